@@ -1,0 +1,131 @@
+"""What runners report, and what it costs a task.
+
+A runner works through its batches in order. So an ending is believed only for the front of a batch that
+the slot still holds, and a return only for its back. Anything else is stale and changes nothing.
+"""
+
+import heapq
+
+from rota.core import batching, lifecycle
+from rota.core.state import Cluster, LiveJob, LiveSlot, Now
+from rota.model.events import AttemptsEnded
+from rota.model.tasks import Cause, Ending, Phase, Standing, Usage, Value
+
+
+def started(cluster: Cluster, slot: LiveSlot, batch: int, task: int, at: float) -> None:
+    if task in slot.batches.get(batch, ()):
+        if not slot.late:
+            slot.job.task_s = None  # one at a time, until it is measured again
+        slot.late = True
+        cluster.change_slot(slot, running=task, running_since=at)
+
+
+def ended(
+    cluster: Cluster,
+    slot: LiveSlot,
+    batch: int,
+    first: int,
+    ending: Ending,
+    usage: list[Usage],
+    values: list[Value],
+    now: Now,
+) -> None:
+    span, job, stop = slot.batches.get(batch), slot.job, first + len(usage)
+    if span is None or not span.start == first < stop <= span.stop:
+        return
+    _shrink(cluster, slot, batch, range(stop, span.stop))
+    batching.measure(job, usage)
+    if ending.cause is Cause.SUCCESS:
+        attempt = job.tasks[first].attempts + 1
+        job.tasks.set(first, stop, Standing(Phase.SUCCEEDED, attempt))
+        event = AttemptsEnded(
+            job.record.id, first, stop, attempt, ending, True, slot.record.id, usage, values
+        )
+        cluster.events.append(event)
+        return
+    for index, used in enumerate(usage):
+        _failed(cluster, slot, first + index, ending, used, values[index : index + 1], now)
+
+
+def returned(cluster: Cluster, slot: LiveSlot, batch: int, first: int) -> None:
+    """The batch's tasks from `first` on never started, so they cost nothing."""
+    span, job = slot.batches.get(batch), slot.job
+    if span is None or first not in span:
+        return
+    _shrink(cluster, slot, batch, range(span.start, first))
+    for low, high, was in job.tasks.runs(first, span.stop):
+        if was.phase is Phase.SENT:
+            job.tasks.set(low, high, Standing(Phase.READY, was.attempts, was.failures, was.losses))
+        else:
+            lifecycle.cancel_unstarted(cluster, job, low, high, was)
+
+
+def slot_ended(cluster: Cluster, slot: LiveSlot, lost_because: str | None, now: Now) -> None:
+    """The slot is gone. If it was lost, the task at its front may have been running."""
+    if lost_because and slot.batches:
+        batch, span = next(iter(slot.batches.items()))
+        since = slot.record.running_since or now.wall
+        usage = [Usage(since, max(now.wall - since, 0))]
+        ended(cluster, slot, batch, span.start, Ending(Cause.NODE_LOST, detail=lost_because), usage, [], now)
+    for batch, span in list(slot.batches.items()):
+        returned(cluster, slot, batch, span.start)
+    cluster.remove_slot(slot, now)
+
+
+def back_off(cluster: Cluster, job: LiveJob, first: int, stop: int, standing: Standing, now: Now) -> None:
+    policy = cluster.policy
+    pause_s = min(policy.first_backoff_s * 2 ** (standing.failures - 1), policy.max_backoff_s)
+    heapq.heappush(cluster.backoffs, (now.monotonic + pause_s, job.record.id, first, stop, standing.attempts))
+
+
+def end_backoffs(cluster: Cluster, now: Now) -> None:
+    while cluster.backoffs and cluster.backoffs[0][0] <= now.monotonic:
+        _, job_id, first, stop, attempts = heapq.heappop(cluster.backoffs)
+        if job := cluster.jobs.get(job_id):
+            for low, high, was in job.tasks.runs(first, stop):
+                if was.phase is Phase.BACKOFF and was.attempts == attempts:
+                    job.tasks.set(low, high, Standing(Phase.READY, attempts, was.failures, was.losses))
+                    cluster.change_job(job)
+
+
+def _shrink(cluster: Cluster, slot: LiveSlot, batch: int, rest: range) -> None:
+    if rest:
+        slot.batches[batch] = rest
+    else:
+        del slot.batches[batch]
+    running = slot.record.running
+    if running is not None and any(running in span for span in slot.batches.values()):
+        cluster.change_slot(slot)
+    else:
+        slot.late = False
+        cluster.change_slot(slot, running=None, running_since=None)
+
+
+def _failed(
+    cluster: Cluster, slot: LiveSlot, task: int, ending: Ending, usage: Usage, values: list[Value], now: Now
+) -> None:
+    job = slot.job
+    standing = _after_failure(cluster, job, job.tasks[task], ending.cause)
+    job.tasks.set(task, task + 1, standing)
+    if standing.phase is Phase.BACKOFF:
+        back_off(cluster, job, task, task + 1, standing, now)
+    if standing.phase is Phase.CANCELLED:
+        ending = Ending(Cause.CANCELLED, ending.exit_code, ending.signal)
+    final = standing.phase in (Phase.FAILED, Phase.CANCELLED)
+    cluster.events.append(
+        AttemptsEnded(
+            job.record.id, task, task + 1, standing.attempts, ending, final, slot.record.id, [usage], values
+        )
+    )
+
+
+def _after_failure(cluster: Cluster, job: LiveJob, was: Standing, cause: Cause) -> Standing:
+    terms, attempts, wanted = job.record.terms, was.attempts + 1, was.phase is Phase.SENT
+    if cause is Cause.CANCELLED or (cause is Cause.NODE_LOST and not wanted):
+        return Standing(Phase.CANCELLED, attempts)
+    if cause is Cause.NODE_LOST:
+        if terms.rerun and was.losses < cluster.policy.max_reruns:
+            return Standing(Phase.READY, attempts, was.failures, was.losses + 1)
+    elif wanted and was.failures < terms.retries:
+        return Standing(Phase.BACKOFF, attempts, was.failures + 1, was.losses)
+    return Standing(Phase.FAILED, attempts)

@@ -1,0 +1,85 @@
+"""Streaming tasks through the slots that a job already holds.
+
+A batch is one task until the job's tasks are measured, then about BATCH_S of work. A slot of quick tasks
+holds a second batch, so that it never waits for the server. A task that may not be rerun is never sent
+ahead, because after a loss nobody could tell whether it had started.
+"""
+
+import math
+from bisect import bisect_right
+
+from msgspec.structs import replace
+
+from rota.core.state import Cluster, LiveJob, LiveSlot, Now
+from rota.model.events import BatchAssigned, SlotReleased
+from rota.model.limits import MAX_BATCH_TASKS
+from rota.model.tasks import Phase, Usage
+
+BATCH_S = 0.03
+BATCH_BYTES = 4 << 20
+
+
+def weigh(job: LiveJob, stop: int, weight_bytes: int) -> None:
+    """Note the size of the inputs that end at `stop`."""
+    job.uncut_bytes += weight_bytes
+    if job.uncut_bytes >= BATCH_BYTES:
+        job.cuts.append(stop)
+        job.uncut_bytes = 0
+
+
+def measure(job: LiveJob, usage: list[Usage]) -> None:
+    """Believe a slowdown at once and a speed-up by halves: too large a batch is the dearer mistake."""
+    sample_s = max(sum(used.wall_s for used in usage) / len(usage), 1e-6)
+    job.task_s = sample_s if job.task_s is None else max(sample_s, (job.task_s + sample_s) / 2)
+
+
+def feed_idle(cluster: Cluster, job: LiveJob, now: Now) -> None:
+    """Give each idle slot a batch. An open job keeps the rest warm for its next calls."""
+    for slot in list(job.idle.values()):
+        if slot.node.connected and job.can_start:
+            assign(cluster, slot, now)
+        elif not job.record.open:
+            release(cluster, slot)
+        elif slot.record.id not in cluster.warm_until:
+            cluster.warm_until[slot.record.id] = now.monotonic + cluster.policy.keep_warm_s
+            cluster.replan = True
+
+
+def feed_ahead(cluster: Cluster, job: LiveJob, now: Now) -> None:
+    if _is_quick(job) and not job.record.held:
+        for slot in list(job.shallow.values()):
+            if slot.node.connected and job.tasks.counts[Phase.READY]:
+                assign(cluster, slot, now)
+
+
+def assign(cluster: Cluster, slot: LiveSlot, now: Now) -> None:
+    job = slot.job
+    first, stop, standing = job.tasks.first_ready()
+    cut = bisect_right(job.cuts, first)
+    stop = min(stop, first + _batch_size(job), *job.cuts[cut : cut + 1])
+    batch = job.record.batches + 1
+    job.tasks.set(first, stop, replace(standing, phase=Phase.SENT, slot=slot.record.id, batch=batch))
+    slot.batches[batch] = range(first, stop)
+    slot.late = slot.late or not _is_quick(job)
+    cluster.change_job(job, batches=batch, started_at=job.record.started_at or now.wall)
+    cluster.change_slot(slot)
+    cluster.events.append(
+        BatchAssigned(slot.record, batch, first, stop, standing.attempts + 1, _is_quick(job))
+    )
+
+
+def release(cluster: Cluster, slot: LiveSlot) -> None:
+    """Its resources stay taken until the agent says that the slot's processes are gone."""
+    cluster.change_slot(slot, closing=True)
+    cluster.events.append(SlotReleased(slot.record))
+
+
+def _is_quick(job: LiveJob) -> bool:
+    return job.record.terms.rerun and job.task_s is not None and job.task_s < BATCH_S
+
+
+def _batch_size(job: LiveJob) -> int:
+    if job.task_s is None or not _is_quick(job):
+        return 1
+    even_share = math.ceil(job.tasks.counts[Phase.READY] / (len(job.idle) + len(job.busy) or 1))
+    return min(int(BATCH_S / job.task_s), even_share, MAX_BATCH_TASKS)

@@ -1,0 +1,149 @@
+"""What users do to jobs, and how jobs end.
+
+Every function here checks first and changes afterwards, so a refusal leaves the cluster as it was.
+"""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from rota.core import batching, placement
+from rota.core.state import Cluster, LiveJob, Now
+from rota.core.taskmap import TaskMap
+from rota.errors import RefusedError
+from rota.model.events import AttemptsEnded, BatchRecalled, TasksRetried
+from rota.model.jobs import Counts, Job, State, Terms
+from rota.model.limits import MAX_TASKS, check_count
+from rota.model.tasks import FINAL, ON_SLOT, Cause, Ending, Phase, Standing
+from rota.model.units import counted
+
+# The states of jobs that have finished, and so have left the core.
+Finished = Mapping[int, State]
+
+
+def submit(
+    cluster: Cluster,
+    name: str,
+    owner: str,
+    terms: Terms,
+    total: int | None,
+    finished: Finished,
+    now: Now,
+) -> LiveJob:
+    """Add a job of `total` commands or, with None, an open job of calls."""
+    placement.check_possible(cluster, terms)
+    cluster.last_job += 1
+    calls = total is None
+    record = Job(cluster.last_job, name, owner, terms, now.wall, calls, open=calls, waits_for=terms.after)
+    job = cluster.jobs[record.id] = LiveJob(record, TaskMap())
+    if total:
+        job.tasks.extend(total)
+    follow_dependencies(cluster, job, finished)
+    return job
+
+
+def add_calls(cluster: Cluster, job: LiveJob, writer: str, first: int, stop: int, weight_bytes: int) -> bool:
+    """Add calls at the end of a job. False means that they were a repeat."""
+    record, total = job.record, job.tasks.total
+    if writer == record.writer and stop <= total:
+        return False
+    if record.cancelled_because:
+        raise RefusedError(f"job {record.id} takes no more calls: {record.cancelled_because}")
+    if first != total:
+        raise RefusedError(f"another client has added calls to job {record.id}", "attach to it again")
+    check_count("calls in one job", stop, MAX_TASKS)
+    job.tasks.extend(stop - first)
+    batching.weigh(job, stop, weight_bytes)
+    cluster.change_job(job, writer=writer, open=True)
+    return True
+
+
+def close(cluster: Cluster, job: LiveJob) -> None:
+    cluster.change_job(job, open=False)
+
+
+def hold(cluster: Cluster, job: LiveJob) -> None:
+    cluster.change_job(job, held=True)
+    for slot in job.busy.values():
+        cluster.events.extend(BatchRecalled(slot.record, batch) for batch in slot.batches)
+
+
+def release(cluster: Cluster, job: LiveJob) -> None:
+    cluster.change_job(job, held=False)
+
+
+def cancel(cluster: Cluster, job: LiveJob, because: str) -> None:
+    cluster.change_job(job, open=False, cancelled_because=job.record.cancelled_because or because)
+    cancel_tasks(cluster, job, 0, job.tasks.total, kill=True)
+
+
+def cancel_tasks(cluster: Cluster, job: LiveJob, first: int, stop: int, *, kill: bool) -> None:
+    """Tasks on a slot stay unfinished until its runner says that they are off it."""
+    for low, high, standing in job.tasks.runs(first, stop):
+        if standing.phase in ON_SLOT and standing.phase is not Phase.STOPPING:
+            job.tasks.set(low, high, replace(standing, phase=Phase.STOPPING if kill else Phase.WITHDRAWING))
+            slot = cluster.slots[standing.slot].record
+            cluster.events.append(BatchRecalled(slot, standing.batch, (low, high) if kill else (0, 0)))
+        elif standing.phase in (Phase.READY, Phase.BACKOFF):
+            cancel_unstarted(cluster, job, low, high, standing)
+    cluster.change_job(job)
+
+
+def cancel_unstarted(cluster: Cluster, job: LiveJob, first: int, stop: int, standing: Standing) -> None:
+    job.tasks.set(first, stop, Standing(Phase.CANCELLED, standing.attempts))
+    cluster.events.append(AttemptsEnded(job.record.id, first, stop, 0, Ending(Cause.CANCELLED)))
+
+
+def retry(cluster: Cluster, job: LiveJob, span: range, finished: Finished, *, cancelled: bool) -> int:
+    """Run failed tasks again with a fresh budget, and give their number."""
+    phases = (Phase.FAILED, Phase.CANCELLED) if cancelled else (Phase.FAILED,)
+    runs = job.tasks.runs(span.start, span.stop)
+    chosen = [run for run in runs if run[2].phase in phases]
+    if not chosen:
+        left = sum(stop - first for first, stop, standing in runs if standing.phase is Phase.CANCELLED)
+        hint = f"--cancelled also runs its {counted(left, 'cancelled task')} again" if left else None
+        raise RefusedError(f"job {job.record.id} has no failed task to retry there", hint)
+    for first, stop, standing in chosen:
+        job.tasks.set(first, stop, Standing(Phase.READY, standing.attempts))
+        cluster.events.append(TasksRetried(job.record.id, first, stop))
+    cluster.change_job(job, cancelled_because=None, state=State.WAITING)
+    follow_dependencies(cluster, job, finished)
+    return sum(stop - first for first, stop, _ in chosen)
+
+
+def follow_dependencies(cluster: Cluster, job: LiveJob, finished: Finished) -> None:
+    for after in job.record.waits_for:
+        if after.job not in finished:
+            cluster.dependents.setdefault(after.job, []).append(job.record.id)
+    _judge_dependencies(cluster, job, finished)
+
+
+def _judge_dependencies(cluster: Cluster, job: LiveJob, finished: Finished) -> None:
+    unmet = tuple(a for a in job.record.waits_for if not (a.job in finished and a.on.met_by(finished[a.job])))
+    cluster.change_job(job, waits_for=unmet)
+    if never := next((after for after in unmet if after.job in finished), None):
+        state = finished[never.job]
+        ended = "was cancelled" if state is State.CANCELLED else state
+        cancel(cluster, job, f"it was to run on the {never.on} of job {never.job}, which {ended}")
+
+
+def settle(cluster: Cluster, job: LiveJob, now: Now) -> None:
+    """Bring the job's record up to date. It finishes once its slots are gone too, so nothing is left."""
+    record, counts = job.record, job.tasks.counts
+    unfinished = job.tasks.total - sum(counts[phase] for phase in FINAL)
+    running = len(job.busy)
+    tasks = Counts(job.tasks.total, unfinished - running, running, *(counts[phase] for phase in FINAL))
+    if unfinished or record.open or job.slots:
+        ending = not unfinished and not record.open
+        state = State.RUNNING if running or ending else State.HELD if record.held else State.WAITING
+        job.record = replace(record, state=state, tasks=tasks, ended_at=None)
+        return
+    if record.cancelled_because or (tasks.cancelled and not tasks.failed):
+        state = State.CANCELLED
+    else:
+        state = State.FAILED if tasks.failed else State.SUCCEEDED
+    job.record = replace(record, state=state, tasks=tasks, ended_at=record.ended_at or now.wall, held=False)
+    del cluster.jobs[record.id]
+    for waiter in cluster.dependents.pop(record.id, ()):
+        if waiter in cluster.jobs:
+            _judge_dependencies(cluster, cluster.jobs[waiter], {record.id: state})

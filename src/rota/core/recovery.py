@@ -1,0 +1,40 @@
+"""Rebuilding the core's state from what the store kept."""
+
+from collections.abc import Iterable
+
+from rota.core import attempts, batching, membership
+from rota.core.state import Cluster, LiveJob, LiveNode, Now
+from rota.core.taskmap import TaskMap
+from rota.model.events import SavedJob
+from rota.model.nodes import Node
+from rota.model.tasks import ON_SLOT, Phase
+
+
+def restore(cluster: Cluster, nodes: Iterable[Node], jobs: Iterable[SavedJob], now: Now) -> None:
+    """Every node starts out silent, with its whole deadline ahead of it."""
+    for record in nodes:
+        node = cluster.nodes[record.name] = LiveNode(record)
+        membership.fall_silent(cluster, node, now)
+    for saved in jobs:
+        for after in revive(cluster, saved, now).record.waits_for:
+            cluster.dependents.setdefault(after.job, []).append(saved.job.id)
+
+
+def revive(cluster: Cluster, saved: SavedJob, now: Now) -> LiveJob:
+    """Take a stored job in. If nothing gives a finished one new work, the next step lets it go again."""
+    job = cluster.jobs[saved.job.id] = LiveJob(saved.job, TaskMap(saved.runs, saved.job.tasks.total))
+    for stop, weight_bytes in saved.weights:
+        batching.weigh(job, stop, weight_bytes)
+    slots = {record.id: cluster.add_slot(record) for record in saved.slots}
+    for first, stop, standing in job.tasks.runs():
+        if standing.phase is Phase.BACKOFF:
+            attempts.back_off(cluster, job, first, stop, standing, now)
+        elif standing.phase in ON_SLOT:
+            batches = slots[standing.slot].batches
+            batches[standing.batch] = range(batches.get(standing.batch, range(first, stop)).start, stop)
+    for slot in slots.values():
+        slot.batches = dict(sorted(slot.batches.items()))
+        slot.late = slot.record.running is not None
+        cluster.change_slot(slot)
+    cluster.change_job(job)
+    return job

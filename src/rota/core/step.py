@@ -1,0 +1,52 @@
+"""The pass that follows each round of inputs: deadlines, then slots, then what there is to commit."""
+
+from itertools import islice, takewhile
+
+from rota.core import attempts, batching, lifecycle, membership, placement
+from rota.core.state import Cluster, LiveJob, Now
+from rota.model.events import Event, JobChanged, SlotChanged
+
+
+def step(cluster: Cluster, now: Now) -> list[Event]:
+    _expire(cluster, now)
+    changed: dict[int, LiveJob] = {}
+    while cluster.touched_jobs or cluster.replan:  # a job that finishes may free others
+        for job in list(cluster.touched_jobs.values()):
+            batching.feed_idle(cluster, job, now)
+            placement.line_up(cluster, job)
+        if cluster.replan:
+            placement.place(cluster, now)
+        for job in list(cluster.touched_jobs.values()):
+            batching.feed_ahead(cluster, job, now)
+        touched, cluster.touched_jobs = cluster.touched_jobs, {}
+        for job in touched.values():
+            lifecycle.settle(cluster, job, now)
+        cluster.touched_jobs = {key: job for key, job in cluster.touched_jobs.items() if key in cluster.jobs}
+        changed |= touched
+
+    # Records come first, so that whatever is stored next can refer to them.
+    events: list[Event] = [JobChanged(job.record) for job in changed.values()]
+    events += (job.tasks.take_changes(key) for key, job in changed.items())
+    events += (SlotChanged(slot.record) for slot in cluster.touched_slots.values())
+    events += cluster.events
+    cluster.events, cluster.touched_slots = [], {}
+    return events
+
+
+def next_deadline(cluster: Cluster) -> float | None:
+    """When a step is due even without input, on the monotonic clock."""
+    deadlines = [entry[0] for entry in cluster.backoffs[:1]]
+    deadlines += islice(cluster.warm_until.values(), 1)
+    deadlines += islice(cluster.silent_until.values(), 1)
+    return min(deadlines, default=None)
+
+
+def _expire(cluster: Cluster, now: Now) -> None:
+    def due(entry: tuple[object, float]) -> bool:
+        return entry[1] <= now.monotonic
+
+    attempts.end_backoffs(cluster, now)
+    for slot, _ in list(takewhile(due, cluster.warm_until.items())):
+        batching.release(cluster, cluster.slots[slot])
+    for name, _ in list(takewhile(due, cluster.silent_until.items())):
+        membership.lose(cluster, cluster.nodes[name], now)

@@ -1,0 +1,58 @@
+"""The errors that rota raises. Each has a stable code, a message that names the cause, and maybe a hint."""
+
+
+class RotaError(Exception):
+    """The base of every error that is not a bug."""
+
+    code = "error"
+
+    def __init__(self, message: str, hint: str | None = None) -> None:
+        super().__init__(message, hint)
+        self.message = message
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return f"{self.message} ({self.hint})" if self.hint else self.message
+
+
+class UsageError(RotaError, ValueError):
+    """The input is wrong whatever state the cluster is in."""
+
+    code = "usage"
+
+
+class NotFoundError(RotaError, LookupError):
+    """The server answered, and knows no such job, task or file."""
+
+    code = "not_found"
+
+
+class RefusedError(RotaError):
+    """The input is well formed, but the cluster cannot do it."""
+
+    code = "refused"
+
+
+class UnreachableError(RotaError):
+    """No server answered."""
+
+    code = "unreachable"
+
+
+class CallError(RotaError):
+    """A call failed without an exception of its own that could be raised here.
+
+    `cause` says how it ended: "signal", "out_of_memory", "time_limit", "exception" and so on.
+    """
+
+    code = "call_failed"
+
+    def __init__(self, message: str, hint: str | None = None, cause: str = "exception") -> None:
+        super().__init__(message, hint)
+        self.cause = cause
+
+
+def from_code(code: str, message: str, hint: str | None) -> RotaError:
+    """Rebuild an error that crossed the wire."""
+    kinds = {kind.code: kind for kind in (UsageError, NotFoundError, RefusedError, UnreachableError)}
+    return kinds.get(code, RotaError)(message, hint)

@@ -1,0 +1,83 @@
+"""What comes out of the core. The store commits these, and only then does the server act on them."""
+
+from msgspec import Struct
+
+from rota.model.jobs import Job
+from rota.model.nodes import Node, Slot
+from rota.model.tasks import Ending, Standing, Usage, Value
+
+
+class JobChanged(Struct, frozen=True):
+    job: Job
+
+
+class TasksChanged(Struct, frozen=True):
+    job: int
+    runs: list[tuple[int, Standing]]  # each holds from its position until the next run starts
+    merged: list[int]  # positions where no run starts any more
+
+
+class TasksRetried(Struct, frozen=True):
+    job: int
+    first: int
+    stop: int
+
+
+class AttemptsEnded(Struct, frozen=True):
+    """Consecutive tasks ended alike. With attempt 0 they were cancelled before they started."""
+
+    job: int
+    first: int
+    stop: int
+    attempt: int
+    ending: Ending
+    final: bool = True
+    slot: int | None = None
+    usage: list[Usage] = []
+    values: list[Value] = []
+
+
+class NodeChanged(Struct, frozen=True):
+    node: Node
+
+
+class SlotChanged(Struct, frozen=True):
+    slot: Slot
+
+
+class SlotGranted(Struct, frozen=True):
+    slot: Slot
+
+
+class BatchAssigned(Struct, frozen=True):
+    slot: Slot
+    batch: int
+    first: int
+    stop: int
+    attempt: int
+    quick: bool  # its tasks are expected to be short
+
+
+class BatchRecalled(Struct, frozen=True):
+    """The slot should give back what it has not started, and stop a running task that is in `kill`."""
+
+    slot: Slot
+    batch: int
+    kill: tuple[int, int] = (0, 0)
+
+
+class SlotReleased(Struct, frozen=True):
+    slot: Slot
+
+
+SlotEvent = SlotGranted | BatchAssigned | BatchRecalled | SlotReleased
+Event = JobChanged | TasksChanged | TasksRetried | AttemptsEnded | NodeChanged | SlotChanged | SlotEvent
+
+
+class SavedJob(Struct, frozen=True):
+    """What the store gives back to the core, after a restart or for a retry."""
+
+    job: Job
+    runs: list[tuple[int, Standing]]
+    weights: list[tuple[int, int]]  # where each piece of its inputs stops, and that piece's weight in bytes
+    slots: list[Slot]

@@ -1,0 +1,86 @@
+"""A job as the scheduler knows it: who asked for what, and how far it is."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+DEFAULT_QUEUE = "default"
+
+
+class Request(Struct, frozen=True):
+    """What each task needs. None means that it was not requested."""
+
+    cpus: int = 1
+    memory_bytes: int | None = None
+    gpus: float | None = None
+    time_s: int | float | None = None
+
+
+class State(StrEnum):
+    WAITING = "waiting"
+    HELD = "held"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def finished(self) -> bool:
+        return self in (State.SUCCEEDED, State.FAILED, State.CANCELLED)
+
+
+class Condition(StrEnum):
+    SUCCESS = "success"
+    FAILURE = "failure"
+    ANY = "any"
+
+    def met_by(self, state: State) -> bool:
+        return self is Condition.ANY or (self is Condition.SUCCESS) == (state is State.SUCCEEDED)
+
+
+class After(Struct, frozen=True):
+    job: int
+    on: Condition = Condition.SUCCESS
+
+
+class Terms(Struct, frozen=True):
+    """How the submitter wants the job to be scheduled."""
+
+    request: Request = Request()
+    queue: str = DEFAULT_QUEUE
+    retries: int = 0
+    rerun: bool = True
+    max_running: int | None = None
+    after: tuple[After, ...] = ()
+
+
+class Counts(Struct, frozen=True):
+    total: int = 0
+    waiting: int = 0
+    running: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    cancelled: int = 0
+
+    @property
+    def finished(self) -> int:
+        return self.succeeded + self.failed + self.cancelled
+
+
+class Job(Struct, frozen=True):
+    id: int
+    name: str
+    owner: str
+    terms: Terms
+    submitted_at: float
+    calls: bool = False  # Python calls, as against commands
+    state: State = State.WAITING
+    tasks: Counts = Counts()
+    started_at: float | None = None
+    ended_at: float | None = None
+    waits_for: tuple[After, ...] = ()  # the dependencies not yet met
+    held: bool = False
+    open: bool = False  # a client may still add calls
+    writer: str = ""  # the client that added calls last
+    cancelled_because: str | None = None
+    batches: int = 0  # how many were ever sent, which numbers the next

@@ -1,0 +1,30 @@
+"""Limits on what users send. docs/reference.md states them."""
+
+from rota.errors import UsageError
+
+MAX_TASKS = 100_000_000
+MAX_ARRAY_PARTS = 20_000
+MAX_ROWS = 1_000_000
+MAX_COLUMNS = 1_000
+MAX_SWEEP_BYTES = 64 << 20
+MAX_SCRIPT_BYTES = 64 << 20
+MAX_ARGUMENT_BYTES = (128 << 10) - 1_024  # Linux's limit on one argument or variable, less room for a name
+MAX_WORK_BYTES = 2 << 20  # Linux's usual limit on all of them together
+MAX_BLOB_BYTES = 16 << 30
+MAX_REQUEST_BYTES = 128 << 20
+MAX_NAME_LENGTH = 200
+MAX_DEPENDENCIES = 10_000
+MAX_RETRIES = 1_000
+MAX_CPUS = 1_000_000
+MAX_BATCH_TASKS = 4_096
+MAX_ID = 2**53  # exact as a JSON number
+
+
+def check_count(what: str, count: int, most: int) -> None:
+    if count > most:
+        raise UsageError(f"too many {what}: {count:,}, and the limit is {most:,}")
+
+
+def check_number(what: str, number: object, least: int, most: int) -> None:
+    if not isinstance(number, int) or isinstance(number, bool) or not least <= number <= most:
+        raise UsageError(f"{what} must be a whole number from {least:,} to {most:,}, not {number!r}")

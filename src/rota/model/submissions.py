@@ -1,0 +1,117 @@
+"""A job as it is sent to the server, and the checks that both sides run on it."""
+
+import re
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from rota.errors import UsageError
+from rota.model import limits
+from rota.model.arrays import Numbering
+from rota.model.jobs import Terms
+from rota.model.templates import check_placeholders
+from rota.model.units import format_size
+from rota.model.work import Command, Work
+
+JOB_ID = re.compile(r"([0-9]+)(?:\.([0-9]+))?")
+
+
+class Submission(Struct, frozen=True):
+    key: str  # made by the client, so that a repeat creates no second job
+    name: str
+    work: Work
+    terms: Terms = Terms()
+    rows: list[list[str]] = []  # one a task, from --each or --params
+    hold: bool = False
+
+    @property
+    def total(self) -> int:
+        if not isinstance(self.work.program, Command):
+            return 0
+        return len(self.rows) or (1 if self.work.array is None else Numbering(self.work.array).total)
+
+
+def check(submission: Submission) -> None:
+    work = submission.work
+    _check_name(submission.name)
+    _check_terms(submission.terms)
+    limits.check_number("the key's length", len(submission.key), 1, limits.MAX_NAME_LENGTH)
+    limits.check_number("nice", work.nice, 0, 19)
+    limits.check_number("the umask", work.umask, 0, 0o777)
+    for name in (*work.env, *work.env_overrides):
+        if not name or "=" in name:
+            raise UsageError(f"{name!r} cannot be the name of an environment variable")
+    size = _check_texts("the working directory", [work.cwd])
+    for name, value in (work.env | work.env_overrides).items():
+        size += _check_texts(f"the variable {name!r}", [name, value])
+    if isinstance(work.program, Command):
+        size += _check_command(work.program, submission.rows)
+    if size > limits.MAX_WORK_BYTES:
+        raise UsageError(
+            f"the command and its environment take {format_size(size)}, "
+            f"and the limit is {format_size(limits.MAX_WORK_BYTES)}",
+            "pass long lists in a file, or with --each",
+        )
+
+
+def _check_name(name: str) -> None:
+    limits.check_number("the length of a job's name", len(name), 1, limits.MAX_NAME_LENGTH)
+    if JOB_ID.fullmatch(name):
+        raise UsageError(f"the name {name} would be taken for a job id", "put a letter in it")
+    if not name.isprintable():
+        raise UsageError(f"the name {name!r} has characters that cannot be printed")
+
+
+def _check_terms(terms: Terms) -> None:
+    request = terms.request
+    limits.check_number("cpus", request.cpus, 1, limits.MAX_CPUS)
+    limits.check_number("retries", terms.retries, 0, limits.MAX_RETRIES)
+    limits.check_count("dependencies", len(terms.after), limits.MAX_DEPENDENCIES)
+    for after in terms.after:
+        limits.check_number("a job id", after.job, 0, limits.MAX_ID)
+    if terms.max_running is not None:
+        limits.check_number("max-running", terms.max_running, 1, limits.MAX_TASKS)
+    if request.memory_bytes is not None and request.memory_bytes < 1 << 20:
+        raise UsageError(f"no program runs in {request.memory_bytes:,} bytes", "ask for at least 1M")
+    if request.time_s is not None and not request.time_s > 0:
+        raise UsageError("the time limit must be above zero")
+    if request.gpus is not None:
+        raise UsageError("this version of rota does not schedule GPUs")
+
+
+def _check_command(command: Command, rows: list[list[str]]) -> int:
+    if not command.script and not (command.argv and command.argv[0]):
+        raise UsageError("there is no command to run", "give one after --")
+    if command.array is not None:
+        if rows:
+            raise UsageError("give only one of --array, --each and --params")
+        Numbering(command.array)
+    limits.check_count("rows", len(rows), limits.MAX_ROWS)
+    limits.check_count("columns", len(command.columns), limits.MAX_COLUMNS)
+    width = len(command.columns) or 1
+    if (command.columns and not rows) or any(len(row) != width for row in rows):
+        raise UsageError("every task needs one value for each column")
+    _check_texts("a task's value", (value for row in rows for value in row))
+    _check_texts("an output pattern", filter(None, (command.stdout, command.stderr)))
+    size = _check_texts("an argument", command.argv)
+    check_placeholders(command)
+    return size
+
+
+def _check_texts(what: str, texts: Iterable[str]) -> int:
+    """Refuse what no program could be started with, and give the size of the rest."""
+    total = 0
+    for text in texts:
+        try:
+            size = len(text.encode())
+        except UnicodeEncodeError:
+            raise UsageError(f"{what} is not valid UTF-8: {text[:60]!r}") from None
+        if "\0" in text:
+            raise UsageError(f"{what} holds a NUL character: {text[:60]!r}")
+        if size > limits.MAX_ARGUMENT_BYTES:
+            raise UsageError(
+                f"{what} takes {format_size(size)}, and the limit is {format_size(limits.MAX_ARGUMENT_BYTES)}",
+                "pass it in a file",
+            )
+        total += size + 1
+    return total

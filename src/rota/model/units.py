@@ -1,0 +1,86 @@
+"""Sizes and durations, as people write and read them. Sizes are binary: 1K is 1,024 bytes."""
+
+import re
+from decimal import Decimal
+
+from rota.errors import UsageError
+
+_NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{1,20})?|\.[0-9]{1,20})"
+_PREFIXES = "KMGTP"
+_MAX_BYTES = 2**62
+_MAX_SECONDS = 100 * 365 * 86_400
+_SECONDS: dict[str, float] = {
+    name: seconds
+    for names, seconds in (
+        ("ms", 0.001),
+        ("s sec secs second seconds", 1),
+        ("m min mins minute minutes", 60),
+        ("h hr hrs hour hours", 3_600),
+        ("d day days", 86_400),
+        ("w week weeks", 604_800),
+    )
+    for name in names.split()
+}
+
+
+def parse_size(size: object) -> int:
+    text = str(size).strip()
+    hint = "write it like 512M or 4G"
+    if re.fullmatch(_NUMBER, text):
+        raise UsageError(f"the size {text} has no unit, so it is ambiguous", f"write {text}M or {text}G")
+    match = re.fullmatch(rf"({_NUMBER})\s*(?:([{_PREFIXES}])(?:I?B|I)?|B)", text.upper())
+    if not match:
+        raise UsageError(f"{text[:40]!r} is not a size", hint)
+    count = int(Decimal(match[1]) * 1024 ** (_PREFIXES.index(match[2]) + 1 if match[2] else 0))
+    if not 0 < count <= _MAX_BYTES:
+        raise UsageError(f"the size {text} must be above zero and at most {format_size(_MAX_BYTES)}", hint)
+    return count
+
+
+def parse_duration(duration: object) -> float:
+    text = str(duration).strip().lower()
+    hint = "write it like 45s, 90m, 2h30m or 1:30:00"
+    if re.fullmatch(_NUMBER, text):
+        raise UsageError(f"the duration {text} has no unit, so it is ambiguous", f"write {text}s or {text}m")
+    if re.fullmatch(r"[0-9]+:[0-9]+", text):
+        raise UsageError(f"the duration {text} is ambiguous: hours and minutes, or minutes and seconds", hint)
+    seconds = _seconds(text) if len(text) < 100 else None
+    if seconds is None:
+        raise UsageError(f"{text[:40]!r} is not a duration", hint)
+    if not 0 < seconds <= _MAX_SECONDS:
+        raise UsageError(f"the duration {text} must be above zero and at most 100 years", hint)
+    return int(seconds) if seconds == int(seconds) else seconds
+
+
+def _seconds(text: str) -> float | None:
+    if clock := re.fullmatch(r"(?:([0-9]+)-)?([0-9]+):([0-5]?[0-9]):([0-5]?[0-9])", text):
+        days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
+        return days * 86_400 + hours * 3_600 + minutes * 60 + seconds
+    term = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
+    terms = term.findall(text)
+    if not terms or term.sub("", text) or any(unit not in _SECONDS for _, unit in terms):
+        return None
+    return sum(float(number) * _SECONDS[unit] for number, unit in terms)
+
+
+def format_size(size_bytes: int) -> str:
+    power = min(max(size_bytes.bit_length() - 1, 0) // 10, len(_PREFIXES))
+    number = f"{size_bytes / 1024**power:.1f}".removesuffix(".0")
+    return number + ("B" + _PREFIXES)[power]
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f}ms"
+    if seconds < 59.95:
+        return f"{seconds:.1f}".removesuffix(".0") + "s"
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    day, hour = divmod(hours, 24)
+    parts = [(day, "d"), (hour, "h"), (minute, "m"), (second, "s")]
+    largest = next(index for index, (count, _) in enumerate(parts) if count)
+    return "".join(f"{count}{unit}" for count, unit in parts[largest : largest + 2] if count)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
