@@ -1,0 +1,178 @@
+"""The server's side of the link to each agent: reports become changes, and events become orders."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from msgspec import msgpack
+
+from rota.core import attempts, membership
+from rota.core.state import LiveSlot, Now
+from rota.errors import UsageError
+from rota.model import events
+from rota.model.tasks import Blob
+from rota.server import sockets
+from rota.server.writer import Writer
+from rota.wire import slots
+from rota.wire.api import check_protocol
+
+log = logging.getLogger(__name__)
+_FROM_AGENT = msgpack.Decoder(list[slots.FromAgent])
+
+
+class _Link:
+    def __init__(self) -> None:
+        self.node: str | None = None
+        self.outbox: list[slots.ToAgent] = []
+        self.wake = asyncio.Event()
+        self.dropped = False
+
+    def send(self, message: slots.ToAgent) -> None:
+        self.outbox.append(message)
+        self.wake.set()
+
+    def drop(self) -> None:
+        self.dropped = True
+        self.wake.set()
+
+
+class Agents:
+    def __init__(self, writer: Writer) -> None:
+        self.joined = asyncio.Event()  # some agent has joined since the server started
+        self._writer = writer
+        self._links: dict[str, _Link] = {}
+        self._replies: list[tuple[_Link, slots.ToAgent]] = []  # held back until the commit
+        writer.on_commit, writer.on_reload = self._dispatch, self._drop_all
+
+    @property
+    def connected(self) -> list[str]:
+        return list(self._links)
+
+    def ask_to_exit(self) -> None:
+        for link in self._links.values():
+            link.send(slots.Exit())
+
+    async def serve(self, socket: sockets.Socket, protocol: int) -> None:
+        link = _Link()
+        await socket.accept()
+        try:
+            await sockets.converse(socket, self._listen(socket, link, protocol), self._speak(socket, link))
+        finally:
+            self._post(link, partial(self._leave, link))
+
+    async def _listen(self, socket: sockets.Socket, link: _Link, protocol: int) -> None:
+        check_protocol("agent", protocol)
+        while True:
+            for message in _FROM_AGENT.decode(await socket.receive_bytes()):
+                # Not awaited, so that all that has arrived shares a commit. The agent's window bounds it.
+                self._post(link, partial(self._apply, link, message))
+
+    async def _speak(self, socket: sockets.Socket, link: _Link) -> None:
+        while await link.wake.wait() and not link.dropped:
+            link.wake.clear()
+            outbox, link.outbox = link.outbox, []
+            await sockets.send(socket, outbox)
+
+    def _post(self, link: _Link, change: Callable[[Now], None]) -> None:
+        def check(done: asyncio.Future[None]) -> None:
+            if error := done.exception():
+                log.warning("dropping the link to %s: %s", link.node, error)
+                link.drop()
+
+        self._writer.commit(change).add_done_callback(check)
+
+    def _apply(self, link: _Link, message: slots.FromAgent, now: Now) -> None:
+        if isinstance(message, slots.Hello):
+            self._join(link, message, now)
+            return
+        if link.node is None:
+            raise UsageError("an agent must say hello first")
+        if self._links.get(link.node) is not link:
+            return
+        cluster = self._writer.cluster
+        slot = cluster.nodes[link.node].slots.get(message.slot)
+        if isinstance(message, slots.SlotEnded):
+            if slot:
+                attempts.slot_ended(cluster, slot, message.lost_because, now)
+            self._replies.append((link, slots.Forget(message.slot)))
+        elif slot and message.offset == slot.record.received:
+            for report in message.reports:
+                self._apply_report(slot, report, now)
+            cluster.change_slot(slot, received=message.end)
+            if message.end // slots.ACKNOWLEDGE_BYTES > message.offset // slots.ACKNOWLEDGE_BYTES:
+                self._replies.append((link, slots.Received(message.slot, message.end)))
+
+    def _apply_report(self, slot: LiveSlot, report: slots.Report, now: Now) -> None:
+        cluster, store, job = self._writer.cluster, self._writer.store, slot.job
+        match report:
+            case slots.Ended(batch, first, ending, usage, values):
+                attempts.ended(cluster, slot, batch, first, ending, usage, values, now)
+                store.payloads.keep_blobs(job.record.id, [v.digest for v in values if type(v) is Blob])
+            case slots.Wrote(batch, task, stream, data) if task in slot.batches.get(batch, ()):
+                store.output.add(job.record.id, task, job.tasks[task].attempts + 1, stream, data)
+            case slots.Started(batch, task, at):
+                attempts.started(cluster, slot, batch, task, at)
+            case slots.Returned(batch, first):
+                attempts.returned(cluster, slot, batch, first)
+
+    def _join(self, link: _Link, hello: slots.Hello, now: Now) -> None:
+        cluster, name = self._writer.cluster, hello.node.name
+        if (earlier := self._links.get(name)) and earlier is not link:
+            earlier.drop()
+        link.node, self._links[name] = name, link
+        self._writer.store.records.add_queue(hello.node.queue)
+        membership.join(cluster, hello.node, set(hello.slots), now)
+        received = {key: slot.record.received for key, slot in cluster.nodes[name].slots.items()}
+        self._replies.append((link, slots.Welcome(received)))
+        self.joined.set()
+        log.info("node %s joined with %d CPUs and %d slots", name, hello.node.cpus, len(received))
+
+    def _leave(self, link: _Link, now: Now) -> None:
+        if link.node and self._links.get(link.node) is link:
+            del self._links[link.node]
+            membership.fall_silent(self._writer.cluster, self._writer.cluster.nodes[link.node], now)
+            log.info("node %s is silent", link.node)
+
+    def _drop_all(self) -> None:
+        """After a failed commit every agent connects again, and repeats what was not kept."""
+        for link in self._links.values():
+            link.drop()
+        self._links.clear()
+        self._replies.clear()
+
+    def _dispatch(self, happened: list[events.Event]) -> None:
+        for replied_to, reply in self._replies:
+            replied_to.send(reply)
+        self._replies.clear()
+        for event in happened:
+            if (
+                isinstance(event, events.SlotEvent)
+                and event.slot.id in self._writer.cluster.slots
+                and (link := self._links.get(event.slot.node))
+            ):
+                link.send(self._order(event))
+
+    def _order(self, event: events.SlotEvent) -> slots.Order:
+        slot, payloads, settings = event.slot, self._writer.store.payloads, self._writer.settings
+        match event:
+            case events.BatchAssigned(_, batch, first, stop, attempt, quick):
+                inputs = payloads.inputs(slot.job, first, stop)
+                return slots.Run(slot.id, batch, first, stop, attempt, quick, inputs)
+            case events.BatchRecalled(_, batch, kill):
+                return slots.Recall(slot.id, batch, kill)
+            case events.SlotReleased():
+                return slots.Close(slot.id)
+            case events.SlotGranted():
+                job = self._writer.cluster.jobs[slot.job].record
+                return slots.Open(
+                    slot=slot.id,
+                    job=job.id,
+                    name=job.name,
+                    owner=job.owner,
+                    request=job.terms.request,
+                    work=payloads.work(job.id),
+                    many_tasks=job.tasks.total > 1,
+                    output_limit_bytes=settings.output_limit_bytes,
+                    kill_grace_s=settings.kill_grace_s,
+                )

@@ -1,0 +1,137 @@
+"""The server's side of the link to each Executor: calls come in, and results go out.
+
+Results are always read back from the store, at the pace of the client. So a first delivery, a reconnect
+and an attach are one path, and a slow client costs no memory.
+"""
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import partial
+
+from msgspec import msgpack
+
+from rota.core import lifecycle
+from rota.core.state import Now
+from rota.errors import RefusedError, RotaError, UsageError
+from rota.model.tasks import Phase
+from rota.server import changes, sockets, views
+from rota.server.writer import Writer
+from rota.store.history import Outcomes
+from rota.wire import calls
+from rota.wire.api import Problem, check_protocol
+
+_COMMANDS = msgpack.Decoder(list[calls.Command])
+
+
+@dataclass
+class _Link:
+    job: int
+    client: str
+    cursor: int
+    wake: asyncio.Event
+    replies: list[calls.ToClient] = field(default_factory=list)
+    running: list[int] = field(default_factory=list)
+
+
+class Executors:
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._clients: dict[int, Counter[str]] = {}
+
+    @property
+    def connected(self) -> bool:
+        return bool(self._clients)
+
+    def has_client(self, job: int) -> bool:
+        return job in self._clients
+
+    async def serve(self, socket: sockets.Socket, protocol: int, job: int, client: str, cursor: int) -> None:
+        await socket.accept()
+        self._clients.setdefault(job, Counter())[client] += 1
+        try:
+            with self._writer.watch(job) as wake:
+                link = _Link(job, client, cursor, wake)
+                await sockets.converse(
+                    socket, self._speak(socket, link, protocol), self._listen(socket, link)
+                )
+        finally:
+            self._clients[job] -= Counter([client])
+            if not self._clients[job]:
+                del self._clients[job]
+
+    async def _listen(self, socket: sockets.Socket, link: _Link) -> None:
+        while True:
+            commands = _COMMANDS.decode(await socket.receive_bytes())
+            try:
+                refusal = await self._writer.commit(partial(self._apply, link, commands))
+            except RotaError as error:
+                refusal = Problem.of(error)
+            link.replies.append(calls.Accepted(views.find(self._writer, link.job).open, refusal))
+            link.wake.set()
+
+    async def _speak(self, socket: sockets.Socket, link: _Link, protocol: int) -> None:
+        check_protocol("client", protocol)
+        job = views.find(self._writer, link.job)
+        if not job.calls:
+            raise RefusedError(f"job {job.id} runs commands, not Python calls", f"see `rota logs {job.id}`")
+        views.check_kept(self._writer, job)
+        while True:
+            link.wake.clear()
+            messages, link.replies = link.replies, []
+            page, more = self._writer.store.history.outcomes(link.job, link.cursor)
+            for outcomes in page:
+                messages += self._results(link.job, outcomes)
+                link.cursor = outcomes.cursor
+            if not more:
+                messages += self._progress(link)
+            if messages:
+                await sockets.send(socket, messages)
+            await (asyncio.sleep(0) if more else link.wake.wait())
+
+    def _apply(self, link: _Link, commands: list[calls.Command], now: Now) -> Problem | None:
+        writer, refusal = self._writer, None
+        record = views.find(writer, link.job)
+        if not record.calls:
+            raise UsageError(f"job {record.id} takes no calls")
+        job = changes.revive(writer, record, now)
+        for command in commands:
+            match command:
+                case calls.Add(piece) if piece.items and not refusal:
+                    try:
+                        changes.add_calls(writer, job, link.client, piece)
+                    except RotaError as error:
+                        refusal = Problem.of(error)
+                case calls.Cancel(spans, kill) if not refusal:
+                    for first, stop in spans:
+                        lifecycle.cancel_tasks(writer.cluster, job, max(first, 0), stop, kill=kill)
+                case calls.Close():
+                    # A client that only collects must not close the job under one that still submits.
+                    if job.record.writer == link.client or set(self._clients.get(link.job, ())) <= {
+                        link.client
+                    }:
+                        lifecycle.close(writer.cluster, job)
+        return refusal
+
+    def _results(self, job: int, outcomes: Outcomes) -> list[calls.Results]:
+        cursor, first, stop, attempt, ending, values = outcomes
+        if attempt:
+            return [calls.Results(cursor, first, stop, ending, values)]
+        # Some of these cancelled tasks may have been retried since.
+        runs = self._writer.store.records.runs(job, first, stop)
+        stops = [start for start, _ in runs[1:]] + [stop]
+        return [
+            calls.Results(cursor, max(start, first), end, ending, [])
+            for (start, standing), end in zip(runs, stops, strict=True)
+            if standing.phase is Phase.CANCELLED
+        ]
+
+    def _progress(self, link: _Link) -> list[calls.ToClient]:
+        job = self._writer.cluster.jobs.get(link.job)
+        if job is None:
+            return [calls.Finished(views.find(self._writer, link.job).state)]
+        running = [slot.record.running for slot in job.busy.values() if slot.record.running is not None]
+        if running == link.running:
+            return []
+        link.running = running
+        return [calls.Running(running)]

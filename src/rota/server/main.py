@@ -1,0 +1,72 @@
+"""Starting a server: the lock, the settings and the agent first, and the slow imports after them."""
+
+import gc
+import logging
+import os
+import shutil
+import signal
+import sys
+from collections.abc import Callable
+
+import msgspec
+
+from rota.errors import RotaError
+from rota.server import settings
+from rota.server.personal import LocalAgent
+from rota.wire import locks
+from rota.wire.api import Problem
+from rota.wire.home import Home
+from rota.wire.launch import start_logging
+
+
+def run(home_path: str | None = None) -> None:
+    """Serve in the foreground, until a signal or `rota down`."""
+    home = Home.locate(home_path)
+    start_logging()
+    _run(home, None, None, lambda: logging.getLogger(__name__).info("serving the cluster in %s", home.path))
+
+
+def main() -> None:
+    """A personal server. Its standard output closes when it is ready, or says why it cannot start.
+
+    With a lifeline, a pidfd of its client, the cluster is private and ends with that client.
+    """
+    home, cpus, lifeline = Home.locate(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+    if os.fork():  # so that it is no child of the client, which would have to reap it
+        os._exit(0)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    start_logging()
+    try:
+        _run(home, LocalAgent(home, cpus or None), lifeline or None, _close_stdout)
+    except RotaError as error:
+        logging.getLogger(__name__).error("%s", error)
+        os.write(1, msgspec.json.encode(Problem.of(error)))
+        sys.exit(1)
+    os._exit(0)  # whoever waits for the lock need not wait for the interpreter to tidy up
+
+
+def _close_stdout() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+
+def _run(home: Home, agent: LocalAgent | None, lifeline: int | None, ready: Callable[[], None]) -> None:
+    home.create()
+    chosen = settings.load(home.settings)
+    lock = locks.acquire(home.server_lock, "another server", personal=agent is not None)
+    gc.disable()  # nothing that the imports make is garbage, and looking takes a fifth of their time
+    if agent:
+        agent.keep_running()
+    from rota.server.serving import serve
+
+    try:
+        went_down = serve(home, chosen, lock, agent, lifeline, ready)
+    except RotaError:
+        if agent:
+            agent.stop()
+        lock.mark_ended("down")
+        raise
+    if went_down and agent:
+        agent.stop()
+    if went_down and lifeline:
+        shutil.rmtree(home.path, ignore_errors=True)
+    lock.mark_ended("down" if went_down else "exit")

@@ -1,0 +1,34 @@
+"""What a personal server does beyond any other: it keeps an agent beside it, and leaves when unused."""
+
+import subprocess
+import time
+from dataclasses import dataclass
+
+from rota.wire import locks
+from rota.wire.home import Home, host_name
+from rota.wire.launch import python_command
+
+_RESTART_PAUSE_S = 2
+
+
+@dataclass
+class LocalAgent:
+    home: Home
+    cpus: int | None
+    _process: subprocess.Popen[bytes] | None = None
+    _not_before: float = 0
+
+    def keep_running(self) -> None:
+        starting = self._process is not None and self._process.poll() is None
+        if (
+            starting
+            or time.monotonic() < self._not_before
+            or locks.is_held(self.home.agent_lock(host_name()))
+        ):
+            return
+        self._not_before = time.monotonic() + _RESTART_PAUSE_S
+        command = python_command("rota.agent.main", str(self.home.path), str(self.cpus or 0))
+        self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True)
+
+    def stop(self) -> None:
+        locks.stop_if_personal(self.home.agent_lock(host_name()))

@@ -1,0 +1,257 @@
+"""The HTTP API. A route checks its input, then asks `changes` or `views`."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from litestar import Litestar, Request, Response, Router, get, post, put, websocket
+from litestar.datastructures import State
+from litestar.exceptions import HTTPException
+from litestar.params import Parameter
+from litestar.response import Stream
+
+from rota.errors import NotFoundError, RefusedError, RotaError, UsageError
+from rota.model import limits, submissions
+from rota.model.units import format_size
+from rota.model.views import JobDetail, JobView, NodeView, TaskView
+from rota.server import changes, logs, views
+from rota.server.service import Service
+from rota.server.sockets import Socket
+from rota.store.blobs import Upload
+from rota.wire import api
+
+log = logging.getLogger(__name__)
+Number = Annotated[int, Parameter(ge=0, le=limits.MAX_ID)]
+OptionalNumber = Annotated[int | None, Parameter(ge=0, le=limits.MAX_ID)]
+Wait = Annotated[float, Parameter(ge=0, le=50, description="Seconds to wait for news before answering.")]
+_STATUS = {UsageError: 400, NotFoundError: 404}
+
+
+def _service(state: State) -> Service:
+    service: Service = state.service
+    return service
+
+
+def _view(service: Service, job: int) -> JobView:
+    return views.job_view(service.writer, views.find(service.writer, job))
+
+
+@post("/jobs", status_code=200)
+async def submit(state: State, data: submissions.Submission) -> JobView:
+    service = _service(state)
+    submissions.check(data)
+    await service.until_agent_joined()
+    return _view(
+        service,
+        await service.writer.commit(lambda now: changes.submit(service.writer, service.user, data, now)),
+    )
+
+
+@get("/jobs")
+async def list_jobs(
+    state: State,
+    name: str | None = None,
+    key: str | None = None,
+    unfinished: bool = False,
+    before: Number = limits.MAX_ID,
+    limit: Annotated[int, Parameter(ge=1, le=5_000)] = 1_000,
+) -> list[JobView]:
+    """Newest first. For the next page, pass the last id as `before`."""
+    service = _service(state)
+    writer = service.writer
+    await service.until_agent_joined()
+    if key is not None:
+        # In a round of its own, so that it follows a submission that is already on its way.
+        found = await writer.commit(lambda now: writer.store.payloads.job_with_key(service.user, key))
+        jobs = [views.find(writer, found)] if found else []
+    elif name is not None:
+        jobs = writer.store.records.named(service.user, name, before, limit)
+    elif unfinished:
+        jobs = views.unfinished(writer, before, limit)
+    else:
+        jobs = writer.store.records.newest(before, limit)
+    return [views.job_view(writer, job) for job in jobs]
+
+
+@get("/jobs/{job:int}")
+async def show_job(state: State, job: Number, wait: Wait = 0) -> JobDetail:
+    """With `wait`, answers as soon as the job has finished."""
+    service = _service(state)
+    await service.until_agent_joined()
+    await service.until(job, lambda: job not in service.writer.cluster.jobs, wait)
+    return views.job_detail(service.writer, views.find(service.writer, job))
+
+
+@get("/jobs/{job:int}/tasks/{task:int}")
+async def show_task(state: State, job: Number, task: Number, wait: Wait = 0) -> TaskView:
+    service = _service(state)
+
+    def view() -> TaskView:
+        return views.task_view(service.writer, views.find(service.writer, job), task)
+
+    await service.until(job, lambda: view().state.finished, wait)
+    return view()
+
+
+@get("/jobs/{job:int}/attempts")
+async def list_attempts(state: State, job: Number, cursor: Number = 0) -> api.AttemptPage:
+    writer = _service(state).writer
+    return views.attempt_page(writer, views.find(writer, job), cursor)
+
+
+@get("/jobs/{job:int}/output")
+async def read_output(
+    state: State,
+    job: Number,
+    task: OptionalNumber = None,
+    attempt: OptionalNumber = None,
+    tail: OptionalNumber = None,
+    cursor: str | None = None,
+) -> api.OutputPage:
+    writer = _service(state).writer
+    record = views.find(writer, job)
+    views.check_kept(writer, record)
+    return logs.by_task(writer, record, task, attempt, tail, cursor)
+
+
+@get("/jobs/{job:int}/output/live")
+async def follow_output(
+    state: State,
+    job: Number,
+    task: OptionalNumber = None,
+    tail: OptionalNumber = None,
+    cursor: str | None = None,
+    wait: Wait = 0,
+) -> api.OutputPage:
+    """With `wait`, answers as soon as there is output or the job has finished."""
+    service = _service(state)
+    writer = service.writer
+    views.check_kept(writer, views.find(writer, job))
+
+    def page() -> api.OutputPage:
+        return logs.as_written(writer, views.find(writer, job), task, tail, cursor)
+
+    if (found := page()).cursor != cursor:
+        return found
+    await service.until(job, lambda: logs.has_news(writer, job, task, found.cursor), wait)
+    return page()
+
+
+@post("/jobs/{job:int}/cancel", status_code=200)
+async def cancel(state: State, job: Number, data: api.Cancel) -> JobView:
+    service = _service(state)
+    await service.writer.commit(lambda now: changes.cancel(service.writer, service.user, job, data.task))
+    return _view(service, job)
+
+
+@post("/jobs/{job:int}/retry", status_code=200)
+async def retry(state: State, job: Number, data: api.Retry) -> int:
+    """Answers with the number of tasks that will run again."""
+    writer = _service(state).writer
+    return await writer.commit(lambda now: changes.retry(writer, job, data, now))
+
+
+@post("/jobs/{job:int}/hold", status_code=200)
+async def hold(state: State, job: Number) -> JobView:
+    service = _service(state)
+    await service.writer.commit(lambda now: changes.hold(service.writer, job))
+    return _view(service, job)
+
+
+@post("/jobs/{job:int}/release", status_code=200)
+async def release(state: State, job: Number) -> JobView:
+    service = _service(state)
+    await service.writer.commit(lambda now: changes.release(service.writer, job))
+    return _view(service, job)
+
+
+@get("/nodes")
+async def list_nodes(state: State) -> list[NodeView]:
+    service = _service(state)
+    await service.until_agent_joined()
+    return views.node_views(service.writer)
+
+
+@post("/down", status_code=200)
+async def down(state: State, data: api.Down) -> api.WentDown:
+    service = _service(state)
+    await service.until_agent_joined()
+    return await service.go_down(cancel=data.cancel)
+
+
+@post("/blobs/{blob:str}/renew", status_code=200)
+async def renew_blob(state: State, blob: str) -> bool:
+    """Whether the server has this blob already. If so, it keeps it for at least a day more."""
+    service = _service(state)
+    return service.writer.store.blobs.renew(service.user, blob)
+
+
+@put("/blobs/{blob:str}", request_max_body_size=limits.MAX_BLOB_BYTES)
+async def put_blob(state: State, request: Request[Any, Any, Any], blob: str) -> None:
+    service = _service(state)
+    try:
+        with contextlib.closing(Upload(service.writer.store.blobs.path(service.user, blob))) as upload:
+            async for data in request.stream():
+                upload.write(data)
+            await asyncio.to_thread(upload.commit)
+    except OSError as error:
+        raise RefusedError(f"the server cannot store a file: {error.strerror}") from None
+
+
+@get("/blobs/{blob:str}")
+async def get_blob(state: State, blob: str) -> Stream:
+    service = _service(state)
+    path = service.writer.store.blobs.path(service.user, blob)
+    if not path.exists():
+        raise NotFoundError(f"the server has no file {blob}")
+    headers = {"content-length": str(path.stat().st_size)}
+    return Stream(_blocks(path), media_type="application/octet-stream", headers=headers)
+
+
+async def _blocks(path: Path) -> AsyncIterator[bytes]:
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            yield block
+            await asyncio.sleep(0)
+
+
+@websocket("/agent")
+async def agent_link(state: State, socket: Socket, protocol: int) -> None:
+    await _service(state).agents.serve(socket, protocol)
+
+
+@websocket("/jobs/{job:int}/calls")
+async def executor_link(
+    state: State, socket: Socket, protocol: int, job: Number, client: str, cursor: Number = 0
+) -> None:
+    await _service(state).executors.serve(socket, protocol, job, client, cursor)
+
+
+def _problem(request: Request[Any, Any, Any], error: Exception) -> Response[api.Problem]:
+    if isinstance(error, RotaError):
+        return Response(api.Problem.of(error), status_code=_STATUS.get(type(error), 409))
+    if isinstance(error, HTTPException) and error.status_code == 413:
+        most = limits.MAX_BLOB_BYTES if request.method == "PUT" else limits.MAX_REQUEST_BYTES
+        return Response(api.Problem("usage", f"the request is over {format_size(most)}"), status_code=413)
+    if isinstance(error, HTTPException) and error.status_code < 500:
+        message = f"{error.detail}: {error.extra}" if error.extra else error.detail
+        return Response(api.Problem("usage", message), status_code=error.status_code)
+    log.error("%s %s failed", request.method, request.url.path, exc_info=error)
+    return Response(api.Problem("bug", f"the server failed: {error!r}", "its log says more"), status_code=500)
+
+
+def create_app(service: Service) -> Litestar:
+    jobs = [submit, list_jobs, show_job, show_task, list_attempts, read_output, follow_output]
+    changing = [cancel, retry, hold, release, down]
+    others = [list_nodes, renew_blob, put_blob, get_blob, agent_link, executor_link]
+    return Litestar(
+        [Router(api.PREFIX, route_handlers=[*jobs, *changing, *others])],
+        state=State({"service": service}),
+        exception_handlers={Exception: _problem},
+        request_max_body_size=limits.MAX_REQUEST_BYTES,
+        openapi_config=None,
+        logging_config=None,
+    )

@@ -1,0 +1,76 @@
+"""One running server: its parts, and how it goes down."""
+
+import asyncio
+import contextlib
+import os
+import pwd
+from collections.abc import Callable
+
+from rota.core import lifecycle
+from rota.core.state import Now
+from rota.server.agents import Agents
+from rota.server.executors import Executors
+from rota.server.settings import Settings
+from rota.server.writer import Writer
+from rota.store.store import Store
+from rota.wire.api import WentDown
+
+_AGENT_START_S = 15
+
+
+def account_name() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:  # as in a container that runs under any id
+        return f"uid-{os.getuid()}"
+
+
+class Service:
+    def __init__(self, store: Store, settings: Settings, *, expects_agent: bool) -> None:
+        self.writer = Writer(store, settings)
+        self.agents = Agents(self.writer)
+        self.executors = Executors(self.writer)
+        # Only the server's own account can open its socket, so every caller is that account.
+        self.user = account_name()
+        self.stopping = asyncio.Event()
+        self.went_down = False  # asked to stay stopped, as against being restarted
+        self._expects_agent = expects_agent
+
+    async def until_agent_joined(self) -> None:
+        """A personal server's agent starts beside it. Answers about nodes would be wrong before that."""
+        if self._expects_agent and not self.agents.joined.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.agents.joined.wait(), _AGENT_START_S)
+            self._expects_agent = False
+
+    async def until(self, job: int, condition: Callable[[], object], timeout_s: float) -> None:
+        """Wait until the condition holds after a change to the job, or the time is up."""
+        with self.writer.watch(job) as changed, contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while not condition() and not self.stopping.is_set():
+                    await changed.wait()
+                    changed.clear()
+
+    async def go_down(self, *, cancel: bool) -> WentDown:
+        """Stop the agents and the server. Unless cancelled, tasks run on and jobs wait for the next start."""
+        writer = self.writer
+
+        def cancel_all(now: Now) -> list[int]:
+            for job in writer.cluster.jobs.values():
+                lifecycle.cancel(writer.cluster, job, "cancelled when the cluster went down")
+            return list(writer.cluster.jobs)
+
+        cancelled = await writer.commit(cancel_all) if cancel else []
+        deadline = asyncio.get_running_loop().time() + writer.settings.kill_grace_s + 5
+        for key in cancelled:
+            left_s = deadline - asyncio.get_running_loop().time()
+            await self.until(key, lambda key=key: key not in writer.cluster.jobs, left_s)  # type: ignore[misc]
+        jobs = writer.cluster.jobs.values()
+        self.went_down = True
+        self.agents.ask_to_exit()
+        self.stop()
+        return WentDown(len(jobs), sum(len(job.busy) for job in jobs), len(cancelled))
+
+    def stop(self) -> None:
+        self.stopping.set()
+        self.writer.wake_watchers()

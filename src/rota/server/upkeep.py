@@ -1,0 +1,70 @@
+"""Housekeeping on a slow clock: jobs whose client is gone, results whose time is up, and stray blobs."""
+
+import time
+
+from rota.core import lifecycle
+from rota.core.state import Now
+from rota.server import views
+from rota.server.executors import Executors
+from rota.server.writer import Writer
+
+_JOBS_AT_ONCE = 200
+_STRAY_BLOB_S = 86_400  # a blob is sent before the job that names it
+_SWEEP_EVERY_S = 3_600
+
+
+class Upkeep:
+    def __init__(self, writer: Writer, executors: Executors) -> None:
+        self._writer, self._executors = writer, executors
+        self._alone_since: dict[int, float] = {}
+        self._next_client_check = 0.0
+        self._next_sweep = 0.0
+
+    async def run_once(self) -> None:
+        await self._close_abandoned_jobs()
+        await self._expire_results()
+        self._sweep_blobs()
+
+    async def _close_abandoned_jobs(self) -> None:
+        writer, moment = self._writer, time.monotonic()
+        timeout_s = writer.settings.client_timeout_s
+        if moment < self._next_client_check:
+            return
+        self._next_client_check = moment + timeout_s / 20
+        self._alone_since = {
+            key: self._alone_since.get(key, moment)
+            for key, job in writer.cluster.jobs.items()
+            if job.record.open and not self._executors.has_client(key)
+        }
+
+        def close(now: Now) -> None:
+            for key in filter(writer.cluster.jobs.__contains__, due):
+                lifecycle.close(writer.cluster, writer.cluster.jobs[key])
+
+        if due := [key for key, since in self._alone_since.items() if moment - since >= timeout_s]:
+            await writer.commit(close)
+
+    async def _expire_results(self) -> None:
+        writer, store = self._writer, self._writer.store
+        ended_before = time.time() - writer.settings.keep_results_s
+        if not store.payloads.due_to_expire(ended_before, 1):
+            return
+
+        def expire(now: Now) -> list[tuple[str, str]]:
+            due = store.payloads.due_to_expire(ended_before, _JOBS_AT_ONCE)
+            # One may have been retried in this very round.
+            jobs = [views.find(writer, key) for key in due if key not in writer.cluster.jobs]
+            return [(job.owner, blob) for job in jobs for blob in store.payloads.expire(job.id)]
+
+        for owner, blob in await writer.commit(expire):
+            path = store.blobs.path(owner, blob)
+            if path.exists() and path.stat().st_mtime < ended_before and not store.payloads.blob_in_use(blob):
+                path.unlink()
+        store.database.shrink()
+
+    def _sweep_blobs(self) -> None:
+        if time.monotonic() >= self._next_sweep:
+            self._next_sweep = time.monotonic() + _SWEEP_EVERY_S
+            for path in self._writer.store.blobs.older_than(time.time() - _STRAY_BLOB_S):
+                if not self._writer.store.payloads.blob_in_use(path.name):
+                    path.unlink()

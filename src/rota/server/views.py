@@ -1,0 +1,157 @@
+"""Answers about jobs, tasks and nodes, from the core for what is live and from the store for the rest."""
+
+import heapq
+
+from msgspec.structs import asdict
+
+from rota.core import placement
+from rota.errors import NotFoundError, RefusedError
+from rota.model.arrays import Numbering
+from rota.model.jobs import Job, State
+from rota.model.tasks import FINAL
+from rota.model.units import format_duration
+from rota.model.views import AttemptView, FailureGroup, JobDetail, JobView, NodeView, TaskView
+from rota.model.work import Command
+from rota.server.writer import Writer
+from rota.wire.api import AttemptPage
+
+_TASKS_IN_A_PAGE = 2_000
+
+
+def find(writer: Writer, job_id: int) -> Job:
+    if live := writer.cluster.jobs.get(job_id):
+        return live.record
+    if record := writer.store.records.job(job_id):
+        return record
+    raise NotFoundError(f"there is no job {job_id}", "`rota ls --all` lists the jobs")
+
+
+def check_kept(writer: Writer, job: Job) -> None:
+    if job.state.finished and writer.store.records.expired(job.id):
+        raise RefusedError(
+            f"the inputs, output and results of job {job.id} have been deleted",
+            f"keep_results in rota.toml keeps them for {format_duration(writer.settings.keep_results_s)}",
+        )
+
+
+def numbering(writer: Writer, job: Job) -> Numbering:
+    return Numbering(writer.store.payloads.work(job.id).array)
+
+
+def span_of(writer: Writer, job: Job, task: int | None) -> range:
+    """The position of the task with this number, or with None those of all."""
+    if task is None:
+        return range(job.tasks.total)
+    position = numbering(writer, job).position(task)
+    if position is None or position >= job.tasks.total:
+        raise NotFoundError(f"job {job.id} has no task {task}", f"`rota show {job.id}` lists its tasks")
+    return range(position, position + 1)
+
+
+def job_view(writer: Writer, job: Job) -> JobView:
+    live, terms = writer.cluster.jobs.get(job.id), job.terms
+    reason = placement.explain(writer.cluster, live) if live else None
+    return JobView(
+        id=job.id,
+        name=job.name,
+        owner=job.owner,
+        queue=terms.queue,
+        state=job.state,
+        request=terms.request,
+        tasks=job.tasks,
+        reason=reason,
+        message=str(reason) if reason else job.cancelled_because,
+        retries=terms.retries,
+        max_running=terms.max_running,
+        after=terms.after,
+        submitted_at=job.submitted_at,
+        started_at=job.started_at,
+        ended_at=job.ended_at,
+    )
+
+
+def job_detail(writer: Writer, job: Job) -> JobDetail:
+    work = writer.store.payloads.work(job.id)
+    number = Numbering(work.array).number
+    command = work.program if isinstance(work.program, Command) else None
+    failures = [
+        FailureGroup(ending.cause, ending.kind, total, list(map(number, tasks)), ending.message)
+        for total, tasks, ending in (writer.store.history.failures(job.id) if job.tasks.failed else ())
+    ]
+    return JobDetail(
+        **asdict(job_view(writer, job)),
+        command=list(command.argv) if command else None,
+        script=(command.script.path or "-") if command and command.script else None,
+        cwd=work.cwd,
+        failures=failures,
+        results_expired=writer.store.records.expired(job.id),
+    )
+
+
+def unfinished(writer: Writer, before: int, limit: int) -> list[Job]:
+    jobs = writer.cluster.jobs
+    return [jobs[key].record for key in heapq.nlargest(limit, filter(before.__gt__, jobs))]
+
+
+def task_view(writer: Writer, job: Job, task: int) -> TaskView:
+    span = span_of(writer, job, task)
+    [(_, standing)] = writer.store.records.runs(job.id, span.start, span.stop)
+    attempts = _attempts(writer, job, span)
+    if standing.phase in FINAL:
+        state = State(standing.phase.value)
+    elif attempts and attempts[-1].cause is None:
+        state = State.RUNNING
+    else:
+        state = State.HELD if job.held else State.WAITING
+    return TaskView(job.id, task, state, attempts)
+
+
+def attempt_page(writer: Writer, job: Job, first: int) -> AttemptPage:
+    runs = writer.store.records.runs(job.id, first, job.tasks.total)
+    tried = (start for start, standing in runs if standing.attempts or standing.slot)
+    first = max(first, next(tried, job.tasks.total))  # a large array is mostly tasks that never ran
+    stop = min(first + _TASKS_IN_A_PAGE, job.tasks.total)
+    return AttemptPage(
+        _attempts(writer, job, range(first, stop)), str(stop) if stop < job.tasks.total else None
+    )
+
+
+def _attempts(writer: Writer, job: Job, span: range) -> list[AttemptView]:
+    number = numbering(writer, job).number
+    found = [
+        AttemptView(
+            task=number(task),
+            attempt=attempt,
+            node=node,
+            ended_at=usage.started_at + usage.wall_s,
+            cause=ending.cause,
+            message=ending.message,
+            exit_code=ending.exit_code,
+            signal=ending.signal,
+            **asdict(usage),
+        )
+        for task, attempt, node, ending, usage in writer.store.history.attempts(job.id, span.start, span.stop)
+    ]
+    if live := writer.cluster.jobs.get(job.id):
+        for slot in (slot.record for slot in live.busy.values()):
+            if slot.running is not None and slot.running_since and slot.running in span:
+                attempt = live.tasks[slot.running].attempts + 1
+                found.append(AttemptView(number(slot.running), attempt, slot.node, slot.running_since))
+    return sorted(found, key=lambda view: (view.task, view.attempt))
+
+
+def node_views(writer: Writer) -> list[NodeView]:
+    cluster = writer.cluster
+    return [
+        NodeView(
+            name=name,
+            queue=node.record.queue,
+            state="up" if node.connected else "silent" if name in cluster.silent_until else "lost",
+            cpus=node.record.cpus,
+            cpus_used=node.cpus_used,
+            memory_bytes=node.record.memory_bytes,
+            memory_used_bytes=node.memory_used_bytes,
+            enforcement=node.record.enforcement,
+        )
+        for name, node in sorted(cluster.nodes.items())
+    ]

@@ -1,0 +1,122 @@
+"""The single writer: gather the changes that are waiting, run the core, commit, and only then act.
+
+A round runs on the event loop without yielding. So no reader ever sees what is not committed, and
+whatever arrives during one commit shares the next. If a commit fails, the core is ahead of the disk;
+it is thrown away and read again.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from rota.core import recovery
+from rota.core.state import Cluster, Now, Policy
+from rota.core.step import next_deadline, step
+from rota.errors import RotaError
+from rota.model.events import Event, JobChanged
+from rota.server.settings import Settings
+from rota.store.database import StoreError
+from rota.store.store import Store
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+def _now() -> Now:
+    return Now(time.time(), time.monotonic())
+
+
+class Writer:
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self.store, self.settings = store, settings
+        self.on_commit: Callable[[list[Event]], None] = lambda events: None
+        self.on_reload: Callable[[], None] = lambda: None
+        self._loop = asyncio.get_running_loop()
+        self._waiting: list[tuple[Callable[[Now], Any], asyncio.Future[Any]]] = []
+        self._watchers: dict[int, set[asyncio.Event]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._deadline: float | None = None
+        self.cluster = self._load()
+        self._set_timer()
+
+    def commit(self, change: Callable[[Now], T]) -> "asyncio.Future[T]":
+        """Run `change` in the next round. If it raises a RotaError, it must have changed nothing."""
+        if not self._waiting:
+            self._loop.call_soon(self._round)
+        future: asyncio.Future[T] = self._loop.create_future()
+        self._waiting.append((change, future))
+        return future
+
+    @contextlib.contextmanager
+    def watch(self, job: int) -> Iterator[asyncio.Event]:
+        """An event that is set after each commit that touches the job."""
+        changed = asyncio.Event()
+        self._watchers.setdefault(job, set()).add(changed)
+        try:
+            yield changed
+        finally:
+            self._watchers[job].remove(changed)
+            if not self._watchers[job]:
+                del self._watchers[job]
+
+    def wake_watchers(self) -> None:
+        for watchers in self._watchers.values():
+            for changed in watchers:
+                changed.set()
+
+    def _load(self) -> Cluster:
+        records = self.store.records
+        policy = Policy(lost_after_s=self.settings.lost_after_s, keep_warm_s=self.settings.keep_warm_s)
+        cluster = Cluster(policy, *records.last_ids())
+        recovery.restore(cluster, records.nodes(), records.unfinished(), _now())
+        return cluster
+
+    def _round(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        now = _now()
+        try:
+            with self.store.database.transaction():
+                answers = [_answer(change, now) for change, _ in waiting]
+                events = step(self.cluster, now)
+                self.store.records.save(events)
+        except Exception as error:
+            log.error("a commit failed: %s", error, exc_info=not isinstance(error, StoreError))
+            answers, events = [(None, error)] * len(waiting), []
+            self.cluster = self._load()
+            self.on_reload()
+        for (_, future), (value, refusal) in zip(waiting, answers, strict=True):
+            if future.cancelled():
+                continue
+            if refusal:
+                future.set_exception(refusal)
+            else:
+                future.set_result(value)
+        self._set_timer()
+        self.on_commit(events)
+        for event in events:
+            if isinstance(event, JobChanged):
+                for changed in self._watchers.get(event.job.id, ()):
+                    changed.set()
+
+    def _set_timer(self) -> None:
+        deadline = next_deadline(self.cluster)
+        # A timer that fires too early costs one empty round; moving it would cost every round.
+        if deadline is not None and (self._deadline is None or deadline < self._deadline):
+            if self._timer:
+                self._timer.cancel()
+            self._deadline = deadline
+            self._timer = self._loop.call_later(max(deadline - time.monotonic(), 0.001), self._deadline_came)
+
+    def _deadline_came(self) -> None:
+        self._deadline = None
+        self._round()
+
+
+def _answer(change: Callable[[Now], Any], now: Now) -> tuple[Any, Exception | None]:
+    try:
+        return change(now), None
+    except RotaError as refusal:
+        return None, refusal

@@ -1,0 +1,1 @@
+"""What the server keeps on disk. The only SQL in rota."""

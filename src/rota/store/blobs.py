@@ -1,0 +1,66 @@
+"""Large values as files, named by their SHA-256 and kept apart for each owner."""
+
+import contextlib
+import hashlib
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from rota.errors import UsageError
+
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+
+
+class Upload:
+    """A blob on its way in. It gets its name only once it is whole, right and on the disk."""
+
+    def __init__(self, target: Path) -> None:
+        self._target, self._hash = target, hashlib.sha256()
+        target.parent.mkdir(mode=0o700, exist_ok=True)
+        descriptor, self._partial = tempfile.mkstemp(dir=target.parent)
+        self._file = os.fdopen(descriptor, "wb")
+
+    def write(self, data: bytes) -> None:
+        self._hash.update(data)
+        self._file.write(data)
+
+    def commit(self) -> None:
+        if self._hash.hexdigest() != self._target.name:
+            raise UsageError("a file changed while it was being sent", "send it again once it is complete")
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        os.replace(self._partial, self._target)
+        directory = os.open(self._target.parent, os.O_RDONLY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)
+
+    def close(self) -> None:
+        Path(self._partial).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # flushing onto a full disk fails again
+            self._file.close()
+
+
+class Blobs:
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        directory.mkdir(mode=0o700, exist_ok=True)
+
+    def path(self, owner: str, blob: str) -> Path:
+        if not _DIGEST.fullmatch(blob):
+            raise UsageError(f"{blob[:80]!r} is not a SHA-256 digest")
+        return self._directory / owner / blob
+
+    def renew(self, owner: str, blob: str) -> bool:
+        """Mark a blob as just sent, so that it is not swept before a job names it. False if it is absent."""
+        try:
+            os.utime(self.path(owner, blob))
+        except FileNotFoundError:
+            return False
+        return True
+
+    def older_than(self, moment: float) -> Iterator[Path]:
+        return (path for path in self._directory.glob("*/*") if path.stat().st_mtime < moment)

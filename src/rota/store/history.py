@@ -1,0 +1,106 @@
+"""Reading attempts back: in the order that they ended, by task, and failures by kind."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+import sqlalchemy as sa
+from sqlalchemy import bindparam
+
+from rota.model.limits import MAX_BATCH_TASKS
+from rota.model.tasks import Cause, Ending, Usage, Value
+from rota.store.database import Database, Statement
+from rota.store.schema import attempts, slots
+
+_ENDING = msgspec.json.Decoder(Ending)
+_USAGE = msgspec.msgpack.Decoder(list[Usage])
+_VALUES = msgspec.msgpack.Decoder(list[Value])
+_OF_JOB = attempts.c.job == bindparam("job")
+_PAGE_ROWS, _PAGE_BYTES = 1_000, 1 << 20
+
+_FINAL = Statement(
+    sa.select(*attempts.c["id", "first", "stop", "attempt", "ending", "results"])
+    .where(_OF_JOB, attempts.c.id > bindparam("after"), attempts.c.final)
+    .order_by(attempts.c.id)
+)
+_BY_TASK = Statement(
+    sa.select(*attempts.c["first", "attempt", "ending", "usage"], slots.c.node)
+    .join_from(attempts, slots)
+    .where(_OF_JOB, attempts.c.first > bindparam("floor"), attempts.c.first < bindparam("stop"))
+    .where(attempts.c.stop > bindparam("first"))
+    .order_by(attempts.c.first)
+)
+_FAILED = sa.and_(
+    _OF_JOB,
+    attempts.c.final,
+    attempts.c.cause != Cause.SUCCESS.value,
+    attempts.c.cause != Cause.CANCELLED.value,
+)
+_KINDS = Statement(
+    sa.select(attempts.c.kind, sa.func.count())
+    .where(_FAILED)
+    .group_by(attempts.c.kind)
+    .order_by(sa.func.count().desc(), attempts.c.kind)
+    .limit(20)
+)
+_OF_KIND = Statement(
+    sa.select(attempts.c.first, attempts.c.ending)
+    .where(_FAILED, attempts.c.kind == bindparam("kind"))
+    .order_by(attempts.c.first)
+    .limit(10)
+)
+
+
+class Outcomes(NamedTuple):
+    cursor: int
+    first: int
+    stop: int
+    attempt: int
+    ending: Ending
+    values: list[Value]
+
+
+class Attempt(NamedTuple):
+    task: int
+    attempt: int
+    node: str
+    ending: Ending
+    usage: Usage
+
+
+class Failures(NamedTuple):
+    total: int
+    tasks: list[int]  # the first few
+    ending: Ending  # of the first
+
+
+class History:
+    def __init__(self, database: Database) -> None:
+        self._db = database
+
+    def outcomes(self, job: int, after: int) -> tuple[list[Outcomes], bool]:
+        """A page of final outcomes in the order of their commits, and whether more may follow."""
+        page, size = [], 0
+        for cursor, first, stop, attempt, ending, results in self._db.run(_FINAL, job=job, after=after):
+            values = _VALUES.decode(results) if results else []
+            page.append(Outcomes(cursor, first, stop, attempt, _ENDING.decode(ending), values))
+            size += len(results or b"")
+            if size >= _PAGE_BYTES or len(page) >= _PAGE_ROWS:
+                return page, True
+        return page, False
+
+    def attempts(self, job: int, first: int, stop: int) -> Iterator[Attempt]:
+        """The ended attempts of a span of tasks, in no set order."""
+        rows = self._db.run(_BY_TASK, job=job, floor=first - MAX_BATCH_TASKS, first=first, stop=stop)
+        for start, attempt, encoded, usage, node in rows:
+            ending = _ENDING.decode(encoded)
+            for task, used in enumerate(_USAGE.decode(usage), start):
+                if first <= task < stop:
+                    yield Attempt(task, attempt, node, ending, used)
+
+    def failures(self, job: int) -> list[Failures]:
+        groups = []
+        for kind, total in list(self._db.run(_KINDS, job=job)):
+            examples = list(self._db.run(_OF_KIND, job=job, kind=kind))
+            groups.append(Failures(total, [task for task, _ in examples], _ENDING.decode(examples[0][1])))
+        return groups

@@ -1,0 +1,111 @@
+"""What the core never holds: each job's work, inputs and blobs, and their deletion when its time is up."""
+
+from collections.abc import Iterable
+
+import sqlalchemy as sa
+from msgspec import msgpack
+from msgspec.structs import replace
+from sqlalchemy import bindparam
+
+from rota.model.work import Inputs, Work
+from rota.store.database import Database, Statement, insert, upsert
+from rota.store.schema import attempts, inputs, job_blobs, jobs, output, submissions
+
+_WORK = msgpack.Decoder(Work)
+_INPUTS = msgpack.Decoder(Inputs)
+_JOB = bindparam("of", type_=sa.BigInteger)
+
+_ADD_SUBMISSION = insert(submissions, "job owner key work")
+_ADD_INPUTS = insert(inputs, "job stop weight_bytes data")
+_ADD_BLOB = upsert(job_blobs, "job blob")
+_BY_KEY = Statement(
+    sa.select(submissions.c.job).where(
+        submissions.c.owner == bindparam("owner"), submissions.c.key == bindparam("key")
+    )
+)
+_GET_WORK = Statement(sa.select(submissions.c.work).where(submissions.c.job == _JOB))
+_SET_WORK = Statement(submissions.update().where(submissions.c.job == _JOB), ["work"])
+_GET_RETRY = Statement(
+    sa.select(submissions.c.retry_tasks).where(
+        submissions.c.job == _JOB, submissions.c.retry_key == bindparam("key")
+    )
+)
+_SET_RETRY = Statement(submissions.update().where(submissions.c.job == _JOB), ["retry_key", "retry_tasks"])
+_INPUTS_FROM = Statement(
+    sa.select(inputs.c.stop, inputs.c.data)
+    .where(inputs.c.job == _JOB, inputs.c.stop > bindparam("first"))
+    .order_by(inputs.c.stop)
+)
+_DUE = Statement(
+    sa.select(jobs.c.id)
+    .where(~jobs.c.expired, jobs.c.ended_at < bindparam("before"))
+    .limit(bindparam("limit"))
+)
+_BLOBS_OF = Statement(sa.select(job_blobs.c.blob).where(job_blobs.c.job == _JOB))
+_USER_OF = Statement(sa.select(job_blobs.c.job).where(job_blobs.c.blob == bindparam("blob")).limit(1))
+_EXPIRE = (
+    *(Statement(table.delete().where(table.c.job == _JOB)) for table in (inputs, output, job_blobs)),
+    Statement(attempts.update().where(attempts.c.job == _JOB).values(results=sa.null())),
+    Statement(jobs.update().where(jobs.c.id == _JOB).values(expired=True)),
+)
+
+
+class Payloads:
+    def __init__(self, database: Database) -> None:
+        self._db = database
+
+    def add_submission(self, job: int, owner: str, key: str, work: Work) -> None:
+        self._db.run(_ADD_SUBMISSION, job=job, owner=owner, key=key, work=msgpack.encode(work))
+        self.keep_blobs(job, work.blobs)
+
+    def job_with_key(self, owner: str, key: str) -> int | None:
+        row = self._db.first(_BY_KEY, owner=owner, key=key)
+        return None if row is None else int(row[0])
+
+    def work(self, job: int) -> Work:
+        return _WORK.decode(self._db.first(_GET_WORK, of=job)[0])
+
+    def replace_work(self, job: int, work: Work) -> None:
+        self._db.run(_SET_WORK, of=job, work=msgpack.encode(work))
+        self.keep_blobs(job, work.blobs)
+
+    def note_retry(self, job: int, key: str, tasks: int) -> None:
+        self._db.run(_SET_RETRY, of=job, retry_key=key, retry_tasks=tasks)
+
+    def retried_with_key(self, job: int, key: str) -> int | None:
+        row = self._db.first(_GET_RETRY, of=job, key=key)
+        return None if row is None else int(row[0])
+
+    def add_inputs(self, job: int, piece: Inputs) -> None:
+        data = msgpack.encode(piece)
+        self._db.run(_ADD_INPUTS, job=job, stop=piece.stop, weight_bytes=piece.weight_bytes, data=data)
+        self.keep_blobs(job, piece.blobs)
+
+    def inputs(self, job: int, first: int, stop: int) -> list[Inputs]:
+        found = []
+        for end, data in self._db.run(_INPUTS_FROM, of=job, first=first):
+            piece = _INPUTS.decode(data)
+            start = max(first, piece.first)
+            found.append(
+                replace(piece, first=start, items=piece.items[start - piece.first : stop - piece.first])
+            )
+            if end >= stop:
+                break
+        return found
+
+    def keep_blobs(self, job: int, blobs: Iterable[str]) -> None:
+        self._db.run_many(_ADD_BLOB, [{"job": job, "blob": blob} for blob in blobs])
+
+    def blob_in_use(self, blob: str) -> bool:
+        return self._db.first(_USER_OF, blob=blob) is not None
+
+    def due_to_expire(self, ended_before: float, limit: int) -> list[int]:
+        return [job for (job,) in self._db.run(_DUE, before=ended_before, limit=limit)]
+
+    def expire(self, job: int) -> list[str]:
+        """Delete all but the job's record and its attempts' usage. Gives the blobs that it used."""
+        blobs = [blob for (blob,) in self._db.run(_BLOBS_OF, of=job)]
+        self.replace_work(job, replace(self.work(job), env={}, env_overrides={}))
+        for statement in _EXPIRE:
+            self._db.run(statement, of=job)
+        return blobs

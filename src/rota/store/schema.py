@@ -1,0 +1,158 @@
+"""The tables. A change here needs a migration, and REVISION names the newest."""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    CheckConstraint,
+    Column,
+    Float,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    String,
+    Table,
+    UniqueConstraint,
+)
+
+REVISION = "0001"
+metadata = MetaData()
+_Id = BigInteger().with_variant(Integer(), "sqlite")  # only INTEGER is SQLite's own row id
+
+
+def _reference(name: str, target: str, **options: Any) -> Column[Any]:
+    # Deferred, because payloads are written before the core's events in the same transaction.
+    return Column(name, ForeignKey(target, deferrable=True, initially="DEFERRED"), **options)
+
+
+def _required(name: str, kind: Any) -> Column[Any]:
+    return Column(name, kind, nullable=False)
+
+
+users = Table("users", metadata, Column("name", String, primary_key=True))
+
+queues = Table("queues", metadata, Column("name", String, primary_key=True))
+
+nodes = Table(
+    "nodes",
+    metadata,
+    Column("name", String, primary_key=True),
+    _reference("queue", "queues.name", nullable=False),
+    _required("record", String),
+)
+
+# `record` is the model's value as JSON. The other columns repeat what is searched for.
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("id", _Id, primary_key=True),
+    _reference("owner", "users.name", nullable=False),
+    _reference("queue", "queues.name", nullable=False),
+    _required("name", String),
+    Column("ended_at", Float),
+    _required("record", String),
+    Column("expired", Boolean, nullable=False, server_default="0"),
+    Index("jobs_by_name", "owner", "name"),
+    Index("jobs_by_end", "expired", "ended_at"),
+)
+
+submissions = Table(
+    "submissions",
+    metadata,
+    _reference("job", "jobs.id", primary_key=True),
+    _reference("owner", "users.name", nullable=False),
+    _required("key", String),
+    _required("work", LargeBinary),
+    Column("retry_key", String),
+    Column("retry_tasks", BigInteger),
+    UniqueConstraint("owner", "key", name="one_job_for_each_key"),
+)
+
+# A row holds from `first` until the job's next row.
+tasks = Table(
+    "tasks",
+    metadata,
+    _reference("job", "jobs.id", primary_key=True),
+    Column("first", BigInteger, primary_key=True),
+    _required("phase", String),
+    _required("attempts", Integer),
+    _required("failures", Integer),
+    _required("losses", Integer),
+    _required("slot", BigInteger),
+    _required("batch", BigInteger),
+    CheckConstraint(
+        "(slot > 0) = (phase IN ('sent', 'withdrawing', 'stopping'))", name="on_a_slot_when_sent"
+    ),
+    sqlite_with_rowid=False,
+)
+
+slots = Table(
+    "slots",
+    metadata,
+    Column("id", _Id, primary_key=True),
+    _reference("job", "jobs.id", nullable=False),
+    _reference("node", "nodes.name", nullable=False),
+    _required("opened_at", Float),
+    Column("ended_at", Float),
+    _required("closing", Boolean),
+    _required("received", BigInteger),
+    Column("running", BigInteger),
+    Column("running_since", Float),
+    Index("slots_by_job", "job"),
+)
+
+inputs = Table(
+    "inputs",
+    metadata,
+    _reference("job", "jobs.id", primary_key=True),
+    Column("stop", BigInteger, primary_key=True),
+    _required("weight_bytes", BigInteger),
+    _required("data", LargeBinary),
+)
+
+# A row is consecutive tasks that succeeded together, or one that did not.
+# Attempt 0 marks tasks that were cancelled before they started.
+attempts = Table(
+    "attempts",
+    metadata,
+    Column("id", _Id, primary_key=True),
+    _reference("job", "jobs.id", nullable=False),
+    _required("first", BigInteger),
+    _required("stop", BigInteger),
+    _required("attempt", Integer),
+    _reference("slot", "slots.id"),
+    _required("final", Boolean),
+    _required("cause", String),
+    _required("kind", String),
+    _required("ending", String),
+    _required("usage", LargeBinary),
+    Column("results", LargeBinary),
+    CheckConstraint("first < stop", name="not_empty"),
+    Index("attempts_in_order", "job", "id"),
+    Index("attempts_by_task", "job", "first"),
+)
+
+output = Table(
+    "output",
+    metadata,
+    Column("id", _Id, primary_key=True),
+    _reference("job", "jobs.id", nullable=False),
+    _required("task", BigInteger),
+    _required("attempt", Integer),
+    _required("stream", String),
+    _required("data", LargeBinary),
+    Index("output_in_order", "job", "id"),
+    Index("output_by_task", "job", "task", "attempt", "id"),
+    sqlite_autoincrement=True,  # ids are cursors, so a deleted one must not come back
+)
+
+job_blobs = Table(
+    "job_blobs",
+    metadata,
+    _reference("job", "jobs.id", primary_key=True),
+    Column("blob", String, primary_key=True),
+    Index("job_blobs_by_blob", "blob"),
+)

@@ -1,0 +1,20 @@
+"""Everything that one server keeps, opened together."""
+
+from pathlib import Path
+
+from rota.store.blobs import Blobs
+from rota.store.database import Database
+from rota.store.history import History
+from rota.store.output import Output
+from rota.store.payloads import Payloads
+from rota.store.records import Records
+
+
+class Store:
+    def __init__(self, directory: Path) -> None:
+        self.database = Database(directory / "rota.db")
+        self.records = Records(self.database)
+        self.payloads = Payloads(self.database)
+        self.history = History(self.database)
+        self.output = Output(self.database)
+        self.blobs = Blobs(directory / "blobs")

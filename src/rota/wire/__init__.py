@@ -1,0 +1,1 @@
+"""How rota's processes find each other, and the versioned messages that they exchange."""

@@ -1,0 +1,73 @@
+"""Blocking HTTP to the server. This uses http.client, because importing httpx costs more than a submit."""
+
+import contextlib
+import http.client
+import socket
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import urlencode
+
+import msgspec
+
+from rota.errors import RotaError, UnreachableError
+from rota.wire.api import PREFIX, Problem
+
+TIMEOUT_S = 60
+BLOCK_BYTES = 1 << 20
+
+
+def connect(address: Path, timeout_s: float | None = TIMEOUT_S) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.settimeout(timeout_s)
+    try:
+        connection.connect(str(address))
+    except OSError as error:
+        connection.close()
+        raise UnreachableError(f"no server answers at {address}: {error.strerror or error}") from None
+    return connection
+
+
+@contextlib.contextmanager
+def exchange(
+    address: Path,
+    method: str,
+    path: str,
+    query: Mapping[str, Any] | None = None,
+    body: bytes | IO[bytes] | None = None,
+    timeout_s: float = TIMEOUT_S,
+) -> Iterator[http.client.HTTPResponse]:
+    """Send one request, and give its successful reply to read."""
+    target = PREFIX + path
+    if given := {name: value for name, value in (query or {}).items() if value is not None}:
+        target += "?" + urlencode(given, doseq=True)
+    with contextlib.closing(http.client.HTTPConnection("localhost", blocksize=BLOCK_BYTES)) as connection:
+        connection.sock = connect(address, timeout_s)
+        try:
+            with contextlib.suppress(BrokenPipeError):  # an early refusal is still there to be read
+                connection.request(method, target, body)
+            response = connection.getresponse()
+            if response.status >= 400:
+                raise _error(response)
+            yield response
+            if response.length:
+                raise http.client.IncompleteRead(b"", response.length)
+        except (ConnectionError, TimeoutError, http.client.HTTPException) as error:
+            raise UnreachableError(f"the server at {address} stopped answering: {error}") from None
+
+
+def _error(response: http.client.HTTPResponse) -> RotaError:
+    try:
+        return msgspec.json.decode(response.read(), type=Problem).error()
+    except msgspec.DecodeError:
+        return RotaError(f"the server answered {response.status} {response.reason}")
+
+
+def put_blob(address: Path, blob: str, body: bytes | IO[bytes]) -> None:
+    with exchange(address, "POST", f"/blobs/{blob}/renew") as reply:
+        known = msgspec.json.decode(reply.read())
+    if not known:
+        if not isinstance(body, bytes):
+            body.seek(0)
+        with exchange(address, "PUT", f"/blobs/{blob}", body=body) as reply:
+            reply.read()

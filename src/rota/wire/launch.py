@@ -1,0 +1,23 @@
+"""How one rota process starts another."""
+
+import sys
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    """Run the module's `main` on this process's own code, whatever the environment and directory hold."""
+    from importlib.util import find_spec
+    from pathlib import Path
+
+    spec = find_spec("rota")
+    assert spec and spec.origin
+    # Without sys.path[0], the user's directory, where any file could shadow a module that rota imports.
+    path = [entry for entry in sys.path[not sys.flags.safe_path :] if Path(entry).is_absolute()]
+    path.append(str(Path(spec.origin).parent.parent))
+    code = f"import sys; sys.path += sys.argv.pop(1).split(':'); from {module} import main; main()"
+    return [sys.executable, "-I", "-S", "-X", "utf8", "-c", code, ":".join(dict.fromkeys(path)), *arguments]
+
+
+def start_logging() -> None:
+    import logging
+
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")

@@ -1,0 +1,128 @@
+"""Messages between server, agent and runner.
+
+Orders flow down and may be repeated; a runner ignores those that it knows. Reports flow up through the
+runner's journal, and the server takes each stretch of it once and in order.
+"""
+
+from msgspec import Struct
+
+from rota.model.jobs import Request
+from rota.model.nodes import Node
+from rota.model.tasks import Ending, Stream, Usage, Value
+from rota.model.work import Inputs, Work
+from rota.wire.api import Problem
+
+WINDOW_BYTES = 4 << 20  # of one journal that may be sent and not yet acknowledged
+ACKNOWLEDGE_BYTES = 1 << 20
+
+
+class Message(Struct, frozen=True, tag=True):
+    pass
+
+
+class Open(Message, frozen=True):
+    slot: int
+    job: int
+    name: str
+    owner: str
+    request: Request
+    work: Work
+    many_tasks: bool
+    output_limit_bytes: int
+    kill_grace_s: float
+
+
+class Run(Message, frozen=True):
+    slot: int
+    batch: int
+    first: int
+    stop: int
+    attempt: int
+    quick: bool
+    inputs: list[Inputs]
+
+
+class Recall(Message, frozen=True):
+    slot: int
+    batch: int
+    kill: tuple[int, int]
+
+
+class Close(Message, frozen=True):
+    """End the slot once it has nothing to run."""
+
+    slot: int
+
+
+Order = Open | Run | Recall | Close
+
+
+class Started(Message, frozen=True):
+    """Sent for a task that is not, or no longer, expected to be quick."""
+
+    batch: int
+    task: int
+    at: float
+
+
+class Wrote(Message, frozen=True):
+    batch: int
+    task: int
+    stream: Stream
+    data: bytes
+
+
+class Ended(Message, frozen=True):
+    batch: int
+    first: int
+    ending: Ending
+    usage: list[Usage]  # one a task
+    values: list[Value] = []  # one a task, if they were calls that returned or raised
+
+
+class Returned(Message, frozen=True):
+    batch: int
+    first: int
+
+
+Report = Started | Wrote | Ended | Returned
+
+
+class Hello(Message, frozen=True):
+    node: Node
+    slots: list[int]
+
+
+class Reports(Message, frozen=True):
+    slot: int
+    offset: int
+    end: int
+    reports: list[Report]
+
+
+class SlotEnded(Message, frozen=True):
+    slot: int
+    lost_because: str | None
+
+
+FromAgent = Hello | Reports | SlotEnded
+
+
+class Welcome(Message, frozen=True):
+    received: dict[int, int]  # the slots that the node should hold, and how much of each journal is committed
+
+
+class Received(Message, frozen=True):
+    slot: int
+    offset: int
+
+
+class Forget(Message, frozen=True):
+    slot: int
+
+
+class Exit(Message, frozen=True):
+    pass
+
+
+ToAgent = Order | Welcome | Received | Forget | Exit | Problem
