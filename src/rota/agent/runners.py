@@ -1,0 +1,137 @@
+"""The agent's handle on one runner: its socket and its journal.
+
+A runner is known by the socket in its directory, never by a pid. The socket listens from before the runner
+starts until it is gone, so being able to connect is being alive.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import socket
+import subprocess
+from collections.abc import Callable, Iterator
+
+from msgspec import msgpack
+
+from rota.model.environment import SLOT_MARKER
+from rota.runner.directory import Directory
+from rota.wire import frames
+from rota.wire.launch import python_command
+from rota.wire.slots import Order, Report
+
+_REPORT: "msgpack.Decoder[Report]" = msgpack.Decoder(Report)
+_READ_BYTES = 2 << 20  # more than any one report
+_PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
+
+
+class Runner:
+    def __init__(self, directory: Directory, process: subprocess.Popen[bytes] | None = None) -> None:
+        """Connect to the runner in this directory. If there is none, `gone` says so."""
+        self.directory = directory
+        self.gone = asyncio.Event()
+        self.on_ring: Callable[[], None] = lambda: None
+        self._process, self._loop = process, asyncio.get_running_loop()
+        self._journal: int | None = None
+        self._unsent = bytearray()
+        self._socket = socket.socket(socket.AF_UNIX)
+        try:
+            with _socket_address(directory) as address:
+                self._socket.connect(address)
+        except OSError:
+            self._socket.close()
+            self.gone.set()
+            return
+        self._socket.setblocking(False)
+        self._loop.add_reader(self._socket, self._hear)
+
+    @classmethod
+    def start(cls, directory: Directory) -> "Runner":
+        with socket.socket(socket.AF_UNIX) as listener, _socket_address(directory) as address:
+            listener.bind(address)
+            listener.listen()
+            process = subprocess.Popen(
+                python_command("rota.runner.main", str(directory.path), str(listener.fileno())),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=(log := os.open(directory.log, os.O_WRONLY | os.O_CREAT, 0o600)),
+                cwd="/",
+                env=os.environ | {SLOT_MARKER: directory.path.name},
+                pass_fds=[listener.fileno()],
+                start_new_session=True,
+            )
+            os.close(log)
+        return cls(directory, process)
+
+    def tell(self, order: Order) -> None:
+        if not self.gone.is_set():
+            waiting = bool(self._unsent)
+            self._unsent += frames.pack(order)
+            if not waiting:
+                self._send()
+
+    def read(self, offset: int) -> tuple[list[Report], int, bool]:
+        """The reports from this offset on, where they end, and whether more may follow."""
+        if self._journal is None:
+            if not self.directory.journal.exists():
+                return [], offset, False
+            self._journal = os.open(self.directory.journal, os.O_RDWR)
+        size = min(max(os.fstat(self._journal).st_size - offset, 0), _READ_BYTES)
+        reports, used = frames.unpack(os.pread(self._journal, size, offset), _REPORT)
+        return reports, offset + used, size == _READ_BYTES and used > 0
+
+    def trim(self, offset: int) -> None:
+        """Free the journal's start. Where the file system cannot, that waits for the end of the slot."""
+        if self._journal is not None:
+            ctypes.CDLL(None).fallocate(self._journal, _PUNCH_HOLE, ctypes.c_int64(0), ctypes.c_int64(offset))
+
+    def kill(self) -> None:
+        """An adopted runner is no child of this agent. It carries the slot's marker, and is swept."""
+        if self._process:
+            self._process.kill()
+
+    def wait(self) -> str:
+        """Reap the runner if it is this agent's child, and say how it ended."""
+        status = self._process.wait() if self._process else None
+        if status and status < 0:
+            return f"its runner was killed by signal {-status}"
+        with contextlib.suppress(OSError, IndexError):
+            return f"its runner failed: {self.directory.log.read_text(errors='replace').splitlines()[-1]}"
+        return "its runner was killed"
+
+    def close(self) -> None:
+        if self._journal is not None:
+            os.close(self._journal)
+            self._journal = None
+
+    def _send(self) -> None:
+        try:
+            del self._unsent[: self._socket.send(self._unsent)]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self._unsent.clear()
+        if self._unsent:
+            self._loop.add_writer(self._socket, self._send)
+        else:
+            self._loop.remove_writer(self._socket)
+
+    def _hear(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            if self._socket.recv(4096):
+                self.on_ring()
+                return
+        self._loop.remove_reader(self._socket)
+        self._loop.remove_writer(self._socket)
+        self._socket.close()
+        self.gone.set()
+
+
+@contextlib.contextmanager
+def _socket_address(directory: Directory) -> Iterator[str]:
+    """A short name for the socket, since its real path may be longer than a socket's can be."""
+    descriptor = os.open(directory.path, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{directory.socket.name}"
+    finally:
+        os.close(descriptor)

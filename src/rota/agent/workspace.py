@@ -1,0 +1,130 @@
+"""What slots take from the node: directories, cgroups and cores, and how all of it is taken back."""
+
+import contextlib
+import logging
+import os
+import shutil
+import signal
+import socket
+import time
+from collections import Counter
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from rota.agent import hardware
+from rota.model.environment import SLOT_MARKER
+from rota.runner.cgroups import Cgroups
+from rota.runner.directory import Directory, Place
+from rota.wire.home import Home
+from rota.wire.slots import Open
+
+log = logging.getLogger(__name__)
+
+
+class Workspace:
+    def __init__(self, home: Home, node: str, *, use_cgroups: bool) -> None:
+        self.cgroup_parents = hardware.cgroup_parents() if use_cgroups else []
+        self._home, self._node, self._root = home, node, home.node(node)
+        self._places: dict[int, Place] = {}
+        (self._root / "runners").mkdir(mode=0o700, exist_ok=True)
+
+    def incarnation(self) -> str:
+        path = self._root / "runners" / "incarnation"  # beside what it vouches for
+        if not path.exists():
+            path.write_text(os.urandom(8).hex())
+        return f"{path.read_text()}.{hardware.boot_id()}"
+
+    def directories(self) -> list[Directory]:
+        return [Directory(path) for path in (self._root / "runners").iterdir() if path.is_dir()]
+
+    def new_directory(self) -> Directory:
+        directory = Directory(self._root / "runners" / os.urandom(8).hex())
+        directory.path.mkdir(mode=0o700)
+        return directory
+
+    def adopt(self, place: Place) -> None:
+        self._places[place.slot] = place
+
+    def prepare(self, opened: Open, directory: Directory) -> Place:
+        name = f"rota-{directory.path.name}"
+        scratch = os.environ.get("TMPDIR", "")
+        temporary = os.path.join(
+            scratch if os.path.isabs(scratch) and os.path.isdir(scratch) else "/tmp", name
+        )
+        env = {
+            **dict.fromkeys(("TMPDIR", "TMP", "TEMP"), temporary),
+            "HOME": os.path.expanduser("~"),
+            "HOSTNAME": socket.gethostname(),
+            "CUDA_VISIBLE_DEVICES": "",
+            "ROTA_HOME": str(self._home.path),
+            "ROTA_NODE": self._node,
+            SLOT_MARKER: directory.path.name,
+        }
+        taken = Counter(core for place in self._places.values() for core in place.cores)
+        cores = sorted(hardware.cores(), key=taken.__getitem__)[: opened.request.cpus]
+        cgroups = [str(parent / name) for parent in self.cgroup_parents]
+        blobs = self._root / "blobs" / str(opened.job)
+        place = Place(opened.slot, opened.job, self._node, cores, cgroups, str(blobs), temporary, env)
+        directory.write_place(place)  # first, so that a crash leaves nothing that is not named there
+        self.adopt(place)
+        os.mkdir(temporary, mode=0o700)
+        try:
+            Cgroups(cgroups).create(opened.request.cpus, opened.request.memory_bytes)
+        except OSError as error:
+            log.warning("slot %d is watched instead, as its cgroup cannot be set up: %s", opened.slot, error)
+            Cgroups(cgroups).destroy()
+            place = replace(place, cgroups=[])
+            directory.write_place(place)
+        return place
+
+    def release(self, place: Place) -> None:
+        self._places.pop(place.slot, None)
+        self.drop_unused_blobs()
+
+    def drop_unused_blobs(self) -> None:
+        wanted = {place.blobs for place in self._places.values()}
+        for path in (self._root / "blobs").glob("*"):
+            if str(path) not in wanted:
+                remove_tree(path)
+
+
+def clear(directory: Directory, place: Place | None) -> None:
+    """End every process that a runner left, and remove its cgroups and temporary directory."""
+    if place:
+        Cgroups(place.cgroups).destroy()
+    if not directory.closed.exists():
+        _kill_marked(directory.path.name)
+    if place:
+        remove_tree(Path(place.temporary))
+
+
+def remove_tree(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    if path.is_dir() and not path.is_symlink():  # a task left a directory that cannot be written to
+        for parent, names, _ in os.walk(path):
+            for name in names:
+                if not os.path.islink(inner := os.path.join(parent, name)):
+                    with contextlib.suppress(OSError):
+                        os.chmod(inner, 0o700)
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _kill_marked(marker: str) -> None:
+    import psutil
+
+    while True:
+        marked = [
+            process
+            for process in psutil.process_iter(["environ"])
+            if (process.info["environ"] or {}).get(SLOT_MARKER) == marker
+        ]
+        if not marked:
+            return
+        for process in marked:
+            with contextlib.suppress(psutil.Error):
+                process.suspend()  # so that it forks no child that the listing misses
+                for doomed in (*process.children(recursive=True), process):
+                    with contextlib.suppress(psutil.Error):
+                        doomed.send_signal(signal.SIGKILL)
+        time.sleep(0.01)

@@ -1,0 +1,1 @@
+"""The runner: owns one slot's processes, and outlives its agent."""

@@ -1,0 +1,188 @@
+"""The runner's side of a Python worker. `worker.py` describes what passes between them."""
+
+import contextlib
+import fcntl
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import termios
+import time
+from importlib.util import find_spec
+
+from rota.model import environment
+from rota.model.tasks import Blob, Cause, Ending, Stream, Usage
+from rota.model.work import Python
+from rota.runner import worker
+from rota.runner.capture import Capture
+from rota.runner.directory import Directory, Place
+from rota.runner.program import CannotStartError, abnormal_ending
+from rota.runner.tree import Tree
+from rota.wire.slots import Ended, Open, Run
+
+_SUCCESS = Ending(Cause.SUCCESS)
+_REPORT_BYTES = 1 << 20
+
+
+class Calls:
+    def __init__(
+        self, opened: Open, python: Python, directory: Directory, place: Place, tree: Tree, capture: Capture
+    ) -> None:
+        self.busy, self.since, self.reported_cpu_s = False, 0.0, 0.0
+        self._opened, self._python, self._directory, self._place = opened, python, directory, place
+        self._tree, self._capture = tree, capture
+        self._control: socket.socket | None = None
+        self._tokens, self._token_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._inbox, self._outcomes = os.memfd_create("calls"), os.memfd_create("outcomes")
+        fcntl.fcntl(self._outcomes, fcntl.F_SETFL, os.O_APPEND)
+        self._batch = self._next = self._last = self._offset = 0
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [self._control.fileno()] if self._control else []
+
+    def begin(self, run: Run, first: int, stop: int) -> None:
+        self._batch, self._next, self._last, self.since = run.batch, first, first, time.monotonic()
+        self._offset = 0
+        os.ftruncate(self._outcomes, 0)
+        if not self._tree.alive:
+            self._start_worker()
+        pieces = [
+            (
+                piece.function.digest if isinstance(piece.function, Blob) else piece.function,
+                piece.items[max(first - piece.first, 0) : stop - piece.first],
+            )
+            for piece in run.inputs
+            if piece.stop > first and piece.first < stop
+        ]
+        batch = pickle.dumps((first + 1, run.attempt, pieces), 5)
+        os.ftruncate(self._inbox, len(batch))
+        os.pwrite(self._inbox, batch, 0)
+        self._last += os.write(self._token_writer, bytes(stop - first - 1))
+        self.busy = True
+        self.resume()
+
+    def current(self) -> int:
+        unclaimed = fcntl.ioctl(self._tokens, termios.FIONREAD, bytes(4))
+        return self._last - int.from_bytes(unclaimed, sys.byteorder)
+
+    def halt(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._last -= len(os.read(self._tokens, 1 << 16))
+
+    def attend(self) -> bool:
+        assert self._control
+        try:
+            said = self._control.recv(1)
+        except ConnectionError:
+            said = b""
+        if said == worker.DONE:
+            self.busy = False
+        elif not said:  # it is exiting, which the tree will tell
+            self._close_control()
+        return said == worker.WAITING
+
+    def resume(self) -> None:
+        if self._control:
+            with contextlib.suppress(ConnectionError):
+                self._control.send(worker.GO)
+        else:  # a worker that closed its socket can be given nothing more
+            self._tree.signal(signal.SIGKILL)
+
+    def collect(self) -> list[Ended]:
+        data = os.pread(self._outcomes, os.fstat(self._outcomes).st_size - self._offset, self._offset)
+        to_wall_s = time.time() - time.monotonic()
+        unpack, header_bytes = worker.OUTCOME.unpack_from, worker.OUTCOME.size
+        reports: list[Ended] = []
+        successes: Ended | None = None
+        offset = report_offset = 0
+        while offset + header_bytes <= len(data):
+            flags, started, ended, cpu_s, peak_kib, label_bytes, value_bytes = unpack(data, offset)
+            start = offset + header_bytes + label_bytes
+            if start + value_bytes > len(data):
+                break
+            offset = start + value_bytes
+            if flags & worker.FAILED:
+                successes = None
+                ending = _failure(flags, data[start - label_bytes : start].decode())
+                reports.append(Ended(self._batch, self._next, ending, [], []))
+            elif successes is None or offset - report_offset > _REPORT_BYTES:
+                successes, report_offset = Ended(self._batch, self._next, _SUCCESS, [], []), offset
+                reports.append(successes)
+            reports[-1].usage.append(Usage(started + to_wall_s, ended - started, cpu_s, peak_kib << 10))
+            reports[-1].values.append(
+                Blob(data[start:offset].decode()) if flags & worker.IN_FILE else data[start:offset]
+            )
+            self._next += 1
+            self.since = ended
+            self.reported_cpu_s += cpu_s
+        self._offset += offset
+        return reports
+
+    def retire(self) -> None:
+        self.busy = False
+        self.halt()
+        self._close_control()
+
+    def ending(self, status: int) -> Ending:
+        return abnormal_ending(status, "the call ended its process")
+
+    def _close_control(self) -> None:
+        if self._control:
+            self._control.close()
+            self._control = None
+
+    def _start_worker(self) -> None:
+        opened, python, capture = self._opened, self._python, self._capture
+        executable = self._executable()
+        self._control, theirs = socket.socketpair()
+        self.reported_cpu_s = 0.0
+        descriptors = [theirs.fileno(), self._tokens, self._inbox, self._outcomes, *capture.readers]
+        setup: worker.Setup = {
+            "descriptors": descriptors,
+            "version": python.version,
+            "path": list(python.path),
+            "main_file": python.main_file,
+            "blobs": self._place.blobs,
+            "results": str(self._directory.results),
+            "brought": {
+                name: spec.origin for name in worker.BROUGHT if (spec := find_spec(name)) and spec.origin
+            },
+        }
+        setup_file = self._directory.path / "worker.pickle"
+        try:
+            setup_file.write_bytes(pickle.dumps(setup, 5))
+            self._tree.spawn(
+                [executable, "-P", worker.__file__, str(setup_file)],
+                cwd=opened.work.cwd,
+                env=environment.of_slot(opened.work, opened.job, opened.request.cpus, self._place.env),
+                stdin=subprocess.DEVNULL,
+                stdout=capture.writer(Stream.STDOUT),
+                stderr=capture.writer(Stream.STDERR),
+                pass_fds=descriptors,
+            )
+        except OSError as error:
+            self._close_control()
+            raise CannotStartError.of(error, opened.work.cwd, executable) from None
+        finally:
+            theirs.close()
+
+    def _executable(self) -> str:
+        python = self._python
+        if os.access(python.executable, os.X_OK):
+            return python.executable
+        if python.version == worker.VERSION:
+            return sys.executable
+        raise CannotStartError(
+            f"the calls were made in Python {python.version}, but {self._place.node} "
+            f"has no {python.executable}, and its own Python is {worker.VERSION}"
+        )
+
+
+def _failure(flags: int, label: str) -> Ending:
+    if flags & worker.REFUSED:
+        return Ending(Cause.COULD_NOT_START, detail=label)
+    error_type, _, detail = label.partition("\n")
+    return Ending(Cause.EXCEPTION, error_type=error_type, detail=detail or None)

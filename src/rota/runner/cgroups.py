@@ -1,0 +1,58 @@
+"""A slot's cgroups: one directory under version 2, and one for each controller under version 1."""
+
+import contextlib
+import os
+import signal
+import time
+from pathlib import Path
+
+_PERIOD_US = 100_000
+
+
+class Cgroups:
+    def __init__(self, paths: list[str]) -> None:
+        self._paths = list(map(Path, paths))
+
+    def __bool__(self) -> bool:
+        return bool(self._paths)
+
+    def create(self, cpus: int, memory_bytes: int | None) -> None:
+        limits = {"cpu.max": f"{cpus * _PERIOD_US} {_PERIOD_US}", "cpu.cfs_quota_us": str(cpus * _PERIOD_US)}
+        if memory_bytes:
+            # In this order, and with swap, which would otherwise hide the excess.
+            names = ("memory.max", "memory.limit_in_bytes", "memory.memsw.limit_in_bytes")
+            limits |= dict.fromkeys(names, str(memory_bytes)) | {"memory.swap.max": "0"}
+        for path in self._paths:
+            path.mkdir()
+            for name, value in limits.items():
+                if (path / name).exists():
+                    (path / name).write_text(value)
+
+    def open_entrances(self) -> list[int]:
+        """Descriptors through which a single-threaded process joins, by writing 0."""
+        # Version 1 can move one thread, which spares the kernel a lock that takes milliseconds.
+        files = (
+            path / "tasks" if (path / "tasks").exists() else path / "cgroup.procs" for path in self._paths
+        )
+        return [os.open(file, os.O_WRONLY) for file in files]
+
+    def memory_kills(self) -> int:
+        for path in self._paths:
+            for name in ("memory.events", "memory.oom_control"):
+                with contextlib.suppress(FileNotFoundError):
+                    counters = dict(line.split() for line in (path / name).read_text().splitlines())
+                    return int(counters.get("oom_kill", 0))
+        return 0
+
+    def destroy(self) -> None:
+        """Kill whatever is still inside, and remove the directories with any that a task made in them."""
+        for top in self._paths:
+            while top.exists():
+                for directory, _, _ in os.walk(top, topdown=False):
+                    with contextlib.suppress(OSError):  # busy until its processes are gone
+                        for pid in Path(directory, "cgroup.procs").read_text().split():
+                            if int(pid):  # 0 stands for one in another pid namespace
+                                os.kill(int(pid), signal.SIGKILL)
+                        os.rmdir(directory)
+                if top.exists():
+                    time.sleep(0.01)

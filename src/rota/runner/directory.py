@@ -1,0 +1,38 @@
+"""A runner's directory: all that an agent needs to adopt it, or to clean up after it."""
+
+from pathlib import Path
+
+import msgspec
+
+from rota.model.version import PROTOCOL
+
+
+class Place(msgspec.Struct, frozen=True):
+    """What the node gives to one slot."""
+
+    slot: int
+    job: int
+    node: str
+    cores: list[int]  # where its processes are confined if they take more CPUs than they asked for
+    cgroups: list[str]  # empty where the runner watches the processes itself
+    blobs: str
+    temporary: str
+    env: dict[str, str]
+    protocol: int = PROTOCOL
+
+
+class Directory:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.journal = path / "journal"  # exists once the runner has taken its slot
+        self.closed = path / "closed"  # exists if the runner ended in good order
+        self.results = path / "results"  # large ones, until the agent has sent them
+        self.socket = path / "socket"
+        self.log = path / "log"
+        self._place = path / "place.json"
+
+    def write_place(self, place: Place) -> None:
+        self._place.write_bytes(msgspec.json.encode(place))
+
+    def read_place(self) -> Place:
+        return msgspec.json.decode(self._place.read_bytes(), type=Place)

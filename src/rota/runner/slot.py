@@ -1,0 +1,245 @@
+"""The runner's loop: one batch at a time, one attempt at a time.
+
+A batch turns late when it overruns, when it is recalled, or when its process must be ended. From then on
+it is only the task that has started: the rest, and any batch behind it, go back to the server. Reports are
+announced at the end of a batch, or as they come once it is late. A command's ending is reported only
+when every process that it started is gone.
+"""
+
+import select
+import signal
+import time
+from collections import deque
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from rota.model.tasks import Cause, Ending, Usage
+from rota.model.units import format_duration
+from rota.model.work import Command
+from rota.runner.capture import Capture
+from rota.runner.cgroups import Cgroups
+from rota.runner.commands import Commands
+from rota.runner.directory import Directory, Place
+from rota.runner.limits import Limits
+from rota.runner.link import Journal, Link
+from rota.runner.program import CannotStartError, Program
+from rota.runner.tree import Tree
+from rota.wire.slots import Close, Ended, Open, Order, Recall, Returned, Run, Started
+
+_LATE_S = 0.1
+_LEFTOVER_GRACE_S = 1.0
+_ALONE_S = 30.0  # how long an idle runner waits for an agent
+_KILL_AGAIN_S = 0.05
+
+
+@dataclass
+class _Turn:
+    run: Run
+    next: int  # the first task whose ending is not yet reported
+    stop: int
+    late_at: float | None  # None once it is late
+
+
+class Slot:
+    def __init__(self, opened: Open, directory: Directory, place: Place, link: Link) -> None:
+        self._opened, self._link = opened, link
+        self._journal = Journal(directory, link)
+        cgroups = Cgroups(place.cgroups)
+        self._tree = Tree(cgroups)
+        self._limits = Limits(opened.request, self._tree, cgroups, place.cores)
+        self._capture = Capture(self._journal, opened.output_limit_bytes)
+        self._program: Program
+        if isinstance(program := opened.work.program, Command):
+            self._program = Commands(opened, program, directory, place, self._tree, self._capture)
+        else:
+            from rota.runner.calls import Calls
+
+            self._program = Calls(opened, program, directory, place, self._tree, self._capture)
+        self._queue: deque[Run] = deque()
+        self._last_batch = 0
+        self._turn: _Turn | None = None
+        self._verdict: Ending | None = None  # why the processes must be ended
+        self._closing = False
+
+    def serve(self) -> None:
+        while True:
+            if self._tree.alive and (self._verdict or self._tree.status is not None):
+                self._end_processes(_LEFTOVER_GRACE_S)  # the warm worker died, or outgrew its memory
+            self._verdict = None
+            if self._queue:
+                self._run(self._queue.popleft())
+                continue
+            self._journal.announce()
+            alone_since = self._link.alone_since
+            if self._closing or (alone_since and time.monotonic() >= alone_since + _ALONE_S):
+                break
+            self._wait(alone_since and alone_since + _ALONE_S)
+        self._program.retire()
+        deadline = time.monotonic() + _LEFTOVER_GRACE_S  # for the worker's exit handlers
+        while self._tree.alive and self._tree.status is None and time.monotonic() < deadline:
+            self._wait(deadline)
+        self._end_processes(_LEFTOVER_GRACE_S)
+
+    def obey(self, order: Order) -> None:
+        turn = self._turn
+        match order:
+            case Run() if order.batch > self._last_batch:
+                self._last_batch = order.batch
+                self._queue.append(order)
+                if turn and turn.late_at is None and turn.next < turn.stop:
+                    self._return_queue()
+            case Recall(_, batch, kill) if turn and batch == turn.run.batch:
+                self._go_late(turn)
+                if turn.next < turn.stop and turn.next in range(*kill):
+                    self._verdict = self._verdict or Ending(Cause.CANCELLED)
+            case Recall(_, batch) if any(run.batch == batch for run in self._queue):
+                self._return_queue()
+            case Close():
+                self._closing = True
+
+    def _run(self, run: Run) -> None:
+        turn = self._turn = _Turn(run, run.first, run.stop, time.monotonic() + (_LATE_S if run.quick else 0))
+        while turn.next < turn.stop:
+            self._attempt(turn)
+        self._turn = None
+        self._journal.announce()
+
+    def _attempt(self, turn: _Turn) -> None:
+        program, tree = self._program, self._tree
+        if not tree.alive:
+            self._limits.restart()
+        try:
+            program.begin(turn.run, turn.next, turn.stop)
+        except CannotStartError as error:
+            self._report(turn, Ended(turn.run.batch, turn.next, error.ending, [Usage(time.time(), 0)]))
+            return
+        while program.busy and tree.status is None and not self._verdict:
+            self._wait(self._check_clock(turn))
+        if program.busy:
+            self._finish_off(turn)
+        else:
+            self._collect(turn)
+
+    def _check_clock(self, turn: _Turn) -> float | None:
+        """Act on the deadlines that have passed, and give the next."""
+        now, limit_s = time.monotonic(), self._opened.request.time_s
+        if turn.late_at is not None:
+            if now < turn.late_at:
+                return turn.late_at
+            self._go_late(turn)
+        if limit_s is None or turn.next == turn.stop:
+            return None
+        if now >= self._program.since + limit_s:
+            self._collect(turn)
+            if turn.next < turn.stop:
+                self._verdict = Ending(
+                    Cause.TIME_LIMIT, detail=f"it ran for more than {format_duration(limit_s)}"
+                )
+        return self._program.since + limit_s
+
+    def _finish_off(self, turn: _Turn) -> None:
+        """The process has ended, or must. Whichever task it had started takes the blame."""
+        program, tree = self._program, self._tree
+        verdict = self._verdict or self._limits.killed_for_memory()
+        program.halt()
+        self._collect(turn)
+        if tree.alive:
+            self._go_late(turn)
+        blamed, since = turn.next <= program.current(), program.since
+        ended = time.monotonic()
+        patient = verdict is not None and verdict.cause is not Cause.OUT_OF_MEMORY
+        self._end_processes(self._opened.kill_grace_s if patient else 0 if verdict else _LEFTOVER_GRACE_S)
+        self._capture.drain(self._attempt_writing())
+        self._verdict = None
+        if blamed:
+            assert tree.status is not None
+            ending = program.ending(tree.status)
+            if verdict:
+                ending = replace(verdict, exit_code=ending.exit_code, signal=ending.signal)
+            started_at = time.time() - (time.monotonic() - since)
+            cpu_s = max(tree.cpu_s - program.reported_cpu_s, 0)
+            usage = Usage(started_at, ended - since, cpu_s, tree.peak_bytes or None)
+            self._report(turn, Ended(turn.run.batch, turn.next, ending, [usage]))
+
+    def _end_processes(self, grace_s: float) -> None:
+        tree = self._tree
+        if tree.alive:
+            tree.signal(signal.SIGTERM, signal.SIGCONT)
+            self._program.retire()
+            deadline = time.monotonic() + grace_s
+            while tree.alive:
+                if time.monotonic() >= deadline:
+                    tree.signal(signal.SIGKILL)
+                    deadline = time.monotonic() + _KILL_AGAIN_S
+                self._wait(deadline)
+            self._limits.killed_for_memory()  # so that the next task is not blamed for these
+        self._program.retire()
+
+    def _go_late(self, turn: _Turn) -> None:
+        program = self._program
+        program.halt()
+        if program.busy:
+            self._collect(turn)
+        if turn.late_at is None:
+            return
+        turn.late_at, started = None, program.current() + 1
+        if turn.next < started:
+            at = time.time() - (time.monotonic() - program.since)
+            self._journal.add(Started(turn.run.batch, turn.next, at))
+        if started < turn.stop:
+            turn.stop = started
+            self._journal.add(Returned(turn.run.batch, started))
+        self._return_queue()
+
+    def _return_queue(self) -> None:
+        for run in self._queue:
+            self._journal.add(Returned(run.batch, run.first))
+        self._queue.clear()
+
+    def _collect(self, turn: _Turn) -> None:
+        for ended in self._program.collect():
+            self._report(turn, ended)
+
+    def _report(self, turn: _Turn, ended: Ended) -> None:
+        turn.next = ended.first + len(ended.usage)
+        self._capture.finish_before(turn.next)
+        self._journal.add(ended)
+
+    def _attempt_writing(self) -> tuple[int, int] | None:
+        """The batch and task that output in the pipes belongs to."""
+        turn = self._turn
+        if turn is None or (task := self._program.current()) < turn.next:
+            return None
+        return turn.run.batch, task
+
+    def _wait(self, deadline: float | None) -> None:
+        """Sleep until something happens or the deadline, and deal with all but the deadline."""
+        tree, capture, program, turn = self._tree, self._capture, self._program, self._turn
+        if turn and turn.late_at is None:
+            self._journal.announce()
+        now = time.monotonic()
+        paused = capture.paused_until > now
+        deadlines = [deadline, paused and capture.paused_until, tree.alive and self._limits.next_sample]
+        timeout_s = min((max(moment - now, 0) for moment in deadlines if moment), default=None)
+        watched = [tree.wakeup, *self._link.descriptors, *program.descriptors]
+        readable = select.select(watched if paused else [*watched, *capture.readers], [], [], timeout_s)[0]
+
+        # While output is unread the worker cannot start another call, so it is asked before any is read.
+        if printed := [reader for reader in capture.readers if reader in readable]:
+            attempt = self._attempt_writing()
+            for reader in printed:
+                capture.read(reader, attempt)
+        if any(descriptor in readable for descriptor in program.descriptors) and program.attend():
+            capture.drain(self._attempt_writing())
+            if turn:
+                self._collect(turn)
+            program.resume()
+        if tree.wakeup in readable:
+            tree.reap()
+        for order in self._link.receive(readable):
+            self.obey(order)
+        if tree.alive and time.monotonic() >= self._limits.next_sample:
+            self._verdict = self._verdict or self._limits.sample()
+            if self._limits.next_sample <= now:  # it is already condemned, so it was not sampled
+                self._limits.restart()

@@ -1,0 +1,83 @@
+"""Every process that descends from this runner.
+
+The runner is a child subreaper, so a process that forks twice or calls setsid still ends up its child.
+Having no child left therefore means that nothing of the task is left.
+"""
+
+import contextlib
+import ctypes
+import os
+import resource
+import signal
+import subprocess
+from typing import Any
+
+from rota.runner.cgroups import Cgroups
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Tree:
+    def __init__(self, cgroups: Cgroups) -> None:
+        if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+            raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+        self.wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)
+        self.alive = False
+        self.cpu_s = 0.0  # of those reaped since the last spawn
+        self.peak_bytes = 0
+        self._main: subprocess.Popen[bytes] | None = None
+        self._entrances = cgroups.open_entrances()
+
+    @property
+    def status(self) -> int | None:
+        """How the spawned process ended: its exit code, or minus its signal."""
+        return self._main.returncode if self._main else None
+
+    def spawn(self, argv: list[str], **options: Any) -> None:
+        self._main, self.cpu_s, self.peak_bytes = None, 0.0, 0
+        # In its own session, so that a `kill 0` in a script does not reach the runner.
+        enter = self._enter_cgroups if self._entrances else None
+        self._main = subprocess.Popen(argv, start_new_session=True, preexec_fn=enter, **options)
+        self.alive = True
+
+    def reap(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.read(self.wakeup, 4096)
+        try:
+            while (ended := os.wait4(-1, os.WNOHANG))[0]:
+                pid, status, usage = ended
+                self.cpu_s += usage.ru_utime + usage.ru_stime
+                # A child starts with the runner's own peak, so only a higher figure is really its own.
+                if usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
+                    self.peak_bytes = max(self.peak_bytes, usage.ru_maxrss << 10)
+                if self._main and pid == self._main.pid and self._main.returncode is None:
+                    self._main.returncode = os.waitstatus_to_exitcode(status)
+        except ChildProcessError:
+            self.alive = False
+
+    def members(self) -> list[int]:
+        found = [os.getpid()]
+        for pid in found:
+            for thread in threads(pid):
+                with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children") as children:
+                    found += map(int, children.read().split())
+        return found[1:]
+
+    def signal(self, *numbers: int) -> None:
+        for pid in self.members():
+            for number in numbers:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.kill(pid, number)
+
+    def _enter_cgroups(self) -> None:
+        for entrance in self._entrances:
+            os.write(entrance, b"0")
+
+
+def threads(pid: int) -> list[int]:
+    try:
+        return list(map(int, os.listdir(f"/proc/{pid}/task")))
+    except OSError:
+        return []
