@@ -1,0 +1,1 @@
+"""The rota command. One module for each group of commands."""

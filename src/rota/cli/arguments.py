@@ -1,0 +1,26 @@
+"""The JOB argument, and its completion."""
+
+from typing import Any
+
+import click
+
+from rota.client.client import Client
+from rota.errors import RotaError
+from rota.model.views import JobView
+
+
+def _complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[Any]:
+    from click.shell_completion import CompletionItem
+
+    try:  # pressing Tab must neither start a cluster nor hang
+        jobs = Client()._connection.request_once("GET", "/jobs", list[JobView], {"limit": 50}, timeout_s=1)
+    except RotaError:
+        return []
+    words = {str(job.id): f"{job.name}, {job.state}" for job in jobs}
+    if typed:
+        words |= {job.name: f"job {job.id}" for job in jobs}
+    return [CompletionItem(word, help=text) for word, text in words.items() if word.startswith(typed)]
+
+
+one_job = click.argument("job", shell_complete=_complete)
+many_jobs = click.argument("jobs", metavar="JOB...", nargs=-1, required=True, shell_complete=_complete)

@@ -1,0 +1,92 @@
+"""`rota cancel`, `retry`, `hold` and `release`."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable
+
+import click
+
+from rota.cli.arguments import many_jobs
+from rota.cli.printing import json_option, note, print_json
+from rota.client.client import Client, Target
+from rota.errors import NotFoundError, RefusedError
+from rota.model.units import counted
+
+_STOPPING_S = 10
+
+
+def _for_each(
+    jobs: tuple[str, ...], as_json: bool, act: Callable[[Client, Target], str], *, until_ended: bool = False
+) -> None:
+    """One job's refusal does not keep the others from their turn."""
+    client, done = Client(), []
+    for job in jobs:
+        try:
+            target = client.resolve(job)
+            note(act(client, target))
+            done.append(target)
+        except (NotFoundError, RefusedError) as error:
+            note(error.message)
+            if error.hint:
+                note(error.hint, label="hint")
+    deadline = time.monotonic() + _STOPPING_S
+    for target in done if until_ended else ():
+        with contextlib.suppress(TimeoutError):
+            client.wait(str(target), deadline - time.monotonic())
+            continue
+        note(f"{target} is still being stopped; `rota wait {target}` waits for that")
+    if as_json:
+        print_json([client.show(target.job) for target in done])
+    sys.exit(int(len(done) < len(jobs)))
+
+
+@click.command()
+@many_jobs
+@json_option
+def cancel(jobs: tuple[str, ...], as_json: bool) -> None:
+    """Cancel jobs or tasks.
+
+    What runs gets SIGTERM, and SIGKILL a few seconds later. This returns when it is gone.
+    """
+
+    def act(client: Client, target: Target) -> str:
+        state = (client.show(target.job) if target.task is None else client.task(str(target))).state
+        client.cancel(str(target))
+        return f"{target} had already finished: it is {state}" if state.finished else f"cancelled {target}"
+
+    _for_each(jobs, as_json, act, until_ended=True)
+
+
+@click.command()
+@many_jobs
+@click.option("--refresh", is_flag=True, help="Take the script as it is now, not as it was submitted.")
+@click.option("--cancelled", is_flag=True, help="Run cancelled tasks again too.")
+@json_option
+def retry(jobs: tuple[str, ...], refresh: bool, cancelled: bool, as_json: bool) -> None:
+    """Run the failed tasks of jobs again."""
+
+    def act(client: Client, target: Target) -> str:
+        count = client.retry(str(target), refresh=refresh, cancelled=cancelled)
+        return f"{counted(count, 'task')} of job {target.job} will run again"
+
+    _for_each(jobs, as_json, act)
+
+
+@click.command()
+@many_jobs
+@json_option
+def hold(jobs: tuple[str, ...], as_json: bool) -> None:
+    """Start no more tasks of these jobs; running ones go on."""
+    _for_each(jobs, as_json, lambda client, target: f"holding job {client.hold(str(target)).id}")
+
+
+@click.command()
+@many_jobs
+@json_option
+def release(jobs: tuple[str, ...], as_json: bool) -> None:
+    """Let held jobs go on."""
+    _for_each(jobs, as_json, lambda client, target: f"released job {client.release(str(target)).id}")
+
+
+COMMANDS = [cancel, retry, hold, release]

@@ -1,0 +1,79 @@
+"""The `rota` command: its subcommands, and what becomes of errors."""
+
+import os
+import sys
+import warnings
+from typing import Any
+
+import click
+
+from rota.cli import clusters, controlling, reporting, submitting
+from rota.cli.printing import INTERRUPTED, note
+from rota.errors import RotaError, UsageError
+from rota.model.version import VERSION
+
+
+class _Rota(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)  # in the order of use, not of the alphabet
+
+    def invoke(self, ctx: click.Context) -> Any:
+        warnings.showwarning = lambda message, *_, **__: note(str(message))
+        try:
+            return super().invoke(ctx)
+        except RotaError as error:
+            note(error.message)
+            if error.hint:
+                note(error.hint, label="hint")
+            sys.exit(2 if isinstance(error, UsageError) else 1)
+        except KeyboardInterrupt:
+            note("interrupted")
+            sys.exit(INTERRUPTED)
+        except OSError as error:
+            if not isinstance(error, BrokenPipeError):  # a reader like `head` has simply had enough
+                note(str(error))
+            os._exit(1)  # an ordinary exit would try to flush the same stream again
+
+
+@click.group(cls=_Rota, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(VERSION, prog_name="rota")
+def rota() -> None:
+    """A durable queue for commands, scripts and Python calls.
+
+    With nothing configured, the first command starts a personal cluster on this machine. A JOB is an
+    id (12), one task (12.7) or the name of one of your jobs.
+
+    \b
+        rota run --array 1-100 -- python simulate.py --seed {}
+        rota submit --cpus 4 --mem 8G --time 2h train.sh
+        rota ls
+    """
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print the script that completes commands and jobs.
+
+    \b
+    bash, in ~/.bashrc:    eval "$(rota completion bash)"
+    zsh, in ~/.zshrc:      eval "$(rota completion zsh)"
+    fish, in config.fish:  rota completion fish | source
+    """
+    from click.shell_completion import shell_complete
+
+    shell_complete(rota, {}, "rota", "_ROTA_COMPLETE", f"{shell}_source")
+
+
+for command in (
+    *submitting.COMMANDS,
+    *reporting.COMMANDS,
+    *controlling.COMMANDS,
+    *clusters.COMMANDS,
+    completion,
+):
+    rota.add_command(command)
+
+
+def main() -> None:
+    rota(prog_name="rota")

@@ -1,0 +1,64 @@
+"""Text for people and JSON for programs. Results go to stdout, and everything else to stderr."""
+
+import time
+from collections.abc import Iterable, Sequence
+
+import click
+import msgspec
+
+from rota.model.jobs import Counts, Request
+from rota.model.units import counted, format_duration, format_size
+from rota.model.views import JobDetail
+
+INTERRUPTED = 130
+json_option = click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
+
+
+def plain(text: str) -> str:
+    """Users' text stays text: it cannot move the cursor or start a new row."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def note(text: str, label: str = "rota") -> None:
+    click.echo(f"{label}: {plain(text)}", err=True)
+
+
+def print_json(value: object) -> None:
+    click.echo(msgspec.json.format(msgspec.json.encode(value), indent=2))
+
+
+def print_table(rows: Iterable[Sequence[object]], *, err: bool = False) -> None:
+    cells = [["-" if cell is None else plain(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells), err=err)
+
+
+def moment(at: float | None) -> str | None:
+    return None if at is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
+
+
+def duration(seconds: float | None) -> str | None:
+    return None if seconds is None else format_duration(seconds)
+
+
+def size(size_bytes: int | None) -> str | None:
+    return None if size_bytes is None else format_size(size_bytes)
+
+
+def describe_request(request: Request) -> str:
+    return ", ".join(
+        filter(None, [counted(request.cpus, "CPU"), size(request.memory_bytes), duration(request.time_s)])
+    )
+
+
+def describe_counts(tasks: Counts) -> str:
+    parts = [f"{count:,} {state}" for state, count in msgspec.structs.asdict(tasks).items() if count]
+    return ", ".join(parts[1:]) or "no tasks"
+
+
+def failure_rows(job: JobDetail) -> list[tuple[str, str, str]]:
+    rows = []
+    for group in job.failures:
+        tasks = ", ".join(map(str, group.tasks)) + ", ..." * (group.count > len(group.tasks))
+        rows.append((f"  {group.count:,} failed", group.message, f"task{'s' * (group.count > 1)} {tasks}"))
+    return rows

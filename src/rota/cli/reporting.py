@@ -1,0 +1,200 @@
+"""`rota ls`, `show`, `logs` and `wait`."""
+
+import codecs
+import shlex
+import sys
+import time
+from collections.abc import Iterable
+from itertools import islice
+
+import click
+import msgspec
+
+from rota.cli import following, outcomes, printing
+from rota.cli.arguments import many_jobs, one_job
+from rota.cli.printing import INTERRUPTED, duration, json_option, moment, note, print_json, print_table
+from rota.client import interrupts
+from rota.client.client import Client
+from rota.errors import RotaError
+from rota.model.units import parse_duration
+from rota.model.views import AttemptView, JobDetail, JobView, OutputPiece
+
+_RECENT_JOBS = 20
+_SHOWN_ATTEMPTS, _JSON_ATTEMPTS = 30, 10_000
+
+
+@click.command()
+@click.option("--all", "-a", "everything", is_flag=True, help="List every job, however old.")
+@json_option
+def ls(everything: bool, as_json: bool) -> None:
+    """List unfinished jobs, and the 20 newest."""
+    client = Client()
+    found = client.ls() if everything else client.ls(unfinished=True) + client.ls(limit=_RECENT_JOBS)
+    jobs = sorted({job.id: job for job in found}.values(), key=lambda job: job.id)
+    if as_json:
+        print_json(jobs)
+    elif jobs:
+        print_table([("ID", "NAME", "OWNER", "STATE", "DONE", "SUBMITTED", "TOOK", "NOTE"), *map(_row, jobs)])
+    else:
+        note("there are no jobs yet; try `rota run -- hostname`")
+
+
+def _row(job: JobView) -> tuple[object, ...]:
+    tasks = job.tasks
+    took = duration(job.started_at and (job.ended_at or time.time()) - job.started_at)
+    notes = [
+        f"{tasks.failed:,} failed" if tasks.failed else "",
+        f"{tasks.running:,} running" if tasks.running else job.message,
+    ]
+    done = f"{tasks.finished:,}/{tasks.total:,}"
+    return (
+        job.id,
+        job.name,
+        job.owner,
+        job.state,
+        done,
+        moment(job.submitted_at),
+        took,
+        "; ".join(filter(None, notes)),
+    )
+
+
+@click.command()
+@one_job
+@click.option("--all", "-a", "everything", is_flag=True, help="List every attempt, however many.")
+@json_option
+def show(job: str, everything: bool, as_json: bool) -> None:
+    """Describe a job or task, and each of its attempts."""
+    client = Client()
+    target = client.resolve(job)
+    detail = client.show(target.job)
+    most = None if everything else _JSON_ATTEMPTS if as_json else _SHOWN_ATTEMPTS
+    found = client.attempts(str(target))
+    attempts, more = list(islice(found, most)), next(found, None) is not None
+    task = None if target.task is None else client.task(str(target))
+    if as_json:
+        about_task = {"task": task.task, "task_state": task.state} if task else {}
+        print_json(
+            msgspec.structs.asdict(detail) | about_task | {"attempts": attempts, "more_attempts": more}
+        )
+        return
+    print_table(_facts(detail) + ([("Task", f"{task.task}, {task.state}")] if task else []))
+    if detail.failures and not task:
+        click.echo()
+        print_table(printing.failure_rows(detail))
+    if attempts:
+        click.echo()
+        header = ("TASK", "ATTEMPT", "NODE", "STARTED", "TOOK", "CPU TIME", "PEAK MEMORY", "CAUSE")
+        print_table([header, *map(_attempt_row, attempts)])
+    if more:
+        note(
+            f"these are the first {most} attempts; --all lists all, and `rota show {detail.id}.TASK` one task's"
+        )
+
+
+def _facts(job: JobDetail) -> list[tuple[str, object]]:
+    command = (
+        None if job.command is None else shlex.join([job.script, *job.command] if job.script else job.command)
+    )
+    facts: dict[str, object] = {
+        "Job": f"{job.id} ({job.name}), owned by {job.owner}",
+        "State": f"{job.state}: {job.message}" if job.message and not job.tasks.running else job.state,
+        "Tasks": printing.describe_counts(job.tasks),
+        "Runs": command or "Python calls",
+        "In": job.cwd,
+        "Request": printing.describe_request(job.request),
+        "After": ", ".join(f"{after.job} ({after.on})" for after in job.after),
+        "Retries": job.retries,
+        "Max running": job.max_running,
+        "Submitted": moment(job.submitted_at),
+        "Started": moment(job.started_at),
+        "Ended": moment(job.ended_at),
+        "Results": job.results_expired and "deleted, with the output",
+    }
+    return [(name, value) for name, value in facts.items() if value]
+
+
+def _attempt_row(attempt: AttemptView) -> tuple[object, ...]:
+    wall_s = time.time() - attempt.started_at if attempt.wall_s is None else attempt.wall_s
+    usage = duration(max(wall_s, 0)), duration(attempt.cpu_s), printing.size(attempt.peak_memory_bytes)
+    return (
+        attempt.task,
+        attempt.attempt,
+        attempt.node,
+        moment(attempt.started_at),
+        *usage,
+        attempt.message or "running",
+    )
+
+
+@click.command()
+@one_job
+@click.option("--follow", "-f", is_flag=True, help="Go on showing output until the job ends.")
+@click.option(
+    "--tail", "-n", type=click.IntRange(0, 10**9), metavar="N", help="Only each task's last N lines."
+)
+@click.option("--attempt", type=click.IntRange(1, 10**9), metavar="N", help="This attempt, not the latest.")
+@click.option("--tag", is_flag=True, help="Start each line with its task's number.")
+@click.option("--json", "as_json", is_flag=True, help="Print each piece as a line of JSON.")
+def logs(job: str, follow: bool, tail: int | None, attempt: int | None, tag: bool, as_json: bool) -> None:
+    """Print what a job or task wrote: its stdout to stdout, and its stderr to stderr."""
+    client = Client()
+    target = client.resolve(job)
+    view = client.show(target.job)
+    try:
+        if as_json:
+            _print_pieces(client.logs(str(target), follow=follow, attempt=attempt, tail=tail))
+        elif follow and attempt is None:
+            following.follow(client, target, view, tag=tag, tail=tail)
+        else:
+            lines = following.Lines(apart=target.task is None and view.tasks.total > 1, tag=tag)
+            lines.write(client.logs(str(target), follow=follow, attempt=attempt, tail=tail))
+            lines.finish()
+    except KeyboardInterrupt:
+        note("interrupted" if view.state.finished else interrupts.leave(str(view.id)))
+        sys.exit(INTERRUPTED)
+
+
+def _print_pieces(pieces: Iterable[OutputPiece]) -> None:
+    decoders: dict[tuple[object, ...], codecs.IncrementalDecoder] = {}  # a character may span two pieces
+    for piece in pieces:
+        key = piece.task, piece.attempt, piece.stream
+        decoder = decoders.pop(key, None) or codecs.getincrementaldecoder("utf-8")("replace")
+        if text := decoder.decode(piece.data, final=not piece.data):
+            click.echo(
+                msgspec.json.encode(
+                    {"task": piece.task, "attempt": piece.attempt, "stream": piece.stream, "text": text}
+                )
+            )
+        if decoder.getstate()[0]:
+            decoders[key] = decoder
+
+
+@click.command()
+@many_jobs
+@click.option("--timeout", metavar="DURATION", help="Give up after this long, like 30s.")
+@json_option
+def wait(jobs: tuple[str, ...], timeout: str | None, as_json: bool) -> None:
+    """Wait until jobs or tasks have finished.
+
+    Exits with 0 if all succeeded. For a single task, the exit status is the task's own.
+    """
+    deadline = None if timeout is None else time.monotonic() + parse_duration(timeout)
+    client = Client()
+    try:
+        targets = [client.resolve(job) for job in jobs]
+        for target in targets[1:]:  # a mistyped id is reported now, not hours later
+            client.show(target.job)
+        finished = [client.wait(str(target), deadline and deadline - time.monotonic()) for target in targets]
+    except KeyboardInterrupt:
+        note(interrupts.leave(" ".join(jobs)))
+        sys.exit(INTERRUPTED)
+    except TimeoutError as error:
+        raise RotaError(f"{error} after {timeout}", "nothing was cancelled") from None
+    if as_json:
+        print_json(finished)
+    statuses = [outcomes.report(client, *ended) for ended in zip(targets, finished, strict=True)]
+    sys.exit(statuses[0] if len(statuses) == 1 else int(any(statuses)))
+
+
+COMMANDS = [ls, show, logs, wait]

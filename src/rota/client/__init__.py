@@ -1,0 +1,1 @@
+"""What a user's process runs: Client, Executor and the start of a personal cluster."""

@@ -1,0 +1,221 @@
+"""Everything that the command line can do, from Python."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self, Unpack
+
+from msgspec.structs import replace
+
+from rota.client import drafts, scripts
+from rota.client.connection import Connection
+from rota.client.drafts import CommandOptions, Draft, FilePath, JobRef
+from rota.errors import NotFoundError, RefusedError, UsageError
+from rota.model.jobs import After
+from rota.model.limits import MAX_ID, MAX_NAME_LENGTH, check_number
+from rota.model.submissions import JOB_ID
+from rota.model.tasks import Stream
+from rota.model.views import AttemptView, JobDetail, JobView, NodeView, OutputPiece, TaskView
+from rota.wire import api
+from rota.wire.home import Home
+
+_PAGE = 1_000
+_LONG_POLL_S = 30.0
+
+
+class Target(NamedTuple):
+    job: int
+    task: int | None = None
+
+    def __str__(self) -> str:
+        return str(self.job) if self.task is None else f"{self.job}.{self.task}"
+
+
+class Client:
+    """A cluster: the one in `home`, or else in ROTA_HOME, or else the personal one, started when needed.
+
+    A job is given by its id, by its name, or as the JobView that `submit` returned. `"12.7"` is one task.
+    """
+
+    def __init__(self, home: FilePath | None = None) -> None:
+        self._connection = Connection(Home.locate(home))
+
+    @classmethod
+    def _over(cls, connection: Connection) -> Self:
+        client = cls.__new__(cls)
+        client._connection = connection
+        return client
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """A client holds nothing open between requests."""
+
+    def submit(self, command: Sequence[FilePath] = (), **options: Unpack[CommandOptions]) -> JobView:
+        """Queue a command, or with `script=` a script and its arguments. Returns once it is on the disk."""
+        return self._send(drafts.of_command(command, options))
+
+    def run(self, command: Sequence[FilePath] = (), **options: Unpack[CommandOptions]) -> JobDetail:
+        """Submit, and wait for the end."""
+        return self.wait(self.submit(command, **options))
+
+    def ls(
+        self, *, unfinished: bool = False, name: str | None = None, limit: int | None = None
+    ) -> list[JobView]:
+        """Jobs, newest first."""
+        found: list[JobView] = []
+        while (wanted := _PAGE if limit is None else min(_PAGE, limit - len(found))) > 0:
+            query = {
+                "unfinished": unfinished,
+                "name": name,
+                "limit": wanted,
+                "before": found[-1].id if found else None,
+            }
+            found += (page := self._connection.request("GET", "/jobs", list[JobView], query))
+            if len(page) < wanted:
+                break
+        return found
+
+    def show(self, job: JobRef) -> JobDetail:
+        return self._connection.request("GET", f"/jobs/{self.resolve(job).job}", JobDetail)
+
+    def task(self, task: str) -> TaskView:
+        """One task, given like "12.7", with its attempts."""
+        target = self.resolve(task)
+        if target.task is None:
+            raise UsageError(f"{task} names a job, not a task", f"write {target.job}.TASK")
+        return self._connection.request("GET", f"/jobs/{target.job}/tasks/{target.task}", TaskView)
+
+    def attempts(self, job: JobRef) -> Iterator[AttemptView]:
+        target = self.resolve(job)
+        if target.task is not None:
+            yield from self.task(str(target)).attempts
+            return
+        cursor: str | None = "0"
+        while cursor:
+            page = self._connection.request(
+                "GET", f"/jobs/{target.job}/attempts", api.AttemptPage, {"cursor": cursor}
+            )
+            yield from page.attempts
+            cursor = page.cursor
+
+    def logs(
+        self, job: JobRef, *, follow: bool = False, attempt: int | None = None, tail: int | None = None
+    ) -> Iterator[OutputPiece]:
+        """Each task's latest attempt in turn or, with `follow`, every attempt's output as it is written."""
+        for page in self._output_pages(self.resolve(job), follow=follow, attempt=attempt, tail=tail):
+            yield from page.pieces
+
+    def output(self, job: JobRef, stream: str = "stdout") -> str:
+        """One stream of `logs`, as text."""
+        if stream not in set(Stream):
+            raise UsageError(f"the stream is stdout or stderr, not {stream!r}")
+        return b"".join(piece.data for piece in self.logs(job) if piece.stream == stream).decode(
+            errors="replace"
+        )
+
+    def wait(self, job: JobRef, timeout: float | None = None) -> JobDetail:
+        """Wait until the job, or the one task, has finished. Raises TimeoutError after `timeout` seconds."""
+        target, resuming = self.resolve(job), False
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while True:
+            # The first request does not wait, so that only a new wait may start a stopped cluster.
+            query = {"wait": min(max(deadline - time.monotonic(), 0), _LONG_POLL_S) if resuming else 0}
+            view: JobDetail | TaskView
+            if target.task is None:
+                view = self._connection.request(
+                    "GET", f"/jobs/{target.job}", JobDetail, query, resuming=resuming
+                )
+            else:
+                path = f"/jobs/{target.job}/tasks/{target.task}"
+                view = self._connection.request("GET", path, TaskView, query, resuming=resuming)
+            if view.state.finished:
+                return view if isinstance(view, JobDetail) else self.show(target.job)
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"{target} is still {view.state}")
+            resuming = True
+
+    def cancel(self, job: JobRef) -> JobView:
+        """Cancel a job or one task. It has finished once its processes are gone; `wait` waits for that."""
+        target = self.resolve(job)
+        return self._connection.request(
+            "POST", f"/jobs/{target.job}/cancel", JobView, body=api.Cancel(target.task)
+        )
+
+    def retry(self, job: JobRef, *, refresh: bool = False, cancelled: bool = False) -> int:
+        """Run failed tasks again, and give their number. `refresh` copies the script again."""
+        target, script = self.resolve(job), None
+        if refresh and (path := self.show(target.job).script):
+            if path == "-" or not os.path.exists(path):
+                gone = "came from standard input" if path == "-" else f"is no longer at {path}"
+                raise RefusedError(f"the script of job {target.job} {gone}", "retry without --refresh")
+            script, data = scripts.read_script(path)
+            self._connection.put_blob(script.blob, data)
+        asked = api.Retry(os.urandom(16).hex(), target.task, cancelled, script)
+        return self._connection.request("POST", f"/jobs/{target.job}/retry", int, body=asked)
+
+    def hold(self, job: JobRef) -> JobView:
+        """Start no more of the job's tasks. Those that run go on."""
+        return self._connection.request("POST", f"/jobs/{self._whole(job, 'held')}/hold", JobView)
+
+    def release(self, job: JobRef) -> JobView:
+        return self._connection.request("POST", f"/jobs/{self._whole(job, 'released')}/release", JobView)
+
+    def nodes(self) -> list[NodeView]:
+        return self._connection.request("GET", "/nodes", list[NodeView])
+
+    def down(self, *, cancel: bool = False) -> api.WentDown | None:
+        """Stop the server and its agents; None if none ran. Unless cancelled, jobs go on at the next start."""
+        return self._connection.go_down(cancel=cancel)
+
+    def resolve(self, job: JobRef) -> Target:
+        text = str(job.id if isinstance(job, JobView) else job).strip()
+        if not text or len(text) > MAX_NAME_LENGTH or not text.isprintable():
+            raise UsageError(f"{text[:40]!r} is neither a job id nor a name")
+        if match := JOB_ID.fullmatch(text):
+            target = Target(int(match[1]), None if match[2] is None else int(match[2]))
+            check_number("a job or task number", max(target.job, target.task or 0), 0, MAX_ID)
+            return target
+        found = self.ls(name=text, limit=11)
+        if not found:
+            raise NotFoundError(f"you have no job named {text}", "`rota ls --all` lists the jobs")
+        if len(found) > 1:
+            candidates = ", ".join(f"{view.id} ({view.state})" for view in found[:10]) + ", ..." * (
+                len(found) > 10
+            )
+            raise RefusedError(f"several of your jobs are named {text}: {candidates}", "give its id")
+        return Target(found[0].id)
+
+    def _whole(self, job: JobRef, verb: str) -> int:
+        target = self.resolve(job)
+        if target.task is not None:
+            raise UsageError(f"only a whole job can be {verb}, not the task {target}", f"write {target.job}")
+        return target.job
+
+    def _send(self, draft: Draft) -> JobView:
+        submission = draft.submission
+        after = tuple(After(self._whole(job, "waited for"), condition) for job, condition in draft.after)
+        submission = replace(submission, terms=replace(submission.terms, after=after))
+        for blob, body in draft.blobs.items():
+            self._connection.put_blob(blob, body)
+
+        def post() -> JobView:
+            draft.sent = draft.sent or self._connection.home.socket.exists()
+            return self._connection.request_once("POST", "/jobs", JobView, body=submission)
+
+        return self._connection.persist(post, resuming=False)
+
+    def _output_pages(
+        self, target: Target, *, follow: bool, wait_s: float = _LONG_POLL_S, **choice: int | None
+    ) -> Iterator[api.OutputPage]:
+        if follow and choice.get("attempt") is not None:
+            raise UsageError("following shows every attempt, so none can be chosen")
+        query: dict[str, Any] = {"task": target.task, "wait": wait_s if follow else None, **choice}
+        path = f"/jobs/{target.job}/output" + "/live" * follow
+        while True:
+            page = self._connection.request("GET", path, api.OutputPage, query, resuming="cursor" in query)
+            yield page
+            if page.cursor is None:
+                return
+            query["cursor"] = page.cursor

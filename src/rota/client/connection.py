@@ -1,0 +1,122 @@
+"""Requests to a cluster that may need starting, or may be restarting. Every request is safe to repeat."""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from typing import IO, Any, TypeVar
+
+import msgspec
+
+from rota.client import personal
+from rota.errors import RefusedError, UnreachableError
+from rota.model.environment import SLOT_MARKER
+from rota.wire import http, locks
+from rota.wire.api import Down, WentDown
+from rota.wire.home import Home
+
+T = TypeVar("T")
+_PATIENCE_S = 10  # of a request that someone has just made
+_RESUMING_PATIENCE_S = 600  # of one that goes on waiting for a job
+
+
+class Connection:
+    def __init__(self, home: Home, private: personal.Private | None = None) -> None:
+        if os.environ.get("ROTA_SERVER") and not private:
+            raise RefusedError(
+                "ROTA_SERVER is set, but this version of rota has no remote clusters", "unset it"
+            )
+        self.home, self.private = home, private
+        self._version_checked = False
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        reply: type[T],
+        query: Mapping[str, Any] | None = None,
+        body: object = None,
+        *,
+        resuming: bool = False,
+    ) -> T:
+        return self.persist(lambda: self.request_once(method, path, reply, query, body), resuming=resuming)
+
+    def request_once(
+        self,
+        method: str,
+        path: str,
+        reply: type[T],
+        query: Mapping[str, Any] | None = None,
+        body: object = None,
+        timeout_s: float = http.TIMEOUT_S,
+    ) -> T:
+        encoded = None if body is None else msgspec.json.encode(body)
+        with http.exchange(self.home.socket, method, path, query, encoded, timeout_s) as response:
+            return msgspec.json.decode(response.read(), type=reply)
+
+    def put_blob(self, blob: str, body: bytes | IO[bytes], *, resuming: bool = False) -> None:
+        self.persist(lambda: http.put_blob(self.home.socket, blob, body), resuming=resuming)
+
+    def get_blob(self, blob: str) -> bytes:
+        def get() -> bytes:
+            with http.exchange(self.home.socket, "GET", f"/blobs/{blob}") as response:
+                return response.read()
+
+        return self.persist(get, resuming=True)
+
+    def persist(self, action: Callable[[], T], *, resuming: bool) -> T:
+        """Repeat the action until a server answers, and start one where that is this client's to do."""
+        if not self._version_checked and SLOT_MARKER not in os.environ:
+            personal.replace_if_older(self.home)
+            self._version_checked = True
+        first_failure = None
+        while True:
+            try:
+                return action()
+            except UnreachableError as error:
+                first_failure = first_failure or time.monotonic()
+                waited_s = time.monotonic() - first_failure
+                if waited_s > (_RESUMING_PATIENCE_S if resuming else _PATIENCE_S):
+                    hint = "start `rota server` again, or run `rota down` to go back to a personal cluster"
+                    raise UnreachableError(error.message, hint) from None
+            if self._should_start(resuming):
+                personal.start(self.home, self.private)
+            else:
+                time.sleep(min(0.01 + waited_s / 5, 1))
+
+    def go_down(self, *, cancel: bool) -> WentDown | None:
+        """Stop the cluster, and wait until its daemons are gone. None means that no server was running."""
+        lock, result = self.home.server_lock, None
+        holder = locks.last_holder(lock)
+        # Only a server can cancel what a stopped or crashed one left running.
+        if locks.is_held(lock) or (cancel and holder and (holder.personal or holder.ended)):
+            result = self.request("POST", "/down", WentDown, body=Down(cancel))
+            locks.wait_until_free(lock)
+        elif holder and holder.ended != "down":
+            locks.acquire(lock, "another server", personal=True).release("down")
+        for agent_lock in self.home.agent_locks():
+            if not result:
+                locks.ask_to_exit(agent_lock)
+            locks.wait_until_free(agent_lock)
+        return result
+
+    def _should_start(self, resuming: bool) -> bool:
+        lock = self.home.server_lock
+        if locks.is_held(lock):
+            return False
+        holder = locks.last_holder(lock)
+        if resuming and (holder is None or holder.ended == "down"):
+            raise UnreachableError(
+                "the cluster was stopped", "any rota command starts it again, with its jobs"
+            )
+        if self.private:
+            return True
+        if SLOT_MARKER in os.environ:
+            if holder is None:
+                raise UnreachableError(
+                    f"no cluster runs in {self.home.path}, and none is started inside a task"
+                )
+            return False
+        if holder and not holder.personal and (resuming or not holder.ended):
+            return False  # whoever ran `rota server` is about to run it again
+        personal.refuse_shared_site()
+        return True

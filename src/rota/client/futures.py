@@ -1,0 +1,45 @@
+"""The future of one call."""
+
+import concurrent.futures
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from rota.client.session import Session
+
+T = TypeVar("T")
+
+
+class Future(concurrent.futures.Future[T]):
+    """A standard future that can also be stopped while it runs, and knows what its call printed."""
+
+    # For the base class it stays pending while it runs, since a running one could not end as cancelled.
+    _started = False
+    _session: "Session | None" = None  # None if the call could not be pickled
+    _position = 0
+
+    @property
+    def task(self) -> str | None:
+        """The call's id as the command line and `Client` take it, like "12.7"."""
+        return f"{self._session.job}.{self._position + 1}" if self._session else None
+
+    def running(self) -> bool:
+        """A short call is never seen running: a start is reported within a tenth of a second."""
+        return self._started and not self.done()
+
+    def cancel(self) -> bool:
+        """Cancel the call unless it is known to run. One that started an instant ago is stopped."""
+        return False if self.running() else self.stop()
+
+    def stop(self) -> bool:
+        """Cancel the call, and kill it if it runs. False if it had already ended."""
+        if self._session and self._session.withdraw(self._position):
+            self._set_cancelled()
+        return self.cancelled()
+
+    def output(self, stream: str = "stdout") -> str:
+        """What the call has printed so far."""
+        return self._session.client.output(self.task, stream) if self._session and self.task else ""
+
+    def _set_cancelled(self) -> None:
+        super().cancel()
+        self.set_running_or_notify_cancel()  # which is what wakes `wait` and `as_completed`

@@ -1,0 +1,96 @@
+"""Starting the personal cluster, or a private one, when no server answers."""
+
+import fcntl
+import os
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from rota.errors import RefusedError, UnreachableError
+from rota.model.version import VERSION
+from rota.wire import locks
+from rota.wire.api import Problem
+from rota.wire.home import Home, host_name
+from rota.wire.launch import python_command
+
+SITE_SETTINGS = Path("/etc/rota/rota.toml")
+
+
+@dataclass(frozen=True)
+class Private:
+    """A cluster that ends with this process."""
+
+    cpus: int
+
+
+def start(home: Home, private: Private | None = None) -> None:
+    """Start a server unless one is there. Of many clients at once, one starts it and the rest wait."""
+    if sys.platform != "linux":
+        raise RefusedError("a rota server needs Linux")
+    home.create()
+    try:
+        with (home.path / "start.lock").open("ab") as turn:
+            fcntl.flock(turn, fcntl.LOCK_EX)
+            if not locks.is_held(home.server_lock):
+                _spawn(home, private)
+    except OSError as error:
+        raise RefusedError(
+            f"cannot start a cluster in {home.path}: {error.strerror}",
+            "set ROTA_HOME to a directory of yours on a local disk",
+        ) from None
+
+
+def replace_if_older(home: Home) -> None:
+    """Stop the daemons of an older release. Their tasks run on, and the next server adopts them."""
+    holder = locks.last_holder(home.server_lock)
+    if holder and holder.personal and _release(holder.version) < _release(VERSION):
+        locks.stop_if_personal(home.server_lock)
+        locks.stop_if_personal(home.agent_lock(host_name()))
+
+
+def refuse_shared_site() -> None:
+    """Where the site names a shared cluster, a personal one would put load on its login node."""
+    if SITE_SETTINGS.exists():
+        import tomllib
+
+        try:
+            server = tomllib.loads(SITE_SETTINGS.read_text(encoding="utf-8-sig")).get("server")
+        except (OSError, ValueError) as error:
+            raise RefusedError(f"cannot read {SITE_SETTINGS}: {error}") from None
+        if server:
+            raise UnreachableError(
+                f"{SITE_SETTINGS} names the shared cluster {server}, so no personal one starts"
+            )
+
+
+def _release(version: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", version)]
+
+
+def _spawn(home: Home, private: Private | None) -> None:
+    lifeline = [os.pidfd_open(os.getpid())] if private else []
+    arguments = str(home.path), str(private.cpus if private else 0), str(lifeline[0] if private else 0)
+    try:
+        with home.server_log.open("ab") as log:
+            said = subprocess.run(
+                python_command("rota.server.main", *arguments),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd="/",
+                pass_fds=lifeline,
+                start_new_session=True,  # so that Ctrl-C and a closed terminal do not reach it
+            ).stdout
+    finally:
+        for descriptor in lifeline:
+            os.close(descriptor)
+    if locks.is_held(home.server_lock):  # by this server, or by one that a person started meanwhile
+        return
+    if said:
+        raise msgspec.json.decode(said, type=Problem).error()
+    last_line = (home.server_log.read_bytes()[-1000:].splitlines() or [b""])[-1].decode(errors="replace")
+    raise UnreachableError(f"the server did not start: {last_line}", f"see {home.server_log}")

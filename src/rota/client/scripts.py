@@ -1,0 +1,44 @@
+"""Taking a copy of a script, and deciding what runs it."""
+
+import codecs
+import hashlib
+import os
+import shutil
+import sys
+
+from rota.client.sweeps import read_bytes
+from rota.errors import UsageError
+from rota.model.limits import MAX_SCRIPT_BYTES
+from rota.model.work import Script
+
+_BY_SUFFIX = {".py": sys.executable, ".r": "Rscript", ".jl": "julia", ".pl": "perl"}
+
+
+def read_script(path: str) -> tuple[Script, bytes]:
+    """The script in this file, or on standard input for `-`."""
+    if path != "-" and not os.path.exists(path):
+        raise UsageError(f"there is no script {path}", f"to run a command, put -- before it: -- {path} ...")
+    data = read_bytes(path, MAX_SCRIPT_BYTES)
+    interpreter: tuple[str, ...] = ()
+    if not data.startswith(b"\x7fELF"):
+        data = _as_linux_text(data, path)
+        interpreter = _interpreter(data, path)
+    source = None if path == "-" else os.path.abspath(path)
+    return Script(hashlib.sha256(data).hexdigest(), source, interpreter), data
+
+
+def _as_linux_text(data: bytes, path: str) -> bytes:
+    data = data.removeprefix(codecs.BOM_UTF8)
+    first_line = data.partition(b"\n")[0]
+    if not data.strip():
+        raise UsageError("there is no script on standard input" if path == "-" else f"{path} is empty")
+    if b"\0" in first_line:
+        raise UsageError(f"{path} is neither a script nor a Linux program", "save a script as UTF-8 text")
+    return data.replace(b"\r\n", b"\n") if first_line.endswith(b"\r") else data
+
+
+def _interpreter(data: bytes, path: str) -> tuple[str, ...]:
+    """As the kernel reads a #! line: a program, and the rest as one argument."""
+    if data.startswith(b"#!") and (words := data[2:].partition(b"\n")[0].strip().split(None, 1)):
+        return tuple(word.decode(errors="replace") for word in words)
+    return (_BY_SUFFIX.get(os.path.splitext(path)[1].lower()) or ("bash" if shutil.which("bash") else "sh"),)

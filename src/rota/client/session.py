@@ -1,0 +1,255 @@
+"""An Executor's link to its job: one thread sends what is queued, and one resolves the futures.
+
+Whoever takes a future out of `_pending` is the one who resolves it. Futures are resolved outside the lock,
+because their callbacks may submit. The receiving thread ends when the job is closed and nothing is pending.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import msgpack
+
+from rota.client import pickling
+from rota.client.client import Client
+from rota.client.futures import Future
+from rota.client.outbox import Outbox
+from rota.client.websocket import WebSocket
+from rota.errors import CallError, RotaError
+from rota.model.tasks import Blob, Cause, Value
+from rota.model.version import PROTOCOL
+from rota.wire import calls
+
+_TO_CLIENT = msgpack.Decoder(list[calls.ToClient])
+_MOST_UNSENT_BYTES = 256 << 20
+
+
+class Session:
+    def __init__(self, client: Client, job: int, total: int, on_end: Callable[[], None]) -> None:
+        self.client, self.job = client, job
+        self._name, self._on_end = os.urandom(8).hex(), on_end
+        self._lock = threading.RLock()  # a garbage-collected Executor closes its session from any thread
+        self._changed = threading.Condition(self._lock)
+        self._outbox = Outbox()
+        self._pending: dict[int, Future[Any]] = {}
+        self._total = 0
+        self._link: WebSocket | None = None
+        self._awaiting_reply = False
+        self._cursor = 0
+        self._early: list[calls.Results] = []
+        self._refusal: BaseException | None = None  # why no more calls can be added
+        self._closing = self._finished = self._left_open = self._ended = False
+        self.inherited = [self._new_future() for _ in range(total)]
+        self._accepted_total = total
+        self._receiver = threading.Thread(target=self._receive, name=f"rota-{job}-receive", daemon=True)
+
+    def start(self) -> None:
+        self._receiver.start()
+        threading.Thread(target=self._send, name=f"rota-{self.job}-send", daemon=True).start()
+
+    def add(self, function: Value, item: bytes, blobs: tuple[str, ...]) -> Future[Any]:
+        with self._lock:
+            self.check_open()
+            future = self._new_future()
+            if self._outbox.add_call(future._position, function, item, blobs):
+                self._changed.notify_all()
+                if threading.current_thread() is not self._receiver:
+                    self._changed.wait_for(lambda: self._outbox.size_bytes < _MOST_UNSENT_BYTES or self._idle)
+            return future
+
+    def add_blob(self, digest: str, data: bytes) -> None:
+        with self._lock:
+            self._outbox.add_blob(digest, data)
+
+    def check_open(self) -> None:
+        if self._closing:
+            raise RuntimeError("cannot schedule new futures after shutdown")
+        if self._refusal:
+            raise self._refusal
+
+    def withdraw(self, position: int) -> bool:
+        with self._lock:
+            if self._pending.pop(position, None) is None:
+                return False
+            self._outbox.add_cancel(position)
+            self._changed.notify_all()
+            return True
+
+    def flush(self) -> None:
+        with self._lock:
+            queued, total = self._outbox.queued, self._total
+            if threading.current_thread() is self._receiver:
+                raise RuntimeError("a future's callback cannot wait for the server")
+            self._changed.wait_for(lambda: self._outbox.committed >= queued or self._ended)
+            if self._refusal and self._accepted_total < total:
+                raise self._refusal
+
+    def close(self, *, cancel_unstarted: bool = False) -> None:
+        with self._lock:
+            if cancel_unstarted and self._pending:
+                self._outbox.add(calls.Cancel([(min(self._pending), self._total)], kill=False))
+            if not self._closing:
+                self._closing = True
+                self._outbox.add(calls.Close())
+            self._changed.notify_all()
+
+    def join(self) -> None:
+        if threading.current_thread() is not self._receiver:
+            self._receiver.join()
+
+    def abandon(self, error: BaseException | None = None) -> None:
+        """End now. Pending futures get the error, or without one are cancelled here and only here."""
+        with self._lock:
+            self._ended, self._refusal = True, self._refusal or error
+            self._closing = self._closing or error is None
+            pending, self._pending = self._pending, {}
+            if self._link:
+                self._link.interrupt()
+            self._changed.notify_all()
+        for future in pending.values():
+            future.set_exception(error) if error else future._set_cancelled()
+
+    @property
+    def _idle(self) -> bool:
+        return self._ended or not self._outbox
+
+    def _new_future(self) -> Future[Any]:
+        future: Future[Any] = Future()
+        future._session, future._position = self, self._total
+        self._pending[self._total] = future
+        self._total += 1
+        return future
+
+    def _send(self) -> None:
+        outbox = self._outbox
+        try:
+            while True:
+                with self._lock:
+                    self._changed.wait_for(
+                        lambda: self._ended or (outbox and self._link and not self._awaiting_reply)
+                    )
+                    if self._ended:
+                        return
+                    link, commands, self._awaiting_reply = self._link, outbox.take(), True
+                for command in commands:
+                    for digest in command.inputs.blobs if isinstance(command, calls.Add) else ():
+                        if digest in outbox.blobs:
+                            self.client._connection.put_blob(digest, outbox.blobs[digest], resuming=True)
+                            with self._lock:
+                                outbox.drop_blob(digest)
+                assert link
+                link.send(msgpack.encode(commands))
+        except Exception as error:
+            self.abandon(error)
+
+    def _receive(self) -> None:
+        connection = self.client._connection
+        try:
+            while not self._ended:
+                self._listen(connection.persist(self._connect, resuming=True))
+        except RotaError as error:
+            if not connection.private:
+                error.hint = f"`rota.Executor.attach({self.job})` collects what the server has accepted"
+            self.abandon(error)
+        except BaseException as error:
+            self.abandon(error)
+        finally:
+            self._on_end()
+
+    def _connect(self) -> WebSocket:
+        query = f"protocol={PROTOCOL}&client={self._name}&cursor={self._cursor}"
+        return WebSocket(self.client._connection.home.socket, f"/jobs/{self.job}/calls?{query}")
+
+    def _listen(self, link: WebSocket) -> None:
+        with self._lock:
+            self._link, self._awaiting_reply = link, False
+            self._changed.notify_all()
+        try:
+            while not self._ended:
+                try:
+                    received = link.receive()
+                except OSError:
+                    return
+                for data in received:
+                    self._handle(_TO_CLIENT.decode(data))
+        finally:
+            with self._lock:
+                self._link = None
+            link.close()
+
+    def _handle(self, messages: list[calls.ToClient]) -> None:
+        for message in messages:
+            match message:
+                case calls.Results():
+                    self._sort(message)
+                case calls.Accepted():
+                    self._accept(message)
+                    early, self._early = self._early, []
+                    for results in early:
+                        self._sort(results)
+                case calls.Running(tasks):
+                    for future in filter(None, map(self._pending.get, tasks)):
+                        future._started = True
+                case calls.Finished():
+                    self._finished = True
+                case _:
+                    raise message.error()
+        with self._lock:
+            if (
+                self._closing
+                and not self._outbox
+                and not self._pending
+                and (self._finished or self._left_open)
+            ):
+                self._ended = True
+                self._changed.notify_all()
+
+    def _accept(self, reply: calls.Accepted) -> None:
+        with self._lock:
+            added = [command.inputs for command in self._outbox.accept() if isinstance(command, calls.Add)]
+            self._awaiting_reply, self._finished, self._left_open = False, False, reply.open
+            refused = []
+            if reply.refusal:
+                self._refusal = self._refusal or reply.refusal.error()
+                refused = [
+                    self._pending.pop(p, None) for piece in added for p in range(piece.first, piece.stop)
+                ]
+                self._left_open = True  # the close may have been refused too, so no end is waited for
+            elif added:
+                self._accepted_total = added[-1].stop
+            self._changed.notify_all()
+        for future in filter(None, refused):
+            future.set_exception(self._refusal)
+
+    def _sort(self, results: calls.Results) -> None:
+        """A position that is not yet accepted may turn out to be another client's, so its result waits."""
+        self._cursor = max(self._cursor, results.cursor)
+        self._resolve(results)
+        if results.stop > self._accepted_total and self._outbox:
+            self._early.append(results)
+
+    def _resolve(self, results: calls.Results) -> None:
+        ending, pop = results.ending, self._pending.pop
+        with self._lock:
+            futures = [
+                pop(position, None)
+                for position in range(results.first, min(results.stop, self._accepted_total))
+            ]
+        for index, future in enumerate(futures):
+            if future is None:
+                continue
+            if ending.cause is Cause.CANCELLED:
+                future._set_cancelled()
+                continue
+            try:
+                if not results.values:
+                    raise CallError(f"call {future.task} failed: {ending.message}", cause=ending.cause)
+                value = results.values[index]
+                data = self.client._connection.get_blob(value.digest) if isinstance(value, Blob) else value
+                if ending.cause is Cause.EXCEPTION:
+                    future.set_exception(pickling.load_exception(data))
+                else:
+                    future.set_result(pickling.load_result(data))
+            except RotaError as error:
+                future.set_exception(error.with_traceback(None))
