@@ -163,7 +163,7 @@ class Agent:
     async def _fetch_and_tell(self, slot: _Slot) -> None:
         while slot.behind and not slot.runner.gone.is_set():
             for path in _missing(slot, slot.behind[0]):
-                await self._transfers.fetch(path)
+                await self._transfers.fetch(slot.place.owner, path)
             slot.runner.tell(slot.behind.popleft())
 
     def _read(self, key: int, offset: int) -> None:

@@ -1,6 +1,7 @@
 """Moving blobs between the server and this node."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import shutil
@@ -21,11 +22,14 @@ class Transfers:
         self._home = home
         self._fetching: dict[Path, asyncio.Task[None]] = {}
 
-    async def fetch(self, target: Path) -> None:
+    async def fetch(self, owner: str, target: Path) -> None:
         """Get the blob that `target` is named for, once however many slots want it.
 
         If that cannot be done, the tasks that need it fail on the missing file.
         """
+        with contextlib.suppress(OSError):  # beside the server, a link spares the copy
+            target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            os.link(self._home.blobs / owner / target.name, target)
         if target not in self._fetching and not target.exists():
             self._fetching[target] = task = asyncio.create_task(
                 _persist(self._download, target, UnreachableError)
@@ -40,7 +44,6 @@ class Transfers:
             await _persist(self._upload, source, UnreachableError, RefusedError)
 
     def _download(self, target: Path) -> None:
-        target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         descriptor, partial = tempfile.mkstemp(dir=target.parent)
         try:
             with (

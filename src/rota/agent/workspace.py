@@ -65,7 +65,9 @@ class Workspace:
         cores = sorted(hardware.cores(), key=taken.__getitem__)[: opened.request.cpus]
         cgroups = [str(parent / name) for parent in self.cgroup_parents]
         blobs = self._root / "blobs" / str(opened.job)
-        place = Place(opened.slot, opened.job, self._node, cores, cgroups, str(blobs), temporary, env)
+        place = Place(
+            opened.slot, opened.job, opened.owner, self._node, cores, cgroups, str(blobs), temporary, env
+        )
         directory.write_place(place)  # first, so that a crash leaves nothing that is not named there
         self.adopt(place)
         os.mkdir(temporary, mode=0o700)

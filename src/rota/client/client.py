@@ -151,7 +151,7 @@ class Client:
                 gone = "came from standard input" if path == "-" else f"is no longer at {path}"
                 raise RefusedError(f"the script of job {target.job} {gone}", "retry without --refresh")
             script, data = scripts.read_script(path)
-            self._connection.put_blob(script.blob, data)
+            self._connection.put_blob(script.blob, [data])
         asked = api.Retry(os.urandom(16).hex(), target.task, cancelled, script)
         return self._connection.request("POST", f"/jobs/{target.job}/retry", int, body=asked)
 

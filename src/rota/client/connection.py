@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Mapping
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -49,11 +49,11 @@ class Connection:
         body: object = None,
         timeout_s: float = http.TIMEOUT_S,
     ) -> T:
-        encoded = None if body is None else msgspec.json.encode(body)
+        encoded = None if body is None else [msgspec.json.encode(body)]
         with http.exchange(self.home.socket, method, path, query, encoded, timeout_s) as response:
             return msgspec.json.decode(response.read(), type=reply)
 
-    def put_blob(self, blob: str, body: bytes | IO[bytes], *, resuming: bool = False) -> None:
+    def put_blob(self, blob: str, body: http.Content, *, resuming: bool = False) -> None:
         self.persist(lambda: http.put_blob(self.home.socket, blob, body), resuming=resuming)
 
     def get_blob(self, blob: str) -> bytes:

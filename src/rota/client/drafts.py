@@ -19,6 +19,7 @@ from rota.model.jobs import Condition, Request, Terms
 from rota.model.units import format_size, parse_duration, parse_size
 from rota.model.views import JobView
 from rota.model.work import Command, Python, Work
+from rota.wire.http import Content
 
 FilePath = str | os.PathLike[str]
 JobRef = int | str | JobView  # an id, "id.task", a name, or what `submit` returned
@@ -56,7 +57,7 @@ class CommandOptions(JobOptions, total=False):
 class Draft:
     submission: submissions.Submission
     after: list[tuple[JobRef, Condition]]  # only a cluster can turn a name into an id
-    blobs: dict[str, bytes | IO[bytes]] = field(default_factory=dict)
+    blobs: dict[str, Content] = field(default_factory=dict)
     sent: bool = False  # it may have reached a server
 
     def first_commands(self, count: int) -> list[list[str]]:
@@ -80,10 +81,11 @@ def of_command(command: Sequence[FilePath], options: CommandOptions) -> Draft:
         raise UsageError(f"standard input cannot hold both the {readers[0]} and --{readers[1]}")
     argv = tuple(map(str, command))
     stdout, stderr = (str(given[name]) if name in given else None for name in ("stdout", "stderr"))
-    blobs: dict[str, bytes | IO[bytes]] = {}
+    blobs: dict[str, Content] = {}
     script = stdin_blob = None
     if "script" in given:
-        script, blobs[script.blob] = scripts.read_script(os.fspath(given["script"]))
+        script, text = scripts.read_script(os.fspath(given["script"]))
+        blobs[script.blob] = [text]
     if "stdin" in given:
         stdin_blob, blobs[stdin_blob] = _spool(os.fspath(given["stdin"]))
     columns, rows = _sweep(given, templates.words([*argv, stdout or "", stderr or ""]))
@@ -106,7 +108,7 @@ def _draft(
     named_after: str,
     options: JobOptions,
     rows: list[list[str]],
-    blobs: dict[str, bytes | IO[bytes]],
+    blobs: dict[str, Content],
 ) -> Draft:
     mem, time = options.get("mem"), options.get("time")
     if isinstance(time, timedelta):

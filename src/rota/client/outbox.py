@@ -2,6 +2,7 @@
 
 from collections import deque
 
+from rota.client.pickling import Parts
 from rota.model.tasks import Value
 from rota.model.work import Inputs
 from rota.wire import calls
@@ -14,7 +15,7 @@ class Outbox:
     def __init__(self) -> None:
         self.size_bytes = 0
         self.in_flight: list[calls.Command] = []  # sent again after a reconnect
-        self.blobs: dict[str, bytes] = {}  # to send before the calls that use them
+        self.blobs: dict[str, Parts] = {}  # to send before the calls that use them
         self.queued = self.committed = 0  # counts of commands, for whoever waits for a commit
         self._waiting: deque[calls.Command] = deque()
         self._piece: Inputs | None = None  # the last command's, while calls may join it
@@ -59,13 +60,13 @@ class Outbox:
         self._piece = None
         self.queued += 1
 
-    def add_blob(self, digest: str, data: bytes) -> None:
+    def add_blob(self, digest: str, data: Parts) -> None:
         if digest not in self.blobs:
             self.blobs[digest] = data
-            self.size_bytes += len(data)
+            self.size_bytes += data.size_bytes
 
     def drop_blob(self, digest: str) -> None:
-        self.size_bytes -= len(self.blobs.pop(digest))
+        self.size_bytes -= self.blobs.pop(digest).size_bytes
 
     def take(self) -> list[calls.Command]:
         """The next message's commands. They stay in flight until `accept`."""

@@ -8,6 +8,7 @@ with its first call; from its second use, or at once if it is very large, it is 
 import functools
 import hashlib
 import io
+import math
 import operator
 import pickle
 import sys
@@ -34,11 +35,18 @@ class _TooLargeError(Exception):
     pass
 
 
-class _SmallBuffer(io.BytesIO):
-    def write(self, data: Any) -> int:
-        if self.tell() + memoryview(data).nbytes > _SMALL_BYTES:
+class Parts(list[bytes]):
+    """A pickle as it was written. A large `bytes` in it is the caller's own object, and was never copied."""
+
+    size_bytes = 0
+    most_bytes: float = math.inf
+
+    def write(self, data: Any) -> None:
+        self.size_bytes += memoryview(data).nbytes
+        if self.size_bytes > self.most_bytes:
             raise _TooLargeError
-        return super().write(data)
+        # Anything else is memory that the caller may change before it is sent.
+        self.append(data if type(data) is bytes else memoryview(data).tobytes("A"))
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -58,16 +66,17 @@ class _Unpickler(pickle.Unpickler):
         return lambda kind, state: kind if kind in _sent_classes else found(kind, state)
 
 
-def _dumps(value: object, buffer: io.BytesIO | None = None) -> bytes:
-    buffer = buffer or io.BytesIO()
-    _Pickler(buffer, protocol=5).dump(value)
-    return buffer.getvalue()
+def _dumps(value: object, most_bytes: float = math.inf) -> Parts:
+    parts = Parts()
+    parts.most_bytes = most_bytes
+    _Pickler(parts, protocol=5).dump(value)
+    return parts
 
 
 class Packer:
     """Pickles one job's calls, and hands each new blob to `store`."""
 
-    def __init__(self, store: Callable[[str, bytes], None]) -> None:
+    def __init__(self, store: Callable[[str, Parts], None]) -> None:
         self._store = store
         self._seen: set[str] = set()
         self._stored: set[str] = set()
@@ -95,7 +104,7 @@ class Packer:
             if len(item) <= _INLINE_BYTES:
                 return item, ()
         try:
-            return _dumps((args, kwargs), _SmallBuffer()), ()
+            return b"".join(_dumps((args, kwargs), _SMALL_BYTES)), ()
         except _TooLargeError:
             pass
         shared: dict[object, bytes | str] = {}  # as the worker takes them: a pickle, or a blob's digest
@@ -103,37 +112,39 @@ class Packer:
             if value := self._large(argument):
                 shared[where] = value.digest if isinstance(value, Blob) else value
         rest = [None if index in shared else argument for index, argument in enumerate(args)]
-        item = _dumps((rest, {name: None if name in shared else v for name, v in kwargs.items()}, shared))
+        parts = _dumps((rest, {name: None if name in shared else v for name, v in kwargs.items()}, shared))
         blobs = {value for value in shared.values() if isinstance(value, str)}
-        if len(item) > 2 * _INLINE_BYTES and isinstance(whole := self._share(item), Blob):
-            blobs.add(whole.digest)
-            item = pickle.dumps(whole.digest, 5)
-        return item, tuple(sorted(blobs))
+        if parts.size_bytes > 2 * _INLINE_BYTES and isinstance(whole := self._share(parts), Blob):
+            return pickle.dumps(whole.digest, 5), tuple(sorted({whole.digest, *blobs}))
+        return b"".join(parts), tuple(sorted(blobs))
 
     def _large(self, argument: object) -> Value | None:
         if known := self._constants.get(id(argument)):
             return known[1]
-        data = _dumps(argument)
-        if len(data) <= _SMALL_BYTES:
+        parts = _dumps(argument)
+        if parts.size_bytes <= _SMALL_BYTES:
             return None
-        value = self._share(data)
+        value = self._share(parts)
         if isinstance(value, Blob) and type(argument) in (bytes, str):
             if len(self._constants) >= _CONSTANTS_KEPT:
                 self._constants.clear()
             self._constants[id(argument)] = argument, value
         return value
 
-    def _share(self, data: bytes, reused: bool = False) -> Value:
-        if len(data) <= _SMALL_BYTES:
-            return data
-        digest = hashlib.sha256(data).hexdigest()
+    def _share(self, parts: Parts, reused: bool = False) -> Value:
+        if parts.size_bytes <= _SMALL_BYTES:
+            return b"".join(parts)
+        hashed = hashlib.sha256()
+        for part in parts:
+            hashed.update(part)
+        digest = hashed.hexdigest()
         if digest not in self._stored:
-            if len(data) <= _INLINE_BYTES and not reused and digest not in self._seen:
+            if parts.size_bytes <= _INLINE_BYTES and not reused and digest not in self._seen:
                 if len(self._seen) >= _REMEMBERED:
                     self._seen.clear()
                 self._seen.add(digest)
-                return data
-            self._store(digest, data)
+                return b"".join(parts)
+            self._store(digest, parts)
             self._stored.add(digest)
         return Blob(digest)
 

@@ -58,7 +58,7 @@ class Session:
                     self._changed.wait_for(lambda: self._outbox.size_bytes < _MOST_UNSENT_BYTES or self._idle)
             return future
 
-    def add_blob(self, digest: str, data: bytes) -> None:
+    def add_blob(self, digest: str, data: pickling.Parts) -> None:
         with self._lock:
             self._outbox.add_blob(digest, data)
 

@@ -119,6 +119,7 @@ def _head(cluster: Cluster, lane: Lane) -> LiveJob | None:
 def _grant(cluster: Cluster, job: LiveJob, node: LiveNode, now: Now) -> None:
     cluster.last_slot += 1
     slot = cluster.add_slot(Slot(cluster.last_slot, job.record.id, node.record.name, now.wall))
+    cluster.touched_slots[slot.record.id] = slot
     cluster.events.append(SlotGranted(slot.record))
     batching.assign(cluster, slot, now)
 

@@ -102,9 +102,10 @@ class Cluster:
 
     def change_slot(self, slot: LiveSlot, **changes: Any) -> None:
         """Apply changes, and file the slot under what it can take now."""
+        job, key = slot.job, slot.record.id
         if changes:
             slot.record = replace(slot.record, **changes)
-        job, key = slot.job, slot.record.id
+            self.touched_slots[key] = slot
         for index, belongs in (
             (job.idle, not slot.batches and not slot.record.closing),
             (job.busy, slot.batches),
@@ -116,7 +117,6 @@ class Cluster:
                 index.pop(key, None)
         if key not in job.idle:
             self.warm_until.pop(key, None)
-        self.touched_slots[key] = slot
         self.touched_jobs[job.record.id] = job
 
     def add_slot(self, record: Slot) -> LiveSlot:

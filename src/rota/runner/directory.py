@@ -12,6 +12,7 @@ class Place(msgspec.Struct, frozen=True):
 
     slot: int
     job: int
+    owner: str
     node: str
     cores: list[int]  # where its processes are confined if they take more CPUs than they asked for
     cgroups: list[str]  # empty where the runner watches the processes itself

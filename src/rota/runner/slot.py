@@ -46,7 +46,7 @@ class Slot:
         self._opened, self._link = opened, link
         self._journal = Journal(directory, link)
         cgroups = Cgroups(place.cgroups)
-        self._tree = Tree(cgroups)
+        self._tree = Tree(cgroups, limits_memory=opened.request.memory_bytes is not None)
         self._limits = Limits(opened.request, self._tree, cgroups, place.cores)
         self._capture = Capture(self._journal, opened.output_limit_bytes)
         self._program: Program

@@ -18,7 +18,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Tree:
-    def __init__(self, cgroups: Cgroups) -> None:
+    def __init__(self, cgroups: Cgroups, *, limits_memory: bool) -> None:
         if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
             raise OSError(ctypes.get_errno(), "cannot become a subreaper")
         self.wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -29,6 +29,12 @@ class Tree:
         self.peak_bytes = 0
         self._main: subprocess.Popen[bytes] | None = None
         self._entrances = cgroups.open_entrances()
+        if not limits_memory:
+            # Tasks then inherit the cgroups and start by vfork, in half the time. Under a memory limit
+            # the runner stays outside, where the kernel cannot choose it as the process to kill.
+            self._enter_cgroups()
+            while self._entrances:
+                os.close(self._entrances.pop())
 
     @property
     def status(self) -> int | None:

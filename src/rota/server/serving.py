@@ -89,7 +89,7 @@ def serve(
             home.socket.unlink(missing_ok=True)
         return service.went_down
 
-    store = Store(home.path)
+    store = Store(home.path / "rota.db", home.blobs)
     with contextlib.closing(store.database):
         return uvloop.run(main())
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from rota.errors import UsageError
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
+_WRITE_BACK_BYTES = 8 << 20
 
 
 class Upload:
@@ -21,10 +22,15 @@ class Upload:
         target.parent.mkdir(mode=0o700, exist_ok=True)
         descriptor, self._partial = tempfile.mkstemp(dir=target.parent)
         self._file = os.fdopen(descriptor, "wb")
+        self._started_bytes = 0
 
     def write(self, data: bytes) -> None:
         self._hash.update(data)
         self._file.write(data)
+        if self._file.tell() - self._started_bytes >= _WRITE_BACK_BYTES:
+            # This starts writing to the disk, so that the sync at the end has little left to wait for.
+            os.posix_fadvise(self._file.fileno(), self._started_bytes, 0, os.POSIX_FADV_DONTNEED)
+            self._started_bytes = self._file.tell()
 
     def commit(self) -> None:
         if self._hash.hexdigest() != self._target.name:

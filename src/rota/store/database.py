@@ -84,7 +84,7 @@ class Database:
         finally:
             self._driver.rollback()
 
-    def run(self, statement: Statement, **values: Any) -> Iterator[Any]:
+    def run(self, statement: Statement, **values: Any) -> sqlite3.Cursor:
         sql, constants = statement.compiled
         return self._driver.execute(sql, constants | values)
 

@@ -24,6 +24,10 @@ _PUT_USER = upsert(users, "name")
 _PUT_QUEUE = upsert(queues, "name")
 _PUT_NODE = upsert(nodes, "name queue record", "queue record")
 _PUT_JOB = upsert(jobs, "id owner queue name ended_at record", "ended_at record")
+_PROGRESS = Statement(
+    jobs.update().where(jobs.c.id == bindparam("of"), jobs.c.ended_at.is_not_distinct_from(bindparam("ended"))),
+    ["record"],
+)
 _PUT_RUN = upsert(tasks, f"job first {_STANDING}", _STANDING)
 _PUT_SLOT = upsert(slots, " ".join(Slot.__struct_fields__), "ended_at closing received running running_since")
 _ADD_ATTEMPTS = insert(attempts, "job first stop attempt slot final cause kind ending usage results")
@@ -91,8 +95,7 @@ class Records:
         for event in happened:
             match event:
                 case events.JobChanged(job):
-                    row = {"id": job.id, "owner": job.owner, "queue": job.terms.queue, "name": job.name}
-                    db.run(_PUT_JOB, **row, ended_at=job.ended_at, record=_json(job))
+                    self._put_job(job)
                 case events.TasksChanged(job, runs, merged):
                     db.run_many(_DROP_RUN, [{"job": job, "first": first} for first in merged])
                     db.run_many(
@@ -109,6 +112,12 @@ class Records:
                 case events.NodeChanged(node):
                     db.run(_PUT_NODE, name=node.name, queue=node.queue, record=_json(node))
         db.run_many(_ADD_ATTEMPTS, ended)
+
+    def _put_job(self, job: Job) -> None:
+        changing = {"ended_at": job.ended_at, "record": _json(job)}
+        # Most changes are progress, and naming an indexed column would rewrite a page of its index.
+        if not self._db.run(_PROGRESS, of=job.id, ended=job.ended_at, **changing).rowcount:
+            self._db.run(_PUT_JOB, id=job.id, owner=job.owner, queue=job.terms.queue, name=job.name, **changing)
 
     def last_ids(self) -> tuple[int, int]:
         """Of jobs and of slots."""

@@ -11,10 +11,10 @@ from rota.store.records import Records
 
 
 class Store:
-    def __init__(self, directory: Path) -> None:
-        self.database = Database(directory / "rota.db")
+    def __init__(self, database: Path, blobs: Path) -> None:
+        self.database = Database(database)
         self.records = Records(self.database)
         self.payloads = Payloads(self.database)
         self.history = History(self.database)
         self.output = Output(self.database)
-        self.blobs = Blobs(directory / "blobs")
+        self.blobs = Blobs(blobs)

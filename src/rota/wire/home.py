@@ -49,6 +49,10 @@ class Home:
     def server_log(self) -> Path:
         return self.path / "server.log"
 
+    @property
+    def blobs(self) -> Path:
+        return self.path / "blobs"
+
     def node(self, name: str) -> Path:
         return self.path / "nodes" / name
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import os
 import socket
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,6 +16,7 @@ from rota.wire.api import PREFIX, Problem
 
 TIMEOUT_S = 60
 BLOCK_BYTES = 1 << 20
+Content = list[bytes] | IO[bytes]
 
 
 def connect(address: Path, timeout_s: float | None = TIMEOUT_S) -> socket.socket:
@@ -34,7 +36,7 @@ def exchange(
     method: str,
     path: str,
     query: Mapping[str, Any] | None = None,
-    body: bytes | IO[bytes] | None = None,
+    body: Content | None = None,
     timeout_s: float = TIMEOUT_S,
 ) -> Iterator[http.client.HTTPResponse]:
     """Send one request, and give its successful reply to read."""
@@ -45,7 +47,7 @@ def exchange(
         connection.sock = connect(address, timeout_s)
         try:
             with contextlib.suppress(BrokenPipeError):  # an early refusal is still there to be read
-                connection.request(method, target, body)
+                connection.request(method, target, body, {"Content-Length": str(_rewind(body))})
             response = connection.getresponse()
             if response.status >= 400:
                 raise _error(response)
@@ -56,6 +58,15 @@ def exchange(
             raise UnreachableError(f"the server at {address} stopped answering: {error}") from None
 
 
+def _rewind(body: Content | None) -> int:
+    """Make the body ready to be sent, maybe again, and give its size."""
+    if body is None or isinstance(body, list):
+        return sum(map(len, body or ()))
+    size = body.seek(0, os.SEEK_END)
+    body.seek(0)
+    return size
+
+
 def _error(response: http.client.HTTPResponse) -> RotaError:
     try:
         return msgspec.json.decode(response.read(), type=Problem).error()
@@ -63,11 +74,9 @@ def _error(response: http.client.HTTPResponse) -> RotaError:
         return RotaError(f"the server answered {response.status} {response.reason}")
 
 
-def put_blob(address: Path, blob: str, body: bytes | IO[bytes]) -> None:
+def put_blob(address: Path, blob: str, body: Content) -> None:
     with exchange(address, "POST", f"/blobs/{blob}/renew") as reply:
         known = msgspec.json.decode(reply.read())
     if not known:
-        if not isinstance(body, bytes):
-            body.seek(0)
         with exchange(address, "PUT", f"/blobs/{blob}", body=body) as reply:
             reply.read()
