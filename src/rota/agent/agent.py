@@ -174,7 +174,7 @@ class Agent:
             assert slot
             log.error("the journal of slot %d cannot be read, so the slot ends: %s", key, error)
             slot.runner.directory.closed.unlink(missing_ok=True)
-            slot.runner.kill()
+            self._spawn(asyncio.to_thread(workspace.clear, slot.runner.directory, slot.place))
             found, end, more = [], offset, False
         reports = slots.Reports(key, offset, end, found)
         ended = (report for report in found if isinstance(report, slots.Ended))

@@ -139,9 +139,9 @@ def _attempt_row(attempt: AttemptView) -> tuple[object, ...]:
 def logs(job: str, follow: bool, tail: int | None, attempt: int | None, tag: bool, as_json: bool) -> None:
     """Print what a job or task wrote: its stdout to stdout, and its stderr to stderr."""
     client = Client()
-    target = client.resolve(job)
-    view = client.show(target.job)
     try:
+        target = client.resolve(job)
+        view = client.show(target.job)
         if as_json:
             _print_pieces(client.logs(str(target), follow=follow, attempt=attempt, tail=tail))
         elif follow and attempt is None:
@@ -151,7 +151,7 @@ def logs(job: str, follow: bool, tail: int | None, attempt: int | None, tag: boo
             lines.write(client.logs(str(target), follow=follow, attempt=attempt, tail=tail))
             lines.finish()
     except KeyboardInterrupt:
-        note("interrupted" if view.state.finished else interrupts.leave(str(view.id)))
+        note(interrupts.leave(job) if follow else "interrupted; nothing was cancelled")
         sys.exit(INTERRUPTED)
 
 

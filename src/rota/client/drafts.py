@@ -23,6 +23,7 @@ from rota.wire.http import Content
 
 FilePath = str | os.PathLike[str]
 JobRef = int | str | JobView  # an id, "id.task", a name, or what `submit` returned
+PYTHON_VERSION = "{}.{}".format(*sys.version_info)
 _CONDITIONS = {"ok": Condition.SUCCESS, "failed": Condition.FAILURE} | {c.value: c for c in Condition}
 
 
@@ -99,7 +100,7 @@ def of_calls(options: JobOptions) -> Draft:
     main_file = getattr(sys.modules.get("__main__"), "__file__", None)
     main_file = os.path.abspath(main_file) if main_file and os.path.isfile(main_file) else None
     path = tuple(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
-    python = Python(sys.executable, "{}.{}".format(*sys.version_info), path, main_file)
+    python = Python(sys.executable, PYTHON_VERSION, path, main_file)
     return _draft(python, main_file or "python", options, [], {})
 
 

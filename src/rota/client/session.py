@@ -243,7 +243,7 @@ class Session:
                 future._set_cancelled()
                 continue
             try:
-                if not results.values:
+                if ending.cause not in (Cause.SUCCESS, Cause.EXCEPTION):
                     raise CallError(f"call {future.task} failed: {ending.message}", cause=ending.cause)
                 value = results.values[index]
                 data = self.client._connection.get_blob(value.digest) if isinstance(value, Blob) else value

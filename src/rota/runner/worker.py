@@ -8,6 +8,7 @@ WAITING when the runner must first read what a call printed.
 """
 
 import contextlib
+import io
 import os
 import pickle
 import resource
@@ -211,12 +212,31 @@ def _pickle_result(result: object) -> bytes:
         raise pickle.PicklingError(f"the call's result, a {name}, cannot be pickled: {error}") from error
 
 
+def _pickle_exception(error: BaseException) -> bytes:
+    """With its traceback and causes, and without changing how the user's own code pickles."""
+    import cloudpickle
+    from tblib import pickling_support as tblib
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, types.TracebackType):
+                return tblib.pickle_traceback(value)
+            if not isinstance(value, BaseException):
+                return super().reducer_override(value)
+            if isinstance(type(value).__init__, types.FunctionType):
+                return tblib.pickle_exception(value)  # skips an __init__ that may not take `args`
+            # A built-in __init__ must run: it sets SystemExit.code, UnicodeError.reason and the like.
+            reduced: Any = value.__reduce_ex__(5)
+            links = value.__cause__, value.__traceback__, value.__context__, value.__suppress_context__
+            return tblib.unpickle_exception, (*reduced[:2], *links), *reduced[2:]
+
+    Pickler(pickled := io.BytesIO(), 5).dump(error)
+    return pickled.getvalue()
+
+
 def _describe(error: BaseException) -> tuple[bytes, bytes]:
     """A label for the job's history, and the exception with a description that survives without it."""
     import traceback
-
-    import cloudpickle
-    from tblib import pickling_support
 
     while error.__traceback__ and error.__traceback__.tb_frame.f_globals is globals():
         if error.__traceback__.tb_next is None:
@@ -225,8 +245,7 @@ def _describe(error: BaseException) -> tuple[bytes, bytes]:
     summary = traceback.TracebackException.from_exception(error)
     name, message, text = type(error).__qualname__, str(summary), "".join(summary.format())
     try:
-        pickling_support.install(error)
-        pickled, trouble = cloudpickle.dumps(error, 5), None
+        pickled, trouble = _pickle_exception(error), None
     except Exception as failure:
         pickled, trouble = None, f"it cannot be pickled: {failure}"
     label = f"{name}\n{message[:500]}".encode(errors="backslashreplace")

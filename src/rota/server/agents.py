@@ -5,9 +5,9 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
-from msgspec import msgpack
+from msgspec import DecodeError, msgpack
 
-from rota.core import attempts, membership
+from rota.core import attempts, lifecycle, membership
 from rota.core.state import LiveSlot, Now
 from rota.errors import UsageError
 from rota.model import events
@@ -151,7 +151,20 @@ class Agents:
                 and event.slot.id in self._writer.cluster.slots
                 and (link := self._links.get(event.slot.node))
             ):
-                link.send(self._order(event))
+                try:
+                    link.send(self._order(event))
+                except DecodeError as error:
+                    self._post(link, partial(self._give_up, event.slot.job, error))
+
+    def _give_up(self, job_id: int, error: DecodeError, now: Now) -> None:
+        """One job whose stored work is damaged must not hold up the orders for the others."""
+        cluster = self._writer.cluster
+        if job := cluster.jobs.get(job_id):
+            lifecycle.cancel(cluster, job, f"what it was to run cannot be read: {error}")
+            for slot in list(job.slots.values()):
+                attempts.slot_ended(cluster, slot, None, now)
+                if link := self._links.get(slot.record.node):
+                    self._replies.append((link, slots.Forget(slot.record.id)))
 
     def _order(self, event: events.SlotEvent) -> slots.Order:
         slot, payloads, settings = event.slot, self._writer.store.payloads, self._writer.settings

@@ -13,7 +13,8 @@ from litestar.exceptions import HTTPException
 from litestar.params import Parameter
 from litestar.response import Stream
 
-from rota.errors import NotFoundError, RefusedError, RotaError, UsageError
+from rota.core.state import Now
+from rota.errors import NotFoundError, RefusedError, RotaError, UnreachableError, UsageError
 from rota.model import limits, submissions
 from rota.model.units import format_size
 from rota.model.views import JobDetail, JobView, NodeView, TaskView
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 Number = Annotated[int, Parameter(ge=0, le=limits.MAX_ID)]
 OptionalNumber = Annotated[int | None, Parameter(ge=0, le=limits.MAX_ID)]
 Wait = Annotated[float, Parameter(ge=0, le=50, description="Seconds to wait for news before answering.")]
-_STATUS = {UsageError: 400, NotFoundError: 404}
+_STATUS = {UsageError: 400, NotFoundError: 404, UnreachableError: 503}
 
 
 def _service(state: State) -> Service:
@@ -44,10 +45,13 @@ async def submit(state: State, data: submissions.Submission) -> JobView:
     service = _service(state)
     submissions.check(data)
     await service.until_agent_joined()
-    return _view(
-        service,
-        await service.writer.commit(lambda now: changes.submit(service.writer, service.user, data, now)),
-    )
+
+    def add(now: Now) -> int:
+        if service.stopping.is_set():  # or it would lie here until someone starts the cluster again
+            raise UnreachableError("the server is stopping")
+        return changes.submit(service.writer, service.user, data, now)
+
+    return _view(service, await service.writer.commit(add))
 
 
 @get("/jobs")
@@ -240,7 +244,7 @@ def _problem(request: Request[Any, Any, Any], error: Exception) -> Response[api.
         message = f"{error.detail}: {error.extra}" if error.extra else error.detail
         return Response(api.Problem("usage", message), status_code=error.status_code)
     log.error("%s %s failed", request.method, request.url.path, exc_info=error)
-    return Response(api.Problem("bug", f"the server failed: {error!r}", "its log says more"), status_code=500)
+    return Response(api.Problem.of_bug(error), status_code=500)
 
 
 def create_app(service: Service) -> Litestar:

@@ -31,6 +31,11 @@ async def converse(socket: Socket, *halves: Coroutine[Any, Any, None]) -> None:
             await send(socket, [Problem.of(UsageError(f"the server cannot read a message: {error}"))])
         except RotaError as error:
             await send(socket, [Problem.of(error)])
+        except (WebSocketDisconnect, OSError):
+            raise
+        except Exception as error:  # told, because a peer that is only cut off would come straight back
+            log.exception("a conversation failed")
+            await send(socket, [Problem.of_bug(error)])
         await socket.close()
     except (WebSocketDisconnect, OSError) as error:
         log.debug("a peer went away: %s", error)

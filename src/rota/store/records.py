@@ -25,7 +25,9 @@ _PUT_QUEUE = upsert(queues, "name")
 _PUT_NODE = upsert(nodes, "name queue record", "queue record")
 _PUT_JOB = upsert(jobs, "id owner queue name ended_at record", "ended_at record")
 _PROGRESS = Statement(
-    jobs.update().where(jobs.c.id == bindparam("of"), jobs.c.ended_at.is_not_distinct_from(bindparam("ended"))),
+    jobs.update().where(
+        jobs.c.id == bindparam("of"), jobs.c.ended_at.is_not_distinct_from(bindparam("ended"))
+    ),
     ["record"],
 )
 _PUT_RUN = upsert(tasks, f"job first {_STANDING}", _STANDING)
@@ -117,7 +119,9 @@ class Records:
         changing = {"ended_at": job.ended_at, "record": _json(job)}
         # Most changes are progress, and naming an indexed column would rewrite a page of its index.
         if not self._db.run(_PROGRESS, of=job.id, ended=job.ended_at, **changing).rowcount:
-            self._db.run(_PUT_JOB, id=job.id, owner=job.owner, queue=job.terms.queue, name=job.name, **changing)
+            self._db.run(
+                _PUT_JOB, id=job.id, owner=job.owner, queue=job.terms.queue, name=job.name, **changing
+            )
 
     def last_ids(self) -> tuple[int, int]:
         """Of jobs and of slots."""

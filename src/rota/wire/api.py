@@ -20,6 +20,10 @@ class Problem(Struct, frozen=True, tag=True):
     def of(cls, error: RotaError) -> "Problem":
         return cls(error.code, error.message, error.hint)
 
+    @classmethod
+    def of_bug(cls, error: Exception) -> "Problem":
+        return cls("bug", f"the server failed: {error!r}", "its log says more")
+
     def error(self) -> RotaError:
         return from_code(self.code, self.message, self.hint)
 

@@ -1,0 +1,125 @@
+"""Random histories of users, runners, faults and restarts. `World` checks the invariants after each step."""
+
+import contextlib
+import random
+
+import pytest
+
+from rota import RefusedError
+from rota.core import attempts, lifecycle
+from rota.model.jobs import After, Condition
+from rota.model.tasks import Cause, Ending, Usage
+
+from world import FAILURE, SUCCESS, World
+
+NODES = {"n1": 2, "n2": 3}
+
+
+def a_user_acts(world, dice):
+    cluster = world.cluster
+    if not cluster.last_job or dice.random() < 0.3:
+        earlier = dice.sample(
+            range(1, cluster.last_job + 1), min(cluster.last_job, dice.choice([0, 0, 1, 2]))
+        )
+        world.submit(
+            dice.choice([None, 1, 3, 40]),
+            cpus=dice.choice([1, 1, 2, 3]),
+            memory_bytes=dice.choice([None, 3, 8]),
+            retries=dice.choice([0, 2]),
+            rerun=dice.random() < 0.8,
+            max_running=dice.choice([None, 1, 2]),
+            after=tuple(After(job, dice.choice(list(Condition))) for job in earlier),
+        )
+        return
+    job = world.live(dice.randint(1, cluster.last_job))
+    total, finished = job.tasks.total, world.finished(job.record.waits_for)
+    first = dice.randint(0, total)
+    span = range(first, min(first + dice.choice([1, 5, 99]), total))
+    actions = [
+        lambda: lifecycle.cancel_tasks(cluster, job, span.start, span.stop, kill=dice.random() < 0.5),
+        lambda: lifecycle.retry(cluster, job, span, finished, cancelled=dice.random() < 0.5),
+        lambda: dice.choice([lifecycle.hold, lifecycle.release, lifecycle.release])(cluster, job),
+        lambda: dice.random() < 0.3 and lifecycle.cancel(cluster, job, "asked"),
+        lambda: job.record.open and lifecycle.add_calls(cluster, job, "c", total, total + 9, 1 << 20),
+        lambda: dice.random() < 0.3 and lifecycle.close(cluster, job),
+    ]
+    with contextlib.suppress(RefusedError):
+        dice.choice(actions)()
+
+
+def a_runner_reports(world, dice, said):
+    cluster, now = world.cluster, world.now
+    if not cluster.slots:
+        return
+    slot = dice.choice(list(cluster.slots.values()))
+    if slot.record.closing:
+        attempts.slot_ended(cluster, slot, None, now)
+    elif slot.batches:
+        batch, span = next(iter(slot.batches.items()))
+        usage = [Usage(0, dice.choice([0.001, 0.001, 0.001, 2]))] * dice.randint(1, len(span))
+        ending = dice.choice([SUCCESS] * 5 + [FAILURE, FAILURE, Ending(Cause.CANCELLED)])
+        reports = [(attempts.ended, (batch, span.start, ending, usage, [], now))] * 4
+        reports += [
+            (attempts.started, (batch, span.start, 1)),
+            (attempts.returned, (batch, dice.choice(span))),
+        ]
+        report, arguments = dice.choice(reports)
+        report(cluster, slot, *arguments)
+        said.append((report, slot.record.id, arguments))
+
+
+def a_fault_strikes(world, dice, said):
+    cluster, name = world.cluster, dice.choice(list(NODES))
+    match dice.randrange(7):
+        case 0:
+            world.restart()
+            for name, cpus in NODES.items():
+                world.join(name, cpus)
+        case 1:
+            world.silence(name)
+        case 2 | 3:
+            world.join(name, NODES[name], held=dice.choice([None, None, ()]), incarnation=dice.choice("aab"))
+        case 4 if cluster.slots:
+            attempts.slot_ended(cluster, dice.choice(list(cluster.slots.values())), "killed", world.now)
+        case 5 if said:
+            report, slot, arguments = dice.choice(said)
+            if slot in cluster.slots and report is not attempts.started:
+                report(cluster, cluster.slots[slot], *arguments)
+                assert not cluster.touched_jobs, "a repeated report changes nothing"
+        case _:
+            world.pass_time(dice.choice([1, 70, 130]))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_invariants_hold_and_every_job_finishes_once_faults_stop(seed, tmp_path):
+    world, dice, said = World(tmp_path), random.Random(seed), []
+    for name, cpus in NODES.items():
+        world.join(name, cpus)
+    for _ in range(250):
+        roll = dice.random()
+        if roll < 0.3:
+            a_user_acts(world, dice)
+        elif roll < 0.88:
+            a_runner_reports(world, dice, said)
+        else:
+            a_fault_strikes(world, dice, said)
+        world.step()
+
+    for name, cpus in NODES.items():
+        world.join(name, cpus)
+    for job in list(world.cluster.jobs.values()):
+        lifecycle.close(world.cluster, job)
+        lifecycle.release(world.cluster, job)
+    for _ in range(2_000):
+        world.pass_time(1)
+        world.close_slots()
+        for slot in list(world.cluster.slots.values()):
+            if slot.batches:
+                world.end(slot, count=99, wall_s=0.001)
+        if not world.cluster.jobs:
+            break
+    assert not world.cluster.jobs and not world.cluster.slots
+    for job in map(world.job, range(1, world.cluster.last_job + 1)):
+        assert job.state.finished
+        assert job.tasks.finished == job.tasks.total
+        assert all(world.final_results[job.id, task] == 1 for task in range(job.tasks.total))

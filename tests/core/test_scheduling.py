@@ -1,0 +1,141 @@
+import pytest
+
+from rota import RefusedError
+from rota.core import attempts, lifecycle
+from rota.model import reasons
+from rota.model.events import BatchAssigned
+from rota.model.jobs import After, Condition
+
+from world import FAILURE, SUCCESS, World
+
+
+@pytest.fixture
+def world(tmp_path):
+    world = World(tmp_path)
+    world.join()
+    return world
+
+
+def sizes(happened):
+    return [event.stop - event.first for event in happened if isinstance(event, BatchAssigned)]
+
+
+def test_a_batch_is_one_task_until_measured_and_then_some_milliseconds(world):
+    job = world.submit(10_000, max_running=1)
+    assert sizes(world.events) == [1]
+    assert sizes(world.end(*world.slots(job), wall_s=0.001)) == [30, 30]
+
+
+def test_slow_tasks_and_those_that_may_not_be_rerun_are_never_sent_ahead(world):
+    slow, once = world.submit(99, max_running=1), world.submit(99, rerun=False)
+    assert sizes(world.end(*world.slots(slow), wall_s=5)) == [1]
+    assert sizes(world.end(*world.slots(once), wall_s=0.001)) == [1]
+
+
+def test_what_a_late_batch_gives_back_goes_to_another_slot_one_at_a_time(world):
+    job = world.submit(None)
+    live = world.live(job)
+    lifecycle.add_calls(world.cluster, live, "c", 0, 1, 0)
+    world.step()
+    world.end(*world.slots(job), wall_s=1e-5)
+    lifecycle.add_calls(world.cluster, live, "c", 1, 5, 0)
+    assert sizes(world.step()) == [4]
+    [slot] = world.slots(job)
+    attempts.started(world.cluster, slot, 2, 1, 0)
+    attempts.returned(world.cluster, slot, 2, 2)
+    assert sizes(world.step()) == [1]
+    assert world.job(job).tasks.running == 2
+
+
+def test_heavy_inputs_bound_a_batch(world):
+    job = world.submit(None, max_running=1)
+    for first in range(100):
+        lifecycle.add_calls(world.cluster, world.live(job), "c", first, first + 1, 1 << 20)
+    world.step()
+    assert sizes(world.end(*world.slots(job), wall_s=1e-6)) == [3, 4]
+
+
+def test_the_pause_before_a_retry_doubles(world):
+    job = world.submit(retries=2)
+    for pause_s in (1, 2):
+        world.end(*world.slots(job), FAILURE)
+        world.close_slots()
+        assert not sizes(world.pass_time(pause_s - 0.25))
+        assert world.reason(job) == reasons.Backoff(1)
+        assert sizes(world.pass_time(0.25))
+    world.end(*world.slots(job), FAILURE)
+    world.close_slots()
+    assert world.job(job).state == "failed"
+
+
+def test_losses_have_a_finite_budget_apart_from_the_users_retries(world):
+    job = world.submit(retries=1)
+    for _ in range(3):
+        attempts.slot_ended(world.cluster, *world.slots(job), "killed", world.now)
+        world.step()
+    assert world.live(job).tasks[0].failures == 0
+    attempts.slot_ended(world.cluster, *world.slots(job), "killed", world.now)
+    world.step()
+    assert world.job(job).state == "failed"
+
+
+def test_a_silent_node_gets_no_work_and_keeps_its_tasks_until_a_deadline_that_restarts_with_the_server(world):
+    job = world.submit()
+    world.silence()
+    assert world.reason(world.submit()) == reasons.NoNode()
+    world.pass_time(119)
+    world.restart()
+    world.pass_time(119)
+    assert world.job(job).tasks.running == 1
+    world.pass_time(1)
+    assert world.job(job).tasks.running == 0
+    assert world.live(job).tasks[0].losses == 1
+
+
+@pytest.mark.parametrize(("incarnation", "state"), [("a", "running"), ("rebooted", "failed")])
+def test_a_slot_that_an_agent_lacks_is_lost_only_if_it_could_have_forgotten(world, incarnation, state):
+    job = world.submit(rerun=False)
+    world.join(held=(), incarnation=incarnation)
+    assert world.job(job).state == state
+
+
+def test_a_warm_slot_gives_way_only_where_that_makes_room(world):
+    busy, warm = world.submit(), world.submit(None)
+    lifecycle.add_calls(world.cluster, world.live(warm), "c", 0, 1, 0)
+    world.step()
+    world.end(*world.slots(warm))
+    wide = world.submit(cpus=2)
+    assert not world.slots(warm)[0].record.closing
+    assert world.reason(wide) == reasons.NoRoom("cpus", 2, 0, "n1")
+    world.end(*world.slots(busy))
+    world.close_slots()
+    world.close_slots()
+    assert world.job(wide).state == "running"
+
+
+@pytest.mark.parametrize("ending", [SUCCESS, FAILURE])
+@pytest.mark.parametrize("on", list(Condition))
+def test_a_dependent_runs_or_is_cancelled_by_how_its_job_ended(world, on, ending):
+    first = world.submit()
+    before = world.submit(after=(After(first, on),))
+    world.end(*world.slots(first), ending)
+    world.close_slots()
+    afterwards = world.submit(after=(After(first, on),))
+    met = on == "any" or (on == "success") == (ending is SUCCESS)
+    assert {world.job(before).state, world.job(afterwards).state} == {"running" if met else "cancelled"}
+
+
+def test_a_long_chain_is_cancelled_in_one_step(world):
+    jobs = [world.submit()]
+    for _ in range(2_000):
+        terms = world.job(jobs[0]).terms.__class__(after=(After(jobs[-1]),))
+        jobs.append(lifecycle.submit(world.cluster, "link", "ada", terms, 1, {}, world.now).record.id)
+    world.end(*world.slots(jobs[0]), FAILURE)
+    world.close_slots()
+    assert not world.cluster.jobs
+
+
+def test_a_request_that_only_two_nodes_together_could_meet_is_refused(world):
+    world.join("n2", cpus=1, memory_bytes=64)
+    with pytest.raises(RefusedError, match="64B of memory with 2 CPUs: the largest, n1, has 8B"):
+        world.submit(cpus=2, memory_bytes=64)

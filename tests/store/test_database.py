@@ -1,0 +1,61 @@
+import sqlite3
+
+import pytest
+import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from rota.store import migrations, schema
+from rota.store.database import Database, StoreError
+
+from world import World
+
+
+def definitions(driver):
+    rows = driver.execute(
+        "SELECT name, sql FROM sqlite_master WHERE sql NOT NULL AND name != 'alembic_version'"
+    )
+    return {name: sorted(line.strip(", \t") for line in sql.splitlines()) for name, sql in rows}
+
+
+def test_the_migrations_add_up_to_the_fresh_schema(tmp_path):
+    Database(tmp_path / "fresh.db").close()
+    migrated = sqlite3.connect(tmp_path / "migrated.db", isolation_level=None)
+    migrations.upgrade(migrated)
+    assert definitions(migrated) == definitions(sqlite3.connect(tmp_path / "fresh.db"))
+    with sa.create_engine(f"sqlite:///{tmp_path}/migrated.db").connect() as connection:
+        context = MigrationContext.configure(connection)
+        assert context.get_current_revision() == schema.REVISION
+        assert compare_metadata(context, schema.metadata) == []
+
+
+def test_every_commit_is_synced(tmp_path):
+    full = 2
+    assert Database(tmp_path / "rota.db")._driver.execute("PRAGMA synchronous").fetchone() == (full,)
+
+
+def test_a_newer_format_is_refused_with_both_versions(tmp_path):
+    Database(tmp_path / "rota.db").close()
+    with sqlite3.connect(tmp_path / "rota.db") as driver:
+        driver.execute("UPDATE alembic_version SET version_num = '9999'")
+    driver.close()
+    with pytest.raises(StoreError, match=f"format 9999, and this rota reads up to {schema.REVISION}"):
+        Database(tmp_path / "rota.db")
+
+
+def test_a_file_that_is_no_database_is_refused_and_left_alone(tmp_path):
+    (tmp_path / "rota.db").write_text(text := "thesis\n" * 1000)
+    with pytest.raises(StoreError, match="not a database"):
+        Database(tmp_path / "rota.db")
+    assert (tmp_path / "rota.db").read_text() == text
+
+
+def test_one_unreadable_job_is_set_aside(tmp_path):
+    world = World(tmp_path)
+    damaged, sound = world.submit(), world.submit()
+    world.store.database._driver.execute("UPDATE jobs SET record = '{' WHERE id = ?", [damaged])
+    world.restart()
+    assert list(world.cluster.jobs) == [sound]
+    assert [job.id for job in world.store.records.newest(99, 99)] == [sound]
+    with pytest.raises(StoreError, match=f"job {damaged} cannot be read"):
+        world.job(damaged)
