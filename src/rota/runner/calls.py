@@ -45,8 +45,10 @@ class Calls:
 
     def begin(self, run: Run, first: int, stop: int) -> None:
         self._batch, self._next, self._last, self.since = run.batch, first, first, time.monotonic()
-        self._offset = 0
-        os.ftruncate(self._outcomes, 0)
+        # Emptied only now and then, since freeing and faulting in a page is a tenth of a round trip.
+        if self._offset > _REPORT_BYTES or not self._tree.alive:
+            self._offset = 0
+            os.ftruncate(self._outcomes, 0)
         if not self._tree.alive:
             self._start_worker()
         pieces = [
@@ -60,7 +62,8 @@ class Calls:
         batch = pickle.dumps((first + 1, run.attempt, pieces), 5)
         os.ftruncate(self._inbox, len(batch))
         os.pwrite(self._inbox, batch, 0)
-        self._last += os.write(self._token_writer, bytes(stop - first - 1))
+        if stop - first > 1:
+            self._last += os.write(self._token_writer, bytes(stop - first - 1))
         self.busy = True
         self.resume()
 
