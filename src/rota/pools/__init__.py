@@ -1,0 +1,1 @@
+"""Sources of machines: one contract, and one module for each kind."""

@@ -1,0 +1,1 @@
+"""Reaching hosts through the system's ssh: for a user's --hosts, and for the pool kind of that name."""
