@@ -1,0 +1,276 @@
+"""Taking a snapshot of the submit directory.
+
+Everything is listed before anything is read, so that a directory that is too large is refused quickly.
+What is sent by name is listed first: the walk then passes over it, and it counts against no size limit.
+"""
+
+import heapq
+import os
+import stat
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from rota.client import own_modules
+from rota.client.ignores import CLUTTER, Rules
+from rota.errors import RefusedError, UsageError
+from rota.model.files import Entry, Snapshot
+from rota.model.limits import MAX_BLOB_BYTES
+from rota.model.units import format_size
+from rota.wire.archives import MAX_FILES, MODULES, Packer, describe, encode_manifest, is_under, listed, shown
+
+MAX_SNAPSHOT_BYTES = 256 << 20
+MAX_SENT_FILES = 500_000
+_TOO_MUCH_HINT = "list what tasks do not need in .rotaignore, and name what they do need with --send"
+
+
+@dataclass(frozen=True)
+class Taken:
+    snapshot: Snapshot
+    blobs: dict[str, Path]  # a temporary file, or for a large file the original
+    notes: list[str]
+    _temporary: tempfile.TemporaryDirectory[str]
+
+    def close(self) -> None:
+        self._temporary.cleanup()
+
+
+def take(directory: str, *, send: Sequence[str] = (), module_path: Sequence[str] = ()) -> Taken:
+    listing = _Listing(directory)
+    for path in send:
+        listing.add_sent(path)
+    listing.add_directory()
+    python_path = listing.add_modules(module_path) if module_path else ()
+    listing.check_size()
+    try:
+        return _pack(listing, python_path)
+    except OSError as error:
+        raise RefusedError(
+            f"cannot take a snapshot of {directory}: {error}",
+            "if the temporary directory is full, set TMPDIR to another",
+        ) from None
+
+
+def _pack(listing: "_Listing", python_path: tuple[str, ...]) -> Taken:
+    temporary = tempfile.TemporaryDirectory(prefix="rota-snapshot-")
+    try:
+        packer = Packer(Path(temporary.name))
+        for path, (entry, source) in sorted(listing.found.items()):
+            try:
+                packer.add(entry, source)
+            except (FileNotFoundError, PermissionError) as error:
+                if error.filename != source:
+                    raise
+                listing.leave_out(path, _reason(error))
+        entries = packer.finish()
+        manifest = packer.store(encode_manifest(entries))
+        size_bytes = sum(entry.size_bytes for entry in entries)
+        snapshot = Snapshot(manifest, tuple(sorted(packer.blobs)), size_bytes, python_path)
+        return Taken(snapshot, packer.blobs, listing.notes(), temporary)
+    except BaseException:
+        temporary.cleanup()
+        raise
+
+
+class _Listing:
+    def __init__(self, directory: str) -> None:
+        if not os.path.isdir(directory) or not os.access(directory, os.R_OK | os.X_OK):
+            raise UsageError(f"cannot read the directory {directory}", "submit from one that you can read")
+        self.found: dict[str, tuple[Entry, str]] = {}  # by path in the snapshot, with where it is here
+        self._given, self._top = os.path.abspath(directory), os.path.realpath(directory)
+        self._sent: dict[str, str] = {}  # the real path of each that was named
+        self._counted: list[Entry] = []  # those that the limits apply to
+        self._ignored: list[str] = []
+        self._unfit: dict[str, str] = {}
+
+    def add_sent(self, name: str) -> None:
+        source = os.path.normpath(os.path.join(self._top, name))
+        inside = next((top for top in (self._top, self._given) if is_under(source, top)), None)
+        path = os.path.relpath(source, inside) if inside else os.path.basename(source)
+        if not name or not path:
+            raise UsageError(f"cannot send {name!r}", "name a file or a directory")
+        try:
+            status = os.stat(source)
+        except (OSError, ValueError) as error:
+            raise UsageError(
+                f"cannot send {shown(name)}: {_reason(error)}", f"paths are relative to {self._given}"
+            ) from None
+        real = os.path.realpath(source)
+        parents = [str(parent) for parent in reversed(Path(path).parents[:-1])]
+        self._check_clash(path, real)
+        for parent in parents:
+            place = os.path.realpath(os.path.join(self._top, parent))
+            self._check_clash(parent, place)
+            self._add(parent, place, os.stat(place), place, limited=False)
+        self._sent[path] = real
+        if path != "." and not self._add(path, real, status, real, limited=False):
+            self.leave_out(path, self._unfit[path])
+        if stat.S_ISDIR(status.st_mode):
+            self._walk(real, path, self._top if inside and real == source else real, None)
+
+    def add_directory(self) -> None:
+        if "." not in self._sent:
+            self._walk(self._top, ".", self._top, Rules())
+
+    def add_modules(self, module_path: Sequence[str]) -> tuple[str, ...]:
+        directories = dict.fromkeys(os.path.realpath(os.path.join(self._top, path)) for path in module_path)
+        places: list[str | None] = []
+        for directory in directories:
+            if os.path.isdir(directory) and not own_modules.offers_only_rota(directory):
+                if directory == self._top:
+                    places.append(".")
+                elif own_modules.is_own(directory):
+                    place = self._place_of(directory)
+                    places.append(place or self._bring(own_modules.offered(directory), directory))
+        elsewhere = {}
+        for name, source in own_modules.imported_from_elsewhere(directories).items():
+            if os.path.basename(source) == name and (place := self._place_of(source)):
+                places.append(os.path.dirname(place) or ".")
+            else:
+                elsewhere[name] = source
+        places.append(self._bring(elsewhere, None))
+        return tuple(dict.fromkeys(filter(None, places)))
+
+    def _place_of(self, source: str) -> str | None:
+        path = os.path.relpath(source, self._top)
+        return path if path in self.found else None
+
+    def _bring(self, modules: dict[str, str], directory: str | None) -> str | None:
+        """Put modules from outside the snapshot in a directory of their own, and say which."""
+        if not modules:
+            return None
+        place = next(path for number in count() if (path := f"{MODULES}/{number}") not in self.found)
+        for path in (MODULES, place):
+            self.found[path] = Entry(path, stat.S_IFDIR | 0o755), ""
+        rules = Rules().entering(directory, f"{place}/") if directory else Rules()
+        for name, source in modules.items():
+            path, real = f"{place}/{name}", os.path.realpath(source)
+            try:
+                status = os.stat(real)
+            except OSError as error:
+                self.leave_out(path, _reason(error))
+                continue
+            if rules.ignore(path, real, stat.S_ISDIR(status.st_mode)):
+                self._ignored.append(source)
+            elif self._add(path, real, status, real, limited=True) and stat.S_ISDIR(status.st_mode):
+                self._walk(real, path, real, rules)
+        return place
+
+    def _walk(self, source: str, path: str, top: str, rules: Rules | None) -> None:
+        """List what is in a directory; without rules, all of it."""
+        pending = [(source, path, rules)]
+        while pending:
+            source, path, rules = pending.pop()
+            prefix = "" if path == "." else f"{path}/"
+            rules = rules and rules.entering(source, prefix)
+            try:
+                with os.scandir(source) as items:
+                    for item in items:
+                        if self._visit(item, prefix + item.name, top, rules):
+                            pending.append((item.path, prefix + item.name, rules))
+            except OSError as error:
+                self.leave_out(path, _reason(error))
+
+    def _visit(self, item: os.DirEntry[str], path: str, top: str, rules: Rules | None) -> bool:
+        """List one thing, and say whether to look inside it."""
+        try:
+            status = item.stat(follow_symlinks=False)
+            is_directory = stat.S_ISDIR(status.st_mode)
+            if rules and item.name in CLUTTER:
+                return False
+            if rules and rules.ignore(path, item.path, is_directory):
+                if path not in self._sent:
+                    self._ignored.append(path + "/" * is_directory)
+                return False
+            if path in self.found:  # it was sent, or something in it was
+                real = os.path.realpath(item.path)
+                self._check_clash(path, real)
+                return path not in self._sent and item.is_dir() and is_under(real, top)
+            return self._add(path, item.path, status, top, limited=rules is not None) and is_directory
+        except OSError as error:
+            self.leave_out(path, _reason(error))
+            return False
+
+    def _add(self, path: str, source: str, status: os.stat_result, top: str, *, limited: bool) -> bool:
+        entry = describe(path, source, status, top)
+        if isinstance(entry, str):
+            self._unfit[path] = entry
+            return False
+        self.found[path] = entry, source
+        if limited:
+            self._counted.append(entry)
+            if len(self._counted) > MAX_FILES:
+                raise self._too_many()
+        elif entry.size_bytes > MAX_BLOB_BYTES:
+            raise UsageError(
+                f"cannot send {shown(path)}: it is {format_size(entry.size_bytes)}, "
+                f"and the limit for a file is {format_size(MAX_BLOB_BYTES)}",
+                "split it, or put it on a disk that the nodes share",
+            )
+        elif len(self.found) > MAX_SENT_FILES:
+            raise UsageError(f"--send names more than {MAX_SENT_FILES:,} files", "send them as an archive")
+        return True
+
+    def _check_clash(self, path: str, real: str) -> None:
+        entry, other = self.found.get(path, (None, real))
+        if entry and os.path.realpath(other) != real:
+            raise UsageError(
+                f"{other} and {real} would both be {shown(path)} in the snapshot",
+                "rename one, or send a link to it that has another name",
+            )
+
+    def leave_out(self, path: str, why: str) -> None:
+        if path in self._sent:
+            raise UsageError(f"cannot send {shown(path)}: {why}", "name a readable file or directory")
+        self._unfit[path] = why
+
+    def check_size(self) -> None:
+        size_bytes = sum(entry.size_bytes for entry in self._counted)
+        if size_bytes <= MAX_SNAPSHOT_BYTES:
+            return
+        sizes = Counter({entry.path: entry.size_bytes for entry in self._counted})
+        if sum(size for _, size in sizes.most_common(5)) < size_bytes / 2:  # no few files are to blame
+            sizes = Counter()
+            for entry in self._counted:
+                sizes[_group(entry.path)] += entry.size_bytes
+        largest = [f"{shown(path)} ({format_size(size)})" for path, size in sizes.most_common(5) if size]
+        raise UsageError(
+            f"a snapshot of {self._given} would be {format_size(size_bytes)}, and the limit is "
+            f"{format_size(MAX_SNAPSHOT_BYTES)}; largest: {', '.join(largest)}",
+            _TOO_MUCH_HINT,
+        )
+
+    def _too_many(self) -> UsageError:
+        counts = Counter(_group(entry.path) if "/" in entry.path else "./" for entry in self._counted)
+        fullest = [f"{shown(path)} ({number:,})" for path, number in counts.most_common(5)]
+        return UsageError(
+            f"a snapshot of {self._given} would have more than {MAX_FILES:,} files; "
+            f"most so far: {', '.join(fullest)}",
+            _TOO_MUCH_HINT,
+        )
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self._ignored:
+            first = heapq.nsmallest(4, self._ignored, key=lambda path: (path.count("/", 0, -1), path))
+            names = listed([shown(path) for path in first], len(self._ignored))
+            notes.append(f"ignored, so not in the snapshot: {names} (--send PATH takes one anyway)")
+        if self._unfit:
+            reasons = [f"{shown(path)} ({why})" for path, why in heapq.nsmallest(4, self._unfit.items())]
+            follow = "; --send PATH follows a link" if "link leads outside" in self._unfit.values() else ""
+            notes.append(f"left out of the snapshot: {listed(reasons, len(self._unfit))}{follow}")
+        return notes
+
+
+def _group(path: str) -> str:
+    """The top directory that a path is in; for modules from outside, the package."""
+    depth = 3 if path.startswith(f"{MODULES}/") else 1
+    parts = path.split("/", depth)
+    return "/".join(parts[:depth]) + "/" * (len(parts) > depth)
+
+
+def _reason(error: Exception) -> str:
+    return str(getattr(error, "strerror", None) or error).lower()
