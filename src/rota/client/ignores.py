@@ -6,7 +6,7 @@ import re
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pathspec import GitIgnoreSpec, Pattern
+    from pathspec import GitIgnoreSpec
 
 VERSION_CONTROL = frozenset({".git", ".hg", ".svn"})
 # Nobody misses these, so they are not worth a note.
@@ -59,10 +59,11 @@ def _is_installed(directory: str) -> bool:
 def _compile(lines: list[str]) -> "GitIgnoreSpec":
     from pathspec import GitIgnoreSpec  # slow to import, and many submits take no snapshot
 
-    patterns: list[Pattern] = []
+    sound = []
     for line in lines:
         # To git, `a/**` is what is in a, so `!a/b` can follow. To pathspec it is a itself too.
         line = line + "/*" if line.endswith("/**") else line
         with contextlib.suppress(ValueError, re.error):  # git too passes over a broken pattern
-            patterns += GitIgnoreSpec.from_lines([line]).patterns
-    return GitIgnoreSpec(patterns)
+            GitIgnoreSpec.from_lines([line])
+            sound.append(line)
+    return GitIgnoreSpec.from_lines(sound)
