@@ -1,0 +1,111 @@
+"""Putting the agent on a host that has only sh and tar.
+
+Each bundle is unpacked beside its place in the host's cache and renamed into it, so a directory with a
+bundle's name is always whole, however many hosts share the home and whenever a link is cut.
+"""
+
+import gzip
+import re
+import shlex
+import threading
+from typing import IO, cast
+
+from msgspec import Struct
+
+from rota.errors import RefusedError
+from rota.ssh import supplies
+from rota.ssh.bundles import LAST_MEMBER, Bundle
+from rota.ssh.logins import Logins
+from rota.ssh.probing import Facts
+
+_COPY_TIMEOUT_S = 1_800
+_gathering = threading.Lock()
+_UNPACK = """
+set -e
+umask 077
+mkdir -p "$cache"
+cd "$cache"
+find . -name 'partial.*' -prune -mtime +1 -exec rm -rf {} + 2> /dev/null || true
+partial="partial.$(uname -n).$$"
+trap 'rm -rf "$partial"' EXIT
+trap 'exit 1' HUP PIPE TERM
+rm -rf "$partial"
+mkdir "$partial"
+(cd "$partial" && tar "$flags" -)
+[ -e "$partial/$name/$last" ] || { echo "the copy was cut short" >&2; exit 1; }
+[ ! -d "$name" ] || [ -e "$name/$last" ] || mv "$name" "$partial/damaged"
+mv "$partial/$name" . 2> /dev/null || [ -e "$name/$last" ]
+"""
+
+
+class Installed(Struct, frozen=True):
+    """Absolute paths on the host."""
+
+    python: str
+    library: str
+    uv: str | None
+
+    def script(self, module: str) -> str:
+        """Shell code that becomes the module's `main`, whatever the host's environment holds."""
+        return _python(self, f"from {module} import main; main()")
+
+
+def install(logins: Logins, facts: Facts, *, with_uv: bool = False) -> Installed:
+    if facts.system != "Linux" or not re.fullmatch(r"\w+", facts.architecture):
+        raise RefusedError(
+            f"the agent does not run on {facts.system} {facts.architecture}", "leave out hosts without Linux"
+        )
+    bundles, python, uv = [], facts.python, None
+    with _gathering:  # so that the first host's thread does the work, and the rest find it done
+        if python is None:
+            bundle, program = supplies.interpreter(facts)
+            bundles.append(bundle)
+            python = f"{facts.cache}/{bundle.name}/{program}"
+        if with_uv:
+            bundles.append(bundle := supplies.uv(facts))
+            uv = f"{facts.cache}/{bundle.name}/uv"
+        bundles.append(bundle := supplies.library(facts))
+    installed = Installed(python, f"{facts.cache}/{bundle.name}", uv)
+    for bundle in _missing(logins, facts, bundles):
+        _send(logins, facts, bundle)
+    _check(logins, facts, installed)
+    return installed
+
+
+def _python(installed: Installed, code: str) -> str:
+    code = f"import sys; sys.path.append({installed.library!a}); {code}"
+    return "exec " + shlex.join([installed.python, "-I", "-S", "-X", "utf8", "-c", code])
+
+
+def _missing(logins: Logins, facts: Facts, bundles: list[Bundle]) -> list[Bundle]:
+    cache = shlex.quote(facts.cache)
+    script = "\n".join(f"[ -e {cache}/{each.name}/{LAST_MEMBER} ] && echo {each.name}" for each in bundles)
+    present = logins.run(facts.target, script).stdout.split()
+    return [bundle for bundle in bundles if bundle.name.encode() not in present]
+
+
+def _send(logins: Logins, facts: Facts, bundle: Bundle) -> None:
+    flags = "-xzof" if facts.has_gzip else "-xof"
+    settings = f"cache={shlex.quote(facts.cache)} name={bundle.name} last={LAST_MEMBER} flags={flags}"
+    archive = bundle.archive()
+    with archive.open("rb") if facts.has_gzip else cast(IO[bytes], gzip.open(archive)) as stream:
+        done = logins.run(facts.target, settings + _UNPACK, stdin=stream, timeout_s=_COPY_TIMEOUT_S)
+    if done.returncode:
+        raise RefusedError(
+            f"cannot copy the agent to {facts.cache}: {_last_line(done.stderr)}",
+            "make room there, or set XDG_CACHE_HOME on the host",
+        )
+
+
+def _check(logins: Logins, facts: Facts, installed: Installed) -> None:
+    """A noexec home or an unsuitable build shows here, as a reason, and not later as a silent agent."""
+    done = logins.run(facts.target, _python(installed, "import ctypes, msgspec, psutil, uvloop, rota"))
+    if done.returncode:
+        raise RefusedError(
+            f"the agent's Python does not run there: {_last_line(done.stderr)}",
+            f"programs in {facts.cache} must be allowed to run; if they are damaged, remove it",
+        )
+
+
+def _last_line(stderr: bytes) -> str:
+    return stderr.decode(errors="replace").strip().rpartition("\n")[2][:300] or "it gave no reason"

@@ -1,0 +1,211 @@
+"""Where the sending side finds what a host lacks: libraries, an interpreter and uv.
+
+Libraries and uv come from this process's own installation when they can run on the host. Everything else
+is downloaded by uv, unless ROTA_OFFLINE names a folder, which then is the only source:
+
+    python-3.11-x86_64/          a relocatable prefix with bin/python3.11 in it,
+    python-3.11-aarch64.tar.gz   or the same packed, with or without one directory around it
+    python-3.11-x86_64-musl/     for hosts without glibc
+    wheels/                      for other platforms, the versions of LIBRARIES (and uv) installed here
+
+The architecture is as `uname -m` prints it on the host.
+"""
+
+import functools
+import hashlib
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from rota.errors import RefusedError
+from rota.ssh.bundles import Bundle, cached, files_under
+from rota.ssh.probing import PYTHON_VERSION, Facts
+
+LIBRARIES = (
+    *("msgspec", "websockets", "uvloop", "psutil", "cloudpickle"),
+    *("tblib", "platformdirs", "click", "pathspec"),
+)
+_INTERPRETER = f"bin/python{PYTHON_VERSION}"
+_BUILD_FILES = frozenset((".a", ".c", ".h", ".pxd", ".pxi", ".pyi", ".pyx"))
+_NOT_NEEDED = re.compile(r"conda-meta|man|share/(man|doc|info)|lib/python[^/]*/(test|idlelib)|.*\.a")
+_FAILURE_HOLDS_S = 30
+_failures: dict[tuple[str, str], tuple[float, RefusedError]] = {}
+
+
+def library(facts: Facts) -> Bundle:
+    """rota and what its agent imports."""
+    return _library(None if _own_copies_run_on(facts, LIBRARIES) else _wheels(facts, LIBRARIES))
+
+
+def interpreter(facts: Facts) -> tuple[Bundle, str]:
+    """A standalone Python, and the path of its program in the bundle."""
+    name = f"python-{PYTHON_VERSION}-{facts.architecture}" + "-musl" * (facts.libc == "musl")
+    offline = _offline()
+    found = _from_folder(offline, name, facts) if offline else _download_python(name, facts)
+    programs = [*found.glob(_INTERPRETER), *sorted(found.glob(f"*/{_INTERPRETER}"))]
+    if not programs:
+        raise RefusedError(
+            f"{found} has no {_INTERPRETER}", f"it must hold a standalone Python {PYTHON_VERSION}"
+        )
+    return _interpreter(programs[0].parents[1].resolve()), _INTERPRETER
+
+
+def uv(facts: Facts) -> Bundle:
+    own = _own_copies_run_on(facts, ("uv",))
+    return _uv(Path(_own_uv()).resolve() if own else _wheels(facts, ("uv",)) / "bin/uv")
+
+
+@functools.cache
+def _library(wheels: Path | None) -> Bundle:
+    packages = [_own_package("rota")]
+    packages += [wheels / name if wheels else _own_package(name) for name in LIBRARIES]
+    packages += [libs for package in packages if (libs := package.with_suffix(".libs")).is_dir()]
+    files = {
+        str(path.relative_to(package.parent)): path.resolve()  # some installers link files to their cache
+        for package in packages
+        for path in files_under(
+            package, lambda p: p.name in ("__pycache__", "tests") or p.suffix in _BUILD_FILES
+        )
+        if path.is_file()
+    }
+    return Bundle.of("library", files, compiled=True)
+
+
+@functools.cache
+def _interpreter(prefix: Path) -> Bundle:
+    paths = files_under(prefix, lambda path: bool(_NOT_NEEDED.fullmatch(str(path.relative_to(prefix)))))
+    return Bundle.of("python", {str(path.relative_to(prefix)): path for path in paths})
+
+
+@functools.cache
+def _uv(program: Path) -> Bundle:
+    return Bundle.of("uv", {"uv": program})
+
+
+def _own_package(name: str) -> Path:
+    spec = importlib.util.find_spec(name)
+    if not spec or not spec.origin:
+        raise RefusedError(f"{name}, which the agent needs, is not installed here", "install rota again")
+    return Path(spec.origin).parent
+
+
+def _own_uv() -> str:
+    from uv import find_uv_bin
+
+    try:
+        return find_uv_bin()
+    except FileNotFoundError:
+        if found := shutil.which("uv"):
+            return found
+        raise RefusedError("the program uv is not installed here", "install rota again") from None
+
+
+def _own_copies_run_on(facts: Facts, names: tuple[str, ...]) -> bool:
+    libc, version = platform.libc_ver()
+    here = (sys.platform, platform.machine(), "gnu" if libc == "glibc" else "musl")
+    if here != ("linux", facts.architecture, facts.libc):
+        return False
+    if libc != "glibc" or facts.glibc_version >= tuple(map(int, version.split(".")[:2])):
+        return True
+    for name in names:  # an older glibc will do if the wheels say so
+        tags = importlib.metadata.distribution(name).read_text("WHEEL") or ""
+        needs = [(int(major), int(minor)) for major, minor in re.findall(r"manylinux_(\d+)_(\d+)", tags)]
+        if "-none-any" not in tags and not any(need <= facts.glibc_version for need in needs):
+            return False
+    return True
+
+
+def _offline() -> Path | None:
+    if not (value := os.environ.get("ROTA_OFFLINE")):
+        return None
+    if not (folder := Path(value).expanduser().absolute()).is_dir():
+        raise RefusedError(f"ROTA_OFFLINE names {folder}, which is not a folder", "correct it, or unset it")
+    return folder
+
+
+def _wheels(facts: Facts, names: tuple[str, ...]) -> Path:
+    """The versions installed here, unpacked for the host's platform."""
+    manylinux = "manylinux_2_28" if facts.glibc_version >= (2, 28) else "manylinux_2_17"
+    target = f"{facts.architecture}-{'unknown-linux-musl' if facts.libc == 'musl' else manylinux}"
+    pins = [f"{name}=={importlib.metadata.version(name)}" for name in names]
+    offline = _offline()
+
+    def unpack(path: Path) -> None:
+        command = [_own_uv(), "pip", "install", "--quiet", "--no-deps", "--only-binary=:all:"]
+        command += [f"--target={path}", f"--python={sys.executable}", f"--python-platform={target}"]
+        command += ["--link-mode=copy"]
+        if offline:
+            command += ["--offline", "--no-index", f"--find-links={offline / 'wheels'}"]
+        where = offline / "wheels" if offline else "wheels/ in a folder, and name that in ROTA_OFFLINE"
+        _run([*command, *pins], f"cannot get wheels for {target}", f"put {' '.join(pins)} in {where}")
+
+    return _fetch(f"wheels-{_digest(PYTHON_VERSION, target, pins)}", unpack)
+
+
+def _from_folder(offline: Path, name: str, facts: Facts) -> Path:
+    if (offline / name).is_dir():
+        return offline / name
+    if not (archive := offline / f"{name}.tar.gz").is_file():
+        raise RefusedError(
+            f"{_lack(facts)}, and {offline} has no {name}",
+            f"put a standalone Python there, as {name}/ or {name}.tar.gz",
+        )
+
+    def unpack(path: Path) -> None:
+        path.mkdir()
+        _run(["tar", "-xzf", str(archive), "-C", str(path)], f"cannot unpack {archive}", "replace it")
+
+    status = archive.stat()
+    return cached(f"{name}-{_digest(archive, status.st_size, status.st_mtime_ns)}", unpack)
+
+
+def _download_python(name: str, facts: Facts) -> Path:
+    def download(path: Path) -> None:
+        request = f"cpython-{PYTHON_VERSION}-linux-{facts.architecture}-{facts.libc}"
+        _run(
+            [_own_uv(), "python", "install", "--quiet", "--no-bin", f"--install-dir={path}", request],
+            f"the host has no usable Python {PYTHON_VERSION}, and uv cannot download one",
+            f"put a standalone Python in a folder as {name}/, and name the folder in ROTA_OFFLINE",
+        )
+        for link in filter(Path.is_symlink, path.iterdir()):
+            link.unlink()  # uv's alias for the minor version is absolute, and this directory will move
+
+    return _fetch(name, download)
+
+
+def _lack(facts: Facts) -> str:
+    if PYTHON_VERSION in facts.other_pythons:
+        return f"the host's Python {PYTHON_VERSION} lacks ssl or ctypes, or is another kind of build"
+    others = f" (only {', '.join(facts.other_pythons)})" if facts.other_pythons else ""
+    return f"the host has no Python {PYTHON_VERSION}{others}"
+
+
+def _run(command: list[str], failure: str, hint: str) -> None:
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise RefusedError(f"{failure}: {' '.join(done.stderr.split())[:400]}", hint)
+
+
+def _fetch(name: str, download: Callable[[Path], None]) -> Path:
+    """Like `cached`, but forty hosts do not each wait for the same download to fail."""
+    key = (name, os.environ.get("ROTA_OFFLINE", ""))
+    if key in _failures and time.monotonic() < _failures[key][0]:
+        raise _failures[key][1]
+    try:
+        return cached(name, download)
+    except RefusedError as error:
+        if not _offline():
+            _failures[key] = (time.monotonic() + _FAILURE_HOLDS_S, error)
+        raise
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
