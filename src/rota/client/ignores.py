@@ -3,10 +3,10 @@
 import contextlib
 import os
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from pathspec import GitIgnoreSpec
+    from pathspec import Pattern
 
 VERSION_CONTROL = frozenset({".git", ".hg", ".svn"})
 # Nobody misses these, so they are not worth a note.
@@ -26,10 +26,17 @@ _RULE_FILES = (".gitignore", ".rotaignore")  # the later one wins
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
 
 
+class _Rule(NamedTuple):
+    """pathspec lets `!out/` match what is in out too, which git does not, so each rule gets a depth."""
+
+    pattern: "Pattern"
+    depth: int | None  # of the paths that it can match; 0 for a bare name, None with `**`
+
+
 class Rules:
     """The rules in force in one directory. Paths are those in the snapshot."""
 
-    def __init__(self, levels: tuple[tuple[str, "GitIgnoreSpec"], ...] = ()) -> None:
+    def __init__(self, levels: tuple[tuple[str, list[_Rule]], ...] = ()) -> None:
         self._levels = levels  # the deepest first, as it has the last word
 
     def entering(self, source: str, prefix: str) -> "Rules":
@@ -43,10 +50,14 @@ class Rules:
     def ignore(self, path: str, source: str, is_directory: bool) -> bool:
         if is_directory and _is_installed(source):
             return True
-        for prefix, spec in self._levels:
-            verdict = spec.check_file(path.removeprefix(prefix) + "/" * is_directory).include
-            if verdict is not None:
-                return verdict
+        slash = "/" * is_directory
+        name = os.path.basename(path) + slash
+        for prefix, rules in self._levels:
+            relative = path.removeprefix(prefix)
+            depths = (0, None, relative.count("/") + 1)
+            for pattern, depth in reversed(rules):
+                if depth in depths and pattern.match_file(name if depth == 0 else relative + slash):
+                    return bool(pattern.include)
         return False
 
 
@@ -56,14 +67,18 @@ def _is_installed(directory: str) -> bool:
     )
 
 
-def _compile(lines: list[str]) -> "GitIgnoreSpec":
+def _compile(lines: list[str]) -> list[_Rule]:
     from pathspec import GitIgnoreSpec  # slow to import, and many submits take no snapshot
 
-    sound = []
+    rules: list[_Rule] = []
     for line in lines:
         # To git, `a/**` is what is in a, so `!a/b` can follow. To pathspec it is a itself too.
         line = line + "/*" if line.endswith("/**") else line
+        glob = line.removeprefix("!").rstrip().removesuffix("/")
+        depth = None if "**" in glob else glob.removeprefix("/").count("/") + 1
+        if "/" not in glob.removeprefix("**/"):
+            depth = 0
         with contextlib.suppress(ValueError, re.error):  # git too passes over a broken pattern
-            GitIgnoreSpec.from_lines([line])
-            sound.append(line)
-    return GitIgnoreSpec.from_lines(sound)
+            patterns = GitIgnoreSpec.from_lines([line]).patterns
+            rules += (_Rule(pattern, depth) for pattern in patterns if pattern.include is not None)
+    return rules
