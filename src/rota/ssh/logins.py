@@ -234,8 +234,8 @@ def _for_any_shell(script: str) -> str:
 
 
 def _spawn(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
-    detached = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "start_new_session": True}
-    return subprocess.Popen(command, **(detached | options))
+    options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "start_new_session": True} | options
+    return subprocess.Popen(command, **options)
 
 
 def _finish(
