@@ -143,11 +143,11 @@ class Lab:
         return [line for line in found if line]
 
     def cut(self, host):
-        """Packets vanish, and neither end is told."""
-        self._ip(f"link set to-{host} nomaster")
+        """Packets vanish both ways, and open connections are not told."""
+        self._ip(f"link set to-{host} down")
 
     def heal(self, host):
-        self._ip(f"link set to-{host} master bridge0", "neigh flush all")
+        self._ip(f"link set to-{host} up", "neigh flush all")
         self.as_root(host, "ip neigh flush all")
 
     def hide_python(self, host):

@@ -210,7 +210,9 @@ class Logins:
             stderr = stderr[: ending.start()].partition(start)[2]
             return subprocess.CompletedProcess(script, int(ending[1]), stdout.partition(start)[2], stderr)
         if start in stderr or process.returncode == 255:
-            said = _complaint(stderr.rpartition(start)[2], "it closed before the command ended")
+            said = _complaint(stderr)
+            if start in stderr or "mux_client" in said:  # the script's words, or those of the barred fallback
+                said = "it closed before the command ended"
             raise UnreachableError(f"lost the connection to {target}: {said}")
         raise UnreachableError(
             f"{target} does not run commands: {_complaint(stdout + stderr)}",
@@ -310,9 +312,9 @@ def _was_dropped(failure: str) -> bool:
     return bool(_DROPPED.search(failure) and not _FINAL.search(failure) and not _NEEDS_PERSON.search(failure))
 
 
-def _complaint(log: bytes, otherwise: str = "ssh gave no reason") -> str:
+def _complaint(log: bytes) -> str:
     """The end of what ssh said, on one line."""
     lines = [line.strip(" @\t") for line in log.decode(errors="replace").splitlines()]
     lines = [line for line in dict.fromkeys(lines) if line and not _CHATTER.match(line)]
     warnings = [line for line in lines[:-4] if "HAS CHANGED" in line]
-    return "; ".join(line.rstrip(".")[:200] for line in warnings + lines[-4:]) or otherwise
+    return "; ".join(line.rstrip(".")[:200] for line in warnings + lines[-4:]) or "ssh gave no reason"
