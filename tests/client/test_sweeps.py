@@ -82,6 +82,11 @@ def test_an_unclear_file_gets_its_line_and_cause(tmp_path, content, message):
         read(tmp_path, content)
 
 
+def test_a_value_that_the_command_happens_to_name_does_not_become_the_header(tmp_path):
+    with pytest.raises(UsageError, match="could be line 1, or line 3"):
+        read(tmp_path, "metric,seed\nacc,1\nloss,2\nf1,3\n", ["loss"])
+
+
 def test_each_takes_lines_as_typed_and_skips_empty_ones(tmp_path):
     (tmp_path / "list").write_bytes("\ufeff a b \r\n\r\n  \nx\x0cy,z".encode())
     assert sweeps.read_lines(str(tmp_path / "list")) == [[" a b "], ["x\x0cy,z"]]

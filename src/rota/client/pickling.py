@@ -8,6 +8,7 @@ with its first call; from its second use, or at once if it is very large, it is 
 import functools
 import hashlib
 import io
+import marshal
 import math
 import operator
 import pickle
@@ -51,6 +52,8 @@ class Parts(list[bytes]):
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is types.CodeType:  # cloudpickle may drop the file's name, which tracebacks need
+            return marshal.loads, (_marshalled(value, value.co_filename),)
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and isinstance(value, type):
             _sent_classes.add(value)
@@ -64,6 +67,12 @@ class _Unpickler(pickle.Unpickler):
             return found
         # A class that comes home would have its methods replaced by copies that see stale globals.
         return lambda kind, state: kind if kind in _sent_classes else found(kind, state)
+
+
+@functools.lru_cache(maxsize=1_024)
+def _marshalled(code: types.CodeType, file_name: str) -> bytes:
+    """Kept, because marshal's bytes vary from call to call. Code from two files may compare equal."""
+    return marshal.dumps(code)
 
 
 def _dumps(value: object, most_bytes: float = math.inf) -> Parts:
@@ -107,13 +116,17 @@ class Packer:
             return b"".join(_dumps((args, kwargs), _SMALL_BYTES)), ()
         except _TooLargeError:
             pass
-        shared: dict[object, bytes | str] = {}  # as the worker takes them: a pickle, or a blob's digest
+        # Each large object, as a pickle or a blob's digest, with the places where it was passed.
+        shared: dict[int, tuple[bytes | str, list[object]]] = {}
         for where, argument in (*enumerate(args), *kwargs.items()):
-            if value := self._large(argument):
-                shared[where] = value.digest if isinstance(value, Blob) else value
-        rest = [None if index in shared else argument for index, argument in enumerate(args)]
-        parts = _dumps((rest, {name: None if name in shared else v for name, v in kwargs.items()}, shared))
-        blobs = {value for value in shared.values() if isinstance(value, str)}
+            if id(argument) in shared:
+                shared[id(argument)][1].append(where)
+            elif value := self._large(argument):
+                shared[id(argument)] = value.digest if isinstance(value, Blob) else value, [where]
+        rest = [None if id(argument) in shared else argument for argument in args]
+        named = {name: None if id(argument) in shared else argument for name, argument in kwargs.items()}
+        parts = _dumps((rest, named, list(shared.values())))
+        blobs = {value for value, _ in shared.values() if isinstance(value, str)}
         if parts.size_bytes > 2 * _INLINE_BYTES and isinstance(whole := self._share(parts), Blob):
             return pickle.dumps(whole.digest, 5), tuple(sorted({whole.digest, *blobs}))
         return b"".join(parts), tuple(sorted(blobs))
@@ -207,13 +220,17 @@ def load_result(data: bytes) -> Any:
 
 def load_exception(data: bytes) -> BaseException:
     """The call's own exception or, where that cannot travel, one that describes it."""
-    name, message, traceback, pickled, trouble = pickle.loads(data)
-    try:
-        error = _Unpickler(io.BytesIO(pickled)).load() if pickled else None
-    except BaseException as failure:
-        error, trouble = None, f"it cannot be loaded: {failure!r}"
-    if isinstance(error, BaseException):
-        return error
+    name, message, traceback, pickles, trouble = pickle.loads(data)
+    for pickled in pickles:
+        try:
+            error = _Unpickler(io.BytesIO(pickled)).load()
+        except BaseException as failure:
+            trouble = f"it cannot be loaded: {failure!r}"
+            continue
+        if isinstance(error, BaseException):
+            if error.__traceback__ is None:
+                error.__cause__ = CallError(f"in the call:\n{traceback}")
+            return error
     return CallError(
         f"{name}: {message}\n\nThe call raised this, but {trouble or 'it came back changed'}\n{traceback}"
     )

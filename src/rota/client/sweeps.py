@@ -129,12 +129,21 @@ def _choose(text: str, separators: Iterable[str], used: set[str], name: str) -> 
             f"{_SEPARATORS[rivals[0].separator]} could separate the columns",
             f"add a first line that reads sep={best.separator}",
         )
+    if best.named and any(_filled(row) >= _filled(header) for row in best.rows[: best.header]):
+        raise UsageError(
+            f"{name}: the header could be line {best.rows[0].line}, or line {header.line}, which the command names",
+            "remove what stands above the header, or change the {name} in the command",
+        )
     if best.header and not best.named and not _plainly_titled(best):
         raise UsageError(
             f"{name}, line {best.rows[0].line}: this could be a title, or the name of the only column",
             "remove a title, or put each value of a single column in quotes",
         )
     return best
+
+
+def _filled(row: Row) -> int:
+    return sum(bool(cell.strip()) for cell in row.cells)
 
 
 def _try(text: str, separator: str, used: set[str], name: str) -> _Reading | None:

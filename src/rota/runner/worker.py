@@ -8,6 +8,7 @@ WAITING when the runner must first read what a call printed.
 """
 
 import contextlib
+import functools
 import io
 import os
 import pickle
@@ -18,7 +19,7 @@ import sys
 import time
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, TypedDict
+from typing import IO, Any, TypedDict
 
 GO, DONE, WAITING = b"g", b"d", b"w"
 OUTCOME = struct.Struct("<BdddQII")  # flags, start, end, CPU seconds, peak KiB, size of label, size of value
@@ -27,6 +28,7 @@ BROUGHT = ("cloudpickle", "tblib")
 VERSION = "{}.{}".format(*sys.version_info)
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
+_FUNCTIONS = types.FunctionType, types.MethodType
 _INLINE_BYTES = 256 << 10
 _UNREAD_BYTES = 4 << 20
 _FUNCTIONS_KEPT = 32
@@ -52,6 +54,14 @@ class Brought:
         from importlib.util import spec_from_file_location
 
         return spec_from_file_location(name, self._origins[name]) if name in self._origins else None
+
+
+class Unpickler(pickle.Unpickler):
+    set_a_class = False
+
+    def find_class(self, module: str, name: str) -> Any:
+        self.set_a_class |= name == "_class_setstate"
+        return super().find_class(module, name)
 
 
 class Process:
@@ -95,8 +105,8 @@ class Process:
 
     def publish(self, function: Any) -> None:
         """Put what came from the submitter's `__main__` into this one, where plain pickle looks for it."""
-        function = getattr(function, "func", function)
-        names = getattr(function, "__globals__", {})
+        function = function.func if isinstance(function, functools.partial) else function
+        names = getattr(function, "__globals__", {}) if isinstance(function, _FUNCTIONS) else {}
         if names.get("__name__") == "__main__":
             vars(self._main).update({n: v for n, v in names.items() if not n.startswith("__")})
             setattr(self._main, function.__name__, function)
@@ -112,6 +122,8 @@ class Worker:
         for descriptor in printed:
             self._printed.register(descriptor, select.POLLIN)
         self._functions: dict[bytes | str, Callable[..., Any]] = {}
+        self._current: bytes | str | None = None  # whose callable the next call may use again
+        self._callable: Any = None
 
     def serve(self) -> None:
         while os.read(self._control, 1):
@@ -152,7 +164,12 @@ class Worker:
             args, kwargs, *shared = self._read(arguments) if isinstance(arguments, str) else arguments
             if shared:
                 args = self._put_back(list(args), kwargs, shared[0])
-            result = (self._functions.get(function) or self._load(function))(*args, **kwargs)
+            if function != self._current:
+                self._switch_to(function)
+            if b"_make_function" in item:
+                for argument in (*args, *kwargs.values()):
+                    self._process.publish(argument)
+            result = self._callable(*args, **kwargs)
             flags, value = self._place(_pickle_result(result))
             return flags, b"", value
         except BaseException as error:
@@ -160,25 +177,39 @@ class Worker:
             flags, value = self._place(described)
             return FAILED | flags, label, value
 
-    def _load(self, pickled: bytes | str) -> Callable[..., Any]:
-        if len(self._functions) >= _FUNCTIONS_KEPT:
-            del self._functions[next(iter(self._functions))]
-        function: Callable[..., Any] = self._read(pickled)
-        self._functions[pickled] = function
-        self._process.publish(function)
-        return function
+    def _switch_to(self, pickled: bytes | str) -> None:
+        """A function is kept for later calls, like one in a module, unless that would carry state into them."""
+        self._current = None
+        if pickled in self._functions:
+            self._callable, self._current = self._functions[pickled], pickled
+        else:
+            with self._open(pickled) as file:
+                self._callable = (unpickler := Unpickler(file)).load()
+            if _is_stateless(self._callable):
+                self._current = pickled
+                if not unpickler.set_a_class:  # loading another function may set the same class otherwise
+                    if len(self._functions) >= _FUNCTIONS_KEPT:
+                        del self._functions[next(iter(self._functions))]
+                    self._functions[pickled] = self._callable
+        self._process.publish(self._callable)
 
-    def _put_back(self, args: list[Any], kwargs: dict[str, Any], shared: dict[Any, bytes | str]) -> list[Any]:
+    def _put_back(
+        self, args: list[Any], kwargs: dict[str, Any], shared: list[tuple[bytes | str, list[Any]]]
+    ) -> list[Any]:
         """Large arguments are loaded anew for each call, so that one call's changes reach no other."""
-        values = {pickled: self._read(pickled) for pickled in set(shared.values())}
-        for where, pickled in shared.items():
-            (args if isinstance(where, int) else kwargs)[where] = values[pickled]
+        for pickled, places in shared:
+            value = self._read(pickled)
+            for where in places:
+                (args if isinstance(where, int) else kwargs)[where] = value
         return args
 
-    def _read(self, pickled: bytes | str) -> Any:
+    def _open(self, pickled: bytes | str) -> IO[bytes]:
         if isinstance(pickled, bytes):
-            return pickle.loads(pickled)
-        with open(os.path.join(self._setup["blobs"], pickled), "rb") as file:
+            return io.BytesIO(pickled)
+        return open(os.path.join(self._setup["blobs"], pickled), "rb")
+
+    def _read(self, pickled: bytes | str) -> Any:
+        with self._open(pickled) as file:
             return pickle.load(file)
 
     def _place(self, value: bytes) -> tuple[int, bytes]:
@@ -192,6 +223,40 @@ class Worker:
             file.write(value)
         os.replace(file.name, os.path.join(results, digest))
         return IN_FILE, digest.encode()
+
+
+def _is_stateless(value: Any, depth: int = 0) -> bool:
+    """Whether calling it can change nothing that it holds, other than its module's globals."""
+    if type(value) in _PLAIN or isinstance(value, type | types.ModuleType):
+        return True
+    if isinstance(value, types.BuiltinFunctionType):
+        return _is_stateless(value.__self__)
+    if isinstance(value, types.FunctionType):
+        try:
+            held = [cell.cell_contents for cell in value.__closure__ or () if cell.cell_contents is not value]
+        except ValueError:
+            return False
+        if _sets_nonlocal(value.__code__):
+            return False
+        held += [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+    elif isinstance(value, functools.partial):
+        held = [value.func, *value.args, *value.keywords.values()]
+    elif type(value) is tuple:
+        held = list(value)
+    else:
+        return False
+    return depth < 5 and all(_is_stateless(item, depth + 1) for item in held)
+
+
+def _sets_nonlocal(code: types.CodeType) -> bool:
+    if not code.co_freevars:
+        return False
+    import dis
+
+    return any(
+        step.opname == "STORE_DEREF" and step.argval in code.co_freevars
+        for step in dis.get_instructions(code)
+    )
 
 
 def _usage() -> tuple[float, int]:
@@ -212,8 +277,8 @@ def _pickle_result(result: object) -> bytes:
         raise pickle.PicklingError(f"the call's result, a {name}, cannot be pickled: {error}") from error
 
 
-def _pickle_exception(error: BaseException) -> bytes:
-    """With its traceback and causes, and without changing how the user's own code pickles."""
+def _pickle_exception(error: BaseException, *, bare: bool) -> bytes:
+    """With its traceback and causes unless `bare`, and without changing how the user's own code pickles."""
     import cloudpickle
     from tblib import pickling_support as tblib
 
@@ -223,15 +288,24 @@ def _pickle_exception(error: BaseException) -> bytes:
                 return tblib.pickle_traceback(value)
             if not isinstance(value, BaseException):
                 return super().reducer_override(value)
-            if isinstance(type(value).__init__, types.FunctionType):
-                return tblib.pickle_exception(value)  # skips an __init__ that may not take `args`
-            # A built-in __init__ must run: it sets SystemExit.code, UnicodeError.reason and the like.
             reduced: Any = value.__reduce_ex__(5)
+            # Its __init__ sets SystemExit.code, slots and the like, so it runs wherever it takes `args` back.
+            if not _rebuilds(value, *reduced[:2]):
+                return tblib.pickle_exception(value)
             links = value.__cause__, value.__traceback__, value.__context__, value.__suppress_context__
             return tblib.unpickle_exception, (*reduced[:2], *links), *reduced[2:]
 
+    if bare:
+        error.__cause__ = error.__context__ = error.__traceback__ = None
     Pickler(pickled := io.BytesIO(), 5).dump(error)
     return pickled.getvalue()
+
+
+def _rebuilds(error: BaseException, make: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+    try:
+        return bool(make(*args).args == error.args)
+    except Exception:
+        return False
 
 
 def _describe(error: BaseException) -> tuple[bytes, bytes]:
@@ -244,12 +318,18 @@ def _describe(error: BaseException) -> tuple[bytes, bytes]:
         error.__traceback__ = error.__traceback__.tb_next
     summary = traceback.TracebackException.from_exception(error)
     name, message, text = type(error).__qualname__, str(summary), "".join(summary.format())
-    try:
-        pickled, trouble = _pickle_exception(error), None
-    except Exception as failure:
-        pickled, trouble = None, f"it cannot be pickled: {failure}"
+    with contextlib.suppress(OSError, ValueError):
+        print(text, end="", file=sys.__stderr__)  # as a program would, so that `rota logs` shows it
+    pickles, trouble = [], None
+    for bare in (False, True):  # a cause that cannot travel, or a very deep traceback, must not cost its type
+        try:
+            pickles.append(_pickle_exception(error, bare=bare))
+        except Exception as failure:
+            trouble = f"it cannot be pickled: {failure}"
+        if pickles and not (error.__cause__ or error.__context__):
+            break
     label = f"{name}\n{message[:500]}".encode(errors="backslashreplace")
-    return label, pickle.dumps((name, message, text, pickled, trouble), 5)
+    return label, pickle.dumps((name, message, text, pickles, trouble), 5)
 
 
 if __name__ == "__main__":
