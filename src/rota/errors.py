@@ -33,6 +33,18 @@ class RefusedError(RotaError):
     code = "refused"
 
 
+class DeniedError(RefusedError):
+    """The caller's credential is missing, unknown, or not good for this."""
+
+    code = "denied"
+
+
+class SnapshotNeededError(RefusedError):
+    """A node that may run the job lacks the submit directory. The client answers this by itself."""
+
+    code = "snapshot_needed"
+
+
 class UnreachableError(RotaError):
     """No server answered."""
 
@@ -54,5 +66,5 @@ class CallError(RotaError):
 
 def from_code(code: str, message: str, hint: str | None) -> RotaError:
     """Rebuild an error that crossed the wire."""
-    kinds = {kind.code: kind for kind in (UsageError, NotFoundError, RefusedError, UnreachableError)}
-    return kinds.get(code, RotaError)(message, hint)
+    kinds = UsageError, NotFoundError, RefusedError, DeniedError, SnapshotNeededError, UnreachableError
+    return next((kind for kind in kinds if kind.code == code), RotaError)(message, hint)

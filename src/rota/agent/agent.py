@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 from collections import deque
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
@@ -14,35 +15,38 @@ import msgspec
 from rota.agent import state, workspace
 from rota.agent.runners import Runner
 from rota.agent.transfers import Transfers
-from rota.model.nodes import Node
+from rota.errors import RotaError
+from rota.model.nodes import Offer
 from rota.model.tasks import Blob
 from rota.model.version import PROTOCOL
 from rota.runner.directory import Place
 from rota.wire import slots
 
 log = logging.getLogger(__name__)
+_ENVIRONMENT_S = 30 * 86_400
 
 
 @dataclass
 class _Slot:
     runner: Runner
     place: Place
-    blobs: list[str] = field(default_factory=list)  # that each of its tasks needs
+    opened: slots.Open | None = None  # None for an adopted slot, until the server repeats it
+    blobs: set[Path] = field(default_factory=set)  # every one that it has been given
     behind: deque[slots.Order] = field(default_factory=deque)  # orders that wait for a download
     cleared: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Agent:
-    def __init__(self, node: Node, space: workspace.Workspace, transfers: Transfers) -> None:
+    def __init__(self, name: str, offer: Offer, space: workspace.Workspace, transfers: Transfers) -> None:
         self.send: Callable[[slots.FromAgent], None] = lambda message: None
         self._space, self._transfers = space, transfers
         self._slots: dict[int, _Slot] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._spare: Runner | None = None
+        self._leaving = False
         for directory in space.directories():
             self._adopt(Runner(directory))
-        space.drop_unused_blobs()
-        self.state = state.AgentState(node, list(self._slots))
+        self.state = state.AgentState(name, offer, list(self._slots))
         self._start_spare()
 
     @property
@@ -66,19 +70,32 @@ class Agent:
                     slot = self._slots.pop(key)
                     self._spawn(self._discard(slot.runner, slot.place, slot.cleared.is_set()))
 
+    def sweep_caches(self) -> None:
+        self._sweep_blobs()
+        if self._space.environments.exists():
+            from rota.agent import environments
+
+            links = (slot.runner.directory.environment for slot in self._slots.values())
+            in_use = [link.readlink() for link in links if link.is_symlink()]
+            self._spawn(
+                asyncio.to_thread(environments.sweep, self._space.environments, _ENVIRONMENT_S, in_use)
+            )
+
     async def leave(self, *, close: bool = False, kill: bool = False) -> None:
         """Runners stay for the next agent, unless they are closed (once idle) or killed."""
         if self._spare:
             self._spawn(self._discard(self._spare, None))
             self._spare = None
         slots_left = list(self._slots.values())
-        for slot in slots_left:
-            if kill:
-                await self._discard(slot.runner, slot.place)
-            elif close:
+        self._leaving = True
+        if kill:
+            self._slots.clear()
+            await asyncio.gather(*(self._discard(slot.runner, slot.place) for slot in slots_left))
+        elif close:
+            for slot in slots_left:
                 slot.runner.tell(slots.Close(slot.place.slot))
         if self._tasks:
-            await asyncio.wait(self._tasks, timeout=0.3 if close or not slots_left else 0.02)
+            await asyncio.wait(self._tasks, timeout=0.3 if close or kill or not slots_left else 0.02)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
@@ -98,7 +115,7 @@ class Agent:
         self._spawn(self._discard(runner, place))
 
     def _start_spare(self) -> None:
-        if not self._spare:
+        if not self._spare and not self._leaving:
             try:
                 self._spare = Runner.start(self._space.new_directory())
             except OSError as error:
@@ -149,22 +166,49 @@ class Agent:
         await asyncio.to_thread(workspace.remove_tree, runner.directory.path)
         if place:
             self._space.release(place)
+            self._sweep_blobs()
+
+    def _sweep_blobs(self) -> None:
+        if all(slot.opened for slot in self._slots.values()):
+            self._space.sweep_blobs({path for slot in self._slots.values() for path in slot.blobs})
 
     def _tell(self, slot: _Slot, order: slots.Order) -> None:
         if isinstance(order, slots.Open):
-            slot.blobs = order.work.blobs
-        if slot.behind or _missing(slot, order):
+            slot.opened = order
+        needed = _needed(slot, order) - slot.blobs
+        slot.blobs |= needed
+        if slot.behind or needed or (isinstance(order, slots.Run) and _lacks_packages(slot)):
             slot.behind.append(order)
             if len(slot.behind) == 1:
-                self._spawn(self._fetch_and_tell(slot))
+                self._spawn(self._supply_and_tell(slot))
         else:
             slot.runner.tell(order)
 
-    async def _fetch_and_tell(self, slot: _Slot) -> None:
+    async def _supply_and_tell(self, slot: _Slot) -> None:
         while slot.behind and not slot.runner.gone.is_set():
-            for path in _missing(slot, slot.behind[0]):
-                await self._transfers.fetch(slot.place.owner, path)
+            order = slot.behind[0]
+            work = [self._transfers.fetch(slot.place, path) for path in _needed(slot, order)]
+            if isinstance(order, slots.Run) and _lacks_packages(slot):
+                work.append(asyncio.to_thread(self._build_packages, slot))
+            await asyncio.gather(*work)
             slot.runner.tell(slot.behind.popleft())
+
+    def _build_packages(self, slot: _Slot) -> None:
+        from rota.agent import environments
+
+        assert slot.opened
+        work, link = slot.opened.work, slot.runner.directory.environment
+        assert work.packages
+        with contextlib.suppress(FileNotFoundError):  # the slot has ended meanwhile
+            try:
+                env = work.env | work.env_overrides
+                built = environments.build(
+                    self._space.environments, work.packages.python, work.packages.requirements, env
+                )
+            except (RotaError, OSError) as error:
+                link.write_text(str(error))
+            else:
+                link.symlink_to(built)
 
     def _read(self, key: int, offset: int) -> None:
         slot = self._slots.get(key)
@@ -177,20 +221,40 @@ class Agent:
             self._spawn(asyncio.to_thread(workspace.clear, slot.runner.directory, slot.place))
             found, end, more = [], offset, False
         reports = slots.Reports(key, offset, end, found)
-        ended = (report for report in found if isinstance(report, slots.Ended))
-        if slot and (blobs := [v.digest for report in ended for v in report.values if type(v) is Blob]):
-            self._spawn(self._deliver(slot.runner.directory.results, blobs, reports, more))
+        if slot and (blobs := _mentioned(found)):
+            self._spawn(self._deliver(slot, blobs, reports, more))
         else:
             self.perform(self.state.was_read(reports, more))
 
-    async def _deliver(self, results: Path, blobs: list[str], reports: slots.Reports, more: bool) -> None:
-        for blob in blobs:
-            await self._transfers.deliver(results / Path(blob).name)
+    async def _deliver(self, slot: _Slot, blobs: set[str], reports: slots.Reports, more: bool) -> None:
+        results = slot.runner.directory.results
+        await asyncio.gather(
+            *(self._transfers.deliver(slot.place, results / Path(blob).name) for blob in blobs)
+        )
         self.perform(self.state.was_read(reports, more))
 
 
-def _missing(slot: _Slot, order: slots.Order) -> list[Path]:
-    if not isinstance(order, slots.Run):
-        return []
-    needed = {*slot.blobs, *(blob for piece in order.inputs for blob in piece.blobs)}
-    return [path for blob in needed if not (path := Path(slot.place.blobs, blob)).exists()]
+def _needed(slot: _Slot, order: slots.Order) -> set[Path]:
+    if not isinstance(order, slots.Run) or not slot.opened:
+        return set()
+    blobs = slot.opened.work.blobs(in_place=slot.opened.in_place)
+    return {
+        Path(slot.place.blobs, blob) for blob in (*blobs, *(b for piece in order.inputs for b in piece.blobs))
+    }
+
+
+def _lacks_packages(slot: _Slot) -> bool:
+    return bool(slot.opened and slot.opened.work.packages) and not os.path.lexists(
+        slot.runner.directory.environment
+    )
+
+
+def _mentioned(reports: list[slots.Report]) -> set[str]:
+    """The blobs that the server must have before it gets these reports."""
+    blobs = set()
+    for report in reports:
+        if isinstance(report, slots.Ended):
+            blobs |= {value.digest for value in report.values if type(value) is Blob}
+        elif isinstance(report, slots.Made):
+            blobs |= {entry.blob for entry in report.entries if entry.blob}
+    return blobs

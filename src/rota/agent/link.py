@@ -3,48 +3,87 @@
 import asyncio
 import logging
 import time
+from typing import Any
 
 from msgspec import msgpack
-from websockets.asyncio.client import ClientConnection, unix_connect
-from websockets.exceptions import WebSocketException
+from msgspec.structs import replace
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import InvalidStatus, WebSocketException
 
 from rota.agent.agent import Agent
+from rota.errors import UnreachableError
 from rota.model.version import PROTOCOL
-from rota.wire import slots
+from rota.wire import addresses, http, slots
 from rota.wire.api import PREFIX, Problem
-from rota.wire.home import Home
 
 log = logging.getLogger(__name__)
 _TO_AGENT = msgpack.Decoder(list[slots.ToAgent])
 
 
 class Link:
-    def __init__(self, home: Home, agent: Agent) -> None:
+    def __init__(self, address: addresses.Address, agent: Agent) -> None:
         self.lost_since: float | None = time.monotonic()
-        self._home, self._agent = home, agent
+        self._address, self._agent = address, agent
 
-    async def keep(self) -> None:
-        """Returns when the server says to exit."""
+    def pulse(self, pulse: slots.Pulse) -> None:
+        if self.lost_since is None:
+            self._agent.send(pulse)
+
+    async def keep(self) -> slots.Exit:
+        """Returns when the server says to exit, and raises if it refuses this node."""
+        trouble = None
         while True:
             try:
-                async with unix_connect(
-                    str(self._home.socket),
-                    f"ws://localhost{PREFIX}/agent?protocol={PROTOCOL}",
-                    compression=None,
-                    max_size=None,
-                    open_timeout=60,
-                    close_timeout=0.2,
-                ) as connection:
-                    await self._converse(connection)
-                    return
-            except (OSError, WebSocketException) as error:
-                if self.lost_since is None:
-                    log.warning("lost the server: %s", error)
-                    self.lost_since = time.monotonic()
+                async with await self._connect() as connection:
+                    return await self._converse(connection)
+            except (OSError, WebSocketException, UnreachableError) as error:
+                self.lost_since = self.lost_since or time.monotonic()
+                if str(error) != trouble and time.monotonic() - self.lost_since > 2:
+                    log.warning("cannot reach the server: %s", trouble := str(error))
             # Eager while the server is probably just starting, and patient after that.
-            await asyncio.sleep(min(0.01 + (time.monotonic() - self.lost_since) / 20, 1))
+            await asyncio.sleep(min(0.01 + (time.monotonic() - self.lost_since) / 20, 2))
 
-    async def _converse(self, connection: ClientConnection) -> None:
+    async def _connect(self) -> ClientConnection:
+        address, endpoint = self._address, self._address.endpoints[0]
+        if address.announced or len(address.endpoints) > 1:
+            probe, endpoint = await asyncio.to_thread(addresses.connect, address, 10)
+            probe.close()
+
+        class Pinned(ClientConnection):
+            async def handshake(self, *args: Any, **kwargs: Any) -> None:
+                if address.pin:  # before the handshake, which carries the credential
+                    certificate = self.transport.get_extra_info("ssl_object").getpeercert(binary_form=True)
+                    addresses.check_pin(certificate, address.pin, endpoint)
+                await super().handshake(*args, **kwargs)
+
+        route: dict[str, Any] = {"unix": True, "path": endpoint} if endpoint.startswith("/") else {}
+        if address.pin or not route:
+            route |= {"ssl": addresses.pinning_context(), "server_hostname": "rota"}
+        host = "localhost" if "path" in route else endpoint
+        try:
+            return await connect(
+                f"{'wss' if 'ssl' in route else 'ws'}://{host}{PREFIX}/agent?protocol={PROTOCOL}",
+                additional_headers=address.headers,
+                create_connection=Pinned,
+                proxy=None,
+                compression=None,
+                max_size=None,
+                open_timeout=10,
+                ping_interval=5,
+                ping_timeout=10,
+                close_timeout=0.2,
+                **route,
+            )
+        except InvalidStatus:
+            await asyncio.to_thread(self._ask_why)
+            raise
+
+    def _ask_why(self) -> None:
+        """A refused WebSocket does not say why. A plain request does, and raises if the node was removed."""
+        with http.exchange(self._address, "GET", "/caller") as reply:
+            reply.read()
+
+    async def _converse(self, connection: ClientConnection) -> slots.Exit:
         agent, outbox = self._agent, asyncio.Queue[slots.FromAgent]()
         agent.send = outbox.put_nowait
         speaking = asyncio.create_task(_speak(connection, outbox))
@@ -53,11 +92,11 @@ class Link:
             while True:
                 for message in _TO_AGENT.decode(await connection.recv(decode=False)):
                     if isinstance(message, slots.Exit):
-                        return
+                        return message
                     if isinstance(message, Problem):
                         raise message.error()
                     if isinstance(message, slots.Welcome):
-                        log.info("joined the cluster in %s", self._home.path)
+                        log.info("joined the cluster at %s", self._address)
                         self.lost_since = None
                     agent.perform(agent.state.received(message))
         finally:
@@ -68,6 +107,9 @@ class Link:
 async def _speak(connection: ClientConnection, outbox: asyncio.Queue[slots.FromAgent]) -> None:
     try:
         while True:
-            await connection.send(msgpack.encode([await outbox.get()]))
+            message = await outbox.get()
+            if isinstance(message, slots.Reports | slots.Pulse):
+                message = replace(message, clock=time.time())
+            await connection.send(msgpack.encode([message]))
     except WebSocketException:
         return  # the listening half sees it too, and reconnects

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from rota.model.nodes import Node
+from rota.model.nodes import Offer
 from rota.wire import slots
 
 
@@ -58,13 +58,13 @@ class _Held:
 
 
 class AgentState:
-    def __init__(self, node: Node, adopted: list[int]) -> None:
-        self._node = node
+    def __init__(self, name: str, offer: Offer, adopted: list[int]) -> None:
+        self._name, self._offer = name, offer
         self._held = {slot: _Held() for slot in adopted}
         self._welcomed = False
 
     def connected(self) -> list[Instruction]:
-        return [Send(slots.Hello(self._node, list(self._held)))]
+        return [Send(slots.Hello(self._name, self._offer, list(self._held)))]
 
     def disconnected(self) -> None:
         self._welcomed = False

@@ -7,67 +7,78 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from rota.errors import RefusedError, RotaError, UnreachableError
+from rota.runner.directory import Place
 from rota.wire import http
+from rota.wire.addresses import Address
 from rota.wire.home import Home
 
 log = logging.getLogger(__name__)
 _RETRY_S = 0.5
+_AT_ONCE = 4  # so that threads are left for ending tasks
 
 
 class Transfers:
-    def __init__(self, home: Home) -> None:
-        self._home = home
+    def __init__(self, address: Address, home: Home | None) -> None:
+        self._address, self._home = address, home
         self._fetching: dict[Path, asyncio.Task[None]] = {}
+        self._turns = asyncio.Semaphore(_AT_ONCE)
 
-    async def fetch(self, owner: str, target: Path) -> None:
+    async def fetch(self, place: Place, target: Path) -> None:
         """Get the blob that `target` is named for, once however many slots want it.
 
         If that cannot be done, the tasks that need it fail on the missing file.
         """
-        with contextlib.suppress(OSError):  # beside the server, a link spares the copy
+        with contextlib.suppress(OSError):
             target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            os.link(self._home.blobs / owner / target.name, target)
+            if self._home:  # beside the server, a link spares the copy
+                os.link(self._home.blobs / place.owner / target.name, target)
+            else:
+                os.utime(target)  # the cache keeps what was last wanted
+        if target in self._fetching:  # which may yet fail, if its own slot has ended
+            await asyncio.shield(self._fetching[target])
         if target not in self._fetching and not target.exists():
+            download = partial(self._download, place.job)
             self._fetching[target] = task = asyncio.create_task(
-                _persist(self._download, target, UnreachableError)
+                self._persist(download, target, UnreachableError)
             )
             task.add_done_callback(lambda _: self._fetching.pop(target))
         if target in self._fetching:
             await asyncio.shield(self._fetching[target])
 
-    async def deliver(self, source: Path) -> None:
+    async def deliver(self, place: Place, source: Path) -> None:
         """Send a result and delete it. One that is not there has been sent before."""
         if source.exists():
-            await _persist(self._upload, source, UnreachableError, RefusedError)
+            await self._persist(partial(self._upload, place.job), source, UnreachableError, RefusedError)
 
-    def _download(self, target: Path) -> None:
-        descriptor, partial = tempfile.mkstemp(dir=target.parent)
+    def _download(self, job: int, target: Path) -> None:
+        descriptor, unfinished = tempfile.mkstemp(dir=target.parent)
         try:
             with (
                 open(descriptor, "wb") as file,
-                http.exchange(self._home.socket, "GET", f"/blobs/{target.name}") as reply,
+                http.exchange(self._address, "GET", f"/blobs/{target.name}", {"job": job}) as reply,
             ):
                 shutil.copyfileobj(reply, file, http.BLOCK_BYTES)
-            os.replace(partial, target)
+            os.replace(unfinished, target)
         finally:
-            Path(partial).unlink(missing_ok=True)
+            Path(unfinished).unlink(missing_ok=True)
 
-    def _upload(self, source: Path) -> None:
+    def _upload(self, job: int, source: Path) -> None:
         with source.open("rb") as file:
-            http.put_blob(self._home.socket, source.name, file)
+            http.put_blob(self._address, source.name, file, job)
         source.unlink()
 
-
-async def _persist(move: Callable[[Path], None], path: Path, *passing: type[RotaError]) -> None:
-    while True:
-        try:
-            return await asyncio.to_thread(move, path)
-        except passing as error:
-            log.debug("will try %s again: %s", path, error)
-            await asyncio.sleep(_RETRY_S)
-        except (RotaError, OSError) as error:
-            log.error("cannot transfer %s: %s", path, error)
-            return None
+    async def _persist(self, move: Callable[[Path], None], path: Path, *passing: type[RotaError]) -> None:
+        while True:
+            try:
+                async with self._turns:
+                    return await asyncio.to_thread(move, path)
+            except passing as error:
+                log.debug("will try %s again: %s", path, error)
+                await asyncio.sleep(_RETRY_S)
+            except (RotaError, OSError) as error:
+                log.error("cannot transfer %s: %s", path, error)
+                return None

@@ -8,26 +8,38 @@ import signal
 import socket
 import time
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 
+import platformdirs
 from msgspec.structs import replace
 
 from rota.agent import hardware
+from rota.agent.setups import Setup
 from rota.model.environment import SLOT_MARKER
 from rota.runner.cgroups import Cgroups
 from rota.runner.directory import Directory, Place
-from rota.wire.home import Home
+from rota.wire.addresses import encode_token
 from rota.wire.slots import Open
 
 log = logging.getLogger(__name__)
+_CACHE_S = 3_600
 
 
 class Workspace:
-    def __init__(self, home: Home, node: str, *, use_cgroups: bool) -> None:
-        self.cgroup_parents = hardware.cgroup_parents() if use_cgroups else []
-        self._home, self._node, self._root = home, node, home.node(node)
+    def __init__(self, setup: Setup) -> None:
+        self.cgroup_parents = hardware.cgroup_parents() if setup.options.use_cgroups else []
+        self._setup, self._root = setup, setup.root
+        # A borrowed host's directory goes with the loan, and an environment is too dear to build each time.
+        self.environments = (
+            platformdirs.user_cache_path("rota") if setup.lease_s else setup.root
+        ) / "environments"
         self._places: dict[int, Place] = {}
         (self._root / "runners").mkdir(mode=0o700, exist_ok=True)
+
+    def scratch(self) -> str:
+        chosen = self._setup.options.scratch or os.environ.get("TMPDIR", "")
+        return os.path.abspath(chosen) if self._setup.options.scratch or os.path.isdir(chosen) else "/tmp"
 
     def incarnation(self) -> str:
         path = self._root / "runners" / "incarnation"  # beside what it vouches for
@@ -47,30 +59,32 @@ class Workspace:
         self._places[place.slot] = place
 
     def prepare(self, opened: Open, directory: Directory) -> Place:
-        name = f"rota-{directory.path.name}"
-        scratch = os.environ.get("TMPDIR", "")
-        temporary = os.path.join(
-            scratch if os.path.isabs(scratch) and os.path.isdir(scratch) else "/tmp", name
-        )
+        setup, name = self._setup, f"rota-{directory.path.name}"
+        scratch = os.path.join(self.scratch(), name)
         env = {
-            **dict.fromkeys(("TMPDIR", "TMP", "TEMP"), temporary),
+            **dict.fromkeys(("TMPDIR", "TMP", "TEMP"), f"{scratch}/tmp"),
             "HOME": os.path.expanduser("~"),
             "HOSTNAME": socket.gethostname(),
             "CUDA_VISIBLE_DEVICES": "",
-            "ROTA_HOME": str(self._home.path),
-            "ROTA_NODE": self._node,
+            "ROTA_NODE": setup.name,
             SLOT_MARKER: directory.path.name,
         }
+        if setup.home:
+            env["ROTA_HOME"] = str(setup.home.path)
+        else:
+            env["ROTA_TOKEN"] = encode_token("login", replace(setup.address, secret=opened.secret))
+        if not opened.shares_disk:
+            env["PATH"] = os.environ.get("PATH", os.defpath)
         taken = Counter(core for place in self._places.values() for core in place.cores)
         cores = sorted(hardware.cores(), key=taken.__getitem__)[: opened.request.cpus]
         cgroups = [str(parent / name) for parent in self.cgroup_parents]
-        blobs = self._root / "blobs" / str(opened.job)
+        blobs, most = str(self._root / "blobs" / opened.owner), setup.options.max_transfer_bytes
         place = Place(
-            opened.slot, opened.job, opened.owner, self._node, cores, cgroups, str(blobs), temporary, env
+            opened.slot, opened.job, opened.owner, setup.name, cores, cgroups, blobs, scratch, env, most
         )
         directory.write_place(place)  # first, so that a crash leaves nothing that is not named there
         self.adopt(place)
-        os.mkdir(temporary, mode=0o700)
+        os.mkdir(scratch, mode=0o700)
         try:
             Cgroups(cgroups).create(opened.request.cpus, opened.request.memory_bytes)
         except OSError as error:
@@ -82,23 +96,24 @@ class Workspace:
 
     def release(self, place: Place) -> None:
         self._places.pop(place.slot, None)
-        self.drop_unused_blobs()
 
-    def drop_unused_blobs(self) -> None:
-        wanted = {place.blobs for place in self._places.values()}
-        for path in (self._root / "blobs").glob("*"):
-            if str(path) not in wanted:
-                remove_tree(path)
+    def sweep_blobs(self, in_use: Collection[Path]) -> None:
+        """Beside the server a blob costs nothing to get again. Elsewhere the next job may well want it."""
+        for path in (self._root / "blobs").glob("*/*"):
+            with contextlib.suppress(FileNotFoundError):
+                linked = self._setup.home and not path.name.startswith("tmp")
+                if path not in in_use and (linked or time.time() - path.stat().st_mtime > _CACHE_S):
+                    path.unlink()
 
 
 def clear(directory: Directory, place: Place | None) -> None:
-    """End every process that a runner left, and remove its cgroups and temporary directory."""
+    """End every process that a runner left, and remove its cgroups and scratch directory."""
     if place:
         Cgroups(place.cgroups).destroy()
     if not directory.closed.exists():
         _kill_marked(directory.path.name)
     if place:
-        remove_tree(Path(place.temporary))
+        remove_tree(Path(place.scratch))
 
 
 def remove_tree(path: Path) -> None:

@@ -1,64 +1,143 @@
-"""`rota nodes`, `server`, `agent` and `down`."""
+"""`rota server`, `agent`, `login` and `down`."""
+
+import sys
+from typing import Any
 
 import click
 
-from rota.cli.printing import json_option, note, print_json, print_table
+from rota.cli.printing import json_option, note, print_json
+from rota.client import logins
 from rota.client.client import Client
-from rota.model.units import counted, format_size, parse_size
+from rota.errors import UsageError
+from rota.model.nodes import Tolerance, parse_label
+from rota.model.units import counted, parse_load, parse_size
+
+_print_unit = click.option(
+    "--print-unit", is_flag=True, help="Print a systemd unit for this command instead."
+)
+
+
+def _show_unit(daemon: str) -> None:
+    from rota.cli import units
+
+    click.echo(units.unit(daemon, logins.home_path()))
+
+
+def _read_token(token: str | None) -> str | None:
+    return sys.stdin.read(10_000) or "nothing" if token == "-" else token
 
 
 @click.command()
-@json_option
-def nodes(as_json: bool) -> None:
-    """List the nodes, and what is taken of each."""
-    found = Client().nodes()
-    rows = [
-        (
-            node.name,
-            node.state,
-            f"{node.cpus_used}/{node.cpus}",
-            f"{format_size(node.memory_used_bytes)}/{format_size(node.memory_bytes)}",
-            node.enforcement,
-        )
-        for node in found
-    ]
-    if as_json:
-        print_json(found)
-    elif found:
-        print_table([("NAME", "STATE", "CPUS", "MEMORY", "LIMITS BY"), *rows])
-    else:
-        note("no node has joined; `rota agent` starts one")
-
-
-@click.command()
-def server() -> None:
+@click.option(
+    "--listen", metavar="HOST:PORT", help="Open a TLS port for other machines; :7682 is every address."
+)
+@click.option(
+    "--advertise", multiple=True, metavar="HOST:PORT", help="The address that others use, behind NAT."
+)
+@click.option(
+    "--announce", is_flag=True, help="Let agents find the server by mDNS, also if its address changes."
+)
+@click.option("--cert", type=click.Path(), help="A certificate to use, not one of rota's own making.")
+@click.option("--key", type=click.Path(), help="Its private key, if that is in another file.")
+@_print_unit
+def server(
+    listen: str | None,
+    advertise: tuple[str, ...],
+    announce: bool,
+    cert: str | None,
+    key: str | None,
+    print_unit: bool,
+) -> None:
     """Run the server in the foreground.
 
-    Its state is in ROTA_HOME, where agents and clients find it. It takes over from a personal server.
+    Its state is in ROTA_HOME, where this machine's agents and clients find it. It takes over from a personal
+    server. With --listen it prints the command with which other machines join.
     """
-    from rota.server.main import run
+    from rota.server import main, network
 
-    run()
+    if listen is None and (advertise or announce or cert or key):
+        raise UsageError("--advertise, --announce, --cert and --key need --listen")
+    if key and not cert:
+        raise UsageError("--key needs --cert")
+
+    def invite(token: str) -> None:
+        note("for the next 24 hours, this joins a machine to run your jobs; `rota nodes token` makes another")
+        click.echo(f"rota agent {token}")
+
+    if print_unit:
+        _show_unit("server")
+    else:
+        main.run(None if listen is None else network.Options(listen, advertise, announce, cert, key), invite)
 
 
 @click.command()
+@click.argument("token", required=False)
 @click.option("--name", help="The node's name.  [default: the host's]")
-@click.option("--cpus", type=int, metavar="N", help="CPUs to offer.  [default: all]")
+@click.option("--cpus", type=int, metavar="N", help="CPUs to offer; -2 leaves two free.  [default: all]")
 @click.option("--mem", metavar="SIZE", help="Memory to offer.  [default: all]")
+@click.option(
+    "--label", multiple=True, metavar="KEY[=VALUE]", help="A label for jobs to select. May be repeated."
+)
+@click.option(
+    "--max-load", metavar="CPUS", help="Take no tasks while other programs use more CPUs than this."
+)
+@click.option(
+    "--scratch", type=click.Path(), help="Where tasks' copies and temporary files go.  [default: TMPDIR]"
+)
+@click.option(
+    "--max-transfer", metavar="SIZE", help="The most files for one task to bring, and to send back."
+)
+@click.option(
+    "--allow-keep", is_flag=True, help="Let jobs leave files in the scratch directory, with --keep-files."
+)
 @click.option("--no-cgroups", is_flag=True, help="Enforce limits by watching, even where cgroups would work.")
-def agent(name: str | None, cpus: int | None, mem: str | None, no_cgroups: bool) -> None:
+@_print_unit
+def agent(token: str | None, print_unit: bool, **given: Any) -> None:
     """Run this machine's agent in the foreground.
 
-    It joins the server that has the same ROTA_HOME. Tasks outlive it, and the next agent adopts them.
+    TOKEN (- reads it from stdin) joins a cluster on another machine, and is needed only once. Otherwise it
+    joins the server with the same ROTA_HOME. Tasks outlive it, and the next agent adopts them.
     """
-    from rota.agent.main import run
+    from rota.agent import main, setups
 
-    run(
-        name=name,
-        cpus=cpus,
-        memory_bytes=None if mem is None else parse_size(mem),
-        use_cgroups=not no_cgroups,
+    options = setups.Options(
+        name=given["name"],
+        cpus=given["cpus"],
+        memory_bytes=given["mem"] and parse_size(given["mem"]),
+        labels=dict(map(parse_label, given["label"])),
+        tolerance=Tolerance(given["max_load"] and parse_load(given["max_load"])),
+        scratch=given["scratch"],
+        max_transfer_bytes=given["max_transfer"] and parse_size(given["max_transfer"]),
+        keeps_files=given["allow_keep"],
+        use_cgroups=not given["no_cgroups"],
     )
+    main.run(options, _read_token(token), only_enrol=print_unit)
+    if print_unit:
+        _show_unit("agent")
+
+
+@click.command()
+@click.argument("token", required=False)
+@click.option("--server", metavar="HOST:PORT", help="Reach the server here, not where the token says.")
+@click.option("--new-token", is_flag=True, help="Print a token with which another machine logs in as you.")
+@click.option(
+    "--expires", default="90d", metavar="DURATION", show_default=True, help="How long a new token lasts."
+)
+@click.option("--forget", is_flag=True, help="Go back to the personal cluster.")
+def login(token: str | None, server: str | None, new_token: bool, expires: str, forget: bool) -> None:
+    """Use a cluster on another machine from now on.
+
+    Get TOKEN with `rota login --new-token` on the server's machine. - reads it from stdin.
+    """
+    if (token is not None) + new_token + forget != 1:
+        raise UsageError("give a token, --new-token or --forget")
+    if new_token:
+        click.echo(Client().login_token(expires=expires))
+    elif forget:
+        logins.login_file().unlink(missing_ok=True)
+        note("commands now use the personal cluster")
+    else:
+        note(logins.log_in(_read_token(token) or "", server))
 
 
 @click.command()
@@ -85,4 +164,4 @@ def down(cancel: bool, as_json: bool) -> None:
         note(f"the cluster is down{cancelled}")
 
 
-COMMANDS = [nodes, server, agent, down]
+COMMANDS = [server, agent, login, down]

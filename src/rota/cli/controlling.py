@@ -1,4 +1,4 @@
-"""`rota cancel`, `retry`, `hold` and `release`."""
+"""`rota cancel`, `retry`, `hold`, `release` and `fetch`."""
 
 import contextlib
 import sys
@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import click
 
-from rota.cli.arguments import many_jobs
+from rota.cli.arguments import many_jobs, one_job
 from rota.cli.printing import json_option, note, print_json
 from rota.client.client import Client, Target
 from rota.errors import NotFoundError, RefusedError
@@ -60,7 +60,7 @@ def cancel(jobs: tuple[str, ...], as_json: bool) -> None:
 
 @click.command()
 @many_jobs
-@click.option("--refresh", is_flag=True, help="Take the script as it is now, not as it was submitted.")
+@click.option("--refresh", is_flag=True, help="Take the script and code as they are now.")
 @click.option("--cancelled", is_flag=True, help="Run cancelled tasks again too.")
 @json_option
 def retry(jobs: tuple[str, ...], refresh: bool, cancelled: bool, as_json: bool) -> None:
@@ -70,7 +70,8 @@ def retry(jobs: tuple[str, ...], refresh: bool, cancelled: bool, as_json: bool) 
         count = client.retry(str(target), refresh=refresh, cancelled=cancelled)
         return f"{counted(count, 'task')} of job {target.job} will run again"
 
-    _for_each(jobs, as_json, act)
+    # Oldest first, so that a job is retried before those that wait for it.
+    _for_each(tuple(sorted(jobs, key=lambda job: int(job) if job.isdecimal() else 0)), as_json, act)
 
 
 @click.command()
@@ -89,4 +90,23 @@ def release(jobs: tuple[str, ...], as_json: bool) -> None:
     _for_each(jobs, as_json, lambda client, target: f"released job {client.release(str(target)).id}")
 
 
-COMMANDS = [cancel, retry, hold, release]
+@click.command()
+@one_job
+@click.option(
+    "--to", type=click.Path(file_okay=False), help="Put them here.  [default: the submit directory]"
+)
+@click.option(
+    "--overwrite", is_flag=True, help="Replace local files that differ, not put the task's beside them."
+)
+@json_option
+def fetch(job: str, to: str | None, overwrite: bool, as_json: bool) -> None:
+    """Bring back the files that tasks wrote in snapshots."""
+    fetched = Client().fetch(job, to, overwrite=overwrite)
+    for line in (*fetched.notes(), fetched.summary()):
+        note(line)
+    if as_json:
+        print_json(fetched)
+    sys.exit(int(bool(fetched.skipped)))
+
+
+COMMANDS = [cancel, retry, hold, release, fetch]

@@ -2,12 +2,11 @@
 
 import os
 import sys
-import warnings
 from typing import Any
 
 import click
 
-from rota.cli import clusters, controlling, reporting, submitting
+from rota.cli import clusters, controlling, nodes, reporting, submitting
 from rota.cli.printing import INTERRUPTED, note
 from rota.errors import RotaError, UsageError
 from rota.model.version import VERSION
@@ -18,7 +17,6 @@ class _Rota(click.Group):
         return list(self.commands)  # in the order of use, not of the alphabet
 
     def invoke(self, ctx: click.Context) -> Any:
-        warnings.showwarning = lambda message, *_, **__: note(str(message))
         try:
             return super().invoke(ctx)
         except RotaError as error:
@@ -69,6 +67,7 @@ for command in (
     *submitting.COMMANDS,
     *reporting.COMMANDS,
     *controlling.COMMANDS,
+    *nodes.COMMANDS,
     *clusters.COMMANDS,
     completion,
 ):
@@ -76,4 +75,8 @@ for command in (
 
 
 def main() -> None:
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:  # it was closed, and the next file opened would take its place
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+            setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r"))
     rota(prog_name="rota")

@@ -7,16 +7,12 @@ import click
 import msgspec
 
 from rota.model.jobs import Counts, Request
+from rota.model.text import plain as plain
 from rota.model.units import counted, format_duration, format_size
 from rota.model.views import JobDetail
 
 INTERRUPTED = 130
 json_option = click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
-
-
-def plain(text: str) -> str:
-    """Users' text stays text: it cannot move the cursor or start a new row."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def note(text: str, label: str = "rota") -> None:

@@ -66,6 +66,35 @@ _OPTIONS = [
     click.option("--stdin", type=_FILE, metavar="FILE", help="Feed a copy of this file to every task."),
     click.option("--stdout", metavar="PATTERN", help="Write output to files, like logs/{job}.{task}.out."),
     click.option("--stderr", metavar="PATTERN", help="The same for errors; it may be the same pattern."),
+    click.option(
+        "--node", multiple=True, metavar="PATTERN", help="Use only these nodes, like 'ws[01-09]' or 'gpu*'."
+    ),
+    click.option("--label", multiple=True, metavar="KEY[=VALUE]", help="Use only nodes with this label."),
+    click.option("--per-host", type=int, metavar="N", help="Run at most this many tasks on one host."),
+    click.option(
+        "--hosts", multiple=True, metavar="HOSTS", help="Borrow SSH hosts: a pattern, @FILE or '!COMMAND'."
+    ),
+    click.option("--exclude", multiple=True, metavar="HOSTS", help="Leave these out of --hosts."),
+    click.option("--max-hosts", type=int, metavar="N", help="Borrow at most this many, least loaded first."),
+    click.option(
+        "--max-load", metavar="CPUS", help="Spare a host while other programs use more CPUs than this."
+    ),
+    click.option(
+        "--min-free-mem", metavar="SIZE", help="Spare a host while it has less memory free than this."
+    ),
+    click.option(
+        "--snapshot/--no-snapshot",
+        default=None,
+        help="Run in a copy of this directory everywhere, or only on nodes that have the directory itself.",
+    ),
+    click.option("--send", multiple=True, type=_FILE, metavar="PATH", help="Add this to the snapshot."),
+    click.option(
+        "--collect", multiple=True, metavar="GLOB", help="Bring back only these of the files written."
+    ),
+    click.option("--keep-files", is_flag=True, help="Leave what tasks write on nodes that allow it."),
+    click.option(
+        "--with", "packages", multiple=True, metavar="PACKAGE", help="Run in an environment with this."
+    ),
     click.option("--dry-run", is_flag=True, help="Show the first commands, and submit nothing."),
     json_option,
     click.argument("words", nargs=-1, type=click.Path(readable=False)),
@@ -101,12 +130,14 @@ def run(
         _show(draft, as_json)
         return
     client = Client()
-    job = _send(client, draft, cancel_if_interrupted=True)
+    job, ended = _send(client, draft, cancel_if_interrupted=True), None
     try:
         following.follow(client, Target(job.id), job, tag=tag, all_to_stderr=as_json)
-        finished = client.show(job)
+        ended = finished = client.show(job)
+        client._bring_back(finished)
     except KeyboardInterrupt:
-        note(interrupts.cancel(client._connection, job.id))
+        left = f"interrupted; job {job.id} has ended, and `rota fetch {job.id}` gets the rest of its files"
+        note(left if ended else interrupts.cancel(client._connection, job.id))
         sys.exit(INTERRUPTED)
     except BrokenPipeError:
         note(f"the output was closed; job {job.id} goes on, and `rota cancel {job.id}` stops it")
@@ -155,6 +186,11 @@ def _draft(words: tuple[str, ...], is_script: bool, options: dict[str, Any]) -> 
         and "ROTA_ITEM" not in str(words)
     ):
         note("the command has no {}, so a task sees its line only as $ROTA_ITEM")
+    command = draft.submission.work.program
+    assert isinstance(command, Command)
+    unknown = templates.words(words) - {column.casefold() for column in command.columns}
+    for word in sorted(filter(str.isidentifier, unknown)) if command.columns else ():
+        note(f"{{{word}}} stays as it is: the columns are {', '.join(command.columns[:20])}")
     return draft
 
 

@@ -3,21 +3,26 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Self, Unpack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, Unpack
 
 from msgspec.structs import replace
 
-from rota.client import drafts, scripts
+from rota.client import drafts, interrupts, logins, scripts, sending
 from rota.client.connection import Connection
 from rota.client.drafts import CommandOptions, Draft, FilePath, JobRef
+from rota.client.nodes import NodeVerbs
 from rota.errors import NotFoundError, RefusedError, UsageError
+from rota.model.files import Entry
 from rota.model.jobs import After
 from rota.model.limits import MAX_ID, MAX_NAME_LENGTH, check_number
 from rota.model.submissions import JOB_ID
 from rota.model.tasks import Stream
-from rota.model.views import AttemptView, JobDetail, JobView, NodeView, OutputPiece, TaskView
+from rota.model.views import AttemptView, JobDetail, JobView, OutputPiece, TaskView
 from rota.wire import api
-from rota.wire.home import Home
+
+if TYPE_CHECKING:
+    from rota.client.fetching import Fetched
 
 _PAGE = 1_000
 _LONG_POLL_S = 30.0
@@ -31,14 +36,14 @@ class Target(NamedTuple):
         return str(self.job) if self.task is None else f"{self.job}.{self.task}"
 
 
-class Client:
-    """A cluster: the one in `home`, or else in ROTA_HOME, or else the personal one, started when needed.
+class Client(NodeVerbs):
+    """A cluster: the one in `home`, or of ROTA_TOKEN or `rota login`, or else the personal one, started when needed.
 
     A job is given by its id, by its name, or as the JobView that `submit` returned. `"12.7"` is one task.
     """
 
     def __init__(self, home: FilePath | None = None) -> None:
-        self._connection = Connection(Home.locate(home))
+        self._connection = Connection(logins.locate(home))
 
     @classmethod
     def _over(cls, connection: Connection) -> Self:
@@ -57,8 +62,15 @@ class Client:
         return self._send(drafts.of_command(command, options))
 
     def run(self, command: Sequence[FilePath] = (), **options: Unpack[CommandOptions]) -> JobDetail:
-        """Submit, and wait for the end."""
-        return self.wait(self.submit(command, **options))
+        """Submit, wait for the end, and fetch. Ctrl-C cancels the job."""
+        job = self.submit(command, **options)
+        try:
+            finished = self.wait(job)
+        except KeyboardInterrupt:
+            drafts.tell(interrupts.cancel(self._connection, job.id))
+            raise
+        self._bring_back(finished)
+        return finished
 
     def ls(
         self, *, unfinished: bool = False, name: str | None = None, limit: int | None = None
@@ -144,26 +156,62 @@ class Client:
         )
 
     def retry(self, job: JobRef, *, refresh: bool = False, cancelled: bool = False) -> int:
-        """Run failed tasks again, and give their number. `refresh` copies the script again."""
-        target, script = self.resolve(job), None
-        if refresh and (path := self.show(target.job).script):
+        """Run failed tasks again, and give their number. `refresh` takes the script and code as they are now."""
+        target, connection = self.resolve(job), self._connection
+        detail, script, snapshot = self.show(target.job), None, None
+        if refresh and (path := detail.script):
             if path == "-" or not os.path.exists(path):
                 gone = "came from standard input" if path == "-" else f"is no longer at {path}"
                 raise RefusedError(f"the script of job {target.job} {gone}", "retry without --refresh")
             script, data = scripts.read_script(path)
-            self._connection.put_blob(script.blob, [data])
-        asked = api.Retry(os.urandom(16).hex(), target.task, cancelled, script)
-        return self._connection.request("POST", f"/jobs/{target.job}/retry", int, body=asked)
+            connection.put_blob(script.blob, [data])
+        if refresh and detail.snapshot_bytes is not None:
+            modules = detail.python_path or sending.script_path(script)
+            snapshot = sending.send_snapshot(connection, detail.cwd, detail.send, modules)
+        asked = api.Retry(os.urandom(16).hex(), target.task, cancelled, refresh, script, snapshot)
+        count = connection.request("POST", f"/jobs/{target.job}/retry", int, body=asked)
+        sending.borrow_again(connection, self.show(target.job))
+        return count
 
     def hold(self, job: JobRef) -> JobView:
         """Start no more of the job's tasks. Those that run go on."""
         return self._connection.request("POST", f"/jobs/{self._whole(job, 'held')}/hold", JobView)
 
     def release(self, job: JobRef) -> JobView:
-        return self._connection.request("POST", f"/jobs/{self._whole(job, 'released')}/release", JobView)
+        """Let a held job go on. A job whose SSH hosts are no longer connected logs in to them again."""
+        view = self._connection.request("POST", f"/jobs/{self._whole(job, 'released')}/release", JobView)
+        sending.borrow_again(self._connection, self.show(view))
+        return view
 
-    def nodes(self) -> list[NodeView]:
-        return self._connection.request("GET", "/nodes", list[NodeView])
+    def fetch(self, job: JobRef, to: FilePath | None = None, *, overwrite: bool = False) -> "Fetched":
+        """Bring back what finished tasks wrote in snapshots, into `to` or else the submit directory.
+
+        A local file that differs is kept, and the task's is put beside it, unless `overwrite` is given.
+        """
+        from rota.client import fetching
+
+        target, connection = self.resolve(job), self._connection
+        directory = Path(self.show(target.job).cwd if to is None else to)
+        if to is None and not directory.is_dir():
+            raise RefusedError(
+                f"job {target.job} was submitted from {directory}, which is not here", "give --to DIR"
+            )
+
+        def entries() -> Iterator[tuple[str, Entry]]:
+            cursor: int | None = 0
+            while cursor is not None:
+                query = {"task": target.task, "cursor": cursor}
+                page = connection.request("GET", f"/jobs/{target.job}/files", api.FilePage, query)
+                yield from (
+                    (str(Target(target.job, task)), entry) for task, made in page.files for entry in made
+                )
+                cursor = page.cursor
+
+        def place() -> "Fetched":
+            return fetching.place(entries(), directory, connection.open_blob, overwrite=overwrite)
+
+        directory.mkdir(parents=True, exist_ok=True)
+        return connection.persist(place, resuming=False)
 
     def down(self, *, cancel: bool = False) -> api.WentDown | None:
         """Stop the server and its agents; None if none ran. Unless cancelled, jobs go on at the next start."""
@@ -196,15 +244,14 @@ class Client:
     def _send(self, draft: Draft) -> JobView:
         submission = draft.submission
         after = tuple(After(self._whole(job, "waited for"), condition) for job, condition in draft.after)
-        submission = replace(submission, terms=replace(submission.terms, after=after))
-        for blob, body in draft.blobs.items():
-            self._connection.put_blob(blob, body)
+        draft.submission = replace(submission, terms=replace(submission.terms, after=after))
+        return sending.send(self._connection, draft)
 
-        def post() -> JobView:
-            draft.sent = draft.sent or self._connection.home.socket.exists()
-            return self._connection.request_once("POST", "/jobs", JobView, body=submission)
-
-        return self._connection.persist(post, resuming=False)
+    def _bring_back(self, job: JobDetail) -> None:
+        if job.snapshot_bytes is not None:
+            fetched = self.fetch(job)
+            for note in fetched.notes() + [fetched.summary()] * bool(fetched.written):
+                drafts.tell(note)
 
     def _output_pages(
         self, target: Target, *, follow: bool, wait_s: float = _LONG_POLL_S, **choice: int | None

@@ -3,7 +3,8 @@
 import os
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager
+from typing import IO, Any, TypeVar
 
 import msgspec
 
@@ -11,6 +12,7 @@ from rota.client import personal
 from rota.errors import RefusedError, UnreachableError
 from rota.model.environment import SLOT_MARKER
 from rota.wire import http, locks
+from rota.wire.addresses import Address, WrongServerError
 from rota.wire.api import Down, WentDown
 from rota.wire.home import Home
 
@@ -20,13 +22,14 @@ _RESUMING_PATIENCE_S = 600  # of one that goes on waiting for a job
 
 
 class Connection:
-    def __init__(self, home: Home, private: personal.Private | None = None) -> None:
-        if os.environ.get("ROTA_SERVER") and not private:
-            raise RefusedError(
-                "ROTA_SERVER is set, but this version of rota has no remote clusters", "unset it"
-            )
-        self.home, self.private = home, private
+    def __init__(self, cluster: Home | Address, private: personal.Private | None = None) -> None:
+        self.home = cluster if isinstance(cluster, Home) else None
+        self.private, self._cluster = private, cluster
         self._version_checked = False
+
+    @property
+    def address(self) -> Address:
+        return self._cluster.address if isinstance(self._cluster, Home) else self._cluster
 
     def request(
         self,
@@ -50,22 +53,25 @@ class Connection:
         timeout_s: float = http.TIMEOUT_S,
     ) -> T:
         encoded = None if body is None else [msgspec.json.encode(body)]
-        with http.exchange(self.home.socket, method, path, query, encoded, timeout_s) as response:
+        with http.exchange(self.address, method, path, query, encoded, timeout_s) as response:
             return msgspec.json.decode(response.read(), type=reply)
 
     def put_blob(self, blob: str, body: http.Content, *, resuming: bool = False) -> None:
-        self.persist(lambda: http.put_blob(self.home.socket, blob, body), resuming=resuming)
+        self.persist(lambda: http.put_blob(self.address, blob, body), resuming=resuming)
+
+    def open_blob(self, blob: str) -> AbstractContextManager[IO[bytes]]:
+        return http.exchange(self.address, "GET", f"/blobs/{blob}")
 
     def get_blob(self, blob: str) -> bytes:
         def get() -> bytes:
-            with http.exchange(self.home.socket, "GET", f"/blobs/{blob}") as response:
+            with self.open_blob(blob) as response:
                 return response.read()
 
         return self.persist(get, resuming=True)
 
     def persist(self, action: Callable[[], T], *, resuming: bool) -> T:
         """Repeat the action until a server answers, and start one where that is this client's to do."""
-        if not self._version_checked and SLOT_MARKER not in os.environ:
+        if self.home and not self._version_checked and SLOT_MARKER not in os.environ:
             personal.replace_if_older(self.home)
             self._version_checked = True
         first_failure = None
@@ -75,16 +81,22 @@ class Connection:
             except UnreachableError as error:
                 first_failure = first_failure or time.monotonic()
                 waited_s = time.monotonic() - first_failure
+                if isinstance(error, WrongServerError):
+                    raise
                 if waited_s > (_RESUMING_PATIENCE_S if resuming else _PATIENCE_S):
                     hint = "start `rota server` again, or run `rota down` to go back to a personal cluster"
-                    raise UnreachableError(error.message, hint) from None
-            if self._should_start(resuming):
+                    raise UnreachableError(error.message, hint if self.home else None) from None
+            if self.home and self._should_start(self.home, resuming):
                 personal.start(self.home, self.private)
             else:
                 time.sleep(min(0.01 + waited_s / 5, 1))
 
     def go_down(self, *, cancel: bool) -> WentDown | None:
         """Stop the cluster, and wait until its daemons are gone. None means that no server was running."""
+        if not self.home:
+            raise RefusedError(
+                "a shared cluster is stopped on its own machine", "`rota login --forget` leaves it"
+            )
         lock, result = self.home.server_lock, None
         holder = locks.last_holder(lock)
         # Only a server can cancel what a stopped or crashed one left running.
@@ -99,8 +111,8 @@ class Connection:
             locks.wait_until_free(agent_lock)
         return result
 
-    def _should_start(self, resuming: bool) -> bool:
-        lock = self.home.server_lock
+    def _should_start(self, home: Home, resuming: bool) -> bool:
+        lock = home.server_lock
         if locks.is_held(lock):
             return False
         holder = locks.last_holder(lock)
@@ -112,9 +124,7 @@ class Connection:
             return True
         if SLOT_MARKER in os.environ:
             if holder is None:
-                raise UnreachableError(
-                    f"no cluster runs in {self.home.path}, and none is started inside a task"
-                )
+                raise UnreachableError(f"no cluster runs in {home.path}, and none is started inside a task")
             return False
         if holder and not holder.personal and (resuming or not holder.ended):
             return False  # whoever ran `rota server` is about to run it again

@@ -1,28 +1,34 @@
 """From the options that a user gives to a checked submission. None of this needs a cluster."""
 
 import hashlib
+import operator
 import os
 import re
 import sys
 import tempfile
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import IO, Any, TypedDict
+from pathlib import Path
+from typing import IO, Any, SupportsIndex, TypedDict
 
 from rota.client import scripts, sweeps
 from rota.errors import UsageError
 from rota.model import environment, limits, submissions, templates
 from rota.model.arrays import Numbering
-from rota.model.jobs import Condition, Request, Terms
-from rota.model.units import format_size, parse_duration, parse_size
+from rota.model.files import Origin, parse_mounts
+from rota.model.jobs import Condition, Request, Terms, Where
+from rota.model.nodes import Tolerance
+from rota.model.text import plain
+from rota.model.units import format_size, parse_duration, parse_load, parse_size
 from rota.model.views import JobView
-from rota.model.work import Command, Python, Work
+from rota.model.work import Command, Farm, Packages, Python, Work
+from rota.wire.home import own_site
 from rota.wire.http import Content
 
 FilePath = str | os.PathLike[str]
 JobRef = int | str | JobView  # an id, "id.task", a name, or what `submit` returned
+Names = str | Iterable[str]
 PYTHON_VERSION = "{}.{}".format(*sys.version_info)
 _CONDITIONS = {"ok": Condition.SUCCESS, "failed": Condition.FAILURE} | {c.value: c for c in Condition}
 
@@ -42,6 +48,19 @@ class JobOptions(TypedDict, total=False):
     env: Mapping[str, str]
     cwd: FilePath | None
     hold: bool
+    node: Names
+    label: Names
+    hosts: Names
+    exclude: Names
+    max_hosts: int | None
+    max_load: float | None
+    min_free_mem: str | None
+    per_host: int | None
+    snapshot: bool | None  # None: where a node needs one
+    send: FilePath | Iterable[FilePath]
+    collect: Names
+    keep_files: bool
+    packages: Names
 
 
 class CommandOptions(JobOptions, total=False):
@@ -52,6 +71,11 @@ class CommandOptions(JobOptions, total=False):
     stdin: FilePath | None
     stdout: FilePath | None
     stderr: FilePath | None
+
+
+def tell(text: str) -> None:
+    """Say something that the user should know, but that is no error."""
+    print(f"rota: {plain(text)}", file=sys.stderr)
 
 
 @dataclass
@@ -72,75 +96,166 @@ class Draft:
 
 
 def of_command(command: Sequence[FilePath], options: CommandOptions) -> Draft:
-    _check_names(options, CommandOptions)
+    given = _given(options, CommandOptions)
     if isinstance(command, str | bytes):
         raise UsageError("a command is a list of arguments", 'for a shell, write ["sh", "-c", "..."]')
-    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if sum(name in given for name in ("array", "each", "params")) > 1:
         raise UsageError("give only one of --array, --each and --params")
     if len(readers := [n for n in ("script", "each", "params", "stdin") if given.get(n) == "-"]) > 1:
         raise UsageError(f"standard input cannot hold both the {readers[0]} and --{readers[1]}")
-    argv = tuple(map(str, command))
-    stdout, stderr = (str(given[name]) if name in given else None for name in ("stdout", "stderr"))
+    argv = tuple(map(_text, command))
+    stdout, stderr = (_text(given[name]) if name in given else None for name in ("stdout", "stderr"))
     blobs: dict[str, Content] = {}
     script = stdin_blob = None
     if "script" in given:
         script, text = scripts.read_script(os.fspath(given["script"]))
         blobs[script.blob] = [text]
+        if declared := scripts.declared_packages(script, text):
+            given["packages"], given["python"] = [*declared[0], *_names(given.get("packages"))], declared[1]
     if "stdin" in given:
         stdin_blob, blobs[stdin_blob] = _spool(os.fspath(given["stdin"]))
-    columns, rows = _sweep(given, templates.words([*argv, stdout or "", stderr or ""]))
+    in_patterns = templates.words([stdout or "", stderr or ""]) - set(templates.OUTPUT_WORDS)
+    columns, rows = _sweep(given, templates.words(argv) | in_patterns)
     program = Command(argv, script, _array(given.get("array")), tuple(columns), stdin_blob, stdout, stderr)
     name = (script.path or "script") if script else argv[0] if argv else ""
-    return _draft(program, name, options, rows, blobs)
+    return _draft(program, name, given, rows, blobs)
 
 
 def of_calls(options: JobOptions) -> Draft:
-    _check_names(options, JobOptions)
     main_file = getattr(sys.modules.get("__main__"), "__file__", None)
     main_file = os.path.abspath(main_file) if main_file and os.path.isfile(main_file) else None
     path = tuple(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
-    python = Python(sys.executable, PYTHON_VERSION, path, main_file)
-    return _draft(python, main_file or "python", options, [], {})
+    library = os.path.dirname(os.__file__)
+    own = (
+        p
+        for p in path
+        if not p.startswith(library) and not p.endswith(("site-packages", "dist-packages", ".zip"))
+    )
+    python = Python(sys.executable, PYTHON_VERSION, path, main_file, tuple(own))
+    return _draft(python, main_file or "python", _given(options, JobOptions), [], {})
+
+
+def node_patterns(nodes: Names | None) -> list[str]:
+    """Ranges like ws[01-40] are spelt out here, and the server matches * and ?."""
+    patterns = []
+    for text in _names(nodes):
+        if "[" in text:
+            from rota.ssh import hosts
+
+            patterns += hosts.expand(text)
+        else:
+            patterns += filter(None, map(str.strip, text.split(",")))
+    return patterns
 
 
 def _draft(
     program: Command | Python,
     named_after: str,
-    options: JobOptions,
+    given: dict[str, Any],
     rows: list[list[str]],
     blobs: dict[str, Content],
 ) -> Draft:
-    mem, time = options.get("mem"), options.get("time")
+    time = given.get("time")
     if isinstance(time, timedelta):
         time = f"{time.total_seconds():f}s"
     request = Request(
-        cpus=options.get("cpus", 1),
-        memory_bytes=None if mem is None else parse_size(mem),
+        cpus=given.get("cpus", 1),
+        memory_bytes=parse_size(given["mem"]) if "mem" in given else None,
         time_s=None if time is None else parse_duration(time),
     )
+    cwd, farm, requirements = _directory(given.get("cwd")), _farm(given), _names(given.get("packages"))
+    where = Where(
+        nodes=tuple(node_patterns(given.get("node"))),
+        labels=tuple(label for text in _names(given.get("label")) for label in text.split(",")),
+        farm=farm is not None,
+        per_host=given.get("per_host"),
+        origin=_origin(cwd),
+        frozen=given.get("snapshot") is True,
+        keeps_files=bool(given.get("keep_files")),
+    )
+    rerun = bool(given.get("rerun", True))
     terms = Terms(
         request,
-        retries=options.get("retries", 0),
-        rerun=bool(options.get("rerun", True)),
-        max_running=options.get("max_running"),
+        retries=given.get("retries", 0),
+        rerun=rerun,
+        max_running=given.get("max_running"),
+        where=where,
     )
-    overrides = {str(name): str(value) for name, value in options.get("env", {}).items()}
     work = Work(
-        program, _directory(options.get("cwd")), _environment(), overrides, _umask(), options.get("nice", 0)
+        program,
+        cwd,
+        _environment(),
+        env_overrides={_text(name): _text(value) for name, value in given.get("env", {}).items()},
+        umask=_umask(),
+        nice=given.get("nice", 0),
+        send=_names(given.get("send")),
+        collect=_names(given.get("collect")),
+        packages=Packages(given.get("python") or PYTHON_VERSION, requirements)
+        if requirements or "python" in given
+        else None,
+        farm=farm,
     )
-    name = _default_name(named_after) if options.get("name") is None else str(options["name"])
+    for path in work.send:
+        if not os.path.exists(os.path.join(cwd, path)):
+            raise UsageError(f"there is no {path} to send")
+    name = str(given["name"]) if "name" in given else _default_name(named_after)
     submission = submissions.Submission(
-        os.urandom(16).hex(), name, work, terms, rows, bool(options.get("hold"))
+        os.urandom(16).hex(),
+        name,
+        work,
+        terms,
+        rows,
+        bool(given.get("hold")),
+        in_place_only=given.get("snapshot") is False,
     )
     submissions.check(submission)
-    after = options.get("after", ())
+    after = given.get("after", ())
     return Draft(submission, list(map(_dependency, [after] if isinstance(after, JobRef) else after)), blobs)
 
 
-def _check_names(options: Mapping[str, object], kind: type) -> None:
+def _farm(given: Mapping[str, Any]) -> Farm | None:
+    if not given.get("hosts"):
+        for name in filter(given.get, ("exclude", "max_hosts", "max_load", "min_free_mem")):
+            raise UsageError(f"--{name.replace('_', '-')} chooses among --hosts, and there are none")
+        return None
+    from rota.ssh import hosts
+
+    if "max_hosts" in given:
+        limits.check_number("max-hosts", given["max_hosts"], 1, limits.MAX_HOSTS)
+    tolerance = Tolerance(
+        parse_load(given["max_load"]) if "max_load" in given else None,
+        parse_size(given["min_free_mem"]) if "min_free_mem" in given else None,
+    )
+    targets = hosts.resolve(_names(given["hosts"]), _names(given.get("exclude")))
+    return Farm(tuple(targets), given.get("max_hosts"), tolerance)
+
+
+def _origin(cwd: str) -> Origin:
+    machine, mountinfo = own_site()
+    mounts = parse_mounts(mountinfo)
+    point = max(filter(Path(cwd).is_relative_to, mounts), key=len, default="")
+    return Origin(machine, mounts.get(point))
+
+
+def _text(value: object) -> str:
+    return os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    return tuple(map(_text, [value] if isinstance(value, str | os.PathLike) else value or ()))
+
+
+def _given(options: Mapping[str, object], kind: type) -> dict[str, Any]:
+    """The options that are set. numpy's integers become plain ones."""
     if unknown := options.keys() - kind.__annotations__.keys():
         raise TypeError(f"there is no option {min(unknown)!r}; there are {', '.join(kind.__annotations__)}")
+    set_options = {name: value for name, value in options.items() if value is not None}
+    return {
+        n: operator.index(v)
+        if type(v).__name__.startswith(("int", "uint")) and isinstance(v, SupportsIndex)
+        else v
+        for n, v in set_options.items()
+    }
 
 
 def _dependency(after: JobRef) -> tuple[JobRef, Condition]:
@@ -209,14 +324,14 @@ def _directory(cwd: FilePath | None) -> str:
         raise UsageError("the current directory has been deleted", "change to one that exists") from None
     if cwd is not None and not os.path.isdir(cwd):
         raise UsageError(f"there is no directory {cwd}")
-    return here if cwd is None else os.path.abspath(cwd)
+    return here if cwd is None else os.path.realpath(cwd)
 
 
 def _environment() -> dict[str, str]:
     kept = {}
     for name, value in environment.of_submitter(os.environ).items():
         if re.search("[\udc80-\udcff]", name + value):
-            warnings.warn(f"the variable {name!r} is not valid UTF-8, so tasks will not see it", stacklevel=6)
+            tell(f"the variable {name!r} is not valid UTF-8, so tasks will not see it")
         elif name:
             kept[name] = value
     return kept

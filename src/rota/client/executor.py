@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
-from rota.client import drafts, interrupts
+from rota.client import drafts, interrupts, logins
 from rota.client.client import Client
 from rota.client.connection import Connection
 from rota.client.drafts import FilePath, JobOptions, JobRef
@@ -41,7 +41,7 @@ class _Pickled:
         raise NotImplementedError("only a worker calls it")
 
 
-@dataclass
+@dataclass(eq=False)
 class _Life:
     """What the end of the program must do about an Executor that may itself be gone by then."""
 
@@ -57,10 +57,21 @@ class _Life:
         connection, job = self.session.client._connection, self.session.job
         said = interrupts.leave(str(job)) if self.attached else interrupts.cancel(connection, job)
         self.session.abandon()
-        print(f"rota: {said}", file=sys.stderr)
+        drafts.tell(said)
+
+    def end(self, finished: bool) -> None:
+        client = self.session.client
+        try:
+            if finished and not self.attached:
+                client._bring_back(client.show(self.session.job))
+        except RotaError as error:
+            drafts.tell(f"the files of job {self.session.job} were not fetched: {error}")
+        finally:
+            _end_private(client._connection)
+            _lives.discard(self)
 
 
-_lives: dict[object, _Life] = {}
+_lives: set[_Life] = set()
 
 
 class Executor(concurrent.futures.Executor):
@@ -75,17 +86,19 @@ class Executor(concurrent.futures.Executor):
     ) -> None:
         draft = drafts.of_calls(options)
         if local is None:
-            connection = Connection(Home.locate(home))
+            connection = Connection(logins.locate(home))
         else:
             check_number("local", local, 1, MAX_CPUS)
-            if home is not None:
-                raise UsageError("give local or home, not both")
+            if home is not None or options.get("hosts"):
+                raise UsageError(
+                    "a private cluster is this machine alone, so local goes with neither home nor hosts"
+                )
             connection = Connection(Home.locate(tempfile.mkdtemp(prefix="rota-")), Private(local))
         client = Client._over(connection)
         try:
             job = client._send(draft)
         except KeyboardInterrupt:
-            print(f"rota: {interrupts.after_submit(connection, draft, cancel_it=True)}", file=sys.stderr)
+            drafts.tell(interrupts.after_submit(connection, draft, cancel_it=True))
             threading.Thread(target=_end_private, args=[connection], daemon=True).start()
             raise
         except Exception:
@@ -159,27 +172,25 @@ class Executor(concurrent.futures.Executor):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if isinstance(error, KeyboardInterrupt):
+        # asyncio.run turns Ctrl-C into the cancelling of its main task.
+        if isinstance(error, KeyboardInterrupt) or (
+            kind and kind.__module__ == "asyncio.exceptions" and not isinstance(error, Exception)
+        ):
             self._life.interrupt()
         else:
             self.shutdown()
 
     def _begin(self, client: Client, job: int, total: int, *, attached: bool) -> None:
-        key = object()
-
-        def ended() -> None:
-            _end_private(client._connection)
-            _lives.pop(key, None)
-
-        self._session = Session(client, job, total, ended)
+        self._session = Session(client, job, total)
         self._packer = Packer(self._session.add_blob)
-        self._life = _lives[key] = _Life(self._session, attached, waits_at_exit=not attached)
+        self._life = _Life(self._session, attached, waits_at_exit=not attached)
+        _lives.add(self._life)
         weakref.finalize(self, self._session.close).atexit = False
-        self._session.start()
+        self._session.start(self._life.end)
 
 
 def _end_private(connection: Connection) -> None:
-    if connection.private:
+    if connection.private and connection.home:
         with contextlib.suppress(RotaError):
             connection.go_down(cancel=True)
         shutil.rmtree(connection.home.path, ignore_errors=True)
@@ -200,7 +211,7 @@ def _see_out(life: _Life) -> None:
 @atexit.register
 def _at_exit() -> None:
     interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1")
-    for life in list(_lives.values()):
+    for life in list(_lives):
         if interrupted or life.interrupted:
             life.interrupt()
             continue
@@ -209,8 +220,13 @@ def _at_exit() -> None:
         except KeyboardInterrupt:
             interrupted = True
         except RotaError as error:
-            print(f"rota: some calls of job {life.session.job} were not submitted: {error}", file=sys.stderr)
+            drafts.tell(f"some calls of job {life.session.job} were not submitted: {error}")
 
 
-if hasattr(os, "register_at_fork"):  # a forked child has none of the sessions' threads
-    os.register_at_fork(after_in_child=_lives.clear)
+def _after_fork() -> None:
+    while _lives:
+        _lives.pop().session.disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

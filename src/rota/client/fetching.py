@@ -19,7 +19,7 @@ from msgspec import Struct
 from rota.client.ignores import VERSION_CONTROL
 from rota.errors import RefusedError
 from rota.model.files import Entry
-from rota.model.units import counted
+from rota.model.units import counted, format_size
 from rota.wire import archives
 from rota.wire.archives import LARGE_BYTES, Staged, listed, shown
 
@@ -37,6 +37,10 @@ class Fetched(Struct, frozen=True):
     size_bytes: int  # of what was written
     renamed: list[tuple[str, str]]  # the name that a task gave a file, and the name that it got
     skipped: list[str]  # each with its reason
+
+    def summary(self) -> str:
+        unchanged = f"; {self.unchanged:,} already here" if self.unchanged else ""
+        return f"fetched {counted(self.written, 'file')} ({format_size(self.size_bytes)}){unchanged}"
 
     def notes(self) -> list[str]:
         notes = []

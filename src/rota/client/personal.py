@@ -63,7 +63,8 @@ def refuse_shared_site() -> None:
             raise RefusedError(f"cannot read {SITE_SETTINGS}: {error}") from None
         if server:
             raise UnreachableError(
-                f"{SITE_SETTINGS} names the shared cluster {server}, so no personal one starts"
+                f"{SITE_SETTINGS} names the shared cluster {server}, so no personal one starts",
+                "ask its admin for a token, and run `rota login TOKEN`",
             )
 
 
@@ -72,22 +73,16 @@ def _release(version: str) -> list[int]:
 
 
 def _spawn(home: Home, private: Private | None) -> None:
-    lifeline = [os.pidfd_open(os.getpid())] if private else []
-    arguments = str(home.path), str(private.cpus if private else 0), str(lifeline[0] if private else 0)
-    try:
-        with home.server_log.open("ab") as log:
-            said = subprocess.run(
-                python_command("rota.server.main", *arguments),
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                cwd="/",
-                pass_fds=lifeline,
-                start_new_session=True,  # so that Ctrl-C and a closed terminal do not reach it
-            ).stdout
-    finally:
-        for descriptor in lifeline:
-            os.close(descriptor)
+    arguments = (private.cpus, os.getpid()) if private else (0, 0)
+    with home.server_log.open("ab") as log:
+        said = subprocess.run(
+            python_command("rota.server.main", str(home.path), *map(str, arguments)),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            cwd="/",
+            start_new_session=True,  # so that Ctrl-C and a closed terminal do not reach it
+        ).stdout
     if locks.is_held(home.server_lock):  # by this server, or by one that a person started meanwhile
         return
     if said:

@@ -26,9 +26,10 @@ _MOST_UNSENT_BYTES = 256 << 20
 
 
 class Session:
-    def __init__(self, client: Client, job: int, total: int, on_end: Callable[[], None]) -> None:
+    def __init__(self, client: Client, job: int, total: int) -> None:
         self.client, self.job = client, job
-        self._name, self._on_end = os.urandom(8).hex(), on_end
+        self._name = os.urandom(8).hex()
+        self._on_end: Callable[[bool], None] = lambda finished: None
         self._lock = threading.RLock()  # a garbage-collected Executor closes its session from any thread
         self._changed = threading.Condition(self._lock)
         self._outbox = Outbox()
@@ -44,7 +45,9 @@ class Session:
         self._accepted_total = total
         self._receiver = threading.Thread(target=self._receive, name=f"rota-{job}-receive", daemon=True)
 
-    def start(self) -> None:
+    def start(self, on_end: Callable[[bool], None]) -> None:
+        """`on_end` is told whether the job has finished."""
+        self._on_end = on_end
         self._receiver.start()
         threading.Thread(target=self._send, name=f"rota-{self.job}-send", daemon=True).start()
 
@@ -97,6 +100,12 @@ class Session:
     def join(self) -> None:
         if threading.current_thread() is not self._receiver:
             self._receiver.join()
+
+    def disown(self) -> None:
+        """In a forked child, which has none of the threads and must leave the socket alone."""
+        self._changed = threading.Condition(lock := threading.RLock())
+        self._lock, self._link, self._ended = lock, None, True
+        self._refusal = RuntimeError("an Executor cannot be used in a forked process; make a new one there")
 
     def abandon(self, error: BaseException | None = None) -> None:
         """End now. Pending futures get the error, or without one are cancelled here and only here."""
@@ -155,11 +164,11 @@ class Session:
         except BaseException as error:
             self.abandon(error)
         finally:
-            self._on_end()
+            self._on_end(self._finished)
 
     def _connect(self) -> WebSocket:
         query = f"protocol={PROTOCOL}&client={self._name}&cursor={self._cursor}"
-        return WebSocket(self.client._connection.home.socket, f"/jobs/{self.job}/calls?{query}")
+        return WebSocket(self.client._connection.address, f"/jobs/{self.job}/calls?{query}")
 
     def _listen(self, link: WebSocket) -> None:
         with self._lock:

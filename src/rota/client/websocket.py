@@ -4,35 +4,41 @@ The library's own threaded client reads in a third thread, and each handover add
 """
 
 import contextlib
+import select
 import socket
+import ssl
 import threading
-from pathlib import Path
 
 from websockets.client import ClientProtocol
-from websockets.exceptions import WebSocketException
+from websockets.exceptions import InvalidStatus, WebSocketException
 from websockets.frames import Frame, Opcode
 from websockets.protocol import State
 from websockets.uri import parse_uri
 
-from rota.errors import UnreachableError
+from rota.errors import DeniedError, UnreachableError
 from rota.wire import http
+from rota.wire.addresses import Address, connect
 from rota.wire.api import PREFIX
 
 
 class WebSocket:
-    def __init__(self, address: Path, target: str) -> None:
-        self._socket = http.connect(address)
+    def __init__(self, address: Address, target: str) -> None:
+        self._socket = connect(address, http.TIMEOUT_S)[0]
         self._protocol = ClientProtocol(parse_uri(f"ws://localhost{PREFIX}{target}"), max_size=None)
         self._lock = threading.Lock()
         self._parts: list[bytes] = []
         self._messages: list[bytes] = []
         try:
-            self._protocol.send_request(self._protocol.connect())
+            request = self._protocol.connect()
+            request.headers.update(address.headers)
+            self._protocol.send_request(request)
             self._flush()
             while self._protocol.state is State.CONNECTING:
                 self._read()
         except OSError as error:
             self._socket.close()
+            if isinstance(self._protocol.handshake_exc, InvalidStatus):
+                raise DeniedError("the server no longer accepts this client's credential") from None
             raise UnreachableError(f"the server at {address} stopped answering: {error}") from None
 
     def send(self, message: bytes) -> None:
@@ -53,7 +59,7 @@ class WebSocket:
 
     def interrupt(self) -> None:
         with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # under TLS, which is in use
 
     def close(self) -> None:
         self.interrupt()
@@ -63,7 +69,7 @@ class WebSocket:
     def _read(self) -> None:
         if self._protocol.state in (State.CLOSING, State.CLOSED) or self._protocol.handshake_exc:
             raise ConnectionError(self._protocol.handshake_exc or "the server closed the link")
-        data = self._socket.recv(1 << 17)
+        data = self._read_tls() if isinstance(self._socket, ssl.SSLSocket) else self._socket.recv(1 << 17)
         if not data:
             raise ConnectionError("the server closed the link")
         with self._lock:
@@ -76,6 +82,21 @@ class WebSocket:
                 if event.fin:
                     self._messages.append(b"".join(self._parts))
                     self._parts.clear()
+
+    def _read_tls(self) -> bytes:
+        """Two threads must not be inside one TLS connection, so this waits outside the lock and reads inside."""
+        parts: list[bytes] = []
+        waiting = select.poll()
+        waiting.register(self._socket, select.POLLIN)
+        while not parts:
+            if not waiting.poll(1000 * http.TIMEOUT_S):
+                raise TimeoutError("the server is silent")
+            with self._lock, contextlib.suppress(ssl.SSLWantReadError), contextlib.ExitStack() as after:
+                self._socket.setblocking(False)
+                after.callback(self._socket.settimeout, http.TIMEOUT_S)
+                while not parts or (parts[-1] and len(parts) < 64):
+                    parts.append(self._socket.recv(1 << 14))  # a whole record, so none stays hidden from poll
+        return b"".join(parts)
 
     def _flush(self) -> None:
         for data in self._protocol.data_to_send():

@@ -6,10 +6,12 @@ the slot still holds, and a return only for its back. Anything else is stale and
 
 import heapq
 
-from rota.core import batching, lifecycle
+from rota.core import batching, health, lifecycle
 from rota.core.state import Cluster, LiveJob, LiveSlot, Now
 from rota.model.events import AttemptsEnded
 from rota.model.tasks import Cause, Ending, Phase, Standing, Usage, Value
+
+_FROM_OUTSIDE = (1, 9, 15)  # SIGHUP, SIGKILL and SIGTERM
 
 
 def started(cluster: Cluster, slot: LiveSlot, batch: int, task: int, at: float) -> None:
@@ -42,7 +44,12 @@ def ended(
             job.record.id, first, stop, attempt, ending, True, slot.record.id, usage, values
         )
         cluster.events.append(event)
+        health.succeeded(cluster, job, slot.node, now)
         return
+    if ending.cause is Cause.SIGNAL and ending.signal in _FROM_OUTSIDE and slot.node.record.grant.borrowed:
+        # On somebody else's machine, that is its owner or its shutdown far more often than the task.
+        health.bench(cluster, slot.node, f"a task was killed from outside by {ending.kind}", now)
+        ending = Ending(Cause.NODE_LOST, signal=ending.signal, detail=f"killed from outside by {ending.kind}")
     for index, used in enumerate(usage):
         _failed(cluster, slot, first + index, ending, used, values[index : index + 1], now)
 
@@ -111,6 +118,10 @@ def _failed(
         back_off(cluster, job, task, task + 1, standing, now)
     if standing.phase is Phase.CANCELLED:
         ending = Ending(Cause.CANCELLED, ending.exit_code, ending.signal)
+    elif ending.cause is Cause.CANCELLED:
+        ending = Ending(Cause.NODE_LOST, detail=f"{slot.record.node} was drained")
+    elif ending.cause is not Cause.NODE_LOST:
+        health.failed(cluster, job, slot.node, usage.wall_s, ending.message, now)
     final = standing.phase in (Phase.FAILED, Phase.CANCELLED)
     cluster.events.append(
         AttemptsEnded(
@@ -121,9 +132,12 @@ def _failed(
 
 def _after_failure(cluster: Cluster, job: LiveJob, was: Standing, cause: Cause) -> Standing:
     terms, attempts, wanted = job.record.terms, was.attempts + 1, was.phase is Phase.SENT
-    if cause is Cause.CANCELLED or (cause is Cause.NODE_LOST and not wanted):
+    if cause in (Cause.CANCELLED, Cause.NODE_LOST) and not wanted:
         return Standing(Phase.CANCELLED, attempts)
-    if cause is Cause.NODE_LOST:
+    if cause is Cause.CANCELLED:  # stopped although it is wanted, so its node is being drained
+        if terms.rerun:
+            return Standing(Phase.READY, attempts, was.failures, was.losses)
+    elif cause is Cause.NODE_LOST:
         if terms.rerun and was.losses < cluster.policy.max_reruns:
             return Standing(Phase.READY, attempts, was.failures, was.losses + 1)
     elif wanted and was.failures < terms.retries:

@@ -10,6 +10,7 @@ from bisect import bisect_right
 
 from msgspec.structs import replace
 
+from rota.core import suitability
 from rota.core.state import Cluster, LiveJob, LiveSlot, Now
 from rota.model.events import BatchAssigned, SlotReleased
 from rota.model.limits import MAX_BATCH_TASKS
@@ -36,7 +37,9 @@ def measure(job: LiveJob, usage: list[Usage]) -> None:
 def feed_idle(cluster: Cluster, job: LiveJob, now: Now) -> None:
     """Give each idle slot a batch. An open job keeps the rest warm for its next calls."""
     for slot in list(job.idle.values()):
-        if slot.node.connected and job.can_start:
+        if _unwanted(slot):
+            release(cluster, slot)
+        elif slot.node.connected and job.can_start:
             assign(cluster, slot, now)
         elif not job.record.open:
             release(cluster, slot)
@@ -48,24 +51,23 @@ def feed_idle(cluster: Cluster, job: LiveJob, now: Now) -> None:
 def feed_ahead(cluster: Cluster, job: LiveJob, now: Now) -> None:
     if _is_quick(job) and not job.record.held:
         for slot in list(job.shallow.values()):
-            if slot.node.connected and job.tasks.counts[Phase.READY]:
+            wanted = slot.node.connected and _is_trusted(cluster, slot) and not _unwanted(slot)
+            if wanted and job.tasks.counts[Phase.READY]:
                 assign(cluster, slot, now)
 
 
 def assign(cluster: Cluster, slot: LiveSlot, now: Now) -> None:
     job = slot.job
     first, stop, standing = job.tasks.first_ready()
-    cut = bisect_right(job.cuts, first)
-    stop = min(stop, first + _batch_size(job), *job.cuts[cut : cut + 1])
+    cut, quick = bisect_right(job.cuts, first), _is_quick(job) and _is_trusted(cluster, slot)
+    stop = min(stop, first + (_batch_size(job) if quick else 1), *job.cuts[cut : cut + 1])
     batch = job.record.batches + 1
     job.tasks.set(first, stop, replace(standing, phase=Phase.SENT, slot=slot.record.id, batch=batch))
     slot.batches[batch] = range(first, stop)
-    slot.late = slot.late or not _is_quick(job)
+    slot.late = slot.late or not quick
     cluster.change_job(job, batches=batch, started_at=job.record.started_at or now.wall)
     cluster.change_slot(slot)
-    cluster.events.append(
-        BatchAssigned(slot.record, batch, first, stop, standing.attempts + 1, _is_quick(job))
-    )
+    cluster.events.append(BatchAssigned(slot.record, batch, first, stop, standing.attempts + 1, quick))
 
 
 def release(cluster: Cluster, slot: LiveSlot) -> None:
@@ -74,12 +76,27 @@ def release(cluster: Cluster, slot: LiveSlot) -> None:
     cluster.events.append(SlotReleased(slot.record))
 
 
+def _unwanted(slot: LiveSlot) -> bool:
+    node = slot.node
+    if node.cpus_used > node.record.cpus:  # it has been given fewer
+        staying = (
+            other.job.record.terms.request.cpus for other in node.slots.values() if not other.record.closing
+        )
+        if sum(staying) > node.record.cpus:
+            return True
+    return suitability.resting(node) is not None
+
+
+def _is_trusted(cluster: Cluster, slot: LiveSlot) -> bool:
+    """Where there is a choice, a node gets batches only after a success: a broken one would fail them whole."""
+    return len(cluster.nodes) < 2 or slot.job.streaks.get(slot.record.node) == 0
+
+
 def _is_quick(job: LiveJob) -> bool:
     return job.record.terms.rerun and job.task_s is not None and job.task_s < BATCH_S
 
 
 def _batch_size(job: LiveJob) -> int:
-    if job.task_s is None or not _is_quick(job):
-        return 1
+    assert job.task_s
     even_share = math.ceil(job.tasks.counts[Phase.READY] / (len(job.idle) + len(job.busy) or 1))
     return min(int(BATCH_S / job.task_s), even_share, MAX_BATCH_TASKS)

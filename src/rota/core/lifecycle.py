@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from rota.core import batching, placement
+from rota.core import batching
 from rota.core.state import Cluster, LiveJob, Now
 from rota.core.taskmap import TaskMap
 from rota.errors import RefusedError
@@ -31,7 +31,6 @@ def submit(
     now: Now,
 ) -> LiveJob:
     """Add a job of `total` commands or, with None, an open job of calls."""
-    placement.check_possible(cluster, terms)
     cluster.last_job += 1
     calls = total is None
     record = Job(cluster.last_job, name, owner, terms, now.wall, calls, open=calls, waits_for=terms.after)
@@ -103,12 +102,26 @@ def retry(cluster: Cluster, job: LiveJob, span: range, finished: Finished, *, ca
         left = sum(stop - first for first, stop, standing in runs if standing.phase is Phase.CANCELLED)
         hint = f"--cancelled also runs its {counted(left, 'cancelled task')} again" if left else None
         raise RefusedError(f"job {job.record.id} has no failed task to retry there", hint)
+    for after in job.record.waits_for:
+        if after.job in finished and not after.on.met_by(finished[after.job]):
+            raise RefusedError(
+                f"job {job.record.id} runs on the {after.on} of job {after.job}, which is {finished[after.job]}",
+                f"retry job {after.job} first",
+            )
     for first, stop, standing in chosen:
         job.tasks.set(first, stop, Standing(Phase.READY, standing.attempts))
         cluster.events.append(TasksRetried(job.record.id, first, stop))
     cluster.change_job(job, cancelled_because=None, state=State.WAITING)
     follow_dependencies(cluster, job, finished)
     return sum(stop - first for first, stop, _ in chosen)
+
+
+def renew_slots(cluster: Cluster, job: LiveJob) -> None:
+    """The job's code has changed, and its runners and workers hold the old. They get no further task."""
+    for slot in job.slots.values():
+        if not slot.record.closing:
+            cluster.events.extend(BatchRecalled(slot.record, batch) for batch in slot.batches)
+            batching.release(cluster, slot)
 
 
 def follow_dependencies(cluster: Cluster, job: LiveJob, finished: Finished) -> None:

@@ -1,56 +1,110 @@
-"""Nodes joining, falling silent and being lost."""
+"""Nodes joining, being drained, falling silent, and being lost or removed."""
 
 from collections.abc import Collection
+from typing import Any
 
-from rota.core import attempts
+from msgspec.structs import replace
+
+from rota.core import attempts, health, suitability
 from rota.core.state import Cluster, LiveNode, LiveSlot, Now
 from rota.model.events import BatchAssigned, BatchRecalled, NodeChanged, SlotGranted, SlotReleased
-from rota.model.nodes import Node
+from rota.model.nodes import Drain, Grant, Node, Offer, Status
 from rota.model.tasks import Phase
 from rota.model.units import format_duration
 
 
-def join(cluster: Cluster, record: Node, held: Collection[int], now: Now) -> None:
+def join(cluster: Cluster, name: str, offer: Offer, grant: Grant, held: Collection[int], now: Now) -> None:
     """An agent connected. Everything that it should hold is said again; it ignores what it knows."""
-    node = cluster.nodes.setdefault(record.name, LiveNode(record))
+    node = cluster.nodes.setdefault(name, LiveNode(Node(name, offer)))
     # Within one incarnation an agent forgets no slot, so one that it lacks never reached it.
-    forgetful = node.record.incarnation != record.incarnation
-    node.record, node.connected = record, True
-    cluster.silent_until.pop(record.name, None)
-    cluster.events.append(NodeChanged(record))
-    cluster.replan = True
+    forgetful = node.record.offer.incarnation != offer.incarnation
+    node.connected = True
+    cluster.silent_until.pop(name, None)
+    _change(cluster, node, offer=offer, grant=grant)
     for slot in list(node.slots.values()):
         if slot.record.id in held:
             _repeat(cluster, slot)
         elif forgetful or slot.record.received:
-            attempts.slot_ended(cluster, slot, f"{record.name} came back without its tasks", now)
+            attempts.slot_ended(cluster, slot, f"{name} came back without its tasks", now)
         else:
             attempts.slot_ended(cluster, slot, None, now)
 
 
+def report(cluster: Cluster, node: LiveNode, status: Status) -> None:
+    was_resting, node.status = suitability.resting(node), status
+    if bool(was_resting) != bool(suitability.resting(node)):
+        cluster.touch_node(node)
+
+
+def drain(cluster: Cluster, node: LiveNode, how: Drain) -> None:
+    """With Drain.NO the node resumes, also from the bench."""
+    _change(cluster, node, drain=how)
+    if how is Drain.NO:
+        health.restore(cluster, node)
+    for slot in node.slots.values():
+        _recall(cluster, slot)
+
+
+def adjust(cluster: Cluster, node: LiveNode, cpus: int | None, labels: dict[str, str | None]) -> None:
+    """With 0 CPUs the agent's own number holds again."""
+    set_cpus = node.record.set_cpus if cpus is None else cpus or None
+    _change(cluster, node, set_cpus=set_cpus, set_labels=node.record.set_labels | labels)
+
+
 def fall_silent(cluster: Cluster, node: LiveNode, now: Now) -> None:
     node.connected = False
-    cluster.silent_until.setdefault(node.record.name, now.monotonic + cluster.policy.lost_after_s)
+    cluster.silent_until.setdefault(node.record.name, now.monotonic + _patience_s(cluster, node))
 
 
 def lose(cluster: Cluster, node: LiveNode, now: Now) -> None:
     del cluster.silent_until[node.record.name]
-    because = f"{node.record.name} was silent for {format_duration(cluster.policy.lost_after_s)}"
+    silent = f"silent for {format_duration(_patience_s(cluster, node))}"
+    if node.record.grant.borrowed and any(slot.batches for slot in node.slots.values()):
+        health.bench(cluster, node, f"it was {silent}", now)
+    _end_slots(cluster, node, f"{node.record.name} was {silent}", now)
+
+
+def remove(cluster: Cluster, node: LiveNode, now: Now) -> None:
+    name = node.record.name
+    _end_slots(cluster, node, f"{name} was removed", now)
+    _change(cluster, node, removed=True)
+    for index in (cluster.nodes, cluster.silent_until, cluster.benched):
+        index.pop(name, None)
+
+
+def _patience_s(cluster: Cluster, node: LiveNode) -> float:
+    """A job's own agent ends its tasks when its lease runs out, so waiting longer gains nothing."""
+    return cluster.policy.lease_s if node.record.grant.job else cluster.policy.lost_after_s
+
+
+def _change(cluster: Cluster, node: LiveNode, **changes: Any) -> None:
+    node.record = replace(node.record, **changes)
+    cluster.events.append(NodeChanged(node.record))
+    cluster.touch_node(node)
+
+
+def _end_slots(cluster: Cluster, node: LiveNode, because: str, now: Now) -> None:
     for slot in list(node.slots.values()):
         attempts.slot_ended(cluster, slot, because, now)
 
 
 def _repeat(cluster: Cluster, slot: LiveSlot) -> None:
-    record, job = slot.record, slot.job
+    record = slot.record
     cluster.events.append(SlotGranted(record))
     for batch, span in slot.batches.items():
-        attempt = job.tasks[span.start].attempts + 1
+        attempt = slot.job.tasks[span.start].attempts + 1
         cluster.events.append(BatchAssigned(record, batch, span.start, span.stop, attempt, not slot.late))
-        for first, stop, standing in job.tasks.runs(span.start, span.stop):
-            if standing.phase is Phase.STOPPING:
-                cluster.events.append(BatchRecalled(record, batch, (first, stop)))
-            elif standing.phase is Phase.WITHDRAWING or job.record.held:
-                cluster.events.append(BatchRecalled(record, batch))
+    _recall(cluster, slot)
     if record.closing:
         cluster.events.append(SlotReleased(record))
-    cluster.change_job(job)
+
+
+def _recall(cluster: Cluster, slot: LiveSlot) -> None:
+    """Ask for whatever should no longer be on the slot."""
+    job, drained = slot.job, slot.node.record.drain
+    for batch, span in slot.batches.items():
+        for first, stop, standing in job.tasks.runs(span.start, span.stop):
+            if standing.phase is Phase.STOPPING or drained is Drain.NOW:
+                cluster.events.append(BatchRecalled(slot.record, batch, (first, stop)))
+            elif standing.phase is Phase.WITHDRAWING or job.record.held or drained is Drain.GENTLY:
+                cluster.events.append(BatchRecalled(slot.record, batch))

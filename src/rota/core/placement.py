@@ -4,23 +4,37 @@ A job that does not fit is passed over. The check that decides this is also the 
 """
 
 import heapq
+from collections.abc import Iterable
 
-from rota.core import batching
+from rota.core import batching, suitability
 from rota.core.state import Cluster, Lane, LiveJob, LiveNode, LiveSlot, Now
 from rota.errors import RefusedError
 from rota.model import reasons
 from rota.model.events import SlotGranted
 from rota.model.jobs import Request, Terms
-from rota.model.nodes import Slot
+from rota.model.nodes import Node, Slot
 from rota.model.tasks import Phase
 
 
-def check_possible(cluster: Cluster, terms: Terms) -> None:
-    """Refuse a request that no known node could hold even when empty."""
-    nodes = [node.record for node in cluster.nodes.values() if node.record.queue == terms.queue]
-    request = terms.request
-    if not nodes:
+def candidates(cluster: Cluster, owner: str, terms: Terms) -> list[Node]:
+    """The known nodes that a new job may use, connected or not."""
+    nodes = (node.record for node in cluster.nodes.values())
+    return (
+        [] if terms.where.farm else [node for node in nodes if suitability.belongs(node, None, owner, terms)]
+    )
+
+
+def check_possible(cluster: Cluster, owner: str, terms: Terms) -> None:
+    """Refuse a job that no known node could hold even when empty."""
+    request, where, chosen = terms.request, terms.where, candidates(cluster, owner, terms)
+    if not chosen:
+        if (where.nodes or where.labels) and cluster.nodes and not where.farm:
+            wanted = " and ".join(filter(None, [", ".join(where.nodes[:5]), *where.labels]))
+            raise RefusedError(f"no node matches {wanted}", "`rota nodes` lists their names and labels")
         return
+    nodes = [node for node in chosen if not suitability.unfit(node, terms)]
+    if not nodes:
+        raise RefusedError(f"no node can run the job: {chosen[0].name} {suitability.unfit(chosen[0], terms)}")
     wide = [node for node in nodes if node.cpus >= request.cpus]
     if not wide:
         node = max(nodes, key=lambda node: node.cpus)
@@ -39,36 +53,40 @@ def check_possible(cluster: Cluster, terms: Terms) -> None:
 def line_up(cluster: Cluster, job: LiveJob) -> None:
     if job.can_start and not job.in_lane:
         terms = job.record.terms
-        lane = (terms.queue, job.record.owner, terms.request.cpus, terms.request.memory_bytes or 0)
+        request, alone = terms.request, job.record.id if terms.where.farm or terms.where.per_host else 0
+        lane = (terms.queue, job.record.owner, request.cpus, request.memory_bytes or 0, terms.where, alone)
         heapq.heappush(cluster.lanes.setdefault(lane, []), job.record.id)
         job.in_lane = cluster.replan = True
 
 
 def place(cluster: Cluster, now: Now) -> None:
-    heads = [(job.record.id, lane) for lane in list(cluster.lanes) if (job := _head(cluster, lane))]
-    heapq.heapify(heads)
+    lanes = {job.record.id: lane for lane in list(cluster.lanes) if (job := _head(cluster, lane))}
+    heads = sorted(lanes)
     while heads:
-        job_id, lane = heapq.heappop(heads)
-        job = cluster.jobs[job_id]
-        while job.can_start and isinstance(node := choose_node(cluster, job.record.terms), LiveNode):
+        job = cluster.jobs[heapq.heappop(heads)]
+        lane = lanes[job.record.id]
+        while job.can_start and isinstance(node := choose_node(cluster, job), LiveNode):
             _grant(cluster, job, node, now)
         if job.can_start:
             _reclaim_warm_slots(cluster, job)
         elif following := _head(cluster, lane):
-            heapq.heappush(heads, (following.record.id, lane))
+            lanes[following.record.id] = lane
+            heapq.heappush(heads, following.record.id)
     cluster.replan = False
 
 
-def choose_node(cluster: Cluster, terms: Terms) -> LiveNode | reasons.NoNode | reasons.NoRoom:
-    nodes = [node for node in cluster.nodes.values() if node.connected and node.record.queue == terms.queue]
-    nodes.sort(key=lambda node: node.cpus_used - node.record.cpus)
-    nearest = None
-    for node in nodes:
-        shortfall = _shortfall(node, terms.request, [])
-        if shortfall is None:
+def choose_node(cluster: Cluster, job: LiveJob) -> LiveNode | reasons.Reason:
+    """The node for the job's next slot, or the obstacle on the node that comes nearest."""
+    terms = job.record.terms
+    nearest: reasons.Reason | None = None
+    for node in sorted(
+        _connected(cluster.nodes.values(), job), key=lambda node: node.cpus_used - node.record.cpus
+    ):
+        obstacle = _unavailable(node, job) or _shortfall(node, terms.request, [])
+        if obstacle is None:
             return node
-        nearest = nearest or shortfall
-    return nearest or reasons.NoNode()
+        nearest = nearest or obstacle
+    return nearest or reasons.NoNode(terms.where.farm, bool(terms.where.nodes or terms.where.labels))
 
 
 def explain(cluster: Cluster, job: LiveJob) -> reasons.Reason | None:
@@ -86,9 +104,30 @@ def explain(cluster: Cluster, job: LiveJob) -> reasons.Reason | None:
         return reasons.Backoff(counts[Phase.BACKOFF]) if counts[Phase.BACKOFF] else reasons.InLine()
     if not job.can_start:
         return reasons.MaxRunning(record.terms.max_running or 0)
-    choice = choose_node(cluster, record.terms)
+    choice = choose_node(cluster, job)
     assert not isinstance(choice, LiveNode), "a job that fits is placed before anyone can ask"
     return choice
+
+
+def _connected(nodes: Iterable[LiveNode], job: LiveJob) -> list[LiveNode]:
+    record = job.record
+    return [
+        n
+        for n in nodes
+        if n.connected and suitability.belongs(n.record, record.id, record.owner, record.terms)
+    ]
+
+
+def _unavailable(node: LiveNode, job: LiveJob) -> reasons.Unavailable | None:
+    terms, resting = job.record.terms, suitability.resting(node)
+    why = suitability.unfit(node.record, terms) or (resting and resting[1])
+    if (
+        not why
+        and (most := terms.where.per_host)
+        and sum(slot.job is job for slot in node.slots.values()) >= most
+    ):
+        why = f"already runs the {most} that --per-host allows"
+    return reasons.Unavailable(node.record.name, why) if why else None
 
 
 def _shortfall(node: LiveNode, request: Request, leaving: list[LiveSlot]) -> reasons.NoRoom | None:
@@ -129,9 +168,9 @@ def _reclaim_warm_slots(cluster: Cluster, job: LiveJob) -> None:
     terms = job.record.terms
     warm: dict[LiveNode, list[LiveSlot]] = {}
     for slot in map(cluster.slots.__getitem__, cluster.warm_until):
-        if slot.node.connected and slot.node.record.queue == terms.queue:
-            warm.setdefault(slot.node, []).append(slot)
-    for node, slots in warm.items():
+        warm.setdefault(slot.node, []).append(slot)
+    for node in (node for node in _connected(warm, job) if not _unavailable(node, job)):
+        slots = warm[node]
         leaving = [slot for slot in node.slots.values() if slot.record.closing]
         for count in range(len(slots) + 1):
             if _shortfall(node, terms.request, leaving + slots[:count]) is None:

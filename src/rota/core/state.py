@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from rota.core.taskmap import TaskMap
 from rota.model.events import Event
-from rota.model.jobs import Job
-from rota.model.nodes import Node, Slot
+from rota.model.jobs import Job, Where
+from rota.model.nodes import Node, Slot, Status
 from rota.model.tasks import Phase
 
 
@@ -24,16 +24,29 @@ class Now(NamedTuple):
 @dataclass(frozen=True)
 class Policy:
     lost_after_s: float = 120
+    lease_s: float = 30
+    bench_s: float = 30
     keep_warm_s: float = 60
     first_backoff_s: float = 1
     max_backoff_s: float = 300
     max_reruns: int = 3
 
 
+@dataclass(frozen=True)
+class Bench:
+    until: float
+    why: str
+    job: int | None  # whose failures led to it
+    certain: bool
+
+
 @dataclass(slots=True, eq=False)
 class LiveNode:
     record: Node
     connected: bool = False
+    status: Status | None = None
+    bench: Bench | None = None
+    benchings: int = 0  # since its last success
     cpus_used: int = 0
     memory_used_bytes: int = 0
     slots: dict[int, "LiveSlot"] = field(default_factory=dict)
@@ -60,6 +73,8 @@ class LiveJob:
     cuts: list[int] = field(default_factory=list)  # positions that no batch spans, which bounds its bytes
     uncut_bytes: int = 0
     in_lane: bool = False
+    streaks: dict[str, int] = field(default_factory=dict)  # failures in a row, by node
+    proven: set[str] = field(default_factory=set)  # nodes where a task has succeeded
 
     @property
     def can_start(self) -> bool:
@@ -71,7 +86,7 @@ class LiveJob:
 
 
 # Jobs in one lane need the same, so when the first does not fit, none does.
-Lane = tuple[str, str, int, int]  # queue, owner, CPUs, memory
+Lane = tuple[str, str, int, int, Where, int]  # queue, owner, CPUs, memory, where, and maybe the job itself
 
 
 @dataclass(slots=True)
@@ -86,10 +101,11 @@ class Cluster:
     dependents: dict[int, list[int]] = field(default_factory=dict)
     replan: bool = False  # room or demand has changed since the last placement
 
-    # Deadlines. The dicts are in deadline order, because all their entries wait equally long.
+    # Deadlines. The warm slots are in deadline order, because they all wait equally long.
     backoffs: list[tuple[float, int, int, int, int]] = field(default_factory=list)  # at, job, span, attempts
     warm_until: dict[int, float] = field(default_factory=dict)
     silent_until: dict[str, float] = field(default_factory=dict)
+    benched: dict[str, LiveNode] = field(default_factory=dict)
 
     events: list[Event] = field(default_factory=list)
     touched_jobs: dict[int, LiveJob] = field(default_factory=dict)
@@ -109,7 +125,7 @@ class Cluster:
         for index, belongs in (
             (job.idle, not slot.batches and not slot.record.closing),
             (job.busy, slot.batches),
-            (job.shallow, len(slot.batches) == 1 and not slot.late),
+            (job.shallow, len(slot.batches) == 1 and not slot.late and not slot.record.closing),
         ):
             if belongs:
                 index[key] = slot
@@ -118,6 +134,12 @@ class Cluster:
         if key not in job.idle:
             self.warm_until.pop(key, None)
         self.touched_jobs[job.record.id] = job
+
+    def touch_node(self, node: LiveNode) -> None:
+        """What the node can take has changed."""
+        self.replan = True
+        for slot in node.slots.values():
+            self.change_job(slot.job)
 
     def add_slot(self, record: Slot) -> LiveSlot:
         slot = LiveSlot(record, self.jobs[record.job], self.nodes[record.node])

@@ -2,7 +2,7 @@
 
 from itertools import islice, takewhile
 
-from rota.core import attempts, batching, lifecycle, membership, placement
+from rota.core import attempts, batching, health, lifecycle, membership, placement
 from rota.core.state import Cluster, LiveJob, Now
 from rota.model.events import Event, JobChanged, SlotChanged
 
@@ -21,6 +21,8 @@ def step(cluster: Cluster, now: Now) -> list[Event]:
         touched, cluster.touched_jobs = cluster.touched_jobs, {}
         for job in touched.values():
             lifecycle.settle(cluster, job, now)
+            if job.record.terms.where.farm and job.record.state.finished:
+                _return_hosts(cluster, job, now)
         cluster.touched_jobs = {key: job for key, job in cluster.touched_jobs.items() if key in cluster.jobs}
         changed |= touched
 
@@ -37,8 +39,15 @@ def next_deadline(cluster: Cluster) -> float | None:
     """When a step is due even without input, on the monotonic clock."""
     deadlines = [entry[0] for entry in cluster.backoffs[:1]]
     deadlines += islice(cluster.warm_until.values(), 1)
-    deadlines += islice(cluster.silent_until.values(), 1)
+    deadlines += cluster.silent_until.values()
+    deadlines += (node.bench.until for node in cluster.benched.values() if node.bench)
     return min(deadlines, default=None)
+
+
+def _return_hosts(cluster: Cluster, job: LiveJob, now: Now) -> None:
+    for node in list(cluster.nodes.values()):
+        if node.record.grant.job == job.record.id:
+            membership.remove(cluster, node, now)
 
 
 def _expire(cluster: Cluster, now: Now) -> None:
@@ -46,7 +55,8 @@ def _expire(cluster: Cluster, now: Now) -> None:
         return entry[1] <= now.monotonic
 
     attempts.end_backoffs(cluster, now)
+    health.end_benches(cluster, now)
     for slot, _ in list(takewhile(due, cluster.warm_until.items())):
         batching.release(cluster, cluster.slots[slot])
-    for name, _ in list(takewhile(due, cluster.silent_until.items())):
+    for name, _ in list(filter(due, cluster.silent_until.items())):
         membership.lose(cluster, cluster.nodes[name], now)

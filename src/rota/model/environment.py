@@ -19,7 +19,19 @@ _THREAD_COUNTS = (
 _FILLED_IN = "ROTA_FILLED_IN"  # names the thread counts that rota chose, so a nested job chooses again
 _OF_A_JOB = (
     *("ROTA_JOB", "ROTA_TASK", "ROTA_ATTEMPT", "ROTA_CPUS", "ROTA_NODE", "ROTA_ITEM", "ROTA_PARAM_"),
-    *(SLOT_MARKER, _FILLED_IN, "SLURM_", "SLURMD_", "SGE_TASK_", "SGE_O_", "PBS_", "LSB_", "_CONDOR_"),
+    *(
+        SLOT_MARKER,
+        _FILLED_IN,
+        "ROTA_TOKEN",
+        "ROTA_SERVER",
+        "SLURM_",
+        "SLURMD_",
+        "SGE_TASK_",
+        "SGE_O_",
+        "PBS_",
+        "LSB_",
+        "_CONDOR_",
+    ),
 )
 _OF_A_GRID_ENGINE_JOB = ("JOB_ID", "JOB_NAME", "JOB_SCRIPT", "NSLOTS", "NHOSTS", "QUEUE", "PE", "PE_HOSTFILE")
 _OF_A_SITE = (
@@ -51,7 +63,6 @@ def of_slot(work: Work, job: int, cpus: int, of_node: Mapping[str, str]) -> dict
         **work.env,
         **dict.fromkeys(filled, str(cpus)),
         **of_node,
-        "PWD": work.cwd,
         **work.env_overrides,
         SLOT_MARKER: of_node[SLOT_MARKER],
         _FILLED_IN: " ".join(filled),

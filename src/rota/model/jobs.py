@@ -4,6 +4,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from rota.model.files import Origin, Site
+
 DEFAULT_QUEUE = "default"
 
 
@@ -43,6 +45,22 @@ class After(Struct, frozen=True):
     on: Condition = Condition.SUCCESS
 
 
+class Where(Struct, frozen=True):
+    """Which nodes a job may use."""
+
+    nodes: tuple[str, ...] = ()  # names, with * and ?
+    labels: tuple[str, ...] = ()
+    farm: bool = False  # only the hosts that its client brings
+    per_host: int | None = None
+    origin: Origin = Origin(shared=True)
+    snapshot_bytes: int | None = None
+    frozen: bool = False  # use the snapshot even where the directory itself is there
+    keeps_files: bool = False
+
+    def in_place(self, site: Site) -> bool:
+        return not self.frozen and self.origin.seen_from(site)
+
+
 class Terms(Struct, frozen=True):
     """How the submitter wants the job to be scheduled."""
 
@@ -52,6 +70,7 @@ class Terms(Struct, frozen=True):
     rerun: bool = True
     max_running: int | None = None
     after: tuple[After, ...] = ()
+    where: Where = Where()
 
 
 class Counts(Struct, frozen=True):

@@ -1,17 +1,100 @@
 """Nodes, and the slots that jobs hold on them."""
 
+import re
+from enum import StrEnum
+
 from msgspec import Struct
 
+from rota.errors import UsageError
+from rota.model.files import Site
 from rota.model.jobs import DEFAULT_QUEUE
+
+
+class Tolerance(Struct, frozen=True):
+    """How busy other programs may keep a host before it gets no new tasks."""
+
+    max_load: float | None = None
+    min_free_memory_bytes: int | None = None
+
+
+class Offer(Struct, frozen=True):
+    """What an agent says of its host."""
+
+    cpus: int
+    memory_bytes: int
+    incarnation: str  # changes when the host reboots or loses its agent's files
+    enforcement: str = "watch"  # or "cgroup"
+    site: Site = Site()
+    labels: dict[str, str] = {}
+    tolerance: Tolerance = Tolerance()
+    max_transfer_bytes: int | None = None
+    keeps_files: bool = False
+
+
+class Grant(Struct, frozen=True):
+    """What a node's credential allows. It comes from the token that the node joined with."""
+
+    owner: str | None = None  # it runs only this user's jobs
+    job: int | None = None  # it runs only this job, and is removed when that ends
+    pool: str | None = None
+
+    @property
+    def borrowed(self) -> bool:
+        """Reached by SSH, and somebody else's to use or to switch off."""
+        return self.job is not None or self.pool is not None
+
+
+class Drain(StrEnum):
+    NO = "no"
+    GENTLY = "gently"
+    NOW = "now"
 
 
 class Node(Struct, frozen=True):
     name: str
-    cpus: int
-    memory_bytes: int
-    incarnation: str  # changes when the node reboots or loses its agent's files
-    enforcement: str = "watch"  # or "cgroup"
+    offer: Offer
+    grant: Grant = Grant()
     queue: str = DEFAULT_QUEUE
+    drain: Drain = Drain.NO
+    set_cpus: int | None = None  # this and the labels are set with `rota nodes set`, and win over the offer
+    set_labels: dict[str, str | None] = {}
+    removed: bool = False
+
+    @property
+    def cpus(self) -> int:
+        return self.set_cpus or self.offer.cpus
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.offer.memory_bytes
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {
+            key: value for key, value in (self.offer.labels | self.set_labels).items() if value is not None
+        }
+
+
+class Status(Struct, frozen=True):
+    """How a host is doing. rota's own tasks count neither as load nor as used memory."""
+
+    load: float
+    free_memory_bytes: int
+    free_disk_bytes: int
+
+
+class Loan(Struct, frozen=True):
+    """What an agent that is started over SSH is told."""
+
+    id: str  # names its directory, so that a later login finds the agent of an earlier one
+    name: str
+    secret: str
+    pin: str | None
+    lease_s: float  # after this long without the server, it ends its tasks and itself
+    tolerance: Tolerance = Tolerance()
+    cpus: int | None = None
+    uv: str | None = None
+    tunnel: str = ""
 
 
 class Slot(Struct, frozen=True):
@@ -24,3 +107,16 @@ class Slot(Struct, frozen=True):
     received: int = 0  # how much of its runner's journal is committed
     running: int | None = None  # the task that its runner said has started
     running_since: float | None = None
+
+
+def check_node_name(name: str) -> None:
+    if not re.fullmatch(r"\w[\w.:-]{0,99}", name, re.ASCII):
+        raise UsageError(f"{name[:100]!r} cannot name a node", "use letters, digits, dots and dashes")
+
+
+def parse_label(text: str) -> tuple[str, str]:
+    """A label is `key=value`, or just `key`."""
+    if not re.fullmatch(r"\w[\w./-]{0,99}(=[\w./+:-]{1,100})?", text):
+        raise UsageError(f"{text[:100]!r} is not a label", "write it like ssd or room=b12")
+    key, _, value = text.partition("=")
+    return key, value

@@ -56,8 +56,25 @@ class InLine(_Reason, frozen=True, tag="in_line"):
 
 
 class NoNode(_Reason, frozen=True, tag="no_node"):
+    """No node that the job may use is connected."""
+
+    farm: bool = False
+    chosen: bool = False
+
     def __str__(self) -> str:
+        if self.farm:
+            return "none of its hosts is connected; if that lasts, `rota release` logs in to them again"
+        if self.chosen:
+            return "no node that matches --node and --label is connected"
         return "no node is connected; `rota agent` starts one"
+
+
+class Unavailable(_Reason, frozen=True, tag="unavailable"):
+    node: str
+    why: str
+
+    def __str__(self) -> str:
+        return f"{self.node} {self.why}"
 
 
 class NoRoom(_Reason, frozen=True, tag="no_room"):
@@ -71,4 +88,4 @@ class NoRoom(_Reason, frozen=True, tag="no_room"):
         return f"needs {needed}; {self.node} has {free} free"
 
 
-Reason = Held | Dependency | NoCalls | Backoff | MaxRunning | InLine | NoNode | NoRoom
+Reason = Held | Dependency | NoCalls | Backoff | MaxRunning | InLine | NoNode | Unavailable | NoRoom

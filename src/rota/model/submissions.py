@@ -8,7 +8,9 @@ from msgspec import Struct
 from rota.errors import UsageError
 from rota.model import limits
 from rota.model.arrays import Numbering
+from rota.model.files import Site
 from rota.model.jobs import Terms
+from rota.model.nodes import parse_label
 from rota.model.templates import check_placeholders
 from rota.model.units import format_size
 from rota.model.work import Command, Work
@@ -23,6 +25,8 @@ class Submission(Struct, frozen=True):
     terms: Terms = Terms()
     rows: list[list[str]] = []  # one a task, from --each or --params
     hold: bool = False
+    sites: tuple[Site, ...] = ()  # of the hosts that the client will bring
+    in_place_only: bool = False  # the submitter wants no snapshot
 
     @property
     def total(self) -> int:
@@ -42,6 +46,10 @@ def check(submission: Submission) -> None:
         if not name or "=" in name:
             raise UsageError(f"{name!r} cannot be the name of an environment variable")
     size = _check_texts("the working directory", [work.cwd])
+    size += _check_texts(
+        "a pattern or package",
+        [*work.send, *work.collect, *(work.packages.requirements if work.packages else ())],
+    )
     for name, value in (work.env | work.env_overrides).items():
         size += _check_texts(f"the variable {name!r}", [name, value])
     if isinstance(work.program, Command):
@@ -75,6 +83,11 @@ def _check_terms(terms: Terms) -> None:
         raise UsageError(f"no program runs in {request.memory_bytes:,} bytes", "ask for at least 1M")
     if request.time_s is not None and not request.time_s > 0:
         raise UsageError("the time limit must be above zero")
+    limits.check_count("nodes and labels", len(terms.where.nodes) + len(terms.where.labels), limits.MAX_HOSTS)
+    for label in terms.where.labels:
+        parse_label(label)
+    if terms.where.per_host is not None:
+        limits.check_number("per-host", terms.where.per_host, 1, limits.MAX_CPUS)
     if request.gpus is not None:
         raise UsageError("this version of rota does not schedule GPUs")
 
@@ -93,6 +106,9 @@ def _check_command(command: Command, rows: list[list[str]]) -> int:
         raise UsageError("every task needs one value for each column")
     _check_texts("a task's value", (value for row in rows for value in row))
     _check_texts("an output pattern", filter(None, (command.stdout, command.stderr)))
+    for pattern in (command.stdout, command.stderr):
+        if pattern is not None and pattern.rpartition("/")[2] in ("", ".", ".."):
+            raise UsageError(f"the output pattern {pattern!r} names no file", "write it like logs/{task}.out")
     size = _check_texts("an argument", command.argv)
     check_placeholders(command)
     return size

@@ -29,7 +29,10 @@ def task_values(command: Command, number: int, row: Sequence[str]) -> dict[str, 
         return {"": str(number)} | dict(zip(map(str.casefold, command.columns), row, strict=True))
     if row:
         return {"": row[0]}
-    return {} if command.array is None else {"": str(number)}
+    if command.array is None:
+        return {}
+    padded = re.match(r"\s*(0[0-9]+)", command.array)  # 001-100 counts as it was typed
+    return {"": str(number).zfill(len(padded[1]) if padded else 0)}
 
 
 def task_variables(command: Command, row: Sequence[str]) -> dict[str, str]:

@@ -63,6 +63,12 @@ def _seconds(text: str) -> float | None:
     return sum(float(number) * _SECONDS[unit] for number, unit in terms)
 
 
+def parse_load(load: object) -> float:
+    if not re.fullmatch(_NUMBER, str(load).strip()):
+        raise UsageError(f"{str(load)[:40]!r} is not a load", "write a number of CPUs, like 1 or 0.5")
+    return float(str(load))
+
+
 def format_size(size_bytes: int) -> str:
     power = min(max(size_bytes.bit_length() - 1, 0) // 10, len(_PREFIXES))
     number = f"{size_bytes / 1024**power:.1f}".removesuffix(".0")

@@ -5,6 +5,7 @@ from msgspec import Struct
 from rota.model.jobs import After, Counts, Request, State
 from rota.model.reasons import Reason
 from rota.model.tasks import Cause, Stream
+from rota.model.work import Farm
 
 
 class JobView(Struct, frozen=True):
@@ -39,6 +40,11 @@ class JobDetail(JobView, frozen=True):
     cwd: str
     failures: list[FailureGroup]
     results_expired: bool
+    snapshot_bytes: int | None
+    python_path: tuple[str, ...]  # where the calls' own modules came from
+    send: tuple[str, ...]
+    farm: Farm | None
+    packages: list[str] | None
 
 
 class AttemptView(Struct, frozen=True):
@@ -75,9 +81,17 @@ class OutputPiece(Struct, frozen=True):
 class NodeView(Struct, frozen=True):
     name: str
     queue: str
-    state: str  # "up", "silent" or "lost"
+    state: str  # up, busy, benched, draining, drained, silent or lost
+    message: str | None  # why it takes no tasks
     cpus: int
     cpus_used: int
     memory_bytes: int
     memory_used_bytes: int
     enforcement: str
+    labels: dict[str, str]
+    owner: str | None  # whose jobs it runs; None means everyone's
+    job: int | None  # the one job that it was borrowed for
+    pool: str | None
+    load: float | None  # CPUs that other programs use
+    free_disk_bytes: int | None
+    clock_skew_s: float | None  # how far its clock is ahead of the server's

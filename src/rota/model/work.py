@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from rota.model.files import Snapshot
+from rota.model.nodes import Tolerance
 from rota.model.tasks import Value
 
 
@@ -11,6 +13,10 @@ class Script(Struct, frozen=True):
     blob: str
     path: str | None  # where `retry --refresh` reads it again; None if it came on standard input
     interpreter: tuple[str, ...]  # empty for a compiled program
+
+    @property
+    def is_python(self) -> bool:
+        return any("python" in word.rpartition("/")[2] for word in self.interpreter)
 
 
 class Command(Struct, frozen=True, tag="command"):
@@ -34,6 +40,22 @@ class Python(Struct, frozen=True, tag="python"):
     version: str  # major.minor
     path: tuple[str, ...]
     main_file: str | None = None
+    own_path: tuple[str, ...] = ()  # the part of the path that is neither Python's nor its packages'
+
+
+class Farm(Struct, frozen=True):
+    """The hosts that a job's client borrows for it. Kept, so that a retry can borrow them again."""
+
+    hosts: tuple[str, ...]
+    max_hosts: int | None = None
+    tolerance: Tolerance = Tolerance()
+
+
+class Packages(Struct, frozen=True):
+    """An environment that each node builds."""
+
+    python: str  # major.minor, or a specifier like >=3.11
+    requirements: tuple[str, ...]
 
 
 class Work(Struct, frozen=True):
@@ -43,14 +65,19 @@ class Work(Struct, frozen=True):
     env_overrides: dict[str, str] = {}  # asked for by name; these win over the node's
     umask: int = 0o022
     nice: int = 0
+    snapshot: Snapshot | None = None
+    send: tuple[str, ...] = ()  # what a snapshot takes whatever the ignore rules say
+    collect: tuple[str, ...] = ()  # which of the files made in a snapshot come back; empty means all
+    packages: Packages | None = None
+    farm: Farm | None = None
 
     @property
     def array(self) -> str | None:
         return self.program.array if isinstance(self.program, Command) else None
 
-    @property
-    def blobs(self) -> list[str]:
-        return self.program.blobs if isinstance(self.program, Command) else []
+    def blobs(self, *, in_place: bool = False) -> list[str]:
+        own = self.program.blobs if isinstance(self.program, Command) else []
+        return own if in_place or not self.snapshot else [*own, *self.snapshot.blobs]
 
 
 class Inputs(Struct, frozen=True, array_like=True):

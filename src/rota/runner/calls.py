@@ -4,38 +4,40 @@ import contextlib
 import fcntl
 import os
 import pickle
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import termios
 import time
+from functools import cached_property
 from importlib.util import find_spec
 
-from rota.model import environment
 from rota.model.tasks import Blob, Cause, Ending, Stream, Usage
 from rota.model.work import Python
 from rota.runner import worker
 from rota.runner.capture import Capture
-from rota.runner.directory import Directory, Place
 from rota.runner.program import CannotStartError, abnormal_ending
+from rota.runner.surroundings import Surroundings
 from rota.runner.tree import Tree
-from rota.wire.slots import Ended, Open, Run
+from rota.wire.slots import Ended, Run
 
 _SUCCESS = Ending(Cause.SUCCESS)
 _REPORT_BYTES = 1 << 20
 
 
 class Calls:
-    def __init__(
-        self, opened: Open, python: Python, directory: Directory, place: Place, tree: Tree, capture: Capture
-    ) -> None:
+    def __init__(self, around: Surroundings, python: Python, tree: Tree, capture: Capture) -> None:
         self.busy, self.since, self.reported_cpu_s = False, 0.0, 0.0
-        self._opened, self._python, self._directory, self._place = opened, python, directory, place
+        self._around, self._python, self._prepared = around, python, False
         self._tree, self._capture = tree, capture
         self._control: socket.socket | None = None
         self._tokens, self._token_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._inbox, self._outcomes = os.memfd_create("calls"), os.memfd_create("outcomes")
+        self._inbox, self._outcomes = (
+            _nameless_file(around.place.scratch),
+            _nameless_file(around.place.scratch),
+        )
         fcntl.fcntl(self._outcomes, fcntl.F_SETFL, os.O_APPEND)
         self._batch = self._next = self._last = self._offset = 0
 
@@ -138,29 +140,38 @@ class Calls:
             self._control = None
 
     def _start_worker(self) -> None:
-        opened, python, capture = self._opened, self._python, self._capture
-        executable = self._executable()
+        around, python, capture = self._around, self._python, self._capture
+        if not self._prepared:  # once, so that what earlier calls wrote survives a crash
+            around.prepare("calls")
+            self._prepared = True
+        executable, env, main_file = (
+            self._executable,
+            around.env(),
+            python.main_file and around.moved(python.main_file),
+        )
+        # The submitter's packages go only with the submitter's interpreter.
+        path = around.python_path(list(python.path if executable == python.executable else python.own_path))
         self._control, theirs = socket.socketpair()
         self.reported_cpu_s = 0.0
         descriptors = [theirs.fileno(), self._tokens, self._inbox, self._outcomes, *capture.readers]
         setup: worker.Setup = {
             "descriptors": descriptors,
             "version": python.version,
-            "path": list(python.path),
-            "main_file": python.main_file,
-            "blobs": self._place.blobs,
-            "results": str(self._directory.results),
+            "path": path,
+            "main_file": main_file if main_file and os.path.isfile(main_file) else None,
+            "blobs": around.place.blobs,
+            "results": str(around.directory.results),
             "brought": {
                 name: spec.origin for name in worker.BROUGHT if (spec := find_spec(name)) and spec.origin
             },
         }
-        setup_file = self._directory.path / "worker.pickle"
+        setup_file = around.directory.path / "worker.pickle"
         try:
             setup_file.write_bytes(pickle.dumps(setup, 5))
             self._tree.spawn(
                 [executable, "-P", worker.__file__, str(setup_file)],
-                cwd=opened.work.cwd,
-                env=environment.of_slot(opened.work, opened.job, opened.request.cpus, self._place.env),
+                cwd=around.cwd,
+                env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=capture.writer(Stream.STDOUT),
                 stderr=capture.writer(Stream.STDERR),
@@ -168,20 +179,50 @@ class Calls:
             )
         except OSError as error:
             self._close_control()
-            raise CannotStartError.of(error, opened.work.cwd, executable) from None
+            raise CannotStartError.of(error, around.cwd, executable) from None
         finally:
             theirs.close()
 
+    @cached_property
     def _executable(self) -> str:
-        python = self._python
-        if os.access(python.executable, os.X_OK):
-            return python.executable
-        if python.version == worker.VERSION:
-            return sys.executable
+        around, python = self._around, self._python
+        if around.packages:
+            return f"{around.packages}/bin/python"
+        if (
+            around.opened.shares_disk
+            and around.opened.secret is None
+            and os.access(python.executable, os.X_OK)
+        ):
+            return python.executable  # on the submitter's own machine; the worker checks the version itself
+        named = shutil.which(f"python{python.version}")
+        for executable in filter(None, (python.executable, sys.executable, named)):
+            if _version_of(executable) == python.version:
+                return executable
         raise CannotStartError(
-            f"the calls were made in Python {python.version}, but {self._place.node} "
-            f"has no {python.executable}, and its own Python is {worker.VERSION}"
+            f"the calls were made in Python {python.version}, but {around.place.node} "
+            f"has no such {python.executable}, and its own Python is {worker.VERSION}"
         )
+
+
+def _nameless_file(directory: str) -> int:
+    """In memory where possible: conda's Python is built without memfd_create."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("rota")
+    descriptor = os.open(path := f"{directory}/exchange", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    os.unlink(path)
+    return descriptor
+
+
+def _version_of(executable: str) -> str | None:
+    if executable == sys.executable:
+        return worker.VERSION
+    try:
+        code = "import sys; print('%d.%d' % sys.version_info[:2])"
+        return subprocess.run(
+            [executable, "-I", "-S", "-c", code], capture_output=True, text=True, timeout=30
+        ).stdout.strip()
+    except (OSError, subprocess.TimeoutExpired):
+        return None
 
 
 def _failure(flags: int, label: str) -> Ending:

@@ -47,9 +47,7 @@ class Capture:
             return False
         self.paused_until = time.monotonic() + _PAUSE_S if len(data) < _READ_BYTES // 16 else 0.0
         if attempt:
-            if attempt != self._attempt:
-                self._finish()
-                self._attempt = attempt
+            self._turn_to(attempt)
             self._keep(self.readers[reader], data)
         return True
 
@@ -63,6 +61,16 @@ class Capture:
         """Write out what is held back for a task before `stop`, whose ending comes next."""
         if self._attempt and self._attempt[1] < stop:
             self._finish()
+
+    def note(self, attempt: tuple[int, int], text: str) -> None:
+        """Tell the user something about an attempt, in its standard error."""
+        self._turn_to(attempt)
+        self._note(text)
+
+    def _turn_to(self, attempt: tuple[int, int]) -> None:
+        if attempt != self._attempt:
+            self._finish()
+            self._attempt = attempt
 
     def _keep(self, stream: Stream, data: bytes) -> None:
         written = self._written.setdefault(stream, _Written())
@@ -90,7 +98,7 @@ class Capture:
 
     def _note(self, text: str) -> None:
         newline = "\n" if self._written.get(Stream.STDERR, _Written()).line_open else ""
-        self._add(Stream.STDERR, f"{newline}[rota: {text}]\n".encode())
+        self._add(Stream.STDERR, f"{newline}[rota: {text}]\n".encode(errors="backslashreplace"))
 
     def _add(self, stream: Stream, data: bytes) -> None:
         assert self._attempt

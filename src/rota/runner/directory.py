@@ -17,8 +17,9 @@ class Place(msgspec.Struct, frozen=True):
     cores: list[int]  # where its processes are confined if they take more CPUs than they asked for
     cgroups: list[str]  # empty where the runner watches the processes itself
     blobs: str
-    temporary: str
+    scratch: str  # holds its temporary directory, and its copy of a snapshot
     env: dict[str, str]
+    max_transfer_bytes: int | None = None
     protocol: int = PROTOCOL
 
 
@@ -29,6 +30,7 @@ class Directory:
         self.closed = path / "closed"  # exists if the runner ended in good order
         self.results = path / "results"  # large ones, until the agent has sent them
         self.socket = path / "socket"
+        self.environment = path / "environment"  # a link to the job's packages, or a file that says why not
         self.log = path / "log"
         self._place = path / "place.json"
 

@@ -24,13 +24,15 @@ from rota.runner.directory import Directory, Place
 from rota.runner.limits import Limits
 from rota.runner.link import Journal, Link
 from rota.runner.program import CannotStartError, Program
+from rota.runner.surroundings import Surroundings
 from rota.runner.tree import Tree
-from rota.wire.slots import Close, Ended, Open, Order, Recall, Returned, Run, Started
+from rota.wire.slots import Close, Ended, Made, Open, Order, Recall, Returned, Run, Started
 
 _LATE_S = 0.1
 _LEFTOVER_GRACE_S = 1.0
 _ALONE_S = 30.0  # how long an idle runner waits for an agent
 _KILL_AGAIN_S = 0.05
+_ENTRIES_TOGETHER = 200  # so that even the longest paths fit one read of the journal
 
 
 @dataclass
@@ -49,13 +51,14 @@ class Slot:
         self._tree = Tree(cgroups, limits_memory=opened.request.memory_bytes is not None)
         self._limits = Limits(opened.request, self._tree, cgroups, place.cores)
         self._capture = Capture(self._journal, opened.output_limit_bytes)
+        self._around = Surroundings(opened, directory, place)
         self._program: Program
         if isinstance(program := opened.work.program, Command):
-            self._program = Commands(opened, program, directory, place, self._tree, self._capture)
+            self._program = Commands(self._around, program, self._tree, self._capture)
         else:
             from rota.runner.calls import Calls
 
-            self._program = Calls(opened, program, directory, place, self._tree, self._capture)
+            self._program = Calls(self._around, program, self._tree, self._capture)
         self._queue: deque[Run] = deque()
         self._last_batch = 0
         self._turn: _Turn | None = None
@@ -80,6 +83,8 @@ class Slot:
         while self._tree.alive and self._tree.status is None and time.monotonic() < deadline:
             self._wait(deadline)
         self._end_processes(_LEFTOVER_GRACE_S)
+        if not isinstance(self._opened.work.program, Command):
+            self._send_files(0, None)
 
     def obey(self, order: Order) -> None:
         turn = self._turn
@@ -160,7 +165,16 @@ class Slot:
             started_at = time.time() - (time.monotonic() - since)
             cpu_s = max(tree.cpu_s - program.reported_cpu_s, 0)
             usage = Usage(started_at, ended - since, cpu_s, tree.peak_bytes or None)
+            if isinstance(self._opened.work.program, Command):
+                self._send_files(turn.run.batch, turn.next)
             self._report(turn, Ended(turn.run.batch, turn.next, ending, [usage]))
+
+    def _send_files(self, batch: int, task: int | None) -> None:
+        entries, notes = self._around.collect()
+        for first in range(0, len(entries), _ENTRIES_TOGETHER):
+            self._journal.add(Made(batch, task, entries[first : first + _ENTRIES_TOGETHER]))
+        for note in notes if task is not None else ():
+            self._capture.note((batch, task or 0), note)
 
     def _end_processes(self, grace_s: float) -> None:
         tree = self._tree

@@ -6,24 +6,31 @@ from collections.abc import Callable
 from functools import partial
 
 from msgspec import DecodeError, msgpack
+from msgspec.structs import replace
 
 from rota.core import attempts, lifecycle, membership
 from rota.core.state import LiveSlot, Now
-from rota.errors import UsageError
+from rota.errors import DeniedError, UsageError
 from rota.model import events
+from rota.model.jobs import DEFAULT_QUEUE
+from rota.model.nodes import Grant, check_node_name
 from rota.model.tasks import Blob
 from rota.server import sockets
+from rota.server.auth import Auth, Caller
 from rota.server.writer import Writer
 from rota.wire import slots
-from rota.wire.api import check_protocol
+from rota.wire.api import Problem, check_protocol
 
 log = logging.getLogger(__name__)
+_SKEW_S = 2  # less than this may be the time that a message spent on its way
 _FROM_AGENT = msgpack.Decoder(list[slots.FromAgent])
 
 
 class _Link:
-    def __init__(self) -> None:
+    def __init__(self, caller: Caller) -> None:
+        self.caller = caller
         self.node: str | None = None
+        self.skew_s: float | None = None
         self.outbox: list[slots.ToAgent] = []
         self.wake = asyncio.Event()
         self.dropped = False
@@ -38,23 +45,31 @@ class _Link:
 
 
 class Agents:
-    def __init__(self, writer: Writer) -> None:
-        self.joined = asyncio.Event()  # some agent has joined since the server started
-        self._writer = writer
+    def __init__(self, writer: Writer, auth: Auth) -> None:
+        self.joined = asyncio.Event()  # this machine's own agent has joined since the server started
+        self._writer, self._auth = writer, auth
         self._links: dict[str, _Link] = {}
         self._replies: list[tuple[_Link, slots.ToAgent]] = []  # held back until the commit
         writer.on_commit, writer.on_reload = self._dispatch, self._drop_all
 
     @property
-    def connected(self) -> list[str]:
-        return list(self._links)
+    def has_local(self) -> bool:
+        return any(link.caller.role == "local" for link in self._links.values())
+
+    @property
+    def skews_s(self) -> dict[str, float]:
+        return {name: round(link.skew_s, 1) for name, link in self._links.items() if link.skew_s is not None}
 
     def ask_to_exit(self) -> None:
-        for link in self._links.values():
-            link.send(slots.Exit())
+        """Agents that people started on other machines stay, and wait for the next server."""
+        for name, link in self._links.items():
+            if link.caller.role == "local":
+                link.send(slots.Exit())
+            elif link.caller.grant.borrowed and not self._writer.cluster.nodes[name].slots:
+                link.send(slots.Exit(for_good=True))
 
-    async def serve(self, socket: sockets.Socket, protocol: int) -> None:
-        link = _Link()
+    async def serve(self, socket: sockets.Socket, caller: Caller, protocol: int) -> None:
+        link = _Link(caller)
         await socket.accept()
         try:
             await sockets.converse(socket, self._listen(socket, link, protocol), self._speak(socket, link))
@@ -69,7 +84,8 @@ class Agents:
                 self._post(link, partial(self._apply, link, message))
 
     async def _speak(self, socket: sockets.Socket, link: _Link) -> None:
-        while await link.wake.wait() and not link.dropped:
+        while not link.dropped or link.outbox:
+            await link.wake.wait()
             link.wake.clear()
             outbox, link.outbox = link.outbox, []
             await sockets.send(socket, outbox)
@@ -78,6 +94,8 @@ class Agents:
         def check(done: asyncio.Future[None]) -> None:
             if error := done.exception():
                 log.warning("dropping the link to %s: %s", link.node, error)
+                if isinstance(error, UsageError | DeniedError):
+                    link.send(Problem.of(error))
                 link.drop()
 
         self._writer.commit(change).add_done_callback(check)
@@ -91,14 +109,21 @@ class Agents:
         if self._links.get(link.node) is not link:
             return
         cluster = self._writer.cluster
-        slot = cluster.nodes[link.node].slots.get(message.slot)
+        if (node := cluster.nodes.get(link.node)) is None:  # removed in this very round
+            return
+        if isinstance(message, slots.Pulse):
+            link.skew_s = message.clock - now.wall
+            membership.report(cluster, node, message.status)
+            return
+        slot = node.slots.get(message.slot)
         if isinstance(message, slots.SlotEnded):
             if slot:
                 attempts.slot_ended(cluster, slot, message.lost_because, now)
             self._replies.append((link, slots.Forget(message.slot)))
         elif slot and message.offset == slot.record.received:
+            skew_s = message.clock - now.wall
             for report in message.reports:
-                self._apply_report(slot, report, now)
+                self._apply_report(slot, _on_this_clock(report, skew_s), now)
             cluster.change_slot(slot, received=message.end)
             if message.end // slots.ACKNOWLEDGE_BYTES > message.offset // slots.ACKNOWLEDGE_BYTES:
                 self._replies.append((link, slots.Received(message.slot, message.end)))
@@ -111,27 +136,45 @@ class Agents:
                 store.payloads.keep_blobs(job.record.id, [v.digest for v in values if type(v) is Blob])
             case slots.Wrote(batch, task, stream, data) if task in slot.batches.get(batch, ()):
                 store.output.add(job.record.id, task, job.tasks[task].attempts + 1, stream, data)
+            case slots.Made(batch, task, entries) if task is None or task in slot.batches.get(batch, ()):
+                store.files.add(
+                    job.record.id, task, 0 if task is None else job.tasks[task].attempts + 1, entries
+                )
+                store.payloads.keep_blobs(job.record.id, {entry.blob for entry in entries if entry.blob})
             case slots.Started(batch, task, at):
                 attempts.started(cluster, slot, batch, task, at)
             case slots.Returned(batch, first):
                 attempts.returned(cluster, slot, batch, first)
 
     def _join(self, link: _Link, hello: slots.Hello, now: Now) -> None:
-        cluster, name = self._writer.cluster, hello.node.name
+        cluster, name, local = (
+            self._writer.cluster,
+            link.caller.node or hello.name,
+            link.caller.role == "local",
+        )
+        check_node_name(name)
+        if local and self._writer.store.credentials.is_enrolled(name):
+            raise UsageError(f"another machine has joined as {name}", "give this agent another --name")
+        if not local and not self._writer.store.credentials.is_enrolled(name):
+            raise DeniedError(f"{name} has been removed from the cluster")
         if (earlier := self._links.get(name)) and earlier is not link:
             earlier.drop()
         link.node, self._links[name] = name, link
-        self._writer.store.records.add_queue(hello.node.queue)
-        membership.join(cluster, hello.node, set(hello.slots), now)
+        self._writer.store.records.add_queue(DEFAULT_QUEUE)
+        membership.join(
+            cluster, name, hello.offer, Grant() if local else link.caller.grant, set(hello.slots), now
+        )
         received = {key: slot.record.received for key, slot in cluster.nodes[name].slots.items()}
         self._replies.append((link, slots.Welcome(received)))
-        self.joined.set()
-        log.info("node %s joined with %d CPUs and %d slots", name, hello.node.cpus, len(received))
+        if local:
+            self.joined.set()
+        log.info("node %s joined with %d CPUs and %d slots", name, hello.offer.cpus, len(received))
 
     def _leave(self, link: _Link, now: Now) -> None:
         if link.node and self._links.get(link.node) is link:
             del self._links[link.node]
-            membership.fall_silent(self._writer.cluster, self._writer.cluster.nodes[link.node], now)
+            if node := self._writer.cluster.nodes.get(link.node):
+                membership.fall_silent(self._writer.cluster, node, now)
             log.info("node %s is silent", link.node)
 
     def _drop_all(self) -> None:
@@ -147,12 +190,20 @@ class Agents:
         self._replies.clear()
         for event in happened:
             if (
+                isinstance(event, events.NodeChanged)
+                and event.node.removed
+                and event.node.name in self._links
+            ):
+                removed = self._links.pop(event.node.name)
+                removed.send(slots.Exit(for_good=True))
+                removed.drop()
+            elif (
                 isinstance(event, events.SlotEvent)
                 and event.slot.id in self._writer.cluster.slots
                 and (link := self._links.get(event.slot.node))
             ):
                 try:
-                    link.send(self._order(event))
+                    link.send(self._order(event, link))
                 except DecodeError as error:
                     self._post(link, partial(self._give_up, event.slot.job, error))
 
@@ -166,7 +217,7 @@ class Agents:
                 if link := self._links.get(slot.record.node):
                     self._replies.append((link, slots.Forget(slot.record.id)))
 
-    def _order(self, event: events.SlotEvent) -> slots.Order:
+    def _order(self, event: events.SlotEvent, link: _Link) -> slots.Order:
         slot, payloads, settings = event.slot, self._writer.store.payloads, self._writer.settings
         match event:
             case events.BatchAssigned(_, batch, first, stop, attempt, quick):
@@ -178,6 +229,7 @@ class Agents:
                 return slots.Close(slot.id)
             case events.SlotGranted():
                 job = self._writer.cluster.jobs[slot.job].record
+                where, site = job.terms.where, self._writer.cluster.nodes[slot.node].record.offer.site
                 return slots.Open(
                     slot=slot.id,
                     job=job.id,
@@ -188,4 +240,19 @@ class Agents:
                     many_tasks=job.tasks.total > 1,
                     output_limit_bytes=settings.output_limit_bytes,
                     kill_grace_s=settings.kill_grace_s,
+                    in_place=where.in_place(site),
+                    shares_disk=where.origin.seen_from(site),
+                    keeps_files=where.keeps_files,
+                    secret=None if link.caller.role == "local" else self._auth.task_secret(slot.id),
                 )
+
+
+def _on_this_clock(report: slots.Report, skew_s: float) -> slots.Report:
+    """Durations come from a monotonic clock and are right. Only moments need moving."""
+    if abs(skew_s) > _SKEW_S and isinstance(report, slots.Started):
+        return replace(report, at=report.at - skew_s)
+    if abs(skew_s) > _SKEW_S and isinstance(report, slots.Ended):
+        return replace(
+            report, usage=[replace(used, started_at=used.started_at - skew_s) for used in report.usage]
+        )
+    return report

@@ -1,31 +1,39 @@
 """What users ask of jobs. Each function runs inside one of the writer's rounds."""
 
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from rota.core import batching, lifecycle, recovery
+from rota.core import batching, lifecycle, membership, placement, recovery
 from rota.core.state import LiveJob, Now
-from rota.errors import NotFoundError, RefusedError
+from rota.errors import NotFoundError, RefusedError, SnapshotNeededError
+from rota.model.files import Site
 from rota.model.jobs import DEFAULT_QUEUE, After, Job, State
+from rota.model.limits import MAX_CPUS, check_number
+from rota.model.nodes import parse_label
 from rota.model.submissions import Submission
 from rota.model.work import Command, Inputs
 from rota.server import views
 from rota.server.writer import Writer
-from rota.wire.api import Retry
+from rota.wire.api import Cancel, ChangeNodes, Retry
 
 _ROWS_TOGETHER = 256
 _ROW_BYTES_TOGETHER = 256 << 10
 
 
-def submit(writer: Writer, owner: str, submission: Submission, now: Now) -> int:
+def submit(writer: Writer, owner: str, submission: Submission, now: Now, *, listening: bool) -> int:
     payloads = writer.store.payloads
     if repeated := payloads.job_with_key(owner, submission.key):
         return repeated
     if submission.terms.queue != DEFAULT_QUEUE:
         raise NotFoundError(f"there is no queue {submission.terms.queue!r}")
-    _check_blobs(writer, owner, submission.work.blobs)
+    _check_blobs(writer, owner, submission.work.blobs())
+    submission = _locate(writer, owner, submission, listening)
+    if not writer.settings.pools:  # a pool may yet bring a node that fits
+        placement.check_possible(writer.cluster, owner, submission.terms)
     finished = _finished(writer, submission.terms.after)
     total = submission.total if isinstance(submission.work.program, Command) else None
     job = lifecycle.submit(writer.cluster, submission.name, owner, submission.terms, total, finished, now)
@@ -46,13 +54,13 @@ def add_calls(writer: Writer, job: LiveJob, client: str, piece: Inputs) -> None:
         writer.store.payloads.add_inputs(job.record.id, piece)
 
 
-def cancel(writer: Writer, user: str, job_id: int, task: int | None) -> None:
+def cancel(writer: Writer, user: str, job_id: int, asked: Cancel) -> None:
     """Cancelling what has finished changes nothing, so a repeat is harmless."""
     record = views.find(writer, job_id)
-    span = None if task is None else views.span_of(writer, record, task)
+    span = None if asked.task is None else views.span_of(writer, record, asked.task)
     if job := writer.cluster.jobs.get(job_id):
         if span is None:
-            lifecycle.cancel(writer.cluster, job, f"cancelled by {user}")
+            lifecycle.cancel(writer.cluster, job, (asked.because or f"cancelled by {user}")[:1_000])
         else:
             lifecycle.cancel_tasks(writer.cluster, job, span.start, span.stop, kill=True)
 
@@ -70,14 +78,18 @@ def retry(writer: Writer, job_id: int, asked: Retry, now: Now) -> int:
     if (repeated := payloads.retried_with_key(job_id, asked.key)) is not None:
         return repeated
     span = views.span_of(writer, record, asked.task)
-    work = payloads.work(job_id)
+    stored = work = payloads.work(job_id)
     if asked.script and isinstance(work.program, Command):
         work = replace(work, program=replace(work.program, script=asked.script))
-        _check_blobs(writer, record.owner, work.blobs)
+    if asked.snapshot and work.snapshot:
+        work = replace(work, snapshot=asked.snapshot)
+    _check_blobs(writer, record.owner, work.blobs())
     finished = _finished(writer, record.waits_for)
     job = revive(writer, record, now)
     count = lifecycle.retry(writer.cluster, job, span, finished, cancelled=asked.cancelled)
-    if asked.script:
+    if asked.refresh:
+        lifecycle.renew_slots(writer.cluster, job)
+    if work != stored:
         payloads.replace_work(job_id, work)
     payloads.note_retry(job_id, asked.key, count)
     return count
@@ -89,6 +101,49 @@ def revive(writer: Writer, record: Job, now: Now) -> LiveJob:
         return job
     views.check_kept(writer, record)
     return recovery.revive(writer.cluster, writer.store.records.saved(record), now)
+
+
+def _locate(writer: Writer, owner: str, submission: Submission, listening: bool) -> Submission:
+    """Settle where the job's directory is seen, and ask for a snapshot if some node would need one."""
+    work, terms, settings = submission.work, submission.terms, writer.settings
+    shared = any(map(PurePosixPath(work.cwd).is_relative_to, settings.shared_paths))
+    origin = replace(terms.where.origin, shared=shared or terms.where.origin.shared)
+    where = replace(terms.where, origin=origin, snapshot_bytes=work.snapshot and work.snapshot.size_bytes)
+    if not work.snapshot and not submission.in_place_only:
+        sites = [
+            *submission.sites,
+            *(node.offer.site for node in placement.candidates(writer.cluster, owner, terms)),
+        ]
+        if not where.farm and (settings.pools or (listening and not sites)):
+            sites.append(Site("one that is yet to join"))
+        if not all(map(where.in_place, sites)):
+            raise SnapshotNeededError(f"some nodes do not have {work.cwd}, so the job needs a snapshot of it")
+    return replace(submission, terms=replace(terms, where=where))
+
+
+def change_nodes(writer: Writer, asked: ChangeNodes, now: Now) -> list[str]:
+    cluster, names = writer.cluster, []
+    for pattern in asked.nodes:
+        if not (found := [name for name in cluster.nodes if fnmatchcase(name.lower(), pattern.lower())]):
+            raise NotFoundError(f"there is no node {pattern}", "`rota nodes` lists them")
+        names += found
+    nodes = [cluster.nodes[name] for name in dict.fromkeys(names)]
+    if asked.cpus is not None:
+        check_number("cpus", asked.cpus, 0, MAX_CPUS)
+    for key, value in asked.labels.items():
+        parse_label(f"{key}={value}" if value else key)
+    for node in nodes:
+        if asked.remove and node.connected and any(slot.batches for slot in node.slots.values()):
+            name = node.record.name
+            raise RefusedError(f"{name} is running tasks", f"`rota nodes drain --now {name}` moves them")
+    for node in nodes:
+        if asked.drain is not None:
+            membership.drain(cluster, node, asked.drain)
+        if asked.cpus is not None or asked.labels:
+            membership.adjust(cluster, node, asked.cpus, asked.labels)
+        if asked.remove:
+            membership.remove(cluster, node, now)
+    return [node.record.name for node in nodes]
 
 
 def _check_blobs(writer: Writer, owner: str, blobs: Iterable[str]) -> None:

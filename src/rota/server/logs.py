@@ -2,6 +2,8 @@
 
 from rota.errors import NotFoundError, UsageError
 from rota.model.jobs import Job
+from rota.model.tasks import Stream
+from rota.model.units import format_size
 from rota.model.views import OutputPiece
 from rota.server import views
 from rota.server.writer import Writer
@@ -91,6 +93,9 @@ def _last_lines(pieces: list[Piece], count: int) -> list[Piece]:
         if rest := piece.data[start + 1 :]:
             kept.append(piece._replace(data=rest))
         break
+    if count and sum(len(piece.data) for piece in pieces) >= PAGE_BYTES:
+        said = f"[rota: --tail shows at most the last {format_size(PAGE_BYTES)} of a task]\n"
+        kept.append(pieces[0]._replace(stream=Stream.STDERR, data=said.encode()))
     return kept[::-1]
 
 

@@ -12,6 +12,7 @@ import msgspec
 
 from rota.errors import RotaError
 from rota.server import settings
+from rota.server.network import Network, Options
 from rota.server.personal import LocalAgent
 from rota.wire import locks
 from rota.wire.api import Problem
@@ -19,17 +20,23 @@ from rota.wire.home import Home
 from rota.wire.launch import start_logging
 
 
-def run(home_path: str | None = None) -> None:
-    """Serve in the foreground, until a signal or `rota down`."""
-    home = Home.locate(home_path)
+def run(options: Options | None, on_listening: Callable[[str], None]) -> None:
+    """Serve in the foreground, until a signal or `rota down`. `on_listening` gets a token for agents."""
+    home = Home.locate()
     start_logging()
-    _run(home, None, None, lambda: logging.getLogger(__name__).info("serving the cluster in %s", home.path))
+
+    def ready(join_token: str | None) -> None:
+        logging.getLogger(__name__).info("serving the cluster in %s", home.path)
+        if join_token:
+            on_listening(join_token)
+
+    _run(home, None, None, ready, options)
 
 
 def main() -> None:
     """A personal server. Its standard output closes when it is ready, or says why it cannot start.
 
-    With a lifeline, a pidfd of its client, the cluster is private and ends with that client.
+    With a lifeline, its client's pid, the cluster is private and ends with that client.
     """
     home, cpus, lifeline = Home.locate(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
     if os.fork():  # so that it is no child of the client, which would have to reap it
@@ -45,11 +52,17 @@ def main() -> None:
     os._exit(0)  # whoever waits for the lock need not wait for the interpreter to tidy up
 
 
-def _close_stdout() -> None:
+def _close_stdout(join_token: str | None) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
-def _run(home: Home, agent: LocalAgent | None, lifeline: int | None, ready: Callable[[], None]) -> None:
+def _run(
+    home: Home,
+    agent: LocalAgent | None,
+    lifeline: int | None,
+    ready: Callable[[str | None], None],
+    options: Options | None = None,
+) -> None:
     home.create()
     chosen = settings.load(home.settings)
     lock = locks.acquire(home.server_lock, "another server", personal=agent is not None)
@@ -59,7 +72,9 @@ def _run(home: Home, agent: LocalAgent | None, lifeline: int | None, ready: Call
     from rota.server.serving import serve
 
     try:
-        went_down = serve(home, chosen, lock, agent, lifeline, ready)
+        went_down = serve(
+            home, chosen, lock, agent, lifeline, ready, Network(home, options) if options else None
+        )
     except RotaError:
         if agent:
             agent.stop()

@@ -8,17 +8,20 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from litestar import Litestar, Request, Response, Router, get, post, put, websocket
+from litestar.connection import ASGIConnection
 from litestar.datastructures import State
 from litestar.exceptions import HTTPException
-from litestar.params import Parameter
+from litestar.handlers import BaseRouteHandler
+from litestar.params import FromPath, FromQuery, JSONBody, Parameter
 from litestar.response import Stream
 
 from rota.core.state import Now
-from rota.errors import NotFoundError, RefusedError, RotaError, UnreachableError, UsageError
+from rota.errors import DeniedError, NotFoundError, RefusedError, RotaError, UnreachableError, UsageError
 from rota.model import limits, submissions
 from rota.model.units import format_size
 from rota.model.views import JobDetail, JobView, NodeView, TaskView
 from rota.server import changes, logs, views
+from rota.server.auth import PEOPLE, USERS, Caller
 from rota.server.service import Service
 from rota.server.sockets import Socket
 from rota.store.blobs import Upload
@@ -28,7 +31,11 @@ log = logging.getLogger(__name__)
 Number = Annotated[int, Parameter(ge=0, le=limits.MAX_ID)]
 OptionalNumber = Annotated[int | None, Parameter(ge=0, le=limits.MAX_ID)]
 Wait = Annotated[float, Parameter(ge=0, le=50, description="Seconds to wait for news before answering.")]
-_STATUS = {UsageError: 400, NotFoundError: 404, UnreachableError: 503}
+LOCAL = "rota.local"  # in a request's scope: it came through the socket of the server's own account
+Connection = ASGIConnection[Any, Any, Any, Any]
+Call = Request[Any, Any, Any]
+_FOR_NODES = USERS | {"node"}
+_STATUS = {DeniedError: 403, UsageError: 400, NotFoundError: 404, UnreachableError: 503}
 
 
 def _service(state: State) -> Service:
@@ -36,12 +43,25 @@ def _service(state: State) -> Service:
     return service
 
 
+def _caller(connection: Connection) -> Caller:
+    caller: Caller = connection.scope["auth"]
+    return caller
+
+
+async def _guard(connection: Connection, handler: BaseRouteHandler) -> None:
+    connection.scope["auth"] = _service(connection.app.state).auth.check(
+        local=bool(connection.scope.get(LOCAL)),
+        authorization=connection.headers.get("authorization", ""),
+        allowed=handler.opt.get("allows", USERS),
+    )
+
+
 def _view(service: Service, job: int) -> JobView:
     return views.job_view(service.writer, views.find(service.writer, job))
 
 
 @post("/jobs", status_code=200)
-async def submit(state: State, data: submissions.Submission) -> JobView:
+async def submit(state: State, request: Call, data: JSONBody[submissions.Submission]) -> JobView:
     service = _service(state)
     submissions.check(data)
     await service.until_agent_joined()
@@ -49,7 +69,9 @@ async def submit(state: State, data: submissions.Submission) -> JobView:
     def add(now: Now) -> int:
         if service.stopping.is_set():  # or it would lie here until someone starts the cluster again
             raise UnreachableError("the server is stopping")
-        return changes.submit(service.writer, service.user, data, now)
+        return changes.submit(
+            service.writer, _caller(request).user, data, now, listening=bool(service.network)
+        )
 
     return _view(service, await service.writer.commit(add))
 
@@ -57,9 +79,10 @@ async def submit(state: State, data: submissions.Submission) -> JobView:
 @get("/jobs")
 async def list_jobs(
     state: State,
-    name: str | None = None,
-    key: str | None = None,
-    unfinished: bool = False,
+    request: Call,
+    name: FromQuery[str | None] = None,
+    key: FromQuery[str | None] = None,
+    unfinished: FromQuery[bool] = False,
     before: Number = limits.MAX_ID,
     limit: Annotated[int, Parameter(ge=1, le=5_000)] = 1_000,
 ) -> list[JobView]:
@@ -69,10 +92,12 @@ async def list_jobs(
     await service.until_agent_joined()
     if key is not None:
         # In a round of its own, so that it follows a submission that is already on its way.
-        found = await writer.commit(lambda now: writer.store.payloads.job_with_key(service.user, key))
+        found = await writer.commit(
+            lambda now: writer.store.payloads.job_with_key(_caller(request).user, key)
+        )
         jobs = [views.find(writer, found)] if found else []
     elif name is not None:
-        jobs = writer.store.records.named(service.user, name, before, limit)
+        jobs = writer.store.records.named(_caller(request).user, name, before, limit)
     elif unfinished:
         jobs = views.unfinished(writer, before, limit)
     else:
@@ -113,7 +138,7 @@ async def read_output(
     task: OptionalNumber = None,
     attempt: OptionalNumber = None,
     tail: OptionalNumber = None,
-    cursor: str | None = None,
+    cursor: FromQuery[str | None] = None,
 ) -> api.OutputPage:
     writer = _service(state).writer
     record = views.find(writer, job)
@@ -127,7 +152,7 @@ async def follow_output(
     job: Number,
     task: OptionalNumber = None,
     tail: OptionalNumber = None,
-    cursor: str | None = None,
+    cursor: FromQuery[str | None] = None,
     wait: Wait = 0,
 ) -> api.OutputPage:
     """With `wait`, answers as soon as there is output or the job has finished."""
@@ -145,14 +170,14 @@ async def follow_output(
 
 
 @post("/jobs/{job:int}/cancel", status_code=200)
-async def cancel(state: State, job: Number, data: api.Cancel) -> JobView:
+async def cancel(state: State, request: Call, job: Number, data: JSONBody[api.Cancel]) -> JobView:
     service = _service(state)
-    await service.writer.commit(lambda now: changes.cancel(service.writer, service.user, job, data.task))
+    await service.writer.commit(lambda now: changes.cancel(service.writer, _caller(request).user, job, data))
     return _view(service, job)
 
 
 @post("/jobs/{job:int}/retry", status_code=200)
-async def retry(state: State, job: Number, data: api.Retry) -> int:
+async def retry(state: State, job: Number, data: JSONBody[api.Retry]) -> int:
     """Answers with the number of tasks that will run again."""
     writer = _service(state).writer
     return await writer.commit(lambda now: changes.retry(writer, job, data, now))
@@ -176,28 +201,68 @@ async def release(state: State, job: Number) -> JobView:
 async def list_nodes(state: State) -> list[NodeView]:
     service = _service(state)
     await service.until_agent_joined()
-    return views.node_views(service.writer)
+    return views.node_views(service.writer, service.agents.skews_s)
 
 
-@post("/down", status_code=200)
-async def down(state: State, data: api.Down) -> api.WentDown:
+@post("/nodes", status_code=200, allows=PEOPLE)
+async def change_nodes(state: State, data: JSONBody[api.ChangeNodes]) -> list[str]:
+    """Answers with the names of the nodes that it changed."""
+    service = _service(state)
+    await service.until_agent_joined()
+    return await service.writer.commit(lambda now: changes.change_nodes(service.writer, data, now))
+
+
+@post("/tokens", status_code=200, allows=PEOPLE)
+async def new_token(state: State, request: Call, data: JSONBody[api.NewToken]) -> api.Token:
+    return await _service(state).new_token(_caller(request).user, data)
+
+
+@post("/enrol", status_code=200, allows=frozenset({"join"}))
+async def enrol(state: State, request: Call, data: JSONBody[api.Enrol]) -> api.Named:
+    """Answers with the node's name."""
+    service = _service(state)
+    caller = _caller(request)
+    return api.Named(
+        await service.writer.commit(lambda now: service.auth.enrol(caller, data.name, data.secret))
+    )
+
+
+@get("/caller", allows=_FOR_NODES)
+async def name_caller(request: Call) -> api.Named:
+    """The user or node that the credential stands for."""
+    return api.Named(_caller(request).node or _caller(request).user)
+
+
+@get("/jobs/{job:int}/files")
+async def list_files(
+    state: State, job: Number, task: OptionalNumber = None, cursor: Number = 0
+) -> api.FilePage:
+    writer = _service(state).writer
+    record = views.find(writer, job)
+    views.check_kept(writer, record)
+    return views.file_page(writer, record, task, cursor)
+
+
+@post("/down", status_code=200, allows=frozenset({"local"}))
+async def down(state: State, data: JSONBody[api.Down]) -> api.WentDown:
     service = _service(state)
     await service.until_agent_joined()
     return await service.go_down(cancel=data.cancel)
 
 
-@post("/blobs/{blob:str}/renew", status_code=200)
-async def renew_blob(state: State, blob: str) -> bool:
+@post("/blobs/{blob:str}/renew", status_code=200, allows=_FOR_NODES)
+async def renew_blob(state: State, request: Call, blob: FromPath[str], job: OptionalNumber = None) -> bool:
     """Whether the server has this blob already. If so, it keeps it for at least a day more."""
     service = _service(state)
-    return service.writer.store.blobs.renew(service.user, blob)
+    return service.writer.store.blobs.renew(service.auth.blob_owner(_caller(request), job), blob)
 
 
-@put("/blobs/{blob:str}", request_max_body_size=limits.MAX_BLOB_BYTES)
-async def put_blob(state: State, request: Request[Any, Any, Any], blob: str) -> None:
+@put("/blobs/{blob:str}", request_max_body_size=limits.MAX_BLOB_BYTES, allows=_FOR_NODES)
+async def put_blob(state: State, request: Call, blob: FromPath[str], job: OptionalNumber = None) -> None:
     service = _service(state)
+    path = service.writer.store.blobs.path(service.auth.blob_owner(_caller(request), job), blob)
     try:
-        with contextlib.closing(Upload(service.writer.store.blobs.path(service.user, blob))) as upload:
+        with contextlib.closing(Upload(path)) as upload:
             async for data in request.stream():
                 upload.write(data)
             await asyncio.to_thread(upload.commit)
@@ -205,10 +270,10 @@ async def put_blob(state: State, request: Request[Any, Any, Any], blob: str) -> 
         raise RefusedError(f"the server cannot store a file: {error.strerror}") from None
 
 
-@get("/blobs/{blob:str}")
-async def get_blob(state: State, blob: str) -> Stream:
+@get("/blobs/{blob:str}", allows=_FOR_NODES)
+async def get_blob(state: State, request: Call, blob: FromPath[str], job: OptionalNumber = None) -> Stream:
     service = _service(state)
-    path = service.writer.store.blobs.path(service.user, blob)
+    path = service.writer.store.blobs.path(service.auth.blob_owner(_caller(request), job, blob), blob)
     if not path.exists():
         raise NotFoundError(f"the server has no file {blob}")
     headers = {"content-length": str(path.stat().st_size)}
@@ -222,19 +287,24 @@ async def _blocks(path: Path) -> AsyncIterator[bytes]:
             await asyncio.sleep(0)
 
 
-@websocket("/agent")
-async def agent_link(state: State, socket: Socket, protocol: int) -> None:
-    await _service(state).agents.serve(socket, protocol)
+@websocket("/agent", allows=frozenset({"local", "node"}))
+async def agent_link(state: State, socket: Socket, protocol: FromQuery[int]) -> None:
+    await _service(state).agents.serve(socket, _caller(socket), protocol)
 
 
 @websocket("/jobs/{job:int}/calls")
 async def executor_link(
-    state: State, socket: Socket, protocol: int, job: Number, client: str, cursor: Number = 0
+    state: State,
+    socket: Socket,
+    protocol: FromQuery[int],
+    job: Number,
+    client: FromQuery[str],
+    cursor: Number = 0,
 ) -> None:
     await _service(state).executors.serve(socket, protocol, job, client, cursor)
 
 
-def _problem(request: Request[Any, Any, Any], error: Exception) -> Response[api.Problem]:
+def _problem(request: Call, error: Exception) -> Response[api.Problem]:
     if isinstance(error, RotaError):
         return Response(api.Problem.of(error), status_code=_STATUS.get(type(error), 409))
     if isinstance(error, HTTPException) and error.status_code == 413:
@@ -249,10 +319,11 @@ def _problem(request: Request[Any, Any, Any], error: Exception) -> Response[api.
 
 def create_app(service: Service) -> Litestar:
     jobs = [submit, list_jobs, show_job, show_task, list_attempts, read_output, follow_output]
-    changing = [cancel, retry, hold, release, down]
-    others = [list_nodes, renew_blob, put_blob, get_blob, agent_link, executor_link]
+    changing = [cancel, retry, hold, release, down, change_nodes, new_token, enrol]
+    others = [name_caller, list_files, list_nodes, renew_blob, put_blob, get_blob, agent_link, executor_link]
     return Litestar(
         [Router(api.PREFIX, route_handlers=[*jobs, *changing, *others])],
+        guards=[_guard],
         state=State({"service": service}),
         exception_handlers={Exception: _problem},
         request_max_body_size=limits.MAX_REQUEST_BYTES,

@@ -5,15 +5,25 @@ import contextlib
 import os
 import pwd
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from rota.core import lifecycle
 from rota.core.state import Now
+from rota.errors import RefusedError
+from rota.model.nodes import Grant
 from rota.server.agents import Agents
+from rota.server.auth import Auth
 from rota.server.executors import Executors
 from rota.server.settings import Settings
 from rota.server.writer import Writer
+from rota.store.credentials import Credential
 from rota.store.store import Store
-from rota.wire.api import WentDown
+from rota.wire.addresses import Address
+from rota.wire.api import NewToken, Token, WentDown
+from rota.wire.home import Home
+
+if TYPE_CHECKING:
+    from rota.server.network import Network
 
 _AGENT_START_S = 15
 
@@ -26,12 +36,14 @@ def account_name() -> str:
 
 
 class Service:
-    def __init__(self, store: Store, settings: Settings, *, expects_agent: bool) -> None:
+    def __init__(
+        self, home: Home, store: Store, settings: Settings, network: "Network | None", *, expects_agent: bool
+    ) -> None:
+        self.account, self.network = account_name(), network
         self.writer = Writer(store, settings)
-        self.agents = Agents(self.writer)
+        self.auth = Auth(self.writer, self.account, home.path / "tasks.key")
+        self.agents = Agents(self.writer, self.auth)
         self.executors = Executors(self.writer)
-        # Only the server's own account can open its socket, so every caller is that account.
-        self.user = account_name()
         self.stopping = asyncio.Event()
         self.went_down = False  # asked to stay stopped, as against being restarted
         self._expects_agent = expects_agent
@@ -50,6 +62,29 @@ class Service:
                 while not condition() and not self.stopping.is_set():
                     await changed.wait()
                     changed.clear()
+
+    async def new_token(self, user: str, asked: NewToken) -> Token:
+        writer = self.writer
+
+        def issue(now: Now) -> Token:
+            if asked.job is None and not self.network:
+                raise RefusedError(
+                    "this server has no network port", "start it with `rota server --listen :7682`"
+                )
+            if asked.job is not None and asked.job not in writer.cluster.jobs:
+                raise RefusedError(f"job {asked.job} has finished, so it needs no hosts")
+            expires_at = None if asked.expires_s is None else now.wall + asked.expires_s
+            if asked.kind == "join":
+                credential = Credential(
+                    "join", Grant(None if asked.everyone else user, asked.job), None, expires_at
+                )
+            else:
+                credential = Credential("user", Grant(user), None, expires_at)
+            secret = self.auth.issue(credential)
+            address = self.network.address(secret) if self.network else Address((), None, secret)
+            return Token(address, expires_at, writer.settings.lease_s)
+
+        return await writer.commit(issue)
 
     async def go_down(self, *, cancel: bool) -> WentDown:
         """Stop the agents and the server. Unless cancelled, tasks run on and jobs wait for the next start."""

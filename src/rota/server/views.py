@@ -1,10 +1,11 @@
 """Answers about jobs, tasks and nodes, from the core for what is live and from the store for the rest."""
 
 import heapq
+from collections.abc import Mapping
 
 from msgspec.structs import asdict
 
-from rota.core import placement
+from rota.core import placement, suitability
 from rota.errors import NotFoundError, RefusedError
 from rota.model.arrays import Numbering
 from rota.model.jobs import Job, State
@@ -13,7 +14,7 @@ from rota.model.units import format_duration
 from rota.model.views import AttemptView, FailureGroup, JobDetail, JobView, NodeView, TaskView
 from rota.model.work import Command
 from rota.server.writer import Writer
-from rota.wire.api import AttemptPage
+from rota.wire.api import AttemptPage, FilePage
 
 _TASKS_IN_A_PAGE = 2_000
 
@@ -85,6 +86,11 @@ def job_detail(writer: Writer, job: Job) -> JobDetail:
         cwd=work.cwd,
         failures=failures,
         results_expired=writer.store.records.expired(job.id),
+        snapshot_bytes=job.terms.where.snapshot_bytes,
+        python_path=() if isinstance(work.program, Command) else work.program.own_path,
+        send=work.send,
+        farm=work.farm,
+        packages=list(work.packages.requirements) if work.packages else None,
     )
 
 
@@ -140,18 +146,49 @@ def _attempts(writer: Writer, job: Job, span: range) -> list[AttemptView]:
     return sorted(found, key=lambda view: (view.task, view.attempt))
 
 
-def node_views(writer: Writer) -> list[NodeView]:
-    cluster = writer.cluster
-    return [
-        NodeView(
-            name=name,
-            queue=node.record.queue,
-            state="up" if node.connected else "silent" if name in cluster.silent_until else "lost",
-            cpus=node.record.cpus,
-            cpus_used=node.cpus_used,
-            memory_bytes=node.record.memory_bytes,
-            memory_used_bytes=node.memory_used_bytes,
-            enforcement=node.record.enforcement,
+def file_page(writer: Writer, job: Job, task: int | None, cursor: int) -> FilePage:
+    """What each finished task's last attempt made."""
+    span, number, page, count = (
+        span_of(writer, job, task),
+        numbering(writer, job).number,
+        FilePage([], None),
+        0,
+    )
+    for key, position, attempt, entries in writer.store.files.after(job.id, cursor):
+        if position is None:
+            page.files.append((None, entries))
+        elif position in span:
+            [(_, standing)] = writer.store.records.runs(job.id, position, position + 1)
+            if standing.phase in FINAL and standing.attempts == attempt:
+                page.files.append((number(position), entries))
+        if (count := count + len(entries)) >= _TASKS_IN_A_PAGE:
+            return FilePage(page.files, key)
+    return page
+
+
+def node_views(writer: Writer, skews_s: Mapping[str, float]) -> list[NodeView]:
+    views = []
+    for name, node in sorted(writer.cluster.nodes.items()):
+        record, status = node.record, node.status if node.connected else None
+        state, message = suitability.resting(node) or ("up", None)
+        if not node.connected:
+            state = "silent" if name in writer.cluster.silent_until else "lost"
+        views.append(
+            NodeView(
+                name=name,
+                queue=record.queue,
+                state=state,
+                message=message and message.removeprefix("is "),
+                cpus=record.cpus,
+                cpus_used=node.cpus_used,
+                memory_bytes=record.memory_bytes,
+                memory_used_bytes=node.memory_used_bytes,
+                enforcement=record.offer.enforcement,
+                labels=record.labels,
+                load=status.load if status else None,
+                free_disk_bytes=status.free_disk_bytes if status else None,
+                clock_skew_s=skews_s.get(name),
+                **asdict(record.grant),
+            )
         )
-        for name, node in sorted(cluster.nodes.items())
-    ]
+    return views

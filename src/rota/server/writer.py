@@ -69,7 +69,8 @@ class Writer:
 
     def _load(self) -> Cluster:
         records = self.store.records
-        policy = Policy(lost_after_s=self.settings.lost_after_s, keep_warm_s=self.settings.keep_warm_s)
+        settings = self.settings
+        policy = Policy(settings.lost_after_s, settings.lease_s, settings.bench_s, settings.keep_warm_s)
         cluster = Cluster(policy, *records.last_ids())
         recovery.restore(cluster, records.nodes(), records.unfinished(), _now())
         return cluster

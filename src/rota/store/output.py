@@ -59,14 +59,14 @@ class Output:
         return _page(self._db.run(_ONE, job=job, task=task, attempt=attempt, after=after))
 
     def end_of_attempt(self, job: int, task: int, attempt: int) -> list[Piece]:
-        return _page(self._db.run(_BACKWARDS, job=job, task=task, attempt=attempt))[::-1]
+        return _page(self._db.run(_BACKWARDS, job=job, task=task, attempt=attempt), PAGE_BYTES)[::-1]
 
 
-def _page(rows: Iterable[tuple[int, int, int, str, bytes]]) -> list[Piece]:
+def _page(rows: Iterable[tuple[int, int, int, str, bytes]], most_rows: int = _PAGE_ROWS) -> list[Piece]:
     page, size = [], 0
     for key, task, attempt, stream, data in rows:
         page.append(Piece(key, task, attempt, Stream(stream), data))
         size += len(data)
-        if size >= PAGE_BYTES or len(page) >= _PAGE_ROWS:
+        if size >= PAGE_BYTES or len(page) >= most_rows:
             break
     return page

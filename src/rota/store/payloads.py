@@ -9,7 +9,7 @@ from sqlalchemy import bindparam
 
 from rota.model.work import Inputs, Work
 from rota.store.database import Database, Statement, insert, upsert
-from rota.store.schema import attempts, inputs, job_blobs, jobs, output, submissions
+from rota.store.schema import attempts, files, inputs, job_blobs, jobs, output, submissions
 
 _WORK = msgpack.Decoder(Work)
 _INPUTS = msgpack.Decoder(Inputs)
@@ -42,9 +42,12 @@ _DUE = Statement(
     .limit(bindparam("limit"))
 )
 _BLOBS_OF = Statement(sa.select(job_blobs.c.blob).where(job_blobs.c.job == _JOB))
+_USES = Statement(
+    sa.select(job_blobs.c.job).where(job_blobs.c.job == _JOB, job_blobs.c.blob == bindparam("blob"))
+)
 _USER_OF = Statement(sa.select(job_blobs.c.job).where(job_blobs.c.blob == bindparam("blob")).limit(1))
 _EXPIRE = (
-    *(Statement(table.delete().where(table.c.job == _JOB)) for table in (inputs, output, job_blobs)),
+    *(Statement(table.delete().where(table.c.job == _JOB)) for table in (inputs, output, files, job_blobs)),
     Statement(attempts.update().where(attempts.c.job == _JOB).values(results=sa.null())),
     Statement(jobs.update().where(jobs.c.id == _JOB).values(expired=True)),
 )
@@ -56,7 +59,7 @@ class Payloads:
 
     def add_submission(self, job: int, owner: str, key: str, work: Work) -> None:
         self._db.run(_ADD_SUBMISSION, job=job, owner=owner, key=key, work=msgpack.encode(work))
-        self.keep_blobs(job, work.blobs)
+        self.keep_blobs(job, work.blobs())
 
     def job_with_key(self, owner: str, key: str) -> int | None:
         row = self._db.first(_BY_KEY, owner=owner, key=key)
@@ -67,7 +70,7 @@ class Payloads:
 
     def replace_work(self, job: int, work: Work) -> None:
         self._db.run(_SET_WORK, of=job, work=msgpack.encode(work))
-        self.keep_blobs(job, work.blobs)
+        self.keep_blobs(job, work.blobs())
 
     def note_retry(self, job: int, key: str, tasks: int) -> None:
         self._db.run(_SET_RETRY, of=job, retry_key=key, retry_tasks=tasks)
@@ -95,6 +98,9 @@ class Payloads:
 
     def keep_blobs(self, job: int, blobs: Iterable[str]) -> None:
         self._db.run_many(_ADD_BLOB, [{"job": job, "blob": blob} for blob in blobs])
+
+    def uses_blob(self, job: int, blob: str) -> bool:
+        return self._db.first(_USES, of=job, blob=blob) is not None
 
     def blob_in_use(self, blob: str) -> bool:
         return self._db.first(_USER_OF, blob=blob) is not None

@@ -13,6 +13,7 @@ from rota.model import events
 from rota.model.jobs import Job
 from rota.model.nodes import Node, Slot
 from rota.model.tasks import Cause, Phase, Standing
+from rota.store.credentials import REVOKE_JOB, REVOKE_NODE
 from rota.store.database import Database, Statement, StoreError, insert, upsert
 from rota.store.schema import attempts, inputs, jobs, nodes, queues, slots, tasks, users
 
@@ -98,6 +99,8 @@ class Records:
             match event:
                 case events.JobChanged(job):
                     self._put_job(job)
+                    if job.terms.where.farm and job.state.finished:
+                        db.run(REVOKE_JOB, of=job.id)
                 case events.TasksChanged(job, runs, merged):
                     db.run_many(_DROP_RUN, [{"job": job, "first": first} for first in merged])
                     db.run_many(
@@ -113,6 +116,8 @@ class Records:
                     db.run(_UNFINISH, of=job, low=first, high=stop)
                 case events.NodeChanged(node):
                     db.run(_PUT_NODE, name=node.name, queue=node.queue, record=_json(node))
+                    if node.removed:  # its row stays, because its slots are history
+                        db.run(REVOKE_NODE, name=node.name)
         db.run_many(_ADD_ATTEMPTS, ended)
 
     def _put_job(self, job: Job) -> None:
@@ -128,7 +133,8 @@ class Records:
         return self._db.first(_LAST_JOB)[0] or 0, self._db.first(_LAST_SLOT)[0] or 0
 
     def nodes(self) -> list[Node]:
-        return [msgspec.json.decode(record, type=Node) for _, record in self._db.run(_NODES)]
+        known = (msgspec.json.decode(record, type=Node) for _, record in self._db.run(_NODES))
+        return [node for node in known if not node.removed]
 
     def unfinished(self) -> Iterator[events.SavedJob]:
         for (job_id,) in sorted(self._db.run(_UNFINISHED)):

@@ -18,7 +18,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-REVISION = "0001"
+REVISION = "0002"
 metadata = MetaData()
 _Id = BigInteger().with_variant(Integer(), "sqlite")  # only INTEGER is SQLite's own row id
 
@@ -155,4 +155,28 @@ job_blobs = Table(
     _reference("job", "jobs.id", primary_key=True),
     Column("blob", String, primary_key=True),
     Index("job_blobs_by_blob", "blob"),
+)
+
+# A row without a task holds what a worker's calls made between them.
+files = Table(
+    "files",
+    metadata,
+    Column("id", _Id, primary_key=True),
+    _reference("job", "jobs.id", nullable=False),
+    Column("task", BigInteger),
+    _required("attempt", Integer),
+    _required("entries", LargeBinary),
+    Index("files_in_order", "job", "id"),
+)
+
+credentials = Table(
+    "credentials",
+    metadata,
+    Column("hash", String, primary_key=True),
+    _required("kind", String),
+    Column("owner", String),
+    Column("job", BigInteger),
+    Column("pool", String),
+    Column("node", String),
+    Column("expires_at", Float),
 )

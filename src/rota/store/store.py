@@ -3,7 +3,9 @@
 from pathlib import Path
 
 from rota.store.blobs import Blobs
+from rota.store.credentials import Credentials
 from rota.store.database import Database
+from rota.store.files import Files
 from rota.store.history import History
 from rota.store.output import Output
 from rota.store.payloads import Payloads
@@ -17,4 +19,6 @@ class Store:
         self.payloads = Payloads(self.database)
         self.history = History(self.database)
         self.output = Output(self.database)
+        self.files = Files(self.database)
+        self.credentials = Credentials(self.database)
         self.blobs = Blobs(blobs)

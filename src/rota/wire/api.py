@@ -1,13 +1,19 @@
 """The bodies of HTTP requests and replies that are not plain model values."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from rota.errors import RefusedError, RotaError, from_code
+from rota.model.files import Entry, Snapshot
+from rota.model.nodes import Drain
 from rota.model.version import PROTOCOL, VERSION
 from rota.model.views import AttemptView, JobView, OutputPiece
 from rota.model.work import Script
+from rota.wire.addresses import Address
 
 PREFIX = "/api/v1"
+JOIN_TOKEN_S = 86_400
 MAX_MESSAGE_BYTES = 32 << 20  # of one WebSocket message
 
 
@@ -30,13 +36,16 @@ class Problem(Struct, frozen=True, tag=True):
 
 class Cancel(Struct, frozen=True):
     task: int | None = None
+    because: str | None = None
 
 
 class Retry(Struct, frozen=True):
     key: str  # made by the client, so that a repeat retries nothing twice
     task: int | None = None
     cancelled: bool = False
+    refresh: bool = False
     script: Script | None = None
+    snapshot: Snapshot | None = None
 
 
 class Down(Struct, frozen=True):
@@ -47,6 +56,41 @@ class WentDown(Struct, frozen=True):
     unfinished_jobs: int
     running_tasks: int
     cancelled_jobs: int
+
+
+class NewToken(Struct, frozen=True):
+    kind: Literal["join", "login"]
+    expires_s: float | None = None
+    everyone: bool = False  # the node may run every user's jobs, not only the caller's
+    job: int | None = None  # the node runs only this job, and the token ends with it
+
+
+class Token(Struct, frozen=True):
+    address: Address
+    expires_at: float | None
+    lease_s: float
+
+
+class Enrol(Struct, frozen=True):
+    name: str
+    secret: str
+
+
+class Named(Struct, frozen=True):
+    name: str
+
+
+class ChangeNodes(Struct, frozen=True):
+    nodes: list[str]  # names, with * and ?
+    drain: Drain | None = None
+    cpus: int | None = None
+    labels: dict[str, str | None] = {}
+    remove: bool = False
+
+
+class FilePage(Struct, frozen=True):
+    files: list[tuple[int | None, list[Entry]]]  # by the number of the task that made them
+    cursor: int | None
 
 
 class AttemptPage(Struct, frozen=True):

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rota.errors import RefusedError
+from rota.model.files import machine_name
+from rota.wire.addresses import Address
 
 
 def host_name() -> str:
@@ -69,7 +71,32 @@ class Home:
         Not under TMPDIR or XDG_RUNTIME_DIR either: those differ between a shell, cron and a task.
         """
         name = hashlib.sha256(os.fsencode(self.path)).hexdigest()[:20]
-        return private_directory(Path(f"/tmp/rota-{os.getuid()}")) / f"{name}.sock"
+        return local_directory() / f"{name}.sock"
+
+    @property
+    def tunnel_socket(self) -> Path:
+        """Where SSH tunnels from borrowed hosts come out. Unlike the other, it asks for a credential."""
+        return self.socket.with_suffix(".tunnel")
+
+    @property
+    def address(self) -> Address:
+        return Address((str(self.socket),))
+
+
+def local_directory() -> Path:
+    """This user's own short path on a local disk."""
+    return private_directory(Path(f"/tmp/rota-{os.getuid()}"))
+
+
+def own_site() -> tuple[str, str]:
+    """This machine's name, and its mounts as Linux lists them."""
+    texts = []
+    for path in ("/etc/machine-id", "/proc/self/mountinfo"):
+        try:
+            texts.append(Path(path).read_text(errors="replace"))
+        except OSError:
+            texts.append("")
+    return machine_name(socket.gethostname(), texts[0]), texts[1]
 
 
 def private_directory(path: Path) -> Path:
@@ -84,3 +111,13 @@ def private_directory(path: Path) -> Path:
             f"{path} is not a directory that only you can open", "remove it, or have it removed"
         )
     return path
+
+
+def write_secret(path: Path, data: bytes) -> None:
+    """Whole or not at all, and for this account alone."""
+    partial = path.with_suffix(".partial")
+    with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)

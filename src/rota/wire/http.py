@@ -3,15 +3,15 @@
 import contextlib
 import http.client
 import os
-import socket
+import ssl
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import IO, Any
 from urllib.parse import urlencode
 
 import msgspec
 
 from rota.errors import RotaError, UnreachableError
+from rota.wire.addresses import Address, connect
 from rota.wire.api import PREFIX, Problem
 
 TIMEOUT_S = 60
@@ -19,20 +19,9 @@ BLOCK_BYTES = 1 << 20
 Content = list[bytes] | IO[bytes]
 
 
-def connect(address: Path, timeout_s: float | None = TIMEOUT_S) -> socket.socket:
-    connection = socket.socket(socket.AF_UNIX)
-    connection.settimeout(timeout_s)
-    try:
-        connection.connect(str(address))
-    except OSError as error:
-        connection.close()
-        raise UnreachableError(f"no server answers at {address}: {error.strerror or error}") from None
-    return connection
-
-
 @contextlib.contextmanager
 def exchange(
-    address: Path,
+    address: Address,
     method: str,
     path: str,
     query: Mapping[str, Any] | None = None,
@@ -44,17 +33,21 @@ def exchange(
     if given := {name: value for name, value in (query or {}).items() if value is not None}:
         target += "?" + urlencode(given, doseq=True)
     with contextlib.closing(http.client.HTTPConnection("localhost", blocksize=BLOCK_BYTES)) as connection:
-        connection.sock = connect(address, timeout_s)
+        connection.sock = connect(address, timeout_s)[0]
         try:
-            with contextlib.suppress(BrokenPipeError):  # an early refusal is still there to be read
-                connection.request(method, target, body, {"Content-Length": str(_rewind(body))})
+            with contextlib.suppress(
+                ConnectionError, ssl.SSLEOFError
+            ):  # an early refusal is still there to be read
+                connection.request(
+                    method, target, body, address.headers | {"Content-Length": str(_rewind(body))}
+                )
             response = connection.getresponse()
             if response.status >= 400:
                 raise _error(response)
             yield response
             if response.length:
                 raise http.client.IncompleteRead(b"", response.length)
-        except (ConnectionError, TimeoutError, http.client.HTTPException) as error:
+        except (ConnectionError, TimeoutError, ssl.SSLError, http.client.HTTPException) as error:
             raise UnreachableError(f"the server at {address} stopped answering: {error}") from None
 
 
@@ -74,9 +67,10 @@ def _error(response: http.client.HTTPResponse) -> RotaError:
         return RotaError(f"the server answered {response.status} {response.reason}")
 
 
-def put_blob(address: Path, blob: str, body: Content) -> None:
-    with exchange(address, "POST", f"/blobs/{blob}/renew") as reply:
+def put_blob(address: Address, blob: str, body: Content, job: int | None = None) -> None:
+    """A node says which job the blob is for."""
+    with exchange(address, "POST", f"/blobs/{blob}/renew", {"job": job}) as reply:
         known = msgspec.json.decode(reply.read())
     if not known:
-        with exchange(address, "PUT", f"/blobs/{blob}", body=body) as reply:
+        with exchange(address, "PUT", f"/blobs/{blob}", {"job": job}, body) as reply:
             reply.read()

@@ -6,8 +6,9 @@ runner's journal, and the server takes each stretch of it once and in order.
 
 from msgspec import Struct
 
+from rota.model.files import Entry
 from rota.model.jobs import Request
-from rota.model.nodes import Node
+from rota.model.nodes import Offer, Status
 from rota.model.tasks import Ending, Stream, Usage, Value
 from rota.model.work import Inputs, Work
 from rota.wire.api import Problem
@@ -30,6 +31,10 @@ class Open(Message, frozen=True):
     many_tasks: bool
     output_limit_bytes: int
     kill_grace_s: float
+    in_place: bool = True  # in the submit directory itself, as against a snapshot of it
+    shares_disk: bool = True
+    keeps_files: bool = False
+    secret: str | None = None  # with which a task on another machine can reach the server as its owner
 
 
 class Run(Message, frozen=True):
@@ -85,12 +90,26 @@ class Returned(Message, frozen=True):
     first: int
 
 
-Report = Started | Wrote | Ended | Returned
+class Made(Message, frozen=True):
+    """Files that a task wrote in its snapshot; with no task, that a worker's calls did."""
+
+    batch: int
+    task: int | None
+    entries: list[Entry]
+
+
+Report = Started | Wrote | Made | Ended | Returned
 
 
 class Hello(Message, frozen=True):
-    node: Node
+    name: str  # believed only from the server's own account; otherwise the credential names the node
+    offer: Offer
     slots: list[int]
+
+
+class Pulse(Message, frozen=True):
+    status: Status
+    clock: float
 
 
 class Reports(Message, frozen=True):
@@ -98,6 +117,7 @@ class Reports(Message, frozen=True):
     offset: int
     end: int
     reports: list[Report]
+    clock: float = 0  # the node's, as it sends this
 
 
 class SlotEnded(Message, frozen=True):
@@ -105,7 +125,7 @@ class SlotEnded(Message, frozen=True):
     lost_because: str | None
 
 
-FromAgent = Hello | Reports | SlotEnded
+FromAgent = Hello | Pulse | Reports | SlotEnded
 
 
 class Welcome(Message, frozen=True):
@@ -122,7 +142,7 @@ class Forget(Message, frozen=True):
 
 
 class Exit(Message, frozen=True):
-    pass
+    for_good: bool = False  # the node is removed: end its tasks, and delete its files
 
 
 ToAgent = Order | Welcome | Received | Forget | Exit | Problem

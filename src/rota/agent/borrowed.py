@@ -1,0 +1,60 @@
+"""An agent that was started over SSH. Each login runs this, and at most one of them is the agent.
+
+The agent outlives its login, until its lease runs out. A later login only hands it a new tunnel, and stands
+by in case it dies.
+"""
+
+import os
+import select
+import signal
+import sys
+
+import msgspec
+
+from rota.agent import enrolment, running
+from rota.agent.setups import Options, Setup
+from rota.agent.workspace import remove_tree
+from rota.errors import RotaError
+from rota.model.nodes import Loan
+from rota.wire import locks
+from rota.wire.addresses import Address
+from rota.wire.home import local_directory, private_directory
+from rota.wire.launch import start_logging
+
+
+def main() -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        _run(msgspec.json.decode(sys.stdin.readline(), type=Loan))
+    except (RotaError, OSError) as error:
+        print(error, file=sys.stderr, flush=True)
+        os._exit(1)
+    os._exit(0)  # a transfer's thread must not keep it alive
+
+
+def _run(loan: Loan) -> None:
+    root = private_directory(local_directory() / f"loan-{loan.id}")
+    tunnel, lock_path = root / "server.sock", root / "agent.lock"
+    os.replace(loan.tunnel, tunnel)
+    while locks.is_held(lock_path):
+        if select.select([sys.stdin], [], [], 0.5)[0] or not root.exists():  # the login or the loan has ended
+            return
+    if not root.exists():
+        return
+    lock = locks.acquire(lock_path, "another agent", personal=True)
+    try:
+        joined = enrolment.enrol(
+            root, loan.name, Address((str(tunnel),), loan.pin, loan.secret), loan.lease_s
+        )
+    except RotaError:
+        if not (root / "runners").exists():
+            remove_tree(root)
+        raise
+    # The login's own stream would block once its connection is cut.
+    os.dup2(os.open(root / "agent.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), 2)
+    os.chdir("/")
+    start_logging()
+    if loan.uv:
+        os.environ["ROTA_UV"] = loan.uv
+    options = Options(cpus=loan.cpus, tolerance=loan.tolerance)
+    running.serve(Setup(joined.name or loan.name, root, joined.address, options, lease_s=loan.lease_s), lock)

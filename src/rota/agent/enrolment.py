@@ -1,0 +1,77 @@
+"""Trading a join token for a credential of this node's own, and finding that again at the next start."""
+
+import logging
+import secrets
+import time
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from rota.errors import DeniedError, UnreachableError, UsageError
+from rota.wire import http
+from rota.wire.addresses import Address, WrongServerError
+from rota.wire.api import Enrol, Named
+from rota.wire.home import Home, write_secret
+
+log = logging.getLogger(__name__)
+_FILE = "enrolment.json"
+
+
+class Enrolment(msgspec.Struct, frozen=True):
+    address: Address  # with the node's secret
+    name: str | None = None  # None until the server has answered
+
+
+def directory(home: Home, name: str, ticket: Address | None) -> Path | None:
+    """Where an enrolled agent keeps its files. Without a token, that of the one earlier enrolment."""
+    if ticket:
+        return home.path / "joined" / f"{name}.{(ticket.pin or '')[:12]}"
+    found = [path.parent for path in home.path.glob(f"joined/{name}.{'?' * 12}/{_FILE}")]
+    if len(found) > 1:
+        raise UsageError(f"{name} has joined several clusters", "give the token of the one to run for")
+    return found[0] if found else None
+
+
+def enrol(root: Path, name: str, ticket: Address | None, patience_s: float = float("inf")) -> Enrolment:
+    """Waits for the server. A credential that still holds is kept, even if the token has expired."""
+    known = _read(root)
+    if not ticket:
+        if not known or not known.name:
+            raise UsageError("this node has not finished joining", "run `rota agent TOKEN` again")
+        return known
+    secret = known.address.secret if known and known.address.secret else secrets.token_urlsafe(32)
+    enrolment = Enrolment(replace(ticket, secret=secret), known.name if known else None)
+    write_secret(root / _FILE, msgspec.json.encode(enrolment))  # first, in case the reply is lost
+    started, logged = time.monotonic(), False
+    while True:
+        try:
+            enrolment = replace(enrolment, name=_ask(enrolment, name, ticket))
+        except UnreachableError as error:
+            waited_s = time.monotonic() - started
+            if waited_s > patience_s or (isinstance(error, WrongServerError) and not ticket.announced):
+                raise
+            if not logged:
+                log.warning("waiting for the server: %s", error)
+            logged = True
+            time.sleep(min(0.1 + waited_s / 10, 5))
+        else:
+            write_secret(root / _FILE, msgspec.json.encode(enrolment))
+            return enrolment
+
+
+def _ask(enrolment: Enrolment, name: str, ticket: Address) -> str:
+    try:
+        with http.exchange(enrolment.address, "GET", "/caller") as reply:
+            return msgspec.json.decode(reply.read(), type=Named).name
+    except DeniedError:
+        body = msgspec.json.encode(Enrol(name, enrolment.address.secret or ""))
+        with http.exchange(ticket, "POST", "/enrol", body=[body]) as reply:
+            return msgspec.json.decode(reply.read(), type=Named).name
+
+
+def _read(root: Path) -> Enrolment | None:
+    try:
+        return msgspec.json.decode((root / _FILE).read_bytes(), type=Enrolment)
+    except (FileNotFoundError, msgspec.DecodeError):
+        return None

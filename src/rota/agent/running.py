@@ -1,0 +1,106 @@
+"""An agent's life, from having its lock and its credential until it has a reason to leave."""
+
+import asyncio
+import logging
+import os
+import signal
+import time
+
+import uvloop
+
+from rota.agent import hardware
+from rota.agent.agent import Agent
+from rota.agent.link import Link
+from rota.agent.setups import Options, Setup
+from rota.agent.transfers import Transfers
+from rota.agent.workspace import Workspace, remove_tree
+from rota.errors import DeniedError, UsageError
+from rota.model.files import site_of
+from rota.model.limits import MAX_CPUS, check_number
+from rota.model.nodes import Offer, Tolerance
+from rota.wire import locks, slots
+from rota.wire.home import own_site
+
+log = logging.getLogger(__name__)
+_ORPHANED_S = 60  # how long a personal agent with nothing to run waits for a server
+_PULSE_S, _WATCHFUL_PULSE_S, _SWEEP_S = 5, 1, 600
+
+
+def offered_cpus(options: Options) -> int:
+    cores, cpus = len(hardware.cores()), options.cpus
+    if cpus is not None and -cpus >= cores:
+        raise UsageError(f"leaving {-cpus} CPUs free would offer none: this host has {cores}")
+    cpus = cores if cpus is None else cores + cpus if cpus < 0 else cpus
+    check_number("cpus", cpus, 1, MAX_CPUS)
+    return cpus
+
+
+def serve(setup: Setup, lock: locks.Lock) -> None:
+    options, space = setup.options, Workspace(setup)
+    offer = Offer(
+        cpus=offered_cpus(options),
+        memory_bytes=options.memory_bytes or hardware.memory_bytes(),
+        incarnation=space.incarnation(),
+        enforcement="cgroup" if space.cgroup_parents else "watch",
+        site=site_of(*own_site()),
+        labels={"arch": os.uname().machine} | options.labels,
+        tolerance=options.tolerance,
+        max_transfer_bytes=options.max_transfer_bytes,
+        keeps_files=options.keeps_files,
+    )
+    try:
+        # Not uvloop.run, which would wait for a transfer's thread to time out on a dead link.
+        uvloop.new_event_loop().run_until_complete(_serve(setup, offer, space, lock))
+    finally:
+        lock.mark_ended("exit")
+
+
+async def _serve(setup: Setup, offer: Offer, space: Workspace, lock: locks.Lock) -> None:
+    agent = Agent(setup.name, offer, space, Transfers(setup.address, setup.home))
+    link, signalled = Link(setup.address, agent), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    keeping, watching = (
+        asyncio.create_task(link.keep()),
+        asyncio.create_task(_watch(setup, agent, link, lock)),
+    )
+    others = [asyncio.create_task(signalled.wait()), asyncio.create_task(_pulse(setup, link, space))]
+    done, pending = await asyncio.wait([keeping, watching, *others], return_when=asyncio.FIRST_COMPLETED)
+    for task in pending:
+        task.cancel()
+    error = next(filter(None, (task.exception() for task in done)), None)
+    told = keeping.result() if keeping in done and not error else None
+    # Nobody would come back for the tasks of a borrowed host, whatever the reason for leaving.
+    for_good = bool(setup.lease_s) or isinstance(error, DeniedError) or (told is not None and told.for_good)
+    await agent.leave(close=told is not None, kill=for_good or lock.removed)
+    if for_good and not setup.home:
+        log.info("this node has left the cluster")
+        remove_tree(setup.root)
+    if error:
+        raise error
+
+
+async def _watch(setup: Setup, agent: Agent, link: Link, lock: locks.Lock) -> None:
+    """Returns when the agent has no reason left to run."""
+    swept_at = time.monotonic()
+    while not lock.removed:
+        await asyncio.sleep(0.5 if setup.lease_s else 2)
+        alone_s = time.monotonic() - link.lost_since if link.lost_since else 0
+        if (setup.lease_s and alone_s > setup.lease_s) or (
+            setup.personal and alone_s > _ORPHANED_S and not agent.busy
+        ):
+            return
+        if time.monotonic() - swept_at > _SWEEP_S:
+            swept_at = time.monotonic()
+            agent.sweep_caches()
+
+
+async def _pulse(setup: Setup, link: Link, space: Workspace) -> None:
+    await asyncio.sleep(1 if setup.home else 0)  # a personal cluster's first task needs the CPU more
+    from rota.agent.gauges import Gauge
+
+    gauge = await asyncio.to_thread(Gauge, space.scratch())
+    await asyncio.sleep(0.5)
+    while True:
+        link.pulse(slots.Pulse(await asyncio.to_thread(gauge.read), time.time()))
+        await asyncio.sleep(_PULSE_S if setup.options.tolerance == Tolerance() else _WATCHFUL_PULSE_S)

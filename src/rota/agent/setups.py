@@ -1,0 +1,32 @@
+"""What an operator chooses for a node, and how its agent reaches the server."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rota.model.nodes import Tolerance
+from rota.wire.addresses import Address
+from rota.wire.home import Home
+
+
+@dataclass(frozen=True)
+class Options:
+    name: str | None = None
+    cpus: int | None = None  # a negative number leaves that many free
+    memory_bytes: int | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    tolerance: Tolerance = Tolerance()
+    scratch: str | None = None
+    max_transfer_bytes: int | None = None
+    keeps_files: bool = False
+    use_cgroups: bool = True
+
+
+@dataclass(frozen=True)
+class Setup:
+    name: str
+    root: Path  # of the agent's own files
+    address: Address
+    options: Options
+    home: Home | None = None  # the server's, where the agent shares it
+    personal: bool = False
+    lease_s: float | None = None

@@ -1,0 +1,119 @@
+"""`rota nodes` and its subcommands."""
+
+import click
+
+from rota.cli import hosts
+from rota.cli.printing import json_option, note, print_json, print_table, size
+from rota.client.client import Client
+from rota.errors import UsageError
+from rota.model.nodes import parse_label
+from rota.model.units import format_duration, format_size
+from rota.model.views import NodeView
+
+_NOTABLE_SKEW_S = 2
+_names = click.argument("names", metavar="NODE...", nargs=-1, required=True)
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@click.pass_context
+def nodes(context: click.Context, as_json: bool) -> None:
+    """List the nodes; the subcommands change them.
+
+    A NODE is a name, or a pattern like 'ws[01-40]' or 'gpu*'. LOAD is the CPUs that other programs use.
+    """
+    if context.invoked_subcommand:
+        return
+    found = Client().nodes()
+    if as_json:
+        print_json(found)
+    elif found:
+        header = ("NAME", "STATE", "CPUS", "MEMORY", "LOAD", "FREE DISK", "LIMITS BY", "LABELS", "NOTE")
+        print_table([header, *map(_row, found)])
+    else:
+        note("no node has joined; `rota agent` starts one")
+
+
+def _row(node: NodeView) -> tuple[object, ...]:
+    skew_s = node.clock_skew_s or 0
+    notes = [
+        node.message,
+        abs(skew_s) > _NOTABLE_SKEW_S
+        and f"clock {format_duration(abs(skew_s))} {'ahead' if skew_s > 0 else 'behind'}",
+        f"for job {node.job}" if node.job else node.pool and f"pool {node.pool}",
+    ]
+    return (
+        node.name,
+        node.state,
+        f"{node.cpus_used}/{node.cpus}",
+        f"{format_size(node.memory_used_bytes)}/{format_size(node.memory_bytes)}",
+        None if node.load is None else f"{node.load:.1f}",
+        size(node.free_disk_bytes),
+        node.enforcement,
+        ",".join(f"{key}={value}" if value else key for key, value in node.labels.items()),
+        "; ".join(text for text in notes if text),
+    )
+
+
+def _report(verb: str, names: list[str], as_json: bool) -> None:
+    if as_json:
+        print_json(names)
+    else:
+        note(f"{verb} {', '.join(names)}")
+
+
+@nodes.command()
+@_names
+@click.option("--now", is_flag=True, help="Also stop the tasks that run there, and queue them again.")
+@json_option
+def drain(names: tuple[str, ...], now: bool, as_json: bool) -> None:
+    """Start no more tasks on these nodes."""
+    _report("draining", Client().drain(names, now=now), as_json)
+
+
+@nodes.command()
+@_names
+@json_option
+def resume(names: tuple[str, ...], as_json: bool) -> None:
+    """Use drained or benched nodes again."""
+    _report("resumed", Client().resume(names), as_json)
+
+
+@nodes.command("set")
+@_names
+@click.option("--cpus", type=int, metavar="N", help="Use this many CPUs; 0 goes back to the agent's number.")
+@click.option("--label", multiple=True, metavar="KEY[=VALUE]", help="Add a label. May be repeated.")
+@click.option("--unlabel", multiple=True, metavar="KEY", help="Remove a label. May be repeated.")
+@json_option
+def set_(
+    names: tuple[str, ...], cpus: int | None, label: tuple[str, ...], unlabel: tuple[str, ...], as_json: bool
+) -> None:
+    """Change the CPUs or labels of nodes. This lasts across restarts."""
+    if cpus is None and not label and not unlabel:
+        raise UsageError("there is nothing to set", "give --cpus, --label or --unlabel")
+    labels: dict[str, str | None] = {**dict.fromkeys(unlabel), **dict(map(parse_label, label))}
+    _report("changed", Client().set_nodes(names, cpus=cpus, labels=labels), as_json)
+
+
+@nodes.command()
+@_names
+@json_option
+def rm(names: tuple[str, ...], as_json: bool) -> None:
+    """Remove nodes, and revoke their credentials."""
+    _report("removed", Client().remove_nodes(names), as_json)
+
+
+@nodes.command()
+@click.option(
+    "--expires", default="24h", metavar="DURATION", show_default=True, help="How long it can be used to join."
+)
+@click.option("--everyone", is_flag=True, help="Let the nodes run every user's jobs, not only yours.")
+def token(expires: str, everyone: bool) -> None:
+    """Print a token with which `rota agent TOKEN` joins."""
+    click.echo(Client().join_token(expires=expires, everyone=everyone))
+
+
+for command in hosts.COMMANDS:
+    nodes.add_command(command)
+
+COMMANDS = [nodes]

@@ -1,0 +1,55 @@
+"""systemd units for the daemons."""
+
+import os
+import sys
+
+import click
+
+_UNIT = """\
+# Save this as ~/.config/systemd/user/rota-{daemon}.service, and then run:
+#   systemctl --user enable --now rota-{daemon} && loginctl enable-linger
+[Unit]
+Description=rota {daemon}
+After=network-online.target
+
+[Service]
+Environment={home}
+ExecStart={command}
+Restart=on-failure
+RestartSec=2
+# Stop only the daemon. Tasks run on, and the next start adopts them.
+KillMode=process
+{more}
+[Install]
+WantedBy=default.target"""
+_AGENT = """\
+# A task that runs out of memory must not take the agent with it.
+OOMPolicy=continue
+Delegate=cpu memory
+DelegateSubgroup=rota-agent
+"""
+
+
+def unit(daemon: str, home: str) -> str:
+    """A unit that runs the current command with the same options, and without any token."""
+    context, words = click.get_current_context(), [sys.executable, "-m", "rota", daemon]
+    for option in context.command.params:
+        value = context.params[option.name or ""]
+        if (
+            isinstance(option, click.Option)
+            and option.name != "print_unit"
+            and value not in (None, False, ())
+        ):
+            for each in value if isinstance(value, tuple) else [value]:
+                each = os.path.abspath(each) if isinstance(option.type, click.Path) else each
+                words.append(option.opts[0] if each is True else f"{option.opts[0]}={each}")
+    command = " ".join(_quoted(word).replace("$", "$$") for word in words)
+    return _UNIT.format(
+        daemon=daemon, home=_quoted(f"ROTA_HOME={home}"), command=command, more=_AGENT * (daemon == "agent")
+    )
+
+
+def _quoted(word: str) -> str:
+    return '"{}"'.format(
+        word.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("%", "%%")
+    )

@@ -1,0 +1,125 @@
+"""Borrowing SSH hosts for one job: the client logs in, and hands the connections to a keeper."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from rota.client.connection import Connection
+from rota.client.drafts import tell
+from rota.errors import RefusedError
+from rota.model.files import Site
+from rota.model.jobs import Request
+from rota.model.nodes import Tolerance
+from rota.model.units import counted
+from rota.model.work import Farm
+from rota.ssh import farms
+from rota.ssh.installing import Installed
+from rota.ssh.logins import Logins
+from rota.wire import addresses, locks
+from rota.wire.api import NewToken, Token
+from rota.wire.home import local_directory
+from rota.wire.launch import python_command
+
+
+class Orders(msgspec.Struct, frozen=True):
+    """What a keeper reads on its standard input."""
+
+    job: int
+    home: str | None  # of the cluster, or else
+    address: addresses.Address  # how its owner reaches it
+    token: Token
+    server: str  # where tunnels come out
+    logins: str
+    hosts: dict[str, Installed]
+    tolerance: Tolerance
+
+
+@dataclass
+class Borrowed:
+    farm: Farm
+    directory: Path
+    hosts: dict[str, Installed]
+    sites: tuple[Site, ...]
+    handed_over: bool = False
+
+    def hand_over(self, connection: Connection, job: int) -> None:
+        token = connection.request("POST", "/tokens", Token, body=NewToken("join", job=job))
+        if home := connection.home:
+            server = str(home.tunnel_socket)
+        else:
+            probe, server = addresses.connect(connection.address, 10)
+            probe.close()
+        orders = Orders(
+            job, str(home.path) if home else None, connection.address, token, server, str(self.directory), self.hosts,
+            self.farm.tolerance,
+        )  # fmt: skip
+        with (self.directory / "keeper.log").open("ab") as log:
+            # It reads its orders, takes its lock and forks; only then does this return.
+            command = python_command("rota.client.keeper")
+            done = subprocess.run(
+                command,
+                input=msgspec.json.encode(orders),
+                stdout=log,
+                stderr=log,
+                cwd=os.getcwd(),
+                start_new_session=True,
+            )
+        if done.returncode:
+            said = (self.directory / "keeper.log").read_text().strip().rpartition("\n")[2]
+            raise RefusedError(f"cannot keep the connections to the hosts of job {job}: {said}")
+        self.handed_over = True
+
+
+def keeper_lock(connection: Connection, job: int) -> Path:
+    cluster = hashlib.sha256(
+        os.fsencode(connection.address.pin or connection.address.endpoints[0])
+    ).hexdigest()
+    return local_directory() / f"keeper-{cluster[:12]}-{job}.lock"
+
+
+def is_kept(connection: Connection, job: int) -> bool:
+    return locks.is_held(keeper_lock(connection, job))
+
+
+@contextlib.contextmanager
+def borrow(farm: Farm, request: Request, *, with_uv: bool) -> Iterator[Borrowed]:
+    """Log in, choose hosts and put the agent on them. Unless they are handed over, the logins end."""
+    directory = Path(tempfile.mkdtemp(prefix="farm-", dir=local_directory()))
+    logins, borrowed = Logins(directory, interactive=_has_terminal()), None
+    try:
+        choices, installed = farms.muster(
+            logins,
+            list(farm.hosts),
+            max_hosts=farm.max_hosts,
+            max_load=farm.tolerance.max_load,
+            min_free_memory_bytes=max(farm.tolerance.min_free_memory_bytes or 0, request.memory_bytes or 0)
+            or None,
+            min_cpus=request.cpus,
+            with_uv=with_uv,
+        )
+        width = max(len(choice.target) for choice in choices)
+        for choice in choices:
+            tell(f"{choice.target:{width}}  {'used' if choice.used else 'passed over':11}  {choice.why}")
+        if not installed:
+            raise RefusedError(
+                f"of {counted(len(choices), 'host')}, none can be used, so nothing was started"
+            )
+        sites = tuple(choice.facts.site for choice in choices if choice.used and choice.facts)
+        yield (borrowed := Borrowed(farm, directory, installed, sites))
+    finally:
+        if not borrowed or not borrowed.handed_over:
+            logins.close_all()
+            shutil.rmtree(directory, ignore_errors=True)
+
+
+def _has_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()

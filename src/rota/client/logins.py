@@ -1,0 +1,58 @@
+"""Which cluster a client talks to."""
+
+import os
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from rota.client.connection import Connection
+from rota.errors import UsageError
+from rota.wire.addresses import Address, decode_token, encode_token, join_endpoint, split_endpoint
+from rota.wire.api import Named
+from rota.wire.home import Home, write_secret
+
+
+def login_file() -> Path:
+    if home := os.environ.get("ROTA_HOME"):
+        return Home.locate(home).path / "login"
+    import platformdirs
+
+    return platformdirs.user_config_path("rota") / "login"
+
+
+def locate(home: str | os.PathLike[str] | None = None) -> Home | Address:
+    """The given home; or else ROTA_TOKEN's cluster, the one of `rota login`, or the one in ROTA_HOME."""
+    if home:
+        return Home.locate(home)
+    token, server = os.environ.get("ROTA_TOKEN"), os.environ.get("ROTA_SERVER")
+    if not token and (path := login_file()).is_file():
+        token = path.read_text()
+    if token:
+        return at(decode_token("login", token), server)
+    if server:
+        raise UsageError(
+            "ROTA_SERVER is set, but there is no token for it", "set ROTA_TOKEN, or run `rota login`"
+        )
+    return Home.locate()
+
+
+def at(address: Address, server: str | None) -> Address:
+    """The token's cluster, reached at another address than the token says."""
+    if not server:
+        return address
+    return replace(
+        address, endpoints=(join_endpoint(*split_endpoint(server.removeprefix("https://").rstrip("/"))),)
+    )
+
+
+def home_path() -> str:
+    return str(Home.locate().path)
+
+
+def log_in(token: str, server: str | None) -> str:
+    """Keep the token if the server takes it, and say so."""
+    address = at(decode_token("login", token), server)
+    user = Connection(address).request("GET", "/caller", Named).name
+    (path := login_file()).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    write_secret(path, encode_token("login", address).encode())
+    return f"logged in as {user} at {address}"

@@ -1,0 +1,54 @@
+"""What a client can do to nodes, and the tokens that let machines and people in."""
+
+from collections.abc import Iterable, Mapping
+
+from rota.client.connection import Connection
+from rota.client.drafts import node_patterns
+from rota.model.nodes import Drain
+from rota.model.units import parse_duration
+from rota.model.views import NodeView
+from rota.wire import api
+from rota.wire.addresses import Kind, encode_token
+
+Nodes = str | Iterable[str]  # names, or patterns like ws[01-40] and gpu*
+
+
+class NodeVerbs:
+    """Each change gives the names of the nodes that it was made to."""
+
+    _connection: Connection
+
+    def nodes(self) -> list[NodeView]:
+        return self._connection.request("GET", "/nodes", list[NodeView])
+
+    def drain(self, nodes: Nodes, *, now: bool = False) -> list[str]:
+        """Start no more tasks there. With `now`, stop those that run and queue them again."""
+        return self._change(api.ChangeNodes(node_patterns(nodes), Drain.NOW if now else Drain.GENTLY))
+
+    def resume(self, nodes: Nodes) -> list[str]:
+        """End a drain, or a time on the bench."""
+        return self._change(api.ChangeNodes(node_patterns(nodes), Drain.NO))
+
+    def set_nodes(
+        self, nodes: Nodes, *, cpus: int | None = None, labels: Mapping[str, str | None] | None = None
+    ) -> list[str]:
+        """0 CPUs goes back to what the agent offers, and a label of None is removed."""
+        return self._change(api.ChangeNodes(node_patterns(nodes), cpus=cpus, labels=dict(labels or {})))
+
+    def remove_nodes(self, nodes: Nodes) -> list[str]:
+        """Forget the nodes, and revoke their credentials."""
+        return self._change(api.ChangeNodes(node_patterns(nodes), remove=True))
+
+    def join_token(self, *, expires: str = "24h", everyone: bool = False) -> str:
+        """A token for `rota agent`. Its nodes run only your jobs, unless it is for everyone's."""
+        return self._token("join", api.NewToken("join", parse_duration(expires), everyone))
+
+    def login_token(self, *, expires: str = "90d") -> str:
+        """A token for `rota login` or ROTA_TOKEN, with which another machine acts as you."""
+        return self._token("login", api.NewToken("login", parse_duration(expires)))
+
+    def _change(self, change: api.ChangeNodes) -> list[str]:
+        return self._connection.request("POST", "/nodes", list[str], body=change)
+
+    def _token(self, kind: Kind, asked: api.NewToken) -> str:
+        return encode_token(kind, self._connection.request("POST", "/tokens", api.Token, body=asked).address)

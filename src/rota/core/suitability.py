@@ -1,0 +1,60 @@
+"""Whether a node could run a job at all, and whether it takes work just now. Each answer is a reason."""
+
+from fnmatch import fnmatchcase
+
+from rota.core.state import LiveNode
+from rota.model.jobs import Terms
+from rota.model.nodes import Drain, Node
+from rota.model.units import format_size
+
+
+def belongs(node: Node, job: int | None, owner: str, terms: Terms) -> bool:
+    """Whether the node is one of those that the job may use and has asked for."""
+    where, grant = terms.where, node.grant
+    if (
+        node.queue != terms.queue
+        or grant.owner not in (None, owner)
+        or grant.job != (job if where.farm else None)
+    ):
+        return False
+    if where.nodes and not any(fnmatchcase(node.name.lower(), pattern.lower()) for pattern in where.nodes):
+        return False
+    wanted = (label.partition("=") for label in where.labels)
+    return all(key in node.labels and value in ("", node.labels[key]) for key, _, value in wanted)
+
+
+def unfit(node: Node, terms: Terms) -> str | None:
+    """Why the job's files cannot be on this node."""
+    where, offer = terms.where, node.offer
+    if where.in_place(offer.site):
+        return None
+    if where.snapshot_bytes is None:
+        return "does not have the submit directory, and the job has no snapshot"
+    if offer.max_transfer_bytes is not None and where.snapshot_bytes > offer.max_transfer_bytes:
+        size, most = format_size(where.snapshot_bytes), format_size(offer.max_transfer_bytes)
+        return f"takes at most {most} of files, and the snapshot has {size}"
+    if where.keeps_files and not offer.keeps_files:
+        return "does not let jobs keep files"
+    return None
+
+
+def resting(node: LiveNode) -> tuple[str, str] | None:
+    """The state and the reason of a connected node that takes no new tasks."""
+    if node.record.drain is not Drain.NO:
+        return "draining" if node.slots else "drained", "is drained until `rota nodes resume`"
+    if node.bench and node.bench.certain:
+        return "benched", f"is benched: {node.bench.why}"
+    if node.bench:
+        return "up", f"pauses until another node shows whose fault it is that {node.bench.why}"
+    status, tolerance = node.status, node.record.offer.tolerance
+    if status and tolerance.max_load is not None and status.load > tolerance.max_load:
+        return (
+            "busy",
+            f"is busy: other programs use {status.load:.1f} CPUs, and the limit is {tolerance.max_load:g}",
+        )
+    if status and status.free_memory_bytes < (least := tolerance.min_free_memory_bytes or 0):
+        return (
+            "busy",
+            f"is busy: {format_size(status.free_memory_bytes)} of memory is free, not {format_size(least)}",
+        )
+    return None

@@ -1,0 +1,58 @@
+"""A standing pool of hosts that the server logs in to."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from rota.model.nodes import Loan
+from rota.pools.contract import PoolSettings
+from rota.ssh import farms, hosts
+from rota.ssh.logins import Logins
+from rota.ssh.tethers import Tether
+
+log = logging.getLogger(__name__)
+_GIVE_UP_AFTER = 5  # failed logins in a row; its place can then go to another host
+
+
+class SshPool:
+    def __init__(self, settings: PoolSettings, directory: Path, server: str) -> None:
+        self._settings, self._server = settings, server
+        self._logins = Logins(directory, interactive=False)
+        self._tethers: dict[str, Tether] = {}
+        self._passed_over: dict[str, str] = {}
+
+    def launch(self, count: int | None, lend: Callable[[str], Loan]) -> None:
+        settings, tolerance = self._settings, self._settings.tolerance
+        free = [
+            t
+            for t in hosts.resolve(settings.hosts, settings.exclude)
+            if hosts.host_name(t) not in self._tethers
+        ]
+        choices, installed = farms.muster(
+            self._logins,
+            free,
+            max_hosts=count,
+            max_load=tolerance.max_load,
+            min_free_memory_bytes=tolerance.min_free_memory_bytes,
+            with_uv=True,
+        )
+        for choice in choices:
+            target, name = choice.target, hosts.host_name(choice.target)
+            if choice.used:
+                self._tethers[name] = Tether(
+                    self._logins, target, installed[target], lend(name), self._server
+                )
+            elif self._passed_over.get(name) != choice.why:
+                self._passed_over[name] = choice.why
+                log.info("%s is passed over: %s", name, choice.why)
+
+    def list(self) -> list[str]:
+        for name, tether in tuple(self._tethers.items()):
+            if tether.failures >= _GIVE_UP_AFTER:
+                log.warning("giving up on %s for now: %s", name, tether.trouble)
+                self.terminate(name)
+        return [*self._tethers]
+
+    def terminate(self, machine: str) -> None:
+        if tether := self._tethers.pop(machine, None):
+            tether.cut()

@@ -1,0 +1,103 @@
+"""Where a slot's tasks run, and with which variables: in the submit directory, or in a copy of it."""
+
+import os
+import shutil
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rota.errors import RotaError
+from rota.model import environment
+from rota.model.files import Entry
+from rota.runner.directory import Directory, Place
+from rota.runner.program import CannotStartError
+from rota.wire.slots import Open
+
+if TYPE_CHECKING:
+    from rota.runner.workdir import Workdir
+
+
+class Surroundings:
+    def __init__(self, opened: Open, directory: Directory, place: Place) -> None:
+        self.opened, self.directory, self.place = opened, directory, place
+        self.snapshot = None if opened.in_place else opened.work.snapshot
+        self.cwd = opened.work.cwd
+        self._workdir: Workdir | None = None
+
+    @cached_property
+    def packages(self) -> Path | None:
+        """The job's own environment. The agent has built it, or failed to, before it passes on any task."""
+        if not self.opened.work.packages:
+            return None
+        if self.directory.environment.is_symlink():
+            return self.directory.environment.readlink()
+        raise CannotStartError(self.directory.environment.read_text())
+
+    def prepare(self, label: str) -> None:
+        """Give the next task an empty temporary directory and, off the submitter's disk, fresh files."""
+        try:
+            temporary = Path(self.place.scratch, "tmp")
+            if not temporary.is_dir() or os.listdir(temporary):
+                shutil.rmtree(temporary, ignore_errors=True)
+                temporary.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if self.snapshot:
+                self._copy_snapshot(label)
+        except (OSError, RotaError) as error:
+            raise CannotStartError(f"its files cannot be set up on {self.place.node}: {error}") from None
+
+    def env(self) -> dict[str, str]:
+        opened, of_node = self.opened, self.place.env | {"PWD": self.cwd}
+        if self.snapshot and (path := opened.work.env.get("PYTHONPATH")):
+            of_node["PYTHONPATH"] = os.pathsep.join(map(self.moved, path.split(os.pathsep)))
+        env = environment.of_slot(opened.work, opened.job, opened.request.cpus, of_node)
+        if self.packages:
+            env |= {
+                "VIRTUAL_ENV": str(self.packages),
+                "PATH": f"{self.packages}/bin:{env.get('PATH', os.defpath)}",
+            }
+        return env
+
+    def moved(self, path: str) -> str:
+        """Where a path of the submitter's is here."""
+        source = self.opened.work.cwd
+        return (
+            os.path.normpath(f"{self.cwd}/{os.path.relpath(path, source)}")
+            if Path(path).is_relative_to(source)
+            else path
+        )
+
+    def python_path(self, in_place: list[str]) -> list[str]:
+        """Where the submitter's own modules are here."""
+        return (
+            [os.path.normpath(f"{self.cwd}/{part}") for part in self.snapshot.python_path]
+            if self.snapshot
+            else in_place
+        )
+
+    def collect(self) -> tuple[list[Entry], list[str]]:
+        """What was written since `prepare` and should go back, and notes for the user."""
+        opened, workdir = self.opened, self._workdir
+        if not workdir:
+            return [], []
+        kept = [f"its files are kept in {self.place.node}:{self.cwd}"] if opened.keeps_files else []
+        if kept and not opened.work.collect:
+            return [], kept
+        try:
+            entries, notes = workdir.collect(
+                opened.work.collect, self.directory.results, self.place.max_transfer_bytes
+            )
+        except (OSError, RotaError) as error:
+            return [], [f"the files that it made cannot be sent back: {error}"]
+        return entries, notes + kept
+
+    def _copy_snapshot(self, label: str) -> None:
+        from rota.runner.workdir import Workdir
+
+        assert self.snapshot
+        if self.opened.keeps_files or not self._workdir:
+            path = Path(self.place.scratch, "work")
+            if self.opened.keeps_files:
+                path = Path(f"{self.place.scratch}-kept-{self.opened.job}.{label}")
+                path.mkdir(mode=0o700)
+            self._workdir, self.cwd = Workdir(path, self.snapshot, Path(self.place.blobs)), str(path)
+        self._workdir.reset()

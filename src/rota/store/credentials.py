@@ -1,0 +1,54 @@
+"""Secrets that the server has issued. Only their hashes are kept."""
+
+import hashlib
+from typing import Literal, NamedTuple
+
+import sqlalchemy as sa
+from sqlalchemy import bindparam
+
+from rota.model.nodes import Grant
+from rota.store.database import Database, Statement, insert
+from rota.store.schema import credentials
+
+Kind = Literal["join", "node", "user"]
+_COLUMNS = "kind", "owner", "job", "pool", "node", "expires_at"
+_ADD = insert(credentials, "hash " + " ".join(_COLUMNS))
+_FIND = Statement(sa.select(*credentials.c[_COLUMNS]).where(credentials.c.hash == bindparam("hash")))
+_OF_NODE = credentials.c.node == bindparam("name")
+_ENROLLED = Statement(sa.select(credentials.c.hash).where(_OF_NODE).limit(1))
+_REVOKE_KIND = Statement(credentials.delete().where(_OF_NODE, credentials.c.kind == bindparam("of")))
+REVOKE_NODE = Statement(credentials.delete().where(_OF_NODE))
+REVOKE_JOB = Statement(credentials.delete().where(credentials.c.job == bindparam("of")))
+
+
+class Credential(NamedTuple):
+    kind: Kind
+    grant: Grant  # of a user's, only the owner is set
+    node: str | None = None  # a node's name; or the only name that a join token may take
+    expires_at: float | None = None
+
+
+def _hash(secret: str) -> str:
+    return hashlib.sha256(secret.encode()).hexdigest()
+
+
+class Credentials:
+    def __init__(self, database: Database) -> None:
+        self._db = database
+
+    def add(self, secret: str, credential: Credential) -> None:
+        kind, grant, node, expires_at = credential
+        if node:
+            self._db.run(_REVOKE_KIND, name=node, of=kind)
+        values = kind, grant.owner, grant.job, grant.pool, node, expires_at
+        self._db.run(_ADD, hash=_hash(secret), **dict(zip(_COLUMNS, values, strict=True)))
+
+    def find(self, secret: str) -> Credential | None:
+        row = self._db.first(_FIND, hash=_hash(secret))
+        return None if row is None else Credential(row[0], Grant(*row[1:4]), *row[4:])
+
+    def is_enrolled(self, node: str) -> bool:
+        return self._db.first(_ENROLLED, name=node) is not None
+
+    def revoke(self, node: str) -> None:
+        self._db.run(REVOKE_NODE, name=node)

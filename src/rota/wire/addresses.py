@@ -1,0 +1,158 @@
+"""Where a server is, how to know that it is the right one, and the tokens that carry both.
+
+A server on the network is known by the SHA-256 of its certificate, its pin. That is checked before anything
+is sent, and nothing else is: not a name, which changes behind NAT, nor a date, which a wrong clock spoils.
+"""
+
+import base64
+import hashlib
+import socket
+import zlib
+from typing import TYPE_CHECKING, Literal
+
+import msgspec
+
+from rota.errors import UnreachableError, UsageError
+
+if TYPE_CHECKING:
+    import ssl
+
+DEFAULT_PORT = 7682
+_CONNECT_S = 3
+Kind = Literal["join", "login"]
+_USED_BY = {"join": "`rota agent`", "login": "`rota login`"}
+_last_answered: dict[str | None, str] = {}  # by pin, so that a dead endpoint is not tried first every time
+
+
+class Address(msgspec.Struct, frozen=True, array_like=True):
+    endpoints: tuple[str, ...]  # each HOST:PORT, or the path of a Unix socket
+    pin: str | None = None
+    secret: str | None = None
+    announced: bool = False  # it can also be found by mDNS
+
+    def __repr__(self) -> str:
+        return ", ".join(self.endpoints)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.secret}"} if self.secret else {}
+
+
+class WrongServerError(UnreachableError):
+    """Something answered, but with another certificate."""
+
+
+def encode_token(kind: Kind, address: Address) -> str:
+    body = msgspec.msgpack.encode(address)
+    return f"rota-{kind}-{base64.urlsafe_b64encode(zlib.crc32(body).to_bytes(4) + body).decode().rstrip('=')}"
+
+
+def decode_token(kind: Kind, token: str) -> Address:
+    token = "".join(token.split())  # a mail program may have folded it
+    for other, user in _USED_BY.items():
+        if other != kind and token.startswith(f"rota-{other}-"):
+            raise UsageError(f"this is a token for {user}, not for {_USED_BY[kind]}")
+    if not token.startswith(f"rota-{kind}-"):
+        raise UsageError(f"this is not a token: one for {_USED_BY[kind]} starts with rota-{kind}-")
+    try:
+        data = base64.urlsafe_b64decode(token.removeprefix(f"rota-{kind}-") + "===")
+        if zlib.crc32(data[4:]).to_bytes(4) == data[:4]:
+            return msgspec.msgpack.decode(data[4:], type=Address)
+    except (ValueError, msgspec.DecodeError):
+        pass
+    raise UsageError("the token is damaged or cut short", "copy all of it again")
+
+
+def split_endpoint(text: str, default_port: int = DEFAULT_PORT) -> tuple[str, int]:
+    """HOST, HOST:PORT, :PORT, PORT, an IPv6 address, or [IPV6]:PORT."""
+    host, colon, port = text.rpartition(":")
+    if not text.isdigit() and (not colon or text.endswith("]") or (":" in host and not host.endswith("]"))):
+        host, port = text, str(default_port)
+    if not (port.isascii() and port.isdigit() and int(port) < 65_536) or "/" in host or " " in host:
+        raise UsageError(
+            f"{text!r} is not an address", f"write it like head:{DEFAULT_PORT} or [::]:{DEFAULT_PORT}"
+        )
+    return host.strip("[]"), int(port)
+
+
+def join_endpoint(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def pinning_context() -> "ssl.SSLContext":
+    """Whoever uses this must call `check_pin` before sending."""
+    import ssl
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    return context
+
+
+def check_pin(certificate: bytes | None, pin: str, endpoint: str) -> None:
+    if hashlib.sha256(certificate or b"").hexdigest() != pin:
+        raise WrongServerError(
+            f"the server at {endpoint} is not the one that the token names: its certificate differs",
+            "if it has a new certificate, ask for a new token",
+        )
+
+
+def connect(address: Address, timeout_s: float) -> tuple[socket.socket, str]:
+    """A connection to the right server, and the endpoint that it was found at."""
+    last = (
+        _last_answered.get(address.pin)
+        if address.pin and len(address.endpoints) + address.announced > 1
+        else None
+    )
+    errors: list[UnreachableError] = []
+
+    def first_of(endpoints: list[str]) -> tuple[socket.socket, str] | None:
+        for endpoint in dict.fromkeys(endpoints):
+            try:
+                connection = _connect(endpoint, address.pin, timeout_s)
+            except UnreachableError as error:
+                errors.append(error)
+            else:
+                _last_answered[address.pin] = endpoint
+                return connection, endpoint
+        return None
+
+    found = first_of([*filter(None, [last]), *address.endpoints])
+    if not found and address.announced and address.pin:
+        from rota.wire import discovery
+
+        found = first_of(discovery.find(address.pin))
+    if found:
+        return found
+    wrong = [error for error in errors if isinstance(error, WrongServerError)]
+    raise wrong[0] if wrong else UnreachableError("; ".join(error.message for error in errors))
+
+
+def _connect(endpoint: str, pin: str | None, timeout_s: float) -> socket.socket:
+    connection = None
+    try:
+        if endpoint.startswith("/"):
+            connection = socket.socket(socket.AF_UNIX)
+            connection.settimeout(timeout_s)
+            connection.connect(endpoint)
+        elif pin is None:
+            raise UsageError(
+                f"the token holds no certificate for {endpoint}, and rota sends nothing in clear text"
+            )
+        else:
+            connection = socket.create_connection(split_endpoint(endpoint), min(timeout_s, _CONNECT_S))
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if pin:
+            connection.settimeout(min(timeout_s, 4 * _CONNECT_S))
+            connection = secured = pinning_context().wrap_socket(connection)
+            check_pin(secured.getpeercert(binary_form=True), pin, endpoint)
+        connection.settimeout(timeout_s)
+        return connection
+    except (OSError, UnicodeError, WrongServerError) as error:
+        if connection:
+            connection.close()
+        if isinstance(error, WrongServerError):
+            raise
+        raise UnreachableError(
+            f"no server answers at {endpoint}: {getattr(error, 'strerror', None) or error}"
+        ) from None
