@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 from rota.agent import hardware
 from rota.model import environment
 
+import lab as labs
 from harness import Cluster
 
 settings.register_profile(
@@ -22,6 +23,7 @@ def own_environment(tmp_path_factory):
         for name in list(os.environ):
             if name not in kept or name.startswith("ROTA_") or name.endswith("_THREADS"):
                 patch.delenv(name)
+        patch.setenv("UV_OFFLINE", "1")
         patch.setenv("ROTA_HOME", str(tmp_path_factory.mktemp("unused")))
         yield
 
@@ -63,3 +65,27 @@ def enforced(request, fresh):
     if fresh.client.nodes()[0].enforcement != request.param:
         pytest.skip("the agent has no cgroup of its own")
     return fresh
+
+
+@pytest.fixture(scope="module")
+def shared_lab(tmp_path_factory):
+    if reason := labs.unavailable():
+        pytest.skip(reason)
+    with labs.Lab(tmp_path_factory.mktemp("lab")) as lab:
+        yield lab
+
+
+@pytest.fixture(scope="session")
+def local_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture
+def lab(shared_lab, local_cache, monkeypatch):
+    monkeypatch.setenv("ROTA_SSH", shared_lab.ssh)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(local_cache))
+    monkeypatch.setenv("UV_CACHE_DIR", str(local_cache / "uv"))
+    monkeypatch.setenv("UV_OFFLINE", "1")
+    yield shared_lab
+    for host in shared_lab.hosts:
+        shared_lab.on(host, "chmod u+w . && rm -rf .bashrc .cache")

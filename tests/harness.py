@@ -14,6 +14,7 @@ import psutil
 
 import rota
 from rota.wire import locks
+from rota.wire.addresses import decode_token
 from rota.wire.home import Home, host_name
 
 ROTA = [sys.executable, "-m", "rota"]
@@ -82,6 +83,31 @@ class Cluster:
         until(lambda: self.pid("server") == self.server.pid)
         self.client.ls()
 
+    def listen(self, *options, at=None, prefix=()):
+        """Start a server with a TLS port, and give the token that it prints."""
+        self.endpoint = at or getattr(self, "endpoint", "127.0.0.1:0")
+        options = ["--listen", self.endpoint, *options]
+        self.server = self.spawn(
+            "server", *options, program=[*prefix, *ROTA], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        )
+        command, _, token = self.server.stdout.readline().strip().rpartition(" ")
+        assert command == "rota agent"
+        if self.endpoint == "127.0.0.1:0":  # a restart must take the same port
+            [self.endpoint] = decode_token("join", token).endpoints
+        return token
+
+    def join(self, name, *options, prefix=(), env=None, wait=True):
+        """Start an agent that has a home of its own, as on another machine."""
+        env = {"ROTA_HOME": str(self.home.with_name(f"home-of-{name}"))} | (env or {})
+        program = [*prefix, *ROTA, "agent", "--name", name]
+        agent = self.spawn(*options, program=program, env=env, stderr=subprocess.PIPE)
+        if wait:
+            until(lambda: self.node_state(name) == "up")
+        return agent
+
+    def node(self, name):
+        return next((node for node in self.client.nodes() if node.name == name), None)
+
     def start_agent(self, *options, name=None):
         named = ["--name", name] if name else []
         self.agent = self.spawn("agent", "--cpus", "2", *named, *options, stderr=subprocess.DEVNULL)
@@ -146,4 +172,7 @@ class Cluster:
         finally:
             for process in self._processes:
                 with process:
+                    process.terminate()  # an agent then takes its spare runner with it
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        process.wait(5)
                     process.kill()

@@ -121,6 +121,10 @@ class Lab:
         variables = [f"PATH={_PATH}", "HOME=/home/tester", "USER=tester", "LANG=C.UTF-8"]
         return [*self._enter_as_root(host), *user, "env", "-i", "-C", "/home/tester", *variables]
 
+    def beside(self, host):
+        """The start of a command line that has the host's network and name, but this process's files."""
+        return [self.prefix[0], f"--target={self._init[host]}", "--net", "--uts"]
+
     def on(self, host, shell_code):
         return _run(*self.enter(host), "sh", "-c", shell_code)
 

@@ -7,7 +7,7 @@ from rota.core.state import Cluster, Now
 from rota.core.step import step
 from rota.model import events
 from rota.model.jobs import Request, Terms
-from rota.model.nodes import Node
+from rota.model.nodes import Grant, Offer
 from rota.model.tasks import FINAL, ON_SLOT, Cause, Ending, Usage
 from rota.store.store import Store
 
@@ -46,10 +46,12 @@ class World:
         recovery.restore(self.cluster, records.nodes(), records.unfinished(), self.now)
         self.step()
 
-    def join(self, name="n1", cpus=2, memory_bytes=8, held=None, incarnation="a"):
+    def join(self, name="n1", cpus=2, memory_bytes=8, held=None, incarnation="a", grant=None):
         known = self.cluster.nodes.get(name)
         held = (known.slots if known else ()) if held is None else held
-        membership.join(self.cluster, Node(name, cpus, memory_bytes, incarnation), set(held), self.now)
+        membership.join(
+            self.cluster, name, Offer(cpus, memory_bytes, incarnation), grant or Grant(), set(held), self.now
+        )
         return self.step()
 
     def silence(self, name="n1"):
@@ -61,6 +63,7 @@ class World:
 
     def submit(self, total=1, cpus=1, memory_bytes=None, **options):
         terms = Terms(Request(cpus, memory_bytes), **options)
+        placement.check_possible(self.cluster, "ada", terms)
         job = lifecycle.submit(self.cluster, "job", "ada", terms, total, self.finished(terms.after), self.now)
         self.step()
         return job.record.id

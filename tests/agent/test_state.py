@@ -2,11 +2,11 @@ import pytest
 
 from rota.agent.state import AgentState, Discard, Read, Send, Start, Tell
 from rota.model.jobs import Request
-from rota.model.nodes import Node
+from rota.model.nodes import Offer
 from rota.model.work import Command, Work
 from rota.wire import slots
 
-NODE = Node("n1", 2, 8, "a")
+NODE = "n1", Offer(2, 8, "a")
 OPEN = slots.Open(5, 1, "job", "ada", Request(), Work(Command(("true",)), "/"), False, 1, 1)
 
 
@@ -16,14 +16,14 @@ def reports(offset, end):
 
 @pytest.fixture
 def agent():
-    agent = AgentState(NODE, [1])
-    assert agent.connected() == [Send(slots.Hello(NODE, [1]))]
+    agent = AgentState(*NODE, [1])
+    assert agent.connected() == [Send(slots.Hello(*NODE, [1]))]
     assert agent.received(slots.Welcome({1: 10})) == [Read(1, 10)]
     return agent
 
 
 def test_slots_that_the_server_does_not_know_are_discarded():
-    assert AgentState(NODE, [7]).received(slots.Welcome({})) == [Discard(7)]
+    assert AgentState(*NODE, [7]).received(slots.Welcome({})) == [Discard(7)]
 
 
 def test_a_repeated_open_starts_no_second_runner(agent):

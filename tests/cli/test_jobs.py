@@ -84,6 +84,28 @@ def test_retry_runs_only_what_failed_and_refresh_takes_the_new_script(cluster):
     assert "no failed task" in cluster.rota("retry", job, status=1).stderr
 
 
+def test_refresh_reaches_a_job_that_still_holds_a_slot(cluster):
+    script = cluster.cwd / "job.sh"
+    script.write_text(f"[ $ROTA_TASK = 1 ] && exit 1; touch started; {gate()}")
+    job = cluster.rota("submit", "--array", "1-3", "--max-running", "1", "job.sh").stdout.strip()
+    until((cluster.cwd / "started").exists)
+    script.write_text("echo new $ROTA_TASK")
+    cluster.rota("retry", "--refresh", job)
+    (cluster.cwd / "gate").touch()
+    cluster.rota("wait", job)
+    assert cluster.client.output(job) == "new 1\nnew 3\n"
+
+
+def test_a_chain_is_retried_from_its_start(cluster):
+    first = cluster.shell("test -e fixed")
+    second = cluster.shell("true", after=first)
+    cluster.client.wait(second)
+    assert f"retry job {first} first" in cluster.rota("retry", "--cancelled", second, status=1).stderr
+    (cluster.cwd / "fixed").touch()
+    cluster.rota("retry", "--cancelled", second, first)
+    cluster.rota("wait", second)
+
+
 def test_cancel_takes_a_task_or_a_job_and_returns_when_it_is_gone(cluster):
     job = cluster.shell(f"echo $$ >> pids{{}}; {gate()}", array="10-40:10")
     [first], [second] = pids(cluster.cwd / "pids10"), pids(cluster.cwd / "pids20")
@@ -130,6 +152,7 @@ def test_logs_come_in_task_order_with_a_tail_and_as_json(cluster):
     assert cluster.client.output(f"{job}.2") == "1\n2\n"
     quiet = cluster.client.run(["seq", "200000"]).id
     assert cluster.rota("logs", "--tail", "2", quiet).stdout == "199999\n200000\n"
+    assert "at most the last 1M" in cluster.rota("logs", "--tail", "199999", quiet).stderr
     assert cluster.rota("logs", "-f", "-n", "1", quiet).stdout == "200000\n"
     pieces = map(json.loads, cluster.rota("logs", "--json", quiet).stdout.splitlines())
     assert "".join(piece["text"] for piece in pieces).split() == list(map(str, range(1, 200_001)))
@@ -170,7 +193,7 @@ def test_every_command_has_help_and_those_that_report_have_json():
         options = [param for param in command.params if param.param_type_name == "option"]
         assert all(option.help for option in options)
         assert any("--json" in option.opts for option in options) != (
-            name in ("server", "agent", "completion")
+            name in ("server", "agent", "login", "completion")
         )
 
 

@@ -141,6 +141,23 @@ def test_output_patterns(cluster):
     assert "could not start" in said and "out/1.txt" in said
 
 
+def test_tasks_that_share_a_file_through_a_column_named_task_all_append(cluster):
+    (cluster.cwd / "grid.csv").write_text("task,seed\nmnist,1\nname,2\nmnist,3\n")
+    cluster.rota("run", "--params", "grid.csv", "--stdout", "{task}.txt", "--", "printenv", "ROTA_PARAM_seed")
+    assert sorted(lines(cluster.cwd / "mnist.txt")) == ["1", "3"]
+
+
+def test_odd_output_targets_neither_hang_nor_vanish(cluster):
+    os.mkfifo(cluster.cwd / "fifo")
+    assert "could not start" in cluster.rota("run", "--stdout", "fifo", "--", "echo", status=1).stderr
+    assert cluster.rota("run", "--stdout", "/dev/stderr", "--", "echo", "x").stderr == "x\n"
+    assert cluster.rota("-c", '"$@" >&- <&-', "sh", *ROTA, "run", "--", "echo", program=["sh"]).stderr == ""
+
+
+def test_a_padded_array_counts_as_typed(fresh):
+    assert fresh.rota("run", "--dry-run", "--array", "009-010", "--", "a{}").stdout == "a009\na010\n"
+
+
 def test_dry_run_needs_no_cluster(fresh):
     options = [
         "--dry-run",
@@ -184,6 +201,11 @@ def test_dry_run_needs_no_cluster(fresh):
         ("run --each - -- echo {}", "no rows"),
         ("run --params grid.csv -- echo {sead}", "did you mean {seed}"),
         ("run --stdout {tsak}.out -- true", "did you mean {task}"),
+        ("run --stdout logs/ -- true", "names no file"),
+        ("run --max-load 1 -- true", "chooses among --hosts"),
+        ("run --hosts ws[1- -- true", "ws[1-"),
+        ("run --send missing -- true", "no missing to send"),
+        ("run --label =x -- true", "not a label"),
         ("run --stdin missing -- true", "cannot read missing"),
         ("run -- echo \udcff", "not valid UTF-8"),
         ("submit --each -", "standard input cannot hold both"),

@@ -1,5 +1,6 @@
 import asyncio
 import concurrent.futures as cf
+import functools
 import os
 import signal
 import subprocess
@@ -220,6 +221,93 @@ def test_a_large_function_or_argument_is_stored_once(fresh, size):
     assert sum(path.stat().st_size for path in fresh.home.glob("rota.db*")) < 5_000_000
 
 
+@pytest.mark.parametrize("size", [10, 10_000, 1_000_000])
+def test_equal_arguments_stay_two_objects_and_the_same_one_stays_one(cluster, size):
+    first, second = bytearray(size), bytearray(size)
+    with cluster.executor() as executor:
+        for _ in range(3):
+            assert executor.submit(lambda a, b, c: (a is b, a is c), first, second, c=first).result() == (
+                False,
+                True,
+            )
+
+
+def test_a_callables_own_state_never_reaches_the_next_call(cluster):
+    class Model:
+        def __init__(self):
+            self.seen = []
+
+        def fit(self, number):
+            self.seen.append(number)
+            return len(self.seen)
+
+    def count(number):
+        nonlocal calls
+        return (calls := calls + 1)
+
+    calls, model = 0, Model()
+    with cluster.executor(max_running=1) as executor:
+        for function in (model.fit, functools.partial(Model.fit, model), lambda n: model.fit(n), count):
+            assert list(executor.map(function, range(5))) == [1] * 5
+
+
+def test_functions_that_share_a_class_or_a_helper_do_not_disturb_each_other(cluster):
+    code = """
+        import multiprocessing, traceback, rota
+        class Model:
+            def rate(self): return RATE
+        def train(): return Model().rate()
+        def square(n): return n * n
+        def other(): return square(2)
+        def pool():
+            with multiprocessing.get_context("fork").Pool(1) as workers: return workers.map(square, [3])
+        def apply(function): return function()
+        def boom(): raise KeyError("here")
+        with rota.Executor(max_running=1) as executor:
+            for RATE in (1, 2, 1):
+                print(executor.submit(train).result())
+            for call in ([pool], [other], [pool], [other], [apply, pool]):
+                print(executor.submit(*call).result())
+            print(traceback.format_exception(executor.submit(boom).exception())[1].split("\\n")[1].strip())
+    """
+    expected = ["1", "2", "1", "[9]", "4", "[9]", "4", "[9]", 'def boom(): raise KeyError("here")']
+    assert cluster.python(code).stdout.splitlines() == expected
+
+
+def test_an_exception_keeps_its_type_with_slots_a_deep_traceback_or_a_cause_that_cannot_travel(cluster):
+    class SlottedError(Exception):
+        __slots__ = ("axis",)
+
+        def __init__(self, axis):
+            self.axis = axis
+
+    def throw(depth, cause=None):
+        if depth:
+            throw(depth - 1)
+        raise SlottedError(3) from (cause and cause())
+
+    with cluster.executor() as executor:
+        for call in ([0], [600], [0, lambda: ValueError(threading.Lock())]):
+            future = executor.submit(throw, *call)
+            assert (type(future.exception()), future.exception().axis) == (SlottedError, 3)
+            assert "in throw" in "".join(traceback.format_exception(future.exception()))
+            assert "in throw" in future.output("stderr")
+
+
+def test_an_executor_refuses_calls_in_a_forked_child(cluster):
+    code = """
+        import os, rota
+        with rota.Executor() as executor:
+            if not os.fork():
+                try: executor.submit(abs, 1)
+                except RuntimeError as error: print(error, flush=True)
+                os._exit(0)
+            os.wait()
+            print(executor.submit(abs, -1).result())
+    """
+    assert cluster.python(code).stdout.endswith("forked process; make a new one there\n1\n")
+
+
 def test_large_results_and_many_middling_arguments_arrive_whole(cluster):
     parts = [os.urandom(100_000) for _ in range(400)]
     with cluster.executor() as executor:
@@ -368,11 +456,14 @@ def test_a_program_waits_for_its_calls_at_exit(cluster):
 
 
 @pytest.mark.parametrize(
-    "waits", ["with executor: future.result()", "with executor: pass", "future.result()"]
+    "waits",
+    ["with executor: future.result()", "with executor: pass", "future.result()", "asyncio.run(awaiting())"],
 )
 def test_ctrl_c_cancels_the_job_and_says_so(cluster, waits):
     code = f"""
-        import signal, subprocess, rota
+        import asyncio, signal, subprocess, rota
+        async def awaiting():
+            with executor: await asyncio.wrap_future(future)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         executor = rota.Executor()
         future = executor.submit(subprocess.call, "echo $ROTA_JOB >> job; sleep 600", shell=True)

@@ -18,7 +18,7 @@ from harness import gate, lines, pids, until
 
 
 def request(cluster, method, path, body=b""):
-    with http.exchange(Home.locate(cluster.home).socket, method, path, body=[body]) as reply:
+    with http.exchange(Home.locate(cluster.home).address, method, path, body=[body]) as reply:
         return reply.read()
 
 
