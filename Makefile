@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench bench-remote
 
 # On a cluster of its own, so that it leaves nothing running and no jobs in yours.
 demo: $(VENV)/.rota
@@ -24,6 +24,9 @@ lint: $(VENV)/.lint
 
 bench: $(VENV)/.bench
 	PATH="$(BIN):$$PATH" bench/run
+
+bench-remote: $(VENV)/.rota
+	PATH="$(BIN):$$PATH" python bench/remote.py
 
 $(VENV)/.rota: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rota needs Python 3.11 or newer: make PYTHON=...")'

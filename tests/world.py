@@ -129,5 +129,7 @@ class World:
             assert all(self.final_results[key, t] == 1 for span, s in runs if s.phase in FINAL for t in span)
             assert record.tasks.running <= (record.terms.max_running or record.tasks.total)
             assert record.terms.rerun or len(held) == len(job.busy), "what may not be rerun is not sent ahead"
+            on_nodes = Counter(slot.record.node for slot in job.slots.values())
+            assert max(on_nodes.values(), default=0) <= (record.terms.where.per_host or len(job.slots))
             assert not (record.waits_for and held), "nothing starts before its dependencies"
             assert not record.tasks.waiting or self.reason(key), "every waiting job has a reason"

@@ -6,8 +6,9 @@ import random
 import pytest
 
 from rota import RefusedError
-from rota.core import attempts, lifecycle
-from rota.model.jobs import After, Condition
+from rota.core import attempts, lifecycle, membership
+from rota.model.jobs import After, Condition, Where
+from rota.model.nodes import Drain, Grant
 from rota.model.tasks import Cause, Ending, Usage
 
 from world import FAILURE, SUCCESS, World
@@ -28,6 +29,7 @@ def a_user_acts(world, dice):
             retries=dice.choice([0, 2]),
             rerun=dice.random() < 0.8,
             max_running=dice.choice([None, 1, 2]),
+            where=Where(nodes=dice.choice([(), (), ("n2",)]), per_host=dice.choice([None, None, 1])),
             after=tuple(After(job, dice.choice(list(Condition))) for job in earlier),
         )
         return
@@ -57,7 +59,9 @@ def a_runner_reports(world, dice, said):
     elif slot.batches:
         batch, span = next(iter(slot.batches.items()))
         usage = [Usage(0, dice.choice([0.001, 0.001, 0.001, 2]))] * dice.randint(1, len(span))
-        ending = dice.choice([SUCCESS] * 5 + [FAILURE, FAILURE, Ending(Cause.CANCELLED)])
+        ending = dice.choice(
+            [SUCCESS] * 5 + [FAILURE, FAILURE, Ending(Cause.CANCELLED), Ending(Cause.SIGNAL, signal=9)]
+        )
         reports = [(attempts.ended, (batch, span.start, ending, usage, [], now))] * 4
         reports += [
             (attempts.started, (batch, span.start, 1)),
@@ -70,7 +74,7 @@ def a_runner_reports(world, dice, said):
 
 def a_fault_strikes(world, dice, said):
     cluster, name = world.cluster, dice.choice(list(NODES))
-    match dice.randrange(7):
+    match dice.randrange(9):
         case 0:
             world.restart()
             for name, cpus in NODES.items():
@@ -86,6 +90,12 @@ def a_fault_strikes(world, dice, said):
             if slot in cluster.slots and report is not attempts.started:
                 report(cluster, cluster.slots[slot], *arguments)
                 assert not cluster.touched_jobs, "a repeated report changes nothing"
+        case 6 if name in cluster.nodes:
+            membership.drain(cluster, cluster.nodes[name], dice.choice([*Drain, Drain.NO]))
+        case 7 if name in cluster.nodes and dice.random() < 0.3:
+            membership.remove(cluster, cluster.nodes[name], world.now)
+            world.step()
+            world.join(name, NODES[name], grant=Grant(pool=dice.choice([None, "lab"])))
         case _:
             world.pass_time(dice.choice([1, 70, 130]))
 
@@ -107,6 +117,7 @@ def test_invariants_hold_and_every_job_finishes_once_faults_stop(seed, tmp_path)
 
     for name, cpus in NODES.items():
         world.join(name, cpus)
+        membership.drain(world.cluster, world.cluster.nodes[name], Drain.NO)
     for job in list(world.cluster.jobs.values()):
         lifecycle.close(world.cluster, job)
         lifecycle.release(world.cluster, job)

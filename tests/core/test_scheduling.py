@@ -4,7 +4,8 @@ from rota import RefusedError
 from rota.core import attempts, lifecycle
 from rota.model import reasons
 from rota.model.events import BatchAssigned
-from rota.model.jobs import After, Condition
+from rota.model.jobs import After, Condition, Where
+from rota.model.nodes import Grant
 
 from world import FAILURE, SUCCESS, World
 
@@ -139,3 +140,48 @@ def test_a_request_that_only_two_nodes_together_could_meet_is_refused(world):
     world.join("n2", cpus=1, memory_bytes=64)
     with pytest.raises(RefusedError, match="64B of memory with 2 CPUs: the largest, n1, has 8B"):
         world.submit(cpus=2, memory_bytes=64)
+
+
+def fail_on(world, job, name, times):
+    for _ in range(times):
+        world.end(
+            next(slot for slot in world.slots(job) if slot.record.node == name and slot.batches),
+            FAILURE,
+            wall_s=0.01,
+        )
+
+
+def test_a_node_that_fails_while_another_keeps_running_is_benched_for_longer_each_time(world):
+    world.join("n2", cpus=1)
+    job, node = world.submit(1_000), world.cluster.nodes["n2"]
+    fail_on(world, job, "n2", 3)
+    world.close_slots()
+    for pause_s in (30, 60):
+        assert not node.slots and not node.bench.certain
+        world.pass_time(5)
+        world.pass_time(pause_s - 1)
+        assert node.bench.certain and not node.slots
+        world.pass_time(1)
+        fail_on(world, job, "n2", 1)
+        world.close_slots()
+
+
+def test_a_node_is_cleared_when_the_job_fails_on_its_witness_too(world):
+    world.join("n2", cpus=1)
+    job = world.submit(1_000)
+    fail_on(world, job, "n2", 3)
+    world.pass_time(5)
+    fail_on(world, job, "n1", 1)
+    assert not world.cluster.benched
+
+
+def test_a_node_runs_only_what_its_grant_allows_and_a_jobs_own_goes_with_the_job(world):
+    world.join("bobs", cpus=9, grant=Grant("bob"))
+    farm, other = world.submit(where=Where(farm=True)), world.submit(9)
+    assert world.reason(farm) == reasons.NoNode(farm=True)
+    world.join("h1", cpus=9, grant=Grant("ada", job=farm))
+    assert [{slot.record.node for slot in world.slots(job)} for job in (farm, other)] == [{"h1"}, {"n1"}]
+    world.end(*world.slots(farm))
+    world.close_slots()
+    world.restart()
+    assert set(world.cluster.nodes) == {"n1", "bobs"}

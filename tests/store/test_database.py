@@ -1,3 +1,5 @@
+import contextlib
+import json
 import sqlite3
 
 import pytest
@@ -5,6 +7,7 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+from rota.model.nodes import Node, Offer
 from rota.store import migrations, schema
 from rota.store.database import Database, StoreError
 
@@ -27,6 +30,15 @@ def test_the_migrations_add_up_to_the_fresh_schema(tmp_path):
         context = MigrationContext.configure(connection)
         assert context.get_current_revision() == schema.REVISION
         assert compare_metadata(context, schema.metadata) == []
+
+
+def test_a_database_of_the_first_format_is_migrated_with_its_nodes(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "rota.db", isolation_level=None)) as old:
+        migrations.upgrade(old, "0001")
+        node = {"name": "n1", "cpus": 2, "memory_bytes": 8, "incarnation": "a", "queue": "default"}
+        old.execute("INSERT INTO queues VALUES ('default')")
+        old.execute("INSERT INTO nodes VALUES ('n1', 'default', ?)", [json.dumps(node)])
+    assert World(tmp_path).store.records.nodes() == [Node("n1", Offer(2, 8, "a"))]
 
 
 def test_every_commit_is_synced(tmp_path):

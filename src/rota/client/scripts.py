@@ -3,7 +3,6 @@
 import codecs
 import hashlib
 import os
-import re
 import shutil
 import sys
 
@@ -12,9 +11,7 @@ from rota.errors import UsageError
 from rota.model.limits import MAX_SCRIPT_BYTES
 from rota.model.work import Script
 
-_PEP_723 = re.compile(
-    rb"\A(?!#!.*\b(?:ba|z|da|k)?sh\b)(?:.*\n)*?# /// script[ \t]*$", re.MULTILINE
-)  # not in a here-document
+_PEP_723 = b"# /// script"
 _BY_SUFFIX = {".py": sys.executable, ".r": "Rscript", ".jl": "julia", ".pl": "perl"}
 
 
@@ -26,14 +23,16 @@ def read_script(path: str) -> tuple[Script, bytes]:
     interpreter: tuple[str, ...] = ()
     if not data.startswith(b"\x7fELF"):
         data = _as_linux_text(data, path)
-        interpreter = ("python",) if _PEP_723.search(data) else _interpreter(data, path)
+        interpreter = _interpreter(data, path)
+        if "uv run" in " ".join(interpreter) and _PEP_723 in data:  # the node builds what uv would
+            interpreter = ("python",)
     source = None if path == "-" else os.path.abspath(path)
     return Script(hashlib.sha256(data).hexdigest(), source, interpreter), data
 
 
 def declared_packages(script: Script, data: bytes) -> tuple[list[str], str | None] | None:
     """The dependencies and the Python version in the script's PEP 723 block."""
-    if not script.is_python or not _PEP_723.search(data):
+    if not script.is_python or _PEP_723 not in data:
         return None
     from rota.client import inline_metadata
 

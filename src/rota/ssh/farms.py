@@ -21,7 +21,9 @@ def muster(
     """A choice for each target, in their order, and what is on the hosts used, least loaded first."""
     choices: dict[str, Choice] = {}
     fit: list[Facts] = []
-    for target, facts in zip(targets, each(lambda target: probe(logins, target), targets), strict=True):
+    load_decides = max_load is not None or (max_hosts is not None and max_hosts < len(targets))
+    probed = each(lambda target: probe(logins, target, sample=load_decides), targets)
+    for target, facts in zip(targets, probed, strict=True):
         if isinstance(facts, RotaError):
             choices[target] = Choice(target, None, False, str(facts))
         elif why := _objection(facts, max_load, min_free_memory_bytes, min_cpus):

@@ -66,9 +66,10 @@ def install(logins: Logins, facts: Facts, *, with_uv: bool = False) -> Installed
             uv = f"{facts.cache}/{bundle.name}/uv"
         bundles.append(bundle := supplies.library(facts))
     installed = Installed(python, f"{facts.cache}/{bundle.name}", uv)
-    for bundle in _missing(logins, facts, bundles):
-        _send(logins, facts, bundle)
-    _check(logins, facts, installed)
+    if missing := _missing(logins, facts, bundles):
+        for bundle in missing:
+            _send(logins, facts, bundle)
+        _check(logins, facts, installed)
     return installed
 
 
@@ -101,6 +102,9 @@ def _check(logins: Logins, facts: Facts, installed: Installed) -> None:
     """A noexec home or an unsuitable build shows here, as a reason, and not later as a silent agent."""
     done = logins.run(facts.target, _python(installed, "import ctypes, msgspec, psutil, uvloop, rota"))
     if done.returncode:
+        logins.run(
+            facts.target, f"rm -rf {shlex.quote(installed.library)}"
+        )  # so that the next run checks again
         raise RefusedError(
             f"the agent's Python does not run there: {_last_line(done.stderr)}",
             f"programs in {facts.cache} must be allowed to run; if they are damaged, remove it",

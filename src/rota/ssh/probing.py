@@ -74,7 +74,7 @@ sample() {{
         if (sub(/.*\) /, "") && NF > 15) printf "%s %s %s %.0f\n", when, pid, $2, $12 + $13 + $14 + $15
     }}'
 }}
-if [ -r /proc/1/stat ]; then
+if [ -n "$wanted" ] && [ -r /proc/1/stat ]; then
     echo "ours $$"
     ours() {{ grep -l {SLOT_MARKER}= /proc/[0-9]*/environ | awk -F/ '{{ print "ours", $3 }}'; }}
     ours; sample before; sleep 0.3 || sleep 1; sample after; ours
@@ -85,8 +85,9 @@ echo "average $(cat /proc/loadavg)"
 Sample = dict[int, tuple[int, int]]  # each process's parent, and the ticks of it and the children it reaped
 
 
-def probe(logins: Logins, target: str) -> Facts:
-    done = logins.run(target, _PROBE)
+def probe(logins: Logins, target: str, *, sample: bool = True) -> Facts:
+    """Without a sample, which takes 0.3 s, the load is the host's load average."""
+    done = logins.run(target, f"wanted={'yes' if sample else ''}{_PROBE}")
     said: dict[str, list[str]] = defaultdict(list)
     for line in done.stdout.decode(errors="replace").splitlines():
         key, _, value = line.partition(" ")

@@ -110,12 +110,12 @@ class Database:
                 f"{self._path} is in format {revision}, and this rota reads up to {schema.REVISION}",
                 "upgrade rota",
             )
-        with self.transaction():
-            if revision:
-                from rota.store.migrations import upgrade
+        if revision:
+            from rota.store.migrations import upgrade
 
-                upgrade(self._driver)
-            else:
+            upgrade(self._driver)
+        else:
+            with self.transaction():
                 self._create()
 
     def _create(self) -> None:

@@ -8,7 +8,7 @@ from alembic import command
 from alembic.config import Config
 
 
-def upgrade(driver: sqlite3.Connection) -> None:
+def upgrade(driver: sqlite3.Connection, revision: str = "head") -> None:
     """Migrate in one transaction, so that a crash leaves the old format whole."""
     engine = sa.create_engine(
         "sqlite://", creator=lambda: driver, poolclass=sa.StaticPool, pool_reset_on_return=None
@@ -19,4 +19,4 @@ def upgrade(driver: sqlite3.Connection) -> None:
         if not driver.in_transaction:  # connecting rolls back, and the driver opens none for DDL
             driver.execute("BEGIN")
         config.attributes["connection"] = connection
-        command.upgrade(config, "head")
+        command.upgrade(config, revision)
