@@ -8,7 +8,7 @@ import pytest
 
 from rota.model.files import Origin, site_of
 
-from harness import lines
+from harness import gate, lines, pids, until
 
 
 @pytest.fixture
@@ -164,3 +164,19 @@ def test_packages_are_built_once_for_commands_scripts_and_calls(cluster, wheels)
     assert (
         "no-such-package" in cluster.rota("run", "--with", "no-such-package", "--", "true", status=1).stderr
     )
+
+
+def test_a_job_can_be_held_or_cancelled_while_its_packages_are_being_built(fresh, monkeypatch):
+    (slow := fresh.cwd / "uv").write_text(f"#!/bin/sh\ncd {fresh.cwd}; echo $$ >> pids; {gate()}; exit 1\n")
+    slow.chmod(0o700)
+    monkeypatch.setenv("ROTA_UV", str(slow))
+    job = fresh.shell("true", packages=["anything"])
+    pids(fresh.cwd / "pids")
+    try:
+        fresh.client.hold(job)
+        until(lambda: fresh.client.show(job).state == "held")
+        fresh.client.release(job)
+        fresh.client.cancel(job)
+        assert (fresh.client.wait(job, timeout=30).state, fresh.causes(job)) == ("cancelled", [])
+    finally:
+        (fresh.cwd / "gate").touch()

@@ -31,7 +31,9 @@ class _Slot:
     runner: Runner
     place: Place
     opened: slots.Open | None = None  # None for an adopted slot, until the server repeats it
-    blobs: set[Path] = field(default_factory=set)  # every one that it has been given
+    blobs: set[Path] = field(default_factory=set)  # every one that it has needed
+    supplied: set[Path] = field(default_factory=set)
+    supplying: asyncio.Task[None] | None = None
     behind: deque[slots.Order] = field(default_factory=deque)  # orders that wait for a download
     cleared: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -97,10 +99,11 @@ class Agent:
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=0.3 if close or kill or not slots_left else 0.02)
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._tasks.add(task)  # the loop keeps only a weak reference
         task.add_done_callback(self._tasks.discard)
+        return task
 
     def _adopt(self, runner: Runner) -> None:
         directory, place = runner.directory, None
@@ -175,23 +178,36 @@ class Agent:
     def _tell(self, slot: _Slot, order: slots.Order) -> None:
         if isinstance(order, slots.Open):
             slot.opened = order
-        needed = _needed(slot, order) - slot.blobs
-        slot.blobs |= needed
-        if slot.behind or needed or (isinstance(order, slots.Run) and _lacks_packages(slot)):
+        slot.blobs |= _needed(slot, order)
+        if slot.supplying and isinstance(order, slots.Recall):
+            # It need not wait for a download or a build: a runner gives back a batch that was recalled first.
+            slot.supplying.cancel()
+            recalls = [
+                slots.Recall(run.slot, run.batch, (0, 0)) for run in slot.behind if isinstance(run, slots.Run)
+            ]
+            for passed in (order, *recalls, *slot.behind):
+                slot.runner.tell(passed)
+            slot.supplying = None
+            slot.behind.clear()
+        elif (
+            slot.supplying or _needed(slot, order) or (isinstance(order, slots.Run) and _lacks_packages(slot))
+        ):
             slot.behind.append(order)
-            if len(slot.behind) == 1:
-                self._spawn(self._supply_and_tell(slot))
+            slot.supplying = slot.supplying or self._spawn(self._supply_and_tell(slot))
         else:
             slot.runner.tell(order)
 
     async def _supply_and_tell(self, slot: _Slot) -> None:
         while slot.behind and not slot.runner.gone.is_set():
             order = slot.behind[0]
-            work = [self._transfers.fetch(slot.place, path) for path in _needed(slot, order)]
+            needed = _needed(slot, order)
+            work = [self._transfers.fetch(slot.place, path) for path in needed]
             if isinstance(order, slots.Run) and _lacks_packages(slot):
                 work.append(asyncio.to_thread(self._build_packages, slot))
             await asyncio.gather(*work)
+            slot.supplied |= {path for path in needed if path.exists()}
             slot.runner.tell(slot.behind.popleft())
+        slot.supplying = None
 
     def _build_packages(self, slot: _Slot) -> None:
         from rota.agent import environments
@@ -199,7 +215,9 @@ class Agent:
         assert slot.opened
         work, link = slot.opened.work, slot.runner.directory.environment
         assert work.packages
-        with contextlib.suppress(FileNotFoundError):  # the slot has ended meanwhile
+        with contextlib.suppress(
+            FileNotFoundError, FileExistsError
+        ):  # the slot ended, or was recalled and built again
             try:
                 env = work.env | work.env_overrides
                 built = environments.build(
@@ -238,9 +256,8 @@ def _needed(slot: _Slot, order: slots.Order) -> set[Path]:
     if not isinstance(order, slots.Run) or not slot.opened:
         return set()
     blobs = slot.opened.work.blobs(in_place=slot.opened.in_place)
-    return {
-        Path(slot.place.blobs, blob) for blob in (*blobs, *(b for piece in order.inputs for b in piece.blobs))
-    }
+    blobs += (blob for piece in order.inputs for blob in piece.blobs)
+    return {Path(slot.place.blobs, blob) for blob in blobs} - slot.supplied
 
 
 def _lacks_packages(slot: _Slot) -> bool:

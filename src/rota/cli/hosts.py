@@ -12,8 +12,9 @@ from typing import Literal
 import click
 from msgspec import Struct
 
-from rota.cli.printing import json_option, plain, print_json
+from rota.cli.printing import json_option, print_json
 from rota.errors import RotaError, UnreachableError, UsageError
+from rota.model.text import plain
 from rota.model.units import format_duration, parse_duration
 
 _hosts_option = click.option(

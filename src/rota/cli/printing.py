@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from rota.model.jobs import Counts, Request
-from rota.model.text import plain as plain
+from rota.model.text import plain
 from rota.model.units import counted, format_duration, format_size
 from rota.model.views import JobDetail
 

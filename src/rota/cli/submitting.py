@@ -9,11 +9,12 @@ from typing import Any, cast
 import click
 
 from rota.cli import following, outcomes
-from rota.cli.printing import INTERRUPTED, describe_request, json_option, note, plain, print_json
+from rota.cli.printing import INTERRUPTED, describe_request, json_option, note, print_json
 from rota.client import drafts, interrupts
 from rota.client.client import Client, Target
 from rota.errors import UsageError
 from rota.model import templates
+from rota.model.text import plain
 from rota.model.units import counted
 from rota.model.views import JobView
 from rota.model.work import Command

@@ -12,6 +12,7 @@ from rota.client import drafts, interrupts, logins, scripts, sending
 from rota.client.connection import Connection
 from rota.client.drafts import CommandOptions, Draft, FilePath, JobRef
 from rota.client.nodes import NodeVerbs
+from rota.client.notices import tell
 from rota.errors import NotFoundError, RefusedError, UsageError
 from rota.model.files import Entry
 from rota.model.jobs import After
@@ -67,7 +68,7 @@ class Client(NodeVerbs):
         try:
             finished = self.wait(job)
         except KeyboardInterrupt:
-            drafts.tell(interrupts.cancel(self._connection, job.id))
+            tell(interrupts.cancel(self._connection, job.id))
             raise
         self._bring_back(finished)
         return finished
@@ -251,7 +252,7 @@ class Client(NodeVerbs):
         if job.snapshot_bytes is not None:
             fetched = self.fetch(job)
             for note in fetched.notes() + [fetched.summary()] * bool(fetched.written):
-                drafts.tell(note)
+                tell(note)
 
     def _output_pages(
         self, target: Target, *, follow: bool, wait_s: float = _LONG_POLL_S, **choice: int | None

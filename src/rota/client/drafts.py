@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import IO, Any, SupportsIndex, TypedDict
 
 from rota.client import scripts, sweeps
+from rota.client.notices import tell
 from rota.errors import UsageError
 from rota.model import environment, limits, submissions, templates
 from rota.model.arrays import Numbering
 from rota.model.files import Origin, parse_mounts
 from rota.model.jobs import Condition, Request, Terms, Where
 from rota.model.nodes import Tolerance
-from rota.model.text import plain
 from rota.model.units import format_size, parse_duration, parse_load, parse_size
 from rota.model.views import JobView
 from rota.model.work import Command, Farm, Packages, Python, Work
@@ -71,11 +71,6 @@ class CommandOptions(JobOptions, total=False):
     stdin: FilePath | None
     stdout: FilePath | None
     stderr: FilePath | None
-
-
-def tell(text: str) -> None:
-    """Say something that the user should know, but that is no error."""
-    print(f"rota: {plain(text)}", file=sys.stderr)
 
 
 @dataclass

@@ -19,6 +19,7 @@ from rota.client.client import Client
 from rota.client.connection import Connection
 from rota.client.drafts import FilePath, JobOptions, JobRef
 from rota.client.futures import Future
+from rota.client.notices import tell
 from rota.client.personal import Private
 from rota.client.pickling import Packer
 from rota.client.session import Session
@@ -57,7 +58,7 @@ class _Life:
         connection, job = self.session.client._connection, self.session.job
         said = interrupts.leave(str(job)) if self.attached else interrupts.cancel(connection, job)
         self.session.abandon()
-        drafts.tell(said)
+        tell(said)
 
     def end(self, finished: bool) -> None:
         client = self.session.client
@@ -65,7 +66,7 @@ class _Life:
             if finished and not self.attached:
                 client._bring_back(client.show(self.session.job))
         except RotaError as error:
-            drafts.tell(f"the files of job {self.session.job} were not fetched: {error}")
+            tell(f"the files of job {self.session.job} were not fetched: {error}")
         finally:
             _end_private(client._connection)
             _lives.discard(self)
@@ -98,7 +99,7 @@ class Executor(concurrent.futures.Executor):
         try:
             job = client._send(draft)
         except KeyboardInterrupt:
-            drafts.tell(interrupts.after_submit(connection, draft, cancel_it=True))
+            tell(interrupts.after_submit(connection, draft, cancel_it=True))
             threading.Thread(target=_end_private, args=[connection], daemon=True).start()
             raise
         except Exception:
@@ -220,7 +221,7 @@ def _at_exit() -> None:
         except KeyboardInterrupt:
             interrupted = True
         except RotaError as error:
-            drafts.tell(f"some calls of job {life.session.job} were not submitted: {error}")
+            tell(f"some calls of job {life.session.job} were not submitted: {error}")
 
 
 def _after_fork() -> None:

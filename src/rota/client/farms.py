@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from rota.client.connection import Connection
-from rota.client.drafts import tell
+from rota.client.notices import tell
 from rota.errors import RefusedError
 from rota.model.files import Site
 from rota.model.jobs import Request

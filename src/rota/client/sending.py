@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from rota.client.connection import Connection
-from rota.client.drafts import Draft, tell
+from rota.client.drafts import Draft
+from rota.client.notices import tell
 from rota.errors import RotaError, SnapshotNeededError
 from rota.model.files import Snapshot
 from rota.model.submissions import Submission

@@ -60,7 +60,7 @@ class Slot:
 
             self._program = Calls(self._around, program, self._tree, self._capture)
         self._queue: deque[Run] = deque()
-        self._last_batch = 0
+        self._last_batch = self._recalled = 0
         self._turn: _Turn | None = None
         self._verdict: Ending | None = None  # why the processes must be ended
         self._closing = False
@@ -92,7 +92,7 @@ class Slot:
             case Run() if order.batch > self._last_batch:
                 self._last_batch = order.batch
                 self._queue.append(order)
-                if turn and turn.late_at is None and turn.next < turn.stop:
+                if order.batch <= self._recalled or (turn and turn.late_at is None and turn.next < turn.stop):
                     self._return_queue()
             case Recall(_, batch, kill) if turn and batch == turn.run.batch:
                 self._go_late(turn)
@@ -100,6 +100,8 @@ class Slot:
                     self._verdict = self._verdict or Ending(Cause.CANCELLED)
             case Recall(_, batch) if any(run.batch == batch for run in self._queue):
                 self._return_queue()
+            case Recall(_, batch):  # maybe of one that is yet to come
+                self._recalled = max(self._recalled, batch)
             case Close():
                 self._closing = True
 
