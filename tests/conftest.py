@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -25,6 +26,9 @@ def own_environment(tmp_path_factory):
                 patch.delenv(name)
         patch.setenv("UV_OFFLINE", "1")
         patch.setenv("ROTA_HOME", str(tmp_path_factory.mktemp("unused")))
+        signal.signal(
+            signal.SIGINT, signal.default_int_handler
+        )  # or, started with &, no child could be interrupted
         yield
 
 

@@ -157,7 +157,7 @@ class Cluster:
         return self.client.submit(["sh", "-c", code], cwd=self.cwd, **options).id
 
     def executor(self, **options):
-        return rota.Executor(home=self.home, cwd=self.cwd, **options)
+        return rota.Executor(home=self.home, **{"cwd": self.cwd} | options)
 
     def causes(self, job):
         return [attempt.cause for attempt in self.client.attempts(job)]

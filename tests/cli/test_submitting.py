@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from harness import ROTA, alive, gate, lines, pids, until
@@ -204,6 +205,8 @@ def test_dry_run_needs_no_cluster(fresh):
         ("run --stdout logs/ -- true", "names no file"),
         ("run --max-load 1 -- true", "chooses among --hosts"),
         ("run --hosts ws[1- -- true", "ws[1-"),
+        ("run --hosts h1 --label x -- true", "does not go with --hosts"),
+        ("run --collect ../x -- true", "leads outside"),
         ("run --send missing -- true", "no missing to send"),
         ("run --label =x -- true", "not a label"),
         ("run --stdin missing -- true", "cannot read missing"),
@@ -261,11 +264,8 @@ def interrupt(process):
 
 
 def foreground(cluster, *args):
-    def restore():
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
     pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
-    return cluster.spawn(*args, start_new_session=True, preexec_fn=restore, **pipes)
+    return cluster.spawn(*args, start_new_session=True, **pipes)
 
 
 def test_ctrl_c_cancels_a_run_without_waiting_and_the_cluster_it_started_lives(fresh):
@@ -289,8 +289,6 @@ def test_ctrl_c_while_watching_cancels_nothing_and_says_so(cluster, command):
 
 
 def connected(process):
-    import psutil
-
     return psutil.Process(process.pid).net_connections("unix")
 
 

@@ -461,10 +461,9 @@ def test_a_program_waits_for_its_calls_at_exit(cluster):
 )
 def test_ctrl_c_cancels_the_job_and_says_so(cluster, waits):
     code = f"""
-        import asyncio, signal, subprocess, rota
+        import asyncio, subprocess, rota
         async def awaiting():
             with executor: await asyncio.wrap_future(future)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         executor = rota.Executor()
         future = executor.submit(subprocess.call, "echo $ROTA_JOB >> job; sleep 600", shell=True)
         {waits}

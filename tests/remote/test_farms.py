@@ -7,7 +7,10 @@ import signal
 import subprocess
 from collections import Counter
 
+import psutil
 import pytest
+
+from rota.client.farms import keeper_lock
 
 import lab as labs
 from harness import gate, until
@@ -104,6 +107,41 @@ def test_connections_outlive_the_client_and_only_listed_hosts_run_the_job(farm, 
     assert Counter(farm.causes(job)) == {"exit_code": 5}
 
 
+def test_a_job_keeps_its_agents_through_a_brief_down_and_a_new_keeper(farm, lab):
+    farm.configure(lease="20s")
+    job = submit(farm, "--hosts", "h1", "--no-rerun", "--", "sh", "-c", gate("~/gate"))
+    until(lambda: running_on(farm, job))
+    assert "would join again" in farm.rota("nodes", "rm", "h1", status=1).stderr
+    assert "those on SSH hosts" in farm.rota("down").stderr
+    until(lambda: farm.node_state("h1") == "up")
+    lock = keeper_lock(farm.client._connection, job)
+    [keeper] = (p for p in psutil.process_iter(["cmdline"]) if holds(p, lock))
+    keeper.terminate()
+    until(lambda: farm.node_state("h1") == "silent")
+    farm.rota("release", job)
+    lab.on("h1", "touch gate")
+    farm.rota("wait", job)
+    assert farm.causes(job) == ["success"]
+
+
+def holds(process, path):
+    return "rota.client.keeper" in str(process.info["cmdline"]) and str(path) in str(process.open_files())
+
+
+def test_a_host_that_cannot_take_the_files_says_why(farm, lab):
+    (farm.cwd / "large").write_bytes(os.urandom(8 << 20))
+    assert (
+        "none of the hosts has"
+        in farm.rota("run", "--hosts", "h2", "--no-snapshot", "--", "true", status=1).stderr
+    )
+    lab.as_root("h2", "mount -t tmpfs -o size=4m,mode=1777 tmpfs /tmp")
+    try:
+        assert "No space left" in farm.rota("run", "--hosts", "h2", "--", "true", status=1).stderr
+        until(lambda: not leftovers(lab))
+    finally:
+        lab.as_root("h2", "umount -l /tmp")
+
+
 def test_a_task_killed_from_outside_runs_again_elsewhere_and_its_host_is_benched(farm, lab):
     farm.configure(bench="5m")
     job = submit(farm, "--hosts", "h[1-2]", "--", "sh", "-c", f"echo $$ > ~/pid; {gate('~/gate')}")
@@ -133,11 +171,8 @@ def test_a_host_that_its_owner_uses_gets_no_tasks_until_it_is_quiet_and_rotas_ow
 
 
 def test_after_ctrl_c_nothing_is_left_on_any_host(farm, lab):
-    def restore():
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
     command = ["--hosts", "h[1-3]", "--array", "1-99", "--", "sh", "-c", "setsid sleep 600 & sleep 600"]
-    run = farm.spawn("run", *command, start_new_session=True, preexec_fn=restore, stderr=subprocess.PIPE)
+    run = farm.spawn("run", *command, start_new_session=True, stderr=subprocess.PIPE)
     until(lambda: farm.client.ls() and len(running_on(farm, 1)) == 3, 60)
     os.killpg(run.pid, signal.SIGINT)
     assert "cancelled job 1" in run.communicate()[1]

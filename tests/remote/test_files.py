@@ -3,12 +3,13 @@
 import os
 import re
 import zipfile
+from pathlib import Path
 
 import pytest
 
 from rota.model.files import Origin, site_of
 
-from harness import gate, lines, pids, until
+from harness import alive, gate, lines, pids, until
 
 
 @pytest.fixture
@@ -47,6 +48,14 @@ def test_run_brings_files_back_and_overwrites_none(project):
     assert (project.cwd / "logs/1").read_text() == "changed\n"
     project.rota("fetch", "--overwrite", job)
     assert (project.cwd / "data/input.txt").read_text() == "changed\n"
+
+
+def test_output_files_come_back_whatever_is_collected(project):
+    done = project.rota(
+        "run", "--snapshot", "--stdout", "[{task}].out", "--collect", "*.csv", "--", "echo", "precious"
+    )
+    assert (project.cwd / "[1].out").read_text() == "precious\n"
+    assert "nothing that matches --collect" in done.stderr
 
 
 def test_only_the_last_attempts_files_come_back_and_refresh_takes_a_new_snapshot(project):
@@ -98,9 +107,12 @@ def test_an_operator_sets_the_scratch_directory_the_cap_and_whether_files_may_st
     def run(*args, **options):
         return fresh.rota("run", "--snapshot", *args, cwd=work, **options)
 
-    done = run("--", "sh", "-c", "pwd; touch small; head -c 2000000 /dev/zero > large")
-    assert done.stdout.startswith(str(scratch)) and "large" in done.stderr
+    done = run("--", "sh", "-c", "pwd; touch small; head -c 2000000 /dev/zero > large", status=1)
+    assert done.stdout.startswith(str(scratch)) and re.search("files lost: .*large", done.stderr)
     assert os.listdir(work) == ["small"] and os.listdir(scratch) == []
+    with fresh.executor(snapshot=True, cwd=work) as executor:
+        executor.submit(Path("large").write_bytes, bytes(2_000_000))
+    assert "files that calls wrote" in fresh.rota("fetch", executor.job, status=1).stderr
     assert "does not let jobs keep files" in run("--keep-files", "--", "true", status=1).stderr
     (work / "large").write_bytes(bytes(2_000_000))
     assert "takes at most 1M of files" in run("--", "true", status=1).stderr
@@ -167,16 +179,19 @@ def test_packages_are_built_once_for_commands_scripts_and_calls(cluster, wheels)
 
 
 def test_a_job_can_be_held_or_cancelled_while_its_packages_are_being_built(fresh, monkeypatch):
-    (slow := fresh.cwd / "uv").write_text(f"#!/bin/sh\ncd {fresh.cwd}; echo $$ >> pids; {gate()}; exit 1\n")
+    (slow := fresh.cwd / "uv").write_text(
+        f"#!/bin/sh\n[ $2 = python ] && exit 1; cd {fresh.cwd}; echo $$ >> pids; {gate()}; exit 1\n"
+    )
     slow.chmod(0o700)
     monkeypatch.setenv("ROTA_UV", str(slow))
     job = fresh.shell("true", packages=["anything"])
-    pids(fresh.cwd / "pids")
+    [build] = pids(fresh.cwd / "pids")
     try:
         fresh.client.hold(job)
         until(lambda: fresh.client.show(job).state == "held")
         fresh.client.release(job)
         fresh.client.cancel(job)
         assert (fresh.client.wait(job, timeout=30).state, fresh.causes(job)) == ("cancelled", [])
+        until(lambda: not alive(build))
     finally:
         (fresh.cwd / "gate").touch()

@@ -1,4 +1,5 @@
 import sys
+import time
 
 import psutil
 import pytest
@@ -53,8 +54,6 @@ def test_a_time_limit_sends_sigterm_first(cluster):
 
 
 def test_the_time_limit_is_for_each_call_and_not_for_its_batch(cluster):
-    import time
-
     with cluster.executor(time="1s", max_running=1) as executor:
         assert list(executor.map(time.sleep, [0.005] * 300)) == [None] * 300
 

@@ -16,6 +16,7 @@ from rota.agent import state, workspace
 from rota.agent.runners import Runner
 from rota.agent.transfers import Transfers
 from rota.errors import RotaError
+from rota.model.environment import SLOT_MARKER
 from rota.model.nodes import Offer
 from rota.model.tasks import Blob
 from rota.model.version import PROTOCOL
@@ -152,7 +153,7 @@ class Agent:
         runner = slot.runner
         await runner.gone.wait()
         how = await asyncio.to_thread(runner.wait)
-        await asyncio.to_thread(workspace.clear, runner.directory, slot.place)
+        await asyncio.to_thread(workspace.clear, runner.directory, slot.place, _lacks_packages(slot))
         slot.cleared.set()
         if self._slots.get(slot.place.slot) is slot:
             lost_because = None if runner.directory.closed.exists() else how
@@ -204,7 +205,9 @@ class Agent:
             work = [self._transfers.fetch(slot.place, path) for path in needed]
             if isinstance(order, slots.Run) and _lacks_packages(slot):
                 work.append(asyncio.to_thread(self._build_packages, slot))
-            await asyncio.gather(*work)
+            troubles = [trouble for trouble in await asyncio.gather(*work) if trouble]
+            if troubles and isinstance(order, slots.Run):
+                slot.behind[0] = msgspec.structs.replace(order, trouble=troubles[0])
             slot.supplied |= {path for path in needed if path.exists()}
             slot.runner.tell(slot.behind.popleft())
         slot.supplying = None
@@ -219,7 +222,7 @@ class Agent:
             FileNotFoundError, FileExistsError
         ):  # the slot ended, or was recalled and built again
             try:
-                env = work.env | work.env_overrides
+                env = work.env | work.env_overrides | {SLOT_MARKER: slot.place.env[SLOT_MARKER]}
                 built = environments.build(
                     self._space.environments, work.packages.python, work.packages.requirements, env
                 )

@@ -19,6 +19,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from rota.errors import RefusedError
+from rota.model.environment import SLOT_MARKER
 
 _READY = ".rota-ready"
 _TIMEOUT_S = 3_600
@@ -159,7 +160,8 @@ def _variables(env: Mapping[str, str]) -> dict[str, str]:
     """The node's own settings, and over them the job's."""
     passed_on = {name: value for name, value in env.items() if _PASSED_ON.fullmatch(name)}
     merged = {**_translate_pip(os.environ), **os.environ, **_translate_pip(env), **passed_on}
-    return {name: value for name, value in merged.items() if not _WITHHELD.fullmatch(name)}
+    marker = {SLOT_MARKER: env[SLOT_MARKER]} if SLOT_MARKER in env else {}  # so that it ends with its slot
+    return {name: value for name, value in merged.items() if not _WITHHELD.fullmatch(name)} | marker
 
 
 def _translate_pip(env: Mapping[str, str]) -> dict[str, str]:

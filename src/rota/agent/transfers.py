@@ -24,14 +24,11 @@ _AT_ONCE = 4  # so that threads are left for ending tasks
 class Transfers:
     def __init__(self, address: Address, home: Home | None) -> None:
         self._address, self._home = address, home
-        self._fetching: dict[Path, asyncio.Task[None]] = {}
+        self._fetching: dict[Path, asyncio.Task[str | None]] = {}
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
-    async def fetch(self, place: Place, target: Path) -> None:
-        """Get the blob that `target` is named for, once however many slots want it.
-
-        If that cannot be done, the tasks that need it fail on the missing file.
-        """
+    async def fetch(self, place: Place, target: Path) -> str | None:
+        """Get the blob that `target` is named for, once however many slots want it. Says why not, if so."""
         with contextlib.suppress(OSError):
             target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             if self._home:  # beside the server, a link spares the copy
@@ -46,8 +43,7 @@ class Transfers:
                 self._persist(download, target, UnreachableError)
             )
             task.add_done_callback(lambda _: self._fetching.pop(target))
-        if target in self._fetching:
-            await asyncio.shield(self._fetching[target])
+        return await asyncio.shield(self._fetching[target]) if target in self._fetching else None
 
     async def deliver(self, place: Place, source: Path) -> None:
         """Send a result and delete it. One that is not there has been sent before."""
@@ -71,14 +67,17 @@ class Transfers:
             http.put_blob(self._address, source.name, file, job)
         source.unlink()
 
-    async def _persist(self, move: Callable[[Path], None], path: Path, *passing: type[RotaError]) -> None:
+    async def _persist(
+        self, move: Callable[[Path], None], path: Path, *passing: type[RotaError]
+    ) -> str | None:
         while True:
             try:
                 async with self._turns:
-                    return await asyncio.to_thread(move, path)
+                    await asyncio.to_thread(move, path)
+                return None
             except passing as error:
                 log.debug("will try %s again: %s", path, error)
                 await asyncio.sleep(_RETRY_S)
             except (RotaError, OSError) as error:
                 log.error("cannot transfer %s: %s", path, error)
-                return None
+                return str(getattr(error, "strerror", None) or error)

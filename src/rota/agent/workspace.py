@@ -106,11 +106,11 @@ class Workspace:
                     path.unlink()
 
 
-def clear(directory: Directory, place: Place | None) -> None:
+def clear(directory: Directory, place: Place | None, building: bool = False) -> None:
     """End every process that a runner left, and remove its cgroups and scratch directory."""
     if place:
         Cgroups(place.cgroups).destroy()
-    if not directory.closed.exists():
+    if building or not directory.closed.exists():
         _kill_marked(directory.path.name)
     if place:
         remove_tree(Path(place.scratch))

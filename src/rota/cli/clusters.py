@@ -158,6 +158,8 @@ def down(cancel: bool, as_json: bool) -> None:
             f"the cluster is down; it keeps {counted(result.unfinished_jobs, 'unfinished job')} for its next start, "
             f"with {counted(result.running_tasks, 'task')} still running"
         )
+        if result.tasks_on_ssh_hosts:
+            note("those on SSH hosts end when their lease does; `rota release JOB` then runs them again")
         note("`rota down --cancel` ends them", label="hint")
     else:
         cancelled = f"; {counted(result.cancelled_jobs, 'job')} cancelled" if result.cancelled_jobs else ""

@@ -198,6 +198,8 @@ class Client(NodeVerbs):
                 f"job {target.job} was submitted from {directory}, which is not here", "give --to DIR"
             )
 
+        lost: set[str] = set()
+
         def entries() -> Iterator[tuple[str, Entry]]:
             cursor: int | None = 0
             while cursor is not None:
@@ -207,12 +209,15 @@ class Client(NodeVerbs):
                     (str(Target(target.job, task)), entry) for task, made in page.files for entry in made
                 )
                 cursor = page.cursor
+                lost.update(page.lost)
 
         def place() -> "Fetched":
             return fetching.place(entries(), directory, connection.open_blob, overwrite=overwrite)
 
         directory.mkdir(parents=True, exist_ok=True)
-        return connection.persist(place, resuming=False)
+        fetched = connection.persist(place, resuming=False)
+        fetched.skipped.extend(f"files that calls wrote: {why}" for why in sorted(lost))
+        return fetched
 
     def down(self, *, cancel: bool = False) -> api.WentDown | None:
         """Stop the server and its agents; None if none ran. Unless cancelled, jobs go on at the next start."""

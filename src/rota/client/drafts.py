@@ -213,6 +213,10 @@ def _farm(given: Mapping[str, Any]) -> Farm | None:
         for name in filter(given.get, ("exclude", "max_hosts", "max_load", "min_free_mem")):
             raise UsageError(f"--{name.replace('_', '-')} chooses among --hosts, and there are none")
         return None
+    for name in filter(given.get, ("node", "label", "keep_files")):
+        raise UsageError(
+            f"--{name.replace('_', '-')} is for the cluster's own nodes, and does not go with --hosts"
+        )
     from rota.ssh import hosts
 
     if "max_hosts" in given:

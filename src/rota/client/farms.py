@@ -20,6 +20,7 @@ from rota.model.files import Site
 from rota.model.jobs import Request
 from rota.model.nodes import Tolerance
 from rota.model.units import counted
+from rota.model.views import JobView
 from rota.model.work import Farm
 from rota.ssh import farms
 from rota.ssh.installing import Installed
@@ -34,6 +35,7 @@ class Orders(msgspec.Struct, frozen=True):
     """What a keeper reads on its standard input."""
 
     job: int
+    submitted_at: float
     home: str | None  # of the cluster, or else
     address: addresses.Address  # how its owner reaches it
     token: Token
@@ -51,17 +53,24 @@ class Borrowed:
     sites: tuple[Site, ...]
     handed_over: bool = False
 
-    def hand_over(self, connection: Connection, job: int) -> None:
-        token = connection.request("POST", "/tokens", Token, body=NewToken("join", job=job))
+    def hand_over(self, connection: Connection, job: JobView) -> None:
+        token = connection.request("POST", "/tokens", Token, body=NewToken("join", job=job.id))
         if home := connection.home:
             server = str(home.tunnel_socket)
         else:
             probe, server = addresses.connect(connection.address, 10)
             probe.close()
         orders = Orders(
-            job, str(home.path) if home else None, connection.address, token, server, str(self.directory), self.hosts,
+            job.id,
+            job.submitted_at,
+            str(home.path) if home else None,
+            connection.address,
+            token,
+            server,
+            str(self.directory),
+            self.hosts,
             self.farm.tolerance,
-        )  # fmt: skip
+        )
         with (self.directory / "keeper.log").open("ab") as log:
             # It reads its orders, takes its lock and forks; only then does this return.
             command = python_command("rota.client.keeper")
@@ -75,7 +84,7 @@ class Borrowed:
             )
         if done.returncode:
             said = (self.directory / "keeper.log").read_text().strip().rpartition("\n")[2]
-            raise RefusedError(f"cannot keep the connections to the hosts of job {job}: {said}")
+            raise RefusedError(f"cannot keep the connections to the hosts of job {job.id}: {said}")
         self.handed_over = True
 
 

@@ -21,7 +21,12 @@ def after_submit(connection: Connection, draft: Draft, *, cancel_it: bool) -> st
         return "interrupted; nothing was cancelled, and `rota ls` shows whether the job was submitted"
     if not found:
         return "interrupted; nothing was submitted"
-    return cancel(connection, found[0].id) if cancel_it else leave(str(found[0].id))
+    # A job whose hosts may not have been handed to their keeper cannot be left to run.
+    return (
+        cancel(connection, found[0].id)
+        if cancel_it or draft.submission.work.farm
+        else leave(str(found[0].id))
+    )
 
 
 def cancel(connection: Connection, job: int) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import shutil
+import signal
 import sys
 import time
 from pathlib import Path
@@ -12,14 +13,14 @@ import msgspec
 
 from rota.client.connection import Connection
 from rota.client.farms import Orders, keeper_lock
-from rota.errors import RotaError
+from rota.errors import NotFoundError, RotaError
 from rota.model.nodes import Loan
 from rota.model.views import JobView
 from rota.ssh.hosts import host_name
 from rota.ssh.logins import Logins
 from rota.ssh.tethers import Tether
 from rota.wire import locks
-from rota.wire.api import Cancel
+from rota.wire.api import Cancel, Named
 from rota.wire.home import Home
 
 _LOOK_S = 2
@@ -40,8 +41,15 @@ def main() -> None:
         for target, installed in orders.hosts.items()
     }
     try:
-        with contextlib.suppress(RotaError):  # the cluster is gone, and the agents' leases will run out
-            _until_finished(connection, orders.job, tethers)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        while True:
+            try:
+                return _until_finished(connection, orders.job, tethers)
+            except NotFoundError:
+                return None
+            except RotaError:
+                if not _comes_back(connection, orders.token.lease_s):
+                    return None
     finally:
         lock.unlink(missing_ok=True)
         for tether in tethers.values():
@@ -52,11 +60,21 @@ def main() -> None:
         shutil.rmtree(orders.logins, ignore_errors=True)
 
 
+def _comes_back(connection: Connection, lease_s: float) -> bool:
+    """After `rota down`, the next command may start the cluster again while the agents still wait."""
+    deadline = time.monotonic() + lease_s
+    while time.monotonic() < deadline:
+        time.sleep(0.5)
+        with contextlib.suppress(RotaError):
+            return bool(connection.request_once("GET", "/caller", Named))
+    return False
+
+
 def _loan(orders: Orders, target: str) -> Loan:
     token = orders.token
     assert token.address.secret
-    # Two names may lead to one machine, so the target is part of the id.
-    key = hashlib.sha256(f"{token.address.secret} {target}".encode()).hexdigest()[:12]
+    # The same for a later keeper, which so finds this one's agents. Two targets may be one machine.
+    key = hashlib.sha256(f"{orders.job} {orders.submitted_at} {target}".encode()).hexdigest()[:12]
     return Loan(
         key, host_name(target), token.address.secret, orders.address.pin, token.lease_s, orders.tolerance
     )

@@ -26,7 +26,7 @@ def send(connection: Connection, draft: Draft) -> JobView:
     with farms.borrow(work.farm, submission.terms.request, with_uv=bool(work.packages)) as borrowed:
         job = _submit(connection, draft, replace(submission, sites=borrowed.sites))
         try:
-            borrowed.hand_over(connection, job.id)
+            borrowed.hand_over(connection, job)
         except RotaError as error:
             connection.request("POST", f"/jobs/{job.id}/cancel", JobView, body=Cancel(because=error.message))
             raise
@@ -40,7 +40,7 @@ def borrow_again(connection: Connection, job: JobDetail) -> None:
 
         if not farms.is_kept(connection, job.id):
             with farms.borrow(job.farm, job.request, with_uv=job.packages is not None) as borrowed:
-                borrowed.hand_over(connection, job.id)
+                borrowed.hand_over(connection, job)
 
 
 def _submit(connection: Connection, draft: Draft, submission: Submission) -> JobView:

@@ -50,6 +50,11 @@ def check(submission: Submission) -> None:
         "a pattern or package",
         [*work.send, *work.collect, *(work.packages.requirements if work.packages else ())],
     )
+    for pattern in work.collect:
+        if pattern.startswith("/") or ".." in pattern.split("/"):
+            raise UsageError(
+                f"--collect {pattern} leads outside the task's directory, so it could match nothing"
+            )
     for name, value in (work.env | work.env_overrides).items():
         size += _check_texts(f"the variable {name!r}", [name, value])
     if isinstance(work.program, Command):

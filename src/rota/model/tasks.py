@@ -41,6 +41,7 @@ class Cause(StrEnum):
     TIME_LIMIT = "time_limit"
     CANCELLED = "cancelled"
     COULD_NOT_START = "could_not_start"
+    FILES_LOST = "files_lost"
     NODE_LOST = "node_lost"
 
 

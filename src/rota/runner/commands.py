@@ -130,6 +130,7 @@ class Commands:
                 continue
             path = Path(around.moved(os.path.join(opened.work.cwd, templates.fill(pattern, known))))
             path.parent.mkdir(parents=True, exist_ok=True)
+            around.outputs.add(path)
             # Without blocking, or a FIFO that nobody reads would stop the runner.
             outputs[stream] = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o666)
             files.callback(os.close, outputs[stream])

@@ -117,6 +117,8 @@ class Slot:
         if not tree.alive:
             self._limits.restart()
         try:
+            if turn.run.trouble:
+                raise CannotStartError(f"its files cannot be copied to the node: {turn.run.trouble}")
             program.begin(turn.run, turn.next, turn.stop)
         except CannotStartError as error:
             self._report(turn, Ended(turn.run.batch, turn.next, error.ending, [Usage(time.time(), 0)]))
@@ -168,15 +170,22 @@ class Slot:
             cpu_s = max(tree.cpu_s - program.reported_cpu_s, 0)
             usage = Usage(started_at, ended - since, cpu_s, tree.peak_bytes or None)
             if isinstance(self._opened.work.program, Command):
-                self._send_files(turn.run.batch, turn.next)
+                lost = self._send_files(turn.run.batch, turn.next)
+                if lost and ending.cause is Cause.SUCCESS:
+                    ending = Ending(Cause.FILES_LOST, detail=lost)
             self._report(turn, Ended(turn.run.batch, turn.next, ending, [usage]))
 
-    def _send_files(self, batch: int, task: int | None) -> None:
-        entries, notes = self._around.collect()
+    def _send_files(self, batch: int, task: int | None) -> str | None:
+        """Says why some did not go, if so."""
+        entries, notes, lost = self._around.collect()
         for first in range(0, len(entries), _ENTRIES_TOGETHER):
             self._journal.add(Made(batch, task, entries[first : first + _ENTRIES_TOGETHER]))
-        for note in notes if task is not None else ():
-            self._capture.note((batch, task or 0), note)
+        if task is not None:
+            for note in filter(None, (*notes, lost)):
+                self._capture.note((batch, task), note)
+        elif lost:
+            self._journal.add(Made(batch, None, [], lost))
+        return lost
 
     def _end_processes(self, grace_s: float) -> None:
         tree = self._tree

@@ -1,10 +1,11 @@
 """Where a slot's tasks run, and with which variables: in the submit directory, or in a copy of it."""
 
+import glob
 import os
 import shutil
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from rota.errors import RotaError
 from rota.model import environment
@@ -17,11 +18,18 @@ if TYPE_CHECKING:
     from rota.runner.workdir import Workdir
 
 
+class Collected(NamedTuple):
+    entries: list[Entry]
+    notes: list[str]
+    lost: str | None = None  # why some or all did not go back
+
+
 class Surroundings:
     def __init__(self, opened: Open, directory: Directory, place: Place) -> None:
         self.opened, self.directory, self.place = opened, directory, place
         self.snapshot = None if opened.in_place else opened.work.snapshot
         self.cwd = opened.work.cwd
+        self.outputs: set[Path] = set()  # the files of --stdout and --stderr, which always go back
         self._workdir: Workdir | None = None
 
     @cached_property
@@ -35,6 +43,7 @@ class Surroundings:
 
     def prepare(self, label: str) -> None:
         """Give the next task an empty temporary directory and, off the submitter's disk, fresh files."""
+        self.outputs.clear()
         try:
             temporary = Path(self.place.scratch, "tmp")
             if not temporary.is_dir() or os.listdir(temporary):
@@ -74,21 +83,29 @@ class Surroundings:
             else in_place
         )
 
-    def collect(self) -> tuple[list[Entry], list[str]]:
-        """What was written since `prepare` and should go back, and notes for the user."""
-        opened, workdir = self.opened, self._workdir
+    def collect(self) -> Collected:
+        """What was written since `prepare` and should go back."""
+        opened, workdir, wanted = self.opened, self._workdir, self.opened.work.collect
         if not workdir:
-            return [], []
+            return Collected([], [])
         kept = [f"its files are kept in {self.place.node}:{self.cwd}"] if opened.keeps_files else []
-        if kept and not opened.work.collect:
-            return [], kept
+        outputs = [
+            f"./{glob.escape(str(p.relative_to(self.cwd)))}"
+            for p in self.outputs
+            if p.is_relative_to(self.cwd)
+        ]
+        patterns = [*wanted, *outputs] if wanted or kept else []
+        if kept and not patterns:
+            return Collected([], kept)
         try:
-            entries, notes = workdir.collect(
-                opened.work.collect, self.directory.results, self.place.max_transfer_bytes
-            )
+            entries, notes = workdir.collect(patterns, self.directory.results, self.place.max_transfer_bytes)
         except (OSError, RotaError) as error:
-            return [], [f"the files that it made cannot be sent back: {error}"]
-        return entries, notes + kept
+            return Collected([], kept, f"they cannot be sent back from {self.place.node}: {error}")
+        if workdir.left_behind:
+            return Collected(entries, kept, "; ".join(notes))
+        if wanted and len(entries) <= len(outputs):
+            notes.append(f"it wrote nothing that matches --collect {' '.join(wanted)}")
+        return Collected(entries, notes + kept)
 
     def _copy_snapshot(self, label: str) -> None:
         from rota.runner.workdir import Workdir

@@ -24,6 +24,7 @@ _DIRECTORY: _Signature = ()  # what is in one is judged file by file
 class Workdir:
     def __init__(self, path: Path, snapshot: Snapshot, blobs: Path) -> None:
         self.path, self.snapshot = path, snapshot
+        self.left_behind = False  # whether the last `collect` met a limit
         self._blobs = blobs
         self._entries: list[Entry] | None = None
         self._pristine: dict[str, _Signature] = {}
@@ -49,8 +50,10 @@ class Workdir:
         self, patterns: Sequence[str], results: Path, limit_bytes: int | None
     ) -> tuple[list[Entry], list[str]]:
         """Pack what the task wrote. Large files are moved, so `reset` comes before any other use."""
+        self.left_behind = False
         written, notes = self._written([_parse_glob(pattern) for pattern in patterns])
         chosen = _within_limit(written, limit_bytes, notes)
+        self.left_behind |= len(chosen) < len(written)
         if not chosen:
             return [], notes
         results.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -103,6 +106,7 @@ class Workdir:
                 written.append(entry)
             else:
                 notes.append(f"only the first {MAX_FILES:,} files were collected; --collect GLOB picks which")
+                self.left_behind = True
                 break
         if unfit:
             notes.append(f"not collected: {listed(unfit, unfit_count)}")

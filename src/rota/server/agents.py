@@ -136,9 +136,11 @@ class Agents:
                 store.payloads.keep_blobs(job.record.id, [v.digest for v in values if type(v) is Blob])
             case slots.Wrote(batch, task, stream, data) if task in slot.batches.get(batch, ()):
                 store.output.add(job.record.id, task, job.tasks[task].attempts + 1, stream, data)
-            case slots.Made(batch, task, entries) if task is None or task in slot.batches.get(batch, ()):
+            case slots.Made(batch, task, entries, lost) if task is None or task in slot.batches.get(
+                batch, ()
+            ):
                 store.files.add(
-                    job.record.id, task, 0 if task is None else job.tasks[task].attempts + 1, entries
+                    job.record.id, task, 0 if task is None else job.tasks[task].attempts + 1, entries, lost
                 )
                 store.payloads.keep_blobs(job.record.id, {entry.blob for entry in entries if entry.blob})
             case slots.Started(batch, task, at):

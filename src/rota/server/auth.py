@@ -62,7 +62,7 @@ class Auth:
         if len(secret) < 32:
             raise RefusedError("a node's secret must have at least 32 characters")
         name, number = caller.node or wanted, 1
-        while not caller.node and (name in self._writer.cluster.nodes or credentials.is_enrolled(name)):
+        while not caller.node and self._is_taken(name, caller.grant):
             name = f"{wanted[:90]}-{(number := number + 1)}"
         credentials.add(secret, Credential("node", caller.grant, name))
         return name
@@ -86,6 +86,12 @@ class Auth:
             raise NotFoundError("that file belongs to no job on this node")
         return live.record.owner
 
+    def _is_taken(self, name: str, grant: Grant) -> bool:
+        node = self._writer.cluster.nodes.get(name)
+        if node and grant.job and node.record.grant == grant and not node.connected:
+            return False  # a job's host, back after its lease ran out
+        return node is not None or self._writer.store.credentials.is_enrolled(name)
+
     def _identify(self, authorization: str) -> Caller:
         scheme, _, secret = authorization.partition(" ")
         if scheme.lower() != "bearer" or not secret:
@@ -101,7 +107,7 @@ class Auth:
                 return Caller("task", Grant(slot.job.record.owner))
         elif credential := self._writer.store.credentials.find(secret):
             if credential.expires_at is not None and credential.expires_at < time.time():
-                maker = "nodes" if credential.kind == "join" else "users"
-                raise DeniedError("the token has expired", f"`rota {maker} token` makes a new one")
+                maker = "nodes token" if credential.kind == "join" else "login --new-token"
+                raise DeniedError("the token has expired", f"`rota {maker}` makes a new one")
             return Caller(credential.kind, credential.grant, credential.node)
         raise DeniedError("the server does not know this credential: it was revoked, or has ended")

@@ -32,7 +32,8 @@ def submit(writer: Writer, owner: str, submission: Submission, now: Now, *, list
         raise NotFoundError(f"there is no queue {submission.terms.queue!r}")
     _check_blobs(writer, owner, submission.work.blobs())
     submission = _locate(writer, owner, submission, listening)
-    if not writer.settings.pools:  # a pool may yet bring a node that fits
+    joined = {node.record.grant.pool for node in writer.cluster.nodes.values()}
+    if joined.issuperset(writer.settings.pools):  # or a pool may yet bring a node that fits
         placement.check_possible(writer.cluster, owner, submission.terms)
     finished = _finished(writer, submission.terms.after)
     total = submission.total if isinstance(submission.work.program, Command) else None
@@ -109,6 +110,10 @@ def _locate(writer: Writer, owner: str, submission: Submission, listening: bool)
     shared = any(map(PurePosixPath(work.cwd).is_relative_to, settings.shared_paths))
     origin = replace(terms.where.origin, shared=shared or terms.where.origin.shared)
     where = replace(terms.where, origin=origin, snapshot_bytes=work.snapshot and work.snapshot.size_bytes)
+    if submission.in_place_only and where.farm and not any(map(where.in_place, submission.sites)):
+        raise RefusedError(
+            f"none of the hosts has {work.cwd}", "leave out --no-snapshot, or list it in shared_paths"
+        )
     if not work.snapshot and not submission.in_place_only:
         sites = [
             *submission.sites,
@@ -133,6 +138,11 @@ def change_nodes(writer: Writer, asked: ChangeNodes, now: Now) -> list[str]:
     for key, value in asked.labels.items():
         parse_label(f"{key}={value}" if value else key)
     for node in nodes:
+        if asked.remove and node.connected and node.record.grant.borrowed:
+            name = node.record.name
+            raise RefusedError(
+                f"{name} is borrowed over SSH, and would join again", f"`rota nodes drain {name}` spares it"
+            )
         if asked.remove and node.connected and any(slot.batches for slot in node.slots.values()):
             name = node.record.name
             raise RefusedError(f"{name} is running tasks", f"`rota nodes drain --now {name}` moves them")

@@ -104,7 +104,10 @@ class Service:
         self.went_down = True
         self.agents.ask_to_exit()
         self.stop()
-        return WentDown(len(jobs), sum(len(job.busy) for job in jobs), len(cancelled))
+        busy = [slot for job in jobs for slot in job.busy.values()]
+        return WentDown(
+            len(jobs), len(busy), len(cancelled), sum(slot.node.record.grant.borrowed for slot in busy)
+        )
 
     def stop(self) -> None:
         self.stopping.set()

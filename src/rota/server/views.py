@@ -154,15 +154,16 @@ def file_page(writer: Writer, job: Job, task: int | None, cursor: int) -> FilePa
         FilePage([], None),
         0,
     )
-    for key, position, attempt, entries in writer.store.files.after(job.id, cursor):
+    for key, position, attempt, entries, lost in writer.store.files.after(job.id, cursor):
         if position is None:
             page.files.append((None, entries))
+            page.lost.extend(filter(None, [lost]))
         elif position in span:
             [(_, standing)] = writer.store.records.runs(job.id, position, position + 1)
             if standing.phase in FINAL and standing.attempts == attempt:
                 page.files.append((number(position), entries))
         if (count := count + len(entries)) >= _TASKS_IN_A_PAGE:
-            return FilePage(page.files, key)
+            return FilePage(page.files, key, page.lost)
     return page
 
 

@@ -166,6 +166,7 @@ files = Table(
     Column("task", BigInteger),
     _required("attempt", Integer),
     _required("entries", LargeBinary),
+    Column("lost", String),
     Index("files_in_order", "job", "id"),
 )
 

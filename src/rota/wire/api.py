@@ -56,6 +56,7 @@ class WentDown(Struct, frozen=True):
     unfinished_jobs: int
     running_tasks: int
     cancelled_jobs: int
+    tasks_on_ssh_hosts: int = 0  # of the running ones; they last only for a lease
 
 
 class NewToken(Struct, frozen=True):
@@ -91,6 +92,7 @@ class ChangeNodes(Struct, frozen=True):
 class FilePage(Struct, frozen=True):
     files: list[tuple[int | None, list[Entry]]]  # by the number of the task that made them
     cursor: int | None
+    lost: list[str] = []  # why files that calls wrote are missing
 
 
 class AttemptPage(Struct, frozen=True):

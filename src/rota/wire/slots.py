@@ -45,6 +45,7 @@ class Run(Message, frozen=True):
     attempt: int
     quick: bool
     inputs: list[Inputs]
+    trouble: str | None = None  # from the agent: why its files are not on the node
 
 
 class Recall(Message, frozen=True):
@@ -96,6 +97,7 @@ class Made(Message, frozen=True):
     batch: int
     task: int | None
     entries: list[Entry]
+    lost: str | None = None  # why some of a worker's files are missing; a task says so in its ending
 
 
 Report = Started | Wrote | Made | Ended | Returned

@@ -29,6 +29,7 @@ def upgrade() -> None:
         sa.Column("task", sa.BigInteger()),
         sa.Column("attempt", sa.Integer(), nullable=False),
         sa.Column("entries", sa.LargeBinary(), nullable=False),
+        sa.Column("lost", sa.String()),
     )
     op.create_index("files_in_order", "files", ["job", "id"])
 
