@@ -26,7 +26,7 @@ bench: $(VENV)/.bench
 	PATH="$(BIN):$$PATH" bench/run
 
 bench-remote: $(VENV)/.rota
-	PATH="$(BIN):$$PATH" python bench/remote.py
+	PATH="$(BIN):$$PATH" $(BIN)/python bench/remote.py
 
 $(VENV)/.rota: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rota needs Python 3.11 or newer: make PYTHON=...")'
