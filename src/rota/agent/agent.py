@@ -218,9 +218,7 @@ class Agent:
         assert slot.opened
         work, link = slot.opened.work, slot.runner.directory.environment
         assert work.packages
-        with contextlib.suppress(
-            FileNotFoundError, FileExistsError
-        ):  # the slot ended, or was recalled and built again
+        with contextlib.suppress(OSError):  # the slot has ended, or was recalled and has built again
             try:
                 env = work.env | work.env_overrides | {SLOT_MARKER: slot.place.env[SLOT_MARKER]}
                 built = environments.build(

@@ -110,7 +110,7 @@ async def show_job(state: State, job: Number, wait: Wait = 0) -> JobDetail:
     """With `wait`, answers as soon as the job has finished."""
     service = _service(state)
     await service.until_agent_joined()
-    await service.until(job, lambda: job not in service.writer.cluster.jobs, wait)
+    await service.until_finished(job, wait)
     return views.job_detail(service.writer, views.find(service.writer, job))
 
 

@@ -63,6 +63,9 @@ class Service:
                     await changed.wait()
                     changed.clear()
 
+    async def until_finished(self, job: int, timeout_s: float) -> None:
+        await self.until(job, lambda: job not in self.writer.cluster.jobs, timeout_s)
+
     async def new_token(self, user: str, asked: NewToken) -> Token:
         writer = self.writer
 
@@ -99,7 +102,7 @@ class Service:
         deadline = asyncio.get_running_loop().time() + writer.settings.kill_grace_s + 5
         for key in cancelled:
             left_s = deadline - asyncio.get_running_loop().time()
-            await self.until(key, lambda key=key: key not in writer.cluster.jobs, left_s)  # type: ignore[misc]
+            await self.until_finished(key, left_s)
         jobs = writer.cluster.jobs.values()
         self.went_down = True
         self.agents.ask_to_exit()

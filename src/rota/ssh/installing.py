@@ -102,9 +102,8 @@ def _check(logins: Logins, facts: Facts, installed: Installed) -> None:
     """A noexec home or an unsuitable build shows here, as a reason, and not later as a silent agent."""
     done = logins.run(facts.target, _python(installed, "import ctypes, msgspec, psutil, uvloop, rota"))
     if done.returncode:
-        logins.run(
-            facts.target, f"rm -rf {shlex.quote(installed.library)}"
-        )  # so that the next run checks again
+        # So that the next run checks again.
+        logins.run(facts.target, f"rm -rf {shlex.quote(installed.library)}")
         raise RefusedError(
             f"the agent's Python does not run there: {_last_line(done.stderr)}",
             f"programs in {facts.cache} must be allowed to run; if they are damaged, remove it",

@@ -35,9 +35,8 @@ def exchange(
     with contextlib.closing(http.client.HTTPConnection("localhost", blocksize=BLOCK_BYTES)) as connection:
         connection.sock = connect(address, timeout_s)[0]
         try:
-            with contextlib.suppress(
-                ConnectionError, ssl.SSLEOFError
-            ):  # an early refusal is still there to be read
+            # An early refusal is still there to be read.
+            with contextlib.suppress(ConnectionError, ssl.SSLEOFError):
                 connection.request(
                     method, target, body, address.headers | {"Content-Length": str(_rewind(body))}
                 )
