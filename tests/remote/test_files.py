@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -176,6 +177,19 @@ def test_packages_are_built_once_for_commands_scripts_and_calls(cluster, wheels)
     assert (
         "no-such-package" in cluster.rota("run", "--with", "no-such-package", "--", "true", status=1).stderr
     )
+
+
+def test_a_bare_host_builds_packages_with_the_uv_that_rota_brings(fresh, lab, wheels, monkeypatch):
+    shutil.copytree(os.environ["UV_FIND_LINKS"], lab.home("h1") / "wheels", dirs_exist_ok=True)
+    lab.as_root("h1", "chown -R tester /home/tester/wheels")
+    monkeypatch.setenv("UV_FIND_LINKS", "/home/tester/wheels")
+    monkeypatch.delenv("UV_CACHE_DIR")
+    (work := fresh.cwd / "work").mkdir()
+    command = ["--with", "greeting", "--", "python", "-c", "import greeting; print(greeting.__file__)"]
+    assert fresh.rota("run", "--hosts", "h1", *command, cwd=work).stdout.startswith(
+        "/home/tester/.cache/rota/"
+    )
+    until(lambda: not any("rota" in line for line in lab.processes("h1")))
 
 
 def test_a_job_can_be_held_or_cancelled_while_its_packages_are_being_built(fresh, monkeypatch):
