@@ -8,7 +8,7 @@ from collections.abc import Callable
 import click
 
 from rota.cli.arguments import many_jobs, one_job
-from rota.cli.printing import json_option, note, print_json
+from rota.cli.printing import json_option, note, note_error, print_json
 from rota.client.client import Client, Target
 from rota.errors import NotFoundError, RefusedError
 from rota.model.units import counted
@@ -27,9 +27,7 @@ def _for_each(
             note(act(client, target))
             done.append(target)
         except (NotFoundError, RefusedError) as error:
-            note(error.message)
-            if error.hint:
-                note(error.hint, label="hint")
+            note_error(error)
     deadline = time.monotonic() + _STOPPING_S
     for target in done if until_ended else ():
         with contextlib.suppress(TimeoutError):

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from rota.cli import clusters, controlling, nodes, reporting, submitting
-from rota.cli.printing import INTERRUPTED, note
+from rota.cli.printing import INTERRUPTED, note, note_error
 from rota.errors import RotaError, UsageError
 from rota.model.version import VERSION
 
@@ -20,9 +20,7 @@ class _Rota(click.Group):
         try:
             return super().invoke(ctx)
         except RotaError as error:
-            note(error.message)
-            if error.hint:
-                note(error.hint, label="hint")
+            note_error(error)
             sys.exit(2 if isinstance(error, UsageError) else 1)
         except KeyboardInterrupt:
             note("interrupted")

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import click
 import msgspec
 
+from rota.errors import RotaError
 from rota.model.jobs import Counts, Request
 from rota.model.text import plain
 from rota.model.units import counted, format_duration, format_size
@@ -17,6 +18,12 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Report as JS
 
 def note(text: str, label: str = "rota") -> None:
     click.echo(f"{label}: {plain(text)}", err=True)
+
+
+def note_error(error: RotaError) -> None:
+    note(error.message)
+    if error.hint:
+        note(error.hint, label="hint")
 
 
 def print_json(value: object) -> None:

@@ -21,6 +21,7 @@ from rota.model.files import Origin, parse_mounts
 from rota.model.jobs import Condition, Request, Terms, Where
 from rota.model.nodes import Tolerance
 from rota.model.units import format_size, parse_duration, parse_load, parse_size
+from rota.model.version import PYTHON_VERSION
 from rota.model.views import JobView
 from rota.model.work import Command, Farm, Packages, Python, Work
 from rota.wire.home import own_site
@@ -29,7 +30,6 @@ from rota.wire.http import Content
 FilePath = str | os.PathLike[str]
 JobRef = int | str | JobView  # an id, "id.task", a name, or what `submit` returned
 Names = str | Iterable[str]
-PYTHON_VERSION = "{}.{}".format(*sys.version_info)
 _CONDITIONS = {"ok": Condition.SUCCESS, "failed": Condition.FAILURE} | {c.value: c for c in Condition}
 
 

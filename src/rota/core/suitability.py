@@ -1,7 +1,5 @@
 """Whether a node could run a job at all, and whether it takes work just now. Each answer is a reason."""
 
-from fnmatch import fnmatchcase
-
 from rota.core.state import LiveNode
 from rota.model.jobs import Terms
 from rota.model.nodes import Drain, Node
@@ -17,7 +15,7 @@ def belongs(node: Node, job: int | None, owner: str, terms: Terms) -> bool:
         or grant.job != (job if where.farm else None)
     ):
         return False
-    if where.nodes and not any(fnmatchcase(node.name.lower(), pattern.lower()) for pattern in where.nodes):
+    if where.nodes and not any(map(node.matches, where.nodes)):
         return False
     wanted = (label.partition("=") for label in where.labels)
     return all(key in node.labels and value in ("", node.labels[key]) for key, _, value in wanted)

@@ -2,6 +2,7 @@
 
 import re
 from enum import StrEnum
+from fnmatch import fnmatchcase
 
 from msgspec import Struct
 
@@ -59,6 +60,10 @@ class Node(Struct, frozen=True):
     set_cpus: int | None = None  # this and the labels are set with `rota nodes set`, and win over the offer
     set_labels: dict[str, str | None] = {}
     removed: bool = False
+
+    def matches(self, pattern: str) -> bool:
+        """A pattern is a name with * and ?, in any letter case."""
+        return fnmatchcase(self.name.lower(), pattern.lower())
 
     @property
     def cpus(self) -> int:

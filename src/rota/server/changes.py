@@ -1,7 +1,6 @@
 """What users ask of jobs. Each function runs inside one of the writer's rounds."""
 
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
 from msgspec import msgpack
@@ -129,7 +128,7 @@ def _locate(writer: Writer, owner: str, submission: Submission, listening: bool)
 def change_nodes(writer: Writer, asked: ChangeNodes, now: Now) -> list[str]:
     cluster, names = writer.cluster, []
     for pattern in asked.nodes:
-        if not (found := [name for name in cluster.nodes if fnmatchcase(name.lower(), pattern.lower())]):
+        if not (found := [name for name, node in cluster.nodes.items() if node.record.matches(pattern)]):
             raise NotFoundError(f"there is no node {pattern}", "`rota nodes` lists them")
         names += found
     nodes = [cluster.nodes[name] for name in dict.fromkeys(names)]

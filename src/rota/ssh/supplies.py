@@ -26,8 +26,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rota.errors import RefusedError
+from rota.model.version import PYTHON_VERSION
 from rota.ssh.bundles import Bundle, cached, files_under
-from rota.ssh.probing import PYTHON_VERSION, Facts
+from rota.ssh.probing import Facts
 
 LIBRARIES = (
     *("msgspec", "websockets", "uvloop", "psutil", "cloudpickle"),

@@ -49,6 +49,3 @@ class Credentials:
 
     def is_enrolled(self, node: str) -> bool:
         return self._db.first(_ENROLLED, name=node) is not None
-
-    def revoke(self, node: str) -> None:
-        self._db.run(REVOKE_NODE, name=node)
