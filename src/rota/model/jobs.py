@@ -16,6 +16,7 @@ class Request(Struct, frozen=True):
     memory_bytes: int | None = None
     gpus: float | None = None
     time_s: int | float | None = None
+    gpu_memory_bytes: int | None = None  # on each card
 
 
 class State(StrEnum):

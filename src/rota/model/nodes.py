@@ -18,6 +18,12 @@ class Tolerance(Struct, frozen=True):
     min_free_memory_bytes: int | None = None
 
 
+class Gpu(Struct, frozen=True):
+    id: str  # what CUDA_VISIBLE_DEVICES takes: a UUID, or the number of a declared card
+    name: str = ""
+    memory_bytes: int | None = None
+
+
 class Offer(Struct, frozen=True):
     """What an agent says of its host."""
 
@@ -30,6 +36,8 @@ class Offer(Struct, frozen=True):
     tolerance: Tolerance = Tolerance()
     max_transfer_bytes: int | None = None
     keeps_files: bool = False
+    gpus: tuple[Gpu, ...] = ()
+    isolates: bool = False  # each task runs as its owner's Unix account
 
 
 class Grant(Struct, frozen=True):
@@ -86,6 +94,7 @@ class Status(Struct, frozen=True):
     load: float
     free_memory_bytes: int
     free_disk_bytes: int
+    busy_gpus: tuple[str, ...] = ()  # those that other programs use
 
 
 class Loan(Struct, frozen=True):

@@ -246,6 +246,7 @@ class Agents:
                     shares_disk=where.origin.seen_from(site),
                     keeps_files=where.keeps_files,
                     secret=None if link.caller.role == "local" else self._auth.task_secret(slot.id),
+                    own_node=link.caller.grant.owner == job.owner,
                 )
 
 

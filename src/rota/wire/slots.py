@@ -35,6 +35,8 @@ class Open(Message, frozen=True):
     shares_disk: bool = True
     keeps_files: bool = False
     secret: str | None = None  # with which a task on another machine can reach the server as its owner
+    gpus: tuple[str, ...] = ()  # the ids of its cards
+    own_node: bool = False  # the job's owner enrolled this node for themselves, or runs the server beside it
 
 
 class Run(Message, frozen=True):
@@ -107,6 +109,7 @@ class Hello(Message, frozen=True):
     name: str  # believed only from the server's own account; otherwise the credential names the node
     offer: Offer
     slots: list[int]
+    busy_gpus: tuple[str, ...] = ()  # here too, because slots are granted before the first pulse
 
 
 class Pulse(Message, frozen=True):
@@ -125,6 +128,7 @@ class Reports(Message, frozen=True):
 class SlotEnded(Message, frozen=True):
     slot: int
     lost_because: str | None
+    refused_because: str | None = None  # nothing of it ran, and the node will not run this job
 
 
 FromAgent = Hello | Pulse | Reports | SlotEnded
