@@ -60,3 +60,13 @@ def test_forwarding_waits_for_the_server_at_the_window(agent):
     end = 10 + slots.WINDOW_BYTES
     assert agent.was_read(reports(10, end), more=True) == [Send(reports(10, end))]
     assert Read(1, end) in agent.received(slots.Received(1, end))
+
+
+def test_a_refusal_is_repeated_until_the_server_forgets_the_slot(agent):
+    agent.received(OPEN)
+    refusal = Send(slots.SlotEnded(5, None, "has no Unix account ada"))
+    assert agent.refused(5, "has no Unix account ada") == [refusal]
+    assert agent.received(slots.Close(5)) == []
+    agent.disconnected()
+    assert Read(5, 0) in agent.received(slots.Welcome({5: 0}))
+    assert agent.was_read(slots.Reports(5, 0, 0, []), False) == [refusal]

@@ -12,19 +12,18 @@ from typing import Any
 
 import msgspec
 
-from rota.agent import state, workspace
+from rota.agent import clearing, scrutiny, state, workspace
 from rota.agent.runners import Runner
 from rota.agent.transfers import Transfers
-from rota.errors import RotaError
+from rota.errors import RefusedError
 from rota.model.environment import SLOT_MARKER
 from rota.model.nodes import Offer
-from rota.model.tasks import Blob
 from rota.model.version import PROTOCOL
 from rota.runner.directory import Place
 from rota.wire import slots
 
 log = logging.getLogger(__name__)
-_ENVIRONMENT_S = 30 * 86_400
+_BUILT_YET_S = 0.05
 
 
 @dataclass
@@ -36,6 +35,7 @@ class _Slot:
     supplied: set[Path] = field(default_factory=set)
     supplying: asyncio.Task[None] | None = None
     behind: deque[slots.Order] = field(default_factory=deque)  # orders that wait for a download
+    damage: str | None = None  # why the rest of its journal is of no use
     cleared: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -45,12 +45,12 @@ class Agent:
         self._space, self._transfers = space, transfers
         self._slots: dict[int, _Slot] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._spare: Runner | None = None
+        self._spares: dict[bool, Runner] = {}  # by whether it is to become a user
         self._leaving = False
         for directory in space.directories():
             self._adopt(Runner(directory))
         self.state = state.AgentState(name, offer, list(self._slots))
-        self._start_spare()
+        self._start_spare(for_user=False)
 
     @property
     def busy(self) -> bool:
@@ -76,19 +76,16 @@ class Agent:
     def sweep_caches(self) -> None:
         self._sweep_blobs()
         if self._space.environments.exists():
-            from rota.agent import environments
+            from rota.runner import environments
 
-            links = (slot.runner.directory.environment for slot in self._slots.values())
-            in_use = [link.readlink() for link in links if link.is_symlink()]
             self._spawn(
-                asyncio.to_thread(environments.sweep, self._space.environments, _ENVIRONMENT_S, in_use)
+                asyncio.to_thread(environments.sweep, self._space.environments, environments.UNUSED_S)
             )
 
     async def leave(self, *, close: bool = False, kill: bool = False) -> None:
         """Runners stay for the next agent, unless they are closed (once idle) or killed."""
-        if self._spare:
-            self._spawn(self._discard(self._spare, None))
-            self._spare = None
+        while self._spares:
+            self._spawn(self._discard(self._spares.popitem()[1], None))
         slots_left = list(self._slots.values())
         self._leaving = True
         if kill:
@@ -118,21 +115,28 @@ class Agent:
             log.error("cannot adopt the runner in %s, which is damaged or of another version", directory.path)
         self._spawn(self._discard(runner, place))
 
-    def _start_spare(self) -> None:
-        if not self._spare and not self._leaving:
+    def _start_spare(self, for_user: bool) -> None:
+        if for_user not in self._spares and not self._leaving:
             try:
-                self._spare = Runner.start(self._space.new_directory())
+                self._spares[for_user] = Runner.start(self._space.new_directory(), for_user)
             except OSError as error:
                 log.error("cannot start a runner: %s", error)
 
     def _start(self, opened: slots.Open) -> None:
-        runner, self._spare = self._spare, None
+        try:
+            user = self._space.user_for(opened)
+        except (RefusedError, OSError) as error:
+            because = str(error) if isinstance(error, RefusedError) else f"has no scratch directory: {error}"
+            log.warning("job %d is refused: this node %s", opened.job, because)
+            self.perform(self.state.refused(opened.slot, because))
+            return
+        runner = self._spares.pop(bool(user), None)
         if runner and runner.gone.is_set():
             self._spawn(self._discard(runner, None))
             runner = None
         try:
-            runner = runner or Runner.start(self._space.new_directory())
-            place = self._space.prepare(opened, runner.directory)
+            runner = runner or Runner.start(self._space.new_directory(), bool(user))
+            place = self._space.prepare(opened, runner.directory, user)
         except OSError as error:
             log.error("cannot open slot %d: %s", opened.slot, error)
             if runner:
@@ -141,7 +145,7 @@ class Agent:
             return
         self._tell(self._hold(runner, place), opened)
         # A little later, because this slot's first task needs the CPU more.
-        asyncio.get_running_loop().call_later(0.05, self._start_spare)
+        asyncio.get_running_loop().call_later(0.05, self._start_spare, bool(user))
 
     def _hold(self, runner: Runner, place: Place) -> _Slot:
         slot = self._slots[place.slot] = _Slot(runner, place)
@@ -153,21 +157,21 @@ class Agent:
         runner = slot.runner
         await runner.gone.wait()
         how = await asyncio.to_thread(runner.wait)
-        await asyncio.to_thread(workspace.clear, runner.directory, slot.place, _lacks_packages(slot))
+        await asyncio.to_thread(clearing.clear, runner.directory, slot.place, _lacks_packages(slot))
         slot.cleared.set()
         if self._slots.get(slot.place.slot) is slot:
-            lost_because = None if runner.directory.closed.exists() else how
+            lost_because = slot.damage or (None if runner.directory.closed.exists() else how)
             if lost_because:
-                log.warning("slot %d of job %d is lost: %s", slot.place.slot, slot.place.job, how)
+                log.warning("slot %d of job %d is lost: %s", slot.place.slot, slot.place.job, lost_because)
             self.perform(self.state.runner_ended(slot.place.slot, lost_because))
 
     async def _discard(self, runner: Runner, place: Place | None, cleared: bool = False) -> None:
         if not cleared:
             runner.kill()
-            await asyncio.to_thread(workspace.clear, runner.directory, place)
+            await asyncio.to_thread(clearing.clear, runner.directory, place)
             await asyncio.to_thread(runner.wait)
         runner.close()
-        await asyncio.to_thread(workspace.remove_tree, runner.directory.path)
+        await asyncio.to_thread(clearing.remove, runner.directory, place)
         if place:
             self._space.release(place)
             self._sweep_blobs()
@@ -204,7 +208,7 @@ class Agent:
             needed = _needed(slot, order)
             work = [self._transfers.fetch(slot.place, path) for path in needed]
             if isinstance(order, slots.Run) and _lacks_packages(slot):
-                work.append(asyncio.to_thread(self._build_packages, slot))
+                work.append(self._build_packages(slot))
             troubles = [trouble for trouble in await asyncio.gather(*work) if trouble]
             if troubles and isinstance(order, slots.Run):
                 slot.behind[0] = msgspec.structs.replace(order, trouble=troubles[0])
@@ -212,38 +216,44 @@ class Agent:
             slot.runner.tell(slot.behind.popleft())
         slot.supplying = None
 
-    def _build_packages(self, slot: _Slot) -> None:
-        from rota.agent import environments
+    async def _build_packages(self, slot: _Slot) -> None:
+        if slot.place.account:  # its warden has them built as the user, and outlives this agent
+            while _lacks_packages(slot) and not slot.runner.gone.is_set():
+                await asyncio.sleep(_BUILT_YET_S)
+            return
+        from rota.runner import environments
 
         assert slot.opened
-        work, link = slot.opened.work, slot.runner.directory.environment
-        assert work.packages
-        with contextlib.suppress(OSError):  # the slot has ended, or was recalled and has built again
-            try:
-                env = work.env | work.env_overrides | {SLOT_MARKER: slot.place.env[SLOT_MARKER]}
-                built = environments.build(
-                    self._space.environments, work.packages.python, work.packages.requirements, env
-                )
-            except (RotaError, OSError) as error:
-                link.write_text(str(error))
-            else:
-                link.symlink_to(built)
+        marker, link = slot.place.env[SLOT_MARKER], slot.runner.directory.environment
+        await asyncio.to_thread(
+            environments.provide, self._space.environments, slot.opened.work, marker, link
+        )
 
     def _read(self, key: int, offset: int) -> None:
         slot = self._slots.get(key)
         try:
             found, end, more = slot.runner.read(offset) if slot else ([], offset, False)
-        except (OSError, msgspec.DecodeError) as error:
+            if slot and slot.place.account:
+                scrutiny.check(found)
+        except (OSError, ValueError, msgspec.DecodeError) as error:
             assert slot
-            log.error("the journal of slot %d cannot be read, so the slot ends: %s", key, error)
-            slot.runner.directory.closed.unlink(missing_ok=True)
-            self._spawn(asyncio.to_thread(workspace.clear, slot.runner.directory, slot.place))
+            self._end_damaged(slot, f"its reports cannot be read: {error}")
             found, end, more = [], offset, False
         reports = slots.Reports(key, offset, end, found)
-        if slot and (blobs := _mentioned(found)):
+        if slot and (blobs := scrutiny.blobs_in(found)):
             self._spawn(self._deliver(slot, blobs, reports, more))
         else:
             self.perform(self.state.was_read(reports, more))
+
+    def _end_damaged(self, slot: _Slot, how: str) -> None:
+        if slot.damage:
+            return
+        slot.damage = how
+        log.error("slot %d of job %d must end: %s", slot.place.slot, slot.place.job, how)
+        if slot.cleared.is_set():
+            self.perform(self.state.runner_ended(slot.place.slot, how))
+        else:
+            self._spawn(asyncio.to_thread(clearing.clear, slot.runner.directory, slot.place))
 
     async def _deliver(self, slot: _Slot, blobs: set[str], reports: slots.Reports, more: bool) -> None:
         results = slot.runner.directory.results
@@ -265,14 +275,3 @@ def _lacks_packages(slot: _Slot) -> bool:
     return bool(slot.opened and slot.opened.work.packages) and not os.path.lexists(
         slot.runner.directory.environment
     )
-
-
-def _mentioned(reports: list[slots.Report]) -> set[str]:
-    """The blobs that the server must have before it gets these reports."""
-    blobs = set()
-    for report in reports:
-        if isinstance(report, slots.Ended):
-            blobs |= {value.digest for value in report.values if type(value) is Blob}
-        elif isinstance(report, slots.Made):
-            blobs |= {entry.blob for entry in report.entries if entry.blob}
-    return blobs

@@ -13,9 +13,9 @@ import msgspec
 
 from rota.agent import enrolment, running
 from rota.agent.setups import Options, Setup
-from rota.agent.workspace import remove_tree
 from rota.errors import RotaError
 from rota.model.nodes import Loan
+from rota.runner.removal import remove_tree
 from rota.wire import locks
 from rota.wire.addresses import Address
 from rota.wire.home import local_directory, private_directory

@@ -7,6 +7,7 @@ starts until it is gone, so being able to connect is being alive.
 import asyncio
 import contextlib
 import ctypes
+import fcntl
 import os
 import socket
 import subprocess
@@ -17,7 +18,7 @@ from msgspec import msgpack
 from rota.model.environment import SLOT_MARKER
 from rota.runner.directory import Directory
 from rota.wire import frames
-from rota.wire.launch import python_command
+from rota.wire.launch import bare_environment, python_command
 from rota.wire.slots import Order, Report
 
 _REPORT: "msgpack.Decoder[Report]" = msgpack.Decoder(Report)
@@ -46,21 +47,32 @@ class Runner:
         self._loop.add_reader(self._socket, self._hear)
 
     @classmethod
-    def start(cls, directory: Directory) -> "Runner":
-        with socket.socket(socket.AF_UNIX) as listener, _socket_address(directory) as address:
+    def start(cls, directory: Directory, for_user: bool) -> "Runner":
+        """One that is `for_user` gets none of the agent's environment, and will split off from a warden."""
+        with (
+            socket.socket(socket.AF_UNIX) as listener,
+            _socket_address(directory) as address,
+            open(os.open(directory.log, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as log,
+            directory.warden.open("w") if for_user else contextlib.nullcontext() as lock,
+        ):
             listener.bind(address)
             listener.listen()
+            descriptors = [listener.fileno()]
+            if lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                descriptors.append(lock.fileno())
             process = subprocess.Popen(
-                python_command("rota.runner.main", str(directory.path), str(listener.fileno())),
+                python_command("rota.runner.main", str(directory.path), *map(str, descriptors)),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                stderr=(log := os.open(directory.log, os.O_WRONLY | os.O_CREAT, 0o600)),
+                stderr=log,
                 cwd="/",
-                env=os.environ | {SLOT_MARKER: directory.path.name},
-                pass_fds=[listener.fileno()],
+                env={**(bare_environment() if for_user else os.environ), SLOT_MARKER: directory.path.name},
+                pass_fds=descriptors,
                 start_new_session=True,
             )
-            os.close(log)
+            if lock:
+                lock.write(str(process.pid))
         return cls(directory, process)
 
     def tell(self, order: Order) -> None:
@@ -78,7 +90,9 @@ class Runner:
             self._journal = os.open(self.directory.journal, os.O_RDWR)
         size = min(max(os.fstat(self._journal).st_size - offset, 0), _READ_BYTES)
         reports, used = frames.unpack(os.pread(self._journal, size, offset), _REPORT)
-        return reports, offset + used, size == _READ_BYTES and used > 0
+        if size == _READ_BYTES and not used:
+            raise ValueError("a report is larger than any may be")
+        return reports, offset + used, size == _READ_BYTES
 
     def trim(self, offset: int) -> None:
         """Free the journal's start. Where the file system cannot, that waits for the end of the slot."""
@@ -86,8 +100,8 @@ class Runner:
             ctypes.CDLL(None).fallocate(self._journal, _PUNCH_HOLE, ctypes.c_int64(0), ctypes.c_int64(offset))
 
     def kill(self) -> None:
-        """An adopted runner is no child of this agent. It carries the slot's marker, and is swept."""
-        if self._process:
+        """An adopted runner is no child of this agent, and a warden has work left. Clearing ends those."""
+        if self._process and not self.directory.warden.exists():
             self._process.kill()
 
     def wait(self) -> str:

@@ -13,11 +13,12 @@ from rota.agent.agent import Agent
 from rota.agent.link import Link
 from rota.agent.setups import Options, Setup
 from rota.agent.transfers import Transfers
-from rota.agent.workspace import Workspace, remove_tree
+from rota.agent.workspace import Workspace
 from rota.errors import DeniedError, UsageError
 from rota.model.files import site_of
 from rota.model.limits import MAX_CPUS, check_number
 from rota.model.nodes import Offer, Tolerance
+from rota.runner.removal import remove_tree
 from rota.wire import locks, slots
 from rota.wire.home import own_site
 
@@ -47,6 +48,7 @@ def serve(setup: Setup, lock: locks.Lock) -> None:
         tolerance=options.tolerance,
         max_transfer_bytes=options.max_transfer_bytes,
         keeps_files=options.keeps_files,
+        isolates=setup.isolates,
     )
     try:
         # Not uvloop.run, which would wait for a transfer's thread to time out on a dead link.
@@ -73,6 +75,8 @@ async def _serve(setup: Setup, offer: Offer, space: Workspace, lock: locks.Lock)
     # Nobody would come back for the tasks of a borrowed host, whatever the reason for leaving.
     for_good = bool(setup.lease_s) or isinstance(error, DeniedError) or (told is not None and told.for_good)
     await agent.leave(close=told is not None, kill=for_good or lock.removed)
+    if for_good or lock.removed:
+        space.commons.remove()
     if for_good and not setup.home:
         log.info("this node has left the cluster")
         remove_tree(setup.root)

@@ -1,5 +1,6 @@
 """What an operator chooses for a node, and how its agent reaches the server."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,6 +20,7 @@ class Options:
     max_transfer_bytes: int | None = None
     keeps_files: bool = False
     use_cgroups: bool = True
+    allowed_accounts: tuple[str, ...] = ()  # root and system accounts whose jobs a root agent runs
 
 
 @dataclass(frozen=True)
@@ -30,3 +32,8 @@ class Setup:
     home: Home | None = None  # the server's, where the agent shares it
     personal: bool = False
     lease_s: float | None = None
+
+    @property
+    def isolates(self) -> bool:
+        """A borrowed host is lent through one login, and its tasks stay in that account."""
+        return os.geteuid() == 0 and not self.lease_s

@@ -100,6 +100,10 @@ class AgentState:
             self._held[slot].ending = slots.SlotEnded(slot, lost_because)
         return self.journal_grew(slot)
 
+    def refused(self, slot: int, because: str) -> list[Instruction]:
+        self._held[slot].ending = slots.SlotEnded(slot, None, because)
+        return self._forward(slot)
+
     def was_read(self, reports: slots.Reports, more: bool) -> list[Instruction]:
         held = self._held.get(reports.slot)
         if held is None:

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from rota.agent import commons, scrutiny
 from rota.errors import RefusedError, RotaError, UnreachableError
-from rota.runner.directory import Place
+from rota.runner.directory import Directory, Place
 from rota.wire import http
 from rota.wire.addresses import Address
 from rota.wire.home import Home
@@ -29,16 +30,18 @@ class Transfers:
 
     async def fetch(self, place: Place, target: Path) -> str | None:
         """Get the blob that `target` is named for, once however many slots want it. Says why not, if so."""
+        if target.parent != Path(place.blobs) or not scrutiny.DIGEST.fullmatch(target.name):
+            return "one of them is not named by a digest"
         with contextlib.suppress(OSError):
             target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if self._home:  # beside the server, a link spares the copy
+            if self._home and not place.account:  # a link spares the copy, but is the server's own file
                 os.link(self._home.blobs / place.owner / target.name, target)
             else:
                 os.utime(target)  # the cache keeps what was last wanted
         if target in self._fetching:  # which may yet fail, if its own slot has ended
             await asyncio.shield(self._fetching[target])
         if target not in self._fetching and not target.exists():
-            download = partial(self._download, place.job)
+            download = partial(self._download, place)
             self._fetching[target] = task = asyncio.create_task(
                 self._persist(download, target, UnreachableError)
             )
@@ -47,17 +50,23 @@ class Transfers:
 
     async def deliver(self, place: Place, source: Path) -> None:
         """Send a result and delete it. One that is not there has been sent before."""
+        if account := place.account:
+            left = Directory(Path(place.desk)).results / source.name
+            await self._persist(partial(commons.take_result, account, left), source)
         if source.exists():
             await self._persist(partial(self._upload, place.job), source, UnreachableError, RefusedError)
 
-    def _download(self, job: int, target: Path) -> None:
+    def _download(self, place: Place, target: Path) -> None:
         descriptor, unfinished = tempfile.mkstemp(dir=target.parent)
         try:
             with (
                 open(descriptor, "wb") as file,
-                http.exchange(self._address, "GET", f"/blobs/{target.name}", {"job": job}) as reply,
+                http.exchange(self._address, "GET", f"/blobs/{target.name}", {"job": place.job}) as reply,
             ):
                 shutil.copyfileobj(reply, file, http.BLOCK_BYTES)
+                if place.account:
+                    file.flush()
+                    os.fchown(descriptor, place.account.uid, place.account.gid)
             os.replace(unfinished, target)
         finally:
             Path(unfinished).unlink(missing_ok=True)

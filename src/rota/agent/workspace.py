@@ -1,10 +1,9 @@
-"""What slots take from the node: directories, cgroups and cores, and how all of it is taken back."""
+"""What slots take from the node: an account, directories, cgroups and cores."""
 
 import contextlib
 import logging
 import os
-import shutil
-import signal
+import pwd
 import socket
 import time
 from collections import Counter
@@ -14,11 +13,12 @@ from pathlib import Path
 import platformdirs
 from msgspec.structs import replace
 
-from rota.agent import hardware
+from rota.agent import accounts, commons, hardware
 from rota.agent.setups import Setup
+from rota.errors import RefusedError
 from rota.model.environment import SLOT_MARKER
 from rota.runner.cgroups import Cgroups
-from rota.runner.directory import Directory, Place
+from rota.runner.directory import Account, Directory, Place
 from rota.wire.addresses import encode_token
 from rota.wire.slots import Open
 
@@ -36,6 +36,7 @@ class Workspace:
         ) / "environments"
         self._places: dict[int, Place] = {}
         (self._root / "runners").mkdir(mode=0o700, exist_ok=True)
+        self.commons = commons.Commons(self._root / "commons")
 
     def scratch(self) -> str:
         chosen = self._setup.options.scratch or os.environ.get("TMPDIR", "")
@@ -58,33 +59,42 @@ class Workspace:
     def adopt(self, place: Place) -> None:
         self._places[place.slot] = place
 
-    def prepare(self, opened: Open, directory: Directory) -> Place:
+    def user_for(self, opened: Open) -> pwd.struct_passwd | None:
+        """The account to switch to, if any. Raises if this node does not run the owner's jobs."""
+        user = accounts.choose(opened, self._setup.options.allowed_accounts) if self._setup.isolates else None
+        if user and (flaw := commons.flaw(self._users_scratch())):
+            raise RefusedError(
+                f"has no scratch directory for users, as {flaw}; start its agent with a --scratch like /tmp"
+            )
+        return user
+
+    def prepare(self, opened: Open, directory: Directory, user: pwd.struct_passwd | None) -> Place:
         setup, name = self._setup, f"rota-{directory.path.name}"
-        scratch = os.path.join(self.scratch(), name)
-        env = {
-            **dict.fromkeys(("TMPDIR", "TMP", "TEMP"), f"{scratch}/tmp"),
-            "HOME": os.path.expanduser("~"),
-            "HOSTNAME": socket.gethostname(),
-            "CUDA_VISIBLE_DEVICES": "",
-            "ROTA_NODE": setup.name,
-            SLOT_MARKER: directory.path.name,
-        }
-        if setup.home:
-            env["ROTA_HOME"] = str(setup.home.path)
-        else:
-            env["ROTA_TOKEN"] = encode_token("login", replace(setup.address, secret=opened.secret))
-        if not opened.shares_disk:
-            env["PATH"] = os.environ.get("PATH", os.defpath)
+        parent = self._users_scratch() if user else self.scratch()
+        scratch, cgroups = os.path.join(parent, name), [str(each / name) for each in self.cgroup_parents]
         taken = Counter(core for place in self._places.values() for core in place.cores)
-        cores = sorted(hardware.cores(), key=taken.__getitem__)[: opened.request.cpus]
-        cgroups = [str(parent / name) for parent in self.cgroup_parents]
-        blobs, most = str(self._root / "blobs" / opened.owner), setup.options.max_transfer_bytes
         place = Place(
-            opened.slot, opened.job, opened.owner, setup.name, cores, cgroups, blobs, scratch, env, most
+            opened.slot,
+            opened.job,
+            opened.owner,
+            setup.name,
+            cores=sorted(hardware.cores(), key=taken.__getitem__)[: opened.request.cpus],
+            cgroups=cgroups,
+            blobs=str(self._root / "blobs" / opened.owner),
+            scratch=scratch,
+            desk=str(directory.path),
+            env=self._variables(opened, scratch) | {SLOT_MARKER: directory.path.name},
+            max_transfer_bytes=setup.options.max_transfer_bytes,
         )
+        if user:
+            place = self._for_user(place, user, parent)
         directory.write_place(place)  # first, so that a crash leaves nothing that is not named there
         self.adopt(place)
-        os.mkdir(scratch, mode=0o700)
+        if place.account:
+            commons.make_for(place.account, Path(scratch))
+            commons.make_for(place.account, Path(place.desk))
+        else:
+            os.mkdir(scratch, mode=0o700)
         try:
             Cgroups(cgroups).create(opened.request.cpus, opened.request.memory_bytes)
         except OSError as error:
@@ -99,49 +109,53 @@ class Workspace:
 
     def sweep_blobs(self, in_use: Collection[Path]) -> None:
         """Beside the server a blob costs nothing to get again. Elsewhere the next job may well want it."""
-        for path in (self._root / "blobs").glob("*/*"):
-            with contextlib.suppress(FileNotFoundError):
-                linked = self._setup.home and not path.name.startswith("tmp")
-                if path not in in_use and (linked or time.time() - path.stat().st_mtime > _CACHE_S):
-                    path.unlink()
+        caches = {self._root: bool(self._setup.home)} | (
+            {self.commons.path: False} if self.commons.path else {}
+        )
+        for cache, linked in caches.items():
+            for path in cache.glob("blobs/*/*"):
+                with contextlib.suppress(FileNotFoundError):
+                    cheap = linked and not path.name.startswith("tmp")
+                    if path not in in_use and (cheap or abs(time.time() - path.lstat().st_mtime) > _CACHE_S):
+                        path.unlink()
 
+    def _users_scratch(self) -> str:
+        """Root's TMPDIR may well be for root alone."""
+        scratch = os.path.realpath(self.scratch())
+        return (
+            scratch if self._setup.options.scratch or not commons.flaw(scratch) else os.path.realpath("/tmp")
+        )
 
-def clear(directory: Directory, place: Place | None, building: bool = False) -> None:
-    """End every process that a runner left, and remove its cgroups and scratch directory."""
-    if place:
-        Cgroups(place.cgroups).destroy()
-    if building or not directory.closed.exists():
-        _kill_marked(directory.path.name)
-    if place:
-        remove_tree(Path(place.scratch))
+    def _variables(self, opened: Open, scratch: str) -> dict[str, str]:
+        setup = self._setup
+        env = {
+            **dict.fromkeys(("TMPDIR", "TMP", "TEMP"), f"{scratch}/tmp"),
+            "HOME": os.path.expanduser("~"),
+            "HOSTNAME": socket.gethostname(),
+            "CUDA_VISIBLE_DEVICES": ",".join(opened.gpus),
+            "ROTA_NODE": setup.name,
+        }
+        if opened.gpus:
+            env["ROTA_GPUS"] = f"{opened.request.gpus or len(opened.gpus):g}"
+        if setup.home:
+            env["ROTA_HOME"] = str(setup.home.path)
+        else:
+            env["ROTA_TOKEN"] = encode_token("login", replace(setup.address, secret=opened.secret))
+        if not opened.shares_disk:
+            env["PATH"] = os.environ.get("PATH", os.defpath)
+        return env
 
-
-def remove_tree(path: Path) -> None:
-    shutil.rmtree(path, ignore_errors=True)
-    if path.is_dir() and not path.is_symlink():  # a task left a directory that cannot be written to
-        for parent, names, _ in os.walk(path):
-            for name in names:
-                if not os.path.islink(inner := os.path.join(parent, name)):
-                    with contextlib.suppress(OSError):
-                        os.chmod(inner, 0o700)
-        shutil.rmtree(path, ignore_errors=True)
-
-
-def _kill_marked(marker: str) -> None:
-    import psutil
-
-    while True:
-        marked = [
-            process
-            for process in psutil.process_iter(["environ"])
-            if (process.info["environ"] or {}).get(SLOT_MARKER) == marker
-        ]
-        if not marked:
-            return
-        for process in marked:
-            with contextlib.suppress(psutil.Error):
-                process.suspend()  # so that it forks no child that the listing misses
-                for doomed in (*process.children(recursive=True), process):
-                    with contextlib.suppress(psutil.Error):
-                        doomed.send_signal(signal.SIGKILL)
-        time.sleep(0.01)
+    def _for_user(self, place: Place, user: pwd.struct_passwd, scratch: str) -> Place:
+        environments = self.commons.directory(scratch, "environments") / str(user.pw_uid)
+        groups = tuple(os.getgrouplist(user.pw_name, user.pw_gid))
+        account = Account(user.pw_uid, user.pw_gid, groups, accounts.login_path(), str(environments))
+        with contextlib.suppress(FileExistsError):
+            commons.make_for(account, environments)
+        env = place.env | {"HOME": user.pw_dir, "USER": user.pw_name, "LOGNAME": user.pw_name}
+        return replace(
+            place,
+            account=account,
+            env=env | {"PATH": account.path} if "PATH" in env else env,
+            blobs=str(self.commons.directory(scratch, "blobs", str(user.pw_uid))),
+            desk=str(self.commons.directory(scratch, "desks") / env[SLOT_MARKER]),
+        )

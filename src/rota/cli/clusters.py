@@ -91,12 +91,19 @@ def server(
     "--allow-keep", is_flag=True, help="Let jobs leave files in the scratch directory, with --keep-files."
 )
 @click.option("--no-cgroups", is_flag=True, help="Enforce limits by watching, even where cgroups would work.")
+@click.option(
+    "--allow-account",
+    multiple=True,
+    metavar="NAME",
+    help="As root, also run the jobs of this system account, or of root. May be repeated.",
+)
 @_print_unit
 def agent(token: str | None, print_unit: bool, **given: Any) -> None:
     """Run this machine's agent in the foreground.
 
     TOKEN (- reads it from stdin) joins a cluster on another machine, and is needed only once. Otherwise it
-    joins the server with the same ROTA_HOME. Tasks outlive it, and the next agent adopts them.
+    joins the server with the same ROTA_HOME. Tasks outlive it, and the next agent adopts them. Run as root,
+    it runs each task as its owner's Unix account.
     """
     from rota.agent import main, setups
 
@@ -110,6 +117,7 @@ def agent(token: str | None, print_unit: bool, **given: Any) -> None:
         max_transfer_bytes=given["max_transfer"] and parse_size(given["max_transfer"]),
         keeps_files=given["allow_keep"],
         use_cgroups=not given["no_cgroups"],
+        allowed_accounts=given["allow_account"],
     )
     main.run(options, _read_token(token), only_enrol=print_unit)
     if print_unit:

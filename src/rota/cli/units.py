@@ -6,8 +6,7 @@ import sys
 import click
 
 _UNIT = """\
-# Save this as ~/.config/systemd/user/rota-{daemon}.service, and then run:
-#   systemctl --user enable --now rota-{daemon} && loginctl enable-linger
+{how}
 [Unit]
 Description=rota {daemon}
 After=network-online.target
@@ -21,7 +20,13 @@ RestartSec=2
 KillMode=process
 {more}
 [Install]
-WantedBy=default.target"""
+WantedBy={target}"""
+_FOR_USER = """\
+# Save this as ~/.config/systemd/user/rota-{daemon}.service, and then run:
+#   systemctl --user enable --now rota-{daemon} && loginctl enable-linger"""
+_FOR_SYSTEM = """\
+# Save this as /etc/systemd/system/rota-{daemon}.service, and then run:
+#   systemctl enable --now rota-{daemon}"""
 _AGENT = """\
 # A task that runs out of memory must not take the agent with it.
 OOMPolicy=continue
@@ -44,8 +49,14 @@ def unit(daemon: str, home: str) -> str:
                 each = os.path.abspath(each) if isinstance(option.type, click.Path) else each
                 words.append(option.opts[0] if each is True else f"{option.opts[0]}={each}")
     command = " ".join(_quoted(word).replace("$", "$$") for word in words)
+    system = os.geteuid() == 0
     return _UNIT.format(
-        daemon=daemon, home=_quoted(f"ROTA_HOME={home}"), command=command, more=_AGENT * (daemon == "agent")
+        how=(_FOR_SYSTEM if system else _FOR_USER).format(daemon=daemon),
+        daemon=daemon,
+        home=_quoted(f"ROTA_HOME={home}"),
+        command=command,
+        more=_AGENT * (daemon == "agent"),
+        target="multi-user.target" if system else "default.target",
     )
 
 

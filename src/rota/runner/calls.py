@@ -141,6 +141,11 @@ class Calls:
 
     def _start_worker(self) -> None:
         around, python, capture = self._around, self._python, self._capture
+        if not os.access(worker.__file__, os.R_OK):
+            raise CannotStartError(
+                f"calls need rota's own files, but {around.place.owner} cannot read {worker.__file__} on "
+                f"{around.place.node}; install rota there where every account can read it"
+            )
         if not self._prepared:  # once, so that what earlier calls wrote survives a crash
             around.prepare("calls")
             self._prepared = True
@@ -160,12 +165,12 @@ class Calls:
             "path": path,
             "main_file": main_file if main_file and os.path.isfile(main_file) else None,
             "blobs": around.place.blobs,
-            "results": str(around.directory.results),
+            "results": str(around.desk.results),
             "brought": {
                 name: spec.origin for name in worker.BROUGHT if (spec := find_spec(name)) and spec.origin
             },
         }
-        setup_file = around.directory.path / "worker.pickle"
+        setup_file = around.desk.path / "worker.pickle"
         try:
             setup_file.write_bytes(pickle.dumps(setup, 5))
             self._tree.spawn(
@@ -196,12 +201,32 @@ class Calls:
             return python.executable  # on the submitter's own machine; the worker checks the version itself
         named = shutil.which(f"python{python.version}")
         for executable in filter(None, (python.executable, sys.executable, named)):
-            if _version_of(executable) == python.version:
+            if self._version_of(executable) == python.version:
                 return executable
+        own = (
+            f"is {worker.VERSION}"
+            if self._version_of(sys.executable)
+            else f"is closed to {around.place.owner}"
+        )
         raise CannotStartError(
             f"the calls were made in Python {python.version}, but {around.place.node} "
-            f"has no such {python.executable}, and its own Python is {worker.VERSION}"
+            f"has no such {python.executable}, and its own Python {own}"
         )
+
+    def _version_of(self, executable: str) -> str | None:
+        if executable == sys.executable:
+            return worker.VERSION if os.access(executable, os.X_OK) else None
+        try:
+            code = "import sys; print('%d.%d' % sys.version_info[:2])"
+            return subprocess.run(
+                [executable, "-I", "-S", "-c", code],
+                capture_output=True,
+                text=True,
+                timeout=30,
+                preexec_fn=self._tree.confine,
+            ).stdout.strip()
+        except (OSError, subprocess.TimeoutExpired):
+            return None
 
 
 def _nameless_file(directory: str) -> int:
@@ -211,18 +236,6 @@ def _nameless_file(directory: str) -> int:
     descriptor = os.open(path := f"{directory}/exchange", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
     os.unlink(path)
     return descriptor
-
-
-def _version_of(executable: str) -> str | None:
-    if executable == sys.executable:
-        return worker.VERSION
-    try:
-        code = "import sys; print('%d.%d' % sys.version_info[:2])"
-        return subprocess.run(
-            [executable, "-I", "-S", "-c", code], capture_output=True, text=True, timeout=30
-        ).stdout.strip()
-    except (OSError, subprocess.TimeoutExpired):
-        return None
 
 
 def _failure(flags: int, label: str) -> Ending:

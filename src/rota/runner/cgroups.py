@@ -23,7 +23,8 @@ class Cgroups:
             names = ("memory.max", "memory.limit_in_bytes", "memory.memsw.limit_in_bytes")
             limits |= dict.fromkeys(names, str(memory_bytes)) | {"memory.swap.max": "0"}
         for path in self._paths:
-            path.mkdir()
+            path.mkdir(0o755)
+            path.chmod(0o755)  # whatever the umask: a runner that is a user's reads the counters
             for name, value in limits.items():
                 if (path / name).exists():
                     (path / name).write_text(value)

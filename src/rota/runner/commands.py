@@ -97,7 +97,7 @@ class Commands:
         around, script = self._around, self._command.script
         if not script:
             return []
-        copy = around.directory.path / "script" / Path(script.path or "script").name
+        copy = around.desk.path / "script" / Path(script.path or "script").name
         if not self._copied:
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(Path(around.place.blobs, script.blob), copy)

@@ -7,6 +7,16 @@ import msgspec
 from rota.model.version import PROTOCOL
 
 
+class Account(msgspec.Struct, frozen=True):
+    """The user that a root agent's runner becomes."""
+
+    uid: int
+    gid: int
+    groups: tuple[int, ...] = ()
+    path: str = ""  # the node's PATH for users
+    environments: str = ""
+
+
 class Place(msgspec.Struct, frozen=True):
     """What the node gives to one slot."""
 
@@ -18,8 +28,10 @@ class Place(msgspec.Struct, frozen=True):
     cgroups: list[str]  # empty where the runner watches the processes itself
     blobs: str
     scratch: str  # holds its temporary directory, and its copy of a snapshot
+    desk: str  # where the runner keeps files: its directory, unless it becomes a user who cannot enter that
     env: dict[str, str]
     max_transfer_bytes: int | None = None
+    account: Account | None = None
     protocol: int = PROTOCOL
 
 
@@ -32,6 +44,7 @@ class Directory:
         self.socket = path / "socket"
         self.environment = path / "environment"  # a link to the job's packages, or a file that says why not
         self.log = path / "log"
+        self.warden = path / "warden"  # locked for as long as its warden lives, and holds that pid
         self._place = path / "place.json"
 
     def write_place(self, place: Place) -> None:

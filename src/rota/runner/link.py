@@ -48,6 +48,10 @@ class Link:
             with contextlib.suppress(BlockingIOError, ConnectionError):
                 self._agent.send(b"\0", socket.MSG_DONTWAIT)
 
+    def close(self) -> None:
+        self._hang_up()
+        self._listener.close()
+
     def _hang_up(self) -> None:
         if self._agent:
             self._agent.close()

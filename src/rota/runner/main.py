@@ -6,10 +6,13 @@ import select
 import signal
 import socket
 import sys
+from functools import partial
 from pathlib import Path
 
-from rota.runner.directory import Directory
-from rota.runner.link import Link
+from rota.runner import privileges
+from rota.runner.cgroups import Cgroups
+from rota.runner.directory import Directory, Place
+from rota.runner.link import Journal, Link
 from rota.runner.slot import Slot
 from rota.wire.slots import Open, Order
 
@@ -24,9 +27,24 @@ def main() -> None:
         orders = link.receive(select.select(link.descriptors, [], [])[0])
         if link.alone_since:
             return
-    opened = orders[0]
+    opened, place = orders[0], directory.read_place()
     assert isinstance(opened, Open)
-    slot = Slot(opened, directory, directory.read_place(), link)
+    serve = partial(_serve, opened, orders, directory, place, link)
+    if place.account:
+        from rota.runner import warden
+
+        warden.guard(opened, directory, place, link, int(sys.argv[3]), serve)
+    serve()
+    directory.closed.touch()
+    os._exit(0)  # the slot is free only now, so the interpreter's tidying up is skipped
+
+
+def _serve(opened: Open, orders: list[Order], directory: Directory, place: Place, link: Link) -> None:
+    journal, entrances = Journal(directory, link), Cgroups(place.cgroups).open_entrances()
+    if account := place.account:  # nothing above has read or set anything of the user's
+        privileges.drop(account.uid, account.gid, account.groups)
+        os.environ["PATH"] = account.path
+    slot = Slot(opened, place, link, journal, entrances)
     os.umask(opened.work.umask)
     with contextlib.suppress(PermissionError):  # it is nicer than that already
         if opened.work.nice:
@@ -34,8 +52,6 @@ def main() -> None:
     for order in orders:
         slot.obey(order)
     slot.serve()
-    directory.closed.touch()
-    os._exit(0)  # the slot is free only now, so the interpreter's tidying up is skipped
 
 
 def _reset_signals() -> None:

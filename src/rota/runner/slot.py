@@ -20,7 +20,7 @@ from rota.model.work import Command
 from rota.runner.capture import Capture
 from rota.runner.cgroups import Cgroups
 from rota.runner.commands import Commands
-from rota.runner.directory import Directory, Place
+from rota.runner.directory import Place
 from rota.runner.limits import Limits
 from rota.runner.link import Journal, Link
 from rota.runner.program import CannotStartError, Program
@@ -44,14 +44,14 @@ class _Turn:
 
 
 class Slot:
-    def __init__(self, opened: Open, directory: Directory, place: Place, link: Link) -> None:
-        self._opened, self._link = opened, link
-        self._journal = Journal(directory, link)
-        cgroups = Cgroups(place.cgroups)
-        self._tree = Tree(cgroups, limits_memory=opened.request.memory_bytes is not None)
-        self._limits = Limits(opened.request, self._tree, cgroups, place.cores)
+    def __init__(
+        self, opened: Open, place: Place, link: Link, journal: Journal, entrances: list[int]
+    ) -> None:
+        self._opened, self._link, self._journal = opened, link, journal
+        self._tree = Tree(entrances, limits_memory=opened.request.memory_bytes is not None)
+        self._limits = Limits(opened.request, self._tree, Cgroups(place.cgroups), place.cores)
         self._capture = Capture(self._journal, opened.output_limit_bytes)
-        self._around = Surroundings(opened, directory, place)
+        self._around = Surroundings(opened, place)
         self._program: Program
         if isinstance(program := opened.work.program, Command):
             self._program = Commands(self._around, program, self._tree, self._capture)

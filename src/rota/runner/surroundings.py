@@ -25,8 +25,8 @@ class Collected(NamedTuple):
 
 
 class Surroundings:
-    def __init__(self, opened: Open, directory: Directory, place: Place) -> None:
-        self.opened, self.directory, self.place = opened, directory, place
+    def __init__(self, opened: Open, place: Place) -> None:
+        self.opened, self.desk, self.place = opened, Directory(Path(place.desk)), place
         self.snapshot = None if opened.in_place else opened.work.snapshot
         self.cwd = opened.work.cwd
         self.outputs: set[Path] = set()  # the files of --stdout and --stderr, which always go back
@@ -34,12 +34,19 @@ class Surroundings:
 
     @cached_property
     def packages(self) -> Path | None:
-        """The job's own environment. The agent has built it, or failed to, before it passes on any task."""
+        """The job's own environment. It has been built, or has failed to be, before any task comes."""
         if not self.opened.work.packages:
             return None
-        if self.directory.environment.is_symlink():
-            return self.directory.environment.readlink()
-        raise CannotStartError(self.directory.environment.read_text())
+        from rota.runner import environments
+
+        link = self.desk.environment
+        try:
+            if not link.is_symlink():
+                raise CannotStartError(link.read_text())
+            environments.hold(link)
+            return link.readlink()
+        except OSError:
+            raise CannotStartError("the build of its packages was killed; it may need more memory") from None
 
     def prepare(self, label: str) -> None:
         """Give the next task an empty temporary directory and, off the submitter's disk, fresh files."""
@@ -98,7 +105,7 @@ class Surroundings:
         if kept and not patterns:
             return Collected([], kept)
         try:
-            entries, notes = workdir.collect(patterns, self.directory.results, self.place.max_transfer_bytes)
+            entries, notes = workdir.collect(patterns, self.desk.results, self.place.max_transfer_bytes)
         except (OSError, RotaError) as error:
             return Collected([], kept, f"they cannot be sent back from {self.place.node}: {error}")
         if workdir.left_behind:

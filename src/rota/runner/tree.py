@@ -10,17 +10,16 @@ import os
 import resource
 import signal
 import subprocess
+from collections.abc import Callable
 from typing import Any
-
-from rota.runner.cgroups import Cgroups
 
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Tree:
-    def __init__(self, cgroups: Cgroups, *, limits_memory: bool) -> None:
-        if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
-            raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+    def __init__(self, entrances: list[int], *, limits_memory: bool) -> None:
+        """`entrances` lead into the slot's cgroups."""
+        become_subreaper()
         self.wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)
@@ -28,7 +27,7 @@ class Tree:
         self.cpu_s = 0.0  # of those reaped since the last spawn
         self.peak_bytes = 0
         self._main: subprocess.Popen[bytes] | None = None
-        self._entrances = cgroups.open_entrances()
+        self._entrances = entrances
         if not limits_memory:
             # Tasks then inherit the cgroups and start by vfork, in half the time. Under a memory limit
             # the runner stays outside, where the kernel cannot choose it as the process to kill.
@@ -41,11 +40,15 @@ class Tree:
         """How the spawned process ended: its exit code, or minus its signal."""
         return self._main.returncode if self._main else None
 
+    @property
+    def confine(self) -> Callable[[], None] | None:
+        """The `preexec_fn` for any program that the user chose."""
+        return self._enter_cgroups if self._entrances else None
+
     def spawn(self, argv: list[str], **options: Any) -> None:
         self._main, self.cpu_s, self.peak_bytes = None, 0.0, 0
         # In its own session, so that a `kill 0` in a script does not reach the runner.
-        enter = self._enter_cgroups if self._entrances else None
-        self._main = subprocess.Popen(argv, start_new_session=True, preexec_fn=enter, **options)
+        self._main = subprocess.Popen(argv, start_new_session=True, preexec_fn=self.confine, **options)
         self.alive = True
 
     def reap(self) -> None:
@@ -66,9 +69,7 @@ class Tree:
     def members(self) -> list[int]:
         found = [os.getpid()]
         for pid in found:
-            for thread in threads(pid):
-                with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children") as children:
-                    found += map(int, children.read().split())
+            found += children(pid)
         return found[1:]
 
     def signal(self, *numbers: int) -> None:
@@ -80,6 +81,19 @@ class Tree:
     def _enter_cgroups(self) -> None:
         for entrance in self._entrances:
             os.write(entrance, b"0")
+
+
+def become_subreaper() -> None:
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+
+
+def children(pid: int) -> list[int]:
+    found: list[int] = []
+    for thread in threads(pid):
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children") as listing:
+            found += map(int, listing.read().split())
+    return found
 
 
 def threads(pid: int) -> list[int]:

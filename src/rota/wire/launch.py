@@ -1,5 +1,6 @@
 """How one rota process starts another."""
 
+import os
 import sys
 
 
@@ -15,6 +16,12 @@ def python_command(module: str, *arguments: str) -> list[str]:
     path.append(str(Path(spec.origin).parent.parent))
     code = f"import sys; sys.path += sys.argv.pop(1).split(':'); from {module} import main; main()"
     return [sys.executable, "-I", "-S", "-X", "utf8", "-c", code, ":".join(dict.fromkeys(path)), *arguments]
+
+
+def bare_environment() -> dict[str, str]:
+    """For a process that will become another user: only what it takes to start Python and to find uv."""
+    kept = {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "ROTA_UV") if name in os.environ}
+    return kept | {"PATH": os.environ.get("PATH", os.defpath)}
 
 
 def start_logging() -> None:

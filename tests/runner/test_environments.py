@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rota.agent.environments import build, sweep
 from rota.errors import RefusedError
+from rota.runner.environments import build, hold, sweep
 
 VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 
@@ -74,7 +74,7 @@ def test_an_interrupted_build_is_done_again(root, env):
 def test_a_failure_says_why_and_leaves_no_environment(root, env, version, package, cause):
     with pytest.raises(RefusedError, match=cause):
         build(root, version, [package], env)
-    sweep(root, 3_600, [])
+    sweep(root, 3_600)
     assert list(root.glob("*")) == []
 
 
@@ -83,5 +83,6 @@ def test_a_sweep_spares_what_is_in_use_or_was_used_lately(root, env):
     for path in (stale, busy, used):
         os.utime(path, (0, 0))
     build(root, VERSION, ["tiny<2"], env)
-    sweep(root, 3_600, [busy])
+    hold(busy)
+    sweep(root, 3_600)
     assert {path.stem for path in root.iterdir()} == {busy.name, used.name}

@@ -15,12 +15,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from rota.errors import RefusedError
 from rota.model.environment import SLOT_MARKER
+from rota.model.work import Work
 
+UNUSED_S = 30 * 86_400
 _READY = ".rota-ready"
 _TIMEOUT_S = 3_600
 _NAME = re.compile(r"[0-9a-f]{24}")
@@ -38,6 +40,19 @@ _FROM_PIP = {
     "PIP_NO_INDEX": "UV_NO_INDEX",
     "PIP_CERT": "SSL_CERT_FILE",
 }
+
+
+def provide(root: Path, work: Work, marker: str, link: Path) -> None:
+    """Make `link` lead to a job's environment, or else be a file that says why there is none."""
+    assert work.packages
+    with contextlib.suppress(OSError):  # the slot has ended, or was recalled and has built again
+        try:
+            env = work.env | work.env_overrides | {SLOT_MARKER: marker}
+            built = build(root, work.packages.python, work.packages.requirements, env)
+        except (RefusedError, OSError) as error:
+            link.write_text(str(error))
+        else:
+            link.symlink_to(built)
 
 
 def build(root: Path, version: str, packages: Sequence[str], env: Mapping[str, str]) -> Path:
@@ -69,16 +84,26 @@ def build(root: Path, version: str, packages: Sequence[str], env: Mapping[str, s
     return path
 
 
-def sweep(root: Path, unused_for_s: float, in_use: Collection[Path]) -> None:
+def sweep(root: Path, unused_for_s: float) -> None:
     """Remove environments that nothing has asked for lately, and what failed builds left."""
-    kept = {path.name for path in in_use}
-    for name in {path.stem for path in root.glob("*")} - kept:
+    for name in {path.stem for path in root.glob("*")}:
         if _NAME.fullmatch(name):
             path = root / name
             with contextlib.suppress(OSError), _locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                if not (path / _READY).exists() or time.time() - path.stat().st_mtime >= unused_for_s:
+                if not (path / _READY).exists() or _is_unused(path, unused_for_s):
                     _remove(path)
                     path.with_suffix(".lock").unlink()
+
+
+def hold(path: Path) -> None:
+    """Keep sweeps away from an environment for as long as this process lives."""
+    fcntl.flock(os.open(path / _READY, os.O_RDONLY), fcntl.LOCK_SH)
+
+
+def _is_unused(path: Path, unused_for_s: float) -> bool:
+    with (path / _READY).open("ab") as ready:
+        fcntl.flock(ready, fcntl.LOCK_EX | fcntl.LOCK_NB)  # raises while it is held
+    return time.time() - path.stat().st_mtime >= unused_for_s
 
 
 @contextlib.contextmanager
@@ -127,9 +152,11 @@ def _own_python_fits(version: str, root: Path, lock: int) -> bool:
 def _uv(
     arguments: Sequence[str], variables: Mapping[str, str], cwd: Path, lock: int
 ) -> subprocess.CompletedProcess[str]:
+    if not (uv := locate_uv()):
+        raise RefusedError("this node has no uv to install packages with", "install uv there, or set ROTA_UV")
     try:
         return subprocess.run(
-            [_find_uv(), "--color=never", *arguments],
+            [uv, "--color=never", *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -144,16 +171,14 @@ def _uv(
         raise RefusedError("uv did not finish within an hour", "check the node's package index") from None
 
 
-def _find_uv() -> str:
+def locate_uv() -> str | None:
     if named := os.environ.get("ROTA_UV"):
         return os.path.abspath(shutil.which(named) or named)
     with contextlib.suppress(ImportError, FileNotFoundError):
         from uv import find_uv_bin
 
         return find_uv_bin()
-    if found := shutil.which("uv"):
-        return os.path.abspath(found)
-    raise RefusedError("this node has no uv to install packages with", "install uv there, or set ROTA_UV")
+    return (found := shutil.which("uv")) and os.path.abspath(found)
 
 
 def _variables(env: Mapping[str, str]) -> dict[str, str]:
