@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from rota.agent import clearing, scrutiny, state, workspace
+from rota.agent.gpus import Cards
 from rota.agent.runners import Runner
 from rota.agent.transfers import Transfers
 from rota.errors import RefusedError
@@ -40,9 +41,11 @@ class _Slot:
 
 
 class Agent:
-    def __init__(self, name: str, offer: Offer, space: workspace.Workspace, transfers: Transfers) -> None:
+    def __init__(
+        self, name: str, offer: Offer, space: workspace.Workspace, transfers: Transfers, cards: Cards
+    ) -> None:
         self.send: Callable[[slots.FromAgent], None] = lambda message: None
-        self._space, self._transfers = space, transfers
+        self._space, self._transfers, self.cards = space, transfers, cards
         self._slots: dict[int, _Slot] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._spares: dict[bool, Runner] = {}  # by whether it is to become a user
@@ -55,6 +58,18 @@ class Agent:
     @property
     def busy(self) -> bool:
         return any(not slot.cleared.is_set() for slot in self._slots.values())
+
+    async def busy_gpus(self) -> tuple[str, ...]:
+        """Those that programs outside rota use."""
+        if not self.cards.watched:
+            return ()
+        held = self._held_gpus()
+        markers = {slot.runner.directory.path.name for slot in self._slots.values()}
+        busy = await asyncio.to_thread(self.cards.busy, held, markers)
+        return tuple(gpu for gpu in busy if gpu in held or gpu not in self._held_gpus())  # granted meanwhile
+
+    def _held_gpus(self) -> set[str]:
+        return {gpu for slot in self._slots.values() for gpu in slot.place.gpus}
 
     def perform(self, instructions: list[state.Instruction]) -> None:
         for instruction in instructions:

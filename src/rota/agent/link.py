@@ -85,10 +85,11 @@ class Link:
 
     async def _converse(self, connection: ClientConnection) -> slots.Exit:
         agent, outbox = self._agent, asyncio.Queue[slots.FromAgent]()
+        busy_gpus = await agent.busy_gpus()
         agent.send = outbox.put_nowait
         speaking = asyncio.create_task(_speak(connection, outbox))
         try:
-            agent.perform(agent.state.connected())
+            agent.perform(agent.state.connected(busy_gpus))
             while True:
                 for message in _TO_AGENT.decode(await connection.recv(decode=False)):
                     if isinstance(message, slots.Exit):

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 
-from rota.agent import accounts, enrolment, running
+from rota.agent import accounts, enrolment, gpus, running
 from rota.agent.setups import Options, Setup
 from rota.errors import RotaError, UsageError
 from rota.model.nodes import check_node_name
@@ -19,6 +19,7 @@ def run(options: Options, token: str | None, *, only_enrol: bool = False) -> Non
     home, name = Home.locate(), options.name or host_name()
     check_node_name(name)
     running.offered_cpus(options)
+    gpus.check(options)
     accounts.check_allowed(options.allowed_accounts)
     if options.scratch and not (os.path.isdir(options.scratch) and os.access(options.scratch, os.W_OK)):
         raise UsageError(f"the scratch directory {options.scratch} does not exist, or cannot be written to")

@@ -7,9 +7,11 @@ import signal
 import time
 
 import uvloop
+from msgspec.structs import replace
 
 from rota.agent import hardware
 from rota.agent.agent import Agent
+from rota.agent.gpus import Cards
 from rota.agent.link import Link
 from rota.agent.setups import Options, Setup
 from rota.agent.transfers import Transfers
@@ -37,7 +39,7 @@ def offered_cpus(options: Options) -> int:
 
 
 def serve(setup: Setup, lock: locks.Lock) -> None:
-    options, space = setup.options, Workspace(setup)
+    options, space, cards = setup.options, Workspace(setup), Cards(setup.options)
     offer = Offer(
         cpus=offered_cpus(options),
         memory_bytes=options.memory_bytes or hardware.memory_bytes(),
@@ -48,17 +50,18 @@ def serve(setup: Setup, lock: locks.Lock) -> None:
         tolerance=options.tolerance,
         max_transfer_bytes=options.max_transfer_bytes,
         keeps_files=options.keeps_files,
+        gpus=cards.offered,
         isolates=setup.isolates,
     )
     try:
         # Not uvloop.run, which would wait for a transfer's thread to time out on a dead link.
-        uvloop.new_event_loop().run_until_complete(_serve(setup, offer, space, lock))
+        uvloop.new_event_loop().run_until_complete(_serve(setup, offer, space, cards, lock))
     finally:
         lock.mark_ended("exit")
 
 
-async def _serve(setup: Setup, offer: Offer, space: Workspace, lock: locks.Lock) -> None:
-    agent = Agent(setup.name, offer, space, Transfers(setup.address, setup.home))
+async def _serve(setup: Setup, offer: Offer, space: Workspace, cards: Cards, lock: locks.Lock) -> None:
+    agent = Agent(setup.name, offer, space, Transfers(setup.address, setup.home), cards)
     link, signalled = Link(setup.address, agent), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
@@ -66,7 +69,7 @@ async def _serve(setup: Setup, offer: Offer, space: Workspace, lock: locks.Lock)
         asyncio.create_task(link.keep()),
         asyncio.create_task(_watch(setup, agent, link, lock)),
     )
-    others = [asyncio.create_task(signalled.wait()), asyncio.create_task(_pulse(setup, link, space))]
+    others = [asyncio.create_task(signalled.wait()), asyncio.create_task(_pulse(setup, agent, link, space))]
     done, pending = await asyncio.wait([keeping, watching, *others], return_when=asyncio.FIRST_COMPLETED)
     for task in pending:
         task.cancel()
@@ -99,12 +102,23 @@ async def _watch(setup: Setup, agent: Agent, link: Link, lock: locks.Lock) -> No
             agent.sweep_caches()
 
 
-async def _pulse(setup: Setup, link: Link, space: Workspace) -> None:
+async def _pulse(setup: Setup, agent: Agent, link: Link, space: Workspace) -> None:
     await asyncio.sleep(1 if setup.home else 0)  # a personal cluster's first task needs the CPU more
     from rota.agent.gauges import Gauge
 
     gauge = await asyncio.to_thread(Gauge, space.scratch())
     await asyncio.sleep(0.5)
+    pause_s = _PULSE_S if setup.options.tolerance == Tolerance() else _WATCHFUL_PULSE_S
     while True:
-        link.pulse(slots.Pulse(await asyncio.to_thread(gauge.read), time.time()))
-        await asyncio.sleep(_PULSE_S if setup.options.tolerance == Tolerance() else _WATCHFUL_PULSE_S)
+        status = replace(await asyncio.to_thread(gauge.read), busy_gpus=await agent.busy_gpus())
+        link.pulse(slots.Pulse(status, time.time()))
+        await _pause(agent, pause_s, status.busy_gpus)
+
+
+async def _pause(agent: Agent, pause_s: int, busy_gpus: tuple[str, ...]) -> None:
+    """Ends early when a card is taken or comes free, of which NVML gives no notice."""
+    step_s = _WATCHFUL_PULSE_S if agent.cards.watched else pause_s
+    for _ in range(pause_s // step_s):
+        await asyncio.sleep(step_s)
+        if await agent.busy_gpus() != busy_gpus:
+            return

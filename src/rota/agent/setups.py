@@ -14,6 +14,8 @@ class Options:
     name: str | None = None
     cpus: int | None = None  # a negative number leaves that many free
     memory_bytes: int | None = None
+    gpus: int | None = None  # the most to offer, or how many there are where NVML cannot say
+    gpu_memory_bytes: int | None = None
     labels: dict[str, str] = field(default_factory=dict)
     tolerance: Tolerance = Tolerance()
     scratch: str | None = None

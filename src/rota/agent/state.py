@@ -63,8 +63,8 @@ class AgentState:
         self._held = {slot: _Held() for slot in adopted}
         self._welcomed = False
 
-    def connected(self) -> list[Instruction]:
-        return [Send(slots.Hello(self._name, self._offer, list(self._held)))]
+    def connected(self, busy_gpus: tuple[str, ...] = ()) -> list[Instruction]:
+        return [Send(slots.Hello(self._name, self._offer, list(self._held), busy_gpus))]
 
     def disconnected(self) -> None:
         self._welcomed = False

@@ -85,6 +85,7 @@ class Workspace:
             desk=str(directory.path),
             env=self._variables(opened, scratch) | {SLOT_MARKER: directory.path.name},
             max_transfer_bytes=setup.options.max_transfer_bytes,
+            gpus=opened.gpus,
         )
         if user:
             place = self._for_user(place, user, parent)

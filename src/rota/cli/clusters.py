@@ -76,6 +76,10 @@ def server(
 @click.option("--cpus", type=int, metavar="N", help="CPUs to offer; -2 leaves two free.  [default: all]")
 @click.option("--mem", metavar="SIZE", help="Memory to offer.  [default: all]")
 @click.option(
+    "--gpus", type=int, metavar="N", help="GPUs to offer; without NVML this declares them.  [default: all]"
+)
+@click.option("--gpu-mem", metavar="SIZE", help="Memory to offer on each GPU.  [default: all]")
+@click.option(
     "--label", multiple=True, metavar="KEY[=VALUE]", help="A label for jobs to select. May be repeated."
 )
 @click.option(
@@ -111,6 +115,8 @@ def agent(token: str | None, print_unit: bool, **given: Any) -> None:
         name=given["name"],
         cpus=given["cpus"],
         memory_bytes=given["mem"] and parse_size(given["mem"]),
+        gpus=given["gpus"],
+        gpu_memory_bytes=parse_size(given["gpu_mem"]) if given["gpu_mem"] is not None else None,
         labels=dict(map(parse_label, given["label"])),
         tolerance=Tolerance(given["max_load"] and parse_load(given["max_load"])),
         scratch=given["scratch"],

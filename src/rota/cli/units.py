@@ -43,7 +43,8 @@ def unit(daemon: str, home: str) -> str:
         if (
             isinstance(option, click.Option)
             and option.name != "print_unit"
-            and value not in (None, False, ())
+            and value is not None
+            and value is not False  # but 0 is a value
         ):
             for each in value if isinstance(value, tuple) else [value]:
                 each = os.path.abspath(each) if isinstance(option.type, click.Path) else each

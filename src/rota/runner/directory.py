@@ -31,6 +31,7 @@ class Place(msgspec.Struct, frozen=True):
     desk: str  # where the runner keeps files: its directory, unless it becomes a user who cannot enter that
     env: dict[str, str]
     max_transfer_bytes: int | None = None
+    gpus: tuple[str, ...] = ()
     account: Account | None = None
     protocol: int = PROTOCOL
 

@@ -1,0 +1,249 @@
+import os
+import queue
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pynvml
+import pytest
+from agent import fake_nvml
+from agent.fake_nvml import GIB, card
+from msgspec import msgpack
+from websockets.sync.server import unix_serve
+
+from rota.agent import gpus
+from rota.agent.gpus import Cards
+from rota.agent.setups import Options
+from rota.errors import UsageError
+from rota.model.jobs import Request
+from rota.model.nodes import Gpu
+from rota.model.work import Command, Work
+from rota.wire import slots
+from rota.wire.home import Home
+
+THREE = [card("GPU-aa1"), card("GPU-aa2"), card("GPU-bb")]
+
+
+@pytest.fixture(autouse=True)
+def all_visible(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+@pytest.fixture
+def plug(tmp_path, monkeypatch):
+    """Gives the host these cards. Until then it has no driver."""
+    fake_nvml.install(tmp_path / "cards", monkeypatch.setattr)
+    monkeypatch.setattr(gpus, "_ask_cuda", lambda: None)
+    return lambda *cards: fake_nvml.write(tmp_path / "cards", cards)
+
+
+def offered(**options):
+    return [gpu.id for gpu in Cards(Options(**options)).offered]
+
+
+def test_cards_are_offered_by_uuid_up_to_the_number_and_memory_given(plug):
+    plug(*THREE)
+    assert Cards(Options()).offered[2] == Gpu("GPU-bb", "Fake", 16 * GIB)
+    assert Cards(Options(gpus=1, gpu_memory_bytes=GIB)).offered == (Gpu("GPU-aa1", "Fake", GIB),)
+    assert offered(gpus=0) == []
+    with pytest.raises(UsageError, match="--gpus 4 is more than the 3 GPUs"):
+        offered(gpus=4)
+
+
+def test_cards_are_declared_where_there_is_no_driver(plug, monkeypatch):
+    assert offered() == []
+    assert Cards(Options(gpus=2, gpu_memory_bytes=GIB)).offered == (Gpu("0", "", GIB), Gpu("1", "", GIB))
+    for options, cause in [({"gpus": -1}, "gpus must be"), ({"gpu_memory_bytes": GIB}, "no GPU was found")]:
+        with pytest.raises(UsageError, match=cause):
+            offered(**options)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    assert offered(gpus=2) == ["3", "5"]
+
+
+def test_a_broken_driver_or_card_is_a_warning(plug, monkeypatch, caplog):
+    def fail():
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+
+    plug(card("GPU-a", lost=True), card("GPU-b"))
+    assert offered() == ["GPU-b"] and "GPU 0 is not offered" in caplog.text
+    monkeypatch.setattr(pynvml, "nvmlInit", fail)
+    assert offered() == [] and "Driver Not Loaded" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("visible", "ids"),
+    [
+        ("", []),
+        ("NoDevFiles", []),
+        ("GPU-bb, GPU-aa1", ["GPU-bb", "GPU-aa1"]),
+        ("GPU-b,GPU-aa,GPU-aa1", ["GPU-bb"]),
+        ("2,0,-1,1", ["GPU-bb", "GPU-aa1"]),
+    ],
+)
+def test_an_agent_offers_only_the_cards_that_it_may_see(plug, monkeypatch, visible, ids):
+    plug(*THREE)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert offered() == ids
+
+
+def test_a_number_means_the_card_that_cuda_takes_it_for(plug, monkeypatch):
+    plug(*THREE)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setattr(gpus, "_ask_cuda", lambda: ["bb"])
+    assert offered() == ["GPU-bb"]
+
+
+def test_a_card_in_mig_mode_is_offered_as_its_instances(plug, monkeypatch):
+    plug(card("GPU-a", parts=[card("MIG-1"), None, card("MIG-2", compute={9: GIB})]), card("GPU-b", parts=[]))
+    assert offered() == ["MIG-1", "MIG-2"] and Cards(Options()).busy((), ()) == ("MIG-2",)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-2")
+    assert offered() == ["MIG-2"]
+
+
+@pytest.mark.parametrize(
+    ("state", "busy"),
+    [
+        ({"used": 1 << 20}, False),
+        ({"compute": {9: None}}, True),
+        ({"graphics": {9: 5 * GIB}, "used": 5 * GIB}, False),
+        ({"graphics": {9: GIB // 4}, "compute": {9: GIB // 4}, "used": GIB // 4}, False),
+        ({"graphics": {9: GIB}, "compute": {9: GIB}, "used": GIB}, True),
+        ({"used": GIB}, True),
+        ({"used": GIB, "display": 1}, False),
+        ({"lost": True}, True),
+    ],
+    ids=["idle", "computing", "desktop", "remote desktop", "renderer", "hidden", "hidden desktop", "lost"],
+)
+def test_a_free_card_is_busy_while_anything_computes_on_it(plug, state, busy):
+    plug(card("GPU-a"))
+    cards = Cards(Options())
+    plug(card("GPU-a", **state))
+    assert cards.busy((), ()) == ("GPU-a",) * busy
+
+
+def test_a_held_card_is_busy_only_with_a_proven_stranger_on_it(plug, monkeypatch):
+    code = "env -i sh -c 'echo $$; exec cat'; true"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["sh", "-c", code], env={"ROTA_SLOT": "ours", "PATH": os.defpath}, **pipes) as slot:
+        pids = {"task": int(slot.stdout.readline()), "stranger": os.getpid(), "elsewhere": 1 << 23}
+        plug(*(card(name, compute={pid: GIB}, used=9 * GIB) for name, pid in pids.items()))
+        monkeypatch.setattr(gpus, "_HOST_PIDS", os.readlink("/proc/self/ns/pid"))
+        assert Cards(Options()).busy(pids, ["ours"]) == ("stranger",)
+        monkeypatch.setattr(gpus, "_HOST_PIDS", "outside this container")
+        assert Cards(Options()).busy(pids, ["ours"]) == ()
+
+
+def test_a_unit_keeps_a_zero(fresh):
+    assert '"--gpus=0"' in fresh.rota("agent", "--gpus", "0", "--print-unit").stdout
+
+
+class Conversation:
+    """Stands where the server would, before a real agent."""
+
+    def __init__(self, connection):
+        self._connection = connection
+
+    def send(self, *messages):
+        self._connection.send(msgpack.encode(messages))
+
+    def expect(self, kind, wanted=lambda message: True):
+        while True:
+            [message] = msgpack.decode(self._connection.recv(timeout=30), type=list[slots.FromAgent])
+            if isinstance(message, kind) and wanted(message):
+                return message
+
+    def open(self, slot, argv, owner="root", **more):
+        work = Work(Command(tuple(argv)), "/", env={"PATH": os.defpath, "CUDA_VISIBLE_DEVICES": "7"})
+        request = Request(gpus=more.pop("share", None))
+        opened = slots.Open(slot, 1, "job", owner, request, work, False, 1 << 20, 1, own_node=True, **more)
+        self.send(opened, slots.Run(slot, 1, 0, 1, 1, False, []))
+
+    def output(self, slot):
+        def written(message):
+            return b"".join(report.data for report in message.reports if isinstance(report, slots.Wrote))
+
+        return written(self.expect(slots.Reports, lambda each: each.slot == slot and written(each))).decode()
+
+
+@pytest.fixture
+def converse(fresh):
+    connections, done = queue.Queue(), threading.Event()
+    socket, agents = Home.locate(fresh.home).socket, []
+
+    def start(before=""):
+        code = f"{before}\nfrom rota.cli.main import main; main()"
+        env = fresh.env | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])}
+        agents.append(subprocess.Popen([sys.executable, "-c", code, "agent", "--name=n"], env=env))
+        return Conversation(connections.get(timeout=60))
+
+    with unix_serve(lambda connection: (connections.put(connection), done.wait()), str(socket)) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield start
+        fresh.lock("agent", "n").unlink()  # so that it takes its tasks with it
+        for agent in agents:
+            agent.terminate()
+            agent.wait()
+        done.set()
+    socket.unlink()
+
+
+def test_an_agent_reports_busy_cards_and_gives_tasks_theirs(converse, tmp_path):
+    path = tmp_path / "cards"
+    fake_nvml.write(path, [card("GPU-a", compute={1: GIB}), card("GPU-b"), card("GPU-c")])
+    agent = converse(f"from agent import fake_nvml; fake_nvml.install('{path}')")
+    hello = agent.expect(slots.Hello)
+    assert (len(hello.offer.gpus), hello.busy_gpus) == (3, ("GPU-a",))
+    agent.send(slots.Welcome({}))
+    argv = ["sh", "-c", "echo $CUDA_VISIBLE_DEVICES/${ROTA_GPUS-none}"]
+    for slot, ids, share, said in [
+        (1, (), None, "/none"),
+        (2, ("GPU-b",), 0.6, "GPU-b/0.6"),
+        (3, ("GPU-b", "GPU-c"), 2.0, "GPU-b,GPU-c/2"),
+    ]:
+        agent.open(slot, argv, gpus=ids, share=share)
+        assert agent.output(slot) == f"{said}\n"
+    fake_nvml.write(path, [card("GPU-a"), card("GPU-b", compute={1 << 23: GIB}, used=GIB), card("GPU-c")])
+    agent.expect(slots.Pulse, lambda pulse: pulse.status.busy_gpus == ())
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="this needs root")
+def test_a_root_agent_says_that_it_isolates_and_refuses_an_unknown_owner(converse):
+    agent = converse()
+    assert agent.expect(slots.Hello).offer.isolates
+    agent.send(slots.Welcome({}))
+    agent.open(1, ["true"], "no-such-user")
+    ended = agent.expect(slots.SlotEnded)
+    assert ended.lost_because is None and ended.refused_because.startswith("has no Unix account no-such-user")
+
+
+_COMPUTE = """
+import ctypes, signal
+from rota.agent import cuda
+cuda.main()
+assert not ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
+print("computing", flush=True)
+signal.pause()
+"""
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/nvidiactl"), reason="this needs an NVIDIA GPU")
+def test_a_real_card_is_busy_with_an_outsider_and_not_with_a_task(converse):
+    agent = converse()
+    hello = agent.expect(slots.Hello)
+    gpu = next((gpu for gpu in hello.offer.gpus if gpu.id not in hello.busy_gpus), None)
+    if not gpu:
+        pytest.skip("no GPU is free")
+    assert gpu.name and gpu.memory_bytes > GIB
+    agent.send(slots.Welcome({}))
+    code = f"import sys; sys.path += {sys.path!r}{_COMPUTE}"
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": gpu.id}
+    with subprocess.Popen([sys.executable, "-c", code], env=env) as outsider:
+        try:
+            agent.expect(slots.Pulse, lambda pulse: gpu.id in pulse.status.busy_gpus)
+        finally:
+            outsider.kill()
+    agent.expect(slots.Pulse, lambda pulse: gpu.id not in pulse.status.busy_gpus)
+    agent.open(1, [sys.executable, "-c", code], gpus=(gpu.id,), share=1)
+    assert agent.output(1).split() == [gpu.id[4:], "computing"]
+    assert all(gpu.id not in agent.expect(slots.Pulse).status.busy_gpus for _ in range(2))
