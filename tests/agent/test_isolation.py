@@ -302,6 +302,7 @@ def test_commands_run_where_only_root_can_read_rota_and_calls_say_why_they_canno
         assert lines(folder / "who") == ["ada"]
         said = node.python("import rota; print(rota.Executor().submit(abs, 1).exception())")
         assert "ada cannot read" in said.stdout
+        assert "Permission denied: '/" in node.shell("true", "--with", "anything", status=1).stderr
 
 
 def test_units_are_for_the_system_as_root_and_for_the_user_otherwise(accounts):
