@@ -2,12 +2,25 @@
 
 from collections import Counter
 
-from rota.core import attempts, lifecycle, membership, placement, recovery
+from msgspec.structs import replace
+
+from rota.core import (
+    administration,
+    admission,
+    attempts,
+    blockers,
+    lifecycle,
+    membership,
+    outlook,
+    recovery,
+    shares,
+)
 from rota.core.state import Cluster, Now
 from rota.core.step import step
-from rota.model import events
+from rota.model import events, reasons
 from rota.model.jobs import Request, Terms
-from rota.model.nodes import Grant, Offer
+from rota.model.nodes import WHOLE, Gpu, Grant, Offer
+from rota.model.queues import Queue
 from rota.model.tasks import FINAL, ON_SLOT, Cause, Ending, Usage
 from rota.store.store import Store
 
@@ -19,20 +32,23 @@ class World:
     def __init__(self, directory):
         self.store = Store(directory / "rota.db", directory / "blobs")
         self.store.database._driver.execute("PRAGMA synchronous = OFF")
-        self.store.records.add_user("ada")
-        self.store.records.add_queue("default")
         self.cluster = Cluster()
         self.now = Now(1e9, 0)
         self.events = []
         self.final_results = Counter()
         self.attempts = Counter()
+        self.restart()
 
     def step(self):
+        last_slot, self._had_slots = (
+            self.cluster.last_slot,
+            {k: bool(j.slots) for k, j in self.cluster.jobs.items()},
+        )
         happened = step(self.cluster, self.now)
         with self.store.database.transaction():
             self.store.records.save(happened)
         self.events += happened
-        self._check_events(happened)
+        self._check_events(happened, last_slot)
         self._check_state()
         return happened
 
@@ -42,15 +58,23 @@ class World:
 
     def restart(self):
         records = self.store.records
-        self.cluster = Cluster(self.cluster.policy, *records.last_ids())
-        recovery.restore(self.cluster, records.nodes(), records.unfinished(), self.now)
+        self.cluster = Cluster(self.cluster.tuning, *records.last_ids())
+        recovery.restore(
+            self.cluster, records.queues(), records.users(), records.nodes(), records.unfinished(), self.now
+        )
         self.step()
 
-    def join(self, name="n1", cpus=2, memory_bytes=8, held=None, incarnation="a", grant=None):
+    def join(self, name="n1", cpus=2, memory_bytes=8, held=None, incarnation="a", grant=None, gpus=()):
         known = self.cluster.nodes.get(name)
         held = (known.slots if known else ()) if held is None else held
+        cards = tuple(Gpu(f"card{index}", memory_bytes=size) for index, size in enumerate(gpus))
         membership.join(
-            self.cluster, name, Offer(cpus, memory_bytes, incarnation), grant or Grant(), set(held), self.now
+            self.cluster,
+            name,
+            Offer(cpus, memory_bytes, incarnation, gpus=cards),
+            grant or Grant(),
+            set(held),
+            self.now,
         )
         return self.step()
 
@@ -61,12 +85,38 @@ class World:
     def finished(self, dependencies):
         return {a.job: self.job(a.job).state for a in dependencies if a.job not in self.cluster.jobs}
 
-    def submit(self, total=1, cpus=1, memory_bytes=None, **options):
-        terms = Terms(Request(cpus, memory_bytes), **options)
-        placement.check_possible(self.cluster, "ada", terms)
-        job = lifecycle.submit(self.cluster, "job", "ada", terms, total, self.finished(terms.after), self.now)
+    def submit(
+        self, total=1, cpus=1, memory_bytes=None, owner="ada", gpus=None, time_s=None, gpu_mem=None, **options
+    ):
+        terms = Terms(Request(cpus, memory_bytes, gpus, time_s, gpu_mem), **options)
+        admission.check_open(self.cluster, owner, terms.queue)
+        terms = admission.complete(self.cluster, owner, terms)
+        admission.check_possible(self.cluster, owner, terms)
+        job = lifecycle.submit(self.cluster, "job", owner, terms, total, self.finished(terms.after), self.now)
         self.step()
         return job.record.id
+
+    def set_queue(self, name="default", **changes):
+        known = self.cluster.queues.get(name)
+        administration.put_queue(self.cluster, replace(known.record if known else Queue(name), **changes))
+        self.step()
+
+    def set_user(self, name, **changes):
+        administration.put_user(self.cluster, replace(self.cluster.user(name).record, **changes))
+        self.step()
+
+    def why(self, job):
+        return outlook.of(self.cluster, self.cluster.jobs[job], self.now)
+
+    def finish(self, job, after_s=0):
+        """End the job's one running task, and let its slot close."""
+        self.pass_time(after_s)
+        [slot] = self.slots(job)
+        self.end(slot, wall_s=self.now.wall - slot.fed_at)
+        self.close_slots()
+
+    def running(self):
+        return sorted(slot.record.job for slot in self.cluster.slots.values() if slot.batches)
 
     def live(self, job):
         records = self.store.records
@@ -78,7 +128,7 @@ class World:
         return self.store.records.job(job)
 
     def reason(self, job):
-        return placement.explain(self.cluster, self.cluster.jobs[job])
+        return blockers.first(self.cluster, self.cluster.jobs[job])
 
     def slots(self, job):
         return list(self.cluster.jobs[job].slots.values())
@@ -95,8 +145,10 @@ class World:
                 attempts.slot_ended(self.cluster, slot, None, self.now)
         self.step()
 
-    def _check_events(self, happened):
+    def _check_events(self, happened, last_slot):
         for event in happened:
+            if isinstance(event, events.SlotGranted) and event.slot.id > last_slot:
+                self._check_grant(event.slot)
             if isinstance(event, events.TasksRetried):
                 self.final_results.subtract((event.job, task) for task in range(event.first, event.stop))
             if isinstance(event, events.AttemptsEnded):
@@ -108,13 +160,19 @@ class World:
 
     def _check_state(self):
         for node in self.cluster.nodes.values():
-            requests = [slot.job.record.terms.request for slot in node.slots.values()]
-            assert node.cpus_used == sum(request.cpus for request in requests) <= node.record.cpus
+            taken = [slot.record.allotment for slot in node.slots.values()]
+            assert node.taken.cpus == sum(each.cpus for each in taken) <= node.record.cpus
             assert (
-                node.memory_used_bytes
-                == sum(r.memory_bytes or 0 for r in requests)
+                node.taken.memory_bytes
+                == sum(each.memory_bytes for each in taken)
                 <= node.record.memory_bytes
             )
+            assert len(taken) == 1 or not any(each.exclusive for each in taken)
+            for gpu in node.record.offer.gpus:
+                assert sum(each.card_parts for each in taken if gpu.id in each.cards) <= WHOLE
+        assert {user.name: user for user in self.store.records.users()} == {
+            name: user.record for name, user in self.cluster.users.items()
+        }
         for key, job in self.cluster.jobs.items():
             record, saved = job.record, self.store.records.saved(self.job(key))
             assert saved.job == record, "the disk has all that the core has"
@@ -133,3 +191,24 @@ class World:
             assert max(on_nodes.values(), default=0) <= (record.terms.where.per_host or len(job.slots))
             assert not (record.waits_for and held), "nothing starts before its dependencies"
             assert not record.tasks.waiting or self.reason(key), "every waiting job has a reason"
+            if self.reason(key) == reasons.Vacating():
+                assert any(slot.record.closing for slot in self.cluster.slots.values()), "no room lies unused"
+            if job.can_start:
+                assert all(not slot.node.connected for slot in job.idle.values()), "no slot is forgotten"
+
+    def _check_grant(self, record):
+        slot = self.cluster.slots[record.id]
+        terms, user, allotment = slot.job.record.terms, slot.job.user, record.allotment
+        assert slot.node.record.queue == terms.queue and not slot.node.busy_gpus & set(allotment.cards)
+        assert allotment.gpu_parts >= int((terms.request.gpus or 0) * WHOLE)
+        own = [other.record for other in self.cluster.slots.values() if other.job.user is user]
+        in_queue = shares.limits_in(user, self.cluster.queues[record.queue].record)
+        for limits, held in (
+            (user.record.limits, own),
+            (in_queue, [s for s in own if s.queue == record.queue]),
+        ):
+            assert limits.max_cpus is None or sum(s.allotment.cpus for s in held) <= limits.max_cpus
+            if allotment.cards and limits.max_gpus is not None:
+                assert sum(s.allotment.gpu_parts for s in held) <= limits.max_gpus * WHOLE
+            if limits.max_jobs is not None and not self._had_slots.get(record.job):
+                assert len({s.job for s in held}) <= limits.max_jobs

@@ -3,7 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from rota.errors import CallError, NotFoundError, RefusedError, RotaError, UnreachableError, UsageError
+from rota.errors import (
+    CallError,
+    DeniedError,
+    NotFoundError,
+    RefusedError,
+    RotaError,
+    UnreachableError,
+    UsageError,
+)
 from rota.model.version import VERSION as __version__
 
 if TYPE_CHECKING:
@@ -16,6 +24,7 @@ __all__ = [
     "AttemptView",
     "CallError",
     "Client",
+    "DeniedError",
     "Executor",
     "Future",
     "JobView",

@@ -11,9 +11,9 @@ import textwrap
 import zipfile
 from pathlib import Path
 
-import accounts as unix
 import pytest
 
+import accounts as unix
 from harness import alive, gate, lines, pids, until
 
 ADA = unix.UIDS["ada"]
@@ -131,6 +131,7 @@ def test_a_task_has_its_owners_account_and_groups_for_good(node):
 
 
 def test_nothing_of_roots_reaches_a_task(node):
+    node.shell("true")  # the first task makes the directory for users' files
     code = f"""env; echo descriptors $(ls /proc/self/fd); warden=$(cut -d' ' -f4 /proc/$PPID/stat)
         for closed in /proc/$PPID/environ /proc/$PPID/fd /proc/$warden/environ {node.home} {node.commons}; do
             [ -r $closed ] && echo open: $closed

@@ -14,7 +14,13 @@ def test_show_has_the_contracted_fields_and_each_attempts_usage(cluster):
     job = cluster.json("run", "--name", "usage", "--time", "1h", "--", sys.executable, "-c", code)["id"]
     shown = cluster.json("show", "usage")
     assert (shown["id"], shown["name"], shown["state"]) == (job, "usage", "succeeded")
-    assert shown["request"] == {"cpus": 1, "memory_bytes": None, "gpus": None, "time_s": 3600}
+    assert shown["request"] == {
+        "cpus": 1,
+        "memory_bytes": None,
+        "gpus": None,
+        "time_s": 3600,
+        "gpu_memory_bytes": None,
+    }
     assert shown["tasks"] == {
         "total": 1,
         "waiting": 0,

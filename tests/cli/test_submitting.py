@@ -177,7 +177,13 @@ def test_dry_run_needs_no_cluster(fresh):
     assert fresh.rota("run", *options).stdout.splitlines()[:2] == ["echo '1 !'", "echo '2 !'"]
     shown = fresh.json("submit", *options)
     assert (shown["name"], shown["tasks"]) == ("echo", {"total": 10_000_000})
-    assert shown["request"] == {"cpus": 1, "memory_bytes": 8 << 30, "gpus": None, "time_s": 3600}
+    assert shown["request"] == {
+        "cpus": 1,
+        "memory_bytes": 8 << 30,
+        "gpus": None,
+        "time_s": 3600,
+        "gpu_memory_bytes": None,
+    }
     assert not fresh.home.exists()
 
 

@@ -4,16 +4,57 @@ import contextlib
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from rota import RefusedError
 from rota.core import attempts, lifecycle, membership
-from rota.model.jobs import After, Condition, Where
+from rota.model.jobs import After, Condition, Request, Where
 from rota.model.nodes import Drain, Grant
+from rota.model.queues import Placement, Policy
 from rota.model.tasks import Cause, Ending, Usage
+from rota.model.users import Limits
 
 from world import FAILURE, SUCCESS, World
 
-NODES = {"n1": 2, "n2": 3}
+NODES = {"n1": {"cpus": 2}, "n2": {"cpus": 3, "gpus": (8, 16)}, "n3": {"cpus": 3, "gpus": (16, 16)}}
+USERS, QUEUES = ("ada", "bob", "eve"), ("default", "other")
+
+
+def any_request(dice):
+    gpus, gpu_mem = dice.choice([(None, None)] * 5 + [(0.6, None), (1, None), (2, None), (None, 6), (1, 12)])
+    return Request(
+        dice.choice([1, 1, 2, 3]), dice.choice([None, 3, 8]), gpus, dice.choice([None, 5, 500]), gpu_mem
+    )
+
+
+def any_limits(dice):
+    return Limits(*(dice.choice([None, None, 1, 2, 4]) for _ in range(3)))
+
+
+def an_admin_acts(world, dice):
+    cluster, node = world.cluster, world.cluster.nodes[dice.choice(list(NODES))]
+    match dice.randrange(5):
+        case 0:
+            world.set_queue(
+                dice.choice(QUEUES), policy=dice.choice(list(Policy)), placement=dice.choice(list(Placement))
+            )
+        case 1:
+            world.set_queue(dice.choice(QUEUES), limits=dice.choice([Limits(), any_limits(dice)]))
+        case 2:
+            in_queues = {dice.choice(QUEUES): any_limits(dice)}
+            world.set_user(
+                dice.choice(USERS), weight=dice.choice([1, 3]), limits=any_limits(dice), in_queues=in_queues
+            )
+        case 3:
+            membership.move(cluster, node, dice.choice([*QUEUES, "default"]))
+        case 4:
+            membership.report_gpus(cluster, node, dice.choice([(), (), ("card0",)]))
+
+
+def alter(world, dice, job):
+    changes = [{"priority": dice.randint(-1, 1)}, {"urgent": True}, {"queue": dice.choice(QUEUES)}]
+    terms = replace(job.record.terms, **dice.choice([*changes, {"request": any_request(dice)}]))
+    lifecycle.alter(world.cluster, job, terms)
 
 
 def a_user_acts(world, dice):
@@ -22,14 +63,20 @@ def a_user_acts(world, dice):
         earlier = dice.sample(
             range(1, cluster.last_job + 1), min(cluster.last_job, dice.choice([0, 0, 1, 2]))
         )
+        request = any_request(dice)
         world.submit(
             dice.choice([None, 1, 3, 40]),
-            cpus=dice.choice([1, 1, 2, 3]),
-            memory_bytes=dice.choice([None, 3, 8]),
+            *(request.cpus, request.memory_bytes, dice.choice(USERS)),
+            *(request.gpus, request.time_s, request.gpu_memory_bytes),
+            queue=dice.choice([*QUEUES, "default", "default"]),
             retries=dice.choice([0, 2]),
             rerun=dice.random() < 0.8,
             max_running=dice.choice([None, 1, 2]),
-            where=Where(nodes=dice.choice([(), (), ("n2",)]), per_host=dice.choice([None, None, 1])),
+            where=Where(
+                nodes=dice.choice([(), (), ("n2",)]),
+                per_host=dice.choice([None, None, 1]),
+                exclusive=dice.random() < 0.1,
+            ),
             after=tuple(After(job, dice.choice(list(Condition))) for job in earlier),
         )
         return
@@ -44,9 +91,9 @@ def a_user_acts(world, dice):
         lambda: dice.random() < 0.3 and lifecycle.cancel(cluster, job, "asked"),
         lambda: job.record.open and lifecycle.add_calls(cluster, job, "c", total, total + 9, 1 << 20),
         lambda: dice.random() < 0.3 and lifecycle.close(cluster, job),
+        lambda: alter(world, dice, job),
     ]
-    with contextlib.suppress(RefusedError):
-        dice.choice(actions)()
+    dice.choice(actions)()
 
 
 def a_runner_reports(world, dice, said):
@@ -77,12 +124,14 @@ def a_fault_strikes(world, dice, said):
     match dice.randrange(9):
         case 0:
             world.restart()
-            for name, cpus in NODES.items():
-                world.join(name, cpus)
+            for name, offer in NODES.items():
+                world.join(name, **offer)
         case 1:
             world.silence(name)
         case 2 | 3:
-            world.join(name, NODES[name], held=dice.choice([None, None, ()]), incarnation=dice.choice("aab"))
+            world.join(
+                name, **NODES[name], held=dice.choice([None, None, ()]), incarnation=dice.choice("aab")
+            )
         case 4 if cluster.slots:
             attempts.slot_ended(cluster, dice.choice(list(cluster.slots.values())), "killed", world.now)
         case 5 if said:
@@ -95,7 +144,7 @@ def a_fault_strikes(world, dice, said):
         case 7 if name in cluster.nodes and dice.random() < 0.3:
             membership.remove(cluster, cluster.nodes[name], world.now)
             world.step()
-            world.join(name, NODES[name], grant=Grant(pool=dice.choice([None, "lab"])))
+            world.join(name, **NODES[name], grant=Grant(pool=dice.choice([None, "lab"])))
         case _:
             world.pass_time(dice.choice([1, 70, 130]))
 
@@ -103,22 +152,37 @@ def a_fault_strikes(world, dice, said):
 @pytest.mark.parametrize("seed", range(60))
 def test_invariants_hold_and_every_job_finishes_once_faults_stop(seed, tmp_path):
     world, dice, said = World(tmp_path), random.Random(seed), []
-    for name, cpus in NODES.items():
-        world.join(name, cpus)
-    for _ in range(250):
+    for name, offer in NODES.items():
+        world.join(name, **offer)
+    world.set_queue("other")
+    for _ in range(300):
         roll = dice.random()
         if roll < 0.3:
-            a_user_acts(world, dice)
+            with contextlib.suppress(RefusedError):
+                a_user_acts(world, dice)
+        elif roll < 0.35:
+            an_admin_acts(world, dice)
         elif roll < 0.88:
             a_runner_reports(world, dice, said)
         else:
             a_fault_strikes(world, dice, said)
-        world.step()
+        world.pass_time(dice.choice([0, 0, 0.3]))
+        if world.cluster.jobs:
+            job = dice.choice(list(world.cluster.jobs))
+            assert bool(world.why(job).blockers) == bool(world.reason(job))
 
-    for name, cpus in NODES.items():
-        world.join(name, cpus)
+    for name, offer in NODES.items():
+        world.join(name, **offer)
         membership.drain(world.cluster, world.cluster.nodes[name], Drain.NO)
+        membership.move(world.cluster, world.cluster.nodes[name], "other" if name == "n3" else "default")
+        membership.report_gpus(world.cluster, world.cluster.nodes[name], ())
+    for name in QUEUES:
+        world.set_queue(name, limits=Limits())
+    for name in USERS:
+        world.set_user(name, limits=Limits(), in_queues={})
     for job in list(world.cluster.jobs.values()):
+        if job.record.terms.where.nodes:
+            lifecycle.alter(world.cluster, job, replace(job.record.terms, queue="default"))
         lifecycle.close(world.cluster, job)
         lifecycle.release(world.cluster, job)
     for _ in range(2_000):

@@ -185,3 +185,16 @@ def test_a_node_runs_only_what_its_grant_allows_and_a_jobs_own_goes_with_the_job
     world.close_slots()
     world.restart()
     assert set(world.cluster.nodes) == {"n1", "bobs"}
+
+
+def test_one_users_failures_bench_a_node_only_for_that_user_until_a_second_fails_there_too(world):
+    world.join("n2", cpus=1)
+    fail_on(world, world.submit(1_000, max_running=3), "n2", 3)
+    world.close_slots()
+    world.pass_time(5)
+    other = world.submit(1_000, owner="bob")
+    assert [slot.record.node for slot in world.slots(other)] == ["n2"]
+    world.join("n3", cpus=4)
+    fail_on(world, other, "n2", 3)
+    world.close_slots()
+    assert world.cluster.nodes["n2"].bench.owner is None and not world.cluster.nodes["n2"].slots

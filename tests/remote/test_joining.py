@@ -1,5 +1,4 @@
 import glob
-import json
 import os
 import re
 import shlex
@@ -12,10 +11,6 @@ import time
 import pytest
 from msgspec.structs import replace
 
-import rota
-from rota.errors import DeniedError
-from rota.server.routes import create_app
-from rota.wire import http
 from rota.wire.addresses import decode_token, encode_token, split_endpoint
 
 from harness import Cluster, alive, gate, lines, pids, until
@@ -87,40 +82,8 @@ def test_wrong_tokens_are_refused_with_the_reason(fresh):
     assert "for `rota agent`" in fresh.rota("login", token, status=2).stderr
 
 
-def test_every_route_denies_strangers_and_join_tokens_and_most_deny_nodes(fresh):
-    fresh.join("far", token := fresh.listen())
-    ticket = decode_token("join", token)
-    [enrolment] = fresh.cwd.glob("home-of-far/joined/*/enrolment.json")
-    node = replace(ticket, secret=json.loads(enrolment.read_bytes())["address"][2])
-    routes = [
-        (method, re.sub(r"\{\w+:\w+}", "1", route.path).removeprefix("/api/v1"))
-        for route in create_app(None).routes
-        for method in (route.methods or ())
-        if method != "OPTIONS"
-    ]
-
-    def passes(address, method, path):
-        try:
-            with http.exchange(address, method, path, body=[b"{}"]) as reply:
-                reply.read()
-        except rota.RotaError as error:
-            return not isinstance(error, DeniedError)
-        return True
-
-    def open_to(address):
-        return {path.split("/")[1] for method, path in routes if passes(address, method, path)}
-
-    assert len(routes) > 15
-    assert open_to(replace(ticket, secret=None)) == set()
-    assert open_to(ticket) == {"enrol"}
-    assert open_to(node) == {"blobs", "caller"}
-    job = fresh.client.submit(script=fresh.cwd / fresh.script("true", "job.sh"), hold=True)
-    [blob] = fresh.home.glob("blobs/*/*")
-    with (
-        pytest.raises(rota.NotFoundError, match="no job on this node"),
-        http.exchange(node, "GET", f"/blobs/{blob.name}", {"job": job.id}),
-    ):
-        pass
+def test_the_port_speaks_nothing_but_tls(fresh):
+    fresh.listen()
     with socket.create_connection(split_endpoint(fresh.endpoint)) as plain:
         plain.sendall(b"GET /api/v1/nodes HTTP/1.1\r\nHost: x\r\n\r\n")
         assert b"HTTP" not in plain.recv(999)

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import re
 import sqlite3
 
 import pytest
@@ -7,6 +8,7 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+from rota.model.jobs import JobFilter
 from rota.model.nodes import Node, Offer
 from rota.store import migrations, schema
 from rota.store.database import Database, StoreError
@@ -18,7 +20,9 @@ def definitions(driver):
     rows = driver.execute(
         "SELECT name, sql FROM sqlite_master WHERE sql NOT NULL AND name != 'alembic_version'"
     )
-    return {name: sorted(line.strip(", \t") for line in sql.splitlines()) for name, sql in rows}
+    return {
+        name: sorted(part.strip() for part in re.split(r"[,\n]", sql) if part.strip()) for name, sql in rows
+    }
 
 
 def test_the_migrations_add_up_to_the_fresh_schema(tmp_path):
@@ -39,6 +43,37 @@ def test_a_database_of_the_first_format_is_migrated_with_its_nodes(tmp_path):
         old.execute("INSERT INTO queues VALUES ('default')")
         old.execute("INSERT INTO nodes VALUES ('n1', 'default', ?)", [json.dumps(node)])
     assert World(tmp_path).store.records.nodes() == [Node("n1", Offer(2, 8, "a"))]
+
+
+def test_a_database_of_the_second_format_keeps_its_running_job_and_its_tokens(tmp_path):
+    request = {"cpus": 2, "memory_bytes": 4, "gpus": None, "time_s": None}
+    job = {
+        "id": 1,
+        "name": "fit",
+        "owner": "ada",
+        "terms": {"request": request},
+        "submitted_at": 5,
+        "state": "running",
+    }
+    node = {"name": "n1", "offer": {"cpus": 2, "memory_bytes": 8, "incarnation": "a"}}
+    with contextlib.closing(sqlite3.connect(tmp_path / "rota.db", isolation_level=None)) as old:
+        migrations.upgrade(old, "0002")
+        old.executescript("""
+            INSERT INTO queues VALUES ('default');
+            INSERT INTO users VALUES ('ada');
+            INSERT INTO tasks VALUES (1, 0, 'sent', 0, 0, 0, 1, 1);
+            INSERT INTO slots VALUES (1, 1, 'n1', 7, NULL, 0, 0, 0, 7);
+            INSERT INTO credentials VALUES ('abc', 'user', 'ada', NULL, NULL, NULL, NULL);
+            INSERT INTO jobs VALUES (2, 'ada', 'default', 'torn', 9, '{"id": 2', 0);
+        """)
+        old.execute("INSERT INTO nodes VALUES ('n1', 'default', ?)", [json.dumps(node)])
+        record = json.dumps(job | {"tasks": {"total": 1, "running": 1}, "batches": 1})
+        old.execute("INSERT INTO jobs VALUES (1, 'ada', 'default', 'fit', NULL, ?, 0)", [record])
+    world = World(tmp_path)
+    taken = world.cluster.nodes["n1"].taken
+    assert (world.running(), taken.cpus, taken.memory_bytes) == ([1], 2, 4)
+    assert [found.name for found in world.store.ledger.newest(JobFilter(since=5, until=6), 9, 9)] == ["fit"]
+    assert [token.hash for token in world.store.credentials.issued_to("ada")] == ["abc"]
 
 
 def test_every_commit_is_synced(tmp_path):
@@ -68,6 +103,6 @@ def test_one_unreadable_job_is_set_aside(tmp_path):
     world.store.database._driver.execute("UPDATE jobs SET record = '{' WHERE id = ?", [damaged])
     world.restart()
     assert list(world.cluster.jobs) == [sound]
-    assert [job.id for job in world.store.records.newest(99, 99)] == [sound]
+    assert [job.id for job in world.store.ledger.newest(JobFilter(), 99, 99)] == [sound]
     with pytest.raises(StoreError, match=f"job {damaged} cannot be read"):
         world.job(damaged)

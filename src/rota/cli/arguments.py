@@ -1,12 +1,16 @@
-"""The JOB argument, and its completion."""
+"""Arguments and options that commands share."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, TypeVar
 
 import click
 
 from rota.client.client import Client
 from rota.errors import RotaError
 from rota.model.views import JobView
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[Any]:
@@ -24,3 +28,13 @@ def _complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[An
 
 one_job = click.argument("job", shell_complete=_complete)
 many_jobs = click.argument("jobs", metavar="JOB...", nargs=-1, required=True, shell_complete=_complete)
+
+
+def given(options: dict[str, Any]) -> Any:
+    """The options that were typed, for a command that leaves the rest as they are."""
+    return {name: value for name, value in options.items() if value is not None and value != ()}
+
+
+def stacked(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+    """Options that several commands share."""
+    return lambda function: reduce(lambda inner, decorator: decorator(inner), reversed(decorators), function)

@@ -50,7 +50,7 @@ def server(
 ) -> None:
     """Run the server in the foreground.
 
-    Its state is in ROTA_HOME, where this machine's agents and clients find it. It takes over from a personal
+    Its state is in ROTA_HOME, where this machine's agents and accounts find it. It takes over from a personal
     server. With --listen it prints the command with which other machines join.
     """
     from rota.server import main, network
@@ -141,7 +141,8 @@ def agent(token: str | None, print_unit: bool, **given: Any) -> None:
 def login(token: str | None, server: str | None, new_token: bool, expires: str, forget: bool) -> None:
     """Use a cluster on another machine from now on.
 
-    Get TOKEN with `rota login --new-token` on the server's machine. - reads it from stdin.
+    Get TOKEN from an admin's `rota users add`, or with `rota login --new-token` on the server's machine.
+    - reads it from stdin.
     """
     if (token is not None) + new_token + forget != 1:
         raise UsageError("give a token, --new-token or --forget")

@@ -1,16 +1,17 @@
-"""`rota cancel`, `retry`, `hold`, `release` and `fetch`."""
+"""`rota cancel`, `retry`, `hold`, `release`, `alter` and `fetch`."""
 
 import contextlib
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 import click
 
-from rota.cli.arguments import many_jobs, one_job
+from rota.cli.arguments import given, many_jobs, one_job
 from rota.cli.printing import json_option, note, note_error, print_json
 from rota.client.client import Client, Target
-from rota.errors import NotFoundError, RefusedError
+from rota.errors import NotFoundError, RefusedError, UsageError
 from rota.model.units import counted
 
 _STOPPING_S = 10
@@ -89,6 +90,38 @@ def release(jobs: tuple[str, ...], as_json: bool) -> None:
 
 
 @click.command()
+@many_jobs
+@click.option("--priority", type=int, metavar="N", help="Higher goes first among its owner's jobs.")
+@click.option("--urgent/--no-urgent", default=None, help="Go ahead of everyone's jobs. For admins.")
+@click.option("--queue", help="Move to this queue.")
+@click.option("--cpus", type=int, metavar="N", help="CPUs for each task.")
+@click.option("--mem", metavar="SIZE", help="Memory for each task.")
+@click.option("--gpus", metavar="N", help="GPUs for each task.")
+@click.option("--gpu-mem", metavar="SIZE", help="GPU memory for each task.")
+@click.option("--time", metavar="DURATION", help="Time limit of each attempt.")
+@click.option("--exclusive/--no-exclusive", default=None, help="Give each task a whole node.")
+@click.option("--max-running", metavar="N", help="Run at most this many tasks at once.")
+@click.option("--node", multiple=True, metavar="PATTERN", help="Use only these nodes.")
+@click.option("--label", multiple=True, metavar="KEY[=VALUE]", help="Use only nodes with this label.")
+@click.option("--any-node", is_flag=True, help="Drop the --node and --label that it has.")
+@json_option
+def alter(jobs: tuple[str, ...], any_node: bool, as_json: bool, **options: Any) -> None:
+    """Change the priority, queue, nodes or request of waiting jobs.
+
+    Tasks that already run keep what they have. The word none clears a value, as in --time none.
+    """
+    changes: Any = ({"node": (), "label": ()} if any_node else {}) | given(options)
+    if not changes:
+        raise UsageError("there is nothing to change", "`rota alter --help` lists what can be")
+
+    def act(client: Client, target: Target) -> str:
+        job = client.alter(str(target), **changes)
+        return f"altered job {job.id}; it is {job.state}" + (f": {job.message}" if job.message else "")
+
+    _for_each(jobs, as_json, act)
+
+
+@click.command()
 @one_job
 @click.option(
     "--to", type=click.Path(file_okay=False), help="Put them here.  [default: the submit directory]"
@@ -107,4 +140,4 @@ def fetch(job: str, to: str | None, overwrite: bool, as_json: bool) -> None:
     sys.exit(int(bool(fetched.skipped)))
 
 
-COMMANDS = [cancel, retry, hold, release, fetch]
+COMMANDS = [cancel, retry, hold, release, alter, fetch]

@@ -6,8 +6,9 @@ from rota.cli import hosts
 from rota.cli.printing import json_option, note, print_json, print_table, size
 from rota.client.client import Client
 from rota.errors import UsageError
+from rota.model.jobs import DEFAULT_QUEUE
 from rota.model.nodes import parse_label
-from rota.model.units import format_duration, format_size
+from rota.model.units import format_duration, format_gpus, format_size
 from rota.model.views import NodeView
 
 _NOTABLE_SKEW_S = 2
@@ -28,8 +29,15 @@ def nodes(context: click.Context, as_json: bool) -> None:
     if as_json:
         print_json(found)
     elif found:
-        header = ("NAME", "STATE", "CPUS", "MEMORY", "LOAD", "FREE DISK", "LIMITS BY", "LABELS", "NOTE")
-        print_table([header, *map(_row, found)])
+        header = ("NAME", "QUEUE", "STATE", "CPUS", "MEMORY", "GPUS", "HELD BY")
+        shown = {
+            "QUEUE": any(node.queue != DEFAULT_QUEUE for node in found),
+            "GPUS": any(node.gpus for node in found),
+        }
+        print_table(
+            [(*header, "LOAD", "FREE DISK", "LIMITS BY", "LABELS", "NOTE"), *map(_row, found)],
+            hidden=[name for name, matters in shown.items() if not matters],
+        )
     else:
         note("no node has joined; `rota agent` starts one")
 
@@ -41,12 +49,18 @@ def _row(node: NodeView) -> tuple[object, ...]:
         abs(skew_s) > _NOTABLE_SKEW_S
         and f"clock {format_duration(abs(skew_s))} {'ahead' if skew_s > 0 else 'behind'}",
         f"for job {node.job}" if node.job else node.pool and f"pool {node.pool}",
+        f"only {node.owner}'s jobs" if node.owner else not node.isolated and "users are not isolated",
+        (outside := sum(gpu.busy_outside for gpu in node.gpus))
+        and f"other programs use {format_gpus(outside)}",
     ]
     return (
         node.name,
+        node.queue,
         node.state,
         f"{node.cpus_used}/{node.cpus}",
         f"{format_size(node.memory_used_bytes)}/{format_size(node.memory_bytes)}",
+        f"{sum(gpu.used for gpu in node.gpus):g}/{len(node.gpus)}" if node.gpus else None,
+        ",".join(f"{user}:{cpus}" for user, cpus in node.held_by.items()) or None,
         None if node.load is None else f"{node.load:.1f}",
         size(node.free_disk_bytes),
         node.enforcement,
@@ -83,16 +97,22 @@ def resume(names: tuple[str, ...], as_json: bool) -> None:
 @_names
 @click.option("--cpus", type=int, metavar="N", help="Use this many CPUs; 0 goes back to the agent's number.")
 @click.option("--label", multiple=True, metavar="KEY[=VALUE]", help="Add a label. May be repeated.")
+@click.option("--queue", help="Move them to this queue. Their running tasks finish first.")
 @click.option("--unlabel", multiple=True, metavar="KEY", help="Remove a label. May be repeated.")
 @json_option
 def set_(
-    names: tuple[str, ...], cpus: int | None, label: tuple[str, ...], unlabel: tuple[str, ...], as_json: bool
+    names: tuple[str, ...],
+    cpus: int | None,
+    label: tuple[str, ...],
+    unlabel: tuple[str, ...],
+    queue: str | None,
+    as_json: bool,
 ) -> None:
-    """Change the CPUs or labels of nodes. This lasts across restarts."""
-    if cpus is None and not label and not unlabel:
-        raise UsageError("there is nothing to set", "give --cpus, --label or --unlabel")
+    """Change the CPUs, labels or queue of nodes. This lasts across restarts."""
+    if cpus is None and queue is None and not label and not unlabel:
+        raise UsageError("there is nothing to set", "give --cpus, --queue, --label or --unlabel")
     labels: dict[str, str | None] = {**dict.fromkeys(unlabel), **dict(map(parse_label, label))}
-    _report("changed", Client().set_nodes(names, cpus=cpus, labels=labels), as_json)
+    _report("changed", Client().set_nodes(names, cpus=cpus, labels=labels, queue=queue), as_json)
 
 
 @nodes.command()
@@ -107,7 +127,9 @@ def rm(names: tuple[str, ...], as_json: bool) -> None:
 @click.option(
     "--expires", default="24h", metavar="DURATION", show_default=True, help="How long it can be used to join."
 )
-@click.option("--everyone", is_flag=True, help="Let the nodes run every user's jobs, not only yours.")
+@click.option(
+    "--everyone", is_flag=True, help="Let the nodes run every user's jobs, not only yours. For admins."
+)
 def token(expires: str, everyone: bool) -> None:
     """Print a token with which `rota agent TOKEN` joins."""
     click.echo(Client().join_token(expires=expires, everyone=everyone))

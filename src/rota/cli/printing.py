@@ -1,13 +1,14 @@
 """Text for people and JSON for programs. Results go to stdout, and everything else to stderr."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import click
 import msgspec
 
 from rota.errors import RotaError
 from rota.model.jobs import Counts, Request
+from rota.model.reasons import describe_gpus
 from rota.model.text import plain
 from rota.model.units import counted, format_duration, format_size
 from rota.model.views import JobDetail
@@ -30,8 +31,12 @@ def print_json(value: object) -> None:
     click.echo(msgspec.json.format(msgspec.json.encode(value), indent=2))
 
 
-def print_table(rows: Iterable[Sequence[object]], *, err: bool = False) -> None:
+def print_table(rows: Iterable[Sequence[object]], *, err: bool = False, hidden: Collection[str] = ()) -> None:
+    """`hidden` names columns by their headers."""
     cells = [["-" if cell is None else plain(str(cell)) for cell in row] for row in rows]
+    cells = [
+        [cell for cell, header in zip(row, cells[0], strict=True) if header not in hidden] for row in cells
+    ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells), err=err)
 
@@ -49,9 +54,9 @@ def size(size_bytes: int | None) -> str | None:
 
 
 def describe_request(request: Request) -> str:
-    return ", ".join(
-        filter(None, [counted(request.cpus, "CPU"), size(request.memory_bytes), duration(request.time_s)])
-    )
+    gpus = describe_gpus(request.gpus, request.gpu_memory_bytes) if request.wants_gpus else None
+    parts = [counted(request.cpus, "CPU"), size(request.memory_bytes), gpus, duration(request.time_s)]
+    return ", ".join(filter(None, parts))
 
 
 def describe_counts(tasks: Counts) -> str:

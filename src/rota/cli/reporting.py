@@ -1,4 +1,4 @@
-"""`rota ls`, `show`, `logs` and `wait`."""
+"""`rota ls`, `show`, `why`, `logs` and `wait`."""
 
 import codecs
 import shlex
@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterable
 from itertools import islice
+from typing import Any
 
 import click
 import msgspec
@@ -16,7 +17,8 @@ from rota.cli.printing import INTERRUPTED, duration, json_option, moment, note, 
 from rota.client import interrupts
 from rota.client.client import Client
 from rota.errors import RotaError
-from rota.model.units import parse_duration
+from rota.model.jobs import DEFAULT_QUEUE
+from rota.model.units import counted, format_duration, parse_duration
 from rota.model.views import AttemptView, JobDetail, JobView, OutputPiece
 
 _RECENT_JOBS = 20
@@ -25,18 +27,32 @@ _SHOWN_ATTEMPTS, _JSON_ATTEMPTS = 30, 10_000
 
 @click.command()
 @click.option("--all", "-a", "everything", is_flag=True, help="List every job, however old.")
+@click.option("--user", "-u", metavar="NAME", help="Only this user's jobs.")
+@click.option("--queue", metavar="NAME", help="Only those in this queue.")
+@click.option(
+    "--state", multiple=True, metavar="STATE", help="Only those in these states, like failed,cancelled."
+)
+@click.option("--since", metavar="WHEN", help="Only those submitted since a date, or within an age like 7d.")
+@click.option("--until", metavar="WHEN", help="Only those submitted until a date, or longer ago than an age.")
 @json_option
-def ls(everything: bool, as_json: bool) -> None:
+def ls(everything: bool, as_json: bool, **filters: Any) -> None:
     """List unfinished jobs, and the 20 newest."""
     client = Client()
-    found = client.ls() if everything else client.ls(unfinished=True) + client.ls(limit=_RECENT_JOBS)
+    if everything or filters["since"] or filters["until"]:
+        found = client.ls(**filters)
+    else:
+        found = client.ls(unfinished=True, **filters) + client.ls(limit=_RECENT_JOBS, **filters)
     jobs = sorted({job.id: job for job in found}.values(), key=lambda job: job.id)
     if as_json:
         print_json(jobs)
     elif jobs:
-        print_table([("ID", "NAME", "OWNER", "STATE", "DONE", "SUBMITTED", "TOOK", "NOTE"), *map(_row, jobs)])
+        header = ("ID", "NAME", "OWNER", "QUEUE", "STATE", "DONE", "SUBMITTED", "TOOK", "NOTE")
+        hidden = () if any(job.queue != DEFAULT_QUEUE for job in jobs) else ("QUEUE",)
+        print_table([header, *map(_row, jobs)], hidden=hidden)
     else:
-        note("there are no jobs yet; try `rota run -- hostname`")
+        note(
+            "no job matches" if any(filters.values()) else "there are no jobs yet; try `rota run -- hostname`"
+        )
 
 
 def _row(job: JobView) -> tuple[object, ...]:
@@ -51,6 +67,7 @@ def _row(job: JobView) -> tuple[object, ...]:
         job.id,
         job.name,
         job.owner,
+        job.queue,
         job.state,
         done,
         moment(job.submitted_at),
@@ -100,9 +117,12 @@ def _facts(job: JobDetail) -> list[tuple[str, object]]:
         "Job": f"{job.id} ({job.name}), owned by {job.owner}",
         "State": f"{job.state}: {job.message}" if job.message and not job.tasks.running else job.state,
         "Tasks": printing.describe_counts(job.tasks),
-        "Runs": command or "Python calls",
+        "Runs": "shown only to its owner and admins" if job.private else command or "Python calls",
         "In": job.cwd,
-        "Request": printing.describe_request(job.request),
+        "Request": printing.describe_request(job.request) + ", a node alone" * job.exclusive,
+        "Queue": job.queue != DEFAULT_QUEUE and job.queue,
+        "Priority": "urgent" if job.urgent else job.priority,
+        "Nodes": " ".join(job.nodes + job.labels),
         "After": ", ".join(f"{after.job} ({after.on})" for after in job.after),
         "Snapshot": job.snapshot_bytes is not None and printing.size(job.snapshot_bytes),
         "Hosts": job.farm and " ".join(job.farm.hosts),
@@ -127,6 +147,41 @@ def _attempt_row(attempt: AttemptView) -> tuple[object, ...]:
         moment(attempt.started_at),
         *usage,
         attempt.message or "running",
+    )
+
+
+@click.command()
+@one_job
+@json_option
+def why(job: str, as_json: bool) -> None:
+    """Say why a job waits, who is ahead, when it may start, and what would start it sooner."""
+    outlook = Client().why(job)
+    if as_json:
+        print_json(outlook)
+        return
+    if not outlook.blockers:
+        click.echo(f"job {outlook.job} is {outlook.state}, and nothing of it waits")
+        return
+    ahead = [f"job {other.job} ({other.name}) of {other.owner}: {other.because}" for other in outlook.ahead]
+    more = outlook.jobs_ahead - len(ahead)
+    start = "unknown"
+    if outlook.estimated_start:
+        wait_s = outlook.estimated_start - time.time()
+        start = (
+            f"in about {format_duration(round(wait_s))}, at {moment(outlook.estimated_start)}"
+            if wait_s >= 1
+            else "any moment"
+        )
+    sections = {
+        "Job": [f"{outlook.job}, {outlook.state}"],
+        "Blocked": [blocker.message for blocker in outlook.blockers]
+        + ["and so on, on more nodes"] * outlook.more_blockers,
+        "Ahead": ahead + [f"and {counted(more, 'more job')}"] * bool(more) or ["no other job"],
+        "Starts": [start],
+        "Sooner": outlook.advice,
+    }
+    print_table(
+        (name * (not row), line) for name, lines in sections.items() for row, line in enumerate(lines)
     )
 
 
@@ -200,4 +255,4 @@ def wait(jobs: tuple[str, ...], timeout: str | None, as_json: bool) -> None:
     sys.exit(statuses[0] if len(statuses) == 1 else int(any(statuses)))
 
 
-COMMANDS = [ls, show, logs, wait]
+COMMANDS = [ls, show, why, logs, wait]

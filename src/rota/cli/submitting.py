@@ -3,12 +3,12 @@
 import os
 import shlex
 import sys
-from collections.abc import Callable
 from typing import Any, cast
 
 import click
 
 from rota.cli import following, outcomes
+from rota.cli.arguments import stacked
 from rota.cli.printing import INTERRUPTED, describe_request, json_option, note, print_json
 from rota.client import drafts, interrupts
 from rota.client.client import Client, Target
@@ -40,6 +40,14 @@ _OPTIONS = [
     click.option("--name", help="A name to refer to the job by."),
     click.option("--cpus", type=int, default=1, metavar="N", help="CPUs for each task.  [default: 1]"),
     click.option("--mem", metavar="SIZE", help="Memory for each task, like 512M or 4G."),
+    click.option("--gpus", metavar="N", help="GPUs for each task: whole cards, or a part of one, like 0.25."),
+    click.option("--gpu-mem", metavar="SIZE", help="GPU memory for each task; with --gpus, on each card."),
+    click.option("--exclusive", is_flag=True, help="Give each task a whole node."),
+    click.option("--queue", help="The queue to run in.  [default: default]"),
+    click.option(
+        "--priority", type=int, default=0, metavar="N", help="Higher goes first among your own jobs."
+    ),
+    click.option("--urgent", is_flag=True, help="Go ahead of everyone's jobs. For admins."),
     click.option("--time", metavar="DURATION", help="Time limit of each attempt, like 90m or 1:30:00."),
     click.option(
         "--array", metavar="RANGES", help="A task for each number, like 1-100:2,200. {} is the number."
@@ -102,10 +110,7 @@ _OPTIONS = [
 ]
 
 
-def _job_options(function: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_OPTIONS):
-        function = option(function)
-    return function
+_job_options = stacked(*_OPTIONS)
 
 
 @click.command(cls=_TakesCommand, options_metavar="[OPTIONS] --")

@@ -2,24 +2,27 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, Unpack
 
 from msgspec.structs import replace
 
-from rota.client import drafts, interrupts, logins, scripts, sending
+from rota.client import changes, drafts, interrupts, logins, periods, scripts, sending
 from rota.client.connection import Connection
 from rota.client.drafts import CommandOptions, Draft, FilePath, JobRef
 from rota.client.nodes import NodeVerbs
 from rota.client.notices import tell
-from rota.errors import NotFoundError, RefusedError, UsageError
+from rota.client.periods import Moment
+from rota.client.sharing import SharingVerbs
+from rota.errors import DeniedError, NotFoundError, RefusedError, UsageError
 from rota.model.files import Entry
-from rota.model.jobs import After
+from rota.model.jobs import After, State
 from rota.model.limits import MAX_ID, MAX_NAME_LENGTH, check_number
 from rota.model.submissions import JOB_ID
 from rota.model.tasks import Stream
-from rota.model.views import AttemptView, JobDetail, JobView, OutputPiece, TaskView
+from rota.model.views import AttemptView, JobDetail, JobView, Outlook, OutputPiece, TaskView
 from rota.wire import api
 
 if TYPE_CHECKING:
@@ -37,7 +40,7 @@ class Target(NamedTuple):
         return str(self.job) if self.task is None else f"{self.job}.{self.task}"
 
 
-class Client(NodeVerbs):
+class Client(NodeVerbs, SharingVerbs):
     """A cluster: the one in `home`, or of ROTA_TOKEN or `rota login`, or else the personal one, started when needed.
 
     A job is given by its id, by its name, or as the JobView that `submit` returned. `"12.7"` is one task.
@@ -74,21 +77,31 @@ class Client(NodeVerbs):
         return finished
 
     def ls(
-        self, *, unfinished: bool = False, name: str | None = None, limit: int | None = None
+        self,
+        *,
+        unfinished: bool = False,
+        name: str | None = None,
+        limit: int | None = None,
+        user: str | None = None,
+        queue: str | None = None,
+        state: str | Iterable[str] = (),
+        since: Moment | None = None,
+        until: Moment | None = None,
     ) -> list[JobView]:
-        """Jobs, newest first."""
+        """Jobs, newest first. A name is one of your own, and the times are those of submission."""
+        query: dict[str, Any] = {"unfinished": unfinished, "name": name, "user": user, "queue": queue}
+        query["states"], (query["since"], query["until"]) = _states(state), periods.span(since, until)
         found: list[JobView] = []
         while (wanted := _PAGE if limit is None else min(_PAGE, limit - len(found))) > 0:
-            query = {
-                "unfinished": unfinished,
-                "name": name,
-                "limit": wanted,
-                "before": found[-1].id if found else None,
-            }
+            query |= {"limit": wanted, "before": found[-1].id if found else None}
             found += (page := self._connection.request("GET", "/jobs", list[JobView], query))
             if len(page) < wanted:
                 break
         return found
+
+    def why(self, job: JobRef) -> Outlook:
+        """What keeps the job's tasks waiting, who is ahead, and what would start them sooner."""
+        return self._connection.request("GET", f"/jobs/{self.resolve(job).job}/why", Outlook)
 
     def show(self, job: JobRef) -> JobDetail:
         return self._connection.request("GET", f"/jobs/{self.resolve(job).job}", JobDetail)
@@ -160,6 +173,8 @@ class Client(NodeVerbs):
         """Run failed tasks again, and give their number. `refresh` takes the script and code as they are now."""
         target, connection = self.resolve(job), self._connection
         detail, script, snapshot = self.show(target.job), None, None
+        if refresh and detail.owner != self.whoami():  # it would hand them whatever their paths name here
+            raise RefusedError(f"only {detail.owner} can refresh the code of job {detail.id}")
         if refresh and (path := detail.script):
             if path == "-" or not os.path.exists(path):
                 gone = "came from standard input" if path == "-" else f"is no longer at {path}"
@@ -173,6 +188,13 @@ class Client(NodeVerbs):
         count = connection.request("POST", f"/jobs/{target.job}/retry", int, body=asked)
         sending.borrow_again(connection, self.show(target.job))
         return count
+
+    def alter(self, job: JobRef, **options: Unpack[changes.AlterOptions]) -> JobView:
+        """Change what the job's waiting tasks ask for. None clears a value."""
+        asked = changes.request(api.Alter, options, changes.AlterOptions)
+        return self._connection.request(
+            "POST", f"/jobs/{self._whole(job, 'altered')}/alter", JobView, body=asked
+        )
 
     def hold(self, job: JobRef) -> JobView:
         """Start no more of the job's tasks. Those that run go on."""
@@ -192,7 +214,14 @@ class Client(NodeVerbs):
         from rota.client import fetching
 
         target, connection = self.resolve(job), self._connection
-        directory = Path(self.show(target.job).cwd if to is None else to)
+        detail = self.show(target.job)
+        if detail.private:
+            raise DeniedError(
+                f"job {detail.id} belongs to {detail.owner}", "only its owner and admins may read it"
+            )
+        if to is None and detail.owner != self.whoami():  # its owner chose that directory
+            raise RefusedError(f"job {detail.id} belongs to {detail.owner}", "give --to DIR")
+        directory = Path(detail.cwd if to is None else to)
         if to is None and not directory.is_dir():
             raise RefusedError(
                 f"job {target.job} was submitted from {directory}, which is not here", "give --to DIR"
@@ -212,7 +241,9 @@ class Client(NodeVerbs):
                 lost.update(page.lost)
 
         def place() -> "Fetched":
-            return fetching.place(entries(), directory, connection.open_blob, overwrite=overwrite)
+            return fetching.place(
+                entries(), directory, partial(connection.open_blob, target.job), overwrite=overwrite
+            )
 
         directory.mkdir(parents=True, exist_ok=True)
         fetched = connection.persist(place, resuming=False)
@@ -272,3 +303,15 @@ class Client(NodeVerbs):
             if page.cursor is None:
                 return
             query["cursor"] = page.cursor
+
+
+def _states(given: str | Iterable[str]) -> list[str]:
+    words = [
+        word.strip().lower()
+        for text in ([given] if isinstance(given, str) else given)
+        for word in text.split(",")
+    ]
+    for word in words:
+        if word not in set(State):
+            raise UsageError(f"{word[:40]!r} is not a state", f"the states are {', '.join(State)}")
+    return words

@@ -56,15 +56,18 @@ class Connection:
         with http.exchange(self.address, method, path, query, encoded, timeout_s) as response:
             return msgspec.json.decode(response.read(), type=reply)
 
-    def put_blob(self, blob: str, body: http.Content, *, resuming: bool = False) -> None:
-        self.persist(lambda: http.put_blob(self.address, blob, body), resuming=resuming)
+    def put_blob(
+        self, blob: str, body: http.Content, job: int | None = None, *, resuming: bool = False
+    ) -> None:
+        """With `job`, a blob is that of the job's owner, as an admin needs."""
+        self.persist(lambda: http.put_blob(self.address, blob, body, job), resuming=resuming)
 
-    def open_blob(self, blob: str) -> AbstractContextManager[IO[bytes]]:
-        return http.exchange(self.address, "GET", f"/blobs/{blob}")
+    def open_blob(self, job: int, blob: str) -> AbstractContextManager[IO[bytes]]:
+        return http.exchange(self.address, "GET", f"/blobs/{blob}", {"job": job})
 
-    def get_blob(self, blob: str) -> bytes:
+    def get_blob(self, job: int, blob: str) -> bytes:
         def get() -> bytes:
-            with self.open_blob(blob) as response:
+            with self.open_blob(job, blob) as response:
                 return response.read()
 
         return self.persist(get, resuming=True)
@@ -95,7 +98,8 @@ class Connection:
         """Stop the cluster, and wait until its daemons are gone. None means that no server was running."""
         if not self.home:
             raise RefusedError(
-                "a shared cluster is stopped on its own machine", "`rota login --forget` leaves it"
+                "a shared cluster is stopped on its own machine, by the account that runs it",
+                "`rota login --forget` leaves it" if self.address.secret else None,
             )
         lock, result = self.home.server_lock, None
         holder = locks.last_holder(lock)

@@ -18,9 +18,9 @@ from rota.errors import UsageError
 from rota.model import environment, limits, submissions, templates
 from rota.model.arrays import Numbering
 from rota.model.files import Origin, parse_mounts
-from rota.model.jobs import Condition, Request, Terms, Where
+from rota.model.jobs import DEFAULT_QUEUE, Condition, Request, Terms, Where
 from rota.model.nodes import Tolerance
-from rota.model.units import format_size, parse_duration, parse_load, parse_size
+from rota.model.units import format_size, parse_duration, parse_gpus, parse_load, parse_size
 from rota.model.version import PYTHON_VERSION
 from rota.model.views import JobView
 from rota.model.work import Command, Farm, Packages, Python, Work
@@ -39,6 +39,12 @@ class JobOptions(TypedDict, total=False):
     name: str | None
     cpus: int
     mem: str | None
+    gpus: float | None
+    gpu_mem: str | None
+    exclusive: bool
+    queue: str | None
+    priority: int
+    urgent: bool
     time: str | timedelta | None
     after: JobRef | Iterable[JobRef]
     retries: int
@@ -143,6 +149,10 @@ def node_patterns(nodes: Names | None) -> list[str]:
     return patterns
 
 
+def labels_of(labels: Names | None) -> tuple[str, ...]:
+    return tuple(label for text in _names(labels) for label in text.split(","))
+
+
 def _draft(
     program: Command | Python,
     named_after: str,
@@ -150,20 +160,20 @@ def _draft(
     rows: list[list[str]],
     blobs: dict[str, Content],
 ) -> Draft:
-    time = given.get("time")
-    if isinstance(time, timedelta):
-        time = f"{time.total_seconds():f}s"
     request = Request(
         cpus=given.get("cpus", 1),
         memory_bytes=parse_size(given["mem"]) if "mem" in given else None,
-        time_s=None if time is None else parse_duration(time),
+        gpus=parse_gpus(given.get("gpus", 0)),
+        time_s=parse_duration(given["time"]) if "time" in given else None,
+        gpu_memory_bytes=parse_size(given["gpu_mem"]) if "gpu_mem" in given else None,
     )
     cwd, farm, requirements = _directory(given.get("cwd")), _farm(given), _names(given.get("packages"))
     where = Where(
         nodes=tuple(node_patterns(given.get("node"))),
-        labels=tuple(label for text in _names(given.get("label")) for label in text.split(",")),
+        labels=labels_of(given.get("label")),
         farm=farm is not None,
         per_host=given.get("per_host"),
+        exclusive=bool(given.get("exclusive")),
         origin=_origin(cwd),
         frozen=given.get("snapshot") is True,
         keeps_files=bool(given.get("keep_files")),
@@ -171,6 +181,9 @@ def _draft(
     rerun = bool(given.get("rerun", True))
     terms = Terms(
         request,
+        queue=str(given.get("queue", DEFAULT_QUEUE)),
+        priority=given.get("priority", 0),
+        urgent=bool(given.get("urgent")),
         retries=given.get("retries", 0),
         rerun=rerun,
         max_running=given.get("max_running"),

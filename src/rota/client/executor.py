@@ -23,7 +23,7 @@ from rota.client.notices import tell
 from rota.client.personal import Private
 from rota.client.pickling import Packer
 from rota.client.session import Session
-from rota.errors import RefusedError, RotaError, UsageError
+from rota.errors import DeniedError, RefusedError, RotaError, UsageError
 from rota.model.limits import MAX_CPUS, check_number
 from rota.model.tasks import Blob, Value
 from rota.wire.home import Home
@@ -108,10 +108,22 @@ class Executor(concurrent.futures.Executor):
         self._begin(client, job.id, 0, attached=False)
 
     @classmethod
-    def attach(cls, job: JobRef, *, home: FilePath | None = None) -> Self:
-        """Take up a job of calls, from any process. `futures` holds one for each of its calls."""
+    def attach(cls, job: JobRef, *, home: FilePath | None = None, trust: bool = False) -> Self:
+        """Take up a job of calls, from any process. `futures` holds one for each of its calls.
+
+        Loading a result can run any code, so an admin needs `trust` for another user's job.
+        """
         client = Client(home)
         found = client.show(job)
+        if found.private:
+            raise DeniedError(
+                f"job {found.id} belongs to {found.owner}", "only its owner and admins may read it"
+            )
+        if not trust and found.owner != client.whoami():
+            raise RefusedError(
+                f"job {found.id} belongs to {found.owner}, whose results could run code as you",
+                "pass trust=True",
+            )
         if found.command is not None:
             raise RefusedError(
                 f"job {found.id} runs commands, not Python calls", f"see `rota logs {found.id}`"

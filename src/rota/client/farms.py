@@ -60,6 +60,10 @@ class Borrowed:
         else:
             probe, server = addresses.connect(connection.address, 10)
             probe.close()
+            if (
+                not connection.address.secret
+            ):  # a tunnel must not come out where it would pass for this account
+                server = str(Path(server).with_suffix(".tunnel"))
         orders = Orders(
             job.id,
             job.submitted_at,

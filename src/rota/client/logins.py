@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from rota.client import personal
 from rota.client.connection import Connection
 from rota.errors import UsageError
 from rota.wire.addresses import Address, decode_token, encode_token, join_endpoint, split_endpoint
@@ -21,11 +22,12 @@ def login_file() -> Path:
 
 
 def locate(home: str | os.PathLike[str] | None = None) -> Home | Address:
-    """The given home; or else ROTA_TOKEN's cluster, the one of `rota login`, or the one in ROTA_HOME."""
+    """The given home; or else ROTA_TOKEN's cluster, the one of `rota login`, or the one in ROTA_HOME or the site's."""
     if home:
-        return Home.locate(home)
+        return _own_or_guest(Home.locate(home))
     token, server = os.environ.get("ROTA_TOKEN"), os.environ.get("ROTA_SERVER")
-    if not token and (path := login_file()).is_file():
+    # In another account's home, a login is that account's.
+    if not token and os.path.isfile(path := login_file()) and path.stat().st_uid == os.getuid():
         token = path.read_text()
     if token:
         return at(decode_token("login", token), server)
@@ -33,7 +35,12 @@ def locate(home: str | os.PathLike[str] | None = None) -> Home | Address:
         raise UsageError(
             "ROTA_SERVER is set, but there is no token for it", "set ROTA_TOKEN, or run `rota login`"
         )
-    return Home.locate()
+    named = None if os.environ.get("ROTA_HOME") else personal.site_server()
+    return _own_or_guest(Home.locate(named if named and os.path.isabs(named) else None))
+
+
+def _own_or_guest(home: Home) -> Home | Address:
+    return home.as_guest() or home
 
 
 def at(address: Address, server: str | None) -> Address:

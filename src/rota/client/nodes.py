@@ -30,10 +30,17 @@ class NodeVerbs:
         return self._change(api.ChangeNodes(node_patterns(nodes), Drain.NO))
 
     def set_nodes(
-        self, nodes: Nodes, *, cpus: int | None = None, labels: Mapping[str, str | None] | None = None
+        self,
+        nodes: Nodes,
+        *,
+        cpus: int | None = None,
+        labels: Mapping[str, str | None] | None = None,
+        queue: str | None = None,
     ) -> list[str]:
         """0 CPUs goes back to what the agent offers, and a label of None is removed."""
-        return self._change(api.ChangeNodes(node_patterns(nodes), cpus=cpus, labels=dict(labels or {})))
+        return self._change(
+            api.ChangeNodes(node_patterns(nodes), cpus=cpus, labels=dict(labels or {}), queue=queue)
+        )
 
     def remove_nodes(self, nodes: Nodes) -> list[str]:
         """Forget the nodes, and revoke their credentials."""
@@ -43,9 +50,9 @@ class NodeVerbs:
         """A token for `rota agent`. Its nodes run only your jobs, unless it is for everyone's."""
         return self._token("join", api.NewToken("join", parse_duration(expires), everyone))
 
-    def login_token(self, *, expires: str = "90d") -> str:
-        """A token for `rota login` or ROTA_TOKEN, with which another machine acts as you."""
-        return self._token("login", api.NewToken("login", parse_duration(expires)))
+    def login_token(self, *, expires: str = "90d", user: str | None = None) -> str:
+        """A token for `rota login` or ROTA_TOKEN, which acts as you or, if an admin says so, as `user`."""
+        return self._token("login", api.NewToken("login", parse_duration(expires), user=user))
 
     def _change(self, change: api.ChangeNodes) -> list[str]:
         return self._connection.request("POST", "/nodes", list[str], body=change)

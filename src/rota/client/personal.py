@@ -52,20 +52,29 @@ def replace_if_older(home: Home) -> None:
         locks.stop_if_personal(home.agent_lock(host_name()))
 
 
+def site_server() -> str | None:
+    """The shared cluster that this machine's admin has named: its home if it runs here, or else its host."""
+    if not SITE_SETTINGS.exists():
+        return None
+    import tomllib
+
+    try:
+        server = tomllib.loads(SITE_SETTINGS.read_text(encoding="utf-8-sig")).get("server")
+    except (OSError, ValueError) as error:
+        raise RefusedError(f"cannot read {SITE_SETTINGS}: {error}") from None
+    return str(server) if server else None
+
+
 def refuse_shared_site() -> None:
     """Where the site names a shared cluster, a personal one would put load on its login node."""
-    if SITE_SETTINGS.exists():
-        import tomllib
-
-        try:
-            server = tomllib.loads(SITE_SETTINGS.read_text(encoding="utf-8-sig")).get("server")
-        except (OSError, ValueError) as error:
-            raise RefusedError(f"cannot read {SITE_SETTINGS}: {error}") from None
-        if server:
-            raise UnreachableError(
-                f"{SITE_SETTINGS} names the shared cluster {server}, so no personal one starts",
-                "ask its admin for a token, and run `rota login TOKEN`",
-            )
+    if server := site_server():
+        local = os.path.isabs(server)
+        raise UnreachableError(
+            f"{SITE_SETTINGS} names the shared cluster {server}, so no personal one starts",
+            "ask its admin to start `rota server`"
+            if local
+            else "ask its admin for a token, and run `rota login TOKEN`",
+        )
 
 
 def _release(version: str) -> list[int]:

@@ -14,7 +14,7 @@ from rota.model.files import Snapshot
 from rota.model.submissions import Submission
 from rota.model.views import JobDetail, JobView
 from rota.model.work import Command, Python, Script
-from rota.wire.api import Cancel
+from rota.wire.api import Cancel, Named
 
 
 def send(connection: Connection, draft: Draft) -> JobView:
@@ -35,7 +35,8 @@ def send(connection: Connection, draft: Draft) -> JobView:
 
 def borrow_again(connection: Connection, job: JobDetail) -> None:
     """Log in to an unfinished job's hosts, unless a keeper on this machine still holds them."""
-    if job.farm and not job.state.finished:
+    # Not for an admin, whose keys would then run someone else's job.
+    if job.farm and not job.state.finished and job.owner == connection.request("GET", "/caller", Named).name:
         from rota.client import farms
 
         if not farms.is_kept(connection, job.id):

@@ -144,7 +144,9 @@ class Session:
                 for command in commands:
                     for digest in command.inputs.blobs if isinstance(command, calls.Add) else ():
                         if digest in outbox.blobs:
-                            self.client._connection.put_blob(digest, outbox.blobs[digest], resuming=True)
+                            self.client._connection.put_blob(
+                                digest, outbox.blobs[digest], self.job, resuming=True
+                            )
                             with self._lock:
                                 outbox.drop_blob(digest)
                 assert link
@@ -255,7 +257,11 @@ class Session:
                 if ending.cause not in (Cause.SUCCESS, Cause.EXCEPTION):
                     raise CallError(f"call {future.task} failed: {ending.message}", cause=ending.cause)
                 value = results.values[index]
-                data = self.client._connection.get_blob(value.digest) if isinstance(value, Blob) else value
+                data = (
+                    self.client._connection.get_blob(self.job, value.digest)
+                    if isinstance(value, Blob)
+                    else value
+                )
                 if ending.cause is Cause.EXCEPTION:
                     future.set_exception(pickling.load_exception(data))
                 else:

@@ -6,12 +6,13 @@ the slot still holds, and a return only for its back. Anything else is stale and
 
 import heapq
 
-from rota.core import batching, health, lifecycle
+from rota.core import admission, batching, forecasts, health, lifecycle
 from rota.core.state import Cluster, LiveJob, LiveSlot, Now
 from rota.model.events import AttemptsEnded
 from rota.model.tasks import Cause, Ending, Phase, Standing, Usage, Value
 
 _FROM_OUTSIDE = (1, 9, 15)  # SIGHUP, SIGKILL and SIGTERM
+_CUT_SHORT = (Cause.CANCELLED, Cause.NODE_LOST, Cause.COULD_NOT_START)  # these say nothing of a task's length
 
 
 def started(cluster: Cluster, slot: LiveSlot, batch: int, task: int, at: float) -> None:
@@ -36,7 +37,10 @@ def ended(
     if span is None or not span.start == first < stop <= span.stop:
         return
     _shrink(cluster, slot, batch, range(stop, span.stop))
-    batching.measure(job, usage)
+    took_s = max(1e-6, sum(used.wall_s for used in usage) / len(usage))
+    batching.measure(job, took_s)
+    if ending.cause not in _CUT_SHORT:
+        forecasts.learn(cluster, job, took_s)
     if ending.cause is Cause.SUCCESS:
         attempt = job.tasks[first].attempts + 1
         job.tasks.set(first, stop, Standing(Phase.SUCCEEDED, attempt))
@@ -79,9 +83,19 @@ def slot_ended(cluster: Cluster, slot: LiveSlot, lost_because: str | None, now: 
     cluster.remove_slot(slot, now)
 
 
+def slot_refused(cluster: Cluster, slot: LiveSlot, because: str, now: Now) -> None:
+    """The node will not run this job, so the others are tried. When none is left, the job is cancelled."""
+    job, record, name = slot.job, slot.job.record, slot.record.node
+    job.refused_by[name] = because
+    slot_ended(cluster, slot, None, now)
+    others = (node.record for key, node in cluster.nodes.items() if key not in job.refused_by)
+    if not any(admission.could_run(node, record.id, record.owner, record.terms) for node in others):
+        lifecycle.cancel(cluster, job, f"{name} {because}")
+
+
 def back_off(cluster: Cluster, job: LiveJob, first: int, stop: int, standing: Standing, now: Now) -> None:
-    policy = cluster.policy
-    pause_s = min(policy.first_backoff_s * 2 ** (standing.failures - 1), policy.max_backoff_s)
+    tuning = cluster.tuning
+    pause_s = min(tuning.first_backoff_s * 2 ** (standing.failures - 1), tuning.max_backoff_s)
     heapq.heappush(cluster.backoffs, (now.monotonic + pause_s, job.record.id, first, stop, standing.attempts))
 
 
@@ -138,7 +152,7 @@ def _after_failure(cluster: Cluster, job: LiveJob, was: Standing, cause: Cause) 
         if terms.rerun:
             return Standing(Phase.READY, attempts, was.failures, was.losses)
     elif cause is Cause.NODE_LOST:
-        if terms.rerun and was.losses < cluster.policy.max_reruns:
+        if terms.rerun and was.losses < cluster.tuning.max_reruns:
             return Standing(Phase.READY, attempts, was.failures, was.losses + 1)
     elif wanted and was.failures < terms.retries:
         return Standing(Phase.BACKOFF, attempts, was.failures + 1, was.losses)

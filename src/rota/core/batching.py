@@ -3,6 +3,9 @@
 A batch is one task until the job's tasks are measured, then about BATCH_S of work. A slot of quick tasks
 holds a second batch, so that it never waits for the server. A task that may not be rerun is never sent
 ahead, because after a loss nobody could tell whether it had started.
+
+While other jobs wait, a slot streams for a turn and is then reviewed, between two batches. A turn is long,
+because a new slot means a new worker, and is cut short by news such as someone's arrival.
 """
 
 import math
@@ -10,14 +13,17 @@ from bisect import bisect_right
 
 from msgspec.structs import replace
 
-from rota.core import suitability
+from rota.core import forecasts, suitability
 from rota.core.state import Cluster, LiveJob, LiveSlot, Now
 from rota.model.events import BatchAssigned, SlotReleased
 from rota.model.limits import MAX_BATCH_TASKS
-from rota.model.tasks import Phase, Usage
+from rota.model.queues import Policy
+from rota.model.tasks import Phase
 
 BATCH_S = 0.03
 BATCH_BYTES = 4 << 20
+_TURN_S, _LEAST_TURN_S = 10.0, 0.25
+SHORT_TURN_S = 1.0  # on a reserved node
 
 
 def weigh(job: LiveJob, stop: int, weight_bytes: int) -> None:
@@ -28,32 +34,40 @@ def weigh(job: LiveJob, stop: int, weight_bytes: int) -> None:
         job.uncut_bytes = 0
 
 
-def measure(job: LiveJob, usage: list[Usage]) -> None:
+def measure(job: LiveJob, sample_s: float) -> None:
     """Believe a slowdown at once and a speed-up by halves: too large a batch is the dearer mistake."""
-    sample_s = max(sum(used.wall_s for used in usage) / len(usage), 1e-6)
     job.task_s = sample_s if job.task_s is None else max(sample_s, (job.task_s + sample_s) / 2)
 
 
 def feed_idle(cluster: Cluster, job: LiveJob, now: Now) -> None:
-    """Give each idle slot a batch. An open job keeps the rest warm for its next calls."""
-    for slot in list(job.idle.values()):
+    """Give each idle slot a batch, unless its turn is over: then placement decides who gets its room."""
+    for key, slot in list(job.idle.items()):
         if _unwanted(slot):
             release(cluster, slot)
-        elif slot.node.connected and job.can_start:
-            assign(cluster, slot, now)
-        elif not job.record.open:
-            release(cluster, slot)
-        elif slot.record.id not in cluster.warm_until:
-            cluster.warm_until[slot.record.id] = now.monotonic + cluster.policy.keep_warm_s
+        elif not (slot.node.connected and job.can_start):
+            rest(cluster, slot, now)
+        elif _turn_is_over(cluster, slot, now):
+            cluster.warm_until.pop(key, None)
             cluster.replan = True
+        else:
+            assign(cluster, slot, now)
 
 
 def feed_ahead(cluster: Cluster, job: LiveJob, now: Now) -> None:
     if _is_quick(job) and not job.record.held:
         for slot in list(job.shallow.values()):
             wanted = slot.node.connected and _is_trusted(cluster, slot) and not _unwanted(slot)
-            if wanted and job.tasks.counts[Phase.READY]:
+            if wanted and job.tasks.counts[Phase.READY] and not _turn_is_over(cluster, slot, now):
                 assign(cluster, slot, now)
+
+
+def rest(cluster: Cluster, slot: LiveSlot, now: Now) -> None:
+    """An open job keeps a slot that has nothing to do warm for its next calls."""
+    if not slot.job.record.open:
+        release(cluster, slot)
+    elif slot.record.id not in cluster.warm_until:
+        cluster.warm_until[slot.record.id] = now.monotonic + cluster.tuning.keep_warm_s
+        cluster.replan = True
 
 
 def assign(cluster: Cluster, slot: LiveSlot, now: Now) -> None:
@@ -65,7 +79,10 @@ def assign(cluster: Cluster, slot: LiveSlot, now: Now) -> None:
     job.tasks.set(first, stop, replace(standing, phase=Phase.SENT, slot=slot.record.id, batch=batch))
     slot.batches[batch] = range(first, stop)
     slot.late = slot.late or not quick
-    cluster.change_job(job, batches=batch, started_at=job.record.started_at or now.wall)
+    slot.fed_at, slot.expected_s = now.wall, forecasts.task_s(cluster, job)
+    job.served = cluster.served = cluster.served + 1
+    started_at = now.wall if job.record.started_at is None else job.record.started_at
+    cluster.change_job(job, batches=batch, started_at=started_at, ready_at=None)
     cluster.change_slot(slot)
     cluster.events.append(BatchAssigned(slot.record, batch, first, stop, standing.attempts + 1, quick))
 
@@ -78,13 +95,24 @@ def release(cluster: Cluster, slot: LiveSlot) -> None:
 
 def _unwanted(slot: LiveSlot) -> bool:
     node = slot.node
-    if node.cpus_used > node.record.cpus:  # it has been given fewer
-        staying = (
-            other.job.record.terms.request.cpus for other in node.slots.values() if not other.record.closing
-        )
+    if node.taken.cpus > node.record.cpus:  # it has been given fewer
+        staying = (other.record.allotment.cpus for other in node.slots.values() if not other.record.closing)
         if sum(staying) > node.record.cpus:
             return True
-    return suitability.resting(node) is not None
+    moved = node.record.queue != slot.record.queue
+    return moved or suitability.resting(node, slot.job.record.owner) is not None
+
+
+def _turn_is_over(cluster: Cluster, slot: LiveSlot, now: Now) -> bool:
+    job, queue = slot.job, cluster.queues[slot.record.queue]
+    has_news, lasted_s = slot.news != cluster.news, now.monotonic - slot.turn_since
+    if has_news and lasted_s >= _LEAST_TURN_S:
+        return True
+    if len(queue.lanes) <= (job.lane is not None):  # nobody else waits
+        return False
+    if queue.record.policy is Policy.ROUND_ROBIN and not job.record.calls:
+        return True
+    return lasted_s >= (SHORT_TURN_S if slot.node in queue.holds else _TURN_S)
 
 
 def _is_trusted(cluster: Cluster, slot: LiveSlot) -> bool:

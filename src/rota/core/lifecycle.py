@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from rota.core import batching
+from rota.core import batching, lanes
 from rota.core.state import Cluster, LiveJob, Now
 from rota.core.taskmap import TaskMap
 from rota.errors import RefusedError
@@ -34,7 +34,7 @@ def submit(
     cluster.last_job += 1
     calls = total is None
     record = Job(cluster.last_job, name, owner, terms, now.wall, calls, open=calls, waits_for=terms.after)
-    job = cluster.jobs[record.id] = LiveJob(record, TaskMap())
+    job = cluster.jobs[record.id] = LiveJob(record, TaskMap(), cluster.user(owner))
     if total:
         job.tasks.extend(total)
     follow_dependencies(cluster, job, finished)
@@ -62,13 +62,23 @@ def close(cluster: Cluster, job: LiveJob) -> None:
 
 
 def hold(cluster: Cluster, job: LiveJob) -> None:
-    cluster.change_job(job, held=True)
+    cluster.change_job(job, held=True, ready_at=None)
     for slot in job.busy.values():
         cluster.events.extend(BatchRecalled(slot.record, batch) for batch in slot.batches)
 
 
 def release(cluster: Cluster, job: LiveJob) -> None:
     cluster.change_job(job, held=False)
+
+
+def alter(cluster: Cluster, job: LiveJob, terms: Terms) -> None:
+    """Tasks that run keep what they have. The terms must have passed `admission`."""
+    was = job.record.terms
+    if (was.request, was.queue, was.where) != (terms.request, terms.queue, terms.where):
+        renew_slots(cluster, job)
+    lanes.leave(job)
+    cluster.change_job(job, terms=terms)
+    cluster.reconsider()
 
 
 def cancel(cluster: Cluster, job: LiveJob, because: str) -> None:
@@ -111,13 +121,14 @@ def retry(cluster: Cluster, job: LiveJob, span: range, finished: Finished, *, ca
     for first, stop, standing in chosen:
         job.tasks.set(first, stop, Standing(Phase.READY, standing.attempts))
         cluster.events.append(TasksRetried(job.record.id, first, stop))
+    job.refused_by.clear()
     cluster.change_job(job, cancelled_because=None, state=State.WAITING)
     follow_dependencies(cluster, job, finished)
     return sum(stop - first for first, stop, _ in chosen)
 
 
 def renew_slots(cluster: Cluster, job: LiveJob) -> None:
-    """The job's code has changed, and its runners and workers hold the old. They get no further task."""
+    """The job's code or request has changed, and its runners and workers hold the old. They get no further task."""
     for slot in job.slots.values():
         if not slot.record.closing:
             cluster.events.extend(BatchRecalled(slot.record, batch) for batch in slot.batches)
@@ -142,6 +153,9 @@ def _judge_dependencies(cluster: Cluster, job: LiveJob, finished: Finished) -> N
 
 def settle(cluster: Cluster, job: LiveJob, now: Now) -> None:
     """Bring the job's record up to date. It finishes once its slots are gone too, so nothing is left."""
+    if job.lane and not job.can_start:
+        lanes.leave(job)
+        cluster.replan = True  # room may have been kept for it
     record, counts = job.record, job.tasks.counts
     unfinished = job.tasks.total - sum(counts[phase] for phase in FINAL)
     running = len(job.busy)
@@ -155,7 +169,8 @@ def settle(cluster: Cluster, job: LiveJob, now: Now) -> None:
         state = State.CANCELLED
     else:
         state = State.FAILED if tasks.failed else State.SUCCEEDED
-    job.record = replace(record, state=state, tasks=tasks, ended_at=record.ended_at or now.wall, held=False)
+    ended_at = record.ended_at or now.wall
+    job.record = replace(record, state=state, tasks=tasks, ended_at=ended_at, held=False, ready_at=None)
     del cluster.jobs[record.id]
     for waiter in cluster.dependents.pop(record.id, ()):
         if waiter in cluster.jobs:

@@ -20,7 +20,9 @@ def join(cluster: Cluster, name: str, offer: Offer, grant: Grant, held: Collecti
     forgetful = node.record.offer.incarnation != offer.incarnation
     node.connected = True
     cluster.silent_until.pop(name, None)
-    _change(cluster, node, offer=offer, grant=grant)
+    lent_to = cluster.jobs.get(grant.job or 0)
+    queue = lent_to.record.terms.queue if lent_to else node.record.queue
+    _change(cluster, node, offer=offer, grant=grant, queue=queue)
     for slot in list(node.slots.values()):
         if slot.record.id in held:
             _repeat(cluster, slot)
@@ -34,6 +36,12 @@ def report(cluster: Cluster, node: LiveNode, status: Status) -> None:
     was_resting, node.status = suitability.resting(node), status
     if bool(was_resting) != bool(suitability.resting(node)):
         cluster.touch_node(node)
+    report_gpus(cluster, node, status.busy_gpus)
+
+
+def report_gpus(cluster: Cluster, node: LiveNode, busy: Collection[str]) -> None:
+    if node.busy_gpus != (busy := frozenset(busy)):
+        node.busy_gpus, cluster.replan = busy, True
 
 
 def drain(cluster: Cluster, node: LiveNode, how: Drain) -> None:
@@ -49,10 +57,16 @@ def adjust(cluster: Cluster, node: LiveNode, cpus: int | None, labels: dict[str,
     """With 0 CPUs the agent's own number holds again."""
     set_cpus = node.record.set_cpus if cpus is None else cpus or None
     _change(cluster, node, set_cpus=set_cpus, set_labels=node.record.set_labels | labels)
+    cluster.reconsider()
+
+
+def move(cluster: Cluster, node: LiveNode, queue: str) -> None:
+    """Its running tasks finish, and their slots get no more."""
+    _change(cluster, node, queue=queue)
 
 
 def fall_silent(cluster: Cluster, node: LiveNode, now: Now) -> None:
-    node.connected = False
+    node.connected, cluster.replan = False, True
     cluster.silent_until.setdefault(node.record.name, now.monotonic + _patience_s(cluster, node))
 
 
@@ -74,7 +88,7 @@ def remove(cluster: Cluster, node: LiveNode, now: Now) -> None:
 
 def _patience_s(cluster: Cluster, node: LiveNode) -> float:
     """A job's own agent ends its tasks when its lease runs out, so waiting longer gains nothing."""
-    return cluster.policy.lease_s if node.record.grant.job else cluster.policy.lost_after_s
+    return cluster.tuning.lease_s if node.record.grant.job else cluster.tuning.lost_after_s
 
 
 def _change(cluster: Cluster, node: LiveNode, **changes: Any) -> None:

@@ -1,179 +1,207 @@
-"""Granting slots: oldest job first, each on the node with the most free CPUs.
+"""Granting slots: one pass over each queue, a slot at a time, in the order of its policy.
 
-A job that does not fit is passed over. The check that decides this is also the one that explains it.
+In its turn a job keeps a slot of its own, or is granted free room, or claims room that is being vacated. The
+first that can do none of these reserves a node, and no later job reserves any that it could use. Then the
+rest backfill the reserved nodes. A slot that was up for review and that its job did not keep is released.
 """
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from rota.core import batching, suitability
-from rota.core.state import Cluster, Lane, LiveJob, LiveNode, LiveSlot, Now
-from rota.errors import RefusedError
-from rota.model import reasons
+from msgspec.structs import replace
+
+from rota.core import batching, lanes, reservations, rooms, shares, suitability
+from rota.core.ordering import Line, Ordering
+from rota.core.plans import Plan
+from rota.core.state import Cluster, Hold, Lane, LiveJob, LiveNode, LiveSlot, Now
+from rota.core.tallies import NOTHING, Tally
 from rota.model.events import SlotGranted
-from rota.model.jobs import Request, Terms
-from rota.model.nodes import Node, Slot
-from rota.model.tasks import Phase
+from rota.model.nodes import Allotment, Slot
+from rota.model.queues import Placement, Policy
 
-
-def candidates(cluster: Cluster, owner: str, terms: Terms) -> list[Node]:
-    """The known nodes that a new job may use, connected or not."""
-    nodes = (node.record for node in cluster.nodes.values())
-    return (
-        [] if terms.where.farm else [node for node in nodes if suitability.belongs(node, None, owner, terms)]
-    )
-
-
-def check_possible(cluster: Cluster, owner: str, terms: Terms) -> None:
-    """Refuse a job that no known node could hold even when empty."""
-    request, where, chosen = terms.request, terms.where, candidates(cluster, owner, terms)
-    if not chosen:
-        if (where.nodes or where.labels) and cluster.nodes and not where.farm:
-            wanted = " and ".join(filter(None, [", ".join(where.nodes[:5]), *where.labels]))
-            raise RefusedError(f"no node matches {wanted}", "`rota nodes` lists their names and labels")
-        return
-    nodes = [node for node in chosen if not suitability.unfit(node, terms)]
-    if not nodes:
-        raise RefusedError(f"no node can run the job: {chosen[0].name} {suitability.unfit(chosen[0], terms)}")
-    wide = [node for node in nodes if node.cpus >= request.cpus]
-    if not wide:
-        node = max(nodes, key=lambda node: node.cpus)
-        asked, most = reasons.amount("cpus", request.cpus), reasons.amount("cpus", node.cpus)
-    else:
-        node = max(wide, key=lambda node: node.memory_bytes)
-        if request.memory_bytes is None or request.memory_bytes <= node.memory_bytes:
-            return
-        asked = reasons.amount("memory_bytes", request.memory_bytes)
-        most = reasons.amount("memory_bytes", node.memory_bytes)
-        if len(wide) < len(nodes):
-            asked += f" with {reasons.amount('cpus', request.cpus)}"
-    raise RefusedError(f"no node has {asked}: the largest, {node.name}, has {most}", "ask for less")
-
-
-def line_up(cluster: Cluster, job: LiveJob) -> None:
-    if job.can_start and not job.in_lane:
-        terms = job.record.terms
-        request, alone = terms.request, job.record.id if terms.where.farm or terms.where.per_host else 0
-        lane = (terms.queue, job.record.owner, request.cpus, request.memory_bytes or 0, terms.where, alone)
-        heapq.heappush(cluster.lanes.setdefault(lane, []), job.record.id)
-        job.in_lane = cluster.replan = True
+_Choice = tuple[tuple[float, ...], str, LiveNode]
 
 
 def place(cluster: Cluster, now: Now) -> None:
-    lanes = {job.record.id: lane for lane in list(cluster.lanes) if (job := _head(cluster, lane))}
-    heads = sorted(lanes)
-    while heads:
-        job = cluster.jobs[heapq.heappop(heads)]
-        lane = lanes[job.record.id]
-        while job.can_start and isinstance(node := choose_node(cluster, job), LiveNode):
-            _grant(cluster, job, node, now)
-        if job.can_start:
-            _reclaim_warm_slots(cluster, job)
-        elif following := _head(cluster, lane):
-            lanes[following.record.id] = lane
-            heapq.heappush(heads, following.record.id)
-    cluster.replan = False
+    cluster.replan, cluster.replan_at = False, None
+    for queue in cluster.queues.values():
+        queue.holds, queue.claimants = {}, set()
+        if waiting := lanes.heads(cluster, queue):
+            _Pass(Plan(cluster, queue, now)).run(waiting)
 
 
-def choose_node(cluster: Cluster, job: LiveJob) -> LiveNode | reasons.Reason:
-    """The node for the job's next slot, or the obstacle on the node that comes nearest."""
-    terms = job.record.terms
-    nearest: reasons.Reason | None = None
-    for node in sorted(
-        _connected(cluster.nodes.values(), job), key=lambda node: node.cpus_used - node.record.cpus
-    ):
-        obstacle = _unavailable(node, job) or _shortfall(node, terms.request, [])
-        if obstacle is None:
-            return node
-        nearest = nearest or obstacle
-    return nearest or reasons.NoNode(terms.where.farm, bool(terms.where.nodes or terms.where.labels))
+class _Pass:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._cluster, self._queue = plan, plan.cluster, plan.queue
+        self._unspoken = dict.fromkeys(plan.nodes)  # those that no job with a reservation could use
+        self._open: dict[LiveNode, None] = {}  # those that this phase hands out, while they have room
+        self._choices: dict[Lane, tuple[list[_Choice], list[LiveNode]]] = {}
+        self._backfilling = False
 
+    def run(self, waiting: list[LiveJob]) -> None:
+        plan, holds = self._plan, self._queue.holds
+        plan.vacate(waiting)
+        if self._start_phase(plan.nodes):
+            order = Ordering(self._cluster, self._queue, waiting, plan.size, plan.held, plan.now)
+            if self._serve(Line(waiting, order.own, order.rank), self._reserve):
+                waiting = lanes.heads(self._cluster, self._queue)
+            self._backfilling = True
+            if self._start_phase(node for node, hold in holds.items() if hold.then):
+                most = max(map(plan.free_cpus, self._open))
+                small = [job for job in waiting if job.record.terms.request.cpus <= most]
+                self._serve(Line(small, order.own_to_backfill, order.rank_to_backfill), lambda job: None)
+        self._let_go()
+        for node, claims in plan.claims.items():
+            holds.setdefault(node, Hold(claims[0][0]))
+            self._queue.claimants.update(job.record.id for job, _ in claims)
 
-def explain(cluster: Cluster, job: LiveJob) -> reasons.Reason | None:
-    """Why the job's waiting tasks wait, or None if none does."""
-    record, counts = job.record, job.tasks.counts
-    if not record.tasks.waiting and (job.busy or not record.open):
+    def _start_phase(self, nodes: Iterable[LiveNode]) -> bool:
+        self._open, self._choices = {node: None for node in nodes if self._plan.free_cpus(node) > 0}, {}
+        return bool(self._open)
+
+    def _serve(self, line: Line, on_blocked: Callable[[LiveJob], None]) -> bool:
+        """Says whether any job got anything."""
+        plan, served = self._plan, False
+        while self._open and (job := line.pop()):
+            least = shares.least_allotment(job.record.terms.request)
+            if not plan.wants_more(job) or not plan.is_allowed(job, least, plan.held(job.user)):
+                continue
+            lane = job.lane
+            assert lane
+            if not (node := self._keep_one(job) or self._start_one(job, lane)):
+                on_blocked(job)
+                continue
+            served = True
+            if plan.free_cpus(node) <= 0:
+                del self._open[node]
+            job.apart = True
+            if not job.can_start:
+                lanes.leave(job)
+            else:
+                line.push(job)
+                if not lane.key[-1]:
+                    lanes.enter(self._cluster, job)
+            if not lane.key[-1] and (following := lanes.head(self._cluster, lane)):
+                line.push(following)
+        return served
+
+    def _keep_one(self, job: LiveJob) -> LiveNode | None:
+        plan = self._plan
+        for slot in job.idle.values():
+            node, allotment = slot.node, slot.record.allotment
+            if (
+                slot.record.id in plan.leaving
+                and node in self._open
+                and not suitability.obstacle(node, job, staying=True)
+                and rooms.has_room(node, plan.taken(node), allotment)
+                and self._may_take(job, node, allotment, plan.held(job.user))
+            ):
+                plan.keep(slot)
+                self._feed(slot)
+                return node
         return None
-    if record.held:
-        return reasons.Held()
-    if record.waits_for:
-        return reasons.Dependency(record.waits_for[0])
-    if not record.tasks.waiting:
-        return reasons.NoCalls()
-    if not counts[Phase.READY]:
-        return reasons.Backoff(counts[Phase.BACKOFF]) if counts[Phase.BACKOFF] else reasons.InLine()
-    if not job.can_start:
-        return reasons.MaxRunning(record.terms.max_running or 0)
-    choice = choose_node(cluster, job)
-    assert not isinstance(choice, LiveNode), "a job that fits is placed before anyone can ask"
-    return choice
 
+    def _start_one(self, job: LiveJob, lane: Lane) -> LiveNode | None:
+        plan = self._plan
+        if lane not in self._choices:
+            usable = [node for node in self._open if not suitability.obstacle(node, job)]
+            self._choices[lane] = sorted(self._choice(node, job) for node in usable), []
+        heap, full = self._choices[lane]
+        while heap:
+            node = heap[0][-1]
+            if (choice := self._choice(node, job)) != heap[0]:
+                heapq.heapreplace(heap, choice)
+            elif allotment := self._try(job, node, plan.taken_now(node), claiming=False):
+                self._grant(job, node, allotment)
+                return node
+            else:
+                full.append(heapq.heappop(heap)[-1])
+        if not plan.leaving:
+            return None
+        # Slots that close anyway go before those that would have to be released for this.
+        closing = {slot.node for slot in plan.leaving.values() if slot.record.closing}
+        for node in sorted(full, key=closing.__contains__, reverse=True):
+            if allotment := self._try(job, node, plan.taken(node), claiming=True):
+                plan.claim(job, node, allotment)
+                return node
+        return None
 
-def _connected(nodes: Iterable[LiveNode], job: LiveJob) -> list[LiveNode]:
-    record = job.record
-    return [
-        n
-        for n in nodes
-        if n.connected and suitability.belongs(n.record, record.id, record.owner, record.terms)
-    ]
+    def _try(self, job: LiveJob, node: LiveNode, taken: Tally, *, claiming: bool) -> Allotment | None:
+        plan, terms = self._plan, job.record.terms
+        if node not in self._open or not rooms.fits(node, taken, terms):
+            return None
+        if (most := terms.where.per_host) and taken.jobs.get(job.record.id, 0) >= most:
+            return None
+        allotment = rooms.allot(node, taken, terms)
+        if node.record.grant.owner is None:
+            allotment = replace(allotment, cost=plan.size.cost(allotment))
+        if not claiming and not plan.is_allowed(job, allotment, plan.held_now(job.user)):
+            return None
+        return allotment if self._may_take(job, node, allotment, plan.held(job.user)) else None
 
+    def _may_take(self, job: LiveJob, node: LiveNode, allotment: Allotment, held: Tally) -> bool:
+        plan = self._plan
+        return plan.is_allowed(job, allotment, held) and (
+            not self._backfilling or reservations.admit(plan, job, node, allotment)
+        )
 
-def _unavailable(node: LiveNode, job: LiveJob) -> reasons.Unavailable | None:
-    terms, resting = job.record.terms, suitability.resting(node)
-    why = suitability.unfit(node.record, terms) or (resting and resting[1])
-    if (
-        not why
-        and (most := terms.where.per_host)
-        and sum(slot.job is job for slot in node.slots.values()) >= most
-    ):
-        why = f"already runs the {most} that --per-host allows"
-    return reasons.Unavailable(node.record.name, why) if why else None
+    def _choice(self, node: LiveNode, job: LiveJob) -> _Choice:
+        """A job that needs no GPU leaves the nodes that have some for last."""
+        record, used = node.record, node.taken.cpus
+        spoils = bool(record.offer.gpus) and not job.record.terms.request.wants_gpus
+        sign = 1 if self._queue.record.placement is Placement.SPREAD else -1
+        return (spoils, sign * used / record.cpus, sign * (used - record.cpus)), record.name, node
 
+    def _grant(self, job: LiveJob, node: LiveNode, allotment: Allotment) -> None:
+        cluster, now = self._cluster, self._plan.now
+        cluster.last_slot += 1
+        record = Slot(
+            cluster.last_slot, job.record.id, node.record.name, node.record.queue, allotment, now.wall
+        )
+        slot = cluster.touched_slots[record.id] = cluster.add_slot(record, now)
+        cluster.events.append(SlotGranted(record))
+        self._plan.note_grant(slot)
+        job.reservation = None
+        self._feed(slot)
 
-def _shortfall(node: LiveNode, request: Request, leaving: list[LiveSlot]) -> reasons.NoRoom | None:
-    freed = [slot.job.record.terms.request for slot in leaving]
-    cpus = node.record.cpus - node.cpus_used + sum(other.cpus for other in freed)
-    if cpus < request.cpus:
-        return reasons.NoRoom("cpus", request.cpus, cpus, node.record.name)
-    memory = node.record.memory_bytes - node.memory_used_bytes + sum(r.memory_bytes or 0 for r in freed)
-    if request.memory_bytes and memory < request.memory_bytes:
-        return reasons.NoRoom("memory_bytes", request.memory_bytes, memory, node.record.name)
-    return None
+    def _feed(self, slot: LiveSlot) -> None:
+        slot.turn_since, slot.news = self._plan.now.monotonic, self._cluster.news
+        reservation = self._queue.holds[slot.node].job.reservation if self._backfilling else None
+        slot.lent_by = reservation if reservation and reservation.firm else None
+        batching.assign(self._cluster, slot, self._plan.now)
 
+    def _reserve(self, job: LiveJob) -> None:
+        plan, terms, holds = self._plan, job.record.terms, self._queue.holds
+        nodes = [
+            node
+            for node in self._unspoken
+            if rooms.fits(node, NOTHING, terms)
+            and not suitability.obstacle(node, job)
+            and plan.is_allowed(job, rooms.allot(node, NOTHING, terms), plan.held(job.user))
+        ]
+        for node in nodes:
+            del self._unspoken[node]
+        if self._queue.record.policy is Policy.FIFO:
+            holds |= dict.fromkeys(nodes, Hold(job))
+        elif any(node in self._open for node in nodes):  # or there is nothing to keep for it
+            reservations.reserve(plan, job, nodes)
+        for node in filter(holds.__contains__, nodes):
+            self._open.pop(node, None)
 
-def _head(cluster: Cluster, lane: Lane) -> LiveJob | None:
-    """The lane's first job that still wants a slot."""
-    waiting = cluster.lanes[lane]
-    while waiting:
-        job = cluster.jobs.get(waiting[0])
-        if job and job.can_start:
-            return job
-        heapq.heappop(waiting)
-        if job:
-            job.in_lane = False
-    del cluster.lanes[lane]
-    return None
-
-
-def _grant(cluster: Cluster, job: LiveJob, node: LiveNode, now: Now) -> None:
-    cluster.last_slot += 1
-    slot = cluster.add_slot(Slot(cluster.last_slot, job.record.id, node.record.name, now.wall))
-    cluster.touched_slots[slot.record.id] = slot
-    cluster.events.append(SlotGranted(slot.record))
-    batching.assign(cluster, slot, now)
-
-
-def _reclaim_warm_slots(cluster: Cluster, job: LiveJob) -> None:
-    """Release idle slots of other jobs, but only on a node where that makes room."""
-    terms = job.record.terms
-    warm: dict[LiveNode, list[LiveSlot]] = {}
-    for slot in map(cluster.slots.__getitem__, cluster.warm_until):
-        warm.setdefault(slot.node, []).append(slot)
-    for node in (node for node in _connected(warm, job) if not _unavailable(node, job)):
-        slots = warm[node]
-        leaving = [slot for slot in node.slots.values() if slot.record.closing]
-        for count in range(len(slots) + 1):
-            if _shortfall(node, terms.request, leaving + slots[:count]) is None:
-                for slot in slots[:count]:
-                    batching.release(cluster, slot)
-                return
+    def _let_go(self) -> None:
+        """Deal with the slots that no job kept. A warm one stays if nobody needs its room."""
+        plan, cluster = self._plan, self._cluster
+        for slot in [slot for slot in plan.leaving.values() if not slot.record.closing]:
+            job, node, allotment = slot.job, slot.node, slot.record.allotment
+            if job.can_start and node.connected:
+                batching.release(cluster, slot)
+                hold = self._queue.holds.get(node)
+                if hold and hold.job.reservation:
+                    hold.job.reservation.firm = True  # or the job that gave way would take the room back
+            elif rooms.has_room(node, plan.taken(node), allotment) and plan.is_allowed(
+                job, allotment, plan.held(job.user)
+            ):
+                plan.keep(slot)
+                batching.rest(cluster, slot, plan.now)
+            else:
+                batching.release(cluster, slot)

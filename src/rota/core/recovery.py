@@ -2,16 +2,30 @@
 
 from collections.abc import Iterable
 
-from rota.core import attempts, batching, membership
-from rota.core.state import Cluster, LiveJob, LiveNode, Now
+from rota.core import administration, attempts, batching, forecasts, membership
+from rota.core.state import Cluster, LiveJob, LiveNode, LiveQueue, LiveUser, Now
 from rota.core.taskmap import TaskMap
 from rota.model.events import SavedJob
+from rota.model.jobs import DEFAULT_QUEUE
 from rota.model.nodes import Node
+from rota.model.queues import Queue
 from rota.model.tasks import ON_SLOT, Phase
+from rota.model.users import User
 
 
-def restore(cluster: Cluster, nodes: Iterable[Node], jobs: Iterable[SavedJob], now: Now) -> None:
+def restore(
+    cluster: Cluster,
+    queues: Iterable[Queue],
+    users: Iterable[User],
+    nodes: Iterable[Node],
+    jobs: Iterable[SavedJob],
+    now: Now,
+) -> None:
     """Every node starts out silent, with its whole deadline ahead of it."""
+    cluster.queues = {queue.name: LiveQueue(queue) for queue in queues}
+    cluster.users = {user.name: LiveUser(user) for user in users}
+    if DEFAULT_QUEUE not in cluster.queues:
+        administration.put_queue(cluster, Queue(DEFAULT_QUEUE))
     for record in nodes:
         node = cluster.nodes[record.name] = LiveNode(record)
         membership.fall_silent(cluster, node, now)
@@ -22,10 +36,12 @@ def restore(cluster: Cluster, nodes: Iterable[Node], jobs: Iterable[SavedJob], n
 
 def revive(cluster: Cluster, saved: SavedJob, now: Now) -> LiveJob:
     """Take a stored job in. If nothing gives a finished one new work, the next step lets it go again."""
-    job = cluster.jobs[saved.job.id] = LiveJob(saved.job, TaskMap(saved.runs, saved.job.tasks.total))
+    tasks = TaskMap(saved.runs, saved.job.tasks.total)
+    job = cluster.jobs[saved.job.id] = LiveJob(saved.job, tasks, cluster.user(saved.job.owner))
+    job.apart = bool(saved.slots)
     for stop, weight_bytes in saved.weights:
         batching.weigh(job, stop, weight_bytes)
-    slots = {record.id: cluster.add_slot(record) for record in saved.slots}
+    slots = {record.id: cluster.add_slot(record, None) for record in saved.slots}
     for first, stop, standing in job.tasks.runs():
         if standing.phase is Phase.BACKOFF:
             attempts.back_off(cluster, job, first, stop, standing, now)
@@ -35,6 +51,7 @@ def revive(cluster: Cluster, saved: SavedJob, now: Now) -> LiveJob:
     for slot in slots.values():
         slot.batches = dict(sorted(slot.batches.items()))
         slot.late = slot.record.running is not None
+        slot.fed_at, slot.expected_s = slot.record.running_since or now.wall, forecasts.task_s(cluster, job)
         cluster.change_slot(slot)
     cluster.change_job(job)
     return job

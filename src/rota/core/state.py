@@ -1,19 +1,23 @@
-"""The cluster as the core holds it: unfinished jobs, their slots, and the nodes.
+"""The cluster as the core holds it: unfinished jobs, their slots, the nodes, the queues and the users.
 
 Each live object wraps a frozen record, which is what gets stored, with indexes that are rebuilt from
 the records after a restart. Whatever changes a job or slot marks it touched, and `step` does the rest.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from rota.core.tallies import Tally
 from rota.core.taskmap import TaskMap
 from rota.model.events import Event
-from rota.model.jobs import Job, Where
-from rota.model.nodes import Node, Slot, Status
+from rota.model.jobs import Job, Request, Where
+from rota.model.nodes import WHOLE, Node, Slot, Status
+from rota.model.queues import Queue
 from rota.model.tasks import Phase
+from rota.model.users import User
 
 
 class Now(NamedTuple):
@@ -22,11 +26,13 @@ class Now(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Policy:
+class Tuning:
     lost_after_s: float = 120
     lease_s: float = 30
     bench_s: float = 30
     keep_warm_s: float = 60
+    half_life_s: float = 7 * 86_400  # of usage
+    overdue_after_s: float = 86_400
     first_backoff_s: float = 1
     max_backoff_s: float = 300
     max_reruns: int = 3
@@ -38,6 +44,7 @@ class Bench:
     why: str
     job: int | None  # whose failures led to it
     certain: bool
+    owner: str | None = None  # only this user's jobs keep away, until a second user's fail there too
 
 
 @dataclass(slots=True, eq=False)
@@ -47,9 +54,42 @@ class LiveNode:
     status: Status | None = None
     bench: Bench | None = None
     benchings: int = 0  # since its last success
-    cpus_used: int = 0
-    memory_used_bytes: int = 0
+    busy_gpus: frozenset[str] = frozenset()  # those that other programs use
+    taken: Tally = field(default_factory=Tally)
     slots: dict[int, "LiveSlot"] = field(default_factory=dict)
+
+
+@dataclass(slots=True, eq=False)
+class LiveUser:
+    record: User
+    held: dict[str, Tally] = field(default_factory=dict)  # by queue, where they have slots
+
+    def usage(self, wall: float, half_life_s: float) -> float:
+        """Decayed CPU seconds, running work included."""
+        left = 2 ** (-max(wall - self.record.usage_at, 0) / half_life_s)
+        cpus = sum(tally.cost for tally in self.held.values()) / WHOLE
+        return float(self.record.usage * left + cpus * (1 - left) * half_life_s / math.log(2))
+
+
+@dataclass(slots=True, eq=False)
+class Reservation:
+    """A waiting job's claim on a node. It lasts from pass to pass, until the job gets a slot."""
+
+    node: LiveNode
+    since: float
+    on_node_since: float
+    at: float = math.inf  # when the node is expected to have room
+    slips: int = 0
+    firm: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Hold:
+    """Room that the last pass kept for a job. With `then`, other jobs may use it if they do not delay it."""
+
+    job: "LiveJob"
+    at: float | None = None
+    then: Tally | None = None  # what will still be taken when the job starts
 
 
 @dataclass(slots=True, eq=False)
@@ -59,12 +99,18 @@ class LiveSlot:
     node: LiveNode
     batches: dict[int, range] = field(default_factory=dict)  # what has not ended or come back, oldest first
     late: bool = False  # its task is taking long, so nothing is sent ahead
+    fed_at: float = 0  # when it last got a batch
+    expected_s: float | None = None  # how long that was expected to take
+    lent_by: Reservation | None = None  # the firm one that it promised not to delay
+    turn_since: float = 0  # when placement last gave it its room
+    news: int = 0  # the cluster's count at that time
 
 
 @dataclass(slots=True, eq=False)
 class LiveJob:
     record: Job
     tasks: TaskMap
+    user: LiveUser
     slots: dict[int, LiveSlot] = field(default_factory=dict)
     idle: dict[int, LiveSlot] = field(default_factory=dict)  # open, with no batch
     busy: dict[int, LiveSlot] = field(default_factory=dict)
@@ -72,9 +118,19 @@ class LiveJob:
     task_s: float | None = None  # how long its tasks have been taking
     cuts: list[int] = field(default_factory=list)  # positions that no batch spans, which bounds its bytes
     uncut_bytes: int = 0
-    in_lane: bool = False
+    typical_s: float | None = None  # the same, smoothed, for forecasts
+    lane: "Lane | None" = None
+    ticket: "Ticket | None" = None  # its entry there; any other of its entries is stale
+    apart: bool = False  # it has been served, so it is no longer like the jobs that it waited with
+    served: int = 0  # when it last got a batch, by the cluster's count
+    reservation: Reservation | None = None
+    refused_by: dict[str, str] = field(default_factory=dict)  # nodes that will not run it, and why
     streaks: dict[str, int] = field(default_factory=dict)  # failures in a row, by node
     proven: set[str] = field(default_factory=set)  # nodes where a task has succeeded
+
+    @property
+    def is_sweep(self) -> bool:
+        return self.record.calls or self.tasks.total > 1
 
     @property
     def can_start(self) -> bool:
@@ -85,31 +141,68 @@ class LiveJob:
         return record.terms.max_running is None or len(self.busy) < record.terms.max_running
 
 
-# Jobs in one lane need the same, so when the first does not fit, none does.
-Lane = tuple[str, str, int, int, Where, int]  # queue, owner, CPUs, memory, where, and maybe the job itself
+Ticket = tuple[bool, int, int]  # not urgent, minus the priority, and the job's id
+LaneKey = tuple[str, Request, Where, int]  # owner, what they need, and the job itself if it stands apart
+
+
+@dataclass(slots=True, eq=False)
+class Lane:
+    """Jobs that want a slot and need the same, so that when the first does not fit, none does."""
+
+    key: LaneKey
+    tickets: list[Ticket] = field(default_factory=list)  # a heap
+
+
+@dataclass(slots=True, eq=False)
+class LiveQueue:
+    record: Queue
+    lanes: dict[LaneKey, Lane] = field(default_factory=dict)
+    holds: dict[LiveNode, Hold] = field(default_factory=dict)
+    claimants: set[int] = field(default_factory=set)  # jobs that start once some slots have closed
 
 
 @dataclass(slots=True)
 class Cluster:
-    policy: Policy = Policy()
+    tuning: Tuning = Tuning()
     last_job: int = 0
     last_slot: int = 0
     jobs: dict[int, LiveJob] = field(default_factory=dict)
     nodes: dict[str, LiveNode] = field(default_factory=dict)
     slots: dict[int, LiveSlot] = field(default_factory=dict)
-    lanes: dict[Lane, list[int]] = field(default_factory=dict)  # heaps of the ids of jobs that want a slot
+    spare: dict[int, LiveSlot] = field(default_factory=dict)  # those with no batch
+    queues: dict[str, LiveQueue] = field(default_factory=dict)
+    users: dict[str, LiveUser] = field(default_factory=dict)
+    holders: dict[str, LiveUser] = field(default_factory=dict)  # those who have slots
     dependents: dict[int, list[int]] = field(default_factory=dict)
     replan: bool = False  # room or demand has changed since the last placement
+    news: int = 1  # counts what may change who should hold the slots: arrivals, and changes of the rules
+    served: int = 0
 
     # Deadlines. The warm slots are in deadline order, because they all wait equally long.
     backoffs: list[tuple[float, int, int, int, int]] = field(default_factory=list)  # at, job, span, attempts
     warm_until: dict[int, float] = field(default_factory=dict)
     silent_until: dict[str, float] = field(default_factory=dict)
     benched: dict[str, LiveNode] = field(default_factory=dict)
+    replan_at: float | None = None
 
     events: list[Event] = field(default_factory=list)
     touched_jobs: dict[int, LiveJob] = field(default_factory=dict)
     touched_slots: dict[int, LiveSlot] = field(default_factory=dict)
+    touched_users: dict[str, LiveUser] = field(default_factory=dict)
+
+    def user(self, name: str) -> LiveUser:
+        if name not in self.users:
+            self.users[name] = self.touched_users[name] = LiveUser(User(name))
+        return self.users[name]
+
+    def change_user(self, user: LiveUser, **changes: Any) -> None:
+        user.record = replace(user.record, **changes)
+        self.touched_users[user.record.name] = user
+
+    def reconsider(self) -> None:
+        """Have placement look again, also at the slots that jobs are streaming through."""
+        self.news += 1
+        self.replan = True
 
     def change_job(self, job: LiveJob, **changes: Any) -> None:
         if changes:
@@ -125,6 +218,7 @@ class Cluster:
         for index, belongs in (
             (job.idle, not slot.batches and not slot.record.closing),
             (job.busy, slot.batches),
+            (self.spare, not slot.batches),
             (job.shallow, len(slot.batches) == 1 and not slot.late and not slot.record.closing),
         ):
             if belongs:
@@ -141,20 +235,30 @@ class Cluster:
         for slot in node.slots.values():
             self.change_job(slot.job)
 
-    def add_slot(self, record: Slot) -> LiveSlot:
+    def add_slot(self, record: Slot, now: Now | None) -> LiveSlot:
+        """Without `now` it is a stored slot, which its owner's usage already counts."""
         slot = LiveSlot(record, self.jobs[record.job], self.nodes[record.node])
         self.slots[record.id] = slot.job.slots[record.id] = slot.node.slots[record.id] = slot
-        self._charge(slot, 1)
+        self._charge(slot, 1, now)
         return slot
 
     def remove_slot(self, slot: LiveSlot, now: Now) -> None:
-        self.change_slot(slot, closing=True, ended_at=now.wall, running=None, running_since=None)
-        for index in (self.slots, slot.job.slots, slot.node.slots):
+        ended_at = max(now.wall, slot.record.opened_at)
+        self.change_slot(slot, closing=True, ended_at=ended_at, running=None, running_since=None)
+        for index in (self.slots, self.spare, slot.job.slots, slot.node.slots):
             del index[slot.record.id]
-        self._charge(slot, -1)
+        self._charge(slot, -1, now)
         self.replan = True
 
-    def _charge(self, slot: LiveSlot, sign: int) -> None:
-        request = slot.job.record.terms.request
-        slot.node.cpus_used += sign * request.cpus
-        slot.node.memory_used_bytes += sign * (request.memory_bytes or 0)
+    def _charge(self, slot: LiveSlot, sign: int, now: Now | None) -> None:
+        record, user = slot.record, slot.job.user
+        if now:
+            self.change_user(user, usage=user.usage(now.wall, self.tuning.half_life_s), usage_at=now.wall)
+        slot.node.taken.add(record.job, record.allotment, sign)
+        (held := user.held.setdefault(record.queue, Tally())).add(record.job, record.allotment, sign)
+        if not held.jobs:
+            del user.held[record.queue]
+        if user.held:
+            self.holders[user.record.name] = user
+        else:
+            del self.holders[user.record.name]

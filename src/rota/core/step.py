@@ -2,9 +2,9 @@
 
 from itertools import islice, takewhile
 
-from rota.core import attempts, batching, health, lifecycle, membership, placement
+from rota.core import attempts, batching, health, lanes, lifecycle, membership, placement
 from rota.core.state import Cluster, LiveJob, Now
-from rota.model.events import Event, JobChanged, SlotChanged
+from rota.model.events import Event, JobChanged, SlotChanged, UserChanged
 
 
 def step(cluster: Cluster, now: Now) -> list[Event]:
@@ -13,7 +13,7 @@ def step(cluster: Cluster, now: Now) -> list[Event]:
     while cluster.touched_jobs or cluster.replan:  # a job that finishes may free others
         for job in list(cluster.touched_jobs.values()):
             batching.feed_idle(cluster, job, now)
-            placement.line_up(cluster, job)
+            lanes.line_up(cluster, job, now)
         if cluster.replan:
             placement.place(cluster, now)
         for job in list(cluster.touched_jobs.values()):
@@ -30,8 +30,9 @@ def step(cluster: Cluster, now: Now) -> list[Event]:
     events: list[Event] = [JobChanged(job.record) for job in changed.values()]
     events += (job.tasks.take_changes(key) for key, job in changed.items())
     events += (SlotChanged(slot.record) for slot in cluster.touched_slots.values())
+    events += (UserChanged(user.record) for user in cluster.touched_users.values())
     events += cluster.events
-    cluster.events, cluster.touched_slots = [], {}
+    cluster.events, cluster.touched_slots, cluster.touched_users = [], {}, {}
     return events
 
 
@@ -41,6 +42,7 @@ def next_deadline(cluster: Cluster) -> float | None:
     deadlines += islice(cluster.warm_until.values(), 1)
     deadlines += cluster.silent_until.values()
     deadlines += (node.bench.until for node in cluster.benched.values() if node.bench)
+    deadlines += filter(None, [cluster.replan_at])
     return min(deadlines, default=None)
 
 
@@ -54,6 +56,7 @@ def _expire(cluster: Cluster, now: Now) -> None:
     def due(entry: tuple[object, float]) -> bool:
         return entry[1] <= now.monotonic
 
+    cluster.replan |= cluster.replan_at is not None and cluster.replan_at <= now.monotonic
     attempts.end_backoffs(cluster, now)
     health.end_benches(cluster, now)
     for slot, _ in list(takewhile(due, cluster.warm_until.items())):

@@ -1,9 +1,25 @@
 """Whether a node could run a job at all, and whether it takes work just now. Each answer is a reason."""
 
-from rota.core.state import LiveNode
+from rota.core.state import LiveJob, LiveNode
 from rota.model.jobs import Terms
 from rota.model.nodes import Drain, Node
+from rota.model.reasons import NoNode, Unavailable
 from rota.model.units import format_size
+
+_NOT_ITS_NODE = NoNode()
+
+
+def obstacle(node: LiveNode, job: LiveJob, *, staying: bool = False) -> NoNode | Unavailable | None:
+    """What keeps the job off the node, however much room there is. `staying` is for a slot that it has."""
+    record, terms, name = job.record, job.record.terms, node.record.name
+    if not node.connected or not belongs(node.record, record.id, record.owner, terms):
+        return _NOT_ITS_NODE
+    rests = resting(node, record.owner)
+    why = job.refused_by.get(name) or unfit(node.record, terms) or (rests and rests[1])
+    most = terms.where.per_host
+    if not why and most and not staying and node.taken.jobs.get(record.id, 0) >= most:
+        why = f"already runs the {most} that --per-host allows"
+    return Unavailable(name, why) if why else None
 
 
 def belongs(node: Node, job: int | None, owner: str, terms: Terms) -> bool:
@@ -36,14 +52,14 @@ def unfit(node: Node, terms: Terms) -> str | None:
     return None
 
 
-def resting(node: LiveNode) -> tuple[str, str] | None:
-    """The state and the reason of a connected node that takes no new tasks."""
+def resting(node: LiveNode, owner: str | None = None) -> tuple[str, str] | None:
+    """The state and the reason of a connected node that takes no new tasks: of this owner, or of someone."""
     if node.record.drain is not Drain.NO:
         return "draining" if node.slots else "drained", "is drained until `rota nodes resume`"
-    if node.bench and node.bench.certain:
-        return "benched", f"is benched: {node.bench.why}"
-    if node.bench:
-        return "up", f"pauses until another node shows whose fault it is that {node.bench.why}"
+    if (bench := node.bench) and (owner is None or bench.owner in (None, owner)):
+        if bench.certain:
+            return "benched", f"is benched: {bench.why}"
+        return "up", f"pauses until another node shows whose fault it is that {bench.why}"
     status, tolerance = node.status, node.record.offer.tolerance
     if status and tolerance.max_load is not None and status.load > tolerance.max_load:
         return (

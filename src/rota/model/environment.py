@@ -18,7 +18,16 @@ _THREAD_COUNTS = (
 )
 _FILLED_IN = "ROTA_FILLED_IN"  # names the thread counts that rota chose, so a nested job chooses again
 _OF_A_JOB = (
-    *("ROTA_JOB", "ROTA_TASK", "ROTA_ATTEMPT", "ROTA_CPUS", "ROTA_NODE", "ROTA_ITEM", "ROTA_PARAM_"),
+    *(
+        "ROTA_JOB",
+        "ROTA_TASK",
+        "ROTA_ATTEMPT",
+        "ROTA_CPUS",
+        "ROTA_GPUS",
+        "ROTA_NODE",
+        "ROTA_ITEM",
+        "ROTA_PARAM_",
+    ),
     *(
         SLOT_MARKER,
         _FILLED_IN,

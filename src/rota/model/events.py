@@ -4,7 +4,9 @@ from msgspec import Struct
 
 from rota.model.jobs import Job
 from rota.model.nodes import Node, Slot
+from rota.model.queues import Queue
 from rota.model.tasks import Ending, Standing, Usage, Value
+from rota.model.users import User
 
 
 class JobChanged(Struct, frozen=True):
@@ -41,6 +43,14 @@ class NodeChanged(Struct, frozen=True):
     node: Node
 
 
+class QueueChanged(Struct, frozen=True):
+    queue: Queue
+
+
+class UserChanged(Struct, frozen=True):
+    user: User
+
+
 class SlotChanged(Struct, frozen=True):
     slot: Slot
 
@@ -71,7 +81,8 @@ class SlotReleased(Struct, frozen=True):
 
 
 SlotEvent = SlotGranted | BatchAssigned | BatchRecalled | SlotReleased
-Event = JobChanged | TasksChanged | TasksRetried | AttemptsEnded | NodeChanged | SlotChanged | SlotEvent
+JobEvent = JobChanged | TasksChanged | TasksRetried | AttemptsEnded
+Event = JobEvent | NodeChanged | QueueChanged | UserChanged | SlotChanged | SlotEvent
 
 
 class SavedJob(Struct, frozen=True):

@@ -14,9 +14,13 @@ class Request(Struct, frozen=True):
 
     cpus: int = 1
     memory_bytes: int | None = None
-    gpus: float | None = None
+    gpus: int | float | None = None  # whole cards, or a part of one
     time_s: int | float | None = None
     gpu_memory_bytes: int | None = None  # on each card
+
+    @property
+    def wants_gpus(self) -> bool:
+        return bool(self.gpus or self.gpu_memory_bytes)
 
 
 class State(StrEnum):
@@ -53,6 +57,7 @@ class Where(Struct, frozen=True):
     labels: tuple[str, ...] = ()
     farm: bool = False  # only the hosts that its client brings
     per_host: int | None = None
+    exclusive: bool = False  # each task takes a node alone
     origin: Origin = Origin(shared=True)
     snapshot_bytes: int | None = None
     frozen: bool = False  # use the snapshot even where the directory itself is there
@@ -72,6 +77,8 @@ class Terms(Struct, frozen=True):
     max_running: int | None = None
     after: tuple[After, ...] = ()
     where: Where = Where()
+    priority: int = 0  # among its owner's jobs
+    urgent: bool = False  # an admin has put it ahead of everyone's
 
 
 class Counts(Struct, frozen=True):
@@ -104,3 +111,24 @@ class Job(Struct, frozen=True):
     writer: str = ""  # the client that added calls last
     cancelled_because: str | None = None
     batches: int = 0  # how many were ever sent, which numbers the next
+    ready_at: float | None = None  # since when it could have run, and has not
+
+
+class JobFilter(Struct, frozen=True):
+    """Which jobs to list. The times are those of submission."""
+
+    owner: str | None = None
+    name: str | None = None
+    queue: str | None = None
+    states: frozenset[State] = frozenset()
+    since: float = 0
+    until: float = float("inf")
+
+    def passes(self, job: Job) -> bool:
+        return (
+            self.owner in (None, job.owner)
+            and self.name in (None, job.name)
+            and self.queue in (None, job.terms.queue)
+            and (not self.states or job.state in self.states)
+            and self.since <= job.submitted_at < self.until
+        )

@@ -10,6 +10,8 @@ from rota.errors import UsageError
 from rota.model.files import Site
 from rota.model.jobs import DEFAULT_QUEUE
 
+WHOLE = 1_000  # parts of a GPU or CPU, so that sums of fractions are exact
+
 
 class Tolerance(Struct, frozen=True):
     """How busy other programs may keep a host before it gets no new tasks."""
@@ -111,10 +113,27 @@ class Loan(Struct, frozen=True):
     tunnel: str = ""
 
 
+class Allotment(Struct, frozen=True, omit_defaults=True):
+    """What a slot takes of its node."""
+
+    cpus: int
+    memory_bytes: int = 0
+    cards: tuple[str, ...] = ()
+    card_parts: int = 0  # of each of them, in WHOLE parts
+    exclusive: bool = False
+    cost: int = 0  # what fair share charges for it, in WHOLE parts of a CPU
+
+    @property
+    def gpu_parts(self) -> int:
+        return len(self.cards) * self.card_parts
+
+
 class Slot(Struct, frozen=True):
     id: int
     job: int
     node: str
+    queue: str
+    allotment: Allotment
     opened_at: float
     ended_at: float | None = None
     closing: bool = False

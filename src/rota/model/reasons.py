@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from rota.model.jobs import After, Condition
-from rota.model.units import counted, format_size
+from rota.model.units import counted, format_gpus, format_size
 
 Resource = Literal["cpus", "memory_bytes"]
 
@@ -60,12 +60,15 @@ class NoNode(_Reason, frozen=True, tag="no_node"):
 
     farm: bool = False
     chosen: bool = False
+    queue: str | None = None  # set if the cluster has nodes, but not there for this owner
 
     def __str__(self) -> str:
         if self.farm:
             return "none of its hosts is connected; if that lasts, `rota release` logs in to them again"
         if self.chosen:
             return "no node that matches --node and --label is connected"
+        if self.queue:
+            return f"no node that runs its owner's jobs is connected in queue {self.queue}"
         return "no node is connected; `rota agent` starts one"
 
 
@@ -88,4 +91,70 @@ class NoRoom(_Reason, frozen=True, tag="no_room"):
         return f"needs {needed}; {self.node} has {free} free"
 
 
-Reason = Held | Dependency | NoCalls | Backoff | MaxRunning | InLine | NoNode | Unavailable | NoRoom
+class NoGpus(_Reason, frozen=True, tag="no_gpus"):
+    needed: float | None
+    memory_bytes: int | None
+    free: float  # whole cards or, if a part is needed, the most that one card has left
+    node: str
+    busy_outside: int = 0
+
+    def __str__(self) -> str:
+        outside = f", and other programs use {self.busy_outside}" if self.busy_outside else ""
+        needed = describe_gpus(self.needed, self.memory_bytes)
+        return f"needs {needed}; {self.node} has {format_gpus(self.free)} free{outside}"
+
+
+class NotEmpty(_Reason, frozen=True, tag="not_empty"):
+    node: str
+    jobs: int
+
+    def __str__(self) -> str:
+        return f"needs a node alone; {self.node} runs {counted(self.jobs, 'job')}"
+
+
+class OverLimit(_Reason, frozen=True, tag="limit"):
+    what: Literal["cpus", "gpus", "jobs"]
+    limit: int
+    held: float
+    needed: float
+    user: str
+    queue: str | None  # None for a limit on all queues together
+
+    @property
+    def rule(self) -> str:
+        noun = {"cpus": "CPU", "gpus": "GPU", "jobs": "running job"}[self.what]
+        where = f" in queue {self.queue}" if self.queue else ""
+        return f"{self.user} may have {counted(self.limit, noun)}{where}"
+
+    def __str__(self) -> str:
+        return f"{self.rule}, has {self.held:g}, and needs {self.needed:g} more"
+
+
+class Reserved(_Reason, frozen=True, tag="reserved"):
+    node: str
+    job: int
+    free_at: float | None = None  # when that job is expected to start; None if nothing may pass it
+
+    def __str__(self) -> str:
+        if self.free_at is None:
+            return f"{self.node} has room, but job {self.job} is ahead"
+        return f"the room on {self.node} is reserved for job {self.job}, which this job could delay"
+
+
+class Vacating(_Reason, frozen=True, tag="vacating"):
+    """It, or a job ahead of it, has claimed the room of slots that are closing."""
+
+    def __str__(self) -> str:
+        return "waits a moment for other slots to close"
+
+
+def describe_gpus(gpus: float | None, memory_bytes: int | None) -> str:
+    if not memory_bytes:
+        return format_gpus(gpus or 0)
+    memory = format_size(memory_bytes)
+    return f"{format_gpus(gpus)} with {memory}" if gpus else f"{memory} on a GPU"
+
+
+OfJob = Held | Dependency | NoCalls | Backoff | MaxRunning | InLine | OverLimit | NoNode | Vacating
+OfNode = Unavailable | NoRoom | NoGpus | NotEmpty | Reserved
+Reason = OfJob | OfNode

@@ -9,10 +9,10 @@ from rota.errors import UsageError
 from rota.model import limits
 from rota.model.arrays import Numbering
 from rota.model.files import Site
-from rota.model.jobs import Terms
+from rota.model.jobs import Request, Terms
 from rota.model.nodes import parse_label
 from rota.model.templates import check_placeholders
-from rota.model.units import format_size
+from rota.model.units import MAX_BYTES, MAX_SECONDS, format_size
 from rota.model.work import Command, Work
 
 JOB_ID = re.compile(r"([0-9]+)(?:\.([0-9]+))?")
@@ -38,7 +38,7 @@ class Submission(Struct, frozen=True):
 def check(submission: Submission) -> None:
     work = submission.work
     _check_name(submission.name)
-    _check_terms(submission.terms)
+    check_terms(submission.terms)
     limits.check_number("the key's length", len(submission.key), 1, limits.MAX_NAME_LENGTH)
     limits.check_number("nice", work.nice, 0, 19)
     limits.check_number("the umask", work.umask, 0, 0o777)
@@ -75,26 +75,36 @@ def _check_name(name: str) -> None:
         raise UsageError(f"the name {name!r} has characters that cannot be printed")
 
 
-def _check_terms(terms: Terms) -> None:
-    request = terms.request
+def check_request(request: Request) -> None:
     limits.check_number("cpus", request.cpus, 1, limits.MAX_CPUS)
+    for size in (request.memory_bytes, request.gpu_memory_bytes):
+        if size is not None and size < 1 << 20:
+            raise UsageError(f"no program runs in {size:,} bytes", "ask for at least 1M")
+        limits.check_count("bytes", size or 0, MAX_BYTES)
+    if request.time_s is not None and not 0 < request.time_s <= MAX_SECONDS:
+        raise UsageError("the time limit must be above zero and at most 100 years")
+    gpus = request.gpus
+    if gpus is not None and not (0.001 <= gpus <= limits.MAX_GPUS and (gpus < 1 or gpus == int(gpus))):
+        raise UsageError(
+            f"{gpus:g} is no amount of GPUs",
+            f"ask for whole cards, up to {limits.MAX_GPUS:,}, or for a part of one, like 0.25",
+        )
+
+
+def check_terms(terms: Terms) -> None:
+    check_request(terms.request)
+    limits.check_number("priority", terms.priority, -limits.MAX_PRIORITY, limits.MAX_PRIORITY)
     limits.check_number("retries", terms.retries, 0, limits.MAX_RETRIES)
     limits.check_count("dependencies", len(terms.after), limits.MAX_DEPENDENCIES)
     for after in terms.after:
         limits.check_number("a job id", after.job, 0, limits.MAX_ID)
     if terms.max_running is not None:
         limits.check_number("max-running", terms.max_running, 1, limits.MAX_TASKS)
-    if request.memory_bytes is not None and request.memory_bytes < 1 << 20:
-        raise UsageError(f"no program runs in {request.memory_bytes:,} bytes", "ask for at least 1M")
-    if request.time_s is not None and not request.time_s > 0:
-        raise UsageError("the time limit must be above zero")
     limits.check_count("nodes and labels", len(terms.where.nodes) + len(terms.where.labels), limits.MAX_HOSTS)
     for label in terms.where.labels:
         parse_label(label)
     if terms.where.per_host is not None:
         limits.check_number("per-host", terms.where.per_host, 1, limits.MAX_CPUS)
-    if request.gpus is not None:
-        raise UsageError("this version of rota does not schedule GPUs")
 
 
 def _check_command(command: Command, rows: list[list[str]]) -> int:

@@ -1,14 +1,15 @@
 """Sizes and durations, as people write and read them. Sizes are binary: 1K is 1,024 bytes."""
 
 import re
+from datetime import timedelta
 from decimal import Decimal
 
 from rota.errors import UsageError
 
 _NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{1,20})?|\.[0-9]{1,20})"
 _PREFIXES = "KMGTP"
-_MAX_BYTES = 2**62
-_MAX_SECONDS = 100 * 365 * 86_400
+MAX_BYTES = 2**62
+MAX_SECONDS = 100 * 365 * 86_400
 _SECONDS: dict[str, float] = {
     name: seconds
     for names, seconds in (
@@ -32,13 +33,15 @@ def parse_size(size: object) -> int:
     if not match:
         raise UsageError(f"{text[:40]!r} is not a size", hint)
     count = int(Decimal(match[1]) * 1024 ** (_PREFIXES.index(match[2]) + 1 if match[2] else 0))
-    if not 0 < count <= _MAX_BYTES:
-        raise UsageError(f"the size {text} must be above zero and at most {format_size(_MAX_BYTES)}", hint)
+    if not 0 < count <= MAX_BYTES:
+        raise UsageError(f"the size {text} must be above zero and at most {format_size(MAX_BYTES)}", hint)
     return count
 
 
 def parse_duration(duration: object) -> float:
-    text = str(duration).strip().lower()
+    text = (
+        f"{duration.total_seconds():f}s" if isinstance(duration, timedelta) else str(duration).strip().lower()
+    )
     hint = "write it like 45s, 90m, 2h30m or 1:30:00"
     if re.fullmatch(_NUMBER, text):
         raise UsageError(f"the duration {text} has no unit, so it is ambiguous", f"write {text}s or {text}m")
@@ -47,7 +50,7 @@ def parse_duration(duration: object) -> float:
     seconds = _seconds(text) if len(text) < 100 else None
     if seconds is None:
         raise UsageError(f"{text[:40]!r} is not a duration", hint)
-    if not 0 < seconds <= _MAX_SECONDS:
+    if not 0 < seconds <= MAX_SECONDS:
         raise UsageError(f"the duration {text} must be above zero and at most 100 years", hint)
     return int(seconds) if seconds == int(seconds) else seconds
 
@@ -67,6 +70,15 @@ def parse_load(load: object) -> float:
     if not re.fullmatch(_NUMBER, str(load).strip()):
         raise UsageError(f"{str(load)[:40]!r} is not a load", "write a number of CPUs, like 1 or 0.5")
     return float(str(load))
+
+
+def parse_gpus(gpus: object) -> float | None:
+    """A number like 2 or 0.5, or a fraction like 1/3. None for none."""
+    match = re.fullmatch(rf"({_NUMBER})(?:/([1-9][0-9]{{0,3}}))?", str(gpus).strip())
+    if not match:
+        raise UsageError(f"{str(gpus)[:40]!r} is no amount of GPUs", "write it like 2, 0.5 or 1/3")
+    count = float(match[1]) / int(match[2] or 1)
+    return (int(count) if count == int(count) else count) or None
 
 
 def format_size(size_bytes: int) -> str:
@@ -90,3 +102,7 @@ def format_duration(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def format_gpus(gpus: float) -> str:
+    return f"{gpus:g} GPU" + ("" if 0 < gpus <= 1 else "s")

@@ -3,8 +3,10 @@
 from msgspec import Struct
 
 from rota.model.jobs import After, Counts, Request, State
+from rota.model.queues import Queue
 from rota.model.reasons import Reason
 from rota.model.tasks import Cause, Stream
+from rota.model.users import Limits
 from rota.model.work import Farm
 
 
@@ -20,6 +22,11 @@ class JobView(Struct, frozen=True):
     message: str | None  # the reason in words, or why the job was cancelled
     retries: int
     max_running: int | None
+    priority: int
+    urgent: bool
+    exclusive: bool
+    nodes: tuple[str, ...]  # the patterns and labels that it is limited to
+    labels: tuple[str, ...]
     after: tuple[After, ...]
     submitted_at: float
     started_at: float | None
@@ -35,6 +42,9 @@ class FailureGroup(Struct, frozen=True):
 
 
 class JobDetail(JobView, frozen=True):
+    """What it runs, and the text of its failures, are left out unless the caller is its owner or an admin."""
+
+    private: bool  # they were left out
     command: list[str] | None  # None for Python calls
     script: str | None
     cwd: str
@@ -78,6 +88,14 @@ class OutputPiece(Struct, frozen=True):
     data: bytes
 
 
+class GpuView(Struct, frozen=True):
+    id: str
+    name: str
+    memory_bytes: int | None
+    used: float  # from 0 to 1
+    busy_outside: bool
+
+
 class NodeView(Struct, frozen=True):
     name: str
     queue: str
@@ -87,6 +105,9 @@ class NodeView(Struct, frozen=True):
     cpus_used: int
     memory_bytes: int
     memory_used_bytes: int
+    gpus: list[GpuView]
+    held_by: dict[str, int]  # each user's CPUs
+    isolated: bool  # tasks run as their owners' Unix accounts
     enforcement: str
     labels: dict[str, str]
     owner: str | None  # whose jobs it runs; None means everyone's
@@ -95,3 +116,85 @@ class NodeView(Struct, frozen=True):
     load: float | None  # CPUs that other programs use
     free_disk_bytes: int | None
     clock_skew_s: float | None  # how far its clock is ahead of the server's
+
+
+class Blocker(Struct, frozen=True):
+    reason: Reason
+    message: str
+
+
+class Ahead(Struct, frozen=True):
+    job: int
+    owner: str
+    name: str
+    because: str
+
+
+class Outlook(Struct, frozen=True):
+    job: int
+    state: State
+    blockers: list[Blocker] = []
+    more_blockers: bool = False  # on further nodes
+    ahead: list[Ahead] = []  # the first few
+    jobs_ahead: int = 0
+    estimated_start: float | None = None
+    advice: list[str] = []
+
+
+class Holding(Struct, frozen=True):
+    cpus: int
+    gpus: float
+    running_jobs: int
+    waiting_jobs: int
+
+
+class QueueView(Queue, frozen=True, kw_only=True):
+    nodes: int
+    cpus: int
+    gpus: int
+    held: Holding
+
+
+class TokenView(Struct, frozen=True):
+    id: str
+    kind: str  # login or join
+    created_at: float | None
+    expires_at: float | None
+
+
+class UserView(Struct, frozen=True):
+    name: str
+    admin: bool
+    weight: float
+    limits: Limits
+    in_queues: dict[str, Limits]
+    held: Holding
+    usage_cpu_hours: float  # decayed, as fair share sees it
+
+
+class UsageRow(Struct, frozen=True):
+    """What was not grouped by is None."""
+
+    period: str | None
+    user: str | None
+    queue: str | None
+    node: str | None
+    cpu_hours: float
+    gpu_hours: float
+    jobs: int
+
+
+class PastJob(Struct, frozen=True):
+    """A finished job, as the simulator replays it."""
+
+    id: int
+    owner: str
+    queue: str
+    submitted_at: float
+    request: Request
+    tasks: int
+    task_s: float
+    priority: int = 0
+    exclusive: bool = False
+    max_running: int | None = None
+    after: tuple[int, ...] = ()

@@ -12,7 +12,6 @@ from rota.core import attempts, lifecycle, membership
 from rota.core.state import LiveSlot, Now
 from rota.errors import DeniedError, UsageError
 from rota.model import events
-from rota.model.jobs import DEFAULT_QUEUE
 from rota.model.nodes import Grant, check_node_name
 from rota.model.tasks import Blob
 from rota.server import sockets
@@ -117,7 +116,9 @@ class Agents:
             return
         slot = node.slots.get(message.slot)
         if isinstance(message, slots.SlotEnded):
-            if slot:
+            if slot and message.refused_because:
+                attempts.slot_refused(cluster, slot, message.refused_because[:1_000], now)
+            elif slot:
                 attempts.slot_ended(cluster, slot, message.lost_because, now)
             self._replies.append((link, slots.Forget(message.slot)))
         elif slot and message.offset == slot.record.received:
@@ -162,10 +163,10 @@ class Agents:
         if (earlier := self._links.get(name)) and earlier is not link:
             earlier.drop()
         link.node, self._links[name] = name, link
-        self._writer.store.records.add_queue(DEFAULT_QUEUE)
-        membership.join(
-            cluster, name, hello.offer, Grant() if local else link.caller.grant, set(hello.slots), now
-        )
+        # Beside the server, only root can run other people's jobs without handing them the server's account.
+        grant = Grant() if local and hello.offer.isolates else link.caller.grant
+        membership.join(cluster, name, hello.offer, grant, set(hello.slots), now)
+        membership.report_gpus(cluster, cluster.nodes[name], hello.busy_gpus)
         received = {key: slot.record.received for key, slot in cluster.nodes[name].slots.items()}
         self._replies.append((link, slots.Welcome(received)))
         if local:
@@ -237,7 +238,7 @@ class Agents:
                     job=job.id,
                     name=job.name,
                     owner=job.owner,
-                    request=job.terms.request,
+                    request=replace(job.terms.request, cpus=slot.allotment.cpus),
                     work=payloads.work(job.id),
                     many_tasks=job.tasks.total > 1,
                     output_limit_bytes=settings.output_limit_bytes,
@@ -246,6 +247,7 @@ class Agents:
                     shares_disk=where.origin.seen_from(site),
                     keeps_files=where.keeps_files,
                     secret=None if link.caller.role == "local" else self._auth.task_secret(slot.id),
+                    gpus=slot.allotment.cards,
                     own_node=link.caller.grant.owner == job.owner,
                 )
 

@@ -1,8 +1,14 @@
-"""Who is calling, and the one check that every route passes. A route is for users unless it says otherwise."""
+"""Who is calling, and the one check that every route passes.
 
+A route names who may use it, and one that names nobody is for admins. A route about a job is for that job's
+owner and for admins, unless it says that it is open to every user.
+"""
+
+import asyncio
 import hashlib
 import hmac
 import os
+import pwd
 import secrets
 import time
 from dataclasses import dataclass
@@ -11,14 +17,16 @@ from typing import Literal
 
 from rota.errors import DeniedError, NotFoundError, RefusedError
 from rota.model.nodes import Grant, check_node_name
+from rota.server import views
 from rota.server.writer import Writer
-from rota.store.credentials import Credential
+from rota.store.credentials import Credential, hashed
 from rota.wire.home import write_secret
 
-# A task is its owner for as long as its slot lasts. The local caller is the server's own account.
-Role = Literal["local", "user", "task", "join", "node"]
-USERS: frozenset[Role] = frozenset({"local", "user", "task"})
-PEOPLE: frozenset[Role] = frozenset({"local", "user"})
+# The local caller is the server's own account. A task is its owner, but never an admin, while its slot lasts.
+Role = Literal["local", "admin", "user", "task", "join", "node"]
+ADMINS: frozenset[Role] = frozenset({"local", "admin"})
+PEOPLE: frozenset[Role] = ADMINS | {"user"}
+USERS: frozenset[Role] = PEOPLE | {"task"}
 
 
 @dataclass(frozen=True)
@@ -26,24 +34,78 @@ class Caller:
     role: Role
     grant: Grant = Grant()
     node: str | None = None
+    token: str | None = None  # the hash of the secret that it showed
 
     @property
     def user(self) -> str:
         assert self.grant.owner, "only routes for users ask for the user"
         return self.grant.owner
 
+    @property
+    def is_admin(self) -> bool:
+        return self.role in ADMINS
+
+    def acts_for(self, user: str | None) -> bool:
+        return self.is_admin or (self.role in USERS and self.user == user)
+
+    def need_admin(self, what: str) -> None:
+        if not self.is_admin:
+            raise DeniedError(f"only an admin may {what}", "`rota users` shows who is one")
+
+
+def account_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:  # as in a container that runs under any id
+        return f"uid-{uid}"
+
+
+def has_account(name: str) -> bool:
+    try:
+        return bool(pwd.getpwnam(name))
+    except (KeyError, ValueError):
+        return False
+
 
 class Auth:
     def __init__(self, writer: Writer, account: str, key_file: Path) -> None:
-        self._writer, self._account, self._key_file = writer, account, key_file
+        self.account, self._writer, self._key_file = account, writer, key_file
+        self.connections: dict[asyncio.Task[object], Caller] = {}  # cancelling one's task closes it
         self._key: bytes | None = None
 
-    def check(self, *, local: bool, authorization: str, allowed: frozenset[Role]) -> Caller:
-        """`local` means the socket that only the server's own account can open."""
-        caller = Caller("local", Grant(self._account)) if local else self._identify(authorization)
+    def check(self, *, uid: int | None, authorization: str, allowed: frozenset[Role]) -> Caller:
+        """`uid` is what the kernel says of a caller on a socket that goes by accounts."""
+        if uid == os.getuid():
+            caller = Caller("local", Grant(self.account))
+        else:
+            caller = self._identify(authorization) if uid is None else self._person(account_name(uid))
+        if caller.role == "user" and "admin" in allowed and "user" not in allowed:
+            caller.need_admin("do this")
         if caller.role not in allowed:
-            raise DeniedError(f"a {caller.role} credential does not allow this")
+            raise DeniedError(
+                f"{'an' if caller.role == 'admin' else 'a'} {caller.role} credential does not allow this"
+            )
         return caller
+
+    def check_owner(self, caller: Caller, job: int) -> str:
+        """Gives the owner."""
+        owner = views.find(self._writer, job).owner
+        if not caller.acts_for(owner):
+            raise DeniedError(
+                f"job {job} belongs to {owner}", "only its owner and admins may read or change it"
+            )
+        return owner
+
+    def is_admin(self, name: str) -> bool:
+        user = self._writer.cluster.users.get(name)
+        return name in (self.account, "root") or bool(user and user.record.admin)
+
+    def disconnect(self, tokens: set[str], former_admin: str | None = None) -> None:
+        """Close what was opened with these tokens, or with powers that a user no longer has."""
+        for task, caller in self.connections.items():
+            demoted = caller.role == "admin" and caller.user == former_admin
+            if (caller.token in tokens or demoted) and task is not asyncio.current_task():
+                task.cancel()
 
     def issue(self, credential: Credential) -> str:
         """Call this within a commit."""
@@ -77,7 +139,7 @@ class Auth:
     def blob_owner(self, caller: Caller, job: int | None, reading: str | None = None) -> str:
         """Whose blobs the caller means. A node has those of the jobs that it runs, and reads only theirs."""
         if caller.role != "node":
-            return caller.user
+            return caller.user if job is None else self.check_owner(caller, job)
         node = self._writer.cluster.nodes.get(caller.node or "")
         live = (
             next((slot.job for slot in node.slots.values() if slot.record.job == job), None) if node else None
@@ -91,6 +153,9 @@ class Auth:
         if node and grant.job and node.record.grant == grant and not node.connected:
             return False  # a job's host, back after its lease ran out
         return node is not None or self._writer.store.credentials.is_enrolled(name)
+
+    def _person(self, name: str, token: str | None = None) -> Caller:
+        return Caller("admin" if self.is_admin(name) else "user", Grant(name), token=token)
 
     def _identify(self, authorization: str) -> Caller:
         scheme, _, secret = authorization.partition(" ")
@@ -107,7 +172,9 @@ class Auth:
                 return Caller("task", Grant(slot.job.record.owner))
         elif credential := self._writer.store.credentials.find(secret):
             if credential.expires_at is not None and credential.expires_at < time.time():
-                maker = "nodes token" if credential.kind == "join" else "login --new-token"
+                maker = "nodes token" if credential.kind == "join" else "users token NAME"
                 raise DeniedError("the token has expired", f"`rota {maker}` makes a new one")
-            return Caller(credential.kind, credential.grant, credential.node)
+            if credential.kind == "user":
+                return self._person(credential.grant.owner or "", hashed(secret))
+            return Caller(credential.kind, credential.grant, credential.node, hashed(secret))
         raise DeniedError("the server does not know this credential: it was revoked, or has ended")

@@ -6,41 +6,39 @@ from pathlib import PurePosixPath
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from rota.core import batching, lifecycle, membership, placement, recovery
+from rota.core import admission, batching, lifecycle, recovery
 from rota.core.state import LiveJob, Now
 from rota.errors import NotFoundError, RefusedError, SnapshotNeededError
 from rota.model.files import Site
-from rota.model.jobs import DEFAULT_QUEUE, After, Job, State
-from rota.model.limits import MAX_CPUS, check_number
-from rota.model.nodes import parse_label
-from rota.model.submissions import Submission
+from rota.model.jobs import After, Job, State, Terms
+from rota.model.submissions import Submission, check_terms
 from rota.model.work import Command, Inputs
 from rota.server import views
+from rota.server.auth import Caller
+from rota.server.patches import patched
 from rota.server.writer import Writer
-from rota.wire.api import Cancel, ChangeNodes, Retry
+from rota.wire.api import Alter, Cancel, Retry
 
 _ROWS_TOGETHER = 256
 _ROW_BYTES_TOGETHER = 256 << 10
 
 
-def submit(writer: Writer, owner: str, submission: Submission, now: Now, *, listening: bool) -> int:
-    payloads = writer.store.payloads
+def submit(writer: Writer, caller: Caller, submission: Submission, now: Now, *, listening: bool) -> int:
+    payloads, owner = writer.store.payloads, caller.user
     if repeated := payloads.job_with_key(owner, submission.key):
         return repeated
-    if submission.terms.queue != DEFAULT_QUEUE:
-        raise NotFoundError(f"there is no queue {submission.terms.queue!r}")
+    if submission.terms.urgent:
+        caller.need_admin("put a job ahead of other people's")
+    admission.check_open(writer.cluster, owner, submission.terms.queue)
+    submission = replace(submission, terms=admission.complete(writer.cluster, owner, submission.terms))
     _check_blobs(writer, owner, submission.work.blobs())
     submission = _locate(writer, owner, submission, listening)
-    joined = {node.record.grant.pool for node in writer.cluster.nodes.values()}
-    if joined.issuperset(writer.settings.pools):  # or a pool may yet bring a node that fits
-        placement.check_possible(writer.cluster, owner, submission.terms)
+    _check_possible(writer, owner, submission.terms)
     finished = _finished(writer, submission.terms.after)
     total = submission.total if isinstance(submission.work.program, Command) else None
     job = lifecycle.submit(writer.cluster, submission.name, owner, submission.terms, total, finished, now)
     if submission.hold:
         lifecycle.hold(writer.cluster, job)
-    writer.store.records.add_user(owner)
-    writer.store.records.add_queue(submission.terms.queue)
     payloads.add_submission(job.record.id, owner, submission.key, submission.work)
     for piece in _pack(submission.rows):
         payloads.add_inputs(job.record.id, piece)
@@ -50,6 +48,8 @@ def submit(writer: Writer, owner: str, submission: Submission, now: Now, *, list
 
 def add_calls(writer: Writer, job: LiveJob, client: str, piece: Inputs) -> None:
     _check_blobs(writer, job.record.owner, piece.blobs)
+    if not job.record.open and piece.stop > job.tasks.total:
+        admission.check_open(writer.cluster, job.record.owner, job.record.terms.queue)
     if lifecycle.add_calls(writer.cluster, job, client, piece.first, piece.stop, piece.weight_bytes):
         writer.store.payloads.add_inputs(job.record.id, piece)
 
@@ -73,10 +73,35 @@ def release(writer: Writer, job_id: int) -> None:
     lifecycle.release(writer.cluster, _unfinished(writer, job_id))
 
 
+def alter(writer: Writer, caller: Caller, job_id: int, asked: Alter) -> None:
+    job, cluster = _unfinished(writer, job_id), writer.cluster
+    was, owner = job.record.terms, job.record.owner
+    if not job.record.tasks.waiting and not job.record.open:
+        raise RefusedError(f"job {job_id} has no waiting task", "a task that runs keeps what it was given")
+    terms = replace(patched(was, asked), request=patched(was.request, asked), where=patched(was.where, asked))
+    check_terms(terms)
+    reshaped = (terms.request, terms.queue, terms.where) != (was.request, was.queue, was.where)
+    if terms.urgent and not was.urgent:
+        caller.need_admin("put a job ahead of other people's")
+    if reshaped and was.urgent and not caller.is_admin:  # an admin put the job ahead as it then was
+        terms = replace(terms, urgent=False)
+    if was.where.farm and (terms.queue != was.queue or terms.where.nodes or terms.where.labels):
+        raise RefusedError(
+            f"job {job_id} runs on the hosts that it borrowed, so its queue and nodes are fixed"
+        )
+    if terms.queue != was.queue:
+        admission.check_open(cluster, owner, terms.queue)
+    if reshaped:
+        terms = admission.complete(cluster, owner, terms)
+        _check_possible(writer, owner, terms)
+    lifecycle.alter(cluster, job, terms)
+
+
 def retry(writer: Writer, job_id: int, asked: Retry, now: Now) -> int:
     record, payloads = views.find(writer, job_id), writer.store.payloads
     if (repeated := payloads.retried_with_key(job_id, asked.key)) is not None:
         return repeated
+    admission.check_open(writer.cluster, record.owner, record.terms.queue)
     span = views.span_of(writer, record, asked.task)
     stored = work = payloads.work(job_id)
     if asked.script and isinstance(work.program, Command):
@@ -116,7 +141,7 @@ def _locate(writer: Writer, owner: str, submission: Submission, listening: bool)
     if not work.snapshot and not submission.in_place_only:
         sites = [
             *submission.sites,
-            *(node.offer.site for node in placement.candidates(writer.cluster, owner, terms)),
+            *(node.offer.site for node in admission.candidates(writer.cluster, owner, terms)),
         ]
         if not where.farm and (settings.pools or (listening and not sites)):
             sites.append(Site("one that is yet to join"))
@@ -125,34 +150,10 @@ def _locate(writer: Writer, owner: str, submission: Submission, listening: bool)
     return replace(submission, terms=replace(terms, where=where))
 
 
-def change_nodes(writer: Writer, asked: ChangeNodes, now: Now) -> list[str]:
-    cluster, names = writer.cluster, []
-    for pattern in asked.nodes:
-        if not (found := [name for name, node in cluster.nodes.items() if node.record.matches(pattern)]):
-            raise NotFoundError(f"there is no node {pattern}", "`rota nodes` lists them")
-        names += found
-    nodes = [cluster.nodes[name] for name in dict.fromkeys(names)]
-    if asked.cpus is not None:
-        check_number("cpus", asked.cpus, 0, MAX_CPUS)
-    for key, value in asked.labels.items():
-        parse_label(f"{key}={value}" if value else key)
-    for node in nodes:
-        if asked.remove and node.connected and node.record.grant.borrowed:
-            name = node.record.name
-            raise RefusedError(
-                f"{name} is borrowed over SSH, and would join again", f"`rota nodes drain {name}` spares it"
-            )
-        if asked.remove and node.connected and any(slot.batches for slot in node.slots.values()):
-            name = node.record.name
-            raise RefusedError(f"{name} is running tasks", f"`rota nodes drain --now {name}` moves them")
-    for node in nodes:
-        if asked.drain is not None:
-            membership.drain(cluster, node, asked.drain)
-        if asked.cpus is not None or asked.labels:
-            membership.adjust(cluster, node, asked.cpus, asked.labels)
-        if asked.remove:
-            membership.remove(cluster, node, now)
-    return [node.record.name for node in nodes]
+def _check_possible(writer: Writer, owner: str, terms: Terms) -> None:
+    joined = {node.record.grant.pool for node in writer.cluster.nodes.values()}
+    if joined.issuperset(writer.settings.pools):  # or a pool may yet bring a node that fits
+        admission.check_possible(writer.cluster, owner, terms)
 
 
 def _check_blobs(writer: Writer, owner: str, blobs: Iterable[str]) -> None:

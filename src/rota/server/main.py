@@ -26,7 +26,7 @@ def run(options: Options | None, on_listening: Callable[[str], None]) -> None:
     start_logging()
 
     def ready(join_token: str | None) -> None:
-        logging.getLogger(__name__).info("serving the cluster in %s", home.path)
+        logging.getLogger(__name__).info("serving; any account here reaches it with ROTA_HOME=%s", home.path)
         if join_token:
             on_listening(join_token)
 

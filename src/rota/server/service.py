@@ -3,23 +3,18 @@
 import asyncio
 import contextlib
 import os
-import pwd
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from rota.core import lifecycle
 from rota.core.state import Now
-from rota.errors import RefusedError
-from rota.model.nodes import Grant
 from rota.server.agents import Agents
-from rota.server.auth import Auth
+from rota.server.auth import Auth, account_name
 from rota.server.executors import Executors
 from rota.server.settings import Settings
 from rota.server.writer import Writer
-from rota.store.credentials import Credential
 from rota.store.store import Store
-from rota.wire.addresses import Address
-from rota.wire.api import NewToken, Token, WentDown
+from rota.wire.api import WentDown
 from rota.wire.home import Home
 
 if TYPE_CHECKING:
@@ -28,18 +23,11 @@ if TYPE_CHECKING:
 _AGENT_START_S = 15
 
 
-def account_name() -> str:
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:  # as in a container that runs under any id
-        return f"uid-{os.getuid()}"
-
-
 class Service:
     def __init__(
         self, home: Home, store: Store, settings: Settings, network: "Network | None", *, expects_agent: bool
     ) -> None:
-        self.account, self.network = account_name(), network
+        self.account, self.network = account_name(os.getuid()), network
         self.writer = Writer(store, settings)
         self.auth = Auth(self.writer, self.account, home.path / "tasks.key")
         self.agents = Agents(self.writer, self.auth)
@@ -47,6 +35,8 @@ class Service:
         self.stopping = asyncio.Event()
         self.went_down = False  # asked to stay stopped, as against being restarted
         self._expects_agent = expects_agent
+        # A server that a person started is open to the machine's other accounts.
+        self.guest_socket = None if expects_agent else home.guest_socket(os.getuid())
 
     async def until_agent_joined(self) -> None:
         """A personal server's agent starts beside it. Answers about nodes would be wrong before that."""
@@ -65,29 +55,6 @@ class Service:
 
     async def until_finished(self, job: int, timeout_s: float) -> None:
         await self.until(job, lambda: job not in self.writer.cluster.jobs, timeout_s)
-
-    async def new_token(self, user: str, asked: NewToken) -> Token:
-        writer = self.writer
-
-        def issue(now: Now) -> Token:
-            if asked.job is None and not self.network:
-                raise RefusedError(
-                    "this server has no network port", "start it with `rota server --listen :7682`"
-                )
-            if asked.job is not None and asked.job not in writer.cluster.jobs:
-                raise RefusedError(f"job {asked.job} has finished, so it needs no hosts")
-            expires_at = None if asked.expires_s is None else now.wall + asked.expires_s
-            if asked.kind == "join":
-                credential = Credential(
-                    "join", Grant(None if asked.everyone else user, asked.job), None, expires_at
-                )
-            else:
-                credential = Credential("user", Grant(user), None, expires_at)
-            secret = self.auth.issue(credential)
-            address = self.network.address(secret) if self.network else Address((), None, secret)
-            return Token(address, expires_at, writer.settings.lease_s)
-
-        return await writer.commit(issue)
 
     async def go_down(self, *, cancel: bool) -> WentDown:
         """Stop the agents and the server. Unless cancelled, tasks run on and jobs wait for the next start."""

@@ -8,64 +8,29 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import uvicorn
 import uvloop
 
-from rota.errors import RefusedError
+from rota.model.nodes import Grant
+from rota.server import people
+from rota.server.auth import Caller
+from rota.server.doors import Door, listen
 from rota.server.network import Network
 from rota.server.personal import LocalAgent
-from rota.server.routes import LOCAL, create_app
+from rota.server.routes.app import create_app
 from rota.server.service import Service
 from rota.server.settings import Settings
 from rota.server.upkeep import Upkeep
 from rota.store.store import Store
 from rota.wire.addresses import encode_token
-from rota.wire.api import JOIN_TOKEN_S, MAX_MESSAGE_BYTES, NewToken
-from rota.wire.home import Home
+from rota.wire.api import JOIN_TOKEN_S, NewToken
+from rota.wire.home import Home, private_directory
 from rota.wire.locks import Lock
 
 log = logging.getLogger(__name__)
-
-
-class _Door(uvicorn.Server):
-    """One listening socket: uvicorn, without its signal handlers and its ten ticks a second."""
-
-    def __init__(self, app: Any, service: Service, *, local: bool = False, **tls: Any) -> None:
-        async def marked(scope: Any, receive: Any, send: Any) -> None:
-            scope[LOCAL] = local
-            await app(scope, receive, send)
-
-        config = uvicorn.Config(
-            marked,
-            http="httptools",
-            ws="websockets-sansio",
-            ws_max_size=MAX_MESSAGE_BYTES,
-            ws_ping_interval=5,
-            ws_ping_timeout=10,
-            ws_per_message_deflate=False,
-            lifespan="off",
-            log_config=None,
-            log_level="warning",
-            access_log=False,
-            proxy_headers=False,
-            timeout_graceful_shutdown=2,
-            **tls,
-        )
-        super().__init__(config)
-        self.open, self._service = asyncio.Event(), service
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Generator[None, None, None]:
-        yield
-
-    async def main_loop(self) -> None:
-        self.open.set()
-        await self._service.stopping.wait()
-        await asyncio.sleep(0.005)  # the last replies and orders leave first
 
 
 def serve(
@@ -79,12 +44,16 @@ def serve(
 ) -> bool:
     """Serve until stopped. True if the cluster went down, as against only this process."""
 
-    async def announce_ready(service: Service, doors: list[_Door]) -> None:
+    async def announce_ready(service: Service, doors: list[Door]) -> None:
         for door in doors:
             await door.open.wait()
         gc.freeze()
         gc.enable()
-        token = await service.new_token(service.account, NewToken("join", JOIN_TOKEN_S)) if network else None
+        token, own = None, Caller("local", Grant(service.account))
+        if network:
+            token = await service.writer.commit(
+                partial(people.new_token, service, own, NewToken("join", JOIN_TOKEN_S))
+            )
         if network and network.loopback_only:
             log.warning("the port is on a loopback address, so only this machine can join")
         ready(encode_token("join", token.address) if token else None)
@@ -93,20 +62,12 @@ def serve(
         service = Service(home, store, settings, network, expects_agent=agent is not None)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, service.stop)
-        app = create_app(service)
-        doors = {
-            _Door(app, service, local=True): _listen(home.socket),
-            _Door(app, service): _listen(home.tunnel_socket),
-        }
-        if network:
-            doors[_Door(app, service, ssl_certfile=network.certificate, ssl_keyfile=network.key)] = (
-                network.socket
-            )
+        doors = _doors(service, home)
         chores = [announce_ready(service, list(doors)), _tick(service, home, lock, agent)]
         chores += [_end_with_client(service, lifeline)] if lifeline else []
         chores += [_announce(network)] if network and network.announce else []
         async with contextlib.AsyncExitStack() as stack:
-            for path in (home.socket, home.tunnel_socket):
+            for path in _socket_paths(service, home):
                 stack.callback(path.unlink, missing_ok=True)
             for chore in chores:
                 stack.callback(asyncio.create_task(chore).cancel)
@@ -114,12 +75,34 @@ def serve(
                 from rota.server.pools import Standing
 
                 stack.callback(Standing(service, home, name, pool).close)
-            await asyncio.gather(*(door.serve([listener]) for door, listener in doors.items()))
+            await asyncio.gather(*(door.serve(listeners) for door, listeners in doors.items()))
         return service.went_down
 
     store = Store(home.path / "rota.db", home.blobs)
     with contextlib.closing(store.database):
         return uvloop.run(main())
+
+
+def _socket_paths(service: Service, home: Home) -> list[Path]:
+    guests = (
+        [service.guest_socket, service.guest_socket.with_suffix(".tunnel")] if service.guest_socket else []
+    )
+    return [home.socket, home.tunnel_socket, *guests]
+
+
+def _doors(service: Service, home: Home) -> dict[Door, list[socket.socket]]:
+    app, network = create_app(service), service.network
+    by_account, by_token = [listen(home.socket, 0o600)], [listen(home.tunnel_socket, 0o600)]
+    if guests := service.guest_socket:
+        private_directory(guests.parent, enterable=True)
+        by_account.append(listen(guests, 0o666))
+        by_token.append(listen(guests.with_suffix(".tunnel"), 0o666))
+    doors = {Door(app, service, by_account=True): by_account, Door(app, service): by_token}
+    if network:
+        doors[Door(app, service, ssl_certfile=network.certificate, ssl_keyfile=network.key)] = [
+            network.socket
+        ]
+    return doors
 
 
 async def _announce(network: Network) -> None:
@@ -129,17 +112,6 @@ async def _announce(network: Network) -> None:
     while True:
         await asyncio.to_thread(announcement.update, network.hosts())
         await asyncio.sleep(2)
-
-
-def _listen(address: Path) -> socket.socket:
-    listener = socket.socket(socket.AF_UNIX)
-    try:
-        address.unlink(missing_ok=True)  # the lock says that it is a dead server's
-        listener.bind(str(address))
-        address.chmod(0o600)
-    except OSError as error:
-        raise RefusedError(f"cannot listen at {address}: {error.strerror}") from None
-    return listener
 
 
 async def _end_with_client(service: Service, lifeline: int) -> None:
@@ -170,7 +142,7 @@ async def _tick(service: Service, home: Home, lock: Lock, agent: LocalAgent | No
                 log.warning("leaving, because %s was removed and no client can connect", home.socket)
                 service.stop()
                 return
-            for path in (home.socket, home.tunnel_socket):
+            for path in _socket_paths(service, home):
                 os.utime(path)  # so that a cleaner of /tmp finds it in use
             await upkeep.run_once()
             if writer.cluster.jobs or writer.cluster.last_job != last_job or service.executors.connected:

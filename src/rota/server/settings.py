@@ -24,6 +24,8 @@ class Settings:
     lease_s: float = 30
     bench_s: float = 30
     keep_warm_s: float = 60
+    half_life_s: float = 7 * 86_400
+    overdue_after_s: float = 86_400
     client_timeout_s: float = 600
     idle_exit_s: float = 600
     shared_paths: tuple[str, ...] = ()

@@ -1,17 +1,16 @@
-"""Answers about jobs, tasks and nodes, from the core for what is live and from the store for the rest."""
+"""Answers about jobs and tasks, from the core for what is live and from the store for the rest."""
 
 import heapq
-from collections.abc import Mapping
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
-from rota.core import placement, suitability
+from rota.core import blockers
 from rota.errors import NotFoundError, RefusedError
 from rota.model.arrays import Numbering
-from rota.model.jobs import Job, State
+from rota.model.jobs import Job, JobFilter, State
 from rota.model.tasks import FINAL
 from rota.model.units import format_duration
-from rota.model.views import AttemptView, FailureGroup, JobDetail, JobView, NodeView, TaskView
+from rota.model.views import AttemptView, FailureGroup, JobDetail, JobView, TaskView
 from rota.model.work import Command
 from rota.server.writer import Writer
 from rota.wire.api import AttemptPage, FilePage
@@ -51,7 +50,7 @@ def span_of(writer: Writer, job: Job, task: int | None) -> range:
 
 def job_view(writer: Writer, job: Job) -> JobView:
     live, terms = writer.cluster.jobs.get(job.id), job.terms
-    reason = placement.explain(writer.cluster, live) if live else None
+    reason = blockers.first(writer.cluster, live) if live else None
     return JobView(
         id=job.id,
         name=job.name,
@@ -64,6 +63,11 @@ def job_view(writer: Writer, job: Job) -> JobView:
         message=str(reason) if reason else job.cancelled_because,
         retries=terms.retries,
         max_running=terms.max_running,
+        priority=terms.priority,
+        urgent=terms.urgent,
+        exclusive=terms.where.exclusive,
+        nodes=terms.where.nodes,
+        labels=terms.where.labels,
         after=terms.after,
         submitted_at=job.submitted_at,
         started_at=job.started_at,
@@ -81,6 +85,7 @@ def job_detail(writer: Writer, job: Job) -> JobDetail:
     ]
     return JobDetail(
         **asdict(job_view(writer, job)),
+        private=False,
         command=list(command.argv) if command else None,
         script=(command.script.path or "-") if command and command.script else None,
         cwd=work.cwd,
@@ -94,9 +99,34 @@ def job_detail(writer: Writer, job: Job) -> JobDetail:
     )
 
 
-def unfinished(writer: Writer, before: int, limit: int) -> list[Job]:
+def for_others(detail: JobDetail) -> JobDetail:
+    """Only what is named here is shown, so a new field is private until it is added."""
+    return JobDetail(
+        **{name: getattr(detail, name) for name in JobView.__struct_fields__},
+        private=True,
+        command=None if detail.command is None else [],
+        script=None,
+        cwd="",
+        failures=[replace(group, kind=group.cause, message=group.cause) for group in detail.failures],
+        results_expired=detail.results_expired,
+        snapshot_bytes=None,
+        python_path=(),
+        send=(),
+        farm=None,
+        packages=None,
+    )
+
+
+def attempts_for_others(attempts: list[AttemptView]) -> list[AttemptView]:
+    return [replace(attempt, message=attempt.cause) for attempt in attempts]
+
+
+def newest(writer: Writer, wanted: JobFilter, before: int, limit: int) -> list[Job]:
+    if not wanted.states or any(state.finished for state in wanted.states):
+        return writer.store.ledger.newest(wanted, before, limit)
     jobs = writer.cluster.jobs
-    return [jobs[key].record for key in heapq.nlargest(limit, filter(before.__gt__, jobs))]
+    keys = (key for key, job in jobs.items() if key < before and wanted.passes(job.record))
+    return [jobs[key].record for key in heapq.nlargest(limit, keys)]
 
 
 def task_view(writer: Writer, job: Job, task: int) -> TaskView:
@@ -165,31 +195,3 @@ def file_page(writer: Writer, job: Job, task: int | None, cursor: int) -> FilePa
         if (count := count + len(entries)) >= _TASKS_IN_A_PAGE:
             return FilePage(page.files, key, page.lost)
     return page
-
-
-def node_views(writer: Writer, skews_s: Mapping[str, float]) -> list[NodeView]:
-    views = []
-    for name, node in sorted(writer.cluster.nodes.items()):
-        record, status = node.record, node.status if node.connected else None
-        state, message = suitability.resting(node) or ("up", None)
-        if not node.connected:
-            state = "silent" if name in writer.cluster.silent_until else "lost"
-        views.append(
-            NodeView(
-                name=name,
-                queue=record.queue,
-                state=state,
-                message=message and message.removeprefix("is "),
-                cpus=record.cpus,
-                cpus_used=node.cpus_used,
-                memory_bytes=record.memory_bytes,
-                memory_used_bytes=node.memory_used_bytes,
-                enforcement=record.offer.enforcement,
-                labels=record.labels,
-                load=status.load if status else None,
-                free_disk_bytes=status.free_disk_bytes if status else None,
-                clock_skew_s=skews_s.get(name),
-                **asdict(record.grant),
-            )
-        )
-    return views

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from rota.core import recovery
-from rota.core.state import Cluster, Now, Policy
+from rota.core.state import Cluster, Now, Tuning
 from rota.core.step import next_deadline, step
 from rota.errors import RotaError
 from rota.model.events import Event, JobChanged
@@ -25,7 +25,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-def _now() -> Now:
+def clock() -> Now:
     return Now(time.time(), time.monotonic())
 
 
@@ -69,15 +69,18 @@ class Writer:
 
     def _load(self) -> Cluster:
         records = self.store.records
-        settings = self.settings
-        policy = Policy(settings.lost_after_s, settings.lease_s, settings.bench_s, settings.keep_warm_s)
-        cluster = Cluster(policy, *records.last_ids())
-        recovery.restore(cluster, records.nodes(), records.unfinished(), _now())
+        settable = Tuning.__dataclass_fields__.keys() & Settings.__dataclass_fields__.keys()
+        cluster = Cluster(
+            Tuning(**{name: getattr(self.settings, name) for name in settable}), *records.last_ids()
+        )
+        recovery.restore(
+            cluster, records.queues(), records.users(), records.nodes(), records.unfinished(), clock()
+        )
         return cluster
 
     def _round(self) -> None:
         waiting, self._waiting = self._waiting, []
-        now = _now()
+        now = clock()
         try:
             with self.store.database.transaction():
                 answers = [_answer(change, now) for change, _ in waiting]

@@ -77,6 +77,7 @@ def _library(wheels: Path | None) -> Bundle:
         )
         if path.is_file()
     }
+    files["pynvml.py"] = _own_origin("pynvml")
     return Bundle.of("library", files, compiled=True)
 
 
@@ -92,10 +93,14 @@ def _uv(program: Path) -> Bundle:
 
 
 def _own_package(name: str) -> Path:
+    return _own_origin(name).parent
+
+
+def _own_origin(name: str) -> Path:
     spec = importlib.util.find_spec(name)
     if not spec or not spec.origin:
         raise RefusedError(f"{name}, which the agent needs, is not installed here", "install rota again")
-    return Path(spec.origin).parent
+    return Path(spec.origin)
 
 
 def _own_uv() -> str:

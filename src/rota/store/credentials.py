@@ -11,12 +11,18 @@ from rota.store.database import Database, Statement, insert
 from rota.store.schema import credentials
 
 Kind = Literal["join", "node", "user"]
-_COLUMNS = "kind", "owner", "job", "pool", "node", "expires_at"
+_COLUMNS = "kind", "owner", "job", "pool", "node", "expires_at", "issuer", "created_at"
 _ADD = insert(credentials, "hash " + " ".join(_COLUMNS))
 _FIND = Statement(sa.select(*credentials.c[_COLUMNS]).where(credentials.c.hash == bindparam("hash")))
 _OF_NODE = credentials.c.node == bindparam("name")
 _ENROLLED = Statement(sa.select(credentials.c.hash).where(_OF_NODE).limit(1))
 _REVOKE_KIND = Statement(credentials.delete().where(_OF_NODE, credentials.c.kind == bindparam("of")))
+_ISSUED = Statement(
+    sa.select(*credentials.c["hash", "kind", "created_at", "expires_at"])
+    .where(credentials.c.issuer == bindparam("user"))
+    .order_by(credentials.c.created_at)
+)
+_REVOKE = Statement(credentials.delete().where(credentials.c.hash == bindparam("of")))
 REVOKE_NODE = Statement(credentials.delete().where(_OF_NODE))
 REVOKE_JOB = Statement(credentials.delete().where(credentials.c.job == bindparam("of")))
 
@@ -26,9 +32,18 @@ class Credential(NamedTuple):
     grant: Grant  # of a user's, only the owner is set
     node: str | None = None  # a node's name; or the only name that a join token may take
     expires_at: float | None = None
+    issuer: str | None = None
+    created_at: float | None = None
 
 
-def _hash(secret: str) -> str:
+class Issued(NamedTuple):
+    hash: str
+    kind: Kind
+    created_at: float | None
+    expires_at: float | None
+
+
+def hashed(secret: str) -> str:
     return hashlib.sha256(secret.encode()).hexdigest()
 
 
@@ -37,15 +52,21 @@ class Credentials:
         self._db = database
 
     def add(self, secret: str, credential: Credential) -> None:
-        kind, grant, node, expires_at = credential
+        kind, grant, node, *rest = credential
         if node:
             self._db.run(_REVOKE_KIND, name=node, of=kind)
-        values = kind, grant.owner, grant.job, grant.pool, node, expires_at
-        self._db.run(_ADD, hash=_hash(secret), **dict(zip(_COLUMNS, values, strict=True)))
+        values = kind, grant.owner, grant.job, grant.pool, node, *rest
+        self._db.run(_ADD, hash=hashed(secret), **dict(zip(_COLUMNS, values, strict=True)))
 
     def find(self, secret: str) -> Credential | None:
-        row = self._db.first(_FIND, hash=_hash(secret))
+        row = self._db.first(_FIND, hash=hashed(secret))
         return None if row is None else Credential(row[0], Grant(*row[1:4]), *row[4:])
+
+    def issued_to(self, user: str) -> list[Issued]:
+        return list(map(Issued._make, self._db.run(_ISSUED, user=user)))
+
+    def revoke(self, secret_hash: str) -> None:
+        self._db.run(_REVOKE, of=secret_hash)
 
     def is_enrolled(self, node: str) -> bool:
         return self._db.first(_ENROLLED, name=node) is not None

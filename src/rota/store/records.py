@@ -11,8 +11,10 @@ from sqlalchemy import bindparam
 
 from rota.model import events
 from rota.model.jobs import Job
-from rota.model.nodes import Node, Slot
+from rota.model.nodes import Allotment, Node, Slot
+from rota.model.queues import Queue
 from rota.model.tasks import Cause, Phase, Standing
+from rota.model.users import User
 from rota.store.credentials import REVOKE_JOB, REVOKE_NODE
 from rota.store.database import Database, Statement, StoreError, insert, upsert
 from rota.store.schema import attempts, inputs, jobs, nodes, queues, slots, tasks, users
@@ -21,15 +23,19 @@ log = logging.getLogger(__name__)
 _JOB = msgspec.json.Decoder(Job)
 _STANDING = " ".join(Standing.__struct_fields__)
 
-_PUT_USER = upsert(users, "name")
-_PUT_QUEUE = upsert(queues, "name")
+_PUT_USER = upsert(users, "name record", "record")
+_PUT_QUEUE = upsert(queues, "name record", "record")
 _PUT_NODE = upsert(nodes, "name queue record", "queue record")
-_PUT_JOB = upsert(jobs, "id owner queue name ended_at record", "ended_at record")
+_PUT_JOB = upsert(
+    jobs, "id owner queue name submitted_at state ended_at record", "queue state ended_at record"
+)
 _PROGRESS = Statement(
     jobs.update().where(
-        jobs.c.id == bindparam("of"), jobs.c.ended_at.is_not_distinct_from(bindparam("ended"))
+        jobs.c.id == bindparam("of"),
+        jobs.c.queue == bindparam("queued_in"),
+        jobs.c.ended_at.is_not_distinct_from(bindparam("ended")),
     ),
-    ["record"],
+    ["state", "record"],
 )
 _PUT_RUN = upsert(tasks, f"job first {_STANDING}", _STANDING)
 _PUT_SLOT = upsert(slots, " ".join(Slot.__struct_fields__), "ended_at closing received running running_since")
@@ -45,18 +51,12 @@ _UNFINISH = Statement(
 )
 
 _NODES = Statement(sa.select(nodes.c.name, nodes.c.record))
+_QUEUES = Statement(sa.select(queues.c.record))
+_USERS = Statement(sa.select(users.c.record))
 _LAST_JOB = Statement(sa.select(sa.func.max(jobs.c.id)))
 _LAST_SLOT = Statement(sa.select(sa.func.max(slots.c.id)))
 _UNFINISHED = Statement(sa.select(jobs.c.id).where(~jobs.c.expired, jobs.c.ended_at.is_(None)))
 _ONE = Statement(sa.select(jobs.c.record, jobs.c.expired).where(jobs.c.id == bindparam("job")))
-_NEWEST = (
-    sa.select(jobs.c.id, jobs.c.record)
-    .where(jobs.c.id < bindparam("before"))
-    .order_by(jobs.c.id.desc())
-    .limit(bindparam("limit"))
-)
-_RECENT = Statement(_NEWEST)
-_NAMED = Statement(_NEWEST.where(jobs.c.owner == bindparam("owner"), jobs.c.name == bindparam("name")))
 _RUN_AT = sa.select(sa.func.max(tasks.c.first)).where(
     tasks.c.job == bindparam("job"), tasks.c.first <= bindparam("first")
 )
@@ -86,12 +86,6 @@ class Records:
     def __init__(self, database: Database) -> None:
         self._db = database
 
-    def add_user(self, name: str) -> None:
-        self._db.run(_PUT_USER, name=name)
-
-    def add_queue(self, name: str) -> None:
-        self._db.run(_PUT_QUEUE, name=name)
-
     def save(self, happened: Iterable[events.Event]) -> None:
         db = self._db
         ended: list[Mapping[str, Any]] = []
@@ -107,7 +101,11 @@ class Records:
                         _PUT_RUN, [{"job": job, "first": first, **asdict(run)} for first, run in runs]
                     )
                 case events.SlotChanged(slot):
-                    db.run(_PUT_SLOT, **asdict(slot))
+                    db.run(_PUT_SLOT, **asdict(slot) | {"allotment": _json(slot.allotment)})
+                case events.UserChanged(user):
+                    db.run(_PUT_USER, name=user.name, record=_json(user))
+                case events.QueueChanged(queue):  # a removed one's row stays too
+                    db.run(_PUT_QUEUE, name=queue.name, record=_json(queue))
                 case events.AttemptsEnded():
                     ended.append(_attempts_row(event))
                 case events.TasksRetried(job, first, stop):
@@ -121,12 +119,14 @@ class Records:
         db.run_many(_ADD_ATTEMPTS, ended)
 
     def _put_job(self, job: Job) -> None:
-        changing = {"ended_at": job.ended_at, "record": _json(job)}
+        changing, queue = (
+            {"state": job.state, "ended_at": job.ended_at, "record": _json(job)},
+            job.terms.queue,
+        )
         # Most changes are progress, and naming an indexed column would rewrite a page of its index.
-        if not self._db.run(_PROGRESS, of=job.id, ended=job.ended_at, **changing).rowcount:
-            self._db.run(
-                _PUT_JOB, id=job.id, owner=job.owner, queue=job.terms.queue, name=job.name, **changing
-            )
+        if not self._db.run(_PROGRESS, of=job.id, queued_in=queue, ended=job.ended_at, **changing).rowcount:
+            fixed = {"id": job.id, "owner": job.owner, "name": job.name, "submitted_at": job.submitted_at}
+            self._db.run(_PUT_JOB, queue=queue, **fixed, **changing)
 
     def last_ids(self) -> tuple[int, int]:
         """Of jobs and of slots."""
@@ -135,6 +135,13 @@ class Records:
     def nodes(self) -> list[Node]:
         known = (msgspec.json.decode(record, type=Node) for _, record in self._db.run(_NODES))
         return [node for node in known if not node.removed]
+
+    def queues(self) -> list[Queue]:
+        known = (msgspec.json.decode(record, type=Queue) for (record,) in self._db.run(_QUEUES))
+        return [queue for queue in known if not queue.removed]
+
+    def users(self) -> list[User]:
+        return [msgspec.json.decode(record, type=User) for (record,) in self._db.run(_USERS)]
 
     def unfinished(self) -> Iterator[events.SavedJob]:
         for (job_id,) in sorted(self._db.run(_UNFINISHED)):
@@ -150,7 +157,7 @@ class Records:
             job,
             self.runs(job.id, 0, job.tasks.total),
             list(self._db.run(_WEIGHTS, job=job.id)),
-            [Slot(*row) for row in self._db.run(_OPEN_SLOTS, job=job.id)],
+            [_slot(*row) for row in self._db.run(_OPEN_SLOTS, job=job.id)],
         )
 
     def runs(self, job: int, first: int, stop: int) -> list[tuple[int, Standing]]:
@@ -168,21 +175,9 @@ class Records:
     def expired(self, job_id: int) -> bool:
         return bool(self._db.first(_ONE, job=job_id)[1])
 
-    def newest(self, before: int, limit: int) -> list[Job]:
-        return _readable(self._db.run(_RECENT, before=before, limit=limit))
 
-    def named(self, owner: str, name: str, before: int, limit: int) -> list[Job]:
-        return _readable(self._db.run(_NAMED, owner=owner, name=name, before=before, limit=limit))
-
-
-def _readable(rows: Iterable[tuple[int, str]]) -> list[Job]:
-    found = []
-    for job_id, record in rows:
-        try:
-            found.append(_JOB.decode(record))
-        except msgspec.DecodeError as error:
-            log.error("job %d is left out of a listing: %s", job_id, error)
-    return found
+def _slot(key: int, job: int, node: str, queue: str, allotment: str, *rest: Any) -> Slot:
+    return Slot(key, job, node, queue, msgspec.json.decode(allotment, type=Allotment), *rest)
 
 
 def _attempts_row(event: events.AttemptsEnded) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-REVISION = "0002"
+REVISION = "0003"
 metadata = MetaData()
 _Id = BigInteger().with_variant(Integer(), "sqlite")  # only INTEGER is SQLite's own row id
 
@@ -32,9 +32,15 @@ def _required(name: str, kind: Any) -> Column[Any]:
     return Column(name, kind, nullable=False)
 
 
-users = Table("users", metadata, Column("name", String, primary_key=True))
+def _added(name: str, kind: Any, default: str) -> Column[Any]:
+    """SQLite adds a required column only if it has a default."""
+    return Column(name, kind, nullable=False, server_default=default)
 
-queues = Table("queues", metadata, Column("name", String, primary_key=True))
+
+# `record` is the model's value as JSON. The other columns repeat what is searched for.
+users = Table("users", metadata, Column("name", String, primary_key=True), _added("record", String, "{}"))
+
+queues = Table("queues", metadata, Column("name", String, primary_key=True), _added("record", String, "{}"))
 
 nodes = Table(
     "nodes",
@@ -44,7 +50,6 @@ nodes = Table(
     _required("record", String),
 )
 
-# `record` is the model's value as JSON. The other columns repeat what is searched for.
 jobs = Table(
     "jobs",
     metadata,
@@ -54,7 +59,9 @@ jobs = Table(
     _required("name", String),
     Column("ended_at", Float),
     _required("record", String),
-    Column("expired", Boolean, nullable=False, server_default="0"),
+    _added("expired", Boolean, "0"),
+    _added("state", String, "waiting"),
+    _added("submitted_at", Float, "0"),
     Index("jobs_by_name", "owner", "name"),
     Index("jobs_by_end", "expired", "ended_at"),
 )
@@ -101,6 +108,8 @@ slots = Table(
     _required("received", BigInteger),
     Column("running", BigInteger),
     Column("running_since", Float),
+    _added("queue", String, "default"),
+    _added("allotment", String, "{}"),
     Index("slots_by_job", "job"),
 )
 
@@ -180,4 +189,6 @@ credentials = Table(
     Column("pool", String),
     Column("node", String),
     Column("expires_at", Float),
+    Column("issuer", String),  # the user whose token it is, also where it is for everyone's nodes
+    Column("created_at", Float),
 )

@@ -7,6 +7,7 @@ from rota.store.credentials import Credentials
 from rota.store.database import Database
 from rota.store.files import Files
 from rota.store.history import History
+from rota.store.ledger import Ledger
 from rota.store.output import Output
 from rota.store.payloads import Payloads
 from rota.store.records import Records
@@ -18,6 +19,7 @@ class Store:
         self.records = Records(self.database)
         self.payloads = Payloads(self.database)
         self.history = History(self.database)
+        self.ledger = Ledger(self.database)
         self.output = Output(self.database)
         self.files = Files(self.database)
         self.credentials = Credentials(self.database)

@@ -2,13 +2,15 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from rota.errors import RefusedError, RotaError, from_code
 from rota.model.files import Entry, Snapshot
-from rota.model.nodes import Drain
+from rota.model.nodes import Drain, Node
+from rota.model.queues import Placement, Policy, Queue
+from rota.model.users import User
 from rota.model.version import PROTOCOL, VERSION
-from rota.model.views import AttemptView, JobView, OutputPiece
+from rota.model.views import AttemptView, JobView, OutputPiece, PastJob
 from rota.model.work import Script
 from rota.wire.addresses import Address
 
@@ -64,6 +66,7 @@ class NewToken(Struct, frozen=True):
     expires_s: float | None = None
     everyone: bool = False  # the node may run every user's jobs, not only the caller's
     job: int | None = None  # the node runs only this job, and the token ends with it
+    user: str | None = None  # whose it is, if not the caller's
 
 
 class Token(Struct, frozen=True):
@@ -87,6 +90,78 @@ class ChangeNodes(Struct, frozen=True):
     cpus: int | None = None
     labels: dict[str, str | None] = {}
     remove: bool = False
+    queue: str | None = None
+
+
+# In the changes below, a field that is left out stays as it is, and null clears it.
+class Alter(Struct, frozen=True, forbid_unknown_fields=True):
+    priority: int | UnsetType = UNSET
+    urgent: bool | UnsetType = UNSET
+    queue: str | UnsetType = UNSET
+    max_running: int | UnsetType | None = UNSET
+    cpus: int | UnsetType = UNSET
+    memory_bytes: int | UnsetType | None = UNSET
+    gpus: int | float | UnsetType | None = UNSET
+    gpu_memory_bytes: int | UnsetType | None = UNSET
+    time_s: int | float | UnsetType | None = UNSET
+    nodes: tuple[str, ...] | UnsetType = UNSET
+    labels: tuple[str, ...] | UnsetType = UNSET
+    exclusive: bool | UnsetType = UNSET
+
+
+class ChangeLimits(Struct, frozen=True, forbid_unknown_fields=True):
+    max_cpus: int | UnsetType | None = UNSET
+    max_gpus: int | UnsetType | None = UNSET
+    max_jobs: int | UnsetType | None = UNSET
+    banned: bool | UnsetType | None = UNSET
+
+
+class ChangeQueue(ChangeLimits, frozen=True):
+    policy: Policy | UnsetType = UNSET
+    placement: Placement | UnsetType = UNSET
+    closed: bool | UnsetType = UNSET
+    default_memory_bytes: int | UnsetType | None = UNSET
+    default_time_s: int | float | UnsetType | None = UNSET
+    max_time_s: int | float | UnsetType | None = UNSET
+    create: bool = False
+
+
+class ChangeUser(ChangeLimits, frozen=True):
+    admin: bool | UnsetType = UNSET
+    weight: float | UnsetType = UNSET
+    queue: str | None = None  # where the limits hold; None is all queues together
+    create: bool = False
+
+
+class Revoke(Struct, frozen=True):
+    tokens: tuple[str, ...] = ()  # none means all
+
+
+class AskUsage(Struct, frozen=True):
+    periods: list[
+        tuple[str | None, float]
+    ]  # each one's name and start, since only the client knows its time zone
+    until: float | None = None
+    by: frozenset[Literal["user", "queue", "node"]] = frozenset({"user"})
+    user: str | None = None
+    queue: str | None = None
+    node: str | None = None
+
+
+class Setting(Struct, frozen=True):
+    """What the simulator needs of a cluster, besides its jobs."""
+
+    nodes: list[Node]
+    queues: list[Queue]
+    users: list[User]
+    half_life_s: float
+    overdue_after_s: float
+
+
+class PastPage(Struct, frozen=True):
+    jobs: list[PastJob]
+    left_out: int
+    before: int | None  # for the next page
 
 
 class FilePage(Struct, frozen=True):

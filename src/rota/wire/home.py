@@ -70,8 +70,7 @@ class Home:
 
         Not under TMPDIR or XDG_RUNTIME_DIR either: those differ between a shell, cron and a task.
         """
-        name = hashlib.sha256(os.fsencode(self.path)).hexdigest()[:20]
-        return local_directory() / f"{name}.sock"
+        return local_directory() / self._socket_name
 
     @property
     def tunnel_socket(self) -> Path:
@@ -81,6 +80,29 @@ class Home:
     @property
     def address(self) -> Address:
         return Address((str(self.socket),))
+
+    def guest_socket(self, uid: int) -> Path:
+        """Where other accounts reach a server that `uid` has started with `rota server`."""
+        return Path(f"/tmp/rota-{uid}-guests", self._socket_name)
+
+    def as_guest(self) -> Address | None:
+        """The way in to another account's cluster. None if the home is, or may become, this account's."""
+        seen = next(path for path in (self.path, *self.path.parents) if os.path.exists(path))
+        owner, own = seen.stat().st_uid, os.getuid()
+        if owner == own:
+            return None
+        # Only in a directory of whoever has the home, or of root: anyone can make one under /tmp.
+        for uid in (owner, 0):
+            address = self.guest_socket(uid)
+            # A server that is restarting has no socket just now.
+            expected = os.path.exists(address) or (uid == owner and not os.access(seen, os.X_OK))
+            if expected and uid != own and is_directory_of(address.parent, uid, 0o022):
+                return Address((str(address),))
+        return None
+
+    @property
+    def _socket_name(self) -> str:
+        return f"{hashlib.sha256(os.fsencode(self.path)).hexdigest()[:20]}.sock"
 
 
 def local_directory() -> Path:
@@ -99,17 +121,27 @@ def own_site() -> tuple[str, str]:
     return machine_name(socket.gethostname(), texts[0]), texts[1]
 
 
-def private_directory(path: Path) -> Path:
-    """Make a directory for this user alone, or make sure that it is one."""
+def is_directory_of(path: Path, uid: int, withheld: int) -> bool:
+    """Whether it is that account's, is no link, and grants none of these permissions."""
+    try:
+        found = path.lstat()
+    except OSError:
+        return False
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == uid and not found.st_mode & withheld
+
+
+def private_directory(path: Path, *, enterable: bool = False) -> Path:
+    """Make a directory for this user alone, or make sure that it is one. Others may be let through it."""
     try:
         path.mkdir(mode=0o700, exist_ok=True)
-        found = path.lstat()
     except OSError as error:
         raise RefusedError(f"cannot create {path}: {error.strerror}") from None
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+    if not is_directory_of(path, os.getuid(), 0o066 if enterable else 0o077):
         raise RefusedError(
             f"{path} is not a directory that only you can open", "remove it, or have it removed"
         )
+    if enterable:
+        path.chmod(0o711)
     return path
 
 

@@ -1,0 +1,88 @@
+"""From the options that change a job, a queue or a user to the request for it.
+
+An option that is left out stays as it is. None, or the word "none", clears one that can be cleared.
+"""
+
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any, TypedDict, TypeVar
+
+import msgspec
+
+from rota.client.drafts import Names, labels_of, node_patterns
+from rota.errors import UsageError
+from rota.model.units import parse_duration, parse_gpus, parse_size
+
+S = TypeVar("S", bound=msgspec.Struct)
+Duration = str | timedelta
+
+
+class AlterOptions(TypedDict, total=False):
+    priority: int
+    urgent: bool
+    queue: str
+    max_running: int | None
+    cpus: int
+    mem: str | None
+    gpus: float | None
+    gpu_mem: str | None
+    time: Duration | None
+    node: Names | None
+    label: Names | None
+    exclusive: bool
+
+
+class LimitOptions(TypedDict, total=False):
+    max_cpus: int | None
+    max_gpus: int | None
+    max_jobs: int | None
+    banned: bool | None
+
+
+class QueueOptions(LimitOptions, total=False):
+    policy: str
+    placement: str
+    closed: bool
+    default_mem: str | None
+    default_time: Duration | None
+    max_time: Duration | None
+
+
+class UserOptions(LimitOptions, total=False):
+    admin: bool
+    weight: float
+    queue: str | None
+
+
+def _count(value: Any) -> Any:
+    return int(value) if isinstance(value, str) and value.isascii() and value.strip().isdigit() else value
+
+
+def _clearable(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: None if str(value).strip().lower() in ("none", "unlimited") else parse(value)
+
+
+_FIELDS: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "mem": ("memory_bytes", _clearable(parse_size)),
+    "gpu_mem": ("gpu_memory_bytes", _clearable(parse_size)),
+    "default_mem": ("default_memory_bytes", _clearable(parse_size)),
+    "gpus": ("gpus", _clearable(parse_gpus)),
+    "node": ("nodes", node_patterns),
+    "label": ("labels", labels_of),
+    **{name: (f"{name}_s", _clearable(parse_duration)) for name in ("time", "default_time", "max_time")},
+    **{name: (name, _clearable(_count)) for name in ("max_running", "max_cpus", "max_gpus", "max_jobs")},
+}
+
+
+def request(kind: type[S], options: Mapping[str, object], known: type, **more: object) -> S:
+    if unknown := options.keys() - known.__annotations__.keys():
+        raise TypeError(f"there is no option {min(unknown)!r}; there are {', '.join(known.__annotations__)}")
+    fields = dict(more)
+    for option, value in options.items():
+        name, parse = _FIELDS.get(option, (option, lambda value: value))
+        fields[name] = parse(value)
+        try:
+            msgspec.convert({name: fields[name]}, kind)
+        except msgspec.ValidationError:
+            raise UsageError(f"{str(value)[:40]!r} is not a value for {option.replace('_', '-')}") from None
+    return msgspec.convert(fields, kind)

@@ -1,0 +1,121 @@
+"""Whether a job may enter a queue, and whether it could ever run there."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from rota.core import administration, rooms, shares, suitability
+from rota.core.state import Cluster, LiveNode, LiveUser
+from rota.core.tallies import NOTHING
+from rota.errors import RefusedError
+from rota.model import reasons
+from rota.model.jobs import Terms
+from rota.model.nodes import Node
+from rota.model.queues import Queue
+from rota.model.units import format_duration, format_gpus, format_size
+from rota.model.users import User
+
+
+def check_open(cluster: Cluster, owner: str, name: str) -> Queue:
+    queue, user = administration.find_queue(cluster, name).record, _user(cluster, owner)
+    if queue.closed:
+        raise RefusedError(f"queue {name} is closed", "`rota queues` lists the others")
+    if user.record.limits.banned or shares.limits_in(user, queue).banned:
+        where = "" if user.record.limits.banned else f" to queue {name}"
+        raise RefusedError(f"{owner} may not submit jobs{where}", "an admin can lift the ban")
+    return queue
+
+
+def complete(cluster: Cluster, owner: str, terms: Terms) -> Terms:
+    """Fill in the queue's defaults, and refuse what its rules or the owner's limits could never allow."""
+    queue, request = administration.find_queue(cluster, terms.queue).record, terms.request
+    time_s = request.time_s or queue.default_time_s or queue.max_time_s
+    if time_s and queue.max_time_s and time_s > queue.max_time_s:
+        raise RefusedError(
+            f"queue {queue.name} allows at most {format_duration(queue.max_time_s)}, not {format_duration(time_s)}",
+            "ask for less --time, or choose another --queue",
+        )
+    least = shares.least_allotment(request)
+    for limit in shares.over_limits(_user(cluster, owner), queue, NOTHING, 0, least, elsewhere=False):
+        raise RefusedError(
+            f"{limit.rule}, and the job needs {limit.needed:g}", "`rota users` shows the limits"
+        )
+    memory_bytes = request.memory_bytes or queue.default_memory_bytes
+    return replace(terms, request=replace(request, memory_bytes=memory_bytes, time_s=time_s))
+
+
+def candidates(cluster: Cluster, owner: str, terms: Terms) -> list[Node]:
+    """The known nodes that a new job may use, connected or not."""
+    nodes = (node.record for node in cluster.nodes.values())
+    return (
+        [] if terms.where.farm else [node for node in nodes if suitability.belongs(node, None, owner, terms)]
+    )
+
+
+def could_run(node: Node, job: int, owner: str, terms: Terms) -> bool:
+    suits = suitability.belongs(node, job, owner, terms) and not suitability.unfit(node, terms)
+    return suits and rooms.fits(LiveNode(node), NOTHING, terms)
+
+
+def check_possible(cluster: Cluster, owner: str, terms: Terms) -> None:
+    """Refuse a job that no known node could hold even when empty."""
+    where, chosen = terms.where, candidates(cluster, owner, terms)
+    if not chosen:
+        if (where.nodes or where.labels) and cluster.nodes and not where.farm:
+            wanted = " and ".join(filter(None, [", ".join(where.nodes[:5]), *where.labels]))
+            there = f" in queue {terms.queue}" if len(cluster.queues) > 1 else ""
+            raise RefusedError(
+                f"no node{there} matches {wanted}", "`rota nodes` lists their names and labels"
+            )
+        return
+    nodes = [node for node in chosen if not suitability.unfit(node, terms)]
+    if not nodes:
+        raise RefusedError(f"no node can run the job: {chosen[0].name} {suitability.unfit(chosen[0], terms)}")
+    narrowed: list[str] = []
+    for asked, needed, has, show in _needs(terms):
+        enough = [node for node in nodes if has(node) >= needed]
+        if not enough:
+            node, there = max(nodes, key=has), f" in queue {terms.queue}" if len(cluster.queues) > 1 else ""
+            asked = " with ".join([asked, *narrowed])
+            raise RefusedError(
+                f"no node{there} has {asked}: the largest, {node.name}, has {show(has(node))}", "ask for less"
+            )
+        narrowed += [asked] * (len(enough) < len(nodes))
+        nodes = enough
+
+
+def _needs(terms: Terms) -> list[tuple[str, float, Callable[[Node], int], Callable[[int], str]]]:
+    """For each resource: the request in words and as a number, what a node has, and how to say that."""
+    request = terms.request
+    memory, on_card = request.memory_bytes or 0, request.gpu_memory_bytes or 0
+    return [
+        (
+            reasons.amount("cpus", request.cpus),
+            request.cpus,
+            lambda n: n.cpus,
+            lambda n: reasons.amount("cpus", n),
+        ),
+        (
+            reasons.amount("memory_bytes", memory),
+            memory,
+            lambda node: node.memory_bytes,
+            lambda most: reasons.amount("memory_bytes", most),
+        ),
+        (
+            reasons.describe_gpus(None, on_card),
+            on_card,
+            lambda node: max((gpu.memory_bytes or 0 for gpu in node.offer.gpus), default=0),
+            lambda most: format_size(most) if most else "no GPU of a known size",
+        ),
+        (
+            format_gpus(request.gpus or 0),
+            request.gpus or 0,
+            lambda node: len(rooms.large_enough(node.offer.gpus, request)),
+            format_gpus,
+        ),
+    ]
+
+
+def _user(cluster: Cluster, name: str) -> LiveUser:
+    """Without adding one, since a refusal must change nothing."""
+    return cluster.users.get(name) or LiveUser(User(name))

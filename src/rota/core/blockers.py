@@ -1,0 +1,83 @@
+"""Why a job waits. These are the checks that placement makes, asked again of what the last pass left."""
+
+from collections.abc import Iterator
+
+from rota.core import rooms, shares, suitability
+from rota.core.state import Cluster, LiveJob, LiveNode
+from rota.core.tallies import NOTHING
+from rota.model import reasons
+from rota.model.tasks import Phase
+
+
+def first(cluster: Cluster, job: LiveJob) -> reasons.Reason | None:
+    """The main reason why the job's waiting tasks wait, or None if none does."""
+    return next(every(cluster, job), None)
+
+
+def every(cluster: Cluster, job: LiveJob) -> Iterator[reasons.Reason]:
+    """Those of the job itself, and then those of each node, the nearest to having room first."""
+    record, counts = job.record, job.tasks.counts
+    if not record.tasks.waiting and (job.busy or not record.open):
+        return
+    if record.held:
+        yield reasons.Held()
+    yield from map(reasons.Dependency, record.waits_for)
+    if not record.tasks.waiting:
+        yield reasons.NoCalls()
+    elif not counts[Phase.READY]:
+        yield reasons.Backoff(counts[Phase.BACKOFF]) if counts[Phase.BACKOFF] else reasons.InLine()
+    elif record.terms.max_running is not None and len(job.busy) >= record.terms.max_running:
+        yield reasons.MaxRunning(record.terms.max_running)
+    else:
+        yield from _of_placement(cluster, job)
+
+
+def nodes_of(cluster: Cluster, job: LiveJob) -> list[LiveNode]:
+    record = job.record
+    return [
+        node
+        for node in cluster.nodes.values()
+        if node.connected and suitability.belongs(node.record, record.id, record.owner, record.terms)
+    ]
+
+
+def on_node(cluster: Cluster, job: LiveJob, node: LiveNode) -> list[reasons.Reason]:
+    """Empty if the job could start there now."""
+    terms, queue = job.record.terms, cluster.queues[job.record.terms.queue]
+    if obstacle := suitability.obstacle(node, job):
+        return [obstacle]
+    if short := list[reasons.Reason](rooms.shortfalls(node, node.taken, terms)):
+        return short
+    held, allotment = job.user.held.get(terms.queue, NOTHING), rooms.allot(node, node.taken, terms)
+    if over := list[reasons.Reason](
+        shares.over_limits(job.user, queue.record, held, job.record.id, allotment)
+    ):
+        return over
+    hold = queue.holds.get(node)
+    if hold and hold.job is not job:
+        return [reasons.Reserved(node.record.name, hold.job.record.id, hold.at)]
+    return []
+
+
+def _of_placement(cluster: Cluster, job: LiveJob) -> Iterator[reasons.Reason]:
+    record, terms, queue = job.record, job.record.terms, cluster.queues[job.record.terms.queue]
+    if record.id in queue.claimants:
+        yield reasons.Vacating()
+    held, least = job.user.held.get(terms.queue, NOTHING), shares.least_allotment(terms.request)
+    said = set[reasons.Reason](shares.over_limits(job.user, queue.record, held, record.id, least))
+    yield from sorted(said, key=str)
+    if not (nodes := nodes_of(cluster, job)):
+        elsewhere = any(node.connected for node in cluster.nodes.values())
+        chosen = bool(terms.where.nodes or terms.where.labels)
+        yield reasons.NoNode(
+            terms.where.farm, chosen, terms.queue if elsewhere and not terms.where.farm else None
+        )
+        return
+    nodes.sort(key=lambda node: (not rooms.fits(node, NOTHING, terms), -rooms.free_cpus(node, node.taken)))
+    for node in nodes:
+        for reason in on_node(cluster, job, node):
+            if reason not in said:
+                said.add(reason)
+                yield reason
+    if not said and job.can_start and record.id not in queue.claimants:
+        yield reasons.Vacating()

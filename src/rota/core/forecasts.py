@@ -1,0 +1,40 @@
+"""How long tasks will take. A forecast uses only time limits and what has already finished."""
+
+from rota.core.state import Cluster, LiveJob, LiveSlot, Reservation
+from rota.model.queues import Policy
+
+_REMEMBERED_JOBS = 2  # as in EASY++
+_SLACK_S = 1.0  # for starting and reporting, which a task's own time leaves out
+
+
+def learn(cluster: Cluster, job: LiveJob, took_s: float) -> None:
+    """A job's first task to end also goes into its owner's history."""
+    if job.typical_s is None:
+        cluster.change_user(job.user, recent_s=(*job.user.record.recent_s, took_s)[-_REMEMBERED_JOBS:])
+    job.typical_s = took_s if job.typical_s is None else (job.typical_s + took_s) / 2
+
+
+def task_s(cluster: Cluster, job: LiveJob) -> float | None:
+    """From the job's own tasks, or else from its owner's last jobs, and never above its limit."""
+    terms, recent_s = job.record.terms, job.user.record.recent_s
+    limit_s, guess_s = terms.request.time_s, job.typical_s
+    if guess_s is None and recent_s:
+        guess_s = sum(recent_s) / len(recent_s)
+    if limit_s is None:
+        return guess_s
+    if guess_s is None or cluster.queues[terms.queue].record.policy is Policy.EASY:
+        return limit_s
+    return min(guess_s, limit_s)
+
+
+def end_of(slot: LiveSlot, wall: float, reservation: Reservation | None = None) -> tuple[float, bool]:
+    """When the slot could be given up, and whether that is more than a guess."""
+    if not slot.batches or not slot.late:
+        return wall, True
+    if slot.expected_s is not None and wall < slot.fed_at + slot.expected_s + _SLACK_S:
+        return max(slot.fed_at + slot.expected_s, wall), True
+    if reservation and slot.lent_by is reservation:
+        return wall, False  # it has broken its promise, and must not win time for others to do the same
+    if limit_s := slot.job.record.terms.request.time_s:
+        return max(slot.fed_at + limit_s, wall), True
+    return wall + max(wall - slot.fed_at, 0), False  # as long again

@@ -1,0 +1,60 @@
+"""The jobs that want a slot, indexed so that a pass costs what it places and not what is queued."""
+
+import heapq
+
+from rota.core.state import Cluster, Lane, LiveJob, LiveQueue, Now
+
+
+def line_up(cluster: Cluster, job: LiveJob, now: Now) -> None:
+    if not job.can_start:
+        return
+    if not job.busy and job.record.ready_at is None:
+        cluster.change_job(job, ready_at=now.wall)
+    if not job.lane:
+        if enter(cluster, job).tickets[0] is job.ticket and not job.slots:
+            cluster.reconsider()
+        cluster.replan = True
+
+
+def enter(cluster: Cluster, job: LiveJob) -> Lane:
+    record, terms = job.record, job.record.terms
+    apart = job.apart or terms.where.farm or terms.where.per_host
+    key = record.owner, terms.request, terms.where, record.id if apart else 0
+    lanes = cluster.queues[terms.queue].lanes
+    job.lane = lane = lanes.get(key) or lanes.setdefault(key, Lane(key))
+    job.ticket = not terms.urgent, -terms.priority, record.id
+    heapq.heappush(lane.tickets, job.ticket)
+    return lane
+
+
+def leave(job: LiveJob) -> None:
+    job.lane = job.ticket = job.reservation = None
+
+
+def head(cluster: Cluster, lane: Lane) -> LiveJob | None:
+    """The lane's first job that still wants a slot."""
+    while lane.tickets:
+        ticket = lane.tickets[0]
+        job = cluster.jobs.get(ticket[-1])
+        if job and job.ticket is ticket:
+            if job.can_start:
+                return job
+            leave(job)
+        heapq.heappop(lane.tickets)
+    return None
+
+
+def heads(cluster: Cluster, queue: LiveQueue) -> list[LiveJob]:
+    """Of every lane. Those that have emptied go."""
+    found = []
+    for lane in list(queue.lanes.values()):
+        if job := head(cluster, lane):
+            found.append(job)
+        else:
+            del queue.lanes[lane.key]
+    return found
+
+
+def members(cluster: Cluster, lane: Lane) -> list[LiveJob]:
+    jobs = ((cluster.jobs.get(ticket[-1]), ticket) for ticket in lane.tickets)
+    return [job for job, ticket in jobs if job and job.ticket is ticket and job.can_start]

@@ -1,0 +1,123 @@
+"""Whose turn it is. Each user's jobs are in that user's own order, and the policy chooses among users' firsts.
+
+So a priority can hold its owner's other jobs back, and can never pass another person's. Under `fair`:
+
+1. an overdue job, if it has a reservation or its owner holds less than an even share;
+2. the rest, least decayed usage for its weight first;
+3. but last, sweeps whose owner would then hold more than an even share.
+
+An even share is by weight, among the users who are present. It is what splits the cluster at once between two
+people's sweeps, so that neither waits for the other's usage to catch up.
+"""
+
+import heapq
+import math
+from collections.abc import Callable, Iterable
+
+from rota.core import forecasts, shares
+from rota.core.state import Cluster, LiveJob, LiveQueue, LiveUser, Now
+from rota.core.tallies import Tally
+from rota.model.nodes import WHOLE
+from rota.model.queues import Policy
+
+Key = tuple[float, ...]
+_PATIENT_TASKS, _LEAST_PATIENCE_S = 10, 30  # a job of short tasks is overdue sooner: its turn costs little
+
+
+class Ordering:
+    def __init__(
+        self,
+        cluster: Cluster,
+        queue: LiveQueue,
+        waiting: Iterable[LiveJob],
+        size: shares.Size,
+        held: Callable[[LiveUser], Tally],
+        now: Now,
+    ) -> None:
+        self._cluster, self._policy, self._size = cluster, queue.record.policy, size
+        self._held, self._wall = held, now.wall
+        self._for_each_weight = 0.0
+        if self._policy is Policy.FAIR:
+            holders = {user for user in cluster.holders.values() if queue.record.name in user.held}
+            present = holders | {job.user for job in waiting}
+            self._for_each_weight = size.cpus * WHOLE / (math.fsum(u.record.weight for u in present) or 1)
+
+    def own(self, job: LiveJob) -> Key:
+        """Among its owner's jobs."""
+        terms = job.record.terms
+        return not terms.urgent, -terms.priority, *self._turn(job)
+
+    def rank(self, job: LiveJob) -> Key:
+        """Among the first jobs of all users."""
+        ordinary = not job.record.terms.urgent
+        if self._policy is not Policy.FAIR:
+            return ordinary, *self._turn(job)
+        firm, key = self._turn(job)
+        if self.is_overdue(job):
+            return ordinary, firm, 0, job.record.ready_at or 0, key
+        return ordinary, firm, 1 + self.is_over_share(job), self.usage(job.user), key
+
+    def own_to_backfill(self, job: LiveJob) -> Key:
+        return not job.record.terms.urgent, -job.record.terms.priority, *self.rank_to_backfill(job)
+
+    def rank_to_backfill(self, job: LiveJob) -> Key:
+        """`fair` fills a gap with the shortest first."""
+        if self._policy is not Policy.FAIR:
+            return self.rank(job)
+        expected_s = forecasts.task_s(self._cluster, job) or math.inf
+        return not job.record.terms.urgent, self.is_over_share(job), expected_s, job.record.id
+
+    def usage(self, user: LiveUser) -> float:
+        return user.usage(self._wall, self._cluster.tuning.half_life_s) / user.record.weight
+
+    def is_overdue(self, job: LiveJob) -> bool:
+        patience_s, ready_at = self._cluster.tuning.overdue_after_s, job.record.ready_at
+        if job.typical_s is not None:
+            patience_s = min(patience_s, max(_PATIENT_TASKS * job.typical_s, _LEAST_PATIENCE_S))
+        waited = ready_at is not None and self._wall - ready_at > patience_s
+        return waited and (bool(job.reservation) or self._held(job.user).cost < self._share(job.user))
+
+    def is_over_share(self, job: LiveJob) -> bool:
+        """Whoever holds nothing is within their share, however large the job."""
+        held = self._held(job.user).cost
+        if not held or not job.is_sweep:
+            return False
+        more = self._size.cost(shares.least_allotment(job.record.terms.request))
+        return held + more > self._share(job.user) + 1
+
+    def _share(self, user: LiveUser) -> float:
+        return self._for_each_weight * user.record.weight
+
+    def _turn(self, job: LiveJob) -> Key:
+        if self._policy in (Policy.FIFO, Policy.EASY):
+            return (job.record.id,)
+        firm = job.reservation.since if job.reservation and job.reservation.firm else math.inf
+        return (firm, job.record.id) if self._policy is Policy.FAIR else (firm, job.served, job.record.id)
+
+
+class Line:
+    """Jobs in turn. Serving one changes its owner's rank, so that is worked out again for each."""
+
+    def __init__(
+        self, jobs: Iterable[LiveJob], own: Callable[[LiveJob], Key], rank: Callable[[LiveJob], Key]
+    ) -> None:
+        self._own, self._rank = own, rank
+        self._jobs: dict[LiveUser, list[tuple[Key, LiveJob]]] = {}
+        for job in jobs:
+            self._jobs.setdefault(job.user, []).append((own(job), job))
+        for waiting in self._jobs.values():
+            heapq.heapify(waiting)
+        # Every key ends in a job's id, so nothing else is ever compared.
+        self._users = [(rank(waiting[0][1]), user) for user, waiting in self._jobs.items()]
+        heapq.heapify(self._users)
+        self._current: LiveUser | None = None
+
+    def pop(self) -> LiveJob | None:
+        if self._current and (waiting := self._jobs[self._current]):
+            heapq.heappush(self._users, (self._rank(waiting[0][1]), self._current))
+        self._current = heapq.heappop(self._users)[1] if self._users else None
+        return heapq.heappop(self._jobs[self._current])[1] if self._current else None
+
+    def push(self, job: LiveJob) -> None:
+        """Only a job of the same owner as the last one popped."""
+        heapq.heappush(self._jobs[job.user], (self._own(job), job))

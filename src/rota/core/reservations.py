@@ -1,0 +1,64 @@
+"""Keeping a node for the first job that does not fit, and letting others use it meanwhile.
+
+Another job may start there if it is expected to end in time, or takes only what the first will not need.
+Forecasts can be wrong for ever, so two rules bound the wait without trusting them:
+
+- A reservation that has slipped too often turns firm. Its job then goes before all that are not urgent, and
+  work that starts from then on no longer moves the time when it overruns.
+- It moves to a node that promises more only after twice as long each time, so it outwaits any task.
+"""
+
+import heapq
+from operator import itemgetter
+
+from rota.core import forecasts, rooms
+from rota.core.batching import SHORT_TURN_S
+from rota.core.plans import Plan
+from rota.core.state import Hold, LiveJob, LiveNode, Reservation
+from rota.model.nodes import Allotment
+
+_MOST_SLIPS = 12  # fewer would idle nodes for honest mistakes, which lengthens everyone's wait
+_NODES_COMPARED = 16
+
+
+def reserve(plan: Plan, job: LiveJob, nodes: list[LiveNode]) -> None:
+    """Each of the nodes must be large enough for the job."""
+    wall, reservation = plan.now.wall, job.reservation
+    current = reservation.node if reservation and reservation.node in nodes else None
+    choices = [current] if current else []
+    if not (reservation and current) or wall + reservation.since >= 2 * reservation.on_node_since:
+        choices += (n for n in heapq.nlargest(_NODES_COMPARED, nodes, key=plan.free_cpus) if n is not current)
+    at, node, hold = min((_foresee(plan, job, node) for node in choices), key=itemgetter(0))
+    if not reservation:
+        reservation = job.reservation = Reservation(node, wall, wall)
+    elif node is not reservation.node:
+        reservation.node, reservation.on_node_since = node, wall
+    if at > reservation.at and any(slot.fed_at >= reservation.since for slot in node.slots.values()):
+        reservation.slips += 1
+        reservation.firm |= reservation.slips >= _MOST_SLIPS
+    reservation.at, plan.queue.holds[node] = at, hold
+
+
+def admit(plan: Plan, job: LiveJob, node: LiveNode, allotment: Allotment) -> bool:
+    """Whether the job may take this on a reserved node. If so, it is counted."""
+    hold = plan.queue.holds[node]
+    if hold.at is None or hold.then is None:
+        return False
+    expected_s = forecasts.task_s(plan.cluster, job)
+    if expected_s is not None and plan.now.wall + max(expected_s, SHORT_TURN_S * job.is_sweep) <= hold.at:
+        return True
+    hold.then.add(job.record.id, allotment)
+    if rooms.fits(node, hold.then, hold.job.record.terms):
+        return True
+    hold.then.add(job.record.id, allotment, -1)
+    return False
+
+
+def _foresee(plan: Plan, job: LiveJob, node: LiveNode) -> tuple[float, LiveNode, Hold]:
+    at, then = plan.now.wall, plan.taken(node).copy()
+    for end, other, allotment in sorted(plan.ends(node, job), key=itemgetter(0)):
+        if end > at and rooms.fits(node, then, job.record.terms):
+            break
+        at = end
+        then.add(other, allotment, -1)
+    return at, node, Hold(job, at, then)

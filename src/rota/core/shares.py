@@ -1,0 +1,67 @@
+"""What a slot costs its owner, and how much a user may hold."""
+
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
+
+from rota.core.state import LiveNode, LiveUser
+from rota.core.tallies import Tally
+from rota.model.jobs import Request
+from rota.model.nodes import WHOLE, Allotment
+from rota.model.queues import Queue
+from rota.model.reasons import OverLimit
+from rota.model.users import NO_LIMITS, Limits
+
+
+class Size(NamedTuple):
+    """Of the nodes in a queue that run everyone's jobs. A user's own cost them nothing."""
+
+    cpus: int
+    memory_bytes: int
+    gpus: int
+
+    @classmethod
+    def of(cls, nodes: Iterable[LiveNode]) -> "Size":
+        cpus = memory_bytes = gpus = 0
+        for node in nodes:
+            if node.record.grant.owner is None:
+                cpus += node.record.cpus
+                memory_bytes += node.record.memory_bytes
+                gpus += len(node.record.offer.gpus)
+        return cls(cpus, memory_bytes, gpus)
+
+    def cost(self, allotment: Allotment) -> int:
+        """Its largest share of any resource, as that share of the CPUs."""
+        memory = allotment.memory_bytes * WHOLE * self.cpus // (self.memory_bytes or 1)
+        return max(allotment.cpus * WHOLE, memory, allotment.gpu_parts * self.cpus // (self.gpus or 1))
+
+
+def least_allotment(request: Request) -> Allotment:
+    """What the request takes on any node, for judging it before one is chosen."""
+    parts = int((request.gpus or 0) * WHOLE + 1e-6) or int(request.wants_gpus)
+    return Allotment(request.cpus, request.memory_bytes or 0, ("",) if parts else (), parts)
+
+
+def limits_in(user: LiveUser, queue: Queue) -> Limits:
+    own = user.record.in_queues.get(queue.name)
+    return own.over(queue.limits) if own else queue.limits
+
+
+def is_limited(user: LiveUser, queue: Queue) -> bool:
+    return user.record.limits != NO_LIMITS or queue.limits != NO_LIMITS or queue.name in user.record.in_queues
+
+
+def over_limits(
+    user: LiveUser, queue: Queue, here: Tally, job: int, more: Allotment, *, elsewhere: bool = True
+) -> Iterator[OverLimit]:
+    """The limits that one more slot would pass, if the user held `here` in this queue."""
+    others = [tally for name, tally in user.held.items() if name != queue.name and elsewhere]
+    scopes = (limits_in(user, queue), [here], queue.name), (user.record.limits, [here, *others], None)
+    for limits, held, name in scopes:
+        checks: list[tuple[Literal["cpus", "gpus", "jobs"], int | None, int, int, int]] = [
+            ("cpus", limits.max_cpus, sum(t.cpus for t in held), more.cpus, 1),
+            ("gpus", limits.max_gpus, sum(t.gpu_parts for t in held), more.gpu_parts, WHOLE),
+            ("jobs", limits.max_jobs, sum(len(t.jobs) for t in held), job not in here.jobs, 1),
+        ]
+        for what, limit, has, needs, unit in checks:
+            if limit is not None and needs and has + needs > limit * unit:
+                yield OverLimit(what, limit, has / unit, needs / unit, user.record.name, name)

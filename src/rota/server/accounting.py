@@ -1,0 +1,85 @@
+"""What jobs have held. A slot counts from its grant until its processes are gone, as an allocation does."""
+
+import asyncio
+from bisect import bisect_right
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from msgspec.structs import replace
+
+from rota.errors import UsageError
+from rota.model.jobs import JobFilter, State
+from rota.model.limits import MAX_PERIODS, check_count
+from rota.model.nodes import WHOLE
+from rota.model.views import PastJob, UsageRow
+from rota.server.writer import Writer, clock
+from rota.wire.api import AskUsage, PastPage, Setting
+
+_SLOTS_AT_ONCE = 2_000
+_JOBS_IN_A_PAGE = 1_000
+_REPLAYED_TASKS = 100  # a sweep is replayed as fewer, longer tasks, which keeps its size and lets it give way
+
+
+@dataclass(slots=True)
+class _Sum:
+    cpu_s: float = 0
+    gpu_s: float = 0
+    jobs: set[int] = field(default_factory=set)
+
+
+async def usage(writer: Writer, asked: AskUsage) -> list[UsageRow]:
+    check_count("periods", len(asked.periods), MAX_PERIODS)
+    starts, now = [start for _, start in asked.periods], clock().wall
+    if not starts or any(later <= earlier for earlier, later in pairwise(starts)):
+        raise UsageError("the periods must be in order, and there must be one")
+    until = now if asked.until is None else min(asked.until, now)
+    stops = [*starts[1:], until]
+    sums: dict[tuple[int, str | None, str | None, str | None], _Sum] = {}
+    for first in range(0, writer.cluster.last_slot + 1, _SLOTS_AT_ONCE):
+        for held in writer.store.ledger.held(range(first, first + _SLOTS_AT_ONCE), starts[0], until):
+            names = {"user": held.user, "queue": held.queue, "node": held.node}
+            if any(getattr(asked, what) not in (None, name) for what, name in names.items()):
+                continue
+            user, queue, node = (name if what in asked.by else None for what, name in names.items())
+            end = min(now if held.ended_at is None else held.ended_at, until)
+            for period in range(max(bisect_right(starts, held.opened_at) - 1, 0), bisect_right(starts, end)):
+                if (seconds := min(end, stops[period]) - max(held.opened_at, starts[period])) > 0:
+                    total = sums.setdefault((period, user, queue, node), _Sum())
+                    total.cpu_s += seconds * held.allotment.cpus
+                    total.gpu_s += seconds * held.allotment.gpu_parts / WHOLE
+                    total.jobs.add(held.job)
+        await asyncio.sleep(0)  # a long history must not hold up scheduling
+    return [
+        UsageRow(
+            asked.periods[key[0]][0], *key[1:], total.cpu_s / 3_600, total.gpu_s / 3_600, len(total.jobs)
+        )
+        for key, total in sorted(sums.items())
+    ]
+
+
+def setting(writer: Writer) -> Setting:
+    cluster = writer.cluster
+    return Setting(
+        [node.record for node in cluster.nodes.values() if not node.record.grant.job],
+        [queue.record for queue in cluster.queues.values()],
+        [replace(user.record, usage=0, usage_at=0, recent_s=()) for user in cluster.users.values()],
+        cluster.tuning.half_life_s,
+        cluster.tuning.overdue_after_s,
+    )
+
+
+def past_jobs(writer: Writer, since: float, before: int) -> PastPage:
+    finished = JobFilter(states=frozenset(state for state in State if state.finished), since=since)
+    jobs, past = writer.store.ledger.newest(finished, before, _JOBS_IN_A_PAGE), []
+    for job in jobs:
+        (slots, seconds), terms = writer.store.ledger.time_held(job.id), job.terms
+        if not seconds or terms.where.farm:
+            continue
+        ran = max(job.tasks.succeeded + job.tasks.failed, min(slots, job.tasks.total), 1)
+        tasks = min(ran, max(slots, _REPLAYED_TASKS))
+        task_s, limit_s = seconds / tasks, terms.request.time_s
+        request = replace(terms.request, time_s=limit_s and max(limit_s * ran / tasks, task_s))
+        after = tuple(after.job for after in terms.after)
+        shape = tasks, task_s, terms.priority, terms.where.exclusive, terms.max_running, after
+        past.append(PastJob(job.id, job.owner, terms.queue, job.submitted_at, request, *shape))
+    return PastPage(past, len(jobs) - len(past), jobs[-1].id if jobs else None)

@@ -1,0 +1,96 @@
+"""Answers about nodes, queues and users: who holds what."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import asdict
+
+from rota.core import suitability
+from rota.core.state import LiveNode, LiveUser
+from rota.core.tallies import Tally
+from rota.model.nodes import WHOLE
+from rota.model.users import User
+from rota.model.views import GpuView, Holding, NodeView, QueueView, UserView
+from rota.server.service import Service
+from rota.server.writer import Writer, clock
+
+
+def node_views(writer: Writer, skews_s: Mapping[str, float]) -> list[NodeView]:
+    views = []
+    for name, node in sorted(writer.cluster.nodes.items()):
+        record, status = node.record, node.status if node.connected else None
+        state, message = suitability.resting(node) or ("up", None)
+        if not node.connected:
+            state = "silent" if name in writer.cluster.silent_until else "lost"
+        views.append(
+            NodeView(
+                name=name,
+                queue=record.queue,
+                state=state,
+                message=message and message.removeprefix("is "),
+                cpus=record.cpus,
+                cpus_used=node.taken.cpus,
+                memory_bytes=record.memory_bytes,
+                memory_used_bytes=node.taken.memory_bytes,
+                gpus=[
+                    GpuView(
+                        **asdict(gpu),
+                        used=node.taken.cards.get(gpu.id, 0) / WHOLE,
+                        busy_outside=gpu.id in node.busy_gpus,
+                    )
+                    for gpu in record.offer.gpus
+                ],
+                held_by=_cpus_by_user(node),
+                isolated=record.offer.isolates,
+                enforcement=record.offer.enforcement,
+                labels=record.labels,
+                load=status.load if status else None,
+                free_disk_bytes=status.free_disk_bytes if status else None,
+                clock_skew_s=skews_s.get(name),
+                **asdict(record.grant),
+            )
+        )
+    return views
+
+
+def queue_views(writer: Writer) -> list[QueueView]:
+    cluster, views = writer.cluster, []
+    waiting = Counter(job.record.terms.queue for job in cluster.jobs.values() if not job.slots)
+    for name, queue in sorted(cluster.queues.items()):
+        nodes = [node.record for node in cluster.nodes.values() if node.record.queue == name]
+        held = _holding(
+            (user.held[name] for user in cluster.holders.values() if name in user.held), waiting[name]
+        )
+        cpus, gpus = sum(node.cpus for node in nodes), sum(len(node.offer.gpus) for node in nodes)
+        views.append(QueueView(**asdict(queue.record), nodes=len(nodes), cpus=cpus, gpus=gpus, held=held))
+    return views
+
+
+def user_views(service: Service) -> list[UserView]:
+    cluster, wall = service.writer.cluster, clock().wall
+    waiting = Counter(job.record.owner for job in cluster.jobs.values() if not job.slots)
+    return [
+        UserView(
+            name,
+            service.auth.is_admin(name),
+            user.record.weight,
+            user.record.limits,
+            user.record.in_queues,
+            _holding(user.held.values(), waiting[name]),
+            user.usage(wall, cluster.tuning.half_life_s) / 3_600,
+        )
+        for name, user in sorted(({service.account: LiveUser(User(service.account))} | cluster.users).items())
+    ]
+
+
+def _cpus_by_user(node: LiveNode) -> dict[str, int]:
+    cpus = Counter[str]()
+    for slot in node.slots.values():
+        cpus[slot.job.record.owner] += slot.record.allotment.cpus
+    return dict(cpus.most_common())
+
+
+def _holding(tallies: Iterable[Tally], waiting: int) -> Holding:
+    held = list(tallies)
+    gpus = sum(tally.gpu_parts for tally in held) / WHOLE
+    return Holding(sum(tally.cpus for tally in held), gpus, sum(len(tally.jobs) for tally in held), waiting)

@@ -1,0 +1,97 @@
+"""Nodes, queues, and the cluster as a whole."""
+
+from litestar import delete, get, post, websocket
+from litestar.datastructures import State
+from litestar.params import FromPath, FromQuery, JSONBody
+
+from rota.core import administration
+from rota.model import limits
+from rota.model.views import NodeView, QueueView, UsageRow
+from rota.server import accounting, layout, overviews
+from rota.server.auth import PEOPLE, USERS
+from rota.server.routes.requests import Call, Moment, Number, caller_of, service_of
+from rota.server.sockets import Socket
+from rota.wire import api
+
+
+@get("/nodes", allows=USERS)
+async def list_nodes(state: State) -> list[NodeView]:
+    service = service_of(state)
+    await service.until_agent_joined()
+    return overviews.node_views(service.writer, service.agents.skews_s)
+
+
+@post("/nodes", status_code=200, allows=PEOPLE)
+async def change_nodes(state: State, request: Call, data: JSONBody[api.ChangeNodes]) -> list[str]:
+    """Answers with the names of the nodes that it changed."""
+    service = service_of(state)
+    await service.until_agent_joined()
+    return await service.writer.commit(
+        lambda now: layout.change_nodes(service.writer, caller_of(request), data, now)
+    )
+
+
+@post("/enrol", status_code=200, allows=frozenset({"join"}))
+async def enrol(state: State, request: Call, data: JSONBody[api.Enrol]) -> api.Named:
+    """Answers with the node's name."""
+    service = service_of(state)
+    caller = caller_of(request)
+    return api.Named(
+        await service.writer.commit(lambda now: service.auth.enrol(caller, data.name, data.secret))
+    )
+
+
+@websocket("/agent", allows=frozenset({"local", "node"}))
+async def agent_link(state: State, socket: Socket, protocol: FromQuery[int]) -> None:
+    await service_of(state).agents.serve(socket, caller_of(socket), protocol)
+
+
+@post("/down", status_code=200, allows=frozenset({"local"}))
+async def down(state: State, data: JSONBody[api.Down]) -> api.WentDown:
+    service = service_of(state)
+    await service.until_agent_joined()
+    return await service.go_down(cancel=data.cancel)
+
+
+@get("/queues", allows=USERS)
+async def list_queues(state: State) -> list[QueueView]:
+    service = service_of(state)
+    await service.until_agent_joined()
+    return overviews.queue_views(service.writer)
+
+
+@post("/queues/{name:str}", status_code=200)
+async def change_queue(state: State, name: FromPath[str], data: JSONBody[api.ChangeQueue]) -> QueueView:
+    writer = service_of(state).writer
+    await writer.commit(lambda now: layout.change_queue(writer, name, data))
+    administration.find_queue(writer.cluster, name)
+    return next(view for view in overviews.queue_views(writer) if view.name == name)
+
+
+@delete("/queues/{name:str}", status_code=200)
+async def remove_queue(state: State, name: FromPath[str]) -> None:
+    writer = service_of(state).writer
+    await writer.commit(lambda now: administration.remove_queue(writer.cluster, name))
+
+
+@post("/usage", status_code=200, allows=USERS)
+async def usage(state: State, data: JSONBody[api.AskUsage]) -> list[UsageRow]:
+    return await accounting.usage(service_of(state).writer, data)
+
+
+@get("/history/setting", allows=USERS)
+async def show_setting(state: State) -> api.Setting:
+    service = service_of(state)
+    await service.until_agent_joined()
+    return accounting.setting(service.writer)
+
+
+@get("/history/jobs", allows=USERS)
+async def list_past_jobs(state: State, since: Moment = None, before: Number = limits.MAX_ID) -> api.PastPage:
+    return accounting.past_jobs(service_of(state).writer, since or 0, before)
+
+
+HANDLERS = [
+    *(list_nodes, change_nodes, enrol, agent_link, down),
+    *(list_queues, change_queue, remove_queue, usage, show_setting, list_past_jobs),
+]

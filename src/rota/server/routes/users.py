@@ -1,0 +1,55 @@
+"""Users and their tokens."""
+
+from litestar import get, post
+from litestar.datastructures import State
+from litestar.params import FromPath, JSONBody
+
+from rota.model.views import TokenView, UserView
+from rota.server import overviews, people
+from rota.server.auth import PEOPLE, USERS
+from rota.server.routes.requests import Call, caller_of, service_of
+from rota.wire import api
+
+
+@get("/caller", allows=USERS | {"node"})
+async def name_caller(request: Call) -> api.Named:
+    """The user or node that the credential stands for."""
+    return api.Named(caller_of(request).node or caller_of(request).user)
+
+
+@get("/users", allows=USERS)
+async def list_users(state: State) -> list[UserView]:
+    return overviews.user_views(service_of(state))
+
+
+@post("/users/{name:str}", status_code=200)
+async def change_user(state: State, name: FromPath[str], data: JSONBody[api.ChangeUser]) -> UserView:
+    service = service_of(state)
+    revoked = await service.writer.commit(lambda now: people.change(service, name, data))
+    service.auth.disconnect(revoked, name if data.admin is False else None)
+    return next(view for view in overviews.user_views(service) if view.name == name)
+
+
+@post("/tokens", status_code=200, allows=PEOPLE)
+async def new_token(state: State, request: Call, data: JSONBody[api.NewToken]) -> api.Token:
+    service = service_of(state)
+    return await service.writer.commit(lambda now: people.new_token(service, caller_of(request), data, now))
+
+
+@get("/users/{name:str}/tokens", allows=PEOPLE)
+async def list_tokens(state: State, request: Call, name: FromPath[str]) -> list[TokenView]:
+    return people.tokens(service_of(state), caller_of(request), name)
+
+
+@post("/users/{name:str}/revoke", status_code=200, allows=PEOPLE)
+async def revoke(state: State, request: Call, name: FromPath[str], data: JSONBody[api.Revoke]) -> int:
+    """Answers with the number of tokens."""
+    service = service_of(state)
+    revoked = await service.writer.commit(
+        lambda now: people.revoke(service, caller_of(request), name, data.tokens)
+    )
+    service.auth.disconnect(revoked)
+    return len(revoked)
+
+
+HANDLERS = [name_caller, list_users, change_user, new_token, list_tokens, revoke]

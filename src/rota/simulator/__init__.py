@@ -1,0 +1,1 @@
+"""Replaying a workload through the core, on a clock of its own."""

@@ -1,0 +1,153 @@
+"""The simulator plays every runner, and tells the core how long a task took only when it ends."""
+
+import heapq
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from rota.core import admission, attempts, lifecycle, membership, recovery
+from rota.core.state import Cluster, Now, Tuning
+from rota.core.step import next_deadline, step
+from rota.errors import RefusedError, UsageError
+from rota.model.events import BatchAssigned, JobChanged, SlotReleased
+from rota.model.jobs import DEFAULT_QUEUE, After, Condition, Terms, Where
+from rota.model.nodes import Drain, Grant, Node
+from rota.model.queues import Queue
+from rota.model.tasks import Cause, Ending, Usage
+from rota.model.users import User
+from rota.model.views import PastJob
+
+_SUCCESS = Ending(Cause.SUCCESS)
+_SLOWDOWN_BOUND_S = 10  # so that a short wait for a very short job does not swamp the mean
+
+
+@dataclass(frozen=True)
+class Workload:
+    jobs: Sequence[PastJob]
+    nodes: Sequence[Node]
+    queues: Sequence[Queue]
+    users: Sequence[User] = ()
+    left_out: int = 0  # jobs of the source that never ran
+    tuning: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Result(Struct, frozen=True):
+    jobs: int
+    mean_wait_s: float
+    max_wait_s: float
+    mean_bounded_slowdown: float
+    utilisation: float  # of the CPUs, from the first submission to the last end
+    left_out: int  # jobs that never ran, or that no node or limit could take
+
+
+def replay(workload: Workload) -> Result:
+    run = _Replay(workload)
+    for job in sorted(workload.jobs, key=lambda job: (job.submitted_at, job.id)):
+        run.advance_to(job.submitted_at)
+        run.submit(job)
+    run.advance_to(float("inf"))
+    return run.result()
+
+
+class _Replay:
+    def __init__(self, workload: Workload) -> None:
+        self._workload, self._cluster = workload, Cluster(Tuning(**workload.tuning))
+        self._start = min((job.submitted_at for job in workload.jobs), default=0)
+        self._now = Now(self._start, self._start)
+        self._ids: dict[int, int] = {}  # the core's, by the workload's
+        self._past: dict[int, PastJob] = {}
+        self._ready_at: dict[int, float] = {}
+        self._waits: list[tuple[float, float]] = []  # with the time that the job then took
+        self._ends: list[tuple[float, int, int]] = []  # a heap of when, slot and batch
+        self._busy_until: dict[int, float] = {}
+        self._cpu_s = 0.0
+        nodes = [replace(node, drain=Drain.NO) for node in workload.nodes]
+        recovery.restore(self._cluster, workload.queues, workload.users, nodes, (), self._now)
+        for node in nodes:
+            membership.join(self._cluster, node.name, node.offer, Grant(node.grant.owner), (), self._now)
+
+    def submit(self, past: PastJob) -> None:
+        cluster = self._cluster
+        unfinished = (
+            key for key in map(self._ids.get, past.after) if key is not None and key in cluster.jobs
+        )
+        after = tuple(After(key, Condition.ANY) for key in unfinished)
+        where = Where(exclusive=past.exclusive)
+        terms = Terms(past.request, past.queue, 0, True, past.max_running, after, where, past.priority)
+        if past.queue not in cluster.queues:
+            terms = replace(terms, queue=DEFAULT_QUEUE)
+        if not any(admission.could_run(node.record, 0, past.owner, terms) for node in cluster.nodes.values()):
+            return
+        try:
+            admission.complete(cluster, past.owner, terms)
+        except RefusedError:
+            return
+        key = lifecycle.submit(cluster, "", past.owner, terms, past.tasks, {}, self._now).record.id
+        self._ids[past.id], self._past[key] = key, past
+
+    def advance_to(self, moment: float) -> None:
+        """All that happens at one instant shares a step, as it would share a commit."""
+        while self._now.wall < moment:
+            self._step()
+            deadline = next_deadline(self._cluster)
+            at = min(moment, self._ends[0][0] if self._ends else moment, deadline or moment)
+            if at == float("inf"):
+                return
+            self._now = Now(at, at)
+            while self._ends and self._ends[0][0] <= at:
+                self._end(*heapq.heappop(self._ends)[1:])
+
+    def result(self) -> Result:
+        workload, waits = self._workload, self._waits
+        if not waits:
+            raise UsageError("there is no job to replay: none ran, or none fits the nodes")
+        slowdowns = (max(1, (wait + took) / max(_SLOWDOWN_BOUND_S, took)) for wait, took in waits)
+        capacity = sum(node.cpus for node in workload.nodes) * (self._now.wall - self._start)
+        return Result(
+            len(waits),
+            sum(wait for wait, _ in waits) / len(waits),
+            max(wait for wait, _ in waits),
+            sum(slowdowns) / len(waits),
+            self._cpu_s / (capacity or 1),
+            workload.left_out + len(workload.jobs) - len(waits),
+        )
+
+    def _end(self, key: int, batch: int) -> None:
+        cluster, now = self._cluster, self._now
+        slot = cluster.slots[key]
+        span, task_s = slot.batches[batch], self._past[slot.record.job].task_s
+        self._cpu_s += len(span) * task_s * slot.record.allotment.cpus
+        usage = [Usage(now.wall - task_s, task_s)] * len(span)
+        attempts.ended(cluster, slot, batch, span.start, _SUCCESS, usage, [], now)
+        if not slot.batches and (slot.record.closing or not slot.job.can_start):
+            self._close(key)  # at once, which spares a step
+
+    def _close(self, key: int) -> None:
+        attempts.slot_ended(self._cluster, self._cluster.slots[key], None, self._now)
+        del self._busy_until[key]
+
+    def _step(self) -> None:
+        wall, closed = self._now.wall, True
+        while closed:
+            closed = False
+            for event in step(self._cluster, self._now):
+                if type(event) is JobChanged:
+                    job = event.job
+                    if not job.waits_for:
+                        self._ready_at.setdefault(job.id, wall)
+                    if job.started_at is not None and job.ended_at is not None:
+                        waited_s = job.started_at - self._ready_at.pop(job.id)
+                        self._waits.append((waited_s, wall - job.started_at))
+                elif type(event) is BatchAssigned:
+                    key, took_s = (
+                        event.slot.id,
+                        (event.stop - event.first) * self._past[event.slot.job].task_s,
+                    )
+                    self._busy_until[key] = end = max(self._busy_until.get(key, wall), wall) + took_s
+                    heapq.heappush(self._ends, (end, key, event.batch))
+                elif type(event) is SlotReleased and not self._cluster.slots[event.slot.id].batches:
+                    self._close(event.slot.id)
+                    closed = True

@@ -1,0 +1,80 @@
+"""Reading the Standard Workload Format of the Parallel Workloads Archive. The machine becomes one node."""
+
+import gzip
+import io
+import math
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from rota.errors import UsageError
+from rota.model.jobs import DEFAULT_QUEUE, Request
+from rota.model.limits import MAX_CPUS, check_count, check_number
+from rota.model.nodes import Node, Offer
+from rota.model.queues import Queue
+from rota.model.views import PastJob
+from rota.simulator.replay import Workload
+
+MAX_LINES = 10_000_000
+_MAX_LINE_LENGTH = 10_000
+_FIELDS = 18
+_SIZE = re.compile(r";\s*Max(Procs|Nodes)\s*:\s*([0-9]{1,9})\b", re.IGNORECASE)
+
+
+def read(path: str, cpus: int | None = None) -> Workload:
+    """The machine has `cpus`, or else what the header says, or else what the widest job needs."""
+    jobs, sizes, left_out = list[PastJob](), dict[str, int](), 0
+    for number, line in _lines(path):
+        if size := _SIZE.match(line):
+            sizes.setdefault(size[1].lower(), int(size[2]))
+        elif fields := line.partition(";")[0].replace(",", " ").split():
+            if job := _job(fields, f"line {number} of {path}", number):
+                jobs.append(job)
+            else:
+                left_out += 1
+    if not jobs:
+        raise UsageError(f"{path} holds no job that ran")
+    if cpus is None:
+        cpus = sizes.get("procs") or max(sizes.get("nodes", 0), *(job.request.cpus for job in jobs))
+    check_number("the machine's CPUs", cpus, 1, MAX_CPUS * 100)
+    return Workload(jobs, [Node("machine", Offer(cpus, 0, ""))], [Queue(DEFAULT_QUEUE)], left_out=left_out)
+
+
+def _lines(path: str) -> Iterator[tuple[int, str]]:
+    try:
+        with Path(path).open("rb") as raw:
+            packed = raw.peek(2).startswith(b"\x1f\x8b")
+            text = io.TextIOWrapper(gzip.GzipFile(fileobj=raw) if packed else raw, "utf-8-sig", "replace")
+            for number, line in enumerate(iter(lambda: text.readline(_MAX_LINE_LENGTH + 1), ""), 1):
+                check_count(f"lines in {path}", number, MAX_LINES)
+                if len(line) > _MAX_LINE_LENGTH or "\0" in line:
+                    raise UsageError(f"line {number} of {path} is not a line of UTF-8 text of a usual length")
+                yield number, line.strip()
+    except (OSError, EOFError, zlib.error) as error:
+        raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _job(fields: list[str], where: str, key: int) -> PastJob | None:
+    """None for a job that never ran."""
+    hint = f"a job is {_FIELDS} numbers with spaces between, and a comment starts with ;"
+    if len(fields) != _FIELDS:
+        raise UsageError(f"{where} has {len(fields)} fields", hint)
+    values = []
+    for index in (1, 3, 4, 7, 8):
+        try:
+            values.append(float(fields[index]))
+        except ValueError:
+            values.append(math.nan)
+        if not abs(values[-1]) < 1e12:
+            raise UsageError(
+                f"field {index + 1} on {where} is not a usable number: {fields[index][:40]!r}", hint
+            )
+    submitted_at, took_s, given, asked, limit_s = values
+    cpus = math.ceil(asked if asked > 0 else given)
+    if took_s <= 0 or cpus <= 0 or submitted_at < 0:
+        return None
+    request = Request(cpus, time_s=limit_s if limit_s > 0 else None)
+    return PastJob(
+        key, fields[11], DEFAULT_QUEUE, submitted_at, request, 1, min(took_s, request.time_s or took_s)
+    )

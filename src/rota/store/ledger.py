@@ -1,0 +1,88 @@
+"""Looking back over jobs and the slots that they held: for listings, accounting and the simulator."""
+
+import logging
+from collections.abc import Collection
+from typing import NamedTuple
+
+import msgspec
+import sqlalchemy as sa
+from sqlalchemy import bindparam
+
+from rota.model.jobs import Job, JobFilter, State
+from rota.model.nodes import Allotment
+from rota.store.database import Database, Statement
+from rota.store.schema import jobs, slots
+
+log = logging.getLogger(__name__)
+_JOB = msgspec.json.Decoder(Job)
+_ALLOTMENT = msgspec.json.Decoder(Allotment)
+
+
+def _unless_null(name: str, column: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
+    return column == sa.func.coalesce(bindparam(name), column)
+
+
+_NEWEST = (
+    sa.select(jobs.c.id, jobs.c.record)
+    .where(jobs.c.id < bindparam("before"), _unless_null("queue", jobs.c.queue))
+    .where(jobs.c.state.in_([bindparam(state.value) for state in State]))
+    .where(jobs.c.submitted_at >= bindparam("since"), jobs.c.submitted_at < bindparam("until"))
+    .order_by(jobs.c.id.desc())
+    .limit(bindparam("limit"))
+)
+_RECENT = Statement(_NEWEST.where(_unless_null("owner", jobs.c.owner)))
+_NAMED = Statement(_NEWEST.where(jobs.c.owner == bindparam("owner"), jobs.c.name == bindparam("name")))
+_HELD = Statement(
+    sa.select(jobs.c.owner, *slots.c["job", "queue", "node", "opened_at", "ended_at", "allotment"])
+    .join_from(slots, jobs)
+    .where(slots.c.id >= bindparam("first"), slots.c.id < bindparam("stop"))
+    .where(slots.c.opened_at < bindparam("until"))
+    .where(sa.or_(slots.c.ended_at.is_(None), slots.c.ended_at > bindparam("since")))
+)
+_TIME_HELD = Statement(
+    sa.select(sa.func.count(), sa.func.sum(slots.c.ended_at - slots.c.opened_at)).where(
+        slots.c.job == bindparam("job")
+    )
+)
+
+
+class Held(NamedTuple):
+    user: str
+    job: int
+    queue: str
+    node: str
+    opened_at: float
+    ended_at: float | None
+    allotment: Allotment
+
+
+class Ledger:
+    def __init__(self, database: Database) -> None:
+        self._db = database
+
+    def newest(self, wanted: JobFilter, before: int, limit: int) -> list[Job]:
+        states: Collection[State] = wanted.states or set(State)
+        rows = self._db.run(
+            _RECENT if wanted.name is None else _NAMED,
+            **msgspec.structs.asdict(wanted) | {"states": None},
+            **{state.value: state.value if state in states else "" for state in State},
+            before=before,
+            limit=limit,
+        )
+        found = []
+        for key, record in rows:
+            try:
+                found.append(_JOB.decode(record))
+            except msgspec.DecodeError as error:
+                log.error("job %d is left out of a listing: %s", key, error)
+        return found
+
+    def held(self, ids: range, since: float, until: float) -> list[Held]:
+        """Those of these slots that were open at some time in between."""
+        rows = self._db.run(_HELD, first=ids.start, stop=ids.stop, since=since, until=until)
+        return [Held._make([*row, _ALLOTMENT.decode(allotment)]) for *row, allotment in rows]
+
+    def time_held(self, job: int) -> tuple[int, float]:
+        """How many slots a finished job had, and for how many seconds in all."""
+        count, seconds = self._db.first(_TIME_HELD, job=job)
+        return count, seconds or 0

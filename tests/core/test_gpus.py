@@ -1,0 +1,78 @@
+import pytest
+
+from rota import RefusedError
+from rota.core import lifecycle, membership
+from rota.model import reasons
+
+from world import World
+
+G = 1 << 30
+
+
+@pytest.fixture
+def world(tmp_path):
+    return World(tmp_path)
+
+
+def cards(world, job):
+    return [slot.record.allotment.cards for slot in world.slots(job)]
+
+
+def test_sixteen_tasks_of_six_tenths_start_on_sixteen_cards_and_no_fraction_spans_two(world):
+    world.join(cpus=32, gpus=[G] * 16)
+    job = world.submit(17, gpus=0.6)
+    assert len(set(cards(world, job))) == len(cards(world, job)) == 16
+    assert world.reason(job) == reasons.NoGpus(0.6, None, 0.4, "n1")
+
+
+def test_fractions_fill_one_card_so_that_the_others_stay_whole(world):
+    world.join(cpus=8, gpus=[G] * 3)
+    thirds, whole = world.submit(3, gpus=1 / 3), world.submit(gpus=2)
+    assert (cards(world, thirds), cards(world, whole)) == ([("card0",)] * 3, [("card1", "card2")])
+
+
+def test_gpu_memory_takes_its_part_of_a_card_or_chooses_large_whole_ones(world):
+    world.join(cpus=8, gpus=[80 * G, 16 * G, 80 * G])
+    assert cards(world, world.submit(gpus=1, gpu_mem=20 * G)) == [("card0",)]
+    assert cards(world, world.submit(9, gpu_mem=30 * G)) == [("card2",)] * 2
+
+
+def test_a_card_that_is_busy_outside_is_not_handed_out_and_holds_nobody_up(world):
+    world.join(gpus=[G])
+    membership.report_gpus(world.cluster, node := world.cluster.nodes["n1"], ["card0"])
+    job, plain = world.submit(gpus=1), world.submit()
+    assert world.running() == [plain] and "other programs use 1" in str(world.reason(job))
+    membership.report_gpus(world.cluster, node, [])
+    world.step()
+    assert world.running() == [job, plain]
+
+
+def test_a_warm_workers_card_goes_to_the_next_job_only_once_the_worker_is_gone(world):
+    world.join(gpus=[G])
+    warm = world.submit(None, gpus=1)
+    lifecycle.add_calls(world.cluster, world.live(warm), "c", 0, 1, 0)
+    world.step()
+    world.end(*world.slots(warm))
+    job = world.submit(gpus=0.1)
+    assert world.slots(warm)[0].record.closing and not world.slots(job)
+    world.close_slots()
+    assert world.running() == [job]
+
+
+def test_jobs_without_gpus_leave_gpu_nodes_for_last(world):
+    world.join("gpu", cpus=8, gpus=[G]), world.join("plain")
+    assert [slot.record.node for slot in world.slots(world.submit(3))] == ["plain", "plain", "gpu"]
+
+
+@pytest.mark.parametrize(
+    ("asked", "said"),
+    [
+        ({"gpus": 3}, "no node has 3 GPUs: the largest, n1, has 2 GPUs"),
+        ({"gpu_mem": 99 * G}, "no node has 99G on a GPU: the largest, n1, has 16G"),
+        ({"gpus": 2, "gpu_mem": 9 * G}, "the largest, n1, has 1 GPU"),
+    ],
+)
+def test_more_than_any_node_has_is_refused(world, asked, said):
+    world.join(gpus=[8 * G, 16 * G])
+    with pytest.raises(RefusedError, match=said):
+        world.submit(**asked)

@@ -1,0 +1,193 @@
+"""Who may use which route. The table names every route, so a new one fails here until it is decided."""
+
+import json
+import re
+import threading
+
+import pytest
+from msgspec.structs import replace
+from websockets.exceptions import ConnectionClosed, InvalidStatus
+from websockets.sync.client import unix_connect
+
+import rota
+from rota.client.connection import Connection
+from rota.model.version import PROTOCOL
+from rota.server.routes.app import create_app
+from rota.wire import http
+from rota.wire.addresses import decode_token
+
+from harness import Cluster, until
+
+EVERYONE = {"admin", "owner", "other"}
+PRIVATE = {"admin", "owner"}
+ADMIN = {"admin"}
+OPEN_TO = {
+    "GET /caller": EVERYONE | {"node"},
+    "POST /enrol": {"join"},
+    "WEBSOCKET /agent": {"node"},
+    "POST /down": set(),
+    **dict.fromkeys(["GET /jobs", "POST /jobs", "GET /nodes", "GET /queues", "GET /users"], EVERYONE),
+    **dict.fromkeys(["POST /usage", "GET /history/jobs", "GET /history/setting", "POST /tokens"], EVERYONE),
+    **{f"GET /jobs/{{job}}{rest}": EVERYONE for rest in ("", "/tasks/{task}", "/attempts", "/why")},
+    **{f"GET /jobs/{{job}}/{rest}": PRIVATE for rest in ("output", "output/live", "files")},
+    **{f"POST /jobs/{{job}}/{verb}": PRIVATE for verb in ("cancel", "retry", "hold", "release", "alter")},
+    "WEBSOCKET /jobs/{job}/calls": PRIVATE,
+    **dict.fromkeys(["GET /blobs/{blob}", "PUT /blobs/{blob}", "POST /blobs/{blob}/renew"], PRIVATE),
+    **dict.fromkeys(["GET /users/{name}/tokens", "POST /users/{name}/revoke"], PRIVATE),
+    **dict.fromkeys(
+        ["POST /nodes", "POST /users/{name}", "POST /queues/{name}", "DELETE /queues/{name}"], ADMIN
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("access")
+    cluster = Cluster(directory / "home", directory)
+    cluster.start_server()
+    yield cluster
+    cluster.close()
+
+
+def as_user(cluster, name, **options):
+    cluster.client.add_user(name, **options)
+    return rota.Client._over(Connection(decode_token("login", cluster.client.login_token(user=name))))
+
+
+def open_socket(address, path, query=""):
+    uri = f"ws://localhost/api/v1{path}?protocol={PROTOCOL}&client=c{query}"
+    return unix_connect(address.endpoints[0], uri, additional_headers=address.headers)
+
+
+def test_every_route_is_open_to_exactly_those_that_it_should_be(served):
+    people = {
+        "admin": as_user(served, "eve", admin=True),
+        "owner": as_user(served, "ada"),
+        "other": as_user(served, "bob"),
+    }
+    ticket = served.client.join_token(everyone=True)
+    agent = served.join("far", ticket)
+    served.client.drain("far")
+    agent.terminate()
+    [enrolment] = served.home.parent.glob("home-of-far/joined/*/enrolment.json")
+    callers = {name: client._connection.address for name, client in people.items()}
+    callers["join"] = decode_token("join", ticket)
+    callers["node"] = replace(callers["join"], secret=json.loads(enrolment.read_bytes())["address"][2])
+    callers |= {
+        "anonymous": replace(callers["join"], secret=None),
+        "guess": replace(callers["join"], secret="x"),
+    }
+    job = people["owner"].submit(script=served.cwd / served.script("true", "job.sh"), hold=True).id
+    [blob] = served.home.glob("blobs/ada/*")
+    bodies = {"/nodes": {"nodes": ["far"], "cpus": 1}, "/users/ada/revoke": {"tokens": ["none"]}}
+
+    def passes(address, method, path):
+        path = path.format(job=job, task=1, blob=blob.name, name="ada")
+        try:
+            if method == "WEBSOCKET":
+                with open_socket(address, path):
+                    return True
+            query = {"job": job} if "/blobs/" in path else {}
+            with http.exchange(
+                address, method, path, query, [json.dumps(bodies.get(path, {})).encode()]
+            ) as reply:
+                reply.read()
+        except InvalidStatus:
+            return False
+        except rota.RotaError as error:
+            assert "the server failed" not in error.message
+            return not isinstance(error, rota.DeniedError) and "no job on this node" not in error.message
+        return True
+
+    routes = [
+        (method, re.sub(r":\w+}", "}", route.path).removeprefix("/api/v1"))
+        for route in create_app(None).routes
+        for method in (route.methods or ["WEBSOCKET"])
+        if method != "OPTIONS"
+    ]
+    found = {
+        f"{m} {path}": {who for who, address in callers.items() if passes(address, m, path)}
+        for m, path in routes
+    }
+    assert found == OPEN_TO
+
+
+def test_another_user_sees_who_holds_what_and_nothing_of_what_runs(fresh):
+    fresh.serve()
+    other = as_user(fresh, "bob")
+    with fresh.executor(name="fit") as executor:
+        executor.submit(int, "hunter2").exception()
+    command = fresh.shell("echo hunter2; hunter2")
+    fresh.client.wait(command)
+    assert "hunter2" in repr(fresh.client.show(executor.job)) and "hunter2" in repr(
+        fresh.client.show(command)
+    )
+    for job in (executor.job, command):
+        seen = [
+            other.wait(job),
+            other.task(f"{job}.1"),
+            list(other.attempts(job)),
+            other.ls(),
+            other.why(job),
+        ]
+        assert seen[0].private and seen[0].tasks.failed == 1
+        assert "hunter2" not in repr(seen) and str(fresh.cwd) not in repr(seen)
+    with pytest.raises(rota.DeniedError, match="belongs to"):
+        other.fetch(command, fresh.cwd)
+
+
+def test_only_an_admin_gives_out_power(served):
+    user, admin = as_user(served, "carol"), as_user(served, "dave", admin=True)
+    job = user.submit(["true"], hold=True)
+    for attempt in (
+        lambda: user.join_token(everyone=True),
+        lambda: user.login_token(user="dave"),
+        lambda: user.submit(["true"], urgent=True),
+        lambda: user.alter(job, urgent=True),
+        lambda: admin.login_token(user=served.client.whoami()),
+    ):
+        with pytest.raises(rota.DeniedError, match="only "):
+            attempt()
+    assert admin.alter(job, urgent=True).urgent
+    assert not user.alter(job, time="9d").urgent, "what an admin put ahead cannot be swapped for more"
+    with pytest.raises(rota.RefusedError, match="only carol can refresh"):
+        admin.retry(job, refresh=True)
+    admin.join_token(everyone=True)
+    served.client.set_user("dave", admin=False)
+    assert [token.kind for token in admin.tokens()] == ["login"]
+
+
+def test_a_users_own_node_runs_only_their_jobs_and_is_theirs_to_change(fresh):
+    fresh.start_server()
+    other = as_user(fresh, "bob")
+    fresh.join("bobs", other.join_token())
+    job = fresh.client.submit(["true"], cwd=fresh.cwd)
+    assert "no node that runs its owner's jobs" in job.message
+    assert other.drain("bobs") == ["bobs"]
+    assert "only bob's jobs" in fresh.rota("nodes").stdout
+
+
+def test_revoking_a_token_closes_its_connections_and_no_others(served):
+    user, second = as_user(served, "frank"), as_user(served, "frank")
+    address = user._connection.address
+    assert address.secret.encode() not in b"".join(path.read_bytes() for path in served.home.glob("rota.db*"))
+    job, failures = user._send(rota.client.drafts.of_calls({"hold": True})).id, []
+
+    def wait():
+        try:
+            user._connection.request_once("GET", f"/jobs/{job}", dict, {"wait": 50})
+        except rota.RotaError as error:
+            failures.append(error)
+
+    (waiter := threading.Thread(target=wait)).start()
+    with open_socket(address, f"/jobs/{job}/calls") as link:
+        assert served.client.revoke("frank", second.tokens()[0].id) == 1
+        with pytest.raises(ConnectionClosed):
+            while True:
+                link.recv(20)
+    until(lambda: failures, 20)
+    waiter.join()
+    assert isinstance(failures[0], rota.DeniedError)
+    with pytest.raises(rota.DeniedError, match="revoked"):
+        user.ls()
+    assert second.whoami() == "frank"
