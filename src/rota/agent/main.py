@@ -2,19 +2,25 @@
 
 import logging
 import os
+import shutil
+import signal
 import sys
+import tempfile
+from pathlib import Path
 
 from rota.agent import accounts, enrolment, gpus, running
 from rota.agent.setups import Options, Setup
 from rota.errors import RotaError, UsageError
 from rota.model.nodes import check_node_name
 from rota.wire import locks
-from rota.wire.addresses import decode_token
+from rota.wire.addresses import Address, decode_token
 from rota.wire.home import Home, host_name
 from rota.wire.launch import start_logging
 
 
-def run(options: Options, token: str | None, *, only_enrol: bool = False) -> None:
+def run(
+    options: Options, token: str | None, *, only_enrol: bool = False, lease_s: float | None = None
+) -> None:
     """Offer this host to a cluster: the token's, the one that it joined before, or the one in its own home."""
     home, name = Home.locate(), options.name or host_name()
     check_node_name(name)
@@ -25,6 +31,9 @@ def run(options: Options, token: str | None, *, only_enrol: bool = False) -> Non
         raise UsageError(f"the scratch directory {options.scratch} does not exist, or cannot be written to")
     ticket = decode_token("join", token) if token else None
     start_logging()
+    if lease_s:
+        _run_once(name, options, ticket, lease_s)
+        return
     home.create()
     root = enrolment.directory(home, name, ticket)
     if root is None:
@@ -50,6 +59,20 @@ def main() -> None:
         logging.getLogger(__name__).error("%s", error)
         sys.exit(1)
     os._exit(0)  # a transfer's thread must not keep the lock
+
+
+def _run_once(name: str, options: Options, ticket: Address | None, lease_s: float) -> None:
+    """As on a machine that a pool started, where nobody will come back for anything."""
+    if not ticket:
+        raise UsageError("--lease needs a token")
+    root = Path(tempfile.mkdtemp(prefix="rota-agent-", dir=options.scratch))
+    try:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+        lock = locks.acquire(root / "agent.lock", "another agent", personal=False)
+        joined = enrolment.enrol(root, name, ticket, lease_s)
+        running.serve(Setup(joined.name or name, root, joined.address, options, lease_s=lease_s), lock)
+    finally:
+        shutil.rmtree(root, ignore_errors=True)
 
 
 def _run_beside_server(home: Home, name: str, options: Options, *, personal: bool) -> None:

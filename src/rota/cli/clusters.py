@@ -10,7 +10,7 @@ from rota.client import logins
 from rota.client.client import Client
 from rota.errors import UsageError
 from rota.model.nodes import Tolerance, parse_label
-from rota.model.units import counted, parse_load, parse_size
+from rota.model.units import counted, parse_duration, parse_load, parse_size
 
 _print_unit = click.option(
     "--print-unit", is_flag=True, help="Print a systemd unit for this command instead."
@@ -101,6 +101,11 @@ def server(
     metavar="NAME",
     help="As root, also run the jobs of this system account, or of root. May be repeated.",
 )
+@click.option(
+    "--lease",
+    metavar="DURATION",
+    help="Keep no state, and end, with the tasks, after this long without the server.",
+)
 @_print_unit
 def agent(token: str | None, print_unit: bool, **given: Any) -> None:
     """Run this machine's agent in the foreground.
@@ -125,7 +130,10 @@ def agent(token: str | None, print_unit: bool, **given: Any) -> None:
         use_cgroups=not given["no_cgroups"],
         allowed_accounts=given["allow_account"],
     )
-    main.run(options, _read_token(token), only_enrol=print_unit)
+    if print_unit and given["lease"]:
+        raise UsageError("an agent with a --lease needs a token at every start, so it cannot be a unit")
+    lease_s = given["lease"] and parse_duration(given["lease"])
+    main.run(options, _read_token(token), only_enrol=print_unit, lease_s=lease_s)
     if print_unit:
         _show_unit("agent")
 

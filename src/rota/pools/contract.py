@@ -1,27 +1,46 @@
-"""What the server needs from a source of machines. Every operation may block, and is called in a thread."""
+"""What every kind of pool does. Each call blocks, for a bounded time, on a thread of the pool's own.
 
-from collections.abc import Callable
+A kind is a module with a struct `Options`, for its settings in rota.toml, and a class `Kind(place, options)` that
+is an `Engine`. Importing it needs no extra, and making one does no I/O. It keeps nothing in memory that a
+restart would miss: a machine is found again by its name.
+"""
+
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
-from rota.model.nodes import Loan, Tolerance
+from rota.model.pools import PoolSpec, Sighting
+
+TIMEOUT_S = 60
 
 
 @dataclass(frozen=True)
-class PoolSettings:
-    hosts: tuple[str, ...]
-    exclude: tuple[str, ...] = ()
-    max_machines: int | None = None
-    cpus: int | None = None
-    tolerance: Tolerance = Tolerance()
+class Place:
+    spec: PoolSpec
+    prefix: str  # starts the name of every machine of this pool and cluster, and of nothing else
+    directory: Path  # exists, in the server's home, and is closed to other accounts
+    rota: tuple[str, ...]  # runs this installation's `rota` on a machine that shares its disks
 
 
-class Pool(Protocol):
-    def launch(self, count: int | None, lend: Callable[[str], Loan]) -> None:
-        """Start agents on this many more machines, or on all. `lend` gives a named machine its credential."""
+@dataclass(frozen=True)
+class Order:
+    name: str  # the prefix and a number: at most 63 lower-case letters, digits and dashes
+    token: str  # good for one use. No other user of the engine may be able to read it
+    arguments: tuple[str, ...]  # for `rota`, which then reads the token from its standard input
 
-    def list(self) -> list[str]:
-        """The machines that are up or starting."""
 
-    def terminate(self, machine: str) -> None:
-        """Let the machine go. This is legal in every state, and for one that is already gone."""
+class Engine(Protocol):
+    def launch(self, order: Order) -> None:
+        """Ask for one machine that runs the agent once, and is never restarted or queued again.
+
+        RefusedError, in the engine's words, means that there is surely none. Any other RotaError leaves it open.
+        """
+
+    def list(self) -> list[Sighting]:
+        """Every machine with the prefix that the engine still holds. If that is not sure, it raises."""
+
+    def terminate(self, machine: Sighting) -> None:
+        """Have it leave the listing soon, in whatever phase it is. One that has already gone is no error."""
+
+    def last_words(self, name: str) -> str:
+        """For a machine that has left the listing: the end of what it printed. Its files and secrets go."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rota.model.nodes import Loan
-from rota.pools.contract import PoolSettings
+from rota.pools.standing import PoolSettings
 from rota.ssh import farms, hosts
 from rota.ssh.logins import Logins
 from rota.ssh.tethers import Tether

@@ -9,8 +9,8 @@ import threading
 
 from rota.errors import RotaError
 from rota.model.nodes import Grant, Loan
-from rota.pools.contract import Pool, PoolSettings
 from rota.pools.ssh import SshPool
+from rota.pools.standing import Pool, PoolSettings
 from rota.server.service import Service
 from rota.store.credentials import Credential
 from rota.wire.home import Home, host_name, private_directory

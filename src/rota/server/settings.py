@@ -12,7 +12,7 @@ from rota.errors import UsageError
 from rota.model.limits import MAX_CPUS, check_number
 from rota.model.nodes import Tolerance
 from rota.model.units import parse_duration, parse_load, parse_size
-from rota.pools.contract import PoolSettings
+from rota.pools.standing import PoolSettings
 
 
 @dataclass(frozen=True)

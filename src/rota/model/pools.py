@@ -1,0 +1,93 @@
+"""Pools, and the machines that they start."""
+
+from enum import StrEnum
+from typing import Any
+
+from msgspec import Struct
+
+from rota.model.jobs import DEFAULT_QUEUE
+from rota.model.nodes import Offer
+
+
+class PoolSpec(Struct, frozen=True):
+    """A pool's settings. CPUs, memory and GPUs are those of one machine."""
+
+    name: str
+    kind: str
+    cpus: int = 1
+    memory_bytes: int | None = None  # None leaves it to the engine
+    gpus: int = 0
+    gpu_memory_bytes: int | None = None
+    labels: dict[str, str] = {}
+    queue: str = DEFAULT_QUEUE
+    priority: int = 0  # higher fills first
+    min_machines: int = 0
+    max_machines: int = 10
+    idle_timeout_s: float = 300
+    join_timeout_s: float = 900  # from when the engine runs the machine
+    queue_timeout_s: float = 7 * 86_400  # until then
+    lifetime_s: float | None = None
+    everyone: bool = False  # its machines run every user's jobs, not only the server's account's
+    on_request: bool = False  # only jobs that name it use it
+    options: dict[str, Any] = {}  # those of its kind
+
+
+class Pool(Struct, frozen=True):
+    spec: PoolSpec
+    in_file: bool = False  # from rota.toml, as against `rota pools add`
+    paused: bool = False  # by an admin
+    removed: bool = False  # it is kept until its machines are gone
+    failures: int = 0  # in a row
+    failed_at: float = 0
+    failure: str | None = None
+    offer: Offer | None = None  # of the machine that joined last
+
+
+class Stage(StrEnum):
+    PLANNED = "planned"  # it has its name, and the engine has not been asked
+    ASKED = "asked"  # the engine may or may not have it
+    QUEUED = "queued"
+    BOOTING = "booting"
+    UP = "up"
+    DRAINING = "draining"
+    STOPPING = "stopping"
+    GONE = "gone"
+
+
+COMING = (Stage.PLANNED, Stage.ASKED, Stage.QUEUED, Stage.BOOTING)
+
+
+class Machine(Struct, frozen=True):
+    id: int
+    pool: str
+    created_at: float
+    since: float  # in this stage
+    stage: Stage = Stage.PLANNED
+    engine_id: str | None = None  # once it has been listed
+    queued_at: float | None = None  # the last moment at which it surely had not started
+    joined_at: float | None = None
+    ends_at: float | None = None
+    message: str = ""  # the engine's
+    failure: str | None = None
+    on_trial: bool = False  # for `rota pools test`
+
+    @property
+    def name(self) -> str:
+        """Also its node's. On the engine, a prefix that is the pool's own takes the place of the pool's name."""
+        return f"{self.pool}-{self.id}"
+
+
+class Phase(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    ENDED = "ended"  # also held, in error, or otherwise never going to run
+
+
+class Sighting(Struct, frozen=True):
+    """One machine in an engine's listing."""
+
+    name: str
+    id: str  # the engine's own
+    phase: Phase
+    message: str = ""  # the engine's words for why it waits or has ended
+    ends_at: float | None = None  # when the engine will end it, if it says
