@@ -1,0 +1,54 @@
+"""Runs an engine's own programs, for a bounded time."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+
+from rota.errors import RefusedError, UnreachableError
+from rota.pools.contract import TIMEOUT_S
+
+
+def run(
+    argv: Sequence[str],
+    *,
+    input: str = "",
+    env: Mapping[str, str] | None = None,
+    timeout_s: float = TIMEOUT_S,
+) -> subprocess.CompletedProcess[str]:
+    """What the program said, whatever its status. `env` is its whole environment, or None for this one's.
+
+    RefusedError means that it never started, and UnreachableError that it was killed for taking too long.
+    """
+    try:
+        process = subprocess.Popen(
+            argv,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=env,
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,
+        )
+    except FileNotFoundError:
+        raise RefusedError(
+            f"there is no program {argv[0]}", "it must be installed on the server's host, and on its PATH"
+        ) from None
+    except (OSError, ValueError) as error:  # the latter for a NUL in an argument
+        raise RefusedError(f"cannot run {argv[0]}: {getattr(error, 'strerror', error)}") from None
+    with process:
+        try:
+            out, err = process.communicate(input, timeout_s)
+        except subprocess.TimeoutExpired:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            raise UnreachableError(f"{argv[0]} did not finish in {timeout_s:g} s") from None
+    return subprocess.CompletedProcess(argv, process.returncode, out, err)
+
+
+def complaint(done: subprocess.CompletedProcess[str]) -> str:
+    """Why a program failed, in its own words and on one line."""
+    lines = [line.strip() for line in (done.stderr.strip() or done.stdout).splitlines() if line.strip()]
+    return "; ".join(lines)[-1000:] or f"{done.args[0]} ended with status {done.returncode}"
