@@ -20,6 +20,7 @@ UIDS = {"ada": 2921, "bob": 2922, "printer": 921}  # the last is a system accoun
 GROUP, GROUP_ID = "project", 2920  # a supplementary group of ada and bob
 
 _PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
+_SOURCE = Path(rota.__file__).resolve().parents[1]
 
 
 def unavailable():
@@ -115,10 +116,9 @@ class Accounts:
             yield f"echo '{name}:*:{uid}:{uid}::{self.home(name)}:/bin/sh' >> /etc/passwd"
             yield f"echo '{name}:x:{uid}:' >> /etc/group"
         yield f"echo '{GROUP}:x:{GROUP_ID}:ada,bob' >> /etc/group"
-        source = Path(rota.__file__).resolve().parents[1]
         if self._closed:
             hidden = [
-                source,
+                _SOURCE,
                 *(Path(p).resolve() for p in {sys.prefix, sys.base_prefix} - {"/usr", "/usr/local"}),
             ]
             for number, path in enumerate(map(shlex.quote, map(str, hidden))):
@@ -126,13 +126,13 @@ class Accounts:
                 layers = f"lowerdir={path},upperdir=$PWD/{number},workdir=$PWD/{number}.work"
                 yield f"mount -t overlay -o {layers} overlay {path}"
         else:
-            yield from _opening({source, Path(sys.prefix).resolve(), Path(sys.base_prefix).resolve()})
+            yield from opening()
 
 
-def _opening(needed):
-    """Cover each closed directory above these with an open one that holds only them."""
+def opening():
+    """Shell lines that cover each closed directory above rota and its Python with an open one that holds only them."""
     covered = {}
-    for path in sorted(needed):
+    for path in sorted({_SOURCE, Path(sys.prefix).resolve(), Path(sys.base_prefix).resolve()}):
         closed = next(
             (parent for parent in reversed(path.parents) if not parent.stat().st_mode & 0o001), None
         )
