@@ -4,6 +4,7 @@ It shares /tmp and the installed programs with this machine. No namespace has a 
 collide, and its first process reads a pipe from this one, so nothing in it outlives a killed test.
 """
 
+import contextlib
 import os
 import shlex
 import shutil
@@ -73,7 +74,9 @@ class Box:
         return self
 
     def __exit__(self, *_):
-        self._holder.communicate()  # when its first process ends, the kernel ends the rest
+        # When its first process ends the kernel kills the rest, then waits for whoever must reap them.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._holder.communicate(timeout=10)
         shutil.rmtree(self.directory, ignore_errors=True)
 
     def home(self, account="tester"):
