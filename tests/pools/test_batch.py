@@ -1,0 +1,83 @@
+"""What the three batch kinds do alike, each on its real engine."""
+
+import importlib
+import time
+
+import pytest
+
+from rota.errors import RefusedError, UnreachableError
+
+from engines.box import need
+
+
+@pytest.fixture(scope="module", params=["slurm", "gridengine", "htcondor"])
+def engine(request):
+    need(labs := importlib.import_module(f"engines.{request.param}"))
+    with labs.Lab() as lab:
+        yield lab
+
+
+@pytest.fixture
+def pool(engine):
+    module = importlib.import_module(f"rota.pools.{engine.settings['kind']}")
+    with engine.driving(module) as pool:
+        yield pool
+
+
+@pytest.mark.parametrize("folder", ["""a 'b' "c" %j $x $(x) é""", r"a,b:c\d#e"])
+def test_text_stays_text_and_nothing_is_left(engine, pool, folder):
+    before = {*engine.directory.iterdir(), engine.directory / ".condor"}  # its commands make that
+    odd = """it's "%j" $HOME `id` \\\n#$ -h\n#SBATCH --hold"""
+    setup = ["cat", "cd /", "export A='a  b'  # a comment"]
+    machine = pool('cat; printf "%s\\n" "$A" "$1" >&2', folder=folder, setup=setup).launch(odd)
+    assert machine.last_words() == f"{machine.token}\na  b\n{odd}"
+    assert not list(machine.directory.iterdir())
+    assert set(engine.directory.iterdir()) - before == {machine.directory.parent}
+
+
+def test_a_setup_line_that_fails_is_named_and_ends_the_machine(pool):
+    words = pool("echo started", setup=["echo first", "(exit 99)", "echo third"]).launch().last_words()
+    assert words.splitlines()[:2] == ["first", "this setup line failed: (exit 99)"]
+    assert "started" not in words
+
+
+def test_a_missing_rota_is_named(pool):
+    assert "/no such/rota: No such file" in pool(rota="/no such/rota").launch().last_words()
+
+
+def test_a_running_machine_has_an_end_hides_its_token_and_can_be_ended_twice(engine, pool):
+    env = {"ROTA_TOKEN": "the server's", "ROTA_HOME": "/x", "CUDA_VISIBLE_DEVICES": "7", "TZ": "XYZ-5"}
+    code = 'echo "[$ROTA_TOKEN$ROTA_HOME${CUDA_VISIBLE_DEVICES%%[!7]*}]"; exec sleep 600'
+    began = time.time()
+    machine = pool(code, lifetime_s=600, env=env).launch()
+    seen = machine.running()
+    assert seen.name == machine.name
+    assert engine.queue() == [machine.name]
+    assert began + 598 <= seen.ends_at <= time.time() + 601
+    assert pool().call("list") == []
+    public = engine.seen_by_others()
+    assert machine.name in public
+    assert machine.token not in public
+    machine.call("terminate", seen)
+    machine.call("terminate", seen)
+    assert machine.last_words().startswith("[]")
+    machine.call("terminate", seen)
+
+
+def test_a_refusal_is_in_the_engines_words_and_leaves_nothing(engine, pool):
+    settings, words = engine.refused
+    machine = pool(**settings)
+    with pytest.raises(RefusedError, match=words):
+        machine.launch()
+    assert not list(machine.directory.iterdir())
+    assert not engine.queue()
+
+
+def test_an_engine_that_does_not_answer_is_neither_empty_nor_a_refusal(engine, pool):
+    machine, second = pool("echo up; exec sleep 600").launch(), pool()
+    seen = machine.running()
+    with engine.unreachable():
+        for call in (lambda: machine.call("list"), second.launch, lambda: machine.call("terminate", seen)):
+            with pytest.raises(UnreachableError):
+                call()
+    assert (second.directory / second.name / "token").exists()
