@@ -113,6 +113,17 @@ class Box:
         assert status == 0 or not check, f"{code}\n{said}"
         return said
 
+    @contextlib.contextmanager
+    def blocking(self, port):
+        """Meanwhile tester's connections to this port fail at once."""
+        rule = f"uidrange {UIDS['tester']}-{UIDS['tester']} ipproto tcp dport {port} prohibit"
+        # The rule for this host's own addresses comes first unless it is moved.
+        self.shell(f"ip rule add pref 2 lookup local; ip rule del pref 0; ip rule add pref 1 {rule}")
+        try:
+            yield
+        finally:
+            self.shell("ip rule add pref 0 lookup local; ip rule del pref 1; ip rule del pref 2")
+
     def seen_by_others(self, *directories):
         """What `other` can read of the process list, of this box's files and of these."""
         places = shlex.join(map(str, (self.directory, *directories)))

@@ -1,0 +1,224 @@
+import json
+import sys
+import time
+
+import msgspec
+import pytest
+
+from rota.errors import RefusedError, UnreachableError
+from rota.model.pools import Phase, PoolSpec
+from rota.pools import kubernetes_api
+from rota.pools.contract import Order, Place
+from rota.pools.kubernetes import Kind, Options
+from rota.pools.kubernetes_pods import sighting
+
+from engines import box, kubernetes
+from engines.inside import TOKEN, Inside
+from harness import until
+
+
+@pytest.fixture(scope="module")
+def control_plane():
+    box.need(kubernetes)
+    with kubernetes.Lab() as lab:
+        yield lab
+
+
+@pytest.fixture
+def lab(control_plane):
+    yield control_plane
+    control_plane.kubectl("delete pods,secrets --all --force")
+
+
+def manifest(lab, name):
+    return json.loads(lab.kubectl(f"get pod {name} --output=json"))
+
+
+def test_a_pod_has_what_the_pool_asks_for(lab):
+    lab.kubectl("create serviceaccount worker")
+    spec = {"cpus": 2, "memory_bytes": 1 << 30, "gpus": 1, "lifetime_s": 99.5}
+    extra = {
+        "metadata": {"labels": {"team": "optics"}},
+        "spec": {
+            "volumes": [{"name": "data", "emptyDir": {}}],
+            "containers": [{"name": "agent", "volumeMounts": [{"name": "data", "mountPath": "/data"}]}],
+        },
+    }
+    with Inside(lab, spec, service_account="worker", pod=extra) as pool:
+        name = pool.launch("sleep 99")
+        ends_at = until(lambda: pool.sighting().ends_at)
+    pod = manifest(lab, name)
+    [container] = pod["spec"]["containers"]
+    assert container["resources"]["requests"] == {"cpu": "2", "memory": "1073741824", "nvidia.com/gpu": "1"}
+    assert [mount["mountPath"] for mount in container["volumeMounts"]] == ["/var/run/rota", "/data"]
+    assert (pod["spec"]["restartPolicy"], pod["spec"]["serviceAccountName"]) == ("Never", "worker")
+    assert pod["metadata"]["labels"]["team"] == "optics"
+    assert 70 < ends_at - time.time() <= 100
+
+
+def test_the_token_reaches_only_the_agent_and_goes_with_its_pod(lab):
+    with Inside(lab) as pool:
+        name = pool.launch("cat > $$.token; echo $(wc -c < $$.token) bytes; exec sleep 99")
+        until(lambda: f"{len(TOKEN)} bytes" in lab.kubectl(f"logs {name}", check=False))
+        seen = lab.seen_by_others()
+        assert f"{len(TOKEN)} bytes" in seen
+        assert TOKEN not in seen
+        lab.kill(name)
+        until(lambda: not lab.queue(), 60)  # with no help from rota
+
+
+def test_a_pod_whose_launch_was_cut_short_is_ended(lab):
+    die = "call = kind._api.call; kind._api.call = lambda *a, **k: os._exit(1) if 'secrets' in a else call(*a, **k)"
+    with Inside(lab, before=die) as dying, pytest.raises(EOFError):
+        dying.launch("sleep 99")
+    with Inside(lab, prefix=dying.prefix) as pool:
+        pool.sighting(Phase.ENDED, "cut short")
+        pool.clear()
+    assert lab.queue() == []
+
+
+def test_a_refused_secret_takes_its_pod_back(lab):
+    with Inside(lab) as pool, pytest.raises(RefusedError, match="Too long"):
+        pool.launch("sleep 99", token="x" * (1 << 20) + "x")
+    assert lab.queue() == []
+
+
+def test_a_name_in_use_leaves_the_launch_open(lab):
+    with Inside(lab) as pool:
+        name = pool.launch("sleep 99")
+        with pytest.raises(UnreachableError, match="already exists"):
+            pool.launch("sleep 99")
+        assert pool.sighting().name == name
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"namespace": "kube-system"}, 'User "tester" cannot create resource "pods"'),
+        ({"service_account": "nobody"}, 'serviceaccount "nobody" not found'),
+        ({"pod": {"spec": {"toleration": []}}}, 'unknown field "spec.toleration"'),
+        ({"context": "elsewhere"}, "cannot sign in .* elsewhere"),
+        ({"kubeconfig": "/no/such/file"}, "cannot sign in .* /no/such/file"),
+    ],
+)
+def test_a_refusal_names_its_cause(lab, options, words):
+    with Inside(lab, **options) as pool, pytest.raises(RefusedError, match=words):
+        pool.launch("true")
+    assert lab.queue() == []
+
+
+@pytest.mark.parametrize(
+    ("spec", "options", "phase", "words"),
+    [
+        ({"cpus": 3}, {}, Phase.QUEUED, "Insufficient cpu"),
+        ({"gpus": 1}, {"gpu_resource": "amd.com/gpu"}, Phase.QUEUED, "Insufficient amd.com/gpu"),
+        ({}, {"node_selector": {"disk": "ssd"}}, Phase.QUEUED, "node affinity/selector"),
+        ({}, {"image": "absent"}, Phase.RUNNING, 'Back-off pulling image "absent"'),
+        ({}, {"image": "Invalid"}, Phase.ENDED, "InvalidImageName"),
+        ({}, {"rota": ["absent"]}, Phase.ENDED, "absent: not found"),
+        ({"lifetime_s": 1}, {}, Phase.ENDED, "DeadlineExceeded"),
+    ],
+)
+def test_a_pod_says_why_it_does_not_run(lab, spec, options, phase, words):
+    with Inside(lab, spec, **options) as pool:
+        name = pool.launch("exec sleep 99")
+        assert pool.sighting(phase, words).name == name
+
+
+def test_the_log_outlives_a_terminated_pod(lab):
+    with Inside(lab) as pool:
+        name = pool.launch("echo waiting for the server; exec sleep 99")
+        until(lambda: "waiting" in lab.kubectl(f"logs {name}", check=False))
+        machine = pool.sighting()
+        assert pool.clear() == "waiting for the server"
+        pool.call("terminate", machine)
+        assert pool.call("last_words", name) == ""
+    assert lab.queue() == []
+
+
+def test_a_listing_has_every_page_and_no_other_pools_pods(lab):
+    with Inside(lab, before="module._PAGE = 2") as pool, Inside(lab) as another:
+        names = [pool.launch("sleep 99", number=number) for number in range(5)]
+        another.launch("sleep 99")
+        assert [machine.name for machine in pool.call("list")] == names
+
+
+def test_an_outage_is_not_an_empty_listing(lab):
+    with Inside(lab) as pool:
+        assert pool.call("list") == []
+        with lab.unreachable():
+            with pytest.raises(RefusedError, match="no answer from Kubernetes"):
+                pool.call("list")
+            with pytest.raises(RefusedError, match="no answer from Kubernetes"):
+                pool.launch("true")
+        assert pool.call("list") == []
+
+
+def test_a_server_in_a_pod_uses_its_service_account(lab):
+    token = json.loads(lab.kubeconfig("tester").read_text())["users"][0]["user"]["token"]
+    lab.box.shell(
+        f"""install -d -o tester -m 700 /run/secrets/kubernetes.io/serviceaccount; cd $_
+        echo -n {token} > token; echo {kubernetes.NAMESPACE} > namespace
+        cp {lab.box.directory}/certificate.pem ca.crt; chmod 644 *"""
+    )
+    in_pod = """del os.environ["KUBECONFIG"]
+os.environ.update(KUBERNETES_SERVICE_HOST="127.0.0.1", KUBERNETES_SERVICE_PORT="6443")"""
+    with Inside(lab, before=in_pod) as pool:
+        assert [pool.launch("sleep 99")] == lab.queue()
+
+
+def test_a_sign_in_that_hangs_is_given_up(lab):
+    config = json.loads(lab.kubeconfig("tester").read_text())
+    program = {"apiVersion": "client.authentication.k8s.io/v1", "command": "sleep", "args": ["99"]}
+    config["users"][0]["user"] = {"exec": program}
+    (path := lab.directory / "hanging").write_text(json.dumps(config))
+    path.chmod(0o644)
+    hurry = "rota.pools.kubernetes_api.TIMEOUT_S = 2"
+    with (
+        Inside(lab, kubeconfig=str(path), before=hurry) as pool,
+        pytest.raises(UnreachableError, match="in 2 s"),
+    ):
+        pool.call("list")
+
+
+def bound_pod(**status):
+    status |= {"startTime": "1970-01-01T00:00:00Z"}
+    return {"metadata": {"name": "m", "uid": "u"}, "spec": {"nodeName": "n"}, "status": status}
+
+
+def agent_in(**state):
+    return [{"name": "agent", "state": state}]
+
+
+def test_an_image_that_keeps_failing_to_pull_ends_its_pod():
+    failing = bound_pod(phase="Pending", containerStatuses=agent_in(waiting={"reason": "ErrImagePull"}))
+    slow = bound_pod(phase="Pending", containerStatuses=agent_in(waiting={"reason": "ContainerCreating"}))
+    assert [sighting(failing, now).phase for now in (60, 600)] == [Phase.RUNNING, Phase.ENDED]
+    assert sighting(slow, 600).phase == Phase.RUNNING
+
+
+def test_a_sidecar_does_not_keep_a_machine_alive():
+    killed = agent_in(terminated={"exitCode": 137, "reason": "OOMKilled"})
+    seen = sighting(bound_pod(phase="Running", containerStatuses=killed), 0)
+    assert (seen.phase, seen.message) == (Phase.ENDED, "agent exited with status 137: OOMKilled")
+
+
+@pytest.mark.parametrize("status", [408, 409, 500, 502, 504])
+def test_an_answer_that_may_follow_a_write_is_no_refusal(status):
+    assert isinstance(kubernetes_api._failure(status, b"<html>"), UnreachableError)
+
+
+@pytest.mark.parametrize(
+    ("pod", "words"),
+    [({"tolerations": {}}, "not `tolerations`"), ({"spec": {"restartPolicy": "Always"}}, "set by rota")],
+)
+def test_a_wrong_pod_table_is_rejected(pod, words):
+    with pytest.raises(msgspec.ValidationError, match=words):
+        msgspec.convert({"image": "rota", "pod": pod}, Options)
+
+
+def test_a_missing_extra_is_named(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "kubernetes", None)
+    kind = Kind(Place(PoolSpec("pool", "kubernetes"), "rota-", tmp_path, ()), Options("rota"))
+    with pytest.raises(RefusedError, match=r"rota\[kubernetes\]"):
+        kind.launch(Order("rota-1", TOKEN, ()))
