@@ -14,7 +14,7 @@ demo: $(VENV)/.rota
 	rota ls
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest --numprocesses 3
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadgroup
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

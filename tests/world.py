@@ -58,7 +58,8 @@ class World:
 
     def restart(self):
         records = self.store.records
-        self.cluster = Cluster(self.cluster.tuning, *records.last_ids())
+        self.cluster = Cluster(self.cluster.tuning, *records.last_ids(), account="ada")
+        recovery.restore_pools(self.cluster, records.fleet.pools(), records.fleet.machines())
         recovery.restore(
             self.cluster, records.queues(), records.users(), records.nodes(), records.unfinished(), self.now
         )

@@ -26,6 +26,10 @@ OPEN_TO = {
     "POST /enrol": {"join"},
     "WEBSOCKET /agent": {"node"},
     "POST /down": set(),
+    "POST /pools/{name}": set(),
+    **dict.fromkeys(["GET /pools", "GET /machines/{machine}"], EVERYONE),
+    **dict.fromkeys(["POST /pools", "DELETE /pools/{name}", "DELETE /machines/{machine}"], ADMIN),
+    **{f"POST /pools/{{name}}/{verb}": ADMIN for verb in ("pause", "resume", "machines")},
     **dict.fromkeys(["GET /jobs", "POST /jobs", "GET /nodes", "GET /queues", "GET /users"], EVERYONE),
     **dict.fromkeys(["POST /usage", "GET /history/jobs", "GET /history/setting", "POST /tokens"], EVERYONE),
     **{f"GET /jobs/{{job}}{rest}": EVERYONE for rest in ("", "/tasks/{task}", "/attempts", "/why")},
@@ -82,7 +86,7 @@ def test_every_route_is_open_to_exactly_those_that_it_should_be(served):
     bodies = {"/nodes": {"nodes": ["far"], "cpus": 1}, "/users/ada/revoke": {"tokens": ["none"]}}
 
     def passes(address, method, path):
-        path = path.format(job=job, task=1, blob=blob.name, name="ada")
+        path = path.format(job=job, task=1, machine=1, blob=blob.name, name="ada")
         try:
             if method == "WEBSOCKET":
                 with open_socket(address, path):

@@ -182,11 +182,17 @@ def down(cancel: bool, as_json: bool) -> None:
             f"with {counted(result.running_tasks, 'task')} still running"
         )
         if result.tasks_on_ssh_hosts:
-            note("those on SSH hosts end when their lease does; `rota release JOB` then runs them again")
+            note(
+                "those on SSH hosts or in pools end when their lease does, and run again after `rota release JOB`"
+            )
         note("`rota down --cancel` ends them", label="hint")
     else:
         cancelled = f"; {counted(result.cancelled_jobs, 'job')} cancelled" if result.cancelled_jobs else ""
         note(f"the cluster is down{cancelled}")
+    if result and result.machines_left and not as_json:
+        note(
+            f"engines still hold {counted(result.machines_left, 'machine')}; an agent exits when its lease ends"
+        )
 
 
 COMMANDS = [server, agent, login, down]

@@ -103,14 +103,15 @@ def release(jobs: tuple[str, ...], as_json: bool) -> None:
 @click.option("--max-running", metavar="N", help="Run at most this many tasks at once.")
 @click.option("--node", multiple=True, metavar="PATTERN", help="Use only these nodes.")
 @click.option("--label", multiple=True, metavar="KEY[=VALUE]", help="Use only nodes with this label.")
-@click.option("--any-node", is_flag=True, help="Drop the --node and --label that it has.")
+@click.option("--pool", metavar="NAME", help="Use only this pool's machines.")
+@click.option("--any-node", is_flag=True, help="Drop the --node, --label and --pool that it has.")
 @json_option
 def alter(jobs: tuple[str, ...], any_node: bool, as_json: bool, **options: Any) -> None:
     """Change the priority, queue, nodes or request of waiting jobs.
 
     Tasks that already run keep what they have. The word none clears a value, as in --time none.
     """
-    changes: Any = ({"node": (), "label": ()} if any_node else {}) | given(options)
+    changes: Any = ({"node": (), "label": (), "pool": None} if any_node else {}) | given(options)
     if not changes:
         raise UsageError("there is nothing to change", "`rota alter --help` lists what can be")
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from rota.cli.printing import note
 from rota.client.client import Client, Target
 from rota.model.jobs import State
+from rota.model.reasons import Scaling
 from rota.model.tasks import Stream
 from rota.model.units import counted, format_duration
 from rota.model.views import JobView, OutputPiece
@@ -111,7 +112,7 @@ def follow(
     """Returns when the job or task has finished and all its output is shown."""
     several = target.task is None and job.tasks.total != 1
     lines = Lines(apart=several, tag=tag, all_to_stderr=all_to_stderr)
-    started, explained = time.monotonic(), False
+    started, explained = time.monotonic(), set[object]()
     if sys.stderr.isatty() and not several:
         note(f"job {job.id}")
     with _progress(job, several and sys.stderr.isatty()) as bar:
@@ -124,11 +125,18 @@ def follow(
             job = page.job
             if bar:
                 bar.show(job)
-            elif (
-                not explained and not job.started_at and job.reason and time.monotonic() - started > _QUIET_S
-            ):
-                explained = True
-                note(f"job {job.id} with {counted(job.tasks.total, 'task')} has not started: {job.message}")
+            elif not job.started_at and job.reason and time.monotonic() - started > _QUIET_S:
+                # Once, and again for each new trouble of a pool, which the user may have to mend.
+                trouble = isinstance(job.reason, Scaling) and job.reason.state not in (
+                    "starting",
+                    "ready",
+                    "full",
+                )
+                if (said := trouble and (job.message or "").partition(": ")[2]) not in explained:
+                    explained.add(said)
+                    note(
+                        f"job {job.id} with {counted(job.tasks.total, 'task')} has not started: {job.message}"
+                    )
     lines.finish()
 
 

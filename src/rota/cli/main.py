@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from rota.cli import accounting, clusters, controlling, nodes, reporting, sharing, submitting
+from rota.cli import accounting, clusters, controlling, nodes, pools, reporting, sharing, submitting
 from rota.cli.printing import INTERRUPTED, note, note_error
 from rota.errors import RotaError, UsageError
 from rota.model.version import VERSION
@@ -66,6 +66,7 @@ for command in (
     *reporting.COMMANDS,
     *controlling.COMMANDS,
     *nodes.COMMANDS,
+    *pools.COMMANDS,
     *sharing.COMMANDS,
     *accounting.COMMANDS,
     *clusters.COMMANDS,

@@ -1,9 +1,11 @@
 """`rota nodes` and its subcommands."""
 
+import time
+
 import click
 
 from rota.cli import hosts
-from rota.cli.printing import json_option, note, print_json, print_table, size
+from rota.cli.printing import json_option, note, print_json, print_table, report, size
 from rota.client.client import Client
 from rota.errors import UsageError
 from rota.model.jobs import DEFAULT_QUEUE
@@ -49,6 +51,7 @@ def _row(node: NodeView) -> tuple[object, ...]:
         abs(skew_s) > _NOTABLE_SKEW_S
         and f"clock {format_duration(abs(skew_s))} {'ahead' if skew_s > 0 else 'behind'}",
         f"for job {node.job}" if node.job else node.pool and f"pool {node.pool}",
+        node.ends_at and f"ends in {format_duration(max(round(node.ends_at - time.time()), 0))}",
         f"only {node.owner}'s jobs" if node.owner else not node.isolated and "users are not isolated",
         (outside := sum(gpu.busy_outside for gpu in node.gpus))
         and f"other programs use {format_gpus(outside)}",
@@ -70,10 +73,7 @@ def _row(node: NodeView) -> tuple[object, ...]:
 
 
 def _report(verb: str, names: list[str], as_json: bool) -> None:
-    if as_json:
-        print_json(names)
-    else:
-        note(f"{verb} {', '.join(names)}")
+    report(names, f"{verb} {', '.join(names)}", as_json)
 
 
 @nodes.command()

@@ -31,6 +31,14 @@ def print_json(value: object) -> None:
     click.echo(msgspec.json.format(msgspec.json.encode(value), indent=2))
 
 
+def report(result: object, text: str, as_json: bool) -> None:
+    """For a command that changes something."""
+    if as_json:
+        print_json(result)
+    else:
+        note(text)
+
+
 def print_table(rows: Iterable[Sequence[object]], *, err: bool = False, hidden: Collection[str] = ()) -> None:
     """`hidden` names columns by their headers."""
     cells = [["-" if cell is None else plain(str(cell)) for cell in row] for row in rows]

@@ -122,6 +122,7 @@ def _facts(job: JobDetail) -> list[tuple[str, object]]:
         "Request": printing.describe_request(job.request) + ", a node alone" * job.exclusive,
         "Queue": job.queue != DEFAULT_QUEUE and job.queue,
         "Priority": "urgent" if job.urgent else job.priority,
+        "Pool": job.pool,
         "Nodes": " ".join(job.nodes + job.labels),
         "After": ", ".join(f"{after.job} ({after.on})" for after in job.after),
         "Snapshot": job.snapshot_bytes is not None and printing.size(job.snapshot_bytes),

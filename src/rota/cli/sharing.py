@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from rota.cli.arguments import given, stacked
-from rota.cli.printing import duration, json_option, moment, note, print_json, print_table, size
+from rota.cli.printing import duration, json_option, moment, note, print_json, print_table, report, size
 from rota.client.client import Client
 from rota.errors import UsageError
 from rota.model.queues import Placement, Policy
@@ -53,13 +53,6 @@ def _describe(limits: Limits) -> str:
     amounts = (limits.max_cpus, "CPU"), (limits.max_gpus, "GPU"), (limits.max_jobs, "job")
     parts = [counted(most, noun) for most, noun in amounts if most is not None]
     return ", ".join(parts + ([] if limits.banned is None else ["banned" if limits.banned else "not banned"]))
-
-
-def _report(view: object, text: str, as_json: bool) -> None:
-    if as_json:
-        print_json(view)
-    else:
-        note(text)
 
 
 def _changes(options: dict[str, Any]) -> Any:
@@ -115,7 +108,7 @@ def _queue_row(queue: QueueView) -> tuple[object, ...]:
 def add_queue(name: str, as_json: bool, **options: Any) -> None:
     """Create a queue."""
     queue = Client().add_queue(name, **_limits_only_where_they_differ(given(options)))
-    _report(queue, f"added queue {name}; `rota nodes set NODE --queue {name}` gives it a node", as_json)
+    report(queue, f"added queue {name}; `rota nodes set NODE --queue {name}` gives it a node", as_json)
 
 
 @queues.command("set")
@@ -123,7 +116,7 @@ def add_queue(name: str, as_json: bool, **options: Any) -> None:
 @_queue_options
 def set_queue(name: str, as_json: bool, **options: Any) -> None:
     """Change a queue. The word none clears a value."""
-    _report(Client().set_queue(name, **_changes(options)), f"changed queue {name}", as_json)
+    report(Client().set_queue(name, **_changes(options)), f"changed queue {name}", as_json)
 
 
 @queues.command()
@@ -131,7 +124,7 @@ def set_queue(name: str, as_json: bool, **options: Any) -> None:
 @json_option
 def close(name: str, as_json: bool) -> None:
     """Refuse new jobs. Those that the queue has go on."""
-    _report(Client().set_queue(name, closed=True), f"closed queue {name}", as_json)
+    report(Client().set_queue(name, closed=True), f"closed queue {name}", as_json)
 
 
 @queues.command("open")
@@ -139,7 +132,7 @@ def close(name: str, as_json: bool) -> None:
 @json_option
 def open_(name: str, as_json: bool) -> None:
     """Take new jobs again."""
-    _report(Client().set_queue(name, closed=False), f"opened queue {name}", as_json)
+    report(Client().set_queue(name, closed=False), f"opened queue {name}", as_json)
 
 
 @queues.command()
@@ -148,7 +141,7 @@ def open_(name: str, as_json: bool) -> None:
 def rm(name: str, as_json: bool) -> None:
     """Delete a queue that has no node and no unfinished job."""
     Client().remove_queue(name)
-    _report(name, f"deleted queue {name}", as_json)
+    report(name, f"deleted queue {name}", as_json)
 
 
 @click.group(invoke_without_command=True)
@@ -220,7 +213,7 @@ def _print_token(client: Client, name: str, expires: str, as_json: bool) -> None
 @_user_options
 def set_user(name: str, as_json: bool, **options: Any) -> None:
     """Change a user's role, weight or limits. The word none clears a limit."""
-    _report(Client().set_user(name, **_changes(options)), f"changed user {name}", as_json)
+    report(Client().set_user(name, **_changes(options)), f"changed user {name}", as_json)
 
 
 @users.command()
@@ -248,7 +241,7 @@ def revoke(name: str, ids: tuple[str, ...], as_json: bool) -> None:
     Their jobs and nodes go on, and an account on the server's machine needs no token: see `set --ban`.
     """
     count = Client().revoke(name, ids)
-    _report({"revoked": count}, f"revoked {counted(count, 'token')} of {name}", as_json)
+    report({"revoked": count}, f"revoked {counted(count, 'token')} of {name}", as_json)
 
 
 COMMANDS = [queues, users]

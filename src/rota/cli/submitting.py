@@ -79,6 +79,12 @@ _OPTIONS = [
         "--node", multiple=True, metavar="PATTERN", help="Use only these nodes, like 'ws[01-09]' or 'gpu*'."
     ),
     click.option("--label", multiple=True, metavar="KEY[=VALUE]", help="Use only nodes with this label."),
+    click.option("--pool", metavar="NAME", help="Use only this pool's machines."),
+    click.option(
+        "--on",
+        metavar="ENGINE",
+        help="Run on an engine with no set-up, like slurm or slurm:partition=gpu,account=x.",
+    ),
     click.option("--per-host", type=int, metavar="N", help="Run at most this many tasks on one host."),
     click.option(
         "--hosts", multiple=True, metavar="HOSTS", help="Borrow SSH hosts: a pattern, @FILE or '!COMMAND'."

@@ -29,6 +29,7 @@ class AlterOptions(TypedDict, total=False):
     time: Duration | None
     node: Names | None
     label: Names | None
+    pool: str | None
     exclusive: bool
 
 

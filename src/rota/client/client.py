@@ -2,19 +2,20 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, Unpack
 
 from msgspec.structs import replace
 
-from rota.client import changes, drafts, interrupts, logins, periods, scripts, sending
+from rota.client import changes, drafts, interrupts, logins, periods, pools, scripts, sending
 from rota.client.connection import Connection
 from rota.client.drafts import CommandOptions, Draft, FilePath, JobRef
 from rota.client.nodes import NodeVerbs
 from rota.client.notices import tell
 from rota.client.periods import Moment
+from rota.client.pools import PoolVerbs, Step
 from rota.client.sharing import SharingVerbs
 from rota.errors import DeniedError, NotFoundError, RefusedError, UsageError
 from rota.model.files import Entry
@@ -40,7 +41,7 @@ class Target(NamedTuple):
         return str(self.job) if self.task is None else f"{self.job}.{self.task}"
 
 
-class Client(NodeVerbs, SharingVerbs):
+class Client(NodeVerbs, PoolVerbs, SharingVerbs):
     """A cluster: the one in `home`, or of ROTA_TOKEN or `rota login`, or else the personal one, started when needed.
 
     A job is given by its id, by its name, or as the JobView that `submit` returned. `"12.7"` is one task.
@@ -249,6 +250,10 @@ class Client(NodeVerbs, SharingVerbs):
         fetched = connection.persist(place, resuming=False)
         fetched.skipped.extend(f"files that calls wrote: {why}" for why in sorted(lost))
         return fetched
+
+    def test_pool(self, name: str) -> Generator[Step]:
+        """Start one machine, run a task on it and give it back, saying how each step goes."""
+        return pools.trial(self, name)
 
     def down(self, *, cancel: bool = False) -> api.WentDown | None:
         """Stop the server and its agents; None if none ran. Unless cancelled, jobs go on at the next start."""

@@ -12,7 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import IO, Any, SupportsIndex, TypedDict
 
-from rota.client import scripts, sweeps
+from rota.client import pools, scripts, sweeps
 from rota.client.notices import tell
 from rota.errors import UsageError
 from rota.model import environment, limits, submissions, templates
@@ -56,6 +56,8 @@ class JobOptions(TypedDict, total=False):
     hold: bool
     node: Names
     label: Names
+    pool: str | None
+    on: pools.On | None
     hosts: Names
     exclude: Names
     max_hosts: int | None
@@ -84,6 +86,7 @@ class Draft:
     submission: submissions.Submission
     after: list[tuple[JobRef, Condition]]  # only a cluster can turn a name into an id
     blobs: dict[str, Content] = field(default_factory=dict)
+    on: dict[str, Any] | None = None  # only a cluster knows whether it has such a pool
     sent: bool = False  # it may have reached a server
 
     def first_commands(self, count: int) -> list[list[str]]:
@@ -171,6 +174,7 @@ def _draft(
     where = Where(
         nodes=tuple(node_patterns(given.get("node"))),
         labels=labels_of(given.get("label")),
+        pool=given.get("pool"),
         farm=farm is not None,
         per_host=given.get("per_host"),
         exclusive=bool(given.get("exclusive")),
@@ -218,7 +222,12 @@ def _draft(
     )
     submissions.check(submission)
     after = given.get("after", ())
-    return Draft(submission, list(map(_dependency, [after] if isinstance(after, JobRef) else after)), blobs)
+    if "on" in given and "pool" in given:
+        raise UsageError("give only one of --on and --pool")
+    on = pools.parse_on(given["on"]) if "on" in given else None
+    return Draft(
+        submission, list(map(_dependency, [after] if isinstance(after, JobRef) else after)), blobs, on
+    )
 
 
 def _farm(given: Mapping[str, Any]) -> Farm | None:
@@ -226,7 +235,7 @@ def _farm(given: Mapping[str, Any]) -> Farm | None:
         for name in filter(given.get, ("exclude", "max_hosts", "max_load", "min_free_mem")):
             raise UsageError(f"--{name.replace('_', '-')} chooses among --hosts, and there are none")
         return None
-    for name in filter(given.get, ("node", "label", "keep_files")):
+    for name in filter(given.get, ("node", "label", "pool", "on", "keep_files")):
         raise UsageError(
             f"--{name.replace('_', '-')} is for the cluster's own nodes, and does not go with --hosts"
         )

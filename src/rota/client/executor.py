@@ -90,9 +90,9 @@ class Executor(concurrent.futures.Executor):
             connection = Connection(logins.locate(home))
         else:
             check_number("local", local, 1, MAX_CPUS)
-            if home is not None or options.get("hosts"):
+            if home is not None or any(map(options.get, ("hosts", "on", "pool"))):
                 raise UsageError(
-                    "a private cluster is this machine alone, so local goes with neither home nor hosts"
+                    "a private cluster is this machine alone, so local goes with neither home nor hosts, on or pool"
                 )
             connection = Connection(Home.locate(tempfile.mkdtemp(prefix="rota-")), Private(local))
         client = Client._over(connection)

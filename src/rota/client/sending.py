@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from rota.client import pools
 from rota.client.connection import Connection
 from rota.client.drafts import Draft
 from rota.client.notices import tell
@@ -19,6 +20,10 @@ from rota.wire.api import Cancel, Named
 
 def send(connection: Connection, draft: Draft) -> JobView:
     submission, work = draft.submission, draft.submission.work
+    if draft.on:
+        terms = submission.terms
+        where = replace(terms.where, pool=pools.pool_for(connection, draft.on, terms.request))
+        submission = replace(submission, terms=replace(terms, where=where))
     if not work.farm:
         return _submit(connection, draft, submission)
     from rota.client import farms

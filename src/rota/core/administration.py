@@ -43,6 +43,10 @@ def remove_queue(cluster: Cluster, name: str) -> None:
         raise RefusedError(
             f"queue {name} has {counted(nodes, 'node')}", "`rota nodes set --queue` moves them"
         )
+    for key in (key for key, pool in cluster.pools.items() if pool.record.spec.queue == name):
+        raise RefusedError(
+            f"pool {key} starts machines for queue {name}", "give it another queue, or remove it"
+        )
     del cluster.queues[name]
     cluster.events.append(QueueChanged(replace(queue, removed=True)))
     for user in cluster.users.values():

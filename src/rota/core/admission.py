@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from rota.core import administration, rooms, shares, suitability
+from rota.core import administration, pools, rooms, shares, suitability
 from rota.core.state import Cluster, LiveNode, LiveUser
 from rota.core.tallies import NOTHING
 from rota.errors import RefusedError
@@ -12,7 +12,7 @@ from rota.model import reasons
 from rota.model.jobs import Terms
 from rota.model.nodes import Node
 from rota.model.queues import Queue
-from rota.model.units import format_duration, format_gpus, format_size
+from rota.model.units import MAX_SECONDS, format_duration, format_gpus, format_size
 from rota.model.users import User
 
 
@@ -45,8 +45,11 @@ def complete(cluster: Cluster, owner: str, terms: Terms) -> Terms:
 
 
 def candidates(cluster: Cluster, owner: str, terms: Terms) -> list[Node]:
-    """The known nodes that a new job may use, connected or not."""
-    nodes = (node.record for node in cluster.nodes.values())
+    """The nodes that a new job may use, connected or not, and those that pools could start."""
+    nodes = [
+        node.record for node in cluster.nodes.values() if terms.where.nodes or not node.record.grant.machine
+    ]
+    nodes += [node for _, node in pools.imagined(cluster)]
     return (
         [] if terms.where.farm else [node for node in nodes if suitability.belongs(node, None, owner, terms)]
     )
@@ -61,7 +64,12 @@ def check_possible(cluster: Cluster, owner: str, terms: Terms) -> None:
     """Refuse a job that no known node could hold even when empty."""
     where, chosen = terms.where, candidates(cluster, owner, terms)
     if not chosen:
-        if (where.nodes or where.labels) and cluster.nodes and not where.farm:
+        if where.pool and not pools.find(cluster, where.pool).record.spec.is_standing:
+            raise RefusedError(
+                f"pool {where.pool} has no machines for this job",
+                "`rota pools --json` shows its queue and labels, and whether it is for everyone",
+            )
+        if (where.nodes or where.labels) and (cluster.nodes or cluster.pools) and not where.farm:
             wanted = " and ".join(filter(None, [", ".join(where.nodes[:5]), *where.labels]))
             there = f" in queue {terms.queue}" if len(cluster.queues) > 1 else ""
             raise RefusedError(
@@ -90,6 +98,12 @@ def _needs(terms: Terms) -> list[tuple[str, float, Callable[[Node], int], Callab
     memory, on_card = request.memory_bytes or 0, request.gpu_memory_bytes or 0
     return [
         (
+            f"{format_duration(request.time_s or 0)} to give a task",
+            request.time_s or 0,
+            _usable_life_s,
+            format_duration,
+        ),
+        (
             reasons.amount("cpus", request.cpus),
             request.cpus,
             lambda n: n.cpus,
@@ -114,6 +128,11 @@ def _needs(terms: Terms) -> list[tuple[str, float, Callable[[Node], int], Callab
             format_gpus,
         ),
     ]
+
+
+def _usable_life_s(node: Node) -> int:
+    tenure = node.tenure
+    return int(tenure.ends_at - tenure.starts_at - 1) if tenure and tenure.ends_at else MAX_SECONDS
 
 
 def _user(cluster: Cluster, name: str) -> LiveUser:

@@ -6,7 +6,7 @@ the slot still holds, and a return only for its back. Anything else is stale and
 
 import heapq
 
-from rota.core import admission, batching, forecasts, health, lifecycle
+from rota.core import admission, batching, forecasts, health, lifecycle, pools
 from rota.core.state import Cluster, LiveJob, LiveSlot, Now
 from rota.model.events import AttemptsEnded
 from rota.model.tasks import Cause, Ending, Phase, Standing, Usage, Value
@@ -39,7 +39,9 @@ def ended(
     _shrink(cluster, slot, batch, range(stop, span.stop))
     took_s = max(1e-6, sum(used.wall_s for used in usage) / len(usage))
     batching.measure(job, took_s)
-    if ending.cause not in _CUT_SHORT:
+    slot.node.used_at = now.wall
+    slot.node.has_worked |= ending.cause is Cause.SUCCESS
+    if ending.cause not in _CUT_SHORT and not _is_from_outside(slot, ending):
         forecasts.learn(cluster, job, took_s)
     if ending.cause is Cause.SUCCESS:
         attempt = job.tasks[first].attempts + 1
@@ -50,8 +52,7 @@ def ended(
         cluster.events.append(event)
         health.succeeded(cluster, job, slot.node, now)
         return
-    if ending.cause is Cause.SIGNAL and ending.signal in _FROM_OUTSIDE and slot.node.record.grant.borrowed:
-        # On somebody else's machine, that is its owner or its shutdown far more often than the task.
+    if _is_from_outside(slot, ending):
         health.bench(cluster, slot.node, f"a task was killed from outside by {ending.kind}", now)
         ending = Ending(Cause.NODE_LOST, signal=ending.signal, detail=f"killed from outside by {ending.kind}")
     for index, used in enumerate(usage):
@@ -88,7 +89,8 @@ def slot_refused(cluster: Cluster, slot: LiveSlot, because: str, now: Now) -> No
     job, record, name = slot.job, slot.job.record, slot.record.node
     job.refused_by[name] = because
     slot_ended(cluster, slot, None, now)
-    others = (node.record for key, node in cluster.nodes.items() if key not in job.refused_by)
+    others = [node.record for key, node in cluster.nodes.items() if key not in job.refused_by]
+    others += (node for _, node in pools.imagined(cluster))
     if not any(admission.could_run(node, record.id, record.owner, record.terms) for node in others):
         lifecycle.cancel(cluster, job, f"{name} {because}")
 
@@ -107,6 +109,11 @@ def end_backoffs(cluster: Cluster, now: Now) -> None:
                 if was.phase is Phase.BACKOFF and was.attempts == attempts:
                     job.tasks.set(low, high, Standing(Phase.READY, attempts, was.failures, was.losses))
                     cluster.change_job(job)
+
+
+def _is_from_outside(slot: LiveSlot, ending: Ending) -> bool:
+    """On somebody else's machine, such a signal is its owner or its shutdown far more often than the task."""
+    return ending.cause is Cause.SIGNAL and ending.signal in _FROM_OUTSIDE and slot.node.record.grant.borrowed
 
 
 def _shrink(cluster: Cluster, slot: LiveSlot, batch: int, rest: range) -> None:

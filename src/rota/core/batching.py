@@ -42,7 +42,7 @@ def measure(job: LiveJob, sample_s: float) -> None:
 def feed_idle(cluster: Cluster, job: LiveJob, now: Now) -> None:
     """Give each idle slot a batch, unless its turn is over: then placement decides who gets its room."""
     for key, slot in list(job.idle.items()):
-        if _unwanted(slot):
+        if _unwanted(slot, now):
             release(cluster, slot)
         elif not (slot.node.connected and job.can_start):
             rest(cluster, slot, now)
@@ -56,7 +56,7 @@ def feed_idle(cluster: Cluster, job: LiveJob, now: Now) -> None:
 def feed_ahead(cluster: Cluster, job: LiveJob, now: Now) -> None:
     if _is_quick(job) and not job.record.held:
         for slot in list(job.shallow.values()):
-            wanted = slot.node.connected and _is_trusted(cluster, slot) and not _unwanted(slot)
+            wanted = slot.node.connected and _is_trusted(cluster, slot) and not _unwanted(slot, now)
             if wanted and job.tasks.counts[Phase.READY] and not _turn_is_over(cluster, slot, now):
                 assign(cluster, slot, now)
 
@@ -79,7 +79,8 @@ def assign(cluster: Cluster, slot: LiveSlot, now: Now) -> None:
     job.tasks.set(first, stop, replace(standing, phase=Phase.SENT, slot=slot.record.id, batch=batch))
     slot.batches[batch] = range(first, stop)
     slot.late = slot.late or not quick
-    slot.fed_at, slot.expected_s = now.wall, forecasts.task_s(cluster, job)
+    slot.fed_at = slot.node.used_at = now.wall
+    slot.expected_s = forecasts.task_s(cluster, job)
     job.served = cluster.served = cluster.served + 1
     started_at = now.wall if job.record.started_at is None else job.record.started_at
     cluster.change_job(job, batches=batch, started_at=started_at, ready_at=None)
@@ -93,14 +94,15 @@ def release(cluster: Cluster, slot: LiveSlot) -> None:
     cluster.events.append(SlotReleased(slot.record))
 
 
-def _unwanted(slot: LiveSlot) -> bool:
+def _unwanted(slot: LiveSlot, now: Now) -> bool:
     node = slot.node
     if node.taken.cpus > node.record.cpus:  # it has been given fewer
         staying = (other.record.allotment.cpus for other in node.slots.values() if not other.record.closing)
         if sum(staying) > node.record.cpus:
             return True
-    moved = node.record.queue != slot.record.queue
-    return moved or suitability.resting(node, slot.job.record.owner) is not None
+    if node.record.queue != slot.record.queue or suitability.ends_too_soon(node.record, slot.job, now.wall):
+        return True
+    return suitability.resting(node, slot.job.record.owner) is not None
 
 
 def _turn_is_over(cluster: Cluster, slot: LiveSlot, now: Now) -> bool:

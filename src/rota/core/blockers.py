@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rota.core import rooms, shares, suitability
+from rota.core import admission, pools, rooms, shares, suitability
 from rota.core.state import Cluster, LiveJob, LiveNode
 from rota.core.tallies import NOTHING
 from rota.model import reasons
@@ -44,7 +44,7 @@ def nodes_of(cluster: Cluster, job: LiveJob) -> list[LiveNode]:
 def on_node(cluster: Cluster, job: LiveJob, node: LiveNode) -> list[reasons.Reason]:
     """Empty if the job could start there now."""
     terms, queue = job.record.terms, cluster.queues[job.record.terms.queue]
-    if obstacle := suitability.obstacle(node, job):
+    if obstacle := suitability.obstacle(node, job, cluster.wall):
         return [obstacle]
     if short := list[reasons.Reason](rooms.shortfalls(node, node.taken, terms)):
         return short
@@ -59,6 +59,28 @@ def on_node(cluster: Cluster, job: LiveJob, node: LiveNode) -> list[reasons.Reas
     return []
 
 
+def _of_pools(cluster: Cluster, job: LiveJob) -> list[reasons.Scaling]:
+    record, found = job.record, []
+    for pool, node in pools.imagined(cluster) if job.can_start else ():
+        if admission.could_run(node, record.id, record.owner, record.terms):
+            too_soon = suitability.ends_too_soon(node, job, cluster.wall)
+            state = (
+                ("unfit", f"starts machines of which each {too_soon}")
+                if too_soon
+                else pools.state(pool, cluster.wall)
+            )
+            found.append(reasons.Scaling(pool.record.spec.name, *state))
+    if (named := record.terms.where.pool) and (
+        named not in cluster.pools or cluster.pools[named].record.removed
+    ):
+        found.append(
+            reasons.Scaling(named, "removed", "has been removed; `rota alter --any-node` frees the job")
+        )
+    elif named and not found and job.can_start and not cluster.pools[named].record.spec.is_standing:
+        found.append(reasons.Scaling(named, "unfit", "starts no machine that could run the job"))
+    return found
+
+
 def _of_placement(cluster: Cluster, job: LiveJob) -> Iterator[reasons.Reason]:
     record, terms, queue = job.record, job.record.terms, cluster.queues[job.record.terms.queue]
     if record.id in queue.claimants:
@@ -66,7 +88,12 @@ def _of_placement(cluster: Cluster, job: LiveJob) -> Iterator[reasons.Reason]:
     held, least = job.user.held.get(terms.queue, NOTHING), shares.least_allotment(terms.request)
     said = set[reasons.Reason](shares.over_limits(job.user, queue.record, held, record.id, least))
     yield from sorted(said, key=str)
-    if not (nodes := nodes_of(cluster, job)):
+    scaling, nodes = _of_pools(cluster, job), nodes_of(cluster, job)
+    pressing = [reason for reason in scaling if not nodes or reason.state not in ("full", "ready")]
+    yield from pressing
+    if not nodes and scaling:
+        return
+    if not nodes:
         elsewhere = any(node.connected for node in cluster.nodes.values())
         chosen = bool(terms.where.nodes or terms.where.labels)
         yield reasons.NoNode(
@@ -79,5 +106,6 @@ def _of_placement(cluster: Cluster, job: LiveJob) -> Iterator[reasons.Reason]:
             if reason not in said:
                 said.add(reason)
                 yield reason
+    yield from (reason for reason in scaling if reason.state == "full")
     if not said and job.can_start and record.id not in queue.claimants:
         yield reasons.Vacating()

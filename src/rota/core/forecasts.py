@@ -14,17 +14,20 @@ def learn(cluster: Cluster, job: LiveJob, took_s: float) -> None:
     job.typical_s = took_s if job.typical_s is None else (job.typical_s + took_s) / 2
 
 
+def guess_s(job: LiveJob) -> float | None:
+    """From the job's own tasks, or else from its owner's last jobs."""
+    recent_s = job.user.record.recent_s
+    return sum(recent_s) / len(recent_s) if job.typical_s is None and recent_s else job.typical_s
+
+
 def task_s(cluster: Cluster, job: LiveJob) -> float | None:
-    """From the job's own tasks, or else from its owner's last jobs, and never above its limit."""
-    terms, recent_s = job.record.terms, job.user.record.recent_s
-    limit_s, guess_s = terms.request.time_s, job.typical_s
-    if guess_s is None and recent_s:
-        guess_s = sum(recent_s) / len(recent_s)
-    if limit_s is None:
-        return guess_s
-    if guess_s is None or cluster.queues[terms.queue].record.policy is Policy.EASY:
+    """The guess, but never above the limit. `easy` goes by the limit wherever there is one."""
+    terms, guessed_s = job.record.terms, guess_s(job)
+    if (limit_s := terms.request.time_s) is None:
+        return guessed_s
+    if guessed_s is None or cluster.queues[terms.queue].record.policy is Policy.EASY:
         return limit_s
-    return min(guess_s, limit_s)
+    return min(guessed_s, limit_s)
 
 
 def end_of(slot: LiveSlot, wall: float, reservation: Reservation | None = None) -> tuple[float, bool]:

@@ -22,7 +22,7 @@ def join(cluster: Cluster, name: str, offer: Offer, grant: Grant, held: Collecti
     cluster.silent_until.pop(name, None)
     lent_to = cluster.jobs.get(grant.job or 0)
     queue = lent_to.record.terms.queue if lent_to else node.record.queue
-    _change(cluster, node, offer=offer, grant=grant, queue=queue)
+    change(cluster, node, offer=offer, grant=grant, queue=queue)
     for slot in list(node.slots.values()):
         if slot.record.id in held:
             _repeat(cluster, slot)
@@ -46,7 +46,7 @@ def report_gpus(cluster: Cluster, node: LiveNode, busy: Collection[str]) -> None
 
 def drain(cluster: Cluster, node: LiveNode, how: Drain) -> None:
     """With Drain.NO the node resumes, also from the bench."""
-    _change(cluster, node, drain=how)
+    change(cluster, node, drain=how)
     if how is Drain.NO:
         health.restore(cluster, node)
     for slot in node.slots.values():
@@ -56,13 +56,13 @@ def drain(cluster: Cluster, node: LiveNode, how: Drain) -> None:
 def adjust(cluster: Cluster, node: LiveNode, cpus: int | None, labels: dict[str, str | None]) -> None:
     """With 0 CPUs the agent's own number holds again."""
     set_cpus = node.record.set_cpus if cpus is None else cpus or None
-    _change(cluster, node, set_cpus=set_cpus, set_labels=node.record.set_labels | labels)
+    change(cluster, node, set_cpus=set_cpus, set_labels=node.record.set_labels | labels)
     cluster.reconsider()
 
 
 def move(cluster: Cluster, node: LiveNode, queue: str) -> None:
     """Its running tasks finish, and their slots get no more."""
-    _change(cluster, node, queue=queue)
+    change(cluster, node, queue=queue)
 
 
 def fall_silent(cluster: Cluster, node: LiveNode, now: Now) -> None:
@@ -78,10 +78,10 @@ def lose(cluster: Cluster, node: LiveNode, now: Now) -> None:
     _end_slots(cluster, node, f"{node.record.name} was {silent}", now)
 
 
-def remove(cluster: Cluster, node: LiveNode, now: Now) -> None:
+def remove(cluster: Cluster, node: LiveNode, now: Now, because: str | None = None) -> None:
     name = node.record.name
-    _end_slots(cluster, node, f"{name} was removed", now)
-    _change(cluster, node, removed=True)
+    _end_slots(cluster, node, because or f"{name} was removed", now)
+    change(cluster, node, removed=True)
     for index in (cluster.nodes, cluster.silent_until, cluster.benched):
         index.pop(name, None)
 
@@ -91,7 +91,7 @@ def _patience_s(cluster: Cluster, node: LiveNode) -> float:
     return cluster.tuning.lease_s if node.record.grant.job else cluster.tuning.lost_after_s
 
 
-def _change(cluster: Cluster, node: LiveNode, **changes: Any) -> None:
+def change(cluster: Cluster, node: LiveNode, **changes: Any) -> None:
     node.record = replace(node.record, **changes)
     cluster.events.append(NodeChanged(node.record))
     cluster.touch_node(node)

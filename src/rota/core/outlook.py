@@ -51,7 +51,11 @@ def of(cluster: Cluster, job: LiveJob, now: Now) -> Outlook:
 
 def _usable(plan: Plan, job: LiveJob) -> list[LiveNode]:
     terms = job.record.terms
-    return [n for n in plan.nodes if rooms.fits(n, NOTHING, terms) and not suitability.obstacle(n, job)]
+    return [
+        n
+        for n in plan.nodes
+        if rooms.fits(n, NOTHING, terms) and not suitability.obstacle(n, job, plan.now.wall)
+    ]
 
 
 def _ahead(plan: Plan, order: Ordering, job: LiveJob) -> list[LiveJob]:
@@ -62,7 +66,8 @@ def _ahead(plan: Plan, order: Ordering, job: LiveJob) -> list[LiveJob]:
             first, terms = members[0], members[0].record.terms
             allowed = plan.is_allowed(first, shares.least_allotment(terms.request), plan.held(first.user))
             if allowed and any(
-                rooms.fits(n, NOTHING, terms) and not suitability.obstacle(n, first) for n in nodes
+                rooms.fits(n, NOTHING, terms) and not suitability.obstacle(n, first, plan.now.wall)
+                for n in nodes
             ):
                 rivals += (member for member in members if member is not job)
     return list(iter(Line(rivals, order.own, order.rank).pop, job))  # type: ignore[arg-type]
@@ -107,14 +112,21 @@ def _start_at(plan: Plan, job: LiveJob, ahead: list[LiveJob]) -> float | None:
     for turn, each in enumerate([*turns, job]):
         terms = each.record.terms
         node = next(
-            (n for n in nodes if rooms.fits(n, taken[n], terms) and not suitability.obstacle(n, each)), None
+            (
+                n
+                for n in nodes
+                if rooms.fits(n, taken[n], terms) and not suitability.obstacle(n, each, plan.now.wall)
+            ),
+            None,
         )
         while node is None:
             if not ends:
                 return None
             at, _, freed, other, allotment = heapq.heappop(ends)
             taken[freed].add(other, allotment, -1)
-            if rooms.fits(freed, taken[freed], terms) and not suitability.obstacle(freed, each):
+            if rooms.fits(freed, taken[freed], terms) and not suitability.obstacle(
+                freed, each, plan.now.wall
+            ):
                 node = freed
         taken[node].add(each.record.id, allotment := rooms.allot(node, taken[node], terms))
         if (expected_s := forecasts.task_s(plan.cluster, each)) is not None:
@@ -157,7 +169,7 @@ def _alternatives(plan: Plan, job: LiveJob) -> Iterator[tuple[str, Terms]]:
         node for node in plan.nodes if node not in plan.queue.holds or plan.queue.holds[node].job is job
     ]
     for node in heapq.nlargest(
-        1, (n for n in unreserved if not suitability.obstacle(n, job)), key=plan.free_cpus
+        1, (n for n in unreserved if not suitability.obstacle(n, job, plan.now.wall)), key=plan.free_cpus
     ):
         options, less = list[str](), request
         for short in rooms.shortfalls(node, node.taken, terms):
@@ -174,8 +186,8 @@ def _alternatives(plan: Plan, job: LiveJob) -> Iterator[tuple[str, Terms]]:
             yield " ".join(options), replace(terms, request=less)
     if where.exclusive:
         yield "--no-exclusive", replace(terms, where=replace(where, exclusive=False))
-    if where.nodes or where.labels:
-        yield "--any-node", replace(terms, where=replace(where, nodes=(), labels=()))
+    if where.nodes or where.labels or where.pool:
+        yield "--any-node", replace(terms, where=replace(where, nodes=(), labels=(), pool=None))
     for name in () if where.farm else plan.cluster.queues.keys() - {terms.queue}:
         yield f"--queue {name}", replace(terms, queue=name)
 

@@ -92,7 +92,7 @@ class _Pass:
             if (
                 slot.record.id in plan.leaving
                 and node in self._open
-                and not suitability.obstacle(node, job, staying=True)
+                and not suitability.obstacle(node, job, plan.now.wall, staying=True)
                 and rooms.has_room(node, plan.taken(node), allotment)
                 and self._may_take(job, node, allotment, plan.held(job.user))
             ):
@@ -104,7 +104,7 @@ class _Pass:
     def _start_one(self, job: LiveJob, lane: Lane) -> LiveNode | None:
         plan = self._plan
         if lane not in self._choices:
-            usable = [node for node in self._open if not suitability.obstacle(node, job)]
+            usable = [node for node in self._open if not suitability.obstacle(node, job, plan.now.wall)]
             self._choices[lane] = sorted(self._choice(node, job) for node in usable), []
         heap, full = self._choices[lane]
         while heap:
@@ -146,11 +146,13 @@ class _Pass:
         )
 
     def _choice(self, node: LiveNode, job: LiveJob) -> _Choice:
-        """A job that needs no GPU leaves the nodes that have some for last."""
+        """The group's own nodes come first, then pools by priority. Without GPUs, nodes that have some come last."""
         record, used = node.record, node.taken.cpus
+        lent = (1, -record.tenure.priority) if record.tenure else (0, 0)
         spoils = bool(record.offer.gpus) and not job.record.terms.request.wants_gpus
-        sign = 1 if self._queue.record.placement is Placement.SPREAD else -1
-        return (spoils, sign * used / record.cpus, sign * (used - record.cpus)), record.name, node
+        # A pool's machines are always packed, so that the others fall idle and can be given back.
+        sign = 1 if self._queue.record.placement is Placement.SPREAD and not record.grant.machine else -1
+        return (*lent, spoils, sign * used / record.cpus, sign * (used - record.cpus)), record.name, node
 
     def _grant(self, job: LiveJob, node: LiveNode, allotment: Allotment) -> None:
         cluster, now = self._cluster, self._plan.now
@@ -176,7 +178,7 @@ class _Pass:
             node
             for node in self._unspoken
             if rooms.fits(node, NOTHING, terms)
-            and not suitability.obstacle(node, job)
+            and not suitability.obstacle(node, job, plan.now.wall)
             and plan.is_allowed(job, rooms.allot(node, NOTHING, terms), plan.held(job.user))
         ]
         for node in nodes:

@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 
 from rota.core import administration, attempts, batching, forecasts, membership
-from rota.core.state import Cluster, LiveJob, LiveNode, LiveQueue, LiveUser, Now
+from rota.core.state import Cluster, LiveJob, LiveNode, LivePool, LiveQueue, LiveUser, Now
 from rota.core.taskmap import TaskMap
 from rota.model.events import SavedJob
 from rota.model.jobs import DEFAULT_QUEUE
 from rota.model.nodes import Node
+from rota.model.pools import Machine, Pool
 from rota.model.queues import Queue
 from rota.model.tasks import ON_SLOT, Phase
 from rota.model.users import User
@@ -22,6 +23,7 @@ def restore(
     now: Now,
 ) -> None:
     """Every node starts out silent, with its whole deadline ahead of it."""
+    cluster.wall = now.wall
     cluster.queues = {queue.name: LiveQueue(queue) for queue in queues}
     cluster.users = {user.name: LiveUser(user) for user in users}
     if DEFAULT_QUEUE not in cluster.queues:
@@ -32,6 +34,12 @@ def restore(
     for saved in jobs:
         for after in revive(cluster, saved, now).record.waits_for:
             cluster.dependents.setdefault(after.job, []).append(saved.job.id)
+
+
+def restore_pools(cluster: Cluster, pools: Iterable[Pool], machines: Iterable[Machine]) -> None:
+    cluster.pools = {pool.spec.name: LivePool(pool) for pool in pools}
+    for machine in machines:
+        cluster.pools[machine.pool].machines[machine.id] = machine
 
 
 def revive(cluster: Cluster, saved: SavedJob, now: Now) -> LiveJob:

@@ -15,6 +15,7 @@ from rota.core.taskmap import TaskMap
 from rota.model.events import Event
 from rota.model.jobs import Job, Request, Where
 from rota.model.nodes import WHOLE, Node, Slot, Status
+from rota.model.pools import Machine, Pool
 from rota.model.queues import Queue
 from rota.model.tasks import Phase
 from rota.model.users import User
@@ -54,6 +55,8 @@ class LiveNode:
     status: Status | None = None
     bench: Bench | None = None
     benchings: int = 0  # since its last success
+    used_at: float | None = None  # when it last got a batch or ended one
+    has_worked: bool = False
     busy_gpus: frozenset[str] = frozenset()  # those that other programs use
     taken: Tally = field(default_factory=Tally)
     slots: dict[int, "LiveSlot"] = field(default_factory=dict)
@@ -161,16 +164,28 @@ class LiveQueue:
     claimants: set[int] = field(default_factory=set)  # jobs that start once some slots have closed
 
 
+@dataclass(slots=True, eq=False)
+class LivePool:
+    record: Pool
+    machines: dict[int, Machine] = field(default_factory=dict)  # all but the gone, oldest first
+    needed_at: dict[int, float] = field(default_factory=dict)  # when each was last counted on
+    trouble: str | None = None  # why its engine cannot be listed just now
+
+
 @dataclass(slots=True)
 class Cluster:
     tuning: Tuning = Tuning()
     last_job: int = 0
     last_slot: int = 0
+    last_machine: int = 0
+    account: str = ""  # the server's, whose jobs a pool's machines run
+    wall: float = 0  # at the last step
     jobs: dict[int, LiveJob] = field(default_factory=dict)
     nodes: dict[str, LiveNode] = field(default_factory=dict)
     slots: dict[int, LiveSlot] = field(default_factory=dict)
     spare: dict[int, LiveSlot] = field(default_factory=dict)  # those with no batch
     queues: dict[str, LiveQueue] = field(default_factory=dict)
+    pools: dict[str, LivePool] = field(default_factory=dict)
     users: dict[str, LiveUser] = field(default_factory=dict)
     holders: dict[str, LiveUser] = field(default_factory=dict)  # those who have slots
     dependents: dict[int, list[int]] = field(default_factory=dict)

@@ -8,6 +8,7 @@ from rota.model.events import Event, JobChanged, SlotChanged, UserChanged
 
 
 def step(cluster: Cluster, now: Now) -> list[Event]:
+    cluster.wall = now.wall
     _expire(cluster, now)
     changed: dict[int, LiveJob] = {}
     while cluster.touched_jobs or cluster.replan:  # a job that finishes may free others

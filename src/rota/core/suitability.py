@@ -1,21 +1,25 @@
 """Whether a node could run a job at all, and whether it takes work just now. Each answer is a reason."""
 
+from rota.core import forecasts
 from rota.core.state import LiveJob, LiveNode
 from rota.model.jobs import Terms
 from rota.model.nodes import Drain, Node
 from rota.model.reasons import NoNode, Unavailable
-from rota.model.units import format_size
+from rota.model.units import format_duration, format_size
 
 _NOT_ITS_NODE = NoNode()
 
 
-def obstacle(node: LiveNode, job: LiveJob, *, staying: bool = False) -> NoNode | Unavailable | None:
+def obstacle(
+    node: LiveNode, job: LiveJob, wall: float, *, staying: bool = False
+) -> NoNode | Unavailable | None:
     """What keeps the job off the node, however much room there is. `staying` is for a slot that it has."""
     record, terms, name = job.record, job.record.terms, node.record.name
     if not node.connected or not belongs(node.record, record.id, record.owner, terms):
         return _NOT_ITS_NODE
     rests = resting(node, record.owner)
     why = job.refused_by.get(name) or unfit(node.record, terms) or (rests and rests[1])
+    why = why or ends_too_soon(node.record, job, wall)
     most = terms.where.per_host
     if not why and most and not staying and node.taken.jobs.get(record.id, 0) >= most:
         why = f"already runs the {most} that --per-host allows"
@@ -30,6 +34,8 @@ def belongs(node: Node, job: int | None, owner: str, terms: Terms) -> bool:
         or grant.owner not in (None, owner)
         or grant.job != (job if where.farm else None)
     ):
+        return False
+    if where.pool != grant.pool and (where.pool or (node.tenure and node.tenure.on_request)):
         return False
     if where.nodes and not any(map(node.matches, where.nodes)):
         return False
@@ -52,10 +58,23 @@ def unfit(node: Node, terms: Terms) -> str | None:
     return None
 
 
+def ends_too_soon(node: Node, job: LiveJob, wall: float) -> str | None:
+    if not node.tenure or node.tenure.ends_at is None:
+        return None
+    # A guess counts for at most half a machine's life, or a wrong one could keep the job off every machine.
+    left_s, half_s = node.tenure.ends_at - wall, (node.tenure.ends_at - node.tenure.starts_at) / 2
+    needed_s = job.record.terms.request.time_s or min(forecasts.guess_s(job) or 0, half_s)
+    if needed_s < left_s:
+        return None
+    return f"ends in {format_duration(max(left_s, 0))}, and a task may take {format_duration(needed_s)}"
+
+
 def resting(node: LiveNode, owner: str | None = None) -> tuple[str, str] | None:
     """The state and the reason of a connected node that takes no new tasks: of this owner, or of someone."""
     if node.record.drain is not Drain.NO:
         return "draining" if node.slots else "drained", "is drained until `rota nodes resume`"
+    if node.record.tenure and node.record.tenure.retiring:
+        return "draining", "is being given back to its pool"
     if (bench := node.bench) and (owner is None or bench.owner in (None, owner)):
         if bench.certain:
             return "benched", f"is benched: {bench.why}"

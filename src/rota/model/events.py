@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from rota.model.jobs import Job
 from rota.model.nodes import Node, Slot
+from rota.model.pools import Machine, Pool
 from rota.model.queues import Queue
 from rota.model.tasks import Ending, Standing, Usage, Value
 from rota.model.users import User
@@ -51,6 +52,15 @@ class UserChanged(Struct, frozen=True):
     user: User
 
 
+class PoolChanged(Struct, frozen=True):
+    pool: Pool
+    forgotten: bool = False
+
+
+class MachineChanged(Struct, frozen=True):
+    machine: Machine
+
+
 class SlotChanged(Struct, frozen=True):
     slot: Slot
 
@@ -82,7 +92,16 @@ class SlotReleased(Struct, frozen=True):
 
 SlotEvent = SlotGranted | BatchAssigned | BatchRecalled | SlotReleased
 JobEvent = JobChanged | TasksChanged | TasksRetried | AttemptsEnded
-Event = JobEvent | NodeChanged | QueueChanged | UserChanged | SlotChanged | SlotEvent
+Event = (
+    JobEvent
+    | NodeChanged
+    | PoolChanged
+    | MachineChanged
+    | QueueChanged
+    | UserChanged
+    | SlotChanged
+    | SlotEvent
+)
 
 
 class SavedJob(Struct, frozen=True):

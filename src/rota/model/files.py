@@ -33,6 +33,9 @@ class Site(Struct, frozen=True):
 
     machine: str = ""
     mounts: tuple[str, ...] = ()  # those from the network
+    unknown: bool = (
+        False  # of a pool that has not yet started a machine, which is given the benefit of the doubt
+    )
 
 
 class Origin(Struct, frozen=True):
@@ -44,7 +47,7 @@ class Origin(Struct, frozen=True):
 
     def seen_from(self, site: Site) -> bool:
         """Judged by names alone: a probe file could be late to appear on a network mount."""
-        return self.shared or self.machine == site.machine or self.mount in site.mounts
+        return self.shared or site.unknown or self.machine == site.machine or self.mount in site.mounts
 
 
 def machine_name(host_name: str, machine_id: str) -> str:

@@ -55,6 +55,7 @@ class Where(Struct, frozen=True):
 
     nodes: tuple[str, ...] = ()  # names, with * and ?
     labels: tuple[str, ...] = ()
+    pool: str | None = None
     farm: bool = False  # only the hosts that its client brings
     per_host: int | None = None
     exclusive: bool = False  # each task takes a node alone

@@ -48,10 +48,11 @@ class Grant(Struct, frozen=True):
     owner: str | None = None  # it runs only this user's jobs
     job: int | None = None  # it runs only this job, and is removed when that ends
     pool: str | None = None
+    machine: int | None = None  # of that pool; its join token works once
 
     @property
     def borrowed(self) -> bool:
-        """Reached by SSH, and somebody else's to use or to switch off."""
+        """Reached by SSH or lent by an engine, and so somebody else's to use or to switch off."""
         return self.job is not None or self.pool is not None
 
 
@@ -59,6 +60,16 @@ class Drain(StrEnum):
     NO = "no"
     GENTLY = "gently"
     NOW = "now"
+
+
+class Tenure(Struct, frozen=True):
+    """The terms on which a pool lends a node."""
+
+    priority: int = 0
+    on_request: bool = False
+    starts_at: float = 0
+    ends_at: float | None = None
+    retiring: bool = False
 
 
 class Node(Struct, frozen=True):
@@ -69,6 +80,7 @@ class Node(Struct, frozen=True):
     drain: Drain = Drain.NO
     set_cpus: int | None = None  # this and the labels are set with `rota nodes set`, and win over the offer
     set_labels: dict[str, str | None] = {}
+    tenure: Tenure | None = None
     removed: bool = False
 
     def matches(self, pattern: str) -> bool:

@@ -1,12 +1,16 @@
 """Pools, and the machines that they start."""
 
+import re
 from enum import StrEnum
 from typing import Any
 
 from msgspec import Struct
 
+from rota.errors import UsageError
 from rota.model.jobs import DEFAULT_QUEUE
 from rota.model.nodes import Offer
+
+KINDS = ("slurm", "gridengine", "htcondor", "kubernetes", "ray", "command", "ssh")
 
 
 class PoolSpec(Struct, frozen=True):
@@ -31,6 +35,11 @@ class PoolSpec(Struct, frozen=True):
     on_request: bool = False  # only jobs that name it use it
     options: dict[str, Any] = {}  # those of its kind
 
+    @property
+    def is_standing(self) -> bool:
+        """SSH hosts cost nothing while idle, so they are all kept, and not scaled."""
+        return self.kind == "ssh"
+
 
 class Pool(Struct, frozen=True):
     spec: PoolSpec
@@ -41,6 +50,7 @@ class Pool(Struct, frozen=True):
     failed_at: float = 0
     failure: str | None = None
     offer: Offer | None = None  # of the machine that joined last
+    granted_s: float | None = None  # how long the engine let that one live, if it said
 
 
 class Stage(StrEnum):
@@ -69,6 +79,8 @@ class Machine(Struct, frozen=True):
     ends_at: float | None = None
     message: str = ""  # the engine's
     failure: str | None = None
+    reached: Stage = Stage.PLANNED  # the last stage on its way up
+    proven: bool = False  # it has run a task, or stayed up for a while
     on_trial: bool = False  # for `rota pools test`
 
     @property
@@ -91,3 +103,8 @@ class Sighting(Struct, frozen=True):
     phase: Phase
     message: str = ""  # the engine's words for why it waits or has ended
     ends_at: float | None = None  # when the engine will end it, if it says
+
+
+def check_pool_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,63}", name, re.ASCII):
+        raise UsageError(f"{name[:100]!r} cannot name a pool", "use letters, digits, dots and dashes")

@@ -148,6 +148,17 @@ class Vacating(_Reason, frozen=True, tag="vacating"):
         return "waits a moment for other slots to close"
 
 
+class Scaling(_Reason, frozen=True, tag="pool"):
+    """What a pool that could run the job is doing."""
+
+    pool: str
+    state: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"pool {self.pool} {self.message}"
+
+
 def describe_gpus(gpus: float | None, memory_bytes: int | None) -> str:
     if not memory_bytes:
         return format_gpus(gpus or 0)
@@ -155,6 +166,6 @@ def describe_gpus(gpus: float | None, memory_bytes: int | None) -> str:
     return f"{format_gpus(gpus)} with {memory}" if gpus else f"{memory} on a GPU"
 
 
-OfJob = Held | Dependency | NoCalls | Backoff | MaxRunning | InLine | OverLimit | NoNode | Vacating
+OfJob = Held | Dependency | NoCalls | Backoff | MaxRunning | InLine | OverLimit | NoNode | Vacating | Scaling
 OfNode = Unavailable | NoRoom | NoGpus | NotEmpty | Reserved
 Reason = OfJob | OfNode

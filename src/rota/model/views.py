@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from rota.model.jobs import After, Counts, Request, State
+from rota.model.pools import Machine, PoolSpec
 from rota.model.queues import Queue
 from rota.model.reasons import Reason
 from rota.model.tasks import Cause, Stream
@@ -25,6 +26,7 @@ class JobView(Struct, frozen=True):
     priority: int
     urgent: bool
     exclusive: bool
+    pool: str | None
     nodes: tuple[str, ...]  # the patterns and labels that it is limited to
     labels: tuple[str, ...]
     after: tuple[After, ...]
@@ -113,6 +115,7 @@ class NodeView(Struct, frozen=True):
     owner: str | None  # whose jobs it runs; None means everyone's
     job: int | None  # the one job that it was borrowed for
     pool: str | None
+    ends_at: float | None  # when its pool's engine takes it back
     load: float | None  # CPUs that other programs use
     free_disk_bytes: int | None
     clock_skew_s: float | None  # how far its clock is ahead of the server's
@@ -153,6 +156,19 @@ class QueueView(Queue, frozen=True, kw_only=True):
     cpus: int
     gpus: int
     held: Holding
+
+
+class MachineView(Machine, frozen=True, kw_only=True):
+    node: str
+
+
+class PoolView(Struct, frozen=True):
+    spec: PoolSpec  # without its kind's own settings, which may hold secrets
+    state: str  # ready, starting, full, failing, paused, unreachable or removed
+    message: str
+    in_file: bool
+    nodes: int
+    machines: list[MachineView]
 
 
 class TokenView(Struct, frozen=True):

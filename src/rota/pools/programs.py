@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import tempfile
 from collections.abc import Mapping, Sequence
 
 from rota.errors import RefusedError, UnreachableError
@@ -21,30 +22,29 @@ def run(
 
     RefusedError means that it never started, and UnreachableError that it was killed for taking too long.
     """
-    try:
-        process = subprocess.Popen(
-            argv,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=env,
-            encoding="utf-8",
-            errors="replace",
-            start_new_session=True,
-        )
-    except FileNotFoundError:
-        raise RefusedError(
-            f"there is no program {argv[0]}", "it must be installed on the server's host, and on its PATH"
-        ) from None
-    except (OSError, ValueError) as error:  # the latter for a NUL in an argument
-        raise RefusedError(f"cannot run {argv[0]}: {getattr(error, 'strerror', error)}") from None
-    with process:
+    # Files, because a pipe would be waited on for as long as anything that the program left running has it.
+    with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
         try:
-            out, err = process.communicate(input, timeout_s)
-        except subprocess.TimeoutExpired:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            raise UnreachableError(f"{argv[0]} did not finish in {timeout_s:g} s") from None
+            process = subprocess.Popen(
+                argv, stdin=subprocess.PIPE, stdout=stdout, stderr=stderr, env=env, start_new_session=True
+            )
+        except FileNotFoundError:
+            raise RefusedError(
+                f"there is no program {argv[0]}", "it must be installed on the server's host, and on its PATH"
+            ) from None
+        except (OSError, ValueError) as error:  # the latter for a NUL in an argument
+            raise RefusedError(f"cannot run {argv[0]}: {getattr(error, 'strerror', error)}") from None
+        with process:
+            try:
+                process.communicate(input.encode(), timeout_s)
+            except subprocess.TimeoutExpired:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                raise UnreachableError(f"{argv[0]} did not finish in {timeout_s:g} s") from None
+        out, err = (
+            os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0).decode(errors="replace")
+            for file in (stdout, stderr)
+        )
     return subprocess.CompletedProcess(argv, process.returncode, out, err)
 
 

@@ -4,8 +4,10 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from rota.model.nodes import Loan
-from rota.pools.standing import PoolSettings
+from msgspec import Struct
+
+from rota.model.nodes import Loan, Tolerance
+from rota.model.units import parse_load, parse_size
 from rota.ssh import farms, hosts
 from rota.ssh.logins import Logins
 from rota.ssh.tethers import Tether
@@ -14,14 +16,30 @@ log = logging.getLogger(__name__)
 _GIVE_UP_AFTER = 5  # failed logins in a row; its place can then go to another host
 
 
+class Options(Struct, frozen=True, forbid_unknown_fields=True):
+    hosts: tuple[str, ...]
+    exclude: tuple[str, ...] = ()
+    max_load: float | None = None
+    min_free_mem: str | None = None
+
+    def __post_init__(self) -> None:
+        _ = self.tolerance
+
+    @property
+    def tolerance(self) -> Tolerance:
+        load = None if self.max_load is None else parse_load(self.max_load)
+        return Tolerance(load, None if self.min_free_mem is None else parse_size(self.min_free_mem))
+
+
 class SshPool:
-    def __init__(self, settings: PoolSettings, directory: Path, server: str) -> None:
+    def __init__(self, settings: Options, directory: Path, server: str) -> None:
         self._settings, self._server = settings, server
         self._logins = Logins(directory, interactive=False)
         self._tethers: dict[str, Tether] = {}
         self._passed_over: dict[str, str] = {}
 
-    def launch(self, count: int | None, lend: Callable[[str], Loan]) -> None:
+    def launch(self, count: int, lend: Callable[[str], Loan]) -> None:
+        """Start agents on up to this many more hosts. `lend` gives a named one its credential."""
         settings, tolerance = self._settings, self._settings.tolerance
         free = [
             t

@@ -60,7 +60,11 @@ async def usage(writer: Writer, asked: AskUsage) -> list[UsageRow]:
 def setting(writer: Writer) -> Setting:
     cluster = writer.cluster
     return Setting(
-        [node.record for node in cluster.nodes.values() if not node.record.grant.job],
+        [
+            node.record
+            for node in cluster.nodes.values()
+            if not node.record.grant.job and not node.record.grant.machine
+        ],
         [queue.record for queue in cluster.queues.values()],
         [replace(user.record, usage=0, usage_at=0, recent_s=()) for user in cluster.users.values()],
         cluster.tuning.half_life_s,

@@ -8,7 +8,7 @@ from functools import partial
 from msgspec import DecodeError, msgpack
 from msgspec.structs import replace
 
-from rota.core import attempts, lifecycle, membership
+from rota.core import attempts, lifecycle, machines, membership
 from rota.core.state import LiveSlot, Now
 from rota.errors import DeniedError, UsageError
 from rota.model import events
@@ -166,6 +166,7 @@ class Agents:
         # Beside the server, only root can run other people's jobs without handing them the server's account.
         grant = Grant() if local and hello.offer.isolates else link.caller.grant
         membership.join(cluster, name, hello.offer, grant, set(hello.slots), now)
+        machines.joined(cluster, cluster.nodes[name], now)
         membership.report_gpus(cluster, cluster.nodes[name], hello.busy_gpus)
         received = {key: slot.record.received for key, slot in cluster.nodes[name].slots.items()}
         self._replies.append((link, slots.Welcome(received)))

@@ -124,8 +124,12 @@ class Auth:
         if len(secret) < 32:
             raise RefusedError("a node's secret must have at least 32 characters")
         name, number = caller.node or wanted, 1
-        while not caller.node and self._is_taken(name, caller.grant):
+        while not caller.node and self.is_taken(name, caller.grant):
             name = f"{wanted[:90]}-{(number := number + 1)}"
+        if not caller.token or not credentials.has(caller.token):  # used or revoked while this waited
+            raise DeniedError("the token is no longer good")
+        if caller.grant.machine:
+            credentials.revoke(caller.token)
         credentials.add(secret, Credential("node", caller.grant, name))
         return name
 
@@ -148,7 +152,7 @@ class Auth:
             raise NotFoundError("that file belongs to no job on this node")
         return live.record.owner
 
-    def _is_taken(self, name: str, grant: Grant) -> bool:
+    def is_taken(self, name: str, grant: Grant = Grant()) -> bool:
         node = self._writer.cluster.nodes.get(name)
         if node and grant.job and node.record.grant == grant and not node.connected:
             return False  # a job's host, back after its lease ran out

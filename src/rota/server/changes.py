@@ -6,11 +6,12 @@ from pathlib import PurePosixPath
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from rota.core import admission, batching, lifecycle, recovery
+from rota.core import admission, batching, lifecycle, pools, recovery
 from rota.core.state import LiveJob, Now
 from rota.errors import NotFoundError, RefusedError, SnapshotNeededError
-from rota.model.files import Site
-from rota.model.jobs import After, Job, State, Terms
+from rota.model.files import Site, site_of
+from rota.model.jobs import DEFAULT_QUEUE, After, Job, State, Terms
+from rota.model.nodes import Node
 from rota.model.submissions import Submission, check_terms
 from rota.model.work import Command, Inputs
 from rota.server import views
@@ -18,6 +19,7 @@ from rota.server.auth import Caller
 from rota.server.patches import patched
 from rota.server.writer import Writer
 from rota.wire.api import Alter, Cancel, Retry
+from rota.wire.home import own_site
 
 _ROWS_TOGETHER = 256
 _ROW_BYTES_TOGETHER = 256 << 10
@@ -29,8 +31,9 @@ def submit(writer: Writer, caller: Caller, submission: Submission, now: Now, *, 
         return repeated
     if submission.terms.urgent:
         caller.need_admin("put a job ahead of other people's")
-    admission.check_open(writer.cluster, owner, submission.terms.queue)
-    submission = replace(submission, terms=admission.complete(writer.cluster, owner, submission.terms))
+    terms = _in_pools_queue(writer, submission.terms)
+    admission.check_open(writer.cluster, owner, terms.queue)
+    submission = replace(submission, terms=admission.complete(writer.cluster, owner, terms))
     _check_blobs(writer, owner, submission.work.blobs())
     submission = _locate(writer, owner, submission, listening)
     _check_possible(writer, owner, submission.terms)
@@ -79,13 +82,17 @@ def alter(writer: Writer, caller: Caller, job_id: int, asked: Alter) -> None:
     if not job.record.tasks.waiting and not job.record.open:
         raise RefusedError(f"job {job_id} has no waiting task", "a task that runs keeps what it was given")
     terms = replace(patched(was, asked), request=patched(was.request, asked), where=patched(was.where, asked))
+    if terms.where.pool != was.where.pool:
+        terms = _in_pools_queue(writer, terms)
     check_terms(terms)
     reshaped = (terms.request, terms.queue, terms.where) != (was.request, was.queue, was.where)
     if terms.urgent and not was.urgent:
         caller.need_admin("put a job ahead of other people's")
     if reshaped and was.urgent and not caller.is_admin:  # an admin put the job ahead as it then was
         terms = replace(terms, urgent=False)
-    if was.where.farm and (terms.queue != was.queue or terms.where.nodes or terms.where.labels):
+    if was.where.farm and (
+        terms.queue != was.queue or terms.where.nodes or terms.where.labels or terms.where.pool
+    ):
         raise RefusedError(
             f"job {job_id} runs on the hosts that it borrowed, so its queue and nodes are fixed"
         )
@@ -141,9 +148,12 @@ def _locate(writer: Writer, owner: str, submission: Submission, listening: bool)
     if not work.snapshot and not submission.in_place_only:
         sites = [
             *submission.sites,
-            *(node.offer.site for node in admission.candidates(writer.cluster, owner, terms)),
+            *(_expected_site(writer, node) for node in admission.candidates(writer.cluster, owner, terms)),
         ]
-        if not where.farm and (settings.pools or (listening and not sites)):
+        standing = any(pool.record.spec.is_standing for pool in writer.cluster.pools.values())
+        if not where.farm and (
+            (standing and not where.pool) or _awaited_pools(writer, terms) or (listening and not sites)
+        ):
             sites.append(Site("one that is yet to join"))
         if not all(map(where.in_place, sites)):
             raise SnapshotNeededError(f"some nodes do not have {work.cwd}, so the job needs a snapshot of it")
@@ -151,9 +161,35 @@ def _locate(writer: Writer, owner: str, submission: Submission, listening: bool)
 
 
 def _check_possible(writer: Writer, owner: str, terms: Terms) -> None:
-    joined = {node.record.grant.pool for node in writer.cluster.nodes.values()}
-    if joined.issuperset(writer.settings.pools):  # or a pool may yet bring a node that fits
+    if not _awaited_pools(writer, terms):
         admission.check_possible(writer.cluster, owner, terms)
+
+
+def _awaited_pools(writer: Writer, terms: Terms) -> bool:
+    """Whether a standing pool that the job may use is yet to show what its hosts are like."""
+    joined = {node.record.grant.pool for node in writer.cluster.nodes.values()}
+    specs = (pool.record.spec for pool in writer.cluster.pools.values() if not pool.record.removed)
+    return any(
+        spec.is_standing and spec.name not in joined and terms.where.pool in (None, spec.name)
+        for spec in specs
+    )
+
+
+def _in_pools_queue(writer: Writer, terms: Terms) -> Terms:
+    if terms.where.pool is None:
+        return terms
+    spec = pools.find(writer.cluster, terms.where.pool).record.spec
+    return replace(terms, queue=spec.queue) if terms.queue == DEFAULT_QUEUE else terms
+
+
+def _expected_site(writer: Writer, node: Node) -> Site:
+    """A pool's next machine is another host. A batch system's will have this one's network mounts."""
+    if not node.grant.machine:
+        return node.offer.site
+    if not node.offer.site.unknown:
+        return Site("one that is yet to join", node.offer.site.mounts)
+    shares = writer.cluster.pools[node.grant.pool or ""].record.spec.kind in ("slurm", "gridengine")
+    return site_of("one that is yet to join", own_site()[1] if shares else "")
 
 
 def _check_blobs(writer: Writer, owner: str, blobs: Iterable[str]) -> None:

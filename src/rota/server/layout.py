@@ -48,7 +48,8 @@ def change_nodes(writer: Writer, caller: Caller, asked: ChangeNodes, now: Now) -
         if asked.remove and node.connected and node.record.grant.borrowed:
             name = node.record.name
             raise RefusedError(
-                f"{name} is borrowed over SSH, and would join again", f"`rota nodes drain {name}` spares it"
+                f"{name} is borrowed over SSH or from a pool, which would bring it back",
+                f"`rota nodes drain {name}` spares it",
             )
         if asked.remove and node.connected and any(slot.batches for slot in node.slots.values()):
             name = node.record.name

@@ -1,5 +1,6 @@
 """The server's TLS port: its socket, its certificate, and the addresses that others are given."""
 
+import contextlib
 import datetime
 import hashlib
 import ipaddress
@@ -8,7 +9,7 @@ import ssl
 from dataclasses import dataclass
 from pathlib import Path
 
-from rota.errors import RefusedError, UsageError
+from rota.errors import RefusedError, RotaError, UsageError
 from rota.wire.addresses import Address, join_endpoint, split_endpoint
 from rota.wire.home import Home, write_secret
 
@@ -59,6 +60,18 @@ class Network:
         hosts = self.hosts() or [socket.gethostname()]
         endpoints = self._advertised or [join_endpoint(host, self.port) for host in hosts]
         return Address(tuple(endpoints), self.pin, secret, self.announce)
+
+
+def network_for_pools(home: Home, listen: str | None, advertise: tuple[str, ...]) -> Network:
+    """Unless the settings name a port, any free one, and the same again after a restart."""
+    host, port = split_endpoint(listen or ":0", 0)
+    remembered = home.path / "port"
+    if not port and remembered.exists():
+        with contextlib.suppress(RotaError):
+            return Network(home, Options(join_endpoint(host, int(remembered.read_text())), advertise))
+    network = Network(home, Options(join_endpoint(host, port), advertise))
+    write_secret(remembered, b"%d" % network.port)
+    return network
 
 
 def _is_loopback(host: str) -> bool:

@@ -1,16 +1,17 @@
-"""Answers about nodes, queues and users: who holds what."""
+"""Answers about nodes, pools, queues and users: who holds what."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
-from rota.core import suitability
-from rota.core.state import LiveNode, LiveUser
+from rota.core import pools, suitability
+from rota.core.state import LiveNode, LivePool, LiveUser
 from rota.core.tallies import Tally
 from rota.model.nodes import WHOLE
+from rota.model.pools import Machine
 from rota.model.users import User
-from rota.model.views import GpuView, Holding, NodeView, QueueView, UserView
+from rota.model.views import GpuView, Holding, MachineView, NodeView, PoolView, QueueView, UserView
 from rota.server.service import Service
 from rota.server.writer import Writer, clock
 
@@ -47,7 +48,10 @@ def node_views(writer: Writer, skews_s: Mapping[str, float]) -> list[NodeView]:
                 load=status.load if status else None,
                 free_disk_bytes=status.free_disk_bytes if status else None,
                 clock_skew_s=skews_s.get(name),
-                **asdict(record.grant),
+                owner=record.grant.owner,
+                job=record.grant.job,
+                pool=record.grant.pool,
+                ends_at=record.tenure.ends_at if record.tenure else None,
             )
         )
     return views
@@ -64,6 +68,17 @@ def queue_views(writer: Writer) -> list[QueueView]:
         cpus, gpus = sum(node.cpus for node in nodes), sum(len(node.offer.gpus) for node in nodes)
         views.append(QueueView(**asdict(queue.record), nodes=len(nodes), cpus=cpus, gpus=gpus, held=held))
     return views
+
+
+def pool_view(writer: Writer, pool: LivePool) -> PoolView:
+    state, message = pools.state(pool, clock().wall)
+    nodes = sum(node.connected for node in pools.nodes_of(writer.cluster, pool))
+    found = list(map(machine_view, pool.machines.values()))
+    return PoolView(replace(pool.record.spec, options={}), state, message, pool.record.in_file, nodes, found)
+
+
+def machine_view(machine: Machine) -> MachineView:
+    return MachineView(**asdict(machine), node=machine.name)
 
 
 def user_views(service: Service) -> list[UserView]:

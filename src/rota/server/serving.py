@@ -11,11 +11,12 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import uvloop
 
 from rota.model.nodes import Grant
-from rota.server import people
+from rota.server import autoscaler, people
 from rota.server.auth import Caller
 from rota.server.doors import Door, listen
 from rota.server.network import Network
@@ -62,8 +63,22 @@ def serve(
         service = Service(home, store, settings, network, expects_agent=agent is not None)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, service.stop)
-        doors = _doors(service, home)
-        chores = [announce_ready(service, list(doors)), _tick(service, home, lock, agent)]
+        app = create_app(service)
+        doors, late_doors = _doors(app, service, home), []
+
+        async def open_late(opened: Network) -> None:
+            door = _tls_door(app, service, opened)
+            late_doors.append(asyncio.create_task(door.serve([opened.socket])))
+            await door.open.wait()
+
+        service.on_port = open_late
+        if settings.pools or service.writer.cluster.pools:
+            await service.writer.commit(partial(autoscaler.apply_file, service.writer, settings.pools))
+        chores = [
+            announce_ready(service, list(doors)),
+            _tick(service, home, lock, agent),
+            autoscaler.run(service),
+        ]
         chores += [_end_with_client(service, lifeline)] if lifeline else []
         chores += [_announce(network)] if network and network.announce else []
         async with contextlib.AsyncExitStack() as stack:
@@ -71,11 +86,8 @@ def serve(
                 stack.callback(path.unlink, missing_ok=True)
             for chore in chores:
                 stack.callback(asyncio.create_task(chore).cancel)
-            for name, pool in settings.pools.items():
-                from rota.server.pools import Standing
-
-                stack.callback(Standing(service, home, name, pool).close)
             await asyncio.gather(*(door.serve(listeners) for door, listeners in doors.items()))
+            await asyncio.gather(*late_doors)
         return service.went_down
 
     store = Store(home.path / "rota.db", home.blobs)
@@ -90,19 +102,20 @@ def _socket_paths(service: Service, home: Home) -> list[Path]:
     return [home.socket, home.tunnel_socket, *guests]
 
 
-def _doors(service: Service, home: Home) -> dict[Door, list[socket.socket]]:
-    app, network = create_app(service), service.network
+def _doors(app: Any, service: Service, home: Home) -> dict[Door, list[socket.socket]]:
     by_account, by_token = [listen(home.socket, 0o600)], [listen(home.tunnel_socket, 0o600)]
     if guests := service.guest_socket:
         private_directory(guests.parent, enterable=True)
         by_account.append(listen(guests, 0o666))
         by_token.append(listen(guests.with_suffix(".tunnel"), 0o666))
     doors = {Door(app, service, by_account=True): by_account, Door(app, service): by_token}
-    if network:
-        doors[Door(app, service, ssl_certfile=network.certificate, ssl_keyfile=network.key)] = [
-            network.socket
-        ]
+    if service.network:
+        doors[_tls_door(app, service, service.network)] = [service.network.socket]
     return doors
+
+
+def _tls_door(app: Any, service: Service, network: Network) -> Door:
+    return Door(app, service, ssl_certfile=network.certificate, ssl_keyfile=network.key)
 
 
 async def _announce(network: Network) -> None:
@@ -145,7 +158,8 @@ async def _tick(service: Service, home: Home, lock: Lock, agent: LocalAgent | No
             for path in _socket_paths(service, home):
                 os.utime(path)  # so that a cleaner of /tmp finds it in use
             await upkeep.run_once()
-            if writer.cluster.jobs or writer.cluster.last_job != last_job or service.executors.connected:
+            in_use = writer.cluster.jobs or any(pool.machines for pool in writer.cluster.pools.values())
+            if in_use or writer.cluster.last_job != last_job or service.executors.connected:
                 used_at, last_job = time.monotonic(), writer.cluster.last_job
             if agent and time.monotonic() - used_at >= writer.settings.idle_exit_s:
                 log.info("leaving, with nothing to do")

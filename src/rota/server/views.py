@@ -66,6 +66,7 @@ def job_view(writer: Writer, job: Job) -> JobView:
         priority=terms.priority,
         urgent=terms.urgent,
         exclusive=terms.where.exclusive,
+        pool=terms.where.pool,
         nodes=terms.where.nodes,
         labels=terms.where.labels,
         after=terms.after,

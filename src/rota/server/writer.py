@@ -30,8 +30,9 @@ def clock() -> Now:
 
 
 class Writer:
-    def __init__(self, store: Store, settings: Settings) -> None:
-        self.store, self.settings = store, settings
+    def __init__(self, store: Store, settings: Settings, account: str) -> None:
+        self.store, self.settings, self._account = store, settings, account
+        self.has_news = asyncio.Event()
         self.on_commit: Callable[[list[Event]], None] = lambda events: None
         self.on_reload: Callable[[], None] = lambda: None
         self._loop = asyncio.get_running_loop()
@@ -76,11 +77,13 @@ class Writer:
         recovery.restore(
             cluster, records.queues(), records.users(), records.nodes(), records.unfinished(), clock()
         )
+        recovery.restore_pools(cluster, records.fleet.pools(), records.fleet.machines())
+        cluster.account = self._account
         return cluster
 
     def _round(self) -> None:
         waiting, self._waiting = self._waiting, []
-        now = clock()
+        now, news = clock(), self.cluster.news
         try:
             with self.store.database.transaction():
                 answers = [_answer(change, now) for change, _ in waiting]
@@ -99,6 +102,8 @@ class Writer:
             else:
                 future.set_result(value)
         self._set_timer()
+        if self.cluster.news != news:
+            self.has_news.set()
         self.on_commit(events)
         for event in events:
             if isinstance(event, JobChanged):

@@ -11,7 +11,7 @@ from rota.store.database import Database, Statement, insert
 from rota.store.schema import credentials
 
 Kind = Literal["join", "node", "user"]
-_COLUMNS = "kind", "owner", "job", "pool", "node", "expires_at", "issuer", "created_at"
+_COLUMNS = "kind", "owner", "job", "pool", "machine", "node", "expires_at", "issuer", "created_at"
 _ADD = insert(credentials, "hash " + " ".join(_COLUMNS))
 _FIND = Statement(sa.select(*credentials.c[_COLUMNS]).where(credentials.c.hash == bindparam("hash")))
 _OF_NODE = credentials.c.node == bindparam("name")
@@ -24,6 +24,7 @@ _ISSUED = Statement(
 )
 _REVOKE = Statement(credentials.delete().where(credentials.c.hash == bindparam("of")))
 REVOKE_NODE = Statement(credentials.delete().where(_OF_NODE))
+REVOKE_MACHINE = Statement(credentials.delete().where(credentials.c.machine == bindparam("of")))
 REVOKE_JOB = Statement(credentials.delete().where(credentials.c.job == bindparam("of")))
 
 
@@ -55,12 +56,15 @@ class Credentials:
         kind, grant, node, *rest = credential
         if node:
             self._db.run(_REVOKE_KIND, name=node, of=kind)
-        values = kind, grant.owner, grant.job, grant.pool, node, *rest
+        values = kind, grant.owner, grant.job, grant.pool, grant.machine, node, *rest
         self._db.run(_ADD, hash=hashed(secret), **dict(zip(_COLUMNS, values, strict=True)))
 
     def find(self, secret: str) -> Credential | None:
         row = self._db.first(_FIND, hash=hashed(secret))
-        return None if row is None else Credential(row[0], Grant(*row[1:4]), *row[4:])
+        return None if row is None else Credential(row[0], Grant(*row[1:5]), *row[5:])
+
+    def has(self, secret_hash: str) -> bool:
+        return self._db.first(_FIND, hash=secret_hash) is not None
 
     def issued_to(self, user: str) -> list[Issued]:
         return list(map(Issued._make, self._db.run(_ISSUED, user=user)))

@@ -17,6 +17,7 @@ from rota.model.tasks import Cause, Phase, Standing
 from rota.model.users import User
 from rota.store.credentials import REVOKE_JOB, REVOKE_NODE
 from rota.store.database import Database, Statement, StoreError, insert, upsert
+from rota.store.fleet import Fleet
 from rota.store.schema import attempts, inputs, jobs, nodes, queues, slots, tasks, users
 
 log = logging.getLogger(__name__)
@@ -84,7 +85,7 @@ def _json(value: object) -> str:
 
 class Records:
     def __init__(self, database: Database) -> None:
-        self._db = database
+        self._db, self.fleet = database, Fleet(database)
 
     def save(self, happened: Iterable[events.Event]) -> None:
         db = self._db
@@ -102,6 +103,8 @@ class Records:
                     )
                 case events.SlotChanged(slot):
                     db.run(_PUT_SLOT, **asdict(slot) | {"allotment": _json(slot.allotment)})
+                case events.PoolChanged() | events.MachineChanged():
+                    self.fleet.save(event)
                 case events.UserChanged(user):
                     db.run(_PUT_USER, name=user.name, record=_json(user))
                 case events.QueueChanged(queue):  # a removed one's row stays too
@@ -128,9 +131,9 @@ class Records:
             fixed = {"id": job.id, "owner": job.owner, "name": job.name, "submitted_at": job.submitted_at}
             self._db.run(_PUT_JOB, queue=queue, **fixed, **changing)
 
-    def last_ids(self) -> tuple[int, int]:
-        """Of jobs and of slots."""
-        return self._db.first(_LAST_JOB)[0] or 0, self._db.first(_LAST_SLOT)[0] or 0
+    def last_ids(self) -> tuple[int, int, int]:
+        """Of jobs, slots and machines."""
+        return self._db.first(_LAST_JOB)[0] or 0, self._db.first(_LAST_SLOT)[0] or 0, self.fleet.last_id()
 
     def nodes(self) -> list[Node]:
         known = (msgspec.json.decode(record, type=Node) for _, record in self._db.run(_NODES))

@@ -18,7 +18,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-REVISION = "0003"
+REVISION = "0004"
 metadata = MetaData()
 _Id = BigInteger().with_variant(Integer(), "sqlite")  # only INTEGER is SQLite's own row id
 
@@ -191,4 +191,16 @@ credentials = Table(
     Column("expires_at", Float),
     Column("issuer", String),  # the user whose token it is, also where it is for everyone's nodes
     Column("created_at", Float),
+    Column("machine", BigInteger),
+)
+
+pools = Table("pools", metadata, Column("name", String, primary_key=True), _required("record", String))
+
+machines = Table(
+    "machines",
+    metadata,
+    Column("id", _Id, primary_key=True),
+    _required("gone", Boolean),
+    _required("record", String),
+    Index("machines_not_gone", "gone"),
 )

@@ -1,6 +1,6 @@
 """The bodies of HTTP requests and replies that are not plain model values."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
@@ -59,6 +59,7 @@ class WentDown(Struct, frozen=True):
     running_tasks: int
     cancelled_jobs: int
     tasks_on_ssh_hosts: int = 0  # of the running ones; they last only for a lease
+    machines_left: int = 0  # with their engines
 
 
 class NewToken(Struct, frozen=True):
@@ -107,6 +108,7 @@ class Alter(Struct, frozen=True, forbid_unknown_fields=True):
     nodes: tuple[str, ...] | UnsetType = UNSET
     labels: tuple[str, ...] | UnsetType = UNSET
     exclusive: bool | UnsetType = UNSET
+    pool: str | UnsetType | None = UNSET
 
 
 class ChangeLimits(Struct, frozen=True, forbid_unknown_fields=True):
@@ -131,6 +133,10 @@ class ChangeUser(ChangeLimits, frozen=True):
     weight: float | UnsetType = UNSET
     queue: str | None = None  # where the limits hold; None is all queues together
     create: bool = False
+
+
+class AddPool(Struct, frozen=True):
+    settings: dict[str, Any]  # as in rota.toml
 
 
 class Revoke(Struct, frozen=True):

@@ -13,7 +13,7 @@ from rota.errors import DeniedError, NotFoundError, RotaError, UnreachableError,
 from rota.model import limits
 from rota.model.units import format_size
 from rota.server.auth import ADMINS
-from rota.server.routes import blobs, cluster, jobs, users
+from rota.server.routes import blobs, cluster, jobs, pools, users
 from rota.server.routes.requests import (
     Call,
     Connection,
@@ -60,7 +60,13 @@ def _problem(request: Call, error: Exception) -> Response[api.Problem]:
 
 
 def create_app(service: Service) -> Litestar:
-    handlers: list[Any] = [*jobs.HANDLERS, *blobs.HANDLERS, *cluster.HANDLERS, *users.HANDLERS]
+    handlers: list[Any] = [
+        *jobs.HANDLERS,
+        *blobs.HANDLERS,
+        *cluster.HANDLERS,
+        *pools.HANDLERS,
+        *users.HANDLERS,
+    ]
     return Litestar(
         [Router(api.PREFIX, route_handlers=handlers)],
         guards=[_guard],

@@ -1,0 +1,154 @@
+"""`rota pools` and its subcommands."""
+
+import contextlib
+import sys
+import time
+from collections import Counter
+
+import click
+
+from rota.cli.printing import json_option, note, print_json, print_table, report, size
+from rota.client.client import Client
+from rota.client.pools import parse_settings
+from rota.model.pools import COMING, Stage
+from rota.model.text import plain
+from rota.model.units import counted, format_duration, format_gpus
+from rota.model.views import PoolView
+
+_name = click.argument("name")
+
+
+@click.group(invoke_without_command=True)
+@click.option("--machines", is_flag=True, help="List each machine instead.")
+@json_option
+@click.pass_context
+def pools(context: click.Context, machines: bool, as_json: bool) -> None:
+    """List the pools; the subcommands change them.
+
+    A pool asks an engine such as Slurm for machines while jobs wait, and gives them back when they are idle.
+    """
+    if context.invoked_subcommand:
+        return
+    found = Client().pools()
+    if as_json:
+        print_json([machine for pool in found for machine in pool.machines] if machines else found)
+    elif not found:
+        note("there are no pools; `rota pools add`, or [pools.NAME] in rota.toml, makes one")
+    elif machines:
+        rows = [
+            (
+                m.node,
+                m.stage,
+                format_duration(max(round(time.time() - m.since), 0)),
+                m.engine_id,
+                m.failure or m.message,
+            )
+            for pool in found
+            for m in pool.machines
+        ]
+        print_table([("NAME", "STAGE", "FOR", "ENGINE'S ID", "NOTE"), *rows])
+    else:
+        header = (
+            "NAME",
+            "KIND",
+            "QUEUE",
+            "PRIORITY",
+            "STATE",
+            "MACHINE",
+            "UP",
+            "STARTING",
+            "LEAVING",
+            "MOST",
+            "NOTE",
+        )
+        print_table([header, *map(_row, found)])
+
+
+def _row(pool: PoolView) -> tuple[object, ...]:
+    spec, stages = pool.spec, Counter(machine.stage for machine in pool.machines)
+    shape = [
+        spec.cpus and counted(spec.cpus, "CPU"),
+        size(spec.memory_bytes),
+        spec.gpus and format_gpus(spec.gpus),
+    ]
+    return (
+        *(spec.name, spec.kind, spec.queue, spec.priority, pool.state),
+        ", ".join(part for part in shape if part) or None,
+        pool.nodes if spec.is_standing else stages[Stage.UP],
+        sum(stages[stage] for stage in COMING),
+        stages[Stage.DRAINING] + stages[Stage.STOPPING],
+        None if spec.is_standing else spec.max_machines,
+        "" if pool.state in ("ready", "full") else pool.message,
+    )
+
+
+@pools.command()
+@_name
+@click.argument("settings", metavar="KEY=VALUE...", nargs=-1, required=True)
+@json_option
+def add(name: str, settings: tuple[str, ...], as_json: bool) -> None:
+    """Add a pool, or replace the settings of one that was added so. They are those of rota.toml.
+
+    \b
+        rota pools add hpc kind=slurm partition=long cpus=32 max_machines=4 'setup=module load R'
+    """
+    pool = Client().add_pool(name, **parse_settings(list(settings)))
+    report(pool, f"added pool {name}; `rota pools test {name}` tries it", as_json)
+
+
+@pools.command()
+@_name
+@json_option
+def rm(name: str, as_json: bool) -> None:
+    """Remove a pool. Its machines finish their tasks first."""
+    Client().remove_pool(name)
+    report(name, f"removed pool {name}", as_json)
+
+
+@pools.command()
+@_name
+@json_option
+def pause(name: str, as_json: bool) -> None:
+    """Start no more machines."""
+    report(Client().pause_pool(name), f"paused pool {name}", as_json)
+
+
+@pools.command()
+@_name
+@json_option
+def resume(name: str, as_json: bool) -> None:
+    """End a pause, also one after failures."""
+    report(Client().resume_pool(name), f"resumed pool {name}", as_json)
+
+
+@pools.command()
+@json_option
+def reload(as_json: bool) -> None:
+    """Read the pools in rota.toml again. One that is no longer there drains."""
+    found = Client().reload_pools()
+    in_file = sum(pool.in_file and pool.state != "removed" for pool in found)
+    report(found, f"rota.toml has {counted(in_file, 'pool')}", as_json)
+
+
+@pools.command()
+@_name
+@json_option
+def test(name: str, as_json: bool) -> None:
+    """Start one machine, run a task on it and give it back, and say which step fails."""
+    steps = []
+    with contextlib.closing(Client().test_pool(name)) as trial:
+        for step in trial:
+            if step.passed is None:
+                note(f"waiting at {step.name}: {step.message}")
+                continue
+            steps.append(step)
+            if not as_json:
+                click.echo(
+                    f"{step.name:8}{'ok' if step.passed else 'FAILED':8}{plain(step.message)}".rstrip()
+                )
+    if as_json:
+        print_json([step._asdict() for step in steps])
+    sys.exit(int(not all(step.passed for step in steps)))
+
+
+COMMANDS = [pools]

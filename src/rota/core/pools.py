@@ -1,0 +1,149 @@
+"""A pool's settings and its health, and what its next machine would be like."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from rota.core import membership
+from rota.core.state import Cluster, LiveNode, LivePool, LiveQueue, Now
+from rota.errors import NotFoundError
+from rota.model.events import PoolChanged, QueueChanged
+from rota.model.files import Site
+from rota.model.limits import MAX_POOLS, check_count
+from rota.model.nodes import Gpu, Grant, Node, Offer, Tenure
+from rota.model.pools import COMING, Machine, Pool, PoolSpec, Stage
+from rota.model.queues import Queue, check_queue
+from rota.model.units import MAX_BYTES, counted, format_duration
+
+_FIRST_BACKOFF_S, _PAUSE_S, _PAUSE_AFTER = 5, 600, 5
+_START_S = 60  # of a machine's life, what getting it to join is allowed
+
+
+def find(cluster: Cluster, name: str) -> LivePool:
+    if name not in cluster.pools or cluster.pools[name].record.removed:
+        raise NotFoundError(f"there is no pool {name[:100]!r}", "`rota pools` lists them")
+    return cluster.pools[name]
+
+
+def check(cluster: Cluster, spec: PoolSpec) -> None:
+    check_count("pools", len(cluster.pools.keys() | {spec.name}), MAX_POOLS)
+    check_queue(Queue(spec.queue))
+
+
+def put(cluster: Cluster, spec: PoolSpec, *, in_file: bool) -> None:
+    """New settings get a new chance. The pool's queue is made if there is none."""
+    check(cluster, spec)
+    if spec.queue not in cluster.queues:
+        cluster.queues[spec.queue] = LiveQueue(Queue(spec.queue))
+        cluster.events.append(QueueChanged(Queue(spec.queue)))
+    pool = cluster.pools.setdefault(spec.name, LivePool(Pool(spec)))
+    if pool.record.spec != spec:
+        pool.record = Pool(spec, paused=pool.record.paused)
+    change(cluster, pool, in_file=in_file, removed=False)
+    for node in nodes_of(cluster, pool):
+        lend(cluster, node, priority=spec.priority, on_request=spec.on_request)
+
+
+def change(cluster: Cluster, pool: LivePool, **changes: Any) -> None:
+    pool.record = replace(pool.record, **changes)
+    cluster.events.append(PoolChanged(pool.record))
+    cluster.reconsider()
+
+
+def resume(cluster: Cluster, pool: LivePool) -> None:
+    change(cluster, pool, paused=False, failures=0, failure=None)
+
+
+def forget(cluster: Cluster, pool: LivePool) -> None:
+    del cluster.pools[pool.record.spec.name]
+    cluster.events.append(PoolChanged(pool.record, forgotten=True))
+
+
+def fail(cluster: Cluster, pool: LivePool, machine: Machine, why: str, now: Now) -> None:
+    """Machines that were asked for together fail as one."""
+    if machine.created_at >= pool.record.failed_at or not pool.record.failures:
+        change(cluster, pool, failures=pool.record.failures + 1, failed_at=now.wall, failure=why)
+
+
+def retry_at(pool: Pool) -> float:
+    """Even the pause ends, so that work goes on by itself once the fault has."""
+    if not pool.failures:
+        return 0
+    return pool.failed_at + (
+        _PAUSE_S if pool.failures >= _PAUSE_AFTER else _FIRST_BACKOFF_S << pool.failures - 1
+    )
+
+
+def may_start(pool: LivePool, wall: float) -> int:
+    """How many machines it may ask for now. After a failure it tries one at a time."""
+    record = pool.record
+    if record.paused or record.removed or pool.trouble or record.spec.is_standing or wall < retry_at(record):
+        return 0
+    room = max(record.spec.max_machines - len(pool.machines), 0)
+    if record.failures:
+        return min(room, int(all(machine.proven for machine in pool.machines.values())))
+    return room
+
+
+def nodes_of(cluster: Cluster, pool: LivePool) -> list[LiveNode]:
+    return [node for node in cluster.nodes.values() if node.record.grant.pool == pool.record.spec.name]
+
+
+def lend(cluster: Cluster, node: LiveNode, **changes: Any) -> None:
+    if (tenure := replace(node.record.tenure or Tenure(), **changes)) != node.record.tenure:
+        membership.change(cluster, node, tenure=tenure)
+
+
+def grant(cluster: Cluster, spec: PoolSpec, machine: int | None = None) -> Grant:
+    return Grant(None if spec.everyone else cluster.account, pool=spec.name, machine=machine)
+
+
+def imagine(cluster: Cluster, pool: LivePool, name: str, wall: float) -> Node:
+    """What the settings leave open is as on the last machine that joined. Until then, anything may fit."""
+    spec, last = pool.record.spec, pool.record.offer
+    on_card = spec.gpu_memory_bytes or (last.gpus[0].memory_bytes if last and last.gpus else MAX_BYTES)
+    offer = Offer(
+        spec.cpus,
+        spec.memory_bytes or (last.memory_bytes if last else MAX_BYTES),
+        "",
+        site=last.site if last else Site(unknown=True),
+        labels=(last.labels if last else {}) | spec.labels,
+        gpus=tuple(Gpu(str(index), "", on_card) for index in range(spec.gpus)),
+    )
+    life_s = spec.lifetime_s or pool.record.granted_s
+    ends_at = None if life_s is None else wall + life_s - min(_START_S, life_s / 4)
+    tenure = Tenure(spec.priority, spec.on_request, wall, ends_at)
+    return Node(name, offer, grant(cluster, spec, -1), spec.queue, tenure=tenure)
+
+
+def imagined(cluster: Cluster) -> list[tuple[LivePool, Node]]:
+    """One machine of each pool that starts any, named for messages."""
+    return [
+        (pool, imagine(cluster, pool, f"pool {name}", cluster.wall))
+        for name, pool in cluster.pools.items()
+        if not pool.record.removed and not pool.record.spec.is_standing
+    ]
+
+
+def state(pool: LivePool, wall: float) -> tuple[str, str]:
+    """One word, and a sentence to follow the pool's name."""
+    record, machines = pool.record, pool.machines.values()
+    coming = [machine for machine in machines if machine.stage in COMING]
+    if record.removed:
+        return "removed", "is removed, and goes when its machines have"
+    if pool.trouble:
+        return "unreachable", f"cannot list its machines: {pool.trouble}"
+    if record.paused:
+        return "paused", "is paused until `rota pools resume`"
+    if record.failures and not any(machine.stage is Stage.UP and not machine.proven for machine in machines):
+        wait_s, word = retry_at(record) - wall, "paused" if record.failures >= _PAUSE_AFTER else "failing"
+        again = f"tries again in {format_duration(max(round(wait_s), 1))}" if wait_s > 0 else "will try again"
+        again = "is trying again" if coming else again
+        paused = "is paused: it " * (word == "paused")
+        return word, f"{paused}has failed {counted(record.failures, 'time')}, and {again}: {record.failure}"
+    if coming:
+        said = next((f": {machine.message}" for machine in coming if machine.message), "")
+        return "starting", f"is starting {counted(len(coming), 'machine')}{said}"
+    if len(machines) >= record.spec.max_machines and not record.spec.is_standing:
+        return "full", f"has its max_machines of {record.spec.max_machines}"
+    return "ready", "can start a machine"

@@ -1,0 +1,101 @@
+"""Running the autoscaler: whenever demand may have changed, and once a second while there is a pool."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING
+
+from rota.core import pools, scaling
+from rota.core.state import Now
+from rota.errors import RefusedError, RotaError
+from rota.model.pools import PoolSpec
+from rota.server.service import Service
+from rota.server.writer import Writer
+
+if TYPE_CHECKING:
+    from rota.server.drivers import Driver
+    from rota.server.standing import Standing
+
+log = logging.getLogger(__name__)
+_RECONNECTING_S = 3  # after a restart, before silent nodes' work counts as demand
+
+
+def apply_file(writer: Writer, specs: Mapping[str, PoolSpec], now: Now) -> None:
+    """Make the pools of rota.toml these."""
+    cluster = writer.cluster
+    for spec in specs.values():
+        check(writer, spec)
+    for name, pool in cluster.pools.items():
+        if pool.record.in_file and name not in specs:
+            pools.change(cluster, pool, removed=True)
+    for spec in specs.values():
+        pools.put(cluster, spec, in_file=True)
+
+
+def check(writer: Writer, spec: PoolSpec) -> None:
+    pools.check(writer.cluster, spec)
+    known = writer.cluster.pools.get(spec.name)
+    if (
+        known
+        and known.record.spec.kind != spec.kind
+        and (known.machines or pools.nodes_of(writer.cluster, known))
+    ):
+        raise RefusedError(
+            f"pool {spec.name} still has {known.record.spec.kind} machines, so it cannot become {spec.kind}",
+            "give the new pool another name",
+        )
+
+
+async def run(service: Service) -> None:
+    writer, drivers = service.writer, dict[str, "Driver | Standing"]()
+    try:
+        await _until_reconnected(service, drivers)
+        while True:
+            service.rescale.clear()
+            started = time.monotonic()
+            try:
+                if writer.cluster.pools and not service.going_down:
+                    await writer.commit(partial(_decide, writer))
+                await _match(service, drivers)
+            except Exception as error:
+                log.error("the autoscaler failed: %s", error, exc_info=not isinstance(error, RotaError))
+            # However much waits, deciding takes at most a tenth of the server's time.
+            await asyncio.sleep(max(0.02, min(9 * (time.monotonic() - started), 10)))
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(service.rescale.wait(), 1 if writer.cluster.pools else None)
+    finally:
+        for driver in drivers.values():
+            driver.close()
+
+
+def _decide(writer: Writer, now: Now) -> None:
+    scaling.decide(writer.cluster, now)
+
+
+async def _until_reconnected(service: Service, drivers: dict[str, "Driver | Standing"]) -> None:
+    if service.writer.cluster.pools:
+        with contextlib.suppress(RotaError, OSError):  # the loop tries again, and reports it
+            await _match(service, drivers)
+        deadline = time.monotonic() + _RECONNECTING_S
+        while service.writer.cluster.silent_until and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        await service.until_agent_joined()
+
+
+async def _match(service: Service, drivers: dict[str, "Driver | Standing"]) -> None:
+    """One driver for each pool, with its present settings."""
+    specs = {name: pool.record.spec for name, pool in service.writer.cluster.pools.items()}
+    for name in [name for name, driver in drivers.items() if driver.spec != specs.get(name)]:
+        drivers.pop(name).close()
+    for name, spec in specs.items():
+        if name not in drivers:
+            from rota.server.drivers import Driver
+            from rota.server.standing import Standing
+
+            drivers[name] = (Standing if spec.is_standing else Driver)(service, spec)
+        drivers[name].nudge()
+    if any(pool.machines for pool in service.writer.cluster.pools.values()):
+        await service.open_port()  # after a restart, their agents are looking for it

@@ -1,0 +1,133 @@
+"""Pools and their machines. A pool's settings run programs as the server's account, so only that may give them."""
+
+from functools import partial
+
+from litestar import delete, get, post
+from litestar.datastructures import State
+from litestar.params import FromPath, JSONBody
+
+from rota.core import machines, pools
+from rota.core.state import Now
+from rota.errors import NotFoundError, RefusedError
+from rota.model.pools import Machine
+from rota.model.views import MachineView, PoolView
+from rota.server import autoscaler, overviews, settings
+from rota.server.auth import USERS
+from rota.server.routes.requests import Number, service_of
+from rota.server.writer import Writer
+from rota.wire import api
+
+
+def _views(writer: Writer) -> list[PoolView]:
+    return [overviews.pool_view(writer, pool) for _, pool in sorted(writer.cluster.pools.items())]
+
+
+def _view(writer: Writer, name: str) -> PoolView:
+    return overviews.pool_view(writer, pools.find(writer.cluster, name))
+
+
+def _machine(writer: Writer, key: int) -> Machine:
+    if machine := writer.store.records.fleet.machine(key):
+        return machine
+    raise NotFoundError(f"there is no machine {key}")
+
+
+@get("/pools", allows=USERS)
+async def list_pools(state: State) -> list[PoolView]:
+    return _views(service_of(state).writer)
+
+
+@post("/pools", status_code=200)
+async def reload_pools(state: State) -> list[PoolView]:
+    """Read the pools in rota.toml again. If the file is wrong, nothing changes."""
+    service = service_of(state)
+    writer, specs = service.writer, settings.load(service.home.settings).pools
+    await writer.commit(partial(autoscaler.apply_file, writer, specs))
+    return _views(writer)
+
+
+@post("/pools/{name:str}", status_code=200, allows=frozenset({"local"}))
+async def add_pool(state: State, name: FromPath[str], data: JSONBody[api.AddPool]) -> PoolView:
+    """Add a pool, or replace the settings of one that was added so."""
+    from rota.pools import kinds
+
+    writer, spec = service_of(state).writer, kinds.parse(name, data.settings)
+
+    def add(now: Now) -> None:
+        known = writer.cluster.pools.get(name)
+        if known and known.record.in_file and not known.record.removed:
+            raise RefusedError(f"pool {name} is in rota.toml", "change it there, and run `rota pools reload`")
+        autoscaler.check(writer, spec)
+        pools.put(writer.cluster, spec, in_file=False)
+
+    await writer.commit(add)
+    return _view(writer, name)
+
+
+@delete("/pools/{name:str}", status_code=200)
+async def remove_pool(state: State, name: FromPath[str]) -> None:
+    writer = service_of(state).writer
+
+    def remove(now: Now) -> None:
+        if (pool := pools.find(writer.cluster, name)).record.in_file:
+            raise RefusedError(f"pool {name} is in rota.toml", "delete it there, and run `rota pools reload`")
+        pools.change(writer.cluster, pool, removed=True)
+
+    await writer.commit(remove)
+
+
+@post("/pools/{name:str}/pause", status_code=200)
+async def pause_pool(state: State, name: FromPath[str]) -> PoolView:
+    writer = service_of(state).writer
+    await writer.commit(
+        lambda now: pools.change(writer.cluster, pools.find(writer.cluster, name), paused=True)
+    )
+    return _view(writer, name)
+
+
+@post("/pools/{name:str}/resume", status_code=200)
+async def resume_pool(state: State, name: FromPath[str]) -> PoolView:
+    writer = service_of(state).writer
+    await writer.commit(lambda now: pools.resume(writer.cluster, pools.find(writer.cluster, name)))
+    return _view(writer, name)
+
+
+@post("/pools/{name:str}/machines", status_code=200)
+async def start_machine(state: State, name: FromPath[str]) -> MachineView:
+    """Start one for a test, whatever the demand and even in a pause."""
+    writer = service_of(state).writer
+
+    def start(now: Now) -> Machine:
+        pool = pools.find(writer.cluster, name)
+        if pool.record.spec.is_standing:
+            raise RefusedError(f"pool {name} keeps SSH hosts", "`rota nodes ping HOSTS` tests those")
+        if len(pool.machines) >= pool.record.spec.max_machines:
+            raise RefusedError(f"pool {name} has its max_machines of {pool.record.spec.max_machines}")
+        writer.cluster.reconsider()
+        return machines.plan(writer.cluster, pool, now, on_trial=True)
+
+    return overviews.machine_view(await writer.commit(start))
+
+
+@get("/machines/{machine:int}", allows=USERS)
+async def show_machine(state: State, machine: Number) -> MachineView:
+    return overviews.machine_view(_machine(service_of(state).writer, machine))
+
+
+@delete("/machines/{machine:int}", status_code=200)
+async def stop_machine(state: State, machine: Number) -> None:
+    """Its tasks run again elsewhere."""
+    writer = service_of(state).writer
+
+    def stop(now: Now) -> None:
+        pool = writer.cluster.pools.get(_machine(writer, machine).pool)
+        if pool and machine in pool.machines:
+            machines.stop(writer.cluster, pool.machines[machine], now)
+
+    await writer.commit(stop)
+
+
+HANDLERS = [
+    *(list_pools, reload_pools, add_pool, remove_pool, pause_pool, resume_pool),
+    *(start_machine, show_machine, stop_machine),
+]

@@ -1,0 +1,77 @@
+"""Keeping a pool of SSH hosts as full as it may be, on a thread of its own."""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+import os
+import threading
+
+from rota.core import pools
+from rota.core.state import Now
+from rota.errors import RotaError
+from rota.model.nodes import Loan
+from rota.model.pools import PoolSpec
+from rota.pools import kinds
+from rota.pools.ssh import Options, SshPool
+from rota.server.service import Service
+from rota.store.credentials import Credential
+from rota.wire.home import host_name, private_directory
+
+log = logging.getLogger(__name__)
+_LOOK_AGAIN_S = 60
+
+
+class Standing:
+    def __init__(self, service: Service, spec: PoolSpec) -> None:
+        self.spec, self._service, home = spec, service, service.home
+        self._options: Options = kinds.options_of(spec)
+        self._loop, self._woken = asyncio.get_running_loop(), threading.Event()
+        self._stopped, self._active = False, self._is_active()
+        self._id = hashlib.sha256(os.fsencode(f"{host_name()} {home.path} {spec.name}")).hexdigest()[:12]
+        directory = private_directory(home.socket.with_name(f"pool-{self._id}"))
+        self._pool = SshPool(self._options, directory, str(home.tunnel_socket))
+        threading.Thread(target=self._keep, name=f"pool-{spec.name}", daemon=True).start()
+
+    def nudge(self) -> None:
+        if self._active != self._is_active():
+            self._active = not self._active
+            self._woken.set()
+
+    def close(self) -> None:
+        """The agents' tasks run on for a lease, so a restart of the server loses none."""
+        self._stopped = True
+        self._woken.set()
+        for machine in self._pool.list():
+            with contextlib.suppress(RotaError):
+                self._pool.terminate(machine)
+
+    def _is_active(self) -> bool:
+        record = self._service.writer.cluster.pools[self.spec.name].record
+        return not record.paused and not record.removed
+
+    def _keep(self) -> None:
+        while not self._stopped:
+            self._woken.clear()
+            try:
+                if (room := self.spec.max_machines - len(self._pool.list())) > 0 and self._active:
+                    self._pool.launch(room, self._lend)
+            except Exception as error:
+                log.error("pool %s: %s", self.spec.name, error, exc_info=not isinstance(error, RotaError))
+            self._woken.wait(_LOOK_AGAIN_S)
+
+    def _lend(self, machine: str) -> Loan:
+        service, spec = self._service, self.spec
+
+        def issue(now: Now) -> str:
+            cluster = service.writer.cluster
+            known = cluster.nodes.get(machine)
+            name = f"{machine}.{spec.name}" if known and known.record.grant.pool != spec.name else machine
+            return service.auth.issue(Credential("join", pools.grant(cluster, spec), name))
+
+        async def commit() -> str:
+            return await service.writer.commit(issue)
+
+        secret = asyncio.run_coroutine_threadsafe(commit(), self._loop).result()
+        lease_s = service.writer.settings.lost_after_s
+        return Loan(self._id, machine, secret, None, lease_s, self._options.tolerance, spec.cpus or None)

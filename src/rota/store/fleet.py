@@ -1,0 +1,50 @@
+"""Pools and their machines on disk."""
+
+import msgspec
+import sqlalchemy as sa
+from sqlalchemy import bindparam
+
+from rota.model.events import MachineChanged, PoolChanged
+from rota.model.pools import Machine, Pool, Stage
+from rota.store.credentials import REVOKE_MACHINE
+from rota.store.database import Database, Statement, upsert
+from rota.store.schema import machines, pools
+
+_PUT_POOL = upsert(pools, "name record", "record")
+_DROP_POOL = Statement(pools.delete().where(pools.c.name == bindparam("of")))
+_PUT_MACHINE = upsert(machines, "id gone record", "gone record")
+_POOLS = Statement(sa.select(pools.c.record).order_by(pools.c.name))
+_NOT_GONE = Statement(sa.select(machines.c.record).where(~machines.c.gone).order_by(machines.c.id))
+_ONE = Statement(sa.select(machines.c.record).where(machines.c.id == bindparam("of")))
+_LAST = Statement(sa.select(sa.func.max(machines.c.id)))
+
+
+class Fleet:
+    def __init__(self, database: Database) -> None:
+        self._db = database
+
+    def save(self, event: PoolChanged | MachineChanged) -> None:
+        if isinstance(event, MachineChanged):
+            machine, record = event.machine, msgspec.json.encode(event.machine).decode()
+            self._db.run(_PUT_MACHINE, id=machine.id, gone=machine.stage is Stage.GONE, record=record)
+            if machine.stage in (Stage.STOPPING, Stage.GONE):
+                self._db.run(REVOKE_MACHINE, of=machine.id)
+        elif event.forgotten:
+            self._db.run(_DROP_POOL, of=event.pool.spec.name)
+        else:
+            self._db.run(
+                _PUT_POOL, name=event.pool.spec.name, record=msgspec.json.encode(event.pool).decode()
+            )
+
+    def pools(self) -> list[Pool]:
+        return [msgspec.json.decode(record, type=Pool) for (record,) in self._db.run(_POOLS)]
+
+    def machines(self) -> list[Machine]:
+        return [msgspec.json.decode(record, type=Machine) for (record,) in self._db.run(_NOT_GONE)]
+
+    def machine(self, key: int) -> Machine | None:
+        row = self._db.first(_ONE, of=key)
+        return None if row is None else msgspec.json.decode(row[0], type=Machine)
+
+    def last_id(self) -> int:
+        return self._db.first(_LAST)[0] or 0

@@ -1,0 +1,143 @@
+"""What every kind of pool must do, each on its real engine, through a personal cluster as a user would have."""
+
+import importlib
+import itertools
+import json
+import subprocess
+import sys
+
+import pytest
+
+from engines.box import need
+from harness import ROTA, Cluster, gate, lines, until
+
+KINDS = ["command", "slurm", "gridengine", "htcondor", "kubernetes", "ray"]
+PROGRAM = """
+import os, sys, rota
+
+def work(number):
+    return number * number, os.environ["ROTA_NODE"]
+
+with rota.Executor(on=sys.argv[1]) as executor:
+    squares, nodes = zip(*executor.map(work, range(2_000)))
+print(sum(squares), *sorted({node.rpartition("-")[0] for node in nodes}))
+"""
+pytestmark = pytest.mark.timeout(300)
+_numbers = itertools.count()
+
+
+class Login(Cluster):
+    """A personal cluster on the engine's login node."""
+
+    def __init__(self, lab):
+        work = lab.directory / f"work-{next(_numbers)}"
+        subprocess.run([*lab.prefix, "mkdir", work, f"{work}.home"], check=True)
+        super().__init__(f"{work}.home", work)
+        self.lab, self._prefix = lab, [*lab.prefix, "env", "-C", str(work)]
+        if lab.settings["kind"] == "command":
+            self.configure(listen="127.0.0.1")
+
+    def spawn(self, *args, program=ROTA, **options):
+        return super().spawn(*args, program=[*self._prefix, *program], **options)
+
+    def add_pool(self, **more):
+        settings = self.lab.settings | {"idle_timeout": "2s", "max_machines": 2} | more
+        self.python(f"import rota; rota.Client().add_pool('lab', **{settings!r})")
+
+    def submit(self, code, *options):
+        return self.rota("submit", "--pool", "lab", *options, "--", "sh", "-c", code).stdout.strip()
+
+    def close(self):
+        self.rota("down", "--cancel")
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(kind, marks=pytest.mark.xdist_group(kind)) for kind in KINDS]
+)
+def lab(request):
+    need(module := importlib.import_module(f"engines.{request.param}"))
+    with module.Lab() as lab:
+        yield lab
+
+
+@pytest.fixture
+def login(lab):
+    login = Login(lab)
+    yield login
+    login.close()
+    until(lambda: not lab.queue(), 60)
+
+
+def test_the_same_program_finishes_and_the_engines_queue_is_empty_afterwards(login, lab):
+    login.add_pool()
+    said = login.rota(login.script(PROGRAM), lab.settings["kind"], program=[sys.executable]).stdout
+    assert said.split() == [str(sum(number * number for number in range(2_000))), "lab"]
+    until(lambda: not lab.queue() and not login.json("pools")[0]["machines"], 60)
+    assert len(login.json("nodes")) == 1
+
+
+def test_a_task_whose_machine_the_engine_kills_runs_again_and_no_token_shows(login, lab):
+    login.add_pool(max_machines=1)
+    job = login.submit(f"echo $ROTA_NODE >> {login.cwd}/ran; {gate(login.cwd / 'gate')}")
+    until(lambda: lines(login.cwd / "ran"), 60)
+    assert "rota-join-" not in lab.seen_by_others()
+    lab.kill(*lab.queue())
+    until(lambda: lines(login.cwd / "ran") == ["lab-1", "lab-2"], 120)
+    (login.cwd / "gate").touch()
+    login.rota("wait", job)
+    assert [attempt["cause"] for attempt in login.json("show", job)["attempts"]] == ["node_lost", "success"]
+
+
+def test_a_machine_is_adopted_if_the_server_dies_mid_launch_and_another_clusters_is_untouched(login, lab):
+    other = Login(lab)
+    try:
+        other.add_pool(min_machines=1)
+        [theirs] = until(lab.queue, 60)
+        login.add_pool()
+        # The server is killed from within its own launch, after the engine has the machine and before it is told.
+        login.rota("down")
+        dying = login.script(f"""
+            import os, sys
+            from rota.cli.main import main
+            from rota.pools import {lab.settings["kind"]} as kind
+            launch = kind.Kind.launch
+            kind.Kind.launch = lambda *arguments: (launch(*arguments), os.kill(os.getpid(), 9))
+            main()
+        """)
+        server = login.spawn(dying, "server", program=[sys.executable], stderr=subprocess.DEVNULL)
+        until(lambda: 'personal":false' in login.lock("server").read_text())
+        job = login.submit("echo $ROTA_NODE", "--hold")
+        login.spawn("release", job, stderr=subprocess.DEVNULL)
+        server.wait(60)
+        until(lambda: len(lab.queue()) == 2, 60)
+        login.spawn("server", stderr=subprocess.DEVNULL)
+        login.rota("wait", job)
+        assert login.rota("logs", job).stdout == "lab-1\n"
+        until(lambda: lab.queue() == [theirs], 60)
+    finally:
+        other.close()
+
+
+def test_a_refusal_is_the_jobs_reason_and_the_test_names_its_step(login, lab):
+    settings, said = lab.refused
+    login.add_pool(**settings)
+    job = login.submit("true")
+    until(lambda: said in (login.json("show", job)["message"] or ""), 90)
+    login.rota("cancel", job)
+    until(lambda: not login.json("pools")[0]["machines"], 60)
+    login.add_pool(**settings, queue_timeout="5s")
+    *_, last = json.loads(login.rota("pools", "test", "lab", "--json", status=1).stdout)
+    assert last["name"] in ("launch", "start", "join") and said in last["message"]
+
+
+def test_a_test_goes_through_every_step_and_a_failed_listing_takes_no_machine_away(login, lab):
+    login.add_pool(max_machines=1)
+    steps = json.loads(login.rota("pools", "test", "lab", "--json").stdout)
+    assert [step["name"] for step in steps] == ["list", "launch", "start", "join", "run", "stop"]
+    job = login.submit(f"echo $ROTA_NODE >> {login.cwd}/ran; {gate(login.cwd / 'gate')}")
+    until(lambda: lines(login.cwd / "ran"), 60)
+    with lab.unreachable():
+        until(lambda: login.json("pools")[0]["state"] == "unreachable", 90)
+    (login.cwd / "gate").touch()
+    login.rota("wait", job)
+    assert lines(login.cwd / "ran") == ["lab-2"]
