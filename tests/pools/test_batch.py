@@ -6,6 +6,9 @@ import time
 import pytest
 
 from rota.errors import RefusedError, UnreachableError
+from rota.model.pools import PoolSpec
+from rota.pools import slurm
+from rota.pools.contract import Order, Place
 
 from engines.box import need
 
@@ -81,3 +84,24 @@ def test_an_engine_that_does_not_answer_is_neither_empty_nor_a_refusal(engine, p
             with pytest.raises(UnreachableError):
                 call()
     assert (second.directory / second.name / "token").exists()
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "error"),
+    [
+        ("kill -KILL $$", UnreachableError),
+        ("exit 137", UnreachableError),
+        ("echo 12; exit 1", UnreachableError),
+        ("echo over quota >&2; exit 255", RefusedError),
+        (None, RefusedError),
+    ],
+)
+def test_the_token_stays_only_if_there_may_be_a_job(tmp_path, monkeypatch, wrapper, error):
+    if wrapper:
+        (tmp_path / "sbatch").write_text(f"#!/bin/sh\n{wrapper}\n")
+        (tmp_path / "sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    kind = slurm.Kind(Place(PoolSpec("pool", "slurm"), "m-", tmp_path, ("rota",)), slurm.Options())
+    with pytest.raises(error):
+        kind.launch(Order("m-1", "secret", ()))
+    assert (tmp_path / "m-1/token").exists() == (error is UnreachableError)

@@ -49,19 +49,9 @@ class BatchEngine(ABC):
 
     def launch(self, order: Order) -> None:
         folder = self._directory / order.name
+        shutil.rmtree(folder, ignore_errors=True)
         try:
-            try:
-                shutil.rmtree(folder, ignore_errors=True)
-                folder.mkdir(mode=0o700)
-                write_private(folder / TOKEN, order.token + "\n")
-                argv, text = self._submission(order.name, folder, self._script(order))
-            except OSError as error:
-                raise RefusedError(f"cannot write in {self._directory}: {error.strerror}") from None
-            done = self._run(argv, text)
-            if done.returncode < 0 or (done.returncode and self.in_doubt.search(done.stderr + done.stdout)):
-                raise UnreachableError(programs.complaint(done))
-            if done.returncode:
-                raise RefusedError(programs.complaint(done))
+            self._submit(order, folder)
         except RefusedError:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -84,6 +74,22 @@ class BatchEngine(ABC):
     def _checks(self) -> Iterable[str]:
         """Lines for the start of the script."""
         return ()
+
+    def _submit(self, order: Order, folder: Path) -> None:
+        try:
+            folder.mkdir(mode=0o700)
+            write_private(folder / TOKEN, order.token + "\n")
+            argv, text = self._submission(order.name, folder, self._script(order))
+        except OSError as error:
+            raise RefusedError(f"cannot write in {self._directory}: {error.strerror}") from None
+        done = self._run(argv, text)
+        if done.returncode:
+            killed = (
+                done.returncode < 0 or 128 < done.returncode < 128 + 32
+            )  # a wrapper's shell adds 128 to the signal
+            numbered = done.stdout[:1].isdigit()  # it printed a job's id before it failed
+            doubt = killed or numbered or self.in_doubt.search(done.stderr + done.stdout)
+            raise (UnreachableError if doubt else RefusedError)(programs.complaint(done))
 
     def _script(self, order: Order) -> str:
         lines = ["#!/bin/bash", "exec 2>&1", *self._checks()]

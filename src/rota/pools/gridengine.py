@@ -88,9 +88,11 @@ class Kind(BatchEngine):
         with contextlib.suppress(RotaError):  # the listing is good without them
             if jobs:
                 said = reasons(self._ask(["qstat", "-j", ",".join(jobs)]))
-                hint = f" ({unseen(self._directory)})"
-                return {job: words + hint * ("can't chdir" in words) for job, words in said.items()}
+                return {job: self._with_hint(words) for job, words in said.items()}
         return {}
+
+    def _with_hint(self, reason: str) -> str:
+        return f"{reason} ({unseen(self._directory)})" if str(self._directory) in reason else reason
 
     def _checks(self) -> Iterable[str]:
         yield (
