@@ -50,9 +50,7 @@ class BatchLab:
     def driving(self, module):
         """Gives a maker of `Driven` kinds, and leaves the queue empty."""
         yield functools.partial(Driven, self, module)
-        for name in self.queue():
-            self.kill(name)
-        until(lambda: not self.queue())
+        until(lambda: not [self.kill(name) for name in self.queue()])  # a submission may arrive late
 
     def seen_by_others(self):
         return self.box.shell(self._SHOW_ALL, "other", check=False) + self.box.seen_by_others(*self._SPOOLS)

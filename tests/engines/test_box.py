@@ -1,0 +1,41 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from engines import box
+from harness import alive, until
+
+_HOLD = """
+import sys
+from engines.box import Box
+box = Box("held").__enter__()
+box.shell("setsid sleep 600 &")
+print(box.directory, flush=True)
+sys.stdin.read()
+"""
+
+
+def test_nothing_in_a_box_outlives_a_killed_test():
+    box.need(box)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(
+        [sys.executable, "-c", _HOLD], cwd=Path(__file__).parents[1], text=True, **pipes
+    ) as test:
+        directory = test.stdout.readline().strip()
+        until(lambda: "sleep" in [each.name() for each in psutil.Process(test.pid).children(recursive=True)])
+        inside = [each.pid for each in psutil.Process(test.pid).children(recursive=True)]
+        test.kill()
+    until(lambda: not any(map(alive, inside)))
+    shutil.rmtree(directory)
+
+
+def test_others_see_what_is_open_to_them_and_no_more():
+    box.need(box)
+    with box.Box("open") as host:
+        host.shell("echo an-open-text > a; umask 077; echo a-closed-text > b", "tester")
+        seen = host.seen_by_others()
+    assert "an-open-text" in seen
+    assert "a-closed-text" not in seen
