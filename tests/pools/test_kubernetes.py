@@ -58,7 +58,7 @@ def test_a_pod_has_what_the_pool_asks_for(lab):
 
 def test_the_token_reaches_only_the_agent_and_goes_with_its_pod(lab):
     with Inside(lab) as pool:
-        name = pool.launch("cat > $$.token; echo $(wc -c < $$.token) bytes; exec sleep 99")
+        name = pool.launch("echo $(wc -c) bytes; exec sleep 99")
         until(lambda: f"{len(TOKEN)} bytes" in lab.kubectl(f"logs {name}", check=False))
         seen = lab.seen_by_others()
         assert f"{len(TOKEN)} bytes" in seen
@@ -75,6 +75,15 @@ def test_a_pod_whose_launch_was_cut_short_is_ended(lab):
         pool.sighting(Phase.ENDED, "cut short")
         pool.clear()
     assert lab.queue() == []
+
+
+def test_a_listing_does_not_need_the_right_to_read_secrets(lab):
+    with Inside(lab, {"cpus": 3}) as pool:
+        name = pool.launch("true")
+    onlooker = lab.directory / "onlooker"
+    lab.box.shell(f"install -o tester -m 600 {lab.kubeconfig('other')} {onlooker}")
+    with Inside(lab, prefix=pool.prefix, kubeconfig=str(onlooker)) as restarted:
+        assert restarted.sighting(Phase.QUEUED).name == name
 
 
 def test_a_refused_secret_takes_its_pod_back(lab):
@@ -123,6 +132,12 @@ def test_a_pod_says_why_it_does_not_run(lab, spec, options, phase, words):
     with Inside(lab, spec, **options) as pool:
         name = pool.launch("exec sleep 99")
         assert pool.sighting(phase, words).name == name
+
+
+def test_arguments_arrive_unchanged_and_a_failure_is_one_line(lab):
+    with Inside(lab) as pool:
+        pool.launch('echo "$0"; echo sorry; exit 3', "$$ $(HOME)")
+        assert pool.sighting(Phase.ENDED).message == "agent exited with status 3: Error: $$ $(HOME); sorry"
 
 
 def test_the_log_outlives_a_terminated_pod(lab):

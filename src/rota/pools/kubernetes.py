@@ -111,16 +111,20 @@ class Kind:
         if (
             seen.phase != Phase.ENDED
             and pod["status"]["phase"] == "Pending"
-            and seen.name not in self._supplied
+            and self._lacks_secret(seen.name)
         ):
-            try:
-                self._api.call("GET", f"secrets/{seen.name}")
-            except AbsentError:
-                return replace(
-                    seen, phase=Phase.ENDED, message="its launch was cut short before it had a token"
-                )
-            self._supplied.add(seen.name)
+            return replace(seen, phase=Phase.ENDED, message="its launch was cut short before it had a token")
         return seen
+
+    def _lacks_secret(self, name: str) -> bool:
+        """Only if that is sure. Otherwise the time to join ends the machine, and the listing still holds."""
+        if name not in self._supplied:
+            try:
+                self._api.call("GET", f"secrets/{name}")
+            except RefusedError as error:
+                return isinstance(error, AbsentError)
+            self._supplied.add(name)
+        return False
 
     def _delete(self, path: str, **query: Any) -> None:
         with contextlib.suppress(AbsentError):

@@ -54,4 +54,6 @@ def _progress(pod: Json, age_s: float) -> tuple[Phase, str]:
 
 
 def _words(state: Json) -> str:
-    return ": ".join(state[key].strip() for key in ("reason", "message") if state.get(key))
+    """On one line. A failed container's message is the end of its log."""
+    lines = [line.strip() for line in state.get("message", "").splitlines() if line.strip()]
+    return ": ".join(filter(None, (state.get("reason"), "; ".join(lines)[-1000:])))
