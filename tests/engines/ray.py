@@ -54,9 +54,9 @@ class Lab:
     def __exit__(self, *_):
         self._stack.close()
 
-    def start(self):
+    def start(self, variables=""):
         self.box.shell(
-            f"""{_RAY} start --head --port={_PORT} \
+            f"""{variables} {_RAY} start --head --port={_PORT} \
                 --node-ip-address={self.box.address} --include-dashboard=false --disable-usage-stats \
                 --num-cpus=2 --num-gpus=2 --resources='{{"licence": 1}}' --object-store-memory=80000000""",
             "tester",

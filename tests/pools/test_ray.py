@@ -144,6 +144,22 @@ def test_an_outage_is_not_an_empty_listing(lab, pool):
     assert pool.call("list") == [machine]
 
 
+def test_a_driver_that_hangs_is_given_up(lab):
+    hang = "kind.list(); import signal; kind._driver.send_signal(signal.SIGSTOP); module.TIMEOUT_S = 0.2"
+    with Inside(lab, before=hang) as pool:
+        with pytest.raises(UnreachableError, match="no answer from Ray"):
+            pool.call("list")
+        assert pool.call("__getattribute__", "_driver") is None
+
+
+def test_a_driver_ends_with_its_server(lab):
+    die = "kind.list(); open('driver', 'w').write(str(kind._driver.pid)); os._exit(1)"
+    with Inside(lab, before=die):
+        pass
+    pid = int((lab.directory / "driver").read_text())
+    until(lambda: str(pid) not in lab.box.shell("ls /proc").split())
+
+
 def test_a_stopped_cluster_ends_its_machines_and_the_next_one_is_found(lab, pool):
     pool.launch(f"{STRAY} wait")
     until(lambda: has_stray(lab))
@@ -153,7 +169,9 @@ def test_a_stopped_cluster_ends_its_machines_and_the_next_one_is_found(lab, pool
         newcomer.call("list")
     with pytest.raises(RefusedError, match="cannot reach Ray"):
         pool.call("list")
-    lab.start()
+    (shadow := lab.directory / "shadow").mkdir()
+    (shadow / "rota.py").write_text("raise ImportError")  # as where Ray's Python lacks rota
+    lab.start(f"PYTHONPATH={shadow}")
     assert words_after_leaving(pool, pool.launch("echo again")) == "again"
 
 
