@@ -87,7 +87,7 @@ class Kind(BatchEngine):
         with contextlib.suppress(RotaError):
             for line in self._squeue("--states=all", f"--name={name}"):  # it remembers jobs for some minutes
                 words = sighting(line).message
-        if "JobLaunchFailure" in words:
+        if re.search("JobLaunchFailure|RaisedSignal:53", words):  # newer versions say the second
             words += f": {unseen(self._directory)}"
         return words
 
