@@ -45,7 +45,7 @@ def test_a_setup_line_that_fails_is_named_and_ends_the_machine(pool):
 
 
 def test_a_missing_rota_is_named(pool):
-    assert "/no such/rota: No such file" in pool(rota="/no such/rota").launch().last_words()
+    assert "/no such/rota: No such file" in pool(rota="'/no such/rota' --quiet").launch().last_words()
 
 
 def test_a_running_machine_has_an_end_hides_its_token_and_can_be_ended_twice(engine, pool):

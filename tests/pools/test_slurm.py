@@ -140,6 +140,7 @@ def test_a_line_that_cannot_be_read_is_not_left_out():
         ({"options": ["--job-name=mine"]}, "cannot hold --job-name"),
         ({"options": ["-a1-5"]}, "cannot hold -a"),
         ({"directory": "~/rota"}, "must be an absolute path"),
+        ({"rota": "'open"}, "cannot split"),
         ({"partiton": "main"}, "unknown field `partiton`"),
     ],
 )

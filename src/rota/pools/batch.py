@@ -32,7 +32,10 @@ class BatchOptions(Struct, frozen=True, forbid_unknown_fields=True):
     account: str | None = None
     options: tuple[str, ...] = ()  # the engine's own
     setup: tuple[str, ...] = ()  # whole bash commands. One that fails ends the machine
-    rota: str | tuple[str, ...] = ()  # a program, or one with arguments
+    rota: programs.Program | None = None
+
+    def __post_init__(self) -> None:
+        programs.words(self.rota or "rota")
 
 
 class BatchEngine(ABC):
@@ -43,8 +46,7 @@ class BatchEngine(ABC):
 
     def __init__(self, place: Place, options: BatchOptions, directory: str | None = None) -> None:
         self._place, self._setup = place, options.setup
-        rota = options.rota or place.rota
-        self._rota = (rota,) if isinstance(rota, str) else rota
+        self._rota = programs.words(options.rota or place.rota)
         self._directory = Path(directory) if directory else place.directory.absolute()
 
     def launch(self, order: Order) -> None:

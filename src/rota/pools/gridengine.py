@@ -54,6 +54,7 @@ class Options(BatchOptions, frozen=True):
     directory: str | None = None  # for a machine's token and log, if machines cannot see the server's home
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_options(self.options, _RESERVED)
         check_directory(self.directory)
 

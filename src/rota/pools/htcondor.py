@@ -37,6 +37,7 @@ class Options(BatchOptions, frozen=True):
     schedd: str | None = None  # if not this host's
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         lines = "\n".join(self.options).lower()
         check_options(re.findall(r"^\s*(?:\+|my\.)?(\w+)", lines, re.MULTILINE), _RESERVED)
         for setting in ("account", "gpu_type"):

@@ -2,13 +2,26 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 
-from rota.errors import RefusedError, UnreachableError
+from rota.errors import RefusedError, UnreachableError, UsageError
 from rota.pools.contract import TIMEOUT_S
+
+Program = str | tuple[str, ...]  # a line that is split as a shell would, or its words
+
+
+def words(program: Program) -> tuple[str, ...]:
+    try:
+        split = shlex.split(program) if isinstance(program, str) else program
+    except ValueError as error:
+        raise UsageError(f"cannot split {program!r} into words: {error}") from None
+    if not split:
+        raise UsageError("a program's name is empty")
+    return os.path.expanduser(split[0]), *split[1:]
 
 
 def run(

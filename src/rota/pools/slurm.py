@@ -55,6 +55,7 @@ class Options(BatchOptions, frozen=True):
     directory: str | None = None  # for a machine's token and log, if machines cannot see the server's home
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         names = (word.partition("=")[0] if word.startswith("--") else word[:2] for word in self.options)
         check_options(names, _RESERVED)
         check_directory(self.directory)
