@@ -34,7 +34,7 @@ def test_queues_and_limits_change_while_running_and_survive_a_restart(fresh):
     assert "queue short is closed" in refusal()
     fresh.rota("queues", "open", "short")
     assert "at most 1h, not 2h" in refusal("--time", "2h")
-    assert "may have 3 CPUs in queue short, and the job needs 4" in refusal("--cpus", "4")
+    assert "may have 3 CPUs in queue short, has 0, and needs 4" in refusal("--cpus", "4")
     fresh.rota("users", "set", me, "--queue", "short", "--max-jobs", "none", "--ban")
     assert "may not submit jobs to queue short" in refusal()
     assert fresh.client.show(second).state == "running"
@@ -58,6 +58,8 @@ def test_queues_and_limits_change_while_running_and_survive_a_restart(fresh):
         ("queues rm default", 1, "so it stays"),
         ("users set no-such-person --weight 2", 1, "there is no user"),
         ("users add ada --weight 0", 2, "a weight must be"),
+        ("users add ada --weight nan", 2, "not a value for weight"),
+        ("usage --queue typo", 1, "there is no queue typo"),
         ("submit --gpus 1.5 -- true", 2, "whole cards"),
         ("ls --state done", 2, "is not a state"),
         ("usage --by day,month", 2, "one period"),
@@ -70,7 +72,7 @@ def test_mistakes_are_refused_with_their_cause(cluster, words, status, said):
 def test_why_says_what_to_alter_and_the_altered_job_starts(cluster):
     first, wide = cluster.shell(gate(), time="1h"), cluster.shell("echo $ROTA_CPUS", cpus=2)
     said = cluster.rota("why", wide).stdout
-    assert "needs 2 CPUs" in said and f"`rota alter {wide} --cpus 1` would start it now" in said
+    assert "needs 2 CPUs" in said and f"`rota alter {wide} --cpus 1` fits the room" in said
     assert "no node has 3 CPUs" in cluster.rota("alter", wide, "--cpus", "3", status=1).stderr
     assert "no waiting task" in cluster.rota("alter", first, "--priority", "1", status=1).stderr
     cluster.rota("alter", wide, "--cpus", "1")
@@ -107,13 +109,13 @@ def test_usage_counts_running_work_and_keeps_names_as_text(fresh):
     until(lambda: fresh.client.usage()[0].cpu_hours > row.cpu_hours)
     header, cells = csv.reader(io.StringIO(fresh.rota("usage", "--by", "node", "--csv").stdout))
     assert (header[0], cells[0], cells[-1]) == ("node", "'1e5", "2")
-    assert fresh.json("usage", "--since", "2020", "--until", "2021") == []
+    assert fresh.json("usage", "--until", "2021") == []
 
     def listed(*filters):
         return [job["id"] for job in fresh.json("ls", "--all", *filters)]
 
     assert (listed("--state", "Failed,cancelled"), listed("--state", "running")) == ([done.id], [running])
-    assert (listed("--since", "1h"), listed("--until", "1h"), listed("--user", "bob")) == (
+    assert (listed("--since", "1h"), listed("--until", "1h"), fresh.client.ls(user="bob")) == (
         [done.id, running],
         [],
         [],
@@ -126,3 +128,25 @@ def test_the_clusters_own_history_can_be_replayed(fresh):
     fresh.rota("release", *jobs), fresh.rota("wait", *jobs)
     result = json.loads(fresh.rota("simulate", "--history", "--policy", "fifo", "--json").stdout)
     assert result["jobs"] == 2 and 0 < result["max_wait_s"] < 30
+
+
+def test_a_queues_defaults_do_not_follow_a_job_and_a_failed_job_can_be_altered_for_its_retry(fresh):
+    fresh.serve()
+    fresh.client.add_queue("long", max_time="7d")
+    fresh.client.set_queue("default", max_time="1h")
+    job = fresh.shell('[ "$ROTA_CPUS" = 2 ]', queue="long")
+    assert "queue long has no nodes" in fresh.client.alter(job, priority=1).message
+    assert fresh.client.alter(job, queue="default").request.time_s == 3_600
+    assert fresh.client.wait(job).state == "failed"
+    assert fresh.client.alter(job, cpus=2).state == "failed"
+    fresh.client.retry(job)
+    assert fresh.client.wait(job).state == "succeeded"
+
+
+def test_an_open_executor_outlasts_the_closing_of_its_queue_but_not_a_ban(fresh):
+    fresh.serve()
+    with fresh.executor() as executor:
+        fresh.client.set_queue("default", closed=True)
+        assert executor.submit(abs, -1).result() == 1
+        fresh.client.set_user(fresh.client.whoami(), banned=True)
+        assert "may not submit" in str(executor.submit(abs, -1).exception())

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
+from rota import RefusedError
 from rota.core import attempts, lifecycle, membership
 from rota.model import reasons
 from rota.model.jobs import Where
@@ -274,3 +275,57 @@ def test_a_job_that_a_node_refuses_tries_the_others_and_is_then_cancelled(world)
         attempts.slot_refused(world.cluster, slot, "has no Unix account ada", world.now)
         world.step()
     assert world.job(job).cancelled_because == "n2 has no Unix account ada"
+
+
+@pytest.mark.parametrize("scarce", [{"gpus": 2}, {"memory_bytes": 8}])
+def test_a_backlog_for_another_resource_leaves_the_cpus_to_fair_share(world, scarce):
+    world.join(cpus=13, gpus=[1, 1])
+    first, second = (world.submit(owner="eve", time_s=3_600, **scarce) for _ in range(2))
+    world.submit(9_999), world.submit(9_999, cpus=3, owner="bob")
+    for _ in range(20):
+        world.pass_time(0.5)
+        for slot in [
+            slot for slot in world.cluster.slots.values() if slot.batches and slot.record.job != first
+        ]:
+            world.end(slot, wall_s=0.5)
+            world.close_slots()
+    assert held(world) == {"eve": 1, "ada": 6, "bob": 6}
+    world.finish(first)
+    assert second in world.running()
+
+
+def test_sweeps_on_the_same_few_nodes_get_half_each_whoever_else_is_there(world):
+    world.join(cpus=8), world.join("n2", cpus=32)
+    use(world, "bob", DAY)
+    world.set_user("eve", limits=Limits(max_jobs=1))
+    world.submit(9_999, owner="eve", max_running=1), world.submit(owner="eve")
+    for owner in ("ada", "bob"):
+        world.submit(9_999, owner=owner, where=Where(nodes=("n1",)))
+    stream(world, 2)
+    assert held(world) == {"eve": 1, "ada": 4, "bob": 4}
+
+
+@pytest.mark.parametrize("policy", list(Policy))
+def test_a_wide_job_gathers_room_under_its_owners_limit(world, policy):
+    world.join(cpus=8)
+    world.set_queue(policy=policy, limits=Limits(max_cpus=3))
+    sweep, wide = world.submit(9_999), world.submit(cpus=3, priority=1)
+    stream(world, 2)
+    assert world.job(wide).state == "succeeded" and len(world.slots(sweep)) == 3
+
+
+def test_ones_own_sweep_on_cpus_does_not_keep_a_gpu_idle(world):
+    world.join(gpus=[1])
+    world.submit(9_999)
+    job = world.submit(gpus=1)
+    stream(world, 1)
+    assert world.job(job).state == "succeeded"
+
+
+def test_an_exclusive_job_pays_for_the_cards_too_and_one_that_a_limit_rules_out_is_refused(world):
+    world.join("gpu", gpus=[1]), world.join("big", cpus=30)
+    [slot] = world.slots(world.submit(where=Where(nodes=("gpu",), exclusive=True)))
+    assert slot.record.allotment.cost == 32_000
+    world.set_user("bob", limits=Limits(max_cpus=1))
+    with pytest.raises(RefusedError, match="smallest node"):
+        world.submit(owner="bob", where=Where(exclusive=True))

@@ -6,6 +6,7 @@ from rota.model import reasons
 from rota.model.events import BatchAssigned
 from rota.model.jobs import After, Condition, Where
 from rota.model.nodes import Grant
+from rota.model.tasks import Cause, Ending
 
 from world import FAILURE, SUCCESS, World
 
@@ -198,3 +199,13 @@ def test_one_users_failures_bench_a_node_only_for_that_user_until_a_second_fails
     fail_on(world, other, "n2", 3)
     world.close_slots()
     assert world.cluster.nodes["n2"].bench.owner is None and not world.cluster.nodes["n2"].slots
+
+
+def test_what_everyone_is_told_of_a_bench_holds_nothing_that_the_job_wrote(world):
+    world.join("n2", cpus=1)
+    job, node = world.submit(1_000), world.cluster.nodes["n2"]
+    for _ in range(3):
+        world.end(
+            *node.slots.values(), Ending(Cause.EXCEPTION, error_type="Hunter2", detail="hunter2"), wall_s=0.01
+        )
+    assert node.bench.why == f"3 tasks of job {job} in a row failed at once (exception)"

@@ -6,6 +6,7 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
+from rota.cli.arguments import check_names
 from rota.cli.printing import json_option, note, print_json, print_table
 from rota.client.client import Client
 from rota.errors import UsageError
@@ -23,7 +24,7 @@ _NAMES = ("period", "user", "queue", "node")
     help="Any of user, queue and node, and one of day, week, month and year.  [default: user]",
 )
 @click.option(
-    "--since", default="30d", show_default=True, metavar="WHEN", help="A date like 2026-03, or an age."
+    "--since", metavar="WHEN", help="A date like 2026-03, or an age.  [default: 30 days before --until]"
 )
 @click.option("--until", metavar="WHEN", help="A date, which is included, or an age.  [default: now]")
 @click.option("--user", "-u", metavar="NAME", help="Only this user's.")
@@ -40,7 +41,9 @@ def usage(by: tuple[str, ...], as_csv: bool, as_json: bool, **filters: Any) -> N
     """
     if as_csv and as_json:
         raise UsageError("give only one of --csv and --json")
-    rows = Client().usage(by or "user", **filters)
+    client = Client()
+    if not (rows := client.usage(by or "user", **filters)):
+        check_names(client, filters)
     names = [name for name in _NAMES if getattr(rows[0], name) is not None] if rows else []
     if as_json:
         print_json(rows)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import click
 
 from rota.client.client import Client
-from rota.errors import RotaError
+from rota.errors import NotFoundError, RotaError
 from rota.model.views import JobView
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -38,3 +38,10 @@ def given(options: dict[str, Any]) -> Any:
 def stacked(*decorators: Callable[[F], F]) -> Callable[[F], F]:
     """Options that several commands share."""
     return lambda function: reduce(lambda inner, decorator: decorator(inner), reversed(decorators), function)
+
+
+def check_names(client: Client, filters: dict[str, Any]) -> None:
+    """For a report that came out empty, which a misspelt name must not pass for."""
+    for kind, listing in (("user", client.users), ("queue", client.queues), ("node", client.nodes)):
+        if filters.get(kind) and filters[kind] not in {each.name for each in listing()}:
+            raise NotFoundError(f"there is no {kind} {filters[kind]}", f"`rota {kind}s` lists them")

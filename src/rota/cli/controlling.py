@@ -107,7 +107,7 @@ def release(jobs: tuple[str, ...], as_json: bool) -> None:
 @click.option("--any-node", is_flag=True, help="Drop the --node, --label and --pool that it has.")
 @json_option
 def alter(jobs: tuple[str, ...], any_node: bool, as_json: bool, **options: Any) -> None:
-    """Change the priority, queue, nodes or request of waiting jobs.
+    """Change the priority, queue, nodes or request of waiting jobs, or of failed ones for a retry.
 
     Tasks that already run keep what they have. The word none clears a value, as in --time none.
     """

@@ -12,7 +12,7 @@ import click
 import msgspec
 
 from rota.cli import following, outcomes, printing
-from rota.cli.arguments import many_jobs, one_job
+from rota.cli.arguments import check_names, many_jobs, one_job
 from rota.cli.printing import INTERRUPTED, duration, json_option, moment, note, print_json, print_table
 from rota.client import interrupts
 from rota.client.client import Client
@@ -50,6 +50,7 @@ def ls(everything: bool, as_json: bool, **filters: Any) -> None:
         hidden = () if any(job.queue != DEFAULT_QUEUE for job in jobs) else ("QUEUE",)
         print_table([header, *map(_row, jobs)], hidden=hidden)
     else:
+        check_names(client, filters)
         note(
             "no job matches" if any(filters.values()) else "there are no jobs yet; try `rota run -- hostname`"
         )
@@ -178,7 +179,9 @@ def why(job: str, as_json: bool) -> None:
         "Blocked": [blocker.message for blocker in outlook.blockers]
         + ["and so on, on more nodes"] * outlook.more_blockers,
         "Ahead": ahead + [f"and {counted(more, 'more job')}"] * bool(more) or ["no other job"],
-        "Starts": [start],
+        "Starts": [
+            start + ", if tasks take as long as earlier ones or their limits" * bool(outlook.estimated_start)
+        ],
         "Sooner": outlook.advice,
     }
     print_table(

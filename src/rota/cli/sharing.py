@@ -42,7 +42,7 @@ _user_options = stacked(
     click.option(
         "--admin/--no-admin", default=None, help="An admin changes queues, users, nodes and any job."
     ),
-    click.option("--weight", type=float, metavar="N", help="Their share, relative to the usual 1."),
+    click.option("--weight", metavar="N", help="Their share, relative to the usual 1."),
     click.option("--queue", help="Set the limits for this queue, not for all queues together."),
     _limit_options,
     json_option,

@@ -3,6 +3,8 @@
 An option that is left out stays as it is. None, or the word "none", clears one that can be cleared.
 """
 
+import contextlib
+import math
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, TypedDict, TypeVar
@@ -63,11 +65,20 @@ def _clearable(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda value: None if str(value).strip().lower() in ("none", "unlimited") else parse(value)
 
 
+def _weight(value: Any) -> Any:
+    with contextlib.suppress(TypeError, ValueError):
+        return (
+            1 if str(value).lower() == "none" else float(value) if math.isfinite(float(value)) else str(value)
+        )
+    return value
+
+
 _FIELDS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "mem": ("memory_bytes", _clearable(parse_size)),
     "gpu_mem": ("gpu_memory_bytes", _clearable(parse_size)),
     "default_mem": ("default_memory_bytes", _clearable(parse_size)),
     "gpus": ("gpus", _clearable(parse_gpus)),
+    "weight": ("weight", _weight),
     "node": ("nodes", node_patterns),
     "label": ("labels", labels_of),
     **{name: (f"{name}_s", _clearable(parse_duration)) for name in ("time", "default_time", "max_time")},

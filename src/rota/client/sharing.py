@@ -1,5 +1,6 @@
 """What a client can do to queues and users, and what it can learn of their use."""
 
+import time
 from collections.abc import Iterable
 from typing import Unpack
 
@@ -16,6 +17,7 @@ from rota.model.views import PastJob, QueueView, TokenView, UsageRow, UserView
 from rota.wire import api
 
 GROUPS = ("user", "queue", "node")
+_USUAL_SPAN_S = 30 * 86_400
 
 
 class SharingVerbs:
@@ -68,7 +70,7 @@ class SharingVerbs:
         self,
         by: str | Iterable[str] = "user",
         *,
-        since: Moment = "30d",
+        since: Moment | None = None,
         until: Moment | None = None,
         user: str | None = None,
         queue: str | None = None,
@@ -85,7 +87,9 @@ class SharingVerbs:
         if len(units := words.intersection(periods.UNITS)) > 1:
             raise UsageError(f"give one period, not {' and '.join(sorted(units))}")
         start, end = periods.span(since, until)
-        named = periods.split(start or 0, end, *units) if units else [(None, start or 0)]
+        if start is None:
+            start = max((time.time() if end is None else end) - _USUAL_SPAN_S, 0)
+        named = periods.split(start, end, *units) if units else [(None, start)]
         fields = {
             "periods": named,
             "until": end,

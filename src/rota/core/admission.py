@@ -16,9 +16,9 @@ from rota.model.units import MAX_SECONDS, format_duration, format_gpus, format_s
 from rota.model.users import User
 
 
-def check_open(cluster: Cluster, owner: str, name: str) -> Queue:
+def check_open(cluster: Cluster, owner: str, name: str, *, if_closed: bool = False) -> Queue:
     queue, user = administration.find_queue(cluster, name).record, _user(cluster, owner)
-    if queue.closed:
+    if queue.closed and not if_closed:
         raise RefusedError(f"queue {name} is closed", "`rota queues` lists the others")
     if user.record.limits.banned or shares.limits_in(user, queue).banned:
         where = "" if user.record.limits.banned else f" to queue {name}"
@@ -37,11 +37,15 @@ def complete(cluster: Cluster, owner: str, terms: Terms) -> Terms:
         )
     least = shares.least_allotment(request)
     for limit in shares.over_limits(_user(cluster, owner), queue, NOTHING, 0, least, elsewhere=False):
-        raise RefusedError(
-            f"{limit.rule}, and the job needs {limit.needed:g}", "`rota users` shows the limits"
-        )
-    memory_bytes = request.memory_bytes or queue.default_memory_bytes
-    return replace(terms, request=replace(request, memory_bytes=memory_bytes, time_s=time_s))
+        raise RefusedError(str(limit), "`rota users` shows the limits")
+    filled = replace(request, memory_bytes=request.memory_bytes or queue.default_memory_bytes, time_s=time_s)
+    from_queue = tuple(n for n in ("memory_bytes", "time_s") if getattr(filled, n) != getattr(request, n))
+    return replace(terms, request=filled, from_queue=from_queue)
+
+
+def as_asked(terms: Terms) -> Terms:
+    """Without the defaults, so that another queue can fill in its own."""
+    return replace(terms, request=replace(terms.request, **dict.fromkeys(terms.from_queue)), from_queue=())
 
 
 def candidates(cluster: Cluster, owner: str, terms: Terms) -> list[Node]:
@@ -86,10 +90,17 @@ def check_possible(cluster: Cluster, owner: str, terms: Terms) -> None:
             node, there = max(nodes, key=has), f" in queue {terms.queue}" if len(cluster.queues) > 1 else ""
             asked = " with ".join([asked, *narrowed])
             raise RefusedError(
-                f"no node{there} has {asked}: the largest, {node.name}, has {show(has(node))}", "ask for less"
+                f"no node{there} has {asked}: the largest, {node.name}, has {show(has(node))}",
+                "ask for less"
+                + ", or give what the queue's defaults have filled in" * bool(terms.from_queue),
             )
         narrowed += [asked] * (len(enough) < len(nodes))
         nodes = enough
+    if where.exclusive:
+        whole = replace(shares.least_allotment(terms.request), cpus=min(node.cpus for node in nodes))
+        queue = cluster.queues[terms.queue].record
+        for limit in shares.over_limits(_user(cluster, owner), queue, NOTHING, 0, whole, elsewhere=False):
+            raise RefusedError(f"{limit}, for the smallest node", "leave out --exclusive")
 
 
 def _needs(terms: Terms) -> list[tuple[str, float, Callable[[Node], int], Callable[[int], str]]]:

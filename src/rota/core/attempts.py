@@ -142,7 +142,7 @@ def _failed(
     elif ending.cause is Cause.CANCELLED:
         ending = Ending(Cause.NODE_LOST, detail=f"{slot.record.node} was drained")
     elif ending.cause is not Cause.NODE_LOST:
-        health.failed(cluster, job, slot.node, usage.wall_s, ending.message, now)
+        health.failed(cluster, job, slot.node, usage.wall_s, ending.public_kind, now)
     final = standing.phase in (Phase.FAILED, Phase.CANCELLED)
     cluster.events.append(
         AttemptsEnded(

@@ -53,10 +53,11 @@ def on_node(cluster: Cluster, job: LiveJob, node: LiveNode) -> list[reasons.Reas
         shares.over_limits(job.user, queue.record, held, job.record.id, allotment)
     ):
         return over
-    hold = queue.holds.get(node)
-    if hold and hold.job is not job:
-        return [reasons.Reserved(node.record.name, hold.job.record.id, hold.at)]
-    return []
+    holds = sorted(
+        (hold for hold in queue.holds.get(node, ()) if hold.job.record.id != job.record.id),
+        key=lambda h: h.at or 0,
+    )
+    return [reasons.Reserved(node.record.name, hold.job.record.id, hold.at) for hold in holds[:1]]
 
 
 def _of_pools(cluster: Cluster, job: LiveJob) -> list[reasons.Scaling]:
@@ -87,6 +88,11 @@ def _of_placement(cluster: Cluster, job: LiveJob) -> Iterator[reasons.Reason]:
         yield reasons.Vacating()
     held, least = job.user.held.get(terms.queue, NOTHING), shares.least_allotment(terms.request)
     said = set[reasons.Reason](shares.over_limits(job.user, queue.record, held, record.id, least))
+    first, gpus_only = queue.at_limit.get(job.user, (job, False))
+    if not said and first is not job and (terms.request.wants_gpus or not gpus_only):
+        is_earlier = job.ticket is not None and first.ticket is not None and job.ticket < first.ticket
+        if not is_earlier or not any(on_node(cluster, job, node) for node in nodes_of(cluster, job)):
+            said.add(reasons.BehindOwn(first.record.id))
     yield from sorted(said, key=str)
     scaling, nodes = _of_pools(cluster, job), nodes_of(cluster, job)
     pressing = [reason for reason in scaling if not nodes or reason.state not in ("full", "ready")]
@@ -94,13 +100,13 @@ def _of_placement(cluster: Cluster, job: LiveJob) -> Iterator[reasons.Reason]:
     if not nodes and scaling:
         return
     if not nodes:
-        elsewhere = any(node.connected for node in cluster.nodes.values())
+        elsewhere = not terms.where.farm and any(node.connected for node in cluster.nodes.values())
+        is_empty = elsewhere and all(node.record.queue != terms.queue for node in cluster.nodes.values())
         chosen = bool(terms.where.nodes or terms.where.labels)
-        yield reasons.NoNode(
-            terms.where.farm, chosen, terms.queue if elsewhere and not terms.where.farm else None
-        )
+        yield reasons.NoNode(terms.where.farm, chosen, terms.queue if elsewhere else None, is_empty)
         return
-    nodes.sort(key=lambda node: (not rooms.fits(node, NOTHING, terms), -rooms.free_cpus(node, node.taken)))
+    nodes = [node for node in nodes if rooms.fits(node, NOTHING, terms)] or nodes
+    nodes.sort(key=lambda node: -rooms.free_cpus(node, node.taken))
     for node in nodes:
         for reason in on_node(cluster, job, node):
             if reason not in said:

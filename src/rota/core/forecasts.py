@@ -36,7 +36,7 @@ def end_of(slot: LiveSlot, wall: float, reservation: Reservation | None = None) 
         return wall, True
     if slot.expected_s is not None and wall < slot.fed_at + slot.expected_s + _SLACK_S:
         return max(slot.fed_at + slot.expected_s, wall), True
-    if reservation and slot.lent_by is reservation:
+    if reservation in slot.lent_by:
         return wall, False  # it has broken its promise, and must not win time for others to do the same
     if limit_s := slot.job.record.terms.request.time_s:
         return max(slot.fed_at + limit_s, wall), True

@@ -11,6 +11,9 @@ def line_up(cluster: Cluster, job: LiveJob, now: Now) -> None:
     if not job.busy and job.record.ready_at is None:
         cluster.change_job(job, ready_at=now.wall)
     if not job.lane:
+        job.served = (
+            job.served or cluster.served - 0.5
+        )  # so that a stream of new jobs cannot keep an old one out
         if enter(cluster, job).tickets[0] is job.ticket and not job.slots:
             cluster.reconsider()
         cluster.replan = True

@@ -1,8 +1,9 @@
 """Granting slots: one pass over each queue, a slot at a time, in the order of its policy.
 
 In its turn a job keeps a slot of its own, or is granted free room, or claims room that is being vacated. The
-first that can do none of these reserves a node, and no later job reserves any that it could use. Then the
-rest backfill the reserved nodes. A slot that was up for review and that its job did not keep is released.
+first that can do none of these reserves a node, and no later job that waits for the same resource reserves any
+that it could use. Nodes that are reserved for their CPUs are backfilled at the end. A slot that was up for review
+and that its job did not keep is released.
 """
 
 import heapq
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
-from rota.core import batching, lanes, reservations, rooms, shares, suitability
+from rota.core import backlog, batching, lanes, reservations, rooms, suitability
 from rota.core.ordering import Line, Ordering
 from rota.core.plans import Plan
 from rota.core.state import Cluster, Hold, Lane, LiveJob, LiveNode, LiveSlot, Now
@@ -25,46 +26,46 @@ _Choice = tuple[tuple[float, ...], str, LiveNode]
 def place(cluster: Cluster, now: Now) -> None:
     cluster.replan, cluster.replan_at = False, None
     for queue in cluster.queues.values():
-        queue.holds, queue.claimants = {}, set()
+        queue.holds, queue.claimants, queue.at_limit = {}, set(), {}
         if waiting := lanes.heads(cluster, queue):
-            _Pass(Plan(cluster, queue, now)).run(waiting)
+            _Pass(Plan(cluster, queue, now), waiting).run()
 
 
 class _Pass:
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._cluster, self._queue = plan, plan.cluster, plan.queue
-        self._unspoken = dict.fromkeys(plan.nodes)  # those that no job with a reservation could use
+    def __init__(self, plan: Plan, waiting: list[LiveJob]) -> None:
+        self._plan, self._cluster, self._queue, self._waiting = plan, plan.cluster, plan.queue, waiting
+        self._order = Ordering(plan.cluster, plan.queue, waiting, plan.size, plan.held, plan.now)
+        self._unspoken: dict[str, list[LiveNode]] = {}  # by resource: those that no reserving job could use
         self._open: dict[LiveNode, None] = {}  # those that this phase hands out, while they have room
+        self._later: list[LiveNode] = []  # those left for backfilling
+        self._most_cpus = 0  # no open node has more free
         self._choices: dict[Lane, tuple[list[_Choice], list[LiveNode]]] = {}
-        self._backfilling = False
 
-    def run(self, waiting: list[LiveJob]) -> None:
-        plan, holds = self._plan, self._queue.holds
+    def run(self) -> None:
+        plan, queue, waiting, order = self._plan, self._queue, self._waiting, self._order
         plan.vacate(waiting)
         if self._start_phase(plan.nodes):
-            order = Ordering(self._cluster, self._queue, waiting, plan.size, plan.held, plan.now)
-            if self._serve(Line(waiting, order.own, order.rank), self._reserve):
-                waiting = lanes.heads(self._cluster, self._queue)
-            self._backfilling = True
-            if self._start_phase(node for node, hold in holds.items() if hold.then):
-                most = max(map(plan.free_cpus, self._open))
-                small = [job for job in waiting if job.record.terms.request.cpus <= most]
-                self._serve(Line(small, order.own_to_backfill, order.rank_to_backfill), lambda job: None)
+            queue.at_limit = backlog.first_at_limit(plan, order, waiting)
+            if self._serve(order.line(backlog.worth_trying(plan, waiting, self._open)), self._reserve):
+                waiting = lanes.heads(self._cluster, queue)
+            if self._start_phase(self._later):
+                small = [job for job in waiting if job.record.terms.request.cpus <= self._most_cpus]
+                self._serve(order.line_to_backfill(small), lambda job: None)
         self._let_go()
         for node, claims in plan.claims.items():
-            holds.setdefault(node, Hold(claims[0][0]))
-            self._queue.claimants.update(job.record.id for job, _ in claims)
+            queue.holds.setdefault(node, []).append(Hold(claims[0][0]))
+            queue.claimants.update(job.record.id for job, _ in claims)
 
     def _start_phase(self, nodes: Iterable[LiveNode]) -> bool:
         self._open, self._choices = {node: None for node in nodes if self._plan.free_cpus(node) > 0}, {}
+        self._most_cpus = max(map(self._plan.free_cpus, self._open), default=0)
         return bool(self._open)
 
     def _serve(self, line: Line, on_blocked: Callable[[LiveJob], None]) -> bool:
         """Says whether any job got anything."""
         plan, served = self._plan, False
         while self._open and (job := line.pop()):
-            least = shares.least_allotment(job.record.terms.request)
-            if not plan.wants_more(job) or not plan.is_allowed(job, least, plan.held(job.user)):
+            if not plan.wants_more(job) or backlog.is_held_by_limit(plan, self._order, job):
                 continue
             lane = job.lane
             assert lane
@@ -94,7 +95,7 @@ class _Pass:
                 and node in self._open
                 and not suitability.obstacle(node, job, plan.now.wall, staying=True)
                 and rooms.has_room(node, plan.taken(node), allotment)
-                and self._may_take(job, node, allotment, plan.held(job.user))
+                and self._may_take(job, node, allotment, staying=True)
             ):
                 plan.keep(slot)
                 self._feed(slot)
@@ -103,6 +104,8 @@ class _Pass:
 
     def _start_one(self, job: LiveJob, lane: Lane) -> LiveNode | None:
         plan = self._plan
+        if job.record.terms.request.cpus > self._most_cpus:
+            return None
         if lane not in self._choices:
             usable = [node for node in self._open if not suitability.obstacle(node, job, plan.now.wall)]
             self._choices[lane] = sorted(self._choice(node, job) for node in usable), []
@@ -116,6 +119,7 @@ class _Pass:
                 return node
             else:
                 full.append(heapq.heappop(heap)[-1])
+        self._most_cpus = max(map(plan.free_cpus, self._open))
         if not plan.leaving:
             return None
         # Slots that close anyway go before those that would have to be released for this.
@@ -133,17 +137,15 @@ class _Pass:
         if (most := terms.where.per_host) and taken.jobs.get(job.record.id, 0) >= most:
             return None
         allotment = rooms.allot(node, taken, terms)
-        if node.record.grant.owner is None:
-            allotment = replace(allotment, cost=plan.size.cost(allotment))
+        allotment = replace(allotment, cost=plan.size.cost_on(node, allotment))
         if not claiming and not plan.is_allowed(job, allotment, plan.held_now(job.user)):
             return None
-        return allotment if self._may_take(job, node, allotment, plan.held(job.user)) else None
+        return allotment if self._may_take(job, node, allotment, staying=False) else None
 
-    def _may_take(self, job: LiveJob, node: LiveNode, allotment: Allotment, held: Tally) -> bool:
+    def _may_take(self, job: LiveJob, node: LiveNode, allotment: Allotment, *, staying: bool) -> bool:
         plan = self._plan
-        return plan.is_allowed(job, allotment, held) and (
-            not self._backfilling or reservations.admit(plan, job, node, allotment)
-        )
+        allowed = plan.is_allowed(job, allotment, plan.held(job.user))
+        return allowed and reservations.admit(plan, job, node, allotment, staying=staying)
 
     def _choice(self, node: LiveNode, job: LiveJob) -> _Choice:
         """The group's own nodes come first, then pools by priority. Without GPUs, nodes that have some come last."""
@@ -168,27 +170,30 @@ class _Pass:
 
     def _feed(self, slot: LiveSlot) -> None:
         slot.turn_since, slot.news = self._plan.now.monotonic, self._cluster.news
-        reservation = self._queue.holds[slot.node].job.reservation if self._backfilling else None
-        slot.lent_by = reservation if reservation and reservation.firm else None
+        found = (hold.job.reservation for hold in self._queue.holds.get(slot.node, ()))
+        slot.lent_by = tuple(reservation for reservation in found if reservation and reservation.firm)
         batching.assign(self._cluster, slot, self._plan.now)
 
     def _reserve(self, job: LiveJob) -> None:
-        plan, terms, holds = self._plan, job.record.terms, self._queue.holds
-        nodes = [
-            node
-            for node in self._unspoken
-            if rooms.fits(node, NOTHING, terms)
-            and not suitability.obstacle(node, job, plan.now.wall)
-            and plan.is_allowed(job, rooms.allot(node, NOTHING, terms), plan.held(job.user))
-        ]
-        for node in nodes:
-            del self._unspoken[node]
-        if self._queue.record.policy is Policy.FIFO:
-            holds |= dict.fromkeys(nodes, Hold(job))
+        plan, terms, is_fifo = self._plan, job.record.terms, self._queue.record.policy is Policy.FIFO
+        resource, nodes, others = "cpus" if is_fifo else plan.size.scarcest(terms), [], []
+        for node in self._unspoken.get(resource, plan.nodes):
+            suits = rooms.fits(node, NOTHING, terms) and not suitability.obstacle(node, job, plan.now.wall)
+            if suits and plan.is_allowed(job, rooms.allot(node, NOTHING, terms), plan.held(job.user)):
+                nodes.append(node)
+            else:
+                others.append(node)
+        self._unspoken[resource] = others
+        if is_fifo:
+            for node in nodes:
+                self._queue.holds[node] = [Hold(job)]
+                self._open.pop(node, None)
         elif any(node in self._open for node in nodes):  # or there is nothing to keep for it
-            reservations.reserve(plan, job, nodes)
-        for node in filter(holds.__contains__, nodes):
-            self._open.pop(node, None)
+            node = reservations.reserve(plan, job, nodes)
+            # One that is kept for its memory or cards has CPUs to spare, and those go out in the usual order.
+            if resource == "cpus" and node in self._open:
+                del self._open[node]
+                self._later.append(node)
 
     def _let_go(self) -> None:
         """Deal with the slots that no job kept. A warm one stays if nobody needs its room."""
@@ -197,9 +202,6 @@ class _Pass:
             job, node, allotment = slot.job, slot.node, slot.record.allotment
             if job.can_start and node.connected:
                 batching.release(cluster, slot)
-                hold = self._queue.holds.get(node)
-                if hold and hold.job.reservation:
-                    hold.job.reservation.firm = True  # or the job that gave way would take the room back
             elif rooms.has_room(node, plan.taken(node), allotment) and plan.is_allowed(
                 job, allotment, plan.held(job.user)
             ):

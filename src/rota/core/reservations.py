@@ -9,6 +9,7 @@ Forecasts can be wrong for ever, so two rules bound the wait without trusting th
 """
 
 import heapq
+import math
 from operator import itemgetter
 
 from rota.core import forecasts, rooms
@@ -21,7 +22,7 @@ _MOST_SLIPS = 12  # fewer would idle nodes for honest mistakes, which lengthens 
 _NODES_COMPARED = 16
 
 
-def reserve(plan: Plan, job: LiveJob, nodes: list[LiveNode]) -> None:
+def reserve(plan: Plan, job: LiveJob, nodes: list[LiveNode]) -> LiveNode:
     """Each of the nodes must be large enough for the job."""
     wall, reservation = plan.now.wall, job.reservation
     current = reservation.node if reservation and reservation.node in nodes else None
@@ -36,28 +37,37 @@ def reserve(plan: Plan, job: LiveJob, nodes: list[LiveNode]) -> None:
     if at > reservation.at and any(slot.fed_at >= reservation.since for slot in node.slots.values()):
         reservation.slips += 1
         reservation.firm |= reservation.slips >= _MOST_SLIPS
-    reservation.at, plan.queue.holds[node] = at, hold
+    reservation.at = at
+    plan.queue.holds.setdefault(node, []).append(hold)
+    return node
 
 
-def admit(plan: Plan, job: LiveJob, node: LiveNode, allotment: Allotment) -> bool:
-    """Whether the job may take this on a reserved node. If so, it is counted."""
-    hold = plan.queue.holds[node]
-    if hold.at is None or hold.then is None:
-        return False
-    expected_s = forecasts.task_s(plan.cluster, job)
-    if expected_s is not None and plan.now.wall + max(expected_s, SHORT_TURN_S * job.is_sweep) <= hold.at:
+def admit(plan: Plan, job: LiveJob, node: LiveNode, allotment: Allotment, *, staying: bool) -> bool:
+    """Whether the job may take this on a node that may be reserved. If so, it is counted."""
+    if not (holds := plan.queue.holds.get(node)):
         return True
-    hold.then.add(job.record.id, allotment)
-    if rooms.fits(node, hold.then, hold.job.record.terms):
-        return True
-    hold.then.add(job.record.id, allotment, -1)
-    return False
+    expected_s, key = forecasts.task_s(plan.cluster, job), job.record.id
+    ends_at = math.inf if expected_s is None else plan.now.wall + max(expected_s, SHORT_TURN_S * job.is_sweep)
+    outlasted = [hold for hold in holds if hold.at is None or hold.at < ends_at]
+    for hold in outlasted:
+        if beside := hold.then and hold.then.copy():
+            beside.add(key, allotment)
+        if not beside or not rooms.fits(node, beside, hold.job.record.terms):
+            if staying and hold.job.reservation:
+                hold.job.reservation.firm = True  # or the job that gives way would take the room back
+            return False
+    for hold in outlasted:
+        assert hold.then
+        hold.then.add(key, allotment)
+    return True
 
 
 def _foresee(plan: Plan, job: LiveJob, node: LiveNode) -> tuple[float, LiveNode, Hold]:
     at, then = plan.now.wall, plan.taken(node).copy()
     for end, other, allotment in sorted(plan.ends(node, job), key=itemgetter(0)):
-        if end > at and rooms.fits(node, then, job.record.terms):
+        # A sweep's slot is not spare room just because its task ends in time: each would stay for that reason.
+        is_spare = end <= at and not plan.cluster.jobs[other].is_sweep
+        if not is_spare and rooms.fits(node, then, job.record.terms):
             break
         at = end
         then.add(other, allotment, -1)

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from rota.core.state import LiveNode, LiveUser
 from rota.core.tallies import Tally
-from rota.model.jobs import Request
+from rota.model.jobs import Request, Terms
 from rota.model.nodes import WHOLE, Allotment
 from rota.model.queues import Queue
 from rota.model.reasons import OverLimit
@@ -33,6 +33,23 @@ class Size(NamedTuple):
         """Its largest share of any resource, as that share of the CPUs."""
         memory = allotment.memory_bytes * WHOLE * self.cpus // (self.memory_bytes or 1)
         return max(allotment.cpus * WHOLE, memory, allotment.gpu_parts * self.cpus // (self.gpus or 1))
+
+    def cost_on(self, node: LiveNode, allotment: Allotment) -> int:
+        record = node.record
+        if allotment.exclusive:
+            allotment = Allotment(record.cpus, record.memory_bytes, ("",) * len(record.offer.gpus), WHOLE)
+        return 0 if record.grant.owner else self.cost(allotment)
+
+    def scarcest(self, terms: Terms) -> Literal["cpus", "memory", "gpus"]:
+        """The resource that a job mainly waits for."""
+        request = terms.request
+        if terms.where.exclusive:
+            return "cpus"
+        if request.wants_gpus:
+            return "gpus"
+        return (
+            "memory" if (request.memory_bytes or 0) * self.cpus > request.cpus * self.memory_bytes else "cpus"
+        )
 
 
 def least_allotment(request: Request) -> Allotment:

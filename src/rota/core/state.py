@@ -104,7 +104,7 @@ class LiveSlot:
     late: bool = False  # its task is taking long, so nothing is sent ahead
     fed_at: float = 0  # when it last got a batch
     expected_s: float | None = None  # how long that was expected to take
-    lent_by: Reservation | None = None  # the firm one that it promised not to delay
+    lent_by: tuple[Reservation, ...] = ()  # the firm ones that it promised not to delay
     turn_since: float = 0  # when placement last gave it its room
     news: int = 0  # the cluster's count at that time
 
@@ -125,7 +125,7 @@ class LiveJob:
     lane: "Lane | None" = None
     ticket: "Ticket | None" = None  # its entry there; any other of its entries is stale
     apart: bool = False  # it has been served, so it is no longer like the jobs that it waited with
-    served: int = 0  # when it last got a batch, by the cluster's count
+    served: float = 0  # when it last got a batch, by the cluster's count
     reservation: Reservation | None = None
     refused_by: dict[str, str] = field(default_factory=dict)  # nodes that will not run it, and why
     streaks: dict[str, int] = field(default_factory=dict)  # failures in a row, by node
@@ -160,7 +160,10 @@ class Lane:
 class LiveQueue:
     record: Queue
     lanes: dict[LaneKey, Lane] = field(default_factory=dict)
-    holds: dict[LiveNode, Hold] = field(default_factory=dict)
+    holds: dict[LiveNode, list[Hold]] = field(default_factory=dict)
+    at_limit: dict[LiveUser, tuple[LiveJob, bool]] = field(
+        default_factory=dict
+    )  # and whether only that on GPUs
     claimants: set[int] = field(default_factory=set)  # jobs that start once some slots have closed
 
 

@@ -80,6 +80,7 @@ class Terms(Struct, frozen=True):
     where: Where = Where()
     priority: int = 0  # among its owner's jobs
     urgent: bool = False  # an admin has put it ahead of everyone's
+    from_queue: tuple[str, ...] = ()  # the parts of the request that are the queue's defaults
 
 
 class Counts(Struct, frozen=True):

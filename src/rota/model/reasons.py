@@ -61,12 +61,15 @@ class NoNode(_Reason, frozen=True, tag="no_node"):
     farm: bool = False
     chosen: bool = False
     queue: str | None = None  # set if the cluster has nodes, but not there for this owner
+    queue_is_empty: bool = False
 
     def __str__(self) -> str:
         if self.farm:
             return "none of its hosts is connected; if that lasts, `rota release` logs in to them again"
         if self.chosen:
             return "no node that matches --node and --label is connected"
+        if self.queue_is_empty:
+            return f"queue {self.queue} has no nodes; `rota nodes set --queue` gives it some"
         if self.queue:
             return f"no node that runs its owner's jobs is connected in queue {self.queue}"
         return "no node is connected; `rota agent` starts one"
@@ -127,7 +130,15 @@ class OverLimit(_Reason, frozen=True, tag="limit"):
         return f"{self.user} may have {counted(self.limit, noun)}{where}"
 
     def __str__(self) -> str:
-        return f"{self.rule}, has {self.held:g}, and needs {self.needed:g} more"
+        needed = "a part of one" if 0 < self.needed <= 0.001 else f"{self.needed:g}"
+        return f"{self.rule}, has {self.held:g}, and needs {needed}" + " more" * bool(self.held)
+
+
+class BehindOwn(_Reason, frozen=True, tag="behind_own"):
+    job: int
+
+    def __str__(self) -> str:
+        return f"its owner's job {self.job} is ahead, and waits for room under their limits"
 
 
 class Reserved(_Reason, frozen=True, tag="reserved"):
@@ -166,6 +177,18 @@ def describe_gpus(gpus: float | None, memory_bytes: int | None) -> str:
     return f"{format_gpus(gpus)} with {memory}" if gpus else f"{memory} on a GPU"
 
 
-OfJob = Held | Dependency | NoCalls | Backoff | MaxRunning | InLine | OverLimit | NoNode | Vacating | Scaling
+OfJob = (
+    Held
+    | Dependency
+    | NoCalls
+    | Backoff
+    | MaxRunning
+    | InLine
+    | OverLimit
+    | BehindOwn
+    | NoNode
+    | Vacating
+    | Scaling
+)
 OfNode = Unavailable | NoRoom | NoGpus | NotEmpty | Reserved
 Reason = OfJob | OfNode

@@ -63,6 +63,11 @@ class Ending(Struct, frozen=True, omit_defaults=True):
         return self.error_type or self.cause.replace("_", " ")
 
     @property
+    def public_kind(self) -> str:
+        """The same, with nothing that the user's code wrote."""
+        return self.cause.replace("_", " ") if self.error_type else self.kind
+
+    @property
     def message(self) -> str:
         return f"{self.kind}: {self.detail}" if self.detail else self.kind
 

@@ -51,8 +51,10 @@ def submit(writer: Writer, caller: Caller, submission: Submission, now: Now, *, 
 
 def add_calls(writer: Writer, job: LiveJob, client: str, piece: Inputs) -> None:
     _check_blobs(writer, job.record.owner, piece.blobs)
-    if not job.record.open and piece.stop > job.tasks.total:
-        admission.check_open(writer.cluster, job.record.owner, job.record.terms.queue)
+    if piece.stop > job.tasks.total:  # a queue that closes lets an open job finish, but a ban does not
+        admission.check_open(
+            writer.cluster, job.record.owner, job.record.terms.queue, if_closed=job.record.open
+        )
     if lifecycle.add_calls(writer.cluster, job, client, piece.first, piece.stop, piece.weight_bytes):
         writer.store.payloads.add_inputs(job.record.id, piece)
 
@@ -76,11 +78,16 @@ def release(writer: Writer, job_id: int) -> None:
     lifecycle.release(writer.cluster, _unfinished(writer, job_id))
 
 
-def alter(writer: Writer, caller: Caller, job_id: int, asked: Alter) -> None:
-    job, cluster = _unfinished(writer, job_id), writer.cluster
-    was, owner = job.record.terms, job.record.owner
-    if not job.record.tasks.waiting and not job.record.open:
+def alter(writer: Writer, caller: Caller, job_id: int, asked: Alter, now: Now) -> None:
+    """A failed job can be altered too, for its retry."""
+    record, cluster = views.find(writer, job_id), writer.cluster
+    if (
+        record.state is not State.FAILED
+        and not _unfinished(writer, job_id).record.tasks.waiting
+        and not record.open
+    ):
         raise RefusedError(f"job {job_id} has no waiting task", "a task that runs keeps what it was given")
+    was, owner = admission.as_asked(record.terms), record.owner
     terms = replace(patched(was, asked), request=patched(was.request, asked), where=patched(was.where, asked))
     if terms.where.pool != was.where.pool:
         terms = _in_pools_queue(writer, terms)
@@ -101,7 +108,9 @@ def alter(writer: Writer, caller: Caller, job_id: int, asked: Alter) -> None:
     if reshaped:
         terms = admission.complete(cluster, owner, terms)
         _check_possible(writer, owner, terms)
-    lifecycle.alter(cluster, job, terms)
+    else:
+        terms = replace(terms, request=record.terms.request, from_queue=record.terms.from_queue)
+    lifecycle.alter(cluster, revive(writer, record, now), terms)
 
 
 def retry(writer: Writer, job_id: int, asked: Retry, now: Now) -> int:

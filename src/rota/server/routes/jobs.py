@@ -178,7 +178,7 @@ async def retry(state: State, job: Number, data: JSONBody[api.Retry]) -> int:
 async def alter(state: State, request: Call, job: Number, data: JSONBody[api.Alter]) -> JobView:
     service = service_of(state)
     await service.until_agent_joined()
-    await service.writer.commit(lambda now: changes.alter(service.writer, caller_of(request), job, data))
+    await service.writer.commit(lambda now: changes.alter(service.writer, caller_of(request), job, data, now))
     return _view(service, job)
 
 
