@@ -6,12 +6,11 @@ import subprocess
 
 from msgspec import Struct
 
-from rota.errors import RefusedError, UnreachableError, UsageError
+from rota.errors import RefusedError, UnreachableError
 from rota.model.pools import Phase, Sighting
 from rota.pools import programs
 from rota.pools.contract import Order, Place
-
-Program = str | tuple[str, ...]  # a line that is split as a shell would, or its words
+from rota.pools.programs import Program, words
 
 
 class Options(Struct, frozen=True, forbid_unknown_fields=True):
@@ -23,7 +22,7 @@ class Options(Struct, frozen=True, forbid_unknown_fields=True):
 
     def __post_init__(self) -> None:
         for program in (self.launch, self.list, self.terminate, self.rota or "rota"):
-            _words(program)
+            words(program)
 
 
 class Kind:
@@ -31,7 +30,7 @@ class Kind:
         self._place, self._options = place, options
 
     def launch(self, order: Order) -> None:
-        agent = shlex.join([*_words(self._options.rota or self._place.rota), *order.arguments])
+        agent = shlex.join([*words(self._options.rota or self._place.rota), *order.arguments])
         # In braces, so that a shell which reads this from a pipe has all of it before a set-up line can.
         script = "\n".join(
             ["{", *self._options.setup, f"exec {agent} <<'TOKEN'", order.token, "TOKEN", "}", ""]
@@ -71,18 +70,8 @@ class Kind:
         }
         env = {f"ROTA_MACHINE_{name}": str(int(size)) for name, size in sizes.items() if size is not None}
         return programs.run(
-            [*_words(program), argument], input=script, env=os.environ | env | {"ROTA_POOL": spec.name}
+            [*words(program), argument], input=script, env=os.environ | env | {"ROTA_POOL": spec.name}
         )
-
-
-def _words(program: Program) -> tuple[str, ...]:
-    try:
-        words = shlex.split(program) if isinstance(program, str) else program
-    except ValueError as error:
-        raise UsageError(f"cannot split {program!r} into words: {error}") from None
-    if not words:
-        raise UsageError("a program's name is empty")
-    return os.path.expanduser(words[0]), *words[1:]
 
 
 def _complaint(which: str, done: subprocess.CompletedProcess[str]) -> str:
