@@ -10,11 +10,13 @@ import json
 import os
 import socket
 import sys
+import time
 import traceback
 from typing import Any
 
 import msgspec
 import ray
+from ray._private import state
 from ray._private.services import canonicalize_bootstrap_address
 from ray.experimental import internal_kv
 
@@ -52,9 +54,12 @@ class Driver:
         except (ValueError, TypeError) as error:
             raise RefusedError(str(error)) from None
         try:
-            self._handles[name] = holder.remote(name, inspect.getsource(ray_minder), errand)
+            self._handles[name] = handle = holder.remote(name, inspect.getsource(ray_minder), errand)
         except ValueError as error:  # a name in use, or amounts that Ray checks only now
             raise (UnreachableError if self._find(name) else RefusedError)(str(error)) from None
+        # Until Ray has the whole request, even a detached actor would end with this process.
+        while state.actors(handle._actor_id.hex()).get("State") == "DEPENDENCIES_UNREADY":
+            time.sleep(0.01)
 
     def list(self, prefix: str, needs: dict[str, float]) -> list[Sighting]:
         found, waiting = [], ""
