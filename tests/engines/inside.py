@@ -36,7 +36,7 @@ class Inside:
 
     def __init__(self, lab, spec=None, *, prefix=None, before="", **options):
         self.prefix = prefix or f"rota-{uuid.uuid4().hex[:8]}-"
-        settings = {"rota": ["sh", "-c"]} | lab.settings | options
+        settings = {"rota": "sh -c"} | lab.settings | options
         spec = PoolSpec("pool", settings.pop("kind"), **{"cpus": settings.pop("cpus")} | (spec or {}))
         place = Place(spec, self.prefix, lab.directory / uuid.uuid4().hex, tuple(ROTA))
         self._process = subprocess.Popen(

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from rota.errors import RefusedError, RotaError, UnreachableError
 from rota.model.pools import Phase, Sighting
+from rota.pools import programs
 from rota.pools.contract import Order, Place
 from rota.pools.kubernetes_api import AbsentError, Api, Json
 from rota.pools.kubernetes_pods import CONTAINER, sighting
@@ -37,10 +38,11 @@ class Options(Struct, frozen=True, forbid_unknown_fields=True):
     node_selector: dict[str, str] = {}
     service_account: _Text | None = None
     gpu_resource: _Text = "nvidia.com/gpu"
-    rota: Annotated[tuple[str, ...], Meta(min_length=1)] = ("rota",)  # in the image
+    rota: programs.Program = "rota"  # in the image
     pod: dict[str, dict[str, Any]] = {}
 
     def __post_init__(self) -> None:
+        programs.words(self.rota)
         if unknown := sorted(self.pod.keys() - {"metadata", "spec"}):
             raise ValueError(f"`pod` holds only `metadata` and `spec`, not `{unknown[0]}`")
         for part, field in _OWN_FIELDS:
@@ -139,7 +141,7 @@ class Kind:
             "image": options.image,
             "command": ["sh", "-c", f'exec "$@" < {_MOUNT}/token', "sh"],
             # Kubernetes would expand $(NAME).
-            "args": [word.replace("$", "$$") for word in (*options.rota, *order.arguments)],
+            "args": [word.replace("$", "$$") for word in (*programs.words(options.rota), *order.arguments)],
             "resources": {"requests": amounts, "limits": amounts},
             "volumeMounts": [{"name": "rota-token", "mountPath": _MOUNT, "readOnly": True}],
             "terminationMessagePolicy": "FallbackToLogsOnError",

@@ -17,13 +17,17 @@ from msgspec import Meta, Struct
 
 from rota.errors import RefusedError, UnreachableError, from_code
 from rota.model.pools import Sighting
+from rota.pools import programs
 from rota.pools.contract import TIMEOUT_S, Order, Place
 
 
 class Options(Struct, frozen=True, forbid_unknown_fields=True):
     address: Annotated[str, Meta(min_length=1)] | None = None
     resources: dict[str, Annotated[float, Meta(gt=0)]] = {}
-    rota: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None  # on Ray's nodes
+    rota: programs.Program | None = None  # on Ray's nodes
+
+    def __post_init__(self) -> None:
+        programs.words(self.rota or "rota")
 
 
 class Kind:
@@ -35,7 +39,7 @@ class Kind:
     def launch(self, order: Order) -> None:
         spec, options = self._place.spec, self._options
         needs = {"num_cpus": spec.cpus, "num_gpus": spec.gpus, "memory": spec.memory_bytes}
-        argv = [*(options.rota or self._place.rota), *order.arguments]
+        argv = [*programs.words(options.rota or self._place.rota), *order.arguments]
         errand = {"argv": argv, "token": order.token, "lifetime_s": spec.lifetime_s}
         self._ask("launch", order.name, needs | {"resources": options.resources}, errand)
 
