@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import shlex
+import shutil
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -113,7 +114,8 @@ class Lab:
         alone = f"--kubeconfig={self.kubeconfig('root')} --leader-elect=false --secure-port=0"
         self._daemon("/run/bin/kube-scheduler", alone)
         self._daemon("/run/bin/kube-controller-manager", alone, "--controllers=garbagecollector")
-        self._daemon(sys.executable, f"-P {shlex.quote(kubelet.__file__)} {certificate} {key} token")
+        shutil.copy(kubelet.__file__, self._state)  # the box may hide the checkout
+        self._daemon(sys.executable, f"kubelet.py {certificate} {key} token")
         self.create(
             _object("Namespace", NAMESPACE),
             _object("ServiceAccount", "default"),
