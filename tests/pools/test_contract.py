@@ -141,3 +141,17 @@ def test_a_test_goes_through_every_step_and_a_failed_listing_takes_no_machine_aw
     (login.cwd / "gate").touch()
     login.rota("wait", job)
     assert lines(login.cwd / "ran") == ["lab-2"]
+
+
+def test_it_runs_with_no_set_up_and_nothing_on_the_login_node(login, lab):
+    settings = {"on": lab.settings | {"max_machines": 1}, "time": "2m", "mem": "200M"}
+    code = f"""
+        import rota
+        client = rota.Client()
+        job = client.run(["sh", "-c", "echo $ROTA_NODE"], array="1-3", **{settings!r})
+        print(job.state, *set(client.output(job).split()))
+    """
+    state, node = login.python(code).stdout.split()
+    assert state == "succeeded" and node.startswith(lab.settings["kind"])
+    [pool] = login.json("pools")
+    assert pool["spec"]["on_request"] and pool["spec"]["lifetime_s"] == 17 * 60

@@ -228,3 +228,10 @@ def test_ping_and_exec_need_no_cluster(fresh, lab):
     )
     fresh.rota("nodes", "ping", "h[1-3]")
     assert not fresh.home.exists()
+
+
+def test_a_standing_pool_can_be_added_and_removed_while_the_server_runs(farm, lab):
+    farm.rota("pools", "add", "lab", "kind=ssh", "hosts=h1", "cpus=1")
+    assert farm.rota("run", "--pool", "lab", "--", "hostname").stdout == "h1\n"
+    farm.rota("pools", "rm", "lab")
+    until(lambda: not farm.client.pools() and not leftovers(lab))

@@ -15,12 +15,13 @@ def decide(cluster: Cluster, now: Now) -> None:
             _check(cluster, pool, machine, now)
     wanted = demand.estimate(cluster, now)
     for pool in list(cluster.pools.values()):
-        if pool.record.spec.is_standing:
+        # Only a pass after its last node went, so that the order to leave gets there before the tunnel closes.
+        if pool.record.removed and not pool.machines and not pools.nodes_of(cluster, pool):
+            pools.forget(cluster, pool)
+        elif pool.record.spec.is_standing:
             _keep_standing(cluster, pool, now)
         else:
             _scale(cluster, pool, wanted, now)
-        if pool.record.removed and not pool.machines and not pools.nodes_of(cluster, pool):
-            pools.forget(cluster, pool)
 
 
 def give_back_idle(cluster: Cluster, now: Now) -> None:

@@ -59,6 +59,7 @@ class Standing:
             except Exception as error:
                 log.error("pool %s: %s", self.spec.name, error, exc_info=not isinstance(error, RotaError))
             self._woken.wait(_LOOK_AGAIN_S)
+        self.close()  # again, for the hosts of a launch that was under way
 
     def _lend(self, machine: str) -> Loan:
         service, spec = self._service, self.spec

@@ -1,0 +1,114 @@
+"""Pools as an admin meets them, on the `command` kind."""
+
+import os
+import signal
+
+import pytest
+
+from rota import UsageError
+from rota.client.pools import parse_on
+from rota.pools import kinds
+
+from engines.command import Lab
+from harness import alive, gate, pids, until
+
+
+@pytest.fixture
+def site():
+    with Lab() as lab:
+        yield lab
+
+
+def configure(cluster, *more, **pools):
+    cluster.home.mkdir(exist_ok=True)
+    tables = (
+        f"[pools.{name}]\n" + "".join(f'{k} = "{v}"\n' for k, v in table.items())
+        for name, table in pools.items()
+    )
+    (cluster.home / "rota.toml").write_text("\n".join(['listen = "127.0.0.1"', *more, *tables]))
+
+
+def test_a_pool_pauses_survives_a_bad_edit_and_drains_when_it_leaves_the_file(site, fresh):
+    configure(fresh, lab=site.settings)
+    fresh.rota("pools", "pause", "lab")
+    job = fresh.shell(f"echo $$ > pid; {gate()}", pool="lab")
+    assert "pool lab is paused" in fresh.client.show(job).message
+    fresh.rota("pools", "resume", "lab")
+    pids(fresh.cwd / "pid")
+    configure(fresh, lab=site.settings | {"idle_timout": "1s"})
+    assert "did you mean idle_timeout" in fresh.rota("pools", "reload", status=2).stderr
+    assert "is in rota.toml" in fresh.rota("pools", "rm", "lab", status=1).stderr
+    configure(fresh)
+    fresh.rota("pools", "reload")
+    until(lambda: fresh.node_state("lab-1") == "draining")
+    (fresh.cwd / "gate").touch()
+    assert fresh.client.wait(job).state == "succeeded"
+    until(lambda: not fresh.client.pools() and not site.queue())
+
+
+def test_a_pool_that_hangs_delays_neither_scheduling_nor_another_pool(site, fresh):
+    stuck = site.settings | {"list": f"sh -c 'cd {fresh.cwd}; echo $$ > stuck; exec sleep 600'"}
+    configure(fresh, lab=site.settings, stuck=stuck)
+    fresh.shell("true", pool="stuck")
+    [hanging] = pids(fresh.cwd / "stuck")
+    try:
+        for options in ({"pool": "lab"}, {}):
+            assert fresh.client.wait(fresh.shell("true", **options), timeout=30).state == "succeeded"
+        assert alive(hanging)
+    finally:
+        os.kill(hanging, signal.SIGKILL)
+
+
+def test_a_machines_token_works_once_and_its_agent_outlives_a_restart_but_not_its_lease(site, fresh):
+    configure(fresh, 'lost_after = "4s"', lab=site.settings)
+    fresh.serve()
+    job = fresh.shell(f"echo $$ >> pid; {gate()}", pool="lab")
+    [task] = pids(fresh.cwd / "pid")
+    [script] = site.directory.glob("state/*.sh")
+    token = next(line for line in script.read_text().splitlines() if line.startswith("rota-join-"))
+    assert "revoked" in fresh.rota("agent", token, "--lease", "5s", status=1).stderr
+    fresh.kill("server")
+    fresh.start_server()
+    until(lambda: fresh.node_state("lab-1") == "up")
+    assert fresh.causes(job) == [None] and alive(task)
+    fresh.kill("server")
+    until(lambda: not site.queue() and not alive(task))
+    fresh.start_server()
+
+
+def test_going_down_gives_idle_machines_back_and_a_job_too_large_for_any_is_refused(site, fresh):
+    configure(fresh, lab=site.settings | {"min_machines": 1, "cpus": 3, "mem": "1G"})
+    said = fresh.rota("submit", "--cpus", "3", "--mem", "2P", "--pool", "lab", "--", "true", status=1).stderr
+    assert "the largest, pool lab, has 1G" in said
+    until(lambda: fresh.node_state("lab-1") == "up")
+    assert fresh.client.down().machines_left == 0 and not site.queue()
+
+
+@pytest.mark.parametrize(
+    ("table", "said"),
+    [
+        ({}, "needs a kind"),
+        ({"kind": "lsf"}, "unknown kind"),
+        ({"kind": "slurm", "partiton": "x"}, "did you mean partition"),
+        ({"kind": "slurm", "cpus": 0}, "cpus in"),
+        ({"kind": "slurm", "idle_timeout": 5}, "no unit"),
+        ({"kind": "slurm", "min_machines": 3, "max_machines": 2}, "above max_machines"),
+        ({"kind": "command", "launch": "x"}, "needs list"),
+        ({"kind": "ssh", "hosts": "h1", "lifetime": "1h"}, "unknown setting"),
+    ],
+)
+def test_wrong_settings_are_refused_with_their_cause(table, said):
+    with pytest.raises(UsageError, match=said):
+        kinds.parse("hpc", table)
+
+
+def test_settings_mean_the_same_typed_on_a_command_line_as_in_the_file():
+    typed = parse_on("Slurm:partition=a,b, max-machines=4,account=1234,setup=module load R,everyone=true")
+    table = {
+        "partition": "a,b",
+        "max_machines": 4,
+        "account": 1234,
+        "setup": ["module load R"],
+        "everyone": True,
+    }
+    assert kinds.parse("hpc", typed) == kinds.parse("hpc", {"kind": "slurm", **table})
