@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from rota import UsageError
+from rota import RefusedError, UsageError
 from rota.client.pools import parse_on
 from rota.pools import kinds
 
@@ -74,6 +74,7 @@ def test_a_machines_token_works_once_and_its_agent_outlives_a_restart_but_not_it
     fresh.kill("server")
     until(lambda: not site.queue() and not alive(task))
     fresh.start_server()
+    fresh.client.cancel(job)
 
 
 def test_going_down_gives_idle_machines_back_and_a_job_too_large_for_any_is_refused(site, fresh):
@@ -93,6 +94,7 @@ def test_going_down_gives_idle_machines_back_and_a_job_too_large_for_any_is_refu
         ({"kind": "slurm", "cpus": 0}, "cpus in"),
         ({"kind": "slurm", "idle_timeout": 5}, "no unit"),
         ({"kind": "slurm", "min_machines": 3, "max_machines": 2}, "above max_machines"),
+        ({"kind": "slurm", "gpu_mem": "8G"}, "but no gpus"),
         ({"kind": "command", "launch": "x"}, "needs list"),
         ({"kind": "ssh", "hosts": "h1", "lifetime": "1h"}, "unknown setting"),
     ],
@@ -112,3 +114,27 @@ def test_settings_mean_the_same_typed_on_a_command_line_as_in_the_file():
         "everyone": True,
     }
     assert kinds.parse("hpc", typed) == kinds.parse("hpc", {"kind": "slurm", **table})
+
+
+def test_a_pool_with_machines_cannot_be_pointed_elsewhere_and_says_when_it_cannot_terminate(site, fresh):
+    configure(fresh)
+    stubborn = site.settings | {"terminate": "sh -c 'echo not allowed; exit 1'", "setup": "sleep 30"}
+    fresh.client.add_pool("lab", **stubborn, min_machines=1, join_timeout="2s")
+    until(site.queue)
+    with pytest.raises(RefusedError, match="lose track of with another list"):
+        fresh.client.add_pool("lab", **stubborn | {"list": "true"})
+    until(
+        lambda: (
+            "cannot terminate lab-1: the terminate program failed: not allowed"
+            in fresh.client.pools()[0].message
+        )
+    )
+    fresh.client.add_pool("lab", **site.settings)
+    until(lambda: not site.queue())
+
+
+def test_a_set_up_line_that_fails_ends_the_machine(site, fresh):
+    configure(fresh)
+    fresh.client.add_pool("lab", **site.settings, setup=["sleep 1; false", "true"])
+    *_, last = fresh.client.test_pool("lab")
+    assert (last.name, last.passed) == ("join", False) and "reach the server at 127.0.0.1" in last.message

@@ -55,14 +55,14 @@ class Site(World):
     def _drive(self, pool):
         name, cluster, now = pool.record.spec.name, self.cluster, self.now
         if name in self.blind:
-            pool.trouble = "the controller does not answer"
+            pool.trouble = "cannot list its machines: the controller does not answer"
             return
         seen = {
             key: Sighting("", str(key), phase, "(Resources)")
             for key, (of, phase) in self.held.items()
             if of == name
         }
-        words = {machine.id: "" for machine in machines.missing(pool, seen, now.wall)}
+        words = {machine.id: "" for machine in machines.missing(cluster, pool, seen, now.wall)}
         machines.observe(cluster, pool, seen, words, now.wall, now)
         self.step()
         for key in seen:
@@ -272,7 +272,42 @@ def test_machines_that_turn_out_too_small_are_not_started_again(site):
     site.pool()
     job = site.submit(memory_bytes=99)
     site.tick(200)
-    assert len(site.launched) == 1 and not site.held and site.reason(job)
+    assert len(site.launched) == 1 and not site.held
+    assert "needs 99B of memory" in str(site.reason(job)) and "its mem" in str(site.reason(job))
+    site.memory_bytes = 99
+    pools.resume(site.cluster, site.cluster.pools["hpc"])
+    site.tick(5)
+    assert site.job(job).state == "running"
+
+
+def test_a_task_that_outlasts_its_jobs_earlier_ones_brings_machines(site):
+    site.join(cpus=1)
+    job = site.submit(4, rerun=False)
+    end_all(site, wall_s=0.001)
+    site.pool(cpus=1)
+    site.tick(15)
+    assert site.job(job).tasks.running > 1
+
+
+def test_machines_with_old_settings_are_replaced(site):
+    site.pool(cpus=1, min_machines=1, max_machines=1)
+    site.tick(5)
+    site.pool(cpus=2, min_machines=1, max_machines=1)
+    job = site.submit(cpus=2)
+    site.tick(10)
+    assert site.job(job).state == "running"
+
+
+def test_a_connected_machine_keeps_its_task_whatever_the_listing_says_until_its_lifetime_ends(site):
+    site.pool(lifetime_s=100)
+    job = site.submit(rerun=False)
+    site.tick(5)
+    site.held.clear()
+    site.tick(60)
+    assert site.job(job).state == "running"
+    site.tick(40)
+    [failures] = site.store.history.failures(job)
+    assert failures.ending.detail == "hpc-1 reached the end of its lifetime"
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -297,7 +332,10 @@ def test_once_faults_stop_every_job_finishes_and_every_surplus_machine_is_releas
                 key = dice.choice(list(site.held))
                 site.held[key] = site.held[key][0], Phase.ENDED
             case 8 if site.held:
-                del site.held[dice.choice(list(site.held))]
+                del site.held[key := dice.choice(list(site.held))]
+                for node in site.cluster.nodes.values():
+                    if node.record.grant.machine == key:
+                        site.silence(node.record.name)
             case 9:
                 site.restart()
             case 10:

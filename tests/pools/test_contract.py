@@ -154,4 +154,4 @@ def test_it_runs_with_no_set_up_and_nothing_on_the_login_node(login, lab):
     state, node = login.python(code).stdout.split()
     assert state == "succeeded" and node.startswith(lab.settings["kind"])
     [pool] = login.json("pools")
-    assert pool["spec"]["on_request"] and pool["spec"]["lifetime_s"] == 17 * 60
+    assert pool["spec"]["on_request"] and pool["spec"]["lifetime_s"] == 5 * 60

@@ -111,7 +111,7 @@ def test_a_job_keeps_its_agents_through_a_brief_down_and_a_new_keeper(farm, lab)
     farm.configure(lease="20s")
     job = submit(farm, "--hosts", "h1", "--no-rerun", "--", "sh", "-c", gate("~/gate"))
     until(lambda: running_on(farm, job))
-    assert "would join again" in farm.rota("nodes", "rm", "h1", status=1).stderr
+    assert "would bring it back" in farm.rota("nodes", "rm", "h1", status=1).stderr
     assert "those on SSH hosts" in farm.rota("down").stderr
     until(lambda: farm.node_state("h1") == "up")
     lock = keeper_lock(farm.client._connection, job)
@@ -231,7 +231,11 @@ def test_ping_and_exec_need_no_cluster(fresh, lab):
 
 
 def test_a_standing_pool_can_be_added_and_removed_while_the_server_runs(farm, lab):
+    farm.rota("pools", "add", "lab", "kind=ssh", "hosts=nowhere")
+    until(lambda: "can use none of its hosts" in farm.client.pools()[0].message)
     farm.rota("pools", "add", "lab", "kind=ssh", "hosts=h1", "cpus=1")
+    until(lambda: farm.node_state("h1") == "up")
+    farm.rota("pools", "add", "lab", "kind=ssh", "hosts=h1", "cpus=1", "queue=other")
     assert farm.rota("run", "--pool", "lab", "--", "hostname").stdout == "h1\n"
     farm.rota("pools", "rm", "lab")
     until(lambda: not farm.client.pools() and not leftovers(lab))

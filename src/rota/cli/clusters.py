@@ -190,9 +190,7 @@ def down(cancel: bool, as_json: bool) -> None:
         cancelled = f"; {counted(result.cancelled_jobs, 'job')} cancelled" if result.cancelled_jobs else ""
         note(f"the cluster is down{cancelled}")
     if result and result.machines_left and not as_json:
-        note(
-            f"engines still hold {counted(result.machines_left, 'machine')}; an agent exits when its lease ends"
-        )
+        note(f"engines still hold {counted(result.machines_left, 'machine')}; the next start sees to them")
 
 
 COMMANDS = [server, agent, login, down]

@@ -41,7 +41,7 @@ def pools(context: click.Context, machines: bool, as_json: bool) -> None:
                 m.stage,
                 format_duration(max(round(time.time() - m.since), 0)),
                 m.engine_id,
-                m.failure or m.message,
+                m.cannot_stop or m.failure or m.message,
             )
             for pool in found
             for m in pool.machines
@@ -92,8 +92,14 @@ def add(name: str, settings: tuple[str, ...], as_json: bool) -> None:
     \b
         rota pools add hpc kind=slurm partition=long cpus=32 max_machines=4 'setup=module load R'
     """
-    pool = Client().add_pool(name, **parse_settings(list(settings)))
-    report(pool, f"added pool {name}; `rota pools test {name}` tries it", as_json)
+    client, parsed = Client(), parse_settings(list(settings))
+    verb = "replaced" if any(pool.spec.name == name for pool in client.pools()) else "added"
+    pool = client.add_pool(name, **parsed)
+    report(
+        pool,
+        f"{verb} pool {name}" + f"; `rota pools test {name}` tries it" * (not pool.spec.is_standing),
+        as_json,
+    )
 
 
 @pools.command()

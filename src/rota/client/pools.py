@@ -41,7 +41,7 @@ class PoolVerbs:
 
     def add_pool(self, name: str, /, **settings: Any) -> PoolView:
         """The settings are those of rota.toml. For the server's own account."""
-        return self._connection.request("POST", _path(name), PoolView, body=api.AddPool(settings))
+        return self._connection.request("POST", _path(name), PoolView, body=api.AddPool(_plain(settings)))
 
     def remove_pool(self, name: str) -> None:
         """Its machines finish their tasks first."""
@@ -140,9 +140,16 @@ def _toml(key: str, text: str) -> Any:
         ) from None
 
 
+def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Paths and the like become text."""
+    return dict(json.loads(json.dumps(dict(settings), default=str)))
+
+
 def parse_on(on: On) -> dict[str, Any]:
+    if isinstance(on, Mapping) and "kind" in on:
+        return _plain(on)
     if not isinstance(on, str):
-        return dict(on)
+        raise UsageError(f"on is a pool, a kind, or a table with a kind, not {on!r}")
     kind, _, rest = on.partition(":")
     # Only before another KEY=, so that partition=a,b stays whole.
     return parse_settings(re.split(r",(?=\s*[a-z_-]+\s*=)", rest) if rest else []) | {"kind": kind.strip()}
@@ -164,6 +171,8 @@ def pool_for(connection: Connection, settings: dict[str, Any], request: Request)
             raise RefusedError(f"several pools are of that kind: {', '.join(of_kind)}", "name one")
         if of_kind:
             return of_kind[0]
+    if kind.lower() == "ssh":
+        raise UsageError("SSH hosts need no pool", "name them with --hosts")
     if kind.lower() not in KINDS:
         raise NotFoundError(
             f"{kind[:40]!r} is neither a pool nor a kind of one", f"the kinds are {', '.join(KINDS)}"
@@ -183,7 +192,8 @@ def _shaped_for(request: Request) -> dict[str, Any]:
     if request.wants_gpus:
         settings["gpus"] = math.ceil(request.gpus or 1)
     if request.time_s:
-        settings["lifetime"] = f"{math.ceil(request.time_s / 60) + 15}m"
+        minutes = math.ceil(request.time_s / 60)
+        settings["lifetime"] = f"{minutes + min(max(minutes, 3), 15)}m"
     return settings
 
 

@@ -89,10 +89,12 @@ def check_possible(cluster: Cluster, owner: str, terms: Terms) -> None:
         if not enough:
             node, there = max(nodes, key=has), f" in queue {terms.queue}" if len(cluster.queues) > 1 else ""
             asked = " with ".join([asked, *narrowed])
+            hints = [
+                "ask for less" + ", or give what the queue's defaults have filled in" * bool(terms.from_queue)
+            ]
             raise RefusedError(
                 f"no node{there} has {asked}: the largest, {node.name}, has {show(has(node))}",
-                "ask for less"
-                + ", or give what the queue's defaults have filled in" * bool(terms.from_queue),
+                ". ".join(hints + [pools.LEARNT] * bool(node.grant.machine)),
             )
         narrowed += [asked] * (len(enough) < len(nodes))
         nodes = enough

@@ -78,7 +78,9 @@ def _alternatives(plan: Plan, job: LiveJob) -> Iterator[tuple[str, Terms]]:
             yield " ".join(options), replace(terms, request=less)
     if where.exclusive:
         yield "--no-exclusive", replace(terms, where=replace(where, exclusive=False))
-    if where.nodes or where.labels or where.pool:
+    # A job that asked for a pool of its own was sent away from this machine on purpose.
+    pool = plan.cluster.pools.get(where.pool or "")
+    if (where.nodes or where.labels or where.pool) and not (pool and pool.record.spec.on_request):
         yield "--any-node", replace(terms, where=replace(where, nodes=(), labels=(), pool=None))
     for name in () if where.farm else plan.cluster.queues.keys() - {terms.queue}:
         yield f"--queue {name}", replace(terms, queue=name)

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 
-from rota.core import admission, pools, rooms, shares, suitability
+from msgspec.structs import replace
+
+from rota.core import pools, rooms, shares, suitability
 from rota.core.state import Cluster, LiveJob, LiveNode
 from rota.core.tallies import NOTHING
 from rota.model import reasons
+from rota.model.nodes import Node
 from rota.model.tasks import Phase
 
 
@@ -61,25 +64,29 @@ def on_node(cluster: Cluster, job: LiveJob, node: LiveNode) -> list[reasons.Reas
 
 
 def _of_pools(cluster: Cluster, job: LiveJob) -> list[reasons.Scaling]:
-    record, found = job.record, []
+    record, terms, found, named = job.record, job.record.terms, [], job.record.terms.where.pool
+    if named and (named not in cluster.pools or cluster.pools[named].record.removed):
+        return [reasons.Scaling(named, "removed", "has been removed; `rota alter --any-node` frees the job")]
     for pool, node in pools.imagined(cluster) if job.can_start else ():
-        if admission.could_run(node, record.id, record.owner, record.terms):
-            too_soon = suitability.ends_too_soon(node, job, cluster.wall)
-            state = (
-                ("unfit", f"starts machines of which each {too_soon}")
-                if too_soon
-                else pools.state(pool, cluster.wall)
-            )
+        if suitability.belongs(node, record.id, record.owner, terms):
+            unfit = _unfit(node, job, cluster.wall)
+            state = ("unfit", unfit) if unfit else pools.state(pool, cluster.wall)
             found.append(reasons.Scaling(pool.record.spec.name, *state))
-    if (named := record.terms.where.pool) and (
-        named not in cluster.pools or cluster.pools[named].record.removed
-    ):
-        found.append(
-            reasons.Scaling(named, "removed", "has been removed; `rota alter --any-node` frees the job")
-        )
-    elif named and not found and job.can_start and not cluster.pools[named].record.spec.is_standing:
-        found.append(reasons.Scaling(named, "unfit", "starts no machine that could run the job"))
+    for name, pool in cluster.pools.items():
+        if pool.record.spec.is_standing and named in (None, name) and pool.record.spec.queue == terms.queue:
+            if pool.trouble:
+                found.append(reasons.Scaling(name, *pools.state(pool, cluster.wall)))
+        elif name == named and not found and job.can_start:
+            found.append(reasons.Scaling(name, "unfit", "is for another queue, other labels or another user"))
     return found
+
+
+def _unfit(node: Node, job: LiveJob, wall: float) -> str | None:
+    named = replace(node, name="each")
+    if short := next(rooms.shortfalls(LiveNode(named), NOTHING, job.record.terms), None):
+        return f"starts machines that are too small: the job {short}. {pools.LEARNT}"
+    why = suitability.unfit(node, job.record.terms) or suitability.ends_too_soon(node, job, wall)
+    return why and f"starts machines of which each {why}"
 
 
 def _of_placement(cluster: Cluster, job: LiveJob) -> Iterator[reasons.Reason]:
@@ -95,7 +102,7 @@ def _of_placement(cluster: Cluster, job: LiveJob) -> Iterator[reasons.Reason]:
             said.add(reasons.BehindOwn(first.record.id))
     yield from sorted(said, key=str)
     scaling, nodes = _of_pools(cluster, job), nodes_of(cluster, job)
-    pressing = [reason for reason in scaling if not nodes or reason.state not in ("full", "ready")]
+    pressing = [reason for reason in scaling if not nodes or reason.state not in ("full", "ready", "unfit")]
     yield from pressing
     if not nodes and scaling:
         return
@@ -112,6 +119,6 @@ def _of_placement(cluster: Cluster, job: LiveJob) -> Iterator[reasons.Reason]:
             if reason not in said:
                 said.add(reason)
                 yield reason
-    yield from (reason for reason in scaling if reason.state == "full")
+    yield from (reason for reason in scaling if reason.state in ("full", "unfit"))
     if not said and job.can_start and record.id not in queue.claimants:
         yield reasons.Vacating()

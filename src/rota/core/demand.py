@@ -58,10 +58,15 @@ class _Trial:
             members = lanes.members(real, lane)
             if members and any(_could_run(model, members[0]) for model in self._models.values()):
                 for job in heapq.nsmallest(most, members, key=lambda job: job.ticket or ()):
-                    self._add(job, _slots_wanted(job, queue))
+                    self._add(job, _slots_wanted(job, queue, now))
 
     def run(self, demand: Demand) -> None:
-        known = [(pool, machine) for pool in self._pools for machine in pool.machines.values()]
+        known = [
+            (pool, machine)
+            for pool in self._pools
+            for machine in pool.machines.values()
+            if not machine.outdated
+        ]
         draining = [pair for pair in known if pair[1].stage is Stage.DRAINING]
         coming = [pair for pair in known if pair[1].stage in COMING]
         coming.sort(key=lambda pair: -COMING.index(pair[1].stage))
@@ -134,11 +139,14 @@ def _could_run(node: Node, job: LiveJob) -> bool:
     return admission.could_run(node, job.record.id, job.record.owner, job.record.terms)
 
 
-def _slots_wanted(job: LiveJob, queue: LiveQueue) -> int:
+def _slots_wanted(job: LiveJob, queue: LiveQueue, now: Now) -> int:
     ready, most = (
         job.tasks.counts[Phase.READY] - (job.record.id in queue.claimants),
         job.record.terms.max_running,
     )
-    if job.busy and job.typical_s is not None and job.typical_s < _ARRIVES_IN_S:
-        ready = min(ready, math.ceil(ready * job.typical_s / _ARRIVES_IN_S) - len(job.busy))
+    if job.busy and job.typical_s is not None:
+        # A task that is still running says more than those that have ended.
+        task_s = max([job.typical_s, *(now.wall - slot.fed_at for slot in job.busy.values() if slot.late)])
+        if task_s < _ARRIVES_IN_S:
+            ready = min(ready, math.ceil(ready * task_s / _ARRIVES_IN_S) - len(job.busy))
     return ready if most is None else min(ready, most - len(job.busy))

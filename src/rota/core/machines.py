@@ -47,10 +47,16 @@ def move(cluster: Cluster, machine: Machine, stage: Stage, now: Now, **changes: 
     machine = change(cluster, machine, stage=stage, since=since, reached=reached, **changes)
     if node := node_of(cluster, machine):
         if stage in (Stage.STOPPING, Stage.GONE):
-            membership.remove(cluster, node, now, f"{machine.name} was ended by its pool or its engine")
+            membership.remove(cluster, node, now, _why_ended(machine, now))
         else:
             pools.lend(cluster, node, retiring=stage is Stage.DRAINING, ends_at=machine.ends_at)
     return machine
+
+
+def _why_ended(machine: Machine, now: Now) -> str:
+    if machine.ends_at is not None and now.wall >= machine.ends_at - 1:
+        return f"{machine.name} reached the end of its lifetime"
+    return f"{machine.name} was ended by its pool or its engine"
 
 
 def node_of(cluster: Cluster, machine: Machine) -> LiveNode | None:
@@ -68,7 +74,8 @@ def answered(cluster: Cluster, machine: Machine, message: str, now: Now, *, refu
     if refused:
         _end(cluster, machine, Stage.GONE, now, message)
     elif machine.stage in (Stage.ASKED, Stage.STOPPING):  # the time for it to be listed starts only now
-        change(cluster, machine, since=now.wall, message=message[:_MESSAGE_LENGTH])
+        reached = machine.reached if message else Stage.QUEUED
+        change(cluster, machine, since=now.wall, reached=reached, message=message[:_MESSAGE_LENGTH])
 
 
 def stop(cluster: Cluster, machine: Machine, now: Now, failure: str | None = None) -> None:
@@ -88,16 +95,22 @@ def joined(cluster: Cluster, node: LiveNode, now: Now) -> None:
     if machine and machine.stage in COMING:
         ends_at = machine.ends_at or (spec.lifetime_s and (machine.queued_at or now.wall) + spec.lifetime_s)
         move(cluster, machine, Stage.UP, now, joined_at=now.wall, ends_at=ends_at, message="")
-        pools.change(cluster, pool, offer=node.record.offer)
+        offer, last = node.record.offer, pool.record.offer
+        if not machine.outdated:  # an engine's hosts may differ, and a job may be lucky
+            memory_bytes = max(offer.memory_bytes, last.memory_bytes if last else 0)
+            pools.change(cluster, pool, offer=replace(offer, memory_bytes=memory_bytes))
 
 
-def missing(pool: LivePool, seen: Mapping[int, Sighting], listed_at: float) -> list[Machine]:
-    """Those that a listing which began at `listed_at` shows to be gone."""
+def missing(
+    cluster: Cluster, pool: LivePool, seen: Mapping[int, Sighting], listed_at: float
+) -> list[Machine]:
+    """Those that a listing which began at `listed_at` shows to be gone. A connected agent overrules it."""
     return [
         machine
         for machine in pool.machines.values()
         if machine.id not in seen
         and machine.stage is not Stage.PLANNED
+        and not ((node := node_of(cluster, machine)) and node.connected)
         and (machine.engine_id is not None or listed_at >= machine.since + _LISTED_WITHIN_S)
     ]
 
@@ -114,7 +127,7 @@ def observe(
     pool.trouble = None
     for key, words in last_words.items():
         if machine := pool.machines.get(key):
-            _vanished(cluster, machine, words.strip()[-_MESSAGE_LENGTH:], now)
+            _vanished(cluster, machine, "; ".join(words.strip().splitlines())[-_MESSAGE_LENGTH:], now)
     for key, sighting in seen.items():
         if (machine := pool.machines.get(key)) and machine.stage is not Stage.PLANNED:
             _sighted(cluster, machine, sighting, listed_at, now)
@@ -151,7 +164,12 @@ def _vanished(cluster: Cluster, machine: Machine, words: str, now: Now) -> None:
             pools.change(cluster, pool, failure=failure)
         move(cluster, machine, Stage.GONE, now, failure=failure)
     else:
-        what = _ended(machine) if machine.engine_id or words else f"the engine never listed {machine.name}"
+        was_there = machine.engine_id or words or machine.joined_at
+        what = (
+            _ended(machine)
+            if was_there
+            else f"{machine.name} was never listed, so it ended at once or was not made"
+        )
         _end(cluster, machine, Stage.GONE, now, ": ".join(filter(None, [what, words or machine.message])))
 
 

@@ -7,15 +7,16 @@ from msgspec.structs import replace
 from rota.core import membership
 from rota.core.state import Cluster, LiveNode, LivePool, LiveQueue, Now
 from rota.errors import NotFoundError
-from rota.model.events import PoolChanged, QueueChanged
+from rota.model.events import MachineChanged, PoolChanged, QueueChanged
 from rota.model.files import Site
 from rota.model.limits import MAX_POOLS, check_count
 from rota.model.nodes import Gpu, Grant, Node, Offer, Tenure
 from rota.model.pools import COMING, Machine, Pool, PoolSpec, Stage
 from rota.model.queues import Queue, check_queue
-from rota.model.units import MAX_BYTES, counted, format_duration
+from rota.model.units import MAX_BYTES, counted, format_duration, format_size
 
 _FIRST_BACKOFF_S, _PAUSE_S, _PAUSE_AFTER = 5, 600, 5
+LEARNT = "Unless its mem, gpu_mem and lifetime are set, a pool goes by its earlier machines, until `rota pools resume`"
 _START_S = 60  # of a machine's life, what getting it to join is allowed
 
 
@@ -37,9 +38,14 @@ def put(cluster: Cluster, spec: PoolSpec, *, in_file: bool) -> None:
         cluster.queues[spec.queue] = LiveQueue(Queue(spec.queue))
         cluster.events.append(QueueChanged(Queue(spec.queue)))
     pool = cluster.pools.setdefault(spec.name, LivePool(Pool(spec)))
-    if pool.record.spec != spec:
-        pool.record = Pool(spec, paused=pool.record.paused)
-    change(cluster, pool, in_file=in_file, removed=False)
+    if pool.record.spec.of_a_machine != spec.of_a_machine:
+        pool.record, pool.trouble = Pool(spec, paused=pool.record.paused), None
+        for key, machine in pool.machines.items():
+            pool.machines[key] = replace(machine, outdated=machine.stage is not Stage.PLANNED)
+            cluster.events.append(MachineChanged(pool.machines[key]))
+        for node in nodes_of(cluster, pool) if spec.is_standing else ():
+            membership.move(cluster, node, spec.queue)
+    change(cluster, pool, spec=spec, in_file=in_file, removed=False)
     for node in nodes_of(cluster, pool):
         lend(cluster, node, priority=spec.priority, on_request=spec.on_request)
 
@@ -51,7 +57,8 @@ def change(cluster: Cluster, pool: LivePool, **changes: Any) -> None:
 
 
 def resume(cluster: Cluster, pool: LivePool) -> None:
-    change(cluster, pool, paused=False, failures=0, failure=None)
+    """It also forgets what it has learnt of its machines."""
+    change(cluster, pool, paused=False, failures=0, failure=None, offer=None, granted_s=None)
 
 
 def forget(cluster: Cluster, pool: LivePool) -> None:
@@ -61,7 +68,7 @@ def forget(cluster: Cluster, pool: LivePool) -> None:
 
 def fail(cluster: Cluster, pool: LivePool, machine: Machine, why: str, now: Now) -> None:
     """Machines that were asked for together fail as one."""
-    if machine.created_at >= pool.record.failed_at or not pool.record.failures:
+    if not machine.outdated and (machine.created_at >= pool.record.failed_at or not pool.record.failures):
         change(cluster, pool, failures=pool.record.failures + 1, failed_at=now.wall, failure=why)
 
 
@@ -125,6 +132,13 @@ def imagined(cluster: Cluster) -> list[tuple[LivePool, Node]]:
     ]
 
 
+def _asked_for(spec: PoolSpec) -> str:
+    """An engine that refuses a size or a time seldom says which it was asked for."""
+    mem, life = spec.memory_bytes, spec.lifetime_s
+    parts = [mem and f"mem={format_size(mem)}", life and f"lifetime={format_duration(life)}"]
+    return f" (its machines ask for {' and '.join(part for part in parts if part)})" if any(parts) else ""
+
+
 def state(pool: LivePool, wall: float) -> tuple[str, str]:
     """One word, and a sentence to follow the pool's name."""
     record, machines = pool.record, pool.machines.values()
@@ -132,15 +146,21 @@ def state(pool: LivePool, wall: float) -> tuple[str, str]:
     if record.removed:
         return "removed", "is removed, and goes when its machines have"
     if pool.trouble:
-        return "unreachable", f"cannot list its machines: {pool.trouble}"
+        return "unreachable", pool.trouble
+    if stuck := next((m for m in machines if m.stage is Stage.STOPPING and m.cannot_stop), None):
+        return "failing", f"cannot terminate {stuck.name}: {stuck.cannot_stop}"
     if record.paused:
         return "paused", "is paused until `rota pools resume`"
     if record.failures and not any(machine.stage is Stage.UP and not machine.proven for machine in machines):
         wait_s, word = retry_at(record) - wall, "paused" if record.failures >= _PAUSE_AFTER else "failing"
         again = f"tries again in {format_duration(max(round(wait_s), 1))}" if wait_s > 0 else "will try again"
         again = "is trying again" if coming else again
+        why = f"{record.failure}{_asked_for(record.spec)}"
         paused = "is paused: it " * (word == "paused")
-        return word, f"{paused}has failed {counted(record.failures, 'time')}, and {again}: {record.failure}"
+        return (
+            word,
+            f"{paused}has failed {counted(record.failures, 'time')}, and {again}: {why}",
+        )
     if coming:
         said = next((f": {machine.message}" for machine in coming if machine.message), "")
         return "starting", f"is starting {counted(len(coming), 'machine')}{said}"

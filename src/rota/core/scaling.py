@@ -72,7 +72,7 @@ def _scale(cluster: Cluster, pool: LivePool, wanted: demand.Demand, now: Now) ->
         if machine.stage is Stage.STOPPING:
             continue
         is_needed = _is_needed(cluster, pool, machine, wanted, now)
-        is_worn = is_short and _is_worn(cluster, machine, now)
+        is_worn = machine.outdated or (is_short and _is_worn(cluster, machine, now))
         if kept < most and not is_worn and (is_needed or kept < least):
             kept += 1
             if machine.stage is Stage.DRAINING:

@@ -172,7 +172,7 @@ class LivePool:
     record: Pool
     machines: dict[int, Machine] = field(default_factory=dict)  # all but the gone, oldest first
     needed_at: dict[int, float] = field(default_factory=dict)  # when each was last counted on
-    trouble: str | None = None  # why its engine cannot be listed just now
+    trouble: str | None = None  # why its engine cannot be listed, or its hosts reached, just now
 
 
 @dataclass(slots=True)

@@ -36,6 +36,12 @@ class PoolSpec(Struct, frozen=True):
     options: dict[str, Any] = {}  # those of its kind
 
     @property
+    def of_a_machine(self) -> tuple[object, ...]:
+        """The settings that are fixed once a machine has been asked for."""
+        sizes = self.cpus, self.memory_bytes, self.gpus, self.gpu_memory_bytes, self.lifetime_s
+        return self.kind, *sizes, self.labels, self.queue, self.everyone, self.options
+
+    @property
     def is_standing(self) -> bool:
         """SSH hosts cost nothing while idle, so they are all kept, and not scaled."""
         return self.kind == "ssh"
@@ -79,7 +85,9 @@ class Machine(Struct, frozen=True):
     ends_at: float | None = None
     message: str = ""  # the engine's
     failure: str | None = None
+    cannot_stop: str | None = None  # what the engine said when it was last asked to
     reached: Stage = Stage.PLANNED  # the last stage on its way up
+    outdated: bool = False  # it was started with settings that the pool no longer has
     proven: bool = False  # it has run a task, or stayed up for a while
     on_trial: bool = False  # for `rota pools test`
 

@@ -21,7 +21,7 @@ class Options(Struct, frozen=True, forbid_unknown_fields=True):
     rota: Program | None = None
 
     def __post_init__(self) -> None:
-        for program in (self.launch, self.list, self.terminate, self.rota or "rota"):
+        for program in (self.launch, self.list, self.terminate, "rota" if self.rota is None else self.rota):
             words(program)
 
 
@@ -33,7 +33,7 @@ class Kind:
         agent = shlex.join([*words(self._options.rota or self._place.rota), *order.arguments])
         # In braces, so that a shell which reads this from a pipe has all of it before a set-up line can.
         script = "\n".join(
-            ["{", *self._options.setup, f"exec {agent} <<'TOKEN'", order.token, "TOKEN", "}", ""]
+            ["{", "set -e", *self._options.setup, f"exec {agent} <<'TOKEN'", order.token, "TOKEN", "}", ""]
         )
         if (done := self._run(self._options.launch, order.name, script)).returncode:
             raise RefusedError(_complaint("launch", done))
@@ -57,7 +57,8 @@ class Kind:
             raise UnreachableError(_complaint("terminate", done))
 
     def last_words(self, name: str) -> str:
-        """The site's own listing is the only one to know, and says so with `ended`."""
+        """There are none. It is terminated once more, in case the listing has overlooked it."""
+        self.terminate(Sighting(name, name, Phase.ENDED))
         return ""
 
     def _run(self, program: Program, argument: str, script: str = "") -> subprocess.CompletedProcess[str]:

@@ -10,10 +10,13 @@ import msgspec
 
 from rota.errors import UsageError
 from rota.model import tables
+from rota.model.jobs import Request
 from rota.model.limits import MAX_CPUS, MAX_GPUS, MAX_MACHINES, MAX_PRIORITY, check_number
 from rota.model.nodes import parse_label
 from rota.model.pools import KINDS, PoolSpec, check_pool_name
+from rota.model.submissions import check_request
 from rota.model.units import parse_duration, parse_size
+from rota.pools import programs
 from rota.pools.contract import Engine, Place
 
 _TIMES = ("idle_timeout", "join_timeout", "queue_timeout", "lifetime")
@@ -67,6 +70,8 @@ def parse(name: str, table: Mapping[str, Any]) -> PoolSpec:
     if kind not in KINDS:
         problem = f"has an unknown kind, {kind[:40]}" if kind else "needs a kind"
         raise UsageError(f"{where} {problem}", f"the kinds are {', '.join(KINDS)}")
+    if kind in ("slurm", "gridengine") and isinstance(table.get("options"), str):
+        table = {**table, "options": programs.words(table["options"])}
     fields = msgspec.structs.fields(_module(kind).Options)
     common = {key: _COMMON[key] for key in _OF_STANDING} if kind == "ssh" else _COMMON
     values = tables.parse(table, {f.encode_name: partial(_convert, f.type) for f in fields} | common, where)
@@ -84,7 +89,10 @@ def parse(name: str, table: Mapping[str, Any]) -> PoolSpec:
     spec = PoolSpec(name, **settings)
     if spec.min_machines > spec.max_machines:
         raise UsageError(f"{where} has min_machines above max_machines")
+    if spec.gpu_memory_bytes and not spec.gpus:
+        raise UsageError(f"{where} has gpu_mem, but no gpus")
     try:
+        check_request(Request(memory_bytes=spec.memory_bytes, gpu_memory_bytes=spec.gpu_memory_bytes))
         options_of(spec)
     except (msgspec.ValidationError, UsageError) as error:
         raise UsageError(f"{where}: {error}") from None

@@ -38,6 +38,16 @@ class SshPool:
         self._tethers: dict[str, Tether] = {}
         self._passed_over: dict[str, str] = {}
 
+    @property
+    def trouble(self) -> str | None:
+        """Only when it has no host at all: some are always switched off or busy."""
+        reasons = self._passed_over | {
+            name: t.trouble or "" for name, t in tuple(self._tethers.items()) if t.failures
+        }
+        if not reasons or any(not tether.failures for tether in tuple(self._tethers.values())):
+            return None
+        return "can use none of its hosts; {}: {}".format(*next(iter(reasons.items())))
+
     def launch(self, count: int, lend: Callable[[str], Loan]) -> None:
         """Start agents on up to this many more hosts. `lend` gives a named one its credential."""
         settings, tolerance = self._settings, self._settings.tolerance
@@ -57,6 +67,7 @@ class SshPool:
         for choice in choices:
             target, name = choice.target, hosts.host_name(choice.target)
             if choice.used:
+                self._passed_over.pop(name, None)
                 self._tethers[name] = Tether(
                     self._logins, target, installed[target], lend(name), self._server
                 )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from rota.core import pools, scaling
 from rota.core.state import Now
 from rota.errors import RefusedError, RotaError
-from rota.model.pools import PoolSpec
+from rota.model.pools import PoolSpec, Stage
 from rota.server.service import Service
 from rota.server.writer import Writer
 
@@ -20,6 +20,16 @@ if TYPE_CHECKING:
     from rota.server.standing import Standing
 
 log = logging.getLogger(__name__)
+_WHERE_MACHINES_ARE = (
+    "cluster",
+    "schedd",
+    "kubeconfig",
+    "context",
+    "namespace",
+    "address",
+    "list",
+    "terminate",
+)
 _RECONNECTING_S = 3  # after a restart, before silent nodes' work counts as demand
 
 
@@ -37,15 +47,21 @@ def apply_file(writer: Writer, specs: Mapping[str, PoolSpec], now: Now) -> None:
 
 def check(writer: Writer, spec: PoolSpec) -> None:
     pools.check(writer.cluster, spec)
-    known = writer.cluster.pools.get(spec.name)
-    if (
-        known
-        and known.record.spec.kind != spec.kind
-        and (known.machines or pools.nodes_of(writer.cluster, known))
+    if not (known := writer.cluster.pools.get(spec.name)):
+        return
+    was = known.record.spec
+    if was.kind != spec.kind and (known.machines or pools.nodes_of(writer.cluster, known)):
+        changed = ["kind"]
+    elif not known.trouble and any(
+        machine.stage is not Stage.STOPPING for machine in known.machines.values()
     ):
+        changed = [key for key in _WHERE_MACHINES_ARE if was.options.get(key) != spec.options.get(key)]
+    else:  # the old ones may be what is wrong
+        return
+    if changed:
         raise RefusedError(
-            f"pool {spec.name} still has {known.record.spec.kind} machines, so it cannot become {spec.kind}",
-            "give the new pool another name",
+            f"pool {spec.name} still has machines, which it would lose track of with another {changed[0]}",
+            "give the new pool another name, and remove this one",
         )
 
 
@@ -86,9 +102,11 @@ async def _until_reconnected(service: Service, drivers: dict[str, "Driver | Stan
 
 
 async def _match(service: Service, drivers: dict[str, "Driver | Standing"]) -> None:
-    """One driver for each pool, with its present settings."""
+    """One driver for each pool."""
     specs = {name: pool.record.spec for name, pool in service.writer.cluster.pools.items()}
-    for name in [name for name, driver in drivers.items() if driver.spec != specs.get(name)]:
+    for name in [
+        name for name, driver in drivers.items() if name not in specs or not driver.serves(specs[name])
+    ]:
         drivers.pop(name).close()
     for name, spec in specs.items():
         if name not in drivers:

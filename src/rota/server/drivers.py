@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from rota.core import machines, pools
@@ -21,7 +22,7 @@ from rota.core.state import LivePool, Now
 from rota.errors import RefusedError, RotaError
 from rota.model.pools import Machine, PoolSpec, Sighting, Stage
 from rota.pools import kinds
-from rota.pools.contract import Order, Place
+from rota.pools.contract import Engine, Order, Place
 from rota.server.service import Service
 from rota.store.credentials import Credential
 from rota.wire.addresses import encode_token
@@ -40,14 +41,18 @@ class Driver:
         self._prefix, directory = f"rota-{own}-", service.home.path / "pools" / spec.name
         directory.parent.mkdir(mode=0o700, exist_ok=True)
         directory.mkdir(mode=0o700, exist_ok=True)
-        self._engine = kinds.engine(
-            Place(spec, self._prefix, directory, (sys.executable, "-P", "-m", "rota"))
-        )
+        self._directory, self._engine = directory, self._connect(directory)
         self._terminated_at: dict[str, float] = {}
         self._strays: set[str] = set()
         self._changed_at, self._known = time.monotonic(), dict[int, object]()
         self._woken = asyncio.Event()
         self._task = asyncio.create_task(self._keep())
+
+    def serves(self, spec: PoolSpec) -> bool:
+        """It takes up new settings by itself, between two calls, so that none is cut short."""
+        if spec != self.spec:
+            self._woken.set()
+        return not spec.is_standing
 
     def nudge(self) -> None:
         """The records may have changed. A machine whose agent has fallen silent has probably ended."""
@@ -62,6 +67,12 @@ class Driver:
 
     def close(self) -> None:
         self._task.cancel()
+        self._disconnect()
+
+    def _connect(self, directory: Path) -> Engine:
+        return kinds.engine(Place(self.spec, self._prefix, directory, (sys.executable, "-P", "-m", "rota")))
+
+    def _disconnect(self) -> None:
         getattr(self._engine, "close", lambda: None)()
 
     @property
@@ -73,10 +84,18 @@ class Driver:
             self._woken.clear()
             started = time.monotonic()
             try:
+                if self.spec != (spec := self._pool.record.spec):
+                    self._disconnect()
+                    self.spec = spec
+                    self._engine = self._connect(self._directory)
                 await self._terminate(await self._observe())
                 await self._launch()
             except Exception as error:
-                said = str(error) if isinstance(error, RotaError) else f"rota failed: {error!r}"
+                said = (
+                    f"cannot list its machines: {error}"
+                    if isinstance(error, RotaError)
+                    else f"failed: {error!r}"
+                )
                 if said != self._pool.trouble:
                     log.error("pool %s: %s", self.spec.name, said, exc_info=not isinstance(error, RotaError))
                 self._pool.trouble = said[:1_000]
@@ -97,8 +116,10 @@ class Driver:
         listed_at, listing = time.time(), await _in_thread(self._engine.list)
         seen = {key: sighting for sighting in listing if (key := self._id_of(sighting.name)) is not None}
         last_words = {}
-        for machine in machines.missing(self._pool, seen, listed_at):
-            last_words[machine.id] = await self._last_words(f"{self._prefix}{machine.id}")
+        for machine in machines.missing(self._writer.cluster, self._pool, seen, listed_at):
+            last_words[machine.id] = await self._last_words(f"{self._prefix}{machine.id}") or self._hint(
+                machine
+            )
         await self._writer.commit(
             lambda now: machines.observe(self._writer.cluster, self._pool, seen, last_words, listed_at, now)
         )
@@ -108,6 +129,11 @@ class Driver:
         self._strays = {sighting.name for key, sighting in seen.items() if key not in known}
         self._terminated_at = {name: at for name, at in self._terminated_at.items() if name in names}
         return [s for key, s in seen.items() if key not in known or known[key].stage is Stage.STOPPING]
+
+    def _hint(self, machine: Machine) -> str:
+        network = self._service.network
+        ran = machine.reached is Stage.BOOTING and not machine.message
+        return f"it was to reach the server at {network.address('')}" if network and ran else ""
 
     async def _last_words(self, name: str) -> str:
         try:
@@ -127,6 +153,11 @@ class Driver:
                     await _in_thread(partial(self._engine.terminate, sighting))
                 except RotaError as error:
                     log.warning("pool %s cannot terminate %s: %s", self.spec.name, sighting.name, error)
+                    await self._writer.commit(partial(self._cannot_stop, sighting.name, str(error)[:1_000]))
+
+    def _cannot_stop(self, name: str, because: str, now: Now) -> None:
+        if machine := self._pool.machines.get(self._id_of(name) or 0):
+            machines.change(self._writer.cluster, machine, cannot_stop=because)
 
     async def _launch(self) -> None:
         deadline = time.monotonic() + _LAUNCHING_S
@@ -148,6 +179,8 @@ class Driver:
     def _ask(self, now: Now) -> tuple[int, Order] | None:
         cluster, network = self._writer.cluster, self._service.network
         assert network
+        if self.spec != self._pool.record.spec:
+            return None
         for machine in [m for m in self._pool.machines.values() if m.stage is Stage.PLANNED]:
             # Either the pool has failed since this was planned, or a node has taken the name.
             if self._pool.record.failed_at > machine.created_at or self._service.auth.is_taken(machine.name):

@@ -15,6 +15,7 @@ from typing import Any
 
 import uvloop
 
+from rota.errors import RefusedError
 from rota.model.nodes import Grant
 from rota.server import autoscaler, people
 from rota.server.auth import Caller
@@ -73,7 +74,10 @@ def serve(
 
         service.on_port = open_late
         if settings.pools or service.writer.cluster.pools:
-            await service.writer.commit(partial(autoscaler.apply_file, service.writer, settings.pools))
+            try:
+                await service.writer.commit(partial(autoscaler.apply_file, service.writer, settings.pools))
+            except RefusedError as error:  # only a running server can give the old machines back
+                log.error("the pools stay as they were: %s", error)
         chores = [
             announce_ready(service, list(doors)),
             _tick(service, home, lock, agent),

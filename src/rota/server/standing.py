@@ -27,13 +27,18 @@ class Standing:
         self.spec, self._service, home = spec, service, service.home
         self._options: Options = kinds.options_of(spec)
         self._loop, self._woken = asyncio.get_running_loop(), threading.Event()
+        self._trouble: str | None = None
         self._stopped, self._active = False, self._is_active()
         self._id = hashlib.sha256(os.fsencode(f"{host_name()} {home.path} {spec.name}")).hexdigest()[:12]
         directory = private_directory(home.socket.with_name(f"pool-{self._id}"))
         self._pool = SshPool(self._options, directory, str(home.tunnel_socket))
         threading.Thread(target=self._keep, name=f"pool-{spec.name}", daemon=True).start()
 
+    def serves(self, spec: PoolSpec) -> bool:
+        return spec == self.spec
+
     def nudge(self) -> None:
+        self._service.writer.cluster.pools[self.spec.name].trouble = self._trouble or self._pool.trouble
         if self._active != self._is_active():
             self._active = not self._active
             self._woken.set()
@@ -56,7 +61,9 @@ class Standing:
             try:
                 if (room := self.spec.max_machines - len(self._pool.list())) > 0 and self._active:
                     self._pool.launch(room, self._lend)
+                self._trouble = None
             except Exception as error:
+                self._trouble = f"failed: {error}"
                 log.error("pool %s: %s", self.spec.name, error, exc_info=not isinstance(error, RotaError))
             self._woken.wait(_LOOK_AGAIN_S)
         self.close()  # again, for the hosts of a launch that was under way
