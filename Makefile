@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint bench bench-remote bench-engines
+.PHONY: demo test lint bench bench-remote bench-slurm
 
 # On a cluster of its own, so that it leaves nothing running and no jobs in yours.
 demo: $(VENV)/.rota
@@ -28,8 +28,8 @@ bench: $(VENV)/.bench
 bench-remote: $(VENV)/.rota
 	PATH="$(BIN):$$PATH" $(BIN)/python bench/remote.py
 
-bench-engines: $(VENV)/.test
-	$(BIN)/python bench/engines.py
+bench-slurm: $(VENV)/.test
+	$(BIN)/python bench/slurm.py
 
 $(VENV)/.rota: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rota needs Python 3.11 or newer: make PYTHON=...")'
