@@ -101,10 +101,10 @@ def test_a_task_can_submit_to_its_own_cluster(cluster):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("job.sh", '#!/bin/sh\necho "old $1"\n'),
-        ("job", 'echo "old $1"\n'),
+        ("copied.sh", '#!/bin/sh\necho "old $1"\n'),  # names that no other job on the shared cluster has
+        ("copied", 'echo "old $1"\n'),
         ("windows.sh", '\ufeff#!/bin/sh\r\necho "old $1"\r\n'),
-        ("job.py", "import sys, beside\nprint(beside.WORD, sys.argv[1])\n"),
+        ("copied.py", "import sys, beside\nprint(beside.WORD, sys.argv[1])\n"),
     ],
 )
 def test_a_script_is_copied_at_submit(cluster, name, text):
