@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from rota.agent.setups import Options
 from rota.errors import UsageError
 from rota.model.environment import SLOT_MARKER
-from rota.model.limits import check_number
+from rota.model.limits import MAX_GPUS, check_number
 from rota.model.nodes import Gpu
 from rota.model.units import counted
 from rota.wire.launch import python_command
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 _DRIVER = ("/dev/nvidiactl", "/proc/driver/nvidia", "/dev/dxg")  # the last is WSL's
 _HOST_PIDS = "pid:[4026531836]"  # the first pid namespace has this name on every Linux
-_MOST_CARDS = 1_024
 
 
 class Cards:
@@ -62,7 +61,7 @@ class Cards:
 
 def check(options: Options) -> None:
     if options.gpus is not None:
-        check_number("gpus", options.gpus, 0, _MOST_CARDS)
+        check_number("gpus", options.gpus, 0, MAX_GPUS)
 
 
 def _find() -> "list[Card] | None":

@@ -11,7 +11,7 @@ from typing import Any, TypedDict, TypeVar
 
 import msgspec
 
-from rota.client.drafts import Names, labels_of, node_patterns
+from rota.client.drafts import Names, check_option_names, labels_of, node_patterns
 from rota.errors import UsageError
 from rota.model.units import parse_duration, parse_gpus, parse_size
 
@@ -87,8 +87,7 @@ _FIELDS: dict[str, tuple[str, Callable[[Any], Any]]] = {
 
 
 def request(kind: type[S], options: Mapping[str, object], known: type, **more: object) -> S:
-    if unknown := options.keys() - known.__annotations__.keys():
-        raise TypeError(f"there is no option {min(unknown)!r}; there are {', '.join(known.__annotations__)}")
+    check_option_names(options, known)
     fields = dict(more)
     for option, value in options.items():
         name, parse = _FIELDS.get(option, (option, lambda value: value))

@@ -266,10 +266,14 @@ def _names(value: Any) -> tuple[str, ...]:
     return tuple(map(_text, [value] if isinstance(value, str | os.PathLike) else value or ()))
 
 
+def check_option_names(options: Mapping[str, object], known: type) -> None:
+    if unknown := options.keys() - known.__annotations__.keys():
+        raise TypeError(f"there is no option {min(unknown)!r}; there are {', '.join(known.__annotations__)}")
+
+
 def _given(options: Mapping[str, object], kind: type) -> dict[str, Any]:
     """The options that are set. numpy's integers become plain ones."""
-    if unknown := options.keys() - kind.__annotations__.keys():
-        raise TypeError(f"there is no option {min(unknown)!r}; there are {', '.join(kind.__annotations__)}")
+    check_option_names(options, kind)
     set_options = {name: value for name, value in options.items() if value is not None}
     return {
         n: operator.index(v)

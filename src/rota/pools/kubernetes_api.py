@@ -6,14 +6,13 @@ of a server newer than themselves.
 
 import json
 import os
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 from rota.errors import RefusedError, RotaError, UnreachableError
 from rota.pools.contract import TIMEOUT_S
+from rota.pools.threads import on_own_thread
 
 Json = dict[str, Any]
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
@@ -114,16 +113,7 @@ def _failure(status: int, data: bytes) -> RotaError:
 
 def _bounded(work: Callable[[], bytes]) -> bytes:
     """The client's own timeouts do not cover name lookups, or the program that a kubeconfig signs in with."""
-    outcome: Future[bytes] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
     try:
-        return outcome.result(TIMEOUT_S)
+        return on_own_thread(work).result(TIMEOUT_S)
     except TimeoutError:
         raise UnreachableError(f"no answer from Kubernetes in {TIMEOUT_S} s") from None

@@ -5,12 +5,10 @@ only its own pool. Nothing is remembered here that a restart would miss.
 """
 
 import asyncio
-import concurrent.futures
 import contextlib
 import hashlib
 import logging
 import sys
-import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -23,6 +21,7 @@ from rota.errors import RefusedError, RotaError
 from rota.model.pools import Machine, PoolSpec, Sighting, Stage
 from rota.pools import kinds
 from rota.pools.contract import Engine, Order, Place
+from rota.pools.threads import on_own_thread
 from rota.server.service import Service
 from rota.store.credentials import Credential
 from rota.wire.addresses import encode_token
@@ -211,15 +210,4 @@ class Driver:
 
 
 async def _in_thread(call: Callable[[], T]) -> T:
-    """Not the loop's own threads: an engine that hangs would use them up, and hold up the server's exit."""
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(future)
+    return await asyncio.wrap_future(on_own_thread(call))
