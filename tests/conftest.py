@@ -1,14 +1,15 @@
+import contextlib
 import os
 import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from rota.agent import hardware
 from rota.model import environment
 
 import lab as labs
-from harness import Cluster
+from engines import postgres
+from harness import Cluster, until
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -26,9 +27,9 @@ def own_environment(tmp_path_factory):
                 patch.delenv(name)
         patch.setenv("UV_OFFLINE", "1")
         patch.setenv("ROTA_HOME", str(tmp_path_factory.mktemp("unused")))
-        signal.signal(
-            signal.SIGINT, signal.default_int_handler
-        )  # or, started with &, no child could be interrupted
+        # Children inherit what & and nohup ignore, and then could not be interrupted or hung up on.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
         yield
 
 
@@ -36,39 +37,52 @@ def own_environment(tmp_path_factory):
 def shared_cluster(tmp_path_factory):
     directory = tmp_path_factory.mktemp("shared")
     cluster = Cluster(directory / "home", directory)
-    cluster.configure(kill_grace="500ms")
-    yield cluster.serve()
-    cluster.close()
+    with contextlib.ExitStack() as stack:
+        database = (
+            {"database": stack.enter_context(postgres.Lab()).new_database()}
+            if os.environ.get("ON_POSTGRES")
+            else {}
+        )
+        cluster.configure(kill_grace="500ms", **database)
+        yield cluster.serve()
+        cluster.close()
+
+
+@pytest.fixture(scope="session")
+def cluster_without_cgroups(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("watched")
+    with contextlib.closing(Cluster(directory / "home", directory)) as cluster:
+        cluster.configure(kill_grace="500ms")
+        yield cluster.serve("--no-cgroups")
 
 
 @pytest.fixture
 def cluster(shared_cluster, tmp_path):
     """A running cluster with two CPUs and no unfinished job."""
-    shared_cluster.cwd = tmp_path
-    yield shared_cluster
-    for job in shared_cluster.client.ls(unfinished=True):
-        shared_cluster.client.cancel(job)
-        shared_cluster.client.wait(job, timeout=30)
+    with shared_cluster.lent(tmp_path):
+        yield shared_cluster
 
 
 @pytest.fixture
-def fresh(tmp_path):
+def fresh(request, tmp_path):
     """A cluster of this test's own, not yet started."""
+    if "lab" in request.fixturenames:
+        request.getfixturevalue("lab")  # set up first, so that its hosts are cleaned after the cluster ends
     cluster = Cluster(tmp_path / "home", tmp_path)
     yield cluster
     cluster.close()
 
 
 @pytest.fixture(params=["cgroup", "watch"])
-def enforced(request, fresh):
-    """A cluster for each way of enforcing limits."""
-    if request.param == "cgroup" and not hardware.cgroup_parents():
-        pytest.skip("this account may not make cgroups")
-    fresh.configure(kill_grace="500ms")
-    fresh.serve(*(["--no-cgroups"] if request.param == "watch" else []))
-    if fresh.client.nodes()[0].enforcement != request.param:
-        pytest.skip("the agent has no cgroup of its own")
-    return fresh
+def enforced(request, tmp_path):
+    """A running cluster for each way of enforcing limits."""
+    cluster = request.getfixturevalue(
+        "shared_cluster" if request.param == "cgroup" else "cluster_without_cgroups"
+    )
+    if cluster.client.nodes()[0].enforcement != request.param:
+        pytest.skip("the agent may not make cgroups")
+    with cluster.lent(tmp_path):
+        yield cluster
 
 
 @pytest.fixture(scope="module")
@@ -92,4 +106,6 @@ def lab(shared_lab, local_cache, monkeypatch):
     monkeypatch.setenv("UV_OFFLINE", "1")
     yield shared_lab
     for host in shared_lab.hosts:
+        # What still runs from the cache writes bytecode into it.
+        until(lambda host=host: not any(".cache/rota" in line for line in shared_lab.processes(host)))
         shared_lab.on(host, "chmod u+w . && rm -rf .bashrc .cache")

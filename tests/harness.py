@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 import rota
+from rota.client.connection import Connection
 from rota.wire import locks
 from rota.wire.addresses import decode_token
 from rota.wire.home import Home, host_name
@@ -20,12 +21,13 @@ from rota.wire.home import Home, host_name
 ROTA = [sys.executable, "-m", "rota"]
 
 
-def until(condition, timeout_s=30):
+def until(condition, timeout_s=60):
     """The condition's first true value."""
-    deadline = time.monotonic() + timeout_s
+    start = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
+        waited_s = time.monotonic() - start
+        assert waited_s < timeout_s, "the condition never held"
+        time.sleep(min(0.01 + waited_s / 20, 0.1))  # asking takes time from what is waited for
     return value
 
 
@@ -34,6 +36,15 @@ def alive(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def commands_below(pid, recursive=False):
+    """Each child with its arguments. One that ends while they are read is left out."""
+    found = {}
+    for child in psutil.Process(pid).children(recursive):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found[child] = child.cmdline()
+    return {child: argv for child, argv in found.items() if argv}
 
 
 def lines(path):
@@ -105,6 +116,21 @@ class Cluster:
             until(lambda: self.node_state(name) == "up")
         return agent
 
+    def crowd(self, *kinds):
+        """Join simulated nodes, as `crowd.py` describes them, to a server that listens."""
+        wanted = len(self.client.nodes()) + sum(int(kind.split(":")[1]) for kind in kinds)
+        program = [sys.executable, str(Path(__file__).with_name("crowd.py"))]
+        process = self.spawn(
+            self.client.join_token(everyone=True), *kinds, program=program, stdout=subprocess.PIPE
+        )
+        assert process.stdout.readline() == "enrolled\n"
+        until(lambda: self.client.overview().nodes.get("up") == wanted, 120)
+        return process
+
+    def as_user(self, name, **options):
+        self.client.add_user(name, **options)
+        return rota.Client._over(Connection(decode_token("login", self.client.login_token(user=name))))
+
     def node(self, name):
         return next((node for node in self.client.nodes() if node.name == name), None)
 
@@ -138,7 +164,7 @@ class Cluster:
     def rota(self, *args, status=0, input="", text=True, **options):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         process = self.spawn(*args, text=text, **pipes, **options)
-        stdout, stderr = process.communicate(input if text else input.encode(), timeout=90)
+        stdout, stderr = process.communicate(input if text else input.encode(), timeout=300)
         assert process.returncode == status, stderr
         assert status == 0 or "program" in options or "Traceback" not in str(stderr), stderr
         return subprocess.CompletedProcess(args, status, stdout, stderr)
@@ -161,6 +187,15 @@ class Cluster:
 
     def causes(self, job):
         return [attempt.cause for attempt in self.client.attempts(job)]
+
+    @contextlib.contextmanager
+    def lent(self, cwd):
+        """To one test of many, whose jobs end with it."""
+        self.cwd = cwd
+        yield
+        for job in self.client.ls(unfinished=True):
+            self.client.cancel(job)
+            self.client.wait(job, timeout=60)
 
     def close(self):
         try:

@@ -22,6 +22,7 @@ from rota.model.jobs import Request, Terms
 from rota.model.nodes import WHOLE, Gpu, Grant, Offer
 from rota.model.queues import Queue
 from rota.model.tasks import FINAL, ON_SLOT, Cause, Ending, Usage
+from rota.store.sqlite import Sqlite
 from rota.store.store import Store
 
 SUCCESS = Ending(Cause.SUCCESS)
@@ -30,7 +31,7 @@ FAILURE = Ending(Cause.EXIT_CODE, exit_code=1)
 
 class World:
     def __init__(self, directory):
-        self.store = Store(directory / "rota.db", directory / "blobs")
+        self.store = Store(Sqlite(directory / "rota.db"), directory / "blobs")
         self.store.database._driver.execute("PRAGMA synchronous = OFF")
         self.cluster = Cluster()
         self.now = Now(1e9, 0)
@@ -59,7 +60,9 @@ class World:
     def restart(self):
         records = self.store.records
         self.cluster = Cluster(self.cluster.tuning, *records.last_ids(), account="ada")
-        recovery.restore_pools(self.cluster, records.fleet.pools(), records.fleet.machines())
+        recovery.restore_pools(
+            self.cluster, records.fleet.pools(), records.fleet.machines(), records.fleet.charges(0)
+        )
         recovery.restore(
             self.cluster, records.queues(), records.users(), records.nodes(), records.unfinished(), self.now
         )

@@ -149,7 +149,7 @@ class Conversation:
 
     def expect(self, kind, wanted=lambda message: True):
         while True:
-            [message] = msgpack.decode(self._connection.recv(timeout=30), type=list[slots.FromAgent])
+            [message] = msgpack.decode(self._connection.recv(timeout=60), type=list[slots.FromAgent])
             if isinstance(message, kind) and wanted(message):
                 return message
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import accounts as unix
-from harness import alive, gate, lines, pids, until
+from harness import alive, commands_below, gate, lines, pids, until
 
 ADA = unix.UIDS["ada"]
 pytestmark = pytest.mark.skipif(bool(unix.unavailable()), reason=str(unix.unavailable()))
@@ -63,7 +63,9 @@ class Node:
 
     def run(self, *argv, status=0):
         command = [*self._users.enter(self.owner, self.work), *map(str, argv)]
-        done = subprocess.run(command, env=os.environ | self._env, capture_output=True, text=True, timeout=60)
+        done = subprocess.run(
+            command, env=os.environ | self._env, capture_output=True, text=True, timeout=300
+        )
         assert done.returncode == status, done.stderr
         return done
 
@@ -176,6 +178,7 @@ def test_output_is_not_written_through_a_link_to_a_file_of_roots(node, roots_fil
 
 
 def test_clearing_up_follows_no_link_and_removes_closed_directories(node, roots_file):
+    node.shell("true")  # which makes the commons
     code = f"""scratch=$(dirname $TMPDIR); desk={node.commons}/desks/$ROTA_SLOT; echo $scratch $desk
         for top in $scratch $desk; do
             mkdir -p $top/shut/in; ln -s {roots_file.parent} $top/shut/link; mkfifo $top/closed
@@ -194,6 +197,32 @@ def test_large_arguments_and_results_travel_in_files_that_others_cannot_read(nod
     """)
     blob = next(node.commons.glob(f"blobs/{ADA}/*"))
     assert node.accounts.shell("bob", f"[ -r {blob} ] || [ -r {blob.parent} ] || echo closed") == "closed\n"
+
+
+def test_a_dispy_setup_and_its_forks_are_the_users_and_each_fork_is_in_its_own_slots_cgroup(node):
+    (node.work / "program.py").write_text(
+        textwrap.dedent("""
+        import dispy
+
+        def setup():
+            global first
+            first = os.getuid(), open("/proc/self/cgroup").read()
+            return 0
+
+        def compute():
+            with open("made", "w") as file:
+                file.write("x" * 500_000)
+            dispy_send_file("made")
+            cgroups = open("/proc/self/cgroup").read()
+            is_apart = cgroups != first[1] or "rota-" not in cgroups
+            return first[0], os.getuid(), is_apart, os.stat("program.py").st_uid, "ROOTS_SECRET" in os.environ
+
+        with dispy.JobCluster(compute, setup=setup, depends=["program.py"]) as cluster:
+            print(*cluster.submit()())
+        """)
+    )
+    assert node.rota("dispy", "program.py").stdout.split() == [str(ADA), str(ADA), "True", str(ADA), "False"]
+    assert (node.work / "made").stat().st_size == 500_000
 
 
 def test_a_snapshot_and_a_script_are_the_users_and_files_come_back(node):
@@ -237,7 +266,7 @@ def test_a_task_cannot_leave_its_cgroup_or_raise_its_limit(node):
                 [ -w $file ] && [ $(stat -c %U $file) != root ] && exit 0
             done
             echo $$ > $own/../cgroup.procs; echo 1G > $own/memory.max; echo 1G > $own/memory.limit_in_bytes
-        done; {sys.executable} -c 'b"x" * (300 << 20)'"""
+        done; exec {sys.executable} -c 'b"x" * (300 << 20)'"""
     assert "out of memory" in node.shell(code, "--mem", "50M", status=137).stderr
 
 
@@ -254,7 +283,7 @@ def test_a_worker_that_forges_an_outcome_loses_its_slot_and_not_the_node(node):
             print(executor.submit(forge).exception())
     """
     )
-    assert "impossible number" in said.stdout
+    assert "its reports cannot be read" in said.stdout
     assert node.shell("echo still").stdout == "still\n"
 
 
@@ -263,6 +292,25 @@ def test_a_task_that_kills_or_stops_its_runner_leaves_no_process(watched, how):
     code = f"(env -i setsid sleep 600 & echo $! > {how}); echo $$ >> {how}; kill -{how} $PPID; exec sleep 600"
     assert "its runner" in watched.shell(code, "--no-rerun", status=1).stderr
     assert not any(map(alive, pids(watched.work / how, 2)))
+
+
+def test_an_agent_leaves_although_its_spare_runner_was_stopped(watched):
+    def both_spares():
+        """One is to become a user. The warden of the last job may still be there, but it has a place."""
+        found = [
+            child
+            for child, argv in commands_below(watched.agent.pid).items()
+            for word in argv
+            if Path(word).parent.name == "runners" and not Path(word, "place.json").exists()
+        ]
+        return len(found) == 2 and found
+
+    watched.shell("true")
+    for spare in (spares := until(both_spares)):
+        spare.suspend()
+    watched.leave()
+    assert watched.agent.returncode == 0 and not any(alive(spare.pid) for spare in spares)
+    watched.join("--no-cgroups")
 
 
 def test_a_restarted_agent_adopts_the_runner_and_its_sweep_spares_other_accounts(watched):

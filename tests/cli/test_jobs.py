@@ -199,7 +199,7 @@ def test_every_command_has_help_and_those_that_report_have_json():
         options = [param for param in command.params if param.param_type_name == "option"]
         assert all(option.help for option in options)
         assert any("--json" in option.opts for option in options) != (
-            name in ("server", "agent", "login", "completion")
+            name in ("server", "agent", "login", "completion", "dispy", "attach", "web", "db")
         )
 
 
@@ -213,8 +213,8 @@ def test_bash_completes_commands_and_jobs_without_starting_a_cluster(cluster, fr
         return [line.split(",")[1] for line in cluster.rota(env=env).stdout.split()]
 
     assert "complete " in cluster.rota("completion", "bash").stdout
-    assert complete(cluster, "re") == ["retry", "release"]
-    assert complete(cluster, "run --ar") == ["--array"]
+    assert complete(cluster, "re") == ["retry", "requeue", "release", "renew"]
+    assert complete(cluster, "run --arr") == ["--array"]
     cluster.shell("true", name="zebra")
     assert complete(cluster, "logs ze") == ["zebra"]
     assert complete(fresh, "logs ze") == []

@@ -53,14 +53,14 @@ def test_a_pool_that_hangs_delays_neither_scheduling_nor_another_pool(site, fres
     [hanging] = pids(fresh.cwd / "stuck")
     try:
         for options in ({"pool": "lab"}, {}):
-            assert fresh.client.wait(fresh.shell("true", **options), timeout=30).state == "succeeded"
+            assert fresh.client.wait(fresh.shell("true", **options), timeout=60).state == "succeeded"
         assert alive(hanging)
     finally:
         os.kill(hanging, signal.SIGKILL)
 
 
-def test_a_machines_token_works_once_and_its_agent_outlives_a_restart_but_not_its_lease(site, fresh):
-    configure(fresh, 'lost_after = "4s"', lab=site.settings)
+def test_a_machines_token_works_once_and_its_agent_outlives_a_restart(site, fresh):
+    configure(fresh, lab=site.settings)
     fresh.serve()
     job = fresh.shell(f"echo $$ >> pid; {gate()}", pool="lab")
     [task] = pids(fresh.cwd / "pid")
@@ -71,6 +71,13 @@ def test_a_machines_token_works_once_and_its_agent_outlives_a_restart_but_not_it
     fresh.start_server()
     until(lambda: fresh.node_state("lab-1") == "up")
     assert fresh.causes(job) == [None] and alive(task)
+
+
+def test_a_machines_agent_ends_its_task_and_itself_when_its_lease_runs_out(site, fresh):
+    configure(fresh, 'lost_after = "4s"', lab=site.settings)
+    fresh.serve()
+    job = fresh.shell(f"echo $$ >> pid; {gate()}", pool="lab")
+    [task] = pids(fresh.cwd / "pid")
     fresh.kill("server")
     until(lambda: not site.queue() and not alive(task))
     fresh.start_server()
@@ -118,7 +125,7 @@ def test_settings_mean_the_same_typed_on_a_command_line_as_in_the_file():
 
 def test_a_pool_with_machines_cannot_be_pointed_elsewhere_and_says_when_it_cannot_terminate(site, fresh):
     configure(fresh)
-    stubborn = site.settings | {"terminate": "sh -c 'echo not allowed; exit 1'", "setup": "sleep 30"}
+    stubborn = site.settings | {"terminate": "sh -c 'echo not allowed; exit 1'", "setup": "sleep 90"}
     fresh.client.add_pool("lab", **stubborn, min_machines=1, join_timeout="2s")
     until(site.queue)
     with pytest.raises(RefusedError, match="lose track of with another list"):

@@ -108,7 +108,7 @@ def test_usage_counts_running_work_and_keeps_names_as_text(fresh):
     running = fresh.shell(gate())
     until(lambda: fresh.client.usage()[0].cpu_hours > row.cpu_hours)
     header, cells = csv.reader(io.StringIO(fresh.rota("usage", "--by", "node", "--csv").stdout))
-    assert (header[0], cells[0], cells[-1]) == ("node", "'1e5", "2")
+    assert (header[0], cells[0], cells[header.index("jobs")]) == ("node", "'1e5", "2")
     assert fresh.json("usage", "--until", "2021") == []
 
     def listed(*filters):

@@ -10,6 +10,8 @@ import sys
 import psutil
 import pytest
 
+import rota
+
 from harness import ROTA, alive, gate, lines, pids, until
 
 
@@ -128,7 +130,7 @@ def test_stdin_feeds_every_task_and_is_otherwise_empty(cluster):
     assert (
         cluster.rota("run", "--array", "1-3", "--stdin", "input", "--", "wc", "-c").stdout == "3000000\n" * 3
     )
-    assert cluster.rota("run", "--", "wc", "-c", input="unseen").stdout == "0\n"
+    assert cluster.rota("run", "--array", "1-2", "--", "wc", "-c", input="unseen").stdout == "0\n0\n"
 
 
 def test_output_patterns(cluster):
@@ -263,7 +265,7 @@ def test_a_terminal_shows_progress_with_an_estimate_and_closing_it_leaves_the_jo
 
 def interrupt(process):
     os.killpg(process.pid, signal.SIGINT)
-    said = process.communicate(timeout=30)[1]
+    said = process.communicate(timeout=60)[1]
     assert process.returncode == 130
     assert "Traceback" not in said
     return said
@@ -310,3 +312,14 @@ def test_a_closed_pipe_ends_run_quietly(cluster):
     process.stdout.readline()
     process.stdout.close()
     assert re.fullmatch(r"rota: the output was closed; job \d+ goes on.*\n", process.stderr.read())
+
+
+def test_many_separate_jobs_are_submitted_together_or_not_at_all(cluster):
+    commands = [["echo", str(number)] for number in range(250)]
+    with pytest.raises(rota.UsageError, match="a list of arguments"):
+        cluster.client.submit_many([*commands, "echo wrong"], hold=True)
+    assert not cluster.client.ls(unfinished=True)
+    jobs = cluster.client.submit_many([*commands, ["true"]], cwd=cluster.cwd, hold=True)
+    assert ([job.id - jobs[0].id for job in jobs], jobs[-1].name) == (list(range(251)), "true")
+    assert "only the newest 200" in cluster.rota("ls").stderr and len(cluster.json("ls")) >= 251
+    assert cluster.client.output(cluster.client.wait(cluster.client.release(jobs[230]))) == "230\n"

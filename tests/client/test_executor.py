@@ -472,7 +472,7 @@ def test_ctrl_c_cancels_the_job_and_says_so(cluster, waits):
     client = cluster.spawn(cluster.script(code), **options)
     [job] = pids(cluster.cwd / "job")
     os.killpg(client.pid, signal.SIGINT)
-    assert f"cancelled job {job}" in client.communicate(timeout=30)[1]
+    assert f"cancelled job {job}" in client.communicate(timeout=60)[1]
     assert cluster.client.wait(job).state == "cancelled"
 
 

@@ -1,8 +1,10 @@
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import msgspec
 import pytest
 
 import rota
-from rota.client import personal
+from rota.client import connection, personal
 from rota.wire import locks
 from rota.wire.home import Home, private_directory
 
@@ -75,6 +77,14 @@ def test_it_leaves_when_idle_but_not_before(fresh):
     assert fresh.client.show(job).ended_at < ended_before
 
 
+def test_an_executor_that_ends_after_down_does_not_start_the_cluster_again(fresh):
+    executor = fresh.executor()
+    assert executor.submit(abs, -1).result() == 1
+    executor._session.at_end(fresh.client.down)
+    executor.shutdown()
+    assert fresh.pid("server") is None
+
+
 def test_down_loses_nothing_and_down_cancel_leaves_nothing(fresh):
     assert "no cluster is running" in fresh.rota("down").stderr
     kept = fresh.shell(f"echo $$ >> pids; echo up; {gate()}; echo {{}}", array="1-2", max_running=1)
@@ -117,6 +127,30 @@ def test_foreground_daemons_take_over_from_personal_ones(fresh):
     assert fresh.causes(job) == ["success"]
     fresh.rota("down")
     assert (fresh.server.wait(), fresh.agent.wait()) == (0, 0)
+
+
+def test_a_server_that_is_slow_to_start_is_waited_for_but_not_for_ever(fresh, monkeypatch):
+    monkeypatch.setattr(connection, "_PATIENCE_S", 0)
+    slow = fresh.script("""
+        import os, time
+        from rota.cli.main import main
+        from rota.server import databases
+        def take(*arguments, take=databases.take, **options):
+            open("starting", "w").close()
+            while not os.path.exists("gate"):
+                time.sleep(0.02)
+            return take(*arguments, **options)
+        databases.take = take
+        main()
+    """)
+    fresh.spawn(slow, "server", program=[sys.executable], stderr=subprocess.DEVNULL)
+    until((fresh.cwd / "starting").exists)
+    os.utime(fresh.lock("server"), (0, 0))
+    with pytest.raises(rota.UnreachableError, match="no server answers"):
+        fresh.client.ls()
+    os.utime(fresh.lock("server"))
+    threading.Timer(0.5, (fresh.cwd / "gate").touch).start()
+    assert fresh.client.ls() == []
 
 
 def test_it_never_starts_inside_a_task(cluster):
@@ -232,3 +266,8 @@ def test_importing_rota_or_its_command_loads_nothing_heavy(fresh):
     loaded = set(fresh.python(code).stdout.split())
     assert not loaded & {"litestar", "sqlalchemy", "alembic", "uvicorn", "rich", "psutil"}
     assert (Path(rota.__file__).parent / "py.typed").exists()
+
+
+def test_a_task_inherits_no_ignored_signal_from_the_daemons(fresh):
+    ignored = int(fresh.rota("run", "--", "grep", "SigIgn", "/proc/self/status").stdout.split()[1], 16)
+    assert not ignored & 1 << (signal.SIGHUP - 1)

@@ -59,12 +59,12 @@ def test_ignore_rules_apply_at_every_level_and_the_submitter_is_told(project, ar
     }
     kept = ["sub/keep.log", "sub/top", "own", "raw/keep", "a.dat", "sub/out"]
     left = ["a.log", "top", "sub/b.log", "sub/own", "out/a", "raw/a", ".git/HEAD", "sub/__pycache__/a.pyc"]
-    left += ["env/pyvenv.cfg", "conda/conda-meta/history", "node_modules/a.js"]
+    left += ["env/pyvenv.cfg", "conda/conda-meta/history", "node_modules/a.js", "state/rota.db", "state/key"]
     write(project, rules | dict.fromkeys(kept + left, "x"))
     copy, taken = arrive()
     assert files_in(copy) == {"main.py", *rules, *kept}
     assert taken.notes == [
-        "ignored, so not in the snapshot: a.log, conda/, env/, node_modules/ and 5 more"
+        "ignored, so not in the snapshot: a.log, conda/, env/, node_modules/ and 6 more"
         " (--send PATH takes one anyway)"
     ]
 

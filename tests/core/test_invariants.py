@@ -14,6 +14,7 @@ from rota.model.queues import Placement, Policy
 from rota.model.tasks import Cause, Ending, Usage
 from rota.model.users import Limits
 
+from effort import EFFORT
 from world import FAILURE, SUCCESS, World
 
 NODES = {"n1": {"cpus": 2}, "n2": {"cpus": 3, "gpus": (8, 16)}, "n3": {"cpus": 3, "gpus": (16, 16)}}
@@ -149,7 +150,7 @@ def a_fault_strikes(world, dice, said):
             world.pass_time(dice.choice([1, 70, 130]))
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(12 * EFFORT))
 def test_invariants_hold_and_every_job_finishes_once_faults_stop(seed, tmp_path):
     world, dice, said = World(tmp_path), random.Random(seed), []
     for name, offer in NODES.items():

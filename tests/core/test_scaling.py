@@ -6,12 +6,14 @@ import pytest
 from msgspec.structs import replace
 
 from rota import RefusedError
-from rota.core import lifecycle, machines, membership, pools, scaling
+from rota.core import attempts, lifecycle, machines, membership, pools, scaling
+from rota.model.clouds import Blame
 from rota.model.jobs import After, Where
 from rota.model.nodes import Offer
 from rota.model.pools import Phase, PoolSpec, Sighting, Stage
 from rota.model.users import Limits
 
+from effort import EFFORT
 from world import World
 
 
@@ -73,10 +75,10 @@ class Site(World):
             self.step()
             self.launched.append(name)
             if name in self.refusing:
-                machines.answered(cluster, machine, "quota exceeded", now, refused=True)
+                machines.answered(cluster, machine, "quota exceeded", now, refused=Blame.POOL)
                 break
             self.held[machine.id] = name, Phase.QUEUED
-            machines.answered(cluster, machine, "timed out" * self.loses_replies, now, refused=False)
+            machines.answered(cluster, machine, "timed out" * self.loses_replies, now, refused=None)
         self.step()
 
     def _boot(self):
@@ -162,7 +164,7 @@ def test_own_nodes_fill_first_then_pools_by_priority_and_a_job_can_name_one(site
     assert sorted(site.launched) == ["cheap", "cheap", "dear"]
     end_all(site)
     site.tick()
-    assert [slot.record.node for slot in site.slots(site.submit(3))] == ["n1", "n1", "cheap-2"]
+    assert [slot.record.node for slot in site.slots(site.submit(3))] == ["n1", "n1", "cheap-1"]
     named = site.submit(where=Where(pool="mine"))
     site.tick(5)
     assert site.slots(named)[0].node.record.grant.pool == "mine"
@@ -284,6 +286,8 @@ def test_a_task_that_outlasts_its_jobs_earlier_ones_brings_machines(site):
     site.join(cpus=1)
     job = site.submit(4, rerun=False)
     end_all(site, wall_s=0.001)
+    [slot] = site.slots(job)
+    attempts.started(site.cluster, slot, *slot.batches, 1, site.now.wall)
     site.pool(cpus=1)
     site.tick(15)
     assert site.job(job).tasks.running > 1
@@ -310,7 +314,7 @@ def test_a_connected_machine_keeps_its_task_whatever_the_listing_says_until_its_
     assert failures.ending.detail == "hpc-1 reached the end of its lifetime"
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(2 * EFFORT))
 def test_once_faults_stop_every_job_finishes_and_every_surplus_machine_is_released(site, seed):
     dice = random.Random(seed)
     (

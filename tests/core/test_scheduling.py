@@ -25,7 +25,7 @@ def sizes(happened):
 def test_a_batch_is_one_task_until_measured_and_then_some_milliseconds(world):
     job = world.submit(10_000, max_running=1)
     assert sizes(world.events) == [1]
-    assert sizes(world.end(*world.slots(job), wall_s=0.001)) == [30, 30]
+    assert sizes(world.end(*world.slots(job), wall_s=0.001)) == [70, 70]
 
 
 def test_slow_tasks_and_those_that_may_not_be_rerun_are_never_sent_ahead(world):

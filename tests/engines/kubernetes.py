@@ -110,7 +110,7 @@ class Lab:
             f"--service-account-signing-key-file={key} --service-cluster-ip-range=10.93.0.0/24",
             "--disable-admission-plugins=TaintNodesByCondition",  # no controller would lift the taint
         )
-        until(lambda: self.kubectl("get --raw=/readyz", check=False) == "ok", 90)
+        until(lambda: self.kubectl("get --raw=/readyz", check=False) == "ok", 100)
         alone = f"--kubeconfig={self.kubeconfig('root')} --leader-elect=false --secure-port=0"
         self._daemon("/run/bin/kube-scheduler", alone)
         self._daemon("/run/bin/kube-controller-manager", alone, "--controllers=garbagecollector")

@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 
 from engines import box
-from harness import alive, until
+from harness import alive, commands_below, until
 
 _HOLD = """
 import sys
@@ -25,7 +25,7 @@ def test_nothing_in_a_box_outlives_a_killed_test():
         [sys.executable, "-c", _HOLD], cwd=Path(__file__).parents[1], text=True, **pipes
     ) as test:
         directory = test.stdout.readline().strip()
-        until(lambda: "sleep" in [each.name() for each in psutil.Process(test.pid).children(recursive=True)])
+        until(lambda: "sleep" in [argv[0] for argv in commands_below(test.pid, recursive=True).values()])
         inside = [each.pid for each in psutil.Process(test.pid).children(recursive=True)]
         test.kill()
     until(lambda: not any(map(alive, inside)))

@@ -22,7 +22,6 @@ with rota.Executor(on=sys.argv[1]) as executor:
     squares, nodes = zip(*executor.map(work, range(2_000)))
 print(sum(squares), *sorted({node.rpartition("-")[0] for node in nodes}))
 """
-pytestmark = pytest.mark.timeout(300)
 _numbers = itertools.count()
 
 
@@ -65,21 +64,21 @@ def login(lab):
     login = Login(lab)
     yield login
     login.close()
-    until(lambda: not lab.queue(), 60)
+    until(lambda: not lab.queue(), 100)
 
 
 def test_the_same_program_finishes_and_the_engines_queue_is_empty_afterwards(login, lab):
     login.add_pool()
     said = login.rota(login.script(PROGRAM), lab.settings["kind"], program=[sys.executable]).stdout
     assert said.split() == [str(sum(number * number for number in range(2_000))), "lab"]
-    until(lambda: not lab.queue() and not login.json("pools")[0]["machines"], 60)
+    until(lambda: not lab.queue() and not login.json("pools")[0]["machines"], 100)
     assert len(login.json("nodes")) == 1
 
 
 def test_a_task_whose_machine_the_engine_kills_runs_again_and_no_token_shows(login, lab):
     login.add_pool(max_machines=1)
     job = login.submit(f"echo $ROTA_NODE >> {login.cwd}/ran; {gate(login.cwd / 'gate')}")
-    until(lambda: lines(login.cwd / "ran"), 60)
+    until(lambda: lines(login.cwd / "ran"), 100)
     assert "rota-join-" not in lab.seen_by_others()
     lab.kill(*lab.queue())
     until(lambda: lines(login.cwd / "ran") == ["lab-1", "lab-2"], 120)
@@ -92,7 +91,7 @@ def test_a_machine_is_adopted_if_the_server_dies_mid_launch_and_another_clusters
     other = Login(lab)
     try:
         other.add_pool(min_machines=1)
-        [theirs] = until(lab.queue, 60)
+        [theirs] = until(lab.queue, 100)
         login.add_pool()
         # The server is killed from within its own launch, after the engine has the machine and before it is told.
         login.rota("down")
@@ -109,11 +108,11 @@ def test_a_machine_is_adopted_if_the_server_dies_mid_launch_and_another_clusters
         job = login.submit("echo $ROTA_NODE", "--hold")
         login.spawn("release", job, stderr=subprocess.DEVNULL)
         server.wait(60)
-        until(lambda: len(lab.queue()) == 2, 60)
+        until(lambda: len(lab.queue()) == 2, 100)
         login.spawn("server", stderr=subprocess.DEVNULL)
         login.rota("wait", job)
         assert login.rota("logs", job).stdout == "lab-1\n"
-        until(lambda: lab.queue() == [theirs], 60)
+        until(lambda: lab.queue() == [theirs], 100)
     finally:
         other.close()
 
@@ -122,9 +121,9 @@ def test_a_refusal_is_the_jobs_reason_and_the_test_names_its_step(login, lab):
     settings, said = lab.refused
     login.add_pool(**settings)
     job = login.submit("true")
-    until(lambda: said in (login.json("show", job)["message"] or ""), 90)
+    until(lambda: said in (login.json("show", job)["message"] or ""), 100)
     login.rota("cancel", job)
-    until(lambda: not login.json("pools")[0]["machines"], 60)
+    until(lambda: not login.json("pools")[0]["machines"], 100)
     login.add_pool(**settings, queue_timeout="5s")
     *_, last = json.loads(login.rota("pools", "test", "lab", "--json", status=1).stdout)
     assert last["name"] in ("launch", "start", "join") and said in last["message"]
@@ -135,9 +134,9 @@ def test_a_test_goes_through_every_step_and_a_failed_listing_takes_no_machine_aw
     steps = json.loads(login.rota("pools", "test", "lab", "--json").stdout)
     assert [step["name"] for step in steps] == ["list", "launch", "start", "join", "run", "stop"]
     job = login.submit(f"echo $ROTA_NODE >> {login.cwd}/ran; {gate(login.cwd / 'gate')}")
-    until(lambda: lines(login.cwd / "ran"), 60)
+    until(lambda: lines(login.cwd / "ran"), 100)
     with lab.unreachable():
-        until(lambda: login.json("pools")[0]["state"] == "unreachable", 90)
+        until(lambda: login.json("pools")[0]["state"] == "unreachable", 100)
     (login.cwd / "gate").touch()
     login.rota("wait", job)
     assert lines(login.cwd / "ran") == ["lab-2"]

@@ -45,7 +45,7 @@ def test_a_pod_has_what_the_pool_asks_for(lab):
         },
     }
     with Inside(lab, spec, service_account="worker", pod=extra) as pool:
-        name = pool.launch("sleep 99")
+        name = pool.launch("sleep 999")
         ends_at = until(lambda: pool.sighting().ends_at)
     pod = manifest(lab, name)
     [container] = pod["spec"]["containers"]
@@ -58,19 +58,19 @@ def test_a_pod_has_what_the_pool_asks_for(lab):
 
 def test_the_token_reaches_only_the_agent_and_goes_with_its_pod(lab):
     with Inside(lab) as pool:
-        name = pool.launch("echo $(wc -c) bytes; exec sleep 99")
+        name = pool.launch("echo $(wc -c) bytes; exec sleep 999")
         until(lambda: f"{len(TOKEN)} bytes" in lab.kubectl(f"logs {name}", check=False))
         seen = lab.seen_by_others()
         assert f"{len(TOKEN)} bytes" in seen
         assert TOKEN not in seen
         lab.kill(name)
-        until(lambda: not lab.queue(), 60)  # with no help from rota
+        until(lambda: not lab.queue(), 100)  # with no help from rota
 
 
 def test_a_pod_whose_launch_was_cut_short_is_ended(lab):
     die = "call = kind._api.call; kind._api.call = lambda *a, **k: os._exit(1) if 'secrets' in a else call(*a, **k)"
     with Inside(lab, before=die) as dying, pytest.raises(EOFError):
-        dying.launch("sleep 99")
+        dying.launch("sleep 999")
     with Inside(lab, prefix=dying.prefix) as pool:
         pool.sighting(Phase.ENDED, "cut short")
         pool.clear()
@@ -88,15 +88,15 @@ def test_a_listing_does_not_need_the_right_to_read_secrets(lab):
 
 def test_a_refused_secret_takes_its_pod_back(lab):
     with Inside(lab) as pool, pytest.raises(RefusedError, match="Too long"):
-        pool.launch("sleep 99", token="x" * (1 << 20) + "x")
+        pool.launch("sleep 999", token="x" * (1 << 20) + "x")
     assert lab.queue() == []
 
 
 def test_a_name_in_use_leaves_the_launch_open(lab):
     with Inside(lab) as pool:
-        name = pool.launch("sleep 99")
+        name = pool.launch("sleep 999")
         with pytest.raises(UnreachableError, match="already exists"):
-            pool.launch("sleep 99")
+            pool.launch("sleep 999")
         assert pool.sighting().name == name
 
 
@@ -130,7 +130,7 @@ def test_a_refusal_names_its_cause(lab, options, words):
 )
 def test_a_pod_says_why_it_does_not_run(lab, spec, options, phase, words):
     with Inside(lab, spec, **options) as pool:
-        name = pool.launch("exec sleep 99")
+        name = pool.launch("exec sleep 999")
         assert pool.sighting(phase, words).name == name
 
 
@@ -142,7 +142,7 @@ def test_arguments_arrive_unchanged_and_a_failure_is_one_line(lab):
 
 def test_the_log_outlives_a_terminated_pod(lab):
     with Inside(lab) as pool:
-        name = pool.launch("echo waiting for the server; exec sleep 99")
+        name = pool.launch("echo waiting for the server; exec sleep 999")
         until(lambda: "waiting" in lab.kubectl(f"logs {name}", check=False))
         machine = pool.sighting()
         assert pool.clear() == "waiting for the server"
@@ -153,8 +153,8 @@ def test_the_log_outlives_a_terminated_pod(lab):
 
 def test_a_listing_has_every_page_and_no_other_pools_pods(lab):
     with Inside(lab, before="module._PAGE = 2") as pool, Inside(lab) as another:
-        names = [pool.launch("sleep 99", number=number) for number in range(5)]
-        another.launch("sleep 99")
+        names = [pool.launch("sleep 999", number=number) for number in range(5)]
+        another.launch("sleep 999")
         assert [machine.name for machine in pool.call("list")] == names
 
 
@@ -179,7 +179,7 @@ def test_a_server_in_a_pod_uses_its_service_account(lab):
     in_pod = """del os.environ["KUBECONFIG"]
 os.environ.update(KUBERNETES_SERVICE_HOST="127.0.0.1", KUBERNETES_SERVICE_PORT="6443")"""
     with Inside(lab, before=in_pod) as pool:
-        assert [pool.launch("sleep 99")] == lab.queue()
+        assert [pool.launch("sleep 999")] == lab.queue()
 
 
 def test_a_sign_in_that_hangs_is_given_up(lab):

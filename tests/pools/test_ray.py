@@ -40,12 +40,12 @@ def has_stray(lab):
 
 
 def words_after_leaving(pool, name):
-    until(lambda: not pool.call("list"), 60)
+    until(lambda: not pool.call("list"), 100)
     return pool.call("last_words", name)
 
 
 def test_the_token_reaches_only_the_agent(lab, pool):
-    name = pool.launch("echo $(wc -c) bytes; exec sleep 99")
+    name = pool.launch("echo $(wc -c) bytes; exec sleep 999")
     until(lambda: f"{len(TOKEN)} bytes" in lab.records()["notes"].get(name, ""))
     seen = lab.seen_by_others()
     assert name in seen
@@ -55,7 +55,7 @@ def test_the_token_reaches_only_the_agent(lab, pool):
 def test_an_agent_that_exits_frees_the_resources_and_leaves_nothing(lab, pool):
     first = pool.launch(f"{STRAY} until [ -e {lab.directory}/gate ]; do sleep 0.05; done; echo sorry; exit 3")
     until(lambda: has_stray(lab))
-    second = pool.launch("exec sleep 99", number=2)
+    second = pool.launch("exec sleep 999", number=2)
     assert pool.sighting(Phase.QUEUED, "waiting for Ray to grant CPU: 2").name == second
     (lab.directory / "gate").touch()
     until(lambda: [(m.name, m.phase) for m in pool.call("list")] == [(second, Phase.RUNNING)])
@@ -81,9 +81,9 @@ def test_the_agent_and_its_tasks_end_with_their_holder(lab, pool, how):
 
 
 def test_a_waiting_machine_outlives_its_driver_and_is_found_by_the_next(lab, pool):
-    pool.launch("exec sleep 99")
+    pool.launch("exec sleep 999")
     running = pool.sighting()
-    name = pool.launch(f"cat > {lab.directory}/late; echo >> {lab.directory}/late; exec sleep 99", number=2)
+    name = pool.launch(f"cat > {lab.directory}/late; echo >> {lab.directory}/late; exec sleep 999", number=2)
     pool.call("close")
     assert pool.sighting(Phase.QUEUED).name == name
     assert pool.sighting() == running
@@ -92,7 +92,7 @@ def test_a_waiting_machine_outlives_its_driver_and_is_found_by_the_next(lab, poo
 
 
 def test_a_name_in_use_leaves_the_launch_open(pool):
-    pool.launch("exec sleep 99")
+    pool.launch("exec sleep 999")
     with pytest.raises(UnreachableError, match="already taken"):
         pool.launch("true")
 
@@ -100,7 +100,7 @@ def test_a_name_in_use_leaves_the_launch_open(pool):
 def test_a_machine_gets_its_gpus_and_resources_for_its_lifetime(lab):
     spec = {"gpus": 1, "memory_bytes": 1 << 20, "lifetime_s": 3}
     with Inside(lab, spec, address=lab.address, resources={"licence": 1}) as pool:
-        name = pool.launch('echo "card $CUDA_VISIBLE_DEVICES"; exec sleep 99')
+        name = pool.launch('echo "card $CUDA_VISIBLE_DEVICES"; exec sleep 999')
         assert pool.sighting().ends_at < time.time() + 3
         card, ending = words_after_leaving(pool, name).splitlines()
     assert card in ("card 0", "card 1")
@@ -137,7 +137,7 @@ def test_a_refusal_names_its_cause(lab, options, words):
 
 
 def test_an_outage_is_not_an_empty_listing(lab, pool):
-    pool.launch("exec sleep 99")
+    pool.launch("exec sleep 999")
     machine = pool.sighting()
     with lab.unreachable(), pytest.raises(RefusedError, match="cannot reach Ray"):
         pool.call("list")

@@ -157,20 +157,23 @@ def test_5_no_process_outlives_its_command(enforced, ending):
 
 
 @pytest.mark.parametrize("agent_too", [False, True])
-def test_5_a_killed_runners_processes_are_swept_before_the_task_runs_again(enforced, agent_too):
+@pytest.mark.parametrize("options", [[], ["--no-cgroups"]], ids=["cgroup", "watch"])
+def test_5_a_killed_runners_processes_are_swept_before_the_task_runs_again(fresh, options, agent_too):
+    fresh.configure(kill_grace="500ms")
+    fresh.serve(*options)
     first = f"{STUBBORN}; echo $$ > main; sleep 600"
     second = 'for p in $(cat pids main); do grep -s "^State:.[^Z]" /proc/$p/status; done; true'
-    job = enforced.shell(f"if [ $ROTA_ATTEMPT = 1 ]; then {first}; else {second}; fi")
-    pids(enforced.cwd / "pids")
-    runner = parent_runner(*pids(enforced.cwd / "main"))
+    job = fresh.shell(f"if [ $ROTA_ATTEMPT = 1 ]; then {first}; else {second}; fi")
+    pids(fresh.cwd / "pids")
+    runner = parent_runner(*pids(fresh.cwd / "main"))
     if agent_too:
-        enforced.kill("agent")
+        fresh.kill("agent")
     os.kill(runner, signal.SIGKILL)
     if agent_too:
-        enforced.start_agent()
-    enforced.client.wait(job)
-    assert enforced.causes(job) == ["node_lost", "success"]
-    assert enforced.client.output(job) == ""
+        fresh.start_agent(*options)
+    fresh.client.wait(job)
+    assert fresh.causes(job) == ["node_lost", "success"]
+    assert fresh.client.output(job) == ""
 
 
 @pytest.mark.parametrize("stopped", [False, True])

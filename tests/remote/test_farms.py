@@ -15,6 +15,8 @@ from rota.client.farms import keeper_lock
 import lab as labs
 from harness import gate, until
 
+LONG_LEASE = "45s"  # outlasts a restart on a crowded machine, and ends within the wait for leftovers
+
 
 @pytest.fixture
 def farm(fresh, lab):
@@ -26,7 +28,7 @@ def farm(fresh, lab):
     for host in lab.hosts:
         lab.heal(host)
         lab.on(host, "rm -f gate")
-    until(lambda: not leftovers(lab), 60)
+    until(lambda: not leftovers(lab))
 
 
 def leftovers(lab, hosts=None):
@@ -65,23 +67,23 @@ def test_an_r_simulation_survives_a_host_that_is_cut_off_and_every_file_comes_ba
     run = farm.spawn(
         "run", *options, "--array", "1-30", "--", "Rscript", "sim.R", "{}", stderr=subprocess.PIPE
     )
-    until(lambda: farm.client.ls() and "h2" in running_on(farm, 1), 60)
+    until(lambda: farm.client.ls() and "h2" in running_on(farm, 1))
     lab.cut("h2")
     said = run.communicate()[1]
     assert run.returncode == 0, said
     assert len(re.findall(r"h\d +used", said)) == 3
     assert sorted(os.listdir(farm.cwd)) == sorted(["sim.R", *(f"{n}.txt" for n in range(1, 31))])
     assert {attempt.node for attempt in farm.client.attempts(1)} == {"h1", "h2", "h3"}
-    until(lambda: not leftovers(lab), 60)  # on h2 too, by its lease
+    until(lambda: not leftovers(lab))  # on h2 too, by its lease
     assert len(farm.client.nodes()) == 1
 
 
 def test_a_link_that_is_cut_and_healed_within_the_lease_costs_nothing(farm, lab):
-    farm.configure(lease="5m")
+    farm.configure(lease=LONG_LEASE)
     job = submit(farm, "--hosts", "h1", "--no-rerun", "--", "sh", "-c", f"echo $$; {gate('~/gate')}; echo $$")
     until(lambda: running_on(farm, job))
     lab.cut("h1")
-    until(lambda: farm.node_state("h1") == "silent", 60)
+    until(lambda: farm.node_state("h1") == "silent")
     lab.on("h1", "touch gate")
     lab.heal("h1")
     farm.rota("wait", job)
@@ -90,6 +92,7 @@ def test_a_link_that_is_cut_and_healed_within_the_lease_costs_nothing(farm, lab)
 
 
 def test_connections_outlive_the_client_and_only_listed_hosts_run_the_job(farm, lab):
+    farm.configure(lease=LONG_LEASE)  # so that no task is given up while the server restarts
     (farm.cwd / "hosts.txt").write_text("tester@h1\nh3\n")
     code = f"{gate('~/gate')}; hostname > {{}}.host; exit 255"
     job = submit(farm, "--hosts", "@hosts.txt", "--per-host", "1", "--array", "1-4", "--", "sh", "-c", code)
@@ -108,7 +111,7 @@ def test_connections_outlive_the_client_and_only_listed_hosts_run_the_job(farm, 
 
 
 def test_a_job_keeps_its_agents_through_a_brief_down_and_a_new_keeper(farm, lab):
-    farm.configure(lease="20s")
+    farm.configure(lease=LONG_LEASE)
     job = submit(farm, "--hosts", "h1", "--no-rerun", "--", "sh", "-c", gate("~/gate"))
     until(lambda: running_on(farm, job))
     assert "would bring it back" in farm.rota("nodes", "rm", "h1", status=1).stderr
@@ -157,8 +160,9 @@ def test_a_task_killed_from_outside_runs_again_elsewhere_and_its_host_is_benched
 def test_a_host_that_its_owner_uses_gets_no_tasks_until_it_is_quiet_and_rotas_own_do_not_count(farm, lab):
     spin = "timeout 0.3 sh -c 'while :; do :; done'; true"
     job = submit(farm, "--hosts", "h1", "--max-load", "0.15", "--array", "1-9999", "--", "sh", "-c", spin)
-    until(lambda: farm.client.show(job).tasks.succeeded > 20 and farm.node_state("h1") == "up", 60)
-    owner = subprocess.Popen([*lab.enter("h1"), "sh", "-c", "while [ ! -e gate ]; do :; done"])
+    until(lambda: farm.client.show(job).tasks.succeeded > 20 and farm.node_state("h1") == "up")
+    first = ["nice", "-n", "-20"]  # or a crowded test machine gives the owner less than the limit
+    owner = subprocess.Popen([*first, *lab.enter("h1"), "sh", "-c", "while [ ! -e gate ]; do :; done"])
     try:
         until(lambda: not farm.client.show(job).tasks.running)
         assert "h1 is busy: other programs use" in farm.client.show(job).message
@@ -173,7 +177,7 @@ def test_a_host_that_its_owner_uses_gets_no_tasks_until_it_is_quiet_and_rotas_ow
 def test_after_ctrl_c_nothing_is_left_on_any_host(farm, lab):
     command = ["--hosts", "h[1-3]", "--array", "1-99", "--", "sh", "-c", "setsid sleep 600 & sleep 600"]
     run = farm.spawn("run", *command, start_new_session=True, stderr=subprocess.PIPE)
-    until(lambda: farm.client.ls() and len(running_on(farm, 1)) == 3, 60)
+    until(lambda: farm.client.ls() and len(running_on(farm, 1)) == 3)
     os.killpg(run.pid, signal.SIGINT)
     assert "cancelled job 1" in run.communicate()[1]
     until(lambda: not leftovers(lab))
@@ -190,10 +194,19 @@ def test_calls_run_on_a_host_with_their_modules_whatever_python_it_has(farm, lab
     farm.script("import socket\ndef where(n): return socket.gethostname(), n", "sibling.py")
     code = """
         import pathlib, rota, sibling
+        from rota.client.forked import ForkedExecutor
         with rota.Executor(hosts="h3") as executor:
             pathlib.Path("sibling.py").write_text("raise SystemExit")
             assert list(executor.map(lambda n: sibling.where(n), range(500))) == [("h3", n) for n in range(500)]
             assert isinstance(executor.submit(lambda: 1 / 0).exception(), ZeroDivisionError)
+        def call():
+            rota.report(1), rota.send_file(rota.files() / "sibling.py", "back")
+            return word
+        setup = lambda: globals().update(word="set up")
+        for kind in (rota.Executor, ForkedExecutor):
+            with kind(hosts="h3", setup=setup, files="sibling.py") as executor:
+                assert ((future := executor.submit(call)).result(), future.provisional) == ("set up", 1)
+            pathlib.Path("back").unlink()
     """
     try:
         farm.python(code)
@@ -205,11 +218,11 @@ def test_calls_run_on_a_host_with_their_modules_whatever_python_it_has(farm, lab
 
 def test_a_standing_pool_joins_by_itself_and_its_tasks_survive_the_server(farm, lab):
     (farm.home / "rota.toml").write_text(
-        'lost_after = "20s"\n[pools.lab]\nkind = "ssh"\nhosts = "h[1-3]"\nexclude = "h1"\ncpus = 1\n'
+        f'lost_after = "{LONG_LEASE}"\n[pools.lab]\nkind = "ssh"\nhosts = "h[1-3]"\nexclude = "h1"\ncpus = 1\n'
     )
     farm.start_server()
     job = submit(farm, "--array", "1-2", "--no-rerun", "--", "sh", "-c", f"{gate('~/gate')}; hostname")
-    until(lambda: len(running_on(farm, job)) == 2, 60)
+    until(lambda: len(running_on(farm, job)) == 2)
     assert [(node.name, node.pool, node.cpus) for node in farm.client.nodes()] == [
         ("h2", "lab", 1),
         ("h3", "lab", 1),

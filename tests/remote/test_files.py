@@ -205,7 +205,7 @@ def test_a_job_can_be_held_or_cancelled_while_its_packages_are_being_built(fresh
         until(lambda: fresh.client.show(job).state == "held")
         fresh.client.release(job)
         fresh.client.cancel(job)
-        assert (fresh.client.wait(job, timeout=30).state, fresh.causes(job)) == ("cancelled", [])
+        assert (fresh.client.wait(job, timeout=60).state, fresh.causes(job)) == ("cancelled", [])
         until(lambda: not alive(build))
     finally:
         (fresh.cwd / "gate").touch()

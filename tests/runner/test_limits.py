@@ -35,7 +35,8 @@ def test_a_task_that_takes_more_cpus_than_it_asked_for_is_held_to_them(enforced)
         pytest.skip("this host has one CPU")
     code = """if True:
         import os, pathlib
-        os.fork()
+        for _ in range(4):  # so many sessions get more than one CPU on a busy host too
+            os.fork() or os.setsid()
         def quota():
             for line in open("/proc/self/cgroup"):
                 _, kinds, path = line.strip().split(":")

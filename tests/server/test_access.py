@@ -10,7 +10,6 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import unix_connect
 
 import rota
-from rota.client.connection import Connection
 from rota.model.version import PROTOCOL
 from rota.server.routes.app import create_app
 from rota.wire import http
@@ -21,19 +20,36 @@ from harness import Cluster, until
 EVERYONE = {"admin", "owner", "other"}
 PRIVATE = {"admin", "owner"}
 ADMIN = {"admin"}
+ANYONE = EVERYONE | {"node", "join", "anonymous", "guess"}
 OPEN_TO = {
     "GET /caller": EVERYONE | {"node"},
     "POST /enrol": {"join"},
     "WEBSOCKET /agent": {"node"},
-    "POST /down": set(),
+    **{route: set() for route in ("GET /boot/{name}", "DELETE /boot")},  # only a cloud's machines
+    **{route: set() for route in ("POST /down", "POST /backup")},
     "POST /pools/{name}": set(),
     **dict.fromkeys(["GET /pools", "GET /machines/{machine}"], EVERYONE),
     **dict.fromkeys(["POST /pools", "DELETE /pools/{name}", "DELETE /machines/{machine}"], ADMIN),
     **{f"POST /pools/{{name}}/{verb}": ADMIN for verb in ("pause", "resume", "machines")},
     **dict.fromkeys(["GET /jobs", "POST /jobs", "GET /nodes", "GET /queues", "GET /users"], EVERYONE),
     **dict.fromkeys(["POST /usage", "GET /history/jobs", "GET /history/setting", "POST /tokens"], EVERYONE),
+    "POST /proxies": EVERYONE,
+    "POST /bans/clear": ADMIN,
+    **dict.fromkeys(
+        ["GET /changes", "POST /jobs/variants", "POST /statuses", "GET /overview", "GET /overview/curves"],
+        EVERYONE,
+    ),
+    **dict.fromkeys(["GET /running", "GET /metrics", "POST /web/links", "POST /web/logout"], EVERYONE),
+    **{f"GET /jobs/{{job}}/{rest}": EVERYONE for rest in ("tasks", "picture", "timeline")},
+    **dict.fromkeys(["GET /settings", "POST /settings/reload"], ADMIN),
+    **dict.fromkeys(
+        ["GET /", "GET /static/{name}", "GET /login", "GET /health", "GET /openapi.json"], ANYONE
+    ),
+    **{f"POST /jobs/{{job}}/{verb}": PRIVATE for verb in ("requeue", "signal")},
+    "WEBSOCKET /jobs/{job}/console": EVERYONE,  # which refuses all but the owner once it is open
+    "WEBSOCKET /agent/console": {"node"},
     **{f"GET /jobs/{{job}}{rest}": EVERYONE for rest in ("", "/tasks/{task}", "/attempts", "/why")},
-    **{f"GET /jobs/{{job}}/{rest}": PRIVATE for rest in ("output", "output/live", "files")},
+    **{f"GET /jobs/{{job}}/{rest}": PRIVATE for rest in ("output", "output/live", "files", "nodes")},
     **{f"POST /jobs/{{job}}/{verb}": PRIVATE for verb in ("cancel", "retry", "hold", "release", "alter")},
     "WEBSOCKET /jobs/{job}/calls": PRIVATE,
     **dict.fromkeys(["GET /blobs/{blob}", "PUT /blobs/{blob}", "POST /blobs/{blob}/renew"], PRIVATE),
@@ -53,21 +69,16 @@ def served(tmp_path_factory):
     cluster.close()
 
 
-def as_user(cluster, name, **options):
-    cluster.client.add_user(name, **options)
-    return rota.Client._over(Connection(decode_token("login", cluster.client.login_token(user=name))))
-
-
 def open_socket(address, path, query=""):
-    uri = f"ws://localhost/api/v1{path}?protocol={PROTOCOL}&client=c{query}"
+    uri = f"ws://localhost/api/v1{path}?protocol={PROTOCOL}&client=c&ticket=t{query}"
     return unix_connect(address.endpoints[0], uri, additional_headers=address.headers)
 
 
-def test_every_route_is_open_to_exactly_those_that_it_should_be(served):
+def test_every_route_is_open_to_exactly_those_that_it_should_be(served, monkeypatch):
     people = {
-        "admin": as_user(served, "eve", admin=True),
-        "owner": as_user(served, "ada"),
-        "other": as_user(served, "bob"),
+        "admin": served.as_user("eve", admin=True),
+        "owner": served.as_user("ada"),
+        "other": served.as_user("bob"),
     }
     ticket = served.client.join_token(everyone=True)
     agent = served.join("far", ticket)
@@ -85,13 +96,14 @@ def test_every_route_is_open_to_exactly_those_that_it_should_be(served):
     [blob] = served.home.glob("blobs/ada/*")
     bodies = {"/nodes": {"nodes": ["far"], "cpus": 1}, "/users/ada/revoke": {"tokens": ["none"]}}
 
-    def passes(address, method, path):
+    def passes(address, method, prefix, path):
         path = path.format(job=job, task=1, machine=1, blob=blob.name, name="ada")
         try:
             if method == "WEBSOCKET":
                 with open_socket(address, path):
                     return True
             query = {"job": job} if "/blobs/" in path else {}
+            monkeypatch.setattr(http, "PREFIX", prefix)
             with http.exchange(
                 address, method, path, query, [json.dumps(bodies.get(path, {})).encode()]
             ) as reply:
@@ -104,21 +116,21 @@ def test_every_route_is_open_to_exactly_those_that_it_should_be(served):
         return True
 
     routes = [
-        (method, re.sub(r":\w+}", "}", route.path).removeprefix("/api/v1"))
+        (method, *re.fullmatch(r"(/api/v1|)(.*)", re.sub(r":\w+}", "}", route.path)).groups())
         for route in create_app(None).routes
         for method in (route.methods or ["WEBSOCKET"])
         if method != "OPTIONS"
     ]
     found = {
-        f"{m} {path}": {who for who, address in callers.items() if passes(address, m, path)}
-        for m, path in routes
+        f"{m} {path}": {who for who, address in callers.items() if passes(address, m, prefix, path)}
+        for m, prefix, path in routes
     }
     assert found == OPEN_TO
 
 
 def test_another_user_sees_who_holds_what_and_nothing_of_what_runs(fresh):
     fresh.serve()
-    other = as_user(fresh, "bob")
+    other = fresh.as_user("bob")
     with fresh.executor(name="fit") as executor:
         executor.submit(int, "hunter2").exception()
     command = fresh.shell("echo hunter2; hunter2")
@@ -141,7 +153,7 @@ def test_another_user_sees_who_holds_what_and_nothing_of_what_runs(fresh):
 
 
 def test_only_an_admin_gives_out_power(served):
-    user, admin = as_user(served, "carol"), as_user(served, "dave", admin=True)
+    user, admin = served.as_user("carol"), served.as_user("dave", admin=True)
     job = user.submit(["true"], hold=True)
     for attempt in (
         lambda: user.join_token(everyone=True),
@@ -163,7 +175,7 @@ def test_only_an_admin_gives_out_power(served):
 
 def test_a_users_own_node_runs_only_their_jobs_and_is_theirs_to_change(fresh):
     fresh.start_server()
-    other = as_user(fresh, "bob")
+    other = fresh.as_user("bob")
     fresh.join("bobs", other.join_token())
     job = fresh.client.submit(["true"], cwd=fresh.cwd)
     assert "no node that runs its owner's jobs" in job.message
@@ -172,7 +184,7 @@ def test_a_users_own_node_runs_only_their_jobs_and_is_theirs_to_change(fresh):
 
 
 def test_revoking_a_token_closes_its_connections_and_no_others(served):
-    user, second = as_user(served, "frank"), as_user(served, "frank")
+    user, second = served.as_user("frank"), served.as_user("frank")
     address = user._connection.address
     assert address.secret.encode() not in b"".join(path.read_bytes() for path in served.home.glob("rota.db*"))
     job, failures = user._send(rota.client.drafts.of_calls({"hold": True})).id, []

@@ -38,7 +38,7 @@ def test_results_and_environments_expire_and_the_record_stays(fresh, monkeypatch
 
 
 def test_a_job_whose_client_is_gone_is_closed_and_stays_collectable(fresh):
-    fresh.configure(client_timeout="500ms")
+    fresh.configure(client_timeout="3s")
     fresh.python("import os, rota; e = rota.Executor(name='x'); e.submit(abs, -3); e.flush(); os._exit(0)")
     assert fresh.client.wait("x").state == "succeeded"
     with rota.Executor.attach("x", home=fresh.home) as executor:

@@ -53,7 +53,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(fresh):
     header, *jobs = SMALL.splitlines(keepends=True)
     clean = simulate(fresh, SMALL).stdout
     for saved in (
-        gzip.compress(SMALL.encode()),
+        gzip.compress(SMALL.encode(), mtime=0),
         "\ufeff" + SMALL.lower().replace("\n", "\r\n\r\n"),
         "; Acknowledge: Jos\xe9\n".encode("latin-1")
         + "".join([header, *jobs[::-1]]).replace(" ", "\t").encode(),
@@ -67,8 +67,8 @@ def test_a_trace_reads_the_same_however_it_was_saved(fresh):
         (SMALL + "5 4 -1 9\n", "line 6 of trace.swf has 4 fields"),
         (line(1, "noon", 1, 1), "field 2 on line 1"),
         ("; only a header\n", "holds no job"),
-        (gzip.compress(SMALL.encode())[:-12], "cannot read trace.swf"),
-        (gzip.compress(b"1" * 10**7), "usual length"),
+        (gzip.compress(SMALL.encode(), mtime=0)[:-12], "cannot read trace.swf"),
+        (gzip.compress(b"1" * 10**7, mtime=0), "usual length"),
     ],
 )
 def test_a_damaged_trace_is_refused_with_the_place(fresh, data, said):

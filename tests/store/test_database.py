@@ -11,7 +11,8 @@ from alembic.migration import MigrationContext
 from rota.model.jobs import JobFilter
 from rota.model.nodes import Node, Offer
 from rota.store import migrations, schema
-from rota.store.database import Database, StoreError
+from rota.store.database import StoreError
+from rota.store.sqlite import Sqlite, engine_over
 
 from world import World
 
@@ -26,9 +27,9 @@ def definitions(driver):
 
 
 def test_the_migrations_add_up_to_the_fresh_schema(tmp_path):
-    Database(tmp_path / "fresh.db").close()
+    Sqlite(tmp_path / "fresh.db").close()
     migrated = sqlite3.connect(tmp_path / "migrated.db", isolation_level=None)
-    migrations.upgrade(migrated)
+    migrations.upgrade(engine_over(migrated))
     assert definitions(migrated) == definitions(sqlite3.connect(tmp_path / "fresh.db"))
     with sa.create_engine(f"sqlite:///{tmp_path}/migrated.db").connect() as connection:
         context = MigrationContext.configure(connection)
@@ -38,7 +39,7 @@ def test_the_migrations_add_up_to_the_fresh_schema(tmp_path):
 
 def test_a_database_of_the_first_format_is_migrated_with_its_nodes(tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "rota.db", isolation_level=None)) as old:
-        migrations.upgrade(old, "0001")
+        migrations.upgrade(engine_over(old), "0001")
         node = {"name": "n1", "cpus": 2, "memory_bytes": 8, "incarnation": "a", "queue": "default"}
         old.execute("INSERT INTO queues VALUES ('default')")
         old.execute("INSERT INTO nodes VALUES ('n1', 'default', ?)", [json.dumps(node)])
@@ -57,7 +58,7 @@ def test_a_database_of_the_second_format_keeps_its_running_job_and_its_tokens(tm
     }
     node = {"name": "n1", "offer": {"cpus": 2, "memory_bytes": 8, "incarnation": "a"}}
     with contextlib.closing(sqlite3.connect(tmp_path / "rota.db", isolation_level=None)) as old:
-        migrations.upgrade(old, "0002")
+        migrations.upgrade(engine_over(old), "0002")
         old.executescript("""
             INSERT INTO queues VALUES ('default');
             INSERT INTO users VALUES ('ada');
@@ -78,22 +79,22 @@ def test_a_database_of_the_second_format_keeps_its_running_job_and_its_tokens(tm
 
 def test_every_commit_is_synced(tmp_path):
     full = 2
-    assert Database(tmp_path / "rota.db")._driver.execute("PRAGMA synchronous").fetchone() == (full,)
+    assert Sqlite(tmp_path / "rota.db")._driver.execute("PRAGMA synchronous").fetchone() == (full,)
 
 
 def test_a_newer_format_is_refused_with_both_versions(tmp_path):
-    Database(tmp_path / "rota.db").close()
+    Sqlite(tmp_path / "rota.db").close()
     with sqlite3.connect(tmp_path / "rota.db") as driver:
         driver.execute("UPDATE alembic_version SET version_num = '9999'")
     driver.close()
     with pytest.raises(StoreError, match=f"format 9999, and this rota reads up to {schema.REVISION}"):
-        Database(tmp_path / "rota.db")
+        Sqlite(tmp_path / "rota.db")
 
 
 def test_a_file_that_is_no_database_is_refused_and_left_alone(tmp_path):
     (tmp_path / "rota.db").write_text(text := "thesis\n" * 1000)
     with pytest.raises(StoreError, match="not a database"):
-        Database(tmp_path / "rota.db")
+        Sqlite(tmp_path / "rota.db")
     assert (tmp_path / "rota.db").read_text() == text
 
 

@@ -19,12 +19,14 @@ from rota.agent.transfers import Transfers
 from rota.errors import RefusedError
 from rota.model.environment import SLOT_MARKER
 from rota.model.nodes import Offer
+from rota.model.uses import NodeUse
 from rota.model.version import PROTOCOL
-from rota.runner.directory import Place
+from rota.runner.directory import Directory, Place
 from rota.wire import slots
 
 log = logging.getLogger(__name__)
 _BUILT_YET_S = 0.05
+_SUPPLIED = slots.Run, slots.Furnish  # the orders that wait for files
 
 
 @dataclass
@@ -34,6 +36,7 @@ class _Slot:
     opened: slots.Open | None = None  # None for an adopted slot, until the server repeats it
     blobs: set[Path] = field(default_factory=set)  # every one that it has needed
     supplied: set[Path] = field(default_factory=set)
+    use: NodeUse | None = None
     supplying: asyncio.Task[None] | None = None
     behind: deque[slots.Order] = field(default_factory=deque)  # orders that wait for a download
     damage: str | None = None  # why the rest of its journal is of no use
@@ -87,6 +90,9 @@ class Agent:
                 case state.Discard(key) if key in self._slots:
                     slot = self._slots.pop(key)
                     self._spawn(self._discard(slot.runner, slot.place, slot.cleared.is_set()))
+
+    def directory(self, slot: int) -> Directory | None:
+        return self._slots[slot].runner.directory if slot in self._slots else None
 
     def sweep_caches(self) -> None:
         self._sweep_blobs()
@@ -142,7 +148,7 @@ class Agent:
             user = self._space.user_for(opened)
         except (RefusedError, OSError) as error:
             because = str(error) if isinstance(error, RefusedError) else f"has no scratch directory: {error}"
-            log.warning("job %d is refused: this node %s", opened.job, because)
+            log.warning("job=%d is refused: this node %s", opened.job, because)
             self.perform(self.state.refused(opened.slot, because))
             return
         runner = self._spares.pop(bool(user), None)
@@ -153,7 +159,7 @@ class Agent:
             runner = runner or Runner.start(self._space.new_directory(), bool(user))
             place = self._space.prepare(opened, runner.directory, user)
         except OSError as error:
-            log.error("cannot open slot %d: %s", opened.slot, error)
+            log.error("job=%d slot=%d cannot be opened: %s", opened.job, opened.slot, error)
             if runner:
                 self._spawn(self._discard(runner, None))
             self.perform(self.state.runner_ended(opened.slot, f"its node could not set it up: {error}"))
@@ -177,7 +183,7 @@ class Agent:
         if self._slots.get(slot.place.slot) is slot:
             lost_because = slot.damage or (None if runner.directory.closed.exists() else how)
             if lost_because:
-                log.warning("slot %d of job %d is lost: %s", slot.place.slot, slot.place.job, lost_because)
+                log.warning("job=%d slot=%d is lost: %s", slot.place.job, slot.place.slot, lost_because)
             self.perform(self.state.runner_ended(slot.place.slot, lost_because))
 
     async def _discard(self, runner: Runner, place: Place | None, cleared: bool = False) -> None:
@@ -198,6 +204,10 @@ class Agent:
     def _tell(self, slot: _Slot, order: slots.Order) -> None:
         if isinstance(order, slots.Open):
             slot.opened = order
+            slot.runner.tell(order)  # a repeat may bring a new proxy, which must not wait for a download
+            return
+        if isinstance(order, slots.Furnish):
+            slot.use = order.use
         slot.blobs |= _needed(slot, order)
         if slot.supplying and isinstance(order, slots.Recall):
             # It need not wait for a download or a build: a runner gives back a batch that was recalled first.
@@ -210,7 +220,7 @@ class Agent:
             slot.supplying = None
             slot.behind.clear()
         elif (
-            slot.supplying or _needed(slot, order) or (isinstance(order, slots.Run) and _lacks_packages(slot))
+            slot.supplying or _needed(slot, order) or (isinstance(order, _SUPPLIED) and _lacks_packages(slot))
         ):
             slot.behind.append(order)
             slot.supplying = slot.supplying or self._spawn(self._supply_and_tell(slot))
@@ -222,10 +232,10 @@ class Agent:
             order = slot.behind[0]
             needed = _needed(slot, order)
             work = [self._transfers.fetch(slot.place, path) for path in needed]
-            if isinstance(order, slots.Run) and _lacks_packages(slot):
+            if isinstance(order, _SUPPLIED) and _lacks_packages(slot):
                 work.append(self._build_packages(slot))
             troubles = [trouble for trouble in await asyncio.gather(*work) if trouble]
-            if troubles and isinstance(order, slots.Run):
+            if troubles and isinstance(order, _SUPPLIED):
                 slot.behind[0] = msgspec.structs.replace(order, trouble=troubles[0])
             slot.supplied |= {path for path in needed if path.exists()}
             slot.runner.tell(slot.behind.popleft())
@@ -255,7 +265,7 @@ class Agent:
             self._end_damaged(slot, f"its reports cannot be read: {error}")
             found, end, more = [], offset, False
         reports = slots.Reports(key, offset, end, found)
-        if slot and (blobs := scrutiny.blobs_in(found)):
+        if slot and (blobs := slots.blobs_in(found)):
             self._spawn(self._deliver(slot, blobs, reports, more))
         else:
             self.perform(self.state.was_read(reports, more))
@@ -264,7 +274,7 @@ class Agent:
         if slot.damage:
             return
         slot.damage = how
-        log.error("slot %d of job %d must end: %s", slot.place.slot, slot.place.job, how)
+        log.error("job=%d slot=%d must end: %s", slot.place.job, slot.place.slot, how)
         if slot.cleared.is_set():
             self.perform(self.state.runner_ended(slot.place.slot, how))
         else:
@@ -279,10 +289,12 @@ class Agent:
 
 
 def _needed(slot: _Slot, order: slots.Order) -> set[Path]:
-    if not isinstance(order, slots.Run) or not slot.opened:
+    if not isinstance(order, _SUPPLIED) or not slot.opened:
         return set()
     blobs = slot.opened.work.blobs(in_place=slot.opened.in_place)
-    blobs += (blob for piece in order.inputs for blob in piece.blobs)
+    blobs += slot.use.blobs if slot.use else ()
+    if isinstance(order, slots.Run):
+        blobs += (blob for piece in order.inputs for blob in piece.blobs)
     return {Path(slot.place.blobs, blob) for blob in blobs} - slot.supplied
 
 

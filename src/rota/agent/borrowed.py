@@ -1,7 +1,7 @@
 """An agent that was started over SSH. Each login runs this, and at most one of them is the agent.
 
-The agent outlives its login, until its lease runs out. A later login only hands it a new tunnel, and stands
-by in case it dies.
+Once it has joined, the agent outlives its login until its lease runs out. A later login only hands it a new
+tunnel, and stands by in case it dies.
 """
 
 import os
@@ -37,17 +37,22 @@ def _run(loan: Loan) -> None:
     tunnel, lock_path = root / "server.sock", root / "agent.lock"
     os.replace(loan.tunnel, tunnel)
     while locks.is_held(lock_path):
-        if select.select([sys.stdin], [], [], 0.5)[0] or not root.exists():  # the login or the loan has ended
+        if _login_ends(0.5) or not root.exists():
             return
     if not root.exists():
         return
     lock = locks.acquire(lock_path, "another agent", personal=True)
+    is_first = not (root / "runners").exists()
+
+    def abandoned() -> bool:
+        """With no tasks to keep and no tunnel, waiting out the lease would gain nothing."""
+        return is_first and _login_ends(0)
+
     try:
-        joined = enrolment.enrol(
-            root, loan.name, Address((str(tunnel),), loan.pin, loan.secret), loan.lease_s
-        )
+        ticket = Address((str(tunnel),), loan.pin, loan.secret)
+        joined = enrolment.enrol(root, loan.name, ticket, loan.lease_s, abandoned)
     except RotaError:
-        if not (root / "runners").exists():
+        if is_first:
             remove_tree(root)
         raise
     # The login's own stream would block once its connection is cut.
@@ -57,4 +62,9 @@ def _run(loan: Loan) -> None:
     if loan.uv:
         os.environ["ROTA_UV"] = loan.uv
     options = Options(cpus=loan.cpus, tolerance=loan.tolerance)
-    running.serve(Setup(joined.name or loan.name, root, joined.address, options, lease_s=loan.lease_s), lock)
+    name = joined.name or loan.name
+    running.serve(Setup(name, root, joined.address, options, lease_s=loan.lease_s, abandoned=abandoned), lock)
+
+
+def _login_ends(within_s: float) -> bool:
+    return bool(select.select([sys.stdin], [], [], within_s)[0])

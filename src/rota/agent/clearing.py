@@ -44,7 +44,8 @@ def _end_warden(directory: Directory) -> None:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             with contextlib.suppress(ProcessLookupError, ValueError):
-                os.kill(int(lock.read()), signal.SIGTERM)
+                os.kill(pid := int(lock.read()), signal.SIGTERM)
+                os.kill(pid, signal.SIGCONT)  # a stopped one would never hear it
             fcntl.flock(lock, fcntl.LOCK_SH)
 
 

@@ -3,6 +3,7 @@
 import logging
 import secrets
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -33,7 +34,13 @@ def directory(home: Home, name: str, ticket: Address | None) -> Path | None:
     return found[0] if found else None
 
 
-def enrol(root: Path, name: str, ticket: Address | None, patience_s: float = float("inf")) -> Enrolment:
+def enrol(
+    root: Path,
+    name: str,
+    ticket: Address | None,
+    patience_s: float = float("inf"),
+    abandoned: Callable[[], bool] = lambda: False,
+) -> Enrolment:
     """Waits for the server. A credential that still holds is kept, even if the token has expired."""
     known = _read(root)
     if not ticket:
@@ -49,7 +56,11 @@ def enrol(root: Path, name: str, ticket: Address | None, patience_s: float = flo
             enrolment = replace(enrolment, name=_ask(enrolment, name, ticket))
         except UnreachableError as error:
             waited_s = time.monotonic() - started
-            if waited_s > patience_s or (isinstance(error, WrongServerError) and not ticket.announced):
+            if (
+                waited_s > patience_s
+                or abandoned()
+                or (isinstance(error, WrongServerError) and not ticket.announced)
+            ):
                 raise
             if not logged:
                 log.warning("waiting for the server: %s", error)

@@ -33,7 +33,12 @@ class Gauge:
         self._at, self._sample = now, sample
         memory = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
         free_disk = shutil.disk_usage(self._scratch).free if os.path.isdir(self._scratch) else 0
-        return Status(round(self._load, 2), (int(memory["MemAvailable:"]) << 10) + own_bytes, free_disk)
+        free_bytes, swap_kb = (
+            (int(memory["MemAvailable:"]) << 10) + own_bytes,
+            int(memory.get("SwapTotal:", 0)),
+        )
+        free_swap = round(int(memory["SwapFree:"]) / swap_kb, 3) if swap_kb else None
+        return Status(round(self._load, 2), free_bytes, free_disk, free_swap=free_swap)
 
     def _look(self) -> tuple[Sample, int]:
         """Each process's parent and CPU time, and the memory that rota's own take."""

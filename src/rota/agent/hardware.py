@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from pathlib import Path
 
 _CONTROLLERS = ("cpu", "memory")
@@ -66,3 +67,16 @@ def _own_cgroups() -> dict[str, Path]:
             if name in paths and paths[name].is_relative_to(root):
                 found[name] = Path(mount_point) / paths[name].relative_to(root)
     return found
+
+
+def addresses() -> tuple[str, ...]:
+    """Those of IPv4 at which other hosts may reach this one. Read from /proc, since importing psutil takes longer."""
+    with contextlib.suppress(OSError):
+        found = re.findall(r"\|-- ([\d.]+)\n\s+/32 host LOCAL", Path("/proc/net/fib_trie").read_text())
+        return tuple(dict.fromkeys(address for address in found if not address.startswith("127.")))[:20]
+    return ()
+
+
+def platform() -> str:
+    system = os.uname()
+    return f"{system.sysname}-{system.release}-{system.machine}"

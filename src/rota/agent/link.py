@@ -1,6 +1,7 @@
 """The agent's connection to the server, made again for as long as the agent runs."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from typing import Any
@@ -11,21 +12,26 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 
 from rota.agent.agent import Agent
-from rota.errors import UnreachableError
+from rota.errors import RotaError, UnreachableError
 from rota.model.version import PROTOCOL
 from rota.wire import addresses, http, slots
 from rota.wire.api import PREFIX, Problem
+from rota.wire.consoles import BLOCK_BYTES
 
 log = logging.getLogger(__name__)
-_TO_AGENT = msgpack.Decoder(list[slots.ToAgent])
+_TOGETHER_BYTES = 1 << 20
 
 
 class Link:
     def __init__(self, address: addresses.Address, agent: Agent) -> None:
         self.lost_since: float | None = time.monotonic()
+        self.has_joined = False
         self._address, self._agent = address, agent
+        self._relays: set[asyncio.Task[None]] = set()
+        self._pulse: slots.Pulse | None = None
 
     def pulse(self, pulse: slots.Pulse) -> None:
+        self._pulse = pulse
         if self.lost_since is None:
             self._agent.send(pulse)
 
@@ -34,7 +40,7 @@ class Link:
         trouble = None
         while True:
             try:
-                async with await self._connect() as connection:
+                async with await self._connect(f"/agent?protocol={PROTOCOL}") as connection:
                     return await self._converse(connection)
             except (OSError, WebSocketException, UnreachableError) as error:
                 self.lost_since = self.lost_since or time.monotonic()
@@ -43,7 +49,7 @@ class Link:
             # Eager while the server is probably just starting, and patient after that.
             await asyncio.sleep(min(0.01 + (time.monotonic() - self.lost_since) / 20, 2))
 
-    async def _connect(self) -> ClientConnection:
+    async def _connect(self, target: str) -> ClientConnection:
         address, endpoint = self._address, self._address.endpoints[0]
         if address.announced or len(address.endpoints) > 1:
             probe, endpoint = await asyncio.to_thread(addresses.connect, address, 10)
@@ -62,15 +68,15 @@ class Link:
         host = "localhost" if "path" in route else endpoint
         try:
             return await connect(
-                f"{'wss' if 'ssl' in route else 'ws'}://{host}{PREFIX}/agent?protocol={PROTOCOL}",
+                f"{'wss' if 'ssl' in route else 'ws'}://{host}{PREFIX}{target}",
                 additional_headers=address.headers,
                 create_connection=Pinned,
                 proxy=None,
                 compression=None,
                 max_size=None,
                 open_timeout=10,
-                ping_interval=5,
-                ping_timeout=10,
+                ping_interval=3,  # with the timeout, soon enough to find a standby
+                ping_timeout=6 if len(address.endpoints) > 1 else 12,
                 close_timeout=0.2,
                 **route,
             )
@@ -91,26 +97,69 @@ class Link:
         try:
             agent.perform(agent.state.connected(busy_gpus))
             while True:
-                for message in _TO_AGENT.decode(await connection.recv(decode=False)):
+                for message in slots.for_agent(await connection.recv(decode=False)):
                     if isinstance(message, slots.Exit):
                         return message
                     if isinstance(message, Problem):
                         raise message.error()
+                    if isinstance(message, slots.Connect):
+                        self._relays.add(relay := asyncio.create_task(self._relay(message)))
+                        relay.add_done_callback(self._relays.discard)
+                        continue
                     if isinstance(message, slots.Welcome):
-                        log.info("joined the cluster at %s", self._address)
-                        self.lost_since = None
+                        log.info("node=%s joined the cluster at %s", agent.state.name, self._address)
+                        self.lost_since, self.has_joined = None, True
+                        if self._pulse:  # a server that has restarted knows nothing of this host's load
+                            status = replace(self._pulse.status, busy_gpus=busy_gpus)
+                            agent.send(replace(self._pulse, status=status))
                     agent.perform(agent.state.received(message))
         finally:
             agent.state.disconnected()
             speaking.cancel()
 
+    async def _relay(self, asked: slots.Connect) -> None:
+        """If this fails, the client tries again."""
+        with contextlib.suppress(OSError, WebSocketException, RotaError):
+            async with await self._connect(f"/agent/console?ticket={asked.ticket}") as connection:
+                if directory := self._agent.directory(asked.slot):
+                    with directory.address(directory.console) as address:
+                        reader, writer = await asyncio.open_unix_connection(address)
+                    with contextlib.closing(writer):
+                        await _pass_on(connection, reader, writer)
+
+
+async def _pass_on(
+    connection: ClientConnection, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+) -> None:
+    """Each way waits for its reader, so nothing piles up here."""
+
+    async def upwards() -> None:
+        with contextlib.suppress(OSError, WebSocketException):
+            while data := await reader.read(BLOCK_BYTES):
+                await connection.send(data)
+        await connection.close()
+
+    sending = asyncio.create_task(upwards())
+    try:
+        while True:
+            writer.write(await connection.recv(decode=False))
+            await writer.drain()
+    finally:
+        sending.cancel()
+
 
 async def _speak(connection: ClientConnection, outbox: asyncio.Queue[slots.FromAgent]) -> None:
     try:
         while True:
-            message = await outbox.get()
-            if isinstance(message, slots.Reports | slots.Pulse):
-                message = replace(message, clock=time.time())
-            await connection.send(msgpack.encode([message]))
+            messages, size_bytes = list[slots.FromAgent](), 0
+            while not messages or (not outbox.empty() and size_bytes < _TOGETHER_BYTES):
+                message = await outbox.get()
+                if isinstance(message, slots.Reports | slots.Pulse):
+                    message = replace(message, clock=time.time())
+                size_bytes += 100 + (
+                    message.end - message.offset if isinstance(message, slots.Reports) else 0
+                )
+                messages.append(message)
+            await connection.send(msgpack.encode(messages))
     except WebSocketException:
         return  # the listening half sees it too, and reconnects

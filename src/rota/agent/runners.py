@@ -11,7 +11,7 @@ import fcntl
 import os
 import socket
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from msgspec import msgpack
 
@@ -37,7 +37,7 @@ class Runner:
         self._unsent = bytearray()
         self._socket = socket.socket(socket.AF_UNIX)
         try:
-            with _socket_address(directory) as address:
+            with directory.address(directory.socket) as address:
                 self._socket.connect(address)
         except OSError:
             self._socket.close()
@@ -51,7 +51,7 @@ class Runner:
         """One that is `for_user` gets none of the agent's environment, and will split off from a warden."""
         with (
             socket.socket(socket.AF_UNIX) as listener,
-            _socket_address(directory) as address,
+            directory.address(directory.socket) as address,
             open(os.open(directory.log, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as log,
             directory.warden.open("w") if for_user else contextlib.nullcontext() as lock,
         ):
@@ -131,21 +131,15 @@ class Runner:
             self._loop.remove_writer(self._socket)
 
     def _hear(self) -> None:
-        with contextlib.suppress(ConnectionError):
-            if self._socket.recv(4096):
+        # To the end: uvloop calls only once more for a socket that was reset, even if a ring is unread.
+        try:
+            while self._socket.recv(4096):
                 self.on_ring()
-                return
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            pass
         self._loop.remove_reader(self._socket)
         self._loop.remove_writer(self._socket)
         self._socket.close()
         self.gone.set()
-
-
-@contextlib.contextmanager
-def _socket_address(directory: Directory) -> Iterator[str]:
-    """A short name for the socket, since its real path may be longer than a socket's can be."""
-    descriptor = os.open(directory.path, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{descriptor}/{directory.socket.name}"
-    finally:
-        os.close(descriptor)

@@ -52,6 +52,8 @@ def serve(setup: Setup, lock: locks.Lock) -> None:
         keeps_files=options.keeps_files,
         gpus=cards.offered,
         isolates=setup.isolates,
+        addresses=hardware.addresses(),
+        platform=hardware.platform(),
     )
     try:
         # Not uvloop.run, which would wait for a transfer's thread to time out on a dead link.
@@ -96,6 +98,8 @@ async def _watch(setup: Setup, agent: Agent, link: Link, lock: locks.Lock) -> No
         if (setup.lease_s and alone_s > setup.lease_s) or (
             setup.personal and alone_s > _ORPHANED_S and not agent.busy
         ):
+            return
+        if not link.has_joined and setup.abandoned():
             return
         if time.monotonic() - swept_at > _SWEEP_S:
             swept_at = time.monotonic()

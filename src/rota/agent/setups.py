@@ -1,6 +1,7 @@
 """What an operator chooses for a node, and how its agent reaches the server."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -34,6 +35,7 @@ class Setup:
     home: Home | None = None  # the server's, where the agent shares it
     personal: bool = False
     lease_s: float | None = None
+    abandoned: Callable[[], bool] = lambda: False  # asked only until it has joined
 
     @property
     def isolates(self) -> bool:

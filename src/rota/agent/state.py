@@ -59,12 +59,12 @@ class _Held:
 
 class AgentState:
     def __init__(self, name: str, offer: Offer, adopted: list[int]) -> None:
-        self._name, self._offer = name, offer
+        self.name, self._offer = name, offer
         self._held = {slot: _Held() for slot in adopted}
         self._welcomed = False
 
     def connected(self, busy_gpus: tuple[str, ...] = ()) -> list[Instruction]:
-        return [Send(slots.Hello(self._name, self._offer, list(self._held), busy_gpus))]
+        return [Send(slots.Hello(self.name, self._offer, list(self._held), busy_gpus))]
 
     def disconnected(self) -> None:
         self._welcomed = False

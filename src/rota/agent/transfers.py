@@ -10,12 +10,13 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from rota.agent import commons, scrutiny
+from rota.agent import commons
 from rota.errors import RefusedError, RotaError, UnreachableError
 from rota.runner.directory import Directory, Place
 from rota.wire import http
 from rota.wire.addresses import Address
 from rota.wire.home import Home
+from rota.wire.slots import DIGEST
 
 log = logging.getLogger(__name__)
 _RETRY_S = 0.5
@@ -30,7 +31,7 @@ class Transfers:
 
     async def fetch(self, place: Place, target: Path) -> str | None:
         """Get the blob that `target` is named for, once however many slots want it. Says why not, if so."""
-        if target.parent != Path(place.blobs) or not scrutiny.DIGEST.fullmatch(target.name):
+        if target.parent != Path(place.blobs) or not DIGEST.fullmatch(target.name):
             return "one of them is not named by a digest"
         with contextlib.suppress(OSError):
             target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -86,6 +86,7 @@ class Workspace:
             env=self._variables(opened, scratch) | {SLOT_MARKER: directory.path.name},
             max_transfer_bytes=setup.options.max_transfer_bytes,
             gpus=opened.gpus,
+            anchor=self._places[opened.anchor].scratch if opened.anchor in self._places else None,
         )
         if user:
             place = self._for_user(place, user, parent)
@@ -99,7 +100,12 @@ class Workspace:
         try:
             Cgroups(cgroups).create(opened.request.cpus, opened.request.memory_bytes)
         except OSError as error:
-            log.warning("slot %d is watched instead, as its cgroup cannot be set up: %s", opened.slot, error)
+            log.warning(
+                "job=%d slot=%d is watched, as its cgroup cannot be set up: %s",
+                opened.job,
+                opened.slot,
+                error,
+            )
             Cgroups(cgroups).destroy()
             place = replace(place, cgroups=[])
             directory.write_place(place)

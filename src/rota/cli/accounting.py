@@ -10,6 +10,7 @@ from rota.cli.arguments import check_names
 from rota.cli.printing import json_option, note, print_json, print_table
 from rota.client.client import Client
 from rota.errors import UsageError
+from rota.model.clouds import format_money
 from rota.model.queues import Placement, Policy
 from rota.model.units import format_duration
 
@@ -33,7 +34,7 @@ _NAMES = ("period", "user", "queue", "node")
 @click.option("--csv", "as_csv", is_flag=True, help="Report as CSV.")
 @json_option
 def usage(by: tuple[str, ...], as_csv: bool, as_json: bool, **filters: Any) -> None:
-    """Report the CPU and GPU hours that jobs have held, running ones included.
+    """Report the CPU and GPU hours that jobs have held, running ones included, and what clouds have cost.
 
     \b
         rota usage --by user,month --since 2026 --csv
@@ -52,18 +53,27 @@ def usage(by: tuple[str, ...], as_csv: bool, as_json: bool, **filters: Any) -> N
 
         writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
         names = names or list(_NAMES)
-        writer.writerow([*names, "cpu_hours", "gpu_hours", "jobs"])
+        writer.writerow([*names, "cpu_hours", "gpu_hours", "jobs", "spent"])
         for row in rows:
             cells = [row.period if name == "period" else _as_text(getattr(row, name)) for name in names]
-            writer.writerow([*cells, round(row.cpu_hours, 6), round(row.gpu_hours, 6), row.jobs])
+            writer.writerow(
+                [*cells, round(row.cpu_hours, 6), round(row.gpu_hours, 6), row.jobs, round(row.spent, 6)]
+            )
     elif rows:
         table = [
-            [*(getattr(row, name) for name in names), *_hours(row.cpu_hours, row.gpu_hours), row.jobs]
+            [
+                *(getattr(row, name) for name in names),
+                *_hours(row.cpu_hours, row.gpu_hours),
+                row.jobs,
+                format_money(row.spent),
+            ]
             for row in rows
         ]
         total = _hours(sum(row.cpu_hours for row in rows), sum(row.gpu_hours for row in rows))
-        table += [["total", *[""] * (len(names) - 1), *total, ""]] * (len(rows) > 1)
-        print_table([[*map(str.upper, names), "CPU HOURS", "GPU HOURS", "JOBS"], *table])
+        spent = sum(row.spent for row in rows)
+        table += [["total", *[""] * (len(names) - 1), *total, "", format_money(spent)]] * (len(rows) > 1)
+        table.insert(0, [*map(str.upper, names), "CPU HOURS", "GPU HOURS", "JOBS", "SPENT"])
+        print_table([row if spent else row[:-1] for row in table])
     else:
         note("nothing ran in that time")
 

@@ -1,16 +1,19 @@
 """`rota server`, `agent`, `login` and `down`."""
 
+import faulthandler
 import sys
 from typing import Any
 
 import click
 
-from rota.cli.printing import json_option, note, print_json
+from rota.cli.printing import json_option, note, print_json, print_table
 from rota.client import logins
 from rota.client.client import Client
 from rota.errors import UsageError
 from rota.model.nodes import Tolerance, parse_label
 from rota.model.units import counted, parse_duration, parse_load, parse_size
+
+_EXIT_S = 15
 
 _print_unit = click.option(
     "--print-unit", is_flag=True, help="Print a systemd unit for this command instead."
@@ -134,6 +137,8 @@ def agent(token: str | None, print_unit: bool, **given: Any) -> None:
         raise UsageError("an agent with a --lease needs a token at every start, so it cannot be a unit")
     lease_s = given["lease"] and parse_duration(given["lease"])
     main.run(options, _read_token(token), only_enrol=print_unit, lease_s=lease_s)
+    # Python's exit waits for every thread, and one may be stuck on a dead link or mount. This names it, and ends.
+    faulthandler.dump_traceback_later(_EXIT_S, exit=True)
     if print_unit:
         _show_unit("agent")
 
@@ -165,13 +170,14 @@ def login(token: str | None, server: str | None, new_token: bool, expires: str, 
 
 @click.command()
 @click.option("--cancel", is_flag=True, help="Cancel every unfinished job first.")
+@click.option("--machines", is_flag=True, help="Destroy every pool's machines, busy ones too.")
 @json_option
-def down(cancel: bool, as_json: bool) -> None:
+def down(cancel: bool, machines: bool, as_json: bool) -> None:
     """Stop the server and its agents.
 
     Nothing is lost: running tasks finish, and waiting ones start when the cluster is next used.
     """
-    result = Client().down(cancel=cancel)
+    result = Client().down(cancel=cancel, machines=machines)
     if as_json:
         print_json(result)
     elif result is None:
@@ -189,6 +195,14 @@ def down(cancel: bool, as_json: bool) -> None:
     else:
         cancelled = f"; {counted(result.cancelled_jobs, 'job')} cancelled" if result.cancelled_jobs else ""
         note(f"the cluster is down{cancelled}")
+    if result and machines and not as_json:
+        note(f"destroyed {counted(result.machines_ended, 'machine')}")
+    if result and result.undestroyed:
+        if not as_json:
+            note("these could not be destroyed; end them by hand, or run this again")
+            rows = [(each.pool, each.name, each.engine_id, each.why) for each in result.undestroyed]
+            print_table([("POOL", "NAME", "ENGINE'S ID", "WHY"), *rows])
+        sys.exit(1)
     if result and result.machines_left and not as_json:
         note(f"engines still hold {counted(result.machines_left, 'machine')}; the next start sees to them")
 

@@ -1,15 +1,16 @@
-"""`rota cancel`, `retry`, `hold`, `release`, `alter` and `fetch`."""
+"""`rota cancel`, `retry`, `requeue`, `hold`, `release`, `renew`, `alter` and `fetch`."""
 
 import contextlib
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
 
-from rota.cli.arguments import given, many_jobs, one_job
-from rota.cli.printing import json_option, note, note_error, print_json
+from rota.cli.arguments import given, many_jobs, one_job, proxy_options, wish_options
+from rota.cli.printing import json_option, moment, note, note_error, print_json
+from rota.client import own_task
 from rota.client.client import Client, Target
 from rota.errors import NotFoundError, RefusedError, UsageError
 from rota.model.units import counted
@@ -17,18 +18,26 @@ from rota.model.units import counted
 _STOPPING_S = 10
 
 
+@contextlib.contextmanager
+def _noting_refusal() -> Iterator[None]:
+    try:
+        yield
+    except (NotFoundError, RefusedError) as error:
+        note_error(error)
+
+
 def _for_each(
     jobs: tuple[str, ...], as_json: bool, act: Callable[[Client, Target], str], *, until_ended: bool = False
 ) -> None:
     """One job's refusal does not keep the others from their turn."""
-    client, done = Client(), []
+    client, targets, done = Client(), [], []
     for job in jobs:
-        try:
-            target = client.resolve(job)
+        with _noting_refusal():
+            targets.append(client.resolve(job))
+    for target in sorted(targets, key=lambda target: own_task.is_own(target.job, target.task)):
+        with _noting_refusal():
             note(act(client, target))
             done.append(target)
-        except (NotFoundError, RefusedError) as error:
-            note_error(error)
     deadline = time.monotonic() + _STOPPING_S
     for target in done if until_ended else ():
         with contextlib.suppress(TimeoutError):
@@ -76,6 +85,19 @@ def retry(jobs: tuple[str, ...], refresh: bool, cancelled: bool, as_json: bool) 
 @click.command()
 @many_jobs
 @json_option
+def requeue(jobs: tuple[str, ...], as_json: bool) -> None:
+    """Stop running tasks, and let them wait again. That spends no retry."""
+
+    def act(client: Client, target: Target) -> str:
+        own_task.outlast(target.job, target.task)
+        return f"{counted(client.requeue(str(target)), 'task')} of job {target.job} will run again"
+
+    _for_each(jobs, as_json, act)
+
+
+@click.command()
+@many_jobs
+@json_option
 def hold(jobs: tuple[str, ...], as_json: bool) -> None:
     """Start no more tasks of these jobs; running ones go on."""
     _for_each(jobs, as_json, lambda client, target: f"holding job {client.hold(str(target)).id}")
@@ -87,6 +109,24 @@ def hold(jobs: tuple[str, ...], as_json: bool) -> None:
 def release(jobs: tuple[str, ...], as_json: bool) -> None:
     """Let held jobs go on."""
     _for_each(jobs, as_json, lambda client, target: f"released job {client.release(str(target)).id}")
+
+
+@click.command()
+@many_jobs
+@proxy_options
+@json_option
+def renew(jobs: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Send jobs' credentials again, and go on renewing them from this machine.
+
+    The command runs first if it is due. With --credential, these options replace the job's own.
+    """
+
+    def act(client: Client, target: Target) -> str:
+        job = client.renew(str(target), **options)
+        assert job.credential
+        return f"the credential of job {job.id} lasts until {moment(job.credential.expires_at)}"
+
+    _for_each(jobs, as_json, act)
 
 
 @click.command()
@@ -105,6 +145,7 @@ def release(jobs: tuple[str, ...], as_json: bool) -> None:
 @click.option("--label", multiple=True, metavar="KEY[=VALUE]", help="Use only nodes with this label.")
 @click.option("--pool", metavar="NAME", help="Use only this pool's machines.")
 @click.option("--any-node", is_flag=True, help="Drop the --node, --label and --pool that it has.")
+@wish_options
 @json_option
 def alter(jobs: tuple[str, ...], any_node: bool, as_json: bool, **options: Any) -> None:
     """Change the priority, queue, nodes or request of waiting jobs, or of failed ones for a retry.
@@ -141,4 +182,4 @@ def fetch(job: str, to: str | None, overwrite: bool, as_json: bool) -> None:
     sys.exit(int(bool(fetched.skipped)))
 
 
-COMMANDS = [cancel, retry, hold, release, alter, fetch]
+COMMANDS = [cancel, retry, requeue, hold, release, renew, alter, fetch]

@@ -6,7 +6,19 @@ from typing import Any
 
 import click
 
-from rota.cli import accounting, clusters, controlling, nodes, pools, reporting, sharing, submitting
+from rota.cli import (
+    accounting,
+    clusters,
+    controlling,
+    dispy,
+    nodes,
+    operating,
+    pools,
+    reporting,
+    sharing,
+    shims,
+    submitting,
+)
 from rota.cli.printing import INTERRUPTED, note, note_error
 from rota.errors import RotaError, UsageError
 from rota.model.version import VERSION
@@ -69,7 +81,10 @@ for command in (
     *pools.COMMANDS,
     *sharing.COMMANDS,
     *accounting.COMMANDS,
+    *operating.COMMANDS,
     *clusters.COMMANDS,
+    dispy.dispy,
+    shims.shims,
     completion,
 ):
     rota.add_command(command)

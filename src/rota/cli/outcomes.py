@@ -39,4 +39,4 @@ def _report_task(client: Client, target: Target, state: State, message: str | No
         return 1
     *_, last = client.attempts(str(target))
     note(f"{what} failed" + (f" {last.attempt} times" if last.attempt > 1 else "") + f": {last.message}")
-    return last.exit_code or (128 + last.signal if last.signal else 1)
+    return last.exit_status or 1

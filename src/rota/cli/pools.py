@@ -7,14 +7,18 @@ from collections import Counter
 
 import click
 
+from rota.cli.importing import import_
 from rota.cli.printing import json_option, note, print_json, print_table, report, size
 from rota.client.client import Client
 from rota.client.pools import parse_settings
+from rota.errors import NotFoundError
+from rota.model.clouds import format_money
 from rota.model.pools import COMING, Stage
 from rota.model.text import plain
 from rota.model.units import counted, format_duration, format_gpus
-from rota.model.views import PoolView
+from rota.model.views import MachineView, PoolView
 
+_OF_CLOUDS = ("USER", "BOOTED AS", "SPENT")
 _name = click.argument("name")
 
 
@@ -35,51 +39,88 @@ def pools(context: click.Context, machines: bool, as_json: bool) -> None:
     elif not found:
         note("there are no pools; `rota pools add`, or [pools.NAME] in rota.toml, makes one")
     elif machines:
-        rows = [
-            (
-                m.node,
-                m.stage,
-                format_duration(max(round(time.time() - m.since), 0)),
-                m.engine_id,
-                m.cannot_stop or m.failure or m.message,
-            )
-            for pool in found
-            for m in pool.machines
-        ]
-        print_table([("NAME", "STAGE", "FOR", "ENGINE'S ID", "NOTE"), *rows])
+        header = ("NAME", "STAGE", "FOR", "ENGINE'S ID", "USER", "BOOTED AS", "NOTE")
+        _print([header, *(_machine_row(machine) for pool in found for machine in pool.machines)])
     else:
-        header = (
-            "NAME",
-            "KIND",
-            "QUEUE",
-            "PRIORITY",
-            "STATE",
-            "MACHINE",
-            "UP",
-            "STARTING",
-            "LEAVING",
-            "MOST",
-            "NOTE",
-        )
-        print_table([header, *map(_row, found)])
+        settings = ("NAME", "KIND", "QUEUE", "PRIORITY", "STATE", "MACHINE")
+        _print([(*settings, "UP", "STARTING", "LEAVING", "MOST", "SPENT", "NOTE"), *map(_row, found)])
+
+
+def _print(rows: list[tuple[object, ...]]) -> None:
+    """Without the columns that only clouds fill, if there is none."""
+    columns = (column for column in zip(*rows, strict=True) if column[0] not in _OF_CLOUDS or any(column[1:]))
+    print_table(list(zip(*columns, strict=True)))
+
+
+def _machine_row(machine: MachineView) -> tuple[object, ...]:
+    lasted = format_duration(max(round(time.time() - machine.since), 0))
+    said = machine.cannot_stop or machine.failure or machine.message
+    return (
+        machine.node,
+        machine.stage,
+        lasted,
+        machine.engine_id,
+        machine.user,
+        machine.shape and str(machine.shape),
+        said,
+    )
 
 
 def _row(pool: PoolView) -> tuple[object, ...]:
-    spec, stages = pool.spec, Counter(machine.stage for machine in pool.machines)
+    spec, stages, spent = pool.spec, Counter(machine.stage for machine in pool.machines), None
     shape = [
         spec.cpus and counted(spec.cpus, "CPU"),
         size(spec.memory_bytes),
         spec.gpus and format_gpus(spec.gpus),
     ]
+    if cloud := spec.cloud:
+        shape = [cloud.types[0].name if len(cloud.types) == 1 else counted(len(cloud.types), "type")]
+        if cloud.types[0].price is not None or pool.spent:
+            spent = format_money(pool.spent) + (
+                "" if cloud.budget is None else f" of {format_money(cloud.budget)}"
+            )
     return (
-        *(spec.name, spec.kind, spec.queue, spec.priority, pool.state),
+        *(spec.name, spec.kind, "HTCondor" if spec.demand else spec.queue, spec.priority, pool.state),
         ", ".join(part for part in shape if part) or None,
         pool.nodes if spec.is_standing else stages[Stage.UP],
         sum(stages[stage] for stage in COMING),
         stages[Stage.DRAINING] + stages[Stage.STOPPING],
         None if spec.is_standing else spec.max_machines,
+        spent,
         "" if pool.state in ("ready", "full") else pool.message,
     )
+
+
+@pools.command()
+@click.argument("subject", metavar="[IMAGE]", required=False)
+@click.option("--pool", metavar="NAME", help="Only this cloud's.")
+@click.option("--clear", is_flag=True, help="Lift them.")
+@json_option
+def bans(subject: str | None, pool: str | None, clear: bool, as_json: bool) -> None:
+    """List the images and instance types that clouds do not boot for now, because they have failed."""
+    client = Client()
+    if clear:
+        if not (lifted := client.clear_bans(pool, subject)) and subject:
+            raise NotFoundError(f"there is no ban of {subject[:100]}", "`rota pools bans` lists them")
+        report(lifted, f"lifted {counted(len(lifted), 'ban')}", as_json)
+        return
+    found = client.bans(pool, subject)
+    if as_json:
+        print_json(found)
+    elif not found:
+        note("there are no bans")
+    else:
+        rows = [
+            (
+                ban.pool,
+                ban.subject,
+                ban.failures,
+                format_duration(max(round(ban.until - time.time()), 1)),
+                ban.why,
+            )
+            for ban in found
+        ]
+        print_table([("POOL", "NOT BOOTED", "FAILURES", "FOR", "WHY"), *rows])
 
 
 @pools.command()
@@ -157,4 +198,5 @@ def test(name: str, as_json: bool) -> None:
     sys.exit(int(not all(step.passed for step in steps)))
 
 
+pools.add_command(import_)
 COMMANDS = [pools]

@@ -7,6 +7,7 @@ import click
 import msgspec
 
 from rota.errors import RotaError
+from rota.model.clouds import Wish
 from rota.model.jobs import Counts, Request
 from rota.model.reasons import describe_gpus
 from rota.model.text import plain
@@ -78,3 +79,16 @@ def failure_rows(job: JobDetail) -> list[tuple[str, str, str]]:
         tasks = ", ".join(map(str, group.tasks)) + ", ..." * (group.count > len(group.tasks))
         rows.append((f"  {group.count:,} failed", group.message, f"task{'s' * (group.count > 1)} {tasks}"))
     return rows
+
+
+def describe_wish(wish: Wish) -> str:
+    chosen = (f"{cloud}={value}".removeprefix("=") for cloud, value in (*wish.images, *wish.instance_types))
+    parts = [
+        *chosen,
+        wish.clouds and f"on {' or '.join(wish.clouds)}",
+        wish.network and f"in {wish.network}",
+        wish.disk_bytes and f"{size(wish.disk_bytes)} of disk",
+        wish.max_price and f"spot up to {wish.max_price:g}",
+        wish.keep_alive_s is not None and f"kept alive for {format_duration(wish.keep_alive_s)}",
+    ]
+    return ", ".join(part for part in parts if part)

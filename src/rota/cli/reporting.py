@@ -16,16 +16,18 @@ from rota.cli.arguments import check_names, many_jobs, one_job
 from rota.cli.printing import INTERRUPTED, duration, json_option, moment, note, print_json, print_table
 from rota.client import interrupts
 from rota.client.client import Client
-from rota.errors import RotaError
+from rota.errors import NotFoundError, RotaError, UsageError
 from rota.model.jobs import DEFAULT_QUEUE
+from rota.model.limits import MAX_ID, MAX_JOBS_AHEAD
 from rota.model.units import counted, format_duration, parse_duration
-from rota.model.views import AttemptView, JobDetail, JobView, OutputPiece
+from rota.model.views import AttemptView, JobDetail, JobView, NodeWork, OutputPiece
 
-_RECENT_JOBS = 20
+_RECENT_JOBS, _SCREENFUL = 20, 200
 _SHOWN_ATTEMPTS, _JSON_ATTEMPTS = 30, 10_000
 
 
 @click.command()
+@click.argument("ids", metavar="[ID...]", nargs=-1, type=click.IntRange(0, MAX_ID))
 @click.option("--all", "-a", "everything", is_flag=True, help="List every job, however old.")
 @click.option("--user", "-u", metavar="NAME", help="Only this user's jobs.")
 @click.option("--queue", metavar="NAME", help="Only those in this queue.")
@@ -35,13 +37,27 @@ _SHOWN_ATTEMPTS, _JSON_ATTEMPTS = 30, 10_000
 @click.option("--since", metavar="WHEN", help="Only those submitted since a date, or within an age like 7d.")
 @click.option("--until", metavar="WHEN", help="Only those submitted until a date, or longer ago than an age.")
 @json_option
-def ls(everything: bool, as_json: bool, **filters: Any) -> None:
-    """List unfinished jobs, and the 20 newest."""
-    client = Client()
-    if everything or filters["since"] or filters["until"]:
+def ls(ids: tuple[int, ...], everything: bool, as_json: bool, **filters: Any) -> None:
+    """List unfinished jobs and the 20 newest, or the jobs with these ids."""
+    client, unknown = Client(), []
+    if ids:
+        if any(filters.values()):
+            raise UsageError("give either ids or filters")
+        known = client.statuses(ids, finished=False)
+        found = [status.job for status in known.values() if status]
+        unknown = [str(key) for key, status in known.items() if not status]
+    elif everything or filters["since"] or filters["until"]:
         found = client.ls(**filters)
     else:
-        found = client.ls(unfinished=True, **filters) + client.ls(limit=_RECENT_JOBS, **filters)
+        found = client.ls(unfinished=True, limit=None if as_json else _SCREENFUL + 1, **filters)
+        if not as_json and len(found) > _SCREENFUL:
+            running = client.running(limit=_SCREENFUL) if not any(filters.values()) else []
+            known = client.statuses({task.job for task in running}, finished=False) if running else {}
+            found = found[:_SCREENFUL] + [status.job for status in known.values() if status]
+            note(
+                f"of the unfinished jobs, only the newest {_SCREENFUL} and some that run are shown; --all shows all"
+            )
+        found += client.ls(limit=_RECENT_JOBS, **filters)
     jobs = sorted({job.id: job for job in found}.values(), key=lambda job: job.id)
     if as_json:
         print_json(jobs)
@@ -49,11 +65,13 @@ def ls(everything: bool, as_json: bool, **filters: Any) -> None:
         header = ("ID", "NAME", "OWNER", "QUEUE", "STATE", "DONE", "SUBMITTED", "TOOK", "NOTE")
         hidden = () if any(job.queue != DEFAULT_QUEUE for job in jobs) else ("QUEUE",)
         print_table([header, *map(_row, jobs)], hidden=hidden)
-    else:
+    elif not ids:
         check_names(client, filters)
         note(
             "no job matches" if any(filters.values()) else "there are no jobs yet; try `rota run -- hostname`"
         )
+    if unknown:
+        raise NotFoundError(f"there is no job {', '.join(unknown)}")
 
 
 def _row(job: JobView) -> tuple[object, ...]:
@@ -80,11 +98,15 @@ def _row(job: JobView) -> tuple[object, ...]:
 @click.command()
 @one_job
 @click.option("--all", "-a", "everything", is_flag=True, help="List every attempt, however many.")
+@click.option("--by-node", is_flag=True, help="List the tasks, time and bytes of each node instead.")
 @json_option
-def show(job: str, everything: bool, as_json: bool) -> None:
+def show(job: str, everything: bool, by_node: bool, as_json: bool) -> None:
     """Describe a job or task, and each of its attempts."""
     client = Client()
     target = client.resolve(job)
+    if by_node:
+        _show_work(client.work(target.job), as_json)
+        return
     detail = client.show(target.job)
     most = None if everything else _JSON_ATTEMPTS if as_json else _SHOWN_ATTEMPTS
     found = client.attempts(str(target))
@@ -110,6 +132,20 @@ def show(job: str, everything: bool, as_json: bool) -> None:
         )
 
 
+def _show_work(found: list[NodeWork], as_json: bool) -> None:
+    if as_json:
+        print_json(found)
+        return
+    rows = [
+        (
+            *(row.node, row.calls, printing.duration(row.busy_s), printing.size(row.sent_bytes)),
+            *(printing.size(row.received_bytes), (row.failure or "").strip().rpartition("\n")[2]),
+        )
+        for row in found
+    ]
+    print_table([("NODE", "TASKS", "BUSY", "SENT", "RECEIVED", "SETUP OR CLEANUP"), *rows])
+
+
 def _facts(job: JobDetail) -> list[tuple[str, object]]:
     command = (
         None if job.command is None else shlex.join([job.script, *job.command] if job.script else job.command)
@@ -119,16 +155,20 @@ def _facts(job: JobDetail) -> list[tuple[str, object]]:
         "State": f"{job.state}: {job.message}" if job.message and not job.tasks.running else job.state,
         "Tasks": printing.describe_counts(job.tasks),
         "Runs": "shown only to its owner and admins" if job.private else command or "Python calls",
-        "In": job.cwd,
+        "In": "the home directory" if job.foreign and job.foreign.at_home else job.cwd,
+        "Output": job.foreign and job.foreign.stdout,
         "Request": printing.describe_request(job.request) + ", a node alone" * job.exclusive,
         "Queue": job.queue != DEFAULT_QUEUE and job.queue,
         "Priority": "urgent" if job.urgent else job.priority,
         "Pool": job.pool,
+        "Cloud": printing.describe_wish(job.wish),
         "Nodes": " ".join(job.nodes + job.labels),
         "After": ", ".join(f"{after.job} ({after.on})" for after in job.after),
         "Snapshot": job.snapshot_bytes is not None and printing.size(job.snapshot_bytes),
         "Hosts": job.farm and " ".join(job.farm.hosts),
         "Packages": " ".join(job.packages or ()),
+        "Credential": job.credential and f"good until {moment(job.credential.expires_at)}",
+        "Not renewed": job.credential and job.credential.trouble,
         "Retries": job.retries,
         "Max running": job.max_running,
         "Submitted": moment(job.submitted_at),
@@ -165,7 +205,7 @@ def why(job: str, as_json: bool) -> None:
         click.echo(f"job {outlook.job} is {outlook.state}, and nothing of it waits")
         return
     ahead = [f"job {other.job} ({other.name}) of {other.owner}: {other.because}" for other in outlook.ahead]
-    more = outlook.jobs_ahead - len(ahead)
+    more, or_more = outlook.jobs_ahead - len(ahead), "at least " * (outlook.jobs_ahead >= MAX_JOBS_AHEAD)
     start = "unknown"
     if outlook.estimated_start:
         wait_s = outlook.estimated_start - time.time()
@@ -178,7 +218,7 @@ def why(job: str, as_json: bool) -> None:
         "Job": [f"{outlook.job}, {outlook.state}"],
         "Blocked": [blocker.message for blocker in outlook.blockers]
         + ["and so on, on more nodes"] * outlook.more_blockers,
-        "Ahead": ahead + [f"and {counted(more, 'more job')}"] * bool(more) or ["no other job"],
+        "Ahead": ahead + [f"and {or_more}{counted(more, 'more job')}"] * bool(more) or ["no other job"],
         "Starts": [
             start + ", if tasks take as long as earlier ones or their limits" * bool(outlook.estimated_start)
         ],
@@ -204,6 +244,8 @@ def logs(job: str, follow: bool, tail: int | None, attempt: int | None, tag: boo
     try:
         target = client.resolve(job)
         view = client.show(target.job)
+        if view.foreign and view.foreign.stdout:
+            note(f"job {view.id} writes its output to {view.foreign.stdout}")
         if as_json:
             _print_pieces(client.logs(str(target), follow=follow, attempt=attempt, tail=tail))
         elif follow and attempt is None:

@@ -8,6 +8,7 @@ from rota.cli.arguments import given, stacked
 from rota.cli.printing import duration, json_option, moment, note, print_json, print_table, report, size
 from rota.client.client import Client
 from rota.errors import UsageError
+from rota.model.clouds import format_money
 from rota.model.queues import Placement, Policy
 from rota.model.units import counted, parse_duration
 from rota.model.users import Limits
@@ -35,6 +36,12 @@ _queue_options = stacked(
     click.option(
         "--max-time", metavar="DURATION", help="The longest --time; also the default, if there is no other."
     ),
+    click.option(
+        "--max-detached", metavar="DURATION", help="Cancel a shell that has been detached this long."
+    ),
+    click.option(
+        "--allow-alone/--no-allow-alone", default=None, help="Let any user's job have the queue to itself."
+    ),
     _limit_options,
     json_option,
 )
@@ -43,6 +50,9 @@ _user_options = stacked(
         "--admin/--no-admin", default=None, help="An admin changes queues, users, nodes and any job."
     ),
     click.option("--weight", metavar="N", help="Their share, relative to the usual 1."),
+    click.option(
+        "--budget", metavar="AMOUNT", help="The most that their cloud machines may cost in a month."
+    ),
     click.option("--queue", help="Set the limits for this queue, not for all queues together."),
     _limit_options,
     json_option,
@@ -167,11 +177,12 @@ def _user_row(user: UserView) -> tuple[object, ...]:
     limits = [
         _describe(user.limits),
         *(f"in {name}: {_describe(own)}" for name, own in user.in_queues.items()),
+        user.budget is not None and f"{format_money(user.spent)} spent of {format_money(user.budget)}",
     ]
     return (
         *(user.name, "admin" if user.admin else "user", f"{user.weight:g}", f"{user.usage_cpu_hours:,.2f}"),
         *(held.cpus, f"{held.gpus:g}", held.running_jobs, held.waiting_jobs),
-        "; ".join(filter(None, limits)) or None,
+        "; ".join(limit for limit in limits if limit) or None,
     )
 
 
@@ -212,7 +223,7 @@ def _print_token(client: Client, name: str, expires: str, as_json: bool) -> None
 @_name
 @_user_options
 def set_user(name: str, as_json: bool, **options: Any) -> None:
-    """Change a user's role, weight or limits. The word none clears a limit."""
+    """Change a user's role, weight, budget or limits. The word none clears a limit."""
     report(Client().set_user(name, **_changes(options)), f"changed user {name}", as_json)
 
 

@@ -11,15 +11,17 @@ from typing import Any, TypedDict, TypeVar
 
 import msgspec
 
+from rota.client import wishes
 from rota.client.drafts import Names, check_option_names, labels_of, node_patterns
 from rota.errors import UsageError
+from rota.model.clouds import NO_WISH, parse_money
 from rota.model.units import parse_duration, parse_gpus, parse_size
 
 S = TypeVar("S", bound=msgspec.Struct)
 Duration = str | timedelta
 
 
-class AlterOptions(TypedDict, total=False):
+class AlterOptions(wishes.WishOptions, total=False):
     priority: int
     urgent: bool
     queue: str
@@ -46,14 +48,17 @@ class QueueOptions(LimitOptions, total=False):
     policy: str
     placement: str
     closed: bool
+    allow_alone: bool
     default_mem: str | None
     default_time: Duration | None
     max_time: Duration | None
+    max_detached: Duration | None
 
 
 class UserOptions(LimitOptions, total=False):
     admin: bool
     weight: float
+    budget: float | str | None
     queue: str | None
 
 
@@ -61,8 +66,15 @@ def _count(value: Any) -> Any:
     return int(value) if isinstance(value, str) and value.isascii() and value.strip().isdigit() else value
 
 
-def _clearable(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda value: None if str(value).strip().lower() in ("none", "unlimited") else parse(value)
+def _says_none(value: object) -> bool:
+    return str(value[0] if isinstance(value, tuple) and value else value).strip().lower() in (
+        "none",
+        "unlimited",
+    )
+
+
+def _clearable(parse: Callable[[Any], Any], cleared: object = None) -> Callable[[Any], Any]:
+    return lambda value: cleared if _says_none(value) else parse(value)
 
 
 def _weight(value: Any) -> Any:
@@ -79,9 +91,17 @@ _FIELDS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "default_mem": ("default_memory_bytes", _clearable(parse_size)),
     "gpus": ("gpus", _clearable(parse_gpus)),
     "weight": ("weight", _weight),
+    "budget": ("budget", _clearable(parse_money)),
+    **{
+        name: (field, _clearable(parse, getattr(NO_WISH, field)))
+        for name, (field, parse) in wishes.FIELDS.items()
+    },
     "node": ("nodes", node_patterns),
     "label": ("labels", labels_of),
-    **{name: (f"{name}_s", _clearable(parse_duration)) for name in ("time", "default_time", "max_time")},
+    **{
+        name: (f"{name}_s", _clearable(parse_duration))
+        for name in ("time", "default_time", "max_time", "max_detached")
+    },
     **{name: (name, _clearable(_count)) for name in ("max_running", "max_cpus", "max_gpus", "max_jobs")},
 }
 

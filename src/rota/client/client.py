@@ -1,29 +1,51 @@
 """Everything that the command line can do, from Python."""
 
+import math
 import os
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, Unpack
 
 from msgspec.structs import replace
 
-from rota.client import changes, drafts, interrupts, logins, periods, pools, scripts, sending
+from rota.client import (
+    changes,
+    drafts,
+    interrupts,
+    jobscripts,
+    logins,
+    periods,
+    pools,
+    proxies,
+    scripts,
+    sending,
+)
 from rota.client.connection import Connection
 from rota.client.drafts import CommandOptions, Draft, FilePath, JobRef
 from rota.client.nodes import NodeVerbs
 from rota.client.notices import tell
+from rota.client.operating import OperatingVerbs
 from rota.client.periods import Moment
 from rota.client.pools import PoolVerbs, Step
 from rota.client.sharing import SharingVerbs
-from rota.errors import DeniedError, NotFoundError, RefusedError, UsageError
-from rota.model.files import Entry
-from rota.model.jobs import After, State
-from rota.model.limits import MAX_ID, MAX_NAME_LENGTH, check_number
+from rota.errors import NotFoundError, RefusedError, UsageError
+from rota.model.dialects import Reach
+from rota.model.jobs import After, Condition, State
+from rota.model.limits import MAX_ID, MAX_NAME_LENGTH, MAX_STATUSES, check_number
 from rota.model.submissions import JOB_ID
-from rota.model.tasks import Stream
-from rota.model.views import AttemptView, JobDetail, JobView, Outlook, OutputPiece, TaskView
+from rota.model.tasks import Stream, parse_signal
+from rota.model.views import (
+    AttemptView,
+    Change,
+    JobDetail,
+    JobView,
+    NodeWork,
+    Outlook,
+    OutputPiece,
+    Status,
+    TaskView,
+)
 from rota.wire import api
 
 if TYPE_CHECKING:
@@ -41,7 +63,7 @@ class Target(NamedTuple):
         return str(self.job) if self.task is None else f"{self.job}.{self.task}"
 
 
-class Client(NodeVerbs, PoolVerbs, SharingVerbs):
+class Client(NodeVerbs, OperatingVerbs, PoolVerbs, SharingVerbs):
     """A cluster: the one in `home`, or of ROTA_TOKEN or `rota login`, or else the personal one, started when needed.
 
     A job is given by its id, by its name, or as the JobView that `submit` returned. `"12.7"` is one task.
@@ -63,8 +85,26 @@ class Client(NodeVerbs, PoolVerbs, SharingVerbs):
         """A client holds nothing open between requests."""
 
     def submit(self, command: Sequence[FilePath] = (), **options: Unpack[CommandOptions]) -> JobView:
-        """Queue a command, or with `script=` a script and its arguments. Returns once it is on the disk."""
-        return self._send(drafts.of_command(command, options))
+        """Queue a command, or with `script=` a script and its arguments. Returns once it is on the disk.
+
+        A script's directives count where no option is given.
+        """
+        draft = jobscripts.draft(command, options)
+        for note in draft.meaning.notes if draft.meaning else ():
+            tell(note)
+        return self._send(draft)
+
+    def submit_many(
+        self, commands: Iterable[Sequence[FilePath]], **options: Unpack[CommandOptions]
+    ) -> list[JobView]:
+        """A separate job for each command, all with these options, and several times as fast as `submit`."""
+        if not (given := list(commands)):
+            return []
+        draft = jobscripts.draft(given[0], options)
+        if draft.submission.rows or draft.submission.work.farm:
+            raise UsageError("`each`, `params` and `hosts` are for one job", "use `submit`")
+        rest = [drafts.variant(draft, command, is_named=bool(options.get("name"))) for command in given[1:]]
+        return [self._send(draft), *sending.send_variants(self._connection, draft.submission, rest)]
 
     def run(self, command: Sequence[FilePath] = (), **options: Unpack[CommandOptions]) -> JobDetail:
         """Submit, wait for the end, and fetch. Ctrl-C cancels the job."""
@@ -88,16 +128,34 @@ class Client(NodeVerbs, PoolVerbs, SharingVerbs):
         state: str | Iterable[str] = (),
         since: Moment | None = None,
         until: Moment | None = None,
+        ended_since: Moment | None = None,
     ) -> list[JobView]:
-        """Jobs, newest first. A name is one of your own, and the times are those of submission."""
+        """Jobs, newest first. A name is one of your own. `since` and `until` are times of submission."""
         query: dict[str, Any] = {"unfinished": unfinished, "name": name, "user": user, "queue": queue}
         query["states"], (query["since"], query["until"]) = _states(state), periods.span(since, until)
+        query["ended_since"] = periods.span(ended_since, None)[0]
         found: list[JobView] = []
         while (wanted := _PAGE if limit is None else min(_PAGE, limit - len(found))) > 0:
             query |= {"limit": wanted, "before": found[-1].id if found else None}
             found += (page := self._connection.request("GET", "/jobs", list[JobView], query))
             if len(page) < wanted:
                 break
+        return found
+
+    def statuses(self, jobs: Iterable[int], *, finished: bool = True) -> dict[int, Status | None]:
+        """Where the tasks of many jobs stand, or only their unfinished ones. An unknown id gives None."""
+        left, first_task = sorted(set(jobs)), 0
+        found: dict[int, Status | None] = dict.fromkeys(left)
+        while left:
+            asked = api.AskStatus(left[:MAX_STATUSES], finished, first_task)
+            page = self._connection.request("POST", "/statuses", api.StatusPage, body=asked)
+            for status in page.statuses:
+                earlier = found[status.job.id]
+                found[status.job.id] = (
+                    replace(status, tasks=earlier.tasks + status.tasks) if earlier else status
+                )
+            left = left[left.index(page.next[0]) if page.next else MAX_STATUSES :]
+            first_task = page.next[1] if page.next else 0
         return found
 
     def why(self, job: JobRef) -> Outlook:
@@ -126,6 +184,25 @@ class Client(NodeVerbs, PoolVerbs, SharingVerbs):
             )
             yield from page.attempts
             cursor = page.cursor
+
+    def work(self, job: JobRef) -> list[NodeWork]:
+        """The tasks, time and bytes of each node that the job has used, and any failure of its setup there."""
+        return self._connection.request("GET", f"/jobs/{self.resolve(job).job}/nodes", list[NodeWork])
+
+    def events(self, timeout: float | None = None) -> Iterator[Change]:
+        """Each new state of a job or a node, from now on. Raises TimeoutError after `timeout` seconds without one."""
+        start = self._connection.request("GET", "/changes", api.ChangePage).cursor
+
+        def stream(cursor: str) -> Iterator[Change]:
+            heard_at = time.monotonic()
+            while (left_s := heard_at + (math.inf if timeout is None else timeout) - time.monotonic()) > 0:
+                query = {"cursor": cursor, "wait": min(left_s, _LONG_POLL_S)}
+                page = self._connection.request("GET", "/changes", api.ChangePage, query, resuming=True)
+                yield from page.changes
+                cursor, heard_at = page.cursor, time.monotonic() if page.changes else heard_at
+            raise TimeoutError(f"no job or node has changed for {timeout} s")
+
+        return stream(start)
 
     def logs(
         self, job: JobRef, *, follow: bool = False, attempt: int | None = None, tail: int | None = None
@@ -187,8 +264,22 @@ class Client(NodeVerbs, PoolVerbs, SharingVerbs):
             snapshot = sending.send_snapshot(connection, detail.cwd, detail.send, modules)
         asked = api.Retry(os.urandom(16).hex(), target.task, cancelled, refresh, script, snapshot)
         count = connection.request("POST", f"/jobs/{target.job}/retry", int, body=asked)
-        sending.borrow_again(connection, self.show(target.job))
+        proxies.keep_again(connection, detail := self.show(target.job))
+        sending.borrow_again(connection, detail)
         return count
+
+    def requeue(self, job: JobRef) -> int:
+        """Stop the running tasks, and give their number. They wait again, and spend no retry."""
+        target = self.resolve(job)
+        return self._connection.request(
+            "POST", f"/jobs/{target.job}/requeue", int, body=api.Requeue(target.task)
+        )
+
+    def signal(self, job: JobRef, signal: str | int, reach: Reach = Reach.ALL) -> int:
+        """Signal the processes of the running tasks, and give the number of those tasks."""
+        target = self.resolve(job)
+        asked = api.Signal(parse_signal(str(signal)), target.task, reach)
+        return self._connection.request("POST", f"/jobs/{target.job}/signal", int, body=asked)
 
     def alter(self, job: JobRef, **options: Unpack[changes.AlterOptions]) -> JobView:
         """Change what the job's waiting tasks ask for. None clears a value."""
@@ -204,8 +295,15 @@ class Client(NodeVerbs, PoolVerbs, SharingVerbs):
     def release(self, job: JobRef) -> JobView:
         """Let a held job go on. A job whose SSH hosts are no longer connected logs in to them again."""
         view = self._connection.request("POST", f"/jobs/{self._whole(job, 'released')}/release", JobView)
-        sending.borrow_again(self._connection, self.show(view))
+        proxies.keep_again(self._connection, detail := self.show(view))
+        sending.borrow_again(self._connection, detail)
         return view
+
+    def renew(self, job: JobRef, **options: Unpack[proxies.ProxyOptions]) -> JobDetail:
+        """Send the job's credential again, renewed if it is due, and restart its keeper. Options replace the job's."""
+        drafts.check_option_names(options, proxies.ProxyOptions)
+        proxies.renew(self._connection, self.show(key := self._whole(job, "renewed")), options)
+        return self.show(key)
 
     def fetch(self, job: JobRef, to: FilePath | None = None, *, overwrite: bool = False) -> "Fetched":
         """Bring back what finished tasks wrote in snapshots, into `to` or else the submit directory.
@@ -214,52 +312,22 @@ class Client(NodeVerbs, PoolVerbs, SharingVerbs):
         """
         from rota.client import fetching
 
-        target, connection = self.resolve(job), self._connection
-        detail = self.show(target.job)
-        if detail.private:
-            raise DeniedError(
-                f"job {detail.id} belongs to {detail.owner}", "only its owner and admins may read it"
-            )
-        if to is None and detail.owner != self.whoami():  # its owner chose that directory
-            raise RefusedError(f"job {detail.id} belongs to {detail.owner}", "give --to DIR")
-        directory = Path(detail.cwd if to is None else to)
-        if to is None and not directory.is_dir():
-            raise RefusedError(
-                f"job {target.job} was submitted from {directory}, which is not here", "give --to DIR"
-            )
-
-        lost: set[str] = set()
-
-        def entries() -> Iterator[tuple[str, Entry]]:
-            cursor: int | None = 0
-            while cursor is not None:
-                query = {"task": target.task, "cursor": cursor}
-                page = connection.request("GET", f"/jobs/{target.job}/files", api.FilePage, query)
-                yield from (
-                    (str(Target(target.job, task)), entry) for task, made in page.files for entry in made
-                )
-                cursor = page.cursor
-                lost.update(page.lost)
-
-        def place() -> "Fetched":
-            return fetching.place(
-                entries(), directory, partial(connection.open_blob, target.job), overwrite=overwrite
-            )
-
-        directory.mkdir(parents=True, exist_ok=True)
-        fetched = connection.persist(place, resuming=False)
-        fetched.skipped.extend(f"files that calls wrote: {why}" for why in sorted(lost))
-        return fetched
+        target = self.resolve(job)
+        return fetching.fetch(self._connection, self.show(target.job), target.task, to, overwrite=overwrite)
 
     def test_pool(self, name: str) -> Generator[Step]:
         """Start one machine, run a task on it and give it back, saying how each step goes."""
         return pools.trial(self, name)
 
-    def down(self, *, cancel: bool = False) -> api.WentDown | None:
-        """Stop the server and its agents; None if none ran. Unless cancelled, jobs go on at the next start."""
-        return self._connection.go_down(cancel=cancel)
+    def down(self, *, cancel: bool = False, machines: bool = False) -> api.WentDown | None:
+        """Stop the server and its agents; None if none ran. Unless cancelled, jobs go on at the next start.
 
-    def resolve(self, job: JobRef) -> Target:
+        With `machines`, every pool's machines are destroyed, and `undestroyed` lists those that could not be.
+        """
+        return self._connection.go_down(cancel=cancel, machines=machines)
+
+    def resolve(self, job: JobRef, *, unfinished: bool = False) -> Target:
+        """With `unfinished`, a name means a job that has finished only if no other has it."""
         text = str(job.id if isinstance(job, JobView) else job).strip()
         if not text or len(text) > MAX_NAME_LENGTH or not text.isprintable():
             raise UsageError(f"{text[:40]!r} is neither a job id nor a name")
@@ -267,7 +335,9 @@ class Client(NodeVerbs, PoolVerbs, SharingVerbs):
             target = Target(int(match[1]), None if match[2] is None else int(match[2]))
             check_number("a job or task number", max(target.job, target.task or 0), 0, MAX_ID)
             return target
-        found = self.ls(name=text, limit=11)
+        found = self.ls(name=text, limit=11, unfinished=unfinished) or self.ls(
+            name=text, limit=11 * unfinished
+        )
         if not found:
             raise NotFoundError(f"you have no job named {text}", "`rota ls --all` lists the jobs")
         if len(found) > 1:
@@ -284,10 +354,15 @@ class Client(NodeVerbs, PoolVerbs, SharingVerbs):
         return target.job
 
     def _send(self, draft: Draft) -> JobView:
-        submission = draft.submission
-        after = tuple(After(self._whole(job, "waited for"), condition) for job, condition in draft.after)
-        draft.submission = replace(submission, terms=replace(submission.terms, after=after))
-        return sending.send(self._connection, draft)
+        jobscripts.check_one_node(draft)
+        with jobscripts.refusals_located(draft, lambda: [queue.name for queue in self.queues()]):
+            after = [After(self._whole(job, "waited for"), condition) for job, condition in draft.after]
+            awaited = jobscripts.awaited(draft, partial(self.ls, unfinished=True), self.whoami)
+            draft.change_terms(after=(*after, *(After(job, Condition.ANY) for job in awaited)))
+            job = sending.send(self._connection, draft)
+        if draft.proxy_source:
+            proxies.keep(self._connection, draft.proxy_source)
+        return job
 
     def _bring_back(self, job: JobDetail) -> None:
         if job.snapshot_bytes is not None:

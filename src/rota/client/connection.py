@@ -22,10 +22,16 @@ _RESUMING_PATIENCE_S = 600  # of one that goes on waiting for a job
 
 
 class Connection:
-    def __init__(self, cluster: Home | Address, private: personal.Private | None = None) -> None:
+    def __init__(
+        self, cluster: Home | Address, private: personal.Private | None = None, *, unasked: bool = False
+    ) -> None:
         self.home = cluster if isinstance(cluster, Home) else None
         self.private, self._cluster = private, cluster
-        self._version_checked = False
+        self._version_checked, self._unasked = False, unasked
+
+    def in_background(self) -> "Connection":
+        """For requests that nobody has just made, which must not undo `rota down`."""
+        return Connection(self._cluster, self.private, unasked=True)
 
     @property
     def address(self) -> Address:
@@ -86,15 +92,16 @@ class Connection:
                 waited_s = time.monotonic() - first_failure
                 if isinstance(error, WrongServerError):
                     raise
-                if waited_s > (_RESUMING_PATIENCE_S if resuming else _PATIENCE_S):
+                is_late = waited_s > (_RESUMING_PATIENCE_S if resuming else _PATIENCE_S)
+                if is_late and not (self.home and locks.is_starting(self.home.server_lock)):
                     hint = "start `rota server` again, or run `rota down` to go back to a personal cluster"
                     raise UnreachableError(error.message, hint if self.home else None) from None
-            if self.home and self._should_start(self.home, resuming):
+            if self.home and self._should_start(self.home, resuming or self._unasked):
                 personal.start(self.home, self.private)
             else:
                 time.sleep(min(0.01 + waited_s / 5, 1))
 
-    def go_down(self, *, cancel: bool) -> WentDown | None:
+    def go_down(self, *, cancel: bool, machines: bool = False) -> WentDown | None:
         """Stop the cluster, and wait until its daemons are gone. None means that no server was running."""
         if not self.home:
             raise RefusedError(
@@ -104,8 +111,12 @@ class Connection:
         lock, result = self.home.server_lock, None
         holder = locks.last_holder(lock)
         # Only a server can cancel what a stopped or crashed one left running.
-        if locks.is_held(lock) or (cancel and holder and (holder.personal or holder.ended)):
-            result = self.request("POST", "/down", WentDown, body=Down(cancel))
+        if machines and holder and not (locks.is_held(lock) or holder.personal or holder.ended):
+            raise RefusedError(
+                "the server has crashed, and only it can destroy the machines", "start `rota server` first"
+            )
+        if locks.is_held(lock) or ((cancel or machines) and holder and (holder.personal or holder.ended)):
+            result = self.request("POST", "/down", WentDown, body=Down(cancel, machines))
             locks.wait_until_free(lock)
         elif holder and holder.ended != "down":
             locks.acquire(lock, "another server", personal=True).release("down")

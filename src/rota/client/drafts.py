@@ -1,31 +1,33 @@
 """From the options that a user gives to a checked submission. None of this needs a cluster."""
 
-import hashlib
 import operator
 import os
-import re
 import sys
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from pathlib import Path
-from typing import IO, Any, SupportsIndex, TypedDict
+from typing import TYPE_CHECKING, Any, SupportsIndex, cast
 
-from rota.client import pools, scripts, sweeps
-from rota.client.notices import tell
+from msgspec.structs import replace
+
+from rota.client import pools, proxies, scripts, submitter, sweeps, wishes
 from rota.errors import UsageError
-from rota.model import environment, limits, submissions, templates
+from rota.model import limits, submissions, templates
 from rota.model.arrays import Numbering
-from rota.model.files import Origin, parse_mounts
+from rota.model.clouds import Wish, parse_arch
 from rota.model.jobs import DEFAULT_QUEUE, Condition, Request, Terms, Where
 from rota.model.nodes import Tolerance
-from rota.model.units import format_size, parse_duration, parse_gpus, parse_load, parse_size
+from rota.model.proxies import Source
+from rota.model.units import parse_duration, parse_gpus, parse_load, parse_size
 from rota.model.version import PYTHON_VERSION
 from rota.model.views import JobView
-from rota.model.work import Command, Farm, Packages, Python, Work
-from rota.wire.home import own_site
+from rota.model.work import Command, Farm, Packages, Python, Script, Work
+from rota.wire.api import Variant
 from rota.wire.http import Content
+from rota.wire.renewing import read_unexpired
+
+if TYPE_CHECKING:
+    from rota.directives.meaning import Meaning
 
 FilePath = str | os.PathLike[str]
 JobRef = int | str | JobView  # an id, "id.task", a name, or what `submit` returned
@@ -33,7 +35,7 @@ Names = str | Iterable[str]
 _CONDITIONS = {"ok": Condition.SUCCESS, "failed": Condition.FAILURE} | {c.value: c for c in Condition}
 
 
-class JobOptions(TypedDict, total=False):
+class JobOptions(wishes.WishOptions, proxies.ProxyOptions, total=False):
     """The options of every job. They mean what the command line's do."""
 
     name: str | None
@@ -42,6 +44,8 @@ class JobOptions(TypedDict, total=False):
     gpus: float | None
     gpu_mem: str | None
     exclusive: bool
+    alone: bool
+    cpus_on: Mapping[str, int]
     queue: str | None
     priority: int
     urgent: bool
@@ -56,6 +60,7 @@ class JobOptions(TypedDict, total=False):
     hold: bool
     node: Names
     label: Names
+    arch: str | None
     pool: str | None
     on: pools.On | None
     hosts: Names
@@ -73,6 +78,7 @@ class JobOptions(TypedDict, total=False):
 
 class CommandOptions(JobOptions, total=False):
     script: FilePath | None
+    dialect: str | None  # of its directives, if not the one that it has
     array: str | range | None
     each: FilePath | Iterable[object] | None
     params: FilePath | Iterable[Mapping[str, object]] | None
@@ -87,42 +93,73 @@ class Draft:
     after: list[tuple[JobRef, Condition]]  # only a cluster can turn a name into an id
     blobs: dict[str, Content] = field(default_factory=dict)
     on: dict[str, Any] | None = None  # only a cluster knows whether it has such a pool
+    proxy_source: Source | None = None
     sent: bool = False  # it may have reached a server
+    meaning: "Meaning | None" = None  # of its script's directives
+
+    @property
+    def command(self) -> Command:
+        assert isinstance(self.submission.work.program, Command)
+        return self.submission.work.program
+
+    def change_command(self, **changes: Any) -> None:
+        work = replace(self.submission.work, program=replace(self.command, **changes))
+        self.submission = replace(self.submission, work=work)
+
+    def change_terms(self, **changes: Any) -> None:
+        self.submission = replace(self.submission, terms=replace(self.submission.terms, **changes))
 
     def first_commands(self, count: int) -> list[list[str]]:
-        command, rows = self.submission.work.program, self.submission.rows
-        assert isinstance(command, Command)
-        prefix = [*command.script.interpreter, command.script.path or "-"] if command.script else []
+        command, rows, prefix = self.command, self.submission.rows, []
+        if script := command.script:
+            interpreter = (
+                command.foreign.interpreter(script.interpreter) if command.foreign else script.interpreter
+            )
+            prefix = [*interpreter, script.path or "-"]
         number = Numbering(command.array).number
         positions = range(min(count, self.submission.total))
         values = (templates.task_values(command, number(p), rows[p] if rows else []) for p in positions)
-        return [prefix + [templates.fill(argument, given) for argument in command.argv] for given in values]
+        return [prefix + templates.arguments(command, given) for given in values]
 
 
-def of_command(command: Sequence[FilePath], options: CommandOptions) -> Draft:
+def of_command(
+    command: Sequence[FilePath], options: CommandOptions, read: tuple[Script, bytes] | None = None
+) -> Draft:
+    """`read` is its script. This heeds no directives; `jobscripts.draft` does."""
     given = _given(options, CommandOptions)
-    if isinstance(command, str | bytes):
-        raise UsageError("a command is a list of arguments", 'for a shell, write ["sh", "-c", "..."]')
+    argv = _arguments(command)
     if sum(name in given for name in ("array", "each", "params")) > 1:
         raise UsageError("give only one of --array, --each and --params")
-    if len(readers := [n for n in ("script", "each", "params", "stdin") if given.get(n) == "-"]) > 1:
-        raise UsageError(f"standard input cannot hold both the {readers[0]} and --{readers[1]}")
-    argv = tuple(map(_text, command))
     stdout, stderr = (_text(given[name]) if name in given else None for name in ("stdout", "stderr"))
     blobs: dict[str, Content] = {}
     script = stdin_blob = None
-    if "script" in given:
-        script, text = scripts.read_script(os.fspath(given["script"]))
+    if read:
+        script, text = read
         blobs[script.blob] = [text]
         if declared := scripts.declared_packages(script, text):
             given["packages"], given["python"] = [*declared[0], *_names(given.get("packages"))], declared[1]
     if "stdin" in given:
-        stdin_blob, blobs[stdin_blob] = _spool(os.fspath(given["stdin"]))
+        stdin_blob, blobs[stdin_blob] = submitter.spool(os.fspath(given["stdin"]))
     in_patterns = templates.words([stdout or "", stderr or ""]) - set(templates.OUTPUT_WORDS)
     columns, rows = _sweep(given, templates.words(argv) | in_patterns)
     program = Command(argv, script, _array(given.get("array")), tuple(columns), stdin_blob, stdout, stderr)
     name = (script.path or "script") if script else argv[0] if argv else ""
     return _draft(program, name, given, rows, blobs)
+
+
+def variant(like: Draft, command: Sequence[FilePath], *, is_named: bool) -> Variant:
+    """Checked, so that a wrong one among many is found before any is sent."""
+    argv, first = _arguments(command), like.submission
+    name = first.name if is_named or like.command.script or not argv else _default_name(argv[0])
+    made = Variant(os.urandom(16).hex(), name, argv)
+    submissions.check(submissions.with_command(first, made.key, name, argv))
+    return made
+
+
+def _arguments(command: Sequence[FilePath]) -> tuple[str, ...]:
+    if isinstance(command, str | bytes):
+        raise UsageError("a command is a list of arguments", 'for a shell, write ["sh", "-c", "..."]')
+    return tuple(map(_text, command))
 
 
 def of_calls(options: JobOptions) -> Draft:
@@ -170,17 +207,28 @@ def _draft(
         time_s=parse_duration(given["time"]) if "time" in given else None,
         gpu_memory_bytes=parse_size(given["gpu_mem"]) if "gpu_mem" in given else None,
     )
-    cwd, farm, requirements = _directory(given.get("cwd")), _farm(given), _names(given.get("packages"))
+    cwd, farm, requirements = (
+        submitter.directory(given.get("cwd")),
+        _farm(given),
+        _names(given.get("packages")),
+    )
     where = Where(
         nodes=tuple(node_patterns(given.get("node"))),
-        labels=labels_of(given.get("label")),
+        labels=(
+            *labels_of(given.get("label")),
+            *(f"arch={parse_arch(a)}" for a in _names(given.get("arch"))),
+        ),
         pool=given.get("pool"),
         farm=farm is not None,
+        cpus_on=_cpus_on(given.get("cpus_on", {})),
         per_host=given.get("per_host"),
         exclusive=bool(given.get("exclusive")),
-        origin=_origin(cwd),
+        origin=submitter.origin(cwd),
         frozen=given.get("snapshot") is True,
         keeps_files=bool(given.get("keep_files")),
+        wish=Wish(
+            **{field: parse(given[name]) for name, (field, parse) in wishes.FIELDS.items() if name in given}
+        ),
     )
     rerun = bool(given.get("rerun", True))
     terms = Terms(
@@ -192,13 +240,15 @@ def _draft(
         rerun=rerun,
         max_running=given.get("max_running"),
         where=where,
+        alone=bool(given.get("alone")),
     )
+    source = proxies.source_of(cast(proxies.ProxyOptions, given))
     work = Work(
         program,
         cwd,
-        _environment(),
+        submitter.variables(),
         env_overrides={_text(name): _text(value) for name, value in given.get("env", {}).items()},
-        umask=_umask(),
+        umask=submitter.umask(),
         nice=given.get("nice", 0),
         send=_names(given.get("send")),
         collect=_names(given.get("collect")),
@@ -206,6 +256,7 @@ def _draft(
         if requirements or "python" in given
         else None,
         farm=farm,
+        proxy=read_unexpired(source) if source else None,
     )
     for path in work.send:
         if not os.path.exists(os.path.join(cwd, path)):
@@ -219,15 +270,21 @@ def _draft(
         rows,
         bool(given.get("hold")),
         in_place_only=given.get("snapshot") is False,
+        proxy_source=proxies.key_of(source) if source else "",
     )
     submissions.check(submission)
     after = given.get("after", ())
     if "on" in given and "pool" in given:
         raise UsageError("give only one of --on and --pool")
     on = pools.parse_on(given["on"]) if "on" in given else None
-    return Draft(
-        submission, list(map(_dependency, [after] if isinstance(after, JobRef) else after)), blobs, on
-    )
+    dependencies = list(map(_dependency, [after] if isinstance(after, JobRef) else after))
+    return Draft(submission, dependencies, blobs, on, source)
+
+
+def _cpus_on(given: Mapping[str, int]) -> tuple[tuple[str, int], ...]:
+    if not isinstance(given, Mapping):
+        raise UsageError("cpus_on is a dict of patterns and CPUs", 'write it like {"gpu*": 4, "*": -1}')
+    return tuple((pattern, cpus) for text, cpus in given.items() for pattern in node_patterns(text))
 
 
 def _farm(given: Mapping[str, Any]) -> Farm | None:
@@ -235,7 +292,7 @@ def _farm(given: Mapping[str, Any]) -> Farm | None:
         for name in filter(given.get, ("exclude", "max_hosts", "max_load", "min_free_mem")):
             raise UsageError(f"--{name.replace('_', '-')} chooses among --hosts, and there are none")
         return None
-    for name in filter(given.get, ("node", "label", "pool", "on", "keep_files")):
+    for name in filter(given.get, ("node", "label", "arch", "pool", "on", "keep_files", *wishes.FIELDS)):
         raise UsageError(
             f"--{name.replace('_', '-')} is for the cluster's own nodes, and does not go with --hosts"
         )
@@ -249,13 +306,6 @@ def _farm(given: Mapping[str, Any]) -> Farm | None:
     )
     targets = hosts.resolve(_names(given["hosts"]), _names(given.get("exclude")))
     return Farm(tuple(targets), given.get("max_hosts"), tolerance)
-
-
-def _origin(cwd: str) -> Origin:
-    machine, mountinfo = own_site()
-    mounts = parse_mounts(mountinfo)
-    point = max(filter(Path(cwd).is_relative_to, mounts), key=len, default="")
-    return Origin(machine, mounts.get(point))
 
 
 def _text(value: object) -> str:
@@ -324,45 +374,3 @@ def _sweep(given: Mapping[str, Any], used: set[str]) -> tuple[list[str], list[li
         if not isinstance(item, Mapping) or item.keys() != items[0].keys():
             raise UsageError(f"row {number} of params is not a mapping with the keys of the first")
     return list(map(str, items[0])), [[str(item[column]) for column in items[0]] for item in items]
-
-
-def _spool(path: str) -> tuple[str, IO[bytes]]:
-    """A copy, because the file may be a pipe, and must not change between hashing and sending."""
-    copy = tempfile.TemporaryFile()  # noqa: SIM115 - the draft keeps it until it is sent
-    digest, size = hashlib.sha256(), 0
-    try:
-        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
-            while max(size, os.fstat(file.fileno()).st_size) <= limits.MAX_BLOB_BYTES:
-                if not (block := file.read(1 << 20)):
-                    return digest.hexdigest(), copy
-                digest.update(block)
-                size += copy.write(block)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    raise UsageError(f"{path} is larger than the limit of {format_size(limits.MAX_BLOB_BYTES)}")
-
-
-def _directory(cwd: FilePath | None) -> str:
-    try:
-        here = os.getcwd()
-    except FileNotFoundError:
-        raise UsageError("the current directory has been deleted", "change to one that exists") from None
-    if cwd is not None and not os.path.isdir(cwd):
-        raise UsageError(f"there is no directory {cwd}")
-    return here if cwd is None else os.path.realpath(cwd)
-
-
-def _environment() -> dict[str, str]:
-    kept = {}
-    for name, value in environment.of_submitter(os.environ).items():
-        if re.search("[\udc80-\udcff]", name + value):
-            tell(f"the variable {name!r} is not valid UTF-8, so tasks will not see it")
-        elif name:
-            kept[name] = value
-    return kept
-
-
-def _umask() -> int:
-    umask = os.umask(0o077)  # it can only be read by setting it; for that instant, err on the safe side
-    os.umask(umask)
-    return umask

@@ -11,21 +11,30 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from datetime import timedelta
 from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
+from msgspec.structs import replace
+
+from rota import inside
 from rota.client import drafts, interrupts, logins
 from rota.client.client import Client
 from rota.client.connection import Connection
 from rota.client.drafts import FilePath, JobOptions, JobRef
+from rota.client.events import Event
 from rota.client.futures import Future
 from rota.client.notices import tell
 from rota.client.personal import Private
 from rota.client.pickling import Packer
+from rota.client.provisions import Files, Provisions
 from rota.client.session import Session
+from rota.client.steering import Chooser, NodeRef, Nodes, Steering
 from rota.errors import DeniedError, RefusedError, RotaError, UsageError
 from rota.model.limits import MAX_CPUS, check_number
 from rota.model.tasks import Blob, Value
+from rota.model.units import parse_duration
+from rota.model.uses import SentFile
 from rota.wire.home import Home
 
 P = ParamSpec("P")
@@ -61,7 +70,7 @@ class _Life:
         tell(said)
 
     def end(self, finished: bool) -> None:
-        client = self.session.client
+        client = Client._over(self.session.client._connection.in_background())
         try:
             if finished and not self.attached:
                 client._bring_back(client.show(self.session.job))
@@ -75,17 +84,57 @@ class _Life:
 _lives: set[_Life] = set()
 
 
-class Executor(concurrent.futures.Executor):
+class Executor(Steering, concurrent.futures.Executor):
     """Runs calls on the cluster, each with the CPUs, memory and time that the options ask for.
 
     `local=N` makes a private cluster with N CPUs, which ends with the Executor. `home` selects a cluster
-    as ROTA_HOME does.
+    as ROTA_HOME does. `setup(*setup_args)` runs in each worker before its first call, and `cleanup(*setup_args)`
+    after its last. `choose` is asked of each node whether and how to use it, and `on_event` hears what `events` gives.
     """
 
+    _forks = False
+
     def __init__(
-        self, *, local: int | None = None, home: FilePath | None = None, **options: Unpack[JobOptions]
+        self,
+        *,
+        local: int | None = None,
+        home: FilePath | None = None,
+        setup: Callable[..., object] | None = None,
+        cleanup: Callable[..., object] | None = None,
+        setup_args: Iterable[Any] | None = None,
+        files: Files | None = None,
+        choose: Chooser | None = None,
+        on_event: Callable[[Event], None] | None = None,
+        client_timeout: str | timedelta | None = None,
+        **options: Unpack[JobOptions],
     ) -> None:
+        for name, given in {
+            "setup": setup,
+            "cleanup": cleanup,
+            "choose": choose,
+            "on_event": on_event,
+        }.items():
+            if not (given is None or callable(given)):
+                raise UsageError(f"{name} must be a function, not {type(given).__name__}")
+        if choose and options.get("cpus_on"):
+            raise UsageError("give only one of choose and cpus_on")
         draft = drafts.of_calls(options)
+        provisions, (work, terms) = (
+            Provisions(draft.blobs.__setitem__),
+            (draft.submission.work, draft.submission.terms),
+        )
+        program = replace(
+            work.program,
+            setup=provisions.pickled((setup, cleanup)) if setup or cleanup else None,
+            setup_args=provisions.arguments(setup_args),
+            cleans_up=cleanup is not None,
+            files=provisions.files(files),
+        )
+        where = replace(terms.where, chosen=choose is not None, forked=self._forks)
+        terms = replace(
+            terms, where=where, client_timeout_s=client_timeout and parse_duration(client_timeout)
+        )
+        draft.submission = replace(draft.submission, work=replace(work, program=program), terms=terms)
         if local is None:
             connection = Connection(logins.locate(home))
         else:
@@ -105,7 +154,9 @@ class Executor(concurrent.futures.Executor):
         except Exception:
             _end_private(connection)
             raise
-        self._begin(client, job.id, 0, attached=False)
+        self._begin(client, job.id, 0, attached=False, on_event=on_event)
+        if choose:
+            self._nodes.choose_with(choose)
 
     @classmethod
     def attach(cls, job: JobRef, *, home: FilePath | None = None, trust: bool = False) -> Self:
@@ -146,6 +197,22 @@ class Executor(concurrent.futures.Executor):
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Queue a call. This returns before the server has it; `flush` waits for that."""
+        return self._submit(fn, args, kwargs)
+
+    def using(self, node: NodeRef | None = None, files: Files | None = None) -> "Using":
+        """For calls that may run only on this node, or that find these files in `rota.files()` while they run."""
+        return Using(
+            self, None if node is None else self._nodes.name_of(node), self._nodes.provisions.files(files)
+        )
+
+    def _submit(
+        self,
+        fn: Callable[..., T],
+        args: Any,
+        kwargs: Any,
+        node: str | None = None,
+        more: tuple[str, ...] = (),
+    ) -> Future[T]:
         try:
             function = fn.value if type(fn) is _Pickled else self._packer.function(fn)
             item, blobs = self._packer.arguments(args, kwargs)
@@ -154,9 +221,8 @@ class Executor(concurrent.futures.Executor):
             failed: Future[T] = Future()
             failed.set_exception(error)
             return failed
-        return self._session.add(
-            function, item, (function.digest, *blobs) if type(function) is Blob else blobs
-        )
+        blobs = (function.digest, *blobs, *more) if type(function) is Blob else blobs + more
+        return self._session.add(function, item, blobs, node)
 
     def map(
         self,
@@ -164,12 +230,26 @@ class Executor(concurrent.futures.Executor):
         *iterables: Iterable[Any],
         timeout: float | None = None,
         chunksize: int = 1,
-        **options: Any,
+        buffersize: int | None = None,
+        progress: bool = False,
     ) -> Iterator[T]:
-        """As in the standard library. `chunksize` is ignored, because rota sizes batches by measuring."""
-        return super().map(
-            _Pickled(self._packer.function(fn, reused=True)), *iterables, timeout=timeout, **options
-        )
+        """As in the standard library, but a long or endless input is read only some way ahead of the results.
+
+        `buffersize` says how many calls ahead, and `progress` shows a bar. `chunksize` is ignored, because
+        rota sizes batches by measuring.
+        """
+        from rota.client.mapping import Map
+
+        function = _Pickled(self._packer.function(fn, reused=True))
+        return Map(
+            self._session,
+            self.submit,
+            function,
+            iterables,
+            timeout_s=timeout,
+            buffersize=buffersize,
+            interrupt=self._life.interrupt,
+        ).start(progress=progress)
 
     def flush(self) -> None:
         """Wait until every call submitted so far is on the server's disk."""
@@ -193,13 +273,39 @@ class Executor(concurrent.futures.Executor):
         else:
             self.shutdown()
 
-    def _begin(self, client: Client, job: int, total: int, *, attached: bool) -> None:
+    def _begin(
+        self,
+        client: Client,
+        job: int,
+        total: int,
+        *,
+        attached: bool,
+        on_event: Callable[[Event], None] | None = None,
+    ) -> None:
         self._session = Session(client, job, total)
+        self._nodes = Nodes(self._session)
+        self._session.at_end(self._nodes.end)
+        if on_event:
+            self._session.listen(on_event)
         self._packer = Packer(self._session.add_blob)
         self._life = _Life(self._session, attached, waits_at_exit=not attached)
         _lives.add(self._life)
         weakref.finalize(self, self._session.close).atexit = False
         self._session.start(self._life.end)
+
+
+@dataclass(frozen=True)
+class Using:
+    _executor: Executor
+    _node: str | None
+    _files: tuple[SentFile, ...]
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        if not self._files:
+            return self._executor._submit(fn, args, kwargs, self._node)
+        attached = [(file.name, file.blob, file.mode) for file in self._files]
+        blobs = tuple(file.blob for file in self._files)
+        return self._executor._submit(inside.with_files, (attached, fn, *args), kwargs, self._node, blobs)
 
 
 def _end_private(connection: Connection) -> None:

@@ -10,17 +10,20 @@ import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import IO
 
 from msgspec import Struct
 
+from rota.client.connection import Connection
 from rota.client.ignores import VERSION_CONTROL
-from rota.errors import RefusedError
+from rota.errors import DeniedError, RefusedError
 from rota.model.files import Entry
 from rota.model.units import counted, format_size
-from rota.wire import archives
+from rota.model.views import JobDetail
+from rota.wire import api, archives
 from rota.wire.archives import LARGE_BYTES, Staged, listed, shown
 
 _CHUNK_BYTES = 1 << 20
@@ -235,3 +238,41 @@ def _publish(staged: str, name: str, replacing: bool) -> bool:
             return False
     os.replace(staged, name)
     return True
+
+
+def fetch(
+    connection: Connection,
+    job: JobDetail,
+    task: int | None,
+    to: str | os.PathLike[str] | None,
+    *,
+    overwrite: bool,
+) -> Fetched:
+    if job.private:
+        raise DeniedError(f"job {job.id} belongs to {job.owner}", "only its owner and admins may read it")
+    if (
+        to is None and job.owner != connection.request("GET", "/caller", api.Named).name
+    ):  # who chose that directory
+        raise RefusedError(f"job {job.id} belongs to {job.owner}", "give --to DIR")
+    directory, lost = Path(job.cwd if to is None else to), set[str]()
+    if to is None and not directory.is_dir():
+        raise RefusedError(f"job {job.id} was submitted from {directory}, which is not here", "give --to DIR")
+
+    def entries() -> Iterator[tuple[str, Entry]]:
+        cursor: int | None = 0
+        while cursor is not None:
+            page = connection.request(
+                "GET", f"/jobs/{job.id}/files", api.FilePage, {"task": task, "cursor": cursor}
+            )
+            for maker, made in page.files:
+                yield from ((str(job.id) if maker is None else f"{job.id}.{maker}", entry) for entry in made)
+            cursor = page.cursor
+            lost.update(page.lost)
+
+    directory.mkdir(parents=True, exist_ok=True)
+    fetched = connection.persist(
+        lambda: place(entries(), directory, partial(connection.open_blob, job.id), overwrite=overwrite),
+        resuming=False,
+    )
+    fetched.skipped.extend(f"files that calls wrote: {why}" for why in sorted(lost))
+    return fetched

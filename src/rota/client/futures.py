@@ -1,7 +1,9 @@
 """The future of one call."""
 
 import concurrent.futures
-from typing import TYPE_CHECKING, TypeVar
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from rota.client.session import Session
@@ -16,6 +18,9 @@ class Future(concurrent.futures.Future[T]):
     _started = False
     _session: "Session | None" = None  # None if the call could not be pickled
     _position = 0
+    _watchers: tuple[Callable[[Any], object], ...] = ()
+    _has_reported = False
+    provisional: Any = None  # what the call last gave to `rota.report`
 
     @property
     def task(self) -> str | None:
@@ -40,6 +45,28 @@ class Future(concurrent.futures.Future[T]):
         """What the call has printed so far."""
         return self._session.client.output(self.task, stream) if self._session and self.task else ""
 
+    def add_provisional_callback(self, callback: Callable[[Any], object]) -> None:
+        """It gets each value that the call reports, and at once the last if there has been one."""
+        with self._condition:
+            self._watchers += (callback,)
+            has_reported, value = self._has_reported, self.provisional
+        if has_reported:
+            call_back(callback, value)
+
+    def _report(self, value: object) -> None:
+        with self._condition:
+            self.provisional, self._has_reported, self._started, watchers = value, True, True, self._watchers
+        for watcher in watchers:
+            call_back(watcher, value)
+
     def _set_cancelled(self) -> None:
         super().cancel()
         self.set_running_or_notify_cancel()  # which is what wakes `wait` and `as_completed`
+
+
+def call_back(callback: Callable[[Any], object], value: object) -> None:
+    """As with a future's callbacks, a failure is logged and changes nothing."""
+    try:
+        callback(value)
+    except Exception:
+        logging.getLogger("rota").exception("the callback %r failed", callback)

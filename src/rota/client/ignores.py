@@ -23,7 +23,8 @@ CLUTTER = VERSION_CONTROL | {
     ".tox",
 }
 _RULE_FILES = (".gitignore", ".rotaignore")  # the later one wins
-_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
+# Of an environment, a cache, or a ROTA_HOME, which holds secrets and changes while it is read.
+_MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", "rota.db")
 
 
 class _Rule(NamedTuple):
@@ -63,7 +64,7 @@ class Rules:
 
 def _is_installed(directory: str) -> bool:
     return os.path.basename(directory) == "node_modules" or any(
-        os.path.lexists(os.path.join(directory, mark)) for mark in _ENVIRONMENT_MARKS
+        os.path.lexists(os.path.join(directory, mark)) for mark in _MARKS
     )
 
 

@@ -44,12 +44,11 @@ def _own_or_guest(home: Home) -> Home | Address:
 
 
 def at(address: Address, server: str | None) -> Address:
-    """The token's cluster, reached at another address than the token says."""
+    """The token's cluster, reached at other addresses than the token says."""
     if not server:
         return address
-    return replace(
-        address, endpoints=(join_endpoint(*split_endpoint(server.removeprefix("https://").rstrip("/"))),)
-    )
+    named = (each.strip().removeprefix("https://").rstrip("/") for each in server.split(","))
+    return replace(address, endpoints=tuple(join_endpoint(*split_endpoint(each)) for each in named))
 
 
 def home_path() -> str:

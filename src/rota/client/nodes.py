@@ -11,6 +11,7 @@ from rota.wire import api
 from rota.wire.addresses import Kind, encode_token
 
 Nodes = str | Iterable[str]  # names, or patterns like ws[01-40] and gpu*
+_PAGE = 2_000
 
 
 class NodeVerbs:
@@ -19,7 +20,12 @@ class NodeVerbs:
     _connection: Connection
 
     def nodes(self) -> list[NodeView]:
-        return self._connection.request("GET", "/nodes", list[NodeView])
+        found: list[NodeView] = []
+        while True:
+            query = {"after": found[-1].name if found else None, "limit": _PAGE}
+            found += (page := self._connection.request("GET", "/nodes", list[NodeView], query))
+            if len(page) < _PAGE:
+                return found
 
     def drain(self, nodes: Nodes, *, now: bool = False) -> list[str]:
         """Start no more tasks there. With `now`, stop those that run and queue them again."""

@@ -5,5 +5,7 @@ import sys
 from rota.model.text import plain
 
 
-def tell(text: str) -> None:
-    print(f"rota: {plain(text)}", file=sys.stderr)
+def tell(text: str, detail: str = "") -> None:
+    """`detail` may have several lines, like a traceback."""
+    lines = [f"rota: {plain(text)}", *(f"    {plain(line)}" for line in detail.splitlines())]
+    print("\n".join(lines), file=sys.stderr)

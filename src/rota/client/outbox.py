@@ -14,6 +14,7 @@ _MESSAGE_BYTES, _MESSAGE_COMMANDS = 4 << 20, 5_000
 class Outbox:
     def __init__(self) -> None:
         self.size_bytes = 0
+        self.added_bytes = 0  # of all arguments and blobs so far, sent or not
         self.in_flight: list[calls.Command] = []  # sent again after a reconnect
         self.blobs: dict[str, Parts] = {}  # to send before the calls that use them
         self.queued = self.committed = 0  # counts of commands, for whoever waits for a commit
@@ -24,21 +25,25 @@ class Outbox:
     def __bool__(self) -> bool:
         return self.committed < self.queued
 
-    def add_call(self, position: int, function: Value, item: bytes, blobs: tuple[str, ...]) -> bool:
+    def add_call(
+        self, position: int, function: Value, item: bytes, blobs: tuple[str, ...], node: str | None
+    ) -> bool:
         """True if this began a new command."""
         piece = self._piece
         self.size_bytes += len(item)
+        self.added_bytes += len(item)
         if (
             piece is not None
             and piece.function == function
             and piece.blobs == blobs
+            and piece.node == node
             and len(piece.items) < _PIECE_CALLS
             and self._piece_bytes < _PIECE_BYTES
         ):
             piece.items.append(item)
             self._piece_bytes += len(item)
             return False
-        self.add(calls.Add(piece := Inputs(position, [item], function, blobs)))
+        self.add(calls.Add(piece := Inputs(position, [item], function, blobs, node)))
         self._piece, self._piece_bytes = piece, len(item)
         self.size_bytes += piece.weight_bytes - len(item)
         return True
@@ -64,6 +69,7 @@ class Outbox:
         if digest not in self.blobs:
             self.blobs[digest] = data
             self.size_bytes += data.size_bytes
+            self.added_bytes += data.size_bytes
 
     def drop_blob(self, digest: str) -> None:
         self.size_bytes -= self.blobs.pop(digest).size_bytes

@@ -75,7 +75,7 @@ def _marshalled(code: types.CodeType, file_name: str) -> bytes:
     return marshal.dumps(code)
 
 
-def _dumps(value: object, most_bytes: float = math.inf) -> Parts:
+def dumps(value: object, most_bytes: float = math.inf) -> Parts:
     parts = Parts()
     parts.most_bytes = most_bytes
     _Pickler(parts, protocol=5).dump(value)
@@ -95,11 +95,11 @@ class Packer:
     def function(self, function: Callable[..., Any], *, reused: bool = False) -> Value:
         captured: list[object] = []
         if not _capture(function, captured):
-            return self._share(_dumps(function), reused)
+            return self._share(dumps(function), reused)
         known = self._functions.get(id(function))
         if known and len(known[0]) == len(captured) and all(map(operator.is_, known[0], captured)):
             return known[1]
-        value = self._share(_dumps(function), reused)
+        value = self._share(dumps(function), reused)
         if isinstance(value, Blob) or len(value) <= _SMALL_BYTES:
             if len(self._functions) >= 64:
                 self._functions.clear()
@@ -113,7 +113,7 @@ class Packer:
             if len(item) <= _INLINE_BYTES:
                 return item, ()
         try:
-            return b"".join(_dumps((args, kwargs), _SMALL_BYTES)), ()
+            return b"".join(dumps((args, kwargs), _SMALL_BYTES)), ()
         except _TooLargeError:
             pass
         # Each large object, as a pickle or a blob's digest, with the places where it was passed.
@@ -125,7 +125,7 @@ class Packer:
                 shared[id(argument)] = value.digest if isinstance(value, Blob) else value, [where]
         rest = [None if id(argument) in shared else argument for argument in args]
         named = {name: None if id(argument) in shared else argument for name, argument in kwargs.items()}
-        parts = _dumps((rest, named, list(shared.values())))
+        parts = dumps((rest, named, list(shared.values())))
         blobs = {value for value, _ in shared.values() if isinstance(value, str)}
         if parts.size_bytes > 2 * _INLINE_BYTES and isinstance(whole := self._share(parts), Blob):
             return pickle.dumps(whole.digest, 5), tuple(sorted({whole.digest, *blobs}))
@@ -134,7 +134,7 @@ class Packer:
     def _large(self, argument: object) -> Value | None:
         if known := self._constants.get(id(argument)):
             return known[1]
-        parts = _dumps(argument)
+        parts = dumps(argument)
         if parts.size_bytes <= _SMALL_BYTES:
             return None
         value = self._share(parts)

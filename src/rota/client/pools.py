@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rota.client.connection import Connection
 from rota.errors import NotFoundError, RefusedError, UsageError
+from rota.model.clouds import Ban
 from rota.model.jobs import Request
 from rota.model.pools import COMING, KINDS, Stage, check_pool_name
 from rota.model.views import MachineView, PoolView
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 On = str | Mapping[str, Any]  # a pool, a kind, "KIND:KEY=VALUE,...", or a table as in rota.toml
 _AGENT_BYTES = 256 << 20
+_ON_REQUEST = {"on_request": True, "idle_timeout": "20s"}
 _LOOK_S = 0.1
 _TASK_S = 60
 # The step that a machine has passed once it has reached each stage.
@@ -55,6 +57,16 @@ class PoolVerbs:
         """End a pause, also one after failures."""
         return self._connection.request("POST", f"{_path(name)}/resume", PoolView)
 
+    def bans(self, pool: str | None = None, subject: str | None = None) -> list[Ban]:
+        """The images and instance types that clouds do not boot for now, because they have failed."""
+        if not (chosen := [each for each in self.pools() if pool in (None, each.spec.name)]) and pool:
+            raise NotFoundError(f"there is no pool {pool[:100]!r}", "`rota pools` lists them")
+        return [ban for each in chosen for ban in each.bans if ban.is_about(subject)]
+
+    def clear_bans(self, pool: str | None = None, subject: str | None = None) -> list[Ban]:
+        """Those of one pool, of one image or instance type, or all. Gives those that were lifted."""
+        return self._connection.request("POST", "/bans/clear", list[Ban], body=api.ClearBans(pool, subject))
+
     def reload_pools(self) -> list[PoolView]:
         """Read the pools in the server's rota.toml again."""
         return self._connection.request("POST", "/pools", list[PoolView])
@@ -83,7 +95,8 @@ def trial(client: "Client", name: str) -> Generator[Step]:
                 if machine.message != said:
                     yield Step(step, None, said := machine.message)
             yield Step(step, True, {"launch": machine.engine_id or "", "join": machine.node}.get(step, ""))
-        yield _run_a_task(client, name, machine.node)
+        if not any(pool.spec.name == name and pool.spec.demand for pool in client.pools()):
+            yield _run_a_task(client, name, machine.node)
     finally:
         connection.request("DELETE", path, type(None))
     deadline = time.monotonic() + 120
@@ -177,7 +190,11 @@ def pool_for(connection: Connection, settings: dict[str, Any], request: Request)
         raise NotFoundError(
             f"{kind[:40]!r} is neither a pool nor a kind of one", f"the kinds are {', '.join(KINDS)}"
         )
-    settings = {**_shaped_for(request), **settings, "kind": kind.lower()}
+    settings = {
+        **(_ON_REQUEST if kind.lower() == "ec2" else _shaped_for(request)),
+        **settings,
+        "kind": kind.lower(),
+    }
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()
     name = f"{kind.lower()}-{digest[:4]}"
     connection.request("POST", _path(name), PoolView, body=api.AddPool(settings))
@@ -186,7 +203,7 @@ def pool_for(connection: Connection, settings: dict[str, Any], request: Request)
 
 def _shaped_for(request: Request) -> dict[str, Any]:
     """A machine for one task at a time fits any site that could run the task at all."""
-    settings: dict[str, Any] = {"cpus": request.cpus, "on_request": True, "idle_timeout": "20s"}
+    settings: dict[str, Any] = {"cpus": request.cpus, **_ON_REQUEST}
     if request.memory_bytes:
         settings["mem"] = f"{request.memory_bytes + _AGENT_BYTES}B"
     if request.wants_gpus:

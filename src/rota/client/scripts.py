@@ -19,7 +19,10 @@ def read_script(path: str) -> tuple[Script, bytes]:
     """The script in this file, or on standard input for `-`."""
     if path != "-" and not os.path.exists(path):
         raise UsageError(f"there is no script {path}", f"to run a command, put -- before it: -- {path} ...")
-    data = read_bytes(path, MAX_SCRIPT_BYTES)
+    return of_data(read_bytes(path, MAX_SCRIPT_BYTES), path)
+
+
+def of_data(data: bytes, path: str) -> tuple[Script, bytes]:
     interpreter: tuple[str, ...] = ()
     if not data.startswith(b"\x7fELF"):
         data = _as_linux_text(data, path)
@@ -41,6 +44,8 @@ def declared_packages(script: Script, data: bytes) -> tuple[list[str], str | Non
 
 def _as_linux_text(data: bytes, path: str) -> bytes:
     data = data.removeprefix(codecs.BOM_UTF8)
+    if b"\n" not in data and b"\0" not in data:
+        data = data.replace(b"\r", b"\n")
     first_line = data.partition(b"\n")[0]
     if not data.strip():
         raise UsageError("there is no script on standard input" if path == "-" else f"{path} is empty")

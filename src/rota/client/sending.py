@@ -12,10 +12,11 @@ from rota.client.drafts import Draft
 from rota.client.notices import tell
 from rota.errors import RotaError, SnapshotNeededError
 from rota.model.files import Snapshot
+from rota.model.limits import MAX_VARIANTS
 from rota.model.submissions import Submission
 from rota.model.views import JobDetail, JobView
 from rota.model.work import Command, Python, Script
-from rota.wire.api import Cancel, Named
+from rota.wire.api import Cancel, Named, Variant, Variants
 
 
 def send(connection: Connection, draft: Draft) -> JobView:
@@ -38,6 +39,14 @@ def send(connection: Connection, draft: Draft) -> JobView:
         return job
 
 
+def send_variants(connection: Connection, like: Submission, variants: Sequence[Variant]) -> list[JobView]:
+    jobs = []
+    for first in range(0, len(variants), MAX_VARIANTS):
+        asked = Variants(like, list(variants[first : first + MAX_VARIANTS]))
+        jobs += connection.request("POST", "/jobs/variants", list[JobView], body=asked)
+    return jobs
+
+
 def borrow_again(connection: Connection, job: JobDetail) -> None:
     """Log in to an unfinished job's hosts, unless a keeper on this machine still holds them."""
     # Not for an admin, whose keys would then run someone else's job.
@@ -51,6 +60,7 @@ def borrow_again(connection: Connection, job: JobDetail) -> None:
 
 def _submit(connection: Connection, draft: Draft, submission: Submission) -> JobView:
     def post() -> JobView:
+        draft.submission = submission  # as it went, with its pool and snapshot
         draft.sent = draft.sent or not connection.home or connection.home.socket.exists()
         return connection.request_once("POST", "/jobs", JobView, body=submission)
 

@@ -4,6 +4,7 @@ Whoever takes a future out of `_pending` is the one who resolves it. Futures are
 because their callbacks may submit. The receiving thread ends when the job is closed and nothing is pending.
 """
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable
@@ -13,12 +14,15 @@ from msgspec import msgpack
 
 from rota.client import pickling
 from rota.client.client import Client
+from rota.client.events import Event, Events
 from rota.client.futures import Future
 from rota.client.outbox import Outbox
 from rota.client.websocket import WebSocket
 from rota.errors import CallError, RotaError
 from rota.model.tasks import Blob, Cause, Value
+from rota.model.uses import NO_SETUP
 from rota.model.version import PROTOCOL
+from rota.model.views import NodeWork
 from rota.wire import calls
 
 _TO_CLIENT = msgpack.Decoder(list[calls.ToClient])
@@ -33,11 +37,17 @@ class Session:
         self._lock = threading.RLock()  # a garbage-collected Executor closes its session from any thread
         self._changed = threading.Condition(self._lock)
         self._outbox = Outbox()
+        # Maps with input left. Each is told whether it may still submit and wait for results.
+        self.before_close: list[Callable[[bool], None]] = []
         self._pending: dict[int, Future[Any]] = {}
         self._total = 0
         self._link: WebSocket | None = None
         self._awaiting_reply = False
-        self._cursor = 0
+        self._cursor = self._notes_cursor = 0
+        self._watches = False
+        self._at_end: list[Callable[[], None]] | None = []
+        self._last_work: list[NodeWork] | None = None
+        self.events = Events(self)
         self._early: list[calls.Results] = []
         self._refusal: BaseException | None = None  # why no more calls can be added
         self._closing = self._finished = self._left_open = self._ended = False
@@ -51,11 +61,13 @@ class Session:
         self._receiver.start()
         threading.Thread(target=self._send, name=f"rota-{self.job}-send", daemon=True).start()
 
-    def add(self, function: Value, item: bytes, blobs: tuple[str, ...]) -> Future[Any]:
+    def add(
+        self, function: Value, item: bytes, blobs: tuple[str, ...], node: str | None = None
+    ) -> Future[Any]:
         with self._lock:
             self.check_open()
             future = self._new_future()
-            if self._outbox.add_call(future._position, function, item, blobs):
+            if self._outbox.add_call(future._position, function, item, blobs, node):
                 self._changed.notify_all()
                 if threading.current_thread() is not self._receiver:
                     self._changed.wait_for(lambda: self._outbox.size_bytes < _MOST_UNSENT_BYTES or self._idle)
@@ -64,6 +76,44 @@ class Session:
     def add_blob(self, digest: str, data: pickling.Parts) -> None:
         with self._lock:
             self._outbox.add_blob(digest, data)
+
+    @property
+    def added_bytes(self) -> int:
+        return self._outbox.added_bytes
+
+    @property
+    def ended(self) -> bool:
+        return self._ended
+
+    def send(self, command: calls.Command) -> None:
+        with self._lock:
+            if not self._ended:
+                self._outbox.add(command)
+                self._changed.notify_all()
+
+    def listen(self, listener: Callable[[Event], None]) -> None:
+        """It first hears of the nodes that are known."""
+        with self._lock:
+            self.events.listeners += (listener,)
+            known = list(self.events.nodes.values())
+            if not self._watches:
+                self._watches = True
+                self.send(calls.Watch())
+        for event in known:
+            listener(event)
+
+    def at_end(self, action: Callable[[], None]) -> None:
+        with self._lock:
+            if self._at_end is not None:
+                self._at_end.append(action)
+                return
+        action()
+
+    def work(self) -> list[NodeWork]:
+        return self.client.work(self.job) if self._last_work is None else self._last_work
+
+    def fetch(self, value: Value) -> bytes:
+        return self.client._connection.get_blob(self.job, value.digest) if isinstance(value, Blob) else value
 
     def check_open(self) -> None:
         if self._closing:
@@ -89,6 +139,8 @@ class Session:
                 raise self._refusal
 
     def close(self, *, cancel_unstarted: bool = False) -> None:
+        for finish in [] if self._ended else self.before_close.copy():
+            finish(not cancel_unstarted and threading.current_thread() is not self._receiver)
         with self._lock:
             if cancel_unstarted and self._pending:
                 self._outbox.add(calls.Cancel([(min(self._pending), self._total)], kill=False))
@@ -166,15 +218,24 @@ class Session:
         except BaseException as error:
             self.abandon(error)
         finally:
+            if connection.private and self._finished:  # which is about to go
+                with contextlib.suppress(RotaError):
+                    self._last_work = self.work()
+            with self._lock:
+                actions, self._at_end = self._at_end or [], None
+            for action in actions:
+                action()
             self._on_end(self._finished)
 
     def _connect(self) -> WebSocket:
-        query = f"protocol={PROTOCOL}&client={self._name}&cursor={self._cursor}"
+        query = f"protocol={PROTOCOL}&client={self._name}&cursor={self._cursor}&notes={self._notes_cursor}"
         return WebSocket(self.client._connection.address, f"/jobs/{self.job}/calls?{query}")
 
     def _listen(self, link: WebSocket) -> None:
         with self._lock:
             self._link, self._awaiting_reply = link, False
+            if self._watches:
+                self._outbox.add(calls.Watch())
             self._changed.notify_all()
         try:
             while not self._ended:
@@ -200,8 +261,16 @@ class Session:
                     for results in early:
                         self._sort(results)
                 case calls.Running(tasks):
-                    for future in filter(None, map(self._pending.get, tasks)):
-                        future._started = True
+                    for position, node in tasks.items():
+                        self._start(position, node)
+                case calls.Notes(cursor, notes):
+                    self._notes_cursor = cursor
+                    for note in notes:
+                        self.events.hear(
+                            note, None if note.task is None else self._start(note.task, note.node)
+                        )
+                case calls.Nodes():
+                    self.events.hear_nodes(message)
                 case calls.Finished():
                     self._finished = True
                 case _:
@@ -215,6 +284,12 @@ class Session:
             ):
                 self._ended = True
                 self._changed.notify_all()
+
+    def _start(self, position: int, node: str) -> Future[Any] | None:
+        if (future := self._pending.get(position)) and not future._started:
+            future._started = True
+            self.events.emit(Event("started", node, future))
+        return future
 
     def _accept(self, reply: calls.Accepted) -> None:
         with self._lock:
@@ -250,21 +325,24 @@ class Session:
         for index, future in enumerate(futures):
             if future is None:
                 continue
-            if ending.cause is Cause.CANCELLED:
-                future._set_cancelled()
-                continue
             try:
-                if ending.cause not in (Cause.SUCCESS, Cause.EXCEPTION):
-                    raise CallError(f"call {future.task} failed: {ending.message}", cause=ending.cause)
-                value = results.values[index]
-                data = (
-                    self.client._connection.get_blob(self.job, value.digest)
-                    if isinstance(value, Blob)
-                    else value
-                )
-                if ending.cause is Cause.EXCEPTION:
-                    future.set_exception(pickling.load_exception(data))
+                if ending.cause is Cause.SUCCESS:
+                    value = results.values[index]
+                    future.set_result(
+                        pickling.load_result(value if type(value) is bytes else self.fetch(value))
+                    )
+                elif ending.cause is Cause.EXCEPTION:
+                    future.set_exception(pickling.load_exception(self.fetch(results.values[index])))
+                elif ending.cause is Cause.CANCELLED:
+                    future._set_cancelled()
                 else:
-                    future.set_result(pickling.load_result(data))
+                    why = (
+                        f"; {self.events.failure}"
+                        if ending.detail == NO_SETUP and self.events.failure
+                        else ""
+                    )
+                    raise CallError(f"call {future.task} failed: {ending.message}{why}", cause=ending.cause)
             except RotaError as error:
                 future.set_exception(error.with_traceback(None))
+            if self.events.listeners:
+                self.events.emit(Event("ended", results.node, future))

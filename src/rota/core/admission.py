@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from rota.core import administration, pools, rooms, shares, suitability
+from rota.core import administration, pools, rooms, shapes, shares, suitability
 from rota.core.state import Cluster, LiveNode, LiveUser
 from rota.core.tallies import NOTHING
 from rota.errors import RefusedError
@@ -53,7 +53,7 @@ def candidates(cluster: Cluster, owner: str, terms: Terms) -> list[Node]:
     nodes = [
         node.record for node in cluster.nodes.values() if terms.where.nodes or not node.record.grant.machine
     ]
-    nodes += [node for _, node in pools.imagined(cluster)]
+    nodes += [node for _, node in pools.imagined(cluster, owner, terms)]
     return (
         [] if terms.where.farm else [node for node in nodes if suitability.belongs(node, None, owner, terms)]
     )
@@ -68,13 +68,19 @@ def check_possible(cluster: Cluster, owner: str, terms: Terms) -> None:
     """Refuse a job that no known node could hold even when empty."""
     where, chosen = terms.where, candidates(cluster, owner, terms)
     if not chosen:
+        _check_clouds(cluster, terms)
         if where.pool and not pools.find(cluster, where.pool).record.spec.is_standing:
             raise RefusedError(
                 f"pool {where.pool} has no machines for this job",
                 "`rota pools --json` shows its queue and labels, and whether it is for everyone",
             )
-        if (where.nodes or where.labels) and (cluster.nodes or cluster.pools) and not where.farm:
-            wanted = " and ".join(filter(None, [", ".join(where.nodes[:5]), *where.labels]))
+        if (
+            (where.nodes or where.avoided or where.labels)
+            and (cluster.nodes or cluster.pools)
+            and not where.farm
+        ):
+            avoided = (f"not {pattern}" for pattern in where.avoided[:5])
+            wanted = " and ".join(filter(None, [", ".join(where.nodes[:5]), *avoided, *where.labels]))
             there = f" in queue {terms.queue}" if len(cluster.queues) > 1 else ""
             raise RefusedError(
                 f"no node{there} matches {wanted}", "`rota nodes` lists their names and labels"
@@ -94,7 +100,10 @@ def check_possible(cluster: Cluster, owner: str, terms: Terms) -> None:
             ]
             raise RefusedError(
                 f"no node{there} has {asked}: the largest, {node.name}, has {show(has(node))}",
-                ". ".join(hints + [pools.LEARNT] * bool(node.grant.machine)),
+                ". ".join(
+                    hints
+                    + [pools.LEARNT] * bool(node.grant.machine and node.tenure and not node.tenure.shape)
+                ),
             )
         narrowed += [asked] * (len(enough) < len(nodes))
         nodes = enough
@@ -103,6 +112,21 @@ def check_possible(cluster: Cluster, owner: str, terms: Terms) -> None:
         queue = cluster.queues[terms.queue].record
         for limit in shares.over_limits(_user(cluster, owner), queue, NOTHING, 0, whole, elsewhere=False):
             raise RefusedError(f"{limit}, for the smallest node", "leave out --exclusive")
+
+
+def _check_clouds(cluster: Cluster, terms: Terms) -> None:
+    """For a job that no node or pool is meant for, say what each cloud has against it."""
+    where, said = terms.where, []
+    for pool in pools.scaled(cluster):
+        spec = pool.record.spec
+        if spec.cloud and where.pool in (None, spec.name) and spec.name in (where.wish.clouds or [spec.name]):
+            found = shapes.for_job(pool.record, where)
+            said += [f"pool {spec.name} {found if isinstance(found, str) else pools.NOT_FOR_IT}"]
+    if not where.farm and (where.wish.needs_a_cloud or (said and (where.pool or not cluster.nodes))):
+        raise RefusedError(
+            f"no cloud can serve the job: {'; '.join(said) or 'there is none for it'}",
+            "`rota pools` lists them",
+        )
 
 
 def _needs(terms: Terms) -> list[tuple[str, float, Callable[[Node], int], Callable[[int], str]]]:
@@ -145,7 +169,11 @@ def _needs(terms: Terms) -> list[tuple[str, float, Callable[[Node], int], Callab
 
 def _usable_life_s(node: Node) -> int:
     tenure = node.tenure
-    return int(tenure.ends_at - tenure.starts_at - 1) if tenure and tenure.ends_at else MAX_SECONDS
+    return (
+        int(tenure.ends_at - tenure.starts_at - 1)
+        if tenure and tenure.ends_at and node.grant.machine
+        else MAX_SECONDS
+    )
 
 
 def _user(cluster: Cluster, name: str) -> LiveUser:

@@ -6,12 +6,17 @@ the slot still holds, and a return only for its back. Anything else is stale and
 
 import heapq
 
-from rota.core import admission, batching, forecasts, health, lifecycle, pools
+from msgspec.structs import replace
+
+from rota.core import batching, forecasts, health, lifecycle, uses
 from rota.core.state import Cluster, LiveJob, LiveSlot, Now
 from rota.model.events import AttemptsEnded
+from rota.model.limits import MAX_RETRIES
 from rota.model.tasks import Cause, Ending, Phase, Standing, Usage, Value
+from rota.model.uses import NO_SETUP, Note, Told
 
 _FROM_OUTSIDE = (1, 9, 15)  # SIGHUP, SIGKILL and SIGTERM
+_SPOT_PATIENCE = 10
 _CUT_SHORT = (Cause.CANCELLED, Cause.NODE_LOST, Cause.COULD_NOT_START)  # these say nothing of a task's length
 
 
@@ -43,6 +48,16 @@ def ended(
     slot.node.has_worked |= ending.cause is Cause.SUCCESS
     if ending.cause not in _CUT_SHORT and not _is_from_outside(slot, ending):
         forecasts.learn(cluster, job, took_s)
+    if _goes_again(cluster, slot, first, stop, ending):
+        was, stopped = (
+            job.tasks[first],
+            replace(ending, cause=Cause.CANCELLED, detail="it waits to run again"),
+        )
+        job.tasks.set(first, stop, Standing(Phase.READY, was.attempts + 1, was.failures, was.losses))
+        cluster.events.append(
+            AttemptsEnded(job.record.id, first, stop, was.attempts + 1, stopped, False, slot.record.id, usage)
+        )
+        return
     if ending.cause is Cause.SUCCESS:
         attempt = job.tasks[first].attempts + 1
         job.tasks.set(first, stop, Standing(Phase.SUCCEEDED, attempt))
@@ -74,25 +89,38 @@ def returned(cluster: Cluster, slot: LiveSlot, batch: int, first: int) -> None:
 
 def slot_ended(cluster: Cluster, slot: LiveSlot, lost_because: str | None, now: Now) -> None:
     """The slot is gone. If it was lost, the task at its front may have been running."""
-    if lost_because and slot.batches:
+    while lost_because and slot.batches:
         batch, span = next(iter(slot.batches.items()))
         since = slot.record.running_since or now.wall
         usage = [Usage(since, max(now.wall - since, 0))]
         ended(cluster, slot, batch, span.start, Ending(Cause.NODE_LOST, detail=lost_because), usage, [], now)
+        if slot.job.record.terms.rerun:  # otherwise those behind it fail too, since they may have run
+            break
     for batch, span in list(slot.batches.items()):
         returned(cluster, slot, batch, span.start)
     cluster.remove_slot(slot, now)
 
 
 def slot_refused(cluster: Cluster, slot: LiveSlot, because: str, now: Now) -> None:
-    """The node will not run this job, so the others are tried. When none is left, the job is cancelled."""
-    job, record, name = slot.job, slot.job.record, slot.record.node
-    job.refused_by[name] = because
     slot_ended(cluster, slot, None, now)
-    others = [node.record for key, node in cluster.nodes.items() if key not in job.refused_by]
-    others += (node for _, node in pools.imagined(cluster))
-    if not any(admission.could_run(node, record.id, record.owner, record.terms) for node in others):
-        lifecycle.cancel(cluster, job, f"{name} {because}")
+    uses.refuse(cluster, slot.job, slot.record.node, because, f"{slot.record.node} {because}")
+
+
+def noted(cluster: Cluster, slot: LiveSlot, batch: int, note: Note) -> bool:
+    """Says whether the client should hear of it."""
+    is_news = note.task is None or note.task in slot.batches.get(batch, ())
+    if note.kind is Told.READY:
+        is_news, cluster.replan = (
+            slot.record.ready is None,
+            cluster.replan or slot.job.record.terms.where.forked,
+        )
+        cluster.change_slot(slot, ready=note.number)
+    elif note.kind is Told.SETUP_FAILED and (is_news := slot.record.node not in slot.job.refused_by):
+        use, held = slot.job.uses.get(slot.record.node), slot.record.allotment.anchors
+        if not (use and held not in (None, use.round)):  # or it has been given a new start since
+            uses.refuse(cluster, slot.job, slot.record.node, "failed the job's setup", NO_SETUP)
+    slot.job.notes += is_news
+    return is_news
 
 
 def back_off(cluster: Cluster, job: LiveJob, first: int, stop: int, standing: Standing, now: Now) -> None:
@@ -109,6 +137,21 @@ def end_backoffs(cluster: Cluster, now: Now) -> None:
                 if was.phase is Phase.BACKOFF and was.attempts == attempts:
                     job.tasks.set(low, high, Standing(Phase.READY, attempts, was.failures, was.losses))
                     cluster.change_job(job)
+
+
+def _goes_again(cluster: Cluster, slot: LiveSlot, first: int, stop: int, ending: Ending) -> bool:
+    """Whether the task was requeued, or has asked for that by its exit code."""
+    job, record = slot.job, slot.job.record
+    if requeued := first in record.requeued:
+        cluster.change_job(job, requeued=tuple(task for task in record.requeued if task != first))
+    elif ending.cause is not Cause.EXIT_CODE:
+        return False
+    if stop > first + 1 or job.tasks[first].phase is not Phase.SENT:
+        return False
+    if not requeued and ending.exit_code == record.terms.hold_on:
+        lifecycle.hold(cluster, job, f"a task ended with {ending.kind}")
+        return True
+    return requeued or (ending.exit_code == record.terms.again_on and job.tasks[first].attempts < MAX_RETRIES)
 
 
 def _is_from_outside(slot: LiveSlot, ending: Ending) -> bool:
@@ -133,7 +176,7 @@ def _failed(
     cluster: Cluster, slot: LiveSlot, task: int, ending: Ending, usage: Usage, values: list[Value], now: Now
 ) -> None:
     job = slot.job
-    standing = _after_failure(cluster, job, job.tasks[task], ending.cause)
+    standing = _after_failure(cluster, slot, job.tasks[task], ending.cause)
     job.tasks.set(task, task + 1, standing)
     if standing.phase is Phase.BACKOFF:
         back_off(cluster, job, task, task + 1, standing, now)
@@ -151,15 +194,18 @@ def _failed(
     )
 
 
-def _after_failure(cluster: Cluster, job: LiveJob, was: Standing, cause: Cause) -> Standing:
-    terms, attempts, wanted = job.record.terms, was.attempts + 1, was.phase is Phase.SENT
+def _after_failure(cluster: Cluster, slot: LiveSlot, was: Standing, cause: Cause) -> Standing:
+    terms, attempts, wanted = slot.job.record.terms, was.attempts + 1, was.phase is Phase.SENT
     if cause in (Cause.CANCELLED, Cause.NODE_LOST) and not wanted:
         return Standing(Phase.CANCELLED, attempts)
-    if cause is Cause.CANCELLED:  # stopped although it is wanted, so its node is being drained
+    # If it was stopped although it is wanted, its node is being drained.
+    if cause is Cause.CANCELLED or (cause is Cause.NODE_LOST and slot.node.blameless):
         if terms.rerun:
             return Standing(Phase.READY, attempts, was.failures, was.losses)
     elif cause is Cause.NODE_LOST:
-        if terms.rerun and was.losses < cluster.tuning.max_reruns:
+        # A spot machine's tasks are often killed before the cloud says that it has taken it back.
+        most = cluster.tuning.max_reruns * (1 if terms.where.wish.max_price is None else _SPOT_PATIENCE)
+        if terms.rerun and was.losses < most:
             return Standing(Phase.READY, attempts, was.failures, was.losses + 1)
     elif wanted and was.failures < terms.retries:
         return Standing(Phase.BACKOFF, attempts, was.failures + 1, was.losses)

@@ -2,7 +2,8 @@
 
 A batch is one task until the job's tasks are measured, then about BATCH_S of work. A slot of quick tasks
 holds a second batch, so that it never waits for the server. A task that may not be rerun is never sent
-ahead, because after a loss nobody could tell whether it had started.
+ahead, because after a loss nobody could tell whether it had started. A forked call is the exception, as
+dispy's may not be rerun by default: a loss then fails all that the slot held.
 
 While other jobs wait, a slot streams for a turn and is then reviewed, between two batches. A turn is long,
 because a new slot means a new worker, and is cut short by news such as someone's arrival.
@@ -20,7 +21,7 @@ from rota.model.limits import MAX_BATCH_TASKS
 from rota.model.queues import Policy
 from rota.model.tasks import Phase
 
-BATCH_S = 0.03
+BATCH_S, _QUICK_S = 0.07, 0.03
 BATCH_BYTES = 4 << 20
 _TURN_S, _LEAST_TURN_S = 10.0, 0.25
 SHORT_TURN_S = 1.0  # on a reserved node
@@ -44,7 +45,7 @@ def feed_idle(cluster: Cluster, job: LiveJob, now: Now) -> None:
     for key, slot in list(job.idle.items()):
         if _unwanted(slot, now):
             release(cluster, slot)
-        elif not (slot.node.connected and job.can_start):
+        elif not (slot.node.connected and job.can_start_on(slot.record.node)):
             rest(cluster, slot, now)
         elif _turn_is_over(cluster, slot, now):
             cluster.warm_until.pop(key, None)
@@ -54,10 +55,13 @@ def feed_idle(cluster: Cluster, job: LiveJob, now: Now) -> None:
 
 
 def feed_ahead(cluster: Cluster, job: LiveJob, now: Now) -> None:
-    if _is_quick(job) and not job.record.held:
+    if _may_be_sent_ahead(job) and _is_quick(job) and not job.record.held:
         for slot in list(job.shallow.values()):
             wanted = slot.node.connected and _is_trusted(cluster, slot) and not _unwanted(slot, now)
-            if wanted and job.tasks.counts[Phase.READY] and not _turn_is_over(cluster, slot, now):
+            has_more = job.tasks.has_ready(slot.record.node) and (
+                not job.anchors or job.is_set_up(slot.record.node)
+            )
+            if wanted and has_more and not _turn_is_over(cluster, slot, now):
                 assign(cluster, slot, now)
 
 
@@ -72,9 +76,10 @@ def rest(cluster: Cluster, slot: LiveSlot, now: Now) -> None:
 
 def assign(cluster: Cluster, slot: LiveSlot, now: Now) -> None:
     job = slot.job
-    first, stop, standing = job.tasks.first_ready()
+    first, stop, standing = job.tasks.first_ready(slot.record.node)
     cut, quick = bisect_right(job.cuts, first), _is_quick(job) and _is_trusted(cluster, slot)
-    stop = min(stop, first + (_batch_size(job) if quick else 1), *job.cuts[cut : cut + 1])
+    size = _batch_size(job) if quick and _may_be_sent_ahead(job) else 1
+    stop = min(stop, first + size, *job.cuts[cut : cut + 1])
     batch = job.record.batches + 1
     job.tasks.set(first, stop, replace(standing, phase=Phase.SENT, slot=slot.record.id, batch=batch))
     slot.batches[batch] = range(first, stop)
@@ -100,6 +105,14 @@ def _unwanted(slot: LiveSlot, now: Now) -> bool:
         staying = (other.record.allotment.cpus for other in node.slots.values() if not other.record.closing)
         if sum(staying) > node.record.cpus:
             return True
+    if node.kept_for not in (None, slot.record.job):
+        return True
+    if slot.job.uses and node.taken.jobs[slot.record.job] > (
+        most := suitability.most_slots(slot.job, node.record)
+    ):
+        own = (other for other in slot.job.slots.values() if other.node is node and not other.record.closing)
+        if sum(1 for _ in own) > most:
+            return True
     if node.record.queue != slot.record.queue or suitability.ends_too_soon(node.record, slot.job, now.wall):
         return True
     return suitability.resting(node, slot.job.record.owner) is not None
@@ -122,8 +135,12 @@ def _is_trusted(cluster: Cluster, slot: LiveSlot) -> bool:
     return len(cluster.nodes) < 2 or slot.job.streaks.get(slot.record.node) == 0
 
 
+def _may_be_sent_ahead(job: LiveJob) -> bool:
+    return job.record.terms.rerun or job.record.terms.where.forked
+
+
 def _is_quick(job: LiveJob) -> bool:
-    return job.record.terms.rerun and job.task_s is not None and job.task_s < BATCH_S
+    return job.task_s is not None and job.task_s < _QUICK_S
 
 
 def _batch_size(job: LiveJob) -> int:

@@ -4,17 +4,29 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from rota.core import pools, rooms, shares, suitability
-from rota.core.state import Cluster, LiveJob, LiveNode
+from rota.core import pools, refusals, rooms, shares, suitability
+from rota.core.state import Cluster, Lane, LiveJob, LiveNode
 from rota.core.tallies import NOTHING
 from rota.model import reasons
 from rota.model.nodes import Node
 from rota.model.tasks import Phase
 
+Known = dict[Lane, reasons.Reason | None]  # good until the next step
 
-def first(cluster: Cluster, job: LiveJob) -> reasons.Reason | None:
+
+def first(cluster: Cluster, job: LiveJob, known: Known | None = None) -> reasons.Reason | None:
     """The main reason why the job's waiting tasks wait, or None if none does."""
-    return next(every(cluster, job), None)
+    if known is None or not (lane := job.lane) or not _is_like_its_lane(cluster, job, lane):
+        return next(every(cluster, job), None)
+    if lane not in known:
+        known[lane] = next(every(cluster, job), None)
+    return known[lane]
+
+
+def _is_like_its_lane(cluster: Cluster, job: LiveJob, lane: Lane) -> bool:
+    """Placement has never looked at it, so nothing is said of it that is not said of those around it."""
+    is_behind = job.can_start and not job.apart and not job.reservation and lane.tickets[0] is not job.ticket
+    return is_behind and job.user not in cluster.queues[job.record.terms.queue].at_limit
 
 
 def every(cluster: Cluster, job: LiveJob) -> Iterator[reasons.Reason]:
@@ -23,7 +35,7 @@ def every(cluster: Cluster, job: LiveJob) -> Iterator[reasons.Reason]:
     if not record.tasks.waiting and (job.busy or not record.open):
         return
     if record.held:
-        yield reasons.Held()
+        yield reasons.Held(record.held_because)
     yield from map(reasons.Dependency, record.waits_for)
     if not record.tasks.waiting:
         yield reasons.NoCalls()
@@ -67,11 +79,24 @@ def _of_pools(cluster: Cluster, job: LiveJob) -> list[reasons.Scaling]:
     record, terms, found, named = job.record, job.record.terms, [], job.record.terms.where.pool
     if named and (named not in cluster.pools or cluster.pools[named].record.removed):
         return [reasons.Scaling(named, "removed", "has been removed; `rota alter --any-node` frees the job")]
-    for pool, node in pools.imagined(cluster) if job.can_start else ():
-        if suitability.belongs(node, record.id, record.owner, terms):
+    for pool in pools.scaled(cluster) if job.can_start else ():
+        if pool.record.spec.cloud:
+            unfit = refusals.unfit(cluster, pool, job, cluster.wall)
+            if unfit and (unfit == pools.NOT_FOR_IT or named not in (None, pool.record.spec.name)):
+                continue
+        elif suitability.belongs(
+            node := pools.imagine(cluster, pool, cluster.wall), record.id, record.owner, terms
+        ):
             unfit = _unfit(node, job, cluster.wall)
-            state = ("unfit", unfit) if unfit else pools.state(pool, cluster.wall)
-            found.append(reasons.Scaling(pool.record.spec.name, *state))
+        else:
+            continue
+        state = pool.verdicts.get(job.sort) or pools.state(pool, cluster.wall)
+        found.append(
+            reasons.Scaling(
+                pool.record.spec.name, *(("unfit", unfit) if unfit and not pool.trouble else state)
+            )
+        )
+    found.sort(key=lambda reason: (reason.state == "unfit", reason.state != "starting"))
     for name, pool in cluster.pools.items():
         if pool.record.spec.is_standing and named in (None, name) and pool.record.spec.queue == terms.queue:
             if pool.trouble:
@@ -101,6 +126,9 @@ def _of_placement(cluster: Cluster, job: LiveJob) -> Iterator[reasons.Reason]:
         if not is_earlier or not any(on_node(cluster, job, node) for node in nodes_of(cluster, job)):
             said.add(reasons.BehindOwn(first.record.id))
     yield from sorted(said, key=str)
+    for name in job.tasks.pins.awaited() if job.tasks.pins else ():
+        if name not in cluster.nodes or not cluster.nodes[name].connected:
+            yield reasons.Unavailable(name, "is not connected, and calls are pinned to it")
     scaling, nodes = _of_pools(cluster, job), nodes_of(cluster, job)
     pressing = [reason for reason in scaling if not nodes or reason.state not in ("full", "ready", "unfit")]
     yield from pressing
@@ -110,7 +138,8 @@ def _of_placement(cluster: Cluster, job: LiveJob) -> Iterator[reasons.Reason]:
         elsewhere = not terms.where.farm and any(node.connected for node in cluster.nodes.values())
         is_empty = elsewhere and all(node.record.queue != terms.queue for node in cluster.nodes.values())
         chosen = bool(terms.where.nodes or terms.where.labels)
-        yield reasons.NoNode(terms.where.farm, chosen, terms.queue if elsewhere else None, is_empty)
+        queue_name = terms.queue if elsewhere or len(cluster.queues) > 1 else None
+        yield reasons.NoNode(terms.where.farm, chosen, queue_name, is_empty, terms.where.wish.needs_a_cloud)
         return
     nodes = [node for node in nodes if rooms.fits(node, NOTHING, terms)] or nodes
     nodes.sort(key=lambda node: -rooms.free_cpus(node, node.taken))

@@ -1,8 +1,11 @@
 """How long tasks will take. A forecast uses only time limits and what has already finished."""
 
+from itertools import islice
+
 from rota.core.state import Cluster, LiveJob, LiveSlot, Reservation
 from rota.model.queues import Policy
 
+_SAMPLED_SLOTS = 64
 _REMEMBERED_JOBS = 2  # as in EASY++
 _SLACK_S = 1.0  # for starting and reporting, which a task's own time leaves out
 
@@ -41,3 +44,13 @@ def end_of(slot: LiveSlot, wall: float, reservation: Reservation | None = None) 
     if limit_s := slot.job.record.terms.request.time_s:
         return max(slot.fed_at + limit_s, wall), True
     return wall + max(wall - slot.fed_at, 0), False  # as long again
+
+
+def remaining_s(job: LiveJob) -> float | None:
+    """On the slots that it has now."""
+    if job.typical_s is None or not job.busy:
+        return None
+    some = [slot.record for slot in islice(job.busy.values(), _SAMPLED_SLOTS)]
+    ended = sum(slot.tasks for slot in some)
+    each_s = sum(slot.busy_s for slot in some) / ended if ended else job.typical_s  # the mean is steadier
+    return each_s * max(job.tasks.unfinished / len(job.busy) - 0.5, 0.5)  # running ones are half done

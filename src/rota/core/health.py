@@ -52,6 +52,7 @@ def bench(cluster: Cluster, node: LiveNode, why: str, now: Now, job: int | None 
     pause_s = min(cluster.tuning.bench_s * 2 ** min(node.benchings, 20), _MAX_BENCH_S)
     owner = node.bench.owner if node.bench and job else None
     node.bench, node.benchings = Bench(now.monotonic + pause_s, why, job, True, owner), node.benchings + 1
+    cluster.node_news += 1
     cluster.benched[node.record.name] = node
 
 

@@ -1,6 +1,7 @@
 """The jobs that want a slot, indexed so that a pass costs what it places and not what is queued."""
 
 import heapq
+from collections.abc import Iterator
 
 from rota.core.state import Cluster, Lane, LiveJob, LiveQueue, Now
 
@@ -17,11 +18,14 @@ def line_up(cluster: Cluster, job: LiveJob, now: Now) -> None:
         if enter(cluster, job).tickets[0] is job.ticket and not job.slots:
             cluster.reconsider()
         cluster.replan = True
+    elif job.tasks.pins:  # its next call may be for a node that has room
+        cluster.replan = True
 
 
 def enter(cluster: Cluster, job: LiveJob) -> Lane:
     record, terms = job.record, job.record.terms
-    apart = job.apart or terms.where.farm or terms.where.per_host
+    where = terms.where
+    apart = job.apart or where.farm or where.per_host or where.cpus_on or where.forked or terms.alone
     key = record.owner, terms.request, terms.where, record.id if apart else 0
     lanes = cluster.queues[terms.queue].lanes
     job.lane = lane = lanes.get(key) or lanes.setdefault(key, Lane(key))
@@ -58,6 +62,10 @@ def heads(cluster: Cluster, queue: LiveQueue) -> list[LiveJob]:
     return found
 
 
-def members(cluster: Cluster, lane: Lane) -> list[LiveJob]:
-    jobs = ((cluster.jobs.get(ticket[-1]), ticket) for ticket in lane.tickets)
-    return [job for job, ticket in jobs if job and job.ticket is ticket and job.can_start]
+def in_order(cluster: Cluster, lane: Lane) -> Iterator[LiveJob]:
+    """For reading the first few of many."""
+    tickets = lane.tickets.copy()
+    while tickets:
+        ticket = heapq.heappop(tickets)
+        if (job := cluster.jobs.get(ticket[-1])) and job.ticket is ticket and job.can_start:
+            yield job

@@ -34,14 +34,22 @@ def submit(
     cluster.last_job += 1
     calls = total is None
     record = Job(cluster.last_job, name, owner, terms, now.wall, calls, open=calls, waits_for=terms.after)
-    job = cluster.jobs[record.id] = LiveJob(record, TaskMap(), cluster.user(owner))
+    job = cluster.add_job(LiveJob(record, TaskMap(), cluster.user(owner)))
     if total:
         job.tasks.extend(total)
     follow_dependencies(cluster, job, finished)
     return job
 
 
-def add_calls(cluster: Cluster, job: LiveJob, writer: str, first: int, stop: int, weight_bytes: int) -> bool:
+def add_calls(
+    cluster: Cluster,
+    job: LiveJob,
+    writer: str,
+    first: int,
+    stop: int,
+    weight_bytes: int,
+    node: str | None = None,
+) -> bool:
     """Add calls at the end of a job. False means that they were a repeat."""
     record, total = job.record, job.tasks.total
     if writer == record.writer and stop <= total:
@@ -52,6 +60,9 @@ def add_calls(cluster: Cluster, job: LiveJob, writer: str, first: int, stop: int
         raise RefusedError(f"another client has added calls to job {record.id}", "attach to it again")
     check_count("calls in one job", stop, MAX_TASKS)
     job.tasks.extend(stop - first)
+    job.tasks.pin(first, stop, node)
+    job.apart |= node is not None
+    cluster.replan |= record.terms.where.forked and not record.open
     batching.weigh(job, stop, weight_bytes)
     cluster.change_job(job, writer=writer, open=True)
     return True
@@ -61,14 +72,15 @@ def close(cluster: Cluster, job: LiveJob) -> None:
     cluster.change_job(job, open=False)
 
 
-def hold(cluster: Cluster, job: LiveJob) -> None:
-    cluster.change_job(job, held=True, ready_at=None)
+def hold(cluster: Cluster, job: LiveJob, because: str | None = None) -> None:
+    cluster.change_job(job, held=True, held_because=because, ready_at=None)
     for slot in job.busy.values():
         cluster.events.extend(BatchRecalled(slot.record, batch) for batch in slot.batches)
 
 
 def release(cluster: Cluster, job: LiveJob) -> None:
-    cluster.change_job(job, held=False)
+    cluster.change_job(job, held=False, held_because=None)
+    cluster.replan |= job.record.terms.where.forked
 
 
 def alter(cluster: Cluster, job: LiveJob, terms: Terms) -> None:
@@ -103,6 +115,21 @@ def cancel_unstarted(cluster: Cluster, job: LiveJob, first: int, stop: int, stan
     cluster.events.append(AttemptsEnded(job.record.id, first, stop, 0, Ending(Cause.CANCELLED)))
 
 
+def requeue(cluster: Cluster, job: LiveJob, span: range) -> int:
+    """Stop the running tasks, and give their number. However they then end, they wait again at no cost."""
+    chosen = {
+        task: slot.record
+        for slot in job.busy.values()
+        if (task := slot.record.running) is not None and task in span and job.tasks[task].phase is Phase.SENT
+    }
+    if not chosen:
+        raise RefusedError(f"job {job.record.id} has no running task there")
+    for task, slot in chosen.items():
+        cluster.events.append(BatchRecalled(slot, job.tasks[task].batch, (task, task + 1)))
+    cluster.change_job(job, requeued=tuple({*job.record.requeued, *chosen}))
+    return len(chosen)
+
+
 def retry(cluster: Cluster, job: LiveJob, span: range, finished: Finished, *, cancelled: bool) -> int:
     """Run failed tasks again with a fresh budget, and give their number."""
     phases = (Phase.FAILED, Phase.CANCELLED) if cancelled else (Phase.FAILED,)
@@ -127,10 +154,10 @@ def retry(cluster: Cluster, job: LiveJob, span: range, finished: Finished, *, ca
     return sum(stop - first for first, stop, _ in chosen)
 
 
-def renew_slots(cluster: Cluster, job: LiveJob) -> None:
+def renew_slots(cluster: Cluster, job: LiveJob, node: str | None = None) -> None:
     """The job's code or request has changed, and its runners and workers hold the old. They get no further task."""
     for slot in job.slots.values():
-        if not slot.record.closing:
+        if not slot.record.closing and node in (None, slot.record.node):
             cluster.events.extend(BatchRecalled(slot.record, batch) for batch in slot.batches)
             batching.release(cluster, slot)
 
@@ -157,11 +184,13 @@ def settle(cluster: Cluster, job: LiveJob, now: Now) -> None:
         lanes.leave(job)
         cluster.replan = True  # room may have been kept for it
     record, counts = job.record, job.tasks.counts
-    unfinished = job.tasks.total - sum(counts[phase] for phase in FINAL)
+    unfinished = job.tasks.unfinished
     running = len(job.busy)
     tasks = Counts(job.tasks.total, unfinished - running, running, *(counts[phase] for phase in FINAL))
-    if unfinished or record.open or job.slots:
+    if unfinished or record.open or job.slots or job.anchors:
         ending = not unfinished and not record.open
+        if ending and not job.slots and not all(slot.record.closing for slot in job.anchors.values()):
+            cluster.replan = True
         state = State.RUNNING if running or ending else State.HELD if record.held else State.WAITING
         job.record = replace(record, state=state, tasks=tasks, ended_at=None)
         return
@@ -171,7 +200,7 @@ def settle(cluster: Cluster, job: LiveJob, now: Now) -> None:
         state = State.FAILED if tasks.failed else State.SUCCEEDED
     ended_at = record.ended_at or now.wall
     job.record = replace(record, state=state, tasks=tasks, ended_at=ended_at, held=False, ready_at=None)
-    del cluster.jobs[record.id]
+    cluster.remove_job(job)
     for waiter in cluster.dependents.pop(record.id, ()):
         if waiter in cluster.jobs:
             _judge_dependencies(cluster, cluster.jobs[waiter], {record.id: state})

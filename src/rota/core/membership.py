@@ -67,11 +67,13 @@ def move(cluster: Cluster, node: LiveNode, queue: str) -> None:
 
 def fall_silent(cluster: Cluster, node: LiveNode, now: Now) -> None:
     node.connected, cluster.replan = False, True
+    cluster.node_news += 1
     cluster.silent_until.setdefault(node.record.name, now.monotonic + _patience_s(cluster, node))
 
 
 def lose(cluster: Cluster, node: LiveNode, now: Now) -> None:
     del cluster.silent_until[node.record.name]
+    cluster.node_news += 1
     silent = f"silent for {format_duration(_patience_s(cluster, node))}"
     if node.record.grant.borrowed and any(slot.batches for slot in node.slots.values()):
         health.bench(cluster, node, f"it was {silent}", now)
@@ -120,5 +122,7 @@ def _recall(cluster: Cluster, slot: LiveSlot) -> None:
         for first, stop, standing in job.tasks.runs(span.start, span.stop):
             if standing.phase is Phase.STOPPING or drained is Drain.NOW:
                 cluster.events.append(BatchRecalled(slot.record, batch, (first, stop)))
+            elif first in job.record.requeued:
+                cluster.events.append(BatchRecalled(slot.record, batch, (first, first + 1)))
             elif standing.phase is Phase.WITHDRAWING or job.record.held or drained is Drain.GENTLY:
                 cluster.events.append(BatchRecalled(slot.record, batch))

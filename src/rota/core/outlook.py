@@ -9,6 +9,7 @@ from rota.core.plans import Plan
 from rota.core.state import Cluster, LiveJob, LiveNode, Now
 from rota.core.tallies import NOTHING
 from rota.model import reasons
+from rota.model.limits import MAX_JOBS_AHEAD
 from rota.model.nodes import Allotment
 from rota.model.queues import Policy
 from rota.model.tasks import Phase
@@ -16,14 +17,16 @@ from rota.model.units import format_duration
 from rota.model.views import Ahead, Blocker, Outlook
 
 _SHOWN = 10
-_FORESEEN_TASKS = 2_000
+_FORESEEN_TASKS = MAX_JOBS_AHEAD
 
 
 def of(cluster: Cluster, job: LiveJob, now: Now) -> Outlook:
     found = list(islice(blockers.every(cluster, job), 2 * _SHOWN + 1))
     record, ahead, start_at = job.record, list[LiveJob](), None
     plan = Plan(cluster, cluster.queues[record.terms.queue], now)
-    waiting = [other for lane in plan.queue.lanes.values() for other in lanes.members(cluster, lane)[:1]]
+    waiting = [
+        other for lane in plan.queue.lanes.values() for other in islice(lanes.in_order(cluster, lane), 1)
+    ]
     order = Ordering(cluster, plan.queue, waiting, plan.size, plan.held, now)
     if job.can_start:
         ahead = _ahead(plan, order, job)
@@ -57,7 +60,7 @@ def _ahead(plan: Plan, order: Ordering, job: LiveJob) -> list[LiveJob]:
     """The jobs whose turn comes first as things stand, and that could take one of its nodes."""
     nodes, rivals = _usable(plan, job), [job]
     for lane in plan.queue.lanes.values():
-        if members := lanes.members(plan.cluster, lane):
+        if members := list(islice(lanes.in_order(plan.cluster, lane), MAX_JOBS_AHEAD)):
             first, terms = members[0], members[0].record.terms
             allowed = plan.is_allowed(first, shares.least_allotment(terms.request), plan.held(first.user))
             if allowed and any(
@@ -66,7 +69,7 @@ def _ahead(plan: Plan, order: Ordering, job: LiveJob) -> list[LiveJob]:
             ):
                 rivals += (member for member in members if member is not job)
     rivals += {slot.job for node in nodes for slot in node.slots.values() if _is_at_its_cap(slot.job)}
-    return list(iter(order.line(rivals).pop, job))  # type: ignore[arg-type]
+    return list(islice(iter(order.line(rivals).pop, job), MAX_JOBS_AHEAD))  # type: ignore[arg-type]
 
 
 def _is_at_its_cap(job: LiveJob) -> bool:

@@ -134,7 +134,9 @@ class _Pass:
         plan, terms = self._plan, job.record.terms
         if node not in self._open or not rooms.fits(node, taken, terms):
             return None
-        if (most := terms.where.per_host) and taken.jobs.get(job.record.id, 0) >= most:
+        if taken.jobs.get(job.record.id, 0) >= suitability.most_slots(job, node.record):
+            return None
+        if job.tasks.pins and not job.tasks.has_ready(node.record.name):
             return None
         allotment = rooms.allot(node, taken, terms)
         allotment = replace(allotment, cost=plan.size.cost_on(node, allotment))
@@ -165,7 +167,7 @@ class _Pass:
         slot = cluster.touched_slots[record.id] = cluster.add_slot(record, now)
         cluster.events.append(SlotGranted(record))
         self._plan.note_grant(slot)
-        job.reservation = None
+        job.reservation, node.keep_alive_s = None, job.record.terms.where.wish.keep_alive_s
         self._feed(slot)
 
     def _feed(self, slot: LiveSlot) -> None:
@@ -200,7 +202,7 @@ class _Pass:
         plan, cluster = self._plan, self._cluster
         for slot in [slot for slot in plan.leaving.values() if not slot.record.closing]:
             job, node, allotment = slot.job, slot.node, slot.record.allotment
-            if job.can_start and node.connected:
+            if job.can_start_on(slot.record.node) and node.connected:
                 batching.release(cluster, slot)
             elif rooms.has_room(node, plan.taken(node), allotment) and plan.is_allowed(
                 job, allotment, plan.held(job.user)

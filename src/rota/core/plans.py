@@ -75,7 +75,7 @@ class Plan:
         found = [
             (forecasts.end_of(slot, wall, waiter.reservation)[0], slot.record.job, slot.record.allotment)
             for key, slot in node.slots.items()
-            if key not in self.leaving
+            if key not in self.leaving and slot.record.allotment.anchors is None
         ]
         for job, allotment in self.claims.get(node, ()):
             found.append((wall + (forecasts.task_s(self.cluster, job) or 0), job.record.id, allotment))

@@ -1,22 +1,26 @@
 """A pool's settings and its health, and what its next machine would be like."""
 
+import math
 from typing import Any
 
 from msgspec.structs import replace
 
-from rota.core import membership
+from rota.core import membership, shapes
 from rota.core.state import Cluster, LiveNode, LivePool, LiveQueue, Now
 from rota.errors import NotFoundError
+from rota.model.clouds import Shape
 from rota.model.events import MachineChanged, PoolChanged, QueueChanged
 from rota.model.files import Site
+from rota.model.jobs import DEFAULT_QUEUE, Terms, Where
 from rota.model.limits import MAX_POOLS, check_count
-from rota.model.nodes import Gpu, Grant, Node, Offer, Tenure
+from rota.model.nodes import IMAGINED, Gpu, Grant, Node, Offer, Tenure
 from rota.model.pools import COMING, Machine, Pool, PoolSpec, Stage
 from rota.model.queues import Queue, check_queue
 from rota.model.units import MAX_BYTES, counted, format_duration, format_size
 
 _FIRST_BACKOFF_S, _PAUSE_S, _PAUSE_AFTER = 5, 600, 5
 LEARNT = "Unless its mem, gpu_mem and lifetime are set, a pool goes by its earlier machines, until `rota pools resume`"
+NOT_FOR_IT = "is for another queue or other labels, or only for jobs that name it"
 _START_S = 60  # of a machine's life, what getting it to join is allowed
 
 
@@ -41,7 +45,8 @@ def put(cluster: Cluster, spec: PoolSpec, *, in_file: bool) -> None:
     if pool.record.spec.of_a_machine != spec.of_a_machine:
         pool.record, pool.trouble = Pool(spec, paused=pool.record.paused), None
         for key, machine in pool.machines.items():
-            pool.machines[key] = replace(machine, outdated=machine.stage is not Stage.PLANNED)
+            is_fixed = machine.stage is not Stage.PLANNED or machine.shape is not None
+            pool.machines[key] = replace(machine, outdated=is_fixed)
             cluster.events.append(MachineChanged(pool.machines[key]))
         for node in nodes_of(cluster, pool) if spec.is_standing else ():
             membership.move(cluster, node, spec.queue)
@@ -52,13 +57,15 @@ def put(cluster: Cluster, spec: PoolSpec, *, in_file: bool) -> None:
 
 def change(cluster: Cluster, pool: LivePool, **changes: Any) -> None:
     pool.record = replace(pool.record, **changes)
+    if changes.keys() & {"spec", "offer", "granted_s", "described"}:
+        pool.models = {}
     cluster.events.append(PoolChanged(pool.record))
     cluster.reconsider()
 
 
 def resume(cluster: Cluster, pool: LivePool) -> None:
     """It also forgets what it has learnt of its machines."""
-    change(cluster, pool, paused=False, failures=0, failure=None, offer=None, granted_s=None)
+    change(cluster, pool, paused=False, failures=0, failure=None, offer=None, granted_s=None, described={})
 
 
 def forget(cluster: Cluster, pool: LivePool) -> None:
@@ -72,24 +79,21 @@ def fail(cluster: Cluster, pool: LivePool, machine: Machine, why: str, now: Now)
         change(cluster, pool, failures=pool.record.failures + 1, failed_at=now.wall, failure=why)
 
 
-def retry_at(pool: Pool) -> float:
+def backoff_s(failures: int) -> float:
     """Even the pause ends, so that work goes on by itself once the fault has."""
-    if not pool.failures:
-        return 0
-    return pool.failed_at + (
-        _PAUSE_S if pool.failures >= _PAUSE_AFTER else _FIRST_BACKOFF_S << pool.failures - 1
-    )
+    return _PAUSE_S if failures >= _PAUSE_AFTER else _FIRST_BACKOFF_S << failures - 1
 
 
-def may_start(pool: LivePool, wall: float) -> int:
-    """How many machines it may ask for now. After a failure it tries one at a time."""
+def retry_at(pool: Pool) -> float:
+    return pool.failed_at + backoff_s(pool.failures) if pool.failures else 0
+
+
+def may_start(pool: LivePool, wall: float) -> float:
+    """How many machines it may ask for now, if there is room. After a failure it tries one at a time."""
     record = pool.record
-    if record.paused or record.removed or pool.trouble or record.spec.is_standing or wall < retry_at(record):
+    if record.paused or record.removed or pool.trouble or pool.barred or wall < retry_at(record):
         return 0
-    room = max(record.spec.max_machines - len(pool.machines), 0)
-    if record.failures:
-        return min(room, int(all(machine.proven for machine in pool.machines.values())))
-    return room
+    return all(machine.proven for machine in pool.machines.values()) if record.failures else math.inf
 
 
 def nodes_of(cluster: Cluster, pool: LivePool) -> list[LiveNode]:
@@ -101,15 +105,53 @@ def lend(cluster: Cluster, node: LiveNode, **changes: Any) -> None:
         membership.change(cluster, node, tenure=tenure)
 
 
-def grant(cluster: Cluster, spec: PoolSpec, machine: int | None = None) -> Grant:
-    return Grant(None if spec.everyone else cluster.account, pool=spec.name, machine=machine)
+def grant(cluster: Cluster, spec: PoolSpec, machine: int | None = None, user: str | None = None) -> Grant:
+    return Grant(None if spec.everyone else user or cluster.account, pool=spec.name, machine=machine)
 
 
-def imagine(cluster: Cluster, pool: LivePool, name: str, wall: float) -> Node:
+def imagine(
+    cluster: Cluster, pool: LivePool, wall: float, shape: Shape | None = None, user: str | None = None
+) -> Node:
+    """Its next machine, named for messages."""
+    spec = pool.record.spec
+    life_s = spec.lifetime_s or pool.record.granted_s
+    ends_at = None if life_s is None else wall + life_s - min(_START_S, life_s / 4)
+    return Node(
+        f"{shape.type.name} of pool {spec.name}" if shape else f"pool {spec.name}",
+        _offer_of(spec, shape) if shape else _learnt_offer(pool.record),
+        grant(cluster, spec, IMAGINED, user if shape else None),
+        DEFAULT_QUEUE if spec.demand else spec.queue,
+        tenure=Tenure(spec.priority, spec.on_request, wall, ends_at, shape=shape),
+    )
+
+
+def could_start(cluster: Cluster, pool: LivePool, owner: str, where: Where, wall: float) -> list[Node]:
+    """One machine of each sort, cheapest first, whether or not a job fits it."""
+    if not pool.record.spec.cloud:
+        return [imagine(cluster, pool, wall)]
+    found = shapes.for_job(pool.record, where)
+    return [] if isinstance(found, str) else [imagine(cluster, pool, wall, shape, owner) for shape in found]
+
+
+def scaled(cluster: Cluster) -> list[LivePool]:
+    """Those that start machines for rota's own jobs."""
+    specs = ((pool, pool.record.spec) for pool in cluster.pools.values() if not pool.record.removed)
+    return [pool for pool, spec in specs if not spec.is_standing and not spec.demand]
+
+
+def imagined(cluster: Cluster, owner: str, terms: Terms) -> list[tuple[LivePool, Node]]:
+    return [
+        (pool, node)
+        for pool in scaled(cluster)
+        for node in could_start(cluster, pool, owner, terms.where, cluster.wall)
+    ]
+
+
+def _learnt_offer(pool: Pool) -> Offer:
     """What the settings leave open is as on the last machine that joined. Until then, anything may fit."""
-    spec, last = pool.record.spec, pool.record.offer
+    spec, last = pool.spec, pool.offer
     on_card = spec.gpu_memory_bytes or (last.gpus[0].memory_bytes if last and last.gpus else MAX_BYTES)
-    offer = Offer(
+    return Offer(
         spec.cpus,
         spec.memory_bytes or (last.memory_bytes if last else MAX_BYTES),
         "",
@@ -117,19 +159,18 @@ def imagine(cluster: Cluster, pool: LivePool, name: str, wall: float) -> Node:
         labels=(last.labels if last else {}) | spec.labels,
         gpus=tuple(Gpu(str(index), "", on_card) for index in range(spec.gpus)),
     )
-    life_s = spec.lifetime_s or pool.record.granted_s
-    ends_at = None if life_s is None else wall + life_s - min(_START_S, life_s / 4)
-    tenure = Tenure(spec.priority, spec.on_request, wall, ends_at)
-    return Node(name, offer, grant(cluster, spec, -1), spec.queue, tenure=tenure)
 
 
-def imagined(cluster: Cluster) -> list[tuple[LivePool, Node]]:
-    """One machine of each pool that starts any, named for messages."""
-    return [
-        (pool, imagine(cluster, pool, f"pool {name}", cluster.wall))
-        for name, pool in cluster.pools.items()
-        if not pool.record.removed and not pool.record.spec.is_standing
-    ]
+def _offer_of(spec: PoolSpec, shape: Shape) -> Offer:
+    kind = shape.type
+    return Offer(
+        kind.cpus,
+        shapes.usable_bytes(spec, kind),
+        "",
+        site=Site("one in a cloud"),
+        labels={"arch": kind.arch} | spec.labels,
+        gpus=tuple(Gpu(str(index), "", kind.gpu_memory_bytes) for index in range(kind.gpus)),
+    )
 
 
 def _asked_for(spec: PoolSpec) -> str:
@@ -147,6 +188,10 @@ def state(pool: LivePool, wall: float) -> tuple[str, str]:
         return "removed", "is removed, and goes when its machines have"
     if pool.trouble:
         return "unreachable", pool.trouble
+    if pool.blind:
+        return "unreachable", pool.blind
+    if failure := pool.barred or pool.denied:
+        return "failing", failure
     if stuck := next((m for m in machines if m.stage is Stage.STOPPING and m.cannot_stop), None):
         return "failing", f"cannot terminate {stuck.name}: {stuck.cannot_stop}"
     if record.paused:

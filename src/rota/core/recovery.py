@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 
-from rota.core import administration, attempts, batching, forecasts, membership
+from rota.core import administration, attempts, batching, budgets, forecasts, membership, proxies
 from rota.core.state import Cluster, LiveJob, LiveNode, LivePool, LiveQueue, LiveUser, Now
 from rota.core.taskmap import TaskMap
+from rota.model.clouds import Charge
 from rota.model.events import SavedJob
 from rota.model.jobs import DEFAULT_QUEUE
 from rota.model.nodes import Node
@@ -36,7 +37,12 @@ def restore(
             cluster.dependents.setdefault(after.job, []).append(saved.job.id)
 
 
-def restore_pools(cluster: Cluster, pools: Iterable[Pool], machines: Iterable[Machine]) -> None:
+def restore_pools(
+    cluster: Cluster, pools: Iterable[Pool], machines: Iterable[Machine], charges: Iterable[Charge]
+) -> None:
+    """The charges are those of this month."""
+    for charge in charges:
+        budgets.note(cluster, charge)
     cluster.pools = {pool.spec.name: LivePool(pool) for pool in pools}
     for machine in machines:
         cluster.pools[machine.pool].machines[machine.id] = machine
@@ -45,10 +51,13 @@ def restore_pools(cluster: Cluster, pools: Iterable[Pool], machines: Iterable[Ma
 def revive(cluster: Cluster, saved: SavedJob, now: Now) -> LiveJob:
     """Take a stored job in. If nothing gives a finished one new work, the next step lets it go again."""
     tasks = TaskMap(saved.runs, saved.job.tasks.total)
-    job = cluster.jobs[saved.job.id] = LiveJob(saved.job, tasks, cluster.user(saved.job.owner))
-    job.apart = bool(saved.slots)
-    for stop, weight_bytes in saved.weights:
+    job = cluster.add_job(LiveJob(saved.job, tasks, cluster.user(saved.job.owner)))
+    proxies.watch(cluster, job)
+    job.uses, first = {use.node: use for use in saved.uses}, 0
+    for stop, weight_bytes, node in saved.pieces:
         batching.weigh(job, stop, weight_bytes)
+        tasks.pin(first, first := stop, node)
+    job.apart = bool(saved.slots or saved.uses or tasks.pins)
     slots = {record.id: cluster.add_slot(record, None) for record in saved.slots}
     for first, stop, standing in job.tasks.runs():
         if standing.phase is Phase.BACKOFF:

@@ -32,6 +32,17 @@ def fits(node: LiveNode, taken: Tally, terms: Terms) -> bool:
     return free_cpus(node, taken) >= terms.request.cpus and next(shortfalls(node, taken, terms), None) is None
 
 
+def count(node: LiveNode, taken: Tally, terms: Terms) -> int:
+    """How many slots fit that `allot` would make alike. Those with cards differ, and so go one at a time."""
+    request = terms.request
+    if request.wants_gpus or terms.where.exclusive:
+        return int(fits(node, taken, terms))
+    most = free_cpus(node, taken) // request.cpus
+    if request.memory_bytes:
+        most = min(most, (node.record.memory_bytes - taken.memory_bytes) // request.memory_bytes)
+    return max(most, 0)
+
+
 def allot(node: LiveNode, taken: Tally, terms: Terms) -> Allotment:
     """It must fit. The cost is left to `shares`."""
     request, exclusive = terms.request, terms.where.exclusive

@@ -1,5 +1,6 @@
 """What a slot costs its owner, and how much a user may hold."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
@@ -10,6 +11,8 @@ from rota.model.nodes import WHOLE, Allotment
 from rota.model.queues import Queue
 from rota.model.reasons import OverLimit
 from rota.model.users import NO_LIMITS, Limits
+
+_Counted = Literal["cpus", "gpus", "jobs"]
 
 
 class Size(NamedTuple):
@@ -38,7 +41,10 @@ class Size(NamedTuple):
         record = node.record
         if allotment.exclusive:
             allotment = Allotment(record.cpus, record.memory_bytes, ("",) * len(record.offer.gpus), WHOLE)
-        return 0 if record.grant.owner else self.cost(allotment)
+        is_own = record.grant.owner and not (
+            record.tenure and record.tenure.shape
+        )  # a cloud's is the group's
+        return 0 if is_own else self.cost(allotment)
 
     def scarcest(self, terms: Terms) -> Literal["cpus", "memory", "gpus"]:
         """The resource that a job mainly waits for."""
@@ -71,14 +77,30 @@ def over_limits(
     user: LiveUser, queue: Queue, here: Tally, job: int, more: Allotment, *, elsewhere: bool = True
 ) -> Iterator[OverLimit]:
     """The limits that one more slot would pass, if the user held `here` in this queue."""
+    for what, limit, has, needs, unit, name in _limits(user, queue, here, job, more, elsewhere):
+        if has + needs > limit * unit:
+            yield OverLimit(what, limit, has / unit, needs / unit, user.record.name, name)
+
+
+def headroom(user: LiveUser, queue: Queue, here: Tally, job: int, each: Allotment) -> float:
+    """How many more such slots the limits allow."""
+    most = math.inf
+    for what, limit, has, needs, unit, _ in _limits(user, queue, here, job, each, True):
+        fitting = max(limit * unit - has, 0) // needs
+        most = most if what == "jobs" and fitting else min(most, fitting)
+    return most
+
+
+def _limits(
+    user: LiveUser, queue: Queue, here: Tally, job: int, more: Allotment, elsewhere: bool
+) -> Iterator[tuple[_Counted, int, int, int, int, str | None]]:
+    """Those that the slot counts against: each with what is held, what is needed, its unit and its queue."""
     others = [tally for name, tally in user.held.items() if name != queue.name and elsewhere]
     scopes = (limits_in(user, queue), [here], queue.name), (user.record.limits, [here, *others], None)
     for limits, held, name in scopes:
-        checks: list[tuple[Literal["cpus", "gpus", "jobs"], int | None, int, int, int]] = [
-            ("cpus", limits.max_cpus, sum(t.cpus for t in held), more.cpus, 1),
-            ("gpus", limits.max_gpus, sum(t.gpu_parts for t in held), more.gpu_parts, WHOLE),
-            ("jobs", limits.max_jobs, sum(len(t.jobs) for t in held), job not in here.jobs, 1),
-        ]
-        for what, limit, has, needs, unit in checks:
-            if limit is not None and needs and has + needs > limit * unit:
-                yield OverLimit(what, limit, has / unit, needs / unit, user.record.name, name)
+        if limits.max_cpus is not None and more.cpus:
+            yield "cpus", limits.max_cpus, sum(t.cpus for t in held), more.cpus, 1, name
+        if limits.max_gpus is not None and more.gpu_parts:
+            yield "gpus", limits.max_gpus, sum(t.gpu_parts for t in held), more.gpu_parts, WHOLE, name
+        if limits.max_jobs is not None and job not in here.jobs:
+            yield "jobs", limits.max_jobs, sum(len(t.jobs) for t in held), 1, 1, name

@@ -5,20 +5,25 @@ the records after a restart. Whatever changes a job or slot marks it touched, an
 """
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from rota.core.tallies import Tally
 from rota.core.taskmap import TaskMap
+from rota.model.clouds import Condor
 from rota.model.events import Event
 from rota.model.jobs import Job, Request, Where
 from rota.model.nodes import WHOLE, Node, Slot, Status
-from rota.model.pools import Machine, Pool
+from rota.model.pools import Machine, Pool, PoolSpec
 from rota.model.queues import Queue
+from rota.model.surveys import Load, Need
 from rota.model.tasks import Phase
 from rota.model.users import User
+from rota.model.uses import NodeUse
 
 
 class Now(NamedTuple):
@@ -57,6 +62,10 @@ class LiveNode:
     benchings: int = 0  # since its last success
     used_at: float | None = None  # when it last got a batch or ended one
     has_worked: bool = False
+    keep_alive_s: float | None = None  # what the job of its last slot asked for
+    kept_for: int | None = None  # the job that is to have it alone
+    blameless: bool = False  # it is being taken away on purpose, so its tasks lose nothing but time
+    broke: frozenset[str] = frozenset()  # on a shared cloud machine, the users whose budget is spent
     busy_gpus: frozenset[str] = frozenset()  # those that other programs use
     taken: Tally = field(default_factory=Tally)
     slots: dict[int, "LiveSlot"] = field(default_factory=dict)
@@ -107,6 +116,7 @@ class LiveSlot:
     lent_by: tuple[Reservation, ...] = ()  # the firm ones that it promised not to delay
     turn_since: float = 0  # when placement last gave it its room
     news: int = 0  # the cluster's count at that time
+    sent_bytes: int = 0  # since its record last changed
 
 
 @dataclass(slots=True, eq=False)
@@ -130,10 +140,32 @@ class LiveJob:
     refused_by: dict[str, str] = field(default_factory=dict)  # nodes that will not run it, and why
     streaks: dict[str, int] = field(default_factory=dict)  # failures in a row, by node
     proven: set[str] = field(default_factory=set)  # nodes where a task has succeeded
+    uses: dict[str, NodeUse] = field(default_factory=dict)
+    anchors: dict[str, LiveSlot] = field(default_factory=dict)  # by node. They are not among its `slots`
+    notes: int = 0  # counts those since the server started
+
+    @property
+    def sort(self) -> "Sort":
+        return self.record.owner, self.record.terms.request, self.record.terms.where
 
     @property
     def is_sweep(self) -> bool:
         return self.record.calls or self.tasks.total > 1
+
+    def can_start_on(self, node: str) -> bool:
+        """The same, for a slot on this node."""
+        if self.record.terms.where.forked and not self.is_set_up(node):
+            return False
+        return self.can_start and (not self.tasks.pins or self.tasks.has_ready(node))
+
+    def is_set_up(self, node: str) -> bool:
+        """For a forked job: whether its anchor there has taken in the last change."""
+        anchor, use = self.anchors.get(node), self.uses.get(node)
+        if not anchor or anchor.record.closing or anchor.record.ready is None:
+            return False
+        return not use or (
+            anchor.record.ready >= use.version and anchor.record.allotment.anchors == use.round
+        )
 
     @property
     def can_start(self) -> bool:
@@ -167,12 +199,47 @@ class LiveQueue:
     claimants: set[int] = field(default_factory=set)  # jobs that start once some slots have closed
 
 
+Sort = tuple[str, Request, Where]  # an owner, and what their jobs need
+
+
+class Strikes(NamedTuple):
+    """Machines in a row that were booted for some jobs, and never ran them."""
+
+    times: int
+    at: float
+    why: str
+
+
+@dataclass(slots=True)
+class Watch:
+    """What is known of a machine, and may be lost in a restart."""
+
+    needed_at: float | None = None  # when it was last counted on
+    seen_at: float = 0  # when its engine last listed it as not ended
+    missing_since: float | None = None  # from its engine's listings
+    booted_for: Sort | None = None
+    load: Load | None = None  # in HTCondor, at the last look that showed it
+    absent_since: float | None = None  # from HTCondor
+
+
 @dataclass(slots=True, eq=False)
 class LivePool:
     record: Pool
     machines: dict[int, Machine] = field(default_factory=dict)  # all but the gone, oldest first
-    needed_at: dict[int, float] = field(default_factory=dict)  # when each was last counted on
+    watches: defaultdict[int, Watch] = field(default_factory=lambda: defaultdict(Watch))
     trouble: str | None = None  # why its engine cannot be listed, or its hosts reached, just now
+    barred: str | None = None  # why it may start no machine: its credential cannot be renewed
+    revised_for: PoolSpec | None = None  # the settings that its machines have been checked against
+    models: dict[Sort, list[LiveNode]] = field(
+        default_factory=dict
+    )  # the machines that it could start for each
+    denied: str | None = None  # what HTCondor said when it last would not drain or hold
+    strays: set[str] | None = None  # listed, with no record; None until the next listing
+    blind: str | None = None  # why HTCondor's queue cannot be read
+    strikes: dict[Sort, Strikes] = field(default_factory=dict)
+    verdicts: dict[Sort, tuple[str, str]] = field(
+        default_factory=dict
+    )  # why the last pass booted them nothing
 
 
 @dataclass(slots=True)
@@ -183,17 +250,24 @@ class Cluster:
     last_machine: int = 0
     account: str = ""  # the server's, whose jobs a pool's machines run
     wall: float = 0  # at the last step
-    jobs: dict[int, LiveJob] = field(default_factory=dict)
+    jobs: dict[int, LiveJob] = field(default_factory=dict)  # oldest first
     nodes: dict[str, LiveNode] = field(default_factory=dict)
     slots: dict[int, LiveSlot] = field(default_factory=dict)
+    forked: dict[int, LiveJob] = field(default_factory=dict)
+    alone: dict[int, LiveJob] = field(default_factory=dict)
+    kept_for: dict[str, LiveJob] = field(default_factory=dict)  # by queue, the one of those whose turn it is
     spare: dict[int, LiveSlot] = field(default_factory=dict)  # those with no batch
     queues: dict[str, LiveQueue] = field(default_factory=dict)
     pools: dict[str, LivePool] = field(default_factory=dict)
+    spent: dict[tuple[float, str, str], float] = field(default_factory=dict)  # by month, pool and user
+    surveys: dict[Condor, list[Need]] = field(default_factory=dict)  # of those whose last look succeeded
+    to_hold: dict[Condor, list[tuple[Need, str]]] = field(default_factory=dict)
     users: dict[str, LiveUser] = field(default_factory=dict)
     holders: dict[str, LiveUser] = field(default_factory=dict)  # those who have slots
     dependents: dict[int, list[int]] = field(default_factory=dict)
     replan: bool = False  # room or demand has changed since the last placement
     news: int = 1  # counts what may change who should hold the slots: arrivals, and changes of the rules
+    node_news: int = 0  # counts what may have changed a node's state
     served: int = 0
 
     # Deadlines. The warm slots are in deadline order, because they all wait equally long.
@@ -202,6 +276,7 @@ class Cluster:
     silent_until: dict[str, float] = field(default_factory=dict)
     benched: dict[str, LiveNode] = field(default_factory=dict)
     replan_at: float | None = None
+    expiries: list[tuple[float, int]] = field(default_factory=list)  # of jobs' proxies, by the wall clock
 
     events: list[Event] = field(default_factory=list)
     touched_jobs: dict[int, LiveJob] = field(default_factory=dict)
@@ -222,6 +297,23 @@ class Cluster:
         self.news += 1
         self.replan = True
 
+    def add_job(self, job: LiveJob) -> LiveJob:
+        key, terms = job.record.id, job.record.terms
+        later = list(takewhile(key.__lt__, reversed(self.jobs)))  # of a finished one that comes back
+        self.jobs[key] = job
+        for other in reversed(later):
+            self.jobs[other] = self.jobs.pop(other)
+        if terms.where.forked:
+            self.forked[key], self.replan = job, True
+        if terms.alone:
+            self.alone[key] = job
+        return job
+
+    def remove_job(self, job: LiveJob) -> None:
+        del self.jobs[key := job.record.id]
+        self.forked.pop(key, None)
+        self.replan |= self.alone.pop(key, None) is not None
+
     def change_job(self, job: LiveJob, **changes: Any) -> None:
         if changes:
             job.record = replace(job.record, **changes)
@@ -233,6 +325,9 @@ class Cluster:
         if changes:
             slot.record = replace(slot.record, **changes)
             self.touched_slots[key] = slot
+        if slot.record.allotment.anchors is not None:
+            self.touched_jobs[job.record.id] = job
+            return
         for index, belongs in (
             (job.idle, not slot.batches and not slot.record.closing),
             (job.busy, slot.batches),
@@ -250,30 +345,39 @@ class Cluster:
     def touch_node(self, node: LiveNode) -> None:
         """What the node can take has changed."""
         self.replan = True
+        self.node_news += 1
         for slot in node.slots.values():
             self.change_job(slot.job)
 
     def add_slot(self, record: Slot, now: Now | None) -> LiveSlot:
         """Without `now` it is a stored slot, which its owner's usage already counts."""
         slot = LiveSlot(record, self.jobs[record.job], self.nodes[record.node])
-        self.slots[record.id] = slot.job.slots[record.id] = slot.node.slots[record.id] = slot
-        self._charge(slot, 1, now)
+        self.slots[record.id] = slot.node.slots[record.id] = slot
+        if record.allotment.anchors is None:
+            slot.job.slots[record.id] = slot
+            self._charge(slot, 1, now)
+        else:
+            slot.job.anchors[record.node] = slot
         return slot
 
     def remove_slot(self, slot: LiveSlot, now: Now) -> None:
         ended_at = max(now.wall, slot.record.opened_at)
         self.change_slot(slot, closing=True, ended_at=ended_at, running=None, running_since=None)
-        for index in (self.slots, self.spare, slot.job.slots, slot.node.slots):
-            del index[slot.record.id]
-        self._charge(slot, -1, now)
+        del self.slots[key := slot.record.id], slot.node.slots[key]
+        if slot.record.allotment.anchors is None:
+            del self.spare[key], slot.job.slots[key]
+            self._charge(slot, -1, now)
+        else:
+            del slot.job.anchors[slot.record.node]
         self.replan = True
 
     def _charge(self, slot: LiveSlot, sign: int, now: Now | None) -> None:
         record, user = slot.record, slot.job.user
-        if now:
+        if now and now.wall != user.record.usage_at:
             self.change_user(user, usage=user.usage(now.wall, self.tuning.half_life_s), usage_at=now.wall)
         slot.node.taken.add(record.job, record.allotment, sign)
-        (held := user.held.setdefault(record.queue, Tally())).add(record.job, record.allotment, sign)
+        held = user.held.get(record.queue) or user.held.setdefault(record.queue, Tally())
+        held.add(record.job, record.allotment, sign)
         if not held.jobs:
             del user.held[record.queue]
         if user.held:

@@ -2,7 +2,18 @@
 
 from itertools import islice, takewhile
 
-from rota.core import attempts, batching, health, lanes, lifecycle, membership, placement
+from rota.core import (
+    alone,
+    attempts,
+    batching,
+    health,
+    lanes,
+    lifecycle,
+    membership,
+    placement,
+    proxies,
+    uses,
+)
 from rota.core.state import Cluster, LiveJob, Now
 from rota.model.events import Event, JobChanged, SlotChanged, UserChanged
 
@@ -12,10 +23,13 @@ def step(cluster: Cluster, now: Now) -> list[Event]:
     _expire(cluster, now)
     changed: dict[int, LiveJob] = {}
     while cluster.touched_jobs or cluster.replan:  # a job that finishes may free others
+        if cluster.alone or cluster.kept_for:
+            alone.keep_nodes(cluster)
         for job in list(cluster.touched_jobs.values()):
             batching.feed_idle(cluster, job, now)
             lanes.line_up(cluster, job, now)
         if cluster.replan:
+            uses.keep_anchors(cluster, now)
             placement.place(cluster, now)
         for job in list(cluster.touched_jobs.values()):
             batching.feed_ahead(cluster, job, now)
@@ -58,6 +72,7 @@ def _expire(cluster: Cluster, now: Now) -> None:
         return entry[1] <= now.monotonic
 
     cluster.replan |= cluster.replan_at is not None and cluster.replan_at <= now.monotonic
+    proxies.hold_expired(cluster, now)
     attempts.end_backoffs(cluster, now)
     health.end_benches(cluster, now)
     for slot, _ in list(takewhile(due, cluster.warm_until.items())):

@@ -1,11 +1,12 @@
 """Whether a node could run a job at all, and whether it takes work just now. Each answer is a reason."""
 
-from rota.core import forecasts
-from rota.core.state import LiveJob, LiveNode
+from rota.core import forecasts, shapes
+from rota.core.state import Cluster, LiveJob, LiveNode
 from rota.model.jobs import Terms
 from rota.model.nodes import Drain, Node
 from rota.model.reasons import NoNode, Unavailable
 from rota.model.units import format_duration, format_size
+from rota.model.uses import ALL_CPUS
 
 _NOT_ITS_NODE = NoNode()
 
@@ -20,10 +21,49 @@ def obstacle(
     rests = resting(node, record.owner)
     why = job.refused_by.get(name) or unfit(node.record, terms) or (rests and rests[1])
     why = why or ends_too_soon(node.record, job, wall)
-    most = terms.where.per_host
-    if not why and most and not staying and node.taken.jobs.get(record.id, 0) >= most:
-        why = f"already runs the {most} that --per-host allows"
+    why = why or _of_this_job(node, job, staying=staying)
     return Unavailable(name, why) if why else None
+
+
+def _of_this_job(node: LiveNode, job: LiveJob, *, staying: bool) -> str | None:
+    key, where, name = job.record.id, job.record.terms.where, node.record.name
+    if node.kept_for not in (None, key):
+        return f"is kept for job {node.kept_for}, which has its queue to itself"
+    if node.kept_for and node.taken.jobs.keys() - {key}:
+        return "is yet to finish other jobs' tasks"
+    if job.tasks.pins and not job.tasks.has_ready(name):
+        return "is not the node that its waiting calls are pinned to"
+    if not (most := most_slots(job, node.record)):
+        return (
+            "has not been chosen by the job's client" if where.chosen else "is one that the job does not use"
+        )
+    if not staying and node.taken.jobs.get(key, 0) >= most:
+        rule = "--per-host allows" if most == where.per_host else "the job may have there"
+        return f"already runs the {most} that {rule}"
+    if where.forked and not node.record.is_imagined and not job.is_set_up(name):
+        return "is running the job's setup"
+    return None
+
+
+def most_slots(job: LiveJob, node: Node) -> int:
+    terms = job.record.terms
+    if not (job.uses or terms.where.cpus_on or terms.where.chosen):
+        return terms.where.per_host or ALL_CPUS
+    if (use := job.uses.get(node.name)) and use.paused:
+        return 0
+    return min(terms.where.per_host or ALL_CPUS, cpus_on(job, node) // terms.request.cpus)
+
+
+def cpus_on(job: LiveJob, node: Node) -> int:
+    """How many of the node's CPUs the job may use. A machine that a pool could start has no name to go by."""
+    where, use = job.record.terms.where, job.uses.get(node.name)
+    if use and use.cpus is not None:
+        cpus = use.cpus
+    elif where.cpus_on:
+        cpus = next((cpus for pattern, cpus in where.cpus_on if node.matches(pattern)), 0)
+    else:
+        cpus = 0 if where.chosen and not node.is_imagined else ALL_CPUS
+    return cpus if cpus >= 0 else max(node.cpus + cpus, 0)
 
 
 def belongs(node: Node, job: int | None, owner: str, terms: Terms) -> bool:
@@ -35,9 +75,14 @@ def belongs(node: Node, job: int | None, owner: str, terms: Terms) -> bool:
         or grant.job != (job if where.farm else None)
     ):
         return False
-    if where.pool != grant.pool and (where.pool or (node.tenure and node.tenure.on_request)):
+    shape, on_request = (node.tenure.shape, node.tenure.on_request) if node.tenure else (None, False)
+    if where.pool != grant.pool and (where.pool or (on_request and grant.pool not in where.wish.clouds)):
+        return False
+    if not shapes.serves(shape, grant.pool or "", terms) if shape else where.wish.needs_a_cloud:
         return False
     if where.nodes and not any(map(node.matches, where.nodes)):
+        return False
+    if where.avoided and any(map(node.matches, where.avoided)):
         return False
     wanted = (label.partition("=") for label in where.labels)
     return all(key in node.labels and value in ("", node.labels[key]) for key, _, value in wanted)
@@ -61,6 +106,7 @@ def unfit(node: Node, terms: Terms) -> str | None:
 def ends_too_soon(node: Node, job: LiveJob, wall: float) -> str | None:
     if not node.tenure or node.tenure.ends_at is None:
         return None
+    wall = node.tenure.starts_at if node.is_imagined else wall
     # A guess counts for at most half a machine's life, or a wrong one could keep the job off every machine.
     left_s, half_s = node.tenure.ends_at - wall, (node.tenure.ends_at - node.tenure.starts_at) / 2
     needed_s = job.record.terms.request.time_s or min(forecasts.guess_s(job) or 0, half_s)
@@ -69,12 +115,22 @@ def ends_too_soon(node: Node, job: LiveJob, wall: float) -> str | None:
     return f"ends in {format_duration(max(left_s, 0))}, and a task may take {format_duration(needed_s)}"
 
 
+def state(cluster: Cluster, node: LiveNode) -> tuple[str, str | None]:
+    """With the reason, if it is connected and takes no tasks."""
+    word, message = resting(node) or ("up", None)
+    if not node.connected:
+        word = "silent" if node.record.name in cluster.silent_until else "lost"
+    return word, message
+
+
 def resting(node: LiveNode, owner: str | None = None) -> tuple[str, str] | None:
     """The state and the reason of a connected node that takes no new tasks: of this owner, or of someone."""
     if node.record.drain is not Drain.NO:
         return "draining" if node.slots else "drained", "is drained until `rota nodes resume`"
     if node.record.tenure and node.record.tenure.retiring:
         return "draining", "is being given back to its pool"
+    if owner in node.broke:
+        return "up", f"costs money, and {owner}'s budget for this month is spent"
     if (bench := node.bench) and (owner is None or bench.owner in (None, owner)):
         if bench.certain:
             return "benched", f"is benched: {bench.why}"

@@ -4,8 +4,9 @@ import heapq
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 
+from rota.core.pins import Pins
 from rota.model.events import TasksChanged
-from rota.model.tasks import Phase, Standing
+from rota.model.tasks import FINAL, Phase, Standing
 
 Run = tuple[int, int, Standing]
 
@@ -13,6 +14,7 @@ Run = tuple[int, int, Standing]
 class TaskMap:
     def __init__(self, runs: Iterable[tuple[int, Standing]] = (), total: int = 0) -> None:
         self.total = total
+        self.pins: Pins | None = None
         self.counts = dict.fromkeys(Phase, 0)
         self._starts: list[int] = []
         self._standings: list[Standing] = []
@@ -24,6 +26,10 @@ class TaskMap:
         for first, stop, standing in self.runs():
             self.counts[standing.phase] += stop - first
             self._note_ready(first, standing)
+
+    @property
+    def unfinished(self) -> int:
+        return self.total - sum(self.counts[phase] for phase in FINAL)
 
     def __getitem__(self, position: int) -> Standing:
         return self._standings[bisect_right(self._starts, position) - 1]
@@ -38,13 +44,29 @@ class TaskMap:
             for index in range(bisect_right(self._starts, first) - 1, bisect_left(self._starts, stop))
         ]
 
-    def first_ready(self) -> Run:
-        """The earliest ready run. There must be one."""
+    def has_ready(self, node: str) -> bool:
+        if self.pins:
+            return bool(self.pins.first_ready(node) or self.pins.first_ready(None))
+        return self.counts[Phase.READY] > 0
+
+    def first_ready(self, node: str | None = None) -> Run:
+        """The earliest ready run that the node may take, those pinned to it first. There must be one."""
+        if self.pins and (pinned := self.pins.first_ready(node) or self.pins.first_ready(None)):
+            return pinned
         while True:
             index = bisect_right(self._starts, self._ready[0]) - 1
             if self._standings[index].phase is Phase.READY:
                 return self._starts[index], self._stop_of(index), self._standings[index]
             heapq.heappop(self._ready)
+
+    def pin(self, first: int, stop: int, node: str | None) -> None:
+        """Each stretch of tasks in turn, once it is there."""
+        if node and not self.pins:
+            self.pins = Pins(self._run_at)
+            self.pins.note_ready(0, first)
+        if self.pins:
+            self.pins.from_here(first, node)
+            self.pins.note_ready(first, stop)
 
     def extend(self, count: int) -> None:
         first, ready = self.total, Standing(Phase.READY)
@@ -65,6 +87,8 @@ class TaskMap:
         self._starts[low:high] = [first]
         self._standings[low:high] = [standing]
         self._note_ready(first, standing)
+        if self.pins and standing.phase is Phase.READY:
+            self.pins.note_ready(first, stop)
         self._merge(low + 1)
         self._merge(low)
 
@@ -78,6 +102,10 @@ class TaskMap:
                 changes.merged.append(position)
         self._changed.clear()
         return changes
+
+    def _run_at(self, position: int) -> tuple[int, Standing]:
+        index = bisect_right(self._starts, position) - 1
+        return self._stop_of(index), self._standings[index]
 
     def _stop_of(self, index: int) -> int:
         return self._starts[index + 1] if index + 1 < len(self._starts) else self.total

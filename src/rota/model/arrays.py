@@ -2,7 +2,7 @@
 
 import math
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from itertools import accumulate
 
 from rota.errors import UsageError
@@ -23,6 +23,14 @@ class Numbering:
     def number(self, position: int) -> int:
         index = bisect_right(self._firsts, position) - 1
         return self._parts[index][position - self._firsts[index]]
+
+    def ranges(self, first: int, stop: int) -> list[range]:
+        """The numbers at these positions."""
+        found = []
+        for index in range(bisect_right(self._firsts, first) - 1, bisect_left(self._firsts, stop)):
+            start = self._firsts[index]
+            found.append(self._parts[index][max(first - start, 0) : stop - start])
+        return found
 
     def position(self, number: int) -> int | None:
         for first, part in zip(self._firsts, self._parts, strict=True):

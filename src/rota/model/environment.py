@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from rota.model.proxies import OWN_VARIABLE, VARIABLES
 from rota.model.work import Work
 
 SLOT_MARKER = "ROTA_SLOT"  # lets an agent find a dead runner's processes
@@ -59,6 +60,8 @@ def of_submitter(environ: Mapping[str, str]) -> dict[str, str]:
     dropped.update(
         n for n in environ.get(_FILLED_IN, "").split() if environ.get(n) == environ.get("ROTA_CPUS")
     )
+    if copy := environ.get(OWN_VARIABLE):  # it goes with that job's slot
+        dropped.update(name for names in VARIABLES.values() for name in names if environ.get(name) == copy)
     if "SGE_TASK_ID" in environ:  # elsewhere these names are anybody's
         dropped.update(_OF_A_GRID_ENGINE_JOB)
     return {name: value for name, value in environ.items() if name not in dropped}

@@ -2,12 +2,14 @@
 
 from msgspec import Struct
 
+from rota.model.clouds import Charge
 from rota.model.jobs import Job
 from rota.model.nodes import Node, Slot
 from rota.model.pools import Machine, Pool
 from rota.model.queues import Queue
 from rota.model.tasks import Ending, Standing, Usage, Value
 from rota.model.users import User
+from rota.model.uses import NodeUse
 
 
 class JobChanged(Struct, frozen=True):
@@ -40,6 +42,11 @@ class AttemptsEnded(Struct, frozen=True):
     values: list[Value] = []
 
 
+class UseChanged(Struct, frozen=True):
+    job: int
+    use: NodeUse
+
+
 class NodeChanged(Struct, frozen=True):
     node: Node
 
@@ -59,6 +66,10 @@ class PoolChanged(Struct, frozen=True):
 
 class MachineChanged(Struct, frozen=True):
     machine: Machine
+
+
+class Charged(Struct, frozen=True):
+    charge: Charge
 
 
 class SlotChanged(Struct, frozen=True):
@@ -91,12 +102,13 @@ class SlotReleased(Struct, frozen=True):
 
 
 SlotEvent = SlotGranted | BatchAssigned | BatchRecalled | SlotReleased
-JobEvent = JobChanged | TasksChanged | TasksRetried | AttemptsEnded
+JobEvent = JobChanged | TasksChanged | TasksRetried | AttemptsEnded | UseChanged
 Event = (
     JobEvent
     | NodeChanged
     | PoolChanged
     | MachineChanged
+    | Charged
     | QueueChanged
     | UserChanged
     | SlotChanged
@@ -109,5 +121,8 @@ class SavedJob(Struct, frozen=True):
 
     job: Job
     runs: list[tuple[int, Standing]]
-    weights: list[tuple[int, int]]  # where each piece of its inputs stops, and that piece's weight in bytes
+    pieces: list[
+        tuple[int, int, str | None]
+    ]  # of its inputs: where each stops, its weight in bytes, and its node
     slots: list[Slot]
+    uses: list[NodeUse]

@@ -4,7 +4,9 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from rota.model.clouds import NO_WISH, Wish
 from rota.model.files import Origin, Site
+from rota.model.proxies import ProxyState
 
 DEFAULT_QUEUE = "default"
 
@@ -63,9 +65,16 @@ class Where(Struct, frozen=True):
     snapshot_bytes: int | None = None
     frozen: bool = False  # use the snapshot even where the directory itself is there
     keeps_files: bool = False
+    wish: Wish = NO_WISH
+    cpus_on: tuple[
+        tuple[str, int], ...
+    ] = ()  # patterns, and the CPUs to use where each is the first to match
+    chosen: bool = False  # only the nodes that its client picks
+    avoided: tuple[str, ...] = ()  # like `nodes`
+    forked: bool = False  # its calls are forks of one process on each node, in a directory of the job's own
 
     def in_place(self, site: Site) -> bool:
-        return not self.frozen and self.origin.seen_from(site)
+        return self.forked or (not self.frozen and self.origin.seen_from(site))
 
 
 class Terms(Struct, frozen=True):
@@ -80,7 +89,12 @@ class Terms(Struct, frozen=True):
     where: Where = Where()
     priority: int = 0  # among its owner's jobs
     urgent: bool = False  # an admin has put it ahead of everyone's
+    alone: bool = False  # no other job runs on its nodes while it lasts
+    client_timeout_s: float | None = None  # if not the server's
     from_queue: tuple[str, ...] = ()  # the parts of the request that are the queue's defaults
+    interactive: bool = False  # it has a terminal
+    again_on: int | None = None  # the exit code with which a task asks to be run again
+    hold_on: int | None = None  # the same, once someone has released the job
 
 
 class Counts(Struct, frozen=True):
@@ -109,11 +123,14 @@ class Job(Struct, frozen=True):
     ended_at: float | None = None
     waits_for: tuple[After, ...] = ()  # the dependencies not yet met
     held: bool = False
+    held_because: str | None = None  # if rota held it, and not a person
     open: bool = False  # a client may still add calls
     writer: str = ""  # the client that added calls last
     cancelled_because: str | None = None
     batches: int = 0  # how many were ever sent, which numbers the next
     ready_at: float | None = None  # since when it could have run, and has not
+    proxy: ProxyState | None = None
+    requeued: tuple[int, ...] = ()  # running tasks that are being stopped, to wait again
 
 
 class JobFilter(Struct, frozen=True):
@@ -125,12 +142,15 @@ class JobFilter(Struct, frozen=True):
     states: frozenset[State] = frozenset()
     since: float = 0
     until: float = float("inf")
+    ended_since: float = 0  # for those that have finished
+    search: str = ""  # a part of its name, or all of its owner's or its id
 
     def passes(self, job: Job) -> bool:
         return (
-            self.owner in (None, job.owner)
+            (not self.states or job.state in self.states)
+            and self.owner in (None, job.owner)
             and self.name in (None, job.name)
             and self.queue in (None, job.terms.queue)
-            and (not self.states or job.state in self.states)
             and self.since <= job.submitted_at < self.until
+            and (self.search.lower() in job.name.lower() or self.search in (job.owner, str(job.id)))
         )

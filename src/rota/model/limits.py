@@ -1,5 +1,9 @@
 """Limits on what users send. docs/reference.md states them."""
 
+from typing import Annotated
+
+from msgspec import Meta
+
 from rota.errors import UsageError
 
 MAX_TASKS = 100_000_000
@@ -12,9 +16,16 @@ MAX_ARGUMENT_BYTES = (128 << 10) - 1_024  # Linux's limit on one argument or var
 MAX_WORK_BYTES = 2 << 20  # Linux's usual limit on all of them together
 MAX_BLOB_BYTES = 16 << 30
 MAX_REQUEST_BYTES = 128 << 20
+MAX_SMALL_REQUEST_BYTES = 4 << 20  # of all but a submission
+MAX_PROXY_BYTES = 256 << 10
 MAX_NAME_LENGTH = 200
 MAX_DEPENDENCIES = 10_000
+MAX_VARIANTS = 200  # jobs in one request, which share a commit with everyone else's
+MAX_JOBS_AHEAD = 2_000  # that `rota why` counts
+MAX_STATUSES = 10_000
+MAX_DIRECTIVES = 10_000
 MAX_HOSTS = 10_000
+MAX_SENT_FILES = 10_000
 MAX_RETRIES = 1_000
 MAX_CPUS = 1_000_000
 MAX_POOLS = 1_000
@@ -25,6 +36,10 @@ MAX_GPUS = 1_024
 MAX_PRIORITY = 1_000_000
 MAX_BATCH_TASKS = 4_096
 MAX_ID = 2**53  # exact as a JSON number
+
+# For what a peer sends. A number that cannot be stored would fail the commit that it shares with others.
+Integer = Annotated[int, Meta(ge=-MAX_ID, le=MAX_ID)]
+Real = Annotated[float, Meta(ge=-1e12, le=1e12)]
 
 
 def check_count(what: str, count: int, most: int) -> None:

@@ -3,14 +3,18 @@
 import re
 from enum import StrEnum
 from fnmatch import fnmatchcase
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from rota.errors import UsageError
+from rota.model.clouds import Shape
 from rota.model.files import Site
 from rota.model.jobs import DEFAULT_QUEUE
+from rota.model.limits import MAX_ID, Integer, Real
 
 WHOLE = 1_000  # parts of a GPU or CPU, so that sums of fractions are exact
+IMAGINED = -1
 
 
 class Tolerance(Struct, frozen=True):
@@ -23,23 +27,25 @@ class Tolerance(Struct, frozen=True):
 class Gpu(Struct, frozen=True):
     id: str  # what CUDA_VISIBLE_DEVICES takes: a UUID, or the number of a declared card
     name: str = ""
-    memory_bytes: int | None = None
+    memory_bytes: Integer | None = None
 
 
 class Offer(Struct, frozen=True):
     """What an agent says of its host."""
 
-    cpus: int
-    memory_bytes: int
+    cpus: Annotated[int, Meta(ge=1, le=MAX_ID)]
+    memory_bytes: Integer
     incarnation: str  # changes when the host reboots or loses its agent's files
     enforcement: str = "watch"  # or "cgroup"
     site: Site = Site()
     labels: dict[str, str] = {}
     tolerance: Tolerance = Tolerance()
-    max_transfer_bytes: int | None = None
+    max_transfer_bytes: Integer | None = None
     keeps_files: bool = False
     gpus: tuple[Gpu, ...] = ()
     isolates: bool = False  # each task runs as its owner's Unix account
+    addresses: tuple[str, ...] = ()
+    platform: str = ""
 
 
 class Grant(Struct, frozen=True):
@@ -70,6 +76,7 @@ class Tenure(Struct, frozen=True):
     starts_at: float = 0
     ends_at: float | None = None
     retiring: bool = False
+    shape: Shape | None = None  # on a cloud
 
 
 class Node(Struct, frozen=True):
@@ -86,6 +93,11 @@ class Node(Struct, frozen=True):
     def matches(self, pattern: str) -> bool:
         """A pattern is a name with * and ?, in any letter case."""
         return fnmatchcase(self.name.lower(), pattern.lower())
+
+    @property
+    def is_imagined(self) -> bool:
+        """One that a pool could start."""
+        return self.grant.machine == IMAGINED
 
     @property
     def cpus(self) -> int:
@@ -105,10 +117,11 @@ class Node(Struct, frozen=True):
 class Status(Struct, frozen=True):
     """How a host is doing. rota's own tasks count neither as load nor as used memory."""
 
-    load: float
-    free_memory_bytes: int
-    free_disk_bytes: int
+    load: Real
+    free_memory_bytes: Integer
+    free_disk_bytes: Integer
     busy_gpus: tuple[str, ...] = ()  # those that other programs use
+    free_swap: Real | None = None  # a fraction, if it has any
 
 
 class Loan(Struct, frozen=True):
@@ -134,6 +147,7 @@ class Allotment(Struct, frozen=True, omit_defaults=True):
     card_parts: int = 0  # of each of them, in WHOLE parts
     exclusive: bool = False
     cost: int = 0  # what fair share charges for it, in WHOLE parts of a CPU
+    anchors: int | None = None  # if it runs no task, but holds a forked job's setup: the round of that
 
     @property
     def gpu_parts(self) -> int:
@@ -152,6 +166,11 @@ class Slot(Struct, frozen=True):
     received: int = 0  # how much of its runner's journal is committed
     running: int | None = None  # the task that its runner said has started
     running_since: float | None = None
+    ready: int | None = None  # the version of its node's use that it has been set up for
+    tasks: int = 0  # attempts that have ended on it
+    busy_s: float = 0
+    sent_bytes: int = 0
+    returned_bytes: int = 0
 
 
 def check_node_name(name: str) -> None:

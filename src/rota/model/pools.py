@@ -7,10 +7,13 @@ from typing import Any
 from msgspec import Struct
 
 from rota.errors import UsageError
+from rota.model.clouds import Ban, Cloud, Condor, InstanceType, Shape
 from rota.model.jobs import DEFAULT_QUEUE
 from rota.model.nodes import Offer
+from rota.model.proxies import Source
 
-KINDS = ("slurm", "gridengine", "htcondor", "kubernetes", "ray", "command", "ssh")
+KINDS = ("slurm", "gridengine", "htcondor", "kubernetes", "ray", "ec2", "command", "ssh")
+_BEFORE_EXPIRY_S = 2  # since the autoscaler looks once a second
 
 
 class PoolSpec(Struct, frozen=True):
@@ -34,12 +37,20 @@ class PoolSpec(Struct, frozen=True):
     everyone: bool = False  # its machines run every user's jobs, not only the server's account's
     on_request: bool = False  # only jobs that name it use it
     options: dict[str, Any] = {}  # those of its kind
+    cloud: Cloud | None = None
+    proxy: Source | None = None  # hidden from views, like the options
 
     @property
     def of_a_machine(self) -> tuple[object, ...]:
         """The settings that are fixed once a machine has been asked for."""
         sizes = self.cpus, self.memory_bytes, self.gpus, self.gpu_memory_bytes, self.lifetime_s
-        return self.kind, *sizes, self.labels, self.queue, self.everyone, self.options
+        cloud = self.cloud and (self.cloud.demand, self.cloud.networks)
+        return self.kind, *sizes, self.labels, self.queue, self.everyone, self.options, cloud
+
+    @property
+    def demand(self) -> Condor | None:
+        """The HTCondor pool whose jobs it serves, if not rota's."""
+        return self.cloud.demand if self.cloud else None
 
     @property
     def is_standing(self) -> bool:
@@ -57,6 +68,8 @@ class Pool(Struct, frozen=True):
     failure: str | None = None
     offer: Offer | None = None  # of the machine that joined last
     granted_s: float | None = None  # how long the engine let that one live, if it said
+    described: dict[str, InstanceType] = {}  # by a cloud, where the settings only name them
+    bans: tuple[Ban, ...] = ()
 
 
 class Stage(StrEnum):
@@ -90,11 +103,29 @@ class Machine(Struct, frozen=True):
     outdated: bool = False  # it was started with settings that the pool no longer has
     proven: bool = False  # it has run a task, or stayed up for a while
     on_trial: bool = False  # for `rota pools test`
+    expires_at: float | None = None  # set while the pool's credential on it cannot be renewed
+
+    # On a cloud
+    shape: Shape | None = None
+    user: str | None = (
+        None  # whose share and budget it takes; unless the pool is shared, it runs only their jobs
+    )
+    keep_alive_s: float | None = None
+    billed_from: float = 0
+    paid_until: float = 0  # should the server die now, it would be off by then
+    reserved_until: float = 0  # money is also set aside for the time limit of its first task
+    unpaid_at: float | None = None  # when it must go, if a budget allows no more
 
     @property
     def name(self) -> str:
         """Also its node's. On the engine, a prefix that is the pool's own takes the place of the pool's name."""
         return f"{self.pool}-{self.id}"
+
+    @property
+    def leaves_at(self) -> float | None:
+        """When its lifetime, its money or its credential ends, whichever is first."""
+        expires_at = self.expires_at and self.expires_at - _BEFORE_EXPIRY_S
+        return min(filter(None, (self.ends_at, self.unpaid_at, expires_at)), default=None)
 
 
 class Phase(StrEnum):
@@ -111,6 +142,8 @@ class Sighting(Struct, frozen=True):
     phase: Phase
     message: str = ""  # the engine's words for why it waits or has ended
     ends_at: float | None = None  # when the engine will end it, if it says
+    gone: bool = False  # it has ended and holds nothing, though a cloud lists it for a while
+    reclaimed: bool = False  # the cloud has ended it, through no fault of its own
 
 
 def check_pool_name(name: str) -> None:

@@ -34,13 +34,15 @@ class Queue(Struct, frozen=True):
     max_time_s: int | float | None = None
     limits: Limits = NO_LIMITS  # on each user
     removed: bool = False
+    allow_alone: bool = False  # any user's job may have its nodes to itself
+    max_detached_s: int | float | None = None  # how long an interactive job may have no one attached
 
 
 def check_queue(queue: Queue) -> None:
     if not re.fullmatch(r"\w[\w.-]{0,63}", queue.name, re.ASCII):
         raise UsageError(f"{queue.name[:100]!r} cannot name a queue", "use letters, digits, dots and dashes")
     check_limits(queue.limits)
-    for time_s in (queue.default_time_s, queue.max_time_s):
+    for time_s in (queue.default_time_s, queue.max_time_s, queue.max_detached_s):
         check_request(Request(memory_bytes=queue.default_memory_bytes, time_s=time_s))
     if queue.default_time_s and queue.max_time_s and queue.default_time_s > queue.max_time_s:
         default, longest = format_duration(queue.default_time_s), format_duration(queue.max_time_s)

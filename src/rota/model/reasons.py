@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from rota.model.jobs import After, Condition
+from rota.model.proxies import EXPIRED
 from rota.model.units import counted, format_gpus, format_size
 
 Resource = Literal["cpus", "memory_bytes"]
@@ -19,8 +20,11 @@ class _Reason(Struct, frozen=True, tag_field="kind"):
 
 
 class Held(_Reason, frozen=True, tag="held"):
+    because: str | None = None
+
     def __str__(self) -> str:
-        return "held until `rota release`"
+        verb = "renew" if self.because == EXPIRED else "release"
+        return f"held until `rota {verb}`" + f", because {self.because}" * bool(self.because)
 
 
 class Dependency(_Reason, frozen=True, tag="dependency"):
@@ -62,8 +66,11 @@ class NoNode(_Reason, frozen=True, tag="no_node"):
     chosen: bool = False
     queue: str | None = None  # set if the cluster has nodes, but not there for this owner
     queue_is_empty: bool = False
+    cloud: bool = False
 
     def __str__(self) -> str:
+        if self.cloud:
+            return "needs a cloud's machine, and its queue has no cloud for it; `rota pools` lists them"
         if self.farm:
             return "none of its hosts is connected; if that lasts, `rota release` logs in to them again"
         if self.chosen:

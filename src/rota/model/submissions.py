@@ -4,15 +4,21 @@ import re
 from collections.abc import Iterable
 
 from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 from rota.errors import UsageError
-from rota.model import limits
+from rota.model import limits, proxies
 from rota.model.arrays import Numbering
+from rota.model.clouds import check_wish
+from rota.model.consoles import MAX_SIDE, Terminal
+from rota.model.dialects import Foreign
 from rota.model.files import Site
 from rota.model.jobs import Request, Terms
 from rota.model.nodes import parse_label
+from rota.model.tasks import parse_signal
 from rota.model.templates import check_placeholders
 from rota.model.units import MAX_BYTES, MAX_SECONDS, format_size
+from rota.model.uses import check_files
 from rota.model.work import Command, Work
 
 JOB_ID = re.compile(r"([0-9]+)(?:\.([0-9]+))?")
@@ -27,12 +33,19 @@ class Submission(Struct, frozen=True):
     hold: bool = False
     sites: tuple[Site, ...] = ()  # of the hosts that the client will bring
     in_place_only: bool = False  # the submitter wants no snapshot
+    proxy_source: str = ""  # the key under which its keeper renews the work's proxy
 
     @property
     def total(self) -> int:
         if not isinstance(self.work.program, Command):
             return 0
         return len(self.rows) or (1 if self.work.array is None else Numbering(self.work.array).total)
+
+
+def with_command(like: Submission, key: str, name: str, argv: tuple[str, ...]) -> Submission:
+    if not isinstance(program := like.work.program, Command):
+        raise UsageError("only a command has variants")
+    return replace(like, key=key, name=name, work=replace(like.work, program=replace(program, argv=argv)))
 
 
 def check(submission: Submission) -> None:
@@ -42,6 +55,9 @@ def check(submission: Submission) -> None:
     limits.check_number("the key's length", len(submission.key), 1, limits.MAX_NAME_LENGTH)
     limits.check_number("nice", work.nice, 0, 19)
     limits.check_number("the umask", work.umask, 0, 0o777)
+    if work.proxy:
+        proxies.check(work.proxy)
+        proxies.check_key(submission.proxy_source)
     for name in (*work.env, *work.env_overrides):
         if not name or "=" in name:
             raise UsageError(f"{name!r} cannot be the name of an environment variable")
@@ -59,6 +75,11 @@ def check(submission: Submission) -> None:
         size += _check_texts(f"the variable {name!r}", [name, value])
     if isinstance(work.program, Command):
         size += _check_command(work.program, submission.rows)
+        _check_console(work.program, submission)
+        if submission.terms.where.forked or submission.terms.where.chosen:
+            raise UsageError("only Python calls can be forked, or have a client choose their nodes")
+    else:
+        check_files(work.program.files)
     if size > limits.MAX_WORK_BYTES:
         raise UsageError(
             f"the command and its environment take {format_size(size)}, "
@@ -93,6 +114,7 @@ def check_request(request: Request) -> None:
 
 def check_terms(terms: Terms) -> None:
     check_request(terms.request)
+    check_wish(terms.where.wish)
     limits.check_number("priority", terms.priority, -limits.MAX_PRIORITY, limits.MAX_PRIORITY)
     limits.check_number("retries", terms.retries, 0, limits.MAX_RETRIES)
     limits.check_count("dependencies", len(terms.after), limits.MAX_DEPENDENCIES)
@@ -100,9 +122,15 @@ def check_terms(terms: Terms) -> None:
         limits.check_number("a job id", after.job, 0, limits.MAX_ID)
     if terms.max_running is not None:
         limits.check_number("max-running", terms.max_running, 1, limits.MAX_TASKS)
-    limits.check_count("nodes and labels", len(terms.where.nodes) + len(terms.where.labels), limits.MAX_HOSTS)
+    named = len(terms.where.nodes) + len(terms.where.avoided) + len(terms.where.labels)
+    limits.check_count("nodes and labels", named, limits.MAX_HOSTS)
     for label in terms.where.labels:
         parse_label(label)
+    limits.check_count("patterns with CPUs", len(terms.where.cpus_on), limits.MAX_HOSTS)
+    for pattern, cpus in terms.where.cpus_on:
+        limits.check_number(f"the CPUs on {pattern[:100]}", cpus, -limits.MAX_CPUS, limits.MAX_CPUS)
+    if terms.client_timeout_s is not None and not 0 < terms.client_timeout_s <= MAX_SECONDS:
+        raise UsageError("the client's timeout must be above zero and at most 100 years")
     if terms.where.per_host is not None:
         limits.check_number("per-host", terms.where.per_host, 1, limits.MAX_CPUS)
 
@@ -126,7 +154,32 @@ def _check_command(command: Command, rows: list[list[str]]) -> int:
             raise UsageError(f"the output pattern {pattern!r} names no file", "write it like logs/{task}.out")
     size = _check_texts("an argument", command.argv)
     check_placeholders(command)
-    return size
+    return size + (_check_foreign(command.foreign) if command.foreign else 0)
+
+
+def _check_foreign(foreign: Foreign) -> int:
+    parse_signal(foreign.stop_signal)
+    if foreign.alarm:
+        parse_signal(foreign.alarm.signal)
+        if not 0 <= foreign.alarm.before_s <= MAX_SECONDS:
+            raise UsageError("a warning must come between zero and 100 years before the time limit")
+    return _check_texts("a directive", (v for v in astuple(foreign) if isinstance(v, str)))
+
+
+def _check_console(command: Command, submission: Submission) -> None:
+    console = command.console
+    if submission.terms.interactive != isinstance(console, Terminal):
+        raise UsageError("a job is interactive if it has a terminal, and only then")
+    if isinstance(console, Terminal):
+        if submission.total > 1:
+            raise UsageError("a terminal is for one task", "leave out --array, --each and --params")
+        if command.stdin_blob or command.stdout or command.stderr:
+            raise UsageError("a terminal takes the place of --stdin, --stdout and --stderr")
+        limits.check_count("terminal modes", len(console.modes), 200)
+        for side in (console.rows, console.columns):
+            limits.check_number("a terminal's size", side, 0, MAX_SIDE)
+    elif console and (submission.total > 1 or command.stdin_blob):
+        raise UsageError("standard input is passed on only to a job of one task, without --stdin")
 
 
 def _check_texts(what: str, texts: Iterable[str]) -> int:

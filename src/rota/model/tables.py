@@ -1,9 +1,13 @@
 """Reading a table of settings strictly: an unknown key is named, with the one that was probably meant."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import msgspec
+
 from rota.errors import UsageError
+from rota.model.limits import check_number
 
 Parser = Callable[[Any], Any]
 
@@ -31,3 +35,20 @@ def texts(value: object) -> tuple[str, ...]:
     if not all(isinstance(text, str) for text in found):
         raise UsageError(f"{value!r} is neither text nor a list of texts")
     return tuple(found)
+
+
+def whole(least: int, most: int, value: Any) -> Any:
+    number = convert(int, value)
+    check_number("it", number, least, most)
+    return number
+
+
+def convert(kind: Any, value: Any) -> Any:
+    """As people write it: one item for a list, a number for a name, and on a command line, text for anything."""
+    for form in (value, [value], *([str(value)] if type(value) is int else ())):
+        with contextlib.suppress(msgspec.ValidationError):
+            return msgspec.to_builtins(msgspec.convert(form, kind, strict=False))
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{str(value)[:60]!r} cannot be used: {error}") from None

@@ -5,6 +5,9 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from rota.errors import UsageError
+from rota.model.limits import Integer, Real
+
 
 class Phase(StrEnum):
     READY = "ready"
@@ -47,8 +50,8 @@ class Cause(StrEnum):
 
 class Ending(Struct, frozen=True, omit_defaults=True):
     cause: Cause
-    exit_code: int | None = None
-    signal: int | None = None
+    exit_code: Integer | None = None
+    signal: Integer | None = None
     error_type: str | None = None
     detail: str | None = None
 
@@ -72,13 +75,22 @@ class Ending(Struct, frozen=True, omit_defaults=True):
         return f"{self.kind}: {self.detail}" if self.detail else self.kind
 
 
+def parse_signal(given: str) -> str:
+    """Its full name, from that, the name without SIG, or its number."""
+    names = {str(known.value): known.name for known in signal.Signals}
+    name = names.get(given) or "SIG" + given.upper().removeprefix("SIG")
+    if name not in signal.Signals.__members__:
+        raise UsageError(f"{given[:40]!r} is not a signal", "write it like TERM, USR1 or 10")
+    return name
+
+
 class Usage(Struct, frozen=True, array_like=True, gc=False):
     """What one attempt took. None means that it could not be measured."""
 
-    started_at: float
-    wall_s: float
-    cpu_s: float | None = None
-    peak_memory_bytes: int | None = None
+    started_at: Real
+    wall_s: Real
+    cpu_s: Real | None = None
+    peak_memory_bytes: Integer | None = None
 
 
 class Stream(StrEnum):

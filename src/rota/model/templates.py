@@ -35,6 +35,10 @@ def task_values(command: Command, number: int, row: Sequence[str]) -> dict[str, 
     return {"": str(number).zfill(len(padded[1]) if padded else 0)}
 
 
+def arguments(command: Command, values: Mapping[str, str]) -> list[str]:
+    return [argument if command.verbatim else fill(argument, values) for argument in command.argv]
+
+
 def task_variables(command: Command, row: Sequence[str]) -> dict[str, str]:
     if command.columns:
         return dict(zip(map(variable_name, command.columns), row, strict=True))
@@ -49,7 +53,8 @@ def check_placeholders(command: Command) -> None:
     """Refuse a misspelt name, which would otherwise reach every task as it stands."""
     columns = {column.casefold(): column for column in command.columns}
     patterns = [pattern for pattern in (command.stdout, command.stderr) if pattern]
-    for texts, known in ((command.argv, columns), (patterns, {w: w for w in OUTPUT_WORDS} | columns)):
+    argv = () if command.verbatim else command.argv
+    for texts, known in ((argv, columns), (patterns, {w: w for w in OUTPUT_WORDS} | columns)):
         for word in sorted(words(texts) - {"", *known}):
             if known and re.fullmatch(r"[\w .-]{1,100}", word):
                 import difflib  # rarely needed, and `rota submit` should start fast

@@ -5,6 +5,7 @@ import re
 from msgspec import Struct
 
 from rota.errors import UsageError
+from rota.model.clouds import parse_money
 from rota.model.limits import MAX_CPUS, MAX_TASKS, check_number
 
 
@@ -33,6 +34,7 @@ class User(Struct, frozen=True):
     usage: float = 0.0  # decayed CPU seconds, as of `usage_at`
     usage_at: float = 0.0
     recent_s: tuple[float, ...] = ()  # how long the tasks of their last jobs took
+    budget: float | None = None  # for a month, on all clouds together
 
 
 def check_user_name(name: str) -> None:
@@ -53,5 +55,7 @@ def check_limits(limits: Limits) -> None:
 def check_user(user: User) -> None:
     if not 0.001 <= user.weight <= 1_000_000:
         raise UsageError(f"a weight must be from 0.001 to 1,000,000, not {user.weight:g}")
+    if user.budget is not None:
+        parse_money(user.budget)
     for limits in (user.limits, *user.in_queues.values()):
         check_limits(limits)

@@ -3,5 +3,5 @@
 import sys
 
 VERSION = "0.1.0"
-PROTOCOL = 3
+PROTOCOL = 6
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"

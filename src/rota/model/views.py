@@ -2,8 +2,11 @@
 
 from msgspec import Struct
 
+from rota.model.clouds import Ban, Wish
+from rota.model.dialects import Foreign
 from rota.model.jobs import After, Counts, Request, State
 from rota.model.pools import Machine, PoolSpec
+from rota.model.proxies import ProxyState
 from rota.model.queues import Queue
 from rota.model.reasons import Reason
 from rota.model.tasks import Cause, Stream
@@ -33,6 +36,9 @@ class JobView(Struct, frozen=True):
     submitted_at: float
     started_at: float | None
     ended_at: float | None
+    wish: Wish  # of a cloud
+    interactive: bool
+    remaining_s: float | None = None  # at the pace of its tasks so far
 
 
 class FailureGroup(Struct, frozen=True):
@@ -43,7 +49,7 @@ class FailureGroup(Struct, frozen=True):
     message: str  # of the first
 
 
-class JobDetail(JobView, frozen=True):
+class JobDetail(JobView, frozen=True, kw_only=True):
     """What it runs, and the text of its failures, are left out unless the caller is its owner or an admin."""
 
     private: bool  # they were left out
@@ -57,6 +63,8 @@ class JobDetail(JobView, frozen=True):
     send: tuple[str, ...]
     farm: Farm | None
     packages: list[str] | None
+    credential: ProxyState | None
+    foreign: Foreign | None = None
 
 
 class AttemptView(Struct, frozen=True):
@@ -73,12 +81,39 @@ class AttemptView(Struct, frozen=True):
     cpu_s: float | None = None
     peak_memory_bytes: int | None = None
 
+    @property
+    def exit_status(self) -> int:
+        """As a shell would give it."""
+        return self.exit_code or (128 + self.signal if self.signal else int(self.cause is not Cause.SUCCESS))
+
 
 class TaskView(Struct, frozen=True):
     job: int
     task: int
     state: State
     attempts: list[AttemptView]
+
+
+class Tasks(Struct, frozen=True):
+    """Tasks of one job that stand alike: a single one if it has ever started."""
+
+    first: int
+    last: int
+    step: int
+    state: State
+    attempt: AttemptView | None = None  # the latest
+    stopping: bool = False
+
+    @property
+    def numbers(self) -> range:
+        return range(self.first, self.last + 1, self.step)
+
+
+class Status(Struct, frozen=True):
+    job: JobView
+    array: bool  # it was submitted as many tasks, even if there is just one
+    tasks: list[Tasks]
+    foreign: Foreign | None = None  # for its owner and admins
 
 
 class OutputPiece(Struct, frozen=True):
@@ -119,6 +154,30 @@ class NodeView(Struct, frozen=True):
     load: float | None  # CPUs that other programs use
     free_disk_bytes: int | None
     clock_skew_s: float | None  # how far its clock is ahead of the server's
+    addresses: tuple[str, ...] = ()
+    platform: str = ""
+    free_memory_bytes: int | None = None  # that other programs leave
+    free_swap: float | None = None  # a fraction
+
+
+class NodeWork(Struct, frozen=True):
+    """What one node has done for a job. Bytes are those of inputs, results, output and sent files."""
+
+    node: str
+    calls: int  # or, of commands, attempts
+    busy_s: float
+    sent_bytes: int
+    received_bytes: int
+    failure: str | None = None  # of the job's setup or cleanup there
+
+
+class Change(Struct, frozen=True):
+    """A job or a node has a new state. With neither, some changes were missed, as over a restart of the server."""
+
+    at: float
+    state: str
+    job: int | None = None
+    node: str | None = None
 
 
 class Blocker(Struct, frozen=True):
@@ -139,7 +198,7 @@ class Outlook(Struct, frozen=True):
     blockers: list[Blocker] = []
     more_blockers: bool = False  # on further nodes
     ahead: list[Ahead] = []  # the first few
-    jobs_ahead: int = 0
+    jobs_ahead: int = 0  # counted up to MAX_JOBS_AHEAD
     estimated_start: float | None = None
     advice: list[str] = []
 
@@ -164,16 +223,18 @@ class MachineView(Machine, frozen=True, kw_only=True):
 
 class PoolView(Struct, frozen=True):
     spec: PoolSpec  # without its kind's own settings, which may hold secrets
-    state: str  # ready, starting, full, failing, paused, unreachable or removed
+    state: str  # ready, starting, full, failing, paused, unreachable or removed; or why a cloud boots nothing
     message: str
     in_file: bool
     nodes: int
     machines: list[MachineView]
+    bans: list[Ban] = []
+    spent: float = 0  # in this month
 
 
 class TokenView(Struct, frozen=True):
     id: str
-    kind: str  # login or join
+    kind: str  # login, join or browser
     created_at: float | None
     expires_at: float | None
 
@@ -186,6 +247,8 @@ class UserView(Struct, frozen=True):
     in_queues: dict[str, Limits]
     held: Holding
     usage_cpu_hours: float  # decayed, as fair share sees it
+    budget: float | None = None
+    spent: float = 0  # on clouds, in this month
 
 
 class UsageRow(Struct, frozen=True):
@@ -198,6 +261,7 @@ class UsageRow(Struct, frozen=True):
     cpu_hours: float
     gpu_hours: float
     jobs: int
+    spent: float = 0  # on cloud machines, whether or not they were busy
 
 
 class PastJob(Struct, frozen=True):

@@ -2,9 +2,14 @@
 
 from msgspec import Struct
 
+from rota.model.consoles import Console
+from rota.model.dialects import Foreign
 from rota.model.files import Snapshot
+from rota.model.limits import Integer
 from rota.model.nodes import Tolerance
+from rota.model.proxies import Proxy
 from rota.model.tasks import Value
+from rota.model.uses import SentFile
 
 
 class Script(Struct, frozen=True):
@@ -27,6 +32,9 @@ class Command(Struct, frozen=True, tag="command"):
     stdin_blob: str | None = None
     stdout: str | None = None
     stderr: str | None = None
+    verbatim: bool = False  # braces in its arguments are not replaced
+    foreign: Foreign | None = None
+    console: Console | None = None
 
     @property
     def blobs(self) -> list[str]:
@@ -41,6 +49,14 @@ class Python(Struct, frozen=True, tag="python"):
     path: tuple[str, ...]
     main_file: str | None = None
     own_path: tuple[str, ...] = ()  # the part of the path that is neither Python's nor its packages'
+    setup: str | None = None  # the blob of its setup and its cleanup, pickled together to share their globals
+    setup_args: str | None = None
+    cleans_up: bool = False
+    files: tuple[SentFile, ...] = ()  # for every node
+
+    @property
+    def blobs(self) -> list[str]:
+        return [*filter(None, (self.setup, self.setup_args)), *(file.blob for file in self.files)]
 
 
 class Farm(Struct, frozen=True):
@@ -70,30 +86,36 @@ class Work(Struct, frozen=True):
     collect: tuple[str, ...] = ()  # which of the files made in a snapshot come back; empty means all
     packages: Packages | None = None
     farm: Farm | None = None
+    proxy: Proxy | None = None  # the newest; on its way to a slot, the pool's if the job has none
 
     @property
     def array(self) -> str | None:
         return self.program.array if isinstance(self.program, Command) else None
 
     def blobs(self, *, in_place: bool = False) -> list[str]:
-        own = self.program.blobs if isinstance(self.program, Command) else []
+        own = self.program.blobs
         return own if in_place or not self.snapshot else [*own, *self.snapshot.blobs]
 
 
 class Inputs(Struct, frozen=True, array_like=True):
     """The inputs of consecutive tasks: pickled arguments for calls, packed rows for commands."""
 
-    first: int
+    first: Integer
     items: list[bytes]
     function: Value = b""
     blobs: tuple[str, ...] = ()  # every blob that these tasks read
+    node: str | None = None  # the only one that may run them
 
     @property
     def stop(self) -> int:
         return self.first + len(self.items)
 
     @property
+    def size_bytes(self) -> int:
+        """Without its blobs."""
+        return sum(map(len, self.items)) + (len(self.function) if isinstance(self.function, bytes) else 0)
+
+    @property
     def weight_bytes(self) -> int:
         """Roughly what sending these to a node costs."""
-        inline = len(self.function) if isinstance(self.function, bytes) else 0
-        return sum(map(len, self.items)) + inline + (len(self.blobs) << 20)
+        return self.size_bytes + (len(self.blobs) << 20)

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from rota.errors import RefusedError
+from rota.model.clouds import Blame, InstanceType, Shape
 from rota.model.pools import PoolSpec, Sighting
 
 TIMEOUT_S = 60
@@ -23,10 +25,31 @@ class Place:
 
 
 @dataclass(frozen=True)
+class Boot:
+    """The rest of an order, for a cloud, whose machines share no disk and start without rota."""
+
+    shape: Shape
+    owner: str | None  # whose jobs it runs; None means everyone's
+    memory_bytes: int  # what tasks may use of its memory
+    endpoints: tuple[str, ...]  # the server's, each HOST:PORT
+    certificate: Path  # the server's, in PEM, perhaps with its private key
+    secret: str  # the one inside the order's token, which also fetches what the machine needs
+
+
+@dataclass(frozen=True)
 class Order:
     name: str  # the prefix and a number: at most 63 lower-case letters, digits and dashes
     token: str  # good for one use. No other user of the engine may be able to read it
     arguments: tuple[str, ...]  # for `rota`, which then reads the token from its standard input
+    boot: Boot | None = None
+
+
+class LaunchRefusedError(RefusedError):
+    """From a cloud that can tell what it has against the order."""
+
+    def __init__(self, message: str, blame: Blame) -> None:
+        super().__init__(message)
+        self.blame = blame
 
 
 class Engine(Protocol):
@@ -44,3 +67,13 @@ class Engine(Protocol):
 
     def last_words(self, name: str) -> str:
         """For a machine that has left the listing: the end of what it printed. Its files and secrets go."""
+
+
+class CloudEngine(Engine, Protocol):
+    """Its listings may lag by minutes, so it goes on listing a machine that has gone, and says so.
+
+    `launch` may be repeated under one name, also with another token, and then makes no second machine.
+    """
+
+    def describe(self, names: tuple[str, ...]) -> tuple[InstanceType, ...]:
+        """Their sizes, without prices. One that the cloud does not have is a RefusedError."""

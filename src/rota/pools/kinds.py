@@ -1,6 +1,6 @@
 """The kinds of pool, and reading a pool's settings: those of every pool, and those of its kind."""
 
-import contextlib
+import os
 from collections.abc import Mapping
 from functools import partial
 from importlib import import_module
@@ -11,34 +11,20 @@ import msgspec
 from rota.errors import UsageError
 from rota.model import tables
 from rota.model.jobs import Request
-from rota.model.limits import MAX_CPUS, MAX_GPUS, MAX_MACHINES, MAX_PRIORITY, check_number
+from rota.model.limits import MAX_CPUS, MAX_GPUS, MAX_MACHINES, MAX_PRIORITY
 from rota.model.nodes import parse_label
 from rota.model.pools import KINDS, PoolSpec, check_pool_name
+from rota.model.proxies import Source
 from rota.model.submissions import check_request
+from rota.model.tables import convert, whole
 from rota.model.units import parse_duration, parse_size
-from rota.pools import programs
+from rota.pools import cloud_settings, programs
 from rota.pools.contract import Engine, Place
 
 _TIMES = ("idle_timeout", "join_timeout", "queue_timeout", "lifetime")
-_RENAMED = {"mem": "memory_bytes", "gpu_mem": "gpu_memory_bytes"} | {name: f"{name}_s" for name in _TIMES}
+_RENAMED = {"mem": "memory_bytes", "gpu_mem": "gpu_memory_bytes", "shared": "everyone"}
+_RENAMED |= {name: f"{name}_s" for name in _TIMES}
 _OF_STANDING = ("kind", "cpus", "queue", "priority", "max_machines", "everyone", "on_request")
-
-
-def _whole(least: int, most: int, value: Any) -> Any:
-    number = _convert(int, value)
-    check_number("it", number, least, most)
-    return number
-
-
-def _convert(kind: Any, value: Any) -> Any:
-    """As people write it: one item for a list, a number for a name, and on a command line, text for anything."""
-    for form in (value, [value], *([str(value)] if type(value) is int else ())):
-        with contextlib.suppress(msgspec.ValidationError):
-            return msgspec.to_builtins(msgspec.convert(form, kind, strict=False))
-    try:
-        return msgspec.convert(value, kind)
-    except msgspec.ValidationError as error:
-        raise UsageError(f"{str(value)[:60]!r} cannot be used: {error}") from None
 
 
 def _labels(value: Any) -> dict[str, str]:
@@ -50,18 +36,38 @@ def _labels(value: Any) -> dict[str, str]:
 
 _COMMON: dict[str, tables.Parser] = {
     "kind": str,
-    "cpus": partial(_whole, 1, MAX_CPUS),
+    "cpus": partial(whole, 1, MAX_CPUS),
     "mem": parse_size,
-    "gpus": partial(_whole, 0, MAX_GPUS),
+    "gpus": partial(whole, 0, MAX_GPUS),
     "gpu_mem": parse_size,
     "labels": _labels,
-    "queue": partial(_convert, str),
-    "priority": partial(_whole, -MAX_PRIORITY, MAX_PRIORITY),
-    "min_machines": partial(_whole, 0, MAX_MACHINES),
-    "max_machines": partial(_whole, 0, MAX_MACHINES),
+    "queue": partial(convert, str),
+    "priority": partial(whole, -MAX_PRIORITY, MAX_PRIORITY),
+    "min_machines": partial(whole, 0, MAX_MACHINES),
+    "max_machines": partial(whole, 0, MAX_MACHINES),
     **dict.fromkeys(_TIMES, parse_duration),
-    **dict.fromkeys(("everyone", "on_request"), partial(_convert, bool)),
+    **dict.fromkeys(("everyone", "on_request"), partial(convert, bool)),
 }
+_NOT_OF_A_CLOUD = ("cpus", "mem", "gpus", "gpu_mem", "queue_timeout", "everyone")
+_COMMON_BY_KIND = {
+    "ssh": {key: _COMMON[key] for key in _OF_STANDING},
+    "ec2": {key: _COMMON[key] for key in _COMMON if key not in _NOT_OF_A_CLOUD}
+    | {"shared": _COMMON["everyone"]},
+}
+_OF_A_PROXY: dict[str, tables.Parser] = {
+    "credential": partial(convert, str),
+    "renew": partial(convert, str),
+    "credential_lifetime": parse_duration,
+}
+
+
+def _proxy(values: dict[str, Any], where: str) -> Source | None:
+    path, command, lifetime_s = (values.pop(key, None) for key in _OF_A_PROXY)
+    if path is None and (command or lifetime_s):
+        raise UsageError(f"{where} has renew or credential_lifetime, but no credential")
+    if path is not None and not os.path.isabs(path := os.path.expanduser(path)):
+        raise UsageError(f"credential in {where}: {path!r} is not an absolute path")
+    return None if path is None else Source(path, command, lifetime_s)
 
 
 def parse(name: str, table: Mapping[str, Any]) -> PoolSpec:
@@ -73,14 +79,19 @@ def parse(name: str, table: Mapping[str, Any]) -> PoolSpec:
     if kind in ("slurm", "gridengine") and isinstance(table.get("options"), str):
         table = {**table, "options": programs.words(table["options"])}
     fields = msgspec.structs.fields(_module(kind).Options)
-    common = {key: _COMMON[key] for key in _OF_STANDING} if kind == "ssh" else _COMMON
-    values = tables.parse(table, {f.encode_name: partial(_convert, f.type) for f in fields} | common, where)
+    common, of_cloud = _COMMON_BY_KIND.get(kind, _COMMON), cloud_settings.PARSERS if kind == "ec2" else {}
+    own: dict[str, tables.Parser] = {f.encode_name: partial(convert, f.type) for f in fields}
+    values = tables.parse(table, own | common | of_cloud | _OF_A_PROXY, where)
     for field in fields:
         if field.required and field.encode_name not in values:
             raise UsageError(f"{where} needs {field.encode_name}")
     settings = {_RENAMED.get(key, key): values.pop(key) for key in values.keys() & common.keys()}
+    settings["proxy"] = _proxy(values, where)
     if kind == "ssh":  # it takes every host, and all of each
         settings = {"cpus": 0, "max_machines": MAX_MACHINES} | settings
+    if of_cloud:  # which keeps no queue, so a machine that stays pending is stuck
+        join_timeout_s = settings.get("join_timeout_s", PoolSpec("", "").join_timeout_s)
+        settings |= {"cloud": cloud_settings.take(values, where), "queue_timeout_s": join_timeout_s}
     settings.setdefault("max_machines", max(PoolSpec("", "").max_machines, settings.get("min_machines", 0)))
     settings |= {
         "kind": kind,

@@ -3,12 +3,14 @@
 import contextlib
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 
 from rota.errors import RefusedError, UnreachableError, UsageError
+from rota.model.dialects import is_shim
 from rota.pools.contract import TIMEOUT_S
 
 Program = str | tuple[str, ...]  # a line that is split as a shell would, or its words
@@ -35,11 +37,18 @@ def run(
 
     RefusedError means that it never started, and UnreachableError that it was killed for taking too long.
     """
+    program = _find(argv[0], env)
     # Files, because a pipe would be waited on for as long as anything that the program left running has it.
     with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
         try:
             process = subprocess.Popen(
-                argv, stdin=subprocess.PIPE, stdout=stdout, stderr=stderr, env=env, start_new_session=True
+                argv,
+                executable=program,
+                stdin=subprocess.PIPE,
+                stdout=stdout,
+                stderr=stderr,
+                env=env,
+                start_new_session=True,
             )
         except FileNotFoundError:
             raise RefusedError(
@@ -59,6 +68,18 @@ def run(
             for file in (stdout, stderr)
         )
     return subprocess.CompletedProcess(argv, process.returncode, out, err)
+
+
+def _find(name: str, env: Mapping[str, str] | None) -> str:
+    """Never one of rota's own stand-ins, which would queue a pool's machines behind the jobs that wait for them."""
+    places = [""] if "/" in name else os.get_exec_path(env)
+    found = [path for place in places if (path := shutil.which(name, path=place or os.curdir))]
+    for path in found:
+        if not is_shim(path):
+            return path
+    if found:
+        raise RefusedError(f"there is no real {name}: {found[0]} was written by rota, and leads back to it")
+    return name
 
 
 def complaint(done: subprocess.CompletedProcess[str]) -> str:

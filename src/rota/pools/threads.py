@@ -1,5 +1,6 @@
 """Running a call to an engine that may hang."""
 
+import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -21,3 +22,7 @@ def on_own_thread(call: Callable[[], T]) -> Future[T]:
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+async def in_thread(call: Callable[[], T]) -> T:
+    return await asyncio.wrap_future(on_own_thread(call))

@@ -14,14 +14,16 @@ import time
 from functools import cached_property
 from importlib.util import find_spec
 
-from rota.model.tasks import Blob, Cause, Ending, Stream, Usage
+from rota.model.tasks import Blob, Cause, Ending, Stream, Usage, Value
+from rota.model.uses import Note, Told
 from rota.model.work import Python
 from rota.runner import worker
 from rota.runner.capture import Capture
-from rota.runner.program import CannotStartError, abnormal_ending
+from rota.runner.furnishings import Furnishings
+from rota.runner.program import CannotStartError, NotSetUpError, abnormal_ending
 from rota.runner.surroundings import Surroundings
 from rota.runner.tree import Tree
-from rota.wire.slots import Ended, Run
+from rota.wire.slots import Ended, Noted, Run
 
 _SUCCESS = Ending(Cause.SUCCESS)
 _REPORT_BYTES = 1 << 20
@@ -32,6 +34,12 @@ class Calls:
         self.busy, self.since, self.reported_cpu_s = False, 0.0, 0.0
         self._around, self._python, self._prepared = around, python, False
         self._tree, self._capture = tree, capture
+        self.furnishings = Furnishings(around.opened, python, around.place)
+        self.is_setting_up = self._owes_go = False
+        self._is_anchor = around.opened.anchor == around.opened.slot
+        self._is_forked = around.opened.anchor is not None and not self._is_anchor
+        if around.opened.anchor is not None:
+            around.cwd = str(self.furnishings.directory)
         self._control: socket.socket | None = None
         self._tokens, self._token_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._inbox, self._outcomes = (
@@ -51,8 +59,10 @@ class Calls:
         if self._offset > _REPORT_BYTES or not self._tree.alive:
             self._offset = 0
             os.ftruncate(self._outcomes, 0)
+        if self.furnishings.is_due:
+            self.furnishings.provide()
         if not self._tree.alive:
-            self._start_worker()
+            self.start_worker()
         pieces = [
             (
                 piece.function.digest if isinstance(piece.function, Blob) else piece.function,
@@ -67,7 +77,8 @@ class Calls:
         if stop - first > 1:
             self._last += os.write(self._token_writer, bytes(stop - first - 1))
         self.busy = True
-        self.resume()
+        if not self.is_setting_up:  # or this would pass for the answer to a note
+            self._say_go()
 
     def current(self) -> int:
         unclaimed = fcntl.ioctl(self._tokens, termios.FIONREAD, bytes(4))
@@ -90,17 +101,26 @@ class Calls:
         return said == worker.WAITING
 
     def resume(self) -> None:
+        if self._offset > _REPORT_BYTES:  # all has been read, and a long call may note without end
+            self._offset = 0
+            os.ftruncate(self._outcomes, 0)
+        self._say_go()
+        if self._owes_go:
+            self._owes_go = False
+            self._say_go()
+
+    def _say_go(self) -> None:
         if self._control:
             with contextlib.suppress(ConnectionError):
                 self._control.send(worker.GO)
         else:  # a worker that closed its socket can be given nothing more
             self._tree.signal(signal.SIGKILL)
 
-    def collect(self) -> list[Ended]:
+    def collect(self) -> list[Ended | Noted]:
         data = os.pread(self._outcomes, os.fstat(self._outcomes).st_size - self._offset, self._offset)
         to_wall_s = time.time() - time.monotonic()
         unpack, header_bytes = worker.OUTCOME.unpack_from, worker.OUTCOME.size
-        reports: list[Ended] = []
+        reports: list[Ended | Noted] = []
         successes: Ended | None = None
         offset = report_offset = 0
         while offset + header_bytes <= len(data):
@@ -109,17 +129,19 @@ class Calls:
             if start + value_bytes > len(data):
                 break
             offset = start + value_bytes
-            if flags & worker.FAILED:
+            value = Blob(data[start:offset].decode()) if flags & worker.IN_FILE else data[start:offset]
+            if flags & worker.NOTE:
                 successes = None
-                ending = _failure(flags, data[start - label_bytes : start].decode())
-                reports.append(Ended(self._batch, self._next, ending, [], []))
+                reports.append(self._noted(data[start - label_bytes : start].decode(), value))
+                continue
+            if flags & worker.FAILED:
+                successes, ending = None, _failure(flags, data[start - label_bytes : start].decode())
+                reports.append(report := Ended(self._batch, self._next, ending, [], []))
             elif successes is None or offset - report_offset > _REPORT_BYTES:
                 successes, report_offset = Ended(self._batch, self._next, _SUCCESS, [], []), offset
-                reports.append(successes)
-            reports[-1].usage.append(Usage(started + to_wall_s, ended - started, cpu_s, peak_kib << 10))
-            reports[-1].values.append(
-                Blob(data[start:offset].decode()) if flags & worker.IN_FILE else data[start:offset]
-            )
+                reports.append(report := successes)
+            report.usage.append(Usage(started + to_wall_s, ended - started, cpu_s, peak_kib << 10))
+            report.values.append(value)
             self._next += 1
             self.since = ended
             self.reported_cpu_s += cpu_s
@@ -134,12 +156,23 @@ class Calls:
     def ending(self, status: int) -> Ending:
         return abnormal_ending(status, "the call ended its process")
 
+    def ready(self) -> Noted:
+        return Noted(0, Note(Told.READY, number=self.furnishings.use.version if self.furnishings.use else 0))
+
+    def _noted(self, label: str, value: Value) -> Noted:
+        kind, number, text = label.split("\n", 2)
+        if kind == Told.READY:  # the time of a call that waits starts only now
+            self.is_setting_up, self._owes_go, self.since = False, self.busy, time.monotonic()
+            return self.ready()
+        task = self._next if self.busy and not self.is_setting_up else None
+        return Noted(self._batch, Note(Told(kind), task, value or None, text, int(number)))
+
     def _close_control(self) -> None:
         if self._control:
             self._control.close()
             self._control = None
 
-    def _start_worker(self) -> None:
+    def start_worker(self) -> None:
         around, python, capture = self._around, self._python, self._capture
         if not os.access(worker.__file__, os.R_OK):
             raise CannotStartError(
@@ -150,7 +183,7 @@ class Calls:
             around.prepare("calls")
             self._prepared = True
         executable, env, main_file = (
-            self._executable,
+            python.executable if self._is_forked else self._executable,
             around.env(),
             python.main_file and around.moved(python.main_file),
         )
@@ -169,10 +202,18 @@ class Calls:
             "brought": {
                 name: spec.origin for name in worker.BROUGHT if (spec := find_spec(name)) and spec.origin
             },
+            "files": str(self.furnishings.directory),
+            "prepare": (python.setup, self.furnishings.setup_args) if python.setup else None,
+            "anchors": around.place.scratch if self._is_anchor else None,
+            "env": env if self._is_forked else {},
         }
         setup_file = around.desk.path / "worker.pickle"
         try:
             setup_file.write_bytes(pickle.dumps(setup, 5))
+            if self._is_forked:
+                writers = map(capture.writer, (Stream.STDOUT, Stream.STDERR))
+                self._tree.fork_from(around.place.anchor or "", str(setup_file), [*descriptors, *writers])
+                return
             self._tree.spawn(
                 [executable, "-P", worker.__file__, str(setup_file)],
                 cwd=around.cwd,
@@ -182,8 +223,11 @@ class Calls:
                 stderr=capture.writer(Stream.STDERR),
                 pass_fds=descriptors,
             )
+            self.is_setting_up, self.since = self._is_anchor or python.setup is not None, time.monotonic()
         except OSError as error:
             self._close_control()
+            if self._is_forked:
+                raise NotSetUpError(f"its setup process cannot be reached: {error}") from None
             raise CannotStartError.of(error, around.cwd, executable) from None
         finally:
             theirs.close()

@@ -67,6 +67,12 @@ class Capture:
         self._turn_to(attempt)
         self._note(text)
 
+    def add(self, attempt: tuple[int, int], data: bytes) -> None:
+        """Output that did not come through the pipes."""
+        self._turn_to(attempt)
+        for first in range(0, len(data), _READ_BYTES):
+            self._keep(Stream.STDOUT, data[first : first + _READ_BYTES])
+
     def _turn_to(self, attempt: tuple[int, int]) -> None:
         if attempt != self._attempt:
             self._finish()

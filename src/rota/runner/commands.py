@@ -6,27 +6,39 @@ import shutil
 import sys
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from rota.model import templates
 from rota.model.arrays import Numbering
 from rota.model.tasks import Cause, Ending, Stream
 from rota.model.work import Command
 from rota.runner.capture import Capture
+from rota.runner.foreign import Start
 from rota.runner.program import CannotStartError, abnormal_ending
 from rota.runner.surroundings import Surroundings
 from rota.runner.tree import Tree
-from rota.wire.slots import Ended, Run
+from rota.wire.slots import Ended, Noted, Run
+
+if TYPE_CHECKING:
+    from rota.runner.console import Console
 
 _OWN_STREAMS = {"/dev/stdout": Stream.STDOUT, "/dev/stderr": Stream.STDERR}  # or they would be the runner's
 
 
 class Commands:
-    def __init__(self, around: Surroundings, command: Command, tree: Tree, capture: Capture) -> None:
+    def __init__(
+        self, around: Surroundings, command: Command, tree: Tree, capture: Capture, console: "Console | None"
+    ) -> None:
         self.busy, self.since, self.reported_cpu_s = False, 0.0, 0.0
         self.descriptors: list[int] = []
+        if command.script and command.foreign:
+            interpreter = command.foreign.interpreter(command.script.interpreter)
+            command = replace(command, script=replace(command.script, interpreter=interpreter))
         self._around, self._command, self._tree, self._capture = around, command, tree, capture
+        self._console = console
         self._numbering = Numbering(command.array)
         self._env: tuple[str, dict[str, str]] | None = None  # with the directory that it was made for
         self._copied = False
@@ -34,7 +46,7 @@ class Commands:
 
     def begin(self, run: Run, first: int, stop: int) -> None:
         self._current, self.since = first, time.monotonic()
-        around, command = self._around, self._command
+        around, command, console = self._around, self._command, self._console
         row: list[str] = next(
             (msgpack.decode(p.items[first - p.first]) for p in run.inputs if first < p.stop), []
         )
@@ -43,21 +55,25 @@ class Commands:
         own = {"ROTA_TASK": str(number), "ROTA_ATTEMPT": str(run.attempt)}
         around.prepare(f"{number}.{run.attempt}")
         env = self._slot_env() | own | templates.task_variables(command, row)
+        start = Start(command.foreign, around, number, run.attempt) if command.foreign else None
+        cwd = start.cwd if start else around.cwd
         with contextlib.ExitStack() as files:
             try:
-                argv = self._script() + [templates.fill(argument, values) for argument in command.argv]
-                stdin = (
-                    Path(around.place.blobs, command.stdin_blob) if command.stdin_blob else Path(os.devnull)
-                )
-                streams = {"stdin": files.enter_context(stdin.open("rb")).fileno()}
-                streams |= self._outputs(files, values, number, run.attempt)
+                script = self._script()
+                argv = script + templates.arguments(command, values)
+                if start:
+                    env |= start.variables(script[-1] if script else None, env.get("PATH", os.defpath))
+                streams = console.open() if console else {"stdin": self._input(files, start)}
+                if Stream.STDOUT not in streams:
+                    streams |= self._outputs(files, values, number, run.attempt, start)
             except OSError as error:
                 raise CannotStartError(f"{error.filename}: {error.strerror}") from None
             self.since = time.monotonic()
             try:
-                self._tree.spawn(argv, cwd=around.cwd, env=env, **streams)
+                prepare = console.take_control if console and console.is_terminal else None
+                self._tree.spawn(argv, prepare, cwd=cwd, env=env, **streams)
             except OSError as error:
-                raise CannotStartError.of(error, around.cwd, argv[0]) from None
+                raise CannotStartError.of(error, cwd, argv[0]) from None
         self.busy = True
 
     def current(self) -> int:
@@ -72,7 +88,7 @@ class Commands:
     def resume(self) -> None:
         """A command never waits for the runner."""
 
-    def collect(self) -> list[Ended]:
+    def collect(self) -> list[Ended | Noted]:
         return []
 
     def retire(self) -> None:
@@ -113,29 +129,52 @@ class Commands:
             return [sys.executable, *script.interpreter[1:], str(copy)]
         return [*script.interpreter, str(copy)]
 
+    def _input(self, files: contextlib.ExitStack, start: Start | None) -> int:
+        blob = self._command.stdin_blob
+        path = Path(self._around.place.blobs, blob) if blob else (start and start.stdin) or os.devnull
+        return _open(files, path, os.O_RDONLY)
+
     def _outputs(
-        self, files: contextlib.ExitStack, values: dict[str, str], number: int, attempt: int
+        self,
+        files: contextlib.ExitStack,
+        values: dict[str, str],
+        number: int,
+        attempt: int,
+        start: Start | None,
     ) -> dict[str, int]:
-        around, opened = self._around, self._around.opened
+        around, opened, command = self._around, self._around.opened, self._command
         own = {"job": str(opened.job), "name": opened.name, "task": str(number), "attempt": str(attempt)}
         known = {"": str(number)} | own | values
         # Only a file that is surely this task's alone is emptied, and a retry adds to it.
         unique = {"task"} - values.keys()
-        if self._command.array is not None or self._command.columns:
+        if command.array is not None or command.columns:
             unique.add("")
         outputs: dict[str, int] = {}
-        for stream, pattern in zip(Stream, (self._command.stdout, self._command.stderr), strict=True):
-            if pattern is None or pattern in _OWN_STREAMS:
-                outputs[stream] = self._capture.writer(_OWN_STREAMS.get(pattern or "", stream))
+        for stream, pattern in zip(Stream, (command.stdout, command.stderr), strict=True):
+            path, empties = pattern, attempt == 1
+            if pattern and pattern not in _OWN_STREAMS:
+                path = around.moved(os.path.join(opened.work.cwd, templates.fill(pattern, known)))
+                empties &= not opened.many_tasks or bool(templates.words([pattern]) & unique)
+            elif start and command.foreign and not pattern:
+                if stream is Stream.STDERR and command.foreign.joined:
+                    outputs[stream] = outputs[Stream.STDOUT]
+                    continue
+                path = start.stdout if stream is Stream.STDOUT else start.stderr
+                empties &= not command.foreign.append and (not opened.many_tasks or start.is_own(stream))
+            if path is None or path in _OWN_STREAMS:
+                outputs[stream] = self._capture.writer(_OWN_STREAMS.get(path or "", stream))
                 continue
-            path = Path(around.moved(os.path.join(opened.work.cwd, templates.fill(pattern, known))))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            around.outputs.add(path)
-            # Without blocking, or a FIFO that nobody reads would stop the runner.
-            outputs[stream] = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o666)
-            files.callback(os.close, outputs[stream])
-            os.set_blocking(outputs[stream], True)
-            alone = not opened.many_tasks or templates.words([pattern]) & unique
-            if alone and attempt == 1 and path.is_file():
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            around.outputs.add(Path(path))
+            outputs[stream] = _open(files, path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+            if empties and os.path.isfile(path):
                 os.ftruncate(outputs[stream], 0)
         return outputs
+
+
+def _open(files: contextlib.ExitStack, path: str | Path, flags: int) -> int:
+    """Without blocking, or a FIFO with nobody at its other end would stop the runner."""
+    descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)
+    files.callback(os.close, descriptor)
+    os.set_blocking(descriptor, True)
+    return descriptor

@@ -1,5 +1,8 @@
 """A runner's directory: all that an agent needs to adopt it, or to clean up after it."""
 
+import contextlib
+import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -33,6 +36,7 @@ class Place(msgspec.Struct, frozen=True):
     max_transfer_bytes: int | None = None
     gpus: tuple[str, ...] = ()
     account: Account | None = None
+    anchor: str | None = None  # the scratch directory of the slot that its worker is forked from
     protocol: int = PROTOCOL
 
 
@@ -43,10 +47,20 @@ class Directory:
         self.closed = path / "closed"  # exists if the runner ended in good order
         self.results = path / "results"  # large ones, until the agent has sent them
         self.socket = path / "socket"
+        self.console = path / "console"  # a socket too
         self.environment = path / "environment"  # a link to the job's packages, or a file that says why not
         self.log = path / "log"
         self.warden = path / "warden"  # locked for as long as its warden lives, and holds that pid
         self._place = path / "place.json"
+
+    @contextlib.contextmanager
+    def address(self, socket: Path) -> Iterator[str]:
+        """A short name for one of its sockets, since the real path may be longer than a socket's can be."""
+        descriptor = os.open(self.path, os.O_PATH)
+        try:
+            yield f"/proc/self/fd/{descriptor}/{socket.name}"
+        finally:
+            os.close(descriptor)
 
     def write_place(self, place: Place) -> None:
         self._place.write_bytes(msgspec.json.encode(place))

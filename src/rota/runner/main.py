@@ -9,6 +9,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+from rota.model.work import Command
 from rota.runner import privileges
 from rota.runner.cgroups import Cgroups
 from rota.runner.directory import Directory, Place
@@ -41,10 +42,15 @@ def main() -> None:
 
 def _serve(opened: Open, orders: list[Order], directory: Directory, place: Place, link: Link) -> None:
     journal, entrances = Journal(directory, link), Cgroups(place.cgroups).open_entrances()
+    console = None
+    if isinstance(program := opened.work.program, Command) and program.console:
+        from rota.runner.console import Console
+
+        console = Console(program.console, directory)
     if account := place.account:  # nothing above has read or set anything of the user's
         privileges.drop(account.uid, account.gid, account.groups)
         os.environ["PATH"] = account.path
-    slot = Slot(opened, place, link, journal, entrances)
+    slot = Slot(opened, place, link, journal, entrances, console)
     os.umask(opened.work.umask)
     with contextlib.suppress(PermissionError):  # it is nicer than that already
         if opened.work.nice:

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from rota.model.tasks import Cause, Ending
-from rota.wire.slots import Ended, Run
+from rota.wire.slots import Ended, Noted, Run
 
 
 class CannotStartError(Exception):
@@ -20,6 +20,10 @@ class CannotStartError(Exception):
                 f"{program}: {'no such file or interpreter' if '/' in program else 'command not found'}", 127
             )
         return cls(f"{program}: {error.strerror}", 126)
+
+
+class NotSetUpError(Exception):
+    """The fault is the node's, for this job, and not the task's."""
 
 
 class Program(Protocol):
@@ -45,8 +49,8 @@ class Program(Protocol):
 
     def resume(self) -> None: ...
 
-    def collect(self) -> list[Ended]:
-        """The tasks that have ended while the process lives on."""
+    def collect(self) -> list[Ended | Noted]:
+        """The tasks that have ended while the process lives on, and what it has noted."""
 
     def retire(self) -> None:
         """Let go of the process, which then exits if it has not."""

@@ -4,32 +4,60 @@ A batch turns late when it overruns, when it is recalled, or when its process mu
 it is only the task that has started: the rest, and any batch behind it, go back to the server. Reports are
 announced at the end of a batch, or as they come once it is late. A command's ending is reported only
 when every process that it started is gone.
+
+A worker that does not get through the job's setup ends the slot, whose tasks go back unspent.
 """
 
+import contextlib
+import os
 import select
 import signal
 import time
 from collections import deque
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from rota.model.dialects import Alarm
 from rota.model.tasks import Cause, Ending, Usage
 from rota.model.units import format_duration
-from rota.model.work import Command
+from rota.model.uses import Note, Told
+from rota.model.work import Command, Python
 from rota.runner.capture import Capture
 from rota.runner.cgroups import Cgroups
 from rota.runner.commands import Commands
 from rota.runner.directory import Place
 from rota.runner.limits import Limits
 from rota.runner.link import Journal, Link
-from rota.runner.program import CannotStartError, Program
+from rota.runner.program import CannotStartError, NotSetUpError, Program
 from rota.runner.surroundings import Surroundings
-from rota.runner.tree import Tree
-from rota.wire.slots import Close, Ended, Made, Open, Order, Recall, Returned, Run, Started
+from rota.runner.tree import Tree, children
+from rota.wire.slots import (
+    Close,
+    Ended,
+    Furnish,
+    Made,
+    Noted,
+    Open,
+    Order,
+    Recall,
+    Returned,
+    Run,
+    Signal,
+    Started,
+)
 
-_LATE_S = 0.1
+if TYPE_CHECKING:
+    from rota.runner.calls import Calls
+    from rota.runner.console import Console
+
+_LATE_S = 0.15
+_CLEANUP_S = 60.0
+_INTERRUPTED_S = 6.0  # for a forked call to return after SIGINT
 _LEFTOVER_GRACE_S = 1.0
+_FLUSHING_S = 600.0  # for a slow reader to take the last of a terminal's output
+_SETTLING_S = 10.0
 _ALONE_S = 30.0  # how long an idle runner waits for an agent
 _KILL_AGAIN_S = 0.05
 _ENTRIES_TOGETHER = 200  # so that even the longest paths fit one read of the journal
@@ -41,32 +69,51 @@ class _Turn:
     next: int  # the first task whose ending is not yet reported
     stop: int
     late_at: float | None  # None once it is late
+    kill_at: float | None = None
+    warned: int | None = None  # the last task that has had its alarm
 
 
 class Slot:
     def __init__(
-        self, opened: Open, place: Place, link: Link, journal: Journal, entrances: list[int]
+        self,
+        opened: Open,
+        place: Place,
+        link: Link,
+        journal: Journal,
+        entrances: list[int],
+        console: "Console | None",
     ) -> None:
-        self._opened, self._link, self._journal = opened, link, journal
-        self._tree = Tree(entrances, limits_memory=opened.request.memory_bytes is not None)
+        self._opened, self._link, self._journal, self._console = opened, link, journal, console
+        self._is_anchor = opened.anchor == opened.slot
+        self._is_forked = opened.anchor is not None and not self._is_anchor
+        self._tree = Tree(entrances, stays_outside=opened.request.memory_bytes is not None or self._is_forked)
         self._limits = Limits(opened.request, self._tree, Cgroups(place.cgroups), place.cores)
         self._capture = Capture(self._journal, opened.output_limit_bytes)
         self._around = Surroundings(opened, place)
         self._program: Program
+        self._calls: Calls | None = None
+        self._alarm: Alarm | None = None
+        self._stop_signals = [signal.SIGTERM]
         if isinstance(program := opened.work.program, Command):
-            self._program = Commands(self._around, program, self._tree, self._capture)
+            self._program = Commands(self._around, program, self._tree, self._capture, console)
+            if foreign := program.foreign:
+                self._alarm, self._stop_signals = foreign.alarm, [signal.Signals[foreign.stop_signal]]
+            if console and console.is_terminal:
+                self._stop_signals.append(signal.SIGHUP)  # which a shell does not ignore
         else:
-            from rota.runner.calls import Calls
+            from rota.runner import calls
 
-            self._program = Calls(self._around, program, self._tree, self._capture)
+            self._program = self._calls = calls.Calls(self._around, program, self._tree, self._capture)
         self._queue: deque[Run] = deque()
         self._last_batch = self._recalled = 0
         self._turn: _Turn | None = None
         self._verdict: Ending | None = None  # why the processes must be ended
-        self._closing = False
+        self._closing = self._has_failed = False
 
     def serve(self) -> None:
-        while True:
+        while not self._has_failed:
+            if self._is_anchor and self._check_anchor():
+                break
             if self._tree.alive and (self._verdict or self._tree.status is not None):
                 self._end_processes(_LEFTOVER_GRACE_S)  # the warm worker died, or outgrew its memory
             self._verdict = None
@@ -75,15 +122,23 @@ class Slot:
                 continue
             self._journal.announce()
             alone_since = self._link.alone_since
-            if self._closing or (alone_since and time.monotonic() >= alone_since + _ALONE_S):
+            if self._closing or (
+                alone_since and time.monotonic() >= alone_since + _ALONE_S and not self._has_forks
+            ):
                 break
-            self._wait(alone_since and alone_since + _ALONE_S)
+            self._wait(time.monotonic() + 1 if self._is_anchor else alone_since and alone_since + _ALONE_S)
         self._program.retire()
-        deadline = time.monotonic() + _LEFTOVER_GRACE_S  # for the worker's exit handlers
+        program = self._opened.work.program
+        cleans_up = isinstance(program, Python) and program.cleans_up and not self._is_setting_up
+        deadline = time.monotonic() + (_CLEANUP_S if cleans_up else _LEFTOVER_GRACE_S)  # or for exit handlers
         while self._tree.alive and self._tree.status is None and time.monotonic() < deadline:
             self._wait(deadline)
+        if cleans_up and self._tree.alive and self._tree.status is None:
+            overran = f"it ran for more than {format_duration(_CLEANUP_S)}"
+            self._journal.add(Noted(0, Note(Told.CLEANUP_FAILED, text=overran)))
         self._end_processes(_LEFTOVER_GRACE_S)
-        if not isinstance(self._opened.work.program, Command):
+        if self._calls:
+            self._collect(None)
             self._send_files(0, None)
 
     def obey(self, order: Order) -> None:
@@ -97,17 +152,71 @@ class Slot:
             case Recall(_, batch, kill) if turn and batch == turn.run.batch:
                 self._go_late(turn)
                 if turn.next < turn.stop and turn.next in range(*kill):
-                    self._verdict = self._verdict or Ending(Cause.CANCELLED)
+                    if not self._is_forked:
+                        self._verdict = self._verdict or Ending(Cause.CANCELLED)
+                    elif turn.kill_at is None:
+                        turn.kill_at = time.monotonic() + _INTERRUPTED_S
+                        self._tree.signal(signal.SIGINT)
             case Recall(_, batch) if any(run.batch == batch for run in self._queue):
                 self._return_queue()
             case Recall(_, batch):  # maybe of one that is yet to come
                 self._recalled = max(self._recalled, batch)
+            case Open():
+                self._around.proxy.renew(order.work.proxy)
+            case Furnish(_, use, trouble) if self._calls:
+                self._calls.furnishings.update(use)
+                if self._is_anchor:
+                    self._furnish_anchor(self._calls, trouble)
+                elif self._tree.alive and self._calls.furnishings.is_due:
+                    with contextlib.suppress(CannotStartError):  # the next call tries again, and says why
+                        self._calls.furnishings.provide()
+            case Signal(_, task, name, reach) if turn and task == self._program.current():
+                self._tree.signal(signal.Signals[name], reach=reach)
             case Close():
                 self._closing = True
 
+    @property
+    def _has_forks(self) -> bool:
+        """An anchor's keepers are this runner's children."""
+        return self._is_anchor and len(children(os.getpid())) > 1
+
+    @property
+    def _is_setting_up(self) -> bool:
+        return bool(self._calls and self._calls.is_setting_up)
+
+    def _furnish_anchor(self, calls: "Calls", trouble: str | None) -> None:
+        if self._has_failed or not calls.furnishings.is_due:
+            return
+        try:
+            if trouble:
+                raise CannotStartError(f"its files cannot be copied to the node: {trouble}")
+            calls.furnishings.provide()
+            if self._tree.status is None and not self._tree.alive:
+                calls.start_worker()
+            elif not calls.is_setting_up:
+                self._journal.add(calls.ready())
+        except CannotStartError as error:
+            self._fail_setup(error.ending.message)
+
+    def _check_anchor(self) -> bool:
+        """Says whether its process is of no more use."""
+        status, limit_s = self._tree.status, self._opened.request.time_s
+        if status is not None:
+            self._collect(None)
+            ending = self._limits.killed_for_memory() or self._program.ending(status)
+            self._fail_setup(f"its process ended: {ending.kind}")
+        elif self._is_setting_up and limit_s and time.monotonic() > self._program.since + limit_s:
+            self._fail_setup(f"it ran for more than {format_duration(limit_s)}")
+        return self._has_failed
+
+    def _fail_setup(self, because: str) -> None:
+        if not self._has_failed:
+            self._has_failed = True
+            self._journal.add(Noted(0, Note(Told.SETUP_FAILED, text=because)))
+
     def _run(self, run: Run) -> None:
         turn = self._turn = _Turn(run, run.first, run.stop, time.monotonic() + (_LATE_S if run.quick else 0))
-        while turn.next < turn.stop:
+        while turn.next < turn.stop and not self._has_failed:
             self._attempt(turn)
         self._turn = None
         self._journal.announce()
@@ -123,6 +232,9 @@ class Slot:
         except CannotStartError as error:
             self._report(turn, Ended(turn.run.batch, turn.next, error.ending, [Usage(time.time(), 0)]))
             return
+        except NotSetUpError as error:
+            self._fail_setup(str(error))
+            return
         while program.busy and tree.status is None and not self._verdict:
             self._wait(self._check_clock(turn))
         if program.busy:
@@ -137,8 +249,18 @@ class Slot:
             if now < turn.late_at:
                 return turn.late_at
             self._go_late(turn)
+        if turn.kill_at is not None and turn.next < turn.stop:
+            self._verdict = Ending(Cause.CANCELLED) if now >= turn.kill_at else self._verdict
+            return turn.kill_at
         if limit_s is None or turn.next == turn.stop:
             return None
+        if (alarm := self._alarm) and turn.warned != turn.next:
+            # Not before the program has had a moment to set its handler.
+            warn_at = self._program.since + max(limit_s - alarm.before_s, min(limit_s / 2, _SETTLING_S))
+            if now < warn_at:
+                return warn_at
+            turn.warned = turn.next
+            self._tree.signal(signal.Signals[alarm.signal], reach=alarm.reach)
         if now >= self._program.since + limit_s:
             self._collect(turn)
             if turn.next < turn.stop:
@@ -160,8 +282,13 @@ class Slot:
         patient = verdict is not None and verdict.cause is not Cause.OUT_OF_MEMORY
         self._end_processes(self._opened.kill_grace_s if patient else 0 if verdict else _LEFTOVER_GRACE_S)
         self._capture.drain(self._attempt_writing())
+        self._close_console(turn, _LEFTOVER_GRACE_S if verdict else _FLUSHING_S)
         self._verdict = None
-        if blamed:
+        if self._is_setting_up and not (verdict and verdict.cause is Cause.CANCELLED):
+            self._fail_setup(
+                verdict.message if verdict else f"its process ended: {program.ending(tree.status or 0).kind}"
+            )
+        elif blamed:
             assert tree.status is not None
             ending = program.ending(tree.status)
             if verdict:
@@ -174,6 +301,16 @@ class Slot:
                 if lost and ending.cause is Cause.SUCCESS:
                     ending = Ending(Cause.FILES_LOST, detail=lost)
             self._report(turn, Ended(turn.run.batch, turn.next, ending, [usage]))
+
+    def _close_console(self, turn: _Turn, patience_s: float) -> None:
+        if console := self._console:
+            deadline, self._verdict = time.monotonic() + patience_s, None
+            while console.is_flushing and not self._verdict and time.monotonic() < deadline:
+                self._wait(deadline)
+            unseen, note = console.close()
+            if note:
+                self._capture.note((turn.run.batch, turn.next), note)
+            self._capture.add((turn.run.batch, turn.next), unseen)
 
     def _send_files(self, batch: int, task: int | None) -> str | None:
         """Says why some did not go, if so."""
@@ -190,7 +327,7 @@ class Slot:
     def _end_processes(self, grace_s: float) -> None:
         tree = self._tree
         if tree.alive:
-            tree.signal(signal.SIGTERM, signal.SIGCONT)
+            tree.signal(*self._stop_signals, signal.SIGCONT)
             self._program.retire()
             deadline = time.monotonic() + grace_s
             while tree.alive:
@@ -222,9 +359,13 @@ class Slot:
             self._journal.add(Returned(run.batch, run.first))
         self._queue.clear()
 
-    def _collect(self, turn: _Turn) -> None:
-        for ended in self._program.collect():
-            self._report(turn, ended)
+    def _collect(self, turn: _Turn | None) -> None:
+        for report in self._program.collect():
+            if isinstance(report, Noted):
+                self._has_failed |= report.note.kind is Told.SETUP_FAILED
+                self._journal.add(report)
+            elif turn:
+                self._report(turn, report)
 
     def _report(self, turn: _Turn, ended: Ended) -> None:
         turn.next = ended.first + len(ended.usage)
@@ -245,11 +386,19 @@ class Slot:
             self._journal.announce()
         now = time.monotonic()
         paused = capture.paused_until > now
-        deadlines = [deadline, paused and capture.paused_until, tree.alive and self._limits.next_sample]
+        is_watched = tree.alive and not self._is_anchor  # below which other slots' forks run
+        deadlines = [deadline, paused and capture.paused_until, is_watched and self._limits.next_sample]
+        watched, writers = [*tree.descriptors, *self._link.descriptors, *program.descriptors], []
+        if console := self._console:
+            watched, writers = watched + console.readers, console.writers
+            deadlines.append(console.deadline)
         timeout_s = min((max(moment - now, 0) for moment in deadlines if moment), default=None)
-        watched = [tree.wakeup, *self._link.descriptors, *program.descriptors]
-        readable = select.select(watched if paused else [*watched, *capture.readers], [], [], timeout_s)[0]
+        readable = select.select(watched if paused else [*watched, *capture.readers], writers, [], timeout_s)[
+            0
+        ]
 
+        if console:
+            console.attend(readable)
         # While output is unread the worker cannot start another call, so it is asked before any is read.
         if printed := [reader for reader in capture.readers if reader in readable]:
             attempt = self._attempt_writing()
@@ -257,14 +406,14 @@ class Slot:
                 capture.read(reader, attempt)
         if any(descriptor in readable for descriptor in program.descriptors) and program.attend():
             capture.drain(self._attempt_writing())
-            if turn:
-                self._collect(turn)
+            self._collect(turn)
             program.resume()
-        if tree.wakeup in readable:
+        if any(descriptor in readable for descriptor in tree.descriptors):
             tree.reap()
         for order in self._link.receive(readable):
             self.obey(order)
-        if tree.alive and time.monotonic() >= self._limits.next_sample:
+        self._around.proxy.catch_up()
+        if is_watched and tree.alive and time.monotonic() >= self._limits.next_sample:
             self._verdict = self._verdict or self._limits.sample()
             if self._limits.next_sample <= now:  # it is already condemned, so it was not sampled
                 self._limits.restart()

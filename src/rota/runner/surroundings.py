@@ -12,6 +12,7 @@ from rota.model import environment
 from rota.model.files import Entry
 from rota.runner.directory import Directory, Place
 from rota.runner.program import CannotStartError
+from rota.runner.proxies import ProxyFile
 from rota.wire.slots import Open
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class Surroundings:
         self.snapshot = None if opened.in_place else opened.work.snapshot
         self.cwd = opened.work.cwd
         self.outputs: set[Path] = set()  # the files of --stdout and --stderr, which always go back
+        self.proxy = ProxyFile(place.scratch, opened.work.proxy)
         self._workdir: Workdir | None = None
 
     @cached_property
@@ -56,16 +58,19 @@ class Surroundings:
             if not temporary.is_dir() or os.listdir(temporary):
                 shutil.rmtree(temporary, ignore_errors=True)
                 temporary.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.proxy.provide()
             if self.snapshot:
                 self._copy_snapshot(label)
         except (OSError, RotaError) as error:
             raise CannotStartError(f"its files cannot be set up on {self.place.node}: {error}") from None
 
     def env(self) -> dict[str, str]:
-        opened, of_node = self.opened, self.place.env | {"PWD": self.cwd}
+        opened, of_node = self.opened, self.place.env | {"PWD": self.cwd} | self.proxy.variables
         if self.snapshot and (path := opened.work.env.get("PYTHONPATH")):
             of_node["PYTHONPATH"] = os.pathsep.join(map(self.moved, path.split(os.pathsep)))
         env = environment.of_slot(opened.work, opened.job, opened.request.cpus, of_node)
+        if "BEARER_TOKEN_FILE" in of_node and "BEARER_TOKEN" not in opened.work.env_overrides:
+            env.pop("BEARER_TOKEN", None)  # tools prefer it to the file, and nothing renews it
         if self.packages:
             env |= {
                 "VIRTUAL_ENV": str(self.packages),

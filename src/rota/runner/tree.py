@@ -9,15 +9,20 @@ import ctypes
 import os
 import resource
 import signal
+import socket
 import subprocess
 from collections.abc import Callable
 from typing import Any
 
+from rota.model.dialects import STEP_MARKER, Reach
+from rota.runner import forking
+
 _PR_SET_CHILD_SUBREAPER = 36
+_ANCHOR_S = 60
 
 
 class Tree:
-    def __init__(self, entrances: list[int], *, limits_memory: bool) -> None:
+    def __init__(self, entrances: list[int], *, stays_outside: bool) -> None:
         """`entrances` lead into the slot's cgroups."""
         become_subreaper()
         self.wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -28,7 +33,11 @@ class Tree:
         self.peak_bytes = 0
         self._main: subprocess.Popen[bytes] | None = None
         self._entrances = entrances
-        if not limits_memory:
+        self._keeper: tuple[socket.socket, int] | None = (
+            None  # which stands in for this runner, above a forked worker
+        )
+        self._forked_status: int | None = None
+        if not stays_outside:
             # Tasks then inherit the cgroups and start by vfork, in half the time. Under a memory limit
             # the runner stays outside, where the kernel cannot choose it as the process to kill.
             self._enter_cgroups()
@@ -38,22 +47,57 @@ class Tree:
     @property
     def status(self) -> int | None:
         """How the spawned process ended: its exit code, or minus its signal."""
-        return self._main.returncode if self._main else None
+        return self._main.returncode if self._main else self._forked_status
+
+    @property
+    def descriptors(self) -> list[int]:
+        """Those that `reap` should be called for."""
+        return [self.wakeup, self._keeper[0].fileno()] if self._keeper else [self.wakeup]
 
     @property
     def confine(self) -> Callable[[], None] | None:
         """The `preexec_fn` for any program that the user chose."""
         return self._enter_cgroups if self._entrances else None
 
-    def spawn(self, argv: list[str], **options: Any) -> None:
+    def spawn(self, argv: list[str], prepare: Callable[[], None] | None = None, **options: Any) -> None:
+        """`prepare` runs in the new process."""
+
+        def both() -> None:
+            self._enter_cgroups()
+            assert prepare
+            prepare()
+
         self._main, self.cpu_s, self.peak_bytes = None, 0.0, 0
         # In its own session, so that a `kill 0` in a script does not reach the runner.
-        self._main = subprocess.Popen(argv, start_new_session=True, preexec_fn=self.confine, **options)
+        self._main = subprocess.Popen(
+            argv, start_new_session=True, preexec_fn=both if prepare else self.confine, **options
+        )
         self.alive = True
+
+    def fork_from(self, scratch: str, setup_file: str, descriptors: list[int]) -> None:
+        """Have the anchor in that directory start a worker. `forking.py` describes how."""
+        connection, directory = socket.socket(socket.AF_UNIX), os.open(scratch, os.O_RDONLY)
+        try:
+            connection.settimeout(_ANCHOR_S)
+            connection.connect(forking.address(directory))
+            socket.send_fds(connection, [os.fsencode(setup_file)], [*descriptors, *self._entrances])
+            if not (said := connection.recv(forking.NUMBER.size)):
+                raise ConnectionError("it hung up")
+        except OSError:
+            connection.close()
+            raise
+        finally:
+            os.close(directory)
+        connection.setblocking(False)
+        self._keeper, self._forked_status = (connection, forking.NUMBER.unpack(said)[0]), None
+        self.alive, self.cpu_s, self.peak_bytes = True, 0.0, 0
 
     def reap(self) -> None:
         with contextlib.suppress(BlockingIOError):
             os.read(self.wakeup, 4096)
+        if self._keeper:
+            self._hear(self._keeper[0])
+            return
         try:
             while (ended := os.wait4(-1, os.WNOHANG))[0]:
                 pid, status, usage = ended
@@ -67,20 +111,44 @@ class Tree:
             self.alive = False
 
     def members(self) -> list[int]:
-        found = [os.getpid()]
+        found = [self._keeper[1] if self._keeper else os.getpid()]
         for pid in found:
             found += children(pid)
         return found[1:]
 
-    def signal(self, *numbers: int) -> None:
-        for pid in self.members():
+    def signal(self, *numbers: int, reach: Reach = Reach.ALL) -> None:
+        members = self.members()
+        if reach is Reach.SHELL:
+            members = [self._main.pid] if self._main and self.status is None else []
+        for pid in filter(_is_in_step, members) if reach is Reach.STEPS else members:
             for number in numbers:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.kill(pid, number)
 
+    def _hear(self, keeper: socket.socket) -> None:
+        try:
+            while said := keeper.recv(forking.NUMBER.size):
+                [self._forked_status] = forking.NUMBER.unpack(said)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            pass
+        keeper.close()
+        self._keeper, self.alive = None, False
+        if self._forked_status is None:
+            self._forked_status = -signal.SIGKILL
+
     def _enter_cgroups(self) -> None:
         for entrance in self._entrances:
             os.write(entrance, b"0")
+
+
+def _is_in_step(pid: int) -> bool:
+    try:
+        with open(f"/proc/{pid}/environ", "rb") as file:
+            return f"\0{STEP_MARKER}=".encode() in b"\0" + file.read()
+    except OSError:
+        return False
 
 
 def become_subreaper() -> None:

@@ -4,9 +4,10 @@ The runner writes a batch into the inbox and says GO. For each call after the fi
 token from a pipe. So the tokens left tell which call is running, and by emptying the pipe the runner takes
 back exactly those that have not started, even while a call holds the GIL. Each outcome is appended to a
 file before the next call starts, which wakes nobody. The worker says DONE at the end of the batch, and
-WAITING when the runner must first read what a call printed.
+WAITING when the runner must first read what a call printed, or a note that it has appended among the outcomes.
 """
 
+import _thread
 import contextlib
 import functools
 import io
@@ -14,20 +15,35 @@ import os
 import pickle
 import resource
 import select
+import signal
 import struct
 import sys
 import time
 import types
-from collections.abc import Callable, Iterator
-from typing import IO, Any, TypedDict
+from collections.abc import Callable, Iterable
+from importlib.util import module_from_spec, spec_from_file_location
+from typing import IO, TYPE_CHECKING, Any, TypedDict
+
+
+def _beside(name: str) -> Any:
+    """By its path, since this Python may have another version of rota, or none."""
+    spec = spec_from_file_location(f"rota_{name}", os.path.join(os.path.dirname(__file__), f"{name}.py"))
+    assert spec and spec.loader
+    spec.loader.exec_module(module := module_from_spec(spec))
+    return module
+
+
+if TYPE_CHECKING or __name__ != "__main__":
+    from rota.runner import functions, outcomes
+else:
+    functions, outcomes = _beside("functions"), _beside("outcomes")
 
 GO, DONE, WAITING = b"g", b"d", b"w"
 OUTCOME = struct.Struct("<BdddQII")  # flags, start, end, CPU seconds, peak KiB, size of label, size of value
-FAILED, REFUSED, IN_FILE = 1, 2, 4
-BROUGHT = ("cloudpickle", "tblib")
+FAILED, REFUSED, IN_FILE, NOTE = 1, 2, 4, 8  # a note's label is its kind, a number and a text, a line each
+BROUGHT = ("cloudpickle", "tblib", "rota")
 VERSION = "{}.{}".format(*sys.version_info)
 
-_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
 _FUNCTIONS = types.FunctionType, types.MethodType
 _INLINE_BYTES = 256 << 10
 _UNREAD_BYTES = 4 << 20
@@ -42,6 +58,10 @@ class Setup(TypedDict):
     blobs: str
     results: str
     brought: dict[str, str]
+    files: str
+    prepare: tuple[str, str | None] | None  # the blobs of the job's setup and cleanup, and of their arguments
+    anchors: str | None  # if it is to be an anchor, where it listens
+    env: dict[str, str]  # for one that is forked
 
 
 class Brought:
@@ -51,17 +71,7 @@ class Brought:
         self._origins = origins
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
-        from importlib.util import spec_from_file_location
-
         return spec_from_file_location(name, self._origins[name]) if name in self._origins else None
-
-
-class Unpickler(pickle.Unpickler):
-    set_a_class = False
-
-    def find_class(self, module: str, name: str) -> Any:
-        self.set_a_class |= name == "_class_setstate"
-        return super().find_class(module, name)
 
 
 class Process:
@@ -84,6 +94,14 @@ class Process:
         self._task = ctypes.create_string_buffer(b"ROTA_TASK=0", 32)
         self._libc.putenv(self._task)
         self._environ: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+
+    def adopt(self) -> None:
+        """In a fork that is to carry on."""
+        self._pid = os.getpid()
+
+    @property
+    def is_own(self) -> bool:
+        return os.getpid() == self._pid
 
     def enter(self, task: int) -> None:
         self._environ[b"ROTA_TASK"] = number = b"%d" % task
@@ -114,53 +132,165 @@ class Process:
 
 class Worker:
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._process = setup, Process(setup)
+        self._process, self._env = Process(setup), dict(os.environ)
+        self._functions: dict[bytes | str, Callable[..., Any]] = {}
+        self._current: bytes | str | None = None  # whose callable the next call may use again
+        self._callable: Any = None
+        self._cleanup: Callable[[], object] | None = None
+        self._speaking, self._in_call = _thread.allocate_lock(), False  # a call's threads may send notes
+        self._cpu_s, self._unread_bytes, self._is_forked = 0.0, 0, False
+        self._attach(setup)
+        sys.modules["rota_worker"] = self  # type: ignore[assignment]  # for `rota.inside`
+
+    def serve(self) -> None:
+        setup, forking = self._setup, None
+        if setup["anchors"]:
+            forking = _beside("forking")
+            sys.path.insert(0, self.files)
+        if setup["prepare"] or forking:
+            self._set_up()
+        if forking:
+            listener = forking.listen(setup["anchors"])
+            self._note("node_ready")
+            forking.anchor(listener, self._control, self._env, functools.partial(self._serve_forked, forking))
+        else:
+            if setup["prepare"]:
+                self._note("node_ready")
+            self._serve(self._attempt)
+        try:
+            if self._cleanup:
+                self._cleanup()
+        except BaseException as error:
+            self._note("cleanup_failed", outcomes.traceback_of(error), waits=False)
+
+    def report(self, value: object) -> None:
+        with self._speaking:
+            self._check_in_call()
+            self._note("provisional", "", *self._place(outcomes.pickle_result(value)))
+
+    def send_file(self, path: str, name: str) -> None:
+        with self._speaking, open(path, "rb") as file:
+            self._check_in_call(or_setup=True)
+            digest = self._keep(iter(functools.partial(file.read, 1 << 20), b""))
+            self._note(
+                "file", name, IN_FILE, digest, os.fstat(file.fileno()).st_mode & 0o777, waits=self._in_call
+            )
+
+    def _attach(self, setup: Setup) -> None:
+        self._setup, self.files, self.blobs = setup, setup["files"], setup["blobs"]
         self._control, self._tokens, self._inbox, self._outcomes, *printed = setup["descriptors"]
         for descriptor in setup["descriptors"]:
             os.set_inheritable(descriptor, False)
         self._printed = select.poll()
         for descriptor in printed:
             self._printed.register(descriptor, select.POLLIN)
-        self._functions: dict[bytes | str, Callable[..., Any]] = {}
-        self._current: bytes | str | None = None  # whose callable the next call may use again
-        self._callable: Any = None
 
-    def serve(self) -> None:
+    def _set_up(self) -> None:
+        try:
+            if self._setup["version"] != VERSION:
+                raise RuntimeError(self._wrong_version())
+            if self._setup["prepare"]:
+                hooks, arguments = self._setup["prepare"]
+                (setup, cleanup), args = self._read(hooks), self._read(arguments) if arguments else ()
+                self._cleanup = cleanup and functools.partial(cleanup, *args)
+                if setup:
+                    self._process.publish(setup)
+                    functions.Unpickler.set_up = functions.globals_made_by(setup, args)
+                    self._process.publish(setup)
+        except BaseException as error:
+            self._note("setup_failed", outcomes.traceback_of(error), waits=False)
+            self._process.leave()
+            os._exit(1)  # whatever threads it has started
+        self._process.leave()
+
+    def _serve_forked(self, forking: Any, setup: Setup) -> None:
+        def enter() -> None:
+            self._process.adopt()
+            self._cpu_s = 0
+
+        for descriptor in self._setup["descriptors"]:
+            os.close(descriptor)
+        self._attach(setup)
+        self._is_forked, in_a_fork = True, forking.each_in_a_fork(self._attempt, enter)
+
+        def attempt(task: int, function: bytes | str, item: bytes) -> None:
+            if function != self._current:
+                with contextlib.suppress(Exception):  # the fork tries again, and reports it
+                    self._switch_to(function)
+            in_a_fork(task, function, item)
+
+        self._serve(attempt)
+
+    def _serve(self, attempt: Callable[[int, bytes | str, bytes], None]) -> None:
         while os.read(self._control, 1):
-            first, attempt, pieces = pickle.loads(os.pread(self._inbox, os.fstat(self._inbox).st_size, 0))
-            os.environ["ROTA_ATTEMPT"] = str(attempt)
-            self._run(first, ((function, item) for function, items in pieces for item in items))
+            first, number, pieces = pickle.loads(os.pread(self._inbox, os.fstat(self._inbox).st_size, 0))
+            os.environ["ROTA_ATTEMPT"] = str(number)
+            self._cpu_s, self._unread_bytes = _usage()[0], 0
+            calls = ((function, item) for function, items in pieces for item in items)
+            for task, (function, item) in enumerate(calls, first):
+                attempt(task, function, item)
+                try:
+                    os.read(self._tokens, 1)
+                except BlockingIOError:
+                    break
             os.write(self._control, DONE)
 
-    def _run(self, first: int, calls: Iterator[tuple[bytes | str, bytes]]) -> None:
-        cpu_s, unread_bytes = _usage()[0], 0
-        for task, (function, item) in enumerate(calls, first):
-            self._process.enter(task)
-            started = time.monotonic()
-            flags, label, value = self._call(function, item)
-            self._process.leave()
-            if self._printed.poll(0) or unread_bytes > _UNREAD_BYTES:
-                os.write(self._control, WAITING)
-                os.read(self._control, 1)
-                unread_bytes = 0
-            earlier_cpu_s, (cpu_s, peak_kib) = cpu_s, _usage()
-            header = OUTCOME.pack(
-                flags, started, time.monotonic(), cpu_s - earlier_cpu_s, peak_kib, len(label), len(value)
-            )
-            unread_bytes += os.write(self._outcomes, header + label + value)
+    def _attempt(self, task: int, function: bytes | str, item: bytes) -> None:
+        self._process.enter(task)
+        started, self._in_call = time.monotonic(), True
+        flags, label, value = self._call(function, item)
+        self._process.leave()
+        with self._speaking:
+            self._in_call = False
+        if self._printed.poll(0) or self._unread_bytes > _UNREAD_BYTES:
+            self._wait_until_read()
+        earlier_cpu_s, (self._cpu_s, peak_kib) = self._cpu_s, _usage()
+        header = OUTCOME.pack(
+            flags, started, time.monotonic(), self._cpu_s - earlier_cpu_s, peak_kib, len(label), len(value)
+        )
+        self._unread_bytes += os.write(self._outcomes, header + label + value)
+
+    def _note(
+        self,
+        kind: str,
+        text: str = "",
+        flags: int = 0,
+        value: bytes = b"",
+        number: int = 0,
+        *,
+        waits: bool = True,
+    ) -> None:
+        label = f"{kind}\n{number}\n{text[-4_000:]}".encode(errors="backslashreplace")
+        os.write(
+            self._outcomes, OUTCOME.pack(NOTE | flags, 0, 0, 0, 0, len(label), len(value)) + label + value
+        )
+        if waits:
+            self._wait_until_read()
+
+    def _wait_until_read(self) -> None:
+        os.write(self._control, WAITING)
+        interrupted, self._unread_bytes = None, 0
+        while True:
             try:
-                os.read(self._tokens, 1)
-            except BlockingIOError:
-                return
+                os.read(self._control, 1)
+                break
+            except KeyboardInterrupt as error:  # an answer that is left unread would pass for the next GO
+                interrupted = error
+        if interrupted:
+            raise interrupted
+
+    def _check_in_call(self, *, or_setup: bool = False) -> None:
+        if not self._process.is_own or not (self._in_call or or_setup):
+            raise RuntimeError("this works only while a call runs, and in the call's own process")
+
+    def _wrong_version(self) -> str:
+        return f"the calls were made in Python {self._setup['version']}, but {sys.executable} is {VERSION}"
 
     def _call(self, function: bytes | str, item: bytes) -> tuple[int, bytes, bytes]:
         if self._setup["version"] != VERSION:
-            reason = (
-                f"the calls were made in Python {self._setup['version']}, but {sys.executable} is {VERSION}"
-            )
-            return FAILED | REFUSED, reason.encode(), b""
+            return FAILED | REFUSED, self._wrong_version().encode(), b""
         try:
-            arguments = pickle.loads(item)
+            arguments = self._read(item) if functions.Unpickler.set_up else pickle.loads(item)
             args, kwargs, *shared = self._read(arguments) if isinstance(arguments, str) else arguments
             if shared:
                 args = self._put_back(list(args), kwargs, shared[0])
@@ -169,13 +299,20 @@ class Worker:
             if b"_make_function" in item:
                 for argument in (*args, *kwargs.values()):
                     self._process.publish(argument)
-            result = self._callable(*args, **kwargs)
-            flags, value = self._place(_pickle_result(result))
+            result = self._interruptibly(args, kwargs) if self._is_forked else self._callable(*args, **kwargs)
+            flags, value = self._place(outcomes.pickle_result(result))
             return flags, b"", value
         except BaseException as error:
-            label, described = _describe(error)
+            label, described = outcomes.describe(error)
             flags, value = self._place(described)
             return FAILED | flags, label, value
+
+    def _interruptibly(self, args: Any, kwargs: dict[str, Any]) -> object:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            return self._callable(*args, **kwargs)
+        finally:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def _switch_to(self, pickled: bytes | str) -> None:
         """A function is kept for later calls, like one in a module, unless that would carry state into them."""
@@ -184,8 +321,8 @@ class Worker:
             self._callable, self._current = self._functions[pickled], pickled
         else:
             with self._open(pickled) as file:
-                self._callable = (unpickler := Unpickler(file)).load()
-            if _is_stateless(self._callable):
+                self._callable = (unpickler := functions.Unpickler(file)).load()
+            if functions.is_stateless(self._callable):
                 self._current = pickled
                 if not unpickler.set_a_class:  # loading another function may set the same class otherwise
                     if len(self._functions) >= _FUNCTIONS_KEPT:
@@ -206,130 +343,32 @@ class Worker:
     def _open(self, pickled: bytes | str) -> IO[bytes]:
         if isinstance(pickled, bytes):
             return io.BytesIO(pickled)
-        return open(os.path.join(self._setup["blobs"], pickled), "rb")
+        return open(os.path.join(self.blobs, pickled), "rb")
 
     def _read(self, pickled: bytes | str) -> Any:
         with self._open(pickled) as file:
-            return pickle.load(file)
+            return functions.Unpickler(file).load() if functions.Unpickler.set_up else pickle.load(file)
 
     def _place(self, value: bytes) -> tuple[int, bytes]:
-        if len(value) <= _INLINE_BYTES:
-            return 0, value
+        return (0, value) if len(value) <= _INLINE_BYTES else (IN_FILE, self._keep([value]))
+
+    def _keep(self, blocks: Iterable[bytes]) -> bytes:
+        """Leave a blob for the agent to send, and give its digest."""
         import hashlib
 
-        digest, results = hashlib.sha256(value).hexdigest(), self._setup["results"]
+        hashed, results = hashlib.sha256(), self._setup["results"]
         os.makedirs(results, exist_ok=True)
-        with open(os.path.join(results, "partial"), "wb") as file:
-            file.write(value)
-        os.replace(file.name, os.path.join(results, digest))
-        return IN_FILE, digest.encode()
-
-
-def _is_stateless(value: Any, depth: int = 0) -> bool:
-    """Whether calling it can change nothing that it holds, other than its module's globals."""
-    if type(value) in _PLAIN or isinstance(value, type | types.ModuleType):
-        return True
-    if isinstance(value, types.BuiltinFunctionType):
-        return _is_stateless(value.__self__)
-    if isinstance(value, types.FunctionType):
-        try:
-            held = [cell.cell_contents for cell in value.__closure__ or () if cell.cell_contents is not value]
-        except ValueError:
-            return False
-        if _sets_nonlocal(value.__code__):
-            return False
-        held += [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-    elif isinstance(value, functools.partial):
-        held = [value.func, *value.args, *value.keywords.values()]
-    elif type(value) is tuple:
-        held = list(value)
-    else:
-        return False
-    return depth < 5 and all(_is_stateless(item, depth + 1) for item in held)
-
-
-def _sets_nonlocal(code: types.CodeType) -> bool:
-    if not code.co_freevars:
-        return False
-    import dis
-
-    return any(
-        step.opname == "STORE_DEREF" and step.argval in code.co_freevars
-        for step in dis.get_instructions(code)
-    )
+        with open(os.path.join(results, f"partial-{_thread.get_ident()}"), "wb") as file:
+            for block in blocks:
+                hashed.update(block)
+                file.write(block)
+        os.replace(file.name, os.path.join(results, hashed.hexdigest()))
+        return hashed.hexdigest().encode()
 
 
 def _usage() -> tuple[float, int]:
     own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
     return own[0] + own[1] + children[0] + children[1], max(own[2], children[2])
-
-
-def _pickle_result(result: object) -> bytes:
-    if type(result) in _PLAIN:
-        return pickle.dumps(result, 5)
-    import cloudpickle
-
-    name = type(result).__qualname__
-    try:
-        # Loading stops at the end of the pickle. The name after it is for the message if that fails.
-        return b"%b\n%b" % (cloudpickle.dumps(result, 5), name.encode())
-    except Exception as error:
-        raise pickle.PicklingError(f"the call's result, a {name}, cannot be pickled: {error}") from error
-
-
-def _pickle_exception(error: BaseException, *, bare: bool) -> bytes:
-    """With its traceback and causes unless `bare`, and without changing how the user's own code pickles."""
-    import cloudpickle
-    from tblib import pickling_support as tblib
-
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def reducer_override(self, value: Any) -> Any:
-            if isinstance(value, types.TracebackType):
-                return tblib.pickle_traceback(value)
-            if not isinstance(value, BaseException):
-                return super().reducer_override(value)
-            reduced: Any = value.__reduce_ex__(5)
-            # Its __init__ sets SystemExit.code, slots and the like, so it runs wherever it takes `args` back.
-            if not _rebuilds(value, *reduced[:2]):
-                return tblib.pickle_exception(value)
-            links = value.__cause__, value.__traceback__, value.__context__, value.__suppress_context__
-            return tblib.unpickle_exception, (*reduced[:2], *links), *reduced[2:]
-
-    if bare:
-        error.__cause__ = error.__context__ = error.__traceback__ = None
-    Pickler(pickled := io.BytesIO(), 5).dump(error)
-    return pickled.getvalue()
-
-
-def _rebuilds(error: BaseException, make: Callable[..., Any], args: tuple[Any, ...]) -> bool:
-    try:
-        return bool(make(*args).args == error.args)
-    except Exception:
-        return False
-
-
-def _describe(error: BaseException) -> tuple[bytes, bytes]:
-    """A label for the job's history, and the exception with a description that survives without it."""
-    import traceback
-
-    while error.__traceback__ and error.__traceback__.tb_frame.f_globals is globals():
-        if error.__traceback__.tb_next is None:
-            break
-        error.__traceback__ = error.__traceback__.tb_next
-    summary = traceback.TracebackException.from_exception(error)
-    name, message, text = type(error).__qualname__, str(summary), "".join(summary.format())
-    with contextlib.suppress(OSError, ValueError):
-        print(text, end="", file=sys.__stderr__)  # as a program would, so that `rota logs` shows it
-    pickles, trouble = [], None
-    for bare in (False, True):  # a cause that cannot travel, or a very deep traceback, must not cost its type
-        try:
-            pickles.append(_pickle_exception(error, bare=bare))
-        except Exception as failure:
-            trouble = f"it cannot be pickled: {failure}"
-        if pickles and not (error.__cause__ or error.__context__):
-            break
-    label = f"{name}\n{message[:500]}".encode(errors="backslashreplace")
-    return label, pickle.dumps((name, message, text, pickles, trouble), 5)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,27 @@
-"""What jobs have held. A slot counts from its grant until its processes are gone, as an allocation does."""
+"""What jobs have held, and machines have cost.
+
+A slot counts from its grant until its processes are gone, as an allocation does.
+"""
 
 import asyncio
+import math
 from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 
 from msgspec.structs import replace
 
+from rota.core import budgets
 from rota.errors import UsageError
+from rota.model.clouds import Charge
 from rota.model.jobs import JobFilter, State
 from rota.model.limits import MAX_PERIODS, check_count
 from rota.model.nodes import WHOLE
 from rota.model.views import PastJob, UsageRow
 from rota.server.writer import Writer, clock
+from rota.store.ledger import Held
 from rota.wire.api import AskUsage, PastPage, Setting
 
 _SLOTS_AT_ONCE = 2_000
@@ -24,6 +33,7 @@ _REPLAYED_TASKS = 100  # a sweep is replayed as fewer, longer tasks, which keeps
 class _Sum:
     cpu_s: float = 0
     gpu_s: float = 0
+    spent: float = 0
     jobs: set[int] = field(default_factory=set)
 
 
@@ -34,24 +44,39 @@ async def usage(writer: Writer, asked: AskUsage) -> list[UsageRow]:
         raise UsageError("the periods must be in order, and there must be one")
     until = now if asked.until is None else min(asked.until, now)
     stops = [*starts[1:], until]
-    sums: dict[tuple[int, str | None, str | None, str | None], _Sum] = {}
+    sums = defaultdict[tuple[int, str | None, str | None, str | None], _Sum](_Sum)
+
+    def stretches(of: Held | Charge, start: float, end: float) -> Iterator[tuple[_Sum, float]]:
+        """Each sum that it counts towards, and for how many seconds."""
+        names = {"user": of.user, "queue": of.queue, "node": of.node}
+        if all(getattr(asked, what) in (None, name) for what, name in names.items()):
+            user, queue, node = (name if what in asked.by else None for what, name in names.items())
+            for period in range(max(bisect_right(starts, start) - 1, 0), bisect_right(starts, end)):
+                if (seconds := min(end, stops[period]) - max(start, starts[period])) > 0:
+                    yield sums[period, user, queue, node], seconds
+
     for first in range(0, writer.cluster.last_slot + 1, _SLOTS_AT_ONCE):
         for held in writer.store.ledger.held(range(first, first + _SLOTS_AT_ONCE), starts[0], until):
-            names = {"user": held.user, "queue": held.queue, "node": held.node}
-            if any(getattr(asked, what) not in (None, name) for what, name in names.items()):
-                continue
-            user, queue, node = (name if what in asked.by else None for what, name in names.items())
-            end = min(now if held.ended_at is None else held.ended_at, until)
-            for period in range(max(bisect_right(starts, held.opened_at) - 1, 0), bisect_right(starts, end)):
-                if (seconds := min(end, stops[period]) - max(held.opened_at, starts[period])) > 0:
-                    total = sums.setdefault((period, user, queue, node), _Sum())
-                    total.cpu_s += seconds * held.allotment.cpus
-                    total.gpu_s += seconds * held.allotment.gpu_parts / WHOLE
-                    total.jobs.add(held.job)
+            for total, seconds in stretches(
+                held, held.opened_at, now if held.ended_at is None else held.ended_at
+            ):
+                total.cpu_s += seconds * held.allotment.cpus
+                total.gpu_s += seconds * held.allotment.gpu_parts / WHOLE
+                total.jobs.add(held.job)
         await asyncio.sleep(0)  # a long history must not hold up scheduling
+    if asked.until is None:
+        stops[-1] = math.inf  # a machine is charged for at least a minute, which may not be over
+    for charge in (*writer.store.records.fleet.charges(starts[0]), *budgets.running(writer.cluster, now)):
+        for total, seconds in stretches(charge, charge.since, charge.until):
+            total.spent += seconds * charge.price / 3_600
     return [
         UsageRow(
-            asked.periods[key[0]][0], *key[1:], total.cpu_s / 3_600, total.gpu_s / 3_600, len(total.jobs)
+            asked.periods[key[0]][0],
+            *key[1:],
+            total.cpu_s / 3_600,
+            total.gpu_s / 3_600,
+            len(total.jobs),
+            total.spent,
         )
         for key, total in sorted(sums.items())
     ]

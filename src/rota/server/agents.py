@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from functools import partial
+from itertools import count
 
 from msgspec import DecodeError, msgpack
 from msgspec.structs import replace
@@ -16,6 +17,8 @@ from rota.model.nodes import Grant, check_node_name
 from rota.model.tasks import Blob
 from rota.server import sockets
 from rota.server.auth import Auth, Caller
+from rota.server.dispatch import Dispatch
+from rota.server.proxies import PoolProxies
 from rota.server.writer import Writer
 from rota.wire import slots
 from rota.wire.api import Problem, check_protocol
@@ -26,13 +29,14 @@ _FROM_AGENT = msgpack.Decoder(list[slots.FromAgent])
 
 
 class _Link:
-    def __init__(self, caller: Caller) -> None:
-        self.caller = caller
+    def __init__(self, caller: Caller, number: int) -> None:
+        self.caller, self.number = caller, number
         self.node: str | None = None
         self.skew_s: float | None = None
         self.outbox: list[slots.ToAgent] = []
         self.wake = asyncio.Event()
         self.dropped = False
+        self.sent: set[tuple[int, str]] = set()  # jobs and their blobs
 
     def send(self, message: slots.ToAgent) -> None:
         self.outbox.append(message)
@@ -44,10 +48,11 @@ class _Link:
 
 
 class Agents:
-    def __init__(self, writer: Writer, auth: Auth) -> None:
+    def __init__(self, writer: Writer, auth: Auth, pool_proxies: PoolProxies) -> None:
         self.joined = asyncio.Event()  # this machine's own agent has joined since the server started
-        self._writer, self._auth = writer, auth
+        self._writer, self._auth, self._pool_proxies = writer, auth, pool_proxies
         self._links: dict[str, _Link] = {}
+        self._numbers, self._newest = count(), dict[str, int]()  # of the last link to join as each node
         self._replies: list[tuple[_Link, slots.ToAgent]] = []  # held back until the commit
         writer.on_commit, writer.on_reload = self._dispatch, self._drop_all
 
@@ -59,6 +64,11 @@ class Agents:
     def skews_s(self) -> dict[str, float]:
         return {name: round(link.skew_s, 1) for name, link in self._links.items() if link.skew_s is not None}
 
+    def tell(self, node: str, message: slots.Connect | slots.Signal) -> None:
+        """For what changes nothing that is stored."""
+        if link := self._links.get(node):
+            link.send(message)
+
     def ask_to_exit(self) -> None:
         """Agents that people started on other machines stay, and wait for the next server."""
         for name, link in self._links.items():
@@ -68,7 +78,7 @@ class Agents:
                 link.send(slots.Exit(for_good=True))
 
     async def serve(self, socket: sockets.Socket, caller: Caller, protocol: int) -> None:
-        link = _Link(caller)
+        link = _Link(caller, next(self._numbers))
         await socket.accept()
         try:
             await sockets.converse(socket, self._listen(socket, link, protocol), self._speak(socket, link))
@@ -78,28 +88,35 @@ class Agents:
     async def _listen(self, socket: sockets.Socket, link: _Link, protocol: int) -> None:
         check_protocol("agent", protocol)
         while True:
-            for message in _FROM_AGENT.decode(await socket.receive_bytes()):
-                # Not awaited, so that all that has arrived shares a commit. The agent's window bounds it.
-                self._post(link, partial(self._apply, link, message))
+            # Not awaited, so that all that has arrived shares a commit. The agent's window bounds it.
+            self._post(
+                link, partial(self._apply_each, link, _FROM_AGENT.decode(await socket.receive_bytes()))
+            )
 
     async def _speak(self, socket: sockets.Socket, link: _Link) -> None:
         while not link.dropped or link.outbox:
             await link.wake.wait()
             link.wake.clear()
             outbox, link.outbox = link.outbox, []
-            await sockets.send(socket, outbox)
+            await sockets.send(socket, slots.shortened(outbox))
 
     def _post(self, link: _Link, change: Callable[[Now], None]) -> None:
         def check(done: asyncio.Future[None]) -> None:
             if error := done.exception():
-                log.warning("dropping the link to %s: %s", link.node, error)
+                log.warning("node=%s has its link dropped: %s", link.node, error)
                 if isinstance(error, UsageError | DeniedError):
                     link.send(Problem.of(error))
                 link.drop()
 
         self._writer.commit(change).add_done_callback(check)
 
+    def _apply_each(self, link: _Link, messages: list[slots.FromAgent], now: Now) -> None:
+        for message in messages:
+            self._apply(link, message, now)
+
     def _apply(self, link: _Link, message: slots.FromAgent, now: Now) -> None:
+        if link.dropped:
+            return
         if isinstance(message, slots.Hello):
             self._join(link, message, now)
             return
@@ -121,13 +138,28 @@ class Agents:
             elif slot:
                 attempts.slot_ended(cluster, slot, message.lost_because, now)
             self._replies.append((link, slots.Forget(message.slot)))
-        elif slot and message.offset == slot.record.received:
+        elif slot and message.offset == slot.record.received <= message.end:
             skew_s = message.clock - now.wall
             for report in message.reports:
                 self._apply_report(slot, _on_this_clock(report, skew_s), now)
-            cluster.change_slot(slot, received=message.end)
+            self._count(slot, message)
             if message.end // slots.ACKNOWLEDGE_BYTES > message.offset // slots.ACKNOWLEDGE_BYTES:
                 self._replies.append((link, slots.Received(message.slot, message.end)))
+
+    def _count(self, slot: LiveSlot, message: slots.Reports) -> None:
+        record, sent_bytes, slot.sent_bytes = slot.record, slot.sent_bytes, 0
+        usage = [used for report in message.reports if type(report) is slots.Ended for used in report.usage]
+        self._writer.cluster.change_slot(
+            slot,
+            received=message.end,
+            tasks=record.tasks + len(usage),
+            busy_s=record.busy_s + sum(used.wall_s for used in usage),
+            sent_bytes=record.sent_bytes + sent_bytes,
+            returned_bytes=record.returned_bytes
+            + message.end
+            - message.offset
+            + self._writer.store.blobs.size(slot.job.record.owner, slots.blobs_in(message.reports)),
+        )
 
     def _apply_report(self, slot: LiveSlot, report: slots.Report, now: Now) -> None:
         cluster, store, job = self._writer.cluster, self._writer.store, slot.job
@@ -144,6 +176,9 @@ class Agents:
                     job.record.id, task, 0 if task is None else job.tasks[task].attempts + 1, entries, lost
                 )
                 store.payloads.keep_blobs(job.record.id, {entry.blob for entry in entries if entry.blob})
+            case slots.Noted(batch, note) if attempts.noted(cluster, slot, batch, note):
+                store.notes.add(job.record.id, replace(note, node=slot.record.node))
+                store.payloads.keep_blobs(job.record.id, slots.blobs_in([report]))
             case slots.Started(batch, task, at):
                 attempts.started(cluster, slot, batch, task, at)
             case slots.Returned(batch, first):
@@ -160,6 +195,10 @@ class Agents:
             raise UsageError(f"another machine has joined as {name}", "give this agent another --name")
         if not local and not self._writer.store.credentials.is_enrolled(name):
             raise DeniedError(f"{name} has been removed from the cluster")
+        if link.number < self._newest.get(name, 0):  # a hello that was held up would list too few slots
+            link.drop()
+            return
+        self._newest[name] = link.number
         if (earlier := self._links.get(name)) and earlier is not link:
             earlier.drop()
         link.node, self._links[name] = name, link
@@ -167,19 +206,20 @@ class Agents:
         grant = Grant() if local and hello.offer.isolates else link.caller.grant
         membership.join(cluster, name, hello.offer, grant, set(hello.slots), now)
         machines.joined(cluster, cluster.nodes[name], now)
+        self._pool_proxies.joined(grant.pool, now)
         membership.report_gpus(cluster, cluster.nodes[name], hello.busy_gpus)
         received = {key: slot.record.received for key, slot in cluster.nodes[name].slots.items()}
         self._replies.append((link, slots.Welcome(received)))
         if local:
             self.joined.set()
-        log.info("node %s joined with %d CPUs and %d slots", name, hello.offer.cpus, len(received))
+        log.info("node=%s joined with %d CPUs and %d slots", name, hello.offer.cpus, len(received))
 
     def _leave(self, link: _Link, now: Now) -> None:
         if link.node and self._links.get(link.node) is link:
             del self._links[link.node]
             if node := self._writer.cluster.nodes.get(link.node):
                 membership.fall_silent(self._writer.cluster, node, now)
-            log.info("node %s is silent", link.node)
+            log.info("node=%s is silent", link.node)
 
     def _drop_all(self) -> None:
         """After a failed commit every agent connects again, and repeats what was not kept."""
@@ -192,13 +232,17 @@ class Agents:
         for replied_to, reply in self._replies:
             replied_to.send(reply)
         self._replies.clear()
+        dispatch = Dispatch(self._writer, self._auth, self._pool_proxies)
         for event in happened:
-            if (
+            if isinstance(event, events.PoolChanged | events.MachineChanged):
+                self._pool_proxies.nudge()
+            elif (
                 isinstance(event, events.NodeChanged)
                 and event.node.removed
                 and event.node.name in self._links
             ):
                 removed = self._links.pop(event.node.name)
+                self._newest.pop(event.node.name, None)
                 removed.send(slots.Exit(for_good=True))
                 removed.drop()
             elif (
@@ -207,7 +251,8 @@ class Agents:
                 and (link := self._links.get(event.slot.node))
             ):
                 try:
-                    link.send(self._order(event, link))
+                    for order in dispatch.orders(event, link.caller, link.sent):
+                        link.send(order)
                 except DecodeError as error:
                     self._post(link, partial(self._give_up, event.slot.job, error))
 
@@ -216,41 +261,10 @@ class Agents:
         cluster = self._writer.cluster
         if job := cluster.jobs.get(job_id):
             lifecycle.cancel(cluster, job, f"what it was to run cannot be read: {error}")
-            for slot in list(job.slots.values()):
+            for slot in [*job.slots.values(), *job.anchors.values()]:
                 attempts.slot_ended(cluster, slot, None, now)
                 if link := self._links.get(slot.record.node):
                     self._replies.append((link, slots.Forget(slot.record.id)))
-
-    def _order(self, event: events.SlotEvent, link: _Link) -> slots.Order:
-        slot, payloads, settings = event.slot, self._writer.store.payloads, self._writer.settings
-        match event:
-            case events.BatchAssigned(_, batch, first, stop, attempt, quick):
-                inputs = payloads.inputs(slot.job, first, stop)
-                return slots.Run(slot.id, batch, first, stop, attempt, quick, inputs)
-            case events.BatchRecalled(_, batch, kill):
-                return slots.Recall(slot.id, batch, kill)
-            case events.SlotReleased():
-                return slots.Close(slot.id)
-            case events.SlotGranted():
-                job = self._writer.cluster.jobs[slot.job].record
-                where, site = job.terms.where, self._writer.cluster.nodes[slot.node].record.offer.site
-                return slots.Open(
-                    slot=slot.id,
-                    job=job.id,
-                    name=job.name,
-                    owner=job.owner,
-                    request=replace(job.terms.request, cpus=slot.allotment.cpus),
-                    work=payloads.work(job.id),
-                    many_tasks=job.tasks.total > 1,
-                    output_limit_bytes=settings.output_limit_bytes,
-                    kill_grace_s=settings.kill_grace_s,
-                    in_place=where.in_place(site),
-                    shares_disk=where.origin.seen_from(site),
-                    keeps_files=where.keeps_files,
-                    secret=None if link.caller.role == "local" else self._auth.task_secret(slot.id),
-                    gpus=slot.allotment.cards,
-                    own_node=link.caller.grant.owner == job.owner,
-                )
 
 
 def _on_this_clock(report: slots.Report, skew_s: float) -> slots.Report:

@@ -1,7 +1,7 @@
 """Who is calling, and the one check that every route passes.
 
 A route names who may use it, and one that names nobody is for admins. A route about a job is for that job's
-owner and for admins, unless it says that it is open to every user.
+owner and for admins, unless it says that it is open to every user. A browser may read, and use the routes that say so.
 """
 
 import asyncio
@@ -11,15 +11,17 @@ import os
 import pwd
 import secrets
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from rota.errors import DeniedError, NotFoundError, RefusedError
 from rota.model.nodes import Grant, check_node_name
+from rota.model.pools import Machine
 from rota.server import views
 from rota.server.writer import Writer
 from rota.store.credentials import Credential, hashed
+from rota.wire.addresses import decode_token
 from rota.wire.home import write_secret
 
 # The local caller is the server's own account. A task is its owner, but never an admin, while its slot lasts.
@@ -35,6 +37,7 @@ class Caller:
     grant: Grant = Grant()
     node: str | None = None
     token: str | None = None  # the hash of the secret that it showed
+    browser: bool = False
 
     @property
     def user(self) -> str:
@@ -73,10 +76,14 @@ class Auth:
         self.connections: dict[asyncio.Task[object], Caller] = {}  # cancelling one's task closes it
         self._key: bytes | None = None
 
-    def check(self, *, uid: int | None, authorization: str, allowed: frozenset[Role]) -> Caller:
+    def check(
+        self, *, uid: int | None, authorization: str, cookie: str | None, allowed: frozenset[Role]
+    ) -> Caller:
         """`uid` is what the kernel says of a caller on a socket that goes by accounts."""
         if uid == os.getuid():
             caller = Caller("local", Grant(self.account))
+        elif cookie and uid is None and not authorization:
+            caller = self._signed_in(cookie)
         else:
             caller = self._identify(authorization) if uid is None else self._person(account_name(uid))
         if caller.role == "user" and "admin" in allowed and "user" not in allowed:
@@ -134,11 +141,18 @@ class Auth:
         return name
 
     def task_secret(self, slot: int) -> str:
+        return f"slot.{slot}.{self._signed(str(slot))}"
+
+    def machine_secret(self, machine: Machine) -> str:
+        """The same each time, so that a launch can be repeated. It is good only while it is issued."""
+        return self._signed(f"machine {machine.id} {machine.created_at}")[:40]
+
+    def _signed(self, text: str) -> str:
         if self._key is None:
             if not self._key_file.exists():
                 write_secret(self._key_file, os.urandom(32))
             self._key = self._key_file.read_bytes()
-        return f"slot.{slot}.{hmac.new(self._key, b'%d' % slot, hashlib.sha256).hexdigest()}"
+        return hmac.new(self._key, text.encode(), hashlib.sha256).hexdigest()
 
     def blob_owner(self, caller: Caller, job: int | None, reading: str | None = None) -> str:
         """Whose blobs the caller means. A node has those of the jobs that it runs, and reads only theirs."""
@@ -161,10 +175,18 @@ class Auth:
     def _person(self, name: str, token: str | None = None) -> Caller:
         return Caller("admin" if self.is_admin(name) else "user", Grant(name), token=token)
 
+    def _signed_in(self, cookie: str) -> Caller:
+        found = self._writer.store.credentials.find(cookie)
+        if not found or found.kind != "browser" or (found.expires_at or 0) < time.time():
+            raise DeniedError("this browser is no longer signed in", "`rota web` signs it in")
+        return replace(self._person(found.grant.owner or "", hashed(cookie)), browser=True)
+
     def _identify(self, authorization: str) -> Caller:
         scheme, _, secret = authorization.partition(" ")
         if scheme.lower() != "bearer" or not secret:
             raise DeniedError("this needs a token", "`rota login TOKEN` keeps one")
+        if secret.startswith("rota-login-"):  # whole, as curl and Prometheus would send it
+            secret = decode_token("login", secret).secret or ""
         if secret.startswith("slot."):
             key = secret.split(".")[1]
             slot = (
@@ -180,5 +202,6 @@ class Auth:
                 raise DeniedError("the token has expired", f"`rota {maker}` makes a new one")
             if credential.kind == "user":
                 return self._person(credential.grant.owner or "", hashed(secret))
-            return Caller(credential.kind, credential.grant, credential.node, hashed(secret))
+            if credential.kind == "join" or credential.kind == "node":
+                return Caller(credential.kind, credential.grant, credential.node, hashed(secret))
         raise DeniedError("the server does not know this credential: it was revoked, or has ended")

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from rota.core import pools, scaling
 from rota.core.state import Now
 from rota.errors import RefusedError, RotaError
+from rota.model.clouds import Condor
 from rota.model.pools import PoolSpec, Stage
 from rota.server.service import Service
 from rota.server.writer import Writer
@@ -18,6 +19,7 @@ from rota.server.writer import Writer
 if TYPE_CHECKING:
     from rota.server.drivers import Driver
     from rota.server.standing import Standing
+    from rota.server.surveyors import Surveyor
 
 log = logging.getLogger(__name__)
 _WHERE_MACHINES_ARE = (
@@ -27,6 +29,9 @@ _WHERE_MACHINES_ARE = (
     "context",
     "namespace",
     "address",
+    "endpoint_url",
+    "region",
+    "profile",
     "list",
     "terminate",
 )
@@ -56,6 +61,7 @@ def check(writer: Writer, spec: PoolSpec) -> None:
         machine.stage is not Stage.STOPPING for machine in known.machines.values()
     ):
         changed = [key for key in _WHERE_MACHINES_ARE if was.options.get(key) != spec.options.get(key)]
+        changed += ["demand"] * (bool(was.demand) != bool(spec.demand))
     else:  # the old ones may be what is wrong
         return
     if changed:
@@ -67,6 +73,7 @@ def check(writer: Writer, spec: PoolSpec) -> None:
 
 async def run(service: Service) -> None:
     writer, drivers = service.writer, dict[str, "Driver | Standing"]()
+    surveyors: dict[Condor, Surveyor] = {}
     try:
         await _until_reconnected(service, drivers)
         while True:
@@ -76,6 +83,7 @@ async def run(service: Service) -> None:
                 if writer.cluster.pools and not service.going_down:
                     await writer.commit(partial(_decide, writer))
                 await _match(service, drivers)
+                _match_surveyors(service, surveyors)
             except Exception as error:
                 log.error("the autoscaler failed: %s", error, exc_info=not isinstance(error, RotaError))
             # However much waits, deciding takes at most a tenth of the server's time.
@@ -85,6 +93,8 @@ async def run(service: Service) -> None:
     finally:
         for driver in drivers.values():
             driver.close()
+        for surveyor in surveyors.values():
+            surveyor.close()
 
 
 def _decide(writer: Writer, now: Now) -> None:
@@ -117,3 +127,14 @@ async def _match(service: Service, drivers: dict[str, "Driver | Standing"]) -> N
         drivers[name].nudge()
     if any(pool.machines for pool in service.writer.cluster.pools.values()):
         await service.open_port()  # after a restart, their agents are looking for it
+
+
+def _match_surveyors(service: Service, surveyors: dict[Condor, "Surveyor"]) -> None:
+    """One for each HTCondor pool, however many clouds serve it."""
+    wanted = {demand for pool in service.writer.cluster.pools.values() if (demand := pool.record.spec.demand)}
+    for condor in surveyors.keys() - wanted:
+        surveyors.pop(condor).close()
+    for condor in wanted - surveyors.keys():
+        from rota.server.surveyors import Surveyor
+
+        surveyors[condor] = Surveyor(service, condor)

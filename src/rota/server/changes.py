@@ -6,19 +6,23 @@ from pathlib import PurePosixPath
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from rota.core import admission, batching, lifecycle, pools, recovery
+from rota.core import admission, batching, lifecycle, pools, proxies, recovery, shapes, uses
 from rota.core.state import LiveJob, Now
-from rota.errors import NotFoundError, RefusedError, SnapshotNeededError
+from rota.errors import DeniedError, NotFoundError, RefusedError, SnapshotNeededError
 from rota.model.files import Site, site_of
 from rota.model.jobs import DEFAULT_QUEUE, After, Job, State, Terms
-from rota.model.nodes import Node
+from rota.model.limits import MAX_CPUS, MAX_ID, MAX_MACHINES, check_count, check_number
+from rota.model.nodes import Node, Slot, check_node_name
+from rota.model.proxies import ProxyState
 from rota.model.submissions import Submission, check_terms
+from rota.model.uses import NodeUse, check_files
 from rota.model.work import Command, Inputs
 from rota.server import views
 from rota.server.auth import Caller
 from rota.server.patches import patched
 from rota.server.writer import Writer
 from rota.wire.api import Alter, Cancel, Retry
+from rota.wire.calls import Use
 from rota.wire.home import own_site
 
 _ROWS_TOGETHER = 256
@@ -33,6 +37,7 @@ def submit(writer: Writer, caller: Caller, submission: Submission, now: Now, *, 
         caller.need_admin("put a job ahead of other people's")
     terms = _in_pools_queue(writer, submission.terms)
     admission.check_open(writer.cluster, owner, terms.queue)
+    _check_alone(writer, caller, terms)
     submission = replace(submission, terms=admission.complete(writer.cluster, owner, terms))
     _check_blobs(writer, owner, submission.work.blobs())
     submission = _locate(writer, owner, submission, listening)
@@ -42,6 +47,9 @@ def submit(writer: Writer, caller: Caller, submission: Submission, now: Now, *, 
     job = lifecycle.submit(writer.cluster, submission.name, owner, submission.terms, total, finished, now)
     if submission.hold:
         lifecycle.hold(writer.cluster, job)
+    if proxy := submission.work.proxy:
+        state = ProxyState(submission.proxy_source, proxy.written_at, proxy.expires_at)
+        proxies.put(writer.cluster, job, state, now)
     payloads.add_submission(job.record.id, owner, submission.key, submission.work)
     for piece in _pack(submission.rows):
         payloads.add_inputs(job.record.id, piece)
@@ -51,12 +59,41 @@ def submit(writer: Writer, caller: Caller, submission: Submission, now: Now, *, 
 
 def add_calls(writer: Writer, job: LiveJob, client: str, piece: Inputs) -> None:
     _check_blobs(writer, job.record.owner, piece.blobs)
+    if piece.node is not None:
+        check_node_name(piece.node)
     if piece.stop > job.tasks.total:  # a queue that closes lets an open job finish, but a ban does not
         admission.check_open(
             writer.cluster, job.record.owner, job.record.terms.queue, if_closed=job.record.open
         )
-    if lifecycle.add_calls(writer.cluster, job, client, piece.first, piece.stop, piece.weight_bytes):
+    if lifecycle.add_calls(
+        writer.cluster, job, client, piece.first, piece.stop, piece.weight_bytes, piece.node
+    ):
         writer.store.payloads.add_inputs(job.record.id, piece)
+
+
+def use_node(writer: Writer, job: LiveJob, asked: Use) -> None:
+    check_node_name(asked.node)
+    check_number("a node's CPUs", asked.cpus or 0, -MAX_CPUS, MAX_CPUS)
+    check_number("a version", asked.version, 0, MAX_ID)
+    was = job.uses.get(asked.node) or NodeUse(asked.node)
+    check_count("nodes", len(job.uses) + (asked.node not in job.uses), MAX_MACHINES)
+    if asked.version <= was.version:
+        return
+    files = {file.name: file for file in (() if asked.restart else was.files)}
+    files |= {file.name: replace(file, version=asked.version) for file in asked.files}
+    use = NodeUse(
+        asked.node,
+        was.cpus if asked.cpus is None else asked.cpus,
+        asked.args or was.args,
+        tuple(files.values()),
+        was.paused if asked.paused is None else asked.paused,
+        asked.version,
+        was.round + (asked.restart or asked.args not in (None, was.args)),  # a setup that has run had others
+    )
+    check_files(use.files)
+    _check_blobs(writer, job.record.owner, use.blobs)
+    writer.store.payloads.keep_blobs(job.record.id, use.blobs)
+    uses.change(writer.cluster, job, use, stop=asked.stop)
 
 
 def cancel(writer: Writer, user: str, job_id: int, asked: Cancel) -> None:
@@ -70,12 +107,28 @@ def cancel(writer: Writer, user: str, job_id: int, asked: Cancel) -> None:
             lifecycle.cancel_tasks(writer.cluster, job, span.start, span.stop, kill=True)
 
 
+def requeue(writer: Writer, job_id: int, task: int | None) -> int:
+    job = _unfinished(writer, job_id)
+    return lifecycle.requeue(writer.cluster, job, views.span_of(writer, job.record, task))
+
+
+def running_slots(writer: Writer, job_id: int, task: int | None) -> list[Slot]:
+    job = _unfinished(writer, job_id)
+    span = views.span_of(writer, job.record, task)
+    found = [s for s in job.busy.values() if s.record.running is not None and s.record.running in span]
+    for slot in found:
+        if not slot.node.connected:
+            raise RefusedError(f"{slot.record.node}, where job {job_id} runs, is silent")
+    return [slot.record for slot in found]
+
+
 def hold(writer: Writer, job_id: int) -> None:
     lifecycle.hold(writer.cluster, _unfinished(writer, job_id))
 
 
-def release(writer: Writer, job_id: int) -> None:
-    lifecycle.release(writer.cluster, _unfinished(writer, job_id))
+def release(writer: Writer, job_id: int, now: Now) -> None:
+    proxies.check_unexpired(job := _unfinished(writer, job_id), now)
+    lifecycle.release(writer.cluster, job)
 
 
 def alter(writer: Writer, caller: Caller, job_id: int, asked: Alter, now: Now) -> None:
@@ -88,8 +141,9 @@ def alter(writer: Writer, caller: Caller, job_id: int, asked: Alter, now: Now) -
     ):
         raise RefusedError(f"job {job_id} has no waiting task", "a task that runs keeps what it was given")
     was, owner = admission.as_asked(record.terms), record.owner
-    terms = replace(patched(was, asked), request=patched(was.request, asked), where=patched(was.where, asked))
-    if terms.where.pool != was.where.pool:
+    where = replace(patched(was.where, asked), wish=patched(was.where.wish, asked))
+    terms = replace(patched(was, asked), request=patched(was.request, asked), where=where)
+    if (where.pool, where.wish.clouds) != (was.where.pool, was.where.wish.clouds):
         terms = _in_pools_queue(writer, terms)
     check_terms(terms)
     reshaped = (terms.request, terms.queue, terms.where) != (was.request, was.queue, was.where)
@@ -98,13 +152,14 @@ def alter(writer: Writer, caller: Caller, job_id: int, asked: Alter, now: Now) -
     if reshaped and was.urgent and not caller.is_admin:  # an admin put the job ahead as it then was
         terms = replace(terms, urgent=False)
     if was.where.farm and (
-        terms.queue != was.queue or terms.where.nodes or terms.where.labels or terms.where.pool
+        terms.queue != was.queue or where.nodes or where.labels or where.pool or where.wish.needs_a_cloud
     ):
         raise RefusedError(
             f"job {job_id} runs on the hosts that it borrowed, so its queue and nodes are fixed"
         )
     if terms.queue != was.queue:
         admission.check_open(cluster, owner, terms.queue)
+        _check_alone(writer, caller, terms)
     if reshaped:
         terms = admission.complete(cluster, owner, terms)
         _check_possible(writer, owner, terms)
@@ -169,26 +224,39 @@ def _locate(writer: Writer, owner: str, submission: Submission, listening: bool)
     return replace(submission, terms=replace(terms, where=where))
 
 
+def _check_alone(writer: Writer, caller: Caller, terms: Terms) -> None:
+    if terms.alone and not caller.is_admin and not writer.cluster.queues[terms.queue].record.allow_alone:
+        raise DeniedError(
+            f"queue {terms.queue} does not let a job have it to itself",
+            f"an admin can allow that with `rota queues set {terms.queue} --allow-alone`",
+        )
+
+
 def _check_possible(writer: Writer, owner: str, terms: Terms) -> None:
     if not _awaited_pools(writer, terms):
         admission.check_possible(writer.cluster, owner, terms)
 
 
 def _awaited_pools(writer: Writer, terms: Terms) -> bool:
-    """Whether a standing pool that the job may use is yet to show what its hosts are like."""
+    """Whether a pool that the job may use is yet to show what its hosts, or its instance types, are like."""
     joined = {node.record.grant.pool for node in writer.cluster.nodes.values()}
     specs = (pool.record.spec for pool in writer.cluster.pools.values() if not pool.record.removed)
-    return any(
-        spec.is_standing and spec.name not in joined and terms.where.pool in (None, spec.name)
-        for spec in specs
+    unknown = [spec.name for spec in specs if spec.is_standing and spec.name not in joined]
+    unknown += (
+        pool.record.spec.name for pool in pools.scaled(writer.cluster) if shapes.undescribed(pool.record)
     )
+    return any(terms.where.pool in (None, name) for name in unknown)
 
 
 def _in_pools_queue(writer: Writer, terms: Terms) -> Terms:
-    if terms.where.pool is None:
-        return terms
-    spec = pools.find(writer.cluster, terms.where.pool).record.spec
-    return replace(terms, queue=spec.queue) if terms.queue == DEFAULT_QUEUE else terms
+    where, wish = terms.where, terms.where.wish
+    for name, _ in (*wish.images, *wish.instance_types):
+        if name:
+            pools.find(writer.cluster, name)
+    named = [pools.find(writer.cluster, name) for name in filter(None, (where.pool, *wish.clouds))]
+    return (
+        replace(terms, queue=named[0].record.spec.queue) if named and terms.queue == DEFAULT_QUEUE else terms
+    )
 
 
 def _expected_site(writer: Writer, node: Node) -> Site:

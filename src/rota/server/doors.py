@@ -13,12 +13,54 @@ import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
-from rota.errors import DeniedError, RefusedError
+from rota.errors import DeniedError, RefusedError, UsageError
+from rota.model.units import format_size
 from rota.server.routes.app import UID
 from rota.server.service import Service
 from rota.wire.api import MAX_MESSAGE_BYTES, Problem
 
+HEAD_S, _BODY_PAUSE_S, MAX_HEAD_BYTES = 10, 60, 64 << 10
 _PEER = struct.Struct("iII")  # pid, uid and gid
+
+
+class _Wary(HttpToolsProtocol):
+    """uvicorn would wait for a request's head for ever, and keep all of it."""
+
+    _head_bytes: int | None = 0  # None while a body is read
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._timer = self.loop.call_later(HEAD_S, self._refuse, 408, "came too slowly")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+        super().data_received(data)
+        if (self._head_bytes or 0) > MAX_HEAD_BYTES:
+            self._refuse(431, f"is over {format_size(MAX_HEAD_BYTES)}")
+        elif self._head_bytes and self._timer.cancelled():
+            self._timer = self.loop.call_later(HEAD_S, self._refuse, 408, "came too slowly")
+
+    def on_headers_complete(self) -> None:
+        self._timer.cancel()
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()
+
+    def _refuse(self, status: int, what: str) -> None:
+        if not self.transport.is_closing():
+            body = msgspec.json.encode(Problem("usage", f"the head of the request {what}"))
+            self.transport.write(
+                b"HTTP/1.1 %d Refused\r\ncontent-length: %d\r\n\r\n%b" % (status, len(body), body)
+            )
+            self.transport.close()
 
 
 class Door(uvicorn.Server):
@@ -29,7 +71,7 @@ class Door(uvicorn.Server):
         config = uvicorn.Config(
             self._enter,
             interface="asgi3",
-            http=_naming_peer(HttpToolsProtocol) if by_account else HttpToolsProtocol,
+            http=_naming_peer(_Wary) if by_account else _Wary,
             ws=_naming_peer(WebSocketsSansIOProtocol) if by_account else WebSocketsSansIOProtocol,
             ws_max_size=MAX_MESSAGE_BYTES,
             ws_ping_interval=5,
@@ -64,8 +106,20 @@ class Door(uvicorn.Server):
             answered = True
             await send(message)
 
+        async def receiving() -> Any:
+            if answered or scope["type"] != "http":
+                return await receive()
+            try:
+                async with asyncio.timeout(_BODY_PAUSE_S):
+                    message = await receive()
+            except TimeoutError:
+                raise UsageError(f"the body of the request paused for over {_BODY_PAUSE_S} s") from None
+            if message["type"] == "http.disconnect" and not answered:
+                raise UsageError("the request was cut short")
+            return message
+
         try:
-            await self._app(scope, receive, noting)
+            await self._app(scope, receiving, noting)
         except asyncio.CancelledError:
             if self._service.stopping.is_set():
                 raise

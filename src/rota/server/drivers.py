@@ -1,48 +1,44 @@
 """Making one pool's engine agree with the records: list, commit what was seen, terminate, launch.
 
-The calls are made one after another, each on a thread, so a listing never races a launch and a slow engine delays
-only its own pool. Nothing is remembered here that a restart would miss.
+The steps are taken one after another, each call on a thread, so a listing never races a launch and a slow engine
+delays only its own pool. Nothing is remembered here that a restart would miss.
 """
 
 import asyncio
 import contextlib
-import hashlib
 import logging
 import sys
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import cast
 
-from rota.core import machines, pools
+from rota.core import machines, pools, shapes
 from rota.core.state import LivePool, Now
 from rota.errors import RefusedError, RotaError
-from rota.model.pools import Machine, PoolSpec, Sighting, Stage
+from rota.model.clouds import Blame
+from rota.model.pools import COMING, Machine, PoolSpec, Sighting, Stage
 from rota.pools import kinds
-from rota.pools.contract import Engine, Order, Place
-from rota.pools.threads import on_own_thread
+from rota.pools.contract import CloudEngine, Engine, LaunchRefusedError, Place
+from rota.pools.threads import in_thread
+from rota.server import orders
 from rota.server.service import Service
-from rota.store.credentials import Credential
-from rota.wire.addresses import encode_token
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 _SOONEST_S, _LATEST_S, _EMPTY_S = 0.5, 30, 300  # between listings
 _TERMINATE_AGAIN_S = 10
 _LAUNCHING_S = 5  # before the next listing
+_AT_ONCE = 8  # calls to a cloud
 
 
 class Driver:
     def __init__(self, service: Service, spec: PoolSpec) -> None:
         self.spec, self._service, self._writer = spec, service, service.writer
-        own = hashlib.sha256(f"{service.cluster_id} {spec.name}".encode()).hexdigest()[:10]
-        self._prefix, directory = f"rota-{own}-", service.home.path / "pools" / spec.name
+        self._prefix, directory = service.prefix_of(spec.name), service.home.path / "pools" / spec.name
         directory.parent.mkdir(mode=0o700, exist_ok=True)
         directory.mkdir(mode=0o700, exist_ok=True)
         self._directory, self._engine = directory, self._connect(directory)
         self._terminated_at: dict[str, float] = {}
-        self._strays: set[str] = set()
         self._changed_at, self._known = time.monotonic(), dict[int, object]()
         self._woken = asyncio.Event()
         self._task = asyncio.create_task(self._keep())
@@ -60,7 +56,7 @@ class Driver:
             key: (machine.stage, machine.name in nodes and nodes[machine.name].connected)
             for key, machine in self._pool.machines.items()
         }
-        if known != self._known:
+        if known != self._known or (self._pool.strays is None and not self._pool.trouble):
             self._known, self._changed_at = known, time.monotonic()
             self._woken.set()
 
@@ -81,26 +77,27 @@ class Driver:
     async def _keep(self) -> None:
         while True:
             self._woken.clear()
-            started = time.monotonic()
+            started, doing = time.monotonic(), "list its machines"
             try:
                 if self.spec != (spec := self._pool.record.spec):
                     self._disconnect()
                     self.spec = spec
                     self._engine = self._connect(self._directory)
                 await self._terminate(await self._observe())
+                doing = "learn the sizes of its instance types"
+                await self._describe()
+                doing = "start machines"
                 await self._launch()
             except Exception as error:
-                said = (
-                    f"cannot list its machines: {error}"
-                    if isinstance(error, RotaError)
-                    else f"failed: {error!r}"
-                )
+                said = f"cannot {doing}: {error}" if isinstance(error, RotaError) else f"failed: {error!r}"
                 if said != self._pool.trouble:
                     log.error("pool %s: %s", self.spec.name, said, exc_info=not isinstance(error, RotaError))
                 self._pool.trouble = said[:1_000]
             self._service.rescale.set()
             # Engines are shared, so they are asked less often the longer that nothing has changed.
-            latest_s = _LATEST_S if self._pool.machines or self._pool.trouble or self._strays else _EMPTY_S
+            latest_s = (
+                _LATEST_S if self._pool.machines or self._pool.trouble or self._pool.strays else _EMPTY_S
+            )
             pause_s = min((time.monotonic() - self._changed_at) / 5, latest_s)
             if not self._has_planned():
                 await asyncio.sleep(started + _SOONEST_S / 5 - time.monotonic())
@@ -112,22 +109,40 @@ class Driver:
 
     async def _observe(self) -> list[Sighting]:
         """Gives the machines that should not be there."""
-        listed_at, listing = time.time(), await _in_thread(self._engine.list)
+        listed_at, listing = time.time(), await in_thread(self._engine.list)
         seen = {key: sighting for sighting in listing if (key := self._id_of(sighting.name)) is not None}
         last_words = {}
         for machine in machines.missing(self._writer.cluster, self._pool, seen, listed_at):
-            last_words[machine.id] = await self._last_words(f"{self._prefix}{machine.id}") or self._hint(
-                machine
-            )
+            # A cloud leaves nothing to tidy up, and may end a thousand at once.
+            if machine.shape and not (machine.failure or (machine.stage in COMING)):
+                last_words[machine.id] = ""
+            else:
+                words = await self._last_words(f"{self._prefix}{machine.id}")
+                last_words[machine.id] = words or self._hint(machine)
         await self._writer.commit(
             lambda now: machines.observe(self._writer.cluster, self._pool, seen, last_words, listed_at, now)
         )
-        names, known = {sighting.name for sighting in listing}, self._pool.machines
-        for name in self._strays - names:
+        seen, known = (
+            {key: sighting for key, sighting in seen.items() if not sighting.gone},
+            self._pool.machines,
+        )
+        names = {sighting.name for sighting in seen.values()}
+        for name in () if self.spec.cloud else (self._pool.strays or set()) - names:
             await self._last_words(name)
-        self._strays = {sighting.name for key, sighting in seen.items() if key not in known}
+        self._pool.strays = {sighting.name for key, sighting in seen.items() if key not in known}
         self._terminated_at = {name: at for name, at in self._terminated_at.items() if name in names}
         return [s for key, s in seen.items() if key not in known or known[key].stage is Stage.STOPPING]
+
+    async def _describe(self) -> None:
+        if names := shapes.undescribed(self._pool.record):
+            found = await in_thread(partial(cast(CloudEngine, self._engine).describe, names))
+
+            def learn(now: Now) -> None:
+                if self.spec == self._pool.record.spec:
+                    described = self._pool.record.described | {each.name: each for each in found}
+                    pools.change(self._writer.cluster, self._pool, described=described)
+
+            await self._writer.commit(learn)
 
     def _hint(self, machine: Machine) -> str:
         network = self._service.network
@@ -136,78 +151,77 @@ class Driver:
 
     async def _last_words(self, name: str) -> str:
         try:
-            return await _in_thread(lambda: self._engine.last_words(name))
+            return await in_thread(lambda: self._engine.last_words(name))
         except (RotaError, OSError) as error:
             log.warning("pool %s cannot tidy up after %s: %s", self.spec.name, name, error)
             return ""
 
     async def _terminate(self, unwanted: list[Sighting]) -> None:
-        for sighting in unwanted:
-            if (
-                time.monotonic() - self._terminated_at.get(sighting.name, -_TERMINATE_AGAIN_S)
-                >= _TERMINATE_AGAIN_S
-            ):
-                self._terminated_at[sighting.name] = time.monotonic()
-                try:
-                    await _in_thread(partial(self._engine.terminate, sighting))
-                except RotaError as error:
-                    log.warning("pool %s cannot terminate %s: %s", self.spec.name, sighting.name, error)
-                    await self._writer.commit(partial(self._cannot_stop, sighting.name, str(error)[:1_000]))
+        long_ago, width = time.monotonic() - _TERMINATE_AGAIN_S, _AT_ONCE if self.spec.cloud else 1
+        due = [each for each in unwanted if self._terminated_at.get(each.name, long_ago) <= long_ago]
+        for first in range(0, len(due), width):
+            await asyncio.gather(*map(self._terminate_one, due[first : first + width]))
 
-    def _cannot_stop(self, name: str, because: str, now: Now) -> None:
-        if machine := self._pool.machines.get(self._id_of(name) or 0):
+    async def _terminate_one(self, sighting: Sighting) -> None:
+        self._terminated_at[sighting.name], because = time.monotonic(), None
+        try:
+            await in_thread(partial(self._engine.terminate, sighting))
+        except RotaError as error:
+            log.warning("pool %s cannot terminate %s: %s", self.spec.name, sighting.name, error)
+            because = str(error)[:1_000]
+        machine = self._pool.machines.get(self._id_of(sighting.name) or 0)
+        if machine and machine.cannot_stop != because:
+            await self._writer.commit(partial(self._cannot_stop, machine.id, because))
+
+    def _cannot_stop(self, key: int, because: str | None, now: Now) -> None:
+        if machine := self._pool.machines.get(key):
             machines.change(self._writer.cluster, machine, cannot_stop=because)
 
     async def _launch(self) -> None:
-        deadline = time.monotonic() + _LAUNCHING_S
+        for machine in machines.in_doubt(self._pool):
+            await self._service.open_port()
+            if not await self._launch_one(machine, again=True):
+                return
+        deadline, width = time.monotonic() + _LAUNCHING_S, 1
         while time.monotonic() < deadline and self._has_planned():
             await self._service.open_port()
-            if not (asked := await self._writer.commit(self._ask)):
+            asked = await self._writer.commit(partial(self._ask, width))
+            if not asked or not all(await asyncio.gather(*map(self._launch_one, asked))):
                 return
-            key, order = asked
-            try:
-                await _in_thread(partial(self._engine.launch, order))
-            except RotaError as error:
-                log.warning("pool %s could not launch %s: %s", self.spec.name, order.name, error)
-                if refused := isinstance(error, RefusedError):
-                    await self._last_words(order.name)
-                await self._writer.commit(partial(self._answered, key, str(error), refused))
-                return
-            await self._writer.commit(partial(self._answered, key, "", False))
+            width = _AT_ONCE if self.spec.cloud else 1
 
-    def _ask(self, now: Now) -> tuple[int, Order] | None:
-        cluster, network = self._writer.cluster, self._service.network
-        assert network
-        if self.spec != self._pool.record.spec:
-            return None
-        for machine in [m for m in self._pool.machines.values() if m.stage is Stage.PLANNED]:
-            # Either the pool has failed since this was planned, or a node has taken the name.
-            if self._pool.record.failed_at > machine.created_at or self._service.auth.is_taken(machine.name):
+    async def _launch_one(self, machine: Machine, *, again: bool = False) -> bool:
+        order, message, refused = orders.order(self._service, self.spec, machine), "", None
+        try:
+            await in_thread(partial(self._engine.launch, order))
+        except RotaError as error:
+            log.warning("pool %s could not launch %s: %s", self.spec.name, order.name, error)
+            message = str(error)
+            if isinstance(error, RefusedError):
+                refused = error.blame if isinstance(error, LaunchRefusedError) else Blame.POOL
+            if refused and not machine.shape:
+                await self._last_words(order.name)
+
+        def answered(now: Now) -> None:
+            if known := self._pool.machines.get(machine.id):
+                machines.answered(self._writer.cluster, known, message, now, refused=refused, again=again)
+
+        await self._writer.commit(answered)
+        return not message
+
+    def _ask(self, most: int, now: Now) -> list[Machine]:
+        cluster, asked = self._writer.cluster, list[Machine]()
+        planned = [machine for machine in self._pool.machines.values() if machine.stage is Stage.PLANNED]
+        for machine in planned if self.spec == self._pool.record.spec else ():
+            if len(asked) == most:
+                break
+            if machines.is_overtaken(self._pool, machine) or self._service.auth.is_taken(machine.name):
                 machines.stop(cluster, machine, now)
-                continue
-            machines.ask(cluster, machine, now)
-            credential = Credential("join", pools.grant(cluster, self.spec, machine.id), machine.name)
-            token = encode_token("join", network.address(self._service.auth.issue(credential)))
-            return machine.id, Order(f"{self._prefix}{machine.id}", token, self._arguments(machine))
-        return None
-
-    def _answered(self, key: int, message: str, refused: bool, now: Now) -> None:
-        if machine := self._pool.machines.get(key):
-            machines.answered(self._writer.cluster, machine, message, now, refused=refused)
-
-    def _arguments(self, machine: Machine) -> tuple[str, ...]:
-        spec = self.spec
-        words = ["agent", "-", f"--name={machine.name}", f"--cpus={spec.cpus}", f"--gpus={spec.gpus}"]
-        words.append(f"--lease={self._writer.settings.lost_after_s:f}s")
-        sizes = {"mem": spec.memory_bytes, "gpu-mem": spec.gpus and spec.gpu_memory_bytes}
-        words += (f"--{name}={size}B" for name, size in sizes.items() if size)
-        words += (f"--label={key}={value}".removesuffix("=") for key, value in spec.labels.items())
-        return tuple(words)
+            else:
+                asked.append(machines.ask(cluster, machine, now))
+                orders.issue(self._service, self.spec, machine)
+        return asked
 
     def _id_of(self, name: str) -> int | None:
         number = name.removeprefix(self._prefix)
         return int(number) if number != name and number.isascii() and number.isdigit() else None
-
-
-async def _in_thread(call: Callable[[], T]) -> T:
-    return await asyncio.wrap_future(on_own_thread(call))

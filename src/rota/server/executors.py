@@ -5,17 +5,18 @@ and an attach are one path, and a slow client costs no memory.
 """
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import partial
 
 from msgspec import msgpack
 
-from rota.core import lifecycle
+from rota.core import lifecycle, suitability
 from rota.core.state import Now
 from rota.errors import RefusedError, RotaError, UsageError
-from rota.model.tasks import Phase
-from rota.server import changes, sockets, views
+from rota.model.tasks import Cause, Ending, Phase
+from rota.model.uses import NO_SETUP
+from rota.server import changes, overviews, sockets, views
 from rota.server.writer import Writer
 from rota.store.history import Outcomes
 from rota.wire import calls
@@ -29,9 +30,13 @@ class _Link:
     job: int
     client: str
     cursor: int
+    notes_cursor: int
     wake: asyncio.Event
     replies: list[calls.ToClient] = field(default_factory=list)
-    running: list[int] = field(default_factory=list)
+    running: dict[int, str] = field(default_factory=dict)
+    notes: int | None = None  # the job's count when it was last sent all
+    nodes: dict[str, str] | None = None  # as it was last told
+    node_news: int | None = None  # the cluster's count then; None while it does not watch
 
 
 class Executors:
@@ -46,15 +51,20 @@ class Executors:
     def has_client(self, job: int) -> bool:
         return job in self._clients
 
-    async def serve(self, socket: sockets.Socket, protocol: int, job: int, client: str, cursor: int) -> None:
+    async def serve(
+        self, socket: sockets.Socket, protocol: int, job: int, client: str, cursor: int, notes: int
+    ) -> None:
         await socket.accept()
         self._clients.setdefault(job, Counter())[client] += 1
         try:
             with self._writer.watch(job) as wake:
-                link = _Link(job, client, cursor, wake)
-                await sockets.converse(
-                    socket, self._speak(socket, link, protocol), self._listen(socket, link)
-                )
+                link = _Link(job, client, cursor, notes, wake)
+                try:
+                    await sockets.converse(
+                        socket, self._speak(socket, link, protocol), self._listen(socket, link)
+                    )
+                finally:
+                    self._writer.node_watchers.discard(wake)
         finally:
             self._clients[job] -= Counter([client])
             if not self._clients[job]:
@@ -79,7 +89,9 @@ class Executors:
         while True:
             link.wake.clear()
             messages, link.replies = link.replies, []
-            page, more = self._writer.store.history.outcomes(link.job, link.cursor)
+            messages += self._nodes(link) if link.node_news is not None else ()
+            messages += (notes := self._notes(link))
+            page, more = ([], True) if notes else self._writer.store.history.outcomes(link.job, link.cursor)
             for outcomes in page:
                 messages += self._results(link.job, outcomes)
                 link.cursor = outcomes.cursor
@@ -105,6 +117,14 @@ class Executors:
                 case calls.Cancel(spans, kill) if not refusal:
                     for first, stop in spans:
                         lifecycle.cancel_tasks(writer.cluster, job, max(first, 0), stop, kill=kill)
+                case calls.Use() if not refusal:
+                    try:
+                        changes.use_node(writer, job, command)
+                    except RotaError as error:
+                        refusal = Problem.of(error)
+                case calls.Watch():
+                    link.node_news = -1
+                    writer.node_watchers.add(link.wake)
                 case calls.Close():
                     # A client that only collects must not close the job under one that still submits.
                     if job.record.writer == link.client or set(self._clients.get(link.job, ())) <= {
@@ -114,9 +134,11 @@ class Executors:
         return refusal
 
     def _results(self, job: int, outcomes: Outcomes) -> list[calls.Results]:
-        cursor, first, stop, attempt, ending, values = outcomes
+        cursor, first, stop, attempt, ending, values, node = outcomes
         if attempt:
-            return [calls.Results(cursor, first, stop, ending, values)]
+            return [calls.Results(cursor, first, stop, ending, values, node)]
+        if views.find(self._writer, job).cancelled_because == NO_SETUP:
+            ending = Ending(Cause.COULD_NOT_START, detail=NO_SETUP)
         # Some of these cancelled tasks may have been retried since.
         runs = self._writer.store.records.runs(job, first, stop)
         stops = [start for start, _ in runs[1:]] + [stop]
@@ -126,11 +148,39 @@ class Executors:
             if standing.phase is Phase.CANCELLED
         ]
 
+    def _notes(self, link: _Link) -> list[calls.Notes]:
+        job = self._writer.cluster.jobs.get(link.job)
+        if job and job.notes == link.notes:
+            return []
+        notes, link.notes_cursor = self._writer.store.notes.page(link.job, link.notes_cursor)
+        link.notes = job.notes if job and not notes else None
+        return [calls.Notes(link.notes_cursor, notes)] if notes else []
+
+    def _nodes(self, link: _Link) -> list[calls.Nodes]:
+        cluster, was = self._writer.cluster, link.nodes or {}
+        if link.node_news == cluster.node_news:
+            return []
+        job, whole = views.find(self._writer, link.job), link.nodes is None
+        link.node_news, link.nodes = (
+            cluster.node_news,
+            {
+                name: "up" if node.connected else suitability.state(cluster, node)[0]
+                for name, node in cluster.nodes.items()
+                if suitability.belongs(node.record, job.id, job.owner, job.terms)
+            },
+        )
+        news = defaultdict(list)
+        for name, state in (dict.fromkeys(was, "lost") | link.nodes).items():
+            if was.get(name) != state:
+                news[state].append(name)
+        up = [overviews.node_view(self._writer, cluster.nodes[name]) for name in news["up"]]
+        return [calls.Nodes(up, news["silent"], news["lost"], whole)] if whole or any(news.values()) else []
+
     def _progress(self, link: _Link) -> list[calls.ToClient]:
         job = self._writer.cluster.jobs.get(link.job)
         if job is None:
             return [calls.Finished(views.find(self._writer, link.job).state)]
-        running = [slot.record.running for slot in job.busy.values() if slot.record.running is not None]
+        running = {s.record.running: s.record.node for s in job.busy.values() if s.record.running is not None}
         if running == link.running:
             return []
         link.running = running

@@ -3,15 +3,18 @@
 import gc
 import logging
 import os
+import resource
 import shutil
 import signal
 import sys
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 
 import msgspec
 
 from rota.errors import RotaError
-from rota.server import settings
+from rota.server import logbook, settings
 from rota.server.network import Network, Options
 from rota.server.personal import LocalAgent
 from rota.wire import locks
@@ -24,6 +27,9 @@ def run(options: Options | None, on_listening: Callable[[str], None]) -> None:
     """Serve in the foreground, until a signal or `rota down`. `on_listening` gets a token for agents."""
     home = Home.locate()
     start_logging()
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
+    )  # one for each node
 
     def ready(join_token: str | None) -> None:
         logging.getLogger(__name__).info("serving; any account here reaches it with ROTA_HOME=%s", home.path)
@@ -56,6 +62,17 @@ def _close_stdout(join_token: str | None) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
+def _stand_by(why: str) -> None:
+    """What this process knows may be out of date by now, so it begins again as a new one."""
+    logging.getLogger(__name__).error("%s; starting again", why)
+    os.execv(sys.executable, sys.orig_argv)
+
+
+def _leave(why: str) -> None:
+    logging.getLogger(__name__).error("%s", why)
+    os._exit(1)
+
+
 def _run(
     home: Home,
     agent: LocalAgent | None,
@@ -65,16 +82,28 @@ def _run(
 ) -> None:
     home.create()
     chosen = settings.load(home.settings)
+    logbook.use(logbook.open_handler(chosen, home, personal=agent is not None), chosen)
     lock = locks.acquire(home.server_lock, "another server", personal=agent is not None)
+    signal.signal(signal.SIGHUP, lambda *_: None)  # until it can reload; tasks would inherit SIG_IGN
     gc.disable()  # nothing that the imports make is garbage, and looking takes a fifth of their time
     if agent:
         agent.keep_running()
+    from rota.server import databases, storage
     from rota.server.serving import serve
+    from rota.store.store import Store
 
     try:
-        went_down = serve(
-            home, chosen, lock, agent, lifeline, ready, Network(home, options) if options else None
+        database = databases.take(
+            home, chosen, personal=agent is not None, on_loss=_leave if agent else _stand_by
         )
+        if chosen.storage:
+            storage.share(home, Path(chosen.storage))
+        network = (
+            Network(home, replace(options, advertise=options.advertise or chosen.advertise))
+            if options
+            else None
+        )
+        went_down = serve(home, Store(database, home.blobs), chosen, lock, agent, lifeline, ready, network)
     except RotaError:
         if agent:
             agent.stop()

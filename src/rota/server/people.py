@@ -18,6 +18,7 @@ from rota.wire.addresses import Address
 from rota.wire.api import ChangeUser, NewToken, Token
 
 _ID_LENGTH = 10
+_SHOWN_AS = {"user": "login", "link": "browser"}
 
 
 def find(service: Service, name: str) -> User:
@@ -43,9 +44,9 @@ def change(service: Service, name: str, asked: ChangeUser) -> set[str]:
     if asked.queue is None:
         user = replace(user, limits=patched(was.limits, asked))
     else:
-        if asked.admin is not UNSET or asked.weight is not UNSET:
+        if asked.admin is not UNSET or asked.weight is not UNSET or asked.budget is not UNSET:
             raise UsageError(
-                "a user's role and weight are the same in every queue", "set them without --queue"
+                "a user's role, weight and budget are the same in every queue", "set them without --queue"
             )
         administration.find_queue(cluster, asked.queue)
         in_queues = was.in_queues | {asked.queue: patched(was.in_queues.get(asked.queue, NO_LIMITS), asked)}
@@ -94,7 +95,7 @@ def new_token(service: Service, caller: Caller, asked: NewToken, now: Now) -> To
 def tokens(service: Service, caller: Caller, name: str) -> list[TokenView]:
     _check_own(service, caller, name)
     return [
-        TokenView(token.hash[:_ID_LENGTH], "join" if token.kind == "join" else "login", *token[2:])
+        TokenView(token.hash[:_ID_LENGTH], _SHOWN_AS.get(token.kind, token.kind), *token[2:])
         for token in _issued(service, name)
     ]
 

@@ -2,38 +2,51 @@
 
 import asyncio
 import contextlib
+import hashlib
 import os
+import socket
+import time
 from collections.abc import Awaitable, Callable
 from functools import cached_property
 
-from rota.core import lifecycle, scaling
-from rota.core.state import Now
+from rota.core import lifecycle, scaling, shapes
+from rota.core.state import LivePool, Now
 from rota.model.pools import Stage
+from rota.server import browsers
 from rota.server.agents import Agents
 from rota.server.auth import Auth, account_name
+from rota.server.census import Census
+from rota.server.consoles import Consoles
+from rota.server.curves import Recorder
 from rota.server.executors import Executors
 from rota.server.network import Network, network_for_pools
+from rota.server.proxies import PoolProxies
 from rota.server.settings import Settings
 from rota.server.writer import Writer
 from rota.store.store import Store
-from rota.wire.api import WentDown
+from rota.wire.api import Undestroyed, WentDown
 from rota.wire.home import Home, write_secret
 
-_AGENT_START_S = 15
-_GIVING_BACK_S = 20
+_AGENT_START_S, _DESCRIBING_S = 15, 10
+_GIVING_BACK_S, _DESTROYING_S = 20, 180
 
 
 class Service:
     def __init__(
         self, home: Home, store: Store, settings: Settings, network: Network | None, *, expects_agent: bool
     ) -> None:
-        self.account, self.network = account_name(os.getuid()), network
+        self.account, self.network, self.is_personal = account_name(os.getuid()), network, expects_agent
         self.home, self.writer = home, Writer(store, settings, self.account)
         self.rescale = self.writer.has_news
-        self.on_port: Callable[[Network], Awaitable[None]] | None = None
+        self.on_port: Callable[[socket.socket, Network | None], Awaitable[None]] | None = None
+        self.census, self.recorder = Census(self), Recorder(self.writer)
+        self.watched_at = 0.0  # when a browser last asked, by the monotonic clock
+        self._web_port: int | None = None
         self.auth = Auth(self.writer, self.account, home.path / "tasks.key")
-        self.agents = Agents(self.writer, self.auth)
+        self.pool_proxies = PoolProxies(self.writer)
+        self.agents = Agents(self.writer, self.auth, self.pool_proxies)
         self.executors = Executors(self.writer)
+        self.consoles = Consoles(self.writer, self.agents)
         self.stopping = asyncio.Event()
         self.going_down = False
         self.went_down = False  # asked to stay stopped, as against being restarted
@@ -49,13 +62,25 @@ class Service:
             write_secret(path, os.urandom(8).hex().encode())
         return path.read_text()
 
+    def prefix_of(self, pool: str) -> str:
+        """What the names of the pool's machines start with on their engine."""
+        return f"rota-{hashlib.sha256(f'{self.cluster_id} {pool}'.encode()).hexdigest()[:10]}-"
+
     async def open_port(self) -> None:
         """A pool's machines need the TLS port, whether or not anyone has asked for it."""
         if not self.network and self.on_port:
             self.network = network_for_pools(
                 self.home, self.writer.settings.listen, self.writer.settings.advertise
             )
-            await self.on_port(self.network)
+            await self.on_port(self.network.socket, self.network)
+
+    async def open_web_port(self) -> int | None:
+        """A browser cannot use a Unix socket, and would warn of the TLS port's certificate."""
+        if not self._web_port and self.on_port:
+            listener = browsers.listen(self.home, self.writer.settings.web_port)
+            self._web_port = listener.getsockname()[1]
+            await self.on_port(listener, None)
+        return self._web_port
 
     async def until_agent_joined(self) -> None:
         """A personal server's agent starts beside it. Answers about nodes would be wrong before that."""
@@ -63,6 +88,15 @@ class Service:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.agents.joined.wait(), _AGENT_START_S)
             self._expects_agent = False
+
+    async def until_described(self) -> None:
+        """Nor is it known at first what a new cloud can boot. One that does not answer is not waited for."""
+        deadline = time.monotonic() + _DESCRIBING_S
+        while time.monotonic() < deadline and any(
+            shapes.undescribed(pool.record) and not pool.trouble
+            for pool in self.writer.cluster.pools.values()
+        ):
+            await asyncio.sleep(0.05)
 
     async def until(self, job: int, condition: Callable[[], object], timeout_s: float) -> None:
         """Wait until the condition holds after a change to the job, or the time is up."""
@@ -75,7 +109,7 @@ class Service:
     async def until_finished(self, job: int, timeout_s: float) -> None:
         await self.until(job, lambda: job not in self.writer.cluster.jobs, timeout_s)
 
-    async def go_down(self, *, cancel: bool) -> WentDown:
+    async def go_down(self, *, cancel: bool, machines: bool = False) -> WentDown:
         """Stop the agents and the server. Unless cancelled, tasks run on and jobs wait for the next start."""
         writer = self.writer
 
@@ -90,7 +124,9 @@ class Service:
         for key in cancelled:
             left_s = deadline - asyncio.get_running_loop().time()
             await self.until_finished(key, left_s)
-        await self._give_back_machines()
+        had = sum(len(pool.machines) for pool in self._scaled())
+        await self._give_back_machines(every=machines)
+        left = sum(len(pool.machines) for pool in self._scaled())
         jobs = writer.cluster.jobs.values()
         self.went_down = True
         self.agents.ask_to_exit()
@@ -101,22 +137,52 @@ class Service:
             len(busy),
             len(cancelled),
             sum(slot.node.record.grant.borrowed for slot in busy),
-            sum(len(pool.machines) for pool in writer.cluster.pools.values()),
+            left,
+            self._undestroyed() if machines else [],
+            had - left,
         )
 
-    async def _give_back_machines(self) -> None:
-        if not any(pool.machines for pool in self.writer.cluster.pools.values()):
+    async def _give_back_machines(self, *, every: bool) -> None:
+        def give_back(now: Now) -> None:
+            scaling.give_back(self.writer.cluster, now, busy_too=every)
+            for pool in self._scaled() if every else ():  # a fresh listing shows those without a record too
+                pool.strays = pool.trouble = None
+
+        def is_leaving(pool: LivePool, *, patiently: bool) -> bool:
+            stopping = (m for m in pool.machines.values() if m.stage is Stage.STOPPING)
+            leaving = any(patiently or not m.cannot_stop for m in stopping) or (
+                every and pool.strays != set()
+            )
+            return leaving and (patiently or not pool.trouble)
+
+        if not any(pool.machines or every for pool in self._scaled()):
             return
-        await self.writer.commit(lambda now: scaling.give_back_idle(self.writer.cluster, now))
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_GIVING_BACK_S):
-                while any(
-                    m.stage is Stage.STOPPING
-                    for p in self.writer.cluster.pools.values()
-                    for m in p.machines.values()
-                ):
-                    self.rescale.set()
-                    await asyncio.sleep(0.05)
+        await self.writer.commit(give_back)
+        # At first a failure does not end the wait, since it may be an old one that the next try will not meet.
+        started = time.monotonic()
+        while (waited_s := time.monotonic() - started) < (_DESTROYING_S if every else _GIVING_BACK_S) and any(
+            is_leaving(pool, patiently=waited_s < _GIVING_BACK_S) for pool in self._scaled()
+        ):
+            self.rescale.set()
+            await asyncio.sleep(0.05)
+
+    def _undestroyed(self) -> list[Undestroyed]:
+        found = []
+        for pool in self._scaled():
+            name = pool.record.spec.name
+            for machine in pool.machines.values():
+                why = machine.cannot_stop or pool.trouble or machine.message or "it has not been seen to end"
+                found.append(Undestroyed(name, f"{self.prefix_of(name)}{machine.id}", machine.engine_id, why))
+            found += (
+                Undestroyed(name, stray, None, "it is still listed") for stray in sorted(pool.strays or ())
+            )
+            if pool.strays is None and not pool.machines:
+                why = pool.trouble or "its engine did not answer"
+                found.append(Undestroyed(name, f"{self.prefix_of(name)}*", None, f"there may be some: {why}"))
+        return found
+
+    def _scaled(self) -> list[LivePool]:
+        return [pool for pool in self.writer.cluster.pools.values() if not pool.record.spec.is_standing]
 
     def stop(self) -> None:
         self.stopping.set()

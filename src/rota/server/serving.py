@@ -17,7 +17,7 @@ import uvloop
 
 from rota.errors import RefusedError
 from rota.model.nodes import Grant
-from rota.server import autoscaler, people
+from rota.server import autoscaler, people, reloading
 from rota.server.auth import Caller
 from rota.server.doors import Door, listen
 from rota.server.network import Network
@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 
 def serve(
     home: Home,
+    store: Store,
     settings: Settings,
     lock: Lock,
     agent: LocalAgent | None,
@@ -50,6 +51,7 @@ def serve(
         for door in doors:
             await door.open.wait()
         gc.freeze()
+        gc.set_threshold(50_000, 10, 50)  # a round may make a million objects, and next to no cycles
         gc.enable()
         token, own = None, Caller("local", Grant(service.account))
         if network:
@@ -67,12 +69,15 @@ def serve(
         app = create_app(service)
         doors, late_doors = _doors(app, service, home), []
 
-        async def open_late(opened: Network) -> None:
-            door = _tls_door(app, service, opened)
-            late_doors.append(asyncio.create_task(door.serve([opened.socket])))
+        async def open_late(listener: socket.socket, tls: Network | None) -> None:
+            door = _tls_door(app, service, tls) if tls else Door(app, service)
+            late_doors.append(asyncio.create_task(door.serve([listener])))
             await door.open.wait()
 
         service.on_port = open_late
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloading.on_signal, service)
+        if settings.web_port or store.credentials.has_browsers(time.time()):
+            await service.open_web_port()
         if settings.pools or service.writer.cluster.pools:
             try:
                 await service.writer.commit(partial(autoscaler.apply_file, service.writer, settings.pools))
@@ -81,6 +86,7 @@ def serve(
         chores = [
             announce_ready(service, list(doors)),
             _tick(service, home, lock, agent),
+            service.pool_proxies.run(),
             autoscaler.run(service),
         ]
         chores += [_end_with_client(service, lifeline)] if lifeline else []
@@ -94,7 +100,6 @@ def serve(
             await asyncio.gather(*late_doors)
         return service.went_down
 
-    store = Store(home.path / "rota.db", home.blobs)
     with contextlib.closing(store.database):
         return uvloop.run(main())
 
@@ -162,10 +167,12 @@ async def _tick(service: Service, home: Home, lock: Lock, agent: LocalAgent | No
             for path in _socket_paths(service, home):
                 os.utime(path)  # so that a cleaner of /tmp finds it in use
             await upkeep.run_once()
+            await service.consoles.end_forsaken()
+            await service.recorder.look()
             in_use = writer.cluster.jobs or any(pool.machines for pool in writer.cluster.pools.values())
             if in_use or writer.cluster.last_job != last_job or service.executors.connected:
                 used_at, last_job = time.monotonic(), writer.cluster.last_job
-            if agent and time.monotonic() - used_at >= writer.settings.idle_exit_s:
+            if agent and time.monotonic() - max(used_at, service.watched_at) >= writer.settings.idle_exit_s:
                 log.info("leaving, with nothing to do")
                 await service.go_down(cancel=False)
             elif agent and not service.agents.has_local:

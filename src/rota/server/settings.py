@@ -1,15 +1,18 @@
 """The settings in `rota.toml`."""
 
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from rota.errors import UsageError
 from rota.model.pools import PoolSpec
-from rota.model.tables import Parser, parse, texts
-from rota.model.units import parse_duration, parse_size
+from rota.model.tables import Parser, convert, parse, texts, whole
+from rota.model.units import format_size, parse_duration, parse_size
 from rota.wire.addresses import split_endpoint
 
 
@@ -29,7 +32,26 @@ class Settings:
     shared_paths: tuple[str, ...] = ()
     listen: str | None = None  # for the port that a pool opens
     advertise: tuple[str, ...] = ()
+    database: str | None = None  # None is SQLite
+    storage: str | None = None
+    web_port: int = 0  # any
+    log_level: str = "info"
+    log_file: str | None = None
+    log_size_bytes: int = 20 << 20
     pools: Mapping[str, PoolSpec] = field(default_factory=dict)
+    pool_tables: Mapping[str, Mapping[str, Any]] = field(
+        default_factory=dict, compare=False
+    )  # as they were written
+
+
+_KEYS = {name.removesuffix("_s").removesuffix("_bytes"): name for name in Settings.__dataclass_fields__}
+del _KEYS["pool_tables"]
+_LEVELS = ("debug", "info", "warning", "error")
+_HIDDEN = "(hidden)"
+# Command lines and free text may hold anything.
+_SECRET = re.compile(
+    r".*(key_id|secret|token|password).*|launch|list|terminate|setup|renew|rota|options|submit"
+)
 
 
 def load(path: Path) -> Settings:
@@ -39,17 +61,64 @@ def load(path: Path) -> Settings:
         return Settings()
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read {path}: {error}") from None
-    # In the file a value carries its unit, so the key has none.
-    fields = {name.removesuffix("_s").removesuffix("_bytes"): name for name in Settings.__dataclass_fields__}
     parsers: dict[str, Parser] = {
-        k: parse_size if n.endswith("_bytes") else parse_duration for k, n in fields.items()
+        k: parse_size if n.endswith("_bytes") else parse_duration for k, n in _KEYS.items()
     }
-    values = parse(
-        given,
-        parsers | {"shared_paths": _paths, "pools": _pools, "listen": _listen, "advertise": texts},
-        str(path),
+    parsers |= {"shared_paths": _paths, "pools": _pools, "listen": _listen, "advertise": texts}
+    parsers |= {"web_port": partial(whole, 0, 65_535), "log_level": _level, "log_file": partial(convert, str)}
+    parsers |= {"database": parse_database, "storage": lambda value: _paths([value])[0]}
+    values = parse(given, parsers, str(path))
+    return Settings(
+        **{_KEYS[key]: value for key, value in values.items()}, pool_tables=given.get("pools", {})
     )
-    return Settings(**{fields[key]: value for key, value in values.items()})
+
+
+def parse_database(url: object) -> str:
+    if not (match := re.fullmatch(r"postgres(?:ql)?(?:\+\w+)?(://.*)", str(url).strip(), re.IGNORECASE)):
+        raise UsageError("it is not a URL like postgresql://USER@HOST/NAME")
+    return f"postgresql{match[1]}"
+
+
+def key_of(name: str) -> str:
+    """In the file a value carries its unit, so the key has none."""
+    return next(key for key, field_name in _KEYS.items() if field_name == name)
+
+
+def shown(settings: Settings) -> dict[str, Any]:
+    """As the file would have them, without secrets."""
+    found = {}
+    for key, name in _KEYS.items():
+        if (value := getattr(settings, name)) is not None and key != "pools":
+            found[key] = _with_unit(name, value)
+    pools = {
+        name: {k: _public(k, v) for k, v in table.items()} for name, table in settings.pool_tables.items()
+    }
+    return {key: _public("", value) for key, value in found.items()} | ({"pools": pools} if pools else {})
+
+
+def _with_unit(name: str, value: Any) -> Any:
+    if name.endswith("_bytes"):
+        return format_size(value) if parse_size(format_size(value)) == value else f"{value}B"
+    if name.endswith("_s"):
+        size_s, unit = next(
+            ((s, u) for s, u in ((86_400, "d"), (3_600, "h"), (60, "m")) if value % s == 0), (1, "s")
+        )
+        return f"{value / size_s:f}".rstrip("0").rstrip(".") + unit
+    return value
+
+
+def _public(key: str, value: Any) -> Any:
+    if _SECRET.fullmatch(key) or (isinstance(value, dict) and key != "labels"):
+        return _HIDDEN
+    if isinstance(value, str):
+        return re.sub(r"(?<=://)([^/:@]*:).*(?=@)|(password=)[^&]*", rf"\1\2{_HIDDEN}", value)
+    return value
+
+
+def _level(value: object) -> str:
+    if str(value).lower() not in _LEVELS:
+        raise UsageError(f"{str(value)[:40]!r} is not one of {', '.join(_LEVELS)}")
+    return str(value).lower()
 
 
 def _paths(value: object) -> tuple[str, ...]:

@@ -27,7 +27,7 @@ async def converse(socket: Socket, *halves: Coroutine[Any, Any, None]) -> None:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         try:
             await asyncio.gather(*done)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
             await send(socket, [Problem.of(UsageError(f"the server cannot read a message: {error}"))])
         except RotaError as error:
             await send(socket, [Problem.of(error)])

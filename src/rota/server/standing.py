@@ -6,6 +6,7 @@ import hashlib
 import logging
 import os
 import threading
+import time
 
 from rota.core import pools
 from rota.core.state import Now
@@ -19,7 +20,7 @@ from rota.store.credentials import Credential
 from rota.wire.home import host_name, private_directory
 
 log = logging.getLogger(__name__)
-_LOOK_AGAIN_S = 60
+_LOOK_AGAIN_S, _FAREWELL_S = 60, 3
 
 
 class Standing:
@@ -28,7 +29,7 @@ class Standing:
         self._options: Options = kinds.options_of(spec)
         self._loop, self._woken = asyncio.get_running_loop(), threading.Event()
         self._trouble: str | None = None
-        self._stopped, self._active = False, self._is_active()
+        self._stopped, self._removed, self._active = False, False, self._is_active()
         self._id = hashlib.sha256(os.fsencode(f"{host_name()} {home.path} {spec.name}")).hexdigest()[:12]
         directory = private_directory(home.socket.with_name(f"pool-{self._id}"))
         self._pool = SshPool(self._options, directory, str(home.tunnel_socket))
@@ -45,8 +46,12 @@ class Standing:
 
     def close(self) -> None:
         """The agents' tasks run on for a lease, so a restart of the server loses none."""
-        self._stopped = True
+        self._stopped, self._removed = True, self.spec.name not in self._service.writer.cluster.pools
         self._woken.set()
+        if not self._removed:
+            self._let_go()
+
+    def _let_go(self) -> None:
         for machine in self._pool.list():
             with contextlib.suppress(RotaError):
                 self._pool.terminate(machine)
@@ -66,7 +71,9 @@ class Standing:
                 self._trouble = f"failed: {error}"
                 log.error("pool %s: %s", self.spec.name, error, exc_info=not isinstance(error, RotaError))
             self._woken.wait(_LOOK_AGAIN_S)
-        self.close()  # again, for the hosts of a launch that was under way
+        if self._removed:  # the order to exit is on its way to the agents, through these tunnels
+            time.sleep(_FAREWELL_S)
+        self._let_go()  # also the hosts of a launch that was under way
 
     def _lend(self, machine: str) -> Loan:
         service, spec = self._service, self.spec

@@ -9,6 +9,7 @@ from rota.server.executors import Executors
 from rota.server.writer import Writer
 
 _JOBS_AT_ONCE = 200
+_JOBS_A_SECOND = 5_000  # so that a long queue is looked through less often
 _STRAY_BLOB_S = 86_400  # a blob is sent before the job that names it
 _SWEEP_EVERY_S = 3_600
 
@@ -27,21 +28,21 @@ class Upkeep:
 
     async def _close_abandoned_jobs(self) -> None:
         writer, moment = self._writer, time.monotonic()
-        timeout_s = writer.settings.client_timeout_s
         if moment < self._next_client_check:
             return
-        self._next_client_check = moment + timeout_s / 20
-        self._alone_since = {
-            key: self._alone_since.get(key, moment)
+        timeouts_s = {
+            key: job.record.terms.client_timeout_s or writer.settings.client_timeout_s
             for key, job in writer.cluster.jobs.items()
             if job.record.open and not self._executors.has_client(key)
         }
+        self._next_client_check = moment + len(writer.cluster.jobs) / _JOBS_A_SECOND
+        self._alone_since = {key: self._alone_since.get(key, moment) for key in timeouts_s}
 
         def close(now: Now) -> None:
             for key in filter(writer.cluster.jobs.__contains__, due):
                 lifecycle.close(writer.cluster, writer.cluster.jobs[key])
 
-        if due := [key for key, since in self._alone_since.items() if moment - since >= timeout_s]:
+        if due := [key for key, since in self._alone_since.items() if moment - since >= timeouts_s[key]]:
             await writer.commit(close)
 
     async def _expire_results(self) -> None:

@@ -1,10 +1,11 @@
 """Answers about jobs and tasks, from the core for what is live and from the store for the rest."""
 
-import heapq
+from collections.abc import Iterable
+from itertools import islice
 
 from msgspec.structs import asdict, replace
 
-from rota.core import blockers
+from rota.core import blockers, forecasts
 from rota.errors import NotFoundError, RefusedError
 from rota.model.arrays import Numbering
 from rota.model.jobs import Job, JobFilter, State
@@ -48,9 +49,14 @@ def span_of(writer: Writer, job: Job, task: int | None) -> range:
     return range(position, position + 1)
 
 
-def job_view(writer: Writer, job: Job) -> JobView:
+def job_views(writer: Writer, jobs: Iterable[Job]) -> list[JobView]:
+    known: blockers.Known = {}
+    return [job_view(writer, job, known) for job in jobs]
+
+
+def job_view(writer: Writer, job: Job, known: blockers.Known | None = None) -> JobView:
     live, terms = writer.cluster.jobs.get(job.id), job.terms
-    reason = blockers.first(writer.cluster, live) if live else None
+    reason = blockers.first(writer.cluster, live, known) if live else None
     return JobView(
         id=job.id,
         name=job.name,
@@ -73,6 +79,9 @@ def job_view(writer: Writer, job: Job) -> JobView:
         submitted_at=job.submitted_at,
         started_at=job.started_at,
         ended_at=job.ended_at,
+        wish=terms.where.wish,
+        interactive=terms.interactive,
+        remaining_s=forecasts.remaining_s(live) if live else None,
     )
 
 
@@ -97,6 +106,8 @@ def job_detail(writer: Writer, job: Job) -> JobDetail:
         send=work.send,
         farm=work.farm,
         packages=list(work.packages.requirements) if work.packages else None,
+        credential=job.proxy,
+        foreign=command.foreign if command else None,
     )
 
 
@@ -115,6 +126,7 @@ def for_others(detail: JobDetail) -> JobDetail:
         send=(),
         farm=None,
         packages=None,
+        credential=None,
     )
 
 
@@ -125,15 +137,14 @@ def attempts_for_others(attempts: list[AttemptView]) -> list[AttemptView]:
 def newest(writer: Writer, wanted: JobFilter, before: int, limit: int) -> list[Job]:
     if not wanted.states or any(state.finished for state in wanted.states):
         return writer.store.ledger.newest(wanted, before, limit)
-    jobs = writer.cluster.jobs
-    keys = (key for key, job in jobs.items() if key < before and wanted.passes(job.record))
-    return [jobs[key].record for key in heapq.nlargest(limit, keys)]
+    older = (job.record for key, job in reversed(writer.cluster.jobs.items()) if key < before)
+    return list(islice(filter(wanted.passes, older), limit))
 
 
 def task_view(writer: Writer, job: Job, task: int) -> TaskView:
     span = span_of(writer, job, task)
     [(_, standing)] = writer.store.records.runs(job.id, span.start, span.stop)
-    attempts = _attempts(writer, job, span)
+    attempts = attempts_in(writer, job, span)
     if standing.phase in FINAL:
         state = State(standing.phase.value)
     elif attempts and attempts[-1].cause is None:
@@ -149,12 +160,12 @@ def attempt_page(writer: Writer, job: Job, first: int) -> AttemptPage:
     first = max(first, next(tried, job.tasks.total))  # a large array is mostly tasks that never ran
     stop = min(first + _TASKS_IN_A_PAGE, job.tasks.total)
     return AttemptPage(
-        _attempts(writer, job, range(first, stop)), str(stop) if stop < job.tasks.total else None
+        attempts_in(writer, job, range(first, stop)), str(stop) if stop < job.tasks.total else None
     )
 
 
-def _attempts(writer: Writer, job: Job, span: range) -> list[AttemptView]:
-    number = numbering(writer, job).number
+def attempts_in(writer: Writer, job: Job, span: range, known: Numbering | None = None) -> list[AttemptView]:
+    number = (known or numbering(writer, job)).number
     found = [
         AttemptView(
             task=number(task),
@@ -170,7 +181,8 @@ def _attempts(writer: Writer, job: Job, span: range) -> list[AttemptView]:
         for task, attempt, node, ending, usage in writer.store.history.attempts(job.id, span.start, span.stop)
     ]
     if live := writer.cluster.jobs.get(job.id):
-        for slot in (slot.record for slot in live.busy.values()):
+        held = (live.busy.get(standing.slot) for _, _, standing in live.tasks.runs(span.start, span.stop))
+        for slot in {slot.record.id: slot.record for slot in held if slot}.values():
             if slot.running is not None and slot.running_since and slot.running in span:
                 attempt = live.tasks[slot.running].attempts + 1
                 found.append(AttemptView(number(slot.running), attempt, slot.node, slot.running_since))

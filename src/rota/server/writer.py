@@ -12,11 +12,14 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from rota.core import recovery
+from rota.core import budgets, recovery
 from rota.core.state import Cluster, Now, Tuning
 from rota.core.step import next_deadline, step
 from rota.errors import RotaError
 from rota.model.events import Event, JobChanged
+from rota.server import logbook
+from rota.server.feed import Feed
+from rota.server.meters import Meters
 from rota.server.settings import Settings
 from rota.store.database import StoreError
 from rota.store.store import Store
@@ -32,7 +35,8 @@ def clock() -> Now:
 class Writer:
     def __init__(self, store: Store, settings: Settings, account: str) -> None:
         self.store, self.settings, self._account = store, settings, account
-        self.has_news = asyncio.Event()
+        self.has_news, self.feed, self.meters = asyncio.Event(), Feed(), Meters()
+        self.node_watchers: set[asyncio.Event] = set()  # set when a node's state may have changed
         self.on_commit: Callable[[list[Event]], None] = lambda events: None
         self.on_reload: Callable[[], None] = lambda: None
         self._loop = asyncio.get_running_loop()
@@ -63,6 +67,11 @@ class Writer:
             if not self._watchers[job]:
                 del self._watchers[job]
 
+    def adopt(self, settings: Settings) -> None:
+        """Within a commit."""
+        self.settings, self.cluster.tuning = settings, _tuning(settings)
+        self.cluster.reconsider()
+
     def wake_watchers(self) -> None:
         for watchers in self._watchers.values():
             for changed in watchers:
@@ -70,28 +79,31 @@ class Writer:
 
     def _load(self) -> Cluster:
         records = self.store.records
-        settable = Tuning.__dataclass_fields__.keys() & Settings.__dataclass_fields__.keys()
-        cluster = Cluster(
-            Tuning(**{name: getattr(self.settings, name) for name in settable}), *records.last_ids()
-        )
+        cluster = Cluster(_tuning(self.settings), *records.last_ids())
         recovery.restore(
             cluster, records.queues(), records.users(), records.nodes(), records.unfinished(), clock()
         )
-        recovery.restore_pools(cluster, records.fleet.pools(), records.fleet.machines())
+        fleet = records.fleet
+        recovery.restore_pools(
+            cluster, fleet.pools(), fleet.machines(), fleet.charges(budgets.month_of(cluster.wall))
+        )
         cluster.account = self._account
         return cluster
 
     def _round(self) -> None:
         waiting, self._waiting = self._waiting, []
-        now, news = clock(), self.cluster.news
+        now, news, node_news = clock(), self.cluster.news, self.cluster.node_news
+        last_job = self.cluster.last_job
         try:
             with self.store.database.transaction():
                 answers = [_answer(change, now) for change, _ in waiting]
                 events = step(self.cluster, now)
                 self.store.records.save(events)
+            self.meters.committed(time.monotonic() - now.monotonic, events)
         except Exception as error:
             log.error("a commit failed: %s", error, exc_info=not isinstance(error, StoreError))
             answers, events = [(None, error)] * len(waiting), []
+            self.meters.failed(error)
             self.cluster = self._load()
             self.on_reload()
         for (_, future), (value, refusal) in zip(waiting, answers, strict=True):
@@ -105,6 +117,11 @@ class Writer:
         if self.cluster.news != news:
             self.has_news.set()
         self.on_commit(events)
+        self.feed.note(self.cluster, events)
+        logbook.note(self.cluster, last_job, events)
+        if self.cluster.node_news != node_news:
+            for changed in self.node_watchers:
+                changed.set()
         for event in events:
             if isinstance(event, JobChanged):
                 for changed in self._watchers.get(event.job.id, ()):
@@ -122,6 +139,11 @@ class Writer:
     def _deadline_came(self) -> None:
         self._deadline = None
         self._round()
+
+
+def _tuning(settings: Settings) -> Tuning:
+    settable = Tuning.__dataclass_fields__.keys() & Settings.__dataclass_fields__.keys()
+    return Tuning(**{name: getattr(settings, name) for name in settable})
 
 
 def _answer(change: Callable[[Now], Any], now: Now) -> tuple[Any, Exception | None]:

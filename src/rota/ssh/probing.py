@@ -41,7 +41,7 @@ class Choice(Struct, frozen=True):
 
 
 # Any Python 3 must be able to run this. It exits with 0 only in one that suits.
-_ASK_PYTHON = f"""
+ASK_PYTHON = f"""
 import os, sys
 print("version %d.%d" % sys.version_info[:2])
 assert (sys.implementation.cache_tag, sys.abiflags) == {(sys.implementation.cache_tag, sys.abiflags)!r}
@@ -64,7 +64,7 @@ echo "gzip $(command -v gzip)"
 awk '/^Mem(Available|Free):/ {{ print $1, $2 }}' /proc/meminfo
 awk '{{ print "mount", $0 }}' /proc/self/mountinfo
 for python in python{PYTHON_VERSION} python3 python /usr/bin/python3; do
-    "$python" -I -S -c {shlex.quote(_ASK_PYTHON)} < /dev/null && break
+    "$python" -I -S -c {shlex.quote(ASK_PYTHON)} < /dev/null && break
 done
 sample() {{
     read -r now rest < /proc/uptime; echo "$1-at $now"

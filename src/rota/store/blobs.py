@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rota.errors import UsageError
@@ -24,9 +24,10 @@ class Upload:
         self._file = os.fdopen(descriptor, "wb")
         self._started_bytes = 0
 
-    def write(self, data: bytes) -> None:
-        self._hash.update(data)
-        self._file.write(data)
+    def write(self, parts: Iterable[bytes]) -> None:
+        for data in parts:
+            self._hash.update(data)
+            self._file.write(data)
         if self._file.tell() - self._started_bytes >= _WRITE_BACK_BYTES:
             # This starts writing to the disk, so that the sync at the end has little left to wait for.
             os.posix_fadvise(self._file.fileno(), self._started_bytes, 0, os.POSIX_FADV_DONTNEED)
@@ -59,6 +60,14 @@ class Blobs:
         if not _DIGEST.fullmatch(blob):
             raise UsageError(f"{blob[:80]!r} is not a SHA-256 digest")
         return self._directory / owner / blob
+
+    def size(self, owner: str, blobs: Iterable[str]) -> int:
+        """Of those that are here."""
+        total = 0
+        for blob in filter(_DIGEST.fullmatch, blobs):
+            with contextlib.suppress(FileNotFoundError):
+                total += self.path(owner, blob).stat().st_size
+        return total
 
     def renew(self, owner: str, blob: str) -> bool:
         """Mark a blob as just sent, so that it is not swept before a job names it. False if it is absent."""

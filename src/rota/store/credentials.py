@@ -10,7 +10,7 @@ from rota.model.nodes import Grant
 from rota.store.database import Database, Statement, insert
 from rota.store.schema import credentials
 
-Kind = Literal["join", "node", "user"]
+Kind = Literal["join", "node", "user", "link", "browser"]
 _COLUMNS = "kind", "owner", "job", "pool", "machine", "node", "expires_at", "issuer", "created_at"
 _ADD = insert(credentials, "hash " + " ".join(_COLUMNS))
 _FIND = Statement(sa.select(*credentials.c[_COLUMNS]).where(credentials.c.hash == bindparam("hash")))
@@ -23,6 +23,13 @@ _ISSUED = Statement(
     .order_by(credentials.c.created_at)
 )
 _REVOKE = Statement(credentials.delete().where(credentials.c.hash == bindparam("of")))
+_OF_BROWSERS = (credentials.c.kind == "link") | (credentials.c.kind == "browser")
+_DROP_EXPIRED = Statement(
+    credentials.delete().where(_OF_BROWSERS, credentials.c.expires_at < bindparam("now"))
+)
+_ANY_BROWSER = Statement(
+    sa.select(credentials.c.hash).where(_OF_BROWSERS, credentials.c.expires_at >= bindparam("now")).limit(1)
+)
 REVOKE_NODE = Statement(credentials.delete().where(_OF_NODE))
 REVOKE_MACHINE = Statement(credentials.delete().where(credentials.c.machine == bindparam("of")))
 REVOKE_JOB = Statement(credentials.delete().where(credentials.c.job == bindparam("of")))
@@ -71,6 +78,13 @@ class Credentials:
 
     def revoke(self, secret_hash: str) -> None:
         self._db.run(_REVOKE, of=secret_hash)
+
+    def forget_browsers(self, now: float) -> None:
+        """Those whose time is up."""
+        self._db.run(_DROP_EXPIRED, now=now)
+
+    def has_browsers(self, now: float) -> bool:
+        return self._db.first(_ANY_BROWSER, now=now) is not None
 
     def is_enrolled(self, node: str) -> bool:
         return self._db.first(_ENROLLED, name=node) is not None

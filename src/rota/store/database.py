@@ -1,28 +1,19 @@
-"""The connection: opening, migrating, transactions, and running statements cheaply."""
+"""What SQLite and PostgreSQL share: opening at the right format, and running statements cheaply."""
 
+import abc
 import contextlib
-import os
-import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import sqlite
 
 from rota.errors import RefusedError
 from rota.store import schema
 
-_PRAGMAS = (
-    "locking_mode = EXCLUSIVE",  # the log then needs no shared memory, which NFS does not have
-    "auto_vacuum = INCREMENTAL",
-    "journal_mode = WAL",
-    "synchronous = FULL",
-    "foreign_keys = ON",
-    "secure_delete = FAST",
-    "journal_size_limit = 16777216",
-)
-_DIALECT = sqlite.dialect(paramstyle="named")
+Rows = Sequence[Mapping[str, Any]]
 
 
 class StoreError(RefusedError):
@@ -32,43 +23,54 @@ class StoreError(RefusedError):
 class Statement:
     """Compiled once and run on the driver's cursor. A commit is otherwise mostly SQLAlchemy's overhead."""
 
-    def __init__(self, statement: sa.ClauseElement, columns: Iterable[str] | None = None) -> None:
+    def __init__(
+        self,
+        statement: sa.ClauseElement | Callable[[sa.Dialect], sa.ClauseElement],
+        columns: Iterable[str] | None = None,
+    ) -> None:
         self._statement, self._columns = statement, columns
-        self._compiled: tuple[str, dict[str, Any]] | None = None
+        self._compiled: dict[str, tuple[str, dict[str, Any]]] = {}
 
-    @property
-    def compiled(self) -> tuple[str, dict[str, Any]]:
-        if self._compiled is None:
-            compiled = self._statement.compile(dialect=_DIALECT, column_keys=self._columns)
+    def compiled(self, dialect: sa.Dialect) -> tuple[str, dict[str, Any]]:
+        """With the values that it brings itself."""
+        if dialect.name not in self._compiled:
+            statement = (
+                self._statement if isinstance(self._statement, sa.ClauseElement) else self._statement(dialect)
+            )
+            compiled = statement.compile(dialect=dialect, column_keys=self._columns)
             constants = {name: value for name, value in (compiled.params or {}).items() if value is not None}
-            self._compiled = str(compiled), constants
-        return self._compiled
+            self._compiled[dialect.name] = str(compiled), constants
+        return self._compiled[dialect.name]
 
 
 def insert(table: sa.Table, columns: str) -> Statement:
     return Statement(table.insert(), columns.split())
 
 
-def upsert(table: sa.Table, columns: str, changing: str = "") -> Statement:
-    """Insert a row or, where its primary key exists, update the `changing` columns."""
-    statement, key = sqlite.insert(table), list(table.primary_key)
+def upsert(table: sa.Table, columns: str, changing: str = "", *, adding: bool = False) -> Statement:
+    """Insert a row or, where its primary key exists, update the `changing` columns or add to them."""
+    return Statement(partial(_upsert, table, changing.split(), adding), columns.split())
+
+
+def _upsert(table: sa.Table, changing: list[str], adding: bool, dialect: sa.Dialect) -> Any:
+    statement, key = (
+        import_module(f"sqlalchemy.dialects.{dialect.name}").insert(table),
+        list(table.primary_key),
+    )
     if not changing:
-        return Statement(statement.on_conflict_do_nothing(key), columns.split())
-    changes = {name: statement.excluded[name] for name in changing.split()}
-    return Statement(statement.on_conflict_do_update(key, set_=changes), columns.split())
+        return statement.on_conflict_do_nothing(index_elements=key)
+    changes = {
+        name: statement.excluded[name] + table.c[name] if adding else statement.excluded[name]
+        for name in changing
+    }
+    return statement.on_conflict_do_update(index_elements=key, set_=changes)
 
 
-class Database:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        try:
-            os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))  # it holds users' environments
-            self._driver = sqlite3.connect(path, timeout=1, isolation_level=None)
-            for pragma in _PRAGMAS:
-                self._driver.execute(f"PRAGMA {pragma}")
-            self._migrate()
-        except (OSError, sqlite3.DatabaseError, sa.exc.DatabaseError) as error:
-            raise StoreError(f"cannot open the database {path}: {error}") from None
+class Database(abc.ABC):
+    name: str  # for messages, without a password
+    dialect: sa.Dialect
+    _driver: Any
+    _failure: type[Exception]  # of the disk or the connection, as against a bug
 
     def close(self) -> None:
         self._driver.close()
@@ -79,41 +81,68 @@ class Database:
             self._driver.execute("BEGIN")
             yield
             self._driver.commit()
-        except sqlite3.OperationalError as error:
-            raise StoreError(f"the server cannot write to {self._path}: {error}") from error
+        except self._failure as error:
+            raise StoreError(f"the server cannot write to {self.name}: {error}") from error
         finally:
-            self._driver.rollback()
+            with contextlib.suppress(self._failure):
+                self._driver.rollback()
 
-    def run(self, statement: Statement, **values: Any) -> sqlite3.Cursor:
-        sql, constants = statement.compiled
+    def run(self, statement: Statement, **values: Any) -> Any:
+        """Gives a cursor."""
+        sql, constants = statement.compiled(self.dialect)
         return self._driver.execute(sql, constants | values)
 
-    def run_many(self, statement: Statement, rows: list[Mapping[str, Any]]) -> None:
+    def run_many(self, statement: Statement, rows: Rows) -> None:
         if rows:
-            self._driver.executemany(statement.compiled[0], rows)
+            self._driver.cursor().executemany(statement.compiled(self.dialect)[0], rows)
 
     def first(self, statement: Statement, **values: Any) -> Any:
         """The first row, or None."""
-        return next(self.run(statement, **values), None)
+        return self.run(statement, **values).fetchone()
 
+    @abc.abstractmethod
+    def stream(self, statement: Statement, **values: Any) -> Iterator[Any]:
+        """For ordered rows of which the reader may take only the first few."""
+
+    @abc.abstractmethod
+    def scan(self, table: sa.Table) -> Iterator[Any]:
+        """All of its rows, in little memory."""
+
+    @abc.abstractmethod
+    def fill(self, table: sa.Table, rows: Iterator[Any]) -> None:
+        """With the rows of another database's `scan`."""
+
+    @abc.abstractmethod
     def shrink(self) -> None:
-        """Give the space of deleted rows back to the disk."""
-        self._driver.executescript("PRAGMA incremental_vacuum")
+        """Give the space of deleted rows back."""
 
-    def _migrate(self) -> None:
-        known = self._driver.execute("SELECT 1 FROM sqlite_master WHERE name = 'alembic_version'").fetchone()
-        revision = known and self._driver.execute("SELECT version_num FROM alembic_version").fetchone()[0]
-        if revision == schema.REVISION:
+    @abc.abstractmethod
+    def back_up(self, target: Path) -> None:
+        """Into a new SQLite file. Another thread may go on committing meanwhile."""
+
+    @abc.abstractmethod
+    def engine(self) -> sa.Engine:
+        """Over this very connection, for migrations."""
+
+    @abc.abstractmethod
+    def _has_tables(self) -> bool: ...
+
+    def _prepare(self) -> None:
+        found = (
+            self._has_tables()
+            and self._driver.execute("SELECT version_num FROM alembic_version").fetchone()[0]
+        )
+        if found == schema.REVISION:
             return
-        if revision and revision > schema.REVISION:
+        if found and found > schema.REVISION:
             raise StoreError(
-                f"{self._path} is in format {revision}, and this rota reads up to {schema.REVISION}",
+                f"{self.name} is in format {found}, and this rota reads up to {schema.REVISION}",
                 "upgrade rota",
             )
-        if revision:
+        if found:
             from rota.store.migrations import upgrade
 
-            upgrade(self._driver)
+            upgrade(self.engine())
         else:
             with self.transaction():
                 self._create()
@@ -121,8 +150,27 @@ class Database:
     def _create(self) -> None:
         # Importing Alembic would double a first start. A test shows that the migrations give the same.
         for table in schema.metadata.sorted_tables:
-            self._driver.execute(str(sa.schema.CreateTable(table).compile(dialect=_DIALECT)))
+            self._driver.execute(str(sa.schema.CreateTable(table).compile(dialect=self.dialect)))
             for index in table.indexes:
-                self._driver.execute(str(sa.schema.CreateIndex(index).compile(dialect=_DIALECT)))
+                self._driver.execute(str(sa.schema.CreateIndex(index).compile(dialect=self.dialect)))
         self._driver.execute("CREATE TABLE alembic_version (version_num VARCHAR(32) NOT NULL PRIMARY KEY)")
-        self._driver.execute("INSERT INTO alembic_version VALUES (?)", [schema.REVISION])
+        self._driver.execute(f"INSERT INTO alembic_version VALUES ('{schema.REVISION}')")
+
+
+def copy(source: Database, target: Database) -> int:
+    """All or nothing, into a database that holds nothing yet. Gives the number of rows."""
+    tables = schema.metadata.sorted_tables
+
+    def counts(database: Database) -> list[int]:
+        return [
+            database.first(Statement(sa.select(sa.func.count()).select_from(table)))[0] for table in tables
+        ]
+
+    with target.transaction():
+        if any(counts(target)):
+            raise RefusedError(f"{target.name} already holds a cluster", "copy into an empty database")
+        for table in tables:
+            target.fill(table, source.scan(table))
+        if (copied := counts(target)) != counts(source):
+            raise StoreError(f"{target.name} did not take every row, so it was left empty")
+    return sum(copied)

@@ -28,5 +28,5 @@ class Files:
 
     def after(self, job: int, cursor: int) -> Iterator[tuple[int, int | None, int, list[Entry], str | None]]:
         """Each with its cursor, task and attempt."""
-        for key, task, attempt, entries, lost in self._db.run(_AFTER, job=job, after=cursor):
+        for key, task, attempt, entries, lost in self._db.stream(_AFTER, job=job, after=cursor):
             yield key, task, attempt, _ENTRIES.decode(entries), lost

@@ -1,14 +1,15 @@
-"""Pools and their machines on disk."""
+"""Pools, their machines and what those have cost, on disk."""
 
 import msgspec
 import sqlalchemy as sa
 from sqlalchemy import bindparam
 
-from rota.model.events import MachineChanged, PoolChanged
+from rota.model.clouds import Charge
+from rota.model.events import Charged, MachineChanged, PoolChanged
 from rota.model.pools import Machine, Pool, Stage
 from rota.store.credentials import REVOKE_MACHINE
-from rota.store.database import Database, Statement, upsert
-from rota.store.schema import machines, pools
+from rota.store.database import Database, Statement, insert, upsert
+from rota.store.schema import charges, machines, pools
 
 _PUT_POOL = upsert(pools, "name record", "record")
 _DROP_POOL = Statement(pools.delete().where(pools.c.name == bindparam("of")))
@@ -16,6 +17,8 @@ _PUT_MACHINE = upsert(machines, "id gone record", "gone record")
 _POOLS = Statement(sa.select(pools.c.record).order_by(pools.c.name))
 _NOT_GONE = Statement(sa.select(machines.c.record).where(~machines.c.gone).order_by(machines.c.id))
 _ONE = Statement(sa.select(machines.c.record).where(machines.c.id == bindparam("of")))
+_ADD_CHARGE = insert(charges, "until record")
+_CHARGES = Statement(sa.select(charges.c.record).where(charges.c.until > bindparam("since")))
 _LAST = Statement(sa.select(sa.func.max(machines.c.id)))
 
 
@@ -23,8 +26,12 @@ class Fleet:
     def __init__(self, database: Database) -> None:
         self._db = database
 
-    def save(self, event: PoolChanged | MachineChanged) -> None:
-        if isinstance(event, MachineChanged):
+    def save(self, event: PoolChanged | MachineChanged | Charged) -> None:
+        if isinstance(event, Charged):
+            self._db.run(
+                _ADD_CHARGE, until=event.charge.until, record=msgspec.json.encode(event.charge).decode()
+            )
+        elif isinstance(event, MachineChanged):
             machine, record = event.machine, msgspec.json.encode(event.machine).decode()
             self._db.run(_PUT_MACHINE, id=machine.id, gone=machine.stage is Stage.GONE, record=record)
             if machine.stage in (Stage.STOPPING, Stage.GONE):
@@ -45,6 +52,9 @@ class Fleet:
     def machine(self, key: int) -> Machine | None:
         row = self._db.first(_ONE, of=key)
         return None if row is None else msgspec.json.decode(row[0], type=Machine)
+
+    def charges(self, since: float) -> list[Charge]:
+        return [msgspec.json.decode(record, type=Charge) for (record,) in self._db.run(_CHARGES, since=since)]
 
     def last_id(self) -> int:
         return self._db.first(_LAST)[0] or 0

@@ -8,18 +8,21 @@ import sqlalchemy as sa
 from sqlalchemy import bindparam
 
 from rota.model.limits import MAX_BATCH_TASKS
+from rota.model.overviews import Stretch
 from rota.model.tasks import Cause, Ending, Usage, Value
 from rota.store.database import Database, Statement
 from rota.store.schema import attempts, slots
 
 _ENDING = msgspec.json.Decoder(Ending)
 _USAGE = msgspec.msgpack.Decoder(list[Usage])
+_RAW, _ONE_USAGE = msgspec.msgpack.Decoder(list[msgspec.Raw]), msgspec.msgpack.Decoder(Usage)
 _VALUES = msgspec.msgpack.Decoder(list[Value])
 _OF_JOB = attempts.c.job == bindparam("job")
 _PAGE_ROWS, _PAGE_BYTES = 1_000, 1 << 20
 
 _FINAL = Statement(
-    sa.select(*attempts.c["id", "first", "stop", "attempt", "ending", "results"])
+    sa.select(*attempts.c["id", "first", "stop", "attempt", "ending", "results"], slots.c.node)
+    .outerjoin_from(attempts, slots)
     .where(_OF_JOB, attempts.c.id > bindparam("after"), attempts.c.final)
     .order_by(attempts.c.id)
 )
@@ -29,6 +32,12 @@ _BY_TASK = Statement(
     .where(_OF_JOB, attempts.c.first > bindparam("floor"), attempts.c.first < bindparam("stop"))
     .where(attempts.c.stop > bindparam("first"))
     .order_by(attempts.c.first)
+)
+_LATEST = Statement(
+    sa.select(*attempts.c["first", "stop", "attempt", "cause", "usage"], slots.c.node)
+    .join_from(attempts, slots)
+    .where(_OF_JOB)
+    .order_by(attempts.c.id.desc())
 )
 _FAILED = sa.and_(
     _OF_JOB,
@@ -58,6 +67,7 @@ class Outcomes(NamedTuple):
     attempt: int
     ending: Ending
     values: list[Value]
+    node: str | None
 
 
 class Attempt(NamedTuple):
@@ -81,9 +91,11 @@ class History:
     def outcomes(self, job: int, after: int) -> tuple[list[Outcomes], bool]:
         """A page of final outcomes in the order of their commits, and whether more may follow."""
         page, size = [], 0
-        for cursor, first, stop, attempt, ending, results in self._db.run(_FINAL, job=job, after=after):
+        for cursor, first, stop, attempt, ending, results, node in self._db.stream(
+            _FINAL, job=job, after=after
+        ):
             values = _VALUES.decode(results) if results else []
-            page.append(Outcomes(cursor, first, stop, attempt, _ENDING.decode(ending), values))
+            page.append(Outcomes(cursor, first, stop, attempt, _ENDING.decode(ending), values, node))
             size += len(results or b"")
             if size >= _PAGE_BYTES or len(page) >= _PAGE_ROWS:
                 return page, True
@@ -97,6 +109,14 @@ class History:
             for task, used in enumerate(_USAGE.decode(usage), start):
                 if first <= task < stop:
                     yield Attempt(task, attempt, node, ending, used)
+
+    def latest(self, job: int) -> Iterator[Stretch]:
+        """Each names its first task by position."""
+        for first, stop, attempt, cause, encoded, node in self._db.stream(_LATEST, job=job):
+            if usage := _RAW.decode(encoded):
+                earliest, last = _ONE_USAGE.decode(usage[0]), _ONE_USAGE.decode(usage[-1])
+                ended_at = last.started_at + last.wall_s
+                yield Stretch(node, first, stop - first, attempt, earliest.started_at, ended_at, Cause(cause))
 
     def failures(self, job: int) -> list[Failures]:
         groups = []

@@ -1,6 +1,7 @@
 """Looking back over jobs and the slots that they held: for listings, accounting and the simulator."""
 
 import logging
+import re
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from sqlalchemy import bindparam
 
 from rota.model.jobs import Job, JobFilter, State
 from rota.model.nodes import Allotment
+from rota.model.views import NodeWork
 from rota.store.database import Database, Statement
 from rota.store.schema import jobs, slots
 
@@ -27,10 +29,26 @@ _NEWEST = (
     .where(jobs.c.id < bindparam("before"), _unless_null("queue", jobs.c.queue))
     .where(jobs.c.state.in_([bindparam(state.value) for state in State]))
     .where(jobs.c.submitted_at >= bindparam("since"), jobs.c.submitted_at < bindparam("until"))
+    .where(sa.or_(jobs.c.ended_at.is_(None), jobs.c.ended_at >= bindparam("ended_since")))
     .order_by(jobs.c.id.desc())
     .limit(bindparam("limit"))
 )
 _RECENT = Statement(_NEWEST.where(_unless_null("owner", jobs.c.owner)))
+# Apart, so that it reads only the index of names.
+_MATCHING = (
+    sa.select(jobs.c.id)
+    .where(
+        jobs.c.name.ilike(bindparam("pattern"), escape="/")
+        | (jobs.c.owner == bindparam("search"))
+        | (jobs.c.id == bindparam("number"))
+    )
+    .correlate(None)
+)
+_FOUND = Statement(
+    _NEWEST.where(_unless_null("owner", jobs.c.owner), _unless_null("name", jobs.c.name)).where(
+        jobs.c.id.in_(_MATCHING)
+    )
+)
 _NAMED = Statement(_NEWEST.where(jobs.c.owner == bindparam("owner"), jobs.c.name == bindparam("name")))
 _HELD = Statement(
     sa.select(jobs.c.owner, *slots.c["job", "queue", "node", "opened_at", "ended_at", "allotment"])
@@ -41,8 +59,14 @@ _HELD = Statement(
 )
 _TIME_HELD = Statement(
     sa.select(sa.func.count(), sa.func.sum(slots.c.ended_at - slots.c.opened_at)).where(
-        slots.c.job == bindparam("job")
+        slots.c.job == bindparam("job"), slots.c.allotment.not_like('%"anchors"%')
     )
+)
+_BY_NODE = Statement(
+    sa.select(slots.c.node, *map(sa.func.sum, slots.c["tasks", "busy_s", "sent_bytes", "returned_bytes"]))
+    .where(slots.c.job == bindparam("job"))
+    .group_by(slots.c.node)
+    .order_by(slots.c.node)
 )
 
 
@@ -63,7 +87,9 @@ class Ledger:
     def newest(self, wanted: JobFilter, before: int, limit: int) -> list[Job]:
         states: Collection[State] = wanted.states or set(State)
         rows = self._db.run(
-            _RECENT if wanted.name is None else _NAMED,
+            _FOUND if wanted.search else _RECENT if wanted.name is None else _NAMED,
+            pattern="%" + re.sub(r"[%_/]", r"/\g<0>", wanted.search) + "%",
+            number=int(wanted.search) if re.fullmatch(r"[0-9]{1,15}", wanted.search) else 0,
             **msgspec.structs.asdict(wanted) | {"states": None},
             **{state.value: state.value if state in states else "" for state in State},
             before=before,
@@ -74,13 +100,16 @@ class Ledger:
             try:
                 found.append(_JOB.decode(record))
             except msgspec.DecodeError as error:
-                log.error("job %d is left out of a listing: %s", key, error)
+                log.error("job=%d is left out of a listing: %s", key, error)
         return found
 
     def held(self, ids: range, since: float, until: float) -> list[Held]:
         """Those of these slots that were open at some time in between."""
         rows = self._db.run(_HELD, first=ids.start, stop=ids.stop, since=since, until=until)
         return [Held._make([*row, _ALLOTMENT.decode(allotment)]) for *row, allotment in rows]
+
+    def by_node(self, job: int) -> list[NodeWork]:
+        return [NodeWork(*row) for row in self._db.run(_BY_NODE, job=job)]
 
     def time_held(self, job: int) -> tuple[int, float]:
         """How many slots a finished job had, and for how many seconds in all."""

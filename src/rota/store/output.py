@@ -53,13 +53,13 @@ class Output:
         return found
 
     def as_written(self, job: int, after: int) -> list[Piece]:
-        return _page(self._db.run(_ALL, job=job, after=after))
+        return _page(self._db.stream(_ALL, job=job, after=after))
 
     def of_attempt(self, job: int, task: int, attempt: int, after: int) -> list[Piece]:
-        return _page(self._db.run(_ONE, job=job, task=task, attempt=attempt, after=after))
+        return _page(self._db.stream(_ONE, job=job, task=task, attempt=attempt, after=after))
 
     def end_of_attempt(self, job: int, task: int, attempt: int) -> list[Piece]:
-        return _page(self._db.run(_BACKWARDS, job=job, task=task, attempt=attempt), PAGE_BYTES)[::-1]
+        return _page(self._db.stream(_BACKWARDS, job=job, task=task, attempt=attempt), PAGE_BYTES)[::-1]
 
 
 def _page(rows: Iterable[tuple[int, int, int, str, bytes]], most_rows: int = _PAGE_ROWS) -> list[Piece]:

@@ -9,14 +9,14 @@ from sqlalchemy import bindparam
 
 from rota.model.work import Inputs, Work
 from rota.store.database import Database, Statement, insert, upsert
-from rota.store.schema import attempts, files, inputs, job_blobs, jobs, output, submissions
+from rota.store.schema import attempts, files, inputs, job_blobs, jobs, notes, output, submissions, uses
 
 _WORK = msgpack.Decoder(Work)
 _INPUTS = msgpack.Decoder(Inputs)
 _JOB = bindparam("of", type_=sa.BigInteger)
 
 _ADD_SUBMISSION = insert(submissions, "job owner key work")
-_ADD_INPUTS = insert(inputs, "job stop weight_bytes data")
+_ADD_INPUTS = insert(inputs, "job stop weight_bytes data node")
 _ADD_BLOB = upsert(job_blobs, "job blob")
 _BY_KEY = Statement(
     sa.select(submissions.c.job).where(
@@ -47,7 +47,10 @@ _USES = Statement(
 )
 _USER_OF = Statement(sa.select(job_blobs.c.job).where(job_blobs.c.blob == bindparam("blob")).limit(1))
 _EXPIRE = (
-    *(Statement(table.delete().where(table.c.job == _JOB)) for table in (inputs, output, files, job_blobs)),
+    *(
+        Statement(table.delete().where(table.c.job == _JOB))
+        for table in (inputs, output, notes, uses, files, job_blobs)
+    ),
     Statement(attempts.update().where(attempts.c.job == _JOB).values(results=sa.null())),
     Statement(jobs.update().where(jobs.c.id == _JOB).values(expired=True)),
 )
@@ -81,12 +84,14 @@ class Payloads:
 
     def add_inputs(self, job: int, piece: Inputs) -> None:
         data = msgpack.encode(piece)
-        self._db.run(_ADD_INPUTS, job=job, stop=piece.stop, weight_bytes=piece.weight_bytes, data=data)
+        self._db.run(
+            _ADD_INPUTS, job=job, stop=piece.stop, weight_bytes=piece.weight_bytes, data=data, node=piece.node
+        )
         self.keep_blobs(job, piece.blobs)
 
     def inputs(self, job: int, first: int, stop: int) -> list[Inputs]:
         found = []
-        for end, data in self._db.run(_INPUTS_FROM, of=job, first=first):
+        for end, data in self._db.stream(_INPUTS_FROM, of=job, first=first):
             piece = _INPUTS.decode(data)
             start = max(first, piece.first)
             found.append(
@@ -111,7 +116,7 @@ class Payloads:
     def expire(self, job: int) -> list[str]:
         """Delete all but the job's record and its attempts' usage. Gives the blobs that it used."""
         blobs = [blob for (blob,) in self._db.run(_BLOBS_OF, of=job)]
-        self.replace_work(job, replace(self.work(job), env={}, env_overrides={}))
+        self.replace_work(job, replace(self.work(job), env={}, env_overrides={}, proxy=None))
         for statement in _EXPIRE:
             self._db.run(statement, of=job)
         return blobs

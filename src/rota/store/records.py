@@ -1,6 +1,7 @@
 """The scheduler's state on disk: events are written here, and jobs come back from here."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,14 +12,16 @@ from sqlalchemy import bindparam
 
 from rota.model import events
 from rota.model.jobs import Job
+from rota.model.limits import MAX_ID
 from rota.model.nodes import Allotment, Node, Slot
 from rota.model.queues import Queue
 from rota.model.tasks import Cause, Phase, Standing
 from rota.model.users import User
+from rota.model.uses import NodeUse
 from rota.store.credentials import REVOKE_JOB, REVOKE_NODE
 from rota.store.database import Database, Statement, StoreError, insert, upsert
 from rota.store.fleet import Fleet
-from rota.store.schema import attempts, inputs, jobs, nodes, queues, slots, tasks, users
+from rota.store.schema import attempts, inputs, jobs, nodes, queues, slots, tasks, users, uses
 
 log = logging.getLogger(__name__)
 _JOB = msgspec.json.Decoder(Job)
@@ -39,7 +42,10 @@ _PROGRESS = Statement(
     ["state", "record"],
 )
 _PUT_RUN = upsert(tasks, f"job first {_STANDING}", _STANDING)
-_PUT_SLOT = upsert(slots, " ".join(Slot.__struct_fields__), "ended_at closing received running running_since")
+_OF_A_SLOT = "ended_at closing received running running_since ready tasks busy_s sent_bytes returned_bytes"
+_PUT_SLOT = upsert(slots, " ".join(Slot.__struct_fields__), _OF_A_SLOT)
+_SLOT_PROGRESS = Statement(slots.update().where(slots.c.id == bindparam("of")), _OF_A_SLOT.split())
+_PUT_USE = upsert(uses, "job node record", "record")
 _ADD_ATTEMPTS = insert(attempts, "job first stop attempt slot final cause kind ending usage results")
 _DROP_RUN = Statement(
     tasks.delete().where(tasks.c.job == bindparam("job"), tasks.c.first == bindparam("first"))
@@ -56,7 +62,8 @@ _QUEUES = Statement(sa.select(queues.c.record))
 _USERS = Statement(sa.select(users.c.record))
 _LAST_JOB = Statement(sa.select(sa.func.max(jobs.c.id)))
 _LAST_SLOT = Statement(sa.select(sa.func.max(slots.c.id)))
-_UNFINISHED = Statement(sa.select(jobs.c.id).where(~jobs.c.expired, jobs.c.ended_at.is_(None)))
+_LIVE = sa.select(jobs.c.id).where(~jobs.c.expired, jobs.c.ended_at.is_(None))
+_UNFINISHED = Statement(_LIVE.add_columns(jobs.c.record).order_by(jobs.c.id))
 _ONE = Statement(sa.select(jobs.c.record, jobs.c.expired).where(jobs.c.id == bindparam("job")))
 _RUN_AT = sa.select(sa.func.max(tasks.c.first)).where(
     tasks.c.job == bindparam("job"), tasks.c.first <= bindparam("first")
@@ -66,17 +73,31 @@ _RUNS = Statement(
     .where(tasks.c.job == bindparam("job"), tasks.c.first < bindparam("stop"))
     .where(tasks.c.first >= _RUN_AT.correlate(None).scalar_subquery())
     .order_by(tasks.c.first)
+    .limit(bindparam("limit"))
 )
-_OPEN_SLOTS = Statement(
-    sa.select(*(slots.c[name] for name in Slot.__struct_fields__))
-    .where(slots.c.job == bindparam("job"), slots.c.ended_at.is_(None))
-    .order_by(slots.c.id)
-)
-_WEIGHTS = Statement(
-    sa.select(inputs.c.stop, inputs.c.weight_bytes)
-    .where(inputs.c.job == bindparam("job"))
-    .order_by(inputs.c.stop)
-)
+# The parts of a saved job, each with its column that names the job.
+_PARTS: list[tuple[Any, Any]] = [
+    (
+        tasks.c.job,
+        sa.select(*tasks.c["first", *Standing.__struct_fields__]).order_by(tasks.c.job, tasks.c.first),
+    ),
+    (
+        inputs.c.job,
+        sa.select(*inputs.c["stop", "weight_bytes", "node"]).order_by(inputs.c.job, inputs.c.stop),
+    ),
+    (
+        slots.c.job,
+        sa.select(*slots.c[Slot.__struct_fields__])
+        .where(slots.c.ended_at.is_(None))
+        .order_by(slots.c.job, slots.c.id),
+    ),
+    (uses.c.job, sa.select(uses.c.record)),
+]
+_OF_ONE = [Statement(part.where(job == bindparam("job"))) for job, part in _PARTS]
+_OF_UNFINISHED = [
+    Statement(part.with_only_columns(job.label("of"), *part.selected_columns).where(job.in_(_LIVE)))
+    for job, part in _PARTS
+]
 
 
 def _json(value: object) -> str:
@@ -86,25 +107,35 @@ def _json(value: object) -> str:
 class Records:
     def __init__(self, database: Database) -> None:
         self._db, self.fleet = database, Fleet(database)
+        self._as_read: dict[
+            int, Job
+        ] = {}  # the first step after a restart touches every job, and changes few
 
     def save(self, happened: Iterable[events.Event]) -> None:
         db = self._db
         ended: list[Mapping[str, Any]] = []
+        reporting: list[Mapping[str, Any]] = []
+        changed_slots: list[Mapping[str, Any]] = []
         for event in happened:
             match event:
                 case events.JobChanged(job):
-                    self._put_job(job)
+                    if self._as_read.pop(job.id, None) != job:
+                        self._put_job(job)
                     if job.terms.where.farm and job.state.finished:
                         db.run(REVOKE_JOB, of=job.id)
-                case events.TasksChanged(job, runs, merged):
+                case events.TasksChanged(job, runs, merged) if runs or merged:
                     db.run_many(_DROP_RUN, [{"job": job, "first": first} for first in merged])
                     db.run_many(
                         _PUT_RUN, [{"job": job, "first": first, **asdict(run)} for first, run in runs]
                     )
+                case events.SlotChanged(slot) if slot.received:  # so it has been stored before
+                    reporting.append(asdict(slot) | {"of": slot.id})
                 case events.SlotChanged(slot):
-                    db.run(_PUT_SLOT, **asdict(slot) | {"allotment": _json(slot.allotment)})
-                case events.PoolChanged() | events.MachineChanged():
+                    changed_slots.append(asdict(slot) | {"allotment": _json(slot.allotment)})
+                case events.PoolChanged() | events.MachineChanged() | events.Charged():
                     self.fleet.save(event)
+                case events.UseChanged(job, use):
+                    db.run(_PUT_USE, job=job, node=use.node, record=_json(use))
                 case events.UserChanged(user):
                     db.run(_PUT_USER, name=user.name, record=_json(user))
                 case events.QueueChanged(queue):  # a removed one's row stays too
@@ -119,6 +150,8 @@ class Records:
                     db.run(_PUT_NODE, name=node.name, queue=node.queue, record=_json(node))
                     if node.removed:  # its row stays, because its slots are history
                         db.run(REVOKE_NODE, name=node.name)
+        db.run_many(_PUT_SLOT, changed_slots)
+        db.run_many(_SLOT_PROGRESS, reporting)
         db.run_many(_ADD_ATTEMPTS, ended)
 
     def _put_job(self, job: Job) -> None:
@@ -147,26 +180,25 @@ class Records:
         return [msgspec.json.decode(record, type=User) for (record,) in self._db.run(_USERS)]
 
     def unfinished(self) -> Iterator[events.SavedJob]:
-        for (job_id,) in sorted(self._db.run(_UNFINISHED)):
+        """A query for each table, and not for each job."""
+        parts = [defaultdict[int, list[Any]](list) for _ in _OF_UNFINISHED]
+        for part, statement in zip(parts, _OF_UNFINISHED, strict=True):
+            for key, *row in self._db.run(statement):
+                part[key].append(row)
+        for key, record in self._db.run(_UNFINISHED).fetchall():
             try:
-                job = self.job(job_id)
-                assert job
-                yield self.saved(job)
-            except (StoreError, ValueError) as error:
-                log.error("job %d is set aside: %s", job_id, error)
+                job = self._as_read[key] = _JOB.decode(record)
+                yield _saved(job, *(part.pop(key, ()) for part in parts))
+            except ValueError as error:
+                log.error("job=%d is set aside: %s", key, error)
 
     def saved(self, job: Job) -> events.SavedJob:
-        return events.SavedJob(
-            job,
-            self.runs(job.id, 0, job.tasks.total),
-            list(self._db.run(_WEIGHTS, job=job.id)),
-            [_slot(*row) for row in self._db.run(_OPEN_SLOTS, job=job.id)],
-        )
+        return _saved(job, *(self._db.run(statement, job=job.id) for statement in _OF_ONE))
 
-    def runs(self, job: int, first: int, stop: int) -> list[tuple[int, Standing]]:
+    def runs(self, job: int, first: int, stop: int, limit: int = MAX_ID) -> list[tuple[int, Standing]]:
         """The runs that overlap a span, each with the position where it starts."""
-        rows = self._db.run(_RUNS, job=job, first=first, stop=stop)
-        return [(start, Standing(Phase(phase), *rest)) for start, phase, *rest in rows]
+        rows = self._db.run(_RUNS, job=job, first=first, stop=stop, limit=limit)
+        return _runs(rows)
 
     def job(self, job_id: int) -> Job | None:
         row = self._db.first(_ONE, job=job_id)
@@ -177,6 +209,20 @@ class Records:
 
     def expired(self, job_id: int) -> bool:
         return bool(self._db.first(_ONE, job=job_id)[1])
+
+
+def _saved(job: Job, runs: Any, pieces: Any, held: Any, used: Any) -> events.SavedJob:
+    return events.SavedJob(
+        job,
+        _runs(runs),
+        list(map(tuple, pieces)),
+        [_slot(*row) for row in held],
+        [msgspec.json.decode(record, type=NodeUse) for (record,) in used],
+    )
+
+
+def _runs(rows: Iterable[Any]) -> list[tuple[int, Standing]]:
+    return [(start, Standing(Phase(phase), *rest)) for start, phase, *rest in rows]
 
 
 def _slot(key: int, job: int, node: str, queue: str, allotment: str, *rest: Any) -> Slot:

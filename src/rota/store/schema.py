@@ -18,7 +18,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-REVISION = "0004"
+REVISION = "0007"
 metadata = MetaData()
 _Id = BigInteger().with_variant(Integer(), "sqlite")  # only INTEGER is SQLite's own row id
 
@@ -110,6 +110,11 @@ slots = Table(
     Column("running_since", Float),
     _added("queue", String, "default"),
     _added("allotment", String, "{}"),
+    Column("ready", BigInteger),
+    _added("tasks", BigInteger, "0"),
+    _added("busy_s", Float, "0"),
+    _added("sent_bytes", BigInteger, "0"),
+    _added("returned_bytes", BigInteger, "0"),
     Index("slots_by_job", "job"),
 )
 
@@ -120,6 +125,26 @@ inputs = Table(
     Column("stop", BigInteger, primary_key=True),
     _required("weight_bytes", BigInteger),
     _required("data", LargeBinary),
+    Column("node", String),
+)
+
+uses = Table(
+    "uses",
+    metadata,
+    _reference("job", "jobs.id", primary_key=True),
+    Column("node", String, primary_key=True),
+    _required("record", String),
+)
+
+notes = Table(
+    "notes",
+    metadata,
+    Column("id", _Id, primary_key=True),
+    _reference("job", "jobs.id", nullable=False),
+    _required("kind", String),
+    _required("data", LargeBinary),
+    Index("notes_in_order", "job", "id"),
+    sqlite_autoincrement=True,
 )
 
 # A row is consecutive tasks that succeeded together, or one that did not.
@@ -203,4 +228,25 @@ machines = Table(
     _required("gone", Boolean),
     _required("record", String),
     Index("machines_not_gone", "gone"),
+)
+
+charges = Table(
+    "charges",
+    metadata,
+    Column("id", _Id, primary_key=True),
+    _required("until", Float),
+    _required("record", String),
+    Index("charges_by_end", "until"),
+)
+
+# What a user held in one step of a chart, as amounts times seconds.
+loads = Table(
+    "loads",
+    metadata,
+    Column("step_s", Integer, primary_key=True),
+    Column("start", BigInteger, primary_key=True),
+    Column("owner", String, primary_key=True),
+    _required("cpus", Float),
+    _required("memory_bytes", Float),
+    _required("gpus", Float),
 )

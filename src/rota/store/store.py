@@ -8,19 +8,23 @@ from rota.store.database import Database
 from rota.store.files import Files
 from rota.store.history import History
 from rota.store.ledger import Ledger
+from rota.store.loads import Loads
+from rota.store.notes import Notes
 from rota.store.output import Output
 from rota.store.payloads import Payloads
 from rota.store.records import Records
 
 
 class Store:
-    def __init__(self, database: Path, blobs: Path) -> None:
-        self.database = Database(database)
+    def __init__(self, database: Database, blobs: Path) -> None:
+        self.database = database
         self.records = Records(self.database)
         self.payloads = Payloads(self.database)
         self.history = History(self.database)
         self.ledger = Ledger(self.database)
+        self.loads = Loads(self.database)
         self.output = Output(self.database)
+        self.notes = Notes(self.database)
         self.files = Files(self.database)
         self.credentials = Credentials(self.database)
         self.blobs = Blobs(blobs)

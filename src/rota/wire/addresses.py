@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 DEFAULT_PORT = 7682
 _CONNECT_S = 3
+_TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_USER_TIMEOUT": 8_000}
 Kind = Literal["join", "login"]
 _USED_BY = {"join": "`rota agent`", "login": "`rota login`"}
 _last_answered: dict[str | None, str] = {}  # by pin, so that a dead endpoint is not tried first every time
@@ -68,7 +69,11 @@ def split_endpoint(text: str, default_port: int = DEFAULT_PORT) -> tuple[str, in
     host, colon, port = text.rpartition(":")
     if not text.isdigit() and (not colon or text.endswith("]") or (":" in host and not host.endswith("]"))):
         host, port = text, str(default_port)
-    if not (port.isascii() and port.isdigit() and int(port) < 65_536) or "/" in host or " " in host:
+    if (
+        not (port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65_536)
+        or "/" in host
+        or " " in host
+    ):
         raise UsageError(
             f"{text!r} is not an address", f"write it like head:{DEFAULT_PORT} or [::]:{DEFAULT_PORT}"
         )
@@ -128,6 +133,14 @@ def connect(address: Address, timeout_s: float) -> tuple[socket.socket, str]:
     raise wrong[0] if wrong else UnreachableError("; ".join(error.message for error in errors))
 
 
+def _tune(connection: socket.socket) -> None:
+    """A server that is cut off is noticed within seconds, where the system has these options."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _TCP_OPTIONS.items():
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
 def _connect(endpoint: str, pin: str | None, timeout_s: float) -> socket.socket:
     connection = None
     try:
@@ -141,7 +154,7 @@ def _connect(endpoint: str, pin: str | None, timeout_s: float) -> socket.socket:
             )
         else:
             connection = socket.create_connection(split_endpoint(endpoint), min(timeout_s, _CONNECT_S))
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            _tune(connection)
         if pin:
             connection.settimeout(min(timeout_s, 4 * _CONNECT_S))
             connection = secured = pinning_context().wrap_socket(connection)

@@ -5,12 +5,16 @@ from typing import Any, Literal
 from msgspec import UNSET, Struct, UnsetType
 
 from rota.errors import RefusedError, RotaError, from_code
+from rota.model.clouds import PerCloud
+from rota.model.dialects import Reach
 from rota.model.files import Entry, Snapshot
 from rota.model.nodes import Drain, Node
+from rota.model.proxies import Proxy
 from rota.model.queues import Placement, Policy, Queue
+from rota.model.submissions import Submission
 from rota.model.users import User
 from rota.model.version import PROTOCOL, VERSION
-from rota.model.views import AttemptView, JobView, OutputPiece, PastJob
+from rota.model.views import AttemptView, Change, JobView, OutputPiece, PastJob, Status, Tasks
 from rota.model.work import Script
 from rota.wire.addresses import Address
 
@@ -36,9 +40,51 @@ class Problem(Struct, frozen=True, tag=True):
         return from_code(self.code, self.message, self.hint)
 
 
+class Variant(Struct, frozen=True):
+    key: str
+    name: str
+    argv: tuple[str, ...]
+
+
+class Variants(Struct, frozen=True):
+    """Separate jobs that differ only in their commands."""
+
+    like: Submission
+    jobs: list[Variant]
+
+
 class Cancel(Struct, frozen=True):
     task: int | None = None
     because: str | None = None
+
+
+class Requeue(Struct, frozen=True):
+    task: int | None = None
+
+
+class Signal(Struct, frozen=True):
+    signal: str
+    task: int | None = None
+    reach: Reach = Reach.ALL
+
+
+class AskStatus(Struct, frozen=True):
+    jobs: list[int]  # in rising order
+    finished: bool = True  # also their tasks that have finished
+    first_task: int = 0  # of the first job, as the last page gave it
+
+
+class StatusPage(Struct, frozen=True):
+    """A job that is neither here nor unknown is left for the next page."""
+
+    statuses: list[Status]
+    unknown: list[int]
+    next: tuple[int, int] | None = None  # the job to go on with, and `first_task`
+
+
+class TaskPage(Struct, frozen=True):
+    tasks: list[Tasks]
+    cursor: int | None  # None after the last page
 
 
 class Retry(Struct, frozen=True):
@@ -50,8 +96,23 @@ class Retry(Struct, frozen=True):
     snapshot: Snapshot | None = None
 
 
+class Renewal(Struct, frozen=True):
+    source: str  # the key; it is for all the caller's unfinished jobs that have it
+    proxy: Proxy | None = None
+    trouble: str | None = None
+    job: int | None = None  # one that has this source from now on
+
+
 class Down(Struct, frozen=True):
     cancel: bool = False
+    machines: bool = False  # destroy every pool's machines, busy ones too
+
+
+class Undestroyed(Struct, frozen=True):
+    pool: str
+    name: str  # on its engine
+    engine_id: str | None
+    why: str
 
 
 class WentDown(Struct, frozen=True):
@@ -60,6 +121,8 @@ class WentDown(Struct, frozen=True):
     cancelled_jobs: int
     tasks_on_ssh_hosts: int = 0  # of the running ones; they last only for a lease
     machines_left: int = 0  # with their engines
+    undestroyed: list[Undestroyed] = []  # if all were to go
+    machines_ended: int = 0
 
 
 class NewToken(Struct, frozen=True):
@@ -83,6 +146,33 @@ class Enrol(Struct, frozen=True):
 
 class Named(Struct, frozen=True):
     name: str
+
+
+class Identity(Named, frozen=True):
+    admin: bool
+
+
+class NewLink(Struct, frozen=True):
+    local: bool  # the browser is on the server's machine
+
+
+class Link(Struct, frozen=True):
+    path: str
+    port: int | None  # on the loopback address, if it was asked for
+
+
+class Reloaded(Struct, frozen=True):
+    changed: list[str]
+    at_next_start: list[str]
+
+
+class Backup(Struct, frozen=True):
+    path: str
+
+
+class Health(Struct, frozen=True):
+    status: str
+    version: str = VERSION
 
 
 class ChangeNodes(Struct, frozen=True):
@@ -109,6 +199,13 @@ class Alter(Struct, frozen=True, forbid_unknown_fields=True):
     labels: tuple[str, ...] | UnsetType = UNSET
     exclusive: bool | UnsetType = UNSET
     pool: str | UnsetType | None = UNSET
+    images: PerCloud | UnsetType = UNSET
+    instance_types: PerCloud | UnsetType = UNSET
+    network: str | UnsetType | None = UNSET
+    disk_bytes: int | UnsetType | None = UNSET
+    clouds: tuple[str, ...] | UnsetType = UNSET
+    max_price: float | UnsetType | None = UNSET
+    keep_alive_s: float | UnsetType | None = UNSET
 
 
 class ChangeLimits(Struct, frozen=True, forbid_unknown_fields=True):
@@ -122,21 +219,29 @@ class ChangeQueue(ChangeLimits, frozen=True):
     policy: Policy | UnsetType = UNSET
     placement: Placement | UnsetType = UNSET
     closed: bool | UnsetType = UNSET
+    allow_alone: bool | UnsetType = UNSET
     default_memory_bytes: int | UnsetType | None = UNSET
     default_time_s: int | float | UnsetType | None = UNSET
     max_time_s: int | float | UnsetType | None = UNSET
+    max_detached_s: int | float | UnsetType | None = UNSET
     create: bool = False
 
 
 class ChangeUser(ChangeLimits, frozen=True):
     admin: bool | UnsetType = UNSET
     weight: float | UnsetType = UNSET
+    budget: float | UnsetType | None = UNSET
     queue: str | None = None  # where the limits hold; None is all queues together
     create: bool = False
 
 
 class AddPool(Struct, frozen=True):
     settings: dict[str, Any]  # as in rota.toml
+
+
+class ClearBans(Struct, frozen=True):
+    pool: str | None = None
+    subject: str | None = None  # an image, or an instance type
 
 
 class Revoke(Struct, frozen=True):
@@ -168,6 +273,11 @@ class PastPage(Struct, frozen=True):
     jobs: list[PastJob]
     left_out: int
     before: int | None  # for the next page
+
+
+class ChangePage(Struct, frozen=True):
+    changes: list[Change]
+    cursor: str
 
 
 class FilePage(Struct, frozen=True):

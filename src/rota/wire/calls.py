@@ -3,7 +3,10 @@
 from msgspec import Struct
 
 from rota.model.jobs import State
+from rota.model.limits import Integer
 from rota.model.tasks import Ending, Value
+from rota.model.uses import Note, SentFile
+from rota.model.views import NodeView
 from rota.model.work import Inputs
 from rota.wire.api import Problem
 
@@ -17,7 +20,7 @@ class Add(Message, frozen=True):
 
 
 class Cancel(Message, frozen=True):
-    spans: list[tuple[int, int]]
+    spans: list[tuple[Integer, Integer]]
     kill: bool  # also those that have started
 
 
@@ -25,7 +28,24 @@ class Close(Message, frozen=True):
     """This client will add no more calls."""
 
 
-Command = Add | Cancel | Close
+class Use(Message, frozen=True):
+    """Change how the job uses a node. What is None stays as it is, and files are added."""
+
+    node: str
+    version: int  # above that of every earlier change, so that a repeat is known
+    cpus: int | None = None
+    args: str | None = None
+    files: tuple[SentFile, ...] = ()
+    paused: bool | None = None
+    restart: bool = False
+    stop: bool = False  # kill the calls that run there
+
+
+class Watch(Message, frozen=True):
+    """Send `Nodes` from now on."""
+
+
+Command = Add | Cancel | Close | Use | Watch
 
 
 class Accepted(Message, frozen=True):
@@ -41,14 +61,31 @@ class Results(Message, frozen=True):
     stop: int
     ending: Ending
     values: list[Value]
+    node: str | None = None
 
 
 class Running(Message, frozen=True):
-    tasks: list[int]
+    tasks: dict[int, str]  # and the node of each
+
+
+class Notes(Message, frozen=True):
+    """They come before the results of their calls."""
+
+    cursor: int
+    notes: list[Note]
+
+
+class Nodes(Message, frozen=True):
+    """Of those that the job could use, the ones that have come or gone. The first on a link lists all."""
+
+    up: list[NodeView]
+    silent: list[str]
+    lost: list[str]
+    whole: bool
 
 
 class Finished(Message, frozen=True):
     state: State
 
 
-ToClient = Accepted | Results | Running | Finished | Problem
+ToClient = Accepted | Results | Running | Notes | Nodes | Finished | Problem

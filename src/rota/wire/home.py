@@ -52,6 +52,10 @@ class Home:
         return self.path / "server.log"
 
     @property
+    def database(self) -> Path:
+        return self.path / "rota.db"
+
+    @property
     def blobs(self) -> Path:
         return self.path / "blobs"
 
@@ -147,6 +151,7 @@ def private_directory(path: Path, *, enterable: bool = False) -> Path:
 
 def write_secret(path: Path, data: bytes) -> None:
     """Whole or not at all, and for this account alone."""
+    path = path.resolve()  # it may be a link to a shared storage
     partial = path.with_suffix(".partial")
     with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
         file.write(data)

@@ -1,7 +1,10 @@
 """How one rota process starts another."""
 
 import os
+import shlex
 import sys
+
+LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
@@ -18,6 +21,15 @@ def python_command(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-I", "-S", "-X", "utf8", "-c", code, ":".join(dict.fromkeys(path)), *arguments]
 
 
+def shim_script(command: str) -> str:
+    """A program that stands in for this command of another scheduler."""
+    from rota.model.dialects import SHIM_MARK
+
+    return (
+        f'#!/bin/sh\n{SHIM_MARK}\nexec {shlex.join(python_command("rota.compat.shims.main", command))} "$@"\n'
+    )
+
+
 def bare_environment() -> dict[str, str]:
     """For a process that will become another user: only what it takes to start Python and to find uv."""
     kept = {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "ROTA_UV") if name in os.environ}
@@ -27,4 +39,4 @@ def bare_environment() -> dict[str, str]:
 def start_logging() -> None:
     import logging
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.basicConfig(level=logging.INFO, format=LOG_FORMAT)

@@ -16,7 +16,7 @@ from rota.errors import RefusedError
 from rota.model.version import VERSION
 from rota.wire.home import host_name
 
-_HANDOVER_S = 15
+_HANDOVER_S, _STARTING_S = 15, 60
 
 
 class Holder(msgspec.Struct, frozen=True):
@@ -99,6 +99,13 @@ def is_held(path: Path) -> bool:
             return not _try(file.fileno(), fcntl.LOCK_SH)
     except OSError:
         return False
+
+
+def is_starting(path: Path) -> bool:
+    """Whether its holder took the lock so lately that it may not be serving yet."""
+    with contextlib.suppress(OSError):
+        return is_held(path) and abs(time.time() - path.stat().st_mtime) < _STARTING_S
+    return False
 
 
 def ask_to_exit(path: Path) -> Holder | None:

@@ -1,18 +1,27 @@
 """Messages between server, agent and runner.
 
-Orders flow down and may be repeated; a runner ignores those that it knows. Reports flow up through the
-runner's journal, and the server takes each stretch of it once and in order.
+Orders flow down and may be repeated; a runner ignores those that it knows, but takes a new proxy from a repeated
+`Open`. Reports flow up through the runner's journal, and the server takes each stretch of it once and in order.
 """
 
-from msgspec import Struct
+import re
+from collections.abc import Iterator
+from functools import cache
 
+from msgspec import Struct, msgpack
+from msgspec.structs import replace
+
+from rota.model.dialects import Reach
 from rota.model.files import Entry
 from rota.model.jobs import Request
+from rota.model.limits import Integer, Real
 from rota.model.nodes import Offer, Status
-from rota.model.tasks import Ending, Stream, Usage, Value
+from rota.model.tasks import Blob, Ending, Stream, Usage, Value
+from rota.model.uses import NodeUse, Note
 from rota.model.work import Inputs, Work
 from rota.wire.api import Problem
 
+DIGEST = re.compile(r"[0-9a-f]{64}")
 WINDOW_BYTES = 4 << 20  # of one journal that may be sent and not yet acknowledged
 ACKNOWLEDGE_BYTES = 1 << 20
 
@@ -37,6 +46,8 @@ class Open(Message, frozen=True):
     secret: str | None = None  # with which a task on another machine can reach the server as its owner
     gpus: tuple[str, ...] = ()  # the ids of its cards
     own_node: bool = False  # the job's owner enrolled this node for themselves, or runs the server beside it
+    anchor: int | None = None  # of a forked job, the slot that holds its setup on this node; maybe this one
+    queue: str = ""
 
 
 class Run(Message, frozen=True):
@@ -48,6 +59,14 @@ class Run(Message, frozen=True):
     quick: bool
     inputs: list[Inputs]
     trouble: str | None = None  # from the agent: why its files are not on the node
+
+
+class Furnish(Message, frozen=True):
+    """Follows `Open` for a job with a setup or files, and comes again when the node's use changes."""
+
+    slot: int
+    use: NodeUse
+    trouble: str | None = None  # as for `Run`
 
 
 class Recall(Message, frozen=True):
@@ -62,47 +81,61 @@ class Close(Message, frozen=True):
     slot: int
 
 
-Order = Open | Run | Recall | Close
+class Signal(Message, frozen=True):
+    """Unlike the others, this is said only once."""
+
+    slot: int
+    task: int
+    signal: str
+    reach: Reach
+
+
+Order = Open | Furnish | Run | Recall | Close | Signal
 
 
 class Started(Message, frozen=True):
     """Sent for a task that is not, or no longer, expected to be quick."""
 
-    batch: int
-    task: int
-    at: float
+    batch: Integer
+    task: Integer
+    at: Real
 
 
 class Wrote(Message, frozen=True):
-    batch: int
-    task: int
+    batch: Integer
+    task: Integer
     stream: Stream
     data: bytes
 
 
 class Ended(Message, frozen=True):
-    batch: int
-    first: int
+    batch: Integer
+    first: Integer
     ending: Ending
     usage: list[Usage]  # one a task
     values: list[Value] = []  # one a task, if they were calls that returned or raised
 
 
 class Returned(Message, frozen=True):
-    batch: int
-    first: int
+    batch: Integer
+    first: Integer
 
 
 class Made(Message, frozen=True):
     """Files that a task wrote in its snapshot; with no task, that a worker's calls did."""
 
-    batch: int
-    task: int | None
+    batch: Integer
+    task: Integer | None
     entries: list[Entry]
     lost: str | None = None  # why some of a worker's files are missing; a task says so in its ending
 
 
-Report = Started | Wrote | Made | Ended | Returned
+class Noted(Message, frozen=True):
+    batch: Integer
+    note: Note
+
+
+Report = Started | Wrote | Made | Noted | Ended | Returned
 
 
 class Hello(Message, frozen=True):
@@ -114,15 +147,15 @@ class Hello(Message, frozen=True):
 
 class Pulse(Message, frozen=True):
     status: Status
-    clock: float
+    clock: Real
 
 
 class Reports(Message, frozen=True):
-    slot: int
-    offset: int
-    end: int
+    slot: Integer
+    offset: Integer
+    end: Integer
     reports: list[Report]
-    clock: float = 0  # the node's, as it sends this
+    clock: Real = 0  # the node's, as it sends this
 
 
 class SlotEnded(Message, frozen=True):
@@ -151,4 +184,64 @@ class Exit(Message, frozen=True):
     for_good: bool = False  # the node is removed: end its tasks, and delete its files
 
 
-ToAgent = Order | Welcome | Received | Forget | Exit | Problem
+class Connect(Message, frozen=True):
+    """Join the slot's console to the server, by a link of its own."""
+
+    slot: int
+    ticket: str
+
+
+ToAgent = Order | Connect | Welcome | Received | Forget | Exit | Problem
+
+
+class OpenAlike(Message, frozen=True):
+    """The last `Open` among the messages that travel with it, for another slot. A job's work is sent once."""
+
+    slot: int
+    secret: str | None
+    gpus: tuple[str, ...]
+
+    def after(self, last: Open) -> Open:
+        return replace(last, slot=self.slot, secret=self.secret, gpus=self.gpus)
+
+
+@cache
+def _to_agent() -> "msgpack.Decoder[list[ToAgent | OpenAlike]]":
+    """Late, because a runner has no use for it."""
+    return msgpack.Decoder(list[ToAgent | OpenAlike])
+
+
+def shortened(messages: list[ToAgent]) -> list[ToAgent | OpenAlike]:
+    found, last = list[ToAgent | OpenAlike](messages), None
+    for index, message in enumerate(messages):
+        if isinstance(message, Open):
+            if (
+                last
+                and (alike := OpenAlike(message.slot, message.secret, message.gpus)).after(last) == message
+            ):
+                found[index] = alike
+            last = message
+    return found
+
+
+def for_agent(data: bytes) -> Iterator[ToAgent]:
+    last = None
+    for message in _to_agent().decode(data):
+        if isinstance(message, OpenAlike):
+            assert last
+            message = message.after(last)
+        last = message if isinstance(message, Open) else last
+        yield message
+
+
+def blobs_in(reports: list[Report]) -> set[str]:
+    """The blobs that the server must have before it gets these reports."""
+    blobs = set()
+    for report in reports:
+        if isinstance(report, Ended):
+            blobs |= {value.digest for value in report.values if type(value) is Blob}
+        elif isinstance(report, Made):
+            blobs |= {entry.blob for entry in report.entries if entry.blob}
+        elif isinstance(report, Noted) and type(report.note.value) is Blob:
+            blobs.add(report.note.value.digest)
+    return blobs

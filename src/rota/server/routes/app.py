@@ -2,18 +2,20 @@
 
 import asyncio
 import logging
+import time
 from typing import Any, cast
 
 from litestar import Litestar, Response, Router
 from litestar.datastructures import State
 from litestar.exceptions import HTTPException
 from litestar.handlers import BaseRouteHandler
+from litestar.openapi import OpenAPIConfig
 
 from rota.errors import DeniedError, NotFoundError, RotaError, UnreachableError, UsageError
 from rota.model import limits
 from rota.model.units import format_size
 from rota.server.auth import ADMINS
-from rota.server.routes import blobs, cluster, jobs, pools, users
+from rota.server.routes import blobs, boot, cluster, jobs, operating, pools, users, watching, web
 from rota.server.routes.requests import (
     Call,
     Connection,
@@ -28,12 +30,21 @@ _STATUS = {DeniedError: 403, UsageError: 400, NotFoundError: 404, UnreachableErr
 
 
 async def _guard(connection: Connection, handler: BaseRouteHandler) -> None:
-    auth = service_of(connection.app.state).auth
+    if handler.opt.get("anyone"):
+        return
+    service, headers = service_of(connection.app.state), connection.headers
+    auth = service.auth
+    if (origin := headers.get("origin")) and origin.partition("://")[2] != headers.get("host"):
+        raise DeniedError("a page of another site may not use this server")
     caller = connection.scope["auth"] = auth.check(
         uid=cast(int | None, connection.scope.get(UID)),
-        authorization=connection.headers.get("authorization", ""),
+        authorization=headers.get("authorization", ""),
+        cookie=connection.cookies.get(web.cookie_name(connection)) if "cookie" in headers else None,
         allowed=handler.opt.get("allows", ADMINS),
     )
+    if caller.browser:
+        _check_browser(connection, handler)
+        service.watched_at = time.monotonic()
     job = connection.path_params.get("job")
     if (
         job is not None
@@ -46,11 +57,21 @@ async def _guard(connection: Connection, handler: BaseRouteHandler) -> None:
         auth.connections[task] = caller
 
 
+def _check_browser(connection: Connection, handler: BaseRouteHandler) -> None:
+    """A cookie goes to every port of a host, so it is worth less than a token: it starts no code of its own."""
+    if connection.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+        raise DeniedError("a page of another site may not use this server")
+    if connection.scope.get("method") != "GET" and not handler.opt.get("browser"):
+        raise DeniedError("a browser may not do this", "use the command line, or a token")
+
+
 def _problem(request: Call, error: Exception) -> Response[api.Problem]:
     if isinstance(error, RotaError):
         return Response(api.Problem.of(error), status_code=_STATUS.get(type(error), 409))
+    if isinstance(error, RecursionError):
+        return Response(api.Problem("usage", "the request is nested too deeply"), status_code=400)
     if isinstance(error, HTTPException) and error.status_code == 413:
-        most = limits.MAX_BLOB_BYTES if request.method == "PUT" else limits.MAX_REQUEST_BYTES
+        most = int(request.route_handler.resolve_request_max_body_size() or 0)
         return Response(api.Problem("usage", f"the request is over {format_size(most)}"), status_code=413)
     if isinstance(error, HTTPException) and error.status_code < 500:
         message = f"{error.detail}: {error.extra}" if error.extra else error.detail
@@ -59,20 +80,15 @@ def _problem(request: Call, error: Exception) -> Response[api.Problem]:
     return Response(api.Problem.of_bug(error), status_code=500)
 
 
-def create_app(service: Service) -> Litestar:
-    handlers: list[Any] = [
-        *jobs.HANDLERS,
-        *blobs.HANDLERS,
-        *cluster.HANDLERS,
-        *pools.HANDLERS,
-        *users.HANDLERS,
-    ]
+def create_app(service: Service | None, described: OpenAPIConfig | None = None) -> Litestar:
+    modules = jobs, watching, blobs, boot, cluster, pools, users, operating
+    handlers: list[Any] = [handler for module in modules for handler in module.HANDLERS]
     return Litestar(
-        [Router(api.PREFIX, route_handlers=handlers)],
+        [Router(api.PREFIX, route_handlers=handlers), *operating.AT_THE_ROOT, *web.HANDLERS],
         guards=[_guard],
         state=State({"service": service}),
         exception_handlers={Exception: _problem},
-        request_max_body_size=limits.MAX_REQUEST_BYTES,
-        openapi_config=None,
+        request_max_body_size=limits.MAX_SMALL_REQUEST_BYTES,
+        openapi_config=described,
         logging_config=None,
     )

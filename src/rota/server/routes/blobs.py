@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
-from pathlib import Path
 
 from litestar import get, post, put
 from litestar.datastructures import State
@@ -18,9 +16,11 @@ from rota.server.routes.requests import (
     OptionalNumber,
     caller_of,
     service_of,
+    streamed,
 )
 from rota.store.blobs import Upload
 
+_STRETCH_BYTES = 2 << 20
 _FOR_NODES = USERS | {"node"}
 
 
@@ -37,11 +37,25 @@ async def put_blob(state: State, request: Call, blob: FromPath[str], job: Option
     path = service.writer.store.blobs.path(service.auth.blob_owner(caller_of(request), job), blob)
     try:
         with contextlib.closing(Upload(path)) as upload:
-            async for data in request.stream():
-                upload.write(data)
+            await _receive(request, upload)
             await asyncio.to_thread(upload.commit)
     except OSError as error:
         raise RefusedError(f"the server cannot store a file: {error.strerror}") from None
+
+
+async def _receive(request: Call, upload: Upload) -> None:
+    """A thread hashes and writes one stretch while the next arrives."""
+    parts, size_bytes, writing = list[bytes](), 0, asyncio.ensure_future(asyncio.sleep(0))
+    try:
+        async for data in request.stream():
+            parts.append(data)
+            if (size_bytes := size_bytes + len(data)) >= _STRETCH_BYTES:
+                await writing
+                writing = asyncio.ensure_future(asyncio.to_thread(upload.write, parts))
+                parts, size_bytes = [], 0
+    finally:
+        await writing
+    upload.write(parts)
 
 
 @get("/blobs/{blob:str}", allows=_FOR_NODES)
@@ -50,15 +64,7 @@ async def get_blob(state: State, request: Call, blob: FromPath[str], job: Option
     path = service.writer.store.blobs.path(service.auth.blob_owner(caller_of(request), job, blob), blob)
     if not path.exists():
         raise NotFoundError(f"the server has no file {blob}")
-    headers = {"content-length": str(path.stat().st_size)}
-    return Stream(_blocks(path), media_type="application/octet-stream", headers=headers)
-
-
-async def _blocks(path: Path) -> AsyncIterator[bytes]:
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            yield block
-            await asyncio.sleep(0)
+    return streamed(path.open("rb"), "application/octet-stream")
 
 
 HANDLERS = [renew_blob, put_blob, get_blob]

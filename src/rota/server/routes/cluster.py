@@ -9,19 +9,20 @@ from rota.model import limits
 from rota.model.views import NodeView, QueueView, UsageRow
 from rota.server import accounting, layout, overviews
 from rota.server.auth import PEOPLE, USERS
-from rota.server.routes.requests import Call, Moment, Number, caller_of, service_of
+from rota.server.routes.requests import Call, Limit, Moment, Number, Wait, caller_of, service_of
 from rota.server.sockets import Socket
 from rota.wire import api
 
 
 @get("/nodes", allows=USERS)
-async def list_nodes(state: State) -> list[NodeView]:
+async def list_nodes(state: State, after: FromQuery[str] = "", limit: Limit = 5_000) -> list[NodeView]:
+    """By name. For the next page, pass the last as `after`."""
     service = service_of(state)
     await service.until_agent_joined()
-    return overviews.node_views(service.writer, service.agents.skews_s)
+    return overviews.node_views(service.writer, service.agents.skews_s, after, limit)
 
 
-@post("/nodes", status_code=200, allows=PEOPLE)
+@post("/nodes", status_code=200, allows=PEOPLE, browser=True)
 async def change_nodes(state: State, request: Call, data: JSONBody[api.ChangeNodes]) -> list[str]:
     """Answers with the names of the nodes that it changed."""
     service = service_of(state)
@@ -46,11 +47,16 @@ async def agent_link(state: State, socket: Socket, protocol: FromQuery[int]) -> 
     await service_of(state).agents.serve(socket, caller_of(socket), protocol)
 
 
+@websocket("/agent/console", allows=frozenset({"local", "node"}))
+async def agent_console(state: State, socket: Socket, ticket: FromQuery[str]) -> None:
+    await service_of(state).consoles.serve_agent(socket, ticket)
+
+
 @post("/down", status_code=200, allows=frozenset({"local"}))
 async def down(state: State, data: JSONBody[api.Down]) -> api.WentDown:
     service = service_of(state)
     await service.until_agent_joined()
-    return await service.go_down(cancel=data.cancel)
+    return await service.go_down(cancel=data.cancel, machines=data.machines)
 
 
 @get("/queues", allows=USERS)
@@ -74,7 +80,16 @@ async def remove_queue(state: State, name: FromPath[str]) -> None:
     await writer.commit(lambda now: administration.remove_queue(writer.cluster, name))
 
 
-@post("/usage", status_code=200, allows=USERS)
+@get("/changes", allows=USERS)
+async def follow_changes(
+    state: State, cursor: FromQuery[str | None] = None, wait: Wait = 0
+) -> api.ChangePage:
+    """Of jobs' and nodes' states. With `wait`, answers as soon as there is one."""
+    writer = service_of(state).writer
+    return await writer.feed.page(writer.cluster, cursor, wait)
+
+
+@post("/usage", status_code=200, allows=USERS, browser=True)
 async def usage(state: State, data: JSONBody[api.AskUsage]) -> list[UsageRow]:
     return await accounting.usage(service_of(state).writer, data)
 
@@ -92,6 +107,6 @@ async def list_past_jobs(state: State, since: Moment = None, before: Number = li
 
 
 HANDLERS = [
-    *(list_nodes, change_nodes, enrol, agent_link, down),
+    *(list_nodes, change_nodes, enrol, agent_link, agent_console, down, follow_changes),
     *(list_queues, change_queue, remove_queue, usage, show_setting, list_past_jobs),
 ]

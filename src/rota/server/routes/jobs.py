@@ -1,5 +1,7 @@
 """Submitting, reading and changing jobs."""
 
+import asyncio
+from functools import partial
 from typing import Annotated
 
 from litestar import get, post, websocket
@@ -9,16 +11,27 @@ from msgspec.structs import replace
 
 from rota.core import outlook
 from rota.core.state import Now
-from rota.errors import UnreachableError
+from rota.errors import DeniedError, UnreachableError, UsageError
 from rota.model import jobs, limits, submissions
-from rota.model.views import JobDetail, JobView, Outlook, TaskView
-from rota.server import changes, logs, views
-from rota.server.auth import USERS
-from rota.server.routes.requests import Call, Moment, Number, OptionalNumber, Wait, caller_of, service_of
+from rota.model.proxies import check, check_key
+from rota.model.tasks import parse_signal
+from rota.model.views import JobDetail, JobView, NodeWork, Outlook, TaskView
+from rota.server import changes, logs, proxies, statuses, views
+from rota.server.auth import USERS, Caller
+from rota.server.routes.requests import (
+    Call,
+    Limit,
+    Moment,
+    Number,
+    OptionalNumber,
+    Wait,
+    caller_of,
+    service_of,
+)
 from rota.server.service import Service
 from rota.server.sockets import Socket
 from rota.server.writer import clock
-from rota.wire import api
+from rota.wire import api, slots
 
 
 def _view(service: Service, job: int) -> JobView:
@@ -29,18 +42,34 @@ def _may_read(request: Call, job: int) -> bool:
     return caller_of(request).acts_for(views.find(service_of(request.app.state).writer, job).owner)
 
 
-@post("/jobs", status_code=200, allows=USERS)
+@post("/jobs", status_code=200, allows=USERS, request_max_body_size=limits.MAX_REQUEST_BYTES)
 async def submit(state: State, request: Call, data: JSONBody[submissions.Submission]) -> JobView:
-    service = service_of(state)
-    submissions.check(data)
-    await service.until_agent_joined()
+    return (await _submit(service_of(state), caller_of(request), [data]))[0]
 
-    def add(now: Now) -> int:
+
+@post("/jobs/variants", status_code=200, allows=USERS, request_max_body_size=limits.MAX_REQUEST_BYTES)
+async def submit_variants(state: State, request: Call, data: JSONBody[api.Variants]) -> list[JobView]:
+    """If one is refused, others may exist. Sending them again makes no second copy."""
+    limits.check_count("jobs in one request", len(data.jobs), limits.MAX_VARIANTS)
+    if data.like.rows:
+        raise UsageError("variants cannot have rows")
+    each = [submissions.with_command(data.like, job.key, job.name, job.argv) for job in data.jobs]
+    return await _submit(service_of(state), caller_of(request), each)
+
+
+async def _submit(service: Service, caller: Caller, asked: list[submissions.Submission]) -> list[JobView]:
+    for submission in asked:
+        submissions.check(submission)
+    await service.until_agent_joined()
+    await service.until_described()
+
+    def add(submission: submissions.Submission, now: Now) -> int:
         if service.stopping.is_set():  # or it would lie here until someone starts the cluster again
             raise UnreachableError("the server is stopping")
-        return changes.submit(service.writer, caller_of(request), data, now, listening=bool(service.network))
+        return changes.submit(service.writer, caller, submission, now, listening=bool(service.network))
 
-    return _view(service, await service.writer.commit(add))
+    keys = await asyncio.gather(*(service.writer.commit(partial(add, submission)) for submission in asked))
+    return views.job_views(service.writer, (views.find(service.writer, key) for key in keys))
 
 
 @get("/jobs", allows=USERS)
@@ -55,8 +84,10 @@ async def list_jobs(
     states: FromQuery[list[jobs.State] | None] = None,
     since: Moment = None,
     until: Moment = None,
+    ended_since: Moment = None,
+    search: Annotated[str, Parameter(max_length=limits.MAX_NAME_LENGTH)] = "",
     before: Number = limits.MAX_ID,
-    limit: Annotated[int, Parameter(ge=1, le=5_000)] = 1_000,
+    limit: Limit = 1_000,
 ) -> list[JobView]:
     """Newest first. For the next page, pass the last id as `before`. A name is one of the caller's own."""
     service = service_of(state)
@@ -70,10 +101,18 @@ async def list_jobs(
         return [_view(service, found)] if found else []
     chosen = frozenset(s for s in states or jobs.State if not (unfinished and s.finished))
     owner = caller_of(request).user if name is not None and user is None else user
-    wanted = jobs.JobFilter(owner, name, queue, chosen, since or 0, float("inf") if until is None else until)
-    return (
-        [views.job_view(writer, job) for job in views.newest(writer, wanted, before, limit)] if chosen else []
-    )
+    until = float("inf") if until is None else until
+    wanted = jobs.JobFilter(owner, name, queue, chosen, since or 0, until, ended_since or 0, search)
+    return views.job_views(writer, views.newest(writer, wanted, before, limit)) if chosen else []
+
+
+@post("/statuses", status_code=200, allows=USERS)
+async def list_statuses(state: State, request: Call, data: JSONBody[api.AskStatus]) -> api.StatusPage:
+    """Where the tasks of many jobs stand, and which of the ids are unknown."""
+    limits.check_count("jobs in one request", len(data.jobs), limits.MAX_STATUSES)
+    for number in (*data.jobs, data.first_task):
+        limits.check_number("a job or task number", number, 0, limits.MAX_ID)
+    return statuses.page(service_of(state).writer, caller_of(request), data)
 
 
 @get("/jobs/{job:int}", allows=USERS, any_job=True)
@@ -158,7 +197,7 @@ async def follow_output(
     return page()
 
 
-@post("/jobs/{job:int}/cancel", status_code=200, allows=USERS)
+@post("/jobs/{job:int}/cancel", status_code=200, allows=USERS, browser=True)
 async def cancel(state: State, request: Call, job: Number, data: JSONBody[api.Cancel]) -> JobView:
     service = service_of(state)
     await service.writer.commit(
@@ -167,11 +206,30 @@ async def cancel(state: State, request: Call, job: Number, data: JSONBody[api.Ca
     return _view(service, job)
 
 
-@post("/jobs/{job:int}/retry", status_code=200, allows=USERS)
-async def retry(state: State, job: Number, data: JSONBody[api.Retry]) -> int:
+@post("/jobs/{job:int}/retry", status_code=200, allows=USERS, browser=True)
+async def retry(state: State, request: Call, job: Number, data: JSONBody[api.Retry]) -> int:
     """Answers with the number of tasks that will run again."""
+    if caller_of(request).browser and (data.script or data.snapshot):
+        raise DeniedError("a browser may not replace a job's code")
     writer = service_of(state).writer
     return await writer.commit(lambda now: changes.retry(writer, job, data, now))
+
+
+@post("/jobs/{job:int}/requeue", status_code=200, allows=USERS, browser=True)
+async def requeue(state: State, job: Number, data: JSONBody[api.Requeue]) -> int:
+    """Stops running tasks, which then wait again. Answers with their number."""
+    writer = service_of(state).writer
+    return await writer.commit(lambda now: changes.requeue(writer, job, data.task))
+
+
+@post("/jobs/{job:int}/signal", status_code=200, allows=USERS)
+async def signal(state: State, job: Number, data: JSONBody[api.Signal]) -> int:
+    """Answers with the number of running tasks that it was sent to."""
+    service, name = service_of(state), parse_signal(data.signal)
+    found = changes.running_slots(service.writer, job, data.task)
+    for slot in found:
+        service.agents.tell(slot.node, slots.Signal(slot.id, slot.running or 0, name, data.reach))
+    return len(found)
 
 
 @post("/jobs/{job:int}/alter", status_code=200, allows=USERS)
@@ -182,18 +240,29 @@ async def alter(state: State, request: Call, job: Number, data: JSONBody[api.Alt
     return _view(service, job)
 
 
-@post("/jobs/{job:int}/hold", status_code=200, allows=USERS)
+@post("/jobs/{job:int}/hold", status_code=200, allows=USERS, browser=True)
 async def hold(state: State, job: Number) -> JobView:
     service = service_of(state)
     await service.writer.commit(lambda now: changes.hold(service.writer, job))
     return _view(service, job)
 
 
-@post("/jobs/{job:int}/release", status_code=200, allows=USERS)
+@post("/jobs/{job:int}/release", status_code=200, allows=USERS, browser=True)
 async def release(state: State, job: Number) -> JobView:
     service = service_of(state)
-    await service.writer.commit(lambda now: changes.release(service.writer, job))
+    await service.writer.commit(lambda now: changes.release(service.writer, job, now))
     return _view(service, job)
+
+
+@post("/proxies", status_code=200, allows=USERS)
+async def renew(state: State, request: Call, data: JSONBody[api.Renewal]) -> int:
+    """For the caller's own jobs. Answers with one that still uses this source, or else with 0."""
+    writer = service_of(state).writer
+    check_key(data.source)
+    limits.check_number("a job id", data.job or 0, 0, limits.MAX_ID)
+    if data.proxy:
+        check(data.proxy)
+    return await writer.commit(lambda now: proxies.renew(writer, caller_of(request).user, data, now))
 
 
 @get("/jobs/{job:int}/files", allows=USERS)
@@ -206,6 +275,13 @@ async def list_files(
     return views.file_page(writer, record, task, cursor)
 
 
+@get("/jobs/{job:int}/nodes", allows=USERS)
+async def list_work(state: State, job: Number) -> list[NodeWork]:
+    writer = service_of(state).writer
+    failures = {note.node: note.text for note in writer.store.notes.failures(views.find(writer, job).id)}
+    return [replace(row, failure=failures.get(row.node)) for row in writer.store.ledger.by_node(job)]
+
+
 @websocket("/jobs/{job:int}/calls", allows=USERS)
 async def executor_link(
     state: State,
@@ -214,11 +290,28 @@ async def executor_link(
     job: Number,
     client: FromQuery[str],
     cursor: Number = 0,
+    notes: Number = 0,
 ) -> None:
-    await service_of(state).executors.serve(socket, protocol, job, client, cursor)
+    await service_of(state).executors.serve(socket, protocol, job, client, cursor, notes)
+
+
+@websocket("/jobs/{job:int}/console", allows=USERS, any_job=True)
+async def console_link(
+    state: State,
+    socket: Socket,
+    protocol: FromQuery[int],
+    job: Number,
+    client: FromQuery[str],
+    piping: FromQuery[bool] = False,
+    again: FromQuery[bool] = False,
+) -> None:
+    """It checks the owner itself, so that a refusal can say why, and holds for admins too."""
+    consoles = service_of(state).consoles
+    await consoles.serve_client(socket, caller_of(socket), protocol, job, client, piping=piping, again=again)
 
 
 HANDLERS = [
+    *(submit_variants, list_statuses, requeue, signal, console_link),
     *(submit, list_jobs, show_job, show_task, list_attempts, why, read_output, follow_output, list_files),
-    *(cancel, retry, hold, release, alter, executor_link),
+    *(cancel, retry, hold, release, alter, renew, list_work, executor_link),
 ]

@@ -1,19 +1,20 @@
 """Pools and their machines. A pool's settings run programs as the server's account, so only that may give them."""
 
-from functools import partial
-
 from litestar import delete, get, post
 from litestar.datastructures import State
 from litestar.params import FromPath, JSONBody
 
-from rota.core import machines, pools
+from rota.core import bans, machines, pools
+from rota.core.budgets import Funds
 from rota.core.state import Now
+from rota.core.supplies import Supply
 from rota.errors import NotFoundError, RefusedError
+from rota.model.clouds import Ban
 from rota.model.pools import Machine
 from rota.model.views import MachineView, PoolView
-from rota.server import autoscaler, overviews, settings
+from rota.server import autoscaler, overviews, reloading
 from rota.server.auth import USERS
-from rota.server.routes.requests import Number, service_of
+from rota.server.routes.requests import Call, Number, caller_of, service_of
 from rota.server.writer import Writer
 from rota.wire import api
 
@@ -39,11 +40,9 @@ async def list_pools(state: State) -> list[PoolView]:
 
 @post("/pools", status_code=200)
 async def reload_pools(state: State) -> list[PoolView]:
-    """Read the pools in rota.toml again. If the file is wrong, nothing changes."""
-    service = service_of(state)
-    writer, specs = service.writer, settings.load(service.home.settings).pools
-    await writer.commit(partial(autoscaler.apply_file, writer, specs))
-    return _views(writer)
+    """Read rota.toml again. If the file is wrong, nothing changes."""
+    await reloading.reload(service_of(state))
+    return _views(service_of(state).writer)
 
 
 @post("/pools/{name:str}", status_code=200, allows=frozenset({"local"}))
@@ -76,7 +75,7 @@ async def remove_pool(state: State, name: FromPath[str]) -> None:
     await writer.commit(remove)
 
 
-@post("/pools/{name:str}/pause", status_code=200)
+@post("/pools/{name:str}/pause", status_code=200, browser=True)
 async def pause_pool(state: State, name: FromPath[str]) -> PoolView:
     writer = service_of(state).writer
     await writer.commit(
@@ -85,7 +84,7 @@ async def pause_pool(state: State, name: FromPath[str]) -> PoolView:
     return _view(writer, name)
 
 
-@post("/pools/{name:str}/resume", status_code=200)
+@post("/pools/{name:str}/resume", status_code=200, browser=True)
 async def resume_pool(state: State, name: FromPath[str]) -> PoolView:
     writer = service_of(state).writer
     await writer.commit(lambda now: pools.resume(writer.cluster, pools.find(writer.cluster, name)))
@@ -93,7 +92,7 @@ async def resume_pool(state: State, name: FromPath[str]) -> PoolView:
 
 
 @post("/pools/{name:str}/machines", status_code=200)
-async def start_machine(state: State, name: FromPath[str]) -> MachineView:
+async def start_machine(state: State, request: Call, name: FromPath[str]) -> MachineView:
     """Start one for a test, whatever the demand and even in a pause."""
     writer = service_of(state).writer
 
@@ -101,12 +100,30 @@ async def start_machine(state: State, name: FromPath[str]) -> MachineView:
         pool = pools.find(writer.cluster, name)
         if pool.record.spec.is_standing:
             raise RefusedError(f"pool {name} keeps SSH hosts", "`rota nodes ping HOSTS` tests those")
-        if len(pool.machines) >= pool.record.spec.max_machines:
-            raise RefusedError(f"pool {name} has its max_machines of {pool.record.spec.max_machines}")
+        supply = Supply(writer.cluster, pool, Funds(writer.cluster, now.wall), now)
+        if isinstance(started := supply.start_usual(caller_of(request).user, on_trial=True), str):
+            raise RefusedError(f"pool {name} {pool.trouble or started}")
         writer.cluster.reconsider()
-        return machines.plan(writer.cluster, pool, now, on_trial=True)
+        return started
 
+    await service_of(state).until_described()
     return overviews.machine_view(await writer.commit(start))
+
+
+@post("/bans/clear", status_code=200, browser=True)
+async def clear_bans(state: State, data: JSONBody[api.ClearBans]) -> list[Ban]:
+    """Answers with those that it lifted."""
+    writer = service_of(state).writer
+
+    def clear(now: Now) -> list[Ban]:
+        cluster, lifted = writer.cluster, []
+        for pool in [pools.find(cluster, data.pool)] if data.pool else cluster.pools.values():
+            chosen = [ban for ban in pool.record.bans if ban.is_about(data.subject)]
+            bans.lift(cluster, pool, chosen)
+            lifted += chosen
+        return lifted
+
+    return await writer.commit(clear)
 
 
 @get("/machines/{machine:int}", allows=USERS)
@@ -122,12 +139,12 @@ async def stop_machine(state: State, machine: Number) -> None:
     def stop(now: Now) -> None:
         pool = writer.cluster.pools.get(_machine(writer, machine).pool)
         if pool and machine in pool.machines:
-            machines.stop(writer.cluster, pool.machines[machine], now)
+            machines.stop(writer.cluster, pool.machines[machine], now, blameless=True)
 
     await writer.commit(stop)
 
 
 HANDLERS = [
     *(list_pools, reload_pools, add_pool, remove_pool, pause_pool, resume_pool),
-    *(start_machine, show_machine, stop_machine),
+    *(start_machine, show_machine, stop_machine, clear_bans),
 ]

@@ -1,11 +1,15 @@
 """What every route takes from a request."""
 
-from typing import Annotated, Any
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from typing import IO, Annotated, Any
 
 from litestar import Request
 from litestar.connection import ASGIConnection
 from litestar.datastructures import State
 from litestar.params import Parameter
+from litestar.response import Stream
 
 from rota.model import limits
 from rota.server.auth import Caller
@@ -13,6 +17,7 @@ from rota.server.service import Service
 
 Number = Annotated[int, Parameter(ge=0, le=limits.MAX_ID)]
 OptionalNumber = Annotated[int | None, Parameter(ge=0, le=limits.MAX_ID)]
+Limit = Annotated[int, Parameter(ge=1, le=5_000)]
 Wait = Annotated[float, Parameter(ge=0, le=50, description="Seconds to wait for news before answering.")]
 Moment = Annotated[float | None, Parameter(ge=0, le=1e12, description="Seconds since the epoch.")]
 Connection = ASGIConnection[Any, Any, Any, Any]
@@ -27,3 +32,16 @@ def service_of(state: State) -> Service:
 def caller_of(connection: Connection) -> Caller:
     caller: Caller = connection.scope["auth"]
     return caller
+
+
+def streamed(file: IO[bytes], media_type: str) -> Stream:
+    """The whole of a file, which it closes."""
+
+    async def blocks() -> AsyncIterator[bytes]:
+        with file:
+            file.seek(0)
+            while block := file.read(1 << 20):
+                yield block
+                await asyncio.sleep(0)
+
+    return Stream(blocks(), media_type=media_type, headers={"content-length": str(file.seek(0, os.SEEK_END))})

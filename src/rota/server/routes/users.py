@@ -12,9 +12,9 @@ from rota.wire import api
 
 
 @get("/caller", allows=USERS | {"node"})
-async def name_caller(request: Call) -> api.Named:
+async def name_caller(request: Call) -> api.Identity:
     """The user or node that the credential stands for."""
-    return api.Named(caller_of(request).node or caller_of(request).user)
+    return api.Identity(caller_of(request).node or caller_of(request).user, caller_of(request).is_admin)
 
 
 @get("/users", allows=USERS)

@@ -1,0 +1,70 @@
+"""What a job takes from the process that submits it: directory, variables, umask and input."""
+
+import hashlib
+import os
+import re
+import sys
+import tempfile
+from functools import lru_cache
+from pathlib import Path
+from typing import IO
+
+from rota.client.notices import tell
+from rota.errors import UsageError
+from rota.model import environment, limits
+from rota.model.files import Origin, parse_mounts
+from rota.model.units import format_size
+from rota.wire.home import own_site
+
+
+def origin(cwd: str) -> Origin:
+    return _origin(cwd, *own_site())
+
+
+@lru_cache(maxsize=16)
+def _origin(cwd: str, machine: str, mountinfo: str) -> Origin:
+    mounts = parse_mounts(mountinfo)
+    point = max(filter(Path(cwd).is_relative_to, mounts), key=len, default="")
+    return Origin(machine, mounts.get(point))
+
+
+def spool(path: str) -> tuple[str, IO[bytes]]:
+    """A copy, because the file may be a pipe, and must not change between hashing and sending."""
+    copy = tempfile.TemporaryFile()  # noqa: SIM115 - the draft keeps it until it is sent
+    digest, size = hashlib.sha256(), 0
+    try:
+        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
+            while max(size, os.fstat(file.fileno()).st_size) <= limits.MAX_BLOB_BYTES:
+                if not (block := file.read(1 << 20)):
+                    return digest.hexdigest(), copy
+                digest.update(block)
+                size += copy.write(block)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    raise UsageError(f"{path} is larger than the limit of {format_size(limits.MAX_BLOB_BYTES)}")
+
+
+def directory(cwd: str | os.PathLike[str] | None) -> str:
+    try:
+        here = os.getcwd()
+    except FileNotFoundError:
+        raise UsageError("the current directory has been deleted", "change to one that exists") from None
+    if cwd is not None and not os.path.isdir(cwd):
+        raise UsageError(f"there is no directory {cwd}")
+    return here if cwd is None else os.path.realpath(cwd)
+
+
+def variables() -> dict[str, str]:
+    kept = {}
+    for name, value in environment.of_submitter(dict(os.environ.items())).items():
+        if not (name.isascii() and value.isascii()) and re.search("[\udc80-\udcff]", name + value):
+            tell(f"the variable {name!r} is not valid UTF-8, so tasks will not see it")
+        elif name:
+            kept[name] = value
+    return kept
+
+
+def umask() -> int:
+    found = os.umask(0o077)  # it can only be read by setting it; for that instant, err on the safe side
+    os.umask(found)
+    return found

@@ -1,0 +1,1 @@
+"""Other schedulers' interfaces, on top of the client."""

@@ -1,0 +1,1 @@
+"""What is behind `rota.dispy`. Nodes import `remote`, so this file imports nothing."""

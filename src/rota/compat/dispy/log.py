@@ -1,0 +1,21 @@
+"""`dispy.logger`: a standard logger that also carries the levels' names, and writes to stderr by itself."""
+
+import logging
+
+
+class Logger(logging.Logger):
+    DEBUG, INFO, WARNING, ERROR = logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR
+    WARN, CRITICAL, FATAL = logging.WARNING, logging.CRITICAL, logging.CRITICAL
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, logging.INFO)
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(asctime)s %(name)s - %(message)s", "%Y-%m-%d %H:%M:%S"))
+        self.addHandler(handler)
+
+    def isEnabledFor(self, level: int) -> bool:
+        # The base class caches its answer, and clears that cache only for loggers in the global tree.
+        return level >= self.level and level > self.manager.disable
+
+
+logger = Logger("dispy")

@@ -1,0 +1,1 @@
+"""The commands of Slurm and Grid Engine, as workflow tools call them and read them."""

@@ -1,0 +1,45 @@
+"""Grid Engine's ways to name jobs and tasks."""
+
+import fnmatch
+import re
+from collections.abc import Iterable
+
+from rota.client.client import Client
+from rota.compat.shims import rows
+from rota.compat.shims.rows import Choice, Row
+from rota.directives.meaning import own_name
+from rota.model.arrays import Numbering
+
+# 12, 12.3, 12.1-9:2, and PBS's 12.rota, 12[].rota and 12[3].rota
+_ID = re.compile(r"([0-9]{1,15})(?:\.([0-9][0-9:-]*)|(?:\[([0-9]*)\])?(?:\.rota)?)")
+
+
+def named(client: Client, texts: Iterable[str], users: list[str] | None = None) -> dict[str, list[Row]]:
+    """The unfinished rows for each id, name or pattern. A name is one of these users' jobs, or the caller's."""
+    choices: dict[str, list[Choice]] = {}
+    listing = None
+    for word in (word for text in texts for word in text.split(",") if word):
+        if match := _ID.fullmatch(word):
+            numbering = Numbering(array) if (array := match[2] or match[3]) else None
+            choices[word] = [
+                Choice(int(match[1]), numbering.ranges(0, numbering.total) if numbering else None)
+            ]
+            continue
+        if listing is None:
+            users = users or [client.whoami()]
+            listing = [job for job in client.ls(unfinished=True) if matches(job.owner, users)]
+        choices[word] = [Choice(job.id) for job in listing if matches(job.name, [own_name(word)])]
+    found = rows.by_job(
+        rows.of_jobs(client, (c for each in choices.values() for c in each), finished=False)[0]
+    )
+    return {word: [row for job, _ in each for row in found.pop(job, [])] for word, each in choices.items()}
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def tasks(row: Row) -> str:
+    if not row.status.array:
+        return ""
+    return ",".join(f"{r[0]}-{r[-1]}:{r.step}" if len(r) > 1 else str(r[0]) for r in row.numbers)

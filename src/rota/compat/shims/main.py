@@ -1,0 +1,33 @@
+"""The start of every stand-in. Each command is a module with `run`, loaded only when it is called."""
+
+import os
+import signal
+import sys
+from importlib import import_module
+
+from rota.errors import RotaError
+from rota.model.text import plain
+from rota.model.version import VERSION
+
+
+def main() -> None:
+    command, *words = sys.argv[1:]
+    in_job = command == "srun" and os.environ.get("SLURM_CLUSTER_NAME") == "rota" and "ROTA_JOB" in os.environ
+    if words in (["--version"], ["--help"], ["-help"]) or (words == ["-V"] and command.startswith("s")):
+        print(f"rota {VERSION}, standing in for {command}; its docs/shims.md lists the options")
+        return
+    try:
+        status = import_module(f"rota.compat.shims.{'step' if in_job else command}").run(words)
+        sys.stdout.flush()
+    except RotaError as error:
+        complain(command, str(error))
+        status = 1
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
+    except BrokenPipeError:
+        os._exit(1)  # an ordinary exit would try to flush the same stream again
+    sys.exit(status)
+
+
+def complain(command: str, text: str) -> None:
+    print(f"{command}: error: {plain(text)}", file=sys.stderr)

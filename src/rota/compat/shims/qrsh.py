@@ -1,0 +1,25 @@
+"""`qrsh`: a shell on a node, or one command there."""
+
+from rota.client import terminals
+from rota.compat.shims import qsub, submitting
+from rota.directives import gridengine
+from rota.directives.options import Option, Said, flag, idle, refused, yes_or_no
+from rota.model.dialects import Dialect
+
+_TABLE = gridengine.table(
+    Option("-pty", "terminal", yes_or_no),
+    flag("-noshell", "through_shell", False),
+    *idle("-now"),  # it always waits its turn
+    *idle("-verbose", takes=0),
+    *refused("-t, -inherit, -nostdin", "rota's qrsh starts a new job of one task"),
+)
+
+
+def run(words: list[str]) -> int:
+    rest = _TABLE.parse(words, typed := Said())
+    if not rest:
+        typed.values.setdefault("name", "QRLOGIN")
+    command = qsub.through_shell(typed, rest) if rest else [terminals.own_shell(), "-l"]
+    made, said = submitting.draft(Dialect.GRID_ENGINE, typed, command)
+    made.change_terms(again_on=None, hold_on=None)
+    return submitting.attend(made, terminal=said.get("terminal", not rest))

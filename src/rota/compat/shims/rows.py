@@ -1,0 +1,109 @@
+"""Jobs as the other schedulers list them: a row for each task that has started, and one for all that wait."""
+
+import bisect
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from rota.client import own_task
+from rota.client.client import Client
+from rota.model.jobs import State
+from rota.model.text import plain
+from rota.model.views import AttemptView, JobView, Status, Tasks
+
+
+class Choice(NamedTuple):
+    """A job that was named, and which of its tasks. None means all."""
+
+    job: int
+    numbers: list[range] | None = None
+
+
+class Row(NamedTuple):
+    status: Status
+    numbers: list[range]
+    state: State
+    attempt: AttemptView | None = None
+    stopping: bool = False
+
+    @property
+    def job(self) -> JobView:
+        return self.status.job
+
+    @property
+    def name(self) -> str:
+        return plain(self.status.foreign.name if self.status.foreign else self.job.name)
+
+    @property
+    def node(self) -> str:
+        return self.attempt.node if self.attempt else ""
+
+    def each(self) -> Iterator["Row"]:
+        return (self._replace(numbers=[range(n, n + 1)]) for numbers in self.numbers for n in numbers)
+
+
+def of_jobs(client: Client, choices: Iterable[Choice], *, finished: bool) -> tuple[list[Row], list[int]]:
+    """Also gives the ids that are unknown."""
+    wanted: dict[int, list[range] | None] = {}
+    for job, numbers in choices:
+        earlier = wanted.get(job, [])
+        wanted[job] = None if numbers is None or earlier is None else earlier + numbers
+    found = client.statuses(wanted, finished=finished)
+    rows = [row for job, status in found.items() if status for row in _rows(status, wanted[job])]
+    return rows, [job for job, status in found.items() if not status]
+
+
+def of_listing(client: Client, jobs: Iterable[JobView], *, finished: bool) -> list[Row]:
+    return of_jobs(client, (Choice(job.id) for job in jobs), finished=finished)[0]
+
+
+def cancel(client: Client, rows: list[Row]) -> None:
+    """These are unfinished rows of one job."""
+    job = rows[0].job
+    if sum(len(numbers) for row in rows for numbers in row.numbers) >= job.tasks.waiting + job.tasks.running:
+        client.cancel(job)
+        return
+    # Waiting ones first, or one of them takes the freed slot.
+    for row in sorted(rows, key=lambda row: (row.state is State.RUNNING, is_own(row))):
+        for task in row.each():
+            client.cancel(f"{job.id}.{task.numbers[0][0]}")
+
+
+def is_own(row: Row) -> bool:
+    return own_task.is_own(row.job.id, row.numbers[0][0])
+
+
+def by_job(rows: Iterable[Row]) -> dict[int, list[Row]]:
+    found: dict[int, list[Row]] = {}
+    for row in rows:
+        found.setdefault(row.job.id, []).append(row)
+    return found
+
+
+def _rows(status: Status, chosen: list[range] | None) -> Iterator[Row]:
+    together: dict[State, list[range]] = {}
+    for tasks in status.tasks:
+        numbers = [tasks.numbers] if chosen is None or not status.array else _among(tasks, chosen)
+        if numbers and tasks.attempt:
+            yield Row(status, numbers, tasks.state, tasks.attempt, tasks.stopping)
+        elif numbers:
+            for each in numbers:
+                _extend(together.setdefault(tasks.state, []), each)
+    yield from (Row(status, numbers, state) for state, numbers in together.items())
+
+
+def _among(tasks: Tasks, chosen: list[range]) -> list[range]:
+    own, found = tasks.numbers, set()
+    for numbers in chosen:
+        part = own[bisect.bisect_left(own, numbers.start) : bisect.bisect_right(own, numbers[-1])]
+        found |= {part} if numbers.step == 1 else {range(n, n + 1) for n in part if n in numbers}
+    return sorted(filter(None, found), key=lambda part: part.start)
+
+
+def _extend(ranges: list[range], more: range) -> None:
+    """Join it to the last, if it goes on from there."""
+    if ranges and (step := more[0] - ranges[-1][-1]) > 0:
+        steps = {each.step for each in (ranges[-1], more) if len(each) > 1} or {1}
+        if steps == {step}:
+            ranges[-1] = range(ranges[-1][0], more[-1] + 1, step)
+            return
+    ranges.append(more)

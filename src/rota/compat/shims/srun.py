@@ -1,0 +1,12 @@
+"""`srun` outside a job, where it makes one."""
+
+from rota.compat.shims import srun_options, submitting
+from rota.model.dialects import STEP_MARKER, Dialect
+
+
+def run(words: list[str]) -> int:
+    typed, command = srun_options.parse(words, in_job=False)
+    typed.values.setdefault("rerun", False)
+    made, said = submitting.draft(Dialect.SLURM, typed, command)
+    made.submission.work.env[STEP_MARKER] = "0"
+    return submitting.attend(made, terminal="terminal" in said)

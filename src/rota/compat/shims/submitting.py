@@ -1,0 +1,78 @@
+"""What the commands that make a job share."""
+
+import contextlib
+import io
+import sys
+from collections.abc import Sequence
+
+from rota.client import interrupts, jobscripts, scripts
+from rota.client.client import Client
+from rota.client.drafts import Draft
+from rota.client.notices import tell
+from rota.directives.options import Said
+from rota.model.dialects import Dialect
+from rota.model.tasks import Stream
+from rota.model.views import JobView
+from rota.model.work import Script
+
+
+def script_of(rest: Sequence[str]) -> tuple[Script, bytes]:
+    return scripts.read_script(rest[0] if rest else "-")
+
+
+def draft(
+    dialect: Dialect, typed: Said, command: Sequence[str], read: tuple[Script, bytes] | None = None
+) -> tuple[Draft, Said]:
+    """Also gives all that was said, in the script and on the command line."""
+    with _unless_watched():
+        made = jobscripts.draft(command, {"dialect": dialect}, typed, read)
+        assert made.meaning
+        for note in made.meaning.notes:
+            tell(note)
+    return made, made.meaning.said
+
+
+def send(client: Client, made: Draft) -> JobView:
+    with _unless_watched():
+        return client._send(made)
+
+
+def attend(made: Draft, *, terminal: bool) -> int:
+    """Run a job of one task as if it were a command here, and give its exit status."""
+    from rota.client import piping, terminals
+
+    client = Client()
+    jobscripts.stream_output(made)
+    if terminal:
+        terminals.offer(made)
+        job = send(client, made)
+        if not terminals.attend(client._connection, job.id, cancel_if_interrupted=True):
+            return 0
+    else:
+        pass_input = piping.offer(made)
+        pass_input(client._connection, (job := send(client, made)).id)
+    try:
+        for piece in client.logs(job, follow=True):
+            file = sys.stdout if piece.stream is Stream.STDOUT else sys.stderr
+            file.buffer.write(piece.data)
+            file.flush()
+    except KeyboardInterrupt:
+        tell(interrupts.cancel(client._connection, job.id))
+        raise
+    client._bring_back(finished := client.show(job))
+    for failure in finished.failures:
+        if failure.cause != "exit_code":
+            tell(f"job {job.id} failed: {failure.message}")
+    return max(exit_statuses(client, job).values())
+
+
+def exit_statuses(client: Client, job: JobView) -> dict[int, int]:
+    """Of a finished job, by task. Tasks that never ran count as one."""
+    status = client.statuses([job.id])[job.id]
+    assert status
+    return {tasks.first: tasks.attempt.exit_status if tasks.attempt else 1 for tasks in status.tasks}
+
+
+def _unless_watched() -> contextlib.AbstractContextManager[object]:
+    """Tools read both streams as one, so a note is only for a person at a terminal."""
+    return contextlib.nullcontext() if sys.stderr.isatty() else contextlib.redirect_stderr(io.StringIO())

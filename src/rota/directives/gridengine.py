@@ -1,0 +1,254 @@
+"""The options of Grid Engine's qsub, and what they mean."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from rota.directives import meaning
+from rota.directives.meaning import NO_TASK_DEPENDENCIES, NO_TIMES, NUMBER, Meaning
+from rota.directives.options import (
+    IDLE,
+    Option,
+    Said,
+    Table,
+    amount,
+    count,
+    filled,
+    flag,
+    idle,
+    integer,
+    listed,
+    refused,
+    yes_or_no,
+)
+from rota.errors import UsageError
+from rota.model.dialects import Alarm, Dialect, Foreign, default_output
+from rota.model.units import MAX_SECONDS
+
+_AGAIN, _ERROR = 99, 100  # exit codes
+_NOTIFY_S = 60  # from the soft limit to the kill, in a stock queue
+# Limits on memory, each with whether it is for one slot. Nextflow gives h_rss for the whole task.
+_LIMITS = dict.fromkeys(("h_vmem", "h_data", "m_mem_free", "mem", "mem_per_core", "tmem"), True) | {
+    "h_rss": False
+}
+_FILTERS = ("mem_free", "virtual_free", "ram_free")
+
+
+def parse_time(text: str) -> int:
+    """In seconds. Zero is no limit."""
+    if text.upper() == "INFINITY":
+        return 0
+    match = re.fullmatch(r"(?:([0-9]{0,9}):([0-9]{0,9}):)?([0-9]{0,12})", text)
+    if not match or not text.strip(":"):
+        raise UsageError(f"{text[:40]!r} is not a time", "write seconds, or hours:minutes:seconds")
+    seconds = sum(int(part or 0) * unit for part, unit in zip(match.groups(), (3_600, 60, 1), strict=True))
+    if not 0 < seconds <= MAX_SECONDS:
+        raise UsageError(f"the time {text} must be above zero and at most 100 years")
+    return seconds
+
+
+def parse_memory(text: str) -> int:
+    if text.upper() == "INFINITY":
+        return 0
+    match = re.fullmatch(rf"({NUMBER})([kmgtKMGT]?)", text)
+    if not match:
+        raise UsageError(f"{text[:40]!r} is not a size", "write bytes, or a number with K, M, G or T")
+    power = " KMGT".index(match[2].upper() or " ")
+    return meaning.size(match[1], (1_000 if match[2].islower() else 1_024) ** power)
+
+
+def _gpus(text: str) -> int:
+    return amount(text) if text.isdecimal() else int(yes_or_no(text))
+
+
+def _hosts(text: str) -> dict[str, list[str]]:
+    """a|b, or !a&!b, or !(a|b)."""
+    if inner := re.fullmatch(r"!\((.*)\)", text):
+        text = "&".join(f"!{name}" for name in inner[1].split("|"))
+    either, each = text.strip("()").split("|"), text.split("&")
+    if not re.search(r"[!&()@]", "".join(either)):
+        return {"node": list(map(filled, either))}
+    if all(re.fullmatch(r"![^!|()@]+", name) for name in each):
+        return {"avoided": [name[1:] for name in each]}
+    raise UsageError(f"{text[:40]} cannot be honoured", "name hosts like a|b, or leave them out like !a&!b")
+
+
+_RESOURCES: dict[str, tuple[str, Callable[[str], Any]]] = {
+    **{name: (name, parse_memory) for name in (*_LIMITS, *_FILTERS)},
+    "mf": ("mem_free", parse_memory),
+    "vf": ("virtual_free", parse_memory),
+    "h_rt": ("time", parse_time),
+    "s_rt": ("soft_time", parse_time),
+    "slots": ("slots", count),
+    **dict.fromkeys(("gpu", "gpus", "ngpus", "gpu_card"), ("gpus", _gpus)),
+    **dict.fromkeys(("excl", "exclusive"), ("exclusive", yes_or_no)),
+    **dict.fromkeys(("h", "hostname"), ("", _hosts)),
+    **dict.fromkeys(("q", "qname"), ("queue", filled)),
+    "gpu_type": ("gpu_type", filled),
+}
+_IDLE_RESOURCES = (
+    "s_vmem",
+    "s_data",
+    "s_rss",
+    "h_stack",
+    "s_stack",
+    "h_core",
+    "s_core",
+    "h_fsize",
+    "s_fsize",
+)
+
+
+def parse_resources(text: str) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, equals, value in (item.partition("=") for item in listed(text)):
+        if name in _IDLE_RESOURCES:
+            found[name] = IDLE
+            continue
+        if name not in _RESOURCES:
+            raise UsageError(
+                f"{name[:40]} cannot be honoured: rota has no such resource",
+                "remove it; a node's label is asked for with #ROTA --label",
+            )
+        key, parse = _RESOURCES[name]
+        try:
+            found |= {key: parse(value if equals else "true")} if key else parse(value)
+        except UsageError as error:
+            raise UsageError(f"{name}: {error.message}", error.hint) from None
+    return found
+
+
+def _environment(name: str, slots: str) -> dict[str, Any]:
+    """Of a range, the job gets the least, and NSLOTS tells it so."""
+    least, dash, most = slots.partition("-")
+    if slots == "-" or (dash and least and most and count(most) < count(least)):
+        raise UsageError(f"{slots} is no range of slots")
+    count(most or least)
+    return {"pe": name, "slots": count(least or "1")}
+
+
+def _array(text: str) -> str:
+    match = re.fullmatch(r"([0-9]+)(?:[-:]([0-9]+)(?::([0-9]+))?)?", text)
+    if not match or not int(match[1]):
+        raise UsageError(
+            f"{text[:40]!r} is not an array", "write one range from 1 up, like 1-100 or 10-100:5"
+        )
+    return meaning.checked_array(f"{match[1].lstrip('0')}-{match[2] or match[1]}:{match[3] or 1}")
+
+
+def _name(text: str) -> str:
+    if re.search(r"[/:@\\*?]", filled(text)):
+        raise UsageError(f"{text[:40]!r} cannot name a job: it holds one of / : @ \\ * ?")
+    return text
+
+
+def _queue(text: str) -> dict[str, Any]:
+    queue, _, host = filled(text).partition("@")
+    if "," in text or host.startswith("@") or (queue != "*" and re.search(r"[*?|]", queue)):
+        raise UsageError(
+            f"{text[:40]} cannot be honoured: a job is in one queue, and rota has no host groups"
+        )
+    return ({} if queue in ("*", "") else {"queue": queue}) | ({"node": [host]} if host else {})
+
+
+def _now(text: str) -> dict[str, object]:
+    if yes_or_no(text):
+        raise UsageError("y cannot be honoured: a job that finds no room waits for it")
+    return {text: IDLE}
+
+
+OPTIONS = [
+    Option("-N", "name", _name),
+    Option("-q", "queue", _queue),
+    Option("-l", "resources", parse_resources),
+    Option("-pe", "slots", _environment, takes=2),
+    Option("-t", "array", _array),
+    Option("-tc", "max_running", lambda text: amount(text) or None),
+    Option("-hold_jid", "after", listed, adds=True),
+    Option("-p", "priority", integer),
+    Option("-r", "rerun", yes_or_no),
+    Option("-wd", "cwd", lambda text: meaning.directory(os.path.expandvars(text))),
+    flag("-cwd", "cwd", "."),
+    Option("-S", "shell", meaning.without_host),
+    Option("-i", "stdin", meaning.without_host),
+    Option("-o", "stdout", meaning.without_host),
+    Option("-e", "stderr", meaning.without_host),
+    Option("-j", "joined", yes_or_no),
+    Option("-v", "variables", meaning.settings, adds=True),
+    flag("-V", "environment"),
+    flag("-h", "hold"),
+    flag("-notify", "notify"),
+    flag("-terse", "terse"),
+    flag("-verify", "verify"),
+    flag("-soft", "soft"),
+    flag("-hard", "soft", False),
+    Option("-sync", "wait", yes_or_no),
+    Option("-b", "binary", yes_or_no),
+    Option("-shell", "through_shell", yes_or_no),
+    Option("-now", "now", _now),
+    *idle("-A, -P, -m, -M, -R, -js, -w, -ac, -dc, -sc, -binding, -display"),
+    *refused("-a, -dl", NO_TIMES),
+    *refused("-hold_jid_ad", NO_TASK_DEPENDENCIES),
+    *refused("-ckpt, -c", "rota takes no checkpoints"),
+    *refused("-ar, -masterq, -jsv, -C, -@, -clear, -pty", "rota has nothing like it"),
+]
+
+
+class _Table(Table):
+    """After -soft, a resource or a queue is only a wish, so the result does not depend on it."""
+
+    @staticmethod
+    def _apply(name: str, option: Option, values: list[str], said: Said, place: str) -> None:
+        if said.get("soft") and name in ("-l", "-q"):
+            name, option = f"-soft {name}", Option(name)
+        Table._apply(name, option, values, said, place)
+
+
+def table(*more: Option) -> Table:
+    """With options that replace those of the same name."""
+    return _Table([*OPTIONS, *more], gnu=False)
+
+
+TABLE = table()
+
+
+def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Meaning:
+    found = Meaning(said=said, again_on=_AGAIN, hold_on=_ERROR)
+    found.copy("array", "max_running", "queue", "node", "priority", "cwd", "hold", "exclusive")
+    found.ask("gpus", said.get("gpus") or None)
+    found.ask("rerun", said.get("rerun", False))
+    found.ask("label", [f"gpu={said.get('gpu_type')}"] if "gpu_type" in said else None, "gpu_type")
+    found.avoided, found.after_unfinished = said.get("avoided", []), said.get("after", [])
+    name, slots = found.named(name), cpus or said.get("slots", 1)
+    limits = {key: said.get(key) * (slots if each else 1) for key, each in _LIMITS.items() if said.get(key)}
+    wanted = limits or {key: said.get(key) for key in _FILTERS if said.get(key)}
+    largest = max(wanted, key=wanted.__getitem__, default="")
+    soft_s = said.get("soft_time")
+    time_s = said.get("time") or (soft_s and soft_s + _NOTIFY_S)
+    found.ask_for(slots, wanted.get(largest), time_s, largest, "slots")
+    found.variables = meaning.of_submitter("SGE_O_") | meaning.variables_of(said.get("variables", []))
+    extent = map(str, meaning.extent(numbers)) if numbers else ["undefined"] * 3
+    found.variables |= dict(
+        zip(("SGE_TASK_FIRST", "SGE_TASK_LAST", "SGE_TASK_STEPSIZE"), extent, strict=True)
+    )
+    found.variables |= {"PE": said.get("pe")} if "pe" in said else {}
+    stdout, stderr = (default_output(Dialect.GRID_ENGINE, letter, bool(numbers)) for letter in "oe")
+    found.foreign = Foreign(
+        Dialect.GRID_ENGINE,
+        name,
+        os.getcwd(),
+        array=bool(numbers),
+        at_home="cwd" not in said,
+        shell=said.get("shell"),
+        login="environment" not in said,
+        stdin=said.get("stdin"),
+        stdout=said.get("stdout", stdout),
+        stderr=said.get("stderr", stderr),
+        joined=said.get("joined", False),
+        append=True,
+        alarm=Alarm("SIGUSR1", time_s - soft_s) if soft_s and soft_s < time_s else None,
+        stop_signal="SIGUSR2" if "notify" in said else "SIGKILL",
+        limits_memory=bool(limits) or not wanted,
+    )
+    return found

@@ -1,0 +1,89 @@
+"""Finding a script's directives, and splitting each into words."""
+
+import difflib
+import re
+import shlex
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rota.errors import UsageError
+from rota.model.dialects import Dialect
+from rota.model.limits import MAX_ARGUMENT_BYTES, MAX_DIRECTIVES, check_count
+
+OWN = "rota"
+PREFIXES = {Dialect.SLURM: "#SBATCH", Dialect.GRID_ENGINE: "#$", Dialect.PBS: "#PBS", OWN: "#ROTA"}
+_DIALECTS = {prefix: dialect for dialect, prefix in PREFIXES.items()}
+# A directive, or something that looks like one, goes on with a dash. `#$HOME` is a disabled command.
+_CANDIDATE = re.compile(r"([ \t]*)(#\$|#[A-Za-z]{3,7}(?![A-Za-z]))([ \t\xa0]*)(.*)")
+_DASHES = ("-", "\N{EN DASH}", "\N{EM DASH}", "\N{MINUS SIGN}")
+_HERE_DOCUMENT = re.compile(r"""(?<![<(])<<-?[ \t]*['"\\]?([A-Za-z_]\w{0,99})""")
+_BEFORE_COMMENT = re.compile(r"""(?:[^#'"\\]|\\.?|'[^']*'|"(?:[^"\\]|\\.)*"|(?<=[^ \t])#)*+""")
+
+
+class Line(NamedTuple):
+    number: int
+    text: str  # after the prefix
+    quoted: bool = False  # in a here-document, where it is probably meant for another job
+
+    def words(self) -> list[str]:
+        if len(self.text) > MAX_ARGUMENT_BYTES:
+            raise UsageError(f"the line has over {MAX_ARGUMENT_BYTES:,} characters")
+        # A comment may hold an odd quote, so it goes first.
+        text = self.text.replace("\N{NO-BREAK SPACE}", " ")
+        kept = _BEFORE_COMMENT.match(text)
+        assert kept
+        if text[kept.end() :].startswith(("'", '"')):
+            raise UsageError("a quote is not closed")
+        try:
+            return shlex.split(kept[0])
+        except ValueError:
+            raise UsageError(
+                "the line ends with a backslash", "a directive cannot go on in the next line"
+            ) from None
+
+
+@dataclass
+class Found:
+    lines: dict[str, list[Line]] = field(default_factory=dict)  # by dialect
+    ignored: list[tuple[str, int, str]] = field(default_factory=list)  # the dialect, the line and why
+
+
+def find(script: str) -> Found:
+    found, first_command, closer, count = Found(), 0, None, 0
+    for number, line in enumerate(script.split("\n"), 1):
+        stripped = line.strip()
+        if closer and stripped == closer:
+            closer = None
+        elif not stripped.startswith("#"):
+            first_command = first_command or (number if stripped else 0)
+            if not closer and "<<" in line and (opening := _HERE_DOCUMENT.search(line)):
+                closer = opening[1]
+        elif match := _CANDIDATE.fullmatch(line.rstrip()):
+            count += _file(found, match, Line(number, match[4], closer is not None), first_command)
+            check_count("directives", count, MAX_DIRECTIVES)
+    return found
+
+
+def _file(found: Found, match: re.Match[str], line: Line, first_command: int) -> bool:
+    """Says whether it is a directive, or was meant for one."""
+    indent, prefix, gap, text = match.groups()
+    has_dash, dialect = text.startswith(_DASHES), _DIALECTS.get(prefix)
+    if dialect is None:
+        close = has_dash and difflib.get_close_matches(prefix.upper(), _DIALECTS, n=1, cutoff=0.75)
+        if close and not line.quoted:
+            found.ignored.append((_DIALECTS[close[0]], line.number, f"{prefix} is not {close[0]}"))
+        return bool(close)
+    if not has_dash and (dialect is Dialect.GRID_ENGINE or not gap or text.startswith("#")):
+        return False
+    if dialect is Dialect.GRID_ENGINE and not indent:
+        found.lines.setdefault(dialect, []).append(line)
+    elif line.quoted:
+        return False
+    elif indent:
+        found.ignored.append((dialect, line.number, f"{prefix} does not start the line"))
+    elif first_command:
+        why = f"{prefix} comes after the first command, which is on line {first_command}"
+        found.ignored.append((dialect, line.number, why))
+    else:
+        found.lines.setdefault(dialect, []).append(line)
+    return True

@@ -1,0 +1,123 @@
+"""What directives come to, in rota's terms, and the parts of that which the dialects share."""
+
+import os
+import re
+import socket
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any
+
+from rota.directives.options import Said
+from rota.errors import UsageError
+from rota.model.arrays import Numbering
+from rota.model.dialects import Foreign
+from rota.model.jobs import Request
+from rota.model.submissions import JOB_ID, check_request
+
+NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
+NO_TIMES = "rota starts a job as soon as it can; --hold keeps it back until `rota release`"
+NO_TASK_DEPENDENCIES = "a job can wait only for the whole of another to end"
+
+
+@dataclass
+class Meaning:
+    options: dict[str, Any] = field(default_factory=dict)  # as `Client.submit` takes them
+    places: dict[str, str] = field(default_factory=dict)  # where each of those was asked for
+    foreign: Foreign | None = None
+    variables: dict[str, str] = field(default_factory=dict)
+    nodes: int = 1
+    avoided: list[str] = field(default_factory=list)
+    after_unfinished: list[str] = field(
+        default_factory=list
+    )  # ids, or patterns for the names of one's own jobs
+    again_on: int | None = None
+    hold_on: int | None = None
+    notes: list[str] = field(default_factory=list)
+    said: Said = field(default_factory=Said)
+
+    def ask(self, option: str, value: object, *keys: str) -> None:
+        """Set an option, unless the value is None. `keys` are what it was worked out from."""
+        if value is not None:
+            self.options[option] = value
+            self.places[option] = next(filter(None, map(self.said.places.get, keys or [option])), "")
+
+    def copy(self, *options: str) -> None:
+        for option in options:
+            self.ask(option, self.said.get(option))
+
+    def ask_for(self, cpus: int, memory_bytes: int | None, time_s: float | None, *keys: str) -> None:
+        """`keys` are those of the CPUs and of the memory."""
+        try:
+            check_request(Request(cpus, memory_bytes))
+        except UsageError as error:
+            place = next(filter(self.said.__contains__, keys), "")
+            raise self.said.error(place, error.message, error.hint) from None
+        self.ask("cpus", cpus, *keys)
+        self.ask("mem", memory_bytes and f"{memory_bytes}B", *reversed(keys))
+        self.ask("time", f"{time_s:f}s" if time_s else None)
+
+    def named(self, default: str) -> str:
+        name: str = self.said.get("name", default)
+        self.ask("name", own_name(name))
+        return name
+
+
+def own_name(name: str) -> str:
+    """Other schedulers allow a name that rota would take for an id."""
+    return f"job-{name}" if JOB_ID.fullmatch(name) else name
+
+
+def size(number: str, unit: int) -> int:
+    return int(Decimal(number) * unit)
+
+
+def checked_array(array: str) -> str:
+    Numbering(array)
+    return array
+
+
+def directory(text: str) -> str:
+    if not os.path.isdir(path := os.path.expanduser(text)):
+        raise UsageError(f"there is no directory {text[:200]}")
+    return path
+
+
+def settings(text: str) -> list[str]:
+    """A list like A=1,B="x,y",C."""
+    found = re.findall(r"""(?:[^,'"]|'[^']*'|"[^"]*"|['"])+""", text)
+    for setting in found:
+        if not re.match(r"\s*[^\s=]+\s*(=|$)", setting):
+            raise UsageError(f"{setting[:40]!r} is no variable", "write NAME or NAME=VALUE")
+    return [setting.strip() for setting in found]
+
+
+def variables_of(given: Iterable[str]) -> dict[str, str]:
+    """A name alone takes the submitter's value."""
+    found = {}
+    for name, equals, value in (setting.partition("=") for setting in given):
+        if equals:
+            found[name] = value[1:-1] if re.fullmatch(r"""'[^']*'|"[^"]*\"""", value) else value
+        elif name in os.environ:
+            found[name] = os.environ[name]
+    return found
+
+
+def of_submitter(prefix: str) -> dict[str, str]:
+    """As Grid Engine and PBS pass on where a job came from."""
+    names = ("HOME", "LOGNAME", "MAIL", "PATH", "SHELL", "TZ")
+    found = {prefix + name: os.environ[name] for name in names if name in os.environ}
+    return found | {f"{prefix}HOST": socket.gethostname()}
+
+
+def without_host(path: str) -> str:
+    """Grid Engine and PBS take host:path."""
+    if not (bare := re.sub(r"^[\w.-]*:", "", path)):
+        raise UsageError("it names no file")
+    return bare
+
+
+def extent(numbers: list[range]) -> tuple[int, int, int]:
+    """The lowest and the highest of an array's numbers, and its step."""
+    step = numbers[0].step if len(numbers) == 1 else 1
+    return min(each[0] for each in numbers), max(each[-1] for each in numbers), step

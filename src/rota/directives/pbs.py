@@ -1,0 +1,224 @@
+"""The options of the qsub of OpenPBS, PBS Pro and Torque, and what they mean."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from rota.directives import meaning
+from rota.directives.meaning import NO_TASK_DEPENDENCIES, NO_TIMES, NUMBER, Meaning
+from rota.directives.options import (
+    IDLE,
+    Option,
+    Said,
+    Table,
+    amount,
+    count,
+    filled,
+    flag,
+    idle,
+    integer,
+    listed,
+    one_of,
+    refused,
+    yes_or_no,
+)
+from rota.errors import UsageError
+from rota.model.dialects import Dialect, Foreign, default_output
+from rota.model.units import MAX_SECONDS
+
+_CONDITIONS = {"ok": "success", "notok": "failure", "any": "any"}
+_WORD_BYTES = 8
+
+
+class _Chunks(NamedTuple):
+    """The totals of select= or nodes=."""
+
+    nodes: int = 0
+    cpus: int = 0
+    memory_bytes: int = 0
+    gpus: int = 0
+    processes: int = 0
+    threads: int = 0
+    hosts: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
+
+
+def parse_time(text: str) -> int:
+    match = re.fullmatch(rf"((?:[0-9]{{1,9}}:){{0,3}})({NUMBER})", text)
+    if not match:
+        raise UsageError(f"{text[:40]!r} is not a time", "write seconds, m:s or h:m:s")
+    larger = zip(reversed(match[1].split(":")[:-1]), (60, 3_600, 86_400), strict=False)
+    seconds = math.ceil(float(match[2])) + sum(int(part) * unit for part, unit in larger)
+    if not 0 < seconds <= MAX_SECONDS:
+        raise UsageError(f"the time {text} must be above zero and at most 100 years")
+    return seconds
+
+
+def parse_memory(text: str) -> int:
+    match = re.fullmatch(rf"({NUMBER})([KMGTP]?)([BW]?)", text.upper())
+    if not match:
+        raise UsageError(f"{text[:40]!r} is not a size", "write it like 512mb or 4gb")
+    unit = 1024 ** " KMGTP".index(match[2] or " ") * (_WORD_BYTES if match[3] == "W" else 1)
+    return meaning.size(match[1], unit)
+
+
+def _chunks(text: str, *, old: bool) -> _Chunks:
+    total = _Chunks()
+    for chunk in filled(text).split("+"):
+        parts = chunk.split(":")
+        times = count(parts.pop(0)) if parts[0].isdecimal() else 1
+        hosts = [parts.pop(0)] if old and parts and "=" not in parts[0] and chunk.startswith(parts[0]) else []
+        given = dict(part.partition("=")[::2] for part in parts)
+        hosts += filter(None, [given.pop("host", None), given.pop("vnode", None)])
+        cpus = count(given.pop("ppn" if old else "ncpus", "1"))
+        memory_bytes = parse_memory(given.pop("mem", "0"))
+        gpus = amount(given.pop("gpus" if old else "ngpus", "0"))
+        processes = cpus if old else amount(given.pop("mpiprocs", "1"))
+        threads = amount(given.pop("ompthreads", "0"))
+        for name in (name for name, value in given.items() if value or not old):
+            raise UsageError(f"{name[:40]} cannot be honoured: rota has no such resource")
+        sums = (
+            a + times * b for a, b in zip(total[:5], (1, cpus, memory_bytes, gpus, processes), strict=True)
+        )
+        total = _Chunks._make([*sums, threads, (*total.hosts, *hosts), (*total.labels, *given)])
+    return total
+
+
+def _place(text: str) -> dict[str, Any]:
+    words = set(text.lower().split(":"))
+    if unknown := words - {"free", "pack", "scatter", "vscatter", "excl", "exclhost", "shared"}:
+        raise UsageError(f"{min(unknown)[:40]} cannot be honoured: rota does not group nodes")
+    return {"packed": "pack" in words, "exclusive": bool(words & {"excl", "exclhost"}) or None}
+
+
+_RESOURCES: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "walltime": ("time", parse_time),
+    "select": ("select", lambda text: _chunks(text, old=False)),
+    "nodes": ("nodes", lambda text: _chunks(text, old=True)),
+    "place": ("", _place),
+    "wd": ("cwd", lambda text: "." if yes_or_no(text or "y") else None),
+    "host": ("node", filled),
+    "feature": ("label", lambda text: filled(text).split(":")),
+    **dict.fromkeys(("ncpus", "procs"), ("cpus", count)),
+    **dict.fromkeys(("ngpus", "gpus"), ("gpus", amount)),
+    **{name: (name, parse_memory) for name in ("mem", "vmem", "pmem", "pvmem")},
+}
+
+
+def _resources(text: str) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, _, value in (item.partition("=") for item in listed(text)):
+        if name in ("qos", "software"):
+            found[name] = IDLE
+            continue
+        if name not in _RESOURCES:
+            raise UsageError(
+                f"{name[:40]} cannot be honoured: rota has no such resource",
+                "remove it; a node's label is asked for with #ROTA --label",
+            )
+        key, parse = _RESOURCES[name]
+        try:
+            found |= {key: parse(value)} if key else parse(value)
+        except UsageError as error:
+            raise UsageError(f"{name}: {error.message}", error.hint) from None
+    return found
+
+
+def _attributes(text: str) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, _, value in (item.partition("=") for item in re.split(r",(?=\w+=)", text)):
+        if name == "depend":
+            found["after"] = [job for item in listed(value) for job in _dependency(item)]
+        elif name == "block":
+            found["wait"] = yes_or_no(value)
+        elif name == "max_run_subjobs":
+            found["max_running"] = count(value)
+        elif name == "group_list":
+            found[name] = IDLE
+        else:
+            raise UsageError(f"{name[:40]} cannot be honoured: rota has nothing like it")
+    return found
+
+
+def _dependency(item: str) -> list[str]:
+    kind, *jobs = item.split(":")
+    condition = _CONDITIONS.get(kind.removeprefix("after").removesuffix("array"))
+    ids = [re.fullmatch(r"([0-9]{1,15})(?:\[\])?(?:\.[A-Za-z].*)?", job) for job in jobs]
+    if not condition or not kind.startswith("after") or re.search(r"\[[0-9]", item):
+        raise UsageError(f"{item[:40]} cannot be honoured: {NO_TASK_DEPENDENCIES}")
+    if not ids or not all(ids):
+        raise UsageError(f"{item[:40]!r} is not a dependency", "write it like afterok:12:13")
+    return [f"{job[1]}:{condition}" for job in ids if job]
+
+
+def _array(text: str) -> dict[str, Any]:
+    numbers, percent, most = filled(text).partition("%")
+    return {"array": meaning.checked_array(numbers)} | ({"max_running": count(most)} if percent else {})
+
+
+OPTIONS = [
+    Option("-N", "name", filled),
+    Option("-q", "queue", lambda text: text.partition("@")[0] or None),
+    Option("-l", "resources", _resources),
+    Option("-W", "attributes", _attributes, adds=True),
+    Option("-J -t", "array", _array),
+    Option("-p", "priority", integer),
+    Option("-r", "rerun", yes_or_no),
+    Option("-d -w", "cwd", meaning.directory),
+    Option("-S", "shell", lambda text: filled(text).partition("@")[0]),
+    Option("-o", "stdout", meaning.without_host),
+    Option("-e", "stderr", meaning.without_host),
+    Option("-j", "joined", one_of("oe", "eo", "n")),
+    Option("-v", "variables", meaning.settings, adds=True),
+    flag("-V", "environment"),
+    flag("-h", "hold"),
+    flag("-n", "exclusive"),
+    flag("-z", "quiet"),
+    *idle("-A, -P, -m, -M, -k, -u, -c, -R"),
+    *refused("-a", NO_TIMES),
+    *refused("-I, -X, -x", "`rota shell` gives an interactive job"),
+    *refused("-C, -D, -F, -T, -G", "rota has nothing like it"),
+]
+TABLE = Table(OPTIONS, gnu=True)
+
+
+def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Meaning:
+    found = Meaning(said=said)
+    found.copy("array", "max_running", "queue", "node", "label", "priority", "cwd", "hold", "exclusive")
+    found.copy("after", "rerun")
+    if "select" in said and "nodes" in said:
+        raise said.error("nodes", "select= and nodes= cannot both be given")
+    key = "select" if "select" in said else "nodes"
+    chunks: _Chunks = said.get(key, _Chunks(1, 1))
+    total = cpus or max(chunks.cpus, said.get("cpus", 1))
+    each = said.get("pmem") or said.get("pvmem")
+    memory_bytes = chunks.memory_bytes or said.get("mem") or (each and each * total) or said.get("vmem")
+    sizes = (key,) if chunks.memory_bytes else ("mem", "pmem", "pvmem", "vmem")
+    found.ask_for(total, memory_bytes or None, said.get("time"), *sizes, key, "cpus")
+    found.ask("gpus", chunks.gpus or said.get("gpus") or None, key, "gpus")
+    found.ask("node", list(chunks.hosts) or None, key)
+    found.ask("label", [*said.get("label", []), *chunks.labels] or None, key, "label")
+    found.nodes, found.places["nodes"] = 1 if said.get("packed") else chunks.nodes, said.places.get(key, "")
+    found.variables = meaning.of_submitter("PBS_O_") | meaning.variables_of(said.get("variables", []))
+    found.variables["PBS_NP"] = str(chunks.processes if key == "select" and not cpus else total)
+    if chunks.threads or (key == "select" and chunks.processes > 1):
+        found.variables["OMP_NUM_THREADS"] = str(chunks.threads or max(total // chunks.processes, 1))
+    stdout, stderr = (
+        said.get(stream, default_output(Dialect.PBS, stream[3], bool(numbers)))
+        for stream in ("stdout", "stderr")
+    )
+    found.foreign = Foreign(
+        Dialect.PBS,
+        found.named(name),
+        os.getcwd(),
+        array=bool(numbers),
+        at_home=not said.get("cwd"),
+        shell=said.get("shell"),
+        login="environment" not in said,
+        stdout=stderr if said.get("joined") == "eo" else stdout,
+        stderr=stderr,
+        joined=said.get("joined", "n") != "n",
+    )
+    return found

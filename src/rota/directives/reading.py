@@ -1,0 +1,119 @@
+"""From a script to what its directives ask for.
+
+Later wins over earlier: the other scheduler's lines, its variables, its command line, `#ROTA` lines, and rota's own
+command line, which the client applies.
+"""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rota.directives import gridengine, lines, own, pbs, slurm
+from rota.directives.lines import OWN, PREFIXES, Found, Line
+from rota.directives.meaning import Meaning
+from rota.directives.options import Said, Table, located
+from rota.errors import UsageError
+from rota.model.dialects import Dialect
+
+TABLES = {Dialect.SLURM: slurm.TABLE, Dialect.GRID_ENGINE: gridengine.TABLE, Dialect.PBS: pbs.TABLE}
+_SETTLERS: dict[Dialect, Callable[[Said, str, int | None, list[range]], Meaning]] = {
+    Dialect.SLURM: slurm.settle,
+    Dialect.GRID_ENGINE: gridengine.settle,
+    Dialect.PBS: pbs.settle,
+}
+_UNNAMED = {Dialect.SLURM: "sbatch", Dialect.GRID_ENGINE: "STDIN", Dialect.PBS: "STDIN"}
+_SHOWN_WARNINGS = 10
+
+
+@dataclass
+class Directives:
+    dialect: Dialect | None
+    said: Said  # in that dialect
+    own: Said
+    path: str | None
+    notes: list[str]
+
+    def settle(self, cpus: int | None, numbers: list[range]) -> Meaning:
+        """`cpus` overrules the dialect's own count, and `numbers` are those of the array that is to run."""
+        found = Meaning()
+        if self.dialect:
+            name = os.path.basename(self.path) if self.path else _UNNAMED[self.dialect]
+            found = _SETTLERS[self.dialect](self.said, name, cpus, numbers)
+            found.nodes = 1 if cpus else found.nodes
+        found.options |= self.own.values
+        found.places |= self.own.places
+        found.notes = self.notes + found.notes
+        if self.said.idle:
+            found.notes.append(f"without effect here: {', '.join(self.said.idle)}")
+        if self.said.get("wait"):
+            found.notes.append(
+                f"{self.said.places['wait']}: to wait for the job, use `rota run` or `rota wait`"
+            )
+        return found
+
+
+def read(script: str, path: str | None, dialect: str | None = None, typed: Said | None = None) -> Directives:
+    """With no `dialect`, the content decides. `typed` is that dialect's command line."""
+    found, label = lines.find(script), os.path.basename(path) if path else "the script"
+    chosen = _choose(found, label) if dialect is None else None if dialect == OWN else Dialect(dialect)
+    said = _parse(TABLES[chosen], found.lines.get(chosen, []), label) if chosen else Said()
+    for name, word in slurm.from_environment() if chosen is Dialect.SLURM else ():
+        said.overrule(_parse_words(slurm.TABLE, [word], Said(), name))
+    if typed:
+        for key in {"variables"} & typed.values.keys() & said.values.keys():
+            typed.values[key] = said.get(key) + typed.get(key)
+        said.overrule(typed)
+    warnings = [
+        f"{label}, line {number} is ignored: {why}"
+        for whose, number, why in found.ignored
+        if whose in (chosen, OWN) or not (chosen or dialect)
+    ]
+    more = len(warnings) - _SHOWN_WARNINGS
+    warnings[_SHOWN_WARNINGS:] = [f"so are {more:,} more lines"] * (more > 0)
+    return Directives(chosen, said, _parse(own.TABLE, found.lines.get(OWN, []), label), path, warnings)
+
+
+def dialects_in(script: str) -> set[Dialect]:
+    return set(_firsts(lines.find(script)))
+
+
+def _firsts(found: Found) -> dict[Dialect, int]:
+    numbers = {d: [line.number for line in found.lines.get(d, []) if not line.quoted] for d in Dialect}
+    return {dialect: each[0] for dialect, each in numbers.items() if each}
+
+
+def _choose(found: Found, label: str) -> Dialect | None:
+    firsts = _firsts(found)
+    if len(firsts) > 1:
+        kinds = " and ".join(f"{PREFIXES[dialect]} on line {number}" for dialect, number in firsts.items())
+        raise UsageError(
+            f"{label} has {kinds}", f"choose with {' or '.join(f'--dialect {d}' for d in firsts)}"
+        )
+    return next(iter(firsts), None)
+
+
+def _parse(table: Table, found: list[Line], label: str) -> Said:
+    said = Said()
+    for line in found:
+        place = f"{label}, line {line.number}"
+        try:
+            words = line.words()
+        except UsageError as error:
+            raise located(place, error) from None
+        _parse_words(table, words, said, place)
+    return said
+
+
+def _parse_words(table: Table, words: list[str], said: Said, place: str) -> Said:
+    try:
+        if rest := table.parse(words, said, place):
+            is_dash = rest[0][:1] in "\N{EN DASH}\N{EM DASH}\N{MINUS SIGN}" and rest[0]
+            hint = (
+                "its dash is not a plain -"
+                if is_dash
+                else "quote a value that has spaces; a comment starts with #"
+            )
+            raise UsageError(f"{rest[0][:40]!r} is not an option", hint)
+    except UsageError as error:
+        raise located(place, error) from None
+    return said

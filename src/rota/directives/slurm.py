@@ -1,0 +1,324 @@
+"""The options of sbatch, and what they mean."""
+
+import math
+import os
+import re
+import socket
+from typing import Any
+
+from rota.directives import meaning
+from rota.directives.meaning import NO_TASK_DEPENDENCIES, NO_TIMES, NUMBER, Meaning
+from rota.directives.options import (
+    IDLE,
+    OPTIONAL,
+    Option,
+    Said,
+    Table,
+    amount,
+    count,
+    filled,
+    flag,
+    idle,
+    integer,
+    listed,
+    one_of,
+    refused,
+)
+from rota.errors import UsageError
+from rota.model.arrays import Numbering
+from rota.model.dialects import SLURM_TASKS, Alarm, Dialect, Foreign, Reach, default_output
+from rota.model.limits import MAX_PRIORITY
+from rota.model.tasks import parse_signal
+from rota.model.units import MAX_SECONDS
+
+_CONDITIONS = {"afterok": "success", "afternotok": "failure", "afterany": "any"}
+
+
+def parse_time(text: str) -> int:
+    """In seconds, rounded up to a minute. Zero is no limit."""
+    if text.upper() in ("UNLIMITED", "INFINITE", "-1"):
+        return 0
+    match = re.fullmatch(r"(?:([0-9]{1,9})-)?((?:[0-9]{1,9}(?::[0-9]{1,9}){0,2})?)", text)
+    if not match or not text:
+        raise UsageError(
+            f"{text[:40]!r} is not a time", "write minutes, m:s, h:m:s, or d-h with or without :m:s"
+        )
+    parts = [int(part or 0) for part in match[2].split(":")]
+    units = (3_600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    seconds = int(match[1] or 0) * 86_400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+    if seconds > MAX_SECONDS:
+        raise UsageError(f"{text} is more than 100 years")
+    return math.ceil(seconds / 60) * 60
+
+
+def parse_memory(text: str) -> int:
+    match = re.fullmatch(rf"({NUMBER})(?:([KMGT])(?:I?B)?)?", text.upper())
+    if not match:
+        raise UsageError(f"{text[:40]!r} is not a size", "write megabytes, or a number with K, M, G or T")
+    return meaning.size(match[1], 1024 ** ("KMGT".index(match[2] or "M") + 1))
+
+
+def _array(text: str) -> dict[str, Any]:
+    numbers, percent, most = filled(text).partition("%")
+    numbering = Numbering(numbers := numbers.strip("[]"))
+    if meaning.extent(numbering.ranges(0, numbering.total))[1] >= SLURM_TASKS:
+        raise UsageError(f"a task's number must be below {SLURM_TASKS:,}")
+    return {"array": numbers, "max_running": (amount(most) or None) if percent else None}
+
+
+def _nodes(text: str) -> int:
+    least, _, most = text.partition("-")
+    if count(most or least) < count(least):
+        raise UsageError(f"the range {text} runs backwards")
+    return count(least)
+
+
+def _gpus(text: str) -> tuple[str | None, int]:
+    """[TYPE:]COUNT, or a type alone."""
+    kind, _, last = text.rpartition(":")
+    return (kind or None, amount(last)) if kind or last.isdecimal() else (filled(last), 1)
+
+
+def _gres(text: str) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for item in listed(text):
+        name, _, rest = item.removeprefix("gres:").removeprefix("gres/").partition(":")
+        if name.lower() == "none":
+            found["gpus_per_node"] = (None, 0)
+        elif name != "gpu" or found:
+            raise UsageError(
+                f"{item[:40]} cannot be honoured: rota counts GPUs of one kind, and no other resource"
+            )
+        else:
+            found["gpus_per_node"] = _gpus(rest) if rest else (None, 1)
+    return found
+
+
+def _dependencies(text: str) -> dict[str, Any]:
+    if "?" in text:
+        raise UsageError("? cannot be honoured: a job waits for all of its dependencies")
+    after, singleton = [], False
+    for item in filter(None, text.split(",")):
+        kind, *jobs = ["afterany", *item.split(":")] if item[0].isdigit() else item.split(":")
+        if kind == "singleton" and not jobs:
+            singleton = True
+        elif kind in ("after", "aftercorr", "afterburstbuffer") or any(
+            "_" in job or "+" in job for job in jobs
+        ):
+            raise UsageError(f"{item[:40]} cannot be honoured: {NO_TASK_DEPENDENCIES}")
+        elif kind not in _CONDITIONS or not jobs:
+            raise UsageError(f"{item[:40]!r} is not a dependency", "write it like afterok:12:13")
+        else:
+            after += [f"{count(job)}:{_CONDITIONS[kind]}" for job in jobs]
+    return {"after": after, "singleton": singleton}
+
+
+def _alarm(text: str) -> Alarm:
+    match = re.fullmatch(r"(?:([BR]{1,2}):)?(\w+)(?:@([0-9]{1,5}))?", text, re.IGNORECASE)
+    if not match:
+        raise UsageError(f"{text[:40]!r} is not a warning", "write it like USR1@60 or B:USR1@60")
+    reach = Reach.SHELL if "B" in (match[1] or "").upper() else Reach.STEPS
+    return Alarm(parse_signal(match[2]), int(match[3] or 60), reach)
+
+
+def _constraint(text: str) -> list[str]:
+    if re.search(r"[|*\[\]()!]", text):
+        raise UsageError(f"{text[:40]} cannot be honoured: a node must have every label that a job names")
+    return listed(text.replace("&", ","))
+
+
+def _begin(text: str) -> dict[str, object]:
+    if text.lower() != "now":
+        raise UsageError(f"it cannot be honoured: {NO_TIMES}")
+    return {text: IDLE}
+
+
+def _memory(per: str) -> Any:
+    """The three ways to ask exclude each other."""
+    return lambda text: {"memory": (per, parse_memory(text)), f"memory_per_{per}": True}
+
+
+OPTIONS = [
+    Option("-J --job-name", "name", filled),
+    Option("-p --partition", "queue", filled),
+    Option("-t --time", "time", parse_time),
+    Option("-c --cpus-per-task", "cpus_per_task", count),
+    Option("--cpus-per-gpu", "cpus_per_gpu", count),
+    Option("--mincpus", "least_cpus", count),
+    Option("-n --ntasks", "tasks", count),
+    Option("--ntasks-per-node --tasks-per-node", "tasks_per_node", count),
+    Option("--ntasks-per-gpu", "tasks_per_gpu", count),
+    Option("-N --nodes", "nodes", _nodes),
+    Option("--mem", "memory", _memory("node")),
+    Option("--mem-per-cpu", "memory", _memory("cpu")),
+    Option("--mem-per-gpu", "memory", _memory("gpu")),
+    Option("--gres", "gpus_per_node", _gres),
+    Option("--gpus-per-node", "gpus_per_node", _gpus),
+    Option("--gpus-per-task", "gpus_per_task", _gpus),
+    Option("-G --gpus", "gpus", _gpus),
+    Option("--exclusive", "exclusive", lambda among="": True, OPTIONAL),
+    Option("-w --nodelist", "node", filled),
+    Option("-x --exclude", "avoided", filled),
+    Option("-C --constraint", "label", _constraint),
+    Option("-a --array", "array", _array),
+    Option("-d --dependency", "after", _dependencies),
+    Option("-D --chdir --workdir", "cwd", meaning.directory),
+    Option("-i --input", "stdin", filled),
+    Option("-o --output", "stdout", filled),
+    Option("-e --error", "stderr", filled),
+    Option("--open-mode", "open_mode", one_of("append", "truncate")),
+    Option("--export", "export", lambda text: meaning.settings(filled(text))),
+    Option("--signal", "alarm", _alarm),
+    Option("--nice", "nice", lambda text="100": integer(text), OPTIONAL),
+    Option("--comment", "comment"),
+    Option("-b --begin", "begin", _begin),
+    Option("--wrap", "wrap"),
+    flag("-H --hold", "hold"),
+    flag("--requeue", "rerun"),
+    flag("--no-requeue", "rerun", False),
+    flag("--parsable", "terse"),
+    flag("-Q --quiet", "quiet"),
+    flag("-W --wait", "wait"),
+    flag("--test-only", "verify"),
+    flag("--ignore-pbs", "ignore_pbs"),
+    *idle(
+        "-A --account, -q --qos, --wckey, --mail-type, --mail-user, -M --clusters, --reservation, --prefer"
+    ),
+    *idle(
+        "-m --distribution, --hint, --threads-per-core, --ntasks-per-core, --ntasks-per-socket, --mem-bind"
+    ),
+    *idle("--gpu-bind, --gres-flags, --cpu-freq, --gpu-freq, --switches, --network, --profile, --acctg-freq"),
+    *idle(
+        "--priority, --time-min, --wait-all-nodes, --kill-on-invalid-dep, --mcs-label, --delay-boot, --power"
+    ),
+    *idle("-v --verbose, -s --oversubscribe, --share, --contiguous, --spread-job, --use-min-nodes", takes=0),
+    *idle("-k --no-kill, --get-user-env, --propagate", takes=OPTIONAL),
+    *refused("--deadline", NO_TIMES),
+    *refused("-L --licenses", "rota does not count licences; --max-running limits an array"),
+    *refused("--tmp", "rota does not set disk space aside"),
+    *refused("--uid, --gid", "a job runs as its owner"),
+    *refused("--container, --bb, --bbf, --reboot, --export-file, -F --nodefile", "rota has nothing like it"),
+    *refused(
+        "-B --extra-node-info, --sockets-per-node, --cores-per-socket, --gpus-per-socket, -S --core-spec",
+        "rota counts CPUs, and knows no sockets",
+    ),
+    *refused("-O --overcommit, --thread-spec, --batch, --cluster-constraint", "rota has nothing like it"),
+]
+TABLE = Table(OPTIONS, gnu=True, abbreviates=True)
+# sbatch reads these too, over the script and under its command line.
+_VARIABLES = {
+    "JOB_NAME": "--job-name",
+    "PARTITION": "--partition",
+    "TIMELIMIT": "--time",
+    "ARRAY_INX": "--array",
+    "MEM_PER_NODE": "--mem",
+    "MEM_PER_CPU": "--mem-per-cpu",
+    "GRES": "--gres",
+    "GPUS": "--gpus",
+    "CONSTRAINT": "--constraint",
+    "EXPORT": "--export",
+    "SIGNAL": "--signal",
+    "OPEN_MODE": "--open-mode",
+    "OUTPUT": "--output",
+    "ERROR": "--error",
+    "INPUT": "--input",
+}
+
+
+def from_environment() -> list[tuple[str, str]]:
+    """Each variable that is set, with the option that it stands for."""
+    found = ((f"SBATCH_{name}", option) for name, option in _VARIABLES.items())
+    return [(name, f"{option}={os.environ[name]}") for name, option in found if os.environ.get(name)]
+
+
+def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Meaning:
+    found = Meaning(said=said)
+    found.copy("array", "max_running", "after", "cwd", "hold", "rerun", "exclusive", "node", "label", "queue")
+    if "," in said.get("queue", ""):
+        raise said.error("queue", "a job is in one queue, so it cannot have several partitions")
+    if "nice" in said:
+        found.ask("priority", max(min(-said.get("nice"), MAX_PRIORITY), -MAX_PRIORITY), "nice")
+    name = found.named(name)
+    found.avoided = [said.get("avoided")] if "avoided" in said else []
+    found.after_unfinished = [re.sub(r"[*?[]", r"[\g<0>]", found.options["name"])] * said.get(
+        "singleton", False
+    )
+    _settle_request(found, said, cpus)
+    export = said.get("export", ["ALL"])
+    words = {word.upper() for word in export}
+    given = meaning.variables_of(word for word in export if word.upper() not in ("ALL", "NONE", "NIL"))
+    found.variables |= given | {"SLURM_SUBMIT_HOST": socket.gethostname()}
+    if numbers:
+        names = (f"SLURM_ARRAY_TASK_{part}" for part in ("MIN", "MAX", "STEP", "COUNT"))
+        values = (*meaning.extent(numbers), sum(map(len, numbers)))
+        found.variables |= dict(zip(names, map(str, values), strict=True))
+    if said.get("open_mode") == "append":  # for its steps
+        found.variables["SLURM_OPEN_MODE"] = "a"
+    if "alarm" in said and not said.get("time"):
+        found.notes.append(f"{said.places['alarm']}: --signal warns only a job that has a time limit")
+    stdout = said.get("stdout", default_output(Dialect.SLURM, "o", bool(numbers)))
+    found.foreign = Foreign(
+        Dialect.SLURM,
+        name,
+        os.getcwd(),
+        array=bool(numbers),
+        login="ALL" not in words,
+        stdin=_file(said.get("stdin")),
+        stdout=_file(stdout),
+        stderr=_file(said.get("stderr")),
+        joined=said.get("stderr", stdout) == stdout,
+        append=said.get("open_mode") == "append",
+        alarm=said.get("alarm"),
+        comment=said.get("comment"),
+    )
+    return found
+
+
+def _file(pattern: str | None) -> str | None:
+    return os.devnull if pattern and pattern.lower() == "none" else pattern
+
+
+def _settle_request(found: Meaning, said: Said, chosen_cpus: int | None) -> None:
+    per_node = said.get("tasks_per_node")
+    nodes = max(said.get("nodes", 1), math.ceil(said.get("tasks", 1) / per_node) if per_node else 1)
+    tasks = said.get("tasks", nodes * (per_node or 1))
+    shares = {"gpus": 1, "gpus_per_node": nodes, "gpus_per_task": tasks}
+    key = next(filter(said.__contains__, shares), "gpus")
+    kind, gpus = said.get(key, (None, 0))
+    gpus *= shares[key]
+    for each in ("cpus_per_gpu", "tasks_per_gpu"):
+        if each in said and not gpus:
+            raise said.error(each, "it counts for each GPU, and the job asks for none")
+    if "tasks_per_gpu" in said and "tasks" not in said:
+        tasks = gpus * said.get("tasks_per_gpu")
+    cpus = max(tasks * said.get("cpus_per_task", 1), gpus * said.get("cpus_per_gpu", 0))
+    cpus = chosen_cpus or max(cpus, nodes * said.get("least_cpus", 0))
+    tasks = tasks if cpus % tasks == 0 or not chosen_cpus else 1
+    per, size = said.get("memory", ("node", None))
+    if per == "gpu" and not gpus:
+        raise said.error("memory", "--mem-per-gpu counts for each GPU, and the job asks for none")
+    ways = [way for way in ("node", "cpu", "gpu") if "line" in said.places.get(f"memory_per_{way}", "")]
+    if len(ways) > 1 and "line" in said.places["memory"]:
+        raise said.error("memory", "only one of --mem, --mem-per-cpu and --mem-per-gpu may be given")
+    if size == 0:  # all of the node's
+        found.ask("exclusive", True, "memory")
+    memory_bytes = (
+        size * {"node": 1 if chosen_cpus else nodes, "cpu": cpus, "gpu": gpus}[per] if size else None
+    )
+    found.ask_for(cpus, memory_bytes, said.get("time"), "memory", "tasks", "cpus_per_task", "tasks_per_node")
+    found.ask("gpus", gpus or None, key)
+    if kind:
+        found.ask("label", [*said.get("label", []), f"gpu={kind}"], key)
+    found.nodes = nodes
+    found.places["nodes"] = said.places.get("nodes") or said.places.get("tasks_per_node", "")
+    own: dict[str, object] = {
+        "NTASKS": tasks,
+        "NPROCS": tasks,
+        "TASKS_PER_NODE": tasks,
+        "NTASKS_PER_NODE": per_node,
+    }
+    own["CPUS_PER_TASK"] = cpus // tasks if "cpus_per_task" in said or chosen_cpus else None
+    own["MEM_PER_CPU"] = size >> 20 if size and per == "cpu" else None
+    found.variables |= {f"SLURM_{name}": str(value) for name, value in own.items() if value}
+    if tasks > 1 and "OMP_NUM_THREADS" not in os.environ:  # or each process would take all of the CPUs
+        found.variables["OMP_NUM_THREADS"] = str(max(cpus // tasks, 1))

@@ -1,0 +1,142 @@
+"""What a job that was written for another scheduler expects of its node."""
+
+import contextlib
+import os
+import re
+from enum import StrEnum
+from typing import NamedTuple
+
+from msgspec import Struct
+
+# Slurm gives each task of an array a job id of its own, and scripts name their files by it.
+SLURM_TASKS = 10**9
+SHIM_MARK = "# This stands in for another scheduler's command, and was written by rota."
+STEP_MARKER = "SLURM_STEP_ID"
+_NO_INDEX = 4_294_967_294  # what Slurm makes of %a outside an array
+_LOGIN_SHELLS = {"bash", "dash", "ksh", "sh", "zsh"}
+
+
+class Dialect(StrEnum):
+    SLURM = "slurm"
+    GRID_ENGINE = "gridengine"
+    PBS = "pbs"
+
+
+class Reach(StrEnum):
+    """Which of a task's processes get a signal."""
+
+    ALL = "all"
+    SHELL = "shell"  # the one that the runner started
+    STEPS = "steps"  # those under `srun`
+
+
+class Alarm(Struct, frozen=True):
+    """A warning that the time limit is near."""
+
+    signal: str  # by name, since a client's numbers may not be Linux's
+    before_s: float
+    reach: Reach = Reach.ALL
+
+
+class Foreign(Struct, frozen=True):
+    """Paths are in the dialect's own notation. A stream that has none is kept by the server."""
+
+    dialect: Dialect
+    name: str  # as it was written, which rota may not allow
+    submit_dir: str
+    array: bool = False
+    at_home: bool = False  # it starts in the home directory
+    shell: str | None = None  # which wins over the #! line
+    login: bool = False  # it brings no environment, so its shell reads the profile
+    stdin: str | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+    joined: bool = False  # errors go where the output goes
+    append: bool = False
+    alarm: Alarm | None = None
+    stop_signal: str = "SIGTERM"
+    limits_memory: bool = True  # otherwise the memory is only set aside
+    comment: str | None = None
+
+    def interpreter(self, own: tuple[str, ...]) -> tuple[str, ...]:
+        words = (self.shell,) if self.shell and own else own
+        is_shell = any(word.rpartition("/")[2] in _LOGIN_SHELLS for word in words)
+        return (*words, "-l") if self.login and is_shell and words[-1] not in ("-", "--", "-l") else words
+
+
+class Identity(NamedTuple):
+    """What an output's name may be made from."""
+
+    job: int
+    task: int | None  # its number, in an array
+    name: str
+    user: str
+    node: str
+    home: str = "~"
+
+
+def is_shim(path: str | os.PathLike[str]) -> bool:
+    with contextlib.suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        return SHIM_MARK.encode() in (file.read(200) or b"")
+    return False
+
+
+def slurm_id(job: int, index: int | None) -> int:
+    return job if index is None else job * SLURM_TASKS + index
+
+
+def pbs_id(job: int, index: int | None) -> str:
+    return f"{job}.rota" if index is None else f"{job}[{index}].rota"
+
+
+def expand(dialect: Dialect, pattern: str, of: Identity, step: int | None = None) -> str:
+    if dialect is Dialect.SLURM:
+        return _expand_slurm(pattern, of, step)
+    values = {"HOME": of.home, "USER": of.user}
+    if dialect is Dialect.GRID_ENGINE:
+        index = "undefined" if of.task is None else str(of.task)
+        values |= {"JOB_ID": str(of.job), "JOB_NAME": of.name, "HOSTNAME": of.node, "TASK_ID": index}
+    else:
+        values |= {"PBS_JOBID": pbs_id(of.job, of.task), "PBS_JOBNAME": of.name, "PBS_SEQUENCE": str(of.job)}
+        values |= dict.fromkeys(("PBS_ARRAYID", "PBS_ARRAY_INDEX"), "" if of.task is None else str(of.task))
+        pattern = pattern.replace("^array_index^", "$PBS_ARRAY_INDEX")
+    names = "|".join(values)
+    return re.sub(
+        rf"^~(?=/|$)|\$({names})|\$\{{({names})\}}", lambda m: values[m[1] or m[2] or "HOME"], pattern
+    )
+
+
+def default_output(dialect: Dialect, letter: str, array: bool, *, in_directory: bool = False) -> str:
+    """`letter` is o or e."""
+    if dialect is Dialect.SLURM:
+        return "slurm-%A_%a.out" if array else "slurm-%j.out"
+    if dialect is Dialect.GRID_ENGINE:
+        return f"$JOB_NAME.{letter}$JOB_ID" + ".$TASK_ID" * array
+    if in_directory:
+        return "$PBS_JOBID." + {"o": "OU", "e": "ER"}[letter]
+    return f"$PBS_JOBNAME.{letter}$PBS_SEQUENCE" + ".$PBS_ARRAY_INDEX" * array
+
+
+def _expand_slurm(pattern: str, of: Identity, step: int | None) -> str:
+    if "\\" in pattern:
+        return pattern.replace("\\", "")
+    own = slurm_id(of.job, of.task)
+    values = {
+        "j": own,
+        "A": of.job,
+        "a": _NO_INDEX if of.task is None else of.task,
+        "n": 0,
+        "t": 0,
+        "J": own if step is None else f"{own}.{step}",
+        "s": "batch" if step is None else step,
+        "x": of.name,
+        "u": of.user,
+        "N": of.node,
+        "%": "%",
+    }
+
+    def value(match: re.Match[str]) -> str:
+        found = values[match[2]]
+        return str(found).zfill(min(int(match[1] or 0), 10) if isinstance(found, int) else 0)
+
+    return re.sub(rf"%([0-9]{{0,4}})([{''.join(values)}])", value, pattern)

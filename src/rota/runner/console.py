@@ -1,0 +1,239 @@
+"""A task's terminal, or the pipe to its standard input, and the one client that is attached to it.
+
+While a client is attached, the task waits for it as it would for a slow terminal. With none, the task goes on and
+only its recent output is kept. What no client has seen by the end goes to the job's log.
+"""
+
+import contextlib
+import fcntl
+import os
+import socket
+import termios
+import time
+
+from msgspec import DecodeError, msgpack
+
+from rota.model.consoles import MAX_SIDE, Pipe, Terminal
+from rota.model.tasks import Stream
+from rota.model.units import format_duration
+from rota.runner.directory import Directory
+from rota.wire import consoles, frames, termmodes
+from rota.wire.consoles import BLOCK_BYTES, WINDOW_BYTES, Data, Greeted, Greeting, Resize, Taken
+
+_KEPT_BYTES = 4 * WINDOW_BYTES
+_REPLAYED_BYTES = 64 << 10
+_REDRAW_S = 0.05  # for a program to notice the wrong size, before it gets the right one
+_MESSAGE: "msgpack.Decoder[consoles.ToConsole]" = msgpack.Decoder(consoles.ToConsole)
+
+
+class Console:
+    def __init__(self, kind: Terminal | Pipe, directory: Directory) -> None:
+        self.is_terminal, self._kind = isinstance(kind, Terminal), kind
+        self._listener = socket.socket(socket.AF_UNIX)
+        with directory.address(directory.console) as address:
+            self._listener.bind(address)
+        self._listener.listen()
+        self._peer: socket.socket | None = None
+        self._heard, self._unsent = bytearray(), bytearray()
+        self._size = (kind.rows, kind.columns) if isinstance(kind, Terminal) else (0, 0)
+        self._near: int | None = None  # the runner's end
+        self._far: int | None = None  # held too, so that neither end ever finds the other closed
+        self._reset()
+
+    def _reset(self) -> None:
+        self._id, self._client, self._is_greeted = os.urandom(8).hex(), "", False
+        self._output, self._screen = (
+            bytearray(),
+            consoles.Screen(),
+        )  # the screen, as of where `_output` starts
+        self._first = self._sent = self._taken = 0
+        self._input, self._received, self._input_ended = bytearray(), 0, False
+        self._alone_since, self._was_cut_off = time.monotonic(), False
+        self._resize_at: float | None = None
+
+    def open(self) -> dict[str, int]:
+        """For a new attempt. Gives those of its streams that lead here."""
+        self.close()
+        self._reset()
+        if isinstance(self._kind, Terminal):
+            self._near, self._far = os.openpty()
+            termmodes.write(self._far, self._kind.modes)
+            termios.tcsetwinsize(self._near, self._size)
+        else:
+            self._far, self._near = os.pipe()
+        os.set_blocking(self._near, False)
+        return dict.fromkeys(("stdin", *Stream) if self.is_terminal else ("stdin",), self._far)
+
+    @staticmethod
+    def take_control() -> None:
+        """In the task's process, which leads a new session."""
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+
+    @property
+    def readers(self) -> list[int]:
+        if self._far is None:
+            return []
+        found = [self._listener.fileno(), *([self._peer.fileno()] if self._peer else [])]
+        return [*found, self._near] if self.is_terminal and self._near and self._has_room else found
+
+    @property
+    def writers(self) -> list[int]:
+        to_peer = [self._peer.fileno()] if self._peer and self._unsent else []
+        return [*to_peer, self._near] if self._near and self._input else to_peer
+
+    @property
+    def deadline(self) -> float | None:
+        awaits_client = not self.is_terminal and self._near and not self._peer and not self._input_ended
+        return self._alone_since + consoles.PATIENCE_S if awaits_client else self._resize_at
+
+    @property
+    def is_flushing(self) -> bool:
+        """Whether a client is yet to see the last of an ended task's output."""
+        while self.is_terminal and self._has_room and self._read():
+            pass
+        self._send()
+        return self._is_greeted and self._taken < self._end
+
+    def attend(self, readable: list[int]) -> None:
+        if self._far is None:
+            return
+        if self._listener.fileno() in readable:
+            self._hang_up()
+            self._peer = self._listener.accept()[0]
+            self._peer.setblocking(False)
+        elif self._peer and self._peer.fileno() in readable:
+            self._hear(self._peer)
+        if (deadline := self.deadline) and time.monotonic() >= deadline:
+            if self.is_terminal:
+                self._resize(redraw=False)
+            else:
+                self._input_ended = self._was_cut_off = True
+        self._write()
+        if self._near in readable:
+            self._read()
+        self._send()
+
+    def close(self) -> tuple[bytes, str | None]:
+        """Gives the output that nobody has seen, and anything that the user should be told."""
+        self._hang_up()
+        while self.is_terminal and self._read():
+            pass
+        for descriptor in filter(None, (self._near, self._far)):
+            os.close(descriptor)
+        self._near = self._far = None
+        unseen, note = bytes(self._output[max(self._taken - self._first, 0) :]), None
+        if self._was_cut_off:
+            note = f"its input was ended after {format_duration(consoles.PATIENCE_S)} without `rota run`"
+        elif self._taken < self._first:
+            note = "of what it wrote while detached, only the end is kept"
+        return unseen, note
+
+    @property
+    def _end(self) -> int:
+        return self._first + len(self._output)
+
+    @property
+    def _has_room(self) -> bool:
+        return not self._is_greeted or self._end - self._taken < WINDOW_BYTES
+
+    def _hear(self, peer: socket.socket) -> None:
+        try:
+            if not (data := peer.recv(WINDOW_BYTES)):
+                raise ConnectionError
+            self._heard += data
+            messages, used = frames.unpack(self._heard, _MESSAGE)
+            del self._heard[:used]
+            for message in messages:
+                self._obey(message)
+            if max(len(self._heard), len(self._input), len(self._unsent)) > _KEPT_BYTES:
+                raise ConnectionError  # it does not keep to the window
+        except BlockingIOError:
+            pass
+        except (ConnectionError, DecodeError):
+            self._hang_up()
+
+    def _obey(self, message: consoles.ToConsole) -> None:
+        match message:
+            case Greeting():
+                self._greet(message)
+            case _ if not self._is_greeted:
+                raise ConnectionError
+            case Data(data) if not self._input_ended:
+                self._input += data
+                self._received += len(data)
+                self._input_ended = not data
+            case Taken(offset):
+                self._taken = max(self._taken, min(offset, self._sent))
+            case Resize(rows, columns, redraw) if self.is_terminal:
+                self._size = min(max(rows, 0), MAX_SIDE), min(max(columns, 0), MAX_SIDE)
+                self._resize(redraw=redraw)
+
+    def _greet(self, greeting: Greeting) -> None:
+        if greeting.client != self._client:
+            self._client, self._received = greeting.client, 0
+            self._input.clear()
+        resumes = greeting.console == self._id
+        wanted = (
+            min(greeting.received, self._end) if resumes else min(self._taken, self._end - _REPLAYED_BYTES)
+        )
+        self._sent = max(wanted, self._first)
+        prelude = self._screen.after(self._output[: self._sent - self._first])
+        missed = self._sent - wanted if resumes else 0
+        self._tell(Greeted(self._id, self._received, missed, prelude, self._sent, self._taken))
+        self._taken, self._is_greeted = self._sent, True
+        self._tell(Taken(self._received - len(self._input)))
+
+    def _resize(self, *, redraw: bool) -> None:
+        """Full-screen programs repaint only for a size that differs."""
+        assert self._near
+        rows, columns = self._size
+        is_nudged = redraw and rows > 1 and termios.tcgetwinsize(self._near) == self._size
+        termios.tcsetwinsize(self._near, (rows - is_nudged, columns))
+        self._resize_at = time.monotonic() + _REDRAW_S if is_nudged else None
+
+    def _write(self) -> None:
+        if self._near and self._input:
+            with contextlib.suppress(BlockingIOError):
+                del self._input[: os.write(self._near, self._input)]
+                self._tell(Taken(self._received - len(self._input)))
+        if self._near and self._input_ended and not self._input and not self.is_terminal:
+            os.close(self._near)
+            self._near = None
+
+    def _read(self) -> bool:
+        try:
+            data = os.read(self._near, BLOCK_BYTES) if self._near else b""
+        except OSError:  # there is nothing yet, or the terminal was hung up
+            return False
+        self._output += data
+        if (extra := len(self._output) - _KEPT_BYTES) > 0:
+            self._screen.follow(bytes(self._output[:extra]))
+            del self._output[:extra]
+            self._first += extra
+        return bool(data)
+
+    def _tell(self, message: consoles.FromConsole) -> None:
+        if self._peer:
+            self._unsent += frames.pack(message)
+
+    def _send(self) -> None:
+        while self._is_greeted and self._sent < min(self._end, self._taken + WINDOW_BYTES):
+            start = self._sent - self._first
+            block = self._output[start : start + BLOCK_BYTES]
+            self._tell(Data(bytes(block)))
+            self._sent += len(block)
+        if self._peer and self._unsent:
+            try:
+                del self._unsent[: self._peer.send(self._unsent)]
+            except BlockingIOError:
+                pass
+            except ConnectionError:
+                self._hang_up()
+
+    def _hang_up(self) -> None:
+        if self._peer:
+            self._peer.close()
+            self._alone_since = time.monotonic()
+        self._peer, self._is_greeted = None, False
+        self._heard.clear()
+        self._unsent.clear()

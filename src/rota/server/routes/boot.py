@@ -1,0 +1,124 @@
+"""What a cloud's machine fetches before it joins, each part as a .tar.gz. See `rota.pools.booting`."""
+
+import io
+import re
+import stat
+import tarfile
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from litestar import delete, get
+from litestar.datastructures import State
+from litestar.params import FromPath, FromQuery
+from litestar.response import Stream
+
+from rota.core import machines
+from rota.core.state import Now
+from rota.errors import DeniedError, NotFoundError, RefusedError, UsageError
+from rota.model.files import Site
+from rota.model.pools import Machine, PoolSpec, Stage
+from rota.model.units import format_size
+from rota.pools import kinds
+from rota.pools.threads import in_thread
+from rota.server.auth import Caller
+from rota.server.routes.requests import Call, caller_of, service_of, streamed
+from rota.server.service import Service
+
+_JOINING = frozenset({"join"})
+_OF_THE_AGENT = ("python", "library", "uv")
+_MOST_FILE_BYTES = 64 << 20  # of a pool, which are packed in memory so that no key is copied to a disk
+_gathering = threading.Lock()
+
+
+@get("/boot/{name:str}", allows=_JOINING)
+async def get_boot_part(
+    state: State, request: Call, name: FromPath[str], arch: FromQuery[str] = "", glibc: FromQuery[str] = ""
+) -> Stream:
+    """`arch` is as `uname -m` prints it, and a machine without `glibc` has musl."""
+    service = service_of(state)
+    spec, machine = _booting(service, caller_of(request))
+    assert spec.cloud
+    if name != "files" and (spec.cloud.demand or name not in _OF_THE_AGENT):
+        raise NotFoundError(f"this machine needs no {name[:40]!r}")
+    if not re.fullmatch(r"\w{1,20} (\d{1,3}\.\d{1,3}(\.\d{1,9})?)?", f"{arch} {glibc}", re.ASCII):
+        raise UsageError("the platform must be given like arch=x86_64&glibc=2.36")
+
+    def pack() -> IO[bytes]:
+        return _pack(kinds.options_of(spec).files) if name == "files" else _supply(name, arch, glibc)
+
+    try:
+        archive = await in_thread(pack)
+    except (RefusedError, OSError) as error:
+        failure = f"the server cannot send {machine.name} its {name}: {error}"
+
+        def stop(now: Now) -> None:
+            cluster = service.writer.cluster
+            if (pool := cluster.pools.get(spec.name)) and (current := pool.machines.get(machine.id)):
+                machines.stop(cluster, current, now, failure)
+
+        await service.writer.commit(stop)
+        raise RefusedError(failure) from None
+    return streamed(archive, "application/gzip")
+
+
+@delete("/boot", allows=_JOINING)
+async def end_boot(state: State, request: Call) -> None:
+    """A machine that will run no agent gives up its credential."""
+    service, caller = service_of(state), caller_of(request)
+    _booting(service, caller)
+    await service.writer.commit(lambda _: service.writer.store.credentials.revoke(caller.token or ""))
+
+
+def _booting(service: Service, caller: Caller) -> tuple[PoolSpec, Machine]:
+    pool = service.writer.cluster.pools.get(caller.grant.pool or "")
+    machine = pool.machines.get(caller.grant.machine or 0) if pool and pool.record.spec.cloud else None
+    if not pool or not machine or machine.stage is Stage.STOPPING:
+        raise DeniedError("this is only for a cloud's machine that is starting")
+    return pool.record.spec, machine
+
+
+def _supply(name: str, arch: str, glibc: str) -> IO[bytes]:
+    from rota.ssh import probing, supplies
+
+    version = tuple(map(int, glibc.split(".")[:2])) if glibc else ()
+    facts = probing.Facts("", 0, 0, 0, "Linux", arch, Site(unknown=True), "gnu" if glibc else "musl", version)
+    with _gathering:  # so that the first machine's thread does the work, and the rest find it done
+        if name == "python":
+            bundle = supplies.interpreter(facts)[0]
+        else:
+            bundle = supplies.uv(facts) if name == "uv" else supplies.library(facts)
+    return bundle.archive().open("rb")
+
+
+def _pack(files: Mapping[str, str]) -> IO[bytes]:
+    """Without directories, whose modes would replace those of the machine's own."""
+    archive, room = io.BytesIO(), _MOST_FILE_BYTES
+    with tarfile.open(fileobj=archive, mode="w:gz", compresslevel=1, format=tarfile.GNU_FORMAT) as tar:
+        for top, given in files.items():
+            for target, source, mode in _walk(PurePosixPath(top), Path(given).expanduser(), 0o777):
+                with source.open("rb") as file:
+                    content = file.read(room + 1)
+                if (room := room - len(content)) < 0:
+                    raise RefusedError(f"with {source} they are over {format_size(_MOST_FILE_BYTES)}")
+                member = tarfile.TarInfo(str(target).lstrip("/"))
+                member.size, member.mode, member.mtime = len(content), mode, int(source.stat().st_mtime)
+                tar.addfile(member, io.BytesIO(content))
+    return archive
+
+
+def _walk(target: PurePosixPath, source: Path, mask: int) -> Iterator[tuple[PurePosixPath, Path, int]]:
+    """Links are followed. A file that only its directory kept private gets a private mode."""
+    mode = source.stat().st_mode
+    if stat.S_ISREG(mode):
+        yield target, source, mode & mask
+    elif stat.S_ISDIR(mode):
+        mask &= 0o700 | (0o070 if mode & stat.S_IXGRP else 0) | (0o007 if mode & stat.S_IXOTH else 0)
+        for path in sorted(source.iterdir()):
+            yield from _walk(target / path.name, path, mask)
+    else:
+        raise RefusedError(f"{source} is neither a file nor a directory")
+
+
+HANDLERS = [get_boot_part, end_boot]

@@ -1,0 +1,38 @@
+"""What a job's workers have told its client, in order."""
+
+import sqlalchemy as sa
+from msgspec import msgpack
+from sqlalchemy import bindparam
+
+from rota.model.uses import Note, Told
+from rota.store.database import Database, Statement, insert
+from rota.store.output import PAGE_BYTES
+from rota.store.schema import notes
+
+_NOTE = msgpack.Decoder(Note)
+_ADD = insert(notes, "job kind data")
+_OF_JOB = sa.select(notes.c.id, notes.c.data).where(notes.c.job == bindparam("job")).order_by(notes.c.id)
+_AFTER = Statement(_OF_JOB.where(notes.c.id > bindparam("after")))
+_FAILURES = Statement(
+    _OF_JOB.where(sa.or_(notes.c.kind == Told.SETUP_FAILED.value, notes.c.kind == Told.CLEANUP_FAILED.value))
+)
+
+
+class Notes:
+    def __init__(self, database: Database) -> None:
+        self._db = database
+
+    def add(self, job: int, note: Note) -> None:
+        self._db.run(_ADD, job=job, kind=note.kind, data=msgpack.encode(note))
+
+    def page(self, job: int, after: int) -> tuple[list[Note], int]:
+        """With the cursor for the next."""
+        found, size = [], 0
+        for after, data in self._db.stream(_AFTER, job=job, after=after):  # noqa: B020
+            found.append(_NOTE.decode(data))
+            if (size := size + len(data) + 100) >= PAGE_BYTES:
+                return found, after
+        return found, after
+
+    def failures(self, job: int) -> list[Note]:
+        return [_NOTE.decode(data) for _, data in self._db.run(_FAILURES, job=job)]

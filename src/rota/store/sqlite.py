@@ -1,0 +1,87 @@
+"""A database in one file, which one process holds."""
+
+import contextlib
+import os
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import sqlite
+
+from rota.store.database import Database, Statement, StoreError
+
+_PRAGMAS = (
+    "locking_mode = EXCLUSIVE",  # the log then needs no shared memory, which NFS does not have
+    "auto_vacuum = INCREMENTAL",
+    "journal_mode = WAL",
+    "synchronous = FULL",
+    "foreign_keys = ON",
+    "secure_delete = FAST",
+    "journal_size_limit = 16777216",
+)
+_PAGES_AT_ONCE = 256
+
+
+class Sqlite(Database):
+    dialect, _failure = sqlite.dialect(paramstyle="named"), sqlite3.OperationalError
+
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+        try:
+            self._driver = _connect(path)
+            for pragma in _PRAGMAS:
+                self._driver.execute(f"PRAGMA {pragma}")
+            self._prepare()
+        except (OSError, sqlite3.DatabaseError, sa.exc.DatabaseError) as error:
+            raise StoreError(f"cannot open the database {path}: {error}") from None
+
+    def stream(self, statement: Statement, **values: Any) -> Iterator[Any]:
+        rows: Iterator[Any] = self.run(statement, **values)
+        return rows
+
+    def scan(self, table: sa.Table) -> Iterator[Any]:
+        return self.stream(Statement(table.select()))
+
+    def fill(self, table: sa.Table, rows: Iterator[Any]) -> None:
+        names = table.c.keys()
+        sql = Statement(table.insert(), names).compiled(self.dialect)[0]
+        self._driver.executemany(sql, (dict(zip(names, row, strict=True)) for row in rows))
+
+    def shrink(self) -> None:
+        self._driver.executescript("PRAGMA incremental_vacuum")
+
+    def back_up(self, target: Path) -> None:
+        """SQLite carries what this connection commits meanwhile into the copy."""
+        try:
+            with contextlib.closing(_connect(target)) as copy:
+                copy.execute(
+                    "PRAGMA synchronous = OFF"
+                )  # its last step would sync while it holds the server up
+                self._driver.backup(copy, pages=_PAGES_AT_ONCE, sleep=0.002)
+            with target.open("rb") as file:
+                os.fsync(file.fileno())
+        except sqlite3.Error as error:
+            raise StoreError(f"cannot write {target}: {error}") from None
+
+    def engine(self) -> sa.Engine:
+        return engine_over(self._driver)
+
+    def _has_tables(self) -> bool:
+        return bool(
+            self._driver.execute("SELECT 1 FROM sqlite_master WHERE name = 'alembic_version'").fetchone()
+        )
+
+
+def engine_over(driver: sqlite3.Connection) -> sa.Engine:
+    engine = sa.create_engine(
+        "sqlite://", creator=lambda: driver, poolclass=sa.StaticPool, pool_reset_on_return=None
+    )
+    sa.event.listen(engine, "begin", lambda _: driver.execute("BEGIN"))  # the driver opens none for DDL
+    return engine
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))  # it holds users' environments
+    return sqlite3.connect(path, timeout=1, isolation_level=None, check_same_thread=False)

@@ -1,0 +1,150 @@
+"""The seven promises, held against what the nodes did and what the database holds. It knows nothing of the core."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from rota.model.tasks import Cause, Ending
+
+LOST_AFTER_S = 25
+MOST_CPUS = {"ada": 3, "bob": 99}
+
+
+class BrokenPromiseError(Exception):
+    pass
+
+
+def hold(number, kept, words):
+    if not kept:
+        raise BrokenPromiseError(f"promise {number}: {words}")
+
+
+@dataclass(eq=False)
+class Run:
+    """One start of a task on a node."""
+
+    node: object
+    runner: object
+    job: int
+    task: int
+    attempt: int
+    mark: bytes
+    ending: Ending | None = None
+    forfeit: bool = False  # its runner was killed, or its node wiped or silent for too long
+
+    @property
+    def is_excused(self):
+        return self.forfeit or self.node.silent_s >= LOST_AFTER_S
+
+
+class Checker:
+    def __init__(self):
+        self.acknowledged, self.terms = {}, {}  # ids by key, and terms by name
+        self.runs, self.live = defaultdict(list), {}
+        self.requeued = set()  # attempts that a user has asked to repeat, however they end
+
+    def started(self, node, runner, task):
+        opened, earlier = runner.opened, self.runs[runner.opened.job, task]
+        run = Run(
+            node,
+            runner,
+            opened.job,
+            task,
+            runner.run.attempt,
+            f"{opened.job}.{task} #{len(earlier)}\n".encode(),
+        )
+        terms = self.terms[opened.name]
+        for other in earlier:
+            has_failed = other.ending and other.ending.cause is not Cause.SUCCESS
+            is_asked = (run.job, task, other.attempt) in self.requeued
+            may = (
+                has_failed
+                or (other.is_excused and terms.rerun)
+                or (is_asked and (other.ending or other.is_excused))
+            )
+            hold(2, may, f"task {run.job}.{task} ran again")
+        earlier.append(run)
+        self.live[runner] = run
+        here = [each.runner.opened for each in self.live.values() if each.node is node]
+        hold(4, sum(each.request.cpus for each in here) <= node.offer.cpus, f"{node.name} has too few CPUs")
+        hold(
+            4,
+            sum(each.request.memory_bytes or 0 for each in here) <= node.offer.memory_bytes,
+            "too little memory",
+        )
+        for card in opened.gpus:
+            hold(
+                4,
+                sum(min(each.request.gpus, 1) for each in here if card in each.gpus) <= 1,
+                "a card is overbooked",
+            )
+        counted = [each.runner.opened for each in self.live.values() if not each.is_excused]
+        cpus = sum(each.request.cpus for each in counted if each.owner == opened.owner)
+        hold(4, cpus <= MOST_CPUS[opened.owner], f"{opened.owner} is over their limit")
+        hold(
+            4,
+            sum(each.job == opened.job for each in counted) <= (terms.max_running or 99),
+            "too many run at once",
+        )
+        return run
+
+    def ended(self, runner, ending):
+        self.live.pop(runner).ending = ending
+
+    def discarded(self, runner):
+        if run := self.live.pop(runner, None):
+            hold(2, run.is_excused, f"task {run.job}.{run.task} was killed")
+            run.forfeit = True
+
+    def excuse(self, runners):
+        for run in (run for runs in self.runs.values() for run in runs if run.runner in runners):
+            run.forfeit = True
+
+    def requeue(self, job, sql):
+        query = "SELECT running, (SELECT attempts FROM tasks WHERE job = slots.job AND slot = slots.id) FROM slots"
+        self.requeued |= {(job, task, (ended or 0) + 1) for task, ended in sql(f"{query} WHERE job = {job}")}
+
+    def restarted(self, sql):
+        stored = dict(sql("SELECT key, job FROM submissions"))
+        hold(1, self.acknowledged.items() <= stored.items(), "an acknowledged job is gone")
+
+    def looked(self, views):
+        """At every job, as a user would."""
+        for view in views:
+            hold(6, view.reason or not view.tasks.waiting, f"job {view.id} waits for no reason")
+        finished = {view.id for view in views if view.state.finished}
+        for run in self.live.values():
+            hold(5, run.job not in finished or run.is_excused, f"a process outlives job {run.job}")
+
+    def settled(self, sql, nodes, machines):
+        self.restarted(sql)
+        hold(1, len(sql("SELECT id FROM jobs")) == len(self.acknowledged), "a submission made two jobs")
+        hold(7, not sql("SELECT id FROM jobs WHERE ended_at IS NULL"), "a job never finished")
+        hold(
+            7,
+            not machines and not sql("SELECT id FROM machines WHERE NOT gone"),
+            "a machine was never released",
+        )
+        hold(5, not any(node.runners for node in nodes), "a runner is left")
+        hold(5, not sql("SELECT id FROM slots WHERE ended_at IS NULL"), "a slot is left")
+        output = defaultdict(bytes)
+        for *key, data in sql("SELECT job, task, attempt, data FROM output ORDER BY id"):
+            output[tuple(key)] += data
+        results = Counter()
+        for job, first, stop, attempt, cause in sql(
+            "SELECT job, first, stop, attempt, cause FROM attempts WHERE final"
+        ):
+            for task in range(first, stop):
+                results[job, task] += 1
+                real = [run.mark for run in self.runs[job, task] if run.ending and run.ending.cause == cause]
+                if cause in (Cause.SUCCESS, Cause.EXIT_CODE):
+                    hold(
+                        3,
+                        output[job, task, attempt] in real,
+                        f"the result of {job}.{task} is not that of one run",
+                    )
+        totals = sql("SELECT id, json_extract(record, '$.tasks.total') FROM jobs")
+        hold(
+            3,
+            results == {(job, task): 1 for job, total in totals for task in range(total)},
+            "not one result each",
+        )

@@ -1,0 +1,434 @@
+"""One seeded history: the real server, store and agents' state, with faults for a while and then none.
+
+`python -m simulation.run FIRST STOP`, in tests/, runs a range of seeds.
+"""
+
+import asyncio
+import contextlib
+import logging
+import random
+import sqlite3
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from msgspec.structs import replace
+
+from rota.agent.state import AgentState
+from rota.core import administration, membership
+from rota.errors import RefusedError, RotaError, UnreachableError
+from rota.model.jobs import After, Condition, JobFilter, Request, Terms
+from rota.model.nodes import Drain, Gpu, Grant, Offer
+from rota.model.pools import Phase, PoolSpec, Sighting
+from rota.model.submissions import Submission
+from rota.model.tasks import Cause, Ending
+from rota.model.users import Limits, User
+from rota.model.version import PROTOCOL
+from rota.model.work import Command, Work
+from rota.server import autoscaler, changes, drivers, service, views, writer
+from rota.server.auth import Caller
+from rota.server.settings import Settings
+from rota.store.credentials import Credential
+from rota.store.sqlite import Sqlite
+from rota.store.store import Store
+from rota.wire import api, slots
+from rota.wire.addresses import Address, decode_token
+from rota.wire.home import Home
+
+from hosts import SUCCESS, Host, Play
+from simulation.checker import LOST_AFTER_S, MOST_CPUS, Checker
+from simulation.network import EPOCH, Link, Loop
+
+_FAULTY_S, _PATIENCE_S, _MEMORY = 40, 5_000, 8 << 30
+_POOL = PoolSpec(
+    "pool", "command", 2, _MEMORY, max_machines=2, idle_timeout_s=5, join_timeout_s=40, everyone=True
+)
+
+
+class Node(Host):
+    def __init__(self, world, name, offer, ticket=None):
+        super().__init__(name, offer)
+        self._world, self._ticket, self.secret = world, ticket, f"the secret of {name}".ljust(32)
+        self.link, self._down_since, self.cut_until, self.is_gone = None, world.loop.time(), 0, False
+        self._timers = {}
+        world.nodes.append(self)
+        world.later(0, 1, self._connect)
+
+    @property
+    def silent_s(self):
+        return 0 if self._down_since is None else self._world.loop.time() - self._down_since
+
+    def now(self):
+        return EPOCH + self._world.loop.time()
+
+    def send(self, message):
+        self.link.send(message)
+
+    def play(self, runner, task):
+        chance, run = self._world.chance, self._world.checker.started(self, runner, task)
+        seconds = float(runner.opened.work.program.argv[0]) * (
+            chance.uniform(0.5, 1.5) if chance.random() < 0.97 else 20
+        )
+        return Play(
+            min(seconds, 40), Ending(Cause.EXIT_CODE, 1) if chance.random() < 0.06 else SUCCESS, run.mark
+        )
+
+    def on_end(self, runner, ending):
+        self._world.checker.ended(runner, ending)
+
+    def discard(self, runner):
+        self._world.checker.discarded(runner)
+        super().discard(runner)
+
+    def advance(self, runner):
+        super().advance(runner)
+        if timer := self._timers.pop(runner, None):
+            timer.cancel()
+        if runner.deadline:
+            self._timers[runner] = self._world.loop.call_at(
+                runner.deadline - EPOCH + 1e-5, self.advance, runner
+            )
+
+    def hear(self, link, messages):
+        for message in messages:
+            if link is not self.link or isinstance(message, api.Problem):
+                return
+            if isinstance(message, slots.Exit):
+                self.switch_off()
+                return
+            if isinstance(message, slots.Welcome):
+                if self.silent_s >= LOST_AFTER_S:
+                    self._world.checker.excuse(set(self.runners.values()))
+                self._down_since = self._down_since if link.is_ending else None
+            self.perform(self.state.received(message))
+
+    def note_down(self, link):
+        link.is_ending = True
+        if link is self.link and self._down_since is None:
+            self._down_since = self._world.loop.time()
+
+    def hang_up(self, link):
+        if link and link is self.link:
+            self.note_down(link)
+            self.link = None
+            self.state.disconnected()
+            link.abandon()
+            self._world.later(0, 1, self._connect)
+
+    def restart_agent(self):
+        self.hang_up(self.link)
+        self.state = AgentState(self.name, self.offer, list(self.runners))
+        for slot, runner in self.runners.items():
+            if runner.dead:
+                self.state.runner_ended(slot, runner.lost_because)
+
+    def kill_runner(self):
+        for runner in [runner for runner in self.runners.values() if not runner.dead][:1]:
+            self._world.checker.excuse({runner})
+            self.end(runner, "its runner was killed")
+
+    def wipe(self):
+        self._world.checker.excuse(set(self.runners.values()))
+        while self.runners:
+            self.discard(self.runners.popitem()[1])
+        self.offer = replace(self.offer, incarnation=f"{self.offer.incarnation}+")
+        self.restart_agent()
+
+    def switch_off(self):
+        if self.silent_s >= LOST_AFTER_S:
+            self._world.checker.excuse(set(self.runners.values()))
+        self.is_gone = True
+        self.hang_up(self.link)
+        while self.runners:
+            self.discard(self.runners.popitem()[1])
+
+    def _connect(self):
+        world = self._world
+        if self._ticket and self.silent_s >= LOST_AFTER_S:  # a machine's lease
+            self.switch_off()
+        if self.is_gone:
+            return
+        caller = world.identify(self.secret) if world.loop.time() >= self.cut_until else None
+        if not caller:
+            if joining := self._ticket and world.identify(self._ticket):
+                world.ask(lambda now: world.service.auth.enrol(joining, self.name, self.secret))
+            world.later(0.5, 2, self._connect)
+            return
+        self.link = Link(world, self)
+        world.loop.create_task(world.service.agents.serve(self.link, caller, PROTOCOL))
+        self.perform(self.state.connected())
+
+
+class Engine:
+    """It keeps its own books, refuses now and then, and loses replies."""
+
+    def __init__(self, world):
+        self._world, self._nodes = world, {}
+
+    def launch(self, order):
+        world, name = self._world, order.arguments[2].removeprefix("--name=")
+        if world.is_faulty and world.chance.random() < 0.1:
+            raise RefusedError("there is no room")
+        self._nodes[order.name] = Node(
+            world, name, Offer(2, _MEMORY, name), decode_token("join", order.token).secret
+        )
+        if world.is_faulty and world.chance.random() < 0.2:
+            raise UnreachableError("the reply was lost")
+
+    def list(self):
+        return [Sighting(name, name, Phase.RUNNING) for name, node in self._nodes.items() if not node.is_gone]
+
+    def terminate(self, machine):
+        self._nodes[machine.name].switch_off()
+
+    def last_words(self, name):
+        return ""
+
+
+class World:
+    def __init__(self, seed, directory):
+        self.chance, self.loop, self.checker, self.nodes = random.Random(seed), Loop(), Checker(), []
+        self.service, self.is_faulty, self.engine, self._home = None, False, Engine(self), Home(directory)
+        self._has_pool, self._unanswered, self._failure = seed % 3 == 0, 0, None
+
+    def run(self):
+        """Gives what the database holds of attempts, by which two runs can be compared."""
+        clock = SimpleNamespace(monotonic=self.loop.time, time=lambda: EPOCH + self.loop.time())
+        with contextlib.ExitStack() as stack:
+            for module in (writer, drivers, autoscaler):
+                stack.enter_context(patch.object(module, "time", clock))
+            stack.enter_context(patch.object(drivers, "in_thread", self._slowly))
+            stack.enter_context(patch.object(drivers.kinds, "engine", lambda place: self.engine))
+            stack.enter_context(patch.object(service, "Writer", partial(Mortal, self)))
+            stack.callback(self._close)
+            self.loop.set_exception_handler(self._fail)
+            return self.loop.run_until_complete(self._play())
+
+    def later(self, least_s, most_s, action, *arguments):
+        self.loop.call_later(self.chance.uniform(least_s, most_s), action, *arguments)
+
+    def identify(self, secret):
+        with contextlib.suppress(RotaError):
+            return self.service and self.service.auth._identify(f"Bearer {secret}")
+        return None
+
+    def ask(self, change, then=lambda answer: None):
+        """As a client does: again and again, until an answer arrives."""
+        self._unanswered += 1
+        asking = SimpleNamespace(is_open=True)
+
+        def answered(future):
+            error = future.exception()
+            is_lost = not self.service or isinstance(error, writer.StoreError)
+            if asking.is_open and not is_lost and not (self.is_faulty and self.chance.random() < 0.15):
+                asking.is_open, self._unanswered = False, self._unanswered - 1
+                if error and not isinstance(error, RotaError):
+                    raise error
+                error or then(future.result())
+
+        def send():
+            if asking.is_open:
+                self.later(0.5, 2, send)
+                if self.service:
+                    self.service.writer.commit(change).add_done_callback(answered)
+
+        send()
+
+    def kill_server(self):
+        if self.service:
+            self.service.writer.is_dead, self.service = True, None
+            self._store.database.close()
+            for task in asyncio.all_tasks(self.loop) - {self._main}:
+                task.cancel()
+            for link in filter(None, (node.link for node in self.nodes)):
+                link.cut()
+            self.later(0.1, self.chance.choice([2, 2, 2 * LOST_AFTER_S]), self._start_server)
+
+    def _start_server(self):
+        self._store = Store(Sqlite(self._home.database), self._home.blobs)
+        self.checker.restarted(self._sql)
+        network = SimpleNamespace(address=lambda secret: Address(("nowhere",), None, secret))
+        settings = Settings(lost_after_s=LOST_AFTER_S, bench_s=3, shared_paths=("/",))
+        self.service = service.Service(self._home, self._store, settings, network, expects_agent=False)
+        self.loop.create_task(autoscaler.run(self.service))
+
+    async def _play(self):
+        self._main = asyncio.current_task()
+        self._start_server()
+        await self.service.writer.commit(self._set_up)
+        await asyncio.sleep(2)
+        self.is_faulty = True
+        for number in range(self.chance.randint(2, 5)):
+            self.later(0, _FAULTY_S / 2, self._submit, f"job-{number}")
+        for _ in range(self.chance.randint(3, 25)):
+            self.later(0, _FAULTY_S, self._meddle)
+        while self.loop.time() < _PATIENCE_S and not self._failure:
+            await asyncio.sleep(self.chance.uniform(0, 3 + self.loop.time() / 20))
+            self.is_faulty = self.loop.time() < _FAULTY_S + 3
+            if self.service:
+                own = self.service.writer
+                self.checker.looked(
+                    [views.job_view(own, job) for job in views.newest(own, JobFilter(), 99, 99)]
+                )
+                busy = (
+                    own.cluster.jobs
+                    or own.cluster.slots
+                    or any(pool.machines for pool in own.cluster.pools.values())
+                )
+                if not (
+                    self.is_faulty or self._unanswered or busy or any(node.runners for node in self.nodes)
+                ):
+                    break
+        if self._failure:
+            raise self._failure
+        self.checker.settled(self._sql, self.nodes, self.engine.list())
+        return self._sql("SELECT job, first, stop, attempt, slot, cause, usage FROM attempts ORDER BY id")
+
+    def _set_up(self, now):
+        own = self.service.writer
+        for number in range(self.chance.randint(1, 3)):
+            node = Node(self, f"n{number}", Offer(self.chance.randint(2, 4), _MEMORY, "a", gpus=(Gpu("0"),)))
+            own.store.credentials.add(node.secret, Credential("node", Grant(), node.name))
+        for name, cpus in MOST_CPUS.items():
+            administration.put_user(own.cluster, User(name, limits=Limits(max_cpus=cpus)))
+        autoscaler.apply_file(own, {"pool": _POOL} if self._has_pool else {}, now)
+
+    def _submit(self, name):
+        pick, known = self.chance.choice, list(self.checker.acknowledged.values())
+        seconds, tasks = pick([(0.004, 20), (0.004, 50), (0.5, 8), (6, 4), (25, 2)])
+        terms = self.checker.terms[name] = Terms(
+            Request(pick([1, 1, 2]), pick([None, 3 << 30]), pick([None, None, None, 0.5, 1])),
+            retries=pick([0, 2]),
+            rerun=pick([True, True, False]),
+            max_running=pick([None, None, 2]),
+            after=(After(pick(known), Condition.ANY),) if known and pick([0, 0, 1]) else (),
+        )
+        submission = Submission(
+            name, name, Work(Command((str(seconds),), array=f"1-{tasks}"), "/", {}), terms
+        )
+        caller = Caller("user", Grant(pick(list(MOST_CPUS))))
+        self.ask(
+            lambda now: changes.submit(self.service.writer, caller, submission, now, listening=False),
+            partial(self.checker.acknowledged.__setitem__, name),
+        )
+
+    def _meddle(self):
+        pick = self.chance.choice
+        node, job = pick([node for node in self.nodes if not node.is_gone]), self.chance.randint(1, 4)
+
+        def partition():
+            node.cut_until = self.loop.time() + pick([0, 5, 2 * LOST_AFTER_S])
+            node.link and node.link.cut()
+
+        def for_a_while(change, undo):
+            def then(answer):
+                self._unanswered += 1
+                self.later(
+                    0, 15, lambda: (self.ask(undo), setattr(self, "_unanswered", self._unanswered - 1))
+                )
+
+            self.ask(change, then)
+
+        def requeue(now):
+            self.checker.requeue(job, self._sql)
+            changes.requeue(self.service.writer, job, None)
+
+        def drain(how, now):
+            if known := self.service.writer.cluster.nodes.get(node.name):
+                membership.drain(self.service.writer.cluster, known, how)
+
+        faults = [
+            partition,
+            partition,
+            node.restart_agent,
+            node.restart_agent,
+            node.kill_runner,
+            node.wipe,
+            self.kill_server,
+        ]
+        deeds = [
+            lambda: self.ask(
+                lambda now: changes.cancel(self.service.writer, "ada", job, api.Cancel(pick([None, 1, 2])))
+            ),
+            lambda: self.ask(requeue),
+            lambda: for_a_while(partial(drain, pick([Drain.NOW, Drain.GENTLY])), partial(drain, Drain.NO)),
+            lambda: for_a_while(
+                lambda now: changes.hold(self.service.writer, job),
+                lambda now: changes.release(self.service.writer, job, now),
+            ),
+        ]
+        pick(faults + deeds)()
+
+    async def _slowly(self, call):
+        await asyncio.sleep(self.chance.uniform(0, 0.5))
+        answer = call()
+        await asyncio.sleep(self.chance.uniform(0, 0.5))
+        return answer
+
+    def _sql(self, query):
+        return self._store.database._driver.execute(query).fetchall()
+
+    def _fail(self, loop, context):
+        self._failure = self._failure or context.get("exception")
+
+    def _close(self):
+        self._main, self.is_faulty = None, False
+        self._start_server = lambda: None
+        self.kill_server()
+        self.loop.run_until_complete(asyncio.sleep(0.001))
+        self.loop.close()
+
+
+class Mortal(writer.Writer):
+    """A commit may fail, and the server may die between a commit and what follows from it."""
+
+    def __init__(self, world, store, *rest):
+        self._world, self.is_dead, save = world, False, store.records.save
+
+        def save_or_fail(events):
+            save(events)
+            if events and world.is_faulty and world.chance.random() < 0.004:
+                raise sqlite3.OperationalError("the disk is full")
+
+        store.records.save = save_or_fail
+        super().__init__(store, *rest)
+
+    def _round(self):
+        if not self.is_dead:
+            super()._round()  # whose replies and orders have not left yet
+            if self._world.is_faulty and self._world.chance.random() < 0.004:
+                self._world.kill_server()
+
+
+class _Bugs(logging.Handler):
+    """The server logs a bug and goes on. Here it ends the run."""
+
+    def __init__(self, world):
+        super().__init__()
+        self._world = world
+
+    def emit(self, record):
+        if record.exc_info:
+            self._world._fail(None, {"exception": record.exc_info[1]})
+
+
+def simulate(seed):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
+        world, log = World(seed, Path(directory)), logging.getLogger("rota")
+        with patch.object(log, "handlers", [_Bugs(world)]), patch.object(log, "propagate", False):
+            return world.run()
+
+
+if __name__ == "__main__":
+    seeds, failed, attempts = range(*map(int, sys.argv[1:])), 0, 0
+    for seed in seeds:
+        try:
+            attempts += sum(stop - first for _, first, stop, *_ in simulate(seed))
+        except Exception as error:
+            failed += 1
+            print(f"seed {seed}: {error!r}", flush=True)
+    print(f"{len(seeds) - failed:,} of {len(seeds):,} seeds passed, with {attempts:,} attempts")
+    sys.exit(bool(failed))
