@@ -1,0 +1,129 @@
+"""A pool's credential: it reaches the tasks on the pool's nodes, and its machines go before it expires."""
+
+import asyncio
+import sys
+import time
+from pathlib import Path
+
+import issuer
+import pytest
+
+from rota.core import machines, pools
+from rota.model.clouds import Cloud, Condor
+from rota.model.pools import PoolSpec
+from rota.model.proxies import Source
+from rota.server.proxies import PoolProxies
+from rota.server.settings import Settings
+from rota.server.writer import Writer
+from rota.store.sqlite import Sqlite
+from rota.store.store import Store
+from rota.wire.renewing import read
+
+from engines import command
+from harness import alive, gate, lines, pids, until
+
+RENEW = f"{sys.executable} {issuer.__file__}"
+DUE = 86_400  # as an age
+
+
+@pytest.fixture
+def site(fresh, tmp_path, monkeypatch):
+    """Adds a pool whose credential is the file `proxy`."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.chdir(tmp_path)
+    with command.Lab() as lab:
+        fresh.configure(listen="127.0.0.1", kill_grace="500ms")
+        fresh.start_server()
+        settings = lab.settings | {"max_machines": 1, "credential": str(tmp_path / "proxy")}
+        yield lambda **more: fresh.client.add_pool("lab", **settings | more)
+        fresh.close()
+
+
+def pool(cluster):
+    return cluster.client.pools()[0]
+
+
+def test_tasks_get_it_renewed_and_a_jobs_own_takes_its_place(fresh, site, tmp_path):
+    issuer.write("proxy", first := issuer.certificate(600), DUE)
+    site(renew=f"{gate(tmp_path / 'go')}; {RENEW} 9000", cpus=2)
+    job = fresh.shell(f"echo $X509_USER_PROXY > {tmp_path}/where; {gate(tmp_path / 'gate')}", pool="lab")
+    copy = Path(until(lambda: lines(tmp_path / "where"))[0])
+    assert copy.read_bytes() == first
+    issuer.write("own", own := issuer.certificate(600))
+    assert (
+        fresh.client.run(["sh", "-c", "cat $ROTA_CREDENTIAL"], pool="lab", credential="own").state
+        == "succeeded"
+    )
+    assert fresh.client.output(job + 1).encode() == own
+    Path("go").touch()
+    until(lambda: first != copy.read_bytes() == Path("proxy").read_bytes())
+    assert "issuer" not in fresh.rota("pools", "--json").stdout
+
+
+def test_machines_have_an_expiry_while_renewal_fails_also_after_a_restart(fresh, site, tmp_path):
+    issuer.write("proxy", issuer.certificate(9_000))
+    site(renew=f"[ -e {tmp_path}/mended ] && {RENEW} 9000", min_machines=1)
+    until(lambda: pool(fresh).nodes)
+    assert pool(fresh).machines[0].expires_at is None
+    issuer.write("proxy", issuer.certificate(3_600), DUE)
+    expires_at = until(lambda: pool(fresh).machines[0].expires_at)
+    assert expires_at == pytest.approx(time.time() + 3_600, abs=60)
+    fresh.kill("server")
+    Path("proxy").unlink()
+    fresh.start_server()
+    until(lambda: pool(fresh).nodes)
+    assert pool(fresh).machines[0].expires_at == expires_at
+    Path("mended").touch()
+    until(lambda: pool(fresh).machines[0].expires_at is None)
+
+
+def test_an_ssh_host_takes_no_task_that_would_outlast_it(fresh, lab, tmp_path):
+    path = issuer.write(tmp_path / "proxy", issuer.certificate(600), DUE)
+    fresh.start_server()
+    fresh.client.add_pool("lab", kind="ssh", hosts="h1", cpus=1, credential=str(path))
+    job = fresh.shell("cat $X509_USER_PROXY", time="1h")
+    assert (
+        fresh.rota("run", "--time", "1m", "--", "sh", "-c", "cat $X509_USER_PROXY").stdout == path.read_text()
+    )
+    assert "h1" in fresh.client.show(job).message and not fresh.client.show(job).started_at
+    issuer.write(path, issuer.certificate(9_000))
+    fresh.client.wait(job, timeout=60)
+    assert fresh.client.output(job) == path.read_text()
+
+
+def test_a_machine_without_an_agent_keeps_the_expiry_that_it_was_booted_with(tmp_path):
+    path = issuer.write(tmp_path / "proxy", issuer.certificate(600))
+    spec = PoolSpec("sky", "ec2", cloud=Cloud((), demand=Condor("127.0.0.1")), proxy=Source(str(path)))
+
+    async def boot_two():
+        writer = Writer(Store(Sqlite(tmp_path / "rota.db"), tmp_path / "blobs"), Settings(), "ada")
+        cluster, keeping = writer.cluster, PoolProxies(writer)
+        await writer.commit(lambda now: pools.put(cluster, spec, in_file=False))
+        running, sky = asyncio.create_task(keeping.run()), cluster.pools["sky"]
+        for life_s in (600, 9_000):
+            issuer.write(path, data := issuer.certificate(life_s), age_s=1)
+            await asyncio.to_thread(until, lambda data=data: keeping.current("sky").data == data)
+            await writer.commit(lambda now: machines.plan(cluster, sky, now))
+            await asyncio.to_thread(until, lambda: all(m.expires_at for m in sky.machines.values()))
+        running.cancel()
+        writer.store.database.close()
+        return [machine.expires_at - time.time() for machine in sky.machines.values()]
+
+    assert asyncio.run(boot_two()) == pytest.approx([600, 9_000], abs=60)
+
+
+def test_a_machine_goes_before_it_expires_and_its_task_runs_again_after_a_renewal(fresh, site, tmp_path):
+    issuer.write("proxy", issuer.certificate(9_000))
+    site(renew=f"[ -e {tmp_path}/mended ] || {{ echo no entry >&2; exit 1; }}; {RENEW} 9000")
+    job = fresh.shell(f"echo $$ >> {tmp_path}/pids; {gate(tmp_path / 'mended')}", pool="lab")
+    [pid] = pids(tmp_path / "pids")
+    issuer.write("proxy", issuer.certificate(12), DUE)
+    expires_at = read(Source("proxy")).expires_at
+    until(lambda: not alive(pid) and not pool(fresh).nodes)
+    assert time.time() < expires_at
+    until(lambda: not pool(fresh).machines)
+    said = "cannot renew its credential: the command ended with status 1: no entry"
+    until(lambda: said in (fresh.client.show(job).message or ""))
+    Path("mended").touch()
+    assert fresh.client.wait(job, timeout=60).state == "succeeded"
+    assert [attempt.node for attempt in fresh.client.attempts(job)][-1] == "lab-2"
