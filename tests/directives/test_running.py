@@ -1,0 +1,158 @@
+"""Other schedulers' scripts, run."""
+
+import json
+import os
+
+import pytest
+
+from harness import gate, lines, until
+
+
+def submit(cluster, text, *options, name="job.sh", **more):
+    return int(cluster.rota("submit", *options, cluster.script(text, name), **more).stdout)
+
+
+def run(cluster, text, *options, **more):
+    return cluster.client.wait(submit(cluster, text, *options, **more), timeout=60)
+
+
+def variables(path):
+    return dict(line.split("=", 1) for line in lines(path) if "=" in line)
+
+
+@pytest.fixture
+def own_home(fresh, tmp_path, monkeypatch):
+    """A cluster whose tasks have a home that the test may write to."""
+    (home := tmp_path / "user").mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    fresh.serve()
+    return home
+
+
+def test_a_slurm_array_has_its_variables_and_output_names(cluster):
+    text = "#SBATCH -J sweep -a 3-7:4 -c 2 --mem=200 -o logs/%x-%A_%3a.txt\nenv; echo oops >&2"
+    job = run(cluster, text, env={"KEPT": "yes"})
+    seen = variables(path := cluster.cwd / f"logs/sweep-{job.id}_007.txt")
+    wanted = {
+        "ARRAY_TASK_ID": "7",
+        "ARRAY_TASK_MIN": "3",
+        "ARRAY_TASK_COUNT": "2",
+        "ARRAY_JOB_ID": str(job.id),
+    }
+    wanted |= {
+        "CPUS_PER_TASK": "2",
+        "MEM_PER_NODE": "200",
+        "SUBMIT_DIR": str(cluster.cwd),
+        "JOB_NAME": "sweep",
+    }
+    assert {name: seen[f"SLURM_{name}"] for name in wanted} == wanted
+    assert (seen["KEPT"], lines(path)[-1]) == ("yes", "oops")
+    assert seen["SLURM_JOB_ID"] != variables(cluster.cwd / f"logs/sweep-{job.id}_003.txt")["SLURM_JOB_ID"]
+
+
+def test_slurm_narrows_the_environment_and_sets_cpus_per_task_only_when_asked(cluster):
+    job = run(cluster, "#SBATCH --export=ONE,TWO=2\nenv", env={"ONE": "1", "OTHER": "x"})
+    seen = variables(cluster.cwd / f"slurm-{job.id}.out")
+    assert [seen.get(name) for name in ("ONE", "TWO", "OTHER", "SLURM_CPUS_PER_TASK")] == [
+        "1",
+        "2",
+        None,
+        None,
+    ]
+
+
+def test_grid_engine_starts_at_home_without_the_environment(fresh, own_home):
+    text = "#!/bin/false\n#$ -S /bin/sh -N plain -v ONE=1 -pe smp 2\nenv; cat $PE_HOSTFILE >&2"
+    job = run(fresh, text, env={"OTHER": "x"})
+    seen = variables(own_home / f"plain.o{job.id}")
+    names = ("PWD", "SGE_O_WORKDIR", "SGE_TASK_ID", "NSLOTS", "ONE", "OTHER")
+    assert list(map(seen.get, names)) == [str(own_home), str(fresh.cwd), "undefined", "2", "1", None]
+    assert lines(own_home / f"plain.e{job.id}")[-1].split()[1] == "2"
+
+
+def test_pbs_starts_at_home_and_writes_where_it_was_submitted(fresh, own_home):
+    job = run(fresh, "#PBS -N p -j oe -J 0-1 -l select=1:ncpus=2:mpiprocs=2\nenv; wc -l < $PBS_NODEFILE >&2")
+    seen = variables(path := fresh.cwd / f"p.o{job.id}.1")
+    assert (seen["PWD"], seen["PBS_O_WORKDIR"]) == (str(own_home), str(fresh.cwd))
+    assert (seen["PBS_JOBID"], seen["PBS_ARRAY_INDEX"], lines(path)[-1]) == (f"{job.id}[1].rota", "1", "2")
+
+
+def test_grid_engine_outputs_go_into_a_directory_and_are_joined(cluster):
+    (cluster.cwd / "logs").mkdir()
+    job = run(cluster, "#$ -cwd -V -j y -o logs -e ignored -t 2-3 -N a\necho $SGE_TASK_ID >&2")
+    assert {path.name: path.read_text() for path in (cluster.cwd / "logs").iterdir()} == {
+        f"a.o{job.id}.2": "2\n",
+        f"a.o{job.id}.3": "3\n",
+    }
+
+
+def test_dependencies_keep_their_meaning(cluster):
+    first = submit(cluster, f"#$ -cwd -V -N step_one\n{gate()}; exit 1")
+    by_name = submit(cluster, "#$ -cwd -V -hold_jid step_*,never_was\ntrue")
+    on_success = submit(cluster, f"#SBATCH -d afterok:{first}\ntrue")
+    on_failure = submit(cluster, f"#PBS -d . -V -W depend=afternotok:{first}.rota\ntrue")
+    single = submit(cluster, "#SBATCH -J step_one -d singleton\ntrue")
+    jobs = (by_name, on_success, on_failure, single)
+    assert {cluster.client.show(job).reason.after.job for job in jobs} == {first}
+    (cluster.cwd / "gate").touch()
+    assert [cluster.client.wait(job).state for job in jobs] == [
+        "succeeded",
+        "cancelled",
+        "succeeded",
+        "succeeded",
+    ]
+
+
+def test_exit_code_99_runs_a_grid_engine_job_again_and_100_holds_it(cluster):
+    job = submit(
+        cluster, '#$ -cwd -V\necho $RESTARTED >> runs; exit $(echo 99 100 0 | cut -d " " -f $ROTA_ATTEMPT)'
+    )
+    until(lambda: cluster.client.show(job).state == "held")
+    assert "100" in cluster.client.show(job).message
+    cluster.client.release(job)
+    assert (cluster.client.wait(job).state, lines(cluster.cwd / "runs")) == ("succeeded", ["0", "1", "1"])
+
+
+@pytest.mark.parametrize(
+    ("directive", "warned"),
+    [
+        ("#SBATCH -t 1 --signal=B:USR1@58", ["shell"]),
+        ("#SBATCH -t 1 --signal=USR1@58", ["step"]),
+        ("#$ -cwd -V -l h_rt=60,s_rt=2", ["shell", "step"]),
+    ],
+)
+def test_a_warning_signal_reaches_whom_the_dialect_says(cluster, directive, warned):
+    cluster.script("trap 'echo step >> warned' USR1; " + gate() + "\n", "step.sh")
+    step = "srun sh step.sh" if "SBATCH" in directive else "sh step.sh"
+    job = submit(cluster, f"{directive}\ntrap 'echo shell >> warned' USR1; {step} & wait; wait")
+    until(lambda: len(lines(cluster.cwd / "warned")) == len(warned))
+    (cluster.cwd / "gate").touch()
+    cluster.client.wait(job)
+    assert sorted(lines(cluster.cwd / "warned")) == warned
+
+
+def test_several_nodes_are_read_and_then_refused(cluster):
+    script = cluster.script("#!/bin/sh\n#SBATCH -N 2 --ntasks-per-node=8 -J mpi\ntrue", "job.pbs")
+    shown = json.loads(cluster.rota("submit", "--dry-run", "--json", script).stdout)
+    assert (shown["name"], shown["request"]["cpus"], shown["dialect"]) == ("mpi", 16, "slurm")
+    assert "16 CPUs" in cluster.rota("submit", "--dry-run", script).stdout
+    assert "line 2: the job asks for 2 nodes" in cluster.rota("submit", script, status=2).stderr
+
+
+def test_the_servers_refusal_names_the_line(cluster):
+    script = cluster.script("#SBATCH -c 1\n#SBATCH -p gpu\ntrue", "job.sh")
+    assert "line 2: there is no queue 'gpu'" in cluster.rota("submit", script, status=1).stderr
+    assert cluster.rota("run", "--queue", "default", script).returncode == 0
+    script = cluster.script("#SBATCH --mem 2000T\ntrue", "job.sh")
+    assert "request is on line 1" in cluster.rota("submit", script, status=1).stderr
+
+
+def test_run_shows_the_output_unless_the_script_names_a_file(cluster):
+    done = cluster.rota("run", cluster.script("#SBATCH --mail-type=END\necho out; echo err >&2", "job.sh"))
+    assert (done.stdout, done.stderr) == ("out\n", "rota: without effect here: --mail-type\nerr\n")
+    assert os.listdir(cluster.cwd) == ["job.sh"]
+
+
+def test_rota_lines_alone_change_nothing_else(cluster):
+    job = run(cluster, "#ROTA --name own --array 1-2 --env A=b  # two\necho $A$ROTA_TASK$SLURM_JOB_ID")
+    assert (job.name, cluster.client.output(job)) == ("own", "b1\nb2\n")
