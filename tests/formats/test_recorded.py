@@ -1,0 +1,52 @@
+"""What earlier versions stored and said. A change that fails here needs a migration, not a new recording."""
+
+import pkgutil
+import tarfile
+from pathlib import Path
+
+import msgspec
+import pytest
+
+import rota
+
+pytestmark = pytest.mark.parametrize(
+    "recorded",
+    sorted(path.parent for path in Path(__file__).parent.glob("*/home.tar.xz")),
+    ids=lambda path: path.name,
+)
+
+
+def holds(new, old):
+    """It may have more fields."""
+    if isinstance(old, dict):
+        return all(holds(new[key], value) for key, value in old.items())
+    return all(map(holds, new, old)) and len(new) >= len(old) if isinstance(old, list) else new == old
+
+
+def test_every_message_is_still_read_whole(recorded):
+    for name, old in map(msgspec.json.decode, (recorded / "messages.jsonl").read_bytes().splitlines()):
+        read = msgspec.json.decode(msgspec.json.encode(old), type=pkgutil.resolve_name(name))
+        assert holds(msgspec.json.decode(msgspec.json.encode(read)), old), name
+
+
+def test_the_database_opens_and_the_runners_directory_is_adopted(recorded, fresh):
+    with tarfile.open(recorded / "home.tar.xz") as archive:
+        archive.extractall(fresh.home.parent, filter="data")
+    fresh.configure(keep_results="36000d")
+    fresh.start_server()
+    client = fresh.client
+    sweep, calls, script, running = map(client.show, range(1, 5))
+    assert (sweep.tasks.succeeded, sweep.failures[0].tasks, client.output(sweep)) == (
+        2,
+        [2],
+        "out1\nout2\nout3\n",
+    )
+    with rota.Executor.attach(calls.id, home=fresh.home, trust=True) as executor:
+        assert [future.result() for future in executor.futures] == [1, 2, 3]
+    assert (script.state, script.request.time_s, script.foreign.dialect) == ("held", 300, "slurm")
+    assert [queue.max_time_s for queue in client.queues()] == [None, 7_200]
+    assert (client.users()[0].weight, client.users()[0].limits.max_cpus) == (2, 8)
+    assert running.state == "running"
+    fresh.start_agent(name="lab")
+    assert client.wait(running, timeout=60).state == "succeeded"
+    assert (client.output(running), fresh.causes(running)) == ("before\nafter\n", ["success"])

@@ -1,0 +1,39 @@
+import inspect
+import textwrap
+
+import pytest
+
+from rota.agent.state import AgentState
+from rota.server.agents import Agents
+
+from effort import EFFORT
+from simulation.checker import BrokenPromiseError
+from simulation.run import simulate
+
+
+@pytest.mark.parametrize("first", range(0, 30 * EFFORT, 30))
+def test_all_seven_promises_hold_through_faults(first):
+    assert all(simulate(seed) for seed in range(first, first + 30))
+
+
+def test_a_seed_gives_the_same_history_again():
+    assert simulate(3) == simulate(3) != simulate(4)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "fence", "gap"),
+    [
+        (Agents, "_apply", "slot and message.offset == slot.record.received <= message.end", "slot"),
+        (Agents, "_join", "link.number < self._newest.get(name, 0)", "False"),
+        (AgentState, "_welcome", "instructions.append(Discard(slot))", "self._held[slot] = held"),
+    ],
+    ids=["a repeated report is believed", "a late hello is believed", "a lost node keeps its slots"],
+)
+def test_the_checker_notices_when_a_fence_is_removed(monkeypatch, owner, method, fence, gap):
+    source, made = textwrap.dedent(inspect.getsource(getattr(owner, method))), {}
+    assert source.count(fence) == 1
+    exec(source.replace(fence, gap), vars(inspect.getmodule(owner)), made)
+    monkeypatch.setattr(owner, method, made[method])
+    with pytest.raises(BrokenPromiseError):
+        for seed in range(120):
+            simulate(seed)

@@ -1,0 +1,127 @@
+import contextlib
+import threading
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+import rota
+from rota.model.events import UserChanged
+from rota.model.users import User
+from rota.store import migrations, schema
+from rota.store.database import StoreError
+from rota.store.records import Records
+
+from engines import box, postgres
+from harness import Cluster, gate, until
+
+pytestmark = pytest.mark.xdist_group("postgres")
+
+
+@pytest.fixture(scope="module")
+def server():
+    box.need(postgres)
+    with postgres.Lab() as lab:
+        yield lab
+
+
+@pytest.fixture
+def url(server):
+    return server.new_database()
+
+
+def test_the_same_migrations_give_the_fresh_schema(server):
+    from rota.store.postgres import Postgres
+
+    fresh, migrated = server.new_database(), server.new_database()
+    with contextlib.closing(Postgres(migrated, taking=False)) as old:
+        migrations.upgrade(old.engine(), "0003")
+    for url in (fresh, migrated):
+        with contextlib.closing(Postgres(url)) as database, database.engine().connect() as connection:
+            context = MigrationContext.configure(connection)
+            assert (context.get_current_revision(), compare_metadata(context, schema.metadata)) == (
+                schema.REVISION,
+                [],
+            )
+
+
+def test_a_deposed_server_can_commit_nothing(url):
+    from rota.store.postgres import Postgres, TakenError
+
+    first, losses = Postgres(url), []
+    first.on_loss = losses.append
+    with pytest.raises(TakenError):
+        Postgres(url)
+    with pytest.raises(StoreError), first.transaction():
+        Records(first).save([UserChanged(User("stale"))])
+        with contextlib.closing(Postgres(url, taking=False)) as other:
+            other._driver.execute("SELECT pg_terminate_backend(%s, 9000)", [first._driver.info.backend_pid])
+        second = Postgres(url)
+    with pytest.raises(StoreError), first.transaction():
+        Records(first).save([UserChanged(User("later"))])
+    assert Records(second).users() == [] and "hunter2" not in until(lambda: losses)[0]
+    first.close(), second.close()
+
+
+def test_a_cluster_is_moved_with_all_that_it_holds_and_its_tasks_go_on(fresh, url):
+    fresh.serve()
+    done = fresh.client.wait(fresh.shell("echo out$ROTA_TASK; [ $ROTA_TASK != 2 ]", array="1-3"))
+    with fresh.executor(name="calls") as executor:
+        assert max(executor.map(abs, range(-500, 0))) == 500
+    running = fresh.shell(f"echo before; {gate()}; echo after")
+    until(lambda: fresh.client.output(running))
+    assert "the server is running" in fresh.rota("db", "copy", url, status=1).stderr
+    fresh.rota("down")
+    assert "hunter2" not in fresh.rota("db", "copy", url).stderr
+    assert "already holds a cluster" in fresh.rota("db", "copy", url, status=1).stderr
+    (fresh.home / "rota.db").unlink()
+    fresh.configure(database=url)
+    fresh.serve()
+    assert fresh.client.show(done) == done and fresh.client.output(done) == "out1\nout2\nout3\n"
+    assert [f.result() for f in rota.Executor.attach("calls", home=fresh.home).futures] == list(
+        range(500, 0, -1)
+    )
+    (fresh.cwd / "gate").touch()
+    assert (
+        fresh.client.wait(running).state == "succeeded" and fresh.client.output(running) == "before\nafter\n"
+    )
+    assert fresh.shell("true") == running + 1 and "hunter2" not in fresh.rota("config").stdout
+    assert not (fresh.home / "rota.db").exists()
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
+def test_a_backup_taken_under_load_is_a_whole_cluster(fresh, request, kind):
+    if kind == "postgresql":
+        fresh.configure(database=request.getfixturevalue("url"))
+    fresh.serve()
+    fresh.client.wait(fresh.shell("seq 2000000"))
+    held = fresh.client.submit(
+        script=fresh.cwd / fresh.script("echo kept", "job.sh"), hold=True, cwd=fresh.cwd
+    )
+    stop, jobs = threading.Event(), []
+    submitter = threading.Thread(
+        target=lambda: [jobs.append(fresh.shell("true", hold=True)) for _ in iter(stop.is_set, True)]
+    )
+    submitter.start()
+    acknowledged = until(lambda: jobs[-1:])[0]
+    fresh.rota("db", "backup", "saved")
+    stop.set(), submitter.join()
+    assert "exists" in fresh.rota("db", "backup", "saved", status=1).stderr
+    with contextlib.closing(Cluster(fresh.cwd / "saved", fresh.cwd)) as restored:
+        assert restored.client.show(acknowledged).state == "held"
+        restored.client.wait(restored.client.release(held))
+        assert restored.client.output(held) == "kept\n" and restored.client.output(1).endswith("\n2000000\n")
+
+
+@pytest.mark.parametrize(
+    ("database", "words"),
+    [
+        ("mysql://x", "not a URL like postgresql://"),
+        ("postgresql://me:hunter2@/none?host=/nowhere", "cannot reach"),
+    ],
+)
+def test_a_wrong_database_is_named_without_its_password(fresh, database, words):
+    box.need(postgres)
+    fresh.configure(database=database)
+    said = fresh.rota("ls", status=2 if "mysql" in database else 1).stderr
+    assert words in said and "hunter2" not in said
