@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint bench bench-remote bench-slurm
+.PHONY: demo test lint simulate soak bench bench-clouds bench-dashboard bench-dispy bench-failover bench-remote bench-scale bench-slurm bench-terminal
 
 # On a cluster of its own, so that it leaves nothing running and no jobs in yours.
 demo: $(VENV)/.rota
@@ -13,8 +13,10 @@ demo: $(VENV)/.rota
 	python examples/chaos.py; \
 	rota ls
 
+# More workers than two cores need, since many tests wait for a deadline.
 test: $(VENV)/.test
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadgroup
+	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m pytest --numprocesses 4 --dist loadgroup
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -22,14 +24,39 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+SEEDS ?= 10000
+simulate: $(VENV)/.test
+	cd tests && $(BIN)/python -m simulation.run 0 $(SEEDS)
+
+soak: $(VENV)/.test
+	$(BIN)/python tests/soak.py 100000
+
+bench-dashboard: $(VENV)/.test $(VENV)/.test-web
+	$(BIN)/python bench/dashboard.py
+
+bench-failover: $(VENV)/.test $(VENV)/.postgresql
+	$(BIN)/python bench/failover.py
+
+bench-scale: $(VENV)/.test
+	$(BIN)/python bench/scale.py
+
 bench: $(VENV)/.bench
 	PATH="$(BIN):$$PATH" bench/run
+
+bench-clouds: $(VENV)/.test
+	$(BIN)/python bench/clouds.py
+
+bench-dispy: $(VENV)/.bench-dispy
+	PATH="$(BIN):$$PATH" $(BIN)/python bench/dispy_api.py
 
 bench-remote: $(VENV)/.rota
 	PATH="$(BIN):$$PATH" $(BIN)/python bench/remote.py
 
 bench-slurm: $(VENV)/.test
 	$(BIN)/python bench/slurm.py
+
+bench-terminal: $(VENV)/.test
+	$(BIN)/python bench/echo.py
 
 $(VENV)/.rota: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rota needs Python 3.11 or newer: make PYTHON=...")'
@@ -38,6 +65,6 @@ $(VENV)/.rota: pyproject.toml constraints.txt
 	$(BIN)/python -c 'import compileall; compileall.compile_dir("src", quiet=1)'
 	@touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: $(VENV)/.rota
+$(addprefix $(VENV)/.,test test-web postgresql lint bench bench-dispy): $(VENV)/.%: $(VENV)/.rota
 	$(INSTALL) --editable '.[$*]'
 	@touch $@

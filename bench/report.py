@@ -11,14 +11,14 @@ from collections import defaultdict
 
 # The figure, how it is written, rota's system and key, the peer's name, system and key, and the target.
 ROWS = [
-    ("calls a second", "{:,.0f}", "rota calls_per_s", "Ray", "ray calls_per_s", "at least 10"),
+    ("calls a second", "{:,.0f}", "rota calls_per_s", "Ray", "ray calls_per_s", "at least 20"),
     ("calls a second", "{:,.0f}", "rota calls_per_s", "ProcessPoolExecutor", "pool calls_per_s", "at least 2"),
-    ("CPU busy on 1 ms calls", "{:.0%}", "rota busy_share_1ms", "Ray", "ray busy_share_1ms", "80% busy"),
-    ("round trip of one call", "{:.2f} ms", "rota round_trip_ms", "Ray", "ray round_trip_ms", "at most 1.5"),
-    ("first result, cold", "{:.2f} s", "rota first_result_s", "Dask", "dask first_result_s", "at most 1.25"),
-    ("100 MB argument", "{:.2f} s", "rota arg_100mb_s", "Dask", "dask arg_100mb_s", "at most 1"),
+    ("CPU busy on 1 ms calls", "{:.0%}", "rota busy_share_1ms", "Ray", "ray busy_share_1ms", "88% busy"),
+    ("round trip of one call", "{:.2f} ms", "rota round_trip_ms", "Ray", "ray round_trip_ms", "at most 1"),
+    ("first result, cold", "{:.2f} s", "rota first_result_s", "Dask", "dask first_result_s", "below 1"),
+    ("100 MB argument", "{:.2f} s", "rota arg_100mb_s", "Ray", "ray arg_100mb_s", "at most 2"),
     ("commands a second", "{:,.0f}", "rota-run commands_per_s", "HyperQueue", "hyperqueue commands_per_s",
-     "at least 1.5"),
+     "at least 2"),
     ("`rota submit`", "{:.3f} s", "rota-alone submit_s", "starting Python", "rota-alone python_s", "at most 5"),
 ]  # fmt: skip
 

@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
-"""Short tasks on the tests' own two-CPU Slurm: as a Slurm array, and through rota from a cold start. It needs root."""
+"""Short tasks on the tests' own two-CPU Slurm, and on rota: as an array, and as separate jobs. It needs root."""
 
+import shlex
 import statistics
 import subprocess
 import sys
@@ -40,9 +41,32 @@ def as_an_array(lab: Lab) -> float:
     return time.perf_counter() - start
 
 
+def separately(lab: Lab, start: str = "") -> tuple[float, float, float]:
+    """Seconds until all have finished, for one call of sbatch, and for starting Python."""
+    said = lab.box.shell(
+        f"""{start}
+        now() {{ echo $EPOCHREALTIME; }}
+        now; for _ in $(seq {TASKS}); do sbatch --output=/dev/null --wrap=true > /dev/null; done
+        now; while squeue --noheader | grep -q .; do sleep 0.2; done
+        now; for _ in $(seq 50); do {sys.executable} -c "import ssl, http.client"; done
+        now""",
+        "tester",
+    )
+    began, submitted, finished, end = map(float, said.split())
+    return finished - began, (submitted - began) / TASKS, (end - finished) / 50
+
+
 if __name__ == "__main__":
     with Lab() as lab:
         ours = [through_rota(lab, turn) for turn in range(ROUNDS)]
         ours_s, theirs_s = statistics.median(ours), as_an_array(lab)
+        shims = (
+            f"export ROTA_HOME=$HOME/shims PATH=$HOME/bin:$PATH; {shlex.join(ROTA)} shims bin 2> /dev/null"
+        )
+        ours_apart_s, call_s, python_s = separately(lab, shims)
+        lab.box.shell(f"{shims}; {shlex.join(ROTA)} down", "tester")
+        theirs_apart_s = separately(lab)[0]
     print(f"rota {ours_s:.1f} s (from {min(ours):.1f} to {max(ours):.1f}), a Slurm array {theirs_s:.1f} s")
     print(f"ratio {theirs_s / ours_s:.1f}; the target is at least 15")
+    print(f"separate jobs: rota's sbatch {ours_apart_s:.1f} s, Slurm's {theirs_apart_s:.1f} s")
+    print(f"one call {call_s:.3f} s, {call_s / python_s:.2f} times Python's start; the target is at most 4")
