@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Callable
 from typing import Any
 
 from rota.directives import meaning
@@ -74,7 +73,7 @@ def _hosts(text: str) -> dict[str, list[str]]:
     raise UsageError(f"{text[:40]} cannot be honoured", "name hosts like a|b, or leave them out like !a&!b")
 
 
-_RESOURCES: dict[str, tuple[str, Callable[[str], Any]]] = {
+_RESOURCES: meaning.Resources = {
     **{name: (name, parse_memory) for name in (*_LIMITS, *_FILTERS)},
     "mf": ("mem_free", parse_memory),
     "vf": ("virtual_free", parse_memory),
@@ -101,22 +100,7 @@ _IDLE_RESOURCES = (
 
 
 def parse_resources(text: str) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for name, equals, value in (item.partition("=") for item in listed(text)):
-        if name in _IDLE_RESOURCES:
-            found[name] = IDLE
-            continue
-        if name not in _RESOURCES:
-            raise UsageError(
-                f"{name[:40]} cannot be honoured: rota has no such resource",
-                "remove it; a node's label is asked for with #ROTA --label",
-            )
-        key, parse = _RESOURCES[name]
-        try:
-            found |= {key: parse(value if equals else "true")} if key else parse(value)
-        except UsageError as error:
-            raise UsageError(f"{name}: {error.message}", error.hint) from None
-    return found
+    return meaning.resources(text, _RESOURCES, _IDLE_RESOURCES, alone="true")
 
 
 def _environment(name: str, slots: str) -> dict[str, Any]:

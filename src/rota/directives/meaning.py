@@ -3,12 +3,12 @@
 import os
 import re
 import socket
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
-from rota.directives.options import Said
+from rota.directives.options import IDLE, Said, listed, located
 from rota.errors import UsageError
 from rota.model.arrays import Numbering
 from rota.model.dialects import Foreign
@@ -18,6 +18,9 @@ from rota.model.submissions import JOB_ID, check_request
 NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
 NO_TIMES = "rota starts a job as soon as it can; --hold keeps it back until `rota release`"
 NO_TASK_DEPENDENCIES = "a job can wait only for the whole of another to end"
+
+# The key that each sets, and its parser. One with no key gives a dict.
+Resources = Mapping[str, tuple[str, Callable[[str], Any]]]
 
 
 @dataclass
@@ -81,6 +84,26 @@ def directory(text: str) -> str:
     if not os.path.isdir(path := os.path.expanduser(text)):
         raise UsageError(f"there is no directory {text[:200]}")
     return path
+
+
+def resources(text: str, known: Resources, idle: Collection[str], *, alone: str) -> dict[str, Any]:
+    """The list of qsub's -l. `alone` is the value of a name that has none."""
+    found: dict[str, Any] = {}
+    for name, equals, value in (item.partition("=") for item in listed(text)):
+        if name in idle:
+            found[name] = IDLE
+            continue
+        if name not in known:
+            raise UsageError(
+                f"{name[:40]} cannot be honoured: rota has no such resource",
+                "remove it; a node's label is asked for with #ROTA --label",
+            )
+        key, parse = known[name]
+        try:
+            found |= {key: parse(value if equals else alone)} if key else parse(value)
+        except UsageError as error:
+            raise located(name, error) from None
+    return found
 
 
 def settings(text: str) -> list[str]:

@@ -132,7 +132,7 @@ class Table:
         try:
             value = option.parse(*values)
         except UsageError as error:
-            raise UsageError(f"{name}: {error.message}", error.hint) from None
+            raise located(name, error) from None
         for key, each in value.items() if isinstance(value, dict) else [(option.key, value)]:
             if each is IDLE:
                 said.idle[f"{name} {key}"] = None

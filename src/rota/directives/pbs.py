@@ -3,7 +3,6 @@
 import math
 import os
 import re
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rota.directives import meaning
@@ -93,7 +92,7 @@ def _place(text: str) -> dict[str, Any]:
     return {"packed": "pack" in words, "exclusive": bool(words & {"excl", "exclhost"}) or None}
 
 
-_RESOURCES: dict[str, tuple[str, Callable[[str], Any]]] = {
+_RESOURCES: meaning.Resources = {
     "walltime": ("time", parse_time),
     "select": ("select", lambda text: _chunks(text, old=False)),
     "nodes": ("nodes", lambda text: _chunks(text, old=True)),
@@ -108,22 +107,7 @@ _RESOURCES: dict[str, tuple[str, Callable[[str], Any]]] = {
 
 
 def _resources(text: str) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for name, _, value in (item.partition("=") for item in listed(text)):
-        if name in ("qos", "software"):
-            found[name] = IDLE
-            continue
-        if name not in _RESOURCES:
-            raise UsageError(
-                f"{name[:40]} cannot be honoured: rota has no such resource",
-                "remove it; a node's label is asked for with #ROTA --label",
-            )
-        key, parse = _RESOURCES[name]
-        try:
-            found |= {key: parse(value)} if key else parse(value)
-        except UsageError as error:
-            raise UsageError(f"{name}: {error.message}", error.hint) from None
-    return found
+    return meaning.resources(text, _RESOURCES, ("qos", "software"), alone="")
 
 
 def _attributes(text: str) -> dict[str, Any]:

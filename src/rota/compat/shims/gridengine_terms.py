@@ -8,7 +8,6 @@ from rota.client.client import Client
 from rota.compat.shims import rows
 from rota.compat.shims.rows import Choice, Row
 from rota.directives.meaning import own_name
-from rota.model.arrays import Numbering
 
 # 12, 12.3, 12.1-9:2, and PBS's 12.rota, 12[].rota and 12[3].rota
 _ID = re.compile(r"([0-9]{1,15})(?:\.([0-9][0-9:-]*)|(?:\[([0-9]*)\])?(?:\.rota)?)")
@@ -20,10 +19,7 @@ def named(client: Client, texts: Iterable[str], users: list[str] | None = None) 
     listing = None
     for word in (word for text in texts for word in text.split(",") if word):
         if match := _ID.fullmatch(word):
-            numbering = Numbering(array) if (array := match[2] or match[3]) else None
-            choices[word] = [
-                Choice(int(match[1]), numbering.ranges(0, numbering.total) if numbering else None)
-            ]
+            choices[word] = [Choice.of(int(match[1]), match[2] or match[3])]
             continue
         if listing is None:
             users = users or [client.whoami()]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from rota.client import own_task
 from rota.client.client import Client
+from rota.model.arrays import Numbering
 from rota.model.jobs import State
 from rota.model.text import plain
 from rota.model.views import AttemptView, JobView, Status, Tasks
@@ -16,6 +17,13 @@ class Choice(NamedTuple):
 
     job: int
     numbers: list[range] | None = None
+
+    @classmethod
+    def of(cls, job: int, array: str | None) -> "Choice":
+        if not array:
+            return cls(job)
+        numbering = Numbering(array)
+        return cls(job, numbering.ranges(0, numbering.total))
 
 
 class Row(NamedTuple):

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from rota.compat.shims.rows import Choice, Row
 from rota.errors import UsageError
 from rota.model import dialects, reasons
-from rota.model.arrays import Numbering
 from rota.model.dialects import SLURM_TASKS
 from rota.model.jobs import State
 from rota.model.tasks import Cause
@@ -67,8 +66,7 @@ def choices(texts: Iterable[str]) -> list[Choice]:
         job, array = int(match[1]), match[2] or match[3]
         if job >= SLURM_TASKS:
             job, array = job // SLURM_TASKS, str(job % SLURM_TASKS)
-        numbering = Numbering(array) if array else None
-        found.append(Choice(job, numbering.ranges(0, numbering.total) if numbering else None))
+        found.append(Choice.of(job, array))
     return found
 
 
