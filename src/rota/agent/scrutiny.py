@@ -5,12 +5,13 @@ store, and would drop the link for, which would cost every other user of the nod
 """
 
 from rota.model.limits import MAX_BATCH_TASKS
+from rota.model.tasks import DIGEST
 from rota.wire import slots
 
 
 def check(reports: list[slots.Report]) -> None:
     """Raises ValueError."""
-    if not all(map(slots.DIGEST.fullmatch, slots.blobs_in(reports))):
+    if not all(map(DIGEST.fullmatch, slots.blobs_in(reports))):
         raise ValueError("a result is not named by a digest")
     if not all(map(_is_possible, reports)):
         raise ValueError("a report has an impossible number")

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from rota.agent import commons
 from rota.errors import RefusedError, RotaError, UnreachableError
+from rota.model.tasks import DIGEST
 from rota.runner.directory import Directory, Place
 from rota.wire import http
 from rota.wire.addresses import Address
 from rota.wire.home import Home
-from rota.wire.slots import DIGEST
 
 log = logging.getLogger(__name__)
 _RETRY_S = 0.5

@@ -10,7 +10,7 @@ from rota.client.client import Client, Target
 from rota.model.jobs import State
 from rota.model.reasons import Scaling
 from rota.model.tasks import Stream
-from rota.model.units import counted, format_duration
+from rota.model.units import counted, format_roughly
 from rota.model.views import JobView, OutputPiece
 
 _LONGEST_LINE_BYTES = 1 << 20
@@ -87,7 +87,7 @@ class _Bar:
             since, done_then = self._first = self._first or (now, tasks.finished)
             if tasks.finished > done_then and job.state is State.RUNNING:
                 left_s = (tasks.total - tasks.finished) * (now - since) / (tasks.finished - done_then)
-                parts.append(f"about {format_duration(max(round(left_s), 1))} left")
+                parts.append(f"about {format_roughly(left_s)} left")
         if job.message and not tasks.running:
             parts.append(job.message)
         self._progress.update(

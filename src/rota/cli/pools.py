@@ -15,7 +15,7 @@ from rota.errors import NotFoundError
 from rota.model.clouds import format_money
 from rota.model.pools import COMING, Stage
 from rota.model.text import plain
-from rota.model.units import counted, format_duration, format_gpus
+from rota.model.units import counted, format_duration, format_gpus, format_roughly
 from rota.model.views import MachineView, PoolView
 
 _OF_CLOUDS = ("USER", "BOOTED AS", "SPENT")
@@ -115,7 +115,7 @@ def bans(subject: str | None, pool: str | None, clear: bool, as_json: bool) -> N
                 ban.pool,
                 ban.subject,
                 ban.failures,
-                format_duration(max(round(ban.until - time.time()), 1)),
+                format_roughly(ban.until - time.time()),
                 ban.why,
             )
             for ban in found

@@ -11,7 +11,7 @@ from rich.text import Text
 from rota.cli.printing import describe_counts
 from rota.model.overviews import Amounts, Curves, Overview, RunningTask
 from rota.model.text import plain
-from rota.model.units import format_duration, format_size
+from rota.model.units import format_duration, format_roughly, format_size
 
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 _COLOURS = ("blue", "yellow", "green", "magenta", "cyan", "red")
@@ -85,7 +85,7 @@ def render(sight: Sight, width: int, height: int | None = None, chosen: int | No
 
 
 def _age(task: RunningTask) -> str:
-    return format_duration(max(round(time.time() - task.started_at), 1))
+    return format_roughly(time.time() - task.started_at)
 
 
 def _gauge(sight: Sight, title: str, name: str, colours: dict[str, str], width: int) -> Text:

@@ -51,7 +51,6 @@ from rota.wire import api
 if TYPE_CHECKING:
     from rota.client.fetching import Fetched
 
-_PAGE = 1_000
 _LONG_POLL_S = 30.0
 
 
@@ -134,13 +133,9 @@ class Client(NodeVerbs, OperatingVerbs, PoolVerbs, SharingVerbs):
         query: dict[str, Any] = {"unfinished": unfinished, "name": name, "user": user, "queue": queue}
         query["states"], (query["since"], query["until"]) = _states(state), periods.span(since, until)
         query["ended_since"] = periods.span(ended_since, None)[0]
-        found: list[JobView] = []
-        while (wanted := _PAGE if limit is None else min(_PAGE, limit - len(found))) > 0:
-            query |= {"limit": wanted, "before": found[-1].id if found else None}
-            found += (page := self._connection.request("GET", "/jobs", list[JobView], query))
-            if len(page) < wanted:
-                break
-        return found
+        return self._connection.listing(
+            "/jobs", list[JobView], lambda last: query | {"before": last.id if last else None}, limit
+        )
 
     def statuses(self, jobs: Iterable[int], *, finished: bool = True) -> dict[int, Status | None]:
         """Where the tasks of many jobs stand, or only their unfinished ones. An unknown id gives None."""
@@ -335,9 +330,9 @@ class Client(NodeVerbs, OperatingVerbs, PoolVerbs, SharingVerbs):
             target = Target(int(match[1]), None if match[2] is None else int(match[2]))
             check_number("a job or task number", max(target.job, target.task or 0), 0, MAX_ID)
             return target
-        found = self.ls(name=text, limit=11, unfinished=unfinished) or self.ls(
-            name=text, limit=11 * unfinished
-        )
+        found = self.ls(name=text, limit=11, unfinished=unfinished)
+        if unfinished and not found:
+            found = self.ls(name=text, limit=11)
         if not found:
             raise NotFoundError(f"you have no job named {text}", "`rota ls --all` lists the jobs")
         if len(found) > 1:

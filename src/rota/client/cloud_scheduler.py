@@ -17,7 +17,7 @@ import tomli_w
 from rota.client import ini
 from rota.client.ini import Section
 from rota.errors import UsageError
-from rota.model.clouds import check_word, parse_money
+from rota.model.clouds import CONDOR_HOST, check_word, parse_money
 from rota.model.limits import MAX_MACHINES, MAX_POOLS, MAX_PRIORITY, check_count
 
 FILL_IN = "FILL-IN"
@@ -83,7 +83,7 @@ def convert(
     shared, defaults = _shared(ini.read(settings), result) if settings else ({}, {})
     if collector:
         shared["collector"] = collector
-    if not re.fullmatch(r"[\w.:\[\]@?=&-]{1,300}", shared.setdefault("collector", FILL_IN), re.ASCII):
+    if not CONDOR_HOST.fullmatch(shared.setdefault("collector", FILL_IN)):
         raise UsageError(f"{shared['collector'][:60]!r} cannot be the collector", "write HOST or HOST:PORT")
     for section in clouds:
         if (own := _cloud(section, result)) is not None:

@@ -13,7 +13,7 @@ from rota.errors import RefusedError, UnreachableError
 from rota.model.environment import SLOT_MARKER
 from rota.wire import http, locks
 from rota.wire.addresses import Address, WrongServerError
-from rota.wire.api import Down, WentDown
+from rota.wire.api import Down, Named, WentDown
 from rota.wire.home import Home
 
 T = TypeVar("T")
@@ -61,6 +61,26 @@ class Connection:
         encoded = None if body is None else [msgspec.json.encode(body)]
         with http.exchange(self.address, method, path, query, encoded, timeout_s) as response:
             return msgspec.json.decode(response.read(), type=reply)
+
+    def listing(
+        self,
+        path: str,
+        reply: type[list[T]],
+        query_after: Callable[[T | None], Mapping[str, Any]],
+        limit: int | None = None,
+        page_size: int = 1_000,
+    ) -> list[T]:
+        """Page by page. `query_after` gets the last item so far."""
+        found: list[T] = []
+        while (wanted := page_size if limit is None else min(page_size, limit - len(found))) > 0:
+            query = {**query_after(found[-1] if found else None), "limit": wanted}
+            found += (page := self.request("GET", path, reply, query))
+            if len(page) < wanted:
+                break
+        return found
+
+    def whoami(self) -> str:
+        return self.request("GET", "/caller", Named).name
 
     def put_blob(
         self, blob: str, body: http.Content, job: int | None = None, *, resuming: bool = False

@@ -250,9 +250,7 @@ def fetch(
 ) -> Fetched:
     if job.private:
         raise DeniedError(f"job {job.id} belongs to {job.owner}", "only its owner and admins may read it")
-    if (
-        to is None and job.owner != connection.request("GET", "/caller", api.Named).name
-    ):  # who chose that directory
+    if to is None and job.owner != connection.whoami():  # its owner chose that directory
         raise RefusedError(f"job {job.id} belongs to {job.owner}", "give --to DIR")
     directory, lost = Path(job.cwd if to is None else to), set[str]()
     if to is None and not directory.is_dir():

@@ -9,7 +9,6 @@ from rota.client import personal
 from rota.client.connection import Connection
 from rota.errors import UsageError
 from rota.wire.addresses import Address, decode_token, encode_token, join_endpoint, split_endpoint
-from rota.wire.api import Named
 from rota.wire.home import Home, write_secret
 
 
@@ -58,7 +57,7 @@ def home_path() -> str:
 def log_in(token: str, server: str | None) -> str:
     """Keep the token if the server takes it, and say so."""
     address = at(decode_token("login", token), server)
-    user = Connection(address).request("GET", "/caller", Named).name
+    user = Connection(address).whoami()
     (path := login_file()).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     write_secret(path, encode_token("login", address).encode())
     return f"logged in as {user} at {address}"

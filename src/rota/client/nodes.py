@@ -20,12 +20,9 @@ class NodeVerbs:
     _connection: Connection
 
     def nodes(self) -> list[NodeView]:
-        found: list[NodeView] = []
-        while True:
-            query = {"after": found[-1].name if found else None, "limit": _PAGE}
-            found += (page := self._connection.request("GET", "/nodes", list[NodeView], query))
-            if len(page) < _PAGE:
-                return found
+        return self._connection.listing(
+            "/nodes", list[NodeView], lambda last: {"after": last.name if last else None}, page_size=_PAGE
+        )
 
     def drain(self, nodes: Nodes, *, now: bool = False) -> list[str]:
         """Start no more tasks there. With `now`, stop those that run and queue them again."""

@@ -7,7 +7,6 @@ from rota.client.connection import Connection
 from rota.model.overviews import Curves, Overview, RunningTask
 from rota.wire import addresses, api, http
 
-_PAGE = 1_000
 _BACKUP_S = 86_400
 
 
@@ -22,13 +21,12 @@ class OperatingVerbs:
         return self._connection.request("GET", "/overview/curves", Curves, {"span": span})
 
     def running(self, *, node: str | None = None, limit: int | None = None) -> list[RunningTask]:
-        found: list[RunningTask] = []
-        while (wanted := _PAGE if limit is None else min(_PAGE, limit - len(found))) > 0:
-            query = {"node": node, "after": found[-1].slot if found else 0, "limit": wanted}
-            found += (page := self._connection.request("GET", "/running", list[RunningTask], query))
-            if len(page) < wanted:
-                break
-        return found
+        return self._connection.listing(
+            "/running",
+            list[RunningTask],
+            lambda last: {"node": node, "after": last.slot if last else 0},
+            limit,
+        )
 
     def web_link(self) -> str:
         """Signs one browser in to the dashboard, within ten minutes."""
@@ -51,6 +49,6 @@ class OperatingVerbs:
 
     def back_up(self, directory: str | os.PathLike[str]) -> int:
         """Copy the running cluster into a new directory, which can be a ROTA_HOME. Gives its size in bytes."""
-        self._connection.request("GET", "/caller", api.Named)  # which starts a personal cluster
+        self._connection.whoami()  # which starts a personal cluster
         asked = api.Backup(os.path.abspath(directory))
         return self._connection.request_once("POST", "/backup", int, body=asked, timeout_s=_BACKUP_S)

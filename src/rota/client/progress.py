@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from rota.client.notices import tell
-from rota.model.units import format_duration
+from rota.model.units import format_roughly
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -71,11 +71,11 @@ class Bar:
         if self._failed:
             parts.append(f"{self._failed:,} failed")
         if last:
-            parts.append(f"{'took' if done == total else 'stopped after'} {_duration(spent_s)}")
+            parts.append(f"{'took' if done == total else 'stopped after'} {format_roughly(spent_s)}")
         elif total and done:
-            parts.append(f"about {_duration((total - done) * spent_s / done)} left")
+            parts.append(f"about {format_roughly((total - done) * spent_s / done)} left")
         elif done:
-            parts.append(f"{_duration(spent_s)} so far")
+            parts.append(f"{format_roughly(spent_s)} so far")
         with contextlib.suppress(OSError, ValueError):  # a closed stderr must not cost the results
             self._screen.show(self._title, done, total, ", ".join(parts), last=last)
 
@@ -159,7 +159,3 @@ def _is_terminal(stream: Any) -> bool:
         return bool(stream.isatty())
     except (AttributeError, ValueError):
         return False
-
-
-def _duration(seconds: float) -> str:
-    return format_duration(max(round(seconds), 1))

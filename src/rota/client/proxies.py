@@ -23,7 +23,7 @@ from rota.model.units import parse_duration
 from rota.model.views import JobDetail
 from rota.wire import locks
 from rota.wire.addresses import Address
-from rota.wire.api import Named, Renewal
+from rota.wire.api import Renewal
 from rota.wire.home import host_name, local_directory, write_secret
 from rota.wire.launch import python_command
 
@@ -91,7 +91,7 @@ def keep_again(connection: Connection, job: JobDetail) -> None:
 def renew(connection: Connection, job: JobDetail, options: ProxyOptions) -> None:
     from rota.wire.renewing import Renewer, read_unexpired
 
-    if job.owner != connection.request("GET", "/caller", Named).name:
+    if job.owner != connection.whoami():
         raise DeniedError(f"only {job.owner} can renew the credential of job {job.id}")
     if not job.credential or job.state.finished:
         raise RefusedError(f"job {job.id} has {'finished' if job.credential else 'no credential'}")

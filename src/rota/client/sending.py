@@ -16,7 +16,7 @@ from rota.model.limits import MAX_VARIANTS
 from rota.model.submissions import Submission
 from rota.model.views import JobDetail, JobView
 from rota.model.work import Command, Python, Script
-from rota.wire.api import Cancel, Named, Variant, Variants
+from rota.wire.api import Cancel, Variant, Variants
 
 
 def send(connection: Connection, draft: Draft) -> JobView:
@@ -50,7 +50,7 @@ def send_variants(connection: Connection, like: Submission, variants: Sequence[V
 def borrow_again(connection: Connection, job: JobDetail) -> None:
     """Log in to an unfinished job's hosts, unless a keeper on this machine still holds them."""
     # Not for an admin, whose keys would then run someone else's job.
-    if job.farm and not job.state.finished and job.owner == connection.request("GET", "/caller", Named).name:
+    if job.farm and not job.state.finished and job.owner == connection.whoami():
         from rota.client import farms
 
         if not farms.is_kept(connection, job.id):

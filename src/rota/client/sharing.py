@@ -43,7 +43,7 @@ class SharingVerbs:
         self._connection.request("DELETE", _queue_path(name), type(None))
 
     def whoami(self) -> str:
-        return self._connection.request("GET", "/caller", api.Named).name
+        return self._connection.whoami()
 
     def users(self) -> list[UserView]:
         return self._connection.request("GET", "/users", list[UserView])

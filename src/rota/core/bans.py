@@ -8,7 +8,7 @@ from rota.core import pools, shapes
 from rota.core.state import Cluster, LivePool, Now, Strikes
 from rota.model.clouds import Ban, Blame, Cloud, Shape
 from rota.model.pools import Machine, Stage
-from rota.model.units import counted, format_duration
+from rota.model.units import counted, format_roughly
 
 MOST_STRIKES = 3
 
@@ -52,7 +52,7 @@ def is_full(cloud: Cloud, ban: Ban, wall: float) -> bool:
 
 def describe(cloud: Cloud, ban: Ban, wall: float) -> str:
     """To follow the pool's name."""
-    left, times = format_duration(max(round(ban.until - wall), 1)), counted(ban.failures, "time")
+    left, times = format_roughly(ban.until - wall), counted(ban.failures, "time")
     if is_full(cloud, ban, wall):
         return f"has banned the image {ban.subject} for {left} more, as it failed {times}: {ban.why}"
     again = f"tries again in {left}" if wall < ban.until else "is trying again"

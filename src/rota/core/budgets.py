@@ -6,7 +6,7 @@ must go. Months are those of UTC.
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from datetime import UTC, datetime
 
 from rota.core.state import Cluster, LiveNode, LivePool
@@ -71,9 +71,7 @@ def note(cluster: Cluster, closed: Charge) -> None:
 
 
 def heaviest_user(node: LiveNode) -> str | None:
-    held = Counter[str]()
-    for slot in node.slots.values():
-        held[slot.job.record.owner] += slot.record.allotment.cpus
+    held = node.cpus_by_user()
     return max(held, key=held.__getitem__, default=None)
 
 

@@ -16,7 +16,7 @@ from rota.model.limits import MAX_POOLS, check_count
 from rota.model.nodes import IMAGINED, Gpu, Grant, Node, Offer, Tenure
 from rota.model.pools import COMING, Machine, Pool, PoolSpec, Stage
 from rota.model.queues import Queue, check_queue
-from rota.model.units import MAX_BYTES, counted, format_duration, format_size
+from rota.model.units import MAX_BYTES, counted, format_duration, format_roughly, format_size
 
 _FIRST_BACKOFF_S, _PAUSE_S, _PAUSE_AFTER = 5, 600, 5
 LEARNT = "Unless its mem, gpu_mem and lifetime are set, a pool goes by its earlier machines, until `rota pools resume`"
@@ -198,7 +198,7 @@ def state(pool: LivePool, wall: float) -> tuple[str, str]:
         return "paused", "is paused until `rota pools resume`"
     if record.failures and not any(machine.stage is Stage.UP and not machine.proven for machine in machines):
         wait_s, word = retry_at(record) - wall, "paused" if record.failures >= _PAUSE_AFTER else "failing"
-        again = f"tries again in {format_duration(max(round(wait_s), 1))}" if wait_s > 0 else "will try again"
+        again = f"tries again in {format_roughly(wait_s)}" if wait_s > 0 else "will try again"
         again = "is trying again" if coming else again
         why = f"{record.failure}{_asked_for(record.spec)}"
         paused = "is paused: it " * (word == "paused")

@@ -5,7 +5,7 @@ the records after a restart. Whatever changes a job or slot marks it touched, an
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -69,6 +69,12 @@ class LiveNode:
     busy_gpus: frozenset[str] = frozenset()  # those that other programs use
     taken: Tally = field(default_factory=Tally)
     slots: dict[int, "LiveSlot"] = field(default_factory=dict)
+
+    def cpus_by_user(self) -> Counter[str]:
+        held = Counter[str]()
+        for slot in self.slots.values():
+            held[slot.job.record.owner] += slot.record.allotment.cpus
+        return held
 
 
 @dataclass(slots=True, eq=False)

@@ -15,6 +15,7 @@ from rota.model.limits import MAX_POOLS, check_count
 from rota.model.units import MAX_BYTES, MAX_SECONDS, format_size
 
 USUAL_ARCH = "x86_64"
+CONDOR_HOST = re.compile(r"[\w.:\[\]@?=&-]{1,300}", re.ASCII)
 _ARCHES = {"amd64": USUAL_ARCH, "x64": USUAL_ARCH, "arm64": "aarch64", "x86": "i686", "i386": "i686"}
 _MOST_MONEY = 1e12
 

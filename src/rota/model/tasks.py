@@ -1,5 +1,6 @@
 """Where a task stands, and how its attempts end."""
 
+import re
 import signal
 from enum import StrEnum
 
@@ -96,6 +97,9 @@ class Usage(Struct, frozen=True, array_like=True, gc=False):
 class Stream(StrEnum):
     STDOUT = "stdout"
     STDERR = "stderr"
+
+
+DIGEST = re.compile(r"[0-9a-f]{64}")
 
 
 class Blob(Struct, frozen=True, array_like=True):

@@ -100,6 +100,11 @@ def format_duration(seconds: float) -> str:
     return "".join(f"{count}{unit}" for count, unit in parts[largest : largest + 2] if count)
 
 
+def format_roughly(seconds: float) -> str:
+    """In whole seconds, and at least one."""
+    return format_duration(max(round(seconds), 1))
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 

@@ -1,6 +1,5 @@
 """Reading the settings that every cloud has."""
 
-import re
 from functools import partial
 from typing import Any
 
@@ -8,7 +7,7 @@ from msgspec.structs import replace
 
 from rota.errors import UsageError
 from rota.model import tables
-from rota.model.clouds import Cloud, Condor, InstanceType, check_word, parse_arch, parse_money
+from rota.model.clouds import CONDOR_HOST, Cloud, Condor, InstanceType, check_word, parse_arch, parse_money
 from rota.model.limits import MAX_CPUS, MAX_GPUS, MAX_MACHINES, check_count
 from rota.model.tables import convert, whole
 from rota.model.units import parse_duration, parse_size
@@ -89,7 +88,7 @@ def _instead(hint: str, value: object) -> None:
 
 
 def _host(value: Any) -> str:
-    if not re.fullmatch(r"[\w.:\[\]@?=&-]{1,300}", text := convert(str, value), re.ASCII):
+    if not CONDOR_HOST.fullmatch(text := convert(str, value)):
         raise UsageError(f"{text[:60]!r} is not a host's name")
     return str(text)
 

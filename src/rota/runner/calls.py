@@ -36,8 +36,7 @@ class Calls:
         self._tree, self._capture = tree, capture
         self.furnishings = Furnishings(around.opened, python, around.place)
         self.is_setting_up = self._owes_go = False
-        self._is_anchor = around.opened.anchor == around.opened.slot
-        self._is_forked = around.opened.anchor is not None and not self._is_anchor
+        self._is_anchor, self._is_forked = around.opened.is_anchor, around.opened.is_forked
         if around.opened.anchor is not None:
             around.cwd = str(self.furnishings.directory)
         self._control: socket.socket | None = None

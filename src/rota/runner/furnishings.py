@@ -16,7 +16,7 @@ class Furnishings:
         scratch = place.anchor or place.scratch
         kept = opened.keeps_files and opened.anchor is not None
         self.directory = Path(f"{scratch}-kept-{opened.job}" if kept else scratch, "files")
-        self.is_due = opened.anchor in (None, opened.slot)  # a forked call has its anchor's
+        self.is_due = not opened.is_forked  # a forked call has its anchor's
         self._is_own, self._python, self._place = self.is_due, python, place
         self._placed: dict[str, SentFile] = {}
 

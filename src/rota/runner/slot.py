@@ -84,8 +84,7 @@ class Slot:
         console: "Console | None",
     ) -> None:
         self._opened, self._link, self._journal, self._console = opened, link, journal, console
-        self._is_anchor = opened.anchor == opened.slot
-        self._is_forked = opened.anchor is not None and not self._is_anchor
+        self._is_anchor, self._is_forked = opened.is_anchor, opened.is_forked
         self._tree = Tree(entrances, stays_outside=opened.request.memory_bytes is not None or self._is_forked)
         self._limits = Limits(opened.request, self._tree, Cgroups(place.cgroups), place.cores)
         self._capture = Capture(self._journal, opened.output_limit_bytes)

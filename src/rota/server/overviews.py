@@ -44,7 +44,7 @@ def node_view(writer: Writer, node: LiveNode, skew_s: float | None = None) -> No
             )
             for gpu in record.offer.gpus
         ],
-        held_by=_cpus_by_user(node),
+        held_by=dict((+node.cpus_by_user()).most_common()),
         isolated=record.offer.isolates,
         enforcement=record.offer.enforcement,
         labels=record.labels,
@@ -112,13 +112,6 @@ def user_views(service: "Service") -> list[UserView]:
         )
         for name, user in sorted(({service.account: LiveUser(User(service.account))} | cluster.users).items())
     ]
-
-
-def _cpus_by_user(node: LiveNode) -> dict[str, int]:
-    cpus = Counter[str]()
-    for slot in node.slots.values():
-        cpus[slot.job.record.owner] += slot.record.allotment.cpus
-    return dict((+cpus).most_common())
 
 
 def _holding(tallies: Iterable[Tally], waiting: int) -> Holding:

@@ -50,12 +50,9 @@ async def picture(writer: Writer, job: Job, first: int, stop: int, cells: int) -
 
 async def _runs(writer: Writer, job: Job, first: int, stop: int) -> AsyncIterator[tuple[int, int, Phase]]:
     """In parts, so that scattered failures among a million tasks do not hold up scheduling."""
-    while first < stop:
-        runs = writer.store.records.runs(job.id, first, stop, _RUNS_AT_ONCE + 1)
-        stops = [*(start for start, _ in runs[1:]), stop]
-        for (_, standing), end in zip(runs[:_RUNS_AT_ONCE], stops, strict=False):
-            yield first, end, standing.phase
-            first = end
+    for page in writer.store.records.run_pages(job.id, first, stop, _RUNS_AT_ONCE):
+        for low, high, standing in page:
+            yield low, high, standing.phase
         await asyncio.sleep(0)
 
 

@@ -154,7 +154,7 @@ def _look(name: str, renewer: Renewer) -> None:
 
 def _only_at_boot(pool: LivePool) -> bool:
     """Its machines run no agent, so nothing can bring them a new proxy."""
-    return bool(pool.record.spec.cloud and pool.record.spec.cloud.demand)
+    return pool.record.spec.demand is not None
 
 
 def _bar(cluster: Cluster, pool: LivePool, why: str | None) -> None:

@@ -62,11 +62,9 @@ def _tasks(
     together: int = _TASKS_TOGETHER,
 ) -> Iterator[tuple[int, list[Tasks]]]:
     """Stretches of tasks, each with the position where it starts. Those in other states are empty."""
-    while first < job.tasks.total:
-        runs = writer.store.records.runs(job.id, first, job.tasks.total, _RUNS_AT_ONCE + 1)
-        stops = [*(start for start, _ in runs[1:]), job.tasks.total]
-        for (_, standing), stop in zip(runs[:_RUNS_AT_ONCE], stops, strict=False):
-            start, first, is_final = first, stop, standing.phase in FINAL
+    for runs in writer.store.records.run_pages(job.id, first, job.tasks.total, _RUNS_AT_ONCE):
+        for start, stop, standing in runs:
+            is_final = standing.phase in FINAL
             state = State(standing.phase.value) if is_final else State.HELD if job.held else State.WAITING
             if state not in states and not (standing.slot and State.RUNNING in states):
                 yield start, []

@@ -3,14 +3,13 @@
 import contextlib
 import hashlib
 import os
-import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rota.errors import UsageError
+from rota.model.tasks import DIGEST
 
-_DIGEST = re.compile(r"[0-9a-f]{64}")
 _WRITE_BACK_BYTES = 8 << 20
 
 
@@ -57,14 +56,14 @@ class Blobs:
         directory.mkdir(mode=0o700, exist_ok=True)
 
     def path(self, owner: str, blob: str) -> Path:
-        if not _DIGEST.fullmatch(blob):
+        if not DIGEST.fullmatch(blob):
             raise UsageError(f"{blob[:80]!r} is not a SHA-256 digest")
         return self._directory / owner / blob
 
     def size(self, owner: str, blobs: Iterable[str]) -> int:
         """Of those that are here."""
         total = 0
-        for blob in filter(_DIGEST.fullmatch, blobs):
+        for blob in filter(DIGEST.fullmatch, blobs):
             with contextlib.suppress(FileNotFoundError):
                 total += self.path(owner, blob).stat().st_size
         return total

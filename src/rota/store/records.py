@@ -200,6 +200,17 @@ class Records:
         rows = self._db.run(_RUNS, job=job, first=first, stop=stop, limit=limit)
         return _runs(rows)
 
+    def run_pages(
+        self, job: int, first: int, stop: int, size: int
+    ) -> Iterator[list[tuple[int, int, Standing]]]:
+        """The runs of a span, cut to it, with `size` in a page. Each page is read only when it is asked for."""
+        while first < stop:
+            runs = self.runs(job, first, stop, size + 1)
+            edges = [first, *(start for start, _ in runs[1:]), stop]
+            page = [(edges[i], edges[i + 1], standing) for i, (_, standing) in enumerate(runs[:size])]
+            yield page
+            first = page[-1][1]
+
     def job(self, job_id: int) -> Job | None:
         row = self._db.first(_ONE, job=job_id)
         try:

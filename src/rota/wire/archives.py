@@ -9,7 +9,6 @@ real directories and then only descends, so no chain of them gets out either.
 import contextlib
 import hashlib
 import os
-import re
 import stat
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -21,13 +20,13 @@ import msgspec
 
 from rota.errors import RefusedError
 from rota.model.files import Entry
+from rota.model.tasks import DIGEST
 
 LARGE_BYTES = 256 << 10  # from here on a file is a blob of its own
 MAX_FILES = 50_000
 MODULES = ".rota-modules"  # where a snapshot keeps code from outside the submit directory
 _PACK_BYTES = 8 << 20
 _CHUNK_BYTES = 1 << 20
-_DIGEST = re.compile(r"[0-9a-f]{64}")
 
 
 class Packer:
@@ -182,7 +181,7 @@ def flaw(entry: Entry) -> str | None:
     if not stat.S_ISREG(entry.mode):
         return "not a regular file"
     in_range = 0 <= entry.offset < 1 << 62 and 0 <= entry.size_bytes < 1 << 62
-    return None if in_range and (not entry.size_bytes or _DIGEST.fullmatch(entry.blob)) else "malformed"
+    return None if in_range and (not entry.size_bytes or DIGEST.fullmatch(entry.blob)) else "malformed"
 
 
 def encode_manifest(entries: Sequence[Entry]) -> bytes:

@@ -17,7 +17,7 @@ from rota.model import proxies
 from rota.model.limits import MAX_PROXY_BYTES
 from rota.model.proxies import Proxy, Source
 from rota.model.text import plain
-from rota.model.units import format_duration, format_size
+from rota.model.units import format_duration, format_roughly, format_size
 
 _SETTLED_S = 0.3  # another program may be half-way through a younger file
 _MAX_BACKOFF_S = 300
@@ -46,7 +46,7 @@ def read(source: Source) -> Proxy:
 def read_unexpired(source: Source) -> Proxy:
     proxy = read(source)
     if (ago_s := time.time() - proxy.expires_at) >= 0:
-        raise UsageError(f"the credential {source.path} expired {format_duration(max(round(ago_s), 1))} ago")
+        raise UsageError(f"the credential {source.path} expired {format_roughly(ago_s)} ago")
     return proxy
 
 

@@ -4,7 +4,6 @@ Orders flow down and may be repeated; a runner ignores those that it knows, but 
 `Open`. Reports flow up through the runner's journal, and the server takes each stretch of it once and in order.
 """
 
-import re
 from collections.abc import Iterator
 from functools import cache
 
@@ -21,7 +20,6 @@ from rota.model.uses import NodeUse, Note
 from rota.model.work import Inputs, Work
 from rota.wire.api import Problem
 
-DIGEST = re.compile(r"[0-9a-f]{64}")
 WINDOW_BYTES = 4 << 20  # of one journal that may be sent and not yet acknowledged
 ACKNOWLEDGE_BYTES = 1 << 20
 
@@ -48,6 +46,14 @@ class Open(Message, frozen=True):
     own_node: bool = False  # the job's owner enrolled this node for themselves, or runs the server beside it
     anchor: int | None = None  # of a forked job, the slot that holds its setup on this node; maybe this one
     queue: str = ""
+
+    @property
+    def is_anchor(self) -> bool:
+        return self.anchor == self.slot
+
+    @property
+    def is_forked(self) -> bool:
+        return self.anchor not in (None, self.slot)
 
 
 class Run(Message, frozen=True):
