@@ -119,10 +119,7 @@ class Executor(Steering, concurrent.futures.Executor):
         if choose and options.get("cpus_on"):
             raise UsageError("give only one of choose and cpus_on")
         draft = drafts.of_calls(options)
-        provisions, (work, terms) = (
-            Provisions(draft.blobs.__setitem__),
-            (draft.submission.work, draft.submission.terms),
-        )
+        provisions, work = Provisions(draft.blobs.__setitem__), draft.submission.work
         program = replace(
             work.program,
             setup=provisions.pickled((setup, cleanup)) if setup or cleanup else None,
@@ -130,11 +127,11 @@ class Executor(Steering, concurrent.futures.Executor):
             cleans_up=cleanup is not None,
             files=provisions.files(files),
         )
-        where = replace(terms.where, chosen=choose is not None, forked=self._forks)
-        terms = replace(
-            terms, where=where, client_timeout_s=client_timeout and parse_duration(client_timeout)
+        draft.submission = replace(draft.submission, work=replace(work, program=program))
+        draft.change_terms(
+            where=replace(draft.submission.terms.where, chosen=choose is not None, forked=self._forks),
+            client_timeout_s=client_timeout and parse_duration(client_timeout),
         )
-        draft.submission = replace(draft.submission, work=replace(work, program=program), terms=terms)
         if local is None:
             connection = Connection(logins.locate(home))
         else:

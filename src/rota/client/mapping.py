@@ -60,9 +60,8 @@ class Map:
         self._deadline = math.inf if timeout_s is None else time.monotonic() + timeout_s
         self._buffersize = buffersize
         self._length = _length(iterables)
-        self._input: Iterator[tuple[Any, ...]] | None = zip(
-            *iterables, strict=False
-        )  # None once it has ended
+        # None once it has ended.
+        self._input: Iterator[tuple[Any, ...]] | None = zip(*iterables, strict=False)
         self._error: Exception | None = None  # why it ended early; raised after the results before it
         self._lock = threading.RLock()  # shutdown may come from another thread than the results go to
         self._futures: deque[_Future] = deque()

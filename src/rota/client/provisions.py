@@ -51,9 +51,8 @@ class Provisions:
     def files(self, given: Files | None) -> tuple[SentFile, ...]:
         if not isinstance(given, Mapping):
             paths = [given] if isinstance(given, str | os.PathLike) else list(given or ())
-            if len(given := {inside.relative_name(path): path for path in paths}) < len(
-                set(map(os.path.abspath, paths))
-            ):
+            given = {inside.relative_name(path): path for path in paths}
+            if len(given) < len(set(map(os.path.abspath, paths))):
                 raise UsageError(
                     "two of the files would have the same name", "give a dict of names and paths"
                 )

@@ -49,10 +49,8 @@ def ended(
     if ending.cause not in _CUT_SHORT and not _is_from_outside(slot, ending):
         forecasts.learn(cluster, job, took_s)
     if _goes_again(cluster, slot, first, stop, ending):
-        was, stopped = (
-            job.tasks[first],
-            replace(ending, cause=Cause.CANCELLED, detail="it waits to run again"),
-        )
+        was = job.tasks[first]
+        stopped = replace(ending, cause=Cause.CANCELLED, detail="it waits to run again")
         job.tasks.set(first, stop, Standing(Phase.READY, was.attempts + 1, was.failures, was.losses))
         cluster.events.append(
             AttemptsEnded(job.record.id, first, stop, was.attempts + 1, stopped, False, slot.record.id, usage)
@@ -110,10 +108,8 @@ def noted(cluster: Cluster, slot: LiveSlot, batch: int, note: Note) -> bool:
     """Says whether the client should hear of it."""
     is_news = note.task is None or note.task in slot.batches.get(batch, ())
     if note.kind is Told.READY:
-        is_news, cluster.replan = (
-            slot.record.ready is None,
-            cluster.replan or slot.job.record.terms.where.forked,
-        )
+        is_news = slot.record.ready is None
+        cluster.replan |= slot.job.record.terms.where.forked
         cluster.change_slot(slot, ready=note.number)
     elif note.kind is Told.SETUP_FAILED and (is_news := slot.record.node not in slot.job.refused_by):
         use, held = slot.job.uses.get(slot.record.node), slot.record.allotment.anchors

@@ -13,9 +13,8 @@ from rota.core.tallies import NOTHING, Tally
 from rota.model.nodes import WHOLE
 from rota.model.pools import Machine
 
-_MOST_MISSES = (
-    32  # in a row, once a machine has some work; what is left over there is then not worth the search
-)
+# In a row, once a machine has some work; what is left over there is then not worth the search.
+_MOST_MISSES = 32
 
 
 class Bin(NamedTuple):

@@ -34,9 +34,8 @@ def revise(cluster: Cluster, pool: LivePool, now: Now) -> None:
 def renew(cluster: Cluster, pool: LivePool, machine: Machine, funds: Funds, now: Now) -> Machine:
     spec, wall = pool.record.spec, now.wall
     assert machine.shape and machine.user
-    if (
-        not machine.shape.price
-    ):  # if a budget applies, its tasks may finish, since nothing is known to be spent
+    # If a budget applies, its tasks may finish, since nothing is known to be spent.
+    if not machine.shape.price:
         is_barred = not machine.outdated and not funds.seconds(pool, machine.user, machine.shape)
         return machines.change(cluster, machine, outdated=True) if is_barred else machine
     node = machines.node_of(cluster, machine) if spec.everyone or wall > machine.paid_until else None

@@ -14,9 +14,8 @@ class Pins:
         self._run_at = run_at
         self._starts = [0]
         self._nodes: list[str | None] = [None]
-        self._spans = defaultdict[str | None, list[tuple[int, int]]](
-            list
-        )  # heaps that cover every ready task
+        # Heaps that cover every ready task.
+        self._spans = defaultdict[str | None, list[tuple[int, int]]](list)
 
     def from_here(self, first: int, node: str | None) -> None:
         """The tasks from this position on are for this node, or with None for any."""

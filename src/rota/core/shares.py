@@ -41,9 +41,8 @@ class Size(NamedTuple):
         record = node.record
         if allotment.exclusive:
             allotment = Allotment(record.cpus, record.memory_bytes, ("",) * len(record.offer.gpus), WHOLE)
-        is_own = record.grant.owner and not (
-            record.tenure and record.tenure.shape
-        )  # a cloud's is the group's
+        # A cloud's is the group's.
+        is_own = record.grant.owner and not (record.tenure and record.tenure.shape)
         return 0 if is_own else self.cost(allotment)
 
     def scarcest(self, terms: Terms) -> Literal["cpus", "memory", "gpus"]:

@@ -236,16 +236,14 @@ class LivePool:
     trouble: str | None = None  # why its engine cannot be listed, or its hosts reached, just now
     barred: str | None = None  # why it may start no machine: its credential cannot be renewed
     revised_for: PoolSpec | None = None  # the settings that its machines have been checked against
-    models: dict[Sort, list[LiveNode]] = field(
-        default_factory=dict
-    )  # the machines that it could start for each
+    # The machines that it could start for each.
+    models: dict[Sort, list[LiveNode]] = field(default_factory=dict)
     denied: str | None = None  # what HTCondor said when it last would not drain or hold
     strays: set[str] | None = None  # listed, with no record; None until the next listing
     blind: str | None = None  # why HTCondor's queue cannot be read
     strikes: dict[Sort, Strikes] = field(default_factory=dict)
-    verdicts: dict[Sort, tuple[str, str]] = field(
-        default_factory=dict
-    )  # why the last pass booted them nothing
+    # Why the last pass booted them nothing.
+    verdicts: dict[Sort, tuple[str, str]] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

@@ -18,13 +18,8 @@ _DEARER = 2  # times the cheapest type's price, up to which another may stand in
 
 class Supply:
     def __init__(self, cluster: Cluster, pool: LivePool, funds: Funds, now: Now) -> None:
-        self.pool, self.spec, self._cluster, self._funds, self._now = (
-            pool,
-            pool.record.spec,
-            cluster,
-            funds,
-            now,
-        )
+        self.pool, self.spec = pool, pool.record.spec
+        self._cluster, self._funds, self._now = cluster, funds, now
         self.room = Room.of(self.spec)
         self.room_soon = Room.of(self.spec)  # once the machines that are leaving have left
         self.promised = 0  # machines that wait for that

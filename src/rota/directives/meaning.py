@@ -31,9 +31,8 @@ class Meaning:
     variables: dict[str, str] = field(default_factory=dict)
     nodes: int = 1
     avoided: list[str] = field(default_factory=list)
-    after_unfinished: list[str] = field(
-        default_factory=list
-    )  # ids, or patterns for the names of one's own jobs
+    # Ids, or patterns for the names of one's own jobs.
+    after_unfinished: list[str] = field(default_factory=list)
     again_on: int | None = None
     hold_on: int | None = None
     notes: list[str] = field(default_factory=list)

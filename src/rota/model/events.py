@@ -121,8 +121,7 @@ class SavedJob(Struct, frozen=True):
 
     job: Job
     runs: list[tuple[int, Standing]]
-    pieces: list[
-        tuple[int, int, str | None]
-    ]  # of its inputs: where each stops, its weight in bytes, and its node
+    # Of its inputs: where each stops, its weight in bytes, and its node.
+    pieces: list[tuple[int, int, str | None]]
     slots: list[Slot]
     uses: list[NodeUse]

@@ -66,9 +66,8 @@ class Where(Struct, frozen=True):
     frozen: bool = False  # use the snapshot even where the directory itself is there
     keeps_files: bool = False
     wish: Wish = NO_WISH
-    cpus_on: tuple[
-        tuple[str, int], ...
-    ] = ()  # patterns, and the CPUs to use where each is the first to match
+    # Patterns, and the CPUs to use where each is the first to match.
+    cpus_on: tuple[tuple[str, int], ...] = ()
     chosen: bool = False  # only the nodes that its client picks
     avoided: tuple[str, ...] = ()  # like `nodes`
     forked: bool = False  # its calls are forks of one process on each node, in a directory of the job's own

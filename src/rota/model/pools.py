@@ -107,9 +107,8 @@ class Machine(Struct, frozen=True):
 
     # On a cloud
     shape: Shape | None = None
-    user: str | None = (
-        None  # whose share and budget it takes; unless the pool is shared, it runs only their jobs
-    )
+    # Whose share and budget it takes; unless the pool is shared, it runs only their jobs.
+    user: str | None = None
     keep_alive_s: float | None = None
     billed_from: float = 0
     paid_until: float = 0  # should the server die now, it would be off by then

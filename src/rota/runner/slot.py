@@ -392,9 +392,8 @@ class Slot:
             watched, writers = watched + console.readers, console.writers
             deadlines.append(console.deadline)
         timeout_s = min((max(moment - now, 0) for moment in deadlines if moment), default=None)
-        readable = select.select(watched if paused else [*watched, *capture.readers], writers, [], timeout_s)[
-            0
-        ]
+        readers = watched if paused else [*watched, *capture.readers]
+        readable = select.select(readers, writers, [], timeout_s)[0]
 
         if console:
             console.attend(readable)

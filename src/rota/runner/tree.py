@@ -33,9 +33,8 @@ class Tree:
         self.peak_bytes = 0
         self._main: subprocess.Popen[bytes] | None = None
         self._entrances = entrances
-        self._keeper: tuple[socket.socket, int] | None = (
-            None  # which stands in for this runner, above a forked worker
-        )
+        # It stands in for this runner, above a forked worker.
+        self._keeper: tuple[socket.socket, int] | None = None
         self._forked_status: int | None = None
         if not stays_outside:
             # Tasks then inherit the cgroups and start by vfork, in half the time. Under a memory limit

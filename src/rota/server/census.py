@@ -36,10 +36,8 @@ class Census:
 
     def _count(self) -> Overview:
         writer = self._service.writer
-        cluster, nodes = (
-            writer.cluster,
-            [node.record for node in writer.cluster.nodes.values() if node.connected],
-        )
+        cluster = writer.cluster
+        nodes = [node.record for node in cluster.nodes.values() if node.connected]
         jobs = [job.record for job in cluster.jobs.values()]
         running = (job for job in jobs if job.tasks.running)
         waiting = (job for job in jobs if not job.tasks.running)
@@ -47,12 +45,9 @@ class Census:
         return Overview(
             time.time(),
             Amounts(
-                *map(
-                    sum,
-                    zip(
-                        (0, 0, 0), *((n.cpus, n.memory_bytes, len(n.offer.gpus)) for n in nodes), strict=True
-                    ),
-                )
+                sum(node.cpus for node in nodes),
+                sum(node.memory_bytes for node in nodes),
+                sum(len(node.offer.gpus) for node in nodes),
             ),
             curves.held(cluster),
             Counter(suitability.state(cluster, node)[0] for node in cluster.nodes.values()),

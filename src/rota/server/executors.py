@@ -161,14 +161,12 @@ class Executors:
         if link.node_news == cluster.node_news:
             return []
         job, whole = views.find(self._writer, link.job), link.nodes is None
-        link.node_news, link.nodes = (
-            cluster.node_news,
-            {
-                name: "up" if node.connected else suitability.state(cluster, node)[0]
-                for name, node in cluster.nodes.items()
-                if suitability.belongs(node.record, job.id, job.owner, job.terms)
-            },
-        )
+        link.node_news = cluster.node_news
+        link.nodes = {
+            name: "up" if node.connected else suitability.state(cluster, node)[0]
+            for name, node in cluster.nodes.items()
+            if suitability.belongs(node.record, job.id, job.owner, job.terms)
+        }
         news = defaultdict(list)
         for name, state in (dict.fromkeys(was, "lost") | link.nodes).items():
             if was.get(name) != state:

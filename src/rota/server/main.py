@@ -27,9 +27,8 @@ def run(options: Options | None, on_listening: Callable[[str], None]) -> None:
     """Serve in the foreground, until a signal or `rota down`. `on_listening` gets a token for agents."""
     home = Home.locate()
     start_logging()
-    resource.setrlimit(
-        resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
-    )  # one for each node
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each node takes one
 
     def ready(join_token: str | None) -> None:
         logging.getLogger(__name__).info("serving; any account here reaches it with ROTA_HOME=%s", home.path)

@@ -136,9 +136,8 @@ class PoolProxies:
         elif not renewer.is_due:
             _bar(cluster, pool, None)
             _limit(cluster, pool, None)
-        elif (
-            expires_at <= now.wall
-        ):  # the first try is under way, and until it ends machines stay as they are
+        # The first try is under way, and until it ends machines stay as they are.
+        elif expires_at <= now.wall:
             _bar(cluster, pool, "is renewing its credential")
 
 

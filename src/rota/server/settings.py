@@ -39,9 +39,8 @@ class Settings:
     log_file: str | None = None
     log_size_bytes: int = 20 << 20
     pools: Mapping[str, PoolSpec] = field(default_factory=dict)
-    pool_tables: Mapping[str, Mapping[str, Any]] = field(
-        default_factory=dict, compare=False
-    )  # as they were written
+    # As they were written.
+    pool_tables: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, compare=False)
 
 
 _KEYS = {name.removesuffix("_s").removesuffix("_bytes"): name for name in Settings.__dataclass_fields__}

@@ -25,12 +25,8 @@ _LEAST_PAUSE_S, _DRAIN_AGAIN_S = 3, 60
 
 class Surveyor:
     def __init__(self, service: Service, condor: Condor) -> None:
-        self._service, self._writer, self._condor, self._queue = (
-            service,
-            service.writer,
-            condor,
-            CondorQueue(condor),
-        )
+        self._service, self._writer = service, service.writer
+        self._condor, self._queue = condor, CondorQueue(condor)
         self._drained_at: dict[str, float] = {}
         self._task = asyncio.create_task(self._keep())
 

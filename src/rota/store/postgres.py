@@ -108,9 +108,8 @@ class Postgres(Database):
         with super().transaction():
             yield
             if self._driver.info.transaction_status is psycopg.pq.TransactionStatus.INERROR:
-                raise StoreError(
-                    f"{self.name} has given up the transaction"
-                )  # COMMIT would roll it back in silence
+                # COMMIT would roll it back in silence.
+                raise StoreError(f"{self.name} has given up the transaction")
 
     def run(self, statement: Statement, **values: Any) -> Any:
         try:

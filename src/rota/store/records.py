@@ -107,9 +107,8 @@ def _json(value: object) -> str:
 class Records:
     def __init__(self, database: Database) -> None:
         self._db, self.fleet = database, Fleet(database)
-        self._as_read: dict[
-            int, Job
-        ] = {}  # the first step after a restart touches every job, and changes few
+        # The first step after a restart touches every job, and changes few.
+        self._as_read: dict[int, Job] = {}
 
     def save(self, happened: Iterable[events.Event]) -> None:
         db = self._db

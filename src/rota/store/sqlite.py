@@ -56,9 +56,8 @@ class Sqlite(Database):
         """SQLite carries what this connection commits meanwhile into the copy."""
         try:
             with contextlib.closing(_connect(target)) as copy:
-                copy.execute(
-                    "PRAGMA synchronous = OFF"
-                )  # its last step would sync while it holds the server up
+                # Its last step would sync while it holds the server up.
+                copy.execute("PRAGMA synchronous = OFF")
                 self._driver.backup(copy, pages=_PAGES_AT_ONCE, sleep=0.002)
             with target.open("rb") as file:
                 os.fsync(file.fileno())

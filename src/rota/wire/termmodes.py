@@ -24,9 +24,8 @@ def write(descriptor: int, modes: dict[str, int]) -> None:
         if name in modes:
             found[word] = found[word] | bit if modes[name] else found[word] & ~bit
     for name in modes.keys() & _KEYS.split():
-        found[6][getattr(termios, name)] = (
-            modes[name] if 0 <= modes[name] < 255 else 0
-        )  # macOS turns one off by 255
+        # macOS turns one off by 255.
+        found[6][getattr(termios, name)] = modes[name] if 0 <= modes[name] < 255 else 0
     termios.tcsetattr(descriptor, termios.TCSANOW, found)
 
 
