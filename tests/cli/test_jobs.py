@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+import rota
 from rota.cli.main import rota as group
 
 from harness import alive, gate, lines, pids, until
@@ -170,9 +171,31 @@ def test_output_can_be_read_while_the_task_runs(cluster):
     assert [attempt.cause for attempt in cluster.client.attempts(job)] == [None]
 
 
-def test_an_ambiguous_name_is_refused_with_the_candidates(cluster):
-    jobs = [cluster.shell("true", name="twin", hold=True) for _ in range(2)]
-    assert f"{jobs[1]} (held), {jobs[0]} (held)" in cluster.rota("cancel", "twin", status=1).stderr
+def test_a_name_means_the_newest_job_but_cancel_does_not_choose_among_unfinished_ones(cluster):
+    older, newer = (cluster.shell("true", name="twin", hold=True) for _ in range(2))
+    assert cluster.json("show", "twin")["id"] == newer
+    assert f"{newer} (held), {older} (held)" in cluster.rota("cancel", "twin", status=1).stderr
+    with pytest.raises(rota.RefusedError, match="several"):
+        cluster.client.cancel("twin.1")
+    cluster.client.release("twin")
+    assert cluster.client.wait("twin").id == newer
+    assert cluster.client.cancel("twin").id == older
+    assert cluster.client.cancel("twin").state == "succeeded"
+    with pytest.raises(rota.RefusedError, match="several"):
+        cluster.client.resolve("twin", unique=True)
+
+
+def test_a_name_with_a_number_is_a_task_unless_a_job_has_that_name(cluster):
+    sweep = cluster.shell("echo {}", name="fit.sh", array="22-23")
+    cluster.client.wait(sweep)
+    assert cluster.rota("logs", "fit.sh.23").stdout == "23\n"
+    dotted = cluster.shell("true", name="fit.sh.22")
+    assert cluster.client.resolve("fit.sh.22") == (dotted, None)
+    assert cluster.client.resolve("fit.sh.22.1") == (dotted, 1)
+    with pytest.raises(rota.NotFoundError, match="has no task 24"):
+        cluster.client.task("fit.sh.24")
+    with pytest.raises(rota.NotFoundError, match=r"no job named fat\.3 or fat"):
+        cluster.client.show("fat.3")
 
 
 @pytest.mark.parametrize("command", ["show", "logs", "wait", "cancel", "retry", "hold", "release"])

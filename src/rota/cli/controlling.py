@@ -27,13 +27,18 @@ def _noting_refusal() -> Iterator[None]:
 
 
 def _for_each(
-    jobs: tuple[str, ...], as_json: bool, act: Callable[[Client, Target], str], *, until_ended: bool = False
+    jobs: tuple[str, ...],
+    as_json: bool,
+    act: Callable[[Client, Target], str],
+    *,
+    until_ended: bool = False,
+    **naming: bool,
 ) -> None:
-    """One job's refusal does not keep the others from their turn."""
+    """One job's refusal does not keep the others from their turn. `naming` is for `Client.resolve`."""
     client, targets, done = Client(), [], []
     for job in jobs:
         with _noting_refusal():
-            targets.append(client.resolve(job))
+            targets.append(client.resolve(job, **naming))
     for target in sorted(targets, key=lambda target: own_task.is_own(target.job, target.task)):
         with _noting_refusal():
             note(act(client, target))
@@ -55,7 +60,8 @@ def _for_each(
 def cancel(jobs: tuple[str, ...], as_json: bool) -> None:
     """Cancel jobs or tasks.
 
-    What runs gets SIGTERM, and SIGKILL a few seconds later. This returns when it is gone.
+    What runs gets SIGTERM, and SIGKILL a few seconds later. This returns when it is gone. A name that several
+    unfinished jobs have is refused.
     """
 
     def act(client: Client, target: Target) -> str:
@@ -63,7 +69,7 @@ def cancel(jobs: tuple[str, ...], as_json: bool) -> None:
         client.cancel(str(target))
         return f"{target} had already finished: it is {state}" if state.finished else f"cancelled {target}"
 
-    _for_each(jobs, as_json, act, until_ended=True)
+    _for_each(jobs, as_json, act, until_ended=True, unfinished=True, unique=True)
 
 
 @click.command()

@@ -52,6 +52,8 @@ if TYPE_CHECKING:
     from rota.client.fetching import Fetched
 
 _LONG_POLL_S = 30.0
+_CANDIDATES = 10
+_TASK_DIGITS = len(str(MAX_ID))
 
 
 class Target(NamedTuple):
@@ -65,7 +67,8 @@ class Target(NamedTuple):
 class Client(NodeVerbs, OperatingVerbs, PoolVerbs, SharingVerbs):
     """A cluster: the one in `home`, or of ROTA_TOKEN or `rota login`, or else the personal one, started when needed.
 
-    A job is given by its id, by its name, or as the JobView that `submit` returned. `"12.7"` is one task.
+    A job is given by its id, by its name, or as the JobView that `submit` returned. A name means the newest job
+    that has it. `"12.7"` and `"fit.7"` are single tasks.
     """
 
     def __init__(self, home: FilePath | None = None) -> None:
@@ -237,7 +240,7 @@ class Client(NodeVerbs, OperatingVerbs, PoolVerbs, SharingVerbs):
 
     def cancel(self, job: JobRef) -> JobView:
         """Cancel a job or one task. It has finished once its processes are gone; `wait` waits for that."""
-        target = self.resolve(job)
+        target = self.resolve(job, unfinished=True, unique=True)
         return self._connection.request(
             "POST", f"/jobs/{target.job}/cancel", JobView, body=api.Cancel(target.task)
         )
@@ -321,26 +324,40 @@ class Client(NodeVerbs, OperatingVerbs, PoolVerbs, SharingVerbs):
         """
         return self._connection.go_down(cancel=cancel, machines=machines)
 
-    def resolve(self, job: JobRef, *, unfinished: bool = False) -> Target:
-        """With `unfinished`, a name means a job that has finished only if no other has it."""
+    def resolve(self, job: JobRef, *, unfinished: bool = False, unique: bool = False) -> Target:
+        """A name means your newest job of that name, and NAME.23 one of its tasks.
+
+        With `unfinished`, jobs that have finished count only if no other has the name. With `unique`, a name that
+        several of the jobs that count have is refused.
+        """
         text = str(job.id if isinstance(job, JobView) else job).strip()
-        if not text or len(text) > MAX_NAME_LENGTH or not text.isprintable():
+        stem, _, number = text.rpartition(".")
+        may_be_task = bool(stem) and number.isascii() and number.isdigit() and len(number) <= _TASK_DIGITS
+        if not text or len(stem if may_be_task else text) > MAX_NAME_LENGTH or not text.isprintable():
             raise UsageError(f"{text[:40]!r} is neither a job id nor a name")
         if match := JOB_ID.fullmatch(text):
             target = Target(int(match[1]), None if match[2] is None else int(match[2]))
-            check_number("a job or task number", max(target.job, target.task or 0), 0, MAX_ID)
-            return target
-        found = self.ls(name=text, limit=11, unfinished=unfinished)
-        if unfinished and not found:
-            found = self.ls(name=text, limit=11)
-        if not found:
-            raise NotFoundError(f"you have no job named {text}", "`rota ls --all` lists the jobs")
+        elif found := self._named(text, unfinished, unique):  # a name may itself end like run.1
+            target = Target(found.id)
+        elif may_be_task and (found := self._named(stem, unfinished, unique)):
+            target = Target(found.id, int(number))
+        else:
+            names = f"{text} or {stem}" if may_be_task else text
+            raise NotFoundError(f"you have no job named {names}", "`rota ls --all` lists the jobs")
+        check_number("a job or task number", max(target.job, target.task or 0), 0, MAX_ID)
+        return target
+
+    def _named(self, name: str, unfinished: bool, unique: bool) -> JobView | None:
+        found = self.ls(name=name, limit=_CANDIDATES + 1 if unique else 1, unfinished=unfinished)
         if len(found) > 1:
-            candidates = ", ".join(f"{view.id} ({view.state})" for view in found[:10]) + ", ..." * (
-                len(found) > 10
+            candidates = [f"{view.id} ({view.state})" for view in found]
+            candidates[_CANDIDATES:] = ["..."] * (len(found) > _CANDIDATES)
+            raise RefusedError(
+                f"several of your jobs are named {name}: {', '.join(candidates)}", "give its id"
             )
-            raise RefusedError(f"several of your jobs are named {text}: {candidates}", "give its id")
-        return Target(found[0].id)
+        if unfinished and not found:
+            found = self.ls(name=name, limit=1)
+        return found[0] if found else None
 
     def _whole(self, job: JobRef, verb: str) -> int:
         target = self.resolve(job)
