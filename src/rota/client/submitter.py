@@ -1,8 +1,9 @@
-"""What a job takes from the process that submits it: directory, variables, umask and input."""
+"""What a job takes from the process that submits it: directory, variables, umask, limits and input."""
 
 import hashlib
 import os
 import re
+import resource
 import sys
 import tempfile
 from functools import lru_cache
@@ -15,6 +16,8 @@ from rota.model import environment, limits
 from rota.model.files import Origin, parse_mounts
 from rota.model.units import format_size
 from rota.wire.home import own_site
+
+_RLIMITS = ("AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "RSS", "STACK")  # as in Slurm
 
 
 def origin(cwd: str) -> Origin:
@@ -68,3 +71,9 @@ def umask() -> int:
     found = os.umask(0o077)  # it can only be read by setting it; for that instant, err on the safe side
     os.umask(found)
     return found
+
+
+def rlimits() -> dict[str, int | None]:
+    """The soft limits. None is unlimited, and so is a number that is too large to send."""
+    soft = {name: resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))[0] for name in _RLIMITS}
+    return {name: value if 0 <= value <= limits.MAX_ID else None for name, value in soft.items()}
