@@ -4,15 +4,13 @@ import os
 from pathlib import Path
 
 from rota.errors import RefusedError
-from rota.model.dialects import is_shim
+from rota.model.dialects import STAND_INS, Dialect, is_shim
 from rota.wire.launch import shim_script
-
-SLURM = ("sbatch", "squeue", "scancel", "sacct", "sinfo", "srun", "scontrol")
-GRID_ENGINE = ("qsub", "qstat", "qdel", "qalter", "qrsh")
 
 
 def write(directory: str, *, slurm: bool, gridengine: bool) -> list[Path]:
-    paths = [Path(directory, name).absolute() for name in SLURM * slurm + GRID_ENGINE * gridengine]
+    names = STAND_INS[Dialect.SLURM] * slurm + STAND_INS[Dialect.GRID_ENGINE] * gridengine
+    paths = [Path(directory, name).absolute() for name in names]
     try:
         for path in paths:
             if os.path.lexists(path) and not is_shim(path):

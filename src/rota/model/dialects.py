@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from msgspec import Struct
 SLURM_TASKS = 10**9
 SHIM_MARK = "# This stands in for another scheduler's command, and was written by rota."
 STEP_MARKER = "SLURM_STEP_ID"
+STEPS_FILE = ".steps"  # beside a task's stand-ins: where its steps take their numbers, CPUs and GPUs
 _NO_INDEX = 4_294_967_294  # what Slurm makes of %a outside an array
 _LOGIN_SHELLS = {"bash", "dash", "ksh", "sh", "zsh"}
 
@@ -20,6 +22,32 @@ class Dialect(StrEnum):
     SLURM = "slurm"
     GRID_ENGINE = "gridengine"
     PBS = "pbs"
+
+
+# The commands that rota can do.
+STAND_INS = {
+    Dialect.SLURM: ("sbatch", "squeue", "scancel", "sacct", "sinfo", "srun", "scontrol"),
+    Dialect.GRID_ENGINE: ("qsub", "qstat", "qdel", "qalter", "qrsh"),
+    Dialect.PBS: ("qsub", "qstat", "qdel", "qalter"),
+}
+# All that a job finds in place of the real ones. Grid Engine's qmake is left out, since Qt has one too.
+COMMANDS = {
+    Dialect.SLURM: (
+        *STAND_INS[Dialect.SLURM],
+        *("sacctmgr", "salloc", "sattach", "sbcast", "scrontab", "scrun", "sdiag", "seff", "sgather"),
+        *("sprio", "sreport", "sshare", "sstat", "strigger"),
+    ),
+    Dialect.GRID_ENGINE: (
+        *STAND_INS[Dialect.GRID_ENGINE],
+        *("qacct", "qconf", "qhold", "qhost", "qlogin", "qmod", "qquota", "qrdel", "qresub", "qrls"),
+        *("qrstat", "qrsub", "qselect", "qsh"),
+    ),
+    Dialect.PBS: (
+        *STAND_INS[Dialect.PBS],
+        *("pbs_release_nodes", "pbs_tmrsh", "pbsdsh", "pbsnodes", "qchkpt", "qhold", "qmgr", "qmove", "qmsg"),
+        *("qorder", "qrerun", "qrls", "qrun", "qselect", "qsig", "tracejob"),
+    ),
+}
 
 
 class Reach(StrEnum):
@@ -57,10 +85,20 @@ class Foreign(Struct, frozen=True):
     stop_signal: str = "SIGTERM"
     limits_memory: bool = True  # otherwise the memory is only set aside
     comment: str | None = None
+    account: str | None = None  # this and the QOS are only shown, and filtered by
+    qos: str | None = None
+    cpus: int | None = (
+        None  # what it is told that it has, where it takes a node alone and its scheduler gives less
+    )
+    may_requeue: bool = True
+
+    def for_others(self) -> "Foreign":
+        """What every user may know of it."""
+        return Foreign(self.dialect, self.name, "", self.array, account=self.account, qos=self.qos)
 
     def interpreter(self, own: tuple[str, ...]) -> tuple[str, ...]:
         words = (self.shell,) if self.shell and own else own
-        is_shell = any(word.rpartition("/")[2] in _LOGIN_SHELLS for word in words)
+        is_shell = shell_among(words) is not None
         return (*words, "-l") if self.login and is_shell and words[-1] not in ("-", "--", "-l") else words
 
 
@@ -73,6 +111,11 @@ class Identity(NamedTuple):
     user: str
     node: str
     home: str = "~"
+
+
+def shell_among(interpreter: Sequence[str]) -> int | None:
+    """Which of the words names a shell of the Bourne family."""
+    return next((i for i, word in enumerate(interpreter) if word.rpartition("/")[2] in _LOGIN_SHELLS), None)
 
 
 def is_shim(path: str | os.PathLike[str]) -> bool:

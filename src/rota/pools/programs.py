@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 
 from rota.errors import RefusedError, UnreachableError, UsageError
 from rota.model.dialects import is_shim
+from rota.model.environment import without_stand_ins
 from rota.pools.contract import TIMEOUT_S
 
 Program = str | tuple[str, ...]  # a line that is split as a shell would, or its words
@@ -37,6 +38,7 @@ def run(
 
     RefusedError means that it never started, and UnreachableError that it was killed for taking too long.
     """
+    env = without_stand_ins(os.environ if env is None else env)  # a batch script may have started this server
     program = _find(argv[0], env)
     # Files, because a pipe would be waited on for as long as anything that the program left running has it.
     with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
@@ -70,7 +72,7 @@ def run(
     return subprocess.CompletedProcess(argv, process.returncode, out, err)
 
 
-def _find(name: str, env: Mapping[str, str] | None) -> str:
+def _find(name: str, env: Mapping[str, str]) -> str:
     """Never one of rota's own stand-ins, which would queue a pool's machines behind the jobs that wait for them."""
     places = [""] if "/" in name else os.get_exec_path(env)
     found = [path for place in places if (path := shutil.which(name, path=place or os.curdir))]

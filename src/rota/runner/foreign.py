@@ -6,8 +6,9 @@ from pathlib import Path
 from rota.model import dialects
 from rota.model.dialects import Dialect, Foreign, Identity
 from rota.model.tasks import Stream
+from rota.model.work import Command
+from rota.runner.stand_ins import StandIns
 from rota.runner.surroundings import Surroundings
-from rota.wire.launch import shim_script
 
 _SUBMIT_DIR = {
     Dialect.SLURM: "SLURM_SUBMIT_DIR",
@@ -27,6 +28,14 @@ class Start:
         self.cwd = self._of.home if foreign.at_home and not around.snapshot else around.cwd
         self.stdin = foreign.stdin and self._path(foreign.stdin, self._of)
         self.stdout, self.stderr = self._output(foreign.stdout, "o"), self._output(foreign.stderr, "e")
+        self._cpus = foreign.cpus or opened.request.cpus
+        script = opened.work.program.script if isinstance(opened.work.program, Command) else None
+        interpreter = foreign.interpreter(script.interpreter) if script else ()
+        self._stand_ins = StandIns(foreign.dialect, around.desk.path, interpreter)
+
+    def launcher(self, words: list[str]) -> list[str]:
+        """What starts the script, given its interpreter and its copy."""
+        return self._stand_ins.launcher(words)
 
     def is_own(self, stream: Stream) -> bool:
         """Whether no other task writes to that output."""
@@ -39,10 +48,12 @@ class Start:
     def variables(self, script: str | None, path: str) -> dict[str, str]:
         dialect = self._foreign.dialect
         if dialect is Dialect.SLURM:
-            own = self._of_slurm() | {"PATH": f"{self._with_srun()}:{path}"}
+            own = self._of_slurm()
         else:
             own = self._of_grid_engine(script) if dialect is Dialect.GRID_ENGINE else self._of_pbs()
         own |= {_SUBMIT_DIR[dialect]: self._around.moved(self._foreign.submit_dir), "PWD": self.cwd}
+        work = self._around.opened.work
+        own |= self._stand_ins.provide(work.env | work.env_overrides | {"PATH": path})
         return {name: str(value) for name, value in own.items() if value is not None}
 
     def _output(self, pattern: str | None, letter: str, of: Identity | None = None) -> str | None:
@@ -62,37 +73,45 @@ class Start:
 
     def _of_slurm(self) -> dict[str, object]:
         of, opened = self._of, self._around.opened
-        request = opened.request
-        per_cpu = "SLURM_MEM_PER_CPU" in opened.work.env
-        own = {
+        request, asked = opened.request, opened.work.env
+        per_node = request.memory_bytes and not {"SLURM_MEM_PER_CPU", "SLURM_MEM_PER_GPU"} & asked.keys()
+        each = asked.get("SLURM_CPUS_PER_TASK", "")
+        fitting = max(self._cpus // max(int(each), 1), 1) if each.isdecimal() else self._cpus
+        own: dict[str, object] = {
             **dict.fromkeys(("JOB_ID", "JOBID"), dialects.slurm_id(of.job, of.task)),
             **dict.fromkeys(("JOB_NODELIST", "NODELIST"), of.node),
-            **dict.fromkeys(("CPUS_ON_NODE", "JOB_CPUS_PER_NODE"), request.cpus),
+            **dict.fromkeys(("CPUS_ON_NODE", "JOB_CPUS_PER_NODE"), self._cpus),
             **dict.fromkeys(("JOB_NUM_NODES", "NNODES"), 1),
             **dict.fromkeys(("PROCID", "LOCALID", "NODEID", "GTIDS"), 0),
+            "TASKS_PER_NODE": asked.get("SLURM_TASKS_PER_NODE", fitting),
             "JOB_NAME": of.name,
+            "JOB_ACCOUNT": self._foreign.account,
+            "JOB_QOS": self._foreign.qos,
             "JOB_USER": of.user,
             "JOB_UID": os.getuid(),
             "JOB_GID": os.getgid(),
             "JOB_PARTITION": opened.queue,
             "CLUSTER_NAME": "rota",
             "RESTART_COUNT": self._attempt - 1 or None,
-            "MEM_PER_NODE": request.memory_bytes >> 20 if request.memory_bytes and not per_cpu else None,
+            "MEM_PER_NODE": (request.memory_bytes or 0) >> 20 if per_node else None,
             "GPUS_ON_NODE": len(opened.gpus) or None,
+            "JOB_GPUS": ",".join(opened.gpus) or None,
             "ARRAY_JOB_ID": None if of.task is None else of.job,
             "ARRAY_TASK_ID": of.task,
         }
-        return {f"SLURM_{name}": value for name, value in own.items()} | {"SLURMD_NODENAME": of.node}
+        unprefixed: dict[str, object] = {"SLURMD_NODENAME": of.node, "ENVIRONMENT": "BATCH"}
+        return {f"SLURM_{name}": value for name, value in own.items()} | unprefixed
 
     def _of_grid_engine(self, script: str | None) -> dict[str, object]:
         of, opened = self._of, self._around.opened
-        hosts = f"{of.node} {opened.request.cpus} {opened.queue}@{of.node} UNDEFINED\n"
+        hosts = f"{of.node} {self._cpus} {opened.queue}@{of.node} UNDEFINED\n"
         return {
             "JOB_ID": of.job,
-            "JOB_NAME": of.name,
+            **dict.fromkeys(("JOB_NAME", "REQNAME", "REQUEST"), of.name),
+            "SGE_ACCOUNT": self._foreign.account or "sge",
             "JOB_SCRIPT": script,
             "QUEUE": opened.queue,
-            "NSLOTS": opened.request.cpus,
+            "NSLOTS": self._cpus,
             "NHOSTS": 1,
             "NQUEUES": 1,
             "RESTARTED": int(self._attempt > 1),
@@ -107,7 +126,7 @@ class Start:
 
     def _of_pbs(self) -> dict[str, object]:
         of, opened = self._of, self._around.opened
-        cpus = opened.request.cpus
+        cpus = self._cpus
         processes = opened.work.env.get("PBS_NP", "")
         lines = min(int(processes), cpus) if processes.isdecimal() else cpus
         return {
@@ -123,14 +142,8 @@ class Start:
             "PBS_NODEFILE": self._keep("hosts", f"{of.node}\n" * lines),
         }
 
-    def _with_srun(self) -> Path:
-        """Without its own, a script would find no `srun`, or a real one that knows no such job."""
-        return self._keep("bin/srun", shim_script("srun")).parent
-
     def _keep(self, name: str, text: str) -> Path:
         path = self._around.desk.path / name
         if not path.exists():
-            path.parent.mkdir(exist_ok=True)
             path.write_text(text)
-            path.chmod(0o700)
         return path

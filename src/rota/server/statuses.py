@@ -28,7 +28,9 @@ def page(writer: Writer, caller: Caller, asked: AskStatus) -> StatusPage:
             found.unknown.append(key)
             continue
         work, is_open = writer.store.payloads.work(key), caller.acts_for(job.owner)
-        foreign = work.program.foreign if isinstance(work.program, Command) and is_open else None
+        foreign = work.program.foreign if isinstance(work.program, Command) else None
+        if foreign and not is_open:
+            foreign = foreign.for_others()
         array = work.array is not None or job.tasks.total > 1 or job.calls
         found.statuses.append(status := Status(views.job_view(writer, job), array, [], foreign))
         for position, rows in _tasks(writer, job, Numbering(work.array), first, states, is_open):

@@ -5,9 +5,19 @@ import signal
 import sys
 from importlib import import_module
 
-from rota.errors import RotaError
+from rota.errors import RotaError, UsageError
+from rota.model.dialects import STAND_INS
 from rota.model.text import plain
 from rota.model.version import VERSION
+
+_INSTEAD = {
+    **dict.fromkeys(("sstat", "seff", "qacct", "tracejob"), "`rota show JOB` has a job's usage"),
+    **dict.fromkeys(("qhold", "qrls"), "use `rota hold JOB` and `rota release JOB`"),
+    **dict.fromkeys(("qmod", "qrerun"), "`rota requeue JOB` starts a job again"),
+    **dict.fromkeys(("qhost", "pbsnodes"), "`rota nodes` lists the nodes"),
+    **dict.fromkeys(("salloc", "qlogin", "qsh"), "`rota shell` gives an interactive job"),
+    **dict.fromkeys(("sbcast", "sgather"), "the job has one node, so cp does the same"),
+}
 
 
 def main() -> None:
@@ -17,6 +27,8 @@ def main() -> None:
         print(f"rota {VERSION}, standing in for {command}; its docs/shims.md lists the options")
         return
     try:
+        if not any(command in each for each in STAND_INS.values()):
+            raise UsageError(f"this job runs on rota, which has no {command}", _INSTEAD.get(command))
         status = import_module(f"rota.compat.shims.{'step' if in_job else command}").run(words)
         sys.stdout.flush()
     except RotaError as error:
