@@ -51,6 +51,9 @@ class Node(Host):
     async def busy_gpus(self):
         return ()
 
+    def live_runners(self):
+        return {}
+
     def play(self, runner, task):
         env, chance = runner.opened.work.env_overrides, random
         seconds = float(env.get("TASK_S", 0)) * chance.uniform(0.6, 1.4)

@@ -110,7 +110,8 @@ def test_a_newer_client_restarts_it_and_tasks_run_on(fresh):
     job = fresh.shell(f"echo $$ >> pids; {gate()}")
     pids(fresh.cwd / "pids")
     daemons = fresh.pid("server"), fresh.pid("agent")
-    rewrite_holder(fresh.lock("server"), version="0.0.9")
+    for daemon in ("server", "agent"):
+        rewrite_holder(fresh.lock(daemon), version="0.0.9")
     fresh.rota("ls")
     assert not {*daemons} & {fresh.pid("server"), fresh.pid("agent")}
     (fresh.cwd / "gate").touch()

@@ -10,7 +10,7 @@ import pytest
 from websockets.sync.client import unix_connect
 
 import rota
-from rota.model.version import PROTOCOL
+from rota.model.version import PREVIOUS_VERSION, PROTOCOL, VERSION
 from rota.wire import http
 from rota.wire.home import Home, host_name
 
@@ -121,7 +121,14 @@ def test_an_oversized_request_is_refused(cluster):
 
 @pytest.mark.parametrize(
     ("protocol", "cause"),
-    [(PROTOCOL + 1, f"speaks protocol {PROTOCOL + 1}"), (PROTOCOL, "cannot read a message")],
+    [
+        (PROTOCOL + 1, f"newer than {VERSION} (protocol {PROTOCOL + 1}), but the server is rota {VERSION}"),
+        (
+            PROTOCOL - 2,
+            f"older than {PREVIOUS_VERSION} (protocol {PROTOCOL - 2}), but the server is rota {VERSION}",
+        ),
+        (PROTOCOL, "cannot read a message"),
+    ],
 )
 def test_a_peer_that_is_not_understood_is_told_why(cluster, protocol, cause):
     address = str(Home.locate(cluster.home).socket)

@@ -20,7 +20,7 @@ from rota.errors import RefusedError
 from rota.model.environment import SLOT_MARKER
 from rota.model.nodes import Offer
 from rota.model.uses import NodeUse
-from rota.model.version import PROTOCOL
+from rota.model.version import PROTOCOL, describe, understands
 from rota.runner.directory import Directory, Place
 from rota.wire import slots
 
@@ -33,6 +33,7 @@ _SUPPLIED = slots.Run, slots.Furnish  # the orders that wait for files
 class _Slot:
     runner: Runner
     place: Place
+    protocol: int  # its runner's
     opened: slots.Open | None = None  # None for an adopted slot, until the server repeats it
     blobs: set[Path] = field(default_factory=set)  # every one that it has needed
     supplied: set[Path] = field(default_factory=set)
@@ -71,6 +72,13 @@ class Agent:
         busy = await asyncio.to_thread(self.cards.busy, held, markers)
         return tuple(gpu for gpu in busy if gpu in held or gpu not in self._held_gpus())  # granted meanwhile
 
+    def live_runners(self) -> dict[int, slots.LiveRunner]:
+        return {
+            key: slots.LiveRunner(slot.place.job, slot.protocol)
+            for key, slot in self._slots.items()
+            if not slot.runner.gone.is_set()
+        }
+
     def _held_gpus(self) -> set[str]:
         return {gpu for slot in self._slots.values() for gpu in slot.place.gpus}
 
@@ -89,6 +97,13 @@ class Agent:
                     self._slots[key].runner.trim(offset)
                 case state.Discard(key) if key in self._slots:
                     slot = self._slots.pop(key)
+                    if not slot.runner.gone.is_set():
+                        log.warning(
+                            "job=%d slot=%d of %s is ended, because the server does not have it here",
+                            slot.place.job,
+                            key,
+                            slot.place.owner,
+                        )
                     self._spawn(self._discard(slot.runner, slot.place, slot.cleared.is_set()))
 
     def directory(self, slot: int) -> Directory | None:
@@ -128,12 +143,17 @@ class Agent:
         directory, place = runner.directory, None
         with contextlib.suppress(OSError, msgspec.DecodeError):
             place = directory.read_place()
-        if place and place.protocol == PROTOCOL and (directory.journal.exists() or not runner.gone.is_set()):
+        if place and (directory.journal.exists() or not runner.gone.is_set()):
+            if not understands(place.protocol, place.newest_protocol):
+                raise RefusedError(
+                    f"{describe(place.newest_protocol)} runs job {place.job} here, and this is {describe(PROTOCOL)}",
+                    f"let an agent of that release finish it, or end its task and remove {directory.path}",
+                )
             self._space.adopt(place)
-            self._hold(runner, place)
+            self._hold(runner, place, place.newest_protocol)
             return
         if directory.journal.exists():
-            log.error("cannot adopt the runner in %s, which is damaged or of another version", directory.path)
+            log.error("cannot adopt the runner in %s, which is damaged", directory.path)
         self._spawn(self._discard(runner, place))
 
     def _start_spare(self, for_user: bool) -> None:
@@ -152,7 +172,7 @@ class Agent:
             self.perform(self.state.refused(opened.slot, because))
             return
         runner = self._spares.pop(bool(user), None)
-        if runner and runner.gone.is_set():
+        if runner and not runner.is_usable:
             self._spawn(self._discard(runner, None))
             runner = None
         try:
@@ -164,12 +184,12 @@ class Agent:
                 self._spawn(self._discard(runner, None))
             self.perform(self.state.runner_ended(opened.slot, f"its node could not set it up: {error}"))
             return
-        self._tell(self._hold(runner, place), opened)
+        self._tell(self._hold(runner, place, PROTOCOL), opened)
         # A little later, because this slot's first task needs the CPU more.
         asyncio.get_running_loop().call_later(0.05, self._start_spare, bool(user))
 
-    def _hold(self, runner: Runner, place: Place) -> _Slot:
-        slot = self._slots[place.slot] = _Slot(runner, place)
+    def _hold(self, runner: Runner, place: Place, protocol: int) -> _Slot:
+        slot = self._slots[place.slot] = _Slot(runner, place, protocol)
         runner.on_ring = lambda: self.perform(self.state.journal_grew(place.slot))
         self._spawn(self._outlive(slot))
         return slot

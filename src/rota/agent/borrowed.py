@@ -1,7 +1,7 @@
 """An agent that was started over SSH. Each login runs this, and at most one of them is the agent.
 
 Once it has joined, the agent outlives its login until its lease runs out. A later login only hands it a new
-tunnel, and stands by in case it dies.
+tunnel, and stands by in case it dies. One that brings a newer release takes its place, and adopts its tasks.
 """
 
 import os
@@ -36,6 +36,8 @@ def _run(loan: Loan) -> None:
     root = private_directory(local_directory() / f"loan-{loan.id}")
     tunnel, lock_path = root / "server.sock", root / "agent.lock"
     os.replace(loan.tunnel, tunnel)
+    if locks.should_be_replaced(lock_path):
+        locks.ask_to_exit(lock_path, signal.SIGKILL)  # on SIGTERM it would take its tasks with it
     while locks.is_held(lock_path):
         if _login_ends(0.5) or not root.exists():
             return

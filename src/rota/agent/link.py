@@ -13,13 +13,16 @@ from websockets.exceptions import InvalidStatus, WebSocketException
 
 from rota.agent.agent import Agent
 from rota.errors import RotaError, UnreachableError
-from rota.model.version import PROTOCOL
+from rota.model.version import PREVIOUS_PROTOCOL, PROTOCOL
 from rota.wire import addresses, http, slots
 from rota.wire.api import PREFIX, Problem
 from rota.wire.consoles import BLOCK_BYTES
 
 log = logging.getLogger(__name__)
 _TOGETHER_BYTES = 1 << 20
+_TARGET = (
+    f"/agent?protocol={PREVIOUS_PROTOCOL}&newest={PROTOCOL}"  # so that it may be upgraded before its server
+)
 
 
 class Link:
@@ -40,7 +43,7 @@ class Link:
         trouble = None
         while True:
             try:
-                async with await self._connect(f"/agent?protocol={PROTOCOL}") as connection:
+                async with await self._connect(_TARGET) as connection:
                     return await self._converse(connection)
             except (OSError, WebSocketException, UnreachableError) as error:
                 self.lost_since = self.lost_since or time.monotonic()
@@ -95,7 +98,7 @@ class Link:
         agent.send = outbox.put_nowait
         speaking = asyncio.create_task(_speak(connection, outbox))
         try:
-            agent.perform(agent.state.connected(busy_gpus))
+            agent.perform(agent.state.connected(busy_gpus, agent.live_runners()))
             while True:
                 for message in slots.for_agent(await connection.recv(decode=False)):
                     if isinstance(message, slots.Exit):

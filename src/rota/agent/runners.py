@@ -18,7 +18,7 @@ from msgspec import msgpack
 from rota.model.environment import SLOT_MARKER
 from rota.runner.directory import Directory
 from rota.wire import frames
-from rota.wire.launch import bare_environment, python_command
+from rota.wire.launch import bare_environment, installed_at, python_command
 from rota.wire.slots import Order, Report
 
 _REPORT: "msgpack.Decoder[Report]" = msgpack.Decoder(Report)
@@ -33,6 +33,7 @@ class Runner:
         self.gone = asyncio.Event()
         self.on_ring: Callable[[], None] = lambda: None
         self._process, self._loop = process, asyncio.get_running_loop()
+        self._installed_at = installed_at()
         self._journal: int | None = None
         self._unsent = bytearray()
         self._socket = socket.socket(socket.AF_UNIX)
@@ -74,6 +75,11 @@ class Runner:
             if lock:
                 lock.write(str(process.pid))
         return cls(directory, process)
+
+    @property
+    def is_usable(self) -> bool:
+        """For a spare. One that started before an upgrade would import the rest of its modules from the new release."""
+        return not self.gone.is_set() and self._installed_at == installed_at()
 
     def tell(self, order: Order) -> None:
         if not self.gone.is_set():

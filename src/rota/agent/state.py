@@ -63,8 +63,10 @@ class AgentState:
         self._held = {slot: _Held() for slot in adopted}
         self._welcomed = False
 
-    def connected(self, busy_gpus: tuple[str, ...] = ()) -> list[Instruction]:
-        return [Send(slots.Hello(self.name, self._offer, list(self._held), busy_gpus))]
+    def connected(
+        self, busy_gpus: tuple[str, ...] = (), runners: dict[int, slots.LiveRunner] | None = None
+    ) -> list[Instruction]:
+        return [Send(slots.Hello(self.name, self._offer, list(self._held), busy_gpus, runners or {}))]
 
     def disconnected(self) -> None:
         self._welcomed = False

@@ -11,14 +11,16 @@ import msgspec
 from rota.client import personal
 from rota.errors import RefusedError, UnreachableError
 from rota.model.environment import SLOT_MARKER
+from rota.model.version import PROTOCOL, describe
 from rota.wire import http, locks
 from rota.wire.addresses import Address, WrongServerError
-from rota.wire.api import Down, Named, WentDown
+from rota.wire.api import Down, Identity, Named, WentDown
 from rota.wire.home import Home
 
 T = TypeVar("T")
 _PATIENCE_S = 10  # of a request that someone has just made
 _RESUMING_PATIENCE_S = 600  # of one that goes on waiting for a job
+_SUBMITTING = ("/jobs", "/jobs/variants")
 
 
 class Connection:
@@ -27,7 +29,9 @@ class Connection:
     ) -> None:
         self.home = cluster if isinstance(cluster, Home) else None
         self.private, self._cluster = private, cluster
-        self._version_checked, self._unasked = False, unasked
+        self._unasked = unasked
+        self._has_looked = False  # for a personal server to replace
+        self._takes_jobs = False
 
     def in_background(self) -> "Connection":
         """For requests that nobody has just made, which must not undo `rota down`."""
@@ -58,6 +62,8 @@ class Connection:
         body: object = None,
         timeout_s: float = http.TIMEOUT_S,
     ) -> T:
+        if method == "POST" and path in _SUBMITTING and not self._takes_jobs:
+            self._check_takes_jobs()
         encoded = None if body is None else [msgspec.json.encode(body)]
         with http.exchange(self.address, method, path, query, encoded, timeout_s) as response:
             return msgspec.json.decode(response.read(), type=reply)
@@ -100,9 +106,10 @@ class Connection:
 
     def persist(self, action: Callable[[], T], *, resuming: bool) -> T:
         """Repeat the action until a server answers, and start one where that is this client's to do."""
-        if self.home and not self._version_checked and SLOT_MARKER not in os.environ:
-            personal.replace_if_older(self.home)
-            self._version_checked = True
+        if self.home and not self._has_looked and SLOT_MARKER not in os.environ:
+            if locks.should_be_replaced(self.home.server_lock):
+                personal.start(self.home, self.private)
+            self._has_looked = True
         first_failure = None
         while True:
             try:
@@ -145,6 +152,20 @@ class Connection:
                 locks.ask_to_exit(agent_lock)
             locks.wait_until_free(agent_lock)
         return result
+
+    def _check_takes_jobs(self) -> None:
+        """An older server would drop the parts of a job that it does not know, and run something else."""
+        holder = self.home and locks.last_holder(self.home.server_lock)
+        if not holder or holder.protocol < PROTOCOL:
+            protocol = self.request_once("GET", "/caller", Identity).protocol
+            if protocol < PROTOCOL:
+                raise RefusedError(
+                    f"the server is {describe(protocol)}, and cannot take jobs from {describe(PROTOCOL)}",
+                    "any rota command outside a task upgrades it"
+                    if holder and holder.personal
+                    else "have it upgraded and restarted, which stops no task; or install its version here",
+                )
+        self._takes_jobs = True
 
     def _should_start(self, home: Home, resuming: bool) -> bool:
         lock = home.server_lock

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -11,10 +10,9 @@ from pathlib import Path
 import msgspec
 
 from rota.errors import RefusedError, UnreachableError
-from rota.model.version import VERSION
 from rota.wire import locks
 from rota.wire.api import Problem
-from rota.wire.home import Home, host_name
+from rota.wire.home import Home
 from rota.wire.launch import python_command
 
 SITE_SETTINGS = Path("/etc/rota/rota.toml")
@@ -28,13 +26,16 @@ class Private:
 
 
 def start(home: Home, private: Private | None = None) -> None:
-    """Start a server unless one is there. Of many clients at once, one starts it and the rest wait."""
+    """Start a server unless a good one is there. Of many clients at once, one starts it and the rest wait."""
     if sys.platform != "linux":
         raise RefusedError("a rota server needs Linux")
     home.create()
     try:
         with (home.path / "start.lock").open("ab") as turn:
             fcntl.flock(turn, fcntl.LOCK_EX)
+            # Within the turn, or a waiting client of the older release could start its own server again.
+            if locks.should_be_replaced(home.server_lock):
+                locks.stop_if_personal(home.server_lock)
             if not locks.is_held(home.server_lock):
                 _spawn(home, private)
     except OSError as error:
@@ -42,14 +43,6 @@ def start(home: Home, private: Private | None = None) -> None:
             f"cannot start a cluster in {home.path}: {error.strerror}",
             "set ROTA_HOME to a directory of yours on a local disk",
         ) from None
-
-
-def replace_if_older(home: Home) -> None:
-    """Stop the daemons of an older release. Their tasks run on, and the next server adopts them."""
-    holder = locks.last_holder(home.server_lock)
-    if holder and holder.personal and _release(holder.version) < _release(VERSION):
-        locks.stop_if_personal(home.server_lock)
-        locks.stop_if_personal(home.agent_lock(host_name()))
 
 
 def site_server() -> str | None:
@@ -75,10 +68,6 @@ def refuse_shared_site() -> None:
             if local
             else "ask its admin for a token, and run `rota login TOKEN`",
         )
-
-
-def _release(version: str) -> list[int]:
-    return [int(part) for part in re.findall(r"\d+", version)]
 
 
 def _spawn(home: Home, private: Private | None) -> None:

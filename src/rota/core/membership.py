@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rota.core import attempts, health, suitability
+from rota.core import attempts, batching, health, suitability
 from rota.core.state import Cluster, LiveNode, LiveSlot, Now
 from rota.model.events import BatchAssigned, BatchRecalled, NodeChanged, SlotGranted, SlotReleased
 from rota.model.nodes import Drain, Grant, Node, Offer, Status
@@ -13,12 +13,21 @@ from rota.model.tasks import Phase
 from rota.model.units import format_duration
 
 
-def join(cluster: Cluster, name: str, offer: Offer, grant: Grant, held: Collection[int], now: Now) -> None:
+def join(
+    cluster: Cluster,
+    name: str,
+    offer: Offer,
+    grant: Grant,
+    held: Collection[int],
+    now: Now,
+    *,
+    outdated: bool = False,
+) -> None:
     """An agent connected. Everything that it should hold is said again; it ignores what it knows."""
     node = cluster.nodes.setdefault(name, LiveNode(Node(name, offer)))
     # Within one incarnation an agent forgets no slot, so one that it lacks never reached it.
     forgetful = node.record.offer.incarnation != offer.incarnation
-    node.connected = True
+    node.connected, node.outdated = True, outdated
     cluster.silent_until.pop(name, None)
     lent_to = cluster.jobs.get(grant.job or 0)
     queue = lent_to.record.terms.queue if lent_to else node.record.queue
@@ -30,6 +39,14 @@ def join(cluster: Cluster, name: str, offer: Offer, grant: Grant, held: Collecti
             attempts.slot_ended(cluster, slot, f"{name} came back without its tasks", now)
         else:
             attempts.slot_ended(cluster, slot, None, now)
+
+
+def retire_slot(cluster: Cluster, slot: LiveSlot) -> None:
+    """It finishes the tasks that it has been given, and the job goes on in new slots."""
+    if slot.record.allotment.anchors is not None:
+        slot.retired = cluster.replan = True
+    elif not slot.record.closing:
+        batching.release(cluster, slot)
 
 
 def report(cluster: Cluster, node: LiveNode, status: Status) -> None:

@@ -2,8 +2,10 @@
 
 from rota.core import bans, machines, pools
 from rota.core.state import Cluster, LivePool, Now
+from rota.model.clouds import Blame
 from rota.model.pools import Machine, Stage
 from rota.model.units import format_duration
+from rota.model.version import PREVIOUS_VERSION, VERSION
 
 PROVEN_AFTER_S = 30
 _CHOOSE_AGAIN_S = 900
@@ -67,6 +69,15 @@ def _check_node(cluster: Cluster, pool: LivePool, machine: Machine, now: Now) ->
             cluster, machine, now, None if machine.proven else f"{machine.name} joined and was lost"
         )
         return
+    if node.outdated and not machine.outdated:
+        if not machine.proven and not node.slots:
+            # As a failure, or a pool whose machines bring the old release would replace them without a pause.
+            why = (
+                f"{machine.name} has rota {PREVIOUS_VERSION}; upgrade it to {VERSION} for the pool's machines"
+            )
+            machines.stop(cluster, machine, now, why, blame=Blame.POOL)
+            return
+        machine = machines.change(cluster, machine, outdated=True)
     if node.record.tenure and node.record.tenure.ends_at != machine.leaves_at:
         pools.lend(cluster, node, ends_at=machine.leaves_at)
     if machine.shape and node.used_at is not None and node.keep_alive_s != machine.keep_alive_s:

@@ -57,6 +57,7 @@ class Bench:
 class LiveNode:
     record: Node
     connected: bool = False
+    outdated: bool = False  # its agent is of the previous release
     status: Status | None = None
     bench: Bench | None = None
     benchings: int = 0  # since its last success
@@ -69,6 +70,11 @@ class LiveNode:
     busy_gpus: frozenset[str] = frozenset()  # those that other programs use
     taken: Tally = field(default_factory=Tally)
     slots: dict[int, "LiveSlot"] = field(default_factory=dict)
+
+    @property
+    def awaits_upgrade(self) -> bool:
+        """A host that was borrowed for one job has the release of that job's client, and may finish the job."""
+        return self.outdated and self.record.grant.job is None
 
     def cpus_by_user(self) -> Counter[str]:
         held = Counter[str]()
@@ -122,6 +128,7 @@ class LiveSlot:
     lent_by: tuple[Reservation, ...] = ()  # the firm ones that it promised not to delay
     turn_since: float = 0  # when placement last gave it its room
     news: int = 0  # the cluster's count at that time
+    retired: bool = False  # an anchor that gets no more forks, and closes after those that it has
     sent_bytes: int = 0  # since its record last changed
 
 
@@ -167,7 +174,7 @@ class LiveJob:
     def is_set_up(self, node: str) -> bool:
         """For a forked job: whether its anchor there has taken in the last change."""
         anchor, use = self.anchors.get(node), self.uses.get(node)
-        if not anchor or anchor.record.closing or anchor.record.ready is None:
+        if not anchor or anchor.retired or anchor.record.closing or anchor.record.ready is None:
             return False
         return not use or (
             anchor.record.ready >= use.version and anchor.record.allotment.anchors == use.round

@@ -7,6 +7,7 @@ from rota.model.nodes import Drain, Node
 from rota.model.reasons import NoNode, Unavailable
 from rota.model.units import format_duration, format_size
 from rota.model.uses import ALL_CPUS
+from rota.model.version import PREVIOUS_VERSION, VERSION
 
 _NOT_ITS_NODE = NoNode()
 
@@ -129,6 +130,16 @@ def resting(node: LiveNode, owner: str | None = None) -> tuple[str, str] | None:
         return "draining" if node.slots else "drained", "is drained until `rota nodes resume`"
     if node.record.tenure and node.record.tenure.retiring:
         return "draining", "is being given back to its pool"
+    if node.awaits_upgrade:
+        how = (
+            "its pool sees to that"
+            if node.record.grant.pool
+            else "restart its agent with that, and its tasks run on"
+        )
+        return (
+            "draining" if node.slots else "drained",
+            f"is waiting for its upgrade from rota {PREVIOUS_VERSION} to {VERSION}; {how}",
+        )
     if owner in node.broke:
         return "up", f"costs money, and {owner}'s budget for this month is spent"
     if (bench := node.bench) and (owner is None or bench.owner in (None, owner)):

@@ -68,7 +68,7 @@ def keep_anchors(cluster: Cluster, now: Now) -> None:
                 cluster.touched_slots[slot.id] = cluster.add_slot(slot, now)
                 cluster.events.append(SlotGranted(slot))
             elif anchor and not (anchor.record.closing or name in in_use):
-                is_current = suits and anchor.record.allotment.anchors == use.round
+                is_current = suits and not anchor.retired and anchor.record.allotment.anchors == use.round
                 if not is_current:
                     batching.release(cluster, anchor)
 
@@ -79,6 +79,7 @@ def _suits(job: LiveJob, node: LiveNode) -> bool:
     leaves = (
         node.record.drain is not Drain.NO
         or (tenure and tenure.retiring)
+        or node.awaits_upgrade
         or node.kept_for not in (None, record.id)
     )
     return (

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from rota.model.version import PROTOCOL
+from rota.model.version import PREVIOUS_PROTOCOL, PROTOCOL, UNSTATED_PROTOCOL
 
 
 class Account(msgspec.Struct, frozen=True):
@@ -37,7 +37,8 @@ class Place(msgspec.Struct, frozen=True):
     gpus: tuple[str, ...] = ()
     account: Account | None = None
     anchor: str | None = None  # the scratch directory of the slot that its worker is forked from
-    protocol: int = PROTOCOL
+    protocol: int = PREVIOUS_PROTOCOL  # the oldest of an agent that may adopt it
+    newest_protocol: int = UNSTATED_PROTOCOL  # that of the agent which wrote this down
 
 
 class Directory:
@@ -63,7 +64,7 @@ class Directory:
             os.close(descriptor)
 
     def write_place(self, place: Place) -> None:
-        self._place.write_bytes(msgspec.json.encode(place))
+        self._place.write_bytes(msgspec.json.encode(msgspec.structs.replace(place, newest_protocol=PROTOCOL)))
 
     def read_place(self) -> Place:
         return msgspec.json.decode(self._place.read_bytes(), type=Place)

@@ -10,11 +10,12 @@ from msgspec import DecodeError, msgpack
 from msgspec.structs import replace
 
 from rota.core import attempts, lifecycle, machines, membership
-from rota.core.state import LiveSlot, Now
+from rota.core.state import LiveNode, LiveSlot, Now
 from rota.errors import DeniedError, UsageError
 from rota.model import events
 from rota.model.nodes import Grant, check_node_name
 from rota.model.tasks import Blob
+from rota.model.version import PROTOCOL
 from rota.server import sockets
 from rota.server.auth import Auth, Caller
 from rota.server.dispatch import Dispatch
@@ -29,8 +30,9 @@ _FROM_AGENT = msgpack.Decoder(list[slots.FromAgent])
 
 
 class _Link:
-    def __init__(self, caller: Caller, number: int) -> None:
+    def __init__(self, caller: Caller, number: int, protocol: int) -> None:
         self.caller, self.number = caller, number
+        self.protocol = protocol  # the newest that its agent speaks
         self.node: str | None = None
         self.skew_s: float | None = None
         self.outbox: list[slots.ToAgent] = []
@@ -77,8 +79,10 @@ class Agents:
             elif link.caller.grant.borrowed and not self._writer.cluster.nodes[name].slots:
                 link.send(slots.Exit(for_good=True))
 
-    async def serve(self, socket: sockets.Socket, caller: Caller, protocol: int) -> None:
-        link = _Link(caller, next(self._numbers))
+    async def serve(
+        self, socket: sockets.Socket, caller: Caller, protocol: int, newest: int | None = None
+    ) -> None:
+        link = _Link(caller, next(self._numbers), newest or protocol)
         await socket.accept()
         try:
             await sockets.converse(socket, self._listen(socket, link, protocol), self._speak(socket, link))
@@ -86,7 +90,7 @@ class Agents:
             self._post(link, partial(self._leave, link))
 
     async def _listen(self, socket: sockets.Socket, link: _Link, protocol: int) -> None:
-        check_protocol("agent", protocol)
+        check_protocol("agent", protocol, link.protocol)
         while True:
             # Not awaited, so that all that has arrived shares a commit. The agent's window bounds it.
             self._post(
@@ -204,7 +208,10 @@ class Agents:
         link.node, self._links[name] = name, link
         # Beside the server, only root can run other people's jobs without handing them the server's account.
         grant = Grant() if local and hello.offer.isolates else link.caller.grant
-        membership.join(cluster, name, hello.offer, grant, set(hello.slots), now)
+        membership.join(
+            cluster, name, hello.offer, grant, set(hello.slots), now, outdated=link.protocol < PROTOCOL
+        )
+        self._review_runners(cluster.nodes[name], hello)
         machines.joined(cluster, cluster.nodes[name], now)
         self._pool_proxies.joined(grant.pool, now)
         membership.report_gpus(cluster, cluster.nodes[name], hello.busy_gpus)
@@ -213,6 +220,18 @@ class Agents:
         if local:
             self.joined.set()
         log.info("node=%s joined with %d CPUs and %d slots", name, hello.offer.cpus, len(received))
+
+    def _review_runners(self, node: LiveNode, hello: slots.Hello) -> None:
+        for key, runner in hello.runners.items():
+            if key not in node.slots:
+                log.warning(
+                    "job=%d slot=%d node=%s is ended: this server has given it up, or has never known it",
+                    runner.job,
+                    key,
+                    node.record.name,
+                )
+            elif runner.protocol < PROTOCOL:
+                membership.retire_slot(self._writer.cluster, node.slots[key])
 
     def _leave(self, link: _Link, now: Now) -> None:
         if link.node and self._links.get(link.node) is link:

@@ -85,6 +85,7 @@ def _run(
     lock = locks.acquire(home.server_lock, "another server", personal=agent is not None)
     signal.signal(signal.SIGHUP, lambda *_: None)  # until it can reload; tasks would inherit SIG_IGN
     gc.disable()  # nothing that the imports make is garbage, and looking takes a fifth of their time
+    (agent or LocalAgent(home, None)).replace_if_due()  # one that a person started may take over an old one
     if agent:
         agent.keep_running()
     from rota.server import databases, storage

@@ -30,5 +30,11 @@ class LocalAgent:
         command = python_command("rota.agent.main", str(self.home.path), str(self.cpus or 0))
         self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True)
 
+    def replace_if_due(self) -> None:
+        """Its tasks run on, and the next agent adopts them."""
+        if locks.should_be_replaced(self.home.agent_lock(host_name())):
+            self.stop()
+            self.keep_running()
+
     def stop(self) -> None:
         locks.stop_if_personal(self.home.agent_lock(host_name()))

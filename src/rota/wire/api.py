@@ -13,7 +13,7 @@ from rota.model.proxies import Proxy
 from rota.model.queues import Placement, Policy, Queue
 from rota.model.submissions import Submission
 from rota.model.users import User
-from rota.model.version import PROTOCOL, VERSION
+from rota.model.version import PROTOCOL, UNSTATED_PROTOCOL, VERSION, describe, understands
 from rota.model.views import AttemptView, Change, JobView, OutputPiece, PastJob, Status, Tasks
 from rota.model.work import Script
 from rota.wire.addresses import Address
@@ -150,6 +150,7 @@ class Named(Struct, frozen=True):
 
 class Identity(Named, frozen=True):
     admin: bool
+    protocol: int = UNSTATED_PROTOCOL  # the server's
 
 
 class NewLink(Struct, frozen=True):
@@ -297,9 +298,11 @@ class OutputPage(Struct, frozen=True):
     job: JobView
 
 
-def check_protocol(peer: str, protocol: int) -> None:
-    if protocol != PROTOCOL:
+def check_protocol(peer: str, protocol: int, newest: int | None = None) -> None:
+    """A peer may speak every protocol from the one that it names up to `newest`."""
+    newest = newest or protocol
+    if not understands(protocol, newest):
         raise RefusedError(
-            f"the {peer} speaks protocol {protocol}, but the server is rota {VERSION} and speaks {PROTOCOL}",
+            f"the {peer} is {describe(newest)}, but the server is {describe(PROTOCOL)}",
             "install the same version of rota on both",
         )

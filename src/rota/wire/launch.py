@@ -21,6 +21,14 @@ def python_command(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-I", "-S", "-X", "utf8", "-c", code, ":".join(dict.fromkeys(path)), *arguments]
 
 
+def installed_at() -> int | None:
+    """Changes when pip replaces rota's files under this process. None while they are missing."""
+    try:
+        return os.stat(__file__).st_mtime_ns
+    except OSError:
+        return None
+
+
 def shim_script(command: str) -> str:
     """A program that stands in for this command of another scheduler."""
     from rota.model.dialects import SHIM_MARK

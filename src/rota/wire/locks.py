@@ -6,6 +6,7 @@ The file also says who holds it. That pid is believed only while the lock is hel
 import contextlib
 import fcntl
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -13,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from rota.errors import RefusedError
-from rota.model.version import VERSION
+from rota.model.version import PROTOCOL, UNSTATED_PROTOCOL, VERSION
 from rota.wire.home import host_name
 
 _HANDOVER_S, _STARTING_S = 15, 60
@@ -25,12 +26,17 @@ class Holder(msgspec.Struct, frozen=True):
     version: str
     personal: bool  # started by rota itself, so rota may also replace it
     ended: str | None = None  # "exit" or "down", if it left in good order
+    protocol: int = UNSTATED_PROTOCOL
+
+    @property
+    def is_older(self) -> bool:
+        return _release(self.version) < _release(VERSION)
 
 
 class Lock:
     def __init__(self, path: Path, descriptor: int, personal: bool) -> None:
         self._path, self._descriptor = path, descriptor
-        self._holder = Holder(os.getpid(), host_name(), VERSION, personal)
+        self._holder = Holder(os.getpid(), host_name(), VERSION, personal, protocol=PROTOCOL)
         self._write(self._holder)
 
     @property
@@ -108,13 +114,21 @@ def is_starting(path: Path) -> bool:
     return False
 
 
-def ask_to_exit(path: Path) -> Holder | None:
-    """Send SIGTERM to the lock's holder, if it is on this host, and say who that was."""
+def should_be_replaced(path: Path) -> bool:
+    """Whether it is held by a daemon that rota started on this host, and that is of an older release."""
+    holder = last_holder(path)
+    if not holder or not holder.personal or holder.host != host_name():
+        return False
+    return holder.is_older and is_held(path)
+
+
+def ask_to_exit(path: Path, number: int = signal.SIGTERM) -> Holder | None:
+    """Signal the lock's holder, if it is on this host, and say who that was."""
     holder = last_holder(path)
     if not holder or holder.host != host_name() or not is_held(path):
         return None
     with contextlib.suppress(ProcessLookupError):
-        os.kill(holder.pid, signal.SIGTERM)
+        os.kill(holder.pid, number)
     return holder
 
 
@@ -130,6 +144,10 @@ def wait_until_free(path: Path) -> None:
         if time.monotonic() > deadline:
             raise RefusedError(f"the process that holds {path} did not exit within {_HANDOVER_S} s")
         time.sleep(0.005)
+
+
+def _release(version: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", version)]
 
 
 def _try(descriptor: int, mode: int) -> bool:

@@ -144,11 +144,17 @@ class Noted(Message, frozen=True):
 Report = Started | Wrote | Made | Noted | Ended | Returned
 
 
+class LiveRunner(Struct, frozen=True):
+    job: Integer
+    protocol: Integer
+
+
 class Hello(Message, frozen=True):
     name: str  # believed only from the server's own account; otherwise the credential names the node
     offer: Offer
     slots: list[int]
     busy_gpus: tuple[str, ...] = ()  # here too, because slots are granted before the first pulse
+    runners: dict[int, LiveRunner] = {}  # by slot
 
 
 class Pulse(Message, frozen=True):

@@ -43,8 +43,10 @@ async def enrol(state: State, request: Call, data: JSONBody[api.Enrol]) -> api.N
 
 
 @websocket("/agent", allows=frozenset({"local", "node"}))
-async def agent_link(state: State, socket: Socket, protocol: FromQuery[int]) -> None:
-    await service_of(state).agents.serve(socket, caller_of(socket), protocol)
+async def agent_link(
+    state: State, socket: Socket, protocol: FromQuery[int], newest: FromQuery[int | None] = None
+) -> None:
+    await service_of(state).agents.serve(socket, caller_of(socket), protocol, newest)
 
 
 @websocket("/agent/console", allows=frozenset({"local", "node"}))

@@ -4,6 +4,7 @@ from litestar import get, post
 from litestar.datastructures import State
 from litestar.params import FromPath, JSONBody
 
+from rota.model.version import PROTOCOL
 from rota.model.views import TokenView, UserView
 from rota.server import overviews, people
 from rota.server.auth import PEOPLE, USERS
@@ -14,7 +15,8 @@ from rota.wire import api
 @get("/caller", allows=USERS | {"node"})
 async def name_caller(request: Call) -> api.Identity:
     """The user or node that the credential stands for."""
-    return api.Identity(caller_of(request).node or caller_of(request).user, caller_of(request).is_admin)
+    caller = caller_of(request)
+    return api.Identity(caller.node or caller.user, caller.is_admin, PROTOCOL)
 
 
 @get("/users", allows=USERS)
