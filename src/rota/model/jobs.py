@@ -130,6 +130,8 @@ class Job(Struct, frozen=True):
     ready_at: float | None = None  # since when it could have run, and has not
     proxy: ProxyState | None = None
     requeued: tuple[int, ...] = ()  # running tasks that are being stopped, to wait again
+    # The spans of tasks that were cancelled because a dependency failed, and that its retry brings back.
+    stranded: tuple[tuple[int, int], ...] = ()
 
 
 class JobFilter(Struct, frozen=True):
