@@ -76,6 +76,19 @@ def test_shutdown_cancels_what_has_not_started_and_lets_the_rest_finish(cluster)
     assert not (cluster.cwd / "never").exists()
 
 
+def test_calls_that_have_started_keep_their_retries_through_shutdown(cluster):
+    executor = cluster.executor(retries=2)
+    second_time = '[ "$ROTA_ATTEMPT" = 2 ]'
+    resting = executor.submit(subprocess.check_call, f"{second_time} && {gate()}", shell=True)
+    until(lambda: cluster.causes(executor.job))
+    running = executor.submit(subprocess.check_call, f"{gate()}; {second_time}", shell=True)
+    until(running.running)
+    executor.shutdown(wait=False, cancel_futures=True)
+    executor.flush()
+    (cluster.cwd / "gate").touch()
+    assert (resting.result(), running.result()) == (0, 0)
+
+
 def test_cancel_spares_a_running_call_and_stop_does_not(cluster):
     with cluster.executor(max_running=1) as executor:
         running, waiting = blocked(executor), executor.submit(open, "never", "w")

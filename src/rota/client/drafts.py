@@ -141,7 +141,8 @@ def of_command(
     if "stdin" in given:
         stdin_blob, blobs[stdin_blob] = submitter.spool(os.fspath(given["stdin"]))
     in_patterns = templates.words([stdout or "", stderr or ""]) - set(templates.OUTPUT_WORDS)
-    columns, rows = _sweep(given, templates.words(argv) | in_patterns)
+    in_variables = templates.words(map(_text, given.get("env", {}).values()))
+    columns, rows = _sweep(given, templates.words(argv) | in_patterns | in_variables)
     program = Command(argv, script, _array(given.get("array")), tuple(columns), stdin_blob, stdout, stderr)
     name = (script.path or "script") if script else argv[0] if argv else ""
     return _draft(program, name, given, rows, blobs)
@@ -249,6 +250,7 @@ def _draft(
         submitter.variables(),
         env_overrides={_text(name): _text(value) for name, value in given.get("env", {}).items()},
         umask=submitter.umask(),
+        rlimits=submitter.rlimits(),
         nice=given.get("nice", 0),
         send=_names(given.get("send")),
         collect=_names(given.get("collect")),

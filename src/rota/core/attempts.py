@@ -25,6 +25,7 @@ def started(cluster: Cluster, slot: LiveSlot, batch: int, task: int, at: float) 
         if not slot.late:
             slot.job.task_s = None  # one at a time, until it is measured again
         slot.late = True
+        _keep_if_withdrawing(slot.job, task)
         cluster.change_slot(slot, running=task, running_since=at)
 
 
@@ -42,6 +43,9 @@ def ended(
     if span is None or not span.start == first < stop <= span.stop:
         return
     _shrink(cluster, slot, batch, range(stop, span.stop))
+    if ending.cause not in (Cause.SUCCESS, Cause.NODE_LOST):  # a lost task may never have started
+        for task in range(first, stop):
+            _keep_if_withdrawing(job, task)
     took_s = max(1e-6, sum(used.wall_s for used in usage) / len(usage))
     batching.measure(job, took_s)
     slot.node.used_at = now.wall
@@ -133,6 +137,12 @@ def end_backoffs(cluster: Cluster, now: Now) -> None:
                 if was.phase is Phase.BACKOFF and was.attempts == attempts:
                     job.tasks.set(low, high, Standing(Phase.READY, attempts, was.failures, was.losses))
                     cluster.change_job(job)
+
+
+def _keep_if_withdrawing(job: LiveJob, task: int) -> None:
+    """It was to be cancelled unless it had started. It has, so it goes on with its retries and reruns."""
+    if (standing := job.tasks[task]).phase is Phase.WITHDRAWING:
+        job.tasks.set(task, task + 1, replace(standing, phase=Phase.SENT))
 
 
 def _goes_again(cluster: Cluster, slot: LiveSlot, first: int, stop: int, ending: Ending) -> bool:

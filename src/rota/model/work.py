@@ -53,10 +53,16 @@ class Python(Struct, frozen=True, tag="python"):
     setup_args: str | None = None
     cleans_up: bool = False
     files: tuple[SentFile, ...] = ()  # for every node
+    flags: tuple[str, ...] = ()  # of the interpreter, like -O
+    settings: bytes = b""  # the submitter's arguments, logging, warning filters and so on, pickled
+    modules: str | None = None  # the blob of the user's own modules, for calls that name no other
+    retried_modules: str | None = None  # the blob of them as they were at the last retry,
+    retried_stop: Integer = 0  # for the calls before this position
 
     @property
     def blobs(self) -> list[str]:
-        return [*filter(None, (self.setup, self.setup_args)), *(file.blob for file in self.files)]
+        single = self.setup, self.setup_args, self.modules, self.retried_modules
+        return [*filter(None, single), *(file.blob for file in self.files)]
 
 
 class Farm(Struct, frozen=True):
@@ -87,6 +93,7 @@ class Work(Struct, frozen=True):
     packages: Packages | None = None
     farm: Farm | None = None
     proxy: Proxy | None = None  # the newest; on its way to a slot, the pool's if the job has none
+    rlimits: dict[str, Integer | None] = {}  # the submitter's soft limits, like STACK; None is unlimited
 
     @property
     def array(self) -> str | None:

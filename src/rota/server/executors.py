@@ -5,6 +5,7 @@ and an attach are one path, and a slow client costs no memory.
 """
 
 import asyncio
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,7 +13,7 @@ from functools import partial
 from msgspec import msgpack
 
 from rota.core import lifecycle, suitability
-from rota.core.state import Now
+from rota.core.state import LiveJob, Now
 from rota.errors import RefusedError, RotaError, UsageError
 from rota.model.tasks import Cause, Ending, Phase
 from rota.model.uses import NO_SETUP
@@ -116,7 +117,9 @@ class Executors:
                         refusal = Problem.of(error)
                 case calls.Cancel(spans, kill) if not refusal:
                     for first, stop in spans:
-                        lifecycle.cancel_tasks(writer.cluster, job, max(first, 0), stop, kill=kill)
+                        chosen = [(max(first, 0), stop)] if kill else _unstarted(job, max(first, 0), stop)
+                        for low, high in chosen:
+                            lifecycle.cancel_tasks(writer.cluster, job, low, high, kill=kill)
                 case calls.Use() if not refusal:
                     try:
                         changes.use_node(writer, job, command)
@@ -183,3 +186,14 @@ class Executors:
             return []
         link.running = running
         return [calls.Running(running)]
+
+
+def _unstarted(job: LiveJob, first: int, stop: int) -> list[tuple[int, int]]:
+    """The spans of calls that are not known to have started. One that waits for its retry has."""
+    running = sorted(task for slot in job.busy.values() if (task := slot.record.running) is not None)
+    spans: list[tuple[int, int]] = []
+    for low, high, standing in job.tasks.runs(first, stop):
+        if not standing.attempts:
+            inside = running[bisect_left(running, low) : bisect_left(running, high)]
+            spans += zip([low, *(task + 1 for task in inside)], [*inside, high], strict=True)
+    return [(low, high) for low, high in spans if low < high]
