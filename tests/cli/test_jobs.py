@@ -7,7 +7,7 @@ import pytest
 import rota
 from rota.cli.main import rota as group
 
-from harness import alive, gate, lines, pids, until
+from harness import alive, gate, pids, until
 
 
 def test_show_has_the_contracted_fields_and_each_attempts_usage(cluster):
@@ -74,43 +74,6 @@ def test_retries_keep_each_attempts_output(cluster):
     assert cluster.rota("logs", job).stdout == "try 2\n"
     assert cluster.rota("logs", "--attempt", "1", job).stdout == "try 1\n"
     assert "no attempt 3" in cluster.rota("logs", "--attempt", "3", job, status=1).stderr
-
-
-def test_retry_runs_only_what_failed_and_refresh_takes_the_new_script(cluster):
-    script = cluster.cwd / "job.sh"
-    script.write_text("echo old $ROTA_TASK >> ran; [ $ROTA_TASK = 1 ]")
-    job = cluster.rota("submit", "--array", "1-3", "job.sh").stdout.strip()
-    cluster.rota("wait", job, status=1)
-    script.write_text("echo new $ROTA_TASK >> ran")
-    assert "1 task of job" in cluster.rota("retry", f"{job}.2").stderr
-    cluster.rota("wait", job, status=1)
-    assert cluster.json("show", job)["failures"][0]["tasks"] == [2, 3]
-    cluster.rota("retry", "--refresh", job)
-    cluster.rota("wait", job)
-    assert sorted(lines(cluster.cwd / "ran")) == ["new 2", "new 3", "old 1", "old 2", "old 2", "old 3"]
-    assert "no failed task" in cluster.rota("retry", job, status=1).stderr
-
-
-def test_refresh_reaches_a_job_that_still_holds_a_slot(cluster):
-    script = cluster.cwd / "job.sh"
-    script.write_text(f"[ $ROTA_TASK = 1 ] && exit 1; touch started; {gate()}")
-    job = cluster.rota("submit", "--array", "1-3", "--max-running", "1", "job.sh").stdout.strip()
-    until((cluster.cwd / "started").exists)
-    script.write_text("echo new $ROTA_TASK")
-    cluster.rota("retry", "--refresh", job)
-    (cluster.cwd / "gate").touch()
-    cluster.rota("wait", job)
-    assert cluster.client.output(job) == "new 1\nnew 3\n"
-
-
-def test_a_chain_is_retried_from_its_start(cluster):
-    first = cluster.shell("test -e fixed")
-    second = cluster.shell("true", after=first)
-    cluster.client.wait(second)
-    assert f"retry job {first} first" in cluster.rota("retry", "--cancelled", second, status=1).stderr
-    (cluster.cwd / "fixed").touch()
-    cluster.rota("retry", "--cancelled", second, first)
-    cluster.rota("wait", second)
 
 
 def test_cancel_takes_a_task_or_a_job_and_returns_when_it_is_gone(cluster):

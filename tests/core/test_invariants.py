@@ -82,12 +82,17 @@ def a_user_acts(world, dice):
         )
         return
     job = world.live(dice.randint(1, cluster.last_job))
-    total, finished = job.tasks.total, world.finished(job.record.waits_for)
+    total, finished = job.tasks.total, world.finished(job.record.terms.after)
     first = dice.randint(0, total)
     span = range(first, min(first + dice.choice([1, 5, 99]), total))
+
+    def retry():
+        if spans := lifecycle.to_retry(job.record, job.tasks, span, cancelled=dice.random() < 0.5):
+            lifecycle.retry(cluster, job, spans, finished)
+
     actions = [
         lambda: lifecycle.cancel_tasks(cluster, job, span.start, span.stop, kill=dice.random() < 0.5),
-        lambda: lifecycle.retry(cluster, job, span, finished, cancelled=dice.random() < 0.5),
+        retry,
         lambda: dice.choice([lifecycle.hold, lifecycle.release, lifecycle.release])(cluster, job),
         lambda: dice.random() < 0.3 and lifecycle.cancel(cluster, job, "asked"),
         lambda: job.record.open and lifecycle.add_calls(cluster, job, "c", total, total + 9, 1 << 20),

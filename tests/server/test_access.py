@@ -49,7 +49,7 @@ OPEN_TO = {
     "WEBSOCKET /jobs/{job}/console": EVERYONE,  # which refuses all but the owner once it is open
     "WEBSOCKET /agent/console": {"node"},
     **{f"GET /jobs/{{job}}{rest}": EVERYONE for rest in ("", "/tasks/{task}", "/attempts", "/why")},
-    **{f"GET /jobs/{{job}}/{rest}": PRIVATE for rest in ("output", "output/live", "files", "nodes")},
+    **{f"GET /jobs/{{job}}/{rest}": PRIVATE for rest in ("output", "output/live", "files", "nodes", "retry")},
     **{f"POST /jobs/{{job}}/{verb}": PRIVATE for verb in ("cancel", "retry", "hold", "release", "alter")},
     "WEBSOCKET /jobs/{job}/calls": PRIVATE,
     **dict.fromkeys(["GET /blobs/{blob}", "PUT /blobs/{blob}", "POST /blobs/{blob}/renew"], PRIVATE),

@@ -43,6 +43,20 @@ def test_a_sweeps_failed_tasks_are_found_read_and_retried(cluster, visit):
     expect(page.get_by_role("log")).to_have_text("no input for 21")
 
 
+def test_retry_says_that_it_runs_the_stored_script_and_revives_the_chain(cluster, visit):
+    (script := cluster.cwd / "<b>fit.sh").write_text("test -e mended")
+    job = cluster.client.submit(script=script, cwd=cluster.cwd).id
+    later = cluster.client.wait(cluster.shell("true", after=job)).id
+    page = visit(cluster.client, f"#/jobs/{job}")
+    expect(page.get_by_role("note")).to_contain_text(f"stored copy of {script}")
+    expect(page.get_by_role("note").locator("code")).to_have_text(f"rota retry {job}")
+    script.write_text("exit 1")
+    (cluster.cwd / "mended").touch()
+    press(page, "Retry 1 failed")
+    expect(page.get_by_role("status")).to_contain_text(f"job {later} of its chain")
+    assert cluster.client.wait(later).state == "succeeded"
+
+
 def test_output_comes_as_it_is_written_and_the_keyboard_is_enough(cluster, visit):
     job = cluster.shell(f"echo first; {gate()}; echo second; {gate('never')}", name="by-keys")
     page = visit(cluster.client, "#/jobs")

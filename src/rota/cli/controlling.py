@@ -74,18 +74,32 @@ def cancel(jobs: tuple[str, ...], as_json: bool) -> None:
 
 @click.command()
 @many_jobs
-@click.option("--refresh", is_flag=True, help="Take the script and code as they are now.")
+@click.option(
+    "--refresh/--no-refresh",
+    default=None,
+    help="Insist on the script and snapshot as they are now, or keep the stored ones.  [default: as they are now]",
+)
 @click.option("--cancelled", is_flag=True, help="Run cancelled tasks again too.")
 @json_option
-def retry(jobs: tuple[str, ...], refresh: bool, cancelled: bool, as_json: bool) -> None:
-    """Run the failed tasks of jobs again."""
+def retry(jobs: tuple[str, ...], refresh: bool | None, cancelled: bool, as_json: bool) -> None:
+    """Run the failed tasks of jobs again, with the code as it is now.
+
+    The jobs that were cancelled because one of these failed come back too. Retrying one of those retries the job
+    that it waited for.
+    """
+    by_chain: dict[int, int] = {}
 
     def act(client: Client, target: Target) -> str:
-        count = client.retry(str(target), refresh=refresh, cancelled=cancelled)
+        count = by_chain.get(target.job)
+        if count is None:
+            counts = client._retry(target, refresh, cancelled)
+            count = counts.pop(target.job, 0)
+            by_chain.update(counts)
+        if not count:
+            return f"job {target.job} has nothing to retry"
         return f"{counted(count, 'task')} of job {target.job} will run again"
 
-    # Oldest first, so that a job is retried before those that wait for it.
-    _for_each(tuple(sorted(jobs, key=lambda job: int(job) if job.isdecimal() else 0)), as_json, act)
+    _for_each(jobs, as_json, act)
 
 
 @click.command()

@@ -1,7 +1,6 @@
 """Everything that the command line can do, from Python."""
 
 import math
-import os
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from functools import partial
@@ -18,7 +17,6 @@ from rota.client import (
     periods,
     pools,
     proxies,
-    scripts,
     sending,
 )
 from rota.client.connection import Connection
@@ -245,26 +243,14 @@ class Client(NodeVerbs, OperatingVerbs, PoolVerbs, SharingVerbs):
             "POST", f"/jobs/{target.job}/cancel", JobView, body=api.Cancel(target.task)
         )
 
-    def retry(self, job: JobRef, *, refresh: bool = False, cancelled: bool = False) -> int:
-        """Run failed tasks again, and give their number. `refresh` takes the script and code as they are now."""
-        target, connection = self.resolve(job), self._connection
-        detail, script, snapshot = self.show(target.job), None, None
-        if refresh and detail.owner != self.whoami():  # it would hand them whatever their paths name here
-            raise RefusedError(f"only {detail.owner} can refresh the code of job {detail.id}")
-        if refresh and (path := detail.script):
-            if path == "-" or not os.path.exists(path):
-                gone = "came from standard input" if path == "-" else f"is no longer at {path}"
-                raise RefusedError(f"the script of job {target.job} {gone}", "retry without --refresh")
-            script, data = scripts.read_script(path)
-            connection.put_blob(script.blob, [data])
-        if refresh and detail.snapshot_bytes is not None:
-            modules = detail.python_path or sending.script_path(script)
-            snapshot = sending.send_snapshot(connection, detail.cwd, detail.send, modules)
-        asked = api.Retry(os.urandom(16).hex(), target.task, cancelled, refresh, script, snapshot)
-        count = connection.request("POST", f"/jobs/{target.job}/retry", int, body=asked)
-        proxies.keep_again(connection, detail := self.show(target.job))
-        sending.borrow_again(connection, detail)
-        return count
+    def retry(self, job: JobRef, *, refresh: bool | None = None, cancelled: bool = False) -> int:
+        """Run failed tasks again, with the rest of their job's chain, and give the number of this job's.
+
+        The script and the snapshot are taken as they are now, where they can be. `refresh=False` keeps the stored
+        ones, and `refresh=True` is refused if one cannot be taken.
+        """
+        target = self.resolve(job)
+        return self._retry(target, refresh, cancelled).get(target.job, 0)
 
     def requeue(self, job: JobRef) -> int:
         """Stop the running tasks, and give their number. They wait again, and spend no retry."""
@@ -358,6 +344,11 @@ class Client(NodeVerbs, OperatingVerbs, PoolVerbs, SharingVerbs):
         if unfinished and not found:
             found = self.ls(name=name, limit=1)
         return found[0] if found else None
+
+    def _retry(self, target: Target, refresh: bool | None, cancelled: bool) -> dict[int, int]:
+        from rota.client import retrying
+
+        return retrying.retry(self._connection, *target, refresh=refresh, cancelled=cancelled)
 
     def _whole(self, job: JobRef, verb: str) -> int:
         target = self.resolve(job)

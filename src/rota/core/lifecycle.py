@@ -12,7 +12,7 @@ from rota.core.state import Cluster, LiveJob, Now
 from rota.core.taskmap import TaskMap
 from rota.errors import RefusedError
 from rota.model.events import AttemptsEnded, BatchRecalled, TasksRetried
-from rota.model.jobs import Counts, Job, State, Terms
+from rota.model.jobs import After, Counts, Job, State, Terms
 from rota.model.limits import MAX_TASKS, check_count
 from rota.model.tasks import FINAL, ON_SLOT, Cause, Ending, Phase, Standing
 from rota.model.units import counted
@@ -130,28 +130,37 @@ def requeue(cluster: Cluster, job: LiveJob, span: range) -> int:
     return len(chosen)
 
 
-def retry(cluster: Cluster, job: LiveJob, span: range, finished: Finished, *, cancelled: bool) -> int:
-    """Run failed tasks again with a fresh budget, and give their number."""
+def to_retry(record: Job, tasks: TaskMap, span: range, *, cancelled: bool) -> list[range]:
+    """The failed tasks in the span. What was cancelled for a dependency comes back as a whole, whatever the span."""
+    if record.stranded and not (cancelled and len(span) == tasks.total):
+        return [range(first, stop) for first, stop in record.stranded]
     phases = (Phase.FAILED, Phase.CANCELLED) if cancelled else (Phase.FAILED,)
-    runs = job.tasks.runs(span.start, span.stop)
-    chosen = [run for run in runs if run[2].phase in phases]
-    if not chosen:
-        left = sum(stop - first for first, stop, standing in runs if standing.phase is Phase.CANCELLED)
-        hint = f"--cancelled also runs its {counted(left, 'cancelled task')} again" if left else None
-        raise RefusedError(f"job {job.record.id} has no failed task to retry there", hint)
-    for after in job.record.waits_for:
-        if after.job in finished and not after.on.met_by(finished[after.job]):
-            raise RefusedError(
-                f"job {job.record.id} runs on the {after.on} of job {after.job}, which is {finished[after.job]}",
-                f"retry job {after.job} first",
-            )
-    for first, stop, standing in chosen:
-        job.tasks.set(first, stop, Standing(Phase.READY, standing.attempts))
-        cluster.events.append(TasksRetried(job.record.id, first, stop))
+    runs = tasks.runs(span.start, span.stop)
+    return [range(first, stop) for first, stop, standing in runs if standing.phase in phases]
+
+
+def nothing_to_retry(record: Job, tasks: TaskMap, span: range) -> RefusedError:
+    runs = tasks.runs(span.start, span.stop)
+    left = sum(stop - first for first, stop, standing in runs if standing.phase is Phase.CANCELLED)
+    hint = f"--cancelled also runs its {counted(left, 'cancelled task')} again" if left else None
+    return RefusedError(f"job {record.id} has no failed task to retry there", hint)
+
+
+def awaited_again(record: Job) -> tuple[After, ...]:
+    """A job that has never started waits for all its dependencies anew, since some may be running again."""
+    return record.terms.after if record.started_at is None else record.waits_for
+
+
+def retry(cluster: Cluster, job: LiveJob, spans: list[range], finished: Finished) -> None:
+    """Run these tasks again, with a fresh budget. The spans come from `to_retry`."""
+    for span in spans:
+        for first, stop, standing in job.tasks.runs(span.start, span.stop):
+            job.tasks.set(first, stop, Standing(Phase.READY, standing.attempts))
+            cluster.events.append(TasksRetried(job.record.id, first, stop))
     job.refused_by.clear()
-    cluster.change_job(job, cancelled_because=None, state=State.WAITING)
+    waits_for = awaited_again(job.record)
+    cluster.change_job(job, cancelled_because=None, stranded=(), waits_for=waits_for, state=State.WAITING)
     follow_dependencies(cluster, job, finished)
-    return sum(stop - first for first, stop, _ in chosen)
 
 
 def renew_slots(cluster: Cluster, job: LiveJob, node: str | None = None) -> None:
@@ -175,7 +184,17 @@ def _judge_dependencies(cluster: Cluster, job: LiveJob, finished: Finished) -> N
     if never := next((after for after in unmet if after.job in finished), None):
         state = finished[never.job]
         ended = "was cancelled" if state is State.CANCELLED else state
+        _strand(cluster, job)
         cancel(cluster, job, f"it was to run on the {never.on} of job {never.job}, which {ended}")
+
+
+def _strand(cluster: Cluster, job: LiveJob) -> None:
+    """Note which tasks a retry of the dependency is to bring back."""
+    record = job.record
+    # A job with a terminal, or one that was still taking calls, is nothing without the client that now leaves.
+    if not (record.cancelled_because or record.open or record.terms.interactive):
+        spans = ((first, stop) for first, stop, standing in job.tasks.runs() if standing.phase is Phase.READY)
+        cluster.change_job(job, stranded=tuple(spans))
 
 
 def settle(cluster: Cluster, job: LiveJob, now: Now) -> None:
@@ -199,7 +218,8 @@ def settle(cluster: Cluster, job: LiveJob, now: Now) -> None:
     else:
         state = State.FAILED if tasks.failed else State.SUCCEEDED
     ended_at = record.ended_at or now.wall
-    job.record = replace(record, state=state, tasks=tasks, ended_at=ended_at, held=False, ready_at=None)
+    held = record.held and bool(record.stranded)  # it comes back without being asked, so as it was
+    job.record = replace(record, state=state, tasks=tasks, ended_at=ended_at, held=held, ready_at=None)
     cluster.remove_job(job)
     for waiter in cluster.dependents.pop(record.id, ()):
         if waiter in cluster.jobs:

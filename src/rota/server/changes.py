@@ -21,7 +21,7 @@ from rota.server import views
 from rota.server.auth import Caller
 from rota.server.patches import patched
 from rota.server.writer import Writer
-from rota.wire.api import Alter, Cancel, Retry
+from rota.wire.api import Alter, Cancel
 from rota.wire.calls import Use
 from rota.wire.home import own_site
 
@@ -39,10 +39,10 @@ def submit(writer: Writer, caller: Caller, submission: Submission, now: Now, *, 
     admission.check_open(writer.cluster, owner, terms.queue)
     _check_alone(writer, caller, terms)
     submission = replace(submission, terms=admission.complete(writer.cluster, owner, terms))
-    _check_blobs(writer, owner, submission.work.blobs())
+    check_blobs(writer, owner, submission.work.blobs())
     submission = _locate(writer, owner, submission, listening)
     _check_possible(writer, owner, submission.terms)
-    finished = _finished(writer, submission.terms.after)
+    finished = finished_states(writer, submission.terms.after)
     total = submission.total if isinstance(submission.work.program, Command) else None
     job = lifecycle.submit(writer.cluster, submission.name, owner, submission.terms, total, finished, now)
     if submission.hold:
@@ -58,7 +58,7 @@ def submit(writer: Writer, caller: Caller, submission: Submission, now: Now, *, 
 
 
 def add_calls(writer: Writer, job: LiveJob, client: str, piece: Inputs) -> None:
-    _check_blobs(writer, job.record.owner, piece.blobs)
+    check_blobs(writer, job.record.owner, piece.blobs)
     if piece.node is not None:
         check_node_name(piece.node)
     if piece.stop > job.tasks.total:  # a queue that closes lets an open job finish, but a ban does not
@@ -91,7 +91,7 @@ def use_node(writer: Writer, job: LiveJob, asked: Use) -> None:
         was.round + (asked.restart or asked.args not in (None, was.args)),  # a setup that has run had others
     )
     check_files(use.files)
-    _check_blobs(writer, job.record.owner, use.blobs)
+    check_blobs(writer, job.record.owner, use.blobs)
     writer.store.payloads.keep_blobs(job.record.id, use.blobs)
     uses.change(writer.cluster, job, use, stop=asked.stop)
 
@@ -133,14 +133,20 @@ def release(writer: Writer, job_id: int, now: Now) -> None:
 
 def alter(writer: Writer, caller: Caller, job_id: int, asked: Alter, now: Now) -> None:
     """A failed job can be altered too, for its retry."""
-    record, cluster = views.find(writer, job_id), writer.cluster
+    record = views.find(writer, job_id)
     if (
         record.state is not State.FAILED
         and not _unfinished(writer, job_id).record.tasks.waiting
         and not record.open
     ):
         raise RefusedError(f"job {job_id} has no waiting task", "a task that runs keeps what it was given")
-    was, owner = admission.as_asked(record.terms), record.owner
+    terms = altered_terms(writer, caller, record, asked)
+    lifecycle.alter(writer.cluster, revive(writer, record, now), terms)
+
+
+def altered_terms(writer: Writer, caller: Caller, record: Job, asked: Alter) -> Terms:
+    """Checked and complete. The job does not have them yet."""
+    was, owner, cluster = admission.as_asked(record.terms), record.owner, writer.cluster
     where = replace(patched(was.where, asked), wish=patched(was.where.wish, asked))
     terms = replace(patched(was, asked), request=patched(was.request, asked), where=where)
     if (where.pool, where.wish.clouds) != (was.where.pool, was.where.wish.clouds):
@@ -155,7 +161,7 @@ def alter(writer: Writer, caller: Caller, job_id: int, asked: Alter, now: Now) -
         terms.queue != was.queue or where.nodes or where.labels or where.pool or where.wish.needs_a_cloud
     ):
         raise RefusedError(
-            f"job {job_id} runs on the hosts that it borrowed, so its queue and nodes are fixed"
+            f"job {record.id} runs on the hosts that it borrowed, so its queue and nodes are fixed"
         )
     if terms.queue != was.queue:
         admission.check_open(cluster, owner, terms.queue)
@@ -165,30 +171,7 @@ def alter(writer: Writer, caller: Caller, job_id: int, asked: Alter, now: Now) -
         _check_possible(writer, owner, terms)
     else:
         terms = replace(terms, request=record.terms.request, from_queue=record.terms.from_queue)
-    lifecycle.alter(cluster, revive(writer, record, now), terms)
-
-
-def retry(writer: Writer, job_id: int, asked: Retry, now: Now) -> int:
-    record, payloads = views.find(writer, job_id), writer.store.payloads
-    if (repeated := payloads.retried_with_key(job_id, asked.key)) is not None:
-        return repeated
-    admission.check_open(writer.cluster, record.owner, record.terms.queue)
-    span = views.span_of(writer, record, asked.task)
-    stored = work = payloads.work(job_id)
-    if asked.script and isinstance(work.program, Command):
-        work = replace(work, program=replace(work.program, script=asked.script))
-    if asked.snapshot and work.snapshot:
-        work = replace(work, snapshot=asked.snapshot)
-    _check_blobs(writer, record.owner, work.blobs())
-    finished = _finished(writer, record.waits_for)
-    job = revive(writer, record, now)
-    count = lifecycle.retry(writer.cluster, job, span, finished, cancelled=asked.cancelled)
-    if asked.refresh:
-        lifecycle.renew_slots(writer.cluster, job)
-    if work != stored:
-        payloads.replace_work(job_id, work)
-    payloads.note_retry(job_id, asked.key, count)
-    return count
+    return terms
 
 
 def revive(writer: Writer, record: Job, now: Now) -> LiveJob:
@@ -269,7 +252,7 @@ def _expected_site(writer: Writer, node: Node) -> Site:
     return site_of("one that is yet to join", own_site()[1] if shares else "")
 
 
-def _check_blobs(writer: Writer, owner: str, blobs: Iterable[str]) -> None:
+def check_blobs(writer: Writer, owner: str, blobs: Iterable[str]) -> None:
     for blob in blobs:
         if not writer.store.blobs.path(owner, blob).exists():
             raise NotFoundError(f"the server has no file {blob}", "send it before the job that uses it")
@@ -282,7 +265,7 @@ def _unfinished(writer: Writer, job_id: int) -> LiveJob:
     return writer.cluster.jobs[job_id]
 
 
-def _finished(writer: Writer, dependencies: Iterable[After]) -> dict[int, State]:
+def finished_states(writer: Writer, dependencies: Iterable[After]) -> dict[int, State]:
     return {a.job: views.find(writer, a.job).state for a in dependencies if a.job not in writer.cluster.jobs}
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import msgspec
@@ -50,6 +50,12 @@ _FOUND = Statement(
     )
 )
 _NAMED = Statement(_NEWEST.where(jobs.c.owner == bindparam("owner"), jobs.c.name == bindparam("name")))
+_CANCELLED_LATER = Statement(
+    sa.select(jobs.c.id, jobs.c.record)
+    .where(jobs.c.id > bindparam("after"), jobs.c.state == State.CANCELLED.value)
+    .where(_unless_null("owner", jobs.c.owner), jobs.c.record.like('%"stranded":[[%'))
+    .order_by(jobs.c.id)
+)
 _HELD = Statement(
     sa.select(jobs.c.owner, *slots.c["job", "queue", "node", "opened_at", "ended_at", "allotment"])
     .join_from(slots, jobs)
@@ -95,13 +101,11 @@ class Ledger:
             before=before,
             limit=limit,
         )
-        found = []
-        for key, record in rows:
-            try:
-                found.append(_JOB.decode(record))
-            except msgspec.DecodeError as error:
-                log.error("job=%d is left out of a listing: %s", key, error)
-        return found
+        return _decoded(rows)
+
+    def stranded(self, owner: str, after: int) -> list[Job]:
+        """The owner's later jobs that were cancelled because a dependency failed, oldest first."""
+        return _decoded(self._db.run(_CANCELLED_LATER, owner=owner, after=after))
 
     def held(self, ids: range, since: float, until: float) -> list[Held]:
         """Those of these slots that were open at some time in between."""
@@ -115,3 +119,13 @@ class Ledger:
         """How many slots a finished job had, and for how many seconds in all."""
         count, seconds = self._db.first(_TIME_HELD, job=job)
         return count, seconds or 0
+
+
+def _decoded(rows: Iterable[tuple[int, str]]) -> list[Job]:
+    found = []
+    for key, record in rows:
+        try:
+            found.append(_JOB.decode(record))
+        except msgspec.DecodeError as error:
+            log.error("job=%d is left out of a listing: %s", key, error)
+    return found

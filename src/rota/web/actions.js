@@ -27,9 +27,13 @@ export function Action({ label, about, run, sure, kind }) {
   return html`<button class=${kind} aria-label=${about && `${label} ${about}`} aria-disabled=${busy} onClick=${click}>${label}</button>`;
 }
 
-export function retry(job, task, cancelled) {
-  const key = crypto.getRandomValues(new Uint32Array(4)).join("-");
-  return act(`/jobs/${job}/retry`, { key, task, cancelled }, (count) => `${format.counted(count, "task")} will run again`);
+export async function retry(job, task, cancelled) {
+  const [path, key] = [`/jobs/${job}/retry`, crypto.getRandomValues(new Uint32Array(4)).join("-")];
+  // If there is no plan, the retry itself says why.
+  const plan = await request(path, task === null ? { cancelled } : { task, cancelled }).catch(() => null);
+  const others = plan?.steps.map((step) => step.job).filter((id) => id !== job) ?? [];
+  const chain = others.length ? `, with the stored code of ${others.length > 1 ? "jobs" : "job"} ${others.join(", ")} of its chain` : "";
+  return act(path, { key, task, cancelled }, (count) => `${format.counted(count, "task")} will run again${chain}`);
 }
 
 export function TaskActions({ job, owner, task, state }) {

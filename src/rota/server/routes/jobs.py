@@ -16,7 +16,7 @@ from rota.model import jobs, limits, submissions
 from rota.model.proxies import check, check_key
 from rota.model.tasks import parse_signal
 from rota.model.views import JobDetail, JobView, NodeWork, Outlook, TaskView
-from rota.server import changes, logs, proxies, statuses, views
+from rota.server import changes, logs, proxies, retrying, statuses, views
 from rota.server.auth import USERS, Caller
 from rota.server.routes.requests import (
     Call,
@@ -31,7 +31,7 @@ from rota.server.routes.requests import (
 from rota.server.service import Service
 from rota.server.sockets import Socket
 from rota.server.writer import clock
-from rota.wire import api, slots
+from rota.wire import api, retries, slots
 
 
 def _view(service: Service, job: int) -> JobView:
@@ -206,13 +206,22 @@ async def cancel(state: State, request: Call, job: Number, data: JSONBody[api.Ca
     return _view(service, job)
 
 
+@get("/jobs/{job:int}/retry", allows=USERS)
+async def plan_retry(
+    state: State, job: Number, task: OptionalNumber = None, cancelled: FromQuery[bool] = False
+) -> retries.Plan:
+    """Which jobs a retry would run again."""
+    return retrying.plan(service_of(state).writer, job, task, cancelled=cancelled)
+
+
 @post("/jobs/{job:int}/retry", status_code=200, allows=USERS, browser=True)
-async def retry(state: State, request: Call, job: Number, data: JSONBody[api.Retry]) -> int:
-    """Answers with the number of tasks that will run again."""
-    if caller_of(request).browser and (data.script or data.snapshot):
+async def retry(state: State, request: Call, job: Number, data: JSONBody[retries.ChainRetry]) -> int:
+    """Answers with the number of the job's own tasks that will run again."""
+    caller, service = caller_of(request), service_of(state)
+    if caller.browser and (data.script or data.snapshot or data.code):
         raise DeniedError("a browser may not replace a job's code")
-    writer = service_of(state).writer
-    return await writer.commit(lambda now: changes.retry(writer, job, data, now))
+    await service.until_agent_joined()
+    return await service.writer.commit(lambda now: retrying.retry(service.writer, caller, job, data, now))
 
 
 @post("/jobs/{job:int}/requeue", status_code=200, allows=USERS, browser=True)
@@ -313,5 +322,5 @@ async def console_link(
 HANDLERS = [
     *(submit_variants, list_statuses, requeue, signal, console_link),
     *(submit, list_jobs, show_job, show_task, list_attempts, why, read_output, follow_output, list_files),
-    *(cancel, retry, hold, release, alter, renew, list_work, executor_link),
+    *(cancel, plan_retry, retry, hold, release, alter, renew, list_work, executor_link),
 ]

@@ -26,6 +26,17 @@ function Actions({ job: { id, owner, state, tasks, results_expired, reason } }) 
   `;
 }
 
+// A browser cannot read the submitter's files, so its Retry runs what the server has.
+function StoredCode({ job: { id, owner, tasks, script, snapshot_bytes, results_expired } }) {
+  const copies = [script && (script === "-" ? "its script" : script), snapshot_bytes !== null && "its directory"].filter(Boolean);
+  if (!copies.length || !(tasks.failed || tasks.cancelled) || !mayChange(owner) || results_expired) return null;
+  const canRefresh = script !== "-" || snapshot_bytes !== null;
+  return html`<p class="inset" role="note">
+    Retry runs the stored copy of ${format.plain(copies.join(" and "))}, without later edits.
+    ${canRefresh && html` To take the code as it is now, run <code>rota retry ${tasks.failed ? "" : "--cancelled "}${id}</code>`}
+  </p>`;
+}
+
 function Why({ id }) {
   const { data } = useLive(`/jobs/${id}/why`, {}, { everyMs: 5000 });
   if (!data?.blockers.length) return null;
@@ -75,6 +86,7 @@ export function Job({ name, query }) {
       <${Card}>
         <${Facts} facts=${facts} />
         <div class="inset"><${Progress} tasks=${job.tasks} /></div>
+        <${StoredCode} job=${job} />
         ${words.length > 0 && !job.private && html`<pre class="command" title="In ${job.cwd}">${format.plain(job.command ? words.map(quoted).join(" ") : words[0])}</pre>`}
       <//>
       ${!job.ended_at && !job.tasks.running && html`<${Why} id=${job.id} />`}
