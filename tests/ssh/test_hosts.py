@@ -51,7 +51,7 @@ def test_too_many_hosts_are_refused(pattern):
         expand(pattern)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "cp1252"])
 def test_a_host_file_is_read_as_people_save_it(tmp_path, encoding):
     (file := tmp_path / "lab hosts").write_bytes(
         "# lab\r\nb, a  c # café\r\n\r\nme@ws[1-2],\r\n".encode(encoding)
@@ -61,11 +61,14 @@ def test_a_host_file_is_read_as_people_save_it(tmp_path, encoding):
 
 def test_a_bad_source_is_named(tmp_path):
     (file := tmp_path / "hosts").write_text("a\nb|c\n")
+    (wide := tmp_path / "wide").write_text("a\nb\n", "utf-16")
     for source, message in [
+        (str(wide), "wide is not UTF-8 text"),
         (str(file), "hosts, line 2"),
         (str(tmp_path / "missing"), "cannot read the host file"),
         ("!echo a; exit 3", "exited with 3"),
         ("!true", "empty"),
+        ("!echo ws01 4", "line 1: 4 is a number"),
         ("!yes", "too long"),
     ]:
         with pytest.raises(UsageError, match=message):

@@ -1,6 +1,5 @@
 """Lists of hosts, from patterns, files and commands. Nothing that comes out can be read as an ssh option."""
 
-import codecs
 import math
 import os
 import re
@@ -102,10 +101,16 @@ def _output_of(command: str) -> bytes:
 
 
 def _lines(data: bytes, where: str) -> Iterator[str]:
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    for number, line in enumerate(data.decode(encoding, "replace").splitlines(), 1):
+    if b"\0" in data:
+        raise UsageError(f"{where} is not UTF-8 text", "save it as UTF-8, with a host on each line")
+    for number, line in enumerate(data.decode("utf-8-sig", "replace").splitlines(), 1):
         try:
-            yield from _targets(line.partition("#")[0])
+            targets = _distinct(_targets(line.partition("#")[0]))
+            if count := next(filter(str.isdigit, targets[1:]), None):  # as in a machine file: ws01 4
+                raise UsageError(
+                    f"{count} is a number, not a host", "list hosts only; --per-host limits their tasks"
+                )
+            yield from targets
         except UsageError as error:
             raise UsageError(f"{where}, line {number}: {error.message}", error.hint) from None
 
