@@ -54,6 +54,8 @@ def test_a_trace_reads_the_same_however_it_was_saved(fresh):
     clean = simulate(fresh, SMALL).stdout
     for saved in (
         gzip.compress(SMALL.encode(), mtime=0),
+        header + "".join(job.replace("\n", " 2 gpu-node 0.5\n") for job in jobs),
+        header + "".join(jobs).replace(" ", ","),
         "\ufeff" + SMALL.lower().replace("\n", "\r\n\r\n"),
         "; Acknowledge: Jos\xe9\n".encode("latin-1")
         + "".join([header, *jobs[::-1]]).replace(" ", "\t").encode(),
@@ -66,6 +68,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(fresh):
     [
         (SMALL + "5 4 -1 9\n", "line 6 of trace.swf has 4 fields"),
         (line(1, "noon", 1, 1), "field 2 on line 1"),
+        (line(1, 0, "1,5", 1), "field 4 on line 1"),
         ("; only a header\n", "holds no job"),
         (gzip.compress(SMALL.encode(), mtime=0)[:-12], "cannot read trace.swf"),
         (gzip.compress(b"1" * 10**7, mtime=0), "usual length"),

@@ -28,7 +28,7 @@ def read(path: str, cpus: int | None = None) -> Workload:
     for number, line in _lines(path):
         if size := _SIZE.match(line):
             sizes.setdefault(size[1].lower(), int(size[2]))
-        elif fields := line.partition(";")[0].replace(",", " ").split():
+        elif fields := _fields(line.partition(";")[0]):
             if job := _job(fields, f"line {number} of {path}", number):
                 jobs.append(job)
             else:
@@ -55,10 +55,16 @@ def _lines(path: str) -> Iterator[tuple[int, str]]:
         raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
+def _fields(text: str) -> list[str]:
+    """A comma inside a field of a line that spaces separate stays, or it would shift the fields after it."""
+    spaced = text.replace(", ", " ").split()
+    return spaced if len(spaced) >= _FIELDS else text.replace(",", " ").split()
+
+
 def _job(fields: list[str], where: str, key: int) -> PastJob | None:
-    """None for a job that never ran."""
+    """None for a job that never ran. Some archives add fields of their own after the standard ones."""
     hint = f"a job is {_FIELDS} numbers with spaces between, and a comment starts with ;"
-    if len(fields) != _FIELDS:
+    if len(fields) < _FIELDS:
         raise UsageError(f"{where} has {len(fields)} fields", hint)
     values = []
     for index in (1, 3, 4, 7, 8):
