@@ -47,7 +47,12 @@ _REQUEST = [
     ),
     click.option("--hold", is_flag=True, help="Start nothing until `rota release`."),
     click.option("--nice", type=int, metavar="N", help="Run at this niceness, from 0 to 19."),
-    click.option("--env", multiple=True, metavar="NAME=VALUE", help="Set a variable. May be repeated."),
+    click.option(
+        "--env",
+        multiple=True,
+        metavar="NAME=VALUE",
+        help="Set a variable; {} and {column} work here. May be repeated.",
+    ),
     proxy_options,
 ]
 _TASKS = [
@@ -57,7 +62,12 @@ _TASKS = [
     click.option(
         "--each", type=_FILE, metavar="FILE", help="A task for each line (- is stdin). {} is the line."
     ),
-    click.option("--params", type=_FILE, metavar="CSV", help="A task for each row. {column} is its value."),
+    click.option(
+        "--params",
+        type=_FILE,
+        metavar="FILE[:SHEET]",
+        help="A task for each row of a CSV file or spreadsheet. {column} is its value.",
+    ),
     click.option("--max-running", type=int, metavar="N", help="Run at most this many tasks at once."),
     click.option("--retries", type=int, metavar="N", help="Try a failed task again, with back-off."),
     click.option(

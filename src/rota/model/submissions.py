@@ -16,7 +16,7 @@ from rota.model.files import Site
 from rota.model.jobs import Request, Terms
 from rota.model.nodes import parse_label
 from rota.model.tasks import parse_signal
-from rota.model.templates import check_placeholders
+from rota.model.templates import check_placeholders, variable_templates
 from rota.model.units import MAX_BYTES, MAX_SECONDS, format_size
 from rota.model.uses import check_files
 from rota.model.work import Command, Work
@@ -75,6 +75,7 @@ def check(submission: Submission) -> None:
         size += _check_texts(f"the variable {name!r}", [name, value])
     if isinstance(work.program, Command):
         size += _check_command(work.program, submission.rows)
+        check_placeholders(work.program, variable_templates(work).values())
         _check_console(work.program, submission)
         if submission.terms.where.forked or submission.terms.where.chosen:
             raise UsageError("only Python calls can be forked, or have a client choose their nodes")
@@ -153,7 +154,6 @@ def _check_command(command: Command, rows: list[list[str]]) -> int:
         if pattern is not None and pattern.rpartition("/")[2] in ("", ".", ".."):
             raise UsageError(f"the output pattern {pattern!r} names no file", "write it like logs/{task}.out")
     size = _check_texts("an argument", command.argv)
-    check_placeholders(command)
     return size + (_check_foreign(command.foreign) if command.foreign else 0)
 
 

@@ -41,6 +41,7 @@ class Commands:
         self._console = console
         self._numbering = Numbering(command.array)
         self._env: tuple[str, dict[str, str]] | None = None  # with the directory that it was made for
+        self._templated = list(templates.variable_templates(around.opened.work))
         self._copied = False
         self._current = 0
 
@@ -54,7 +55,9 @@ class Commands:
         values = templates.task_values(command, number, row)
         own = {"ROTA_TASK": str(number), "ROTA_ATTEMPT": str(run.attempt)}
         around.prepare(f"{number}.{run.attempt}")
-        env = self._slot_env() | own | templates.task_variables(command, row)
+        env = self._slot_env()
+        filled = {name: templates.fill(env[name], values) for name in self._templated}
+        env = env | filled | own | templates.task_variables(command, row)
         start = Start(command.foreign, around, number, run.attempt) if command.foreign else None
         cwd = start.cwd if start else around.cwd
         with contextlib.ExitStack() as files:
