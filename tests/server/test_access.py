@@ -34,6 +34,7 @@ OPEN_TO = {
     **dict.fromkeys(["GET /jobs", "POST /jobs", "GET /nodes", "GET /queues", "GET /users"], EVERYONE),
     **dict.fromkeys(["POST /usage", "GET /history/jobs", "GET /history/setting", "POST /tokens"], EVERYONE),
     "POST /proxies": EVERYONE,
+    "POST /jobs/check": EVERYONE,
     "POST /bans/clear": ADMIN,
     **dict.fromkeys(
         ["GET /changes", "POST /jobs/variants", "POST /statuses", "GET /overview", "GET /overview/curves"],

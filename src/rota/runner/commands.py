@@ -63,7 +63,7 @@ class Commands:
         with contextlib.ExitStack() as files:
             try:
                 script = self._script()
-                argv = script + templates.arguments(command, values)
+                argv = (start.launcher(script) if start else script) + templates.arguments(command, values)
                 if start:
                     env |= start.variables(script[-1] if script else None, env.get("PATH", os.defpath))
                 streams = console.open() if console else {"stdin": self._input(files, start)}

@@ -33,12 +33,7 @@ def submit(writer: Writer, caller: Caller, submission: Submission, now: Now, *, 
     payloads, owner = writer.store.payloads, caller.user
     if repeated := payloads.job_with_key(owner, submission.key):
         return repeated
-    if submission.terms.urgent:
-        caller.need_admin("put a job ahead of other people's")
-    terms = _in_pools_queue(writer, submission.terms)
-    admission.check_open(writer.cluster, owner, terms.queue)
-    _check_alone(writer, caller, terms)
-    submission = replace(submission, terms=admission.complete(writer.cluster, owner, terms))
+    submission = replace(submission, terms=_admitted(writer, caller, submission.terms))
     check_blobs(writer, owner, submission.work.blobs())
     submission = _locate(writer, owner, submission, listening)
     _check_possible(writer, owner, submission.terms)
@@ -55,6 +50,13 @@ def submit(writer: Writer, caller: Caller, submission: Submission, now: Now, *, 
         payloads.add_inputs(job.record.id, piece)
         batching.weigh(job, piece.stop, piece.weight_bytes)
     return job.record.id
+
+
+def check(writer: Writer, caller: Caller, terms: Terms) -> None:
+    """Refuse as `submit` would, and change nothing. Whether the job's files can reach a node is not judged."""
+    terms = _admitted(writer, caller, terms)
+    _check_possible(writer, caller.user, replace(terms, where=replace(terms.where, snapshot_bytes=0)))
+    finished_states(writer, terms.after)
 
 
 def add_calls(writer: Writer, job: LiveJob, client: str, piece: Inputs) -> None:
@@ -180,6 +182,16 @@ def revive(writer: Writer, record: Job, now: Now) -> LiveJob:
         return job
     views.check_kept(writer, record)
     return recovery.revive(writer.cluster, writer.store.records.saved(record), now)
+
+
+def _admitted(writer: Writer, caller: Caller, terms: Terms) -> Terms:
+    """With their queue and its defaults, if the caller may ask for them there."""
+    if terms.urgent:
+        caller.need_admin("put a job ahead of other people's")
+    terms = _in_pools_queue(writer, terms)
+    admission.check_open(writer.cluster, caller.user, terms.queue)
+    _check_alone(writer, caller, terms)
+    return admission.complete(writer.cluster, caller.user, terms)
 
 
 def _locate(writer: Writer, owner: str, submission: Submission, listening: bool) -> Submission:

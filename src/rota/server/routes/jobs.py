@@ -57,6 +57,17 @@ async def submit_variants(state: State, request: Call, data: JSONBody[api.Varian
     return await _submit(service_of(state), caller_of(request), each)
 
 
+@post("/jobs/check", status_code=200, allows=USERS, request_max_body_size=limits.MAX_REQUEST_BYTES)
+async def check_job(state: State, request: Call, data: JSONBody[jobs.Terms]) -> bool:
+    """True if a job with these terms would be accepted now, and otherwise its refusal. Nothing is submitted."""
+    service = service_of(state)
+    submissions.check_terms(data)
+    await service.until_agent_joined()
+    await service.until_described()
+    await service.writer.commit(lambda now: changes.check(service.writer, caller_of(request), data))
+    return True
+
+
 async def _submit(service: Service, caller: Caller, asked: list[submissions.Submission]) -> list[JobView]:
     for submission in asked:
         submissions.check(submission)
@@ -320,7 +331,7 @@ async def console_link(
 
 
 HANDLERS = [
-    *(submit_variants, list_statuses, requeue, signal, console_link),
+    *(submit_variants, check_job, list_statuses, requeue, signal, console_link),
     *(submit, list_jobs, show_job, show_task, list_attempts, why, read_output, follow_output, list_files),
     *(cancel, plan_retry, retry, hold, release, alter, renew, list_work, executor_link),
 ]
