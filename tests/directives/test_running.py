@@ -2,10 +2,12 @@
 
 import json
 import os
+import shlex
+import sys
 
 import pytest
 
-from harness import gate, lines, until
+from harness import ROTA, gate, lines, until
 
 
 def submit(cluster, text, *options, name="job.sh", **more):
@@ -133,10 +135,71 @@ def test_a_warning_signal_reaches_whom_the_dialect_says(cluster, directive, warn
 
 def test_several_nodes_are_read_and_then_refused(cluster):
     script = cluster.script("#!/bin/sh\n#SBATCH -N 2 --ntasks-per-node=8 -J mpi\ntrue", "job.pbs")
-    shown = json.loads(cluster.rota("submit", "--dry-run", "--json", script).stdout)
+    shown = json.loads(cluster.rota("submit", "--dry-run", "--json", script, status=2).stdout)
     assert (shown["name"], shown["request"]["cpus"], shown["dialect"]) == ("mpi", 16, "slurm")
-    assert "16 CPUs" in cluster.rota("submit", "--dry-run", script).stdout
+    assert "16 CPUs" in cluster.rota("submit", "--dry-run", script, status=2).stdout
     assert "line 2: the job asks for 2 nodes" in cluster.rota("submit", script, status=2).stderr
+
+
+def test_a_dry_run_without_a_cluster_refuses_what_it_can_know_and_says_what_it_cannot(fresh):
+    wide, large = fresh.script("#SBATCH -N 2\ntrue", "wide"), fresh.script("#SBATCH -c 999\ntrue", "large")
+    assert "asks for 2 nodes" in fresh.rota("run", "--dry-run", wide, status=2).stderr
+    assert "were not checked" in fresh.rota("submit", "--dry-run", large).stderr
+    assert not fresh.home.exists()
+
+
+@pytest.mark.parametrize(
+    "line", ["-p gpu", "-c 999", "-d afterok:999999", "-w a,b", "-C fast", "--test-only"]
+)
+def test_a_dry_run_is_refused_as_the_submit_is(cluster, line):
+    script = cluster.script(f"#SBATCH {line}\ntrue", "job.sh")
+    status = 2 if line in ("-w a,b", "--test-only") else 1
+    refusal = cluster.rota("submit", script, status=status).stderr
+    assert cluster.rota("submit", "--dry-run", script, status=status).stderr.endswith(refusal)
+
+
+def test_a_dry_run_submits_nothing(cluster):
+    before = cluster.client.ls(limit=1)
+    assert (
+        "not checked"
+        not in cluster.rota("submit", "--dry-run", cluster.script("#SBATCH -c 2\ntrue", "a")).stderr
+    )
+    assert cluster.client.ls(limit=1) == before
+
+
+def test_a_script_that_asks_for_no_limit_gets_no_default(fresh):
+    fresh.serve()
+    fresh.rota("queues", "set", "default", "--default-mem", "50M", "--default-time", "1h")
+    hungry = f"""{sys.executable} -c 'import time; kept = b"x" * (120 << 20); time.sleep(0.5)'"""
+    assert fresh.causes(run(fresh, f"#SBATCH -c 1\n{hungry}")) == ["out_of_memory"]
+    for line in ("#SBATCH --mem=0 -t 0", "#$ -cwd -V -l h_vmem=INFINITY,h_rt=INFINITY"):
+        job = run(fresh, f"{line}\n{hungry}")
+        assert (job.state, job.request.memory_bytes, job.request.time_s) == ("succeeded", None, None)
+    fresh.rota("queues", "set", "default", "--max-time", "2h")
+    endless = fresh.script("#SBATCH -t UNLIMITED\ntrue", "endless")
+    assert "at most 2h, and the job asks for no limit" in fresh.rota("submit", endless, status=1).stderr
+    assert fresh.client.show(submit(fresh, "#SBATCH -t 0\ntrue", "--time", "5m")).request.time_s == 300
+
+
+@pytest.mark.parametrize(
+    ("line", "command"),
+    [("#SBATCH -o out", "sstat"), ("#$ -cwd -j y -o out", "qmod"), ("#PBS -d . -j oe -o out", "qsig")],
+)
+def test_a_command_that_rota_lacks_is_refused_inside_a_job(cluster, line, command):
+    assert run(cluster, f"{line}\n{command} 1").state == "failed"
+    assert f"this job runs on rota, which has no {command}" in (cluster.cwd / "out").read_text()
+
+
+def test_a_pbs_jobs_qsub_and_qdel_are_those_of_pbs(cluster):
+    job = run(cluster, "#PBS -d . -o out\nsequel=$(echo true | qsub -h -l walltime=5:00); qdel $sequel")
+    sequel = cluster.client.wait(job.id + 1)
+    assert (sequel.foreign.dialect, sequel.request.time_s, sequel.state) == ("pbs", 300, "cancelled")
+
+
+def test_a_job_that_a_script_submits_has_the_sites_commands_again(cluster):
+    text = f"#SBATCH -o out\n{shlex.join(ROTA)} run -- sh -c 'echo $SLURM_CLUSTERS $PATH'"
+    run(cluster, text, env={"SLURM_CLUSTERS": "north"})
+    assert lines(cluster.cwd / "out") == [f"north {os.environ['PATH']}"]
 
 
 def test_the_servers_refusal_names_the_line(cluster):

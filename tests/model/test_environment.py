@@ -15,6 +15,10 @@ def test_an_enclosing_job_leaves_nothing_behind():
     assert environment.of_submitter(around | kept) == kept
 
 
+def test_slurms_variables_are_the_users_own_outside_a_job():
+    assert environment.of_submitter({"SLURM_CPU_BIND": "none"}) == {"SLURM_CPU_BIND": "none"}
+
+
 def test_job_id_is_the_users_own_outside_grid_engine():
     assert environment.of_submitter({"JOB_ID": "mine"}) == {"JOB_ID": "mine"}
 

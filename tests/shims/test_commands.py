@@ -114,6 +114,31 @@ def test_sacct_names_each_way_to_end(cluster, sh):
     assert re.search(rf"^{jobs[1]} +sh +default +1 +FAILED +3:0 $", sh("sacct -S now-1hour"), re.MULTILINE)
 
 
+def test_sacct_honours_its_filters(cluster, sh):
+    first = int(sh("sbatch --parsable -W -A Lab -q high --mem 1G --wrap true"))
+    second = int(sh("sbatch --parsable -H -A other --wrap true"))
+
+    def listed(options):
+        return list(map(int, sh(f"sacct -nP -o JobID -j {first},{second} {options}").split()))
+
+    assert [listed(f"-A {accounts}") for accounts in ("lab", "LAB,other", "x")] == [
+        [first],
+        [first, second],
+        [],
+    ]
+    assert (listed("-q high"), listed("-E now-1hour"), listed("-S 2999-01-01")) == ([first], [], [second])
+    assert (listed("-s R"), listed("-s R -S now-1hour")) == ([], [first])
+    assert sh(f"SACCT_FORMAT=Account,QOS,ReqMem sacct -nP --noconvert -j {first}") == "lab|high|1024M\n"
+    assert {"JobID", "MaxRSS"} < set(sh(f"sacct -P -o ALL -j {first}").split("|"))
+
+
+def test_other_users_see_a_jobs_account_and_no_more(fresh, sh):
+    fresh.listen()
+    job = int(sh("sbatch --parsable -H -A lab --comment secret --wrap true", on=fresh))
+    seen = fresh.as_user("bob").statuses([job])[job].foreign
+    assert (seen.account, seen.comment, seen.submit_dir, seen.stdout) == ("lab", None, "", None)
+
+
 def test_thousands_of_finished_jobs_take_one_call_and_unknown_is_not_unreachable(fresh, sh, monkeypatch):
     """Case 18."""
     fresh.serve()
@@ -207,7 +232,11 @@ def test_qalter_changes_a_waiting_job(cluster, sh):
     assert sh(f"qalter -p -5 -l h_rt=90,h_vmem=100M {job}").count(f" of job {job}\n") == 2
     view = cluster.client.show(job)
     assert (view.priority, view.request.time_s, view.request.memory_bytes) == (-5, 90, 200 << 20)
-    assert "can be changed" in sh(f"qalter -N other {job}", 1)
+    for options in ("-N other", "-P project", "-verify -p -1"):
+        assert "can be changed" in sh(f"qalter {options} {job}", 1)
+    assert "may be for each slot" in sh(f"qalter -pe smp 1 {job}", 1)
+    array = sh("qsub -terse -h -t 1-3 -b y true").partition(".")[0]
+    assert "only a whole job" in sh(f"qalter -p -1 {array}.2", 1)
     assert re.search(r"^job_name: +true$", sh(f"qstat -j {job}"), re.MULTILINE)
     sh(f"qalter -h U {job}")
     assert cluster.client.wait(job).state == "succeeded"
@@ -226,6 +255,16 @@ def test_a_name_stays_text(cluster, sh):
         ("sbatch missing.sh", "there is no script missing.sh"),
         ("sbatch < /dev/null", "there is no script on standard input"),
         ("sbatch -N 2 --wrap true", "asks for 2 nodes"),
+        ("sbatch --test-only -p nope --wrap true", "there is no queue 'nope'"),
+        ("qsub -verify -pe smp 999 -b y true", "no node has 999 CPUs"),
+        ("scancel -M north 1", "reaches only the cluster rota"),
+        ("SCANCEL_INTERACTIVE=1 scancel 1", "SCANCEL_INTERACTIVE: --interactive cannot be honoured"),
+        ("squeue -S y", "Invalid sort specification"),
+        ("sacct -D", "cannot be honoured"),
+        ("scontrol -d show job", "cannot be honoured"),
+        ("srun -G 1 --ntasks-per-gpu=2 true", "would start 2 copies"),
+        ("qrsh -now y true", "cannot be honoured"),
+        ("qstat -s z", "lists finished jobs"),
         ("squeue -o %é", "Invalid format specification"),
         ("squeue -t SLEEPING", "Invalid job state specified"),
         ("scancel", "No job identification provided"),

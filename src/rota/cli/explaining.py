@@ -33,8 +33,6 @@ def show(draft: Draft, as_json: bool) -> None:
         click.echo(plain(shlex.join(command)))
     first = f"the first {len(commands)} of " if total > len(commands) else ""
     note(f"nothing was submitted; {first}{counted(total, 'task')}, each with {describe_request(request)}")
-    if draft.meaning and draft.meaning.nodes > 1:
-        note(f"it would be refused, since it asks for {draft.meaning.nodes:,} nodes and a task runs on one")
 
 
 def _facts(draft: Draft) -> dict[str, object]:
@@ -54,6 +52,7 @@ def _facts(draft: Draft) -> dict[str, object]:
         "priority": terms.priority,
         "rerun": terms.rerun,
         "directory": submission.work.cwd,
+        "unlimited": [part.partition("_")[0] for part in terms.unlimited if not getattr(terms.request, part)],
     }
     own = {"stdout": command.stdout, "stderr": command.stderr}
     return facts | own | (_of_foreign(command.foreign, own) if command.foreign else {})

@@ -56,7 +56,7 @@ def run(
     draft = _draft(words, not dashes and os.path.isfile(words[0]), options)
     jobscripts.stream_output(draft)
     if dry_run:
-        explaining.show(draft, as_json)
+        _dry_run(draft, as_json)
     elif pty:
         _run_in_terminal(draft, detach_key, as_json)
     else:
@@ -78,7 +78,7 @@ def shell(dry_run: bool, as_json: bool, detach_key: str, **options: Any) -> None
 
     draft = _draft((terminals.own_shell(),), False, options | {"name": options["name"] or "shell"})
     if dry_run:
-        explaining.show(draft, as_json)
+        _dry_run(draft, as_json)
     else:
         _run_in_terminal(draft, detach_key, as_json)
 
@@ -161,7 +161,7 @@ def submit(words: tuple[str, ...], dashes: bool, dry_run: bool, as_json: bool, *
         raise UsageError("there is nothing to run", "give a script, a command after --, or a script on stdin")
     draft = _draft(words or ("-",), not dashes, options)
     if dry_run:
-        explaining.show(draft, as_json)
+        _dry_run(draft, as_json)
         return
     job = _send(Client(), draft, cancel_if_interrupted=False)
     if as_json:
@@ -170,21 +170,25 @@ def submit(words: tuple[str, ...], dashes: bool, dry_run: bool, as_json: bool, *
         click.echo(job.id)
 
 
+def _dry_run(draft: drafts.Draft, as_json: bool) -> None:
+    from rota.client import dry_runs
+
+    explaining.show(draft, as_json)
+    if not dry_runs.check(Client(), draft) and not as_json:
+        note("no cluster answers, so its queues, nodes and limits were not checked")
+
+
 def _draft(words: tuple[str, ...], is_script: bool, options: dict[str, Any]) -> drafts.Draft:
     if is_script:
         options["script"], words = words[0], words[1:]
     draft = jobscripts.draft(words, job_options.typed(options))
     for line in draft.meaning.notes if draft.meaning else ():
         note(line)
-    if (
-        options.get("each")
-        and not is_script
-        and "" not in templates.words(words)
-        and "ROTA_ITEM" not in str(words)
-    ):
+    used = templates.words([*words, *templates.variable_templates(draft.submission.work).values()])
+    if options.get("each") and not is_script and "" not in used and "ROTA_ITEM" not in str(words):
         note("the command has no {}, so a task sees its line only as $ROTA_ITEM")
     command = draft.command
-    unknown = templates.words(words) - {column.casefold() for column in command.columns}
+    unknown = used - templates.column_names(command.columns).keys()
     for word in sorted(filter(str.isidentifier, unknown)) if command.columns else ():
         note(f"{{{word}}} stays as it is: the columns are {', '.join(command.columns[:20])}")
     return draft

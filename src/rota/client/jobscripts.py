@@ -135,16 +135,23 @@ def _apply(made: Draft, meaning: "Meaning", merged: CommandOptions) -> None:
         return
     if (name := merged.get("name")) != meaning.options["name"]:
         foreign = replace(foreign, name=str(name))
-    is_limited = foreign.limits_memory or "mem" not in meaning.places
-    made.change_command(
-        foreign=replace(foreign, at_home=foreign.at_home and "cwd" not in merged, limits_memory=is_limited)
+    foreign = replace(
+        foreign,
+        at_home=foreign.at_home and "cwd" not in merged,
+        limits_memory=foreign.limits_memory or "mem" not in meaning.places,
+        may_requeue=foreign.may_requeue or bool(merged.get("rerun")),
     )
+    made.change_command(foreign=foreign)
     work, where = made.submission.work, made.submission.terms.where
     env = work.env
     if foreign.login:
         env = {name: env[name] for name in _ALWAYS_PASSED if name in env} | {"PATH": _PLAIN_PATH}
-    made.submission = replace(made.submission, work=replace(work, env=env | meaning.variables))
+    work = replace(work, env=env | meaning.variables, env_overrides=meaning.overrides | work.env_overrides)
+    made.submission = replace(made.submission, work=work)
     avoided = tuple(drafts.node_patterns(meaning.avoided))
     made.change_terms(
-        where=replace(where, avoided=avoided), again_on=meaning.again_on, hold_on=meaning.hold_on
+        where=replace(where, avoided=avoided, every_gpu=meaning.every_gpu),
+        again_on=meaning.again_on,
+        hold_on=meaning.hold_on,
+        unlimited=tuple(meaning.unlimited),
     )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rota.errors import RefusedError
 from rota.model.dialects import STAND_INS, Dialect, is_shim
-from rota.wire.launch import shim_script
+from rota.wire.shims import shim_script
 
 
 def write(directory: str, *, slurm: bool, gridengine: bool) -> list[Path]:

@@ -10,7 +10,7 @@ from rota.core.tallies import NOTHING
 from rota.errors import RefusedError
 from rota.model import reasons
 from rota.model.jobs import Terms
-from rota.model.nodes import Node
+from rota.model.nodes import WHOLE, Node
 from rota.model.queues import Queue
 from rota.model.units import MAX_SECONDS, format_duration, format_gpus, format_size
 from rota.model.users import User
@@ -29,7 +29,13 @@ def check_open(cluster: Cluster, owner: str, name: str, *, if_closed: bool = Fal
 def complete(cluster: Cluster, owner: str, terms: Terms) -> Terms:
     """Fill in the queue's defaults, and refuse what its rules or the owner's limits could never allow."""
     queue, request = administration.find_queue(cluster, terms.queue).record, terms.request
-    time_s = request.time_s or queue.default_time_s or queue.max_time_s
+    endless = "time_s" in terms.unlimited and not request.time_s
+    if endless and queue.max_time_s:
+        raise RefusedError(
+            f"queue {queue.name} allows at most {format_duration(queue.max_time_s)}, and the job asks for no limit",
+            "give a --time, or choose another --queue",
+        )
+    time_s = None if endless else request.time_s or queue.default_time_s or queue.max_time_s
     if time_s and queue.max_time_s and time_s > queue.max_time_s:
         raise RefusedError(
             f"queue {queue.name} allows at most {format_duration(queue.max_time_s)}, not {format_duration(time_s)}",
@@ -38,7 +44,8 @@ def complete(cluster: Cluster, owner: str, terms: Terms) -> Terms:
     least = shares.least_allotment(request)
     for limit in shares.over_limits(_user(cluster, owner), queue, NOTHING, 0, least, elsewhere=False):
         raise RefusedError(str(limit), "`rota users` shows the limits")
-    filled = replace(request, memory_bytes=request.memory_bytes or queue.default_memory_bytes, time_s=time_s)
+    default_bytes = None if "memory_bytes" in terms.unlimited else queue.default_memory_bytes
+    filled = replace(request, memory_bytes=request.memory_bytes or default_bytes, time_s=time_s)
     from_queue = tuple(n for n in ("memory_bytes", "time_s") if getattr(filled, n) != getattr(request, n))
     return replace(terms, request=filled, from_queue=from_queue)
 
@@ -109,6 +116,8 @@ def check_possible(cluster: Cluster, owner: str, terms: Terms) -> None:
         nodes = enough
     if where.exclusive:
         whole = replace(shares.least_allotment(terms.request), cpus=min(node.cpus for node in nodes))
+        if where.every_gpu and (gpus := min(len(node.offer.gpus) for node in nodes)):
+            whole = replace(whole, cards=("",) * gpus, card_parts=WHOLE)
         queue = cluster.queues[terms.queue].record
         for limit in shares.over_limits(_user(cluster, owner), queue, NOTHING, 0, whole, elsewhere=False):
             raise RefusedError(f"{limit}, for the smallest node", "leave out --exclusive")

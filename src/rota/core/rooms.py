@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from rota.core.state import LiveNode
 from rota.core.tallies import Tally
 from rota.model import reasons
@@ -46,6 +48,8 @@ def count(node: LiveNode, taken: Tally, terms: Terms) -> int:
 def allot(node: LiveNode, taken: Tally, terms: Terms) -> Allotment:
     """It must fit. The cost is left to `shares`."""
     request, exclusive = terms.request, terms.where.exclusive
+    if exclusive and terms.where.every_gpu:
+        request = replace(request, gpus=len(_usable(node, request)))
     cards = _cards(node, taken, request) if request.wants_gpus else []
     return Allotment(
         node.record.cpus if exclusive else request.cpus,

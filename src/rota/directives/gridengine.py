@@ -18,6 +18,7 @@ from rota.directives.options import (
     idle,
     integer,
     listed,
+    one_of,
     refused,
     yes_or_no,
 )
@@ -32,6 +33,7 @@ _LIMITS = dict.fromkeys(("h_vmem", "h_data", "m_mem_free", "mem", "mem_per_core"
     "h_rss": False
 }
 _FILTERS = ("mem_free", "virtual_free", "ram_free")
+MEMORY = {*_LIMITS, *_FILTERS}
 
 
 def parse_time(text: str) -> int:
@@ -74,7 +76,7 @@ def _hosts(text: str) -> dict[str, list[str]]:
 
 
 _RESOURCES: meaning.Resources = {
-    **{name: (name, parse_memory) for name in (*_LIMITS, *_FILTERS)},
+    **{name: (name, parse_memory) for name in sorted(MEMORY)},
     "mf": ("mem_free", parse_memory),
     "vf": ("virtual_free", parse_memory),
     "h_rt": ("time", parse_time),
@@ -136,6 +138,11 @@ def _queue(text: str) -> dict[str, Any]:
     return ({} if queue in ("*", "") else {"queue": queue}) | ({"node": [host]} if host else {})
 
 
+def _validation(text: str) -> dict[str, object]:
+    """With v or p, the job is only checked."""
+    return {"verify": True} if one_of("e", "w", "n", "v", "p")(text) in "vp" else {text: IDLE}
+
+
 def _now(text: str) -> dict[str, object]:
     if yes_or_no(text):
         raise UsageError("y cannot be honoured: a job that finds no room waits for it")
@@ -171,7 +178,9 @@ OPTIONS = [
     Option("-b", "binary", yes_or_no),
     Option("-shell", "through_shell", yes_or_no),
     Option("-now", "now", _now),
-    *idle("-A, -P, -m, -M, -R, -js, -w, -ac, -dc, -sc, -binding, -display"),
+    Option("-w", "verify", _validation),
+    Option("-A", "account", filled, only_kept=True),
+    *idle("-P, -m, -M, -R, -js, -ac, -dc, -sc, -binding, -display"),
     *refused("-a, -dl", NO_TIMES),
     *refused("-hold_jid_ad", NO_TASK_DEPENDENCIES),
     *refused("-ckpt, -c", "rota takes no checkpoints"),
@@ -197,6 +206,12 @@ def table(*more: Option) -> Table:
 TABLE = table()
 
 
+def request_files() -> list[str]:
+    """Those with the user's default options. The later wins, and a script wins over both."""
+    paths = dict.fromkeys(os.path.abspath(os.path.expanduser(f"{place}/.sge_request")) for place in "~.")
+    return list(filter(os.path.isfile, paths))
+
+
 def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Meaning:
     found = Meaning(said=said, again_on=_AGAIN, hold_on=_ERROR)
     found.copy("array", "max_running", "queue", "node", "priority", "cwd", "hold", "exclusive")
@@ -208,9 +223,10 @@ def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Mea
     limits = {key: said.get(key) * (slots if each else 1) for key, each in _LIMITS.items() if said.get(key)}
     wanted = limits or {key: said.get(key) for key in _FILTERS if said.get(key)}
     largest = max(wanted, key=wanted.__getitem__, default="")
+    memory_bytes = wanted.get(largest, 0 if any(key in said for key in _LIMITS) else None)
     soft_s = said.get("soft_time")
-    time_s = said.get("time") or (soft_s and soft_s + _NOTIFY_S)
-    found.ask_for(slots, wanted.get(largest), time_s, largest, "slots")
+    time_s = said.get("time") or (soft_s + _NOTIFY_S if soft_s else said.get("time"))
+    found.ask_for(slots, memory_bytes, time_s, largest, "slots")
     found.variables = meaning.of_submitter("SGE_O_") | meaning.variables_of(said.get("variables", []))
     extent = map(str, meaning.extent(numbers)) if numbers else ["undefined"] * 3
     found.variables |= dict(
@@ -234,5 +250,7 @@ def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Mea
         alarm=Alarm("SIGUSR1", time_s - soft_s) if soft_s and soft_s < time_s else None,
         stop_signal="SIGUSR2" if "notify" in said else "SIGKILL",
         limits_memory=bool(limits) or not wanted,
+        account=said.get("account"),
+        cpus=slots if said.get("exclusive") else None,
     )
     return found

@@ -1,5 +1,6 @@
 """What directives come to, in rota's terms, and the parts of that which the dialects share."""
 
+import math
 import os
 import re
 import socket
@@ -29,7 +30,10 @@ class Meaning:
     places: dict[str, str] = field(default_factory=dict)  # where each of those was asked for
     foreign: Foreign | None = None
     variables: dict[str, str] = field(default_factory=dict)
+    overrides: dict[str, str] = field(default_factory=dict)  # variables that win over the node's own
     nodes: int = 1
+    every_gpu: bool = False
+    unlimited: list[str] = field(default_factory=list)  # as in `Terms`
     avoided: list[str] = field(default_factory=list)
     # Ids, or patterns for the names of one's own jobs.
     after_unfinished: list[str] = field(default_factory=list)
@@ -49,14 +53,16 @@ class Meaning:
             self.ask(option, self.said.get(option))
 
     def ask_for(self, cpus: int, memory_bytes: int | None, time_s: float | None, *keys: str) -> None:
-        """`keys` are those of the CPUs and of the memory."""
+        """Zero asks for no limit, and None for the default. `keys` are those of the CPUs and of the memory."""
+        amounts = {"memory_bytes": memory_bytes, "time_s": time_s}
+        self.unlimited = [name for name, amount in amounts.items() if amount == 0]
         try:
-            check_request(Request(cpus, memory_bytes))
+            check_request(Request(cpus, memory_bytes or None))
         except UsageError as error:
             place = next(filter(self.said.__contains__, keys), "")
             raise self.said.error(place, error.message, error.hint) from None
         self.ask("cpus", cpus, *keys)
-        self.ask("mem", memory_bytes and f"{memory_bytes}B", *reversed(keys))
+        self.ask("mem", f"{memory_bytes}B" if memory_bytes else None, *reversed(keys))
         self.ask("time", f"{time_s:f}s" if time_s else None)
 
     def named(self, default: str) -> str:
@@ -71,7 +77,8 @@ def own_name(name: str) -> str:
 
 
 def size(number: str, unit: int) -> int:
-    return int(Decimal(number) * unit)
+    """Rounded up, since zero means no limit."""
+    return math.ceil(Decimal(number) * unit)
 
 
 def checked_array(array: str) -> str:

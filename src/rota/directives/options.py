@@ -1,8 +1,9 @@
 """Tables of options, and the one parser that they drive."""
 
 import difflib
+import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,9 @@ class Option:
     takes: int = 1
     adds: bool = False  # a repeat adds to a list, and does not replace it
     refusal: str | None = None
+    variable: str | None = None  # in which the job finds the value as it was written
+    dashed: bool = False  # its value may look like an option
+    only_kept: bool = False  # the value is shown and filtered by, and has no other effect
 
 
 def flag(names: str, key: str, value: object = True) -> Option:
@@ -41,6 +45,7 @@ class Said:
     values: dict[str, Any] = field(default_factory=dict)
     places: dict[str, str] = field(default_factory=dict)
     idle: dict[str, None] = field(default_factory=dict)
+    variables: dict[str, str] = field(default_factory=dict)
 
     def __contains__(self, key: str) -> bool:
         return key in self.values
@@ -55,6 +60,7 @@ class Said:
         self.values |= other.values
         self.places |= other.places
         self.idle |= other.idle
+        self.variables |= other.variables
 
     def error(self, key: str, message: str, hint: str | None = None) -> UsageError:
         return located(self.places.get(key, ""), UsageError(message, hint))
@@ -86,6 +92,24 @@ class Table:
                 break
         return others + left[::-1]
 
+    def parse_variables(self, names: Mapping[str, str], said: Said) -> None:
+        """`names` are of environment variables, each with the option that it stands for."""
+        for name, option in names.items():
+            if (value := os.environ.get(name)) is None:
+                continue
+            is_on = re.fullmatch(r"|yes|true|0*[1-9][0-9]*", value.lower())
+            takes = self.options[option].takes
+            if value and (takes > 0 or (takes == OPTIONAL and not is_on)):
+                word = f"{option}={value}"
+            elif takes <= 0 and is_on:
+                word = option
+            else:
+                continue
+            try:
+                self.parse([word], said, name)
+            except UsageError as error:
+                raise located(name, error) from None
+
     def _take(self, word: str, left: list[str]) -> tuple[str, Option, list[str]]:
         name, joined = word, None
         if word.startswith("--") and "=" in word:
@@ -104,7 +128,7 @@ class Table:
                 raise UsageError(f"{name} takes no value")
             left.append(f"-{values.pop()}")
         while len(values) < option.takes:
-            if not left or left[-1].partition("=")[0] in self.options:
+            if not left or (not option.dashed and left[-1].partition("=")[0] in self.options):
                 raise UsageError(
                     f"{name} needs {'a value' if option.takes == 1 else f'{option.takes} values'}"
                 )
@@ -126,8 +150,11 @@ class Table:
 
     @staticmethod
     def _apply(name: str, option: Option, values: list[str], said: Said, place: str) -> None:
-        if option.key is None:
+        if option.variable:
+            said.variables[option.variable] = values[0]
+        if option.key is None or option.only_kept:
             said.idle[name] = None
+        if option.key is None:
             return
         try:
             value = option.parse(*values)

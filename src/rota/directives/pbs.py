@@ -150,7 +150,8 @@ OPTIONS = [
     Option("-J -t", "array", _array),
     Option("-p", "priority", integer),
     Option("-r", "rerun", yes_or_no),
-    Option("-d -w", "cwd", meaning.directory),
+    Option("-d", "cwd", meaning.directory),
+    Option("-w", "cwd", lambda text: dict.fromkeys(("cwd", "submit_dir"), meaning.directory(text))),
     Option("-S", "shell", lambda text: filled(text).partition("@")[0]),
     Option("-o", "stdout", meaning.without_host),
     Option("-e", "stderr", meaning.without_host),
@@ -160,7 +161,8 @@ OPTIONS = [
     flag("-h", "hold"),
     flag("-n", "exclusive"),
     flag("-z", "quiet"),
-    *idle("-A, -P, -m, -M, -k, -u, -c, -R"),
+    Option("-A", "account", filled, only_kept=True),
+    *idle("-P, -m, -M, -k, -u, -c, -R"),
     *refused("-a", NO_TIMES),
     *refused("-I, -X, -x", "`rota shell` gives an interactive job"),
     *refused("-C, -D, -F, -T, -G", "rota has nothing like it"),
@@ -196,7 +198,7 @@ def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Mea
     found.foreign = Foreign(
         Dialect.PBS,
         found.named(name),
-        os.getcwd(),
+        os.path.abspath(said.get("submit_dir", ".")),
         array=bool(numbers),
         at_home=not said.get("cwd"),
         shell=said.get("shell"),
@@ -204,5 +206,7 @@ def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Mea
         stdout=stderr if said.get("joined") == "eo" else stdout,
         stderr=stderr,
         joined=said.get("joined", "n") != "n",
+        account=said.get("account"),
+        cpus=total if said.get("exclusive") else None,
     )
     return found

@@ -1,7 +1,7 @@
 """From a script to what its directives ask for.
 
-Later wins over earlier: the other scheduler's lines, its variables, its command line, `#ROTA` lines, and rota's own
-command line, which the client applies.
+Later wins over earlier: the other scheduler's files of defaults, its lines, its variables, its command line,
+`#ROTA` lines, and rota's own command line, which the client applies.
 """
 
 import os
@@ -56,9 +56,19 @@ def read(script: str, path: str | None, dialect: str | None = None, typed: Said 
     """With no `dialect`, the content decides. `typed` is that dialect's command line."""
     found, label = lines.find(script), os.path.basename(path) if path else "the script"
     chosen = _choose(found, label) if dialect is None else None if dialect == OWN else Dialect(dialect)
-    said = _parse(TABLES[chosen], found.lines.get(chosen, []), label) if chosen else Said()
-    for name, word in slurm.from_environment() if chosen is Dialect.SLURM else ():
-        said.overrule(_parse_words(slurm.TABLE, [word], Said(), name))
+    said = Said()
+    for file in gridengine.request_files() if chosen is Dialect.GRID_ENGINE else ():
+        _parse(gridengine.TABLE, _lines_of(file), f"{file}:", said)
+    if chosen:
+        _parse(TABLES[chosen], found.lines.get(chosen, []), f"{label}, line ", said)
+    if "wrap" in said:
+        raise said.error("wrap", "--wrap takes the place of a script, so it cannot stand in one")
+    if "verify" in said and not typed:
+        raise said.error(
+            "verify", "the script asks only to be checked", "remove that; --dry-run checks a job"
+        )
+    if chosen is Dialect.SLURM and script:  # srun has no script, and variables of its own
+        slurm.TABLE.parse_variables(slurm.VARIABLES, said)
     if typed:
         for key in {"variables"} & typed.values.keys() & said.values.keys():
             typed.values[key] = said.get(key) + typed.get(key)
@@ -70,7 +80,8 @@ def read(script: str, path: str | None, dialect: str | None = None, typed: Said 
     ]
     more = len(warnings) - _SHOWN_WARNINGS
     warnings[_SHOWN_WARNINGS:] = [f"so are {more:,} more lines"] * (more > 0)
-    return Directives(chosen, said, _parse(own.TABLE, found.lines.get(OWN, []), label), path, warnings)
+    _parse(own.TABLE, found.lines.get(OWN, []), f"{label}, line ", own_said := Said())
+    return Directives(chosen, said, own_said, path, warnings)
 
 
 def dialects_in(script: str) -> set[Dialect]:
@@ -92,19 +103,25 @@ def _choose(found: Found, label: str) -> Dialect | None:
     return next(iter(firsts), None)
 
 
-def _parse(table: Table, found: list[Line], label: str) -> Said:
-    said = Said()
+def _lines_of(path: str) -> list[Line]:
+    try:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            return [Line(number, text.strip()) for number, text in enumerate(file, 1)]
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _parse(table: Table, found: list[Line], before_number: str, said: Said) -> None:
     for line in found:
-        place = f"{label}, line {line.number}"
+        place = f"{before_number}{line.number}"
         try:
             words = line.words()
         except UsageError as error:
             raise located(place, error) from None
         _parse_words(table, words, said, place)
-    return said
 
 
-def _parse_words(table: Table, words: list[str], said: Said, place: str) -> Said:
+def _parse_words(table: Table, words: list[str], said: Said, place: str) -> None:
     try:
         if rest := table.parse(words, said, place):
             is_dash = rest[0][:1] in "\N{EN DASH}\N{EM DASH}\N{MINUS SIGN}" and rest[0]
@@ -116,4 +133,3 @@ def _parse_words(table: Table, words: list[str], said: Said, place: str) -> Said
             raise UsageError(f"{rest[0][:40]!r} is not an option", hint)
     except UsageError as error:
         raise located(place, error) from None
-    return said

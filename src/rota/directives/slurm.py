@@ -25,6 +25,7 @@ from rota.directives.options import (
     refused,
 )
 from rota.errors import UsageError
+from rota.model import environment
 from rota.model.arrays import Numbering
 from rota.model.dialects import SLURM_TASKS, Alarm, Dialect, Foreign, Reach, default_output
 from rota.model.limits import MAX_PRIORITY
@@ -103,7 +104,7 @@ def _dependencies(text: str) -> dict[str, Any]:
         if kind == "singleton" and not jobs:
             singleton = True
         elif kind in ("after", "aftercorr", "afterburstbuffer") or any(
-            "_" in job or "+" in job for job in jobs
+            "_" in job or "+" in job or len(job) >= len(str(SLURM_TASKS)) for job in jobs
         ):
             raise UsageError(f"{item[:40]} cannot be honoured: {NO_TASK_DEPENDENCIES}")
         elif kind not in _CONDITIONS or not jobs:
@@ -133,6 +134,28 @@ def _begin(text: str) -> dict[str, object]:
     return {text: IDLE}
 
 
+def _exclusive(among: str | None = None) -> dict[str, object]:
+    """With `user` or `mcs`, a job shares its node, and gets only what it asks for."""
+    return {"exclusive": True} if among in (None, "exclusive") else {one_of("user", "mcs")(among or ""): IDLE}
+
+
+def _hosts(text: str) -> str:
+    if "/" in filled(text):
+        raise UsageError(f"{text[:40]} cannot be honoured: rota reads no file of nodes", "list their names")
+    return text
+
+
+def _output(text: str) -> str:
+    """Slurm fails such a job, where rota would make a directory named ~ or $HOME."""
+    directory = os.path.dirname(filled(text))
+    if re.search(r"^~|\$[A-Za-z{]", directory) and not os.path.isdir(directory):
+        raise UsageError(
+            f"there is no directory {directory[:200]}: Slurm expands neither ~ nor variables",
+            "write the path out",
+        )
+    return text
+
+
 def _memory(per: str) -> Any:
     """The three ways to ask exclude each other."""
     return lambda text: {"memory": (per, parse_memory(text)), f"memory_per_{per}": True}
@@ -143,34 +166,36 @@ OPTIONS = [
     Option("-p --partition", "queue", filled),
     Option("-t --time", "time", parse_time),
     Option("-c --cpus-per-task", "cpus_per_task", count),
-    Option("--cpus-per-gpu", "cpus_per_gpu", count),
+    Option("--cpus-per-gpu", "cpus_per_gpu", count, variable="SLURM_CPUS_PER_GPU"),
     Option("--mincpus", "least_cpus", count),
     Option("-n --ntasks", "tasks", count),
     Option("--ntasks-per-node --tasks-per-node", "tasks_per_node", count),
-    Option("--ntasks-per-gpu", "tasks_per_gpu", count),
+    Option("--ntasks-per-gpu", "tasks_per_gpu", count, variable="SLURM_NTASKS_PER_GPU"),
     Option("-N --nodes", "nodes", _nodes),
     Option("--mem", "memory", _memory("node")),
     Option("--mem-per-cpu", "memory", _memory("cpu")),
     Option("--mem-per-gpu", "memory", _memory("gpu")),
     Option("--gres", "gpus_per_node", _gres),
-    Option("--gpus-per-node", "gpus_per_node", _gpus),
-    Option("--gpus-per-task", "gpus_per_task", _gpus),
-    Option("-G --gpus", "gpus", _gpus),
-    Option("--exclusive", "exclusive", lambda among="": True, OPTIONAL),
-    Option("-w --nodelist", "node", filled),
-    Option("-x --exclude", "avoided", filled),
+    Option("--gpus-per-node", "gpus_per_node", _gpus, variable="SLURM_GPUS_PER_NODE"),
+    Option("--gpus-per-task", "gpus_per_task", _gpus, variable="SLURM_GPUS_PER_TASK"),
+    Option("-G --gpus", "gpus", _gpus, variable="SLURM_GPUS"),
+    Option("--exclusive", "exclusive", _exclusive, OPTIONAL),
+    Option("-w --nodelist", "node", _hosts),
+    Option("-x --exclude", "avoided", _hosts),
     Option("-C --constraint", "label", _constraint),
     Option("-a --array", "array", _array),
-    Option("-d --dependency", "after", _dependencies),
+    Option("-d --dependency", "after", _dependencies, variable="SLURM_JOB_DEPENDENCY"),
     Option("-D --chdir --workdir", "cwd", meaning.directory),
     Option("-i --input", "stdin", filled),
-    Option("-o --output", "stdout", filled),
-    Option("-e --error", "stderr", filled),
+    Option("-o --output", "stdout", _output),
+    Option("-e --error", "stderr", _output),
     Option("--open-mode", "open_mode", one_of("append", "truncate")),
     Option("--export", "export", lambda text: meaning.settings(filled(text))),
     Option("--signal", "alarm", _alarm),
     Option("--nice", "nice", lambda text="100": integer(text), OPTIONAL),
     Option("--comment", "comment"),
+    Option("-A --account", "account", str.lower, only_kept=True),
+    Option("-q --qos", "qos", str.lower, only_kept=True),
     Option("-b --begin", "begin", _begin),
     Option("--wrap", "wrap"),
     flag("-H --hold", "hold"),
@@ -181,9 +206,7 @@ OPTIONS = [
     flag("-W --wait", "wait"),
     flag("--test-only", "verify"),
     flag("--ignore-pbs", "ignore_pbs"),
-    *idle(
-        "-A --account, -q --qos, --wckey, --mail-type, --mail-user, -M --clusters, --reservation, --prefer"
-    ),
+    *idle("--wckey, --mail-type, --mail-user, -M --clusters, --reservation, --prefer"),
     *idle(
         "-m --distribution, --hint, --threads-per-core, --ntasks-per-core, --ntasks-per-socket, --mem-bind"
     ),
@@ -206,15 +229,26 @@ OPTIONS = [
 ]
 TABLE = Table(OPTIONS, gnu=True, abbreviates=True)
 # sbatch reads these too, over the script and under its command line.
-_VARIABLES = {
+_SBATCH_VARIABLES = {
+    "ACCOUNT": "--account",
+    "QOS": "--qos",
     "JOB_NAME": "--job-name",
     "PARTITION": "--partition",
     "TIMELIMIT": "--time",
     "ARRAY_INX": "--array",
     "MEM_PER_NODE": "--mem",
     "MEM_PER_CPU": "--mem-per-cpu",
+    "MEM_PER_GPU": "--mem-per-gpu",
     "GRES": "--gres",
     "GPUS": "--gpus",
+    "GPUS_PER_NODE": "--gpus-per-node",
+    "GPUS_PER_TASK": "--gpus-per-task",
+    "CPUS_PER_GPU": "--cpus-per-gpu",
+    "EXCLUSIVE": "--exclusive",
+    "REQUEUE": "--requeue",
+    "NO_REQUEUE": "--no-requeue",
+    "WAIT": "--wait",
+    "CONTAINER": "--container",
     "CONSTRAINT": "--constraint",
     "EXPORT": "--export",
     "SIGNAL": "--signal",
@@ -223,12 +257,8 @@ _VARIABLES = {
     "ERROR": "--error",
     "INPUT": "--input",
 }
-
-
-def from_environment() -> list[tuple[str, str]]:
-    """Each variable that is set, with the option that it stands for."""
-    found = ((f"SBATCH_{name}", option) for name, option in _VARIABLES.items())
-    return [(name, f"{option}={os.environ[name]}") for name, option in found if os.environ.get(name)]
+VARIABLES = {f"SBATCH_{name}": option for name, option in _SBATCH_VARIABLES.items()}
+_SET_BY_THE_NODE = ("HOME", "PATH", "TMPDIR", "TMP", "TEMP")
 
 
 def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Meaning:
@@ -244,10 +274,15 @@ def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Mea
         "singleton", False
     )
     _settle_request(found, said, cpus)
+    _settle_nodes(found, said)
     export = said.get("export", ["ALL"])
     words = {word.upper() for word in export}
     given = meaning.variables_of(word for word in export if word.upper() not in ("ALL", "NONE", "NIL"))
-    found.variables |= given | {"SLURM_SUBMIT_HOST": socket.gethostname()}
+    found.variables |= given | said.variables | {"SLURM_SUBMIT_HOST": socket.gethostname()}
+    found.overrides = {name: given[name] for name in _SET_BY_THE_NODE if name in given}
+    if "ALL" not in words:  # Slurm's own always go with the job
+        own = environment.of_submitter(os.environ).items()
+        found.variables = {name: value for name, value in own if name.startswith("SLURM_")} | found.variables
     if numbers:
         names = (f"SLURM_ARRAY_TASK_{part}" for part in ("MIN", "MAX", "STEP", "COUNT"))
         values = (*meaning.extent(numbers), sum(map(len, numbers)))
@@ -257,6 +292,8 @@ def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Mea
     if "alarm" in said and not said.get("time"):
         found.notes.append(f"{said.places['alarm']}: --signal warns only a job that has a time limit")
     stdout = said.get("stdout", default_output(Dialect.SLURM, "o", bool(numbers)))
+    memory_per, memory_bytes = said.get("memory", ("node", None))
+    found.every_gpu = is_exclusive = "exclusive" in said
     found.foreign = Foreign(
         Dialect.SLURM,
         name,
@@ -269,13 +306,28 @@ def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Mea
         joined=said.get("stderr", stdout) == stdout,
         append=said.get("open_mode") == "append",
         alarm=said.get("alarm"),
+        # Slurm multiplies by all of the node's CPUs or GPUs, which are not yet known.
+        limits_memory=not is_exclusive or memory_per == "node",
         comment=said.get("comment"),
+        account=said.get("account"),
+        qos=said.get("qos"),
+        cpus=found.options["cpus"] if memory_bytes == 0 and not is_exclusive else None,
+        may_requeue=said.get("rerun", True),
     )
     return found
 
 
 def _file(pattern: str | None) -> str | None:
     return os.devnull if pattern and pattern.lower() == "none" else pattern
+
+
+def _settle_nodes(found: Meaning, said: Said) -> None:
+    """A job gets every node that --nodelist names, unless --nodes says how many of them it wants."""
+    if "nodes" not in said and re.search(r"[,\[]", said.get("node", "")):
+        from rota.ssh import hosts
+
+        if (named := len(hosts.expand(said.get("node")))) > found.nodes:
+            found.nodes, found.places["nodes"] = named, said.places["node"]
 
 
 def _settle_request(found: Meaning, said: Said, chosen_cpus: int | None) -> None:
@@ -302,23 +354,18 @@ def _settle_request(found: Meaning, said: Said, chosen_cpus: int | None) -> None
         raise said.error("memory", "only one of --mem, --mem-per-cpu and --mem-per-gpu may be given")
     if size == 0:  # all of the node's
         found.ask("exclusive", True, "memory")
-    memory_bytes = (
-        size * {"node": 1 if chosen_cpus else nodes, "cpu": cpus, "gpu": gpus}[per] if size else None
-    )
+    memory_bytes = size and size * {"node": 1 if chosen_cpus else nodes, "cpu": cpus, "gpu": gpus}[per]
     found.ask_for(cpus, memory_bytes, said.get("time"), "memory", "tasks", "cpus_per_task", "tasks_per_node")
     found.ask("gpus", gpus or None, key)
     if kind:
         found.ask("label", [*said.get("label", []), f"gpu={kind}"], key)
     found.nodes = nodes
     found.places["nodes"] = said.places.get("nodes") or said.places.get("tasks_per_node", "")
-    own: dict[str, object] = {
-        "NTASKS": tasks,
-        "NPROCS": tasks,
-        "TASKS_PER_NODE": tasks,
-        "NTASKS_PER_NODE": per_node,
-    }
+    own: dict[str, object] = {"NTASKS_PER_NODE": per_node}
+    if said.values.keys() & {"tasks", "tasks_per_node", "tasks_per_gpu"}:
+        own |= dict.fromkeys(("NTASKS", "NPROCS", "TASKS_PER_NODE"), tasks)
     own["CPUS_PER_TASK"] = cpus // tasks if "cpus_per_task" in said or chosen_cpus else None
-    own["MEM_PER_CPU"] = size >> 20 if size and per == "cpu" else None
+    own[f"MEM_PER_{per.upper()}"] = size >> 20 if size and per != "node" else None
     found.variables |= {f"SLURM_{name}": str(value) for name, value in own.items() if value}
     if tasks > 1 and "OMP_NUM_THREADS" not in os.environ:  # or each process would take all of the CPUs
         found.variables["OMP_NUM_THREADS"] = str(max(cpus // tasks, 1))

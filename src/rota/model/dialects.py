@@ -40,7 +40,7 @@ COMMANDS = {
     Dialect.GRID_ENGINE: (
         *STAND_INS[Dialect.GRID_ENGINE],
         *("qacct", "qconf", "qhold", "qhost", "qlogin", "qmod", "qquota", "qrdel", "qresub", "qrls"),
-        *("qrstat", "qrsub", "qselect", "qsh"),
+        *("qmake_sge", "qping", "qrstat", "qrsub", "qsched", "qselect", "qsh", "qstatus", "qtcsh"),
     ),
     Dialect.PBS: (
         *STAND_INS[Dialect.PBS],

@@ -71,6 +71,7 @@ class Where(Struct, frozen=True):
     chosen: bool = False  # only the nodes that its client picks
     avoided: tuple[str, ...] = ()  # like `nodes`
     forked: bool = False  # its calls are forks of one process on each node, in a directory of the job's own
+    every_gpu: bool = False  # an exclusive task gets all of its node's GPUs, whatever it asked for
 
     def in_place(self, site: Site) -> bool:
         return self.forked or (not self.frozen and self.origin.seen_from(site))
@@ -94,6 +95,7 @@ class Terms(Struct, frozen=True):
     interactive: bool = False  # it has a terminal
     again_on: int | None = None  # the exit code with which a task asks to be run again
     hold_on: int | None = None  # the same, once someone has released the job
+    unlimited: tuple[str, ...] = ()  # the parts of the request for which it wants no limit, and so no default
 
 
 class Counts(Struct, frozen=True):

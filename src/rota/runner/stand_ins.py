@@ -15,7 +15,7 @@ from pathlib import Path
 
 from rota.model import environment
 from rota.model.dialects import COMMANDS, STEPS_FILE, Dialect, shell_among
-from rota.wire.launch import shim_script
+from rota.wire.shims import shim_script
 
 _LOGIN_OPTION = re.compile(r"--login|-[A-Za-z]*l[A-Za-z]*")
 _BASH_PROFILE = """[ ! -r /etc/profile ] || . /etc/profile

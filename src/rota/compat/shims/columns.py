@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Generic, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from rota.errors import UsageError
 
@@ -14,6 +15,21 @@ class Column(NamedTuple, Generic[T]):
     title: str
     long_name: str
     value: Callable[[T], object]
+    order: Callable[[T], Any] | None = None  # what it is sorted by, if not its text
+
+
+def sort(rows: list[T], columns: Mapping[str, Column[T]], keys: list[str]) -> None:
+    """By the letters of --sort, each with - before it to go from high to low."""
+    for key in reversed(keys):
+        if not (column := columns.get(key.lstrip("+-"))):
+            raise UsageError(f"Invalid sort specification: {key[:20]}", f"there are {' '.join(columns)}")
+        rows.sort(key=column.order or partial(_as_read, column), reverse=key.startswith("-"))
+
+
+def _as_read(column: Column[T], row: T) -> list[tuple[str, int]]:
+    """So that n9 comes before n10."""
+    parts = re.findall(r"([^0-9]*)([0-9]{0,30})", str(column.value(row)))
+    return [(text, int(number or -1)) for text, number in parts]
 
 
 class Format(Generic[T]):

@@ -14,7 +14,7 @@ _ID = re.compile(r"([0-9]{1,15})(?:\.([0-9][0-9:-]*)|(?:\[([0-9]*)\])?(?:\.rota)
 
 
 def named(client: Client, texts: Iterable[str], users: list[str] | None = None) -> dict[str, list[Row]]:
-    """The unfinished rows for each id, name or pattern. A name is one of these users' jobs, or the caller's."""
+    """The unfinished rows of these users for each id, name or pattern. With no users, a name is the caller's."""
     choices: dict[str, list[Choice]] = {}
     listing = None
     for word in (word for text in texts for word in text.split(",") if word):
@@ -22,12 +22,12 @@ def named(client: Client, texts: Iterable[str], users: list[str] | None = None) 
             choices[word] = [Choice.of(int(match[1]), match[2] or match[3])]
             continue
         if listing is None:
-            users = users or [client.whoami()]
-            listing = [job for job in client.ls(unfinished=True) if matches(job.owner, users)]
+            owners = users or [client.whoami()]
+            listing = [job for job in client.ls(unfinished=True) if matches(job.owner, owners)]
         choices[word] = [Choice(job.id) for job in listing if matches(job.name, [own_name(word)])]
-    found = rows.by_job(
-        rows.of_jobs(client, (c for each in choices.values() for c in each), finished=False)[0]
-    )
+    every = (choice for each in choices.values() for choice in each)
+    unfinished = rows.of_jobs(client, every, finished=False, lone_task=1)[0]
+    found = rows.by_job(row for row in unfinished if matches(row.job.owner, users or ["*"]))
     return {word: [row for job, _ in each for row in found.pop(job, [])] for word, each in choices.items()}
 
 

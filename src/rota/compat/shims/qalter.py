@@ -24,15 +24,27 @@ _NAMES = {
     "max_running": "task concurrency",
     **dict.fromkeys(("mem", "time", "gpus", "node", "label", "exclusive"), "hard resource list"),
 }
-_FIXED = {"name", "array", "after", "rerun", "cwd", "shell", "stdin", "stdout", "stderr", "joined", "avoided"}
-_FIXED |= {"variables", "environment", "notify", "binary", "soft_time"}
+_CHANGEABLE = {
+    "priority",
+    "queue",
+    "node",
+    "pe",
+    "slots",
+    "max_running",
+    "hold",
+    "time",
+    "gpus",
+    "gpu_type",
+    "exclusive",
+}
+_CHANGEABLE |= gridengine.MEMORY
 
 
 def run(words: list[str]) -> int:
     named = _TABLE.parse(words, said := Said(), mixed=True)
     if not named or not (said.values or said.idle):
         raise UsageError("give a job, and what to change")
-    if _FIXED & said.values.keys():
+    if said.idle or said.values.keys() - _CHANGEABLE:
         raise UsageError(
             "only -p, -q, -l, -pe, -tc and -h can be changed", "delete the job, and submit it again"
         )
@@ -42,16 +54,26 @@ def run(words: list[str]) -> int:
             print(f'denied: job "{plain(word)}" does not exist')
             status = 1
         for own in rows.by_job(found).values():
+            tasks = own[0].job.tasks
+            if sum(len(numbers) for row in own for numbers in row.numbers) < tasks.waiting + tasks.running:
+                raise UsageError(
+                    f"only a whole job can be changed, not {word[:40]}", f"write {own[0].job.id}"
+                )
             for what in _alter(client, own[0].job, said):
                 print(f"modified {what} of job {own[0].job.id}")
     return status
 
 
 def _alter(client: Client, job: JobView, said: Said) -> list[str]:
-    asked = gridengine.settle(said, job.name, None if "slots" in said else job.request.cpus, []).options
+    is_resized = said.get("slots", job.request.cpus) != job.request.cpus
+    if is_resized and job.request.memory_bytes and not said.values.keys() & gridengine.MEMORY:
+        raise UsageError("the job's memory may be for each slot", "give that too, as in -l h_vmem=2G")
+    meaning = gridengine.settle(said, job.name, None if "slots" in said else job.request.cpus, [])
+    if meaning.unlimited:
+        raise UsageError("a job's limit cannot be taken away", "give a larger one")
+    asked = meaning.options
     changes = {name: asked[name] for name in _NAMES if name in asked and (name != "cpus" or "slots" in said)}
-    if "max_running" in said:
-        changes["max_running"] = said.get("max_running")
+    changes |= {name: said.get(name) or None for name in ("max_running", "gpus") if name in said}
     if changes:
         client.alter(job, **cast(AlterOptions, changes))
     if "hold" in said:

@@ -9,6 +9,7 @@ from rota.directives.options import Option, Said, Table, idle, listed
 from rota.errors import DeniedError, UsageError
 from rota.model.text import plain
 
+# Without -f too, a job is deleted whether or not its node answers.
 _TABLE = Table([Option("-u", "users", listed), Option("-t", "tasks"), *idle("-f", takes=0)], gnu=False)
 
 

@@ -4,19 +4,22 @@ from rota.client import terminals
 from rota.compat.shims import qsub, submitting
 from rota.directives import gridengine
 from rota.directives.options import Option, Said, flag, idle, refused, yes_or_no
+from rota.errors import UsageError
 from rota.model.dialects import Dialect
 
 _TABLE = gridengine.table(
     Option("-pty", "terminal", yes_or_no),
     flag("-noshell", "through_shell", False),
-    *idle("-now"),  # it always waits its turn
     *idle("-verbose", takes=0),
     *refused("-t, -inherit, -nostdin", "rota's qrsh starts a new job of one task"),
+    *refused("-verify, -w, -sync, -terse", "it is for qsub"),
 )
 
 
 def run(words: list[str]) -> int:
     rest = _TABLE.parse(words, typed := Said())
+    if not typed.get("binary", True):
+        raise UsageError("-b n cannot be honoured: rota's qrsh runs a command", "give a script to qsub")
     if not rest:
         typed.values.setdefault("name", "QRLOGIN")
     command = qsub.through_shell(typed, rest) if rest else [terminals.own_shell(), "-l"]

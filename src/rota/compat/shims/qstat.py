@@ -15,26 +15,43 @@ from rota.model.reasons import Dependency, Held
 from rota.model.text import plain
 
 _HEADER = f"job-ID  prior   name       user         state submit/start at     {'queue':30} slots ja-task-ID "
-_KINDS = {"p": ("qw", "hqw", "Eqw"), "r": ("r", "dr"), "h": ("hqw",), "s": (), "z": ()}
+_KIND = r"h[uosjad]?|[prsa]"  # after h, a letter says whose hold it is
 
 
-def _states(text: str) -> set[str]:
-    """After h, further letters say whose hold it is."""
-    letters = "pr" if text == "a" else re.sub(r"h[uosjad]", "h", text)
-    if not set(letters) <= _KINDS.keys():
-        raise UsageError(f"{text[:40]!r} is not made of p, r, s and h")
-    return {state for letter in letters for state in _KINDS[letter]}
+def _kinds(text: str) -> set[str]:
+    if not re.fullmatch(f"(?:{_KIND})++", text):
+        hint = "`rota ls --all` lists finished jobs" if "z" in text else None
+        raise UsageError(f"{text[:40]!r} is not made of p, r, s, h and a", hint)
+    return set(re.findall(_KIND, text))
+
+
+def _kinds_of(row: Row) -> set[str]:
+    if row.attempt:
+        return {"a", "r"}
+    if _state(row) == "hqw":
+        return {"a", "p", "h", "hu" if isinstance(row.job.reason, Held) else "hj"}
+    return {"a", "p"}
+
+
+def _is_in(row: Row, place: str) -> bool:
+    """A queue, or queue@host. A waiting task may yet come to any host."""
+    queue, _, host = place.partition("@")
+    if host.startswith("@"):
+        raise UsageError(f"{place[:40]} cannot be honoured: rota has no host groups")
+    return terms.matches(row.job.queue, [queue or "*"]) and (
+        not row.node or terms.matches(row.node, [host or "*"])
+    )
 
 
 _TABLE = Table(
     [
         Option("-u", "users", listed, adds=True),
         Option("-q", "queues", listed, adds=True),
-        Option("-s", "states", _states),
+        Option("-s", "kinds", _kinds),
         Option("-g", "apart", one_of("d")),
         Option("-j", "jobs", listed),
         flag("-xml", "xml"),
-        *idle("-ne", takes=0),
+        *idle("-ne", takes=0),  # it leaves out empty queues, and none are listed
     ],
     gnu=False,
 )
@@ -46,17 +63,14 @@ def run(words: list[str]) -> int:
     client = Client()
     if "jobs" in said:
         return _describe(client, said)
-    users, queues = (
-        said.get("users") or [client.whoami()],
-        [q.partition("@")[0] for q in said.get("queues", "*")],
-    )
-    jobs = [
-        j
-        for j in client.ls(unfinished=True)
-        if terms.matches(j.owner, users) and terms.matches(j.queue, queues)
+    users = said.get("users") or [client.whoami()]
+    jobs = [job for job in client.ls(unfinished=True) if terms.matches(job.owner, users)]
+    found = [
+        row
+        for row in rows.of_listing(client, jobs, finished=False)
+        if _kinds_of(row) & said.get("kinds", {"a"})
+        and any(_is_in(row, each) for each in said.get("queues", ["*"]))
     ]
-    wanted = said.get("states", _states("a"))
-    found = [row for row in rows.of_listing(client, jobs, finished=False) if _state(row) in wanted]
     found.sort(key=lambda row: (not row.attempt, _state(row) == "hqw"))
     if "apart" in said:
         found = [task for row in found for task in row.each()]

@@ -3,7 +3,6 @@
 import contextlib
 import os
 
-from rota.client import jobscripts
 from rota.client.client import Client
 from rota.client.drafts import Draft
 from rota.compat.shims import submitting
@@ -12,6 +11,7 @@ from rota.directives.options import Said
 from rota.errors import UsageError
 from rota.model.dialects import Dialect, pbs_id
 from rota.model.reasons import Held
+from rota.model.tasks import Cause, Ending
 from rota.model.text import plain
 from rota.model.views import JobView
 
@@ -22,7 +22,7 @@ _LOOK_S = 2
 def run(words: list[str]) -> int:
     made, said = _draft(words)
     if "verify" in said:
-        jobscripts.check_one_node(made)
+        submitting.check(made)
         print("verification: the job is understood, and nothing was submitted")
         return 0
     job, foreign = submitting.send(client := Client(), made), made.command.foreign
@@ -41,8 +41,13 @@ def run(words: list[str]) -> int:
     if not said.get("wait"):
         return 0
     statuses = _wait(client, job)
-    for task, status in statuses.items() if foreign.dialect is Dialect.GRID_ENGINE else ():
-        print(f"Job {job.id}{f'.{task}' * foreign.array} exited with exit code {status}.")
+    if foreign.dialect is Dialect.GRID_ENGINE:
+        signals = {each.task: each.signal for each in client.attempts(job)}
+        for task, status in statuses.items():
+            how = f"with exit code {status}."
+            if number := signals.get(task):
+                how, statuses[task] = f"because of {Ending(Cause.SIGNAL, signal=number).kind}", 1
+            print(f"Job {job.id}{f'.{task}' * foreign.array} exited {how}")
     return next(filter(None, statuses.values()), 0)
 
 
@@ -69,18 +74,28 @@ def _draft(words: list[str]) -> tuple[Draft, Said]:
             errors[dialect] = error
     if not parsed:
         raise errors[Dialect.GRID_ENGINE]
-    typed, rest = next(iter(parsed.values()))
+    typed, rest = parsed.get(Dialect.PBS if _in_pbs_job() else Dialect.GRID_ENGINE) or next(
+        iter(parsed.values())
+    )
     if typed.get("binary"):
         return submitting.draft(Dialect.GRID_ENGINE, typed, through_shell(typed, rest))
     read = None
     with contextlib.suppress(UsageError) if Dialect.GRID_ENGINE in errors else contextlib.nullcontext():
         read = submitting.script_of(rest)
     found = reading.dialects_in(read[1].decode(errors="replace")) if read else set()
-    dialect = Dialect.PBS if found - {Dialect.SLURM} == {Dialect.PBS} else Dialect.GRID_ENGINE
+    found -= {Dialect.SLURM}
+    # Where the script does not say, a job's own qsub is meant.
+    is_pbs = found == {Dialect.PBS} or (found != {Dialect.GRID_ENGINE} and _in_pbs_job())
+    dialect = Dialect.PBS if is_pbs else Dialect.GRID_ENGINE
     if dialect in errors:
         raise errors[dialect]
     typed, rest = parsed[dialect]
+    read = read or submitting.script_of(rest)
     return submitting.draft(dialect, typed, rest[1:], read)
+
+
+def _in_pbs_job() -> bool:
+    return os.environ.get("PBS_JOBID", "").endswith(".rota")
 
 
 def _wait(client: Client, job: JobView) -> dict[int, int]:

@@ -42,6 +42,14 @@ class Row(NamedTuple):
         return plain(self.status.foreign.name if self.status.foreign else self.job.name)
 
     @property
+    def account(self) -> str:
+        return plain((self.status.foreign and self.status.foreign.account) or "")
+
+    @property
+    def qos(self) -> str:
+        return plain((self.status.foreign and self.status.foreign.qos) or "")
+
+    @property
     def node(self) -> str:
         return self.attempt.node if self.attempt else ""
 
@@ -49,14 +57,22 @@ class Row(NamedTuple):
         return (self._replace(numbers=[range(n, n + 1)]) for numbers in self.numbers for n in numbers)
 
 
-def of_jobs(client: Client, choices: Iterable[Choice], *, finished: bool) -> tuple[list[Row], list[int]]:
-    """Also gives the ids that are unknown."""
+def of_jobs(
+    client: Client, choices: Iterable[Choice], *, finished: bool, lone_task: int | None = None
+) -> tuple[list[Row], list[int]]:
+    """Also gives the ids that are unknown. `lone_task` is the number that names a job which is no array."""
     wanted: dict[int, list[range] | None] = {}
     for job, numbers in choices:
         earlier = wanted.get(job, [])
         wanted[job] = None if numbers is None or earlier is None else earlier + numbers
     found = client.statuses(wanted, finished=finished)
-    rows = [row for job, status in found.items() if status for row in _rows(status, wanted[job])]
+    rows: list[Row] = []
+    for job, status in found.items():
+        chosen = wanted[job]
+        if status and (status.array or chosen is None):
+            rows += _rows(status, chosen)
+        elif status and lone_task is not None and any(lone_task in numbers for numbers in chosen or ()):
+            rows += _rows(status, None)
     return rows, [job for job, status in found.items() if not status]
 
 
@@ -90,7 +106,7 @@ def by_job(rows: Iterable[Row]) -> dict[int, list[Row]]:
 def _rows(status: Status, chosen: list[range] | None) -> Iterator[Row]:
     together: dict[State, list[range]] = {}
     for tasks in status.tasks:
-        numbers = [tasks.numbers] if chosen is None or not status.array else _among(tasks, chosen)
+        numbers = [tasks.numbers] if chosen is None else _among(tasks, chosen)
         if numbers and tasks.attempt:
             yield Row(status, numbers, tasks.state, tasks.attempt, tasks.stopping)
         elif numbers:

@@ -1,5 +1,8 @@
 """`sacct`. It lists jobs, and no steps."""
 
+import math
+import os
+import time
 from collections.abc import Callable
 from datetime import date, datetime, timedelta
 
@@ -7,10 +10,10 @@ from rota.client.client import Client
 from rota.compat.shims import rows
 from rota.compat.shims import slurm_terms as terms
 from rota.compat.shims.rows import Row
-from rota.directives.options import Option, Said, Table, count, flag, idle, listed
+from rota.directives.options import Option, Said, Table, count, flag, idle, listed, refused
 from rota.errors import UsageError
 
-_DEFAULT = ["JobID", "JobName", "Partition", "Account", "AllocCPUS", "State", "ExitCode"]
+_DEFAULT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
 _UNITS_S = {"": 1, "second": 1, "minute": 60, "hour": 3_600, "day": 86_400, "week": 604_800}
 
 
@@ -29,30 +32,33 @@ def _moment(text: str) -> datetime:
         ) from None
 
 
-def _peak(row: Row) -> str:
-    return f"{row.attempt.peak_memory_bytes >> 10}K" if row.attempt and row.attempt.peak_memory_bytes else ""
+def _peak(row: Row, *, converted: bool = True) -> str:
+    peak_bytes = row.attempt and row.attempt.peak_memory_bytes
+    return "" if not peak_bytes else f"{peak_bytes >> 10}K" if converted else str(peak_bytes)
 
 
 _TABLE = Table(
     [
         Option("-j --jobs --job", "jobs", lambda text: [text], adds=True),
         Option("-o --format --fields", "fields", listed, adds=True),
-        Option("-u --user --uid", "users", listed),
+        Option("-u --user --uid", "users", terms.users),
         Option("-r --partition", "queues", listed),
         Option("--name", "names", listed),
-        Option("-N --nodelist", "nodes", listed),
+        Option("-N --nodelist", "nodes", terms.nodes),
         Option("-s --state", "states", listed),
         Option("-S --starttime", "since", _moment),
         Option("-E --endtime", "until", _moment),
         Option("--delimiter", "delimiter"),
-        flag("-b --brief", "fields", ["JobID", "State", "ExitCode"]),
+        Option("-b --brief", "fields", lambda: ["JobID", "State", "ExitCode"], takes=0, adds=True),
         flag("-a --allusers", "everyone"),
         flag("-n --noheader", "bare"),
         flag("-P --parsable2", "parsable", False),
         flag("-p --parsable", "parsable", True),
         flag("--array", "apart"),
-        *idle("-X --allocations, -L --allclusters, -D --duplicates, --noconvert", takes=0),
-        *idle("-M --clusters, -A --accounts"),
+        flag("--noconvert", "unconverted"),
+        *(terms.ACCOUNTS, terms.QOS, terms.CLUSTERS),
+        *idle("-X --allocations, -L --allclusters, --local", takes=0),  # it has no steps, and one cluster
+        *refused("-D --duplicates", "it lists a task's last attempt; `rota show JOB.TASK` lists them all"),
     ],
     gnu=True,
     abbreviates=True,
@@ -65,7 +71,8 @@ _FIELDS: dict[str, tuple[int, Callable[[Row], object]]] = {
     "User": (9, lambda row: row.job.owner),
     "Partition": (10, lambda row: row.job.queue),
     "Cluster": (10, lambda row: "rota"),
-    **dict.fromkeys(("Account", "QOS"), (10, lambda row: "")),
+    "Account": (10, lambda row: row.account),
+    "QOS": (10, lambda row: row.qos),
     "State": (10, terms.state),
     "Reason": (22, terms.reason),
     "ExitCode": (8, terms.exit_code),
@@ -89,9 +96,13 @@ _FIELDS: dict[str, tuple[int, Callable[[Row], object]]] = {
 def run(words: list[str]) -> int:
     if rest := _TABLE.parse(words, said := Said(), mixed=True):
         raise UsageError(f"Unknown arguments: {rest[0][:40]}", "jobs are named with -j")
-    fields = list(map(_field, said.get("fields", _DEFAULT)))
+    asked = said.get("fields") or listed(os.environ.get("SACCT_FORMAT") or _DEFAULT)
+    fields = [_field(each) for text in asked for each in (_FIELDS if text.upper() == "ALL" else [text])]
     found = _chosen(Client(), said)
     values = {name: value for name, (_, value) in _FIELDS.items()}
+    if "unconverted" in said:
+        values["ReqMem"] = lambda row: terms.memory(row, converted=False)
+        values["MaxRSS"] = lambda row: _peak(row, converted=False)
     if "apart" in said:
         found = [task for row in found for task in row.each()]
         values["JobID"] = lambda row: terms.job_id(row, alone=True)
@@ -110,13 +121,30 @@ def run(words: list[str]) -> int:
 
 def _chosen(client: Client, said: Said) -> list[Row]:
     wanted = terms.states(said.get("states", ["ALL"]))
+    since = said.get("since", None if "jobs" in said else _moment("today"))
     if "jobs" in said:
         found = rows.of_jobs(client, terms.choices(said.get("jobs")), finished=True)[0]
     else:
         user = None if "everyone" in said or "users" in said else client.whoami()
-        jobs = client.ls(user=user, ended_since=said.get("since", _moment("today")), until=said.get("until"))
+        jobs = client.ls(user=user, ended_since=since, until=said.get("until"))
         found = rows.of_listing(client, jobs, finished=True)
-    return [row for row in found if terms.state(row) in wanted and terms.passes(row, said.get)]
+    span = (
+        (since.timestamp() if since else 0),
+        (said.get("until").timestamp() if "until" in said else math.inf),
+    )
+    found = [row for row in found if terms.passes(row, said)]
+    if "states" in said and said.values.keys() & {"since", "until"}:
+        return [row for row in found if wanted & _states_during(row, *span)]
+    return [row for row in found if terms.state(row) in wanted and _states_during(row, *span)]
+
+
+def _states_during(row: Row, since: float, until: float) -> set[str]:
+    """Those that it was in at some time between the two."""
+    ended = terms.ended_at(row) or (time.time() if row.state.finished else math.inf)
+    started = terms.started_at(row) or ended
+    spans = [("PENDING", row.job.submitted_at, started), (terms.state(row), ended, ended)]
+    spans += [("RUNNING", started, ended)] * bool(row.attempt)
+    return {state for state, first, last in spans if first < math.inf and first <= until and last >= since}
 
 
 def _field(text: str) -> tuple[str, int]:

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from rota.client import jobscripts, scripts
+from rota.client import scripts
 from rota.client.client import Client
 from rota.compat.shims import submitting
 from rota.directives import reading, slurm
@@ -12,7 +12,7 @@ from rota.errors import UsageError
 from rota.model.dialects import Dialect
 
 # What means the same beside #PBS lines.
-_SHARED = {"name", "queue", "time", "hold", "after", "array", "max_running", "cwd", "rerun"}
+_SHARED = {"name", "queue", "time", "hold", "after", "array", "max_running", "cwd", "rerun", "account"}
 _OF_THE_COMMAND = {"terse", "quiet", "wait", "verify"}
 
 
@@ -27,7 +27,7 @@ def run(words: list[str]) -> int:
         typed.values.setdefault("name", os.environ.get("SBATCH_JOB_NAME") or "wrap")
     made, said = submitting.draft(_dialect(read[1], typed), typed, rest[1:], read)
     if "verify" in said:
-        jobscripts.check_one_node(made)
+        submitting.check(made)
         print("sbatch: the script is understood, and nothing was submitted", file=sys.stderr)
         return 0
     job = submitting.send(client := Client(), made)

@@ -8,27 +8,44 @@ from rota.compat.shims import rows
 from rota.compat.shims import slurm_terms as terms
 from rota.compat.shims.main import complain
 from rota.compat.shims.rows import Row
-from rota.directives.options import Option, Said, Table, flag, idle, listed
+from rota.directives.options import Option, Said, Table, flag, idle, listed, refused
 from rota.errors import DeniedError, UsageError
 from rota.model.dialects import Reach
 from rota.model.jobs import State
 from rota.model.tasks import parse_signal
 
-_FILTERS = ("users", "queues", "names", "nodes", "states")
+_VARIABLES = {
+    f"SCANCEL_{name.upper()}": f"--{name}"
+    for name in (
+        "account",
+        "batch",
+        "full",
+        "interactive",
+        "name",
+        "partition",
+        "qos",
+        "state",
+        "user",
+        "wckey",
+    )
+}
 _TABLE = Table(
     [
         Option("-n --name --jobname", "names", lambda text: [text]),
-        Option("-u --user", "users", listed),
+        Option("-u --user", "users", terms.users),
         Option("-p --partition", "queues", listed),
-        Option("-w --nodelist", "nodes", listed),
+        Option("-w --nodelist", "nodes", terms.nodes),
         Option("-t --state", "states", listed),
         Option("-s --signal", "signal", parse_signal),
         flag("-b --batch", "reach", Reach.SHELL),
         flag("-f --full", "reach", Reach.ALL),
         flag("-v --verbose", "verbose"),
         flag("--me", "me"),
-        *idle("-Q --quiet, --ctld, -H --hurry", takes=0),
-        *idle("-M --clusters"),
+        *(terms.ACCOUNTS, terms.QOS, terms.CLUSTERS),
+        flag("-Q --quiet", "verbose", False),
+        # Every request goes through the server, and there is no burst buffer to wait for.
+        *idle("--ctld, -H --hurry", takes=0),
+        *refused("-i --interactive, --wckey, -R --reservation, --sibling", "rota has nothing like it"),
     ],
     gnu=True,
     abbreviates=True,
@@ -36,11 +53,13 @@ _TABLE = Table(
 
 
 def run(words: list[str]) -> int:
-    ids = _TABLE.parse(words, said := Said(), mixed=True)
+    _TABLE.parse_variables(_VARIABLES, said := Said())
+    ids = _TABLE.parse(words, said, mixed=True)
     if any("." in word for word in ids):
         raise UsageError("a step cannot be cancelled alone", "name its job")
     client, chosen, unknown = Client(), terms.choices(ids), list[int]()
-    if "me" in said or (not chosen and "users" not in said and any(map(said.__contains__, _FILTERS))):
+    is_filtered = bool(said.values.keys() & {*terms.FILTERS, "states"})
+    if "me" in said or (not chosen and "users" not in said and is_filtered):
         said.put("users", [client.whoami()], "")  # a filter alone never reaches other people's jobs
     if chosen:
         found, unknown = rows.of_jobs(client, chosen, finished=False)
@@ -49,15 +68,15 @@ def run(words: list[str]) -> int:
     else:
         raise UsageError("No job identification provided")
     wanted = terms.states(said.get("states", ["ALL"]))
-    jobs = rows.by_job(row for row in found if terms.state(row) in wanted and terms.passes(row, said.get))
+    jobs = rows.by_job(row for row in found if terms.state(row) in wanted and terms.passes(row, said))
     status = 0
     for job in sorted(dict.fromkeys([*(choice.job for choice in chosen), *jobs]), key=own_task.is_own):
-        if "verbose" in said:
+        if said.get("verbose"):
             print(f"scancel: Terminating job {job}", file=sys.stderr)
         try:
             if job in jobs:
                 _act(client, jobs[job], said)
-            elif "verbose" in said:
+            elif said.get("verbose"):
                 why = (
                     "Invalid job id specified"
                     if job in unknown

@@ -9,8 +9,8 @@ from rota.client.drafts import node_patterns
 from rota.compat.shims import rows
 from rota.compat.shims import slurm_terms as terms
 from rota.compat.shims.rows import Row
-from rota.directives.options import Said, Table, flag, idle
-from rota.errors import NotFoundError, UsageError
+from rota.directives.options import Said, Table, flag, idle, refused
+from rota.errors import NotFoundError, RefusedError, UsageError
 from rota.model import dialects
 from rota.model.jobs import State
 from rota.model.text import plain
@@ -19,8 +19,9 @@ from rota.model.views import JobDetail
 _TABLE = Table(
     [
         flag("-o --oneliner", "one_line"),
-        *idle("-d --details, -a --all, -Q --quiet", 0),
-        *idle("-M --clusters"),
+        terms.CLUSTERS,
+        *idle("-a --all, --hide, --local, -Q --quiet", 0),  # no queue is hidden, and it prints no warnings
+        *refused("-d --details", "rota does not say which cores and GPUs a job holds"),
     ],
     gnu=True,
     abbreviates=True,
@@ -56,6 +57,13 @@ def _requeue(client: Client, ids: list[str]) -> None:
     found, unknown = rows.of_jobs(client, terms.choices(ids), finished=True)
     if unknown:
         raise NotFoundError(f"Invalid job id specified for job {unknown[0]}")
+    for job, own in rows.by_job(found).items():
+        if (foreign := own[0].status.foreign) and not foreign.may_requeue:
+            raise RefusedError(
+                f"Requested operation is presently disabled for job {job}", "it has --no-requeue"
+            )
+        if not any(row.state.finished or row.attempt for row in own):
+            raise RefusedError(f"Job is pending execution for job {job}")
     started = (task for row in found if row.state.finished or row.attempt for task in row.each())
     for task in sorted(started, key=rows.is_own):
         target = f"{task.job.id}.{task.numbers[0][0]}"
@@ -63,7 +71,7 @@ def _requeue(client: Client, ids: list[str]) -> None:
             own_task.outlast(task.job.id, task.numbers[0][0])
             client.requeue(target)
         elif task.state is not State.SUCCEEDED:
-            client.retry(target, cancelled=True)
+            client.retry(target, cancelled=True, refresh=False)
         elif len(found) == 1:
             raise UsageError(
                 f"job {terms.job_id(task)} has succeeded, and its result stays", "submit it again"
@@ -95,12 +103,12 @@ def _lines(row: Row, detail: JobDetail) -> list[str]:
     return [
         f"JobId={terms.raw_id(row)}{array}{throttle} JobName={row.name}",
         f"UserId={job.owner}",
-        f"Priority={job.priority} Nice={-job.priority} Account=(null) QOS=(null)",
+        f"Priority={job.priority} Nice={-job.priority} Account={row.account or '(null)'} QOS={row.qos or '(null)'}",
         f"JobState={terms.state(row)} Reason={terms.reason(row)} Dependency={terms.dependency(row)}",
         f"Restarts={row.attempt.attempt - 1 if row.attempt else 0} BatchFlag=1 ExitCode={terms.exit_code(row)}",
         f"RunTime={used} TimeLimit={limit}",
         f"SubmitTime={terms.moment(job.submitted_at)}",
-        f"StartTime={terms.moment(terms.started_at(row))} EndTime={terms.moment(terms.ended_at(row))}",
+        f"StartTime={terms.moment(terms.started_at(row))} EndTime={terms.moment(terms.ends_at(row))}",
         f"Partition={job.queue}",
         f"NodeList={row.node or '(null)'}",
         *[f"BatchHost={row.node}"] * bool(row.node),

@@ -1,10 +1,11 @@
 """`sinfo`."""
 
+import math
 from typing import NamedTuple
 
 from rota.client.client import Client
 from rota.compat.shims import slurm_terms as terms
-from rota.compat.shims.columns import Column, Format
+from rota.compat.shims.columns import Column, Format, sort
 from rota.directives.options import Option, Said, Table, flag, idle, listed
 from rota.errors import UsageError
 from rota.model.jobs import DEFAULT_QUEUE
@@ -21,17 +22,20 @@ _STATES = {
 _TABLE = Table(
     [
         Option("-p --partition", "queues", listed),
-        Option("-n --nodes", "nodes", listed),
+        Option("-n --nodes", "nodes", terms.nodes),
         Option("-o --format", "format"),
         Option("-O --Format", "fields"),
         flag("-h --noheader", "bare"),
         flag("-N --Node", "apart"),
-        *idle("-a --all, -e --exact, --noconvert, --local, --hide", takes=0),
-        *idle("-M --clusters, -S --sort"),
+        Option("-S --sort", "order", listed, dashed=True),
+        terms.CLUSTERS,
+        # No queue is hidden, there is one cluster, and sizes are always exact and in megabytes.
+        *idle("-a --all, --hide, --local, -e --exact, --noconvert", takes=0),
     ],
     gnu=True,
     abbreviates=True,
 )
+_VARIABLES = {"SINFO_FORMAT": "--format", "SINFO_PARTITION": "--partition", "SINFO_SORT": "--sort"}
 
 
 class _Group(NamedTuple):
@@ -63,7 +67,10 @@ _ALIKE: dict[str, Column[_Group]] = {
     "R": Column("PARTITION", "PartitionName", lambda g: g.queue.name),
     "a": Column("AVAIL", "Available", lambda g: "drain" if g.queue.closed else "up"),
     "l": Column(
-        "TIMELIMIT", "Time", lambda g: terms.duration(s) if (s := g.queue.max_time_s) else "infinite"
+        "TIMELIMIT",
+        "Time",
+        lambda g: terms.duration(s) if (s := g.queue.max_time_s) else "infinite",
+        lambda g: g.queue.max_time_s or math.inf,
     ),
     "t": Column("STATE", "StateCompact", lambda g: _SHORT.get(_state(g), _state(g))),
     "T": Column("STATE", "StateLong", _state),
@@ -80,7 +87,8 @@ _SUMMED: dict[str, Column[_Group]] = {
 
 
 def run(words: list[str]) -> int:
-    if rest := _TABLE.parse(words, said := Said(), mixed=True):
+    _TABLE.parse_variables(_VARIABLES, said := Said())
+    if rest := _TABLE.parse(words, said, mixed=True):
         raise UsageError(f"Unrecognized option: {rest[0][:40]}")
     client = Client()
     queues = [queue for queue in client.queues() if queue.name in said.get("queues", [queue.name])]
@@ -100,7 +108,11 @@ def run(words: list[str]) -> int:
         for own in [[node] for node in nodes if node.queue == queue.name] or [[]]:
             key = next(likeness.lines([_Group(queue, own)])), "apart" in said and own and own[0].name
             groups.setdefault(str(key), _Group(queue, [])).nodes.extend(own)
-    shown = layout(_ALIKE | _SUMMED)
-    for line in [shown.header()] * ("bare" not in said) + list(shown.lines(groups.values())):
+    shown, found = layout(_ALIKE | _SUMMED), list(groups.values())
+    if "apart" in said or "nodes" in said:
+        found = [group for group in found if group.nodes]
+    order = said.get("order", ["N"] * ("apart" in said))
+    sort(found, _ALIKE | _SUMMED, [key.lstrip("#") for key in order])  # the queues' own order is by name
+    for line in [shown.header()] * ("bare" not in said) + list(shown.lines(found)):
         print(line)
     return 0

@@ -1,10 +1,15 @@
 """Slurm's ids, states, reasons and fields, for rota's rows."""
 
+import contextlib
+import os
+import pwd
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
+from rota.client.drafts import node_patterns
 from rota.compat.shims.rows import Choice, Row
+from rota.directives.options import Option, Said, filled, listed
 from rota.errors import UsageError
 from rota.model import dialects, reasons
 from rota.model.dialects import SLURM_TASKS
@@ -55,6 +60,37 @@ _REASONS: dict[type, str] = {
 _ID = re.compile(
     r"([0-9]{1,24})(?:_(?:([0-9]{1,9})|\[([0-9,:-]+)(?:%[0-9]+)?\]|\*))?(?:\.(?:batch|extern|[0-9]+))?"
 )
+
+
+def _clusters(text: str) -> bool:
+    if other := set(listed(text)) - {"rota", "all"}:
+        raise UsageError(f"{min(other)[:40]} cannot be honoured: this command reaches only the cluster rota")
+    return True
+
+
+def users(text: str) -> list[str]:
+    """Names, or numeric ids."""
+    return list(map(_user, listed(text)))
+
+
+def _user(word: str) -> str:
+    with contextlib.suppress(KeyError, OverflowError):
+        return pwd.getpwuid(int(word)).pw_name if re.fullmatch("[0-9]{1,10}", word) else word
+    return word
+
+
+def nodes(text: str) -> list[str]:
+    return node_patterns(filled(text))
+
+
+def _folded(text: str) -> list[str]:
+    return listed(text.lower())
+
+
+CLUSTERS = Option("-M --clusters --cluster", "clusters", _clusters)
+ACCOUNTS = Option("-A --account --accounts", "accounts", _folded)
+QOS = Option("-q --qos", "qos", _folded)
+FILTERS = ("users", "queues", "names", "nodes", "accounts", "qos")
 
 
 def choices(texts: Iterable[str]) -> list[Choice]:
@@ -124,7 +160,10 @@ def duration(seconds: float | None, *, full: bool = False) -> str:
 
 
 def moment(at: float | None, otherwise: str = "Unknown") -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(at)) if at else otherwise
+    form = os.environ.get("SLURM_TIME_FORMAT", "")
+    return (
+        time.strftime(form if "%" in form else "%Y-%m-%dT%H:%M:%S", time.localtime(at)) if at else otherwise
+    )
 
 
 def started_at(row: Row) -> float | None:
@@ -135,9 +174,18 @@ def ended_at(row: Row) -> float | None:
     return row.attempt.ended_at if row.attempt else row.job.ended_at
 
 
-def memory(row: Row) -> str:
-    megabytes = (row.job.request.memory_bytes or 0) >> 20
-    return "0" if not megabytes else f"{megabytes}M" if megabytes % 1024 else f"{megabytes >> 10}G"
+def ends_at(row: Row) -> float | None:
+    """Of a running task, when its limit ends it. Scripts read this to save their state in time."""
+    limit_s = row.job.request.time_s
+    if row.attempt and not row.attempt.ended_at and limit_s:
+        return row.attempt.started_at + limit_s
+    return ended_at(row)
+
+
+def memory(row: Row, *, converted: bool = True) -> str:
+    if not (megabytes := (row.job.request.memory_bytes or 0) >> 20):
+        return "0"
+    return f"{megabytes >> 10}G" if converted and not megabytes % 1024 else f"{megabytes}M"
 
 
 def exit_code(row: Row) -> str:
@@ -154,7 +202,6 @@ def dependency(row: Row) -> str:
     return ",".join(f"{words[after.on]}:{after.job}(unfulfilled)" for after in waits) or "(null)"
 
 
-def passes(row: Row, asked: Callable[[str], list[str] | None]) -> bool:
-    """The filters that the commands share. `asked` gives the values of each."""
-    own = {"users": row.job.owner, "queues": row.job.queue, "names": row.name, "nodes": row.node}
-    return all(not asked(key) or value in (asked(key) or ()) for key, value in own.items())
+def passes(row: Row, said: Said) -> bool:
+    own = (row.job.owner, row.job.queue, row.name, row.node, row.account.lower(), row.qos)
+    return all(key not in said or value in said.get(key) for key, value in zip(FILTERS, own, strict=True))

@@ -37,6 +37,12 @@ def send(client: Client, made: Draft) -> JobView:
         return client._send(made)
 
 
+def check(made: Draft) -> None:
+    from rota.client import dry_runs
+
+    dry_runs.check(Client(), made)
+
+
 def attend(made: Draft, *, terminal: bool) -> int:
     """Run a job of one task as if it were a command here, and give its exit status."""
     from rota.client import piping, terminals
