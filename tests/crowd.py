@@ -51,7 +51,7 @@ class Node(Host):
     async def busy_gpus(self):
         return ()
 
-    def live_runners(self):
+    def held_runners(self):
         return {}
 
     def play(self, runner, task):

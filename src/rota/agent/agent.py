@@ -72,12 +72,8 @@ class Agent:
         busy = await asyncio.to_thread(self.cards.busy, held, markers)
         return tuple(gpu for gpu in busy if gpu in held or gpu not in self._held_gpus())  # granted meanwhile
 
-    def live_runners(self) -> dict[int, slots.LiveRunner]:
-        return {
-            key: slots.LiveRunner(slot.place.job, slot.protocol)
-            for key, slot in self._slots.items()
-            if not slot.runner.gone.is_set()
-        }
+    def held_runners(self) -> dict[int, slots.HeldRunner]:
+        return {key: slots.HeldRunner(slot.place.job, slot.protocol) for key, slot in self._slots.items()}
 
     def _held_gpus(self) -> set[str]:
         return {gpu for slot in self._slots.values() for gpu in slot.place.gpus}

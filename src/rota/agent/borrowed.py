@@ -36,7 +36,7 @@ def _run(loan: Loan) -> None:
     root = private_directory(local_directory() / f"loan-{loan.id}")
     tunnel, lock_path = root / "server.sock", root / "agent.lock"
     os.replace(loan.tunnel, tunnel)
-    if locks.should_be_replaced(lock_path):
+    if (holder := locks.last_holder(lock_path)) and holder.is_older:
         locks.ask_to_exit(lock_path, signal.SIGKILL)  # on SIGTERM it would take its tasks with it
     while locks.is_held(lock_path):
         if _login_ends(0.5) or not root.exists():

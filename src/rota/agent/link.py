@@ -98,7 +98,7 @@ class Link:
         agent.send = outbox.put_nowait
         speaking = asyncio.create_task(_speak(connection, outbox))
         try:
-            agent.perform(agent.state.connected(busy_gpus, agent.live_runners()))
+            agent.perform(agent.state.connected(busy_gpus, agent.held_runners()))
             while True:
                 for message in slots.for_agent(await connection.recv(decode=False)):
                     if isinstance(message, slots.Exit):

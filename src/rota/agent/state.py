@@ -64,7 +64,7 @@ class AgentState:
         self._welcomed = False
 
     def connected(
-        self, busy_gpus: tuple[str, ...] = (), runners: dict[int, slots.LiveRunner] | None = None
+        self, busy_gpus: tuple[str, ...] = (), runners: dict[int, slots.HeldRunner] | None = None
     ) -> list[Instruction]:
         return [Send(slots.Hello(self.name, self._offer, list(self._held), busy_gpus, runners or {}))]
 

@@ -85,7 +85,8 @@ class Slot:
     ) -> None:
         self._opened, self._link, self._journal, self._console = opened, link, journal, console
         self._is_anchor, self._is_forked = opened.is_anchor, opened.is_forked
-        self._tree = Tree(entrances, stays_outside=opened.request.memory_bytes is not None or self._is_forked)
+        stays_outside = opened.request.memory_bytes is not None or self._is_forked
+        self._tree = Tree(entrances, opened.work.rlimits, stays_outside=stays_outside)
         self._limits = Limits(opened.request, self._tree, Cgroups(place.cgroups), place.cores)
         self._capture = Capture(self._journal, opened.output_limit_bytes)
         self._around = Surroundings(opened, place)

@@ -15,14 +15,16 @@ from collections.abc import Callable
 from typing import Any
 
 from rota.model.dialects import STEP_MARKER, Reach
-from rota.runner import forking
+from rota.runner import forking, rlimits
 
 _PR_SET_CHILD_SUBREAPER = 36
 _ANCHOR_S = 60
 
 
 class Tree:
-    def __init__(self, entrances: list[int], *, stays_outside: bool) -> None:
+    def __init__(
+        self, entrances: list[int], soft_limits: dict[str, int | None], *, stays_outside: bool
+    ) -> None:
         """`entrances` lead into the slot's cgroups."""
         become_subreaper()
         self.wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -32,7 +34,7 @@ class Tree:
         self.cpu_s = 0.0  # of those reaped since the last spawn
         self.peak_bytes = 0
         self._main: subprocess.Popen[bytes] | None = None
-        self._entrances = entrances
+        self._entrances, self._rlimits = entrances, rlimits.take_on(soft_limits)
         # It stands in for this runner, above a forked worker.
         self._keeper: tuple[socket.socket, int] | None = None
         self._forked_status: int | None = None
@@ -56,15 +58,15 @@ class Tree:
     @property
     def confine(self) -> Callable[[], None] | None:
         """The `preexec_fn` for any program that the user chose."""
-        return self._enter_cgroups if self._entrances else None
+        return self._confine if self._entrances or self._rlimits else None
 
     def spawn(self, argv: list[str], prepare: Callable[[], None] | None = None, **options: Any) -> None:
         """`prepare` runs in the new process."""
 
         def both() -> None:
-            self._enter_cgroups()
             assert prepare
             prepare()
+            self._confine()
 
         self._main, self.cpu_s, self.peak_bytes = None, 0.0, 0
         # In its own session, so that a `kill 0` in a script does not reach the runner.
@@ -136,6 +138,10 @@ class Tree:
         self._keeper, self.alive = None, False
         if self._forked_status is None:
             self._forked_status = -signal.SIGKILL
+
+    def _confine(self) -> None:
+        self._enter_cgroups()
+        rlimits.impose(self._rlimits)
 
     def _enter_cgroups(self) -> None:
         for entrance in self._entrances:

@@ -55,8 +55,10 @@ async def usage(writer: Writer, asked: AskUsage) -> list[UsageRow]:
                 if (seconds := min(end, stops[period]) - max(start, starts[period])) > 0:
                     yield sums[period, user, queue, node], seconds
 
-    for first in range(0, writer.cluster.last_slot + 1, _SLOTS_AT_ONCE):
-        for held in writer.store.ledger.held(range(first, first + _SLOTS_AT_ONCE), starts[0], until):
+    ids, last_slot = range(0), writer.cluster.last_slot
+    while (first := writer.store.records.next_slot(ids.stop)) and first <= last_slot:
+        ids = range(first, first + _SLOTS_AT_ONCE)
+        for held in writer.store.ledger.held(ids, starts[0], until):
             for total, seconds in stretches(
                 held, held.opened_at, now if held.ended_at is None else held.ended_at
             ):

@@ -26,6 +26,7 @@ from rota.wire.api import Problem, check_protocol
 
 log = logging.getLogger(__name__)
 _SKEW_S = 2  # less than this may be the time that a message spent on its way
+_MOST_LOGGED = 1_000
 _FROM_AGENT = msgpack.Decoder(list[slots.FromAgent])
 
 
@@ -223,15 +224,15 @@ class Agents:
 
     def _review_runners(self, node: LiveNode, hello: slots.Hello) -> None:
         for key, runner in hello.runners.items():
-            if key not in node.slots:
-                log.warning(
-                    "job=%d slot=%d node=%s is ended: this server has given it up, or has never known it",
-                    runner.job,
-                    key,
-                    node.record.name,
-                )
-            elif runner.protocol < PROTOCOL:
+            if key in node.slots and runner.protocol < PROTOCOL:
                 membership.retire_slot(self._writer.cluster, node.slots[key])
+        for key in [key for key in hello.slots if key not in node.slots][:_MOST_LOGGED]:
+            log.warning(
+                "job=%s slot=%d node=%s is ended, with any task in it: this server has given it up, or never knew it",
+                hello.runners[key].job if key in hello.runners else "unknown",
+                key,
+                node.record.name,
+            )
 
     def _leave(self, link: _Link, now: Now) -> None:
         if link.node and self._links.get(link.node) is link:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rota.errors import RefusedError, UnreachableError, UsageError
 from rota.server import settings, storage
-from rota.store import database
+from rota.store import database, ids
 from rota.store.database import Database
 from rota.store.sqlite import Sqlite
 from rota.wire import locks
@@ -78,6 +78,7 @@ def back_up(home: Home, source: Database, target: Path) -> int:
         partial.mkdir(mode=0o700, parents=True)
         source.back_up(Home(partial).database)  # first, since a blob is stored before whatever names it
         storage.copy_files(home, partial)
+        (partial / ids.FILE_NAME).touch()  # so that a copy over the home replaces the one that is there
         partial.rename(target)
     except OSError as error:
         raise RefusedError(f"cannot write {target}: {error.strerror or error}") from None

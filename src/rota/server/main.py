@@ -14,10 +14,11 @@ from pathlib import Path
 import msgspec
 
 from rota.errors import RotaError
+from rota.model.version import UNSTATED_PROTOCOL
 from rota.server import logbook, settings
 from rota.server.network import Network, Options
 from rota.server.personal import LocalAgent
-from rota.wire import locks
+from rota.wire import locks, restrictions
 from rota.wire.api import Problem
 from rota.wire.home import Home
 from rota.wire.launch import start_logging
@@ -47,6 +48,8 @@ def main() -> None:
     if os.fork():  # so that it is no child of the client, which would have to reap it
         os._exit(0)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    if not lifeline:  # a private cluster is part of its client
+        restrictions.shed()
     start_logging()
     try:
         _run(home, LocalAgent(home, cpus or None), lifeline or None, _close_stdout)
@@ -82,6 +85,7 @@ def _run(
     home.create()
     chosen = settings.load(home.settings)
     logbook.use(logbook.open_handler(chosen, home, personal=agent is not None), chosen)
+    predecessor = locks.last_holder(home.server_lock)
     lock = locks.acquire(home.server_lock, "another server", personal=agent is not None)
     signal.signal(signal.SIGHUP, lambda *_: None)  # until it can reload; tasks would inherit SIG_IGN
     gc.disable()  # nothing that the imports make is garbage, and looking takes a fifth of their time
@@ -90,8 +94,11 @@ def _run(
         agent.keep_running()
     from rota.server import databases, storage
     from rota.server.serving import serve
+    from rota.store.ids import IdFile
     from rota.store.store import Store
 
+    if predecessor and predecessor.protocol == UNSTATED_PROTOCOL:  # which kept no such file
+        IdFile(home.path).create()
     try:
         database = databases.take(
             home, chosen, personal=agent is not None, on_loss=_leave if agent else _stand_by

@@ -8,6 +8,7 @@ import socket
 import time
 from collections.abc import Awaitable, Callable
 from functools import cached_property
+from pathlib import Path
 
 from rota.core import lifecycle, scaling, shapes
 from rota.core.state import LivePool, Now
@@ -23,6 +24,7 @@ from rota.server.network import Network, network_for_pools
 from rota.server.proxies import PoolProxies
 from rota.server.settings import Settings
 from rota.server.writer import Writer
+from rota.store.ids import IdFile
 from rota.store.store import Store
 from rota.wire.api import Undestroyed, WentDown
 from rota.wire.home import Home, write_secret
@@ -36,7 +38,8 @@ class Service:
         self, home: Home, store: Store, settings: Settings, network: Network | None, *, expects_agent: bool
     ) -> None:
         self.account, self.network, self.is_personal = account_name(os.getuid()), network, expects_agent
-        self.home, self.writer = home, Writer(store, settings, self.account)
+        id_file = IdFile(Path(settings.storage), home.path) if settings.storage else IdFile(home.path)
+        self.home, self.writer = home, Writer(store, settings, self.account, id_file)
         self.rescale = self.writer.has_news
         self.on_port: Callable[[socket.socket, Network | None], Awaitable[None]] | None = None
         self.census, self.recorder = Census(self), Recorder(self.writer)

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from rota.core import budgets, recovery
+from rota.core import budgets, membership, recovery
 from rota.core.state import Cluster, Now, Tuning
 from rota.core.step import next_deadline, step
 from rota.errors import RotaError
@@ -22,6 +22,7 @@ from rota.server.feed import Feed
 from rota.server.meters import Meters
 from rota.server.settings import Settings
 from rota.store.database import StoreError
+from rota.store.ids import IdFile, Ids
 from rota.store.store import Store
 
 T = TypeVar("T")
@@ -33,7 +34,8 @@ def clock() -> Now:
 
 
 class Writer:
-    def __init__(self, store: Store, settings: Settings, account: str) -> None:
+    def __init__(self, store: Store, settings: Settings, account: str, id_file: IdFile | None = None) -> None:
+        self._id_file = id_file
         self.store, self.settings, self._account = store, settings, account
         self.has_news, self.feed, self.meters = asyncio.Event(), Feed(), Meters()
         self.node_watchers: set[asyncio.Event] = set()  # set when a node's state may have changed
@@ -79,10 +81,17 @@ class Writer:
 
     def _load(self) -> Cluster:
         records = self.store.records
-        cluster = Cluster(_tuning(self.settings), *records.last_ids())
+        stored = Ids(*records.last_ids())
+        last = self._id_file.last(self.store.database, stored) if self._id_file else stored
+        cluster = Cluster(_tuning(self.settings), *last)
         recovery.restore(
             cluster, records.queues(), records.users(), records.nodes(), records.unfinished(), clock()
         )
+        if (
+            last.slot > stored.slot
+        ):  # it was restored, so its runners may have had the next batch numbers already
+            for slot in cluster.slots.values():
+                membership.retire_slot(cluster, slot)
         fleet = records.fleet
         recovery.restore_pools(
             cluster, fleet.pools(), fleet.machines(), fleet.charges(budgets.month_of(cluster.wall))
@@ -99,6 +108,10 @@ class Writer:
                 answers = [_answer(change, now) for change, _ in waiting]
                 events = step(self.cluster, now)
                 self.store.records.save(events)
+            if self._id_file:
+                self._id_file.write(
+                    Ids(self.cluster.last_job, self.cluster.last_slot, self.cluster.last_machine)
+                )
             self.meters.committed(time.monotonic() - now.monotonic, events)
         except Exception as error:
             log.error("a commit failed: %s", error, exc_info=not isinstance(error, StoreError))

@@ -62,6 +62,7 @@ _QUEUES = Statement(sa.select(queues.c.record))
 _USERS = Statement(sa.select(users.c.record))
 _LAST_JOB = Statement(sa.select(sa.func.max(jobs.c.id)))
 _LAST_SLOT = Statement(sa.select(sa.func.max(slots.c.id)))
+_NEXT_SLOT = Statement(sa.select(sa.func.min(slots.c.id)).where(slots.c.id >= bindparam("first")))
 _LIVE = sa.select(jobs.c.id).where(~jobs.c.expired, jobs.c.ended_at.is_(None))
 _UNFINISHED = Statement(_LIVE.add_columns(jobs.c.record).order_by(jobs.c.id))
 _ONE = Statement(sa.select(jobs.c.record, jobs.c.expired).where(jobs.c.id == bindparam("job")))
@@ -166,6 +167,11 @@ class Records:
     def last_ids(self) -> tuple[int, int, int]:
         """Of jobs, slots and machines."""
         return self._db.first(_LAST_JOB)[0] or 0, self._db.first(_LAST_SLOT)[0] or 0, self.fleet.last_id()
+
+    def next_slot(self, first: int) -> int | None:
+        """The lowest id from this one on. A restore leaves a wide gap."""
+        found: int | None = self._db.first(_NEXT_SLOT, first=first)[0]
+        return found
 
     def nodes(self) -> list[Node]:
         known = (msgspec.json.decode(record, type=Node) for _, record in self._db.run(_NODES))

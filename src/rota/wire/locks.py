@@ -15,6 +15,7 @@ import msgspec
 
 from rota.errors import RefusedError
 from rota.model.version import PROTOCOL, UNSTATED_PROTOCOL, VERSION
+from rota.wire import restrictions
 from rota.wire.home import host_name
 
 _HANDOVER_S, _STARTING_S = 15, 60
@@ -115,11 +116,12 @@ def is_starting(path: Path) -> bool:
 
 
 def should_be_replaced(path: Path) -> bool:
-    """Whether it is held by a daemon that rota started on this host, and that is of an older release."""
+    """Whether its holder is a daemon that rota started here, and one that this process starts would be better."""
     holder = last_holder(path)
     if not holder or not holder.personal or holder.host != host_name():
         return False
-    return holder.is_older and is_held(path)
+    is_restricted = holder.version == VERSION and restrictions.is_freer_than(holder.pid)
+    return (holder.is_older or is_restricted) and is_held(path)
 
 
 def ask_to_exit(path: Path, number: int = signal.SIGTERM) -> Holder | None:

@@ -144,7 +144,7 @@ class Noted(Message, frozen=True):
 Report = Started | Wrote | Made | Noted | Ended | Returned
 
 
-class LiveRunner(Struct, frozen=True):
+class HeldRunner(Struct, frozen=True):
     job: Integer
     protocol: Integer
 
@@ -154,7 +154,7 @@ class Hello(Message, frozen=True):
     offer: Offer
     slots: list[int]
     busy_gpus: tuple[str, ...] = ()  # here too, because slots are granted before the first pulse
-    runners: dict[int, LiveRunner] = {}  # by slot
+    runners: dict[int, HeldRunner] = {}  # by slot
 
 
 class Pulse(Message, frozen=True):
