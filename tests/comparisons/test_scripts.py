@@ -224,6 +224,28 @@ _SLURM_CASES = {
         "submit job.sh; drain; ending JobState",
         "JobState=CANCELLED",
     ),
+    "it requeues itself": (
+        """
+        #!/bin/bash
+        #SBATCH -e /dev/null --open-mode=append
+        echo "start $SLURM_RESTART_COUNT"
+        [ -n "$SLURM_RESTART_COUNT" ] || { scontrol requeue $SLURM_JOB_ID; sleep 60; }
+        """,
+        """submit job.sh  # Slurm would wait two minutes before it starts the job again
+        until grep -qs 'start 1' slurm*; do scontrol update jobid=$job starttime=now &> /dev/null; sleep 0.1; done
+        drain; ending""",
+        "start \nstart 1",
+    ),
+    "a chosen temporary directory": (
+        "#!/bin/sh\n#SBATCH -o out#put\necho kept > $TMPDIR/file\n",
+        "mkdir big; TMPDIR=$PWD/big run job.sh",
+        "./big/file\nkept\n--- ./out\n",
+    ),
+    "limits of the submitter": (
+        "#!/bin/bash\nulimit -s\n",
+        "ulimit -S -s 20000; run job.sh",
+        "20000",
+    ),
     "it may not requeue itself": (
         "#!/bin/bash\n#SBATCH --no-requeue\nscontrol requeue $SLURM_JOB_ID 2> /dev/null; echo $?\n",
         "run job.sh",
@@ -319,6 +341,16 @@ _GRID_ENGINE_CASES = {
         "#$ -N script\necho $JOB_NAME $NSLOTS\n",
         r"printf '# mine\n-cwd -j y\n-N default -pe smp 2\n' > .sge_request; run job.sh",
         "script 2",
+    ),
+    "limits on each process": (
+        "#$ -S /bin/bash -cwd -pe smp 2 -l h_stack=32M,h_fsize=1M\nulimit -s; ulimit -f\n",
+        "run job.sh",
+        "65536\n1024",
+    ),
+    "a soft time limit": (
+        "#$ -S /bin/bash -cwd -j y -l s_rt=3,h_rt=60\ntrap 'echo warned; exit' USR1; sleep 60 & wait; exit\n",
+        "run job.sh > /dev/null",
+        "warned",
     ),
     "a command": ("", "run -cwd -j y -b y echo '$JOB_NAME' 'a  b'", "echo a b"),
     "a death by a signal": ("#$ -cwd\nkill -KILL $$\n", "run job.sh", "exit 1"),

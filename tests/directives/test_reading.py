@@ -53,6 +53,8 @@ def test_each_dialect_keeps_its_times(line, seconds):
         ("#$ -l h_vmem=48g,gpu=true", 1, 48 * 10**9, 1),
         ("#$ -l slots=3\n#$ -l h_rss=600M,mem_free=600M", 3, 600 * M, None),
         ("#$ -pe smp 1\n#$ -l m_mem_free=1073741824", 1, G, None),
+        ("#$ -pe smp 2 -l s_vmem=1G", 2, 2 * G, None),
+        ("#SBATCH --mem=1500K#little", 1, 2 * M, None),
         ("#$ -pe omp 4 -l mf=2G", 4, 2 * G, None),
         ("#PBS -l nodes=1:ppn=4:gpus=1,mem=60GB", 4, 60 * G, 1),
         ("#PBS -l select=2:ncpus=20:mpiprocs=20:mem=1gb", 40, 2 * G, None),
@@ -144,6 +146,17 @@ def test_what_has_no_effect_is_noted_once_and_what_is_ignored_is_warned_of():
         "job.sh, line 5 is ignored: #SBATCH comes after the first command, which is on line 4",
         "without effect here: --mail-type, -A",
     ]
+
+
+def test_the_lines_of_a_scheduler_that_rota_does_not_know_are_warned_of():
+    assert draft("#BSUB -n 4").meaning.notes == [
+        "job.sh, line 2 is ignored: #BSUB is LSF's, which rota does not read"
+    ]
+
+
+def test_slurm_passes_on_only_the_limits_that_are_named():
+    assert draft("#SBATCH --propagate=stack").submission.work.rlimits.keys() == {"STACK"}
+    assert draft("#SBATCH --propagate=NONE").submission.work.rlimits == {}
 
 
 def test_lines_in_a_here_document_are_another_jobs():

@@ -225,6 +225,9 @@ def test_pbs_scripts_go_through_qsub_and_sbatch(cluster, sh):
     sh(f"qdel '{second}' {first}")
     assert cluster.client.show(int(sh("sbatch --parsable job.pbs"))).request.time_s == 600
     assert "--ignore-pbs" in sh("sbatch -c 2 job.pbs", 1)
+    cluster.script("#SBATCH -J both -H\n#PBS -N both\n#PBS -t 1-9\ntrue", "both")
+    assert "line 3: this #PBS line asks for what no #SBATCH line does" in sh("sbatch both", 1)
+    sh("sbatch --ignore-pbs both; sbatch -a 1-9 both")
 
 
 def test_qalter_changes_a_waiting_job(cluster, sh):

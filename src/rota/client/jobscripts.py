@@ -146,7 +146,13 @@ def _apply(made: Draft, meaning: "Meaning", merged: CommandOptions) -> None:
     env = work.env
     if foreign.login:
         env = {name: env[name] for name in _ALWAYS_PASSED if name in env} | {"PATH": _PLAIN_PATH}
-    work = replace(work, env=env | meaning.variables, env_overrides=meaning.overrides | work.env_overrides)
+    passed = work.rlimits if meaning.submitters_rlimits is None else meaning.submitters_rlimits
+    work = replace(
+        work,
+        env=env | meaning.variables,
+        env_overrides=meaning.overrides | work.env_overrides,
+        rlimits={name: limit for name, limit in work.rlimits.items() if name in passed} | meaning.rlimits,
+    )
     made.submission = replace(made.submission, work=work)
     avoided = tuple(drafts.node_patterns(meaning.avoided))
     made.change_terms(

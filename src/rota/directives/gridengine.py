@@ -29,9 +29,14 @@ from rota.model.units import MAX_SECONDS
 _AGAIN, _ERROR = 99, 100  # exit codes
 _NOTIFY_S = 60  # from the soft limit to the kill, in a stock queue
 # Limits on memory, each with whether it is for one slot. Nextflow gives h_rss for the whole task.
-_LIMITS = dict.fromkeys(("h_vmem", "h_data", "m_mem_free", "mem", "mem_per_core", "tmem"), True) | {
-    "h_rss": False
+_LIMITS = {
+    **dict.fromkeys(
+        ("h_vmem", "s_vmem", "h_data", "s_data", "m_mem_free", "mem", "mem_per_core", "tmem"), True
+    ),
+    **dict.fromkeys(("h_rss", "s_rss"), False),
 }
+# Limits on each process. The soft one, which is the one in force, comes later.
+_RLIMITS = {f"{kind}_{name}": name.upper() for kind in "hs" for name in ("stack", "core", "fsize")}
 _FILTERS = ("mem_free", "virtual_free", "ram_free")
 MEMORY = {*_LIMITS, *_FILTERS}
 
@@ -59,6 +64,10 @@ def parse_memory(text: str) -> int:
     return meaning.size(match[1], (1_000 if match[2].islower() else 1_024) ** power)
 
 
+def _rlimit(text: str) -> int | None:
+    return None if text.upper() == "INFINITY" else parse_memory(text)
+
+
 def _gpus(text: str) -> int:
     return amount(text) if text.isdecimal() else int(yes_or_no(text))
 
@@ -77,6 +86,7 @@ def _hosts(text: str) -> dict[str, list[str]]:
 
 _RESOURCES: meaning.Resources = {
     **{name: (name, parse_memory) for name in sorted(MEMORY)},
+    **{name: (name, _rlimit) for name in _RLIMITS},
     "mf": ("mem_free", parse_memory),
     "vf": ("virtual_free", parse_memory),
     "h_rt": ("time", parse_time),
@@ -88,21 +98,10 @@ _RESOURCES: meaning.Resources = {
     **dict.fromkeys(("q", "qname"), ("queue", filled)),
     "gpu_type": ("gpu_type", filled),
 }
-_IDLE_RESOURCES = (
-    "s_vmem",
-    "s_data",
-    "s_rss",
-    "h_stack",
-    "s_stack",
-    "h_core",
-    "s_core",
-    "h_fsize",
-    "s_fsize",
-)
 
 
 def parse_resources(text: str) -> dict[str, Any]:
-    return meaning.resources(text, _RESOURCES, _IDLE_RESOURCES, alone="true")
+    return meaning.resources(text, _RESOURCES, (), alone="true")
 
 
 def _environment(name: str, slots: str) -> dict[str, Any]:
@@ -227,6 +226,8 @@ def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Mea
     soft_s = said.get("soft_time")
     time_s = said.get("time") or (soft_s + _NOTIFY_S if soft_s else said.get("time"))
     found.ask_for(slots, memory_bytes, time_s, largest, "slots")
+    for key in filter(said.__contains__, _RLIMITS):
+        found.rlimits[_RLIMITS[key]] = said.get(key) and said.get(key) * (slots if "stack" in key else 1)
     found.variables = meaning.of_submitter("SGE_O_") | meaning.variables_of(said.get("variables", []))
     extent = map(str, meaning.extent(numbers)) if numbers else ["undefined"] * 3
     found.variables |= dict(

@@ -17,20 +17,23 @@ _DIALECTS = {prefix: dialect for dialect, prefix in PREFIXES.items()}
 _CANDIDATE = re.compile(r"([ \t]*)(#\$|#[A-Za-z]{3,7}(?![A-Za-z]))([ \t\xa0]*)(.*)")
 _DASHES = ("-", "\N{EN DASH}", "\N{EM DASH}", "\N{MINUS SIGN}")
 _HERE_DOCUMENT = re.compile(r"""(?<![<(])<<-?[ \t]*['"\\]?([A-Za-z_]\w{0,99})""")
-_BEFORE_COMMENT = re.compile(r"""(?:[^#'"\\]|\\.?|'[^']*'|"(?:[^"\\]|\\.)*"|(?<=[^ \t])#)*+""")
+_NO_COMMENT = r"""[^#'"\\]|\\.?|'[^']*'|"(?:[^"\\]|\\.)*\""""
+_BEFORE_COMMENT = re.compile(rf"(?:{_NO_COMMENT}|(?<=[^ \t])#)*+")
+_BEFORE_ANY_HASH = re.compile(rf"(?:{_NO_COMMENT})*+")  # Slurm's comments start within a word too
 
 
 class Line(NamedTuple):
     number: int
     text: str  # after the prefix
     quoted: bool = False  # in a here-document, where it is probably meant for another job
+    is_slurms: bool = False
 
     def words(self) -> list[str]:
         if len(self.text) > MAX_ARGUMENT_BYTES:
             raise UsageError(f"the line has over {MAX_ARGUMENT_BYTES:,} characters")
         # A comment may hold an odd quote, so it goes first.
         text = self.text.replace("\N{NO-BREAK SPACE}", " ")
-        kept = _BEFORE_COMMENT.match(text)
+        kept = (_BEFORE_ANY_HASH if self.is_slurms else _BEFORE_COMMENT).match(text)
         assert kept
         if text[kept.end() :].startswith(("'", '"')):
             raise UsageError("a quote is not closed")
@@ -59,7 +62,12 @@ def find(script: str) -> Found:
             if not closer and "<<" in line and (opening := _HERE_DOCUMENT.search(line)):
                 closer = opening[1]
         elif match := _CANDIDATE.fullmatch(line.rstrip()):
-            count += _file(found, match, Line(number, match[4], closer is not None), first_command)
+            count += _file(
+                found,
+                match,
+                Line(number, match[4], closer is not None, match[2] == PREFIXES[Dialect.SLURM]),
+                first_command,
+            )
             check_count("directives", count, MAX_DIRECTIVES)
     return found
 
@@ -68,6 +76,9 @@ def _file(found: Found, match: re.Match[str], line: Line, first_command: int) ->
     """Says whether it is a directive, or was meant for one."""
     indent, prefix, gap, text = match.groups()
     has_dash, dialect = text.startswith(_DASHES), _DIALECTS.get(prefix)
+    if prefix == "#BSUB" and has_dash and not line.quoted:
+        found.ignored.append((OWN, line.number, "#BSUB is LSF's, which rota does not read"))
+        return True
     if dialect is None:
         close = has_dash and difflib.get_close_matches(prefix.upper(), _DIALECTS, n=1, cutoff=0.75)
         if close and not line.quoted:

@@ -56,7 +56,8 @@ def parse_memory(text: str) -> int:
     match = re.fullmatch(rf"({NUMBER})(?:([KMGT])(?:I?B)?)?", text.upper())
     if not match:
         raise UsageError(f"{text[:40]!r} is not a size", "write megabytes, or a number with K, M, G or T")
-    return meaning.size(match[1], 1024 ** ("KMGT".index(match[2] or "M") + 1))
+    size_bytes = meaning.size(match[1], 1024 ** ("KMGT".index(match[2] or "M") + 1))
+    return -(-size_bytes >> 20) << 20  # in whole megabytes, rounded up
 
 
 def _array(text: str) -> dict[str, Any]:
@@ -198,6 +199,7 @@ OPTIONS = [
     Option("-q --qos", "qos", str.lower, only_kept=True),
     Option("-b --begin", "begin", _begin),
     Option("--wrap", "wrap"),
+    Option("--propagate", "propagate", lambda text="ALL": listed(text.upper()), OPTIONAL),
     flag("-H --hold", "hold"),
     flag("--requeue", "rerun"),
     flag("--no-requeue", "rerun", False),
@@ -215,7 +217,7 @@ OPTIONS = [
         "--priority, --time-min, --wait-all-nodes, --kill-on-invalid-dep, --mcs-label, --delay-boot, --power"
     ),
     *idle("-v --verbose, -s --oversubscribe, --share, --contiguous, --spread-job, --use-min-nodes", takes=0),
-    *idle("-k --no-kill, --get-user-env, --propagate", takes=OPTIONAL),
+    *idle("-k --no-kill, --get-user-env", takes=OPTIONAL),
     *refused("--deadline", NO_TIMES),
     *refused("-L --licenses", "rota does not count licences; --max-running limits an array"),
     *refused("--tmp", "rota does not set disk space aside"),
@@ -249,6 +251,7 @@ _SBATCH_VARIABLES = {
     "NO_REQUEUE": "--no-requeue",
     "WAIT": "--wait",
     "CONTAINER": "--container",
+    "IGNORE_PBS": "--ignore-pbs",
     "CONSTRAINT": "--constraint",
     "EXPORT": "--export",
     "SIGNAL": "--signal",
@@ -283,6 +286,7 @@ def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Mea
     if "ALL" not in words:  # Slurm's own always go with the job
         own = environment.of_submitter(os.environ).items()
         found.variables = {name: value for name, value in own if name.startswith("SLURM_")} | found.variables
+    found.submitters_rlimits = None if "ALL" in said.get("propagate", ["ALL"]) else said.get("propagate")
     if numbers:
         names = (f"SLURM_ARRAY_TASK_{part}" for part in ("MIN", "MAX", "STEP", "COUNT"))
         values = (*meaning.extent(numbers), sum(map(len, numbers)))

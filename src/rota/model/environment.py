@@ -72,6 +72,8 @@ def of_submitter(environ: Mapping[str, str]) -> dict[str, str]:
     dropped.update(filled_in(environ))
     if copy := environ.get(OWN_VARIABLE):  # it goes with that job's slot
         dropped.update(name for names in VARIABLES.values() for name in names if environ.get(name) == copy)
+    if slot := environ.get(SLOT_MARKER):  # whose temporary directory goes with it
+        dropped.update(name for name in ("TMPDIR", "TMP", "TEMP") if slot in environ.get(name, ""))
     if "SGE_TASK_ID" in environ:  # elsewhere these names are anybody's
         dropped.update(_OF_A_GRID_ENGINE_JOB)
     return {name: value for name, value in environ.items() if name not in dropped}

@@ -100,6 +100,9 @@ class Start:
             "ARRAY_TASK_ID": of.task,
         }
         unprefixed: dict[str, object] = {"SLURMD_NODENAME": of.node, "ENVIRONMENT": "BATCH"}
+        temporary = (asked | opened.work.env_overrides).get("TMPDIR", "")
+        if os.path.isdir(temporary) and os.access(temporary, os.W_OK):  # Slurm passes the submitter's on
+            unprefixed["TMPDIR"] = temporary
         return {f"SLURM_{name}": value for name, value in own.items()} | unprefixed
 
     def _of_grid_engine(self, script: str | None) -> dict[str, object]:

@@ -5,6 +5,7 @@ import sys
 
 from rota.client import scripts
 from rota.client.client import Client
+from rota.client.drafts import Draft
 from rota.compat.shims import submitting
 from rota.directives import reading, slurm
 from rota.directives.options import Said
@@ -13,6 +14,13 @@ from rota.model.dialects import Dialect
 
 # What means the same beside #PBS lines.
 _SHARED = {"name", "queue", "time", "hold", "after", "array", "max_running", "cwd", "rerun", "account"}
+# What #PBS lines may ask for, each with the ways in which #SBATCH lines overrule it.
+_CPUS = ("tasks", "tasks_per_node", "cpus_per_task", "nodes")
+_OVERRULED_BY = {
+    **{key: (key,) for key in ("name", "queue", "time", "hold", "after", "array", "stdout", "stderr")},
+    **dict.fromkeys(("select", "nodes", "cpus"), _CPUS),
+    **dict.fromkeys(("mem", "pmem"), ("memory",)),
+}
 _OF_THE_COMMAND = {"terse", "quiet", "wait", "verify"}
 
 
@@ -26,6 +34,7 @@ def run(words: list[str]) -> int:
         read = scripts.of_data(b"#!/bin/sh\n%b\n" % os.fsencode(typed.get("wrap")), "-")
         typed.values.setdefault("name", os.environ.get("SBATCH_JOB_NAME") or "wrap")
     made, said = submitting.draft(_dialect(read[1], typed), typed, rest[1:], read)
+    _check_pbs_lines(read[1], made, said)
     if "verify" in said:
         submitting.check(made)
         print("sbatch: the script is understood, and nothing was submitted", file=sys.stderr)
@@ -41,6 +50,24 @@ def run(words: list[str]) -> int:
     return max(
         (each.attempt and each.attempt.exit_code) or int(each.state != "succeeded") for each in status.tasks
     )
+
+
+def _check_pbs_lines(script: bytes, made: Draft, said: Said) -> None:
+    """Slurm reads them under the #SBATCH lines, and rota reads one kind. They may only repeat what those say."""
+    foreign = made.command.foreign
+    if b"#PBS" not in script or "ignore_pbs" in said or not foreign or foreign.dialect is Dialect.PBS:
+        return
+    try:
+        asked = reading.read(script.decode(errors="replace"), None, Dialect.PBS).said
+    except UsageError:  # as for a site's own resources, which Slurm passes over too
+        return
+    for key, others in _OVERRULED_BY.items():
+        if key in asked and not any(map(said.__contains__, others)):
+            raise asked.error(
+                key,
+                "this #PBS line asks for what no #SBATCH line does",
+                "say it with #SBATCH, or add --ignore-pbs",
+            )
 
 
 def _dialect(script: bytes, typed: Said) -> Dialect:
