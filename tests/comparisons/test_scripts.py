@@ -352,7 +352,7 @@ _GRID_ENGINE_CASES = {
         "run job.sh > /dev/null",
         "warned",
     ),
-    "a command": ("", "run -cwd -j y -b y echo '$JOB_NAME' 'a  b'", "echo a b"),
+    "a command": ("", "run -cwd -j y -b y echo '$JOB_NAME' 'a  b' '${PATH##*:}'", "echo a b /usr/games"),
     "a death by a signal": ("#$ -cwd\nkill -KILL $$\n", "run job.sh", "exit 1"),
     "exit code 99": ("#$ -cwd -j y\necho $RESTARTED; [ $RESTARTED != 0 ] || exit 99\n", "run job.sh", "0\n1"),
     "only checked": ("#$ -cwd\necho ran\n", "qsub -w v job.sh > /dev/null; echo $?; qstat", "0\n"),

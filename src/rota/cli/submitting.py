@@ -175,7 +175,7 @@ def _dry_run(draft: drafts.Draft, as_json: bool) -> None:
 
     explaining.show(draft, as_json)
     if not dry_runs.check(Client(), draft) and not as_json:
-        note("no cluster answers, so its queues, nodes and limits were not checked")
+        note("no cluster could be asked, so queues, nodes and limits were not checked")
 
 
 def _draft(words: tuple[str, ...], is_script: bool, options: dict[str, Any]) -> drafts.Draft:

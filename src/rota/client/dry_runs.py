@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from rota.client import jobscripts
 from rota.client.client import Client
 from rota.client.drafts import Draft
-from rota.errors import UnreachableError
+from rota.errors import UnreachableError, UsageError
 from rota.model.jobs import After
 from rota.wire.api import Named
 
@@ -13,7 +13,7 @@ _PATIENCE_S = 5
 
 
 def check(client: Client, draft: Draft) -> bool:
-    """False if no cluster answers, so that only the draft itself could be judged."""
+    """False if no cluster can be asked, so that only the draft itself could be judged."""
     jobscripts.check_one_node(draft)
     connection = client._connection
     try:
@@ -22,6 +22,10 @@ def check(client: Client, draft: Draft) -> bool:
         return False
     with jobscripts.refusals_located(draft, lambda: [queue.name for queue in client.queues()]):
         after = tuple(After(client._whole(job, "waited for"), condition) for job, condition in draft.after)
-        if not draft.on:  # whose pool is made by the submit, to fit the request
+        if draft.on:  # whose pool is made by the submit, to fit the request
+            return True
+        try:
             connection.request("POST", "/jobs/check", bool, body=replace(draft.submission.terms, after=after))
+        except UsageError:  # the terms have passed the same checks here, so it is an older server
+            return False
     return True

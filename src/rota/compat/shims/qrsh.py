@@ -20,9 +20,10 @@ def run(words: list[str]) -> int:
     rest = _TABLE.parse(words, typed := Said())
     if not typed.get("binary", True):
         raise UsageError("-b n cannot be honoured: rota's qrsh runs a command", "give a script to qsub")
-    if not rest:
-        typed.values.setdefault("name", "QRLOGIN")
-    command = qsub.through_shell(typed, rest) if rest else [terminals.own_shell(), "-l"]
+    qsub.name_after(typed, rest or ["QRLOGIN"])
+    command = rest or [terminals.own_shell(), "-l"]
+    if rest and typed.get("through_shell", True):  # its words are joined, and a shell splits them again
+        command = [typed.get("shell", "/bin/sh"), "-c", " ".join(rest)]
     made, said = submitting.draft(Dialect.GRID_ENGINE, typed, command)
     made.change_terms(again_on=None, hold_on=None)
     return submitting.attend(made, terminal=said.get("terminal", not rest))

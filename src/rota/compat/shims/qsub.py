@@ -3,6 +3,7 @@
 import contextlib
 import os
 
+from rota.client import scripts
 from rota.client.client import Client
 from rota.client.drafts import Draft
 from rota.compat.shims import submitting
@@ -51,16 +52,10 @@ def run(words: list[str]) -> int:
     return next(filter(None, statuses.values()), 0)
 
 
-def through_shell(said: Said, command: list[str]) -> list[str]:
-    """As Grid Engine runs a command: its words are joined, and a shell splits them again."""
+def name_after(said: Said, command: list[str]) -> None:
     if not command:
         raise UsageError("there is no command to run")
     said.values.setdefault("name", os.path.basename((command[0].split() or ["job"])[0]))
-    return (
-        [said.get("shell", "/bin/sh"), "-c", " ".join(command)]
-        if said.get("through_shell", True)
-        else command
-    )
 
 
 def _draft(words: list[str]) -> tuple[Draft, Said]:
@@ -78,7 +73,12 @@ def _draft(words: list[str]) -> tuple[Draft, Said]:
         iter(parsed.values())
     )
     if typed.get("binary"):
-        return submitting.draft(Dialect.GRID_ENGINE, typed, through_shell(typed, rest))
+        name_after(typed, rest)
+        # As a script, so that its shell reads the profile.
+        joining = (
+            scripts.of_data(b'#!/bin/sh\neval "$*"\n', "-") if typed.get("through_shell", True) else None
+        )
+        return submitting.draft(Dialect.GRID_ENGINE, typed, rest, joining)
     read = None
     with contextlib.suppress(UsageError) if Dialect.GRID_ENGINE in errors else contextlib.nullcontext():
         read = submitting.script_of(rest)
