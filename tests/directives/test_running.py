@@ -190,6 +190,13 @@ def test_a_command_that_rota_lacks_is_refused_inside_a_job(cluster, line, comman
     assert f"this job runs on rota, which has no {command}" in (cluster.cwd / "out").read_text()
 
 
+def test_a_whole_nodes_gpus_count_against_the_limit(fresh):
+    fresh.serve("--gpus", "2")
+    fresh.rota("queues", "set", "default", "--max-gpus", "1")
+    script = fresh.script("#SBATCH --exclusive\ntrue", "job.sh")
+    assert "leave out --exclusive" in fresh.rota("submit", script, status=1).stderr
+
+
 def test_a_pbs_jobs_qsub_and_qdel_are_those_of_pbs(cluster):
     job = run(cluster, "#PBS -d . -o out\nsequel=$(echo true | qsub -h -l walltime=5:00); qdel $sequel")
     sequel = cluster.client.wait(job.id + 1)
