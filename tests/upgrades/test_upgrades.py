@@ -15,7 +15,7 @@ from rota.model.version import PREVIOUS_VERSION, VERSION
 from rota.wire import locks
 
 from engines.command import Lab as Site
-from harness import alive, gate, lines, pids, until
+from harness import alive, commands_below, gate, lines, pids, until
 
 PREVIOUS_PYTHON = os.environ.get("PREVIOUS_PYTHON")
 OLD = [PREVIOUS_PYTHON, "-m", "rota"]
@@ -324,3 +324,13 @@ def test_hosts_that_the_previous_release_borrowed_finish_their_job(farm, lab):
     assert (run.communicate(timeout=120)[0], run.returncode) == ("1\n2\n3\n", 0)
     assert [(farm.cwd / f"{n}.txt").read_text() for n in (1, 2, 3)] == ["1\n", "2\n", "3\n"]
     assert (farm.causes(1), lines(lab.home("h1") / "ran")) == (["success"] * 3, ["1", "2", "3"])
+
+
+def test_a_spare_runner_from_before_the_files_were_replaced_is_not_used(fresh, installation):
+    installation.upgrade()
+    program = [installation.python, "-m", "rota"]
+    fresh.rota("nodes", program=program)
+    [spare] = until(lambda: commands_below(fresh.pid("agent")))
+    installation.upgrade()
+    runner = fresh.rota("run", "--", "sh", "-c", "echo $PPID", program=program).stdout
+    assert int(runner) != spare.pid
