@@ -258,6 +258,21 @@ def test_forked_calls_finish_below_their_old_setup_and_the_rest_get_a_new_one(fr
     assert (lines(fresh.cwd / "calls"), len(lines(fresh.cwd / "setups"))) == (["1", "2", "3"], 2)
 
 
+def test_a_client_of_the_previous_release_goes_on_working(cluster):
+    failed = cluster.client.wait(cluster.shell("echo said; exit 3", array="1-2"), timeout=60).id
+    cancelled = cluster.shell("true", after=[failed])
+    for command in ("ls", "nodes", "queues", "users", "pools", "usage", "top"):
+        assert isinstance(cluster.json(command, program=OLD), list | dict)
+    assert cluster.json("show", cancelled, program=OLD)["state"] == "cancelled"
+    assert cluster.rota("logs", f"{failed}.1", program=OLD).stdout == "said\n"
+    cluster.rota("retry", failed, program=OLD)
+    assert cluster.client.wait(failed, timeout=60).tasks.failed == 2 and len(cluster.causes(failed)) == 4
+    assert cluster.rota("run", "--", "cat", input="typed", program=OLD).stdout == "typed"
+    (cluster.cwd / "in.txt").write_text("frozen")
+    cluster.rota("run", "--snapshot", "--", "cp", "in.txt", "out.txt", program=OLD)
+    assert (cluster.cwd / "out.txt").read_text() == "frozen"
+
+
 def write_pool(cluster, settings, *more):
     cluster.home.mkdir(exist_ok=True)
     table = [f"{key} = {json.dumps(value)}" for key, value in settings.items()]

@@ -20,7 +20,7 @@ from rota.wire.home import Home
 T = TypeVar("T")
 _PATIENCE_S = 10  # of a request that someone has just made
 _RESUMING_PATIENCE_S = 600  # of one that goes on waiting for a job
-_SUBMITTING = ("/jobs", "/jobs/variants")
+_SUBMITTING = ("/jobs", "/jobs/check", "/jobs/variants")
 
 
 class Connection:

@@ -1,7 +1,6 @@
 """How one rota process starts another."""
 
 import os
-import shlex
 import sys
 
 LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
@@ -27,15 +26,6 @@ def installed_at() -> int | None:
         return os.stat(__file__).st_mtime_ns
     except OSError:
         return None
-
-
-def shim_script(command: str) -> str:
-    """A program that stands in for this command of another scheduler."""
-    from rota.model.dialects import SHIM_MARK
-
-    return (
-        f'#!/bin/sh\n{SHIM_MARK}\nexec {shlex.join(python_command("rota.compat.shims.main", command))} "$@"\n'
-    )
 
 
 def bare_environment() -> dict[str, str]:
