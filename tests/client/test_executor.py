@@ -230,7 +230,7 @@ def test_a_large_function_or_argument_is_stored_once(fresh, size):
     with fresh.executor() as executor:
         futures = [executor.submit(lambda data, n: table[n] + data[n], weights, n=n) for n in range(200)]
         assert [future.result() for future in futures] == [table[n] + weights[n] for n in range(200)]
-    assert len(list(fresh.home.glob("blobs/*/*"))) == 2
+    assert len(list(fresh.home.glob("blobs/*/*"))) == 3  # the third holds the modules of these tests
     assert sum(path.stat().st_size for path in fresh.home.glob("rota.db*")) < 5_000_000
 
 

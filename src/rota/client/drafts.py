@@ -173,8 +173,15 @@ def of_calls(options: JobOptions) -> Draft:
         for p in path
         if not p.startswith(library) and not p.endswith(("site-packages", "dist-packages", ".zip"))
     )
-    python = Python(sys.executable, PYTHON_VERSION, path, main_file, tuple(own))
+    python = Python(sys.executable, PYTHON_VERSION, path, main_file, tuple(own), flags=_interpreter_flags())
     return _draft(python, main_file or "python", _given(options, JobOptions), [], {})
+
+
+def _interpreter_flags() -> tuple[str, ...]:
+    """Those that change what code does."""
+    counts = {"-O": sys.flags.optimize, "-B": sys.flags.dont_write_bytecode, "-b": sys.flags.bytes_warning}
+    modes = {"-Xutf8": sys.flags.utf8_mode, "-Xdev": sys.flags.dev_mode}
+    return tuple(flag for flag, count in (counts | modes).items() for _ in range(count))
 
 
 def node_patterns(nodes: Names | None) -> list[str]:

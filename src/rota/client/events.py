@@ -1,6 +1,7 @@
 """What an Executor hears besides results: of its nodes, its setup and its running calls."""
 
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,12 +11,15 @@ from rota.client import pickling
 from rota.client.futures import Future, call_back
 from rota.client.notices import tell
 from rota.errors import RotaError
+from rota.inside import warning_filters
 from rota.model.tasks import Blob
 from rota.model.uses import Note, Told, check_file_name
 from rota.wire import calls
 
 if TYPE_CHECKING:
     from rota.client.session import Session
+
+_MOST_WARNINGS = 100
 
 
 class Event(NamedTuple):
@@ -36,6 +40,7 @@ class Events:
         self.failure: str | None = None  # the last setup's
         self._session, self._cwd = session, os.getcwd()
         self._said: set[str] = set()
+        self._warned: set[str] = set()
 
     def emit(self, event: Event) -> None:
         for listener in self.listeners:
@@ -56,6 +61,9 @@ class Events:
 
     def hear(self, note: Note, future: Future[Any] | None) -> None:
         value: Any = note.text or None
+        if note.kind is Told.WARNING:
+            self._warn(note.text)
+            return
         if note.kind is Told.PROVISIONAL:
             if not future:
                 return
@@ -72,10 +80,22 @@ class Events:
             self._said.add(note.text)
         self.emit(Event(note.kind.value, note.node, future, value))
 
+    def _warn(self, text: str) -> None:
+        """It has passed the program's filters in the worker, so here it is only shown."""
+        if text in self._warned or len(self._warned) > _MOST_WARNINGS:
+            return
+        self._warned.add(text)
+        if len(self._warned) > _MOST_WARNINGS:
+            tell(f"more warnings are in `rota logs {self._session.job}`")
+            return
+        module, name, file_name, line, message = text.split("\n", 4)
+        category = warning_filters.named(module, name)
+        call_back(lambda shown: warnings.showwarning(shown, category, file_name, int(line)), Warning(message))
+
     def _load(self, note: Note) -> object:
         """The error stands in for a value that cannot be had."""
         try:
-            return pickling.load_result(self._session.fetch(note.value or b""))
+            return pickling.load_result(self._session.fetch(note.value or b""), self._session.fetch)
         except RotaError as error:
             return error
 

@@ -19,6 +19,7 @@ from msgspec.structs import replace
 
 from rota import inside
 from rota.client import drafts, interrupts, logins
+from rota.client.call_context import CallContext
 from rota.client.client import Client
 from rota.client.connection import Connection
 from rota.client.drafts import FilePath, JobOptions, JobRef
@@ -46,6 +47,7 @@ class _Pickled:
     """The function of a `map`, pickled once for all its calls."""
 
     value: Value
+    blobs: tuple[str, ...]
 
     def __call__(self, *args: Any) -> Any:
         raise NotImplementedError("only a worker calls it")
@@ -120,8 +122,13 @@ class Executor(Steering, concurrent.futures.Executor):
             raise UsageError("give only one of choose and cpus_on")
         draft = drafts.of_calls(options)
         provisions, work = Provisions(draft.blobs.__setitem__), draft.submission.work
+        # A forked job has only the files that it is sent.
+        context = None if self._forks else CallContext(frozen=options.get("snapshot") is True)
+        modules, settings = context.for_job(draft.blobs.__setitem__) if context else (None, b"")
         program = replace(
             work.program,
+            modules=modules,
+            settings=settings,
             setup=provisions.pickled((setup, cleanup)) if setup or cleanup else None,
             setup_args=provisions.arguments(setup_args),
             cleans_up=cleanup is not None,
@@ -151,7 +158,7 @@ class Executor(Steering, concurrent.futures.Executor):
         except Exception:
             _end_private(connection)
             raise
-        self._begin(client, job.id, 0, attached=False, on_event=on_event)
+        self._begin(client, job.id, 0, context, attached=False, on_event=on_event)
         if choose:
             self._nodes.choose_with(choose)
 
@@ -179,7 +186,9 @@ class Executor(Steering, concurrent.futures.Executor):
         if found.results_expired:
             raise RefusedError(f"the results of job {found.id} have been deleted", "keep_results sets when")
         executor = cls.__new__(cls)
-        executor._begin(client, found.id, found.tasks.total, attached=True)
+        executor._begin(
+            client, found.id, found.tasks.total, None if cls._forks else CallContext(), attached=True
+        )
         return executor
 
     @property
@@ -211,15 +220,24 @@ class Executor(Steering, concurrent.futures.Executor):
         more: tuple[str, ...] = (),
     ) -> Future[T]:
         try:
-            function = fn.value if type(fn) is _Pickled else self._packer.function(fn)
+            function, needed = (fn.value, fn.blobs) if type(fn) is _Pickled else self._pickle(fn)
             item, blobs = self._packer.arguments(args, kwargs)
         except Exception as error:  # as with a process pool, only this call fails
             self._session.check_open()
             failed: Future[T] = Future()
             failed.set_exception(error)
             return failed
-        blobs = (function.digest, *blobs, *more) if type(function) is Blob else blobs + more
-        return self._session.add(function, item, blobs, node)
+        return self._session.add(function, item, needed + blobs + more, node)
+
+    def _pickle(self, fn: Callable[..., Any], *, for_map: bool = False) -> tuple[Value, tuple[str, ...]]:
+        """The function as a worker is to get it, and every blob that it needs."""
+        function, blobs = self._packer.function(fn, reused=for_map)
+        if type(function) is Blob:
+            blobs += (function.digest,)
+        if not self._context:
+            return function, blobs
+        function, more = self._context.around(function, self._session.add_blob, must_look=for_map)
+        return function, blobs + more
 
     def map(
         self,
@@ -237,7 +255,7 @@ class Executor(Steering, concurrent.futures.Executor):
         """
         from rota.client.mapping import Map
 
-        function = _Pickled(self._packer.function(fn, reused=True))
+        function = _Pickled(*self._pickle(fn, for_map=True))
         return Map(
             self._session,
             self.submit,
@@ -275,6 +293,7 @@ class Executor(Steering, concurrent.futures.Executor):
         client: Client,
         job: int,
         total: int,
+        context: CallContext | None,
         *,
         attached: bool,
         on_event: Callable[[Event], None] | None = None,
@@ -284,7 +303,7 @@ class Executor(Steering, concurrent.futures.Executor):
         self._session.at_end(self._nodes.end)
         if on_event:
             self._session.listen(on_event)
-        self._packer = Packer(self._session.add_blob)
+        self._packer, self._context = Packer(self._session.add_blob), context
         self._life = _Life(self._session, attached, waits_at_exit=not attached)
         _lives.add(self._life)
         weakref.finalize(self, self._session.close).atexit = False

@@ -18,6 +18,21 @@ def is_own(path: str) -> bool:
     return not installed and not any(is_under(path, library) for library in _libraries())
 
 
+def is_own_module(module: object) -> bool:
+    return any(map(_is_own_location, _locations(module)))
+
+
+_is_own_location = cache(is_own)
+
+
+def imported() -> dict[str, ModuleType]:
+    """The user's own modules that this process has imported, without the script."""
+    modules = sys.modules.copy()
+    own = {top for top, module in modules.items() if "." not in top and is_own_module(module)}
+    own -= {"__main__", "__mp_main__"}
+    return {name: module for name, module in modules.items() if name.partition(".")[0] in own and module}
+
+
 @cache
 def _libraries() -> tuple[str, ...]:
     paths = sysconfig.get_paths()
@@ -56,7 +71,7 @@ def imported_from_elsewhere(directories: Collection[str]) -> dict[str, str]:
         for path in _locations(module):
             file_name = name if os.path.isdir(path) else f"{name}.py"
             reachable = os.path.dirname(path) in directories and os.path.basename(path) == file_name
-            if not reachable and is_own(path) and os.path.exists(path):
+            if not reachable and _is_own_location(path) and os.path.exists(path):
                 found.setdefault(file_name, path)
     return found
 

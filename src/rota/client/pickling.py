@@ -5,81 +5,35 @@ in it can have changed, and anything else is pickled again and recognised by its
 with its first call; from its second use, or at once if it is very large, it is a blob that travels once.
 """
 
-import functools
-import hashlib
 import io
-import marshal
-import math
 import operator
 import pickle
 import sys
 import types
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
 
+from rota.client import bundles, main_script
+from rota.client.bundles import SCALARS, Bundler, Parts, TooLargeError
 from rota.errors import CallError
+from rota.inside import definitions
 from rota.model.tasks import Blob, Value
 
 _SMALL_BYTES = 4 << 10  # below this, sharing costs more than sending again
 _INLINE_BYTES = 128 << 10
 _REMEMBERED = 4_096
 _CONSTANTS_KEPT = 4
-_SCALARS = frozenset({type(None), bool, int, float, complex})
-_UNCHANGING = _SCALARS | {str, bytes, range, types.CodeType}
-_sent_classes: "weakref.WeakSet[type]" = weakref.WeakSet()
+_UNCHANGING = SCALARS | {str, bytes, range, types.CodeType}
+
+Pickled = tuple[Value, tuple[str, ...]]  # with the blobs that its definitions are in
+Fetch = Callable[[Value], bytes]
 
 
-class _TooLargeError(Exception):
-    pass
-
-
-class Parts(list[bytes]):
-    """A pickle as it was written. A large `bytes` in it is the caller's own object, and was never copied."""
-
-    size_bytes = 0
-    most_bytes: float = math.inf
-
-    def write(self, data: Any) -> None:
-        self.size_bytes += memoryview(data).nbytes
-        if self.size_bytes > self.most_bytes:
-            raise _TooLargeError
-        # Anything else is memory that the caller may change before it is sent.
-        self.append(data if type(data) is bytes else memoryview(data).tobytes("A"))
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is types.CodeType:  # cloudpickle may drop the file's name, which tracebacks need
-            return marshal.loads, (_marshalled(value, value.co_filename),)
-        reduced = super().reducer_override(value)
-        if reduced is not NotImplemented and isinstance(value, type):
-            _sent_classes.add(value)
-        return reduced
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
-        if name != "_class_setstate" or not module.startswith("cloudpickle"):
-            return found
-        # A class that comes home would have its methods replaced by copies that see stale globals.
-        return lambda kind, state: kind if kind in _sent_classes else found(kind, state)
-
-
-@functools.lru_cache(maxsize=1_024)
-def _marshalled(code: types.CodeType, file_name: str) -> bytes:
-    """Kept, because marshal's bytes vary from call to call. Code from two files may compare equal."""
-    return marshal.dumps(code)
-
-
-def dumps(value: object, most_bytes: float = math.inf) -> Parts:
-    parts = Parts()
-    parts.most_bytes = most_bytes
-    _Pickler(parts, protocol=5).dump(value)
-    return parts
+def dumps(value: object) -> Parts:
+    """A pickle that needs no blob."""
+    return Bundler().dumps(value)
 
 
 class Packer:
@@ -89,54 +43,66 @@ class Packer:
         self._store = store
         self._seen: set[str] = set()
         self._stored: set[str] = set()
-        self._functions: dict[int, tuple[list[object], Value]] = {}
+        self._functions: dict[int, tuple[list[object], Pickled]] = {}
         self._constants: dict[int, tuple[object, Value]] = {}
+        self._bundler = Bundler(self._share)
 
-    def function(self, function: Callable[..., Any], *, reused: bool = False) -> Value:
+    def function(self, function: Callable[..., Any], *, reused: bool = False) -> Pickled:
         captured: list[object] = []
-        if not _capture(function, captured):
-            return self._share(dumps(function), reused)
-        known = self._functions.get(id(function))
+        is_constant = _capture(function, captured)
+        if is_constant and main_script.current().changes:
+            is_constant = all(_capture(v, captured) for _, values in bundles.changed_values() for v in values)
+        known = self._functions.get(id(function)) if is_constant else None
         if known and len(known[0]) == len(captured) and all(map(operator.is_, known[0], captured)):
             return known[1]
-        value = self._share(dumps(function), reused)
-        if isinstance(value, Blob) or len(value) <= _SMALL_BYTES:
+        parts = self._bundler.dumps(function, with_changes=True, reused=reused)
+        value = self._share(parts, reused)
+        if is_constant and (isinstance(value, Blob) or len(value) <= _SMALL_BYTES):
             if len(self._functions) >= 64:
                 self._functions.clear()
-            self._functions[id(function)] = captured, value
-        return value
+            self._functions[id(function)] = captured, (value, parts.blobs)
+        return value, parts.blobs
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, tuple[str, ...]]:
         """A call's arguments, and the blobs that they refer to."""
-        if not kwargs and _SCALARS.issuperset(map(type, args)):
+        if not kwargs and SCALARS.issuperset(map(type, args)):
             item = pickle.dumps((args, kwargs), 5)
             if len(item) <= _INLINE_BYTES:
                 return item, ()
         try:
-            return b"".join(dumps((args, kwargs), _SMALL_BYTES)), ()
-        except _TooLargeError:
-            pass
+            parts = self._bundler.dumps((args, kwargs), _SMALL_BYTES)
+        except TooLargeError:
+            return self._large_arguments(args, kwargs)
+        if parts.size_bytes > 2 * _INLINE_BYTES:
+            return self._large_arguments(args, kwargs)
+        return b"".join(parts), parts.blobs
+
+    def _large_arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[bytes, tuple[str, ...]]:
         # Each large object, as a pickle or a blob's digest, with the places where it was passed.
         shared: dict[int, tuple[bytes | str, list[object]]] = {}
+        blobs: set[str] = set()
         for where, argument in (*enumerate(args), *kwargs.items()):
             if id(argument) in shared:
                 shared[id(argument)][1].append(where)
-            elif value := self._large(argument):
+            elif value := self._large(argument, blobs):
                 shared[id(argument)] = value.digest if isinstance(value, Blob) else value, [where]
         rest = [None if id(argument) in shared else argument for argument in args]
         named = {name: None if id(argument) in shared else argument for name, argument in kwargs.items()}
-        parts = dumps((rest, named, list(shared.values())))
-        blobs = {value for value, _ in shared.values() if isinstance(value, str)}
+        parts = self._bundler.dumps((rest, named, list(shared.values())))
+        blobs |= {*parts.blobs, *(value for value, _ in shared.values() if isinstance(value, str))}
         if parts.size_bytes > 2 * _INLINE_BYTES and isinstance(whole := self._share(parts), Blob):
             return pickle.dumps(whole.digest, 5), tuple(sorted({whole.digest, *blobs}))
         return b"".join(parts), tuple(sorted(blobs))
 
-    def _large(self, argument: object) -> Value | None:
+    def _large(self, argument: object, blobs: set[str]) -> Value | None:
         if known := self._constants.get(id(argument)):
             return known[1]
-        parts = dumps(argument)
+        parts = self._bundler.dumps(argument)
         if parts.size_bytes <= _SMALL_BYTES:
             return None
+        blobs.update(parts.blobs)
         value = self._share(parts)
         if isinstance(value, Blob) and type(argument) in (bytes, str):
             if len(self._constants) >= _CONSTANTS_KEPT:
@@ -147,10 +113,7 @@ class Packer:
     def _share(self, parts: Parts, reused: bool = False) -> Value:
         if parts.size_bytes <= _SMALL_BYTES:
             return b"".join(parts)
-        hashed = hashlib.sha256()
-        for part in parts:
-            hashed.update(part)
-        digest = hashed.hexdigest()
+        digest = parts.digest
         if digest not in self._stored:
             if parts.size_bytes <= _INLINE_BYTES and not reused and digest not in self._seen:
                 if len(self._seen) >= _REMEMBERED:
@@ -181,13 +144,13 @@ def _capture(value: Any, captured: list[object]) -> bool:
         and getattr(sys.modules.get(value.__module__), value.__qualname__, None) is value
     ):
         return not cloudpickle.list_registry_pickle_by_value()  # it travels as its name
-    if kind is not types.FunctionType or value.__dict__:
+    if kind is not types.FunctionType or value.__dict__ or bundles.reads_any_global(value.__code__):
         return False
     names = value.__globals__
     used = [
         value.__code__,
         value.__defaults__,
-        *(names[name] for name in _names(value.__code__) if name in names),
+        *(names[name] for name in bundles.names_in(value.__code__)[0] if name in names),
     ]
     used += (value.__kwdefaults__ or {}).values()
     try:
@@ -197,33 +160,22 @@ def _capture(value: Any, captured: list[object]) -> bool:
     return all(_capture(item, captured) for item in used)
 
 
-@functools.lru_cache(maxsize=1_024)
-def _names(code: types.CodeType) -> tuple[str, ...]:
-    inner = (
-        name
-        for constant in code.co_consts
-        if isinstance(constant, types.CodeType)
-        for name in _names(constant)
-    )
-    return (*code.co_names, *inner)
-
-
-def load_result(data: bytes) -> Any:
+def load_result(data: bytes, fetch: Fetch) -> Any:
     if data.endswith(pickle.STOP):  # a plain value; any other has its type's name after the pickle
         return pickle.loads(data)
     try:
-        return _Unpickler(io.BytesIO(data)).load()
+        return _load(data, fetch)
     except BaseException as error:
         name = data[data.rfind(b"\n") + 1 :].decode()
         raise CallError(f"the call's result, a {name}, cannot be loaded: {error!r}") from error
 
 
-def load_exception(data: bytes) -> BaseException:
+def load_exception(data: bytes, fetch: Fetch) -> BaseException:
     """The call's own exception or, where that cannot travel, one that describes it."""
     name, message, traceback, pickles, trouble = pickle.loads(data)
     for pickled in pickles:
         try:
-            error = _Unpickler(io.BytesIO(pickled)).load()
+            error = _load(pickled, fetch)
         except BaseException as failure:
             trouble = f"it cannot be loaded: {failure!r}"
             continue
@@ -234,3 +186,13 @@ def load_exception(data: bytes) -> BaseException:
     return CallError(
         f"{name}: {message}\n\nThe call raised this, but {trouble or 'it came back changed'}\n{traceback}"
     )
+
+
+def _load(data: bytes, fetch: Fetch) -> Any:
+    """A class that this process never had, as after `attach`, gets globals of its own."""
+    private = definitions.Definitions(lambda digest: io.BytesIO(fetch(Blob(digest))))
+    token = definitions.current.set(private)
+    try:
+        return pickle.loads(data)
+    finally:
+        definitions.current.reset(token)

@@ -1,6 +1,5 @@
 """What a job of calls sends to nodes besides its calls: a setup, its arguments, and files."""
 
-import hashlib
 import os
 import stat
 from collections.abc import Callable, Iterable, Mapping
@@ -8,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from rota import inside
-from rota.client import pickling, submitter
+from rota.client import submitter
+from rota.client.bundles import Bundler
 from rota.client.drafts import FilePath
 from rota.errors import UsageError
 from rota.model.limits import MAX_SENT_FILES, check_count
@@ -37,11 +37,9 @@ class Provisions:
         self._digests: dict[tuple[object, ...], str] = {}
 
     def pickled(self, value: object) -> str:
-        parts, hashed = pickling.dumps(value), hashlib.sha256()
-        for part in parts:
-            hashed.update(part)
-        self._store(hashed.hexdigest(), parts)
-        return hashed.hexdigest()
+        parts = Bundler().dumps(value, with_changes=True)
+        self._store(parts.digest, parts)
+        return parts.digest
 
     def arguments(self, args: Iterable[Any] | None) -> str | None:
         if isinstance(args, str | bytes | Mapping) or not isinstance(args, Iterable | None):

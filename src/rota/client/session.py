@@ -13,6 +13,7 @@ from typing import Any
 from msgspec import msgpack
 
 from rota.client import pickling
+from rota.client.bundles import Parts
 from rota.client.client import Client
 from rota.client.events import Event, Events
 from rota.client.futures import Future
@@ -73,7 +74,7 @@ class Session:
                     self._changed.wait_for(lambda: self._outbox.size_bytes < _MOST_UNSENT_BYTES or self._idle)
             return future
 
-    def add_blob(self, digest: str, data: pickling.Parts) -> None:
+    def add_blob(self, digest: str, data: Parts) -> None:
         with self._lock:
             self._outbox.add_blob(digest, data)
 
@@ -329,10 +330,12 @@ class Session:
                 if ending.cause is Cause.SUCCESS:
                     value = results.values[index]
                     future.set_result(
-                        pickling.load_result(value if type(value) is bytes else self.fetch(value))
+                        pickling.load_result(value if type(value) is bytes else self.fetch(value), self.fetch)
                     )
                 elif ending.cause is Cause.EXCEPTION:
-                    future.set_exception(pickling.load_exception(self.fetch(results.values[index])))
+                    future.set_exception(
+                        pickling.load_exception(self.fetch(results.values[index]), self.fetch)
+                    )
                 elif ending.cause is Cause.CANCELLED:
                     future._set_cancelled()
                 else:

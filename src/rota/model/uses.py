@@ -37,6 +37,7 @@ class NodeUse(Struct, frozen=True):
 class Told(StrEnum):
     PROVISIONAL = "provisional"
     FILE = "file"
+    WARNING = "warning"
     READY = "node_ready"
     SETUP_FAILED = "setup_failed"
     CLEANUP_FAILED = "cleanup_failed"
@@ -46,7 +47,7 @@ class Note(Struct, frozen=True, omit_defaults=True):
     kind: Told
     task: Integer | None = None
     value: Value | None = None
-    text: str = ""  # a failure, or a file's name
+    text: str = ""  # a failure, a file's name, or a warning's fields, a line each
     number: Integer = 0  # a file's mode, or the version of the use that is ready
     node: str = ""
 

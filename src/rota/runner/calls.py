@@ -205,6 +205,10 @@ class Calls:
             "prepare": (python.setup, self.furnishings.setup_args) if python.setup else None,
             "anchors": around.place.scratch if self._is_anchor else None,
             "env": env if self._is_forked else {},
+            "settings": python.settings,
+            "modules": python.modules,
+            "retried": (python.retried_modules, python.retried_stop),
+            "copy_of": around.opened.work.cwd if around.snapshot else None,
         }
         setup_file = around.desk.path / "worker.pickle"
         try:
@@ -214,7 +218,7 @@ class Calls:
                 self._tree.fork_from(around.place.anchor or "", str(setup_file), [*descriptors, *writers])
                 return
             self._tree.spawn(
-                [executable, "-P", worker.__file__, str(setup_file)],
+                [executable, *python.flags, "-P", worker.__file__, str(setup_file)],
                 cwd=around.cwd,
                 env=env,
                 stdin=subprocess.DEVNULL,

@@ -1,43 +1,185 @@
-"""Loading a call's function, and what state may last from one to the next. It runs beside `worker.py`."""
+"""Loading a job's calls and its setup, and what state may last from one to the next. It runs beside `worker.py`."""
 
 import functools
+import os
 import pickle
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import IO, Any
+
+from rota.inside import definitions, imports
+from rota.inside.objects import is_of_script, open_texts
+from rota.inside.submitter import Submitter
+
+__all__ = ["Loader", "open_texts"]
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
+_FUNCTIONS_KEPT = 32
+
+Context = tuple[str | None, bytes | None, dict[str, bytes]]  # modules, settings and seeds; None is the job's
 
 
-class Unpickler(pickle.Unpickler):
-    set_a_class = False
-    set_up: dict[str, dict[str, Any]] = {}  # noqa: RUF012 - the globals that the setup has made, by module
+class Loader:
+    def __init__(
+        self,
+        setup: Any,
+        main: dict[str, Any],
+        open_blob: Callable[[str], IO[bytes]],
+        tell_warning: Callable[[str], None],
+    ) -> None:
+        self._prepare = setup["prepare"]
+        self._settings, self._modules = setup.get("settings", b""), setup.get("modules")
+        self._retried_modules, self._retried_stop = setup.get("retried", (None, 0))
+        self._definitions = definitions.Definitions(open_blob, main)
+        definitions.current.set(self._definitions)
+        if source := setup.get("copy_of"):
+            imports.directories = source, os.getcwd()
+        # A client that sends no settings may be too old for warnings, or for results that name `inside`.
+        definitions.of_worker, definitions.is_understood = self._definitions, bool(self._settings)
+        self._submitter = Submitter(self._definitions, tell_warning if self._settings else None)
+        self._kept: dict[bytes | str, tuple[Context, Callable[..., Any]]] = {}
+        self._changes = 0  # of the definitions, when the functions were kept
+        self._current: bytes | str | None = None  # whose callable the next call may use again
+        self._callable: Any = None
+        self._is_retried = False
+        self._cleanup: Callable[[], object] | None = None
+
+    def set_up(self) -> None:
+        self._is_retried = bool(self._retried_stop)
+        self._enter((None, None, {}), sets_up=False)
+        self._run_setup()
+
+    def clean_up(self) -> None:
+        cleanup, self._cleanup = self._cleanup, None
+        if cleanup:
+            cleanup()
+
+    def call(self, task: int, function: bytes | str, item: bytes) -> tuple[Callable[..., Any], Any, Any]:
+        called = self.function(task, function)
+        filters = self._submitter.begin_loading()
+        try:
+            arguments = self._read(item) if b"_make_function" in item else pickle.loads(item)
+            args, kwargs, *shared = self._read(arguments) if isinstance(arguments, str) else arguments
+            if shared:
+                args = self._put_back(list(args), kwargs, shared[0])
+        finally:
+            self._submitter.end_loading(filters)
+        self._submitter.begin_call(task)
+        return called, args, kwargs
+
+    def function(self, task: int, pickled: bytes | str) -> Any:
+        """It is kept for later calls, like one in a module, unless that would carry state into them."""
+        is_retried = task <= self._retried_stop
+        if self._changes != self._definitions.changes:  # so its globals may not be as it was sent with
+            self._kept.clear()
+        elif pickled == self._current and is_retried == self._is_retried:
+            return self._callable
+        self._current, self._is_retried = None, is_retried
+        if pickled in self._kept:
+            self._enter(self._kept[pickled][0])
+        if pickled in self._kept and self._changes == self._definitions.changes:
+            self._current, self._callable = pickled, self._kept[pickled][1]
+            return self._callable
+        context, inner = self._unwrap(pickled)
+        self._enter(context)
+        self._callable = self._read_with_imports(inner)
+        if self._changes != self._definitions.changes:
+            self._kept.clear()
+            self._changes = self._definitions.changes
+        if is_stateless(self._callable) or is_of_script(self._callable):
+            if len(self._kept) >= _FUNCTIONS_KEPT:
+                del self._kept[next(iter(self._kept))]
+            self._current, self._kept[pickled] = pickled, (context, self._callable)
+        return self._callable
+
+    def _unwrap(self, pickled: bytes | str) -> tuple[Context, bytes | str]:
+        if isinstance(pickled, bytes) and pickled.startswith(definitions.IN_CONTEXT):
+            modules, settings, seeds, inner = pickle.loads(pickled.removeprefix(definitions.IN_CONTEXT))
+            return (modules, settings, seeds), inner
+        return (None, None, {}), pickled
+
+    def _enter(self, context: Context, *, sets_up: bool = True) -> None:
+        modules, settings, seeds = context
+        if self._is_retried:
+            modules = self._retried_modules
+        is_stale = self._submitter.use_modules(self._modules if modules is None else modules)
+        if is_stale:
+            self.clean_up()
+            self._submitter.start_afresh()
+        if settings := settings or self._settings:
+            self._submitter.use_settings(settings)
+        self._submitter.use_seeds(seeds)
+        if is_stale and sets_up:
+            self._run_setup()
+
+    def _run_setup(self) -> None:
+        if not self._prepare:
+            return
+        hooks, arguments = self._prepare
+        setup, cleanup = self._read_with_imports(hooks)
+        args = self._read_with_imports(arguments) if arguments else ()
+        self._cleanup = cleanup and functools.partial(cleanup, *args)
+        if not setup:
+            return
+        names = getattr(setup.func if isinstance(setup, functools.partial) else setup, "__globals__", {})
+        before = dict(names)
+        setup(*args)
+        # What it has assigned, or may have changed in place, is the worker's own from now on.
+        made = {
+            name: value
+            for name, value in names.items()
+            if not name.startswith("__")
+            and (before.get(name, before) is not value or not (is_stateless(value) or is_of_script(value)))
+        }
+        self._definitions.pin(names, made)
+        self._submitter.follow_setup(list(made.values()), names.get("__name__", ""))
+
+    def _put_back(
+        self, args: list[Any], kwargs: dict[str, Any], shared: list[tuple[bytes | str, list[Any]]]
+    ) -> list[Any]:
+        """Large arguments are loaded anew for each call, so that one call's changes reach no other."""
+        for pickled, places in shared:
+            value = self._read(pickled)
+            for where in places:
+                (args if isinstance(where, int) else kwargs)[where] = value
+        return args
+
+    def _read_with_imports(self, pickled: bytes | str) -> Any:
+        filters = self._submitter.begin_loading()
+        try:
+            return self._read(pickled)
+        finally:
+            self._submitter.end_loading(filters)
+
+    def _read(self, pickled: bytes | str) -> Any:
+        with self._definitions.open(pickled) as file:
+            return (pickle.Unpickler if self._settings else _FirstFormat)(file).load()
+
+
+class _FirstFormat(pickle.Unpickler):
+    """For the calls that rota 0.1 stored, in which each function comes with its globals."""
 
     def find_class(self, module: str, name: str) -> Any:
-        self.set_a_class |= name == "_class_setstate"
-        found = super().find_class(module, name)
-        if name != "_function_setstate" or not self.set_up:
+        found, held = super().find_class(module, name), definitions.current.get()
+        if not module.startswith("cloudpickle"):
             return found
+        held.changes += name == "_class_setstate"
 
-        # A function that travels by value has globals of its own, as they were in the client.
-        def set_state(function: types.FunctionType, state: Any) -> None:
+        def make_function(code: types.CodeType, about: dict[str, Any], *rest: Any) -> Any:
+            names = held.namespace(about.get("__name__") or "")
+            return found(code, definitions.described(names, about), *rest)
+
+        def fill_function(function: types.FunctionType, state: Any) -> None:
+            namespace, given = function.__globals__.get("__name__") or "", state[1]["__globals__"]
+            if state[1]["__qualname__"].isidentifier():  # plain pickle looks for it there
+                given.setdefault(state[1]["__qualname__"], function)
+            for name in list(given):
+                if (namespace, name) in held.pinned:
+                    del given[name]
+            held.changes += bool(given)
             found(function, state)
-            function.__globals__.update(self.set_up.get(function.__globals__.get("__name__", ""), ()))
 
-        return set_state
-
-
-def globals_made_by(setup: Callable[..., object], args: tuple[Any, ...]) -> dict[str, dict[str, Any]]:
-    """Run it, and give those of its module that it has assigned, or may have changed in place."""
-    names = getattr(setup.func if isinstance(setup, functools.partial) else setup, "__globals__", {})
-    before = dict(names)
-    setup(*args)
-    made = {
-        name: value
-        for name, value in names.items()
-        if not name.startswith("__") and (before.get(name, before) is not value or not is_stateless(value))
-    }
-    return {names.get("__name__", ""): made} if made else {}
+        return {"_make_function": make_function, "_function_setstate": fill_function}.get(name, found)
 
 
 def is_stateless(value: Any, depth: int = 0) -> bool:

@@ -1,6 +1,7 @@
-"""Pickling what a call returns or raises. It runs beside `worker.py`, and so imports nothing of rota."""
+"""Pickling what a call returns or raises. It runs beside `worker.py`, and so imports only `inside`."""
 
 import contextlib
+import functools
 import io
 import os
 import pickle
@@ -9,18 +10,39 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from rota.inside import definitions, objects
+
 
 def pickle_result(result: object) -> bytes:
     if result is None or type(result) in (bool, int, float, complex, str, bytes):
         return pickle.dumps(result, 5)
-    import cloudpickle
-
     name = type(result).__qualname__
     try:
         # Loading stops at the end of the pickle. The name after it is for the message if that fails.
-        return b"%b\n%b" % (cloudpickle.dumps(result, 5), name.encode())
+        _pickler()(pickled := io.BytesIO(), 5).dump(result)
+        pickled.write(b"\n%b" % name.encode())
+        return pickled.getvalue()
     except Exception as error:
         raise pickle.PicklingError(f"the call's result, a {name}, cannot be pickled: {error}") from error
+
+
+@functools.cache
+def _pickler() -> Any:
+    """Made late, since plain results need no cloudpickle."""
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            if not issubclass(type(value), type):
+                reduced = objects.reduce(value) if definitions.is_understood else NotImplemented
+                return super().reducer_override(value) if reduced is NotImplemented else reduced
+            # A class goes home as it came, without what calls have put in its globals.
+            held = definitions.of_worker
+            if held and (token := definitions.tokens.get(value)) and (table := held.table_of(token)):
+                return definitions.returned_class, (token, table)
+            return super().reducer_override(value)
+
+    return Pickler
 
 
 def describe(error: BaseException) -> tuple[bytes, bytes]:
@@ -51,10 +73,9 @@ def traceback_of(error: BaseException) -> str:
 
 def _pickle_exception(error: BaseException, *, bare: bool) -> bytes:
     """With its traceback and causes unless `bare`, and without changing how the user's own code pickles."""
-    import cloudpickle
     from tblib import pickling_support as tblib
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    class Pickler(_pickler()):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, types.TracebackType):
                 return tblib.pickle_traceback(value)

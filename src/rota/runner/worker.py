@@ -1,4 +1,4 @@
-"""Runs a job's calls, in the submitter's Python. That Python may lack rota, so nothing of it is imported.
+"""Runs a job's calls, in the submitter's Python. That Python may lack rota, so its parts are loaded by path.
 
 The runner writes a batch into the inbox and says GO. For each call after the first, the worker takes one
 token from a pipe. So the tokens left tell which call is running, and by emptying the pipe the runner takes
@@ -10,7 +10,6 @@ WAITING when the runner must first read what a call printed, or a note that it h
 import _thread
 import contextlib
 import functools
-import io
 import os
 import pickle
 import resource
@@ -22,21 +21,38 @@ import time
 import types
 from collections.abc import Callable, Iterable
 from importlib.util import module_from_spec, spec_from_file_location
-from typing import IO, TYPE_CHECKING, Any, TypedDict
+from typing import IO, TYPE_CHECKING, Any, NotRequired, TypedDict
 
 
-def _beside(name: str) -> Any:
+class Brought:
+    """The last finder on the path: it gives rota's own copy of a library that this Python lacks."""
+
+    def __init__(self, origins: dict[str, str]) -> None:
+        self._origins = origins
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
+        return spec_from_file_location(name, self._origins[name]) if name in self._origins else None
+
+
+def _near(path: str) -> str:
+    return os.path.normpath(os.path.join(os.path.dirname(__file__), path))
+
+
+def _load(name: str, path: str) -> Any:
     """By its path, since this Python may have another version of rota, or none."""
-    spec = spec_from_file_location(f"rota_{name}", os.path.join(os.path.dirname(__file__), f"{name}.py"))
+    spec = spec_from_file_location(name, _near(path))
     assert spec and spec.loader
-    spec.loader.exec_module(module := module_from_spec(spec))
+    sys.modules[name] = module = module_from_spec(spec)
+    spec.loader.exec_module(module)
     return module
 
 
 if TYPE_CHECKING or __name__ != "__main__":
     from rota.runner import functions, outcomes
 else:
-    functions, outcomes = _beside("functions"), _beside("outcomes")
+    sys.meta_path.append(Brought({"rota": _near("../__init__.py")}))
+    _load("rota.inside", "../inside/__init__.py")
+    functions, outcomes = _load("rota_functions", "functions.py"), _load("rota_outcomes", "outcomes.py")
 
 GO, DONE, WAITING = b"g", b"d", b"w"
 OUTCOME = struct.Struct("<BdddQII")  # flags, start, end, CPU seconds, peak KiB, size of label, size of value
@@ -44,10 +60,8 @@ FAILED, REFUSED, IN_FILE, NOTE = 1, 2, 4, 8  # a note's label is its kind, a num
 BROUGHT = ("cloudpickle", "tblib", "rota")
 VERSION = "{}.{}".format(*sys.version_info)
 
-_FUNCTIONS = types.FunctionType, types.MethodType
 _INLINE_BYTES = 256 << 10
 _UNREAD_BYTES = 4 << 20
-_FUNCTIONS_KEPT = 32
 
 
 class Setup(TypedDict):
@@ -62,16 +76,11 @@ class Setup(TypedDict):
     prepare: tuple[str, str | None] | None  # the blobs of the job's setup and cleanup, and of their arguments
     anchors: str | None  # if it is to be an anchor, where it listens
     env: dict[str, str]  # for one that is forked
-
-
-class Brought:
-    """The last finder on the path: it gives rota's own copy of a library that this Python lacks."""
-
-    def __init__(self, origins: dict[str, str]) -> None:
-        self._origins = origins
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
-        return spec_from_file_location(name, self._origins[name]) if name in self._origins else None
+    # A runner that has outlived an upgrade gives none of these.
+    settings: NotRequired[bytes]
+    modules: NotRequired[str | None]
+    retried: NotRequired[tuple[str | None, int]]  # the modules for the tasks up to this number
+    copy_of: NotRequired[str | None]  # the submit directory, if the worker is in a snapshot of it
 
 
 class Process:
@@ -81,9 +90,9 @@ class Process:
         import ctypes
 
         self._own_main = sys.modules["__main__"]  # kept, or this module's globals would be cleared
-        self._main = sys.modules["__main__"] = types.ModuleType("__main__")
+        self.main = sys.modules["__main__"] = types.ModuleType("__main__")
         if setup["main_file"]:  # multiprocessing runs this in the children that it spawns
-            self._main.__file__ = setup["main_file"]
+            self.main.__file__ = setup["main_file"]
         sys.argv = [setup["main_file"] or ""]
         sys.path[:] = dict.fromkeys(setup["path"] + sys.path)
         sys.meta_path.append(Brought(setup["brought"]))
@@ -121,31 +130,20 @@ class Process:
         with contextlib.suppress(OSError):
             os.chdir(self._cwd)
 
-    def publish(self, function: Any) -> None:
-        """Put what came from the submitter's `__main__` into this one, where plain pickle looks for it."""
-        function = function.func if isinstance(function, functools.partial) else function
-        names = getattr(function, "__globals__", {}) if isinstance(function, _FUNCTIONS) else {}
-        if names.get("__name__") == "__main__":
-            vars(self._main).update({n: v for n, v in names.items() if not n.startswith("__")})
-            setattr(self._main, function.__name__, function)
-
 
 class Worker:
     def __init__(self, setup: Setup) -> None:
         self._process, self._env = Process(setup), dict(os.environ)
-        self._functions: dict[bytes | str, Callable[..., Any]] = {}
-        self._current: bytes | str | None = None  # whose callable the next call may use again
-        self._callable: Any = None
-        self._cleanup: Callable[[], object] | None = None
         self._speaking, self._in_call = _thread.allocate_lock(), False  # a call's threads may send notes
         self._cpu_s, self._unread_bytes, self._is_forked = 0.0, 0, False
         self._attach(setup)
+        self._loader = functions.Loader(setup, vars(self._process.main), self._open_blob, self._tell_warning)
         sys.modules["rota_worker"] = self  # type: ignore[assignment]  # for `rota.inside`
 
     def serve(self) -> None:
         setup, forking = self._setup, None
         if setup["anchors"]:
-            forking = _beside("forking")
+            forking = _load("rota_forking", "forking.py")
             sys.path.insert(0, self.files)
         if setup["prepare"] or forking:
             self._set_up()
@@ -158,8 +156,7 @@ class Worker:
                 self._note("node_ready")
             self._serve(self._attempt)
         try:
-            if self._cleanup:
-                self._cleanup()
+            self._loader.clean_up()
         except BaseException as error:
             self._note("cleanup_failed", outcomes.traceback_of(error), waits=False)
 
@@ -189,14 +186,7 @@ class Worker:
         try:
             if self._setup["version"] != VERSION:
                 raise RuntimeError(self._wrong_version())
-            if self._setup["prepare"]:
-                hooks, arguments = self._setup["prepare"]
-                (setup, cleanup), args = self._read(hooks), self._read(arguments) if arguments else ()
-                self._cleanup = cleanup and functools.partial(cleanup, *args)
-                if setup:
-                    self._process.publish(setup)
-                    functions.Unpickler.set_up = functions.globals_made_by(setup, args)
-                    self._process.publish(setup)
+            self._loader.set_up()
         except BaseException as error:
             self._note("setup_failed", outcomes.traceback_of(error), waits=False)
             self._process.leave()
@@ -214,9 +204,8 @@ class Worker:
         self._is_forked, in_a_fork = True, forking.each_in_a_fork(self._attempt, enter)
 
         def attempt(task: int, function: bytes | str, item: bytes) -> None:
-            if function != self._current:
-                with contextlib.suppress(Exception):  # the fork tries again, and reports it
-                    self._switch_to(function)
+            with contextlib.suppress(Exception):  # the fork tries again, and reports it
+                self._loader.function(task, function)
             in_a_fork(task, function, item)
 
         self._serve(attempt)
@@ -238,7 +227,7 @@ class Worker:
     def _attempt(self, task: int, function: bytes | str, item: bytes) -> None:
         self._process.enter(task)
         started, self._in_call = time.monotonic(), True
-        flags, label, value = self._call(function, item)
+        flags, label, value = self._call(task, function, item)
         self._process.leave()
         with self._speaking:
             self._in_call = False
@@ -286,68 +275,36 @@ class Worker:
     def _wrong_version(self) -> str:
         return f"the calls were made in Python {self._setup['version']}, but {sys.executable} is {VERSION}"
 
-    def _call(self, function: bytes | str, item: bytes) -> tuple[int, bytes, bytes]:
+    def _call(self, task: int, function: bytes | str, item: bytes) -> tuple[int, bytes, bytes]:
         if self._setup["version"] != VERSION:
             return FAILED | REFUSED, self._wrong_version().encode(), b""
         try:
-            arguments = self._read(item) if functions.Unpickler.set_up else pickle.loads(item)
-            args, kwargs, *shared = self._read(arguments) if isinstance(arguments, str) else arguments
-            if shared:
-                args = self._put_back(list(args), kwargs, shared[0])
-            if function != self._current:
-                self._switch_to(function)
-            if b"_make_function" in item:
-                for argument in (*args, *kwargs.values()):
-                    self._process.publish(argument)
-            result = self._interruptibly(args, kwargs) if self._is_forked else self._callable(*args, **kwargs)
+            called, args, kwargs = self._loader.call(task, function, item)
+            result = _interruptibly(called, args, kwargs) if self._is_forked else called(*args, **kwargs)
             flags, value = self._place(outcomes.pickle_result(result))
             return flags, b"", value
         except BaseException as error:
             label, described = outcomes.describe(error)
             flags, value = self._place(described)
             return FAILED | flags, label, value
-
-    def _interruptibly(self, args: Any, kwargs: dict[str, Any]) -> object:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        try:
-            return self._callable(*args, **kwargs)
         finally:
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            for file in functions.open_texts:
+                with contextlib.suppress(ValueError, OSError):
+                    file.flush()
 
-    def _switch_to(self, pickled: bytes | str) -> None:
-        """A function is kept for later calls, like one in a module, unless that would carry state into them."""
-        self._current = None
-        if pickled in self._functions:
-            self._callable, self._current = self._functions[pickled], pickled
-        else:
-            with self._open(pickled) as file:
-                self._callable = (unpickler := functions.Unpickler(file)).load()
-            if functions.is_stateless(self._callable):
-                self._current = pickled
-                if not unpickler.set_a_class:  # loading another function may set the same class otherwise
-                    if len(self._functions) >= _FUNCTIONS_KEPT:
-                        del self._functions[next(iter(self._functions))]
-                    self._functions[pickled] = self._callable
-        self._process.publish(self._callable)
+    def _open_blob(self, digest: str) -> IO[bytes]:
+        return open(os.path.join(self.blobs, digest), "rb")
 
-    def _put_back(
-        self, args: list[Any], kwargs: dict[str, Any], shared: list[tuple[bytes | str, list[Any]]]
-    ) -> list[Any]:
-        """Large arguments are loaded anew for each call, so that one call's changes reach no other."""
-        for pickled, places in shared:
-            value = self._read(pickled)
-            for where in places:
-                (args if isinstance(where, int) else kwargs)[where] = value
-        return args
-
-    def _open(self, pickled: bytes | str) -> IO[bytes]:
-        if isinstance(pickled, bytes):
-            return io.BytesIO(pickled)
-        return open(os.path.join(self.blobs, pickled), "rb")
-
-    def _read(self, pickled: bytes | str) -> Any:
-        with self._open(pickled) as file:
-            return functions.Unpickler(file).load() if functions.Unpickler.set_up else pickle.load(file)
+    def _tell_warning(self, text: str) -> None:
+        if not self._process.is_own:
+            return
+        # The warning may come from within a report, which holds the lock.
+        may_wait = self._speaking.acquire(blocking=False)
+        try:
+            self._note("warning", text, waits=may_wait and self._in_call)
+        finally:
+            if may_wait:
+                self._speaking.release()
 
     def _place(self, value: bytes) -> tuple[int, bytes]:
         return (0, value) if len(value) <= _INLINE_BYTES else (IN_FILE, self._keep([value]))
@@ -364,6 +321,14 @@ class Worker:
                 file.write(block)
         os.replace(file.name, os.path.join(results, hashed.hexdigest()))
         return hashed.hexdigest().encode()
+
+
+def _interruptibly(called: Callable[..., object], args: Any, kwargs: dict[str, Any]) -> object:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return called(*args, **kwargs)
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _usage() -> tuple[float, int]:

@@ -1,19 +1,18 @@
-"""What a call, a setup or a cleanup can do from inside its worker.
+"""What runs inside a worker: here what a call, a setup or a cleanup can do, and below what pickled calls name.
 
-It runs in the submitter's Python, so it imports only the standard library, and speaks to the worker through the
-object that the worker leaves in `sys.modules`.
+It runs in the submitter's Python, so it imports only the standard library and cloudpickle, and speaks to the worker
+through the object that the worker leaves in `sys.modules`. Every worker loads it, so slow imports wait until they
+are needed. Stored pickles name these functions, which therefore keep their names and parameters.
 """
 
 import contextlib
-import fcntl
-import hashlib
 import os
-import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 T = TypeVar("T")
 
@@ -28,24 +27,33 @@ def send_file(path: str | os.PathLike[str], name: str | None = None) -> None:
 
     Without a `name`, one below the working directory keeps its relative path, and any other its last part.
     """
+    from pathlib import Path
+
     name = relative_name(path) if name is None else name
     if os.path.isabs(name) or ".." in Path(name).parts or not Path(name).name:
         raise ValueError(f"{name!r} is not a path below the client's working directory")
     _worker().send_file(os.fspath(path), name)
 
 
-def files() -> Path:
+def files() -> "Path":
     """The directory with the files that the client has sent to this node, or attached to this call."""
+    from pathlib import Path
+
     return Path(_worker().files)
 
 
 def relative_name(path: str | os.PathLike[str]) -> str:
+    from pathlib import Path
+
     whole, here = Path(os.path.abspath(path)), Path.cwd()
     return whole.relative_to(here).as_posix() if whole.is_relative_to(here) else whole.name
 
 
-def place(source: IO[bytes], target: Path, mode: int) -> None:
+def place(source: IO[bytes], target: "Path", mode: int) -> None:
     """A copy of its own, which a reader never sees in part."""
+    import shutil
+    import tempfile
+
     target.parent.mkdir(parents=True, exist_ok=True)
     descriptor, partial = tempfile.mkstemp(dir=target.parent, prefix=".rota-")
     try:
@@ -70,6 +78,9 @@ def with_files(
 @contextlib.contextmanager
 def _attach(name: str, source: str, mode: int) -> Iterator[None]:
     """Forked calls share the directory, so the last that uses a file removes it. One of the node's own stays."""
+    import fcntl
+    import hashlib
+
     target, locks = files() / name, files().with_name(f"{files().name}.locks")
     locks.mkdir(exist_ok=True)
     with open(locks / hashlib.sha256(name.encode()).hexdigest(), "a") as lock:

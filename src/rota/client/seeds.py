@@ -1,0 +1,59 @@
+"""The seeds from which calls derive theirs, for the generators behind `random.random()` and the like.
+
+One that was never seeded is left alone: each worker's own is as good, and costs a call nothing.
+
+Two Executors must not start their calls from one state, unless the program has seeded the generator again between
+them. To tell, without changing what the program itself draws, a mark is left in the 31 bits of a Mersenne Twister's
+state that it never reads again: the low ones of its first word. Seeding wipes the mark.
+"""
+
+import sys
+from typing import Any
+
+from rota.inside import generators
+
+_UNREAD_BITS = 0x7FFF_FFFF
+
+_marks: dict[str, int] = {}  # the first word as it was last left
+_seedings: dict[str, int] = {}  # how often the mark was found gone
+
+
+class Seeds:
+    def __init__(self, salt: bytes) -> None:
+        self.values: dict[str, bytes] = {}  # replaced when it changes
+        self._salt = salt
+        self._seedings: dict[str, int] = {}
+
+    def refresh(self, may_seed: bool) -> None:
+        """numpy knows whether it was seeded. For the others there is only whether the program speaks of seeds."""
+        numpy = getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)
+        if numpy is not None and numpy._bit_generator._seed_seq is None:
+            may_seed, state = True, numpy._bit_generator.state
+            if state["bit_generator"] == "MT19937":
+                words = state["state"]["key"]
+                if (mark := self._follow("numpy.random", numpy, int(words[0]))) and state["state"]["pos"]:
+                    words[0] = mark
+                    numpy._bit_generator.state = state
+        if not may_seed:
+            return
+        if plain := getattr(sys.modules.get("random"), "_inst", None):
+            version, words, gauss = plain.getstate()
+            if (mark := self._follow("random", plain, words[0])) and words[-1]:
+                plain.setstate((version, (mark, *words[1:]), gauss))
+        if torch := getattr(sys.modules.get("torch"), "default_generator", None):
+            self._set("torch", generators.digest(torch.initial_seed(), self._salt))
+
+    def _follow(self, library: str, generator: Any, first_word: int) -> int | None:
+        """Take a new seed if this Executor has none since the last seeding, and then give the mark to leave."""
+        if first_word != _marks.get(library):
+            _seedings[library] = _seedings.get(library, 0) + 1
+        elif self._seedings.get(library) == _seedings[library]:
+            return None
+        self._seedings[library] = _seedings[library]
+        self._set(library, seed := generators.state_of(generator))
+        _marks[library] = first_word & ~_UNREAD_BITS | int.from_bytes(seed) & _UNREAD_BITS
+        return _marks[library]
+
+    def _set(self, library: str, seed: bytes) -> None:
+        if self.values.get(library) != seed:
+            self.values = self.values | {library: seed}
