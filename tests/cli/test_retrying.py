@@ -69,6 +69,18 @@ def test_edited_directives_change_the_request_and_the_others_stay(cluster, capsy
     assert (done.tasks.total, done.state, lines(cluster.cwd / "out")[-1]) == (1, "succeeded", "2")
 
 
+def test_a_directive_edited_to_no_limit_drops_the_queues_default(fresh):
+    fresh.start_server()
+    fresh.client.set_queue("default", default_mem="100M", default_time="1h")
+    script = fresh.cwd / fresh.script("#!/bin/sh\n#SBATCH -t 5\ntrue", "job.sh")
+    job = fresh.client.cancel(fresh.client.submit(script=script))
+    assert (job.request.memory_bytes, job.request.time_s) == (100 << 20, 300)
+    script.write_text("#!/bin/sh\n#SBATCH -t 0 --mem=0\ntrue")
+    fresh.client.retry(job, cancelled=True)
+    request = fresh.client.show(job).request
+    assert (request.memory_bytes, request.time_s) == (None, None)
+
+
 def test_an_edited_dependency_block_gives_the_new_packages(cluster):
     script, text = cluster.cwd / "job.py", "# /// script\n# dependencies = [{}]\n# ///\n"
     script.write_text(text.format('"old"'))

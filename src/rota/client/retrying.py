@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # What an option is once its directive has been deleted, if not None.
 _DEFAULTS = {"cpus": 1, "priority": 0, "queue": "default", "exclusive": False, "urgent": False}
+_LIMITS = {"memory_bytes": "mem", "time_s": "time"}
 
 
 def retry(
@@ -49,7 +50,7 @@ def retry(
         if not old_because:
             with _offering_old_code():
                 code[job.id] = _code(connection, job, step, notes, insist=bool(refresh))
-        elif step.script or job.snapshot_bytes is not None:
+        elif step.script or job.command is None or job.snapshot_bytes is not None:
             notes.append(f"job {job.id} runs the stored copy of its code: {old_because}")
     asked = ChainRetry(os.urandom(16).hex(), task, cancelled, code=code)
     count = connection.request("POST", path, int, body=asked)
@@ -102,6 +103,13 @@ def _code(connection: Connection, job: JobDetail, step: Step, notes: list[str], 
         modules = job.python_path or sending.script_path(script)
         code = replace(code, snapshot=sending.send_snapshot(connection, job.cwd, job.send, modules))
         taken.append(f"a new snapshot of {job.cwd}")
+    if job.command is None and any(map(os.path.isdir, job.python_path)):
+        from rota.client import module_sources
+
+        digest, data = module_sources.in_directories(job.python_path)
+        connection.put_blob(digest, [data])
+        code = replace(code, modules=digest)
+        taken.append("your modules")
     if taken:
         rest = f", also for its {counted(job.tasks.waiting, 'waiting task')}" * bool(job.tasks.waiting)
         notes.append(f"job {job.id} takes the code as it is now{rest}: {' and '.join(taken)}")
@@ -147,6 +155,10 @@ def _with_directives(code: Code, job: JobDetail, old_text: bytes, text: bytes, n
     dialect = job.foreign.dialect if job.foreign else "rota" if reading.dialects_in(old) else None
     was, now = (reading.read(each, job.script, dialect).settle(None, []) for each in (old, new))
     changed = _differences(was.options, now.options)
+    if was.unlimited != now.unlimited:  # as --mem=0 asks
+        code = replace(code, unlimited=tuple(now.unlimited))
+        for part in {*was.unlimited} ^ {*now.unlimited}:
+            changed.setdefault(_LIMITS[part], None)
     alterable = changed.keys() & changes.AlterOptions.__annotations__.keys()
     if asked := {name: changed[name] or _DEFAULTS.get(name) for name in sorted(alterable)}:
         code = replace(code, terms=changes.request(api.Alter, asked, changes.AlterOptions))
@@ -163,6 +175,8 @@ def _other_differences(was: "Meaning", now: "Meaning") -> list[str]:
     parts = {
         "its files, shell and signals": was.foreign != now.foreign,
         "its nodes": (was.nodes, was.avoided) != (now.nodes, now.avoided),
+        "its GPUs": was.every_gpu != now.every_gpu,
+        "its variables": was.overrides != now.overrides,
         "its dependencies": was.after_unfinished != now.after_unfinished,
     }
     return [part for part, differs in parts.items() if differs]

@@ -146,7 +146,9 @@ def alter(writer: Writer, caller: Caller, job_id: int, asked: Alter, now: Now) -
     lifecycle.alter(writer.cluster, revive(writer, record, now), terms)
 
 
-def altered_terms(writer: Writer, caller: Caller, record: Job, asked: Alter) -> Terms:
+def altered_terms(
+    writer: Writer, caller: Caller, record: Job, asked: Alter, unlimited: tuple[str, ...] | None = None
+) -> Terms:
     """Checked and complete. The job does not have them yet."""
     was, owner, cluster = admission.as_asked(record.terms), record.owner, writer.cluster
     where = replace(patched(was.where, asked), wish=patched(was.where.wish, asked))
@@ -155,6 +157,8 @@ def altered_terms(writer: Writer, caller: Caller, record: Job, asked: Alter) -> 
         terms = _in_pools_queue(writer, terms)
     check_terms(terms)
     reshaped = (terms.request, terms.queue, terms.where) != (was.request, was.queue, was.where)
+    if unlimited is not None:
+        terms, reshaped = replace(terms, unlimited=unlimited), True
     if terms.urgent and not was.urgent:
         caller.need_admin("put a job ahead of other people's")
     if reshaped and was.urgent and not caller.is_admin:  # an admin put the job ahead as it then was

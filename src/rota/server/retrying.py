@@ -13,7 +13,7 @@ from rota.core.state import Now
 from rota.core.taskmap import TaskMap
 from rota.errors import RefusedError, RotaError
 from rota.model.jobs import Condition, Job
-from rota.model.work import Command, Work
+from rota.model.work import Command, Python, Work
 from rota.server import changes, views
 from rota.server.auth import Caller
 from rota.server.writer import Writer
@@ -119,10 +119,10 @@ def retry(writer: Writer, caller: Caller, job_id: int, asked: ChainRetry, now: N
         code[job_id] = Code(asked.script, asked.snapshot)
     works, terms = {}, {}
     for key in code.keys() & chain.jobs.keys():
-        works[key] = _with_code(payloads.work(key), code[key])
+        works[key] = _with_code(payloads.work(key), code[key], chain.jobs[key].tasks.total)
         changes.check_blobs(writer, chain.jobs[key].owner, works[key].blobs())
         if altered := code[key].terms:
-            terms[key] = changes.altered_terms(writer, caller, chain.jobs[key], altered)
+            terms[key] = changes.altered_terms(writer, caller, chain.jobs[key], altered, code[key].unlimited)
 
     # Nothing below refuses. Oldest first, so that each finds what it waits for unfinished.
     for key, record in sorted(chain.jobs.items()):
@@ -138,10 +138,12 @@ def retry(writer: Writer, caller: Caller, job_id: int, asked: ChainRetry, now: N
     return chain.count(job_id)
 
 
-def _with_code(work: Work, code: Code) -> Work:
+def _with_code(work: Work, code: Code, total: int) -> Work:
     program = work.program
     if code.script and isinstance(program, Command):
         program = replace(program, script=code.script)
+    if code.modules and isinstance(program, Python):
+        program = replace(program, retried_modules=code.modules, retried_stop=total)
     return replace(
         work,
         program=program,

@@ -29,6 +29,8 @@ class Code(Struct, frozen=True):
     packages: Packages | None = None
     terms: Alter | None = None
     variables: dict[str, str | None] = {}  # that its directives imply; None removes one
+    unlimited: tuple[str, ...] | None = None  # as in `Terms`; it counts only with `terms`
+    modules: str | None = None  # the blob of the user's own modules, for a job of calls
 
 
 class ChainRetry(Retry, frozen=True):
