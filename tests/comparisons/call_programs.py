@@ -358,6 +358,26 @@ SAME = {
             "early.py": "from config import RATE\ndef rate(): return RATE",
         },
     ),
+    "the order and the effects of imports": Program(
+        """
+        import config, early
+        config.RATE = 5
+        import late, plugin
+        from sklearn.experimental import enable_iterative_imputer
+        def work():
+            from sklearn.impute import IterativeImputer
+            return late.RATE, early.RATE, config.PLUGINS, IterativeImputer.__name__
+        """,
+        "print(pool.submit(work).result())",
+        "(5, 1, ['mine'], 'IterativeImputer')\n",
+        {
+            "config.py": "RATE, PLUGINS = 1, []",
+            "early.py": "from config import RATE",
+            "late.py": "from config import RATE",
+            "plugin.py": "import config\nconfig.PLUGINS.append('mine')",
+        },
+        workers=1,
+    ),
     "a manager": Program(
         """
         import multiprocessing

@@ -87,7 +87,9 @@ def test_a_script_prints_what_it_does_on_a_pool(cluster, reference, name):
     assert run(cluster, SAME[name]).stdout == reference(name)
 
 
-@pytest.mark.parametrize("name", sorted(SAME.keys() - {"a manager", "numpy and scikit-learn"}))
+@pytest.mark.parametrize(
+    "name", [name for name in SAME if "sklearn" not in SAME[name].top and name != "a manager"]
+)
 def test_so_does_one_without_a_guard(cluster, reference, name):
     assert run(cluster, SAME[name], guarded=False, as_module=True).stdout == reference(name)
 
@@ -316,6 +318,17 @@ def test_a_setup_runs_again_with_the_new_code(cluster):
     program = Program(top, body, None, VERSION_1, workers=1)
     assert run(cluster, program, options="setup=load, cleanup=unload").stdout == "1\n2\n"
     assert (cluster.cwd / "run/unloaded").read_text() == "1\n2\n"
+
+
+def test_the_scripts_subclass_inherits_from_the_new_code(cluster):
+    top = "import pathlib, model\nclass Mine(model.Base): pass"
+    body = """
+        print(pool.submit(Mine().version).result())
+        pathlib.Path("model.py").write_text("class Base:\\n def version(self): return 2")
+        print(pool.submit(Mine().version).result())
+    """
+    program = Program(top, body, None, {"model.py": "class Base:\n def version(self): return 1"}, workers=1)
+    assert run(cluster, program).stdout == "1\n2\n"
 
 
 def test_an_ignored_module_is_not_sent(fresh):

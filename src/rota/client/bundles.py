@@ -27,7 +27,7 @@ from rota.model.tasks import Blob, Value
 SCALARS = frozenset({type(None), bool, int, float, complex})
 _CHANGES = "<changes>"  # in place of a namespace, for what the script has changed in modules
 _MOST_OPTIONAL_BYTES = 1 << 20
-_USES_KEPT = 1_024
+_USES_KEPT, _GROUPINGS_KEPT = 1_024, 16
 _ABOUT_MODULE = "__name__", "__package__", "__file__"
 _OF_FUNCTION = "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__"
 _NEVER_SHARED = (
@@ -128,8 +128,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.needs["__main__", function.__name__] = _Need(function)  # plain pickle looks for it there
             if not self._own:
                 return definitions.find_global, ("__main__", function.__name__)
-        used, mentioned = names_in(code)
-        if namespace == "__main__" and reads_any_global(code):
+        used, mentioned, reads_any_global = names_in(code)
+        if namespace == "__main__" and reads_any_global:
             for name in names.keys() - {"In", "Out"}:  # a notebook's history
                 if not name.startswith("_"):
                     self.needs.setdefault((namespace, name), _Need(names[name], is_optional=True))
@@ -176,7 +176,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif "__slots__" in vars(kind) and not issubclass(kind, tuple):
             # Or its instances would have a `__dict__`, and not load at home.
             args[3]["__slots__"] = vars(kind)["__slots__"]
-        made = token, kind.__qualname__, kind.__bases__, make, args
+        untracked = *args[:-2], None, args[-1]  # or cloudpickle would bring back a class that a worker forgot
+        made = token, kind.__qualname__, kind.__bases__, make, untracked
         return definitions.make_class, made, (fill, attributes, members), None, None, definitions.fill_class
 
 
@@ -188,7 +189,7 @@ class Bundler:
         self.lists_subclasses = False
         self._share = share
         self._seeds: dict[tuple[int, bytes], bytes] = {}
-        self._groups: tuple[object, list[list[Key]]] = None, []
+        self._groups: dict[object, list[list[Key]]] = {}
         self._own_modules: tuple[int, dict[str, types.ModuleType]] = 0, {}
 
     def dumps(
@@ -197,7 +198,7 @@ class Bundler:
         """`with_changes` adds what the script has changed in modules. `reused` says that many calls will use it."""
         pickler = _Pickler(self, most_bytes=most_bytes)
         pickler.dump(value)
-        parts, needs = pickler.parts, pickler.needs | (_changes() if with_changes else {})
+        parts, needs = pickler.parts, (_changes() if with_changes else {}) | pickler.needs
         if not needs:
             return parts
         table = self._table(needs, reused)
@@ -264,10 +265,11 @@ class Bundler:
             return value, pickler
 
         value, home = need.value, self._module_with(key, need.value)
-        if home and isinstance(value, self.generator_kinds):
+        if home and (isinstance(value, self.generator_kinds) or type(value).__module__ == "_thread"):
             return attempt(_Call(definitions.imported, (home, key[1])))
         try:
-            return attempt(_Call(objects.share, (home, key[1], value)) if home else value)
+            is_shared = home and objects.can_overwrite(value)
+            return attempt(_Call(objects.share, (home, key[1], value)) if is_shared else value)
         except Exception:
             if need.is_optional or not (stand_in := _made_again(key, value, home)):
                 raise
@@ -283,9 +285,9 @@ class Bundler:
         return next((n for n, m in modules if n != key[0] and vars(m).get(key[1]) is value), None)
 
     def _grouped(self, pickled: dict[Key, tuple[Any, _Pickler]]) -> list[list[Key]]:
-        state = [(key, id(value), pickler.parts.digest) for key, (value, pickler) in pickled.items()]
-        if state == (last := self._groups)[0]:  # the search takes longer than the pickling
-            return last[1]
+        state = tuple((key, id(value), pickler.parts.digest) for key, (value, pickler) in pickled.items())
+        if known := self._groups.get(state):  # the search takes longer than the pickling
+            return known
         groups = {key: [key] for key in pickled}
         holders: dict[int, Key] = {}
         for key, (_, pickler) in pickled.items():
@@ -294,7 +296,9 @@ class Bundler:
                     joined = groups[other] + groups[key]
                     groups |= dict.fromkeys(joined, joined)
         found = list({id(group): sorted(group) for group in groups.values()}.values())
-        self._groups = state, found
+        if len(self._groups) >= _GROUPINGS_KEPT:
+            self._groups.clear()
+        self._groups[state] = found
         return found
 
 
@@ -325,6 +329,8 @@ def _changes() -> dict[Key, _Need]:
         targets = [(*target, value) for target, value in zip(change.targets, values, strict=True)]
         call = _Call(objects.change_module, (change.module, change.first, targets))
         needs[_CHANGES, f"{change.module}{change.targets}"] = _Need(call, is_optional=True)
+    if names := main_script.current().imports:
+        needs[_CHANGES, "imports"] = _Need(_Call(objects.import_all, (names,)))
     return needs
 
 
@@ -363,26 +369,29 @@ def _below(package: types.ModuleType, code: types.CodeType) -> list[str]:
     """The submodules that the code may reach through a package, like `xml.etree`, which need their own import."""
     found = [package.__name__]
     for parent in found:
-        found += (name for word in names_in(code)[1] if (name := f"{parent}.{word}") in sys.modules)
+        found += (name for word in names_in(code).mentioned if (name := f"{parent}.{word}") in sys.modules)
     return found[1:]
 
 
-def reads_any_global(code: types.CodeType) -> bool:
-    used, mentioned = names_in(code)
-    return "globals" in used or "eval" in used or ("modules" in mentioned and "__name__" in used)
+class Names(NamedTuple):
+    """In some code, and the code within it."""
+
+    globals: tuple[str, ...]
+    mentioned: tuple[str, ...]  # attributes too
+    reads_any_global: bool  # by a name that it computes
 
 
 @functools.lru_cache(maxsize=1_024)
-def names_in(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The globals that it and the code within it use, and all the names that they mention."""
+def names_in(code: types.CodeType) -> Names:
     steps = dis.get_instructions(code)
     used = [step.argval for step in steps if step.opname.endswith(("_GLOBAL", "_GLOBALS", "LOAD_NAME"))]
     mentioned = list(code.co_names)
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
-            used += names_in(inner)[0]
-            mentioned += names_in(inner)[1]
-    return tuple(dict.fromkeys(used)), tuple(dict.fromkeys(mentioned))
+            used += names_in(inner).globals
+            mentioned += names_in(inner).mentioned
+    reads_any = "globals" in used or "eval" in used or ("modules" in mentioned and "__name__" in used)
+    return Names(tuple(dict.fromkeys(used)), tuple(dict.fromkeys(mentioned)), reads_any)
 
 
 @functools.lru_cache(maxsize=1_024)

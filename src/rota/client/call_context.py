@@ -6,25 +6,23 @@ Looking for changes costs as much as several submits, so in a rapid series it is
 
 import contextlib
 import itertools
-import math
 import pickle
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
-from rota.client import main_script, pickling
+from rota.client import main_script, pickling, seeds
 from rota.client.bundles import Parts
 from rota.client.module_sources import OwnModules
 from rota.client.notices import tell
-from rota.client.seeds import Seeds
 from rota.inside import settings
 from rota.inside.definitions import IN_CONTEXT
 from rota.model.tasks import Blob, Value
 
 _LOOKS_IN_A_ROW = 20
 _LEAST_PAUSE_S = 0.01
-_PAUSE_PER_LOOK = 100  # so that looking takes a hundredth of the time
+_PAUSE_PER_LOOK = 50  # so that looking takes a fiftieth of the time
 
 _executors = itertools.count()
 
@@ -35,14 +33,15 @@ class CallContext:
         self._salt = b"%d" % next(_executors)
         self._lock, self._thread = threading.RLock(), threading.current_thread()
         self._modules, self._frozen = OwnModules(), frozen
-        self._seeds = Seeds(self._salt)
+        self._seeds = seeds.Seeds(self._salt)
         self._values: dict[str, Any] = {}
         self._pickles: dict[str, bytes] = {}
         self.settings = b""
         self._of_job: tuple[str | None, bytes] | None = None
         self._stored: set[str | None] = {None}
-        self._look_at, self._look_s = 0.0, math.inf
-        self._differs = True
+        self._looks: float = _LOOKS_IN_A_ROW
+        self._look_at = self._looked_at = 0.0
+        self._differs, self._may_seed = True, False
         self._given: object = None
         self._wrapped: pickling.Pickled = b"", ()
         self._modules.refresh()
@@ -58,10 +57,13 @@ class CallContext:
         self, function: Value, store: Callable[[str, Parts], None], *, must_look: bool = False
     ) -> tuple[Value, tuple[str, ...]]:
         """The function as a worker is to get it, and the blob of its modules if they are not the job's."""
+        is_due = must_look or time.monotonic() >= self._look_at
+        if not (is_due or self._differs or self._may_seed or seeds.is_numpy_seeded()):
+            return function, ()
         with self._lock:
-            if must_look or time.monotonic() >= self._look_at:
+            if is_due:
                 self._look(store)
-            self._seeds.refresh(self._modules.may_seed or main_script.current().may_seed)
+            self._seeds.refresh(self._may_seed)
             if not self._differs and not self._seeds.values:
                 return function, ()
             inner = function.digest if isinstance(function, Blob) else function
@@ -71,12 +73,12 @@ class CallContext:
             return self._wrapped
 
     def _wrap(
-        self, modules: str, settings: bytes, seeds: dict[str, bytes], function: Any
+        self, modules: str, settings: bytes, bases: dict[str, bytes], function: Any
     ) -> pickling.Pickled:
         """None stands for what the job holds, and an empty digest for no modules."""
         same_modules = self._of_job is not None and modules == (self._of_job[0] or "")
         same_settings = self._of_job is not None and settings == self._of_job[1]
-        context = None if same_modules else modules, None if same_settings else settings, seeds
+        context = None if same_modules else modules, None if same_settings else settings, bases
         wrapped = IN_CONTEXT + pickle.dumps((*context, function), 5)
         return wrapped, (modules,) if modules and not same_modules else ()
 
@@ -89,10 +91,15 @@ class CallContext:
         if threading.current_thread() in (self._thread, threading.main_thread()):
             self._read_settings()
         self._differs = (self._modules.digest, self.settings) != self._of_job
-        self._look_s = min(self._look_s, time.thread_time() - began_s)
-        pause_s = max(_LEAST_PAUSE_S, _PAUSE_PER_LOOK * self._look_s)
-        now = time.monotonic()
-        self._look_at = min(max(self._look_at, now - _LOOKS_IN_A_ROW * pause_s), now) + pause_s
+        self._may_seed |= self._modules.may_seed or main_script.current().may_seed
+        self._pace(time.thread_time() - began_s)
+
+    def _pace(self, look_s: float) -> None:
+        """Each pause that has passed earns a look, and some can be saved up."""
+        now, pause_s = time.monotonic(), max(_LEAST_PAUSE_S, _PAUSE_PER_LOOK * look_s)
+        self._looks = min(self._looks + (now - self._looked_at) / pause_s, _LOOKS_IN_A_ROW)
+        self._looks, self._looked_at = max(self._looks - 1, 0), now
+        self._look_at = now if self._looks >= 1 else now + pause_s
 
     def _store_modules(self, store: Callable[[str, Any], None]) -> None:
         if (digest := self._modules.digest) not in self._stored:

@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import types
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from rota.client import own_modules
 
 SEEDING = re.compile(rb"seed|setstate", re.IGNORECASE)
 
+_CELL = "<cell>"
 _OF_THE_PROCESS = ("os", "sys")  # a worker's environment, path and streams are its own
 _CHANGING_METHODS = {"add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update"}
 _EMPTYING_MODE = re.compile(r"[wx][bt+]*([:|]\w*)?")
@@ -39,6 +41,7 @@ class Script:
         self._own: list[str] = []
         changes = (change for _, tree in self._trees for change in self._changes(tree))
         self.changes = list({change[:2]: change for change in changes}.values())
+        self.imports = [name for file, tree in self._trees if file != _CELL for name in _for_effect(tree)]
 
     def expression_of(self, name: str) -> types.FunctionType | None:
         """A function that computes what the top level last assigned to a global, unless that may empty a file."""
@@ -70,16 +73,15 @@ class Script:
 
     def _note_import(self, statement: ast.Import | ast.ImportFrom) -> None:
         for alias in statement.names:
-            if isinstance(statement, ast.Import):
-                module, top = alias.name, alias.name.partition(".")[0]
-                self._imported[alias.asname or top] = module if alias.asname else top, ()
-            else:
-                package = getattr(sys.modules["__main__"], "__package__", None) or ""
-                parent = [package.rsplit(".", statement.level - 1)[0]] if statement.level else []
-                module = ".".join(filter(None, [*parent, statement.module]))
+            module = _module_of(statement, alias)
+            if isinstance(statement, ast.ImportFrom):
                 self._imported[alias.asname or alias.name] = module, (alias.name,)
-            if module not in self._own and own_modules.is_own_module(sys.modules.get(module)):
-                self._own.append(module)
+            else:
+                top = module.partition(".")[0]
+                self._imported[alias.asname or top] = module if alias.asname else top, ()
+            for name in (module, f"{module}.{alias.name}"):
+                if name not in self._own and own_modules.is_own_module(sys.modules.get(name)):
+                    self._own.append(name)
 
     def _place(self, node: ast.expr) -> tuple[str, Path, bool] | None:
         """Its module, the path from there as far as the text fixes it, and whether that is all the way."""
@@ -126,6 +128,30 @@ class Script:
             yield self._change(module, (path[:1], True))
         elif is_at_top and isinstance(called, types.FunctionType) and (targets := _changed_by(called)):
             yield self._change(called.__globals__["__name__"], *targets)
+
+
+def _module_of(statement: ast.Import | ast.ImportFrom, alias: ast.alias) -> str:
+    if isinstance(statement, ast.Import):
+        return alias.name
+    package = getattr(sys.modules["__main__"], "__package__", None) or ""
+    parent = [package.rsplit(".", statement.level - 1)[0]] if statement.level else []
+    return ".".join(filter(None, [*parent, statement.module]))
+
+
+def _for_effect(tree: ast.Module) -> Iterator[str]:
+    """The top level's imports that may register something: the user's modules, and libraries that it never uses."""
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    for statement in _top_level(tree.body):
+        if isinstance(statement, ast.Import | ast.ImportFrom):
+            for alias in statement.names:
+                module = _module_of(statement, alias)
+                module = below if (below := f"{module}.{alias.name}") in sys.modules else module
+                is_library = module.partition(".")[0] not in (*sys.stdlib_module_names, "rota")
+                is_unused = (alias.asname or alias.name).partition(".")[0] not in used
+                if module in sys.modules and (
+                    own_modules.is_own_module(sys.modules[module]) or (is_library and is_unused)
+                ):
+                    yield module
 
 
 def _changed_by(function: types.FunctionType) -> list[tuple[Path, bool]]:
@@ -178,7 +204,8 @@ def _as_function(value: ast.expr, file_name: str) -> types.FunctionType | None:
 
 @functools.lru_cache(maxsize=4_096)
 def _parse(text: bytes) -> ast.Module | None:
-    with contextlib.suppress(SyntaxError, ValueError):
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Python has given them once
         return ast.parse(text)
     return None
 
@@ -192,7 +219,7 @@ def current() -> Script:
     main = sys.modules.get("__main__")
     cells = vars(main).get("_ih", ()) if main else ()  # IPython's, as Python
     if _last is None or _last[0] is not main or _last[1] != len(cells):
-        texts = [("<cell>", cell.encode(errors="replace")) for cell in cells] or _texts(main)
+        texts = [(_CELL, cell.encode(errors="replace")) for cell in cells] or _texts(main)
         _last = main, len(cells), Script(texts)
     return _last[2]
 

@@ -58,9 +58,9 @@ class OwnModules:
     def read(self, directories: Iterable[str], elsewhere: dict[str, str]) -> None:
         self._stamps, self._unsettled = {}, []
         sources: Sources = {}
-        # A directory without `__init__.py` counts only if something imports it, which the first pass shows.
         places = [place for place in directories if own_modules.is_own(place) and os.path.isdir(place)]
         imported = {name.rpartition(".")[2] for name in own_modules.imported()} | self._script_imports()
+        # A directory without `__init__.py` counts only if something imports it, which a pass may show.
         while True:
             found = self._collect(places, elsewhere, imported)
             if found.keys() == sources.keys():
@@ -93,7 +93,8 @@ class OwnModules:
             rules, self._stamps[place] = Rules().entering(place, ""), _stamp(place)
             for file_name in _listed(place):
                 path = os.path.join(place, file_name)
-                if file_name.removesuffix(".py") not in paths and own_modules.is_own(path):
+                name = file_name.removesuffix(".py")
+                if name.isidentifier() and name not in paths and own_modules.is_own(path):
                     paths |= self._walk(path, file_name, rules, imported)
         sources: Sources = {}
         size_bytes = 0

@@ -128,7 +128,7 @@ class Packer:
 def _capture(value: Any, captured: list[object]) -> bool:
     """List the objects that a pickle of `value` depends on. False if one of them could change in place."""
     kind = type(value)
-    if kind is types.FunctionType and any(value is earlier for earlier in captured):
+    if kind is types.FunctionType and captured and any(value is earlier for earlier in captured):
         return True
     captured.append(value)
     if kind in _UNCHANGING:
@@ -144,20 +144,21 @@ def _capture(value: Any, captured: list[object]) -> bool:
         and getattr(sys.modules.get(value.__module__), value.__qualname__, None) is value
     ):
         return not cloudpickle.list_registry_pickle_by_value()  # it travels as its name
-    if kind is not types.FunctionType or value.__dict__ or bundles.reads_any_global(value.__code__):
+    if kind is not types.FunctionType or value.__dict__:
         return False
-    names = value.__globals__
-    used = [
-        value.__code__,
-        value.__defaults__,
-        *(names[name] for name in bundles.names_in(value.__code__)[0] if name in names),
-    ]
-    used += (value.__kwdefaults__ or {}).values()
+    names, uses = value.__globals__, bundles.names_in(value.__code__)
+    if uses.reads_any_global:
+        return False
+    captured.append(value.__code__)
+    held = [names[name] for name in uses.globals if name in names] if uses.globals else []
+    if value.__defaults__ or value.__kwdefaults__:
+        held += value.__defaults__, *(value.__kwdefaults__ or {}).values()
     try:
-        used += (cell.cell_contents for cell in value.__closure__ or ())
+        for cell in value.__closure__ or ():
+            held.append(cell.cell_contents)
     except ValueError:  # a variable that is not yet assigned
         return False
-    return all(_capture(item, captured) for item in used)
+    return not held or all(_capture(item, captured) for item in held)
 
 
 def load_result(data: bytes, fetch: Fetch) -> Any:

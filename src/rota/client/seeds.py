@@ -18,6 +18,14 @@ _marks: dict[str, int] = {}  # the first word as it was last left
 _seedings: dict[str, int] = {}  # how often the mark was found gone
 
 
+def is_numpy_seeded() -> bool:
+    """`numpy.random.seed` drops the entropy that the generator was made from."""
+    if "numpy.random.mtrand" not in sys.modules:
+        return False
+    generator = getattr(sys.modules["numpy.random.mtrand"], "_rand", None)
+    return generator is not None and generator._bit_generator._seed_seq is None
+
+
 class Seeds:
     def __init__(self, salt: bytes) -> None:
         self.values: dict[str, bytes] = {}  # replaced when it changes
@@ -26,8 +34,8 @@ class Seeds:
 
     def refresh(self, may_seed: bool) -> None:
         """numpy knows whether it was seeded. For the others there is only whether the program speaks of seeds."""
-        numpy = getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)
-        if numpy is not None and numpy._bit_generator._seed_seq is None:
+        if is_numpy_seeded():
+            numpy = sys.modules["numpy.random.mtrand"]._rand
             may_seed, state = True, numpy._bit_generator.state
             if state["bit_generator"] == "MT19937":
                 words = state["state"]["key"]

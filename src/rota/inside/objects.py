@@ -151,54 +151,60 @@ def share(module: str, name: str, copy: Any) -> Any:
         return copy
     if type(original) is not type(copy):
         return copy
-    return original if _overwrite(original, copy) else copy
+    _overwrite(original, copy)
+    return original
 
 
-def _overwrite(original: Any, copy: Any) -> bool:
+def can_overwrite(value: Any) -> bool:
+    """Whether it is a container, or has all its state in its `__dict__`."""
+    kind: Any = type(value)
+    return issubclass(kind, list | dict | set | types.SimpleNamespace) or bool(
+        kind.__new__ is object.__new__
+        and kind.__reduce_ex__ is object.__reduce_ex__
+        and kind.__reduce__ is object.__reduce__
+        and not hasattr(kind, "__setstate__")
+        and not hasattr(kind, "__slots__")
+        and hasattr(value, "__dict__")
+    )
+
+
+def _overwrite(original: Any, copy: Any) -> None:
+    if original is copy:
+        return
     if isinstance(original, list):
         original[:] = copy
     elif isinstance(original, dict | set):
         original.clear()
         original.update(copy)
-    elif isinstance(original, types.SimpleNamespace) or is_plain_instance(original):
-        vars(original).update(vars(copy))
     else:
-        return False
-    return True
+        vars(original).update(vars(copy))
 
 
-def is_plain_instance(value: Any) -> bool:
-    """Whether all its state is in its `__dict__`."""
-    kind: Any = type(value)
-    return bool(
-        hasattr(value, "__dict__")
-        and kind.__new__ is object.__new__
-        and kind.__reduce_ex__ is object.__reduce_ex__
-        and kind.__reduce__ is object.__reduce__
-        and not hasattr(kind, "__setstate__")
-        and not getattr(kind, "__slots__", ())
-    )
+def import_all(names: Iterable[str]) -> None:
+    """For what importing them does, as in a pool. One that fails here fails again for a call that needs it."""
+    for name in names:
+        with contextlib.suppress(Exception, SystemExit):
+            import_module(name)
 
 
-def change_module(module: str, first: list[str], changes: list[tuple[list[Any], bool, Any]]) -> None:
-    """Do to a module what the script did to it, once it is imported here, and after the modules in `first`.
+def change_module(module: str, first: Iterable[str], changes: list[tuple[Any, bool, Any]]) -> None:
+    """Do to a module what the script did to it, once it is imported here.
 
-    A change is a path of attribute names and `[key]`s, whether what is there was changed in place, and the value.
+    The modules in `first` were imported before that, and may have copied an old value. A change is a path of
+    attribute names and `(key,)`s, whether what is there was changed in place, and the value.
     """
 
     def change(root: Any) -> None:
-        for name in first:  # they may have copied the old value
-            with contextlib.suppress(ImportError):
-                import_module(name)
         for (*path, last), in_place, value in changes:
             holder = follow(root, path)
-            if in_place and type(old := follow(holder, [last])) is type(value) and _overwrite(old, value):
-                continue
-            if isinstance(last, str):
+            if in_place and can_overwrite(value) and type(old := follow(holder, [last])) is type(value):
+                _overwrite(old, value)
+            elif isinstance(last, str):
                 setattr(holder, last, value)
             else:
                 holder[last[0]] = value
 
+    import_all(first)
     imports.when_imported(module, change)
 
 

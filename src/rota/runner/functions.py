@@ -41,13 +41,12 @@ class Loader:
         self._changes = 0  # of the definitions, when the functions were kept
         self._current: bytes | str | None = None  # whose callable the next call may use again
         self._callable: Any = None
-        self._is_retried = False
+        self._is_retried = self._is_set_up = False
         self._cleanup: Callable[[], object] | None = None
 
     def set_up(self) -> None:
         self._is_retried = bool(self._retried_stop)
-        self._enter((None, None, {}), sets_up=False)
-        self._run_setup()
+        self._enter((None, None, {}))
 
     def clean_up(self) -> None:
         cleanup, self._cleanup = self._cleanup, None
@@ -56,14 +55,11 @@ class Loader:
 
     def call(self, task: int, function: bytes | str, item: bytes) -> tuple[Callable[..., Any], Any, Any]:
         called = self.function(task, function)
-        filters = self._submitter.begin_loading()
-        try:
-            arguments = self._read(item) if b"_make_function" in item else pickle.loads(item)
-            args, kwargs, *shared = self._read(arguments) if isinstance(arguments, str) else arguments
-            if shared:
-                args = self._put_back(list(args), kwargs, shared[0])
-        finally:
-            self._submitter.end_loading(filters)
+        # Only a pickle that names something can import, or hold a function.
+        arguments = self._read(item) if pickle.STACK_GLOBAL[0] in item else pickle.loads(item)
+        args, kwargs, *shared = self._read(arguments) if type(arguments) is str else arguments
+        if shared:
+            args = self._put_back(list(args), kwargs, shared[0])
         self._submitter.begin_call(task)
         return called, args, kwargs
 
@@ -82,7 +78,7 @@ class Loader:
             return self._callable
         context, inner = self._unwrap(pickled)
         self._enter(context)
-        self._callable = self._read_with_imports(inner)
+        self._callable = self._read(inner)
         if self._changes != self._definitions.changes:
             self._kept.clear()
             self._changes = self._definitions.changes
@@ -98,26 +94,29 @@ class Loader:
             return (modules, settings, seeds), inner
         return (None, None, {}), pickled
 
-    def _enter(self, context: Context, *, sets_up: bool = True) -> None:
+    def _enter(self, context: Context) -> None:
         modules, settings, seeds = context
         if self._is_retried:
             modules = self._retried_modules
-        is_stale = self._submitter.use_modules(self._modules if modules is None else modules)
-        if is_stale:
-            self.clean_up()
-            self._submitter.start_afresh()
+        if self._submitter.use_modules(self._modules if modules is None else modules):
+            self._is_set_up = False
+            try:
+                self.clean_up()
+            finally:
+                self._submitter.start_afresh()
         if settings := settings or self._settings:
             self._submitter.use_settings(settings)
         self._submitter.use_seeds(seeds)
-        if is_stale and sets_up:
+        if not self._is_set_up:
             self._run_setup()
+            self._is_set_up = True
 
     def _run_setup(self) -> None:
         if not self._prepare:
             return
         hooks, arguments = self._prepare
-        setup, cleanup = self._read_with_imports(hooks)
-        args = self._read_with_imports(arguments) if arguments else ()
+        setup, cleanup = self._read(hooks)
+        args = self._read(arguments) if arguments else ()
         self._cleanup = cleanup and functools.partial(cleanup, *args)
         if not setup:
             return
@@ -144,16 +143,15 @@ class Loader:
                 (args if isinstance(where, int) else kwargs)[where] = value
         return args
 
-    def _read_with_imports(self, pickled: bytes | str) -> Any:
+    def _read(self, pickled: bytes | str) -> Any:
         filters = self._submitter.begin_loading()
         try:
-            return self._read(pickled)
+            if self._settings and type(pickled) is bytes:
+                return pickle.loads(pickled)
+            with self._definitions.open(pickled) as file:
+                return (pickle.Unpickler if self._settings else _FirstFormat)(file).load()
         finally:
             self._submitter.end_loading(filters)
-
-    def _read(self, pickled: bytes | str) -> Any:
-        with self._definitions.open(pickled) as file:
-            return (pickle.Unpickler if self._settings else _FirstFormat)(file).load()
 
 
 class _FirstFormat(pickle.Unpickler):

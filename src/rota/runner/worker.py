@@ -127,8 +127,10 @@ class Process:
             self._streams = tuple(open(n, "w", 1, closefd=False) for n in (1, 2))  # type: ignore[assignment]  # noqa: SIM115
             sys.stdout, sys.stderr = self._streams
         self._libc.fflush(None)
-        with contextlib.suppress(OSError):
+        try:  # noqa: SIM105 - `suppress` would add a twentieth to a tiny call
             os.chdir(self._cwd)
+        except OSError:
+            pass
 
 
 class Worker:
