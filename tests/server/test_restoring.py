@@ -13,11 +13,13 @@ def finished(cluster, code="true"):
     return cluster.client.wait(cluster.shell(code), timeout=60).id
 
 
-@pytest.mark.parametrize("how", ["a backup in its place", "a backup copied over it", "a copy of its files"])
+@pytest.mark.parametrize(
+    "how", ["a backup in its place", "a backup over it", "its files in its place", "its files over it"]
+)
 def test_ids_go_on_above_those_that_a_restored_home_never_saw(fresh, how):
     saved = fresh.cwd / "saved"
     finished(fresh)
-    if how == "a copy of its files":
+    if how.startswith("its files"):
         fresh.client.down()
         shutil.copytree(fresh.home, saved)
     else:
@@ -25,7 +27,7 @@ def test_ids_go_on_above_those_that_a_restored_home_never_saw(fresh, how):
     given = [finished(fresh), finished(fresh)]
     for _ in range(2):  # the same backup, twice
         fresh.client.down()
-        if how != "a backup copied over it":
+        if how.endswith("in its place"):
             shutil.rmtree(fresh.home)
         shutil.copytree(saved, fresh.home, dirs_exist_ok=True)
         assert [job.id for job in fresh.client.ls()] == [1]
@@ -59,23 +61,41 @@ def test_a_backup_restored_into_postgresql_from_an_empty_home(fresh):
         assert sum(row["jobs"] for row in restored.json("usage")) == 2
 
 
-def test_a_task_that_it_does_not_know_is_logged_and_one_that_it_has_lost_track_of_runs_again(fresh):
-    code = f"echo $$ >> sweep; {gate('gate$ROTA_TASK')}; echo $ROTA_TASK"
-    sweep = fresh.shell(code, array="1-3", max_running=1)
-    pids(fresh.cwd / "sweep")
+def is_logged_as_ended(cluster, job):
+    return any(
+        f"job={job} slot=" in line and "is ended" in line for line in lines(cluster.home / "server.log")
+    )
+
+
+def test_a_task_of_a_job_that_it_does_not_know_is_ended_and_logged(fresh):
+    finished(fresh)
     fresh.rota("db", "backup", "saved")
-    (fresh.cwd / "gate1").touch()
-    (fresh.cwd / "gate2").touch()
-    pids(fresh.cwd / "sweep", 3)  # its runner is at a batch that the backup has not given out
     later = fresh.shell("echo $$ > pid; sleep 600")
     [task] = pids(fresh.cwd / "pid")
     fresh.client.down()
     shutil.copytree(fresh.cwd / "saved", fresh.home, dirs_exist_ok=True)
     fresh.client.nodes()
     until(lambda: not alive(task))
-    assert any(
-        f"job={later} slot=" in line and "is ended" in line for line in lines(fresh.home / "server.log")
-    )
+    assert is_logged_as_ended(fresh, later)
+
+
+@pytest.mark.parametrize("restored", ["the home", "only the database"])
+def test_a_sweep_that_has_gone_on_since_the_backup_still_finishes(fresh, restored):
+    code = f"echo $$ >> pids; {gate('gate$ROTA_TASK')}; echo $ROTA_TASK"
+    sweep = fresh.shell(code, array="1-3", max_running=1)
+    pids(fresh.cwd / "pids")
+    fresh.rota("db", "backup", "saved")
+    (fresh.cwd / "gate1").touch()
+    (fresh.cwd / "gate2").touch()
+    unknown = pids(fresh.cwd / "pids", 3)[-1]  # in a batch that the backup has not given out
+    fresh.client.down()
+    if restored == "the home":
+        shutil.copytree(fresh.cwd / "saved", fresh.home, dirs_exist_ok=True)
+    else:
+        shutil.copy(fresh.cwd / "saved/rota.db", fresh.home)
+    fresh.client.nodes()
+    until(lambda: not alive(unknown))
+    assert is_logged_as_ended(fresh, sweep)
     (fresh.cwd / "gate3").touch()
     assert fresh.client.wait(sweep, timeout=60).state == "succeeded"
     assert fresh.client.output(sweep) == "1\n2\n3\n"

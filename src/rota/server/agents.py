@@ -148,8 +148,17 @@ class Agents:
             for report in message.reports:
                 self._apply_report(slot, _on_this_clock(report, skew_s), now)
             self._count(slot, message)
-            if message.end // slots.ACKNOWLEDGE_BYTES > message.offset // slots.ACKNOWLEDGE_BYTES:
+            if any(report.batch > slot.job.record.batches for report in message.reports):
+                self._end_unknown(link, slot, now)
+            elif message.end // slots.ACKNOWLEDGE_BYTES > message.offset // slots.ACKNOWLEDGE_BYTES:
                 self._replies.append((link, slots.Received(message.slot, message.end)))
+
+    def _end_unknown(self, link: _Link, slot: LiveSlot, now: Now) -> None:
+        """Its runner has a batch that this database never gave out, and would ignore any with a lower number."""
+        record, because = slot.record, "the server was restored, and does not know what it runs"
+        log.warning("job=%d slot=%d node=%s is ended: %s", record.job, record.id, record.node, because)
+        attempts.slot_ended(self._writer.cluster, slot, because, now)
+        self._replies.append((link, slots.Forget(record.id)))
 
     def _count(self, slot: LiveSlot, message: slots.Reports) -> None:
         record, sent_bytes, slot.sent_bytes = slot.record, slot.sent_bytes, 0

@@ -34,7 +34,7 @@ class Ids(NamedTuple):
 
 
 class _Written(msgspec.Struct):
-    inode: int
+    identity: tuple[int, int]
     ids: Ids
 
 
@@ -66,7 +66,7 @@ class IdFile:
         self._written = ids
         try:
             with open(os.open(self._paths[0], os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-                written = _Written(os.fstat(file.fileno()).st_ino, ids)
+                written = _Written(_identity(self._paths[0]), ids)
                 file.write(msgspec.json.encode(written).ljust(_FILE_BYTES))
         except OSError as error:
             log.error("cannot write %s: %s", self._paths[0], error.strerror)
@@ -74,12 +74,17 @@ class IdFile:
     def _read(self) -> Ids | None:
         path = next(filter(Path.exists, self._paths), self._paths[0])
         try:
-            status, written = path.stat(), msgspec.json.decode(path.read_bytes(), type=_Written)
+            written = msgspec.json.decode(path.read_bytes(), type=_Written)
+            return written.ids if written.identity == _identity(path) else None
         except (OSError, msgspec.DecodeError):
             return None
-        # A copy may get the inode of the file that it replaces, but cannot keep its time of change.
-        is_copy = written.inode != status.st_ino or abs(status.st_ctime - status.st_mtime) > 1
-        return None if is_copy else written.ids
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    """A copy may get the inode of the file that it replaces. But none can keep the ctime of an empty file beside it."""
+    if not (stamp := path.with_suffix(".stamp")).exists():
+        stamp.touch(0o600)
+    return path.stat().st_ino, stamp.stat().st_ctime_ns
 
 
 def _beyond(database: Database, stored: Ids) -> Ids:
