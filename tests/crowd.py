@@ -18,8 +18,8 @@ import uvloop
 from msgspec.structs import replace
 
 from rota.agent.link import Link
-from rota.model.files import Site
 from rota.model.nodes import Gpu, Offer, Status
+from rota.model.sites import Site
 from rota.model.tasks import Cause, Ending
 from rota.wire import api, http, slots
 from rota.wire.addresses import decode_token

@@ -45,6 +45,16 @@ class SnapshotNeededError(RefusedError):
     code = "snapshot_needed"
 
 
+class DirectoryNeededError(RefusedError):
+    """The job cannot do without its submit directory, and no node has that."""
+
+    code = "directory_needed"
+
+
+class TooLargeError(UsageError):
+    """For a snapshot. The job may yet run where the directory is."""
+
+
 class UnreachableError(RotaError):
     """No server answered."""
 
@@ -66,5 +76,13 @@ class CallError(RotaError):
 
 def from_code(code: str, message: str, hint: str | None) -> RotaError:
     """Rebuild an error that crossed the wire."""
-    kinds = UsageError, NotFoundError, RefusedError, DeniedError, SnapshotNeededError, UnreachableError
+    kinds = (
+        UsageError,
+        NotFoundError,
+        RefusedError,
+        DeniedError,
+        SnapshotNeededError,
+        DirectoryNeededError,
+        UnreachableError,
+    )
     return next((kind for kind in kinds if kind.code == code), RotaError)(message, hint)

@@ -42,7 +42,7 @@ def arrive(project, tmp_path_factory):
 
     def arrive(**options):
         node = tmp_path_factory.mktemp("node")
-        with contextlib.closing(snapshots.take(str(project), **options)) as taken:
+        with contextlib.closing(snapshots.take(str(project), snapshots.Contents(**options))) as taken:
             for digest in taken.snapshot.blobs:
                 shutil.copyfile(taken.blobs[digest], node / digest)
         Workdir(node / "work", taken.snapshot, node).reset()
@@ -69,6 +69,36 @@ def test_ignore_rules_apply_at_every_level_and_the_submitter_is_told(project, ar
     ]
 
 
+KEY = "-----BEGIN OPENSSH " + "PRIVATE KEY-----\n"
+
+
+def test_secrets_stay_unless_they_are_named(project, arrive):
+    named = [".ssh/id_ed25519", "deep/.aws/credentials", ".netrc", ".env", ".env.local", "x509up_u1000"]
+    by_content = {"deploy": KEY, "server.pem": KEY, "account.json": f'{{"private_key": "{KEY}"}}'}
+    harmless = {
+        ".env.example": "",
+        "ca.pem": "-----BEGIN CERTIFICATE-----",
+        "id_list.txt": "",
+        "secret.py": "",
+    }
+    write(project, dict.fromkeys([*named, "my-token"], "x") | by_content | harmless)
+    own = [str(project / "my-token")]
+    copy, taken = arrive(secrets=own)
+    assert files_in(copy) == {"main.py", *harmless}
+    assert taken.notes[0].startswith(
+        "may hold secrets, so not in the snapshot: .env, .env.local, .netrc, .ssh/"
+    )
+    assert files_in(arrive(send=["."], secrets=own)[0]) == {"main.py", *harmless}
+    sent = arrive(send=[".ssh", "deploy", "deep"], secrets=own)[0]
+    assert files_in(sent) == {"main.py", ".ssh/id_ed25519", "deploy", *harmless}
+
+
+def test_nothing_hidden_leaves_a_home_directory(project, arrive, monkeypatch):
+    monkeypatch.setenv("HOME", str(project))
+    write(project, {".config/gh/hosts.yml": "x", ".wandb-key": "x", "code/.flake8": ""})
+    assert files_in(arrive()[0]) == {"main.py", "code/.flake8"}
+
+
 def test_what_cannot_travel_is_left_out_and_reported(project, arrive):
     os.mkfifo(project / "pipe")
     (project / "away").symlink_to("..")
@@ -81,7 +111,7 @@ def test_what_cannot_travel_is_left_out_and_reported(project, arrive):
 def test_an_unchanged_directory_gives_the_same_snapshot_and_closing_spares_originals(project, arrive):
     sparse(project / "large", 1 << 20)
     taken = arrive()[1]
-    assert arrive()[1].snapshot == taken.snapshot
+    assert arrive()[1].snapshot.blobs == taken.snapshot.blobs
     assert [path for path in taken.blobs.values() if path.exists()] == [project / "large"]
 
 
@@ -127,7 +157,7 @@ def test_a_bad_send_is_refused(project, tmp_path, send, cause):
     os.mkfifo(project / "pipe")
     sparse(tmp_path / "huge", 17 << 30)
     with pytest.raises(UsageError, match=cause):
-        snapshots.take(str(project), send=send)
+        snapshots.take(str(project), snapshots.Contents(send))
 
 
 def test_the_users_own_modules_go_along_and_nothing_else(project, arrive, tmp_path, monkeypatch):

@@ -1,11 +1,13 @@
 import contextlib
 import hashlib
 import os
+import shutil
 import subprocess
 
 import pytest
 
 from rota.client import snapshots
+from rota.model.files import REMOVED
 from rota.runner import workdir
 from rota.runner.workdir import Workdir
 
@@ -23,6 +25,11 @@ def state(top):
         )
         for path in top.rglob("*")
     }
+
+
+def collect(work, patterns, limit_bytes=None, removals=False):
+    results = work.path.with_name("results")
+    return work.collect(workdir.matcher(patterns), results, limit_bytes, removals=removals)[:2]
 
 
 @pytest.fixture
@@ -58,7 +65,7 @@ def test_reset_undoes_whatever_a_task_did(work, tmp_path, script):
     shell(work.path, script)
     work.reset()
     assert state(work.path) == state(tmp_path / "project") == original
-    assert work.collect([], tmp_path / "results", None) == ([], [])
+    assert collect(work, [], None) == ([], [])
 
 
 def test_reset_leaves_untouched_files_alone(work):
@@ -74,7 +81,7 @@ def test_what_is_new_or_changed_is_collected(work, tmp_path):
         "echo eno > a; mkdir made __pycache__; touch __pycache__/x; head -c 300000 /dev/zero > made/large;"
         'ln -s "$PWD/a" made/near; ln -s .. away; mkfifo pipe',
     )
-    entries, notes = work.collect([], tmp_path / "results", None)
+    entries, notes = collect(work, [], None)
     by_path = {entry.path: entry for entry in entries}
     assert set(by_path) == {"a", "made", "made/large", "made/near"}
     assert by_path["made/near"].link == "../a"
@@ -99,13 +106,13 @@ def test_what_is_new_or_changed_is_collected(work, tmp_path):
 )
 def test_globs_narrow_what_is_collected(work, tmp_path, pattern, expected):
     shell(work.path, "mkdir -p out/in; touch x.csv out/y.csv out/in/z.csv out/in/w.txt")
-    entries, _ = work.collect([pattern], tmp_path / "results", None)
+    entries, _ = collect(work, [pattern], None)
     assert {entry.path for entry in entries} == set(expected.split())
 
 
 def test_past_the_size_limit_the_small_files_still_come(work, tmp_path):
     shell(work.path, "head -c 2048 /dev/zero > big; echo x > small")
-    entries, notes = work.collect([], tmp_path / "results", 1024)
+    entries, notes = collect(work, [], 1024)
     assert [entry.path for entry in entries] == ["small"]
     assert notes == ["not collected, being over the limit of 1K: big (2K)"]
 
@@ -113,9 +120,32 @@ def test_past_the_size_limit_the_small_files_still_come(work, tmp_path):
 def test_past_the_file_limit_the_rest_is_reported(work, tmp_path, monkeypatch):
     monkeypatch.setattr(workdir, "MAX_FILES", 3)
     shell(work.path, "touch 1 2 3 4 5")
-    entries, notes = work.collect([], tmp_path / "results", None)
+    entries, notes = collect(work, [], None)
     assert len(entries) == 3
     assert "only the first 3 files" in notes[0]
+
+
+def test_what_a_task_deletes_is_reported_unless_something_stays_behind(work):
+    shell(work.path, "mv a moved; rm -r sub")
+    entries, _ = collect(work, [], removals=True)
+    assert [entry.path for entry in entries] == ["moved", "sub/b", "a", "sub"]
+    assert [entry.mode for entry in entries[1:]] == [REMOVED] * 3
+    work.reset()
+    shell(work.path, "mv a moved")
+    assert collect(work, [], 1, removals=True)[0] == []
+
+
+def test_a_task_starts_with_its_own_earlier_files_and_the_next_task_does_not(work, tmp_path):
+    original = state(work.path)
+    shell(work.path, "echo new > a; mkdir -p deep/er; echo x > deep/er/x; rm -r sub link")
+    written, _ = collect(work, [], removals=True)
+    shutil.copytree(tmp_path / "results", tmp_path / "blobs", dirs_exist_ok=True)
+    work.reset(written)
+    assert sorted(state(work.path)) == ["a", "deep", "deep/er", "deep/er/x", "empty", "fixed", "fixed/c"]
+    assert (work.path / "a").read_text() == "new\n"
+    assert collect(work, [], removals=True) == ([], [])
+    work.reset()
+    assert state(work.path) == original
 
 
 def test_remove_copes_with_read_only_directories(work):

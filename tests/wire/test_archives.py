@@ -37,7 +37,7 @@ def source(tmp_path):
 
 
 def test_files_come_out_as_they_went_in_but_for_setuid(source, tmp_path):
-    entries, _ = pack(source, tmp_path / "blobs", consume=True)
+    entries, _ = pack(source, tmp_path / "blobs", large="move")
     (copy := tmp_path / "copy").mkdir()
     archives.unpack(archives.decode_manifest(archives.encode_manifest(entries)), tmp_path / "blobs", copy)
     assert stat.S_IMODE((copy / "bin/run").stat().st_mode) == 0o755

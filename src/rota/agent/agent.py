@@ -18,6 +18,7 @@ from rota.agent.runners import Runner
 from rota.agent.transfers import Transfers
 from rota.errors import RefusedError
 from rota.model.environment import SLOT_MARKER
+from rota.model.files import blobs_of
 from rota.model.nodes import Offer
 from rota.model.uses import NodeUse
 from rota.model.version import PROTOCOL, describe, understands
@@ -307,7 +308,9 @@ class Agent:
 def _needed(slot: _Slot, order: slots.Order) -> set[Path]:
     if not isinstance(order, _SUPPLIED) or not slot.opened:
         return set()
-    blobs = slot.opened.work.blobs(in_place=slot.opened.in_place)
+    carried = order.carried if isinstance(order, slots.Run) else {}
+    blobs = slot.opened.work.blobs(in_place=slot.opened.in_place and not carried)
+    blobs += (blob for entries in carried.values() for blob in blobs_of(entries))
     blobs += slot.use.blobs if slot.use else ()
     if isinstance(order, slots.Run):
         blobs += (blob for piece in order.inputs for blob in piece.blobs)

@@ -12,11 +12,13 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 
 from rota.agent.agent import Agent
+from rota.agent.errands import Errands
 from rota.errors import RotaError, UnreachableError
 from rota.model.version import PREVIOUS_PROTOCOL, PROTOCOL
 from rota.wire import addresses, http, slots
 from rota.wire.api import PREFIX, Problem
 from rota.wire.consoles import BLOCK_BYTES
+from rota.wire.errands import Errand
 
 log = logging.getLogger(__name__)
 _TOGETHER_BYTES = 1 << 20
@@ -26,10 +28,10 @@ _TARGET = (
 
 
 class Link:
-    def __init__(self, address: addresses.Address, agent: Agent) -> None:
+    def __init__(self, address: addresses.Address, agent: Agent, errands: Errands) -> None:
         self.lost_since: float | None = time.monotonic()
         self.has_joined = False
-        self._address, self._agent = address, agent
+        self._address, self._agent, self._errands = address, agent, errands
         self._relays: set[asyncio.Task[None]] = set()
         self._pulse: slots.Pulse | None = None
 
@@ -97,6 +99,7 @@ class Link:
         busy_gpus = await agent.busy_gpus()
         agent.send = outbox.put_nowait
         speaking = asyncio.create_task(_speak(connection, outbox))
+        doing: set[asyncio.Task[None]] = set()
         try:
             agent.perform(agent.state.connected(busy_gpus, agent.held_runners()))
             while True:
@@ -109,6 +112,10 @@ class Link:
                         self._relays.add(relay := asyncio.create_task(self._relay(message)))
                         relay.add_done_callback(self._relays.discard)
                         continue
+                    if isinstance(message, Errand):
+                        doing.add(errand := asyncio.create_task(self._run_errand(message, outbox)))
+                        errand.add_done_callback(doing.discard)
+                        continue
                     if isinstance(message, slots.Welcome):
                         log.info("node=%s joined the cluster at %s", agent.state.name, self._address)
                         self.lost_since, self.has_joined = None, True
@@ -118,7 +125,11 @@ class Link:
                     agent.perform(agent.state.received(message))
         finally:
             agent.state.disconnected()
-            speaking.cancel()
+            for task in (speaking, *doing):  # the server gives errands up with the link
+                task.cancel()
+
+    async def _run_errand(self, errand: Errand, outbox: asyncio.Queue[slots.FromAgent]) -> None:
+        outbox.put_nowait(await self._errands.run(errand))
 
     async def _relay(self, asked: slots.Connect) -> None:
         """If this fails, the client tries again."""

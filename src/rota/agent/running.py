@@ -11,15 +11,16 @@ from msgspec.structs import replace
 
 from rota.agent import hardware
 from rota.agent.agent import Agent
+from rota.agent.errands import Errands
 from rota.agent.gpus import Cards
 from rota.agent.link import Link
 from rota.agent.setups import Options, Setup
 from rota.agent.transfers import Transfers
 from rota.agent.workspace import Workspace
 from rota.errors import DeniedError, UsageError
-from rota.model.files import site_of
 from rota.model.limits import MAX_CPUS, check_number
 from rota.model.nodes import Offer, Tolerance
+from rota.model.sites import site_of
 from rota.runner.removal import remove_tree
 from rota.wire import locks, slots
 from rota.wire.home import own_site
@@ -54,6 +55,7 @@ def serve(setup: Setup, lock: locks.Lock) -> None:
         isolates=setup.isolates,
         addresses=hardware.addresses(),
         platform=hardware.platform(),
+        runs_errands=True,
     )
     try:
         # Not uvloop.run, which would wait for a transfer's thread to time out on a dead link.
@@ -64,7 +66,7 @@ def serve(setup: Setup, lock: locks.Lock) -> None:
 
 async def _serve(setup: Setup, offer: Offer, space: Workspace, cards: Cards, lock: locks.Lock) -> None:
     agent = Agent(setup.name, offer, space, Transfers(setup.address, setup.home), cards)
-    link, signalled = Link(setup.address, agent), asyncio.Event()
+    link, signalled = Link(setup.address, agent, Errands(setup)), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     keeping, watching = (

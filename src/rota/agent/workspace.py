@@ -154,7 +154,7 @@ class Workspace:
 
     def _for_user(self, place: Place, user: pwd.struct_passwd, scratch: str) -> Place:
         environments = self.commons.directory(scratch, "environments") / str(user.pw_uid)
-        groups = tuple(os.getgrouplist(user.pw_name, user.pw_gid))
+        groups = accounts.groups_of(user)
         account = Account(user.pw_uid, user.pw_gid, groups, accounts.login_path(), str(environments))
         with contextlib.suppress(FileExistsError):
             commons.make_for(account, environments)

@@ -1,4 +1,4 @@
-"""`rota cancel`, `retry`, `requeue`, `hold`, `release`, `renew`, `alter` and `fetch`."""
+"""`rota cancel`, `retry`, `requeue`, `hold`, `release`, `renew` and `alter`."""
 
 import contextlib
 import sys
@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from rota.cli.arguments import given, many_jobs, one_job, proxy_options, wish_options
+from rota.cli.arguments import given, many_jobs, proxy_options, wish_options
 from rota.cli.printing import json_option, moment, note, note_error, print_json
 from rota.client import own_task
 from rota.client.client import Client, Target
@@ -46,7 +46,7 @@ def _for_each(
     deadline = time.monotonic() + _STOPPING_S
     for target in done if until_ended else ():
         with contextlib.suppress(TimeoutError):
-            client.wait(str(target), deadline - time.monotonic())
+            client._until_finished(target, deadline - time.monotonic())
             continue
         note(f"{target} is still being stopped; `rota wait {target}` waits for that")
     if as_json:
@@ -183,23 +183,4 @@ def alter(jobs: tuple[str, ...], any_node: bool, as_json: bool, **options: Any) 
     _for_each(jobs, as_json, act)
 
 
-@click.command()
-@one_job
-@click.option(
-    "--to", type=click.Path(file_okay=False), help="Put them here.  [default: the submit directory]"
-)
-@click.option(
-    "--overwrite", is_flag=True, help="Replace local files that differ, not put the task's beside them."
-)
-@json_option
-def fetch(job: str, to: str | None, overwrite: bool, as_json: bool) -> None:
-    """Bring back the files that tasks wrote in snapshots."""
-    fetched = Client().fetch(job, to, overwrite=overwrite)
-    for line in (*fetched.notes(), fetched.summary()):
-        note(line)
-    if as_json:
-        print_json(fetched)
-    sys.exit(int(bool(fetched.skipped)))
-
-
-COMMANDS = [cancel, retry, requeue, hold, release, renew, alter, fetch]
+COMMANDS = [cancel, retry, requeue, hold, release, renew, alter]

@@ -80,6 +80,7 @@ def _row(job: JobView) -> tuple[object, ...]:
     notes = [
         f"{tasks.failed:,} failed" if tasks.failed else "",
         f"{tasks.running:,} running" if tasks.running else job.message,
+        f"{counted(job.undelivered_files, 'file')} not yet delivered" if job.undelivered_files else "",
     ]
     done = f"{tasks.finished:,}/{tasks.total:,}"
     return (
@@ -165,6 +166,7 @@ def _facts(job: JobDetail) -> list[tuple[str, object]]:
         "Nodes": " ".join(job.nodes + job.labels),
         "After": ", ".join(f"{after.job} ({after.on})" for after in job.after),
         "Snapshot": job.snapshot_bytes is not None and printing.size(job.snapshot_bytes),
+        "Files": job.undelivered_files and job.undelivered,
         "Hosts": job.farm and " ".join(job.farm.hosts),
         "Packages": " ".join(job.packages or ()),
         "Credential": job.credential and f"good until {moment(job.credential.expires_at)}",

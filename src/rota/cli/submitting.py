@@ -135,7 +135,7 @@ def _attend(client: Client, job: JobView, key: str, *, is_own: bool, as_json: bo
 
 def _conclude(client: Client, job: JobView, as_json: bool) -> None:
     try:
-        client._bring_back(finished := client.show(job))
+        finished = client._bring_back(client.show(job))
     except KeyboardInterrupt:
         note(f"interrupted; job {job.id} has ended, and `rota fetch {job.id}` gets the rest of its files")
         sys.exit(INTERRUPTED)

@@ -33,6 +33,7 @@ from rota.model.jobs import After, Condition, State
 from rota.model.limits import MAX_ID, MAX_NAME_LENGTH, MAX_STATUSES, check_number
 from rota.model.submissions import JOB_ID
 from rota.model.tasks import Stream, parse_signal
+from rota.model.units import parse_duration
 from rota.model.views import (
     AttemptView,
     Change,
@@ -47,7 +48,7 @@ from rota.model.views import (
 from rota.wire import api
 
 if TYPE_CHECKING:
-    from rota.client.fetching import Fetched
+    from rota.model.deliveries import Fetched
 
 _LONG_POLL_S = 30.0
 _CANDIDATES = 10
@@ -107,14 +108,13 @@ class Client(NodeVerbs, OperatingVerbs, PoolVerbs, SharingVerbs):
         return [self._send(draft), *sending.send_variants(self._connection, draft.submission, rest)]
 
     def run(self, command: Sequence[FilePath] = (), **options: Unpack[CommandOptions]) -> JobDetail:
-        """Submit, wait for the end, and fetch. Ctrl-C cancels the job."""
+        """Submit, and wait for the end. Ctrl-C cancels the job."""
         job = self.submit(command, **options)
         try:
             finished = self.wait(job)
         except KeyboardInterrupt:
             tell(interrupts.cancel(self._connection, job.id))
             raise
-        self._bring_back(finished)
         return finished
 
     def ls(
@@ -216,8 +216,14 @@ class Client(NodeVerbs, OperatingVerbs, PoolVerbs, SharingVerbs):
         )
 
     def wait(self, job: JobRef, timeout: float | None = None) -> JobDetail:
-        """Wait until the job, or the one task, has finished. Raises TimeoutError after `timeout` seconds."""
-        target, resuming = self.resolve(job), False
+        """Wait until the job, or the one task, has finished and its files are here.
+
+        Raises TimeoutError if it has not finished after `timeout` seconds.
+        """
+        return self._bring_back(self._until_finished(self.resolve(job), timeout))
+
+    def _until_finished(self, target: Target, timeout: float | None = None) -> JobDetail:
+        resuming = False
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while True:
             # The first request does not wait, so that only a new wait may start a stopped cluster.
@@ -290,14 +296,24 @@ class Client(NodeVerbs, OperatingVerbs, PoolVerbs, SharingVerbs):
         return self.show(key)
 
     def fetch(self, job: JobRef, to: FilePath | None = None, *, overwrite: bool = False) -> "Fetched":
-        """Bring back what finished tasks wrote in snapshots, into `to` or else the submit directory.
+        """Get what tasks wrote in snapshots, into `to` or else the submit directory.
 
-        A local file that differs is kept, and the task's is put beside it, unless `overwrite` is given.
+        Where a local file differs, one of the two is put beside the other, unless `overwrite` is given.
         """
         from rota.client import fetching
 
         target = self.resolve(job)
         return fetching.fetch(self._connection, self.show(target.job), target.task, to, overwrite=overwrite)
+
+    def rm(self, job: JobRef) -> api.Removed:
+        """Delete the output, results and files that the server keeps of a finished job."""
+        key = self._whole(str(self.resolve(job, unique=True)), "deleted")
+        return self._connection.request("POST", f"/jobs/{key}/remove", api.Removed)
+
+    def _kept_since(self, age: str) -> list[int]:
+        """Your jobs that ended longer ago than this, and of which something is kept."""
+        before = time.time() - parse_duration(age)
+        return self._connection.request("GET", "/jobs/kept", list[int], {"ended_before": max(before, 0)})
 
     def test_pool(self, name: str) -> Generator[Step]:
         """Start one machine, run a task on it and give it back, saying how each step goes."""
@@ -367,11 +383,13 @@ class Client(NodeVerbs, OperatingVerbs, PoolVerbs, SharingVerbs):
             proxies.keep(self._connection, draft.proxy_source)
         return job
 
-    def _bring_back(self, job: JobDetail) -> None:
-        if job.snapshot_bytes is not None:
-            fetched = self.fetch(job)
-            for note in fetched.notes() + [fetched.summary()] * bool(fetched.written):
-                tell(note)
+    def _bring_back(self, job: JobDetail) -> JobDetail:
+        """Gives the job as it is afterwards."""
+        if job.snapshot_bytes is None:
+            return job
+        from rota.client import fetching
+
+        return fetching.bring_back(self._connection, job)
 
     def _output_pages(
         self, target: Target, *, follow: bool, wait_s: float = _LONG_POLL_S, **choice: int | None

@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import IO, Any, TypeVar
 
-import msgspec
-
 from rota.client import personal
 from rota.errors import RefusedError, UnreachableError
 from rota.model.environment import SLOT_MARKER
@@ -64,9 +62,7 @@ class Connection:
     ) -> T:
         if method == "POST" and path in _SUBMITTING and not self._takes_jobs:
             self._check_takes_jobs()
-        encoded = None if body is None else [msgspec.json.encode(body)]
-        with http.exchange(self.address, method, path, query, encoded, timeout_s) as response:
-            return msgspec.json.decode(response.read(), type=reply)
+        return http.request(self.address, method, path, reply, query, body, timeout_s)
 
     def listing(
         self,

@@ -184,7 +184,10 @@ class Executor(Steering, concurrent.futures.Executor):
                 f"job {found.id} runs commands, not Python calls", f"see `rota logs {found.id}`"
             )
         if found.results_expired:
-            raise RefusedError(f"the results of job {found.id} have been deleted", "keep_results sets when")
+            raise RefusedError(
+                f"the results of job {found.id} have been deleted",
+                "`rota rm` does that, or a keep_results in rota.toml",
+            )
         executor = cls.__new__(cls)
         executor._begin(
             client, found.id, found.tasks.total, None if cls._forks else CallContext(), attached=True

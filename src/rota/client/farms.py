@@ -16,13 +16,13 @@ import msgspec
 from rota.client.connection import Connection
 from rota.client.notices import tell
 from rota.errors import RefusedError
-from rota.model.files import Site
 from rota.model.jobs import Request
 from rota.model.nodes import Tolerance
+from rota.model.sites import Evidence, Site
 from rota.model.units import counted
 from rota.model.views import JobView
 from rota.model.work import Farm
-from rota.ssh import farms
+from rota.ssh import farms, parallel
 from rota.ssh.installing import Installed
 from rota.ssh.logins import Logins
 from rota.wire import addresses, locks
@@ -51,7 +51,21 @@ class Borrowed:
     directory: Path
     hosts: dict[str, Installed]
     sites: tuple[Site, ...]
+    logins: Logins
     handed_over: bool = False
+
+    def look(self, directory: str, evidence: Evidence | None) -> tuple[Site, ...]:
+        """The hosts' sites, and one that stands for those which turn out to have the directory."""
+
+        def has_it(target: str) -> bool:
+            script, asked = (
+                self.hosts[target].script("rota.wire.evidence"),
+                msgspec.json.encode((directory, evidence)),
+            )
+            return self.logins.run(target, script, stdin=asked).stdout.split()[-1:] not in ([], [b"0"])
+
+        is_seen = evidence and True in parallel.each(has_it, list(self.hosts))
+        return (*self.sites, Site(unknown=True)) if is_seen else self.sites
 
     def hand_over(self, connection: Connection, job: JobView) -> None:
         token = connection.request("POST", "/tokens", Token, body=NewToken("join", job=job.id))
@@ -127,7 +141,7 @@ def borrow(farm: Farm, request: Request, *, with_uv: bool) -> Iterator[Borrowed]
                 f"of {counted(len(choices), 'host')}, none can be used, so nothing was started"
             )
         sites = tuple(choice.facts.site for choice in choices if choice.used and choice.facts)
-        yield (borrowed := Borrowed(farm, directory, installed, sites))
+        yield (borrowed := Borrowed(farm, directory, installed, sites, logins))
     finally:
         if not borrowed or not borrowed.handed_over:
             logins.close_all()

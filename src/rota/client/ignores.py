@@ -5,26 +5,12 @@ import os
 import re
 from typing import TYPE_CHECKING, NamedTuple
 
+from rota.wire.exclusions import is_installed
+
 if TYPE_CHECKING:
     from pathspec import Pattern
 
-VERSION_CONTROL = frozenset({".git", ".hg", ".svn"})
-# Nobody misses these, so they are not worth a note.
-CLUTTER = VERSION_CONTROL | {
-    "__pycache__",
-    ".hypothesis",
-    ".import_linter_cache",
-    ".ipynb_checkpoints",
-    ".mypy_cache",
-    ".nox",
-    ".pytest_cache",
-    ".Rproj.user",
-    ".ruff_cache",
-    ".tox",
-}
 _RULE_FILES = (".gitignore", ".rotaignore")  # the later one wins
-# Of an environment, a cache, or a ROTA_HOME, which holds secrets and changes while it is read.
-_MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", "rota.db")
 
 
 class _Rule(NamedTuple):
@@ -49,7 +35,7 @@ class Rules:
         return Rules(((prefix, _compile(lines)), *self._levels)) if lines else self
 
     def ignore(self, path: str, source: str, is_directory: bool) -> bool:
-        if is_directory and _is_installed(source):
+        if is_directory and is_installed(source):
             return True
         slash = "/" * is_directory
         name = os.path.basename(path) + slash
@@ -60,12 +46,6 @@ class Rules:
                 if depth in depths and pattern.match_file(name if depth == 0 else relative + slash):
                     return bool(pattern.include)
         return False
-
-
-def _is_installed(directory: str) -> bool:
-    return os.path.basename(directory) == "node_modules" or any(
-        os.path.lexists(os.path.join(directory, mark)) for mark in _MARKS
-    )
 
 
 def _compile(lines: list[str]) -> list[_Rule]:

@@ -1,7 +1,9 @@
 """Retrying a chain of jobs with their code as it is now, and saying which code will run."""
 
 import contextlib
+import dataclasses
 import os
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +13,7 @@ from rota.client import changes, proxies, scripts, sending
 from rota.client.connection import Connection
 from rota.client.notices import tell
 from rota.errors import RefusedError, UsageError
+from rota.model.files import Snapshot
 from rota.model.units import counted
 from rota.model.version import PYTHON_VERSION
 from rota.model.views import JobDetail
@@ -100,8 +103,7 @@ def _code(connection: Connection, job: JobDetail, step: Step, notes: list[str], 
     if has_snapshot and not os.path.isdir(job.cwd):
         keep("directory", f"it is no longer at {job.cwd}")
     elif has_snapshot:
-        modules = job.python_path or sending.script_path(script)
-        code = replace(code, snapshot=sending.send_snapshot(connection, job.cwd, job.send, modules))
+        code = replace(code, snapshot=_snapshot_now(connection, job, script))
         taken.append(f"a new snapshot of {job.cwd}")
     if job.command is None and any(map(os.path.isdir, job.python_path)):
         from rota.client import module_sources
@@ -114,6 +116,21 @@ def _code(connection: Connection, job: JobDetail, step: Step, notes: list[str], 
         rest = f", also for its {counted(job.tasks.waiting, 'waiting task')}" * bool(job.tasks.waiting)
         notes.append(f"job {job.id} takes the code as it is now{rest}: {' and '.join(taken)}")
     return code
+
+
+def _snapshot_now(connection: Connection, job: JobDetail, script: Script | None) -> Snapshot:
+    """After the job's own files have landed, so that its tasks go on from what the directory now has."""
+    from rota.client import fetching, snapshots
+
+    fetching.deliver(connection, job)
+    modules = job.python_path or sending.script_path(script)
+    program = sys.executable if job.command is None else sending.program_of(script, job.command)
+    contents = dataclasses.replace(
+        snapshots.contents_for(job.cwd, job.send, modules, program, frozen=job.frozen),
+        resumed=connection.request("GET", f"/jobs/{job.id}/files/unfinished", list[str]),
+        leaves_data=job.frozen and not job.farm,
+    )
+    return sending.send_snapshot(connection, job.cwd, contents)
 
 
 def _script_now(

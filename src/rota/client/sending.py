@@ -1,8 +1,10 @@
 """Getting a draft onto the server, with whatever must go before it: hosts, a snapshot, blobs."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -10,13 +12,18 @@ from rota.client import pools
 from rota.client.connection import Connection
 from rota.client.drafts import Draft
 from rota.client.notices import tell
-from rota.errors import RotaError, SnapshotNeededError
+from rota.errors import DirectoryNeededError, RotaError, SnapshotNeededError, TooLargeError
 from rota.model.files import Snapshot
 from rota.model.limits import MAX_VARIANTS
 from rota.model.submissions import Submission
 from rota.model.views import JobDetail, JobView
 from rota.model.work import Command, Python, Script
+from rota.wire import evidence
 from rota.wire.api import Cancel, Variant, Variants
+
+if TYPE_CHECKING:
+    from rota.client.farms import Borrowed
+    from rota.client.snapshots import Contents
 
 
 def send(connection: Connection, draft: Draft) -> JobView:
@@ -30,7 +37,7 @@ def send(connection: Connection, draft: Draft) -> JobView:
     from rota.client import farms
 
     with farms.borrow(work.farm, submission.terms.request, with_uv=bool(work.packages)) as borrowed:
-        job = _submit(connection, draft, replace(submission, sites=borrowed.sites))
+        job = _submit(connection, draft, submission, borrowed)
         try:
             borrowed.hand_over(connection, job)
         except RotaError as error:
@@ -58,37 +65,77 @@ def borrow_again(connection: Connection, job: JobDetail) -> None:
                 borrowed.hand_over(connection, job)
 
 
-def _submit(connection: Connection, draft: Draft, submission: Submission) -> JobView:
-    def post() -> JobView:
-        draft.submission = submission  # as it went, with its pool and snapshot
-        draft.sent = draft.sent or not connection.home or connection.home.socket.exists()
-        return connection.request_once("POST", "/jobs", JobView, body=submission)
+def _submit(
+    connection: Connection, draft: Draft, submission: Submission, borrowed: "Borrowed | None" = None
+) -> JobView:
+    """In place if every node has the directory, or with a snapshot, or on those nodes that have it."""
+
+    def post(asked: Submission) -> JobView:
+        def once() -> JobView:
+            draft.submission = asked  # as it went, with its pool and snapshot
+            draft.sent = draft.sent or not connection.home or connection.home.socket.exists()
+            return connection.request_once("POST", "/jobs", JobView, body=asked)
+
+        if borrowed:
+            needs_it = asked.in_place_only or bool(asked.work.snapshot and asked.work.snapshot.is_partial)
+            asked = replace(
+                asked, sites=borrowed.look(work.cwd, work.evidence) if needs_it else borrowed.sites
+            )
+        return connection.persist(once, resuming=False)
 
     for blob, body in draft.blobs.items():
         connection.put_blob(blob, body)
-    if not submission.terms.where.frozen:
+    work = replace(submission.work, evidence=evidence.describe(submission.work.cwd))
+    submission, frozen = replace(submission, work=work), submission.terms.where.frozen
+    if not frozen:
         with contextlib.suppress(SnapshotNeededError):
-            return connection.persist(post, resuming=False)
-    work = submission.work
-    snapshot = send_snapshot(connection, work.cwd, work.send, _module_path(work.program))
-    submission = replace(submission, work=replace(work, snapshot=snapshot))
-    return connection.persist(post, resuming=False)
+            return post(submission)
+    from rota.client import snapshots
+
+    contents = snapshots.contents_for(
+        work.cwd,
+        work.send,
+        *_python_of(work.program),
+        secrets=[draft.proxy_source.path] if draft.proxy_source else [],
+        frozen=frozen,
+    )
+
+    def with_snapshot(contents: "Contents") -> Submission:
+        return replace(submission, work=replace(work, snapshot=send_snapshot(connection, work.cwd, contents)))
+
+    try:
+        return post(with_snapshot(contents))
+    except TooLargeError as error:
+        too_large = error
+    try:
+        if frozen:
+            return post(with_snapshot(dataclasses.replace(contents, leaves_data=True)))
+        job = post(replace(submission, in_place_only=True))
+    except DirectoryNeededError:
+        raise too_large from None
+    tell(f"job {job.id} runs only on nodes that have the directory, since {too_large.message}")
+    return job
 
 
-def _module_path(program: Command | Python) -> Sequence[str]:
-    return program.path if isinstance(program, Python) else script_path(program.script)
+def _python_of(program: Command | Python) -> tuple[Sequence[str], str | None]:
+    """Where its own modules are, and the program that it starts."""
+    if isinstance(program, Python):
+        return program.path, program.executable
+    return script_path(program.script), program_of(program.script, program.argv)
 
 
 def script_path(script: Script | None) -> list[str]:
     return [os.path.dirname(script.path)] if script and script.path and script.is_python else []
 
 
-def send_snapshot(
-    connection: Connection, directory: str, send: Sequence[str], module_path: Sequence[str]
-) -> Snapshot:
+def program_of(script: Script | None, argv: Sequence[str]) -> str | None:
+    return next(iter(script.interpreter[-1:] if script else argv), None)
+
+
+def send_snapshot(connection: Connection, directory: str, contents: "Contents") -> Snapshot:
     from rota.client import snapshots
 
-    with contextlib.closing(snapshots.take(directory, send=send, module_path=module_path)) as taken:
+    with contextlib.closing(snapshots.take(directory, contents)) as taken:
         for note in taken.notes:
             tell(note)
         for blob, path in taken.blobs.items():

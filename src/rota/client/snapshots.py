@@ -2,28 +2,35 @@
 
 Everything is listed before anything is read, so that a directory that is too large is refused quickly.
 What is sent by name is listed first: the walk then passes over it, and it counts against no size limit.
+What is left out is listed as such, so that a node which has the directory can link it in.
 """
 
 import heapq
 import os
 import stat
 import tempfile
+import time
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
-from rota.client import own_modules
-from rota.client.ignores import CLUTTER, Rules
-from rota.errors import RefusedError, UsageError
-from rota.model.files import Entry, Snapshot
+from msgspec.structs import replace
+
+from rota.client import editable, own_modules
+from rota.client.ignores import Rules
+from rota.errors import RefusedError, TooLargeError, UsageError
+from rota.model.files import LEFT_OUT, PARTIAL, Entry, Snapshot, parents
 from rota.model.limits import MAX_BLOB_BYTES
+from rota.model.text import listed, shown
 from rota.model.units import format_size
-from rota.wire.archives import MAX_FILES, MODULES, Packer, describe, encode_manifest, is_under, listed, shown
+from rota.wire.archives import MAX_FILES, MODULES, Packer, describe, encode_manifest, is_under, is_utf8
+from rota.wire.exclusions import CACHES, CODE, VERSION_CONTROL, is_secret, own_home
 
 MAX_SNAPSHOT_BYTES = 256 << 20
 MAX_SENT_FILES = 500_000
+_DATA_BYTES = 4 << 20
 _TOO_MUCH_HINT = "list what tasks do not need in .rotaignore, and name what they do need with --send"
 
 
@@ -38,15 +45,44 @@ class Taken:
         self._temporary.cleanup()
 
 
-def take(directory: str, *, send: Sequence[str] = (), module_path: Sequence[str] = ()) -> Taken:
-    listing = _Listing(directory)
-    for path in send:
+@dataclass(frozen=True)
+class Contents:
+    """What goes into a snapshot, besides what the ignore rules let through."""
+
+    send: Sequence[str] = ()
+    module_path: Sequence[str] = ()
+    editable: Mapping[str, str] = field(default_factory=dict)  # packages, by file name
+    resumed: Sequence[str] = ()  # what tasks have written and may go on from, if it is still there
+    secrets: Sequence[str] = ()  # real paths, beyond those that look like one
+    leaves_data: bool = False  # if it is too large, the largest files are left out
+
+
+def contents_for(
+    directory: str,
+    send: Sequence[str],
+    module_path: Sequence[str],
+    program: str | None,
+    *,
+    secrets: Sequence[str] = (),
+    frozen: bool,
+) -> Contents:
+    packages = editable.packages(directory, program, outside_too=frozen)
+    return Contents(send, module_path, packages, secrets=list(map(os.path.realpath, secrets)))
+
+
+def take(directory: str, contents: Contents = Contents()) -> Taken:
+    taken_at, listing = time.time(), _Listing(directory, contents.secrets)
+    for path in contents.send:
         listing.add_sent(path)
+    for path in contents.resumed:
+        listing.add_resumed(path)
     listing.add_directory()
-    python_path = listing.add_modules(module_path) if module_path else ()
+    python_path = listing.add_modules(contents.module_path) if contents.module_path else ()
+    editable_path = listing.add_packages(contents.editable)
+    is_partial = contents.leaves_data and listing.leave_largest()
     listing.check_size()
     try:
-        return _pack(listing, python_path)
+        return _pack(listing, Snapshot("", (), 0, python_path, editable_path, is_partial, taken_at))
     except OSError as error:
         raise RefusedError(
             f"cannot take a snapshot of {directory}: {error}",
@@ -54,7 +90,7 @@ def take(directory: str, *, send: Sequence[str] = (), module_path: Sequence[str]
         ) from None
 
 
-def _pack(listing: "_Listing", python_path: tuple[str, ...]) -> Taken:
+def _pack(listing: "_Listing", snapshot: Snapshot) -> Taken:
     temporary = tempfile.TemporaryDirectory(prefix="rota-snapshot-")
     try:
         packer = Packer(Path(temporary.name))
@@ -64,11 +100,14 @@ def _pack(listing: "_Listing", python_path: tuple[str, ...]) -> Taken:
             except (FileNotFoundError, PermissionError) as error:
                 if error.filename != source:
                     raise
+                del listing.found[path]
                 listing.leave_out(path, _reason(error))
-        entries = packer.finish()
+        entries = [*packer.finish(), *listing.left_out()]
         manifest = packer.store(encode_manifest(entries))
         size_bytes = sum(entry.size_bytes for entry in entries)
-        snapshot = Snapshot(manifest, tuple(sorted(packer.blobs)), size_bytes, python_path)
+        snapshot = replace(
+            snapshot, manifest=manifest, blobs=tuple(sorted(packer.blobs)), size_bytes=size_bytes
+        )
         return Taken(snapshot, packer.blobs, listing.notes(), temporary)
     except BaseException:
         temporary.cleanup()
@@ -76,7 +115,7 @@ def _pack(listing: "_Listing", python_path: tuple[str, ...]) -> Taken:
 
 
 class _Listing:
-    def __init__(self, directory: str) -> None:
+    def __init__(self, directory: str, secrets: Sequence[str]) -> None:
         if not os.path.isdir(directory) or not os.access(directory, os.R_OK | os.X_OK):
             raise UsageError(f"cannot read the directory {directory}", "submit from one that you can read")
         self.found: dict[str, tuple[Entry, str]] = {}  # by path in the snapshot, with where it is here
@@ -85,6 +124,12 @@ class _Listing:
         self._counted: list[Entry] = []  # those that the limits apply to
         self._ignored: list[str] = []
         self._unfit: dict[str, str] = {}
+        self._unmentioned: list[str] = []  # left out, and nobody needs telling
+        self._secret: list[str] = []
+        self._sent_secrets: set[str] = set()
+        self._brought: set[str] = set()  # modules from outside
+        self._large: list[str] = []
+        self._secrets, self._home = set(secrets), own_home()
 
     def add_sent(self, name: str) -> None:
         source = os.path.normpath(os.path.join(self._top, name))
@@ -106,10 +151,20 @@ class _Listing:
             self._check_clash(parent, place)
             self._add(parent, place, os.stat(place), place, limited=False)
         self._sent[path] = real
+        if self._is_secret(real, status):
+            self._sent_secrets.add(path)
         if path != "." and not self._add(path, real, status, real, limited=False):
             self.leave_out(path, self._unfit[path])
         if stat.S_ISDIR(status.st_mode):
             self._walk(real, path, self._top if inside and real == source else real, None)
+
+    def add_resumed(self, path: str) -> None:
+        source = os.path.join(self._top, path)
+        is_plain = (
+            os.path.realpath(source) == source and os.path.isfile(source) and os.access(source, os.R_OK)
+        )
+        if is_plain and path not in self.found and not self._is_secret(source, os.stat(source)):
+            self.add_sent(path)
 
     def add_directory(self) -> None:
         if "." not in self._sent:
@@ -125,11 +180,16 @@ class _Listing:
                 elif own_modules.is_own(directory):
                     place = self._place_of(directory)
                     places.append(place or self._bring(own_modules.offered(directory), directory))
-        elsewhere = {}
-        for name, source in own_modules.imported_from_elsewhere(directories).items():
+        places += self.add_packages(own_modules.imported_from_elsewhere(directories))
+        return tuple(dict.fromkeys(filter(None, places)))
+
+    def add_packages(self, sources: Mapping[str, str]) -> tuple[str, ...]:
+        """Gives the directories of the snapshot from which they can be imported."""
+        places, elsewhere = list[str | None](), {}
+        for name, source in sources.items():
             if os.path.basename(source) == name and (place := self._place_of(source)):
                 places.append(os.path.dirname(place) or ".")
-            else:
+            elif source not in self._brought:
                 elsewhere[name] = source
         places.append(self._bring(elsewhere, None))
         return tuple(dict.fromkeys(filter(None, places)))
@@ -145,6 +205,7 @@ class _Listing:
         place = next(path for number in count() if (path := f"{MODULES}/{number}") not in self.found)
         for path in (MODULES, place):
             self.found[path] = Entry(path, stat.S_IFDIR | 0o755), ""
+        self._brought.update(modules.values())
         rules = Rules().entering(directory, f"{place}/") if directory else Rules()
         for name, source in modules.items():
             path, real = f"{place}/{name}", os.path.realpath(source)
@@ -179,11 +240,18 @@ class _Listing:
         try:
             status = item.stat(follow_symlinks=False)
             is_directory = stat.S_ISDIR(status.st_mode)
-            if rules and item.name in CLUTTER:
+            if rules and (item.name in CACHES or item.name in VERSION_CONTROL):
+                self._unmentioned += [path] * (item.name in VERSION_CONTROL)
+                return False
+            is_named = path in self.found or self._is_in_sent_secret(path)
+            if not is_named and self._is_secret(item.path, status):
+                self._secret.append(path + "/" * is_directory)
                 return False
             if rules and rules.ignore(path, item.path, is_directory):
                 if path not in self._sent:
                     self._ignored.append(path + "/" * is_directory)
+                    if is_directory and path in self.found:  # something in it was sent
+                        self.found[path] = replace(self.found[path][0], link=PARTIAL), item.path
                 return False
             if path in self.found:  # it was sent, or something in it was
                 real = os.path.realpath(item.path)
@@ -193,6 +261,13 @@ class _Listing:
         except OSError as error:
             self.leave_out(path, _reason(error))
             return False
+
+    def _is_secret(self, source: str, status: os.stat_result) -> bool:
+        return source in self._secrets or is_secret(source, status, self._home)
+
+    def _is_in_sent_secret(self, path: str) -> bool:
+        """Sending .ssh names the keys in it. Sending a project does not name its .env."""
+        return bool(self._sent_secrets) and not self._sent_secrets.isdisjoint(parents(path))
 
     def _add(self, path: str, source: str, status: os.stat_result, top: str, *, limited: bool) -> bool:
         entry = describe(path, source, status, top)
@@ -227,6 +302,35 @@ class _Listing:
             raise UsageError(f"cannot send {shown(path)}: {why}", "name a readable file or directory")
         self._unfit[path] = why
 
+    def left_out(self) -> list[Entry]:
+        named = (*self._ignored, *self._unfit, *self._unmentioned, *self._secret, *self._large)
+        entries = {}
+        for path in (each.rstrip("/") for each in named):
+            is_here = path != "." and not path.startswith(("/", f"{MODULES}/")) and is_utf8(path)
+            if (
+                is_here
+                and path not in self.found
+                and (not (parent := os.path.dirname(path)) or parent in self.found)
+            ):
+                entries[path] = Entry(path, LEFT_OUT)
+        return list(entries.values())
+
+    def leave_largest(self) -> bool:
+        """Until the rest is within the limit. Says whether any had to go."""
+        size_bytes = sum(entry.size_bytes for entry in self._counted)
+        if size_bytes <= MAX_SNAPSHOT_BYTES:
+            return False
+        # Once it is tied to the directory, there is no reason to copy any data.
+        for entry in sorted(self._counted, key=lambda entry: -entry.size_bytes):
+            if size_bytes <= MAX_SNAPSHOT_BYTES and entry.size_bytes < _DATA_BYTES:
+                break
+            if not entry.path.startswith(f"{MODULES}/") and not entry.path.lower().endswith(CODE):
+                size_bytes -= entry.size_bytes
+                self._large.append(entry.path)
+                del self.found[entry.path]
+        self._counted = [entry for entry in self._counted if entry.path in self.found]
+        return True
+
     def check_size(self) -> None:
         size_bytes = sum(entry.size_bytes for entry in self._counted)
         if size_bytes <= MAX_SNAPSHOT_BYTES:
@@ -237,16 +341,16 @@ class _Listing:
             for entry in self._counted:
                 sizes[_group(entry.path)] += entry.size_bytes
         largest = [f"{shown(path)} ({format_size(size)})" for path, size in sizes.most_common(5) if size]
-        raise UsageError(
+        raise TooLargeError(
             f"a snapshot of {self._given} would be {format_size(size_bytes)}, and the limit is "
             f"{format_size(MAX_SNAPSHOT_BYTES)}; largest: {', '.join(largest)}",
             _TOO_MUCH_HINT,
         )
 
-    def _too_many(self) -> UsageError:
+    def _too_many(self) -> TooLargeError:
         counts = Counter(_group(entry.path) if "/" in entry.path else "./" for entry in self._counted)
         fullest = [f"{shown(path)} ({number:,})" for path, number in counts.most_common(5)]
-        return UsageError(
+        return TooLargeError(
             f"a snapshot of {self._given} would have more than {MAX_FILES:,} files; "
             f"most so far: {', '.join(fullest)}",
             _TOO_MUCH_HINT,
@@ -255,14 +359,25 @@ class _Listing:
     def notes(self) -> list[str]:
         notes = []
         if self._ignored:
-            first = heapq.nsmallest(4, self._ignored, key=lambda path: (path.count("/", 0, -1), path))
-            names = listed([shown(path) for path in first], len(self._ignored))
-            notes.append(f"ignored, so not in the snapshot: {names} (--send PATH takes one anyway)")
+            notes.append(
+                f"ignored, so not in the snapshot: {_first(self._ignored)} (--send PATH takes one anyway)"
+            )
+        if self._secret:
+            notes.append(
+                f"may hold secrets, so not in the snapshot: {_first(self._secret)} (--send PATH takes one anyway)"
+            )
+        if self._large:
+            notes.append(f"too large for the snapshot, so used in place: {_first(self._large)}")
         if self._unfit:
             reasons = [f"{shown(path)} ({why})" for path, why in heapq.nsmallest(4, self._unfit.items())]
             follow = "; --send PATH follows a link" if "link leads outside" in self._unfit.values() else ""
             notes.append(f"left out of the snapshot: {listed(reasons, len(self._unfit))}{follow}")
         return notes
+
+
+def _first(paths: list[str]) -> str:
+    shallowest = heapq.nsmallest(4, paths, key=lambda path: (path.count("/", 0, -1), path))
+    return listed([shown(path) for path in shallowest], len(paths))
 
 
 def _group(path: str) -> str:

@@ -7,13 +7,12 @@ import resource
 import sys
 import tempfile
 from functools import lru_cache
-from pathlib import Path
 from typing import IO
 
 from rota.client.notices import tell
 from rota.errors import UsageError
 from rota.model import environment, limits
-from rota.model.files import Origin, parse_mounts
+from rota.model.sites import Origin, mount_point, parse_mounts
 from rota.model.units import format_size
 from rota.wire.home import own_site
 
@@ -27,8 +26,8 @@ def origin(cwd: str) -> Origin:
 @lru_cache(maxsize=16)
 def _origin(cwd: str, machine: str, mountinfo: str) -> Origin:
     mounts = parse_mounts(mountinfo)
-    point = max(filter(Path(cwd).is_relative_to, mounts), key=len, default="")
-    return Origin(machine, mounts.get(point))
+    mount = mounts.get(mount_point(mounts, cwd))
+    return Origin(machine, mount and mount.name)
 
 
 def spool(path: str) -> tuple[str, IO[bytes]]:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from rota.core import administration, pools, rooms, shapes, shares, suitability
 from rota.core.state import Cluster, LiveNode, LiveUser
 from rota.core.tallies import NOTHING
-from rota.errors import RefusedError
+from rota.errors import DirectoryNeededError, RefusedError
 from rota.model import reasons
 from rota.model.jobs import Terms
 from rota.model.nodes import WHOLE, Node
@@ -95,7 +95,9 @@ def check_possible(cluster: Cluster, owner: str, terms: Terms) -> None:
         return
     nodes = [node for node in chosen if not suitability.unfit(node, terms)]
     if not nodes:
-        raise RefusedError(f"no node can run the job: {chosen[0].name} {suitability.unfit(chosen[0], terms)}")
+        needs_directory = where.snapshot_bytes is None or where.needs_directory
+        error = DirectoryNeededError if needs_directory else RefusedError
+        raise error(f"no node can run the job: {chosen[0].name} {suitability.unfit(chosen[0], terms)}")
     narrowed: list[str] = []
     for asked, needed, has, show in _needs(terms):
         enough = [node for node in nodes if has(node) >= needed]

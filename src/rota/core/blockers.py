@@ -8,6 +8,7 @@ from rota.core import pools, refusals, rooms, shares, suitability
 from rota.core.state import Cluster, Lane, LiveJob, LiveNode
 from rota.core.tallies import NOTHING
 from rota.model import reasons
+from rota.model.jobs import After
 from rota.model.nodes import Node
 from rota.model.tasks import Phase
 
@@ -37,6 +38,9 @@ def every(cluster: Cluster, job: LiveJob) -> Iterator[reasons.Reason]:
     if record.held:
         yield reasons.Held(record.held_because)
     yield from map(reasons.Dependency, record.waits_for)
+    if record.awaits_files and not record.waits_for:
+        other, trouble = job.files_trouble or (record.terms.after[0].job, "they are on their way")
+        yield reasons.Dependency(After(other), trouble)
     if not record.tasks.waiting:
         yield reasons.NoCalls()
     elif not counts[Phase.READY]:

@@ -166,6 +166,8 @@ class _Pass:
         )
         slot = cluster.touched_slots[record.id] = cluster.add_slot(record, now)
         cluster.events.append(SlotGranted(record))
+        if not job.record.had_directory and job.record.terms.where.origin.seen_from(node.record.offer.site):
+            cluster.change_job(job, had_directory=True)
         self._plan.note_grant(slot)
         job.reservation, node.keep_alive_s = None, job.record.terms.where.wish.keep_alive_s
         self._feed(slot)

@@ -10,12 +10,12 @@ from rota.core.state import Cluster, LiveNode, LivePool, LiveQueue, Now
 from rota.errors import NotFoundError
 from rota.model.clouds import Shape
 from rota.model.events import MachineChanged, PoolChanged, QueueChanged
-from rota.model.files import Site
 from rota.model.jobs import DEFAULT_QUEUE, Terms, Where
 from rota.model.limits import MAX_POOLS, check_count
 from rota.model.nodes import IMAGINED, Gpu, Grant, Node, Offer, Tenure
 from rota.model.pools import COMING, Machine, Pool, PoolSpec, Stage
 from rota.model.queues import Queue, check_queue
+from rota.model.sites import Site
 from rota.model.units import MAX_BYTES, counted, format_duration, format_roughly, format_size
 
 _FIRST_BACKOFF_S, _PAUSE_S, _PAUSE_AFTER = 5, 600, 5
@@ -145,6 +145,15 @@ def imagined(cluster: Cluster, owner: str, terms: Terms) -> list[tuple[LivePool,
         for pool in scaled(cluster)
         for node in could_start(cluster, pool, owner, terms.where, cluster.wall)
     ]
+
+
+def awaited(cluster: Cluster, terms: Terms) -> bool:
+    """Whether a pool that the job may use is yet to show what its hosts, or its instance types, are like."""
+    joined = {node.record.grant.pool for node in cluster.nodes.values()}
+    specs = (pool.record.spec for pool in cluster.pools.values() if not pool.record.removed)
+    unknown = [spec.name for spec in specs if spec.is_standing and spec.name not in joined]
+    unknown += (pool.record.spec.name for pool in scaled(cluster) if shapes.undescribed(pool.record))
+    return any(terms.where.pool in (None, name) for name in unknown)
 
 
 def _learnt_offer(pool: Pool) -> Offer:

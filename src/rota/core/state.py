@@ -68,6 +68,7 @@ class LiveNode:
     blameless: bool = False  # it is being taken away on purpose, so its tasks lose nothing but time
     broke: frozenset[str] = frozenset()  # on a shared cloud machine, the users whose budget is spent
     busy_gpus: frozenset[str] = frozenset()  # those that other programs use
+    looking: set[str] = field(default_factory=set)  # for these submit directories, by their first keys
     taken: Tally = field(default_factory=Tally)
     slots: dict[int, "LiveSlot"] = field(default_factory=dict)
 
@@ -156,6 +157,7 @@ class LiveJob:
     uses: dict[str, NodeUse] = field(default_factory=dict)
     anchors: dict[str, LiveSlot] = field(default_factory=dict)  # by node. They are not among its `slots`
     notes: int = 0  # counts those since the server started
+    files_trouble: tuple[int, str] | None = None  # the job whose files it awaits, and what holds them up
 
     @property
     def sort(self) -> "Sort":
@@ -184,7 +186,7 @@ class LiveJob:
     def can_start(self) -> bool:
         """Whether one more task may start, given a slot."""
         record = self.record
-        if record.held or record.waits_for or not self.tasks.counts[Phase.READY]:
+        if record.held or record.waits_for or record.awaits_files or not self.tasks.counts[Phase.READY]:
             return False
         return record.terms.max_running is None or len(self.busy) < record.terms.max_running
 

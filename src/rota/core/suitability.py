@@ -19,6 +19,8 @@ def obstacle(
     record, terms, name = job.record, job.record.terms, node.record.name
     if not node.connected or not belongs(node.record, record.id, record.owner, terms):
         return _NOT_ITS_NODE
+    if node.looking and not node.looking.isdisjoint(terms.where.origin.keys[:1]):
+        return Unavailable(name, "is looking whether it has the submit directory")
     rests = resting(node, record.owner)
     why = job.refused_by.get(name) or unfit(node.record, terms) or (rests and rests[1])
     why = why or ends_too_soon(node.record, job, wall)
@@ -94,8 +96,15 @@ def unfit(node: Node, terms: Terms) -> str | None:
     where, offer = terms.where, node.offer
     if where.in_place(offer.site):
         return None
+    may_have = where.origin.seen_from(offer.site) or (
+        node.is_imagined
+        and not (node.tenure and node.tenure.shape)
+        and where.origin.is_unknown_to(offer.site)
+    )
     if where.snapshot_bytes is None:
-        return "does not have the submit directory, and the job has no snapshot"
+        return None if may_have else "does not have the submit directory, and the job has no snapshot"
+    if where.needs_directory and not may_have:
+        return "does not have the submit directory, whose data the snapshot leaves there"
     if offer.max_transfer_bytes is not None and where.snapshot_bytes > offer.max_transfer_bytes:
         size, most = format_size(where.snapshot_bytes), format_size(offer.max_transfer_bytes)
         return f"takes at most {most} of files, and the snapshot has {size}"

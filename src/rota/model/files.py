@@ -1,10 +1,18 @@
-"""Files that travel between a submitter and a node, and how to tell when they need not."""
+"""Files that travel between a submitter and a node."""
+
+import stat
+from collections.abc import Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-_NETWORK_FILE_SYSTEMS = frozenset(
-    "9p afs beegfs ceph cifs fuse.ceph-fuse fuse.glusterfs fuse.sshfs gpfs lustre nfs nfs4 panfs smb3 wekafs".split()  # noqa: SIM905
-)
+# Modes that no file has.
+REMOVED = 0  # a task has deleted it
+LEFT_OUT = 1  # it is in the submit directory and not in the snapshot
+# In place of a link, on a directory that was left out and has been given files since. The rest of it is linked in.
+PARTIAL = "*"
+
+Stamp = tuple[int, int]  # a file's size and its time of change, which tell one version from another
 
 
 class Entry(Struct, frozen=True, array_like=True):
@@ -17,6 +25,20 @@ class Entry(Struct, frozen=True, array_like=True):
     blob: str = ""
     offset: int = 0
     link: str = ""
+    was: Stamp | None = None  # of what its task started with under this name
+
+    @property
+    def stamp(self) -> Stamp:
+        return self.size_bytes, self.mtime_ns
+
+    @property
+    def is_left_out(self) -> bool:
+        """Wholly or in part."""
+        return self.mode == LEFT_OUT or (self.is_directory and self.link == PARTIAL)
+
+    @property
+    def is_directory(self) -> bool:
+        return stat.S_ISDIR(self.mode)
 
 
 class Snapshot(Struct, frozen=True):
@@ -26,46 +48,52 @@ class Snapshot(Struct, frozen=True):
     blobs: tuple[str, ...]  # every blob that it needs, the manifest included
     size_bytes: int
     python_path: tuple[str, ...] = ()  # where in it the submitter's own modules are
+    editable_path: tuple[str, ...] = ()  # the same for packages that were installed as editable
+    is_partial: bool = False  # it leaves out large files, so only a node with the directory can use it
+    taken_at: float = 0  # by the submitter's clock
 
 
-class Site(Struct, frozen=True):
-    """Which disks a host has."""
+class Landed(Struct, frozen=True, array_like=True):
+    """A file that rota has put in a directory. While it has this stamp, nobody has changed it."""
 
-    machine: str = ""
-    mounts: tuple[str, ...] = ()  # those from the network
-    unknown: bool = (
-        False  # of a pool that has not yet started a machine, which is given the benefit of the doubt
-    )
+    stamp: Stamp
+    row: int  # a file that was written later has a higher one
+    label: str  # of its task, like 12.7
 
 
-class Origin(Struct, frozen=True):
-    """Which disk a submit directory is on."""
+def overlay(*layers: Iterable[Entry]) -> list[Entry]:
+    """What a directory holds after each layer is written over the last, parents first."""
+    found: dict[str, Entry] = {}
 
-    machine: str = ""
-    mount: str | None = None
-    shared: bool = False  # under the cluster's shared_paths
+    def put(entry: Entry) -> None:
+        former = found.get(entry.path)
+        is_partial = entry.is_directory and former and former.is_left_out
+        found[entry.path] = replace(entry, link=PARTIAL) if is_partial else entry
 
-    def seen_from(self, site: Site) -> bool:
-        """Judged by names alone: a probe file could be late to appear on a network mount."""
-        return self.shared or site.unknown or self.machine == site.machine or self.mount in site.mounts
-
-
-def machine_name(host_name: str, machine_id: str) -> str:
-    """Both parts, because cloned machines often keep one of them."""
-    return f"{host_name.strip()}/{machine_id.strip()}"
-
-
-def parse_mounts(mountinfo: str) -> dict[str, str | None]:
-    """Each mount point of /proc/self/mountinfo, with a name for it if it comes from the network."""
-    mounts: dict[str, str | None] = {}
-    for fields in map(str.split, mountinfo.splitlines()):
-        if len(fields) >= 10:
-            root, point, kind, source = fields[3], fields[4].replace("\\040", " "), fields[-3], fields[-2]
-            mounts[point] = (
-                f"{source.rstrip('/')}{root} on {point}" if kind in _NETWORK_FILE_SYSTEMS else None
-            )
-    return mounts
+    for layer in layers:
+        for entry in layer:
+            if entry.mode == REMOVED:
+                found.pop(entry.path, None)
+                continue
+            put(entry)
+            for parent in parents(entry.path):
+                if parent in found and found[parent].is_directory:
+                    break
+                put(Entry(parent, stat.S_IFDIR | 0o755, entry.mtime_ns))
+    directories, entries = {""}, []
+    for path in sorted(found):
+        if path.rpartition("/")[0] in directories:  # or a file has taken its directory's name
+            entries.append(found[path])
+            if found[path].is_directory:
+                directories.add(path)
+    return entries
 
 
-def site_of(machine: str, mountinfo: str) -> Site:
-    return Site(machine, tuple(filter(None, parse_mounts(mountinfo).values())))
+def parents(path: str) -> Iterable[str]:
+    """The nearest first."""
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def blobs_of(entries: Iterable[Entry]) -> set[str]:
+    return {entry.blob for entry in entries if entry.blob}

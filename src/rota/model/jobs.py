@@ -5,8 +5,8 @@ from enum import StrEnum
 from msgspec import Struct
 
 from rota.model.clouds import NO_WISH, Wish
-from rota.model.files import Origin, Site
 from rota.model.proxies import ProxyState
+from rota.model.sites import Origin, Site
 
 DEFAULT_QUEUE = "default"
 
@@ -72,6 +72,7 @@ class Where(Struct, frozen=True):
     avoided: tuple[str, ...] = ()  # like `nodes`
     forked: bool = False  # its calls are forks of one process on each node, in a directory of the job's own
     every_gpu: bool = False  # an exclusive task gets all of its node's GPUs, whatever it asked for
+    needs_directory: bool = False  # its snapshot leaves out data, which is linked in
 
     def in_place(self, site: Site) -> bool:
         return self.forked or (not self.frozen and self.origin.seen_from(site))
@@ -134,6 +135,8 @@ class Job(Struct, frozen=True):
     requeued: tuple[int, ...] = ()  # running tasks that are being stopped, to wait again
     # The spans of tasks that were cancelled because a dependency failed, and that its retry brings back.
     stranded: tuple[tuple[int, int], ...] = ()
+    awaits_files: bool = False  # of the jobs that it runs after
+    had_directory: bool = False  # a slot of it could write to the submit directory itself
 
 
 class JobFilter(Struct, frozen=True):

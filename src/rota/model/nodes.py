@@ -9,9 +9,9 @@ from msgspec import Meta, Struct
 
 from rota.errors import UsageError
 from rota.model.clouds import Shape
-from rota.model.files import Site
 from rota.model.jobs import DEFAULT_QUEUE
 from rota.model.limits import MAX_ID, Integer, Real
+from rota.model.sites import Site
 
 WHOLE = 1_000  # parts of a GPU or CPU, so that sums of fractions are exact
 IMAGINED = -1
@@ -46,6 +46,7 @@ class Offer(Struct, frozen=True):
     isolates: bool = False  # each task runs as its owner's Unix account
     addresses: tuple[str, ...] = ()
     platform: str = ""
+    runs_errands: bool = False
 
 
 class Grant(Struct, frozen=True):

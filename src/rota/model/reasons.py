@@ -29,8 +29,11 @@ class Held(_Reason, frozen=True, tag="held"):
 
 class Dependency(_Reason, frozen=True, tag="dependency"):
     after: After
+    files: str | None = None  # the job has ended, and this keeps its files from being here
 
     def __str__(self) -> str:
+        if self.files:
+            return f"waits for the files of job {self.after.job}: {self.files}"
         verbs = {Condition.SUCCESS: "succeed", Condition.FAILURE: "fail", Condition.ANY: "end"}
         return f"waits for job {self.after.job} to {verbs[self.after.on]}"
 

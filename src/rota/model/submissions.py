@@ -12,9 +12,9 @@ from rota.model.arrays import Numbering
 from rota.model.clouds import check_wish
 from rota.model.consoles import MAX_SIDE, Terminal
 from rota.model.dialects import Foreign
-from rota.model.files import Site
 from rota.model.jobs import Request, Terms
 from rota.model.nodes import parse_label
+from rota.model.sites import MAX_DEPTH, MAX_WITNESSES, Site
 from rota.model.tasks import parse_signal
 from rota.model.templates import check_placeholders, variable_templates
 from rota.model.units import MAX_BYTES, MAX_SECONDS, format_size
@@ -55,6 +55,10 @@ def check(submission: Submission) -> None:
     limits.check_number("the key's length", len(submission.key), 1, limits.MAX_NAME_LENGTH)
     limits.check_number("nice", work.nice, 0, 19)
     limits.check_number("the umask", work.umask, 0, 0o777)
+    if work.evidence:
+        limits.check_count("parents of the directory", len(work.evidence.inodes), MAX_DEPTH)
+        limits.check_count("witnesses", len(work.evidence.witnesses), MAX_WITNESSES)
+        _check_texts("a file's name", (witness.name for witness in work.evidence.witnesses))
     if work.proxy:
         proxies.check(work.proxy)
         proxies.check_key(submission.proxy_source)

@@ -10,6 +10,7 @@ from rota.model.proxies import ProxyState
 from rota.model.queues import Queue
 from rota.model.reasons import Reason
 from rota.model.tasks import Cause, Stream
+from rota.model.units import counted
 from rota.model.users import Limits
 from rota.model.work import Farm
 
@@ -39,6 +40,7 @@ class JobView(Struct, frozen=True):
     wish: Wish  # of a cloud
     interactive: bool
     remaining_s: float | None = None  # at the pace of its tasks so far
+    undelivered_files: int = 0  # that its tasks wrote, and that are not yet in the submit directory
 
 
 class FailureGroup(Struct, frozen=True):
@@ -65,6 +67,16 @@ class JobDetail(JobView, frozen=True, kw_only=True):
     packages: list[str] | None
     credential: ProxyState | None
     foreign: Foreign | None = None
+    undelivered_because: str | None = None
+    frozen: bool = False  # it runs in its snapshot on every node
+
+    @property
+    def undelivered(self) -> str:
+        because = f" ({self.undelivered_because})" if self.undelivered_because else ""
+        files = counted(self.undelivered_files, "file")
+        return (
+            f"{files} not yet delivered to {self.cwd}{because}; `rota fetch {self.id} [--to DIR]` gets them"
+        )
 
 
 class AttemptView(Struct, frozen=True):

@@ -8,6 +8,7 @@ from rota.model.files import Snapshot
 from rota.model.limits import Integer
 from rota.model.nodes import Tolerance
 from rota.model.proxies import Proxy
+from rota.model.sites import Evidence
 from rota.model.tasks import Value
 from rota.model.uses import SentFile
 
@@ -94,6 +95,10 @@ class Work(Struct, frozen=True):
     farm: Farm | None = None
     proxy: Proxy | None = None  # the newest; on its way to a slot, the pool's if the job has none
     rlimits: dict[str, Integer | None] = {}  # the submitter's soft limits, like STACK; None is unlimited
+    evidence: Evidence | None = None  # by which a node recognises the directory
+    inherited: Snapshot | None = None  # the snapshot, under what the jobs that it runs after wrote
+    snapshot_at: float = 0  # when the server got the snapshot
+    fresh_after: int = 0  # its tasks start with the files that they wrote after this row
 
     @property
     def array(self) -> str | None:

@@ -55,7 +55,7 @@ class Commands:
         values = templates.task_values(command, number, row)
         own = {"ROTA_TASK": str(number), "ROTA_ATTEMPT": str(run.attempt)}
         around.prepare(f"{number}.{run.attempt}")
-        env = self._slot_env()
+        around.values, env = values, self._slot_env()
         filled = {name: templates.fill(env[name], values) for name in self._templated}
         env = env | filled | own | templates.task_variables(command, row)
         start = Start(command.foreign, around, number, run.attempt) if command.foreign else None
@@ -63,7 +63,8 @@ class Commands:
         with contextlib.ExitStack() as files:
             try:
                 script = self._script()
-                argv = (start.launcher(script) if start else script) + templates.arguments(command, values)
+                arguments = map(around.moved_argument, templates.arguments(command, values))
+                argv = [*(start.launcher(script) if start else script), *arguments]
                 if start:
                     env |= start.variables(script[-1] if script else None, env.get("PATH", os.defpath))
                 streams = console.open() if console else {"stdin": self._input(files, start)}

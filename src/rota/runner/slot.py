@@ -228,6 +228,7 @@ class Slot:
         try:
             if turn.run.trouble:
                 raise CannotStartError(f"its files cannot be copied to the node: {turn.run.trouble}")
+            self._around.carried = turn.run.carried.get(turn.next, [])
             program.begin(turn.run, turn.next, turn.stop)
         except CannotStartError as error:
             self._report(turn, Ended(turn.run.batch, turn.next, error.ending, [Usage(time.time(), 0)]))
@@ -300,6 +301,8 @@ class Slot:
                 lost = self._send_files(turn.run.batch, turn.next)
                 if lost and ending.cause is Cause.SUCCESS:
                     ending = Ending(Cause.FILES_LOST, detail=lost)
+                elif ending.cause not in (Cause.SUCCESS, Cause.CANCELLED):
+                    self._send_files(turn.run.batch, turn.next, returns=False)
             self._report(turn, Ended(turn.run.batch, turn.next, ending, [usage]))
 
     def _close_console(self, turn: _Turn, patience_s: float) -> None:
@@ -312,11 +315,15 @@ class Slot:
                 self._capture.note((turn.run.batch, turn.next), note)
             self._capture.add((turn.run.batch, turn.next), unseen)
 
-    def _send_files(self, batch: int, task: int | None) -> str | None:
+    def _send_files(self, batch: int, task: int | None, *, returns: bool = True) -> str | None:
         """Says why some did not go, if so."""
-        entries, notes, lost = self._around.collect()
+        if not self._opened.work.snapshot:
+            return None
+        from rota.runner import collecting
+
+        entries, notes, lost = (collecting.results if returns else collecting.for_retry)(self._around)
         for first in range(0, len(entries), _ENTRIES_TOGETHER):
-            self._journal.add(Made(batch, task, entries[first : first + _ENTRIES_TOGETHER]))
+            self._journal.add(Made(batch, task, entries[first : first + _ENTRIES_TOGETHER], None, returns))
         if task is not None:
             for note in filter(None, (*notes, lost)):
                 self._capture.note((batch, task), note)

@@ -1,11 +1,11 @@
 """Where a slot's tasks run, and with which variables: in the submit directory, or in a copy of it."""
 
-import glob
 import os
 import shutil
+import time
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from rota.errors import RotaError
 from rota.model import environment
@@ -16,13 +16,8 @@ from rota.runner.proxies import ProxyFile
 from rota.wire.slots import Open
 
 if TYPE_CHECKING:
+    from rota.runner.parents import Parents
     from rota.runner.workdir import Workdir
-
-
-class Collected(NamedTuple):
-    entries: list[Entry]
-    notes: list[str]
-    lost: str | None = None  # why some or all did not go back
 
 
 class Surroundings:
@@ -32,7 +27,11 @@ class Surroundings:
         self.cwd = opened.work.cwd
         self.outputs: set[Path] = set()  # the files of --stdout and --stderr, which always go back
         self.proxy = ProxyFile(place.scratch, opened.work.proxy)
-        self._workdir: Workdir | None = None
+        self.carried: list[Entry] = []  # what earlier attempts of the next task wrote
+        self.values: dict[str, str] = {}  # the task's, for placeholders
+        self.workdir: Workdir | None = None
+        self.parents: Parents | None = None
+        self.prepared_at = 0.0
 
     @cached_property
     def packages(self) -> Path | None:
@@ -53,6 +52,10 @@ class Surroundings:
     def prepare(self, label: str) -> None:
         """Give the next task an empty temporary directory and, off the submitter's disk, fresh files."""
         self.outputs.clear()
+        self.prepared_at, opened = time.time(), self.opened
+        # Until a task's own files have reached the directory, it goes on in a copy.
+        self.snapshot = opened.work.snapshot if self.carried or not opened.in_place else None
+        self.cwd = opened.work.cwd
         try:
             temporary = Path(self.place.scratch, "tmp")
             if not temporary.is_dir() or os.listdir(temporary):
@@ -68,6 +71,11 @@ class Surroundings:
         opened, of_node = self.opened, self.place.env | {"PWD": self.cwd} | self.proxy.variables
         if self.snapshot and (path := opened.work.env.get("PYTHONPATH")):
             of_node["PYTHONPATH"] = os.pathsep.join(map(self.moved, path.split(os.pathsep)))
+        if self.snapshot and self.snapshot.editable_path:
+            path = of_node.get("PYTHONPATH")
+            of_node["PYTHONPATH"] = os.pathsep.join(
+                filter(None, [path, *self._here(self.snapshot.editable_path)])
+            )
         env = environment.of_slot(opened.work, opened.job, opened.request.cpus, of_node)
         if "BEARER_TOKEN_FILE" in of_node and "BEARER_TOKEN" not in opened.work.env_overrides:
             env.pop("BEARER_TOKEN", None)  # tools prefer it to the file, and nothing renews it
@@ -87,46 +95,45 @@ class Surroundings:
             else path
         )
 
+    def moved_argument(self, argument: str) -> str:
+        """For a path into a submit directory that is not here. The node may have one of that name, like a home."""
+        source = self.opened.work.cwd
+        if not self.snapshot or self.opened.shares_disk or source == "/" or source not in argument:
+            return argument
+        option, _, rest = argument.partition(source)
+        if (option and not option.endswith("=")) or rest[:1] not in ("", "/"):
+            return argument
+        name = rest[1:].partition("/")[0]
+        is_the_nodes = os.path.lexists(f"{source}/{name}") and not os.path.lexists(f"{self.cwd}/{name}")
+        return argument if is_the_nodes else f"{option}{self.cwd}{rest}"
+
     def python_path(self, in_place: list[str]) -> list[str]:
         """Where the submitter's own modules are here."""
-        return (
-            [os.path.normpath(f"{self.cwd}/{part}") for part in self.snapshot.python_path]
-            if self.snapshot
-            else in_place
-        )
+        if not self.snapshot:
+            return in_place
+        return self._here((*self.snapshot.python_path, *self.snapshot.editable_path))
 
-    def collect(self) -> Collected:
-        """What was written since `prepare` and should go back."""
-        opened, workdir, wanted = self.opened, self._workdir, self.opened.work.collect
-        if not workdir:
-            return Collected([], [])
-        kept = [f"its files are kept in {self.place.node}:{self.cwd}"] if opened.keeps_files else []
-        outputs = [
-            f"./{glob.escape(str(p.relative_to(self.cwd)))}"
-            for p in self.outputs
-            if p.is_relative_to(self.cwd)
-        ]
-        patterns = [*wanted, *outputs] if wanted or kept else []
-        if kept and not patterns:
-            return Collected([], kept)
-        try:
-            entries, notes = workdir.collect(patterns, self.desk.results, self.place.max_transfer_bytes)
-        except (OSError, RotaError) as error:
-            return Collected([], kept, f"they cannot be sent back from {self.place.node}: {error}")
-        if workdir.left_behind:
-            return Collected(entries, kept, "; ".join(notes))
-        if wanted and len(entries) <= len(outputs):
-            notes.append(f"it wrote nothing that matches --collect {' '.join(wanted)}")
-        return Collected(entries, notes + kept)
+    def _here(self, paths: tuple[str, ...]) -> list[str]:
+        return [os.path.normpath(f"{self.cwd}/{path}") for path in paths]
 
     def _copy_snapshot(self, label: str) -> None:
+        from rota.runner.parents import Parents
         from rota.runner.workdir import Workdir
 
         assert self.snapshot
-        if self.opened.keeps_files or not self._workdir:
-            path = Path(self.place.scratch, "work")
-            if self.opened.keeps_files:
-                path = Path(f"{self.place.scratch}-kept-{self.opened.job}.{label}")
+        opened = self.opened
+        if opened.keeps_files or not self.workdir:
+            if opened.keeps_files:
+                path = Path(f"{self.place.scratch}-kept-{opened.job}.{label}")
                 path.mkdir(mode=0o700)
-            self._workdir, self.cwd = Workdir(path, self.snapshot, Path(self.place.blobs)), str(path)
-        self._workdir.reset()
+            else:
+                self.parents = Parents(
+                    Path(self.place.scratch, "work"), opened.work.cwd, is_here=opened.shares_disk
+                )
+                path = self.parents.copy
+            original = opened.work.cwd if opened.shares_disk else None
+            self.workdir = Workdir(path, self.snapshot, Path(self.place.blobs), original)
+        if self.parents:
+            self.parents.reset()
+        self.cwd = str(self.workdir.path)
+        self.workdir.reset(self.carried)

@@ -4,66 +4,95 @@ A file is taken to be untouched while its inode, mode, size and both times are a
 Nothing here follows a link, since a task may have put one anywhere.
 """
 
+import contextlib
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
-from rota.model.files import Entry, Snapshot
+from msgspec.structs import replace
+
+from rota.model.files import LEFT_OUT, REMOVED, Entry, Snapshot, overlay, parents
 from rota.model.limits import MAX_BLOB_BYTES
+from rota.model.text import listed, shown
 from rota.model.units import format_size
 from rota.wire import archives
-from rota.wire.archives import MAX_FILES, MODULES, listed, shown
+from rota.wire.archives import MAX_FILES, MODULES
 
 _NEVER_COLLECTED = ("__pycache__", MODULES)
 _Signature = tuple[int, ...]
 _DIRECTORY: _Signature = ()  # what is in one is judged file by file
 
 
+class Packed(NamedTuple):
+    entries: list[Entry]
+    notes: list[str]
+    left_behind: bool = False  # some files met a limit
+
+
 class Workdir:
-    def __init__(self, path: Path, snapshot: Snapshot, blobs: Path) -> None:
+    def __init__(self, path: Path, snapshot: Snapshot, blobs: Path, original: str | None = None) -> None:
+        """`original` is the submit directory, if this node has it."""
         self.path, self.snapshot = path, snapshot
-        self.left_behind = False  # whether the last `collect` met a limit
-        self._blobs = blobs
-        self._entries: list[Entry] | None = None
+        self._blobs, self._original = blobs, original
+        self._entries: dict[str, Entry] = {}  # what the last task started with
         self._pristine: dict[str, _Signature] = {}
 
-    def reset(self) -> None:
-        if self._entries is None:
-            self._entries = archives.decode_manifest((self._blobs / self.snapshot.manifest).read_bytes())
+    @cached_property
+    def _manifest(self) -> list[Entry]:
+        return archives.decode_manifest((self._blobs / self.snapshot.manifest).read_bytes())
+
+    def reset(self, carried: Sequence[Entry] = ()) -> None:
+        """`carried` is what the task's earlier attempts wrote."""
+        entries = self._manifest
+        if carried:
+            entries = overlay(entries, (entry for entry in carried if not archives.flaw(entry)))
+        wanted = {entry.path: entry for entry in entries if entry.mode != LEFT_OUT}
+        for path, entry in self._entries.items():
+            if (new := wanted.get(path)) != entry and not (new and new.is_directory and entry.is_directory):
+                self._pristine.pop(path, None)
         if not self._is_there():
             self.path.unlink(missing_ok=True)
             self.path.mkdir(mode=0o700, parents=True)
-        kept = self._remove_changes()
-        missing = [entry for entry in self._entries if entry.path not in kept]
-        archives.unpack(missing, self._blobs, self.path)
-        for entry in missing:
-            self._pristine[entry.path] = _signature(os.lstat(f"{self.path}/{entry.path}"))
-        for entry in reversed(self._entries):  # children first, as a parent's mode may shut us out
-            if stat.S_ISDIR(entry.mode):
+        links = self._links(entries, wanted)
+        self._pristine = {
+            path: seen for path, seen in self._pristine.items() if path in wanted or path in links
+        }
+        kept, self._entries = self._remove_changes(), wanted
+        archives.unpack((wanted[path] for path in wanted if path not in kept), self._blobs, self.path)
+        for path in links - kept:
+            os.symlink(f"{self._original}/{path}", f"{self.path}/{path}")
+        for path in (wanted.keys() | links) - kept:
+            self._pristine[path] = _signature(os.lstat(f"{self.path}/{path}"))
+        for entry in reversed(wanted.values()):  # children first, as a parent's mode may shut us out
+            if entry.is_directory:
                 status = os.lstat(source := f"{self.path}/{entry.path}")
                 if (status.st_mode, status.st_mtime_ns) != (entry.mode, entry.mtime_ns):
                     archives.stamp(source, entry)
 
     def collect(
-        self, patterns: Sequence[str], results: Path, limit_bytes: int | None
-    ) -> tuple[list[Entry], list[str]]:
-        """Pack what the task wrote. Large files are moved, so `reset` comes before any other use."""
-        self.left_behind = False
-        written, notes = self._written([_parse_glob(pattern) for pattern in patterns])
-        chosen = _within_limit(written, limit_bytes, notes)
-        self.left_behind |= len(chosen) < len(written)
-        if not chosen:
-            return [], notes
-        results.mkdir(mode=0o700, parents=True, exist_ok=True)
-        packer = archives.Packer(results, consume=True)
-        for entry in sorted(chosen, key=lambda entry: entry.path):
-            source = f"{self.path}/{entry.path}"
-            if stat.S_ISREG(entry.mode) and not entry.mode & stat.S_IRUSR:
-                os.chmod(source, 0o600)
-            packer.add(entry, source)
-        return packer.finish(), notes
+        self, chosen: Callable[[str], bool], results: Path, limit_bytes: int | None, *, removals: bool
+    ) -> Packed:
+        """Pack what the task wrote. Large files are moved, so `reset` comes before the next task."""
+        written, notes, is_cut = self._written(chosen)
+        within = within_limit(written, limit_bytes, notes)
+        # If any file stays behind, it may be the new name of one that is gone.
+        replaced, gone = self._gone() if removals and not notes and self._is_there() else ([], [])
+        entries = []
+        if within:
+            results.mkdir(mode=0o700, parents=True, exist_ok=True)
+            packer = archives.Packer(results, large="move")
+            for entry in sorted(within, key=lambda entry: entry.path):
+                source = f"{self.path}/{entry.path}"
+                if stat.S_ISREG(entry.mode) and not entry.mode & stat.S_IRUSR:
+                    os.chmod(source, 0o600)
+                packer.add(entry, source)
+            entries = packer.finish()
+        entries = list(map(self._with_former, (*replaced, *entries, *gone)))
+        return Packed(entries, notes, is_cut or len(within) < len(written))
 
     def remove(self) -> None:
         """Delete the copy, whatever modes a task left in it."""
@@ -76,6 +105,38 @@ class Workdir:
 
     def _is_there(self) -> bool:
         return not self.path.is_symlink() and self.path.is_dir()
+
+    def _links(self, entries: list[Entry], wanted: dict[str, Entry]) -> set[str]:
+        """What the snapshot left out and is still there. Where the copy has such a directory, what it lacks."""
+        if self._original is None:
+            return set()
+        links = set()
+        pending = [entry.path for entry in entries if entry.is_left_out]
+        while pending:
+            path = pending.pop()
+            source, parent = f"{self._original}/{path}", path.rpartition("/")[0]
+            if path in wanted:
+                with contextlib.suppress(OSError):
+                    pending += (f"{path}/{name}" for name in os.listdir(source) if wanted[path].is_directory)
+            elif (not parent or (parent in wanted and wanted[parent].is_directory)) and os.path.lexists(
+                source
+            ):
+                links.add(path)
+        return links
+
+    def _with_former(self, entry: Entry) -> Entry:
+        former = self._entries.get(entry.path)
+        return replace(entry, was=former.stamp) if former and not former.is_directory else entry
+
+    def _gone(self) -> tuple[list[Entry], list[Entry]]:
+        """Children first: what is in the way of a file of another kind, and the rest, which can go last."""
+        present = {path: stat.S_ISDIR(status.st_mode) for path, _, status in self._scan(_NEVER_COLLECTED)}
+        replaced, gone = list[Entry](), list[Entry]()
+        for path, entry in reversed(self._entries.items()):
+            if present.get(path) != entry.is_directory and set(_NEVER_COLLECTED).isdisjoint(path.split("/")):
+                is_in_the_way = path in present or any(present.get(at) is False for at in parents(path))
+                (replaced if is_in_the_way else gone).append(Entry(path, REMOVED))
+        return replaced, gone
 
     def _remove_changes(self) -> set[str]:
         kept, emptied = set(), []
@@ -90,13 +151,13 @@ class Workdir:
             os.rmdir(source)
         return kept
 
-    def _written(self, globs: list[list[str]]) -> tuple[list[Entry], list[str]]:
+    def _written(self, chosen: Callable[[str], bool]) -> tuple[list[Entry], list[str], bool]:
+        """With notes, and whether there were too many."""
         written: list[Entry] = []
+        is_cut = False
         notes, unfit, unfit_count = [], list[str](), 0
         for path, source, status in self._scan(_NEVER_COLLECTED) if self._is_there() else ():
-            if self._pristine.get(path) == _signature(status):
-                continue
-            if globs and not any(_matches(glob, path.split("/")) for glob in globs):
+            if self._pristine.get(path) == _signature(status) or not chosen(path):
                 continue
             top = os.path.realpath(self.path) if stat.S_ISLNK(status.st_mode) else ""
             entry = archives.describe(path, source, status, top)
@@ -106,11 +167,11 @@ class Workdir:
                 written.append(entry)
             else:
                 notes.append(f"only the first {MAX_FILES:,} files were collected; --collect GLOB picks which")
-                self.left_behind = True
+                is_cut = True
                 break
         if unfit:
             notes.append(f"not collected: {listed(unfit, unfit_count)}")
-        return written, notes
+        return written, notes, is_cut
 
     def _scan(self, skipped: Sequence[str] = ()) -> Iterator[tuple[str, str, os.stat_result]]:
         """Everything here, parents first. Directories are opened up on the way."""
@@ -134,7 +195,7 @@ def _signature(status: os.stat_result) -> _Signature:
     return status.st_ino, status.st_mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _within_limit(entries: list[Entry], limit_bytes: int | None, notes: list[str]) -> list[Entry]:
+def within_limit(entries: list[Entry], limit_bytes: int | None, notes: list[str]) -> list[Entry]:
     """The smallest first, so that one huge file does not cost all the others."""
     chosen, over, total_bytes = [], [], 0
     for entry in sorted(entries, key=lambda entry: (entry.size_bytes, entry.path)):
@@ -150,6 +211,12 @@ def _within_limit(entries: list[Entry], limit_bytes: int | None, notes: list[str
         largest = [f"{shown(entry.path)} ({format_size(entry.size_bytes)})" for entry in over[:-5:-1]]
         notes.append(f"not collected, being over the limit of {limit}: {listed(largest, len(over))}")
     return chosen
+
+
+def matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
+    """Without patterns, every path matches."""
+    globs = [_parse_glob(pattern) for pattern in patterns]
+    return lambda path: not globs or any(_matches(glob, path.split("/")) for glob in globs)
 
 
 def _parse_glob(pattern: str) -> list[str]:

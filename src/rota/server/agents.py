@@ -13,16 +13,24 @@ from rota.core import attempts, lifecycle, machines, membership
 from rota.core.state import LiveNode, LiveSlot, Now
 from rota.errors import DeniedError, UsageError
 from rota.model import events
+from rota.model.deliveries import Delivery
+from rota.model.files import blobs_of
+from rota.model.jobs import Job
 from rota.model.nodes import Grant, check_node_name
 from rota.model.tasks import Blob
 from rota.model.version import PROTOCOL
 from rota.server import sockets
 from rota.server.auth import Auth, Caller
+from rota.server.couriers import Couriers
+from rota.server.directories import Directories
 from rota.server.dispatch import Dispatch
+from rota.server.errands import Errands
+from rota.server.inheritance import Inheritance
 from rota.server.proxies import PoolProxies
 from rota.server.writer import Writer
 from rota.wire import slots
 from rota.wire.api import Problem, check_protocol
+from rota.wire.errands import Errand, ErrandDone
 
 log = logging.getLogger(__name__)
 _SKEW_S = 2  # less than this may be the time that a message spent on its way
@@ -51,12 +59,18 @@ class _Link:
 
 
 class Agents:
-    def __init__(self, writer: Writer, auth: Auth, pool_proxies: PoolProxies) -> None:
+    def __init__(
+        self, writer: Writer, auth: Auth, pool_proxies: PoolProxies, is_listening: Callable[[], bool]
+    ) -> None:
         self.joined = asyncio.Event()  # this machine's own agent has joined since the server started
         self._writer, self._auth, self._pool_proxies = writer, auth, pool_proxies
         self._links: dict[str, _Link] = {}
         self._numbers, self._newest = count(), dict[str, int]()  # of the last link to join as each node
         self._replies: list[tuple[_Link, slots.ToAgent]] = []  # held back until the commit
+        self.errands = Errands(auth, self._send_errand)
+        self.directories = Directories(writer, self.errands)
+        self.couriers = Couriers(writer, self.errands, self.directories)
+        self.inheritance = Inheritance(writer, self.errands, self.directories, self.couriers, is_listening)
         writer.on_commit, writer.on_reload = self._dispatch, self._drop_all
 
     @property
@@ -71,6 +85,12 @@ class Agents:
         """For what changes nothing that is stored."""
         if link := self._links.get(node):
             link.send(message)
+
+    def _send_errand(self, node: str, errand: Errand) -> None:
+        if link := self._links.get(node):
+            link.send(replace(errand, own_node=link.caller.grant.owner == errand.owner))
+        else:
+            self.errands.give_up(node)
 
     def ask_to_exit(self) -> None:
         """Agents that people started on other machines stay, and wait for the next server."""
@@ -136,6 +156,9 @@ class Agents:
             link.skew_s = message.clock - now.wall
             membership.report(cluster, node, message.status)
             return
+        if isinstance(message, ErrandDone):
+            self.errands.ended(link.node, message)
+            return
         slot = node.slots.get(message.slot)
         if isinstance(message, slots.SlotEnded):
             if slot and message.refused_because:
@@ -183,13 +206,12 @@ class Agents:
                 store.payloads.keep_blobs(job.record.id, [v.digest for v in values if type(v) is Blob])
             case slots.Wrote(batch, task, stream, data) if task in slot.batches.get(batch, ()):
                 store.output.add(job.record.id, task, job.tasks[task].attempts + 1, stream, data)
-            case slots.Made(batch, task, entries, lost) if task is None or task in slot.batches.get(
-                batch, ()
-            ):
-                store.files.add(
-                    job.record.id, task, 0 if task is None else job.tasks[task].attempts + 1, entries, lost
-                )
-                store.payloads.keep_blobs(job.record.id, {entry.blob for entry in entries if entry.blob})
+            case slots.Made(batch, task) if task is None or task in slot.batches.get(batch, ()):
+                attempt = 0 if task is None else job.tasks[task].attempts + 1
+                state = Delivery.PENDING if report.returns else Delivery.INTERNAL
+                store.files.add(job.record.id, task, attempt, report.entries, report.lost, state)
+                store.payloads.keep_blobs(job.record.id, blobs_of(report.entries))
+                self.couriers.files_came(job.record.id)
             case slots.Noted(batch, note) if attempts.noted(cluster, slot, batch, note):
                 store.notes.add(job.record.id, replace(note, node=slot.record.node))
                 store.payloads.keep_blobs(job.record.id, slots.blobs_in([report]))
@@ -215,15 +237,24 @@ class Agents:
         self._newest[name] = link.number
         if (earlier := self._links.get(name)) and earlier is not link:
             earlier.drop()
+        self.errands.give_up(name)
         link.node, self._links[name] = name, link
         # Beside the server, only root can run other people's jobs without handing them the server's account.
         grant = Grant() if local and hello.offer.isolates else link.caller.grant
         membership.join(
-            cluster, name, hello.offer, grant, set(hello.slots), now, outdated=link.protocol < PROTOCOL
+            cluster,
+            name,
+            self.directories.remembered(name, hello.offer),
+            grant,
+            set(hello.slots),
+            now,
+            outdated=link.protocol < PROTOCOL,
         )
         self._review_runners(cluster.nodes[name], hello)
         machines.joined(cluster, cluster.nodes[name], now)
         self._pool_proxies.joined(grant.pool, now)
+        self.directories.joined(cluster.nodes[name])
+        self.couriers.node_joined()
         membership.report_gpus(cluster, cluster.nodes[name], hello.busy_gpus)
         received = {key: slot.record.received for key, slot in cluster.nodes[name].slots.items()}
         self._replies.append((link, slots.Welcome(received)))
@@ -246,13 +277,15 @@ class Agents:
     def _leave(self, link: _Link, now: Now) -> None:
         if link.node and self._links.get(link.node) is link:
             del self._links[link.node]
+            self.errands.give_up(link.node)
             if node := self._writer.cluster.nodes.get(link.node):
                 membership.fall_silent(self._writer.cluster, node, now)
             log.info("node=%s is silent", link.node)
 
     def _drop_all(self) -> None:
         """After a failed commit every agent connects again, and repeats what was not kept."""
-        for link in self._links.values():
+        for name, link in self._links.items():
+            self.errands.give_up(name)
             link.drop()
         self._links.clear()
         self._replies.clear()
@@ -263,7 +296,9 @@ class Agents:
         self._replies.clear()
         dispatch = Dispatch(self._writer, self._auth, self._pool_proxies)
         for event in happened:
-            if isinstance(event, events.PoolChanged | events.MachineChanged):
+            if isinstance(event, events.JobChanged):
+                self._see_to_files(event.job)
+            elif isinstance(event, events.PoolChanged | events.MachineChanged):
                 self._pool_proxies.nudge()
             elif (
                 isinstance(event, events.NodeChanged)
@@ -272,6 +307,7 @@ class Agents:
             ):
                 removed = self._links.pop(event.node.name)
                 self._newest.pop(event.node.name, None)
+                self.errands.give_up(event.node.name)
                 removed.send(slots.Exit(for_good=True))
                 removed.drop()
             elif (
@@ -284,6 +320,13 @@ class Agents:
                         link.send(order)
                 except DecodeError as error:
                     self._post(link, partial(self._give_up, event.slot.job, error))
+
+    def _see_to_files(self, job: Job) -> None:
+        if not job.state.finished:
+            self.directories.note(job)
+            self.inheritance.note(job)
+        elif job.terms.where.snapshot_bytes is not None:
+            self.couriers.job_ended(job.id)
 
     def _give_up(self, job_id: int, error: DecodeError, now: Now) -> None:
         """One job whose stored work is damaged must not hold up the orders for the others."""

@@ -1,29 +1,26 @@
 """What users ask of jobs. Each function runs inside one of the writer's rounds."""
 
 from collections.abc import Iterable
-from pathlib import PurePosixPath
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from rota.core import admission, batching, lifecycle, pools, proxies, recovery, shapes, uses
+from rota.core import admission, batching, lifecycle, pools, proxies, recovery, uses
 from rota.core.state import LiveJob, Now
-from rota.errors import DeniedError, NotFoundError, RefusedError, SnapshotNeededError
-from rota.model.files import Site, site_of
+from rota.errors import DeniedError, NotFoundError, RefusedError
 from rota.model.jobs import DEFAULT_QUEUE, After, Job, State, Terms
 from rota.model.limits import MAX_CPUS, MAX_ID, MAX_MACHINES, check_count, check_number
-from rota.model.nodes import Node, Slot, check_node_name
+from rota.model.nodes import Slot, check_node_name
 from rota.model.proxies import ProxyState
 from rota.model.submissions import Submission, check_terms
 from rota.model.uses import NodeUse, check_files
 from rota.model.work import Command, Inputs
-from rota.server import views
+from rota.server import directories, inheritance, views
 from rota.server.auth import Caller
 from rota.server.patches import patched
 from rota.server.writer import Writer
 from rota.wire.api import Alter, Cancel
 from rota.wire.calls import Use
-from rota.wire.home import own_site
 
 _ROWS_TOGETHER = 256
 _ROW_BYTES_TOGETHER = 256 << 10
@@ -35,17 +32,20 @@ def submit(writer: Writer, caller: Caller, submission: Submission, now: Now, *, 
         return repeated
     submission = replace(submission, terms=_admitted(writer, caller, submission.terms))
     check_blobs(writer, owner, submission.work.blobs())
-    submission = _locate(writer, owner, submission, listening)
+    submission = directories.locate(writer, owner, submission, listening=listening)
     _check_possible(writer, owner, submission.terms)
     finished = finished_states(writer, submission.terms.after)
     total = submission.total if isinstance(submission.work.program, Command) else None
     job = lifecycle.submit(writer.cluster, submission.name, owner, submission.terms, total, finished, now)
+    if inheritance.is_needed(writer, job.record):
+        writer.cluster.change_job(job, awaits_files=True)
     if submission.hold:
         lifecycle.hold(writer.cluster, job)
     if proxy := submission.work.proxy:
         state = ProxyState(submission.proxy_source, proxy.written_at, proxy.expires_at)
         proxies.put(writer.cluster, job, state, now)
-    payloads.add_submission(job.record.id, owner, submission.key, submission.work)
+    work = replace(submission.work, inherited=None, fresh_after=0, snapshot_at=now.wall)
+    payloads.add_submission(job.record.id, owner, submission.key, work)
     for piece in _pack(submission.rows):
         payloads.add_inputs(job.record.id, piece)
         batching.weigh(job, piece.stop, piece.weight_bytes)
@@ -63,6 +63,8 @@ def add_calls(writer: Writer, job: LiveJob, client: str, piece: Inputs) -> None:
     check_blobs(writer, job.record.owner, piece.blobs)
     if piece.node is not None:
         check_node_name(piece.node)
+    if not job.record.open:
+        views.check_can_run(writer, job.record)
     if piece.stop > job.tasks.total:  # a queue that closes lets an open job finish, but a ban does not
         admission.check_open(
             writer.cluster, job.record.owner, job.record.terms.queue, if_closed=job.record.open
@@ -198,31 +200,6 @@ def _admitted(writer: Writer, caller: Caller, terms: Terms) -> Terms:
     return admission.complete(writer.cluster, caller.user, terms)
 
 
-def _locate(writer: Writer, owner: str, submission: Submission, listening: bool) -> Submission:
-    """Settle where the job's directory is seen, and ask for a snapshot if some node would need one."""
-    work, terms, settings = submission.work, submission.terms, writer.settings
-    shared = any(map(PurePosixPath(work.cwd).is_relative_to, settings.shared_paths))
-    origin = replace(terms.where.origin, shared=shared or terms.where.origin.shared)
-    where = replace(terms.where, origin=origin, snapshot_bytes=work.snapshot and work.snapshot.size_bytes)
-    if submission.in_place_only and where.farm and not any(map(where.in_place, submission.sites)):
-        raise RefusedError(
-            f"none of the hosts has {work.cwd}", "leave out --no-snapshot, or list it in shared_paths"
-        )
-    if not work.snapshot and not submission.in_place_only:
-        sites = [
-            *submission.sites,
-            *(_expected_site(writer, node) for node in admission.candidates(writer.cluster, owner, terms)),
-        ]
-        standing = any(pool.record.spec.is_standing for pool in writer.cluster.pools.values())
-        if not where.farm and (
-            (standing and not where.pool) or _awaited_pools(writer, terms) or (listening and not sites)
-        ):
-            sites.append(Site("one that is yet to join"))
-        if not all(map(where.in_place, sites)):
-            raise SnapshotNeededError(f"some nodes do not have {work.cwd}, so the job needs a snapshot of it")
-    return replace(submission, terms=replace(terms, where=where))
-
-
 def _check_alone(writer: Writer, caller: Caller, terms: Terms) -> None:
     if terms.alone and not caller.is_admin and not writer.cluster.queues[terms.queue].record.allow_alone:
         raise DeniedError(
@@ -232,19 +209,8 @@ def _check_alone(writer: Writer, caller: Caller, terms: Terms) -> None:
 
 
 def _check_possible(writer: Writer, owner: str, terms: Terms) -> None:
-    if not _awaited_pools(writer, terms):
+    if not pools.awaited(writer.cluster, terms):
         admission.check_possible(writer.cluster, owner, terms)
-
-
-def _awaited_pools(writer: Writer, terms: Terms) -> bool:
-    """Whether a pool that the job may use is yet to show what its hosts, or its instance types, are like."""
-    joined = {node.record.grant.pool for node in writer.cluster.nodes.values()}
-    specs = (pool.record.spec for pool in writer.cluster.pools.values() if not pool.record.removed)
-    unknown = [spec.name for spec in specs if spec.is_standing and spec.name not in joined]
-    unknown += (
-        pool.record.spec.name for pool in pools.scaled(writer.cluster) if shapes.undescribed(pool.record)
-    )
-    return any(terms.where.pool in (None, name) for name in unknown)
 
 
 def _in_pools_queue(writer: Writer, terms: Terms) -> Terms:
@@ -256,16 +222,6 @@ def _in_pools_queue(writer: Writer, terms: Terms) -> Terms:
     return (
         replace(terms, queue=named[0].record.spec.queue) if named and terms.queue == DEFAULT_QUEUE else terms
     )
-
-
-def _expected_site(writer: Writer, node: Node) -> Site:
-    """A pool's next machine is another host. A batch system's will have this one's network mounts."""
-    if not node.grant.machine:
-        return node.offer.site
-    if not node.offer.site.unknown:
-        return Site("one that is yet to join", node.offer.site.mounts)
-    shares = writer.cluster.pools[node.grant.pool or ""].record.spec.kind in ("slurm", "gridengine")
-    return site_of("one that is yet to join", own_site()[1] if shares else "")
 
 
 def check_blobs(writer: Writer, owner: str, blobs: Iterable[str]) -> None:

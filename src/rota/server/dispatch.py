@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from rota.model import events
+from rota.model.files import Entry
 from rota.model.nodes import Slot
 from rota.model.uses import NodeUse
 from rota.model.work import Command, Work
+from rota.server import files
 from rota.server.auth import Auth, Caller
 from rota.server.proxies import PoolProxies
 from rota.server.writer import Writer
@@ -36,7 +38,8 @@ class Dispatch:
                     self._plain.add(slot.job)
                 for piece in inputs:
                     self._count(slot, piece.size_bytes, piece.blobs, sent)
-                return [slots.Run(slot.id, batch, first, stop, attempt, quick, inputs)]
+                carried = self._carried(slot, node, range(first, stop)) if attempt > 1 else {}
+                return [slots.Run(slot.id, batch, first, stop, attempt, quick, inputs, carried=carried)]
             case events.BatchRecalled(_, batch, kill):
                 return [slots.Recall(slot.id, batch, kill)]
             case events.SlotReleased():
@@ -80,12 +83,27 @@ class Dispatch:
             own_node=node.grant.owner == job.owner,
             anchor=(anchor.record.id if anchor else 0) if where.forked else None,
             queue=job.terms.queue,
+            has_retries=job.terms.retries > 0,
         )
+
+    def _carried(self, slot: Slot, node: Caller, span: range) -> dict[int, list[Entry]]:
+        cluster = self._writer.cluster
+        job, site = cluster.jobs[slot.job], cluster.nodes[slot.node].record.offer.site
+        if (where := job.record.terms.where).snapshot_bytes is None:
+            return {}
+        work = self._work(slot.job, node.grant.pool)
+        return files.carried(self._writer, job, work, span, in_place=where.in_place(site))
 
     def _work(self, job: int, pool: str | None) -> Work:
         if (job, pool) not in self._works:
             work = self._writer.store.payloads.work(job)
-            self._works[job, pool] = replace(work, proxy=work.proxy or self._pool_proxies.current(pool))
+            self._works[job, pool] = replace(
+                work,
+                proxy=work.proxy or self._pool_proxies.current(pool),
+                snapshot=work.inherited or work.snapshot,
+                inherited=None,
+                evidence=None,
+            )
         return self._works[job, pool]
 
     def _count(self, slot: Slot, size_bytes: int, blobs: Iterable[str], sent: Sent) -> None:

@@ -9,12 +9,12 @@ import contextlib
 from msgspec.structs import replace
 
 from rota.core import admission, lifecycle
-from rota.core.state import Now
+from rota.core.state import LiveJob, Now
 from rota.core.taskmap import TaskMap
 from rota.errors import RefusedError, RotaError
 from rota.model.jobs import Condition, Job
 from rota.model.work import Command, Python, Work
-from rota.server import changes, views
+from rota.server import changes, inheritance, views
 from rota.server.auth import Caller
 from rota.server.writer import Writer
 from rota.wire.retries import ChainRetry, Code, Plan, Step
@@ -85,7 +85,7 @@ class _Chain:
         return [(on, needed) for on, needed in found if needed.state.finished and not on.met_by(needed.state)]
 
     def _add(self, record: Job, spans: list[range]) -> None:
-        views.check_kept(self._writer, record)
+        views.check_can_run(self._writer, record)
         admission.check_open(self._writer.cluster, record.owner, record.terms.queue)
         self.jobs[record.id], self.spans[record.id] = record, spans
 
@@ -133,9 +133,23 @@ def retry(writer: Writer, caller: Caller, job_id: int, asked: ChainRetry, now: N
             lifecycle.alter(cluster, job, terms[key])
         if key in works:
             lifecycle.renew_slots(cluster, job)
-            payloads.replace_work(key, works[key])
+            _replace_work(writer, job, works[key], now)
+        if inheritance.is_needed(writer, job.record):
+            cluster.change_job(job, awaits_files=True)
     payloads.note_retry(job_id, asked.key, chain.count(job_id))
     return chain.count(job_id)
+
+
+def _replace_work(writer: Writer, job: LiveJob, work: Work, now: Now) -> None:
+    key, files = job.record.id, writer.store.files
+    if (snapshot := work.snapshot) and snapshot != writer.store.payloads.work(key).snapshot:
+        # What has landed is in the new snapshot, unless its owner has deleted it.
+        fresh_after = work.fresh_after if files.undelivered(key) else files.last_row(key)
+        work = replace(work, inherited=None, snapshot_at=now.wall, fresh_after=fresh_after)
+        terms = job.record.terms
+        where = replace(terms.where, snapshot_bytes=snapshot.size_bytes, needs_directory=snapshot.is_partial)
+        lifecycle.alter(writer.cluster, job, replace(terms, where=where))
+    writer.store.payloads.replace_work(key, work)
 
 
 def _with_code(work: Work, code: Code, total: int) -> Work:

@@ -47,7 +47,8 @@ class Service:
         self._web_port: int | None = None
         self.auth = Auth(self.writer, self.account, home.path / "tasks.key")
         self.pool_proxies = PoolProxies(self.writer)
-        self.agents = Agents(self.writer, self.auth, self.pool_proxies)
+        self.agents = Agents(self.writer, self.auth, self.pool_proxies, lambda: bool(self.network))
+        self.directories, self.couriers = self.agents.directories, self.agents.couriers
         self.executors = Executors(self.writer)
         self.consoles = Consoles(self.writer, self.agents)
         self.stopping = asyncio.Event()

@@ -87,6 +87,7 @@ def serve(
             announce_ready(service, list(doors)),
             _tick(service, home, lock, agent),
             service.pool_proxies.run(),
+            service.couriers.run(),
             autoscaler.run(service),
         ]
         chores += [_end_with_client(service, lifeline)] if lifeline else []

@@ -18,7 +18,7 @@ from rota.wire.addresses import split_endpoint
 
 @dataclass(frozen=True)
 class Settings:
-    keep_results_s: float = 7 * 86_400
+    keep_results_s: float | None = None
     output_limit_bytes: int = 100 << 20
     kill_grace_s: float = 5
     lost_after_s: float = 120

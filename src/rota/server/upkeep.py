@@ -4,11 +4,10 @@ import time
 
 from rota.core import lifecycle
 from rota.core.state import Now
-from rota.server import views
+from rota.server import retention
 from rota.server.executors import Executors
 from rota.server.writer import Writer
 
-_JOBS_AT_ONCE = 200
 _JOBS_A_SECOND = 5_000  # so that a long queue is looked through less often
 _STRAY_BLOB_S = 86_400  # a blob is sent before the job that names it
 _SWEEP_EVERY_S = 3_600
@@ -23,7 +22,7 @@ class Upkeep:
 
     async def run_once(self) -> None:
         await self._close_abandoned_jobs()
-        await self._expire_results()
+        await retention.expire(self._writer)
         self._sweep_blobs()
 
     async def _close_abandoned_jobs(self) -> None:
@@ -44,24 +43,6 @@ class Upkeep:
 
         if due := [key for key, since in self._alone_since.items() if moment - since >= timeouts_s[key]]:
             await writer.commit(close)
-
-    async def _expire_results(self) -> None:
-        writer, store = self._writer, self._writer.store
-        ended_before = time.time() - writer.settings.keep_results_s
-        if not store.payloads.due_to_expire(ended_before, 1):
-            return
-
-        def expire(now: Now) -> list[tuple[str, str]]:
-            due = store.payloads.due_to_expire(ended_before, _JOBS_AT_ONCE)
-            # One may have been retried in this very round.
-            jobs = [views.find(writer, key) for key in due if key not in writer.cluster.jobs]
-            return [(job.owner, blob) for job in jobs for blob in store.payloads.expire(job.id)]
-
-        for owner, blob in await writer.commit(expire):
-            path = store.blobs.path(owner, blob)
-            if path.exists() and path.stat().st_mtime < ended_before and not store.payloads.blob_in_use(blob):
-                path.unlink()
-        store.database.shrink()
 
     def _sweep_blobs(self) -> None:
         if time.monotonic() >= self._next_sweep:

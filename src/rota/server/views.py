@@ -14,9 +14,10 @@ from rota.model.units import format_duration
 from rota.model.views import AttemptView, FailureGroup, JobDetail, JobView, TaskView
 from rota.model.work import Command
 from rota.server.writer import Writer
-from rota.wire.api import AttemptPage, FilePage
+from rota.wire.api import AttemptPage
 
 _TASKS_IN_A_PAGE = 2_000
+TRIM_AFTER_S = 7 * 86_400
 
 
 def find(writer: Writer, job_id: int) -> Job:
@@ -29,9 +30,18 @@ def find(writer: Writer, job_id: int) -> Job:
 
 def check_kept(writer: Writer, job: Job) -> None:
     if job.state.finished and writer.store.records.expired(job.id):
+        keep_s, hint = writer.settings.keep_results_s, "`rota rm` does that"
+        if keep_s is not None:
+            hint += f", and keep_results in rota.toml after {format_duration(keep_s)}"
+        raise RefusedError(f"the inputs, output and results of job {job.id} have been deleted", hint)
+
+
+def check_can_run(writer: Writer, job: Job) -> None:
+    check_kept(writer, job)
+    if job.ended_at is not None and writer.store.records.trimmed(job.id):
         raise RefusedError(
-            f"the inputs, output and results of job {job.id} have been deleted",
-            f"keep_results in rota.toml keeps them for {format_duration(writer.settings.keep_results_s)}",
+            f"job {job.id} ended more than {format_duration(TRIM_AFTER_S)} ago, so its environment has been deleted",
+            "submit it again",
         )
 
 
@@ -82,6 +92,7 @@ def job_view(writer: Writer, job: Job, known: blockers.Known | None = None) -> J
         wish=terms.where.wish,
         interactive=terms.interactive,
         remaining_s=forecasts.remaining_s(live) if live else None,
+        undelivered_files=0 if terms.where.snapshot_bytes is None else writer.store.files.undelivered(job.id),
     )
 
 
@@ -93,9 +104,12 @@ def job_detail(writer: Writer, job: Job) -> JobDetail:
         FailureGroup(ending.cause, ending.kind, total, list(map(number, tasks)), ending.message)
         for total, tasks, ending in (writer.store.history.failures(job.id) if job.tasks.failed else ())
     ]
+    view = job_view(writer, job)
     return JobDetail(
-        **asdict(job_view(writer, job)),
+        **asdict(view),
+        undelivered_because=_undelivered_because(writer, job.id) if view.undelivered_files else None,
         private=False,
+        frozen=job.terms.where.frozen,
         command=list(command.argv) if command else None,
         script=(command.script.path or "-") if command and command.script else None,
         cwd=work.cwd,
@@ -109,6 +123,11 @@ def job_detail(writer: Writer, job: Job) -> JobDetail:
         credential=job.proxy,
         foreign=command.foreign if command else None,
     )
+
+
+def _undelivered_because(writer: Writer, job: int) -> str | None:
+    blocked = writer.store.files.blockage(job)
+    return f"{blocked} could not be written" if blocked else writer.undelivered_because.get(job)
 
 
 def for_others(detail: JobDetail) -> JobDetail:
@@ -187,24 +206,3 @@ def attempts_in(writer: Writer, job: Job, span: range, known: Numbering | None =
                 attempt = live.tasks[slot.running].attempts + 1
                 found.append(AttemptView(number(slot.running), attempt, slot.node, slot.running_since))
     return sorted(found, key=lambda view: (view.task, view.attempt))
-
-
-def file_page(writer: Writer, job: Job, task: int | None, cursor: int) -> FilePage:
-    """What each finished task's last attempt made."""
-    span, number, page, count = (
-        span_of(writer, job, task),
-        numbering(writer, job).number,
-        FilePage([], None),
-        0,
-    )
-    for key, position, attempt, entries, lost in writer.store.files.after(job.id, cursor):
-        if position is None:
-            page.files.append((None, entries))
-            page.lost.extend(filter(None, [lost]))
-        elif position in span:
-            [(_, standing)] = writer.store.records.runs(job.id, position, position + 1)
-            if standing.phase in FINAL and standing.attempts == attempt:
-                page.files.append((number(position), entries))
-        if (count := count + len(entries)) >= _TASKS_IN_A_PAGE:
-            return FilePage(page.files, key, page.lost)
-    return page

@@ -39,6 +39,7 @@ class Writer:
         self.store, self.settings, self._account = store, settings, account
         self.has_news, self.feed, self.meters = asyncio.Event(), Feed(), Meters()
         self.node_watchers: set[asyncio.Event] = set()  # set when a node's state may have changed
+        self.undelivered_because: dict[int, str] = {}  # by job, after a node has tried or none could
         self.on_commit: Callable[[list[Event]], None] = lambda events: None
         self.on_reload: Callable[[], None] = lambda: None
         self._loop = asyncio.get_running_loop()

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from rota.errors import RefusedError
 from rota.model.environment import SLOT_MARKER
-from rota.model.files import Site, machine_name, site_of
+from rota.model.sites import Site, machine_name, site_of
 from rota.model.version import PYTHON_VERSION
 from rota.ssh.logins import Logins
 

@@ -1,32 +1,159 @@
-"""Lists of the files that attempts made in their snapshots. The bytes are in blobs."""
+"""Lists of the files that attempts made in their snapshots, and what has become of them. The bytes are in blobs."""
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
+import msgspec
 import sqlalchemy as sa
 from msgspec import msgpack
 from sqlalchemy import bindparam
 
-from rota.model.files import Entry
-from rota.store.database import Database, Statement, insert
-from rota.store.schema import files
+from rota.model.deliveries import Delivery, Fetched
+from rota.model.files import Entry, Landed
+from rota.store.database import Database, Statement, insert, upsert
+from rota.store.schema import files, landed
 
 _ENTRIES = msgpack.Decoder(list[Entry])
-_ADD = insert(files, "job task attempt entries lost")
-_AFTER = Statement(
-    sa.select(*files.c["id", "task", "attempt", "entries", "lost"])
-    .where(files.c.job == bindparam("job"), files.c.id > bindparam("after"))
+
+
+def _is_in(*states: Delivery) -> Any:
+    return sa.or_(*(files.c.state == state.value for state in states))
+
+
+_OF_JOB = files.c.job == bindparam("of")
+_TO_SEND = _is_in(Delivery.PENDING, Delivery.COPIED)
+_ROWS = (
+    sa.select(*files.c["id", "task", "attempt", "entries", "lost", "state", "delivered_at"])
+    .where(_OF_JOB, files.c.id > bindparam("after"))
     .order_by(files.c.id)
 )
+_ADD = insert(files, "job task attempt entries lost state count")
+_AFTER = Statement(_ROWS)
+_TO_SEND_AFTER = Statement(_ROWS.where(_TO_SEND))
+_OF_TASK = Statement(_ROWS.where(files.c.task == bindparam("task")))
+_LAST = Statement(sa.select(sa.func.max(files.c.id)).where(_OF_JOB))
+_JOBS_TO_SEND = Statement(sa.select(files.c.job).where(_TO_SEND).distinct())
+_ANY_TO_SEND = Statement(sa.select(files.c.id).where(_OF_JOB, _TO_SEND).limit(1))
+_UNDELIVERED = Statement(
+    sa.select(sa.func.sum(files.c.count)).where(_OF_JOB, _is_in(Delivery.PENDING, Delivery.BLOCKED))
+)
+_OUTCOMES = sa.select(files.c.outcome, files.c.lost).where(_OF_JOB).order_by(files.c.id)
+_ALL_OUTCOMES = Statement(_OUTCOMES)
+_BLOCKED = Statement(_OUTCOMES.where(_is_in(Delivery.BLOCKED)).limit(1))
+_ONE_ROW = files.update().where(_OF_JOB, files.c.id == bindparam("row"))
+_RECEIVED = Statement(
+    _ONE_ROW.where(~_is_in(Delivery.DELIVERED, Delivery.INTERNAL)),
+    ["state", "count", "delivered_at", "outcome"],
+)
+_COPIED = Statement(
+    _ONE_ROW.where(_is_in(Delivery.PENDING, Delivery.BLOCKED)).values(state=Delivery.COPIED.value)
+)
+_DROP_RECEIVED = Statement(
+    files.delete().where(_OF_JOB, _is_in(Delivery.DELIVERED, Delivery.COPIED, Delivery.INTERNAL))
+)
+_PUT_LANDED = upsert(landed, "place job record", "job record")
+_GET_LANDED = Statement(sa.select(landed.c.record).where(landed.c.place == bindparam("place")))
+
+
+class Row(NamedTuple):
+    id: int
+    task: int | None  # its position; None for what a worker's calls made between them
+    attempt: int
+    entries: list[Entry]
+    lost: str | None
+    state: Delivery
+    delivered_at: float | None
 
 
 class Files:
     def __init__(self, database: Database) -> None:
         self._db = database
 
-    def add(self, job: int, task: int | None, attempt: int, entries: list[Entry], lost: str | None) -> None:
-        self._db.run(_ADD, job=job, task=task, attempt=attempt, entries=msgpack.encode(entries), lost=lost)
+    def add(
+        self,
+        job: int,
+        task: int | None,
+        attempt: int,
+        entries: list[Entry],
+        lost: str | None,
+        state: Delivery,
+    ) -> None:
+        count, encoded = sum(not entry.is_directory for entry in entries), msgpack.encode(entries)
+        self._db.run(
+            _ADD,
+            job=job,
+            task=task,
+            attempt=attempt,
+            entries=encoded,
+            lost=lost,
+            state=state.value,
+            count=count,
+        )
 
-    def after(self, job: int, cursor: int) -> Iterator[tuple[int, int | None, int, list[Entry], str | None]]:
-        """Each with its cursor, task and attempt."""
-        for key, task, attempt, entries, lost in self._db.stream(_AFTER, job=job, after=cursor):
-            yield key, task, attempt, _ENTRIES.decode(entries), lost
+    def after(self, job: int, cursor: int = 0, *, to_send: bool = False) -> Iterator[Row]:
+        return map(_row, self._db.stream(_TO_SEND_AFTER if to_send else _AFTER, of=job, after=cursor))
+
+    def of_task(self, job: int, task: int, after: int = 0) -> list[Row]:
+        return list(map(_row, self._db.run(_OF_TASK, of=job, task=task, after=after)))
+
+    def last_row(self, job: int) -> int:
+        return self._db.first(_LAST, of=job)[0] or 0
+
+    def jobs_to_send(self) -> list[int]:
+        return sorted(job for (job,) in self._db.run(_JOBS_TO_SEND))
+
+    def has_some_to_send(self, job: int) -> bool:
+        return self._db.first(_ANY_TO_SEND, of=job) is not None
+
+    def undelivered(self, job: int) -> int:
+        return int(self._db.first(_UNDELIVERED, of=job)[0] or 0)
+
+    def blockage(self, job: int) -> str | None:
+        """A file that could not be written, with the reason."""
+        row = self._db.first(_BLOCKED, of=job)
+        return None if row is None else msgspec.json.decode(row[0], type=Fetched).skipped[0]
+
+    def outcome(self, job: int) -> Fetched:
+        total = Fetched()
+        for outcome, lost in self._db.run(_ALL_OUTCOMES, of=job):
+            total.add(msgspec.json.decode(outcome or "{}", type=Fetched))
+            total.skipped += [f"files that calls wrote: {lost}"] if lost else []
+        return total
+
+    def received(self, job: int, row: int, outcome: Fetched, at: float) -> None:
+        state = Delivery.BLOCKED if outcome.skipped else Delivery.DELIVERED
+        count, encoded = len(outcome.skipped), msgspec.json.encode(outcome).decode()
+        self._db.run(
+            _RECEIVED, of=job, row=row, state=state.value, count=count, delivered_at=at, outcome=encoded
+        )
+
+    def copied(self, job: int, row: int) -> None:
+        self._db.run(_COPIED, of=job, row=row)
+
+    def drop_received(self, job: int) -> None:
+        self._db.run(_DROP_RECEIVED, of=job)
+
+    def note_landed(self, job: int, owner: str, directory: str, found: Mapping[str, Landed]) -> None:
+        rows = [
+            {
+                "place": _place(owner, directory, path),
+                "job": job,
+                "record": msgspec.json.encode(each).decode(),
+            }
+            for path, each in found.items()
+        ]
+        self._db.run_many(_PUT_LANDED, rows)
+
+    def landed(self, owner: str, directory: str, paths: Iterable[str]) -> dict[str, Landed]:
+        rows = ((path, self._db.first(_GET_LANDED, place=_place(owner, directory, path))) for path in paths)
+        return {path: msgspec.json.decode(row[0], type=Landed) for path, row in rows if row}
+
+
+def _row(found: Any) -> Row:
+    key, task, attempt, entries, lost, state, delivered_at = found
+    return Row(key, task, attempt, _ENTRIES.decode(entries), lost, Delivery(state), delivered_at)
+
+
+def _place(owner: str, directory: str, path: str) -> str:
+    return hashlib.sha256(f"{owner}\0{directory.rstrip('/')}/{path}".encode()).hexdigest()[:32]

@@ -1,6 +1,6 @@
 """What the core never holds: each job's work, inputs and blobs, and their deletion when its time is up."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import sqlalchemy as sa
 from msgspec import msgpack
@@ -9,7 +9,18 @@ from sqlalchemy import bindparam
 
 from rota.model.work import Inputs, Work
 from rota.store.database import Database, Statement, insert, upsert
-from rota.store.schema import attempts, files, inputs, job_blobs, jobs, notes, output, submissions, uses
+from rota.store.schema import (
+    attempts,
+    files,
+    inputs,
+    job_blobs,
+    jobs,
+    landed,
+    notes,
+    output,
+    submissions,
+    uses,
+)
 
 _WORK = msgpack.Decoder(Work)
 _INPUTS = msgpack.Decoder(Inputs)
@@ -41,16 +52,28 @@ _DUE = Statement(
     .where(~jobs.c.expired, jobs.c.ended_at < bindparam("before"))
     .limit(bindparam("limit"))
 )
+_DUE_TO_TRIM = Statement(
+    sa.select(jobs.c.id)
+    .where(~jobs.c.trimmed, jobs.c.ended_at < bindparam("before"))
+    .limit(bindparam("limit"))
+)
+_KEPT = Statement(
+    sa.select(jobs.c.id)
+    .where(jobs.c.owner == bindparam("owner"), ~jobs.c.expired, jobs.c.ended_at < bindparam("before"))
+    .order_by(jobs.c.id)
+)
+_TRIMMED = Statement(jobs.update().where(jobs.c.id == _JOB).values(trimmed=True))
+_DROP_INPUTS = Statement(inputs.delete().where(inputs.c.job == _JOB))
+_DROP_BLOB = Statement(
+    job_blobs.delete().where(job_blobs.c.job == _JOB, job_blobs.c.blob == bindparam("blob"))
+)
 _BLOBS_OF = Statement(sa.select(job_blobs.c.blob).where(job_blobs.c.job == _JOB))
 _USES = Statement(
     sa.select(job_blobs.c.job).where(job_blobs.c.job == _JOB, job_blobs.c.blob == bindparam("blob"))
 )
 _USER_OF = Statement(sa.select(job_blobs.c.job).where(job_blobs.c.blob == bindparam("blob")).limit(1))
 _EXPIRE = (
-    *(
-        Statement(table.delete().where(table.c.job == _JOB))
-        for table in (inputs, output, notes, uses, files, job_blobs)
-    ),
+    *(Statement(table.delete().where(table.c.job == _JOB)) for table in (output, notes, uses, files, landed)),
     Statement(attempts.update().where(attempts.c.job == _JOB).values(results=sa.null())),
     Statement(jobs.update().where(jobs.c.id == _JOB).values(expired=True)),
 )
@@ -73,7 +96,7 @@ class Payloads:
 
     def replace_work(self, job: int, work: Work) -> None:
         self._db.run(_SET_WORK, of=job, work=msgpack.encode(work))
-        self.keep_blobs(job, work.blobs())
+        self.keep_blobs(job, [*work.blobs(), *(work.inherited.blobs if work.inherited else ())])
 
     def note_retry(self, job: int, key: str, tasks: int) -> None:
         self._db.run(_SET_RETRY, of=job, retry_key=key, retry_tasks=tasks)
@@ -113,10 +136,25 @@ class Payloads:
     def due_to_expire(self, ended_before: float, limit: int) -> list[int]:
         return [job for (job,) in self._db.run(_DUE, before=ended_before, limit=limit)]
 
+    def kept(self, owner: str, ended_before: float) -> list[int]:
+        return [job for (job,) in self._db.run(_KEPT, owner=owner, before=ended_before)]
+
+    def due_to_trim(self, ended_before: float, limit: int) -> list[int]:
+        return [job for (job,) in self._db.run(_DUE_TO_TRIM, before=ended_before, limit=limit)]
+
+    def trim(self, job: int, kept: Container[str], *, inputs_too: bool) -> list[str]:
+        """Delete its environment and credential, and let go of its blobs but those `kept`. Gives the others."""
+        blobs = [blob for (blob,) in self._db.run(_BLOBS_OF, of=job) if blob not in kept]
+        work = replace(self.work(job), env={}, env_overrides={}, proxy=None, inherited=None)
+        self._db.run(_SET_WORK, of=job, work=msgpack.encode(work))
+        self._db.run_many(_DROP_BLOB, [{"of": job, "blob": blob} for blob in blobs])
+        self._db.run(_TRIMMED, of=job)
+        if inputs_too:
+            self._db.run(_DROP_INPUTS, of=job)
+        return blobs
+
     def expire(self, job: int) -> list[str]:
         """Delete all but the job's record and its attempts' usage. Gives the blobs that it used."""
-        blobs = [blob for (blob,) in self._db.run(_BLOBS_OF, of=job)]
-        self.replace_work(job, replace(self.work(job), env={}, env_overrides={}, proxy=None))
         for statement in _EXPIRE:
             self._db.run(statement, of=job)
-        return blobs
+        return self.trim(job, (), inputs_too=True)

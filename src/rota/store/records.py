@@ -65,7 +65,9 @@ _LAST_SLOT = Statement(sa.select(sa.func.max(slots.c.id)))
 _NEXT_SLOT = Statement(sa.select(sa.func.min(slots.c.id)).where(slots.c.id >= bindparam("first")))
 _LIVE = sa.select(jobs.c.id).where(~jobs.c.expired, jobs.c.ended_at.is_(None))
 _UNFINISHED = Statement(_LIVE.add_columns(jobs.c.record).order_by(jobs.c.id))
-_ONE = Statement(sa.select(jobs.c.record, jobs.c.expired).where(jobs.c.id == bindparam("job")))
+_ONE = Statement(
+    sa.select(jobs.c.record, jobs.c.expired, jobs.c.trimmed).where(jobs.c.id == bindparam("job"))
+)
 _RUN_AT = sa.select(sa.func.max(tasks.c.first)).where(
     tasks.c.job == bindparam("job"), tasks.c.first <= bindparam("first")
 )
@@ -225,6 +227,9 @@ class Records:
 
     def expired(self, job_id: int) -> bool:
         return bool(self._db.first(_ONE, job=job_id)[1])
+
+    def trimmed(self, job_id: int) -> bool:
+        return bool(self._db.first(_ONE, job=job_id)[2])
 
 
 def _saved(job: Job, runs: Any, pieces: Any, held: Any, used: Any) -> events.SavedJob:

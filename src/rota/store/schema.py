@@ -18,7 +18,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-REVISION = "0007"
+REVISION = "0008"
 metadata = MetaData()
 _Id = BigInteger().with_variant(Integer(), "sqlite")  # only INTEGER is SQLite's own row id
 
@@ -62,6 +62,8 @@ jobs = Table(
     _added("expired", Boolean, "0"),
     _added("state", String, "waiting"),
     _added("submitted_at", Float, "0"),
+    _added("trimmed", Boolean, "0"),
+    Index("jobs_to_trim", "trimmed", "ended_at"),
     Index("jobs_by_name", "owner", "name"),
     Index("jobs_by_end", "expired", "ended_at"),
 )
@@ -201,7 +203,23 @@ files = Table(
     _required("attempt", Integer),
     _required("entries", LargeBinary),
     Column("lost", String),
+    _added("state", String, "pending"),
+    _added("count", Integer, "1"),  # of its files that are undelivered
+    Column("delivered_at", Float),
+    Column("outcome", String),
     Index("files_in_order", "job", "id"),
+    Index("files_by_state", "state", "job"),
+    Index("files_by_task", "job", "task"),
+)
+
+# What rota last put at a path of a user's, which tells another task's file from one that the user has changed.
+landed = Table(
+    "landed",
+    metadata,
+    Column("place", String, primary_key=True),
+    _reference("job", "jobs.id", nullable=False),
+    _required("record", String),
+    Index("landed_by_job", "job"),
 )
 
 credentials = Table(

@@ -6,11 +6,13 @@ from msgspec import UNSET, Struct, UnsetType
 
 from rota.errors import RefusedError, RotaError, from_code
 from rota.model.clouds import PerCloud
+from rota.model.deliveries import Fetched
 from rota.model.dialects import Reach
-from rota.model.files import Entry, Snapshot
+from rota.model.files import Entry, Landed, Snapshot
 from rota.model.nodes import Drain, Node
 from rota.model.proxies import Proxy
 from rota.model.queues import Placement, Policy, Queue
+from rota.model.sites import Evidence, Origin
 from rota.model.submissions import Submission
 from rota.model.users import User
 from rota.model.version import PROTOCOL, UNSTATED_PROTOCOL, VERSION, describe, understands
@@ -285,6 +287,34 @@ class FilePage(Struct, frozen=True):
     files: list[tuple[int | None, list[Entry]]]  # by the number of the task that made them
     cursor: int | None
     lost: list[str] = []  # why files that calls wrote are missing
+    rows: list[int] = []  # one for each of `files`
+    landed: dict[str, Landed] = {}  # what rota last put under these names
+
+
+class AskLease(Struct, frozen=True):
+    courier: str  # made by whoever asks
+    release: bool = False
+
+
+class Lease(Struct, frozen=True):
+    """The right to land files in a job's submit directory, which one courier has at a time."""
+
+    granted: bool
+    directory: str
+    jobs: list[tuple[int, float]]  # this one and those with files for there, each with its snapshot's time
+    origin: Origin
+    evidence: Evidence | None
+
+
+class Receipt(Struct, frozen=True):
+    rows: dict[int, Fetched]
+    landed: dict[str, Landed] = {}
+    elsewhere: bool = False  # than in the submit directory
+
+
+class Removed(Struct, frozen=True):
+    job: int
+    undelivered_files: int
 
 
 class AttemptPage(Struct, frozen=True):

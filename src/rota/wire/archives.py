@@ -14,13 +14,14 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import Literal, Self
 
 import msgspec
 
 from rota.errors import RefusedError
-from rota.model.files import Entry
+from rota.model.files import LEFT_OUT, REMOVED, Entry, Stamp
 from rota.model.tasks import DIGEST
+from rota.model.text import shown
 
 LARGE_BYTES = 256 << 10  # from here on a file is a blob of its own
 MAX_FILES = 50_000
@@ -32,12 +33,12 @@ _CHUNK_BYTES = 1 << 20
 class Packer:
     """Turns files into entries and blobs. The same files in the same order give the same digests.
 
-    Packs are written to `directory`. Large files stay where they are, or with `consume` go there too.
+    Packs are written to `directory`. `large` says what becomes of a file that is a blob of its own.
     """
 
-    def __init__(self, directory: Path, *, consume: bool = False) -> None:
+    def __init__(self, directory: Path, *, large: Literal["stay", "copy", "move"] = "stay") -> None:
         self.blobs: dict[str, Path] = {}
-        self._directory, self._consume = directory, consume
+        self._directory, self._large = directory, large
         self._entries: list[Entry] = []
         self._pack = bytearray()
         self._packed: list[Entry] = []  # their blob has no name until it is full
@@ -80,9 +81,9 @@ class Packer:
             self._pack, self._packed = bytearray(), []
 
     def _add_large(self, entry: Entry, source: str) -> None:
-        if self._consume:
+        if self._large != "stay":
             with Staged(self._directory) as staged:
-                if not _moved(source, staged.path):
+                if self._large == "copy" or not _moved(source, staged.path):
                     with open(source, "rb") as file:
                         copy_range(file.fileno(), 0, os.fstat(file.fileno()).st_size, staged.file.fileno())
                 digest, size_bytes = digest_of(staged.path)
@@ -128,7 +129,7 @@ def digest_of(path: str) -> tuple[str, int]:
 
 def describe(path: str, source: str, status: os.stat_result, top: str) -> Entry | str:
     """The entry for `source`, as yet without a blob, or why it cannot travel. Links must stay under `top`."""
-    if not _is_utf8(path):
+    if not is_utf8(path):
         return "name is not UTF-8"
     mode = stat.S_IFMT(status.st_mode) | status.st_mode & 0o777
     if stat.S_ISREG(mode):
@@ -145,10 +146,14 @@ def describe(path: str, source: str, status: os.stat_result, top: str) -> Entry 
         link = os.path.relpath(real, parent)  # absolute or roundabout, but it ends up inside
     if not link_stays_inside(path, link):
         return "link leads outside"
-    return Entry(path, mode, status.st_mtime_ns, link=link) if _is_utf8(link) else "name is not UTF-8"
+    return Entry(path, mode, status.st_mtime_ns, link=link) if is_utf8(link) else "name is not UTF-8"
 
 
-def _is_utf8(name: str) -> bool:
+def stamp_of(status: os.stat_result) -> Stamp:
+    return status.st_size if stat.S_ISREG(status.st_mode) else 0, status.st_mtime_ns
+
+
+def is_utf8(name: str) -> bool:
     try:
         name.encode()
     except UnicodeEncodeError:
@@ -176,7 +181,7 @@ def flaw(entry: Entry) -> str | None:
         return "malformed"
     if stat.S_ISLNK(entry.mode):
         return None if link_stays_inside(entry.path, entry.link) else "link leads outside"
-    if stat.S_ISDIR(entry.mode):
+    if stat.S_ISDIR(entry.mode) or entry.mode in (REMOVED, LEFT_OUT):
         return None
     if not stat.S_ISREG(entry.mode):
         return "not a regular file"
@@ -215,14 +220,18 @@ def unpack(entries: Iterable[Entry], blobs: Path, directory: Path) -> None:
         if stat.S_ISDIR(entry.mode):
             os.mkdir(target, 0o700)
         elif stat.S_ISLNK(entry.mode):
-            os.symlink(entry.link, target)
-            os.utime(target, ns=(entry.mtime_ns, entry.mtime_ns), follow_symlinks=False)
+            make_link(target, entry)
         else:
             with open(target, "xb", buffering=0) as file:
                 if entry.size_bytes:
                     with open(f"{blobs}/{entry.blob}", "rb", buffering=0) as blob:
                         copy_range(blob.fileno(), entry.offset, entry.size_bytes, file.fileno())
                 stamp(file.fileno(), entry)
+
+
+def make_link(target: str, entry: Entry) -> None:
+    os.symlink(entry.link, target)
+    os.utime(target, ns=(entry.mtime_ns, entry.mtime_ns), follow_symlinks=False)
 
 
 def stamp(target: str | int, entry: Entry) -> None:
@@ -242,15 +251,3 @@ def copy_range(source: int, offset: int, size_bytes: int, target: int) -> None:
         if not data:
             raise OSError(f"a transferred file ends {end - offset:,} bytes early")
         offset += os.write(target, data)
-
-
-def shown(path: str) -> str:
-    """A name that is safe and short enough to print."""
-    text = "".join(letter if letter.isprintable() else "?" for letter in path)
-    return text if len(text) <= 80 else f"{text[:30]}...{text[-47:]}"
-
-
-def listed(items: Sequence[str], total: int | None = None, most: int = 4) -> str:
-    """The first few of them, for a one-line note."""
-    more = (len(items) if total is None else total) - len(items[:most])
-    return ", ".join(items[:most]) + (f" and {more:,} more" if more else "")

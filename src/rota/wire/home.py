@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rota.errors import RefusedError
-from rota.model.files import machine_name
+from rota.model.sites import machine_name
 from rota.wire.addresses import Address
 
 

@@ -5,7 +5,7 @@ import http.client
 import os
 import ssl
 from collections.abc import Iterator, Mapping
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 from urllib.parse import urlencode
 
 import msgspec
@@ -14,6 +14,7 @@ from rota.errors import RotaError, UnreachableError
 from rota.wire.addresses import Address, connect
 from rota.wire.api import PREFIX, Problem
 
+T = TypeVar("T")
 TIMEOUT_S = 60
 BLOCK_BYTES = 1 << 20
 Content = list[bytes] | IO[bytes]
@@ -48,6 +49,21 @@ def exchange(
                 raise http.client.IncompleteRead(b"", response.length)
         except (ConnectionError, TimeoutError, ssl.SSLError, http.client.HTTPException) as error:
             raise UnreachableError(f"the server at {address} stopped answering: {error}") from None
+
+
+def request(
+    address: Address,
+    method: str,
+    path: str,
+    reply: type[T],
+    query: Mapping[str, Any] | None = None,
+    body: object = None,
+    timeout_s: float = TIMEOUT_S,
+) -> T:
+    """An exchange of JSON."""
+    encoded = None if body is None else [msgspec.json.encode(body)]
+    with exchange(address, method, path, query, encoded, timeout_s) as response:
+        return msgspec.json.decode(response.read(), type=reply)
 
 
 def _rewind(body: Content | None) -> int:

@@ -11,7 +11,7 @@ from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from rota.model.dialects import Reach
-from rota.model.files import Entry
+from rota.model.files import Entry, blobs_of
 from rota.model.jobs import Request
 from rota.model.limits import Integer, Real
 from rota.model.nodes import Offer, Status
@@ -19,6 +19,7 @@ from rota.model.tasks import Blob, Ending, Stream, Usage, Value
 from rota.model.uses import NodeUse, Note
 from rota.model.work import Inputs, Work
 from rota.wire.api import Problem
+from rota.wire.errands import Errand, ErrandDone
 
 WINDOW_BYTES = 4 << 20  # of one journal that may be sent and not yet acknowledged
 ACKNOWLEDGE_BYTES = 1 << 20
@@ -46,6 +47,7 @@ class Open(Message, frozen=True):
     own_node: bool = False  # the job's owner enrolled this node for themselves, or runs the server beside it
     anchor: int | None = None  # of a forked job, the slot that holds its setup on this node; maybe this one
     queue: str = ""
+    has_retries: bool = False
 
     @property
     def is_anchor(self) -> bool:
@@ -65,6 +67,7 @@ class Run(Message, frozen=True):
     quick: bool
     inputs: list[Inputs]
     trouble: str | None = None  # from the agent: why its files are not on the node
+    carried: dict[int, list[Entry]] = {}  # by task, what its earlier attempts wrote
 
 
 class Furnish(Message, frozen=True):
@@ -134,6 +137,7 @@ class Made(Message, frozen=True):
     task: Integer | None
     entries: list[Entry]
     lost: str | None = None  # why some of a worker's files are missing; a task says so in its ending
+    returns: bool = True  # or else they are only for the task's next attempt
 
 
 class Noted(Message, frozen=True):
@@ -176,7 +180,7 @@ class SlotEnded(Message, frozen=True):
     refused_because: str | None = None  # nothing of it ran, and the node will not run this job
 
 
-FromAgent = Hello | Pulse | Reports | SlotEnded
+FromAgent = Hello | Pulse | Reports | SlotEnded | ErrandDone
 
 
 class Welcome(Message, frozen=True):
@@ -203,7 +207,7 @@ class Connect(Message, frozen=True):
     ticket: str
 
 
-ToAgent = Order | Connect | Welcome | Received | Forget | Exit | Problem
+ToAgent = Order | Connect | Errand | Welcome | Received | Forget | Exit | Problem
 
 
 class OpenAlike(Message, frozen=True):
@@ -253,7 +257,7 @@ def blobs_in(reports: list[Report]) -> set[str]:
         if isinstance(report, Ended):
             blobs |= {value.digest for value in report.values if type(value) is Blob}
         elif isinstance(report, Made):
-            blobs |= {entry.blob for entry in report.entries if entry.blob}
+            blobs |= blobs_of(report.entries)
         elif isinstance(report, Noted) and type(report.note.value) is Blob:
             blobs.add(report.note.value.digest)
     return blobs

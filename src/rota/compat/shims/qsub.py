@@ -102,7 +102,7 @@ def _wait(client: Client, job: JobView) -> dict[int, int]:
     """A job in error would wait for ever."""
     while True:
         with contextlib.suppress(TimeoutError):
-            client._bring_back(client.wait(job, timeout=_LOOK_S))
+            client.wait(job, timeout=_LOOK_S)
             return submitting.exit_statuses(client, job)
         view = client.show(job)
         if isinstance(view.reason, Held) and view.reason.because and not view.tasks.running:

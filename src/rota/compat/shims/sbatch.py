@@ -44,7 +44,7 @@ def run(words: list[str]) -> int:
         print(job.id if "terse" in said else f"Submitted batch job {job.id}", flush=True)
     if "wait" not in said:
         return 0
-    client._bring_back(client.wait(job))
+    client.wait(job)
     status = client.statuses([job.id])[job.id]
     assert status
     return max(

@@ -15,7 +15,7 @@ from rota.errors import DeniedError, NotFoundError, RotaError, UnreachableError,
 from rota.model import limits
 from rota.model.units import format_size
 from rota.server.auth import ADMINS
-from rota.server.routes import blobs, boot, cluster, jobs, operating, pools, users, watching, web
+from rota.server.routes import blobs, boot, cluster, files, jobs, operating, pools, users, watching, web
 from rota.server.routes.requests import (
     Call,
     Connection,
@@ -81,7 +81,7 @@ def _problem(request: Call, error: Exception) -> Response[api.Problem]:
 
 
 def create_app(service: Service | None, described: OpenAPIConfig | None = None) -> Litestar:
-    modules = jobs, watching, blobs, boot, cluster, pools, users, operating
+    modules = jobs, files, watching, blobs, boot, cluster, pools, users, operating
     handlers: list[Any] = [handler for module in modules for handler in module.HANDLERS]
     return Litestar(
         [Router(api.PREFIX, route_handlers=handlers), *operating.AT_THE_ROOT, *web.HANDLERS],

@@ -17,8 +17,8 @@ from litestar.response import Stream
 from rota.core import machines
 from rota.core.state import Now
 from rota.errors import DeniedError, NotFoundError, RefusedError, UsageError
-from rota.model.files import Site
 from rota.model.pools import Machine, PoolSpec, Stage
+from rota.model.sites import Site
 from rota.model.units import format_size
 from rota.pools import kinds
 from rota.pools.threads import in_thread

@@ -73,6 +73,8 @@ async def _submit(service: Service, caller: Caller, asked: list[submissions.Subm
         submissions.check(submission)
     await service.until_agent_joined()
     await service.until_described()
+    for submission in asked[:1]:  # variants share a directory
+        await service.directories.look_before(caller.user, submission)
 
     def add(submission: submissions.Submission, now: Now) -> int:
         if service.stopping.is_set():  # or it would lie here until someone starts the cluster again
@@ -285,16 +287,6 @@ async def renew(state: State, request: Call, data: JSONBody[api.Renewal]) -> int
     return await writer.commit(lambda now: proxies.renew(writer, caller_of(request).user, data, now))
 
 
-@get("/jobs/{job:int}/files", allows=USERS)
-async def list_files(
-    state: State, job: Number, task: OptionalNumber = None, cursor: Number = 0
-) -> api.FilePage:
-    writer = service_of(state).writer
-    record = views.find(writer, job)
-    views.check_kept(writer, record)
-    return views.file_page(writer, record, task, cursor)
-
-
 @get("/jobs/{job:int}/nodes", allows=USERS)
 async def list_work(state: State, job: Number) -> list[NodeWork]:
     writer = service_of(state).writer
@@ -332,6 +324,6 @@ async def console_link(
 
 HANDLERS = [
     *(submit_variants, check_job, list_statuses, requeue, signal, console_link),
-    *(submit, list_jobs, show_job, show_task, list_attempts, why, read_output, follow_output, list_files),
+    *(submit, list_jobs, show_job, show_task, list_attempts, why, read_output, follow_output),
     *(cancel, plan_retry, retry, hold, release, alter, renew, list_work, executor_link),
 ]

@@ -37,6 +37,14 @@ function StoredCode({ job: { id, owner, tasks, script, snapshot_bytes, results_e
   </p>`;
 }
 
+function Undelivered({ job: { id, undelivered_files, undelivered_because, private: isPrivate, cwd } }) {
+  if (!undelivered_files || isPrivate) return null;
+  return html`<p class="inset" role="note">
+    ${format.counted(undelivered_files, "file")} not yet delivered to ${format.plain(cwd)}${undelivered_because && ` (${format.plain(undelivered_because)})`}.
+    To get them, run <code>rota fetch ${id}</code>
+  </p>`;
+}
+
 function Why({ id }) {
   const { data } = useLive(`/jobs/${id}/why`, {}, { everyMs: 5000 });
   if (!data?.blockers.length) return null;
@@ -87,6 +95,7 @@ export function Job({ name, query }) {
         <${Facts} facts=${facts} />
         <div class="inset"><${Progress} tasks=${job.tasks} /></div>
         <${StoredCode} job=${job} />
+        <${Undelivered} job=${job} />
         ${words.length > 0 && !job.private && html`<pre class="command" title="In ${job.cwd}">${format.plain(job.command ? words.map(quoted).join(" ") : words[0])}</pre>`}
       <//>
       ${!job.ended_at && !job.tasks.running && html`<${Why} id=${job.id} />`}

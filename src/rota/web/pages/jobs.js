@@ -7,6 +7,7 @@ const PAGE = 50;
 const STATES = { "": "All", running: "Running", waiting: "Waiting", failed: "Failed", succeeded: "Succeeded", cancelled: "Cancelled" };
 
 export function outlook(job) {
+  if (job.ended_at && job.undelivered_files) return `${format.counted(job.undelivered_files, "file")} not yet delivered`;
   if (job.ended_at) return job.started_at ? `took ${format.duration(job.ended_at - job.started_at)}` : job.message;
   if (!job.tasks.running) return job.message;
   if (job.remaining_s >= 1) return `about ${format.duration(job.remaining_s)} left`;

@@ -3,14 +3,16 @@ import hashlib
 import io
 import os
 import stat
+import time
 from types import SimpleNamespace
 
 import pytest
 
-from rota.client.fetching import Fetched, place
 from rota.errors import RefusedError
-from rota.model.files import Entry
+from rota.model.deliveries import Fetched
+from rota.model.files import REMOVED, Entry
 from rota.wire.archives import LARGE_BYTES
+from rota.wire.landing import Target
 
 LINK = stat.S_IFLNK | 0o777
 
@@ -19,14 +21,16 @@ class Results:
     """What tasks wrote, served as streams that can only be read."""
 
     def __init__(self):
-        self.files, self.blobs, self.opened = [], {}, []
+        self.files, self.blobs, self.opened, self.landed = [], {}, [], {}
 
-    def add(self, label, files):
+    def add(self, label, files, was=None):
         data = b"".join(files.values())
         digest, offset = hashlib.sha256(data).hexdigest(), 0
         self.blobs[digest] = data
         for path, content in files.items():
-            self.files.append((label, Entry(path, stat.S_IFREG | 0o750, 10**9, len(content), digest, offset)))
+            self.files.append(
+                (label, Entry(path, stat.S_IFREG | 0o750, 10**9, len(content), digest, offset, was=was))
+            )
             offset += len(content)
         return self
 
@@ -35,7 +39,12 @@ class Results:
         return contextlib.nullcontext(SimpleNamespace(read=io.BytesIO(self.blobs[digest]).read))
 
     def place(self, directory, **options):
-        return place(self.files, directory, self.open, **options)
+        total = Fetched()
+        with contextlib.closing(Target(str(directory), self.open, **options)) as target:
+            target.landed = self.landed
+            for row, (label, entry) in enumerate(self.files):
+                total.add(target.land([entry], label, row))
+        return total
 
 
 def contents(top):
@@ -51,15 +60,51 @@ def test_files_arrive_with_their_modes_from_one_reading_of_a_blob(tmp_path):
     assert len(results.opened) == 1
 
 
-def test_a_different_file_is_kept_and_fetching_twice_adds_nothing(tmp_path):
+def stamp(path):
+    return path.stat().st_size, path.stat().st_mtime_ns
+
+
+def test_what_the_task_started_with_is_replaced_or_deleted_unless_the_user_has_changed_it(tmp_path):
+    results, taken_at = Results(), time.time() + 60
+    for name in ("kept", "edited", "gone", "needed"):
+        (tmp_path / name).write_bytes(b"old")
+    for name in ("kept", "edited"):
+        results.add("3.1", {name: b"the task's"}, was=stamp(tmp_path / name))
+    results.files += [
+        ("3.1", Entry(name, REMOVED, was=stamp(tmp_path / name))) for name in ("gone", "needed")
+    ]
+    for name in ("edited", "needed"):
+        (tmp_path / name).write_bytes(b"mine")
+    fetched = results.place(tmp_path, taken_at=taken_at)
+    expected = {"kept": b"the task's", "edited": b"mine", "edited.3.1": b"the task's", "needed": b"mine"}
+    assert contents(tmp_path) == expected
+    assert (fetched.removed, fetched.notes()[0].partition(": ")[2]) == (1, "edited as edited.3.1")
+
+
+def test_an_ignored_file_and_another_tasks_are_kept_beside_and_landing_twice_adds_nothing(tmp_path):
+    (tmp_path / "out.csv").write_bytes(b"last week")
+    results = Results().add("12.6", {"out.csv": b"six"}).add("12.7", {"out.csv": b"seven"})
+    expected = {"out.csv": b"seven", "out.12.6.csv": b"six", "out.before-12.csv": b"last week"}
+    fetched = results.place(tmp_path, taken_at=time.time() + 60)
+    assert contents(tmp_path) == expected
+    assert "out.csv as out.before-12.csv, out.csv as out.12.6.csv" in fetched.notes()[0]
+    assert results.place(tmp_path, taken_at=time.time() + 60) == Fetched(0, 2)
+    results.landed.clear()  # as when the receipt was lost
+    assert results.place(tmp_path, taken_at=0) == Fetched(0, 2)
+    assert contents(tmp_path) == expected
+
+
+def test_a_file_made_since_the_submit_keeps_its_name(tmp_path):
     (tmp_path / "out.csv").write_bytes(b"mine")
     (tmp_path / "out.12.7.csv").write_bytes(b"edited")
-    results = Results().add("12.6", {"out.csv": b"six"}).add("12.7", {"out.csv": b"seven"})
-    fetched = results.place(tmp_path)
-    assert fetched.renamed == [("out.csv", "out.12.6.csv"), ("out.csv", "out.12.7-2.csv")]
-    assert "out.csv as out.12.6.csv" in fetched.notes()[0]
-    assert results.place(tmp_path) == Fetched(0, 2, 0, [], [])
-    assert sorted(contents(tmp_path).values()) == [b"edited", b"mine", b"seven", b"six"]
+    fetched = Results().add("12.7", {"out.csv": b"seven"}).place(tmp_path, taken_at=time.time() - 60)
+    assert fetched.renamed == [("out.csv", "out.12.7-2.csv")]
+    assert contents(tmp_path) == {"out.csv": b"mine", "out.12.7.csv": b"edited", "out.12.7-2.csv": b"seven"}
+
+
+def test_a_task_replaces_what_its_earlier_attempt_wrote(tmp_path):
+    Results().add("1.1", {"saved": b"1"}).add("1.1", {"saved": b"22"}).place(tmp_path, taken_at=0)
+    assert contents(tmp_path) == {"saved": b"22"}
 
 
 def test_overwrite_replaces_an_old_file_but_never_another_tasks(tmp_path):
@@ -67,7 +112,7 @@ def test_overwrite_replaces_an_old_file_but_never_another_tasks(tmp_path):
     results = Results().add("1.1", {"out": b"one"}).add("1.2", {"out": b"two"})
     for _ in range(2):
         results.place(tmp_path, overwrite=True)
-        assert contents(tmp_path) == {"out": b"one", "out.1.2": b"two"}
+        assert contents(tmp_path) == {"out": b"two", "out.1.1": b"one"}
 
 
 def test_the_same_large_content_is_transferred_once_and_not_again(tmp_path):

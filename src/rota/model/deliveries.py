@@ -1,0 +1,61 @@
+"""What has become of the files that tasks wrote away from the submit directory."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from rota.model.text import listed, shown
+from rota.model.units import counted, format_size
+
+
+class Delivery(StrEnum):
+    PENDING = "pending"
+    COPIED = "copied"  # its owner has fetched it to some other directory
+    DELIVERED = "delivered"
+    BLOCKED = "blocked"  # some could not be written, and they wait for `rota fetch`
+    INTERNAL = "internal"  # only for the task's next attempt
+    UNRECORDED = "unrecorded"  # nobody knows whether they were fetched, so they are kept and not sent
+
+
+class Fetched(Struct):
+    written: int = 0
+    unchanged: int = 0
+    size_bytes: int = 0  # of what was written
+    renamed: list[tuple[str, str]] = []  # the name that a task gave a file, and the name that it got
+    skipped: list[str] = []  # each with its reason
+    kept: list[tuple[str, str]] = []  # a name that a task's file took, and where the former file is now
+    removed: int = 0
+
+    def add(self, other: "Fetched") -> None:
+        self.written += other.written
+        self.unchanged += other.unchanged
+        self.size_bytes += other.size_bytes
+        self.removed += other.removed
+        self.renamed += other.renamed
+        self.skipped += other.skipped
+        self.kept += other.kept
+
+    def summary(self) -> str:
+        parts = [
+            f"fetched {counted(self.written, 'file')} ({format_size(self.size_bytes)})",
+            self.unchanged and f"{self.unchanged:,} already here",
+            self.removed and f"deleted {self.removed:,} that tasks had deleted",
+        ]
+        return "; ".join(part for part in parts if part)
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self.renamed:
+            notes.append(
+                f"saved {counted(len(self.renamed), 'file')} beside a different one of the same name: "
+                + _pairs(self.renamed)
+            )
+        if self.kept:
+            notes.append(f"kept {counted(len(self.kept), 'file')} that tasks wrote over: {_pairs(self.kept)}")
+        if self.skipped:
+            notes.append(f"skipped {listed(self.skipped)}")
+        return notes
+
+
+def _pairs(pairs: list[tuple[str, str]]) -> str:
+    return listed([f"{shown(path)} as {shown(beside)}" for path, beside in pairs[:3]], len(pairs))

@@ -1,0 +1,84 @@
+"""The files that a job's tasks wrote, and deleting what a job has left."""
+
+from litestar import get, post
+from litestar.datastructures import State
+from litestar.params import FromQuery, JSONBody
+
+from rota.errors import RefusedError
+from rota.model import limits
+from rota.model.deliveries import Fetched
+from rota.server import files, retention, views
+from rota.server.auth import USERS
+from rota.server.routes.requests import Call, Moment, Number, OptionalNumber, caller_of, service_of
+from rota.wire import api
+
+
+@get("/jobs/{job:int}/files", allows=USERS)
+async def list_files(
+    state: State,
+    job: Number,
+    task: OptionalNumber = None,
+    cursor: Number = 0,
+    pending: FromQuery[bool] = False,
+) -> api.FilePage:
+    """With `pending`, only those that are yet to reach the submit directory."""
+    writer = service_of(state).writer
+    record = views.find(writer, job)
+    if not pending:
+        views.check_kept(writer, record)
+        had_some = record.terms.where.snapshot_bytes is not None and writer.store.records.trimmed(job)
+        if had_some and not writer.store.files.last_row(job):
+            raise RefusedError(
+                f"job {job} has no files left here: a week after its end, those that were delivered go"
+            )
+    return files.page(writer, record, task, cursor, pending=pending)
+
+
+@post("/jobs/{job:int}/files/lease", status_code=200, allows=USERS)
+async def take_lease(state: State, job: Number, data: JSONBody[api.AskLease]) -> api.Lease:
+    """Take, renew or release the right to land files in the job's submit directory."""
+    service = service_of(state)
+    return service.couriers.lease(views.find(service.writer, job), data)
+
+
+@post(
+    "/jobs/{job:int}/files/receipt",
+    status_code=200,
+    allows=USERS,
+    request_max_body_size=limits.MAX_REQUEST_BYTES,
+)
+async def take_receipt(state: State, job: Number, data: JSONBody[api.Receipt]) -> bool:
+    writer = service_of(state).writer
+    for row in data.rows:
+        limits.check_number("a row", row, 0, limits.MAX_ID)
+    await writer.commit(lambda now: files.receive(writer, views.find(writer, job), data, now.wall))
+    return True
+
+
+@get("/jobs/{job:int}/files/outcome", allows=USERS)
+async def show_outcome(state: State, job: Number) -> Fetched:
+    """What has become of the files that were delivered."""
+    writer = service_of(state).writer
+    return writer.store.files.outcome(views.find(writer, job).id)
+
+
+@get("/jobs/{job:int}/files/unfinished", allows=USERS)
+async def list_unfinished(state: State, job: Number) -> list[str]:
+    """The paths that tasks wrote which have not succeeded."""
+    writer = service_of(state).writer
+    return files.of_unfinished_tasks(writer, views.find(writer, job))
+
+
+@get("/jobs/kept", allows=USERS)
+async def list_kept(state: State, request: Call, ended_before: Moment = None) -> list[int]:
+    """The caller's finished jobs whose output, results and files have not been deleted."""
+    return service_of(state).writer.store.payloads.kept(caller_of(request).user, ended_before or 0)
+
+
+@post("/jobs/{job:int}/remove", status_code=200, allows=USERS)
+async def remove(state: State, job: Number) -> api.Removed:
+    """Delete a finished job's output, results and files. Its record and usage stay."""
+    return await retention.remove(service_of(state).writer, job)
+
+
+HANDLERS = [list_files, take_lease, take_receipt, show_outcome, list_unfinished, list_kept, remove]

@@ -1,0 +1,291 @@
+"""Putting the files that tasks wrote into a directory, as they would have landed there, without losing any.
+
+What happens to a task's file depends on what has its name:
+
+    nothing, or the same content                         it takes the name
+    what the task started with, or wrote earlier         it replaces that
+    what a later task wrote                              it goes beside that
+    what the user has changed since the submit           it goes beside that
+    anything else: an ignored file, another task's       it takes the name, and that is kept beside it
+
+A name beside another has a task's label in it. One that already has the content is used again, so
+landing the same files twice changes nothing.
+"""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack
+from enum import Enum, auto
+from itertools import count
+from typing import IO
+
+from rota.errors import RefusedError
+from rota.model.deliveries import Fetched
+from rota.model.files import LEFT_OUT, REMOVED, Entry, Landed
+from rota.model.text import shown
+from rota.wire import archives
+from rota.wire.archives import LARGE_BYTES, Staged, stamp_of
+from rota.wire.exclusions import VERSION_CONTROL
+
+_CHUNK_BYTES = 1 << 20
+_ONE_FILE_FAILS = frozenset(
+    {errno.EACCES, errno.EEXIST, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EPERM}
+)
+_ALL_WILL_FAIL = frozenset({errno.EDQUOT, errno.EFBIG, errno.ENOSPC, errno.EROFS})
+OpenBlob = Callable[[str], AbstractContextManager[IO[bytes]]]
+
+
+MAKE_ROOM = "fetch into another directory, or make room; the server still has the files"
+
+
+class _Verdict(Enum):
+    """On what has the name."""
+
+    GOES = auto()
+    MOVES_ASIDE = auto()
+    STAYS = auto()
+
+
+class _Source:
+    """The content of one entry after another, from streams that only go forward."""
+
+    def __init__(self, open_blob: OpenBlob) -> None:
+        self._open_blob = open_blob
+        self._stack = ExitStack()
+        self._stream: IO[bytes] | None = None
+        self._blob, self._position = "", 0
+        # Tasks that wrote the same bytes name the same stretch, which the stream has passed by then.
+        self._last: tuple[tuple[str, int, int], int] | None = None
+
+    def copy(self, entry: Entry, file: IO[bytes]) -> None:
+        stretch = entry.blob, entry.offset, entry.size_bytes
+        if self._last and self._last[0] == stretch:
+            archives.copy_range(self._last[1], 0, entry.size_bytes, file.fileno())
+        elif entry.size_bytes:
+            if self._stream is None or entry.blob != self._blob or entry.offset < self._position:
+                self.close()
+                self._stream = self._stack.enter_context(self._open_blob(entry.blob))
+                self._blob, self._position = entry.blob, 0
+            for _ in self._read(self._stream, entry.offset, entry):
+                pass
+            file.writelines(self._read(self._stream, entry.offset + entry.size_bytes, entry))
+            file.flush()
+            self._forget()
+            self._last = stretch, os.dup(file.fileno())
+
+    def _read(self, stream: IO[bytes], end: int, entry: Entry) -> Iterator[bytes]:
+        while self._position < end:
+            data = stream.read(min(end - self._position, _CHUNK_BYTES))
+            if not data:
+                raise RefusedError(f"the transfer of {shown(entry.path)} ended early", "fetch again")
+            self._position += len(data)
+            yield data
+
+    def _forget(self) -> None:
+        if self._last:
+            os.close(self._last[1])
+            self._last = None
+
+    def close(self) -> None:
+        self._forget()
+        self._stream = None
+        self._stack.close()
+
+
+class Target:
+    """A directory that files land in. Without `taken_at` it is not the one that the snapshot was taken of."""
+
+    def __init__(
+        self, directory: str, open_blob: OpenBlob, *, taken_at: float | None = None, overwrite: bool = False
+    ) -> None:
+        self.landed: dict[str, Landed] = {}  # by path; the caller adds what it knows of
+        self._top, self._source = os.path.realpath(directory), _Source(open_blob)
+        self._taken_at, self._overwrite = taken_at, overwrite
+        self._outcome, self._label, self._row = Fetched(), "", 0
+
+    def close(self) -> None:
+        self._source.close()
+
+    def land(self, entries: Iterable[Entry], label: str, row: int) -> Fetched:
+        """Entries that share a blob should be adjacent and in offset order."""
+        self._outcome, self._label, self._row = Fetched(), label, row
+        for entry in entries:
+            try:
+                why = archives.flaw(entry) or self._add(entry)
+            except OSError as error:
+                if error.errno in _ALL_WILL_FAIL:
+                    raise RefusedError(
+                        f"cannot write {shown(entry.path)}: {error.strerror}", MAKE_ROOM
+                    ) from None
+                if error.errno not in _ONE_FILE_FAILS:
+                    raise
+                why = os.strerror(error.errno).lower()
+            if why:
+                self._outcome.skipped.append(f"{shown(entry.path)} ({why})")
+        return self._outcome
+
+    def _add(self, entry: Entry) -> str | None:
+        """Place an entry, or say why not."""
+        above, name = (entry.path, "") if entry.is_directory else os.path.split(entry.path)
+        parent = os.path.realpath(os.path.join(self._top, above))
+        if not archives.is_under(parent, self._top):
+            return "a local link leads outside"
+        path = os.path.join(parent, name)
+        relative = os.path.relpath(path, self._top)
+        if relative.partition("/")[0] in VERSION_CONTROL:  # a hook put there would run unasked
+            return "belongs to version control"
+        if entry.mode == LEFT_OUT:
+            return "malformed"
+        if entry.mode == REMOVED:
+            self._remove(entry, path)
+            return None
+        if stat.S_ISLNK(entry.mode) and not (
+            archives.link_stays_inside(relative, entry.link)
+            and archives.is_under(os.path.realpath(os.path.join(parent, entry.link)), self._top)
+        ):
+            return "link leads outside"
+        # Its owner keeps the right to write, or later files could not go in.
+        os.makedirs(parent, entry.mode & 0o777 | 0o700 if entry.is_directory else 0o777, exist_ok=True)
+        if stat.S_ISLNK(entry.mode):
+            self._add_link(entry, path)
+        elif not entry.is_directory:
+            self._add_file(entry, path)
+        return None
+
+    def _remove(self, entry: Entry, path: str) -> None:
+        if not os.path.lexists(path):
+            return
+        if stat.S_ISDIR((status := os.lstat(path)).st_mode):
+            if self._taken_at is not None and not os.listdir(path):
+                os.rmdir(path)
+        elif self._was_seen(entry, status):
+            os.unlink(path)
+            self._outcome.removed += 1
+
+    def _add_link(self, entry: Entry, path: str) -> None:
+        if name := self._choose(entry, path, lambda at: os.path.islink(at) and os.readlink(at) == entry.link):
+            self._clear(entry, name)
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(name)
+            archives.make_link(name, entry)
+            self._count(entry, path, name)
+
+    def _add_file(self, entry: Entry, path: str) -> None:
+        with Staged(os.path.dirname(path)) as staged:
+            # A large file's blob is named by its content, so one that is here already need not come.
+            large = entry.size_bytes >= LARGE_BYTES
+            if not large:
+                self._source.copy(entry, staged.file)
+
+            def same(local: str) -> bool:
+                if not _is_readable_file(local, entry.size_bytes):
+                    return False
+                digest = entry.blob if large else archives.digest_of(staged.path)[0]
+                return archives.digest_of(local)[0] == digest
+
+            if large:
+                if not self._choose(entry, path, same):
+                    return
+                self._source.copy(entry, staged.file)  # which takes long, so the name is chosen again
+            with contextlib.suppress(PermissionError):  # some file systems have no modes
+                archives.stamp(staged.file.fileno(), entry)
+            while name := self._choose(entry, path, same):
+                self._clear(entry, name)
+                if _publish(staged.path, name, replacing=os.path.lexists(name)):
+                    self._count(entry, path, name)
+                    return
+
+    def _choose(self, entry: Entry, path: str, same: Callable[[str], bool]) -> str | None:
+        """Where to write, or None if it is here already."""
+        if not os.path.lexists(path):
+            return path
+        may_have_name = self._judge(entry, path) is not _Verdict.STAYS
+        if same(path):
+            self._outcome.unchanged += 1
+            if may_have_name and stat.S_ISREG(entry.mode):  # to make, a file that was written again is new
+                with contextlib.suppress(PermissionError):
+                    archives.stamp(path, entry)
+                self._note(entry, path)
+            return None
+        if may_have_name:
+            return path
+        name = next(at for at in _names(path, self._label) if not os.path.lexists(at) or same(at))
+        if os.path.lexists(name):
+            self._outcome.unchanged += 1
+            return None
+        return name
+
+    def _judge(self, entry: Entry, path: str) -> _Verdict:
+        status = os.lstat(path)
+        landed = self._landed(entry, status)
+        if stat.S_ISDIR(status.st_mode):
+            return _Verdict.STAYS
+        if self._was_seen(entry, status):
+            return _Verdict.GOES
+        if landed and (not self._overwrite or _job_of(landed.label) == _job_of(self._label)):
+            return _Verdict.MOVES_ASIDE if landed.row <= self._row else _Verdict.STAYS
+        if self._overwrite:
+            return _Verdict.GOES
+        is_older = not entry.was and status.st_mtime < (self._taken_at or 0)
+        return _Verdict.MOVES_ASIDE if is_older else _Verdict.STAYS
+
+    def _was_seen(self, entry: Entry, status: os.stat_result) -> bool:
+        """Whether it is what the task started with, or what an earlier attempt of it wrote."""
+        if self._taken_at is not None and stamp_of(status) == entry.was:
+            return True
+        landed, is_task = self._landed(entry, status), "." in self._label  # and not one of many workers
+        return bool(landed and is_task and landed.label == self._label and landed.row <= self._row)
+
+    def _landed(self, entry: Entry, status: os.stat_result) -> Landed | None:
+        landed = self.landed.get(entry.path)
+        return landed if landed and landed.stamp == stamp_of(status) else None
+
+    def _clear(self, entry: Entry, name: str) -> None:
+        if os.path.lexists(name) and self._judge(entry, name) is not _Verdict.GOES:
+            landed = self._landed(entry, os.lstat(name))
+            names = _names(name, landed.label if landed else f"before-{_job_of(self._label)}")
+            beside = next(at for at in names if not os.path.lexists(at))
+            os.rename(name, beside)
+            self._outcome.kept.append((entry.path, os.path.relpath(beside, self._top)))
+
+    def _count(self, entry: Entry, path: str, name: str) -> None:
+        self._outcome.written += 1
+        self._outcome.size_bytes += entry.size_bytes
+        if name == path:
+            self._note(entry, path)
+        else:
+            self._outcome.renamed.append((entry.path, os.path.relpath(name, self._top)))
+
+    def _note(self, entry: Entry, path: str) -> None:
+        self.landed[entry.path] = Landed(stamp_of(os.lstat(path)), self._row, self._label)
+
+
+def _job_of(label: str) -> str:
+    return label.partition(".")[0]
+
+
+def _names(path: str, label: str) -> Iterator[str]:
+    stem, suffix = os.path.splitext(path)
+    if stem.endswith(".tar"):
+        stem, suffix = stem.removesuffix(".tar"), f".tar{suffix}"
+    yield f"{stem}.{label}{suffix}"
+    yield from (f"{stem}.{label}-{number}{suffix}" for number in count(2))
+
+
+def _is_readable_file(path: str, size_bytes: int) -> bool:
+    status = os.lstat(path)
+    return stat.S_ISREG(status.st_mode) and status.st_size == size_bytes and os.access(path, os.R_OK)
+
+
+def _publish(staged: str, name: str, replacing: bool) -> bool:
+    if not replacing:
+        with contextlib.suppress(OSError):  # the name is taken, or this file system has no hard links
+            os.link(staged, name)
+            return True
+        if os.path.lexists(name):
+            return False
+    os.replace(staged, name)
+    return True

@@ -1,0 +1,165 @@
+"""A command on a host that shares no disk leaves the submit directory as it would in place.
+
+Each case is run twice, from two copies of one project: by a shell, and by rota on SSH hosts.
+"""
+
+import os
+import shutil
+import stat
+import subprocess
+import textwrap
+
+import pytest
+
+from harness import until
+
+PROJECT = {
+    ".gitignore": "runs/\n*.log\n",
+    "data/raw.csv": "x,y\n1,2\n2,4\n3,7\n4,8\n",
+    "features.txt": "stale\n",
+    "notes.txt": "first\n",
+    "Makefile": "sorted.txt: data/raw.csv\n\tsort -r $< > $@\n",
+    "prepare.py": """
+        import csv, os
+        rows = list(csv.DictReader(open("data/raw.csv")))
+        with open("features.tmp", "w") as file:
+            file.writelines(f"{row['x']} {row['y']}\\n" for row in rows)
+        os.replace("features.tmp", "features.txt")
+    """,
+    # It does two epochs in an attempt, and then runs into its time limit.
+    "train.py": """
+        import json, os, sys, time
+        from pathlib import Path
+        rate, run = float(sys.argv[1]) / 100, Path("runs", sys.argv[1])
+        points = [tuple(map(float, line.split())) for line in open("features.txt")]
+        run.mkdir(parents=True, exist_ok=True)
+        saved = sorted(run.glob("epoch*.json"))
+        state = json.loads(saved[-1].read_text()) if saved else {"epoch": 0, "slope": 0.0}
+        for _ in range(2):
+            state["slope"] -= rate * sum((state["slope"] * x - y) * x for x, y in points)
+            state["epoch"] += 1
+            (run / f"epoch{state['epoch']}.json").write_text(json.dumps(state))
+            (run / f"epoch{state['epoch'] - 1}.json").unlink(missing_ok=True)
+            print(state, file=open(run / "history.log", "a"))
+        if state["epoch"] < 4:
+            time.sleep(600)
+        (run / "model.json").write_text(json.dumps(state))
+    """,
+    "evaluate.py": """
+        import json
+        from pathlib import Path
+        points = [tuple(map(float, line.split())) for line in open("features.txt")]
+        with open("scores.csv", "w") as file:
+            for path in sorted(Path("runs").glob("*/model.json")):
+                slope = json.loads(path.read_text())["slope"]
+                print(path.parent.name, sum((slope * x - y) ** 2 for x, y in points), sep=",", file=file)
+    """,
+}
+PROGRAMS = {
+    "rewrites and appends": "sed -i s/stale/fresh/ features.txt; echo second >> notes.txt",
+    "renames and deletes": "gzip -n data/raw.csv; mkdir -p old/er; mv notes.txt old/er; rm features.txt",
+    "removes a directory": "tar -cf data.tar --mtime=@0 --owner=0 --group=0 --numeric-owner data; rm -r data",
+    "turns a file into a directory": "mv notes.txt n; mkdir notes.txt; mv n notes.txt/first",
+    "turns a directory into a file": "cat data/* > all; rm -r data; mv all data",
+    "links and modes": "mkdir -p runs/7 empty; ln -s 7 runs/latest; chmod +x prepare.py; umask 077; touch own",
+    "ignored results": "mkdir -p runs; python3 prepare.py; cp features.txt runs/res.json; echo done > run.log",
+    "odd names": "echo a > 'a b'; echo b > ./-rf; echo c > 'é*?[1]'; echo d > .hidden; : > empty",
+    "a large file": "seq 1000000 > numbers; cp numbers again",
+    "fails halfway": "echo partial > out.txt; echo oops >&2; exit 3",
+    "reads its surroundings": 'echo "$GREETING" $(umask) $(stat -c "%a %Y" Makefile); ls -A; make -s',
+}
+
+
+def tree(top):
+    found = {}
+    for path in top.rglob("*"):
+        mode = path.lstat().st_mode
+        content = os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes()
+        found[str(path.relative_to(top))] = stat.filemode(mode), content
+    return found
+
+
+@pytest.fixture
+def twins(cluster, lab, monkeypatch):
+    """The project in place, with a second copy as the cluster's directory."""
+    monkeypatch.setenv("GREETING", "hello there")
+    for name, text in PROJECT.items():
+        (path := cluster.cwd / "here" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+    here, cluster.cwd = cluster.cwd / "here", shutil.copytree(cluster.cwd / "here", cluster.cwd / "there")
+    return here
+
+
+@pytest.mark.parametrize("code", PROGRAMS.values(), ids=PROGRAMS)
+def test_a_command_does_on_another_host_what_it_does_in_place(twins, cluster, code):
+    expected = subprocess.run(["sh", "-c", code], cwd=twins, capture_output=True, text=True)
+    done = cluster.rota("run", "--hosts", "h1", "--", "sh", "-c", code, status=expected.returncode)
+    assert done.stdout == expected.stdout and expected.stderr in done.stderr
+    assert tree(cluster.cwd) == tree(twins)
+
+
+def test_a_second_run_takes_the_name_of_an_ignored_result_and_the_first_is_kept(twins, cluster):
+    for score in ("first", "second"):
+        done = cluster.rota(
+            "run", "--hosts", "h1", "--", "sh", "-c", f"mkdir -p runs; echo {score} > runs/res.json"
+        )
+    beside = f"res.{cluster.client.ls(limit=2)[1].id}.1.json"
+    assert {path.name: path.read_text() for path in (cluster.cwd / "runs").iterdir()} == {
+        "res.json": "second\n",
+        beside: "first\n",
+    }
+    assert beside in done.stderr
+
+
+@pytest.mark.parametrize("first_on_hosts", [True, False])
+def test_a_chain_with_checkpoints_gives_the_same_files_in_place_and_on_three_hosts(
+    twins, cluster, first_on_hosts
+):
+    def chain(directory, hosts):
+        def submit(*command, **options):
+            return cluster.client.submit(["python3", *command], cwd=directory, **{"hosts": hosts} | options)
+
+        prepared = submit("prepare.py", hold=True, hosts=hosts if first_on_hosts else None)
+        trained = submit(
+            "train.py", "{}", array="1-3", time="3s", retries=2, per_host=hosts and 1, after=prepared
+        )
+        evaluated = submit("evaluate.py", after=trained)
+        cluster.client.release(prepared)
+        return trained, evaluated
+
+    chains = chain(twins, None), chain(cluster.cwd, "h[1-3]")
+    for trained, evaluated in chains:
+        until(
+            lambda job=evaluated: (view := cluster.client.show(job)).ended_at and not view.undelivered_files,
+            180,
+        )
+        assert cluster.client.show(evaluated).state == "succeeded"
+        assert "time_limit" in cluster.causes(trained)
+    assert len({attempt.node for attempt in cluster.client.attempts(trained)}) > 1
+    assert len((twins / "scores.csv").read_text().split()) == 3
+    assert tree(cluster.cwd) == tree(twins)
+
+
+def test_absolute_paths_into_the_directory_and_its_name_are_as_in_place(twins, cluster):
+    code = 'basename "$PWD"; mkdir -p "${1#*=}"; cp "$0" "${1#*=}"'
+    done = cluster.rota(
+        "run", "--hosts", "h1", "--", "sh", "-c", code, cluster.cwd / "notes.txt", f"--out={cluster.cwd}/new"
+    )
+    assert (done.stdout, (cluster.cwd / "new/notes.txt").read_text()) == ("there\n", "first\n")
+
+
+def test_what_is_written_above_the_directory_fails_the_task_and_is_not_lost(twins, cluster):
+    code = "mkdir -p ../results; echo 42 > ../results/answer"
+    assert (
+        "it wrote ../results" in cluster.rota("run", "--hosts", "h1", "--", "sh", "-c", code, status=1).stderr
+    )
+    assert (cluster.cwd / "rota-outside/results/answer").read_text() == "42\n"
+
+
+def test_no_secret_leaves_a_home_directory(cluster, lab):
+    for name in (".ssh/id_ed25519", ".aws/credentials", ".netrc", "work/.env", "work/code.py"):
+        (cluster.cwd / name).parent.mkdir(exist_ok=True)
+        (cluster.cwd / name).write_text("x")
+    done = cluster.rota("run", "--hosts", "h2", "--", "find", "-type", "f", env={"HOME": str(cluster.cwd)})
+    assert done.stdout == "./work/code.py\n"
+    assert "may hold secrets" in done.stderr
