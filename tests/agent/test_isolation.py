@@ -346,9 +346,9 @@ def test_commands_run_where_only_root_can_read_rota_and_calls_say_why_they_canno
     with unix.Accounts(closed=True) as closed, unix.Accounts() as home, Node(closed, "ada", home) as node:
         node.join()
         folder = node.folder("project")
-        command = ["run", "--snapshot", "--mem", "100M", "--", "sh", "-c", "id -un > who"]
+        command = ["submit", "--snapshot", "--mem", "100M", "--", "sh", "-c", "id -un > who"]
         node.run("env", "-C", folder, sys.executable, "-m", "rota", *command)
-        assert lines(folder / "who") == ["ada"]
+        assert until(lambda: lines(folder / "who")) == ["ada"]  # which the node has landed
         said = node.python("import rota; print(rota.Executor().submit(abs, 1).exception())")
         assert "ada cannot read" in said.stdout
         assert "Permission denied: '/" in node.shell("true", "--with", "anything", status=1).stderr

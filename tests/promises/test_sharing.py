@@ -114,3 +114,12 @@ def test_an_agent_that_is_not_root_runs_others_jobs_only_with_an_admins_token_an
     token = shared.by("ada", "nodes", "token", "--everyone", env=env).stdout.strip()
     daemon("agent", token, "--name", "common", ROTA_HOME=str(shared.box.home("ada") / "common"))
     until(lambda: "users are not isolated" in shared.by("bob", "nodes", env=env).stdout)
+
+
+def test_files_are_landed_as_their_owner_with_nobody_waiting(shared):
+    shared.box.shell("bob", "mkdir project")
+    project = shared.box.home("bob") / "project"
+    command = ["submit", "--snapshot", "--", "sh", "-c", "mkdir out; echo w > out/model"]
+    shared.rota(*command, program=shared.box.rota("bob", project))
+    until(lambda: (project / "out/model").exists())
+    assert {path.stat().st_uid for path in project.rglob("*")} == {accounts.UIDS["bob"]}

@@ -61,6 +61,14 @@ def test_a_file_that_the_user_has_changed_since_the_submit_keeps_its_name(projec
     assert (project.cwd / "data/input.txt").read_text() == "changed\n"
 
 
+def test_what_a_cleaner_of_old_files_deletes_from_the_copy_is_not_deleted_here(project):
+    os.utime(project.cwd / "tool", (10**9, 10**9))
+    project.rota(
+        "run", "--snapshot", "--", "sh", "-c", 'find "$TMPDIR/.." -type f -mtime +10 -delete; ! ./tool'
+    )
+    assert (project.cwd / "tool").exists()
+
+
 def test_files_that_cannot_land_are_kept_and_every_view_says_so(cluster):
     (work := cluster.cwd / "work").mkdir()
     job = cluster.client.submit(["touch", "made"], cwd=work, snapshot=True, hold=True).id

@@ -349,3 +349,23 @@ def test_a_spare_runner_from_before_the_files_were_replaced_is_not_used(fresh, i
     installation.upgrade()
     runner = fresh.rota("run", "--", "sh", "-c", "echo $PPID", program=program).stdout
     assert int(runner) != spare.pid
+
+
+def test_the_files_of_snapshots_from_before_the_upgrade_are_all_to_be_had(fresh):
+    (work := fresh.cwd / "work").mkdir()
+
+    def submit(code):
+        return int(fresh.rota("submit", "--snapshot", "--", "sh", "-c", code, program=OLD, cwd=work).stdout)
+
+    ended = submit("echo early > early")
+    fresh.rota("wait", ended, program=OLD)
+    running = submit(f"echo $$ > {fresh.cwd}/pids; {gate(fresh.cwd / 'gate')}; echo late > late")
+    pids(fresh.cwd / "pids")
+    fresh.rota("nodes")
+    assert versions(fresh) == [VERSION] * 2
+    (fresh.cwd / "gate").touch()
+    until((work / "late").exists)
+    assert fresh.client.wait(running) and fresh.causes(running) == ["success"]
+    assert os.listdir(work) == ["late"]  # the other may have been fetched and deleted
+    fresh.client.fetch(ended)
+    assert (work / "early").read_text() == "early\n"

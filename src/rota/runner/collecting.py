@@ -32,7 +32,7 @@ def results(around: Surroundings) -> Collected:
     if kept and not patterns:
         return Collected([], kept)
     # A snapshot without a time is from a client that knows nothing of removals.
-    removals = not patterns and bool(around.snapshot.taken_at)
+    removals = not patterns and bool(around.snapshot.taken_at) and not around.was_swept
     try:
         strays = around.parents.rescue() if around.parents and not patterns else []
         entries, notes, left_behind = workdir.collect(

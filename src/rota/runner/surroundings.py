@@ -32,6 +32,7 @@ class Surroundings:
         self.workdir: Workdir | None = None
         self.parents: Parents | None = None
         self.prepared_at = 0.0
+        self._canary = Path(place.scratch, "canary")  # older, by every clock of a file, than any in the copy
 
     @cached_property
     def packages(self) -> Path | None:
@@ -113,6 +114,11 @@ class Surroundings:
             return in_place
         return self._here((*self.snapshot.python_path, *self.snapshot.editable_path))
 
+    @property
+    def was_swept(self) -> bool:
+        """Whether a cleaner of old files has been here. What it deletes must not pass for the task's doing."""
+        return not self._canary.exists()
+
     def _here(self, paths: tuple[str, ...]) -> list[str]:
         return [os.path.normpath(f"{self.cwd}/{path}") for path in paths]
 
@@ -122,6 +128,9 @@ class Surroundings:
 
         assert self.snapshot
         opened = self.opened
+        if not self.workdir:
+            self._canary.touch()
+            os.utime(self._canary, (0, 0))
         if opened.keeps_files or not self.workdir:
             if opened.keeps_files:
                 path = Path(f"{self.place.scratch}-kept-{opened.job}.{label}")

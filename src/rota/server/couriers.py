@@ -88,7 +88,7 @@ class Couriers:
             self._leases[place] = asked.courier, now + _LEASE_S
             jobs = self._jobs_for(job) if is_free else []
         elif holder == asked.courier:
-            del self._leases[place]
+            self._leases.pop(place, None)
         evidence = self._writer.store.payloads.work(job.id).evidence if asked.release else None
         return Lease(granted, place[1], jobs, job.terms.where.origin, evidence)
 

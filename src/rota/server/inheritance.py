@@ -35,6 +35,7 @@ from rota.wire.errands import Gather
 
 log = logging.getLogger(__name__)
 _AGAIN_S = 5
+_UNDELIVERED = "they are not yet delivered, and `rota show` of that job says why"  # all users can read this
 
 
 class _Ready(NamedTuple):
@@ -80,7 +81,8 @@ class Inheritance:
             while (live := writer.cluster.jobs.get(key)) and _is_due(job := live.record):
                 try:
                     work = writer.store.payloads.work(key)
-                    await writer.commit(partial(self._let_start, job, work, await self._prepare(job, work)))
+                    ready = await self._prepare(job, work)
+                    await writer.commit(partial(self._let_start, job, work, ready))
                     continue
                 except _NotYetError as error:
                     live.files_trouble = error.args
@@ -99,13 +101,15 @@ class Inheritance:
     async def _prepare(self, job: Job, work: Work) -> _Ready:
         files, where = self._writer.store.files, job.terms.where
         earlier = await self._ancestors(job)
-        troubles = [(each.id, why) for each in earlier if (why := await self._couriers.deliver(each))]
-        blocked = next(((each.id, why) for each in earlier if (why := files.blockage(each.id))), None)
-        is_whole = not troubles and not blocked
+        undelivered = [each.id for each in earlier if await self._couriers.deliver(each)]
+        blocked = [each.id for each in earlier if files.blockage(each.id)]
+        is_whole = not undelivered and not blocked
         if not work.snapshot:
-            if troubles:
-                raise _NotYetError(*troubles[0])
-            return _Ready(held_because=blocked and f"a file of job {blocked[0]} could not be delivered")
+            if undelivered:
+                raise _NotYetError(undelivered[0], _UNDELIVERED)
+            return _Ready(
+                held_because=f"a file of job {blocked[0]} could not be delivered" if blocked else None
+            )
         sites = directories.expected_sites(self._writer, job.owner, job.terms, listening=self._is_listening())
         is_everywhere = where.needs_directory or (not where.farm and all(map(where.origin.seen_from, sites)))
         if is_everywhere and is_whole and not where.frozen:
@@ -113,8 +117,8 @@ class Inheritance:
         in_place = [each for each in earlier if _had_directory(each)]
         gathered = None
         if in_place and not (is_everywhere and all(each.terms.where.frozen for each in in_place)):
-            if troubles:  # the directory would show their former versions
-                raise _NotYetError(*troubles[0])
+            if undelivered:  # the directory would show their former versions
+                raise _NotYetError(undelivered[0], _UNDELIVERED)
             gathered = await self._gather(job, work, in_place, as_links=is_everywhere)
         inherited = await self._merge(job, work, earlier, gathered)
         return _Ready(inherited, frozen=not is_whole, needs_directory=is_everywhere and bool(in_place))

@@ -23,11 +23,11 @@ _RENEW_S, _ASK_AGAIN_S = 3, 0.1
 
 class Courier:
     def __init__(self, address: Address, job: int) -> None:
-        self._address, self._job, self._name = address, job, os.urandom(8).hex()
+        self._address, self._job = address, job
 
     def destination(self) -> api.Lease:
         """Where the job's files belong. This takes no lease."""
-        return self._ask_lease(release=True)
+        return self._ask_lease("", release=True)
 
     def deliver(self) -> None:
         """Land what waits for the job's directory, of whichever job."""
@@ -98,9 +98,10 @@ class Courier:
         def renew() -> None:
             while not done.wait(_RENEW_S):
                 with contextlib.suppress(RotaError):
-                    self._ask_lease()
+                    self._ask_lease(name)
 
-        while not (lease := self._ask_lease()).granted:
+        name = os.urandom(8).hex()
+        while not (lease := self._ask_lease(name)).granted:
             time.sleep(_ASK_AGAIN_S)
         done = threading.Event()
         threading.Thread(target=renew, daemon=True).start()
@@ -109,10 +110,10 @@ class Courier:
         finally:
             done.set()
             with contextlib.suppress(RotaError):
-                self._ask_lease(release=True)
+                self._ask_lease(name, release=True)
 
-    def _ask_lease(self, *, release: bool = False) -> api.Lease:
-        asked = api.AskLease(self._name, release)
+    def _ask_lease(self, name: str, *, release: bool = False) -> api.Lease:
+        asked = api.AskLease(name, release)
         return self._ask("POST", f"/jobs/{self._job}/files/lease", api.Lease, body=asked)
 
     def _ask(
