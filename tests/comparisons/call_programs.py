@@ -193,6 +193,63 @@ SAME = {
         """,
         workers=1,
     ),
+    "a C library": Program(
+        """
+        import ctypes
+        LIBM = ctypes.CDLL("libm.so.6")
+        LIBM.cbrt.restype = ctypes.c_double
+        LIBM.cbrt.argtypes = [ctypes.c_double]
+        def root(n): return round(LIBM.cbrt(n), 9)
+        """,
+        "print(list(pool.map(root, [8, 27])))",
+        "[2.0, 3.0]\n",
+    ),
+    "annotations, metaclasses and closures": Program(
+        """
+        from __future__ import annotations
+        import asyncio, dataclasses, typing
+        from pathlib import Path
+        from typing import Optional
+        class Unit: pass
+        @dataclasses.dataclass
+        class Sample:
+            unit: Unit
+            path: Optional[Path] = None
+        class Single(type):
+            made = {}
+            def __call__(cls): return Single.made.setdefault(cls, super().__call__())
+        class Store(metaclass=Single):
+            @property
+            def size(self): return SIZE
+            def __setstate__(self, state): self.loaded = SIZE
+        class Scored(typing.Protocol):
+            def score(self) -> int: ...
+        class Tree:
+            def __init__(self, *children): self.children = children
+            def __hash__(self): return SIZE
+            def grow(self) -> Tree: return Tree(self, ROOT)
+        def counter():
+            count = 0
+            def up():
+                nonlocal count
+                count += 1
+            return up, lambda: count
+        SIZE = 3
+        ROOT = Tree()
+        SEEN = {ROOT}
+        UP, COUNT = counter()
+        async def later(): return SIZE
+        def use(model: Scored | None, seen=[]):
+            UP()
+            seen.append(1)
+            return (
+                str(typing.get_type_hints(Sample)["path"]), Store() is Store(), Store().size, COUNT(), len(seen),
+                Tree().grow().children[1] in SEEN, asyncio.run(later()), Path(__file__).name,
+            )
+        """,
+        "print(list(pool.map(use, [None, None])))",
+        workers=1,
+    ),
     "open files": Program(
         """
         import csv, pathlib

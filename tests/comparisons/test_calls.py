@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -134,11 +135,14 @@ def test_the_top_level_runs_once_and_a_file_that_it_opened_loses_nothing(cluster
     assert (cluster.cwd / "run/out").read_text() == "head 0 1 2 foot"
 
 
-@pytest.mark.parametrize("made", ["gzip.open('out.gz', 'wt')", "multiprocessing.Value('i')"])
+@pytest.mark.parametrize(
+    "made",
+    ["gzip.open('out.gz', 'wt')", "multiprocessing.Value('i')", "sqlite3.connect(':memory:'); fill(SHARED)"],
+)
 def test_a_global_that_a_worker_could_not_safely_make_again_is_refused_by_name(cluster, made):
-    top = f"import gzip, multiprocessing\nSHARED = {made}\ndef work(): return str(SHARED)"
+    top = f"import gzip, multiprocessing, sqlite3\nfill = id\nSHARED = {made}\ndef work(): return str(SHARED)"
     done = run(cluster, Program(top, "print(*pool.submit(work).exception().__notes__)"))
-    assert done.stdout == "The call needs it for the global 'SHARED'.\n"
+    assert done.stdout == "The call needs it for the global 'SHARED'; a `setup` could make that.\n"
 
 
 def test_lambdas_load_a_model_once_in_a_worker(cluster):
@@ -347,3 +351,41 @@ def test_a_retry_runs_the_modules_as_they_are_now(cluster):
     cluster.rota("retry", job)
     with rota.Executor.attach(job, home=cluster.home) as executor:
         assert executor.futures[0].result() == (1, 1)
+
+
+@pytest.mark.skipif(not os.environ.get("PREVIOUS_PYTHON"), reason="PREVIOUS_PYTHON is not set")
+def test_calls_and_results_that_the_previous_release_pickled_still_work(cluster):
+    code = """
+        import dataclasses, multiprocessing, rota
+        MODEL = None
+        def load():
+            global MODEL
+            MODEL = 100
+        @dataclasses.dataclass
+        class Score:
+            value: int
+            def scaled(self): return self.value * RATE
+        def square(n): return n * n
+        def work(score):
+            with multiprocessing.get_context("fork").Pool(1) as workers:
+                return Score(MODEL + score.scaled() + sum(workers.map(square, [3])))
+        def rate(): return RATE
+        def apply(function): return function() + MODEL
+        executor = rota.Executor(setup=load, hold=True, max_running=1)
+        for RATE in (1, 2, 1):
+            executor.submit(work, Score(10)), executor.submit(rate), executor.submit(apply, rate)
+        executor.shutdown(wait=False)
+        print(executor.job)
+    """
+    job = int(cluster.python(code, os.environ["PREVIOUS_PYTHON"]).stdout)
+    cluster.client.release(job)
+    with rota.Executor.attach(job, home=cluster.home) as executor:
+        results = [future.result() for future in executor.futures]
+    assert [getattr(r, "value", r) for r in results] == [119, 1, 101, 129, 2, 102, 119, 1, 101]
+
+
+def test_calls_on_a_host_that_shares_no_disk_do_all_this_too(fresh, lab, reference):
+    for name in ("changes to modules", "packages"):
+        assert run(fresh, SAME[name], options="hosts='h1'").stdout == reference(name)
+    body = "print(pool.submit(versions).result()); edit(2); print(set(pool.map(versions, range(100))))"
+    assert run(fresh, edited(body), options="hosts='h1'").stdout == "(1, 1)\n{(2, 2)}\n"

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rota.client import main_script, pickling, seeds
-from rota.client.bundles import Parts
+from rota.client.by_value import Parts
 from rota.client.module_sources import OwnModules
 from rota.client.notices import tell
 from rota.inside import settings

@@ -19,7 +19,6 @@ SEEDING = re.compile(rb"seed|setstate", re.IGNORECASE)
 _CELL = "<cell>"
 _OF_THE_PROCESS = ("os", "sys")  # a worker's environment, path and streams are its own
 _CHANGING_METHODS = {"add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update"}
-_EMPTYING_MODE = re.compile(r"[wx][bt+]*([:|]\w*)?")
 
 Path = tuple[Any, ...]  # of attribute names, and of keys, each in a tuple
 
@@ -36,25 +35,15 @@ class Script:
     def __init__(self, texts: list[tuple[str, bytes]] | None) -> None:
         """With each text its file's name. None if there is a program, but no text of it."""
         self.may_seed = texts is None or any(SEEDING.search(text) for _, text in texts)
-        self._trees = [(name, tree) for name, text in texts or () if (tree := _parse(text))]
+        self.trees = [(name, tree) for name, text in texts or () if (tree := _parse(text))]
         self._imported: dict[str, tuple[str, Path]] = {}
         self._own: list[str] = []
-        changes = (change for _, tree in self._trees for change in self._changes(tree))
+        changes = (change for _, tree in self.trees for change in self._changes(tree))
         self.changes = list({change[:2]: change for change in changes}.values())
-        self.imports = [name for file, tree in self._trees if file != _CELL for name in _for_effect(tree)]
-
-    def expression_of(self, name: str) -> types.FunctionType | None:
-        """A function that computes what the top level last assigned to a global, unless that may empty a file."""
-        for file_name, tree in reversed(self._trees):
-            for statement in reversed(list(_top_level(tree.body))):
-                if isinstance(statement, ast.Assign | ast.AnnAssign) and (value := statement.value):
-                    targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-                    if any(isinstance(target, ast.Name) and target.id == name for target in targets):
-                        return None if _is_unsafe(value, name) else _as_function(value, file_name)
-        return None
+        self.imports = [name for file, tree in self.trees if file != _CELL for name in _for_effect(tree)]
 
     def _changes(self, tree: ast.Module) -> Iterator[Change]:
-        at_top = set(_top_level(tree.body))
+        at_top = set(top_level(tree.body))
         statements = [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]
         for statement in sorted(statements, key=lambda node: (node.lineno, node.col_offset)):
             match statement:
@@ -141,7 +130,7 @@ def _module_of(statement: ast.Import | ast.ImportFrom, alias: ast.alias) -> str:
 def _for_effect(tree: ast.Module) -> Iterator[str]:
     """The top level's imports that may register something: the user's modules, and libraries that it never uses."""
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    for statement in _top_level(tree.body):
+    for statement in top_level(tree.body):
         if isinstance(statement, ast.Import | ast.ImportFrom):
             for alias in statement.names:
                 module = _module_of(statement, alias)
@@ -174,32 +163,14 @@ def _changed_by(function: types.FunctionType) -> list[tuple[Path, bool]]:
     return [((name,), in_place) for name, in_place in changed.items()]
 
 
-def _top_level(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
+def top_level(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
     """Those that an import of the script would run."""
     for statement in statements:
         yield statement
         if isinstance(statement, ast.Try | ast.With) or (
             isinstance(statement, ast.If) and "__name__" not in ast.dump(statement.test)
         ):
-            yield from _top_level(statement.body)
-
-
-def _is_unsafe(value: ast.expr, name: str) -> bool:
-    return any(
-        (isinstance(node, ast.Constant) and _EMPTYING_MODE.fullmatch(str(node.value)))
-        or (isinstance(node, ast.Name) and node.id == name)
-        for node in ast.walk(value)
-    )
-
-
-def _as_function(value: ast.expr, file_name: str) -> types.FunctionType | None:
-    tree: Any = ast.parse("lambda: 0", mode="eval")
-    tree.body.body = value
-    try:
-        made: types.FunctionType = eval(compile(tree, file_name, "eval"), vars(sys.modules["__main__"]))
-    except SyntaxError:  # a notebook's `await`
-        return None
-    return made
+            yield from top_level(statement.body)
 
 
 @functools.lru_cache(maxsize=4_096)

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from rota.client.bundles import Parts
+from rota.client.by_value import Parts
 from rota.model.tasks import Value
 from rota.model.work import Inputs
 from rota.wire import calls

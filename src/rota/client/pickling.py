@@ -16,7 +16,8 @@ from typing import Any
 import cloudpickle
 
 from rota.client import bundles, main_script
-from rota.client.bundles import SCALARS, Bundler, Parts, TooLargeError
+from rota.client.bundles import SCALARS, Bundler
+from rota.client.by_value import Parts, TooLargeError, names_in
 from rota.errors import CallError
 from rota.inside import definitions
 from rota.model.tasks import Blob, Value
@@ -146,7 +147,7 @@ def _capture(value: Any, captured: list[object]) -> bool:
         return not cloudpickle.list_registry_pickle_by_value()  # it travels as its name
     if kind is not types.FunctionType or value.__dict__:
         return False
-    names, uses = value.__globals__, bundles.names_in(value.__code__)
+    names, uses = value.__globals__, names_in(value.__code__)
     if uses.reads_any_global:
         return False
     captured.append(value.__code__)

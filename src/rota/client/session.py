@@ -8,12 +8,12 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from msgspec import msgpack
 
 from rota.client import pickling
-from rota.client.bundles import Parts
+from rota.client.by_value import Parts
 from rota.client.client import Client
 from rota.client.events import Event, Events
 from rota.client.futures import Future
@@ -55,6 +55,9 @@ class Session:
         self.inherited = [self._new_future() for _ in range(total)]
         self._accepted_total = total
         self._receiver = threading.Thread(target=self._receive, name=f"rota-{job}-receive", daemon=True)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an Executor and its futures cannot be pickled")
 
     def start(self, on_end: Callable[[bool], None]) -> None:
         """`on_end` is told whether the job has finished."""

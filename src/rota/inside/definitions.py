@@ -255,9 +255,9 @@ def make_cached(token: str, function: Any, parameters: dict[str, Any], attribute
     return cached
 
 
-def made_by(expression: Callable[[], Any]) -> Any:
+def made_by(recipe: Callable[[], Any]) -> Any:
     """For a global that cannot be pickled, like a connection: each worker makes its own, as the script did."""
-    return expression()
+    return recipe()
 
 
 def imported(module: str, path: str) -> Any:
