@@ -196,6 +196,21 @@ def test_a_result_of_the_scripts_class_loads_in_another_program(cluster):
     assert not hasattr(sys.modules["__main__"], "TABLE")
 
 
+def test_such_a_result_outlives_the_blobs_of_its_call(fresh):
+    top = f"""
+        TABLE = list(range(100_000))
+        class Score:
+            {"A long docstring. " * 500!r}
+            def __init__(self, value): self.value = value
+            def looked_up(self): return TABLE[self.value]
+    """
+    job = run(fresh, Program(top, "list(pool.map(Score, [7])); print(pool.job)")).stdout
+    for blob in fresh.home.glob("blobs/*/*"):
+        blob.unlink()
+    with rota.Executor.attach(int(job), home=fresh.home) as executor:
+        assert executor.futures[0].result().value == 7
+
+
 DRAWS = "import json; print(json.dumps(draws(pool)))"
 
 
@@ -333,6 +348,22 @@ def test_the_scripts_subclass_inherits_from_the_new_code(cluster):
     """
     program = Program(top, body, None, {"model.py": "class Base:\n def version(self): return 1"}, workers=1)
     assert run(cluster, program).stdout == "1\n2\n"
+
+
+def test_a_call_can_import_a_module_that_it_has_written(cluster):
+    top = (
+        EDITS
+        + """
+    import importlib
+    def generate():
+        edit(22)
+        importlib.reload(model)
+        importlib.invalidate_caches()
+        return versions()
+    """
+    )
+    program = Program(top, "print(pool.submit(generate).result())", None, VERSION_1)
+    assert run(cluster, program).stdout == run(cluster, program, on=ON_POOL).stdout == "(22, 22)\n"
 
 
 def test_an_ignored_module_is_not_sent(fresh):

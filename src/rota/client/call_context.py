@@ -40,7 +40,7 @@ class CallContext:
         self._of_job: tuple[str | None, bytes] | None = None
         self._stored: set[str | None] = {None}
         self._looks: float = _LOOKS_IN_A_ROW
-        self._look_at = self._looked_at = 0.0
+        self._look_at = self._looked_at = self._last_look_s = 0.0
         self._differs, self._may_seed = True, False
         self._given: object = None
         self._wrapped: pickling.Pickled = b"", ()
@@ -96,7 +96,8 @@ class CallContext:
 
     def _pace(self, look_s: float) -> None:
         """Each pause that has passed earns a look, and some can be saved up."""
-        now, pause_s = time.monotonic(), max(_LEAST_PAUSE_S, _PAUSE_PER_LOOK * look_s)
+        usual_s, self._last_look_s = min(look_s, self._last_look_s), look_s  # one after an edit takes longer
+        now, pause_s = time.monotonic(), max(_LEAST_PAUSE_S, _PAUSE_PER_LOOK * usual_s)
         self._looks = min(self._looks + (now - self._looked_at) / pause_s, _LOOKS_IN_A_ROW)
         self._looks, self._looked_at = max(self._looks - 1, 0), now
         self._look_at = now if self._looks >= 1 else now + pause_s

@@ -74,7 +74,7 @@ class _Life:
     def end(self, finished: bool) -> None:
         client = Client._over(self.session.client._connection.in_background())
         try:
-            if finished and not self.attached:
+            if finished:
                 client._bring_back(client.show(self.session.job))
         except RotaError as error:
             tell(f"the files of job {self.session.job} were not fetched: {error}")

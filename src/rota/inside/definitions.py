@@ -20,6 +20,7 @@ from typing import IO, Any, NamedTuple
 
 CLASSES = "<classes>"  # in place of a namespace, where the name is a class's token
 IN_CONTEXT = b"C"  # begins a function that comes with modules, settings or seeds other than its job's
+_CARRIED_BYTES = 32 << 10
 
 Key = tuple[str, str]  # a namespace and a name
 
@@ -44,6 +45,7 @@ is_understood = False  # whether the job's client can load a result that names t
 class Definitions:
     def __init__(self, open_blob: Callable[[str], IO[bytes]], main: dict[str, Any] | None = None) -> None:
         """Without `main` it is a client's, for one result, and changes nothing that the client has."""
+        self.is_a_workers = main is not None
         self.pinned: set[Key] = set()  # made by the job's setup, and never replaced
         self.changes = 0  # how often something that it held has been replaced
         self.generators: dict[Key, list[Any]] = {}  # the random generators in each, with their seeds
@@ -105,10 +107,19 @@ class Definitions:
             found, keys = {}, [(CLASSES, token)]
             while keys:
                 if (definition := self._held.get(keys.pop())) and definition.keys not in found:
-                    found[definition.keys] = tuple(definition)
+                    found[definition.keys] = tuple(self._for_result(definition))
                     keys += definition.needs
             self._tables[token] = pickle.dumps(list(found.values()), 5)
         return self._tables.get(token)
+
+    def _for_result(self, definition: Definition) -> Definition:
+        """A result outlives the job's blobs, so it names one only for a large global, which it can do without."""
+        if isinstance(definition.pickled, bytes):
+            return definition
+        has_class = any(namespace == CLASSES for namespace, _ in definition.keys)
+        with self.open(definition.pickled) as file:
+            data = file.read(-1 if has_class else _CARRIED_BYTES + 1)
+        return definition._replace(pickled=data) if has_class or len(data) <= _CARRIED_BYTES else definition
 
     def forget(self) -> None:
         """The user's modules have changed, and anything here may refer to the old ones."""
@@ -140,6 +151,13 @@ class Definitions:
         try:
             with self.open(definition.pickled) as file:
                 values = pickle.load(file)
+        except Exception:
+            if self.is_a_workers or any(namespace == CLASSES for namespace, _ in definition.keys):
+                raise
+            # The result's data is whole without this global. Only a method that uses it will fail.
+            for key in definition.keys:
+                self._pending.pop(key, None)
+            return
         finally:
             generators, self.found_generators = self.found_generators, outer
         for key, value in zip(definition.keys, values, strict=True):

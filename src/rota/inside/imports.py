@@ -46,8 +46,15 @@ class Finder:
             sys.modules.pop(name, None)
         self.loaded.clear()
 
+    def invalidate_caches(self) -> None:
+        """From the user's code, this says that a call has written modules, and means them as they are on the disk."""
+        caller = sys._getframe(2).f_code.co_filename  # of `importlib.invalidate_caches`
+        if not _is_installed(caller):
+            self.sources = {name: source for name, source in self.sources.items() if not _differs(*source)}
+
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> Any:
-        if name not in self.sources and name not in self.waiting:
+        is_reloaded = target is not None
+        if is_reloaded or (name not in self.sources and name not in self.waiting):
             return None
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
@@ -75,8 +82,21 @@ class Finder:
 
 def _is_same_module(here: str, there: str) -> bool:
     """Not if the name means a library, an extension, or a package where there was a module."""
-    is_installed = here.startswith(os.path.dirname(os.__file__)) or not _INSTALLED.isdisjoint(here.split("/"))
-    return os.path.basename(here) == os.path.basename(there) and not is_installed
+    return os.path.basename(here) == os.path.basename(there) and not _is_installed(here)
+
+
+def _is_installed(path: str) -> bool:
+    return path.startswith((os.path.dirname(os.__file__), "<frozen")) or not _INSTALLED.isdisjoint(
+        path.split("/")
+    )
+
+
+def _differs(path: str, text: bytes | None) -> bool:
+    try:
+        with open(moved(path), "rb") as file:
+            return file.read() != text
+    except OSError:
+        return False
 
 
 class _Loader(SourceFileLoader):

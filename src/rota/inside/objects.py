@@ -145,6 +145,8 @@ def closed_file() -> io.StringIO:
 
 def share(module: str, name: str, copy: Any) -> Any:
     """What came by `from module import name` stays the module's own object, with the submitter's content."""
+    if not definitions.current.get().is_a_workers:
+        return copy
     try:
         original = definitions.imported(module, name)
     except (ImportError, AttributeError):
