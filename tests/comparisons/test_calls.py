@@ -233,6 +233,20 @@ def test_seeded_draws_are_the_same_on_every_run_whichever_worker_makes_them(clus
     assert all(set(a).isdisjoint(b) for a, b in zip(first, other, strict=True))
 
 
+def test_what_a_setup_seeds_gives_each_call_its_own_draws_on_every_run(cluster):
+    top = """
+        import random, numpy as np
+        def prepare():
+            global RNG
+            random.seed(1); np.random.seed(1); RNG = np.random.default_rng(1)
+        def draw(n): return random.random(), np.random.rand(), RNG.random()
+    """
+    program = Program(top, "import json; print(json.dumps(list(pool.map(draw, range(200)))))")
+    draws = json.loads(run(cluster, program, options="setup=prepare").stdout)
+    assert [len(set(column)) for column in zip(*draws, strict=True)] == [200] * 3
+    assert json.loads(run(cluster, program._replace(workers=1), options="setup=prepare").stdout) == draws
+
+
 def test_a_retry_makes_the_same_seeded_draws(cluster):
     body = """
         def twice():

@@ -1,6 +1,6 @@
 """Pickling a value together with the definitions that it can reach, which `inside/definitions.py` loads.
 
-A function that cannot be imported travels as its code, and names the globals that it uses. Each of those, and each
+A function that cannot be imported only names the globals that it uses (`by_value.py`). Each of those, and each
 class that cannot be imported, is pickled alone, so that its hash tells a worker whether it holds that version.
 Those that share an object are then pickled again as a group, so that they still share it.
 """

@@ -15,6 +15,7 @@ from rota.inside.definitions import Definitions
 from rota.inside.generators import Followed
 
 _MOST_WARNINGS = 100
+_WORDS = 624  # of a Mersenne Twister, and its position in them after seeding
 
 
 class Submitter:
@@ -26,6 +27,7 @@ class Submitter:
         self._applied: dict[str, bytes] = {}
         self._salt = b""  # so that two Executors of one program draw differently
         self._seeds: dict[str, bytes] = {}
+        self._from_setup: dict[str, bytes] = {}
         self._process_wide: dict[str, Followed] = {}
         self._in_modules: dict[int, Followed] = {}
         self._new_in_modules: list[Followed] = []
@@ -71,10 +73,24 @@ class Submitter:
 
     def use_seeds(self, seeds: dict[str, bytes]) -> None:
         """For the generators behind `random.random()` and the like, where the submitter has seeded them."""
-        if seeds != self._seeds:
+        if (seeds := seeds | self._from_setup) != self._seeds:
             self._seeds, self._process_wide = seeds, {}
             for library in seeds:
                 imports.when_imported(library, partial(self._follow_library, library))
+
+    @contextlib.contextmanager
+    def noting_seeds(self) -> Iterator[None]:
+        """Around a setup: one that seeds `random` or numpy would give every worker the same draws."""
+        import random
+
+        before = random.getstate()
+        yield
+        if (state := random.getstate()) != before and state[1][-1] == _WORDS:  # seeded, and not drawn from
+            self._from_setup["random"] = generators.digest(state, self._salt)
+        numpy = getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)
+        if numpy and numpy._bit_generator._seed_seq is None and "numpy.random" not in self._process_wide:
+            self._from_setup["numpy.random"] = generators.digest(generators.state_of(numpy), self._salt)
+        self.use_seeds(self._seeds)
 
     def follow_setup(self, made: list[Any], module: str) -> None:
         self._follow(made, module)

@@ -37,8 +37,6 @@ class Calls:
         self.furnishings = Furnishings(around.opened, python, around.place)
         self.is_setting_up = self._owes_go = False
         self._is_anchor, self._is_forked = around.opened.is_anchor, around.opened.is_forked
-        if around.opened.anchor is not None:
-            around.cwd = str(self.furnishings.directory)
         self._control: socket.socket | None = None
         self._tokens, self._token_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._inbox, self._outcomes = (
@@ -181,6 +179,8 @@ class Calls:
         if not self._prepared:  # once, so that what earlier calls wrote survives a crash
             around.prepare("calls")
             self._prepared = True
+            if around.opened.anchor is not None:
+                around.cwd = str(self.furnishings.directory)
         executable, env, main_file = (
             python.executable if self._is_forked else self._executable,
             around.env(),

@@ -1,5 +1,6 @@
 """Loading a job's calls and its setup, and what state may last from one to the next. It runs beside `worker.py`."""
 
+import contextlib
 import functools
 import os
 import pickle
@@ -122,7 +123,8 @@ class Loader:
             return
         names = getattr(setup.func if isinstance(setup, functools.partial) else setup, "__globals__", {})
         before = dict(names)
-        setup(*args)
+        with self._submitter.noting_seeds() if self._settings else contextlib.nullcontext():
+            setup(*args)
         # What it has assigned, or may have changed in place, is the worker's own from now on.
         made = {
             name: value
