@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from rota.agent import clearing, scrutiny, state, workspace
+from rota.agent.errands import Errands
 from rota.agent.gpus import Cards
 from rota.agent.runners import Runner
 from rota.agent.transfers import Transfers
@@ -47,10 +48,17 @@ class _Slot:
 
 class Agent:
     def __init__(
-        self, name: str, offer: Offer, space: workspace.Workspace, transfers: Transfers, cards: Cards
+        self,
+        name: str,
+        offer: Offer,
+        space: workspace.Workspace,
+        transfers: Transfers,
+        cards: Cards,
+        errands: Errands,
     ) -> None:
         self.send: Callable[[slots.FromAgent], None] = lambda message: None
         self._space, self._transfers, self.cards = space, transfers, cards
+        self.errands = errands
         self._slots: dict[int, _Slot] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._spares: dict[bool, Runner] = {}  # by whether it is to become a user

@@ -12,7 +12,6 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 
 from rota.agent.agent import Agent
-from rota.agent.errands import Errands
 from rota.errors import RotaError, UnreachableError
 from rota.model.version import PREVIOUS_PROTOCOL, PROTOCOL
 from rota.wire import addresses, http, slots
@@ -28,10 +27,10 @@ _TARGET = (
 
 
 class Link:
-    def __init__(self, address: addresses.Address, agent: Agent, errands: Errands) -> None:
+    def __init__(self, address: addresses.Address, agent: Agent) -> None:
         self.lost_since: float | None = time.monotonic()
         self.has_joined = False
-        self._address, self._agent, self._errands = address, agent, errands
+        self._address, self._agent = address, agent
         self._relays: set[asyncio.Task[None]] = set()
         self._pulse: slots.Pulse | None = None
 
@@ -129,7 +128,7 @@ class Link:
                 task.cancel()
 
     async def _run_errand(self, errand: Errand, outbox: asyncio.Queue[slots.FromAgent]) -> None:
-        outbox.put_nowait(await self._errands.run(errand))
+        outbox.put_nowait(await self._agent.errands.run(errand))
 
     async def _relay(self, asked: slots.Connect) -> None:
         """If this fails, the client tries again."""

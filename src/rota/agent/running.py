@@ -65,8 +65,8 @@ def serve(setup: Setup, lock: locks.Lock) -> None:
 
 
 async def _serve(setup: Setup, offer: Offer, space: Workspace, cards: Cards, lock: locks.Lock) -> None:
-    agent = Agent(setup.name, offer, space, Transfers(setup.address, setup.home), cards)
-    link, signalled = Link(setup.address, agent, Errands(setup)), asyncio.Event()
+    agent = Agent(setup.name, offer, space, Transfers(setup.address, setup.home), cards, Errands(setup))
+    link, signalled = Link(setup.address, agent), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     keeping, watching = (
