@@ -322,8 +322,8 @@ class Agents:
                     self._post(link, partial(self._give_up, event.slot.job, error))
 
     def _see_to_files(self, job: Job) -> None:
+        self.directories.note(job)
         if not job.state.finished:
-            self.directories.note(job)
             self.inheritance.note(job)
         elif job.terms.where.snapshot_bytes is not None:
             self.couriers.job_ended(job.id)

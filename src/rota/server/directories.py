@@ -8,15 +8,16 @@ remembered for less long, since somebody may mount it.
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Container
+from functools import lru_cache, partial
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from msgspec import DecodeError
 from msgspec.structs import replace
 
 from rota.core import admission, membership, pools
-from rota.core.state import LiveNode, Now
+from rota.core.state import Cluster, LiveNode, Now
 from rota.errors import DirectoryNeededError, SnapshotNeededError
 from rota.model.jobs import Job, Terms
 from rota.model.nodes import Node, Offer
@@ -34,7 +35,7 @@ _ANSWER_S = (
 )
 _LACKS_S, _INSISTING_S = 3_600, 5  # the second is for a job that cannot do without the directory
 _MOST_HAD, _MOST_LACKED = 1_000, 100
-_FORGET_S = 600
+_AGAIN_S = 60  # after a look that failed
 
 
 class _Question(NamedTuple):
@@ -47,9 +48,11 @@ class _Question(NamedTuple):
 class Directories:
     def __init__(self, writer: Writer, errands: Errands) -> None:
         self._writer, self._errands = writer, errands
-        self._wanted: dict[str, _Question] = {}  # by unfinished jobs, under their origins' first keys
-        self._listed_at: float | None = None
+        self._wanted: dict[str, dict[int, None]] = {}  # unfinished jobs, by their origins' first keys
+        self._evidence = lru_cache(10_000)(self._read_evidence)
         self._looks: dict[tuple[str, str], asyncio.Future[None]] = {}  # by node and first key
+        for job in writer.cluster.jobs.values():
+            self.note(job.record)
 
     async def look_before(self, owner: str, submission: Submission) -> None:
         where, work = submission.terms.where, submission.work
@@ -67,11 +70,14 @@ class Directories:
         return found
 
     def note(self, job: Job) -> None:
-        """Of a job that is unfinished."""
-        keys = job.terms.where.origin.keys
-        is_new = keys and keys[0] not in self._wanted and not job.terms.where.farm
-        if is_new and (question := self._question(job)):
-            self._wanted[keys[0]] = question
+        if not (keys := job.terms.where.origin.keys) or job.terms.where.farm:
+            return
+        if not job.state.finished:
+            self._wanted.setdefault(keys[0], {})[job.id] = None
+        elif keys[0] in self._wanted:
+            self._wanted[keys[0]].pop(job.id, None)
+            if not self._wanted[keys[0]]:
+                del self._wanted[keys[0]]
 
     def remembered(self, name: str, offer: Offer) -> Offer:
         """The offer of a node that is joining, with what is known of its disks."""
@@ -81,25 +87,29 @@ class Directories:
         return replace(offer, site=replace(offer.site, has=has, lacks={}))
 
     def joined(self, node: LiveNode) -> None:
-        cluster, lent_to = self._writer.cluster, node.record.grant.job
         node.looking.clear()
+        self._look_for_jobs(node)
+
+    def _look_for_jobs(self, node: LiveNode, failed: Container[str] = ()) -> None:
+        """For the directories of unfinished jobs that are unknown to it, or whose look has failed."""
         if not node.record.offer.runs_errands:
             return
-        if self._listed_at is None or time.monotonic() > self._listed_at + _FORGET_S:
-            self._wanted, self._listed_at = {}, time.monotonic()
-            for job in cluster.jobs.values():
-                self.note(job.record)
-        questions: Iterable[_Question | None] = self._wanted.values()
-        if lent_to:
-            questions = [self._question(cluster.jobs[lent_to].record)] if lent_to in cluster.jobs else []
-        by_owner = defaultdict(list)
-        for question in filter(None, questions):
-            if may_serve(node, question.owner, lent_to) and question.origin.is_unknown_to(
-                node.record.offer.site
-            ):
-                by_owner[question.owner].append(question)
-        for asked in by_owner.values():
-            self._look(node, asked)
+        jobs, lent_to, by_owner = self._writer.cluster.jobs, node.record.grant.job, defaultdict(list)
+        # Of the jobs under a key, the oldest and the newest, since one's directory may have been deleted.
+        samples = {key for ids in self._wanted.values() for key in (next(iter(ids)), next(reversed(ids)))}
+        for job in (jobs[key].record for key in ([lent_to] if lent_to else samples) if key in jobs):
+            origin = job.terms.where.origin
+            is_open = origin.is_unknown_to(node.record.offer.site) or (
+                origin.keys and origin.keys[0] in failed
+            )
+            if is_open and may_serve(node, job.owner, lent_to) and (question := self._question(job)):
+                by_owner[job.owner].append(question)
+        for questions in by_owner.values():
+            self._look(node, questions)
+
+    def _look_again(self, name: str, keys: set[str]) -> None:
+        if node := self._writer.cluster.nodes.get(name):
+            self._look_for_jobs(node, keys - node.looking)
 
     def _node_with(self, job: Job) -> LiveNode | None:
         origin = job.terms.where.origin
@@ -108,14 +118,16 @@ class Directories:
         return min(having, key=lambda node: node.record.offer.site.machine != origin.machine, default=None)
 
     def _question(self, job: Job) -> _Question | None:
-        try:
-            work = self._writer.store.payloads.work(job.id)
-        except ValueError:  # its job is cancelled when it gets a slot
-            return None
         origin = job.terms.where.origin
-        return (
-            _Question(job.owner, origin, work.cwd, work.evidence) if work.evidence and origin.keys else None
-        )
+        found = self._evidence(job.id) if origin.keys else None
+        return _Question(job.owner, origin, *found) if found else None
+
+    def _read_evidence(self, job: int) -> tuple[str, Evidence] | None:
+        try:
+            work = self._writer.store.payloads.work(job)
+        except DecodeError:  # its job is cancelled when it gets a slot
+            return None
+        return (work.cwd, work.evidence) if work.evidence else None
 
     async def _look_everywhere(self, question: _Question, trusted_s: float) -> None:
         looks, key, stale = set(), question.origin.keys[0], time.time() - trusted_s
@@ -129,7 +141,7 @@ class Directories:
             await asyncio.wait(looks, timeout=_ANSWER_S)
 
     def _look(self, node: LiveNode, questions: list[_Question]) -> asyncio.Future[None]:
-        name, keys = node.record.name, [question.origin.keys[0] for question in questions]
+        name, keys = node.record.name, {question.origin.keys[0] for question in questions}
         task = Look([(question.directory, question.evidence) for question in questions])
         answer = self._errands.start(node, questions[0].owner, task)
 
@@ -137,7 +149,11 @@ class Directories:
             if not done.cut_off and (live := self._writer.cluster.nodes.get(name)):
                 live.looking.difference_update(keys)
                 site = _with_findings(live.record.offer.site, questions, done.reaches, now.wall)
-                _set_site(self._writer, live, site)
+                membership.change(self._writer.cluster, live, offer=replace(live.record.offer, site=site))
+                if done.trouble:
+                    asyncio.get_running_loop().call_later(_AGAIN_S, self._look_again, name, keys)
+                else:
+                    _teach_pool(self._writer.cluster, live)
 
         async def see_through() -> None:
             try:
@@ -166,13 +182,13 @@ def _with_findings(site: Site, questions: list[_Question], reaches: list[int], w
     return replace(site, has=dict(newest_had), lacks=dict(newest_lacked))
 
 
-def _set_site(writer: Writer, node: LiveNode, site: Site) -> None:
-    cluster = writer.cluster
-    membership.change(cluster, node, offer=replace(node.record.offer, site=site))
-    pool = cluster.pools.get(node.record.grant.pool or "")
-    if pool and (last := pool.record.offer):  # its next machine is expected to be like this one
-        learnt = replace(last.site, has=site.has, lacks=site.lacks)
-        pools.change(cluster, pool, offer=replace(last, site=learnt))
+def _teach_pool(cluster: Cluster, node: LiveNode) -> None:
+    """Its next machine is expected to be like this one."""
+    pool, site = cluster.pools.get(node.record.grant.pool or ""), node.record.offer.site
+    if pool and (last := pool.record.offer):
+        pools.change(
+            cluster, pool, offer=replace(last, site=replace(last.site, has=site.has, lacks=site.lacks))
+        )
 
 
 def locate(writer: Writer, owner: str, submission: Submission, *, listening: bool) -> Submission:
