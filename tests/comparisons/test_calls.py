@@ -141,7 +141,7 @@ def test_the_top_level_runs_once_and_a_file_that_it_opened_loses_nothing(cluster
 )
 def test_a_global_that_a_worker_could_not_safely_make_again_is_refused_by_name(cluster, made):
     top = f"import gzip, multiprocessing, sqlite3\nfill = id\nSHARED = {made}\ndef work(): return str(SHARED)"
-    done = run(cluster, Program(top, "print(*pool.submit(work).exception().__notes__)"))
+    done = run(cluster, Program(top, "print(pool.submit(work).exception().__notes__[-1])"))
     assert done.stdout == "The call needs it for the global 'SHARED'; a `setup` could make that.\n"
 
 
@@ -292,6 +292,19 @@ def test_the_client_shows_each_distinct_warning_once(cluster):
     texts = ["Slow: did not converge", "UserWarning: parity 0", "UserWarning: parity 1", "unwanted"]
     assert [shown.count(text) for text in texts] == [1, 1, 1, 0]
     assert "program.py:7: Slow" in shown
+
+
+def test_the_client_shows_that_a_model_in_a_module_did_not_converge(cluster):
+    module = """
+        from sklearn.datasets import load_iris
+        from sklearn.linear_model import LogisticRegression
+        def fit(n): return LogisticRegression(max_iter=1).fit(*load_iris(return_X_y=True)).n_iter_[0]
+    """
+    done = run(
+        cluster,
+        Program("import study", "print(sum(pool.map(study.fit, range(6))))", None, {"study.py": module}),
+    )
+    assert (done.stdout, done.stderr.count("ConvergenceWarning: lbfgs failed to converge")) == ("6\n", 1)
 
 
 def test_what_a_call_logs_is_in_its_output(cluster):

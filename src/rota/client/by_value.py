@@ -136,7 +136,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not self._own:
             contents = {index: self._follow(value) for index, value in contents.items()}
         attributes = {name: getattr(function, name) for name in _OF_FUNCTION}
-        attributes |= {"__annotations__": dict(function.__annotations__), "__dict__": dict(vars(function))}
+        attributes |= {"__annotations__": _annotations(function), "__dict__": dict(vars(function))}
         about = {name: names[name] for name in _ABOUT_MODULE if name in names}
         made = code, namespace, about, function.__closure__ or ()
         state = attributes, contents, submodules
@@ -195,6 +195,15 @@ def _travels_as_name(function: types.FunctionType) -> bool:
 def _namespace_of(names: dict[str, Any]) -> str:
     name = str(names.get("__name__"))
     return name if getattr(sys.modules.get(name), "__dict__", None) is names else f"{name}@{id(names)}"
+
+
+def _annotations(function: types.FunctionType) -> dict[str, Any]:
+    try:
+        return dict(function.__annotations__)
+    except (
+        NameError
+    ):  # from Python 3.14 they are evaluated only now, and may name what only a type checker imports
+        return {}
 
 
 def _contents(function: types.FunctionType) -> dict[int, Any]:

@@ -26,6 +26,7 @@ _SMALL_BYTES = 4 << 10  # below this, sharing costs more than sending again
 _INLINE_BYTES = 128 << 10
 _REMEMBERED = 4_096
 _CONSTANTS_KEPT = 4
+_PLAIN = SCALARS | {str, bytes, list, tuple, dict}
 _UNCHANGING = SCALARS | {str, bytes, range, types.CodeType}
 
 Pickled = tuple[Value, tuple[str, ...]]  # with the blobs that its definitions are in
@@ -35,6 +36,26 @@ Fetch = Callable[[Value], bytes]
 def dumps(value: object) -> Parts:
     """A pickle that needs no blob."""
     return Bundler().dumps(value)
+
+
+class _NotPlainError(Exception):
+    pass
+
+
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        raise _NotPlainError  # it is asked of everything but the built-in kinds of data
+
+
+def _if_plain(value: object) -> bytes | None:
+    """Small built-in data, for which setting up the full pickler would take longer than the pickling."""
+    parts = Parts()
+    parts.most_bytes = _SMALL_BYTES
+    try:
+        _PlainPickler(parts, 5).dump(value)
+    except (_NotPlainError, RecursionError):
+        return None
+    return b"".join(parts)
 
 
 class Packer:
@@ -71,6 +92,10 @@ class Packer:
             if len(item) <= _INLINE_BYTES:
                 return item, ()
         try:
+            if _PLAIN.issuperset(map(type, (*args, *kwargs.values()))) and (
+                plain := _if_plain((args, kwargs))
+            ):
+                return plain, ()
             parts = self._bundler.dumps((args, kwargs), _SMALL_BYTES)
         except TooLargeError:
             return self._large_arguments(args, kwargs)
