@@ -7,7 +7,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 from sqlalchemy import bindparam
 
-from rota.model.work import Inputs, Work
+from rota.model.work import Inputs, Python, Work
 from rota.store.database import Database, Statement, insert, upsert
 from rota.store.schema import (
     attempts,
@@ -146,6 +146,8 @@ class Payloads:
         """Delete its environment and credential, and let go of its blobs but those `kept`. Gives the others."""
         blobs = [blob for (blob,) in self._db.run(_BLOBS_OF, of=job) if blob not in kept]
         work = replace(self.work(job), env={}, env_overrides={}, proxy=None, inherited=None)
+        if isinstance(work.program, Python):  # they hold the submitter's arguments, and maybe a Manager's key
+            work = replace(work, program=replace(work.program, settings=b""))
         self._db.run(_SET_WORK, of=job, work=msgpack.encode(work))
         self._db.run_many(_DROP_BLOB, [{"of": job, "blob": blob} for blob in blobs])
         self._db.run(_TRIMMED, of=job)
