@@ -148,6 +148,13 @@ def test_absolute_paths_into_the_directory_and_its_name_are_as_in_place(twins, c
     assert (done.stdout, (cluster.cwd / "new/notes.txt").read_text()) == ("there\n", "first\n")
 
 
+def test_so_is_such_a_path_in_a_variable(twins, cluster):
+    code = 'mkdir -p "$GIVEN" "$EXPORTED"; touch "$GIVEN/x" "$EXPORTED/x"'
+    options = ["--hosts", "h1", "--env", f"GIVEN={cluster.cwd}/a"]
+    cluster.rota("run", *options, "--", "sh", "-c", code, env={"EXPORTED": f"{cluster.cwd}/b"})
+    assert (cluster.cwd / "a/x").exists() and (cluster.cwd / "b/x").exists()
+
+
 def test_what_is_written_above_the_directory_fails_the_task_and_is_not_lost(twins, cluster):
     code = "mkdir -p ../results; echo 42 > ../results/answer"
     assert (

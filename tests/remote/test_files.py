@@ -99,15 +99,17 @@ def test_a_job_does_not_start_on_files_that_could_not_be_delivered(project):
 @pytest.mark.parametrize("modes", list(product([True, None], repeat=2)), ids=str)
 def test_a_job_reads_what_the_jobs_before_it_wrote_however_each_ran(project, modes):
     (project.cwd / ".gitignore").write_text("runs/\n")
-    (project.cwd / "code.py").write_text("submitted\n")
+    for name in ("code.py", "conf.yaml"):
+        (project.cwd / name).write_text("submitted\n")
     code = "echo new > data/input.txt; mkdir runs; echo model > runs/model"
     first = project.shell(code, snapshot=modes[0], hold=True)
     between = project.shell("true", snapshot=modes[0], after=first)
-    last = project.shell("cat data/input.txt runs/model code.py", snapshot=modes[1], after=between)
-    (project.cwd / "code.py").write_text("edited\n")
+    last = project.shell("cat data/input.txt runs/model code.py conf.yaml", snapshot=modes[1], after=between)
+    for name in ("code.py", "conf.yaml"):
+        (project.cwd / name).write_text("edited\n")
     project.client.release(first)
     assert project.client.output(project.client.wait(last)).split() == [
-        *("new", "model", "submitted" if modes[1] else "edited")
+        *("new", "model", *["submitted" if modes[1] else "edited"] * 2)
     ]
 
 

@@ -5,7 +5,7 @@ from enum import StrEnum
 from fnmatch import fnmatchcase
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from rota.errors import UsageError
 from rota.model.clouds import Shape
@@ -37,7 +37,7 @@ class Offer(Struct, frozen=True):
     memory_bytes: Integer
     incarnation: str  # changes when the host reboots or loses its agent's files
     enforcement: str = "watch"  # or "cgroup"
-    site: Site = Site()
+    site: Site = field(default_factory=Site)
     labels: dict[str, str] = {}
     tolerance: Tolerance = Tolerance()
     max_transfer_bytes: Integer | None = None

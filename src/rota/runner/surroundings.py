@@ -78,6 +78,9 @@ class Surroundings:
                 filter(None, [path, *self._here(self.snapshot.editable_path)])
             )
         env = environment.of_slot(opened.work, opened.job, opened.request.cpus, of_node)
+        if self.snapshot:
+            submitters = (opened.work.env.keys() - of_node.keys()) | opened.work.env_overrides.keys()
+            env |= {name: self.moved_argument(env[name]) for name in submitters}
         if "BEARER_TOKEN_FILE" in of_node and "BEARER_TOKEN" not in opened.work.env_overrides:
             env.pop("BEARER_TOKEN", None)  # tools prefer it to the file, and nothing renews it
         if self.packages:

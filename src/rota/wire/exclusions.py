@@ -20,19 +20,11 @@ CACHES = frozenset(
         ".tox",
     }
 )
+# The endings of what --snapshot freezes even if it is large, or changes while an earlier job runs.
 CODE = (
-    ".py",
-    ".ipynb",
-    ".r",
-    ".rmd",
-    ".jl",
-    ".m",
-    ".pl",
-    ".sh",
-    ".bash",
-    ".smk",
-    ".nf",
-)  # which --snapshot freezes
+    *(".py", ".ipynb", ".r", ".rmd", ".jl", ".m", ".pl", ".sh", ".bash", ".smk", ".nf"),
+    *(".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", "makefile", "snakefile"),
+)
 # Of an environment, a cache, or a ROTA_HOME, which holds secrets and changes while it is read.
 _MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", "rota.db")
 _SECRET_NAME = re.compile(
