@@ -11,6 +11,7 @@ from rota.model.clouds import Blame
 from rota.model.jobs import After, Where
 from rota.model.nodes import Offer
 from rota.model.pools import Phase, PoolSpec, Sighting, Stage
+from rota.model.sites import Origin
 from rota.model.users import Limits
 
 from effort import EFFORT
@@ -131,6 +132,19 @@ def test_it_starts_what_the_work_needs_counts_those_starting_and_gives_them_back
     assert site.job(job).state == "succeeded" and site.stages() == ["up"] * 3
     site.tick(5)
     assert (site.stages(), site.held, site.cluster.nodes, len(site.launched)) == ([], {}, {}, 3)
+
+
+def test_no_second_machine_starts_while_the_first_looks_for_the_submit_directory(site, monkeypatch):
+    def joined(cluster, node, now):
+        really_joined(cluster, node, now)
+        node.looking.add("key")
+
+    really_joined = machines.joined
+    monkeypatch.setattr(machines, "joined", joined)
+    site.pool()
+    job = site.submit(1, where=Where(origin=Origin(shared=True, keys=("key",))))
+    site.tick(30)
+    assert site.job(job).state == "waiting" and site.stages() == ["up"] and site.launched == ["hpc"]
 
 
 def test_work_that_is_held_back_asks_for_nothing(site):

@@ -117,8 +117,10 @@ class _Division:
     def _may_get_work(self, supply: Supply, machine: Machine) -> bool:
         """Placement has already filled the nodes that it can see. HTCondor may not have got round to it."""
         if machine.stage is Stage.UP and not supply.spec.demand:
-            node = machines.node_of(self._cluster, machine)
-            if not machine.shape or not node or node.connected:
+            if not (node := machines.node_of(self._cluster, machine)):
+                return False
+            # One that is looking for a submit directory gets that work once it knows.
+            if not (node.looking if node.connected else machine.shape):
                 return False
         elif (
             machine.stage is Stage.STOPPING
