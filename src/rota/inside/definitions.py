@@ -18,6 +18,8 @@ from contextvars import ContextVar
 from importlib import import_module
 from typing import IO, Any, NamedTuple
 
+from rota.inside import paths
+
 CLASSES = "<classes>"  # in place of a namespace, where the name is a class's token
 IN_CONTEXT = b"C"  # begins a function that comes with modules, settings or seeds other than its job's
 _CARRIED_BYTES = 32 << 10
@@ -149,8 +151,7 @@ class Definitions:
         self._loading.update(definition.keys)
         outer, self.found_generators = self.found_generators, []
         try:
-            with self.open(definition.pickled) as file:
-                values = pickle.load(file)
+            values = self.load(definition.pickled)
         except Exception:
             if self.is_a_workers or any(namespace == CLASSES for namespace, _ in definition.keys):
                 raise
@@ -171,6 +172,10 @@ class Definitions:
                 else:
                     self.generators.pop(key, None)
         self._tables.clear()
+
+    def load(self, pickled: bytes | str) -> Any:
+        with self.open(pickled) as file:
+            return pickle.load(paths.into_copy(file))
 
     def open(self, pickled: bytes | str) -> IO[bytes]:
         return io.BytesIO(pickled) if isinstance(pickled, bytes) else self._open_blob(pickled)

@@ -8,19 +8,12 @@ from importlib.util import cache_from_source, decode_source, spec_from_file_loca
 from types import CodeType, ModuleType
 from typing import Any
 
+from rota.inside.paths import moved
+
 Sources = dict[str, tuple[str, bytes | None]]  # each module's path and text; a namespace package has no text
 
 _INSTALLED = {"site-packages", "dist-packages"}
 _CLOCK_TICK_S = 2.0
-
-directories: tuple[str, str] | None = None  # the submit directory and its copy, if the worker is in a copy
-
-
-def moved(path: str) -> str:
-    """Where a path of the submitter's is here."""
-    if directories and path.startswith(directories[0] + os.sep):
-        return directories[1] + path.removeprefix(directories[0])
-    return path
 
 
 class Finder:

@@ -7,9 +7,10 @@ kind, or a file that the node lacks, becomes one for the call's stderr.
 import contextlib
 import os
 import sys
+import warnings
 from typing import Any
 
-from rota.inside import imports
+from rota.inside import paths
 
 _added: list[tuple[Any, Any]] = []  # the handlers made here, each with its logger
 
@@ -77,7 +78,12 @@ def apply(logging: Any, given: dict[str, Any]) -> None:
 def _make_handler(logging: Any, where: str, encoding: str | None) -> Any:
     if where == "null":
         return logging.NullHandler()
-    if os.path.isabs(where) and not imports.directories:  # copies of one log could not be merged
+    if os.path.isabs(where) and paths.is_away():  # copies of one log could not be merged
+        text = (
+            f"calls on nodes that lack the directory log to `rota logs`, and not to {os.path.basename(where)}"
+        )
+        warnings.showwarning(text, RuntimeWarning, "rota", 0)
+    elif os.path.isabs(where):
         with contextlib.suppress(OSError):
             return logging.FileHandler(where, encoding=encoding)
     return logging.StreamHandler(sys.stdout if where == "stdout" else sys.stderr)

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
 
-from rota.inside import definitions, imports
+from rota.inside import definitions, imports, paths
 
 # Each process has its own of these, and code that names one means that of its process.
 _OF_THE_PROCESS = (
@@ -26,6 +26,7 @@ _OF_THE_PROCESS = (
 )
 _CACHED = type(functools.cache(print))
 _LOCKS = {"lock": "Lock", "RLock": "RLock", "_local": "local"}  # of `_thread`, and their names in `threading`
+_PATHS = "PosixPath", "PurePosixPath"
 _FILES = io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO
 
 open_texts: list[Any] = []  # for the worker to flush after each call
@@ -40,6 +41,8 @@ def reduce(value: Any) -> Any:
     kind = type(value)
     if kind is object:
         return sentinel, (_sentinel_token(value),)
+    if kind.__name__ in _PATHS and kind.__module__.startswith("pathlib"):
+        return kind, (str(value),)  # and not in parts, so that `paths` finds it
     if kind is _CACHED and not is_importable(value):
         token = definitions.tokens.setdefault(value, definitions.new_token())
         definitions.by_token[token] = value
@@ -130,7 +133,7 @@ def _reduce_file(file: Any) -> Any:
 def open_again(path: str, mode: str, options: dict[str, Any], position: int | None) -> Any:
     """Never emptied, as by "w". What is written goes out at once, since a worker may be killed."""
     buffering = -1 if mode == "rb" else 0 if "b" in mode else 1
-    file: Any = open(imports.moved(path), mode, buffering, **options)  # noqa: SIM115
+    file: Any = open(paths.moved(path), mode, buffering, **options)  # noqa: SIM115
     if position is not None:
         file.seek(position)
     if "b" not in mode:

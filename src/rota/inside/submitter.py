@@ -68,7 +68,7 @@ class Submitter:
             if name in settings.SETTINGS and value != self._applied.get(name):
                 self._applied[name] = value
                 with _or_warning(name):  # now, since loading it may import what is importing its library
-                    apply = partial(self._apply, name, value, pickle.loads(value))
+                    apply = partial(self._apply, name, value, self._definitions.load(value))
                     imports.when_imported(settings.SETTINGS[name].module, apply)
 
     def use_seeds(self, seeds: dict[str, bytes]) -> None:

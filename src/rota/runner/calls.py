@@ -209,6 +209,7 @@ class Calls:
             "modules": python.modules,
             "retried": (python.retried_modules, python.retried_stop),
             "copy_of": around.opened.work.cwd if around.snapshot else None,
+            "is_away": not around.opened.shares_disk,
         }
         setup_file = around.desk.path / "worker.pickle"
         try:

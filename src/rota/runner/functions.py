@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable
 from typing import IO, Any
 
-from rota.inside import definitions, imports
+from rota.inside import definitions, paths
 from rota.inside.objects import is_of_script, open_texts
 from rota.inside.submitter import Submitter
 
@@ -34,7 +34,8 @@ class Loader:
         self._definitions = definitions.Definitions(open_blob, main)
         definitions.current.set(self._definitions)
         if source := setup.get("copy_of"):
-            imports.directories = source, os.getcwd()
+            paths.copy = paths.Copy(source, os.getcwd(), setup.get("is_away", False))
+        self._is_away = paths.is_away()
         # A client that sends no settings may be too old for warnings, or for results that name `inside`.
         definitions.of_worker, definitions.is_understood = self._definitions, bool(self._settings)
         self._submitter = Submitter(self._definitions, tell_warning if self._settings else None)
@@ -57,7 +58,8 @@ class Loader:
     def call(self, task: int, function: bytes | str, item: bytes) -> tuple[Callable[..., Any], Any, Any]:
         called = self.function(task, function)
         # Only a pickle that names something can import, or hold a function.
-        arguments = self._read(item) if pickle.STACK_GLOBAL[0] in item else pickle.loads(item)
+        is_plain = pickle.STACK_GLOBAL[0] not in item and not self._is_away
+        arguments = pickle.loads(item) if is_plain else self._read(item)
         args, kwargs, *shared = self._read(arguments) if type(arguments) is str else arguments
         if shared:
             args = self._put_back(list(args), kwargs, shared[0])
@@ -148,10 +150,12 @@ class Loader:
     def _read(self, pickled: bytes | str) -> Any:
         filters = self._submitter.begin_loading()
         try:
-            if self._settings and type(pickled) is bytes:
+            if not self._settings:
+                with self._definitions.open(pickled) as file:
+                    return _FirstFormat(file).load()
+            if type(pickled) is bytes and not self._is_away:
                 return pickle.loads(pickled)
-            with self._definitions.open(pickled) as file:
-                return (pickle.Unpickler if self._settings else _FirstFormat)(file).load()
+            return self._definitions.load(pickled)
         finally:
             self._submitter.end_loading(filters)
 

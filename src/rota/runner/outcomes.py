@@ -10,18 +10,20 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from rota.inside import definitions, objects
+from rota.inside import definitions, objects, paths
 
 
 def pickle_result(result: object) -> bytes:
-    if result is None or type(result) in (bool, int, float, complex, str, bytes):
+    if result is None or type(result) in (bool, int, float, complex, bytes):
         return pickle.dumps(result, 5)
+    if type(result) is str:
+        return paths.out_of_copy(pickle.dumps(result, 5))
     name = type(result).__qualname__
     try:
         # Loading stops at the end of the pickle. The name after it is for the message if that fails.
         _pickler()(pickled := io.BytesIO(), 5).dump(result)
         pickled.write(b"\n%b" % name.encode())
-        return pickled.getvalue()
+        return paths.out_of_copy(pickled.getvalue())
     except Exception as error:
         raise pickle.PicklingError(f"the call's result, a {name}, cannot be pickled: {error}") from error
 

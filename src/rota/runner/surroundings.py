@@ -100,16 +100,12 @@ class Surroundings:
         )
 
     def moved_argument(self, argument: str) -> str:
-        """For a path into a submit directory that is not here. The node may have one of that name, like a home."""
-        source = self.opened.work.cwd
-        if not self.snapshot or self.opened.shares_disk or source == "/" or source not in argument:
+        """For paths into a submit directory that is not here."""
+        if not self.snapshot:
             return argument
-        option, _, rest = argument.partition(source)
-        if (option and not option.endswith("=")) or rest[:1] not in ("", "/"):
-            return argument
-        name = rest[1:].partition("/")[0]
-        is_the_nodes = os.path.lexists(f"{source}/{name}") and not os.path.lexists(f"{self.cwd}/{name}")
-        return argument if is_the_nodes else f"{option}{self.cwd}{rest}"
+        from rota.inside.paths import Copy
+
+        return Copy(self.opened.work.cwd, self.cwd, not self.opened.shares_disk).translate(argument)
 
     def python_path(self, in_place: list[str]) -> list[str]:
         """Where the submitter's own modules are here."""
