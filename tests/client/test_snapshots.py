@@ -64,8 +64,8 @@ def test_ignore_rules_apply_at_every_level_and_the_submitter_is_told(project, ar
     copy, taken = arrive()
     assert files_in(copy) == {"main.py", *rules, *kept}
     assert taken.notes == [
-        "ignored, so not in the snapshot: a.log, conda/, env/, node_modules/ and 6 more"
-        " (--send PATH takes one anyway)"
+        "ignored, so only on nodes that have the directory: a.log, conda/, env/, node_modules/ and 6 more"
+        " (--send PATH takes one along)"
     ]
 
 
@@ -86,7 +86,7 @@ def test_secrets_stay_unless_they_are_named(project, arrive):
     copy, taken = arrive(secrets=own)
     assert files_in(copy) == {"main.py", *harmless}
     assert taken.notes[0].startswith(
-        "may hold secrets, so not in the snapshot: .env, .env.local, .netrc, .ssh/"
+        "may hold secrets, so only on nodes that have the directory: .env, .env.local, .netrc, .ssh/"
     )
     assert files_in(arrive(send=["."], secrets=own)[0]) == {"main.py", *harmless}
     sent = arrive(send=[".ssh", "deploy", "deep"], secrets=own)[0]

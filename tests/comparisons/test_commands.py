@@ -7,6 +7,7 @@ import os
 import shutil
 import stat
 import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -170,3 +171,88 @@ def test_no_secret_leaves_a_home_directory(cluster, lab):
     done = cluster.rota("run", "--hosts", "h2", "--", "find", "-type", "f", env={"HOME": str(cluster.cwd)})
     assert done.stdout == "./work/code.py\n"
     assert "may hold secrets" in done.stderr
+
+
+def test_directories_for_results_exist_on_a_host_and_other_ignored_ones_do_not(twins, cluster):
+    (cluster.cwd / ".gitignore").write_text("runs/\nempty/\nimages/\n")
+    for name in ("runs", "empty", "images"):
+        (cluster.cwd / name).mkdir()
+    for name in ("runs/old", "images/cat"):
+        (cluster.cwd / name).touch()
+    cluster.rota("run", "--hosts", "h1", "--", "sh", "-c", "touch runs/new empty/new && test ! -e images")
+    assert {"runs/old", "runs/new", "empty/new", "images/cat"} <= tree(cluster.cwd).keys()
+
+
+@pytest.mark.parametrize("where", [["--hosts", "h1"], ["--snapshot"]])
+@pytest.mark.parametrize("clear", ["rm -rf runs", "mv runs old && rm -r old"])
+def test_results_that_a_task_has_cleared_away_do_not_mix_with_its_own(twins, cluster, where, clear):
+    for top in (twins, cluster.cwd):
+        (top / "runs/a/none").mkdir(parents=True)
+        (top / "runs/a/res.json").write_text("old")
+        (top / "runs/b.json").write_text("old")
+    before, code = tree(twins / "runs"), f"{clear}; mkdir runs; echo new > runs/b.json"
+    subprocess.run(["sh", "-c", code], cwd=twins, check=True)
+    done = cluster.rota("run", *where, "--", "sh", "-c", code)
+    cluster.rota("fetch", job := cluster.client.ls(limit=1)[0].id)
+    assert tree(cluster.cwd / "runs") == tree(twins / "runs")
+    [beside] = cluster.cwd.glob("runs.*")
+    assert tree(beside) == before and f"runs/ as runs.before-{job}/" in done.stderr
+
+
+def test_changing_the_mode_of_such_a_directory_clears_nothing(twins, cluster):
+    (cluster.cwd / "runs").mkdir()
+    (cluster.cwd / "runs/old").touch()
+    cluster.rota("run", "--hosts", "h1", "--", "sh", "-c", "chmod -R 700 runs; cp -a data/. runs/")
+    assert sorted(os.listdir(cluster.cwd / "runs")) == ["old", "raw.csv"]
+
+
+def test_a_later_job_says_that_tasks_before_it_wrote_over_each_others_file(twins, cluster):
+    first = cluster.client.submit(
+        ["sh", "-c", "echo {} >> all.csv"], array="1-2", hosts="h1", cwd=cluster.cwd
+    )
+    second = cluster.client.submit(["wc", "-l", "all.csv"], after=first, cwd=cluster.cwd)
+    said = (
+        f"job {first.id}, which it runs after: kept 1 file that tasks wrote over: all.csv as all.{first.id}."
+    )
+    assert said in cluster.rota("wait", second.id).stderr
+    assert said in " ".join(cluster.rota("show", second.id).stdout.split())
+
+
+def test_a_job_for_hosts_after_one_that_has_failed_is_cancelled_like_any_other(twins, cluster):
+    failed = cluster.client.wait(cluster.client.submit(["false"]))
+    job = cluster.client.submit(["true"], after=failed, hosts="h1", cwd=cluster.cwd)
+    assert cluster.client.show(job).state == "cancelled"
+
+
+def test_calls_on_a_host_follow_absolute_paths_into_the_directory(twins, cluster):
+    script = """
+        import argparse, logging, os, sys, rota
+        from concurrent.futures import ProcessPoolExecutor
+        from pathlib import Path
+        ROOT, HERE = Path(__file__).resolve().parent, os.path.dirname(os.path.abspath(__file__))
+        logging.basicConfig(filename="run.log")
+
+        def work(table, options, padding):
+            texts = [open(path).read() for path in (table, HERE + "/notes.txt", Path(__file__).parent / "notes.txt")]
+            os.makedirs(options.out, exist_ok=True)
+            Path(options.out, "n").write_text(str([*map(len, texts), len(list(ROOT.glob("data/*")))]))
+            return {table: (Path("new/n").resolve(), f"see {options.out}", options.other, len(padding))}
+
+        def size(path):
+            return os.path.getsize(path)
+
+        if __name__ == "__main__":
+            with rota.Executor(hosts="h1") if sys.argv[1:] else ProcessPoolExecutor(1) as pool:
+                options = argparse.Namespace(out=f"{HERE}/new", other=[f"{HERE}-2/x", f"login:{HERE}/x"])
+                print(pool.submit(work, ROOT / "data/raw.csv", options, [HERE, bytes(1 << 20)]).result())
+                print(pool.submit(size, f"{HERE}/notes.txt").result(), pool.submit(os.getcwd).result())
+    """
+    for top in (twins, cluster.cwd):
+        (top / "main.py").write_text(textwrap.dedent(script))
+    expected = subprocess.check_output([sys.executable, "main.py"], cwd=twins, text=True)
+    done = subprocess.run(
+        [sys.executable, "main.py", "rota"], cwd=cluster.cwd, capture_output=True, text=True
+    )
+    assert done.stdout == expected.replace(str(twins), str(cluster.cwd)), done.stderr
+    assert (cluster.cwd / "new/n").read_text() == (twins / "new/n").read_text()
+    assert "log to `rota logs`, and not to run.log" in done.stderr

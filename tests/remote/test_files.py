@@ -162,8 +162,27 @@ def test_what_a_snapshot_leaves_out_is_linked_in_where_the_directory_is(project)
     done = project.rota("run", "--snapshot", "--", "sh", "-c", "./tool; cat .env; wc -c < huge.bin; pwd")
     *read, directory = done.stdout.split()
     assert read == ["old", "KEY=1", str(300 << 20)] and directory != str(project.cwd)
-    assert re.search(r"(?s)not in the snapshot: data/.*secrets.*\.env.*used in place: huge.bin", done.stderr)
+    assert re.search(r"(?s)have the directory: data/.*secrets.*\.env.*used in place: huge.bin", done.stderr)
     assert project.client.show(project.client.ls(limit=1)[0]).snapshot_bytes < 1_000
+
+
+def test_a_task_is_told_that_it_has_copied_a_link_and_not_the_data(project):
+    (project.cwd / ".rotaignore").write_text("data/\n")
+    done = project.rota("run", "--snapshot", "--", "cp", "-r", "data", "work")
+    assert "work (only a link to the real data" in done.stderr
+
+
+def test_a_private_cluster_saves_the_files_that_it_could_not_deliver(cluster):
+    (cluster.cwd / "work").mkdir()
+    code = """
+        import os, pathlib, rota
+        with rota.Executor(local=1, snapshot=True, cwd="work") as executor:
+            executor.submit(pathlib.Path("made.txt").write_text, "by a call").result()
+            os.rmdir("work")
+    """
+    saved = Path(re.search(r"saved in (\S+)", cluster.python(code).stderr)[1])
+    assert (saved / "made.txt").read_text() == "by a call"
+    shutil.rmtree(saved)
 
 
 def test_a_frozen_task_reaches_what_is_beside_the_directory_and_collects_by_its_own_value(project):

@@ -119,7 +119,8 @@ def show(job: str, everything: bool, by_node: bool, as_json: bool) -> None:
             msgspec.structs.asdict(detail) | about_task | {"attempts": attempts, "more_attempts": more}
         )
         return
-    print_table(_facts(detail) + ([("Task", f"{task.task}, {task.state}")] if task else []))
+    facts = _facts(detail) + [("Files", line) for line in client._file_notes(detail)]
+    print_table(facts + ([("Task", f"{task.task}, {task.state}")] if task else []))
     if detail.failures and not task:
         click.echo()
         print_table(printing.failure_rows(detail))

@@ -385,11 +385,18 @@ class Client(NodeVerbs, OperatingVerbs, PoolVerbs, SharingVerbs):
 
     def _bring_back(self, job: JobDetail) -> JobDetail:
         """Gives the job as it is afterwards."""
-        if job.snapshot_bytes is None:
+        if not _may_have_files(job):
             return job
         from rota.client import fetching
 
         return fetching.bring_back(self._connection, job)
+
+    def _file_notes(self, job: JobDetail) -> list[str]:
+        if job.private or not _may_have_files(job):
+            return []
+        from rota.client import fetching
+
+        return fetching.report(self._connection, job)
 
     def _output_pages(
         self, target: Target, *, follow: bool, wait_s: float = _LONG_POLL_S, **choice: int | None
@@ -416,3 +423,8 @@ def _states(given: str | Iterable[str]) -> list[str]:
         if word not in set(State):
             raise UsageError(f"{word[:40]!r} is not a state", f"the states are {', '.join(State)}")
     return words
+
+
+def _may_have_files(job: JobDetail) -> bool:
+    """Of its own or from earlier jobs, that were written in a copy."""
+    return job.snapshot_bytes is not None or bool(job.after)

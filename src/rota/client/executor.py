@@ -79,6 +79,8 @@ class _Life:
         except RotaError as error:
             tell(f"the files of job {self.session.job} were not fetched: {error}")
         finally:
+            if finished and client._connection.private:
+                _save_undelivered(client, self.session.job)
             _end_private(client._connection)
             _lives.discard(self)
 
@@ -325,6 +327,16 @@ class Using:
         attached = [(file.name, file.blob, file.mode) for file in self._files]
         blobs = tuple(file.blob for file in self._files)
         return self._executor._submit(inside.with_files, (attached, fn, *args), kwargs, self._node, blobs)
+
+
+def _save_undelivered(client: Client, job: int) -> None:
+    """A private cluster is about to go, with all that it keeps."""
+    try:
+        if client.show(job).undelivered_files:
+            client.fetch(job, to=(directory := tempfile.mkdtemp(prefix="rota-files-")))
+            tell(f"the private cluster ends here, so the files of its calls are saved in {directory}")
+    except (RotaError, OSError) as error:
+        tell(f"the private cluster ends here, and files that its calls wrote may be lost: {error}")
 
 
 def _end_private(connection: Connection) -> None:

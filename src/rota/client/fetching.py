@@ -1,5 +1,6 @@
 """Bringing back the files that tasks wrote in snapshots."""
 
+import contextlib
 import os
 
 from rota.client.connection import Connection
@@ -58,12 +59,27 @@ def bring_back(connection: Connection, job: JobDetail) -> JobDetail:
             f"job {job.id} has ended, but its files cannot be brought back: {getattr(error, 'message', error)}",
             f"the server keeps them; `rota fetch {job.id}` tries again, and --to DIR puts them elsewhere",
         ) from None
-    outcome = connection.request("GET", f"/jobs/{job.id}/files/outcome", Fetched)
-    for note in outcome.notes() + [outcome.summary()] * bool(outcome.written or outcome.removed):
+    for note in report(connection, job):
         tell(note)
     if (now := connection.request("GET", f"/jobs/{job.id}", JobDetail)).undelivered_files:
         tell(f"job {job.id}: {now.undelivered}")
     return now
+
+
+def report(connection: Connection, job: JobDetail) -> list[str]:
+    """What has become of its files, and of any that it may have missed, having looked under the usual name."""
+    notes: list[str] = []
+    for key in dict.fromkeys(after.job for after in job.after):
+        with contextlib.suppress(DeniedError):
+            notes += (f"job {key}, which it runs after: {note}" for note in _outcome(connection, key).notes())
+    if job.snapshot_bytes is not None:
+        own = _outcome(connection, job.id)
+        notes += own.notes() + [own.summary()] * bool(own.written or own.removed)
+    return notes
+
+
+def _outcome(connection: Connection, job: int) -> Fetched:
+    return connection.request("GET", f"/jobs/{job}/files/outcome", Fetched)
 
 
 def _has_directory(courier: Courier) -> bool:

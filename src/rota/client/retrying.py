@@ -58,7 +58,7 @@ def retry(
     asked = ChainRetry(os.urandom(16).hex(), task, cancelled, code=code)
     count = connection.request("POST", path, int, body=asked)
     notes += (f"job {key} stays cancelled: it also needs job {other}" for key, other in plan.blocked.items())
-    for note in notes:
+    for note in dict.fromkeys(notes):  # snapshots of one directory say the same
         tell(note)
     for step in plan.steps:
         job = _show(connection, step.job)
@@ -103,7 +103,7 @@ def _code(connection: Connection, job: JobDetail, step: Step, notes: list[str], 
     if has_snapshot and not os.path.isdir(job.cwd):
         keep("directory", f"it is no longer at {job.cwd}")
     elif has_snapshot:
-        code = replace(code, snapshot=_snapshot_now(connection, job, script))
+        code = replace(code, snapshot=_snapshot_now(connection, job, script, notes))
         taken.append(f"a new snapshot of {job.cwd}")
     if job.command is None and any(map(os.path.isdir, job.python_path)):
         from rota.client import module_sources
@@ -118,7 +118,9 @@ def _code(connection: Connection, job: JobDetail, step: Step, notes: list[str], 
     return code
 
 
-def _snapshot_now(connection: Connection, job: JobDetail, script: Script | None) -> Snapshot:
+def _snapshot_now(
+    connection: Connection, job: JobDetail, script: Script | None, notes: list[str]
+) -> Snapshot:
     """After the job's own files have landed, so that its tasks go on from what the directory now has."""
     from rota.client import fetching, snapshots
 
@@ -130,7 +132,7 @@ def _snapshot_now(connection: Connection, job: JobDetail, script: Script | None)
         resumed=connection.request("GET", f"/jobs/{job.id}/files/unfinished", list[str]),
         leaves_data=job.frozen and not job.farm,
     )
-    return sending.send_snapshot(connection, job.cwd, contents)
+    return sending.send_snapshot(connection, job.cwd, contents, notes.append)
 
 
 def _script_now(

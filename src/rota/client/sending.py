@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -39,7 +39,8 @@ def send(connection: Connection, draft: Draft) -> JobView:
     with farms.borrow(work.farm, submission.terms.request, with_uv=bool(work.packages)) as borrowed:
         job = _submit(connection, draft, submission, borrowed)
         try:
-            borrowed.hand_over(connection, job)
+            if not job.state.finished:  # as it is at once after a job that has failed
+                borrowed.hand_over(connection, job)
         except RotaError as error:
             connection.request("POST", f"/jobs/{job.id}/cancel", JobView, body=Cancel(because=error.message))
             raise
@@ -132,12 +133,14 @@ def program_of(script: Script | None, argv: Sequence[str]) -> str | None:
     return next(iter(script.interpreter[-1:] if script else argv), None)
 
 
-def send_snapshot(connection: Connection, directory: str, contents: "Contents") -> Snapshot:
+def send_snapshot(
+    connection: Connection, directory: str, contents: "Contents", say: Callable[[str], None] = tell
+) -> Snapshot:
     from rota.client import snapshots
 
     with contextlib.closing(snapshots.take(directory, contents)) as taken:
         for note in taken.notes:
-            tell(note)
+            say(note)
         for blob, path in taken.blobs.items():
             with path.open("rb") as file:
                 connection.put_blob(blob, file)

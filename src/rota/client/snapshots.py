@@ -5,6 +5,7 @@ What is sent by name is listed first: the walk then passes over it, and it count
 What is left out is listed as such, so that a node which has the directory can link it in.
 """
 
+import contextlib
 import heapq
 import os
 import stat
@@ -21,12 +22,12 @@ from msgspec.structs import replace
 from rota.client import editable, own_modules
 from rota.client.ignores import Rules
 from rota.errors import RefusedError, TooLargeError, UsageError
-from rota.model.files import LEFT_OUT, PARTIAL, Entry, Snapshot, parents
+from rota.model.files import FOR_RESULTS, LEFT_OUT, PARTIAL, Entry, Snapshot, parents
 from rota.model.limits import MAX_BLOB_BYTES
 from rota.model.text import listed, shown
 from rota.model.units import format_size
 from rota.wire.archives import MAX_FILES, MODULES, Packer, describe, encode_manifest, is_under, is_utf8
-from rota.wire.exclusions import CACHES, CODE, VERSION_CONTROL, is_secret, own_home
+from rota.wire.exclusions import CACHES, CODE, RESULT_DIRECTORY, VERSION_CONTROL, is_secret, own_home
 
 MAX_SNAPSHOT_BYTES = 256 << 20
 MAX_SENT_FILES = 500_000
@@ -312,8 +313,15 @@ class _Listing:
                 and path not in self.found
                 and (not (parent := os.path.dirname(path)) or parent in self.found)
             ):
-                entries[path] = Entry(path, LEFT_OUT)
+                entries[path] = self._stand_in(path)
         return list(entries.values())
+
+    def _stand_in(self, path: str) -> Entry:
+        source = os.path.join(self._top, path)
+        with contextlib.suppress(OSError), os.scandir(source) as items:
+            if RESULT_DIRECTORY.fullmatch(os.path.basename(path)) or not any(items):
+                return Entry(path, LEFT_OUT, os.stat(source).st_mtime_ns, link=FOR_RESULTS)
+        return Entry(path, LEFT_OUT)
 
     def leave_largest(self) -> bool:
         """Until the rest is within the limit. Says whether any had to go."""
@@ -357,15 +365,11 @@ class _Listing:
         )
 
     def notes(self) -> list[str]:
-        notes = []
-        if self._ignored:
-            notes.append(
-                f"ignored, so not in the snapshot: {_first(self._ignored)} (--send PATH takes one anyway)"
-            )
-        if self._secret:
-            notes.append(
-                f"may hold secrets, so not in the snapshot: {_first(self._secret)} (--send PATH takes one anyway)"
-            )
+        notes = [
+            f"{why}, so only on nodes that have the directory: {_first(paths)} (--send PATH takes one along)"
+            for why, paths in {"ignored": self._ignored, "may hold secrets": self._secret}.items()
+            if paths
+        ]
         if self._large:
             notes.append(f"too large for the snapshot, so used in place: {_first(self._large)}")
         if self._unfit:

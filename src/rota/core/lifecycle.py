@@ -143,7 +143,8 @@ def nothing_to_retry(record: Job, tasks: TaskMap, span: range) -> RefusedError:
     runs = tasks.runs(span.start, span.stop)
     left = sum(stop - first for first, stop, standing in runs if standing.phase is Phase.CANCELLED)
     hint = f"--cancelled also runs its {counted(left, 'cancelled task')} again" if left else None
-    return RefusedError(f"job {record.id} has no failed task to retry there", hint)
+    there = " among those" * (len(span) < tasks.total)
+    return RefusedError(f"job {record.id} has no failed task to retry{there}", hint)
 
 
 def awaited_again(record: Job) -> tuple[After, ...]:

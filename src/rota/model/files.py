@@ -11,6 +11,10 @@ REMOVED = 0  # a task has deleted it
 LEFT_OUT = 1  # it is in the submit directory and not in the snapshot
 # In place of a link, on a directory that was left out and has been given files since. The rest of it is linked in.
 PARTIAL = "*"
+# In the same place, on what is left out: it is a directory for results, so a node that lacks it makes an empty one.
+FOR_RESULTS = "/"
+# In the same place, on what is removed: a task has replaced a directory of which it had only a part, or a link.
+EMPTIED = "-"
 
 Stamp = tuple[int, int]  # a file's size and its time of change, which tell one version from another
 
@@ -73,7 +77,10 @@ def overlay(*layers: Iterable[Entry]) -> list[Entry]:
     for layer in layers:
         for entry in layer:
             if entry.mode == REMOVED:
-                found.pop(entry.path, None)
+                if (
+                    entry.link != EMPTIED
+                ):  # which leaves a directory, and the part that a copy had goes by name
+                    found.pop(entry.path, None)
                 continue
             put(entry)
             for parent in parents(entry.path):

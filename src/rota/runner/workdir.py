@@ -4,7 +4,6 @@ A file is taken to be untouched while its inode, mode, size and both times are a
 Nothing here follows a link, since a task may have put one anywhere.
 """
 
-import contextlib
 import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
@@ -15,10 +14,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from rota.model.files import LEFT_OUT, REMOVED, Entry, Snapshot, overlay, parents
+from rota.model.files import REMOVED, Entry, Snapshot, overlay, parents
 from rota.model.limits import MAX_BLOB_BYTES
 from rota.model.text import listed, shown
 from rota.model.units import format_size
+from rota.runner.left_out import LeftOut
 from rota.wire import archives
 from rota.wire.archives import MAX_FILES, MODULES
 
@@ -37,9 +37,10 @@ class Workdir:
     def __init__(self, path: Path, snapshot: Snapshot, blobs: Path, original: str | None = None) -> None:
         """`original` is the submit directory, if this node has it."""
         self.path, self.snapshot = path, snapshot
-        self._blobs, self._original = blobs, original
+        self._blobs = blobs
         self._entries: dict[str, Entry] = {}  # what the last task started with
         self._pristine: dict[str, _Signature] = {}
+        self._left_out = LeftOut(path, original)
 
     @cached_property
     def _manifest(self) -> list[Entry]:
@@ -50,21 +51,22 @@ class Workdir:
         entries = self._manifest
         if carried:
             entries = overlay(entries, (entry for entry in carried if not archives.flaw(entry)))
-        wanted = {entry.path: entry for entry in entries if entry.mode != LEFT_OUT}
+        wanted = {entry.path: entry for entry in self._left_out.to_unpack(entries)}
         for path, entry in self._entries.items():
             if (new := wanted.get(path)) != entry and not (new and new.is_directory and entry.is_directory):
                 self._pristine.pop(path, None)
         if not self._is_there():
             self.path.unlink(missing_ok=True)
             self.path.mkdir(mode=0o700, parents=True)
-        links = self._links(entries, wanted)
+        links = self._left_out.links(entries, wanted)
         self._pristine = {
             path: seen for path, seen in self._pristine.items() if path in wanted or path in links
         }
         kept, self._entries = self._remove_changes(), wanted
         archives.unpack((wanted[path] for path in wanted if path not in kept), self._blobs, self.path)
         for path in links - kept:
-            os.symlink(f"{self._original}/{path}", f"{self.path}/{path}")
+            self._left_out.link(path)
+        self._left_out.watch(links, [path for path, entry in wanted.items() if entry.is_left_out])
         for path in (wanted.keys() | links) - kept:
             self._pristine[path] = _signature(os.lstat(f"{self.path}/{path}"))
         for entry in reversed(wanted.values()):  # children first, as a parent's mode may shut us out
@@ -81,6 +83,7 @@ class Workdir:
         within = within_limit(written, limit_bytes, notes)
         # If any file stays behind, it may be the new name of one that is gone.
         replaced, gone = self._gone() if removals and not notes and self._is_there() else ([], [])
+        emptied = self._left_out.emptied() if removals else []
         entries = []
         if within:
             results.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -91,7 +94,7 @@ class Workdir:
                     os.chmod(source, 0o600)
                 packer.add(entry, source)
             entries = packer.finish()
-        entries = list(map(self._with_former, (*replaced, *entries, *gone)))
+        entries = list(map(self._with_former, (*replaced, *emptied, *entries, *gone)))
         return Packed(entries, notes, is_cut or len(within) < len(written))
 
     def remove(self) -> None:
@@ -105,24 +108,6 @@ class Workdir:
 
     def _is_there(self) -> bool:
         return not self.path.is_symlink() and self.path.is_dir()
-
-    def _links(self, entries: list[Entry], wanted: dict[str, Entry]) -> set[str]:
-        """What the snapshot left out and is still there. Where the copy has such a directory, what it lacks."""
-        if self._original is None:
-            return set()
-        links = set()
-        pending = [entry.path for entry in entries if entry.is_left_out]
-        while pending:
-            path = pending.pop()
-            source, parent = f"{self._original}/{path}", path.rpartition("/")[0]
-            if path in wanted:
-                with contextlib.suppress(OSError):
-                    pending += (f"{path}/{name}" for name in os.listdir(source) if wanted[path].is_directory)
-            elif (not parent or (parent in wanted and wanted[parent].is_directory)) and os.path.lexists(
-                source
-            ):
-                links.add(path)
-        return links
 
     def _with_former(self, entry: Entry) -> Entry:
         former = self._entries.get(entry.path)
@@ -162,6 +147,7 @@ class Workdir:
             top = os.path.realpath(self.path) if stat.S_ISLNK(status.st_mode) else ""
             entry = archives.describe(path, source, status, top)
             if isinstance(entry, str):
+                entry = self._left_out.explain_copy(source) or entry
                 unfit, unfit_count = [*unfit, f"{shown(path)} ({entry})"][:4], unfit_count + 1
             elif len(written) < MAX_FILES:
                 written.append(entry)

@@ -25,6 +25,11 @@ CODE = (
     *(".py", ".ipynb", ".r", ".rmd", ".jl", ".m", ".pl", ".sh", ".bash", ".smk", ".nf"),
     *(".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", "makefile", "snakefile"),
 )
+# Programs expect to find these, and only write there. An empty stand-in for any other would pass for empty data.
+RESULT_DIRECTORY = re.compile(
+    r"(.*[_-])?(checkpoints?|ckpts?|fig(ure)?s|logs?|out(put)?s?|plots|reports|results?|runs|te?mp)",
+    re.IGNORECASE,
+)
 # Of an environment, a cache, or a ROTA_HOME, which holds secrets and changes while it is read.
 _MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", "rota.db")
 _SECRET_NAME = re.compile(

@@ -24,7 +24,7 @@ from typing import IO
 
 from rota.errors import RefusedError
 from rota.model.deliveries import Fetched
-from rota.model.files import LEFT_OUT, REMOVED, Entry, Landed
+from rota.model.files import EMPTIED, LEFT_OUT, REMOVED, Entry, Landed
 from rota.model.text import shown
 from rota.wire import archives
 from rota.wire.archives import LARGE_BYTES, Staged, stamp_of
@@ -158,12 +158,33 @@ class Target:
     def _remove(self, entry: Entry, path: str) -> None:
         if not os.path.lexists(path):
             return
-        if stat.S_ISDIR((status := os.lstat(path)).st_mode):
-            if self._taken_at is not None and not os.listdir(path):
-                os.rmdir(path)
-        elif self._was_seen(entry, status):
-            os.unlink(path)
-            self._outcome.removed += 1
+        if not stat.S_ISDIR((status := os.lstat(path)).st_mode):
+            if self._was_seen(entry, status):
+                os.unlink(path)
+                self._outcome.removed += 1
+        elif self._taken_at is None:
+            return
+        elif entry.link == EMPTIED:
+            self._move_older_aside(entry, path, self._taken_at)
+        elif not os.listdir(path):
+            os.rmdir(path)
+
+    def _move_older_aside(self, entry: Entry, path: str, taken_at: float) -> None:
+        """What the directory held at the submit. Old results would pass for the task's if they stayed."""
+        older = [
+            source
+            for directory, inner, files in os.walk(path)
+            for source in (os.path.join(directory, name) for name in (*files, *inner))
+            if os.lstat(source).st_ctime < taken_at
+            and (os.path.islink(source) or not os.path.isdir(source) or not os.listdir(source))
+        ]
+        if not older:
+            return
+        beside = _unused(path, f"before-{_job_of(self._label)}")
+        for source in older:
+            os.renames(source, beside + source.removeprefix(path))
+        os.makedirs(path, exist_ok=True)
+        self._outcome.kept.append((f"{entry.path}/", f"{os.path.relpath(beside, self._top)}/"))
 
     def _add_link(self, entry: Entry, path: str) -> None:
         if name := self._choose(entry, path, lambda at: os.path.islink(at) and os.readlink(at) == entry.link):
@@ -246,8 +267,7 @@ class Target:
     def _clear(self, entry: Entry, name: str) -> None:
         if os.path.lexists(name) and self._judge(entry, name) is not _Verdict.GOES:
             landed = self._landed(entry, os.lstat(name))
-            names = _names(name, landed.label if landed else f"before-{_job_of(self._label)}")
-            beside = next(at for at in names if not os.path.lexists(at))
+            beside = _unused(name, landed.label if landed else f"before-{_job_of(self._label)}")
             os.rename(name, beside)
             self._outcome.kept.append((entry.path, os.path.relpath(beside, self._top)))
 
@@ -273,6 +293,10 @@ def _names(path: str, label: str) -> Iterator[str]:
         stem, suffix = stem.removesuffix(".tar"), f".tar{suffix}"
     yield f"{stem}.{label}{suffix}"
     yield from (f"{stem}.{label}-{number}{suffix}" for number in count(2))
+
+
+def _unused(path: str, label: str) -> str:
+    return next(name for name in _names(path, label) if not os.path.lexists(name))
 
 
 def _is_readable_file(path: str, size_bytes: int) -> bool:
