@@ -2,6 +2,7 @@ import contextlib
 import threading
 
 import pytest
+import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
@@ -9,7 +10,7 @@ import rota
 from rota.model.events import UserChanged
 from rota.model.users import User
 from rota.store import migrations, schema
-from rota.store.database import StoreError
+from rota.store.database import Statement, StoreError
 from rota.store.records import Records
 
 from engines import box, postgres
@@ -61,6 +62,22 @@ def test_a_deposed_server_can_commit_nothing(url):
         Records(first).save([UserChanged(User("later"))])
     assert Records(second).users() == [] and "hunter2" not in until(lambda: losses)[0]
     first.close(), second.close()
+
+
+def test_a_server_that_freezes_halfway_through_a_batch_of_statements_is_deposed(url):
+    from rota.store.postgres import Postgres, TakenError
+
+    def take():
+        with contextlib.suppress(TakenError):
+            return Postgres(url)
+
+    def rows():
+        yield from [{"row": 1}] * 1_000
+        assert not take()  # at first it may only be slow
+        until(take, 30).close()
+
+    with contextlib.closing(Postgres(url)) as first, pytest.raises(StoreError), first.transaction():
+        first.run_many(Statement(sa.select(sa.bindparam("row"))), rows())
 
 
 def test_a_cluster_is_moved_with_all_that_it_holds_and_its_tasks_go_on(fresh, url):
