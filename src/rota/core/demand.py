@@ -119,8 +119,9 @@ class _Division:
         if machine.stage is Stage.UP and not supply.spec.demand:
             if not (node := machines.node_of(self._cluster, machine)):
                 return False
-            # One that is looking for a submit directory gets that work once it knows.
-            if not (node.looking if node.connected else machine.shape):
+            is_looking = node.connected and node.looking  # for a directory, whose work it gets once it knows
+            may_return = not node.connected and machine.shape
+            if not (is_looking or may_return):
                 return False
         elif (
             machine.stage is Stage.STOPPING

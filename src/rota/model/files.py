@@ -77,9 +77,8 @@ def overlay(*layers: Iterable[Entry]) -> list[Entry]:
     for layer in layers:
         for entry in layer:
             if entry.mode == REMOVED:
-                if (
-                    entry.link != EMPTIED
-                ):  # which leaves a directory, and the part that a copy had goes by name
+                # An emptied directory stays, and each file that the copy had in it has its own entry.
+                if entry.link != EMPTIED:
                     found.pop(entry.path, None)
                 continue
             put(entry)

@@ -73,9 +73,9 @@ class LeftOut:
 
     def explain_copy(self, source: str) -> str | None:
         """If the task has made this from one of the links."""
-        path = os.readlink(source).removeprefix(f"{self._original}/") if os.path.islink(source) else None
+        if not os.path.islink(source):
+            return None
+        path = os.readlink(source).removeprefix(f"{self._original}/")
         if path not in self._links:
             return None
-        return (
-            f"only a link to the real {shown(path or '')}, so changes in it were made there; `cp -rL` copies"
-        )
+        return f"only a link to the real {shown(path)}, so changes in it were made there; `cp -rL` copies"

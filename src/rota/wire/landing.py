@@ -8,6 +8,7 @@ What happens to a task's file depends on what has its name:
     what the user has changed since the submit           it goes beside that
     anything else: an ignored file, another task's       it takes the name, and that is kept beside it
 
+If the task has removed a directory that was left out and made it anew, the older files in it are kept beside it.
 A name beside another has a task's label in it. One that already has the content is used again, so
 landing the same files twice changes nothing.
 """
