@@ -206,16 +206,68 @@ def test_changing_the_mode_of_such_a_directory_clears_nothing(twins, cluster):
     assert sorted(os.listdir(cluster.cwd / "runs")) == ["old", "raw.csv"]
 
 
-def test_a_later_job_says_that_tasks_before_it_wrote_over_each_others_file(twins, cluster):
-    first = cluster.client.submit(
-        ["sh", "-c", "echo {} >> all.csv"], array="1-2", hosts="h1", cwd=cluster.cwd
-    )
-    second = cluster.client.submit(["wc", "-l", "all.csv"], after=first, cwd=cluster.cwd)
+APPENDS = {
+    "to a new file": ("all.csv", "echo {},x >> all.csv"),
+    "the same line": ("out/done", 'mkdir -p out; echo ok | tee -a "$PWD/out/done"'),
+    "to an ignored file": ("run.log", "echo {} >> run.log"),
+    "to a file of the project": ("notes.txt", "python3 -c \"print({}, file=open('notes.txt', 'a'))\""),
+    "to a long file": ("long", "seq {} 100000 | dd of=long oflag=append conv=notrunc"),
+    "a header only to an empty table": (
+        "empty.csv",
+        "[ -s empty.csv ] || echo n,m >> empty.csv; echo {},0 >> empty.csv",
+    ),
+}
+
+
+def lines(path):
+    return sorted(path.read_text().splitlines())
+
+
+@pytest.mark.parametrize("later_on", [None, "h2"])
+@pytest.mark.parametrize(("name", "code"), APPENDS.values(), ids=APPENDS)
+def test_tasks_append_to_one_file_and_a_later_job_reads_it_all(twins, cluster, name, code, later_on):
+    for top in (twins, cluster.cwd):
+        (top / "run.log").write_text("of last week\n")
+        (top / "long").write_text("line\n" * 100_000)
+        (top / "empty.csv").touch()
+    for task in "1234":
+        subprocess.run(["sh", "-c", code.replace("{}", task)], cwd=twins, check=True, capture_output=True)
+    first = cluster.client.submit(["sh", "-c", code], array="1-4", hosts="h1", cwd=cluster.cwd, hold=True)
+    second = cluster.client.submit(["cp", name, "seen"], after=first, hosts=later_on, cwd=cluster.cwd)
+    cluster.client.release(first)
+    assert cluster.client.wait(second).state == "succeeded"
+    cluster.rota("fetch", first.id)  # which appends nothing again
+    assert lines(cluster.cwd / name) == lines(twins / name)
+    seen = lines(cluster.cwd / "seen") + ["of last week"] * (later_on is not None and name == "run.log")
+    assert seen == lines(twins / name)
+    assert tree(cluster.cwd).keys() == {"seen", *tree(twins)}
+
+
+def test_tasks_share_one_output_file(twins, cluster):
+    cluster.rota("run", "--hosts", "h1", "--array", "1-3", "--stdout", "all.out", "--", "echo", "{}")
+    assert lines(cluster.cwd / "all.out") == ["1", "2", "3"]
+
+
+def test_each_attempt_appends_once(twins, cluster):
+    code = "echo {}.$ROTA_ATTEMPT >> tries; test $ROTA_ATTEMPT = 2"
+    cluster.rota("run", "--hosts", "h1", "--array", "1-2", "--retries", "1", "--", "sh", "-c", code)
+    assert lines(cluster.cwd / "tries") == ["1.1", "1.2", "2.1", "2.2"]
+
+
+def test_a_job_is_held_if_tasks_before_it_may_have_appended_and_not_if_they_wrote_the_same(twins, cluster):
+    def chain(code):
+        first = cluster.client.submit(["python3", "-c", code], array="1-2", hosts="h1", cwd=cluster.cwd)
+        return first, cluster.client.submit(["true"], after=first, cwd=cluster.cwd)
+
+    assert cluster.client.wait(chain("print('same', file=open('config', 'w'))")[1]).state == "succeeded"
+    first, second = chain("print({}, file=open('all.csv', 'a'))")
+    until(lambda: "each made their own file of one name" in cluster.rota("why", second.id).stdout)
     said = (
         f"job {first.id}, which it runs after: kept 1 file that tasks wrote over: all.csv as all.{first.id}."
     )
-    assert said in cluster.rota("wait", second.id).stderr
     assert said in " ".join(cluster.rota("show", second.id).stdout.split())
+    cluster.client.release(second)
+    assert cluster.client.wait(second).state == "succeeded"
 
 
 def test_a_job_for_hosts_after_one_that_has_failed_is_cancelled_like_any_other(twins, cluster):

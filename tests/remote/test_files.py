@@ -177,10 +177,13 @@ def test_a_private_cluster_saves_the_files_that_it_could_not_deliver(cluster):
     code = """
         import os, pathlib, rota
         with rota.Executor(local=1, snapshot=True, cwd="work") as executor:
-            executor.submit(pathlib.Path("made.txt").write_text, "by a call").result()
+            executor.submit(int).result()
             os.rmdir("work")
+            print(executor.submit(pathlib.Path("made.txt").write_text, "by a call").exception())
     """
-    saved = Path(re.search(r"saved in (\S+)", cluster.python(code).stderr)[1])
+    done = cluster.python(code)
+    assert "files that calls wrote cannot be brought back" in done.stdout
+    saved = Path(re.search(r"saved in (\S+)", done.stderr)[1])
     assert (saved / "made.txt").read_text() == "by a call"
     shutil.rmtree(saved)
 
@@ -245,7 +248,8 @@ def test_an_operator_sets_the_scratch_directory_the_cap_and_whether_files_may_st
     assert done.stdout.startswith(str(scratch)) and re.search("files lost: .*large", done.stderr)
     assert os.listdir(work) == ["small"] and os.listdir(scratch) == []
     with fresh.executor(snapshot=True, cwd=work) as executor:
-        executor.submit(Path("large").write_bytes, bytes(9_000_000))
+        assert executor.submit(Path("large").write_bytes, bytes(9_000_000)).exception().cause == "files_lost"
+        assert executor.submit(os.path.getsize, "large").result() == 9_000_000
     assert "files that calls wrote" in fresh.rota("fetch", executor.job, status=1).stderr
     assert "does not let jobs keep files" in run("--keep-files", "--", "true", status=1).stderr
     (work / "large").write_bytes(bytes(9_000_000))

@@ -128,7 +128,7 @@ def test_past_the_file_limit_the_rest_is_reported(work, tmp_path, monkeypatch):
 def test_what_a_task_deletes_is_reported_unless_something_stays_behind(work):
     shell(work.path, "mv a moved; rm -r sub")
     entries, _ = collect(work, [], removals=True)
-    assert [entry.path for entry in entries] == ["moved", "sub/b", "a", "sub"]
+    assert [entry.path for entry in entries] == ["moved", "sub/b", "sub", "a"]
     assert [entry.mode for entry in entries[1:]] == [REMOVED] * 3
     work.reset()
     shell(work.path, "mv a moved")

@@ -53,7 +53,7 @@ OPEN_TO = {
     **{f"GET /jobs/{{job}}/{rest}": PRIVATE for rest in ("output", "output/live", "files", "nodes", "retry")},
     **{f"POST /jobs/{{job}}/{verb}": PRIVATE for verb in ("cancel", "retry", "hold", "release", "alter")},
     **{f"GET /jobs/{{job}}/files/{rest}": PRIVATE for rest in ("outcome", "unfinished")},
-    **{f"POST /jobs/{{job}}/{rest}": PRIVATE for rest in ("files/lease", "files/receipt", "remove")},
+    **{f"POST /jobs/{{job}}/{rest}": PRIVATE for rest in ("files", "files/lease", "files/receipt", "remove")},
     "GET /jobs/kept": EVERYONE,
     "WEBSOCKET /jobs/{job}/calls": PRIVATE,
     **dict.fromkeys(["GET /blobs/{blob}", "PUT /blobs/{blob}", "POST /blobs/{blob}/renew"], PRIVATE),

@@ -39,6 +39,7 @@ class _Slot:
     opened: slots.Open | None = None  # None for an adopted slot, until the server repeats it
     blobs: set[Path] = field(default_factory=set)  # every one that it has needed
     supplied: set[Path] = field(default_factory=set)
+    owed: set[Path] = field(default_factory=set)  # for changes, which outlast the batch that brought them
     use: NodeUse | None = None
     supplying: asyncio.Task[None] | None = None
     behind: deque[slots.Order] = field(default_factory=deque)  # orders that wait for a download
@@ -233,6 +234,9 @@ class Agent:
             return
         if isinstance(order, slots.Furnish):
             slot.use = order.use
+        if isinstance(order, slots.Run) and order.changes:
+            changed = (entry for _, entries in order.changes for entry in entries)
+            slot.owed = (slot.owed - slot.supplied) | {Path(slot.place.blobs, b) for b in blobs_of(changed)}
         slot.blobs |= _needed(slot, order)
         if slot.supplying and isinstance(order, slots.Recall):
             # It need not wait for a download or a build: a runner gives back a batch that was recalled first.
@@ -322,7 +326,7 @@ def _needed(slot: _Slot, order: slots.Order) -> set[Path]:
     blobs += slot.use.blobs if slot.use else ()
     if isinstance(order, slots.Run):
         blobs += (blob for piece in order.inputs for blob in piece.blobs)
-    return {Path(slot.place.blobs, blob) for blob in blobs} - slot.supplied
+    return ({Path(slot.place.blobs, blob) for blob in blobs} | slot.owed) - slot.supplied
 
 
 def _lacks_packages(slot: _Slot) -> bool:

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from datetime import timedelta
 from types import TracebackType
@@ -48,6 +48,7 @@ class _Pickled:
 
     value: Value
     blobs: tuple[str, ...]
+    follows_directory: bool  # the program can write files between two of the calls
 
     def __call__(self, *args: Any) -> Any:
         raise NotImplementedError("only a worker calls it")
@@ -160,7 +161,8 @@ class Executor(Steering, concurrent.futures.Executor):
         except Exception:
             _end_private(connection)
             raise
-        self._begin(client, job.id, 0, context, attached=False, on_event=on_event)
+        has_copies = draft.submission.work.snapshot is not None
+        self._begin(client, job.id, 0, context, attached=False, has_copies=has_copies, on_event=on_event)
         if choose:
             self._nodes.choose_with(choose)
 
@@ -191,9 +193,9 @@ class Executor(Steering, concurrent.futures.Executor):
                 "`rota rm` does that, or a keep_results in rota.toml",
             )
         executor = cls.__new__(cls)
-        executor._begin(
-            client, found.id, found.tasks.total, None if cls._forks else CallContext(), attached=True
-        )
+        context = None if cls._forks else CallContext()
+        has_copies = found.snapshot_bytes is not None and found.owner == client.whoami()
+        executor._begin(client, found.id, found.tasks.total, context, attached=True, has_copies=has_copies)
         return executor
 
     @property
@@ -232,6 +234,8 @@ class Executor(Steering, concurrent.futures.Executor):
             failed: Future[T] = Future()
             failed.set_exception(error)
             return failed
+        if type(fn) is not _Pickled or fn.follows_directory:
+            self._session.look_for_changes()
         return self._session.add(function, item, needed + blobs + more, node)
 
     def _pickle(self, fn: Callable[..., Any], *, for_map: bool = False) -> tuple[Value, tuple[str, ...]]:
@@ -260,7 +264,9 @@ class Executor(Steering, concurrent.futures.Executor):
         """
         from rota.client.mapping import Map
 
-        function = _Pickled(*self._pickle(fn, for_map=True))
+        is_lazy = buffersize is not None or not all(isinstance(each, Sized) for each in iterables)
+        function = _Pickled(*self._pickle(fn, for_map=True), is_lazy)
+        self._session.look_for_changes()
         return Map(
             self._session,
             self.submit,
@@ -301,9 +307,15 @@ class Executor(Steering, concurrent.futures.Executor):
         context: CallContext | None,
         *,
         attached: bool,
+        has_copies: bool,
         on_event: Callable[[Event], None] | None = None,
     ) -> None:
-        self._session = Session(client, job, total)
+        sync = None
+        if has_copies:
+            from rota.client.directory_sync import DirectorySync
+
+            sync = DirectorySync(client._connection, job)
+        self._session = Session(client, job, total, sync)
         self._nodes = Nodes(self._session)
         self._session.at_end(self._nodes.end)
         if on_event:

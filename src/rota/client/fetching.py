@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 
 from rota.client.connection import Connection
 from rota.client.notices import tell
@@ -10,6 +11,7 @@ from rota.model.deliveries import Fetched
 from rota.model.sites import site_of
 from rota.model.views import JobDetail
 from rota.wire import evidence
+from rota.wire.api import Lease
 from rota.wire.delivery import Courier
 from rota.wire.home import own_site
 
@@ -32,7 +34,7 @@ def fetch(
         raise RefusedError(f"job {job.id} was submitted from {directory}, which is not here", "give --to DIR")
 
     def land() -> Fetched:
-        if is_owner and os.path.realpath(directory) == job.cwd and _has_directory(courier):
+        if is_owner and os.path.realpath(directory) == job.cwd and is_here(courier.destination()):
             return courier.fetch(task, overwrite=overwrite)
         return courier.fetch_to(directory, task, overwrite=overwrite, is_owner=is_owner)
 
@@ -44,7 +46,7 @@ def deliver(connection: Connection, job: JobDetail) -> None:
     if job.private or job.snapshot_bytes is None or job.results_expired or job.owner != connection.whoami():
         return
     courier = Courier(connection.address, job.id)
-    if connection.persist(lambda: _has_directory(courier), resuming=False):
+    if connection.persist(lambda: is_here(courier.destination()), resuming=False):
         connection.persist(courier.deliver, resuming=False)
 
 
@@ -74,7 +76,13 @@ def report(connection: Connection, job: JobDetail) -> list[str]:
             notes += (f"job {key}, which it runs after: {note}" for note in _outcome(connection, key).notes())
     if job.snapshot_bytes is not None:
         own = _outcome(connection, job.id)
-        notes += own.notes() + [own.summary()] * bool(own.written or own.removed)
+        notes += own.notes()
+        if any(re.search(rf"\.{job.id}\b", beside) for _, beside in own.kept):
+            notes.append(
+                "if they were appending, create the file before the submit, and their lines are merged"
+            )
+        if own.written or own.removed:
+            notes.append(own.summary())
     return notes
 
 
@@ -82,9 +90,8 @@ def _outcome(connection: Connection, job: int) -> Fetched:
     return connection.request("GET", f"/jobs/{job}/files/outcome", Fetched)
 
 
-def _has_directory(courier: Courier) -> bool:
+def is_here(where: Lease) -> bool:
     """A directory of the same name on another disk is not the one."""
-    where = courier.destination()
     if not os.path.isdir(where.directory):
         return False
     is_recognised = where.evidence and evidence.reach(where.directory, where.evidence)

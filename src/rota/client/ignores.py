@@ -1,6 +1,7 @@
 """What a snapshot leaves out: whatever .gitignore and .rotaignore say, and what tools can make again."""
 
 import contextlib
+import functools
 import os
 import re
 from typing import TYPE_CHECKING, NamedTuple
@@ -23,16 +24,19 @@ class _Rule(NamedTuple):
 class Rules:
     """The rules in force in one directory. Paths are those in the snapshot."""
 
-    def __init__(self, levels: tuple[tuple[str, list[_Rule]], ...] = ()) -> None:
+    def __init__(
+        self, levels: tuple[tuple[str, list[_Rule]], ...] = (), files: tuple[str, ...] = _RULE_FILES
+    ) -> None:
+        self._files = files
         self._levels = levels  # the deepest first, as it has the last word
 
     def entering(self, source: str, prefix: str) -> "Rules":
         lines: list[str] = []
-        for path in (os.path.join(source, name) for name in _RULE_FILES):
+        for path in (os.path.join(source, name) for name in self._files):
             if os.path.isfile(path):
                 with contextlib.suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
                     lines += file.read().splitlines()
-        return Rules(((prefix, _compile(lines)), *self._levels)) if lines else self
+        return Rules(((prefix, _compile(tuple(lines))), *self._levels), self._files) if lines else self
 
     def ignore(self, path: str, source: str, is_directory: bool) -> bool:
         if is_directory and is_installed(source):
@@ -48,7 +52,8 @@ class Rules:
         return False
 
 
-def _compile(lines: list[str]) -> list[_Rule]:
+@functools.lru_cache(100)
+def _compile(lines: tuple[str, ...]) -> list[_Rule]:
     from pathspec import GitIgnoreSpec  # slow to import, and many submits take no snapshot
 
     rules: list[_Rule] = []

@@ -8,7 +8,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from msgspec import msgpack
 
@@ -21,18 +21,22 @@ from rota.client.outbox import Outbox
 from rota.client.websocket import WebSocket
 from rota.errors import CallError, RotaError
 from rota.model.tasks import Blob, Cause, Value
-from rota.model.uses import NO_SETUP
+from rota.model.uses import NO_SETUP, Note, Told
 from rota.model.version import PROTOCOL
 from rota.model.views import NodeWork
 from rota.wire import calls
+
+if TYPE_CHECKING:
+    from rota.client.directory_sync import DirectorySync
 
 _TO_CLIENT = msgpack.Decoder(list[calls.ToClient])
 _MOST_UNSENT_BYTES = 256 << 20
 
 
 class Session:
-    def __init__(self, client: Client, job: int, total: int) -> None:
-        self.client, self.job = client, job
+    def __init__(self, client: Client, job: int, total: int, sync: "DirectorySync | None" = None) -> None:
+        self.client, self.job, self._sync = client, job, sync
+        self._should_look = False
         self._name = os.urandom(8).hex()
         self._on_end: Callable[[bool], None] = lambda finished: None
         self._lock = threading.RLock()  # a garbage-collected Executor closes its session from any thread
@@ -76,6 +80,10 @@ class Session:
                 if threading.current_thread() is not self._receiver:
                     self._changed.wait_for(lambda: self._outbox.size_bytes < _MOST_UNSENT_BYTES or self._idle)
             return future
+
+    def look_for_changes(self) -> None:
+        """Calls that are added from now on will find the directory as it is now, or later."""
+        self._should_look = True
 
     def add_blob(self, digest: str, data: Parts) -> None:
         with self._lock:
@@ -197,6 +205,9 @@ class Session:
                     if self._ended:
                         return
                     link, commands, self._awaiting_reply = self._link, outbox.take(), True
+                    should_look, self._should_look = self._should_look, False
+                if self._sync:
+                    commands = self._sync.prepare(commands, should_look=should_look)
                 for command in commands:
                     for digest in command.inputs.blobs if isinstance(command, calls.Add) else ():
                         if digest in outbox.blobs:
@@ -269,7 +280,8 @@ class Session:
                         self._start(position, node)
                 case calls.Notes(cursor, notes):
                     self._notes_cursor = cursor
-                    for note in notes:
+                    self._land([note for note in notes if note.kind is Told.FILES])
+                    for note in (note for note in notes if note.kind is not Told.FILES):
                         self.events.hear(
                             note, None if note.task is None else self._start(note.task, note.node)
                         )
@@ -288,6 +300,21 @@ class Session:
             ):
                 self._ended = True
                 self._changed.notify_all()
+
+    def _land(self, notes: list[Note]) -> None:
+        """Before the results of the calls that wrote the files. In place, those would have failed to write."""
+        if not notes or not self._sync or not (trouble := self._sync.land(notes)):
+            return
+        with self._lock:
+            futures = [self._pending.pop(note.task, None) for note in notes if note.task is not None]
+        for future in filter(None, futures):
+            future.set_exception(
+                CallError(
+                    f"call {future.task} has ended, but files that calls wrote cannot be brought back: {trouble}",
+                    f"the server keeps them for `rota fetch {self.job}`, and the result for `Executor.attach`",
+                    cause=Cause.FILES_LOST,
+                )
+            )
 
     def _start(self, position: int, node: str) -> Future[Any] | None:
         if (future := self._pending.get(position)) and not future._started:

@@ -13,7 +13,7 @@ class Delivery(StrEnum):
     COPIED = "copied"  # its owner has fetched it to some other directory
     DELIVERED = "delivered"
     BLOCKED = "blocked"  # some could not be written, and they wait for `rota fetch`
-    INTERNAL = "internal"  # only for the task's next attempt
+    INTERNAL = "internal"  # only for the task's next attempt, or for workers' copies
     UNRECORDED = "unrecorded"  # nobody knows whether they were fetched, so they are kept and not sent
 
 
@@ -25,8 +25,12 @@ class Fetched(Struct):
     skipped: list[str] = []  # each with its reason
     kept: list[tuple[str, str]] = []  # a name that a task's file took, and where the former file is now
     removed: int = 0
+    dropped: list[str] = []  # files that were kept beside another, and that a newer version has made needless
 
     def add(self, other: "Fetched") -> None:
+        if other.dropped:
+            self.renamed = [pair for pair in self.renamed if pair[1] not in other.dropped]
+            self.kept = [pair for pair in self.kept if pair[1] not in other.dropped]
         self.written += other.written
         self.unchanged += other.unchanged
         self.size_bytes += other.size_bytes

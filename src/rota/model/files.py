@@ -1,7 +1,7 @@
 """Files that travel between a submitter and a node."""
 
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -19,6 +19,25 @@ EMPTIED = "-"
 Stamp = tuple[int, int]  # a file's size and its time of change, which tell one version from another
 
 
+class Part(Struct, frozen=True, array_like=True):
+    """A stretch of a blob."""
+
+    blob: str
+    offset: int
+    size_bytes: int
+
+
+class Append(Struct, frozen=True, array_like=True):
+    """Says of a file that its task has only added to its end."""
+
+    at: int  # the size that it had
+    head: bytes = b""  # how it began. For one that was empty, the header of a table, or nothing
+
+    def start_after(self, beginning: bytes) -> int:
+        """Where the bytes start that go on the end of a file with this beginning."""
+        return self.at or (len(self.head) if beginning.startswith(self.head) else 0)
+
+
 class Entry(Struct, frozen=True, array_like=True):
     """A file, directory or link. A file's bytes are a stretch of a blob, so small ones can share one."""
 
@@ -30,6 +49,8 @@ class Entry(Struct, frozen=True, array_like=True):
     offset: int = 0
     link: str = ""
     was: Stamp | None = None  # of what its task started with under this name
+    parts: tuple[Part, ...] = ()  # in place of `blob` and `offset`, for a file that has grown
+    append: Append | None = None
 
     @property
     def stamp(self) -> Stamp:
@@ -41,8 +62,29 @@ class Entry(Struct, frozen=True, array_like=True):
         return self.mode == LEFT_OUT or (self.is_directory and self.link == PARTIAL)
 
     @property
+    def is_emptied(self) -> bool:
+        return self.mode == REMOVED and self.link == EMPTIED
+
+    @property
     def is_directory(self) -> bool:
         return stat.S_ISDIR(self.mode)
+
+    @property
+    def is_file(self) -> bool:
+        return stat.S_ISREG(self.mode)
+
+    def content(self, start: int = 0) -> list[Part]:
+        """Its bytes from `start` on."""
+        found = []
+        for part in self.parts or [Part(self.blob, self.offset, self.size_bytes)]:
+            if start < part.size_bytes:
+                found.append(Part(part.blob, part.offset + start, part.size_bytes - start))
+            start = max(start - part.size_bytes, 0)
+        return found if self.is_file else []
+
+    def made_of(self, parts: Sequence[Part]) -> "Entry":
+        size_bytes = sum(part.size_bytes for part in parts)
+        return replace(self, size_bytes=size_bytes, blob="", offset=0, parts=tuple(parts))
 
 
 class Snapshot(Struct, frozen=True):
@@ -63,6 +105,8 @@ class Landed(Struct, frozen=True, array_like=True):
     stamp: Stamp
     row: int  # a file that was written later has a higher one
     label: str  # of its task, like 12.7
+    given: Stamp | None = None  # the task's own, which differs where the disk rounds times
+    appending_at: int | None = None  # its size before a courier's appends that have no receipt yet
 
 
 def overlay(*layers: Iterable[Entry]) -> list[Entry]:
@@ -78,7 +122,7 @@ def overlay(*layers: Iterable[Entry]) -> list[Entry]:
         for entry in layer:
             if entry.mode == REMOVED:
                 # An emptied directory stays, and each file that the copy had in it has its own entry.
-                if entry.link != EMPTIED:
+                if not entry.is_emptied:
                     found.pop(entry.path, None)
                 continue
             put(entry)
@@ -95,6 +139,40 @@ def overlay(*layers: Iterable[Entry]) -> list[Entry]:
     return entries
 
 
+def with_appends_joined(start: Mapping[str, Entry], written: Iterable[Entry]) -> list[Entry]:
+    """As a layer over `start`, in which a file that tasks appended to has what each of them added."""
+    layer, wholes, appends = list[Entry](), dict(start), dict[str, list[Entry]]()
+    for entry in written:
+        if entry.append and (whole := wholes.get(entry.path)) and whole.is_file:
+            appends.setdefault(entry.path, []).append(entry)
+            # A landed file has the time of its last append, so `start` has this one and those before.
+            if (
+                whole is start.get(entry.path)
+                and whole.mtime_ns == entry.mtime_ns
+                and whole.stamp != entry.was
+            ):
+                del appends[entry.path]
+        else:
+            layer.append(entry)
+            wholes[entry.path] = entry
+            appends.pop(entry.path, None)
+    return layer + [_joined(wholes[path], added) for path, added in appends.items()]
+
+
+def _joined(whole: Entry, added: list[Entry]) -> Entry:
+    parts = whole.content()
+    head = (
+        whole.append.head if whole.append else None
+    )  # None takes it to have the header of whatever is added
+    for entry in added:
+        assert entry.append
+        if parts:
+            parts += entry.content(entry.append.start_after(entry.append.head if head is None else head))
+        else:
+            parts, head = entry.content(entry.append.at), entry.append.head
+    return replace(added[-1].made_of(parts), append=None)
+
+
 def parents(path: str) -> Iterable[str]:
     """The nearest first."""
     while path := path.rpartition("/")[0]:
@@ -102,4 +180,4 @@ def parents(path: str) -> Iterable[str]:
 
 
 def blobs_of(entries: Iterable[Entry]) -> set[str]:
-    return {entry.blob for entry in entries if entry.blob}
+    return {blob for entry in entries for blob in (entry.blob, *(part.blob for part in entry.parts)) if blob}

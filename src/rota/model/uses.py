@@ -37,6 +37,7 @@ class NodeUse(Struct, frozen=True):
 class Told(StrEnum):
     PROVISIONAL = "provisional"
     FILE = "file"
+    FILES = "files"  # a worker has sent files from its copy; the text is its slot, and the number counts these notes
     WARNING = "warning"
     READY = "node_ready"
     SETUP_FAILED = "setup_failed"

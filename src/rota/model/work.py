@@ -117,6 +117,9 @@ class Inputs(Struct, frozen=True, array_like=True):
     function: Value = b""
     blobs: tuple[str, ...] = ()  # every blob that these tasks read
     node: str | None = None  # the only one that may run them
+    landed: dict[
+        Integer, Integer
+    ] = {}  # by slot, the number of its last FILES note that the client had acted on
 
     @property
     def stop(self) -> int:

@@ -169,6 +169,14 @@ class Calls:
             self._control.close()
             self._control = None
 
+    def prepare(self) -> None:
+        """Once, so that what earlier calls wrote survives a crash."""
+        if not self._prepared:
+            self._around.prepare("calls")
+            self._prepared = True
+            if self._around.opened.anchor is not None:
+                self._around.cwd = str(self.furnishings.directory)
+
     def start_worker(self) -> None:
         around, python, capture = self._around, self._python, self._capture
         if not os.access(worker.__file__, os.R_OK):
@@ -176,11 +184,7 @@ class Calls:
                 f"calls need rota's own files, but {around.place.owner} cannot read {worker.__file__} on "
                 f"{around.place.node}; install rota there where every account can read it"
             )
-        if not self._prepared:  # once, so that what earlier calls wrote survives a crash
-            around.prepare("calls")
-            self._prepared = True
-            if around.opened.anchor is not None:
-                around.cwd = str(self.furnishings.directory)
+        self.prepare()
         executable, env, main_file = (
             python.executable if self._is_forked else self._executable,
             around.env(),
@@ -210,6 +214,7 @@ class Calls:
             "retried": (python.retried_modules, python.retried_stop),
             "copy_of": around.opened.work.cwd if around.snapshot else None,
             "is_away": not around.opened.shares_disk,
+            "opens": str(around.desk.opens) if around.snapshot else None,
         }
         setup_file = around.desk.path / "worker.pickle"
         try:

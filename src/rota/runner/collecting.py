@@ -1,6 +1,7 @@
 """Choosing and packing the files that an attempt leaves: those that go back, and those that a retry may need."""
 
 import glob
+from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple
 
@@ -8,10 +9,12 @@ from rota.errors import RotaError
 from rota.model import templates
 from rota.model.files import Entry
 from rota.model.text import listed, shown
+from rota.runner import appends
 from rota.runner.parents import STRAYS
 from rota.runner.surroundings import Surroundings
 from rota.runner.workdir import matcher, within_limit
 from rota.wire import archives, gathering
+from rota.wire.versions import Creation
 
 _MAX_GATHERED_BYTES = 16 << 30
 
@@ -22,8 +25,8 @@ class Collected(NamedTuple):
     lost: str | None = None  # why some or all did not go back
 
 
-def results(around: Surroundings) -> Collected:
-    """What was written in the copy since `prepare`, and should go back."""
+def results(around: Surroundings, creation: Callable[[str], Creation] | None = None) -> Collected:
+    """What was written in the copy since `prepare` or the last time, and should go back."""
     opened, place, workdir, wanted = around.opened, around.place, around.workdir, around.opened.work.collect
     if not workdir or not around.snapshot:
         return Collected([], [])
@@ -36,7 +39,11 @@ def results(around: Surroundings) -> Collected:
     try:
         strays = around.parents.rescue() if around.parents and not patterns else []
         entries, notes, left_behind = workdir.collect(
-            matcher(patterns), around.desk.results, place.max_transfer_bytes, removals=removals
+            matcher(patterns),
+            around.desk.results,
+            place.max_transfer_bytes,
+            removals=removals,
+            creation=creation or appends.of_command(around),
         )
     except (OSError, RotaError) as error:
         return Collected([], kept, f"they cannot be sent back from {place.node}: {error}")

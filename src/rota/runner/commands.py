@@ -173,6 +173,8 @@ class Commands:
             outputs[stream] = _open(files, path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
             if empties and os.path.isfile(path):
                 os.ftruncate(outputs[stream], 0)
+            elif not empties:
+                around.added_to.add(Path(path))
         return outputs
 
 

@@ -35,6 +35,10 @@ class Loader:
         definitions.current.set(self._definitions)
         if source := setup.get("copy_of"):
             paths.copy = paths.Copy(source, os.getcwd(), setup.get("is_away", False))
+        if setup.get("opens"):
+            from rota.inside import opens
+
+            opens.record_in(setup["opens"])
         self._is_away = paths.is_away()
         # A client that sends no settings may be too old for warnings, or for results that name `inside`.
         definitions.of_worker, definitions.is_understood = self._definitions, bool(self._settings)

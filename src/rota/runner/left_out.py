@@ -12,10 +12,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from rota.model.files import EMPTIED, FOR_RESULTS, LEFT_OUT, PARTIAL, REMOVED, Entry
+from rota.model.files import EMPTIED, FOR_RESULTS, LEFT_OUT, PARTIAL, REMOVED, Entry, parents
 from rota.model.text import shown
 
 _MOST_WATCHED = 100  # each takes a descriptor
+_NOT_SENT = "/rota did not send this file, which is too large"
 
 
 class LeftOut:
@@ -53,6 +54,22 @@ class LeftOut:
     def link(self, path: str) -> None:
         os.symlink(f"{self._original}/{path}", self._copy / path)
 
+    def stand_in_for_large(self, path: str) -> None:
+        """Where there is nothing to link to, the link leads nowhere. A missing file could pass for none."""
+        if self._original is None:
+            os.symlink(_NOT_SENT + "/" + os.path.basename(path), self._copy / path)
+        else:
+            self.link(path)
+            self._links.add(path)
+
+    def leads_to_original(self, path: str) -> bool:
+        return any(at in self._links and os.path.islink(self._copy / at) for at in (path, *parents(path)))
+
+    def forget(self, path: str) -> None:
+        self._links.discard(path)
+        if path in self._held:
+            os.close(self._held.pop(path))
+
     def watch(self, links: set[str], directories: Iterable[str]) -> None:
         while self._held:
             os.close(self._held.popitem()[1])
@@ -61,7 +78,7 @@ class LeftOut:
             self._held[path] = os.open(self._copy / path, os.O_PATH | os.O_NOFOLLOW)
 
     def emptied(self) -> list[Entry]:
-        """Those in whose place the task has made a new directory."""
+        """Those in whose place the task has made a new directory. Each is given once."""
         found = []
         for path in sorted({*self._links, *self._held}):
             with contextlib.suppress(OSError):
@@ -69,6 +86,7 @@ class LeftOut:
                 is_new = held is None or not os.path.samestat(status, os.fstat(held))
                 if is_new and stat.S_ISDIR(status.st_mode):
                     found.append(Entry(path, REMOVED, link=EMPTIED))
+                    self.forget(path)
         return found
 
     def explain_copy(self, source: str) -> str | None:

@@ -5,12 +5,14 @@ import socket
 import time
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from rota.runner.directory import Directory
 from rota.wire import frames
-from rota.wire.slots import Order, Report
+from rota.wire.slots import Made, Order, Report
 
 _ORDER: "msgpack.Decoder[Order]" = msgpack.Decoder(Order)
+_ENTRIES_TOGETHER = 200  # so that even the longest paths fit one read of the journal
 
 
 class Link:
@@ -71,6 +73,10 @@ class Journal:
         self._file.write(frames.pack(report))
         self._file.flush()
         self._unannounced = True
+
+    def add_files(self, made: Made) -> None:
+        for first in range(0, len(made.entries), _ENTRIES_TOGETHER):
+            self.add(replace(made, entries=made.entries[first : first + _ENTRIES_TOGETHER]))
 
     def announce(self) -> None:
         if self._unannounced:

@@ -51,6 +51,7 @@ from rota.wire.slots import (
 if TYPE_CHECKING:
     from rota.runner.calls import Calls
     from rota.runner.console import Console
+    from rota.runner.exchange import Exchange
 
 _LATE_S = 0.15
 _CLEANUP_S = 60.0
@@ -60,7 +61,6 @@ _FLUSHING_S = 600.0  # for a slow reader to take the last of a terminal's output
 _SETTLING_S = 10.0
 _ALONE_S = 30.0  # how long an idle runner waits for an agent
 _KILL_AGAIN_S = 0.05
-_ENTRIES_TOGETHER = 200  # so that even the longest paths fit one read of the journal
 
 
 @dataclass
@@ -92,6 +92,7 @@ class Slot:
         self._around = Surroundings(opened, place)
         self._program: Program
         self._calls: Calls | None = None
+        self._exchange: Exchange | None = None
         self._alarm: Alarm | None = None
         self._stop_signals = [signal.SIGTERM]
         if isinstance(program := opened.work.program, Command):
@@ -104,7 +105,12 @@ class Slot:
             from rota.runner import calls
 
             self._program = self._calls = calls.Calls(self._around, program, self._tree, self._capture)
+            if self._around.snapshot:
+                from rota.runner import exchange
+
+                self._exchange = exchange.Exchange(self._around, journal)
         self._queue: deque[Run] = deque()
+        self._held: list[Ended] = []
         self._last_batch = self._recalled = 0
         self._turn: _Turn | None = None
         self._verdict: Ending | None = None  # why the processes must be ended
@@ -139,10 +145,13 @@ class Slot:
         self._end_processes(_LEFTOVER_GRACE_S)
         if self._calls:
             self._collect(None)
-            self._send_files(0, None)
+        if self._exchange:
+            self._exchange.finish()
 
     def obey(self, order: Order) -> None:
         turn = self._turn
+        if self._exchange and isinstance(order, Run):  # also of a batch that goes back
+            self._exchange.hear(order)
         match order:
             case Run() if order.batch > self._last_batch:
                 self._last_batch = order.batch
@@ -229,6 +238,9 @@ class Slot:
             if turn.run.trouble:
                 raise CannotStartError(f"its files cannot be copied to the node: {turn.run.trouble}")
             self._around.carried = turn.run.carried.get(turn.next, [])
+            if self._exchange and self._calls:
+                self._calls.prepare()
+                self._exchange.catch_up(turn.run)
             program.begin(turn.run, turn.next, turn.stop)
         except CannotStartError as error:
             self._report(turn, Ended(turn.run.batch, turn.next, error.ending, [Usage(time.time(), 0)]))
@@ -315,20 +327,16 @@ class Slot:
                 self._capture.note((turn.run.batch, turn.next), note)
             self._capture.add((turn.run.batch, turn.next), unseen)
 
-    def _send_files(self, batch: int, task: int | None, *, returns: bool = True) -> str | None:
+    def _send_files(self, batch: int, task: int, *, returns: bool = True) -> str | None:
         """Says why some did not go, if so."""
         if not self._opened.work.snapshot:
             return None
         from rota.runner import collecting
 
         entries, notes, lost = (collecting.results if returns else collecting.for_retry)(self._around)
-        for first in range(0, len(entries), _ENTRIES_TOGETHER):
-            self._journal.add(Made(batch, task, entries[first : first + _ENTRIES_TOGETHER], None, returns))
-        if task is not None:
-            for note in filter(None, (*notes, lost)):
-                self._capture.note((batch, task), note)
-        elif lost:
-            self._journal.add(Made(batch, None, [], lost))
+        self._journal.add_files(Made(batch, task, entries, None, returns))
+        for note in filter(None, (*notes, lost)):
+            self._capture.note((batch, task), note)
         return lost
 
     def _end_processes(self, grace_s: float) -> None:
@@ -350,6 +358,7 @@ class Slot:
         program.halt()
         if program.busy:
             self._collect(turn)
+        self._report_held()
         if turn.late_at is None:
             return
         turn.late_at, started = None, program.current() + 1
@@ -366,18 +375,31 @@ class Slot:
             self._journal.add(Returned(run.batch, run.first))
         self._queue.clear()
 
-    def _collect(self, turn: _Turn | None) -> None:
+    def _collect(self, turn: _Turn | None, *, may_wait: bool = False) -> None:
+        """Endings that may wait are reported with later ones, which spares a search of the copy for each."""
         for report in self._program.collect():
             if isinstance(report, Noted):
                 self._has_failed |= report.note.kind is Told.SETUP_FAILED
+                self._report_held()
                 self._journal.add(report)
             elif turn:
-                self._report(turn, report)
+                self._hold(turn, report)
+        if not may_wait:
+            self._report_held()
 
     def _report(self, turn: _Turn, ended: Ended) -> None:
+        self._hold(turn, ended)
+        self._report_held()
+
+    def _hold(self, turn: _Turn, ended: Ended) -> None:
         turn.next = ended.first + len(ended.usage)
         self._capture.finish_before(turn.next)
-        self._journal.add(ended)
+        self._held.append(ended)
+
+    def _report_held(self) -> None:
+        held, self._held = self._held, []
+        for ended in self._exchange.send_before(held) if self._exchange and held else held:
+            self._journal.add(ended)
 
     def _attempt_writing(self) -> tuple[int, int] | None:
         """The batch and task that output in the pipes belongs to."""
@@ -412,7 +434,7 @@ class Slot:
                 capture.read(reader, attempt)
         if any(descriptor in readable for descriptor in program.descriptors) and program.attend():
             capture.drain(self._attempt_writing())
-            self._collect(turn)
+            self._collect(turn, may_wait=bool(self._exchange and turn and turn.late_at))
             program.resume()
         if any(descriptor in readable for descriptor in tree.descriptors):
             tree.reap()

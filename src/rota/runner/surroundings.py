@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from rota.errors import RotaError
 from rota.model import environment
 from rota.model.files import Entry
+from rota.model.work import Python
 from rota.runner.directory import Directory, Place
 from rota.runner.program import CannotStartError
 from rota.runner.proxies import ProxyFile
@@ -26,6 +27,7 @@ class Surroundings:
         self.snapshot = None if opened.in_place else opened.work.snapshot
         self.cwd = opened.work.cwd
         self.outputs: set[Path] = set()  # the files of --stdout and --stderr, which always go back
+        self.added_to: set[Path] = set()  # those of them that were not emptied first
         self.proxy = ProxyFile(place.scratch, opened.work.proxy)
         self.carried: list[Entry] = []  # what earlier attempts of the next task wrote
         self.values: dict[str, str] = {}  # the task's, for placeholders
@@ -53,6 +55,7 @@ class Surroundings:
     def prepare(self, label: str) -> None:
         """Give the next task an empty temporary directory and, off the submitter's disk, fresh files."""
         self.outputs.clear()
+        self.added_to.clear()
         self.prepared_at, opened = time.time(), self.opened
         # Until a task's own files have reached the directory, it goes on in a copy.
         self.snapshot = opened.work.snapshot if self.carried or not opened.in_place else None
@@ -140,7 +143,8 @@ class Surroundings:
                 )
                 path = self.parents.copy
             original = opened.work.cwd if opened.shares_disk else None
-            self.workdir = Workdir(path, self.snapshot, Path(self.place.blobs), original)
+            is_live = isinstance(opened.work.program, Python)
+            self.workdir = Workdir(path, self.snapshot, Path(self.place.blobs), original, is_live=is_live)
         if self.parents:
             self.parents.reset()
         self.cwd = str(self.workdir.path)

@@ -25,7 +25,7 @@ from rota.runner.tree import become_subreaper, children
 from rota.wire.slots import Open
 
 _AWAITED = {signal.SIGCHLD, signal.SIGTERM}
-_LAZY = ("rota.runner.calls", "rota.runner.collecting")  # the account may be unable to read rota's files
+_LAZY = ("rota.runner.calls", "rota.runner.exchange")  # the account may be unable to read rota's files
 
 
 def guard(

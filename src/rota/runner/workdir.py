@@ -1,11 +1,14 @@
 """A slot's own copy of a snapshot: made pristine before each task, and searched for results after it.
 
-A file is taken to be untouched while its inode, mode, size and both times are as `reset` left them.
+A file is taken to be untouched while its inode, mode, size and both times are as rota last saw them.
+A worker's copy is live: it is never reset, `collect` gives what is new since the last time, and `update` brings news.
 Nothing here follows a link, since a task may have put one anywhere.
 """
 
+import contextlib
 import os
 import stat
+import time
 from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -14,17 +17,18 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from rota.model.files import REMOVED, Entry, Snapshot, overlay, parents
+from rota.model.files import LEFT_OUT, REMOVED, Entry, Snapshot, overlay, parents
 from rota.model.limits import MAX_BLOB_BYTES
 from rota.model.text import listed, shown
 from rota.model.units import format_size
 from rota.runner.left_out import LeftOut
+from rota.runner.removal import remove_tree
 from rota.wire import archives
 from rota.wire.archives import MAX_FILES, MODULES
+from rota.wire.versions import DIRECTORY, Creation, Signature, Versions, lasting_signature, signature
 
 _NEVER_COLLECTED = ("__pycache__", MODULES)
-_Signature = tuple[int, ...]
-_DIRECTORY: _Signature = ()  # what is in one is judged file by file
+_Found = dict[str, os.stat_result]
 
 
 class Packed(NamedTuple):
@@ -34,13 +38,22 @@ class Packed(NamedTuple):
 
 
 class Workdir:
-    def __init__(self, path: Path, snapshot: Snapshot, blobs: Path, original: str | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        snapshot: Snapshot,
+        blobs: Path,
+        original: str | None = None,
+        *,
+        is_live: bool = False,
+    ) -> None:
         """`original` is the submit directory, if this node has it."""
         self.path, self.snapshot = path, snapshot
-        self._blobs = blobs
+        self._blobs, self._is_live = blobs, is_live
         self._entries: dict[str, Entry] = {}  # what the last task started with
-        self._pristine: dict[str, _Signature] = {}
+        self._pristine: dict[str, Signature] = {}
         self._left_out = LeftOut(path, original)
+        self._versions = Versions(blobs, is_live=is_live)
 
     @cached_property
     def _manifest(self) -> list[Entry]:
@@ -68,7 +81,7 @@ class Workdir:
             self._left_out.link(path)
         self._left_out.watch(links, [path for path, entry in wanted.items() if entry.is_left_out])
         for path in (wanted.keys() | links) - kept:
-            self._pristine[path] = _signature(os.lstat(f"{self.path}/{path}"))
+            self._pristine[path] = signature(os.lstat(f"{self.path}/{path}"))
         for entry in reversed(wanted.values()):  # children first, as a parent's mode may shut us out
             if entry.is_directory:
                 status = os.lstat(source := f"{self.path}/{entry.path}")
@@ -76,26 +89,70 @@ class Workdir:
                     archives.stamp(source, entry)
 
     def collect(
-        self, chosen: Callable[[str], bool], results: Path, limit_bytes: int | None, *, removals: bool
+        self,
+        chosen: Callable[[str], bool],
+        results: Path,
+        limit_bytes: int | None,
+        *,
+        removals: bool,
+        creation: Callable[[str], Creation] = lambda path: Creation.UNKNOWN,
     ) -> Packed:
-        """Pack what the task wrote. Large files are moved, so `reset` comes before the next task."""
-        written, notes, is_cut = self._written(chosen)
+        """Pack what the task wrote. Unless the copy is live, large files are moved, so `reset` comes next."""
+        seen_at_ns, is_there = time.time_ns(), self._is_there()
+        present = {path: status for path, _, status in self._scan(_NEVER_COLLECTED)} if is_there else {}
+        changed = {
+            path: status
+            for path, status in present.items()
+            if self._pristine.get(path) != signature(status) and chosen(path)
+        }
+        written, notes, is_cut = self._describe(changed)
         within = within_limit(written, limit_bytes, notes)
-        # If any file stays behind, it may be the new name of one that is gone.
-        replaced, gone = self._gone() if removals and not notes and self._is_there() else ([], [])
+        replaced, gone = self._gone(present)
         emptied = self._left_out.emptied() if removals else []
-        entries = []
-        if within:
-            results.mkdir(mode=0o700, parents=True, exist_ok=True)
-            packer = archives.Packer(results, large="move")
-            for entry in sorted(within, key=lambda entry: entry.path):
-                source = f"{self.path}/{entry.path}"
-                if stat.S_ISREG(entry.mode) and not entry.mode & stat.S_IRUSR:
-                    os.chmod(source, 0o600)
-                packer.add(entry, source)
-            entries = packer.finish()
-        entries = list(map(self._with_former, (*replaced, *emptied, *entries, *gone)))
-        return Packed(entries, notes, is_cut or len(within) < len(written))
+        entries, unsettled = self._pack(within, results, creation)
+        # If any file stays behind, it may be the new name of one that is gone.
+        if removals and is_there and not notes:
+            reported = [*replaced, *emptied, *entries, *gone]
+        else:
+            reported = [*emptied, *entries]
+        reported = list(map(self._with_former, reported))
+        if self._is_live:
+            for entry in (*replaced, *gone):
+                self._forget(entry.path)
+            self._entries.update((entry.path, entry) for entry in entries)
+            for path in changed.keys() - unsettled:
+                self._pristine[path] = lasting_signature(changed[path], seen_at_ns)
+        return Packed(reported, notes, is_cut or len(within) < len(written))
+
+    def version(self, path: str) -> Entry | None:
+        return self._entries.get(path)
+
+    def update(self, entry: Entry, *, in_place: bool) -> None:
+        """Make the copy as the submit directory now is, under this name.
+
+        `in_place` is for a file that the worker may hold open to write. One that it only reads may be mapped.
+        """
+        path, target = entry.path, f"{self.path}/{entry.path}"
+        if entry.mode == REMOVED:
+            self._delete(path)
+            return
+        if self._left_out.leads_to_original(path):
+            return
+        for parent in reversed(list(parents(path))):
+            self._make_directory(Entry(parent, stat.S_IFDIR | 0o755))
+        if entry.is_directory:
+            self._make_directory(entry)
+            return
+        if in_place and entry.is_file and _is_regular(target):
+            os.chmod(target, 0o600)
+            archives.write_file(target, entry, self._blobs, "wb")
+        else:
+            self._clear(path)
+            if entry.mode == LEFT_OUT:
+                self._left_out.stand_in_for_large(path)
+            else:
+                archives.unpack([entry], self._blobs, self.path)
+        self._entries[path], self._pristine[path] = entry, signature(os.lstat(target))
 
     def remove(self) -> None:
         """Delete the copy, whatever modes a task left in it."""
@@ -113,20 +170,73 @@ class Workdir:
         former = self._entries.get(entry.path)
         return replace(entry, was=former.stamp) if former and not former.is_directory else entry
 
-    def _gone(self) -> tuple[list[Entry], list[Entry]]:
+    def _pack(
+        self, found: list[Entry], results: Path, creation: Callable[[str], Creation]
+    ) -> tuple[list[Entry], set[str]]:
+        """With the paths of those that changed meanwhile."""
+        if not found:
+            return [], set()
+        results.mkdir(mode=0o700, parents=True, exist_ok=True)
+        packer, unsettled = archives.Packer(results, large="copy" if self._is_live else "move"), set()
+        # A snapshot without a time is from a client that knows only whole files.
+        knows_appends = bool(self.snapshot.taken_at)
+        for entry in sorted(found, key=lambda entry: entry.path):
+            source = f"{self.path}/{entry.path}"
+            if entry.is_file and not entry.mode & stat.S_IRUSR:
+                os.chmod(source, 0o600)
+            past = (self._entries.get(entry.path), creation(entry.path)) if knows_appends else (None,)
+            if not self._versions.add(packer, entry, source, *past):
+                unsettled.add(entry.path)
+        return self._versions.finish(packer), unsettled
+
+    def _gone(self, present: _Found) -> tuple[list[Entry], list[Entry]]:
         """Children first: what is in the way of a file of another kind, and the rest, which can go last."""
-        present = {path: stat.S_ISDIR(status.st_mode) for path, _, status in self._scan(_NEVER_COLLECTED)}
+        is_directory = {path: stat.S_ISDIR(status.st_mode) for path, status in present.items()}
+        missing = (
+            path for path, entry in self._entries.items() if is_directory.get(path) != entry.is_directory
+        )
         replaced, gone = list[Entry](), list[Entry]()
-        for path, entry in reversed(self._entries.items()):
-            if present.get(path) != entry.is_directory and set(_NEVER_COLLECTED).isdisjoint(path.split("/")):
-                is_in_the_way = path in present or any(present.get(at) is False for at in parents(path))
+        for path in sorted(missing, reverse=True):
+            if set(_NEVER_COLLECTED).isdisjoint(path.split("/")):
+                is_in_the_way = path in present or any(is_directory.get(at) is False for at in parents(path))
                 (replaced if is_in_the_way else gone).append(Entry(path, REMOVED))
         return replaced, gone
+
+    def _forget(self, path: str) -> None:
+        self._entries.pop(path, None)
+        self._pristine.pop(path, None)
+
+    def _delete(self, path: str) -> None:
+        """A directory stays if the worker has other things in it."""
+        target = f"{self.path}/{path}"
+        if any(os.path.islink(f"{self.path}/{parent}") for parent in parents(path)):
+            return
+        with contextlib.suppress(OSError):
+            (os.rmdir if stat.S_ISDIR(os.lstat(target).st_mode) else os.unlink)(target)
+        if not os.path.lexists(target):
+            self._forget(path)
+            self._left_out.forget(path)
+
+    def _clear(self, path: str) -> None:
+        target = Path(self.path, path)
+        if target.is_dir() and not target.is_symlink():
+            remove_tree(target)
+            for inner in [inner for inner in self._entries if inner.startswith(f"{path}/")]:
+                self._forget(inner)
+        else:
+            target.unlink(missing_ok=True)
+
+    def _make_directory(self, entry: Entry) -> None:
+        target = Path(self.path, entry.path)
+        if target.is_symlink() or not target.is_dir():
+            self._clear(entry.path)
+            target.mkdir(entry.mode & 0o777 | 0o700)
+            self._entries[entry.path], self._pristine[entry.path] = entry, DIRECTORY
 
     def _remove_changes(self) -> set[str]:
         kept, emptied = set(), []
         for path, source, status in self._scan():
-            if self._pristine.get(path) == _signature(status):
+            if self._pristine.get(path) == signature(status):
                 kept.add(path)
             elif stat.S_ISDIR(status.st_mode):
                 emptied.append(source)
@@ -136,14 +246,13 @@ class Workdir:
             os.rmdir(source)
         return kept
 
-    def _written(self, chosen: Callable[[str], bool]) -> tuple[list[Entry], list[str], bool]:
+    def _describe(self, changed: _Found) -> tuple[list[Entry], list[str], bool]:
         """With notes, and whether there were too many."""
         written: list[Entry] = []
         is_cut = False
         notes, unfit, unfit_count = [], list[str](), 0
-        for path, source, status in self._scan(_NEVER_COLLECTED) if self._is_there() else ():
-            if self._pristine.get(path) == _signature(status) or not chosen(path):
-                continue
+        for path, status in changed.items():
+            source = f"{self.path}/{path}"
             top = os.path.realpath(self.path) if stat.S_ISLNK(status.st_mode) else ""
             entry = archives.describe(path, source, status, top)
             if isinstance(entry, str):
@@ -164,21 +273,30 @@ class Workdir:
         pending = [("", str(self.path), os.lstat(self.path).st_mode)]
         while pending:
             prefix, directory, mode = pending.pop()
-            if mode & stat.S_IRWXU != stat.S_IRWXU:
-                os.chmod(directory, stat.S_IMODE(mode) | stat.S_IRWXU)
-            with os.scandir(directory) as items:
-                for item in items:
-                    if item.name not in skipped:
-                        status = item.stat(follow_symlinks=False)
-                        yield prefix + item.name, item.path, status
-                        if stat.S_ISDIR(status.st_mode):
-                            pending.append((f"{prefix}{item.name}/", item.path, status.st_mode))
+            for item, status in _listing(directory, mode):
+                if item.name not in skipped:
+                    yield prefix + item.name, item.path, status
+                    if stat.S_ISDIR(status.st_mode):
+                        pending.append((f"{prefix}{item.name}/", item.path, status.st_mode))
 
 
-def _signature(status: os.stat_result) -> _Signature:
-    if stat.S_ISDIR(status.st_mode):
-        return _DIRECTORY
-    return status.st_ino, status.st_mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+def _is_regular(path: str) -> bool:
+    return os.path.isfile(path) and not os.path.islink(path)
+
+
+def _listing(directory: str, mode: int) -> list[tuple[os.DirEntry[str], os.stat_result]]:
+    """A call may be at work here, so anything can vanish."""
+    found = []
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        if mode & stat.S_IRWXU != stat.S_IRWXU:
+            os.chmod(directory, stat.S_IMODE(mode) | stat.S_IRWXU)
+        with os.scandir(directory) as items:
+            for item in items:
+                try:
+                    found.append((item, item.stat(follow_symlinks=False)))
+                except FileNotFoundError:
+                    continue
+    return found
 
 
 def within_limit(entries: list[Entry], limit_bytes: int | None, notes: list[str]) -> list[Entry]:

@@ -82,6 +82,7 @@ class Setup(TypedDict):
     retried: NotRequired[tuple[str | None, int]]  # the modules for the tasks up to this number
     copy_of: NotRequired[str | None]  # the submit directory, if the worker is in a snapshot of it
     is_away: NotRequired[bool]  # the node lacks that directory
+    opens: NotRequired[str | None]
 
 
 class Process:

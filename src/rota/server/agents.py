@@ -23,7 +23,7 @@ from rota.server import sockets
 from rota.server.auth import Auth, Caller
 from rota.server.couriers import Couriers
 from rota.server.directories import Directories
-from rota.server.dispatch import Dispatch
+from rota.server.dispatch import Dispatch, Sent
 from rota.server.errands import Errands
 from rota.server.inheritance import Inheritance
 from rota.server.proxies import PoolProxies
@@ -47,7 +47,7 @@ class _Link:
         self.outbox: list[slots.ToAgent] = []
         self.wake = asyncio.Event()
         self.dropped = False
-        self.sent: set[tuple[int, str]] = set()  # jobs and their blobs
+        self.sent = Sent()
 
     def send(self, message: slots.ToAgent) -> None:
         self.outbox.append(message)

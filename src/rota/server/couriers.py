@@ -16,7 +16,7 @@ from rota.server import views
 from rota.server.directories import Directories
 from rota.server.errands import Errands
 from rota.server.writer import Writer
-from rota.wire.api import AskLease, Lease
+from rota.wire.api import AskLease, Lease, Taken
 from rota.wire.errands import Deliver
 
 T = TypeVar("T")
@@ -89,8 +89,13 @@ class Couriers:
             jobs = self._jobs_for(job) if is_free else []
         elif holder == asked.courier:
             self._leases.pop(place, None)
-        evidence = self._writer.store.payloads.work(job.id).evidence if asked.release else None
-        return Lease(granted, place[1], jobs, job.terms.where.origin, evidence)
+        where = job.terms.where
+        if asked.courier:
+            return Lease(granted, place[1], jobs, where.origin, None)
+        work = self._writer.store.payloads.work(job.id)
+        snapshot = work.snapshot
+        taken = Taken(snapshot.manifest, snapshot.taken_at, where.frozen, work.send) if snapshot else None
+        return Lease(granted, place[1], jobs, where.origin, work.evidence, taken)
 
     def _jobs_for(self, job: Job) -> list[tuple[int, float]]:
         store, place, origin = self._writer.store, self._place(job.id), job.terms.where.origin

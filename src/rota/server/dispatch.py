@@ -1,11 +1,11 @@
 """The orders that one commit's events come to."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from rota.model import events
-from rota.model.files import Entry
 from rota.model.nodes import Slot
 from rota.model.uses import NodeUse
 from rota.model.work import Command, Work
@@ -15,8 +15,17 @@ from rota.server.proxies import PoolProxies
 from rota.server.writer import Writer
 from rota.wire import slots
 
-Sent = set[tuple[int, str]]  # the jobs' blobs that a node has
-_REMEMBERED_BLOBS = 10_000
+_REMEMBERED = 10_000
+
+
+@dataclass
+class Sent:
+    """What a node has had since it connected."""
+
+    blobs: set[tuple[int, str]] = field(default_factory=set)  # by job
+    rows: dict[tuple[int, bool], int] = field(
+        default_factory=dict
+    )  # of files, by slot and whether for a retry
 
 
 class Dispatch:
@@ -38,8 +47,8 @@ class Dispatch:
                     self._plain.add(slot.job)
                 for piece in inputs:
                     self._count(slot, piece.size_bytes, piece.blobs, sent)
-                carried = self._carried(slot, node, range(first, stop)) if attempt > 1 else {}
-                return [slots.Run(slot.id, batch, first, stop, attempt, quick, inputs, carried=carried)]
+                run = slots.Run(slot.id, batch, first, stop, attempt, quick, inputs)
+                return [self._with_files(run, slot, node, sent)]
             case events.BatchRecalled(_, batch, kill):
                 return [slots.Recall(slot.id, batch, kill)]
             case events.SlotReleased():
@@ -86,13 +95,23 @@ class Dispatch:
             has_retries=job.terms.retries > 0,
         )
 
-    def _carried(self, slot: Slot, node: Caller, span: range) -> dict[int, list[Entry]]:
-        cluster = self._writer.cluster
-        job, site = cluster.jobs[slot.job], cluster.nodes[slot.node].record.offer.site
-        if (where := job.record.terms.where).snapshot_bytes is None:
-            return {}
-        work = self._work(slot.job, node.grant.pool)
-        return files.carried(self._writer, job, work, span, in_place=where.in_place(site))
+    def _with_files(self, run: slots.Run, slot: Slot, node: Caller, sent: Sent) -> slots.Run:
+        cluster, is_retry = self._writer.cluster, run.attempt > 1
+        job = cluster.jobs[slot.job].record
+        if (where := job.terms.where).snapshot_bytes is None or not (job.calls or is_retry):
+            return run
+        in_place = where.in_place(cluster.nodes[slot.node].record.offer.site)
+        if not job.calls:
+            work, span = self._work(job.id, node.grant.pool), range(run.first, run.stop)
+            return replace(run, carried=files.carried(self._writer, job.id, work, span, in_place=in_place))
+        if in_place:
+            return run
+        if len(sent.rows) > _REMEMBERED:
+            sent.rows = {key: row for key, row in sent.rows.items() if key[0] in cluster.slots}
+        after = sent.rows.get((slot.id, is_retry))
+        after = self._work(job.id, node.grant.pool).fresh_after if after is None else after
+        sent.rows[slot.id, is_retry] = self._writer.store.files.last_row(job.id)
+        return replace(run, changes=files.changes(self._writer, job.id, after, of_workers=is_retry))
 
     def _work(self, job: int, pool: str | None) -> Work:
         if (job, pool) not in self._works:
@@ -110,8 +129,8 @@ class Dispatch:
         """A node keeps the blobs that it has been sent, so each counts once."""
         live = self._writer.cluster.slots[slot.id]
         live.sent_bytes += size_bytes
-        if new := {blob for blob in blobs if (slot.job, blob) not in sent}:
-            if len(sent) > _REMEMBERED_BLOBS:
-                sent.clear()
-            sent.update((slot.job, blob) for blob in new)
+        if new := {blob for blob in blobs if (slot.job, blob) not in sent.blobs}:
+            if len(sent.blobs) > _REMEMBERED:
+                sent.blobs.clear()
+            sent.blobs.update((slot.job, blob) for blob in new)
             live.sent_bytes += self._writer.store.blobs.size(live.job.record.owner, new)

@@ -1,21 +1,26 @@
-"""Reading what tasks wrote in snapshots: for a courier, and for a task's next attempt.
+"""Reading what tasks wrote in snapshots: for a courier, for a task's next attempt, and for a worker's copy.
 
 Each attempt's rows hold only what it changed, since it started with what the earlier ones wrote.
+A job of calls has a row whenever a worker's copy has changed, and an internal one whenever its client's directory has.
 """
 
+from collections import defaultdict
 from itertools import islice
 
 from msgspec.structs import replace
 
-from rota.core.state import LiveJob
+from rota.errors import UsageError
 from rota.model.deliveries import Delivery
-from rota.model.files import Entry
+from rota.model.files import Entry, blobs_of
 from rota.model.jobs import Job
 from rota.model.tasks import Phase
+from rota.model.text import shown
 from rota.model.work import Work
 from rota.server import views
+from rota.server.changes import check_blobs
 from rota.server.writer import Writer
 from rota.store.files import Row
+from rota.wire import archives
 from rota.wire.api import FilePage, Receipt
 from rota.wire.archives import MAX_FILES
 
@@ -42,7 +47,12 @@ def page(writer: Writer, job: Job, task: int | None, cursor: int, *, pending: bo
         for row in rows
     ]
     landed = files.landed(job.owner, work.cwd, {entry.path for _, entries in made for entry in entries})
-    return FilePage(made, last, [row.lost for row in rows if row.lost], [row.id for row in rows], landed)
+    lost, repeats = [row.lost for row in rows if row.lost], [row.id for row in rows if _was_sent(row)]
+    return FilePage(made, last, lost, [row.id for row in rows], landed, repeats)
+
+
+def _was_sent(row: Row) -> bool:
+    return row.state in (Delivery.DELIVERED, Delivery.BLOCKED)
 
 
 class _Versions:
@@ -50,14 +60,19 @@ class _Versions:
 
     def __init__(self, rows: list[Row]) -> None:
         returning = [row for row in rows if row.state is not Delivery.INTERNAL]
-        self._last_attempt = {entry.path: row.attempt for row in returning for entry in row.entries}
+        self._last_whole = {
+            entry.path: row.attempt for row in returning for entry in row.entries if not entry.append
+        }
         waiting = (row for row in reversed(returning) if row.state is not Delivery.DELIVERED)
         self._first_waiting = {entry.path: entry for row in waiting for entry in row.entries}
 
     def newest_in(self, row: Row) -> list[Entry]:
-        """Each stands for the versions that it passes over, and so replaces what the first of those did."""
-        newest = (entry for entry in row.entries if self._last_attempt[entry.path] == row.attempt)
-        return [replace(entry, was=self._first_waiting.get(entry.path, entry).was) for entry in newest]
+        """A whole version stands for those that it passes over, and so replaces what the first of them did."""
+        return [
+            entry if entry.append else replace(entry, was=self._first_waiting.get(entry.path, entry).was)
+            for entry in row.entries
+            if self._last_whole.get(entry.path, 0) <= row.attempt
+        ]
 
 
 def receive(writer: Writer, job: Job, receipt: Receipt, at: float) -> None:
@@ -70,16 +85,33 @@ def receive(writer: Writer, job: Job, receipt: Receipt, at: float) -> None:
     files.note_landed(job.id, job.owner, writer.store.payloads.work(job.id).cwd, receipt.landed)
 
 
-def carried(
-    writer: Writer, job: LiveJob, work: Work, span: range, *, in_place: bool
-) -> dict[int, list[Entry]]:
+def add_changes(writer: Writer, job: Job, entries: list[Entry]) -> None:
+    """From the job's client, for its workers' copies."""
+    if not job.calls:
+        raise UsageError(f"job {job.id} takes no calls")
+    views.check_can_run(writer, job)
+    for entry in entries:
+        if why := archives.flaw(entry):
+            raise UsageError(f"cannot send {shown(entry.path)}: {why}")
+    check_blobs(writer, job.owner, blobs := blobs_of(entries))
+    writer.store.payloads.keep_blobs(job.id, blobs)
+    writer.store.files.add(job.id, None, 0, entries, None, Delivery.INTERNAL)
+
+
+def changes(writer: Writer, job: int, after: int, *, of_workers: bool) -> list[tuple[int, list[Entry]]]:
+    """By row, the newest version of each path. Workers' files come by way of the client, unless a call is retried."""
+    files, newest = writer.store.files, dict[str, tuple[int, Entry]]()
+    for row in files.after(job, after) if of_workers else files.internal_after(job, after):
+        newest.update((entry.path, (row.id, entry)) for entry in row.entries if not entry.is_emptied)
+    rows = defaultdict(list)
+    for key, entry in newest.values():
+        rows[key].append(entry)
+    return list(rows.items())
+
+
+def carried(writer: Writer, job: int, work: Work, span: range, *, in_place: bool) -> dict[int, list[Entry]]:
     """What the earlier attempts of these tasks wrote. In place that is nothing, once it has all landed."""
-    files, key = writer.store.files, job.record.id
-    if job.record.calls:  # a worker's files are not told apart by call, and it gets them when it starts
-        rows = () if in_place else files.after(key, work.fresh_after)
-        entries = list(islice((entry for row in rows for entry in row.entries), MAX_FILES))
-        return {span.start: entries} if entries else {}
-    found = {task: files.of_task(key, task, work.fresh_after) for task in span}
+    found = {task: writer.store.files.of_task(job, task, work.fresh_after) for task in span}
     return {
         task: [entry for row in rows for entry in row.entries]
         for task, rows in found.items()
@@ -88,11 +120,14 @@ def carried(
 
 
 def of_unfinished_tasks(writer: Writer, job: Job) -> list[str]:
-    """The paths that tasks which have not succeeded wrote, and from which a retry may go on."""
+    """The paths that a retry may go on from: of tasks which have not succeeded, and those that calls were sent."""
     paths: dict[str, None] = {}
     for row in writer.store.files.after(job.id):
-        if row.task is not None:
+        if row.task is None:
+            is_needed = row.state is Delivery.INTERNAL
+        else:
             [(_, standing)] = writer.store.records.runs(job.id, row.task, row.task + 1)
-            if standing.phase is not Phase.SUCCEEDED:
-                paths |= dict.fromkeys(entry.path for entry in row.entries if not entry.is_directory)
+            is_needed = standing.phase is not Phase.SUCCEEDED
+        if is_needed:
+            paths |= dict.fromkeys(entry.path for entry in row.entries if entry.is_file)
     return list(islice(paths, MAX_FILES))

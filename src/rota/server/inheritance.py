@@ -3,6 +3,7 @@
 A job that has a snapshot, or runs after one that has, awaits its files once its dependencies are met.
 What those jobs wrote in copies is delivered, for tasks that run in place, and laid over the snapshot,
 for tasks that do not. What they wrote in place is gathered by a node that has the directory.
+If tasks have each made a file of one name, and it is not known that they appended, the job is held.
 """
 
 import asyncio
@@ -21,10 +22,10 @@ from rota.core import lifecycle
 from rota.core.state import Now
 from rota.errors import RefusedError, RotaError
 from rota.model.deliveries import Delivery
-from rota.model.files import Entry, Snapshot, blobs_of, overlay, parents
+from rota.model.files import Entry, Snapshot, blobs_of, overlay, parents, with_appends_joined
 from rota.model.jobs import Job
 from rota.model.work import Work
-from rota.server import directories, views
+from rota.server import clashes, directories, views
 from rota.server.couriers import Couriers
 from rota.server.directories import Directories
 from rota.server.errands import Errands
@@ -81,7 +82,10 @@ class Inheritance:
             while (live := writer.cluster.jobs.get(key)) and _is_due(job := live.record):
                 try:
                     work = writer.store.payloads.work(key)
-                    ready = await self._prepare(job, work)
+                    earlier = await self._ancestors(job)
+                    ready = await self._prepare(job, work, earlier)
+                    if not ready.held_because:
+                        ready = ready._replace(held_because=await clashes.find(writer, job, earlier))
                     await writer.commit(partial(self._let_start, job, work, ready))
                     continue
                 except _NotYetError as error:
@@ -98,9 +102,8 @@ class Inheritance:
         finally:
             del self._tasks[key]
 
-    async def _prepare(self, job: Job, work: Work) -> _Ready:
+    async def _prepare(self, job: Job, work: Work, earlier: list[Job]) -> _Ready:
         files, where = self._writer.store.files, job.terms.where
-        earlier = await self._ancestors(job)
         undelivered = [each.id for each in earlier if await self._couriers.deliver(each)]
         blocked = [each.id for each in earlier if files.blockage(each.id)]
         is_whole = not undelivered and not blocked
@@ -175,6 +178,7 @@ class Inheritance:
                 layers += self._written_by(other, work, known)
                 await asyncio.sleep(0)
         written = [entry for _, entries in sorted(layers, key=lambda layer: layer[0]) for entry in entries]
+        written = with_appends_joined(known, (entry for entry in written if not archives.flaw(entry)))
         written += await asyncio.to_thread(read, gathered.manifest) if gathered else ()
         if not written:
             return None
@@ -255,5 +259,5 @@ def _had_directory(job: Job) -> bool:
 def _was_missed(entry: Entry, known: dict[str, Entry], *, meanwhile: bool) -> bool:
     """For a file that had landed by the time of the submit. If the user has changed it since, that counts."""
     if (taken := known.get(entry.path)) and not taken.is_left_out:
-        return taken.stamp == entry.was
+        return taken.stamp == entry.was or bool(entry.append and meanwhile)
     return meanwhile or any(known[at].is_left_out for at in (entry.path, *parents(entry.path)) if at in known)

@@ -145,6 +145,7 @@ def _replace_work(writer: Writer, job: LiveJob, work: Work, now: Now) -> None:
     if (snapshot := work.snapshot) and snapshot != writer.store.payloads.work(key).snapshot:
         # What has landed is in the new snapshot, unless its owner has deleted it.
         fresh_after = work.fresh_after if files.undelivered(key) else files.last_row(key)
+        files.empty_changes(key)
         work = replace(work, inherited=None, snapshot_at=now.wall, fresh_after=fresh_after)
         terms = job.record.terms
         where = replace(terms.where, snapshot_bytes=snapshot.size_bytes, needs_directory=snapshot.is_partial)

@@ -31,6 +31,7 @@ _ROWS = (
 _ADD = insert(files, "job task attempt entries lost state count")
 _AFTER = Statement(_ROWS)
 _TO_SEND_AFTER = Statement(_ROWS.where(_TO_SEND))
+_INTERNAL_AFTER = Statement(_ROWS.where(_is_in(Delivery.INTERNAL)))
 _OF_TASK = Statement(_ROWS.where(files.c.task == bindparam("task")))
 _LAST = Statement(sa.select(sa.func.max(files.c.id)).where(_OF_JOB))
 _JOBS_TO_SEND = Statement(sa.select(files.c.job).where(_TO_SEND).distinct())
@@ -48,6 +49,9 @@ _RECEIVED = Statement(
 )
 _COPIED = Statement(
     _ONE_ROW.where(_is_in(Delivery.PENDING, Delivery.BLOCKED)).values(state=Delivery.COPIED.value)
+)
+_EMPTY_CHANGES = Statement(
+    files.update().where(_OF_JOB, files.c.task.is_(None), _is_in(Delivery.INTERNAL)), ["entries"]
 )
 _DROP_RECEIVED = Statement(
     files.delete().where(_OF_JOB, _is_in(Delivery.DELIVERED, Delivery.COPIED, Delivery.INTERNAL))
@@ -94,6 +98,13 @@ class Files:
 
     def after(self, job: int, cursor: int = 0, *, to_send: bool = False) -> Iterator[Row]:
         return map(_row, self._db.stream(_TO_SEND_AFTER if to_send else _AFTER, of=job, after=cursor))
+
+    def internal_after(self, job: int, cursor: int) -> Iterator[Row]:
+        return map(_row, self._db.stream(_INTERNAL_AFTER, of=job, after=cursor))
+
+    def empty_changes(self, job: int) -> None:
+        """The rows stay, or their ids could be given out again."""
+        self._db.run(_EMPTY_CHANGES, of=job, entries=msgpack.encode([]))
 
     def of_task(self, job: int, task: int, after: int = 0) -> list[Row]:
         return list(map(_row, self._db.run(_OF_TASK, of=job, task=task, after=after)))

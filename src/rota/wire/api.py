@@ -289,11 +289,25 @@ class FilePage(Struct, frozen=True):
     lost: list[str] = []  # why files that calls wrote are missing
     rows: list[int] = []  # one for each of `files`
     landed: dict[str, Landed] = {}  # what rota last put under these names
+    repeats: list[int] = []  # the rows that have been to the submit directory before
+
+
+class Changes(Struct, frozen=True):
+    entries: list[Entry]
 
 
 class AskLease(Struct, frozen=True):
     courier: str  # made by whoever asks
     release: bool = False
+
+
+class Taken(Struct, frozen=True):
+    """What it takes to tell how a directory has changed since a job's snapshot."""
+
+    manifest: str
+    at: float
+    is_frozen: bool
+    send: tuple[str, ...]
 
 
 class Lease(Struct, frozen=True):
@@ -304,6 +318,7 @@ class Lease(Struct, frozen=True):
     jobs: list[tuple[int, float]]  # this one and those with files for there, each with its snapshot's time
     origin: Origin
     evidence: Evidence | None
+    taken: Taken | None = None
 
 
 class Receipt(Struct, frozen=True):

@@ -19,7 +19,7 @@ from typing import Literal, Self
 import msgspec
 
 from rota.errors import RefusedError
-from rota.model.files import LEFT_OUT, REMOVED, Entry, Stamp
+from rota.model.files import LEFT_OUT, REMOVED, Entry, Part, Stamp
 from rota.model.tasks import DIGEST
 from rota.model.text import shown
 
@@ -28,6 +28,10 @@ MAX_FILES = 50_000
 MODULES = ".rota-modules"  # where a snapshot keeps code from outside the submit directory
 _PACK_BYTES = 8 << 20
 _CHUNK_BYTES = 1 << 20
+
+
+class ShortFileError(OSError):
+    pass
 
 
 class Packer:
@@ -43,15 +47,22 @@ class Packer:
         self._pack = bytearray()
         self._packed: list[Entry] = []  # their blob has no name until it is full
 
-    def add(self, entry: Entry, source: str) -> None:
-        """The size is that of what is read, since a file may have changed since it was listed."""
+    def add(self, entry: Entry, source: str, span: range | None = None) -> None:
+        """The size is that of what is read, since a file may have changed since it was listed.
+
+        With `span`, the entry stands for only those bytes.
+        """
         if not stat.S_ISREG(entry.mode):
             self._entries.append(entry)
             return
         with open(source, "rb") as file:
-            data = file.read(LARGE_BYTES) if entry.size_bytes < LARGE_BYTES else None
+            if span is None:
+                data = file.read(LARGE_BYTES) if entry.size_bytes < LARGE_BYTES else None
+            else:
+                file.seek(span.start)
+                data = file.read(len(span)) if len(span) < LARGE_BYTES else None
         if data is None or len(data) == LARGE_BYTES:
-            self._add_large(entry, source)
+            self._add_large(entry, source, span)
         elif not data:
             self._entries.append(msgspec.structs.replace(entry, size_bytes=0))
         else:
@@ -80,12 +91,13 @@ class Packer:
             self._entries += (msgspec.structs.replace(entry, blob=digest) for entry in self._packed)
             self._pack, self._packed = bytearray(), []
 
-    def _add_large(self, entry: Entry, source: str) -> None:
-        if self._large != "stay":
+    def _add_large(self, entry: Entry, source: str, span: range | None) -> None:
+        if self._large != "stay" or span:
             with Staged(self._directory) as staged:
-                if self._large == "copy" or not _moved(source, staged.path):
+                if self._large == "copy" or span or not _moved(source, staged.path):
                     with open(source, "rb") as file:
-                        copy_range(file.fileno(), 0, os.fstat(file.fileno()).st_size, staged.file.fileno())
+                        span = span or range(os.fstat(file.fileno()).st_size)
+                        copy_range(file.fileno(), span.start, len(span), staged.file.fileno())
                 digest, size_bytes = digest_of(staged.path)
                 os.replace(staged.path, self._directory / digest)
             self.blobs[digest] = self._directory / digest
@@ -185,8 +197,15 @@ def flaw(entry: Entry) -> str | None:
         return None
     if not stat.S_ISREG(entry.mode):
         return "not a regular file"
-    in_range = 0 <= entry.offset < 1 << 62 and 0 <= entry.size_bytes < 1 << 62
-    return None if in_range and (not entry.size_bytes or DIGEST.fullmatch(entry.blob)) else "malformed"
+    parts = entry.parts or [Part(entry.blob, entry.offset, entry.size_bytes)]
+    is_whole = sum(part.size_bytes for part in parts) == entry.size_bytes
+    fits = not entry.append or 0 <= entry.append.at <= entry.size_bytes
+    return None if is_whole and fits and all(map(_is_possible, parts)) else "malformed"
+
+
+def _is_possible(part: Part) -> bool:
+    in_range = 0 <= part.offset < 1 << 62 and 0 <= part.size_bytes < 1 << 62
+    return in_range and bool(not part.size_bytes or DIGEST.fullmatch(part.blob))
 
 
 def encode_manifest(entries: Sequence[Entry]) -> bytes:
@@ -222,11 +241,15 @@ def unpack(entries: Iterable[Entry], blobs: Path, directory: Path) -> None:
         elif stat.S_ISLNK(entry.mode):
             make_link(target, entry)
         else:
-            with open(target, "xb", buffering=0) as file:
-                if entry.size_bytes:
-                    with open(f"{blobs}/{entry.blob}", "rb", buffering=0) as blob:
-                        copy_range(blob.fileno(), entry.offset, entry.size_bytes, file.fileno())
-                stamp(file.fileno(), entry)
+            write_file(target, entry, blobs, "xb")
+
+
+def write_file(target: str, entry: Entry, blobs: Path, mode: Literal["xb", "wb"]) -> None:
+    with open(target, mode, buffering=0) as file:
+        for part in entry.content():
+            with open(f"{blobs}/{part.blob}", "rb", buffering=0) as blob:
+                copy_range(blob.fileno(), part.offset, part.size_bytes, file.fileno())
+        stamp(file.fileno(), entry)
 
 
 def make_link(target: str, entry: Entry) -> None:
@@ -249,5 +272,5 @@ def copy_range(source: int, offset: int, size_bytes: int, target: int) -> None:
     while offset < end:
         data = os.pread(source, min(end - offset, _CHUNK_BYTES), offset)
         if not data:
-            raise OSError(f"a transferred file ends {end - offset:,} bytes early")
+            raise ShortFileError(f"a transferred file ends {end - offset:,} bytes early")
         offset += os.write(target, data)

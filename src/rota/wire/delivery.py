@@ -29,11 +29,13 @@ class Courier:
         """Where the job's files belong. This takes no lease."""
         return self._ask_lease("", release=True)
 
-    def deliver(self) -> None:
-        """Land what waits for the job's directory, of whichever job."""
+    def deliver(self) -> Fetched:
+        """Land what waits for the job's directory, of whichever job. Says what became of this job's."""
         with self._leased() as lease:
-            for job, taken_at in lease.jobs:
-                self._land(job, lease.directory, {"pending": True}, taken_at=taken_at)
+            outcomes = {
+                job: self._land(job, lease.directory, {"pending": True}, at) for job, at in lease.jobs
+            }
+        return outcomes.get(self._job, Fetched())
 
     def fetch(self, task: int | None, *, overwrite: bool) -> Fetched:
         """Land all of the job's files in its directory, also those that have been there before."""
@@ -76,11 +78,14 @@ class Courier:
                 page = self._ask("GET", f"/jobs/{job}/files", api.FilePage, {**query, "cursor": cursor})
                 if is_home:
                     target.landed = dict(page.landed)
+                    if marks := target.prepare(entry for _, entries in page.files for entry in entries):
+                        self._ask("POST", f"/jobs/{job}/files/receipt", bool, body=api.Receipt({}, marks))
+                        page.landed.update(marks)
+                repeats = set(page.repeats if is_home else page.rows)
                 receipt = api.Receipt({}, elsewhere=not is_home)
                 for row, (task, entries) in zip(page.rows, page.files, strict=True):
-                    receipt.rows[row] = target.land(
-                        entries, str(job) if task is None else f"{job}.{task}", row
-                    )
+                    label = str(job) if task is None else f"{job}.{task}"
+                    receipt.rows[row] = target.land(entries, label, row, is_repeat=row in repeats)
                     total.add(receipt.rows[row])
                 if is_home:
                     receipt.landed.update(

@@ -21,7 +21,7 @@ def find(directory: str, is_wanted: Callable[[str, os.stat_result], bool]) -> It
     pending = [("", top)]
     while pending:
         prefix, source = pending.pop()
-        for item, status in _listing(source):
+        for item, status in listing(source):
             is_directory, is_new = item.is_dir(follow_symlinks=False), is_wanted(prefix + item.name, status)
             if not (is_new or is_directory) or item.name in _SKIPPED:
                 continue
@@ -36,7 +36,7 @@ def find(directory: str, is_wanted: Callable[[str, os.stat_result], bool]) -> It
                 yield entry, item.path
 
 
-def _listing(directory: str) -> Iterator[tuple[os.DirEntry[str], os.stat_result]]:
+def listing(directory: str) -> Iterator[tuple[os.DirEntry[str], os.stat_result]]:
     """Other programs may be at work here, so anything can vanish."""
     with contextlib.suppress(OSError), os.scandir(directory) as items:
         for item in items:

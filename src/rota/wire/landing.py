@@ -8,6 +8,7 @@ What happens to a task's file depends on what has its name:
     what the user has changed since the submit           it goes beside that
     anything else: an ignored file, another task's       it takes the name, and that is kept beside it
 
+What a task has only appended goes on the end of the file, unless the user has rewritten that.
 If the task has removed a directory that was left out and made it anew, the older files in it are kept beside it.
 A name beside another has a task's label in it. One that already has the content is used again, so
 landing the same files twice changes nothing.
@@ -18,27 +19,26 @@ import errno
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack
 from enum import Enum, auto
-from itertools import count
-from typing import IO
+from itertools import count, takewhile
+
+from msgspec.structs import replace
 
 from rota.errors import RefusedError
 from rota.model.deliveries import Fetched
-from rota.model.files import EMPTIED, LEFT_OUT, REMOVED, Entry, Landed
+from rota.model.files import LEFT_OUT, REMOVED, Entry, Landed
 from rota.model.text import shown
 from rota.wire import archives
+from rota.wire.appending import Appender
 from rota.wire.archives import LARGE_BYTES, Staged, stamp_of
+from rota.wire.blob_streams import BlobStreams, OpenBlob
 from rota.wire.exclusions import VERSION_CONTROL
 
-_CHUNK_BYTES = 1 << 20
 _ONE_FILE_FAILS = frozenset(
     {errno.EACCES, errno.EEXIST, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EPERM}
 )
 _ALL_WILL_FAIL = frozenset({errno.EDQUOT, errno.EFBIG, errno.ENOSPC, errno.EROFS})
-OpenBlob = Callable[[str], AbstractContextManager[IO[bytes]]]
-
-
+_NEVER = Landed((-1, 0), 0, "")
 MAKE_ROOM = "fetch into another directory, or make room; the server still has the files"
 
 
@@ -50,52 +50,6 @@ class _Verdict(Enum):
     STAYS = auto()
 
 
-class _Source:
-    """The content of one entry after another, from streams that only go forward."""
-
-    def __init__(self, open_blob: OpenBlob) -> None:
-        self._open_blob = open_blob
-        self._stack = ExitStack()
-        self._stream: IO[bytes] | None = None
-        self._blob, self._position = "", 0
-        # Tasks that wrote the same bytes name the same stretch, which the stream has passed by then.
-        self._last: tuple[tuple[str, int, int], int] | None = None
-
-    def copy(self, entry: Entry, file: IO[bytes]) -> None:
-        stretch = entry.blob, entry.offset, entry.size_bytes
-        if self._last and self._last[0] == stretch:
-            archives.copy_range(self._last[1], 0, entry.size_bytes, file.fileno())
-        elif entry.size_bytes:
-            if self._stream is None or entry.blob != self._blob or entry.offset < self._position:
-                self.close()
-                self._stream = self._stack.enter_context(self._open_blob(entry.blob))
-                self._blob, self._position = entry.blob, 0
-            for _ in self._read(self._stream, entry.offset, entry):
-                pass
-            file.writelines(self._read(self._stream, entry.offset + entry.size_bytes, entry))
-            file.flush()
-            self._forget()
-            self._last = stretch, os.dup(file.fileno())
-
-    def _read(self, stream: IO[bytes], end: int, entry: Entry) -> Iterator[bytes]:
-        while self._position < end:
-            data = stream.read(min(end - self._position, _CHUNK_BYTES))
-            if not data:
-                raise RefusedError(f"the transfer of {shown(entry.path)} ended early", "fetch again")
-            self._position += len(data)
-            yield data
-
-    def _forget(self) -> None:
-        if self._last:
-            os.close(self._last[1])
-            self._last = None
-
-    def close(self) -> None:
-        self._forget()
-        self._stream = None
-        self._stack.close()
-
-
 class Target:
     """A directory that files land in. Without `taken_at` it is not the one that the snapshot was taken of."""
 
@@ -103,16 +57,31 @@ class Target:
         self, directory: str, open_blob: OpenBlob, *, taken_at: float | None = None, overwrite: bool = False
     ) -> None:
         self.landed: dict[str, Landed] = {}  # by path; the caller adds what it knows of
-        self._top, self._source = os.path.realpath(directory), _Source(open_blob)
+        self._top, self._source = os.path.realpath(directory), BlobStreams(open_blob)
+        self._appender = Appender(self._source)
+        self._made: set[str] = set()  # the paths that it has given a whole file
+        self._is_repeat = False
         self._taken_at, self._overwrite = taken_at, overwrite
         self._outcome, self._label, self._row = Fetched(), "", 0
 
     def close(self) -> None:
         self._source.close()
 
-    def land(self, entries: Iterable[Entry], label: str, row: int) -> Fetched:
-        """Entries that share a blob should be adjacent and in offset order."""
-        self._outcome, self._label, self._row = Fetched(), label, row
+    def prepare(self, entries: Iterable[Entry]) -> dict[str, Landed]:
+        """What must be on record before these land, so that no append is made twice if that is cut off."""
+        marks = {}
+        for path in {entry.path for entry in entries if entry.append and not archives.flaw(entry)}:
+            landed = self.landed.get(path, _NEVER)
+            if landed.appending_at is None:
+                marks[path] = replace(landed, appending_at=_size_of(os.path.join(self._top, path)))
+            else:
+                self._appender.may_have_landed(path, landed.appending_at)
+            self.landed[path] = replace(landed, appending_at=None)
+        return marks
+
+    def land(self, entries: Iterable[Entry], label: str, row: int, *, is_repeat: bool = False) -> Fetched:
+        """Entries that share a blob should be adjacent and in offset order. A repeat may have been here before."""
+        self._outcome, self._label, self._row, self._is_repeat = Fetched(), label, row, is_repeat
         for entry in entries:
             try:
                 why = archives.flaw(entry) or self._add(entry)
@@ -152,9 +121,45 @@ class Target:
         os.makedirs(parent, entry.mode & 0o777 | 0o700 if entry.is_directory else 0o777, exist_ok=True)
         if stat.S_ISLNK(entry.mode):
             self._add_link(entry, path)
-        elif not entry.is_directory:
+        elif entry.is_file and not self._append(entry, path) and not self._is_outdated(entry, path):
+            self._remove_former_beside(entry, path)
             self._add_file(entry, path)
         return None
+
+    def _append(self, entry: Entry, path: str) -> bool:
+        """Says whether that was the way to land it."""
+        if not entry.append or os.path.islink(path) or not os.path.isfile(path):
+            return False
+        is_as_landed = self._landed(entry, os.lstat(path)) is not None
+        if self._is_repeat and entry.path not in self._made:
+            is_here = (is_as_landed or not self._overwrite) and self._appender.is_in(entry, path)
+            self._outcome.unchanged += is_here
+            return is_here
+        if not is_as_landed and not self._appender.fits(entry, path):
+            return False
+        self._outcome.size_bytes += self._appender.add(entry, path)
+        self._outcome.written += 1
+        self._note(entry, path)
+        return True
+
+    def _is_outdated(self, entry: Entry, path: str) -> bool:
+        """Calls send each version of a file, and a later one has been here."""
+        landed = os.path.lexists(path) and self._landed(entry, os.lstat(path))
+        return bool(self._is_repeat and landed and landed.label == self._label and landed.row > self._row)
+
+    def _remove_former_beside(self, entry: Entry, path: str) -> None:
+        """Or workers that keep writing one name would leave a copy each time."""
+        if entry.was and not self._is_task:
+            for name in takewhile(os.path.lexists, _names(path, self._label)):
+                if stamp_of(os.lstat(name)) == entry.was:
+                    os.unlink(name)
+                    self._outcome.dropped.append(os.path.relpath(name, self._top))
+                    return
+
+    @property
+    def _is_task(self) -> bool:
+        """And not one of many workers."""
+        return "." in self._label
 
     def _remove(self, entry: Entry, path: str) -> None:
         if not os.path.lexists(path):
@@ -165,7 +170,7 @@ class Target:
                 self._outcome.removed += 1
         elif self._taken_at is None:
             return
-        elif entry.link == EMPTIED:
+        elif entry.is_emptied:
             self._move_older_aside(entry, path, self._taken_at)
         elif not os.listdir(path):
             os.rmdir(path)
@@ -198,7 +203,7 @@ class Target:
     def _add_file(self, entry: Entry, path: str) -> None:
         with Staged(os.path.dirname(path)) as staged:
             # A large file's blob is named by its content, so one that is here already need not come.
-            large = entry.size_bytes >= LARGE_BYTES
+            large = entry.size_bytes >= LARGE_BYTES and not entry.parts
             if not large:
                 self._source.copy(entry, staged.file)
 
@@ -258,8 +263,10 @@ class Target:
         """Whether it is what the task started with, or what an earlier attempt of it wrote."""
         if self._taken_at is not None and stamp_of(status) == entry.was:
             return True
-        landed, is_task = self._landed(entry, status), "." in self._label  # and not one of many workers
-        return bool(landed and is_task and landed.label == self._label and landed.row <= self._row)
+        landed = self._landed(entry, status)
+        if not landed or landed.label != self._label or landed.row > self._row:
+            return False
+        return self._is_task or landed.given == entry.was
 
     def _landed(self, entry: Entry, status: os.stat_result) -> Landed | None:
         landed = self.landed.get(entry.path)
@@ -276,12 +283,20 @@ class Target:
         self._outcome.written += 1
         self._outcome.size_bytes += entry.size_bytes
         if name == path:
+            self._made.add(entry.path)
             self._note(entry, path)
         else:
             self._outcome.renamed.append((entry.path, os.path.relpath(name, self._top)))
 
     def _note(self, entry: Entry, path: str) -> None:
-        self.landed[entry.path] = Landed(stamp_of(os.lstat(path)), self._row, self._label)
+        self.landed[entry.path] = Landed(stamp_of(os.lstat(path)), self._row, self._label, entry.stamp)
+
+
+def _size_of(path: str) -> int:
+    try:
+        return os.stat(path).st_size
+    except OSError:
+        return 0
 
 
 def _job_of(label: str) -> str:

@@ -68,6 +68,7 @@ class Run(Message, frozen=True):
     inputs: list[Inputs]
     trouble: str | None = None  # from the agent: why its files are not on the node
     carried: dict[int, list[Entry]] = {}  # by task, what its earlier attempts wrote
+    changes: list[tuple[int, list[Entry]]] = []  # for a worker's copy: by row, those that it has not had yet
 
 
 class Furnish(Message, frozen=True):

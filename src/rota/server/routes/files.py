@@ -34,6 +34,14 @@ async def list_files(
     return files.page(writer, record, task, cursor, pending=pending)
 
 
+@post("/jobs/{job:int}/files", status_code=200, allows=USERS, request_max_body_size=limits.MAX_REQUEST_BYTES)
+async def add_changes(state: State, job: Number, data: JSONBody[api.Changes]) -> bool:
+    """Pass on to a job's workers what has changed in its directory since its snapshot."""
+    writer = service_of(state).writer
+    await writer.commit(lambda now: files.add_changes(writer, views.find(writer, job), data.entries))
+    return True
+
+
 @post("/jobs/{job:int}/files/lease", status_code=200, allows=USERS)
 async def take_lease(state: State, job: Number, data: JSONBody[api.AskLease]) -> api.Lease:
     """Take, renew or release the right to land files in the job's submit directory."""
@@ -81,4 +89,13 @@ async def remove(state: State, job: Number) -> api.Removed:
     return await retention.remove(service_of(state).writer, job)
 
 
-HANDLERS = [list_files, take_lease, take_receipt, show_outcome, list_unfinished, list_kept, remove]
+HANDLERS = [
+    list_files,
+    add_changes,
+    take_lease,
+    take_receipt,
+    show_outcome,
+    list_unfinished,
+    list_kept,
+    remove,
+]

@@ -1,0 +1,217 @@
+"""Finding and packing what has changed in a submit directory since its snapshot, or since the last search.
+
+What git ignores counts too once it is written, since programs keep their intermediate results there.
+Secrets, environments and what a .rotaignore names stay here, unless the snapshot has them.
+"""
+
+import contextlib
+import os
+import stat
+from collections import Counter, deque
+from collections.abc import Iterator
+from itertools import islice
+
+from msgspec.structs import replace
+
+from rota.client.ignores import Rules
+from rota.client.notices import tell
+from rota.errors import TooLargeError
+from rota.model.files import LEFT_OUT, REMOVED, Entry, parents
+from rota.model.text import shown
+from rota.model.units import format_size
+from rota.wire import archives, exclusions, gathering
+from rota.wire.api import Taken
+from rota.wire.versions import UNSURE, Signature, Versions, lasting_signature, signature
+
+MAX_CHANGED_FILES = 200_000
+MAX_LARGE_BYTES = 1 << 30  # of the large files that the snapshot does not have, since each worker gets a copy
+_MOST_LEFT_OUT = (
+    5_000  # files in one directory that was left out; more are taken for a data set, and not searched
+)
+_SKIPPED = exclusions.CACHES | exclusions.VERSION_CONTROL
+
+Found = dict[str, os.stat_result | None]  # by path; None for one that is gone
+
+
+class DirectoryChanges:
+    def __init__(self, directory: str, manifest: list[Entry], taken: Taken) -> None:
+        self._top, self._home, self._taken = os.path.realpath(directory), exclusions.own_home(), taken
+        self._from_outside = {archives.MODULES, *_sent_from_outside(directory, taken.send)}
+        own = [
+            entry for entry in manifest if self._from_outside.isdisjoint((entry.path, *parents(entry.path)))
+        ]
+        self._snapshot = {entry.path: entry for entry in own if entry.mode != LEFT_OUT}
+        self._left_out = {entry.path for entry in own if entry.is_left_out}
+        self._data_sets = set(filter(self._is_data_set, self._left_out - self._snapshot.keys()))
+        self._in_data_sets: set[str] = set()  # what calls have written there
+        self._sent = dict(self._snapshot)  # the version that a copy has, or will get
+        self._seen: dict[str, Signature] = {}
+        self._large: dict[str, int] = {}
+        self._versions = Versions(None, is_live=True)
+        self._own_output = {(s.st_dev, s.st_ino) for s in _statuses_of_output()}
+        self._has_looked = self._has_told = False
+
+    def find(self, written: dict[str, Entry]) -> Found:
+        """`written` is what calls have landed. Their workers must hear of it even if it is gone again."""
+        self._in_data_sets.update(path for path in written if not self._data_sets.isdisjoint(parents(path)))
+        found: Found = {}
+        earlier, self._seen = self._seen, {}
+        for path, status, rules in self._walk():
+            was = earlier.get(path) if self._has_looked else self._at_snapshot(path, status)
+            if was == signature(status) and path not in written:
+                self._seen[path] = was
+            elif self._may_go(path, status, rules) and (path in written or not self._is_frozen(path)):
+                found[path] = status
+            else:
+                self._seen[path] = signature(status)
+        for path in (self._sent.keys() | written.keys()) - self._seen.keys() - found.keys():
+            if not os.path.lexists(f"{self._top}/{path}") and (path in written or not self._is_frozen(path)):
+                found[path] = None
+        self._has_looked = True
+        self._check_count(found)
+        return found
+
+    def pack(
+        self, found: Found, written: dict[str, Entry], packer: archives.Packer, seen_at_ns: int
+    ) -> list[Entry]:
+        entries = []
+        for path, status in sorted(found.items()):
+            if status is None:
+                entries.append(Entry(path, REMOVED))
+                self._large.pop(path, None)
+                continue
+            self._seen[path] = lasting_signature(status, seen_at_ns)
+            source, of_call, former = f"{self._top}/{path}", written.get(path), self._sent.get(path)
+            entry = archives.describe(path, source, status, self._top)
+            if isinstance(entry, str) or not (stat.S_ISLNK(entry.mode) or os.access(source, os.R_OK)):
+                # It cannot travel, so no former version may pass for it.
+                entries += [Entry(path, REMOVED)] * (path in self._sent and not os.path.isdir(source))
+            elif not self._has_room_for(entry):
+                entries.append(Entry(path, LEFT_OUT, entry.mtime_ns, entry.size_bytes))
+            elif of_call and _is_as_landed(entry, of_call):
+                entries.append(replace(of_call, was=None, append=None))  # which the server has
+                self._seen[path] = signature(status)
+            elif of_call and former and (former.stamp, former.mode) == (entry.stamp, entry.mode):
+                entries.append(former)  # it has been restored, and a worker still has the call's
+            elif not self._versions.add(packer, entry, source, former):
+                self._seen[path] = UNSURE
+        entries += (replace(entry, append=None) for entry in self._versions.finish(packer))
+        for entry in entries:
+            if entry.mode == REMOVED:
+                self._sent.pop(entry.path, None)
+            else:
+                self._sent[entry.path] = entry
+        return entries
+
+    def _walk(self) -> Iterator[tuple[str, os.stat_result, Rules]]:
+        pending = deque([("", self._top, Rules(files=(".rotaignore",)))])
+        while pending:
+            prefix, source, rules = pending.popleft()
+            rules = rules.entering(source, prefix)
+            for item, status in gathering.listing(source):
+                path, is_directory = prefix + item.name, stat.S_ISDIR(status.st_mode)
+                if item.name in _SKIPPED or item.name.startswith(".rota-") or path in self._from_outside:
+                    continue
+                if is_directory and (path in self._data_sets or not self._may_go(path, status, rules)):
+                    continue
+                yield path, status, rules
+                if is_directory:
+                    pending.append((f"{path}/", item.path, rules))
+            if not prefix:
+                yield from self._walk_data_sets(rules)
+
+    def _walk_data_sets(self, rules: Rules) -> Iterator[tuple[str, os.stat_result, Rules]]:
+        for path in self._in_data_sets:
+            with contextlib.suppress(OSError):
+                if not any(rules.ignore(at, f"{self._top}/{at}", True) for at in parents(path)):
+                    yield path, os.lstat(f"{self._top}/{path}"), rules
+
+    def _at_snapshot(self, path: str, status: os.stat_result) -> Signature | None:
+        """Its signature, if it has not changed since."""
+        if entry := self._snapshot.get(path):
+            if entry.is_directory:
+                is_same = stat.S_ISDIR(status.st_mode)
+            else:
+                is_same = entry.stamp == archives.stamp_of(status) and status.st_ctime < self._taken.at
+        else:
+            is_left_out = not self._left_out.isdisjoint((path, *parents(path)))
+            is_same = is_left_out and status.st_ctime < self._taken.at
+        return signature(status) if is_same else None
+
+    def _may_go(self, path: str, status: os.stat_result, rules: Rules) -> bool:
+        source = f"{self._top}/{path}"
+        if (status.st_dev, status.st_ino) in self._own_output:
+            return False
+        if path in self._snapshot:
+            return True
+        is_ignored = rules.ignore(path, source, stat.S_ISDIR(status.st_mode))
+        return not is_ignored and not exclusions.is_secret(source, status, self._home)
+
+    def _is_frozen(self, path: str) -> bool:
+        return self._taken.is_frozen and path in self._snapshot and path.lower().endswith(exclusions.CODE)
+
+    def _is_data_set(self, path: str) -> bool:
+        return (
+            sum(1 for _ in islice(_everything_in(f"{self._top}/{path}"), _MOST_LEFT_OUT + 1)) > _MOST_LEFT_OUT
+        )
+
+    def _has_room_for(self, entry: Entry) -> bool:
+        self._large.pop(entry.path, None)
+        if entry.size_bytes < archives.LARGE_BYTES or entry.path in self._snapshot:
+            return True
+        if sum(self._large.values()) + entry.size_bytes <= MAX_LARGE_BYTES:
+            self._large[entry.path] = entry.size_bytes
+            return True
+        if not self._has_told:
+            self._has_told = True
+            tell(
+                f"calls on nodes without the directory cannot open {shown(entry.path)}, or further large files: "
+                f"only {format_size(MAX_LARGE_BYTES)} of new ones follows them. Give one to a call with "
+                "`executor.using(files=[...])`, and name in .rotaignore those that no call reads"
+            )
+        return False
+
+    def _check_count(self, found: Found) -> None:
+        if len(self._sent) + len(found) <= MAX_CHANGED_FILES:
+            return
+        new = (self._sent.keys() | found.keys()) - self._snapshot.keys()
+        if len(new) > MAX_CHANGED_FILES:
+            [(fullest, _)] = Counter(path.partition("/")[0] for path in new).most_common(1)
+            raise TooLargeError(
+                f"more than {MAX_CHANGED_FILES:,} new files in {self._top} would follow the calls to their nodes; "
+                f"the most are in {shown(fullest)}",
+                "name in .rotaignore those that no call reads",
+            )
+
+
+def _sent_from_outside(directory: str, send: tuple[str, ...]) -> Iterator[str]:
+    """The paths in a snapshot that stand for something elsewhere, or behind a link."""
+    tops = os.path.realpath(directory), directory
+    for source in (os.path.normpath(os.path.join(tops[0], name)) for name in send):
+        if top := next((top for top in tops if archives.is_under(source, top)), None):
+            path = os.path.relpath(source, top)
+            yield from (at for at in (path, *parents(path)) if os.path.islink(f"{top}/{at}"))
+        else:
+            yield os.path.basename(source)
+
+
+def _is_as_landed(entry: Entry, written: Entry) -> bool:
+    """Some disks keep only whole seconds."""
+    times = written.mtime_ns, written.mtime_ns - written.mtime_ns % 1_000_000_000
+    return (entry.mode, entry.size_bytes) == (written.mode, written.size_bytes) and entry.mtime_ns in times
+
+
+def _everything_in(directory: str) -> Iterator[None]:
+    pending = [] if os.path.islink(directory) else [directory]
+    while pending:
+        with contextlib.suppress(OSError), os.scandir(pending.pop()) as items:
+            for item in items:
+                pending += [item.path] * item.is_dir(follow_symlinks=False)
+                yield
+
+
+def _statuses_of_output() -> Iterator[os.stat_result]:
+    """Output that goes to a file, as under nohup, would be sent again before every call."""
+    for descriptor in (1, 2):
+        with contextlib.suppress(OSError):
+            yield os.fstat(descriptor)

@@ -1,0 +1,172 @@
+"""Packing new versions of files that the other side already has a version of.
+
+Of a file that has only grown, only the end travels, and its entry names the earlier parts too. Neighbouring
+parts of like size are sent again as one, so that a log which grows for a month has only a few dozen.
+The entry also says whether the growth was an append, which can be merged with the appends of other tasks.
+"""
+
+import os
+import re
+import stat
+import zlib
+from collections.abc import Iterable
+from enum import Enum, auto
+from pathlib import Path
+from typing import IO
+
+from msgspec.structs import replace
+
+from rota.model.files import Append, Entry, Part
+from rota.wire.archives import Packer, ShortFileError
+
+Signature = tuple[int, ...]
+DIRECTORY: Signature = ()  # what is in one is judged file by file
+UNSURE: Signature = (-1,)  # which no file has, so that it is looked at again
+
+_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
+_HEAD_BYTES, _MOST_PARTS, _CHUNK_BYTES = 64, 64, 1 << 20
+_CONVINCING_BYTES = 4_096  # no rewrite keeps so long a beginning by chance
+_TABLES = (".csv", ".tsv")
+_HEADER = re.compile(rb"[^,;\t\n]*([,;\t]\"?[^\W\d][^,;\t\n]*)+\n(?=.)", re.DOTALL)
+
+
+class Creation(Enum):
+    """How a task made a file that it did not start with."""
+
+    UNKNOWN = auto()
+    BY_APPENDING = auto()
+    BY_APPENDING_ROWS = auto()  # by a program, which may have added a header because the file was new
+
+
+def signature(status: os.stat_result) -> Signature:
+    if stat.S_ISDIR(status.st_mode):
+        return DIRECTORY
+    return status.st_ino, status.st_mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def lasting_signature(status: os.stat_result, seen_at_ns: int) -> Signature:
+    """A file that has just changed can change again within the same tick of its disk's clock."""
+    tick_ns = _TICK_NS if status.st_ctime_ns % 1_000_000_000 else _COARSE_TICK_NS
+    is_fresh = abs(seen_at_ns - status.st_ctime_ns) < tick_ns and stat.S_ISREG(status.st_mode)
+    return UNSURE if is_fresh else signature(status)
+
+
+class Versions:
+    """`blobs` has the content of the versions that came from elsewhere. A live directory may change at any time."""
+
+    def __init__(self, blobs: Path | None, *, is_live: bool) -> None:
+        self._blobs, self._is_live = blobs, is_live
+        self._checksums: dict[str, tuple[Entry, int]] = {}  # of the last version that it packed of each
+        self._added: dict[str, tuple[list[Part], int, int]] = {}  # parts kept, size and checksum
+
+    def add(
+        self,
+        packer: Packer,
+        entry: Entry,
+        source: str,
+        former: Entry | None,
+        creation: Creation = Creation.UNKNOWN,
+    ) -> bool:
+        """One that is the same as `former` is left out. False if it is in the middle of a change."""
+        try:
+            if entry.is_file:
+                self._add_file(packer, entry, source, former, creation)
+            else:
+                packer.add(entry, source)
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError, ShortFileError) as error:
+            if not self._is_live or error.filename not in (source, None):
+                raise
+            return False
+        return True
+
+    def finish(self, packer: Packer) -> list[Entry]:
+        entries, added, self._added = [], self._added, {}
+        for entry in packer.finish():
+            if entry.is_file:
+                kept, size_bytes, checksum = added[entry.path]
+                entry = entry.made_of([*kept, *entry.content()]) if kept else entry
+                if self._is_live and entry.size_bytes == size_bytes:
+                    self._checksums[entry.path] = entry, checksum
+            entries.append(entry)
+        return entries
+
+    def _add_file(
+        self, packer: Packer, entry: Entry, source: str, former: Entry | None, creation: Creation
+    ) -> None:
+        kept: list[Part] = []
+        with open(source, "rb", buffering=0) as file:
+            start, checksum, append = 0, 0, None
+            if former is None:
+                append = _first_append(file, entry, creation)
+            elif (known := self._checksum_if_in(former, entry)) is not None and known == _checksum(
+                file, range(former.size_bytes)
+            ):
+                if (former.stamp, former.mode) == (entry.stamp, entry.mode):
+                    return
+                start, checksum = former.size_bytes, known
+                kept, append = _parts_to_keep(former, entry), _later_append(file, former, entry)
+            if self._is_live:
+                checksum = _checksum(file, range(start, entry.size_bytes), checksum)
+        span = range(sum(part.size_bytes for part in kept), entry.size_bytes)
+        packer.add(replace(entry, append=append), source, span if kept or self._is_live else None)
+        self._added[entry.path] = kept, entry.size_bytes, checksum
+
+    def _checksum_if_in(self, former: Entry, entry: Entry) -> int | None:
+        """Of the former version, if the new one may begin with it."""
+        if not former.is_file or former.size_bytes > entry.size_bytes:
+            return None
+        packed, checksum = self._checksums.get(former.path, (None, 0))
+        if packed and (packed.stamp, packed.content()) == (former.stamp, former.content()):
+            return checksum
+        if self._blobs is None or (former.size_bytes == entry.size_bytes and former.stamp != entry.stamp):
+            return None
+        checksum = 0
+        try:
+            for part in former.content():
+                with open(self._blobs / part.blob, "rb", buffering=0) as blob:
+                    checksum = _checksum(blob, range(part.offset, part.offset + part.size_bytes), checksum)
+        except FileNotFoundError:
+            return None
+        return checksum
+
+
+def _checksum(file: IO[bytes], span: range, checksum: int = 0) -> int:
+    for start in span[::_CHUNK_BYTES]:
+        checksum = zlib.crc32(os.pread(file.fileno(), min(_CHUNK_BYTES, span.stop - start), start), checksum)
+    return checksum
+
+
+def _parts_to_keep(former: Entry, entry: Entry) -> list[Part]:
+    kept, new_bytes = former.content(), entry.size_bytes - former.size_bytes
+    while kept and kept[-1].size_bytes <= 2 * new_bytes:
+        new_bytes += kept.pop().size_bytes
+    return kept if len(kept) < _MOST_PARTS else []
+
+
+def _first_append(file: IO[bytes], entry: Entry, creation: Creation) -> Append | None:
+    if creation is Creation.BY_APPENDING:
+        return Append(0)
+    if creation is Creation.UNKNOWN or not _ends_lines(file, [entry.size_bytes]):
+        return None
+    is_table = entry.path.lower().endswith(_TABLES)
+    header = _HEADER.match(os.pread(file.fileno(), _CONVINCING_BYTES, 0)) if is_table else None
+    return Append(0, header[0] if header else b"")
+
+
+def _later_append(file: IO[bytes], former: Entry, entry: Entry) -> Append | None:
+    """That "10" begins with "1" does not make it an append."""
+    at = former.size_bytes
+    if at == entry.size_bytes:
+        return None
+    if at == 0:
+        return _first_append(file, entry, Creation.BY_APPENDING_ROWS)
+    if at < _CONVINCING_BYTES and not _ends_lines(file, [at, entry.size_bytes]):
+        return None
+    # Other tasks' appends may have landed before the first of these, so that one knows best how the file begins.
+    return Append(
+        at, former.append.head if former.append else os.pread(file.fileno(), min(at, _HEAD_BYTES), 0)
+    )
+
+
+def _ends_lines(file: IO[bytes], sizes: Iterable[int]) -> bool:
+    return all(size == 0 or os.pread(file.fileno(), 1, size - 1) == b"\n" for size in sizes)

@@ -1,0 +1,153 @@
+"""A program and its calls share a directory as they do with a process pool, though each worker has only a copy."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+HEAD = """
+import csv, glob, logging, os, shutil, sys, time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+import rota
+
+def read(name):
+    return Path(name).read_text() if os.path.exists(name) else None
+
+def write(name, text):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(str(text))
+
+def slowly(function, *args):
+    time.sleep(0.3)  # so that every worker gets some
+    return function(*args)
+
+def everywhere(pool, function, *args):
+    return {future.result() for future in [pool.submit(slowly, function, *args) for _ in range(4)]}
+"""
+TAIL = """
+if __name__ == "__main__":
+    options = {"hosts": {"hosts": "h[1-2]"}, "snapshot": {"snapshot": True}}.get(sys.argv[1])
+    with rota.Executor(**options) if options else ProcessPoolExecutor(2) as pool:
+        main(pool)
+"""
+PROGRAMS = {
+    "inputs that the program writes": """
+        def main(pool):
+            for rate in range(10, 30):
+                write("config.json", rate)
+                print(pool.submit(read, "config.json").result())
+            futures = []
+            for number in range(300):
+                write(f"inputs/{number}", number)
+                futures.append(pool.submit(read, f"inputs/{number}"))
+            print([future.result() for future in futures])
+            shutil.rmtree("inputs")
+            os.rename("notes.txt", "moved.txt")
+            print(everywhere(pool, read, "notes.txt"), everywhere(pool, read, "moved.txt"))
+            print(everywhere(pool, os.path.exists, "inputs"))
+    """,
+    "inputs that a generator writes": """
+        def names():
+            for number in range(50):
+                write(f"runs/in{number}", number)
+                yield f"runs/in{number}"
+
+        def main(pool):
+            print(list(pool.map(read, names())))
+    """,
+    "outputs that the program reads": """
+        def main(pool):
+            for number in range(10, 30):
+                pool.submit(write, "notes.txt", number).result()
+                print(read("notes.txt"))
+            pool.submit(os.remove, "notes.txt").result()
+            print(read("notes.txt"))
+    """,
+    "map and reduce through ignored files": """
+        def total():
+            return sum(int(read(name)) for name in glob.glob("runs/part*"))
+
+        def main(pool):
+            for scale in (1, 7):
+                list(pool.map(slowly, [write] * 8, [f"runs/part{n}" for n in range(8)], range(0, 8 * scale, scale)))
+                print(total(), everywhere(pool, total))
+    """,
+    "a model that is restored, and an output that is deleted": """
+        def train():
+            write("model.pt", read("model.pt") + "x" * 300_000)
+
+        def main(pool):
+            write("model.pt", "")
+            pool.submit(train).result()
+            shutil.copy2("model.pt", "best.pt")
+            print(everywhere(pool, os.path.getsize, "best.pt"))
+            pool.submit(train).result()
+            os.replace("best.pt", "model.pt")
+            print(everywhere(pool, os.path.getsize, "model.pt"))
+            pool.submit(write, "once", 1).result()
+            os.remove("once")
+            print(everywhere(pool, read, "once"))
+    """,
+    "a table that calls and the program append to": """
+        def add(number):
+            is_new = not os.path.exists("results.csv")
+            with open("results.csv", "a", newline="") as file:
+                csv.writer(file).writerows([["number", "square"]] * is_new + [[number, number**2]])
+
+        def rows():
+            return tuple(sorted(read("results.csv").split()))
+
+        def main(pool):
+            for first in (0, 100, 200):
+                futures = [pool.submit(add_later, first + n) for n in range(6)]
+                [future.result() for future in futures]
+                add(-first)
+                print(rows(), everywhere(pool, rows))
+            os.remove("results.csv")
+
+        def add_later(number):
+            time.sleep(0.3 + number % 6 / 10)  # or two could both find the file new
+            add(number)
+    """,
+    "a log that each worker keeps open": """
+        def work(number):
+            if not logging.getLogger("mine").handlers:
+                logging.getLogger("mine").addHandler(logging.FileHandler("work.txt"))
+            time.sleep(0.02)
+            logging.getLogger("mine").warning("%s", number)
+
+        def main(pool):
+            futures = []
+            for number in range(150):
+                futures.append(pool.submit(work, number))
+                if number >= 4:
+                    futures[number - 4].result()
+            [future.result() for future in futures]
+            print(sorted(map(int, read("work.txt").split())))
+            os.remove("work.txt")
+    """,
+}
+
+
+def files(top):
+    return {str(path.relative_to(top)): path.is_file() and path.read_bytes() for path in top.rglob("*")}
+
+
+@pytest.mark.parametrize("how", ["hosts", "snapshot"])
+@pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
+def test_calls_and_their_program_see_each_others_files(cluster, lab, program, how):
+    printed = {}
+    for way in ("pool", how):
+        (top := cluster.cwd / way / "project" / "runs").mkdir(parents=True)
+        (top.parent / ".gitignore").write_text("runs/\n*.pt\n")
+        (top.parent / "notes.txt").write_text("first")
+        (top.parent / "main.py").write_text(HEAD + textwrap.dedent(program) + TAIL)
+        done = subprocess.run(
+            [sys.executable, "main.py", way], cwd=top.parent, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        printed[way] = done.stdout
+    assert printed[how] == printed["pool"], done.stderr
+    assert files(cluster.cwd / how) == files(cluster.cwd / "pool")
