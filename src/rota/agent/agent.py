@@ -235,7 +235,7 @@ class Agent:
         if isinstance(order, slots.Furnish):
             slot.use = order.use
         if isinstance(order, slots.Run) and order.changes:
-            changed = (entry for _, entries in order.changes for entry in entries)
+            changed = (change.entry for change in order.changes)
             slot.owed = (slot.owed - slot.supplied) | {Path(slot.place.blobs, b) for b in blobs_of(changed)}
         slot.blobs |= _needed(slot, order)
         if slot.supplying and isinstance(order, slots.Recall):

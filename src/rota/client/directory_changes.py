@@ -9,7 +9,7 @@ import os
 import stat
 from collections import Counter, deque
 from collections.abc import Iterator
-from itertools import islice
+from itertools import accumulate, islice
 
 from msgspec.structs import replace
 
@@ -25,9 +25,7 @@ from rota.wire.versions import UNSURE, Signature, Versions, lasting_signature, s
 
 MAX_CHANGED_FILES = 200_000
 MAX_LARGE_BYTES = 1 << 30  # of the large files that the snapshot does not have, since each worker gets a copy
-_MOST_LEFT_OUT = (
-    5_000  # files in one directory that was left out; more are taken for a data set, and not searched
-)
+_MOST_LEFT_OUT = 10_000  # files that are searched for changes, in all the directories that were left out
 _SKIPPED = exclusions.CACHES | exclusions.VERSION_CONTROL
 
 Found = dict[str, os.stat_result | None]  # by path; None for one that is gone
@@ -42,8 +40,9 @@ class DirectoryChanges:
         ]
         self._snapshot = {entry.path: entry for entry in own if entry.mode != LEFT_OUT}
         self._left_out = {entry.path for entry in own if entry.is_left_out}
-        self._data_sets = set(filter(self._is_data_set, self._left_out - self._snapshot.keys()))
-        self._in_data_sets: set[str] = set()  # what calls have written there
+        wholly = self._left_out - self._snapshot.keys()
+        self._unsearched = wholly if taken.is_everywhere else self._data_sets(wholly)
+        self._singled_out: set[str] = set()  # what calls have written there
         self._sent = dict(self._snapshot)  # the version that a copy has, or will get
         self._seen: dict[str, Signature] = {}
         self._large: dict[str, int] = {}
@@ -53,7 +52,9 @@ class DirectoryChanges:
 
     def find(self, written: dict[str, Entry]) -> Found:
         """`written` is what calls have landed. Their workers must hear of it even if it is gone again."""
-        self._in_data_sets.update(path for path in written if not self._data_sets.isdisjoint(parents(path)))
+        self._singled_out.update(
+            path for path in written if not self._unsearched.isdisjoint((path, *parents(path)))
+        )
         found: Found = {}
         earlier, self._seen = self._seen, {}
         for path, status, rules in self._walk():
@@ -112,16 +113,18 @@ class DirectoryChanges:
                 path, is_directory = prefix + item.name, stat.S_ISDIR(status.st_mode)
                 if item.name in _SKIPPED or item.name.startswith(".rota-") or path in self._from_outside:
                     continue
-                if is_directory and (path in self._data_sets or not self._may_go(path, status, rules)):
+                if path in self._unsearched:
+                    continue
+                if is_directory and not self._may_go(path, status, rules):
                     continue
                 yield path, status, rules
                 if is_directory:
                     pending.append((f"{path}/", item.path, rules))
             if not prefix:
-                yield from self._walk_data_sets(rules)
+                yield from self._look_at_singled_out(rules)
 
-    def _walk_data_sets(self, rules: Rules) -> Iterator[tuple[str, os.stat_result, Rules]]:
-        for path in self._in_data_sets:
+    def _look_at_singled_out(self, rules: Rules) -> Iterator[tuple[str, os.stat_result, Rules]]:
+        for path in self._singled_out:
             with contextlib.suppress(OSError):
                 if not any(rules.ignore(at, f"{self._top}/{at}", True) for at in parents(path)):
                     yield path, os.lstat(f"{self._top}/{path}"), rules
@@ -150,10 +153,13 @@ class DirectoryChanges:
     def _is_frozen(self, path: str) -> bool:
         return self._taken.is_frozen and path in self._snapshot and path.lower().endswith(exclusions.CODE)
 
-    def _is_data_set(self, path: str) -> bool:
-        return (
-            sum(1 for _ in islice(_everything_in(f"{self._top}/{path}"), _MOST_LEFT_OUT + 1)) > _MOST_LEFT_OUT
-        )
+    def _data_sets(self, left_out: set[str]) -> set[str]:
+        """The largest directories, without which the rest are few enough to search."""
+        sources = {path: f"{self._top}/{path}" for path in left_out if os.path.basename(path) not in _SKIPPED}
+        counts = {path: _count_files(at) for path, at in sources.items() if not exclusions.is_installed(at)}
+        smallest_first = sorted(counts, key=counts.__getitem__)
+        totals = accumulate(counts[path] for path in smallest_first)
+        return {path for path, total in zip(smallest_first, totals, strict=True) if total > _MOST_LEFT_OUT}
 
     def _has_room_for(self, entry: Entry) -> bool:
         self._large.pop(entry.path, None)
@@ -201,13 +207,15 @@ def _is_as_landed(entry: Entry, written: Entry) -> bool:
     return (entry.mode, entry.size_bytes) == (written.mode, written.size_bytes) and entry.mtime_ns in times
 
 
-def _everything_in(directory: str) -> Iterator[None]:
-    pending = [] if os.path.islink(directory) else [directory]
-    while pending:
+def _count_files(directory: str) -> int:
+    """It stops once there are too many."""
+    count, pending = 0, [] if os.path.islink(directory) else [directory]
+    while pending and count <= _MOST_LEFT_OUT:
         with contextlib.suppress(OSError), os.scandir(pending.pop()) as items:
-            for item in items:
-                pending += [item.path] * item.is_dir(follow_symlinks=False)
-                yield
+            found = list(islice(items, _MOST_LEFT_OUT + 1))
+            count += len(found)
+            pending += (item.path for item in found if item.is_dir(follow_symlinks=False))
+    return count
 
 
 def _statuses_of_output() -> Iterator[os.stat_result]:

@@ -15,8 +15,9 @@ from rota.runner import appends, collecting
 from rota.runner.link import Journal
 from rota.runner.program import CannotStartError
 from rota.runner.surroundings import Surroundings
+from rota.runner.workdir import Workdir
 from rota.wire import archives
-from rota.wire.slots import Ended, Made, Noted, Run
+from rota.wire.slots import Change, Ended, Made, Noted, Run
 
 
 class Exchange:
@@ -25,7 +26,7 @@ class Exchange:
         self._notes = self._landed = 0
         self._sent_in: dict[str, int] = {}  # by path, the last note that was for a change to it
         self._own: dict[str, set[Stamp]] = {}  # the worker's versions since it was last given one
-        self._due: dict[str, Entry] = {}
+        self._due: dict[str, Change] = {}
         self._rows: dict[str, int] = {}  # of the newest that it has heard, since orders may be repeated
         # A snapshot without a time is from a client that lands files only at the end.
         self._is_heeded = bool(around.snapshot and around.snapshot.taken_at)
@@ -33,32 +34,25 @@ class Exchange:
     def hear(self, run: Run) -> None:
         for piece in run.inputs:
             self._landed = max(self._landed, piece.landed.get(run.slot, 0))
-        for row, entries in run.changes:
-            for entry in entries:
-                if row > self._rows.get(entry.path, 0) and not archives.flaw(entry):
-                    self._rows[entry.path], self._due[entry.path] = row, entry
+        for change in run.changes:
+            path = change.entry.path
+            if change.row > self._rows.get(path, 0) and not archives.flaw(change.entry):
+                self._rows[path], self._due[path] = change.row, change
 
-    def catch_up(self, run: Run) -> None:
+    def catch_up(self, batch: int) -> None:
         workdir = self._around.workdir
         if not workdir or not self._due:
             return
         if not self._sent_in.keys().isdisjoint(self._due):  # a thread may have written on
-            self._send(run.batch, None)
+            self._send(batch, None)
         # Children are removed before their parents, and made after them.
-        removed = sorted((path for path, entry in self._due.items() if entry.mode == REMOVED), reverse=True)
+        removed = {path for path, change in self._due.items() if change.entry.mode == REMOVED}
         try:
-            for path in (*removed, *sorted(self._due.keys() - removed)):
-                entry, version = self._due[path], workdir.version(path)
-                if not self._is_newer(entry, version, is_retry=run.attempt > 1):
-                    continue
-                if not self._is_own(entry, version):
-                    workdir.update(entry, in_place=path in self._sent_in)
-                    self._own.pop(path, None)
-                del self._due[path]
+            for path in (*sorted(removed, reverse=True), *sorted(self._due.keys() - removed)):
+                self._apply(self._due[path], workdir)
         except OSError as error:
-            raise CannotStartError(
-                f"its files cannot be set up on {self._around.place.node}: {error}"
-            ) from None
+            node = self._around.place.node
+            raise CannotStartError(f"its files cannot be set up on {node}: {error}") from None
 
     def send_before(self, endings: list[Ended]) -> list[Ended]:
         """Gives the endings to report. If files are lost, the last call takes the blame."""
@@ -95,16 +89,28 @@ class Exchange:
             self._journal.add(Noted(batch, note))
         return lost
 
-    def _is_newer(self, entry: Entry, version: Entry | None, *, is_retry: bool) -> bool:
-        path = entry.path
-        if path not in self._own or self._sent_in[path] <= self._landed:
+    def _apply(self, change: Change, workdir: Workdir) -> None:
+        path = change.entry.path
+        version = workdir.version(path)
+        is_newer = self._is_newer(change, version)
+        if is_newer and not self._is_own(change.entry, version):
+            workdir.update(change.entry, in_place=path in self._sent_in)
+            self._own.pop(path, None)
+        if is_newer or change.is_from_worker:  # only the client's may turn out to be the newer yet
+            del self._due[path]
+
+    def _is_newer(self, change: Change, version: Entry | None) -> bool:
+        entry, path = change.entry, change.entry.path
+        if path not in self._own:
+            return True
+        if not change.is_from_worker and self._sent_in[path] <= self._landed:
             return True
         if not version or not entry.is_file or entry.stamp in self._own[path]:
             return False
+        if change.is_from_worker:
+            return entry.mtime_ns > version.mtime_ns
         # Its own appends are safe on the server, and a call must not miss those of calls that ended before it.
-        if version.append and self._opens.is_appended_to(path):
-            return True
-        return is_retry and entry.mtime_ns > version.mtime_ns
+        return version.append is not None and self._opens.is_appended_to(path)
 
     def _is_own(self, entry: Entry, version: Entry | None) -> bool:
         """Whether it is the file that the worker has, come back."""

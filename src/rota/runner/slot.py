@@ -240,7 +240,7 @@ class Slot:
             self._around.carried = turn.run.carried.get(turn.next, [])
             if self._exchange and self._calls:
                 self._calls.prepare()
-                self._exchange.catch_up(turn.run)
+                self._exchange.catch_up(turn.run.batch)
             program.begin(turn.run, turn.next, turn.stop)
         except CannotStartError as error:
             self._report(turn, Ended(turn.run.batch, turn.next, error.ending, [Usage(time.time(), 0)]))

@@ -106,23 +106,24 @@ class Workdir:
             if self._pristine.get(path) != signature(status) and chosen(path)
         }
         written, notes, is_cut = self._describe(changed)
-        within = within_limit(written, limit_bytes, notes)
-        replaced, gone = self._gone(present)
+        fresh = [entry for entry in written if not self._looks_as_sent(entry)]
+        over = set(fresh).difference(within_limit(fresh, limit_bytes, notes))
+        within = [entry for entry in written if entry not in over]
+        replaced, gone = self._gone(present) if removals and is_there else ([], [])
         emptied = self._left_out.emptied() if removals else []
         entries, unsettled = self._pack(within, results, creation)
-        # If any file stays behind, it may be the new name of one that is gone.
-        if removals and is_there and not notes:
-            reported = [*replaced, *emptied, *entries, *gone]
-        else:
-            reported = [*emptied, *entries]
+        # Any file that stays behind, for now or for good, may be the new name of one that is gone.
+        gone = [] if unsettled else gone
+        reported = [*emptied, *entries] if notes else [*replaced, *emptied, *entries, *gone]
         reported = list(map(self._with_former, reported))
         if self._is_live:
             for entry in (*replaced, *gone):
                 self._forget(entry.path)
             self._entries.update((entry.path, entry) for entry in entries)
-            for path in changed.keys() - unsettled:
+            self._pristine.update((path, signature(changed[path])) for path in changed.keys() - unsettled)
+            for path in {entry.path for entry in within} - unsettled:
                 self._pristine[path] = lasting_signature(changed[path], seen_at_ns)
-        return Packed(reported, notes, is_cut or len(within) < len(written))
+        return Packed(reported, notes, is_cut or bool(over))
 
     def version(self, path: str) -> Entry | None:
         return self._entries.get(path)
@@ -165,6 +166,10 @@ class Workdir:
 
     def _is_there(self) -> bool:
         return not self.path.is_symlink() and self.path.is_dir()
+
+    def _looks_as_sent(self, entry: Entry) -> bool:
+        former = self._entries.get(entry.path)
+        return bool(self._is_live and former and former.stamp == entry.stamp)
 
     def _with_former(self, entry: Entry) -> Entry:
         former = self._entries.get(entry.path)

@@ -13,38 +13,45 @@ from rota.model.jobs import Job
 from rota.server.writer import Writer
 
 _CHUNK_BYTES = 1 << 20
+_Made = dict[str, tuple[tuple[int, int], Entry]]  # new files by absolute path, with the job and task of each
 
 
 async def find(writer: Writer, job: Job, earlier: list[Job]) -> str | None:
     """Why the job should be held. All users can read that, so it names no file."""
-    store = writer.store
-    made: dict[str, tuple[tuple[int, int | None], Entry]] = {}  # by absolute path, with the task that made it
+    made: _Made = {}
     for other in earlier:
-        where = other.terms.where
-        if other.owner != job.owner or where.snapshot_bytes is None:
-            continue
-        directory = store.payloads.work(other.id).cwd
-        rows = [row for row in store.files.after(other.id) if row.state is not Delivery.INTERNAL]
-        # A task in place leaves no list of its files, and its version keeps the name.
-        beside = store.files.outcome(other.id).renamed if other.had_directory and not where.frozen else []
-        has_met_one_in_place = {path for path, _ in beside}
-        for row in rows:
-            for entry in row.entries:
-                path, maker = f"{directory}/{entry.path}", (other.id, row.task)
-                if not entry.is_file:
-                    made.pop(path, None)
-                elif not entry.was and not entry.append:
-                    first_maker, first = made.setdefault(path, (maker, entry))
-                    is_another = first is not entry and (first_maker != maker or row.task is None)
-                    if entry.path in has_met_one_in_place or (
-                        is_another and not await asyncio.to_thread(_are_same, writer, job.owner, first, entry)
-                    ):
-                        return (
-                            f"a task of job {other.id} and another each made their own file of one name, and it "
-                            "would read only one; `rota show` of it lists them"
-                        )
+        has_copies = other.owner == job.owner and other.terms.where.snapshot_bytes is not None
+        if has_copies and await _has_clash(writer, other, made):
+            return (
+                f"a task of job {other.id} and another each made their own file of one name, "
+                "and it would read only one; `rota show` of it lists them"
+            )
         await asyncio.sleep(0)
     return None
+
+
+async def _has_clash(writer: Writer, job: Job, made: _Made) -> bool:
+    files, directory = writer.store.files, writer.store.payloads.work(job.id).cwd
+    # A task in place leaves no list of its files, and its version keeps the name.
+    ran_in_place = job.had_directory and not job.terms.where.frozen
+    displaced = {path for path, _ in files.outcome(job.id).renamed} if ran_in_place else set()
+    for row in list(files.after(job.id)):
+        # Nothing tells one worker's rows from another's.
+        maker = job.id, -row.id if row.task is None else row.task
+        for entry in row.entries:
+            path = f"{directory}/{entry.path}"
+            if not entry.is_file:
+                made.pop(path, None)
+            if not entry.is_file or entry.was or entry.append or row.state is Delivery.INTERNAL:
+                continue
+            first_maker, first = made.setdefault(path, (maker, entry))
+            if entry.path in displaced:
+                return True
+            if first_maker != maker and not await asyncio.to_thread(
+                _are_same, writer, job.owner, first, entry
+            ):
+                return True
+    return False
 
 
 def _are_same(writer: Writer, owner: str, first: Entry, second: Entry) -> bool:

@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from rota.model.jobs import Job
-from rota.server import views
+from rota.server import directories, views
 from rota.server.directories import Directories
 from rota.server.errands import Errands
 from rota.server.writer import Writer
@@ -27,8 +27,8 @@ _Place = tuple[str, str]  # an owner and a directory
 
 
 class Couriers:
-    def __init__(self, writer: Writer, errands: Errands, directories: Directories) -> None:
-        self._writer, self._errands, self._directories = writer, errands, directories
+    def __init__(self, writer: Writer, errands: Errands, found: Directories) -> None:
+        self._writer, self._errands, self._directories = writer, errands, found
         self._due: dict[int, float] = {}  # jobs, and when to send their files
         self._wake, self._should_list = asyncio.Event(), True
         self._under_way: dict[_Place, asyncio.Task[str | None]] = {}
@@ -79,7 +79,7 @@ class Couriers:
         troubles.pop(job.id, None)
         return None
 
-    def lease(self, job: Job, asked: AskLease) -> Lease:
+    def lease(self, job: Job, asked: AskLease, *, listening: bool) -> Lease:
         place, now = self._place(job.id), time.monotonic()
         holder, lapses_at = self._leases.get(place, ("", 0))
         is_free, jobs = lapses_at < now, []
@@ -93,8 +93,10 @@ class Couriers:
         if asked.courier:
             return Lease(granted, place[1], jobs, where.origin, None)
         work = self._writer.store.payloads.work(job.id)
-        snapshot = work.snapshot
-        taken = Taken(snapshot.manifest, snapshot.taken_at, where.frozen, work.send) if snapshot else None
+        taken = None
+        if snapshot := work.snapshot:
+            is_everywhere = directories.is_everywhere(self._writer, job, listening=listening)
+            taken = Taken(snapshot.manifest, snapshot.taken_at, where.frozen, work.send, is_everywhere)
         return Lease(granted, place[1], jobs, where.origin, work.evidence, taken)
 
     def _jobs_for(self, job: Job) -> list[tuple[int, float]]:

@@ -220,6 +220,13 @@ def expected_sites(writer: Writer, owner: str, terms: Terms, *, listening: bool)
     return [*sites, Site(_NEW_MACHINE)] if may_join and not where.farm else sites
 
 
+def is_everywhere(writer: Writer, job: Job, *, listening: bool) -> bool:
+    """Whether every node that the job may come to use has its directory."""
+    where = job.terms.where
+    sites = expected_sites(writer, job.owner, job.terms, listening=listening)
+    return where.needs_directory or (not where.farm and all(map(where.origin.seen_from, sites)))
+
+
 def _expected_site(writer: Writer, node: Node) -> Site:
     """A pool's next machine is another host. A batch system's will have this one's network mounts."""
     if not node.grant.machine:

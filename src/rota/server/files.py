@@ -4,7 +4,6 @@ Each attempt's rows hold only what it changed, since it started with what the ea
 A job of calls has a row whenever a worker's copy has changed, and an internal one whenever its client's directory has.
 """
 
-from collections import defaultdict
 from itertools import islice
 
 from msgspec.structs import replace
@@ -23,6 +22,7 @@ from rota.store.files import Row
 from rota.wire import archives
 from rota.wire.api import FilePage, Receipt
 from rota.wire.archives import MAX_FILES
+from rota.wire.slots import Change
 
 _ENTRIES_IN_A_PAGE = 2_000
 _HAS_LANDED = (Delivery.DELIVERED, Delivery.INTERNAL, Delivery.UNRECORDED)
@@ -98,15 +98,14 @@ def add_changes(writer: Writer, job: Job, entries: list[Entry]) -> None:
     writer.store.files.add(job.id, None, 0, entries, None, Delivery.INTERNAL)
 
 
-def changes(writer: Writer, job: int, after: int, *, of_workers: bool) -> list[tuple[int, list[Entry]]]:
-    """By row, the newest version of each path. Workers' files come by way of the client, unless a call is retried."""
-    files, newest = writer.store.files, dict[str, tuple[int, Entry]]()
+def changes(writer: Writer, job: int, after: int, *, of_workers: bool) -> list[Change]:
+    """The newest version of each path. Workers' files come by way of the client, unless a call is retried."""
+    files, newest = writer.store.files, dict[str, Change]()
     for row in files.after(job, after) if of_workers else files.internal_after(job, after):
-        newest.update((entry.path, (row.id, entry)) for entry in row.entries if not entry.is_emptied)
-    rows = defaultdict(list)
-    for key, entry in newest.values():
-        rows[key].append(entry)
-    return list(rows.items())
+        for entry in row.entries:
+            if not entry.is_emptied:
+                newest[entry.path] = Change(row.id, entry, row.state is not Delivery.INTERNAL)
+    return list(newest.values())
 
 
 def carried(writer: Writer, job: int, work: Work, span: range, *, in_place: bool) -> dict[int, list[Entry]]:

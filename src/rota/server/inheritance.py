@@ -113,8 +113,7 @@ class Inheritance:
             return _Ready(
                 held_because=f"a file of job {blocked[0]} could not be delivered" if blocked else None
             )
-        sites = directories.expected_sites(self._writer, job.owner, job.terms, listening=self._is_listening())
-        is_everywhere = where.needs_directory or (not where.farm and all(map(where.origin.seen_from, sites)))
+        is_everywhere = directories.is_everywhere(self._writer, job, listening=self._is_listening())
         if is_everywhere and is_whole and not where.frozen:
             return _Ready(needs_directory=True)
         in_place = [each for each in earlier if _had_directory(each)]

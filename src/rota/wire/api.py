@@ -308,6 +308,7 @@ class Taken(Struct, frozen=True):
     at: float
     is_frozen: bool
     send: tuple[str, ...]
+    is_everywhere: bool  # every node has the directory, and links in what the snapshot left out
 
 
 class Lease(Struct, frozen=True):

@@ -266,7 +266,7 @@ class Target:
         landed = self._landed(entry, status)
         if not landed or landed.label != self._label or landed.row > self._row:
             return False
-        return self._is_task or landed.given == entry.was
+        return self._is_task or bool(entry.was and landed.given == entry.was)
 
     def _landed(self, entry: Entry, status: os.stat_result) -> Landed | None:
         landed = self.landed.get(entry.path)

@@ -58,6 +58,12 @@ class Open(Message, frozen=True):
         return self.anchor not in (None, self.slot)
 
 
+class Change(Struct, frozen=True, array_like=True):
+    row: int  # a later one has a higher one
+    entry: Entry
+    is_from_worker: bool  # and not from the submit directory
+
+
 class Run(Message, frozen=True):
     slot: int
     batch: int
@@ -68,7 +74,7 @@ class Run(Message, frozen=True):
     inputs: list[Inputs]
     trouble: str | None = None  # from the agent: why its files are not on the node
     carried: dict[int, list[Entry]] = {}  # by task, what its earlier attempts wrote
-    changes: list[tuple[int, list[Entry]]] = []  # for a worker's copy: by row, those that it has not had yet
+    changes: list[Change] = []  # for a worker's copy, those that it has not had yet
 
 
 class Furnish(Message, frozen=True):

@@ -1,0 +1,122 @@
+"""Keeping workers' copies in step: what stays here, the limits, and failures. The rest is in `comparisons`."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+import rota
+from rota.client import directory_changes
+
+
+def test_secrets_and_what_a_rotaignore_names_do_not_follow_the_calls(cluster, lab):
+    (cluster.cwd / ".rotaignore").write_text("big/\n")
+    with cluster.executor(hosts="h1") as executor:
+        (cluster.cwd / "big").mkdir()
+        for name in ("big/file", ".env", "id_rsa", "plain"):
+            (cluster.cwd / name).write_text("x")
+        assert {"big", ".env", "id_rsa", "plain"}.intersection(executor.submit(os.listdir).result()) == {
+            "plain"
+        }
+
+
+def test_what_was_sent_from_elsewhere_stays_in_the_copy(cluster):
+    (work := cluster.cwd / "work").mkdir()
+    for name in ("outside", "linked"):
+        (cluster.cwd / name).write_text(name)
+    (work / "link").symlink_to(cluster.cwd / "linked")
+    with cluster.executor(snapshot=True, cwd=work, send=["../outside", "link"]) as executor:
+        assert list(executor.map(Path.read_text, [Path("outside"), Path("link")])) == ["outside", "linked"]
+
+
+def test_a_frozen_executor_keeps_its_code_and_gets_new_data(cluster):
+    paths = [Path("run.sh"), Path("input.txt"), Path("new.sh")]
+    for path in paths[:2]:
+        (cluster.cwd / path).write_text("old")
+    with cluster.executor(snapshot=True) as executor:
+        for path in paths:
+            (cluster.cwd / path).write_text("new")
+        assert list(executor.map(Path.read_text, paths)) == ["old", "new", "new"]
+
+
+def test_a_file_past_the_limit_fails_to_open_and_is_not_stale_or_absent(cluster, lab, monkeypatch, capfd):
+    monkeypatch.setattr(directory_changes, "MAX_LARGE_BYTES", 1 << 20)
+    with cluster.executor(hosts="h1") as executor:
+        (cluster.cwd / "model").write_bytes(bytes(1 << 19))
+        assert executor.submit(os.path.getsize, "model").result() == 1 << 19
+        (cluster.cwd / "model").write_bytes(bytes(1 << 21))
+        assert "model" in executor.submit(os.listdir).result()
+        assert isinstance(executor.submit(os.path.getsize, "model").exception(), FileNotFoundError)
+    assert "cannot open model" in capfd.readouterr().err
+
+
+def test_too_many_new_files_are_refused_by_name(cluster, monkeypatch):
+    monkeypatch.setattr(directory_changes, "MAX_CHANGED_FILES", 3)
+    executor = cluster.executor(snapshot=True)
+    (cluster.cwd / "frames").mkdir()
+    for name in "abcd":
+        (cluster.cwd / "frames" / name).touch()
+    with pytest.raises(rota.RotaError, match="the most are in frames"):
+        executor.submit(int).result()
+
+
+def test_what_calls_write_among_a_large_ignored_set_follows_too(cluster, lab, monkeypatch):
+    monkeypatch.setattr(directory_changes, "_MOST_LEFT_OUT", 0)
+    (cluster.cwd / ".gitignore").write_text("runs/\n")
+    (cluster.cwd / "runs").mkdir()
+    (cluster.cwd / "runs/old").touch()
+    with cluster.executor(hosts="h1") as executor:
+        executor.submit(Path("runs/new").write_text, "by a call").result()
+        executor.submit(int).result()
+        (cluster.cwd / "runs/new").write_text("by the program")
+        assert executor.submit(Path("runs/new").read_text).result() == "by the program"
+
+
+def test_a_lone_worker_never_loses_its_own_changes_to_older_news(cluster):
+    def count():
+        Path("counter").write_text(str(number := int(Path("counter").read_text()) + 1))
+        if number == 1:
+            sys.log = open("log", "w")  # noqa: SIM115 - it stays open from call to call
+        print(number, file=sys.log, flush=True)
+        return number
+
+    (cluster.cwd / "counter").write_text("0")
+    with cluster.executor(snapshot=True, max_running=1) as executor:
+        assert list(executor.map(lambda _: count(), range(300), buffersize=3)) == list(range(1, 301))
+    assert sorted(os.listdir(cluster.cwd)) == ["counter", "log"]
+    assert (cluster.cwd / "log").read_text().split() == [str(number) for number in range(1, 301)]
+
+
+def test_a_retried_call_finds_its_checkpoint(cluster, lab):
+    def train():
+        epoch = int(Path("epoch").read_text()) if os.path.exists("epoch") else 0
+        Path("epoch").write_text(str(epoch + 1))
+        return epoch if epoch == 2 else os._exit(1)
+
+    with cluster.executor(hosts="h[1-2]", retries=2) as executor:
+        assert executor.submit(train).result() == 2
+    assert [path.read_text() for path in cluster.cwd.iterdir()] == ["3"]
+
+
+def test_files_go_both_ways_across_restarts_and_an_attach(fresh):
+    def add(number):
+        with open("sums", "a") as file:
+            print(number + int(Path("base").read_text()), file=file)
+
+    (work := fresh.cwd / "work").mkdir()
+    fresh.serve()
+    executor = fresh.executor(snapshot=True, cwd=work)
+    for number, daemon in enumerate(["server", "agent", None]):
+        (work / "base").write_text(f"{number}00")
+        list(executor.map(add, range(3)))
+        if daemon:
+            fresh.kill(daemon)
+            getattr(fresh, f"start_{daemon}")()
+    executor.shutdown()
+    (work / "base").write_text("300")
+    with rota.Executor.attach(executor.job, home=fresh.home) as attached:
+        list(attached.map(add, range(3)))
+    assert sorted(map(int, (work / "sums").read_text().split())) == [
+        a + b for a in range(0, 400, 100) for b in range(3)
+    ]
