@@ -207,6 +207,7 @@ def test_changing_the_mode_of_such_a_directory_clears_nothing(twins, cluster):
 
 
 APPENDS = {
+    "a header only to a new table": ("t", "if [ ! -f t ]; then echo 0.5,0.9 > t; fi; echo {},0 >> t"),
     "to a new file": ("all.csv", "echo {},x >> all.csv"),
     "the same line": ("out/done", 'mkdir -p out; echo ok | tee -a "$PWD/out/done"'),
     "to an ignored file": ("run.log", "echo {} >> run.log"),
@@ -243,6 +244,13 @@ def test_tasks_append_to_one_file_and_a_later_job_reads_it_all(twins, cluster, n
     assert tree(cluster.cwd).keys() == {"seen", *tree(twins)}
 
 
+def test_tasks_that_write_over_an_empty_or_shorter_file_are_not_merged(twins, cluster):
+    (cluster.cwd / "best").touch()
+    code = "python3 -c \"print({}, file=open('best', 'w'))\"; printf 'first\\n{}\\n' > notes.txt"
+    cluster.rota("run", "--hosts", "h1", "--array", "1-3", "--", "sh", "-c", code)
+    assert [len(lines(cluster.cwd / name)) for name in ("best", "notes.txt")] == [1, 2]
+
+
 def test_tasks_share_one_output_file(twins, cluster):
     cluster.rota("run", "--hosts", "h1", "--array", "1-3", "--stdout", "all.out", "--", "echo", "{}")
     assert lines(cluster.cwd / "all.out") == ["1", "2", "3"]
@@ -261,7 +269,7 @@ def test_a_job_is_held_if_tasks_before_it_may_have_appended_and_not_if_they_wrot
 
     assert cluster.client.wait(chain("print('same', file=open('config', 'w'))")[1]).state == "succeeded"
     first, second = chain("print({}, file=open('all.csv', 'a'))")
-    until(lambda: "each made their own file of one name" in cluster.rota("why", second.id).stdout)
+    until(lambda: "several versions of one file" in cluster.rota("why", second.id).stdout)
     said = (
         f"job {first.id}, which it runs after: kept 1 file that tasks wrote over: all.csv as all.{first.id}."
     )

@@ -7,7 +7,7 @@ import textwrap
 import pytest
 
 HEAD = """
-import csv, glob, logging, os, shutil, sys, time
+import csv, glob, logging, mmap, os, pickle, shutil, sqlite3, sys, time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 import rota
@@ -110,6 +110,50 @@ PROGRAMS = {
         def add_later(number):
             time.sleep(0.3 + number % 6 / 10)  # or two could both find the file new
             add(number)
+    """,
+    "a database that both sides hold open": """
+        held = []
+
+        def run(statement):
+            held[:] = held or [sqlite3.connect("results.db", isolation_level=None)]
+            return tuple(held[0].execute(statement).fetchall())
+
+        def main(pool):
+            pool.submit(int).result()  # or the pool would fork with the connection
+            run("create table results (number)")
+            for number in range(3):
+                pool.submit(run, f"insert into results values ({number})").result()
+                run(f"insert into results values ({number + 100})")
+                print(run("select * from results"), everywhere(pool, run, "select * from results"))
+    """,
+    "a memory map that is never flushed": """
+        def poke(at):
+            with open("array", "r+b") as file:
+                file.seek(at)
+                file.write(b"c")
+
+        def main(pool):
+            write("array", "." * 8)
+            with open("array", "r+b") as file, mmap.mmap(file.fileno(), 0) as array:
+                for turn in range(4):
+                    array[turn] = ord("p")
+                    time.sleep(0.05)
+                    print(pool.submit(read, "array").result())
+                    array[turn] = ord("P")
+                    pool.submit(poke, 7 - turn).result()
+                    print(array[:])
+    """,
+    "records that calls append": """
+        def add(number):
+            with open("records", "ab") as file:
+                pickle.dump(number, file)
+
+        def main(pool):
+            add(-1)
+            list(pool.map(slowly, [add] * 6, range(6)))
+            with open("records", "rb") as file:
+                print(sorted(pickle.load(file) for _ in range(7)))
+            os.remove("records")
     """,
     "a log that each worker keeps open": """
         def work(number):

@@ -1,13 +1,17 @@
 """Keeping workers' copies in step: what stays here, the limits, and failures. The rest is in `comparisons`."""
 
+import contextlib
 import os
+import sqlite3
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 import rota
 from rota.client import directory_changes
+from rota.wire import archives
 
 
 def test_secrets_and_what_a_rotaignore_names_do_not_follow_the_calls(cluster, lab):
@@ -30,7 +34,7 @@ def test_what_was_sent_from_elsewhere_stays_in_the_copy(cluster):
         assert list(executor.map(Path.read_text, [Path("outside"), Path("link")])) == ["outside", "linked"]
 
 
-def test_a_frozen_executor_keeps_its_code_and_gets_new_data(cluster):
+def test_a_frozen_executor_keeps_its_code_and_gets_new_data(cluster, capfd):
     paths = [Path("run.sh"), Path("input.txt"), Path("new.sh")]
     for path in paths[:2]:
         (cluster.cwd / path).write_text("old")
@@ -38,10 +42,11 @@ def test_a_frozen_executor_keeps_its_code_and_gets_new_data(cluster):
         for path in paths:
             (cluster.cwd / path).write_text("new")
         assert list(executor.map(Path.read_text, paths)) == ["old", "new", "new"]
+    assert "run.sh has changed" in capfd.readouterr().err
 
 
 def test_a_file_past_the_limit_fails_to_open_and_is_not_stale_or_absent(cluster, lab, monkeypatch, capfd):
-    monkeypatch.setattr(directory_changes, "MAX_LARGE_BYTES", 1 << 20)
+    monkeypatch.setattr(archives, "MAX_FOLLOWING_BYTES", 1 << 20)
     with cluster.executor(hosts="h1") as executor:
         (cluster.cwd / "model").write_bytes(bytes(1 << 19))
         assert executor.submit(os.path.getsize, "model").result() == 1 << 19
@@ -113,10 +118,59 @@ def test_files_go_both_ways_across_restarts_and_an_attach(fresh):
         if daemon:
             fresh.kill(daemon)
             getattr(fresh, f"start_{daemon}")()
+    (work / "stop").touch()
+    executor.submit(int).result()
     executor.shutdown()
+    (work / "stop").unlink()
     (work / "base").write_text("300")
     with rota.Executor.attach(executor.job, home=fresh.home) as attached:
         list(attached.map(add, range(3)))
+        assert not attached.submit(os.path.exists, "stop").result()
     assert sorted(map(int, (work / "sums").read_text().split())) == [
         a + b for a in range(0, 400, 100) for b in range(3)
     ]
+
+
+def insert(number, gate=None):
+    with contextlib.closing(sqlite3.connect("results.db")) as database, database:
+        database.execute("insert into results values (?)", [number])
+    if gate:  # until the other call has inserted too
+        Path(gate, str(number)).touch()
+        while len(os.listdir(gate)) < 2:
+            time.sleep(0.01)
+
+
+def test_calls_that_change_one_database_at_once_are_refused_and_both_versions_kept(cluster):
+    for name in ("work", "gate"):
+        (cluster.cwd / name).mkdir()
+    with contextlib.closing(sqlite3.connect(cluster.cwd / "work/results.db")) as database:
+        database.execute("create table results (number)")
+    with cluster.executor(snapshot=True, cwd=cluster.cwd / "work") as executor:
+        futures = [executor.submit(insert, number, cluster.cwd / "gate") for number in (1, 2)]
+        assert "results.db was changed in two places at once" in str([f.exception() for f in futures])
+    assert len(os.listdir(cluster.cwd / "work")) == 2
+
+
+def test_a_database_that_is_open_in_wal_mode_is_left_alone(cluster):
+    with contextlib.closing(sqlite3.connect(cluster.cwd / "results.db", isolation_level=None)) as database:
+        database.executescript("pragma journal_mode=wal; create table results (number)")
+        with cluster.executor(snapshot=True) as executor:
+            assert "in WAL mode" in str(executor.submit(insert, 1).exception())
+        database.execute("insert into results values (2)")
+    with contextlib.closing(sqlite3.connect(cluster.cwd / "results.db")) as database:
+        assert database.execute("select * from results").fetchall() == [(2,)]
+
+
+def test_calls_that_write_over_one_file_at_once_are_not_merged_and_the_program_hears_at_once(cluster, capfd):
+    def write(text, gate):
+        Path("table.csv").write_text(text)
+        Path(gate, text[-2]).touch()
+        while len(os.listdir(gate)) < 2:
+            time.sleep(0.01)
+
+    for name in ("work", "gate"):
+        (cluster.cwd / name).mkdir()
+    (table := cluster.cwd / "work/table.csv").write_text("a\n")
+    with cluster.executor(snapshot=True, cwd=cluster.cwd / "work") as executor:
+        list(executor.map(write, texts := ["a\nb\n", "a\nc\n"], [cluster.cwd / "gate"] * 2))
+        assert table.read_text() in texts and "table.csv as table." in capfd.readouterr().err

@@ -52,8 +52,11 @@ OPEN_TO = {
     **{f"GET /jobs/{{job}}{rest}": EVERYONE for rest in ("", "/tasks/{task}", "/attempts", "/why")},
     **{f"GET /jobs/{{job}}/{rest}": PRIVATE for rest in ("output", "output/live", "files", "nodes", "retry")},
     **{f"POST /jobs/{{job}}/{verb}": PRIVATE for verb in ("cancel", "retry", "hold", "release", "alter")},
-    **{f"GET /jobs/{{job}}/files/{rest}": PRIVATE for rest in ("outcome", "unfinished")},
-    **{f"POST /jobs/{{job}}/{rest}": PRIVATE for rest in ("files", "files/lease", "files/receipt", "remove")},
+    **{f"GET /jobs/{{job}}/files/{rest}": PRIVATE for rest in ("changes", "outcome", "unfinished")},
+    **{
+        f"POST /jobs/{{job}}/{rest}": PRIVATE
+        for rest in ("files/changes", "files/lease", "files/receipt", "remove")
+    },
     "GET /jobs/kept": EVERYONE,
     "WEBSOCKET /jobs/{job}/calls": PRIVATE,
     **dict.fromkeys(["GET /blobs/{blob}", "PUT /blobs/{blob}", "POST /blobs/{blob}/renew"], PRIVATE),

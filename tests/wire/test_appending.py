@@ -10,20 +10,20 @@ from rota.model.deliveries import Fetched
 from rota.model.files import with_appends_joined
 from rota.wire import archives
 from rota.wire.landing import Target
-from rota.wire.versions import Creation, Versions
+from rota.wire.versions import Manner, Versions
 
 
 class Copy:
     """One file of one task or worker."""
 
-    def __init__(self, tmp_path, name="all.csv", start=None, creation=Creation.BY_APPENDING_ROWS):
+    def __init__(self, tmp_path, name="all.csv", start=None, manner=Manner.APPENDING_MAYBE_AFTER_HEADER):
         self.blobs = tmp_path / "blobs"
         self.blobs.mkdir(exist_ok=True)
-        self.name, self.creation, self.former = name, creation, None
+        self.name, self.manner, self.former = name, manner, None
         self.path = tmp_path / os.urandom(4).hex()
         self.versions = Versions(self.blobs, is_live=True)
         if start is not None:
-            self.creation = Creation.UNKNOWN
+            self.manner = Manner.UNKNOWN
             self.write(start)
 
     def write(self, data, mode="ab"):
@@ -31,7 +31,7 @@ class Copy:
             file.write(data)
         packer = archives.Packer(self.blobs, large="copy")
         entry = archives.describe(self.name, str(self.path), self.path.stat(), "")
-        self.versions.add(packer, entry, str(self.path), self.former, self.creation)
+        self.versions.add(packer, entry, str(self.path), self.former, self.manner)
         [self.former] = self.versions.finish(packer)
         return self.former
 
@@ -64,7 +64,7 @@ def test_a_growing_file_travels_in_few_parts_and_not_again_each_time(tmp_path, h
 
 
 @pytest.mark.parametrize(
-    ("old", "new"), [(b"1", b"10\n"), (b"a\n", b"b\na\n"), (b"a\nb\n", b"a\n"), (b"", b"{}")]
+    ("old", "new"), [(b"1", b"10\n"), (b"a\n", b"b\na\n"), (b"a\nb\n", b"a\n"), (b"", b"{}\n")]
 )
 def test_a_rewrite_is_no_append(tmp_path, old, new):
     assert Copy(tmp_path, start=old).write(new, "wb").append is None
@@ -75,7 +75,8 @@ def test_a_rewrite_is_no_append(tmp_path, old, new):
     [
         ("a.csv", b"lr,loss\n", 1),
         ("a.tsv", b"\tloss\n", 1),
-        ("a.csv", b"x,0.5\n", 2),
+        ("a.csv", b"seed,0.5\n", 1),
+        ("a.csv", b"7,5\n", 2),
         ("a.txt", b"go,on\n", 2),
     ],
 )
@@ -128,7 +129,7 @@ def test_a_snapshot_that_has_some_of_the_appends_gets_only_the_rest(tmp_path):
 
 
 def test_workers_that_keep_writing_one_name_leave_one_copy_each(tmp_path, home):
-    workers, entries = [Copy(tmp_path, "status", creation=Creation.UNKNOWN) for _ in range(3)], []
+    workers, entries = [Copy(tmp_path, "status", manner=Manner.UNKNOWN) for _ in range(3)], []
     for turn in range(30):
         was = (worker := workers[turn % 3]).former and worker.former.stamp
         entries.append(replace(worker.write(b"%d" % turn + b"." * turn, "wb"), was=was))

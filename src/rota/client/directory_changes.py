@@ -8,7 +8,7 @@ import contextlib
 import os
 import stat
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate, islice
 
 from msgspec.structs import replace
@@ -16,15 +16,23 @@ from msgspec.structs import replace
 from rota.client.ignores import Rules
 from rota.client.notices import tell
 from rota.errors import TooLargeError
-from rota.model.files import LEFT_OUT, REMOVED, Entry, parents
+from rota.model.files import LEFT_OUT, REMOVED, Edit, Entry, parents
 from rota.model.text import shown
 from rota.model.units import format_size
 from rota.wire import archives, exclusions, gathering
 from rota.wire.api import Taken
-from rota.wire.versions import UNSURE, Signature, Versions, lasting_signature, signature
+from rota.wire.mapped_files import MappedFiles
+from rota.wire.versions import (
+    Manner,
+    Signature,
+    Versions,
+    is_replaced,
+    lasting_signature,
+    signature,
+    unsure_signature,
+)
 
 MAX_CHANGED_FILES = 200_000
-MAX_LARGE_BYTES = 1 << 30  # of the large files that the snapshot does not have, since each worker gets a copy
 _MOST_LEFT_OUT = 10_000  # files that are searched for changes, in all the directories that were left out
 _SKIPPED = exclusions.CACHES | exclusions.VERSION_CONTROL
 
@@ -32,7 +40,8 @@ Found = dict[str, os.stat_result | None]  # by path; None for one that is gone
 
 
 class DirectoryChanges:
-    def __init__(self, directory: str, manifest: list[Entry], taken: Taken) -> None:
+    def __init__(self, directory: str, manifest: list[Entry], taken: Taken, earlier: list[Entry]) -> None:
+        """`earlier` is what clients before this one have sent."""
         self._top, self._home, self._taken = os.path.realpath(directory), exclusions.own_home(), taken
         self._from_outside = {archives.MODULES, *_sent_from_outside(directory, taken.send)}
         own = [
@@ -44,29 +53,34 @@ class DirectoryChanges:
         self._unsearched = wholly if taken.is_everywhere else self._data_sets(wholly)
         self._singled_out: set[str] = set()  # what calls have written there
         self._sent = dict(self._snapshot)  # the version that a copy has, or will get
+        self._note_sent(earlier)
+        self._singled_out |= self._in_unsearched(entry.path for entry in earlier)
         self._seen: dict[str, Signature] = {}
+        self._edited: set[str] = set()  # of those that were last found, the ones changed in place
+        self._mapped = MappedFiles()
         self._large: dict[str, int] = {}
         self._versions = Versions(None, is_live=True)
         self._own_output = {(s.st_dev, s.st_ino) for s in _statuses_of_output()}
-        self._has_looked = self._has_told = False
+        self._has_looked = False
+        self._told: set[str] = set()
 
     def find(self, written: dict[str, Entry]) -> Found:
         """`written` is what calls have landed. Their workers must hear of it even if it is gone again."""
-        self._singled_out.update(
-            path for path in written if not self._unsearched.isdisjoint((path, *parents(path)))
-        )
+        self._singled_out |= self._in_unsearched(written)
+        self._mapped.touch_changed(self._top, [os.getpid()], new_ones_too=not self._has_looked)
         found: Found = {}
-        earlier, self._seen = self._seen, {}
+        earlier, self._seen, self._edited = self._seen, {}, set()
         for path, status, rules in self._walk():
-            was = earlier.get(path) if self._has_looked else self._at_snapshot(path, status)
-            if was == signature(status) and path not in written:
-                self._seen[path] = was
-            elif self._may_go(path, status, rules) and (path in written or not self._is_frozen(path)):
-                found[path] = status
-            else:
+            was = earlier.get(path) if self._has_looked else self._as_sent(path, status)
+            is_same = was == signature(status) and path not in written
+            if is_same or not self._may_go(path, status, rules) or self._is_frozen(path, written):
                 self._seen[path] = signature(status)
+                continue
+            found[path] = status
+            if not is_replaced(was, status):
+                self._edited.add(path)
         for path in (self._sent.keys() | written.keys()) - self._seen.keys() - found.keys():
-            if not os.path.lexists(f"{self._top}/{path}") and (path in written or not self._is_frozen(path)):
+            if not os.path.lexists(f"{self._top}/{path}") and not self._is_frozen(path, written):
                 found[path] = None
         self._has_looked = True
         self._check_count(found)
@@ -83,26 +97,38 @@ class DirectoryChanges:
                 continue
             self._seen[path] = lasting_signature(status, seen_at_ns)
             source, of_call, former = f"{self._top}/{path}", written.get(path), self._sent.get(path)
-            entry = archives.describe(path, source, status, self._top)
-            if isinstance(entry, str) or not (stat.S_ISLNK(entry.mode) or os.access(source, os.R_OK)):
-                # It cannot travel, so no former version may pass for it.
-                entries += [Entry(path, REMOVED)] * (path in self._sent and not os.path.isdir(source))
-            elif not self._has_room_for(entry):
-                entries.append(Entry(path, LEFT_OUT, entry.mtime_ns, entry.size_bytes))
+            entry = self._describe(path, status)
+            if entry.mode == LEFT_OUT:
+                entries.append(entry)
             elif of_call and _is_as_landed(entry, of_call):
                 entries.append(replace(of_call, was=None, append=None))  # which the server has
                 self._seen[path] = signature(status)
             elif of_call and former and (former.stamp, former.mode) == (entry.stamp, entry.mode):
                 entries.append(former)  # it has been restored, and a worker still has the call's
-            elif not self._versions.add(packer, entry, source, former):
-                self._seen[path] = UNSURE
-        entries += (replace(entry, append=None) for entry in self._versions.finish(packer))
+            elif not self._versions.add(packer, entry, source, former, Manner.REWRITING):
+                self._seen[path] = unsure_signature(status)
+        entries += self._versions.finish(packer)
+        self._note_sent(entries)
+        return entries
+
+    def _describe(self, path: str, status: os.stat_result) -> Entry:
+        """One that cannot travel is named all the same, so that no former version passes for it."""
+        entry = archives.describe(path, source := f"{self._top}/{path}", status, self._top)
+        if isinstance(entry, str):
+            return Entry(path, LEFT_OUT)
+        if entry.is_file and not (os.access(source, os.R_OK) and self._has_room_for(entry)):
+            return Entry(path, LEFT_OUT, entry.mtime_ns, entry.size_bytes)
+        return replace(entry, edit=Edit.IN_PLACE) if path in self._edited else entry
+
+    def _note_sent(self, entries: list[Entry]) -> None:
         for entry in entries:
             if entry.mode == REMOVED:
                 self._sent.pop(entry.path, None)
             else:
                 self._sent[entry.path] = entry
-        return entries
+
+    def _in_unsearched(self, paths: Iterable[str]) -> set[str]:
+        return {path for path in paths if not self._unsearched.isdisjoint((path, *parents(path)))}
 
     def _walk(self) -> Iterator[tuple[str, os.stat_result, Rules]]:
         pending = deque([("", self._top, Rules(files=(".rotaignore",)))])
@@ -129,9 +155,9 @@ class DirectoryChanges:
                 if not any(rules.ignore(at, f"{self._top}/{at}", True) for at in parents(path)):
                     yield path, os.lstat(f"{self._top}/{path}"), rules
 
-    def _at_snapshot(self, path: str, status: os.stat_result) -> Signature | None:
-        """Its signature, if it has not changed since."""
-        if entry := self._snapshot.get(path):
+    def _as_sent(self, path: str, status: os.stat_result) -> Signature | None:
+        """Its signature, if it has not changed since the snapshot."""
+        if entry := self._sent.get(path):
             if entry.is_directory:
                 is_same = stat.S_ISDIR(status.st_mode)
             else:
@@ -143,15 +169,27 @@ class DirectoryChanges:
 
     def _may_go(self, path: str, status: os.stat_result, rules: Rules) -> bool:
         source = f"{self._top}/{path}"
-        if (status.st_dev, status.st_ino) in self._own_output:
+        if (status.st_dev, status.st_ino) in self._own_output or not archives.is_utf8(path):
             return False
         if path in self._snapshot:
             return True
         is_ignored = rules.ignore(path, source, stat.S_ISDIR(status.st_mode))
         return not is_ignored and not exclusions.is_secret(source, status, self._home)
 
-    def _is_frozen(self, path: str) -> bool:
-        return self._taken.is_frozen and path in self._snapshot and path.lower().endswith(exclusions.CODE)
+    def _is_frozen(self, path: str, written: dict[str, Entry]) -> bool:
+        is_code = path in self._snapshot and path.lower().endswith(exclusions.CODE)
+        if not self._taken.is_frozen or not is_code or path in written:
+            return False
+        if not path.endswith(".py"):  # the program itself may have rewritten it, for its next calls
+            self._tell_once(
+                "frozen", f"{shown(path)} has changed, but under snapshot=True calls keep the old one"
+            )
+        return True
+
+    def _tell_once(self, kind: str, text: str) -> None:
+        if kind not in self._told:
+            self._told.add(kind)
+            tell(text)
 
     def _data_sets(self, left_out: set[str]) -> set[str]:
         """The largest directories, without which the rest are few enough to search."""
@@ -165,16 +203,15 @@ class DirectoryChanges:
         self._large.pop(entry.path, None)
         if entry.size_bytes < archives.LARGE_BYTES or entry.path in self._snapshot:
             return True
-        if sum(self._large.values()) + entry.size_bytes <= MAX_LARGE_BYTES:
+        if sum(self._large.values()) + entry.size_bytes <= archives.MAX_FOLLOWING_BYTES:
             self._large[entry.path] = entry.size_bytes
             return True
-        if not self._has_told:
-            self._has_told = True
-            tell(
-                f"calls on nodes without the directory cannot open {shown(entry.path)}, or further large files: "
-                f"only {format_size(MAX_LARGE_BYTES)} of new ones follows them. Give one to a call with "
-                "`executor.using(files=[...])`, and name in .rotaignore those that no call reads"
-            )
+        self._tell_once(
+            "large",
+            f"calls on nodes without the directory cannot open {shown(entry.path)}, or further large files: "
+            f"only {format_size(archives.MAX_FOLLOWING_BYTES)} of new ones follows them. Give one to a call with "
+            "`executor.using(files=[...])`, and name in .rotaignore those that no call reads",
+        )
         return False
 
     def _check_count(self, found: Found) -> None:

@@ -16,14 +16,16 @@ from msgspec.structs import replace
 from rota.client import fetching
 from rota.client.connection import Connection
 from rota.client.directory_changes import DirectoryChanges
+from rota.client.notices import tell
 from rota.errors import RefusedError, RotaError, UnreachableError
+from rota.model.deliveries import Fetched
 from rota.model.files import Entry
-from rota.model.text import listed
+from rota.model.text import listed, shown
 from rota.model.uses import Note
 from rota.wire import api, archives, calls
 from rota.wire.delivery import Courier
 
-_ENTRIES_TOGETHER = 1_000
+_ENTRIES_TOGETHER, _MOST_TOLD = 1_000, 10
 
 
 class DirectorySync:
@@ -31,6 +33,8 @@ class DirectorySync:
         self._connection, self._job = connection, job
         self._landed: dict[int, int] = {}  # by slot, its last note. Replaced whole, since two threads use it
         self._looked_after: dict[int, int] = {}  # the same, when the last search began
+        self._told: set[str] = set()
+        self._has_looked = False
         self._cursor = 0  # of the rows that have landed, the last that a search has known of
 
     def land(self, notes: list[Note]) -> str | None:
@@ -44,12 +48,25 @@ class DirectorySync:
         except (RotaError, OSError) as error:
             return str(getattr(error, "message", error))
         self._landed = self._landed | {int(note.text): note.number for note in notes}
+        if outcome.conflicts:
+            return (
+                f"{shown(outcome.conflicts[0])} was changed in two places at once, and both versions are kept; "
+                "on nodes that share no disk, give each call its own file"
+            )
+        clashes = {path for path, _ in (*outcome.kept, *outcome.renamed)}
+        if (
+            not clashes <= self._told and len(self._told) < _MOST_TOLD
+        ):  # now, since the program may read them next
+            self._told |= clashes
+            for note in Fetched(kept=outcome.kept, renamed=outcome.renamed).notes():
+                tell(note)
         return listed(outcome.skipped) if outcome.skipped else None
 
     def prepare(self, commands: list[calls.Command], *, should_look: bool) -> list[calls.Command]:
         if should_look and self._changes:
             landed = self._landed
-            written = self._written_by_calls() if landed != self._looked_after else ()
+            has_news = landed != self._looked_after or not self._has_looked
+            written, self._has_looked = self._written_by_calls() if has_news else (), True
             self._send(self._changes, {entry.path: entry for entry in written})
             self._looked_after = landed
         return [
@@ -70,7 +87,10 @@ class DirectorySync:
         if not self._home or not (taken := self._home.taken) or not taken.at:
             return None
         manifest = archives.decode_manifest(self._connection.get_blob(self._job, taken.manifest))
-        return DirectoryChanges(self._home.directory, manifest, taken)
+        earlier = self._connection.request(
+            "GET", f"/jobs/{self._job}/files/changes", api.Changes, resuming=True
+        )
+        return DirectoryChanges(self._home.directory, manifest, taken, earlier.entries)
 
     def _courier(self) -> Courier:
         return Courier(self._connection.address, self._job)
@@ -105,7 +125,7 @@ class DirectorySync:
             raise RefusedError(
                 f"cannot send the files that have changed to job {self._job}: {error}"
             ) from None
-        post = partial(connection.request_once, "POST", f"/jobs/{self._job}/files", bool)
+        post = partial(connection.request_once, "POST", f"/jobs/{self._job}/files/changes", bool)
         for first in range(0, len(entries), _ENTRIES_TOGETHER):
             body = api.Changes(entries[first : first + _ENTRIES_TOGETHER])
             connection.persist(partial(post, body=body), resuming=True)

@@ -79,7 +79,7 @@ def report(connection: Connection, job: JobDetail) -> list[str]:
         notes += own.notes()
         if any(re.search(rf"\.{job.id}\b", beside) for _, beside in own.kept):
             notes.append(
-                "if they were appending, create the file before the submit, and their lines are merged"
+                "if they were appending lines, give the file its first line before the submit, and they are merged"
             )
         if own.written or own.removed:
             notes.append(own.summary())

@@ -311,7 +311,7 @@ class Session:
             future.set_exception(
                 CallError(
                     f"call {future.task} has ended, but files that calls wrote cannot be brought back: {trouble}",
-                    f"the server keeps them for `rota fetch {self.job}`, and the result for `Executor.attach`",
+                    f"`rota fetch {self.job} --to DIR` gets the files, and `Executor.attach({self.job})` the result",
                     cause=Cause.FILES_LOST,
                 )
             )

@@ -25,6 +25,8 @@ class Fetched(Struct):
     skipped: list[str] = []  # each with its reason
     kept: list[tuple[str, str]] = []  # a name that a task's file took, and where the former file is now
     removed: int = 0
+    merged: list[str] = []  # files that had changed when a task's appends went on their end
+    conflicts: list[str] = []  # files that a call changed in part, while somebody else changed them too
     dropped: list[str] = []  # files that were kept beside another, and that a newer version has made needless
 
     def add(self, other: "Fetched") -> None:
@@ -38,6 +40,8 @@ class Fetched(Struct):
         self.renamed += other.renamed
         self.skipped += other.skipped
         self.kept += other.kept
+        self.conflicts += other.conflicts
+        self.merged += [path for path in other.merged if len(self.merged) < 10 and path not in self.merged]
 
     def summary(self) -> str:
         parts = [
@@ -56,6 +60,8 @@ class Fetched(Struct):
             )
         if self.kept:
             notes.append(f"kept {counted(len(self.kept), 'file')} that tasks wrote over: {_pairs(self.kept)}")
+        if self.merged:
+            notes.append(f"merged what was appended to {', '.join(map(shown, self.merged))}")
         if self.skipped:
             notes.append(f"skipped {listed(self.skipped)}")
         return notes

@@ -2,6 +2,7 @@
 
 import stat
 from collections.abc import Iterable, Mapping, Sequence
+from enum import IntEnum
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -38,6 +39,14 @@ class Append(Struct, frozen=True, array_like=True):
         return self.at or (len(self.head) if beginning.startswith(self.head) else 0)
 
 
+class Edit(IntEnum):
+    """How a program that shares files with its calls has changed one. The other side may hold it open."""
+
+    NONE = 0  # it is a new file, whatever had its name
+    IN_PLACE = 1
+    PARTIAL = 2  # in place too, and meant to keep what others write there, as with a database
+
+
 class Entry(Struct, frozen=True, array_like=True):
     """A file, directory or link. A file's bytes are a stretch of a blob, so small ones can share one."""
 
@@ -51,6 +60,7 @@ class Entry(Struct, frozen=True, array_like=True):
     was: Stamp | None = None  # of what its task started with under this name
     parts: tuple[Part, ...] = ()  # in place of `blob` and `offset`, for a file that has grown
     append: Append | None = None
+    edit: Edit = Edit.NONE
 
     @property
     def stamp(self) -> Stamp:

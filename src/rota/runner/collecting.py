@@ -9,12 +9,12 @@ from rota.errors import RotaError
 from rota.model import templates
 from rota.model.files import Entry
 from rota.model.text import listed, shown
-from rota.runner import appends
+from rota.runner import manners
 from rota.runner.parents import STRAYS
 from rota.runner.surroundings import Surroundings
 from rota.runner.workdir import matcher, within_limit
 from rota.wire import archives, gathering
-from rota.wire.versions import Creation
+from rota.wire.versions import Manner
 
 _MAX_GATHERED_BYTES = 16 << 30
 
@@ -25,7 +25,7 @@ class Collected(NamedTuple):
     lost: str | None = None  # why some or all did not go back
 
 
-def results(around: Surroundings, creation: Callable[[str], Creation] | None = None) -> Collected:
+def results(around: Surroundings, manner: Callable[[str], Manner] | None = None) -> Collected:
     """What was written in the copy since `prepare` or the last time, and should go back."""
     opened, place, workdir, wanted = around.opened, around.place, around.workdir, around.opened.work.collect
     if not workdir or not around.snapshot:
@@ -43,7 +43,7 @@ def results(around: Surroundings, creation: Callable[[str], Creation] | None = N
             around.desk.results,
             place.max_transfer_bytes,
             removals=removals,
-            creation=creation or appends.of_command(around),
+            manner=manner or manners.of_command(around),
         )
     except (OSError, RotaError) as error:
         return Collected([], kept, f"they cannot be sent back from {place.node}: {error}")

@@ -6,23 +6,30 @@ than what the worker itself has written since, so each batch also says which of 
 A file that the worker has sent after those stays as it is, until the client has caught up.
 """
 
+import os
+
 from msgspec.structs import replace
 
 from rota.model.files import LEFT_OUT, REMOVED, Entry, Stamp
 from rota.model.tasks import Cause, Ending
+from rota.model.text import shown
 from rota.model.uses import Note, Told
-from rota.runner import appends, collecting
+from rota.runner import collecting, manners
 from rota.runner.link import Journal
 from rota.runner.program import CannotStartError
 from rota.runner.surroundings import Surroundings
+from rota.runner.tree import children
 from rota.runner.workdir import Workdir
 from rota.wire import archives
+from rota.wire.exclusions import database_index
+from rota.wire.mapped_files import MappedFiles
 from rota.wire.slots import Change, Ended, Made, Noted, Run
 
 
 class Exchange:
     def __init__(self, around: Surroundings, journal: Journal) -> None:
-        self._around, self._journal, self._opens = around, journal, appends.OfWorker(around)
+        self._around, self._journal = around, journal
+        self._opens, self._mapped = manners.OfWorker(around), MappedFiles()
         self._notes = self._landed = 0
         self._sent_in: dict[str, int] = {}  # by path, the last note that was for a change to it
         self._own: dict[str, set[Stamp]] = {}  # the worker's versions since it was last given one
@@ -36,6 +43,8 @@ class Exchange:
             self._landed = max(self._landed, piece.landed.get(run.slot, 0))
         for change in run.changes:
             path = change.entry.path
+            if path == database_index(path):
+                continue
             if change.row > self._rows.get(path, 0) and not archives.flaw(change.entry):
                 self._rows[path], self._due[path] = change.row, change
 
@@ -53,6 +62,8 @@ class Exchange:
         except OSError as error:
             node = self._around.place.node
             raise CannotStartError(f"its files cannot be set up on {node}: {error}") from None
+        finally:
+            self._mapped.changed(self._around.cwd, children(os.getpid()))  # which was not the worker's doing
 
     def send_before(self, endings: list[Ended]) -> list[Ended]:
         """Gives the endings to report. If files are lost, the last call takes the blame."""
@@ -74,7 +85,8 @@ class Exchange:
 
     def _send(self, batch: int, task: int | None) -> str | None:
         """Says why some did not go, if so."""
-        entries, _, lost = collecting.results(self._around, self._opens.creation)
+        self._mapped.touch_changed(self._around.cwd, children(os.getpid()))
+        entries, _, lost = collecting.results(self._around, self._opens.manner)
         if lost:
             self._journal.add(Made(batch, None, [], lost))
         if not entries:
@@ -94,7 +106,13 @@ class Exchange:
         version = workdir.version(path)
         is_newer = self._is_newer(change, version)
         if is_newer and not self._is_own(change.entry, version):
-            workdir.update(change.entry, in_place=path in self._sent_in)
+            index = database_index(path)
+            if index in self._sent_in and os.path.lexists(workdir.path / index):
+                raise CannotStartError(
+                    f"{shown(path)} has changed, and SQLite has it open in this worker in WAL mode; "
+                    "close the connection at the end of each call"
+                )
+            workdir.update(change.entry, in_place=bool(change.entry.edit) or path in self._sent_in)
             self._own.pop(path, None)
         if is_newer or change.is_from_worker:  # only the client's may turn out to be the newer yet
             del self._due[path]

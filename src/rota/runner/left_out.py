@@ -16,7 +16,7 @@ from rota.model.files import EMPTIED, FOR_RESULTS, LEFT_OUT, PARTIAL, REMOVED, E
 from rota.model.text import shown
 
 _MOST_WATCHED = 100  # each takes a descriptor
-_NOT_SENT = "/rota did not send this file, which is too large"
+_NOT_SENT = "/rota could not send this file"
 
 
 class LeftOut:
@@ -54,7 +54,7 @@ class LeftOut:
     def link(self, path: str) -> None:
         os.symlink(f"{self._original}/{path}", self._copy / path)
 
-    def stand_in_for_large(self, path: str) -> None:
+    def stand_in(self, path: str) -> None:
         """Where there is nothing to link to, the link leads nowhere. A missing file could pass for none."""
         if self._original is None:
             os.symlink(_NOT_SENT + "/" + os.path.basename(path), self._copy / path)

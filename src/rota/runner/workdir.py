@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from rota.model.files import LEFT_OUT, REMOVED, Entry, Snapshot, overlay, parents
+from rota.model.files import LEFT_OUT, REMOVED, Edit, Entry, Snapshot, overlay, parents
 from rota.model.limits import MAX_BLOB_BYTES
 from rota.model.text import listed, shown
 from rota.model.units import format_size
@@ -25,7 +25,15 @@ from rota.runner.left_out import LeftOut
 from rota.runner.removal import remove_tree
 from rota.wire import archives
 from rota.wire.archives import MAX_FILES, MODULES
-from rota.wire.versions import DIRECTORY, Creation, Signature, Versions, lasting_signature, signature
+from rota.wire.versions import (
+    DIRECTORY,
+    Manner,
+    Signature,
+    Versions,
+    is_replaced,
+    lasting_signature,
+    signature,
+)
 
 _NEVER_COLLECTED = ("__pycache__", MODULES)
 _Found = dict[str, os.stat_result]
@@ -95,7 +103,7 @@ class Workdir:
         limit_bytes: int | None,
         *,
         removals: bool,
-        creation: Callable[[str], Creation] = lambda path: Creation.UNKNOWN,
+        manner: Callable[[str], Manner] = lambda path: Manner.UNKNOWN,
     ) -> Packed:
         """Pack what the task wrote. Unless the copy is live, large files are moved, so `reset` comes next."""
         seen_at_ns, is_there = time.time_ns(), self._is_there()
@@ -111,7 +119,7 @@ class Workdir:
         within = [entry for entry in written if entry not in over]
         replaced, gone = self._gone(present) if removals and is_there else ([], [])
         emptied = self._left_out.emptied() if removals else []
-        entries, unsettled = self._pack(within, results, creation)
+        entries, unsettled = self._pack(within, changed, results, manner)
         # Any file that stays behind, for now or for good, may be the new name of one that is gone.
         gone = [] if unsettled else gone
         reported = [*emptied, *entries] if notes else [*replaced, *emptied, *entries, *gone]
@@ -129,15 +137,16 @@ class Workdir:
         return self._entries.get(path)
 
     def update(self, entry: Entry, *, in_place: bool) -> None:
-        """Make the copy as the submit directory now is, under this name.
-
-        `in_place` is for a file that the worker may hold open to write. One that it only reads may be mapped.
-        """
+        """Make the copy as the submit directory now is, under this name. `in_place` is for a file that may be open."""
         path, target = entry.path, f"{self.path}/{entry.path}"
         if entry.mode == REMOVED:
             self._delete(path)
             return
         if self._left_out.leads_to_original(path):
+            if (
+                entry.is_file and path in self._pristine
+            ):  # a call that replaces the link has seen this version
+                self._entries[path] = entry
             return
         for parent in reversed(list(parents(path))):
             self._make_directory(Entry(parent, stat.S_IFDIR | 0o755))
@@ -146,11 +155,12 @@ class Workdir:
             return
         if in_place and entry.is_file and _is_regular(target):
             os.chmod(target, 0o600)
-            archives.write_file(target, entry, self._blobs, "wb")
+            with archives.overwriting(target, entry.size_bytes) as descriptor:
+                archives.fill(descriptor, entry, self._blobs)
         else:
             self._clear(path)
             if entry.mode == LEFT_OUT:
-                self._left_out.stand_in_for_large(path)
+                self._left_out.stand_in(path)
             else:
                 archives.unpack([entry], self._blobs, self.path)
         self._entries[path], self._pristine[path] = entry, signature(os.lstat(target))
@@ -176,21 +186,26 @@ class Workdir:
         return replace(entry, was=former.stamp) if former and not former.is_directory else entry
 
     def _pack(
-        self, found: list[Entry], results: Path, creation: Callable[[str], Creation]
+        self, found: list[Entry], statuses: _Found, results: Path, manner: Callable[[str], Manner]
     ) -> tuple[list[Entry], set[str]]:
         """With the paths of those that changed meanwhile."""
         if not found:
             return [], set()
         results.mkdir(mode=0o700, parents=True, exist_ok=True)
         packer, unsettled = archives.Packer(results, large="copy" if self._is_live else "move"), set()
-        # A snapshot without a time is from a client that knows only whole files.
-        knows_appends = bool(self.snapshot.taken_at)
         for entry in sorted(found, key=lambda entry: entry.path):
             source = f"{self.path}/{entry.path}"
             if entry.is_file and not entry.mode & stat.S_IRUSR:
                 os.chmod(source, 0o600)
-            past = (self._entries.get(entry.path), creation(entry.path)) if knows_appends else (None,)
-            if not self._versions.add(packer, entry, source, *past):
+            former, how = self._entries.get(entry.path), manner(entry.path)
+            is_new = is_replaced(self._pristine.get(entry.path), statuses[entry.path])
+            if former and is_new:
+                how = Manner.REWRITING
+            if self._is_live and entry.is_file:
+                entry = replace(entry, edit=_edit(how, is_new=is_new))
+            if not self.snapshot.taken_at:  # it is from a client that knows only whole files
+                former, how = None, Manner.UNKNOWN
+            if not self._versions.add(packer, entry, source, former, how):
                 unsettled.add(entry.path)
         return self._versions.finish(packer), unsettled
 
@@ -283,6 +298,12 @@ class Workdir:
                     yield prefix + item.name, item.path, status
                     if stat.S_ISDIR(status.st_mode):
                         pending.append((f"{prefix}{item.name}/", item.path, status.st_mode))
+
+
+def _edit(manner: Manner, *, is_new: bool) -> Edit:
+    if manner not in (Manner.UNKNOWN, Manner.REWRITING):
+        return Edit.PARTIAL
+    return Edit.NONE if is_new else Edit.IN_PLACE
 
 
 def _is_regular(path: str) -> bool:

@@ -23,7 +23,7 @@ async def find(writer: Writer, job: Job, earlier: list[Job]) -> str | None:
         has_copies = other.owner == job.owner and other.terms.where.snapshot_bytes is not None
         if has_copies and await _has_clash(writer, other, made):
             return (
-                f"a task of job {other.id} and another each made their own file of one name, "
+                f"job {other.id} has left several versions of one file, "
                 "and it would read only one; `rota show` of it lists them"
             )
         await asyncio.sleep(0)
@@ -32,9 +32,8 @@ async def find(writer: Writer, job: Job, earlier: list[Job]) -> str | None:
 
 async def _has_clash(writer: Writer, job: Job, made: _Made) -> bool:
     files, directory = writer.store.files, writer.store.payloads.work(job.id).cwd
-    # A task in place leaves no list of its files, and its version keeps the name.
     ran_in_place = job.had_directory and not job.terms.where.frozen
-    displaced = {path for path, _ in files.outcome(job.id).renamed} if ran_in_place else set()
+    displaced = {path for path, _ in files.outcome(job.id).renamed}
     for row in list(files.after(job.id)):
         # Nothing tells one worker's rows from another's.
         maker = job.id, -row.id if row.task is None else row.task
@@ -42,11 +41,15 @@ async def _has_clash(writer: Writer, job: Job, made: _Made) -> bool:
             path = f"{directory}/{entry.path}"
             if not entry.is_file:
                 made.pop(path, None)
-            if not entry.is_file or entry.was or entry.append or row.state is Delivery.INTERNAL:
+            if not entry.is_file or row.state is Delivery.INTERNAL:
+                continue
+            is_new = not entry.was or entry.was[0] == 0  # an empty file shows no append either
+            # A task in place leaves no list of its files, and its version keeps the name.
+            if entry.path in displaced and (entry.append or (is_new and ran_in_place)):
+                return True
+            if entry.append or not is_new or not entry.size_bytes:
                 continue
             first_maker, first = made.setdefault(path, (maker, entry))
-            if entry.path in displaced:
-                return True
             if first_maker != maker and not await asyncio.to_thread(
                 _are_same, writer, job.owner, first, entry
             ):

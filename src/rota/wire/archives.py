@@ -11,7 +11,7 @@ import hashlib
 import os
 import stat
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Literal, Self
@@ -25,6 +25,7 @@ from rota.model.text import shown
 
 LARGE_BYTES = 256 << 10  # from here on a file is a blob of its own
 MAX_FILES = 50_000
+MAX_FOLLOWING_BYTES = 1 << 30  # of new large files that follow calls, since each worker gets a copy
 MODULES = ".rota-modules"  # where a snapshot keeps code from outside the submit directory
 _PACK_BYTES = 8 << 20
 _CHUNK_BYTES = 1 << 20
@@ -241,15 +242,23 @@ def unpack(entries: Iterable[Entry], blobs: Path, directory: Path) -> None:
         elif stat.S_ISLNK(entry.mode):
             make_link(target, entry)
         else:
-            write_file(target, entry, blobs, "xb")
+            with open(target, "xb", buffering=0) as file:
+                fill(file.fileno(), entry, blobs)
 
 
-def write_file(target: str, entry: Entry, blobs: Path, mode: Literal["xb", "wb"]) -> None:
-    with open(target, mode, buffering=0) as file:
-        for part in entry.content():
-            with open(f"{blobs}/{part.blob}", "rb", buffering=0) as blob:
-                copy_range(blob.fileno(), part.offset, part.size_bytes, file.fileno())
-        stamp(file.fileno(), entry)
+def fill(descriptor: int, entry: Entry, blobs: Path) -> None:
+    for part in entry.content():
+        with open(f"{blobs}/{part.blob}", "rb", buffering=0) as blob:
+            copy_range(blob.fileno(), part.offset, part.size_bytes, descriptor)
+    stamp(descriptor, entry)
+
+
+@contextlib.contextmanager
+def overwriting(path: str, size_bytes: int) -> Iterator[int]:
+    """For a file that a program may hold open. It is not emptied first, which would kill one that has it mapped."""
+    with open(path, "r+b", buffering=0) as file:
+        file.truncate(size_bytes)
+        yield file.fileno()
 
 
 def make_link(target: str, entry: Entry) -> None:

@@ -66,5 +66,10 @@ def is_secret(path: str, status: os.stat_result, home: str) -> bool:
     return False
 
 
+def database_index(path: str) -> str:
+    """The file that SQLite has beside a database while that is open in WAL mode. No copy of it is of any use."""
+    return path.removesuffix("-wal").removesuffix("-shm") + "-shm"
+
+
 def own_home() -> str:
     return os.path.realpath(os.path.expanduser("~"))

@@ -26,13 +26,13 @@ from msgspec.structs import replace
 
 from rota.errors import RefusedError
 from rota.model.deliveries import Fetched
-from rota.model.files import LEFT_OUT, REMOVED, Entry, Landed
+from rota.model.files import LEFT_OUT, REMOVED, Edit, Entry, Landed
 from rota.model.text import shown
 from rota.wire import archives
 from rota.wire.appending import Appender
 from rota.wire.archives import LARGE_BYTES, Staged, stamp_of
 from rota.wire.blob_streams import BlobStreams, OpenBlob
-from rota.wire.exclusions import VERSION_CONTROL
+from rota.wire.exclusions import VERSION_CONTROL, database_index
 
 _ONE_FILE_FAILS = frozenset(
     {errno.EACCES, errno.EEXIST, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EPERM}
@@ -109,6 +109,11 @@ class Target:
             return "belongs to version control"
         if entry.mode == LEFT_OUT:
             return "malformed"
+        if not self._is_task and not entry.is_directory:
+            if path == (index := database_index(path)):
+                return None
+            if os.path.lexists(index):
+                return "SQLite has it open here in WAL mode, so its users must be on one machine"
         if entry.mode == REMOVED:
             self._remove(entry, path)
             return None
@@ -137,6 +142,8 @@ class Target:
             return is_here
         if not is_as_landed and not self._appender.fits(entry, path):
             return False
+        if stamp_of(os.lstat(path)) != entry.was:
+            self._outcome.merged.append(entry.path)
         self._outcome.size_bytes += self._appender.add(entry, path)
         self._outcome.written += 1
         self._note(entry, path)
@@ -220,7 +227,14 @@ class Target:
             with contextlib.suppress(PermissionError):  # some file systems have no modes
                 archives.stamp(staged.file.fileno(), entry)
             while name := self._choose(entry, path, same):
+                is_free = not os.path.lexists(path) or self._judge(entry, path) is _Verdict.GOES
+                if entry.edit is Edit.PARTIAL and not is_free:
+                    self._outcome.conflicts.append(entry.path)
                 self._clear(entry, name)
+                if entry.edit and _is_writable_file(name):
+                    _overwrite(staged, name, entry)
+                    self._count(entry, path, name)
+                    return
                 if _publish(staged.path, name, replacing=os.path.lexists(name)):
                     self._count(entry, path, name)
                     return
@@ -318,6 +332,17 @@ def _unused(path: str, label: str) -> str:
 def _is_readable_file(path: str, size_bytes: int) -> bool:
     status = os.lstat(path)
     return stat.S_ISREG(status.st_mode) and status.st_size == size_bytes and os.access(path, os.R_OK)
+
+
+def _is_writable_file(path: str) -> bool:
+    return os.path.isfile(path) and not os.path.islink(path) and os.access(path, os.R_OK | os.W_OK)
+
+
+def _overwrite(staged: Staged, path: str, entry: Entry) -> None:
+    with archives.overwriting(path, entry.size_bytes) as descriptor:
+        archives.copy_range(staged.file.fileno(), 0, entry.size_bytes, descriptor)
+    with contextlib.suppress(PermissionError):
+        archives.stamp(path, entry)
 
 
 def _publish(staged: str, name: str, replacing: bool) -> bool:

@@ -21,21 +21,23 @@ from rota.wire.archives import Packer, ShortFileError
 
 Signature = tuple[int, ...]
 DIRECTORY: Signature = ()  # what is in one is judged file by file
-UNSURE: Signature = (-1,)  # which no file has, so that it is looked at again
 
 _TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 _HEAD_BYTES, _MOST_PARTS, _CHUNK_BYTES = 64, 64, 1 << 20
 _CONVINCING_BYTES = 4_096  # no rewrite keeps so long a beginning by chance
 _TABLES = (".csv", ".tsv")
-_HEADER = re.compile(rb"[^,;\t\n]*([,;\t]\"?[^\W\d][^,;\t\n]*)+\n(?=.)", re.DOTALL)
+_SEPARATOR, _NUMBER = re.compile(rb"[,;\t]"), re.compile(rb'\s*"?[-+.]*\d')
 
 
-class Creation(Enum):
-    """How a task made a file that it did not start with."""
+class Manner(Enum):
+    """What is known of how a file was written. Its content does not show that."""
 
     UNKNOWN = auto()
-    BY_APPENDING = auto()
-    BY_APPENDING_ROWS = auto()  # by a program, which may have added a header because the file was new
+    REWRITING = auto()
+    EDITING = auto()
+    APPENDING = auto()
+    APPENDING_AFTER_HEADER = auto()  # which was written because the file was new or empty
+    APPENDING_MAYBE_AFTER_HEADER = auto()
 
 
 def signature(status: os.stat_result) -> Signature:
@@ -48,7 +50,16 @@ def lasting_signature(status: os.stat_result, seen_at_ns: int) -> Signature:
     """A file that has just changed can change again within the same tick of its disk's clock."""
     tick_ns = _TICK_NS if status.st_ctime_ns % 1_000_000_000 else _COARSE_TICK_NS
     is_fresh = abs(seen_at_ns - status.st_ctime_ns) < tick_ns and stat.S_ISREG(status.st_mode)
-    return UNSURE if is_fresh else signature(status)
+    return unsure_signature(status) if is_fresh else signature(status)
+
+
+def unsure_signature(status: os.stat_result) -> Signature:
+    """It equals that of no file, so this one is looked at again."""
+    return (status.st_ino,)
+
+
+def is_replaced(was: Signature | None, status: os.stat_result) -> bool:
+    return not was or was[0] != status.st_ino
 
 
 class Versions:
@@ -65,12 +76,12 @@ class Versions:
         entry: Entry,
         source: str,
         former: Entry | None,
-        creation: Creation = Creation.UNKNOWN,
+        manner: Manner = Manner.UNKNOWN,
     ) -> bool:
         """One that is the same as `former` is left out. False if it is in the middle of a change."""
         try:
             if entry.is_file:
-                self._add_file(packer, entry, source, former, creation)
+                self._add_file(packer, entry, source, former, manner)
             else:
                 packer.add(entry, source)
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError, ShortFileError) as error:
@@ -91,22 +102,22 @@ class Versions:
         return entries
 
     def _add_file(
-        self, packer: Packer, entry: Entry, source: str, former: Entry | None, creation: Creation
+        self, packer: Packer, entry: Entry, source: str, former: Entry | None, manner: Manner
     ) -> None:
         kept: list[Part] = []
         with open(source, "rb", buffering=0) as file:
             start, checksum, append = 0, 0, None
             if former is None:
-                append = _first_append(file, entry, creation)
-            elif (known := self._checksum_if_in(former, entry)) is not None and known == _checksum(
+                append = _first_append(file, entry, manner)
+            elif (known := self._checksum_if_in(former, entry)) is not None and known == checksum_of(
                 file, range(former.size_bytes)
             ):
                 if (former.stamp, former.mode) == (entry.stamp, entry.mode):
                     return
                 start, checksum = former.size_bytes, known
-                kept, append = _parts_to_keep(former, entry), _later_append(file, former, entry)
+                kept, append = _parts_to_keep(former, entry), _later_append(file, former, entry, manner)
             if self._is_live:
-                checksum = _checksum(file, range(start, entry.size_bytes), checksum)
+                checksum = checksum_of(file, range(start, entry.size_bytes), checksum)
         span = range(sum(part.size_bytes for part in kept), entry.size_bytes)
         packer.add(replace(entry, append=append), source, span if kept or self._is_live else None)
         self._added[entry.path] = kept, entry.size_bytes, checksum
@@ -124,13 +135,13 @@ class Versions:
         try:
             for part in former.content():
                 with open(self._blobs / part.blob, "rb", buffering=0) as blob:
-                    checksum = _checksum(blob, range(part.offset, part.offset + part.size_bytes), checksum)
+                    checksum = checksum_of(blob, range(part.offset, part.offset + part.size_bytes), checksum)
         except FileNotFoundError:
             return None
         return checksum
 
 
-def _checksum(file: IO[bytes], span: range, checksum: int = 0) -> int:
+def checksum_of(file: IO[bytes], span: range, checksum: int = 0) -> int:
     for start in span[::_CHUNK_BYTES]:
         checksum = zlib.crc32(os.pread(file.fileno(), min(_CHUNK_BYTES, span.stop - start), start), checksum)
     return checksum
@@ -143,29 +154,40 @@ def _parts_to_keep(former: Entry, entry: Entry) -> list[Part]:
     return kept if len(kept) < _MOST_PARTS else []
 
 
-def _first_append(file: IO[bytes], entry: Entry, creation: Creation) -> Append | None:
-    if creation is Creation.BY_APPENDING:
-        return Append(0)
-    if creation is Creation.UNKNOWN or not _ends_lines(file, [entry.size_bytes]):
-        return None
-    is_table = entry.path.lower().endswith(_TABLES)
-    header = _HEADER.match(os.pread(file.fileno(), _CONVINCING_BYTES, 0)) if is_table else None
-    return Append(0, header[0] if header else b"")
+def _first_append(file: IO[bytes], entry: Entry, manner: Manner) -> Append | None:
+    """Of a file that was new or empty."""
+    first, line_end, rest = os.pread(file.fileno(), _CONVINCING_BYTES, 0).partition(b"\n")
+    match manner:
+        case Manner.APPENDING:
+            return Append(0)
+        case Manner.APPENDING_AFTER_HEADER if line_end:
+            return Append(0, first + line_end)
+        # Or it may have been opened only to create it, and then filled by a library.
+        case Manner.APPENDING_MAYBE_AFTER_HEADER if _ends_lines(file, [entry.size_bytes]):
+            is_header = entry.path.lower().endswith(_TABLES) and _is_header(first, rest.partition(b"\n")[0])
+            return Append(0, first + line_end if is_header else b"")
+    return None
 
 
-def _later_append(file: IO[bytes], former: Entry, entry: Entry) -> Append | None:
-    """That "10" begins with "1" does not make it an append."""
+def _is_header(first: bytes, second: bytes) -> bool:
+    """It has words above numbers, or only words."""
+    above, below = ([bool(_NUMBER.match(cell)) for cell in _SEPARATOR.split(row)] for row in (first, second))
+    has_title = any(is_number and not was_number for was_number, is_number in zip(above, below, strict=False))
+    return has_title or (bool(second) and len(above) > 1 and not any(above))
+
+
+def _later_append(file: IO[bytes], former: Entry, entry: Entry, manner: Manner) -> Append | None:
     at = former.size_bytes
-    if at == entry.size_bytes:
+    if at == entry.size_bytes or manner in (Manner.REWRITING, Manner.EDITING):
         return None
     if at == 0:
-        return _first_append(file, entry, Creation.BY_APPENDING_ROWS)
-    if at < _CONVINCING_BYTES and not _ends_lines(file, [at, entry.size_bytes]):
+        return _first_append(file, entry, manner)
+    # That "10" begins with "1" does not make it an append.
+    if manner is Manner.UNKNOWN and at < _CONVINCING_BYTES and not _ends_lines(file, [at, entry.size_bytes]):
         return None
     # Other tasks' appends may have landed before the first of these, so that one knows best how the file begins.
-    return Append(
-        at, former.append.head if former.append else os.pread(file.fileno(), min(at, _HEAD_BYTES), 0)
-    )
+    head = former.append.head if former.append else os.pread(file.fileno(), min(at, _HEAD_BYTES), 0)
+    return Append(at, head)
 
 
 def _ends_lines(file: IO[bytes], sizes: Iterable[int]) -> bool:

@@ -34,7 +34,20 @@ async def list_files(
     return files.page(writer, record, task, cursor, pending=pending)
 
 
-@post("/jobs/{job:int}/files", status_code=200, allows=USERS, request_max_body_size=limits.MAX_REQUEST_BYTES)
+@get("/jobs/{job:int}/files/changes", allows=USERS)
+async def list_changes(state: State, job: Number) -> api.Changes:
+    """What a job's workers have been told of its directory since its snapshot."""
+    writer = service_of(state).writer
+    found = files.changes(writer, views.find(writer, job).id, 0, of_workers=False)
+    return api.Changes([change.entry for change in found])
+
+
+@post(
+    "/jobs/{job:int}/files/changes",
+    status_code=200,
+    allows=USERS,
+    request_max_body_size=limits.MAX_REQUEST_BYTES,
+)
 async def add_changes(state: State, job: Number, data: JSONBody[api.Changes]) -> bool:
     """Pass on to a job's workers what has changed in its directory since its snapshot."""
     writer = service_of(state).writer
@@ -91,6 +104,7 @@ async def remove(state: State, job: Number) -> api.Removed:
 
 HANDLERS = [
     list_files,
+    list_changes,
     add_changes,
     take_lease,
     take_receipt,

@@ -1,0 +1,106 @@
+"""Telling how a task wrote a file. In place, an append keeps what other tasks wrote there, and a rewrite does not.
+
+A worker says so itself. For a command it is known of the output files that rota opens, and from its shell code.
+"""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+
+from rota.inside.opens import APPENDED, CREATED, EDITED, EMPTIED
+from rota.model import templates
+from rota.model.work import Command
+from rota.runner.surroundings import Surroundings
+from rota.wire.versions import Manner
+
+_LARGEST_SCRIPT_BYTES = 1 << 20
+_WORD = r"[^\s;&|<>()=,]+"
+_APPENDED_TO = re.compile(rf"(?:>>|\btee\s+(?:-a|--append)\s)\s*({_WORD})")
+_WRITTEN_TO = re.compile(rf"(?<!>)>\s*({_WORD})")
+# As in `[ -f all.csv ] || echo a,b > all.csv`, or the same with `if`.
+_HEADER_IF_NEW = re.compile(
+    rf"\s-[efs]\s+({_WORD})[\s\];]*(?:\|\||&&|then)\s*(?:echo|printf)\s[^\n>]{{0,999}}>>?\s*\1"
+)
+
+
+def of_command(around: Surroundings) -> Callable[[str], Manner]:
+    command = around.opened.work.program
+    assert isinstance(command, Command)
+    code = "\n".join(templates.arguments(command, around.values))
+    if command.script and not command.script.is_python:
+        code += "\n" + _read(f"{around.place.blobs}/{command.script.blob}")
+    by_name = in_shell_code(code)
+
+    def manner(path: str) -> Manner:
+        if (whole := Path(around.cwd, path)) in around.outputs:
+            return Manner.APPENDING if whole in around.added_to else Manner.REWRITING
+        return by_name.get(whole.name, Manner.UNKNOWN)
+
+    return manner
+
+
+@lru_cache(1)
+def in_shell_code(code: str) -> dict[str, Manner]:
+    """By file name, without its directory. One that is also mentioned in another way may be written by any program."""
+    if ">" not in code and "tee" not in code:
+        return {}
+    with_header = set(map(_name, _HEADER_IF_NEW.findall(code)))
+    code = _HEADER_IF_NEW.sub(" ", code)
+    mentioned = Counter(map(_name, re.findall(_WORD, code)))
+    found = dict.fromkeys(map(_name, _WRITTEN_TO.findall(code)), Manner.REWRITING)
+    for name, times in Counter(map(_name, _APPENDED_TO.findall(code))).items():
+        if mentioned[name] == times:
+            found[name] = Manner.APPENDING_AFTER_HEADER if name in with_header else Manner.APPENDING
+        else:
+            found.pop(name, None)
+    return found
+
+
+def _name(word: str) -> str:
+    return os.path.basename(word.replace('"', "").replace("'", ""))
+
+
+@lru_cache(1)
+def _read(script: str) -> str:
+    with open(script, errors="replace") as file:
+        return file.read(_LARGEST_SCRIPT_BYTES)
+
+
+class OfWorker:
+    """Reads what `inside/opens.py` records."""
+
+    def __init__(self, around: Surroundings) -> None:
+        self._around, self._offset = around, 0
+        self._marks: dict[str, bytes] = {}  # the last of each real path
+        self._emptied: set[str] = set()  # since it was last asked about
+
+    def manner(self, path: str) -> Manner:
+        """For one new version of the file."""
+        real = self._catch_up(path)
+        if real in self._emptied:
+            self._emptied.remove(real)
+            return Manner.REWRITING
+        mark, workdir = self._marks.get(real), self._around.workdir
+        # One that something else has made since the last version is that program's.
+        if mark == CREATED or (mark == APPENDED and workdir and workdir.version(path)):
+            return Manner.APPENDING_MAYBE_AFTER_HEADER
+        return Manner.EDITING if mark == EDITED else Manner.UNKNOWN
+
+    def is_appended_to(self, path: str) -> bool:
+        return self._marks.get(self._catch_up(path)) in (CREATED, APPENDED)
+
+    def _catch_up(self, path: str) -> str:
+        """Gives the path as the records have it."""
+        with open(self._around.desk.opens, "a+b") as file:
+            file.seek(self._offset)
+            *records, _ = file.read().split(b"\0")
+        for record in records:
+            self._offset += len(record) + 1
+            mark, real = record[:1], os.path.realpath(os.fsdecode(record[1:]))
+            self._marks[real] = mark
+            if mark == EMPTIED:
+                self._emptied.add(real)
+        return os.path.realpath(f"{self._around.cwd}/{path}")
