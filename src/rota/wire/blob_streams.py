@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import IO
 
-from rota.errors import RefusedError
+from rota.errors import RefusedError, UnreachableError
 from rota.model.files import Entry, Part
 from rota.model.text import shown
 from rota.wire import archives
@@ -43,7 +43,8 @@ class BlobStreams:
     def close(self) -> None:
         self._forget()
         self._stream = None
-        self._stack.close()
+        with suppress(UnreachableError):  # a stream whose end was not needed looks broken off
+            self._stack.close()
 
     def _read(self, part: Part, path: str) -> Iterator[bytes]:
         if self._stream is None or part.blob != self._blob or part.offset < self._position:
@@ -56,8 +57,11 @@ class BlobStreams:
 
     def _read_to(self, stream: IO[bytes], end: int, path: str) -> Iterator[bytes]:
         while self._position < end:
-            data = stream.read(min(end - self._position, _CHUNK_BYTES))
+            data = b""
+            with suppress(OSError):
+                data = stream.read(min(end - self._position, _CHUNK_BYTES))
             if not data:
+                self._stack.close()  # if the server has gone, this says so
                 raise RefusedError(f"the transfer of {shown(path)} ended early", "fetch again")
             self._position += len(data)
             yield data
