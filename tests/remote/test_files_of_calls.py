@@ -147,7 +147,7 @@ def test_calls_that_change_one_database_at_once_are_refused_and_both_versions_ke
         database.execute("create table results (number)")
     with cluster.executor(snapshot=True, cwd=cluster.cwd / "work") as executor:
         futures = [executor.submit(insert, number, cluster.cwd / "gate") for number in (1, 2)]
-        assert "results.db was changed in two places at once" in str([f.exception() for f in futures])
+        assert "changed results.db without seeing the version" in str([f.exception() for f in futures])
     assert len(os.listdir(cluster.cwd / "work")) == 2
 
 

@@ -77,7 +77,8 @@ def test_a_rewrite_is_no_append(tmp_path, old, new):
         ("a.tsv", b"\tloss\n", 1),
         ("a.csv", b"seed,0.5\n", 1),
         ("a.csv", b"7,5\n", 2),
-        ("a.txt", b"go,on\n", 2),
+        ("a.dat", b"go,on\n", 1),
+        ("a.txt", b"start\n", 2),
     ],
 )
 def test_only_the_header_of_a_table_lands_once(tmp_path, home, name, first, times):

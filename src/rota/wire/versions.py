@@ -164,16 +164,19 @@ def _first_append(file: IO[bytes], entry: Entry, manner: Manner) -> Append | Non
             return Append(0, first + line_end)
         # Or it may have been opened only to create it, and then filled by a library.
         case Manner.APPENDING_MAYBE_AFTER_HEADER if _ends_lines(file, [entry.size_bytes]):
-            is_header = entry.path.lower().endswith(_TABLES) and _is_header(first, rest.partition(b"\n")[0])
+            is_header = _is_header(
+                first, rest.partition(b"\n")[0], is_table=entry.path.lower().endswith(_TABLES)
+            )
             return Append(0, first + line_end if is_header else b"")
     return None
 
 
-def _is_header(first: bytes, second: bytes) -> bool:
-    """It has words above numbers, or only words."""
+def _is_header(first: bytes, second: bytes, *, is_table: bool) -> bool:
+    """Words above numbers, or only words. One of those alone may be the first line of a log."""
     above, below = ([bool(_NUMBER.match(cell)) for cell in _SEPARATOR.split(row)] for row in (first, second))
     has_title = any(is_number and not was_number for was_number, is_number in zip(above, below, strict=False))
-    return has_title or (bool(second) and len(above) > 1 and not any(above))
+    has_columns, has_only_words = len(above) > 1, bool(second) and not any(above)
+    return (has_title and (is_table or has_columns)) or (has_only_words and is_table and has_columns)
 
 
 def _later_append(file: IO[bytes], former: Entry, entry: Entry, manner: Manner) -> Append | None:
@@ -181,7 +184,8 @@ def _later_append(file: IO[bytes], former: Entry, entry: Entry, manner: Manner) 
     if at == entry.size_bytes or manner in (Manner.REWRITING, Manner.EDITING):
         return None
     if at == 0:
-        return _first_append(file, entry, manner)
+        is_known = manner is not Manner.UNKNOWN
+        return _first_append(file, entry, manner) or (Append(0) if is_known else None)
     # That "10" begins with "1" does not make it an append.
     if manner is Manner.UNKNOWN and at < _CONVINCING_BYTES and not _ends_lines(file, [at, entry.size_bytes]):
         return None
