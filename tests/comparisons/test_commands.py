@@ -210,6 +210,7 @@ APPENDS = {
     "a header only to a new table": ("t", "if [ ! -f t ]; then echo 0.5,0.9 > t; fi; echo {},0 >> t"),
     "to a new file": ("all.csv", "echo {},x >> all.csv"),
     "the same line": ("out/done", 'mkdir -p out; echo ok | tee -a "$PWD/out/done"'),
+    "through a variable": ("new.log", 'out="new.log"\necho {} >> "$out"'),
     "to an ignored file": ("run.log", "echo {} >> run.log"),
     "to a file of the project": ("notes.txt", "python3 -c \"print({}, file=open('notes.txt', 'a'))\""),
     "to a long file": ("long", "seq {} 100000 | dd of=long oflag=append conv=notrunc"),
@@ -236,12 +237,14 @@ def test_tasks_append_to_one_file_and_a_later_job_reads_it_all(twins, cluster, n
     first = cluster.client.submit(["sh", "-c", code], array="1-4", hosts="h1", cwd=cluster.cwd, hold=True)
     second = cluster.client.submit(["cp", name, "seen"], after=first, hosts=later_on, cwd=cluster.cwd)
     cluster.client.release(first)
-    assert cluster.client.wait(second).state == "succeeded"
+    state = cluster.client.wait(second).state
     cluster.rota("fetch", first.id)  # which appends nothing again
     assert lines(cluster.cwd / name) == lines(twins / name)
-    seen = lines(cluster.cwd / "seen") + ["of last week"] * (later_on is not None and name == "run.log")
-    assert seen == lines(twins / name)
-    assert tree(cluster.cwd).keys() == {"seen", *tree(twins)}
+    if later_on and name == "run.log":  # a host lacks what is ignored, and gets no part of it either
+        assert state == "failed" and "No such file" in cluster.client.output(second, "stderr")
+    else:
+        assert lines(cluster.cwd / "seen") == lines(twins / name)
+    assert tree(cluster.cwd).keys() - {"seen"} == tree(twins).keys()
 
 
 def test_tasks_that_write_over_an_empty_or_shorter_file_are_not_merged(twins, cluster):

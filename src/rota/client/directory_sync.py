@@ -50,8 +50,8 @@ class DirectorySync:
         self._landed = self._landed | {int(note.text): note.number for note in notes}
         if outcome.conflicts:
             return (
-                f"a call changed {shown(outcome.conflicts[0])} without seeing the version that is here, so both are kept; "
-                "on nodes that share no disk, give each call its own file"
+                f"a call changed {shown(outcome.conflicts[0])} without seeing the version that is here, "
+                "so both are kept; on nodes that share no disk, give each call its own file"
             )
         clashes = {path for path, _ in (*outcome.kept, *outcome.renamed)}
         if (

@@ -20,6 +20,7 @@ _LARGEST_SCRIPT_BYTES = 1 << 20
 _WORD = r"[^\s;&|<>()=,]+"
 _APPENDED_TO = re.compile(rf"(?:>>|\btee\s+(?:-a|--append)\s)\s*({_WORD})")
 _WRITTEN_TO = re.compile(rf"(?<!>)>\s*({_WORD})")
+_ASSIGNMENT = re.compile(rf"(?:^|;)[ \t]*(\w+)=({_WORD})[ \t]*(?=$|;|#)", re.MULTILINE)
 # As in `[ -f all.csv ] || echo a,b > all.csv`, or the same with `if`.
 _HEADER_IF_NEW = re.compile(
     rf"\s-[efs]\s+({_WORD})[\s\];]*(?:\|\||&&|then)\s*(?:echo|printf)\s[^\n>]{{0,999}}>>?\s*\1"
@@ -47,6 +48,7 @@ def in_shell_code(code: str) -> dict[str, Manner]:
     """By file name, without its directory. One that is also mentioned in another way may be written by any program."""
     if ">" not in code and "tee" not in code:
         return {}
+    code = _with_variables_replaced(code)
     with_header = set(map(_name, _HEADER_IF_NEW.findall(code)))
     code = _HEADER_IF_NEW.sub(" ", code)
     mentioned = Counter(map(_name, re.findall(_WORD, code)))
@@ -57,6 +59,15 @@ def in_shell_code(code: str) -> dict[str, Manner]:
         else:
             found.pop(name, None)
     return found
+
+
+def _with_variables_replaced(code: str) -> str:
+    """Those that are set once, as in `out=results.csv`."""
+    found = _ASSIGNMENT.findall(code)
+    times = Counter(name for name, _ in found)
+    values = {name: value for name, value in found if times[name] == 1}
+    code = _ASSIGNMENT.sub(lambda match: " " if match[1] in values else match[0], code)
+    return re.sub(r"\$\{(\w+)\}|\$(\w+)", lambda match: values.get(match[1] or match[2], match[0]), code)
 
 
 def _name(word: str) -> str:

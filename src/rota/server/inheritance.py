@@ -36,6 +36,7 @@ from rota.wire.errands import Gather
 
 log = logging.getLogger(__name__)
 _AGAIN_S = 5
+_UNSEEN = (-1, 0)  # the stamp of a version that no task had
 _UNDELIVERED = "they are not yet delivered, and `rota show` of that job says why"  # all users can read this
 
 
@@ -177,6 +178,10 @@ class Inheritance:
                 layers += self._written_by(other, work, known)
                 await asyncio.sleep(0)
         written = [entry for _, entries in sorted(layers, key=lambda layer: layer[0]) for entry in entries]
+        # The end of a file that the snapshot left out must not pass for the whole of it.
+        begun = {entry.path for entry in written if not (entry.append and entry.was)}
+        begun |= {path for path, entry in known.items() if entry.is_file}
+        written = [entry for entry in written if not entry.append or entry.path in begun]
         written = with_appends_joined(known, (entry for entry in written if not archives.flaw(entry)))
         written += await asyncio.to_thread(read, gathered.manifest) if gathered else ()
         if not written:
@@ -204,16 +209,16 @@ class Inheritance:
         """By row, what it wrote under this job's directory, and this job's snapshot has missed."""
         assert work.snapshot
         store, top = self._writer.store, work.cwd.rstrip("/") + "/"
-        directory = store.payloads.work(other.id).cwd
+        directory, merged = store.payloads.work(other.id).cwd, store.files.merged(other.id)
         for row in store.files.after(other.id):
             if row.state is Delivery.INTERNAL:
                 continue
-            paths = (os.path.join(directory, entry.path) for entry in row.entries)
-            entries = [
-                replace(entry, path=path.removeprefix(top))
-                for entry, path in zip(row.entries, paths, strict=True)
-                if path.startswith(top)
-            ]
+            entries = []
+            for entry in row.entries:
+                if (path := os.path.join(directory, entry.path)).startswith(top):
+                    # What it took for a new file has turned out to be the end of one.
+                    was = _UNSEEN if not entry.was and (row.id, entry.path) in merged else entry.was
+                    entries.append(replace(entry, path=path.removeprefix(top), was=was))
             if row.state is Delivery.DELIVERED and (row.delivered_at or 0) < work.snapshot_at:
                 meanwhile = (row.delivered_at or 0) > work.snapshot.taken_at
                 entries = [entry for entry in entries if _was_missed(entry, known, meanwhile=meanwhile)]

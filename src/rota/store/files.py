@@ -41,6 +41,7 @@ _UNDELIVERED = Statement(
 )
 _OUTCOMES = sa.select(files.c.outcome, files.c.lost).where(_OF_JOB).order_by(files.c.id)
 _ALL_OUTCOMES = Statement(_OUTCOMES)
+_BY_ROW = Statement(sa.select(files.c.id, files.c.outcome).where(_OF_JOB))
 _BLOCKED = Statement(_OUTCOMES.where(_is_in(Delivery.BLOCKED)).limit(1))
 _ONE_ROW = files.update().where(_OF_JOB, files.c.id == bindparam("row"))
 _RECEIVED = Statement(
@@ -132,6 +133,14 @@ class Files:
             total.add(msgspec.json.decode(outcome or "{}", type=Fetched))
             total.skipped += [f"files that calls wrote: {lost}"] if lost else []
         return total
+
+    def merged(self, job: int) -> set[tuple[int, str]]:
+        """The rows and paths whose appends went on the end of a file that their task did not have."""
+        outcomes = (
+            (row, msgspec.json.decode(outcome or "{}", type=Fetched))
+            for row, outcome in self._db.run(_BY_ROW, of=job)
+        )
+        return {(row, path) for row, outcome in outcomes for path in outcome.merged}
 
     def received(self, job: int, row: int, outcome: Fetched, at: float) -> None:
         state = Delivery.BLOCKED if outcome.skipped else Delivery.DELIVERED
