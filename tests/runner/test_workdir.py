@@ -8,7 +8,7 @@ import pytest
 
 from rota.client import snapshots
 from rota.model.files import REMOVED
-from rota.runner import workdir
+from rota.runner import selection, workdir
 from rota.runner.workdir import Workdir
 
 
@@ -29,7 +29,7 @@ def state(top):
 
 def collect(work, patterns, limit_bytes=None, removals=False):
     results = work.path.with_name("results")
-    return work.collect(workdir.matcher(patterns), results, limit_bytes, removals=removals)[:2]
+    return work.collect(selection.matcher(patterns), results, limit_bytes, removals=removals)[:2]
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from rota.model.files import Entry
 from rota.model.text import listed, shown
 from rota.runner import manners
 from rota.runner.parents import STRAYS
+from rota.runner.selection import matcher, within_limit
 from rota.runner.surroundings import Surroundings
-from rota.runner.workdir import matcher, within_limit
 from rota.wire import archives, gathering
 from rota.wire.versions import Manner
 
