@@ -313,9 +313,7 @@ def test_calls_on_a_host_follow_absolute_paths_into_the_directory(twins, cluster
     for top in (twins, cluster.cwd):
         (top / "main.py").write_text(textwrap.dedent(script))
     expected = subprocess.check_output([sys.executable, "main.py"], cwd=twins, text=True)
-    done = subprocess.run(
-        [sys.executable, "main.py", "rota"], cwd=cluster.cwd, capture_output=True, text=True
-    )
+    done = cluster.rota("main.py", "rota", program=[sys.executable])
     assert done.stdout == expected.replace(str(twins), str(cluster.cwd)), done.stderr
     assert (cluster.cwd / "new/n").read_text() == (twins / "new/n").read_text()
     assert "log to `rota logs`, and not to run.log" in done.stderr

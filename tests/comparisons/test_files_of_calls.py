@@ -1,6 +1,5 @@
 """A program and its calls share a directory as they do with a process pool, though each worker has only a copy."""
 
-import subprocess
 import sys
 import textwrap
 
@@ -188,10 +187,7 @@ def test_calls_and_their_program_see_each_others_files(cluster, lab, program, ho
         (top.parent / ".gitignore").write_text("runs/\n*.pt\n")
         (top.parent / "notes.txt").write_text("first")
         (top.parent / "main.py").write_text(HEAD + textwrap.dedent(program) + TAIL)
-        done = subprocess.run(
-            [sys.executable, "main.py", way], cwd=top.parent, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stderr
+        done = cluster.rota("main.py", way, program=[sys.executable], cwd=top.parent)
         printed[way] = done.stdout
     assert printed[how] == printed["pool"], done.stderr
     assert files(cluster.cwd / how) == files(cluster.cwd / "pool")
