@@ -34,7 +34,6 @@ from rota.wire.versions import (
 
 MAX_CHANGED_FILES = 200_000
 _MOST_LEFT_OUT = 10_000  # files that are searched for changes, in all the directories that were left out
-_SKIPPED = exclusions.CACHES | exclusions.VERSION_CONTROL
 
 Found = dict[str, os.stat_result | None]  # by path; None for one that is gone
 
@@ -51,10 +50,10 @@ class DirectoryChanges:
         self._left_out = {entry.path for entry in own if entry.is_left_out}
         wholly = self._left_out - self._snapshot.keys()
         self._unsearched = wholly if taken.is_everywhere else self._data_sets(wholly)
-        self._singled_out: set[str] = set()  # what calls have written there
+        # What calls have written there.
+        self._singled_out = self._in_unsearched(entry.path for entry in earlier)
         self._sent = dict(self._snapshot)  # the version that a copy has, or will get
         self._note_sent(earlier)
-        self._singled_out |= self._in_unsearched(entry.path for entry in earlier)
         self._seen: dict[str, Signature] = {}
         self._edited: set[str] = set()  # of those that were last found, the ones changed in place
         self._mapped = MappedFiles()
@@ -137,7 +136,11 @@ class DirectoryChanges:
             rules = rules.entering(source, prefix)
             for item, status in gathering.listing(source):
                 path, is_directory = prefix + item.name, stat.S_ISDIR(status.st_mode)
-                if item.name in _SKIPPED or item.name.startswith(".rota-") or path in self._from_outside:
+                if (
+                    item.name in exclusions.NEVER_SEARCHED
+                    or item.name.startswith(".rota-")
+                    or path in self._from_outside
+                ):
                     continue
                 if path in self._unsearched:
                     continue
@@ -193,7 +196,11 @@ class DirectoryChanges:
 
     def _data_sets(self, left_out: set[str]) -> set[str]:
         """The largest directories, without which the rest are few enough to search."""
-        sources = {path: f"{self._top}/{path}" for path in left_out if os.path.basename(path) not in _SKIPPED}
+        sources = {
+            path: f"{self._top}/{path}"
+            for path in left_out
+            if os.path.basename(path) not in exclusions.NEVER_SEARCHED
+        }
         counts = {path: _count_files(at) for path, at in sources.items() if not exclusions.is_installed(at)}
         smallest_first = sorted(counts, key=counts.__getitem__)
         totals = accumulate(counts[path] for path in smallest_first)

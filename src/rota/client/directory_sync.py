@@ -8,7 +8,7 @@ thread, once for all the calls of a message, so it slows no submit.
 import tempfile
 import time
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -54,9 +54,8 @@ class DirectorySync:
                 "so both are kept; on nodes that share no disk, give each call its own file"
             )
         clashes = {path for path, _ in (*outcome.kept, *outcome.renamed)}
-        if (
-            not clashes <= self._told and len(self._told) < _MOST_TOLD
-        ):  # now, since the program may read them next
+        # Told at once, since the program may read these files next.
+        if not clashes <= self._told and len(self._told) < _MOST_TOLD:
             self._told |= clashes
             for note in Fetched(kept=outcome.kept, renamed=outcome.renamed).notes():
                 tell(note)
@@ -98,8 +97,10 @@ class DirectorySync:
     def _written_by_calls(self) -> Iterator[Entry]:
         """Of the rows that have landed since the last search."""
         while True:
-            ask = partial(self._connection.request_once, "GET", f"/jobs/{self._job}/files", api.FilePage)
-            page = self._connection.persist(partial(ask, {"cursor": self._cursor}), resuming=True)
+            query = {"cursor": self._cursor}
+            page = self._connection.request(
+                "GET", f"/jobs/{self._job}/files", api.FilePage, query, resuming=True
+            )
             has_landed = set(page.repeats)
             for row, (_, entries) in zip(page.rows, page.files, strict=True):
                 if row not in has_landed:
@@ -125,7 +126,6 @@ class DirectorySync:
             raise RefusedError(
                 f"cannot send the files that have changed to job {self._job}: {error}"
             ) from None
-        post = partial(connection.request_once, "POST", f"/jobs/{self._job}/files/changes", bool)
         for first in range(0, len(entries), _ENTRIES_TOGETHER):
             body = api.Changes(entries[first : first + _ENTRIES_TOGETHER])
-            connection.persist(partial(post, body=body), resuming=True)
+            connection.request("POST", f"/jobs/{self._job}/files/changes", bool, body=body, resuming=True)

@@ -83,10 +83,14 @@ class Entry(Struct, frozen=True, array_like=True):
     def is_file(self) -> bool:
         return stat.S_ISREG(self.mode)
 
+    @property
+    def all_parts(self) -> tuple[Part, ...]:
+        return self.parts or (Part(self.blob, self.offset, self.size_bytes),)
+
     def content(self, start: int = 0) -> list[Part]:
         """Its bytes from `start` on."""
         found = []
-        for part in self.parts or [Part(self.blob, self.offset, self.size_bytes)]:
+        for part in self.all_parts:
             if start < part.size_bytes:
                 found.append(Part(part.blob, part.offset + start, part.size_bytes - start))
             start = max(start - part.size_bytes, 0)
@@ -171,9 +175,8 @@ def with_appends_joined(start: Mapping[str, Entry], written: Iterable[Entry]) ->
 
 def _joined(whole: Entry, added: list[Entry]) -> Entry:
     parts = whole.content()
-    head = (
-        whole.append.head if whole.append else None
-    )  # None takes it to have the header of whatever is added
+    # With None it is taken to have the header of whatever is added.
+    head = whole.append.head if whole.append else None
     for entry in added:
         assert entry.append
         if parts:

@@ -117,9 +117,8 @@ class Inputs(Struct, frozen=True, array_like=True):
     function: Value = b""
     blobs: tuple[str, ...] = ()  # every blob that these tasks read
     node: str | None = None  # the only one that may run them
-    landed: dict[
-        Integer, Integer
-    ] = {}  # by slot, the number of its last FILES note that the client had acted on
+    # By slot, the number of its last FILES note that the client had acted on.
+    landed: dict[Integer, Integer] = {}
 
     @property
     def stop(self) -> int:

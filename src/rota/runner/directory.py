@@ -47,7 +47,7 @@ class Directory:
         self.journal = path / "journal"  # exists once the runner has taken its slot
         self.closed = path / "closed"  # exists if the runner ended in good order
         self.results = path / "results"  # large ones, until the agent has sent them
-        self.opens = path / "opens"  # where a worker in a copy lists the files that it appends to
+        self.opens = path / "opens"  # where a worker in a copy notes how it opens its files
         self.socket = path / "socket"
         self.console = path / "console"  # a socket too
         self.environment = path / "environment"  # a link to the job's packages, or a file that says why not

@@ -150,7 +150,7 @@ class Workdir:
         if entry.is_directory:
             self._make_directory(entry)
             return
-        if in_place and entry.is_file and _is_regular(target):
+        if in_place and entry.is_file and archives.is_regular(target):
             os.chmod(target, 0o600)
             with archives.overwriting(target, entry.size_bytes) as descriptor:
                 archives.fill(descriptor, entry, self._blobs)
@@ -301,10 +301,6 @@ def _edit(manner: Manner, *, is_new: bool) -> Edit:
     if manner not in (Manner.UNKNOWN, Manner.REWRITING):
         return Edit.PARTIAL
     return Edit.NONE if is_new else Edit.IN_PLACE
-
-
-def _is_regular(path: str) -> bool:
-    return os.path.isfile(path) and not os.path.islink(path)
 
 
 def _listing(directory: str, mode: int) -> list[tuple[os.DirEntry[str], os.stat_result]]:

@@ -23,9 +23,8 @@ class Sent:
     """What a node has had since it connected."""
 
     blobs: set[tuple[int, str]] = field(default_factory=set)  # by job
-    rows: dict[tuple[int, bool], int] = field(
-        default_factory=dict
-    )  # of files, by slot and whether for a retry
+    # The last row of files, by slot and by whether it was for a retry.
+    rows: dict[tuple[int, bool], int] = field(default_factory=dict)
 
 
 class Dispatch:

@@ -174,6 +174,10 @@ def is_utf8(name: str) -> bool:
     return True
 
 
+def is_regular(path: str) -> bool:
+    return os.path.isfile(path) and not os.path.islink(path)
+
+
 def is_under(path: str, top: str) -> bool:
     return path == top or path.startswith(top.rstrip("/") + "/")
 
@@ -198,7 +202,7 @@ def flaw(entry: Entry) -> str | None:
         return None
     if not stat.S_ISREG(entry.mode):
         return "not a regular file"
-    parts = entry.parts or [Part(entry.blob, entry.offset, entry.size_bytes)]
+    parts = entry.all_parts
     is_whole = sum(part.size_bytes for part in parts) == entry.size_bytes
     fits = not entry.append or 0 <= entry.append.at <= entry.size_bytes
     return None if is_whole and fits and all(map(_is_possible, parts)) else "malformed"

@@ -20,6 +20,7 @@ CACHES = frozenset(
         ".tox",
     }
 )
+NEVER_SEARCHED = CACHES | VERSION_CONTROL
 # The endings of what --snapshot freezes even if it is large, or changes while an earlier job runs.
 CODE = (
     *(".py", ".ipynb", ".r", ".rmd", ".jl", ".m", ".pl", ".sh", ".bash", ".smk", ".nf"),

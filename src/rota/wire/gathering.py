@@ -8,7 +8,6 @@ from rota.model.files import Entry
 from rota.wire import archives, exclusions
 
 _CLOCK_SLACK_S = 2  # a file server has its own clock
-_SKIPPED = exclusions.CACHES | exclusions.VERSION_CONTROL
 
 
 def changed_within(status: os.stat_result, since: float, until: float = float("inf")) -> bool:
@@ -23,7 +22,7 @@ def find(directory: str, is_wanted: Callable[[str, os.stat_result], bool]) -> It
         prefix, source = pending.pop()
         for item, status in listing(source):
             is_directory, is_new = item.is_dir(follow_symlinks=False), is_wanted(prefix + item.name, status)
-            if not (is_new or is_directory) or item.name in _SKIPPED:
+            if not (is_new or is_directory) or item.name in exclusions.NEVER_SEARCHED:
                 continue
             if exclusions.is_secret(item.path, status, home):
                 continue

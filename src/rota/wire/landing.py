@@ -133,7 +133,7 @@ class Target:
 
     def _append(self, entry: Entry, path: str) -> bool:
         """Says whether that was the way to land it."""
-        if not entry.append or os.path.islink(path) or not os.path.isfile(path):
+        if not entry.append or not archives.is_regular(path):
             return False
         is_as_landed = self._landed(entry, os.lstat(path)) is not None
         if self._is_repeat and entry.path not in self._made:
@@ -151,8 +151,10 @@ class Target:
 
     def _is_outdated(self, entry: Entry, path: str) -> bool:
         """Calls send each version of a file, and a later one has been here."""
-        landed = os.path.lexists(path) and self._landed(entry, os.lstat(path))
-        return bool(self._is_repeat and landed and landed.label == self._label and landed.row > self._row)
+        if not self._is_repeat or not os.path.lexists(path):
+            return False
+        landed = self._landed(entry, os.lstat(path))
+        return bool(landed and landed.label == self._label and landed.row > self._row)
 
     def _remove_former_beside(self, entry: Entry, path: str) -> None:
         """Or workers that keep writing one name would leave a copy each time."""
@@ -227,11 +229,11 @@ class Target:
             with contextlib.suppress(PermissionError):  # some file systems have no modes
                 archives.stamp(staged.file.fileno(), entry)
             while name := self._choose(entry, path, same):
-                is_free = not os.path.lexists(path) or self._judge(entry, path) is _Verdict.GOES
-                if entry.edit is Edit.PARTIAL and not is_free:
+                is_contested = entry.edit is Edit.PARTIAL and os.path.lexists(path)
+                if is_contested and self._judge(entry, path) is not _Verdict.GOES:
                     self._outcome.conflicts.append(entry.path)
                 self._clear(entry, name)
-                if entry.edit and _is_writable_file(name):
+                if entry.edit and archives.is_regular(name) and os.access(name, os.R_OK | os.W_OK):
                     _overwrite(staged, name, entry)
                     self._count(entry, path, name)
                     return
@@ -332,10 +334,6 @@ def _unused(path: str, label: str) -> str:
 def _is_readable_file(path: str, size_bytes: int) -> bool:
     status = os.lstat(path)
     return stat.S_ISREG(status.st_mode) and status.st_size == size_bytes and os.access(path, os.R_OK)
-
-
-def _is_writable_file(path: str) -> bool:
-    return os.path.isfile(path) and not os.path.islink(path) and os.access(path, os.R_OK | os.W_OK)
 
 
 def _overwrite(staged: Staged, path: str, entry: Entry) -> None:

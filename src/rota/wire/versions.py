@@ -109,9 +109,7 @@ class Versions:
             start, checksum, append = 0, 0, None
             if former is None:
                 append = _first_append(file, entry, manner)
-            elif (known := self._checksum_if_in(former, entry)) is not None and known == checksum_of(
-                file, range(former.size_bytes)
-            ):
+            elif (known := self._checksum_if_begins(file, entry, former)) is not None:
                 if (former.stamp, former.mode) == (entry.stamp, entry.mode):
                     return
                 start, checksum = former.size_bytes, known
@@ -121,6 +119,11 @@ class Versions:
         span = range(sum(part.size_bytes for part in kept), entry.size_bytes)
         packer.add(replace(entry, append=append), source, span if kept or self._is_live else None)
         self._added[entry.path] = kept, entry.size_bytes, checksum
+
+    def _checksum_if_begins(self, file: IO[bytes], entry: Entry, former: Entry) -> int | None:
+        """Of the former version, if the file begins with it."""
+        known = self._checksum_if_in(former, entry)
+        return known if known is not None and known == checksum_of(file, range(former.size_bytes)) else None
 
     def _checksum_if_in(self, former: Entry, entry: Entry) -> int | None:
         """Of the former version, if the new one may begin with it."""
@@ -156,6 +159,8 @@ def _parts_to_keep(former: Entry, entry: Entry) -> list[Part]:
 
 def _first_append(file: IO[bytes], entry: Entry, manner: Manner) -> Append | None:
     """Of a file that was new or empty."""
+    if manner is Manner.UNKNOWN:  # as for most new files, which then need no reading here
+        return None
     first, line_end, rest = os.pread(file.fileno(), _CONVINCING_BYTES, 0).partition(b"\n")
     match manner:
         case Manner.APPENDING:
