@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from rota.model.deliveries import Fetched
-from rota.model.files import with_appends_joined
+from rota.model.files import Edit, with_appends_joined
 from rota.wire import archives
 from rota.wire.landing import Target
 from rota.wire.versions import Manner, Versions
@@ -137,3 +137,12 @@ def test_workers_that_keep_writing_one_name_leave_one_copy_each(tmp_path, home):
     outcome, _ = land(home, entries)
     assert sorted(path.read_bytes()[:2] for path in home.iterdir()) == [b"27", b"28", b"29"]
     assert len(outcome.kept) == 2
+
+
+def test_a_file_that_is_emptied_in_place_can_get_its_former_content_again(tmp_path, home):
+    copy, entries = Copy(tmp_path, "status", manner=Manner.REWRITING), []
+    for text in (b"running", b"", b"running"):
+        was = copy.former and copy.former.stamp
+        entries.append(replace(copy.write(text, "wb"), was=was, edit=Edit.IN_PLACE))
+    land(home, entries)
+    assert [path.read_bytes() for path in home.iterdir()] == [b"running"]

@@ -34,6 +34,8 @@ class BlobStreams:
             file.flush()
             self._forget()
             self._last = content, os.dup(file.fileno())
+        else:  # this may be written, in place, over the last copy
+            self._forget()
 
     def _forget(self) -> None:
         if self._last:
