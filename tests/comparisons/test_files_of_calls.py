@@ -125,6 +125,31 @@ PROGRAMS = {
                 run(f"insert into results values ({number + 100})")
                 print(run("select * from results"), everywhere(pool, run, "select * from results"))
     """,
+    "a database in WAL mode that each side closes": """
+        def run(statement):
+            database = sqlite3.connect("results.db", isolation_level=None)
+            rows = tuple(database.execute(statement).fetchall())
+            database.close()
+            return rows
+
+        def main(pool):
+            run("pragma journal_mode=wal")
+            run("create table results (number)")
+            for number in range(3):
+                pool.submit(run, f"insert into results values ({number})").result()
+                run(f"insert into results values ({number + 100})")
+                print(everywhere(pool, run, "select * from results"))
+                print(run("select * from results"))  # last, as two that close at once may leave the log behind
+    """,
+    "files that are only named like those of a database": """
+        def main(pool):
+            for turn in range(2):
+                for name in ("times-shm", "times", "mode-wal", "mode-shm"):
+                    pool.submit(write, name, turn).result()
+                    print(read(name))
+                    write(name, turn + 10)
+                    print(everywhere(pool, read, name))
+    """,
     "a memory map that is never flushed": """
         def poke(at):
             with open("array", "r+b") as file:

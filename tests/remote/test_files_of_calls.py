@@ -161,6 +161,19 @@ def test_a_database_that_is_open_in_wal_mode_is_left_alone(cluster):
         assert database.execute("select * from results").fetchall() == [(2,)]
 
 
+def test_a_database_that_a_worker_holds_in_wal_mode_is_left_alone(cluster):
+    def hold():
+        sys.held = sqlite3.connect("results.db", isolation_level=None)
+        sys.held.executescript("pragma journal_mode=wal; create table results (number)")
+
+    with cluster.executor(snapshot=True, max_running=1) as executor:
+        executor.submit(hold).result()
+        assert not (cluster.cwd / "results.db-shm").exists()
+        with contextlib.closing(sqlite3.connect(cluster.cwd / "results.db")) as database, database:
+            database.execute("insert into results values (1)")
+        assert "open in this worker in WAL mode" in str(executor.submit(int).exception())
+
+
 def test_calls_that_write_over_one_file_at_once_are_not_merged_and_the_program_hears_at_once(cluster, capfd):
     def write(text, gate):
         Path("table.csv").write_text(text)

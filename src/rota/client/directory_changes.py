@@ -174,6 +174,8 @@ class DirectoryChanges:
         source = f"{self._top}/{path}"
         if (status.st_dev, status.st_ino) in self._own_output or not archives.is_utf8(path):
             return False
+        if exclusions.is_database_index(source):
+            return False
         if path in self._snapshot:
             return True
         is_ignored = rules.ignore(path, source, stat.S_ISDIR(status.st_mode))

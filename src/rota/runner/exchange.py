@@ -21,7 +21,6 @@ from rota.runner.surroundings import Surroundings
 from rota.runner.tree import children
 from rota.runner.workdir import Workdir
 from rota.wire import archives
-from rota.wire.exclusions import database_index
 from rota.wire.mapped_files import MappedFiles
 from rota.wire.slots import Change, Ended, Made, Noted, Run
 
@@ -43,8 +42,6 @@ class Exchange:
             self._landed = max(self._landed, piece.landed.get(run.slot, 0))
         for change in run.changes:
             path = change.entry.path
-            if path == database_index(path):
-                continue
             if change.row > self._rows.get(path, 0) and not archives.flaw(change.entry):
                 self._rows[path], self._due[path] = change.row, change
 
@@ -106,8 +103,7 @@ class Exchange:
         version = workdir.version(path)
         is_newer = self._is_newer(change, version)
         if is_newer and not self._is_own(change.entry, version):
-            index = database_index(path)
-            if index in self._sent_in and os.path.lexists(workdir.path / index):
+            if workdir.is_open_database(path):
                 raise CannotStartError(
                     f"{shown(path)} has changed, and SQLite has it open in this worker in WAL mode; "
                     "close the connection at the end of each call"

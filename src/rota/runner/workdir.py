@@ -21,7 +21,7 @@ from rota.model.text import listed, shown
 from rota.runner.left_out import LeftOut
 from rota.runner.removal import remove_tree
 from rota.runner.selection import within_limit
-from rota.wire import archives
+from rota.wire import archives, exclusions
 from rota.wire.archives import MAX_FILES, MODULES
 from rota.wire.versions import (
     DIRECTORY,
@@ -58,6 +58,7 @@ class Workdir:
         self._blobs, self._is_live = blobs, is_live
         self._entries: dict[str, Entry] = {}  # what the last task started with
         self._pristine: dict[str, Signature] = {}
+        self._databases: set[str] = set()  # that calls had open in WAL mode at the last search
         self._left_out = LeftOut(path, original)
         self._versions = Versions(blobs, is_live=is_live)
 
@@ -106,11 +107,7 @@ class Workdir:
         """Pack what the task wrote. Unless the copy is live, large files are moved, so `reset` comes next."""
         seen_at_ns, is_there = time.time_ns(), self._is_there()
         present = {path: status for path, _, status in self._scan(_NEVER_COLLECTED)} if is_there else {}
-        changed = {
-            path: status
-            for path, status in present.items()
-            if self._pristine.get(path) != signature(status) and chosen(path)
-        }
+        changed = self._changed(present, chosen)
         written, notes, is_cut = self._describe(changed)
         fresh = [entry for entry in written if not self._looks_as_sent(entry)]
         over = set(fresh).difference(within_limit(fresh, limit_bytes, notes))
@@ -133,6 +130,11 @@ class Workdir:
 
     def version(self, path: str) -> Entry | None:
         return self._entries.get(path)
+
+    def is_open_database(self, path: str) -> bool:
+        """By a call: the snapshot may have the files of one that was open in the submit directory."""
+        is_known = exclusions.database_of(path) in self._databases
+        return is_known and exclusions.is_open_database(f"{self.path}/{path}")
 
     def update(self, entry: Entry, *, in_place: bool) -> None:
         """Make the copy as the submit directory now is, under this name. `in_place` is for a file that may be open."""
@@ -173,6 +175,14 @@ class Workdir:
 
     def _is_there(self) -> bool:
         return not self.path.is_symlink() and self.path.is_dir()
+
+    def _changed(self, present: _Found, chosen: Callable[[str], bool]) -> _Found:
+        paths = [path for path, status in present.items() if self._pristine.get(path) != signature(status)]
+        indexes = {
+            path for path in paths if self._is_live and exclusions.is_database_index(f"{self.path}/{path}")
+        }
+        self._databases = set(map(exclusions.database_of, indexes))
+        return {path: present[path] for path in paths if path not in indexes and chosen(path)}
 
     def _looks_as_sent(self, entry: Entry) -> bool:
         former = self._entries.get(entry.path)

@@ -67,9 +67,19 @@ def is_secret(path: str, status: os.stat_result, home: str) -> bool:
     return False
 
 
-def database_index(path: str) -> str:
-    """The file that SQLite has beside a database while that is open in WAL mode. No copy of it is of any use."""
-    return path.removesuffix("-wal").removesuffix("-shm") + "-shm"
+def database_of(path: str) -> str:
+    """SQLite has a log and an index beside a database while that is open in WAL mode."""
+    return path.removesuffix("-wal").removesuffix("-shm")
+
+
+def is_open_database(path: str) -> bool:
+    """Or its log or index. Told by names, since a process that closes one of these files loses its locks on it."""
+    return all(os.path.lexists(database_of(path) + suffix) for suffix in ("-shm", "-wal", ""))
+
+
+def is_database_index(path: str) -> bool:
+    """No copy of one is of any use."""
+    return path.endswith("-shm") and is_open_database(path)
 
 
 def own_home() -> str:

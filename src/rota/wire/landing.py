@@ -32,7 +32,7 @@ from rota.wire import archives
 from rota.wire.appending import Appender
 from rota.wire.archives import LARGE_BYTES, Staged, stamp_of
 from rota.wire.blob_streams import BlobStreams, OpenBlob
-from rota.wire.exclusions import VERSION_CONTROL, database_index
+from rota.wire.exclusions import VERSION_CONTROL, is_open_database
 
 _ONE_FILE_FAILS = frozenset(
     {errno.EACCES, errno.EEXIST, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EPERM}
@@ -109,11 +109,8 @@ class Target:
             return "belongs to version control"
         if entry.mode == LEFT_OUT:
             return "malformed"
-        if not self._is_task and not entry.is_directory:
-            if path == (index := database_index(path)):
-                return None
-            if os.path.lexists(index):
-                return "SQLite has it open here in WAL mode, so its users must be on one machine"
+        if not self._is_task and not entry.is_directory and is_open_database(path):
+            return "SQLite has it open here in WAL mode, so its users must be on one machine"
         if entry.mode == REMOVED:
             self._remove(entry, path)
             return None

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rota.wire.archives import MAX_FOLLOWING_BYTES
-from rota.wire.exclusions import database_index
+from rota.wire.exclusions import is_database_index
 from rota.wire.versions import checksum_of
 
 
@@ -45,4 +45,4 @@ def _written_maps(pid: int, directory: str) -> list[str]:
     except OSError:  # it has ended, or this is not Linux
         return []
     dirty = (os.fsdecode(path) for path, counts in maps if re.search(rb"_Dirty: +[1-9]", counts))
-    return [path for path in dirty if path != database_index(path)]
+    return [path for path in dirty if not is_database_index(path)]
