@@ -12,6 +12,7 @@ import rota
 from rota.client import snapshots
 from rota.errors import UsageError
 from rota.runner.workdir import Workdir
+from rota.wire.archives import Staged
 
 
 def write(top, files):
@@ -106,6 +107,11 @@ def test_what_cannot_travel_is_left_out_and_reported(project, arrive):
     copy, taken = arrive()
     assert os.listdir(copy) == ["main.py"]
     assert "away (link leads outside), caf? (name is not UTF-8), pipe (not a regular file)" in taken.notes[0]
+
+
+def test_a_file_that_is_still_landing_is_not_taken(project, arrive):
+    with Staged(project):
+        assert files_in(arrive()[0]) == {"main.py"}
 
 
 def test_an_unchanged_directory_gives_the_same_snapshot_and_closing_spares_originals(project, arrive):

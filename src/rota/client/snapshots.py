@@ -26,7 +26,16 @@ from rota.model.files import FOR_RESULTS, LEFT_OUT, PARTIAL, Entry, Snapshot, pa
 from rota.model.limits import MAX_BLOB_BYTES
 from rota.model.text import listed, shown
 from rota.model.units import format_size
-from rota.wire.archives import MAX_FILES, MODULES, Packer, describe, encode_manifest, is_under, is_utf8
+from rota.wire.archives import (
+    MAX_FILES,
+    MODULES,
+    Packer,
+    Staged,
+    describe,
+    encode_manifest,
+    is_under,
+    is_utf8,
+)
 from rota.wire.exclusions import CACHES, CODE, RESULT_DIRECTORY, VERSION_CONTROL, is_secret, own_home
 
 MAX_SNAPSHOT_BYTES = 256 << 20
@@ -238,6 +247,8 @@ class _Listing:
 
     def _visit(self, item: os.DirEntry[str], path: str, top: str, rules: Rules | None) -> bool:
         """List one thing, and say whether to look inside it."""
+        if Staged.is_one(item.name):  # of a delivery that is under way
+            return False
         try:
             status = item.stat(follow_symlinks=False)
             is_directory = stat.S_ISDIR(status.st_mode)

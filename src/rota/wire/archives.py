@@ -111,9 +111,15 @@ class Packer:
 class Staged:
     """A hidden file to fill and then rename into place. If it is not renamed, it goes."""
 
+    _PREFIX, _SUFFIX = ".rota-", ".part"
+
     def __init__(self, directory: Path | str) -> None:
-        descriptor, self.path = tempfile.mkstemp(prefix=".rota-", suffix=".part", dir=directory)
+        descriptor, self.path = tempfile.mkstemp(prefix=self._PREFIX, suffix=self._SUFFIX, dir=directory)
         self.file = os.fdopen(descriptor, "w+b")
+
+    @classmethod
+    def is_one(cls, name: str) -> bool:
+        return name.startswith(cls._PREFIX) and name.endswith(cls._SUFFIX)
 
     def __enter__(self) -> Self:
         return self
