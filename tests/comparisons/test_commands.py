@@ -211,6 +211,8 @@ APPENDS = {
     "to a new file": ("all.csv", "echo {},x >> all.csv"),
     "the same line": ("out/done", 'mkdir -p out; echo ok | tee -a "$PWD/out/done"'),
     "through a variable": ("new.log", 'out="new.log"\necho {} >> "$out"'),
+    "in a script that is run by its path": ("all.txt", "./add {}"),
+    "in a script that another runs": ("all.txt", 'bash "$PWD/outer.sh" {}'),
     "to an ignored file": ("run.log", "echo {} >> run.log"),
     "to a file of the project": ("notes.txt", "python3 -c \"print({}, file=open('notes.txt', 'a'))\""),
     "to a long file": ("long", "seq {} 100000 | dd of=long oflag=append conv=notrunc"),
@@ -232,6 +234,9 @@ def test_tasks_append_to_one_file_and_a_later_job_reads_it_all(twins, cluster, n
         (top / "run.log").write_text("of last week\n")
         (top / "long").write_text("line\n" * 100_000)
         (top / "empty.csv").touch()
+        (top / "outer.sh").write_text("sh add $1\n")
+        (top / "add").write_text("#!/bin/sh\necho $(($1 % 2)) >> all.txt\n")
+        (top / "add").chmod(0o755)
     for task in "1234":
         subprocess.run(["sh", "-c", code.replace("{}", task)], cwd=twins, check=True, capture_output=True)
     first = cluster.client.submit(["sh", "-c", code], array="1-4", hosts="h1", cwd=cluster.cwd, hold=True)
@@ -279,6 +284,31 @@ def test_a_job_is_held_if_tasks_before_it_may_have_appended_and_not_if_they_wrot
     assert said in " ".join(cluster.rota("show", second.id).stdout.split())
     cluster.client.release(second)
     assert cluster.client.wait(second).state == "succeeded"
+
+
+def test_a_job_is_held_if_tasks_before_it_changed_one_file_unaware_and_not_if_in_turn(twins, cluster):
+    def submit(code, **options):
+        return cluster.client.submit(["sh", "-c", code], hosts="h1", cwd=cluster.cwd, **options)
+
+    first = submit("echo 1 > notes.txt", hold=True)
+    second = submit("echo 22 > notes.txt", after=first)
+    sweep = submit("test $(cat notes.txt) -gt 30{} || echo 30{} > notes.txt", array="1-2", after=second)
+    last = submit("cat notes.txt", after=sweep)
+    cluster.client.release(first)
+    assert cluster.client.wait(sweep).state == "succeeded"
+    said = f"job {last.id} is held until `rota release`, because job {sweep.id} has left several versions"
+    until(lambda: said in cluster.rota("wait", "--timeout", "1s", last.id, status=1).stderr)
+    cluster.client.cancel(last)
+
+
+def test_tasks_that_write_the_same_unaware_of_each_other_are_told_and_a_second_run_is_not(twins, cluster):
+    def run(*options):
+        code = "echo $(($(cat count) + 1)) > count; echo same > run.log; touch done"
+        return cluster.rota("run", "--hosts", "h1", *options, "--", "sh", "-c", code).stderr
+
+    (cluster.cwd / "count").write_text("0\n")
+    assert "several tasks wrote the same count, run.log, each" in run("--array", "1-3")
+    assert "several tasks" not in run()
 
 
 def test_a_job_for_hosts_after_one_that_has_failed_is_cancelled_like_any_other(twins, cluster):

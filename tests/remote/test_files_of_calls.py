@@ -151,6 +151,18 @@ def test_calls_that_change_one_database_at_once_are_refused_and_both_versions_ke
     assert len(os.listdir(cluster.cwd / "work")) == 2
 
 
+def test_an_ignored_database_keeps_its_name_when_a_call_takes_it_for_new(cluster, lab):
+    (cluster.cwd / ".gitignore").write_text("*.db\n")
+    with contextlib.closing(sqlite3.connect(cluster.cwd / "results.db", isolation_level=None)) as database:
+        database.execute("create table results (number)")
+        with cluster.executor(hosts="h1") as executor:
+            error = executor.submit(lambda: sqlite3.connect("results.db").close()).exception()
+            assert "name one that is ignored in `send`" in str(error)
+        database.execute("insert into results values (1)")
+    with contextlib.closing(sqlite3.connect(cluster.cwd / "results.db")) as database:
+        assert database.execute("select * from results").fetchall() == [(1,)]
+
+
 def test_a_database_that_is_open_in_wal_mode_is_left_alone(cluster):
     with contextlib.closing(sqlite3.connect(cluster.cwd / "results.db", isolation_level=None)) as database:
         database.executescript("pragma journal_mode=wal; create table results (number)")

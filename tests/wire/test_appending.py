@@ -83,11 +83,17 @@ def test_a_rewrite_is_no_append(tmp_path, old, new):
 )
 def test_only_the_header_of_a_table_lands_once(tmp_path, home, name, first, times):
     entries = [Copy(tmp_path, name).write(first + row) for row in (b"1,2\n", b"3,4\n")]
-    land(home, entries)
+    outcome, _ = land(home, entries)
+    assert any("for a header" in note for note in outcome.notes()) == (times == 1)
     assert (home / name).read_bytes() == first + b"1,2\n" + first * (times - 1) + b"3,4\n"
     *_, joined = with_appends_joined({}, entries)
     archives.unpack([joined], tmp_path / "blobs", tmp_path)
     assert (tmp_path / name).read_bytes() == (home / name).read_bytes()
+
+
+def test_a_row_that_repeats_a_word_is_no_header(tmp_path, home):
+    land(home, [Copy(tmp_path).write(b"cat,cat\n" + row) for row in (b"dog,fox\n", b"dog,owl\n")])
+    assert (home / "all.csv").read_bytes() == b"cat,cat\ndog,fox\ncat,cat\ndog,owl\n"
 
 
 @pytest.mark.parametrize("cut_after", range(4))

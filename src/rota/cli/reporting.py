@@ -297,7 +297,9 @@ def wait(jobs: tuple[str, ...], timeout: str | None, as_json: bool) -> None:
         note(interrupts.leave(" ".join(jobs)))
         sys.exit(INTERRUPTED)
     except TimeoutError as error:
-        raise RotaError(f"{error} after {timeout}", "nothing was cancelled") from None
+        raise RotaError(
+            f"{error} after {timeout}", "nothing was cancelled; `rota why JOB` says what it waits for"
+        ) from None
     if as_json:
         print_json(finished)
     statuses = [outcomes.report(client, *ended) for ended in zip(targets, finished, strict=True)]

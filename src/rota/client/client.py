@@ -31,6 +31,7 @@ from rota.errors import NotFoundError, RefusedError, UsageError
 from rota.model.dialects import Reach
 from rota.model.jobs import After, Condition, State
 from rota.model.limits import MAX_ID, MAX_NAME_LENGTH, MAX_STATUSES, check_number
+from rota.model.reasons import Held
 from rota.model.submissions import JOB_ID
 from rota.model.tasks import Stream, parse_signal
 from rota.model.units import parse_duration
@@ -223,7 +224,7 @@ class Client(NodeVerbs, OperatingVerbs, PoolVerbs, SharingVerbs):
         return self._bring_back(self._until_finished(self.resolve(job), timeout))
 
     def _until_finished(self, target: Target, timeout: float | None = None) -> JobDetail:
-        resuming = False
+        resuming = has_told = False
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while True:
             # The first request does not wait, so that only a new wait may start a stopped cluster.
@@ -238,6 +239,10 @@ class Client(NodeVerbs, OperatingVerbs, PoolVerbs, SharingVerbs):
                 view = self._connection.request("GET", path, TaskView, query, resuming=resuming)
             if view.state.finished:
                 return view if isinstance(view, JobDetail) else self.show(target.job)
+            reason = view.reason if isinstance(view, JobDetail) else None
+            if isinstance(reason, Held) and reason.because and not has_told:  # by rota, so nobody may know
+                tell(f"job {target} is {reason}")
+                has_told = True
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"{target} is still {view.state}")
             resuming = True

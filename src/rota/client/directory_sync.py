@@ -51,13 +51,16 @@ class DirectorySync:
         if outcome.conflicts:
             return (
                 f"a call changed {shown(outcome.conflicts[0])} without seeing the version that is here, "
-                "so both are kept; on nodes that share no disk, give each call its own file"
+                "so both are kept; on nodes that share no disk, give each call its own file, "
+                "and name one that is ignored in `send`"
             )
-        clashes = {path for path, _ in (*outcome.kept, *outcome.renamed)}
+        clashes = {path for path, _ in (*outcome.kept, *outcome.renamed)}.union(outcome.identical)
         # Told at once, since the program may read these files next.
         if not clashes <= self._told and len(self._told) < _MOST_TOLD:
             self._told |= clashes
-            for note in Fetched(kept=outcome.kept, renamed=outcome.renamed).notes():
+            for note in Fetched(
+                kept=outcome.kept, renamed=outcome.renamed, identical=outcome.identical
+            ).notes():
                 tell(note)
         return listed(outcome.skipped) if outcome.skipped else None
 

@@ -77,7 +77,8 @@ def report(connection: Connection, job: JobDetail) -> list[str]:
     if job.snapshot_bytes is not None:
         own = _outcome(connection, job.id)
         notes += own.notes()
-        if job.command is not None and any(re.search(rf"\.{job.id}\b", beside) for _, beside in own.kept):
+        has_clash = own.identical or any(re.search(rf"\.{job.id}\b", beside) for _, beside in own.kept)
+        if job.command is not None and has_clash:
             notes.append(
                 "if they were appending lines, give the file its first line before the submit, and they are merged"
             )

@@ -26,6 +26,8 @@ class Fetched(Struct):
     kept: list[tuple[str, str]] = []  # a name that a task's file took, and where the former file is now
     removed: int = 0
     merged: list[str] = []  # files that had changed when a task's appends went on their end
+    headers: list[str] = []  # those of them whose first line a task had written again
+    identical: list[str] = []  # files that tasks wrote alike, none having seen another's
     conflicts: list[str] = []  # files that a call changed in part, while somebody else changed them too
     dropped: list[str] = []  # files that were kept beside another, and that a newer version has made needless
 
@@ -41,7 +43,9 @@ class Fetched(Struct):
         self.skipped += other.skipped
         self.kept += other.kept
         self.conflicts += other.conflicts
-        self.merged += [path for path in other.merged if len(self.merged) < 10 and path not in self.merged]
+        self.merged = _first_few(*self.merged, *other.merged)
+        self.headers = _first_few(*self.headers, *other.headers)
+        self.identical = _first_few(*self.identical, *other.identical)
 
     def summary(self) -> str:
         parts = [
@@ -60,11 +64,28 @@ class Fetched(Struct):
             )
         if self.kept:
             notes.append(f"kept {counted(len(self.kept), 'file')} that tasks wrote over: {_pairs(self.kept)}")
+        if self.identical:
+            notes.append(
+                f"several tasks wrote the same {_names(self.identical)}, each in its own copy, "
+                "so none built on another's"
+            )
         if self.merged:
-            notes.append(f"merged what was appended to {', '.join(map(shown, self.merged))}")
+            notes.append(f"merged what was appended to {_names(self.merged)}")
+        if self.headers:
+            notes.append(
+                f"took the first line of {_names(self.headers)} for a header, and left out its repeats"
+            )
         if self.skipped:
             notes.append(f"skipped {listed(self.skipped)}")
         return notes
+
+
+def _first_few(*paths: str) -> list[str]:
+    return list(dict.fromkeys(paths))[:10]
+
+
+def _names(paths: list[str]) -> str:
+    return ", ".join(map(shown, paths))
 
 
 def _pairs(pairs: list[tuple[str, str]]) -> str:

@@ -7,16 +7,18 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from rota.inside.opens import APPENDED, CREATED, EDITED, EMPTIED
 from rota.model import templates
 from rota.model.work import Command
 from rota.runner.surroundings import Surroundings
+from rota.wire.archives import is_regular
 from rota.wire.versions import Manner
 
-_LARGEST_SCRIPT_BYTES = 1 << 20
+_LARGEST_SCRIPT_BYTES, _MOST_SCRIPTS = 1 << 20, 20
+_SHELL_SHEBANG = re.compile(rb"#!.*\b(ba|da|k|z)?sh\b")
 _WORD = r"[^\s;&|<>()=,]+"
 _APPENDED_TO = re.compile(rf"(?:>>|\btee\s+(?:-a|--append)\s)\s*({_WORD})")
 _WRITTEN_TO = re.compile(rf"(?<!>)>\s*({_WORD})")
@@ -28,19 +30,41 @@ _HEADER_IF_NEW = re.compile(
 
 
 def of_command(around: Surroundings) -> Callable[[str], Manner]:
-    command = around.opened.work.program
-    assert isinstance(command, Command)
-    code = "\n".join(templates.arguments(command, around.values))
-    if command.script and not command.script.is_python:
-        code += "\n" + _read(f"{around.place.blobs}/{command.script.blob}")
-    by_name = in_shell_code(code)
+    by_name = cache(lambda: in_shell_code(_shell_code(around)))  # many tasks write no file
 
     def manner(path: str) -> Manner:
         if (whole := Path(around.cwd, path)) in around.outputs:
             return Manner.APPENDING if whole in around.added_to else Manner.REWRITING
-        return by_name.get(whole.name, Manner.UNKNOWN)
+        return by_name().get(whole.name, Manner.UNKNOWN)
 
     return manner
+
+
+def _shell_code(around: Surroundings) -> str:
+    """The command, with each shell script of the copy that it names, and those that they name."""
+    command, workdir = around.opened.work.program, around.workdir
+    assert isinstance(command, Command) and workdir
+    texts = ["\n".join(templates.arguments(command, around.values))]
+    if command.script and not command.script.is_python:
+        texts.append(_read(f"{around.place.blobs}/{command.script.blob}"))
+    seen = set[str]()
+    for text in texts:  # which grows
+        for word in re.findall(_WORD, text):
+            path = os.path.normpath(
+                _unquoted(word).removeprefix("$PWD/").removeprefix(f"{around.opened.work.cwd}/")
+            )
+            if path not in seen and workdir.version(path) and len(texts) < _MOST_SCRIPTS:
+                seen.add(path)
+                if _is_shell_script(source := f"{around.cwd}/{path}"):
+                    texts.append(_read(source))
+    return "\n".join(texts)
+
+
+def _is_shell_script(path: str) -> bool:
+    if not is_regular(path) or not os.access(path, os.R_OK):
+        return False
+    with open(path, "rb") as file:
+        return path.endswith((".sh", ".bash")) or bool(_SHELL_SHEBANG.match(file.readline(256)))
 
 
 @lru_cache(1)
@@ -71,10 +95,13 @@ def _with_variables_replaced(code: str) -> str:
 
 
 def _name(word: str) -> str:
-    return os.path.basename(word.replace('"', "").replace("'", ""))
+    return os.path.basename(_unquoted(word))
 
 
-@lru_cache(1)
+def _unquoted(word: str) -> str:
+    return word.replace('"', "").replace("'", "")
+
+
 def _read(script: str) -> str:
     with open(script, errors="replace") as file:
         return file.read(_LARGEST_SCRIPT_BYTES)

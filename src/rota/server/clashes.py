@@ -1,6 +1,6 @@
-"""Finding files that tasks in copies made under one name, each unaware of the other's.
+"""Finding files that tasks in copies wrote under one name, each unaware of the other's.
 
-In place the second would have appended to the first, or taken the next free name, or written over it. Nothing
+In place the second would have built on the first, or taken the next free name, or written over it. Nothing
 says which, and a job that runs after them would compute on only one.
 """
 
@@ -8,12 +8,13 @@ import asyncio
 import hashlib
 
 from rota.model.deliveries import Delivery
-from rota.model.files import Entry
+from rota.model.files import Entry, Stamp
 from rota.model.jobs import Job
 from rota.server.writer import Writer
 
 _CHUNK_BYTES = 1 << 20
-_Made = dict[str, tuple[tuple[int, int], Entry]]  # new files by absolute path, with the job and task of each
+# By absolute path and the version that it was made from, the first file that was, with its job and task.
+_Made = dict[str, dict[Stamp | None, tuple[tuple[int, int], Entry]]]
 
 
 async def find(writer: Writer, job: Job, earlier: list[Job]) -> str | None:
@@ -43,16 +44,15 @@ async def _has_clash(writer: Writer, job: Job, made: _Made) -> bool:
                 made.pop(path, None)
             if not entry.is_file or row.state is Delivery.INTERNAL:
                 continue
-            is_new = not entry.was or entry.was[0] == 0  # an empty file shows no append either
             # A task in place leaves no list of its files, and its version keeps the name.
-            if entry.path in displaced and (entry.append or (is_new and ran_in_place)):
+            if entry.path in displaced and (entry.append or ran_in_place):
                 return True
-            if entry.append or not is_new or not entry.size_bytes:
+            if not entry.size_bytes:
                 continue
-            first_maker, first = made.setdefault(path, (maker, entry))
-            if first_maker != maker and not await asyncio.to_thread(
-                _are_same, writer, job.owner, first, entry
-            ):
+            first_maker, first = made.setdefault(path, {}).setdefault(entry.was, (maker, entry))
+            if first_maker == maker or (first.append and entry.append):
+                continue
+            if not await asyncio.to_thread(_are_same, writer, job.owner, first, entry):
                 return True
     return False
 

@@ -3,7 +3,7 @@
 A job that has a snapshot, or runs after one that has, awaits its files once its dependencies are met.
 What those jobs wrote in copies is delivered, for tasks that run in place, and laid over the snapshot,
 for tasks that do not. What they wrote in place is gathered by a node that has the directory.
-If tasks have each made a file of one name, and it is not known that they appended, the job is held.
+If tasks have each written a file of one name, and it is not known that they appended, the job is held.
 """
 
 import asyncio

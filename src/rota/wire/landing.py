@@ -6,6 +6,7 @@ What happens to a task's file depends on what has its name:
     what the task started with, or wrote earlier         it replaces that
     what a later task wrote                              it goes beside that
     what the user has changed since the submit           it goes beside that
+    an ignored file that a call meant to change in part  it goes beside that
     anything else: an ignored file, another task's       it takes the name, and that is kept beside it
 
 What a task has only appended goes on the end of the file, unless the user has rewritten that.
@@ -141,7 +142,10 @@ class Target:
             return False
         if stamp_of(os.lstat(path)) != entry.was:
             self._outcome.merged.append(entry.path)
-        self._outcome.size_bytes += self._appender.add(entry, path)
+        added_bytes = self._appender.add(entry, path)
+        if added_bytes < entry.size_bytes - entry.append.at:
+            self._outcome.headers.append(entry.path)
+        self._outcome.size_bytes += added_bytes
         self._outcome.written += 1
         self._note(entry, path)
         return True
@@ -245,6 +249,8 @@ class Target:
         may_have_name = self._judge(entry, path) is not _Verdict.STAYS
         if same(path):
             self._outcome.unchanged += 1
+            if self._is_from_unseen_task(entry, os.lstat(path)):
+                self._outcome.identical.append(entry.path)
             if may_have_name and stat.S_ISREG(entry.mode):  # to make, a file that was written again is new
                 with contextlib.suppress(PermissionError):
                     archives.stamp(path, entry)
@@ -258,6 +264,13 @@ class Target:
             return None
         return name
 
+    def _is_from_unseen_task(self, entry: Entry, status: os.stat_result) -> bool:
+        """Of a file with the entry's content. In place the two might have added up, as counts or lines do."""
+        if self._is_repeat or self._taken_at is None or not entry.size_bytes or self._was_seen(entry, status):
+            return False
+        is_own = stamp_of(status) == entry.stamp and not self._landed(entry, status)  # its receipt was lost
+        return status.st_ctime > self._taken_at and not is_own
+
     def _judge(self, entry: Entry, path: str) -> _Verdict:
         status = os.lstat(path)
         landed = self._landed(entry, status)
@@ -265,6 +278,9 @@ class Target:
             return _Verdict.STAYS
         if self._was_seen(entry, status):
             return _Verdict.GOES
+        # What was left out, and a call took for a new database.
+        if entry.edit is Edit.PARTIAL and status.st_ctime < (self._taken_at or 0) and not self._overwrite:
+            return _Verdict.STAYS
         if landed and (not self._overwrite or _job_of(landed.label) == _job_of(self._label)):
             return _Verdict.MOVES_ASIDE if landed.row <= self._row else _Verdict.STAYS
         if self._overwrite:

@@ -177,10 +177,13 @@ def _first_append(file: IO[bytes], entry: Entry, manner: Manner) -> Append | Non
 
 
 def _is_header(first: bytes, second: bytes, *, is_table: bool) -> bool:
-    """Words above numbers, or only words. One of those alone may be the first line of a log."""
+    """Words above numbers, or only words that differ. One of those alone may be the first line of a log."""
     above, below = ([bool(_NUMBER.match(cell)) for cell in _SEPARATOR.split(row)] for row in (first, second))
     has_title = any(is_number and not was_number for was_number, is_number in zip(above, below, strict=False))
-    has_columns, has_only_words = len(above) > 1, bool(second) and not any(above)
+    has_columns = len(above) > 1
+    has_only_words = (
+        bool(second) and not any(above) and len(set(_SEPARATOR.split(first.strip()))) == len(above)
+    )
     return (has_title and (is_table or has_columns)) or (has_only_words and is_table and has_columns)
 
 
