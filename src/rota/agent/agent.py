@@ -7,6 +7,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -326,7 +327,13 @@ def _needed(slot: _Slot, order: slots.Order) -> set[Path]:
     blobs += slot.use.blobs if slot.use else ()
     if isinstance(order, slots.Run):
         blobs += (blob for piece in order.inputs for blob in piece.blobs)
-    return ({Path(slot.place.blobs, blob) for blob in blobs} | slot.owed) - slot.supplied
+    return ({_blob_path(slot.place.blobs, blob) for blob in blobs} | slot.owed) - slot.supplied
+
+
+@lru_cache(1_024)
+def _blob_path(directory: str, blob: str) -> Path:
+    """Every batch names its job's blobs again, and making their paths would slow each round trip."""
+    return Path(directory, blob)
 
 
 def _lacks_packages(slot: _Slot) -> bool:
