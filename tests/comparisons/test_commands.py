@@ -270,20 +270,113 @@ def test_each_attempt_appends_once(twins, cluster):
     assert lines(cluster.cwd / "tries") == ["1.1", "1.2", "2.1", "2.2"]
 
 
-def test_a_job_is_held_if_tasks_before_it_may_have_appended_and_not_if_they_wrote_the_same(twins, cluster):
-    def chain(code):
-        first = cluster.client.submit(["python3", "-c", code], array="1-2", hosts="h1", cwd=cluster.cwd)
-        return first, cluster.client.submit(["true"], after=first, cwd=cluster.cwd)
+PYTHON_HEAD = """
+import csv, gzip, json, logging, os, shutil, sys, tarfile
+from pathlib import Path
+task = int(sys.argv[1])
+"""
+PYTHON_AS_IN_PLACE = {
+    "the same line": "print('ok', file=open('all.csv', 'a'))",
+    "the same first row of words": "print(f'cat,dog\\nfox,owl{task}', file=open('all.csv', 'a'))",
+    "the same first row, with a word above a number": "print(f'none,NA\\n{task},1', file=open('all.csv', 'a'))",
+    "a header if it is missing": """
+        is_new = not Path("all.csv").is_file()
+        with open("all.csv", "a") as file:
+            file.write("name,kind\\n" * is_new + f"n{task},cat\\n")
+    """,
+    "a header if it is at the start": """
+        with Path("all.csv").open("a+") as file:
+            file.write("task,loss\\n" * (file.tell() == 0) + f"{task},1\\n")
+    """,
+    "a header if it is empty": """
+        with open("all.csv", "a") as file:
+            file.write("task,loss\\n" * (not os.path.getsize("all.csv")) + f"{task},1\\n")
+    """,
+    "a header that is written first": """
+        if not os.path.exists("all.csv"):
+            Path("all.csv").write_text("task,loss\\n")
+        print(task, 1, sep=",", file=open("all.csv", "a"))
+    """,
+    "a log": "logging.basicConfig(filename='all.csv'); logging.warning('done')",
+    "the same settings": "json.dump({'epochs': 3}, open('all.csv', 'w'))",
+    "the same settings, by a rename": "Path('new').write_text('3\\n'); os.replace('new', 'all.csv')",
+    "the same copy": "shutil.copy('notes.txt', 'all.csv')",
+    "a download if it is missing": """
+        if not os.path.exists("data.txt"):
+            Path("data.txt").write_text("1,2\\n" * 10_000)
+        shutil.copy("data.txt", "all.csv")
+    """,
+}
 
-    assert cluster.client.wait(chain("print('same', file=open('config', 'w'))")[1]).state == "succeeded"
-    first, second = chain("print({}, file=open('all.csv', 'a'))")
+
+@pytest.mark.parametrize("code", PYTHON_AS_IN_PLACE.values(), ids=PYTHON_AS_IN_PLACE)
+def test_python_tasks_share_a_new_file_as_in_place(twins, cluster, code):
+    for top in (twins, cluster.cwd):
+        (top / "task.py").write_text(PYTHON_HEAD + textwrap.dedent(code))
+    for task in "123":
+        subprocess.run(["python3", "task.py", task], cwd=twins, check=True)
+    options = {"hosts": "h1", "cwd": cluster.cwd}
+    first = cluster.client.submit(["python3", "task.py", "{}"], array="1-3", **options)
+    second = cluster.client.submit(["cp", "all.csv", "seen"], after=first, **options)
+    assert cluster.client.wait(second, timeout=60).state == "succeeded"
+    assert lines(cluster.cwd / "all.csv") == lines(cluster.cwd / "seen") == lines(twins / "all.csv")
+    assert tree(cluster.cwd).keys() - {"seen"} == tree(twins).keys()
+
+
+@pytest.mark.parametrize("python_path", [None, "data"])
+def test_python_finds_no_trace_of_being_watched(twins, cluster, monkeypatch, python_path):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    if python_path:
+        monkeypatch.setenv("PYTHONPATH", python_path)
+    code = """
+import os, pickle, shutil, sys
+print(os.environ.get("PYTHONPATH"), len(sys.path), getattr(sys, "customized", None), os.listdir("/proc/self/fd"))
+print(pickle.loads(pickle.dumps(os.stat)) is os.stat, shutil.rmtree.avoids_symlink_attacks, os.stat(path=".").st_nlink)
+"""
+    for top in (twins, cluster.cwd):
+        (top / "data/sitecustomize.py").write_text("import sys; sys.customized = True")
+    command = [sys.executable, "-c", code]
+    expected = subprocess.run(command, cwd=twins, capture_output=True, text=True, check=True).stdout
+    ran = cluster.rota("run", "--snapshot", "--", *command)
+    assert ran.stdout == expected
+    assert "sitecustomize" not in ran.stderr
+
+
+COUNT = "n = int(open('{0}').read()) if os.path.exists('{0}') else 0; open('{0}', 'w').write(str(n + 1))"
+MAY_ADD_UP = {
+    "other lines": ("all.csv", ["awk", 'BEGIN { print {} >> ("all" ".csv") }']),
+    "the same line": ("done", ["awk", 'BEGIN { print "ok" >> ("do" "ne") }']),
+    "many of the same": ("rows", ["sh", "-c", "seq 9999 | dd of=rows oflag=append conv=notrunc"]),
+    "a count in the shell": ("count", ["sh", "-c", "echo $(($(cat count) + 1)) > count"]),
+    "a count in Python": ("count", ["python3", "-c", "import os; " + COUNT.format("count")]),
+    "a new count": ("new", ["python3", "-c", "import os; " + COUNT.format("new")]),
+    "a line that is added if missing": (
+        "notes.txt",
+        ["python3", "-c", "'x' in open('notes.txt').read() or print('x', file=open('notes.txt', 'a'))"],
+    ),
+}
+
+
+@pytest.mark.parametrize(("name", "command"), MAY_ADD_UP.values(), ids=MAY_ADD_UP)
+def test_a_job_is_held_if_what_tasks_before_it_wrote_may_have_added_up(twins, cluster, name, command):
+    (cluster.cwd / "count").write_text("0\n")
+    first = cluster.client.submit(command, array="1-2", hosts="h1", cwd=cluster.cwd)
+    second = cluster.client.submit(["true"], after=first, cwd=cluster.cwd)
     until(lambda: "several versions of one file" in cluster.rota("why", second.id).stdout)
-    said = (
-        f"job {first.id}, which it runs after: kept 1 file that tasks wrote over: all.csv as all.{first.id}."
-    )
-    assert said in " ".join(cluster.rota("show", second.id).stdout.split())
+    shown = " ".join(cluster.rota("show", second.id).stdout.split())
+    assert name in shown.partition(f"job {first.id}, which it runs after:")[2]
     cluster.client.release(second)
     assert cluster.client.wait(second).state == "succeeded"
+
+
+@pytest.mark.parametrize(
+    "code", ["echo 3 > epochs", "tar -xf old.tar", "head -c 9999 /dev/zero | dd of=model"]
+)
+def test_a_job_goes_on_if_tasks_before_it_wrote_the_same_from_nothing(twins, cluster, code):
+    subprocess.run("tar -cf old.tar --mtime=@0 data; rm -r data", shell=True, cwd=cluster.cwd, check=True)
+    first = cluster.client.submit(["sh", "-c", code], array="1-2", hosts="h1", cwd=cluster.cwd)
+    second = cluster.client.submit(["true"], after=first, cwd=cluster.cwd)
+    assert cluster.client.wait(second, timeout=60).state == "succeeded"
 
 
 def test_a_job_is_held_if_tasks_before_it_changed_one_file_unaware_and_not_if_in_turn(twins, cluster):
@@ -307,7 +400,7 @@ def test_tasks_that_write_the_same_unaware_of_each_other_are_told_and_a_second_r
         return cluster.rota("run", "--hosts", "h1", *options, "--", "sh", "-c", code).stderr
 
     (cluster.cwd / "count").write_text("0\n")
-    assert "several tasks wrote the same count, run.log, each" in run("--array", "1-3")
+    assert "several tasks wrote the same count, each" in run("--array", "1-3")
     assert "several tasks" not in run()
 
 

@@ -110,6 +110,29 @@ PROGRAMS = {
             time.sleep(0.3 + number % 6 / 10)  # or two could both find the file new
             add(number)
     """,
+    "rows that look like a header": """
+        def add(number):
+            with open("pairs.csv", "a") as file:
+                file.write(f"cat,dog\\nfox,owl{number}\\n")
+            with open("scores.csv", "a") as file:
+                file.write(f"none,NA\\n{number},0.5\\n")
+
+        def main(pool):
+            list(pool.map(slowly, [add] * 4, range(4)))
+            for name in ("pairs.csv", "scores.csv"):
+                print(sorted(read(name).split()))
+                os.remove(name)
+    """,
+    "a cache that each worker fills, and a file that each writes and reads back": """
+        def work(number):
+            if not os.path.exists("cache.csv"):
+                write("cache.csv", "a,b\\n1,2\\n")
+            write("scratch", "same")
+            return read("cache.csv"), read("scratch") is not None
+
+        def main(pool):
+            print({found for _, found in pool.map(slowly, [work] * 6, range(6))})
+    """,
     "a database that both sides hold open": """
         held = []
 

@@ -151,6 +151,39 @@ def test_calls_that_change_one_database_at_once_are_refused_and_both_versions_ke
     assert len(os.listdir(cluster.cwd / "work")) == 2
 
 
+def add_a_score(number):
+    Path("scores").write_text(Path("scores").read_text() + f"{number} ")
+
+
+def count_one(number):
+    Path("new").write_text(str(int(Path("count").read_text()) + 1))
+    os.replace("new", "count")
+
+
+def begin_a_table(number):
+    with open("all.csv", "a" if os.path.exists("all.csv") else "w") as file:
+        print(number, file=file)
+
+
+@pytest.mark.parametrize(
+    ("change", "name"), [(add_a_score, "scores"), (count_one, "count"), (begin_a_table, "all.csv")]
+)
+def test_calls_that_each_build_on_one_version_of_a_file_are_refused(cluster, change, name):
+    def at_once(number, gate):
+        change(number)
+        Path(gate, str(number)).touch()
+        while len(os.listdir(gate)) < 2:
+            time.sleep(0.01)
+
+    for directory in ("work", "gate"):
+        (cluster.cwd / directory).mkdir()
+    for start in ("scores", "count"):
+        (cluster.cwd / "work" / start).write_text("0")
+    with cluster.executor(snapshot=True, cwd=cluster.cwd / "work") as executor:
+        futures = [executor.submit(at_once, number, cluster.cwd / "gate") for number in (1, 2)]
+        assert f"changed {name} without seeing the version" in str([f.exception() for f in futures])
+
+
 def test_an_ignored_database_keeps_its_name_when_a_call_takes_it_for_new(cluster, lab):
     (cluster.cwd / ".gitignore").write_text("*.db\n")
     with contextlib.closing(sqlite3.connect(cluster.cwd / "results.db", isolation_level=None)) as database:

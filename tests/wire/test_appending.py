@@ -16,7 +16,7 @@ from rota.wire.versions import Manner, Versions
 class Copy:
     """One file of one task or worker."""
 
-    def __init__(self, tmp_path, name="all.csv", start=None, manner=Manner.APPENDING_MAYBE_AFTER_HEADER):
+    def __init__(self, tmp_path, name="all.csv", start=None, manner=Manner.CHECKING_AND_APPENDING):
         self.blobs = tmp_path / "blobs"
         self.blobs.mkdir(exist_ok=True)
         self.name, self.manner, self.former = name, manner, None

@@ -1,40 +1,173 @@
-"""Noting how a worker opens the files of its copy. Their content does not show it, and it decides how they land."""
+"""Noting how Python opens the files of a copy. Their content does not show it, and it decides how they land.
+
+Commands load it too, in any Python from 3.8 on and before their own code, so it imports next to nothing.
+"""
+
+from __future__ import annotations
 
 import os
 import sys
-from typing import Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
 
 # Each record is one of these, a path, and a NUL.
 CREATED = b"*"  # by an append
-APPENDED, EDITED, EMPTIED = b"+", b"=", b"-"
+APPENDED = b"+"
+CHECKED = b"?"  # whoever appends has also looked at what is there
+EDITED = b"="
+REPLACED = b"-"  # without a look at what was there
+UPDATED = b"~"  # replaced after such a look
+
+_READ, _MISSED, _WRITTEN = "read", "missed", "written"
+_MOST_PATHS, _LONGEST_LINE_BYTES = 100_000, 4_096
+_NOT_A_PATH = (OSError, TypeError, ValueError)  # a descriptor or a bad path, and the program's own business
 
 
-def record_in(log: str) -> None:
-    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-    top = os.getcwdb() + b"/"
-    marks: dict[bytes, bytes] = {}
+class Recorder:
+    def __init__(self, log: str) -> None:
+        self._log, self._top = log, os.getcwdb() + b"/"
+        self._marks: dict[bytes, bytes] = {}  # the last of each path
+        self._checked: set[bytes] = set()
+        self._first_uses: dict[bytes, str] = {}
+        self._has_calls = False  # then each rewrite counts, since each version is sent
 
-    def record(name: Any, flags: int) -> None:
-        path = os.path.abspath(os.fsencode(name))
-        if not path.startswith(top):
+    def start(self) -> None:
+        def hear(event: str, details: tuple[Any, ...]) -> None:
+            if event in ("open", "os.rename", "shutil.copyfile", "sqlite3.connect"):
+                try:
+                    self._hear(event, details)
+                except _NOT_A_PATH:
+                    return
+
+        sys.addaudithook(hear)
+        _Stat(self._note_missing).install()
+
+    def begin_call(self) -> None:
+        self._first_uses.clear()
+        self._has_calls = True
+
+    def _hear(self, event: str, details: tuple[Any, ...]) -> None:
+        path = self._in_copy(details[1] if event in ("os.rename", "shutil.copyfile") else details[0])
+        if not path:
             return
-        if flags & (os.O_TRUNC | os.O_EXCL):
-            mark = EMPTIED if path in marks or os.path.lexists(path) else None
+        if event == "os.rename":
+            self._replace(path)
+        elif event == "sqlite3.connect":
+            self._mark(path, EDITED)
+        elif event == "open":
+            self._open(path, details[2])
+        elif self._first_uses.get(path) != _READ:  # shutil looks for its target, and writes it all the same
+            self._first_uses[path] = _WRITTEN
+
+    def _open(self, path: bytes, flags: int) -> None:
+        if not flags & (os.O_WRONLY | os.O_RDWR):
+            self._use(path, _READ)
+        elif flags & os.O_EXCL:
+            self._use(path, _MISSED)
+            self._replace(path)
+        elif flags & os.O_TRUNC:
+            self._replace(path)
         elif flags & os.O_APPEND:
-            mark = APPENDED if os.path.lexists(path) else CREATED
+            self._append(path)
         else:
-            mark = EDITED
-        if mark and (mark != marks.get(path) or mark in (CREATED, EMPTIED)):
-            marks[path] = APPENDED if mark == CREATED else mark
-            os.write(descriptor, mark + path + b"\0")
+            self._mark(path, EDITED)
 
-    def hear(event: str, details: tuple[Any, ...]) -> None:
+    def _replace(self, path: bytes) -> None:
+        mark = REPLACED if self._use(path, _WRITTEN) == _WRITTEN else UPDATED
+        if path in self._marks or len(self._marks) < _MOST_PATHS:
+            self._mark(path, mark, again=self._has_calls)
+
+    def _append(self, path: bytes) -> None:
+        first_use, names = self._use(path, _WRITTEN), _names_in_opener()
+        if "truncate" in names:
+            self._mark(path, EDITED)
+            return
+        # As after `if not exists(path): write_header(path)`.
+        is_begun = first_use == _MISSED and self._marks.get(path) == UPDATED and _is_one_line(path)
+        self._mark(path, CREATED if is_begun or not os.path.lexists(path) else APPENDED)
+        if first_use != _WRITTEN or "tell" in names or "fstat" in names:
+            self._note_check(path)
+
+    def _note_missing(self, name: Any) -> None:
         try:
-            if event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR):
-                record(details[0], details[2])
-            elif event == "sqlite3.connect":
-                record(details[0], os.O_RDWR)
-        except (OSError, TypeError, ValueError):  # a descriptor or a bad path, and the call's own business
+            if path := self._in_copy(name):
+                self._use(path, _MISSED)
+                if self._marks.get(path) == APPENDED:
+                    self._note_check(path)
+        except _NOT_A_PATH:
             return
 
-    sys.addaudithook(hear)
+    def _note_check(self, path: bytes) -> None:
+        if path not in self._checked:
+            self._checked.add(path)
+            self._write(CHECKED, path)
+
+    def _use(self, path: bytes, use: str) -> str:
+        """Gives the first. Past the limit, any file may have been read."""
+        if len(self._first_uses) >= _MOST_PATHS:
+            return self._first_uses.get(path, _READ)
+        return self._first_uses.setdefault(path, use)
+
+    def _in_copy(self, name: Any) -> bytes | None:
+        path = os.path.abspath(os.fsencode(name))
+        return path if path.startswith(self._top) else None
+
+    def _mark(self, path: bytes, mark: bytes, *, again: bool = False) -> None:
+        if again or mark != self._marks.get(path):
+            self._marks[path] = APPENDED if mark == CREATED else mark
+            self._write(mark, path)
+
+    def _write(self, mark: bytes, path: bytes) -> None:
+        # It is not kept open, since a program may close all descriptors and use their numbers again.
+        descriptor = os.open(self._log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        try:
+            os.write(descriptor, mark + path + b"\0")
+        finally:
+            os.close(descriptor)
+
+
+class _Stat:
+    """Stands in for `os.stat`, which has no audit event, and through which `exists` and its kin ask.
+
+    It is no function, because classes that keep `os.stat` as an attribute would make a method of one.
+    """
+
+    def __init__(self, note_missing: Callable[[Any], None]) -> None:
+        self.__wrapped__, self._note_missing = os.stat, note_missing
+        self.__module__, self.__name__, self.__doc__ = "os", "stat", os.stat.__doc__
+
+    def install(self) -> None:
+        for functions in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+            functions.add(self)
+        os.stat = self
+
+    def __call__(self, path: Any, **options: Any) -> os.stat_result:
+        try:
+            status = self.__wrapped__(path, **options)
+        except FileNotFoundError:
+            self._note_missing(path)
+            raise
+        if not status.st_size:
+            self._note_missing(path)
+        return status
+
+    def __reduce__(self) -> str:
+        return "stat"
+
+
+def _names_in_opener() -> set[str]:
+    """Those in the code that is opening a file. What it then does with the file has no audit event."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals.get("__name__") in (__name__, "pathlib", "pathlib._local"):
+        frame = frame.f_back
+    return set(frame.f_code.co_names) if frame else set()
+
+
+def _is_one_line(path: bytes) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        return file.readline(_LONGEST_LINE_BYTES).endswith(b"\n") and not file.read(1)

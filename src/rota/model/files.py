@@ -47,6 +47,14 @@ class Edit(IntEnum):
     PARTIAL = 2  # in place too, and meant to keep what others write there, as with a database
 
 
+class Basis(IntEnum):
+    """What a new version of a file depends on. Two that are alike may still have added up in place."""
+
+    UNKNOWN = 0
+    NOTHING = 1  # the task would have written the same over any other version
+    FORMER = 2  # the task read the former version, or found that there was none
+
+
 class Entry(Struct, frozen=True, array_like=True):
     """A file, directory or link. A file's bytes are a stretch of a blob, so small ones can share one."""
 
@@ -61,6 +69,7 @@ class Entry(Struct, frozen=True, array_like=True):
     parts: tuple[Part, ...] = ()  # in place of `blob` and `offset`, for a file that has grown
     append: Append | None = None
     edit: Edit = Edit.NONE
+    basis: Basis = Basis.UNKNOWN
 
     @property
     def stamp(self) -> Stamp:

@@ -67,6 +67,10 @@ class Commands:
                 argv = [*(start.launcher(script) if start else script), *arguments]
                 if start:
                     env |= start.variables(script[-1] if script else None, env.get("PATH", os.defpath))
+                if around.snapshot:
+                    from rota.runner import python_site
+
+                    env |= python_site.prepare(around.desk, argv, env.get("PYTHONPATH"))
                 streams = console.open() if console else {"stdin": self._input(files, start)}
                 if Stream.STDOUT not in streams:
                     streams |= self._outputs(files, values, number, run.attempt, start)

@@ -47,7 +47,8 @@ class Directory:
         self.journal = path / "journal"  # exists once the runner has taken its slot
         self.closed = path / "closed"  # exists if the runner ended in good order
         self.results = path / "results"  # large ones, until the agent has sent them
-        self.opens = path / "opens"  # where a worker in a copy notes how it opens its files
+        self.opens = path / "opens"  # where Python in a copy notes how it opens its files
+        self.site = path / "site"  # from which a Python command loads what does that
         self.socket = path / "socket"
         self.console = path / "console"  # a socket too
         self.environment = path / "environment"  # a link to the job's packages, or a file that says why not

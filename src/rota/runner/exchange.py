@@ -28,7 +28,7 @@ from rota.wire.slots import Change, Ended, Made, Noted, Run
 class Exchange:
     def __init__(self, around: Surroundings, journal: Journal) -> None:
         self._around, self._journal = around, journal
-        self._opens, self._mapped = manners.OfWorker(around), MappedFiles()
+        self._opens, self._mapped = manners.OfPython(around), MappedFiles()
         self._notes = self._landed = 0
         self._sent_in: dict[str, int] = {}  # by path, the last note that was for a change to it
         self._own: dict[str, set[Stamp]] = {}  # the worker's versions since it was last given one

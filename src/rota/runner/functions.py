@@ -35,10 +35,12 @@ class Loader:
         definitions.current.set(self._definitions)
         if source := setup.get("copy_of"):
             paths.copy = paths.Copy(source, os.getcwd(), setup.get("is_away", False))
+        self._opens = None
         if setup.get("opens"):
-            from rota.inside import opens
+            from rota.inside.opens import Recorder
 
-            opens.record_in(setup["opens"])
+            self._opens = Recorder(setup["opens"])
+            self._opens.start()
         self._is_away = paths.is_away()
         # A client that sends no settings may be too old for warnings, or for results that name `inside`.
         definitions.of_worker, definitions.is_understood = self._definitions, bool(self._settings)
@@ -68,6 +70,8 @@ class Loader:
         if shared:
             args = self._put_back(list(args), kwargs, shared[0])
         self._submitter.begin_call(task)
+        if self._opens:
+            self._opens.begin_call()
         return called, args, kwargs
 
     def function(self, task: int, pickled: bytes | str) -> Any:

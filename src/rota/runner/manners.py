@@ -1,6 +1,7 @@
 """Telling how a task wrote a file. In place, an append keeps what other tasks wrote there, and a rewrite does not.
 
-A worker says so itself. For a command it is known of the output files that rota opens, and from its shell code.
+Python says so itself, in a worker or as the command. Otherwise it is known of the output files that rota opens,
+and from the command's shell code.
 """
 
 import os
@@ -10,7 +11,7 @@ from collections.abc import Callable
 from functools import cache, lru_cache
 from pathlib import Path
 
-from rota.inside.opens import APPENDED, CREATED, EDITED, EMPTIED
+from rota.inside.opens import APPENDED, CHECKED, CREATED, EDITED, REPLACED, UPDATED
 from rota.model import templates
 from rota.model.work import Command
 from rota.runner.surroundings import Surroundings
@@ -18,6 +19,8 @@ from rota.wire.archives import is_regular
 from rota.wire.versions import Manner
 
 _LARGEST_SCRIPT_BYTES, _MOST_SCRIPTS = 1 << 20, 20
+_CLOCK_SKEW_S = 60
+_REWRITES = {REPLACED: Manner.REPLACING, UPDATED: Manner.UPDATING}
 _SHELL_SHEBANG = re.compile(rb"#!.*\b(ba|da|k|z)?sh\b")
 _WORD = r"[^\s;&|<>()=,]+"
 _APPENDED_TO = re.compile(rf"(?:>>|\btee\s+(?:-a|--append)\s)\s*({_WORD})")
@@ -31,10 +34,15 @@ _HEADER_IF_NEW = re.compile(
 
 def of_command(around: Surroundings) -> Callable[[str], Manner]:
     by_name = cache(lambda: in_shell_code(_shell_code(around)))  # many tasks write no file
+    python = OfPython(around)
 
     def manner(path: str) -> Manner:
         if (whole := Path(around.cwd, path)) in around.outputs:
-            return Manner.APPENDING if whole in around.added_to else Manner.REWRITING
+            return Manner.APPENDING if whole in around.added_to else Manner.REPLACING
+        if whole.lstat().st_mtime < around.prepared_at - _CLOCK_SKEW_S:  # it was unpacked, or moved here
+            return Manner.REPLACING
+        if (known := python.manner(path)) is not Manner.UNKNOWN:
+            return known
         return by_name().get(whole.name, Manner.UNKNOWN)
 
     return manner
@@ -76,7 +84,10 @@ def in_shell_code(code: str) -> dict[str, Manner]:
     with_header = set(map(_name, _HEADER_IF_NEW.findall(code)))
     code = _HEADER_IF_NEW.sub(" ", code)
     mentioned = Counter(map(_name, re.findall(_WORD, code)))
-    found = dict.fromkeys(map(_name, _WRITTEN_TO.findall(code)), Manner.REWRITING)
+    found = {
+        name: Manner.REPLACING if mentioned[name] == times else Manner.REWRITING
+        for name, times in Counter(map(_name, _WRITTEN_TO.findall(code))).items()
+    }
     for name, times in Counter(map(_name, _APPENDED_TO.findall(code))).items():
         if mentioned[name] == times:
             found[name] = Manner.APPENDING_AFTER_HEADER if name in with_header else Manner.APPENDING
@@ -107,24 +118,24 @@ def _read(script: str) -> str:
         return file.read(_LARGEST_SCRIPT_BYTES)
 
 
-class OfWorker:
+class OfPython:
     """Reads what `inside/opens.py` records."""
 
     def __init__(self, around: Surroundings) -> None:
         self._around, self._offset = around, 0
         self._marks: dict[str, bytes] = {}  # the last of each real path
-        self._emptied: set[str] = set()  # since it was last asked about
+        self._checked: set[str] = set()
+        self._rewrites: dict[str, Manner] = {}  # since each was last asked about
 
     def manner(self, path: str) -> Manner:
         """For one new version of the file."""
         real = self._catch_up(path)
-        if real in self._emptied:
-            self._emptied.remove(real)
-            return Manner.REWRITING
+        if real in self._rewrites:
+            return self._rewrites.pop(real)
         mark, workdir = self._marks.get(real), self._around.workdir
         # One that something else has made since the last version is that program's.
         if mark == CREATED or (mark == APPENDED and workdir and workdir.version(path)):
-            return Manner.APPENDING_MAYBE_AFTER_HEADER
+            return Manner.CHECKING_AND_APPENDING if real in self._checked else Manner.OPENING_TO_APPEND
         return Manner.EDITING if mark == EDITED else Manner.UNKNOWN
 
     def is_appended_to(self, path: str) -> bool:
@@ -137,8 +148,16 @@ class OfWorker:
             *records, _ = file.read().split(b"\0")
         for record in records:
             self._offset += len(record) + 1
-            mark, real = record[:1], os.path.realpath(os.fsdecode(record[1:]))
-            self._marks[real] = mark
-            if mark == EMPTIED:
-                self._emptied.add(real)
+            self._note(record[:1], os.path.realpath(os.fsdecode(record[1:])))
         return os.path.realpath(f"{self._around.cwd}/{path}")
+
+    def _note(self, mark: bytes, real: str) -> None:
+        if mark == CHECKED:
+            self._checked.add(real)
+            return
+        if mark != APPENDED or self._marks.get(real) != CREATED:  # another process may have made it
+            self._marks[real] = mark
+        if mark == CREATED:
+            self._rewrites.pop(real, None)
+        elif mark in _REWRITES:
+            self._rewrites[real] = _REWRITES[mark]

@@ -25,7 +25,8 @@ from rota.runner.tree import become_subreaper, children
 from rota.wire.slots import Open
 
 _AWAITED = {signal.SIGCHLD, signal.SIGTERM}
-_LAZY = ("rota.runner.calls", "rota.runner.exchange")  # the account may be unable to read rota's files
+# The account may be unable to read rota's files.
+_LAZY = ("rota.runner.calls", "rota.runner.exchange", "rota.runner.python_site")
 
 
 def guard(

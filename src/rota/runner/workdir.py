@@ -206,7 +206,7 @@ class Workdir:
                 os.chmod(source, 0o600)
             former, how = self._entries.get(entry.path), manner(entry.path)
             is_new = is_replaced(self._pristine.get(entry.path), statuses[entry.path])
-            if former and is_new:
+            if former and is_new and not how.is_rewrite:
                 how = Manner.REWRITING
             if self._is_live and entry.is_file:
                 entry = replace(entry, edit=_edit(how, is_new=is_new))
@@ -308,7 +308,7 @@ class Workdir:
 
 
 def _edit(manner: Manner, *, is_new: bool) -> Edit:
-    if manner not in (Manner.UNKNOWN, Manner.REWRITING):
+    if manner is not Manner.UNKNOWN and not manner.is_rewrite:
         return Edit.PARTIAL
     return Edit.NONE if is_new else Edit.IN_PLACE
 

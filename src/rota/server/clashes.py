@@ -1,14 +1,16 @@
 """Finding files that tasks in copies wrote under one name, each unaware of the other's.
 
 In place the second would have built on the first, or taken the next free name, or written over it. Nothing
-says which, and a job that runs after them would compute on only one.
+says which, and a job that runs after them would compute on only one. Versions that are alike clash too, as the
+same line or the same step of a count does, unless both are known to depend on no other.
 """
 
 import asyncio
 import hashlib
+from functools import partial
 
 from rota.model.deliveries import Delivery
-from rota.model.files import Entry, Stamp
+from rota.model.files import Basis, Entry, Stamp
 from rota.model.jobs import Job
 from rota.server.writer import Writer
 
@@ -25,7 +27,7 @@ async def find(writer: Writer, job: Job, earlier: list[Job]) -> str | None:
         if has_copies and await _has_clash(writer, other, made):
             return (
                 f"job {other.id} has left several versions of one file, "
-                "and it would read only one; `rota show` of it lists them"
+                "so it might not read what it would in place; `rota show` of it names the file"
             )
         await asyncio.sleep(0)
     return None
@@ -34,7 +36,8 @@ async def find(writer: Writer, job: Job, earlier: list[Job]) -> str | None:
 async def _has_clash(writer: Writer, job: Job, made: _Made) -> bool:
     files, directory = writer.store.files, writer.store.payloads.work(job.id).cwd
     ran_in_place = job.had_directory and not job.terms.where.frozen
-    displaced = {path for path, _ in files.outcome(job.id).renamed}
+    outcome = files.outcome(job.id)
+    displaced = {path for path, _ in outcome.renamed}.union(outcome.identical)
     for row in list(files.after(job.id)):
         # Nothing tells one worker's rows from another's.
         maker = job.id, -row.id if row.task is None else row.task
@@ -50,11 +53,17 @@ async def _has_clash(writer: Writer, job: Job, made: _Made) -> bool:
             if not entry.size_bytes:
                 continue
             first_maker, first = made.setdefault(path, {}).setdefault(entry.was, (maker, entry))
-            if first_maker == maker or (first.append and entry.append):
-                continue
-            if not await asyncio.to_thread(_are_same, writer, job.owner, first, entry):
+            if first_maker != maker and await _do_clash(writer, job.owner, first, entry):
                 return True
     return False
+
+
+async def _do_clash(writer: Writer, owner: str, first: Entry, second: Entry) -> bool:
+    bases, are_same = {first.basis, second.basis}, partial(_are_same, writer, owner, first, second)
+    if first.append and second.append:
+        # Lines that each has added after a look may be ones that are added only if they are missing.
+        return bases == {Basis.FORMER} and await asyncio.to_thread(are_same)
+    return bases != {Basis.NOTHING} or not await asyncio.to_thread(are_same)
 
 
 def _are_same(writer: Writer, owner: str, first: Entry, second: Entry) -> bool:

@@ -27,7 +27,7 @@ from msgspec.structs import replace
 
 from rota.errors import RefusedError
 from rota.model.deliveries import Fetched
-from rota.model.files import LEFT_OUT, REMOVED, Edit, Entry, Landed
+from rota.model.files import LEFT_OUT, REMOVED, Basis, Edit, Entry, Landed
 from rota.model.text import shown
 from rota.wire import archives
 from rota.wire.appending import Appender
@@ -247,10 +247,10 @@ class Target:
         if not os.path.lexists(path):
             return path
         may_have_name = self._judge(entry, path) is not _Verdict.STAYS
-        if same(path):
+        is_same = same(path)
+        self._report_if_unaware(entry, os.lstat(path), is_same=is_same)
+        if is_same:
             self._outcome.unchanged += 1
-            if self._is_from_unseen_task(entry, os.lstat(path)):
-                self._outcome.identical.append(entry.path)
             if may_have_name and stat.S_ISREG(entry.mode):  # to make, a file that was written again is new
                 with contextlib.suppress(PermissionError):
                     archives.stamp(path, entry)
@@ -264,8 +264,17 @@ class Target:
             return None
         return name
 
+    def _report_if_unaware(self, entry: Entry, status: os.stat_result, *, is_same: bool) -> None:
+        """In place the two versions might have added up, as counts or lines do."""
+        if entry.basis is Basis.NOTHING or not self._is_from_unseen_task(entry, status):
+            return
+        # Where there was none, the same file twice is a cache that both have filled.
+        if not self._is_task and entry.basis is Basis.FORMER and (entry.was or not is_same):
+            self._outcome.conflicts.append(entry.path)
+        elif is_same:
+            self._outcome.identical.append(entry.path)
+
     def _is_from_unseen_task(self, entry: Entry, status: os.stat_result) -> bool:
-        """Of a file with the entry's content. In place the two might have added up, as counts or lines do."""
         if self._is_repeat or self._taken_at is None or not entry.size_bytes or self._was_seen(entry, status):
             return False
         is_own = stamp_of(status) == entry.stamp and not self._landed(entry, status)  # its receipt was lost

@@ -2,7 +2,8 @@
 
 Of a file that has only grown, only the end travels, and its entry names the earlier parts too. Neighbouring
 parts of like size are sent again as one, so that a log which grows for a month has only a few dozen.
-The entry also says whether the growth was an append, which can be merged with the appends of other tasks.
+The entry also says whether the growth was an append, which can be merged with the appends of other tasks,
+and whether the version depends on the former one.
 """
 
 import os
@@ -16,7 +17,7 @@ from typing import IO
 
 from msgspec.structs import replace
 
-from rota.model.files import Append, Entry, Part
+from rota.model.files import Append, Basis, Entry, Part
 from rota.wire.archives import Packer, ShortFileError
 
 Signature = tuple[int, ...]
@@ -34,10 +35,17 @@ class Manner(Enum):
 
     UNKNOWN = auto()
     REWRITING = auto()
+    REPLACING = auto()  # a rewrite without a look at what was there
+    UPDATING = auto()  # a rewrite after such a look
     EDITING = auto()
     APPENDING = auto()
     APPENDING_AFTER_HEADER = auto()  # which was written because the file was new or empty
-    APPENDING_MAYBE_AFTER_HEADER = auto()
+    OPENING_TO_APPEND = auto()  # which may be only to create it, for a library to fill
+    CHECKING_AND_APPENDING = auto()  # the same with a look at what was there, as for a header
+
+    @property
+    def is_rewrite(self) -> bool:
+        return self in (Manner.REWRITING, Manner.REPLACING, Manner.UPDATING)
 
 
 def signature(status: os.stat_result) -> Signature:
@@ -116,8 +124,9 @@ class Versions:
                 kept, append = _parts_to_keep(former, entry), _later_append(file, former, entry, manner)
             if self._is_live:
                 checksum = checksum_of(file, range(start, entry.size_bytes), checksum)
+            entry = replace(entry, append=append, basis=_basis(file, entry, manner, is_new=former is None))
         span = range(sum(part.size_bytes for part in kept), entry.size_bytes)
-        packer.add(replace(entry, append=append), source, span if kept or self._is_live else None)
+        packer.add(entry, source, span if kept or self._is_live else None)
         self._added[entry.path] = kept, entry.size_bytes, checksum
 
     def _checksum_if_begins(self, file: IO[bytes], entry: Entry, former: Entry) -> int | None:
@@ -157,9 +166,26 @@ def _parts_to_keep(former: Entry, entry: Entry) -> list[Part]:
     return kept if len(kept) < _MOST_PARTS else []
 
 
+def _basis(file: IO[bytes], entry: Entry, manner: Manner, *, is_new: bool) -> Basis:
+    is_long = entry.size_bytes > _CONVINCING_BYTES  # so it is no count
+    match manner:
+        case Manner.REPLACING:
+            return Basis.NOTHING
+        # It is written only if it is missing, as a download is. A table tends to be appended to otherwise.
+        case Manner.UPDATING if is_new and not entry.path.lower().endswith((*_TABLES, ".jsonl")):
+            return Basis.NOTHING if is_long else Basis.UNKNOWN
+        case Manner.UPDATING | Manner.EDITING | Manner.CHECKING_AND_APPENDING:
+            return Basis.FORMER
+        case Manner.REWRITING if is_long:
+            return Basis.NOTHING
+        case Manner.UNKNOWN if is_long and not _ends_lines(file, [entry.size_bytes]):
+            return Basis.NOTHING
+    return Basis.UNKNOWN
+
+
 def _first_append(file: IO[bytes], entry: Entry, manner: Manner) -> Append | None:
     """Of a file that was new or empty."""
-    if manner is Manner.UNKNOWN:  # as for most new files, which then need no reading here
+    if manner is Manner.UNKNOWN or manner.is_rewrite:  # most new files, which then need no reading here
         return None
     first, line_end, rest = os.pread(file.fileno(), _CONVINCING_BYTES, 0).partition(b"\n")
     match manner:
@@ -167,8 +193,9 @@ def _first_append(file: IO[bytes], entry: Entry, manner: Manner) -> Append | Non
             return Append(0)
         case Manner.APPENDING_AFTER_HEADER if line_end:
             return Append(0, first + line_end)
-        # Or it may have been opened only to create it, and then filled by a library.
-        case Manner.APPENDING_MAYBE_AFTER_HEADER if _ends_lines(file, [entry.size_bytes]):
+        case Manner.OPENING_TO_APPEND if _ends_lines(file, [entry.size_bytes]):
+            return Append(0)
+        case Manner.CHECKING_AND_APPENDING if _ends_lines(file, [entry.size_bytes]):
             is_header = _is_header(
                 first, rest.partition(b"\n")[0], is_table=entry.path.lower().endswith(_TABLES)
             )
@@ -189,7 +216,7 @@ def _is_header(first: bytes, second: bytes, *, is_table: bool) -> bool:
 
 def _later_append(file: IO[bytes], former: Entry, entry: Entry, manner: Manner) -> Append | None:
     at = former.size_bytes
-    if at == entry.size_bytes or manner in (Manner.REWRITING, Manner.EDITING):
+    if at == entry.size_bytes or manner.is_rewrite or manner is Manner.EDITING:
         return None
     if at == 0:
         is_known = manner is not Manner.UNKNOWN

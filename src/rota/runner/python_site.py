@@ -1,0 +1,43 @@
+"""Having a command that is Python note how it opens the files of its copy, as a worker does.
+
+It finds a `sitecustomize` first on its PYTHONPATH. That starts `inside/opens.py`, takes itself off the path again and
+gives way to the real one, all before the program's first line. Other commands do not get the variable, because
+a script or a Makefile may do something else if it is set.
+"""
+
+import os
+import re
+from pathlib import Path
+
+from rota.inside import opens
+from rota.runner.directory import Directory
+
+_PYTHON = re.compile(r"python[\d.]*|.+\.py")
+_RECORDER = Path(opens.__file__).read_text()
+_START = """\
+import os, sys
+
+here = os.path.dirname(__file__)
+if sys.version_info >= (3, 8):
+    import rota_opens
+
+    rota_opens.Recorder(os.path.join(os.path.dirname(here), {log!r})).start()
+sys.path.remove(here)
+rest = [path for path in os.environ.pop("PYTHONPATH").split(os.pathsep) if os.path.normpath(path) != here]
+if rest:
+    os.environ["PYTHONPATH"] = os.pathsep.join(rest)
+own = sys.modules.pop("sitecustomize")
+import sitecustomize  # Python expects the ImportError if there is none
+"""
+
+
+def prepare(desk: Directory, argv: list[str], python_path: str | None) -> dict[str, str]:
+    """For the next task. Gives the variables that it needs."""
+    desk.opens.unlink(missing_ok=True)
+    if not _PYTHON.fullmatch(os.path.basename(argv[0])) or os.pathsep in str(desk.site):
+        return {}
+    if not (start := desk.site / "sitecustomize.py").exists():
+        desk.site.mkdir(exist_ok=True)
+        (desk.site / "rota_opens.py").write_text(_RECORDER)
+        start.write_text(_START.format(log=desk.opens.name))
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(desk.site), python_path]))}
