@@ -9,6 +9,7 @@ import stat
 import subprocess
 import sys
 import textwrap
+import venv
 
 import pytest
 
@@ -282,7 +283,7 @@ PYTHON_AS_IN_PLACE = {
     "a header if it is missing": """
         is_new = not Path("all.csv").is_file()
         with open("all.csv", "a") as file:
-            file.write("name,kind\\n" * is_new + f"n{task},cat\\n")
+            file.write("name,loss\\n" * is_new + f"n{task},1\\n")
     """,
     "a header if it is at the start": """
         with Path("all.csv").open("a+") as file:
@@ -297,6 +298,20 @@ PYTHON_AS_IN_PLACE = {
             Path("all.csv").write_text("task,loss\\n")
         print(task, 1, sep=",", file=open("all.csv", "a"))
     """,
+    "a header if nothing is read": """
+        with open("all.csv", "a+") as file:
+            file.seek(0)
+            file.write("task loss\\n" * (not file.read(1)) + f"{task} 1\\n")
+    """,
+    "a header if it is not listed": """
+        is_new = "all.csv" not in os.listdir()
+        open("all.csv", "a").write("task,loss\\n" * is_new + f"{task},1\\n")
+    """,
+    "a header after a touch": """
+        (path := Path("all.csv")).touch()
+        path.open("a").write("task,loss\\n" * (not path.stat().st_size) + f"{task},1\\n")
+    """,
+    "a byte-order mark": "print('ok', file=open('all.csv', 'a', encoding='utf-8-sig'))",
     "a log": "logging.basicConfig(filename='all.csv'); logging.warning('done')",
     "the same settings": "json.dump({'epochs': 3}, open('all.csv', 'w'))",
     "the same settings, by a rename": "Path('new').write_text('3\\n'); os.replace('new', 'all.csv')",
@@ -343,6 +358,16 @@ print(pickle.loads(pickle.dumps(os.stat)) is os.stat, shutil.rmtree.avoids_symli
 
 
 COUNT = "n = int(open('{0}').read()) if os.path.exists('{0}') else 0; open('{0}', 'w').write(str(n + 1))"
+
+
+def checked(text):
+    return [
+        "python3",
+        "-c",
+        f"import os; is_new = not os.path.exists('t.csv'); print({text}, file=open('t.csv', 'a'))",
+    ]
+
+
 MAY_ADD_UP = {
     "other lines": ("all.csv", ["awk", 'BEGIN { print {} >> ("all" ".csv") }']),
     "the same line": ("done", ["awk", 'BEGIN { print "ok" >> ("do" "ne") }']),
@@ -350,6 +375,10 @@ MAY_ADD_UP = {
     "a count in the shell": ("count", ["sh", "-c", "echo $(($(cat count) + 1)) > count"]),
     "a count in Python": ("count", ["python3", "-c", "import os; " + COUNT.format("count")]),
     "a new count": ("new", ["python3", "-c", "import os; " + COUNT.format("new")]),
+    "a first row of words, after a check": ("t.csv", checked("'cat,dog\\nfox,owl{}'")),
+    "a first row with a missing number, after a check": ("t.csv", checked("'cat,NA\\nfox,{}'")),
+    "a header of numbers": ("t.csv", checked("'0,1\\n' * is_new + '{},5'")),
+    "a header below a title": ("t.csv", checked("'# run {}\\na,b\\n' * is_new + '{},5'")),
     "a line that is added if missing": (
         "notes.txt",
         ["python3", "-c", "'x' in open('notes.txt').read() or print('x', file=open('notes.txt', 'a'))"],
@@ -362,7 +391,7 @@ def test_a_job_is_held_if_what_tasks_before_it_wrote_may_have_added_up(twins, cl
     (cluster.cwd / "count").write_text("0\n")
     first = cluster.client.submit(command, array="1-2", hosts="h1", cwd=cluster.cwd)
     second = cluster.client.submit(["true"], after=first, cwd=cluster.cwd)
-    until(lambda: "several versions of one file" in cluster.rota("why", second.id).stdout)
+    until(lambda: "without seeing another version" in cluster.rota("why", second.id).stdout)
     shown = " ".join(cluster.rota("show", second.id).stdout.split())
     assert name in shown.partition(f"job {first.id}, which it runs after:")[2]
     cluster.client.release(second)
@@ -379,6 +408,57 @@ def test_a_job_goes_on_if_tasks_before_it_wrote_the_same_from_nothing(twins, clu
     assert cluster.client.wait(second, timeout=60).state == "succeeded"
 
 
+def test_a_job_is_held_if_a_task_before_it_missed_an_ignored_file_that_it_would_have_read(twins, cluster):
+    (cluster.cwd / "count.log").write_text("7")
+    command = ["python3", "-c", "import os; " + COUNT.format("count.log")]
+    first = cluster.client.submit(command, hosts="h1", cwd=cluster.cwd)
+    second = cluster.client.submit(["cat", "count.log"], after=first, cwd=cluster.cwd)
+    until(lambda: "without seeing another version" in cluster.rota("why", second.id).stdout)
+    cluster.client.cancel(second)
+
+
+BESIDE_ITSELF = {
+    "task.py": """#!/usr/bin/env python3
+import pathlib
+here = pathlib.Path(__file__).parent
+print((here / "input").read_text(), file=open(here / "output", "a"))
+""",
+    "task.sh": '#!/bin/sh\ncd "$(dirname "$0")"\necho $(cat input) >> output\n',
+}
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+@pytest.mark.parametrize("where", [[], ["--hosts", "h1"]], ids=["in place", "on a host"])
+@pytest.mark.parametrize("name", BESIDE_ITSELF)
+def test_a_submitted_script_finds_the_files_beside_it(twins, cluster, name, where, is_edited):
+    (code := cluster.cwd / "code").mkdir()
+    (code / "input").write_text("read")
+    (code / name).write_text(BESIDE_ITSELF[name])
+    job = cluster.rota("submit", "--hold", "--array", "1-2", *where, f"code/{name}").stdout.strip()
+    if is_edited:
+        (code / name).write_text("exit(1)")
+    cluster.rota("release", job)
+    cluster.rota("wait", job)
+    assert sorted(os.listdir(code)) == ["input", "output", name]
+    assert lines(code / "output") == ["read", "read"]
+
+
+@pytest.mark.parametrize("where", [[], ["--hosts", "h1"]], ids=["in place", "on a host"])
+def test_what_is_written_beside_the_copy_of_a_script_fails_the_task_and_is_not_lost(twins, cluster, where):
+    (cluster.cwd / "task.sh").write_text('me=$0\necho kept > "${me%/*}/result"\n')
+    job = cluster.rota("submit", *where, "task.sh").stdout.strip()
+    assert "it wrote result beside rota's copy" in cluster.rota("wait", job, status=1).stderr
+    assert [path.read_text() for path in cluster.cwd.glob("rota-outside/*/result")] == ["kept\n"]
+
+
+def test_a_python_script_runs_in_the_activated_environment(cluster, monkeypatch):
+    venv.create(environment := cluster.cwd / "own", symlinks=True)
+    monkeypatch.setenv("VIRTUAL_ENV", str(environment))
+    (cluster.cwd / "task.py").write_text("import sys; print(sys.prefix)")
+    job = cluster.client.wait(int(cluster.rota("submit", "task.py").stdout))
+    assert cluster.client.output(job) == f"{environment}\n"
+
+
 def test_a_job_is_held_if_tasks_before_it_changed_one_file_unaware_and_not_if_in_turn(twins, cluster):
     def submit(code, **options):
         return cluster.client.submit(["sh", "-c", code], hosts="h1", cwd=cluster.cwd, **options)
@@ -389,7 +469,7 @@ def test_a_job_is_held_if_tasks_before_it_changed_one_file_unaware_and_not_if_in
     last = submit("cat notes.txt", after=sweep)
     cluster.client.release(first)
     assert cluster.client.wait(sweep).state == "succeeded"
-    said = f"job {last.id} is held until `rota release`, because job {sweep.id} has left several versions"
+    said = f"job {last.id} is held until `rota release`, because a task of job {sweep.id} wrote a file"
     until(lambda: said in cluster.rota("wait", "--timeout", "1s", last.id, status=1).stderr)
     cluster.client.cancel(last)
 

@@ -182,7 +182,7 @@ def test_a_private_cluster_saves_the_files_that_it_could_not_deliver(cluster):
             print(executor.submit(pathlib.Path("made.txt").write_text, "by a call").exception())
     """
     done = cluster.python(code)
-    assert "files that calls wrote cannot be brought back" in done.stdout
+    assert "files that calls wrote did not land as in place" in done.stdout
     saved = Path(re.search(r"saved in (\S+)", done.stderr)[1])
     assert (saved / "made.txt").read_text() == "by a call"
     shutil.rmtree(saved)

@@ -165,9 +165,30 @@ def begin_a_table(number):
         print(number, file=file)
 
 
-@pytest.mark.parametrize(
-    ("change", "name"), [(add_a_score, "scores"), (count_one, "count"), (begin_a_table, "all.csv")]
-)
+def add_words(number):
+    is_new = not os.path.exists("all.csv")
+    with open("all.csv", "a") as file:
+        file.write("name,kind\n" * is_new + "tom,cat\n")
+
+
+def begin_a_directory(number):
+    if not os.path.exists("out"):
+        os.mkdir("out")
+        Path("out/all.csv").write_text("n,m\n")
+    with open("out/all.csv", "a") as file:
+        print(number, 0, sep=",", file=file)
+
+
+CHANGES = {
+    add_a_score: "scores",
+    count_one: "count",
+    begin_a_table: "all.csv",
+    add_words: "all.csv",
+    begin_a_directory: "out/all.csv",
+}
+
+
+@pytest.mark.parametrize(("change", "name"), CHANGES.items())
 def test_calls_that_each_build_on_one_version_of_a_file_are_refused(cluster, change, name):
     def at_once(number, gate):
         change(number)

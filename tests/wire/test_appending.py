@@ -71,18 +71,18 @@ def test_a_rewrite_is_no_append(tmp_path, old, new):
 
 
 @pytest.mark.parametrize(
-    ("name", "first", "times"),
+    ("name", "first", "manner", "times"),
     [
-        ("a.csv", b"lr,loss\n", 1),
-        ("a.tsv", b"\tloss\n", 1),
-        ("a.csv", b"seed,0.5\n", 1),
-        ("a.csv", b"7,5\n", 2),
-        ("a.dat", b"go,on\n", 1),
-        ("a.txt", b"start\n", 2),
+        ("a.csv", b"lr,loss\n", Manner.CHECKING_AND_APPENDING, 1),
+        ("a.csv", b",loss\n", Manner.CHECKING_AND_APPENDING, 1),
+        ("a.csv", b"seed,0.5\n", Manner.CHECKING_AND_APPENDING, 1),
+        ("a.dat", b"go,on\n", Manner.CHECKING_AND_APPENDING, 1),
+        ("a.log", b"start\n", Manner.CHECKING_AND_APPENDING, 2),
+        ("a.csv", b"lr,loss\n", Manner.OPENING_TO_APPEND, 2),
     ],
 )
-def test_only_the_header_of_a_table_lands_once(tmp_path, home, name, first, times):
-    entries = [Copy(tmp_path, name).write(first + row) for row in (b"1,2\n", b"3,4\n")]
+def test_only_the_header_of_a_table_lands_once(tmp_path, home, name, first, manner, times):
+    entries = [Copy(tmp_path, name, manner=manner).write(first + row) for row in (b"1,2\n", b"3,4\n")]
     outcome, _ = land(home, entries)
     assert any("for a header" in note for note in outcome.notes()) == (times == 1)
     assert (home / name).read_bytes() == first + b"1,2\n" + first * (times - 1) + b"3,4\n"
@@ -91,9 +91,21 @@ def test_only_the_header_of_a_table_lands_once(tmp_path, home, name, first, time
     assert (tmp_path / name).read_bytes() == (home / name).read_bytes()
 
 
-def test_a_row_that_repeats_a_word_is_no_header(tmp_path, home):
-    land(home, [Copy(tmp_path).write(b"cat,cat\n" + row) for row in (b"dog,fox\n", b"dog,owl\n")])
-    assert (home / "all.csv").read_bytes() == b"cat,cat\ndog,fox\ncat,cat\ndog,owl\n"
+@pytest.mark.parametrize(
+    "text",
+    [b"7,5\n%d,2\n", b"cat,dog\nfox,owl%d\n", b"a,NA\nb,%d\n", b"a b\n---\n%d 2\n", b"# %d\na,b\n1,2\n"],
+)
+def test_versions_that_begin_with_what_may_be_a_header_or_a_row_are_both_kept(tmp_path, home, text):
+    outcome, _ = land(home, [Copy(tmp_path).write(text % number) for number in (1, 2)])
+    assert outcome.conflicts
+    assert sorted(path.read_bytes() for path in home.iterdir()) == [text % 1, text % 2]
+
+
+def test_a_table_that_is_written_if_missing_is_not_doubled(tmp_path, home):
+    (home / "all.csv").write_bytes(text := b"a,b\n1,2\n")
+    outcome, _ = land(home, [Copy(tmp_path).write(text)], label="7.1")
+    assert outcome.identical == ["all.csv"]
+    assert [path.read_bytes() for path in home.iterdir()] == [text]
 
 
 @pytest.mark.parametrize("cut_after", range(4))

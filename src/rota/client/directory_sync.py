@@ -51,8 +51,8 @@ class DirectorySync:
         if outcome.conflicts:
             return (
                 f"a call changed {shown(outcome.conflicts[0])} without seeing the version that is here, "
-                "so both are kept; on nodes that share no disk, give each call its own file, "
-                "and name one that is ignored in `send`"
+                "so both are kept; each worker has its own copy of the directory, so give each call its own file, "
+                "write a shared table's header before the calls, and name one that is ignored in `send`"
             )
         clashes = {path for path, _ in (*outcome.kept, *outcome.renamed)}.union(outcome.identical)
         # Told at once, since the program may read these files next.

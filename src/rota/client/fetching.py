@@ -15,6 +15,8 @@ from rota.wire.api import Lease
 from rota.wire.delivery import Courier
 from rota.wire.home import own_site
 
+_OF_LINES = ("", ".csv", ".dat", ".jsonl", ".log", ".md", ".out", ".tsv", ".txt")
+
 
 def fetch(
     connection: Connection,
@@ -77,10 +79,13 @@ def report(connection: Connection, job: JobDetail) -> list[str]:
     if job.snapshot_bytes is not None:
         own = _outcome(connection, job.id)
         notes += own.notes()
-        has_clash = own.identical or any(re.search(rf"\.{job.id}\b", beside) for _, beside in own.kept)
-        if job.command is not None and has_clash:
+        clashes = [path for path, beside in own.kept if re.search(rf"\.{job.id}\b", beside)] + own.identical
+        if job.command is not None and any(
+            os.path.splitext(path)[1].lower() in _OF_LINES for path in clashes
+        ):
             notes.append(
-                "if they were appending lines, give the file its first line before the submit, and they are merged"
+                "if they were appending lines, give the file its header before the submit, "
+                "and --send it if it is ignored; the lines are then merged"
             )
         if own.written or own.removed:
             notes.append(own.summary())

@@ -12,7 +12,7 @@ from rota.model.limits import MAX_SCRIPT_BYTES
 from rota.model.work import Script
 
 _PEP_723 = b"# /// script"
-_BY_SUFFIX = {".py": sys.executable, ".r": "Rscript", ".jl": "julia", ".pl": "perl"}
+_BY_SUFFIX = {".r": "Rscript", ".jl": "julia", ".pl": "perl"}
 
 
 def read_script(path: str) -> tuple[Script, bytes]:
@@ -58,4 +58,13 @@ def _interpreter(data: bytes, path: str) -> tuple[str, ...]:
     """As the kernel reads a #! line: a program, and the rest as one argument."""
     if data.startswith(b"#!") and (words := data[2:].partition(b"\n")[0].strip().split(None, 1)):
         return tuple(word.decode(errors="replace") for word in words)
-    return (_BY_SUFFIX.get(os.path.splitext(path)[1].lower()) or ("bash" if shutil.which("bash") else "sh"),)
+    if (suffix := os.path.splitext(path)[1].lower()) == ".py":
+        return (_python(),)
+    return (_BY_SUFFIX.get(suffix) or ("bash" if shutil.which("bash") else "sh"),)
+
+
+def _python() -> str:
+    """That of the activated environment, which rota itself need not be installed in."""
+    is_in_conda = os.environ.get("CONDA_DEFAULT_ENV", "base") != "base"
+    prefix = os.environ.get("VIRTUAL_ENV") or (is_in_conda and os.environ.get("CONDA_PREFIX"))
+    return (prefix and shutil.which(f"{prefix}/bin/python")) or sys.executable

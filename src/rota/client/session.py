@@ -310,7 +310,7 @@ class Session:
         for future in filter(None, futures):
             future.set_exception(
                 CallError(
-                    f"call {future.task} has ended, but files that calls wrote cannot be brought back: {trouble}",
+                    f"call {future.task} has ended, but files that calls wrote did not land as in place: {trouble}",
                     f"`rota fetch {self.job} --to DIR` gets the files, and `Executor.attach({self.job})` the result",
                     cause=Cause.FILES_LOST,
                 )

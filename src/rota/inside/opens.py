@@ -11,6 +11,7 @@ import sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from types import CodeType
     from typing import Any
 
 # Each record is one of these, a path, and a NUL.
@@ -21,6 +22,8 @@ EDITED = b"="
 REPLACED = b"-"  # without a look at what was there
 UPDATED = b"~"  # replaced after such a look
 
+_LISTINGS = ("os.listdir", "os.scandir")
+_EVENTS = frozenset(("open", "os.rename", "shutil.copyfile", "sqlite3.connect", *_LISTINGS))
 _READ, _MISSED, _WRITTEN = "read", "missed", "written"
 _MOST_PATHS, _LONGEST_LINE_BYTES = 100_000, 4_096
 _NOT_A_PATH = (OSError, TypeError, ValueError)  # a descriptor or a bad path, and the program's own business
@@ -36,7 +39,7 @@ class Recorder:
 
     def start(self) -> None:
         def hear(event: str, details: tuple[Any, ...]) -> None:
-            if event in ("open", "os.rename", "shutil.copyfile", "sqlite3.connect"):
+            if event in _EVENTS:
                 try:
                     self._hear(event, details)
                 except _NOT_A_PATH:
@@ -50,7 +53,8 @@ class Recorder:
         self._has_calls = True
 
     def _hear(self, event: str, details: tuple[Any, ...]) -> None:
-        path = self._in_copy(details[1] if event in ("os.rename", "shutil.copyfile") else details[0])
+        name = details[1] if event in ("os.rename", "shutil.copyfile") else details[0]
+        path = self._in_copy("." if name is None else name)
         if not path:
             return
         if event == "os.rename":
@@ -59,6 +63,9 @@ class Recorder:
             self._mark(path, EDITED)
         elif event == "open":
             self._open(path, details[2])
+        elif event in _LISTINGS:
+            if "importlib" not in _opener().co_filename:
+                self._first_uses[path] = _MISSED  # as any file that is not in it is
         elif self._first_uses.get(path) != _READ:  # shutil looks for its target, and writes it all the same
             self._first_uses[path] = _WRITTEN
 
@@ -71,7 +78,7 @@ class Recorder:
         elif flags & os.O_TRUNC:
             self._replace(path)
         elif flags & os.O_APPEND:
-            self._append(path)
+            self._append(path, may_read=bool(flags & os.O_RDWR))
         else:
             self._mark(path, EDITED)
 
@@ -80,15 +87,23 @@ class Recorder:
         if path in self._marks or len(self._marks) < _MOST_PATHS:
             self._mark(path, mark, again=self._has_calls)
 
-    def _append(self, path: bytes) -> None:
-        first_use, names = self._use(path, _WRITTEN), _names_in_opener()
+    def _append(self, path: bytes, *, may_read: bool) -> None:
+        first_use, mark, names = self._use(path, _WRITTEN), self._marks.get(path), _opener().co_names
         if "truncate" in names:
             self._mark(path, EDITED)
             return
-        # As after `if not exists(path): write_header(path)`.
-        is_begun = first_use == _MISSED and self._marks.get(path) == UPDATED and _is_one_line(path)
-        self._mark(path, CREATED if is_begun or not os.path.lexists(path) else APPENDED)
-        if first_use != _WRITTEN or "tell" in names or "fstat" in names:
+        has_checked_directory = self._first_uses.get(os.path.dirname(path)) == _MISSED
+        is_new = not os.path.lexists(path)
+        is_only_touched = mark == EDITED and not is_new and not os.lstat(path).st_size
+        has_only_header = mark == UPDATED and first_use == _MISSED and _is_one_line(path)
+        if is_new or is_only_touched or has_only_header:
+            self._mark(path, CREATED)
+        else:
+            if mark == REPLACED and has_checked_directory:  # so that may have been only for the first task
+                self._mark(path, UPDATED)
+            self._mark(path, APPENDED)
+        checks = ("tell", "fstat", "seek") if may_read else ("tell", "fstat")
+        if first_use != _WRITTEN or has_checked_directory or any(name in names for name in checks):
             self._note_check(path)
 
     def _note_missing(self, name: Any) -> None:
@@ -113,7 +128,7 @@ class Recorder:
 
     def _in_copy(self, name: Any) -> bytes | None:
         path = os.path.abspath(os.fsencode(name))
-        return path if path.startswith(self._top) else None
+        return path if (path + b"/").startswith(self._top) else None
 
     def _mark(self, path: bytes, mark: bytes, *, again: bool = False) -> None:
         if again or mark != self._marks.get(path):
@@ -158,12 +173,12 @@ class _Stat:
         return "stat"
 
 
-def _names_in_opener() -> set[str]:
-    """Those in the code that is opening a file. What it then does with the file has no audit event."""
-    frame: Any = sys._getframe()
-    while frame and frame.f_globals.get("__name__") in (__name__, "pathlib", "pathlib._local"):
+def _opener() -> CodeType:
+    """The code that has caused this event. What it then does with an open file has no event, but shows in its names."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__") in (__name__, "pathlib", "pathlib._local"):
         frame = frame.f_back
-    return set(frame.f_code.co_names) if frame else set()
+    return frame.f_code
 
 
 def _is_one_line(path: bytes) -> bool:

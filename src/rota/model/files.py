@@ -33,6 +33,11 @@ class Append(Struct, frozen=True, array_like=True):
 
     at: int  # the size that it had
     head: bytes = b""  # how it began. For one that was empty, the header of a table, or nothing
+    maybe_header: tuple[bytes, ...] = ()  # first lines that it might not have written after another task's
+
+    def is_doubtful_after(self, lines: Iterable[bytes]) -> bool:
+        """Whether it repeats one of these first lines, which may be a header or a row."""
+        return not set(self.maybe_header).isdisjoint(lines)
 
     def start_after(self, beginning: bytes) -> int:
         """Where the bytes start that go on the end of a file with this beginning."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import sys
 import time
 from pathlib import Path
@@ -24,6 +23,7 @@ from rota.wire.slots import Ended, Noted, Run
 
 if TYPE_CHECKING:
     from rota.runner.console import Console
+    from rota.runner.script_file import ScriptFile
 
 _OWN_STREAMS = {"/dev/stdout": Stream.STDOUT, "/dev/stderr": Stream.STDERR}  # or they would be the runner's
 
@@ -42,7 +42,13 @@ class Commands:
         self._numbering = Numbering(command.array)
         self._env: tuple[str, dict[str, str]] | None = None  # with the directory that it was made for
         self._templated = list(templates.variable_templates(around.opened.work))
-        self._copied = False
+        self._script_file: ScriptFile | None = None
+        if command.script:
+            from rota.runner import script_file
+
+            self._script_file = script_file.ScriptFile(
+                around, command.script, is_foreign=bool(command.foreign)
+            )
         self._current = 0
 
     def begin(self, run: Run, first: int, stop: int) -> None:
@@ -75,12 +81,14 @@ class Commands:
                 if Stream.STDOUT not in streams:
                     streams |= self._outputs(files, values, number, run.attempt, start)
             except OSError as error:
+                self.clear()
                 raise CannotStartError(f"{error.filename}: {error.strerror}") from None
             self.since = time.monotonic()
             try:
                 prepare = console.take_control if console and console.is_terminal else None
                 self._tree.spawn(argv, prepare, cwd=cwd, env=env, **streams)
             except OSError as error:
+                self.clear()
                 raise CannotStartError.of(error, cwd, argv[0]) from None
         self.busy = True
 
@@ -105,6 +113,12 @@ class Commands:
     def ending(self, status: int) -> Ending:
         return abnormal_ending(status) if status else Ending(Cause.SUCCESS, exit_code=0)
 
+    def clear(self) -> str | None:
+        """Once a task's processes have gone. Says why some of its files are not where it meant, if so."""
+        if not self._script_file:
+            return None
+        return self._script_file.clear(f"{self._around.opened.job}.{self._numbering.number(self._current)}")
+
     def _slot_env(self) -> dict[str, str]:
         around, script = self._around, self._command.script
         if not self._env or self._env[0] != around.cwd:
@@ -117,16 +131,11 @@ class Commands:
         return self._env[1]
 
     def _script(self) -> list[str]:
-        """What goes before the arguments: the script's interpreter and its copy, under its own name."""
+        """What goes before the arguments: the script's interpreter and its file."""
         around, script = self._around, self._command.script
-        if not script:
+        if not script or not self._script_file:
             return []
-        copy = around.desk.path / "script" / Path(script.path or "script").name
-        if not self._copied:
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(Path(around.place.blobs, script.blob), copy)
-            copy.chmod(0o700)
-            self._copied = True
+        copy = self._script_file.provide()
         if script.is_python and around.packages:
             return [f"{around.packages}/bin/python", str(copy)]
         if (

@@ -13,6 +13,7 @@ from rota.inside import opens
 from rota.runner.directory import Directory
 
 _PYTHON = re.compile(r"python[\d.]*|.+\.py")
+_WRAPPERS = ("env", "nice", "nohup", "stdbuf", "taskset", "time", "timeout", "uv")
 _RECORDER = Path(opens.__file__).read_text()
 _START = """\
 import os, sys
@@ -34,10 +35,17 @@ import sitecustomize  # Python expects the ImportError if there is none
 def prepare(desk: Directory, argv: list[str], python_path: str | None) -> dict[str, str]:
     """For the next task. Gives the variables that it needs."""
     desk.opens.unlink(missing_ok=True)
-    if not _PYTHON.fullmatch(os.path.basename(argv[0])) or os.pathsep in str(desk.site):
+    if not _is_python(argv) or os.pathsep in str(desk.site):
         return {}
     if not (start := desk.site / "sitecustomize.py").exists():
         desk.site.mkdir(exist_ok=True)
         (desk.site / "rota_opens.py").write_text(_RECORDER)
         start.write_text(_START.format(log=desk.opens.name))
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(desk.site), python_path]))}
+
+
+def _is_python(argv: list[str]) -> bool:
+    """A #! line may give several words as one."""
+    names = [os.path.basename(word) for word in " ".join(argv).split()] or [""]
+    candidates = names if names[0] in _WRAPPERS else [os.path.basename(argv[0])]
+    return any(map(_PYTHON.fullmatch, candidates))

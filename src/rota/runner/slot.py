@@ -309,8 +309,9 @@ class Slot:
             started_at = time.time() - (time.monotonic() - since)
             cpu_s = max(tree.cpu_s - program.reported_cpu_s, 0)
             usage = Usage(started_at, ended - since, cpu_s, tree.peak_bytes or None)
-            if isinstance(self._opened.work.program, Command):
-                lost = self._send_files(turn.run.batch, turn.next)
+            if isinstance(program, Commands):
+                misplaced = program.clear()
+                lost = self._send_files(turn.run.batch, turn.next) or misplaced
                 if lost and ending.cause is Cause.SUCCESS:
                     ending = Ending(Cause.FILES_LOST, detail=lost)
                 elif ending.cause not in (Cause.SUCCESS, Cause.CANCELLED):

@@ -26,7 +26,7 @@ from rota.wire.slots import Open
 
 _AWAITED = {signal.SIGCHLD, signal.SIGTERM}
 # The account may be unable to read rota's files.
-_LAZY = ("rota.runner.calls", "rota.runner.exchange", "rota.runner.python_site")
+_LAZY = ("rota.runner.calls", "rota.runner.exchange", "rota.runner.python_site", "rota.runner.script_file")
 
 
 def guard(

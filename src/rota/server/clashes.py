@@ -26,8 +26,8 @@ async def find(writer: Writer, job: Job, earlier: list[Job]) -> str | None:
         has_copies = other.owner == job.owner and other.terms.where.snapshot_bytes is not None
         if has_copies and await _has_clash(writer, other, made):
             return (
-                f"job {other.id} has left several versions of one file, "
-                "so it might not read what it would in place; `rota show` of it names the file"
+                f"a task of job {other.id} wrote a file without seeing another version of it, "
+                "so the result may differ from a run in place; `rota show` names the file"
             )
         await asyncio.sleep(0)
     return None
@@ -38,6 +38,7 @@ async def _has_clash(writer: Writer, job: Job, made: _Made) -> bool:
     ran_in_place = job.had_directory and not job.terms.where.frozen
     outcome = files.outcome(job.id)
     displaced = {path for path, _ in outcome.renamed}.union(outcome.identical)
+    written_over = {path for path, _ in outcome.kept}
     for row in list(files.after(job.id)):
         # Nothing tells one worker's rows from another's.
         maker = job.id, -row.id if row.task is None else row.task
@@ -50,6 +51,9 @@ async def _has_clash(writer: Writer, job: Job, made: _Made) -> bool:
             # A task in place leaves no list of its files, and its version keeps the name.
             if entry.path in displaced and (entry.append or ran_in_place):
                 return True
+            # In place it would have built on that one, which may be an ignored file from an earlier run.
+            if entry.path in written_over and entry.basis is Basis.FORMER:
+                return True
             if not entry.size_bytes:
                 continue
             first_maker, first = made.setdefault(path, {}).setdefault(entry.was, (maker, entry))
@@ -61,6 +65,8 @@ async def _has_clash(writer: Writer, job: Job, made: _Made) -> bool:
 async def _do_clash(writer: Writer, owner: str, first: Entry, second: Entry) -> bool:
     bases, are_same = {first.basis, second.basis}, partial(_are_same, writer, owner, first, second)
     if first.append and second.append:
+        if second.append.is_doubtful_after(first.append.maybe_header):
+            return True
         # Lines that each has added after a look may be ones that are added only if they are missing.
         return bases == {Basis.FORMER} and await asyncio.to_thread(are_same)
     return bases != {Basis.NOTHING} or not await asyncio.to_thread(are_same)

@@ -11,8 +11,8 @@ import tempfile
 from collections.abc import Iterator
 from typing import IO
 
-from rota.model.files import Entry
-from rota.wire import archives
+from rota.model.files import Basis, Entry
+from rota.wire import archives, headers
 from rota.wire.blob_streams import BlobStreams
 
 _SAMPLE_BYTES = _CHUNK_BYTES = 1 << 20
@@ -31,6 +31,16 @@ class Appender:
         """Whether it is still the file that the task added to."""
         assert entry.append
         return not entry.append.at or _beginning(entry, path) == entry.append.head
+
+    def is_doubtful(self, entry: Entry, path: str) -> bool:
+        """Whether the task might have written less, had it seen this file."""
+        assert entry.append
+        if entry.append.at or entry.basis is not Basis.FORMER:
+            return False
+        if os.path.getsize(path) == entry.size_bytes and self.is_in(entry, path):  # as with a cache
+            return True
+        with open(path, "rb") as file:
+            return entry.append.is_doubtful_after(headers.first_lines(file))
 
     def is_in(self, entry: Entry, path: str) -> bool:
         """Whether the file has the bytes anywhere. They tend to follow the last that were found."""

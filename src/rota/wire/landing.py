@@ -29,7 +29,7 @@ from rota.errors import RefusedError
 from rota.model.deliveries import Fetched
 from rota.model.files import LEFT_OUT, REMOVED, Basis, Edit, Entry, Landed
 from rota.model.text import shown
-from rota.wire import archives
+from rota.wire import archives, headers
 from rota.wire.appending import Appender
 from rota.wire.archives import LARGE_BYTES, Staged, stamp_of
 from rota.wire.blob_streams import BlobStreams, OpenBlob
@@ -140,10 +140,12 @@ class Target:
             return is_here
         if not is_as_landed and not self._appender.fits(entry, path):
             return False
+        if self._appender.is_doubtful(entry, path):
+            return False
         if stamp_of(os.lstat(path)) != entry.was:
             self._outcome.merged.append(entry.path)
         added_bytes = self._appender.add(entry, path)
-        if added_bytes < entry.size_bytes - entry.append.at:
+        if added_bytes < entry.size_bytes - entry.append.at and entry.append.head.endswith(b"\n"):
             self._outcome.headers.append(entry.path)
         self._outcome.size_bytes += added_bytes
         self._outcome.written += 1
@@ -268,8 +270,9 @@ class Target:
         """In place the two versions might have added up, as counts or lines do."""
         if entry.basis is Basis.NOTHING or not self._is_from_unseen_task(entry, status):
             return
-        # Where there was none, the same file twice is a cache that both have filled.
-        if not self._is_task and entry.basis is Basis.FORMER and (entry.was or not is_same):
+        # What is written whole where there was none is a cache that both have filled, or else a table's first rows.
+        is_cache = not entry.was and not entry.append and (is_same or not headers.is_table(entry.path))
+        if not self._is_task and entry.basis is Basis.FORMER and not is_cache:
             self._outcome.conflicts.append(entry.path)
         elif is_same:
             self._outcome.identical.append(entry.path)
@@ -278,7 +281,7 @@ class Target:
         if self._is_repeat or self._taken_at is None or not entry.size_bytes or self._was_seen(entry, status):
             return False
         is_own = stamp_of(status) == entry.stamp and not self._landed(entry, status)  # its receipt was lost
-        return status.st_ctime > self._taken_at and not is_own
+        return (status.st_ctime > self._taken_at or bool(entry.append)) and not is_own
 
     def _judge(self, entry: Entry, path: str) -> _Verdict:
         status = os.lstat(path)

@@ -7,7 +7,6 @@ and whether the version depends on the former one.
 """
 
 import os
-import re
 import stat
 import zlib
 from collections.abc import Iterable
@@ -18,6 +17,7 @@ from typing import IO
 from msgspec.structs import replace
 
 from rota.model.files import Append, Basis, Entry, Part
+from rota.wire import headers
 from rota.wire.archives import Packer, ShortFileError
 
 Signature = tuple[int, ...]
@@ -26,8 +26,6 @@ DIRECTORY: Signature = ()  # what is in one is judged file by file
 _TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 _HEAD_BYTES, _MOST_PARTS, _CHUNK_BYTES = 64, 64, 1 << 20
 _CONVINCING_BYTES = 4_096  # no rewrite keeps so long a beginning by chance
-_TABLES = (".csv", ".tsv")
-_SEPARATOR, _NUMBER = re.compile(rb"[,;\t]"), re.compile(rb'\s*"?[-+.]*\d')
 
 
 class Manner(Enum):
@@ -172,8 +170,8 @@ def _basis(file: IO[bytes], entry: Entry, manner: Manner, *, is_new: bool) -> Ba
         case Manner.REPLACING:
             return Basis.NOTHING
         # It is written only if it is missing, as a download is. A table tends to be appended to otherwise.
-        case Manner.UPDATING if is_new and not entry.path.lower().endswith((*_TABLES, ".jsonl")):
-            return Basis.NOTHING if is_long else Basis.UNKNOWN
+        case Manner.UPDATING if is_new and is_long and not headers.is_table(entry.path):
+            return Basis.NOTHING
         case Manner.UPDATING | Manner.EDITING | Manner.CHECKING_AND_APPENDING:
             return Basis.FORMER
         case Manner.REWRITING if is_long:
@@ -187,31 +185,17 @@ def _first_append(file: IO[bytes], entry: Entry, manner: Manner) -> Append | Non
     """Of a file that was new or empty."""
     if manner is Manner.UNKNOWN or manner.is_rewrite:  # most new files, which then need no reading here
         return None
-    first, line_end, rest = os.pread(file.fileno(), _CONVINCING_BYTES, 0).partition(b"\n")
+    lines = headers.first_lines(file)
     match manner:
         case Manner.APPENDING:
             return Append(0)
-        case Manner.APPENDING_AFTER_HEADER if line_end:
-            return Append(0, first + line_end)
+        case Manner.APPENDING_AFTER_HEADER if lines:
+            return Append(0, lines[0])
         case Manner.OPENING_TO_APPEND if _ends_lines(file, [entry.size_bytes]):
-            return Append(0)
+            return Append(0, headers.byte_order_mark(lines))
         case Manner.CHECKING_AND_APPENDING if _ends_lines(file, [entry.size_bytes]):
-            is_header = _is_header(
-                first, rest.partition(b"\n")[0], is_table=entry.path.lower().endswith(_TABLES)
-            )
-            return Append(0, first + line_end if is_header else b"")
+            return headers.after_check(entry.path, lines)
     return None
-
-
-def _is_header(first: bytes, second: bytes, *, is_table: bool) -> bool:
-    """Words above numbers, or only words that differ. One of those alone may be the first line of a log."""
-    above, below = ([bool(_NUMBER.match(cell)) for cell in _SEPARATOR.split(row)] for row in (first, second))
-    has_title = any(is_number and not was_number for was_number, is_number in zip(above, below, strict=False))
-    has_columns = len(above) > 1
-    has_only_words = (
-        bool(second) and not any(above) and len(set(_SEPARATOR.split(first.strip()))) == len(above)
-    )
-    return (has_title and (is_table or has_columns)) or (has_only_words and is_table and has_columns)
 
 
 def _later_append(file: IO[bytes], former: Entry, entry: Entry, manner: Manner) -> Append | None:
