@@ -378,6 +378,7 @@ MAY_ADD_UP = {
     "a first row of words, after a check": ("t.csv", checked("'cat,dog\\nfox,owl{}'")),
     "a first row with a missing number, after a check": ("t.csv", checked("'cat,NA\\nfox,{}'")),
     "a header of numbers": ("t.csv", checked("'0,1\\n' * is_new + '{},5'")),
+    "other headers": ("t.csv", checked("'a,top{}\\n' * is_new + '{},5'")),
     "a header below a title": ("t.csv", checked("'# run {}\\na,b\\n' * is_new + '{},5'")),
     "a line that is added if missing": (
         "notes.txt",

@@ -35,9 +35,10 @@ class Append(Struct, frozen=True, array_like=True):
     head: bytes = b""  # how it began. For one that was empty, the header of a table, or nothing
     maybe_header: tuple[bytes, ...] = ()  # first lines that it might not have written after another task's
 
-    def is_doubtful_after(self, lines: Iterable[bytes]) -> bool:
-        """Whether it repeats one of these first lines, which may be a header or a row."""
-        return not set(self.maybe_header).isdisjoint(lines)
+    def is_doubtful_after(self, lines: Sequence[bytes]) -> bool:
+        """For a new file, after one with these first lines: it has another header, or repeats what may be one."""
+        has_other_header = self.head.endswith(b"\n") and bool(lines) and lines[0] != self.head
+        return has_other_header or not set(self.maybe_header).isdisjoint(lines)
 
     def start_after(self, beginning: bytes) -> int:
         """Where the bytes start that go on the end of a file with this beginning."""

@@ -65,10 +65,12 @@ async def _has_clash(writer: Writer, job: Job, made: _Made) -> bool:
 async def _do_clash(writer: Writer, owner: str, first: Entry, second: Entry) -> bool:
     bases, are_same = {first.basis, second.basis}, partial(_are_same, writer, owner, first, second)
     if first.append and second.append:
-        if second.append.is_doubtful_after(first.append.maybe_header):
+        if bases != {Basis.FORMER}:
+            return False
+        first_lines = first.append.maybe_header or [first.append.head]
+        if not second.append.at and second.append.is_doubtful_after(first_lines):
             return True
-        # Lines that each has added after a look may be ones that are added only if they are missing.
-        return bases == {Basis.FORMER} and await asyncio.to_thread(are_same)
+        return await asyncio.to_thread(are_same)  # lines that may be added only if they are missing
     return bases != {Basis.NOTHING} or not await asyncio.to_thread(are_same)
 
 
