@@ -1,5 +1,6 @@
 """What is kept of finished jobs, and for how long."""
 
+import contextlib
 import os
 import sqlite3
 
@@ -19,7 +20,12 @@ def age(cluster, days):
 
 
 def blob_sizes(cluster):
-    return sorted(path.stat().st_size // 1_000_000 for path in cluster.home.glob("blobs/*/*"))
+    """In megabytes of zeros, so as not to count the tests' own modules, which an Executor also sends."""
+    sizes = []
+    for path in cluster.home.glob("blobs/*/*"):
+        with contextlib.suppress(FileNotFoundError):  # it is being deleted
+            sizes.append(path.read_bytes().count(0) // 1_000_000)
+    return sorted(sizes)
 
 
 def test_after_a_week_only_what_was_received_or_can_be_made_again_is_gone(fresh, monkeypatch):
