@@ -25,6 +25,14 @@ def test_secrets_and_what_a_rotaignore_names_do_not_follow_the_calls(cluster, la
         }
 
 
+def test_secrets_and_what_a_rotaignore_names_come_back_from_a_call(cluster, lab):
+    (cluster.cwd / ".rotaignore").write_text("*.big\n")
+    with cluster.executor(hosts="h1") as executor:
+        for name in ("out.big", "credentials.json"):
+            executor.submit(Path(name).write_text, name).result()
+            assert (cluster.cwd / name).read_text() == name
+
+
 def test_what_was_sent_from_elsewhere_stays_in_the_copy(cluster):
     (work := cluster.cwd / "work").mkdir()
     for name in ("outside", "linked"):
