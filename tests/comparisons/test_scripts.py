@@ -231,8 +231,12 @@ _SLURM_CASES = {
         echo "start $SLURM_RESTART_COUNT"
         [ -n "$SLURM_RESTART_COUNT" ] || { scontrol requeue $SLURM_JOB_ID; sleep 60; }
         """,
-        """submit job.sh  # Slurm would wait two minutes before it starts the job again
-        until grep -qs 'start 1' slurm*; do scontrol update jobid=$job starttime=now &> /dev/null; sleep 0.1; done
+        # Slurm would wait two minutes to start the job again, and kills one that starts in the second of its requeue.
+        """submit job.sh; until_file slurm-$job.out
+        until grep -qs 'start 1' slurm*; do
+            state=$(squeue -h -j $job -o %T); sleep 1
+            [ "$state" != PENDING ] || scontrol update jobid=$job starttime=now &> /dev/null
+        done
         drain; ending""",
         "start \nstart 1",
     ),
