@@ -14,9 +14,10 @@ demo: $(VENV)/.rota
 	rota ls
 
 # More workers than two cores need, since many tests wait for a deadline.
+# A worker that is ended for hanging is not replaced, since the next would run the same test.
 test: $(VENV)/.test
 	$(BIN)/python -m compileall -q src
-	$(BIN)/python -m pytest --numprocesses 4 --dist loadgroup
+	$(BIN)/python -m pytest --numprocesses 4 --dist loadgroup --max-worker-restart 0
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

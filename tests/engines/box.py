@@ -98,18 +98,23 @@ class Box:
             *(f"{name}={value}" for name, value in variables.items()),
         ]
 
-    def shell(self, code, account="root", *, check=True):
+    def shell(self, code, account="root", *, check=True, timeout_s=300):
         """What the code printed on either stream. It gets none of this process's environment."""
         with tempfile.TemporaryFile("w+", errors="replace") as output:  # a daemon would hold a pipe open
-            status = subprocess.call(
-                [*self.enter(account), "bash", "-ec" if check else "-c", code],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env={"PATH": PATH, "LANG": "C.UTF-8"},
-            )
+            try:
+                status = subprocess.call(
+                    [*self.enter(account), "bash", "-ec" if check else "-c", code],
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    env={"PATH": PATH, "LANG": "C.UTF-8"},
+                    timeout=timeout_s,  # pytest's own does not reach a thread
+                )
+            except subprocess.TimeoutExpired:
+                status = None
             output.seek(0)
             said = output.read()
+        assert status is not None, f"not done after {timeout_s} s: {code}\n{said}"
         assert status == 0 or not check, f"{code}\n{said}"
         return said
 

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import psutil
+import pytest
 
 from engines import box
 from harness import alive, commands_below, until
@@ -39,3 +40,11 @@ def test_others_see_what_is_open_to_them_and_no_more():
         seen = host.seen_by_others()
     assert "an-open-text" in seen
     assert "a-closed-text" not in seen
+
+
+def test_a_shell_that_never_ends_is_stopped_and_shows_what_it_printed():
+    box.need(box)
+    with box.Box("stuck") as host:
+        with pytest.raises(AssertionError, match=r"not done after 5 s.*\n42"):
+            host.shell("echo $((6 * 7)); exec sleep 600", "tester", check=False, timeout_s=5)
+        until(lambda: "sleep" not in host.shell("cat /proc/[0-9]*/comm", check=False))
