@@ -18,8 +18,11 @@ from rota.model.units import format_size
 from rota.server.routes.app import UID
 from rota.server.service import Service
 from rota.wire.api import MAX_MESSAGE_BYTES, Problem
+from rota.wire.http import HEARTBEAT
 
 HEAD_S, _BODY_PAUSE_S, MAX_HEAD_BYTES = 10, 60, 64 << 10
+_ASKS_FOR_HEARTBEATS = HEARTBEAT.encode(), b"1"
+_MOST_HEARTBEATS = 50  # the longest poll; a request that takes longer is stuck, and its client should notice
 _PEER = struct.Struct("iII")  # pid, uid and gid
 
 
@@ -49,10 +52,18 @@ class _Wary(HttpToolsProtocol):
         self._timer.cancel()
         self._head_bytes = None
         super().on_headers_complete()
+        if self.cycle and _ASKS_FOR_HEARTBEATS in self.headers:
+            self.loop.call_later(1, self._beat, self.cycle, _MOST_HEARTBEATS)
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0
         super().on_message_complete()
+
+    def _beat(self, cycle: Any, left: int) -> None:
+        """By this a client tells a long poll from a stopped server."""
+        if left and not (cycle.response_started or self.pipeline or self.transport.is_closing()):
+            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self.loop.call_later(1, self._beat, cycle, left - 1)
 
     def _refuse(self, status: int, what: str) -> None:
         if not self.transport.is_closing():

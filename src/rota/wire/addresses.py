@@ -5,6 +5,7 @@ is sent, and nothing else is: not a name, which changes behind NAT, nor a date, 
 """
 
 import base64
+import errno
 import hashlib
 import socket
 import zlib
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 
 from rota.errors import UnreachableError, UsageError
+from rota.wire import silence
 
 if TYPE_CHECKING:
     import ssl
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 DEFAULT_PORT = 7682
 _CONNECT_S = 3
 _TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_USER_TIMEOUT": 8_000}
+_LOCAL_FAULTS = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOMEM})
 Kind = Literal["join", "login"]
 _USED_BY = {"join": "`rota agent`", "login": "`rota login`"}
 _last_answered: dict[str | None, str] = {}  # by pin, so that a dead endpoint is not tried first every time
@@ -102,8 +105,23 @@ def check_pin(certificate: bytes | None, pin: str, endpoint: str) -> None:
         )
 
 
+def network_fault(address: Address, error: Exception) -> Exception:
+    """What to raise for an error of a connection."""
+    if _is_local(error):
+        return error
+    return UnreachableError(f"the server at {address} stopped answering: {_cause(error)}")
+
+
+def _is_local(error: Exception) -> bool:
+    return type(error) is OSError and error.errno in _LOCAL_FAULTS  # subclasses have numbers of their own
+
+
+def _cause(error: Exception) -> str:
+    return str(getattr(error, "strerror", None) or error)
+
+
 def connect(address: Address, timeout_s: float) -> tuple[socket.socket, str]:
-    """A connection to the right server, and the endpoint that it was found at."""
+    """A connection to the right server, and the endpoint that it was found at. An OSError is this machine's."""
     last = (
         _last_answered.get(address.pin)
         if address.pin and len(address.endpoints) + address.announced > 1
@@ -114,7 +132,7 @@ def connect(address: Address, timeout_s: float) -> tuple[socket.socket, str]:
     def first_of(endpoints: list[str]) -> tuple[socket.socket, str] | None:
         for endpoint in dict.fromkeys(endpoints):
             try:
-                connection = _connect(endpoint, address.pin, timeout_s)
+                connection = _connect(address, endpoint, timeout_s)
             except UnreachableError as error:
                 errors.append(error)
             else:
@@ -141,8 +159,8 @@ def _tune(connection: socket.socket) -> None:
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-def _connect(endpoint: str, pin: str | None, timeout_s: float) -> socket.socket:
-    connection = None
+def _connect(address: Address, endpoint: str, timeout_s: float) -> socket.socket:
+    connection, pin = None, address.pin
     try:
         if endpoint.startswith("/"):
             connection = socket.socket(socket.AF_UNIX)
@@ -156,16 +174,16 @@ def _connect(endpoint: str, pin: str | None, timeout_s: float) -> socket.socket:
             connection = socket.create_connection(split_endpoint(endpoint), min(timeout_s, _CONNECT_S))
             _tune(connection)
         if pin:
-            connection.settimeout(min(timeout_s, 4 * _CONNECT_S))
-            connection = secured = pinning_context().wrap_socket(connection)
+            connection = secured = pinning_context().wrap_socket(connection, do_handshake_on_connect=False)
+            silence.patiently(address, secured, secured.do_handshake, min(timeout_s, 4 * _CONNECT_S))
             check_pin(secured.getpeercert(binary_form=True), pin, endpoint)
         connection.settimeout(timeout_s)
         return connection
     except (OSError, UnicodeError, WrongServerError) as error:
         if connection:
             connection.close()
-        if isinstance(error, WrongServerError):
+        if isinstance(error, WrongServerError) or _is_local(error):
             raise
-        raise UnreachableError(
-            f"no server answers at {endpoint}: {getattr(error, 'strerror', None) or error}"
-        ) from None
+        if isinstance(error, TimeoutError):
+            silence.report(address, f"{endpoint} does not answer")
+        raise UnreachableError(f"no server answers at {endpoint}: {_cause(error)}") from None

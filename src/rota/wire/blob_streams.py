@@ -59,9 +59,7 @@ class BlobStreams:
 
     def _read_to(self, stream: IO[bytes], end: int, path: str) -> Iterator[bytes]:
         while self._position < end:
-            data = b""
-            with suppress(OSError):
-                data = stream.read(min(end - self._position, _CHUNK_BYTES))
+            data = stream.read(min(end - self._position, _CHUNK_BYTES))
             if not data:
                 self._stack.close()  # if the server has gone, this says so
                 raise RefusedError(f"the transfer of {shown(path)} ended early", "fetch again")

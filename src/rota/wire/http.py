@@ -1,23 +1,73 @@
-"""Blocking HTTP to the server. This uses http.client, because importing httpx costs more than a submit."""
+"""Blocking HTTP to the server. This uses http.client, because importing httpx costs more than a submit.
+
+Whatever goes wrong on the network is an UnreachableError, and worth another try. What goes wrong here, like
+a file that cannot be read or written or a lack of descriptors, stays an OSError for the caller to name.
+"""
 
 import contextlib
 import http.client
+import io
 import os
+import socket
 import ssl
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import IO, Any, TypeVar
 from urllib.parse import urlencode
 
 import msgspec
 
-from rota.errors import RotaError, UnreachableError
-from rota.wire.addresses import Address, connect
+from rota.errors import RotaError
+from rota.wire import silence
+from rota.wire.addresses import Address, connect, network_fault
 from rota.wire.api import PREFIX, Problem
 
 T = TypeVar("T")
 TIMEOUT_S = 60
 BLOCK_BYTES = 1 << 20
+HEARTBEAT = "rota-heartbeat"  # the header that asks for a "100 Continue" each second until the reply
 Content = list[bytes] | IO[bytes]
+
+
+class _Link(io.RawIOBase):
+    """The socket as http.client uses it. Only here is it known that an OSError is the network's."""
+
+    def __init__(self, address: Address, connection: socket.socket, timeout_s: float) -> None:
+        self._address, self._socket, self._timeout_s = address, connection, timeout_s
+
+    def sendall(self, data: bytes) -> None:
+        left = memoryview(data).cast("B")
+        try:
+            while left:
+                send = partial(self._socket.send, left[:BLOCK_BYTES])
+                left = left[silence.patiently(self._address, self._socket, send, self._timeout_s) :]
+        except (ConnectionError, ssl.SSLEOFError):
+            raise _HungUpError from None
+        except OSError as error:
+            raise network_fault(self._address, error) from None
+
+    def readinto(self, buffer: Any) -> int:
+        receive = partial(self._socket.recv_into, buffer)
+        try:
+            count = silence.patiently(self._address, self._socket, receive, self._timeout_s)
+        except OSError as error:
+            raise network_fault(self._address, error) from None
+        if count:
+            silence.heard_from(self._address)
+        return count
+
+    def readable(self) -> bool:
+        return True
+
+    def makefile(self, mode: str) -> IO[bytes]:
+        return io.BufferedReader(self)
+
+    def close(self) -> None:
+        """The socket is its exchange's. http.client closes this before it has read a connection's last reply."""
+
+
+class _HungUpError(Exception):
+    """The server takes no more of a request."""
 
 
 @contextlib.contextmanager
@@ -33,22 +83,23 @@ def exchange(
     target = PREFIX + path
     if given := {name: value for name, value in (query or {}).items() if value is not None}:
         target += "?" + urlencode(given, doseq=True)
-    with contextlib.closing(http.client.HTTPConnection("localhost", blocksize=BLOCK_BYTES)) as connection:
-        connection.sock = connect(address, timeout_s)[0]
+    headers = address.headers | {"Content-Length": str(_rewind(body))}
+    if given.get("wait"):
+        headers[HEARTBEAT] = "1"
+    connection = http.client.HTTPConnection("localhost", blocksize=BLOCK_BYTES)
+    with connect(address, timeout_s)[0] as connected, contextlib.closing(connection):
+        connection.sock = _Link(address, connected, timeout_s)
         try:
-            # An early refusal is still there to be read.
-            with contextlib.suppress(ConnectionError, ssl.SSLEOFError):
-                connection.request(
-                    method, target, body, address.headers | {"Content-Length": str(_rewind(body))}
-                )
+            with contextlib.suppress(_HungUpError):  # an early refusal is still there to be read
+                connection.request(method, target, body, headers)
             response = connection.getresponse()
             if response.status >= 400:
                 raise _error(response)
             yield response
             if response.length:
                 raise http.client.IncompleteRead(b"", response.length)
-        except (ConnectionError, TimeoutError, ssl.SSLError, http.client.HTTPException) as error:
-            raise UnreachableError(f"the server at {address} stopped answering: {error}") from None
+        except http.client.HTTPException as error:
+            raise network_fault(address, error) from None
 
 
 def request(
