@@ -1,7 +1,15 @@
-"""For commands that may stop the task that they run in. They stop it last, since they end with it."""
+"""For a client that runs inside a task."""
 
 import os
 import signal
+
+from rota.model.environment import SLOT_NAME
+
+
+def slot() -> str:
+    """Names the task's slot to the server, which lends its CPUs while it waits. Empty outside a task."""
+    name = os.environ.get(SLOT_NAME, "")
+    return name if name.isascii() and name.replace("-", "").isdigit() and len(name) <= 40 else ""
 
 
 def is_own(job: int, task: int | None = None) -> bool:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from msgspec import msgpack
 
-from rota.client import pickling
+from rota.client import own_task, pickling
 from rota.client.by_value import Parts
 from rota.client.client import Client
 from rota.client.events import Event, Events
@@ -244,6 +244,7 @@ class Session:
 
     def _connect(self) -> WebSocket:
         query = f"protocol={PROTOCOL}&client={self._name}&cursor={self._cursor}&notes={self._notes_cursor}"
+        query += f"&waiter={own_task.slot()}"
         return WebSocket(self.client._connection.address, f"/jobs/{self.job}/calls?{query}")
 
     def _listen(self, link: WebSocket) -> None:

@@ -8,6 +8,7 @@ from rota.model.proxies import OWN_VARIABLE, VARIABLES
 from rota.model.work import Work
 
 SLOT_MARKER = "ROTA_SLOT"  # lets an agent find a dead runner's processes
+SLOT_NAME = "ROTA_SLOT_NAME"  # tells the server which task a request comes from
 STAND_INS_DIRECTORY = "ROTA_STAND_INS"  # set in a task of another scheduler's script
 # There these send that scheduler's real commands to a cluster that does not exist.
 DEAD_ENDS = {
