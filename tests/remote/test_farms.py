@@ -141,6 +141,8 @@ def test_a_host_that_cannot_take_the_files_says_why(farm, lab):
     try:
         assert "No space left" in farm.rota("run", "--hosts", "h2", "--", "true", status=1).stderr
         until(lambda: not leftovers(lab))
+        lab.on("h2", "cat /dev/zero > /tmp/filler || true")
+        assert "its /tmp is full" in farm.rota("run", "--hosts", "h2", "--", "true", status=1).stderr
     finally:
         lab.as_root("h2", "umount -l /tmp")
 

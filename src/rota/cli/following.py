@@ -121,7 +121,13 @@ def follow(
         ):
             if bar and page.pieces:
                 bar.hide()
-            lines.write(page.pieces)
+            try:
+                lines.write(page.pieces)
+            except OSError as error:
+                error.add_note(
+                    f"job {job.id} is not affected, and `rota logs -f {target}` shows all its output"
+                )
+                raise
             job = page.job
             if bar:
                 bar.show(job)

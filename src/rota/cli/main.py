@@ -1,8 +1,9 @@
 """The `rota` command: its subcommands, and what becomes of errors."""
 
+import contextlib
 import os
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
@@ -22,12 +23,20 @@ from rota.cli import (
 )
 from rota.cli.printing import INTERRUPTED, note, note_error
 from rota.errors import RotaError, UsageError
+from rota.model import os_errors
 from rota.model.version import VERSION
 
 
 class _Rota(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)  # in the order of use, not of the alphabet
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        """Around `invoke` too, since help is printed before that."""
+        try:
+            return super().main(*args, **kwargs)
+        except OSError as error:
+            _fail_locally(error)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -38,10 +47,17 @@ class _Rota(click.Group):
         except KeyboardInterrupt:
             note("interrupted")
             sys.exit(INTERRUPTED)
-        except OSError as error:
-            if not isinstance(error, BrokenPipeError):  # a reader like `head` has simply had enough
-                note(str(error))
-            os._exit(1)  # an ordinary exit would try to flush the same stream again
+        except BrokenPipeError:  # a reader like `head` has simply had enough
+            os._exit(1)
+
+
+def _fail_locally(error: OSError) -> NoReturn:
+    """The error's notes are hints."""
+    with contextlib.suppress(OSError):  # stderr may be on the same disk
+        note(os_errors.explain_uncaught(error))
+        for hint in getattr(error, "__notes__", ()):
+            note(hint, label="hint")
+    os._exit(1)  # an ordinary exit would try to flush the same stream again
 
 
 @click.group(cls=_Rota, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

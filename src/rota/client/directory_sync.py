@@ -17,7 +17,8 @@ from rota.client import fetching
 from rota.client.connection import Connection
 from rota.client.directory_changes import DirectoryChanges
 from rota.client.notices import tell
-from rota.errors import RefusedError, RotaError, UnreachableError
+from rota.errors import RotaError, UnreachableError
+from rota.model import os_errors
 from rota.model.deliveries import Fetched
 from rota.model.files import Entry
 from rota.model.text import listed, shown
@@ -46,7 +47,11 @@ class DirectorySync:
         except UnreachableError:
             raise
         except (RotaError, OSError) as error:
-            return str(getattr(error, "message", error))
+            return (
+                error.message
+                if isinstance(error, RotaError)
+                else os_errors.explain(error, self._home.directory)
+            )
         self._landed = self._landed | {int(note.text): note.number for note in notes}
         if outcome.conflicts:
             return (
@@ -126,8 +131,8 @@ class DirectorySync:
                     with path.open("rb") as file:
                         connection.put_blob(blob, file, self._job, resuming=True)
         except OSError as error:
-            raise RefusedError(
-                f"cannot send the files that have changed to job {self._job}: {error}"
+            raise os_errors.of_staging(
+                error, f"cannot send the files that have changed to job {self._job}"
             ) from None
         for first in range(0, len(entries), _ENTRIES_TOGETHER):
             body = api.Changes(entries[first : first + _ENTRIES_TOGETHER])

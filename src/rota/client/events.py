@@ -12,6 +12,7 @@ from rota.client.futures import Future, call_back
 from rota.client.notices import tell
 from rota.errors import RotaError
 from rota.inside import warning_filters
+from rota.model import os_errors
 from rota.model.tasks import Blob
 from rota.model.uses import Note, Told, check_file_name
 from rota.wire import calls
@@ -96,8 +97,8 @@ class Events:
         """The error stands in for a value that cannot be had."""
         try:
             return pickling.load_result(self._session.fetch(note.value or b""), self._session.fetch)
-        except RotaError as error:
-            return error
+        except (RotaError, OSError, MemoryError) as error:
+            return error.with_traceback(None)
 
     def _fetch(self, note: Note) -> Path | None:
         assert isinstance(note.value, Blob)
@@ -112,6 +113,7 @@ class Events:
 
             connection.persist(fetch, resuming=True)
         except (RotaError, OSError) as error:
-            tell(f"the file {note.text!r} from {note.node} was not saved: {error}")
+            why = os_errors.explain(error, self._cwd) if isinstance(error, OSError) else error
+            tell(f"the file {note.text!r} from {note.node} was not saved: {why}")
             return None
         return target

@@ -16,6 +16,7 @@ import msgspec
 from rota.client.connection import Connection
 from rota.client.notices import tell
 from rota.errors import RefusedError
+from rota.model import os_errors
 from rota.model.jobs import Request
 from rota.model.nodes import Tolerance
 from rota.model.sites import Evidence, Site
@@ -25,6 +26,7 @@ from rota.model.work import Farm
 from rota.ssh import farms, parallel
 from rota.ssh.installing import Installed
 from rota.ssh.logins import Logins
+from rota.ssh.probing import ROOM_BYTES
 from rota.wire import addresses, locks
 from rota.wire.api import NewToken, Token
 from rota.wire.home import local_directory
@@ -120,7 +122,7 @@ def is_kept(connection: Connection, job: int) -> bool:
 @contextlib.contextmanager
 def borrow(farm: Farm, request: Request, *, with_uv: bool) -> Iterator[Borrowed]:
     """Log in, choose hosts and put the agent on them. Unless they are handed over, the logins end."""
-    directory = Path(tempfile.mkdtemp(prefix="farm-", dir=local_directory()))
+    directory = _directory_for_logins()
     logins, borrowed = Logins(directory, interactive=_has_terminal()), None
     try:
         choices, installed = farms.muster(
@@ -146,6 +148,20 @@ def borrow(farm: Farm, request: Request, *, with_uv: bool) -> Iterator[Borrowed]
         if not borrowed or not borrowed.handed_over:
             logins.close_all()
             shutil.rmtree(directory, ignore_errors=True)
+
+
+def _directory_for_logins() -> Path:
+    """On a full disk ssh and the keeper would fail later, and could not say why."""
+    parent = local_directory()
+    try:
+        with tempfile.TemporaryFile(dir=parent) as trial:
+            trial.write(os.urandom(ROOM_BYTES))
+        return Path(tempfile.mkdtemp(prefix="farm-", dir=parent))
+    except OSError as error:
+        raise RefusedError(
+            f"cannot keep the connections to hosts in {parent}: {os_errors.explain(error, parent)}",
+            "make room there; nothing was started" if os_errors.is_of_disk(error) else None,
+        ) from None
 
 
 def _has_terminal() -> bool:

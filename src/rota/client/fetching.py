@@ -7,6 +7,7 @@ import re
 from rota.client.connection import Connection
 from rota.client.notices import tell
 from rota.errors import DeniedError, RefusedError, RotaError, UnreachableError
+from rota.model import os_errors
 from rota.model.deliveries import Fetched
 from rota.model.sites import site_of
 from rota.model.views import JobDetail
@@ -40,7 +41,13 @@ def fetch(
             return courier.fetch(task, overwrite=overwrite)
         return courier.fetch_to(directory, task, overwrite=overwrite, is_owner=is_owner)
 
-    return connection.persist(land, resuming=False)
+    try:
+        return connection.persist(land, resuming=False)
+    except OSError as error:
+        raise RefusedError(
+            f"cannot fetch the files of job {job.id}: {os_errors.explain(error, directory)}",
+            "the server still has them",
+        ) from None
 
 
 def deliver(connection: Connection, job: JobDetail) -> None:
@@ -59,8 +66,9 @@ def bring_back(connection: Connection, job: JobDetail) -> JobDetail:
     except UnreachableError:
         raise
     except (RotaError, OSError) as error:
+        why = error.message if isinstance(error, RotaError) else os_errors.explain(error, job.cwd)
         raise RefusedError(
-            f"job {job.id} has ended, but its files cannot be brought back: {getattr(error, 'message', error)}",
+            f"job {job.id} has ended, but its files cannot be brought back: {why}",
             f"the server keeps them; `rota fetch {job.id}` tries again, and --to DIR puts them elsewhere",
         ) from None
     for note in report(connection, job):

@@ -9,6 +9,7 @@ from rota.client.connection import Connection
 from rota.client.drafts import Draft
 from rota.client.notices import tell
 from rota.errors import RotaError, UnreachableError
+from rota.model import os_errors
 from rota.model.consoles import Pipe
 from rota.model.views import JobView
 from rota.wire.api import Cancel
@@ -49,10 +50,13 @@ def _pass_on(connection: Connection, job: int, first: bytes | None) -> None:
 
     def feed() -> None:
         data = first or _read()
-        while data:
-            attachment.write(data)
-            data = _read()
-        attachment.write(b"")
+        try:
+            while data:
+                attachment.write(data)
+                data = _read()
+            attachment.write(b"")
+        except OSError as error:  # the task would wait for the rest for ever
+            attachment.events.put(os_errors.of_staging(error, "no copy can be kept for another attempt"))
 
     threading.Thread(target=feed, daemon=True).start()
     while not isinstance(event := attachment.events.get(), RotaError):

@@ -21,7 +21,8 @@ from msgspec.structs import replace
 
 from rota.client import editable, own_modules
 from rota.client.ignores import Rules
-from rota.errors import RefusedError, TooLargeError, UsageError
+from rota.errors import TooLargeError, UsageError
+from rota.model import os_errors
 from rota.model.files import FOR_RESULTS, LEFT_OUT, PARTIAL, Entry, Snapshot, parents
 from rota.model.limits import MAX_BLOB_BYTES
 from rota.model.text import listed, shown
@@ -94,10 +95,7 @@ def take(directory: str, contents: Contents = Contents()) -> Taken:
     try:
         return _pack(listing, Snapshot("", (), 0, python_path, editable_path, is_partial, taken_at))
     except OSError as error:
-        raise RefusedError(
-            f"cannot take a snapshot of {directory}: {error}",
-            "if the temporary directory is full, set TMPDIR to another",
-        ) from None
+        raise os_errors.of_staging(error, f"cannot take a snapshot of {directory}") from None
 
 
 def _pack(listing: "_Listing", snapshot: Snapshot) -> Taken:

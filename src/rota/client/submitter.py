@@ -1,5 +1,6 @@
 """What a job takes from the process that submits it: directory, variables, umask, limits and input."""
 
+import contextlib
 import hashlib
 import os
 import re
@@ -11,7 +12,7 @@ from typing import IO
 
 from rota.client.notices import tell
 from rota.errors import UsageError
-from rota.model import environment, limits
+from rota.model import environment, limits, os_errors
 from rota.model.sites import Origin, mount_point, parse_mounts
 from rota.model.units import format_size
 from rota.wire.home import own_site
@@ -32,16 +33,24 @@ def _origin(cwd: str, machine: str, mountinfo: str) -> Origin:
 
 def spool(path: str) -> tuple[str, IO[bytes]]:
     """A copy, because the file may be a pipe, and must not change between hashing and sending."""
-    copy = tempfile.TemporaryFile()  # noqa: SIM115 - the draft keeps it until it is sent
+    try:
+        copy = tempfile.TemporaryFile()  # noqa: SIM115 - the draft keeps it until it is sent
+    except OSError as error:
+        raise os_errors.of_staging(error, f"cannot copy {path}") from None
     digest, size = hashlib.sha256(), 0
     try:
         with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
             while max(size, os.fstat(file.fileno()).st_size) <= limits.MAX_BLOB_BYTES:
                 if not (block := file.read(1 << 20)):
+                    copy.flush()
                     return digest.hexdigest(), copy
                 digest.update(block)
                 size += copy.write(block)
     except OSError as error:
+        with contextlib.suppress(OSError):
+            copy.close()
+        if os_errors.is_of_disk(error):
+            raise os_errors.of_staging(error, f"cannot copy {path}") from None
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     raise UsageError(f"{path} is larger than the limit of {format_size(limits.MAX_BLOB_BYTES)}")
 

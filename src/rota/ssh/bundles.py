@@ -19,6 +19,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from rota.errors import RefusedError
+from rota.model import os_errors
 
 LAST_MEMBER = ".complete"  # tar takes a stream that stops between two members for a whole one
 _KEEP_S = 30 * 86_400
@@ -97,7 +98,8 @@ def cached(name: str, make: Callable[[Path], None]) -> Path:
             path.touch()
     except OSError as error:
         raise RefusedError(
-            f"cannot prepare {name} in {cache}: {error}", "make room there, or set XDG_CACHE_HOME"
+            f"cannot prepare {name} in {cache}: {os_errors.explain(error, cache)}",
+            "make room there, or set XDG_CACHE_HOME",
         ) from None
     return path
 

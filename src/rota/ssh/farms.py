@@ -54,6 +54,8 @@ def muster(
 def _objection(facts: Facts, max_load: float | None, min_free_bytes: int | None, min_cpus: int) -> str | None:
     if facts.system != "Linux":
         return f"it runs {facts.system}, and the agent needs Linux"
+    if not facts.has_room:
+        return "its /tmp is full or cannot be written to, and the agent keeps its state there"
     if facts.cpus < min_cpus:
         return f"it has {counted(facts.cpus, 'CPU')}, and a task needs {min_cpus:,}"
     if max_load is not None and facts.load > max_load:

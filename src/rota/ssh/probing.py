@@ -16,6 +16,8 @@ from rota.model.sites import Site, machine_name, site_of
 from rota.model.version import PYTHON_VERSION
 from rota.ssh.logins import Logins
 
+ROOM_BYTES = 256 << 10  # the least that is needed in /tmp, at either end of a connection
+
 
 class Facts(Struct, frozen=True):
     target: str
@@ -31,6 +33,7 @@ class Facts(Struct, frozen=True):
     other_pythons: tuple[str, ...] = ()  # the versions of those that cannot
     cache: str = ""  # rota's directory there
     has_gzip: bool = False
+    has_room: bool = True  # in /tmp, where an agent keeps its state
 
 
 class Choice(Struct, frozen=True):
@@ -61,6 +64,9 @@ echo "glibc $(getconf GNU_LIBC_VERSION)"
 for loader in /lib/ld-musl-*; do [ -e "$loader" ] && echo "musl $loader"; done
 case $XDG_CACHE_HOME in /*) echo "cache $XDG_CACHE_HOME/rota" ;; *) echo "cache $HOME/.cache/rota" ;; esac
 echo "gzip $(command -v gzip)"
+trial="/tmp/rota-trial.$$.$(date +%s)"
+(umask 077; set -C; printf '%0{ROOM_BYTES}d' 0 > "$trial") || echo "full /tmp"
+rm -f "$trial"
 awk '/^Mem(Available|Free):/ {{ print $1, $2 }}' /proc/meminfo
 awk '{{ print "mount", $0 }}' /proc/self/mountinfo
 for python in python{PYTHON_VERSION} python3 python /usr/bin/python3; do
@@ -142,6 +148,7 @@ def _facts(target: str, said: dict[str, list[str]]) -> Facts:
         other_pythons=tuple(dict.fromkeys(said["version"][: -1 if said["python"] else None])),
         cache=said["cache"][0],
         has_gzip=bool(said["gzip"]),
+        has_room=not said["full"],
     )
 
 

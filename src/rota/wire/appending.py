@@ -65,7 +65,15 @@ class Appender:
     def _added(self, entry: Entry, path: str) -> Iterator[IO[bytes]]:
         assert entry.append
         with tempfile.TemporaryFile() as file:
-            self._source.copy(entry, file, entry.append.start_after(_beginning(entry, path)))
+            try:
+                self._source.copy(entry, file, entry.append.start_after(_beginning(entry, path)))
+            except OSError as error:
+                error.filename = (
+                    error.filename or tempfile.gettempdir()
+                )  # and not the disk that it is meant for
+                with contextlib.suppress(OSError):  # closing would raise it again, without the name
+                    file.close()
+                raise
             yield file
 
 
@@ -89,12 +97,13 @@ def _end_of(added: IO[bytes], path: str, start: int) -> int | None:
 
 
 def _write_at_end(added: IO[bytes], path: str) -> None:
-    size_bytes = os.path.getsize(path)
+    before = os.stat(path)
     added.seek(0)
     try:
         with open(path, "ab") as file:
             shutil.copyfileobj(added, file, _CHUNK_BYTES)
     except OSError:  # a full disk must not leave half a line
         with contextlib.suppress(OSError):
-            os.truncate(path, size_bytes)
+            os.truncate(path, before.st_size)
+            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
         raise

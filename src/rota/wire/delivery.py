@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager
 from typing import IO, Any, TypeVar
 
 from rota.errors import RefusedError, RotaError
+from rota.model import os_errors
 from rota.model.deliveries import Fetched
 from rota.wire import api, http, landing
 from rota.wire.addresses import Address
@@ -50,7 +51,8 @@ class Courier:
         try:
             os.makedirs(directory, exist_ok=True)
         except OSError as error:
-            raise RefusedError(f"cannot write to {directory}: {error.strerror}", landing.MAKE_ROOM) from None
+            why = os_errors.explain(error) if os_errors.is_of_disk(error) else error.strerror
+            raise RefusedError(f"cannot write to {directory}: {why}", landing.MAKE_ROOM) from None
         return self._land(self._job, directory, {"task": task}, None, overwrite=overwrite, is_owner=is_owner)
 
     def _land(
@@ -102,7 +104,7 @@ class Courier:
     def _leased(self) -> Iterator[api.Lease]:
         def renew() -> None:
             while not done.wait(_RENEW_S):
-                with contextlib.suppress(RotaError):
+                with contextlib.suppress(RotaError, OSError):
                     self._ask_lease(name)
 
         name = os.urandom(8).hex()
@@ -114,7 +116,7 @@ class Courier:
             yield lease
         finally:
             done.set()
-            with contextlib.suppress(RotaError):
+            with contextlib.suppress(RotaError, OSError):
                 self._ask_lease(name, release=True)
 
     def _ask_lease(self, name: str, *, release: bool = False) -> api.Lease:

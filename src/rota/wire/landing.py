@@ -26,6 +26,7 @@ from itertools import count, takewhile
 from msgspec.structs import replace
 
 from rota.errors import RefusedError
+from rota.model import os_errors
 from rota.model.deliveries import Fetched
 from rota.model.files import LEFT_OUT, REMOVED, Basis, Edit, Entry, Landed
 from rota.model.text import shown
@@ -88,9 +89,8 @@ class Target:
                 why = archives.flaw(entry) or self._add(entry)
             except OSError as error:
                 if error.errno in _ALL_WILL_FAIL:
-                    raise RefusedError(
-                        f"cannot write {shown(entry.path)}: {error.strerror}", MAKE_ROOM
-                    ) from None
+                    why = os_errors.explain(error, os.path.dirname(os.path.join(self._top, entry.path)))
+                    raise RefusedError(f"cannot write {shown(entry.path)}: {why}", MAKE_ROOM) from None
                 if error.errno not in _ONE_FILE_FAILS:
                     raise
                 why = os.strerror(error.errno).lower()
@@ -361,7 +361,24 @@ def _is_readable_file(path: str, size_bytes: int) -> bool:
     return stat.S_ISREG(status.st_mode) and status.st_size == size_bytes and os.access(path, os.R_OK)
 
 
+def _reserve(path: str, size_bytes: int) -> None:
+    """A disk that filled while a file was written over would leave half of each version."""
+    before = os.stat(path)
+    if size_bytes <= before.st_blocks * 512 or not hasattr(os, "posix_fallocate"):
+        return
+    with open(path, "r+b", buffering=0) as file:
+        try:
+            os.posix_fallocate(file.fileno(), 0, size_bytes)
+        except OSError as error:
+            if error.errno in _ALL_WILL_FAIL:  # any other says that this file system cannot reserve
+                file.truncate(before.st_size)
+                with contextlib.suppress(PermissionError):  # or it would pass for changed by the user
+                    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+                raise
+
+
 def _overwrite(staged: Staged, path: str, entry: Entry) -> None:
+    _reserve(path, entry.size_bytes)
     with archives.overwriting(path, entry.size_bytes) as descriptor:
         archives.copy_range(staged.file.fileno(), 0, entry.size_bytes, descriptor)
     with contextlib.suppress(PermissionError):

@@ -1,11 +1,13 @@
 """The start of every stand-in. Each command is a module with `run`, loaded only when it is called."""
 
+import contextlib
 import os
 import signal
 import sys
 from importlib import import_module
 
 from rota.errors import RotaError, UsageError
+from rota.model import os_errors
 from rota.model.dialects import STAND_INS
 from rota.model.text import plain
 from rota.model.version import VERSION
@@ -36,7 +38,10 @@ def main() -> None:
         status = 1
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
-    except BrokenPipeError:
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):
+            with contextlib.suppress(OSError):  # stderr may be on the same disk
+                complain(command, os_errors.explain_uncaught(error))
         os._exit(1)  # an ordinary exit would try to flush the same stream again
     sys.exit(status)
 
