@@ -1,8 +1,11 @@
 """The future of one call."""
 
 import concurrent.futures
+import contextlib
 import logging
+import threading
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
@@ -45,6 +48,9 @@ class Future(concurrent.futures.Future[T]):
         """What the call has printed so far."""
         return self._session.client.output(self.task, stream) if self._session and self.task else ""
 
+    def add_done_callback(self, fn: Callable[[concurrent.futures.Future[T]], object]) -> None:
+        super().add_done_callback(partial(call_back, fn))  # the base class lets `sys.exit` end the thread
+
     def add_provisional_callback(self, callback: Callable[[Any], object]) -> None:
         """It gets each value that the call reports, and at once the last if there has been one."""
         with self._condition:
@@ -59,14 +65,20 @@ class Future(concurrent.futures.Future[T]):
         for watcher in watchers:
             call_back(watcher, value)
 
+    def _fail(self, error: BaseException | None) -> None:
+        with contextlib.suppress(concurrent.futures.InvalidStateError):  # the program has set it itself
+            self.set_exception(error)
+
     def _set_cancelled(self) -> None:
-        super().cancel()
-        self.set_running_or_notify_cancel()  # which is what wakes `wait` and `as_completed`
+        if super().cancel():
+            self.set_running_or_notify_cancel()  # which is what wakes `wait` and `as_completed`
 
 
 def call_back(callback: Callable[[Any], object], value: object) -> None:
-    """As with a future's callbacks, a failure is logged and changes nothing."""
+    """A failure is logged and changes nothing. Only the main thread can be interrupted, or exit."""
     try:
         callback(value)
-    except Exception:
+    except BaseException as error:
+        if not isinstance(error, Exception) and threading.current_thread() is threading.main_thread():
+            raise
         logging.getLogger("rota").exception("the callback %r failed", callback)

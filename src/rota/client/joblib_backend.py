@@ -133,7 +133,7 @@ class RotaBackend(joblib.AutoBatchingMixin, _Base):  # type: ignore[misc]
         return effective
 
     def start_call(self) -> None:
-        self._feeder = _Feeder(self._lease, self._limit, self.get_nested_backend())
+        self._feeder = _Feeder(self._lease, self._limit, self.get_nested_backend(), self.parallel)
 
     def submit(self, func: Any, callback: _Callback) -> None:
         if feeder := self._feeder:
@@ -158,9 +158,11 @@ class RotaBackend(joblib.AutoBatchingMixin, _Base):  # type: ignore[misc]
 class _Feeder:
     """Runs the batches of one call of a Parallel, at most `limit` at once. All state belongs to its thread."""
 
-    def __init__(self, lease: _Lease, limit: int | None, nested: tuple[Any, int | None]) -> None:
+    def __init__(
+        self, lease: _Lease, limit: int | None, nested: tuple[Any, int | None], parallel: Any
+    ) -> None:
         self._lease, self._executor = lease, lease.take()
-        self._limit, self._nested = limit, nested
+        self._limit, self._nested, self._parallel = limit, nested, parallel
         self._steps: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._waiting: deque[tuple[list[Any], _Callback]] = deque()
         self._running: dict[Any, _Callback] = {}
@@ -180,6 +182,8 @@ class _Feeder:
             while not self._ended:
                 self._steps.get()()
                 self._submit_waiting()
+        except BaseException as error:  # like `sys.exit` in the user's iterable, which joblib lets through
+            _fail(_stand_in_batch(self._parallel), error)
         finally:
             for future in reversed(self._running):
                 future.stop()
@@ -201,7 +205,15 @@ class _Feeder:
         self._running.pop(future)(future)
 
 
-def _fail(callback: _Callback, error: Exception) -> None:
+def _stand_in_batch(parallel: Any) -> _Callback:
+    """A Parallel hears of an error only as that of a batch."""
+    with parallel._lock:
+        callback: _Callback = joblib.BatchCompletionCallBack(0, 1, parallel)
+        parallel._register_new_job(callback)
+    return callback
+
+
+def _fail(callback: _Callback, error: BaseException) -> None:
     failed: Future[Any] = Future()
     failed.set_exception(error)
     callback(failed)

@@ -4,6 +4,7 @@ Whoever takes a future out of `_pending` is the one who resolves it. Futures are
 because their callbacks may submit. The receiving thread ends when the job is closed and nothing is pending.
 """
 
+import concurrent.futures
 import contextlib
 import os
 import threading
@@ -16,7 +17,8 @@ from rota.client import own_task, pickling
 from rota.client.by_value import Parts
 from rota.client.client import Client
 from rota.client.events import Event, Events
-from rota.client.futures import Future
+from rota.client.futures import Future, call_back
+from rota.client.notices import tell
 from rota.client.outbox import Outbox
 from rota.client.websocket import WebSocket
 from rota.errors import CallError, RotaError
@@ -24,7 +26,7 @@ from rota.model.tasks import Blob, Cause, Value
 from rota.model.uses import NO_SETUP, Note, Told
 from rota.model.version import PROTOCOL
 from rota.model.views import NodeWork
-from rota.wire import calls
+from rota.wire import calls, silence
 
 if TYPE_CHECKING:
     from rota.client.directory_sync import DirectorySync
@@ -181,7 +183,7 @@ class Session:
                 self._link.interrupt()
             self._changed.notify_all()
         for future in pending.values():
-            future.set_exception(error) if error else future._set_cancelled()
+            future._fail(error) if error else future._set_cancelled()
 
     @property
     def _idle(self) -> bool:
@@ -218,9 +220,10 @@ class Session:
                                 outbox.drop_blob(digest)
                 assert link
                 link.send(msgpack.encode(commands))
-        except Exception as error:
+        except BaseException as error:
             self.abandon(error)
 
+    @silence.reported_to(tell)
     def _receive(self) -> None:
         connection = self.client._connection
         try:
@@ -234,12 +237,12 @@ class Session:
             self.abandon(error)
         finally:
             if connection.private and self._finished:  # which is about to go
-                with contextlib.suppress(RotaError):
+                with contextlib.suppress(RotaError, OSError):
                     self._last_work = self.work()
             with self._lock:
                 actions, self._at_end = self._at_end or [], None
             for action in actions:
-                action()
+                call_back(lambda run: run(), action)
             self._on_end(self._finished)
 
     def _connect(self) -> WebSocket:
@@ -309,13 +312,14 @@ class Session:
         with self._lock:
             futures = [self._pending.pop(note.task, None) for note in notes if note.task is not None]
         for future in filter(None, futures):
-            future.set_exception(
+            future._fail(
                 CallError(
                     f"call {future.task} has ended, but files that calls wrote did not land as in place: {trouble}",
                     f"`rota fetch {self.job} --to DIR` gets the files, and `Executor.attach({self.job})` the result",
                     cause=Cause.FILES_LOST,
                 )
             )
+            self.events.emit(Event("ended", future=future))
 
     def _start(self, position: int, node: str) -> Future[Any] | None:
         if (future := self._pending.get(position)) and not future._started:
@@ -338,7 +342,7 @@ class Session:
                 self._accepted_total = added[-1].stop
             self._changed.notify_all()
         for future in filter(None, refused):
-            future.set_exception(self._refusal)
+            future._fail(self._refusal)
 
     def _sort(self, results: calls.Results) -> None:
         """A position that is not yet accepted may turn out to be another client's, so its result waits."""
@@ -376,7 +380,20 @@ class Session:
                         else ""
                     )
                     raise CallError(f"call {future.task} failed: {ending.message}{why}", cause=ending.cause)
-            except RotaError as error:
-                future.set_exception(error.with_traceback(None))
+            except concurrent.futures.InvalidStateError:  # the program has set it itself
+                pass
+            except BaseException as error:  # it has left `_pending`, so nothing else would end it
+                error.__traceback__ = None  # whose frames may hold most of the memory
+                future._fail(error if isinstance(error, RotaError) else self._not_loaded(future, error))
             if self.events.listeners:
                 self.events.emit(Event("ended", results.node, future))
+
+    def _not_loaded(self, future: Future[Any], error: BaseException) -> CallError:
+        why = "it does not fit in this process's memory" if isinstance(error, MemoryError) else repr(error)
+        is_kept = not self.client._connection.private
+        failure = CallError(
+            f"call {future.task} has ended, but its result cannot be loaded: {why}",
+            f"the server keeps it for `rota.Executor.attach({self.job})`" if is_kept else None,
+        )
+        failure.__cause__ = error
+        return failure

@@ -44,13 +44,13 @@ def fill(job: DispyJob, future: Future[bytes], classes: Mapping[str, type]) -> i
         job.exception = "".join(traceback.format_exception(error))
         lost = isinstance(error, CallError) and error.cause == Cause.NODE_LOST
         return DispyJob.Abandoned if lost else DispyJob.Terminated
-    outcome = Outcome(*pickle.loads(future.result()))
-    job.stdout, job.stderr, job.exception = outcome.stdout, outcome.stderr, outcome.exception
-    job.start_time, job.end_time, job.ip_addr = outcome.start_time, outcome.end_time, outcome.ip_addr
-    if outcome.result is not None:
-        try:
+    try:
+        outcome = Outcome(*pickle.loads(future.result()))
+        job.stdout, job.stderr, job.exception = outcome.stdout, outcome.stderr, outcome.exception
+        job.start_time, job.end_time, job.ip_addr = outcome.start_time, outcome.end_time, outcome.ip_addr
+        if outcome.result is not None:
             job.result = load(outcome.result, classes)
-        except Exception:
-            job.exception = f"The job's result cannot be loaded here.\n{traceback.format_exc()}"
-            return DispyJob.Terminated
+    except BaseException:  # loading runs the user's code, and the job must end whatever that raises
+        job.exception = f"The job's result cannot be loaded here.\n{traceback.format_exc()}"
+        return DispyJob.Terminated
     return DispyJob.Finished if outcome.exception is None else DispyJob.Terminated

@@ -97,7 +97,7 @@ class Tracker:
                         self._give_up_on(news) if isinstance(news, Known) else self._handle(news)
             except queue.Empty:
                 pass
-            except Exception:  # one event must not leave every other job waiting
+            except BaseException:  # one event must not leave every other job waiting
                 logger.exception("an event could not be handled")
 
     def _pulse(self, client: rota.Client) -> None:
@@ -116,6 +116,8 @@ class Tracker:
                 self._begin(entry, known)
             case "provisional" if entry and known:
                 self._begin(entry, known)
+                if isinstance(event.value, BaseException):
+                    raise event.value
                 entry.job.result = outcomes.load(event.value, self.classes)
                 if not entry.is_cancelled:
                     entry.job.status = DispyJob.ProvisionalResult
