@@ -11,6 +11,7 @@ from rota.core import (
     blockers,
     lifecycle,
     membership,
+    memory,
     outlook,
     recovery,
     shares,
@@ -143,6 +144,11 @@ class World:
         attempts.ended(self.cluster, slot, batch, span.start, ending, usage, [], self.now)
         return self.step()
 
+    def use(self, used_bytes, name="n1"):
+        """What the agent has measured, by slot."""
+        memory.report(self.cluster, self.cluster.nodes[name], {s.record.id: n for s, n in used_bytes.items()})
+        return self.step()
+
     def close_slots(self):
         for slot in list(self.cluster.slots.values()):
             if slot.record.closing:
@@ -166,11 +172,10 @@ class World:
         for node in self.cluster.nodes.values():
             taken = [slot.record.allotment for slot in node.slots.values()]
             assert node.taken.cpus == sum(each.cpus for each in taken) <= node.record.cpus
-            assert (
-                node.taken.memory_bytes
-                == sum(each.memory_bytes for each in taken)
-                <= node.record.memory_bytes
-            )
+            booked = sum(each.memory_bytes for each in taken)
+            assert node.taken.memory_bytes - node.unbooked_bytes == booked <= node.record.memory_bytes
+            used = sum(max(s.record.allotment.memory_bytes, s.used_bytes or 0) for s in node.slots.values())
+            assert node.taken.memory_bytes == sum(s.counted.memory_bytes for s in node.slots.values()) >= used
             assert len(taken) == 1 or not any(each.exclusive for each in taken)
             for gpu in node.record.offer.gpus:
                 assert sum(each.card_parts for each in taken if gpu.id in each.cards) <= WHOLE
@@ -204,6 +209,7 @@ class World:
         slot = self.cluster.slots[record.id]
         terms, user, allotment = slot.job.record.terms, slot.job.user, record.allotment
         assert slot.node.record.queue == terms.queue and not slot.node.busy_gpus & set(allotment.cards)
+        assert slot.node.taken.memory_bytes <= slot.node.record.memory_bytes, "use counts as a booking does"
         assert allotment.gpu_parts >= int((terms.request.gpus or 0) * WHOLE)
         own = [other.record for other in self.cluster.slots.values() if other.job.user is user]
         in_queue = shares.limits_in(user, self.cluster.queues[record.queue].record)

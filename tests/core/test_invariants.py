@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from rota import RefusedError
-from rota.core import attempts, lifecycle, membership
+from rota.core import attempts, lifecycle, membership, memory
 from rota.model.jobs import After, Condition, Request, Where
 from rota.model.nodes import Drain, Grant
 from rota.model.queues import Placement, Policy
@@ -107,13 +107,17 @@ def a_runner_reports(world, dice, said):
     if not cluster.slots:
         return
     slot = dice.choice(list(cluster.slots.values()))
-    if slot.record.closing:
+    if dice.random() < 0.15:
+        unbooked = [key for key, each in slot.node.slots.items() if not each.record.allotment.memory_bytes]
+        memory.report(cluster, slot.node, {key: dice.choice([0, 1, 1, 3, 9]) for key in unbooked})
+    elif slot.record.closing:
         attempts.slot_ended(cluster, slot, None, now)
     elif slot.batches:
         batch, span = next(iter(slot.batches.items()))
         usage = [Usage(0, dice.choice([0.001, 0.001, 0.001, 2]))] * dice.randint(1, len(span))
         ending = dice.choice(
-            [SUCCESS] * 5 + [FAILURE, FAILURE, Ending(Cause.CANCELLED), Ending(Cause.SIGNAL, signal=9)]
+            [SUCCESS] * 5
+            + [FAILURE, Ending(Cause.OUT_OF_MEMORY), Ending(Cause.CANCELLED), Ending(Cause.SIGNAL, signal=9)]
         )
         reports = [(attempts.ended, (batch, span.start, ending, usage, [], now))] * 4
         reports += [

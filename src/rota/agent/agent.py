@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from rota.agent import clearing, scrutiny, state, workspace
+from rota.agent import clearing, memory, scrutiny, state, workspace
 from rota.agent.errands import Errands
 from rota.agent.gpus import Cards
 from rota.agent.runners import Runner
@@ -25,10 +25,11 @@ from rota.model.nodes import Offer
 from rota.model.uses import NodeUse
 from rota.model.version import PROTOCOL, describe, understands
 from rota.runner.directory import Directory, Place
+from rota.runner.memory import read as read_memory
 from rota.wire import slots
 
 log = logging.getLogger(__name__)
-_BUILT_YET_S = 0.05
+_BUILT_YET_S, _MEMORY_S = 0.05, 0.2
 _SUPPLIED = slots.Run, slots.Furnish  # the orders that wait for files
 
 
@@ -65,9 +66,11 @@ class Agent:
         self._tasks: set[asyncio.Task[None]] = set()
         self._spares: dict[bool, Runner] = {}  # by whether it is to become a user
         self._leaving = False
+        self._memory, self._watches_memory = memory.MemoryWatch(offer.memory_bytes), False
         for directory in space.directories():
             self._adopt(Runner(directory))
         self.state = state.AgentState(name, offer, list(self._slots))
+        self._watch_memory()
         self._start_spare(for_user=False)
 
     @property
@@ -192,8 +195,23 @@ class Agent:
             self.perform(self.state.runner_ended(opened.slot, f"its node could not set it up: {error}"))
             return
         self._tell(self._hold(runner, place, PROTOCOL), opened)
+        if not self._watches_memory:
+            self._watch_memory()
         # A little later, because this slot's first task needs the CPU more.
         asyncio.get_running_loop().call_later(0.05, self._start_spare, bool(user))
+
+    def _watch_memory(self) -> None:
+        """Again and again, for as long as there are slots."""
+        self._watches_memory = bool(self._slots) and not self._leaving
+        if self._watches_memory:
+            asyncio.get_running_loop().call_later(_MEMORY_S, self._watch_memory)
+        live = {key: slot for key, slot in self._slots.items() if not slot.runner.gone.is_set()}
+        readings = {key: found for key, slot in live.items() if (found := read_memory(slot.runner.directory))}
+        cgroups = next((slot.place.cgroups for slot in live.values()), [])
+        for key in self._memory.choose(readings, cgroups):
+            log.warning("job=%d slot=%d is stopped, as the node is short of memory", live[key].place.job, key)
+            live[key].runner.tell(slots.Evict(key, readings[key].serial))
+        self.perform(self.state.memory_measured(memory.unbooked(readings)))
 
     def _hold(self, runner: Runner, place: Place, protocol: int) -> _Slot:
         slot = self._slots[place.slot] = _Slot(runner, place, protocol)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from rota.model.nodes import Offer
+from rota.model.version import UNSTATED_PROTOCOL
 from rota.wire import slots
 
 
@@ -61,12 +62,22 @@ class AgentState:
     def __init__(self, name: str, offer: Offer, adopted: list[int]) -> None:
         self.name, self._offer = name, offer
         self._held = {slot: _Held() for slot in adopted}
-        self._welcomed = False
+        self._welcomed = self._server_counts_memory = False
+        self._used_bytes: dict[int, int] = {}
+        self._told_bytes: dict[int, int] = {}
 
     def connected(
         self, busy_gpus: tuple[str, ...] = (), runners: dict[int, slots.HeldRunner] | None = None
     ) -> list[Instruction]:
-        return [Send(slots.Hello(self.name, self._offer, list(self._held), busy_gpus, runners or {}))]
+        used = self._told_bytes = self._used_bytes
+        return [Send(slots.Hello(self.name, self._offer, list(self._held), busy_gpus, runners or {}, used))]
+
+    def memory_measured(self, used_bytes: dict[int, int]) -> list[Instruction]:
+        self._used_bytes = used_bytes
+        if not (self._welcomed and self._server_counts_memory) or used_bytes == self._told_bytes:
+            return []
+        self._told_bytes = used_bytes
+        return [Send(slots.MemoryUsed(used_bytes))]
 
     def disconnected(self) -> None:
         self._welcomed = False
@@ -75,6 +86,7 @@ class AgentState:
         self, message: slots.Order | slots.Welcome | slots.Received | slots.Forget
     ) -> list[Instruction]:
         if isinstance(message, slots.Welcome):
+            self._server_counts_memory = message.protocol > UNSTATED_PROTOCOL
             return self._welcome(message.received)
         held = self._held.get(message.slot)
         if held is None:

@@ -8,7 +8,7 @@ import heapq
 
 from msgspec.structs import replace
 
-from rota.core import batching, forecasts, health, lifecycle, uses
+from rota.core import batching, forecasts, health, lifecycle, memory, uses
 from rota.core.state import Cluster, LiveJob, LiveSlot, Now
 from rota.model.events import AttemptsEnded
 from rota.model.limits import MAX_RETRIES
@@ -48,6 +48,7 @@ def ended(
             _keep_if_withdrawing(job, task)
     took_s = max(1e-6, sum(used.wall_s for used in usage) / len(usage))
     batching.measure(job, took_s)
+    memory.learn(cluster, slot, ending.cause)
     slot.node.used_at = now.wall
     slot.node.has_worked |= ending.cause is Cause.SUCCESS
     if ending.cause not in _CUT_SHORT and not _is_from_outside(slot, ending):

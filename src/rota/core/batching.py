@@ -101,9 +101,12 @@ def release(cluster: Cluster, slot: LiveSlot) -> None:
 
 def _unwanted(slot: LiveSlot, now: Now) -> bool:
     node = slot.node
-    if node.taken.cpus > node.record.cpus:  # it has been given fewer
-        staying = (other.record.allotment.cpus for other in node.slots.values() if not other.record.closing)
-        if sum(staying) > node.record.cpus:
+    # It has been given fewer CPUs, or tasks that booked no memory have grown.
+    if node.taken.cpus > node.record.cpus or node.taken.memory_bytes > node.record.memory_bytes:
+        staying = [other.counted for other in node.slots.values() if not other.record.closing]
+        if sum(each.cpus for each in staying) > node.record.cpus:
+            return True
+        if sum(each.memory_bytes for each in staying) > node.record.memory_bytes:
             return True
     if node.kept_for not in (None, slot.record.job):
         return True

@@ -65,7 +65,7 @@ def on_node(cluster: Cluster, job: LiveJob, node: LiveNode) -> list[reasons.Reas
     terms, queue = job.record.terms, cluster.queues[job.record.terms.queue]
     if obstacle := suitability.obstacle(node, job, cluster.wall):
         return [obstacle]
-    if short := list[reasons.Reason](rooms.shortfalls(node, node.taken, terms)):
+    if short := list[reasons.Reason](rooms.shortfalls(node, node.taken, terms, job.expected_bytes)):
         return short
     held, allotment = job.user.held.get(terms.queue, NOTHING), rooms.allot(node, node.taken, terms)
     if over := list[reasons.Reason](

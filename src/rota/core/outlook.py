@@ -119,17 +119,18 @@ def _start_at(plan: Plan, job: LiveJob, ahead: list[LiveJob]) -> float | None:
             task_s, ready = forecasts.task_s(plan.cluster, slot.job), slot.job.tasks.counts[Phase.READY]
             end, known = end + (task_s or 0) * (ready // len(slot.job.busy)), known and task_s is not None
         if known:
-            heapq.heappush(ends, (end, -slot.record.id, slot.node, slot.record.job, slot.record.allotment))
+            heapq.heappush(ends, (end, -slot.record.id, slot.node, slot.record.job, slot.counted))
     if len(capped) + sum(each.tasks.counts[Phase.READY] for each in ahead) >= _FORESEEN_TASKS:
         return None
     turns = [each for each in ahead for _ in range(each.tasks.counts[Phase.READY])]
     for turn, each in enumerate([*turns, job]):
-        terms = each.record.terms
+        terms, expected = each.record.terms, each.expected_bytes
         node = next(
             (
                 n
                 for n in nodes
-                if rooms.fits(n, taken[n], terms) and not suitability.obstacle(n, each, plan.now.wall)
+                if rooms.fits(n, taken[n], terms, expected)
+                and not suitability.obstacle(n, each, plan.now.wall)
             ),
             None,
         )
@@ -138,7 +139,7 @@ def _start_at(plan: Plan, job: LiveJob, ahead: list[LiveJob]) -> float | None:
                 return None
             at, _, freed, other, allotment = heapq.heappop(ends)
             taken[freed].add(other, allotment, -1)
-            if rooms.fits(freed, taken[freed], terms) and not suitability.obstacle(
+            if rooms.fits(freed, taken[freed], terms, expected) and not suitability.obstacle(
                 freed, each, plan.now.wall
             ):
                 node = freed

@@ -61,6 +61,8 @@ def _pack(into: Bin, waiting: Waiting, wall: float) -> bool:
     key, terms = job.record.id, job.record.terms
     if not (count := rooms.count(node, taken, terms)) or suitability.obstacle(node, job, wall):
         return False
+    if not rooms.fits(node, taken, terms, job.expected_bytes):
+        return False
     most = suitability.most_slots(job, node.record) - taken.jobs.get(key, 0)
     while count:
         allotment = rooms.allot(node, taken, terms)

@@ -89,7 +89,7 @@ class _Pass:
     def _keep_one(self, job: LiveJob) -> LiveNode | None:
         plan = self._plan
         for slot in job.idle.values():
-            node, allotment = slot.node, slot.record.allotment
+            node, allotment = slot.node, slot.counted
             if (
                 slot.record.id in plan.leaving
                 and node in self._open
@@ -132,7 +132,7 @@ class _Pass:
 
     def _try(self, job: LiveJob, node: LiveNode, taken: Tally, *, claiming: bool) -> Allotment | None:
         plan, terms = self._plan, job.record.terms
-        if node not in self._open or not rooms.fits(node, taken, terms):
+        if node not in self._open or not rooms.fits(node, taken, terms, job.expected_bytes):
             return None
         if taken.jobs.get(job.record.id, 0) >= suitability.most_slots(job, node.record):
             return None
@@ -203,7 +203,7 @@ class _Pass:
         """Deal with the slots that no job kept. A warm one stays if nobody needs its room."""
         plan, cluster = self._plan, self._cluster
         for slot in [slot for slot in plan.leaving.values() if not slot.record.closing]:
-            job, node, allotment = slot.job, slot.node, slot.record.allotment
+            job, node, allotment = slot.job, slot.node, slot.counted
             if job.can_start_on(slot.record.node) and node.connected:
                 batching.release(cluster, slot)
             elif rooms.has_room(node, plan.taken(node), allotment) and plan.is_allowed(

@@ -36,7 +36,7 @@ class Plan:
                     cluster.replan_at = min(safe_until, cluster.replan_at or safe_until)
                     continue
             self.leaving[key] = slot
-            self._imagine(slot.job, slot.node, slot.record.allotment, -1)
+            self._imagine(slot.job, slot.node, slot.counted, -1)
 
     def taken(self, node: LiveNode) -> Tally:
         return self._taken.get(node, node.taken)
@@ -73,7 +73,7 @@ class Plan:
         """When each part of `taken` is expected to be free, and whose it is."""
         wall = self.now.wall
         found = [
-            (forecasts.end_of(slot, wall, waiter.reservation)[0], slot.record.job, slot.record.allotment)
+            (forecasts.end_of(slot, wall, waiter.reservation)[0], slot.record.job, slot.counted)
             for key, slot in node.slots.items()
             if key not in self.leaving and slot.record.allotment.anchors is None
         ]
@@ -84,11 +84,11 @@ class Plan:
     def note_grant(self, slot: LiveSlot) -> None:
         for tally in (self._taken.get(slot.node), self._held.get(slot.job.user)):
             if tally:
-                tally.add(slot.record.job, slot.record.allotment)
+                tally.add(slot.record.job, slot.counted)
 
     def keep(self, slot: LiveSlot) -> None:
         del self.leaving[slot.record.id]
-        self._imagine(slot.job, slot.node, slot.record.allotment, 1)
+        self._imagine(slot.job, slot.node, slot.counted, 1)
 
     def claim(self, job: LiveJob, node: LiveNode, allotment: Allotment) -> None:
         self.claims.setdefault(node, []).append((job, allotment))

@@ -52,7 +52,7 @@ def admit(plan: Plan, job: LiveJob, node: LiveNode, allotment: Allotment, *, sta
     for hold in outlasted:
         if beside := hold.then and hold.then.copy():
             beside.add(key, allotment)
-        if not beside or not rooms.fits(node, beside, hold.job.record.terms):
+        if not beside or not rooms.fits(node, beside, hold.job.record.terms, hold.job.expected_bytes):
             if staying and hold.job.reservation:
                 hold.job.reservation.firm = True  # or the job that gives way would take the room back
             return False
@@ -67,7 +67,7 @@ def _foresee(plan: Plan, job: LiveJob, node: LiveNode) -> tuple[float, LiveNode,
     for end, other, allotment in sorted(plan.ends(node, job), key=itemgetter(0)):
         # A sweep's slot is not spare room just because its task ends in time: each would stay for that reason.
         is_spare = end <= at and not plan.cluster.jobs[other].is_sweep
-        if not is_spare and rooms.fits(node, then, job.record.terms):
+        if not is_spare and rooms.fits(node, then, job.record.terms, job.expected_bytes):
             break
         at = end
         then.add(other, allotment, -1)

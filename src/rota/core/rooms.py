@@ -16,22 +16,29 @@ def free_cpus(node: LiveNode, taken: Tally) -> int:
     return 0 if taken.exclusive else node.record.cpus - taken.cpus
 
 
-def shortfalls(node: LiveNode, taken: Tally, terms: Terms) -> Iterator[reasons.OfNode]:
+def shortfalls(
+    node: LiveNode, taken: Tally, terms: Terms, expected_bytes: int = 0
+) -> Iterator[reasons.OfNode]:
+    """`expected_bytes` is for a job that books no memory."""
     record, request = node.record, terms.request
     if terms.where.exclusive and taken.jobs:
         yield reasons.NotEmpty(record.name, len(taken.jobs))
     elif (cpus := free_cpus(node, taken)) < request.cpus:
         yield reasons.NoRoom("cpus", request.cpus, cpus, record.name)
-    if request.memory_bytes and (memory := record.memory_bytes - taken.memory_bytes) < request.memory_bytes:
-        yield reasons.NoRoom("memory_bytes", request.memory_bytes, memory, record.name)
+    needed = request.memory_bytes or node.needed_bytes(expected_bytes)
+    if (memory := record.memory_bytes - taken.memory_bytes) < needed:
+        yield reasons.NoRoom(
+            "memory_bytes", needed, memory, record.name, not request.memory_bytes, node.unbooked_bytes
+        )
     if request.wants_gpus and not _cards(node, taken, request):
         left = [WHOLE - taken.cards.get(gpu.id, 0) for gpu in _usable(node, request)]
         free = left.count(WHOLE) if (request.gpus or 0) >= 1 else max(left, default=0) / WHOLE
         yield reasons.NoGpus(request.gpus, request.gpu_memory_bytes, free, record.name, len(node.busy_gpus))
 
 
-def fits(node: LiveNode, taken: Tally, terms: Terms) -> bool:
-    return free_cpus(node, taken) >= terms.request.cpus and next(shortfalls(node, taken, terms), None) is None
+def fits(node: LiveNode, taken: Tally, terms: Terms, expected_bytes: int = 0) -> bool:
+    has_cpus = free_cpus(node, taken) >= terms.request.cpus
+    return has_cpus and next(shortfalls(node, taken, terms, expected_bytes), None) is None
 
 
 def count(node: LiveNode, taken: Tally, terms: Terms) -> int:

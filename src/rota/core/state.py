@@ -17,13 +17,15 @@ from rota.core.taskmap import TaskMap
 from rota.model.clouds import Condor
 from rota.model.events import Event
 from rota.model.jobs import Job, Request, Where
-from rota.model.nodes import WHOLE, Node, Slot, Status
+from rota.model.nodes import WHOLE, Allotment, Node, Slot, Status
 from rota.model.pools import Machine, Pool, PoolSpec
 from rota.model.queues import Queue
 from rota.model.surveys import Load, Need
 from rota.model.tasks import Phase
 from rota.model.users import User
 from rota.model.uses import NodeUse
+
+_LEAST_BYTES, _LEAST_PARTS = 128 << 20, 16
 
 
 class Now(NamedTuple):
@@ -70,6 +72,7 @@ class LiveNode:
     busy_gpus: frozenset[str] = frozenset()  # those that other programs use
     looking: set[str] = field(default_factory=set)  # for these submit directories, by their first keys
     taken: Tally = field(default_factory=Tally)
+    unbooked_bytes: int = 0  # of the memory that is taken
     slots: dict[int, "LiveSlot"] = field(default_factory=dict)
 
     @property
@@ -77,10 +80,16 @@ class LiveNode:
         """A host that was borrowed for one job has the release of that job's client, and may finish the job."""
         return self.outdated and self.record.grant.job is None
 
+    def needed_bytes(self, expected_bytes: int) -> int:
+        """What a task that books no memory must find free. A guess never keeps it off a node that is nearly empty."""
+        total = self.record.memory_bytes
+        least = min(total // (_LEAST_PARTS * self.record.cpus), _LEAST_BYTES)
+        return max(min(expected_bytes, total * 3 // 4), least)
+
     def cpus_by_user(self) -> Counter[str]:
         held = Counter[str]()
         for slot in self.slots.values():
-            held[slot.job.record.owner] += slot.record.allotment.cpus
+            held[slot.job.record.owner] += slot.counted.cpus
         return held
 
 
@@ -122,6 +131,7 @@ class LiveSlot:
     record: Slot
     job: "LiveJob"
     node: LiveNode
+    counted: Allotment  # what the node's and its owner's tallies hold for it
     batches: dict[int, range] = field(default_factory=dict)  # what has not ended or come back, oldest first
     late: bool = False  # its task is taking long, so nothing is sent ahead
     fed_at: float = 0  # when it last got a batch
@@ -131,6 +141,20 @@ class LiveSlot:
     news: int = 0  # the cluster's count at that time
     retired: bool = False  # an anchor that gets no more forks, and closes after those that it has
     sent_bytes: int = 0  # since its record last changed
+    used_bytes: int | None = None  # of memory, if that is known to be more than it has booked
+    peak_bytes: int = 0  # the most of that, since a task last ended
+    expected_bytes: int = 0  # its job's, at that time
+
+    def count(self) -> Allotment:
+        allotment = self.record.allotment
+        memory_bytes = max(allotment.memory_bytes, self.used_bytes or 0)
+        if not allotment.memory_bytes and allotment.anchors is None:
+            guess_bytes = self.node.needed_bytes(self.expected_bytes)
+            is_measured = self.used_bytes is not None
+            memory_bytes = max(
+                memory_bytes, min(guess_bytes, self.expected_bytes) if is_measured else guess_bytes
+            )
+        return replace(allotment, memory_bytes=memory_bytes)
 
 
 @dataclass(slots=True, eq=False)
@@ -146,6 +170,8 @@ class LiveJob:
     cuts: list[int] = field(default_factory=list)  # positions that no batch spans, which bounds its bytes
     uncut_bytes: int = 0
     typical_s: float | None = None  # the same, smoothed, for forecasts
+    expected_bytes: int = 0  # how much memory its next task will use, if it books none
+    last_needed_bytes: int = 0
     lane: "Lane | None" = None
     ticket: "Ticket | None" = None  # its entry there; any other of its entries is stale
     apart: bool = False  # it has been served, so it is no longer like the jobs that it waited with
@@ -364,13 +390,16 @@ class Cluster:
 
     def add_slot(self, record: Slot, now: Now | None) -> LiveSlot:
         """Without `now` it is a stored slot, which its owner's usage already counts."""
-        slot = LiveSlot(record, self.jobs[record.job], self.nodes[record.node])
+        job = self.jobs[record.job]
+        slot = LiveSlot(record, job, self.nodes[record.node], record.allotment)
+        slot.expected_bytes = job.expected_bytes
+        slot.counted = slot.count()
         self.slots[record.id] = slot.node.slots[record.id] = slot
         if record.allotment.anchors is None:
             slot.job.slots[record.id] = slot
-            self._charge(slot, 1, now)
         else:
             slot.job.anchors[record.node] = slot
+        self._charge(slot, 1, now)
         return slot
 
     def remove_slot(self, slot: LiveSlot, now: Now) -> None:
@@ -379,18 +408,29 @@ class Cluster:
         del self.slots[key := slot.record.id], slot.node.slots[key]
         if slot.record.allotment.anchors is None:
             del self.spare[key], slot.job.slots[key]
-            self._charge(slot, -1, now)
         else:
             del slot.job.anchors[slot.record.node]
+        self._charge(slot, -1, now)
         self.replan = True
+
+    def recount(self, slot: LiveSlot, now: Now | None = None) -> None:
+        """`now` is needed if its cost changes."""
+        if (counted := slot.count()) != slot.counted:
+            self._charge(slot, -1, now)
+            slot.counted = counted
+            self._charge(slot, 1, now)
 
     def _charge(self, slot: LiveSlot, sign: int, now: Now | None) -> None:
         record, user = slot.record, slot.job.user
+        slot.node.unbooked_bytes += sign * (slot.counted.memory_bytes - record.allotment.memory_bytes)
+        if record.allotment.anchors is not None:  # it takes no room but the memory that it is seen to use
+            slot.node.taken.memory_bytes += sign * slot.counted.memory_bytes
+            return
         if now and now.wall != user.record.usage_at:
             self.change_user(user, usage=user.usage(now.wall, self.tuning.half_life_s), usage_at=now.wall)
-        slot.node.taken.add(record.job, record.allotment, sign)
+        slot.node.taken.add(record.job, slot.counted, sign)
         held = user.held.get(record.queue) or user.held.setdefault(record.queue, Tally())
-        held.add(record.job, record.allotment, sign)
+        held.add(record.job, slot.counted, sign)
         if not held.jobs:
             del user.held[record.queue]
         if user.held:

@@ -98,10 +98,14 @@ class NoRoom(_Reason, frozen=True, tag="no_room"):
     needed: int
     free: int
     node: str
+    is_guess: bool = False  # the job has booked no memory
+    unbooked_bytes: int = 0  # what tasks on the node count for beyond their bookings
 
     def __str__(self) -> str:
         needed, free = amount(self.resource, self.needed), amount(self.resource, max(self.free, 0))
-        return f"needs {needed}; {self.node} has {free} free"
+        needs = f"has no --mem, and is expected to use {needed}" if self.is_guess else f"needs {needed}"
+        taken = f", as tasks without --mem take {format_size(self.unbooked_bytes)}"
+        return f"{needs}; {self.node} has {free} free" + taken * bool(self.unbooked_bytes)
 
 
 class NoGpus(_Reason, frozen=True, tag="no_gpus"):

@@ -52,6 +52,7 @@ class Directory:
         self.socket = path / "socket"
         self.console = path / "console"  # a socket too
         self.environment = path / "environment"  # a link to the job's packages, or a file that says why not
+        self.memory = path / "memory"  # the runner's last reading
         self.log = path / "log"
         self.warden = path / "warden"  # locked for as long as its warden lives, and holds that pid
         self._place = path / "place.json"

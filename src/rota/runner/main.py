@@ -14,6 +14,7 @@ from rota.runner import privileges
 from rota.runner.cgroups import Cgroups
 from rota.runner.directory import Directory, Place
 from rota.runner.link import Journal, Link
+from rota.runner.memory import Gauge
 from rota.runner.slot import Slot
 from rota.wire.slots import Open, Order
 
@@ -42,7 +43,7 @@ def main() -> None:
 
 def _serve(opened: Open, orders: list[Order], directory: Directory, place: Place, link: Link) -> None:
     journal, entrances = Journal(directory, link), Cgroups(place.cgroups).open_entrances()
-    console = None
+    gauge, console = Gauge(directory), None
     if isinstance(program := opened.work.program, Command) and program.console:
         from rota.runner.console import Console
 
@@ -50,7 +51,7 @@ def _serve(opened: Open, orders: list[Order], directory: Directory, place: Place
     if account := place.account:  # nothing above has read or set anything of the user's
         privileges.drop(account.uid, account.gid, account.groups)
         os.environ["PATH"] = account.path
-    slot = Slot(opened, place, link, journal, entrances, console)
+    slot = Slot(opened, place, link, journal, entrances, gauge, console)
     os.umask(opened.work.umask)
     with contextlib.suppress(PermissionError):  # it is nicer than that already
         if opened.work.nice:

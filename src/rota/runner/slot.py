@@ -25,17 +25,18 @@ from rota.model.units import format_duration
 from rota.model.uses import Note, Told
 from rota.model.work import Command, Python
 from rota.runner.capture import Capture
-from rota.runner.cgroups import Cgroups
 from rota.runner.commands import Commands
 from rota.runner.directory import Place
 from rota.runner.limits import Limits
 from rota.runner.link import Journal, Link
+from rota.runner.memory import Gauge
 from rota.runner.program import CannotStartError, NotSetUpError, Program
 from rota.runner.surroundings import Surroundings
 from rota.runner.tree import Tree, children
 from rota.wire.slots import (
     Close,
     Ended,
+    Evict,
     Furnish,
     Made,
     Noted,
@@ -81,13 +82,16 @@ class Slot:
         link: Link,
         journal: Journal,
         entrances: list[int],
+        gauge: Gauge,
         console: "Console | None",
     ) -> None:
         self._opened, self._link, self._journal, self._console = opened, link, journal, console
         self._is_anchor, self._is_forked = opened.is_anchor, opened.is_forked
         stays_outside = opened.request.memory_bytes is not None or self._is_forked
-        self._tree = Tree(entrances, opened.work.rlimits, stays_outside=stays_outside)
-        self._limits = Limits(opened.request, self._tree, Cgroups(place.cgroups), place.cores)
+        has_booked = opened.request.memory_bytes or opened.booked_bytes
+        spawning = contextlib.nullcontext if has_booked else gauge.killed_first
+        self._tree = Tree(entrances, opened.work.rlimits, spawning, stays_outside=stays_outside)
+        self._limits = Limits(opened, place, self._tree, gauge)
         self._capture = Capture(self._journal, opened.output_limit_bytes)
         self._around = Surroundings(opened, place)
         self._program: Program
@@ -126,6 +130,8 @@ class Slot:
             if self._queue:
                 self._run(self._queue.popleft())
                 continue
+            if not self._tree.alive:
+                self._limits.emptied()
             self._journal.announce()
             alone_since = self._link.alone_since
             if self._closing or (
@@ -181,6 +187,10 @@ class Slot:
                         self._calls.furnishings.provide()
             case Signal(_, task, name, reach) if turn and task == self._program.current():
                 self._tree.signal(signal.Signals[name], reach=reach)
+            case Evict(_, serial) if self._tree.alive and self._tree.status is None:
+                if ending := self._limits.evict(serial, is_idle=turn is None):
+                    self._verdict = self._verdict or ending
+                    self._tree.signal(signal.SIGKILL)  # also cuts short the grace of one that is ending
             case Close():
                 self._closing = True
 
@@ -210,7 +220,9 @@ class Slot:
     def _check_anchor(self) -> bool:
         """Says whether its process is of no more use."""
         status, limit_s = self._tree.status, self._opened.request.time_s
-        if status is not None:
+        if self._verdict:
+            self._fail_setup(self._verdict.message)
+        elif status is not None:
             self._collect(None)
             ending = self._limits.killed_for_memory() or self._program.ending(status)
             self._fail_setup(f"its process ended: {ending.kind}")
@@ -233,6 +245,7 @@ class Slot:
     def _attempt(self, turn: _Turn) -> None:
         program, tree = self._program, self._tree
         if not tree.alive:
+            self._limits.emptied()
             self._limits.restart()
         try:
             if turn.run.trouble:
@@ -352,6 +365,7 @@ class Slot:
                     deadline = time.monotonic() + _KILL_AGAIN_S
                 self._wait(deadline)
             self._limits.killed_for_memory()  # so that the next task is not blamed for these
+        self._limits.emptied()
         self._program.retire()
 
     def _go_late(self, turn: _Turn) -> None:
@@ -416,8 +430,7 @@ class Slot:
             self._journal.announce()
         now = time.monotonic()
         paused = capture.paused_until > now
-        is_watched = tree.alive and not self._is_anchor  # below which other slots' forks run
-        deadlines = [deadline, paused and capture.paused_until, is_watched and self._limits.next_sample]
+        deadlines = [deadline, paused and capture.paused_until, tree.alive and self._limits.next_sample]
         watched, writers = [*tree.descriptors, *self._link.descriptors, *program.descriptors], []
         if console := self._console:
             watched, writers = watched + console.readers, console.writers
@@ -442,7 +455,7 @@ class Slot:
         for order in self._link.receive(readable):
             self.obey(order)
         self._around.proxy.catch_up()
-        if is_watched and tree.alive and time.monotonic() >= self._limits.next_sample:
-            self._verdict = self._verdict or self._limits.sample()
+        if tree.alive and time.monotonic() >= self._limits.next_sample:
+            self._verdict = self._verdict or self._limits.sample(is_idle=turn is None)
             if self._limits.next_sample <= now:  # it is already condemned, so it was not sampled
                 self._limits.restart()

@@ -23,9 +23,14 @@ _ANCHOR_S = 60
 
 class Tree:
     def __init__(
-        self, entrances: list[int], soft_limits: dict[str, int | None], *, stays_outside: bool
+        self,
+        entrances: list[int],
+        soft_limits: dict[str, int | None],
+        spawning: Callable[[], contextlib.AbstractContextManager[None]],
+        *,
+        stays_outside: bool,
     ) -> None:
-        """`entrances` lead into the slot's cgroups."""
+        """`entrances` lead into the slot's cgroups. Each process is started within `spawning`."""
         become_subreaper()
         self.wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -34,6 +39,7 @@ class Tree:
         self.cpu_s = 0.0  # of those reaped since the last spawn
         self.peak_bytes = 0
         self._main: subprocess.Popen[bytes] | None = None
+        self._spawning = spawning
         self._entrances, self._rlimits = entrances, rlimits.take_on(soft_limits)
         # It stands in for this runner, above a forked worker.
         self._keeper: tuple[socket.socket, int] | None = None
@@ -70,9 +76,10 @@ class Tree:
 
         self._main, self.cpu_s, self.peak_bytes = None, 0.0, 0
         # In its own session, so that a `kill 0` in a script does not reach the runner.
-        self._main = subprocess.Popen(
-            argv, start_new_session=True, preexec_fn=both if prepare else self.confine, **options
-        )
+        with self._spawning():
+            self._main = subprocess.Popen(
+                argv, start_new_session=True, preexec_fn=both if prepare else self.confine, **options
+            )
         self.alive = True
 
     def fork_from(self, scratch: str, setup_file: str, descriptors: list[int]) -> None:
@@ -112,10 +119,11 @@ class Tree:
             self.alive = False
 
     def members(self) -> list[int]:
-        found = [self._keeper[1] if self._keeper else os.getpid()]
-        for pid in found:
-            found += children(pid)
-        return found[1:]
+        return _family(self._keeper[1] if self._keeper else os.getpid())[1:]
+
+    def spawned(self) -> list[int]:
+        """The spawned process and those below it. Of an anchor's members, the rest are other slots' forks."""
+        return _family(self._main.pid) if self._main and self.status is None else []
 
     def signal(self, *numbers: int, reach: Reach = Reach.ALL) -> None:
         members = self.members()
@@ -146,6 +154,13 @@ class Tree:
     def _enter_cgroups(self) -> None:
         for entrance in self._entrances:
             os.write(entrance, b"0")
+
+
+def _family(top: int) -> list[int]:
+    found = [top]
+    for pid in found:
+        found += children(pid)
+    return found
 
 
 def _is_in_step(pid: int) -> bool:

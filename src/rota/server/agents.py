@@ -9,7 +9,7 @@ from itertools import count
 from msgspec import DecodeError, msgpack
 from msgspec.structs import replace
 
-from rota.core import attempts, lifecycle, machines, membership
+from rota.core import attempts, lifecycle, machines, membership, memory
 from rota.core.state import LiveNode, LiveSlot, Now
 from rota.errors import DeniedError, UsageError
 from rota.model import events
@@ -156,6 +156,9 @@ class Agents:
             link.skew_s = message.clock - now.wall
             membership.report(cluster, node, message.status)
             return
+        if isinstance(message, slots.MemoryUsed):
+            memory.report(cluster, node, message.used_bytes)
+            return
         if isinstance(message, ErrandDone):
             self.errands.ended(link.node, message)
             return
@@ -256,8 +259,9 @@ class Agents:
         self.directories.joined(cluster.nodes[name])
         self.couriers.node_joined()
         membership.report_gpus(cluster, cluster.nodes[name], hello.busy_gpus)
+        memory.report(cluster, cluster.nodes[name], hello.used_bytes)
         received = {key: slot.record.received for key, slot in cluster.nodes[name].slots.items()}
-        self._replies.append((link, slots.Welcome(received)))
+        self._replies.append((link, slots.Welcome(received, PROTOCOL)))
         if local:
             self.joined.set()
         log.info("node=%s joined with %d CPUs and %d slots", name, hello.offer.cpus, len(received))

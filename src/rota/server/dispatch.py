@@ -92,6 +92,7 @@ class Dispatch:
             anchor=(anchor.record.id if anchor else 0) if where.forked else None,
             queue=job.terms.queue,
             has_retries=job.terms.retries > 0,
+            booked_bytes=slot.allotment.memory_bytes,
         )
 
     def _with_files(self, run: slots.Run, slot: Slot, node: Caller, sent: Sent) -> slots.Run:

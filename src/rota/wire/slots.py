@@ -17,6 +17,7 @@ from rota.model.limits import Integer, Real
 from rota.model.nodes import Offer, Status
 from rota.model.tasks import Blob, Ending, Stream, Usage, Value
 from rota.model.uses import NodeUse, Note
+from rota.model.version import UNSTATED_PROTOCOL
 from rota.model.work import Inputs, Work
 from rota.wire.api import Problem
 from rota.wire.errands import Errand, ErrandDone
@@ -48,6 +49,7 @@ class Open(Message, frozen=True):
     anchor: int | None = None  # of a forked job, the slot that holds its setup on this node; maybe this one
     queue: str = ""
     has_retries: bool = False
+    booked_bytes: int = 0  # of memory. The request's is the limit, and some scripts book without one
 
     @property
     def is_anchor(self) -> bool:
@@ -106,7 +108,14 @@ class Signal(Message, frozen=True):
     reach: Reach
 
 
-Order = Open | Furnish | Run | Recall | Close | Signal
+class Evict(Message, frozen=True):
+    """From the agent: the node is short of memory, so end the processes that the reading with this serial was of."""
+
+    slot: int
+    serial: int
+
+
+Order = Open | Furnish | Run | Recall | Close | Signal | Evict
 
 
 class Started(Message, frozen=True):
@@ -166,11 +175,16 @@ class Hello(Message, frozen=True):
     slots: list[int]
     busy_gpus: tuple[str, ...] = ()  # here too, because slots are granted before the first pulse
     runners: dict[int, HeldRunner] = {}  # by slot
+    used_bytes: dict[int, Integer] = {}  # as in `MemoryUsed`, and here for the same reason
 
 
 class Pulse(Message, frozen=True):
     status: Status
     clock: Real
+
+
+class MemoryUsed(Message, frozen=True):
+    used_bytes: dict[int, Integer]  # by slot, of all that use more than they have booked
 
 
 class Reports(Message, frozen=True):
@@ -187,11 +201,12 @@ class SlotEnded(Message, frozen=True):
     refused_because: str | None = None  # nothing of it ran, and the node will not run this job
 
 
-FromAgent = Hello | Pulse | Reports | SlotEnded | ErrandDone
+FromAgent = Hello | Pulse | MemoryUsed | Reports | SlotEnded | ErrandDone
 
 
 class Welcome(Message, frozen=True):
     received: dict[int, int]  # the slots that the node should hold, and how much of each journal is committed
+    protocol: int = UNSTATED_PROTOCOL  # the server's
 
 
 class Received(Message, frozen=True):
