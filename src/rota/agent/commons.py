@@ -10,7 +10,6 @@ Root only ever makes an entry in a directory that no user can change. It reads a
 """
 
 import contextlib
-import fcntl
 import logging
 import os
 import shutil
@@ -22,6 +21,7 @@ from rota.errors import RefusedError
 from rota.model.limits import MAX_BLOB_BYTES
 from rota.runner.directory import Account
 from rota.wire.archives import copy_range
+from rota.wire.home import keep_from_cleaning
 from rota.wire.launch import bare_environment, python_command
 
 log = logging.getLogger(__name__)
@@ -65,9 +65,7 @@ class Commons:
             return
         if self._held is not None:
             os.close(self._held)
-        self.path, self._held = path, os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-        with contextlib.suppress(OSError):  # systemd-tmpfiles leaves a locked directory alone
-            fcntl.flock(self._held, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        self.path, self._held = path, keep_from_cleaning(path)
 
 
 def flaw(scratch: str) -> str | None:

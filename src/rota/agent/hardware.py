@@ -1,59 +1,67 @@
-"""What this host has to offer, and whether the agent may make cgroups on it."""
+"""What this host has to offer within the limits of the agent's own cgroups."""
 
 import contextlib
 import os
 import re
+import resource
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-_CONTROLLERS = ("cpu", "memory")
-_AGENT_LEAF = "rota-agent"
+_FEWEST_PROCESSES = 4_096
 
 
 def cores() -> list[int]:
     return sorted(os.sched_getaffinity(0))
 
 
+def cpus() -> int:
+    """Its cores, or as many whole CPUs as a quota allows, as in a container."""
+    limits = [len(cores())]
+    for directory in _cgroups_above():
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):
+                quota_us, period_us = map(int, " ".join((directory / n).read_text() for n in names).split())
+                if quota_us > 0:
+                    limits.append(max(quota_us // period_us, 1))
+    return min(limits)
+
+
 def memory_bytes() -> int:
     """The host's memory, or less where the agent is itself in a limited cgroup."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for own in _own_cgroups().values():
-        for directory in (own, *own.parents):
-            for name in ("memory.max", "memory.limit_in_bytes"):
-                with contextlib.suppress(OSError, ValueError):
-                    limits.append(int((directory / name).read_text()))
-    return min(limits)
+    names = ("memory.max", "memory.limit_in_bytes")
+    limits = _numbers(directory / name for directory in _cgroups_above() for name in names)
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
+
+
+def most_processes(parents: Iterable[Path]) -> int:
+    """How many processes and threads there can be in all, under these cgroups."""
+    files = [Path("/proc/sys/kernel/pid_max"), Path("/proc/sys/kernel/threads-max")]
+    files += (directory / "pids.max" for parent in parents for directory in (parent, *parent.parents))
+    of_account = resource.getrlimit(resource.RLIMIT_NPROC)[0]
+    return min([*_numbers(files), of_account if of_account > 0 else 1 << 22])
+
+
+def share_of_processes(most: int, slot_cpus: int) -> int:
+    """Half is always left to the rest of the host. Within that even a small slot has enough for a JVM."""
+    half = most // 2
+    return min(max(half * slot_cpus // len(cores()), _FEWEST_PROCESSES), half)
+
+
+def _numbers(files: Iterable[Path]) -> Iterator[int]:
+    for file in files:
+        with contextlib.suppress(OSError, ValueError):
+            yield int(file.read_text())
+
+
+def _cgroups_above() -> set[Path]:
+    return {directory for own in own_cgroups().values() for directory in (own, *own.parents)}
 
 
 def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
-def cgroup_parents() -> list[Path]:
-    """The directories under which slots' cgroups go, or none if the agent may not use them."""
-    own = _own_cgroups()
-    try:
-        if all(controller in own for controller in _CONTROLLERS):
-            parents = list(dict.fromkeys(own[controller] for controller in _CONTROLLERS))
-            return parents if all(os.access(parent, os.W_OK) for parent in parents) else []
-        return [_delegate(own[""])] if "" in own else []
-    except OSError:
-        return []
-
-
-def _delegate(own: Path) -> Path:
-    """Version 2 gives controllers only to children of a cgroup with no process, so the agent steps down."""
-    parent = own.parent if own.name == _AGENT_LEAF else own
-    if not set(_CONTROLLERS) <= set((parent / "cgroup.controllers").read_text().split()):
-        raise PermissionError("the controllers are not delegated")
-    if not set((parent / "cgroup.procs").read_text().split()) <= {str(os.getpid())}:
-        raise PermissionError("the cgroup is shared with other programs")
-    (parent / _AGENT_LEAF).mkdir(exist_ok=True)
-    (parent / _AGENT_LEAF / "cgroup.procs").write_text("0")
-    (parent / "cgroup.subtree_control").write_text(" ".join(f"+{name}" for name in _CONTROLLERS))
-    return parent
-
-
-def _own_cgroups() -> dict[str, Path]:
+def own_cgroups() -> dict[str, Path]:
     """This process's directory for each version 1 controller, and under "" for version 2."""
     try:
         memberships = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]

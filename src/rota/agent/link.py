@@ -80,7 +80,7 @@ class Link:
                 max_size=None,
                 open_timeout=10,
                 ping_interval=3,  # with the timeout, soon enough to find a standby
-                ping_timeout=6 if len(address.endpoints) > 1 else 12,
+                ping_timeout=6 if address.pin and len(address.endpoints) > 1 else 12,
                 close_timeout=0.2,
                 **route,
             )

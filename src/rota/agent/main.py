@@ -12,7 +12,7 @@ from rota.agent import accounts, enrolment, gpus, running
 from rota.agent.setups import Options, Setup
 from rota.errors import RotaError, UsageError
 from rota.model.nodes import check_node_name
-from rota.wire import locks
+from rota.wire import locks, restrictions
 from rota.wire.addresses import Address, decode_token
 from rota.wire.home import Home, host_name
 from rota.wire.launch import start_logging
@@ -51,6 +51,7 @@ def run(
 def main() -> None:
     """The agent of a personal cluster."""
     start_logging()
+    restrictions.limit_descriptors(restrictions.USUAL_DESCRIPTORS)  # the server's is not for tasks
     try:
         _run_beside_server(
             Home.locate(sys.argv[1]), host_name(), Options(cpus=int(sys.argv[2]) or None), personal=True

@@ -12,12 +12,14 @@ import os
 import socket
 import subprocess
 from collections.abc import Callable
+from pathlib import Path
+from typing import ClassVar
 
 from msgspec import msgpack
 
 from rota.model.environment import SLOT_MARKER
 from rota.runner.directory import Directory
-from rota.wire import frames
+from rota.wire import frames, restrictions
 from rota.wire.launch import bare_environment, installed_at, python_command
 from rota.wire.slots import Order, Report
 
@@ -27,6 +29,10 @@ _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 
 
 class Runner:
+    # What a runner must not inherit from this process. It does nothing until it has an order.
+    descriptors: ClassVar[int | None] = None  # the soft limit from before the agent raised its own
+    cgroup: ClassVar[Path | None] = None
+
     def __init__(self, directory: Directory, process: subprocess.Popen[bytes] | None = None) -> None:
         """Connect to the runner in this directory. If there is none, `gone` says so."""
         self.directory = directory
@@ -74,6 +80,11 @@ class Runner:
             )
             if lock:
                 lock.write(str(process.pid))
+        if cls.descriptors:
+            restrictions.limit_descriptors(cls.descriptors, process.pid)
+        if cls.cgroup:
+            with contextlib.suppress(OSError):  # it has died already, which its socket will show
+                (cls.cgroup / "cgroup.procs").write_text(str(process.pid))
         return cls(directory, process)
 
     @property

@@ -14,24 +14,26 @@ from rota.agent.agent import Agent
 from rota.agent.errands import Errands
 from rota.agent.gpus import Cards
 from rota.agent.link import Link
+from rota.agent.runners import Runner
 from rota.agent.setups import Options, Setup
 from rota.agent.transfers import Transfers
 from rota.agent.workspace import Workspace
-from rota.errors import DeniedError, UsageError
+from rota.errors import DeniedError, RotaError, UsageError
 from rota.model.limits import MAX_CPUS, check_number
 from rota.model.nodes import Offer, Tolerance
 from rota.model.sites import site_of
 from rota.runner.removal import remove_tree
-from rota.wire import locks, slots
-from rota.wire.home import own_site
+from rota.wire import locks, restrictions, slots, starting
+from rota.wire.home import Home, own_site
 
 log = logging.getLogger(__name__)
 _ORPHANED_S = 60  # how long a personal agent with nothing to run waits for a server
 _PULSE_S, _WATCHFUL_PULSE_S, _SWEEP_S = 5, 1, 600
+_RESTART_S, _LATEST_RESTART_S = 3, 300
 
 
 def offered_cpus(options: Options) -> int:
-    cores, cpus = len(hardware.cores()), options.cpus
+    cores, cpus = hardware.cpus(), options.cpus
     if cpus is not None and -cpus >= cores:
         raise UsageError(f"leaving {-cpus} CPUs free would offer none: this host has {cores}")
     cpus = cores if cpus is None else cores + cpus if cpus < 0 else cpus
@@ -40,12 +42,14 @@ def offered_cpus(options: Options) -> int:
 
 
 def serve(setup: Setup, lock: locks.Lock) -> None:
+    Runner.descriptors = restrictions.limit_descriptors()
     options, space, cards = setup.options, Workspace(setup), Cards(setup.options)
+    Runner.cgroup = space.cgroups.for_runners
     offer = Offer(
         cpus=offered_cpus(options),
         memory_bytes=options.memory_bytes or hardware.memory_bytes(),
         incarnation=space.incarnation(),
-        enforcement="cgroup" if space.cgroup_parents else "watch",
+        enforcement="cgroup" if space.cgroups.parents else "watch",
         site=site_of(*own_site()),
         labels={"arch": os.uname().machine} | options.labels,
         tolerance=options.tolerance,
@@ -71,9 +75,12 @@ async def _serve(setup: Setup, offer: Offer, space: Workspace, cards: Cards, loc
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     keeping, watching = (
         asyncio.create_task(link.keep()),
-        asyncio.create_task(_watch(setup, agent, link, lock)),
+        asyncio.create_task(_watch(setup, agent, link, space, lock)),
     )
     others = [asyncio.create_task(signalled.wait()), asyncio.create_task(_pulse(setup, agent, link, space))]
+    is_private = setup.personal and setup.options.cpus  # its client sees to its server
+    if setup.home and not is_private:
+        others.append(asyncio.create_task(_keep_server(setup.home, link)))
     done, pending = await asyncio.wait([keeping, watching, *others], return_when=asyncio.FIRST_COMPLETED)
     for task in pending:
         task.cancel()
@@ -81,8 +88,9 @@ async def _serve(setup: Setup, offer: Offer, space: Workspace, cards: Cards, loc
     told = keeping.result() if keeping in done and not error else None
     # Nobody would come back for the tasks of a borrowed host, whatever the reason for leaving.
     for_good = bool(setup.lease_s) or isinstance(error, DeniedError) or (told is not None and told.for_good)
-    await agent.leave(close=told is not None, kill=for_good or lock.removed)
-    if for_good or lock.removed:
+    is_removed = not lock.keep(space.runners) and lock.has_lost(space.runners)
+    await agent.leave(close=told is not None, kill=for_good or is_removed)
+    if for_good or is_removed:
         space.commons.remove()
     if for_good and not setup.home:
         log.info("this node has left the cluster")
@@ -91,10 +99,10 @@ async def _serve(setup: Setup, offer: Offer, space: Workspace, cards: Cards, loc
         raise error
 
 
-async def _watch(setup: Setup, agent: Agent, link: Link, lock: locks.Lock) -> None:
+async def _watch(setup: Setup, agent: Agent, link: Link, space: Workspace, lock: locks.Lock) -> None:
     """Returns when the agent has no reason left to run."""
     swept_at = time.monotonic()
-    while not lock.removed:
+    while lock.keep(space.runners):
         await asyncio.sleep(0.5 if setup.lease_s else 2)
         alone_s = time.monotonic() - link.lost_since if link.lost_since else 0
         if (setup.lease_s and alone_s > setup.lease_s) or (
@@ -106,6 +114,22 @@ async def _watch(setup: Setup, agent: Agent, link: Link, lock: locks.Lock) -> No
         if time.monotonic() - swept_at > _SWEEP_S:
             swept_at = time.monotonic()
             agent.sweep_caches()
+
+
+async def _keep_server(home: Home, link: Link) -> None:
+    """A personal server that was killed has nobody else to start it again. One that keeps dying waits longer."""
+    pause_s, started_at = _RESTART_S, time.monotonic()
+    while True:
+        await asyncio.sleep(_RESTART_S)
+        if not link.lost_since:
+            pause_s = _RESTART_S if time.monotonic() - started_at > _LATEST_RESTART_S else pause_s
+        elif time.monotonic() - max(link.lost_since, started_at) > pause_s and starting.has_crashed(home):
+            log.warning("the server has died, and is started again")
+            try:
+                await asyncio.to_thread(starting.restart_if_crashed, home)
+            except (RotaError, OSError) as error:
+                log.error("%s", error)
+            pause_s, started_at = min(2 * pause_s, _LATEST_RESTART_S), time.monotonic()
 
 
 async def _pulse(setup: Setup, agent: Agent, link: Link, space: Workspace) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 import platformdirs
 from msgspec.structs import replace
 
-from rota.agent import accounts, commons, hardware
+from rota.agent import accounts, commons, delegation, hardware
 from rota.agent.setups import Setup
 from rota.errors import RefusedError
 from rota.model.environment import SLOT_MARKER
@@ -28,31 +28,38 @@ _CACHE_S = 3_600
 
 class Workspace:
     def __init__(self, setup: Setup) -> None:
-        self.cgroup_parents = hardware.cgroup_parents() if setup.options.use_cgroups else []
+        self.cgroups = delegation.obtain() if setup.options.use_cgroups else delegation.Delegation()
+        self._most_processes = hardware.most_processes(self.cgroups.parents)
         self._setup, self._root = setup, setup.root
         # A borrowed host's directory goes with the loan, and an environment is too dear to build each time.
         self.environments = (
             platformdirs.user_cache_path("rota") if setup.lease_s else setup.root
         ) / "environments"
         self._places: dict[int, Place] = {}
-        (self._root / "runners").mkdir(mode=0o700, exist_ok=True)
+        self.runners = self._root / "runners"
+        self.runners.mkdir(mode=0o700, exist_ok=True)
         self.commons = commons.Commons(self._root / "commons")
 
     def scratch(self) -> str:
         chosen = self._setup.options.scratch or os.environ.get("TMPDIR", "")
-        return os.path.abspath(chosen) if self._setup.options.scratch or os.path.isdir(chosen) else "/tmp"
+        if self._setup.options.scratch or os.path.isdir(chosen):
+            return os.path.abspath(chosen)
+        if self._setup.personal and not os.stat("/tmp").st_nlink:  # a login's private one, gone with it
+            (own := self._root / "scratch").mkdir(mode=0o700, exist_ok=True)
+            return str(own)
+        return "/tmp"
 
     def incarnation(self) -> str:
-        path = self._root / "runners" / "incarnation"  # beside what it vouches for
+        path = self.runners / "incarnation"  # beside what it vouches for
         if not path.exists():
             path.write_text(os.urandom(8).hex())
         return f"{path.read_text()}.{hardware.boot_id()}"
 
     def directories(self) -> list[Directory]:
-        return [Directory(path) for path in (self._root / "runners").iterdir() if path.is_dir()]
+        return [Directory(path) for path in self.runners.iterdir() if path.is_dir()]
 
     def new_directory(self) -> Directory:
-        directory = Directory(self._root / "runners" / os.urandom(8).hex())
+        directory = Directory(self.runners / os.urandom(8).hex())
         directory.path.mkdir(mode=0o700)
         return directory
 
@@ -71,7 +78,7 @@ class Workspace:
     def prepare(self, opened: Open, directory: Directory, user: pwd.struct_passwd | None) -> Place:
         setup, name = self._setup, f"rota-{directory.path.name}"
         parent = self._users_scratch() if user else self.scratch()
-        scratch, cgroups = os.path.join(parent, name), [str(each / name) for each in self.cgroup_parents]
+        scratch, cgroups = os.path.join(parent, name), [str(each / name) for each in self.cgroups.parents]
         taken = Counter(core for place in self._places.values() for core in place.cores)
         place = Place(
             opened.slot,
@@ -98,7 +105,8 @@ class Workspace:
         else:
             os.mkdir(scratch, mode=0o700)
         try:
-            Cgroups(cgroups).create(opened.request.cpus, opened.request.memory_bytes)
+            processes = hardware.share_of_processes(self._most_processes, opened.request.cpus)
+            Cgroups(cgroups).create(opened.request.cpus, opened.request.memory_bytes, processes)
         except OSError as error:
             log.warning(
                 "job=%d slot=%d is watched, as its cgroup cannot be set up: %s",

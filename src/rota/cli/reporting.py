@@ -14,7 +14,7 @@ import msgspec
 from rota.cli import following, outcomes, printing
 from rota.cli.arguments import check_names, many_jobs, one_job
 from rota.cli.printing import INTERRUPTED, duration, json_option, moment, note, print_json, print_table
-from rota.client import interrupts
+from rota.client import interrupts, personal
 from rota.client.client import Client
 from rota.errors import NotFoundError, RotaError, UsageError
 from rota.model.jobs import DEFAULT_QUEUE
@@ -59,6 +59,8 @@ def ls(ids: tuple[int, ...], everything: bool, as_json: bool, **filters: Any) ->
             )
         found += client.ls(limit=_RECENT_JOBS, **filters)
     jobs = sorted({job.id: job for job in found}.values(), key=lambda job: job.id)
+    home = client._connection.home
+    elsewhere = personal.jobs_elsewhere(home, running_only=bool(jobs and not unknown)) if home else None
     if as_json:
         print_json(jobs)
     elif jobs:
@@ -67,11 +69,16 @@ def ls(ids: tuple[int, ...], everything: bool, as_json: bool, **filters: Any) ->
         print_table([header, *map(_row, jobs)], hidden=hidden)
     elif not ids:
         check_names(client, filters)
-        note(
-            "no job matches" if any(filters.values()) else "there are no jobs yet; try `rota run -- hostname`"
-        )
+        if any(filters.values()):
+            note("no job matches")
+        else:
+            note(
+                "there are no jobs here" if elsewhere else "there are no jobs yet; try `rota run -- hostname`"
+            )
     if unknown:
-        raise NotFoundError(f"there is no job {', '.join(unknown)}")
+        raise NotFoundError(f"there is no job {', '.join(unknown)}", elsewhere)
+    if elsewhere:
+        note(elsewhere)
 
 
 def _row(job: JobView) -> tuple[object, ...]:

@@ -9,7 +9,8 @@ _UNIT = """\
 {how}
 [Unit]
 Description=rota {daemon}
-After=network-online.target
+Wants=network-online.target
+After=network-online.target remote-fs.target
 
 [Service]
 Environment={home}
@@ -30,8 +31,12 @@ _FOR_SYSTEM = """\
 _AGENT = """\
 # A task that runs out of memory must not take the agent with it.
 OOMPolicy=continue
-Delegate=cpu memory
-DelegateSubgroup=rota-agent
+Delegate=yes
+# A task gets its submitter's limits, up to these.
+LimitNOFILE=131072
+LimitMEMLOCK=infinity
+LimitSTACK=infinity
+TasksMax=infinity
 """
 
 

@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager
 from typing import IO, Any, TypeVar
 
 from rota.client import personal
-from rota.errors import RefusedError, UnreachableError
+from rota.errors import NotFoundError, RefusedError, UnreachableError
 from rota.model.environment import SLOT_MARKER
 from rota.model.version import PROTOCOL, describe
-from rota.wire import http, locks
+from rota.wire import http, locks, starting
 from rota.wire.addresses import Address, WrongServerError
 from rota.wire.api import Down, Identity, Named, WentDown
 from rota.wire.home import Home
@@ -62,7 +62,12 @@ class Connection:
     ) -> T:
         if method == "POST" and path in _SUBMITTING and not self._takes_jobs:
             self._check_takes_jobs()
-        return http.request(self.address, method, path, reply, query, body, timeout_s)
+        try:
+            return http.request(self.address, method, path, reply, query, body, timeout_s)
+        except NotFoundError as error:
+            if self.home and path.startswith("/jobs/") and (elsewhere := personal.jobs_elsewhere(self.home)):
+                raise NotFoundError(error.message, "; ".join(filter(None, [error.hint, elsewhere]))) from None
+            raise
 
     def listing(
         self,
@@ -132,17 +137,21 @@ class Connection:
                 "`rota login --forget` leaves it" if self.address.secret else None,
             )
         lock, result = self.home.server_lock, None
+        locks.refuse_other_host(lock, "another server")
         holder = locks.last_holder(lock)
         # Only a server can cancel what a stopped or crashed one left running.
         if machines and holder and not (locks.is_held(lock) or holder.personal or holder.ended):
             raise RefusedError(
                 "the server has crashed, and only it can destroy the machines", "start `rota server` first"
             )
-        if locks.is_held(lock) or ((cancel or machines) and holder and (holder.personal or holder.ended)):
+        needs_server = (cancel or machines) and holder and (holder.personal or holder.ended)
+        if holder and holder.ended != "down" and not needs_server:
+            with starting.turn(self.home):  # or its agent might be starting it again just now
+                if not locks.is_held(lock):
+                    locks.acquire(lock, "another server", personal=True).release("down")
+        if needs_server or locks.is_held(lock):
             result = self.request("POST", "/down", WentDown, body=Down(cancel, machines))
             locks.wait_until_free(lock)
-        elif holder and holder.ended != "down":
-            locks.acquire(lock, "another server", personal=True).release("down")
         for agent_lock in self.home.agent_locks():
             if not result:
                 locks.ask_to_exit(agent_lock)
@@ -161,10 +170,15 @@ class Connection:
                     if holder and holder.personal
                     else "have it upgraded and restarted, which stops no task; or install its version here",
                 )
+        if self.home and holder and holder.personal and not self.private:
+            if not locks.is_held(self.home.server_lock):
+                raise UnreachableError(f"no server answers at {self.address}")  # its successor counts
+            personal.check_fit_for_jobs(self.home, holder)
         self._takes_jobs = True
 
     def _should_start(self, home: Home, resuming: bool) -> bool:
         lock = home.server_lock
+        locks.refuse_other_host(lock, "another server")
         if locks.is_held(lock):
             return False
         holder = locks.last_holder(lock)

@@ -19,7 +19,7 @@ from rota.model.views import JobView
 from rota.ssh.hosts import host_name
 from rota.ssh.logins import Logins
 from rota.ssh.tethers import Tether
-from rota.wire import locks
+from rota.wire import locks, systemd
 from rota.wire.api import Cancel, Named
 from rota.wire.home import Home
 
@@ -33,6 +33,7 @@ def main() -> None:
     connection = Connection(Home.locate(orders.home) if orders.home else orders.address)
     lock = keeper_lock(connection, orders.job)
     locks.acquire(lock, "another keeper", personal=True)
+    systemd.leave_login()
     if os.fork():  # so that it is no child of the client, which would have to reap it
         os._exit(0)
     logins = Logins(Path(orders.logins), interactive=False)

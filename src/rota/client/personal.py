@@ -1,21 +1,22 @@
-"""Starting the personal cluster, or a private one, when no server answers."""
+"""Starting the personal cluster, or a private one, and telling its user what it cannot outlive or see."""
 
-import fcntl
+import contextlib
+import functools
 import os
-import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
+from rota.client.notices import tell
 from rota.errors import RefusedError, UnreachableError
-from rota.wire import locks
-from rota.wire.api import Problem
-from rota.wire.home import Home
-from rota.wire.launch import python_command
+from rota.model.environment import SLOT_MARKER
+from rota.wire import locks, starting
+from rota.wire.home import Home, allocation, default_homes
 
 SITE_SETTINGS = Path("/etc/rota/rota.toml")
+_NAMED_HOMES = 3
 
 
 @dataclass(frozen=True)
@@ -30,19 +31,12 @@ def start(home: Home, private: Private | None = None) -> None:
     if sys.platform != "linux":
         raise RefusedError("a rota server needs Linux")
     home.create()
-    try:
-        with (home.path / "start.lock").open("ab") as turn:
-            fcntl.flock(turn, fcntl.LOCK_EX)
-            # Within the turn, or a waiting client of the older release could start its own server again.
-            if locks.should_be_replaced(home.server_lock):
-                locks.stop_if_personal(home.server_lock)
-            if not locks.is_held(home.server_lock):
-                _spawn(home, private)
-    except OSError as error:
-        raise RefusedError(
-            f"cannot start a cluster in {home.path}: {error.strerror}",
-            "set ROTA_HOME to a directory of yours on a local disk",
-        ) from None
+    with starting.turn(home):
+        # Within the turn, or a waiting client of the older release could start its own server again.
+        if locks.should_be_replaced(home.server_lock):
+            locks.stop_if_personal(home.server_lock)
+        if not locks.is_held(home.server_lock):
+            starting.start_server(home, *((private.cpus, os.getpid()) if private else ()))
 
 
 def site_server() -> str | None:
@@ -70,20 +64,65 @@ def refuse_shared_site() -> None:
         )
 
 
-def _spawn(home: Home, private: Private | None) -> None:
-    arguments = (private.cpus, os.getpid()) if private else (0, 0)
-    with home.server_log.open("ab") as log:
-        said = subprocess.run(
-            python_command("rota.server.main", str(home.path), *map(str, arguments)),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            cwd="/",
-            start_new_session=True,  # so that Ctrl-C and a closed terminal do not reach it
-        ).stdout
-    if locks.is_held(home.server_lock):  # by this server, or by one that a person started meanwhile
+def check_fit_for_jobs(home: Home, server: locks.Holder) -> None:
+    """Before a submission: refuse another allocation's cluster, and say if a logout would end this one."""
+    if SLOT_MARKER in os.environ:
         return
-    if said:
-        raise msgspec.json.decode(said, type=Problem).error()
-    last_line = (home.server_log.read_bytes()[-1000:].splitlines() or [b""])[-1].decode(errors="replace")
-    raise UnreachableError(f"the server did not start: {last_line}", f"see {home.server_log}")
+    if server.allocation and (own := allocation()) and own != server.allocation:
+        raise RefusedError(
+            f"the cluster in {home.path} runs in the allocation {server.allocation}, and this is {own}",
+            "unset ROTA_HOME, or give each allocation its own",
+        )
+    if server.lifetime:
+        _warn_of_logout(server.lifetime)
+
+
+@functools.cache  # once is enough for a program that submits many
+def _warn_of_logout(lifetime: str) -> None:
+    from rota.wire import systemd
+
+    if lifetime == systemd.Lifetime.SESSION:
+        tell(
+            "this host will kill the cluster and its tasks when the login that started it ends",
+            "stay logged in, or ask the admin for a user systemd with D-Bus, or for KillExcludeUsers",
+        )
+    elif not systemd.lingers():
+        tell(
+            "this host will kill the cluster and its tasks when you log out",
+            "`loginctl enable-linger` prevents that, also for jobs that already run",
+        )
+
+
+def jobs_elsewhere(home: Home, *, running_only: bool = False) -> str | None:
+    """Names the user's personal clusters on other hosts, or in other allocations, that have had jobs."""
+    found = []
+    with contextlib.suppress(OSError):
+        if home.path.parent == default_homes().resolve():
+            others = (Home(path) for path in home.path.parent.iterdir() if path != home.path)
+            found = sorted(filter(None, (_describe(other, running_only) for other in others)), reverse=True)
+    if not found:
+        return None
+    more = f"; and {len(found) - _NAMED_HOMES} more" if len(found) > _NAMED_HOMES else ""
+    return f"you have jobs {'; '.join(text for *_, text in found[:_NAMED_HOMES])}{more}"
+
+
+def _describe(home: Home, running_only: bool) -> tuple[bool, float, str] | None:
+    """Whether it is up, when it last started or stopped, and how to reach it. Its database is its server's alone."""
+    holder = locks.last_holder(home.server_lock)
+    try:
+        last_job = msgspec.json.decode((home.path / "last-ids.json").read_bytes())["ids"][0]
+    except (OSError, msgspec.DecodeError, LookupError, TypeError):
+        last_job = None  # the last release kept no such file
+    if not holder or last_job == 0:
+        return None
+    # An allocation's end kills its server, and a lock on another host may not show here.
+    is_up = not holder.ended and (
+        locks.is_held(home.server_lock) or not (holder.is_here or holder.allocation)
+    )
+    if running_only and not is_up:
+        return None
+    text = f"on {holder.host}"
+    if holder.allocation or holder.is_here:
+        within = f" in the allocation {holder.allocation}" if holder.allocation else ""
+        text += f"{within}, with ROTA_HOME={home.path}"
+    return is_up, home.server_lock.stat().st_mtime, text

@@ -69,7 +69,10 @@ def key_of(source: Source) -> str:
 
 def keeper_lock(connection: Connection, source: Source) -> Path:
     """One keeper serves all of a user's jobs with the same source, however many were submitted."""
-    cluster = hashlib.sha256(msgspec.json.encode(connection.address)).hexdigest()
+    address = connection.address
+    if connection.home:  # whose other endpoint may have a different name in each process
+        address = msgspec.structs.replace(address, endpoints=address.endpoints[:1])
+    cluster = hashlib.sha256(msgspec.json.encode(address)).hexdigest()
     return local_directory() / f"renewer-{cluster[:12]}-{key_of(source)}.lock"
 
 

@@ -12,7 +12,7 @@ from rota.client.connection import Connection
 from rota.client.proxies import Orders, keeper_lock, key_of
 from rota.errors import DeniedError, RefusedError, RotaError, UnreachableError
 from rota.model.views import JobView
-from rota.wire import locks
+from rota.wire import locks, systemd
 from rota.wire.api import Renewal
 from rota.wire.home import Home
 from rota.wire.renewing import Renewer
@@ -24,6 +24,7 @@ _REPEAT_S = 60  # for a job that was submitted with the old proxy just as the ne
 def main() -> None:
     orders = msgspec.json.decode(sys.stdin.buffer.read(), type=Orders)
     connection = Connection(Home.locate(orders.home) if orders.home else orders.address)
+    systemd.leave_login()
     if os.fork():  # so that it is no child of the client, which would have to reap it
         os._exit(0)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())

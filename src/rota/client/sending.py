@@ -74,7 +74,9 @@ def _submit(
     def post(asked: Submission) -> JobView:
         def once() -> JobView:
             draft.submission = asked  # as it went, with its pool and snapshot
-            draft.sent = draft.sent or not connection.home or connection.home.socket.exists()
+            draft.sent = (
+                draft.sent or not connection.home or any(map(os.path.exists, connection.address.endpoints))
+            )
             return connection.request_once("POST", "/jobs", JobView, body=asked)
 
         if borrowed:

@@ -16,8 +16,9 @@ class Cgroups:
     def __bool__(self) -> bool:
         return bool(self._paths)
 
-    def create(self, cpus: int, memory_bytes: int | None) -> None:
+    def create(self, cpus: int, memory_bytes: int | None, processes: int) -> None:
         limits = {"cpu.max": f"{cpus * _PERIOD_US} {_PERIOD_US}", "cpu.cfs_quota_us": str(cpus * _PERIOD_US)}
+        limits["pids.max"] = str(processes)
         if memory_bytes:
             # In this order, and with swap, which would otherwise hide the excess.
             names = ("memory.max", "memory.limit_in_bytes", "memory.memsw.limit_in_bytes")
@@ -28,6 +29,9 @@ class Cgroups:
             for name, value in limits.items():
                 if (path / name).exists():
                     (path / name).write_text(value)
+
+    def limits_cpus(self) -> bool:
+        return any((path / name).exists() for path in self._paths for name in ("cpu.max", "cpu.cfs_quota_us"))
 
     def open_entrances(self) -> list[int]:
         """Descriptors through which a single-threaded process joins, by writing 0."""

@@ -3,7 +3,6 @@
 import gc
 import logging
 import os
-import resource
 import shutil
 import signal
 import sys
@@ -18,9 +17,9 @@ from rota.model.version import UNSTATED_PROTOCOL
 from rota.server import logbook, settings
 from rota.server.network import Network, Options
 from rota.server.personal import LocalAgent
-from rota.wire import locks, restrictions
+from rota.wire import locks, restrictions, systemd
 from rota.wire.api import Problem
-from rota.wire.home import Home
+from rota.wire.home import Home, allocation, unusable
 from rota.wire.launch import start_logging
 
 
@@ -28,8 +27,6 @@ def run(options: Options | None, on_listening: Callable[[str], None]) -> None:
     """Serve in the foreground, until a signal or `rota down`. `on_listening` gets a token for agents."""
     home = Home.locate()
     start_logging()
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each node takes one
 
     def ready(join_token: str | None) -> None:
         logging.getLogger(__name__).info("serving; any account here reaches it with ROTA_HOME=%s", home.path)
@@ -50,11 +47,14 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     if not lifeline:  # a private cluster is part of its client
         restrictions.shed()
+        systemd.leave_login()
     start_logging()
     try:
         _run(home, LocalAgent(home, cpus or None), lifeline or None, _close_stdout)
-    except RotaError as error:
-        logging.getLogger(__name__).error("%s", error)
+    except (RotaError, OSError) as error:
+        logging.getLogger(__name__).error("%s", error, exc_info=isinstance(error, OSError))
+        if isinstance(error, OSError):  # the log may be on the disk that is full
+            error = unusable(f"the server cannot use {error.filename or home.path}", error)
         os.write(1, msgspec.json.encode(Problem.of(error)))
         sys.exit(1)
     os._exit(0)  # whoever waits for the lock need not wait for the interpreter to tidy up
@@ -82,6 +82,7 @@ def _run(
     ready: Callable[[str | None], None],
     options: Options | None = None,
 ) -> None:
+    restrictions.limit_descriptors()  # each node and each client takes one
     home.create()
     chosen = settings.load(home.settings)
     logbook.use(logbook.open_handler(chosen, home, personal=agent is not None), chosen)
@@ -92,6 +93,7 @@ def _run(
     (agent or LocalAgent(home, None)).replace_if_due()  # one that a person started may take over an old one
     if agent:
         agent.keep_running()
+        lock.describe(allocation=allocation(), lifetime=None if lifeline else systemd.lifetime())
     from rota.server import databases, storage
     from rota.server.serving import serve
     from rota.store.ids import IdFile

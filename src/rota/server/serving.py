@@ -4,13 +4,11 @@ import asyncio
 import contextlib
 import gc
 import logging
-import os
 import signal
 import socket
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import uvloop
@@ -19,7 +17,8 @@ from rota.errors import RefusedError
 from rota.model.nodes import Grant
 from rota.server import autoscaler, people, reloading
 from rota.server.auth import Caller
-from rota.server.doors import Door, listen
+from rota.server.doors import Door
+from rota.server.local_sockets import LocalSockets
 from rota.server.network import Network
 from rota.server.personal import LocalAgent
 from rota.server.routes.app import create_app
@@ -29,7 +28,7 @@ from rota.server.upkeep import Upkeep
 from rota.store.store import Store
 from rota.wire.addresses import encode_token
 from rota.wire.api import JOIN_TOKEN_S, NewToken
-from rota.wire.home import Home, private_directory
+from rota.wire.home import Home
 from rota.wire.locks import Lock
 
 log = logging.getLogger(__name__)
@@ -67,7 +66,18 @@ def serve(
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, service.stop)
         app = create_app(service)
-        doors, late_doors = _doors(app, service, home), []
+        sockets = LocalSockets(home, service.guest_socket)
+        late_doors: list[asyncio.Task[None]] = []
+
+        def local_doors() -> dict[Door, list[socket.socket]]:
+            return {Door(app, service, by_account=kind): each for kind, each in sockets.listen().items()}
+
+        def listen_again() -> None:
+            late_doors.extend(asyncio.create_task(door.serve(each)) for door, each in local_doors().items())
+
+        doors = local_doors()
+        if service.network:
+            doors[_tls_door(app, service, service.network)] = [service.network.socket]
 
         async def open_late(listener: socket.socket, tls: Network | None) -> None:
             door = _tls_door(app, service, tls) if tls else Door(app, service)
@@ -85,7 +95,7 @@ def serve(
                 log.error("the pools stay as they were: %s", error)
         chores = [
             announce_ready(service, list(doors)),
-            _tick(service, home, lock, agent),
+            _tick(service, home, lock, agent, listen_again),
             service.pool_proxies.run(),
             service.couriers.run(),
             autoscaler.run(service),
@@ -93,8 +103,7 @@ def serve(
         chores += [_end_with_client(service, lifeline)] if lifeline else []
         chores += [_announce(network)] if network and network.announce else []
         async with contextlib.AsyncExitStack() as stack:
-            for path in _socket_paths(service, home):
-                stack.callback(path.unlink, missing_ok=True)
+            stack.callback(sockets.remove)
             for chore in chores:
                 stack.callback(asyncio.create_task(chore).cancel)
             await asyncio.gather(*(door.serve(listeners) for door, listeners in doors.items()))
@@ -103,25 +112,6 @@ def serve(
 
     with contextlib.closing(store.database):
         return uvloop.run(main())
-
-
-def _socket_paths(service: Service, home: Home) -> list[Path]:
-    guests = (
-        [service.guest_socket, service.guest_socket.with_suffix(".tunnel")] if service.guest_socket else []
-    )
-    return [home.socket, home.tunnel_socket, *guests]
-
-
-def _doors(app: Any, service: Service, home: Home) -> dict[Door, list[socket.socket]]:
-    by_account, by_token = [listen(home.socket, 0o600)], [listen(home.tunnel_socket, 0o600)]
-    if guests := service.guest_socket:
-        private_directory(guests.parent, enterable=True)
-        by_account.append(listen(guests, 0o666))
-        by_token.append(listen(guests.with_suffix(".tunnel"), 0o666))
-    doors = {Door(app, service, by_account=True): by_account, Door(app, service): by_token}
-    if service.network:
-        doors[_tls_door(app, service, service.network)] = [service.network.socket]
-    return doors
 
 
 def _tls_door(app: Any, service: Service, network: Network) -> Door:
@@ -149,7 +139,9 @@ async def _end_with_client(service: Service, lifeline: int) -> None:
     await service.go_down(cancel=True)
 
 
-async def _tick(service: Service, home: Home, lock: Lock, agent: LocalAgent | None) -> None:
+async def _tick(
+    service: Service, home: Home, lock: Lock, agent: LocalAgent | None, listen_again: Callable[[], None]
+) -> None:
     upkeep, writer = Upkeep(service.writer, service.executors), service.writer
     used_at, last_job = time.monotonic(), writer.cluster.last_job
     while True:
@@ -157,16 +149,12 @@ async def _tick(service: Service, home: Home, lock: Lock, agent: LocalAgent | No
         if service.stopping.is_set():
             return
         try:
-            if lock.removed:
-                log.warning("%s was removed", home.path)
-                await service.go_down(cancel=True)
+            state = home.settings if writer.settings.database else home.database
+            if not lock.keep(state):
+                log.warning("%s was removed", home.path if lock.has_lost(state) else home.server_lock)
+                await service.go_down(cancel=lock.has_lost(state))
                 return
-            if not home.socket.exists():
-                log.warning("leaving, because %s was removed and no client can connect", home.socket)
-                service.stop()
-                return
-            for path in _socket_paths(service, home):
-                os.utime(path)  # so that a cleaner of /tmp finds it in use
+            listen_again()
             await upkeep.run_once()
             await service.consoles.end_forsaken()
             await service.recorder.look()

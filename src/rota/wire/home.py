@@ -1,19 +1,54 @@
 """Where a cluster keeps its state, and the socket through which its processes find each other."""
 
+import contextlib
+import errno
+import fcntl
+import functools
 import hashlib
 import os
+import re
 import socket
 import stat
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from rota.errors import RefusedError
+from rota.model.environment import SLOT_MARKER
 from rota.model.sites import machine_name
 from rota.wire.addresses import Address
+
+NO_ROOM = errno.ENOSPC, errno.EDQUOT
+_SOCKET_PATH_BYTES = 107
+# Each scheduler, with the variable that shows one of its jobs and those that tell it from the others.
+_ALLOCATIONS = (
+    ("slurm", "SLURM_JOB_ID", ("SLURM_JOB_ID",)),
+    ("pbs", "PBS_JOBID", ("PBS_JOBID",)),
+    ("lsf", "LSB_JOBID", ("LSB_JOBID", "LSB_JOBINDEX")),
+    ("sge", "SGE_TASK_ID", ("JOB_ID", "SGE_TASK_ID")),
+    ("condor", "_CONDOR_SCRATCH_DIR", ("_CONDOR_SCRATCH_DIR",)),
+)
 
 
 def host_name() -> str:
     return socket.gethostname().split(".")[0] or "localhost"
+
+
+def allocation() -> str | None:
+    """The job of another scheduler that this process runs in, like slurm-1234."""
+    if SLOT_MARKER in os.environ:  # a task's own variables may only imitate one
+        return None
+    for scheduler, sign, names in _ALLOCATIONS:
+        if os.environ.get(sign):
+            ids = (os.path.basename(os.environ.get(name, "")) for name in names)
+            return re.sub(r"[^\w.]+", "-", " ".join([scheduler, *ids]), flags=re.ASCII)[:60]
+    return None
+
+
+def default_homes() -> Path:
+    import platformdirs
+
+    return platformdirs.user_state_path("rota")
 
 
 @dataclass(frozen=True)
@@ -24,20 +59,15 @@ class Home:
     def locate(cls, path: str | os.PathLike[str] | None = None) -> "Home":
         path = path or os.environ.get("ROTA_HOME")
         if not path:
-            import platformdirs
-
-            # One for each host, because a home directory may be shared between many.
-            path = platformdirs.user_state_path("rota") / host_name()
+            # A home directory may be shared between hosts, and a host between allocations.
+            path = default_homes() / "+".join(filter(None, (host_name(), allocation())))
         return cls(Path(path).expanduser().resolve())
 
     def create(self) -> None:
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
-            raise RefusedError(
-                f"cannot keep the cluster's state in {self.path}: {error.strerror}",
-                "set ROTA_HOME to a directory that you can write to",
-            ) from None
+            raise unusable(f"cannot keep the cluster's state in {self.path}", error) from None
 
     @property
     def settings(self) -> Path:
@@ -70,20 +100,26 @@ class Home:
 
     @property
     def socket(self) -> Path:
-        """Not in the home, which may be on NFS or too long a path for a socket.
-
-        Not under TMPDIR or XDG_RUNTIME_DIR either: those differ between a shell, cron and a task.
-        """
+        """Not under TMPDIR or XDG_RUNTIME_DIR: those differ between a shell, cron and a task."""
         return local_directory() / self._socket_name
 
     @property
+    def inner_socket(self) -> Path:
+        """For those whose /tmp is not the server's. Not every file system can hold one."""
+        return self.path / "server.sock"
+
+    @property
     def tunnel_socket(self) -> Path:
-        """Where SSH tunnels from borrowed hosts come out. Unlike the other, it asks for a credential."""
-        return self.socket.with_suffix(".tunnel")
+        """Where SSH tunnels from borrowed hosts come out. Unlike the others, it asks for a credential."""
+        outer, inner = self.socket.with_suffix(".tunnel"), self.inner_socket.with_suffix(".tunnel")
+        return outer if _listens(outer) or not inner.exists() else Path(short_name(inner))
 
     @property
     def address(self) -> Address:
-        return Address((str(self.socket),))
+        try:
+            return Address((str(self.socket), short_name(self.inner_socket)))
+        except RefusedError:  # /tmp is full, say
+            return Address((short_name(self.inner_socket),))
 
     def guest_socket(self, uid: int) -> Path:
         """Where other accounts reach a server that `uid` has started with `rota server`."""
@@ -114,6 +150,61 @@ def local_directory() -> Path:
     return private_directory(Path(f"/tmp/rota-{os.getuid()}"))
 
 
+def short_name(path: Path) -> str:
+    """A name for a socket whose path may be longer than a socket's can be. It lasts as long as this process."""
+    if len(os.fsencode(path)) > _SOCKET_PATH_BYTES:
+        with contextlib.suppress(OSError):
+            return f"/proc/{os.getpid()}/fd/{_opened(path.parent, path.parent.stat().st_ino)}/{path.name}"
+    return str(path)
+
+
+@functools.cache
+def _opened(directory: Path, inode: int) -> int:
+    return os.open(directory, os.O_RDONLY)
+
+
+def _listens(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        return probe.connect_ex(str(path)) in (0, errno.EAGAIN)
+
+
+def keep_from_cleaning(directory: str | Path) -> int | None:
+    """systemd-tmpfiles leaves alone all that is under a locked directory. This lock lasts with its descriptor."""
+    try:
+        descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    except OSError:
+        return None
+    for _ in range(100):  # the cleaner holds it while it looks inside
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.01)
+        except OSError:
+            break
+        else:
+            break
+    return descriptor
+
+
+def unusable(what: str, error: OSError) -> RefusedError:
+    """For a file of the home. Another home is no answer to a full disk, since the jobs are in this one."""
+    is_closed = error.errno in (
+        errno.EACCES,
+        errno.EPERM,
+        errno.EROFS,
+        errno.ENOTDIR,
+        errno.ENOENT,
+        errno.EEXIST,
+    )
+    hint = "set ROTA_HOME to a directory that you can write to" if is_closed else _room_hint(error)
+    return RefusedError(f"{what}: {error.strerror}", hint)
+
+
+def _room_hint(error: OSError) -> str | None:
+    return "free some space or quota on that disk" if error.errno in NO_ROOM else None
+
+
 def own_site() -> tuple[str, str]:
     """This machine's name, and its mounts as Linux lists them."""
     texts = []
@@ -139,7 +230,7 @@ def private_directory(path: Path, *, enterable: bool = False) -> Path:
     try:
         path.mkdir(mode=0o700, exist_ok=True)
     except OSError as error:
-        raise RefusedError(f"cannot create {path}: {error.strerror}") from None
+        raise RefusedError(f"cannot create {path}: {error.strerror}", _room_hint(error)) from None
     if not is_directory_of(path, os.getuid(), 0o066 if enterable else 0o077):
         raise RefusedError(
             f"{path} is not a directory that only you can open", "remove it, or have it removed"

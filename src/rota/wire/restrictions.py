@@ -9,13 +9,16 @@ import math
 import os
 import resource
 
+from rota.wire.home import allocation
+
+USUAL_DESCRIPTORS = 1_024
 _USUAL_SOFT_LIMITS = {
     resource.RLIMIT_AS: math.inf,
     resource.RLIMIT_CPU: math.inf,
     resource.RLIMIT_DATA: math.inf,
     resource.RLIMIT_FSIZE: math.inf,
     resource.RLIMIT_NPROC: math.inf,
-    resource.RLIMIT_NOFILE: 1_024,
+    resource.RLIMIT_NOFILE: USUAL_DESCRIPTORS,
     resource.RLIMIT_STACK: 8 << 20,
 }
 _HARD_LIMITS = (*_USUAL_SOFT_LIMITS, resource.RLIMIT_CORE, resource.RLIMIT_MEMLOCK, resource.RLIMIT_RSS)
@@ -28,7 +31,8 @@ def shed() -> None:
     import ctypes
 
     with contextlib.suppress(OSError):
-        os.sched_setaffinity(0, os.sched_getaffinity(0) | _usual_cores())
+        if not allocation():  # whose cores may be all that says which are its own
+            os.sched_setaffinity(0, os.sched_getaffinity(0) | _usual_cores())
     with contextlib.suppress(OSError):
         os.setpriority(os.PRIO_PROCESS, 0, 0)
     with contextlib.suppress(OSError):
@@ -39,6 +43,14 @@ def shed() -> None:
         soft, hard = resource.getrlimit(kind)
         if _amount(soft) < usual:
             resource.setrlimit(kind, (int(usual) if usual < _amount(hard) else hard, hard))
+
+
+def limit_descriptors(soft: float = math.inf, pid: int = 0) -> int:
+    """Set a process's soft limit, at most to the hard one, and give what it was. A daemon takes all that it may."""
+    former, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (int(min(soft, hard)), hard))
+    return former
 
 
 def is_freer_than(pid: int) -> bool:
