@@ -21,7 +21,7 @@ from rota.errors import RefusedError
 from rota.model.limits import MAX_BLOB_BYTES
 from rota.runner.directory import Account
 from rota.wire.archives import copy_range
-from rota.wire.home import keep_from_cleaning
+from rota.wire.cleaning import keep_from_cleaning
 from rota.wire.launch import bare_environment, python_command
 
 log = logging.getLogger(__name__)

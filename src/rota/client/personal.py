@@ -97,7 +97,7 @@ def jobs_elsewhere(home: Home, *, running_only: bool = False) -> str | None:
     """Names the user's personal clusters on other hosts, or in other allocations, that have had jobs."""
     found = []
     with contextlib.suppress(OSError):
-        if home.path.parent == default_homes().resolve():
+        if not os.environ.get("ROTA_HOME") and home.path.parent == default_homes().resolve():
             others = (Home(path) for path in home.path.parent.iterdir() if path != home.path)
             found = sorted(filter(None, (_describe(other, running_only) for other in others)), reverse=True)
     if not found:

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from rota.errors import RefusedError
 from rota.server.doors import listen
-from rota.wire.home import Home, keep_from_cleaning, private_directory, short_name
+from rota.wire.cleaning import keep_from_cleaning
+from rota.wire.home import Home, private_directory, short_name
 
 log = logging.getLogger(__name__)
 Listeners = dict[bool, list[socket.socket]]  # by whether a caller there is its Unix account

@@ -2,14 +2,12 @@
 
 import contextlib
 import errno
-import fcntl
 import functools
 import hashlib
 import os
 import re
 import socket
 import stat
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -167,24 +165,6 @@ def _listens(path: Path) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         return probe.connect_ex(str(path)) in (0, errno.EAGAIN)
-
-
-def keep_from_cleaning(directory: str | Path) -> int | None:
-    """systemd-tmpfiles leaves alone all that is under a locked directory. This lock lasts with its descriptor."""
-    try:
-        descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    except OSError:
-        return None
-    for _ in range(100):  # the cleaner holds it while it looks inside
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            time.sleep(0.01)
-        except OSError:
-            break
-        else:
-            break
-    return descriptor
 
 
 def unusable(what: str, error: OSError) -> RefusedError:

@@ -18,7 +18,8 @@ import msgspec
 from rota.errors import RefusedError
 from rota.model.version import PROTOCOL, UNSTATED_PROTOCOL, VERSION
 from rota.wire import restrictions
-from rota.wire.home import NO_ROOM, host_name, keep_from_cleaning, unusable
+from rota.wire.cleaning import keep_from_cleaning
+from rota.wire.home import NO_ROOM, host_name, unusable
 
 _HANDOVER_S, _STARTING_S = 15, 60
 
