@@ -51,6 +51,12 @@ class DirectoryNeededError(RefusedError):
     code = "directory_needed"
 
 
+class DamagedError(RefusedError):
+    """Something that the server keeps of one job cannot be read."""
+
+    code = "damaged"
+
+
 class TooLargeError(UsageError):
     """For a snapshot. The job may yet run where the directory is."""
 
@@ -84,5 +90,6 @@ def from_code(code: str, message: str, hint: str | None) -> RotaError:
         SnapshotNeededError,
         DirectoryNeededError,
         UnreachableError,
+        DamagedError,
     )
     return next((kind for kind in kinds if kind.code == code), RotaError)(message, hint)

@@ -78,3 +78,14 @@ def test_rm_deletes_what_is_kept_of_finished_jobs_and_leaves_their_usage(fresh):
     fresh.rota("rm", new)
     assert blob_sizes(fresh) == [] and os.listdir(work) == ["made"]
     assert fresh.causes(old) == fresh.causes(new) == ["success"]
+
+
+def test_a_retry_of_an_expired_job_says_what_happened_and_what_to_do(fresh):
+    fresh.configure(keep_results="1d")
+    (fresh.cwd / "job.sh").write_text("#!/bin/sh\nexit 1\n")
+    job = fresh.client.wait(fresh.client.submit(script=fresh.cwd / "job.sh", cwd=fresh.cwd))
+    (fresh.cwd / "job.sh").write_text("#!/bin/sh\nexit 0\n")
+    age(fresh, 2)
+    until(lambda: fresh.client.show(job).results_expired)
+    said = fresh.rota("retry", job.id, status=1).stderr
+    assert "cannot run again" in said and "submit it again" in said and "keep_results" in said

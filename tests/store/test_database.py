@@ -104,6 +104,5 @@ def test_one_unreadable_job_is_set_aside(tmp_path):
     world.store.database._driver.execute("UPDATE jobs SET record = '{' WHERE id = ?", [damaged])
     world.restart()
     assert list(world.cluster.jobs) == [sound]
-    assert [job.id for job in world.store.ledger.newest(JobFilter(), 99, 99)] == [sound]
-    with pytest.raises(StoreError, match=f"job {damaged} cannot be read"):
-        world.job(damaged)
+    assert [job.id for job in world.store.ledger.newest(JobFilter(), 99, 99)] == [sound, damaged]
+    assert world.job(damaged).cancelled_because.startswith("its record is damaged")

@@ -10,6 +10,7 @@ import rota
 from rota.model.events import UserChanged
 from rota.model.users import User
 from rota.store import migrations, schema
+from rota.store.damage import Damage
 from rota.store.database import Statement, StoreError
 from rota.store.records import Records
 
@@ -54,13 +55,13 @@ def test_a_deposed_server_can_commit_nothing(url):
     with pytest.raises(TakenError):
         Postgres(url)
     with pytest.raises(StoreError), first.transaction():
-        Records(first).save([UserChanged(User("stale"))])
+        Records(first, Damage()).save([UserChanged(User("stale"))])
         with contextlib.closing(Postgres(url, taking=False)) as other:
             other._driver.execute("SELECT pg_terminate_backend(%s, 9000)", [first._driver.info.backend_pid])
         second = Postgres(url)
     with pytest.raises(StoreError), first.transaction():
-        Records(first).save([UserChanged(User("later"))])
-    assert Records(second).users() == [] and "hunter2" not in until(lambda: losses)[0]
+        Records(first, Damage()).save([UserChanged(User("later"))])
+    assert Records(second, Damage()).users() == [] and "hunter2" not in until(lambda: losses)[0]
     first.close(), second.close()
 
 

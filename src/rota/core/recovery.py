@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
-from rota.core import administration, attempts, batching, budgets, forecasts, membership, proxies
+from rota.core import administration, attempts, batching, budgets, forecasts, lifecycle, membership, proxies
 from rota.core.state import Cluster, LiveJob, LiveNode, LivePool, LiveQueue, LiveUser, Now
 from rota.core.taskmap import TaskMap
 from rota.model.clouds import Charge
 from rota.model.events import SavedJob
-from rota.model.jobs import DEFAULT_QUEUE
+from rota.model.jobs import DEFAULT_QUEUE, State
 from rota.model.nodes import Node
 from rota.model.pools import Machine, Pool
 from rota.model.queues import Queue
@@ -35,6 +35,10 @@ def restore(
     for saved in jobs:
         for after in revive(cluster, saved, now).record.waits_for:
             cluster.dependents.setdefault(after.job, []).append(saved.job.id)
+    # What is waited for and did not come back is damaged, and counts as cancelled.
+    lost = dict.fromkeys(cluster.dependents.keys() - cluster.jobs.keys(), State.CANCELLED)
+    for waiter in sorted({waiter for key in lost for waiter in cluster.dependents.pop(key)}):
+        lifecycle.follow_dependencies(cluster, cluster.jobs[waiter], lost)
 
 
 def restore_pools(
@@ -45,7 +49,8 @@ def restore_pools(
         budgets.note(cluster, charge)
     cluster.pools = {pool.spec.name: LivePool(pool) for pool in pools}
     for machine in machines:
-        cluster.pools[machine.pool].machines[machine.id] = machine
+        if pool := cluster.pools.get(machine.pool):  # or that is damaged
+            pool.machines[machine.id] = machine
 
 
 def revive(cluster: Cluster, saved: SavedJob, now: Now) -> LiveJob:

@@ -47,7 +47,17 @@ def apply_file(writer: Writer, specs: Mapping[str, PoolSpec], now: Now) -> None:
         if pool.record.in_file and name not in specs:
             pools.change(cluster, pool, removed=True)
     for spec in specs.values():
-        pools.put(cluster, spec, in_file=True)
+        put(writer, spec, in_file=True)
+
+
+def put(writer: Writer, spec: PoolSpec, *, in_file: bool) -> None:
+    pools.put(writer.cluster, spec, in_file=in_file)
+    if writer.store.damage.mend("pool", spec.name):
+        pool, stored = writer.cluster.pools[spec.name], writer.store.records.fleet.machines()
+        pool.machines.update((machine.id, machine) for machine in stored if machine.pool == spec.name)
+        if in_file:  # so nobody has asked for this, and it may have been paused
+            pools.change(writer.cluster, pool, paused=True)
+            log.warning("pool %s is made anew from rota.toml, and is paused", spec.name)
 
 
 def check(writer: Writer, spec: PoolSpec) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Coroutine
 from functools import lru_cache
 from typing import Any, TypeVar
 
+from rota.errors import DamagedError
 from rota.model.jobs import Job
 from rota.server import directories, views
 from rota.server.directories import Directories
@@ -103,7 +104,10 @@ class Couriers:
         store, place, origin = self._writer.store, self._place(job.id), job.terms.where.origin
         found = []
         for key in sorted({job.id, *store.files.jobs_to_send()}):
-            if self._place(key) != place:
+            try:
+                if self._place(key) != place:
+                    continue
+            except DamagedError:
                 continue
             other = views.find(self._writer, key).terms.where.origin
             if other.machine == origin.machine or (other.mount and other.mount == origin.mount):

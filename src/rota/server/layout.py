@@ -15,13 +15,20 @@ from rota.wire.api import ChangeNodes, ChangeQueue
 
 
 def change_queue(writer: Writer, name: str, asked: ChangeQueue) -> None:
-    cluster = writer.cluster
+    cluster, is_damaged = writer.cluster, writer.store.damage.has("queue", name)
+    if is_damaged and not asked.create:
+        raise RefusedError(
+            f"the record of queue {name} is damaged, so its other settings are not known",
+            f"`rota queues add {name}` with all of them makes it anew",
+        )
     was = Queue(name) if asked.create else administration.find_queue(cluster, name).record
     queue = replace(patched(was, asked), limits=patched(was.limits, asked))
-    if asked.create and name in cluster.queues and cluster.queues[name].record != queue:  # or it is a repeat
+    is_taken = name in cluster.queues and not is_damaged
+    if asked.create and is_taken and cluster.queues[name].record != queue:  # or it is a repeat
         raise RefusedError(f"there is a queue {name} already", f"`rota queues set {name}` changes it")
     check_count("queues", len(cluster.queues.keys() | {name}), MAX_QUEUES)
     administration.put_queue(cluster, queue)
+    writer.store.damage.mend("queue", name)
 
 
 def change_nodes(writer: Writer, caller: Caller, asked: ChangeNodes, now: Now) -> list[str]:
@@ -55,6 +62,8 @@ def change_nodes(writer: Writer, caller: Caller, asked: ChangeNodes, now: Now) -
             name = node.record.name
             raise RefusedError(f"{name} is running tasks", f"`rota nodes drain --now {name}` moves them")
     for node in nodes:
+        if writer.store.damage.mend("node", node.record.name):
+            membership.change(cluster, node)
         if asked.drain is not None:
             membership.drain(cluster, node, asked.drain)
         if asked.cpus is not None or asked.labels:

@@ -32,8 +32,16 @@ def find(service: Service, name: str) -> User:
 
 def change(service: Service, name: str, asked: ChangeUser) -> set[str]:
     """Gives the tokens that it revoked."""
-    cluster = service.writer.cluster
-    if asked.create and name not in cluster.users:
+    cluster, damage = service.writer.cluster, service.writer.store.damage
+    is_damaged = damage.has("user", name)
+    if is_damaged and not asked.create:
+        raise RefusedError(
+            f"the record of user {name} is damaged, so their other limits are not known",
+            f"`rota users add {name}` with all of them makes it anew",
+        )
+    if is_damaged:
+        was = User(name)
+    elif asked.create and name not in cluster.users:
         check_user_name(name)
         was = User(name)
     else:
@@ -54,7 +62,10 @@ def change(service: Service, name: str, asked: ChangeUser) -> set[str]:
             user, in_queues={key: limits for key, limits in in_queues.items() if limits != NO_LIMITS}
         )
     administration.put_user(cluster, user)
-    if was.admin and not user.admin:  # some of these would make nodes that run everyone's jobs
+    damage.mend("user", name)
+    if (
+        was.admin or is_damaged
+    ) and not user.admin:  # some of these would make nodes that run everyone's jobs
         return _revoke(service, [token for token in _issued(service, name) if token.kind == "join"])
     return set()
 

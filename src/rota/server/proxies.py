@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from rota.core import machines, pools, proxies
 from rota.core.state import Cluster, LiveJob, LivePool, Now
-from rota.errors import DeniedError, RefusedError, RotaError
+from rota.errors import DamagedError, DeniedError, RefusedError, RotaError
 from rota.model.pools import Machine
 from rota.model.proxies import Proxy, ProxyState
 from rota.pools.threads import on_own_thread
@@ -44,7 +44,9 @@ def renew(writer: Writer, user: str, asked: Renewal, now: Now) -> int:
         if proxy and now.wall < proxy.expires_at:
             state = replace(state, written_at=proxy.written_at, expires_at=proxy.expires_at)
             if key == asked.job or (state.written_at, state.expires_at) != (was.written_at, was.expires_at):
-                writer.store.payloads.replace_work(key, replace(writer.store.payloads.work(key), proxy=proxy))
+                with contextlib.suppress(DamagedError):  # that job is cancelled when it gets a slot
+                    payloads = writer.store.payloads
+                    payloads.replace_work(key, replace(payloads.work(key), proxy=proxy))
                 proxies.hand_out(cluster, [*job.slots.values(), *job.anchors.values()])
         if state != was:
             proxies.put(cluster, job, state, now)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from rota.errors import NotFoundError
+from rota.errors import DamagedError, NotFoundError
 from rota.model.arrays import Numbering
 from rota.model.jobs import Job, State
 from rota.model.tasks import FINAL, Phase
@@ -23,11 +23,11 @@ def page(writer: Writer, caller: Caller, asked: AskStatus) -> StatusPage:
     states = [state for state in State if asked.finished or not state.finished]
     for key in asked.jobs:
         try:
-            job = views.find(writer, key)
-        except NotFoundError:
+            job, work = views.find(writer, key), writer.store.payloads.work(key)
+        except (NotFoundError, DamagedError):
             found.unknown.append(key)
             continue
-        work, is_open = writer.store.payloads.work(key), caller.acts_for(job.owner)
+        is_open = caller.acts_for(job.owner)
         foreign = work.program.foreign if isinstance(work.program, Command) else None
         if foreign and not is_open:
             foreign = foreign.for_others()

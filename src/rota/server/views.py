@@ -30,14 +30,23 @@ def find(writer: Writer, job_id: int) -> Job:
 
 def check_kept(writer: Writer, job: Job) -> None:
     if job.state.finished and writer.store.records.expired(job.id):
-        keep_s, hint = writer.settings.keep_results_s, "`rota rm` does that"
-        if keep_s is not None:
-            hint += f", and keep_results in rota.toml after {format_duration(keep_s)}"
-        raise RefusedError(f"the inputs, output and results of job {job.id} have been deleted", hint)
+        raise RefusedError(
+            f"the inputs, output and results of job {job.id} have been deleted", _deleters(writer)
+        )
+
+
+def _deleters(writer: Writer) -> str:
+    if (keep_s := writer.settings.keep_results_s) is None:
+        return "`rota rm` does that"
+    return f"`rota rm` does that, and keep_results in rota.toml after {format_duration(keep_s)}"
 
 
 def check_can_run(writer: Writer, job: Job) -> None:
-    check_kept(writer, job)
+    if job.state.finished and writer.store.records.expired(job.id):
+        raise RefusedError(
+            f"job {job.id} cannot run again, because its code and inputs have been deleted with its results",
+            f"submit it again; {_deleters(writer)}",
+        )
     if job.ended_at is not None and writer.store.records.trimmed(job.id):
         raise RefusedError(
             f"job {job.id} ended more than {format_duration(TRIM_AFTER_S)} ago, so its environment has been deleted",

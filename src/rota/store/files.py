@@ -11,9 +11,11 @@ from sqlalchemy import bindparam
 
 from rota.model.deliveries import Delivery, Fetched
 from rota.model.files import Entry, Landed
+from rota.store.damage import FAULTS, Damage, decode
 from rota.store.database import Database, Statement, insert, upsert
 from rota.store.schema import files, landed
 
+_LANDED = msgspec.json.Decoder(Landed)
 _ENTRIES = msgpack.Decoder(list[Entry])
 
 
@@ -73,8 +75,8 @@ class Row(NamedTuple):
 
 
 class Files:
-    def __init__(self, database: Database) -> None:
-        self._db = database
+    def __init__(self, database: Database, damage: Damage) -> None:
+        self._db, self._damage = database, damage
 
     def add(
         self,
@@ -125,21 +127,18 @@ class Files:
     def blockage(self, job: int) -> str | None:
         """A file that could not be written, with the reason."""
         row = self._db.first(_BLOCKED, of=job)
-        return None if row is None else msgspec.json.decode(row[0], type=Fetched).skipped[0]
+        return None if row is None else _outcome(row[0]).skipped[0]
 
     def outcome(self, job: int) -> Fetched:
         total = Fetched()
         for outcome, lost in self._db.run(_ALL_OUTCOMES, of=job):
-            total.add(msgspec.json.decode(outcome or "{}", type=Fetched))
+            total.add(_outcome(outcome))
             total.skipped += [f"files that calls wrote: {lost}"] if lost else []
         return total
 
     def merged(self, job: int) -> set[tuple[int, str]]:
         """The rows and paths whose appends went on the end of a file that their task did not have."""
-        outcomes = (
-            (row, msgspec.json.decode(outcome or "{}", type=Fetched))
-            for row, outcome in self._db.run(_BY_ROW, of=job)
-        )
+        outcomes = ((row, _outcome(outcome)) for row, outcome in self._db.run(_BY_ROW, of=job))
         return {(row, path) for row, outcome in outcomes for path in outcome.merged}
 
     def received(self, job: int, row: int, outcome: Fetched, at: float) -> None:
@@ -170,12 +169,25 @@ class Files:
 
     def landed(self, owner: str, directory: str, paths: Iterable[str]) -> dict[str, Landed]:
         rows = ((path, self._db.first(_GET_LANDED, place=_place(owner, directory, path))) for path in paths)
-        return {path: msgspec.json.decode(row[0], type=Landed) for path, row in rows if row}
+        # Without its record a file passes for the user's own, which is never replaced.
+        found = (
+            (path, self._damage.read("landing", path, _LANDED.decode, row[0])) for path, row in rows if row
+        )
+        return {path: landed for path, landed in found if landed}
 
 
 def _row(found: Any) -> Row:
     key, task, attempt, entries, lost, state, delivered_at = found
-    return Row(key, task, attempt, _ENTRIES.decode(entries), lost, Delivery(state), delivered_at)
+    what = "the list of the files that a task wrote"
+    entries, state = decode(_ENTRIES.decode, entries, what), decode(Delivery, state, what)
+    return Row(key, task, attempt, entries, lost, state, delivered_at)
+
+
+def _outcome(encoded: str | None) -> Fetched:
+    try:
+        return msgspec.json.decode(encoded or "{}", type=Fetched)
+    except FAULTS:
+        return Fetched(skipped=["some files (the record of their landing is damaged)"])
 
 
 def _place(owner: str, directory: str, path: str) -> str:

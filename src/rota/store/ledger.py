@@ -1,8 +1,7 @@
 """Looking back over jobs and the slots that they held: for listings, accounting and the simulator."""
 
-import logging
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 import msgspec
@@ -12,11 +11,10 @@ from sqlalchemy import bindparam
 from rota.model.jobs import Job, JobFilter, State
 from rota.model.nodes import Allotment
 from rota.model.views import NodeWork
+from rota.store.damage import JOB_COLUMNS, Damage
 from rota.store.database import Database, Statement
 from rota.store.schema import jobs, slots
 
-log = logging.getLogger(__name__)
-_JOB = msgspec.json.Decoder(Job)
 _ALLOTMENT = msgspec.json.Decoder(Allotment)
 
 
@@ -25,7 +23,7 @@ def _unless_null(name: str, column: sa.ColumnElement[str]) -> sa.ColumnElement[b
 
 
 _NEWEST = (
-    sa.select(jobs.c.id, jobs.c.record)
+    sa.select(*JOB_COLUMNS)
     .where(jobs.c.id < bindparam("before"), _unless_null("queue", jobs.c.queue))
     .where(jobs.c.state.in_([bindparam(state.value) for state in State]))
     .where(jobs.c.submitted_at >= bindparam("since"), jobs.c.submitted_at < bindparam("until"))
@@ -51,13 +49,15 @@ _FOUND = Statement(
 )
 _NAMED = Statement(_NEWEST.where(jobs.c.owner == bindparam("owner"), jobs.c.name == bindparam("name")))
 _CANCELLED_LATER = Statement(
-    sa.select(jobs.c.id, jobs.c.record)
+    sa.select(*JOB_COLUMNS)
     .where(jobs.c.id > bindparam("after"), jobs.c.state == State.CANCELLED.value)
     .where(_unless_null("owner", jobs.c.owner), jobs.c.record.like('%"stranded":[[%'))
     .order_by(jobs.c.id)
 )
 _HELD = Statement(
-    sa.select(jobs.c.owner, *slots.c["job", "queue", "node", "opened_at", "ended_at", "allotment"])
+    sa.select(
+        slots.c.id, jobs.c.owner, *slots.c["job", "queue", "node", "opened_at", "ended_at", "allotment"]
+    )
     .join_from(slots, jobs)
     .where(slots.c.id >= bindparam("first"), slots.c.id < bindparam("stop"))
     .where(slots.c.opened_at < bindparam("until"))
@@ -87,8 +87,8 @@ class Held(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, database: Database) -> None:
-        self._db = database
+    def __init__(self, database: Database, damage: Damage) -> None:
+        self._db, self._damage = database, damage
 
     def newest(self, wanted: JobFilter, before: int, limit: int) -> list[Job]:
         states: Collection[State] = wanted.states or set(State)
@@ -101,16 +101,20 @@ class Ledger:
             before=before,
             limit=limit,
         )
-        return _decoded(rows)
+        return [self._damage.job(*row) for row in rows]
 
     def stranded(self, owner: str, after: int) -> list[Job]:
         """The owner's later jobs that were cancelled because a dependency failed, oldest first."""
-        return _decoded(self._db.run(_CANCELLED_LATER, owner=owner, after=after))
+        return [self._damage.job(*row) for row in self._db.run(_CANCELLED_LATER, owner=owner, after=after)]
 
     def held(self, ids: range, since: float, until: float) -> list[Held]:
         """Those of these slots that were open at some time in between."""
         rows = self._db.run(_HELD, first=ids.start, stop=ids.stop, since=since, until=until)
-        return [Held._make([*row, _ALLOTMENT.decode(allotment)]) for *row, allotment in rows]
+        return [
+            Held._make([*row, allotment])
+            for key, *row, encoded in rows
+            if (allotment := self._damage.read("slot", key, _ALLOTMENT.decode, encoded))
+        ]
 
     def by_node(self, job: int) -> list[NodeWork]:
         return [NodeWork(*row) for row in self._db.run(_BY_NODE, job=job)]
@@ -119,13 +123,3 @@ class Ledger:
         """How many slots a finished job had, and for how many seconds in all."""
         count, seconds = self._db.first(_TIME_HELD, job=job)
         return count, seconds or 0
-
-
-def _decoded(rows: Iterable[tuple[int, str]]) -> list[Job]:
-    found = []
-    for key, record in rows:
-        try:
-            found.append(_JOB.decode(record))
-        except msgspec.DecodeError as error:
-            log.error("job=%d is left out of a listing: %s", key, error)
-    return found

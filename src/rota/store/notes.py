@@ -5,6 +5,7 @@ from msgspec import msgpack
 from sqlalchemy import bindparam
 
 from rota.model.uses import Note, Told
+from rota.store.damage import Damage
 from rota.store.database import Database, Statement, insert
 from rota.store.output import PAGE_BYTES
 from rota.store.schema import notes
@@ -19,8 +20,8 @@ _FAILURES = Statement(
 
 
 class Notes:
-    def __init__(self, database: Database) -> None:
-        self._db = database
+    def __init__(self, database: Database, damage: Damage) -> None:
+        self._db, self._damage = database, damage
 
     def add(self, job: int, note: Note) -> None:
         self._db.run(_ADD, job=job, kind=note.kind, data=msgpack.encode(note))
@@ -29,10 +30,13 @@ class Notes:
         """With the cursor for the next."""
         found, size = [], 0
         for after, data in self._db.stream(_AFTER, job=job, after=after):  # noqa: B020
-            found.append(_NOTE.decode(data))
+            if not (note := self._damage.read("note", after, _NOTE.decode, data)):
+                continue
+            found.append(note)
             if (size := size + len(data) + 100) >= PAGE_BYTES:
                 return found, after
         return found, after
 
     def failures(self, job: int) -> list[Note]:
-        return [_NOTE.decode(data) for _, data in self._db.run(_FAILURES, job=job)]
+        rows = self._db.run(_FAILURES, job=job)
+        return [note for key, data in rows if (note := self._damage.read("note", key, _NOTE.decode, data))]

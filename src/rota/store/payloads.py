@@ -7,7 +7,8 @@ from msgspec import msgpack
 from msgspec.structs import replace
 from sqlalchemy import bindparam
 
-from rota.model.work import Inputs, Python, Work
+from rota.model.work import Command, Inputs, Python, Work
+from rota.store.damage import UnreadableError, decode
 from rota.store.database import Database, Statement, insert, upsert
 from rota.store.schema import (
     attempts,
@@ -92,7 +93,14 @@ class Payloads:
         return None if row is None else int(row[0])
 
     def work(self, job: int) -> Work:
-        return _WORK.decode(self._db.first(_GET_WORK, of=job)[0])
+        return decode(_WORK.decode, self._db.first(_GET_WORK, of=job)[0], f"the submission of job {job}")
+
+    def _work_or_nothing(self, job: int) -> Work:
+        """What cannot be read may still hold secrets, and must not keep its job from being deleted."""
+        try:
+            return self.work(job)
+        except UnreadableError:
+            return Work(Command(()), "/")
 
     def replace_work(self, job: int, work: Work) -> None:
         self._db.run(_SET_WORK, of=job, work=msgpack.encode(work))
@@ -115,7 +123,7 @@ class Payloads:
     def inputs(self, job: int, first: int, stop: int) -> list[Inputs]:
         found = []
         for end, data in self._db.stream(_INPUTS_FROM, of=job, first=first):
-            piece = _INPUTS.decode(data)
+            piece = decode(_INPUTS.decode, data, f"the input of job {job}")
             start = max(first, piece.first)
             found.append(
                 replace(piece, first=start, items=piece.items[start - piece.first : stop - piece.first])
@@ -145,7 +153,7 @@ class Payloads:
     def trim(self, job: int, kept: Container[str], *, inputs_too: bool) -> list[str]:
         """Delete its environment and credential, and let go of its blobs but those `kept`. Gives the others."""
         blobs = [blob for (blob,) in self._db.run(_BLOBS_OF, of=job) if blob not in kept]
-        work = replace(self.work(job), env={}, env_overrides={}, proxy=None, inherited=None)
+        work = replace(self._work_or_nothing(job), env={}, env_overrides={}, proxy=None, inherited=None)
         if isinstance(work.program, Python):  # they hold the submitter's arguments, and maybe a Manager's key
             work = replace(work, program=replace(work.program, settings=b""))
         self._db.run(_SET_WORK, of=job, work=msgpack.encode(work))

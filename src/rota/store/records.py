@@ -1,8 +1,8 @@
 """The scheduler's state on disk: events are written here, and jobs come back from here."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from operator import index
 from typing import Any
 
 import msgspec
@@ -10,21 +10,23 @@ import sqlalchemy as sa
 from msgspec.structs import asdict
 from sqlalchemy import bindparam
 
+from rota.errors import DamagedError
 from rota.model import events
 from rota.model.jobs import Job
 from rota.model.limits import MAX_ID
-from rota.model.nodes import Allotment, Node, Slot
-from rota.model.queues import Queue
-from rota.model.tasks import Cause, Phase, Standing
-from rota.model.users import User
+from rota.model.nodes import Allotment, Grant, Node, Slot
+from rota.model.queues import Queue, check_queue
+from rota.model.tasks import ON_SLOT, Cause, Phase, Standing
+from rota.model.users import User, check_user
 from rota.model.uses import NodeUse
+from rota.store import damage
 from rota.store.credentials import REVOKE_JOB, REVOKE_NODE
-from rota.store.database import Database, Statement, StoreError, insert, upsert
+from rota.store.damage import JOB_COLUMNS, Damage
+from rota.store.database import Database, Statement, insert, upsert
 from rota.store.fleet import Fleet
-from rota.store.schema import attempts, inputs, jobs, nodes, queues, slots, tasks, users, uses
+from rota.store.schema import attempts, credentials, inputs, jobs, nodes, queues, slots, tasks, users, uses
 
-log = logging.getLogger(__name__)
-_JOB = msgspec.json.Decoder(Job)
+_NODE, _QUEUE, _USER = msgspec.json.Decoder(Node), msgspec.json.Decoder(Queue), msgspec.json.Decoder(User)
 _STANDING = " ".join(Standing.__struct_fields__)
 
 _PUT_USER = upsert(users, "name record", "record")
@@ -57,17 +59,21 @@ _UNFINISH = Statement(
     .values(final=False)
 )
 
-_NODES = Statement(sa.select(nodes.c.name, nodes.c.record))
-_QUEUES = Statement(sa.select(queues.c.record))
-_USERS = Statement(sa.select(users.c.record))
+_NODES = Statement(sa.select(*nodes.c["name", "record", "queue"]))
+_GRANT = Statement(
+    sa.select(*credentials.c[Grant.__struct_fields__]).where(
+        credentials.c.kind == "node", credentials.c.node == bindparam("name")
+    )
+)
+_QUEUES = Statement(sa.select(queues.c.name, queues.c.record))
+_USERS = Statement(sa.select(users.c.name, users.c.record))
 _LAST_JOB = Statement(sa.select(sa.func.max(jobs.c.id)))
 _LAST_SLOT = Statement(sa.select(sa.func.max(slots.c.id)))
 _NEXT_SLOT = Statement(sa.select(sa.func.min(slots.c.id)).where(slots.c.id >= bindparam("first")))
 _LIVE = sa.select(jobs.c.id).where(~jobs.c.expired, jobs.c.ended_at.is_(None))
-_UNFINISHED = Statement(_LIVE.add_columns(jobs.c.record).order_by(jobs.c.id))
-_ONE = Statement(
-    sa.select(jobs.c.record, jobs.c.expired, jobs.c.trimmed).where(jobs.c.id == bindparam("job"))
-)
+_UNFINISHED = Statement(_LIVE.with_only_columns(*JOB_COLUMNS).order_by(jobs.c.id))
+_ONE = Statement(sa.select(*JOB_COLUMNS).where(jobs.c.id == bindparam("job")))
+_KEPT = Statement(sa.select(jobs.c.expired, jobs.c.trimmed).where(jobs.c.id == bindparam("job")))
 _RUN_AT = sa.select(sa.func.max(tasks.c.first)).where(
     tasks.c.job == bindparam("job"), tasks.c.first <= bindparam("first")
 )
@@ -108,8 +114,8 @@ def _json(value: object) -> str:
 
 
 class Records:
-    def __init__(self, database: Database) -> None:
-        self._db, self.fleet = database, Fleet(database)
+    def __init__(self, database: Database, damaged: Damage) -> None:
+        self._db, self._damage, self.fleet = database, damaged, Fleet(database, damaged)
         # The first step after a restart touches every job, and changes few.
         self._as_read: dict[int, Job] = {}
 
@@ -138,9 +144,10 @@ class Records:
                     self.fleet.save(event)
                 case events.UseChanged(job, use):
                     db.run(_PUT_USE, job=job, node=use.node, record=_json(use))
-                case events.UserChanged(user):
+                case events.UserChanged(user) if not self._damage.has("user", user.name):
                     db.run(_PUT_USER, name=user.name, record=_json(user))
-                case events.QueueChanged(queue):  # a removed one's row stays too
+                case events.QueueChanged(queue) if queue.removed or not self._damage.has("queue", queue.name):
+                    self._damage.mend("queue", queue.name)  # a removed one's row stays too
                     db.run(_PUT_QUEUE, name=queue.name, record=_json(queue))
                 case events.AttemptsEnded():
                     ended.append(_attempts_row(event))
@@ -148,7 +155,8 @@ class Records:
                     db.run_many(_ADD_ATTEMPTS, ended)
                     ended = []
                     db.run(_UNFINISH, of=job, low=first, high=stop)
-                case events.NodeChanged(node):
+                case events.NodeChanged(node) if node.removed or not self._damage.has("node", node.name):
+                    self._damage.mend("node", node.name)
                     db.run(_PUT_NODE, name=node.name, queue=node.queue, record=_json(node))
                     if node.removed:  # its row stays, because its slots are history
                         db.run(REVOKE_NODE, name=node.name)
@@ -157,6 +165,7 @@ class Records:
         db.run_many(_ADD_ATTEMPTS, ended)
 
     def _put_job(self, job: Job) -> None:
+        self._damage.mend("job", job.id)  # a listing may have found the row of a live job damaged
         changing, queue = (
             {"state": job.state, "ended_at": job.ended_at, "record": _json(job)},
             job.terms.queue,
@@ -176,15 +185,25 @@ class Records:
         return found
 
     def nodes(self) -> list[Node]:
-        known = (msgspec.json.decode(record, type=Node) for _, record in self._db.run(_NODES))
+        known = (
+            self._damage.read("node", name, _node, name, record, queue)
+            or damage.node_instead(name, queue, Grant(*self._db.first(_GRANT, name=name) or ()))
+            for name, record, queue in self._db.run(_NODES).fetchall()
+        )
         return [node for node in known if not node.removed]
 
     def queues(self) -> list[Queue]:
-        known = (msgspec.json.decode(record, type=Queue) for (record,) in self._db.run(_QUEUES))
+        known = (
+            self._damage.read("queue", name, _queue, name, record) or damage.queue_instead(name)
+            for name, record in self._db.run(_QUEUES)
+        )
         return [queue for queue in known if not queue.removed]
 
     def users(self) -> list[User]:
-        return [msgspec.json.decode(record, type=User) for (record,) in self._db.run(_USERS)]
+        return [
+            self._damage.read("user", name, _user, name, record) or damage.user_instead(name)
+            for name, record in self._db.run(_USERS)
+        ]
 
     def unfinished(self) -> Iterator[events.SavedJob]:
         """A query for each table, and not for each job."""
@@ -192,20 +211,26 @@ class Records:
         for part, statement in zip(parts, _OF_UNFINISHED, strict=True):
             for key, *row in self._db.run(statement):
                 part[key].append(row)
-        for key, record in self._db.run(_UNFINISHED).fetchall():
-            try:
-                job = self._as_read[key] = _JOB.decode(record)
-                yield _saved(job, *(part.pop(key, ()) for part in parts))
-            except ValueError as error:
-                log.error("job=%d is set aside: %s", key, error)
+        for row in self._db.run(_UNFINISHED).fetchall():
+            job = self._damage.job(*row)
+            if saved := self._whole(job, [part.pop(job.id, ()) for part in parts]):
+                self._as_read[job.id] = job
+                yield saved
 
     def saved(self, job: Job) -> events.SavedJob:
-        return _saved(job, *(self._db.run(statement, job=job.id) for statement in _OF_ONE))
+        if saved := self._whole(job, [self._db.run(statement, job=job.id) for statement in _OF_ONE]):
+            return saved
+        raise DamagedError(f"the record of job {job.id} is damaged", "submit it again")
+
+    def _whole(self, job: Job, parts: list[Any]) -> events.SavedJob | None:
+        return (
+            None if self._damage.has("job", job.id) else self._damage.read("job", job.id, _saved, job, *parts)
+        )
 
     def runs(self, job: int, first: int, stop: int, limit: int = MAX_ID) -> list[tuple[int, Standing]]:
         """The runs that overlap a span, each with the position where it starts."""
         rows = self._db.run(_RUNS, job=job, first=first, stop=stop, limit=limit)
-        return _runs(rows)
+        return damage.decode(_runs, rows, f"the state of the tasks of job {job}")
 
     def run_pages(
         self, job: int, first: int, stop: int, size: int
@@ -220,34 +245,62 @@ class Records:
 
     def job(self, job_id: int) -> Job | None:
         row = self._db.first(_ONE, job=job_id)
-        try:
-            return None if row is None else _JOB.decode(row[0])
-        except msgspec.DecodeError as error:
-            raise StoreError(f"the record of job {job_id} cannot be read: {error}") from None
+        return None if row is None else self._damage.job(*row)
 
     def expired(self, job_id: int) -> bool:
-        return bool(self._db.first(_ONE, job=job_id)[1])
+        return bool(self._db.first(_KEPT, job=job_id)[0])
 
     def trimmed(self, job_id: int) -> bool:
-        return bool(self._db.first(_ONE, job=job_id)[2])
+        return bool(self._db.first(_KEPT, job=job_id)[1])
+
+
+def _node(name: str, record: str, queue: str) -> Node:
+    node = _NODE.decode(record)
+    _require((node.name, node.queue) == (name, queue), "it has another name or queue than its row")
+    return node
+
+
+def _queue(name: str, record: str) -> Queue:
+    check_queue(queue := _QUEUE.decode(record))
+    _require(queue.name == name, "it has another name than its row")
+    return queue
+
+
+def _user(name: str, record: str) -> User:
+    check_user(user := _USER.decode(record))
+    _require(user.name == name, "it has another name than its row")
+    return user
+
+
+def _require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise ValueError(otherwise)
 
 
 def _saved(job: Job, runs: Any, pieces: Any, held: Any, used: Any) -> events.SavedJob:
-    return events.SavedJob(
+    saved = events.SavedJob(
         job,
         _runs(runs),
-        list(map(tuple, pieces)),
+        [(index(stop), index(weight_bytes), node) for stop, weight_bytes, node in pieces],
         [_slot(*row) for row in held],
         [msgspec.json.decode(record, type=NodeUse) for (record,) in used],
     )
+    runs, total = saved.runs, job.tasks.total
+    _require(
+        not total or (bool(runs) and runs[0][0] == 0 and runs[-1][0] < total), "some tasks have no state"
+    )
+    needed = {standing.slot for _, standing in runs if standing.phase in ON_SLOT}
+    _require(needed <= {slot.id for slot in saved.slots}, "a task is on a slot that is not open")
+    return saved
 
 
 def _runs(rows: Iterable[Any]) -> list[tuple[int, Standing]]:
-    return [(start, Standing(Phase(phase), *rest)) for start, phase, *rest in rows]
+    return [(index(start), Standing(Phase(phase), *map(index, rest))) for start, phase, *rest in rows]
 
 
 def _slot(key: int, job: int, node: str, queue: str, allotment: str, *rest: Any) -> Slot:
-    return Slot(key, job, node, queue, msgspec.json.decode(allotment, type=Allotment), *rest)
+    values = key, job, node, queue, msgspec.json.decode(allotment, type=Allotment), *rest
+    return msgspec.convert(dict(zip(Slot.__struct_fields__, values, strict=True)), Slot, strict=False)
 
 
 def _attempts_row(event: events.AttemptsEnded) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sqlite3
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,8 @@ class Sqlite(Database):
         self.name = str(path)
         try:
             self._driver = _connect(path)
+            # The driver would end a whole query at one row that is not UTF-8.
+            self._driver.text_factory = partial(str, encoding="utf-8", errors="surrogateescape")
             for pragma in _PRAGMAS:
                 self._driver.execute(f"PRAGMA {pragma}")
             self._prepare()

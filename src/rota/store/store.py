@@ -4,6 +4,7 @@ from pathlib import Path
 
 from rota.store.blobs import Blobs
 from rota.store.credentials import Credentials
+from rota.store.damage import Damage
 from rota.store.database import Database
 from rota.store.files import Files
 from rota.store.history import History
@@ -18,13 +19,14 @@ from rota.store.records import Records
 class Store:
     def __init__(self, database: Database, blobs: Path) -> None:
         self.database = database
-        self.records = Records(self.database)
+        self.damage = Damage()
+        self.records = Records(self.database, self.damage)
         self.payloads = Payloads(self.database)
-        self.history = History(self.database)
-        self.ledger = Ledger(self.database)
+        self.history = History(self.database, self.damage)
+        self.ledger = Ledger(self.database, self.damage)
         self.loads = Loads(self.database)
         self.output = Output(self.database)
-        self.notes = Notes(self.database)
-        self.files = Files(self.database)
+        self.notes = Notes(self.database, self.damage)
+        self.files = Files(self.database, self.damage)
         self.credentials = Credentials(self.database)
         self.blobs = Blobs(blobs)

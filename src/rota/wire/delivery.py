@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import IO, Any, TypeVar
 
-from rota.errors import RefusedError, RotaError
+from rota.errors import DamagedError, RefusedError, RotaError
 from rota.model import os_errors
 from rota.model.deliveries import Fetched
 from rota.wire import api, http, landing
@@ -33,9 +33,7 @@ class Courier:
     def deliver(self) -> Fetched:
         """Land what waits for the job's directory, of whichever job. Says what became of this job's."""
         with self._leased() as lease:
-            outcomes = {
-                job: self._land(job, lease.directory, {"pending": True}, at) for job, at in lease.jobs
-            }
+            outcomes = {job: self._land_pending(job, lease.directory, at) for job, at in lease.jobs}
         return outcomes.get(self._job, Fetched())
 
     def fetch(self, task: int | None, *, overwrite: bool) -> Fetched:
@@ -44,7 +42,7 @@ class Courier:
             for job, taken_at in lease.jobs:
                 if job == self._job:
                     return self._land(job, lease.directory, {"task": task}, taken_at, overwrite=overwrite)
-                self._land(job, lease.directory, {"pending": True}, taken_at)
+                self._land_pending(job, lease.directory, taken_at)
         raise AssertionError("a lease lists its own job")
 
     def fetch_to(self, directory: str, task: int | None, *, overwrite: bool, is_owner: bool) -> Fetched:
@@ -54,6 +52,14 @@ class Courier:
             why = os_errors.explain(error) if os_errors.is_of_disk(error) else error.strerror
             raise RefusedError(f"cannot write to {directory}: {why}", landing.MAKE_ROOM) from None
         return self._land(self._job, directory, {"task": task}, None, overwrite=overwrite, is_owner=is_owner)
+
+    def _land_pending(self, job: int, directory: str, taken_at: float) -> Fetched:
+        try:
+            return self._land(job, directory, {"pending": True}, taken_at)
+        except DamagedError:
+            if job == self._job:
+                raise
+            return Fetched()
 
     def _land(
         self,

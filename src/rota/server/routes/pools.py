@@ -57,7 +57,7 @@ async def add_pool(state: State, name: FromPath[str], data: JSONBody[api.AddPool
         if known and known.record.in_file and not known.record.removed:
             raise RefusedError(f"pool {name} is in rota.toml", "change it there, and run `rota pools reload`")
         autoscaler.check(writer, spec)
-        pools.put(writer.cluster, spec, in_file=False)
+        autoscaler.put(writer, spec, in_file=False)
 
     await writer.commit(add)
     return _view(writer, name)
