@@ -6,7 +6,10 @@ import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+import rota
+from rota.client.connection import Connection
 from rota.model.version import PROTOCOL
+from rota.wire.addresses import decode_token
 
 
 def ask(link, path=None, body=None, **headers):
@@ -74,3 +77,40 @@ def test_pages_have_a_strict_policy_and_serve_only_their_own_files(cluster):
     assert "default-src 'none'" in policy and "unsafe" not in policy and "frame-ancestors 'none'" in policy
     assert ask(link, "/static/app.js").status == 200
     assert {ask(link, path).status for path in ("/static/../errors.py", "/static/%2e%2e/errors.py")} == {404}
+
+
+def holder_of(token):
+    return rota.Client._over(Connection(decode_token("login", token)))
+
+
+def test_revoking_a_token_ends_what_was_made_with_it_and_nothing_else(cluster):
+    stolen, other = cluster.as_user("gus", admin=True), cluster.as_user("gus")
+    child = holder_of(stolen.login_token())
+    stolen.add_user("hal")
+    accomplice, _ = holder_of(stolen.login_token(user="hal")), child.join_token()
+    unused, link = stolen.web_link(), other.web_link()
+    cookies = [sign_in(each.web_link()) for each in (stolen, child, accomplice, other)]
+    assert cluster.client.revoke("gus", stolen.tokens()[0].id) == 8
+    assert [ask(link, "/api/v1/jobs", cookie=cookie).status for cookie in cookies] == [403, 403, 403, 200]
+    assert (ask(unused).status, ask(link).status) == (403, 303)
+    for ended in (stolen, child, accomplice):
+        with pytest.raises(rota.DeniedError):
+            ended.ls()
+    assert [token.kind for token in other.tokens()] == ["login", "browser", "browser"]
+
+
+def test_nothing_that_a_token_makes_for_its_holder_outlasts_it(cluster, capsys):
+    cluster.client.add_user("ida", admin=True)
+    brief = holder_of(cluster.client.login_token(user="ida", expires="5m"))
+    brief.login_token(), brief.join_token(), brief.web_link(), sign_in(brief.web_link())
+    assert "together with the one that you are logged in with" in capsys.readouterr().err
+    own, *made = brief.tokens()
+    assert [token.expires_at for token in made] == [own.expires_at] * 4
+    brief.add_user("jo")
+    assert holder_of(brief.login_token(user="jo")).tokens()[0].expires_at > own.expires_at + 86_400
+
+
+def test_a_connection_closes_when_its_token_expires(cluster):
+    job, brief = cluster.shell("true", hold=True), holder_of(cluster.client.login_token(expires="1s"))
+    with pytest.raises(rota.DeniedError, match="expired"):
+        brief._connection.request_once("GET", f"/jobs/{job}", dict, {"wait": 50})

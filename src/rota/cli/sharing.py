@@ -216,7 +216,7 @@ def _print_token(client: Client, name: str, expires: str, as_json: bool) -> None
         print_json({"user": name, "token": made})
     else:
         click.echo(made)
-        note(f"{name} logs in with `rota login TOKEN`; it is shown only now, and lasts for {expires}")
+        note(f"{name} logs in with `rota login TOKEN`; it is shown only now, and lasts for up to {expires}")
 
 
 @users.command("set")
@@ -247,7 +247,7 @@ def tokens(name: str | None, as_json: bool) -> None:
 @click.argument("ids", metavar="[ID]...", nargs=-1)
 @json_option
 def revoke(name: str, ids: tuple[str, ...], as_json: bool) -> None:
-    """Revoke some or all of a user's tokens, and close their connections.
+    """Revoke some or all of a user's tokens, and all that were made with them. Their connections close.
 
     Their jobs and nodes go on, and an account on the server's machine needs no token: see `set --ban`.
     """

@@ -1,17 +1,21 @@
 """What a client can do to nodes, and the tokens that let machines and people in."""
 
+import time
 from collections.abc import Iterable, Mapping
 
 from rota.client.connection import Connection
 from rota.client.drafts import node_patterns
+from rota.client.notices import tell
 from rota.model.nodes import Drain
-from rota.model.units import parse_duration
+from rota.model.units import format_roughly, parse_duration
 from rota.model.views import NodeView
 from rota.wire import api
 from rota.wire.addresses import Kind, encode_token
 
 Nodes = str | Iterable[str]  # names, or patterns like ws[01-40] and gpu*
 _PAGE = 2_000
+
+_SKEW_S = 60  # between this clock and the server's
 
 
 class NodeVerbs:
@@ -61,4 +65,8 @@ class NodeVerbs:
         return self._connection.request("POST", "/nodes", list[str], body=change)
 
     def _token(self, kind: Kind, asked: api.NewToken) -> str:
-        return encode_token(kind, self._connection.request("POST", "/tokens", api.Token, body=asked).address)
+        token = self._connection.request("POST", "/tokens", api.Token, body=asked)
+        if token.expires_at and token.expires_at < time.time() + (asked.expires_s or 0) - _SKEW_S:
+            left = format_roughly(max(token.expires_at - time.time(), 0))
+            tell(f"this token expires in about {left}, together with the one that you are logged in with")
+        return encode_token(kind, token.address)

@@ -7,6 +7,7 @@ owner and for admins, unless it says that it is open to every user. A browser ma
 import asyncio
 import hashlib
 import hmac
+import math
 import os
 import pwd
 import secrets
@@ -38,6 +39,7 @@ class Caller:
     node: str | None = None
     token: str | None = None  # the hash of the secret that it showed
     browser: bool = False
+    expires_at: float | None = None  # of that secret
 
     @property
     def user(self) -> str:
@@ -108,6 +110,23 @@ class Auth:
         user = self._writer.cluster.users.get(name)
         return name in (self.account, "root") or bool(user and user.record.admin)
 
+    def hold(self, task: asyncio.Task[object], caller: Caller) -> None:
+        """The task serves a connection, which ends with the caller's credential."""
+        self.connections[task] = caller
+        if caller.expires_at is not None:
+            timer = asyncio.get_running_loop().call_later(caller.expires_at - time.time(), task.cancel)
+            task.add_done_callback(lambda _: timer.cancel())
+
+    def within_parent(self, credential: Credential) -> Credential:
+        """A token cannot make its holder's access last longer than itself. Call this within a commit."""
+        if credential.parent is None:
+            return credential
+        if not (parent := self._writer.store.credentials.with_hash(credential.parent)):
+            raise DeniedError("the token has been revoked")  # while this waited
+        if parent.expires_at is None or parent.issuer != credential.issuer:
+            return credential
+        return credential._replace(expires_at=min(parent.expires_at, credential.expires_at or math.inf))
+
     def disconnect(self, tokens: set[str], former_admin: str | None = None) -> None:
         """Close what was opened with these tokens, or with powers that a user no longer has."""
         for task, caller in self.connections.items():
@@ -173,14 +192,18 @@ class Auth:
             return False  # a job's host, back after its lease ran out
         return node is not None or self._writer.store.credentials.is_enrolled(name)
 
-    def _person(self, name: str, token: str | None = None) -> Caller:
-        return Caller("admin" if self.is_admin(name) else "user", Grant(name), token=token)
+    def _person(self, name: str) -> Caller:
+        return Caller("admin" if self.is_admin(name) else "user", Grant(name))
+
+    def _holder(self, secret: str, credential: Credential) -> Caller:
+        person = self._person(credential.grant.owner or "")
+        return replace(person, token=hashed(secret), expires_at=credential.expires_at)
 
     def _signed_in(self, cookie: str) -> Caller:
         found = self._writer.store.credentials.find(cookie)
         if not found or found.kind != "browser" or (found.expires_at or 0) < time.time():
             raise DeniedError("this browser is no longer signed in", "`rota web` signs it in")
-        return replace(self._person(found.grant.owner or "", hashed(cookie)), browser=True)
+        return replace(self._holder(cookie, found), browser=True)
 
     def _identify(self, authorization: str) -> Caller:
         scheme, _, secret = authorization.partition(" ")
@@ -204,7 +227,7 @@ class Auth:
                 maker = "nodes token" if credential.kind == "join" else "users token NAME"
                 raise DeniedError("the token has expired", f"`rota {maker}` makes a new one")
             if credential.kind == "user":
-                return self._person(credential.grant.owner or "", hashed(secret))
+                return self._holder(secret, credential)
             if credential.kind == "join" or credential.kind == "node":
                 return Caller(credential.kind, credential.grant, credential.node, hashed(secret))
         raise DeniedError("the server does not know this credential: it was revoked, or has ended")

@@ -1,4 +1,4 @@
-"""Signing a browser in: a link for one use becomes a cookie. Both are credentials, which can be revoked."""
+"""Signing a browser in: a link for one use becomes a cookie. Both are credentials, which end with their token."""
 
 import contextlib
 import socket
@@ -18,13 +18,17 @@ LINK_S, SESSION_S = 600, 7 * 86_400
 def new_link(writer: Writer, auth: Auth, caller: Caller, now: Now) -> str:
     writer.store.credentials.forget_browsers(now.wall)
     writer.cluster.user(caller.user)
-    return auth.issue(Credential("link", Grant(caller.user), None, now.wall + LINK_S, caller.user, now.wall))
+    link = Credential(
+        "link", Grant(caller.user), None, now.wall + LINK_S, caller.user, now.wall, caller.token
+    )
+    return auth.issue(auth.within_parent(link))
 
 
 def sign_in(writer: Writer, auth: Auth, code: str, now: Now) -> str:
     link = find_link(writer, code)
+    browser = auth.within_parent(link._replace(kind="browser", expires_at=now.wall + SESSION_S))
     writer.store.credentials.revoke(hashed(code))
-    return auth.issue(link._replace(kind="browser", expires_at=now.wall + SESSION_S))
+    return auth.issue(browser)
 
 
 def find_link(writer: Writer, code: str) -> Credential:

@@ -168,8 +168,8 @@ def _naming_peer(protocol: Any) -> Any:
 
 
 def _farewell(kind: str, answered: bool) -> list[dict[str, Any]]:
-    """For a caller whose credential was revoked. A reply that is half sent is simply cut off."""
-    problem = Problem.of(DeniedError("the credential of this connection has been revoked"))
+    """For a caller whose credential has ended. A reply that is half sent is simply cut off."""
+    problem = Problem.of(DeniedError("the credential of this connection has been revoked, or has expired"))
     if kind == "websocket":
         told = [{"type": "websocket.send", "bytes": msgspec.msgpack.encode([problem])}] if answered else []
         return [*told, {"type": "websocket.close", "code": 1008}]

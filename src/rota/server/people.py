@@ -13,7 +13,7 @@ from rota.model.views import TokenView
 from rota.server.auth import Caller, has_account
 from rota.server.patches import patched
 from rota.server.service import Service
-from rota.store.credentials import Credential, Issued
+from rota.store.credentials import Credential, Issued, Kind
 from rota.wire.addresses import Address
 from rota.wire.api import ChangeUser, NewToken, Token
 
@@ -89,18 +89,20 @@ def new_token(service: Service, caller: Caller, asked: NewToken, now: Now) -> To
             raise RefusedError(f"job {asked.job} has finished, so it needs no hosts")
     elif not service.network and not service.guest_socket:
         raise RefusedError("this server has no network port", "start it with `rota server --listen :7682`")
-    writer.cluster.user(user)
     expires_at = None if asked.expires_s is None else now.wall + asked.expires_s
     grant = Grant(None if asked.everyone and asked.kind == "join" and not asked.job else user, asked.job)
-    secret = service.auth.issue(
-        Credential("join" if asked.kind == "join" else "user", grant, None, expires_at, user, now.wall)
+    kind: Kind = "join" if asked.kind == "join" else "user"
+    credential = service.auth.within_parent(
+        Credential(kind, grant, None, expires_at, user, now.wall, caller.token)
     )
+    writer.cluster.user(user)
+    secret = service.auth.issue(credential)
     if service.network:
         address = service.network.address(secret)
     else:
         door = service.guest_socket
         address = Address((str(door.with_suffix(".tunnel")),) if door else (), None, secret)
-    return Token(address, expires_at, writer.settings.lease_s)
+    return Token(address, credential.expires_at, writer.settings.lease_s)
 
 
 def tokens(service: Service, caller: Caller, name: str) -> list[TokenView]:
@@ -112,7 +114,7 @@ def tokens(service: Service, caller: Caller, name: str) -> list[TokenView]:
 
 
 def revoke(service: Service, caller: Caller, name: str, ids: tuple[str, ...]) -> set[str]:
-    """With no ids, all of the user's."""
+    """With no ids, all of the user's. What was made with them goes too."""
     _check_own(service, caller, name)
     issued = {token.hash[:_ID_LENGTH]: token for token in _issued(service, name)}
     for key in set(ids) - issued.keys():
@@ -131,6 +133,4 @@ def _issued(service: Service, name: str) -> list[Issued]:
 
 
 def _revoke(service: Service, issued: list[Issued]) -> set[str]:
-    for token in issued:
-        service.writer.store.credentials.revoke(token.hash)
-    return {token.hash for token in issued}
+    return service.writer.store.credentials.revoke_with_descendants(token.hash for token in issued)

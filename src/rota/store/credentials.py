@@ -1,6 +1,7 @@
 """Secrets that the server has issued. Only their hashes are kept."""
 
 import hashlib
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 import sqlalchemy as sa
@@ -11,7 +12,7 @@ from rota.store.database import Database, Statement, insert
 from rota.store.schema import credentials
 
 Kind = Literal["join", "node", "user", "link", "browser"]
-_COLUMNS = "kind", "owner", "job", "pool", "machine", "node", "expires_at", "issuer", "created_at"
+_COLUMNS = "kind", "owner", "job", "pool", "machine", "node", "expires_at", "issuer", "created_at", "parent"
 _ADD = insert(credentials, "hash " + " ".join(_COLUMNS))
 _FIND = Statement(sa.select(*credentials.c[_COLUMNS]).where(credentials.c.hash == bindparam("hash")))
 _OF_NODE = credentials.c.node == bindparam("name")
@@ -23,6 +24,7 @@ _ISSUED = Statement(
     .order_by(credentials.c.created_at)
 )
 _REVOKE = Statement(credentials.delete().where(credentials.c.hash == bindparam("of")))
+_CHILDREN = Statement(sa.select(credentials.c.hash).where(credentials.c.parent == bindparam("of")))
 _OF_BROWSERS = (credentials.c.kind == "link") | (credentials.c.kind == "browser")
 _DROP_EXPIRED = Statement(
     credentials.delete().where(_OF_BROWSERS, credentials.c.expires_at < bindparam("now"))
@@ -42,6 +44,7 @@ class Credential(NamedTuple):
     expires_at: float | None = None
     issuer: str | None = None
     created_at: float | None = None
+    parent: str | None = None  # the hash of the login token that it was made with
 
 
 class Issued(NamedTuple):
@@ -67,7 +70,10 @@ class Credentials:
         self._db.run(_ADD, hash=hashed(secret), **dict(zip(_COLUMNS, values, strict=True)))
 
     def find(self, secret: str) -> Credential | None:
-        row = self._db.first(_FIND, hash=hashed(secret))
+        return self.with_hash(hashed(secret))
+
+    def with_hash(self, secret_hash: str) -> Credential | None:
+        row = self._db.first(_FIND, hash=secret_hash)
         return None if row is None else Credential(row[0], Grant(*row[1:5]), *row[5:])
 
     def has(self, secret_hash: str) -> bool:
@@ -78,6 +84,15 @@ class Credentials:
 
     def revoke(self, secret_hash: str) -> None:
         self._db.run(_REVOKE, of=secret_hash)
+
+    def revoke_with_descendants(self, secret_hashes: Iterable[str]) -> set[str]:
+        """Also what was made with them, and with that in turn. Gives all of those."""
+        revoked, left = set[str](), list(secret_hashes)
+        while left:
+            revoked.add(secret_hash := left.pop())
+            self.revoke(secret_hash)
+            left += (child for (child,) in self._db.run(_CHILDREN, of=secret_hash))
+        return revoked
 
     def forget_browsers(self, now: float) -> None:
         """Those whose time is up."""

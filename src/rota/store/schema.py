@@ -235,6 +235,7 @@ credentials = Table(
     Column("issuer", String),  # the user whose token it is, also where it is for everyone's nodes
     Column("created_at", Float),
     Column("machine", BigInteger),
+    Column("parent", String),  # the hash of the login token that it was made with
 )
 
 pools = Table("pools", metadata, Column("name", String, primary_key=True), _required("record", String))

@@ -54,7 +54,7 @@ async def _guard(connection: Connection, handler: BaseRouteHandler) -> None:
     ):
         auth.check_owner(caller, job)
     if task := asyncio.current_task():
-        auth.connections[task] = caller
+        auth.hold(task, caller)
 
 
 def _check_browser(connection: Connection, handler: BaseRouteHandler) -> None:

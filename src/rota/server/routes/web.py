@@ -94,9 +94,10 @@ async def new_link(state: State, request: Call, data: JSONBody[api.NewLink]) -> 
 @post(f"{api.PREFIX}/web/logout", status_code=200, allows=PEOPLE, browser=True)
 async def sign_out(state: State, request: Call) -> None:
     """For a browser. It leaves a token as it is."""
-    writer, caller = service_of(state).writer, caller_of(request)
-    if caller.browser:
-        await writer.commit(lambda now: writer.store.credentials.revoke(caller.token or ""))
+    service, caller = service_of(state), caller_of(request)
+    if caller.browser and (token := caller.token):
+        await service.writer.commit(lambda now: service.writer.store.credentials.revoke(token))
+        service.auth.disconnect({token})
 
 
 HANDLERS = [index, static, sign_in, new_link, sign_out]

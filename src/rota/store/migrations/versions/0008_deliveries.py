@@ -33,3 +33,6 @@ def upgrade() -> None:
         sa.Column("record", sa.String(), nullable=False),
     )
     op.create_index("landed_by_job", "landed", ["job"])
+    op.add_column("credentials", sa.Column("parent", sa.String()))
+    # Nothing says which tokens these came from, so revoking those could not end them.
+    op.execute("DELETE FROM credentials WHERE kind IN ('link', 'browser')")
