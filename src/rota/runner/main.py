@@ -16,12 +16,14 @@ from rota.runner.directory import Directory, Place
 from rota.runner.link import Journal, Link
 from rota.runner.memory import Gauge
 from rota.runner.slot import Slot
+from rota.wire.cleaning import keep_from_cleaning
 from rota.wire.slots import Open, Order
 
 
 def main() -> None:
-    directory, listener = Directory(Path(sys.argv[1])), socket.socket(fileno=int(sys.argv[2]))
-    listener.set_inheritable(False)
+    directory = Directory(Path(sys.argv[1]))
+    with socket.socket(fileno=int(sys.argv[2])) as inherited:
+        listener = inherited.dup()  # a busy agent's number is too high for select
     _reset_signals()
     link = Link(listener)
     orders: list[Order] = []
@@ -31,6 +33,7 @@ def main() -> None:
             return
     opened, place = orders[0], directory.read_place()
     assert isinstance(opened, Open)
+    _keep_files(directory, place)
     serve = partial(_serve, opened, orders, directory, place, link)
     if place.account:
         from rota.runner import warden
@@ -59,6 +62,13 @@ def _serve(opened: Open, orders: list[Order], directory: Directory, place: Place
     for order in orders:
         slot.obey(order)
     slot.serve()
+
+
+def _keep_files(directory: Directory, place: Place) -> None:
+    """A task may outlast both its agent and the age at which /tmp is cleaned."""
+    keep_from_cleaning(place.scratch)
+    for own in {directory.path, Path(place.desk)}:
+        keep_from_cleaning(own.parent.parent)  # which also has the node's blobs and environments
 
 
 def _reset_signals() -> None:

@@ -35,7 +35,7 @@ class Address(msgspec.Struct, frozen=True, array_like=True):
     announced: bool = False  # it can also be found by mDNS
 
     def __repr__(self) -> str:
-        return ", ".join(self.endpoints)
+        return ", ".join(self.endpoints if self.pin else self.endpoints[:1])  # a home has a spare socket
 
     @property
     def headers(self) -> dict[str, str]:
@@ -148,7 +148,8 @@ def connect(address: Address, timeout_s: float) -> tuple[socket.socket, str]:
     if found:
         return found
     wrong = [error for error in errors if isinstance(error, WrongServerError)]
-    raise wrong[0] if wrong else UnreachableError("; ".join(error.message for error in errors))
+    told = errors if address.pin else errors[:1]
+    raise wrong[0] if wrong else UnreachableError("; ".join(error.message for error in told))
 
 
 def _tune(connection: socket.socket) -> None:
