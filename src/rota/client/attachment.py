@@ -9,17 +9,19 @@ import queue
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 from urllib.parse import urlencode
 
 from msgspec import msgpack
 
 from rota.client.connection import Connection
+from rota.client.notices import tell
 from rota.client.websocket import WebSocket
 from rota.errors import RefusedError, RotaError
 from rota.model.units import format_size
 from rota.model.version import PROTOCOL
-from rota.wire import consoles, frames
+from rota.wire import consoles, frames, silence
 from rota.wire.api import Problem
 from rota.wire.consoles import WINDOW_BYTES, Data, Greeted, Greeting, Over, Resize, Taken, Waits
 
@@ -43,7 +45,9 @@ Event = Waits | Greeted | Output | Broken | Over | RotaError
 
 
 class Attachment:
-    def __init__(self, connection: Connection, job: int, *, piping: bool) -> None:
+    def __init__(
+        self, connection: Connection, job: int, *, piping: bool, say: Callable[[str], None] = tell
+    ) -> None:
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._connection, self._job, self._piping = connection, job, piping
         self._client, self._console = os.urandom(8).hex(), ""
@@ -54,7 +58,7 @@ class Attachment:
         self._first = self._taken = self._sent = self._end = 0  # offsets in the input
         self._base = 0  # what the console calls offset zero
         self._has_ended = self._end_is_sent = False
-        threading.Thread(target=self._keep, daemon=True).start()
+        threading.Thread(target=silence.reported_to(say)(self._keep), daemon=True).start()
 
     def write(self, data: bytes, *, wait: bool = True) -> None:
         """Empty data ends the input. Without `wait`, what does not fit the window is dropped."""
@@ -121,6 +125,8 @@ class Attachment:
                 time.sleep(0.02)
         except RotaError as error:
             self.events.put(error)
+        except Exception as error:  # whoever waits for events would wait for ever
+            self.events.put(RotaError(f"the link to job {self._job} failed here: {error}"))
 
     def _converse(self, link: WebSocket) -> Over:
         heard = bytearray()

@@ -7,10 +7,11 @@ from contextlib import AbstractContextManager
 from typing import IO, Any, TypeVar
 
 from rota.client import personal
+from rota.client.notices import tell
 from rota.errors import NotFoundError, RefusedError, UnreachableError
 from rota.model.environment import SLOT_MARKER
 from rota.model.version import PROTOCOL, describe
-from rota.wire import http, locks, starting
+from rota.wire import http, locks, silence, starting
 from rota.wire.addresses import Address, WrongServerError
 from rota.wire.api import Down, Identity, Named, WentDown
 from rota.wire.home import Home
@@ -105,6 +106,7 @@ class Connection:
 
         return self.persist(get, resuming=True)
 
+    @silence.reported_to(tell)
     def persist(self, action: Callable[[], T], *, resuming: bool) -> T:
         """Repeat the action until a server answers, and start one where that is this client's to do."""
         if self.home and not self._has_looked and SLOT_MARKER not in os.environ:
@@ -123,7 +125,10 @@ class Connection:
                 is_late = waited_s > (_RESUMING_PATIENCE_S if resuming else _PATIENCE_S)
                 if is_late and not (self.home and locks.is_starting(self.home.server_lock)):
                     hint = "start `rota server` again, or run `rota down` to go back to a personal cluster"
+                    silence.give_up(self.address)
                     raise UnreachableError(error.message, hint if self.home else None) from None
+                if waited_s >= silence.PATIENCE_S:
+                    silence.report(self.address, error.message.replace(f" at {self.address}", ""))
             if self.home and self._should_start(self.home, resuming or self._unasked):
                 personal.start(self.home, self.private)
             else:

@@ -97,7 +97,7 @@ class _Session:
     def run(self) -> _Parting:
         with contextlib.ExitStack() as stack:
             self._tell_guard = stack.enter_context(_guarded())  # before any thread, since it forks
-            self._link = link = Attachment(self._connection, self._job, piping=False)
+            self._link = link = Attachment(self._connection, self._job, piping=False, say=self._say)
             broken_at: float | None = None
             is_noted = False
             while True:
@@ -179,7 +179,10 @@ class _Session:
                 rest = rest[os.write(1, rest) :]
 
     def _say(self, text: str) -> None:
-        os.write(2, f"\r\n[rota: {text}]\r\n".encode())
+        if self.has_started:
+            os.write(2, f"\r\n[rota: {text}]\r\n".encode())
+        else:
+            tell(text)
 
 
 def _size() -> tuple[int, int]:
