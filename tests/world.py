@@ -10,6 +10,7 @@ from rota.core import (
     attempts,
     blockers,
     lifecycle,
+    loans,
     membership,
     memory,
     outlook,
@@ -46,6 +47,7 @@ class World:
             self.cluster.last_slot,
             {k: bool(j.slots) for k, j in self.cluster.jobs.items()},
         )
+        self._batches = {key: job.record.batches for key, job in self.cluster.jobs.items()}
         happened = step(self.cluster, self.now)
         with self.store.database.transaction():
             self.store.records.save(happened)
@@ -91,15 +93,30 @@ class World:
         return {a.job: self.job(a.job).state for a in dependencies if a.job not in self.cluster.jobs}
 
     def submit(
-        self, total=1, cpus=1, memory_bytes=None, owner="ada", gpus=None, time_s=None, gpu_mem=None, **options
+        self,
+        total=1,
+        cpus=1,
+        memory_bytes=None,
+        owner="ada",
+        gpus=None,
+        time_s=None,
+        gpu_mem=None,
+        parent=None,
+        **options,
     ):
         terms = Terms(Request(cpus, memory_bytes, gpus, time_s, gpu_mem), **options)
         admission.check_open(self.cluster, owner, terms.queue)
         terms = admission.complete(self.cluster, owner, terms)
         admission.check_possible(self.cluster, owner, terms)
-        job = lifecycle.submit(self.cluster, "job", owner, terms, total, self.finished(terms.after), self.now)
+        finished, above = self.finished(terms.after), loans.ancestors(self.cluster, parent) if parent else ()
+        job = lifecycle.submit(self.cluster, "job", owner, terms, total, finished, self.now, above)
         self.step()
         return job.record.id
+
+    def wait(self, slot, *jobs):
+        """The slot's task waits for these jobs from now on, or for none."""
+        loans.set_waits(self.cluster, self.cluster.slots[slot.record.id], frozenset(jobs))
+        return self.step()
 
     def set_queue(self, name="default", **changes):
         known = self.cluster.queues.get(name)
@@ -159,6 +176,8 @@ class World:
         for event in happened:
             if isinstance(event, events.SlotGranted) and event.slot.id > last_slot:
                 self._check_grant(event.slot)
+            if isinstance(event, events.BatchAssigned) and event.batch > self._batches.get(event.slot.job, 0):
+                self._check_sharing(event.slot)
             if isinstance(event, events.TasksRetried):
                 self.final_results.subtract((event.job, task) for task in range(event.first, event.stop))
             if isinstance(event, events.AttemptsEnded):
@@ -171,12 +190,14 @@ class World:
     def _check_state(self):
         for node in self.cluster.nodes.values():
             taken = [slot.record.allotment for slot in node.slots.values()]
-            assert node.taken.cpus == sum(each.cpus for each in taken) <= node.record.cpus
+            cpus = [set(slot.record.cpus) for slot in node.slots.values()]
+            assert node.taken.cpus == len(set().union(*cpus)) <= node.record.cpus, "a lent CPU counts once"
             booked = sum(each.memory_bytes for each in taken)
             assert node.taken.memory_bytes - node.unbooked_bytes == booked <= node.record.memory_bytes
             used = sum(max(s.record.allotment.memory_bytes, s.used_bytes or 0) for s in node.slots.values())
             assert node.taken.memory_bytes == sum(s.counted.memory_bytes for s in node.slots.values()) >= used
-            assert len(taken) == 1 or not any(each.exclusive for each in taken)
+            for alone in (own for own, each in zip(cpus, taken, strict=True) if each.exclusive):
+                assert all(own <= alone for own in cpus), "only lenders and borrowers share a whole node"
             for gpu in node.record.offer.gpus:
                 assert sum(each.card_parts for each in taken if gpu.id in each.cards) <= WHOLE
         assert {user.name: user for user in self.store.records.users()} == {
@@ -205,20 +226,41 @@ class World:
             if job.can_start:
                 assert all(not slot.node.connected for slot in job.idle.values()), "no slot is forgotten"
 
+    def _check_sharing(self, record):
+        slots = sorted(self.cluster.nodes[record.node].slots.values(), key=lambda slot: slot.record.id)
+        for cpu in record.cpus:
+            holders = [slot for slot in slots if cpu in slot.record.cpus]
+            for lender in [slot for slot in holders if slot.record.id < record.id][-1:]:
+                assert lender.awaits and lender.batches, (
+                    "a task starts on a lent CPU only while its lender waits"
+                )
+            for borrower in (slot for slot in holders if slot.record.id > record.id and slot.batches):
+                assert borrower.fed_at == self.now.wall, "no task starts on a CPU that it has lent"
+
     def _check_grant(self, record):
         slot = self.cluster.slots[record.id]
         terms, user, allotment = slot.job.record.terms, slot.job.user, record.allotment
         assert slot.node.record.queue == terms.queue and not slot.node.busy_gpus & set(allotment.cards)
         assert slot.node.taken.memory_bytes <= slot.node.record.memory_bytes, "use counts as a booking does"
         assert allotment.gpu_parts >= int((terms.request.gpus or 0) * WHOLE)
-        own = [other.record for other in self.cluster.slots.values() if other.job.user is user]
+        own = [other for other in self.cluster.slots.values() if other.job.user is user]
+        own = [other for other in own if other.record.id <= record.id]
+        if lenders := [other for other in own if other.lends_to(slot.job)]:
+            own = [other for other in own if other.batches]
+        lendable = {cpu for other in lenders for cpu in other.record.cpus}
+        assert set(allotment.borrowed) <= lendable, "only its own lenders lend"
+        # For such a job, tasks that wait count for their GPUs alone.
+        working = {other.record.id for other in own if not (lenders and other.awaits)}
+        own = [other.record for other in own]
         in_queue = shares.limits_in(user, self.cluster.queues[record.queue].record)
         for limits, held in (
             (user.record.limits, own),
             (in_queue, [s for s in own if s.queue == record.queue]),
         ):
-            assert limits.max_cpus is None or sum(s.allotment.cpus for s in held) <= limits.max_cpus
+            newest = {cpu: s.id for s in sorted(held, key=lambda s: s.id) for cpu in s.cpus}
+            cpus = [cpu for cpu, holder in newest.items() if holder in working]
+            assert limits.max_cpus is None or len(cpus) <= limits.max_cpus
             if allotment.cards and limits.max_gpus is not None:
                 assert sum(s.allotment.gpu_parts for s in held) <= limits.max_gpus * WHOLE
             if limits.max_jobs is not None and not self._had_slots.get(record.job):
-                assert len({s.job for s in held}) <= limits.max_jobs
+                assert len({s.job for s in held if s.id in working}) <= limits.max_jobs

@@ -129,6 +129,24 @@ def a_runner_reports(world, dice, said):
         said.append((report, slot.record.id, arguments))
 
 
+def a_task_acts(world, dice):
+    cluster = world.cluster
+    if not (busy := [slot for slot in cluster.slots.values() if slot.batches]):
+        return
+    slot, roll = dice.choice(busy), dice.random()
+    if roll < 0.6:
+        request = dice.choice([Request(), any_request(dice)])
+        child = world.submit(
+            *(dice.choice([1, 3]), request.cpus, request.memory_bytes, slot.job.record.owner, request.gpus),
+            parent=slot,
+            queue=dice.choice([slot.record.queue] * 3 + [*QUEUES]),
+            where=Where(exclusive=dice.random() < 0.1),
+        )
+        world.wait(slot, child)
+    else:
+        world.wait(slot, *([dice.choice(list(cluster.jobs))] if roll < 0.8 else []))
+
+
 def a_fault_strikes(world, dice, said):
     cluster, name = world.cluster, dice.choice(list(NODES))
     match dice.randrange(9):
@@ -169,7 +187,7 @@ def test_invariants_hold_and_every_job_finishes_once_faults_stop(seed, tmp_path)
         roll = dice.random()
         if roll < 0.3:
             with contextlib.suppress(RefusedError):
-                a_user_acts(world, dice)
+                (a_task_acts if seed % 2 and dice.random() < 0.4 else a_user_acts)(world, dice)
         elif roll < 0.35:
             an_admin_acts(world, dice)
         elif roll < 0.88:

@@ -15,6 +15,7 @@ from urllib.parse import urlencode
 
 from msgspec import msgpack
 
+from rota.client import own_task
 from rota.client.connection import Connection
 from rota.client.notices import tell
 from rota.client.websocket import WebSocket
@@ -109,6 +110,7 @@ class Attachment:
         try:
             while True:
                 query = {"protocol": PROTOCOL, "client": self._client, "piping": self._piping, "again": again}
+                query["waiter"] = own_task.slot()
                 target = f"/jobs/{self._job}/console?{urlencode(query)}"
                 link = self._connection.persist(
                     lambda target=target: WebSocket(self._connection.address, target),  # type: ignore[misc]

@@ -14,6 +14,7 @@ from rota.client import (
     interrupts,
     jobscripts,
     logins,
+    own_task,
     periods,
     pools,
     proxies,
@@ -228,7 +229,8 @@ class Client(NodeVerbs, OperatingVerbs, PoolVerbs, SharingVerbs):
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while True:
             # The first request does not wait, so that only a new wait may start a stopped cluster.
-            query = {"wait": min(max(deadline - time.monotonic(), 0), _LONG_POLL_S) if resuming else 0}
+            wait_s = min(max(deadline - time.monotonic(), 0), _LONG_POLL_S) if resuming else 0
+            query = {"wait": wait_s, "waiter": own_task.slot() or None}
             view: JobDetail | TaskView
             if target.task is None:
                 view = self._connection.request(
@@ -409,6 +411,7 @@ class Client(NodeVerbs, OperatingVerbs, PoolVerbs, SharingVerbs):
         if follow and choice.get("attempt") is not None:
             raise UsageError("following shows every attempt, so none can be chosen")
         query: dict[str, Any] = {"task": target.task, "wait": wait_s if follow else None, **choice}
+        query["waiter"] = (follow and own_task.slot()) or None
         path = f"/jobs/{target.job}/output" + "/live" * follow
         while True:
             page = self._connection.request("GET", path, api.OutputPage, query, resuming="cursor" in query)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex, cast
 
 from msgspec.structs import replace
 
-from rota.client import pools, proxies, scripts, submitter, sweeps, wishes
+from rota.client import own_task, pools, proxies, scripts, submitter, sweeps, wishes
 from rota.errors import UsageError
 from rota.model import limits, submissions, templates
 from rota.model.arrays import Numbering
@@ -280,6 +280,7 @@ def _draft(
         bool(given.get("hold")),
         in_place_only=given.get("snapshot") is False,
         proxy_source=proxies.key_of(source) if source else "",
+        parent=own_task.slot(),
     )
     submissions.check(submission)
     after = given.get("after", ())

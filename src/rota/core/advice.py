@@ -28,6 +28,10 @@ def of(plan: Plan, job: LiveJob, found: list[reasons.Reason], ahead: list[LiveJo
                 yield f"{alter} --priority {priority}` puts it before job {other}"
             case reasons.MaxRunning(limit):
                 yield f"{alter} --max-running {2 * limit}` lets more tasks run at once"
+            case reasons.NoRoom() | reasons.NoGpus() | reasons.NotEmpty() | reasons.OverLimit() if (
+                reason.waiter
+            ):
+                yield f"ask for less with {alter}`, or run job {reason.waiter} with less, or with fewer tasks at once"
             case reasons.OverLimit(what, limit, _, needed) if needed > limit:
                 less = "--no-exclusive" if terms.where.exclusive and what == "cpus" else f"--{what} {limit}"
                 yield (

@@ -14,7 +14,7 @@ from bisect import bisect_right
 
 from msgspec.structs import replace
 
-from rota.core import forecasts, suitability
+from rota.core import forecasts, loans, suitability
 from rota.core.state import Cluster, LiveJob, LiveSlot, Now
 from rota.model.events import BatchAssigned, SlotReleased
 from rota.model.limits import MAX_BATCH_TASKS
@@ -43,7 +43,7 @@ def measure(job: LiveJob, sample_s: float) -> None:
 def feed_idle(cluster: Cluster, job: LiveJob, now: Now) -> None:
     """Give each idle slot a batch, unless its turn is over: then placement decides who gets its room."""
     for key, slot in list(job.idle.items()):
-        if _unwanted(slot, now):
+        if _unwanted(cluster, slot, now):
             release(cluster, slot)
         elif not (slot.node.connected and job.can_start_on(slot.record.node)):
             rest(cluster, slot, now)
@@ -57,7 +57,7 @@ def feed_idle(cluster: Cluster, job: LiveJob, now: Now) -> None:
 def feed_ahead(cluster: Cluster, job: LiveJob, now: Now) -> None:
     if _may_be_sent_ahead(job) and _is_quick(job) and not job.record.held:
         for slot in list(job.shallow.values()):
-            wanted = slot.node.connected and _is_trusted(cluster, slot) and not _unwanted(slot, now)
+            wanted = slot.node.connected and _is_trusted(cluster, slot) and not _unwanted(cluster, slot, now)
             has_more = job.tasks.has_ready(slot.record.node) and (
                 not job.anchors or job.is_set_up(slot.record.node)
             )
@@ -90,6 +90,7 @@ def assign(cluster: Cluster, slot: LiveSlot, now: Now) -> None:
     started_at = now.wall if job.record.started_at is None else job.record.started_at
     cluster.change_job(job, batches=batch, started_at=started_at, ready_at=None)
     cluster.change_slot(slot)
+    cluster.replan |= bool(slot.awaits)  # an Executor that an earlier call has left open
     cluster.events.append(BatchAssigned(slot.record, batch, first, stop, standing.attempts + 1, quick))
 
 
@@ -99,7 +100,7 @@ def release(cluster: Cluster, slot: LiveSlot) -> None:
     cluster.events.append(SlotReleased(slot.record))
 
 
-def _unwanted(slot: LiveSlot, now: Now) -> bool:
+def _unwanted(cluster: Cluster, slot: LiveSlot, now: Now) -> bool:
     node = slot.node
     # It has been given fewer CPUs, or tasks that booked no memory have grown.
     if node.taken.cpus > node.record.cpus or node.taken.memory_bytes > node.record.memory_bytes:
@@ -108,7 +109,9 @@ def _unwanted(slot: LiveSlot, now: Now) -> bool:
             return True
         if sum(each.memory_bytes for each in staying) > node.record.memory_bytes:
             return True
-    if node.kept_for not in (None, slot.record.job):
+    if node.kept_for and suitability.is_kept_from(node, slot.job):
+        return True
+    if node.holders and loans.must_give_way(cluster, slot):
         return True
     if slot.job.uses and node.taken.jobs[slot.record.job] > (
         most := suitability.most_slots(slot.job, node.record)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from rota.core import pools, refusals, rooms, shares, suitability
+from rota.core import borrowing, loans, pools, refusals, rooms, shares, suitability
 from rota.core.state import Cluster, Lane, LiveJob, LiveNode
 from rota.core.tallies import NOTHING
 from rota.model import reasons
@@ -12,22 +12,23 @@ from rota.model.jobs import After
 from rota.model.nodes import Node
 from rota.model.tasks import Phase
 
-Known = dict[Lane, reasons.Reason | None]  # good until the next step
+Known = dict[tuple[Lane, tuple[int, ...]], reasons.Reason | None]  # good until the next step
 
 
 def first(cluster: Cluster, job: LiveJob, known: Known | None = None) -> reasons.Reason | None:
     """The main reason why the job's waiting tasks wait, or None if none does."""
     if known is None or not (lane := job.lane) or not _is_like_its_lane(cluster, job, lane):
         return next(every(cluster, job), None)
-    if lane not in known:
-        known[lane] = next(every(cluster, job), None)
-    return known[lane]
+    if (key := (lane, job.record.ancestors)) not in known:
+        known[key] = next(every(cluster, job), None)
+    return known[key]
 
 
 def _is_like_its_lane(cluster: Cluster, job: LiveJob, lane: Lane) -> bool:
     """Placement has never looked at it, so nothing is said of it that is not said of those around it."""
     is_behind = job.can_start and not job.apart and not job.reservation and lane.tickets[0] is not job.ticket
-    return is_behind and job.user not in cluster.queues[job.record.terms.queue].at_limit
+    is_at_limit = job.user in cluster.queues[job.record.terms.queue].at_limit
+    return is_behind and not is_at_limit and job.record.id not in cluster.awaited
 
 
 def every(cluster: Cluster, job: LiveJob) -> Iterator[reasons.Reason]:
@@ -66,7 +67,12 @@ def on_node(cluster: Cluster, job: LiveJob, node: LiveNode) -> list[reasons.Reas
     if obstacle := suitability.obstacle(node, job, cluster.wall):
         return [obstacle]
     if short := list[reasons.Reason](rooms.shortfalls(node, node.taken, terms, job.expected_bytes)):
-        return short
+        if not cluster.waiting:
+            return short
+        # If it could borrow the CPUs, they are not what it waits for.
+        here = [slot for slot in loans.lenders(cluster, job) if slot.node is node]
+        taken = loans.with_loans(node, node.taken, here, sum(len(loans.spare(slot)) for slot in here))
+        return [*rooms.shortfalls(node, taken, terms, job.expected_bytes)] or short
     held, allotment = job.user.held.get(terms.queue, NOTHING), rooms.allot(node, node.taken, terms)
     if over := list[reasons.Reason](
         shares.over_limits(job.user, queue.record, held, job.record.id, allotment)
@@ -122,6 +128,8 @@ def _of_placement(cluster: Cluster, job: LiveJob) -> Iterator[reasons.Reason]:
     record, terms, queue = job.record, job.record.terms, cluster.queues[job.record.terms.queue]
     if record.id in queue.claimants:
         yield reasons.Vacating()
+    if cluster.waiting:
+        yield from borrowing.stuck(cluster, job, nodes_of(cluster, job))
     held, least = job.user.held.get(terms.queue, NOTHING), shares.least_allotment(terms.request)
     said = set[reasons.Reason](shares.over_limits(job.user, queue.record, held, record.id, least))
     first, gpus_only = queue.at_limit.get(job.user, (job, False))

@@ -29,11 +29,22 @@ def submit(
     total: int | None,
     finished: Finished,
     now: Now,
+    ancestors: tuple[int, ...] = (),
 ) -> LiveJob:
     """Add a job of `total` commands or, with None, an open job of calls."""
     cluster.last_job += 1
     calls = total is None
-    record = Job(cluster.last_job, name, owner, terms, now.wall, calls, open=calls, waits_for=terms.after)
+    record = Job(
+        cluster.last_job,
+        name,
+        owner,
+        terms,
+        now.wall,
+        calls,
+        open=calls,
+        waits_for=terms.after,
+        ancestors=ancestors,
+    )
     job = cluster.add_job(LiveJob(record, TaskMap(), cluster.user(owner)))
     if total:
         job.tasks.extend(total)

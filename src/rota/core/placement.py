@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from rota.core import backlog, batching, lanes, reservations, rooms, suitability
+from rota.core.borrowing import Borrowing
 from rota.core.ordering import Line, Ordering
 from rota.core.plans import Plan
 from rota.core.state import Cluster, Hold, Lane, LiveJob, LiveNode, LiveSlot, Now
@@ -51,6 +52,8 @@ class _Pass:
             if self._start_phase(self._later):
                 small = [job for job in waiting if job.record.terms.request.cpus <= self._most_cpus]
                 self._serve(order.line_to_backfill(small), lambda job: None)
+        if self._cluster.waiting:
+            Borrowing(plan, self._grant, self._feed).run()
         self._let_go()
         for node, claims in plan.claims.items():
             queue.holds.setdefault(node, []).append(Hold(claims[0][0]))

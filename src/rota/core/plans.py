@@ -4,7 +4,7 @@ Such a slot is closing, is kept warm, or has reached the end of its turn. A job 
 it, and is granted it by a later pass, once they have really closed.
 """
 
-from rota.core import forecasts, rooms, shares
+from rota.core import forecasts, loans, rooms, shares
 from rota.core.state import Cluster, LiveJob, LiveNode, LiveQueue, LiveSlot, LiveUser, Now
 from rota.core.tallies import NOTHING, Tally
 from rota.model.nodes import Allotment
@@ -21,6 +21,7 @@ class Plan:
         self.size = shares.Size.of(self.nodes)
         self.leaving: dict[int, LiveSlot] = {}
         self.claims: dict[LiveNode, list[tuple[LiveJob, Allotment]]] = {}
+        self._freed: dict[int, Allotment] = {}  # by each of those that are leaving
         self._claimed: dict[LiveJob, int] = {}
         self._taken: dict[LiveNode, Tally] = {}  # this and the next only where they differ from the truth
         self._held: dict[LiveUser, Tally] = {}
@@ -36,7 +37,8 @@ class Plan:
                     cluster.replan_at = min(safe_until, cluster.replan_at or safe_until)
                     continue
             self.leaving[key] = slot
-            self._imagine(slot.job, slot.node, slot.counted, -1)
+            self._freed[key] = loans.freed_by(slot)
+            self._imagine(slot.job, slot.node, self._freed[key], -1)
 
     def taken(self, node: LiveNode) -> Tally:
         return self._taken.get(node, node.taken)
@@ -88,7 +90,7 @@ class Plan:
 
     def keep(self, slot: LiveSlot) -> None:
         del self.leaving[slot.record.id]
-        self._imagine(slot.job, slot.node, slot.counted, 1)
+        self._imagine(slot.job, slot.node, self._freed.pop(slot.record.id), 1)
 
     def claim(self, job: LiveJob, node: LiveNode, allotment: Allotment) -> None:
         self.claims.setdefault(node, []).append((job, allotment))

@@ -16,9 +16,7 @@ def free_cpus(node: LiveNode, taken: Tally) -> int:
     return 0 if taken.exclusive else node.record.cpus - taken.cpus
 
 
-def shortfalls(
-    node: LiveNode, taken: Tally, terms: Terms, expected_bytes: int = 0
-) -> Iterator[reasons.OfNode]:
+def shortfalls(node: LiveNode, taken: Tally, terms: Terms, expected_bytes: int = 0) -> Iterator[reasons.Lack]:
     """`expected_bytes` is for a job that books no memory."""
     record, request = node.record, terms.request
     if terms.where.exclusive and taken.jobs:

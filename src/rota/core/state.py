@@ -6,6 +6,7 @@ the records after a restart. Whatever changes a job or slot marks it touched, an
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from rota.core.taskmap import TaskMap
 from rota.model.clouds import Condor
 from rota.model.events import Event
 from rota.model.jobs import Job, Request, Where
-from rota.model.nodes import WHOLE, Allotment, Node, Slot, Status
+from rota.model.nodes import WHOLE, Allotment, Cpu, Node, Slot, Status
 from rota.model.pools import Machine, Pool, PoolSpec
 from rota.model.queues import Queue
 from rota.model.surveys import Load, Need
@@ -74,6 +75,7 @@ class LiveNode:
     taken: Tally = field(default_factory=Tally)
     unbooked_bytes: int = 0  # of the memory that is taken
     slots: dict[int, "LiveSlot"] = field(default_factory=dict)
+    holders: dict[Cpu, list[int]] = field(default_factory=dict)  # the slots of each lent CPU, oldest first
 
     @property
     def awaits_upgrade(self) -> bool:
@@ -144,9 +146,19 @@ class LiveSlot:
     used_bytes: int | None = None  # of memory, if that is known to be more than it has booked
     peak_bytes: int = 0  # the most of that, since a task last ended
     expected_bytes: int = 0  # its job's, at that time
+    awaits: frozenset[int] = frozenset()  # the jobs that its task waits for
+
+    def lends_to(self, job: "LiveJob") -> bool:
+        """While it waits."""
+        is_related = job.record.id in self.awaits or self.record.id in job.record.ancestors
+        return bool(self.awaits) and is_related and job.user is self.job.user and job is not self.job
 
     def count(self) -> Allotment:
-        allotment = self.record.allotment
+        allotment, key = self.record.allotment, self.record.id
+        if lent := sum(self.node.holders.get(cpu, [key])[0] != key for cpu in allotment.borrowed):
+            allotment = replace(
+                allotment, cpus=allotment.cpus - lent, cost=max(allotment.cost - lent * WHOLE, 0)
+            )
         memory_bytes = max(allotment.memory_bytes, self.used_bytes or 0)
         if not allotment.memory_bytes and allotment.anchors is None:
             guess_bytes = self.node.needed_bytes(self.expected_bytes)
@@ -304,6 +316,9 @@ class Cluster:
     users: dict[str, LiveUser] = field(default_factory=dict)
     holders: dict[str, LiveUser] = field(default_factory=dict)  # those who have slots
     dependents: dict[int, list[int]] = field(default_factory=dict)
+    descendants: dict[int, set[int]] = field(default_factory=dict)  # jobs, by each slot among their ancestors
+    waiting: dict[int, LiveSlot] = field(default_factory=dict)  # those that await any job
+    awaited: dict[int, set[int]] = field(default_factory=dict)  # the same, by that job
     replan: bool = False  # room or demand has changed since the last placement
     news: int = 1  # counts what may change who should hold the slots: arrivals, and changes of the rules
     node_news: int = 0  # counts what may have changed a node's state
@@ -346,11 +361,13 @@ class Cluster:
             self.forked[key], self.replan = job, True
         if terms.alone:
             self.alone[key] = job
+        _file(self.descendants, key, (), job.record.ancestors)
         return job
 
     def remove_job(self, job: LiveJob) -> None:
         del self.jobs[key := job.record.id]
         self.forked.pop(key, None)
+        _file(self.descendants, key, job.record.ancestors, ())
         self.replan |= self.alone.pop(key, None) is not None
 
     def change_job(self, job: LiveJob, **changes: Any) -> None:
@@ -381,6 +398,14 @@ class Cluster:
             self.warm_until.pop(key, None)
         self.touched_jobs[job.record.id] = job
 
+    def note_waits(self, slot: LiveSlot, jobs: frozenset[int]) -> None:
+        _file(self.awaited, key := slot.record.id, slot.awaits, jobs)
+        slot.awaits = jobs
+        if jobs:
+            self.waiting[key] = slot
+        else:
+            self.waiting.pop(key, None)
+
     def touch_node(self, node: LiveNode) -> None:
         """What the node can take has changed."""
         self.replan = True
@@ -400,6 +425,8 @@ class Cluster:
         else:
             slot.job.anchors[record.node] = slot
         self._charge(slot, 1, now)
+        if record.allotment.borrowed or slot.node.holders:
+            self._trace_loans(slot.node, now)
         return slot
 
     def remove_slot(self, slot: LiveSlot, now: Now) -> None:
@@ -411,6 +438,9 @@ class Cluster:
         else:
             del slot.job.anchors[slot.record.node]
         self._charge(slot, -1, now)
+        self.note_waits(slot, frozenset())
+        if slot.node.holders:
+            self._trace_loans(slot.node, now)
         self.replan = True
 
     def recount(self, slot: LiveSlot, now: Now | None = None) -> None:
@@ -419,6 +449,15 @@ class Cluster:
             self._charge(slot, -1, now)
             slot.counted = counted
             self._charge(slot, 1, now)
+
+    def _trace_loans(self, node: LiveNode, now: Now | None) -> None:
+        borrowers = [slot for slot in node.slots.values() if slot.record.allotment.borrowed]
+        node.holders = {}
+        for slot in sorted(borrowers, key=lambda slot: slot.record.id):
+            for cpu in slot.record.allotment.borrowed:
+                node.holders.setdefault(cpu, [cpu[0]] if cpu[0] in node.slots else []).append(slot.record.id)
+        for slot in borrowers:
+            self.recount(slot, now)
 
     def _charge(self, slot: LiveSlot, sign: int, now: Now | None) -> None:
         record, user = slot.record, slot.job.user
@@ -437,3 +476,12 @@ class Cluster:
             self.holders[user.record.name] = user
         else:
             del self.holders[user.record.name]
+
+
+def _file(index: dict[int, set[int]], entry: int, was_under: Iterable[int], under: Iterable[int]) -> None:
+    for key in was_under:
+        index[key].remove(entry)
+        if not index[key]:
+            del index[key]
+    for key in under:
+        index.setdefault(key, set()).add(entry)

@@ -30,9 +30,9 @@ def obstacle(
 
 def _of_this_job(node: LiveNode, job: LiveJob, *, staying: bool) -> str | None:
     key, where, name = job.record.id, job.record.terms.where, node.record.name
-    if node.kept_for not in (None, key):
+    if is_kept_from(node, job):
         return f"is kept for job {node.kept_for}, which has its queue to itself"
-    if node.kept_for and node.taken.jobs.keys() - {key}:
+    if node.kept_for == key and node.taken.jobs.keys() - {key} - _lending(node, job):
         return "is yet to finish other jobs' tasks"
     if job.tasks.pins and not job.tasks.has_ready(name):
         return "is not the node that its waiting calls are pinned to"
@@ -46,6 +46,15 @@ def _of_this_job(node: LiveNode, job: LiveJob, *, staying: bool) -> str | None:
     if where.forked and not node.record.is_imagined and not job.is_set_up(name):
         return "is running the job's setup"
     return None
+
+
+def is_kept_from(node: LiveNode, job: LiveJob) -> bool:
+    """Not from one that a task there waits for, or that task would never leave."""
+    return node.kept_for not in (None, job.record.id) and not _lending(node, job)
+
+
+def _lending(node: LiveNode, job: LiveJob) -> set[int]:
+    return {slot.record.job for slot in node.slots.values() if slot.lends_to(job)}
 
 
 def most_slots(job: LiveJob, node: Node) -> int:

@@ -80,7 +80,7 @@ def _suits(job: LiveJob, node: LiveNode) -> bool:
         node.record.drain is not Drain.NO
         or (tenure and tenure.retiring)
         or node.awaits_upgrade
-        or node.kept_for not in (None, record.id)
+        or suitability.is_kept_from(node, job)
     )
     return (
         not leaves

@@ -108,6 +108,11 @@ def without_stand_ins(environ: Mapping[str, str]) -> dict[str, str]:
     return own
 
 
+def slot_name(slot: int, submitted_at: float) -> str:
+    """With its job's time, because a task may also talk to another cluster, whose slots have the same ids."""
+    return f"{slot}-{int(submitted_at * 1e6)}"
+
+
 def of_slot(work: Work, job: int, cpus: int, of_node: Mapping[str, str]) -> dict[str, str]:
     chosen = work.env | work.env_overrides
     # Several libraries fall back on OMP_NUM_THREADS; filling in theirs would override the user's value.

@@ -137,6 +137,7 @@ class Job(Struct, frozen=True):
     stranded: tuple[tuple[int, int], ...] = ()
     awaits_files: bool = False  # of the jobs that it runs after
     had_directory: bool = False  # a slot of it could write to the submit directory itself
+    ancestors: tuple[int, ...] = ()  # the slot whose task submitted it, and those above that one
 
 
 class JobFilter(Struct, frozen=True):

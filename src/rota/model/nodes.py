@@ -15,6 +15,7 @@ from rota.model.sites import Site
 
 WHOLE = 1_000  # parts of a GPU or CPU, so that sums of fractions are exact
 IMAGINED = -1
+Cpu = tuple[int, int]  # the slot that took it from its node, and which of that slot's it is
 
 
 class Tolerance(Struct, frozen=True):
@@ -149,6 +150,7 @@ class Allotment(Struct, frozen=True, omit_defaults=True):
     exclusive: bool = False
     cost: int = 0  # what fair share charges for it, in WHOLE parts of a CPU
     anchors: int | None = None  # if it runs no task, but holds a forked job's setup: the round of that
+    borrowed: tuple[Cpu, ...] = ()  # those of its CPUs that waiting tasks have lent it
 
     @property
     def gpu_parts(self) -> int:
@@ -172,6 +174,11 @@ class Slot(Struct, frozen=True):
     busy_s: float = 0
     sent_bytes: int = 0
     returned_bytes: int = 0
+
+    @property
+    def cpus(self) -> list[Cpu]:
+        borrowed = self.allotment.borrowed
+        return [*borrowed, *((self.id, index) for index in range(self.allotment.cpus - len(borrowed)))]
 
 
 def check_node_name(name: str) -> None:

@@ -19,6 +19,15 @@ class _Reason(Struct, frozen=True, tag_field="kind"):
     pass
 
 
+class _Lack(_Reason, frozen=True, kw_only=True):
+    waiter: int | None = None  # a job that holds what is lacking, in a task that itself waits in rota
+
+    def _and_waiter(self, said: str) -> str:
+        if self.waiter is None:
+            return said
+        return f"{said} while job {self.waiter} waits in rota: a waiting task lends only CPUs, and only to its own jobs"
+
+
 class Held(_Reason, frozen=True, tag="held"):
     because: str | None = None
 
@@ -93,7 +102,7 @@ class Unavailable(_Reason, frozen=True, tag="unavailable"):
         return f"{self.node} {self.why}"
 
 
-class NoRoom(_Reason, frozen=True, tag="no_room"):
+class NoRoom(_Lack, frozen=True, tag="no_room"):
     resource: Resource
     needed: int
     free: int
@@ -105,10 +114,11 @@ class NoRoom(_Reason, frozen=True, tag="no_room"):
         needed, free = amount(self.resource, self.needed), amount(self.resource, max(self.free, 0))
         needs = f"has no --mem, and is expected to use {needed}" if self.is_guess else f"needs {needed}"
         taken = f", as tasks without --mem take {format_size(self.unbooked_bytes)}"
-        return f"{needs}; {self.node} has {free} free" + taken * bool(self.unbooked_bytes)
+        is_told = bool(self.unbooked_bytes) and self.waiter is None
+        return self._and_waiter(f"{needs}; {self.node} has {free} free" + taken * is_told)
 
 
-class NoGpus(_Reason, frozen=True, tag="no_gpus"):
+class NoGpus(_Lack, frozen=True, tag="no_gpus"):
     needed: float | None
     memory_bytes: int | None
     free: float  # whole cards or, if a part is needed, the most that one card has left
@@ -118,18 +128,18 @@ class NoGpus(_Reason, frozen=True, tag="no_gpus"):
     def __str__(self) -> str:
         outside = f", and other programs use {self.busy_outside}" if self.busy_outside else ""
         needed = describe_gpus(self.needed, self.memory_bytes)
-        return f"needs {needed}; {self.node} has {format_gpus(self.free)} free{outside}"
+        return self._and_waiter(f"needs {needed}; {self.node} has {format_gpus(self.free)} free{outside}")
 
 
-class NotEmpty(_Reason, frozen=True, tag="not_empty"):
+class NotEmpty(_Lack, frozen=True, tag="not_empty"):
     node: str
     jobs: int
 
     def __str__(self) -> str:
-        return f"needs a node alone; {self.node} runs {counted(self.jobs, 'job')}"
+        return self._and_waiter(f"needs a node alone; {self.node} runs {counted(self.jobs, 'job')}")
 
 
-class OverLimit(_Reason, frozen=True, tag="limit"):
+class OverLimit(_Lack, frozen=True, tag="limit"):
     what: Literal["cpus", "gpus", "jobs"]
     limit: int
     held: float
@@ -145,7 +155,9 @@ class OverLimit(_Reason, frozen=True, tag="limit"):
 
     def __str__(self) -> str:
         needed = "a part of one" if 0 < self.needed <= 0.001 else f"{self.needed:g}"
-        return f"{self.rule}, has {self.held:g}, and needs {needed}" + " more" * bool(self.held)
+        return self._and_waiter(
+            f"{self.rule}, has {self.held:g}, and needs {needed}" + " more" * bool(self.held)
+        )
 
 
 class BehindOwn(_Reason, frozen=True, tag="behind_own"):
@@ -204,5 +216,6 @@ OfJob = (
     | Vacating
     | Scaling
 )
-OfNode = Unavailable | NoRoom | NoGpus | NotEmpty | Reserved
+Lack = NoRoom | NoGpus | NotEmpty
+OfNode = Unavailable | Lack | Reserved
 Reason = OfJob | OfNode

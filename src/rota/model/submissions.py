@@ -34,6 +34,7 @@ class Submission(Struct, frozen=True):
     sites: tuple[Site, ...] = ()  # of the hosts that the client will bring
     in_place_only: bool = False  # the submitter wants no snapshot
     proxy_source: str = ""  # the key under which its keeper renews the work's proxy
+    parent: str = ""  # the name of the slot whose task submits it
 
     @property
     def total(self) -> int:

@@ -81,6 +81,7 @@ class Surroundings:
                 filter(None, [path, *self._here(self.snapshot.editable_path)])
             )
         env = environment.of_slot(opened.work, opened.job, opened.request.cpus, of_node)
+        env[environment.SLOT_NAME] = environment.slot_name(opened.slot, opened.submitted_at)
         if self.snapshot:
             submitters = (opened.work.env.keys() - of_node.keys()) | opened.work.env_overrides.keys()
             env |= {name: self.moved_argument(env[name]) for name in submitters}

@@ -62,7 +62,7 @@ async def usage(writer: Writer, asked: AskUsage) -> list[UsageRow]:
             for total, seconds in stretches(
                 held, held.opened_at, now if held.ended_at is None else held.ended_at
             ):
-                total.cpu_s += seconds * held.allotment.cpus
+                total.cpu_s += seconds * (held.allotment.cpus - len(held.allotment.borrowed))
                 total.gpu_s += seconds * held.allotment.gpu_parts / WHOLE
                 total.jobs.add(held.job)
         await asyncio.sleep(0)  # a long history must not hold up scheduling

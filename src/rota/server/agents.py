@@ -27,6 +27,7 @@ from rota.server.dispatch import Dispatch, Sent
 from rota.server.errands import Errands
 from rota.server.inheritance import Inheritance
 from rota.server.proxies import PoolProxies
+from rota.server.waits import Waits
 from rota.server.writer import Writer
 from rota.wire import slots
 from rota.wire.api import Problem, check_protocol
@@ -67,6 +68,7 @@ class Agents:
         self._links: dict[str, _Link] = {}
         self._numbers, self._newest = count(), dict[str, int]()  # of the last link to join as each node
         self._replies: list[tuple[_Link, slots.ToAgent]] = []  # held back until the commit
+        self.waits = Waits(writer)
         self.errands = Errands(auth, self._send_errand)
         self.directories = Directories(writer, self.errands)
         self.couriers = Couriers(writer, self.errands, self.directories)
@@ -260,6 +262,7 @@ class Agents:
         self.couriers.node_joined()
         membership.report_gpus(cluster, cluster.nodes[name], hello.busy_gpus)
         memory.report(cluster, cluster.nodes[name], hello.used_bytes)
+        self.waits.repeat(cluster.nodes[name])
         received = {key: slot.record.received for key, slot in cluster.nodes[name].slots.items()}
         self._replies.append((link, slots.Welcome(received, PROTOCOL)))
         if local:

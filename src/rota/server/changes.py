@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from rota.core import admission, batching, lifecycle, pools, proxies, recovery, uses
+from rota.core import admission, batching, lifecycle, loans, pools, proxies, recovery, uses
 from rota.core.state import LiveJob, Now
 from rota.errors import DeniedError, NotFoundError, RefusedError
 from rota.model.jobs import DEFAULT_QUEUE, After, Job, State, Terms
@@ -15,7 +15,7 @@ from rota.model.proxies import ProxyState
 from rota.model.submissions import Submission, check_terms
 from rota.model.uses import NodeUse, check_files
 from rota.model.work import Command, Inputs
-from rota.server import directories, inheritance, views
+from rota.server import directories, inheritance, views, waits
 from rota.server.auth import Caller
 from rota.server.patches import patched
 from rota.server.writer import Writer
@@ -36,7 +36,11 @@ def submit(writer: Writer, caller: Caller, submission: Submission, now: Now, *, 
     _check_possible(writer, owner, submission.terms)
     finished = finished_states(writer, submission.terms.after)
     total = submission.total if isinstance(submission.work.program, Command) else None
-    job = lifecycle.submit(writer.cluster, submission.name, owner, submission.terms, total, finished, now)
+    parent = waits.slot_named(writer.cluster, submission.parent, owner)
+    ancestors = loans.ancestors(writer.cluster, parent) if parent else ()
+    job = lifecycle.submit(
+        writer.cluster, submission.name, owner, submission.terms, total, finished, now, ancestors
+    )
     if inheritance.is_needed(writer, job.record):
         writer.cluster.change_job(job, awaits_files=True)
     if submission.hold:

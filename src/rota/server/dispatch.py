@@ -92,6 +92,7 @@ class Dispatch:
             anchor=(anchor.record.id if anchor else 0) if where.forked else None,
             queue=job.terms.queue,
             has_retries=job.terms.retries > 0,
+            submitted_at=job.submitted_at,
             booked_bytes=slot.allotment.memory_bytes,
         )
 

@@ -50,6 +50,7 @@ class Open(Message, frozen=True):
     queue: str = ""
     has_retries: bool = False
     booked_bytes: int = 0  # of memory. The request's is the limit, and some scripts book without one
+    submitted_at: float = 0  # the job's
 
     @property
     def is_anchor(self) -> bool:

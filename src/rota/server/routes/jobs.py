@@ -1,6 +1,7 @@
 """Submitting, reading and changing jobs."""
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
 from typing import Annotated
 
@@ -16,7 +17,7 @@ from rota.model import jobs, limits, submissions
 from rota.model.proxies import check, check_key
 from rota.model.tasks import parse_signal
 from rota.model.views import JobDetail, JobView, NodeWork, Outlook, TaskView
-from rota.server import changes, logs, proxies, retrying, statuses, views
+from rota.server import changes, logs, proxies, retrying, statuses, views, waits
 from rota.server.auth import USERS, Caller
 from rota.server.routes.requests import (
     Call,
@@ -25,6 +26,7 @@ from rota.server.routes.requests import (
     Number,
     OptionalNumber,
     Wait,
+    Waiter,
     caller_of,
     service_of,
 )
@@ -40,6 +42,13 @@ def _view(service: Service, job: int) -> JobView:
 
 def _may_read(request: Call, job: int) -> bool:
     return caller_of(request).acts_for(views.find(service_of(request.app.state).writer, job).owner)
+
+
+async def _wait(request: Call, job: int, waiter: str, is_over: Callable[[], object], wait_s: float) -> None:
+    service = service_of(request.app.state)
+    if wait_s and not is_over():
+        with service.agents.waits.during(waiter, caller_of(request).user, job):
+            await service.until(job, is_over, min(wait_s, waits.LONGEST_REQUEST_S) if waiter else wait_s)
 
 
 @post("/jobs", status_code=200, allows=USERS, request_max_body_size=limits.MAX_REQUEST_BYTES)
@@ -129,23 +138,27 @@ async def list_statuses(state: State, request: Call, data: JSONBody[api.AskStatu
 
 
 @get("/jobs/{job:int}", allows=USERS, any_job=True)
-async def show_job(state: State, request: Call, job: Number, wait: Wait = 0) -> JobDetail:
+async def show_job(
+    state: State, request: Call, job: Number, wait: Wait = 0, waiter: Waiter = ""
+) -> JobDetail:
     """With `wait`, answers as soon as the job has finished."""
     service = service_of(state)
     await service.until_agent_joined()
-    await service.until_finished(job, wait)
+    await _wait(request, job, waiter, lambda: job not in service.writer.cluster.jobs, wait)
     detail = views.job_detail(service.writer, views.find(service.writer, job))
     return detail if _may_read(request, job) else views.for_others(detail)
 
 
 @get("/jobs/{job:int}/tasks/{task:int}", allows=USERS, any_job=True)
-async def show_task(state: State, request: Call, job: Number, task: Number, wait: Wait = 0) -> TaskView:
+async def show_task(
+    state: State, request: Call, job: Number, task: Number, wait: Wait = 0, waiter: Waiter = ""
+) -> TaskView:
     service = service_of(state)
 
     def view() -> TaskView:
         return views.task_view(service.writer, views.find(service.writer, job), task)
 
-    await service.until(job, lambda: view().state.finished, wait)
+    await _wait(request, job, waiter, lambda: view().state.finished, wait)
     found = view()
     return (
         found
@@ -190,11 +203,13 @@ async def read_output(
 @get("/jobs/{job:int}/output/live", allows=USERS)
 async def follow_output(
     state: State,
+    request: Call,
     job: Number,
     task: OptionalNumber = None,
     tail: OptionalNumber = None,
     cursor: FromQuery[str | None] = None,
     wait: Wait = 0,
+    waiter: Waiter = "",
 ) -> api.OutputPage:
     """With `wait`, answers as soon as there is output or the job has finished."""
     service = service_of(state)
@@ -204,9 +219,11 @@ async def follow_output(
     def page() -> api.OutputPage:
         return logs.as_written(writer, views.find(writer, job), task, tail, cursor)
 
-    if (found := page()).cursor != cursor:
-        return found
-    await service.until(job, lambda: logs.has_news(writer, job, task, found.cursor), wait)
+    # A task that follows a stream of output waits, although none of its requests has to.
+    with service.agents.waits.during(waiter if wait else "", caller_of(request).user, job):
+        if (found := page()).cursor != cursor:
+            return found
+    await _wait(request, job, waiter, lambda: logs.has_news(writer, job, task, found.cursor), wait)
     return page()
 
 
@@ -303,8 +320,11 @@ async def executor_link(
     client: FromQuery[str],
     cursor: Number = 0,
     notes: Number = 0,
+    waiter: Waiter = "",
 ) -> None:
-    await service_of(state).executors.serve(socket, protocol, job, client, cursor, notes)
+    service = service_of(state)
+    with service.agents.waits.during(waiter, caller_of(socket).user, job):
+        await service.executors.serve(socket, protocol, job, client, cursor, notes)
 
 
 @websocket("/jobs/{job:int}/console", allows=USERS, any_job=True)
@@ -316,10 +336,12 @@ async def console_link(
     client: FromQuery[str],
     piping: FromQuery[bool] = False,
     again: FromQuery[bool] = False,
+    waiter: Waiter = "",
 ) -> None:
     """It checks the owner itself, so that a refusal can say why, and holds for admins too."""
-    consoles = service_of(state).consoles
-    await consoles.serve_client(socket, caller_of(socket), protocol, job, client, piping=piping, again=again)
+    service, caller = service_of(state), caller_of(socket)
+    with service.agents.waits.during(waiter, caller.user, job):
+        await service.consoles.serve_client(socket, caller, protocol, job, client, piping=piping, again=again)
 
 
 HANDLERS = [
