@@ -65,6 +65,7 @@ class Checker:
         earlier.append(run)
         self.live[runner] = run
         here = [each.runner.opened for each in self.live.values() if each.node is node]
+        # No task here waits in rota, so none lends its CPUs. The histories in tests/core have those.
         hold(4, sum(each.request.cpus for each in here) <= node.offer.cpus, f"{node.name} has too few CPUs")
         hold(
             4,

@@ -1,10 +1,11 @@
 """Everything that the command line can do, from Python."""
 
 import math
+import os
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, Unpack
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, Unpack
 
 from msgspec.structs import replace
 
@@ -52,6 +53,7 @@ from rota.wire import api
 if TYPE_CHECKING:
     from rota.model.deliveries import Fetched
 
+T = TypeVar("T")
 _LONG_POLL_S = 30.0
 _CANDIDATES = 10
 _TASK_DIGITS = len(str(MAX_ID))
@@ -268,30 +270,26 @@ class Client(NodeVerbs, OperatingVerbs, PoolVerbs, SharingVerbs):
     def requeue(self, job: JobRef) -> int:
         """Stop the running tasks, and give their number. They wait again, and spend no retry."""
         target = self.resolve(job)
-        return self._connection.request(
-            "POST", f"/jobs/{target.job}/requeue", int, body=api.Requeue(target.task)
-        )
+        return self._once(target.job, "requeue", int, api.Requeue(target.task))
 
     def signal(self, job: JobRef, signal: str | int, reach: Reach = Reach.ALL) -> int:
         """Signal the processes of the running tasks, and give the number of those tasks."""
         target = self.resolve(job)
         asked = api.Signal(parse_signal(str(signal)), target.task, reach)
-        return self._connection.request("POST", f"/jobs/{target.job}/signal", int, body=asked)
+        return self._once(target.job, "signal", int, asked)
 
     def alter(self, job: JobRef, **options: Unpack[changes.AlterOptions]) -> JobView:
         """Change what the job's waiting tasks ask for. None clears a value."""
         asked = changes.request(api.Alter, options, changes.AlterOptions)
-        return self._connection.request(
-            "POST", f"/jobs/{self._whole(job, 'altered')}/alter", JobView, body=asked
-        )
+        return self._once(self._whole(job, "altered"), "alter", JobView, asked)
 
     def hold(self, job: JobRef) -> JobView:
         """Start no more of the job's tasks. Those that run go on."""
-        return self._connection.request("POST", f"/jobs/{self._whole(job, 'held')}/hold", JobView)
+        return self._once(self._whole(job, "held"), "hold", JobView)
 
     def release(self, job: JobRef) -> JobView:
         """Let a held job go on. A job whose SSH hosts are no longer connected logs in to them again."""
-        view = self._connection.request("POST", f"/jobs/{self._whole(job, 'released')}/release", JobView)
+        view = self._once(self._whole(job, "released"), "release", JobView)
         proxies.keep_again(self._connection, detail := self.show(view))
         sending.borrow_again(self._connection, detail)
         return view
@@ -372,6 +370,12 @@ class Client(NodeVerbs, OperatingVerbs, PoolVerbs, SharingVerbs):
         from rota.client import retrying
 
         return retrying.retry(self._connection, *target, refresh=refresh, cancelled=cancelled)
+
+    def _once(self, job: int, verb: str, reply: type[T], body: object = None) -> T:
+        """With a key, so that it acts once however often it has to be sent."""
+        return self._connection.request(
+            "POST", f"/jobs/{job}/{verb}", reply, {"key": os.urandom(8).hex()}, body
+        )
 
     def _whole(self, job: JobRef, verb: str) -> int:
         target = self.resolve(job)

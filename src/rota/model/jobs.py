@@ -112,6 +112,14 @@ class Counts(Struct, frozen=True):
         return self.succeeded + self.failed + self.cancelled
 
 
+class Answered(Struct, frozen=True, array_like=True):
+    """A request that has changed a job, so that a repeat of it after a lost reply does not."""
+
+    key: str  # made by the client
+    tasks: int  # that it applied to
+    batches: int  # the job's count at that time
+
+
 class Job(Struct, frozen=True):
     id: int
     name: str
@@ -138,6 +146,7 @@ class Job(Struct, frozen=True):
     awaits_files: bool = False  # of the jobs that it runs after
     had_directory: bool = False  # a slot of it could write to the submit directory itself
     ancestors: tuple[int, ...] = ()  # the slot whose task submitted it, and those above that one
+    answered: tuple[Answered, ...] = ()  # the last few
 
 
 class JobFilter(Struct, frozen=True):

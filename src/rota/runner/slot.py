@@ -114,6 +114,7 @@ class Slot:
 
                 self._exchange = exchange.Exchange(self._around, journal)
         self._queue: deque[Run] = deque()
+        self._signalled: deque[str] = deque(maxlen=64)  # the keys of the last requests
         self._held: list[Ended] = []
         self._last_batch = self._recalled = 0
         self._turn: _Turn | None = None
@@ -185,8 +186,10 @@ class Slot:
                 elif self._tree.alive and self._calls.furnishings.is_due:
                     with contextlib.suppress(CannotStartError):  # the next call tries again, and says why
                         self._calls.furnishings.provide()
-            case Signal(_, task, name, reach) if turn and task == self._program.current():
-                self._tree.signal(signal.Signals[name], reach=reach)
+            case Signal(_, task, name, reach, key) if turn and task == self._program.current():
+                if not key or key not in self._signalled:
+                    self._signalled.append(key)
+                    self._tree.signal(signal.Signals[name], reach=reach)
             case Evict(_, serial) if self._tree.alive and self._tree.status is None:
                 if ending := self._limits.evict(serial, is_idle=turn is None):
                     self._verdict = self._verdict or ending

@@ -1,14 +1,14 @@
 """What users ask of jobs. Each function runs inside one of the writer's rounds."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
 from rota.core import admission, batching, lifecycle, loans, pools, proxies, recovery, uses
-from rota.core.state import LiveJob, Now
-from rota.errors import DeniedError, NotFoundError, RefusedError
-from rota.model.jobs import DEFAULT_QUEUE, After, Job, State, Terms
+from rota.core.state import LiveJob, LiveSlot, Now
+from rota.errors import DeniedError, NotFoundError, RefusedError, UnreachableError
+from rota.model.jobs import DEFAULT_QUEUE, After, Answered, Job, State, Terms
 from rota.model.limits import MAX_CPUS, MAX_ID, MAX_MACHINES, check_count, check_number
 from rota.model.nodes import Slot, check_node_name
 from rota.model.proxies import ProxyState
@@ -22,6 +22,7 @@ from rota.server.writer import Writer
 from rota.wire.api import Alter, Cancel
 from rota.wire.calls import Use
 
+_MOST_ANSWERED = 16
 _ROWS_TOGETHER = 256
 _ROW_BYTES_TOGETHER = 256 << 10
 
@@ -120,14 +121,43 @@ def requeue(writer: Writer, job_id: int, task: int | None) -> int:
     return lifecycle.requeue(writer.cluster, job, views.span_of(writer, job.record, task))
 
 
-def running_slots(writer: Writer, job_id: int, task: int | None) -> list[Slot]:
-    job = _unfinished(writer, job_id)
-    span = views.span_of(writer, job.record, task)
-    found = [s for s in job.busy.values() if s.record.running is not None and s.record.running in span]
-    for slot in found:
-        if not slot.node.connected:
-            raise RefusedError(f"{slot.record.node}, where job {job_id} runs, is silent")
-    return [slot.record for slot in found]
+def to_signal(writer: Writer, job_id: int, task: int | None, key: str) -> tuple[int, list[Slot]]:
+    """The number of running tasks that the request is for, and the slots of those that still run.
+
+    The first may have been committed and never sent, so a repeat is sent too. A runner knows it by its key.
+    """
+
+    def running(job: LiveJob, batches: int) -> list[LiveSlot]:
+        span = views.span_of(writer, job.record, task)
+        started = ((slot, slot.record.running) for slot in job.busy.values())
+        return [s for s, at in started if at is not None and at in span and job.tasks[at].batch <= batches]
+
+    def count() -> int:
+        job = _unfinished(writer, job_id)
+        for slot in (found := running(job, job.record.batches)):
+            if not slot.node.connected:
+                raise RefusedError(f"{slot.record.node}, where job {job_id} runs, is silent")
+        return len(found)
+
+    answered, job = once(writer, job_id, key, count), writer.cluster.jobs.get(job_id)
+    left = running(job, answered.batches) if job else []
+    for slot in left:
+        if not slot.node.connected:  # as just after a restart, so the client should ask again
+            raise UnreachableError(f"{slot.record.node} is silent, and may or may not have had the signal")
+    return answered.tasks, [slot.record for slot in left]
+
+
+def once(writer: Writer, job_id: int, key: str, change: Callable[[], int | None]) -> Answered:
+    """Make the change, unless a request with this key already has. It may give a number of tasks."""
+    for earlier in views.find(writer, job_id).answered:
+        if earlier.key == key:
+            return earlier
+    tasks = change() or 0
+    job = writer.cluster.jobs[job_id]
+    answered = Answered(key, tasks, job.record.batches)
+    if key:
+        writer.cluster.change_job(job, answered=(*job.record.answered, answered)[-_MOST_ANSWERED:])
+    return answered
 
 
 def hold(writer: Writer, job_id: int) -> None:

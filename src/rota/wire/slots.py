@@ -101,12 +101,13 @@ class Close(Message, frozen=True):
 
 
 class Signal(Message, frozen=True):
-    """Unlike the others, this is said only once."""
+    """It is said again only if a client repeats its request, which then has the same key."""
 
     slot: int
     task: int
     signal: str
     reach: Reach
+    key: str = ""
 
 
 class Evict(Message, frozen=True):

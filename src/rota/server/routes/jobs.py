@@ -21,6 +21,7 @@ from rota.server import changes, logs, proxies, retrying, statuses, views, waits
 from rota.server.auth import USERS, Caller
 from rota.server.routes.requests import (
     Call,
+    Key,
     Limit,
     Moment,
     Number,
@@ -32,7 +33,7 @@ from rota.server.routes.requests import (
 )
 from rota.server.service import Service
 from rota.server.sockets import Socket
-from rota.server.writer import clock
+from rota.server.writer import Writer, clock
 from rota.wire import api, retries, slots
 
 
@@ -42,6 +43,10 @@ def _view(service: Service, job: int) -> JobView:
 
 def _may_read(request: Call, job: int) -> bool:
     return caller_of(request).acts_for(views.find(service_of(request.app.state).writer, job).owner)
+
+
+async def _once(writer: Writer, job: int, key: str, change: Callable[[Now], int | None]) -> int:
+    return await writer.commit(lambda now: changes.once(writer, job, key, partial(change, now)).tasks)
 
 
 async def _wait(request: Call, job: int, waiter: str, is_over: Callable[[], object], wait_s: float) -> None:
@@ -255,41 +260,47 @@ async def retry(state: State, request: Call, job: Number, data: JSONBody[retries
 
 
 @post("/jobs/{job:int}/requeue", status_code=200, allows=USERS, browser=True)
-async def requeue(state: State, job: Number, data: JSONBody[api.Requeue]) -> int:
+async def requeue(state: State, job: Number, data: JSONBody[api.Requeue], key: Key = "") -> int:
     """Stops running tasks, which then wait again. Answers with their number."""
     writer = service_of(state).writer
-    return await writer.commit(lambda now: changes.requeue(writer, job, data.task))
+    return await _once(writer, job, key, lambda now: changes.requeue(writer, job, data.task))
 
 
 @post("/jobs/{job:int}/signal", status_code=200, allows=USERS)
-async def signal(state: State, job: Number, data: JSONBody[api.Signal]) -> int:
+async def signal(state: State, job: Number, data: JSONBody[api.Signal], key: Key = "") -> int:
     """Answers with the number of running tasks that it was sent to."""
     service, name = service_of(state), parse_signal(data.signal)
-    found = changes.running_slots(service.writer, job, data.task)
+    count, found = await service.writer.commit(
+        lambda now: changes.to_signal(service.writer, job, data.task, key)
+    )
     for slot in found:
-        service.agents.tell(slot.node, slots.Signal(slot.id, slot.running or 0, name, data.reach))
-    return len(found)
+        service.agents.tell(slot.node, slots.Signal(slot.id, slot.running or 0, name, data.reach, key))
+    return count
 
 
 @post("/jobs/{job:int}/alter", status_code=200, allows=USERS)
-async def alter(state: State, request: Call, job: Number, data: JSONBody[api.Alter]) -> JobView:
+async def alter(
+    state: State, request: Call, job: Number, data: JSONBody[api.Alter], key: Key = ""
+) -> JobView:
     service = service_of(state)
     await service.until_agent_joined()
-    await service.writer.commit(lambda now: changes.alter(service.writer, caller_of(request), job, data, now))
+    await _once(
+        service.writer, job, key, partial(changes.alter, service.writer, caller_of(request), job, data)
+    )
     return _view(service, job)
 
 
 @post("/jobs/{job:int}/hold", status_code=200, allows=USERS, browser=True)
-async def hold(state: State, job: Number) -> JobView:
+async def hold(state: State, job: Number, key: Key = "") -> JobView:
     service = service_of(state)
-    await service.writer.commit(lambda now: changes.hold(service.writer, job))
+    await _once(service.writer, job, key, lambda now: changes.hold(service.writer, job))
     return _view(service, job)
 
 
 @post("/jobs/{job:int}/release", status_code=200, allows=USERS, browser=True)
-async def release(state: State, job: Number) -> JobView:
+async def release(state: State, job: Number, key: Key = "") -> JobView:
     service = service_of(state)
-    await service.writer.commit(lambda now: changes.release(service.writer, job, now))
+    await _once(service.writer, job, key, lambda now: changes.release(service.writer, job, now))
     return _view(service, job)
 
 

@@ -20,6 +20,9 @@ OptionalNumber = Annotated[int | None, Parameter(ge=0, le=limits.MAX_ID)]
 Limit = Annotated[int, Parameter(ge=1, le=5_000)]
 Wait = Annotated[float, Parameter(ge=0, le=50, description="Seconds to wait for news before answering.")]
 Waiter = Annotated[str, Parameter(max_length=40, description="From a task, its `ROTA_SLOT_NAME`.")]
+Key = Annotated[
+    str, Parameter(max_length=40, description="Any unique text. A repeat with it changes nothing.")
+]
 Moment = Annotated[float | None, Parameter(ge=0, le=1e12, description="Seconds since the epoch.")]
 Connection = ASGIConnection[Any, Any, Any, Any]
 Call = Request[Any, Any, Any]
