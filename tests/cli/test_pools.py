@@ -7,6 +7,7 @@ import pytest
 
 from rota import RefusedError, UsageError
 from rota.client.pools import parse_on
+from rota.model.views import MachineView
 from rota.pools import kinds
 
 from engines.command import Lab
@@ -145,3 +146,12 @@ def test_a_set_up_line_that_fails_ends_the_machine(site, fresh):
     fresh.client.add_pool("lab", **site.settings, setup=["sleep 1; false", "true"])
     *_, last = fresh.client.test_pool("lab")
     assert (last.name, last.passed) == ("join", False) and "reach the server at 127.0.0.1" in last.message
+
+
+def test_a_repeated_request_for_a_trial_starts_one_machine(site, fresh):
+    configure(fresh)
+    fresh.client.add_pool("lab", **site.settings)
+    asked = "POST", "/pools/lab/machines", MachineView, {"key": "same"}
+    first, again = (fresh.client._connection.request(*asked) for _ in range(2))
+    assert [first.id] == [again.id] == [machine.id for machine in fresh.client.pools()[0].machines]
+    fresh.client.down(machines=True)

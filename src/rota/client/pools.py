@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import os
 import re
 import tempfile
 import time
@@ -75,7 +76,7 @@ class PoolVerbs:
 def trial(client: "Client", name: str) -> Generator[Step]:
     """Start one machine, run a task on it and give it back. The machine goes however this ends."""
     connection = client._connection
-    machine = connection.request("POST", f"{_path(name)}/machines", MachineView)
+    machine = connection.request("POST", f"{_path(name)}/machines", MachineView, {"key": os.urandom(8).hex()})
     path = f"/machines/{machine.id}"
 
     def look() -> MachineView:

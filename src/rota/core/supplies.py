@@ -99,8 +99,10 @@ class Supply:
             fields["reserved_until"] = paid_until + time_s
         return machines.plan(self._cluster, self.pool, self._now, **fields)
 
-    def start_usual(self, user: str, *, on_trial: bool = False) -> Machine | str:
+    def start_usual(self, user: str, *, on_trial: bool = False, key: str = "") -> Machine | str:
         """One for no job in particular, or why not. One on trial is started even in a pause or a ban."""
+        if earlier := next((m for m in self.pool.machines.values() if key and m.trial_key == key), None):
+            return earlier
         found = shapes.for_job(self.pool.record, Where()) if self.spec.cloud else [None]
         if isinstance(found, str):
             return found
@@ -111,7 +113,7 @@ class Supply:
                 return self._funds.describe(self.pool, user, shape, self._ahead_s)
         elif verdict := self.obstacle(shape, user):
             return verdict[1]
-        return self.start(shape, user, on_trial=on_trial)
+        return self.start(shape, user, on_trial=on_trial, trial_key=key)
 
     def describe_cap(self, cap: str) -> str:
         return (

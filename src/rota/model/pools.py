@@ -103,6 +103,7 @@ class Machine(Struct, frozen=True):
     outdated: bool = False  # it was started with settings that the pool no longer has
     proven: bool = False  # it has run a task, or stayed up for a while
     on_trial: bool = False  # for `rota pools test`
+    trial_key: str = ""  # of the request for that, so that a repeat starts no second one
     expires_at: float | None = None  # set while the pool's credential on it cannot be renewed
 
     # On a cloud

@@ -41,14 +41,6 @@ class Cgroups:
         )
         return [os.open(file, os.O_WRONLY) for file in files]
 
-    def memory_kills(self) -> int:
-        for path in self._paths:
-            for name in ("memory.events", "memory.oom_control"):
-                with contextlib.suppress(FileNotFoundError):
-                    counters = dict(line.split() for line in (path / name).read_text().splitlines())
-                    return int(counters.get("oom_kill", 0))
-        return 0
-
     def destroy(self) -> None:
         """Kill whatever is still inside, and remove the directories with any that a task made in them."""
         for top in self._paths:

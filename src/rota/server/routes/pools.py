@@ -14,7 +14,7 @@ from rota.model.pools import Machine
 from rota.model.views import MachineView, PoolView
 from rota.server import autoscaler, overviews, reloading
 from rota.server.auth import USERS
-from rota.server.routes.requests import Call, Number, caller_of, service_of
+from rota.server.routes.requests import Call, Key, Number, caller_of, service_of
 from rota.server.writer import Writer
 from rota.wire import api
 
@@ -92,7 +92,7 @@ async def resume_pool(state: State, name: FromPath[str]) -> PoolView:
 
 
 @post("/pools/{name:str}/machines", status_code=200)
-async def start_machine(state: State, request: Call, name: FromPath[str]) -> MachineView:
+async def start_machine(state: State, request: Call, name: FromPath[str], key: Key = "") -> MachineView:
     """Start one for a test, whatever the demand and even in a pause."""
     writer = service_of(state).writer
 
@@ -101,7 +101,7 @@ async def start_machine(state: State, request: Call, name: FromPath[str]) -> Mac
         if pool.record.spec.is_standing:
             raise RefusedError(f"pool {name} keeps SSH hosts", "`rota nodes ping HOSTS` tests those")
         supply = Supply(writer.cluster, pool, Funds(writer.cluster, now.wall), now)
-        if isinstance(started := supply.start_usual(caller_of(request).user, on_trial=True), str):
+        if isinstance(started := supply.start_usual(caller_of(request).user, on_trial=True, key=key), str):
             raise RefusedError(f"pool {name} {pool.trouble or started}")
         writer.cluster.reconsider()
         return started
