@@ -1,5 +1,10 @@
 """The errors that rota raises. Each has a stable code, a message that names the cause, and maybe a hint."""
 
+import errno
+
+NO_ROOM = errno.ENOSPC, errno.EDQUOT
+PASSING = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN  # a machine is short of something for now
+
 
 class RotaError(Exception):
     """The base of every error that is not a bug."""
@@ -37,6 +42,12 @@ class DeniedError(RefusedError):
     """The caller's credential is missing, unknown, or not good for this."""
 
     code = "denied"
+
+
+class DiskFullError(RefusedError):
+    """There is no room for it now."""
+
+    code = "disk_full"
 
 
 class SnapshotNeededError(RefusedError):
@@ -87,6 +98,7 @@ def from_code(code: str, message: str, hint: str | None) -> RotaError:
         NotFoundError,
         RefusedError,
         DeniedError,
+        DiskFullError,
         SnapshotNeededError,
         DirectoryNeededError,
         UnreachableError,

@@ -1,49 +1,201 @@
-"""Case 15: the disk fills, or the last write is torn."""
+"""Case 15: a disk fills, descriptors run out, or the last write is torn."""
 
+import contextlib
 import os
+import sqlite3
 import subprocess
+import time
 
 import pytest
 
 import rota
 
-import accounts
-from harness import ROTA, gate, until
+import disks
+from engines import box
+from harness import Cluster, gate, lines, until
+
+_PRINTING = "i=0; until [ -e gate ]; do i=$((i+1)); echo $i; echo $i >> count; sleep 0.01; done"
 
 
-@pytest.mark.skipif(bool(accounts.unavailable()), reason=str(accounts.unavailable()))
-def test_a_full_disk_refuses_submissions_with_the_reason_and_loses_nothing(fresh):
-    """The server alone sees a small disk at its home, which this process reaches through /proc."""
-    fresh.home.mkdir()
-    mount = f"mount -t tmpfs -o size=4M tmpfs {fresh.home}; echo; exec cat"
-    holder = fresh.spawn(
-        "--mount", "sh", "-ec", mount, program=["unshare"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    )
-    holder.stdout.readline()
-    inside, filler = (
-        ["nsenter", f"--target={holder.pid}", "--mount"],
-        f"/proc/{holder.pid}/root{fresh.home}/filler",
-    )
-    fresh.join("n", fresh.listen(prefix=inside))
-    fresh.client._connection._should_start = lambda home, resuming: False
-    running = fresh.shell(f"touch started; {gate()}; echo done")
-    until((fresh.cwd / "started").exists)
-    acknowledged = [running]
-    subprocess.run(["dd", "if=/dev/zero", f"of={filler}", "bs=4K"], capture_output=True)
-    with pytest.raises(rota.RefusedError, match="disk is full"):
-        for _ in range(2_000):
-            acknowledged.append(fresh.shell("true", hold=True))
-    (fresh.cwd / "gate").touch()
-    fresh.server.kill()
-    fresh.server.wait()
-    os.unlink(filler)
-    fresh.listen(prefix=inside)
-    assert sorted(job.id for job in fresh.client.ls()) == acknowledged
+@pytest.fixture
+def disk(tmp_path):
+    box.need(disks)
+    with disks.SmallDisk(tmp_path / "disk", "100M") as small:
+        yield small
+
+
+@pytest.fixture
+def small(disk, tmp_path):
+    """A personal cluster, all of whose state is on the small disk."""
+    with contextlib.closing(Cluster(disk.path / "home", tmp_path)) as cluster:
+        cluster.client.ls()
+        until(lambda: disk.free_mb < 88)  # it has its reserve
+        yield cluster
+
+
+def fill(cluster, disk):
+    disk.fill()
+    until(lambda: "disk is full" in cluster.rota("ls").stderr)
+    disk.fill()
+
+
+def progress(cluster, more=20):
+    so_far = len(lines(cluster.cwd / "count"))
+    until(lambda: len(lines(cluster.cwd / "count")) >= so_far + more)
+
+
+def megabytes(count):
+    return os.urandom(count << 20)
+
+
+@pytest.mark.parametrize("meanwhile", ["nothing", "down", "kills"])
+def test_a_task_prints_and_ends_on_a_full_disk_and_nothing_is_lost(small, disk, meanwhile):
+    job = small.shell(f"{_PRINTING}; head -c 300000 /dev/zero | tr '\\0' ' '; touch ended")
+    waiting = small.shell("echo later", hold=True)
+    progress(small)
+    fill(small, disk)
+    progress(small)
+    assert "disk is full" in small.rota("run", "--", "true", status=1).stderr
+    small.rota("release", waiting)
+    until(lambda: "no room" in small.rota("why", waiting).stdout)
+    small.rota("config", "reload")
+    (small.cwd / "gate").touch()
+    until((small.cwd / "ended").exists)
+    for _ in range(2):
+        if meanwhile == "down":
+            small.rota("down")
+        elif meanwhile == "kills":
+            small.kill("agent")
+            small.kill("server")
+        disk.fill()
+        assert "disk is full" in until(lambda: small.rota("ls").stderr)
+    disk.clear()
     assert (
-        fresh.client.wait(running, timeout=60).state == "succeeded"
-        and fresh.client.output(running) == "done\n"
+        small.client.wait(job, timeout=60).state
+        == small.client.wait(waiting, timeout=60).state
+        == "succeeded"
     )
-    fresh.rota("down", "--cancel", program=[*inside, *ROTA])
+    assert small.client.output(job).split() == lines(small.cwd / "count")
+    assert small.causes(job) == small.causes(waiting) == ["success"]
+    until(lambda: not small.rota("ls").stderr)
+
+
+def test_a_disk_that_a_running_job_has_filled_can_be_left_with_cancel_and_rm(small, disk):
+    job = small.shell("head -c 99000000 /dev/zero; head -c 99000000 /dev/zero >&2; sleep 600")
+    until(lambda: f"The largest jobs: {job} (" in (said := small.rota("ls").stderr) and "is full" in said)
+    disk.fill()
+    small.rota("cancel", job)
+    assert small.client.wait(job, timeout=60).state == "cancelled"
+    assert "rest of its output is lost" in small.rota("logs", job, "--tail", 2).stderr
+    disk.fill()
+    small.rota("rm", job)
+    disk.clear()
+    until(lambda: disk.free_mb > 75 and not small.rota("ls").stderr)
+    assert small.rota("run", "--", "echo", "again").stdout == "again\n"
+
+
+def test_old_output_is_named_before_the_disk_is_full_and_rm_needs_no_room(small, disk):
+    jobs = [small.client.wait(small.shell(f"head -c {size}M /dev/zero")).id for size in (2, 30, 10)]
+    disk.fill(leaving_mb=15)
+    said = until(lambda: small.rota("ls").stderr)
+    assert "nearly full" in said and f"{jobs[1]} (30M), {jobs[2]} (10M), {jobs[0]} (2M)" in said
+    fill(small, disk)
+    small.rota("rm", jobs[1])
+    assert (small.home / "rota.db").stat().st_size < 14 << 20
+    until(lambda: "is full" not in small.rota("ls").stderr)
+    assert len(small.client.output(jobs[2])) == 10 << 20
+
+
+@pytest.mark.parametrize("size", [60, 150])
+def test_a_result_that_does_not_fit_fails_its_call_with_the_cause_and_leaves_the_room(small, disk, size):
+    with small.executor() as executor:
+        with pytest.raises(rota.CallError, match=r"cannot be stored.*(too full|No space)") as failure:
+            executor.submit(megabytes, size).result(timeout=120)
+        assert len(executor.submit(megabytes, 20).result(timeout=120)) == 20 << 20
+    assert failure.value.cause == "files_lost"
+    small.rota("down")
+    assert small.causes(1) == ["files_lost", "success"]
+    assert disk.free_mb > 55
+
+
+@pytest.mark.parametrize("then", ["room", "cancel"])
+@pytest.mark.parametrize("left_mb", [15, 40], ids=["on the node", "on the server"])
+def test_the_result_of_a_long_call_waits_for_room_and_can_be_cancelled(small, disk, left_mb, then):
+    def slowly():
+        time.sleep(8)
+        return megabytes(25)
+
+    disk.fill(leaving_mb=left_mb)
+    with small.executor() as executor:
+        future = executor.submit(slowly)
+        executor.flush()
+        until(lambda: "waits" in small.rota("logs", 1).stderr or "from job 1" in small.rota("ls").stderr)
+        if then == "room":
+            disk.clear()
+            assert len(future.result(timeout=60)) == 25 << 20
+        else:
+            small.client.cancel(1)
+    assert small.causes(1) == ["success" if then == "room" else "cancelled"]
+
+
+def test_files_that_the_server_cannot_store_fail_their_task(small, disk, tmp_path):
+    (work := tmp_path / "work").mkdir()
+    command = ["sh", "-c", "head -c 50M /dev/urandom > large"]
+    job = small.client.wait(small.client.submit(command, cwd=work, snapshot=True), timeout=120)
+    assert job.state == "failed" and "too full for 50M" in job.failures[0].message
+
+
+def test_a_node_with_a_full_home_is_benched_with_the_reason_and_costs_no_task_anything(fresh, disk):
+    token = fresh.listen()
+    fresh.join("sound", token, "--cpus", 1)
+    fresh.join("full", token, "--cpus", 4, env={"ROTA_HOME": str(disk.path / "home")})
+    disk.fill()
+    job = fresh.client.wait(fresh.shell("true", array="1-30", rerun=False), timeout=120)
+    assert [(a.node, a.cause) for a in fresh.client.attempts(job.id)] == [("sound", "success")] * 30
+    assert fresh.node_state("full") == "benched" and "no room in" in fresh.node("full").message
+    disk.clear()
+    assert fresh.client.wait(fresh.shell("true", node=["full"]), timeout=60).state == "succeeded"
+
+
+def test_a_scratch_that_fills_under_a_warm_slot_is_the_nodes_fault(fresh, disk, tmp_path):
+    (work := tmp_path / "work").mkdir()
+    (work / "input").write_bytes(megabytes(1))
+    fresh.serve("--scratch", disk.path)
+    disk.fill()
+    job = fresh.client.submit(["cat", "input"], cwd=work, snapshot=True)
+    until(lambda: "no room in" in (fresh.client.show(job).message or ""))
+    disk.clear()
+    assert fresh.client.wait(job, timeout=60).state == "succeeded" and fresh.causes(job) == ["success"]
+
+
+@pytest.mark.parametrize("daemon", ["agent", "server"])
+def test_a_daemon_without_descriptors_loses_no_result(fresh, daemon):
+    def gated(number):
+        open(f"started-{number}", "w").close()
+        subprocess.run(gate(), shell=True)
+        open(f"ended-{number}", "w").close()
+        return bytes([number]) * (1 << 20)
+
+    with fresh.serve().executor() as executor:
+        futures = [executor.submit(gated, number) for number in range(6)]
+        until(lambda: len(list(fresh.cwd.glob("started-*"))) == 2)
+        with disks.starved(fresh.pid(daemon)):
+            (fresh.cwd / "gate").touch()
+            until(lambda: len(list(fresh.cwd.glob("ended-*"))) >= 2)
+            time.sleep(1)  # in which its uploads fail
+        assert [future.result(timeout=120) for future in futures] == [
+            bytes([n]) * (1 << 20) for n in range(6)
+        ]
+    assert fresh.causes(1) == ["success"] * 6
+
+
+def test_a_deletion_that_a_crash_cut_short_goes_on(fresh):
+    job = fresh.client.wait(fresh.shell("head -c 20M /dev/zero")).id
+    fresh.client.down()
+    with contextlib.closing(sqlite3.connect(fresh.home / "rota.db")) as database, database:
+        database.execute("UPDATE jobs SET expired = 1 WHERE id = ?", [job])
+    fresh.client.ls()
+    until(lambda: (fresh.home / "rota.db").stat().st_size < 1 << 20)
 
 
 @pytest.mark.parametrize("tear", ["cut short", "garbled"])

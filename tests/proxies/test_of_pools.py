@@ -12,6 +12,7 @@ from rota.core import machines, pools
 from rota.model.clouds import Cloud, Condor
 from rota.model.pools import PoolSpec
 from rota.model.proxies import Source
+from rota.server.disk import Disk
 from rota.server.proxies import PoolProxies
 from rota.server.settings import Settings
 from rota.server.writer import Writer
@@ -96,7 +97,8 @@ def test_a_machine_without_an_agent_keeps_the_expiry_that_it_was_booted_with(tmp
     spec = PoolSpec("sky", "ec2", cloud=Cloud((), demand=Condor("127.0.0.1")), proxy=Source(str(path)))
 
     async def boot_two():
-        writer = Writer(Store(Sqlite(tmp_path / "rota.db"), tmp_path / "blobs"), Settings(), "ada")
+        store = Store(Sqlite(tmp_path / "rota.db"), tmp_path / "blobs")
+        writer = Writer(store, Disk(tmp_path, store.database), Settings(), "ada")
         cluster, keeping = writer.cluster, PoolProxies(writer)
         await writer.commit(lambda now: pools.put(cluster, spec, in_file=False))
         running, sky = asyncio.create_task(keeping.run()), cluster.pools["sky"]

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
@@ -17,8 +18,9 @@ from rota.agent import clearing, memory, scrutiny, state, workspace
 from rota.agent.errands import Errands
 from rota.agent.gpus import Cards
 from rota.agent.runners import Runner
+from rota.agent.threads import patiently
 from rota.agent.transfers import Transfers
-from rota.errors import RefusedError
+from rota.errors import PASSING, RefusedError
 from rota.model.environment import SLOT_MARKER
 from rota.model.files import blobs_of
 from rota.model.nodes import Offer
@@ -29,7 +31,7 @@ from rota.runner.memory import read as read_memory
 from rota.wire import slots
 
 log = logging.getLogger(__name__)
-_BUILT_YET_S, _MEMORY_S = 0.05, 0.2
+_BUILT_YET_S, _MEMORY_S, _TRY_AGAIN_S = 0.05, 0.2, 0.5
 _SUPPLIED = slots.Run, slots.Furnish  # the orders that wait for files
 
 
@@ -39,13 +41,16 @@ class _Slot:
     place: Place
     protocol: int  # its runner's
     opened: slots.Open | None = None  # None for an adopted slot, until the server repeats it
-    blobs: set[Path] = field(default_factory=set)  # every one that it has needed
+    blobs: set[Path] = field(default_factory=set)  # those that it needs for as long as it lives
+    inputs: dict[int, set[Path]] = field(default_factory=dict)  # those of each batch that is not over
     supplied: set[Path] = field(default_factory=set)
     owed: set[Path] = field(default_factory=set)  # for changes, which outlast the batch that brought them
     use: NodeUse | None = None
     supplying: asyncio.Task[None] | None = None
     behind: deque[slots.Order] = field(default_factory=deque)  # orders that wait for a download
     damage: str | None = None  # why the rest of its journal is of no use
+    recalls: list[slots.Recall] = field(default_factory=list)  # that stop tasks of those batches
+    since: float = field(default_factory=time.monotonic)
     cleared: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -67,6 +72,8 @@ class Agent:
         self._spares: dict[bool, Runner] = {}  # by whether it is to become a user
         self._leaving = False
         self._memory, self._watches_memory = memory.MemoryWatch(offer.memory_bytes), False
+        self._is_suspect = False  # a slot could not be set up, and no check has passed since
+        self._has_let_go = False  # of blobs, since the last check
         for directory in space.directories():
             self._adopt(Runner(directory))
         self.state = state.AgentState(name, offer, list(self._slots))
@@ -86,6 +93,18 @@ class Agent:
         busy = await asyncio.to_thread(self.cards.busy, held, markers)
         return tuple(gpu for gpu in busy if gpu in held or gpu not in self._held_gpus())  # granted meanwhile
 
+    async def check_health(self) -> str | None:
+        """Why this node can set no slot up, if so. Only one that has failed to is put to the test."""
+        if self._has_let_go and self._space.is_short_of_room():
+            self._has_let_go = False
+            self._sweep_blobs()
+        if not self._is_suspect:
+            return None
+        self._is_suspect = False
+        trouble = await asyncio.to_thread(self._space.fault)
+        self._is_suspect |= trouble is not None
+        return trouble
+
     def held_runners(self) -> dict[int, slots.HeldRunner]:
         return {key: slots.HeldRunner(slot.place.job, slot.protocol) for key, slot in self._slots.items()}
 
@@ -103,7 +122,7 @@ class Agent:
                     self._read(key, offset)
                 case state.Start(opened):
                     self._start(opened)
-                case state.Trim(key, offset):
+                case state.Trim(key, offset) if key in self._slots:
                     self._slots[key].runner.trim(offset)
                 case state.Discard(key) if key in self._slots:
                     slot = self._slots.pop(key)
@@ -169,14 +188,25 @@ class Agent:
     def _start_spare(self, for_user: bool) -> None:
         if for_user not in self._spares and not self._leaving:
             try:
-                self._spares[for_user] = Runner.start(self._space.new_directory(), for_user)
+                self._spares[for_user] = self._new_runner(for_user)
             except OSError as error:
                 log.error("cannot start a runner: %s", error)
+
+    def _new_runner(self, for_user: bool) -> Runner:
+        directory = self._space.new_directory()
+        try:
+            return Runner.start(directory, for_user)
+        except OSError:
+            self._spawn(patiently(clearing.remove, directory, None))
+            raise
 
     def _start(self, opened: slots.Open) -> None:
         try:
             user = self._space.user_for(opened)
         except (RefusedError, OSError) as error:
+            if isinstance(error, OSError) and error.errno in PASSING:
+                self._fault(opened.slot, f"it cannot set a slot up: {error.strerror}")
+                return
             because = str(error) if isinstance(error, RefusedError) else f"has no scratch directory: {error}"
             log.warning("job=%d is refused: this node %s", opened.job, because)
             self.perform(self.state.refused(opened.slot, because))
@@ -186,13 +216,13 @@ class Agent:
             self._spawn(self._discard(runner, None))
             runner = None
         try:
-            runner = runner or Runner.start(self._space.new_directory(), bool(user))
+            runner = runner or self._new_runner(bool(user))
             place = self._space.prepare(opened, runner.directory, user)
         except OSError as error:
             log.error("job=%d slot=%d cannot be opened: %s", opened.job, opened.slot, error)
             if runner:
-                self._spawn(self._discard(runner, None))
-            self.perform(self.state.runner_ended(opened.slot, f"its node could not set it up: {error}"))
+                self._spawn(self._discard(runner, self._space.place_of(opened.slot)))
+            self._fault(opened.slot, self._space.fault() or f"it cannot set a slot up: {error}")
             return
         self._tell(self._hold(runner, place, PROTOCOL), opened)
         if not self._watches_memory:
@@ -213,6 +243,10 @@ class Agent:
             live[key].runner.tell(slots.Evict(key, readings[key].serial))
         self.perform(self.state.memory_measured(memory.unbooked(readings)))
 
+    def _fault(self, slot: int, fault: str) -> None:
+        self._is_suspect = True
+        self.perform(self.state.faulted(slot, fault))
+
     def _hold(self, runner: Runner, place: Place, protocol: int) -> _Slot:
         slot = self._slots[place.slot] = _Slot(runner, place, protocol)
         runner.on_ring = lambda: self.perform(self.state.journal_grew(place.slot))
@@ -223,10 +257,13 @@ class Agent:
         runner = slot.runner
         await runner.gone.wait()
         how = await asyncio.to_thread(runner.wait)
-        await asyncio.to_thread(clearing.clear, runner.directory, slot.place, _lacks_packages(slot))
+        await patiently(clearing.clear, runner.directory, slot.place, _lacks_packages(slot))
         slot.cleared.set()
         if self._slots.get(slot.place.slot) is slot:
             lost_because = slot.damage or (None if runner.directory.closed.exists() else how)
+            if not runner.directory.journal.exists() and (fault := self._space.fault()):
+                self._fault(slot.place.slot, fault)
+                return
             if lost_because:
                 log.warning("job=%d slot=%d is lost: %s", slot.place.job, slot.place.slot, lost_because)
             self.perform(self.state.runner_ended(slot.place.slot, lost_because))
@@ -234,17 +271,19 @@ class Agent:
     async def _discard(self, runner: Runner, place: Place | None, cleared: bool = False) -> None:
         if not cleared:
             runner.kill()
-            await asyncio.to_thread(clearing.clear, runner.directory, place)
+            await patiently(clearing.clear, runner.directory, place)
             await asyncio.to_thread(runner.wait)
         runner.close()
-        await asyncio.to_thread(clearing.remove, runner.directory, place)
+        await patiently(clearing.remove, runner.directory, place)
         if place:
             self._space.release(place)
             self._sweep_blobs()
 
     def _sweep_blobs(self) -> None:
         if all(slot.opened for slot in self._slots.values()):
-            self._space.sweep_blobs({path for slot in self._slots.values() for path in slot.blobs})
+            held = (blobs for slot in self._slots.values() for blobs in (slot.blobs, *slot.inputs.values()))
+            with contextlib.suppress(OSError):  # the next sweep tries again
+                self._space.sweep_blobs(set[Path]().union(*held))
 
     def _tell(self, slot: _Slot, order: slots.Order) -> None:
         if isinstance(order, slots.Open):
@@ -256,7 +295,12 @@ class Agent:
         if isinstance(order, slots.Run) and order.changes:
             changed = (change.entry for change in order.changes)
             slot.owed = (slot.owed - slot.supplied) | {Path(slot.place.blobs, b) for b in blobs_of(changed)}
-        slot.blobs |= _needed(slot, order)
+        if isinstance(order, slots.Run):
+            inputs = (blob for piece in order.inputs for blob in piece.blobs)
+            slot.inputs[order.batch] = {_blob_path(slot.place.blobs, blob) for blob in inputs}
+        if isinstance(order, slots.Recall) and range(*order.kill):
+            slot.recalls.append(order)
+        slot.blobs |= _lasting(slot, order)
         if slot.supplying and isinstance(order, slots.Recall):
             # It need not wait for a download or a build: a runner gives back a batch that was recalled first.
             slot.supplying.cancel()
@@ -294,13 +338,14 @@ class Agent:
             while _lacks_packages(slot) and not slot.runner.gone.is_set():
                 await asyncio.sleep(_BUILT_YET_S)
             return
+        await patiently(self._provide_packages, slot)
+
+    def _provide_packages(self, slot: _Slot) -> None:
         from rota.runner import environments
 
         assert slot.opened
         marker, link = slot.place.env[SLOT_MARKER], slot.runner.directory.environment
-        await asyncio.to_thread(
-            environments.provide, self._space.environments, slot.opened.work, marker, link
-        )
+        environments.provide(self._space.environments, slot.opened.work, marker, link)
 
     def _read(self, key: int, offset: int) -> None:
         slot = self._slots.get(key)
@@ -310,13 +355,31 @@ class Agent:
                 scrutiny.check(found)
         except (OSError, ValueError, msgspec.DecodeError) as error:
             assert slot
+            if isinstance(error, OSError) and error.errno in PASSING:
+                asyncio.get_running_loop().call_later(_TRY_AGAIN_S, self._read, key, offset)
+                return
             self._end_damaged(slot, f"its reports cannot be read: {error}")
             found, end, more = [], offset, False
-        reports = slots.Reports(key, offset, end, found)
+        is_in_memory = slot is not None and slot.runner.overflow is not None
+        reports = slots.Reports(key, offset, end, found, wants_receipt=is_in_memory)
+        if slot and found:
+            self._take_note(slot, found)
         if slot and (blobs := slots.blobs_in(found)):
             self._spawn(self._deliver(slot, blobs, reports, more))
         else:
             self.perform(self.state.was_read(reports, more))
+
+    def _take_note(self, slot: _Slot, reports: list[slots.Report]) -> None:
+        """A runner works through its batches in order, so an ending shows that those before it are over."""
+        self._is_suspect |= any(type(report) is slots.Returned and report.fault for report in reports)
+        ended = (report.batch for report in reversed(reports) if type(report) is slots.Ended)
+        newest = next(ended, 0)
+        over = [slot.inputs.pop(batch) for batch in list(slot.inputs) if batch < newest]
+        if any(over):
+            slot.supplied -= set[Path]().union(*over).difference(slot.blobs, *slot.inputs.values())
+            self._has_let_go = True
+        if slot.recalls:
+            slot.recalls = [recall for recall in slot.recalls if recall.batch >= reports[0].batch]
 
     def _end_damaged(self, slot: _Slot, how: str) -> None:
         if slot.damage:
@@ -326,26 +389,46 @@ class Agent:
         if slot.cleared.is_set():
             self.perform(self.state.runner_ended(slot.place.slot, how))
         else:
-            self._spawn(asyncio.to_thread(clearing.clear, slot.runner.directory, slot.place))
+            self._spawn(patiently(clearing.clear, slot.runner.directory, slot.place))
 
     async def _deliver(self, slot: _Slot, blobs: set[str], reports: slots.Reports, more: bool) -> None:
         results = slot.runner.directory.results
-        await asyncio.gather(
-            *(self._transfers.deliver(slot.place, results / Path(blob).name) for blob in blobs)
+        usage = (used for each in reports.reports if type(each) is slots.Ended for used in each.usage)
+        took_s = max((used.wall_s for used in usage), default=time.monotonic() - slot.since)
+
+        def is_wanted() -> bool:
+            is_held = self._slots.get(reports.slot) is slot
+            return is_held and not all(_is_recalled(slot, r) for r in reports.reports if slots.blobs_in([r]))
+
+        troubles = await asyncio.gather(
+            *(self._transfers.deliver(slot.place, results / Path(b).name, took_s, is_wanted) for b in blobs)
         )
-        self.perform(self.state.was_read(reports, more))
+        unstored = {blob: trouble for blob, trouble in zip(blobs, troubles, strict=True) if trouble}
+        self.perform(self.state.was_read(msgspec.structs.replace(reports, unstored=unstored), more))
 
 
-def _needed(slot: _Slot, order: slots.Order) -> set[Path]:
+def _is_recalled(slot: _Slot, report: slots.Report) -> bool:
+    stopped = [range(*recall.kill) for recall in slot.recalls if recall.batch == report.batch]
+    if not isinstance(report, slots.Ended):
+        return bool(stopped)
+    tasks = range(report.first, report.first + len(report.usage))
+    return all(any(task in span for span in stopped) for task in tasks)
+
+
+def _lasting(slot: _Slot, order: slots.Order) -> set[Path]:
+    """The blobs that an order needs, other than its calls' arguments."""
     if not isinstance(order, _SUPPLIED) or not slot.opened:
         return set()
     carried = order.carried if isinstance(order, slots.Run) else {}
     blobs = slot.opened.work.blobs(in_place=slot.opened.in_place and not carried)
     blobs += (blob for entries in carried.values() for blob in blobs_of(entries))
     blobs += slot.use.blobs if slot.use else ()
-    if isinstance(order, slots.Run):
-        blobs += (blob for piece in order.inputs for blob in piece.blobs)
-    return ({_blob_path(slot.place.blobs, blob) for blob in blobs} | slot.owed) - slot.supplied
+    return {_blob_path(slot.place.blobs, blob) for blob in blobs} | slot.owed
+
+
+def _needed(slot: _Slot, order: slots.Order) -> set[Path]:
+    inputs = slot.inputs.get(order.batch, ()) if isinstance(order, slots.Run) and slot.opened else ()
+    return _lasting(slot, order).union(inputs) - slot.supplied
 
 
 @lru_cache(1_024)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rota.agent import commons
 from rota.model.environment import SLOT_MARKER
+from rota.runner import faults
 from rota.runner.cgroups import Cgroups
 from rota.runner.directory import Directory, Place
 from rota.runner.removal import remove_tree
@@ -27,14 +28,21 @@ def clear(directory: Directory, place: Place | None, building: bool = False) -> 
     if place and account:
         commons.remove_as(account, Path(place.scratch))
     elif place:
-        remove_tree(place.scratch)
+        _remove(place.scratch)
 
 
 def remove(directory: Directory, place: Place | None) -> None:
     """Remove the rest, once the server has it all."""
     if place and place.account:
         commons.remove_as(place.account, Path(place.desk))
-    remove_tree(directory.path)
+    _remove(directory.path)
+
+
+def _remove(path: str | Path) -> None:
+    remove_tree(path)
+    if os.path.lexists(path):
+        faults.check_descriptors()  # raises if that is the cause, so that the caller tries again
+        remove_tree(path)
 
 
 def _end_warden(directory: Directory) -> None:

@@ -126,7 +126,9 @@ def take_result(account: Account, source: Path, target: Path) -> None:
         if (size_bytes := os.fstat(reader).st_size) > MAX_BLOB_BYTES:
             raise RefusedError("it is larger than any result may be")
         target.parent.mkdir(mode=0o700, exist_ok=True)
-        with (partial := target.with_suffix(".partial")).open("wb", buffering=0) as file:
+        partial = target.with_suffix(".partial")
+        stack.callback(partial.unlink, missing_ok=True)
+        with partial.open("wb", buffering=0) as file:
             copy_range(reader, 0, size_bytes, file.fileno())
         partial.replace(target)
         os.unlink(source.name, dir_fd=results)

@@ -1,10 +1,12 @@
 """An agent's life, from having its lock and its credential until it has a reason to leave."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import signal
 import time
+from typing import TYPE_CHECKING
 
 import uvloop
 from msgspec.structs import replace
@@ -16,6 +18,7 @@ from rota.agent.gpus import Cards
 from rota.agent.link import Link
 from rota.agent.runners import Runner
 from rota.agent.setups import Options, Setup
+from rota.agent.threads import patiently
 from rota.agent.transfers import Transfers
 from rota.agent.workspace import Workspace
 from rota.errors import DeniedError, RotaError, UsageError
@@ -25,6 +28,9 @@ from rota.model.sites import site_of
 from rota.runner.removal import remove_tree
 from rota.wire import locks, restrictions, slots, starting
 from rota.wire.home import Home, own_site
+
+if TYPE_CHECKING:
+    from rota.agent.gauges import Gauge
 
 log = logging.getLogger(__name__)
 _ORPHANED_S = 60  # how long a personal agent with nothing to run waits for a server
@@ -113,7 +119,8 @@ async def _watch(setup: Setup, agent: Agent, link: Link, space: Workspace, lock:
             return
         if time.monotonic() - swept_at > _SWEEP_S:
             swept_at = time.monotonic()
-            agent.sweep_caches()
+            with contextlib.suppress(OSError):  # the next sweep tries again
+                agent.sweep_caches()
 
 
 async def _keep_server(home: Home, link: Link) -> None:
@@ -134,15 +141,20 @@ async def _keep_server(home: Home, link: Link) -> None:
 
 async def _pulse(setup: Setup, agent: Agent, link: Link, space: Workspace) -> None:
     await asyncio.sleep(1 if setup.home else 0)  # a personal cluster's first task needs the CPU more
-    from rota.agent.gauges import Gauge
-
-    gauge = await asyncio.to_thread(Gauge, space.scratch())
+    gauge = await patiently(_new_gauge, space.scratch())
     await asyncio.sleep(0.5)
     pause_s = _PULSE_S if setup.options.tolerance == Tolerance() else _WATCHFUL_PULSE_S
     while True:
-        status = replace(await asyncio.to_thread(gauge.read), busy_gpus=await agent.busy_gpus())
+        status = replace(await patiently(gauge.read), busy_gpus=await agent.busy_gpus())
+        status = replace(status, trouble=await agent.check_health())
         link.pulse(slots.Pulse(status, time.time()))
-        await _pause(agent, pause_s, status.busy_gpus)
+        await _pause(agent, _WATCHFUL_PULSE_S if status.trouble else pause_s, status.busy_gpus)
+
+
+def _new_gauge(scratch: str) -> "Gauge":
+    from rota.agent.gauges import Gauge
+
+    return Gauge(scratch)
 
 
 async def _pause(agent: Agent, pause_s: int, busy_gpus: tuple[str, ...]) -> None:

@@ -118,6 +118,11 @@ class AgentState:
         self._held[slot].ending = slots.SlotEnded(slot, None, because)
         return self._forward(slot)
 
+    def faulted(self, slot: int, fault: str) -> list[Instruction]:
+        """The node could not set the slot up, so nothing of it ran."""
+        self._held[slot].ending = slots.SlotEnded(slot, None, fault=fault)
+        return self._forward(slot)
+
     def was_read(self, reports: slots.Reports, more: bool) -> list[Instruction]:
         held = self._held.get(reports.slot)
         if held is None:
@@ -135,6 +140,7 @@ class AgentState:
             if slot in received:
                 held.sent = held.acknowledged = received[slot]
                 held.ending_sent = False
+                instructions += [Trim(slot, held.sent)] if held.sent else []
                 instructions += self.journal_grew(slot)
             else:
                 del self._held[slot]

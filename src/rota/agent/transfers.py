@@ -6,12 +6,13 @@ import logging
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from rota.agent import commons
-from rota.errors import RefusedError, RotaError, UnreachableError
+from rota.errors import NO_ROOM, PASSING, DiskFullError, RotaError, UnreachableError
 from rota.model.tasks import DIGEST
 from rota.runner.directory import Directory, Place
 from rota.wire import http
@@ -19,7 +20,8 @@ from rota.wire.addresses import Address
 from rota.wire.home import Home
 
 log = logging.getLogger(__name__)
-_RETRY_S = 0.5
+_RETRY_S, _RESTS = 0.5, 10  # times as long as it took to fill a disk
+_LEAST_PATIENCE_S, _SMALL_BYTES = 3, 2 << 20
 _AT_ONCE = 4  # so that threads are left for ending tasks
 
 
@@ -43,19 +45,28 @@ class Transfers:
             await asyncio.shield(self._fetching[target])
         if target not in self._fetching and not target.exists():
             download = partial(self._download, place)
-            self._fetching[target] = task = asyncio.create_task(
-                self._persist(download, target, UnreachableError)
-            )
+            self._fetching[target] = task = asyncio.create_task(self._persist(download, target))
             task.add_done_callback(lambda _: self._fetching.pop(target))
         return await asyncio.shield(self._fetching[target]) if target in self._fetching else None
 
-    async def deliver(self, place: Place, source: Path) -> None:
-        """Send a result and delete it. One that is not there has been sent before."""
-        if account := place.account:
-            left = Directory(Path(place.desk)).results / source.name
-            await self._persist(partial(commons.take_result, account, left), source)
-        if source.exists():
-            await self._persist(partial(self._upload, place.job), source, UnreachableError, RefusedError)
+    async def deliver(
+        self, place: Place, source: Path, took_s: float, is_wanted: Callable[[], bool]
+    ) -> str | None:
+        """Send a result and delete it. Says why the server does not have it, if so.
+
+        Waiting for room is worth as long as its task took, which is what making it again would cost. A disk that is
+        too full even for a small one has stopped all work, so that one waits until it is no longer wanted.
+        """
+        deadline = time.monotonic() + max(took_s, _LEAST_PATIENCE_S)
+        left = Directory(Path(place.desk)).results / source.name
+
+        def may_wait() -> bool:
+            return is_wanted() and (time.monotonic() < deadline or _is_small(source) or _is_small(left))
+
+        trouble = await self._persist(partial(self._upload, place, left), source, may_wait)
+        with contextlib.suppress(OSError):
+            source.unlink()
+        return trouble
 
     def _download(self, place: Place, target: Path) -> None:
         descriptor, unfinished = tempfile.mkstemp(dir=target.parent)
@@ -72,22 +83,35 @@ class Transfers:
         finally:
             Path(unfinished).unlink(missing_ok=True)
 
-    def _upload(self, job: int, source: Path) -> None:
-        with source.open("rb") as file:
-            http.put_blob(self._address, source.name, file, job)
-        source.unlink()
+    def _upload(self, place: Place, left: Path, source: Path) -> None:
+        if place.account:
+            commons.take_result(place.account, left, source)
+        # One that is not there has been sent before, or else the server will miss it.
+        with contextlib.suppress(FileNotFoundError), source.open("rb") as file:
+            http.put_blob(self._address, source.name, file, place.job)
 
     async def _persist(
-        self, move: Callable[[Path], None], path: Path, *passing: type[RotaError]
+        self, move: Callable[[Path], None], path: Path, may_wait_for_room: Callable[[], bool] = lambda: False
     ) -> str | None:
         while True:
             try:
                 async with self._turns:
+                    started = time.monotonic()
                     await asyncio.to_thread(move, path)
                 return None
-            except passing as error:
-                log.debug("will try %s again: %s", path, error)
-                await asyncio.sleep(_RETRY_S)
             except (RotaError, OSError) as error:
-                log.error("cannot transfer %s: %s", path, error)
-                return str(getattr(error, "strerror", None) or error)
+                code = error.errno if isinstance(error, OSError) else None
+                lacks_room = isinstance(error, DiskFullError) or code in NO_ROOM
+                will_pass = isinstance(error, UnreachableError) or code in PASSING
+                if not will_pass and not (lacks_room and may_wait_for_room()):
+                    log.error("cannot transfer %s: %s", path, error)
+                    return error.message if isinstance(error, RotaError) else str(error.strerror or error)
+                log.debug("will try %s again: %s", path, error)
+            await asyncio.sleep(max(_RETRY_S, lacks_room * _RESTS * (time.monotonic() - started)))
+
+
+def _is_small(path: Path) -> bool:
+    try:
+        return path.lstat().st_size <= _SMALL_BYTES
+    except OSError:
+        return False

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import pwd
+import shutil
 import socket
 import time
 from collections import Counter
@@ -17,13 +18,14 @@ from rota.agent import accounts, commons, delegation, hardware
 from rota.agent.setups import Setup
 from rota.errors import RefusedError
 from rota.model.environment import SLOT_MARKER
+from rota.runner import faults
 from rota.runner.cgroups import Cgroups
 from rota.runner.directory import Account, Directory, Place
 from rota.wire.addresses import encode_token
 from rota.wire.slots import Open
 
 log = logging.getLogger(__name__)
-_CACHE_S = 3_600
+_CACHE_S, _AMPLE_BYTES = 3_600, 20 << 30
 
 
 class Workspace:
@@ -119,6 +121,19 @@ class Workspace:
             directory.write_place(place)
         return place
 
+    def place_of(self, slot: int) -> Place | None:
+        return self._places.get(slot)
+
+    def fault(self) -> str | None:
+        return faults.find(self._root / "runners", self.scratch())
+
+    def is_short_of_room(self) -> bool:
+        """Then the cache keeps nothing that is not in use."""
+        with contextlib.suppress(OSError):
+            disks = [shutil.disk_usage(cache) for cache in filter(None, (self._root, self.commons.path))]
+            return any(disk.free < min(disk.total // 2, _AMPLE_BYTES) for disk in disks)
+        return False
+
     def release(self, place: Place) -> None:
         self._places.pop(place.slot, None)
 
@@ -127,10 +142,11 @@ class Workspace:
         caches = {self._root: bool(self._setup.home)} | (
             {self.commons.path: False} if self.commons.path else {}
         )
+        is_short = self.is_short_of_room()
         for cache, linked in caches.items():
             for path in cache.glob("blobs/*/*"):
                 with contextlib.suppress(FileNotFoundError):
-                    cheap = linked and not path.name.startswith("tmp")
+                    cheap = (linked or is_short) and not path.name.startswith("tmp")
                     if path not in in_use and (cheap or abs(time.time() - path.lstat().st_mtime) > _CACHE_S):
                         path.unlink()
 

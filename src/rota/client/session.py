@@ -279,7 +279,9 @@ class Session:
                     early, self._early = self._early, []
                     for results in early:
                         self._sort(results)
-                case calls.Running(tasks):
+                case calls.Running(tasks, warning):
+                    if warning:
+                        silence.warn(warning)
                     for position, node in tasks.items():
                         self._start(position, node)
                 case calls.Notes(cursor, notes):

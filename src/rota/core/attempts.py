@@ -9,7 +9,7 @@ import heapq
 from msgspec.structs import replace
 
 from rota.core import batching, forecasts, health, lifecycle, memory, uses
-from rota.core.state import Cluster, LiveJob, LiveSlot, Now
+from rota.core.state import Cluster, Death, LiveJob, LiveSlot, Now
 from rota.model.events import AttemptsEnded
 from rota.model.limits import MAX_RETRIES
 from rota.model.tasks import Cause, Ending, Phase, Standing, Usage, Value
@@ -70,8 +70,7 @@ def ended(
         cluster.events.append(event)
         health.succeeded(cluster, job, slot.node, now)
         return
-    if _is_from_outside(slot, ending):
-        health.bench(cluster, slot.node, f"a task was killed from outside by {ending.kind}", now)
+    if _is_from_outside(slot, ending) and not _killed_itself(cluster, slot, first, ending, took_s, now):
         ending = Ending(Cause.NODE_LOST, signal=ending.signal, detail=f"killed from outside by {ending.kind}")
     for index, used in enumerate(usage):
         _failed(cluster, slot, first + index, ending, used, values[index : index + 1], now)
@@ -107,6 +106,17 @@ def slot_ended(cluster: Cluster, slot: LiveSlot, lost_because: str | None, now: 
 def slot_refused(cluster: Cluster, slot: LiveSlot, because: str, now: Now) -> None:
     slot_ended(cluster, slot, None, now)
     uses.refuse(cluster, slot.job, slot.record.node, because, f"{slot.record.node} {because}")
+
+
+def slot_faulted(cluster: Cluster, slot: LiveSlot, fault: str, now: Now) -> None:
+    health.faulted(cluster, slot.node, fault, now)
+    slot_ended(cluster, slot, None, now)
+
+
+def runner_faulted(cluster: Cluster, slot: LiveSlot, fault: str, now: Now) -> None:
+    """A runner that is a user's speaks only for that user, who may have a quota of their own."""
+    owner = slot.job.record.owner if slot.node.record.offer.isolates else None
+    health.faulted(cluster, slot.node, fault, now, owner)
 
 
 def noted(cluster: Cluster, slot: LiveSlot, batch: int, note: Note) -> bool:
@@ -164,6 +174,18 @@ def _goes_again(cluster: Cluster, slot: LiveSlot, first: int, stop: int, ending:
 def _is_from_outside(slot: LiveSlot, ending: Ending) -> bool:
     """On somebody else's machine, such a signal is its owner or its shutdown far more often than the task."""
     return ending.cause is Cause.SIGNAL and ending.signal in _FROM_OUTSIDE and slot.node.record.grant.borrowed
+
+
+def _killed_itself(
+    cluster: Cluster, slot: LiveSlot, task: int, ending: Ending, took_s: float, now: Now
+) -> bool:
+    job, node = slot.job, slot.node
+    if node.blameless or job.record.terms.where.wish.max_price is not None:  # machines that go at any time
+        health.bench(cluster, node, f"a task was killed from outside by {ending.kind}", now)
+        return False
+    death = Death(slot.record.node, ending.kind, took_s)
+    is_last = job.tasks[task].losses >= cluster.tuning.max_reruns and task in job.deaths
+    return health.killed(cluster, job, task, death, now, is_last=is_last)
 
 
 def _shrink(cluster: Cluster, slot: LiveSlot, batch: int, rest: range) -> None:

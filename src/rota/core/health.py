@@ -8,10 +8,12 @@ One user's failures bench it for that user alone, so that nobody's script can ta
 
 from dataclasses import replace
 
-from rota.core.state import Bench, Cluster, LiveJob, LiveNode, Now
+from rota.core.state import Bench, Cluster, Death, LiveJob, LiveNode, Now
 
 _AT_ONCE_S = 5.0
 _FAILURES, _FAILURES_AFTER_SUCCESS = 3, 10  # a sweep may well hold a few bad tasks in a row
+_FAULT_S = 6  # by when its agent has said whether the trouble lasts
+_ALIKE_S, _ALIKE_PART = 2.0, 0.2  # of the times after which two attempts died
 _MAX_BENCH_S = 1_800
 
 
@@ -46,14 +48,63 @@ def failed(cluster: Cluster, job: LiveJob, node: LiveNode, wall_s: float, how: s
         node.bench = replace(node.bench, owner=None)
 
 
-def bench(cluster: Cluster, node: LiveNode, why: str, now: Now, job: int | None = None) -> None:
+def bench(
+    cluster: Cluster, node: LiveNode, why: str, now: Now, job: int | None = None, owner: str | None = None
+) -> None:
     if node.bench and node.bench.certain:
         return
     pause_s = min(cluster.tuning.bench_s * 2 ** min(node.benchings, 20), _MAX_BENCH_S)
-    owner = node.bench.owner if node.bench and job else None
+    owner = node.bench.owner if node.bench and job else owner
     node.bench, node.benchings = Bench(now.monotonic + pause_s, why, job, True, owner), node.benchings + 1
     cluster.node_news += 1
     cluster.benched[node.record.name] = node
+
+
+def faulted(cluster: Cluster, node: LiveNode, why: str, now: Now, owner: str | None = None) -> None:
+    """It could not set a slot up. Trying again costs no task anything, so the pause stays short."""
+    if node.bench and node.bench.certain and node.bench.owner in (None, owner):
+        return
+    pause_s = min(_FAULT_S * 2 ** min(node.benchings, 20), cluster.tuning.bench_s)
+    owner = None if node.bench and node.bench.certain else owner  # a second user has met it
+    node.bench, node.benchings = Bench(now.monotonic + pause_s, why, None, True, owner), node.benchings + 1
+    cluster.node_news += 1
+    cluster.benched[node.record.name] = node
+
+
+def killed(cluster: Cluster, job: LiveJob, task: int, death: Death, now: Now, *, is_last: bool) -> bool:
+    """On a borrowed host, by a signal that rota did not send. Says whether the task is at fault itself.
+
+    Otherwise the host is benched. `is_last` is for a task that has used its reruns up.
+    """
+    node, owner = cluster.nodes[death.node], job.record.owner
+    if is_last or _dies_anywhere(job, task, death):
+        job.deaths.pop(task, None)
+        job.own_death = death
+        for suspect in list(cluster.benched.values()):
+            if suspect.bench and suspect.bench.job == job.record.id:
+                suspect.benchings = 0
+                restore(cluster, suspect)
+        return True
+    job.deaths[task] = death
+    if node.bench and node.bench.owner != owner:
+        node.bench = replace(node.bench, owner=None, job=None)
+    bench(cluster, node, f"a task was killed from outside by {death.how}", now, job.record.id, owner)
+    return False
+
+
+def _dies_anywhere(job: LiveJob, task: int, death: Death) -> bool:
+    """A room full of hosts may be switched off together, so other tasks' deaths count only in a job that never ran."""
+    others = [job.deaths.get(task)]
+    if not job.proven:
+        others.append(job.own_death)
+    if not job.proven and death.after_s < _AT_ONCE_S:
+        others += (other for other in job.deaths.values() if other.node != death.node)
+    return any(_is_alike(death, other) for other in others if other)
+
+
+def _is_alike(one: Death, other: Death) -> bool:
+    shorter_s, longer_s = sorted((one.after_s, other.after_s))
+    return one.how == other.how and longer_s - shorter_s <= max(_ALIKE_S, longer_s * _ALIKE_PART)
 
 
 def restore(cluster: Cluster, node: LiveNode) -> None:

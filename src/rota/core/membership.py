@@ -50,6 +50,8 @@ def retire_slot(cluster: Cluster, slot: LiveSlot) -> None:
 
 
 def report(cluster: Cluster, node: LiveNode, status: Status) -> None:
+    if node.status and node.status.trouble and not status.trouble:
+        health.restore(cluster, node)
     was_resting, node.status = suitability.resting(node), status
     if bool(was_resting) != bool(suitability.resting(node)):
         cluster.touch_node(node)

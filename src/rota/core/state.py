@@ -56,6 +56,14 @@ class Bench:
     owner: str | None = None  # only this user's jobs keep away, until a second user's fail there too
 
 
+class Death(NamedTuple):
+    """Of an attempt, by a signal."""
+
+    node: str
+    how: str
+    after_s: float
+
+
 @dataclass(slots=True, eq=False)
 class LiveNode:
     record: Node
@@ -143,6 +151,7 @@ class LiveSlot:
     news: int = 0  # the cluster's count at that time
     retired: bool = False  # an anchor that gets no more forks, and closes after those that it has
     sent_bytes: int = 0  # since its record last changed
+    cut_task: int | None = None  # the one whose output a full disk has cut short
     used_bytes: int | None = None  # of memory, if that is known to be more than it has booked
     peak_bytes: int = 0  # the most of that, since a task last ended
     expected_bytes: int = 0  # its job's, at that time
@@ -192,6 +201,8 @@ class LiveJob:
     refused_by: dict[str, str] = field(default_factory=dict)  # nodes that will not run it, and why
     streaks: dict[str, int] = field(default_factory=dict)  # failures in a row, by node
     proven: set[str] = field(default_factory=set)  # nodes where a task has succeeded
+    deaths: dict[int, Death] = field(default_factory=dict)  # by task, the last that was put down to a host
+    own_death: Death | None = None  # one that its tasks bring about themselves
     uses: dict[str, NodeUse] = field(default_factory=dict)
     anchors: dict[str, LiveSlot] = field(default_factory=dict)  # by node. They are not among its `slots`
     notes: int = 0  # counts those since the server started

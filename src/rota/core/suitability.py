@@ -160,6 +160,8 @@ def resting(node: LiveNode, owner: str | None = None) -> tuple[str, str] | None:
         )
     if owner in node.broke:
         return "up", f"costs money, and {owner}'s budget for this month is spent"
+    if node.status and node.status.trouble:
+        return "benched", f"is benched: {node.status.trouble}"
     if (bench := node.bench) and (owner is None or bench.owner in (None, owner)):
         if bench.certain:
             return "benched", f"is benched: {bench.why}"

@@ -124,6 +124,7 @@ class Status(Struct, frozen=True):
     free_disk_bytes: Integer
     busy_gpus: tuple[str, ...] = ()  # those that other programs use
     free_swap: Real | None = None  # a fraction, if it has any
+    trouble: str | None = None  # why it cannot set a slot up
 
 
 class Loan(Struct, frozen=True):
@@ -174,6 +175,9 @@ class Slot(Struct, frozen=True):
     busy_s: float = 0
     sent_bytes: int = 0
     returned_bytes: int = 0
+    unstored: str | None = (
+        None  # why files that it has reported are missing, which its next ending answers for
+    )
 
     @property
     def cpus(self) -> list[Cpu]:

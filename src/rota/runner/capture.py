@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rota.model.tasks import Stream
 from rota.model.units import format_size
-from rota.runner.link import Journal
+from rota.runner.journal import Journal
 from rota.wire.slots import Wrote
 
 _READ_BYTES = 1 << 16
@@ -38,6 +38,11 @@ class Capture:
     def writer(self, stream: Stream) -> int:
         os.set_blocking(self._writers[stream], True)  # whatever the last task made of it
         return self._writers[stream]
+
+    def is_paused(self, now: float) -> bool:
+        if self.paused_until <= now and self._journal.is_congested:
+            self.paused_until = now + _PAUSE_S * 10
+        return self.paused_until > now
 
     def read(self, reader: int, attempt: tuple[int, int] | None) -> bool:
         """Read once, for this batch and task. What is written between attempts is dropped."""

@@ -15,7 +15,7 @@ from rota.model.tasks import Cause, Ending
 from rota.model.text import shown
 from rota.model.uses import Note, Told
 from rota.runner import collecting, manners
-from rota.runner.link import Journal
+from rota.runner.journal import Journal
 from rota.runner.program import CannotStartError
 from rota.runner.surroundings import Surroundings
 from rota.runner.tree import children

@@ -3,16 +3,14 @@
 import contextlib
 import socket
 import time
+from array import array
 
 from msgspec import msgpack
-from msgspec.structs import replace
 
-from rota.runner.directory import Directory
 from rota.wire import frames
-from rota.wire.slots import Made, Order, Report
+from rota.wire.slots import Order
 
 _ORDER: "msgpack.Decoder[Order]" = msgpack.Decoder(Order)
-_ENTRIES_TOGETHER = 200  # so that even the longest paths fit one read of the journal
 
 
 class Link:
@@ -21,6 +19,8 @@ class Link:
         self._listener = listener
         self._agent: socket.socket | None = None
         self._buffer = bytearray()
+        self._overflow: int | None = None
+        self._owes_overflow = False  # to the agent that is connected
 
     @property
     def descriptors(self) -> list[int]:
@@ -30,6 +30,8 @@ class Link:
         if self._listener.fileno() in readable:
             self._hang_up()
             self._agent, self.alone_since = self._listener.accept()[0], None
+            if self._overflow is not None:
+                self.share_overflow(self._overflow)
             return []
         if not self._agent or self._agent.fileno() not in readable:
             return []
@@ -46,9 +48,20 @@ class Link:
 
     def ring(self) -> None:
         """Say that the journal has grown. An agent that misses this reads it when it connects."""
-        if self._agent:
-            with contextlib.suppress(BlockingIOError, ConnectionError):
+        if not self._agent:
+            return
+        with contextlib.suppress(BlockingIOError, ConnectionError):
+            if self._overflow is not None and self._owes_overflow:
+                rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [self._overflow])
+                self._agent.sendmsg([b"\0"], [rights], socket.MSG_DONTWAIT)
+                self._owes_overflow = False
+            else:
                 self._agent.send(b"\0", socket.MSG_DONTWAIT)
+
+    def share_overflow(self, descriptor: int) -> None:
+        """Every agent from now on gets the file in which the journal goes on."""
+        self._overflow, self._owes_overflow = descriptor, True
+        self.ring()
 
     def close(self) -> None:
         self._hang_up()
@@ -59,26 +72,3 @@ class Link:
             self._agent.close()
         self._agent, self.alone_since = None, time.monotonic()
         self._buffer.clear()  # half an order; the server repeats it
-
-
-class Journal:
-    """Reports, in a file, so that they outlive both the runner and the agent."""
-
-    def __init__(self, directory: Directory, link: Link) -> None:
-        self._file = directory.journal.open("xb")
-        self._link = link
-        self._unannounced = False
-
-    def add(self, report: Report) -> None:
-        self._file.write(frames.pack(report))
-        self._file.flush()
-        self._unannounced = True
-
-    def add_files(self, made: Made) -> None:
-        for first in range(0, len(made.entries), _ENTRIES_TOGETHER):
-            self.add(replace(made, entries=made.entries[first : first + _ENTRIES_TOGETHER]))
-
-    def announce(self) -> None:
-        if self._unannounced:
-            self._unannounced = False
-            self._link.ring()

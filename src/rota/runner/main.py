@@ -13,11 +13,14 @@ from rota.model.work import Command
 from rota.runner import privileges
 from rota.runner.cgroups import Cgroups
 from rota.runner.directory import Directory, Place
-from rota.runner.link import Journal, Link
+from rota.runner.journal import Journal
+from rota.runner.link import Link
 from rota.runner.memory import Gauge
 from rota.runner.slot import Slot
 from rota.wire.cleaning import keep_from_cleaning
-from rota.wire.slots import Open, Order
+from rota.wire.slots import Open, Order, Returned
+
+_SAVE_AGAIN_S = 0.1
 
 
 def main() -> None:
@@ -40,12 +43,34 @@ def main() -> None:
 
         warden.guard(opened, directory, place, link, int(sys.argv[3]), serve)
     serve()
-    directory.closed.touch()
+    with contextlib.suppress(OSError):
+        directory.closed.touch()
     os._exit(0)  # the slot is free only now, so the interpreter's tidying up is skipped
 
 
 def _serve(opened: Open, orders: list[Order], directory: Directory, place: Place, link: Link) -> None:
-    journal, entrances = Journal(directory, link), Cgroups(place.cgroups).open_entrances()
+    journal = Journal(directory, link)
+    try:
+        slot = _set_up(opened, directory, place, link, journal)
+    except OSError as error:
+        journal.add(Returned(0, 0, f"it cannot set a slot up: {error}"))
+    else:
+        for order in orders:
+            slot.obey(order)
+        slot.serve()
+    _hand_over(journal, link)
+
+
+def _hand_over(journal: Journal, link: Link) -> None:
+    """Reports that are only in memory must not end with this process."""
+    journal.announce()
+    while not journal.save():
+        link.receive(select.select(link.descriptors, [], [], _SAVE_AGAIN_S)[0])
+        link.ring()
+
+
+def _set_up(opened: Open, directory: Directory, place: Place, link: Link, journal: Journal) -> Slot:
+    entrances = Cgroups(place.cgroups).open_entrances()
     gauge, console = Gauge(directory), None
     if isinstance(program := opened.work.program, Command) and program.console:
         from rota.runner.console import Console
@@ -59,9 +84,7 @@ def _serve(opened: Open, orders: list[Order], directory: Directory, place: Place
     with contextlib.suppress(PermissionError):  # it is nicer than that already
         if opened.work.nice:
             os.setpriority(os.PRIO_PROCESS, 0, opened.work.nice)
-    for order in orders:
-        slot.obey(order)
-    slot.serve()
+    return slot
 
 
 def _keep_files(directory: Directory, place: Place) -> None:

@@ -1,5 +1,6 @@
 """What a slot needs from the thing that runs its tasks: commands, or a Python worker."""
 
+import errno
 from typing import Protocol
 
 from rota.model.tasks import Cause, Ending
@@ -7,12 +8,15 @@ from rota.wire.slots import Ended, Noted, Run
 
 
 class CannotStartError(Exception):
-    def __init__(self, detail: str, exit_code: int | None = None) -> None:
+    def __init__(self, detail: str, exit_code: int | None = None, fault: str | None = None) -> None:
+        self.fault = fault  # of the node, where the error itself shows one
         self.ending = Ending(Cause.COULD_NOT_START, exit_code, detail=detail)
 
     @classmethod
     def of(cls, error: OSError, cwd: str, program: str) -> "CannotStartError":
         """With the exit codes that a shell gives."""
+        if error.errno in (errno.EAGAIN, errno.ENOMEM):
+            return cls(f"{program}: {error.strerror}", fault=f"it cannot start a process: {error.strerror}")
         if error.filename == cwd:
             return cls(f"the working directory {cwd}: {error.strerror}")
         if isinstance(error, FileNotFoundError):

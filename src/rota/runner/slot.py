@@ -24,11 +24,13 @@ from rota.model.tasks import Cause, Ending, Usage
 from rota.model.units import format_duration
 from rota.model.uses import Note, Told
 from rota.model.work import Command, Python
+from rota.runner import faults
 from rota.runner.capture import Capture
 from rota.runner.commands import Commands
 from rota.runner.directory import Place
+from rota.runner.journal import Journal
 from rota.runner.limits import Limits
-from rota.runner.link import Journal, Link
+from rota.runner.link import Link
 from rota.runner.memory import Gauge
 from rota.runner.program import CannotStartError, NotSetUpError, Program
 from rota.runner.surroundings import Surroundings
@@ -62,6 +64,7 @@ _FLUSHING_S = 600.0  # for a slow reader to take the last of a terminal's output
 _SETTLING_S = 10.0
 _ALONE_S = 30.0  # how long an idle runner waits for an agent
 _KILL_AGAIN_S = 0.05
+_ROOM_S = 1.0
 
 
 @dataclass
@@ -218,7 +221,11 @@ class Slot:
             elif not calls.is_setting_up:
                 self._journal.add(calls.ready())
         except CannotStartError as error:
-            self._fail_setup(error.ending.message)
+            if fault := error.fault or self._around.fault():
+                self._has_failed = True
+                self._journal.add(Returned(0, 0, fault))
+            else:
+                self._fail_setup(error.ending.message)
 
     def _check_anchor(self) -> bool:
         """Says whether its process is of no more use."""
@@ -258,8 +265,8 @@ class Slot:
                 self._calls.prepare()
                 self._exchange.catch_up(turn.run.batch)
             program.begin(turn.run, turn.next, turn.stop)
-        except CannotStartError as error:
-            self._report(turn, Ended(turn.run.batch, turn.next, error.ending, [Usage(time.time(), 0)]))
+        except (CannotStartError, OSError) as error:
+            self._cannot_start(turn, error)
             return
         except NotSetUpError as error:
             self._fail_setup(str(error))
@@ -270,6 +277,16 @@ class Slot:
             self._finish_off(turn)
         else:
             self._collect(turn)
+
+    def _cannot_start(self, turn: _Turn, error: CannotStartError | OSError) -> None:
+        """Where the node is at fault the slot ends, and its tasks go back unspent."""
+        if isinstance(error, OSError):
+            error = CannotStartError.of(error, self._around.cwd, str(error.filename or "its process"))
+        if fault := error.fault or self._around.fault():
+            self._has_failed = True
+            self._journal.add(Returned(turn.run.batch, turn.next, fault))
+        else:
+            self._report(turn, Ended(turn.run.batch, turn.next, error.ending, [Usage(time.time(), 0)]))
 
     def _check_clock(self, turn: _Turn) -> float | None:
         """Act on the deadlines that have passed, and give the next."""
@@ -327,12 +344,22 @@ class Slot:
             usage = Usage(started_at, ended - since, cpu_s, tree.peak_bytes or None)
             if isinstance(program, Commands):
                 misplaced = program.clear()
+                self._await_room(0 if ending.cause is Cause.CANCELLED else ended - since)
                 lost = self._send_files(turn.run.batch, turn.next) or misplaced
                 if lost and ending.cause is Cause.SUCCESS:
                     ending = Ending(Cause.FILES_LOST, detail=lost)
                 elif ending.cause not in (Cause.SUCCESS, Cause.CANCELLED):
                     self._send_files(turn.run.batch, turn.next, returns=False)
             self._report(turn, Ended(turn.run.batch, turn.next, ending, [usage]))
+
+    def _await_room(self, patience_s: float) -> None:
+        """For the files that a task wrote in its copy. Waiting is worth as long as making them again would take."""
+        deadline, around = time.monotonic() + patience_s, self._around
+        while around.snapshot and patience_s > _ROOM_S and not self._verdict and time.monotonic() < deadline:
+            if not faults.find(around.desk.path):
+                break
+            self._wait(time.monotonic() + _ROOM_S)
+        self._verdict = None
 
     def _close_console(self, turn: _Turn, patience_s: float) -> None:
         if console := self._console:
@@ -401,6 +428,9 @@ class Slot:
                 self._report_held()
                 self._journal.add(report)
             elif turn:
+                if report.ending.cause is Cause.FILES_LOST and (fault := self._around.fault()):
+                    self._journal.add(Returned(0, 0, fault))
+                    report = replace(report, ending=Ending(Cause.NODE_LOST, detail=report.ending.detail))
                 self._hold(turn, report)
         if not may_wait:
             self._report_held()
@@ -432,7 +462,7 @@ class Slot:
         if turn and turn.late_at is None:
             self._journal.announce()
         now = time.monotonic()
-        paused = capture.paused_until > now
+        paused = capture.is_paused(now)
         deadlines = [deadline, paused and capture.paused_until, tree.alive and self._limits.next_sample]
         watched, writers = [*tree.descriptors, *self._link.descriptors, *program.descriptors], []
         if console := self._console:

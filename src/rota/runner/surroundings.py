@@ -11,6 +11,7 @@ from rota.errors import RotaError
 from rota.model import environment
 from rota.model.files import Entry
 from rota.model.work import Python
+from rota.runner import faults
 from rota.runner.directory import Directory, Place
 from rota.runner.program import CannotStartError
 from rota.runner.proxies import ProxyFile
@@ -70,6 +71,10 @@ class Surroundings:
                 self._copy_snapshot(label)
         except (OSError, RotaError) as error:
             raise CannotStartError(f"its files cannot be set up on {self.place.node}: {error}") from None
+
+    def fault(self) -> str | None:
+        """What is wrong with the node, if anything."""
+        return faults.find(self.desk.path, self.place.scratch)
 
     def env(self) -> dict[str, str]:
         opened, of_node = self.opened, self.place.env | {"PWD": self.cwd} | self.proxy.variables

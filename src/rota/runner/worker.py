@@ -19,7 +19,7 @@ import struct
 import sys
 import time
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from importlib.util import module_from_spec, spec_from_file_location
 from typing import IO, TYPE_CHECKING, Any, NotRequired, TypedDict
 
@@ -48,15 +48,17 @@ def _load(name: str, path: str) -> Any:
 
 
 if TYPE_CHECKING or __name__ != "__main__":
-    from rota.runner import functions, outcomes
+    from rota.runner import functions, outcomes, result_files
 else:
     sys.meta_path.append(Brought({"rota": _near("../__init__.py")}))
     _load("rota.inside", "../inside/__init__.py")
     functions, outcomes = _load("rota_functions", "functions.py"), _load("rota_outcomes", "outcomes.py")
+    result_files = _load("rota_result_files", "result_files.py")
 
 GO, DONE, WAITING = b"g", b"d", b"w"
 OUTCOME = struct.Struct("<BdddQII")  # flags, start, end, CPU seconds, peak KiB, size of label, size of value
-FAILED, REFUSED, IN_FILE, NOTE = 1, 2, 4, 8  # a note's label is its kind, a number and a text, a line each
+FAILED, REFUSED, IN_FILE, UNSTORED = 1, 2, 4, 16
+NOTE = 8  # a note's label is its kind, a number and a text, a line each
 BROUGHT = ("cloudpickle", "tblib", "rota")
 VERSION = "{}.{}".format(*sys.version_info)
 
@@ -172,7 +174,9 @@ class Worker:
     def send_file(self, path: str, name: str) -> None:
         with self._speaking, open(path, "rb") as file:
             self._check_in_call(or_setup=True)
-            digest = self._keep(iter(functools.partial(file.read, 1 << 20), b""))
+            digest = result_files.keep(
+                self._setup["results"], iter(functools.partial(file.read, 1 << 20), b"")
+            )
             self._note(
                 "file", name, IN_FILE, digest, os.fstat(file.fileno()).st_mode & 0o777, waits=self._in_call
             )
@@ -282,19 +286,29 @@ class Worker:
     def _call(self, task: int, function: bytes | str, item: bytes) -> tuple[int, bytes, bytes]:
         if self._setup["version"] != VERSION:
             return FAILED | REFUSED, self._wrong_version().encode(), b""
+        started = time.monotonic()
         try:
             called, args, kwargs = self._loader.call(task, function, item)
             result = _interruptibly(called, args, kwargs) if self._is_forked else called(*args, **kwargs)
-            flags, value = self._place(outcomes.pickle_result(result))
-            return flags, b"", value
+            flags, label, value = 0, b"", outcomes.pickle_result(result)
         except BaseException as error:
-            label, described = outcomes.describe(error)
-            flags, value = self._place(described)
-            return FAILED | flags, label, value
+            flags, (label, value) = FAILED, outcomes.describe(error)
         finally:
             for file in functions.open_texts:
                 with contextlib.suppress(ValueError, OSError):
                     file.flush()
+        if len(value) <= _INLINE_BYTES:
+            return flags, label, value
+        try:
+            digest = result_files.keep_patiently(self._setup["results"], value, time.monotonic() - started)
+        except OSError as error:
+            what = f"its {label.decode().split()[0]}" if flags else "its result"
+            return (
+                FAILED | UNSTORED,
+                result_files.why_not(what, value, self._setup["results"], error).encode(),
+                b"",
+            )
+        return flags | IN_FILE, label, digest
 
     def _open_blob(self, digest: str) -> IO[bytes]:
         return open(os.path.join(self.blobs, digest), "rb")
@@ -311,20 +325,9 @@ class Worker:
                 self._speaking.release()
 
     def _place(self, value: bytes) -> tuple[int, bytes]:
-        return (0, value) if len(value) <= _INLINE_BYTES else (IN_FILE, self._keep([value]))
-
-    def _keep(self, blocks: Iterable[bytes]) -> bytes:
-        """Leave a blob for the agent to send, and give its digest."""
-        import hashlib
-
-        hashed, results = hashlib.sha256(), self._setup["results"]
-        os.makedirs(results, exist_ok=True)
-        with open(os.path.join(results, f"partial-{_thread.get_ident()}"), "wb") as file:
-            for block in blocks:
-                hashed.update(block)
-                file.write(block)
-        os.replace(file.name, os.path.join(results, hashed.hexdigest()))
-        return hashed.hexdigest().encode()
+        if len(value) <= _INLINE_BYTES:
+            return 0, value
+        return IN_FILE, result_files.keep(self._setup["results"], [value])
 
 
 def _interruptibly(called: Callable[..., object], args: Any, kwargs: dict[str, Any]) -> object:

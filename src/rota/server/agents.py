@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import count
 
@@ -17,9 +17,9 @@ from rota.model.deliveries import Delivery
 from rota.model.files import blobs_of
 from rota.model.jobs import Job
 from rota.model.nodes import Grant, check_node_name
-from rota.model.tasks import Blob
+from rota.model.tasks import Blob, Phase
 from rota.model.version import PROTOCOL
-from rota.server import sockets
+from rota.server import sockets, unstored
 from rota.server.auth import Auth, Caller
 from rota.server.couriers import Couriers
 from rota.server.directories import Directories
@@ -35,6 +35,7 @@ from rota.wire.errands import Errand, ErrandDone
 
 log = logging.getLogger(__name__)
 _SKEW_S = 2  # less than this may be the time that a message spent on its way
+_REPEAT_AFTER_S = 1
 _MOST_LOGGED = 1_000
 _FROM_AGENT = msgpack.Decoder(list[slots.FromAgent])
 
@@ -49,6 +50,7 @@ class _Link:
         self.wake = asyncio.Event()
         self.dropped = False
         self.sent = Sent()
+        self.withheld: set[int] = set()  # slots whose reports found no room, and will have to come again
 
     def send(self, message: slots.ToAgent) -> None:
         self.outbox.append(message)
@@ -74,6 +76,7 @@ class Agents:
         self.couriers = Couriers(writer, self.errands, self.directories)
         self.inheritance = Inheritance(writer, self.errands, self.directories, self.couriers, is_listening)
         writer.on_commit, writer.on_reload = self._dispatch, self._drop_all
+        writer.on_unsent = lambda: self._repeat_orders(*self._links.values())
 
     @property
     def has_local(self) -> bool:
@@ -101,6 +104,14 @@ class Agents:
                 link.send(slots.Exit())
             elif link.caller.grant.borrowed and not self._writer.cluster.nodes[name].slots:
                 link.send(slots.Exit(for_good=True))
+
+    def ask_for_withheld(self) -> None:
+        """An agent that connects again repeats what the server has not taken."""
+        cluster, is_full = self._writer.cluster, self._writer.disk.is_full
+        for link in self._links.values():
+            slots_left = filter(None, map(cluster.slots.get, link.withheld))
+            if any(not is_full or _is_stopping(slot) for slot in slots_left):
+                link.drop()
 
     async def serve(
         self, socket: sockets.Socket, caller: Caller, protocol: int, newest: int | None = None
@@ -165,21 +176,49 @@ class Agents:
             self.errands.ended(link.node, message)
             return
         slot = node.slots.get(message.slot)
+        if message.slot in link.withheld:
+            return
         if isinstance(message, slots.SlotEnded):
-            if slot and message.refused_because:
+            if slot and message.fault:
+                attempts.slot_faulted(cluster, slot, message.fault[:1_000], now)
+            elif slot and message.refused_because:
                 attempts.slot_refused(cluster, slot, message.refused_because[:1_000], now)
             elif slot:
                 attempts.slot_ended(cluster, slot, message.lost_because, now)
             self._replies.append((link, slots.Forget(message.slot)))
         elif slot and message.offset == slot.record.received <= message.end:
+            has_room = self._writer.disk.take(message.end - message.offset)
+            if not has_room and not _is_stopping(slot):
+                link.withheld.add(message.slot)
+                return
             skew_s = message.clock - now.wall
-            for report in message.reports:
+            for report in self._storable(slot, message, has_room):
                 self._apply_report(slot, _on_this_clock(report, skew_s), now)
             self._count(slot, message)
             if any(report.batch > slot.job.record.batches for report in message.reports):
                 self._end_unknown(link, slot, now)
-            elif message.end // slots.ACKNOWLEDGE_BYTES > message.offset // slots.ACKNOWLEDGE_BYTES:
+            elif (
+                message.wants_receipt
+                or message.end // slots.ACKNOWLEDGE_BYTES > message.offset // slots.ACKNOWLEDGE_BYTES
+            ):
                 self._replies.append((link, slots.Received(message.slot, message.end)))
+
+    def _storable(self, slot: LiveSlot, message: slots.Reports, has_room: bool) -> Iterable[slots.Report]:
+        reports = (
+            message.reports
+            if has_room and slot.cut_task is None
+            else unstored.without_cancelled_output(slot, message.reports)
+        )
+        blobs, owner = self._writer.store.blobs, slot.job.record.owner
+        missing = {
+            blob: message.unstored.get(blob, unstored.NO_REASON)[:1_000]
+            for blob in slots.blobs_in(reports)
+            if not blobs.has(owner, blob)
+        }
+        if not missing and not slot.record.unstored:
+            return reports
+        cluster = self._writer.cluster
+        return (amended for report in reports for amended in unstored.amend(cluster, slot, report, missing))
 
     def _end_unknown(self, link: _Link, slot: LiveSlot, now: Now) -> None:
         """Its runner has a batch that this database never gave out, and would ignore any with a lower number."""
@@ -222,8 +261,10 @@ class Agents:
                 store.payloads.keep_blobs(job.record.id, slots.blobs_in([report]))
             case slots.Started(batch, task, at):
                 attempts.started(cluster, slot, batch, task, at)
-            case slots.Returned(batch, first):
+            case slots.Returned(batch, first, fault):
                 attempts.returned(cluster, slot, batch, first)
+                if fault:
+                    attempts.runner_faulted(cluster, slot, fault[:1_000], now)
 
     def _join(self, link: _Link, hello: slots.Hello, now: Now) -> None:
         cluster, name, local = (
@@ -297,6 +338,11 @@ class Agents:
         self._links.clear()
         self._replies.clear()
 
+    def _repeat_orders(self, *links: _Link) -> None:
+        """They are all said again to an agent that connects. After a pause, since the fault may last."""
+        for link in links:
+            asyncio.get_running_loop().call_later(_REPEAT_AFTER_S, link.drop)
+
     def _dispatch(self, happened: list[events.Event]) -> None:
         for replied_to, reply in self._replies:
             replied_to.send(reply)
@@ -327,6 +373,9 @@ class Agents:
                         link.send(order)
                 except DecodeError as error:
                     self._post(link, partial(self._give_up, event.slot.job, error))
+                except Exception:
+                    log.exception("job=%d node=%s did not get its orders", event.slot.job, link.node)
+                    self._repeat_orders(link)
 
     def _see_to_files(self, job: Job) -> None:
         self.directories.note(job)
@@ -344,6 +393,12 @@ class Agents:
                 attempts.slot_ended(cluster, slot, None, now)
                 if link := self._links.get(slot.record.node):
                     self._replies.append((link, slots.Forget(slot.record.id)))
+
+
+def _is_stopping(slot: LiveSlot) -> bool:
+    """Cancelling must work on a full disk, since only a finished job can be deleted."""
+    runs = (run for span in slot.batches.values() for run in slot.job.tasks.runs(span.start, span.stop))
+    return any(standing.phase is Phase.STOPPING for _, _, standing in runs)
 
 
 def _on_this_clock(report: slots.Report, skew_s: float) -> slots.Report:

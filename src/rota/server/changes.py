@@ -31,6 +31,7 @@ def submit(writer: Writer, caller: Caller, submission: Submission, now: Now, *, 
     payloads, owner = writer.store.payloads, caller.user
     if repeated := payloads.job_with_key(owner, submission.key):
         return repeated
+    writer.disk.check(sum(len(value) for row in submission.rows for value in row))
     submission = replace(submission, terms=_admitted(writer, caller, submission.terms))
     check_blobs(writer, owner, submission.work.blobs())
     submission = directories.locate(writer, owner, submission, listening=listening)
@@ -71,6 +72,7 @@ def add_calls(writer: Writer, job: LiveJob, client: str, piece: Inputs) -> None:
     if not job.record.open:
         views.check_can_run(writer, job.record)
     if piece.stop > job.tasks.total:  # a queue that closes lets an open job finish, but a ban does not
+        writer.disk.check(sum(map(len, piece.items)))
         admission.check_open(
             writer.cluster, job.record.owner, job.record.terms.queue, if_closed=job.record.open
         )

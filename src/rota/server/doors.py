@@ -7,6 +7,7 @@ import struct
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 import uvicorn
@@ -17,7 +18,7 @@ from rota.errors import DeniedError, RefusedError, UsageError
 from rota.model.units import format_size
 from rota.server.routes.app import UID
 from rota.server.service import Service
-from rota.wire.api import MAX_MESSAGE_BYTES, Problem
+from rota.wire.api import MAX_MESSAGE_BYTES, WARNING_HEADER, Problem
 from rota.wire.http import HEARTBEAT
 
 HEAD_S, _BODY_PAUSE_S, MAX_HEAD_BYTES = 10, 60, 64 << 10
@@ -115,6 +116,8 @@ class Door(uvicorn.Server):
         async def noting(message: Any) -> None:
             nonlocal answered
             answered = True
+            if (warning := self._service.disk_warning.text) and _may_be_warned(scope, message):
+                message["headers"] = [*message["headers"], (WARNING_HEADER.encode(), quote(warning).encode())]
             await send(message)
 
         async def receiving() -> Any:
@@ -140,6 +143,10 @@ class Door(uvicorn.Server):
                     await send(message)
         finally:
             self._service.auth.connections.pop(task, None)
+
+
+def _may_be_warned(scope: Any, message: Any) -> bool:
+    return message["type"] == "http.response.start" and "auth" in scope
 
 
 def listen(address: Path, mode: int) -> socket.socket:

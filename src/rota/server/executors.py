@@ -18,6 +18,7 @@ from rota.errors import RefusedError, RotaError, UsageError
 from rota.model.tasks import Cause, Ending, Phase
 from rota.model.uses import NO_SETUP
 from rota.server import changes, overviews, sockets, views
+from rota.server.disk_warning import DiskWarning
 from rota.server.writer import Writer
 from rota.store.history import Outcomes
 from rota.wire import calls
@@ -35,14 +36,15 @@ class _Link:
     wake: asyncio.Event
     replies: list[calls.ToClient] = field(default_factory=list)
     running: dict[int, str] = field(default_factory=dict)
+    warned: int = 0  # the level of the last warning that it was sent
     notes: int | None = None  # the job's count when it was last sent all
     nodes: dict[str, str] | None = None  # as it was last told
     node_news: int | None = None  # the cluster's count then; None while it does not watch
 
 
 class Executors:
-    def __init__(self, writer: Writer) -> None:
-        self._writer = writer
+    def __init__(self, writer: Writer, disk_warning: DiskWarning) -> None:
+        self._writer, self._disk_warning = writer, disk_warning
         self._clients: dict[int, Counter[str]] = {}
 
     @property
@@ -182,10 +184,10 @@ class Executors:
         if job is None:
             return [calls.Finished(views.find(self._writer, link.job).state)]
         running = {s.record.running: s.record.node for s in job.busy.values() if s.record.running is not None}
-        if running == link.running:
+        if running == link.running and link.warned == self._disk_warning.level:
             return []
-        link.running = running
-        return [calls.Running(running)]
+        link.running, link.warned = running, self._disk_warning.level
+        return [calls.Running(running, self._disk_warning.text)]
 
 
 def _unstarted(job: LiveJob, first: int, stop: int) -> list[tuple[int, int]]:

@@ -1,5 +1,6 @@
 """The server's log: where it goes, and what it says of jobs. Ids stand as job=12 and node=n1, to be searched for."""
 
+import contextlib
 import logging
 import logging.handlers
 from typing import TYPE_CHECKING
@@ -18,12 +19,20 @@ log = logging.getLogger("rota.jobs")
 _OLDER_FILES = 4
 
 
+class _LogFile(logging.handlers.RotatingFileHandler):
+    """Lines that a full disk refuses stay in its buffer, which must not fail whoever closes it."""
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            super().close()
+
+
 def open_handler(settings: Settings, home: Home, *, personal: bool) -> logging.Handler:
     if not settings.log_file and not personal:
         return logging.StreamHandler()
     path = home.path / (settings.log_file or home.server_log)
     try:
-        return logging.handlers.RotatingFileHandler(path, "a", settings.log_size_bytes, _OLDER_FILES, "utf-8")
+        return _LogFile(path, "a", settings.log_size_bytes, _OLDER_FILES, "utf-8")
     except (OSError, ValueError) as error:
         raise UsageError(f"log_file in {home.settings} cannot be written: {error}") from None
 

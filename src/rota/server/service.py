@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
+import logging
 import os
 import socket
 import time
@@ -19,9 +20,12 @@ from rota.server.auth import Auth, account_name
 from rota.server.census import Census
 from rota.server.consoles import Consoles
 from rota.server.curves import Recorder
+from rota.server.disk import Disk
+from rota.server.disk_warning import DiskWarning
 from rota.server.executors import Executors
 from rota.server.network import Network, network_for_pools
 from rota.server.proxies import PoolProxies
+from rota.server.retention import Retention
 from rota.server.settings import Settings
 from rota.server.writer import Writer
 from rota.store.ids import IdFile
@@ -29,6 +33,7 @@ from rota.store.store import Store
 from rota.wire.api import Undestroyed, WentDown
 from rota.wire.home import Home, write_secret
 
+log = logging.getLogger(__name__)
 _AGENT_START_S, _DESCRIBING_S = 15, 10
 _GIVING_BACK_S, _DESTROYING_S = 20, 180
 
@@ -39,7 +44,9 @@ class Service:
     ) -> None:
         self.account, self.network, self.is_personal = account_name(os.getuid()), network, expects_agent
         id_file = IdFile(Path(settings.storage), home.path) if settings.storage else IdFile(home.path)
-        self.home, self.writer = home, Writer(store, settings, self.account, id_file)
+        disk = Disk(home.path if store.database.is_local else home.blobs, store.database)
+        self.home, self.writer = home, Writer(store, disk, settings, self.account, id_file)
+        self.retention, self.disk_warning = Retention(self.writer), DiskWarning(self.writer)
         self.rescale = self.writer.has_news
         self.on_port: Callable[[socket.socket, Network | None], Awaitable[None]] | None = None
         self.census, self.recorder = Census(self), Recorder(self.writer)
@@ -49,7 +56,7 @@ class Service:
         self.pool_proxies = PoolProxies(self.writer)
         self.agents = Agents(self.writer, self.auth, self.pool_proxies, lambda: bool(self.network))
         self.directories, self.couriers = self.agents.directories, self.agents.couriers
-        self.executors = Executors(self.writer)
+        self.executors = Executors(self.writer, self.disk_warning)
         self.consoles = Consoles(self.writer, self.agents)
         self.stopping = asyncio.Event()
         self.going_down = False
@@ -103,15 +110,30 @@ class Service:
             await asyncio.sleep(0.05)
 
     async def until(self, job: int, condition: Callable[[], object], timeout_s: float) -> None:
-        """Wait until the condition holds after a change to the job, or the time is up."""
+        """Wait until the condition holds after a change to the job, or the time is up.
+
+        A new warning ends the wait too, since it travels with the reply.
+        """
+        level = self.disk_warning.level
         with self.writer.watch(job) as changed, contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                while not condition() and not self.stopping.is_set():
+                while not condition() and not self.stopping.is_set() and level == self.disk_warning.level:
                     await changed.wait()
                     changed.clear()
 
     async def until_finished(self, job: int, timeout_s: float) -> None:
         await self.until(job, lambda: job not in self.writer.cluster.jobs, timeout_s)
+
+    async def watch_disk(self) -> None:
+        while True:
+            # Filling the reserve can wait for a new cluster's first task.
+            await asyncio.sleep(0.2 if self.writer.disk.is_low else 1)
+            try:
+                await self.writer.disk.look()
+                self.agents.ask_for_withheld()
+                await self.disk_warning.update()
+            except Exception:
+                log.exception("cannot look at the disk")
 
     async def go_down(self, *, cancel: bool, machines: bool = False) -> WentDown:
         """Stop the agents and the server. Unless cancelled, tasks run on and jobs wait for the next start."""
@@ -126,8 +148,10 @@ class Service:
         cancelled = await writer.commit(cancel_all) if cancel else []
         deadline = asyncio.get_running_loop().time() + writer.settings.kill_grace_s + 5
         for key in cancelled:
-            left_s = deadline - asyncio.get_running_loop().time()
-            await self.until_finished(key, left_s)
+            while key in writer.cluster.jobs and (left_s := deadline - asyncio.get_running_loop().time()) > 0:
+                await self.until_finished(key, left_s)
+                if self.stopping.is_set():
+                    break
         had = sum(len(pool.machines) for pool in self._scaled())
         await self._give_back_machines(every=machines)
         left = sum(len(pool.machines) for pool in self._scaled())

@@ -98,6 +98,8 @@ def serve(
             _tick(service, home, lock, agent, listen_again),
             service.pool_proxies.run(),
             service.couriers.run(),
+            service.retention.run(),
+            service.watch_disk(),
             autoscaler.run(service),
         ]
         chores += [_end_with_client(service, lifeline)] if lifeline else []

@@ -1,16 +1,13 @@
-"""Housekeeping on a slow clock: jobs whose client is gone, results whose time is up, and stray blobs."""
+"""Closing the jobs whose client is gone."""
 
 import time
 
 from rota.core import lifecycle
 from rota.core.state import Now
-from rota.server import retention
 from rota.server.executors import Executors
 from rota.server.writer import Writer
 
 _JOBS_A_SECOND = 5_000  # so that a long queue is looked through less often
-_STRAY_BLOB_S = 86_400  # a blob is sent before the job that names it
-_SWEEP_EVERY_S = 3_600
 
 
 class Upkeep:
@@ -18,14 +15,8 @@ class Upkeep:
         self._writer, self._executors = writer, executors
         self._alone_since: dict[int, float] = {}
         self._next_client_check = 0.0
-        self._next_sweep = 0.0
 
     async def run_once(self) -> None:
-        await self._close_abandoned_jobs()
-        await retention.expire(self._writer)
-        self._sweep_blobs()
-
-    async def _close_abandoned_jobs(self) -> None:
         writer, moment = self._writer, time.monotonic()
         if moment < self._next_client_check:
             return
@@ -43,10 +34,3 @@ class Upkeep:
 
         if due := [key for key, since in self._alone_since.items() if moment - since >= timeouts_s[key]]:
             await writer.commit(close)
-
-    def _sweep_blobs(self) -> None:
-        if time.monotonic() >= self._next_sweep:
-            self._next_sweep = time.monotonic() + _SWEEP_EVERY_S
-            for path in self._writer.store.blobs.older_than(time.time() - _STRAY_BLOB_S):
-                if not self._writer.store.payloads.blob_in_use(path.name):
-                    path.unlink()

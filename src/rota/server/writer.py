@@ -18,10 +18,11 @@ from rota.core.step import next_deadline, step
 from rota.errors import RotaError
 from rota.model.events import Event, JobChanged
 from rota.server import logbook
+from rota.server.disk import Disk
 from rota.server.feed import Feed
 from rota.server.meters import Meters
 from rota.server.settings import Settings
-from rota.store.database import StoreError
+from rota.store.database import NoRoomError, StoreError
 from rota.store.ids import IdFile, Ids
 from rota.store.store import Store
 
@@ -34,14 +35,17 @@ def clock() -> Now:
 
 
 class Writer:
-    def __init__(self, store: Store, settings: Settings, account: str, id_file: IdFile | None = None) -> None:
+    def __init__(
+        self, store: Store, disk: Disk, settings: Settings, account: str, id_file: IdFile | None = None
+    ) -> None:
         self._id_file = id_file
-        self.store, self.settings, self._account = store, settings, account
+        self.store, self.disk, self.settings, self._account = store, disk, settings, account
         self.has_news, self.feed, self.meters = asyncio.Event(), Feed(), Meters()
         self.node_watchers: set[asyncio.Event] = set()  # set when a node's state may have changed
         self.undelivered_because: dict[int, str] = {}  # by job, after a node has tried or none could
         self.on_commit: Callable[[list[Event]], None] = lambda events: None
         self.on_reload: Callable[[], None] = lambda: None
+        self.on_unsent: Callable[[], None] = lambda: None  # some of a commit's orders may not have left
         self._loop = asyncio.get_running_loop()
         self._waiting: list[tuple[Callable[[Now], Any], asyncio.Future[Any]]] = []
         self._watchers: dict[int, set[asyncio.Event]] = {}
@@ -114,12 +118,19 @@ class Writer:
                     Ids(self.cluster.last_job, self.cluster.last_slot, self.cluster.last_machine)
                 )
             self.meters.committed(time.monotonic() - now.monotonic, events)
+            self.disk.after_commit()
         except Exception as error:
             log.error("a commit failed: %s", error, exc_info=not isinstance(error, StoreError))
             answers, events = [(None, error)] * len(waiting), []
             self.meters.failed(error)
             self.cluster = self._load()
             self.on_reload()
+            if isinstance(error, NoRoomError):
+                answers = [(None, self.disk.refusal)] * len(waiting)
+                if self.disk.give_way():
+                    self._waiting[:0] = waiting
+                    self._round()  # at once, before another program takes the room
+                    return
         for (_, future), (value, refusal) in zip(waiting, answers, strict=True):
             if future.cancelled():
                 continue
@@ -130,9 +141,6 @@ class Writer:
         self._set_timer()
         if self.cluster.news != news:
             self.has_news.set()
-        self.on_commit(events)
-        self.feed.note(self.cluster, events)
-        logbook.note(self.cluster, last_job, events)
         if self.cluster.node_news != node_news:
             for changed in self.node_watchers:
                 changed.set()
@@ -140,6 +148,13 @@ class Writer:
             if isinstance(event, JobChanged):
                 for changed in self._watchers.get(event.job.id, ()):
                     changed.set()
+        try:
+            self.on_commit(events)
+            self.feed.note(self.cluster, events)
+            logbook.note(self.cluster, last_job, events)
+        except Exception:
+            log.exception("acting on a commit failed")
+            self.on_unsent()
 
     def _set_timer(self) -> None:
         deadline = next_deadline(self.cluster)

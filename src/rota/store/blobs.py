@@ -52,13 +52,16 @@ class Upload:
 
 class Blobs:
     def __init__(self, directory: Path) -> None:
-        self._directory = directory
+        self.directory = directory
         directory.mkdir(mode=0o700, exist_ok=True)
 
     def path(self, owner: str, blob: str) -> Path:
         if not DIGEST.fullmatch(blob):
             raise UsageError(f"{blob[:80]!r} is not a SHA-256 digest")
-        return self._directory / owner / blob
+        return self.directory / owner / blob
+
+    def has(self, owner: str, blob: str) -> bool:
+        return bool(DIGEST.fullmatch(blob)) and self.path(owner, blob).exists()
 
     def size(self, owner: str, blobs: Iterable[str]) -> int:
         """Of those that are here."""
@@ -76,5 +79,10 @@ class Blobs:
             return False
         return True
 
-    def older_than(self, moment: float) -> Iterator[Path]:
-        return (path for path in self._directory.glob("*/*") if path.stat().st_mtime < moment)
+    def every(self) -> Iterator[Path]:
+        """With those that are still arriving, or were cut short."""
+        return self.directory.glob("*/*")
+
+    def set_aside(self, path: Path) -> Path:
+        """Deleting a large file takes long. Under this name, nobody can start to use it meanwhile."""
+        return path.rename(path.with_name(f"deleted-{os.urandom(8).hex()}"))

@@ -20,6 +20,10 @@ class StoreError(RefusedError):
     """The disk or the database failed, and nothing of the transaction was kept."""
 
 
+class NoRoomError(StoreError):
+    """The same, where a full disk or quota may be the cause."""
+
+
 class Statement:
     """Compiled once and run on the driver's cursor. A commit is otherwise mostly SQLAlchemy's overhead."""
 
@@ -68,6 +72,7 @@ def _upsert(table: sa.Table, changing: list[str], adding: bool, dialect: sa.Dial
 
 class Database(abc.ABC):
     name: str  # for messages, without a password
+    is_local = False  # it is a file in the server's home
     dialect: sa.Dialect
     _driver: Any
     _failure: type[Exception]  # of the disk or the connection, as against a bug
@@ -82,7 +87,8 @@ class Database(abc.ABC):
             yield
             self._driver.commit()
         except self._failure as error:
-            raise StoreError(f"the server cannot write to {self.name}: {error}") from error
+            kind = NoRoomError if self._may_lack_room(error) else StoreError
+            raise kind(f"the server cannot write to {self.name}: {error}") from error
         finally:
             with contextlib.suppress(self._failure):
                 self._driver.rollback()
@@ -112,9 +118,12 @@ class Database(abc.ABC):
     def fill(self, table: sa.Table, rows: Iterator[Any]) -> None:
         """With the rows of another database's `scan`."""
 
-    @abc.abstractmethod
-    def shrink(self) -> None:
-        """Give the space of deleted rows back."""
+    def shrink(self) -> bool:
+        """Give a little of the space of deleted rows back, outside a transaction. Says whether more is left."""
+        return False
+
+    def write_back(self) -> None:  # noqa: B027
+        """Empty its log if it can, so that the next commits need no more room."""
 
     @abc.abstractmethod
     def back_up(self, target: Path) -> None:
@@ -126,6 +135,9 @@ class Database(abc.ABC):
 
     @abc.abstractmethod
     def _has_tables(self) -> bool: ...
+
+    def _may_lack_room(self, error: Exception) -> bool:
+        return False
 
     def _prepare(self) -> None:
         found = (

@@ -56,10 +56,6 @@ _COPIED = Statement(
 _EMPTY_CHANGES = Statement(
     files.update().where(_OF_JOB, files.c.task.is_(None), _is_in(Delivery.INTERNAL)), ["entries"]
 )
-_DROP_RECEIVED = Statement(
-    files.delete().where(_OF_JOB, _is_in(Delivery.DELIVERED, Delivery.COPIED, Delivery.INTERNAL))
-)
-_DROP_LANDED = Statement(landed.delete().where(landed.c.job == bindparam("of")))
 _PUT_LANDED = upsert(landed, "place job record", "job record")
 _GET_LANDED = Statement(sa.select(landed.c.record).where(landed.c.place == bindparam("place")))
 
@@ -150,11 +146,6 @@ class Files:
 
     def copied(self, job: int, row: int) -> None:
         self._db.run(_COPIED, of=job, row=row)
-
-    def drop_received(self, job: int) -> None:
-        """With the record of their landing, since the ids of deleted rows may be given out again."""
-        self._db.run(_DROP_RECEIVED, of=job)
-        self._db.run(_DROP_LANDED, of=job)
 
     def note_landed(self, job: int, owner: str, directory: str, found: Mapping[str, Landed]) -> None:
         rows = [

@@ -1,6 +1,6 @@
-"""What the core never holds: each job's work, inputs and blobs, and their deletion when its time is up."""
+"""What the core never holds: each job's work, inputs and blobs, and whether its time is up."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 
 import sqlalchemy as sa
 from msgspec import msgpack
@@ -10,18 +10,7 @@ from sqlalchemy import bindparam
 from rota.model.work import Command, Inputs, Python, Work
 from rota.store.damage import UnreadableError, decode
 from rota.store.database import Database, Statement, insert, upsert
-from rota.store.schema import (
-    attempts,
-    files,
-    inputs,
-    job_blobs,
-    jobs,
-    landed,
-    notes,
-    output,
-    submissions,
-    uses,
-)
+from rota.store.schema import inputs, job_blobs, jobs, submissions
 
 _WORK = msgpack.Decoder(Work)
 _INPUTS = msgpack.Decoder(Inputs)
@@ -55,7 +44,7 @@ _DUE = Statement(
 )
 _DUE_TO_TRIM = Statement(
     sa.select(jobs.c.id)
-    .where(~jobs.c.trimmed, jobs.c.ended_at < bindparam("before"))
+    .where(~jobs.c.trimmed, jobs.c.ended_at < bindparam("before"), ~jobs.c.expired)
     .limit(bindparam("limit"))
 )
 _KEPT = Statement(
@@ -63,21 +52,14 @@ _KEPT = Statement(
     .where(jobs.c.owner == bindparam("owner"), ~jobs.c.expired, jobs.c.ended_at < bindparam("before"))
     .order_by(jobs.c.id)
 )
+# A job that is expired and not trimmed still has rows to delete.
+_EXPIRE = Statement(jobs.update().where(jobs.c.id == _JOB).values(expired=True, trimmed=sa.false()))
 _TRIMMED = Statement(jobs.update().where(jobs.c.id == _JOB).values(trimmed=True))
-_DROP_INPUTS = Statement(inputs.delete().where(inputs.c.job == _JOB))
-_DROP_BLOB = Statement(
-    job_blobs.delete().where(job_blobs.c.job == _JOB, job_blobs.c.blob == bindparam("blob"))
-)
-_BLOBS_OF = Statement(sa.select(job_blobs.c.blob).where(job_blobs.c.job == _JOB))
+_HALF_DELETED = Statement(sa.select(jobs.c.id).where(~jobs.c.trimmed, jobs.c.expired))
 _USES = Statement(
     sa.select(job_blobs.c.job).where(job_blobs.c.job == _JOB, job_blobs.c.blob == bindparam("blob"))
 )
 _USER_OF = Statement(sa.select(job_blobs.c.job).where(job_blobs.c.blob == bindparam("blob")).limit(1))
-_EXPIRE = (
-    *(Statement(table.delete().where(table.c.job == _JOB)) for table in (output, notes, uses, files, landed)),
-    Statement(attempts.update().where(attempts.c.job == _JOB).values(results=sa.null())),
-    Statement(jobs.update().where(jobs.c.id == _JOB).values(expired=True)),
-)
 
 
 class Payloads:
@@ -150,21 +132,17 @@ class Payloads:
     def due_to_trim(self, ended_before: float, limit: int) -> list[int]:
         return [job for (job,) in self._db.run(_DUE_TO_TRIM, before=ended_before, limit=limit)]
 
-    def trim(self, job: int, kept: Container[str], *, inputs_too: bool) -> list[str]:
-        """Delete its environment and credential, and let go of its blobs but those `kept`. Gives the others."""
-        blobs = [blob for (blob,) in self._db.run(_BLOBS_OF, of=job) if blob not in kept]
+    def half_deleted(self) -> list[int]:
+        return [job for (job,) in self._db.run(_HALF_DELETED)]
+
+    def trim(self, job: int) -> None:
+        """Delete its environment and credential, after which it cannot run again."""
         work = replace(self._work_or_nothing(job), env={}, env_overrides={}, proxy=None, inherited=None)
         if isinstance(work.program, Python):  # they hold the submitter's arguments, and maybe a Manager's key
             work = replace(work, program=replace(work.program, settings=b""))
         self._db.run(_SET_WORK, of=job, work=msgpack.encode(work))
-        self._db.run_many(_DROP_BLOB, [{"of": job, "blob": blob} for blob in blobs])
         self._db.run(_TRIMMED, of=job)
-        if inputs_too:
-            self._db.run(_DROP_INPUTS, of=job)
-        return blobs
 
-    def expire(self, job: int) -> list[str]:
-        """Delete all but the job's record and its attempts' usage. Gives the blobs that it used."""
-        for statement in _EXPIRE:
-            self._db.run(statement, of=job)
-        return self.trim(job, (), inputs_too=True)
+    def expire(self, job: int) -> None:
+        """Readers find nothing of it from now on. Call `trim` once its rows are deleted."""
+        self._db.run(_EXPIRE, of=job)

@@ -154,9 +154,6 @@ class Postgres(Database):
                 f"SELECT setval(pg_get_serial_sequence('{table.name}', 'id'), max(id)) FROM {table.name}"
             )
 
-    def shrink(self) -> None:
-        """Autovacuum sees to it."""
-
     def back_up(self, target: Path) -> None:
         with (
             contextlib.closing(Postgres(self._url, taking=False)) as source,

@@ -44,7 +44,9 @@ _PROGRESS = Statement(
     ["state", "record"],
 )
 _PUT_RUN = upsert(tasks, f"job first {_STANDING}", _STANDING)
-_OF_A_SLOT = "ended_at closing received running running_since ready tasks busy_s sent_bytes returned_bytes"
+_OF_A_SLOT = (
+    "ended_at closing received running running_since ready tasks busy_s sent_bytes returned_bytes unstored"
+)
 _PUT_SLOT = upsert(slots, " ".join(Slot.__struct_fields__), _OF_A_SLOT)
 _SLOT_PROGRESS = Statement(slots.update().where(slots.c.id == bindparam("of")), _OF_A_SLOT.split())
 _PUT_USE = upsert(uses, "job node record", "record")

@@ -117,6 +117,7 @@ slots = Table(
     _added("busy_s", Float, "0"),
     _added("sent_bytes", BigInteger, "0"),
     _added("returned_bytes", BigInteger, "0"),
+    Column("unstored", String),
     Index("slots_by_job", "job"),
 )
 

@@ -11,11 +11,10 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import sqlite
 
-from rota.store.database import Database, Statement, StoreError
+from rota.store.database import Database, NoRoomError, Statement, StoreError
 
 _PRAGMAS = (
     "locking_mode = EXCLUSIVE",  # the log then needs no shared memory, which NFS does not have
-    "auto_vacuum = INCREMENTAL",
     "journal_mode = WAL",
     "synchronous = FULL",
     "foreign_keys = ON",
@@ -27,6 +26,7 @@ _PAGES_AT_ONCE = 256
 
 class Sqlite(Database):
     dialect, _failure = sqlite.dialect(paramstyle="named"), sqlite3.OperationalError
+    is_local = True
 
     def __init__(self, path: Path) -> None:
         self.name = str(path)
@@ -34,6 +34,8 @@ class Sqlite(Database):
             self._driver = _connect(path)
             # The driver would end a whole query at one row that is not UTF-8.
             self._driver.text_factory = partial(str, encoding="utf-8", errors="surrogateescape")
+            if not path.stat().st_size:  # later this would be a write, which a full disk refuses
+                self._driver.execute("PRAGMA auto_vacuum = INCREMENTAL")
             for pragma in _PRAGMAS:
                 self._driver.execute(f"PRAGMA {pragma}")
             self._prepare()
@@ -52,8 +54,20 @@ class Sqlite(Database):
         sql = Statement(table.insert(), names).compiled(self.dialect)[0]
         self._driver.executemany(sql, (dict(zip(names, row, strict=True)) for row in rows))
 
-    def shrink(self) -> None:
-        self._driver.executescript("PRAGMA incremental_vacuum")
+    def shrink(self) -> bool:
+        if not self._free_pages():
+            return False
+        try:
+            self._driver.executescript(f"PRAGMA incremental_vacuum({_PAGES_AT_ONCE})")
+        except sqlite3.OperationalError as error:
+            raise NoRoomError(f"the server cannot shrink {self.name}: {error}") from error
+        finally:
+            self.write_back()  # only this makes the file shorter
+        return self._free_pages() > 0
+
+    def write_back(self) -> None:
+        with contextlib.suppress(sqlite3.OperationalError):
+            self._driver.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()
 
     def back_up(self, target: Path) -> None:
         """SQLite carries what this connection commits meanwhile into the copy."""
@@ -69,6 +83,13 @@ class Sqlite(Database):
 
     def engine(self) -> sa.Engine:
         return engine_over(self._driver)
+
+    def _free_pages(self) -> int:
+        return int(self._driver.execute("PRAGMA freelist_count").fetchone()[0])
+
+    def _may_lack_room(self, error: Exception) -> bool:
+        """To SQLite a quota is an I/O error."""
+        return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 
     def _has_tables(self) -> bool:
         return bool(

@@ -20,6 +20,7 @@ from rota.model.views import AttemptView, Change, JobView, OutputPiece, PastJob,
 from rota.model.work import Script
 from rota.wire.addresses import Address
 
+WARNING_HEADER = "rota-warning"  # on any reply, with percent-encoded text
 PREFIX = "/api/v1"
 JOIN_TOKEN_S = 86_400
 MAX_MESSAGE_BYTES = 32 << 20  # of one WebSocket message

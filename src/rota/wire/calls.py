@@ -66,6 +66,7 @@ class Results(Message, frozen=True):
 
 class Running(Message, frozen=True):
     tasks: dict[int, str]  # and the node of each
+    warning: str | None = None  # about the server's disk
 
 
 class Notes(Message, frozen=True):

@@ -13,14 +13,14 @@ import ssl
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import IO, Any, TypeVar
-from urllib.parse import urlencode
+from urllib.parse import unquote, urlencode
 
 import msgspec
 
 from rota.errors import RotaError
 from rota.wire import silence
 from rota.wire.addresses import Address, connect, network_fault
-from rota.wire.api import PREFIX, Problem
+from rota.wire.api import PREFIX, WARNING_HEADER, Problem
 
 T = TypeVar("T")
 TIMEOUT_S = 60
@@ -93,6 +93,8 @@ def exchange(
             with contextlib.suppress(_HungUpError):  # an early refusal is still there to be read
                 connection.request(method, target, body, headers)
             response = connection.getresponse()
+            if warning := response.getheader(WARNING_HEADER):
+                silence.warn(unquote(warning))
             if response.status >= 400:
                 raise _error(response)
             yield response

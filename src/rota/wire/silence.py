@@ -1,4 +1,4 @@
-"""Saying what a client waits for, once its server has been silent for a few seconds.
+"""Saying what a client waits for, once its server has been silent for a few seconds or warns of its disk.
 
 A healthy server is never silent for that long: it sends heartbeats during a long poll, and answers pings.
 An outage is reported once in a process, however many threads meet it, and so is its end.
@@ -16,6 +16,7 @@ PATIENCE_S = 3
 _PEER = struct.Struct("iII")  # pid, uid and gid
 _tell: ContextVar[Callable[[str], None] | None] = ContextVar("tell", default=None)
 _awaited: dict[object, object] = {}  # the servers that have been reported
+_warned: set[str] = set()
 
 
 @contextlib.contextmanager
@@ -32,6 +33,13 @@ def report(server: object, why: str) -> None:
     mark = object()
     if (tell := _tell.get()) and _awaited.setdefault(server, mark) is mark:
         tell(f"waiting for the server at {server}: {why}")
+
+
+def warn(warning: str) -> None:
+    """Once in a process, whatever figures follow the colon."""
+    if (tell := _tell.get()) and (kind := warning.partition(":")[0]) not in _warned:
+        _warned.add(kind)
+        tell(warning)
 
 
 def heard_from(server: object) -> None:

@@ -146,6 +146,7 @@ class Ended(Message, frozen=True):
 class Returned(Message, frozen=True):
     batch: Integer
     first: Integer
+    fault: str | None = None  # what is wrong with the node, for which the slot ends
 
 
 class Made(Message, frozen=True):
@@ -195,12 +196,15 @@ class Reports(Message, frozen=True):
     end: Integer
     reports: list[Report]
     clock: Real = 0  # the node's, as it sends this
+    unstored: dict[str, str] = {}  # why each of their blobs that the server did not get is missing
+    wants_receipt: bool = False  # they are only in memory, and their runner stays until they are safe
 
 
 class SlotEnded(Message, frozen=True):
     slot: int
     lost_because: str | None
     refused_because: str | None = None  # nothing of it ran, and the node will not run this job
+    fault: str | None = None  # nothing of it ran, and the node could set no slot up
 
 
 FromAgent = Hello | Pulse | MemoryUsed | Reports | SlotEnded | ErrandDone

@@ -2,15 +2,17 @@
 
 import asyncio
 import contextlib
+from collections.abc import Iterator
 
 from litestar import get, post, put
 from litestar.datastructures import State
 from litestar.params import FromPath
 from litestar.response import Stream
 
-from rota.errors import NotFoundError, RefusedError
+from rota.errors import NO_ROOM, PASSING, DiskFullError, NotFoundError, RefusedError, UnreachableError
 from rota.model import limits
 from rota.server.auth import USERS
+from rota.server.disk import Disk
 from rota.server.routes.requests import (
     Call,
     OptionalNumber,
@@ -34,13 +36,30 @@ async def renew_blob(state: State, request: Call, blob: FromPath[str], job: Opti
 @put("/blobs/{blob:str}", request_max_body_size=limits.MAX_BLOB_BYTES, allows=_FOR_NODES)
 async def put_blob(state: State, request: Call, blob: FromPath[str], job: OptionalNumber = None) -> None:
     service = service_of(state)
-    path = service.writer.store.blobs.path(service.auth.blob_owner(caller_of(request), job), blob)
+    blobs, disk = service.writer.store.blobs, service.writer.disk
+    path = blobs.path(service.auth.blob_owner(caller_of(request), job), blob)
+    size_bytes = request.content_length or 0
     try:
-        with contextlib.closing(Upload(path)) as upload:
+        disk.check_file(blobs.directory, size_bytes)
+        with _naming_faults(disk), contextlib.closing(Upload(path)) as upload:
             await _receive(request, upload)
             await asyncio.to_thread(upload.commit)
+    except DiskFullError:
+        if job:
+            service.disk_warning.file_waits(job, size_bytes)
+        raise
+
+
+@contextlib.contextmanager
+def _naming_faults(disk: Disk) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        raise RefusedError(f"the server cannot store a file: {error.strerror}") from None
+        if error.errno in NO_ROOM:
+            raise disk.refusal from None
+        if error.errno in PASSING:
+            raise UnreachableError(f"the server cannot open a file just now: {error.strerror}") from None
+        raise RefusedError(f"the server cannot use its file: {error.strerror}") from None
 
 
 async def _receive(request: Call, upload: Upload) -> None:
@@ -64,7 +83,8 @@ async def get_blob(state: State, request: Call, blob: FromPath[str], job: Option
     path = service.writer.store.blobs.path(service.auth.blob_owner(caller_of(request), job, blob), blob)
     if not path.exists():
         raise NotFoundError(f"the server has no file {blob}")
-    return streamed(path.open("rb"), "application/octet-stream")
+    with _naming_faults(service.writer.disk):
+        return streamed(path.open("rb"), "application/octet-stream")
 
 
 HANDLERS = [renew_blob, put_blob, get_blob]

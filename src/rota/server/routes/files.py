@@ -7,7 +7,7 @@ from litestar.params import FromQuery, JSONBody
 from rota.errors import RefusedError
 from rota.model import limits
 from rota.model.deliveries import Fetched
-from rota.server import files, retention, views
+from rota.server import files, views
 from rota.server.auth import USERS
 from rota.server.routes.requests import Call, Moment, Number, OptionalNumber, caller_of, service_of
 from rota.wire import api
@@ -99,7 +99,7 @@ async def list_kept(state: State, request: Call, ended_before: Moment = None) ->
 @post("/jobs/{job:int}/remove", status_code=200, allows=USERS)
 async def remove(state: State, job: Number) -> api.Removed:
     """Delete a finished job's output, results and files. Its record and usage stay."""
-    return await retention.remove(service_of(state).writer, job)
+    return await service_of(state).retention.remove(job)
 
 
 HANDLERS = [

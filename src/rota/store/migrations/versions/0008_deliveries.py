@@ -11,6 +11,7 @@ def upgrade() -> None:
     op.add_column("jobs", sa.Column("trimmed", sa.Boolean(), server_default="0", nullable=False))
     op.create_index("jobs_to_trim", "jobs", ["trimmed", "ended_at"])
     op.execute("UPDATE jobs SET trimmed = expired")
+    op.add_column("slots", sa.Column("unstored", sa.String()))
     op.add_column("files", sa.Column("state", sa.String(), server_default="pending", nullable=False))
     op.add_column("files", sa.Column("count", sa.Integer(), server_default="1", nullable=False))
     op.add_column("files", sa.Column("delivered_at", sa.Float()))

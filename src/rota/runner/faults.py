@@ -1,0 +1,32 @@
+"""Telling a node's fault from a task's: whether the node can do the least that any task needs."""
+
+import contextlib
+import os
+import tempfile
+
+from rota.errors import NO_ROOM
+
+_PROBE_BYTES, _DESCRIPTORS = 64 << 10, 12
+
+
+def find(*directories: str | os.PathLike[str]) -> str | None:
+    """What is wrong with the node, if anything."""
+    try:
+        check_descriptors()
+    except OSError as error:
+        return f"it cannot open files: {error.strerror}"
+    for directory in directories:
+        try:
+            with tempfile.TemporaryFile(dir=directory) as file:
+                file.write(os.urandom(_PROBE_BYTES))
+        except OSError as error:
+            problem = "has no room in" if error.errno in NO_ROOM else "cannot write to"
+            return f"it {problem} {directory}: {error.strerror}"
+    return None
+
+
+def check_descriptors() -> None:
+    """Raises OSError unless this process can open a few more files."""
+    with contextlib.ExitStack() as opened:
+        for _ in range(_DESCRIPTORS):
+            opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
