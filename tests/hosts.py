@@ -18,6 +18,7 @@ class Play(NamedTuple):
     ending: Ending = SUCCESS
     stdout: bytes = b""
     stderr: bytes = b""
+    values: tuple = ()
 
 
 class Runner:
@@ -76,7 +77,9 @@ class Runner:
         usage = Usage(
             self._since, took_s, took_s * 0.97, (self.opened.request.memory_bytes or 1 << 28) * 2 // 3
         )
-        self.journal.append(slots.Ended(self.run.batch, self.task, self._play.ending, [usage]))
+        self.journal.append(
+            slots.Ended(self.run.batch, self.task, self._play.ending, [usage], list(self._play.values))
+        )
         self._host.on_end(self, self._play.ending)
         if self.task + 1 < self._stop:
             self._begin(self.task + 1, self._ends_at)
@@ -114,16 +117,22 @@ class Host:
                 case state.Send(message):
                     self.send(message)
                 case state.Start(opened):
-                    self.runners[opened.slot] = Runner(self, opened)
+                    self.start(opened)
                 case state.Tell(order) if runner := self.runners.get(order.slot):
                     runner.obey(order, self.now())
                     self.advance(runner)
                 case state.Read(slot, offset):
-                    journal = self.runners[slot].journal
-                    reports = slots.Reports(slot, offset, len(journal), journal[offset:], self.now())
-                    self.perform(self.state.was_read(reports, False))
-                case state.Discard(slot):
+                    self.read(slot, offset)
+                case state.Discard(slot) if slot in self.runners:
                     self.discard(self.runners.pop(slot))
+
+    def start(self, opened):
+        self.runners[opened.slot] = Runner(self, opened)
+
+    def read(self, slot, offset):
+        journal = self.runners[slot].journal if slot in self.runners else []
+        reports = slots.Reports(slot, offset, len(journal), journal[offset:], self.now())
+        self.perform(self.state.was_read(reports, False))
 
     def advance(self, runner):
         if runner.dead:

@@ -1,4 +1,7 @@
-"""Real processes in network namespaces, killed and cut off while they work. `python tests/soak.py TASKS` runs it."""
+"""Real processes in network namespaces, killed, cut off and starved while they work.
+
+`python tests/soak.py TASKS` runs it.
+"""
 
 import contextlib
 import json
@@ -15,9 +18,11 @@ import psutil
 
 import rota
 
+import disks
 from harness import ROTA, Cluster, lines, until
 from wires import Wires
 
+_REFUSED = 75  # the client's status when the server had no room for its calls
 _JOBS, _LOST_AFTER_S = 9, 6
 _NODES = ("a", "b")
 # It may be killed anywhere. Started again, it takes up the job that it had got to.
@@ -27,14 +32,22 @@ def work(number):
     with open("ran", "a") as file:
         print(number, file=file)
     time.sleep(0.002)
-    return number, os.urandom(4).hex()
+    return number, os.urandom(4).hex(), bytes(300_000 * (number % 250 == 0)) + os.urandom(4)
+def or_leave(action):
+    try:
+        return action()
+    except rota.RefusedError as error:
+        if error.code != "disk_full":
+            raise
+        os._exit(75)
 jobs, each = map(int, sys.argv[1:])
 for job in range(jobs):
     if not os.path.exists(name := f"calls-{job}"):
-        with rota.Executor.attach(name) if rota.Client().ls(name=name) else rota.Executor(name=name) as executor:
-            futures = list(executor.futures) if rota.Client().ls(name=name) else []
-            futures += [executor.submit(work, job * each + n) for n in range(len(futures), each)]
-            results = [future.result() for future in futures]
+        exists = rota.Client().ls(name=name)
+        with rota.Executor.attach(name) if exists else or_leave(lambda: rota.Executor(name=name)) as executor:
+            futures = list(executor.futures) if exists else []
+            futures += or_leave(lambda: [executor.submit(work, job * each + n) for n in range(len(futures), each)])
+            results = or_leave(lambda: [[n, word, data[-4:].hex()] for n, word, data in (f.result() for f in futures)])
         with open("partial", "w") as file:
             json.dump(results, file)
         os.rename("partial", name)
@@ -42,7 +55,8 @@ for job in range(jobs):
 
 
 class Soak:
-    def __init__(self, cluster, wires, tasks):
+    def __init__(self, cluster, wires, small_disks, tasks):
+        self._disks = small_disks
         self._cluster, self._wires, self._each = cluster, wires, tasks // (_JOBS + 1)
         self._chance, self.faults, self._agents = random.Random(1), Counter(), {}
 
@@ -54,19 +68,25 @@ class Soak:
         )
         self._token = cluster.client.login_token()
         for node in _NODES:
-            (cluster.cwd / f"scratch-{node}").mkdir()
+            (self._disks[node].path / "scratch").mkdir()
             self._start_agent(node)
             until(lambda node=node: cluster.node_state(node) == "up")
         commands = cluster.shell("echo $ROTA_TASK", array=f"1-{self._each}", max_running=1)
         self._start_client()
-        while self._client.poll() is None:
+        rare = [
+            self._partition,
+            self._full_server,
+            self._full_node,
+            self._starved_server,
+            self._starved_agent,
+        ]
+        kinds = [self._server, self._agent, self._runner, self._kill_client, *rare]
+        while self._client.poll() in (None, _REFUSED):
+            if self._client.returncode == _REFUSED:
+                self._start_client()
             time.sleep(self._chance.uniform(0, 2 * pause_s))
-            turn = self._chance.sample(
-                [self._server, self._agent, self._runner, self._kill_client, self._partition], 5
-            )
-            fault = min(
-                turn, key=lambda each: self.faults[each.__name__] * (4 if each == self._partition else 1)
-            )
+            turn = self._chance.sample(kinds, len(kinds))
+            fault = min(turn, key=lambda each: self.faults[each.__name__] * (4 if each in rare else 1))
             self.faults[fault.__name__] += fault() is not False
         assert self._client.returncode == 0
         assert cluster.client.wait(commands, timeout=600).state == "succeeded"
@@ -83,13 +103,13 @@ class Soak:
             "--cpus",
             2,
             "--scratch",
-            self._cluster.cwd / f"scratch-{node}",
+            self._disks[node].path / "scratch",
         ]
         self._agents[node] = self._cluster.spawn(
             "agent",
             *options,
             program=[*self._wires.on(node), *ROTA],
-            env={"ROTA_HOME": str(self._cluster.cwd / f"home-{node}")},
+            env={"ROTA_HOME": str(self._disks[node].path / "home")},
             stderr=subprocess.DEVNULL,
         )
 
@@ -103,8 +123,9 @@ class Soak:
         self._cluster.kill("server")
         self._cluster.listen(prefix=self._wires.on("server"))
 
-    def _agent(self):
-        self._agents[node := self._chance.choice(_NODES)].kill()
+    def _agent(self, node=None):
+        node = node or self._chance.choice(_NODES)
+        self._agents[node].kill()
         self._agents[node].wait()
         self._start_agent(node)
 
@@ -132,13 +153,48 @@ class Soak:
         until(lambda: self._cluster.node_state(host) == "lost", 60) if is_long else time.sleep(2)
         self._wires.heal(host)
 
+    def _full_server(self):
+        self._fill(self._disks["server"], self._server)
+
+    def _full_node(self):
+        self._fill(self._disks[node := self._chance.choice(_NODES)], lambda: self._agent(node))
+
+    def _fill(self, disk, restart):
+        """Every other time its daemon has to start on the full disk."""
+        disk.fill()
+        time.sleep(2)
+        if (self.faults["_full_server"] + self.faults["_full_node"]) % 2:
+            restart()
+        disk.fill()
+        time.sleep(2)
+        disk.clear()
+
+    def _starved_server(self):
+        self._starve(self._cluster.server.pid)
+
+    def _starved_agent(self):
+        node = self._chance.choice(_NODES)
+        # One that is yet to join would fail to start, and say so.
+        until(lambda: self._has_joined(node))
+        self._starve(self._agents[node].pid)
+
+    def _has_joined(self, node):
+        return any(
+            link.status == "ESTABLISHED" for link in psutil.Process(self._agents[node].pid).net_connections()
+        )
+
+    def _starve(self, pid):
+        with disks.starved(pid, self._chance.choice([0, 0, 2])):
+            time.sleep(3)
+
     def _check_results(self):
         """The client saw the very result that a later reader gets."""
         for job in range(_JOBS):
             seen = json.loads((self._cluster.cwd / f"calls-{job}").read_text())
-            assert [number for number, _ in seen] == list(range(job * self._each, (job + 1) * self._each))
+            assert [number for number, *_ in seen] == list(range(job * self._each, (job + 1) * self._each))
             with rota.Executor.attach(f"calls-{job}", home=self._cluster.home) as executor:
-                assert [list(future.result()) for future in executor.futures] == seen
+                results = (future.result() for future in executor.futures)
+                assert [[number, word, data[-4:].hex()] for number, word, data in results] == seen
 
     def _check_that_nothing_is_left(self):
         cluster = self._cluster
@@ -147,14 +203,17 @@ class Soak:
         )
         until(
             lambda: (
-                not [*cluster.cwd.glob("home-*/joined/*/**/journal"), *cluster.cwd.glob("scratch-*/*slot*")]
+                not [
+                    *cluster.cwd.glob("disk-*/home/joined/*/**/journal"),
+                    *cluster.cwd.glob("disk-*/scratch/rota-*"),
+                ]
             )
         )
         for agent in self._agents.values():
             agent.terminate()
         cluster.client.down()
         until(lambda: not self._wires.processes(*self._wires.addresses), 60)
-        assert [path for path in cluster.cwd.glob("scratch-*/**/*") if not path.is_dir()] == []
+        assert [path for path in cluster.cwd.glob("disk-*/scratch/**/*") if not path.is_dir()] == []
         with contextlib.closing(sqlite3.connect(cluster.home / "rota.db")) as database:
             assert database.execute("SELECT id FROM slots WHERE ended_at IS NULL").fetchall() == []
             rows = database.execute("SELECT job, first, stop FROM attempts WHERE final").fetchall()
@@ -164,11 +223,14 @@ class Soak:
 
 def soak(directory, tasks, pause_s):
     """Gives the faults, and how many calls ran again."""
-    with (
-        Wires("server", "client", *_NODES) as wires,
-        contextlib.closing(Cluster(directory / "home", directory)) as cluster,
-    ):
-        made = Soak(cluster, wires, tasks)
+    with contextlib.ExitStack() as stack:
+        small = {
+            host: stack.enter_context(disks.SmallDisk(directory / f"disk-{host}", size))
+            for host, size in {"server": "400M", **dict.fromkeys(_NODES, "50M")}.items()
+        }
+        wires = stack.enter_context(Wires("server", "client", *_NODES))
+        cluster = stack.enter_context(contextlib.closing(Cluster(small["server"].path / "home", directory)))
+        made = Soak(cluster, wires, small, tasks)
         return made.faults, made.run(pause_s)
 
 
@@ -180,5 +242,5 @@ if __name__ == "__main__":
         f"{sys.argv[1]} tasks in {time.monotonic() - started:.0f} s, each with one result; {reruns} calls ran again"
     )
     print(dict(faults))
-    if faults.total() - faults["_partition"] < 50:
+    if sum(faults[kill] for kill in ("_server", "_agent", "_runner", "_kill_client")) < 50:
         sys.exit("the tasks ended before 50 kills; run more of them")

@@ -18,7 +18,7 @@ def reports(offset, end):
 def agent():
     agent = AgentState(*NODE, [1])
     assert agent.connected() == [Send(slots.Hello(*NODE, [1]))]
-    assert agent.received(slots.Welcome({1: 10})) == [Read(1, 10)]
+    assert agent.received(slots.Welcome({1: 10})) == [Trim(1, 10), Read(1, 10)]
     return agent
 
 
@@ -41,7 +41,7 @@ def test_what_was_not_committed_is_sent_again_after_a_reconnect(agent):
     agent.was_read(reports(10, 20), more=False)
     agent.disconnected()
     assert agent.runner_ended(1, None) == []
-    assert agent.received(slots.Welcome({1: 10})) == [Read(1, 10)]
+    assert agent.received(slots.Welcome({1: 10})) == [Trim(1, 10), Read(1, 10)]
     assert agent.was_read(reports(10, 20), more=False) == [
         Send(reports(10, 20)),
         Send(slots.SlotEnded(1, None)),

@@ -30,6 +30,7 @@ class Run:
     mark: bytes
     ending: Ending | None = None
     forfeit: bool = False  # its runner was killed, or its node wiped or silent for too long
+    is_stored: bool = True  # or else its result never reached the server
 
     @property
     def is_excused(self):
@@ -54,7 +55,7 @@ class Checker:
         )
         terms = self.terms[opened.name]
         for other in earlier:
-            has_failed = other.ending and other.ending.cause is not Cause.SUCCESS
+            has_failed = other.ending and (other.ending.cause is not Cause.SUCCESS or not other.is_stored)
             is_asked = (run.job, task, other.attempt) in self.requeued
             may = (
                 has_failed
@@ -136,13 +137,14 @@ class Checker:
         ):
             for task in range(first, stop):
                 results[job, task] += 1
-                real = [run.mark for run in self.runs[job, task] if run.ending and run.ending.cause == cause]
+                ended = [run for run in self.runs[job, task] if run.ending]
+                real = [run.mark for run in ended if run.ending.cause == cause and run.is_stored]
+                said = output[job, task, attempt]
                 if cause in (Cause.SUCCESS, Cause.EXIT_CODE):
-                    hold(
-                        3,
-                        output[job, task, attempt] in real,
-                        f"the result of {job}.{task} is not that of one run",
-                    )
+                    is_real = said in real or (real and b"cancelled while the server's disk was full" in said)
+                    hold(3, is_real, f"the result of {job}.{task} is not that of one run")
+                if cause == Cause.FILES_LOST:
+                    hold(3, not all(run.is_stored for run in ended), f"{job}.{task} failed for nothing")
         totals = sql("SELECT id, json_extract(record, '$.tasks.total') FROM jobs")
         hold(
             3,

@@ -5,6 +5,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import logging
 import random
 import sqlite3
@@ -19,17 +20,18 @@ from msgspec.structs import replace
 
 from rota.agent.state import AgentState
 from rota.core import administration, membership
-from rota.errors import RefusedError, RotaError, UnreachableError
+from rota.errors import DiskFullError, RefusedError, RotaError, UnreachableError
 from rota.model.jobs import After, Condition, JobFilter, Request, Terms
-from rota.model.nodes import Drain, Gpu, Grant, Offer
+from rota.model.nodes import Drain, Gpu, Grant, Offer, Status
 from rota.model.pools import Phase, PoolSpec, Sighting
 from rota.model.submissions import Submission
-from rota.model.tasks import Cause, Ending
+from rota.model.tasks import Blob, Cause, Ending
 from rota.model.users import Limits, User
 from rota.model.version import PROTOCOL
 from rota.model.work import Command, Work
-from rota.server import autoscaler, changes, drivers, service, views, writer
+from rota.server import autoscaler, changes, disk_warning, drivers, service, views, writer
 from rota.server.auth import Caller
+from rota.server.disk import Disk
 from rota.server.settings import Settings
 from rota.store.credentials import Credential
 from rota.store.sqlite import Sqlite
@@ -42,7 +44,7 @@ from hosts import SUCCESS, Host, Play
 from simulation.checker import LOST_AFTER_S, MOST_CPUS, Checker
 from simulation.network import EPOCH, Link, Loop
 
-_FAULTY_S, _PATIENCE_S, _MEMORY = 40, 5_000, 8 << 30
+_FAULTY_S, _PATIENCE_S, _MEMORY, _DISK_BYTES = 40, 5_000, 8 << 30, 1 << 20
 _POOL = PoolSpec(
     "pool", "command", 2, _MEMORY, max_machines=2, idle_timeout_s=5, join_timeout_s=40, everyone=True
 )
@@ -54,6 +56,7 @@ class Node(Host):
         self._world, self._ticket, self.secret = world, ticket, f"the secret of {name}".ljust(32)
         self.link, self._down_since, self.cut_until, self.is_gone = None, world.loop.time(), 0, False
         self._timers = {}
+        self.full_until = self.starved_until = 0
         world.nodes.append(self)
         world.later(0, 1, self._connect)
 
@@ -72,9 +75,38 @@ class Node(Host):
         seconds = float(runner.opened.work.program.argv[0]) * (
             chance.uniform(0.5, 1.5) if chance.random() < 0.97 else 20
         )
-        return Play(
-            min(seconds, 40), Ending(Cause.EXIT_CODE, 1) if chance.random() < 0.06 else SUCCESS, run.mark
-        )
+        ending = Ending(Cause.EXIT_CODE, 1) if chance.random() < 0.06 else SUCCESS
+        values = ()
+        if chance.random() < 0.1:
+            values = (Blob(hashlib.sha256(run.mark).hexdigest()),)
+            run.is_stored = self._world.store_blob(runner.opened.owner, values[0].digest)
+        return Play(min(seconds, 40), ending, run.mark, values=values)
+
+    def start(self, opened):
+        if self._world.loop.time() < max(self.full_until, self.starved_until):
+            self.perform(self.state.faulted(opened.slot, "it has no room"))
+            self._pulse()
+        else:
+            super().start(opened)
+
+    def read(self, slot, offset):
+        """Without a descriptor it tries again, unless the agent has restarted or the slot is gone by then."""
+        state = self.state
+        if self._world.loop.time() < self.starved_until:
+            self._world.later(0.5, 0.5, lambda: state is self.state and self.read(slot, offset))
+        else:
+            super().read(slot, offset)
+
+    def _pulse(self):
+        is_troubled = self._world.loop.time() < max(self.full_until, self.starved_until)
+        if self.link:
+            self.send(
+                slots.Pulse(
+                    Status(0, _MEMORY, 0, trouble="it has no room" if is_troubled else None), self.now()
+                )
+            )
+        if is_troubled:
+            self._world.later(1, 1, self._pulse)
 
     def on_end(self, runner, ending):
         self._world.checker.ended(runner, ending)
@@ -103,6 +135,7 @@ class Node(Host):
                 if self.silent_s >= LOST_AFTER_S:
                     self._world.checker.excuse(set(self.runners.values()))
                 self._down_since = self._down_since if link.is_ending else None
+                self._pulse()
             self.perform(self.state.received(message))
 
     def note_down(self, link):
@@ -151,7 +184,8 @@ class Node(Host):
             self.switch_off()
         if self.is_gone:
             return
-        caller = world.identify(self.secret) if world.loop.time() >= self.cut_until else None
+        can_connect = world.loop.time() >= max(self.cut_until, self.starved_until, world.starved_until)
+        caller = world.identify(self.secret) if can_connect else None
         if not caller:
             if joining := self._ticket and world.identify(self._ticket):
                 world.ask(lambda now: world.service.auth.enrol(joining, self.name, self.secret))
@@ -193,19 +227,36 @@ class World:
         self.chance, self.loop, self.checker, self.nodes = random.Random(seed), Loop(), Checker(), []
         self.service, self.is_faulty, self.engine, self._home = None, False, Engine(self), Home(directory)
         self._has_pool, self._unanswered, self._failure = seed % 3 == 0, 0, None
+        self.full_until = self.starved_until = 0
 
     def run(self):
         """Gives what the database holds of attempts, by which two runs can be compared."""
         clock = SimpleNamespace(monotonic=self.loop.time, time=lambda: EPOCH + self.loop.time())
         with contextlib.ExitStack() as stack:
-            for module in (writer, drivers, autoscaler):
+            for module in (writer, drivers, autoscaler, disk_warning):
                 stack.enter_context(patch.object(module, "time", clock))
             stack.enter_context(patch.object(drivers, "in_thread", self._slowly))
             stack.enter_context(patch.object(drivers.kinds, "engine", lambda place: self.engine))
             stack.enter_context(patch.object(service, "Writer", partial(Mortal, self)))
+            stack.enter_context(patch.object(Disk, "measure", staticmethod(self._measure)))
             stack.callback(self._close)
             self.loop.set_exception_handler(self._fail)
             return self.loop.run_until_complete(self._play())
+
+    @property
+    def is_full(self):
+        return self.loop.time() < self.full_until
+
+    def _measure(self, directory):
+        return _DISK_BYTES, 0 if self.is_full else _DISK_BYTES
+
+    def store_blob(self, owner, digest):
+        """As an agent does before it sends the report. It gives up on some."""
+        if self.is_full and self.chance.random() < 0.5:
+            return False
+        (self._home.blobs / owner).mkdir(exist_ok=True)
+        (self._home.blobs / owner / digest).touch()
+        return True
 
     def later(self, least_s, most_s, action, *arguments):
         self.loop.call_later(self.chance.uniform(least_s, most_s), action, *arguments)
@@ -222,7 +273,7 @@ class World:
 
         def answered(future):
             error = future.exception()
-            is_lost = not self.service or isinstance(error, writer.StoreError)
+            is_lost = not self.service or isinstance(error, writer.StoreError | DiskFullError)
             if asking.is_open and not is_lost and not (self.is_faulty and self.chance.random() < 0.15):
                 asking.is_open, self._unanswered = False, self._unanswered - 1
                 if error and not isinstance(error, RotaError):
@@ -232,7 +283,7 @@ class World:
         def send():
             if asking.is_open:
                 self.later(0.5, 2, send)
-                if self.service:
+                if self.service and self.loop.time() >= self.starved_until:
                     self.service.writer.commit(change).add_done_callback(answered)
 
         send()
@@ -254,6 +305,7 @@ class World:
         settings = Settings(lost_after_s=LOST_AFTER_S, bench_s=3, shared_paths=("/",))
         self.service = service.Service(self._home, self._store, settings, network, expects_agent=False)
         self.loop.create_task(autoscaler.run(self.service))
+        self.loop.create_task(self.service.watch_disk())
 
     async def _play(self):
         self._main = asyncio.current_task()
@@ -340,7 +392,11 @@ class World:
             if known := self.service.writer.cluster.nodes.get(node.name):
                 membership.drain(self.service.writer.cluster, known, how)
 
+        def lack(party, what):
+            return lambda: setattr(party, f"{what}_until", self.loop.time() + pick([2, 10, 2 * LOST_AFTER_S]))
+
         faults = [
+            *(lack(party, what) for party in (self, node) for what in ("full", "starved")),
             partition,
             partition,
             node.restart_agent,
@@ -390,8 +446,12 @@ class Mortal(writer.Writer):
 
         def save_or_fail(events):
             save(events)
+            if events and world.is_full and world.chance.random() < 0.3:
+                error = sqlite3.OperationalError("database or disk is full")
+                error.sqlite_errorcode = sqlite3.SQLITE_FULL
+                raise error
             if events and world.is_faulty and world.chance.random() < 0.004:
-                raise sqlite3.OperationalError("the disk is full")
+                raise sqlite3.OperationalError("the database is out of order")
 
         store.records.save = save_or_fail
         super().__init__(store, *rest)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from rota.errors import DiskFullError
 from rota.model.units import format_size
-from rota.store.database import Database
+from rota.store.database import Database, NoRoomError
 
 log = logging.getLogger(__name__)
 _RESERVE_BYTES, _PIECES = 16 << 20, 16  # well above what SQLite's log holds before it is written back
@@ -36,6 +36,7 @@ class Disk:
         self._reserve = directory / "reserve"
         self._wanted_bytes: int | None = None  # while it is full: the room that would end that
         self._failures = 0
+        self._failure: str | None = None  # of the last commit that failed since it had room
 
     @property
     def is_full(self) -> bool:
@@ -47,6 +48,8 @@ class Disk:
 
     @property
     def refusal(self) -> DiskFullError:
+        if self._failure and not self.is_low:  # so it may as well be a broken disk
+            return DiskFullError(f"the server's quota is used up, or its disk fails: {self._failure}", HINT)
         return DiskFullError(f"the server's disk is full, or its quota is used up: {self.directory}", HINT)
 
     def take(self, size_bytes: int) -> bool:
@@ -82,9 +85,10 @@ class Disk:
         if self.is_full or self.free_bytes < _TIGHT_BYTES:
             self._database.write_back()
 
-    def give_way(self) -> bool:
+    def give_way(self, failure: NoRoomError) -> bool:
         """After a commit that may have failed for want of room. Says whether it is worth trying again."""
-        self._failures += 1
+        self._failures, self._failure = self._failures + 1, failure.message
+        self.free_bytes = self.measure(self.directory)[1]
         self._fill_up(self._wanted_bytes or 0)
         held_bytes = self._held_bytes()
         try:
@@ -111,7 +115,7 @@ class Disk:
         ):
             self._fill_up(self._wanted_bytes or 0)
         elif self.is_full and spare_bytes and failures == self._failures:
-            self._wanted_bytes = None
+            self._wanted_bytes = self._failure = None
             log.info("%s has room again", self.directory)
 
     @staticmethod

@@ -145,8 +145,8 @@ class Retention:
             await asyncio.sleep(_PAUSE_S)
             try:
                 has_more = self._store.database.shrink()
-            except NoRoomError:
-                has_more = self._writer.disk.give_way()
+            except NoRoomError as error:
+                has_more = self._writer.disk.give_way(error)
 
     async def _unlink_unused(self, freed: list[tuple[int, str]]) -> None:
         """A blob that has been sent since the job ended may be for a job that is about to be submitted."""

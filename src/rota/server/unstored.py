@@ -41,7 +41,7 @@ def without_cancelled_output(slot: LiveSlot, reports: list[slots.Report]) -> lis
         elif slot.cut_task != report.task:
             slot.cut_task = report.task
             kept.append(replace(report, stream=Stream.STDERR, data=_CUT))
-        if isinstance(report, slots.Ended) and report.first == slot.cut_task:
+        if isinstance(report, slots.Ended) and report.first + len(report.usage) > (slot.cut_task or 0):
             slot.cut_task = None
     return kept
 

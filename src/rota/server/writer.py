@@ -126,11 +126,11 @@ class Writer:
             self.cluster = self._load()
             self.on_reload()
             if isinstance(error, NoRoomError):
-                answers = [(None, self.disk.refusal)] * len(waiting)
-                if self.disk.give_way():
+                if self.disk.give_way(error):
                     self._waiting[:0] = waiting
                     self._round()  # at once, before another program takes the room
                     return
+                answers = [(None, self.disk.refusal)] * len(waiting)
         for (_, future), (value, refusal) in zip(waiting, answers, strict=True):
             if future.cancelled():
                 continue
