@@ -1,6 +1,6 @@
 import pytest
 
-from rota.agent.state import AgentState, Discard, Read, Send, Start, Tell
+from rota.agent.state import AgentState, Discard, Read, Send, Start, Tell, Trim
 from rota.model.jobs import Request
 from rota.model.nodes import Offer
 from rota.model.work import Command, Work
