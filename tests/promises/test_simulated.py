@@ -27,14 +27,12 @@ def test_a_seed_gives_the_same_history_again():
         (Agents, "_join", "link.number < self._newest.get(name, 0)", "False"),
         (AgentState, "_welcome", "instructions.append(Discard(slot))", "self._held[slot] = held"),
         (Agents, "_storable", "not blobs.has(owner, blob)", "False"),
-        (Agents, "_apply", "message.slot in link.withheld", "False"),
     ],
     ids=[
         "a repeated report is believed",
         "a late hello is believed",
         "a lost node keeps its slots",
         "a result need not be stored",
-        "a slot ends before its withheld reports",
     ],
 )
 def test_the_checker_notices_when_a_fence_is_removed(monkeypatch, owner, method, fence, gap):

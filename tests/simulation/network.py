@@ -59,6 +59,10 @@ class Link:
         if self._reports and self._world.is_faulty and chance.random() < 0.1:
             messages.append(chance.choice(self._reports))
         self._reports += [message] * isinstance(message, slots.Reports | slots.SlotEnded)
+        if isinstance(message, slots.Hello) and self._world.is_faulty and chance.random() < 0.2:
+            self._due["up"] = self._world.loop.time() + chance.uniform(
+                0, 15
+            )  # so that a later one may overtake it
         self._carry("up", self._inbox.put_nowait, msgpack.encode(messages))
 
     def cut(self):
