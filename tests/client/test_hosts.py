@@ -154,13 +154,17 @@ def test_a_second_login_node_names_the_host_that_has_the_jobs(fresh, default_hom
         assert "you have jobs on login1" in said and "no jobs yet" not in said
         assert "you have jobs on login1" in fresh.rota("show", "1", env=default_home, status=1).stderr
         assert "you have jobs" not in fresh.rota("ls", **first).stderr
-        same_home = {"ROTA_HOME": str(fresh.cwd / "state/rota/login1")}
-        with mounts(fresh, own_sockets()) as (inside, _):
-            for command in (["down"], ["down", "--cancel"]):
-                said = fresh.rota(*command, program=[*inside, *ROTA], env=same_home, status=1).stderr
-                assert "in use by another server on login1" in said
     finally:
         fresh.rota("down", "--cancel", **first)
+
+
+def test_a_home_that_is_locked_from_another_host_names_that_host(fresh, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(locks, "host_name", lambda: "login1")
+        lock = locks.acquire(fresh.lock("server"), "a server", personal=True)
+    for command in ("ls", "down"):
+        assert "in use by another server on login1" in fresh.rota(command, status=1).stderr
+    lock.release("down")
 
 
 def test_two_allocations_on_one_node_have_a_cluster_each(fresh, default_home):

@@ -142,7 +142,6 @@ class Connection:
                 "`rota login --forget` leaves it" if self.address.secret else None,
             )
         lock, result = self.home.server_lock, None
-        locks.refuse_other_host(lock, "another server")
         holder = locks.last_holder(lock)
         # Only a server can cancel what a stopped or crashed one left running.
         if machines and holder and not (locks.is_held(lock) or holder.personal or holder.ended):

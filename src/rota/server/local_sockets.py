@@ -8,28 +8,27 @@ import logging
 import os
 import socket
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from rota.errors import RefusedError
 from rota.server.doors import listen
 from rota.wire.cleaning import keep_from_cleaning
-from rota.wire.home import Home, private_directory, short_name
+from rota.wire.home import GUEST_PLACES, Home, private_directory, short_name
 
 log = logging.getLogger(__name__)
+_HOME = "its home"
 Listeners = dict[bool, list[socket.socket]]  # by whether a caller there is its Unix account
 
 
 class LocalSockets:
-    def __init__(self, home: Home, guests: Path | None) -> None:
+    def __init__(self, home: Home, *, with_guests: bool) -> None:
         self._places: dict[str, tuple[Callable[[], Path], int]] = {
             "/tmp": (lambda: home.socket, 0o600),
-            "its home": (lambda: home.inner_socket, 0o600),
+            _HOME: (lambda: home.inner_socket, 0o600),
         }
-        if guests:
-            self._places["/tmp for other accounts"] = (
-                lambda: private_directory(guests.parent, enterable=True) / guests.name,
-                0o666,
-            )
+        for under in GUEST_PLACES if with_guests else ():
+            self._places[f"{under} for other accounts"] = partial(_for_guests, home, under), 0o666
         self._bound: dict[tuple[str, bool], Path] = {}
         self._held: dict[str, int | None] = {}  # directories, which also hold SSH pools' control sockets
         self._troubles: dict[str, RefusedError] = {}
@@ -62,7 +61,7 @@ class LocalSockets:
         if not (path := self._bound.get((place, by_account))):
             return False
         try:
-            if place == "its home":  # which may be on NFS, where a change is a round trip
+            if place == _HOME:  # which may be on NFS, where a change is a round trip
                 path.stat()
             else:
                 os.utime(path)
@@ -79,3 +78,9 @@ class LocalSockets:
         if former is not None:
             os.close(former)
         return listener
+
+
+def _for_guests(home: Home, under: str) -> Path:
+    path = home.guest_socket(os.getuid(), under)
+    private_directory(path.parent, enterable=True)
+    return path

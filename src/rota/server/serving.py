@@ -66,7 +66,7 @@ def serve(
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, service.stop)
         app = create_app(service)
-        sockets = LocalSockets(home, service.guest_socket)
+        sockets = LocalSockets(home, with_guests=bool(service.guest_socket))
         late_doors: list[asyncio.Task[None]] = []
 
         def local_doors() -> dict[Door, list[socket.socket]]:

@@ -17,6 +17,7 @@ from rota.model.sites import machine_name
 from rota.wire.addresses import Address
 
 NO_ROOM = errno.ENOSPC, errno.EDQUOT
+GUEST_PLACES = ("/tmp", "/dev/shm")  # the second for accounts that have a private /tmp
 _SOCKET_PATH_BYTES = 107
 # Each scheduler, with the variable that shows one of its jobs and those that tell it from the others.
 _ALLOCATIONS = (
@@ -119,9 +120,9 @@ class Home:
         except RefusedError:  # /tmp is full, say
             return Address((short_name(self.inner_socket),))
 
-    def guest_socket(self, uid: int) -> Path:
+    def guest_socket(self, uid: int, under: str = GUEST_PLACES[0]) -> Path:
         """Where other accounts reach a server that `uid` has started with `rota server`."""
-        return Path(f"/tmp/rota-{uid}-guests", self._socket_name)
+        return Path(under, f"rota-{uid}-guests", self._socket_name)
 
     def as_guest(self) -> Address | None:
         """The way in to another account's cluster. None if the home is, or may become, this account's."""
@@ -130,8 +131,8 @@ class Home:
         if owner == own:
             return None
         # Only in a directory of whoever has the home, or of root: anyone can make one under /tmp.
-        for uid in (owner, 0):
-            address = self.guest_socket(uid)
+        places = [(uid, self.guest_socket(uid, under)) for uid in (owner, 0) for under in GUEST_PLACES]
+        for uid, address in sorted(places, key=lambda place: not os.path.exists(place[1])):
             # A server that is restarting has no socket just now.
             expected = os.path.exists(address) or (uid == owner and not os.access(seen, os.X_OK))
             if expected and uid != own and is_directory_of(address.parent, uid, 0o022):

@@ -26,7 +26,7 @@ _LOGIND = ("org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop
 _PATIENCE_S = 20
 _UNLIMITED = 2**64 - 1
 _PEER = struct.Struct("iII")  # pid, uid and gid
-_OWN_SCOPE = r"/(rota-[0-9a-f]{8})[-0-9a-f]*\.scope"
+_OWN_SCOPE = r"/(rota-(?:login-)?[0-9a-f]{8})[-0-9a-f]*\.scope"
 _WAIT_FOR_SCOPES = 'while set -- "$0"*.scope; [ -d "$1" ]; do sleep 10; done &'
 
 
@@ -44,10 +44,9 @@ def leave_login() -> bool:
     is_login = own.startswith(f"/user.slice/user-{uid}.slice/" if uid else "/user.slice/")
     if SLOT_MARKER in os.environ or not (is_login or earlier):
         return False
-    # Scopes that stem from one login share a prefix, so that one process there can wait for them all.
-    family = earlier[1] if earlier else f"rota-{os.urandom(4).hex()}"
-    manager = f"user.slice/user-{uid}.slice/user@{uid}.service"
-    is_session = bool(uid) and not own.startswith(f"/{manager}/")
+    is_session = bool(uid) and not _is_under_user(own)
+    # Scopes that stem from one session share a prefix, so that one process there can wait for them all.
+    family = earlier[1] if earlier else f"rota-{'login-' * is_session}{os.urandom(4).hex()}"
     with contextlib.ExitStack() as stack:
         if is_session:
             # It starts now, to be born in the session, and learns of the scope once there is one.
@@ -73,10 +72,13 @@ def is_service() -> bool:
 
 def scope_for_tasks() -> Path | None:
     """A cgroup beside this service's. It lasts while this process does, and then while anything runs in it."""
+    own = _cgroup_of("self")
+    if os.geteuid() and not _is_under_user(own):  # only root may ask the system's systemd
+        return None
     holder = _quiet_process(["/bin/sh", "-c", "read -r _"])
     assert holder.stdin
     os.dup(holder.stdin.fileno())  # which only this process's end closes
-    within = Path(_cgroup_of("self")).parent.name
+    within = Path(own).parent.name
     properties = [("Slice", "s", within)] if within.endswith(".slice") else []
     scope = _start_scope(f"rota-tasks-{os.urandom(4).hex()}", holder.pid, "rota tasks", *properties)
     if not scope:
@@ -92,12 +94,16 @@ def lifetime() -> Lifetime | None:
         return None
     if found[2] == "session-":
         return Lifetime.SESSION if _is_killed_at_logout(int(found[1])) else None
-    is_anchored = re.search(_OWN_SCOPE, own) and not _is_killed_at_logout(int(found[1]))
+    is_anchored = "/rota-login-" in own and not _is_killed_at_logout(int(found[1]))
     return None if is_anchored else Lifetime.USER
 
 
 def lingers() -> bool:
     return os.path.exists(f"/var/lib/systemd/linger/{_account(os.geteuid())}")
+
+
+def _is_under_user(cgroup: str) -> bool:
+    return f"/user@{os.geteuid()}.service/" in cgroup
 
 
 def _is_killed_at_logout(uid: int) -> bool:
