@@ -105,13 +105,14 @@ class Soak:
             "--scratch",
             self._disks[node].path / "scratch",
         ]
-        self._agents[node] = self._cluster.spawn(
-            "agent",
-            *options,
-            program=[*self._wires.on(node), *ROTA],
-            env={"ROTA_HOME": str(self._disks[node].path / "home")},
-            stderr=subprocess.DEVNULL,
-        )
+        with self._log(node).open("w") as log:
+            self._agents[node] = self._cluster.spawn(
+                "agent",
+                *options,
+                program=[*self._wires.on(node), *ROTA],
+                env={"ROTA_HOME": str(self._disks[node].path / "home")},
+                stderr=log,
+            )
 
     def _start_client(self):
         cluster, program = self._cluster, [*self._wires.on("client"), sys.executable]
@@ -120,11 +121,13 @@ class Soak:
         )
 
     def _server(self):
+        assert self._cluster.server.poll() is None
         self._cluster.kill("server")
         self._cluster.listen(prefix=self._wires.on("server"))
 
     def _agent(self, node=None):
         node = node or self._chance.choice(_NODES)
+        assert self._agents[node].poll() is None, self._log(node).read_text()
         self._agents[node].kill()
         self._agents[node].wait()
         self._start_agent(node)
@@ -175,13 +178,11 @@ class Soak:
     def _starved_agent(self):
         node = self._chance.choice(_NODES)
         # One that is yet to join would fail to start, and say so.
-        until(lambda: self._has_joined(node))
+        until(lambda: "joined the cluster" in self._log(node).read_text())
         self._starve(self._agents[node].pid)
 
-    def _has_joined(self, node):
-        return any(
-            link.status == "ESTABLISHED" for link in psutil.Process(self._agents[node].pid).net_connections()
-        )
+    def _log(self, node):
+        return self._cluster.cwd / f"agent-{node}.log"
 
     def _starve(self, pid):
         with disks.starved(pid, self._chance.choice([0, 0, 2])):

@@ -52,7 +52,7 @@ def test_what_was_not_committed_is_sent_again_after_a_reconnect(agent):
 def test_a_read_that_spans_a_reconnect_is_done_again(agent):
     agent.was_read(reports(10, 20), more=True)
     agent.disconnected()
-    assert agent.received(slots.Welcome({1: 10})) == []
+    assert agent.received(slots.Welcome({1: 10})) == [Trim(1, 10)]
     assert agent.was_read(reports(20, 30), more=False) == [Read(1, 10)]
 
 

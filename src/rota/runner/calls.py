@@ -292,9 +292,9 @@ def _nameless_file(directory: str) -> int:
 
 
 def _failure(flags: int, label: str) -> Ending:
+    if flags & worker.UNSTORED:
+        return Ending(Cause.NODE_LOST if flags & worker.REFUSED else Cause.FILES_LOST, detail=label)
     if flags & worker.REFUSED:
         return Ending(Cause.COULD_NOT_START, detail=label)
-    if flags & worker.UNSTORED:
-        return Ending(Cause.FILES_LOST, detail=label)
     error_type, _, detail = label.partition("\n")
     return Ending(Cause.EXCEPTION, error_type=error_type, detail=detail or None)

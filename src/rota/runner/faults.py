@@ -1,12 +1,13 @@
 """Telling a node's fault from a task's: whether the node can do the least that any task needs."""
 
 import contextlib
+import errno
 import os
 import tempfile
 
 from rota.errors import NO_ROOM
 
-_PROBE_BYTES, _DESCRIPTORS = 64 << 10, 12
+_PROBE_BYTES, _LEAST_BYTES, _DESCRIPTORS = 64 << 10, 4 << 20, 12
 
 
 def find(*directories: str | os.PathLike[str]) -> str | None:
@@ -18,7 +19,10 @@ def find(*directories: str | os.PathLike[str]) -> str | None:
     for directory in directories:
         try:
             with tempfile.TemporaryFile(dir=directory) as file:
-                file.write(os.urandom(_PROBE_BYTES))
+                file.write(os.urandom(_PROBE_BYTES))  # which shows a quota
+            disk = os.statvfs(directory)
+            if disk.f_bfree * disk.f_frsize < min(_LEAST_BYTES, disk.f_blocks * disk.f_frsize // 20):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         except OSError as error:
             problem = "has no room in" if error.errno in NO_ROOM else "cannot write to"
             return f"it {problem} {directory}: {error.strerror}"

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterable
 
+_NO_ROOM, _SMALL_BYTES = (errno.ENOSPC, errno.EDQUOT), 2 << 20
 _LOOK_AGAIN_S, _RESTS = 1.0, 10  # times as long as a failed write took, since it fills the disk for others
 
 
@@ -39,16 +40,17 @@ def keep_patiently(directory: str, value: bytes, took_s: float) -> bytes:
             _check_room(directory, len(value))
             return keep(directory, [value])
         except OSError as error:
-            if (
-                error.errno not in (errno.ENOSPC, errno.EDQUOT)
-                or took_s < _LOOK_AGAIN_S
-                or tried_at > deadline
-            ):
+            if error.errno not in _NO_ROOM or took_s < _LOOK_AGAIN_S or tried_at > deadline:
                 raise
             if not has_said:
                 has_said, why = True, why_not("its result", value, directory, error)
                 print(f"[rota: {why}; it waits {took_s:,.0f} s for room]", file=sys.__stderr__, flush=True)
         time.sleep(max(_LOOK_AGAIN_S, _RESTS * (time.monotonic() - tried_at)))
+
+
+def is_nodes_fault(value: bytes, error: OSError) -> bool:
+    """Any node should have room for a small value."""
+    return error.errno in _NO_ROOM and len(value) <= _SMALL_BYTES
 
 
 def why_not(what: str, value: bytes, directory: str, error: OSError) -> str:

@@ -428,12 +428,17 @@ class Slot:
                 self._report_held()
                 self._journal.add(report)
             elif turn:
-                if report.ending.cause is Cause.FILES_LOST and (fault := self._around.fault()):
-                    self._journal.add(Returned(0, 0, fault))
-                    report = replace(report, ending=Ending(Cause.NODE_LOST, detail=report.ending.detail))
-                self._hold(turn, report)
+                self._hold(turn, self._blaming_node(report))
         if not may_wait:
             self._report_held()
+
+    def _blaming_node(self, ended: Ended) -> Ended:
+        """A call whose result found no room runs again if the node has none for anything."""
+        cause = ended.ending.cause
+        if cause is Cause.NODE_LOST or (cause is Cause.FILES_LOST and self._around.fault()):
+            self._journal.add(Returned(0, 0, f"it has no room in {self._around.desk.path}"))
+            return replace(ended, ending=replace(ended.ending, cause=Cause.NODE_LOST))
+        return ended
 
     def _report(self, turn: _Turn, ended: Ended) -> None:
         self._hold(turn, ended)

@@ -303,11 +303,9 @@ class Worker:
             digest = result_files.keep_patiently(self._setup["results"], value, time.monotonic() - started)
         except OSError as error:
             what = f"its {label.decode().split()[0]}" if flags else "its result"
-            return (
-                FAILED | UNSTORED,
-                result_files.why_not(what, value, self._setup["results"], error).encode(),
-                b"",
-            )
+            why = result_files.why_not(what, value, self._setup["results"], error)
+            flags = FAILED | UNSTORED | REFUSED * result_files.is_nodes_fault(value, error)
+            return flags, why.encode(errors="backslashreplace"), b""
         return flags | IN_FILE, label, digest
 
     def _open_blob(self, digest: str) -> IO[bytes]:
