@@ -7,7 +7,6 @@ import contextlib
 import json
 import random
 import sqlite3
-import subprocess
 import sys
 import tempfile
 import time
@@ -33,6 +32,9 @@ def work(number):
         print(number, file=file)
     time.sleep(0.002)
     return number, os.urandom(4).hex(), bytes(300_000 * (number % 250 == 0)) + os.urandom(4)
+def await_file(name):
+    while not os.path.exists(name):
+        time.sleep(0.02)
 def or_leave(action):
     try:
         return action()
@@ -42,6 +44,7 @@ def or_leave(action):
         os._exit(75)
 jobs, each = map(int, sys.argv[1:])
 for job in range(jobs):
+    await_file(f"go-{job}")
     if not os.path.exists(name := f"calls-{job}"):
         exists = rota.Client().ls(name=name)
         with rota.Executor.attach(name) if exists else or_leave(lambda: rota.Executor(name=name)) as executor:
@@ -51,6 +54,7 @@ for job in range(jobs):
         with open("partial", "w") as file:
             json.dump(results, file)
         os.rename("partial", name)
+await_file(f"go-{jobs}")
 """
 
 
@@ -84,6 +88,9 @@ class Soak:
         while self._client.poll() in (None, _REFUSED):
             if self._client.returncode == _REFUSED:
                 self._start_client()
+            (
+                cluster.cwd / f"go-{len(+self.faults)}"
+            ).touch()  # so that the work outlasts a fault of each kind
             time.sleep(self._chance.uniform(0, 2 * pause_s))
             turn = self._chance.sample(kinds, len(kinds))
             fault = min(turn, key=lambda each: self.faults[each.__name__] * (4 if each in rare else 1))

@@ -189,6 +189,14 @@ def test_a_daemon_without_descriptors_loses_no_result(fresh, daemon):
     assert fresh.causes(1) == ["success"] * 6
 
 
+def test_a_slot_lets_go_of_the_arguments_of_its_earlier_calls(fresh, disk):
+    fresh.join("n", fresh.listen(), "--cpus", 1, env={"ROTA_HOME": str(disk.path / "home")})
+    with fresh.executor() as executor:
+        for _ in range(8):
+            assert executor.submit(len, megabytes(30)).result(timeout=60) == 30 << 20
+    assert fresh.causes(1) == ["success"] * 8
+
+
 def test_a_deletion_that_a_crash_cut_short_goes_on(fresh):
     job = fresh.client.wait(fresh.shell("head -c 20M /dev/zero")).id
     fresh.client.down()

@@ -3,7 +3,7 @@ from engines import box
 from soak import soak
 
 
-def test_every_task_has_one_result_and_nothing_is_left_after_kills_and_cuts(tmp_path):
+def test_every_task_has_one_result_and_nothing_is_left_after_every_kind_of_fault(tmp_path):
     box.need(wires)
-    faults, _ = soak(tmp_path, 2_000, 1.5)
-    assert faults.total() >= 3
+    faults, _ = soak(tmp_path, 4_000, 0.2)
+    assert len(+faults) == 9

@@ -254,3 +254,13 @@ def test_a_standing_pool_can_be_added_and_removed_while_the_server_runs(farm, la
     assert farm.rota("run", "--pool", "lab", "--", "hostname").stdout == "h1\n"
     farm.rota("pools", "rm", "lab")
     until(lambda: not farm.client.pools() and not leftovers(lab))
+
+
+def test_a_task_that_kills_itself_is_at_fault_and_takes_no_host(farm, lab):
+    farm.configure(bench="5m")
+    code = f"if [ $ROTA_TASK = 1 ]; then kill -9 $$; fi; {gate('~/gate')}"
+    job = submit(farm, "--hosts", "h[1-3]", "--per-host", "1", "--array", "1-2", "--", "sh", "-c", code)
+    until(lambda: farm.client.show(job).tasks.failed)
+    assert [attempt.cause for attempt in farm.client.attempts(f"{job}.1")] == ["node_lost", "signal"]
+    assert {node.state for node in farm.client.nodes()} == {"up"}
+    farm.rota("cancel", job)

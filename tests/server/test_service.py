@@ -3,6 +3,8 @@ import hashlib
 import os
 import resource
 import sqlite3
+import subprocess
+import sys
 import tempfile
 
 import msgspec
@@ -57,6 +59,26 @@ def test_a_failed_commit_is_refused_with_its_reason_and_loses_nothing(fresh):
     assert fresh.client.wait(job).state == "succeeded"
     assert (fresh.client.output(job), len(lines(fresh.cwd / "pids"))) == ("kept\n", 1)
     assert [listed.id for listed in fresh.client.ls()] == [job]
+
+
+def test_a_bug_in_acting_on_a_commit_delays_its_orders_and_stops_nothing(fresh):
+    once = """
+        from rota.cli.main import main
+        from rota.server.dispatch import Dispatch
+        orders = Dispatch.orders
+        def fail_once(*arguments):
+            Dispatch.orders = orders
+            raise ZeroDivisionError
+        Dispatch.orders = fail_once
+        main()
+    """
+    fresh.server = fresh.spawn(
+        fresh.script(once), "server", program=[sys.executable], stderr=subprocess.DEVNULL
+    )
+    until(lambda: fresh.pid("server") == fresh.server.pid)
+    fresh.start_agent()
+    job = fresh.client.wait(fresh.shell("true"), timeout=60)
+    assert fresh.causes(job.id) == ["success"]
 
 
 def test_a_job_whose_stored_work_is_damaged_is_cancelled_and_the_others_run(fresh):

@@ -279,11 +279,11 @@ class Agent:
             self._space.release(place)
             self._sweep_blobs()
 
-    def _sweep_blobs(self) -> None:
+    def _sweep_blobs(self, *, keep_unused: bool = True) -> None:
         if all(slot.opened for slot in self._slots.values()):
             held = (blobs for slot in self._slots.values() for blobs in (slot.blobs, *slot.inputs.values()))
             with contextlib.suppress(OSError):  # the next sweep tries again
-                self._space.sweep_blobs(set[Path]().union(*held))
+                self._space.sweep_blobs(set[Path]().union(*held), keep_unused=keep_unused)
 
     def _tell(self, slot: _Slot, order: slots.Order) -> None:
         if isinstance(order, slots.Open):
@@ -323,7 +323,7 @@ class Agent:
         while slot.behind and not slot.runner.gone.is_set():
             order = slot.behind[0]
             needed = _needed(slot, order)
-            work = [self._transfers.fetch(slot.place, path) for path in needed]
+            work = [self._fetch(slot.place, path) for path in needed]
             if isinstance(order, _SUPPLIED) and _lacks_packages(slot):
                 work.append(self._build_packages(slot))
             troubles = [trouble for trouble in await asyncio.gather(*work) if trouble]
@@ -332,6 +332,12 @@ class Agent:
             slot.supplied |= {path for path in needed if path.exists()}
             slot.runner.tell(slot.behind.popleft())
         slot.supplying = None
+
+    async def _fetch(self, place: Place, blob: Path) -> str | None:
+        if not await self._transfers.fetch(place, blob):
+            return None
+        self._sweep_blobs(keep_unused=False)  # the cache may have taken the room
+        return await self._transfers.fetch(place, blob)
 
     async def _build_packages(self, slot: _Slot) -> None:
         if slot.place.account:  # its warden has them built as the user, and outlives this agent

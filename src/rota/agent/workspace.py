@@ -137,12 +137,12 @@ class Workspace:
     def release(self, place: Place) -> None:
         self._places.pop(place.slot, None)
 
-    def sweep_blobs(self, in_use: Collection[Path]) -> None:
+    def sweep_blobs(self, in_use: Collection[Path], *, keep_unused: bool) -> None:
         """Beside the server a blob costs nothing to get again. Elsewhere the next job may well want it."""
         caches = {self._root: bool(self._setup.home)} | (
             {self.commons.path: False} if self.commons.path else {}
         )
-        is_short = self.is_short_of_room()
+        is_short = not keep_unused or self.is_short_of_room()
         for cache, linked in caches.items():
             for path in cache.glob("blobs/*/*"):
                 with contextlib.suppress(FileNotFoundError):

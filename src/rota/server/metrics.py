@@ -58,6 +58,8 @@ class _Collector(Collector):
             "rota_commit_seconds", "Deciding and committing.", buckets, meters.commit_s
         )
         yield CounterMetricFamily("rota_failed_commits", "Commits that failed.", meters.failed_commits)
+        free_bytes = self._service.writer.disk.free_bytes
+        yield _gauge("disk_free_bytes", "On the server's disk.", "", {(): free_bytes})
         yield from ProcessCollector(registry=None).collect()
 
 

@@ -1,6 +1,6 @@
 // Requests to the public API, and keeping an answer fresh.
 import { useEffect, useState } from "./vendor/hooks.js";
-import { caller, changes, lostSince, queryOf } from "./state.js";
+import { caller, changes, lostSince, queryOf, warning } from "./state.js";
 
 const PATIENCE_MS = 8000;
 const SLOWEST_MS = 10000;
@@ -25,6 +25,7 @@ export async function request(path, query = {}, body = undefined) {
     throw new Error("the server did not answer");
   }
   lostSince.set(null);
+  warning.set(decodeURIComponent(response.headers.get("rota-warning") ?? ""));
   distanceMs = Math.min(distanceMs, performance.now() - started);
   if (response.ok) return answer;
   if (response.status === 403 && path !== "/caller") identify();

@@ -5,7 +5,7 @@ import { Question, Toast } from "./actions.js";
 import { identify, request } from "./api.js";
 import { clock } from "./format.js";
 import { Card, Empty, Page, html } from "./parts.js";
-import { address, caller, lostSince, route } from "./state.js";
+import { address, caller, lostSince, route, warning } from "./state.js";
 import { Job } from "./pages/job.js";
 import { Jobs } from "./pages/jobs.js";
 import { Node, Nodes } from "./pages/nodes.js";
@@ -39,6 +39,7 @@ const focusMain = () => document.querySelector("main").focus({ preventScroll: tr
 
 function App() {
   const [{ path, page, key, query }, who, lost] = [route(address.use()), caller.use(), lostSince.use()];
+  const warned = warning.use();
   const Shown = PAGES.get(page)?.[key ? 2 : 1] ?? Nowhere;
   useEffect(() => {
     scrollTo(0, 0);
@@ -57,6 +58,7 @@ function App() {
     </header>
     <div role="alert" class="notice">
       ${lost && html`<div class="alarm">Lost the server at ${clock(lost / 1000)}. This is what it last said; trying again…</div>`}
+      ${warned && html`<div class="alarm">${warned[0].toUpperCase()}${warned.slice(1)}.</div>`}
     </div>
     <main tabindex="-1" class=${lost ? "stale" : undefined}>
       ${who ? html`<${Shown} key=${path} name=${key} query=${query} />` : who === null && html`<${SignedOut} />`}

@@ -25,6 +25,7 @@ function store(value) {
 export const address = store(location.hash);
 export const caller = store(undefined); // null when nobody is signed in
 export const lostSince = store(null);
+export const warning = store(null); // about the server's disk
 export const changes = store(0); // counts this page's own actions, after which everything is read again
 export const toast = store(null);
 export const question = store(null);
