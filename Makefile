@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint simulate soak bench bench-clouds bench-dashboard bench-dispy bench-failover bench-remote bench-scale bench-slurm bench-terminal
+.PHONY: demo test lint simulate soak bench bench-clouds bench-dashboard bench-deleting bench-dispy bench-failover bench-remote bench-scale bench-slurm bench-terminal
 
 # On a cluster of its own, so that it leaves nothing running and no jobs in yours.
 demo: $(VENV)/.rota
@@ -34,6 +34,9 @@ soak: $(VENV)/.test
 
 bench-dashboard: $(VENV)/.test $(VENV)/.test-web
 	$(BIN)/python bench/dashboard.py
+
+bench-deleting: $(VENV)/.test
+	$(BIN)/python bench/deleting.py
 
 bench-failover: $(VENV)/.test $(VENV)/.postgresql
 	$(BIN)/python bench/failover.py

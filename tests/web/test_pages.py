@@ -212,3 +212,16 @@ def test_empty_pages_say_what_to_do_and_a_lost_server_is_noticed(fresh, visit):
     expect(page.locator("main")).to_contain_text("There is no job 99")
     press(page, "Sign out")
     expect(page.locator("main")).to_contain_text("Run rota web")
+
+
+def test_a_full_disk_is_shown_on_every_page(tmp_path, visit):
+    box.need(disks)
+    with (
+        disks.SmallDisk(tmp_path / "disk", "100M") as disk,
+        contextlib.closing(Cluster(disk.path / "home", tmp_path)) as cluster,
+    ):
+        page = visit(cluster.client, "#/jobs")
+        disk.fill()
+        expect(page.get_by_role("alert")).to_contain_text("The server's disk is full")
+        disk.clear()
+        expect(page.get_by_role("alert")).to_be_empty()
