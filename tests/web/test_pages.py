@@ -1,5 +1,6 @@
 """The dashboard in Chromium, against real clusters."""
 
+import contextlib
 import re
 
 import msgspec
@@ -9,7 +10,9 @@ from rota.model.clouds import Ban, Blame, Cloud, InstanceType, Shape
 from rota.model.pools import PoolSpec, Stage
 from rota.model.views import MachineView, PoolView
 
-from harness import gate, until
+import disks
+from engines import box
+from harness import Cluster, gate, until
 
 expect = pytest.importorskip("playwright.sync_api").expect
 pytestmark = pytest.mark.xdist_group("browser")

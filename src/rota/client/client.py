@@ -313,7 +313,7 @@ class Client(NodeVerbs, OperatingVerbs, PoolVerbs, SharingVerbs):
     def rm(self, job: JobRef) -> api.Removed:
         """Delete the output, results and files that the server keeps of a finished job."""
         key = self._whole(str(self.resolve(job, unique=True)), "deleted")
-        return self._connection.request("POST", f"/jobs/{key}/remove", api.Removed)
+        return self._connection.request("POST", f"/jobs/{key}/remove", api.Removed, {"wait": 45})
 
     def _kept_since(self, age: str) -> list[int]:
         """Your jobs that ended longer ago than this, and of which something is kept."""

@@ -33,7 +33,6 @@ from rota.wire.api import Removed
 log = logging.getLogger(__name__)
 _JOBS_AT_ONCE, _ROWS_AT_ONCE = 100, 50
 _PAUSE_S = 0.001  # in which whatever has arrived is served
-_REMOVING_S = 30  # after which `rota rm` is answered, and the rest goes on unseen
 _STRAY_BLOB_S, _SWEEP_EVERY_S = 86_400, 3_600  # a blob is sent before the job that names it
 
 
@@ -57,7 +56,7 @@ class Retention:
             except Exception as error:
                 log.error("deleting failed: %s", error, exc_info=not isinstance(error, RefusedError))
 
-    async def remove(self, key: int) -> Removed:
+    async def remove(self, key: int, wait_s: float) -> Removed:
         writer = self._writer
 
         def mark(_: object) -> int:
@@ -76,7 +75,7 @@ class Retention:
         self._is_done.clear()
         self._has_work.set()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._is_done.wait(), _REMOVING_S)
+            await asyncio.wait_for(self._is_done.wait(), wait_s)
         return Removed(key, undelivered)
 
     async def _mark_due(self) -> None:

@@ -9,7 +9,7 @@ from rota.model import limits
 from rota.model.deliveries import Fetched
 from rota.server import files, views
 from rota.server.auth import USERS
-from rota.server.routes.requests import Call, Moment, Number, OptionalNumber, caller_of, service_of
+from rota.server.routes.requests import Call, Moment, Number, OptionalNumber, Wait, caller_of, service_of
 from rota.wire import api
 
 
@@ -97,9 +97,12 @@ async def list_kept(state: State, request: Call, ended_before: Moment = None) ->
 
 
 @post("/jobs/{job:int}/remove", status_code=200, allows=USERS)
-async def remove(state: State, job: Number) -> api.Removed:
-    """Delete a finished job's output, results and files. Its record and usage stay."""
-    return await service_of(state).retention.remove(job)
+async def remove(state: State, job: Number, wait: Wait = 0) -> api.Removed:
+    """Delete a finished job's output, results and files. Its record and usage stay.
+
+    With `wait`, answers once their room is free.
+    """
+    return await service_of(state).retention.remove(job, wait)
 
 
 HANDLERS = [
