@@ -125,15 +125,16 @@ class Service:
         await self.until(job, lambda: job not in self.writer.cluster.jobs, timeout_s)
 
     async def watch_disk(self) -> None:
+        if not self.writer.disk.is_low:
+            await asyncio.sleep(1)  # filling the reserve can wait for a new cluster's first task
         while True:
-            # Filling the reserve can wait for a new cluster's first task.
-            await asyncio.sleep(0.2 if self.writer.disk.is_low else 1)
             try:
                 await self.writer.disk.look()
                 self.agents.ask_for_withheld()
                 await self.disk_warning.update()
             except Exception:
                 log.exception("cannot look at the disk")
+            await asyncio.sleep(0.2 if self.writer.disk.is_low else 1)
 
     async def go_down(self, *, cancel: bool, machines: bool = False) -> WentDown:
         """Stop the agents and the server. Unless cancelled, tasks run on and jobs wait for the next start."""
