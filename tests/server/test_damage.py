@@ -96,8 +96,11 @@ def test_an_admin_is_told_what_is_damaged_and_nothing_is_allowed_until_it_is_men
             attempt()
     later = fresh.shell("true")
     assert fresh.client.show(later).state == "waiting"
-    fresh.client.add_user("eve", max_cpus=1)
+    assert "the record of queue small is damaged" in fresh.rota("ls").stderr
     fresh.client.add_queue("small", max_cpus=1)
+    assert "`rota users add eve`" in fresh.rota("ls").stderr
+    fresh.client.add_user("eve", max_cpus=1)
+    assert f"`rota nodes resume {node.name}`" in fresh.rota("ls").stderr
     fresh.rota("nodes", "resume", node.name)
     assert fresh.client.wait(later, timeout=60).state == "succeeded"
     fresh.kill("server")
@@ -138,3 +141,31 @@ def test_damage_to_what_one_job_left_costs_no_other(fresh):
     fresh.rota("rm", listed, unreadable)
     log = (fresh.home / "server.log").read_text()
     assert all(f"{row} is set aside" in log for row in ("pool=cloud", "machine=1", "charge=1", "note=1"))
+
+
+def test_a_damaged_pool_comes_back_from_the_file_paused(fresh):
+    fresh.home.mkdir()
+    (fresh.home / "rota.toml").write_text(
+        '[pools.own]\nkind = "command"\nlist = "true"\nlaunch = "true"\nterminate = "true"\n'
+    )
+    assert [pool.spec.name for pool in fresh.client.pools()] == ["own"]
+    damage(fresh, "UPDATE pools SET record = ''")
+    assert [pool.state for pool in fresh.client.pools()] == ["paused"]
+
+
+def test_the_results_of_a_job_whose_record_is_damaged_are_not_deleted_unasked(fresh):
+    with fresh.executor() as executor:
+        executor.submit(bytes, 3_000_000)
+    sound = fresh.client.wait(fresh.client.submit(["true"], stdin=fresh.cwd / fresh.script("x" * 999_999)))
+    damage(
+        fresh,
+        "UPDATE jobs SET ended_at = ended_at - 30 * 86400",
+        f"UPDATE jobs SET record = '' WHERE id != {sound.id}",
+    )
+
+    def sizes():
+        with contextlib.suppress(FileNotFoundError):  # one is being deleted
+            return {path.stat().st_size // 100_000 for path in fresh.home.glob("blobs/*/*")}
+
+    assert fresh.client.ls()[-1].state == "succeeded"
+    until(lambda: (found := sizes()) and 9 not in found and 30 in found)

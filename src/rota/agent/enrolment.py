@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rota.errors import DeniedError, UnreachableError, UsageError
-from rota.wire import http
+from rota.wire import http, silence
 from rota.wire.addresses import Address, WrongServerError
 from rota.wire.api import Enrol, Named
 from rota.wire.home import Home, write_secret
@@ -71,6 +71,7 @@ def enrol(
             return enrolment
 
 
+@silence.reported_to(log.warning)
 def _ask(enrolment: Enrolment, name: str, ticket: Address) -> str:
     try:
         with http.exchange(enrolment.address, "GET", "/caller") as reply:

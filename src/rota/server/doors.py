@@ -16,6 +16,7 @@ from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIO
 
 from rota.errors import DeniedError, RefusedError, UsageError
 from rota.model.units import format_size
+from rota.server.auth import Caller
 from rota.server.routes.app import UID
 from rota.server.service import Service
 from rota.wire.api import MAX_MESSAGE_BYTES, WARNING_HEADER, Problem
@@ -108,6 +109,10 @@ class Door(uvicorn.Server):
         await self._service.stopping.wait()
         await asyncio.sleep(0.005)  # the last replies and orders leave first
 
+    def _warning(self, caller: Caller) -> str | None:
+        damage = self._service.writer.store.damage
+        return self._service.disk_warning.text or damage.warning(caller.grant.owner, is_admin=caller.is_admin)
+
     async def _enter(self, scope: Any, receive: Any, send: Any) -> None:
         task, answered = asyncio.current_task(), False
         assert task
@@ -116,7 +121,7 @@ class Door(uvicorn.Server):
         async def noting(message: Any) -> None:
             nonlocal answered
             answered = True
-            if (warning := self._service.disk_warning.text) and _may_be_warned(scope, message):
+            if _may_be_warned(scope, message) and (warning := self._warning(scope["auth"])):
                 message["headers"] = [*message["headers"], (WARNING_HEADER.encode(), quote(warning).encode())]
             await send(message)
 

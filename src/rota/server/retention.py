@@ -101,9 +101,10 @@ class Retention:
         if any(due(1)):
             expired, trimmed = await writer.commit(mark)
             self._queue += (Deletion(key, deleting.EVERYTHING) for key in expired)
-            for key in trimmed:
-                with contextlib.suppress(UnreadableError):  # it keeps all until `rota rm`
-                    self._queue.append(await self._trimming(views.find(writer, key)))
+            for job in [views.find(writer, key) for key in trimmed]:
+                if not self._store.damage.has("job", job.id):  # a damaged one keeps all until `rota rm`
+                    with contextlib.suppress(UnreadableError):
+                        self._queue.append(await self._trimming(job))
             if expired or trimmed:
                 self._has_work.set()
 
