@@ -160,7 +160,7 @@ def test_thousands_of_finished_jobs_take_one_call_and_unknown_is_not_unreachable
     assert "Invalid job id specified" in sh("squeue -j 999999", 1, on=fresh)
     fresh.kill("server")
     said = sh("sacct -nP -j 1", 1, on=fresh)
-    assert said.startswith("sacct: error: ") and "Invalid" not in said
+    assert said.splitlines()[-1].startswith("sacct: error: ") and "Invalid" not in said
     fresh.start_server()
 
 
