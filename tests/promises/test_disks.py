@@ -4,6 +4,7 @@ import contextlib
 import os
 import sqlite3
 import subprocess
+import sys
 import time
 
 import pytest
@@ -195,6 +196,31 @@ def test_a_slot_lets_go_of_the_arguments_of_its_earlier_calls(fresh, disk):
         for _ in range(8):
             assert executor.submit(len, megabytes(30)).result(timeout=60) == 30 << 20
     assert fresh.causes(1) == ["success"] * 8
+
+
+def test_a_quota_that_df_does_not_show_is_noticed_and_left_in_the_same_way(disk, tmp_path):
+    blind = """
+        from rota.cli.main import main
+        from rota.server.disk import Disk
+        Disk.measure = staticmethod(lambda directory: (1 << 40, 1 << 39))
+        main()
+    """
+    with contextlib.closing(Cluster(disk.path / "home", tmp_path)) as cluster:
+        server = cluster.spawn(
+            cluster.script(blind), "server", program=[sys.executable], stderr=subprocess.DEVNULL
+        )
+        until(lambda: cluster.pid("server") == server.pid and disk.free_mb < 85)
+        cluster.start_agent()
+        old = cluster.client.wait(cluster.shell("head -c 40M /dev/zero")).id
+        job = cluster.shell(f"touch started; {gate()}; head -c 8M /dev/zero")
+        until((tmp_path / "started").exists)
+        disk.fill()
+        (tmp_path / "gate").touch()
+        until(lambda: "quota is used up" in cluster.rota("ls").stderr)
+        disk.fill()
+        cluster.rota("rm", old)
+        assert cluster.client.wait(job, timeout=60).state == "succeeded"
+        assert (len(cluster.client.output(job)), cluster.causes(job)) == (8 << 20, ["success"])
 
 
 def test_a_deletion_that_a_crash_cut_short_goes_on(fresh):

@@ -5,6 +5,7 @@ import pytest
 
 from rota.agent.state import AgentState
 from rota.server.agents import Agents
+from rota.server.reports import Reports
 
 from effort import EFFORT
 from simulation.checker import BrokenPromiseError
@@ -26,7 +27,7 @@ def test_a_seed_gives_the_same_history_again():
         (Agents, "_apply", "slot and message.offset == slot.record.received <= message.end", "slot"),
         (Agents, "_join", "link.number < self._newest.get(name, 0)", "False"),
         (AgentState, "_welcome", "instructions.append(Discard(slot))", "self._held[slot] = held"),
-        (Agents, "_storable", "not blobs.has(owner, blob)", "False"),
+        (Reports, "_storable", "not blobs.has(owner, blob)", "False"),
     ],
     ids=[
         "a repeated report is believed",

@@ -1,6 +1,7 @@
 import contextlib
 import hashlib
 import os
+import re
 import resource
 import sqlite3
 import subprocess
@@ -53,7 +54,7 @@ def test_a_failed_commit_is_refused_with_its_reason_and_loses_nothing(fresh):
     limits = resource.prlimit(fresh.server.pid, resource.RLIMIT_FSIZE)
     resource.prlimit(fresh.server.pid, resource.RLIMIT_FSIZE, (1, limits[1]))
     assert "cannot write to" in fresh.rota("submit", "--", "true", status=1).stderr
-    assert "cannot write to" in fresh.rota("submit", input="true", status=1).stderr
+    assert re.search("cannot (write to|use its file)", fresh.rota("submit", input="true", status=1).stderr)
     (fresh.cwd / "gate").touch()
     resource.prlimit(fresh.server.pid, resource.RLIMIT_FSIZE, limits)
     assert fresh.client.wait(job).state == "succeeded"

@@ -3,12 +3,8 @@
 import asyncio
 import contextlib
 import logging
-import os
 import time
-from collections import deque
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +13,13 @@ import msgspec
 from rota.agent import clearing, memory, scrutiny, state, workspace
 from rota.agent.errands import Errands
 from rota.agent.gpus import Cards
+from rota.agent.held_slot import SUPPLIED, HeldSlot
 from rota.agent.runners import Runner
 from rota.agent.threads import patiently
 from rota.agent.transfers import Transfers
 from rota.errors import PASSING, RefusedError
 from rota.model.environment import SLOT_MARKER
-from rota.model.files import blobs_of
 from rota.model.nodes import Offer
-from rota.model.uses import NodeUse
 from rota.model.version import PROTOCOL, describe, understands
 from rota.runner.directory import Directory, Place
 from rota.runner.memory import read as read_memory
@@ -32,26 +27,6 @@ from rota.wire import slots
 
 log = logging.getLogger(__name__)
 _BUILT_YET_S, _MEMORY_S, _TRY_AGAIN_S = 0.05, 0.2, 0.5
-_SUPPLIED = slots.Run, slots.Furnish  # the orders that wait for files
-
-
-@dataclass
-class _Slot:
-    runner: Runner
-    place: Place
-    protocol: int  # its runner's
-    opened: slots.Open | None = None  # None for an adopted slot, until the server repeats it
-    blobs: set[Path] = field(default_factory=set)  # those that it needs for as long as it lives
-    inputs: dict[int, set[Path]] = field(default_factory=dict)  # those of each batch that is not over
-    supplied: set[Path] = field(default_factory=set)
-    owed: set[Path] = field(default_factory=set)  # for changes, which outlast the batch that brought them
-    use: NodeUse | None = None
-    supplying: asyncio.Task[None] | None = None
-    behind: deque[slots.Order] = field(default_factory=deque)  # orders that wait for a download
-    damage: str | None = None  # why the rest of its journal is of no use
-    recalls: list[slots.Recall] = field(default_factory=list)  # that stop tasks of those batches
-    since: float = field(default_factory=time.monotonic)
-    cleared: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Agent:
@@ -67,7 +42,7 @@ class Agent:
         self.send: Callable[[slots.FromAgent], None] = lambda message: None
         self._space, self._transfers, self.cards = space, transfers, cards
         self.errands = errands
-        self._slots: dict[int, _Slot] = {}
+        self._slots: dict[int, HeldSlot] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._spares: dict[bool, Runner] = {}  # by whether it is to become a user
         self._leaving = False
@@ -116,7 +91,7 @@ class Agent:
             match instruction:
                 case state.Send(message):
                     self.send(message)
-                case state.Tell(order):
+                case state.Tell(order) if order.slot in self._slots:
                     self._tell(self._slots[order.slot], order)
                 case state.Read(key, offset):
                     self._read(key, offset)
@@ -247,17 +222,17 @@ class Agent:
         self._is_suspect = True
         self.perform(self.state.faulted(slot, fault))
 
-    def _hold(self, runner: Runner, place: Place, protocol: int) -> _Slot:
-        slot = self._slots[place.slot] = _Slot(runner, place, protocol)
+    def _hold(self, runner: Runner, place: Place, protocol: int) -> HeldSlot:
+        slot = self._slots[place.slot] = HeldSlot(runner, place, protocol)
         runner.on_ring = lambda: self.perform(self.state.journal_grew(place.slot))
         self._spawn(self._outlive(slot))
         return slot
 
-    async def _outlive(self, slot: _Slot) -> None:
+    async def _outlive(self, slot: HeldSlot) -> None:
         runner = slot.runner
         await runner.gone.wait()
         how = await asyncio.to_thread(runner.wait)
-        await patiently(clearing.clear, runner.directory, slot.place, _lacks_packages(slot))
+        await patiently(clearing.clear, runner.directory, slot.place, slot.lacks_packages)
         slot.cleared.set()
         if self._slots.get(slot.place.slot) is slot:
             lost_because = slot.damage or (None if runner.directory.closed.exists() else how)
@@ -281,26 +256,16 @@ class Agent:
 
     def _sweep_blobs(self, *, keep_unused: bool = True) -> None:
         if all(slot.opened for slot in self._slots.values()):
-            held = (blobs for slot in self._slots.values() for blobs in (slot.blobs, *slot.inputs.values()))
+            held = (slot.blobs for slot in self._slots.values())
             with contextlib.suppress(OSError):  # the next sweep tries again
                 self._space.sweep_blobs(set[Path]().union(*held), keep_unused=keep_unused)
 
-    def _tell(self, slot: _Slot, order: slots.Order) -> None:
+    def _tell(self, slot: HeldSlot, order: slots.Order) -> None:
         if isinstance(order, slots.Open):
             slot.opened = order
             slot.runner.tell(order)  # a repeat may bring a new proxy, which must not wait for a download
             return
-        if isinstance(order, slots.Furnish):
-            slot.use = order.use
-        if isinstance(order, slots.Run) and order.changes:
-            changed = (change.entry for change in order.changes)
-            slot.owed = (slot.owed - slot.supplied) | {Path(slot.place.blobs, b) for b in blobs_of(changed)}
-        if isinstance(order, slots.Run):
-            inputs = (blob for piece in order.inputs for blob in piece.blobs)
-            slot.inputs[order.batch] = {_blob_path(slot.place.blobs, blob) for blob in inputs}
-        if isinstance(order, slots.Recall) and range(*order.kill):
-            slot.recalls.append(order)
-        slot.blobs |= _lasting(slot, order)
+        slot.note_order(order)
         if slot.supplying and isinstance(order, slots.Recall):
             # It need not wait for a download or a build: a runner gives back a batch that was recalled first.
             slot.supplying.cancel()
@@ -311,23 +276,21 @@ class Agent:
                 slot.runner.tell(passed)
             slot.supplying = None
             slot.behind.clear()
-        elif (
-            slot.supplying or _needed(slot, order) or (isinstance(order, _SUPPLIED) and _lacks_packages(slot))
-        ):
+        elif slot.supplying or slot.missing(order) or (isinstance(order, SUPPLIED) and slot.lacks_packages):
             slot.behind.append(order)
             slot.supplying = slot.supplying or self._spawn(self._supply_and_tell(slot))
         else:
             slot.runner.tell(order)
 
-    async def _supply_and_tell(self, slot: _Slot) -> None:
+    async def _supply_and_tell(self, slot: HeldSlot) -> None:
         while slot.behind and not slot.runner.gone.is_set():
             order = slot.behind[0]
-            needed = _needed(slot, order)
+            needed = slot.missing(order)
             work = [self._fetch(slot.place, path) for path in needed]
-            if isinstance(order, _SUPPLIED) and _lacks_packages(slot):
+            if isinstance(order, SUPPLIED) and slot.lacks_packages:
                 work.append(self._build_packages(slot))
             troubles = [trouble for trouble in await asyncio.gather(*work) if trouble]
-            if troubles and isinstance(order, _SUPPLIED):
+            if troubles and isinstance(order, SUPPLIED):
                 slot.behind[0] = msgspec.structs.replace(order, trouble=troubles[0])
             slot.supplied |= {path for path in needed if path.exists()}
             slot.runner.tell(slot.behind.popleft())
@@ -339,14 +302,14 @@ class Agent:
         self._sweep_blobs(keep_unused=False)  # the cache may have taken the room
         return await self._transfers.fetch(place, blob)
 
-    async def _build_packages(self, slot: _Slot) -> None:
+    async def _build_packages(self, slot: HeldSlot) -> None:
         if slot.place.account:  # its warden has them built as the user, and outlives this agent
-            while _lacks_packages(slot) and not slot.runner.gone.is_set():
+            while slot.lacks_packages and not slot.runner.gone.is_set():
                 await asyncio.sleep(_BUILT_YET_S)
             return
         await patiently(self._provide_packages, slot)
 
-    def _provide_packages(self, slot: _Slot) -> None:
+    def _provide_packages(self, slot: HeldSlot) -> None:
         from rota.runner import environments
 
         assert slot.opened
@@ -369,25 +332,14 @@ class Agent:
         is_in_memory = slot is not None and slot.runner.overflow is not None
         reports = slots.Reports(key, offset, end, found, wants_receipt=is_in_memory)
         if slot and found:
-            self._take_note(slot, found)
+            self._is_suspect |= any(type(report) is slots.Returned and report.fault for report in found)
+            self._has_let_go |= slot.note_reports(found)
         if slot and (blobs := slots.blobs_in(found)):
             self._spawn(self._deliver(slot, blobs, reports, more))
         else:
             self.perform(self.state.was_read(reports, more))
 
-    def _take_note(self, slot: _Slot, reports: list[slots.Report]) -> None:
-        """A runner works through its batches in order, so an ending shows that those before it are over."""
-        self._is_suspect |= any(type(report) is slots.Returned and report.fault for report in reports)
-        ended = (report.batch for report in reversed(reports) if type(report) is slots.Ended)
-        newest = next(ended, 0)
-        over = [slot.inputs.pop(batch) for batch in list(slot.inputs) if batch < newest]
-        if any(over):
-            slot.supplied -= set[Path]().union(*over).difference(slot.blobs, *slot.inputs.values())
-            self._has_let_go = True
-        if slot.recalls:
-            slot.recalls = [recall for recall in slot.recalls if recall.batch >= reports[0].batch]
-
-    def _end_damaged(self, slot: _Slot, how: str) -> None:
+    def _end_damaged(self, slot: HeldSlot, how: str) -> None:
         if slot.damage:
             return
         slot.damage = how
@@ -397,53 +349,17 @@ class Agent:
         else:
             self._spawn(patiently(clearing.clear, slot.runner.directory, slot.place))
 
-    async def _deliver(self, slot: _Slot, blobs: set[str], reports: slots.Reports, more: bool) -> None:
+    async def _deliver(self, slot: HeldSlot, blobs: set[str], reports: slots.Reports, more: bool) -> None:
         results = slot.runner.directory.results
         usage = (used for each in reports.reports if type(each) is slots.Ended for used in each.usage)
         took_s = max((used.wall_s for used in usage), default=time.monotonic() - slot.since)
 
         def is_wanted() -> bool:
             is_held = self._slots.get(reports.slot) is slot
-            return is_held and not all(_is_recalled(slot, r) for r in reports.reports if slots.blobs_in([r]))
+            return is_held and not all(slot.is_recalled(r) for r in reports.reports if slots.blobs_in([r]))
 
         troubles = await asyncio.gather(
             *(self._transfers.deliver(slot.place, results / Path(b).name, took_s, is_wanted) for b in blobs)
         )
         unstored = {blob: trouble for blob, trouble in zip(blobs, troubles, strict=True) if trouble}
         self.perform(self.state.was_read(msgspec.structs.replace(reports, unstored=unstored), more))
-
-
-def _is_recalled(slot: _Slot, report: slots.Report) -> bool:
-    stopped = [range(*recall.kill) for recall in slot.recalls if recall.batch == report.batch]
-    if not isinstance(report, slots.Ended):
-        return bool(stopped)
-    tasks = range(report.first, report.first + len(report.usage))
-    return all(any(task in span for span in stopped) for task in tasks)
-
-
-def _lasting(slot: _Slot, order: slots.Order) -> set[Path]:
-    """The blobs that an order needs, other than its calls' arguments."""
-    if not isinstance(order, _SUPPLIED) or not slot.opened:
-        return set()
-    carried = order.carried if isinstance(order, slots.Run) else {}
-    blobs = slot.opened.work.blobs(in_place=slot.opened.in_place and not carried)
-    blobs += (blob for entries in carried.values() for blob in blobs_of(entries))
-    blobs += slot.use.blobs if slot.use else ()
-    return {_blob_path(slot.place.blobs, blob) for blob in blobs} | slot.owed
-
-
-def _needed(slot: _Slot, order: slots.Order) -> set[Path]:
-    inputs = slot.inputs.get(order.batch, ()) if isinstance(order, slots.Run) and slot.opened else ()
-    return _lasting(slot, order).union(inputs) - slot.supplied
-
-
-@lru_cache(1_024)
-def _blob_path(directory: str, blob: str) -> Path:
-    """Every batch names its job's blobs again, and making their paths would slow each round trip."""
-    return Path(directory, blob)
-
-
-def _lacks_packages(slot: _Slot) -> bool:
-    return bool(slot.opened and slot.opened.work.packages) and not os.path.lexists(
-        slot.runner.directory.environment
-    )

@@ -100,7 +100,8 @@ class AgentState:
         if isinstance(message, slots.Received):
             held.acknowledged = max(held.acknowledged, message.offset)
             return [Trim(message.slot, message.offset), *self._forward(message.slot)]
-        return [] if held.ending else [Tell(message)]
+        # A recall also ends the wait of a result that has found no room.
+        return [] if held.ending and not isinstance(message, slots.Recall) else [Tell(message)]
 
     def journal_grew(self, slot: int) -> list[Instruction]:
         if slot not in self._held:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from itertools import count
 
@@ -13,13 +13,10 @@ from rota.core import attempts, lifecycle, machines, membership, memory
 from rota.core.state import LiveNode, LiveSlot, Now
 from rota.errors import DeniedError, UsageError
 from rota.model import events
-from rota.model.deliveries import Delivery
-from rota.model.files import blobs_of
 from rota.model.jobs import Job
 from rota.model.nodes import Grant, check_node_name
-from rota.model.tasks import Blob, Phase
 from rota.model.version import PROTOCOL
-from rota.server import sockets, unstored
+from rota.server import sockets
 from rota.server.auth import Auth, Caller
 from rota.server.couriers import Couriers
 from rota.server.directories import Directories
@@ -27,6 +24,7 @@ from rota.server.dispatch import Dispatch, Sent
 from rota.server.errands import Errands
 from rota.server.inheritance import Inheritance
 from rota.server.proxies import PoolProxies
+from rota.server.reports import Reports, is_stopping
 from rota.server.waits import Waits
 from rota.server.writer import Writer
 from rota.wire import slots
@@ -34,7 +32,6 @@ from rota.wire.api import Problem, check_protocol
 from rota.wire.errands import Errand, ErrandDone
 
 log = logging.getLogger(__name__)
-_SKEW_S = 2  # less than this may be the time that a message spent on its way
 _REPEAT_AFTER_S = 1
 _MOST_LOGGED = 1_000
 _FROM_AGENT = msgpack.Decoder(list[slots.FromAgent])
@@ -75,6 +72,7 @@ class Agents:
         self.directories = Directories(writer, self.errands)
         self.couriers = Couriers(writer, self.errands, self.directories)
         self.inheritance = Inheritance(writer, self.errands, self.directories, self.couriers, is_listening)
+        self._reports = Reports(writer, self.couriers)
         writer.on_commit, writer.on_reload = self._dispatch, self._drop_all
         writer.on_unsent = lambda: self._repeat_orders(*self._links.values())
 
@@ -110,7 +108,7 @@ class Agents:
         cluster, is_full = self._writer.cluster, self._writer.disk.is_full
         for link in self._links.values():
             slots_left = filter(None, map(cluster.slots.get, link.withheld))
-            if any(not is_full or _is_stopping(slot) for slot in slots_left):
+            if any(not is_full or is_stopping(slot) for slot in slots_left):
                 link.drop()
 
     async def serve(
@@ -187,15 +185,9 @@ class Agents:
                 attempts.slot_ended(cluster, slot, message.lost_because, now)
             self._replies.append((link, slots.Forget(message.slot)))
         elif slot and message.offset == slot.record.received <= message.end:
-            has_room = self._writer.disk.take(message.end - message.offset)
-            if not has_room and not _is_stopping(slot):
+            if not self._reports.take(slot, message, now):
                 link.withheld.add(message.slot)
-                return
-            skew_s = message.clock - now.wall
-            for report in self._storable(slot, message, has_room):
-                self._apply_report(slot, _on_this_clock(report, skew_s), now)
-            self._count(slot, message)
-            if any(report.batch > slot.job.record.batches for report in message.reports):
+            elif any(report.batch > slot.job.record.batches for report in message.reports):
                 self._end_unknown(link, slot, now)
             elif (
                 message.wants_receipt
@@ -203,68 +195,12 @@ class Agents:
             ):
                 self._replies.append((link, slots.Received(message.slot, message.end)))
 
-    def _storable(self, slot: LiveSlot, message: slots.Reports, has_room: bool) -> Iterable[slots.Report]:
-        reports = (
-            message.reports
-            if has_room and slot.cut_task is None
-            else unstored.without_cancelled_output(slot, message.reports)
-        )
-        blobs, owner = self._writer.store.blobs, slot.job.record.owner
-        missing = {
-            blob: message.unstored.get(blob, unstored.NO_REASON)[:1_000]
-            for blob in slots.blobs_in(reports)
-            if not blobs.has(owner, blob)
-        }
-        if not missing and not slot.record.unstored:
-            return reports
-        cluster = self._writer.cluster
-        return (amended for report in reports for amended in unstored.amend(cluster, slot, report, missing))
-
     def _end_unknown(self, link: _Link, slot: LiveSlot, now: Now) -> None:
         """Its runner has a batch that this database never gave out, and would ignore any with a lower number."""
         record, because = slot.record, "the server was restored, and does not know what it runs"
         log.warning("job=%d slot=%d node=%s is ended: %s", record.job, record.id, record.node, because)
         attempts.slot_ended(self._writer.cluster, slot, because, now)
         self._replies.append((link, slots.Forget(record.id)))
-
-    def _count(self, slot: LiveSlot, message: slots.Reports) -> None:
-        record, sent_bytes, slot.sent_bytes = slot.record, slot.sent_bytes, 0
-        usage = [used for report in message.reports if type(report) is slots.Ended for used in report.usage]
-        self._writer.cluster.change_slot(
-            slot,
-            received=message.end,
-            tasks=record.tasks + len(usage),
-            busy_s=record.busy_s + sum(used.wall_s for used in usage),
-            sent_bytes=record.sent_bytes + sent_bytes,
-            returned_bytes=record.returned_bytes
-            + message.end
-            - message.offset
-            + self._writer.store.blobs.size(slot.job.record.owner, slots.blobs_in(message.reports)),
-        )
-
-    def _apply_report(self, slot: LiveSlot, report: slots.Report, now: Now) -> None:
-        cluster, store, job = self._writer.cluster, self._writer.store, slot.job
-        match report:
-            case slots.Ended(batch, first, ending, usage, values):
-                attempts.ended(cluster, slot, batch, first, ending, usage, values, now)
-                store.payloads.keep_blobs(job.record.id, [v.digest for v in values if type(v) is Blob])
-            case slots.Wrote(batch, task, stream, data) if task in slot.batches.get(batch, ()):
-                store.output.add(job.record.id, task, job.tasks[task].attempts + 1, stream, data)
-            case slots.Made(batch, task) if task is None or task in slot.batches.get(batch, ()):
-                attempt = 0 if task is None else job.tasks[task].attempts + 1
-                state = Delivery.PENDING if report.returns else Delivery.INTERNAL
-                store.files.add(job.record.id, task, attempt, report.entries, report.lost, state)
-                store.payloads.keep_blobs(job.record.id, blobs_of(report.entries))
-                self.couriers.files_came(job.record.id)
-            case slots.Noted(batch, note) if attempts.noted(cluster, slot, batch, note):
-                store.notes.add(job.record.id, replace(note, node=slot.record.node))
-                store.payloads.keep_blobs(job.record.id, slots.blobs_in([report]))
-            case slots.Started(batch, task, at):
-                attempts.started(cluster, slot, batch, task, at)
-            case slots.Returned(batch, first, fault):
-                attempts.returned(cluster, slot, batch, first)
-                if fault:
-                    attempts.runner_faulted(cluster, slot, fault[:1_000], now)
 
     def _join(self, link: _Link, hello: slots.Hello, now: Now) -> None:
         cluster, name, local = (
@@ -393,20 +329,3 @@ class Agents:
                 attempts.slot_ended(cluster, slot, None, now)
                 if link := self._links.get(slot.record.node):
                     self._replies.append((link, slots.Forget(slot.record.id)))
-
-
-def _is_stopping(slot: LiveSlot) -> bool:
-    """Cancelling must work on a full disk, since only a finished job can be deleted."""
-    runs = (run for span in slot.batches.values() for run in slot.job.tasks.runs(span.start, span.stop))
-    return any(standing.phase is Phase.STOPPING for _, _, standing in runs)
-
-
-def _on_this_clock(report: slots.Report, skew_s: float) -> slots.Report:
-    """Durations come from a monotonic clock and are right. Only moments need moving."""
-    if abs(skew_s) > _SKEW_S and isinstance(report, slots.Started):
-        return replace(report, at=report.at - skew_s)
-    if abs(skew_s) > _SKEW_S and isinstance(report, slots.Ended):
-        return replace(
-            report, usage=[replace(used, started_at=used.started_at - skew_s) for used in report.usage]
-        )
-    return report

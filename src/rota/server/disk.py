@@ -13,7 +13,7 @@ import os
 import shutil
 from pathlib import Path
 
-from rota.errors import DiskFullError
+from rota.errors import NO_ROOM, DiskFullError
 from rota.model.units import format_size
 from rota.store.database import Database, NoRoomError
 
@@ -127,18 +127,16 @@ class Disk:
         return _UNKNOWN_BYTES, _UNKNOWN_BYTES
 
     async def _grow_reserve(self, whole_bytes: int, spare_bytes: int) -> bool:
-        """It keeps what it gets, up to `whole_bytes`."""
-        piece, failures = (
-            os.urandom(self._piece_bytes),
-            self._failures,
-        )  # zeros take no room where files are compressed
+        """False if there is no room. It keeps what it gets, up to `whole_bytes`."""
+        failures = self._failures
+        piece = os.urandom(self._piece_bytes)  # zeros take no room where files are compressed
         try:
             while self._held_bytes() < whole_bytes + spare_bytes and failures == self._failures:
                 with self._reserve.open("ab") as file:  # NFS tells of a quota only on closing
                     file.write(piece)
                 await asyncio.sleep(0)
-        except OSError:
-            return False
+        except OSError as error:
+            return error.errno not in NO_ROOM
         finally:
             with contextlib.suppress(OSError):
                 os.truncate(self._reserve, min(self._held_bytes(), whole_bytes))
