@@ -14,6 +14,7 @@ from rota.model.tasks import Cause, Ending
 from rota.model.units import format_size
 from rota.model.work import Command
 from rota.runner import memory
+from rota.runner.cgroups import Cgroups
 from rota.runner.directory import Place
 from rota.runner.tree import Tree, threads
 from rota.wire.slots import Open
@@ -36,6 +37,7 @@ class Limits:
         self._cgroup = innermost if place.cgroups else None
         self._kills = memory.Kills(innermost)
         self._kill_seen_at: float | None = None
+        self._has_cpu_quota = Cgroups(place.cgroups).limits_cpus()
         self._cpu_mark: tuple[float, float] | None = None
         self._gauge = gauge
         self._reading = memory.Reading(0, 0, opened.booked_bytes, bool(self._request.memory_bytes), False)
@@ -96,11 +98,11 @@ class Limits:
         if (len(stats) > 1 and resident > self._tree.peak_bytes) or (limit and resident > limit):
             resident = sum(map(memory.resident_bytes, members))  # dearer, but counts a shared page once
         self._tree.peak_bytes = max(self._tree.peak_bytes, resident)
-        if not self._place.cgroups:
+        if not self._has_cpu_quota:
             cpu_s = sum(sum(map(int, stat[11:15])) for stat in stats) / _TICKS_PER_S
             self._watch_cpu(members, self._tree.cpu_s + cpu_s)
-            if limit and resident > limit:
-                return self._over_limit()
+        if not self._place.cgroups and limit and resident > limit:
+            return self._over_limit()
         return self.killed_for_memory()
 
     def _measure(self, members: list[int], *, is_idle: bool) -> None:
