@@ -146,6 +146,17 @@ def test_files_that_the_server_cannot_store_fail_their_task(small, disk, tmp_pat
     assert job.state == "failed" and "too full for 50M" in job.failures[0].message
 
 
+def test_the_files_of_a_long_task_wait_for_room_on_its_node(fresh, disk, tmp_path):
+    (work := tmp_path / "work").mkdir()
+    fresh.join("n", fresh.listen(), env={"ROTA_HOME": str(disk.path / "home")})
+    disk.fill(leaving_mb=20)
+    job = fresh.client.submit(["sh", "-c", "sleep 8; head -c 30M /dev/zero > large"], cwd=work, snapshot=True)
+    until(lambda: "its files need 30M" in fresh.rota("logs", job.id).stderr)
+    disk.clear()
+    fresh.rota("wait", job.id)
+    assert ((work / "large").stat().st_size, fresh.causes(job)) == (30 << 20, ["success"])
+
+
 def test_a_node_with_a_full_home_is_benched_with_the_reason_and_costs_no_task_anything(fresh, disk):
     token = fresh.listen()
     fresh.join("sound", token, "--cpus", 1)

@@ -25,7 +25,11 @@ class Collected(NamedTuple):
     lost: str | None = None  # why some or all did not go back
 
 
-def results(around: Surroundings, manner: Callable[[str], Manner] | None = None) -> Collected:
+def results(
+    around: Surroundings,
+    manner: Callable[[str], Manner] | None = None,
+    await_room: Callable[[int], None] | None = None,
+) -> Collected:
     """What was written in the copy since `prepare` or the last time, and should go back."""
     opened, place, workdir, wanted = around.opened, around.place, around.workdir, around.opened.work.collect
     if not workdir or not around.snapshot:
@@ -44,6 +48,7 @@ def results(around: Surroundings, manner: Callable[[str], Manner] | None = None)
             place.max_transfer_bytes,
             removals=removals,
             manner=manner or manners.of_command(around),
+            await_room=await_room,
         )
     except (OSError, RotaError) as error:
         return Collected([], kept, f"they cannot be sent back from {place.node}: {error}")

@@ -18,15 +18,19 @@ def find(*directories: str | os.PathLike[str]) -> str | None:
         return f"it cannot open files: {error.strerror}"
     for directory in directories:
         try:
-            with tempfile.TemporaryFile(dir=directory) as file:
-                file.write(os.urandom(_PROBE_BYTES))  # which shows a quota
-            disk = os.statvfs(directory)
-            if disk.f_bfree * disk.f_frsize < min(_LEAST_BYTES, disk.f_blocks * disk.f_frsize // 20):
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            _probe(directory, 0)
         except OSError as error:
             problem = "has no room in" if error.errno in NO_ROOM else "cannot write to"
             return f"it {problem} {directory}: {error.strerror}"
     return None
+
+
+def has_room(directory: str | os.PathLike[str], size_bytes: int) -> bool:
+    try:
+        _probe(directory, size_bytes)
+    except OSError as error:
+        return error.errno not in NO_ROOM
+    return True
 
 
 def check_descriptors() -> None:
@@ -34,3 +38,12 @@ def check_descriptors() -> None:
     with contextlib.ExitStack() as opened:
         for _ in range(_DESCRIPTORS):
             opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+
+
+def _probe(directory: str | os.PathLike[str], size_bytes: int) -> None:
+    with tempfile.TemporaryFile(dir=directory) as file:
+        file.write(os.urandom(_PROBE_BYTES))  # which shows a quota
+    disk = os.statvfs(directory)
+    least_bytes = min(_LEAST_BYTES, disk.f_blocks * disk.f_frsize // 20)
+    if disk.f_blocks and disk.f_bfree * disk.f_frsize < least_bytes + size_bytes:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -15,19 +15,21 @@ import signal
 import time
 from collections import deque
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from rota.model.dialects import Alarm
 from rota.model.tasks import Cause, Ending, Usage
-from rota.model.units import format_duration
+from rota.model.units import format_duration, format_size
 from rota.model.uses import Note, Told
 from rota.model.work import Command, Python
 from rota.runner import faults
 from rota.runner.capture import Capture
 from rota.runner.commands import Commands
 from rota.runner.directory import Place
+from rota.runner.endings import Endings
 from rota.runner.journal import Journal
 from rota.runner.limits import Limits
 from rota.runner.link import Link
@@ -118,7 +120,7 @@ class Slot:
                 self._exchange = exchange.Exchange(self._around, journal)
         self._queue: deque[Run] = deque()
         self._signalled: deque[str] = deque(maxlen=64)  # the keys of the last requests
-        self._held: list[Ended] = []
+        self._endings = Endings(self._around, journal, self._exchange)
         self._last_batch = self._recalled = 0
         self._turn: _Turn | None = None
         self._verdict: Ending | None = None  # why the processes must be ended
@@ -344,20 +346,22 @@ class Slot:
             usage = Usage(started_at, ended - since, cpu_s, tree.peak_bytes or None)
             if isinstance(program, Commands):
                 misplaced = program.clear()
-                self._await_room(0 if ending.cause is Cause.CANCELLED else ended - since)
-                lost = self._send_files(turn.run.batch, turn.next) or misplaced
+                patience_s = 0 if ending.cause is Cause.CANCELLED else ended - since
+                lost = self._send_files(turn, patience_s) or misplaced
                 if lost and ending.cause is Cause.SUCCESS:
                     ending = Ending(Cause.FILES_LOST, detail=lost)
                 elif ending.cause not in (Cause.SUCCESS, Cause.CANCELLED):
-                    self._send_files(turn.run.batch, turn.next, returns=False)
+                    self._send_files(turn, 0, returns=False)
             self._report(turn, Ended(turn.run.batch, turn.next, ending, [usage]))
 
-    def _await_room(self, patience_s: float) -> None:
+    def _await_room(self, turn: _Turn, patience_s: float, size_bytes: int) -> None:
         """For the files that a task wrote in its copy. Waiting is worth as long as making them again would take."""
-        deadline, around = time.monotonic() + patience_s, self._around
-        while around.snapshot and patience_s > _ROOM_S and not self._verdict and time.monotonic() < deadline:
-            if not faults.find(around.desk.path):
-                break
+        deadline, desk = time.monotonic() + patience_s, self._around.desk.path
+        if patience_s < _ROOM_S or faults.has_room(desk, size_bytes):
+            return
+        said = f"its files need {format_size(size_bytes)} in {desk}; it waits {format_duration(patience_s)} for room"
+        self._capture.note((turn.run.batch, turn.next), said)
+        while not self._verdict and time.monotonic() < deadline and not faults.has_room(desk, size_bytes):
             self._wait(time.monotonic() + _ROOM_S)
         self._verdict = None
 
@@ -371,13 +375,18 @@ class Slot:
                 self._capture.note((turn.run.batch, turn.next), note)
             self._capture.add((turn.run.batch, turn.next), unseen)
 
-    def _send_files(self, batch: int, task: int, *, returns: bool = True) -> str | None:
+    def _send_files(self, turn: _Turn, patience_s: float, *, returns: bool = True) -> str | None:
         """Says why some did not go, if so."""
         if not self._opened.work.snapshot:
             return None
         from rota.runner import collecting
 
-        entries, notes, lost = (collecting.results if returns else collecting.for_retry)(self._around)
+        batch, task, await_room = turn.run.batch, turn.next, partial(self._await_room, turn, patience_s)
+        entries, notes, lost = (
+            collecting.results(self._around, await_room=await_room)
+            if returns
+            else collecting.for_retry(self._around)
+        )
         self._journal.add_files(Made(batch, task, entries, None, returns))
         for note in filter(None, (*notes, lost)):
             self._capture.note((batch, task), note)
@@ -403,7 +412,7 @@ class Slot:
         program.halt()
         if program.busy:
             self._collect(turn)
-        self._report_held()
+        self._endings.report()
         if turn.late_at is None:
             return
         turn.late_at, started = None, program.current() + 1
@@ -425,34 +434,21 @@ class Slot:
         for report in self._program.collect():
             if isinstance(report, Noted):
                 self._has_failed |= report.note.kind is Told.SETUP_FAILED
-                self._report_held()
+                self._endings.report()
                 self._journal.add(report)
             elif turn:
-                self._hold(turn, self._blaming_node(report))
+                self._hold(turn, report)
         if not may_wait:
-            self._report_held()
-
-    def _blaming_node(self, ended: Ended) -> Ended:
-        """A call whose result found no room runs again if the node has none for anything."""
-        cause = ended.ending.cause
-        if cause is Cause.NODE_LOST or (cause is Cause.FILES_LOST and self._around.fault()):
-            self._journal.add(Returned(0, 0, f"it has no room in {self._around.desk.path}"))
-            return replace(ended, ending=replace(ended.ending, cause=Cause.NODE_LOST))
-        return ended
+            self._endings.report()
 
     def _report(self, turn: _Turn, ended: Ended) -> None:
         self._hold(turn, ended)
-        self._report_held()
+        self._endings.report()
 
     def _hold(self, turn: _Turn, ended: Ended) -> None:
         turn.next = ended.first + len(ended.usage)
         self._capture.finish_before(turn.next)
-        self._held.append(ended)
-
-    def _report_held(self) -> None:
-        held, self._held = self._held, []
-        for ended in self._exchange.send_before(held) if self._exchange and held else held:
-            self._journal.add(ended)
+        self._endings.hold(ended)
 
     def _attempt_writing(self) -> tuple[int, int] | None:
         """The batch and task that output in the pipes belongs to."""

@@ -103,6 +103,7 @@ class Workdir:
         *,
         removals: bool,
         manner: Callable[[str], Manner] = lambda path: Manner.UNKNOWN,
+        await_room: Callable[[int], None] | None = None,
     ) -> Packed:
         """Pack what the task wrote. Unless the copy is live, large files are moved, so `reset` comes next."""
         seen_at_ns, is_there = time.time_ns(), self._is_there()
@@ -114,6 +115,11 @@ class Workdir:
         within = [entry for entry in written if entry not in over]
         replaced, gone = self._gone(present) if removals and is_there else ([], [])
         emptied = self._left_out.emptied() if removals else []
+        if await_room and within:
+            is_near = self.path.stat().st_dev == results.parent.stat().st_dev  # so large files need no copy
+            await_room(
+                sum(e.size_bytes for e in within if not is_near or e.size_bytes < archives.LARGE_BYTES)
+            )
         entries, unsettled = self._pack(within, changed, results, manner)
         # Any file that stays behind, for now or for good, may be the new name of one that is gone.
         gone = [] if unsettled else gone
