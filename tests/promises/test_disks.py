@@ -180,6 +180,18 @@ def test_a_scratch_that_fills_under_a_warm_slot_is_the_nodes_fault(fresh, disk, 
     assert fresh.client.wait(job, timeout=60).state == "succeeded" and fresh.causes(job) == ["success"]
 
 
+def test_a_snapshot_that_fills_an_empty_scratch_is_the_jobs_fault(fresh, disk, tmp_path):
+    (work := tmp_path / "work").mkdir()
+    for number in range(30):
+        (work / str(number)).write_bytes(megabytes(1))
+    fresh.configure(bench="1s")
+    fresh.serve("--scratch", disk.path)
+    disk.fill(leaving_mb=20)
+    job = fresh.client.wait(fresh.client.submit(["true"], cwd=work, snapshot=True), timeout=60)
+    assert job.state == "failed" and "No space left" in job.failures[0].message
+    assert fresh.client.wait(fresh.shell("true"), timeout=60).state == "succeeded"
+
+
 @pytest.mark.parametrize("daemon", ["agent", "server"])
 def test_a_daemon_without_descriptors_loses_no_result(fresh, daemon):
     def gated(number):

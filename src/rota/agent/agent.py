@@ -13,6 +13,7 @@ import msgspec
 from rota.agent import clearing, memory, scrutiny, state, workspace
 from rota.agent.errands import Errands
 from rota.agent.gpus import Cards
+from rota.agent.health import Health
 from rota.agent.held_slot import SUPPLIED, HeldSlot
 from rota.agent.runners import Runner
 from rota.agent.threads import patiently
@@ -20,6 +21,7 @@ from rota.agent.transfers import Transfers
 from rota.errors import PASSING, RefusedError
 from rota.model.environment import SLOT_MARKER
 from rota.model.nodes import Offer
+from rota.model.tasks import Cause
 from rota.model.version import PROTOCOL, describe, understands
 from rota.runner.directory import Directory, Place
 from rota.runner.memory import read as read_memory
@@ -47,7 +49,7 @@ class Agent:
         self._spares: dict[bool, Runner] = {}  # by whether it is to become a user
         self._leaving = False
         self._memory, self._watches_memory = memory.MemoryWatch(offer.memory_bytes), False
-        self._is_suspect = False  # a slot could not be set up, and no check has passed since
+        self._health = Health(space.fault)
         self._has_let_go = False  # of blobs, since the last check
         for directory in space.directories():
             self._adopt(Runner(directory))
@@ -69,16 +71,11 @@ class Agent:
         return tuple(gpu for gpu in busy if gpu in held or gpu not in self._held_gpus())  # granted meanwhile
 
     async def check_health(self) -> str | None:
-        """Why this node can set no slot up, if so. Only one that has failed to is put to the test."""
+        """Why this node can set no slot up, if so."""
         if self._has_let_go and self._space.is_short_of_room():
             self._has_let_go = False
             self._sweep_blobs()
-        if not self._is_suspect:
-            return None
-        self._is_suspect = False
-        trouble = await asyncio.to_thread(self._space.fault)
-        self._is_suspect |= trouble is not None
-        return trouble
+        return await self._health.check()
 
     def held_runners(self) -> dict[int, slots.HeldRunner]:
         return {key: slots.HeldRunner(slot.place.job, slot.protocol) for key, slot in self._slots.items()}
@@ -108,7 +105,7 @@ class Agent:
                             key,
                             slot.place.owner,
                         )
-                    self._spawn(self._discard(slot.runner, slot.place, slot.cleared.is_set()))
+                    self._spawn(self._forget(slot))
 
     def directory(self, slot: int) -> Directory | None:
         return self._slots[slot].runner.directory if slot in self._slots else None
@@ -192,7 +189,9 @@ class Agent:
             runner = None
         try:
             runner = runner or self._new_runner(bool(user))
-            place = self._space.prepare(opened, runner.directory, user)
+            place = self._space.prepare(
+                opened, runner.directory, user, may_be_blamed=self._health.may_be_blamed_by(opened.job)
+            )
         except OSError as error:
             log.error("job=%d slot=%d cannot be opened: %s", opened.job, opened.slot, error)
             if runner:
@@ -219,7 +218,7 @@ class Agent:
         self.perform(self.state.memory_measured(memory.unbooked(readings)))
 
     def _fault(self, slot: int, fault: str) -> None:
-        self._is_suspect = True
+        self._health.is_suspect = True
         self.perform(self.state.faulted(slot, fault))
 
     def _hold(self, runner: Runner, place: Place, protocol: int) -> HeldSlot:
@@ -242,6 +241,12 @@ class Agent:
             if lost_because:
                 log.warning("job=%d slot=%d is lost: %s", slot.place.job, slot.place.slot, lost_because)
             self.perform(self.state.runner_ended(slot.place.slot, lost_because))
+
+    async def _forget(self, slot: HeldSlot) -> None:
+        await self._discard(slot.runner, slot.place, slot.cleared.is_set())
+        if slot.has_blamed_node:
+            self._sweep_blobs(keep_unused=False)
+            await self._health.review_alarm(slot.place.job)
 
     async def _discard(self, runner: Runner, place: Place | None, cleared: bool = False) -> None:
         if not cleared:
@@ -332,12 +337,19 @@ class Agent:
         is_in_memory = slot is not None and slot.runner.overflow is not None
         reports = slots.Reports(key, offset, end, found, wants_receipt=is_in_memory)
         if slot and found:
-            self._is_suspect |= any(type(report) is slots.Returned and report.fault for report in found)
-            self._has_let_go |= slot.note_reports(found)
+            self._note_reports(slot, found)
         if slot and (blobs := slots.blobs_in(found)):
             self._spawn(self._deliver(slot, blobs, reports, more))
         else:
             self.perform(self.state.was_read(reports, more))
+
+    def _note_reports(self, slot: HeldSlot, reports: list[slots.Report]) -> None:
+        self._has_let_go |= slot.note_reports(reports)
+        for report in reports:
+            if type(report) is slots.Returned and report.fault:
+                self._health.is_suspect = slot.has_blamed_node = True
+            elif type(report) is slots.Ended and report.ending.cause is Cause.SUCCESS:
+                self._health.task_succeeded(slot.place.job)
 
     def _end_damaged(self, slot: HeldSlot, how: str) -> None:
         if slot.damage:

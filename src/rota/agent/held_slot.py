@@ -27,6 +27,7 @@ class HeldSlot:
     supplying: asyncio.Task[None] | None = None
     behind: deque[slots.Order] = field(default_factory=deque)  # orders that wait for a download
     damage: str | None = None  # why the rest of its journal is of no use
+    has_blamed_node: bool = False
     cleared: asyncio.Event = field(default_factory=asyncio.Event)
     since: float = field(default_factory=time.monotonic)
     _use: NodeUse | None = None

@@ -77,7 +77,14 @@ class Workspace:
             )
         return user
 
-    def prepare(self, opened: Open, directory: Directory, user: pwd.struct_passwd | None) -> Place:
+    def prepare(
+        self,
+        opened: Open,
+        directory: Directory,
+        user: pwd.struct_passwd | None,
+        *,
+        may_be_blamed: bool = True,
+    ) -> Place:
         setup, name = self._setup, f"rota-{directory.path.name}"
         parent = self._users_scratch() if user else self.scratch()
         scratch, cgroups = os.path.join(parent, name), [str(each / name) for each in self.cgroups.parents]
@@ -95,6 +102,7 @@ class Workspace:
             env=self._variables(opened, scratch) | {SLOT_MARKER: directory.path.name},
             max_transfer_bytes=setup.options.max_transfer_bytes,
             gpus=opened.gpus,
+            may_blame_node=may_be_blamed,
             anchor=self._places[opened.anchor].scratch if opened.anchor in self._places else None,
         )
         if user:

@@ -37,6 +37,7 @@ class Place(msgspec.Struct, frozen=True):
     gpus: tuple[str, ...] = ()
     account: Account | None = None
     anchor: str | None = None  # the scratch directory of the slot that its worker is forked from
+    may_blame_node: bool = True  # for a task that cannot start; the job may have done so wrongly before
     protocol: int = PREVIOUS_PROTOCOL  # the oldest of an agent that may adopt it
     newest_protocol: int = UNSTATED_PROTOCOL  # that of the agent which wrote this down
 

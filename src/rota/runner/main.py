@@ -53,6 +53,8 @@ def _serve(opened: Open, orders: list[Order], directory: Directory, place: Place
     try:
         slot = _set_up(opened, directory, place, link, journal)
     except OSError as error:
+        if not place.may_blame_node:
+            raise
         journal.add(Returned(0, 0, f"it cannot set a slot up: {error}"))
     else:
         for order in orders:

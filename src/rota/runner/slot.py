@@ -223,7 +223,7 @@ class Slot:
             elif not calls.is_setting_up:
                 self._journal.add(calls.ready())
         except CannotStartError as error:
-            if fault := error.fault or self._around.fault():
+            if fault := self._around.fault(error.fault):
                 self._has_failed = True
                 self._journal.add(Returned(0, 0, fault))
             else:
@@ -284,7 +284,7 @@ class Slot:
         """Where the node is at fault the slot ends, and its tasks go back unspent."""
         if isinstance(error, OSError):
             error = CannotStartError.of(error, self._around.cwd, str(error.filename or "its process"))
-        if fault := error.fault or self._around.fault():
+        if fault := self._around.fault(error.fault):
             self._has_failed = True
             self._journal.add(Returned(turn.run.batch, turn.next, fault))
         else:

@@ -72,9 +72,11 @@ class Surroundings:
         except (OSError, RotaError) as error:
             raise CannotStartError(f"its files cannot be set up on {self.place.node}: {error}") from None
 
-    def fault(self) -> str | None:
+    def fault(self, known: str | None = None) -> str | None:
         """What is wrong with the node, if anything."""
-        return faults.find(self.desk.path, self.place.scratch)
+        return (
+            (known or faults.find(self.desk.path, self.place.scratch)) if self.place.may_blame_node else None
+        )
 
     def env(self) -> dict[str, str]:
         opened, of_node = self.opened, self.place.env | {"PWD": self.cwd} | self.proxy.variables
