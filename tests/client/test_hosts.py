@@ -75,8 +75,9 @@ def test_the_queue_goes_on_after_its_server_is_killed_with_no_client(fresh):
 
 
 def test_removed_locks_and_sockets_are_made_again_and_no_task_stops(fresh):
-    job = fresh.shell(f"echo $$ >> pids; {gate()}")
+    job = fresh.shell(f"dirname $TMPDIR > scratch; echo $$ >> pids; {gate()}")
     pids(fresh.cwd / "pids")
+    assert is_kept_from_cleaning(*lines(fresh.cwd / "scratch"))
     home, daemons = Home.locate(fresh.home), (fresh.pid("server"), fresh.pid("agent"))
     files = [fresh.lock("server"), fresh.lock("agent"), home.socket, home.tunnel_socket, home.inner_socket]
     assert all(is_kept_from_cleaning(path.parent) for path in files)

@@ -36,6 +36,17 @@ def test_it_outlives_a_lingering_users_login_with_real_limits_and_its_home_on_nf
     vm.wait_for("! find /sys/fs/cgroup/user.slice | grep -q /rota-")
 
 
+def test_a_task_is_held_to_its_cpus_where_a_user_gets_no_cpu_controller(vm):
+    """As before systemd 252."""
+    unit = f"user@{ACCOUNTS['bob']}.service"
+    vm.root(f"""mkdir /run/systemd/system/{unit}.d; systemctl stop {unit}
+        printf '[Service]\\nDelegate=\\nDelegate=memory pids\\n' > /run/systemd/system/{unit}.d/few.conf
+        systemctl daemon-reload; systemctl start {unit}""")
+    spin = "import os\nos.fork(), os.fork()\nwhile len(os.sched_getaffinity(0)) > 1: pass"
+    code = f"rota run --time 4m -- python3 -c {shlex.quote(spin)}; rota nodes; rota down"
+    assert "cgroup" in vm.run("bob", code).stdout
+
+
 def test_without_linger_the_submit_says_what_a_logout_will_do(vm):
     said = submit(vm, "ada", "doomed")
     assert WARNING in said and "loginctl enable-linger" in said

@@ -21,6 +21,16 @@ def site(vm):
     vm.wait_for("! systemctl list-units | grep rota-tasks")
 
 
+def test_a_task_without_a_booking_is_stopped_first_when_the_node_runs_short(site):
+    """The booked task is the larger of the two when memory ends, so the kernel alone would choose it."""
+    booked = hog(750, f"import os; os.system({gated('booked')!r})")
+    job = site.run("ada", f"{SHARED} rota submit --mem 800M -- {booked}").stdout.strip()
+    site.wait_for("[ -s /home/ada/booked.started ]")
+    said = site.run("eve", f"{SHARED} rota run -- {hog(700, 'time.sleep(600)')}", status=137).stderr
+    assert "vm ran short" in said and "--mem" in said
+    site.run("ada", f"{SHARED} touch booked.gate; rota wait {job}; [ $(wc -l < booked.started) = 1 ]")
+
+
 def test_restarts_stop_no_task_and_limits_hold_before_and_after(site):
     limits = "ulimit -Hn -Hl -Hs; cd /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup); pwd; cat {cpu,memory,pids}.max"
     task = shlex.quote(f"({limits}) > limits; {gated('restart')}")
