@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint simulate soak bench bench-clouds bench-dashboard bench-deleting bench-dispy bench-failover bench-remote bench-scale bench-slurm bench-terminal
+.PHONY: demo test test-vm lint simulate soak bench bench-clouds bench-dashboard bench-deleting bench-dispy bench-failover bench-remote bench-scale bench-slurm bench-terminal
 
 # On a cluster of its own, so that it leaves nothing running and no jobs in yours.
 demo: $(VENV)/.rota
@@ -18,6 +18,13 @@ demo: $(VENV)/.rota
 test: $(VENV)/.test
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest --numprocesses 4 --dist loadgroup --max-worker-restart 0
+
+# As root, with debootstrap, e2fsprogs and qemu-system-x86. The machine is emulated, so this needs no KVM.
+test-vm: $(VENV)/.test $(VENV)/vm/disk
+	VM_DIRECTORY=$(abspath $(VENV))/vm $(BIN)/python -m pytest --timeout 1800 --verbose tests/vm
+
+$(VENV)/vm/disk: tests/vm/disk.py constraints.txt | $(VENV)/.test
+	$(BIN)/python tests/vm/disk.py $(@D)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -11,12 +11,11 @@ import stat
 from dataclasses import dataclass
 from pathlib import Path
 
-from rota.errors import RefusedError
+from rota.errors import NO_ROOM, RefusedError
 from rota.model.environment import SLOT_MARKER
 from rota.model.sites import machine_name
 from rota.wire.addresses import Address
 
-NO_ROOM = errno.ENOSPC, errno.EDQUOT
 GUEST_PLACES = ("/tmp", "/dev/shm")  # the second for accounts that have a private /tmp
 _SOCKET_PATH_BYTES = 107
 # Each scheduler, with the variable that shows one of its jobs and those that tell it from the others.

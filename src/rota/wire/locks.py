@@ -15,11 +15,11 @@ from pathlib import Path
 
 import msgspec
 
-from rota.errors import RefusedError
+from rota.errors import NO_ROOM, RefusedError
 from rota.model.version import PROTOCOL, UNSTATED_PROTOCOL, VERSION
 from rota.wire import restrictions
 from rota.wire.cleaning import keep_from_cleaning
-from rota.wire.home import NO_ROOM, host_name, unusable
+from rota.wire.home import host_name, unusable
 
 _HANDOVER_S, _STARTING_S = 15, 60
 
