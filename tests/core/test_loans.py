@@ -177,6 +177,7 @@ def test_having_a_node_or_a_queue_alone_does_not_keep_lender_and_borrower_apart(
 def test_what_cannot_be_lent_is_named(world, outer, inner, said):
     children = [nest(world, slot, **inner) for slot in world.slots(world.submit(**outer))]
     assert str(world.reason(children[0])).startswith(said + " waits in rota: a waiting task lends only CPUs")
+    assert len(world.why(children[0]).blockers) == 1
     assert "run job 1 with less" in world.why(children[0]).advice[0]
 
 

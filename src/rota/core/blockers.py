@@ -128,8 +128,8 @@ def _of_placement(cluster: Cluster, job: LiveJob) -> Iterator[reasons.Reason]:
     record, terms, queue = job.record, job.record.terms, cluster.queues[job.record.terms.queue]
     if record.id in queue.claimants:
         yield reasons.Vacating()
-    if cluster.waiting:
-        yield from borrowing.stuck(cluster, job, nodes_of(cluster, job))
+    stuck = list(borrowing.stuck(cluster, job, nodes_of(cluster, job))) if cluster.waiting else []
+    yield from stuck
     held, least = job.user.held.get(terms.queue, NOTHING), shares.least_allotment(terms.request)
     said = set[reasons.Reason](shares.over_limits(job.user, queue.record, held, record.id, least))
     first, gpus_only = queue.at_limit.get(job.user, (job, False))
@@ -137,7 +137,9 @@ def _of_placement(cluster: Cluster, job: LiveJob) -> Iterator[reasons.Reason]:
         is_earlier = job.ticket is not None and first.ticket is not None and job.ticket < first.ticket
         if not is_earlier or not any(on_node(cluster, job, node) for node in nodes_of(cluster, job)):
             said.add(reasons.BehindOwn(first.record.id))
-    yield from sorted(said, key=str)
+    told = {replace(reason, waiter=None) for reason in stuck}
+    yield from sorted(said - told, key=str)
+    said |= told
     for name in job.tasks.pins.awaited() if job.tasks.pins else ():
         if name not in cluster.nodes or not cluster.nodes[name].connected:
             yield reasons.Unavailable(name, "is not connected, and calls are pinned to it")

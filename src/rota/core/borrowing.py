@@ -130,7 +130,9 @@ class Borrowing:
         return not any(rooms.fits(node, staying, h.job.record.terms, h.job.expected_bytes) for h in holds)
 
 
-def stuck(cluster: Cluster, job: LiveJob, nodes: list[LiveNode]) -> Iterator[reasons.Reason]:
+def stuck(
+    cluster: Cluster, job: LiveJob, nodes: list[LiveNode]
+) -> Iterator[reasons.Lack | reasons.OverLimit]:
     """What the job lacks on all of these nodes for as long as tasks wait there, if one of them waits for it."""
     if not (lending := loans.lenders(cluster, job)):
         return
