@@ -11,7 +11,7 @@ import rota
 from rota.client.forked import ForkedExecutor
 from rota.runner import memory
 
-from harness import ROTA, Cluster, gate, until
+from harness import ROTA, Cluster, commands_below, gate, until
 
 HOG = "import os, time; hoard = b'x' * (%d << 20)\nwhile not os.path.exists('gate'): time.sleep(0.02)"
 WAYS = {"cgroup": [], "watch": ["--no-cgroups"]}
@@ -88,8 +88,8 @@ def test_a_setup_that_calls_are_forked_from_is_counted_once_and_stopped_too(smal
 
     with ForkedExecutor(home=small.home, **keep(200)) as executor:
         futures = [executor.submit(*holding(1, 1)) for _ in range(3)]
-        until_counted(small, 200)
         assert [future.result(60) for future in futures] == [1] * 3
+        until_counted(small, 200)
     booked = small.shell(gate(), mem="300M")
     with ForkedExecutor(home=small.home, **keep(200)) as executor:
         heard = executor.events(timeout=60)
@@ -168,10 +168,19 @@ def test_a_node_that_offers_more_than_it_has_is_short_before_the_kernel_says_so(
         import pathlib, time
         from rota.runner.memory import of_cgroup
         hoard = []
-        while (left := (495 << 20) - of_cgroup(pathlib.Path("{box}"))) > 0:
+        while not pathlib.Path("gate").exists(): time.sleep(0.02)
+        while (left := (494 << 20) - of_cgroup(pathlib.Path("{box}"))) > 0:
             hoard.append(b"x" * (left // 2 + 4096))
         time.sleep(600)
     """
-    job = boxed.client.run([sys.executable, "-c", creep], cwd=boxed.cwd)
+    job = boxed.client.submit([sys.executable, "-c", creep], cwd=boxed.cwd)
+
+    def has_a_spare_runner():  # whose start would take the last of the memory
+        runners = list(commands_below(boxed.pid("agent")))
+        return len(runners) == 2 and all(runner.status() == "sleeping" for runner in runners)
+
+    until(has_a_spare_runner)
+    assert finish(boxed, job) == ["failed"]
+    job = boxed.client.show(job)
     assert job.failures[0].message.endswith("with none booked; book what it needs with --mem")
     assert "ran short, and it used" in job.failures[0].message

@@ -52,7 +52,7 @@ class Limits:
 
     def sample(self, *, is_idle: bool) -> Ending | None:
         """Look at the tree, and say if it must end."""
-        started = time.monotonic()
+        started = time.process_time()
         if self._opened.is_anchor:  # its forks are limited in their own slots
             self._measure(self._tree.spawned(), is_idle=False)
             ending = None
@@ -60,7 +60,7 @@ class Limits:
             ending = self._check(members := self._tree.members())
             self._measure(members, is_idle=is_idle)
         # However large the tree, watching it takes at most a twentieth of a CPU.
-        self.next_sample = time.monotonic() + max(self._interval_s, 20 * (time.monotonic() - started))
+        self.next_sample = time.monotonic() + max(self._interval_s, 20 * (time.process_time() - started))
         return ending
 
     def emptied(self) -> None:
@@ -112,7 +112,7 @@ class Limits:
         elif self._cgroup:
             used_bytes = memory.of_cgroup(self._cgroup)
         else:
-            used_bytes = memory.of_processes(members, shares_with_others=opened.anchor is not None)
+            used_bytes = (memory.of_forks if opened.is_forked else memory.of_processes)(members)
         self._show(used_bytes=used_bytes, is_idle=is_idle)
 
     def _show(self, **changes: int) -> None:

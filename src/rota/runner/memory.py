@@ -108,14 +108,20 @@ def of_cgroup(cgroup: Path) -> int:
     return used_bytes
 
 
-def of_processes(pids: list[int], *, shares_with_others: bool) -> int:
+def of_processes(pids: list[int]) -> int:
     """Counting a shared page once means walking the page tables, so that is done only where it could matter."""
-    statuses = (numbers(f"/proc/{pid}/status") for pid in pids)
-    each = [sum(status.get(name, 0) for name in ("RssAnon", "RssShmem", "VmSwap")) for status in statuses]
-    if not shares_with_others and sum(each) <= 1.05 * max(each, default=0):
+    each = list(map(_whole_kib, pids))
+    if sum(each) <= 1.05 * (largest := max(each, default=0)):
         return sum(each) << 10
     rollups = [numbers(f"/proc/{pid}/smaps_rollup") for pid in pids]
-    return sum(_resident_kib(rollup) + rollup.get("SwapPss", 0) for rollup in rollups) << 10
+    return max(sum(_resident_kib(rollup) + rollup.get("SwapPss", 0) for rollup in rollups), largest) << 10
+
+
+def of_forks(pids: list[int]) -> int:
+    """What a forked worker, which is first, and its call have added to the setup's memory. The anchor counts that."""
+    each = list(map(_whole_kib, pids)) or [0]
+    private = sum(numbers(f"/proc/{pid}/smaps_rollup").get("Private_Dirty", 0) for pid in pids)
+    return max(private, max(each) - each[0]) << 10
 
 
 def resident_bytes(pid: int) -> int:
@@ -131,6 +137,11 @@ def numbers(path: str | Path) -> dict[str, int]:
     except OSError:
         return {}
     return {words[0].rstrip(":"): int(words[1]) for words in lines if words[1:] and words[1].isdecimal()}
+
+
+def _whole_kib(pid: int) -> int:
+    status = numbers(f"/proc/{pid}/status")
+    return sum(status.get(name, 0) for name in ("RssAnon", "RssShmem", "VmSwap"))
 
 
 def _resident_kib(rollup: dict[str, int]) -> int:
