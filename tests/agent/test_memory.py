@@ -4,6 +4,8 @@ from rota.agent.memory import MemoryWatch
 from rota.runner import memory
 from rota.runner.memory import Reading
 
+from harness import until
+
 M = 1 << 20
 
 
@@ -26,6 +28,16 @@ def test_an_idle_worker_goes_before_a_larger_task():
 def test_a_booking_without_a_limit_protects_a_task_only_within_it():
     readings = {1: reading(400, 400), 2: reading(150, 100), 3: reading(20)}
     assert MemoryWatch(300 * M).choose(readings, []) == [2]
+
+
+def test_a_node_that_offers_more_than_its_cgroup_has_is_short_before_the_kernel_says_so(tmp_path):
+    watch, slot_cgroups = MemoryWatch(10_000 * M), [str(tmp_path / "slot")]
+    readings = {1: reading(300), 2: reading(190)}
+    (tmp_path / "memory.max").write_text(f"{500 * M}\n")
+    (tmp_path / "memory.stat").write_text(f"anon {495 * M}\nshmem 0\n")
+    assert watch.choose(readings, slot_cgroups) == [], "the readings may be older than the shortage"
+    assert until(lambda: watch.choose(readings, slot_cgroups)) == [1]
+    assert watch.choose(readings, slot_cgroups) == []
 
 
 def test_version_2_is_read_without_the_page_cache(tmp_path):

@@ -11,7 +11,7 @@ import rota
 from rota.client.forked import ForkedExecutor
 from rota.runner import memory
 
-from harness import ROTA, Cluster, commands_below, gate, until
+from harness import ROTA, Cluster, gate, until
 
 HOG = "import os, time; hoard = b'x' * (%d << 20)\nwhile not os.path.exists('gate'): time.sleep(0.02)"
 WAYS = {"cgroup": [], "watch": ["--no-cgroups"]}
@@ -161,26 +161,3 @@ def test_the_kernel_too_takes_the_unbooked_task_though_it_is_the_smaller(box, bo
         executor.submit(*holding(400, 0)).result(60)
     assert boxed.causes(boxed.client.wait(boxed.shell("kill -9 $$"))) == ["signal"]
     assert finish(boxed, booked) == ["succeeded"]
-
-
-def test_a_node_that_offers_more_than_it_has_is_short_before_the_kernel_says_so(box, boxed):
-    creep = f"""if True:
-        import pathlib, time
-        from rota.runner.memory import of_cgroup
-        hoard = []
-        while not pathlib.Path("gate").exists(): time.sleep(0.02)
-        while (left := (494 << 20) - of_cgroup(pathlib.Path("{box}"))) > 0:
-            hoard.append(b"x" * (left // 2 + 4096))
-        time.sleep(600)
-    """
-    job = boxed.client.submit([sys.executable, "-c", creep], cwd=boxed.cwd)
-
-    def has_a_spare_runner():  # whose start would take the last of the memory
-        runners = list(commands_below(boxed.pid("agent")))
-        return len(runners) == 2 and all(runner.status() == "sleeping" for runner in runners)
-
-    until(has_a_spare_runner)
-    assert finish(boxed, job) == ["failed"]
-    job = boxed.client.show(job)
-    assert job.failures[0].message.endswith("with none booked; book what it needs with --mem")
-    assert "ran short, and it used" in job.failures[0].message
