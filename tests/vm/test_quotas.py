@@ -1,4 +1,4 @@
-"""A personal cluster whose state is on NFS, under a quota. `df` does not show it, and a write fails only at its close."""
+"""A personal cluster on NFS, under a quota. `df` does not show that, and a write fails only at its close."""
 
 import shlex
 
