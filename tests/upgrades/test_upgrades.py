@@ -111,7 +111,9 @@ class Installation:
         [previous] = Path(PREVIOUS_PYTHON).parents[1].glob("lib/python*/site-packages/rota")
         shutil.copytree(previous, self._package)
 
-    def upgrade(self):
+    def upgrade(self, cluster):
+        # The old agent imports its gauges a second after its start, and dies if the files are gone just then.
+        until(lambda: cluster.json("nodes", program=[self.python, "-m", "rota"])[0]["load"] is not None)
         shutil.rmtree(self._package)
         shutil.copytree(Path(rota.__file__).parent, self._package, copy_function=shutil.copy)
 
@@ -123,7 +125,7 @@ def installation(tmp_path):
 
 def test_pip_install_over_a_running_personal_cluster_and_then_any_command(fresh, installation):
     work = Workload(fresh, installation.python)
-    installation.upgrade()
+    installation.upgrade(fresh)
     assert versions(fresh) == [PREVIOUS_VERSION] * 2
     fresh.rota("nodes", program=[installation.python, "-m", "rota"])
     assert versions(fresh) == [VERSION] * 2 and alive(work.first_runner)
@@ -154,7 +156,7 @@ def test_pip_install_over_a_running_personal_cluster_and_then_nothing(fresh, ins
         fresh.rota(
             "submit", "--after", f"{earlier}:any", "--", "sh", "-c", "echo $ROTA_JOB >> ran", program=old
         )
-    installation.upgrade()
+    installation.upgrade(fresh)
     (fresh.cwd / "gate").touch()
     stdout, stderr = executor.communicate(timeout=120)
     assert stdout == "exit_code 1 2\n", stderr
@@ -342,11 +344,11 @@ def test_hosts_that_the_previous_release_borrowed_finish_their_job(farm, lab):
 
 
 def test_a_spare_runner_from_before_the_files_were_replaced_is_not_used(fresh, installation):
-    installation.upgrade()
+    installation.upgrade(fresh)
     program = [installation.python, "-m", "rota"]
     fresh.rota("nodes", program=program)
     [spare] = until(lambda: commands_below(fresh.pid("agent")))
-    installation.upgrade()
+    installation.upgrade(fresh)
     runner = fresh.rota("run", "--", "sh", "-c", "echo $PPID", program=program).stdout
     assert int(runner) != spare.pid
 
