@@ -248,7 +248,9 @@ class World:
         if lenders := [other for other in own if other.lends_to(slot.job)]:
             own = [other for other in own if other.batches]
         lendable = {cpu for other in lenders for cpu in other.record.cpus}
-        assert set(allotment.borrowed) <= lendable, "only its own lenders lend"
+        if lenders and allotment.cpus > 1:
+            lendable |= {cpu for other in own if other.awaits for cpu in other.record.cpus}
+        assert set(allotment.borrowed) <= lendable, "only its own lenders lend, or for a wide job its owner's"
         # For such a job, tasks that wait count for their GPUs alone.
         working = {other.record.id for other in own if not (lenders and other.awaits)}
         own = [other.record for other in own]

@@ -71,3 +71,9 @@ def test_a_long_poll_gets_a_heartbeat_each_second(cluster, monkeypatch):
     monkeypatch.setattr(silence, "heard_from", heard.append)
     view = cluster.client._connection.request_once("GET", f"/jobs/{job}", dict, {"wait": 2.5})
     assert view["id"] == job and len(heard) > 1
+
+
+def test_a_wait_keeps_its_timeout_against_a_stopped_server(fresh):
+    job = fresh.serve().shell(gate())
+    with stopped(fresh.server):
+        assert f"nothing is known of {job}" in fresh.rota("wait", "--timeout", "1s", job, status=1).stderr

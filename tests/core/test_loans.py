@@ -170,7 +170,6 @@ def test_having_a_node_or_a_queue_alone_does_not_keep_lender_and_borrower_apart(
             "needs 4B of memory; n1 has 2B of memory free while job 1",
         ),
         ({"gpus": 1}, {"gpus": 1}, "needs 1 GPU; n1 has 0 GPUs free while job 1"),
-        ({"total": 2}, {"cpus": 2}, "needs 2 CPUs; n1 has 1 CPU free while job 1"),
         ({"total": 2}, {"where": Where(exclusive=True)}, "needs a node alone; n1 runs 1 job while job 1"),
     ],
 )
@@ -179,6 +178,22 @@ def test_what_cannot_be_lent_is_named(world, outer, inner, said):
     assert str(world.reason(children[0])).startswith(said + " waits in rota: a waiting task lends only CPUs")
     assert len(world.why(children[0]).blockers) == 1
     assert "run job 1 with less" in world.why(children[0]).advice[0]
+
+
+def test_waiting_tasks_of_one_user_pool_their_cpus_for_a_wider_job(world):
+    parents = world.submit(2)
+    first, second = (nest(world, slot, cpus=2) for slot in world.slots(parents))
+    assert world.running() == [parents, parents, first]
+    world.finish(first)
+    world.end(world.slots(parents)[0])
+    world.close_slots()
+    assert world.running() == [parents, second]
+
+
+def test_those_of_two_users_do_not_and_the_reason_names_the_other(world):
+    [ours], [theirs] = (world.slots(world.submit(owner=owner)) for owner in ("ada", "bob"))
+    child, _ = nest(world, ours, cpus=2), nest(world, theirs, cpus=2, owner="bob")
+    assert "needs 2 CPUs; n1 has 1 CPU free while job 2 waits in rota" in str(world.reason(child))
 
 
 def test_a_limit_on_gpus_that_the_waiting_task_fills_is_named(world):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import sqlite3
 import subprocess
 import sys
@@ -79,6 +80,29 @@ def test_a_task_prints_and_ends_on_a_full_disk_and_nothing_is_lost(small, disk, 
     assert small.client.output(job).split() == lines(small.cwd / "count")
     assert small.causes(job) == small.causes(waiting) == ["success"]
     until(lambda: not small.rota("ls").stderr)
+
+
+def test_quick_tasks_results_and_files_outlast_a_full_disk_and_a_restart(small, disk, tmp_path):
+    def gated():
+        subprocess.run(f"touch called; {gate()}", shell=True)
+        return bytes(5 << 20)
+
+    (work := tmp_path / "work").mkdir()
+    command = ["sh", "-c", f"echo >> {tmp_path}/ran; {gate(tmp_path / 'gate')}; echo kept > made"]
+    job = small.client.submit(command, cwd=work, snapshot=True, rerun=False)
+    with small.executor(name="calls", rerun=False) as executor:
+        future = executor.submit(gated)
+        until(lambda: (tmp_path / "ran").exists() and (tmp_path / "called").exists())
+        fill(small, disk)
+        (tmp_path / "gate").touch()
+        time.sleep(6)  # longer than either has run
+        small.kill("agent")
+        disk.clear()
+        assert len(future.result(timeout=60)) == 5 << 20
+    small.rota("wait", job.id)
+    assert (work / "made").read_text() == "kept\n" and small.causes(job) == small.causes("calls") == [
+        "success"
+    ]
 
 
 def test_a_disk_that_a_running_job_has_filled_can_be_left_with_cancel_and_rm(small, disk):
@@ -211,6 +235,20 @@ def test_a_daemon_without_descriptors_loses_no_result(fresh, daemon):
             bytes([n]) * (1 << 20) for n in range(6)
         ]
     assert fresh.causes(1) == ["success"] * 6
+
+
+def test_a_server_at_its_hard_limit_names_it_and_still_serves(fresh):
+    fresh.serve()
+    taken = len(os.listdir(f"/proc/{fresh.server.pid}/fd"))
+    resource.prlimit(fresh.server.pid, resource.RLIMIT_NOFILE, (taken + 20,) * 2)
+    with contextlib.ExitStack() as stack:
+        first = stack.enter_context(fresh.executor())
+        assert first.submit(abs, -1).result(timeout=60) == 1
+        with pytest.raises(rota.RotaError, match=f"its limit of {taken + 20} open files"):
+            for _ in range(20):
+                stack.enter_context(fresh.executor()).submit(abs, -1).result(timeout=60)
+        assert len(first.submit(bytes, 1 << 20).result(timeout=60)) == 1 << 20
+        assert fresh.json("ls")
 
 
 def test_a_slot_lets_go_of_the_arguments_of_its_earlier_calls(fresh, disk):

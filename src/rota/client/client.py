@@ -29,7 +29,7 @@ from rota.client.operating import OperatingVerbs
 from rota.client.periods import Moment
 from rota.client.pools import PoolVerbs, Step
 from rota.client.sharing import SharingVerbs
-from rota.errors import NotFoundError, RefusedError, UsageError
+from rota.errors import NotFoundError, RefusedError, UnreachableError, UsageError
 from rota.model.dialects import Reach
 from rota.model.jobs import After, Condition, State
 from rota.model.limits import MAX_ID, MAX_NAME_LENGTH, MAX_STATUSES, check_number
@@ -48,12 +48,13 @@ from rota.model.views import (
     Status,
     TaskView,
 )
-from rota.wire import api
+from rota.wire import api, http
 
 if TYPE_CHECKING:
     from rota.model.deliveries import Fetched
 
 T = TypeVar("T")
+_LAST_LOOK_S = 10  # past a timeout; a cluster may have to start
 _LONG_POLL_S = 30.0
 _CANDIDATES = 10
 _TASK_DIGITS = len(str(MAX_ID))
@@ -233,14 +234,9 @@ class Client(NodeVerbs, OperatingVerbs, PoolVerbs, SharingVerbs):
             # The first request does not wait, so that only a new wait may start a stopped cluster.
             wait_s = min(max(deadline - time.monotonic(), 0), _LONG_POLL_S) if resuming else 0
             query = {"wait": wait_s, "waiter": own_task.slot() or None}
-            view: JobDetail | TaskView
-            if target.task is None:
-                view = self._connection.request(
-                    "GET", f"/jobs/{target.job}", JobDetail, query, resuming=resuming
-                )
-            else:
-                path = f"/jobs/{target.job}/tasks/{target.task}"
-                view = self._connection.request("GET", path, TaskView, query, resuming=resuming)
+            view = self._connection.persist(
+                partial(self._look_at, target, query, deadline), resuming=resuming
+            )
             if view.state.finished:
                 return view if isinstance(view, JobDetail) else self.show(target.job)
             reason = view.reason if isinstance(view, JobDetail) else None
@@ -250,6 +246,18 @@ class Client(NodeVerbs, OperatingVerbs, PoolVerbs, SharingVerbs):
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"{target} is still {view.state}")
             resuming = True
+
+    def _look_at(self, target: Target, query: dict[str, Any], deadline: float) -> JobDetail | TaskView:
+        ask, path = self._connection.request_once, f"/jobs/{target.job}"
+        timeout_s = min(max(deadline - time.monotonic(), 0) + _LAST_LOOK_S, http.TIMEOUT_S)
+        try:
+            if target.task is None:
+                return ask("GET", path, JobDetail, query, timeout_s=timeout_s)
+            return ask("GET", f"{path}/tasks/{target.task}", TaskView, query, timeout_s=timeout_s)
+        except UnreachableError as error:
+            if time.monotonic() >= deadline + _LAST_LOOK_S:
+                raise TimeoutError(f"nothing is known of {target}: {error.message}") from None
+            raise
 
     def cancel(self, job: JobRef) -> JobView:
         """Cancel a job or one task. It has finished once its processes are gone; `wait` waits for that."""

@@ -1,4 +1,5 @@
 """A task that waits in rota lends its CPUs to the jobs that it submitted, and to those that it waits for.
+A job that is wider than that borrows from its owner's other waiting tasks too, where they would otherwise deadlock.
 
 A borrowed CPU is named by the slot that first took it from the node. Of the slots that hold it, the oldest is counted
 for it, and the newest may use it or lend it on. So loans follow from the stored allotments alone, and outlast a restart
@@ -46,7 +47,19 @@ def lenders(cluster: Cluster, job: LiveJob) -> list[LiveSlot]:
         return []
     keys = {*job.record.ancestors, *cluster.awaited.get(job.record.id, ())}
     found = (cluster.waiting[key] for key in sorted(keys, reverse=True) if key in cluster.waiting)
-    return [slot for slot in found if slot.lends_to(job) and is_waiting(cluster, slot)]
+    own = [slot for slot in found if slot.lends_to(job) and is_waiting(cluster, slot)]
+    return own + _neighbours(cluster, job, own) if job.record.terms.request.cpus > 1 else own
+
+
+def _neighbours(cluster: Cluster, job: LiveJob, own: list[LiveSlot]) -> list[LiveSlot]:
+    """Its owner's other waiting tasks, on nodes where it could otherwise never have enough CPUs."""
+    return [
+        slot
+        for node in dict.fromkeys(slot.node for slot in own)
+        if node.record.cpus - held_by_waiters(cluster, node, own).cpus < job.record.terms.request.cpus
+        for slot in waiting_on(cluster, node)
+        if slot not in own and slot.job.user is job.user and slot.job is not job
+    ]
 
 
 def spare(slot: LiveSlot, ignored: Container[int] = ()) -> list[Cpu]:

@@ -214,6 +214,7 @@ class Calls:
             "retried": (python.retried_modules, python.retried_stop),
             "copy_of": around.opened.work.cwd if around.snapshot else None,
             "is_away": not around.opened.shares_disk,
+            "is_beside_server": around.is_beside_server,
             "opens": str(around.desk.opens) if around.snapshot else None,
         }
         setup_file = around.desk.path / "worker.pickle"

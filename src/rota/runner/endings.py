@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from rota.model.tasks import Cause
+from rota.model.tasks import Cause, Ending
 from rota.runner.journal import Journal
 from rota.runner.surroundings import Surroundings
 from rota.wire.slots import Ended, Returned
@@ -30,6 +30,8 @@ class Endings:
         """A task whose result found no room runs again if the node has none for anything."""
         cause = ended.ending.cause
         if cause is Cause.NODE_LOST or (cause is Cause.FILES_LOST and self._around.fault()):
-            self._journal.add(Returned(0, 0, f"it has no room in {self._around.desk.path}"))
-            return replace(ended, ending=replace(ended.ending, cause=Cause.NODE_LOST))
+            fault = f"has no room in {self._around.desk.path}"
+            self._journal.add(Returned(0, 0, f"it {fault}"))
+            detail = f"{self._around.place.node} {fault} for the task's result or files"
+            return replace(ended, ending=Ending(Cause.NODE_LOST, detail=detail))
         return ended

@@ -31,33 +31,38 @@ def keep(directory: str, blocks: Iterable[bytes]) -> bytes:
     return hashed.hexdigest().encode()
 
 
-def keep_patiently(directory: str, value: bytes, took_s: float) -> bytes:
-    """Waiting for room is worth as long as the call took, which is what making the value again would cost."""
+def keep_patiently(directory: str, value: bytes, took_s: float, *, is_beside_server: bool) -> bytes:
+    """Waiting for room is worth as long as the call took, which is what making the value again would cost.
+
+    Beside the server a full disk has paused everything, so there it waits for as long as that lasts.
+    """
     deadline, has_said = time.monotonic() + took_s, False
     while True:
         tried_at = time.monotonic()
         try:
-            _check_room(directory, len(value))
+            if not _has_room(directory, len(value)):  # trying would fill the disk for others
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             return keep(directory, [value])
         except OSError as error:
-            if error.errno not in _NO_ROOM or took_s < _LOOK_AGAIN_S or tried_at > deadline:
+            is_paused = is_beside_server and is_nodes_fault(directory, value, error)
+            is_worth_it = error.errno in _NO_ROOM and took_s >= _LOOK_AGAIN_S and tried_at <= deadline
+            if not is_paused and not is_worth_it:
                 raise
             if not has_said:
                 has_said, why = True, why_not("its result", value, directory, error)
-                print(f"[rota: {why}; it waits {took_s:,.0f} s for room]", file=sys.__stderr__, flush=True)
+                print(f"[rota: {why}; it waits for room]", file=sys.__stderr__, flush=True)
         time.sleep(max(_LOOK_AGAIN_S, _RESTS * (time.monotonic() - tried_at)))
 
 
-def is_nodes_fault(value: bytes, error: OSError) -> bool:
+def is_nodes_fault(directory: str, value: bytes, error: OSError) -> bool:
     """Any node should have room for a small value."""
-    return error.errno in _NO_ROOM and len(value) <= _SMALL_BYTES
+    return error.errno in _NO_ROOM and (len(value) <= _SMALL_BYTES or not _has_room(directory, _SMALL_BYTES))
 
 
 def why_not(what: str, value: bytes, directory: str, error: OSError) -> str:
     return f"{what} of {len(value) / 2**20:,.1f}M cannot be stored in {directory}: {error.strerror}"
 
 
-def _check_room(directory: str, size_bytes: int) -> None:
+def _has_room(directory: str, size_bytes: int) -> bool:
     disk = os.statvfs(os.path.dirname(directory))
-    if disk.f_blocks and disk.f_bfree * disk.f_frsize < size_bytes:
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    return not disk.f_blocks or disk.f_bfree * disk.f_frsize >= size_bytes

@@ -346,24 +346,34 @@ class Slot:
             usage = Usage(started_at, ended - since, cpu_s, tree.peak_bytes or None)
             if isinstance(program, Commands):
                 misplaced = program.clear()
-                patience_s = 0 if ending.cause is Cause.CANCELLED else ended - since
+                patience_s = None if ending.cause is Cause.CANCELLED else ended - since
                 lost = self._send_files(turn, patience_s) or misplaced
                 if lost and ending.cause is Cause.SUCCESS:
                     ending = Ending(Cause.FILES_LOST, detail=lost)
                 elif ending.cause not in (Cause.SUCCESS, Cause.CANCELLED):
-                    self._send_files(turn, 0, returns=False)
+                    self._send_files(turn, None, returns=False)
             self._report(turn, Ended(turn.run.batch, turn.next, ending, [usage]))
 
     def _await_room(self, turn: _Turn, patience_s: float, size_bytes: int) -> None:
         """For the files that a task wrote in its copy. Waiting is worth as long as making them again would take."""
         deadline, desk = time.monotonic() + patience_s, self._around.desk.path
-        if patience_s < _ROOM_S or faults.has_room(desk, size_bytes):
-            return
-        said = f"its files need {format_size(size_bytes)} in {desk}; it waits {format_duration(patience_s)} for room"
-        self._capture.note((turn.run.batch, turn.next), said)
-        while not self._verdict and time.monotonic() < deadline and not faults.has_room(desk, size_bytes):
-            self._wait(time.monotonic() + _ROOM_S)
-        self._verdict = None
+
+        def must_wait() -> bool:
+            if self._around.is_beside_server and not faults.has_room(desk, 0):
+                return True
+            return (
+                patience_s >= _ROOM_S
+                and time.monotonic() < deadline
+                and not faults.has_room(desk, size_bytes)
+            )
+
+        if must_wait():
+            said = f"its files need {format_size(size_bytes)} in {desk}, and wait for room"
+            self._capture.note((turn.run.batch, turn.next), said)
+            self._go_late(turn)
+            while not self._verdict and must_wait():
+                self._wait(time.monotonic() + _ROOM_S)
+            self._verdict = None
 
     def _close_console(self, turn: _Turn, patience_s: float) -> None:
         if console := self._console:
@@ -375,13 +385,14 @@ class Slot:
                 self._capture.note((turn.run.batch, turn.next), note)
             self._capture.add((turn.run.batch, turn.next), unseen)
 
-    def _send_files(self, turn: _Turn, patience_s: float, *, returns: bool = True) -> str | None:
+    def _send_files(self, turn: _Turn, patience_s: float | None, *, returns: bool = True) -> str | None:
         """Says why some did not go, if so."""
         if not self._opened.work.snapshot:
             return None
         from rota.runner import collecting
 
-        batch, task, await_room = turn.run.batch, turn.next, partial(self._await_room, turn, patience_s)
+        batch, task = turn.run.batch, turn.next
+        await_room = None if patience_s is None else partial(self._await_room, turn, patience_s)
         entries, notes, lost = (
             collecting.results(self._around, await_room=await_room)
             if returns

@@ -72,6 +72,11 @@ class Surroundings:
         except (OSError, RotaError) as error:
             raise CannotStartError(f"its files cannot be set up on {self.place.node}: {error}") from None
 
+    @property
+    def is_beside_server(self) -> bool:
+        """Then a full disk has paused the whole cluster, and giving a result up would gain nothing."""
+        return "ROTA_HOME" in self.place.env
+
     def fault(self, known: str | None = None) -> str | None:
         """What is wrong with the node, if anything."""
         return (

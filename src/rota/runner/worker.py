@@ -85,6 +85,7 @@ class Setup(TypedDict):
     copy_of: NotRequired[str | None]  # the submit directory, if the worker is in a snapshot of it
     is_away: NotRequired[bool]  # the node lacks that directory
     opens: NotRequired[str | None]
+    is_beside_server: NotRequired[bool]
 
 
 class Process:
@@ -299,12 +300,18 @@ class Worker:
                     file.flush()
         if len(value) <= _INLINE_BYTES:
             return flags, label, value
+        return self._leave_in_file(flags, label, value, time.monotonic() - started)
+
+    def _leave_in_file(
+        self, flags: int, label: bytes, value: bytes, took_s: float
+    ) -> tuple[int, bytes, bytes]:
+        results, is_beside_server = self._setup["results"], self._setup.get("is_beside_server", False)
         try:
-            digest = result_files.keep_patiently(self._setup["results"], value, time.monotonic() - started)
+            digest = result_files.keep_patiently(results, value, took_s, is_beside_server=is_beside_server)
         except OSError as error:
             what = f"its {label.decode().split()[0]}" if flags else "its result"
-            why = result_files.why_not(what, value, self._setup["results"], error)
-            flags = FAILED | UNSTORED | REFUSED * result_files.is_nodes_fault(value, error)
+            why = result_files.why_not(what, value, results, error)
+            flags = FAILED | UNSTORED | REFUSED * result_files.is_nodes_fault(results, value, error)
             return flags, why.encode(errors="backslashreplace"), b""
         return flags | IN_FILE, label, digest
 

@@ -24,7 +24,12 @@ class DiskWarning:
         self._refused: tuple[int, int, float] | None = None
 
     def file_waits(self, job: int, size_bytes: int) -> None:
-        self._refused = job, size_bytes, time.monotonic()
+        if not self._writer.disk.is_full:  # or that is the news, and this would outlast it
+            self._refused = job, size_bytes, time.monotonic()
+
+    def file_came(self, job: int) -> None:
+        if self._refused and self._refused[0] == job:
+            self._refused = None
 
     async def update(self) -> None:
         kind, said = self._trouble()
@@ -43,8 +48,8 @@ class DiskWarning:
                 f"{disk.refusal.message}. Tasks run on, but nothing is stored or started until it has room",
             )
         left = f"{disk.directory} has {format_size(disk.free_bytes)} left"
-        if self._refused and time.monotonic() < self._refused[2] + _WAITING_S:
-            job, size_bytes, _ = self._refused
+        job, size_bytes, refused_at = self._refused or (0, 0, 0)
+        if job in self._writer.cluster.jobs and time.monotonic() < refused_at + _WAITING_S:
             return (
                 "file",
                 f"the server's disk is too full for {format_size(size_bytes)} from job {job}: {left}",

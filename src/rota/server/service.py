@@ -20,6 +20,7 @@ from rota.server.auth import Auth, account_name
 from rota.server.census import Census
 from rota.server.consoles import Consoles
 from rota.server.curves import Recorder
+from rota.server.descriptors import Descriptors
 from rota.server.disk import Disk
 from rota.server.disk_warning import DiskWarning
 from rota.server.executors import Executors
@@ -58,6 +59,7 @@ class Service:
         self.directories, self.couriers = self.agents.directories, self.agents.couriers
         self.executors = Executors(self.writer, self.disk_warning)
         self.consoles = Consoles(self.writer, self.agents)
+        self.descriptors = Descriptors()
         self.stopping = asyncio.Event()
         self.going_down = False
         self.went_down = False  # asked to stay stopped, as against being restarted
@@ -115,6 +117,8 @@ class Service:
         A new warning ends the wait too, since it travels with the reply.
         """
         level = self.disk_warning.level
+        if timeout_s and not self.going_down and not condition():
+            self.descriptors.check_one_may_stay(len(self.auth.connections))
         with self.writer.watch(job) as changed, contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while not condition() and not self.stopping.is_set() and level == self.disk_warning.level:

@@ -20,6 +20,16 @@ async def send(socket: Socket, messages: list[Any]) -> None:
     await socket.send_bytes(msgspec.msgpack.encode(messages))
 
 
+async def refuse(socket: Socket, refusal: RotaError) -> None:
+    """After accepting, since a refused WebSocket cannot say why."""
+
+    async def tell() -> None:
+        raise refusal
+
+    await socket.accept()
+    await converse(socket, tell())
+
+
 async def converse(socket: Socket, *halves: Coroutine[Any, Any, None]) -> None:
     """Run the halves of a conversation until one ends. The peer is told of a refusal."""
     tasks = [asyncio.create_task(half) for half in halves]

@@ -60,6 +60,11 @@ class Courier:
             if job == self._job:
                 raise
             return Fetched()
+        except RefusedError as error:
+            if job == self._job:
+                raise
+            way_out = f"`rota fetch {job} --to DIR` and then `rota rm {job}` move them out of the way"
+            raise RefusedError(f"those of job {job} come first: {error.message}; {way_out}") from None
 
     def _land(
         self,

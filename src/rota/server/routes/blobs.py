@@ -48,6 +48,8 @@ async def put_blob(state: State, request: Call, blob: FromPath[str], job: Option
         if job:
             service.disk_warning.file_waits(job, size_bytes)
         raise
+    if job:
+        service.disk_warning.file_came(job)
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from rota.model import jobs, limits, submissions
 from rota.model.proxies import check, check_key
 from rota.model.tasks import parse_signal
 from rota.model.views import JobDetail, JobView, NodeWork, Outlook, TaskView
-from rota.server import changes, logs, proxies, retrying, statuses, views, waits
+from rota.server import changes, logs, proxies, retrying, sockets, statuses, views, waits
 from rota.server.auth import USERS, Caller
 from rota.server.routes.requests import (
     Call,
@@ -334,6 +334,11 @@ async def executor_link(
     waiter: Waiter = "",
 ) -> None:
     service = service_of(state)
+    try:
+        service.descriptors.check_one_may_stay(len(service.auth.connections))
+    except UnreachableError as refusal:
+        await sockets.refuse(socket, refusal)
+        return
     with service.agents.waits.during(waiter, caller_of(socket).user, job):
         await service.executors.serve(socket, protocol, job, client, cursor, notes)
 
