@@ -50,16 +50,6 @@ def test_files_that_cannot_land_after_a_run_are_kept(beside_disk):
     assert "its files cannot be brought back: cannot write log: the disk at DISK is full" in said
 
 
-def test_a_job_whose_files_wait_behind_anothers_names_that_one(beside_disk):
-    printed, said = beside_disk("""
-        cd disk; rota run --name large --snapshot -- sh -c 'head -c 30M /dev/zero > large'
-        rota run --name small --snapshot -- sh -c 'echo hi > small'
-        rota rm large; rota fetch small; cat small
-    """)
-    assert printed == "hi\n"
-    assert "come first: cannot write large: the disk at DISK is full; `rota fetch" in said
-
-
 def test_a_file_that_a_call_changed_in_place_is_not_left_half_written(cluster, beside_disk):
     code = """
         import rota

@@ -182,10 +182,10 @@ def test_what_cannot_be_lent_is_named(world, outer, inner, said):
 
 def test_waiting_tasks_of_one_user_pool_their_cpus_for_a_wider_job(world):
     parents = world.submit(2)
-    first, second = (nest(world, slot, cpus=2) for slot in world.slots(parents))
+    second, first = (nest(world, slot, cpus=2) for slot in world.slots(parents))
     assert world.running() == [parents, parents, first]
     world.finish(first)
-    world.end(world.slots(parents)[0])
+    world.end(world.slots(parents)[1])
     world.close_slots()
     assert world.running() == [parents, second]
 

@@ -7,6 +7,7 @@ import sqlite3
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 
@@ -179,6 +180,17 @@ def test_the_files_of_a_long_task_wait_for_room_on_its_node(fresh, disk, tmp_pat
     disk.clear()
     fresh.rota("wait", job.id)
     assert ((work / "large").stat().st_size, fresh.causes(job)) == (30 << 20, ["success"])
+
+
+def test_a_job_whose_files_wait_behind_anothers_names_that_one(fresh, disk):
+    (work := disk.path / "work").mkdir()
+    disk.fill(leaving_mb=2)
+    run = partial(fresh.rota, "run", "--snapshot", "--", "sh", "-c", cwd=work, status=1)
+    run("head -c 5M /dev/zero > large")
+    assert "those of job 1 come first: cannot write large" in run("echo hi > small").stderr
+    fresh.rota("rm", 1)
+    fresh.rota("fetch", 2)
+    assert os.listdir(work) == ["small"]
 
 
 def test_a_node_with_a_full_home_is_benched_with_the_reason_and_costs_no_task_anything(fresh, disk):
