@@ -55,6 +55,7 @@ class Sky(World):
         super().__init__(directory)
 
     def step(self):
+        self._batches = {key: job.record.batches for key, job in self.cluster.jobs.items()}
         happened = step(self.cluster, self.now)
         if happened:
             with self.store.database.transaction():
