@@ -163,7 +163,8 @@ def test_what_a_snapshot_leaves_out_is_linked_in_where_the_directory_is(project)
     *read, directory = done.stdout.split()
     assert read == ["old", "KEY=1", str(300 << 20)] and directory != str(project.cwd)
     assert re.search(r"(?s)have the directory: data/.*secrets.*\.env.*used in place: huge.bin", done.stderr)
-    assert project.client.show(project.client.ls(limit=1)[0]).snapshot_bytes < 1_000
+    # Not nearer to nothing, since it may hold the editable installs of an activated environment.
+    assert project.client.show(project.client.ls(limit=1)[0]).snapshot_bytes < 100 << 20
 
 
 def test_a_task_is_told_that_it_has_copied_a_link_and_not_the_data(project):
