@@ -53,12 +53,14 @@ def step(cluster: Cluster, now: Now) -> list[Event]:
 
 def next_deadline(cluster: Cluster) -> float | None:
     """When a step is due even without input, on the monotonic clock."""
-    deadlines = [entry[0] for entry in cluster.backoffs[:1]]
-    deadlines += islice(cluster.warm_until.values(), 1)
-    deadlines += cluster.silent_until.values()
-    deadlines += (node.bench.until for node in cluster.benched.values() if node.bench)
-    deadlines += filter(None, [cluster.replan_at])
-    return min(deadlines, default=None)
+    deadlines = [*islice(cluster.warm_until.values(), 1), *cluster.silent_until.values()]
+    if cluster.backoffs:
+        deadlines.append(cluster.backoffs[0][0])
+    if cluster.benched:
+        deadlines += (node.bench.until for node in cluster.benched.values() if node.bench)
+    if cluster.replan_at:
+        deadlines.append(cluster.replan_at)
+    return min(deadlines) if deadlines else None
 
 
 def _return_hosts(cluster: Cluster, job: LiveJob, now: Now) -> None:
@@ -72,10 +74,16 @@ def _expire(cluster: Cluster, now: Now) -> None:
         return entry[1] <= now.monotonic
 
     cluster.replan |= cluster.replan_at is not None and cluster.replan_at <= now.monotonic
-    proxies.hold_expired(cluster, now)
-    attempts.end_backoffs(cluster, now)
-    health.end_benches(cluster, now)
-    for slot, _ in list(takewhile(due, cluster.warm_until.items())):
-        batching.release(cluster, cluster.slots[slot])
-    for name, _ in list(filter(due, cluster.silent_until.items())):
-        membership.lose(cluster, cluster.nodes[name], now)
+    # Every round comes through here, and most have nothing of the kind.
+    if cluster.expiries:
+        proxies.hold_expired(cluster, now)
+    if cluster.backoffs:
+        attempts.end_backoffs(cluster, now)
+    if cluster.benched:
+        health.end_benches(cluster, now)
+    if cluster.warm_until:
+        for slot, _ in list(takewhile(due, cluster.warm_until.items())):
+            batching.release(cluster, cluster.slots[slot])
+    if cluster.silent_until:
+        for name, _ in list(filter(due, cluster.silent_until.items())):
+            membership.lose(cluster, cluster.nodes[name], now)

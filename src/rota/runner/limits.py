@@ -53,6 +53,7 @@ class Limits:
     def sample(self, *, is_idle: bool) -> Ending | None:
         """Look at the tree, and say if it must end."""
         started = time.process_time()
+        self._gauge.lower_score()
         if self._opened.is_anchor:  # its forks are limited in their own slots
             self._measure(self._tree.spawned(), is_idle=False)
             ending = None

@@ -32,9 +32,10 @@ class Gauge:
 
     def __init__(self, directory: Directory) -> None:
         self._file = self._score = None
+        self._own_score = self._set_to = b""
         with contextlib.suppress(OSError):
             self._score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
-            self._own_score = os.pread(self._score, 16, 0)
+            self._own_score = self._set_to = os.pread(self._score, 16, 0)
         with contextlib.suppress(OSError):
             self._file = os.open(directory.memory, os.O_WRONLY | os.O_CREAT, 0o600)
 
@@ -43,22 +44,22 @@ class Gauge:
             with contextlib.suppress(OSError):  # a full disk must not end the task
                 os.pwrite(self._file, _READING.pack(*reading), 0)
 
-    @contextlib.contextmanager
-    def killed_first(self) -> Iterator[None]:
-        """The kernel's OOM killer takes what is started meanwhile before anything else.
+    def raise_score(self) -> None:
+        """The kernel's OOM killer takes what is started from now on before anything else.
 
-        The child inherits the score. Setting it there would cost the start by vfork.
+        A child inherits the score. Setting it there would cost the start by vfork.
         """
         self._set_score(_KILLED_FIRST)
-        try:
-            yield
-        finally:
-            self._set_score(None)
 
-    def _set_score(self, score: bytes | None) -> None:
-        if self._score is not None:
+    def lower_score(self) -> None:
+        """Not after each start, which would slow quick tasks. Until then any larger process still goes first."""
+        self._set_score(self._own_score)
+
+    def _set_score(self, score: bytes) -> None:
+        if self._score is not None and score != self._set_to:
+            self._set_to = score
             with contextlib.suppress(OSError):
-                os.write(self._score, score or self._own_score)
+                os.write(self._score, score)
 
 
 def read(directory: Directory) -> Reading | None:

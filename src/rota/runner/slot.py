@@ -94,9 +94,9 @@ class Slot:
         self._is_anchor, self._is_forked = opened.is_anchor, opened.is_forked
         stays_outside = opened.request.memory_bytes is not None or self._is_forked
         has_booked = opened.request.memory_bytes or opened.booked_bytes
-        spawning = contextlib.nullcontext if has_booked else gauge.killed_first
-        self._tree = Tree(entrances, opened.work.rlimits, spawning, stays_outside=stays_outside)
-        self._limits = Limits(opened, place, self._tree, gauge)
+        before_spawn = None if has_booked else gauge.raise_score
+        self._tree = Tree(entrances, opened.work.rlimits, before_spawn, stays_outside=stays_outside)
+        self._limits, self._gauge = Limits(opened, place, self._tree, gauge), gauge
         self._capture = Capture(self._journal, opened.output_limit_bytes)
         self._around = Surroundings(opened, place)
         self._program: Program
@@ -138,6 +138,7 @@ class Slot:
                 continue
             if not self._tree.alive:
                 self._limits.emptied()
+                self._gauge.lower_score()
             self._journal.announce()
             alone_since = self._link.alone_since
             if self._closing or (

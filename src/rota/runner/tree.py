@@ -26,11 +26,11 @@ class Tree:
         self,
         entrances: list[int],
         soft_limits: dict[str, int | None],
-        spawning: Callable[[], contextlib.AbstractContextManager[None]],
+        before_spawn: Callable[[], None] | None,
         *,
         stays_outside: bool,
     ) -> None:
-        """`entrances` lead into the slot's cgroups. Each process is started within `spawning`."""
+        """`entrances` lead into the slot's cgroups."""
         become_subreaper()
         self.wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -39,7 +39,7 @@ class Tree:
         self.cpu_s = 0.0  # of those reaped since the last spawn
         self.peak_bytes = 0
         self._main: subprocess.Popen[bytes] | None = None
-        self._spawning = spawning
+        self._before_spawn = before_spawn
         self._entrances, self._rlimits = entrances, rlimits.take_on(soft_limits)
         # It stands in for this runner, above a forked worker.
         self._keeper: tuple[socket.socket, int] | None = None
@@ -76,10 +76,11 @@ class Tree:
 
         self._main, self.cpu_s, self.peak_bytes = None, 0.0, 0
         # In its own session, so that a `kill 0` in a script does not reach the runner.
-        with self._spawning():
-            self._main = subprocess.Popen(
-                argv, start_new_session=True, preexec_fn=both if prepare else self.confine, **options
-            )
+        if self._before_spawn:
+            self._before_spawn()
+        self._main = subprocess.Popen(
+            argv, start_new_session=True, preexec_fn=both if prepare else self.confine, **options
+        )
         self.alive = True
 
     def fork_from(self, scratch: str, setup_file: str, descriptors: list[int]) -> None:

@@ -26,28 +26,30 @@ class Reports:
         has_room = self._writer.disk.take(message.end - message.offset)
         if not has_room and not is_stopping(slot):
             return False
-        skew_s = message.clock - now.wall
-        for report in self._storable(slot, message, has_room):
+        skew_s, named = message.clock - now.wall, slots.blobs_in(message.reports)
+        for report in self._storable(slot, message, named, has_room):
             self._apply(slot, _on_this_clock(report, skew_s), now)
-        self._count(slot, message)
+        self._count(slot, message, named)
         return True
 
-    def _storable(self, slot: LiveSlot, message: slots.Reports, has_room: bool) -> Iterable[slots.Report]:
+    def _storable(
+        self, slot: LiveSlot, message: slots.Reports, named: set[str], has_room: bool
+    ) -> Iterable[slots.Report]:
         reports = message.reports
         if not has_room or slot.cut_task is not None:
             reports = unstored.without_cancelled_output(slot, reports)
+        if not named and not slot.record.unstored:
+            return reports
         blobs, owner = self._writer.store.blobs, slot.job.record.owner
         missing = {
             blob: message.unstored.get(blob, unstored.NO_REASON)[:1_000]
-            for blob in slots.blobs_in(reports)
+            for blob in named
             if not blobs.has(owner, blob)
         }
-        if not missing and not slot.record.unstored:
-            return reports
         cluster = self._writer.cluster
         return (amended for report in reports for amended in unstored.amend(cluster, slot, report, missing))
 
-    def _count(self, slot: LiveSlot, message: slots.Reports) -> None:
+    def _count(self, slot: LiveSlot, message: slots.Reports, named: set[str]) -> None:
         record, sent_bytes, slot.sent_bytes = slot.record, slot.sent_bytes, 0
         usage = [used for report in message.reports if type(report) is slots.Ended for used in report.usage]
         self._writer.cluster.change_slot(
@@ -59,7 +61,7 @@ class Reports:
             returned_bytes=record.returned_bytes
             + message.end
             - message.offset
-            + self._writer.store.blobs.size(slot.job.record.owner, slots.blobs_in(message.reports)),
+            + (self._writer.store.blobs.size(slot.job.record.owner, named) if named else 0),
         )
 
     def _apply(self, slot: LiveSlot, report: slots.Report, now: Now) -> None:
@@ -67,7 +69,8 @@ class Reports:
         match report:
             case slots.Ended(batch, first, ending, usage, values):
                 attempts.ended(cluster, slot, batch, first, ending, usage, values, now)
-                store.payloads.keep_blobs(job.record.id, [v.digest for v in values if type(v) is Blob])
+                if large := [value.digest for value in values if type(value) is Blob]:
+                    store.payloads.keep_blobs(job.record.id, large)
             case slots.Wrote(batch, task, stream, data) if task in slot.batches.get(batch, ()):
                 store.output.add(job.record.id, task, job.tasks[task].attempts + 1, stream, data)
             case slots.Made(batch, task) if task is None or task in slot.batches.get(batch, ()):

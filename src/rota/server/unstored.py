@@ -18,7 +18,8 @@ def amend(
     cluster: Cluster, slot: LiveSlot, report: slots.Report, missing: Mapping[str, str]
 ) -> Iterator[slots.Report]:
     """`missing` says why each such blob is. Files come before the ending that has to answer for them."""
-    why = next((missing[blob] for blob in sorted(slots.blobs_in([report])) if blob in missing), None)
+    lacking = sorted(slots.blobs_in([report]) & missing.keys()) if missing else []
+    why = missing[lacking[0]] if lacking else None
     if isinstance(report, slots.Ended) and (why or slot.record.unstored):
         yield from _one_by_one(slot, report, missing, slot.record.unstored)
         cluster.change_slot(slot, unstored=None)

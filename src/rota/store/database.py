@@ -86,12 +86,13 @@ class Database(abc.ABC):
             self._driver.execute("BEGIN")
             yield
             self._driver.commit()
-        except self._failure as error:
-            kind = NoRoomError if self._may_lack_room(error) else StoreError
-            raise kind(f"the server cannot write to {self.name}: {error}") from error
-        finally:
+        except BaseException as error:
             with contextlib.suppress(self._failure):
                 self._driver.rollback()
+            if not isinstance(error, self._failure):
+                raise
+            kind = NoRoomError if self._may_lack_room(error) else StoreError
+            raise kind(f"the server cannot write to {self.name}: {error}") from error
 
     def run(self, statement: Statement, **values: Any) -> Any:
         """Gives a cursor."""
