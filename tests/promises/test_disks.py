@@ -196,8 +196,12 @@ def test_a_job_whose_files_wait_behind_anothers_names_that_one(fresh, disk):
 def test_a_node_with_a_full_home_is_benched_with_the_reason_and_costs_no_task_anything(fresh, disk):
     token = fresh.listen()
     fresh.join("sound", token, "--cpus", 1)
-    fresh.join("full", token, "--cpus", 4, env={"ROTA_HOME": str(disk.path / "home")})
+    join = partial(fresh.join, "full", token, "--cpus", 4, env={"ROTA_HOME": str(disk.path / "home")})
+    agent = join()
+    agent.terminate()
+    until(lambda: agent.poll() is not None and fresh.node_state("full") != "up")
     disk.fill()
+    join()  # it also starts on a full disk
     job = fresh.client.wait(fresh.shell("true", array="1-30", rerun=False), timeout=120)
     assert [(a.node, a.cause) for a in fresh.client.attempts(job.id)] == [("sound", "success")] * 30
     assert fresh.node_state("full") == "benched" and "no room in" in fresh.node("full").message

@@ -13,7 +13,7 @@ from rota.errors import DeniedError, UnreachableError, UsageError
 from rota.wire import http, silence
 from rota.wire.addresses import Address, WrongServerError
 from rota.wire.api import Enrol, Named
-from rota.wire.home import Home, write_secret
+from rota.wire.home import Home, unusable, write_secret
 
 log = logging.getLogger(__name__)
 _FILE = "enrolment.json"
@@ -49,7 +49,7 @@ def enrol(
         return known
     secret = known.address.secret if known and known.address.secret else secrets.token_urlsafe(32)
     enrolment = Enrolment(replace(ticket, secret=secret), known.name if known else None)
-    write_secret(root / _FILE, msgspec.json.encode(enrolment))  # first, in case the reply is lost
+    _write(root, enrolment)  # first, in case the reply is lost
     started, logged = time.monotonic(), False
     while True:
         try:
@@ -67,7 +67,7 @@ def enrol(
             logged = True
             time.sleep(min(0.1 + waited_s / 10, 5))
         else:
-            write_secret(root / _FILE, msgspec.json.encode(enrolment))
+            _write(root, enrolment)
             return enrolment
 
 
@@ -80,6 +80,14 @@ def _ask(enrolment: Enrolment, name: str, ticket: Address) -> str:
         body = msgspec.json.encode(Enrol(name, enrolment.address.secret or ""))
         with http.exchange(ticket, "POST", "/enrol", body=[body]) as reply:
             return msgspec.json.decode(reply.read(), type=Named).name
+
+
+def _write(root: Path, enrolment: Enrolment) -> None:
+    if enrolment != _read(root):  # or an agent could not restart on a full disk
+        try:
+            write_secret(root / _FILE, msgspec.json.encode(enrolment))
+        except OSError as error:
+            raise unusable(f"cannot keep this node's credential in {root}", error) from None
 
 
 def _read(root: Path) -> Enrolment | None:

@@ -22,6 +22,7 @@ from rota.runner import faults
 from rota.runner.cgroups import Cgroups
 from rota.runner.directory import Account, Directory, Place
 from rota.wire.addresses import encode_token
+from rota.wire.home import write_secret
 from rota.wire.slots import Open
 
 log = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ class Workspace:
     def incarnation(self) -> str:
         path = self.runners / "incarnation"  # beside what it vouches for
         if not path.exists():
-            path.write_text(os.urandom(8).hex())
+            write_secret(path, os.urandom(8).hex().encode())
         return f"{path.read_text()}.{hardware.boot_id()}"
 
     def directories(self) -> list[Directory]:

@@ -15,6 +15,7 @@ _OF_LIMITS = {
     errno.EMFILE: "this process may open no more files; `ulimit -n` shows the limit",
     errno.ENFILE: "this machine may open no more files",
 }
+_FEW_BLOCKS = 1_000
 _ANOTHER_TMPDIR = "make room for temporary files, or set TMPDIR to another directory"
 
 
@@ -47,7 +48,9 @@ def explain_uncaught(error: OSError) -> str:
     """For a command. Other writes are explained where they are made, so a nameless one is taken for its output."""
     if error.filename is None and (is_of_disk(error) or error.errno == errno.EFBIG):
         with contextlib.suppress(OSError):
-            if os.path.isfile(output := os.readlink("/proc/self/fd/1")):
+            output = os.readlink("/proc/self/fd/1")
+            has_room = error.errno == errno.ENOSPC and os.statvfs(output).f_bavail > _FEW_BLOCKS
+            if os.path.isfile(output) and not has_room:
                 return f"cannot write the output to {output}: {explain(error, output)}"
     return explain(error)
 

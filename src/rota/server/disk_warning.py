@@ -24,7 +24,7 @@ class DiskWarning:
         self._refused: tuple[int, int, float] | None = None
 
     def file_waits(self, job: int, size_bytes: int) -> None:
-        if not self._writer.disk.is_full:  # or that is the news, and this would outlast it
+        if not self._writer.disk.is_full:
             self._refused = job, size_bytes, time.monotonic()
 
     def file_came(self, job: int) -> None:
@@ -43,6 +43,7 @@ class DiskWarning:
     def _trouble(self) -> tuple[str, str]:
         disk = self._writer.disk
         if disk.is_full:
+            self._refused = None  # or it would outlast its cause
             return (
                 "full",
                 f"{disk.refusal.message}. Tasks run on, but nothing is stored or started until it has room",
