@@ -8,6 +8,7 @@ import concurrent.futures
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -21,7 +22,7 @@ from rota.client.futures import Future, call_back
 from rota.client.notices import tell
 from rota.client.outbox import Outbox
 from rota.client.websocket import WebSocket
-from rota.errors import CallError, RotaError
+from rota.errors import CallError, RotaError, UnreachableError
 from rota.model.tasks import Blob, Cause, Value
 from rota.model.uses import NO_SETUP, Note, Told
 from rota.model.version import PROTOCOL
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from rota.client.directory_sync import DirectorySync
 
 _TO_CLIENT = msgpack.Decoder(list[calls.ToClient])
+_MOST_REFUSALS = 20
 _MOST_UNSENT_BYTES = 256 << 20
 
 
@@ -226,9 +228,17 @@ class Session:
     @silence.reported_to(tell)
     def _receive(self) -> None:
         connection = self.client._connection
+        refusals = 0
         try:
             while not self._ended:
-                self._listen(connection.persist(self._connect, resuming=True))
+                link = connection.persist(self._connect, resuming=True)
+                try:
+                    self._listen(link)
+                    refusals = 0
+                except UnreachableError:  # the server is short of descriptors, which may pass
+                    if (refusals := refusals + 1) > _MOST_REFUSALS:
+                        raise
+                    time.sleep(1)
         except RotaError as error:
             if not connection.private:
                 error.hint = f"`rota.Executor.attach({self.job})` collects what the server has accepted"
