@@ -37,7 +37,7 @@ simulate: $(VENV)/.test
 	cd tests && $(BIN)/python -m simulation.run 0 $(SEEDS)
 
 soak: $(VENV)/.test
-	$(BIN)/python tests/soak.py 200000
+	cd tests && $(BIN)/python -m support.soak 200000
 
 bench-dashboard: $(VENV)/.test $(VENV)/.test-web
 	$(BIN)/python bench/dashboard.py

@@ -9,11 +9,12 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from rota.core import lifecycle, scaling
-from rota.core.state import Now
-from rota.model.jobs import Terms
+from rota.core.autoscaler import scaling
+from rota.core.jobs import lifecycle
+from rota.core.state.cluster import Now
+from rota.model.jobs.job import Terms
 
-from sky import Sky
+from support.fake_clouds import Sky
 
 WEIGHTS = {"ada": 1, "bob": 1, "cy": 2, "dee": 1, "eve": 3}
 TYPE = {"large": {"cpus": 8, "mem": "32G", "price": 1}}

@@ -10,8 +10,8 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from scale import cluster_of_its_own, timed
 
-from browsing import chromium
-from harness import Cluster, until
+from support.chromium import chromium
+from support.clusters import Cluster, until
 
 JOBS, NODES, CALLS, ROUNDS = 100_000, 200, 150_000, 7
 # Each page, and what shows once it has its data.

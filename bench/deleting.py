@@ -11,7 +11,7 @@ from pathlib import Path
 import rota
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from harness import Cluster
+from support.clusters import Cluster
 
 DELETED_MB, KEPT_MB = 1_400, 300  # what is kept is written later, so that it has to be moved
 

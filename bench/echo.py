@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from harness import Cluster
-from terminal import Terminal
+from support.clusters import Cluster
+from support.pseudo_terminal import Terminal
 
 KEYS = 1_000
 

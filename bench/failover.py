@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from pair import Pair
+from support.failover_pair import Pair
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as directory, Pair(Path(directory)) as pair:

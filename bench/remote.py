@@ -20,7 +20,7 @@ import psutil
 import rota
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from lab import Lab
+from support.ssh_servers import Lab
 
 COMMANDS, CALLS, ROUNDS = 300, 50_000, 3
 
@@ -56,7 +56,7 @@ def large_file(lab: Lab) -> None:
         while not done.wait(0.2):
             for process in psutil.process_iter(["cmdline", "memory_info", "create_time"]):
                 words = " ".join(process.info["cmdline"] or ())
-                daemon = "rota.server.main" in words or "rota.agent.borrowed" in words
+                daemon = "rota.server.main" in words or "rota.agent.over_ssh" in words
                 if daemon and time.time() - process.info["create_time"] > 1.5:
                     rss = process.info["memory_info"].rss
                     growth.append(rss - first.setdefault(process.pid, rss))

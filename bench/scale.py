@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from harness import ROTA, Cluster, until
+from support.clusters import ROTA, Cluster, until
 
 
 @contextlib.contextmanager

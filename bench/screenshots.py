@@ -9,12 +9,12 @@ import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from rota.model.overviews import Amounts
-from rota.store.sqlite import Sqlite
+from rota.model.dashboard_views import Amounts
+from rota.store.db.sqlite import Sqlite
 from rota.store.store import Store
 
-from browsing import chromium
-from harness import Cluster
+from support.chromium import chromium
+from support.clusters import Cluster
 
 LOOKS = {
     "light": {"viewport": {"width": 1360, "height": 900}},

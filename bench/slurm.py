@@ -10,7 +10,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from engines.slurm import Lab
-from harness import ROTA, until
+from support.clusters import ROTA, until
 
 TASKS, ROUNDS = 200, 3
 

@@ -5,11 +5,11 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
-from rota.model import environment
+from rota.model.jobs import environment
 
-import lab as labs
 from engines import postgres
-from harness import Cluster, until
+from support import ssh_servers
+from support.clusters import Cluster, until
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -87,9 +87,9 @@ def enforced(request, tmp_path):
 
 @pytest.fixture(scope="module")
 def shared_lab(tmp_path_factory):
-    if reason := labs.unavailable():
+    if reason := ssh_servers.unavailable():
         pytest.skip(reason)
-    with labs.Lab(tmp_path_factory.mktemp("lab")) as lab:
+    with ssh_servers.Lab(tmp_path_factory.mktemp("lab")) as lab:
         yield lab
 
 

@@ -9,7 +9,7 @@ import urllib.request
 import pytest
 
 import rota
-from rota.client.connection import Connection
+from rota.client.transport.connection import Connection
 from rota.wire.addresses import decode_token
 
 _EXTRAS = {"IPython", "boto3", "botocore", "joblib", "kubernetes", "psycopg", "ray"}

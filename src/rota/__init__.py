@@ -15,12 +15,12 @@ from rota.errors import (
 from rota.model.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from rota.client.client import Client
-    from rota.client.events import Event
-    from rota.client.executor import Executor
-    from rota.client.futures import Future
-    from rota.client.plugins import register_joblib
-    from rota.client.provisions import Use
+    from rota.client.api.client import Client
+    from rota.client.executor.events import Event
+    from rota.client.executor.executor import Executor
+    from rota.client.executor.futures import Future
+    from rota.client.executor.staged_files import Use
+    from rota.compat.joblib.registration import register_joblib
     from rota.inside import files, report, send_file
     from rota.model.views import AttemptView, JobView, NodeView
 
@@ -50,15 +50,15 @@ __all__ = [
 # Every rota process imports this package, and most of them need none of these.
 _LAZY = {
     "AttemptView": "rota.model.views",
-    "Client": "rota.client.client",
-    "Event": "rota.client.events",
-    "Use": "rota.client.provisions",
+    "Client": "rota.client.api.client",
+    "Event": "rota.client.executor.events",
+    "Use": "rota.client.executor.staged_files",
     **dict.fromkeys(("files", "report", "send_file"), "rota.inside"),
-    "Executor": "rota.client.executor",
-    "Future": "rota.client.futures",
+    "Executor": "rota.client.executor.executor",
+    "Future": "rota.client.executor.futures",
     "JobView": "rota.model.views",
     "NodeView": "rota.model.views",
-    "register_joblib": "rota.client.plugins",
+    "register_joblib": "rota.compat.joblib.registration",
 }
 
 if not TYPE_CHECKING:  # so that type checkers still report a misspelt name

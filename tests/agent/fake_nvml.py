@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pynvml
 
-from rota.agent import gpus
+from rota.agent.hardware import gpus
 
 GIB = 1 << 30
 

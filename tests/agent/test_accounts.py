@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rota.agent import accounts, commons
+from rota.agent.slots import accounts, user_directories
 from rota.errors import RefusedError
 from rota.runner.directory import Account
 
@@ -63,7 +63,7 @@ def test_a_result_is_moved_out_of_its_users_reach_once(results, tmp_path):
         kept_open.write("value")
         kept_open.flush()
         for _ in range(2):
-            commons.take_result(OWN, results / "a", tmp_path / "taken/a")
+            user_directories.take_result(OWN, results / "a", tmp_path / "taken/a")
         kept_open.write(" and more")
     assert (tmp_path / "taken/a").read_text() == "value" and not list(results.iterdir())
 
@@ -83,24 +83,24 @@ def test_nothing_but_a_plain_file_of_the_users_is_taken(results, tmp_path, swap)
     (other := tmp_path / "a").write_text("secret")
     swap(results / "a", other)
     with pytest.raises(RefusedError, match="something else in its place"):
-        commons.take_result(OWN, results / "a", tmp_path / "taken/a")
+        user_directories.take_result(OWN, results / "a", tmp_path / "taken/a")
     assert other.read_text() == "secret" and not (tmp_path / "taken").exists()
 
 
 @needs_root
 def test_a_scratch_directory_must_be_open_to_users_and_not_theirs_to_rearrange(tmp_path):
-    assert commons.flaw("/tmp") is None and "cannot enter" in commons.flaw(str(tmp_path))
+    assert user_directories.flaw("/tmp") is None and "cannot enter" in user_directories.flaw(str(tmp_path))
     tmp_path.chmod(0o777)
-    assert "can replace" in commons.flaw(str(tmp_path))
+    assert "can replace" in user_directories.flaw(str(tmp_path))
 
 
 @needs_root
 def test_commons_whose_name_a_user_has_taken_are_not_used_again(tmp_path):
-    first = commons.Commons(tmp_path / "record").directory("/tmp")
+    first = user_directories.Commons(tmp_path / "record").directory("/tmp")
     try:
-        assert commons.Commons(tmp_path / "record").directory("/tmp") == first
+        assert user_directories.Commons(tmp_path / "record").directory("/tmp") == first
         os.chown(first, 1, 1)
-        later = commons.Commons(tmp_path / "record")
+        later = user_directories.Commons(tmp_path / "record")
         assert (second := later.directory("/tmp", "blobs", "1")) and not list(first.iterdir())
         later.remove()
         assert not second.parents[1].exists()

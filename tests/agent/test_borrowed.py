@@ -11,10 +11,10 @@ import threading
 import msgspec
 import pytest
 
-from rota.model.nodes import Loan
-from rota.wire.home import local_directory
+from rota.host.home import local_directory
+from rota.model.cluster.nodes import Loan
 
-from harness import until
+from support.clusters import until
 
 
 class Enrolling(http.server.BaseHTTPRequestHandler):
@@ -39,7 +39,7 @@ def test_an_agent_that_has_not_joined_leaves_with_its_login(enrols):
         else:
             server.server_close()
         agent = subprocess.Popen(
-            [sys.executable, "-c", "from rota.agent.borrowed import main; main()"], stdin=subprocess.PIPE
+            [sys.executable, "-c", "from rota.agent.over_ssh import main; main()"], stdin=subprocess.PIPE
         )
         stack.callback(agent.kill)
         agent.stdin.write(msgspec.json.encode(Loan(key, "h1", "secret", None, 600, tunnel=tunnel)) + b"\n")

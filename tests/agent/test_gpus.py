@@ -12,15 +12,15 @@ from agent.fake_nvml import GIB, card
 from msgspec import msgpack
 from websockets.sync.server import unix_serve
 
-from rota.agent import gpus
-from rota.agent.gpus import Cards
-from rota.agent.setups import Options
+from rota.agent.hardware import gpus
+from rota.agent.hardware.gpus import Cards
+from rota.agent.options import Options
 from rota.errors import UsageError
-from rota.model.jobs import Request
-from rota.model.nodes import Gpu
-from rota.model.work import Command, Work
+from rota.host.home import Home
+from rota.model.cluster.nodes import Gpu
+from rota.model.jobs.job import Request
+from rota.model.jobs.task_spec import Command, Work
 from rota.wire import slots
-from rota.wire.home import Home
 
 THREE = [card("GPU-aa1"), card("GPU-aa2"), card("GPU-bb")]
 

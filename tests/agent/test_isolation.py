@@ -13,11 +13,11 @@ from pathlib import Path
 
 import pytest
 
-import accounts as unix
-from harness import alive, commands_below, gate, lines, pids, until
+from support import unix_accounts
+from support.clusters import alive, commands_below, gate, lines, pids, until
 
-ADA = unix.UIDS["ada"]
-pytestmark = pytest.mark.skipif(bool(unix.unavailable()), reason=str(unix.unavailable()))
+ADA = unix_accounts.UIDS["ada"]
+pytestmark = pytest.mark.skipif(bool(unix_accounts.unavailable()), reason=str(unix_accounts.unavailable()))
 
 
 class Node:
@@ -93,7 +93,7 @@ class Node:
 
 @pytest.fixture(scope="module")
 def accounts():
-    with unix.Accounts() as accounts:
+    with unix_accounts.Accounts() as accounts:
         yield accounts
 
 
@@ -126,7 +126,7 @@ def roots_file(accounts):
 def test_a_task_has_its_owners_account_and_groups_for_good(node):
     code = "id -G; echo $USER $LOGNAME $HOME; grep -hE '^(Uid|Gid|CapPrm)' /proc/$$/status /proc/$PPID/status"
     said = node.shell(f"{code}; echo fine > /dev/stdout; touch made").stdout.splitlines()
-    assert said[:2] == [f"{ADA} {unix.GROUP_ID}", f"ada ada {node.work}"]
+    assert said[:2] == [f"{ADA} {unix_accounts.GROUP_ID}", f"ada ada {node.work}"]
     ids = f"\t{ADA}" * 4
     assert said[2:] == [f"Uid:{ids}", f"Gid:{ids}", f"CapPrm:\t{0:016}"] * 2 + ["fine"]
     assert (node.work / "made").stat().st_uid == ADA
@@ -343,7 +343,11 @@ def test_a_system_account_runs_once_it_is_allowed(accounts):
 
 
 def test_commands_run_where_only_root_can_read_rota_and_calls_say_why_they_cannot():
-    with unix.Accounts(closed=True) as closed, unix.Accounts() as home, Node(closed, "ada", home) as node:
+    with (
+        unix_accounts.Accounts(closed=True) as closed,
+        unix_accounts.Accounts() as home,
+        Node(closed, "ada", home) as node,
+    ):
         node.join()
         folder = node.folder("project")
         command = ["submit", "--snapshot", "--mem", "100M", "--", "sh", "-c", "id -un > who"]

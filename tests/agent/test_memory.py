@@ -1,10 +1,10 @@
 """Which slots a node that is short of memory stops, and the files of cgroups version 2."""
 
-from rota.agent.memory import MemoryWatch
-from rota.runner import memory
-from rota.runner.memory import Reading
+from rota.agent.hardware.memory_watch import MemoryWatch
+from rota.runner.limits import memory
+from rota.runner.limits.memory import Reading
 
-from harness import until
+from support.clusters import until
 
 M = 1 << 20
 

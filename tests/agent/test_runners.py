@@ -3,7 +3,7 @@ import socket
 
 import uvloop
 
-from rota.agent.runners import Runner
+from rota.agent.slots.runners import Runner
 from rota.runner.directory import Directory
 from rota.wire.slots import Close
 

@@ -1,9 +1,9 @@
 import pytest
 
 from rota.agent.state import AgentState, Discard, Read, Send, Start, Tell, Trim
-from rota.model.jobs import Request
-from rota.model.nodes import Offer
-from rota.model.work import Command, Work
+from rota.model.cluster.nodes import Offer
+from rota.model.jobs.job import Request
+from rota.model.jobs.task_spec import Command, Work
 from rota.wire import slots
 
 NODE = "n1", Offer(2, 8, "a")

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from rota.agent.transfers import Transfers
+from rota.host.home import Home
+from rota.net import http
 from rota.runner.directory import Account, Place
-from rota.wire import http
-from rota.wire.home import Home
 
 DIGEST = "a" * 64
 

@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from rota.cli.main import rota
-from rota.model.clouds import Condor, InstanceType
+from rota.model.cluster.clouds import Condor, InstanceType
 from rota.pools import kinds
 
 RESOURCES = """\

@@ -7,7 +7,7 @@ import pytest
 import rota
 from rota.cli.main import rota as group
 
-from harness import alive, gate, pids, until
+from support.clusters import alive, gate, pids, until
 
 
 def test_show_has_the_contracted_fields_and_each_attempts_usage(cluster):

@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from harness import alive, gate, lines, pids, until
+from support.clusters import alive, gate, lines, pids, until
 
 
 @pytest.fixture

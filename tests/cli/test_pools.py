@@ -6,12 +6,12 @@ import signal
 import pytest
 
 from rota import RefusedError, UsageError
-from rota.client.pools import parse_on
+from rota.client.api.pools import parse_on
 from rota.model.views import MachineView
 from rota.pools import kinds
 
 from engines.command import Lab
-from harness import alive, gate, pids, until
+from support.clusters import alive, gate, pids, until
 
 
 @pytest.fixture

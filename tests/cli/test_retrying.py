@@ -2,7 +2,7 @@ import pytest
 
 import rota
 
-from harness import gate, lines, until
+from support.clusters import gate, lines, until
 
 
 def submit(cluster, text, *options, name="job.sh"):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness import gate, until
+from support.clusters import gate, until
 
 
 def test_queues_and_limits_change_while_running_and_survive_a_restart(fresh):

@@ -12,7 +12,7 @@ import pytest
 
 import rota
 
-from harness import ROTA, alive, gate, lines, pids, until
+from support.clusters import ROTA, alive, gate, lines, pids, until
 
 
 def test_run_passes_on_both_streams_and_the_exit_code(cluster):

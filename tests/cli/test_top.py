@@ -1,5 +1,5 @@
-from harness import gate, until
-from terminal import Terminal
+from support.clusters import gate, until
+from support.pseudo_terminal import Terminal
 
 
 def test_keys_look_at_requeue_and_cancel_running_tasks(cluster):

@@ -9,7 +9,7 @@ import pytest
 import rota
 import rota.dispy as dispy
 
-from harness import gate
+from support.clusters import gate
 
 SHORT_OF_MEMORY = """
 import resource, psutil

@@ -15,7 +15,7 @@ import pytest
 
 import rota
 
-from harness import gate, lines, pids, until
+from support.clusters import gate, lines, pids, until
 
 
 def blocked(executor, name="gate"):
@@ -529,7 +529,7 @@ def test_a_worker_needs_only_the_standard_library(cluster, monkeypatch):
 def test_a_python_of_another_version_is_refused_with_both_versions(cluster, monkeypatch, executable):
     with monkeypatch.context() as patch:
         patch.setattr(sys, "executable", executable)
-        patch.setattr("rota.client.drafts.PYTHON_VERSION", "3.99")
+        patch.setattr("rota.client.submit.drafts.PYTHON_VERSION", "3.99")
         executor = cluster.executor()
     with executor, pytest.raises(rota.CallError, match=r"Python 3\.99, but .* 3\.\d+"):
         executor.submit(lambda: 1).result()

@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-import accounts
-from harness import ROTA
+from support import unix_accounts
+from support.clusters import ROTA
 
-pytestmark = pytest.mark.skipif(bool(accounts.unavailable()), reason=str(accounts.unavailable()))
+pytestmark = pytest.mark.skipif(bool(unix_accounts.unavailable()), reason=str(unix_accounts.unavailable()))
 _PRELUDE = f"""
 rota() {{ {shlex.join(ROTA)} "$@"; }}
 fill() {{ cat /dev/zero > "$disk/filler" 2> /dev/null; }}

@@ -12,14 +12,14 @@ from pathlib import Path
 
 import pytest
 
-from rota.agent import hardware
-from rota.wire import locks
-from rota.wire.home import Home, allocation
+from rota.agent.hardware import detection
+from rota.host import locks
+from rota.host.home import Home, allocation
 
-import accounts
-from harness import ROTA, Cluster, alive, gate, lines, pids, until
+from support import unix_accounts
+from support.clusters import ROTA, Cluster, alive, gate, lines, pids, until
 
-needs_root = pytest.mark.skipif(bool(accounts.unavailable()), reason=str(accounts.unavailable()))
+needs_root = pytest.mark.skipif(bool(unix_accounts.unavailable()), reason=str(unix_accounts.unavailable()))
 
 
 def after(setup, *namespaces):
@@ -222,7 +222,7 @@ def test_a_server_under_a_low_descriptor_limit_serves_300_clients_and_tasks_keep
 @contextlib.contextmanager
 def version_1_cgroups(**files):
     """Shell code that enters new cgroups with these settings, each named for its controller."""
-    own, name = hardware.own_cgroups(), f"test-{os.urandom(4).hex()}"
+    own, name = detection.own_cgroups(), f"test-{os.urandom(4).hex()}"
     if not all(kind in own and os.access(own[kind], os.W_OK) for kind in ("memory", *files)):
         pytest.skip("this needs cgroups of version 1")
     for kind, (file, value) in files.items():

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rota.client import snapshots
-from rota.wire.archives import decode_manifest
+from rota.client.files import snapshots
+from rota.host.files.archives import decode_manifest
 
 FILES = ["a.log", "b.py", "d/a.log", "d/b.py", "d/e/a.log", "d/e/b.py", "e/b.py", "e/d/b.py"]
 GLOBS = ["*", "*.log", "*.py", "d", "d/", "e/", "/e", "d/*", "d/**", "*/", "**/e", "d/e", "/*", "d/**/b.py"]

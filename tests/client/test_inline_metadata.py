@@ -1,6 +1,6 @@
 import pytest
 
-from rota.client.inline_metadata import read
+from rota.client.submit.inline_metadata import read
 from rota.errors import UsageError
 
 BLOCK = b'# /// script\n# requires-python = ">=3.11"\n#\n# dependencies = [\n#   "rich>=13",\n# ]\n# ///'

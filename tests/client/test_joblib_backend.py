@@ -12,9 +12,9 @@ import pytest
 from joblib import Parallel, delayed
 
 import rota
-from rota.client import joblib_backend
+from rota.compat.joblib import backend
 
-from harness import alive, gate, lines, pids, until
+from support.clusters import alive, gate, lines, pids, until
 
 rota.register_joblib()
 
@@ -70,7 +70,7 @@ def test_parallels_share_a_job_and_its_workers_until_the_block_ends(cluster):
 
 
 def test_an_idle_job_is_closed_and_another_made_when_needed(cluster, monkeypatch):
-    monkeypatch.setattr(joblib_backend, "_IDLE_S", 0.05)
+    monkeypatch.setattr(backend, "_IDLE_S", 0.05)
     with on(cluster):
         assert cluster.client.wait(job := job_of_a_task(), timeout=60).state == "succeeded"
         assert job_of_a_task() > job

@@ -11,9 +11,9 @@ import time
 
 import pytest
 
-from rota.client import mapping
+from rota.client.executor import mapping
 
-from harness import gate, pids
+from support.clusters import gate, pids
 
 
 @pytest.fixture
@@ -79,8 +79,8 @@ def test_a_map_that_is_not_iterated_still_runs_everything(cluster, short_buffer,
 
 def test_a_program_submits_the_rest_at_exit(cluster):
     code = """
-        import rota, rota.client.mapping
-        rota.client.mapping._AHEAD_CALLS = 20
+        import rota, rota.client.executor.mapping
+        rota.client.executor.mapping._AHEAD_CALLS = 20
         rota.Executor(name="unread").map(abs, range(100))
     """
     cluster.python(code)
@@ -156,8 +156,8 @@ def test_an_input_that_belongs_to_one_thread_works(cluster, short_buffer):
 
 def test_ctrl_c_while_the_rest_is_submitted_cancels_the_job(cluster):
     code = f"""
-        import subprocess, rota, rota.client.mapping
-        rota.client.mapping._AHEAD_CALLS = 1
+        import subprocess, rota, rota.client.executor.mapping
+        rota.client.executor.mapping._AHEAD_CALLS = 1
         executor = rota.Executor()
         executor.map(subprocess.getoutput, ["{gate("leaving")}; echo $ROTA_JOB >> job; sleep 600"] * 5)
         try:

@@ -4,7 +4,7 @@ from datetime import datetime
 import pytest
 
 from rota import UsageError
-from rota.client import periods
+from rota.client.api import periods
 
 
 @pytest.fixture(autouse=True)

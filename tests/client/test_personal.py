@@ -12,11 +12,11 @@ import msgspec
 import pytest
 
 import rota
-from rota.client import connection, personal
-from rota.wire import locks
-from rota.wire.home import Home, private_directory
+from rota.client.transport import connection, personal_cluster
+from rota.host import locks
+from rota.host.home import Home, private_directory
 
-from harness import ROTA, Cluster, alive, gate, lines, pids, until
+from support.clusters import ROTA, Cluster, alive, gate, lines, pids, until
 
 
 def rewrite_holder(lock, **changes):
@@ -162,7 +162,7 @@ def test_it_never_starts_inside_a_task(cluster):
 
 
 def test_it_never_starts_where_the_site_names_a_shared_cluster(fresh, monkeypatch):
-    monkeypatch.setattr(personal, "SITE_SETTINGS", site := fresh.cwd / "site.toml")
+    monkeypatch.setattr(personal_cluster, "SITE_SETTINGS", site := fresh.cwd / "site.toml")
     site.write_text('server = "head:7682"')
     with pytest.raises(rota.UnreachableError, match="names the shared cluster head:7682"):
         fresh.client.ls()

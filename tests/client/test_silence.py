@@ -5,10 +5,10 @@ import os
 import signal
 import sys
 
-from rota.wire import silence
+from rota.net import silence
 
-from harness import gate, lines, until
-from terminal import Terminal
+from support.clusters import gate, lines, until
+from support.pseudo_terminal import Terminal
 
 CALLS = f"""
     import os, rota

@@ -9,10 +9,10 @@ import sysconfig
 import pytest
 
 import rota
-from rota.client import snapshots
+from rota.client.files import snapshots
 from rota.errors import UsageError
-from rota.runner.workdir import Workdir
-from rota.wire.archives import Staged
+from rota.host.files.archives import Staged
+from rota.runner.files.workdir import Workdir
 
 
 def write(top, files):

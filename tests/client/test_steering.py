@@ -11,9 +11,9 @@ import cloudpickle
 import pytest
 
 import rota
-from rota.client.forked import ForkedExecutor
+from rota.client.executor.forked import ForkedExecutor
 
-from harness import Cluster, alive, commands_below, lines, pids, until
+from support.clusters import Cluster, alive, commands_below, lines, pids, until
 
 pytestmark = pytest.mark.xdist_group("steering")
 
@@ -308,7 +308,7 @@ class TestForked:
         fresh.serve(*enforced_by)
         said = fresh.python(f"""
             import os, subprocess, time
-            from rota.client.forked import ForkedExecutor
+            from rota.client.executor.forked import ForkedExecutor
 
             def note(pid):
                 print(pid, file=open({str(fresh.cwd / "pids")!r}, "a"), flush=True)

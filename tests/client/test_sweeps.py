@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rota import UsageError
-from rota.client import sweeps
+from rota.client.sweeps import sweep_files
 
 CLEAN = (["rate", "label"], [["0.10", "a b"], ["007", "é"]])
 
@@ -14,7 +14,7 @@ CLEAN = (["rate", "label"], [["0.10", "a b"], ["007", "é"]])
 def read(tmp_path, content, used=()):
     path = tmp_path / "grid.csv"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return sweeps.read_table(str(path), set(used))
+    return sweep_files.read_table(str(path), set(used))
 
 
 @pytest.mark.parametrize("used", [(), ("rate",)])
@@ -198,7 +198,7 @@ def test_a_sample_sheet_gives_its_samples(tmp_path, text, used):
 def test_another_section_is_chosen_by_its_columns_or_its_name(tmp_path):
     cloud = (["Sample_ID", "ProjectName"], [["S1", "p"], ["S2", "q"]])
     assert read(tmp_path, SAMPLE_SHEET, ["sample_id", "projectname"]) == cloud
-    assert sweeps.read_table(f"{tmp_path}/grid.csv:Cloud_Data", set()) == cloud
+    assert sweep_files.read_table(f"{tmp_path}/grid.csv:Cloud_Data", set()) == cloud
     with pytest.raises(UsageError, match="several tables: Other_Data, Cloud_Data"):
         read(tmp_path, SAMPLE_SHEET.replace("BCLConvert", "Other"))
     with pytest.raises(UsageError, match="line 10: the number of values differs"):
@@ -210,10 +210,10 @@ def test_each_takes_lines_without_the_spaces_around_them_or_comments(tmp_path, m
     for name in ("#draft#", "spaced "):
         (tmp_path / name).touch()
     (tmp_path / "list").write_bytes("\ufeff a b \t\r\n\r\n  \n#S02\n#draft#\nspaced \nx\x0cy,z".encode())
-    assert sweeps.read_lines("list") == [["a b"], ["#draft#"], ["spaced "], ["x\x0cy,z"]]
+    assert sweep_files.read_lines("list") == [["a b"], ["#draft#"], ["spaced "], ["x\x0cy,z"]]
     assert "skipped 1 comment row (line 4)" in capsys.readouterr().err
     (tmp_path / "list").write_text("# reds\n#ff0000\n#800\n")
-    assert sweeps.read_lines("list") == [["#ff0000"], ["#800"]]
+    assert sweep_files.read_lines("list") == [["#ff0000"], ["#800"]]
 
 
 def test_placeholders_work_in_variables(cluster, monkeypatch):
@@ -229,4 +229,4 @@ def test_placeholders_work_in_variables(cluster, monkeypatch):
 
 def test_an_endless_file_is_refused():
     with pytest.raises(UsageError, match="larger than the limit of 64M"):
-        sweeps.read_lines("/dev/zero")
+        sweep_files.read_lines("/dev/zero")

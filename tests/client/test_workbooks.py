@@ -5,7 +5,7 @@ import openpyxl
 import pytest
 
 from rota import UsageError
-from rota.client import sweeps
+from rota.client.sweeps import sweep_files
 
 GRID = [["rate", "label"], [0.1, "a"], [3, "007"]]
 TASKS = (["rate", "label"], [["0.1", "a"], ["3", "007"]])
@@ -61,18 +61,18 @@ def test_cells_arrive_as_they_were_typed(tmp_path):
         "": None,
     }
     path = xlsx(tmp_path, grid=[["id", "value"], *(["x", value] for value in typed.values())])
-    assert [value for _, value in sweeps.read_table(path, {"value"})[1]] == list(typed)
+    assert [value for _, value in sweep_files.read_table(path, {"value"})[1]] == list(typed)
 
 
 def test_titles_comments_and_totals_are_no_tasks(tmp_path):
     rows = [["March sweep"], [], *GRID[:2], ["# too slow, really", 5], GRID[2], ["Total", "=COUNT(A4:A6)"]]
-    assert sweeps.read_table(xlsx(tmp_path, grid=[[None, *row] for row in rows]), set()) == TASKS
+    assert sweep_files.read_table(xlsx(tmp_path, grid=[[None, *row] for row in rows]), set()) == TASKS
 
 
 def test_a_merged_cell_belongs_to_each_of_its_rows(tmp_path):
     rows = [["site", "n"], ["gut", 1], [None, 2]]
     path = xlsx(tmp_path, lambda book: book["grid"].merge_cells("A2:A3"), grid=rows)
-    assert sweeps.read_table(path, set())[1] == [["gut", "1"], ["gut", "2"]]
+    assert sweep_files.read_table(path, set())[1] == [["gut", "1"], ["gut", "2"]]
 
 
 def test_the_sheet_is_the_one_that_is_named_or_has_the_columns(tmp_path, capsys):
@@ -80,22 +80,22 @@ def test_the_sheet_is_the_one_that_is_named_or_has_the_columns(tmp_path, capsys)
         book["old"].sheet_state = "hidden"
 
     path = xlsx(tmp_path, hide, old=[["rate"], [9]], notes=[["by Ada"], ["in March"]], grid=GRID)
-    assert sweeps.read_table(path, {"rate"}) == TASKS
+    assert sweep_files.read_table(path, {"rate"}) == TASKS
     assert "the tasks come from grid" in capsys.readouterr().err
-    assert sweeps.read_table(f"{path}:old", set()) == (["rate"], [["9"]])
-    assert sweeps.read_lines(f"{path}:Notes") == [["by Ada"], ["in March"]]
-    assert sweeps.read_table(path, set()) == TASKS
+    assert sweep_files.read_table(f"{path}:old", set()) == (["rate"], [["9"]])
+    assert sweep_files.read_lines(f"{path}:Notes") == [["by Ada"], ["in March"]]
+    assert sweep_files.read_table(path, set()) == TASKS
     with pytest.raises(UsageError, match="no sheet or section gird"):
-        sweeps.read_table(f"{path}:gird", set())
+        sweep_files.read_table(f"{path}:gird", set())
     with pytest.raises(UsageError, match="line 1: --each takes one column"):
-        sweeps.read_lines(f"{path}:grid")
+        sweep_files.read_lines(f"{path}:grid")
     with pytest.raises(UsageError, match="several tables: march, april"):
-        sweeps.read_table(xlsx(tmp_path, march=GRID, april=GRID), {"rate"})
+        sweep_files.read_table(xlsx(tmp_path, march=GRID, april=GRID), {"rate"})
 
 
 def test_a_sample_sheet_may_be_a_workbook(tmp_path):
     path = xlsx(tmp_path, run=[["[Header]"], ["rate", "high"], ["[Data]"], *GRID])
-    assert sweeps.read_table(path, {"rate"}) == TASKS
+    assert sweep_files.read_table(path, {"rate"}) == TASKS
 
 
 @pytest.mark.parametrize(
@@ -104,14 +104,14 @@ def test_a_sample_sheet_may_be_a_workbook(tmp_path):
 )
 def test_a_formula_without_a_value_is_refused(tmp_path, value, said):
     with pytest.raises(UsageError, match=said):
-        sweeps.read_table(xlsx(tmp_path, grid=[*GRID, [value, "c"]]), {"rate"})
+        sweep_files.read_table(xlsx(tmp_path, grid=[*GRID, [value, "c"]]), {"rate"})
 
 
 def test_zeros_that_only_a_format_shows_are_pointed_out(tmp_path, capsys):
     def pad(book):
         book["grid"]["A3"].number_format = "000"
 
-    assert sweeps.read_table(xlsx(tmp_path, pad, grid=GRID), set()) == TASKS
+    assert sweep_files.read_table(xlsx(tmp_path, pad, grid=GRID), set()) == TASKS
     assert "zeros that only a cell's format" in capsys.readouterr().err
 
 
@@ -121,11 +121,11 @@ def test_an_open_document_gives_the_same_tasks(tmp_path):
         cell("0,10", "float", 'office:value="0.1"') + cell("a"),
         cell("3", "float", 'office:value="3"') + cell("007"),
     ]
-    assert sweeps.read_table(ods(tmp_path, *rows), set()) == TASKS
+    assert sweep_files.read_table(ods(tmp_path, *rows), set()) == TASKS
     for kind, stored in (("string", 'office:string-value=""'), ("float", 'office:value="0"')):
         error = cell("#DIV/0!", kind, f'table:formula="of:=1/0" {stored} calcext:value-type="error"')
         with pytest.raises(UsageError, match="line 4: rate is #DIV/0!"):
-            sweeps.read_table(ods(tmp_path, *rows, error + cell("c")), {"rate"})
+            sweep_files.read_table(ods(tmp_path, *rows, error + cell("c")), {"rate"})
 
 
 @pytest.mark.parametrize(
@@ -135,13 +135,13 @@ def test_an_open_document_gives_the_same_tasks(tmp_path):
 def test_a_stray_cell_far_away_is_refused_and_takes_no_memory(tmp_path, far, said):
     path = xlsx(tmp_path, lambda book: book["grid"].__setitem__(far, 1), grid=GRID)
     with pytest.raises(UsageError, match=said):
-        sweeps.read_table(path, set())
+        sweep_files.read_table(path, set())
 
 
 def test_a_damaged_or_empty_workbook_is_refused(tmp_path):
     with pytest.raises(UsageError, match="has no rows"):
-        sweeps.read_table(path := xlsx(tmp_path), set())
+        sweep_files.read_table(path := xlsx(tmp_path), set())
     with open(path, "r+b") as file:
         file.truncate(2_000)
     with pytest.raises(UsageError, match="cannot be read as a spreadsheet"):
-        sweeps.read_table(path, set())
+        sweep_files.read_table(path, set())

@@ -7,7 +7,7 @@ import pytest
 
 from engines import ec2, htcondor
 from engines.box import need
-from harness import gate, lines, until
+from support.clusters import gate, lines, until
 
 pytestmark = pytest.mark.xdist_group("htcondor_clouds")
 TYPED = 'requirements = VMType =?= "sim"'

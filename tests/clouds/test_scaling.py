@@ -7,7 +7,7 @@ import pytest
 
 from engines import ec2
 from engines.box import need
-from harness import ROTA, gate, until
+from support.clusters import ROTA, gate, until
 
 pytestmark = pytest.mark.xdist_group("clouds")
 

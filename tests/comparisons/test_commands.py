@@ -13,7 +13,7 @@ import venv
 
 import pytest
 
-from harness import until
+from support.clusters import until
 
 PROJECT = {
     ".gitignore": "runs/\n*.log\n",

@@ -15,10 +15,10 @@ from pathlib import Path
 
 import pytest
 
-from rota.model.dialects import COMMANDS, STAND_INS, Dialect
+from rota.model.jobs.dialects import COMMANDS, STAND_INS, Dialect
 
 from engines import box, gridengine, slurm
-from harness import ROTA
+from support.clusters import ROTA
 
 on_slurm = pytest.mark.xdist_group("scripts-slurm")
 on_grid_engine = pytest.mark.xdist_group("scripts-gridengine")

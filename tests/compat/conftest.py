@@ -2,7 +2,7 @@ import pytest
 
 import rota.dispy as dispy
 
-from harness import Cluster
+from support.clusters import Cluster
 
 
 @pytest.fixture(scope="session")

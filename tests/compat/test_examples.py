@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from engines import box
-from harness import ROTA, until
+from support.clusters import ROTA, until
 
 pytestmark = pytest.mark.xdist_group("dispy-examples")
 slow = pytest.mark.skipif(not os.environ.get("ALL_EXAMPLES"), reason="it sleeps for long; set ALL_EXAMPLES=1")

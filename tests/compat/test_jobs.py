@@ -12,7 +12,7 @@ import pytest
 import rota.dispy as dispy
 from rota.dispy import DispyJob, DispyNode
 
-from harness import until
+from support.clusters import until
 
 
 def power(base, exponent=2):

@@ -9,7 +9,7 @@ import pytest
 import rota.dispy as dispy
 from rota.dispy import DispyJob, DispyNode, NodeAllocate
 
-from harness import lines, until
+from support.clusters import lines, until
 
 
 def where(gate="/"):

@@ -9,7 +9,7 @@ import pytest
 
 import rota.dispy as dispy
 
-from harness import until
+from support.clusters import until
 
 SHAPES = """
 import dataclasses

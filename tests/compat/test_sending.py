@@ -13,7 +13,7 @@ import pytest
 import rota.dispy as dispy
 from rota.dispy import DispyJob
 
-from harness import lines, until
+from support.clusters import lines, until
 
 CLIENTS_OWN = "stays here"
 

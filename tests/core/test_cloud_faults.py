@@ -2,12 +2,13 @@
 
 import pytest
 
-from rota.core import budgets, lifecycle
-from rota.core.state import Tuning
-from rota.model.clouds import Blame
+from rota.core.autoscaler.cloud import budgets
+from rota.core.jobs import lifecycle
+from rota.core.state.cluster import Tuning
+from rota.model.cluster.clouds import Blame
 
-from effort import EFFORT
-from sky import Sky
+from support.effort import EFFORT
+from support.fake_clouds import Sky
 
 SEEDS, PARTS = 20 * EFFORT, 4
 USERS = ("ada", "bob", "cy")

@@ -5,15 +5,17 @@ from datetime import UTC, datetime
 import pytest
 
 from rota import RefusedError
-from rota.core import bans, budgets, lifecycle, machines, surveys
-from rota.core.state import Now, Tuning
-from rota.model.clouds import Blame, Wish
-from rota.model.jobs import Terms, Where
-from rota.model.pools import Stage
-from rota.model.surveys import Load, Need
-from rota.model.users import Limits
+from rota.core.autoscaler import condor_demand, machines
+from rota.core.autoscaler.cloud import bans, budgets
+from rota.core.jobs import lifecycle
+from rota.core.state.cluster import Now, Tuning
+from rota.model.cluster.clouds import Blame, Wish
+from rota.model.cluster.demand import Load, Need
+from rota.model.cluster.pools import Stage
+from rota.model.cluster.users import Limits
+from rota.model.jobs.job import Terms, Where
 
-from sky import TYPES, Sky
+from support.fake_clouds import TYPES, Sky
 
 SMALL = {"small": TYPES["small"]}
 DAY_S = 86_400
@@ -485,7 +487,7 @@ class TestWithHTCondorsQueue:
         for _ in range(seconds // 5):
             up = [key for key, each in sky.instances.items() if each.joins_at <= sky.now.wall < each.ended_at]
             loads = {key: Load(1, 1, used=True) if key in busy else Load() for key in up}
-            surveys.observe(sky.cluster, pool.record.spec.demand, needs, loads, sky.now)
+            condor_demand.observe(sky.cluster, pool.record.spec.demand, needs, loads, sky.now)
             sky.tick()
 
     def test_its_jobs_are_the_demand_and_rotas_own_are_not(self, sky, pool):
@@ -497,7 +499,7 @@ class TestWithHTCondorsQueue:
 
     def test_nothing_is_scaled_down_while_the_queue_cannot_be_read_nor_after_a_restart(self, sky, pool):
         self.look(sky, pool, [Need("ada", Terms(), 2)], 20)
-        surveys.fail(sky.cluster, pool.record.spec.demand, "no schedd")
+        condor_demand.fail(sky.cluster, pool.record.spec.demand, "no schedd")
         sky.run(2_000)
         sky.restart()
         sky.run(2_000)
@@ -515,7 +517,7 @@ class TestWithHTCondorsQueue:
     def test_a_busy_machine_that_the_collector_forgets_for_a_while_stays(self, sky, pool):
         self.look(sky, pool, [Need("ada", Terms(), 1)], 45)
         self.look(sky, pool, [], busy=[1])
-        surveys.observe(sky.cluster, pool.record.spec.demand, [], {}, sky.now)
+        condor_demand.observe(sky.cluster, pool.record.spec.demand, [], {}, sky.now)
         sky.run(400)
         assert pool.machines[1].stage is Stage.UP and machines.is_busy(sky.cluster, pool.machines[1])
 

@@ -1,10 +1,11 @@
 import pytest
 
 from rota import RefusedError
-from rota.core import lifecycle, membership
+from rota.core.jobs import lifecycle
+from rota.core.nodes import membership
 from rota.model import reasons
 
-from world import World
+from support.core_model import World
 
 G = 1 << 30
 

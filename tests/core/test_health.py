@@ -2,11 +2,13 @@
 
 import pytest
 
-from rota.core import attempts, membership, suitability
-from rota.model.nodes import Grant, Status
-from rota.model.tasks import Cause, Ending
+from rota.core.fit import node_filters
+from rota.core.jobs import attempts
+from rota.core.nodes import membership
+from rota.model.cluster.nodes import Grant, Status
+from rota.model.jobs.tasks import Cause, Ending
 
-from world import World
+from support.core_model import World
 
 KILLED = Ending(Cause.SIGNAL, signal=9)
 
@@ -20,7 +22,7 @@ def world(tmp_path):
 
 
 def benched(world):
-    return [name for name, node in world.cluster.nodes.items() if suitability.resting(node)]
+    return [name for name, node in world.cluster.nodes.items() if node_filters.resting(node)]
 
 
 def kill(world, job, after_s):
@@ -72,10 +74,10 @@ def test_a_host_is_benched_for_everyone_once_it_has_killed_a_second_users_task(w
     first = world.submit()
     node = world.slots(first)[0].node
     kill(world, first, 60)
-    assert suitability.resting(node, "ada") and not suitability.resting(node, "bob")
+    assert node_filters.resting(node, "ada") and not node_filters.resting(node, "bob")
     second = world.submit(3, owner="bob")
     world.end(next(slot for slot in world.slots(second) if slot.node is node), KILLED, wall_s=60)
-    assert suitability.resting(node, "cy")
+    assert node_filters.resting(node, "cy")
 
 
 def test_a_node_stays_benched_for_as_long_as_its_agent_finds_the_fault(world):
@@ -85,6 +87,6 @@ def test_a_node_stays_benched_for_as_long_as_its_agent_finds_the_fault(world):
     membership.report(world.cluster, slot.node, Status(0, 8, 0, trouble="it has no room"))
     world.pass_time(3_600)
     assert (causes(world, job), world.running()) == ([], [job])
-    assert suitability.resting(slot.node) == ("benched", "is benched: it has no room")
+    assert node_filters.resting(slot.node) == ("benched", "is benched: it has no room")
     membership.report(world.cluster, slot.node, Status(0, 8, 0))
     assert benched(world) == []

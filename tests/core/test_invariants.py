@@ -7,15 +7,16 @@ import pytest
 from msgspec.structs import replace
 
 from rota import RefusedError
-from rota.core import attempts, lifecycle, membership, memory
-from rota.model.jobs import After, Condition, Request, Where
-from rota.model.nodes import Drain, Grant
-from rota.model.queues import Placement, Policy
-from rota.model.tasks import Cause, Ending, Usage
-from rota.model.users import Limits
+from rota.core.jobs import attempts, lifecycle
+from rota.core.nodes import membership, unbooked_memory
+from rota.model.cluster.nodes import Drain, Grant
+from rota.model.cluster.queues import Placement, Policy
+from rota.model.cluster.users import Limits
+from rota.model.jobs.job import After, Condition, Request, Where
+from rota.model.jobs.tasks import Cause, Ending, Usage
 
-from effort import EFFORT
-from world import FAILURE, SUCCESS, World
+from support.core_model import FAILURE, SUCCESS, World
+from support.effort import EFFORT
 
 NODES = {"n1": {"cpus": 2}, "n2": {"cpus": 3, "gpus": (8, 16)}, "n3": {"cpus": 3, "gpus": (16, 16)}}
 USERS, QUEUES = ("ada", "bob", "eve"), ("default", "other")
@@ -109,7 +110,7 @@ def a_runner_reports(world, dice, said):
     slot = dice.choice(list(cluster.slots.values()))
     if dice.random() < 0.15:
         unbooked = [key for key, each in slot.node.slots.items() if not each.record.allotment.memory_bytes]
-        memory.report(cluster, slot.node, {key: dice.choice([0, 1, 1, 3, 9]) for key in unbooked})
+        unbooked_memory.report(cluster, slot.node, {key: dice.choice([0, 1, 1, 3, 9]) for key in unbooked})
     elif slot.record.closing:
         attempts.slot_ended(cluster, slot, None, now)
     elif slot.batches:

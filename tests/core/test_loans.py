@@ -4,13 +4,14 @@ import random
 
 import pytest
 
-from rota.core import lifecycle, membership
-from rota.model.jobs import After, Where
-from rota.model.queues import Policy
-from rota.model.users import Limits
+from rota.core.jobs import lifecycle
+from rota.core.nodes import membership
+from rota.model.cluster.queues import Policy
+from rota.model.cluster.users import Limits
+from rota.model.jobs.job import After, Where
 
-from effort import EFFORT
-from world import World
+from support.core_model import World
+from support.effort import EFFORT
 
 
 @pytest.fixture

@@ -3,9 +3,9 @@
 import pytest
 
 from rota.model import reasons
-from rota.model.tasks import Cause, Ending
+from rota.model.jobs.tasks import Cause, Ending
 
-from world import World
+from support.core_model import World
 
 G = 1 << 30
 

@@ -1,10 +1,10 @@
 import pytest
 
-from rota.core import membership
-from rota.model.jobs import After
-from rota.model.users import Limits
+from rota.core.nodes import membership
+from rota.model.cluster.users import Limits
+from rota.model.jobs.job import After
 
-from world import World
+from support.core_model import World
 
 
 @pytest.fixture

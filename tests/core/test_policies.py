@@ -6,13 +6,14 @@ import pytest
 from msgspec.structs import replace
 
 from rota import RefusedError
-from rota.core import attempts, lifecycle, membership
+from rota.core.jobs import attempts, lifecycle
+from rota.core.nodes import membership
 from rota.model import reasons
-from rota.model.jobs import Where
-from rota.model.queues import Placement, Policy
-from rota.model.users import Limits
+from rota.model.cluster.queues import Placement, Policy
+from rota.model.cluster.users import Limits
+from rota.model.jobs.job import Where
 
-from world import World
+from support.core_model import World
 
 DAY = 86_400
 

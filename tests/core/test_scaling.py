@@ -6,16 +6,18 @@ import pytest
 from msgspec.structs import replace
 
 from rota import RefusedError
-from rota.core import attempts, lifecycle, machines, membership, pools, scaling
-from rota.model.clouds import Blame
-from rota.model.jobs import After, Where
-from rota.model.nodes import Offer
-from rota.model.pools import Phase, PoolSpec, Sighting, Stage
-from rota.model.sites import Origin
-from rota.model.users import Limits
+from rota.core.autoscaler import machines, pools, scaling
+from rota.core.jobs import attempts, lifecycle
+from rota.core.nodes import membership
+from rota.model.cluster.clouds import Blame
+from rota.model.cluster.nodes import Offer
+from rota.model.cluster.pools import Phase, PoolSpec, Sighting, Stage
+from rota.model.cluster.users import Limits
+from rota.model.files.sites import Origin
+from rota.model.jobs.job import After, Where
 
-from effort import EFFORT
-from world import World
+from support.core_model import World
+from support.effort import EFFORT
 
 
 class Site(World):

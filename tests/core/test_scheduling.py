@@ -1,14 +1,14 @@
 import pytest
 
 from rota import RefusedError
-from rota.core import attempts, lifecycle
+from rota.core.jobs import attempts, lifecycle
 from rota.model import reasons
+from rota.model.cluster.nodes import Grant
 from rota.model.events import BatchAssigned
-from rota.model.jobs import After, Condition, Where
-from rota.model.nodes import Grant
-from rota.model.tasks import Cause, Ending
+from rota.model.jobs.job import After, Condition, Where
+from rota.model.jobs.tasks import Cause, Ending
 
-from world import FAILURE, SUCCESS, World
+from support.core_model import FAILURE, SUCCESS, World
 
 
 @pytest.fixture

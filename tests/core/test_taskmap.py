@@ -4,8 +4,8 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rota.core.taskmap import TaskMap
-from rota.model.tasks import Phase, Standing
+from rota.core.state.taskmap import TaskMap
+from rota.model.jobs.tasks import Phase, Standing
 
 STANDINGS = st.builds(
     Standing, st.sampled_from([Phase.READY, Phase.FAILED, Phase.SUCCEEDED]), st.integers(0, 1)

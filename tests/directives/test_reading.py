@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rota.cli import submitting
-from rota.client import jobscripts, scripts
+from rota.cli.jobs import submitting
+from rota.client.submit import script_directives, scripts
 from rota.directives import gridengine, own, pbs, reading, slurm
 from rota.directives.lines import PREFIXES
 from rota.directives.options import Said
@@ -18,7 +18,7 @@ G, M = 1 << 30, 1 << 20
 
 def draft(text, **options):
     data = text if isinstance(text, bytes) else f"#!/bin/sh\n{text}\ntrue\n".encode()
-    return jobscripts.draft([], options, read=scripts.of_data(data, "job.sh"))
+    return script_directives.draft([], options, read=scripts.of_data(data, "job.sh"))
 
 
 def request(text, **options):

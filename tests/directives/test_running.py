@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from harness import ROTA, gate, lines, until
+from support.clusters import ROTA, gate, lines, until
 
 
 def submit(cluster, text, *options, name="job.sh", **more):

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import msgspec
 
-from rota.model.pools import Phase, PoolSpec
+from rota.model.cluster.pools import Phase, PoolSpec
 from rota.pools.contract import Order, Place
 
 from engines.box import UIDS, Box
-from harness import until
+from support.clusters import until
 
 _CALL = """
 import pickle, sys

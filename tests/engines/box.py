@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-import accounts
+from support import unix_accounts
 
 UIDS = {"root": 0, "tester": 2931, "other": 2932}
 PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
@@ -162,4 +162,4 @@ class Box:
                 f"echo '{account}:x:{uid}:' >> /etc/group",
             ]
         # While it waits for cat, the shell reaps the box's orphans.
-        return "\n".join([*lines, *accounts.opening(), "cd /; echo ready; cat > /dev/null; exit"])
+        return "\n".join([*lines, *unix_accounts.opening(), "cd /; echo ready; cat > /dev/null; exit"])

@@ -17,9 +17,9 @@ from types import SimpleNamespace
 
 import rota
 
-import lab as ssh_lab
 from engines import box as boxes
-from harness import ROTA, Cluster
+from support import ssh_servers
+from support.clusters import ROTA, Cluster
 
 CLOUDS = {
     "east": {"region": "us-east-1", "images": ("ami-0000ea51", "ami-0000ea52")},
@@ -40,7 +40,7 @@ _numbers = itertools.count()
 def unavailable():
     if missing := [name for name in ("boto3", "moto", "flask_cors") if not importlib.util.find_spec(name)]:
         return f"the clouds' lab needs {missing[0]}, from the extras ec2 and test-ec2"
-    if not ssh_lab.STANDALONE_PYTHON:
+    if not ssh_servers.STANDALONE_PYTHON:
         return "the clouds' lab needs STANDALONE_PYTHON to name a prefix"
     return boxes.unavailable("curl", "setsid")
 
@@ -63,7 +63,7 @@ class Lab:
             self._own.mkdir(mode=0o700)
             self.shared.mkdir()
             self.shared.chmod(0o1777)
-            offline = ssh_lab.offline_folder(self.box.directory / "offline")
+            offline = ssh_servers.offline_folder(self.box.directory / "offline")
             self.box.variables |= _VARIABLES | {"ROTA_OFFLINE": offline}
             self._open_python(offline)
             self.prefix = self.box.enter()
@@ -163,7 +163,7 @@ class Lab:
         [link] = Path(offline).iterdir()
         if self.box.shell(f"test -x {link}/bin/python3 || echo closed", "tester"):
             link.unlink()
-            shutil.copytree(ssh_lab.STANDALONE_PYTHON, link, symlinks=True)
+            shutil.copytree(ssh_servers.STANDALONE_PYTHON, link, symlinks=True)
 
     def _start(self, stack):
         for name in ("ec2_cloud.py", "ec2_machine.py"):  # the box may not see this directory

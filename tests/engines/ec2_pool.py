@@ -10,11 +10,11 @@ import uuid
 import pytest
 
 from rota.errors import from_code
-from rota.model.clouds import InstanceType, Shape
+from rota.host.home import Home
+from rota.model.cluster.clouds import InstanceType, Shape
 from rota.pools import kinds
 from rota.pools.contract import Boot, LaunchRefusedError, Order, Place
-from rota.server.network import _own_certificate
-from rota.wire.home import Home
+from rota.server.net.tls_port import _own_certificate
 
 from engines import ec2
 

@@ -4,7 +4,7 @@ import re
 
 from engines import box
 from engines.batch import BatchLab, replaced
-from harness import until
+from support.clusters import until
 
 _DAEMONS = "/usr/lib/gridengine"
 _START = rf"""

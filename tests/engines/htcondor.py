@@ -10,7 +10,7 @@ from pathlib import Path
 
 from engines import box
 from engines.batch import BatchLab, replaced
-from harness import until
+from support.clusters import until
 
 _TREE = Path(os.environ.get("ENGINES", ""), "htcondor").absolute()
 _SETTINGS = """RELEASE_DIR = /usr

@@ -5,17 +5,17 @@ import subprocess
 import sys
 import uuid
 
-from rota.model.pools import Phase, PoolSpec
+from rota.model.cluster.pools import Phase, PoolSpec
 from rota.pools.contract import Order, Place
 
-from harness import ROTA, until
+from support.clusters import ROTA, until
 
 _SERVE = """
 import importlib, os, pickle, sys, msgspec, rota
 
 place, options, before = pickle.load(sys.stdin.buffer)
 os.mkdir(place.directory, 0o700)
-module = importlib.import_module(f"rota.pools.{place.spec.kind}")
+module = kinds.module_of(place.spec.kind)
 kind = module.Kind(place, msgspec.convert(options, module.Options))
 exec(before)
 while sys.stdin.buffer.peek():

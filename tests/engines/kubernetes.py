@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from engines import box, kubelet
-from harness import until
+from support.clusters import until
 
 NAMESPACE = "research"
 # Exactly what the manual says that a pool needs.

@@ -10,7 +10,7 @@ import tempfile
 from itertools import count
 from pathlib import Path
 
-from harness import until
+from support.clusters import until
 
 _PROGRAMS = max(glob.glob("/usr/lib/postgresql/*/bin"), default=None)
 

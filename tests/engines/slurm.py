@@ -4,7 +4,7 @@ import contextlib
 
 from engines import box
 from engines.batch import BatchLab, replaced
-from harness import until
+from support.clusters import until
 
 _SETTINGS = """ClusterName=lab
 SlurmctldHost=cluster

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from engines import box
-from harness import alive, commands_below, until
+from support.clusters import alive, commands_below, until
 
 _HOLD = """
 import sys

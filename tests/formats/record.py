@@ -12,7 +12,8 @@ from pathlib import Path
 import msgspec
 from msgspec import inspect
 
-from rota.model import overviews, submissions, views
+from rota.model import dashboard_views, views
+from rota.model.jobs import submissions
 from rota.wire import api, calls, consoles, slots
 
 from engines.box import Box
@@ -25,7 +26,7 @@ $rota agent --name lab --no-cgroups 2> /dev/null & agent=$!; until $rota nodes |
 $rota queues add long --max-time 2h; $rota users add ada --weight 2 --max-cpus 8
 $rota run --name sweep --array 1-3 -- sh -c 'echo out$ROTA_TASK; [ $ROTA_TASK != 2 ]' || true
 $python -c "
-import sys, rota, rota.client.executor, rota.client.session
+import sys, rota, rota.client.executor.executor, rota.client.executor.session
 sys.executable, path, sys.path = 'python3', sys.path, []
 executor = rota.Executor(name='calls'); sys.path = path
 with executor: list(executor.map(abs, [-1, -2, -3]))"
@@ -58,7 +59,7 @@ def example(kind):
 
 
 def messages():
-    for module in (api, calls, consoles, slots, views, overviews, submissions):
+    for module in (api, calls, consoles, slots, views, dashboard_views, submissions):
         for name, kind in vars(module).items():
             if (
                 isinstance(kind, msgspec.StructMeta)

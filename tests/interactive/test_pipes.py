@@ -2,7 +2,7 @@ import hashlib
 import os
 import subprocess
 
-from harness import lines
+from support.clusters import lines
 
 
 def test_one_task_reads_what_is_piped_in(cluster):

@@ -7,9 +7,9 @@ import termios
 import psutil
 import pytest
 
-import accounts as unix
-from harness import commands_below, gate, lines, parent_runner, pids, until
-from terminal import Terminal
+from support import unix_accounts
+from support.clusters import commands_below, gate, lines, parent_runner, pids, until
+from support.pseudo_terminal import Terminal
 
 DETACH = "\x1d"
 
@@ -142,9 +142,9 @@ def test_a_pty_job_takes_piped_input(cluster):
     assert "isatty" in cluster.rota("run", "--pty", "--", "sh", input="[ -t 0 ] && echo is''atty\n").stdout
 
 
-@pytest.mark.skipif(bool(unix.unavailable()), reason=str(unix.unavailable()))
+@pytest.mark.skipif(bool(unix_accounts.unavailable()), reason=str(unix_accounts.unavailable()))
 def test_a_shell_under_a_root_agent_is_its_owners_and_nobody_else_may_attach(fresh):
-    with unix.Accounts() as accounts:
+    with unix_accounts.Accounts() as accounts:
         fresh.home, fresh.cwd = accounts.directory / "cluster", accounts.directory
         fresh.client = type(fresh.client)(fresh.home)
         fresh.spawn("server", program=accounts.rota())

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rota import UsageError
-from rota.model.arrays import Numbering
+from rota.model.jobs.arrays import Numbering
 
 
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 30), st.integers(1, 7)), min_size=1, max_size=4))

@@ -1,5 +1,5 @@
-from rota.model import environment
-from rota.model.work import Command, Work
+from rota.model.jobs import environment
+from rota.model.jobs.task_spec import Command, Work
 
 NODE = {"HOME": "/node", environment.SLOT_MARKER: "x"}
 

@@ -10,14 +10,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rota.client import periods
+from rota.client.api import periods
 from rota.errors import UsageError
 from rota.model import units
-from rota.model.arrays import Numbering
+from rota.model.jobs.arrays import Numbering
 from rota.simulator import traces
 from rota.wire.addresses import Address, decode_token, encode_token, split_endpoint
 
-from effort import EFFORT
+from support.effort import EFFORT
 
 _PARTS = [
     *"0129.,:-/%e+ _kMGiBsmhd[]T",

@@ -6,8 +6,9 @@ import time
 import pytest
 
 from rota.errors import RefusedError, UnreachableError
-from rota.model.pools import PoolSpec
-from rota.pools import slurm
+from rota.model.cluster.pools import PoolSpec
+from rota.pools import kinds
+from rota.pools.batch import slurm
 from rota.pools.contract import Order, Place
 
 from engines.box import need
@@ -22,7 +23,7 @@ def engine(request):
 
 @pytest.fixture
 def pool(engine):
-    module = importlib.import_module(f"rota.pools.{engine.settings['kind']}")
+    module = kinds.module_of(engine.settings["kind"])
     with engine.driving(module) as pool:
         yield pool
 

@@ -8,12 +8,12 @@ import sys
 import psutil
 import pytest
 
-from rota.pools.booting import last_words
+from rota.pools.cloud.booting import last_words
 
 from engines import ec2, htcondor
 from engines.box import need
 from engines.ec2_pool import driving, new_certificate
-from harness import gate, until
+from support.clusters import gate, until
 
 pytestmark = pytest.mark.xdist_group("booting")
 OFF = "Client.InstanceInitiatedShutdown"

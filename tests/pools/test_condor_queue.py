@@ -8,18 +8,18 @@ from types import SimpleNamespace
 import pytest
 
 from rota.errors import RefusedError, UnreachableError, UsageError
-from rota.model.clouds import Cloud, Condor, InstanceType, Shape, Wish
-from rota.model.jobs import Request, Terms, Where
-from rota.model.pools import PoolSpec
-from rota.model.surveys import Load, Need, Survey
-from rota.pools import condor_startd
-from rota.pools.condor_queue import CondorQueue
+from rota.model.cluster.clouds import Cloud, Condor, InstanceType, Shape, Wish
+from rota.model.cluster.demand import Load, Need, Survey
+from rota.model.cluster.pools import PoolSpec
+from rota.model.jobs.job import Request, Terms, Where
+from rota.pools.condor_demand import condor_startd
+from rota.pools.condor_demand.condor_queue import CondorQueue
 from rota.pools.contract import Boot, Order, Place
 
 from engines import htcondor as labs
 from engines.batch import Driven
 from engines.box import PATH, Box, need
-from harness import gate, until
+from support.clusters import gate, until
 
 pytestmark = pytest.mark.xdist_group("condor_queue")
 MB = 2**20

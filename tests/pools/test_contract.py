@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from engines.box import need
-from harness import ROTA, Cluster, gate, lines, until
+from support.clusters import ROTA, Cluster, gate, lines, until
 
 KINDS = ["command", "slurm", "gridengine", "htcondor", "kubernetes", "ray"]
 PROGRAM = """

@@ -5,12 +5,12 @@ import sys
 import pytest
 
 from rota.errors import RefusedError, UnreachableError, UsageError
-from rota.model.clouds import Blame, Cloud, InstanceType, Shape
-from rota.model.pools import Phase, Sighting
+from rota.model.cluster.clouds import Blame, Cloud, InstanceType, Shape
+from rota.model.cluster.pools import Phase, Sighting
 from rota.pools import kinds
 from rota.pools.contract import Place
-from rota.pools.ec2_api import is_amazon
-from rota.pools.ec2_blame import blame
+from rota.pools.ec2.api import is_amazon
+from rota.pools.ec2.launch_errors import blame
 
 from engines import ec2
 from engines.box import need

@@ -4,8 +4,8 @@ import msgspec
 import pytest
 
 from rota.errors import RefusedError, UnreachableError
-from rota.model.pools import Phase, Sighting
-from rota.pools import gridengine
+from rota.model.cluster.pools import Phase, Sighting
+from rota.pools.batch import gridengine
 
 from engines import gridengine as labs
 from engines.box import need

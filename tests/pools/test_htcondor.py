@@ -4,8 +4,8 @@ import msgspec
 import pytest
 
 from rota.errors import RefusedError, UnreachableError
-from rota.model.pools import Phase, Sighting
-from rota.pools import htcondor
+from rota.model.cluster.pools import Phase, Sighting
+from rota.pools.batch import htcondor
 
 from engines import htcondor as labs
 from engines.box import need

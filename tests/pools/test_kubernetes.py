@@ -6,15 +6,15 @@ import msgspec
 import pytest
 
 from rota.errors import RefusedError, UnreachableError
-from rota.model.pools import Phase, PoolSpec
-from rota.pools import kubernetes_api
+from rota.model.cluster.pools import Phase, PoolSpec
 from rota.pools.contract import Order, Place
-from rota.pools.kubernetes import Kind, Options
-from rota.pools.kubernetes_pods import sighting
+from rota.pools.kubernetes import api
+from rota.pools.kubernetes.pod_status import sighting
+from rota.pools.kubernetes.pods import Kind, Options
 
 from engines import box, kubernetes
 from engines.inside import TOKEN, Inside
-from harness import until
+from support.clusters import until
 
 
 @pytest.fixture(scope="module")
@@ -188,7 +188,7 @@ def test_a_sign_in_that_hangs_is_given_up(lab):
     config["users"][0]["user"] = {"exec": program}
     (path := lab.directory / "hanging").write_text(json.dumps(config))
     path.chmod(0o644)
-    hurry = "rota.pools.kubernetes_api.TIMEOUT_S = 2"
+    hurry = "rota.pools.kubernetes.api.TIMEOUT_S = 2"
     with (
         Inside(lab, kubeconfig=str(path), before=hurry) as pool,
         pytest.raises(UnreachableError, match="in 2 s"),
@@ -220,7 +220,7 @@ def test_a_sidecar_does_not_keep_a_machine_alive():
 
 @pytest.mark.parametrize("status", [408, 409, 500, 502, 504])
 def test_an_answer_that_may_follow_a_write_is_no_refusal(status):
-    assert isinstance(kubernetes_api._failure(status, b"<html>"), UnreachableError)
+    assert isinstance(api._failure(status, b"<html>"), UnreachableError)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import pytest
 from rota.errors import RefusedError, UnreachableError
 from rota.pools.programs import complaint, run
 
-from harness import alive, until
+from support.clusters import alive, until
 
 
 def test_a_program_gets_only_the_input_and_the_environment_given():

@@ -4,13 +4,13 @@ import time
 import pytest
 
 from rota.errors import RefusedError, UnreachableError
-from rota.model.pools import Phase, PoolSpec
+from rota.model.cluster.pools import Phase, PoolSpec
 from rota.pools.contract import Place
-from rota.pools.ray import Kind, Options
+from rota.pools.ray.actors import Kind, Options
 
 from engines import box, ray
 from engines.inside import TOKEN, Inside
-from harness import lines, until
+from support.clusters import lines, until
 
 # Like an agent's task, in a session of its own and deaf to SIGTERM.
 STRAY = "setsid sh -c 'trap \"\" TERM; exec sleep 4321' > /dev/null 2>&1 &"

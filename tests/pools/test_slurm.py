@@ -2,8 +2,8 @@ import msgspec
 import pytest
 
 from rota.errors import RefusedError, UnreachableError
-from rota.model.pools import Phase, Sighting
-from rota.pools import slurm
+from rota.model.cluster.pools import Phase, Sighting
+from rota.pools.batch import slurm
 
 from engines import slurm as labs
 from engines.box import need

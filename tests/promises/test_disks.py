@@ -13,17 +13,17 @@ import pytest
 
 import rota
 
-import disks
 from engines import box
-from harness import Cluster, gate, lines, until
+from support import small_disks
+from support.clusters import Cluster, gate, lines, until
 
 _PRINTING = "i=0; until [ -e gate ]; do i=$((i+1)); echo $i; echo $i >> count; sleep 0.01; done"
 
 
 @pytest.fixture
 def disk(tmp_path):
-    box.need(disks)
-    with disks.SmallDisk(tmp_path / "disk", "100M") as small:
+    box.need(small_disks)
+    with small_disks.SmallDisk(tmp_path / "disk", "100M") as small:
         yield small
 
 
@@ -243,7 +243,7 @@ def test_a_daemon_without_descriptors_loses_no_result(fresh, daemon):
     with fresh.serve().executor() as executor:
         futures = [executor.submit(gated, number) for number in range(6)]
         until(lambda: len(list(fresh.cwd.glob("started-*"))) == 2)
-        with disks.starved(fresh.pid(daemon)):
+        with small_disks.starved(fresh.pid(daemon)):
             (fresh.cwd / "gate").touch()
             until(lambda: len(list(fresh.cwd.glob("ended-*"))) >= 2)
             time.sleep(1)  # in which its uploads fail
@@ -278,7 +278,7 @@ def test_a_slot_lets_go_of_the_arguments_of_its_earlier_calls(fresh, disk):
 def test_a_quota_that_df_does_not_show_is_noticed_and_left_in_the_same_way(disk, tmp_path):
     blind = """
         from rota.cli.main import main
-        from rota.server.disk import Disk
+        from rota.server.ops.disk_space import Disk
         Disk.measure = staticmethod(lambda directory: (1 << 40, 1 << 39))
         main()
     """

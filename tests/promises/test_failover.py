@@ -2,16 +2,16 @@ import signal
 
 import pytest
 
-import wires
 from engines import box, postgres
-from harness import until
-from pair import Pair
+from support import network_namespaces
+from support.clusters import until
+from support.failover_pair import Pair
 
 
 @pytest.fixture
 def pair(tmp_path):
     box.need(postgres)
-    box.need(wires)
+    box.need(network_namespaces)
     with Pair(tmp_path) as made:
         made.start_work()
         yield made

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from harness import ROTA, gate, until
+from support.clusters import ROTA, gate, until
 
 OWN = shlex.join(ROTA)
 PYTHON = shlex.quote(sys.executable)

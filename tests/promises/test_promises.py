@@ -11,7 +11,7 @@ import pytest
 
 import rota
 
-from harness import alive, gate, lines, parent_runner, pids, until
+from support.clusters import alive, gate, lines, parent_runner, pids, until
 
 STUBBORN = "(setsid sh -c 'trap \"\" TERM; echo $$ >> pids; while :; do sleep 0.05; done' &)"
 

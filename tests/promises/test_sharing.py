@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-import accounts
-from harness import Cluster, until
+from support import unix_accounts
+from support.clusters import Cluster, until
 
 
 class Shared(Cluster):
@@ -27,9 +27,9 @@ class Shared(Cluster):
 
 @pytest.fixture(scope="module")
 def shared():
-    if reason := accounts.unavailable():
+    if reason := unix_accounts.unavailable():
         pytest.skip(reason)
-    with accounts.Accounts() as box:
+    with unix_accounts.Accounts() as box:
         cluster = Shared(box)
         try:
             cluster.daemon("server")
@@ -122,4 +122,4 @@ def test_files_are_landed_as_their_owner_with_nobody_waiting(shared):
     command = ["submit", "--snapshot", "--", "sh", "-c", "mkdir out; echo w > out/model"]
     shared.rota(*command, program=shared.box.rota("bob", project))
     until(lambda: (project / "out/model").exists())
-    assert {path.stat().st_uid for path in project.rglob("*")} == {accounts.UIDS["bob"]}
+    assert {path.stat().st_uid for path in project.rglob("*")} == {unix_accounts.UIDS["bob"]}

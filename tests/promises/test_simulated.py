@@ -4,12 +4,12 @@ import textwrap
 import pytest
 
 from rota.agent.state import AgentState
-from rota.server.agents import Agents
-from rota.server.reports import Reports
+from rota.server.links.agents import Agents
+from rota.server.links.reports import Reports
 
-from effort import EFFORT
 from simulation.checker import BrokenPromiseError
 from simulation.run import simulate
+from support.effort import EFFORT
 
 
 @pytest.mark.parametrize("first", range(0, 30 * EFFORT, 30))

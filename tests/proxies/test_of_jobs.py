@@ -8,20 +8,19 @@ import sys
 import time
 from pathlib import Path
 
-import issuer
 import psutil
 import pytest
 
 import rota
-from rota.client.connection import Connection
-from rota.model.proxies import Proxy
+from rota.client.transport.connection import Connection
+from rota.model.jobs.task_credentials import Proxy
 from rota.wire.addresses import decode_token
 from rota.wire.api import Renewal
 
-import accounts
-from harness import gate, lines, until
+from support import credential_issuer, unix_accounts
+from support.clusters import gate, lines, until
 
-RENEW = f"{sys.executable} {issuer.__file__}"
+RENEW = f"{sys.executable} {credential_issuer.__file__}"
 DUE = 86_400  # as an age
 # A task that says where its copy is, and goes on until it is told.
 WATCHED = f"echo $ROTA_CREDENTIAL > where; {gate()}"
@@ -48,7 +47,7 @@ def own_state(tmp_path, monkeypatch):
 
 
 def test_a_running_task_gets_one_renewal_after_another_and_nothing_outlasts_the_job(cluster, tmp_path):
-    issuer.write("proxy", issuer.certificate(8, 600))
+    credential_issuer.write("proxy", credential_issuer.certificate(8, 600))
     code = f'[ "$X509_USER_PROXY" = "$ROTA_CREDENTIAL" ] && {WATCHED}'
     job = cluster.rota("submit", "--credential", "proxy", "--renew", f"{RENEW} 3", "--", "sh", "-c", code)
     copy, seen = copy_in(tmp_path), set()
@@ -61,7 +60,7 @@ def test_a_running_task_gets_one_renewal_after_another_and_nothing_outlasts_the_
 
 
 def test_waiting_jobs_share_one_keeper_which_ends_with_the_last(cluster, tmp_path):
-    issuer.write("proxy", issuer.certificate(600), DUE)
+    credential_issuer.write("proxy", credential_issuer.certificate(600), DUE)
     options = {"credential": "proxy", "renew": f"echo >> ran; {gate()}; {RENEW} 9000", "hold": True}
     jobs = [cluster.shell("cat $ROTA_CREDENTIAL", **options) for _ in range(3)]
     Path("gate").touch()
@@ -77,7 +76,7 @@ def test_waiting_jobs_share_one_keeper_which_ends_with_the_last(cluster, tmp_pat
 
 
 def test_a_job_whose_renewal_fails_is_held_with_the_reason_until_it_succeeds(cluster):
-    issuer.write("proxy", issuer.certificate(5))
+    credential_issuer.write("proxy", credential_issuer.certificate(5))
     renew = f"[ -e mended ] || {{ echo the server said no >&2; exit 1; }}; {RENEW} 600"
     job = cluster.shell(f"echo >> ran; {gate()}", array="1-2", max_running=1, credential="proxy", renew=renew)
     until(lambda: "its credential has expired" in (cluster.client.show(job).message or ""))
@@ -98,22 +97,22 @@ def test_a_warm_worker_sees_a_token_that_something_else_has_refreshed(cluster, m
         return os.getpid(), os.environ.get("BEARER_TOKEN"), Path(os.environ["BEARER_TOKEN_FILE"]).read_bytes()
 
     monkeypatch.setenv("BEARER_TOKEN", "stale")
-    issuer.write("token", first := issuer.token(exp=time.time() + 40))
+    credential_issuer.write("token", first := credential_issuer.token(exp=time.time() + 40))
     with cluster.executor(credential="token", max_running=1) as executor:
         pid, *seen = executor.submit(look).result()
         assert seen == [None, first]
-        issuer.write("token", second := issuer.token(exp=time.time() + 600))
+        credential_issuer.write("token", second := credential_issuer.token(exp=time.time() + 600))
         until(lambda: executor.submit(look).result() == (pid, None, second))
 
 
 def test_a_file_with_a_stated_lifetime_is_renewed_too(cluster, tmp_path):
-    issuer.write("ticket", b"old", age_s=3_000)
+    credential_issuer.write("ticket", b"old", age_s=3_000)
     cluster.shell(WATCHED, credential="ticket", credential_lifetime="1h", renew="printf new > ticket")
     until(lambda: copy_in(tmp_path).read_bytes() == b"new")
 
 
 def test_a_renewal_reaches_a_task_whose_agent_and_server_were_killed(fresh, tmp_path):
-    issuer.write("proxy", issuer.certificate(600), DUE)
+    credential_issuer.write("proxy", credential_issuer.certificate(600), DUE)
     job = fresh.serve().shell(WATCHED, credential="proxy", renew=f"{gate('back')}; {RENEW} 9000")
     copy = copy_in(tmp_path)
     fresh.kill("agent")
@@ -131,14 +130,14 @@ def test_a_renewal_reaches_a_task_whose_agent_and_server_were_killed(fresh, tmp_
 def test_one_that_expired_while_the_cluster_was_down_starts_nothing_until_rota_renew(fresh, tmp_path):
     fresh.configure(keep_results="2s")
     fresh.start_server()
-    issuer.write("ticket", b"first-secret")
+    credential_issuer.write("ticket", b"first-secret")
     job = fresh.shell("cp $ROTA_CREDENTIAL got", credential="ticket", credential_lifetime="4s")
     expires_at = fresh.client.show(job).credential.expires_at
     fresh.rota("down")
     until(lambda: not keepers(tmp_path) and time.time() > expires_at)
     assert fresh.serve().client.show(job).state == "held"
     assert "expired" in fresh.rota("renew", job, status=2).stderr
-    issuer.write("other", b"second-secret")
+    credential_issuer.write("other", b"second-secret")
     fresh.rota("renew", job, "--credential", "other", "--credential-lifetime", "1h")
     fresh.client.wait(job)
     assert Path("got").read_bytes() == b"second-secret"
@@ -149,7 +148,7 @@ def test_one_that_expired_while_the_cluster_was_down_starts_nothing_until_rota_r
 
 
 def test_a_retry_with_an_expired_one_is_renewed_first(cluster, tmp_path):
-    issuer.write("proxy", issuer.certificate(3))
+    credential_issuer.write("proxy", credential_issuer.certificate(3))
     renew = f"[ -e mended ] && {RENEW} 600"
     job = cluster.shell("[ -e mended ] && cat $ROTA_CREDENTIAL", credential="proxy", renew=renew)
     expires_at = cluster.client.wait(job).credential.expires_at
@@ -161,7 +160,7 @@ def test_a_retry_with_an_expired_one_is_renewed_first(cluster, tmp_path):
 
 
 def test_what_cannot_work_is_refused(cluster):
-    issuer.write("proxy", issuer.certificate(-60))
+    credential_issuer.write("proxy", credential_issuer.certificate(-60))
     assert "expired" in cluster.rota("submit", "--credential", "proxy", "--", "true", status=2).stderr
     assert "there is none" in cluster.rota("submit", "--renew", "true", "--", "true", status=2).stderr
     with pytest.raises(rota.RefusedError, match="has no credential"):
@@ -172,7 +171,7 @@ def test_what_cannot_work_is_refused(cluster):
 
 
 def test_nobody_else_can_replace_it_not_even_an_admin(fresh):
-    issuer.write("proxy", issuer.certificate(600))
+    credential_issuer.write("proxy", credential_issuer.certificate(600))
     fresh.start_server()
     job = fresh.client.show(fresh.shell("true", credential="proxy", hold=True))
     forged = Proxy(b"forged", "other", 0, time.time() + 9_000)
@@ -185,9 +184,9 @@ def test_nobody_else_can_replace_it_not_even_an_admin(fresh):
     assert fresh.client.show(job).credential == job.credential
 
 
-@pytest.mark.skipif(bool(accounts.unavailable()), reason=str(accounts.unavailable()))
+@pytest.mark.skipif(bool(unix_accounts.unavailable()), reason=str(unix_accounts.unavailable()))
 def test_under_a_root_server_and_agent_it_is_renewed_and_read_by_its_owner_alone(fresh):
-    with accounts.Accounts() as box:
+    with unix_accounts.Accounts() as box:
         fresh.home, home = box.home("root") / "cluster", box.home("ada")
         fresh.client = rota.Client(fresh.home)
 
@@ -199,8 +198,8 @@ def test_under_a_root_server_and_agent_it_is_renewed_and_read_by_its_owner_alone
             fresh.spawn(*daemon, program=box.rota(), stderr=subprocess.DEVNULL)
             until(lambda daemon=daemon: fresh.pid(daemon[0]))
         until(lambda: fresh.node_state() == "up")
-        shutil.copy(issuer.__file__, home)
-        issuer.write(home / "proxy", issuer.certificate(600), DUE)
+        shutil.copy(credential_issuer.__file__, home)
+        credential_issuer.write(home / "proxy", credential_issuer.certificate(600), DUE)
         (roots := box.directory / "roots").write_text("untouched")
         renew = f"id -un > renewer; {gate('linked')}; {sys.executable} issuer.py 9000"
         code = f"ln -sf {roots} $ROTA_CREDENTIAL; touch linked; {WATCHED}"
@@ -210,7 +209,7 @@ def test_under_a_root_server_and_agent_it_is_renewed_and_read_by_its_owner_alone
         copy = copy_in(home)
         until(lambda: copy.read_bytes() == (home / "proxy").read_bytes())
         assert (lines(home / "renewer"), roots.read_text()) == (["ada"], "untouched")
-        assert (copy.lstat().st_uid, copy.lstat().st_mode & 0o777) == (accounts.UIDS["ada"], 0o600)
+        assert (copy.lstat().st_uid, copy.lstat().st_mode & 0o777) == (unix_accounts.UIDS["ada"], 0o600)
         assert "denied" in box.shell("bob", f"cat {copy} 2>&1 || true")
         assert json.loads(by("bob", "show", "--json", job).stdout)["credential"] is None
         for name in ("bob", "root"):

@@ -5,25 +5,25 @@ import sys
 import time
 from pathlib import Path
 
-import issuer
 import pytest
 
-from rota.core import machines, pools
-from rota.model.clouds import Cloud, Condor
-from rota.model.pools import PoolSpec
-from rota.model.proxies import Source
-from rota.server.disk import Disk
-from rota.server.proxies import PoolProxies
+from rota.core.autoscaler import machines, pools
+from rota.host.credential_renewal import read
+from rota.model.cluster.clouds import Cloud, Condor
+from rota.model.cluster.pools import PoolSpec
+from rota.model.jobs.task_credentials import Source
+from rota.server.commands.task_credentials import PoolProxies
+from rota.server.ops.disk_space import Disk
 from rota.server.settings import Settings
 from rota.server.writer import Writer
-from rota.store.sqlite import Sqlite
+from rota.store.db.sqlite import Sqlite
 from rota.store.store import Store
-from rota.wire.renewing import read
 
 from engines import command
-from harness import alive, gate, lines, pids, until
+from support import credential_issuer
+from support.clusters import alive, gate, lines, pids, until
 
-RENEW = f"{sys.executable} {issuer.__file__}"
+RENEW = f"{sys.executable} {credential_issuer.__file__}"
 DUE = 86_400  # as an age
 
 
@@ -45,12 +45,12 @@ def pool(cluster):
 
 
 def test_tasks_get_it_renewed_and_a_jobs_own_takes_its_place(fresh, site, tmp_path):
-    issuer.write("proxy", first := issuer.certificate(600), DUE)
+    credential_issuer.write("proxy", first := credential_issuer.certificate(600), DUE)
     site(renew=f"{gate(tmp_path / 'go')}; {RENEW} 9000", cpus=2)
     job = fresh.shell(f"echo $X509_USER_PROXY > {tmp_path}/where; {gate(tmp_path / 'gate')}", pool="lab")
     copy = Path(until(lambda: lines(tmp_path / "where"))[0])
     assert copy.read_bytes() == first
-    issuer.write("own", own := issuer.certificate(600))
+    credential_issuer.write("own", own := credential_issuer.certificate(600))
     assert (
         fresh.client.run(["sh", "-c", "cat $ROTA_CREDENTIAL"], pool="lab", credential="own").state
         == "succeeded"
@@ -62,11 +62,11 @@ def test_tasks_get_it_renewed_and_a_jobs_own_takes_its_place(fresh, site, tmp_pa
 
 
 def test_machines_have_an_expiry_while_renewal_fails_also_after_a_restart(fresh, site, tmp_path):
-    issuer.write("proxy", issuer.certificate(9_000))
+    credential_issuer.write("proxy", credential_issuer.certificate(9_000))
     site(renew=f"[ -e {tmp_path}/mended ] && {RENEW} 9000", min_machines=1)
     until(lambda: pool(fresh).nodes)
     assert pool(fresh).machines[0].expires_at is None
-    issuer.write("proxy", issuer.certificate(3_600), DUE)
+    credential_issuer.write("proxy", credential_issuer.certificate(3_600), DUE)
     expires_at = until(lambda: pool(fresh).machines[0].expires_at)
     assert expires_at == pytest.approx(time.time() + 3_600, abs=60)
     fresh.kill("server")
@@ -79,7 +79,7 @@ def test_machines_have_an_expiry_while_renewal_fails_also_after_a_restart(fresh,
 
 
 def test_an_ssh_host_takes_no_task_that_would_outlast_it(fresh, lab, tmp_path):
-    path = issuer.write(tmp_path / "proxy", issuer.certificate(600), DUE)
+    path = credential_issuer.write(tmp_path / "proxy", credential_issuer.certificate(600), DUE)
     fresh.start_server()
     fresh.client.add_pool("lab", kind="ssh", hosts="h1", cpus=1, credential=str(path))
     job = fresh.shell("cat $X509_USER_PROXY", time="1h")
@@ -87,13 +87,13 @@ def test_an_ssh_host_takes_no_task_that_would_outlast_it(fresh, lab, tmp_path):
         fresh.rota("run", "--time", "1m", "--", "sh", "-c", "cat $X509_USER_PROXY").stdout == path.read_text()
     )
     assert "h1" in fresh.client.show(job).message and not fresh.client.show(job).started_at
-    issuer.write(path, issuer.certificate(9_000))
+    credential_issuer.write(path, credential_issuer.certificate(9_000))
     fresh.client.wait(job, timeout=60)
     assert fresh.client.output(job) == path.read_text()
 
 
 def test_a_machine_without_an_agent_keeps_the_expiry_that_it_was_booted_with(tmp_path):
-    path = issuer.write(tmp_path / "proxy", issuer.certificate(600))
+    path = credential_issuer.write(tmp_path / "proxy", credential_issuer.certificate(600))
     spec = PoolSpec("sky", "ec2", cloud=Cloud((), demand=Condor("127.0.0.1")), proxy=Source(str(path)))
 
     async def boot_two():
@@ -103,7 +103,7 @@ def test_a_machine_without_an_agent_keeps_the_expiry_that_it_was_booted_with(tmp
         await writer.commit(lambda now: pools.put(cluster, spec, in_file=False))
         running, sky = asyncio.create_task(keeping.run()), cluster.pools["sky"]
         for life_s in (600, 9_000):
-            issuer.write(path, data := issuer.certificate(life_s), age_s=1)
+            credential_issuer.write(path, data := credential_issuer.certificate(life_s), age_s=1)
             await asyncio.to_thread(until, lambda data=data: keeping.current("sky").data == data)
             await writer.commit(lambda now: machines.plan(cluster, sky, now))
             await asyncio.to_thread(until, lambda: all(m.expires_at for m in sky.machines.values()))
@@ -115,11 +115,11 @@ def test_a_machine_without_an_agent_keeps_the_expiry_that_it_was_booted_with(tmp
 
 
 def test_a_machine_goes_before_it_expires_and_its_task_runs_again_after_a_renewal(fresh, site, tmp_path):
-    issuer.write("proxy", issuer.certificate(9_000))
+    credential_issuer.write("proxy", credential_issuer.certificate(9_000))
     site(renew=f"[ -e {tmp_path}/mended ] || {{ echo no entry >&2; exit 1; }}; {RENEW} 9000")
     job = fresh.shell(f"echo $$ >> {tmp_path}/pids; {gate(tmp_path / 'mended')}", pool="lab")
     [pid] = pids(tmp_path / "pids")
-    issuer.write("proxy", issuer.certificate(12), DUE)
+    credential_issuer.write("proxy", credential_issuer.certificate(12), DUE)
     expires_at = read(Source("proxy")).expires_at
     until(lambda: not alive(pid) and not pool(fresh).nodes)
     assert time.time() < expires_at

@@ -3,32 +3,32 @@
 import os
 import time
 
-import issuer
 import pytest
 
 from rota.errors import UsageError
-from rota.model.environment import of_submitter
-from rota.model.proxies import Source
+from rota.host.credential_renewal import Renewer, read_unexpired
+from rota.model.jobs.environment import of_submitter
+from rota.model.jobs.task_credentials import Source
 from rota.pools import kinds
-from rota.wire.renewing import Renewer, read_unexpired
 
-from harness import alive, lines, pids, until
+from support import credential_issuer
+from support.clusters import alive, lines, pids, until
 
 
 @pytest.mark.parametrize(
     ("make", "lifetime_s", "kind", "left_s"),
     [
-        (lambda: issuer.certificate(900, 600, 9_000), None, "x509", 600),
-        (lambda: issuer.certificate(900), 400, "x509", 300),
-        (lambda: issuer.token(exp=time.time() + 700), None, "jwt", 700),
-        (lambda: issuer.token(sub="ada"), 400, "jwt", 300),
+        (lambda: credential_issuer.certificate(900, 600, 9_000), None, "x509", 600),
+        (lambda: credential_issuer.certificate(900), 400, "x509", 300),
+        (lambda: credential_issuer.token(exp=time.time() + 700), None, "jwt", 700),
+        (lambda: credential_issuer.token(sub="ada"), 400, "jwt", 300),
         (lambda: b"\x05\x04 a ticket", 400, "other", 300),
     ],
 )
 def test_it_expires_at_the_earliest_of_its_dates_and_its_stated_lifetime(
     tmp_path, make, lifetime_s, kind, left_s
 ):
-    path = issuer.write(tmp_path / "proxy", make(), age_s=100)
+    path = credential_issuer.write(tmp_path / "proxy", make(), age_s=100)
     proxy = read_unexpired(Source(str(path), lifetime_s=lifetime_s))
     assert (proxy.kind, proxy.data) == (kind, path.read_bytes())
     assert proxy.expires_at - time.time() == pytest.approx(left_s, abs=10)
@@ -44,11 +44,11 @@ def test_it_expires_at_the_earliest_of_its_dates_and_its_stated_lifetime(
         (lambda path: path.touch(), "is empty"),
         (lambda path: path.write_bytes(b"x" * 300_000), "limit of 256K"),
         (lambda path: path.write_bytes(b"hunter2"), "--credential-lifetime"),
-        (lambda path: path.write_bytes(issuer.token(exp=float("nan"))), "does not say when"),
+        (lambda path: path.write_bytes(credential_issuer.token(exp=float("nan"))), "does not say when"),
         (lambda path: path.write_bytes(b"eyJa.hunter2.c"), "damaged"),
-        (lambda path: path.write_bytes(issuer.certificate(60)[:200]), "damaged"),
-        (lambda path: path.write_bytes(issuer.certificate(60, -3_600)), "expired 1h"),
-        (lambda path: path.write_bytes(issuer.token(exp=-(10**400))), "expired"),
+        (lambda path: path.write_bytes(credential_issuer.certificate(60)[:200]), "damaged"),
+        (lambda path: path.write_bytes(credential_issuer.certificate(60, -3_600)), "expired 1h"),
+        (lambda path: path.write_bytes(credential_issuer.token(exp=-(10**400))), "expired"),
     ],
 )
 def test_a_file_that_cannot_serve_is_refused_with_the_cause(tmp_path, make, said):
@@ -59,13 +59,13 @@ def test_a_file_that_cannot_serve_is_refused_with_the_cause(tmp_path, make, said
 
 
 def renewer(directory, command, data=None, age_s=7_000, **more):
-    path = issuer.write(directory / "proxy", data or issuer.certificate(3_000), age_s)
+    path = credential_issuer.write(directory / "proxy", data or credential_issuer.certificate(3_000), age_s)
     return Renewer(Source(str(path), command, cwd=str(directory), **more))
 
 
 @pytest.mark.parametrize(("age_s", "runs"), [(5_000, 0), (7_000, 1)])
 def test_the_command_runs_once_a_third_of_the_life_is_left(tmp_path, age_s, runs):
-    issuer.write(tmp_path / "next", issuer.certificate(9_000))
+    credential_issuer.write(tmp_path / "next", credential_issuer.certificate(9_000))
     made = renewer(tmp_path, 'echo >> ran; cp next "$X509_USER_PROXY"', age_s=age_s)
     made.look()
     made.look()
@@ -80,7 +80,7 @@ def test_a_failure_backs_off_and_keeps_the_last_good_one(tmp_path):
     first, second, third = map(float, lines(tmp_path / "ran"))
     assert second - first >= 1 and third - second >= 2
     assert (made.proxy.data, made.trouble) == (b"good", "the command ended with status 3: no entry")
-    issuer.write(tmp_path / "proxy", b"by hand")
+    credential_issuer.write(tmp_path / "proxy", b"by hand")
     until(lambda: made.look() or not made.trouble)
     assert made.proxy.data == b"by hand"
 
@@ -91,7 +91,11 @@ def test_a_command_that_gains_no_time_has_failed(tmp_path):
 
 
 def test_a_command_that_hangs_is_killed_with_its_children(tmp_path):
-    (made := renewer(tmp_path, "sleep 600 & echo $! > pid; wait", issuer.certificate(8), age_s=20)).look()
+    (
+        made := renewer(
+            tmp_path, "sleep 600 & echo $! > pid; wait", credential_issuer.certificate(8), age_s=20
+        )
+    ).look()
     assert made.trouble == "the command did not finish in 5s"
     until(lambda: not alive(*pids(tmp_path / "pid")))
 

@@ -10,10 +10,10 @@ from collections import Counter
 import psutil
 import pytest
 
-from rota.client.farms import keeper_lock
+from rota.client.background.ssh_sessions import keeper_lock
 
-import lab as labs
-from harness import gate, until
+from support import ssh_servers
+from support.clusters import gate, until
 
 LONG_LEASE = "45s"  # outlasts a restart on a crowded machine, and ends within the wait for leftovers
 
@@ -128,7 +128,9 @@ def test_a_job_keeps_its_agents_through_a_brief_down_and_a_new_keeper(farm, lab)
 
 
 def holds(process, path):
-    return "rota.client.keeper" in str(process.info["cmdline"]) and str(path) in str(process.open_files())
+    return "rota.client.background.ssh_keeper" in str(process.info["cmdline"]) and str(path) in str(
+        process.open_files()
+    )
 
 
 def test_a_host_that_cannot_take_the_files_says_why(farm, lab):
@@ -189,14 +191,14 @@ def test_after_ctrl_c_nothing_is_left_on_any_host(farm, lab):
 @pytest.mark.parametrize("python", ["own", "hidden", "older"])
 def test_calls_run_on_a_host_with_their_modules_whatever_python_it_has(farm, lab, python, monkeypatch):
     if python != "own":
-        if not labs.STANDALONE_PYTHON or not labs.OLDER_PYTHON:
+        if not ssh_servers.STANDALONE_PYTHON or not ssh_servers.OLDER_PYTHON:
             pytest.skip("STANDALONE_PYTHON and OLDER_PYTHON name no interpreters")
-        monkeypatch.setenv("ROTA_OFFLINE", str(labs.offline_folder(farm.cwd.with_name("offline"))))
-        lab.hide_python("h3") if python == "hidden" else lab.only_python("h3", labs.OLDER_PYTHON)
+        monkeypatch.setenv("ROTA_OFFLINE", str(ssh_servers.offline_folder(farm.cwd.with_name("offline"))))
+        lab.hide_python("h3") if python == "hidden" else lab.only_python("h3", ssh_servers.OLDER_PYTHON)
     farm.script("import socket\ndef where(n): return socket.gethostname(), n", "sibling.py")
     code = """
         import pathlib, rota, sibling
-        from rota.client.forked import ForkedExecutor
+        from rota.client.executor.forked import ForkedExecutor
         with rota.Executor(hosts="h3") as executor:
             pathlib.Path("sibling.py").write_text("raise SystemExit")
             assert list(executor.map(lambda n: sibling.where(n), range(500))) == [("h3", n) for n in range(500)]

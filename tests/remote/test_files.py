@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from rota.model.sites import Origin, site_of
+from rota.model.files.sites import Origin, site_of
 
-from harness import alive, gate, lines, pids, until
+from support.clusters import alive, gate, lines, pids, until
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import rota
-from rota.client import directory_changes
-from rota.wire import archives
+from rota.client.files import directory_changes
+from rota.host.files import archives
 
 
 def test_secrets_and_what_a_rotaignore_names_do_not_follow_the_calls(cluster, lab):

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from rota.wire.addresses import decode_token, encode_token, split_endpoint
 
-from harness import Cluster, alive, gate, lines, pids, until
+from support.clusters import Cluster, alive, gate, lines, pids, until
 
 
 def test_a_token_enrols_a_node_that_needs_it_only_once_and_survives_restarts(fresh):

@@ -5,9 +5,10 @@ import os
 import pytest
 from msgspec.structs import replace
 
-from rota.wire import api, evidence
+from rota.host.files import evidence
+from rota.wire import api
 
-from harness import until
+from support.clusters import until
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import time
 import psutil
 import pytest
 
-from harness import gate, until
+from support.clusters import gate, until
 
 HOG = "import time; hoard = b'x' * (%d << 20); time.sleep(%d)"
 

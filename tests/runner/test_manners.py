@@ -1,7 +1,7 @@
 import pytest
 
-from rota.runner.manners import in_shell_code
-from rota.wire.versions import Manner
+from rota.host.files.file_versions import Manner
+from rota.runner.files.write_modes import in_shell_code
 
 
 @pytest.mark.parametrize(

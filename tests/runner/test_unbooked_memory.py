@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import rota
-from rota.client.forked import ForkedExecutor
-from rota.runner import memory
+from rota.client.executor.forked import ForkedExecutor
+from rota.runner.limits import memory
 
-from harness import ROTA, Cluster, gate, until
+from support.clusters import ROTA, Cluster, gate, until
 
 HOG = "import os, time; hoard = b'x' * (%d << 20)\nwhile not os.path.exists('gate'): time.sleep(0.02)"
 WAYS = {"cgroup": [], "watch": ["--no-cgroups"]}

@@ -6,10 +6,10 @@ import subprocess
 
 import pytest
 
-from rota.client import snapshots
-from rota.model.files import REMOVED
-from rota.runner import selection, workdir
-from rota.runner.workdir import Workdir
+from rota.client.files import snapshots
+from rota.model.files.snapshots import REMOVED
+from rota.runner.files import selection, workdir
+from rota.runner.files.workdir import Workdir
 
 
 def shell(directory, script):

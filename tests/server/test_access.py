@@ -11,11 +11,11 @@ from websockets.sync.client import unix_connect
 
 import rota
 from rota.model.version import PROTOCOL
+from rota.net import http
 from rota.server.routes.app import create_app
-from rota.wire import http
 from rota.wire.addresses import decode_token
 
-from harness import Cluster, until
+from support.clusters import Cluster, until
 
 EVERYONE = {"admin", "owner", "other"}
 PRIVATE = {"admin", "owner"}
@@ -194,7 +194,7 @@ def test_revoking_a_token_closes_its_connections_and_no_others(served):
     user, second = served.as_user("frank"), served.as_user("frank")
     address = user._connection.address
     assert address.secret.encode() not in b"".join(path.read_bytes() for path in served.home.glob("rota.db*"))
-    job, failures = user._send(rota.client.drafts.of_calls({"hold": True})).id, []
+    job, failures = user._send(rota.client.submit.drafts.of_calls({"hold": True})).id, []
 
     def wait():
         try:

@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import unix_connect
 
-from rota.client import drafts
-from rota.model.nodes import Gpu, Offer, Status
-from rota.model.tasks import Cause, Ending, Stream, Usage
+from rota.client.submit import drafts
+from rota.model.cluster.nodes import Gpu, Offer, Status
+from rota.model.jobs.task_spec import Inputs
+from rota.model.jobs.tasks import Cause, Ending, Stream, Usage
 from rota.model.version import PROTOCOL
-from rota.model.work import Inputs
 from rota.wire import calls, slots
 
-from effort import EFFORT
-from harness import Cluster, until
+from support.clusters import Cluster, until
+from support.effort import EFFORT
 
 pytestmark = pytest.mark.xdist_group("bad requests")
 many = settings(max_examples=25 * EFFORT, phases=[Phase.generate])

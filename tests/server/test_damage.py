@@ -6,10 +6,10 @@ import sqlite3
 import pytest
 
 import rota
-from rota.model.jobs import After, Condition, JobFilter
+from rota.model.jobs.job import After, Condition, JobFilter
 
-from harness import gate, until
-from world import World
+from support.clusters import gate, until
+from support.core_model import World
 
 GARBAGE = ["'{'", "CAST(x'ff7b' AS TEXT)", '\'{"name": "other"}\'']
 

@@ -9,12 +9,13 @@ import tomllib
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from rota.model.overviews import Picture
+from rota.model.dashboard_views import Picture
+from rota.net import http
 from rota.server import settings
-from rota.wire import api, http
+from rota.wire import api
 
-from effort import EFFORT
-from harness import gate, until
+from support.clusters import gate, until
+from support.effort import EFFORT
 
 
 def get(cluster, path, monkeypatch):

@@ -3,9 +3,9 @@
 import pytest
 
 from rota.errors import UnreachableError
-from rota.wire import http
+from rota.net import http
 
-from harness import gate, lines, until
+from support.clusters import gate, lines, until
 
 
 @pytest.fixture

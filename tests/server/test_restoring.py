@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from engines import box, postgres
-from harness import Cluster, alive, gate, lines, pids, until
+from support.clusters import Cluster, alive, gate, lines, pids, until
 
 
 def finished(cluster, code="true"):

@@ -8,7 +8,7 @@ import pytest
 
 import rota
 
-from harness import gate, until
+from support.clusters import gate, until
 
 
 def age(cluster, days):

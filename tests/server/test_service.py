@@ -13,11 +13,11 @@ import pytest
 from websockets.sync.client import unix_connect
 
 import rota
+from rota.host.home import Home, host_name
 from rota.model.version import PREVIOUS_VERSION, PROTOCOL, VERSION
-from rota.wire import http
-from rota.wire.home import Home, host_name
+from rota.net import http
 
-from harness import gate, lines, pids, until
+from support.clusters import gate, lines, pids, until
 
 
 def request(cluster, method, path, body=b""):
@@ -65,7 +65,7 @@ def test_a_failed_commit_is_refused_with_its_reason_and_loses_nothing(fresh):
 def test_a_bug_in_acting_on_a_commit_delays_its_orders_and_stops_nothing(fresh):
     once = """
         from rota.cli.main import main
-        from rota.server.dispatch import Dispatch
+        from rota.server.links.dispatch import Dispatch
         orders = Dispatch.orders
         def fail_once(*arguments):
             Dispatch.orders = orders

@@ -2,12 +2,12 @@ import os
 
 import pytest
 
-from rota.client import shims
+from rota.compat.shims import installation
 
 
 @pytest.fixture(scope="session")
 def stand_ins(tmp_path_factory):
-    return shims.write(tmp_path_factory.mktemp("shims"), slurm=True, gridengine=True)[0].parent
+    return installation.write(tmp_path_factory.mktemp("shims"), slurm=True, gridengine=True)[0].parent
 
 
 @pytest.fixture

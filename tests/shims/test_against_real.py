@@ -7,7 +7,7 @@ import shlex
 import pytest
 
 from engines import box, gridengine, slurm
-from harness import ROTA
+from support.clusters import ROTA
 
 _START = r"""
 say() { echo "\$ $*"; "$@" 2>&1; echo "[$?]"; }

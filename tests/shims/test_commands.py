@@ -8,8 +8,8 @@ import pytest
 from rota.errors import RefusedError
 from rota.pools import programs
 
-from harness import ROTA, gate, lines, until
-from terminal import Terminal
+from support.clusters import ROTA, gate, lines, until
+from support.pseudo_terminal import Terminal
 
 
 def running(cluster, job, count=1):

@@ -9,7 +9,7 @@ import textwrap
 import pytest
 
 from engines import box
-from harness import ROTA
+from support.clusters import ROTA
 
 SNAKEMAKE = os.environ.get("SNAKEMAKE")  # the program, in an environment of its own
 pytestmark = pytest.mark.xdist_group("tools")

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from rota.model.tasks import Cause, Ending
+from rota.model.jobs.tasks import Cause, Ending
 
 LOST_AFTER_S = 25
 MOST_CPUS = {"ada": 3, "bob": 99}

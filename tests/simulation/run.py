@@ -19,30 +19,35 @@ from unittest.mock import patch
 from msgspec.structs import replace
 
 from rota.agent.state import AgentState
-from rota.core import administration, membership
+from rota.core import queues_and_users
+from rota.core.nodes import membership
 from rota.errors import DiskFullError, RefusedError, RotaError, UnreachableError
-from rota.model.jobs import After, Condition, JobFilter, Request, Terms
-from rota.model.nodes import Drain, Gpu, Grant, Offer, Status
-from rota.model.pools import Phase, PoolSpec, Sighting
-from rota.model.submissions import Submission
-from rota.model.tasks import Blob, Cause, Ending
-from rota.model.users import Limits, User
+from rota.host.home import Home
+from rota.model.cluster.nodes import Drain, Gpu, Grant, Offer, Status
+from rota.model.cluster.pools import Phase, PoolSpec, Sighting
+from rota.model.cluster.users import Limits, User
+from rota.model.jobs.job import After, Condition, JobFilter, Request, Terms
+from rota.model.jobs.submissions import Submission
+from rota.model.jobs.task_spec import Command, Work
+from rota.model.jobs.tasks import Blob, Cause, Ending
 from rota.model.version import PROTOCOL
-from rota.model.work import Command, Work
-from rota.server import autoscaler, changes, disk_warning, drivers, service, views, writer
-from rota.server.auth import Caller
-from rota.server.disk import Disk
+from rota.server import service, writer
+from rota.server.auth.guard import Caller
+from rota.server.autoscaler import pool_driver, scaling_loop
+from rota.server.commands import job_commands
+from rota.server.net import disk_warning
+from rota.server.ops.disk_space import Disk
+from rota.server.queries import job_queries
 from rota.server.settings import Settings
 from rota.store.credentials import Credential
-from rota.store.sqlite import Sqlite
+from rota.store.db.sqlite import Sqlite
 from rota.store.store import Store
 from rota.wire import api, slots
 from rota.wire.addresses import Address, decode_token
-from rota.wire.home import Home
 
-from hosts import SUCCESS, Host, Play
 from simulation.checker import LOST_AFTER_S, MOST_CPUS, Checker
 from simulation.network import EPOCH, Link, Loop
+from support.fake_node import SUCCESS, Host, Play
 
 _FAULTY_S, _PATIENCE_S, _MEMORY, _DISK_BYTES = 40, 5_000, 8 << 30, 1 << 20
 _POOL = PoolSpec(
@@ -233,10 +238,10 @@ class World:
         """Gives what the database holds of attempts, by which two runs can be compared."""
         clock = SimpleNamespace(monotonic=self.loop.time, time=lambda: EPOCH + self.loop.time())
         with contextlib.ExitStack() as stack:
-            for module in (writer, drivers, autoscaler, disk_warning):
+            for module in (writer, pool_driver, scaling_loop, disk_warning):
                 stack.enter_context(patch.object(module, "time", clock))
-            stack.enter_context(patch.object(drivers, "in_thread", self._slowly))
-            stack.enter_context(patch.object(drivers.kinds, "engine", lambda place: self.engine))
+            stack.enter_context(patch.object(pool_driver, "in_thread", self._slowly))
+            stack.enter_context(patch.object(pool_driver.kinds, "engine", lambda place: self.engine))
             stack.enter_context(patch.object(service, "Writer", partial(Mortal, self)))
             stack.enter_context(patch.object(Disk, "measure", staticmethod(self._measure)))
             stack.callback(self._close)
@@ -304,7 +309,7 @@ class World:
         network = SimpleNamespace(address=lambda secret: Address(("nowhere",), None, secret))
         settings = Settings(lost_after_s=LOST_AFTER_S, bench_s=3, shared_paths=("/",))
         self.service = service.Service(self._home, self._store, settings, network, expects_agent=False)
-        self.loop.create_task(autoscaler.run(self.service))
+        self.loop.create_task(scaling_loop.run(self.service))
         self.loop.create_task(self.service.watch_disk())
 
     async def _play(self):
@@ -323,7 +328,7 @@ class World:
             if self.service:
                 own = self.service.writer
                 self.checker.looked(
-                    [views.job_view(own, job) for job in views.newest(own, JobFilter(), 99, 99)]
+                    [job_queries.job_view(own, job) for job in job_queries.newest(own, JobFilter(), 99, 99)]
                 )
                 busy = (
                     own.cluster.jobs
@@ -345,8 +350,8 @@ class World:
             node = Node(self, f"n{number}", Offer(self.chance.randint(2, 4), _MEMORY, "a", gpus=(Gpu("0"),)))
             own.store.credentials.add(node.secret, Credential("node", Grant(), node.name))
         for name, cpus in MOST_CPUS.items():
-            administration.put_user(own.cluster, User(name, limits=Limits(max_cpus=cpus)))
-        autoscaler.apply_file(own, {"pool": _POOL} if self._has_pool else {}, now)
+            queues_and_users.put_user(own.cluster, User(name, limits=Limits(max_cpus=cpus)))
+        scaling_loop.apply_file(own, {"pool": _POOL} if self._has_pool else {}, now)
 
     def _submit(self, name):
         pick, known = self.chance.choice, list(self.checker.acknowledged.values())
@@ -363,7 +368,7 @@ class World:
         )
         caller = Caller("user", Grant(pick(list(MOST_CPUS))))
         self.ask(
-            lambda now: changes.submit(self.service.writer, caller, submission, now, listening=False),
+            lambda now: job_commands.submit(self.service.writer, caller, submission, now, listening=False),
             partial(self.checker.acknowledged.__setitem__, name),
         )
 
@@ -386,7 +391,7 @@ class World:
 
         def requeue(now):
             self.checker.requeue(job, self._sql)
-            changes.requeue(self.service.writer, job, None)
+            job_commands.requeue(self.service.writer, job, None)
 
         def drain(how, now):
             if known := self.service.writer.cluster.nodes.get(node.name):
@@ -407,13 +412,15 @@ class World:
         ]
         deeds = [
             lambda: self.ask(
-                lambda now: changes.cancel(self.service.writer, "ada", job, api.Cancel(pick([None, 1, 2])))
+                lambda now: job_commands.cancel(
+                    self.service.writer, "ada", job, api.Cancel(pick([None, 1, 2]))
+                )
             ),
             lambda: self.ask(requeue),
             lambda: for_a_while(partial(drain, pick([Drain.NOW, Drain.GENTLY])), partial(drain, Drain.NO)),
             lambda: for_a_while(
-                lambda now: changes.hold(self.service.writer, job),
-                lambda now: changes.release(self.service.writer, job, now),
+                lambda now: job_commands.hold(self.service.writer, job),
+                lambda now: job_commands.release(self.service.writer, job, now),
             ),
         ]
         pick(faults + deeds)()

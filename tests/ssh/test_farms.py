@@ -6,10 +6,10 @@ import sys
 
 import psutil
 
-from rota.ssh.farms import muster
+from rota.ssh.host_selection import muster
 from rota.ssh.probing import probe, ticks_of_others
 
-from harness import until
+from support.clusters import until
 
 ANY = {"max_hosts": None, "max_load": None, "min_free_memory_bytes": None}
 
@@ -82,7 +82,7 @@ def test_every_host_passed_over_has_a_reason(lab, logins):
 
 def test_ctrl_c_does_not_wait_for_a_host_that_hangs(lab, logins, sockets):
     lab.on("h1", "echo 'cat gate' > .bashrc; mkfifo gate")
-    code = f"""import pathlib, rota.ssh.logins as l, rota.ssh.farms as f
+    code = f"""import pathlib, rota.ssh.logins as l, rota.ssh.host_selection as f
 f.muster(l.Logins(pathlib.Path("{sockets}"), interactive=False), ["h1"], **{ANY})"""
     with subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.DEVNULL) as client:
         until(lambda: "cat gate" in lab.processes("h1"))

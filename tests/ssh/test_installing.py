@@ -8,13 +8,13 @@ import pytest
 from msgspec.structs import replace
 
 from rota.errors import RefusedError
-from rota.ssh import supplies
+from rota.ssh import dependencies
 from rota.ssh.bundles import Bundle
 from rota.ssh.installing import install
 from rota.ssh.parallel import each
 from rota.ssh.probing import PYTHON_VERSION, probe
 
-from lab import OLDER_PYTHON, STANDALONE_PYTHON, offline_folder
+from support.ssh_servers import OLDER_PYTHON, STANDALONE_PYTHON, offline_folder
 
 needs_standalone = pytest.mark.skipif(not STANDALONE_PYTHON, reason="STANDALONE_PYTHON names no prefix")
 needs_older = pytest.mark.skipif(not OLDER_PYTHON, reason="OLDER_PYTHON names no prefix")
@@ -29,7 +29,7 @@ def bare(lab):
 
 def version_running(logins, host, installed):
     """Load the agent and its libraries there."""
-    code = f"import rota.agent.main, {', '.join(supplies.LIBRARIES)}, ssl, sys\n"
+    code = f"import rota.agent.main, {', '.join(dependencies.LIBRARIES)}, ssl, sys\n"
     code += "def main(): print('%d.%d' % sys.version_info[:2])"
     assert logins.run(host, f"cat > {installed.library}/trial.py", stdin=code.encode()).returncode == 0
     done = logins.run(host, installed.script("trial"))
@@ -116,7 +116,7 @@ def test_another_platform_gets_wheels_from_the_offline_folder(logins, tmp_path, 
 
     # The host has glibc really, so these are this machine's libraries under the other platform's tag.
     tag = f"py3-none-musllinux_1_1_{facts.architecture}"
-    for name in supplies.LIBRARIES:
+    for name in dependencies.LIBRARIES:
         found = importlib.metadata.distribution(name)
         with zipfile.ZipFile(tmp_path / f"wheels/{name}-{found.version}-{tag}.whl", "w") as wheel:
             for file in found.files:

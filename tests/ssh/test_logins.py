@@ -13,7 +13,7 @@ from rota.errors import RefusedError, UnreachableError
 from rota.ssh.logins import Logins, TimedOutError
 from rota.ssh.parallel import each
 
-from harness import alive, until
+from support.clusters import alive, until
 
 CONNECT = """python3 -c 'import socket; s = socket.socket(socket.AF_UNIX); s.connect("/tmp/a:b/link"); s.send(b"hi")'"""
 

@@ -2,9 +2,9 @@ import json
 
 from click.testing import CliRunner
 
-from rota.cli.hosts import exec_, ping
+from rota.cli.cluster.ssh_hosts import exec_, ping
 
-from harness import until
+from support.clusters import until
 
 
 def invoke(command, *args, status=0):

@@ -8,13 +8,13 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from rota.model.jobs import JobFilter
-from rota.model.nodes import Node, Offer
+from rota.model.cluster.nodes import Node, Offer
+from rota.model.jobs.job import JobFilter
 from rota.store import migrations, schema
-from rota.store.database import StoreError
-from rota.store.sqlite import Sqlite, engine_over
+from rota.store.db.database import StoreError
+from rota.store.db.sqlite import Sqlite, engine_over
 
-from world import World
+from support.core_model import World
 
 
 def definitions(driver):

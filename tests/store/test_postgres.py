@@ -7,15 +7,15 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 import rota
+from rota.model.cluster.users import User
 from rota.model.events import UserChanged
-from rota.model.users import User
 from rota.store import migrations, schema
-from rota.store.damage import Damage
-from rota.store.database import Statement, StoreError
+from rota.store.db.damage import Damage
+from rota.store.db.database import Statement, StoreError
 from rota.store.records import Records
 
 from engines import box, postgres
-from harness import Cluster, gate, until
+from support.clusters import Cluster, gate, until
 
 pytestmark = pytest.mark.xdist_group("postgres")
 
@@ -33,7 +33,7 @@ def url(server):
 
 
 def test_the_same_migrations_give_the_fresh_schema(server):
-    from rota.store.postgres import Postgres
+    from rota.store.db.postgres import Postgres
 
     fresh, migrated = server.new_database(), server.new_database()
     with contextlib.closing(Postgres(migrated, taking=False)) as old:
@@ -48,7 +48,7 @@ def test_the_same_migrations_give_the_fresh_schema(server):
 
 
 def test_a_deposed_server_can_commit_nothing(url):
-    from rota.store.postgres import Postgres, TakenError
+    from rota.store.db.postgres import Postgres, TakenError
 
     first, losses = Postgres(url), []
     first.on_loss = losses.append
@@ -66,7 +66,7 @@ def test_a_deposed_server_can_commit_nothing(url):
 
 
 def test_a_server_that_freezes_halfway_through_a_batch_of_statements_is_deposed(url):
-    from rota.store.postgres import Postgres, TakenError
+    from rota.store.db.postgres import Postgres, TakenError
 
     def take():
         with contextlib.suppress(TakenError):

@@ -4,7 +4,7 @@ import json
 
 from rota.model.version import PROTOCOL, VERSION
 
-from harness import alive, gate, pids
+from support.clusters import alive, gate, pids
 
 
 def test_an_agent_leaves_a_runner_that_it_cannot_understand_alone_and_says_why(fresh):

@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 
 import rota
+from rota.host import locks
 from rota.model.version import PREVIOUS_VERSION, VERSION
-from rota.wire import locks
 
 from engines.command import Lab as Site
-from harness import alive, commands_below, gate, lines, pids, until
+from support.clusters import alive, commands_below, gate, lines, pids, until
 
 PREVIOUS_PYTHON = os.environ.get("PREVIOUS_PYTHON")
 OLD = [PREVIOUS_PYTHON, "-m", "rota"]

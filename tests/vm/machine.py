@@ -16,7 +16,7 @@ from vm.disk import SITE_PACKAGES
 import rota
 
 from engines.box import Box
-from harness import until
+from support.clusters import until
 
 PATIENCE_S = 900  # emulation is some twenty times slower, and far more on a busy machine
 _PORT = 2222

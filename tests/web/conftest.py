@@ -17,7 +17,7 @@ class Chromium:
 @pytest.fixture(scope="module")
 def browser():
     box.need(Chromium)
-    from browsing import chromium
+    from support.chromium import chromium
 
     with chromium() as made:
         yield made

@@ -6,13 +6,13 @@ import re
 import msgspec
 import pytest
 
-from rota.model.clouds import Ban, Blame, Cloud, InstanceType, Shape
-from rota.model.pools import PoolSpec, Stage
+from rota.model.cluster.clouds import Ban, Blame, Cloud, InstanceType, Shape
+from rota.model.cluster.pools import PoolSpec, Stage
 from rota.model.views import MachineView, PoolView
 
-import disks
 from engines import box
-from harness import Cluster, gate, until
+from support import small_disks
+from support.clusters import Cluster, gate, until
 
 expect = pytest.importorskip("playwright.sync_api").expect
 pytestmark = pytest.mark.xdist_group("browser")
@@ -218,9 +218,9 @@ def test_empty_pages_say_what_to_do_and_a_lost_server_is_noticed(fresh, visit):
 
 
 def test_a_full_disk_is_shown_on_every_page(tmp_path, visit):
-    box.need(disks)
+    box.need(small_disks)
     with (
-        disks.SmallDisk(tmp_path / "disk", "100M") as disk,
+        small_disks.SmallDisk(tmp_path / "disk", "100M") as disk,
         contextlib.closing(Cluster(disk.path / "home", tmp_path)) as cluster,
     ):
         page = visit(cluster.client, "#/jobs")

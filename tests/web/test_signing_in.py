@@ -7,7 +7,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 import rota
-from rota.client.connection import Connection
+from rota.client.transport.connection import Connection
 from rota.model.version import PROTOCOL
 from rota.wire.addresses import decode_token
 

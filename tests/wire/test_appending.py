@@ -6,11 +6,11 @@ import os
 import pytest
 from msgspec.structs import replace
 
-from rota.model.deliveries import Fetched
-from rota.model.files import Edit, with_appends_joined
-from rota.wire import archives
-from rota.wire.landing import Target
-from rota.wire.versions import Manner, Versions
+from rota.host.files import archives
+from rota.host.files.file_versions import Manner, Versions
+from rota.host.files.landing import Target
+from rota.model.files.deliveries import Fetched
+from rota.model.files.snapshots import Edit, with_appends_joined
 
 
 class Copy:

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rota.errors import RefusedError
-from rota.model.files import Entry
-from rota.wire import archives
+from rota.host.files import archives
+from rota.model.files.snapshots import Entry
 
 FILE, DIRECTORY, LINK = stat.S_IFREG | 0o644, stat.S_IFDIR | 0o755, stat.S_IFLNK | 0o777
 

@@ -9,7 +9,7 @@ import socket
 import pytest
 
 from rota.errors import UnreachableError
-from rota.wire import http
+from rota.net import http
 
 
 def failing(monkeypatch, method, number):

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import pytest
 
 from rota.errors import RefusedError
-from rota.model.deliveries import Fetched
-from rota.model.files import REMOVED, Entry
-from rota.wire.archives import LARGE_BYTES
-from rota.wire.landing import Target
+from rota.host.files.archives import LARGE_BYTES
+from rota.host.files.landing import Target
+from rota.model.files.deliveries import Fetched
+from rota.model.files.snapshots import REMOVED, Entry
 
 LINK = stat.S_IFLNK | 0o777
 

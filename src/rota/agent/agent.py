@@ -10,21 +10,23 @@ from typing import Any
 
 import msgspec
 
-from rota.agent import clearing, memory, scrutiny, state, workspace
-from rota.agent.errands import Errands
-from rota.agent.gpus import Cards
-from rota.agent.health import Health
-from rota.agent.held_slot import SUPPLIED, HeldSlot
-from rota.agent.runners import Runner
+from rota.agent import state
+from rota.agent.hardware import memory_watch
+from rota.agent.hardware.gpus import Cards
+from rota.agent.hardware.health import Health
+from rota.agent.node_requests import Errands
+from rota.agent.slots import cleanup, report_checks, workspace
+from rota.agent.slots.held_slot import SUPPLIED, HeldSlot
+from rota.agent.slots.runners import Runner
 from rota.agent.threads import patiently
 from rota.agent.transfers import Transfers
 from rota.errors import PASSING, RefusedError
-from rota.model.environment import SLOT_MARKER
-from rota.model.nodes import Offer
-from rota.model.tasks import Cause
+from rota.model.cluster.nodes import Offer
+from rota.model.jobs.environment import SLOT_MARKER
+from rota.model.jobs.tasks import Cause
 from rota.model.version import PROTOCOL, describe, understands
 from rota.runner.directory import Directory, Place
-from rota.runner.memory import read as read_memory
+from rota.runner.limits.memory import read as read_memory
 from rota.wire import slots
 
 log = logging.getLogger(__name__)
@@ -48,7 +50,7 @@ class Agent:
         self._tasks: set[asyncio.Task[None]] = set()
         self._spares: dict[bool, Runner] = {}  # by whether it is to become a user
         self._leaving = False
-        self._memory, self._watches_memory = memory.MemoryWatch(offer.memory_bytes), False
+        self._memory, self._watches_memory = memory_watch.MemoryWatch(offer.memory_bytes), False
         self._health = Health(space.fault)
         self._has_let_go = False  # of blobs, since the last check
         for directory in space.directories():
@@ -169,7 +171,7 @@ class Agent:
         try:
             return Runner.start(directory, for_user)
         except OSError:
-            self._spawn(patiently(clearing.remove, directory, None))
+            self._spawn(patiently(cleanup.remove, directory, None))
             raise
 
     def _start(self, opened: slots.Open) -> None:
@@ -215,7 +217,7 @@ class Agent:
         for key in self._memory.choose(readings, cgroups):
             log.warning("job=%d slot=%d is stopped, as the node is short of memory", live[key].place.job, key)
             live[key].runner.tell(slots.Evict(key, readings[key].serial))
-        self.perform(self.state.memory_measured(memory.unbooked(readings)))
+        self.perform(self.state.memory_measured(memory_watch.unbooked(readings)))
 
     def _fault(self, slot: int, fault: str) -> None:
         self._health.is_suspect = True
@@ -231,7 +233,7 @@ class Agent:
         runner = slot.runner
         await runner.gone.wait()
         how = await asyncio.to_thread(runner.wait)
-        await patiently(clearing.clear, runner.directory, slot.place, slot.lacks_packages)
+        await patiently(cleanup.clear, runner.directory, slot.place, slot.lacks_packages)
         slot.cleared.set()
         if self._slots.get(slot.place.slot) is slot:
             lost_because = slot.damage or (None if runner.directory.closed.exists() else how)
@@ -251,10 +253,10 @@ class Agent:
     async def _discard(self, runner: Runner, place: Place | None, cleared: bool = False) -> None:
         if not cleared:
             runner.kill()
-            await patiently(clearing.clear, runner.directory, place)
+            await patiently(cleanup.clear, runner.directory, place)
             await asyncio.to_thread(runner.wait)
         runner.close()
-        await patiently(clearing.remove, runner.directory, place)
+        await patiently(cleanup.remove, runner.directory, place)
         if place:
             self._space.release(place)
             self._sweep_blobs()
@@ -326,7 +328,7 @@ class Agent:
         try:
             found, end, more = slot.runner.read(offset) if slot else ([], offset, False)
             if slot and slot.place.account:
-                scrutiny.check(found)
+                report_checks.check(found)
         except (OSError, ValueError, msgspec.DecodeError) as error:
             assert slot
             if isinstance(error, OSError) and error.errno in PASSING:
@@ -359,7 +361,7 @@ class Agent:
         if slot.cleared.is_set():
             self.perform(self.state.runner_ended(slot.place.slot, how))
         else:
-            self._spawn(patiently(clearing.clear, slot.runner.directory, slot.place))
+            self._spawn(patiently(cleanup.clear, slot.runner.directory, slot.place))
 
     async def _deliver(self, slot: HeldSlot, blobs: set[str], reports: slots.Reports, more: bool) -> None:
         results = slot.runner.directory.results

@@ -10,10 +10,11 @@ import msgspec
 from msgspec.structs import replace
 
 from rota.errors import DeniedError, UnreachableError, UsageError
-from rota.wire import http, silence
-from rota.wire.addresses import Address, WrongServerError
+from rota.host.home import Home, unusable, write_secret
+from rota.net import http, silence
+from rota.net.connecting import WrongServerError
+from rota.wire.addresses import Address
 from rota.wire.api import Enrol, Named
-from rota.wire.home import Home, unusable, write_secret
 
 log = logging.getLogger(__name__)
 _FILE = "enrolment.json"

@@ -14,10 +14,11 @@ from websockets.exceptions import InvalidStatus, WebSocketException
 from rota.agent.agent import Agent
 from rota.errors import RotaError, UnreachableError
 from rota.model.version import PREVIOUS_PROTOCOL, PROTOCOL
-from rota.wire import addresses, http, slots
+from rota.net import connecting, http
+from rota.wire import addresses, slots
 from rota.wire.api import PREFIX, Problem
 from rota.wire.consoles import BLOCK_BYTES
-from rota.wire.errands import Errand
+from rota.wire.node_requests import Errand
 
 log = logging.getLogger(__name__)
 _TOGETHER_BYTES = 1 << 20
@@ -56,19 +57,19 @@ class Link:
     async def _connect(self, target: str) -> ClientConnection:
         address, endpoint = self._address, self._address.endpoints[0]
         if address.announced or len(address.endpoints) > 1:
-            probe, endpoint = await asyncio.to_thread(addresses.connect, address, 10)
+            probe, endpoint = await asyncio.to_thread(connecting.connect, address, 10)
             probe.close()
 
         class Pinned(ClientConnection):
             async def handshake(self, *args: Any, **kwargs: Any) -> None:
                 if address.pin:  # before the handshake, which carries the credential
                     certificate = self.transport.get_extra_info("ssl_object").getpeercert(binary_form=True)
-                    addresses.check_pin(certificate, address.pin, endpoint)
+                    connecting.check_pin(certificate, address.pin, endpoint)
                 await super().handshake(*args, **kwargs)
 
         route: dict[str, Any] = {"unix": True, "path": endpoint} if endpoint.startswith("/") else {}
         if address.pin or not route:
-            route |= {"ssl": addresses.pinning_context(), "server_hostname": "rota"}
+            route |= {"ssl": connecting.pinning_context(), "server_hostname": "rota"}
         host = "localhost" if "path" in route else endpoint
         try:
             return await connect(

@@ -8,14 +8,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-from rota.agent import accounts, enrolment, gpus, running
-from rota.agent.setups import Options, Setup
+from rota.agent import enrolment, event_loop
+from rota.agent.hardware import gpus
+from rota.agent.options import Options, Setup
+from rota.agent.slots import accounts
 from rota.errors import RotaError, UsageError
-from rota.model.nodes import check_node_name
-from rota.wire import locks, restrictions
+from rota.host import locks, restrictions
+from rota.host.home import Home, host_name
+from rota.host.launch import start_logging
+from rota.model.cluster.nodes import check_node_name
 from rota.wire.addresses import Address, decode_token
-from rota.wire.home import Home, host_name
-from rota.wire.launch import start_logging
 
 
 def run(
@@ -24,7 +26,7 @@ def run(
     """Offer this host to a cluster: the token's, the one that it joined before, or the one in its own home."""
     home, name = Home.locate(), options.name or host_name()
     check_node_name(name)
-    running.offered_cpus(options)
+    event_loop.offered_cpus(options)
     gpus.check(options)
     accounts.check_allowed(options.allowed_accounts)
     if options.scratch and not (os.path.isdir(options.scratch) and os.access(options.scratch, os.W_OK)):
@@ -45,7 +47,7 @@ def run(
     if only_enrol:
         lock.release("exit")
     else:
-        running.serve(Setup(joined.name or name, root, joined.address, options), lock)
+        event_loop.serve(Setup(joined.name or name, root, joined.address, options), lock)
 
 
 def main() -> None:
@@ -71,11 +73,11 @@ def _run_once(name: str, options: Options, ticket: Address | None, lease_s: floa
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
         lock = locks.acquire(root / "agent.lock", "another agent", personal=False)
         joined = enrolment.enrol(root, name, ticket, lease_s)
-        running.serve(Setup(joined.name or name, root, joined.address, options, lease_s=lease_s), lock)
+        event_loop.serve(Setup(joined.name or name, root, joined.address, options, lease_s=lease_s), lock)
     finally:
         shutil.rmtree(root, ignore_errors=True)
 
 
 def _run_beside_server(home: Home, name: str, options: Options, *, personal: bool) -> None:
     lock = locks.acquire(home.agent_lock(name), "another agent", personal=personal)
-    running.serve(Setup(name, home.node(name), home.address, options, home, personal), lock)
+    event_loop.serve(Setup(name, home.node(name), home.address, options, home, personal), lock)

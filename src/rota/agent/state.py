@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from rota.model.nodes import Offer
+from rota.model.cluster.nodes import Offer
 from rota.model.version import UNSTATED_PROTOCOL
 from rota.wire import slots
 

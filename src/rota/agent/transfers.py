@@ -11,13 +11,13 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from rota.agent import commons
+from rota.agent.slots import user_directories
 from rota.errors import NO_ROOM, PASSING, DiskFullError, RotaError, UnreachableError
-from rota.model.tasks import DIGEST
+from rota.host.home import Home
+from rota.model.jobs.tasks import DIGEST
+from rota.net import http
 from rota.runner.directory import Directory, Place
-from rota.wire import http
 from rota.wire.addresses import Address
-from rota.wire.home import Home
 
 log = logging.getLogger(__name__)
 _RETRY_S, _RESTS = 0.5, 10  # times as long as it took to fill a disk
@@ -85,7 +85,7 @@ class Transfers:
 
     def _upload(self, place: Place, left: Path, source: Path) -> None:
         if place.account:
-            commons.take_result(place.account, left, source)
+            user_directories.take_result(place.account, left, source)
         # One that is not there has been sent before, or else the server will miss it.
         with contextlib.suppress(FileNotFoundError), source.open("rb") as file:
             http.put_blob(self._address, source.name, file, place.job)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from rota.client.client import Client
+from rota.client.api.client import Client
 from rota.errors import NotFoundError, RotaError
 from rota.model.views import JobView
 

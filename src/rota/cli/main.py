@@ -7,20 +7,9 @@ from typing import Any, NoReturn
 
 import click
 
-from rota.cli import (
-    accounting,
-    clusters,
-    controlling,
-    dispy,
-    files,
-    nodes,
-    operating,
-    pools,
-    reporting,
-    sharing,
-    shims,
-    submitting,
-)
+from rota.cli import dispy, shims
+from rota.cli.cluster import accounting, daemons, nodes, operations, pools, queues_and_users
+from rota.cli.jobs import controlling, files, reporting, submitting
 from rota.cli.printing import INTERRUPTED, note, note_error
 from rota.errors import RotaError, UsageError
 from rota.model import os_errors
@@ -97,10 +86,10 @@ for command in (
     *files.COMMANDS,
     *nodes.COMMANDS,
     *pools.COMMANDS,
-    *sharing.COMMANDS,
+    *queues_and_users.COMMANDS,
     *accounting.COMMANDS,
-    *operating.COMMANDS,
-    *clusters.COMMANDS,
+    *operations.COMMANDS,
+    *daemons.COMMANDS,
     dispy.dispy,
     shims.shims,
     completion,

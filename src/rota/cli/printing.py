@@ -7,8 +7,8 @@ import click
 import msgspec
 
 from rota.errors import RotaError
-from rota.model.clouds import Wish
-from rota.model.jobs import Counts, Request
+from rota.model.cluster.clouds import Wish
+from rota.model.jobs.job import Counts, Request
 from rota.model.reasons import describe_gpus
 from rota.model.text import plain
 from rota.model.units import counted, format_duration, format_size

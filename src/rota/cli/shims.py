@@ -19,9 +19,9 @@ def shims(directory: str, slurm: bool, gridengine: bool, as_json: bool) -> None:
         rota shims ~/rota-bin --slurm
         PATH=~/rota-bin:$PATH nextflow run main.nf -process.executor slurm
     """
-    from rota.client import shims
+    from rota.compat.shims import installation
 
-    written = shims.write(directory, slurm=slurm or not gridengine, gridengine=gridengine or not slurm)
+    written = installation.write(directory, slurm=slurm or not gridengine, gridengine=gridengine or not slurm)
     names = ", ".join(path.name for path in written)
     report(
         list(map(str, written)), f"wrote {names}; put {written[0].parent} first on PATH to use them", as_json

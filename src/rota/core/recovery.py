@@ -2,17 +2,21 @@
 
 from collections.abc import Iterable
 
-from rota.core import administration, attempts, batching, budgets, forecasts, lifecycle, membership, proxies
-from rota.core.state import Cluster, LiveJob, LiveNode, LivePool, LiveQueue, LiveUser, Now
-from rota.core.taskmap import TaskMap
-from rota.model.clouds import Charge
+from rota.core import queues_and_users
+from rota.core.autoscaler.cloud import budgets
+from rota.core.jobs import attempts, credential_expiry, lifecycle
+from rota.core.nodes import membership
+from rota.core.scheduler import batching, runtime_estimates
+from rota.core.state.cluster import Cluster, LiveJob, LiveNode, LivePool, LiveQueue, LiveUser, Now
+from rota.core.state.taskmap import TaskMap
+from rota.model.cluster.clouds import Charge
+from rota.model.cluster.nodes import Node
+from rota.model.cluster.pools import Machine, Pool
+from rota.model.cluster.queues import Queue
+from rota.model.cluster.users import User
 from rota.model.events import SavedJob
-from rota.model.jobs import DEFAULT_QUEUE, State
-from rota.model.nodes import Node
-from rota.model.pools import Machine, Pool
-from rota.model.queues import Queue
-from rota.model.tasks import ON_SLOT, Phase
-from rota.model.users import User
+from rota.model.jobs.job import DEFAULT_QUEUE, State
+from rota.model.jobs.tasks import ON_SLOT, Phase
 
 
 def restore(
@@ -28,7 +32,7 @@ def restore(
     cluster.queues = {queue.name: LiveQueue(queue) for queue in queues}
     cluster.users = {user.name: LiveUser(user) for user in users}
     if DEFAULT_QUEUE not in cluster.queues:
-        administration.put_queue(cluster, Queue(DEFAULT_QUEUE))
+        queues_and_users.put_queue(cluster, Queue(DEFAULT_QUEUE))
     for record in nodes:
         node = cluster.nodes[record.name] = LiveNode(record)
         membership.fall_silent(cluster, node, now)
@@ -57,7 +61,7 @@ def revive(cluster: Cluster, saved: SavedJob, now: Now) -> LiveJob:
     """Take a stored job in. If nothing gives a finished one new work, the next step lets it go again."""
     tasks = TaskMap(saved.runs, saved.job.tasks.total)
     job = cluster.add_job(LiveJob(saved.job, tasks, cluster.user(saved.job.owner)))
-    proxies.watch(cluster, job)
+    credential_expiry.watch(cluster, job)
     job.uses, first = {use.node: use for use in saved.uses}, 0
     for stop, weight_bytes, node in saved.pieces:
         batching.weigh(job, stop, weight_bytes)
@@ -73,7 +77,10 @@ def revive(cluster: Cluster, saved: SavedJob, now: Now) -> LiveJob:
     for slot in slots.values():
         slot.batches = dict(sorted(slot.batches.items()))
         slot.late = slot.record.running is not None
-        slot.fed_at, slot.expected_s = slot.record.running_since or now.wall, forecasts.task_s(cluster, job)
+        slot.fed_at, slot.expected_s = (
+            slot.record.running_since or now.wall,
+            runtime_estimates.task_s(cluster, job),
+        )
         cluster.change_slot(slot)
     cluster.change_job(job)
     return job

@@ -2,19 +2,11 @@
 
 from itertools import islice, takewhile
 
-from rota.core import (
-    alone,
-    attempts,
-    batching,
-    health,
-    lanes,
-    lifecycle,
-    membership,
-    placement,
-    proxies,
-    uses,
-)
-from rota.core.state import Cluster, LiveJob, Now
+from rota.core.jobs import attempts, credential_expiry, lifecycle, node_setup
+from rota.core.nodes import membership, quarantine
+from rota.core.scheduler import batching, exclusive_queues, placement
+from rota.core.state import scheduling_classes
+from rota.core.state.cluster import Cluster, LiveJob, Now
 from rota.model.events import Event, JobChanged, SlotChanged, UserChanged
 
 
@@ -24,12 +16,12 @@ def step(cluster: Cluster, now: Now) -> list[Event]:
     changed: dict[int, LiveJob] = {}
     while cluster.touched_jobs or cluster.replan:  # a job that finishes may free others
         if cluster.alone or cluster.kept_for:
-            alone.keep_nodes(cluster)
+            exclusive_queues.keep_nodes(cluster)
         for job in list(cluster.touched_jobs.values()):
             batching.feed_idle(cluster, job, now)
-            lanes.line_up(cluster, job, now)
+            scheduling_classes.line_up(cluster, job, now)
         if cluster.replan:
-            uses.keep_anchors(cluster, now)
+            node_setup.keep_anchors(cluster, now)
             placement.place(cluster, now)
         for job in list(cluster.touched_jobs.values()):
             batching.feed_ahead(cluster, job, now)
@@ -76,11 +68,11 @@ def _expire(cluster: Cluster, now: Now) -> None:
     cluster.replan |= cluster.replan_at is not None and cluster.replan_at <= now.monotonic
     # Every round comes through here, and most have nothing of the kind.
     if cluster.expiries:
-        proxies.hold_expired(cluster, now)
+        credential_expiry.hold_expired(cluster, now)
     if cluster.backoffs:
         attempts.end_backoffs(cluster, now)
     if cluster.benched:
-        health.end_benches(cluster, now)
+        quarantine.end_benches(cluster, now)
     if cluster.warm_until:
         for slot, _ in list(takewhile(due, cluster.warm_until.items())):
             batching.release(cluster, cluster.slots[slot])

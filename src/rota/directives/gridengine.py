@@ -23,7 +23,7 @@ from rota.directives.options import (
     yes_or_no,
 )
 from rota.errors import UsageError
-from rota.model.dialects import Alarm, Dialect, Foreign, default_output
+from rota.model.jobs.dialects import Alarm, Dialect, Foreign, default_output
 from rota.model.units import MAX_SECONDS
 
 _AGAIN, _ERROR = 99, 100  # exit codes

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rota.errors import UsageError
-from rota.model.dialects import Dialect
-from rota.model.limits import MAX_ARGUMENT_BYTES, MAX_DIRECTIVES, check_count
+from rota.model.input_limits import MAX_ARGUMENT_BYTES, MAX_DIRECTIVES, check_count
+from rota.model.jobs.dialects import Dialect
 
 OWN = "rota"
 PREFIXES = {Dialect.SLURM: "#SBATCH", Dialect.GRID_ENGINE: "#$", Dialect.PBS: "#PBS", OWN: "#ROTA"}

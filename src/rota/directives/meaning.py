@@ -11,10 +11,10 @@ from typing import Any
 
 from rota.directives.options import IDLE, Said, listed, located
 from rota.errors import UsageError
-from rota.model.arrays import Numbering
-from rota.model.dialects import Foreign
-from rota.model.jobs import Request
-from rota.model.submissions import JOB_ID, check_request
+from rota.model.jobs.arrays import Numbering
+from rota.model.jobs.dialects import Foreign
+from rota.model.jobs.job import Request
+from rota.model.jobs.submissions import JOB_ID, check_request
 
 NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
 NO_TIMES = "rota starts a job as soon as it can; --hold keeps it back until `rota release`"

@@ -24,7 +24,7 @@ from rota.directives.options import (
     yes_or_no,
 )
 from rota.errors import UsageError
-from rota.model.dialects import Dialect, Foreign, default_output
+from rota.model.jobs.dialects import Dialect, Foreign, default_output
 from rota.model.units import MAX_SECONDS
 
 _CONDITIONS = {"ok": "success", "notok": "failure", "any": "any"}

@@ -13,7 +13,7 @@ from rota.directives.lines import OWN, PREFIXES, Found, Line
 from rota.directives.meaning import Meaning
 from rota.directives.options import Said, Table, located
 from rota.errors import UsageError
-from rota.model.dialects import Dialect
+from rota.model.jobs.dialects import Dialect
 
 TABLES = {Dialect.SLURM: slurm.TABLE, Dialect.GRID_ENGINE: gridengine.TABLE, Dialect.PBS: pbs.TABLE}
 _SETTLERS: dict[Dialect, Callable[[Said, str, int | None, list[range]], Meaning]] = {

@@ -25,11 +25,11 @@ from rota.directives.options import (
     refused,
 )
 from rota.errors import UsageError
-from rota.model import environment
-from rota.model.arrays import Numbering
-from rota.model.dialects import SLURM_TASKS, Alarm, Dialect, Foreign, Reach, default_output
-from rota.model.limits import MAX_PRIORITY
-from rota.model.tasks import parse_signal
+from rota.model.input_limits import MAX_PRIORITY
+from rota.model.jobs import environment
+from rota.model.jobs.arrays import Numbering
+from rota.model.jobs.dialects import SLURM_TASKS, Alarm, Dialect, Foreign, Reach, default_output
+from rota.model.jobs.tasks import parse_signal
 from rota.model.units import MAX_SECONDS
 
 _CONDITIONS = {"afterok": "success", "afternotok": "failure", "afterany": "any"}

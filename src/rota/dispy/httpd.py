@@ -25,7 +25,7 @@ class DispyHTTPServer:
         certfile: str | None = None,
         show_job_args: bool = True,
     ) -> None:
-        from rota.client.client import Client  # not above, since nodes import this package
+        from rota.client.api.client import Client  # not above, since nodes import this package
 
         self._server: ThreadingHTTPServer | None = None
         try:

@@ -2,7 +2,8 @@
 
 A worker has one `__main__`, which all its calls share, as in a process pool. Each pickled call begins with a table
 of the definitions that it can reach. A definition is loaded only if the worker does not hold that very version. So
-what calls have done to a global lasts until the submitter changes it. `client/bundles.py` writes the tables.
+what calls have done to a global lasts until the submitter changes it.
+`client/pickling/script_definitions.py` writes the tables.
 """
 
 import builtins

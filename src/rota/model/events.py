@@ -2,14 +2,14 @@
 
 from msgspec import Struct
 
-from rota.model.clouds import Charge
-from rota.model.jobs import Job
-from rota.model.nodes import Node, Slot
-from rota.model.pools import Machine, Pool
-from rota.model.queues import Queue
-from rota.model.tasks import Ending, Standing, Usage, Value
-from rota.model.users import User
-from rota.model.uses import NodeUse
+from rota.model.cluster.clouds import Charge
+from rota.model.cluster.nodes import Node, Slot
+from rota.model.cluster.pools import Machine, Pool
+from rota.model.cluster.queues import Queue
+from rota.model.cluster.users import User
+from rota.model.jobs.job import Job
+from rota.model.jobs.node_setup import NodeUse
+from rota.model.jobs.tasks import Ending, Standing, Usage, Value
 
 
 class JobChanged(Struct, frozen=True):

@@ -4,8 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from rota.model.jobs import After, Condition
-from rota.model.proxies import EXPIRED
+from rota.model.jobs.job import After, Condition
+from rota.model.jobs.task_credentials import EXPIRED
 from rota.model.units import counted, format_gpus, format_size
 
 Resource = Literal["cpus", "memory_bytes"]

@@ -2,17 +2,17 @@
 
 from msgspec import Struct
 
-from rota.model.clouds import Ban, Wish
-from rota.model.dialects import Foreign
-from rota.model.jobs import After, Counts, Request, State
-from rota.model.pools import Machine, PoolSpec
-from rota.model.proxies import ProxyState
-from rota.model.queues import Queue
+from rota.model.cluster.clouds import Ban, Wish
+from rota.model.cluster.pools import Machine, PoolSpec
+from rota.model.cluster.queues import Queue
+from rota.model.cluster.users import Limits
+from rota.model.jobs.dialects import Foreign
+from rota.model.jobs.job import After, Counts, Request, State
+from rota.model.jobs.task_credentials import ProxyState
+from rota.model.jobs.task_spec import Farm
+from rota.model.jobs.tasks import Cause, Stream
 from rota.model.reasons import Reason
-from rota.model.tasks import Cause, Stream
 from rota.model.units import counted
-from rota.model.users import Limits
-from rota.model.work import Farm
 
 
 class JobView(Struct, frozen=True):

@@ -7,7 +7,7 @@ import subprocess
 from msgspec import Struct
 
 from rota.errors import RefusedError, UnreachableError
-from rota.model.pools import Phase, Sighting
+from rota.model.cluster.pools import Phase, Sighting
 from rota.pools import programs
 from rota.pools.contract import Order, Place
 from rota.pools.programs import Program, words

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Protocol
 
 from rota.errors import RefusedError
-from rota.model.clouds import Blame, InstanceType, Shape
-from rota.model.pools import PoolSpec, Sighting
+from rota.model.cluster.clouds import Blame, InstanceType, Shape
+from rota.model.cluster.pools import PoolSpec, Sighting
 
 TIMEOUT_S = 60
 

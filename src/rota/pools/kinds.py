@@ -9,18 +9,30 @@ from typing import Any
 import msgspec
 
 from rota.errors import UsageError
-from rota.model import tables
-from rota.model.jobs import Request
-from rota.model.limits import MAX_CPUS, MAX_GPUS, MAX_MACHINES, MAX_PRIORITY
-from rota.model.nodes import parse_label
-from rota.model.pools import KINDS, PoolSpec, check_pool_name
-from rota.model.proxies import Source
-from rota.model.submissions import check_request
-from rota.model.tables import convert, whole
+from rota.model import settings_tables
+from rota.model.cluster.nodes import parse_label
+from rota.model.cluster.pools import KINDS, PoolSpec, check_pool_name
+from rota.model.input_limits import MAX_CPUS, MAX_GPUS, MAX_MACHINES, MAX_PRIORITY
+from rota.model.jobs.job import Request
+from rota.model.jobs.submissions import check_request
+from rota.model.jobs.task_credentials import Source
+from rota.model.settings_tables import convert, whole
 from rota.model.units import parse_duration, parse_size
-from rota.pools import cloud_settings, programs
+from rota.pools import programs
+from rota.pools.cloud import cloud_settings
 from rota.pools.contract import Engine, Place
 
+# Loaded on first use, since some import a large library.
+_MODULES = {
+    "command": "command",
+    "ec2": "ec2.instances",
+    "gridengine": "batch.gridengine",
+    "htcondor": "batch.htcondor",
+    "kubernetes": "kubernetes.pods",
+    "ray": "ray.actors",
+    "slurm": "batch.slurm",
+    "ssh": "ssh",
+}
 _TIMES = ("idle_timeout", "join_timeout", "queue_timeout", "lifetime")
 _RENAMED = {"mem": "memory_bytes", "gpu_mem": "gpu_memory_bytes", "shared": "everyone"}
 _RENAMED |= {name: f"{name}_s" for name in _TIMES}
@@ -29,12 +41,14 @@ _OF_STANDING = ("kind", "cpus", "queue", "priority", "max_machines", "everyone",
 
 def _labels(value: Any) -> dict[str, str]:
     words = (
-        [f"{k}={v}" if v else k for k, v in value.items()] if isinstance(value, dict) else tables.texts(value)
+        [f"{k}={v}" if v else k for k, v in value.items()]
+        if isinstance(value, dict)
+        else settings_tables.texts(value)
     )
     return dict(parse_label(label) for word in words for label in word.split(","))
 
 
-_COMMON: dict[str, tables.Parser] = {
+_COMMON: dict[str, settings_tables.Parser] = {
     "kind": str,
     "cpus": partial(whole, 1, MAX_CPUS),
     "mem": parse_size,
@@ -54,7 +68,7 @@ _COMMON_BY_KIND = {
     "ec2": {key: _COMMON[key] for key in _COMMON if key not in _NOT_OF_A_CLOUD}
     | {"shared": _COMMON["everyone"]},
 }
-_OF_A_PROXY: dict[str, tables.Parser] = {
+_OF_A_PROXY: dict[str, settings_tables.Parser] = {
     "credential": partial(convert, str),
     "renew": partial(convert, str),
     "credential_lifetime": parse_duration,
@@ -78,10 +92,10 @@ def parse(name: str, table: Mapping[str, Any]) -> PoolSpec:
         raise UsageError(f"{where} {problem}", f"the kinds are {', '.join(KINDS)}")
     if kind in ("slurm", "gridengine") and isinstance(table.get("options"), str):
         table = {**table, "options": programs.words(table["options"])}
-    fields = msgspec.structs.fields(_module(kind).Options)
+    fields = msgspec.structs.fields(module_of(kind).Options)
     common, of_cloud = _COMMON_BY_KIND.get(kind, _COMMON), cloud_settings.PARSERS if kind == "ec2" else {}
-    own: dict[str, tables.Parser] = {f.encode_name: partial(convert, f.type) for f in fields}
-    values = tables.parse(table, own | common | of_cloud | _OF_A_PROXY, where)
+    own: dict[str, settings_tables.Parser] = {f.encode_name: partial(convert, f.type) for f in fields}
+    values = settings_tables.parse(table, own | common | of_cloud | _OF_A_PROXY, where)
     for field in fields:
         if field.required and field.encode_name not in values:
             raise UsageError(f"{where} needs {field.encode_name}")
@@ -111,13 +125,13 @@ def parse(name: str, table: Mapping[str, Any]) -> PoolSpec:
 
 
 def options_of(spec: PoolSpec) -> Any:
-    return msgspec.convert(spec.options, _module(spec.kind).Options)
+    return msgspec.convert(spec.options, module_of(spec.kind).Options)
 
 
 def engine(place: Place) -> Engine:
-    made: Engine = _module(place.spec.kind).Kind(place, options_of(place.spec))
+    made: Engine = module_of(place.spec.kind).Kind(place, options_of(place.spec))
     return made
 
 
-def _module(kind: str) -> Any:
-    return import_module(f"rota.pools.{kind}")
+def module_of(kind: str) -> Any:
+    return import_module(f"rota.pools.{_MODULES[kind]}")

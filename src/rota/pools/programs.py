@@ -10,8 +10,8 @@ import tempfile
 from collections.abc import Mapping, Sequence
 
 from rota.errors import RefusedError, UnreachableError, UsageError
-from rota.model.dialects import is_shim
-from rota.model.environment import without_stand_ins
+from rota.model.jobs.dialects import is_shim
+from rota.model.jobs.environment import without_stand_ins
 from rota.pools.contract import TIMEOUT_S
 
 Program = str | tuple[str, ...]  # a line that is split as a shell would, or its words

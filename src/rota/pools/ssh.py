@@ -6,11 +6,11 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from rota.model.nodes import Loan, Tolerance
+from rota.model.cluster.nodes import Loan, Tolerance
 from rota.model.units import parse_load, parse_size
-from rota.ssh import farms, hosts
+from rota.ssh import host_selection, hosts
 from rota.ssh.logins import Logins
-from rota.ssh.tethers import Tether
+from rota.ssh.tunnels import Tether
 
 log = logging.getLogger(__name__)
 _GIVE_UP_AFTER = 5  # failed logins in a row; its place can then go to another host
@@ -56,7 +56,7 @@ class SshPool:
             for t in hosts.resolve(settings.hosts, settings.exclude)
             if hosts.host_name(t) not in self._tethers
         ]
-        choices, installed = farms.muster(
+        choices, installed = host_selection.muster(
             self._logins,
             free,
             max_hosts=count,

@@ -14,15 +14,15 @@ import time
 from functools import cached_property
 from importlib.util import find_spec
 
-from rota.model.tasks import Blob, Cause, Ending, Stream, Usage, Value
-from rota.model.uses import Note, Told
-from rota.model.work import Python
+from rota.model.jobs.node_setup import Note, Told
+from rota.model.jobs.task_spec import Python
+from rota.model.jobs.tasks import Blob, Cause, Ending, Stream, Usage, Value
 from rota.runner import worker
-from rota.runner.capture import Capture
-from rota.runner.furnishings import Furnishings
+from rota.runner.files.staged_files import Furnishings
+from rota.runner.limits.process_tree import Tree
 from rota.runner.program import CannotStartError, NotSetUpError, abnormal_ending
-from rota.runner.surroundings import Surroundings
-from rota.runner.tree import Tree
+from rota.runner.reports.capture import Capture
+from rota.runner.task_setup.task_environment import Surroundings
 from rota.wire.slots import Ended, Noted, Run
 
 _SUCCESS = Ending(Cause.SUCCESS)

@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from rota.model import templates
-from rota.model.arrays import Numbering
-from rota.model.tasks import Cause, Ending, Stream
-from rota.model.work import Command
-from rota.runner.capture import Capture
-from rota.runner.foreign import Start
+from rota.model.jobs import templates
+from rota.model.jobs.arrays import Numbering
+from rota.model.jobs.task_spec import Command
+from rota.model.jobs.tasks import Cause, Ending, Stream
+from rota.runner.limits.process_tree import Tree
 from rota.runner.program import CannotStartError, abnormal_ending
-from rota.runner.surroundings import Surroundings
-from rota.runner.tree import Tree
+from rota.runner.reports.capture import Capture
+from rota.runner.task_setup.batch_start import Start
+from rota.runner.task_setup.task_environment import Surroundings
 from rota.wire.slots import Ended, Noted, Run
 
 if TYPE_CHECKING:
     from rota.runner.console import Console
-    from rota.runner.script_file import ScriptFile
+    from rota.runner.task_setup.script_file import ScriptFile
 
 _OWN_STREAMS = {"/dev/stdout": Stream.STDOUT, "/dev/stderr": Stream.STDERR}  # or they would be the runner's
 
@@ -44,7 +44,7 @@ class Commands:
         self._templated = list(templates.variable_templates(around.opened.work))
         self._script_file: ScriptFile | None = None
         if command.script:
-            from rota.runner import script_file
+            from rota.runner.task_setup import script_file
 
             self._script_file = script_file.ScriptFile(
                 around, command.script, is_foreign=bool(command.foreign)
@@ -74,7 +74,7 @@ class Commands:
                 if start:
                     env |= start.variables(script[-1] if script else None, env.get("PATH", os.defpath))
                 if around.snapshot:
-                    from rota.runner import python_site
+                    from rota.runner.files import python_site
 
                     env |= python_site.prepare(around.desk, argv, env.get("PYTHONPATH"))
                 streams = console.open() if console else {"stdin": self._input(files, start)}

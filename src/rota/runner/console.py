@@ -13,11 +13,12 @@ import time
 
 from msgspec import DecodeError, msgpack
 
-from rota.model.consoles import MAX_SIDE, Pipe, Terminal
-from rota.model.tasks import Stream
+from rota.host import terminal_modes
+from rota.model.jobs.consoles import MAX_SIDE, Pipe, Terminal
+from rota.model.jobs.tasks import Stream
 from rota.model.units import format_duration
 from rota.runner.directory import Directory
-from rota.wire import consoles, frames, termmodes
+from rota.wire import consoles, frames
 from rota.wire.consoles import BLOCK_BYTES, WINDOW_BYTES, Data, Greeted, Greeting, Resize, Taken
 
 _KEPT_BYTES = 4 * WINDOW_BYTES
@@ -57,7 +58,7 @@ class Console:
         self._reset()
         if isinstance(self._kind, Terminal):
             self._near, self._far = os.openpty()
-            termmodes.write(self._far, self._kind.modes)
+            terminal_modes.write(self._far, self._kind.modes)
             termios.tcsetwinsize(self._near, self._size)
         else:
             self._far, self._near = os.pipe()

@@ -19,8 +19,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from rota.errors import RefusedError
-from rota.model.environment import SLOT_MARKER
-from rota.model.work import Work
+from rota.model.jobs.environment import SLOT_MARKER
+from rota.model.jobs.task_spec import Work
 
 UNUSED_S = 30 * 86_400
 _READY = ".rota-ready"

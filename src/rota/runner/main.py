@@ -9,15 +9,15 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from rota.model.work import Command
-from rota.runner import privileges
-from rota.runner.cgroups import Cgroups
+from rota.host.tmp_cleaning import keep_from_cleaning
+from rota.model.jobs.task_spec import Command
 from rota.runner.directory import Directory, Place
-from rota.runner.journal import Journal
-from rota.runner.link import Link
-from rota.runner.memory import Gauge
+from rota.runner.limits import privileges
+from rota.runner.limits.cgroups import Cgroups
+from rota.runner.limits.memory import Gauge
+from rota.runner.reports.journal import Journal
+from rota.runner.reports.link import Link
 from rota.runner.slot import Slot
-from rota.wire.cleaning import keep_from_cleaning
 from rota.wire.slots import Open, Order, Returned
 
 _SAVE_AGAIN_S = 0.1
@@ -39,9 +39,9 @@ def main() -> None:
     _keep_files(directory, place)
     serve = partial(_serve, opened, orders, directory, place, link)
     if place.account:
-        from rota.runner import warden
+        from rota.runner import supervisor
 
-        warden.guard(opened, directory, place, link, int(sys.argv[3]), serve)
+        supervisor.guard(opened, directory, place, link, int(sys.argv[3]), serve)
     serve()
     with contextlib.suppress(OSError):
         directory.closed.touch()

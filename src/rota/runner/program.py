@@ -3,7 +3,7 @@
 import errno
 from typing import Protocol
 
-from rota.model.tasks import Cause, Ending
+from rota.model.jobs.tasks import Cause, Ending
 from rota.wire.slots import Ended, Noted, Run
 
 

@@ -25,7 +25,7 @@ def _open_up(directory: str | os.PathLike[str]) -> bool:
 
 def main() -> None:
     """Remove a tree as the account with this uid, gid and further groups."""
-    from rota.runner import privileges
+    from rota.runner.limits import privileges
 
     uid, gid, *groups = map(int, sys.argv[2:])
     privileges.drop(uid, gid, groups)

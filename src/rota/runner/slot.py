@@ -20,23 +20,23 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from rota.model.dialects import Alarm
-from rota.model.tasks import Cause, Ending, Usage
+from rota.model.jobs.dialects import Alarm
+from rota.model.jobs.node_setup import Note, Told
+from rota.model.jobs.task_spec import Command, Python
+from rota.model.jobs.tasks import Cause, Ending, Usage
 from rota.model.units import format_duration, format_size
-from rota.model.uses import Note, Told
-from rota.model.work import Command, Python
 from rota.runner import faults
-from rota.runner.capture import Capture
 from rota.runner.commands import Commands
 from rota.runner.directory import Place
-from rota.runner.endings import Endings
-from rota.runner.journal import Journal
-from rota.runner.limits import Limits
-from rota.runner.link import Link
-from rota.runner.memory import Gauge
+from rota.runner.limits.enforcement import Limits
+from rota.runner.limits.memory import Gauge
+from rota.runner.limits.process_tree import Tree, children
 from rota.runner.program import CannotStartError, NotSetUpError, Program
-from rota.runner.surroundings import Surroundings
-from rota.runner.tree import Tree, children
+from rota.runner.reports.capture import Capture
+from rota.runner.reports.endings import Endings
+from rota.runner.reports.journal import Journal
+from rota.runner.reports.link import Link
+from rota.runner.task_setup.task_environment import Surroundings
 from rota.wire.slots import (
     Close,
     Ended,
@@ -56,7 +56,7 @@ from rota.wire.slots import (
 if TYPE_CHECKING:
     from rota.runner.calls import Calls
     from rota.runner.console import Console
-    from rota.runner.exchange import Exchange
+    from rota.runner.files.directory_sync import Exchange
 
 _LATE_S = 0.15
 _CLEANUP_S = 60.0
@@ -115,9 +115,9 @@ class Slot:
 
             self._program = self._calls = calls.Calls(self._around, program, self._tree, self._capture)
             if self._around.snapshot:
-                from rota.runner import exchange
+                from rota.runner.files import directory_sync
 
-                self._exchange = exchange.Exchange(self._around, journal)
+                self._exchange = directory_sync.Exchange(self._around, journal)
         self._queue: deque[Run] = deque()
         self._signalled: deque[str] = deque(maxlen=64)  # the keys of the last requests
         self._endings = Endings(self._around, journal, self._exchange)
@@ -390,7 +390,7 @@ class Slot:
         """Says why some did not go, if so."""
         if not self._opened.work.snapshot:
             return None
-        from rota.runner import collecting
+        from rota.runner.files import collecting
 
         batch, task = turn.run.batch, turn.next
         await_room = None if patience_s is None else partial(self._await_room, turn, patience_s)

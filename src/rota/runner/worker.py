@@ -48,12 +48,13 @@ def _load(name: str, path: str) -> Any:
 
 
 if TYPE_CHECKING or __name__ != "__main__":
-    from rota.runner import functions, outcomes, result_files
+    from rota.runner.in_worker import functions, outcomes, result_files
 else:
     sys.meta_path.append(Brought({"rota": _near("../__init__.py")}))
     _load("rota.inside", "../inside/__init__.py")
-    functions, outcomes = _load("rota_functions", "functions.py"), _load("rota_outcomes", "outcomes.py")
-    result_files = _load("rota_result_files", "result_files.py")
+    functions = _load("rota_functions", "in_worker/functions.py")
+    outcomes = _load("rota_outcomes", "in_worker/outcomes.py")
+    result_files = _load("rota_result_files", "in_worker/result_files.py")
 
 GO, DONE, WAITING = b"g", b"d", b"w"
 OUTCOME = struct.Struct("<BdddQII")  # flags, start, end, CPU seconds, peak KiB, size of label, size of value
@@ -150,7 +151,7 @@ class Worker:
     def serve(self) -> None:
         setup, forking = self._setup, None
         if setup["anchors"]:
-            forking = _load("rota_forking", "forking.py")
+            forking = _load("rota_forking", "in_worker/forking.py")
             sys.path.insert(0, self.files)
         if setup["prepare"] or forking:
             self._set_up()

@@ -13,14 +13,15 @@ from pathlib import Path
 import msgspec
 
 from rota.errors import RotaError
+from rota.host import locks, restrictions, systemd
+from rota.host.home import Home, allocation, unusable
+from rota.host.launch import start_logging
 from rota.model.version import UNSTATED_PROTOCOL
-from rota.server import logbook, settings
-from rota.server.network import Network, Options
+from rota.server import settings
+from rota.server.net.tls_port import Network, Options
+from rota.server.ops import server_log
 from rota.server.personal import LocalAgent
-from rota.wire import locks, restrictions, systemd
 from rota.wire.api import Problem
-from rota.wire.home import Home, allocation, unusable
-from rota.wire.launch import start_logging
 
 
 def run(options: Options | None, on_listening: Callable[[str], None]) -> None:
@@ -85,7 +86,7 @@ def _run(
     restrictions.limit_descriptors()  # each node and each client takes one
     home.create()
     chosen = settings.load(home.settings)
-    logbook.use(logbook.open_handler(chosen, home, personal=agent is not None), chosen)
+    server_log.use(server_log.open_handler(chosen, home, personal=agent is not None), chosen)
     predecessor = locks.last_holder(home.server_lock)
     lock = locks.acquire(home.server_lock, "another server", personal=agent is not None)
     signal.signal(signal.SIGHUP, lambda *_: None)  # until it can reload; tasks would inherit SIG_IGN
@@ -94,9 +95,9 @@ def _run(
     if agent:
         agent.keep_running()
         lock.describe(allocation=allocation(), lifetime=None if lifeline else systemd.lifetime())
-    from rota.server import databases, storage
-    from rota.server.serving import serve
-    from rota.store.ids import IdFile
+    from rota.server.event_loop import serve
+    from rota.server.ops import databases, state_files
+    from rota.store.db.ids import IdFile
     from rota.store.store import Store
 
     if predecessor and predecessor.protocol == UNSTATED_PROTOCOL:  # which kept no such file
@@ -106,7 +107,7 @@ def _run(
             home, chosen, personal=agent is not None, on_loss=_leave if agent else _stand_by
         )
         if chosen.storage:
-            storage.share(home, Path(chosen.storage))
+            state_files.share(home, Path(chosen.storage))
         network = (
             Network(home, replace(options, advertise=options.advertise or chosen.advertise))
             if options

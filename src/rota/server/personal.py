@@ -4,9 +4,9 @@ import subprocess
 import time
 from dataclasses import dataclass
 
-from rota.wire import locks
-from rota.wire.home import Home, host_name
-from rota.wire.launch import python_command
+from rota.host import locks
+from rota.host.home import Home, host_name
+from rota.host.launch import python_command
 
 _RESTART_PAUSE_S = 2
 

@@ -11,28 +11,30 @@ from collections.abc import Awaitable, Callable
 from functools import cached_property
 from pathlib import Path
 
-from rota.core import lifecycle, scaling, shapes
-from rota.core.state import LivePool, Now
-from rota.model.pools import Stage
-from rota.server import browsers
-from rota.server.agents import Agents
-from rota.server.auth import Auth, account_name
-from rota.server.census import Census
-from rota.server.consoles import Consoles
-from rota.server.curves import Recorder
-from rota.server.descriptors import Descriptors
-from rota.server.disk import Disk
-from rota.server.disk_warning import DiskWarning
-from rota.server.executors import Executors
-from rota.server.network import Network, network_for_pools
-from rota.server.proxies import PoolProxies
-from rota.server.retention import Retention
+from rota.core.autoscaler import scaling
+from rota.core.autoscaler.cloud import instance_types
+from rota.core.jobs import lifecycle
+from rota.core.state.cluster import LivePool, Now
+from rota.host.home import Home, write_secret
+from rota.model.cluster.pools import Stage
+from rota.server.auth import browser_sign_in
+from rota.server.auth.guard import Auth, account_name
+from rota.server.commands.task_credentials import PoolProxies
+from rota.server.links.agents import Agents
+from rota.server.links.consoles import Consoles
+from rota.server.links.executors import Executors
+from rota.server.net.descriptors import Descriptors
+from rota.server.net.disk_warning import DiskWarning
+from rota.server.net.tls_port import Network, network_for_pools
+from rota.server.ops.disk_space import Disk
+from rota.server.ops.retention import Retention
+from rota.server.ops.usage_history import Recorder
+from rota.server.queries.cluster_summary import Census
 from rota.server.settings import Settings
 from rota.server.writer import Writer
-from rota.store.ids import IdFile
+from rota.store.db.ids import IdFile
 from rota.store.store import Store
 from rota.wire.api import Undestroyed, WentDown
-from rota.wire.home import Home, write_secret
 
 log = logging.getLogger(__name__)
 _AGENT_START_S, _DESCRIBING_S = 15, 10
@@ -90,7 +92,7 @@ class Service:
     async def open_web_port(self) -> int | None:
         """A browser cannot use a Unix socket, and would warn of the TLS port's certificate."""
         if not self._web_port and self.on_port:
-            listener = browsers.listen(self.home, self.writer.settings.web_port)
+            listener = browser_sign_in.listen(self.home, self.writer.settings.web_port)
             self._web_port = listener.getsockname()[1]
             await self.on_port(listener, None)
         return self._web_port
@@ -106,7 +108,7 @@ class Service:
         """Nor is it known at first what a new cloud can boot. One that does not answer is not waited for."""
         deadline = time.monotonic() + _DESCRIBING_S
         while time.monotonic() < deadline and any(
-            shapes.undescribed(pool.record) and not pool.trouble
+            instance_types.undescribed(pool.record) and not pool.trouble
             for pool in self.writer.cluster.pools.values()
         ):
             await asyncio.sleep(0.05)

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from rota.errors import UsageError
-from rota.model.pools import PoolSpec
-from rota.model.tables import Parser, convert, parse, texts, whole
+from rota.model.cluster.pools import PoolSpec
+from rota.model.settings_tables import Parser, convert, parse, texts, whole
 from rota.model.units import format_size, parse_duration, parse_size
 from rota.wire.addresses import split_endpoint
 

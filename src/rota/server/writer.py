@@ -12,18 +12,20 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from rota.core import budgets, membership, recovery
-from rota.core.state import Cluster, Now, Tuning
+from rota.core import recovery
+from rota.core.autoscaler.cloud import budgets
+from rota.core.nodes import membership
+from rota.core.state.cluster import Cluster, Now, Tuning
 from rota.core.step import next_deadline, step
 from rota.errors import RotaError
 from rota.model.events import Event, JobChanged
-from rota.server import logbook
-from rota.server.disk import Disk
-from rota.server.feed import Feed
-from rota.server.meters import Meters
+from rota.server.ops import server_log
+from rota.server.ops.counters import Meters
+from rota.server.ops.disk_space import Disk
+from rota.server.queries.event_feed import Feed
 from rota.server.settings import Settings
-from rota.store.database import NoRoomError, StoreError
-from rota.store.ids import IdFile, Ids
+from rota.store.db.database import NoRoomError, StoreError
+from rota.store.db.ids import IdFile, Ids
 from rota.store.store import Store
 
 T = TypeVar("T")
@@ -151,7 +153,7 @@ class Writer:
         try:
             self.on_commit(events)
             self.feed.note(self.cluster, events)
-            logbook.note(self.cluster, last_job, events)
+            server_log.note(self.cluster, last_job, events)
         except Exception:
             log.exception("acting on a commit failed")
             self.on_unsent()

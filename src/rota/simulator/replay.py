@@ -8,16 +8,18 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rota.core import admission, attempts, lifecycle, membership, recovery
-from rota.core.state import Cluster, Now, Tuning
+from rota.core import recovery
+from rota.core.jobs import admission, attempts, lifecycle
+from rota.core.nodes import membership
+from rota.core.state.cluster import Cluster, Now, Tuning
 from rota.core.step import next_deadline, step
 from rota.errors import RefusedError, UsageError
+from rota.model.cluster.nodes import Drain, Grant, Node
+from rota.model.cluster.queues import Queue
+from rota.model.cluster.users import User
 from rota.model.events import BatchAssigned, JobChanged, SlotReleased
-from rota.model.jobs import DEFAULT_QUEUE, After, Condition, Terms, Where
-from rota.model.nodes import Drain, Grant, Node
-from rota.model.queues import Queue
-from rota.model.tasks import Cause, Ending, Usage
-from rota.model.users import User
+from rota.model.jobs.job import DEFAULT_QUEUE, After, Condition, Terms, Where
+from rota.model.jobs.tasks import Cause, Ending, Usage
 from rota.model.views import PastJob
 
 _SUCCESS = Ending(Cause.SUCCESS)

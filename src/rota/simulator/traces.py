@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rota.errors import UsageError
-from rota.model.jobs import DEFAULT_QUEUE, Request
-from rota.model.limits import MAX_CPUS, check_count, check_number
-from rota.model.nodes import Node, Offer
-from rota.model.queues import Queue
+from rota.model.cluster.nodes import Node, Offer
+from rota.model.cluster.queues import Queue
+from rota.model.input_limits import MAX_CPUS, check_count, check_number
+from rota.model.jobs.job import DEFAULT_QUEUE, Request
 from rota.model.views import PastJob
 from rota.simulator.replay import Workload
 

@@ -13,7 +13,7 @@ from typing import IO, cast
 from msgspec import Struct
 
 from rota.errors import RefusedError
-from rota.ssh import supplies
+from rota.ssh import dependencies
 from rota.ssh.bundles import LAST_MEMBER, Bundle
 from rota.ssh.logins import Logins
 from rota.ssh.probing import Facts
@@ -58,13 +58,13 @@ def install(logins: Logins, facts: Facts, *, with_uv: bool = False) -> Installed
     bundles, python, uv = [], facts.python, None
     with _gathering:  # so that the first host's thread does the work, and the rest find it done
         if python is None:
-            bundle, program = supplies.interpreter(facts)
+            bundle, program = dependencies.interpreter(facts)
             bundles.append(bundle)
             python = f"{facts.cache}/{bundle.name}/{program}"
         if with_uv:
-            bundles.append(bundle := supplies.uv(facts))
+            bundles.append(bundle := dependencies.uv(facts))
             uv = f"{facts.cache}/{bundle.name}/uv"
-        bundles.append(bundle := supplies.library(facts))
+        bundles.append(bundle := dependencies.library(facts))
     installed = Installed(python, f"{facts.cache}/{bundle.name}", uv)
     if missing := _missing(logins, facts, bundles):
         for bundle in missing:

@@ -11,8 +11,8 @@ from collections import defaultdict
 from msgspec import Struct
 
 from rota.errors import RefusedError
-from rota.model.environment import SLOT_MARKER
-from rota.model.sites import Site, machine_name, site_of
+from rota.model.files.sites import Site, machine_name, site_of
+from rota.model.jobs.environment import SLOT_MARKER
 from rota.model.version import PYTHON_VERSION
 from rota.ssh.logins import Logins
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rota.errors import UsageError
-from rota.model.tasks import DIGEST
+from rota.model.jobs.tasks import DIGEST
 
 _WRITE_BACK_BYTES = 8 << 20
 

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 import sqlalchemy as sa
 from sqlalchemy import bindparam
 
-from rota.model.nodes import Grant
-from rota.store.database import Database, Statement, insert
+from rota.model.cluster.nodes import Grant
+from rota.store.db.database import Database, Statement, insert
 from rota.store.schema import credentials
 
 Kind = Literal["join", "node", "user", "link", "browser"]

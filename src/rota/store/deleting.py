@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from sqlalchemy import bindparam
 
-from rota.model.deliveries import Delivery
-from rota.store.database import Database, Statement
+from rota.model.files.deliveries import Delivery
+from rota.store.db.database import Database, Statement
 from rota.store.schema import attempts, files, inputs, job_blobs, landed, notes, output, uses
 
 _STEP_ROWS, _STEP_BYTES = 500, 2 << 20

@@ -9,10 +9,10 @@ import sqlalchemy as sa
 from msgspec import msgpack
 from sqlalchemy import bindparam
 
-from rota.model.deliveries import Delivery, Fetched
-from rota.model.files import Entry, Landed
-from rota.store.damage import FAULTS, Damage, decode
-from rota.store.database import Database, Statement, insert, upsert
+from rota.model.files.deliveries import Delivery, Fetched
+from rota.model.files.snapshots import Entry, Landed
+from rota.store.db.damage import FAULTS, Damage, decode
+from rota.store.db.database import Database, Statement, insert, upsert
 from rota.store.schema import files, landed
 
 _LANDED = msgspec.json.Decoder(Landed)

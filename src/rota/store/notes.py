@@ -4,9 +4,9 @@ import sqlalchemy as sa
 from msgspec import msgpack
 from sqlalchemy import bindparam
 
-from rota.model.uses import Note, Told
-from rota.store.damage import Damage
-from rota.store.database import Database, Statement, insert
+from rota.model.jobs.node_setup import Note, Told
+from rota.store.db.damage import Damage
+from rota.store.db.database import Database, Statement, insert
 from rota.store.output import PAGE_BYTES
 from rota.store.schema import notes
 

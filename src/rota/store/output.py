@@ -6,8 +6,8 @@ from typing import NamedTuple
 import sqlalchemy as sa
 from sqlalchemy import bindparam
 
-from rota.model.tasks import Stream
-from rota.store.database import Database, Statement, insert
+from rota.model.jobs.tasks import Stream
+from rota.store.db.database import Database, Statement, insert
 from rota.store.schema import output
 
 PAGE_BYTES, _PAGE_ROWS = 1 << 20, 2_000

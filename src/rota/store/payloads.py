@@ -7,9 +7,9 @@ from msgspec import msgpack
 from msgspec.structs import replace
 from sqlalchemy import bindparam
 
-from rota.model.work import Command, Inputs, Python, Work
-from rota.store.damage import UnreadableError, decode
-from rota.store.database import Database, Statement, insert, upsert
+from rota.model.jobs.task_spec import Command, Inputs, Python, Work
+from rota.store.db.damage import UnreadableError, decode
+from rota.store.db.database import Database, Statement, insert, upsert
 from rota.store.schema import inputs, job_blobs, jobs, submissions
 
 _WORK = msgpack.Decoder(Work)

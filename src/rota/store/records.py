@@ -12,18 +12,18 @@ from sqlalchemy import bindparam
 
 from rota.errors import DamagedError
 from rota.model import events
-from rota.model.jobs import Job
-from rota.model.limits import MAX_ID
-from rota.model.nodes import Allotment, Grant, Node, Slot
-from rota.model.queues import Queue, check_queue
-from rota.model.tasks import ON_SLOT, Cause, Phase, Standing
-from rota.model.users import User, check_user
-from rota.model.uses import NodeUse
-from rota.store import damage
+from rota.model.cluster.nodes import Allotment, Grant, Node, Slot
+from rota.model.cluster.queues import Queue, check_queue
+from rota.model.cluster.users import User, check_user
+from rota.model.input_limits import MAX_ID
+from rota.model.jobs.job import Job
+from rota.model.jobs.node_setup import NodeUse
+from rota.model.jobs.tasks import ON_SLOT, Cause, Phase, Standing
 from rota.store.credentials import REVOKE_JOB, REVOKE_NODE
-from rota.store.damage import JOB_COLUMNS, Damage
-from rota.store.database import Database, Statement, insert, upsert
-from rota.store.fleet import Fleet
+from rota.store.db import damage
+from rota.store.db.damage import JOB_COLUMNS, Damage
+from rota.store.db.database import Database, Statement, insert, upsert
+from rota.store.machine_records import Fleet
 from rota.store.schema import attempts, credentials, inputs, jobs, nodes, queues, slots, tasks, users, uses
 
 _NODE, _QUEUE, _USER = msgspec.json.Decoder(Node), msgspec.json.Decoder(Queue), msgspec.json.Decoder(User)

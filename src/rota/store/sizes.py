@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from sqlalchemy import bindparam
 
 from rota.store.blobs import Blobs
-from rota.store.database import Database, Statement
+from rota.store.db.database import Database, Statement
 from rota.store.schema import inputs, job_blobs, jobs, slots
 
 _JOBS_AT_ONCE, _BLOBS_AT_ONCE = 200, 200

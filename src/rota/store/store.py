@@ -2,18 +2,18 @@
 
 from pathlib import Path
 
+from rota.store.accounting import Ledger
+from rota.store.attempt_history import History
 from rota.store.blobs import Blobs
 from rota.store.credentials import Credentials
-from rota.store.damage import Damage
-from rota.store.database import Database
+from rota.store.db.damage import Damage
+from rota.store.db.database import Database
 from rota.store.files import Files
-from rota.store.history import History
-from rota.store.ledger import Ledger
-from rota.store.loads import Loads
 from rota.store.notes import Notes
 from rota.store.output import Output
 from rota.store.payloads import Payloads
 from rota.store.records import Records
+from rota.store.usage_history import Loads
 
 
 class Store:

@@ -5,19 +5,19 @@ from typing import Any, Literal
 from msgspec import UNSET, Struct, UnsetType
 
 from rota.errors import RefusedError, RotaError, from_code
-from rota.model.clouds import PerCloud
-from rota.model.deliveries import Fetched
-from rota.model.dialects import Reach
-from rota.model.files import Entry, Landed, Snapshot
-from rota.model.nodes import Drain, Node
-from rota.model.proxies import Proxy
-from rota.model.queues import Placement, Policy, Queue
-from rota.model.sites import Evidence, Origin
-from rota.model.submissions import Submission
-from rota.model.users import User
+from rota.model.cluster.clouds import PerCloud
+from rota.model.cluster.nodes import Drain, Node
+from rota.model.cluster.queues import Placement, Policy, Queue
+from rota.model.cluster.users import User
+from rota.model.files.deliveries import Fetched
+from rota.model.files.sites import Evidence, Origin
+from rota.model.files.snapshots import Entry, Landed, Snapshot
+from rota.model.jobs.dialects import Reach
+from rota.model.jobs.submissions import Submission
+from rota.model.jobs.task_credentials import Proxy
+from rota.model.jobs.task_spec import Script
 from rota.model.version import PROTOCOL, UNSTATED_PROTOCOL, VERSION, describe, understands
 from rota.model.views import AttemptView, Change, JobView, OutputPiece, PastJob, Status, Tasks
-from rota.model.work import Script
 from rota.wire.addresses import Address
 
 WARNING_HEADER = "rota-warning"  # on any reply, with percent-encoded text

@@ -2,12 +2,12 @@
 
 from msgspec import Struct
 
-from rota.model.jobs import State
-from rota.model.limits import Integer
-from rota.model.tasks import Ending, Value
-from rota.model.uses import Note, SentFile
+from rota.model.input_limits import Integer
+from rota.model.jobs.job import State
+from rota.model.jobs.node_setup import Note, SentFile
+from rota.model.jobs.task_spec import Inputs
+from rota.model.jobs.tasks import Ending, Value
 from rota.model.views import NodeView
-from rota.model.work import Inputs
 from rota.wire.api import Problem
 
 

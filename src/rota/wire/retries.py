@@ -2,8 +2,8 @@
 
 from msgspec import Struct, field
 
-from rota.model.files import Snapshot
-from rota.model.work import Packages, Script
+from rota.model.files.snapshots import Snapshot
+from rota.model.jobs.task_spec import Packages, Script
 from rota.wire.api import Alter, Retry
 
 

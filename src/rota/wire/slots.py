@@ -10,17 +10,17 @@ from functools import cache
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from rota.model.dialects import Reach
-from rota.model.files import Entry, blobs_of
-from rota.model.jobs import Request
-from rota.model.limits import Integer, Real
-from rota.model.nodes import Offer, Status
-from rota.model.tasks import Blob, Ending, Stream, Usage, Value
-from rota.model.uses import NodeUse, Note
+from rota.model.cluster.nodes import Offer, Status
+from rota.model.files.snapshots import Entry, blobs_of
+from rota.model.input_limits import Integer, Real
+from rota.model.jobs.dialects import Reach
+from rota.model.jobs.job import Request
+from rota.model.jobs.node_setup import NodeUse, Note
+from rota.model.jobs.task_spec import Inputs, Work
+from rota.model.jobs.tasks import Blob, Ending, Stream, Usage, Value
 from rota.model.version import UNSTATED_PROTOCOL
-from rota.model.work import Inputs, Work
 from rota.wire.api import Problem
-from rota.wire.errands import Errand, ErrandDone
+from rota.wire.node_requests import Errand, ErrandDone
 
 WINDOW_BYTES = 4 << 20  # of one journal that may be sent and not yet acknowledged
 ACKNOWLEDGE_BYTES = 1 << 20

@@ -10,8 +10,8 @@ import time
 from types import TracebackType
 from typing import Any, Self
 
-from rota.client.client import Client
-from rota.client.forked import ForkedExecutor
+from rota.client.api.client import Client
+from rota.client.executor.forked import ForkedExecutor
 from rota.compat.dispy import callbacks, outcomes, remote, table
 from rota.compat.dispy.depends import Depends, describe
 from rota.compat.dispy.log import logger
@@ -21,7 +21,7 @@ from rota.compat.dispy.recover_file import LARGEST_NOTED_BYTES, RecoverFile
 from rota.compat.dispy.tracking import Tracker
 from rota.compat.dispy.values import ClusterStatus, DispyJob
 from rota.errors import RotaError, UsageError
-from rota.model.limits import MAX_NAME_LENGTH
+from rota.model.input_limits import MAX_NAME_LENGTH
 
 _PULSE_S = 60.0
 # dispy does not wait for callbacks, but is slow enough that they have run. One may also wait for the program.

@@ -24,7 +24,7 @@ from typing import Any
 import cloudpickle
 
 from rota import inside
-from rota.client.own_modules import is_own
+from rota.client.pickling.own_modules import is_own
 from rota.compat.dispy.namespace import Definition, fill_function, make_function
 from rota.compat.dispy.remote import Computation, Hook
 from rota.dispy import config

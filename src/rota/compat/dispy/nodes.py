@@ -17,8 +17,8 @@ from typing import Any
 
 import psutil
 
-from rota.client.client import Client
-from rota.client.forked import ForkedExecutor
+from rota.client.api.client import Client
+from rota.client.executor.forked import ForkedExecutor
 from rota.compat.dispy import allocations
 from rota.compat.dispy.allocations import NodeAllocate
 from rota.compat.dispy.depends import Depends

@@ -7,12 +7,12 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from rota.client.futures import Future
+from rota.client.executor.futures import Future
 from rota.compat.dispy.namespace import Definition
 from rota.compat.dispy.remote import Outcome
 from rota.compat.dispy.values import DispyJob
 from rota.errors import CallError
-from rota.model.tasks import Cause
+from rota.model.jobs.tasks import Cause
 
 
 class _Unpickler(pickle.Unpickler):

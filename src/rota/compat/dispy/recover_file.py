@@ -18,7 +18,7 @@ from typing import Any, ClassVar
 
 from msgspec import DecodeError, Struct, msgpack
 
-from rota.client.forked import ForkedExecutor
+from rota.client.executor.forked import ForkedExecutor
 from rota.compat.dispy.allocations import NodeAllocate
 from rota.compat.dispy.log import logger
 from rota.errors import RotaError

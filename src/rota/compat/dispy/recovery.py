@@ -9,7 +9,7 @@ import time
 from concurrent import futures
 
 import rota
-from rota.client.forked import ForkedExecutor
+from rota.client.executor.forked import ForkedExecutor
 from rota.compat.dispy import outcomes, remote
 from rota.compat.dispy.nodes import Nodes
 from rota.compat.dispy.recover_file import Chosen, Opened, Record, Submitted, read

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import rota
-from rota.client.futures import Future
+from rota.client.executor.futures import Future
 from rota.compat.dispy import outcomes
 from rota.compat.dispy.callbacks import Callbacks
 from rota.compat.dispy.log import logger

@@ -8,7 +8,7 @@ from importlib import import_module
 
 from rota.errors import RotaError, UsageError
 from rota.model import os_errors
-from rota.model.dialects import STAND_INS
+from rota.model.jobs.dialects import STAND_INS, Dialect
 from rota.model.text import plain
 from rota.model.version import VERSION
 
@@ -31,7 +31,8 @@ def main() -> None:
     try:
         if not any(command in each for each in STAND_INS.values()):
             raise UsageError(f"this job runs on rota, which has no {command}", _INSTEAD.get(command))
-        status = import_module(f"rota.compat.shims.{'step' if in_job else command}").run(words)
+        folder = "slurm" if command in STAND_INS[Dialect.SLURM] else "gridengine"
+        status = import_module(f"rota.compat.shims.{folder}.{'step' if in_job else command}").run(words)
         sys.stdout.flush()
     except RotaError as error:
         complain(command, str(error))

@@ -4,10 +4,10 @@ import bisect
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from rota.client import own_task
-from rota.client.client import Client
-from rota.model.arrays import Numbering
-from rota.model.jobs import State
+from rota.client.api.client import Client
+from rota.client.transport import own_task
+from rota.model.jobs.arrays import Numbering
+from rota.model.jobs.job import State
 from rota.model.text import plain
 from rota.model.views import AttemptView, JobView, Status, Tasks
 

@@ -5,15 +5,16 @@ import io
 import sys
 from collections.abc import Sequence
 
-from rota.client import interrupts, jobscripts, scripts
-from rota.client.client import Client
-from rota.client.drafts import Draft
+from rota.client.api import interrupts
+from rota.client.api.client import Client
 from rota.client.notices import tell
+from rota.client.submit import script_directives, scripts
+from rota.client.submit.drafts import Draft
 from rota.directives.options import Said
-from rota.model.dialects import Dialect
-from rota.model.tasks import Stream
+from rota.model.jobs.dialects import Dialect
+from rota.model.jobs.task_spec import Script
+from rota.model.jobs.tasks import Stream
 from rota.model.views import JobView
-from rota.model.work import Script
 
 
 def script_of(rest: Sequence[str]) -> tuple[Script, bytes]:
@@ -25,7 +26,7 @@ def draft(
 ) -> tuple[Draft, Said]:
     """Also gives all that was said, in the script and on the command line."""
     with _unless_watched():
-        made = jobscripts.draft(command, {"dialect": dialect}, typed, read)
+        made = script_directives.draft(command, {"dialect": dialect}, typed, read)
         assert made.meaning
         for note in made.meaning.notes:
             tell(note)
@@ -38,21 +39,21 @@ def send(client: Client, made: Draft) -> JobView:
 
 
 def check(made: Draft) -> None:
-    from rota.client import dry_runs
+    from rota.client.submit import dry_runs
 
     dry_runs.check(Client(), made)
 
 
 def attend(made: Draft, *, terminal: bool) -> int:
     """Run a job of one task as if it were a command here, and give its exit status."""
-    from rota.client import piping, terminals
+    from rota.client.terminal import interactive, piping
 
     client = Client()
-    jobscripts.stream_output(made)
+    script_directives.stream_output(made)
     if terminal:
-        terminals.offer(made)
+        interactive.offer(made)
         job = send(client, made)
-        if not terminals.attend(client._connection, job.id, cancel_if_interrupted=True):
+        if not interactive.attend(client._connection, job.id, cancel_if_interrupted=True):
             return 0
     else:
         pass_input = piping.offer(made)

@@ -12,10 +12,21 @@ from litestar.handlers import BaseRouteHandler
 from litestar.openapi import OpenAPIConfig
 
 from rota.errors import DeniedError, NotFoundError, RotaError, UnreachableError, UsageError
-from rota.model import limits
+from rota.model import input_limits
 from rota.model.units import format_size
-from rota.server.auth import ADMINS
-from rota.server.routes import blobs, boot, cluster, files, jobs, operating, pools, users, watching, web
+from rota.server.auth.guard import ADMINS
+from rota.server.routes import (
+    blobs,
+    boot,
+    cluster,
+    dashboard,
+    files,
+    jobs,
+    monitoring,
+    operations,
+    pools,
+    users,
+)
 from rota.server.routes.requests import (
     Call,
     Connection,
@@ -39,7 +50,7 @@ async def _guard(connection: Connection, handler: BaseRouteHandler) -> None:
     caller = connection.scope["auth"] = auth.check(
         uid=cast(int | None, connection.scope.get(UID)),
         authorization=headers.get("authorization", ""),
-        cookie=connection.cookies.get(web.cookie_name(connection)) if "cookie" in headers else None,
+        cookie=connection.cookies.get(dashboard.cookie_name(connection)) if "cookie" in headers else None,
         allowed=handler.opt.get("allows", ADMINS),
     )
     if caller.browser:
@@ -50,7 +61,7 @@ async def _guard(connection: Connection, handler: BaseRouteHandler) -> None:
         job is not None
         and not handler.opt.get("any_job")
         and not caller.is_admin
-        and abs(job) <= limits.MAX_ID
+        and abs(job) <= input_limits.MAX_ID
     ):
         auth.check_owner(caller, job)
     if task := asyncio.current_task():
@@ -81,14 +92,14 @@ def _problem(request: Call, error: Exception) -> Response[api.Problem]:
 
 
 def create_app(service: Service | None, described: OpenAPIConfig | None = None) -> Litestar:
-    modules = jobs, files, watching, blobs, boot, cluster, pools, users, operating
+    modules = jobs, files, monitoring, blobs, boot, cluster, pools, users, operations
     handlers: list[Any] = [handler for module in modules for handler in module.HANDLERS]
     return Litestar(
-        [Router(api.PREFIX, route_handlers=handlers), *operating.AT_THE_ROOT, *web.HANDLERS],
+        [Router(api.PREFIX, route_handlers=handlers), *operations.AT_THE_ROOT, *dashboard.HANDLERS],
         guards=[_guard],
         state=State({"service": service}),
         exception_handlers={Exception: _problem},
-        request_max_body_size=limits.MAX_SMALL_REQUEST_BYTES,
+        request_max_body_size=input_limits.MAX_SMALL_REQUEST_BYTES,
         openapi_config=described,
         logging_config=None,
     )

@@ -10,9 +10,9 @@ from litestar.params import FromPath
 from litestar.response import Stream
 
 from rota.errors import NO_ROOM, PASSING, DiskFullError, NotFoundError, RefusedError, UnreachableError
-from rota.model import limits
-from rota.server.auth import USERS
-from rota.server.disk import Disk
+from rota.model import input_limits
+from rota.server.auth.guard import USERS
+from rota.server.ops.disk_space import Disk
 from rota.server.routes.requests import (
     Call,
     OptionalNumber,
@@ -33,7 +33,7 @@ async def renew_blob(state: State, request: Call, blob: FromPath[str], job: Opti
     return service.writer.store.blobs.renew(service.auth.blob_owner(caller_of(request), job), blob)
 
 
-@put("/blobs/{blob:str}", request_max_body_size=limits.MAX_BLOB_BYTES, allows=_FOR_NODES)
+@put("/blobs/{blob:str}", request_max_body_size=input_limits.MAX_BLOB_BYTES, allows=_FOR_NODES)
 async def put_blob(state: State, request: Call, blob: FromPath[str], job: OptionalNumber = None) -> None:
     service = service_of(state)
     blobs, disk = service.writer.store.blobs, service.writer.disk

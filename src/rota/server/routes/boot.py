@@ -1,4 +1,4 @@
-"""What a cloud's machine fetches before it joins, each part as a .tar.gz. See `rota.pools.booting`."""
+"""What a cloud's machine fetches before it joins, each part as a .tar.gz. See `rota.pools.cloud.booting`."""
 
 import io
 import re
@@ -14,15 +14,15 @@ from litestar.datastructures import State
 from litestar.params import FromPath, FromQuery
 from litestar.response import Stream
 
-from rota.core import machines
-from rota.core.state import Now
+from rota.core.autoscaler import machines
+from rota.core.state.cluster import Now
 from rota.errors import DeniedError, NotFoundError, RefusedError, UsageError
-from rota.model.pools import Machine, PoolSpec, Stage
-from rota.model.sites import Site
+from rota.model.cluster.pools import Machine, PoolSpec, Stage
+from rota.model.files.sites import Site
 from rota.model.units import format_size
 from rota.pools import kinds
 from rota.pools.threads import in_thread
-from rota.server.auth import Caller
+from rota.server.auth.guard import Caller
 from rota.server.routes.requests import Call, caller_of, service_of, streamed
 from rota.server.service import Service
 
@@ -80,15 +80,15 @@ def _booting(service: Service, caller: Caller) -> tuple[PoolSpec, Machine]:
 
 
 def _supply(name: str, arch: str, glibc: str) -> IO[bytes]:
-    from rota.ssh import probing, supplies
+    from rota.ssh import dependencies, probing
 
     version = tuple(map(int, glibc.split(".")[:2])) if glibc else ()
     facts = probing.Facts("", 0, 0, 0, "Linux", arch, Site(unknown=True), "gnu" if glibc else "musl", version)
     with _gathering:  # so that the first machine's thread does the work, and the rest find it done
         if name == "python":
-            bundle = supplies.interpreter(facts)[0]
+            bundle = dependencies.interpreter(facts)[0]
         else:
-            bundle = supplies.uv(facts) if name == "uv" else supplies.library(facts)
+            bundle = dependencies.uv(facts) if name == "uv" else dependencies.library(facts)
     return bundle.archive().open("rb")
 
 

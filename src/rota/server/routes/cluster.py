@@ -4,13 +4,14 @@ from litestar import delete, get, post, websocket
 from litestar.datastructures import State
 from litestar.params import FromPath, FromQuery, JSONBody
 
-from rota.core import administration
-from rota.model import limits
+from rota.core import queues_and_users
+from rota.model import input_limits
 from rota.model.views import NodeView, QueueView, UsageRow
-from rota.server import accounting, layout, overviews
-from rota.server.auth import PEOPLE, USERS
+from rota.server.auth.guard import PEOPLE, USERS
+from rota.server.commands import node_commands
+from rota.server.net.websocket_io import Socket
+from rota.server.queries import accounting, cluster_queries
 from rota.server.routes.requests import Call, Limit, Moment, Number, Wait, caller_of, service_of
-from rota.server.sockets import Socket
 from rota.wire import api
 
 
@@ -19,7 +20,7 @@ async def list_nodes(state: State, after: FromQuery[str] = "", limit: Limit = 5_
     """By name. For the next page, pass the last as `after`."""
     service = service_of(state)
     await service.until_agent_joined()
-    return overviews.node_views(service.writer, service.agents.skews_s, after, limit)
+    return cluster_queries.node_views(service.writer, service.agents.skews_s, after, limit)
 
 
 @post("/nodes", status_code=200, allows=PEOPLE, browser=True)
@@ -28,7 +29,7 @@ async def change_nodes(state: State, request: Call, data: JSONBody[api.ChangeNod
     service = service_of(state)
     await service.until_agent_joined()
     return await service.writer.commit(
-        lambda now: layout.change_nodes(service.writer, caller_of(request), data, now)
+        lambda now: node_commands.change_nodes(service.writer, caller_of(request), data, now)
     )
 
 
@@ -65,21 +66,21 @@ async def down(state: State, data: JSONBody[api.Down]) -> api.WentDown:
 async def list_queues(state: State) -> list[QueueView]:
     service = service_of(state)
     await service.until_agent_joined()
-    return overviews.queue_views(service.writer)
+    return cluster_queries.queue_views(service.writer)
 
 
 @post("/queues/{name:str}", status_code=200)
 async def change_queue(state: State, name: FromPath[str], data: JSONBody[api.ChangeQueue]) -> QueueView:
     writer = service_of(state).writer
-    await writer.commit(lambda now: layout.change_queue(writer, name, data))
-    administration.find_queue(writer.cluster, name)
-    return next(view for view in overviews.queue_views(writer) if view.name == name)
+    await writer.commit(lambda now: node_commands.change_queue(writer, name, data))
+    queues_and_users.find_queue(writer.cluster, name)
+    return next(view for view in cluster_queries.queue_views(writer) if view.name == name)
 
 
 @delete("/queues/{name:str}", status_code=200)
 async def remove_queue(state: State, name: FromPath[str]) -> None:
     writer = service_of(state).writer
-    await writer.commit(lambda now: administration.remove_queue(writer.cluster, name))
+    await writer.commit(lambda now: queues_and_users.remove_queue(writer.cluster, name))
 
 
 @get("/changes", allows=USERS)
@@ -104,7 +105,9 @@ async def show_setting(state: State) -> api.Setting:
 
 
 @get("/history/jobs", allows=USERS)
-async def list_past_jobs(state: State, since: Moment = None, before: Number = limits.MAX_ID) -> api.PastPage:
+async def list_past_jobs(
+    state: State, since: Moment = None, before: Number = input_limits.MAX_ID
+) -> api.PastPage:
     return accounting.past_jobs(service_of(state).writer, since or 0, before)
 
 

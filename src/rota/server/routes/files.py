@@ -5,10 +5,11 @@ from litestar.datastructures import State
 from litestar.params import FromQuery, JSONBody
 
 from rota.errors import RefusedError
-from rota.model import limits
-from rota.model.deliveries import Fetched
-from rota.server import files, views
-from rota.server.auth import USERS
+from rota.model import input_limits
+from rota.model.files.deliveries import Fetched
+from rota.server.auth.guard import USERS
+from rota.server.files import task_files
+from rota.server.queries import job_queries
 from rota.server.routes.requests import Call, Moment, Number, OptionalNumber, Wait, caller_of, service_of
 from rota.wire import api
 
@@ -23,22 +24,22 @@ async def list_files(
 ) -> api.FilePage:
     """With `pending`, only those that are yet to reach the submit directory."""
     writer = service_of(state).writer
-    record = views.find(writer, job)
+    record = job_queries.find(writer, job)
     if not pending:
-        views.check_kept(writer, record)
+        job_queries.check_kept(writer, record)
         had_some = record.terms.where.snapshot_bytes is not None and writer.store.records.trimmed(job)
         if had_some and not writer.store.files.last_row(job):
             raise RefusedError(
                 f"job {job} has no files left here: a week after its end, those that were delivered go"
             )
-    return files.page(writer, record, task, cursor, pending=pending)
+    return task_files.page(writer, record, task, cursor, pending=pending)
 
 
 @get("/jobs/{job:int}/files/changes", allows=USERS)
 async def list_changes(state: State, job: Number) -> api.Changes:
     """What a job's workers have been told of its directory since its snapshot."""
     writer = service_of(state).writer
-    found = files.changes(writer, views.find(writer, job).id, 0, of_workers=False)
+    found = task_files.changes(writer, job_queries.find(writer, job).id, 0, of_workers=False)
     return api.Changes([change.entry for change in found])
 
 
@@ -46,12 +47,14 @@ async def list_changes(state: State, job: Number) -> api.Changes:
     "/jobs/{job:int}/files/changes",
     status_code=200,
     allows=USERS,
-    request_max_body_size=limits.MAX_REQUEST_BYTES,
+    request_max_body_size=input_limits.MAX_REQUEST_BYTES,
 )
 async def add_changes(state: State, job: Number, data: JSONBody[api.Changes]) -> bool:
     """Pass on to a job's workers what has changed in its directory since its snapshot."""
     writer = service_of(state).writer
-    await writer.commit(lambda now: files.add_changes(writer, views.find(writer, job), data.entries))
+    await writer.commit(
+        lambda now: task_files.add_changes(writer, job_queries.find(writer, job), data.entries)
+    )
     return True
 
 
@@ -59,20 +62,22 @@ async def add_changes(state: State, job: Number, data: JSONBody[api.Changes]) ->
 async def take_lease(state: State, job: Number, data: JSONBody[api.AskLease]) -> api.Lease:
     """Take, renew or release the right to land files in the job's submit directory."""
     service = service_of(state)
-    return service.couriers.lease(views.find(service.writer, job), data, listening=bool(service.network))
+    return service.couriers.lease(
+        job_queries.find(service.writer, job), data, listening=bool(service.network)
+    )
 
 
 @post(
     "/jobs/{job:int}/files/receipt",
     status_code=200,
     allows=USERS,
-    request_max_body_size=limits.MAX_REQUEST_BYTES,
+    request_max_body_size=input_limits.MAX_REQUEST_BYTES,
 )
 async def take_receipt(state: State, job: Number, data: JSONBody[api.Receipt]) -> bool:
     writer = service_of(state).writer
     for row in data.rows:
-        limits.check_number("a row", row, 0, limits.MAX_ID)
-    await writer.commit(lambda now: files.receive(writer, views.find(writer, job), data, now.wall))
+        input_limits.check_number("a row", row, 0, input_limits.MAX_ID)
+    await writer.commit(lambda now: task_files.receive(writer, job_queries.find(writer, job), data, now.wall))
     return True
 
 
@@ -80,14 +85,14 @@ async def take_receipt(state: State, job: Number, data: JSONBody[api.Receipt]) -
 async def show_outcome(state: State, job: Number) -> Fetched:
     """What has become of the files that were delivered."""
     writer = service_of(state).writer
-    return writer.store.files.outcome(views.find(writer, job).id)
+    return writer.store.files.outcome(job_queries.find(writer, job).id)
 
 
 @get("/jobs/{job:int}/files/unfinished", allows=USERS)
 async def list_unfinished(state: State, job: Number) -> list[str]:
     """The paths that tasks wrote which have not succeeded."""
     writer = service_of(state).writer
-    return files.of_unfinished_tasks(writer, views.find(writer, job))
+    return task_files.of_unfinished_tasks(writer, job_queries.find(writer, job))
 
 
 @get("/jobs/kept", allows=USERS)

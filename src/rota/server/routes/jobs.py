@@ -10,15 +10,20 @@ from litestar.datastructures import State
 from litestar.params import FromQuery, JSONBody, Parameter
 from msgspec.structs import replace
 
-from rota.core import outlook
-from rota.core.state import Now
+from rota.core.explain import start_estimate
+from rota.core.state.cluster import Now
 from rota.errors import DeniedError, UnreachableError, UsageError
-from rota.model import jobs, limits, submissions
-from rota.model.proxies import check, check_key
-from rota.model.tasks import parse_signal
+from rota.model import input_limits
+from rota.model.jobs import job, submissions
+from rota.model.jobs.task_credentials import check, check_key
+from rota.model.jobs.tasks import parse_signal
 from rota.model.views import JobDetail, JobView, NodeWork, Outlook, TaskView
-from rota.server import changes, logs, proxies, retrying, sockets, statuses, views, waits
-from rota.server.auth import USERS, Caller
+from rota.server.auth.guard import USERS, Caller
+from rota.server.commands import job_commands, retry_chain, task_credentials
+from rota.server.links import waiting_tasks
+from rota.server.net import websocket_io
+from rota.server.net.websocket_io import Socket
+from rota.server.queries import job_queries, logs, task_statuses
 from rota.server.routes.requests import (
     Call,
     Key,
@@ -32,53 +37,54 @@ from rota.server.routes.requests import (
     service_of,
 )
 from rota.server.service import Service
-from rota.server.sockets import Socket
 from rota.server.writer import Writer, clock
 from rota.wire import api, retries, slots
 
 
 def _view(service: Service, job: int) -> JobView:
-    return views.job_view(service.writer, views.find(service.writer, job))
+    return job_queries.job_view(service.writer, job_queries.find(service.writer, job))
 
 
 def _may_read(request: Call, job: int) -> bool:
-    return caller_of(request).acts_for(views.find(service_of(request.app.state).writer, job).owner)
+    return caller_of(request).acts_for(job_queries.find(service_of(request.app.state).writer, job).owner)
 
 
 async def _once(writer: Writer, job: int, key: str, change: Callable[[Now], int | None]) -> int:
-    return await writer.commit(lambda now: changes.once(writer, job, key, partial(change, now)).tasks)
+    return await writer.commit(lambda now: job_commands.once(writer, job, key, partial(change, now)).tasks)
 
 
 async def _wait(request: Call, job: int, waiter: str, is_over: Callable[[], object], wait_s: float) -> None:
     service = service_of(request.app.state)
     if wait_s and not is_over():
         with service.agents.waits.during(waiter, caller_of(request).user, job):
-            await service.until(job, is_over, min(wait_s, waits.LONGEST_REQUEST_S) if waiter else wait_s)
+            await service.until(
+                job, is_over, min(wait_s, waiting_tasks.LONGEST_REQUEST_S) if waiter else wait_s
+            )
 
 
-@post("/jobs", status_code=200, allows=USERS, request_max_body_size=limits.MAX_REQUEST_BYTES)
+@post("/jobs", status_code=200, allows=USERS, request_max_body_size=input_limits.MAX_REQUEST_BYTES)
 async def submit(state: State, request: Call, data: JSONBody[submissions.Submission]) -> JobView:
     return (await _submit(service_of(state), caller_of(request), [data]))[0]
 
 
-@post("/jobs/variants", status_code=200, allows=USERS, request_max_body_size=limits.MAX_REQUEST_BYTES)
+@post("/jobs/variants", status_code=200, allows=USERS, request_max_body_size=input_limits.MAX_REQUEST_BYTES)
 async def submit_variants(state: State, request: Call, data: JSONBody[api.Variants]) -> list[JobView]:
     """If one is refused, others may exist. Sending them again makes no second copy."""
-    limits.check_count("jobs in one request", len(data.jobs), limits.MAX_VARIANTS)
+    input_limits.check_count("jobs in one request", len(data.jobs), input_limits.MAX_VARIANTS)
     if data.like.rows:
         raise UsageError("variants cannot have rows")
     each = [submissions.with_command(data.like, job.key, job.name, job.argv) for job in data.jobs]
     return await _submit(service_of(state), caller_of(request), each)
 
 
-@post("/jobs/check", status_code=200, allows=USERS, request_max_body_size=limits.MAX_REQUEST_BYTES)
-async def check_job(state: State, request: Call, data: JSONBody[jobs.Terms]) -> bool:
+@post("/jobs/check", status_code=200, allows=USERS, request_max_body_size=input_limits.MAX_REQUEST_BYTES)
+async def check_job(state: State, request: Call, data: JSONBody[job.Terms]) -> bool:
     """True if a job with these terms would be accepted now, and otherwise its refusal. Nothing is submitted."""
     service = service_of(state)
     submissions.check_terms(data)
     await service.until_agent_joined()
     await service.until_described()
-    await service.writer.commit(lambda now: changes.check(service.writer, caller_of(request), data))
+    await service.writer.commit(lambda now: job_commands.check(service.writer, caller_of(request), data))
     return True
 
 
@@ -93,10 +99,10 @@ async def _submit(service: Service, caller: Caller, asked: list[submissions.Subm
     def add(submission: submissions.Submission, now: Now) -> int:
         if service.stopping.is_set():  # or it would lie here until someone starts the cluster again
             raise UnreachableError("the server is stopping")
-        return changes.submit(service.writer, caller, submission, now, listening=bool(service.network))
+        return job_commands.submit(service.writer, caller, submission, now, listening=bool(service.network))
 
     keys = await asyncio.gather(*(service.writer.commit(partial(add, submission)) for submission in asked))
-    return views.job_views(service.writer, (views.find(service.writer, key) for key in keys))
+    return job_queries.job_views(service.writer, (job_queries.find(service.writer, key) for key in keys))
 
 
 @get("/jobs", allows=USERS)
@@ -108,12 +114,12 @@ async def list_jobs(
     unfinished: FromQuery[bool] = False,
     user: FromQuery[str | None] = None,
     queue: FromQuery[str | None] = None,
-    states: FromQuery[list[jobs.State] | None] = None,
+    states: FromQuery[list[job.State] | None] = None,
     since: Moment = None,
     until: Moment = None,
     ended_since: Moment = None,
-    search: Annotated[str, Parameter(max_length=limits.MAX_NAME_LENGTH)] = "",
-    before: Number = limits.MAX_ID,
+    search: Annotated[str, Parameter(max_length=input_limits.MAX_NAME_LENGTH)] = "",
+    before: Number = input_limits.MAX_ID,
     limit: Limit = 1_000,
 ) -> list[JobView]:
     """Newest first. For the next page, pass the last id as `before`. A name is one of the caller's own."""
@@ -126,20 +132,20 @@ async def list_jobs(
             lambda now: writer.store.payloads.job_with_key(caller_of(request).user, key)
         )
         return [_view(service, found)] if found else []
-    chosen = frozenset(s for s in states or jobs.State if not (unfinished and s.finished))
+    chosen = frozenset(s for s in states or job.State if not (unfinished and s.finished))
     owner = caller_of(request).user if name is not None and user is None else user
     until = float("inf") if until is None else until
-    wanted = jobs.JobFilter(owner, name, queue, chosen, since or 0, until, ended_since or 0, search)
-    return views.job_views(writer, views.newest(writer, wanted, before, limit)) if chosen else []
+    wanted = job.JobFilter(owner, name, queue, chosen, since or 0, until, ended_since or 0, search)
+    return job_queries.job_views(writer, job_queries.newest(writer, wanted, before, limit)) if chosen else []
 
 
 @post("/statuses", status_code=200, allows=USERS)
 async def list_statuses(state: State, request: Call, data: JSONBody[api.AskStatus]) -> api.StatusPage:
     """Where the tasks of many jobs stand, and which of the ids are unknown."""
-    limits.check_count("jobs in one request", len(data.jobs), limits.MAX_STATUSES)
+    input_limits.check_count("jobs in one request", len(data.jobs), input_limits.MAX_STATUSES)
     for number in (*data.jobs, data.first_task):
-        limits.check_number("a job or task number", number, 0, limits.MAX_ID)
-    return statuses.page(service_of(state).writer, caller_of(request), data)
+        input_limits.check_number("a job or task number", number, 0, input_limits.MAX_ID)
+    return task_statuses.page(service_of(state).writer, caller_of(request), data)
 
 
 @get("/jobs/{job:int}", allows=USERS, any_job=True)
@@ -150,8 +156,8 @@ async def show_job(
     service = service_of(state)
     await service.until_agent_joined()
     await _wait(request, job, waiter, lambda: job not in service.writer.cluster.jobs, wait)
-    detail = views.job_detail(service.writer, views.find(service.writer, job))
-    return detail if _may_read(request, job) else views.for_others(detail)
+    detail = job_queries.job_detail(service.writer, job_queries.find(service.writer, job))
+    return detail if _may_read(request, job) else job_queries.for_others(detail)
 
 
 @get("/jobs/{job:int}/tasks/{task:int}", allows=USERS, any_job=True)
@@ -161,23 +167,25 @@ async def show_task(
     service = service_of(state)
 
     def view() -> TaskView:
-        return views.task_view(service.writer, views.find(service.writer, job), task)
+        return job_queries.task_view(service.writer, job_queries.find(service.writer, job), task)
 
     await _wait(request, job, waiter, lambda: view().state.finished, wait)
     found = view()
     return (
         found
         if _may_read(request, job)
-        else replace(found, attempts=views.attempts_for_others(found.attempts))
+        else replace(found, attempts=job_queries.attempts_for_others(found.attempts))
     )
 
 
 @get("/jobs/{job:int}/attempts", allows=USERS, any_job=True)
 async def list_attempts(state: State, request: Call, job: Number, cursor: Number = 0) -> api.AttemptPage:
     writer = service_of(state).writer
-    page = views.attempt_page(writer, views.find(writer, job), cursor)
+    page = job_queries.attempt_page(writer, job_queries.find(writer, job), cursor)
     return (
-        page if _may_read(request, job) else replace(page, attempts=views.attempts_for_others(page.attempts))
+        page
+        if _may_read(request, job)
+        else replace(page, attempts=job_queries.attempts_for_others(page.attempts))
     )
 
 
@@ -186,8 +194,8 @@ async def why(state: State, job: Number) -> Outlook:
     service = service_of(state)
     await service.until_agent_joined()
     if live := service.writer.cluster.jobs.get(job):
-        return outlook.of(service.writer.cluster, live, clock())
-    return Outlook(job, views.find(service.writer, job).state)
+        return start_estimate.of(service.writer.cluster, live, clock())
+    return Outlook(job, job_queries.find(service.writer, job).state)
 
 
 @get("/jobs/{job:int}/output", allows=USERS)
@@ -200,8 +208,8 @@ async def read_output(
     cursor: FromQuery[str | None] = None,
 ) -> api.OutputPage:
     writer = service_of(state).writer
-    record = views.find(writer, job)
-    views.check_kept(writer, record)
+    record = job_queries.find(writer, job)
+    job_queries.check_kept(writer, record)
     return logs.by_task(writer, record, task, attempt, tail, cursor)
 
 
@@ -219,10 +227,10 @@ async def follow_output(
     """With `wait`, answers as soon as there is output or the job has finished."""
     service = service_of(state)
     writer = service.writer
-    views.check_kept(writer, views.find(writer, job))
+    job_queries.check_kept(writer, job_queries.find(writer, job))
 
     def page() -> api.OutputPage:
-        return logs.as_written(writer, views.find(writer, job), task, tail, cursor)
+        return logs.as_written(writer, job_queries.find(writer, job), task, tail, cursor)
 
     # A task that follows a stream of output waits, although none of its requests has to.
     with service.agents.waits.during(waiter if wait else "", caller_of(request).user, job):
@@ -236,7 +244,7 @@ async def follow_output(
 async def cancel(state: State, request: Call, job: Number, data: JSONBody[api.Cancel]) -> JobView:
     service = service_of(state)
     await service.writer.commit(
-        lambda now: changes.cancel(service.writer, caller_of(request).user, job, data)
+        lambda now: job_commands.cancel(service.writer, caller_of(request).user, job, data)
     )
     return _view(service, job)
 
@@ -246,7 +254,7 @@ async def plan_retry(
     state: State, job: Number, task: OptionalNumber = None, cancelled: FromQuery[bool] = False
 ) -> retries.Plan:
     """Which jobs a retry would run again."""
-    return retrying.plan(service_of(state).writer, job, task, cancelled=cancelled)
+    return retry_chain.plan(service_of(state).writer, job, task, cancelled=cancelled)
 
 
 @post("/jobs/{job:int}/retry", status_code=200, allows=USERS, browser=True)
@@ -256,14 +264,14 @@ async def retry(state: State, request: Call, job: Number, data: JSONBody[retries
     if caller.browser and (data.script or data.snapshot or data.code):
         raise DeniedError("a browser may not replace a job's code")
     await service.until_agent_joined()
-    return await service.writer.commit(lambda now: retrying.retry(service.writer, caller, job, data, now))
+    return await service.writer.commit(lambda now: retry_chain.retry(service.writer, caller, job, data, now))
 
 
 @post("/jobs/{job:int}/requeue", status_code=200, allows=USERS, browser=True)
 async def requeue(state: State, job: Number, data: JSONBody[api.Requeue], key: Key = "") -> int:
     """Stops running tasks, which then wait again. Answers with their number."""
     writer = service_of(state).writer
-    return await _once(writer, job, key, lambda now: changes.requeue(writer, job, data.task))
+    return await _once(writer, job, key, lambda now: job_commands.requeue(writer, job, data.task))
 
 
 @post("/jobs/{job:int}/signal", status_code=200, allows=USERS)
@@ -271,7 +279,7 @@ async def signal(state: State, job: Number, data: JSONBody[api.Signal], key: Key
     """Answers with the number of running tasks that it was sent to."""
     service, name = service_of(state), parse_signal(data.signal)
     count, found = await service.writer.commit(
-        lambda now: changes.to_signal(service.writer, job, data.task, key)
+        lambda now: job_commands.to_signal(service.writer, job, data.task, key)
     )
     for slot in found:
         service.agents.tell(slot.node, slots.Signal(slot.id, slot.running or 0, name, data.reach, key))
@@ -285,7 +293,7 @@ async def alter(
     service = service_of(state)
     await service.until_agent_joined()
     await _once(
-        service.writer, job, key, partial(changes.alter, service.writer, caller_of(request), job, data)
+        service.writer, job, key, partial(job_commands.alter, service.writer, caller_of(request), job, data)
     )
     return _view(service, job)
 
@@ -293,14 +301,14 @@ async def alter(
 @post("/jobs/{job:int}/hold", status_code=200, allows=USERS, browser=True)
 async def hold(state: State, job: Number, key: Key = "") -> JobView:
     service = service_of(state)
-    await _once(service.writer, job, key, lambda now: changes.hold(service.writer, job))
+    await _once(service.writer, job, key, lambda now: job_commands.hold(service.writer, job))
     return _view(service, job)
 
 
 @post("/jobs/{job:int}/release", status_code=200, allows=USERS, browser=True)
 async def release(state: State, job: Number, key: Key = "") -> JobView:
     service = service_of(state)
-    await _once(service.writer, job, key, lambda now: changes.release(service.writer, job, now))
+    await _once(service.writer, job, key, lambda now: job_commands.release(service.writer, job, now))
     return _view(service, job)
 
 
@@ -309,16 +317,18 @@ async def renew(state: State, request: Call, data: JSONBody[api.Renewal]) -> int
     """For the caller's own jobs. Answers with one that still uses this source, or else with 0."""
     writer = service_of(state).writer
     check_key(data.source)
-    limits.check_number("a job id", data.job or 0, 0, limits.MAX_ID)
+    input_limits.check_number("a job id", data.job or 0, 0, input_limits.MAX_ID)
     if data.proxy:
         check(data.proxy)
-    return await writer.commit(lambda now: proxies.renew(writer, caller_of(request).user, data, now))
+    return await writer.commit(lambda now: task_credentials.renew(writer, caller_of(request).user, data, now))
 
 
 @get("/jobs/{job:int}/nodes", allows=USERS)
 async def list_work(state: State, job: Number) -> list[NodeWork]:
     writer = service_of(state).writer
-    failures = {note.node: note.text for note in writer.store.notes.failures(views.find(writer, job).id)}
+    failures = {
+        note.node: note.text for note in writer.store.notes.failures(job_queries.find(writer, job).id)
+    }
     return [replace(row, failure=failures.get(row.node)) for row in writer.store.ledger.by_node(job)]
 
 
@@ -337,7 +347,7 @@ async def executor_link(
     try:
         service.descriptors.check_one_may_stay(len(service.auth.connections))
     except UnreachableError as refusal:
-        await sockets.refuse(socket, refusal)
+        await websocket_io.refuse(socket, refusal)
         return
     with service.agents.waits.during(waiter, caller_of(socket).user, job):
         await service.executors.serve(socket, protocol, job, client, cursor, notes)

@@ -4,27 +4,30 @@ from litestar import delete, get, post
 from litestar.datastructures import State
 from litestar.params import FromPath, JSONBody
 
-from rota.core import bans, machines, pools
-from rota.core.budgets import Funds
-from rota.core.state import Now
-from rota.core.supplies import Supply
+from rota.core.autoscaler import machines, pools
+from rota.core.autoscaler.cloud import bans
+from rota.core.autoscaler.cloud.budgets import Funds
+from rota.core.autoscaler.pool_supply import Supply
+from rota.core.state.cluster import Now
 from rota.errors import NotFoundError, RefusedError
-from rota.model.clouds import Ban
-from rota.model.pools import Machine
+from rota.model.cluster.clouds import Ban
+from rota.model.cluster.pools import Machine
 from rota.model.views import MachineView, PoolView
-from rota.server import autoscaler, overviews, reloading
-from rota.server.auth import USERS
+from rota.server.auth.guard import USERS
+from rota.server.autoscaler import scaling_loop
+from rota.server.ops import reloading
+from rota.server.queries import cluster_queries
 from rota.server.routes.requests import Call, Key, Number, caller_of, service_of
 from rota.server.writer import Writer
 from rota.wire import api
 
 
 def _views(writer: Writer) -> list[PoolView]:
-    return [overviews.pool_view(writer, pool) for _, pool in sorted(writer.cluster.pools.items())]
+    return [cluster_queries.pool_view(writer, pool) for _, pool in sorted(writer.cluster.pools.items())]
 
 
 def _view(writer: Writer, name: str) -> PoolView:
-    return overviews.pool_view(writer, pools.find(writer.cluster, name))
+    return cluster_queries.pool_view(writer, pools.find(writer.cluster, name))
 
 
 def _machine(writer: Writer, key: int) -> Machine:
@@ -56,8 +59,8 @@ async def add_pool(state: State, name: FromPath[str], data: JSONBody[api.AddPool
         known = writer.cluster.pools.get(name)
         if known and known.record.in_file and not known.record.removed:
             raise RefusedError(f"pool {name} is in rota.toml", "change it there, and run `rota pools reload`")
-        autoscaler.check(writer, spec)
-        autoscaler.put(writer, spec, in_file=False)
+        scaling_loop.check(writer, spec)
+        scaling_loop.put(writer, spec, in_file=False)
 
     await writer.commit(add)
     return _view(writer, name)
@@ -107,7 +110,7 @@ async def start_machine(state: State, request: Call, name: FromPath[str], key: K
         return started
 
     await service_of(state).until_described()
-    return overviews.machine_view(await writer.commit(start))
+    return cluster_queries.machine_view(await writer.commit(start))
 
 
 @post("/bans/clear", status_code=200, browser=True)
@@ -128,7 +131,7 @@ async def clear_bans(state: State, data: JSONBody[api.ClearBans]) -> list[Ban]:
 
 @get("/machines/{machine:int}", allows=USERS)
 async def show_machine(state: State, machine: Number) -> MachineView:
-    return overviews.machine_view(_machine(service_of(state).writer, machine))
+    return cluster_queries.machine_view(_machine(service_of(state).writer, machine))
 
 
 @delete("/machines/{machine:int}", status_code=200)

@@ -11,12 +11,12 @@ from litestar.datastructures import State
 from litestar.params import Parameter
 from litestar.response import Stream
 
-from rota.model import limits
-from rota.server.auth import Caller
+from rota.model import input_limits
+from rota.server.auth.guard import Caller
 from rota.server.service import Service
 
-Number = Annotated[int, Parameter(ge=0, le=limits.MAX_ID)]
-OptionalNumber = Annotated[int | None, Parameter(ge=0, le=limits.MAX_ID)]
+Number = Annotated[int, Parameter(ge=0, le=input_limits.MAX_ID)]
+OptionalNumber = Annotated[int | None, Parameter(ge=0, le=input_limits.MAX_ID)]
 Limit = Annotated[int, Parameter(ge=1, le=5_000)]
 Wait = Annotated[float, Parameter(ge=0, le=50, description="Seconds to wait for news before answering.")]
 Waiter = Annotated[str, Parameter(max_length=40, description="From a task, its `ROTA_SLOT_NAME`.")]

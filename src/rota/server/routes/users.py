@@ -6,8 +6,9 @@ from litestar.params import FromPath, JSONBody
 
 from rota.model.version import PROTOCOL
 from rota.model.views import TokenView, UserView
-from rota.server import overviews, people
-from rota.server.auth import PEOPLE, USERS
+from rota.server.auth.guard import PEOPLE, USERS
+from rota.server.commands import user_commands
+from rota.server.queries import cluster_queries
 from rota.server.routes.requests import Call, caller_of, service_of
 from rota.wire import api
 
@@ -21,26 +22,28 @@ async def name_caller(request: Call) -> api.Identity:
 
 @get("/users", allows=USERS)
 async def list_users(state: State) -> list[UserView]:
-    return overviews.user_views(service_of(state))
+    return cluster_queries.user_views(service_of(state))
 
 
 @post("/users/{name:str}", status_code=200)
 async def change_user(state: State, name: FromPath[str], data: JSONBody[api.ChangeUser]) -> UserView:
     service = service_of(state)
-    revoked = await service.writer.commit(lambda now: people.change(service, name, data))
+    revoked = await service.writer.commit(lambda now: user_commands.change(service, name, data))
     service.auth.disconnect(revoked, name if data.admin is False else None)
-    return next(view for view in overviews.user_views(service) if view.name == name)
+    return next(view for view in cluster_queries.user_views(service) if view.name == name)
 
 
 @post("/tokens", status_code=200, allows=PEOPLE)
 async def new_token(state: State, request: Call, data: JSONBody[api.NewToken]) -> api.Token:
     service = service_of(state)
-    return await service.writer.commit(lambda now: people.new_token(service, caller_of(request), data, now))
+    return await service.writer.commit(
+        lambda now: user_commands.new_token(service, caller_of(request), data, now)
+    )
 
 
 @get("/users/{name:str}/tokens", allows=PEOPLE)
 async def list_tokens(state: State, request: Call, name: FromPath[str]) -> list[TokenView]:
-    return people.tokens(service_of(state), caller_of(request), name)
+    return user_commands.tokens(service_of(state), caller_of(request), name)
 
 
 @post("/users/{name:str}/revoke", status_code=200, allows=PEOPLE)
@@ -48,7 +51,7 @@ async def revoke(state: State, request: Call, name: FromPath[str], data: JSONBod
     """Answers with the number of tokens."""
     service = service_of(state)
     revoked = await service.writer.commit(
-        lambda now: people.revoke(service, caller_of(request), name, data.tokens)
+        lambda now: user_commands.revoke(service, caller_of(request), name, data.tokens)
     )
     service.auth.disconnect(revoked)
     return len(revoked)

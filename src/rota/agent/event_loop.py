@@ -1,0 +1,169 @@
+"""An agent's life, from having its lock and its credential until it has a reason to leave."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import time
+from typing import TYPE_CHECKING
+
+import uvloop
+from msgspec.structs import replace
+
+from rota.agent.agent import Agent
+from rota.agent.hardware import detection
+from rota.agent.hardware.gpus import Cards
+from rota.agent.link import Link
+from rota.agent.node_requests import Errands
+from rota.agent.options import Options, Setup
+from rota.agent.slots.runners import Runner
+from rota.agent.slots.workspace import Workspace
+from rota.agent.threads import patiently
+from rota.agent.transfers import Transfers
+from rota.errors import DeniedError, RotaError, UsageError
+from rota.host import locks, personal_server, restrictions
+from rota.host.home import Home, own_site
+from rota.model.cluster.nodes import Offer, Tolerance
+from rota.model.files.sites import site_of
+from rota.model.input_limits import MAX_CPUS, check_number
+from rota.runner.removal import remove_tree
+from rota.wire import slots
+
+if TYPE_CHECKING:
+    from rota.agent.hardware.host_load import Gauge
+
+log = logging.getLogger(__name__)
+_ORPHANED_S = 60  # how long a personal agent with nothing to run waits for a server
+_PULSE_S, _WATCHFUL_PULSE_S, _SWEEP_S = 5, 1, 600
+_RESTART_S, _LATEST_RESTART_S = 3, 300
+
+
+def offered_cpus(options: Options) -> int:
+    cores, cpus = detection.cpus(), options.cpus
+    if cpus is not None and -cpus >= cores:
+        raise UsageError(f"leaving {-cpus} CPUs free would offer none: this host has {cores}")
+    cpus = cores if cpus is None else cores + cpus if cpus < 0 else cpus
+    check_number("cpus", cpus, 1, MAX_CPUS)
+    return cpus
+
+
+def serve(setup: Setup, lock: locks.Lock) -> None:
+    Runner.descriptors = restrictions.limit_descriptors()
+    options, space, cards = setup.options, Workspace(setup), Cards(setup.options)
+    Runner.cgroup = space.cgroups.for_runners
+    offer = Offer(
+        cpus=offered_cpus(options),
+        memory_bytes=options.memory_bytes or detection.memory_bytes(),
+        incarnation=space.incarnation(),
+        enforcement="cgroup" if space.cgroups.parents else "watch",
+        site=site_of(*own_site()),
+        labels={"arch": os.uname().machine} | options.labels,
+        tolerance=options.tolerance,
+        max_transfer_bytes=options.max_transfer_bytes,
+        keeps_files=options.keeps_files,
+        gpus=cards.offered,
+        isolates=setup.isolates,
+        addresses=detection.addresses(),
+        platform=detection.platform(),
+        runs_errands=True,
+    )
+    try:
+        # Not uvloop.run, which would wait for a transfer's thread to time out on a dead link.
+        uvloop.new_event_loop().run_until_complete(_serve(setup, offer, space, cards, lock))
+    finally:
+        lock.mark_ended("exit")
+
+
+async def _serve(setup: Setup, offer: Offer, space: Workspace, cards: Cards, lock: locks.Lock) -> None:
+    agent = Agent(setup.name, offer, space, Transfers(setup.address, setup.home), cards, Errands(setup))
+    link, signalled = Link(setup.address, agent), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    keeping, watching = (
+        asyncio.create_task(link.keep()),
+        asyncio.create_task(_watch(setup, agent, link, space, lock)),
+    )
+    others = [asyncio.create_task(signalled.wait()), asyncio.create_task(_pulse(setup, agent, link, space))]
+    is_private = setup.personal and setup.options.cpus  # its client sees to its server
+    if setup.home and not is_private:
+        others.append(asyncio.create_task(_keep_server(setup.home, link)))
+    done, pending = await asyncio.wait([keeping, watching, *others], return_when=asyncio.FIRST_COMPLETED)
+    for task in pending:
+        task.cancel()
+    error = next(filter(None, (task.exception() for task in done)), None)
+    told = keeping.result() if keeping in done and not error else None
+    # Nobody would come back for the tasks of a borrowed host, whatever the reason for leaving.
+    for_good = bool(setup.lease_s) or isinstance(error, DeniedError) or (told is not None and told.for_good)
+    is_removed = not lock.keep(space.runners) and lock.has_lost(space.runners)
+    await agent.leave(close=told is not None, kill=for_good or is_removed)
+    if for_good or is_removed:
+        space.commons.remove()
+    if for_good and not setup.home:
+        log.info("this node has left the cluster")
+        remove_tree(setup.root)
+    if error:
+        raise error
+
+
+async def _watch(setup: Setup, agent: Agent, link: Link, space: Workspace, lock: locks.Lock) -> None:
+    """Returns when the agent has no reason left to run."""
+    swept_at = time.monotonic()
+    while lock.keep(space.runners):
+        await asyncio.sleep(0.5 if setup.lease_s else 2)
+        alone_s = time.monotonic() - link.lost_since if link.lost_since else 0
+        if (setup.lease_s and alone_s > setup.lease_s) or (
+            setup.personal and alone_s > _ORPHANED_S and not agent.busy
+        ):
+            return
+        if not link.has_joined and setup.abandoned():
+            return
+        if time.monotonic() - swept_at > _SWEEP_S:
+            swept_at = time.monotonic()
+            with contextlib.suppress(OSError):  # the next sweep tries again
+                agent.sweep_caches()
+
+
+async def _keep_server(home: Home, link: Link) -> None:
+    """A personal server that was killed has nobody else to start it again. One that keeps dying waits longer."""
+    pause_s, started_at = _RESTART_S, time.monotonic()
+    while True:
+        await asyncio.sleep(_RESTART_S)
+        if not link.lost_since:
+            pause_s = _RESTART_S if time.monotonic() - started_at > _LATEST_RESTART_S else pause_s
+        elif time.monotonic() - max(link.lost_since, started_at) > pause_s and personal_server.has_crashed(
+            home
+        ):
+            log.warning("the server has died, and is started again")
+            try:
+                await asyncio.to_thread(personal_server.restart_if_crashed, home)
+            except (RotaError, OSError) as error:
+                log.error("%s", error)
+            pause_s, started_at = min(2 * pause_s, _LATEST_RESTART_S), time.monotonic()
+
+
+async def _pulse(setup: Setup, agent: Agent, link: Link, space: Workspace) -> None:
+    await asyncio.sleep(1 if setup.home else 0)  # a personal cluster's first task needs the CPU more
+    gauge = await patiently(_new_gauge, space.scratch())
+    await asyncio.sleep(0.5)
+    pause_s = _PULSE_S if setup.options.tolerance == Tolerance() else _WATCHFUL_PULSE_S
+    while True:
+        status = replace(await patiently(gauge.read), busy_gpus=await agent.busy_gpus())
+        status = replace(status, trouble=await agent.check_health())
+        link.pulse(slots.Pulse(status, time.time()))
+        await _pause(agent, _WATCHFUL_PULSE_S if status.trouble else pause_s, status.busy_gpus)
+
+
+def _new_gauge(scratch: str) -> "Gauge":
+    from rota.agent.hardware.host_load import Gauge
+
+    return Gauge(scratch)
+
+
+async def _pause(agent: Agent, pause_s: int, busy_gpus: tuple[str, ...]) -> None:
+    """Ends early when a card is taken or comes free, of which NVML gives no notice."""
+    step_s = _WATCHFUL_PULSE_S if agent.cards.watched else pause_s
+    for _ in range(pause_s // step_s):
+        await asyncio.sleep(step_s)
+        if await agent.busy_gpus() != busy_gpus:
+            return

@@ -1,0 +1,1 @@
+"""What this node has, and how much of it is in use."""

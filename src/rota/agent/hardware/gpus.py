@@ -1,0 +1,139 @@
+"""The cards that this node offers, and which of them other programs use.
+
+CUDA and NVML may number cards differently, so a card that NVML found is only ever named by its UUID. A card
+in MIG mode cannot be used whole, and each of its instances counts as a card instead.
+"""
+
+import logging
+import os
+import subprocess
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from rota.agent.options import Options
+from rota.errors import UsageError
+from rota.host.launch import python_command
+from rota.model.cluster.nodes import Gpu
+from rota.model.input_limits import MAX_GPUS, check_number
+from rota.model.jobs.environment import SLOT_MARKER
+from rota.model.units import counted
+
+if TYPE_CHECKING:
+    from rota.agent.hardware.nvml import Card
+
+log = logging.getLogger(__name__)
+_DRIVER = ("/dev/nvidiactl", "/proc/driver/nvidia", "/dev/dxg")  # the last is WSL's
+_HOST_PIDS = "pid:[4026531836]"  # the first pid namespace has this name on every Linux
+
+
+class Cards:
+    def __init__(self, options: Options) -> None:
+        check(options)
+        found, most_bytes = _find() if options.gpus != 0 else [], options.gpu_memory_bytes
+        if found is None:
+            self._cards, self.offered = [], _declare(options.gpus or 0, most_bytes)
+        else:
+            self._cards = _visible(found)[: options.gpus]
+            self.offered = tuple(_capped(card.gpu, most_bytes) for card in self._cards)
+        if len(self.offered) < (options.gpus or 0):
+            limited = "CUDA_VISIBLE_DEVICES" in os.environ
+            raise UsageError(
+                f"--gpus {options.gpus} is more than the {counted(len(self.offered), 'GPU')} that this agent has",
+                "CUDA_VISIBLE_DEVICES limits them" if limited else "`nvidia-smi -L` lists them",
+            )
+        if most_bytes and not self.offered and options.gpus is None:
+            raise UsageError("--gpu-mem is given, but no GPU was found", "declare some with --gpus N")
+
+    @property
+    def watched(self) -> bool:
+        return bool(self._cards)
+
+    def busy(self, held: Collection[str], markers: Collection[str]) -> tuple[str, ...]:
+        """`held` are the cards of this agent's slots, and `markers` name those slots. This blocks."""
+        return tuple(
+            card.gpu.id
+            for card in self._cards
+            if (_has_stranger(card, markers) if card.gpu.id in held else card.in_use())
+        )
+
+
+def check(options: Options) -> None:
+    if options.gpus is not None:
+        check_number("gpus", options.gpus, 0, MAX_GPUS)
+
+
+def _find() -> "list[Card] | None":
+    """None where there is no NVML to ask."""
+    if not any(map(os.path.exists, _DRIVER)):
+        return None
+    try:
+        from rota.agent.hardware import nvml
+    except ImportError as error:
+        log.warning("this host has a GPU driver, but no GPUs can be found without nvidia-ml-py: %s", error)
+        return None
+    return nvml.find()
+
+
+def _declare(count: int, memory_bytes: int | None) -> tuple[Gpu, ...]:
+    ids = _named() or list(map(str, range(count)))
+    return tuple(Gpu(name, memory_bytes=memory_bytes) for name in list(dict.fromkeys(ids))[:count])
+
+
+def _capped(gpu: Gpu, most_bytes: int | None) -> Gpu:
+    return replace(gpu, memory_bytes=min(most_bytes, gpu.memory_bytes or most_bytes)) if most_bytes else gpu
+
+
+def _named() -> list[str]:
+    return [name for name in map(str.strip, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")) if name]
+
+
+def _visible(cards: "list[Card]") -> "list[Card]":
+    """Those that a CUDA program would see in the agent's place. As for CUDA, a wrong entry ends the list."""
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        return cards
+    names = _named()
+    if len(cards) > 1 and not all(name.startswith(("GPU-", "MIG-")) and "/" not in name for name in names):
+        if (uuids := _ask_cuda()) is not None:
+            return [card for uuid in uuids for card in cards if card.gpu.id.endswith(uuid)]
+        log.warning(
+            "CUDA cannot say which cards CUDA_VISIBLE_DEVICES means, so they are counted as NVML does"
+        )
+    visible: list[Card] = []
+    for name in names:
+        meant = [card for card in cards if card.is_named(name)]
+        if len({card.whole for card in meant}) != 1:
+            break
+        visible += [card for card in meant if card not in visible]
+    return visible
+
+
+def _ask_cuda() -> list[str] | None:
+    """In another process, since CUDA cannot be unloaded and takes much memory."""
+    try:
+        done = subprocess.run(
+            python_command("rota.agent.hardware.cuda"), capture_output=True, text=True, timeout=60
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return None if done.returncode else done.stdout.split()
+
+
+def _has_stranger(card: "Card", markers: Collection[str]) -> bool:
+    """Only with proof. In a container NVML's pids may be the host's, and then prove nothing."""
+    return os.readlink("/proc/self/ns/pid") == _HOST_PIDS and any(
+        _is_stranger(pid, markers) for pid in card.computing()
+    )
+
+
+def _is_stranger(pid: int, markers: Collection[str]) -> bool:
+    """A task can clear its own environment, but it still descends from its runner."""
+    import psutil
+
+    try:
+        process = psutil.Process(pid)
+        family = [each.as_dict(["environ"])["environ"] or {} for each in (process, *process.parents())]
+        return all(env.get(SLOT_MARKER) not in markers for env in family) and process.is_running()
+    except psutil.Error:
+        return False

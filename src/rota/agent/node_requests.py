@@ -1,0 +1,68 @@
+"""Starting the process for an errand, under its owner's account."""
+
+import asyncio
+import contextlib
+import os
+from subprocess import PIPE
+
+import msgspec
+
+from rota.agent.options import Setup
+from rota.agent.slots import accounts
+from rota.errors import RefusedError
+from rota.host.launch import bare_environment, python_command
+from rota.wire.node_requests import Errand, ErrandDone, ErrandOrders, Look
+
+_LOOK_S = 30  # enough for an automount; a dead mount never answers
+_AT_ONCE = 4
+
+
+class Errands:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        # Apart, so that a long delivery keeps no job waiting for a look.
+        self._looks, self._transfers = asyncio.Semaphore(_AT_ONCE), asyncio.Semaphore(_AT_ONCE)
+
+    async def run(self, errand: Errand) -> ErrandDone:
+        is_look = isinstance(errand.task, Look)
+        try:
+            async with (
+                self._looks if is_look else self._transfers,
+                asyncio.timeout(_LOOK_S if is_look else None),
+            ):
+                return await self._in_a_process(errand)
+        except RefusedError as error:
+            return ErrandDone(errand.id, f"the node {error.message}")
+        except TimeoutError:
+            return ErrandDone(errand.id, "the directory does not answer")
+        except (OSError, msgspec.DecodeError) as error:
+            return ErrandDone(errand.id, str(error))
+
+    async def _in_a_process(self, errand: Errand) -> ErrandDone:
+        setup = self._setup
+        user = accounts.choose(errand, setup.options.allowed_accounts) if setup.isolates else None
+        orders = ErrandOrders(
+            errand,
+            msgspec.structs.replace(setup.address, secret=errand.secret),
+            str(setup.home.path) if setup.home else None,
+            (user.pw_uid, user.pw_gid, accounts.groups_of(user)) if user else None,
+            user.pw_dir if user else os.path.expanduser("~"),
+        )
+        process = await asyncio.create_subprocess_exec(
+            *python_command("rota.runner.node_request"),
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=PIPE,
+            cwd="/",
+            env=bare_environment(),
+            start_new_session=True,
+        )
+        try:
+            answer, complaint = await process.communicate(msgspec.msgpack.encode(orders))
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+        if process.returncode:
+            said = complaint.decode(errors="replace").strip().rpartition("\n")[2]
+            return ErrandDone(errand.id, said or f"its process ended with status {process.returncode}")
+        return msgspec.structs.replace(msgspec.msgpack.decode(answer, type=ErrandDone), id=errand.id)

@@ -1,0 +1,43 @@
+"""What an operator chooses for a node, and how its agent reaches the server."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rota.host.home import Home
+from rota.model.cluster.nodes import Tolerance
+from rota.wire.addresses import Address
+
+
+@dataclass(frozen=True)
+class Options:
+    name: str | None = None
+    cpus: int | None = None  # a negative number leaves that many free
+    memory_bytes: int | None = None
+    gpus: int | None = None  # the most to offer, or how many there are where NVML cannot say
+    gpu_memory_bytes: int | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    tolerance: Tolerance = Tolerance()
+    scratch: str | None = None
+    max_transfer_bytes: int | None = None
+    keeps_files: bool = False
+    use_cgroups: bool = True
+    allowed_accounts: tuple[str, ...] = ()  # root and system accounts whose jobs a root agent runs
+
+
+@dataclass(frozen=True)
+class Setup:
+    name: str
+    root: Path  # of the agent's own files
+    address: Address
+    options: Options
+    home: Home | None = None  # the server's, where the agent shares it
+    personal: bool = False
+    lease_s: float | None = None
+    abandoned: Callable[[], bool] = lambda: False  # asked only until it has joined
+
+    @property
+    def isolates(self) -> bool:
+        """A borrowed host is lent through one login, and its tasks stay in that account."""
+        return os.geteuid() == 0 and not self.lease_s

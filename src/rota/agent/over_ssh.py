@@ -1,0 +1,74 @@
+"""An agent that was started over SSH. Each login runs this, and at most one of them is the agent.
+
+Once it has joined, the agent outlives its login until its lease runs out. A later login only hands it a new
+tunnel, and stands by in case it dies. One that brings a newer release takes its place, and adopts its tasks.
+"""
+
+import os
+import select
+import signal
+import sys
+
+import msgspec
+
+from rota.agent import enrolment, event_loop
+from rota.agent.options import Options, Setup
+from rota.errors import RotaError
+from rota.host import locks
+from rota.host.home import local_directory, private_directory
+from rota.host.launch import start_logging
+from rota.model.cluster.nodes import Loan
+from rota.runner.removal import remove_tree
+from rota.wire.addresses import Address
+
+
+def main() -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        _run(msgspec.json.decode(sys.stdin.readline(), type=Loan))
+    except (RotaError, OSError) as error:
+        print(error, file=sys.stderr, flush=True)
+        os._exit(1)
+    os._exit(0)  # a transfer's thread must not keep it alive
+
+
+def _run(loan: Loan) -> None:
+    root = private_directory(local_directory() / f"loan-{loan.id}")
+    tunnel, lock_path = root / "server.sock", root / "agent.lock"
+    os.replace(loan.tunnel, tunnel)
+    if (holder := locks.last_holder(lock_path)) and holder.is_older:
+        locks.ask_to_exit(lock_path, signal.SIGKILL)  # on SIGTERM it would take its tasks with it
+    while locks.is_held(lock_path):
+        if _login_ends(0.5) or not root.exists():
+            return
+    if not root.exists():
+        return
+    lock = locks.acquire(lock_path, "another agent", personal=True)
+    is_first = not (root / "runners").exists()
+
+    def abandoned() -> bool:
+        """With no tasks to keep and no tunnel, waiting out the lease would gain nothing."""
+        return is_first and _login_ends(0)
+
+    try:
+        ticket = Address((str(tunnel),), loan.pin, loan.secret)
+        joined = enrolment.enrol(root, loan.name, ticket, loan.lease_s, abandoned)
+    except RotaError:
+        if is_first:
+            remove_tree(root)
+        raise
+    # The login's own stream would block once its connection is cut.
+    os.dup2(os.open(root / "agent.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), 2)
+    os.chdir("/")
+    start_logging()
+    if loan.uv:
+        os.environ["ROTA_UV"] = loan.uv
+    options = Options(cpus=loan.cpus, tolerance=loan.tolerance)
+    name = joined.name or loan.name
+    event_loop.serve(
+        Setup(name, root, joined.address, options, lease_s=loan.lease_s, abandoned=abandoned), lock
+    )
+
+
+def _login_ends(within_s: float) -> bool:
+    return bool(select.select([sys.stdin], [], [], within_s)[0])

@@ -1,0 +1,213 @@
+"""The agent's handle on one runner: its socket and its journal.
+
+A runner is known by the socket in its directory, never by a pid. The socket listens from before the runner
+starts until it is gone, so being able to connect is being alive.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import fcntl
+import os
+import socket
+import subprocess
+from array import array
+from collections.abc import Callable
+from pathlib import Path
+from typing import ClassVar
+
+from msgspec import msgpack
+
+from rota.errors import PASSING
+from rota.host import restrictions
+from rota.host.launch import bare_environment, installed_at, python_command
+from rota.model.jobs.environment import SLOT_MARKER
+from rota.runner.directory import Directory
+from rota.wire import frames
+from rota.wire.slots import Order, Report
+
+_REPORT: "msgpack.Decoder[Report]" = msgpack.Decoder(Report)
+_READ_BYTES = 2 << 20  # more than any one report
+_PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
+_GET_SEALS = 1034  # F_GET_SEALS, which conda's Python lacks
+_ONE_DESCRIPTOR, _LOOKING = socket.CMSG_LEN(4), int(socket.MSG_PEEK | socket.MSG_CMSG_CLOEXEC)
+_LOOK_AGAIN_S = 0.5
+
+
+class Runner:
+    # What a runner must not inherit from this process. It does nothing until it has an order.
+    descriptors: ClassVar[int | None] = None  # the soft limit from before the agent raised its own
+    cgroup: ClassVar[Path | None] = None
+
+    def __init__(self, directory: Directory, process: subprocess.Popen[bytes] | None = None) -> None:
+        """Connect to the runner in this directory. If there is none, `gone` says so."""
+        self.directory = directory
+        self.gone = asyncio.Event()
+        self.on_ring: Callable[[], None] = lambda: None
+        self._process, self._loop = process, asyncio.get_running_loop()
+        self._installed_at = installed_at()
+        self._journal: int | None = None
+        self.overflow: int | None = None  # where the journal goes on after the disk has refused it
+        self._overflow_start = self._acknowledged = 0
+        self._unsent = bytearray()
+        self._socket = socket.socket(socket.AF_UNIX)
+        try:
+            with directory.address(directory.socket) as address:
+                self._socket.connect(address)
+        except OSError as error:
+            self._socket.close()
+            if error.errno in PASSING:  # which says nothing of the runner
+                raise
+            self.gone.set()
+            return
+        self._socket.setblocking(False)
+        self._loop.add_reader(self._socket, self._hear)
+
+    @classmethod
+    def start(cls, directory: Directory, for_user: bool) -> "Runner":
+        """One that is `for_user` gets none of the agent's environment, and will split off from a warden."""
+        with (
+            socket.socket(socket.AF_UNIX) as listener,
+            directory.address(directory.socket) as address,
+            open(os.open(directory.log, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as log,
+            directory.warden.open("w") if for_user else contextlib.nullcontext() as lock,
+        ):
+            listener.bind(address)
+            listener.listen()
+            descriptors = [listener.fileno()]
+            if lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                descriptors.append(lock.fileno())
+            process = subprocess.Popen(
+                python_command("rota.runner.main", str(directory.path), *map(str, descriptors)),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=log,
+                cwd="/",
+                env={**(bare_environment() if for_user else os.environ), SLOT_MARKER: directory.path.name},
+                pass_fds=descriptors,
+                start_new_session=True,
+            )
+            if lock:
+                lock.write(str(process.pid))
+        if cls.descriptors:
+            restrictions.limit_descriptors(cls.descriptors, process.pid)
+        if cls.cgroup:
+            with contextlib.suppress(OSError):  # it has died already, which its socket will show
+                (cls.cgroup / "cgroup.procs").write_text(str(process.pid))
+        try:
+            return cls(directory, process)
+        except OSError:
+            process.kill()
+            process.wait()
+            raise
+
+    @property
+    def is_usable(self) -> bool:
+        """For a spare. One that started before an upgrade would import the rest of its modules from the new release."""
+        return not self.gone.is_set() and self._installed_at == installed_at()
+
+    def tell(self, order: Order) -> None:
+        if not self.gone.is_set():
+            waiting = bool(self._unsent)
+            self._unsent += frames.pack(order)
+            if not waiting:
+                self._send()
+
+    def read(self, offset: int) -> tuple[list[Report], int, bool]:
+        """The reports from this offset on, where they end, and whether more may follow."""
+        if self.overflow is not None and offset >= self._overflow_start:
+            return _read(self.overflow, offset)
+        if self._journal is None:
+            if not self.directory.journal.exists():
+                return [], offset, False
+            self._journal = os.open(self.directory.journal, os.O_RDWR)
+        if self.overflow is None:
+            return _read(self._journal, offset)
+        reports, end, _ = _read(self._journal, offset, self._overflow_start)
+        if not reports:
+            raise ValueError("its journal is cut short")
+        return reports, end, True
+
+    def trim(self, offset: int) -> None:
+        """Free the journal's start. Where the file system cannot, that waits for the end of the slot."""
+        self._acknowledged = offset
+        for file in filter(None, (self._journal, self.overflow)):
+            ctypes.CDLL(None).fallocate(file, _PUNCH_HOLE, ctypes.c_int64(0), ctypes.c_int64(offset))
+        if self.overflow is not None:
+            os.lseek(self.overflow, max(offset, self._overflow_start), os.SEEK_SET)
+
+    def kill(self) -> None:
+        """An adopted runner is no child of this agent, and a warden has work left. Clearing ends those."""
+        if self._process and not self.directory.warden.exists():
+            self._process.kill()
+
+    def wait(self) -> str:
+        """Reap the runner if it is this agent's child, and say how it ended."""
+        status = self._process.wait() if self._process else None
+        if status and status < 0:
+            return f"its runner was killed by signal {-status}"
+        with contextlib.suppress(OSError, IndexError):
+            return f"its runner failed: {self.directory.log.read_text(errors='replace').splitlines()[-1]}"
+        return "its runner was killed"
+
+    def close(self) -> None:
+        for file in filter(None, (self._journal, self.overflow)):
+            os.close(file)
+        self._journal = self.overflow = None
+
+    def _send(self) -> None:
+        try:
+            del self._unsent[: self._socket.send(self._unsent)]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self._unsent.clear()
+        if self._unsent:
+            self._loop.add_writer(self._socket, self._send)
+        else:
+            self._loop.remove_writer(self._socket)
+
+    def _hear(self) -> None:
+        # To the end: uvloop calls only once more for a socket that was reset, even if a ring is unread.
+        try:
+            while self._take_rings():
+                self.on_ring()
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            pass
+        self._loop.remove_reader(self._socket)
+        self._loop.remove_writer(self._socket)
+        self._socket.close()
+        self.gone.set()
+
+    def _take_rings(self) -> bool:
+        """False at the end. They are only looked at first, or a descriptor that finds no place would be lost."""
+        rings, attached, flags, _ = self._socket.recvmsg(4096, _ONE_DESCRIPTOR, _LOOKING)
+        files = [file for _, _, data in attached for file in array("i", data)]
+        if not files and flags & socket.MSG_CTRUNC.value:
+            self._loop.remove_reader(self._socket)
+            self._loop.call_later(_LOOK_AGAIN_S, self._loop.add_reader, self._socket, self._hear)
+            raise BlockingIOError
+        for file in files:
+            self._adopt_overflow(file)
+        return bool(rings and self._socket.recv(len(rings)))
+
+    def _adopt_overflow(self, file: int) -> None:
+        """A runner that is a user's could send anything. Only a file in memory has seals, and it never blocks."""
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(file, _GET_SEALS)
+            if self.overflow is None:
+                self.overflow, self._overflow_start = file, os.lseek(file, 0, os.SEEK_CUR)
+                self.trim(self._acknowledged)
+                return
+        os.close(file)
+
+
+def _read(file: int, offset: int, stop: int | None = None) -> tuple[list[Report], int, bool]:
+    size = min(max((stop or os.fstat(file).st_size) - offset, 0), _READ_BYTES)
+    reports, used = frames.unpack(os.pread(file, size, offset), _REPORT)
+    if size == _READ_BYTES and not used:
+        raise ValueError("a report is larger than any may be")
+    return reports, offset + used, size == _READ_BYTES

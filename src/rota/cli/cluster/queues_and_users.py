@@ -1,0 +1,258 @@
+"""`rota queues` and `rota users`."""
+
+from typing import Any
+
+import click
+
+from rota.cli.arguments import given, stacked
+from rota.cli.printing import duration, json_option, moment, note, print_json, print_table, report, size
+from rota.client.api.client import Client
+from rota.errors import UsageError
+from rota.model.cluster.clouds import format_money
+from rota.model.cluster.queues import Placement, Policy
+from rota.model.cluster.users import Limits
+from rota.model.units import counted, parse_duration
+from rota.model.views import QueueView, UserView
+
+_name = click.argument("name")
+_expires = click.option(
+    "--expires", default="365d", metavar="DURATION", show_default=True, help="How long the token lasts."
+)
+_limit_options = stacked(
+    click.option("--max-cpus", metavar="N", help="The most CPUs that a user holds at once."),
+    click.option("--max-gpus", metavar="N", help="The most GPUs."),
+    click.option("--max-jobs", metavar="N", help="The most running jobs."),
+    click.option("--ban/--unban", "banned", default=None, help="Refuse new jobs, or take them."),
+)
+_queue_options = stacked(
+    click.option("--policy", type=click.Choice([p.value for p in Policy], False), help="Whose turn it is."),
+    click.option(
+        "--placement",
+        type=click.Choice([p.value for p in Placement], False),
+        help="Use the least or the most loaded node.",
+    ),
+    click.option("--default-mem", metavar="SIZE", help="For a job that gives no --mem."),
+    click.option("--default-time", metavar="DURATION", help="For a job that gives no --time."),
+    click.option(
+        "--max-time", metavar="DURATION", help="The longest --time; also the default, if there is no other."
+    ),
+    click.option(
+        "--max-detached", metavar="DURATION", help="Cancel a shell that has been detached this long."
+    ),
+    click.option(
+        "--allow-alone/--no-allow-alone", default=None, help="Let any user's job have the queue to itself."
+    ),
+    _limit_options,
+    json_option,
+)
+_user_options = stacked(
+    click.option(
+        "--admin/--no-admin", default=None, help="An admin changes queues, users, nodes and any job."
+    ),
+    click.option("--weight", metavar="N", help="Their share, relative to the usual 1."),
+    click.option(
+        "--budget", metavar="AMOUNT", help="The most that their cloud machines may cost in a month."
+    ),
+    click.option("--queue", help="Set the limits for this queue, not for all queues together."),
+    _limit_options,
+    json_option,
+)
+
+
+def _describe(limits: Limits) -> str:
+    amounts = (limits.max_cpus, "CPU"), (limits.max_gpus, "GPU"), (limits.max_jobs, "job")
+    parts = [counted(most, noun) for most, noun in amounts if most is not None]
+    return ", ".join(parts + ([] if limits.banned is None else ["banned" if limits.banned else "not banned"]))
+
+
+def _changes(options: dict[str, Any]) -> Any:
+    if not given(options).keys() - {"queue"}:
+        raise UsageError("there is nothing to set", "--help lists what can be")
+    return _limits_only_where_they_differ(given(options))
+
+
+def _limits_only_where_they_differ(changes: dict[str, Any]) -> Any:
+    """Only a user's place in one queue needs to say "not banned", to overrule the queue's ban."""
+    return (
+        changes | {"banned": None} if changes.get("banned") is False and "queue" not in changes else changes
+    )
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@click.pass_context
+def queues(context: click.Context, as_json: bool) -> None:
+    """List the queues; the subcommands, which are for admins, change them.
+
+    A queue's limits hold for each of its users. `rota nodes set --queue` gives it nodes.
+    """
+    if context.invoked_subcommand:
+        return
+    found = Client().queues()
+    if as_json:
+        print_json(found)
+        return
+    header = ("NAME", "STATE", "POLICY", "NODES", "CPUS", "GPUS", "RUNNING", "WAITING")
+    print_table([(*header, "DEFAULTS", "LONGEST", "EACH USER"), *map(_queue_row, found)])
+
+
+def _queue_row(queue: QueueView) -> tuple[object, ...]:
+    held = queue.held
+    return (
+        *(
+            queue.name,
+            "closed" if queue.closed else "open",
+            f"{queue.policy}, {queue.placement}",
+            queue.nodes,
+        ),
+        *(f"{held.cpus}/{queue.cpus}", f"{held.gpus:g}/{queue.gpus}", held.running_jobs, held.waiting_jobs),
+        ", ".join(filter(None, [size(queue.default_memory_bytes), duration(queue.default_time_s)])) or None,
+        duration(queue.max_time_s),
+        _describe(queue.limits) or None,
+    )
+
+
+@queues.command("add")
+@_name
+@_queue_options
+def add_queue(name: str, as_json: bool, **options: Any) -> None:
+    """Create a queue."""
+    queue = Client().add_queue(name, **_limits_only_where_they_differ(given(options)))
+    report(queue, f"added queue {name}; `rota nodes set NODE --queue {name}` gives it a node", as_json)
+
+
+@queues.command("set")
+@_name
+@_queue_options
+def set_queue(name: str, as_json: bool, **options: Any) -> None:
+    """Change a queue. The word none clears a value."""
+    report(Client().set_queue(name, **_changes(options)), f"changed queue {name}", as_json)
+
+
+@queues.command()
+@_name
+@json_option
+def close(name: str, as_json: bool) -> None:
+    """Refuse new jobs. Those that the queue has go on."""
+    report(Client().set_queue(name, closed=True), f"closed queue {name}", as_json)
+
+
+@queues.command("open")
+@_name
+@json_option
+def open_(name: str, as_json: bool) -> None:
+    """Take new jobs again."""
+    report(Client().set_queue(name, closed=False), f"opened queue {name}", as_json)
+
+
+@queues.command()
+@_name
+@json_option
+def rm(name: str, as_json: bool) -> None:
+    """Delete a queue that has no node and no unfinished job."""
+    Client().remove_queue(name)
+    report(name, f"deleted queue {name}", as_json)
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@click.pass_context
+def users(context: click.Context, as_json: bool) -> None:
+    """List the users and what they hold; the subcommands change them.
+
+    USAGE is in CPU hours, decayed as fair share sees it. An account on the server's machine needs no adding.
+    """
+    if context.invoked_subcommand:
+        return
+    found = Client().users()
+    if as_json:
+        print_json(found)
+        return
+    header = ("NAME", "ROLE", "WEIGHT", "USAGE", "CPUS", "GPUS", "RUNNING", "WAITING", "LIMITS")
+    print_table([header, *map(_user_row, found)])
+
+
+def _user_row(user: UserView) -> tuple[object, ...]:
+    held = user.held
+    limits = [
+        _describe(user.limits),
+        *(f"in {name}: {_describe(own)}" for name, own in user.in_queues.items()),
+        user.budget is not None and f"{format_money(user.spent)} spent of {format_money(user.budget)}",
+    ]
+    return (
+        *(user.name, "admin" if user.admin else "user", f"{user.weight:g}", f"{user.usage_cpu_hours:,.2f}"),
+        *(held.cpus, f"{held.gpus:g}", held.running_jobs, held.waiting_jobs),
+        "; ".join(limit for limit in limits if limit) or None,
+    )
+
+
+@users.command("add")
+@_name
+@_expires
+@_user_options
+def add_user(name: str, expires: str, as_json: bool, **options: Any) -> None:
+    """Add a user, and print the token for their `rota login`.
+
+    On nodes whose agent is root, their tasks run as the Unix account of this name.
+    """
+    parse_duration(expires)
+    client = Client()
+    client.add_user(name, **_limits_only_where_they_differ(given(options)))
+    _print_token(client, name, expires, as_json)
+
+
+@users.command()
+@_name
+@_expires
+@json_option
+def token(name: str, expires: str, as_json: bool) -> None:
+    """Print another token for a user."""
+    _print_token(Client(), name, expires, as_json)
+
+
+def _print_token(client: Client, name: str, expires: str, as_json: bool) -> None:
+    made = client.login_token(expires=expires, user=name)
+    if as_json:
+        print_json({"user": name, "token": made})
+    else:
+        click.echo(made)
+        note(f"{name} logs in with `rota login TOKEN`; it is shown only now, and lasts for up to {expires}")
+
+
+@users.command("set")
+@_name
+@_user_options
+def set_user(name: str, as_json: bool, **options: Any) -> None:
+    """Change a user's role, weight, budget or limits. The word none clears a limit."""
+    report(Client().set_user(name, **_changes(options)), f"changed user {name}", as_json)
+
+
+@users.command()
+@click.argument("name", required=False)
+@json_option
+def tokens(name: str | None, as_json: bool) -> None:
+    """List your tokens, or another user's."""
+    found = Client().tokens(name)
+    if as_json:
+        print_json(found)
+    elif found:
+        rows = ((token.id, token.kind, moment(token.created_at), moment(token.expires_at)) for token in found)
+        print_table([("ID", "KIND", "MADE", "EXPIRES"), *rows])
+    else:
+        note("there are none")
+
+
+@users.command()
+@_name
+@click.argument("ids", metavar="[ID]...", nargs=-1)
+@json_option
+def revoke(name: str, ids: tuple[str, ...], as_json: bool) -> None:
+    """Revoke some or all of a user's tokens, and all that were made with them. Their connections close.
+
+    Their jobs and nodes go on, and an account on the server's machine needs no token: see `set --ban`.
+    """
+    count = Client().revoke(name, ids)
+    report({"revoked": count}, f"revoked {counted(count, 'token')} of {name}", as_json)
+
+
+COMMANDS = [queues, users]

@@ -1,0 +1,186 @@
+"""`rota cancel`, `retry`, `requeue`, `hold`, `release`, `renew` and `alter`."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import click
+
+from rota.cli.arguments import given, many_jobs, proxy_options, wish_options
+from rota.cli.printing import json_option, moment, note, note_error, print_json
+from rota.client.api.client import Client, Target
+from rota.client.transport import own_task
+from rota.errors import NotFoundError, RefusedError, UsageError
+from rota.model.units import counted
+
+_STOPPING_S = 10
+
+
+@contextlib.contextmanager
+def _noting_refusal() -> Iterator[None]:
+    try:
+        yield
+    except (NotFoundError, RefusedError) as error:
+        note_error(error)
+
+
+def _for_each(
+    jobs: tuple[str, ...],
+    as_json: bool,
+    act: Callable[[Client, Target], str],
+    *,
+    until_ended: bool = False,
+    **naming: bool,
+) -> None:
+    """One job's refusal does not keep the others from their turn. `naming` is for `Client.resolve`."""
+    client, targets, done = Client(), [], []
+    for job in jobs:
+        with _noting_refusal():
+            targets.append(client.resolve(job, **naming))
+    for target in sorted(targets, key=lambda target: own_task.is_own(target.job, target.task)):
+        with _noting_refusal():
+            note(act(client, target))
+            done.append(target)
+    deadline = time.monotonic() + _STOPPING_S
+    for target in done if until_ended else ():
+        with contextlib.suppress(TimeoutError):
+            client._until_finished(target, deadline - time.monotonic())
+            continue
+        note(f"{target} is still being stopped; `rota wait {target}` waits for that")
+    if as_json:
+        print_json([client.show(target.job) for target in done])
+    sys.exit(int(len(done) < len(jobs)))
+
+
+@click.command()
+@many_jobs
+@json_option
+def cancel(jobs: tuple[str, ...], as_json: bool) -> None:
+    """Cancel jobs or tasks.
+
+    What runs gets SIGTERM, and SIGKILL a few seconds later. This returns when it is gone. A name that several
+    unfinished jobs have is refused.
+    """
+
+    def act(client: Client, target: Target) -> str:
+        state = (client.show(target.job) if target.task is None else client.task(str(target))).state
+        client.cancel(str(target))
+        return f"{target} had already finished: it is {state}" if state.finished else f"cancelled {target}"
+
+    _for_each(jobs, as_json, act, until_ended=True, unfinished=True, unique=True)
+
+
+@click.command()
+@many_jobs
+@click.option(
+    "--refresh/--no-refresh",
+    default=None,
+    help="Insist on the script and snapshot as they are now, or keep the stored ones.  [default: as they are now]",
+)
+@click.option("--cancelled", is_flag=True, help="Run cancelled tasks again too.")
+@json_option
+def retry(jobs: tuple[str, ...], refresh: bool | None, cancelled: bool, as_json: bool) -> None:
+    """Run the failed tasks of jobs again, with the code as it is now.
+
+    The jobs that were cancelled because one of these failed come back too. Retrying one of those retries the job
+    that it waited for.
+    """
+    by_chain: dict[int, int] = {}
+
+    def act(client: Client, target: Target) -> str:
+        count = by_chain.get(target.job)
+        if count is None:
+            counts = client._retry(target, refresh, cancelled)
+            count = counts.pop(target.job, 0)
+            by_chain.update(counts)
+        if not count:
+            return f"job {target.job} has nothing to retry"
+        return f"{counted(count, 'task')} of job {target.job} will run again"
+
+    _for_each(jobs, as_json, act)
+
+
+@click.command()
+@many_jobs
+@json_option
+def requeue(jobs: tuple[str, ...], as_json: bool) -> None:
+    """Stop running tasks, and let them wait again. That spends no retry."""
+
+    def act(client: Client, target: Target) -> str:
+        own_task.outlast(target.job, target.task)
+        return f"{counted(client.requeue(str(target)), 'task')} of job {target.job} will run again"
+
+    _for_each(jobs, as_json, act)
+
+
+@click.command()
+@many_jobs
+@json_option
+def hold(jobs: tuple[str, ...], as_json: bool) -> None:
+    """Start no more tasks of these jobs; running ones go on."""
+    _for_each(jobs, as_json, lambda client, target: f"holding job {client.hold(str(target)).id}")
+
+
+@click.command()
+@many_jobs
+@json_option
+def release(jobs: tuple[str, ...], as_json: bool) -> None:
+    """Let held jobs go on."""
+    _for_each(jobs, as_json, lambda client, target: f"released job {client.release(str(target)).id}")
+
+
+@click.command()
+@many_jobs
+@proxy_options
+@json_option
+def renew(jobs: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Send jobs' credentials again, and go on renewing them from this machine.
+
+    The command runs first if it is due. With --credential, these options replace the job's own.
+    """
+
+    def act(client: Client, target: Target) -> str:
+        job = client.renew(str(target), **options)
+        assert job.credential
+        return f"the credential of job {job.id} lasts until {moment(job.credential.expires_at)}"
+
+    _for_each(jobs, as_json, act)
+
+
+@click.command()
+@many_jobs
+@click.option("--priority", type=int, metavar="N", help="Higher goes first among its owner's jobs.")
+@click.option("--urgent/--no-urgent", default=None, help="Go ahead of everyone's jobs. For admins.")
+@click.option("--queue", help="Move to this queue.")
+@click.option("--cpus", type=int, metavar="N", help="CPUs for each task.")
+@click.option("--mem", metavar="SIZE", help="Memory for each task.")
+@click.option("--gpus", metavar="N", help="GPUs for each task.")
+@click.option("--gpu-mem", metavar="SIZE", help="GPU memory for each task.")
+@click.option("--time", metavar="DURATION", help="Time limit of each attempt.")
+@click.option("--exclusive/--no-exclusive", default=None, help="Give each task a whole node.")
+@click.option("--max-running", metavar="N", help="Run at most this many tasks at once.")
+@click.option("--node", multiple=True, metavar="PATTERN", help="Use only these nodes.")
+@click.option("--label", multiple=True, metavar="KEY[=VALUE]", help="Use only nodes with this label.")
+@click.option("--pool", metavar="NAME", help="Use only this pool's machines.")
+@click.option("--any-node", is_flag=True, help="Drop the --node, --label and --pool that it has.")
+@wish_options
+@json_option
+def alter(jobs: tuple[str, ...], any_node: bool, as_json: bool, **options: Any) -> None:
+    """Change the priority, queue, nodes or request of waiting jobs, or of failed ones for a retry.
+
+    Tasks that already run keep what they have. The word none clears a value, as in --time none.
+    """
+    changes: Any = ({"node": (), "label": (), "pool": None} if any_node else {}) | given(options)
+    if not changes:
+        raise UsageError("there is nothing to change", "`rota alter --help` lists what can be")
+
+    def act(client: Client, target: Target) -> str:
+        job = client.alter(str(target), **changes)
+        return f"altered job {job.id}; it is {job.state}" + (f": {job.message}" if job.message else "")
+
+    _for_each(jobs, as_json, act)
+
+
+COMMANDS = [cancel, retry, requeue, hold, release, renew, alter]

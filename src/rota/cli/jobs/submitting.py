@@ -1,0 +1,207 @@
+"""`rota run`, `submit`, `shell` and `attach`."""
+
+import os
+import sys
+from typing import Any
+
+import click
+
+from rota.cli.arguments import one_job
+from rota.cli.jobs import dry_run, following, job_options, outcomes
+from rota.cli.printing import INTERRUPTED, note, print_json
+from rota.client.api import interrupts
+from rota.client.api.client import Client, Target
+from rota.client.submit import drafts, script_directives
+from rota.client.terminal import piping
+from rota.errors import RefusedError, UsageError
+from rota.model.jobs import templates
+from rota.model.views import JobView
+
+_detach_key = click.option(
+    "--detach-key",
+    default="ctrl-]",
+    show_default=True,
+    metavar="KEY",
+    help="Leaves the job running; or none.",
+)
+
+
+@click.command(cls=job_options.TakesCommand, options_metavar="[OPTIONS] --")
+@click.option("--tag", is_flag=True, help="Start each line of output with its task's number.")
+@click.option("--pty", is_flag=True, help="Give the command a terminal, joined to this one.")
+@_detach_key
+@job_options.of_command
+def run(
+    words: tuple[str, ...],
+    dashes: bool,
+    dry_run: bool,
+    as_json: bool,
+    tag: bool,
+    pty: bool,
+    detach_key: str,
+    **options: Any,
+) -> None:
+    """Run a command, show its output, and exit as it does.
+
+    Ctrl-C cancels the job. Closing the terminal leaves it running, and `rota logs -f` picks it up again.
+    A job of one task reads what is piped in. With --json the tasks' output goes to stderr, and the finished
+    job to stdout.
+
+    \b
+        rota run --array 1-100 -- python simulate.py --seed {}
+        ls *.wav | rota run --each - -- flac {}
+        rota run --params grid.csv --retries 2 -- ./train --rate {rate}
+        rota run --gpus 1 --pty -- ipython
+    """
+    if not words:
+        raise UsageError("there is no command to run", "write it after --, as in: rota run -- hostname")
+    draft = _draft(words, not dashes and os.path.isfile(words[0]), options)
+    script_directives.stream_output(draft)
+    if dry_run:
+        _dry_run(draft, as_json)
+    elif pty:
+        _run_in_terminal(draft, detach_key, as_json)
+    else:
+        _run(draft, tag, as_json)
+
+
+@click.command(options_metavar="[OPTIONS]")
+@_detach_key
+@job_options.of_shell
+def shell(dry_run: bool, as_json: bool, detach_key: str, **options: Any) -> None:
+    """Open your shell on a node, as a job.
+
+    The detach key, a closed terminal or a broken link leaves it running, and `rota attach` returns to it.
+
+    \b
+        rota shell --cpus 4 --mem 16G --gpus 1 --time 2h
+    """
+    from rota.client.terminal import interactive
+
+    draft = _draft((interactive.own_shell(),), False, options | {"name": options["name"] or "shell"})
+    if dry_run:
+        _dry_run(draft, as_json)
+    else:
+        _run_in_terminal(draft, detach_key, as_json)
+
+
+@click.command()
+@one_job
+@_detach_key
+def attach(job: str, detach_key: str) -> None:
+    """Return to an interactive job of yours, and see its recent output.
+
+    A terminal that is still attached to it is let go.
+    """
+    client = Client()
+    view = client.show(client.resolve(job, unfinished=True).job)
+    if view.state.finished:
+        raise RefusedError(
+            f"job {view.id} has finished: it is {view.state}",
+            f"`rota logs {view.id}` may have its last output",
+        )
+    _attend(client, view, detach_key, is_own=False)
+
+
+def _run(draft: drafts.Draft, tag: bool, as_json: bool) -> None:
+    client, pass_input = Client(), piping.offer(draft)
+    job = _send(client, draft, cancel_if_interrupted=True)
+    try:
+        pass_input(client._connection, job.id)
+        following.follow(client, Target(job.id), job, tag=tag, all_to_stderr=as_json)
+    except KeyboardInterrupt:
+        note(interrupts.cancel(client._connection, job.id))
+        sys.exit(INTERRUPTED)
+    except BrokenPipeError:
+        note(f"the output was closed; job {job.id} goes on, and `rota cancel {job.id}` stops it")
+        raise
+    _conclude(client, job, as_json)
+
+
+def _run_in_terminal(draft: drafts.Draft, key: str, as_json: bool) -> None:
+    from rota.client.terminal import interactive
+
+    interactive.parse_key(key)
+    interactive.offer(draft)
+    client = Client()
+    _attend(client, _send(client, draft, cancel_if_interrupted=True), key, is_own=True, as_json=as_json)
+
+
+def _attend(client: Client, job: JobView, key: str, *, is_own: bool, as_json: bool = False) -> None:
+    from rota.client.terminal import interactive
+
+    if interactive.attend(client._connection, job.id, key, cancel_if_interrupted=is_own):
+        following.Lines(apart=False, tag=False).write(client.logs(job))  # what came too late to be relayed
+        _conclude(client, job, as_json)
+
+
+def _conclude(client: Client, job: JobView, as_json: bool) -> None:
+    try:
+        finished = client._bring_back(client.show(job))
+    except KeyboardInterrupt:
+        note(f"interrupted; job {job.id} has ended, and `rota fetch {job.id}` gets the rest of its files")
+        sys.exit(INTERRUPTED)
+    if as_json:
+        print_json(finished)
+    sys.exit(outcomes.report(client, Target(job.id), finished, also_success=sys.stderr.isatty()))
+
+
+@click.command(cls=job_options.TakesCommand)
+@job_options.of_command
+def submit(words: tuple[str, ...], dashes: bool, dry_run: bool, as_json: bool, **options: Any) -> None:
+    """Queue a script or a command, and print the job's id.
+
+    The script is copied now, so later edits do not change the job. Options go before it, and win over its
+    #SBATCH, #$, #PBS and #ROTA lines.
+
+    \b
+        rota submit --cpus 4 --mem 8G train.sh --epochs 10
+        rota submit --after train -- python plot.py
+        echo 'sort big.txt > sorted.txt' | rota submit
+    """
+    if not words and (dashes or sys.stdin.isatty()):
+        raise UsageError("there is nothing to run", "give a script, a command after --, or a script on stdin")
+    draft = _draft(words or ("-",), not dashes, options)
+    if dry_run:
+        _dry_run(draft, as_json)
+        return
+    job = _send(Client(), draft, cancel_if_interrupted=False)
+    if as_json:
+        print_json(job)
+    else:
+        click.echo(job.id)
+
+
+def _dry_run(draft: drafts.Draft, as_json: bool) -> None:
+    from rota.client.submit import dry_runs
+
+    dry_run.show(draft, as_json)
+    if not dry_runs.check(Client(), draft) and not as_json:
+        note("no cluster could be asked, so queues, nodes and limits were not checked")
+
+
+def _draft(words: tuple[str, ...], is_script: bool, options: dict[str, Any]) -> drafts.Draft:
+    if is_script:
+        options["script"], words = words[0], words[1:]
+    draft = script_directives.draft(words, job_options.typed(options))
+    for line in draft.meaning.notes if draft.meaning else ():
+        note(line)
+    used = templates.words([*words, *templates.variable_templates(draft.submission.work).values()])
+    if options.get("each") and not is_script and "" not in used and "ROTA_ITEM" not in str(words):
+        note("the command has no {}, so a task sees its line only as $ROTA_ITEM")
+    command = draft.command
+    unknown = used - templates.column_names(command.columns).keys()
+    for word in sorted(filter(str.isidentifier, unknown)) if command.columns else ():
+        note(f"{{{word}}} stays as it is: the columns are {', '.join(command.columns[:20])}")
+    return draft
+
+
+def _send(client: Client, draft: drafts.Draft, *, cancel_if_interrupted: bool) -> JobView:
+    try:
+        return client._send(draft)
+    except KeyboardInterrupt:
+        note(interrupts.after_submit(client._connection, draft, cancel_it=cancel_if_interrupted))
+        sys.exit(INTERRUPTED)
+
+
+COMMANDS = [run, submit, shell, attach]

@@ -1,0 +1,1 @@
+"""`rota.Client`, whose methods are in one module for each group."""

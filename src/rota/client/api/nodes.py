@@ -1,0 +1,72 @@
+"""What a client can do to nodes, and the tokens that let machines and people in."""
+
+import time
+from collections.abc import Iterable, Mapping
+
+from rota.client.notices import tell
+from rota.client.submit.drafts import node_patterns
+from rota.client.transport.connection import Connection
+from rota.model.cluster.nodes import Drain
+from rota.model.units import format_roughly, parse_duration
+from rota.model.views import NodeView
+from rota.wire import api
+from rota.wire.addresses import Kind, encode_token
+
+Nodes = str | Iterable[str]  # names, or patterns like ws[01-40] and gpu*
+_PAGE = 2_000
+
+_SKEW_S = 60  # between this clock and the server's
+
+
+class NodeVerbs:
+    """Each change gives the names of the nodes that it was made to."""
+
+    _connection: Connection
+
+    def nodes(self) -> list[NodeView]:
+        return self._connection.listing(
+            "/nodes", list[NodeView], lambda last: {"after": last.name if last else None}, page_size=_PAGE
+        )
+
+    def drain(self, nodes: Nodes, *, now: bool = False) -> list[str]:
+        """Start no more tasks there. With `now`, stop those that run and queue them again."""
+        return self._change(api.ChangeNodes(node_patterns(nodes), Drain.NOW if now else Drain.GENTLY))
+
+    def resume(self, nodes: Nodes) -> list[str]:
+        """End a drain, or a time on the bench."""
+        return self._change(api.ChangeNodes(node_patterns(nodes), Drain.NO))
+
+    def set_nodes(
+        self,
+        nodes: Nodes,
+        *,
+        cpus: int | None = None,
+        labels: Mapping[str, str | None] | None = None,
+        queue: str | None = None,
+    ) -> list[str]:
+        """0 CPUs goes back to what the agent offers, and a label of None is removed."""
+        return self._change(
+            api.ChangeNodes(node_patterns(nodes), cpus=cpus, labels=dict(labels or {}), queue=queue)
+        )
+
+    def remove_nodes(self, nodes: Nodes) -> list[str]:
+        """Forget the nodes, and revoke their credentials."""
+        return self._change(api.ChangeNodes(node_patterns(nodes), remove=True))
+
+    def join_token(self, *, expires: str = "24h", everyone: bool = False) -> str:
+        """A token for `rota agent`. Its nodes run only your jobs, unless it is for everyone's."""
+        return self._token("join", api.NewToken("join", parse_duration(expires), everyone))
+
+    def login_token(self, *, expires: str = "90d", user: str | None = None) -> str:
+        """A token for `rota login` or ROTA_TOKEN, which acts as you or, if an admin says so, as `user`."""
+        return self._token("login", api.NewToken("login", parse_duration(expires), user=user))
+
+    def _change(self, change: api.ChangeNodes) -> list[str]:
+        return self._connection.request("POST", "/nodes", list[str], body=change)
+
+    def _token(self, kind: Kind, asked: api.NewToken) -> str:
+        token = self._connection.request("POST", "/tokens", api.Token, body=asked)
+        if token.expires_at and token.expires_at < time.time() + (asked.expires_s or 0) - _SKEW_S:
+            left = format_roughly(max(token.expires_at - time.time(), 0))
+            tell(f"this token expires in about {left}, together with the one that you are logged in with")
+        return encode_token(kind, token.address)

@@ -1,0 +1,220 @@
+"""What a client can do to pools."""
+
+import hashlib
+import json
+import math
+import os
+import re
+import tempfile
+import time
+from collections.abc import Generator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rota.client.transport.connection import Connection
+from rota.errors import NotFoundError, RefusedError, UsageError
+from rota.model.cluster.clouds import Ban
+from rota.model.cluster.pools import COMING, KINDS, Stage, check_pool_name
+from rota.model.jobs.job import Request
+from rota.model.views import MachineView, PoolView
+from rota.wire import api
+
+if TYPE_CHECKING:
+    from rota.client.api.client import Client
+
+On = str | Mapping[str, Any]  # a pool, a kind, "KIND:KEY=VALUE,...", or a table as in rota.toml
+_AGENT_BYTES = 256 << 20
+_ON_REQUEST = {"on_request": True, "idle_timeout": "20s"}
+_LOOK_S = 0.1
+_TASK_S = 60
+# The step that a machine has passed once it has reached each stage.
+_STEPS = {Stage.ASKED: "list", Stage.QUEUED: "launch", Stage.BOOTING: "start", Stage.UP: "join"}
+
+
+class Step(NamedTuple):
+    name: str  # list, launch, start, join, run or stop
+    passed: bool | None  # None while it is waited for
+    message: str
+
+
+class PoolVerbs:
+    _connection: Connection
+
+    def pools(self) -> list[PoolView]:
+        return self._connection.request("GET", "/pools", list[PoolView])
+
+    def add_pool(self, name: str, /, **settings: Any) -> PoolView:
+        """The settings are those of rota.toml. For the server's own account."""
+        return self._connection.request("POST", _path(name), PoolView, body=api.AddPool(_plain(settings)))
+
+    def remove_pool(self, name: str) -> None:
+        """Its machines finish their tasks first."""
+        self._connection.request("DELETE", _path(name), type(None))
+
+    def pause_pool(self, name: str) -> PoolView:
+        """Start no more machines. Those that it has stay while they are used."""
+        return self._connection.request("POST", f"{_path(name)}/pause", PoolView)
+
+    def resume_pool(self, name: str) -> PoolView:
+        """End a pause, also one after failures."""
+        return self._connection.request("POST", f"{_path(name)}/resume", PoolView)
+
+    def bans(self, pool: str | None = None, subject: str | None = None) -> list[Ban]:
+        """The images and instance types that clouds do not boot for now, because they have failed."""
+        if not (chosen := [each for each in self.pools() if pool in (None, each.spec.name)]) and pool:
+            raise NotFoundError(f"there is no pool {pool[:100]!r}", "`rota pools` lists them")
+        return [ban for each in chosen for ban in each.bans if ban.is_about(subject)]
+
+    def clear_bans(self, pool: str | None = None, subject: str | None = None) -> list[Ban]:
+        """Those of one pool, of one image or instance type, or all. Gives those that were lifted."""
+        return self._connection.request("POST", "/bans/clear", list[Ban], body=api.ClearBans(pool, subject))
+
+    def reload_pools(self) -> list[PoolView]:
+        """Read the pools in the server's rota.toml again."""
+        return self._connection.request("POST", "/pools", list[PoolView])
+
+
+def trial(client: "Client", name: str) -> Generator[Step]:
+    """Start one machine, run a task on it and give it back. The machine goes however this ends."""
+    connection = client._connection
+    machine = connection.request("POST", f"{_path(name)}/machines", MachineView, {"key": os.urandom(8).hex()})
+    path = f"/machines/{machine.id}"
+
+    def look() -> MachineView:
+        time.sleep(_LOOK_S)
+        return connection.request("GET", path, MachineView, resuming=True)
+
+    try:
+        for stage, step in _STEPS.items():
+            said = ""
+            while not _has_reached(machine := look(), stage):
+                if machine.stage not in COMING:
+                    deadline = time.monotonic() + 30  # its last words come when it has gone
+                    while machine.stage is Stage.STOPPING and time.monotonic() < deadline:
+                        machine = look()
+                    yield Step(step, False, machine.failure or f"{machine.node} was stopped")
+                    return
+                if machine.message != said:
+                    yield Step(step, None, said := machine.message)
+            yield Step(step, True, {"launch": machine.engine_id or "", "join": machine.node}.get(step, ""))
+        if not any(pool.spec.name == name and pool.spec.demand for pool in client.pools()):
+            yield _run_a_task(client, name, machine.node)
+    finally:
+        connection.request("DELETE", path, type(None))
+    deadline = time.monotonic() + 120
+    while look().stage is not Stage.GONE and time.monotonic() < deadline:
+        pass
+    gone = look().stage is Stage.GONE
+    yield Step("stop", gone, "" if gone else "the engine still lists it; the server's log says more")
+
+
+def _has_reached(machine: MachineView, stage: Stage) -> bool:
+    return list(Stage).index(machine.reached) >= list(Stage).index(stage)
+
+
+def _run_a_task(client: "Client", pool: str, node: str) -> Step:
+    with tempfile.TemporaryDirectory() as empty:
+        try:
+            job = client.submit(
+                ["uname", "-n"], name="pool-test", cwd=empty, pool=pool, node=node, urgent=True
+            )
+        except RefusedError as error:
+            return Step("run", False, str(error))
+        try:
+            done = client.wait(job, _TASK_S)
+        except TimeoutError:
+            return Step("run", False, client.show(job).message or "it did not end")
+        finally:
+            client.cancel(job)
+    if done.tasks.succeeded:
+        return Step("run", True, f"on {client.output(job).strip()}")
+    return Step("run", False, done.failures[0].message if done.failures else done.message or done.state)
+
+
+def parse_settings(words: list[str]) -> dict[str, Any]:
+    """KEY=VALUE. A value is text, unless it starts like a list or a table in TOML. A repeated key makes a list."""
+    values: dict[str, list[Any]] = {}
+    for word in words:
+        key, equals, text = (part.strip() for part in word.partition("="))
+        if not key or not equals:
+            raise UsageError(f"{word[:60]!r} is not a setting", "write it like partition=gpu")
+        values.setdefault(key.replace("-", "_"), []).append(
+            _toml(key, text) if text[:1] in ("[", "{") else text
+        )
+    return {key: given[0] if len(given) == 1 else given for key, given in values.items()}
+
+
+def _toml(key: str, text: str) -> Any:
+    import tomllib
+
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(
+            f"the value of {key} is not valid TOML: {error}", 'quote texts, as in ["-q", "x"]'
+        ) from None
+
+
+def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Paths and the like become text."""
+    return dict(json.loads(json.dumps(dict(settings), default=str)))
+
+
+def parse_on(on: On) -> dict[str, Any]:
+    if isinstance(on, Mapping) and "kind" in on:
+        return _plain(on)
+    if not isinstance(on, str):
+        raise UsageError(f"on is a pool, a kind, or a table with a kind, not {on!r}")
+    kind, _, rest = on.partition(":")
+    # Only before another KEY=, so that partition=a,b stays whole.
+    return parse_settings(re.split(r",(?=\s*[a-z_-]+\s*=)", rest) if rest else []) | {"kind": kind.strip()}
+
+
+def pool_for(connection: Connection, settings: dict[str, Any], request: Request) -> str:
+    """The pool that `on` means: one that is there, or else one that is made now in the shape of the request."""
+    kind = str(settings.get("kind", ""))
+    if len(settings) == 1:
+        specs = [
+            view.spec
+            for view in connection.request("GET", "/pools", list[PoolView])
+            if view.state != "removed"
+        ]
+        of_kind = [spec.name for spec in specs if spec.kind == kind.lower() and not spec.on_request]
+        if any(spec.name == kind for spec in specs):
+            return kind
+        if len(of_kind) > 1:
+            raise RefusedError(f"several pools are of that kind: {', '.join(of_kind)}", "name one")
+        if of_kind:
+            return of_kind[0]
+    if kind.lower() == "ssh":
+        raise UsageError("SSH hosts need no pool", "name them with --hosts")
+    if kind.lower() not in KINDS:
+        raise NotFoundError(
+            f"{kind[:40]!r} is neither a pool nor a kind of one", f"the kinds are {', '.join(KINDS)}"
+        )
+    settings = {
+        **(_ON_REQUEST if kind.lower() == "ec2" else _shaped_for(request)),
+        **settings,
+        "kind": kind.lower(),
+    }
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()
+    name = f"{kind.lower()}-{digest[:4]}"
+    connection.request("POST", _path(name), PoolView, body=api.AddPool(settings))
+    return name
+
+
+def _shaped_for(request: Request) -> dict[str, Any]:
+    """A machine for one task at a time fits any site that could run the task at all."""
+    settings: dict[str, Any] = {"cpus": request.cpus, **_ON_REQUEST}
+    if request.memory_bytes:
+        settings["mem"] = f"{request.memory_bytes + _AGENT_BYTES}B"
+    if request.wants_gpus:
+        settings["gpus"] = math.ceil(request.gpus or 1)
+    if request.time_s:
+        minutes = math.ceil(request.time_s / 60)
+        settings["lifetime"] = f"{minutes + min(max(minutes, 3), 15)}m"
+    return settings
+
+
+def _path(name: str) -> str:
+    check_pool_name(name)
+    return f"/pools/{name}"

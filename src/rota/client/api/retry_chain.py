@@ -1,0 +1,211 @@
+"""Retrying a chain of jobs with their code as it is now, and saying which code will run."""
+
+import contextlib
+import dataclasses
+import os
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from rota.client.api import change_options
+from rota.client.background import task_credentials
+from rota.client.notices import tell
+from rota.client.submit import scripts, sending
+from rota.client.transport.connection import Connection
+from rota.errors import RefusedError, UsageError
+from rota.model.files.snapshots import Snapshot
+from rota.model.jobs.task_spec import Packages, Script
+from rota.model.units import counted
+from rota.model.version import PYTHON_VERSION
+from rota.model.views import JobDetail
+from rota.wire import api
+from rota.wire.retries import ChainRetry, Code, Plan, Step
+
+if TYPE_CHECKING:
+    from rota.directives.meaning import Meaning
+
+# What an option is once its directive has been deleted, if not None.
+_DEFAULTS = {"cpus": 1, "priority": 0, "queue": "default", "exclusive": False, "urgent": False}
+_LIMITS = {"memory_bytes": "mem", "time_s": "time"}
+
+
+def retry(
+    connection: Connection, job_id: int, task: int | None, *, refresh: bool | None, cancelled: bool
+) -> dict[int, int]:
+    """Gives the number of tasks that run again, for each job that has some."""
+    owner = _show(connection, job_id).owner  # of the whole chain
+    old_because = "that was asked for" if refresh is False else None
+    if refresh is not False and owner != connection.whoami():  # they would get whatever their paths name here
+        old_because = f"only {owner} can refresh the code of job {job_id}"
+        if refresh:
+            raise RefusedError(old_because)
+    path = f"/jobs/{job_id}/retry"
+    plan = connection.request("GET", path, Plan, {"task": task, "cancelled": cancelled})
+    if not plan.steps:
+        return {}
+    code, notes = {}, []
+    for step in plan.steps:
+        job = _show(connection, step.job)
+        if job.id != job_id:
+            notes.append(
+                f"job {job.id} ({job.name}) of its chain runs {counted(step.tasks, 'task')} again too"
+            )
+        if not old_because:
+            with _offering_old_code():
+                code[job.id] = _code(connection, job, step, notes, insist=bool(refresh))
+        elif step.script or job.command is None or job.snapshot_bytes is not None:
+            notes.append(f"job {job.id} runs the stored copy of its code: {old_because}")
+    asked = ChainRetry(os.urandom(16).hex(), task, cancelled, code=code)
+    count = connection.request("POST", path, int, body=asked)
+    notes += (f"job {key} stays cancelled: it also needs job {other}" for key, other in plan.blocked.items())
+    for note in dict.fromkeys(notes):  # snapshots of one directory say the same
+        tell(note)
+    for step in plan.steps:
+        job = _show(connection, step.job)
+        task_credentials.keep_again(connection, job)
+        sending.borrow_again(connection, job)
+    return {step.job: step.tasks for step in plan.steps} | {job_id: count}
+
+
+@contextlib.contextmanager
+def _offering_old_code() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        hints = filter(None, [error.hint, "--no-refresh runs the code as it was"])
+        raise UsageError(error.message, "; ".join(hints)) from None
+
+
+def _show(connection: Connection, job_id: int) -> JobDetail:
+    return connection.request("GET", f"/jobs/{job_id}", JobDetail)
+
+
+def _code(connection: Connection, job: JobDetail, step: Step, notes: list[str], *, insist: bool) -> Code:
+    """What cannot be taken anew stays as it was, or with `insist` is refused."""
+
+    def keep(what: str, why: str) -> None:
+        if insist:
+            raise RefusedError(
+                f"the {what} of job {job.id} cannot be refreshed: {why}", "retry without --refresh"
+            )
+        notes.append(f"job {job.id} runs the stored copy of its {what}: {why}")
+
+    has_snapshot = job.snapshot_bytes is not None
+    code, taken = Code(), []
+    if script := step.script:
+        if not script.path or script.path.startswith(("/dev/stdin", "/dev/fd/", "/proc/")):
+            keep("script", "it came from standard input")
+        elif not os.path.isfile(script.path):
+            keep("script", f"it is no longer at {script.path}")
+        else:
+            code = _script_now(connection, job, script, step.packages, notes)
+            taken.append(os.path.basename(script.path) + (" (changed)" if code.script else " (unchanged)"))
+    if has_snapshot and not os.path.isdir(job.cwd):
+        keep("directory", f"it is no longer at {job.cwd}")
+    elif has_snapshot:
+        code = replace(code, snapshot=_snapshot_now(connection, job, script, notes))
+        taken.append(f"a new snapshot of {job.cwd}")
+    if job.command is None and any(map(os.path.isdir, job.python_path)):
+        from rota.client.pickling import module_sources
+
+        digest, data = module_sources.in_directories(job.python_path)
+        connection.put_blob(digest, [data])
+        code = replace(code, modules=digest)
+        taken.append("your modules")
+    if taken:
+        rest = f", also for its {counted(job.tasks.waiting, 'waiting task')}" * bool(job.tasks.waiting)
+        notes.append(f"job {job.id} takes the code as it is now{rest}: {' and '.join(taken)}")
+    return code
+
+
+def _snapshot_now(
+    connection: Connection, job: JobDetail, script: Script | None, notes: list[str]
+) -> Snapshot:
+    """After the job's own files have landed, so that its tasks go on from what the directory now has."""
+    from rota.client.files import fetching, snapshots
+
+    fetching.deliver(connection, job)
+    modules = job.python_path or sending.script_path(script)
+    program = sys.executable if job.command is None else sending.program_of(script, job.command)
+    contents = dataclasses.replace(
+        snapshots.contents_for(job.cwd, job.send, modules, program, frozen=job.frozen),
+        resumed=connection.request("GET", f"/jobs/{job.id}/files/unfinished", list[str]),
+        leaves_data=job.frozen and not job.farm,
+    )
+    return sending.send_snapshot(connection, job.cwd, contents, notes.append)
+
+
+def _script_now(
+    connection: Connection, job: JobDetail, stored: Script, packages: Packages | None, notes: list[str]
+) -> Code:
+    assert stored.path
+    script, text = scripts.read_script(stored.path)
+    if script.blob == stored.blob:
+        return Code()
+    connection.put_blob(script.blob, [text])
+    if not (script.interpreter and stored.interpreter):  # a compiled program asks for nothing
+        return Code(script)
+    old_text = connection.get_blob(job.id, stored.blob)
+    if not text.startswith(b"#!") and not old_text.startswith(b"#!"):
+        script = replace(script, interpreter=stored.interpreter)  # the submitter's Python, not this one
+    code = Code(script)
+    declared, was_declared = (
+        scripts.declared_packages(script, text),
+        scripts.declared_packages(stored, old_text),
+    )
+    if declared and declared != was_declared:
+        own = was_declared[0] if was_declared else []
+        others = [name for name in (packages.requirements if packages else ()) if name not in own]
+        code = replace(code, packages=Packages(declared[1] or PYTHON_VERSION, (*declared[0], *others)))
+    if _comments(text) == _comments(old_text):
+        return code
+    return _with_directives(code, job, old_text, text, notes)
+
+
+def _comments(text: bytes) -> list[bytes]:
+    return [line for line in text.splitlines() if line.lstrip().startswith(b"#")]
+
+
+def _with_directives(code: Code, job: JobDetail, old_text: bytes, text: bytes, notes: list[str]) -> Code:
+    """Only what the edit has changed counts, so other options from the command line or `rota alter` stay."""
+    from rota.directives import reading
+
+    old, new = old_text.decode(errors="replace"), text.decode(errors="replace")
+    dialect = job.foreign.dialect if job.foreign else "rota" if reading.dialects_in(old) else None
+    was, now = (reading.read(each, job.script, dialect).settle(None, []) for each in (old, new))
+    changed = _differences(was.options, now.options)
+    if was.unlimited != now.unlimited:  # as --mem=0 asks
+        code = replace(code, unlimited=tuple(now.unlimited))
+        for part in {*was.unlimited} ^ {*now.unlimited}:
+            changed.setdefault(_LIMITS[part], None)
+    alterable = changed.keys() & change_options.AlterOptions.__annotations__.keys()
+    if asked := {name: changed[name] or _DEFAULTS.get(name) for name in sorted(alterable)}:
+        code = replace(code, terms=change_options.request(api.Alter, asked, change_options.AlterOptions))
+        notes.append(f"job {job.id} takes the script's new request for {', '.join(map(_flag, asked))}")
+    fixed = [*map(_flag, sorted(changed.keys() - alterable)), *_other_differences(was, now)]
+    if fixed:
+        notes.append(
+            f"job {job.id} keeps what it was submitted with for {', '.join(fixed)}; only a new job changes that"
+        )
+    return replace(code, variables=_differences(was.variables, now.variables)) if job.foreign else code
+
+
+def _other_differences(was: "Meaning", now: "Meaning") -> list[str]:
+    parts = {
+        "its files, shell and signals": was.foreign != now.foreign,
+        "its nodes": (was.nodes, was.avoided) != (now.nodes, now.avoided),
+        "its GPUs": was.every_gpu != now.every_gpu,
+        "its variables": was.overrides != now.overrides,
+        "its dependencies": was.after_unfinished != now.after_unfinished,
+    }
+    return [part for part, differs in parts.items() if differs]
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    return {name: new.get(name) for name in old | new if old.get(name) != new.get(name)}
+
+
+def _flag(option: str) -> str:
+    return "--" + option.replace("_", "-")

@@ -1,0 +1,153 @@
+"""A job's proxy on its submitter's side: the options, and starting the keeper that renews it.
+
+The file's name and the command stay on this machine, under a key that the server holds. So the server can
+neither run the command nor choose one for `rota renew` to run.
+"""
+
+import contextlib
+import hashlib
+import os
+import subprocess
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypedDict
+
+import msgspec
+
+from rota.client.notices import tell
+from rota.client.transport.connection import Connection
+from rota.errors import DeniedError, RefusedError, RotaError, UsageError
+from rota.host import locks
+from rota.host.home import host_name, local_directory, write_secret
+from rota.host.launch import python_command
+from rota.model.jobs.task_credentials import Source, check_key
+from rota.model.units import parse_duration
+from rota.model.views import JobDetail
+from rota.wire.addresses import Address
+from rota.wire.api import Renewal
+
+
+class ProxyOptions(TypedDict, total=False):
+    credential: str | os.PathLike[str] | None
+    renew: str | None
+    credential_lifetime: str | timedelta | None
+
+
+class Orders(msgspec.Struct, frozen=True):
+    """What a keeper reads on its standard input."""
+
+    source: Source
+    home: str | None  # of the cluster, or else
+    address: Address
+
+
+def source_of(options: ProxyOptions) -> Source | None:
+    path, command, lifetime = map(dict[str, Any](options).get, ProxyOptions.__annotations__)
+    if path is None:
+        if command is not None or lifetime is not None:
+            raise UsageError("--renew and --credential-lifetime are for a --credential, and there is none")
+        return None
+    if command is not None and not (isinstance(command, str) and command.strip() and "\0" not in command):
+        raise UsageError(f"--renew takes a command for the shell, not {command!r}")
+    source = Source(
+        os.path.abspath(os.path.expanduser(path)),
+        command,
+        None if lifetime is None else float(parse_duration(lifetime)),  # as it is read back, for the key
+        os.getcwd() if command else "/",
+    )
+    try:
+        key_of(source)
+    except UnicodeEncodeError:
+        raise UsageError("the credential's name or its command is not valid UTF-8") from None
+    return source
+
+
+def key_of(source: Source) -> str:
+    return hashlib.sha256(msgspec.json.encode([host_name(), source])).hexdigest()[:32]
+
+
+def keeper_lock(connection: Connection, source: Source) -> Path:
+    """One keeper serves all of a user's jobs with the same source, however many were submitted."""
+    address = connection.address
+    if connection.home:  # whose other endpoint may have a different name in each process
+        address = msgspec.structs.replace(address, endpoints=address.endpoints[:1])
+    cluster = hashlib.sha256(msgspec.json.encode(address)).hexdigest()
+    return local_directory() / f"renewer-{cluster[:12]}-{key_of(source)}.lock"
+
+
+def keep(connection: Connection, source: Source) -> None:
+    """Call this once the job is on the server, so that a keeper which is just leaving either sees it or is gone."""
+    try:
+        if not locks.is_held(lock := keeper_lock(connection, source)):
+            _remember(source)
+            _start_keeper(connection, source, lock.with_suffix(".log"))
+    except (OSError, RotaError) as error:
+        tell(f"nothing will renew {source.path} until `rota renew`: {error}")
+
+
+def keep_again(connection: Connection, job: JobDetail) -> None:
+    if job.credential and not job.state.finished and (source := _recall(job.credential.source)):
+        keep(connection, source)
+
+
+def renew(connection: Connection, job: JobDetail, options: ProxyOptions) -> None:
+    from rota.host.credential_renewal import Renewer, read_unexpired
+
+    if job.owner != connection.whoami():
+        raise DeniedError(f"only {job.owner} can renew the credential of job {job.id}")
+    if not job.credential or job.state.finished:
+        raise RefusedError(f"job {job.id} has {'finished' if job.credential else 'no credential'}")
+    if not (source := source_of(options) or _recall(job.credential.source)):
+        raise RefusedError(
+            f"this machine does not know where the credential of job {job.id} comes from",
+            "give --credential, and --renew if it has a command",
+        )
+    renewer = Renewer(source)
+    if source.renew:
+        renewer.look()
+    proxy = renewer.proxy if source.renew else read_unexpired(source)
+    if not proxy or proxy.expires_at <= time.time():
+        raise RefusedError(f"cannot renew the credential of job {job.id}: {renewer.trouble}")
+    if renewer.trouble:
+        tell(f"the credential was sent as it is: {renewer.trouble}")
+    asked = Renewal(key_of(source), proxy, renewer.trouble, job.id)
+    connection.request("POST", "/proxies", int, body=asked)
+    locks.stop_if_personal(keeper_lock(connection, source))  # the new one has this shell's environment
+    keep(connection, source)
+
+
+def _start_keeper(connection: Connection, source: Source, log_path: Path) -> None:
+    orders = Orders(source, str(connection.home.path) if connection.home else None, connection.address)
+    with log_path.open("wb") as log:
+        # It reads its orders and forks; only then does this return.
+        done = subprocess.run(
+            python_command("rota.client.background.credential_keeper"),
+            input=msgspec.json.encode(orders),
+            stdout=log,
+            stderr=log,
+            cwd="/",
+            start_new_session=True,
+        )
+    if done.returncode:
+        raise RefusedError(f"its keeper did not start, and {log_path} says why")
+
+
+def _record(key: str) -> Path:
+    import platformdirs
+
+    check_key(key)
+    return platformdirs.user_state_path("rota") / ".renewals" / key
+
+
+def _remember(source: Source) -> None:
+    with contextlib.suppress(OSError):  # `rota renew` then asks for the options
+        (path := _record(key_of(source))).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_secret(path, msgspec.json.encode(source))
+
+
+def _recall(key: str) -> Source | None:
+    try:
+        return msgspec.json.decode(_record(key).read_bytes(), type=Source)
+    except (OSError, msgspec.DecodeError):
+        return None

@@ -1,0 +1,1 @@
+"""`rota.Executor`, its futures, and its link to its job."""

@@ -1,0 +1,396 @@
+"""`rota.Executor`: a concurrent.futures.Executor whose calls are the tasks of one durable job."""
+
+import atexit
+import concurrent.futures
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import dataclass
+from datetime import timedelta
+from types import TracebackType
+from typing import Any, ParamSpec, Self, TypeVar, Unpack
+
+from msgspec.structs import replace
+
+from rota import inside
+from rota.client.api import interrupts
+from rota.client.api.client import Client
+from rota.client.executor.events import Event
+from rota.client.executor.futures import Future
+from rota.client.executor.node_control import Chooser, NodeRef, Nodes, Steering
+from rota.client.executor.session import Session
+from rota.client.executor.staged_files import Files, Provisions
+from rota.client.notices import tell
+from rota.client.pickling.call_context import CallContext
+from rota.client.pickling.serialize import Packer
+from rota.client.submit import drafts
+from rota.client.submit.drafts import FilePath, JobOptions, JobRef
+from rota.client.transport import logins
+from rota.client.transport.connection import Connection
+from rota.client.transport.personal_cluster import Private
+from rota.errors import DeniedError, RefusedError, RotaError, UsageError
+from rota.host.home import Home
+from rota.model.input_limits import MAX_CPUS, check_number
+from rota.model.jobs.node_setup import SentFile
+from rota.model.jobs.tasks import Blob, Value
+from rota.model.units import parse_duration
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@dataclass
+class _Pickled:
+    """The function of a `map`, pickled once for all its calls."""
+
+    value: Value
+    blobs: tuple[str, ...]
+    follows_directory: bool  # the program can write files between two of the calls
+
+    def __call__(self, *args: Any) -> Any:
+        raise NotImplementedError("only a worker calls it")
+
+
+@dataclass(eq=False)
+class _Life:
+    """What the end of the program must do about an Executor that may itself be gone by then."""
+
+    session: Session
+    attached: bool
+    waits_at_exit: bool
+    interrupted: bool = False
+
+    def interrupt(self) -> None:
+        if self.interrupted:
+            return
+        self.interrupted = True
+        connection, job = self.session.client._connection, self.session.job
+        said = interrupts.leave(str(job)) if self.attached else interrupts.cancel(connection, job)
+        self.session.abandon()
+        tell(said)
+
+    def end(self, finished: bool) -> None:
+        client = Client._over(self.session.client._connection.in_background())
+        try:
+            if finished:
+                client._bring_back(client.show(self.session.job))
+        except RotaError as error:
+            tell(f"the files of job {self.session.job} were not fetched: {error}")
+        finally:
+            if finished and client._connection.private:
+                _save_undelivered(client, self.session.job)
+            _end_private(client._connection)
+            _lives.discard(self)
+
+
+_lives: set[_Life] = set()
+
+
+class Executor(Steering, concurrent.futures.Executor):
+    """Runs calls on the cluster, each with the CPUs, memory and time that the options ask for.
+
+    `local=N` makes a private cluster with N CPUs, which ends with the Executor. `home` selects a cluster
+    as ROTA_HOME does. `setup(*setup_args)` runs in each worker before its first call, and `cleanup(*setup_args)`
+    after its last. `choose` is asked of each node whether and how to use it, and `on_event` hears what `events` gives.
+    """
+
+    _forks = False
+
+    def __init__(
+        self,
+        *,
+        local: int | None = None,
+        home: FilePath | None = None,
+        setup: Callable[..., object] | None = None,
+        cleanup: Callable[..., object] | None = None,
+        setup_args: Iterable[Any] | None = None,
+        files: Files | None = None,
+        choose: Chooser | None = None,
+        on_event: Callable[[Event], None] | None = None,
+        client_timeout: str | timedelta | None = None,
+        **options: Unpack[JobOptions],
+    ) -> None:
+        for name, given in {
+            "setup": setup,
+            "cleanup": cleanup,
+            "choose": choose,
+            "on_event": on_event,
+        }.items():
+            if not (given is None or callable(given)):
+                raise UsageError(f"{name} must be a function, not {type(given).__name__}")
+        if choose and options.get("cpus_on"):
+            raise UsageError("give only one of choose and cpus_on")
+        draft = drafts.of_calls(options)
+        provisions, work = Provisions(draft.blobs.__setitem__), draft.submission.work
+        # A forked job has only the files that it is sent.
+        context = None if self._forks else CallContext(frozen=options.get("snapshot") is True)
+        modules, settings = context.for_job(draft.blobs.__setitem__) if context else (None, b"")
+        program = replace(
+            work.program,
+            modules=modules,
+            settings=settings,
+            setup=provisions.pickled((setup, cleanup)) if setup or cleanup else None,
+            setup_args=provisions.arguments(setup_args),
+            cleans_up=cleanup is not None,
+            files=provisions.files(files),
+        )
+        draft.submission = replace(draft.submission, work=replace(work, program=program))
+        draft.change_terms(
+            where=replace(draft.submission.terms.where, chosen=choose is not None, forked=self._forks),
+            client_timeout_s=client_timeout and parse_duration(client_timeout),
+        )
+        if local is None:
+            connection = Connection(logins.locate(home))
+        else:
+            check_number("local", local, 1, MAX_CPUS)
+            if home is not None or any(map(options.get, ("hosts", "on", "pool"))):
+                raise UsageError(
+                    "a private cluster is this machine alone, so local goes with neither home nor hosts, on or pool"
+                )
+            connection = Connection(Home.locate(tempfile.mkdtemp(prefix="rota-")), Private(local))
+        client = Client._over(connection)
+        try:
+            job = client._send(draft)
+        except KeyboardInterrupt:
+            tell(interrupts.after_submit(connection, draft, cancel_it=True))
+            threading.Thread(target=_end_private, args=[connection], daemon=True).start()
+            raise
+        except Exception:
+            _end_private(connection)
+            raise
+        has_copies = draft.submission.work.snapshot is not None
+        self._begin(client, job.id, 0, context, attached=False, has_copies=has_copies, on_event=on_event)
+        if choose:
+            self._nodes.choose_with(choose)
+
+    @classmethod
+    def attach(cls, job: JobRef, *, home: FilePath | None = None, trust: bool = False) -> Self:
+        """Take up a job of calls, from any process. `futures` holds one for each of its calls.
+
+        Loading a result can run any code, so an admin needs `trust` for another user's job.
+        """
+        client = Client(home)
+        found = client.show(job)
+        if found.private:
+            raise DeniedError(
+                f"job {found.id} belongs to {found.owner}", "only its owner and admins may read it"
+            )
+        if not trust and found.owner != client.whoami():
+            raise RefusedError(
+                f"job {found.id} belongs to {found.owner}, whose results could run code as you",
+                "pass trust=True",
+            )
+        if found.command is not None:
+            raise RefusedError(
+                f"job {found.id} runs commands, not Python calls", f"see `rota logs {found.id}`"
+            )
+        if found.results_expired:
+            raise RefusedError(
+                f"the results of job {found.id} have been deleted",
+                "`rota rm` does that, or a keep_results in rota.toml",
+            )
+        executor = cls.__new__(cls)
+        context = None if cls._forks else CallContext()
+        has_copies = found.snapshot_bytes is not None and found.owner == client.whoami()
+        executor._begin(client, found.id, found.tasks.total, context, attached=True, has_copies=has_copies)
+        return executor
+
+    @property
+    def job(self) -> int:
+        """The job's id."""
+        return self._session.job
+
+    @property
+    def futures(self) -> list[Future[Any]]:
+        """After `attach`, the futures of the calls that the job had then, in the order of their submission."""
+        return self._session.inherited
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        """Queue a call. This returns before the server has it; `flush` waits for that."""
+        return self._submit(fn, args, kwargs)
+
+    def using(self, node: NodeRef | None = None, files: Files | None = None) -> "Using":
+        """For calls that may run only on this node, or that find these files in `rota.files()` while they run."""
+        return Using(
+            self, None if node is None else self._nodes.name_of(node), self._nodes.provisions.files(files)
+        )
+
+    def _submit(
+        self,
+        fn: Callable[..., T],
+        args: Any,
+        kwargs: Any,
+        node: str | None = None,
+        more: tuple[str, ...] = (),
+    ) -> Future[T]:
+        try:
+            function, needed = (fn.value, fn.blobs) if type(fn) is _Pickled else self._pickle(fn)
+            item, blobs = self._packer.arguments(args, kwargs)
+        except Exception as error:  # as with a process pool, only this call fails
+            self._session.check_open()
+            failed: Future[T] = Future()
+            failed.set_exception(error)
+            return failed
+        if type(fn) is not _Pickled or fn.follows_directory:
+            self._session.look_for_changes()
+        return self._session.add(function, item, needed + blobs + more, node)
+
+    def _pickle(self, fn: Callable[..., Any], *, for_map: bool = False) -> tuple[Value, tuple[str, ...]]:
+        """The function as a worker is to get it, and every blob that it needs."""
+        function, blobs = self._packer.function(fn, reused=for_map)
+        if type(function) is Blob:
+            blobs += (function.digest,)
+        if not self._context:
+            return function, blobs
+        function, more = self._context.around(function, self._session.add_blob, must_look=for_map)
+        return function, blobs + more
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+        progress: bool = False,
+    ) -> Iterator[T]:
+        """As in the standard library, but a long or endless input is read only some way ahead of the results.
+
+        `buffersize` says how many calls ahead, and `progress` shows a bar. `chunksize` is ignored, because
+        rota sizes batches by measuring.
+        """
+        from rota.client.executor.mapping import Map
+
+        is_lazy = buffersize is not None or not all(isinstance(each, Sized) for each in iterables)
+        function = _Pickled(*self._pickle(fn, for_map=True), is_lazy)
+        self._session.look_for_changes()
+        return Map(
+            self._session,
+            self.submit,
+            function,
+            iterables,
+            timeout_s=timeout,
+            buffersize=buffersize,
+            interrupt=self._life.interrupt,
+        ).start(progress=progress)
+
+    def flush(self) -> None:
+        """Wait until every call submitted so far is on the server's disk."""
+        self._session.flush()
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Take no more calls. Without `wait` the program may exit while they run, and `attach` later."""
+        self._session.close(cancel_unstarted=cancel_futures)
+        self._life.waits_at_exit = wait or bool(self._session.client._connection.private)
+        if wait:
+            _see_out(self._life)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        # asyncio.run turns Ctrl-C into the cancelling of its main task.
+        if isinstance(error, KeyboardInterrupt) or (
+            kind and kind.__module__ == "asyncio.exceptions" and not isinstance(error, Exception)
+        ):
+            self._life.interrupt()
+        else:
+            self.shutdown()
+
+    def _begin(
+        self,
+        client: Client,
+        job: int,
+        total: int,
+        context: CallContext | None,
+        *,
+        attached: bool,
+        has_copies: bool,
+        on_event: Callable[[Event], None] | None = None,
+    ) -> None:
+        sync = None
+        if has_copies:
+            from rota.client.files.directory_sync import DirectorySync
+
+            sync = DirectorySync(client._connection, job)
+        self._session = Session(client, job, total, sync)
+        self._nodes = Nodes(self._session)
+        self._session.at_end(self._nodes.end)
+        if on_event:
+            self._session.listen(on_event)
+        self._packer, self._context = Packer(self._session.add_blob), context
+        self._life = _Life(self._session, attached, waits_at_exit=not attached)
+        _lives.add(self._life)
+        weakref.finalize(self, self._session.close).atexit = False
+        self._session.start(self._life.end)
+
+
+@dataclass(frozen=True)
+class Using:
+    _executor: Executor
+    _node: str | None
+    _files: tuple[SentFile, ...]
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        if not self._files:
+            return self._executor._submit(fn, args, kwargs, self._node)
+        attached = [(file.name, file.blob, file.mode) for file in self._files]
+        blobs = tuple(file.blob for file in self._files)
+        return self._executor._submit(inside.with_files, (attached, fn, *args), kwargs, self._node, blobs)
+
+
+def _save_undelivered(client: Client, job: int) -> None:
+    """A private cluster is about to go, with all that it keeps."""
+    try:
+        if client.show(job).undelivered_files:
+            client.fetch(job, to=(directory := tempfile.mkdtemp(prefix="rota-files-")))
+            tell(f"the private cluster ends here, so the files of its calls are saved in {directory}")
+    except (RotaError, OSError) as error:
+        tell(f"the private cluster ends here, and files that its calls wrote may be lost: {error}")
+
+
+def _end_private(connection: Connection) -> None:
+    if connection.private and connection.home:
+        with contextlib.suppress(RotaError):
+            connection.go_down(cancel=True)
+        shutil.rmtree(connection.home.path, ignore_errors=True)
+
+
+def _see_out(life: _Life) -> None:
+    try:
+        life.session.close()
+        if life.waits_at_exit:
+            life.session.join()
+        else:
+            life.session.flush()
+    except KeyboardInterrupt:
+        life.interrupt()
+        raise
+
+
+@atexit.register
+def _at_exit() -> None:
+    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1")
+    for life in list(_lives):
+        if interrupted or life.interrupted:
+            life.interrupt()
+            continue
+        try:
+            _see_out(life)
+        except KeyboardInterrupt:
+            interrupted = True
+        except RotaError as error:
+            tell(f"some calls of job {life.session.job} were not submitted: {error}")
+
+
+def _after_fork() -> None:
+    while _lives:
+        _lives.pop().session.disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,84 @@
+"""The future of one call."""
+
+import concurrent.futures
+import contextlib
+import logging
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from rota.client.executor.session import Session
+
+T = TypeVar("T")
+
+
+class Future(concurrent.futures.Future[T]):
+    """A standard future that can also be stopped while it runs, and knows what its call printed."""
+
+    # For the base class it stays pending while it runs, since a running one could not end as cancelled.
+    _started = False
+    _session: "Session | None" = None  # None if the call could not be pickled
+    _position = 0
+    _watchers: tuple[Callable[[Any], object], ...] = ()
+    _has_reported = False
+    provisional: Any = None  # what the call last gave to `rota.report`
+
+    @property
+    def task(self) -> str | None:
+        """The call's id as the command line and `Client` take it, like "12.7"."""
+        return f"{self._session.job}.{self._position + 1}" if self._session else None
+
+    def running(self) -> bool:
+        """A short call is never seen running: a start is reported within a tenth of a second."""
+        return self._started and not self.done()
+
+    def cancel(self) -> bool:
+        """Cancel the call unless it is known to run. One that started an instant ago is stopped."""
+        return False if self.running() else self.stop()
+
+    def stop(self) -> bool:
+        """Cancel the call, and kill it if it runs. False if it had already ended."""
+        if self._session and self._session.withdraw(self._position):
+            self._set_cancelled()
+        return self.cancelled()
+
+    def output(self, stream: str = "stdout") -> str:
+        """What the call has printed so far."""
+        return self._session.client.output(self.task, stream) if self._session and self.task else ""
+
+    def add_done_callback(self, fn: Callable[[concurrent.futures.Future[T]], object]) -> None:
+        super().add_done_callback(partial(call_back, fn))  # the base class lets `sys.exit` end the thread
+
+    def add_provisional_callback(self, callback: Callable[[Any], object]) -> None:
+        """It gets each value that the call reports, and at once the last if there has been one."""
+        with self._condition:
+            self._watchers += (callback,)
+            has_reported, value = self._has_reported, self.provisional
+        if has_reported:
+            call_back(callback, value)
+
+    def _report(self, value: object) -> None:
+        with self._condition:
+            self.provisional, self._has_reported, self._started, watchers = value, True, True, self._watchers
+        for watcher in watchers:
+            call_back(watcher, value)
+
+    def _fail(self, error: BaseException | None) -> None:
+        with contextlib.suppress(concurrent.futures.InvalidStateError):  # the program has set it itself
+            self.set_exception(error)
+
+    def _set_cancelled(self) -> None:
+        if super().cancel():
+            self.set_running_or_notify_cancel()  # which is what wakes `wait` and `as_completed`
+
+
+def call_back(callback: Callable[[Any], object], value: object) -> None:
+    """A failure is logged and changes nothing. Only the main thread can be interrupted, or exit."""
+    try:
+        callback(value)
+    except BaseException as error:
+        if not isinstance(error, Exception) and threading.current_thread() is threading.main_thread():
+            raise
+        logging.getLogger("rota").exception("the callback %r failed", callback)

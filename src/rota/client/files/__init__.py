@@ -1,0 +1,1 @@
+"""The submitter's side of files: snapshots go out, and what tasks wrote comes back."""

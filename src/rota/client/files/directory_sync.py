@@ -1,0 +1,140 @@
+"""Keeping an Executor's directory and its workers' copies in step. `runner/files/directory_sync.py` is the other side.
+
+The directory is the truth. What calls wrote lands there before their futures resolve, and what has changed there goes
+to the server before the calls that were submitted after the change. The search for changes is made by the sending
+thread, once for all the calls of a message, so it slows no submit.
+"""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from rota.client.files import fetching
+from rota.client.files.directory_changes import DirectoryChanges
+from rota.client.notices import tell
+from rota.client.transport.connection import Connection
+from rota.errors import RotaError, UnreachableError
+from rota.host.files import archives
+from rota.model import os_errors
+from rota.model.files.deliveries import Fetched
+from rota.model.files.snapshots import Entry
+from rota.model.jobs.node_setup import Note
+from rota.model.text import listed, shown
+from rota.net.file_download import Courier
+from rota.wire import api, calls
+
+_ENTRIES_TOGETHER, _MOST_TOLD = 1_000, 10
+
+
+class DirectorySync:
+    def __init__(self, connection: Connection, job: int) -> None:
+        self._connection, self._job = connection, job
+        self._landed: dict[int, int] = {}  # by slot, its last note. Replaced whole, since two threads use it
+        self._looked_after: dict[int, int] = {}  # the same, when the last search began
+        self._told: set[str] = set()
+        self._has_looked = False
+        self._cursor = 0  # of the rows that have landed, the last that a search has known of
+
+    def land(self, notes: list[Note]) -> str | None:
+        """Says why some files are not in the directory, if so."""
+        if not self._home:
+            return None
+        try:
+            outcome = self._connection.persist(lambda: self._courier().deliver(), resuming=True)
+        except UnreachableError:
+            raise
+        except (RotaError, OSError) as error:
+            return (
+                error.message
+                if isinstance(error, RotaError)
+                else os_errors.explain(error, self._home.directory)
+            )
+        self._landed = self._landed | {int(note.text): note.number for note in notes}
+        if outcome.conflicts:
+            return (
+                f"a call changed {shown(outcome.conflicts[0])} without seeing the version that is here, "
+                "so both are kept; each worker has its own copy of the directory, so give each call its own file, "
+                "write a shared table's header before the calls, and name one that is ignored in `send`"
+            )
+        clashes = {path for path, _ in (*outcome.kept, *outcome.renamed)}.union(outcome.identical)
+        # Told at once, since the program may read these files next.
+        if not clashes <= self._told and len(self._told) < _MOST_TOLD:
+            self._told |= clashes
+            for note in Fetched(
+                kept=outcome.kept, renamed=outcome.renamed, identical=outcome.identical
+            ).notes():
+                tell(note)
+        return listed(outcome.skipped) if outcome.skipped else None
+
+    def prepare(self, commands: list[calls.Command], *, should_look: bool) -> list[calls.Command]:
+        if should_look and self._changes:
+            landed = self._landed
+            has_news = landed != self._looked_after or not self._has_looked
+            written, self._has_looked = self._written_by_calls() if has_news else (), True
+            self._send(self._changes, {entry.path: entry for entry in written})
+            self._looked_after = landed
+        return [
+            calls.Add(replace(each.inputs, landed=self._looked_after))
+            if isinstance(each, calls.Add)
+            else each
+            for each in commands
+        ]
+
+    @cached_property
+    def _home(self) -> api.Lease | None:
+        """None for a program that has attached from a machine without the directory."""
+        where = self._connection.persist(lambda: self._courier().destination(), resuming=True)
+        return where if fetching.is_here(where) else None
+
+    @cached_property
+    def _changes(self) -> DirectoryChanges | None:
+        if not self._home or not (taken := self._home.taken) or not taken.at:
+            return None
+        manifest = archives.decode_manifest(self._connection.get_blob(self._job, taken.manifest))
+        earlier = self._connection.request(
+            "GET", f"/jobs/{self._job}/files/changes", api.Changes, resuming=True
+        )
+        return DirectoryChanges(self._home.directory, manifest, taken, earlier.entries)
+
+    def _courier(self) -> Courier:
+        return Courier(self._connection.address, self._job)
+
+    def _written_by_calls(self) -> Iterator[Entry]:
+        """Of the rows that have landed since the last search."""
+        while True:
+            query = {"cursor": self._cursor}
+            page = self._connection.request(
+                "GET", f"/jobs/{self._job}/files", api.FilePage, query, resuming=True
+            )
+            has_landed = set(page.repeats)
+            for row, (_, entries) in zip(page.rows, page.files, strict=True):
+                if row not in has_landed:
+                    return
+                yield from entries
+                self._cursor = row
+            if page.cursor is None:
+                return
+            self._cursor = page.cursor
+
+    def _send(self, changes: DirectoryChanges, written: dict[str, Entry]) -> None:
+        connection, seen_at_ns = self._connection, time.time_ns()
+        if not (found := changes.find(written)):
+            return
+        try:
+            with tempfile.TemporaryDirectory(prefix="rota-changes-") as temporary:
+                packer = archives.Packer(Path(temporary), large="copy")
+                entries = changes.pack(found, written, packer, seen_at_ns)
+                for blob, path in packer.blobs.items():
+                    with path.open("rb") as file:
+                        connection.put_blob(blob, file, self._job, resuming=True)
+        except OSError as error:
+            raise os_errors.of_staging(
+                error, f"cannot send the files that have changed to job {self._job}"
+            ) from None
+        for first in range(0, len(entries), _ENTRIES_TOGETHER):
+            body = api.Changes(entries[first : first + _ENTRIES_TOGETHER])
+            connection.request("POST", f"/jobs/{self._job}/files/changes", bool, body=body, resuming=True)

@@ -1,0 +1,31 @@
+"""Refusing a draft as a submit would, without submitting it and without starting a cluster."""
+
+from msgspec.structs import replace
+
+from rota.client.api.client import Client
+from rota.client.submit import script_directives
+from rota.client.submit.drafts import Draft
+from rota.errors import UnreachableError, UsageError
+from rota.model.jobs.job import After
+from rota.wire.api import Named
+
+_PATIENCE_S = 5
+
+
+def check(client: Client, draft: Draft) -> bool:
+    """False if no cluster can be asked, so that only the draft itself could be judged."""
+    script_directives.check_one_node(draft)
+    connection = client._connection
+    try:
+        connection.request_once("GET", "/caller", Named, timeout_s=_PATIENCE_S)
+    except UnreachableError:
+        return False
+    with script_directives.refusals_located(draft, lambda: [queue.name for queue in client.queues()]):
+        after = tuple(After(client._whole(job, "waited for"), condition) for job, condition in draft.after)
+        if draft.on:  # whose pool is made by the submit, to fit the request
+            return True
+        try:
+            connection.request("POST", "/jobs/check", bool, body=replace(draft.submission.terms, after=after))
+        except UsageError:  # the terms have passed the same checks here, so it is an older server
+            return False
+    return True

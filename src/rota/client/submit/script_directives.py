@@ -1,0 +1,163 @@
+"""Drafts that heed their scripts' directives. An option that the caller gives wins over the script's."""
+
+import contextlib
+import fnmatch
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+from msgspec.structs import replace
+
+from rota.client.submit import drafts, scripts
+from rota.client.submit.drafts import CommandOptions, Draft, FilePath
+from rota.errors import DeniedError, NotFoundError, RefusedError, UsageError
+from rota.model.jobs import submissions
+from rota.model.jobs.arrays import Numbering
+from rota.model.jobs.dialects import Dialect
+from rota.model.jobs.task_spec import Script
+from rota.model.views import JobView
+
+if TYPE_CHECKING:
+    from rota.directives.meaning import Meaning
+    from rota.directives.options import Said
+
+DIALECTS = (*Dialect, "rota", "none")
+_MAY_HAVE_DIRECTIVES = re.compile(rb"^[ \t]*#(?:\$|[A-Za-z]{3,7}\b)", re.MULTILINE)
+_SWEEPS = {"array", "each", "params"}
+_ALWAYS_PASSED = ("USER", "LOGNAME", "SHELL", "TZ")
+_PLAIN_PATH = "/usr/local/bin:/usr/bin:/bin"
+
+
+def draft(
+    command: Sequence[FilePath],
+    options: CommandOptions,
+    typed: "Said | None" = None,
+    read: tuple[Script, bytes] | None = None,
+) -> Draft:
+    """`typed` is the command line of the scheduler that the option `dialect` names."""
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if (dialect := given.get("dialect")) not in (None, *DIALECTS):
+        raise UsageError(f"{dialect!r} is no dialect", f"there are {', '.join(DIALECTS)}")
+    if len(readers := [n for n in ("script", "each", "params", "stdin") if given.get(n) == "-"]) > 1:
+        raise UsageError(f"standard input cannot hold both the {readers[0]} and --{readers[1]}")
+    if "script" in given and not read:
+        read = scripts.read_script(os.fspath(given["script"]))
+    text = read[1] if read and read[0].interpreter else b""
+    if dialect == "none" or not (dialect or _MAY_HAVE_DIRECTIVES.search(text)):
+        return drafts.of_command(command, options, read)
+    from rota.directives import reading
+
+    path = read[0].path if read else os.fspath(command[0]) if command else None
+    found = reading.read(text.decode(errors="replace"), path, dialect, typed)
+    cpus = given.get("cpus", found.own.get("cpus"))
+    # What a dialect makes of its options depends on the tasks, which any of them may give.
+    sweep = next((each for each in (given, found.own.values, found.said.values) if _SWEEPS & each.keys()), {})
+    meaning = found.settle(cpus, [])
+    merged = _merged(meaning, given, sweep)
+    made = drafts.of_command(() if typed and read else command[: 1 if typed else None], merged, read)
+    if sweep:
+        meaning = found.settle(cpus, Numbering(made.command.array).ranges(0, made.submission.total))
+    if typed:
+        made.change_command(argv=tuple(map(os.fspath, command)), verbatim=True)
+    _apply(made, meaning, merged)
+    submissions.check(made.submission)
+    return made
+
+
+def stream_output(made: Draft) -> None:
+    """For a caller who watches: only the files that the script names take its output."""
+    if (foreign := made.command.foreign) and made.meaning:
+        said = made.meaning.said
+        named = {
+            stream: getattr(foreign, stream) if stream in said else None for stream in ("stdout", "stderr")
+        }
+        made.change_command(foreign=replace(foreign, **named, joined=foreign.joined and "stdout" in said))
+
+
+def check_one_node(made: Draft) -> None:
+    if (meaning := made.meaning) and meaning.nodes > 1:
+        cpus, place = made.submission.terms.request.cpus, meaning.places["nodes"]
+        raise UsageError(
+            f"{place}: " * bool(place) + f"the job asks for {meaning.nodes:,} nodes, and a task runs on one",
+            f"ask for one node; `rota submit --cpus {cpus}` puts all of its CPUs there",
+        )
+
+
+def awaited(made: Draft, unfinished: Callable[[], list[JobView]], user: Callable[[], str]) -> list[int]:
+    """The jobs that its script names. One that has finished, or never was, is no reason to wait."""
+    wanted = made.meaning.after_unfinished if made.meaning else []
+    if not wanted:
+        return []
+    from rota.directives.meaning import own_name
+
+    ids = {word.partition(".")[0] for word in wanted if submissions.JOB_ID.fullmatch(word)}
+    names, caller = re.compile("|".join(fnmatch.translate(own_name(word)) for word in wanted)), user()
+    return [
+        job.id
+        for job in unfinished()
+        if str(job.id) in ids or (job.owner == caller and names.match(job.name))
+    ]
+
+
+@contextlib.contextmanager
+def refusals_located(made: Draft, queues: Callable[[], list[str]]) -> Iterator[None]:
+    """The server knows nothing of the script, so its refusal gets the lines from here."""
+    try:
+        yield
+    except (NotFoundError, RefusedError) as error:
+        places = made.meaning.places if made.meaning and not isinstance(error, DeniedError) else {}
+        if places.get("queue") and made.submission.terms.queue not in (known := queues()):
+            hint = f"the queues are {', '.join(known[:20])}; --queue overrules the script"
+            raise type(error)(f"{places['queue']}: {error.message}", hint) from None
+        asking = map(places.get, ("cpus", "mem", "gpus", "time", "node", "label", "after"))
+        numbers = sorted({int(place.rpartition(" ")[2]) for place in asking if place and ", line " in place})
+        if not numbers:
+            raise
+        lines = f"the script's request is on line{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+        raise type(error)(error.message, "; ".join(filter(None, [error.hint, lines]))) from None
+
+
+def _merged(meaning: "Meaning", given: dict[str, Any], sweep: dict[str, Any]) -> CommandOptions:
+    from rota.directives.meaning import variables_of
+
+    asked = {name: value for name, value in meaning.options.items() if name not in _SWEEPS or name in sweep}
+    asked["env"] = variables_of(asked.get("env", ())) | dict(given.get("env", {}))
+    return cast(CommandOptions, asked | {name: value for name, value in given.items() if name != "env"})
+
+
+def _apply(made: Draft, meaning: "Meaning", merged: CommandOptions) -> None:
+    made.meaning = meaning
+    meaning.places = {
+        k: place for k, place in meaning.places.items() if merged.get(k) == meaning.options.get(k)
+    }
+    if not (foreign := meaning.foreign):
+        return
+    if (name := merged.get("name")) != meaning.options["name"]:
+        foreign = replace(foreign, name=str(name))
+    foreign = replace(
+        foreign,
+        at_home=foreign.at_home and "cwd" not in merged,
+        limits_memory=foreign.limits_memory or "mem" not in meaning.places,
+        may_requeue=foreign.may_requeue or bool(merged.get("rerun")),
+    )
+    made.change_command(foreign=foreign)
+    work, where = made.submission.work, made.submission.terms.where
+    env = work.env
+    if foreign.login:
+        env = {name: env[name] for name in _ALWAYS_PASSED if name in env} | {"PATH": _PLAIN_PATH}
+    passed = work.rlimits if meaning.submitters_rlimits is None else meaning.submitters_rlimits
+    work = replace(
+        work,
+        env=env | meaning.variables,
+        env_overrides=meaning.overrides | work.env_overrides,
+        rlimits={name: limit for name, limit in work.rlimits.items() if name in passed} | meaning.rlimits,
+    )
+    made.submission = replace(made.submission, work=work)
+    avoided = tuple(drafts.node_patterns(meaning.avoided))
+    made.change_terms(
+        where=replace(where, avoided=avoided, every_gpu=meaning.every_gpu),
+        again_on=meaning.again_on,
+        hold_on=meaning.hold_on,
+        unlimited=tuple(meaning.unlimited),
+    )

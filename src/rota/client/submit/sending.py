@@ -1,0 +1,149 @@
+"""Getting a draft onto the server, with whatever must go before it: hosts, a snapshot, blobs."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from rota.client.api import pools
+from rota.client.notices import tell
+from rota.client.submit.drafts import Draft
+from rota.client.transport.connection import Connection
+from rota.errors import DirectoryNeededError, RotaError, SnapshotNeededError, TooLargeError
+from rota.host.files import evidence
+from rota.model.files.snapshots import Snapshot
+from rota.model.input_limits import MAX_VARIANTS
+from rota.model.jobs.submissions import Submission
+from rota.model.jobs.task_spec import Command, Python, Script
+from rota.model.views import JobDetail, JobView
+from rota.wire.api import Cancel, Variant, Variants
+
+if TYPE_CHECKING:
+    from rota.client.background.ssh_sessions import Borrowed
+    from rota.client.files.snapshots import Contents
+
+
+def send(connection: Connection, draft: Draft) -> JobView:
+    submission, work = draft.submission, draft.submission.work
+    if draft.on:
+        terms = submission.terms
+        where = replace(terms.where, pool=pools.pool_for(connection, draft.on, terms.request))
+        submission = replace(submission, terms=replace(terms, where=where))
+    if not work.farm:
+        return _submit(connection, draft, submission)
+    from rota.client.background import ssh_sessions
+
+    with ssh_sessions.borrow(work.farm, submission.terms.request, with_uv=bool(work.packages)) as borrowed:
+        job = _submit(connection, draft, submission, borrowed)
+        try:
+            if not job.state.finished:  # as it is at once after a job that has failed
+                borrowed.hand_over(connection, job)
+        except RotaError as error:
+            connection.request("POST", f"/jobs/{job.id}/cancel", JobView, body=Cancel(because=error.message))
+            raise
+        return job
+
+
+def send_variants(connection: Connection, like: Submission, variants: Sequence[Variant]) -> list[JobView]:
+    jobs = []
+    for first in range(0, len(variants), MAX_VARIANTS):
+        asked = Variants(like, list(variants[first : first + MAX_VARIANTS]))
+        jobs += connection.request("POST", "/jobs/variants", list[JobView], body=asked)
+    return jobs
+
+
+def borrow_again(connection: Connection, job: JobDetail) -> None:
+    """Log in to an unfinished job's hosts, unless a keeper on this machine still holds them."""
+    # Not for an admin, whose keys would then run someone else's job.
+    if job.farm and not job.state.finished and job.owner == connection.whoami():
+        from rota.client.background import ssh_sessions
+
+        if not ssh_sessions.is_kept(connection, job.id):
+            with ssh_sessions.borrow(job.farm, job.request, with_uv=job.packages is not None) as borrowed:
+                borrowed.hand_over(connection, job)
+
+
+def _submit(
+    connection: Connection, draft: Draft, submission: Submission, borrowed: "Borrowed | None" = None
+) -> JobView:
+    """In place if every node has the directory, or with a snapshot, or on those nodes that have it."""
+
+    def post(asked: Submission) -> JobView:
+        def once() -> JobView:
+            draft.submission = asked  # as it went, with its pool and snapshot
+            draft.sent = (
+                draft.sent or not connection.home or any(map(os.path.exists, connection.address.endpoints))
+            )
+            return connection.request_once("POST", "/jobs", JobView, body=asked)
+
+        if borrowed:
+            needs_it = asked.in_place_only or bool(asked.work.snapshot and asked.work.snapshot.is_partial)
+            asked = replace(
+                asked, sites=borrowed.look(work.cwd, work.evidence) if needs_it else borrowed.sites
+            )
+        return connection.persist(once, resuming=False)
+
+    for blob, body in draft.blobs.items():
+        connection.put_blob(blob, body)
+    work = replace(submission.work, evidence=evidence.describe(submission.work.cwd))
+    submission, frozen = replace(submission, work=work), submission.terms.where.frozen
+    if not frozen:
+        with contextlib.suppress(SnapshotNeededError):
+            return post(submission)
+    from rota.client.files import snapshots
+
+    contents = snapshots.contents_for(
+        work.cwd,
+        work.send,
+        *_python_of(work.program),
+        secrets=[draft.proxy_source.path] if draft.proxy_source else [],
+        frozen=frozen,
+    )
+
+    def with_snapshot(contents: "Contents") -> Submission:
+        return replace(submission, work=replace(work, snapshot=send_snapshot(connection, work.cwd, contents)))
+
+    try:
+        return post(with_snapshot(contents))
+    except TooLargeError as error:
+        too_large = error
+    try:
+        if frozen:
+            return post(with_snapshot(dataclasses.replace(contents, leaves_data=True)))
+        job = post(replace(submission, in_place_only=True))
+    except DirectoryNeededError:
+        raise too_large from None
+    tell(f"job {job.id} runs only on nodes that have the directory, since {too_large.message}")
+    return job
+
+
+def _python_of(program: Command | Python) -> tuple[Sequence[str], str | None]:
+    """Where its own modules are, and the program that it starts."""
+    if isinstance(program, Python):
+        return program.path, program.executable
+    return script_path(program.script), program_of(program.script, program.argv)
+
+
+def script_path(script: Script | None) -> list[str]:
+    return [os.path.dirname(script.path)] if script and script.path and script.is_python else []
+
+
+def program_of(script: Script | None, argv: Sequence[str]) -> str | None:
+    return next(iter(script.interpreter[-1:] if script else argv), None)
+
+
+def send_snapshot(
+    connection: Connection, directory: str, contents: "Contents", say: Callable[[str], None] = tell
+) -> Snapshot:
+    from rota.client.files import snapshots
+
+    with contextlib.closing(snapshots.take(directory, contents)) as taken:
+        for note in taken.notes:
+            say(note)
+        for blob, path in taken.blobs.items():
+            with path.open("rb") as file:
+                connection.put_blob(blob, file)
+        return taken.snapshot

@@ -1,0 +1,1 @@
+"""Reading the tables and lists behind --params and --each."""

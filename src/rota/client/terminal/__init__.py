@@ -1,0 +1,1 @@
+"""Joining this process's terminal or standard input to a task's."""

@@ -1,0 +1,1 @@
+"""Finding the cluster, starting a personal one, and talking to it."""

@@ -1,0 +1,63 @@
+"""Which cluster a client talks to."""
+
+import os
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from rota.client.transport import personal_cluster
+from rota.client.transport.connection import Connection
+from rota.errors import UsageError
+from rota.host.home import Home, write_secret
+from rota.wire.addresses import Address, decode_token, encode_token, join_endpoint, split_endpoint
+
+
+def login_file() -> Path:
+    if home := os.environ.get("ROTA_HOME"):
+        return Home.locate(home).path / "login"
+    import platformdirs
+
+    return platformdirs.user_config_path("rota") / "login"
+
+
+def locate(home: str | os.PathLike[str] | None = None) -> Home | Address:
+    """The given home; or else ROTA_TOKEN's cluster, the one of `rota login`, or the one in ROTA_HOME or the site's."""
+    if home:
+        return _own_or_guest(Home.locate(home))
+    token, server = os.environ.get("ROTA_TOKEN"), os.environ.get("ROTA_SERVER")
+    # In another account's home, a login is that account's.
+    if not token and os.path.isfile(path := login_file()) and path.stat().st_uid == os.getuid():
+        token = path.read_text()
+    if token:
+        return at(decode_token("login", token), server)
+    if server:
+        raise UsageError(
+            "ROTA_SERVER is set, but there is no token for it", "set ROTA_TOKEN, or run `rota login`"
+        )
+    named = None if os.environ.get("ROTA_HOME") else personal_cluster.site_server()
+    return _own_or_guest(Home.locate(named if named and os.path.isabs(named) else None))
+
+
+def _own_or_guest(home: Home) -> Home | Address:
+    return home.as_guest() or home
+
+
+def at(address: Address, server: str | None) -> Address:
+    """The token's cluster, reached at other addresses than the token says."""
+    if not server:
+        return address
+    named = (each.strip().removeprefix("https://").rstrip("/") for each in server.split(","))
+    return replace(address, endpoints=tuple(join_endpoint(*split_endpoint(each)) for each in named))
+
+
+def home_path() -> str:
+    return str(Home.locate().path)
+
+
+def log_in(token: str, server: str | None) -> str:
+    """Keep the token if the server takes it, and say so."""
+    address = at(decode_token("login", token), server)
+    user = Connection(address).whoami()
+    (path := login_file()).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    write_secret(path, encode_token("login", address).encode())
+    return f"logged in as {user} at {address}"

@@ -1,0 +1,1 @@
+"""Converting Cloud Scheduler's configuration files."""

@@ -1,0 +1,1 @@
+"""joblib's backend "rota"."""

@@ -1,0 +1,1 @@
+"""Grid Engine's commands, and PBS's `qsub`."""

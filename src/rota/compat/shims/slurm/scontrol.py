@@ -1,0 +1,139 @@
+"""`scontrol`: show job, show hostnames, requeue, hold and release."""
+
+import os
+import sys
+
+from rota.client.api.client import Client
+from rota.client.submit.drafts import node_patterns
+from rota.client.transport import own_task
+from rota.compat.shims import rows
+from rota.compat.shims.rows import Row
+from rota.compat.shims.slurm import slurm_fields as terms
+from rota.directives.options import Said, Table, flag, idle, refused
+from rota.errors import NotFoundError, RefusedError, UsageError
+from rota.model.jobs import dialects
+from rota.model.jobs.job import State
+from rota.model.text import plain
+from rota.model.views import JobDetail
+
+_TABLE = Table(
+    [
+        flag("-o --oneliner", "one_line"),
+        terms.CLUSTERS,
+        *idle("-a --all, --hide, --local, -Q --quiet", 0),  # no queue is hidden, and it prints no warnings
+        *refused("-d --details", "rota does not say which cores and GPUs a job holds"),
+    ],
+    gnu=True,
+    abbreviates=True,
+)
+
+
+def run(words: list[str]) -> int:
+    rest = _TABLE.parse(words, said := Said(), mixed=True)
+    match [word.lower() for word in rest[:2]]:
+        case ["show", "hostname" | "hostnames"]:
+            print("\n".join(node_patterns(rest[2:] or os.environ.get("SLURM_JOB_NODELIST"))))
+        case ["show", "job" | "jobs" | "jobid"]:
+            return _show(Client(), rest[2:], " " if "one_line" in said else "\n   ")
+        case ["show", entity] if entity.startswith(("job=", "jobid=")):
+            return _show(Client(), [entity.partition("=")[2]], " " if "one_line" in said else "\n   ")
+        case ["hold" | "uhold" | "release" as verb, _]:
+            client = Client()
+            for job, numbers in terms.choices(rest[1:]):
+                (client.release if verb == "release" else client.hold)(
+                    f"{job}.{numbers[0][0]}" if numbers else job
+                )
+        case ["requeue", _]:
+            _requeue(Client(), rest[1:])
+        case _:
+            raise UsageError(
+                f"rota's scontrol cannot do {' '.join(rest[:2])[:60]!r}",
+                "it has show job, show hostnames, requeue, hold and release, each with a job id",
+            )
+    return 0
+
+
+def _requeue(client: Client, ids: list[str]) -> None:
+    found, unknown = rows.of_jobs(client, terms.choices(ids), finished=True)
+    if unknown:
+        raise NotFoundError(f"Invalid job id specified for job {unknown[0]}")
+    for job, own in rows.by_job(found).items():
+        if (foreign := own[0].status.foreign) and not foreign.may_requeue:
+            raise RefusedError(
+                f"Requested operation is presently disabled for job {job}", "it has --no-requeue"
+            )
+        if not any(row.state.finished or row.attempt for row in own):
+            raise RefusedError(f"Job is pending execution for job {job}")
+    started = (task for row in found if row.state.finished or row.attempt for task in row.each())
+    for task in sorted(started, key=rows.is_own):
+        target = f"{task.job.id}.{task.numbers[0][0]}"
+        if task.state is State.RUNNING:
+            own_task.outlast(task.job.id, task.numbers[0][0])
+            client.requeue(target)
+        elif task.state is not State.SUCCEEDED:
+            client.retry(target, cancelled=True, refresh=False)
+        elif len(found) == 1:
+            raise UsageError(
+                f"job {terms.job_id(task)} has succeeded, and its result stays", "submit it again"
+            )
+
+
+def _show(client: Client, ids: list[str], between: str) -> int:
+    if ids:
+        found = rows.of_jobs(client, terms.choices(ids), finished=True)[0]
+    else:
+        found = rows.of_listing(client, client.ls(unfinished=True), finished=False)
+    if ids and not found:
+        print("slurm_load_jobs error: Invalid job id specified", file=sys.stderr)
+        return 1
+    if not found:
+        print("No jobs in the system")
+    for job, own in rows.by_job(found).items():
+        detail = client.show(job)
+        for row in own:
+            print(between.join(map(plain, _lines(row, detail))) + "\n" * (between != " "))
+    return 0
+
+
+def _lines(row: Row, detail: JobDetail) -> list[str]:
+    job, request = row.job, row.job.request
+    array = f" ArrayJobId={job.id} ArrayTaskId={terms.index(row)}" * row.status.array
+    throttle = f" ArrayTaskThrottle={job.max_running}" * bool(job.max_running)
+    used, limit = (terms.duration(seconds, full=True) for seconds in (terms.elapsed_s(row), request.time_s))
+    return [
+        f"JobId={terms.raw_id(row)}{array}{throttle} JobName={row.name}",
+        f"UserId={job.owner}",
+        f"Priority={job.priority} Nice={-job.priority} Account={row.account or '(null)'} QOS={row.qos or '(null)'}",
+        f"JobState={terms.state(row)} Reason={terms.reason(row)} Dependency={terms.dependency(row)}",
+        f"Restarts={row.attempt.attempt - 1 if row.attempt else 0} BatchFlag=1 ExitCode={terms.exit_code(row)}",
+        f"RunTime={used} TimeLimit={limit}",
+        f"SubmitTime={terms.moment(job.submitted_at)}",
+        f"StartTime={terms.moment(terms.started_at(row))} EndTime={terms.moment(terms.ends_at(row))}",
+        f"Partition={job.queue}",
+        f"NodeList={row.node or '(null)'}",
+        *[f"BatchHost={row.node}"] * bool(row.node),
+        f"NumNodes=1 NumCPUs={request.cpus}",
+        f"MinMemoryNode={terms.memory(row)}",
+        f"Command={detail.script if detail.script not in (None, '-') else '(null)'}",
+        f"WorkDir={detail.cwd}",
+        *[f"Comment={terms.comment(row)}"] * bool(terms.comment(row)),
+        *(f"{name}={path}" for name, path in _streams(row, detail).items()),
+    ]
+
+
+def _streams(row: Row, detail: JobDetail) -> dict[str, str]:
+    if not (foreign := detail.foreign):
+        return {}
+    of = dialects.Identity(
+        detail.id, row.numbers[0][0] if foreign.array else None, row.name, detail.owner, row.node
+    )
+    patterns = {
+        "StdErr": foreign.stdout if foreign.joined else foreign.stderr,
+        "StdIn": foreign.stdin or os.devnull,
+        "StdOut": foreign.stdout,
+    }
+    return {
+        name: os.path.join(detail.cwd, dialects.expand(foreign.dialect, pattern, of))
+        for name, pattern in patterns.items()
+        if pattern
+    }

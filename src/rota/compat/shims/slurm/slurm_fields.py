@@ -1,0 +1,208 @@
+"""Slurm's ids, states, reasons and fields, for rota's rows."""
+
+import contextlib
+import os
+import pwd
+import re
+import time
+from collections.abc import Iterable
+
+from rota.client.submit.drafts import node_patterns
+from rota.compat.shims.rows import Choice, Row
+from rota.directives.options import Option, Said, filled, listed
+from rota.errors import UsageError
+from rota.model import reasons
+from rota.model.jobs import dialects
+from rota.model.jobs.dialects import SLURM_TASKS
+from rota.model.jobs.job import State
+from rota.model.jobs.tasks import Cause
+from rota.model.text import plain
+
+CODES = {
+    "PENDING": "PD",
+    "RUNNING": "R",
+    "COMPLETING": "CG",
+    "COMPLETED": "CD",
+    "CANCELLED": "CA",
+    "FAILED": "F",
+    "TIMEOUT": "TO",
+    "OUT_OF_MEMORY": "OOM",
+    "NODE_FAIL": "NF",
+    # No job of rota's is in any of these, but tools ask for them.
+    "BOOT_FAIL": "BF",
+    "CONFIGURING": "CF",
+    "DEADLINE": "DL",
+    "PREEMPTED": "PR",
+    "RESV_DEL_HOLD": "RD",
+    "REQUEUE_FED": "RF",
+    "REQUEUE_HOLD": "RH",
+    "REQUEUED": "RQ",
+    "RESIZING": "RS",
+    "REVOKED": "RV",
+    "SIGNALING": "SI",
+    "SPECIAL_EXIT": "SE",
+    "STAGE_OUT": "SO",
+    "STOPPED": "ST",
+    "SUSPENDED": "S",
+}
+FINAL = {"COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL"}
+_STATES = {State.RUNNING: "RUNNING", State.SUCCEEDED: "COMPLETED", State.CANCELLED: "CANCELLED"}
+_FAILURES = {Cause.TIME_LIMIT: "TIMEOUT", Cause.OUT_OF_MEMORY: "OUT_OF_MEMORY", Cause.NODE_LOST: "NODE_FAIL"}
+_REASONS: dict[type, str] = {
+    reasons.Held: "JobHeldUser",
+    reasons.Dependency: "Dependency",
+    reasons.Backoff: "BeginTime",
+    reasons.MaxRunning: "JobArrayTaskLimit",
+    reasons.OverLimit: "AssociationResourceLimit",
+    reasons.BehindOwn: "Priority",
+    reasons.Reserved: "Priority",
+    reasons.NoNode: "ReqNodeNotAvail",
+}
+_ID = re.compile(
+    r"([0-9]{1,24})(?:_(?:([0-9]{1,9})|\[([0-9,:-]+)(?:%[0-9]+)?\]|\*))?(?:\.(?:batch|extern|[0-9]+))?"
+)
+
+
+def _clusters(text: str) -> bool:
+    if other := set(listed(text)) - {"rota", "all"}:
+        raise UsageError(f"{min(other)[:40]} cannot be honoured: this command reaches only the cluster rota")
+    return True
+
+
+def users(text: str) -> list[str]:
+    """Names, or numeric ids."""
+    return list(map(_user, listed(text)))
+
+
+def _user(word: str) -> str:
+    with contextlib.suppress(KeyError, OverflowError):
+        return pwd.getpwuid(int(word)).pw_name if re.fullmatch("[0-9]{1,10}", word) else word
+    return word
+
+
+def nodes(text: str) -> list[str]:
+    return node_patterns(filled(text))
+
+
+def _folded(text: str) -> list[str]:
+    return listed(text.lower())
+
+
+CLUSTERS = Option("-M --clusters --cluster", "clusters", _clusters)
+ACCOUNTS = Option("-A --account --accounts", "accounts", _folded)
+QOS = Option("-q --qos", "qos", _folded)
+FILTERS = ("users", "queues", "names", "nodes", "accounts", "qos")
+
+
+def choices(texts: Iterable[str]) -> list[Choice]:
+    """From lists like 12,13_4,14_[1-3,7]."""
+    found = []
+    for word in (word for text in texts for word in re.findall(r"(?:\[[^\]]*\]|[^,\s])+", text)):
+        if not (match := _ID.fullmatch(word)):
+            raise UsageError(f"Invalid job id {word[:40]}")
+        job, array = int(match[1]), match[2] or match[3]
+        if job >= SLURM_TASKS:
+            job, array = job // SLURM_TASKS, str(job % SLURM_TASKS)
+        found.append(Choice.of(job, array))
+    return found
+
+
+def states(texts: Iterable[str]) -> set[str]:
+    names = {code: name for name, code in CODES.items()} | {name: name for name in CODES}
+    words = {text.upper() for text in texts}
+    if unknown := words - {"ALL", *names}:
+        raise UsageError(f"Invalid job state specified: {min(unknown)[:40]}")
+    return set(CODES) if "ALL" in words else {names[word] for word in words}
+
+
+def state(row: Row) -> str:
+    if row.state is State.FAILED:
+        return _FAILURES.get((row.attempt and row.attempt.cause) or Cause.EXIT_CODE, "FAILED")
+    return "COMPLETING" if row.stopping else _STATES.get(row.state, "PENDING")
+
+
+def reason(row: Row) -> str:
+    if state(row) == "PENDING":
+        return _REASONS.get(type(row.job.reason), "Resources")
+    return {"FAILED": "NonZeroExitCode", "TIMEOUT": "TimeLimit"}.get(state(row), "None")
+
+
+def index(row: Row, *, bracketed: bool = False) -> str:
+    if row.attempt or (not bracketed and len(row.numbers) == len(row.numbers[0]) == 1):
+        return str(row.numbers[0][0])
+    parts = (
+        f"{r[0]}" + f"-{r[-1]}" * (len(r) > 1) + f":{r.step}" * (len(r) > 1 < r.step) for r in row.numbers
+    )
+    text = ",".join(parts) + (f"%{row.job.max_running}" if row.job.max_running else "")
+    return f"[{text}]" if bracketed else text
+
+
+def job_id(row: Row, *, alone: bool = False) -> str:
+    """`alone` says that the row was split off from its array."""
+    return f"{row.job.id}_{index(row, bracketed=not alone)}" if row.status.array else str(row.job.id)
+
+
+def raw_id(row: Row) -> int:
+    return dialects.slurm_id(row.job.id, row.numbers[0][0] if row.status.array and row.attempt else None)
+
+
+def elapsed_s(row: Row) -> int:
+    return int(max((row.attempt.ended_at or time.time()) - row.attempt.started_at, 0)) if row.attempt else 0
+
+
+def duration(seconds: float | None, *, full: bool = False) -> str:
+    if seconds is None:
+        return "UNLIMITED"
+    days, rest = divmod(int(seconds), 86_400)
+    hours, minutes, rest = rest // 3_600, rest // 60 % 60, rest % 60
+    if days or full:
+        return f"{days}-" * bool(days) + f"{hours:02}:{minutes:02}:{rest:02}"
+    return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
+
+
+def moment(at: float | None, otherwise: str = "Unknown") -> str:
+    form = os.environ.get("SLURM_TIME_FORMAT", "")
+    return (
+        time.strftime(form if "%" in form else "%Y-%m-%dT%H:%M:%S", time.localtime(at)) if at else otherwise
+    )
+
+
+def started_at(row: Row) -> float | None:
+    return row.attempt.started_at if row.attempt else None
+
+
+def ended_at(row: Row) -> float | None:
+    return row.attempt.ended_at if row.attempt else row.job.ended_at
+
+
+def ends_at(row: Row) -> float | None:
+    """Of a running task, when its limit ends it. Scripts read this to save their state in time."""
+    limit_s = row.job.request.time_s
+    if row.attempt and not row.attempt.ended_at and limit_s:
+        return row.attempt.started_at + limit_s
+    return ended_at(row)
+
+
+def memory(row: Row, *, converted: bool = True) -> str:
+    if not (megabytes := (row.job.request.memory_bytes or 0) >> 20):
+        return "0"
+    return f"{megabytes >> 10}G" if converted and not megabytes % 1024 else f"{megabytes}M"
+
+
+def exit_code(row: Row) -> str:
+    return f"{row.attempt.exit_code or 0}:{row.attempt.signal or 0}" if row.attempt else "0:0"
+
+
+def comment(row: Row) -> str:
+    return plain((row.status.foreign and row.status.foreign.comment) or "")
+
+
+def dependency(row: Row) -> str:
+    words = {"success": "afterok", "failure": "afternotok", "any": "afterany"}
+    waits = row.job.after if isinstance(row.job.reason, reasons.Dependency) else ()
+    return ",".join(f"{words[after.on]}:{after.job}(unfulfilled)" for after in waits) or "(null)"
+
+
+def passes(row: Row, said: Said) -> bool:
+    own = (row.job.owner, row.job.queue, row.name, row.node, row.account.lower(), row.qos)
+    return all(key not in said or value in said.get(key) for key, value in zip(FILTERS, own, strict=True))

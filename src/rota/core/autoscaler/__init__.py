@@ -1,0 +1,1 @@
+"""Which machines to start and to stop. It changes only their records; the server acts on those."""

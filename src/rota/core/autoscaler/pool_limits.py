@@ -1,0 +1,41 @@
+"""What a pool's caps leave room for."""
+
+import math
+from dataclasses import dataclass
+
+from rota.model.cluster.clouds import Shape
+from rota.model.cluster.pools import PoolSpec
+
+
+@dataclass(slots=True)
+class Room:
+    machines: float
+    cpus: float = math.inf
+    memory_bytes: float = math.inf
+    disk_bytes: float = math.inf
+
+    @classmethod
+    def of(cls, spec: PoolSpec) -> "Room":
+        caps = (
+            (spec.cloud.max_cpus, spec.cloud.max_memory_bytes, spec.cloud.max_disk_bytes)
+            if spec.cloud
+            else ()
+        )
+        return cls(spec.max_machines, *(math.inf if cap is None else cap for cap in caps))
+
+    def lacks(self, shape: Shape | None) -> str | None:
+        """The setting that one more machine would pass."""
+        if shape and shape.disk_bytes and self.disk_bytes < shape.disk_bytes:
+            return "max_disk"
+        if shape and self.cpus < shape.type.cpus:
+            return "max_cpus"
+        if shape and self.memory_bytes < shape.type.memory_bytes:
+            return "max_mem"
+        return "max_machines" if self.machines < 1 else None
+
+    def take(self, shape: Shape | None, count: int = 1) -> None:
+        self.machines -= count
+        if shape:
+            self.cpus -= count * shape.type.cpus
+            self.memory_bytes -= count * shape.type.memory_bytes
+            self.disk_bytes -= count * shape.disk_bytes

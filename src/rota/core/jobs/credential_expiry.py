@@ -1,0 +1,50 @@
+"""A job starts no task once its proxy has expired, and goes on when it gets a new one."""
+
+import heapq
+from collections.abc import Iterable
+
+from rota.core.jobs import lifecycle
+from rota.core.state.cluster import Cluster, LiveJob, LiveSlot, Now
+from rota.errors import RefusedError
+from rota.model.events import SlotGranted
+from rota.model.jobs.task_credentials import EXPIRED, ProxyState
+
+
+def put(cluster: Cluster, job: LiveJob, state: ProxyState, now: Now) -> None:
+    was = job.record.proxy
+    cluster.change_job(job, proxy=state)
+    if not was or was.expires_at != state.expires_at:
+        watch(cluster, job)
+    if job.record.held_because == EXPIRED and now.wall < state.expires_at:
+        lifecycle.release(cluster, job)
+
+
+def hand_out(cluster: Cluster, slots: Iterable[LiveSlot]) -> None:
+    """The order that opens a slot carries its proxy, and is repeated to a node that was away in any case."""
+    cluster.events.extend(SlotGranted(slot.record) for slot in slots)
+
+
+def watch(cluster: Cluster, job: LiveJob) -> None:
+    if job.record.proxy:
+        heapq.heappush(cluster.expiries, (job.record.proxy.expires_at, job.record.id))
+
+
+def any_due(cluster: Cluster, wall: float) -> bool:
+    return bool(cluster.expiries) and cluster.expiries[0][0] <= wall
+
+
+def hold_expired(cluster: Cluster, now: Now) -> None:
+    while any_due(cluster, now.wall):
+        job = cluster.jobs.get(heapq.heappop(cluster.expiries)[1])
+        if job and _has_expired(job, now) and not job.record.held:
+            lifecycle.hold(cluster, job, EXPIRED)
+
+
+def check_unexpired(job: LiveJob, now: Now) -> None:
+    if _has_expired(job, now):
+        key = job.record.id
+        raise RefusedError(f"the credential of job {key} has expired", f"`rota renew {key}` sends a new one")
+
+
+def _has_expired(job: LiveJob, now: Now) -> bool:
+    return job.record.proxy is not None and job.record.proxy.expires_at <= now.wall

@@ -1,0 +1,1 @@
+"""Which nodes belong to the cluster, and whether they are healthy."""

@@ -1,0 +1,150 @@
+"""Nodes joining, being drained, falling silent, and being lost or removed."""
+
+from collections.abc import Collection
+from typing import Any
+
+from msgspec.structs import replace
+
+from rota.core.fit import node_filters
+from rota.core.jobs import attempts
+from rota.core.nodes import quarantine
+from rota.core.scheduler import batching
+from rota.core.state.cluster import Cluster, LiveNode, LiveSlot, Now
+from rota.model.cluster.nodes import Drain, Grant, Node, Offer, Status
+from rota.model.events import BatchAssigned, BatchRecalled, NodeChanged, SlotGranted, SlotReleased
+from rota.model.jobs.tasks import Phase
+from rota.model.units import format_duration
+
+
+def join(
+    cluster: Cluster,
+    name: str,
+    offer: Offer,
+    grant: Grant,
+    held: Collection[int],
+    now: Now,
+    *,
+    outdated: bool = False,
+) -> None:
+    """An agent connected. Everything that it should hold is said again; it ignores what it knows."""
+    node = cluster.nodes.setdefault(name, LiveNode(Node(name, offer)))
+    # Within one incarnation an agent forgets no slot, so one that it lacks never reached it.
+    forgetful = node.record.offer.incarnation != offer.incarnation
+    node.connected, node.outdated = True, outdated
+    cluster.silent_until.pop(name, None)
+    lent_to = cluster.jobs.get(grant.job or 0)
+    queue = lent_to.record.terms.queue if lent_to else node.record.queue
+    change(cluster, node, offer=offer, grant=grant, queue=queue)
+    for slot in list(node.slots.values()):
+        if slot.record.id in held:
+            _repeat(cluster, slot)
+        elif forgetful or slot.record.received:
+            attempts.slot_ended(cluster, slot, f"{name} came back without its tasks", now)
+        else:
+            attempts.slot_ended(cluster, slot, None, now)
+
+
+def retire_slot(cluster: Cluster, slot: LiveSlot) -> None:
+    """It finishes the tasks that it has been given, and the job goes on in new slots."""
+    if slot.record.allotment.anchors is not None:
+        slot.retired = cluster.replan = True
+    elif not slot.record.closing:
+        batching.release(cluster, slot)
+
+
+def report(cluster: Cluster, node: LiveNode, status: Status) -> None:
+    if node.status and node.status.trouble and not status.trouble:
+        quarantine.restore(cluster, node)
+    was_resting, node.status = node_filters.resting(node), status
+    if bool(was_resting) != bool(node_filters.resting(node)):
+        cluster.touch_node(node)
+    report_gpus(cluster, node, status.busy_gpus)
+
+
+def report_gpus(cluster: Cluster, node: LiveNode, busy: Collection[str]) -> None:
+    if node.busy_gpus != (busy := frozenset(busy)):
+        node.busy_gpus, cluster.replan = busy, True
+
+
+def drain(cluster: Cluster, node: LiveNode, how: Drain) -> None:
+    """With Drain.NO the node resumes, also from the bench."""
+    change(cluster, node, drain=how)
+    if how is Drain.NO:
+        quarantine.restore(cluster, node)
+    for slot in node.slots.values():
+        _recall(cluster, slot)
+
+
+def adjust(cluster: Cluster, node: LiveNode, cpus: int | None, labels: dict[str, str | None]) -> None:
+    """With 0 CPUs the agent's own number holds again."""
+    set_cpus = node.record.set_cpus if cpus is None else cpus or None
+    change(cluster, node, set_cpus=set_cpus, set_labels=node.record.set_labels | labels)
+    cluster.reconsider()
+
+
+def move(cluster: Cluster, node: LiveNode, queue: str) -> None:
+    """Its running tasks finish, and their slots get no more."""
+    change(cluster, node, queue=queue)
+
+
+def fall_silent(cluster: Cluster, node: LiveNode, now: Now) -> None:
+    node.connected, cluster.replan = False, True
+    cluster.node_news += 1
+    cluster.silent_until.setdefault(node.record.name, now.monotonic + _patience_s(cluster, node))
+
+
+def lose(cluster: Cluster, node: LiveNode, now: Now) -> None:
+    del cluster.silent_until[node.record.name]
+    cluster.node_news += 1
+    silent = f"silent for {format_duration(_patience_s(cluster, node))}"
+    if node.record.grant.borrowed and any(slot.batches for slot in node.slots.values()):
+        quarantine.bench(cluster, node, f"it was {silent}", now)
+    _end_slots(cluster, node, f"{node.record.name} was {silent}", now)
+
+
+def remove(cluster: Cluster, node: LiveNode, now: Now, because: str | None = None) -> None:
+    name = node.record.name
+    _end_slots(cluster, node, because or f"{name} was removed", now)
+    change(cluster, node, removed=True)
+    for index in (cluster.nodes, cluster.silent_until, cluster.benched):
+        index.pop(name, None)
+
+
+def _patience_s(cluster: Cluster, node: LiveNode) -> float:
+    """A job's own agent ends its tasks when its lease runs out, so waiting longer gains nothing."""
+    return cluster.tuning.lease_s if node.record.grant.job else cluster.tuning.lost_after_s
+
+
+def change(cluster: Cluster, node: LiveNode, **changes: Any) -> None:
+    node.record = replace(node.record, **changes)
+    cluster.events.append(NodeChanged(node.record))
+    cluster.touch_node(node)
+
+
+def _end_slots(cluster: Cluster, node: LiveNode, because: str, now: Now) -> None:
+    for slot in list(node.slots.values()):
+        attempts.slot_ended(cluster, slot, because, now)
+
+
+def _repeat(cluster: Cluster, slot: LiveSlot) -> None:
+    record = slot.record
+    cluster.events.append(SlotGranted(record))
+    for batch, span in slot.batches.items():
+        attempt = slot.job.tasks[span.start].attempts + 1
+        cluster.events.append(BatchAssigned(record, batch, span.start, span.stop, attempt, not slot.late))
+    _recall(cluster, slot)
+    if record.closing:
+        cluster.events.append(SlotReleased(record))
+
+
+def _recall(cluster: Cluster, slot: LiveSlot) -> None:
+    """Ask for whatever should no longer be on the slot."""
+    job, drained = slot.job, slot.node.record.drain
+    for batch, span in slot.batches.items():
+        for first, stop, standing in job.tasks.runs(span.start, span.stop):
+            if standing.phase is Phase.STOPPING or drained is Drain.NOW:
+                cluster.events.append(BatchRecalled(slot.record, batch, (first, stop)))
+            elif first in job.record.requeued:
+                cluster.events.append(BatchRecalled(slot.record, batch, (first, first + 1)))
+            elif standing.phase is Phase.WITHDRAWING or job.record.held or drained is Drain.GENTLY:
+                cluster.events.append(BatchRecalled(slot.record, batch))

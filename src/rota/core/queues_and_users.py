@@ -1,0 +1,63 @@
+"""What admins do to queues and users. Every function checks first and changes afterwards."""
+
+from msgspec.structs import replace
+
+from rota.core.state.cluster import Cluster, LiveQueue
+from rota.errors import NotFoundError, RefusedError
+from rota.model.cluster.queues import Queue, check_queue
+from rota.model.cluster.users import User, check_user
+from rota.model.events import QueueChanged
+from rota.model.jobs.job import DEFAULT_QUEUE
+from rota.model.units import counted
+
+
+def find_queue(cluster: Cluster, name: str) -> LiveQueue:
+    if name not in cluster.queues:
+        raise NotFoundError(
+            f"there is no queue {name[:100]!r}", f"there is {', '.join(list(cluster.queues)[:20])}"
+        )
+    return cluster.queues[name]
+
+
+def put_queue(cluster: Cluster, queue: Queue) -> None:
+    check_queue(queue)
+    cluster.queues.setdefault(queue.name, LiveQueue(queue)).record = queue
+    cluster.events.append(QueueChanged(queue))
+    cluster.reconsider()
+
+
+def remove_queue(cluster: Cluster, name: str) -> None:
+    queue = find_queue(cluster, name).record
+    if name == DEFAULT_QUEUE:
+        raise RefusedError(
+            f"new nodes join the queue {name}, so it stays", f"`rota queues close {name}` shuts it"
+        )
+    jobs = sum(job.record.terms.queue == name for job in cluster.jobs.values())
+    jobs = jobs or len({slot.job for slot in cluster.slots.values() if slot.record.queue == name})
+    if jobs:
+        raise RefusedError(
+            f"queue {name} has {counted(jobs, 'unfinished job')}",
+            "wait, or move them with `rota alter --queue`",
+        )
+    if nodes := sum(node.record.queue == name for node in cluster.nodes.values()):
+        raise RefusedError(
+            f"queue {name} has {counted(nodes, 'node')}", "`rota nodes set --queue` moves them"
+        )
+    for key in (key for key, pool in cluster.pools.items() if pool.record.spec.queue == name):
+        raise RefusedError(
+            f"pool {key} starts machines for queue {name}", "give it another queue, or remove it"
+        )
+    del cluster.queues[name]
+    cluster.events.append(QueueChanged(replace(queue, removed=True)))
+    for user in cluster.users.values():
+        if name in user.record.in_queues:
+            cluster.change_user(user, in_queues={k: v for k, v in user.record.in_queues.items() if k != name})
+
+
+def put_user(cluster: Cluster, record: User) -> None:
+    check_user(record)
+    for name in record.in_queues:
+        find_queue(cluster, name)
+    user = cluster.touched_users[record.name] = cluster.user(record.name)
+    user.record = record
+    cluster.reconsider()

@@ -1,0 +1,27 @@
+"""Jobs that have a queue's nodes to themselves, one at a time and oldest first.
+
+From its turn on, no other job starts a task on a node that it may use. It starts on each once that is empty.
+"""
+
+from rota.core.fit import node_filters
+from rota.core.state.cluster import Cluster, LiveJob
+
+
+def keep_nodes(cluster: Cluster) -> None:
+    turns: dict[str, LiveJob] = {}
+    for _, job in sorted(cluster.alone.items()):
+        if not job.record.held and not job.record.waits_for:
+            turns.setdefault(job.record.terms.queue, job)
+    if turns == cluster.kept_for and not cluster.replan:
+        return
+    cluster.kept_for = turns
+    for node in cluster.nodes.values():
+        record = turns[node.record.queue].record if node.record.queue in turns else None
+        kept_for = (
+            record.id
+            if record and node_filters.belongs(node.record, record.id, record.owner, record.terms)
+            else None
+        )
+        if node.kept_for != kept_for:
+            node.kept_for = kept_for
+            cluster.touch_node(node)

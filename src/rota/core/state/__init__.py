@@ -1,0 +1,4 @@
+"""The cluster as the core holds it, and its indexes.
+
+The rest of the core imports it; it imports only `model`.
+"""

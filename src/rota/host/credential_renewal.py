@@ -1,0 +1,149 @@
+"""Keeping a proxy's file fresh. A job's keeper and a pool's server each do this under their own account.
+
+A proxy is due when a third of its life is left. Its command is then run, with back-off, until the file holds
+one that lasts longer. Whatever happens to the file meanwhile, the last good proxy is kept.
+"""
+
+import contextlib
+import os
+import signal
+import stat
+import subprocess
+import tempfile
+import time
+
+from rota.errors import RefusedError, RotaError, UsageError
+from rota.model.input_limits import MAX_PROXY_BYTES
+from rota.model.jobs import task_credentials
+from rota.model.jobs.task_credentials import Proxy, Source
+from rota.model.text import plain
+from rota.model.units import format_duration, format_roughly, format_size
+
+_SETTLED_S = 0.3  # another program may be half-way through a younger file
+_MAX_BACKOFF_S = 300
+_LEAST_COMMAND_S, _MOST_COMMAND_S = 5, 120
+_SAID_BYTES = 500
+
+
+def read(source: Source) -> Proxy:
+    """The proxy in the file, expired or not."""
+    path = source.path
+    try:
+        # A pipe could not be read again, and opening one would block.
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+            if not stat.S_ISREG((found := os.fstat(file.fileno())).st_mode):
+                raise UsageError(f"the credential {path} is not a regular file")
+            data = file.read(MAX_PROXY_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read the credential {path}: {getattr(error, 'strerror', error)}") from None
+    if len(data) > MAX_PROXY_BYTES:
+        raise UsageError(f"the credential {path} is larger than the limit of {format_size(MAX_PROXY_BYTES)}")
+    if not data:
+        raise UsageError(f"the credential {path} is empty")
+    return task_credentials.parse(data, found.st_mtime, source)
+
+
+def read_unexpired(source: Source) -> Proxy:
+    proxy = read(source)
+    if (ago_s := time.time() - proxy.expires_at) >= 0:
+        raise UsageError(f"the credential {source.path} expired {format_roughly(ago_s)} ago")
+    return proxy
+
+
+class Renewer:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.proxy: Proxy | None = None
+        self.trouble: str | None = None  # why it is due and has not been renewed
+        self._due_at = self._retry_at = self._life_s = 0.0
+        self._backoff_s = 1.0
+        self._seen: object = None
+        with contextlib.suppress(RotaError):
+            self._take(read(source))
+
+    @property
+    def is_due(self) -> bool:
+        return time.time() >= self._due_at
+
+    def look(self) -> None:
+        """Take what is new in the file, and run the command if it is time. That may take two minutes."""
+        with contextlib.suppress(RotaError):
+            if (stamp := self._stamp()) != self._seen and abs(time.time() - stamp[0]) >= _SETTLED_S:
+                self._seen = stamp
+                self._take(read(self.source) if not self.proxy else read_unexpired(self.source))
+        if self.is_due and time.time() >= self._retry_at:
+            try:
+                self._renew()
+            except RotaError as error:
+                self.trouble = error.message
+                left_s = self.proxy.expires_at - time.time() if self.proxy else 0
+                wait_s = min(self._backoff_s, max(left_s / 4, 1)) if left_s > 0 else self._backoff_s
+                self._retry_at = time.time() + wait_s
+                self._backoff_s = min(2 * self._backoff_s, _MAX_BACKOFF_S)
+
+    def _stamp(self) -> tuple[float, int, int, int]:
+        try:
+            found = os.stat(self.source.path)
+        except (OSError, ValueError):
+            return 0, 0, 0, 0
+        return found.st_mtime, found.st_ctime_ns, found.st_size, found.st_ino
+
+    def _renew(self) -> None:
+        source = self.source
+        if source.renew:
+            try:
+                self._run(source.renew)
+            except RotaError:
+                # Nothing tells a file without a date in it from what a failed `command > file` left.
+                if not self.proxy or self.proxy.kind == "other":
+                    self._seen = self._stamp()
+                raise
+            self._take(read_unexpired(source))
+        else:
+            read_unexpired(source)  # for its complaint
+        if self.is_due and source.renew:
+            raise RefusedError(f"the command left no longer-lived credential in {source.path}")
+        if self.is_due:
+            raise RefusedError(f"nothing has refreshed {source.path}, and there is no command to renew it")
+
+    def _take(self, proxy: Proxy) -> None:
+        now, last = time.time(), self.proxy
+        life_s = proxy.expires_at - min(proxy.written_at, now)
+        # Whatever else refreshes the file has a schedule of its own, so it is given longer.
+        due_at = proxy.expires_at - max(life_s, 0) / (3 if self.source.renew else 10)
+        if last and proxy.expires_at <= last.expires_at:
+            due_at = min(due_at, self._due_at)
+        self.proxy, self._due_at, self._life_s = proxy, due_at, life_s
+        if now < due_at:
+            self.trouble, self._retry_at, self._backoff_s = None, 0, 1
+
+    def _run(self, command: str) -> None:
+        # One that hangs must be known to have failed while there is still time to act.
+        timeout_s = round(max(self._life_s / 6, _LEAST_COMMAND_S)) if self._life_s > 0 else _MOST_COMMAND_S
+        timeout_s = min(timeout_s, _MOST_COMMAND_S)
+        names = task_credentials.VARIABLES[self.proxy.kind if self.proxy else "other"]
+        try:
+            with tempfile.TemporaryFile() as stderr:
+                process = subprocess.Popen(
+                    ["/bin/sh", "-c", command],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,  # it may be the secret
+                    stderr=stderr,
+                    cwd=self.source.cwd,
+                    env=os.environ | dict.fromkeys(names, self.source.path),
+                    start_new_session=True,
+                )
+                try:
+                    status = process.wait(timeout_s)
+                finally:
+                    if process.poll() is None:
+                        os.killpg(process.pid, signal.SIGKILL)
+                        process.wait()
+                stderr.seek(max(stderr.seek(0, os.SEEK_END) - _SAID_BYTES, 0))
+                said = plain(" ".join(stderr.read(_SAID_BYTES).decode(errors="replace").split()))
+        except subprocess.TimeoutExpired:
+            raise RefusedError(f"the command did not finish in {format_duration(timeout_s)}") from None
+        except (OSError, ValueError) as error:
+            raise RefusedError(f"cannot run the command: {error}") from None
+        if status:
+            raise RefusedError(f"the command ended with status {status}" + f": {said}" * bool(said))

@@ -1,0 +1,1 @@
+"""Packing a directory's files, and landing them in another. Clients and runners share this."""

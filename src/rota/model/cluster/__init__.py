@@ -1,0 +1,1 @@
+"""Nodes, queues, users, pools and clouds."""

@@ -1,0 +1,198 @@
+"""Nodes, and the slots that jobs hold on them."""
+
+import re
+from enum import StrEnum
+from fnmatch import fnmatchcase
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
+
+from rota.errors import UsageError
+from rota.model.cluster.clouds import Shape
+from rota.model.files.sites import Site
+from rota.model.input_limits import MAX_ID, Integer, Real
+from rota.model.jobs.job import DEFAULT_QUEUE
+
+WHOLE = 1_000  # parts of a GPU or CPU, so that sums of fractions are exact
+IMAGINED = -1
+Cpu = tuple[int, int]  # the slot that took it from its node, and which of that slot's it is
+
+
+class Tolerance(Struct, frozen=True):
+    """How busy other programs may keep a host before it gets no new tasks."""
+
+    max_load: float | None = None
+    min_free_memory_bytes: int | None = None
+
+
+class Gpu(Struct, frozen=True):
+    id: str  # what CUDA_VISIBLE_DEVICES takes: a UUID, or the number of a declared card
+    name: str = ""
+    memory_bytes: Integer | None = None
+
+
+class Offer(Struct, frozen=True):
+    """What an agent says of its host."""
+
+    cpus: Annotated[int, Meta(ge=1, le=MAX_ID)]
+    memory_bytes: Integer
+    incarnation: str  # changes when the host reboots or loses its agent's files
+    enforcement: str = "watch"  # or "cgroup"
+    site: Site = field(default_factory=Site)
+    labels: dict[str, str] = {}
+    tolerance: Tolerance = Tolerance()
+    max_transfer_bytes: Integer | None = None
+    keeps_files: bool = False
+    gpus: tuple[Gpu, ...] = ()
+    isolates: bool = False  # each task runs as its owner's Unix account
+    addresses: tuple[str, ...] = ()
+    platform: str = ""
+    runs_errands: bool = False
+
+
+class Grant(Struct, frozen=True):
+    """What a node's credential allows. It comes from the token that the node joined with."""
+
+    owner: str | None = None  # it runs only this user's jobs
+    job: int | None = None  # it runs only this job, and is removed when that ends
+    pool: str | None = None
+    machine: int | None = None  # of that pool; its join token works once
+
+    @property
+    def borrowed(self) -> bool:
+        """Reached by SSH or lent by an engine, and so somebody else's to use or to switch off."""
+        return self.job is not None or self.pool is not None
+
+
+class Drain(StrEnum):
+    NO = "no"
+    GENTLY = "gently"
+    NOW = "now"
+
+
+class Tenure(Struct, frozen=True):
+    """The terms on which a pool lends a node."""
+
+    priority: int = 0
+    on_request: bool = False
+    starts_at: float = 0
+    ends_at: float | None = None
+    retiring: bool = False
+    shape: Shape | None = None  # on a cloud
+
+
+class Node(Struct, frozen=True):
+    name: str
+    offer: Offer
+    grant: Grant = Grant()
+    queue: str = DEFAULT_QUEUE
+    drain: Drain = Drain.NO
+    set_cpus: int | None = None  # this and the labels are set with `rota nodes set`, and win over the offer
+    set_labels: dict[str, str | None] = {}
+    tenure: Tenure | None = None
+    removed: bool = False
+
+    def matches(self, pattern: str) -> bool:
+        """A pattern is a name with * and ?, in any letter case."""
+        return fnmatchcase(self.name.lower(), pattern.lower())
+
+    @property
+    def is_imagined(self) -> bool:
+        """One that a pool could start."""
+        return self.grant.machine == IMAGINED
+
+    @property
+    def cpus(self) -> int:
+        return self.set_cpus or self.offer.cpus
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.offer.memory_bytes
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {
+            key: value for key, value in (self.offer.labels | self.set_labels).items() if value is not None
+        }
+
+
+class Status(Struct, frozen=True):
+    """How a host is doing. rota's own tasks count neither as load nor as used memory."""
+
+    load: Real
+    free_memory_bytes: Integer
+    free_disk_bytes: Integer
+    busy_gpus: tuple[str, ...] = ()  # those that other programs use
+    free_swap: Real | None = None  # a fraction, if it has any
+    trouble: str | None = None  # why it cannot set a slot up
+
+
+class Loan(Struct, frozen=True):
+    """What an agent that is started over SSH is told."""
+
+    id: str  # names its directory, so that a later login finds the agent of an earlier one
+    name: str
+    secret: str
+    pin: str | None
+    lease_s: float  # after this long without the server, it ends its tasks and itself
+    tolerance: Tolerance = Tolerance()
+    cpus: int | None = None
+    uv: str | None = None
+    tunnel: str = ""
+
+
+class Allotment(Struct, frozen=True, omit_defaults=True):
+    """What a slot takes of its node."""
+
+    cpus: int
+    memory_bytes: int = 0
+    cards: tuple[str, ...] = ()
+    card_parts: int = 0  # of each of them, in WHOLE parts
+    exclusive: bool = False
+    cost: int = 0  # what fair share charges for it, in WHOLE parts of a CPU
+    anchors: int | None = None  # if it runs no task, but holds a forked job's setup: the round of that
+    borrowed: tuple[Cpu, ...] = ()  # those of its CPUs that waiting tasks have lent it
+
+    @property
+    def gpu_parts(self) -> int:
+        return len(self.cards) * self.card_parts
+
+
+class Slot(Struct, frozen=True):
+    id: int
+    job: int
+    node: str
+    queue: str
+    allotment: Allotment
+    opened_at: float
+    ended_at: float | None = None
+    closing: bool = False
+    received: int = 0  # how much of its runner's journal is committed
+    running: int | None = None  # the task that its runner said has started
+    running_since: float | None = None
+    ready: int | None = None  # the version of its node's use that it has been set up for
+    tasks: int = 0  # attempts that have ended on it
+    busy_s: float = 0
+    sent_bytes: int = 0
+    returned_bytes: int = 0
+    unstored: str | None = (
+        None  # why files that it has reported are missing, which its next ending answers for
+    )
+
+    @property
+    def cpus(self) -> list[Cpu]:
+        borrowed = self.allotment.borrowed
+        return [*borrowed, *((self.id, index) for index in range(self.allotment.cpus - len(borrowed)))]
+
+
+def check_node_name(name: str) -> None:
+    if not re.fullmatch(r"\w[\w.:-]{0,99}", name, re.ASCII):
+        raise UsageError(f"{name[:100]!r} cannot name a node", "use letters, digits, dots and dashes")
+
+
+def parse_label(text: str) -> tuple[str, str]:
+    """A label is `key=value`, or just `key`."""
+    if not re.fullmatch(r"\w[\w./-]{0,99}(=[\w./+:-]{1,100})?", text):
+        raise UsageError(f"{text[:100]!r} is not a label", "write it like ssd or room=b12")
+    key, _, value = text.partition("=")
+    return key, value

@@ -1,0 +1,49 @@
+"""Queues: named sets of nodes, each with its own policy, defaults and limits."""
+
+import re
+from enum import StrEnum
+
+from msgspec import Struct
+
+from rota.errors import UsageError
+from rota.model.cluster.users import NO_LIMITS, Limits, check_limits
+from rota.model.jobs.job import Request
+from rota.model.jobs.submissions import check_request
+from rota.model.units import format_duration
+
+
+class Policy(StrEnum):
+    FAIR = "fair"
+    FIFO = "fifo"
+    EASY = "easy"
+    ROUND_ROBIN = "round-robin"
+
+
+class Placement(StrEnum):
+    SPREAD = "spread"
+    PACK = "pack"
+
+
+class Queue(Struct, frozen=True):
+    name: str
+    policy: Policy = Policy.FAIR
+    placement: Placement = Placement.SPREAD
+    closed: bool = False  # it takes no new jobs; those that it has go on
+    default_memory_bytes: int | None = None
+    default_time_s: int | float | None = None
+    max_time_s: int | float | None = None
+    limits: Limits = NO_LIMITS  # on each user
+    removed: bool = False
+    allow_alone: bool = False  # any user's job may have its nodes to itself
+    max_detached_s: int | float | None = None  # how long an interactive job may have no one attached
+
+
+def check_queue(queue: Queue) -> None:
+    if not re.fullmatch(r"\w[\w.-]{0,63}", queue.name, re.ASCII):
+        raise UsageError(f"{queue.name[:100]!r} cannot name a queue", "use letters, digits, dots and dashes")
+    check_limits(queue.limits)
+    for time_s in (queue.default_time_s, queue.max_time_s, queue.max_detached_s):
+        check_request(Request(memory_bytes=queue.default_memory_bytes, time_s=time_s))
+    if queue.default_time_s and queue.max_time_s and queue.default_time_s > queue.max_time_s:
+        default, longest = format_duration(queue.default_time_s), format_duration(queue.max_time_s)
+        raise UsageError(f"the default time, {default}, is more than the longest, {longest}")

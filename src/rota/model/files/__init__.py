@@ -1,0 +1,1 @@
+"""Files that travel with a job, and whether they need to."""

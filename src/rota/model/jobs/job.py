@@ -1,0 +1,172 @@
+"""A job as the scheduler knows it: who asked for what, and how far it is."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from rota.model.cluster.clouds import NO_WISH, Wish
+from rota.model.files.sites import Origin, Site
+from rota.model.jobs.task_credentials import ProxyState
+
+DEFAULT_QUEUE = "default"
+
+
+class Request(Struct, frozen=True):
+    """What each task needs. None means that it was not requested."""
+
+    cpus: int = 1
+    memory_bytes: int | None = None
+    gpus: int | float | None = None  # whole cards, or a part of one
+    time_s: int | float | None = None
+    gpu_memory_bytes: int | None = None  # on each card
+
+    @property
+    def wants_gpus(self) -> bool:
+        return bool(self.gpus or self.gpu_memory_bytes)
+
+
+class State(StrEnum):
+    WAITING = "waiting"
+    HELD = "held"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def finished(self) -> bool:
+        return self in (State.SUCCEEDED, State.FAILED, State.CANCELLED)
+
+
+class Condition(StrEnum):
+    SUCCESS = "success"
+    FAILURE = "failure"
+    ANY = "any"
+
+    def met_by(self, state: State) -> bool:
+        return self is Condition.ANY or (self is Condition.SUCCESS) == (state is State.SUCCEEDED)
+
+
+class After(Struct, frozen=True):
+    job: int
+    on: Condition = Condition.SUCCESS
+
+
+class Where(Struct, frozen=True):
+    """Which nodes a job may use."""
+
+    nodes: tuple[str, ...] = ()  # names, with * and ?
+    labels: tuple[str, ...] = ()
+    pool: str | None = None
+    farm: bool = False  # only the hosts that its client brings
+    per_host: int | None = None
+    exclusive: bool = False  # each task takes a node alone
+    origin: Origin = Origin(shared=True)
+    snapshot_bytes: int | None = None
+    frozen: bool = False  # use the snapshot even where the directory itself is there
+    keeps_files: bool = False
+    wish: Wish = NO_WISH
+    # Patterns, and the CPUs to use where each is the first to match.
+    cpus_on: tuple[tuple[str, int], ...] = ()
+    chosen: bool = False  # only the nodes that its client picks
+    avoided: tuple[str, ...] = ()  # like `nodes`
+    forked: bool = False  # its calls are forks of one process on each node, in a directory of the job's own
+    every_gpu: bool = False  # an exclusive task gets all of its node's GPUs, whatever it asked for
+    needs_directory: bool = False  # its snapshot leaves out data, which is linked in
+
+    def in_place(self, site: Site) -> bool:
+        return self.forked or (not self.frozen and self.origin.seen_from(site))
+
+
+class Terms(Struct, frozen=True):
+    """How the submitter wants the job to be scheduled."""
+
+    request: Request = Request()
+    queue: str = DEFAULT_QUEUE
+    retries: int = 0
+    rerun: bool = True
+    max_running: int | None = None
+    after: tuple[After, ...] = ()
+    where: Where = Where()
+    priority: int = 0  # among its owner's jobs
+    urgent: bool = False  # an admin has put it ahead of everyone's
+    alone: bool = False  # no other job runs on its nodes while it lasts
+    client_timeout_s: float | None = None  # if not the server's
+    from_queue: tuple[str, ...] = ()  # the parts of the request that are the queue's defaults
+    interactive: bool = False  # it has a terminal
+    again_on: int | None = None  # the exit code with which a task asks to be run again
+    hold_on: int | None = None  # the same, once someone has released the job
+    unlimited: tuple[str, ...] = ()  # the parts of the request for which it wants no limit, and so no default
+
+
+class Counts(Struct, frozen=True):
+    total: int = 0
+    waiting: int = 0
+    running: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    cancelled: int = 0
+
+    @property
+    def finished(self) -> int:
+        return self.succeeded + self.failed + self.cancelled
+
+
+class Answered(Struct, frozen=True, array_like=True):
+    """A request that has changed a job, so that a repeat of it after a lost reply does not."""
+
+    key: str  # made by the client
+    tasks: int  # that it applied to
+    batches: int  # the job's count at that time
+
+
+class Job(Struct, frozen=True):
+    id: int
+    name: str
+    owner: str
+    terms: Terms
+    submitted_at: float
+    calls: bool = False  # Python calls, as against commands
+    state: State = State.WAITING
+    tasks: Counts = Counts()
+    started_at: float | None = None
+    ended_at: float | None = None
+    waits_for: tuple[After, ...] = ()  # the dependencies not yet met
+    held: bool = False
+    held_because: str | None = None  # if rota held it, and not a person
+    open: bool = False  # a client may still add calls
+    writer: str = ""  # the client that added calls last
+    cancelled_because: str | None = None
+    batches: int = 0  # how many were ever sent, which numbers the next
+    ready_at: float | None = None  # since when it could have run, and has not
+    proxy: ProxyState | None = None
+    requeued: tuple[int, ...] = ()  # running tasks that are being stopped, to wait again
+    # The spans of tasks that were cancelled because a dependency failed, and that its retry brings back.
+    stranded: tuple[tuple[int, int], ...] = ()
+    awaits_files: bool = False  # of the jobs that it runs after
+    had_directory: bool = False  # a slot of it could write to the submit directory itself
+    ancestors: tuple[int, ...] = ()  # the slot whose task submitted it, and those above that one
+    answered: tuple[Answered, ...] = ()  # the last few
+
+
+class JobFilter(Struct, frozen=True):
+    """Which jobs to list. The times are those of submission."""
+
+    owner: str | None = None
+    name: str | None = None
+    queue: str | None = None
+    states: frozenset[State] = frozenset()
+    since: float = 0
+    until: float = float("inf")
+    ended_since: float = 0  # for those that have finished
+    search: str = ""  # a part of its name, or all of its owner's or its id
+
+    def passes(self, job: Job) -> bool:
+        return (
+            (not self.states or job.state in self.states)
+            and self.owner in (None, job.owner)
+            and self.name in (None, job.name)
+            and self.queue in (None, job.terms.queue)
+            and self.since <= job.submitted_at < self.until
+            and (self.search.lower() in job.name.lower() or self.search in (job.owner, str(job.id)))
+        )

@@ -1,0 +1,135 @@
+"""What a job runs. The server stores it and hands it to nodes; the core never sees it."""
+
+from msgspec import Struct
+
+from rota.model.cluster.nodes import Tolerance
+from rota.model.files.sites import Evidence
+from rota.model.files.snapshots import Snapshot
+from rota.model.input_limits import Integer
+from rota.model.jobs.consoles import Console
+from rota.model.jobs.dialects import Foreign
+from rota.model.jobs.node_setup import SentFile
+from rota.model.jobs.task_credentials import Proxy
+from rota.model.jobs.tasks import Value
+
+
+class Script(Struct, frozen=True):
+    """A file that was copied at submit."""
+
+    blob: str
+    path: str | None  # where `retry --refresh` reads it again; None if it came on standard input
+    interpreter: tuple[str, ...]  # empty for a compiled program
+
+    @property
+    def is_python(self) -> bool:
+        return any("python" in word.rpartition("/")[2] for word in self.interpreter)
+
+
+class Command(Struct, frozen=True, tag="command"):
+    argv: tuple[str, ...]  # with a script, the arguments after it
+    script: Script | None = None
+    array: str | None = None
+    columns: tuple[str, ...] = ()
+    stdin_blob: str | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+    verbatim: bool = False  # braces in its arguments are not replaced
+    foreign: Foreign | None = None
+    console: Console | None = None
+
+    @property
+    def blobs(self) -> list[str]:
+        return [blob for blob in (self.script and self.script.blob, self.stdin_blob) if blob]
+
+
+class Python(Struct, frozen=True, tag="python"):
+    """The interpreter that a job's calls were pickled in, and so must run in."""
+
+    executable: str
+    version: str  # major.minor
+    path: tuple[str, ...]
+    main_file: str | None = None
+    own_path: tuple[str, ...] = ()  # the part of the path that is neither Python's nor its packages'
+    setup: str | None = None  # the blob of its setup and its cleanup, pickled together to share their globals
+    setup_args: str | None = None
+    cleans_up: bool = False
+    files: tuple[SentFile, ...] = ()  # for every node
+    flags: tuple[str, ...] = ()  # of the interpreter, like -O
+    settings: bytes = b""  # the submitter's arguments, logging, warning filters and so on, pickled
+    modules: str | None = None  # the blob of the user's own modules, for calls that name no other
+    retried_modules: str | None = None  # the blob of them as they were at the last retry,
+    retried_stop: Integer = 0  # for the calls before this position
+
+    @property
+    def blobs(self) -> list[str]:
+        single = self.setup, self.setup_args, self.modules, self.retried_modules
+        return [*filter(None, single), *(file.blob for file in self.files)]
+
+
+class Farm(Struct, frozen=True):
+    """The hosts that a job's client borrows for it. Kept, so that a retry can borrow them again."""
+
+    hosts: tuple[str, ...]
+    max_hosts: int | None = None
+    tolerance: Tolerance = Tolerance()
+
+
+class Packages(Struct, frozen=True):
+    """An environment that each node builds."""
+
+    python: str  # major.minor, or a specifier like >=3.11
+    requirements: tuple[str, ...]
+
+
+class Work(Struct, frozen=True):
+    program: Command | Python
+    cwd: str
+    env: dict[str, str] = {}  # the submitter's; the node's own variables win over these
+    env_overrides: dict[str, str] = {}  # asked for by name; these win over the node's
+    umask: int = 0o022
+    nice: int = 0
+    snapshot: Snapshot | None = None
+    send: tuple[str, ...] = ()  # what a snapshot takes whatever the ignore rules say
+    collect: tuple[str, ...] = ()  # which of the files made in a snapshot come back; empty means all
+    packages: Packages | None = None
+    farm: Farm | None = None
+    proxy: Proxy | None = None  # the newest; on its way to a slot, the pool's if the job has none
+    rlimits: dict[str, Integer | None] = {}  # the submitter's soft limits, like STACK; None is unlimited
+    evidence: Evidence | None = None  # by which a node recognises the directory
+    inherited: Snapshot | None = None  # the snapshot, under what the jobs that it runs after wrote
+    snapshot_at: float = 0  # when the server got the snapshot
+    fresh_after: int = 0  # its tasks start with the files that they wrote after this row
+
+    @property
+    def array(self) -> str | None:
+        return self.program.array if isinstance(self.program, Command) else None
+
+    def blobs(self, *, in_place: bool = False) -> list[str]:
+        own = self.program.blobs
+        return own if in_place or not self.snapshot else [*own, *self.snapshot.blobs]
+
+
+class Inputs(Struct, frozen=True, array_like=True):
+    """The inputs of consecutive tasks: pickled arguments for calls, packed rows for commands."""
+
+    first: Integer
+    items: list[bytes]
+    function: Value = b""
+    blobs: tuple[str, ...] = ()  # every blob that these tasks read
+    node: str | None = None  # the only one that may run them
+    # By slot, the number of its last FILES note that the client had acted on.
+    landed: dict[Integer, Integer] = {}
+
+    @property
+    def stop(self) -> int:
+        return self.first + len(self.items)
+
+    @property
+    def size_bytes(self) -> int:
+        """Without its blobs."""
+        return sum(map(len, self.items)) + (len(self.function) if isinstance(self.function, bytes) else 0)
+
+    @property
+    def weight_bytes(self) -> int:
+        """Roughly what sending these to a node costs."""
+        return self.size_bytes + (len(self.blobs) << 20)

@@ -1,0 +1,110 @@
+"""Where a task stands, and how its attempts end."""
+
+import re
+import signal
+from enum import StrEnum
+
+from msgspec import Struct
+
+from rota.errors import UsageError
+from rota.model.input_limits import Integer, Real
+
+
+class Phase(StrEnum):
+    READY = "ready"
+    BACKOFF = "backoff"
+    SENT = "sent"  # on a slot: running, or next in line there
+    WITHDRAWING = "withdrawing"  # on a slot, and cancelled unless it has started
+    STOPPING = "stopping"  # on a slot, and cancelled even if it has started
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+ON_SLOT = (Phase.SENT, Phase.WITHDRAWING, Phase.STOPPING)
+FINAL = (Phase.SUCCEEDED, Phase.FAILED, Phase.CANCELLED)
+
+
+class Standing(Struct, frozen=True):
+    """Neighbouring tasks mostly stand alike, so one value describes a whole run of them."""
+
+    phase: Phase
+    attempts: int = 0  # that have ended
+    failures: int = 0  # spent from the user's retries
+    losses: int = 0  # spent from the infrastructure's
+    slot: int = 0
+    batch: int = 0
+
+
+class Cause(StrEnum):
+    SUCCESS = "success"
+    EXIT_CODE = "exit_code"
+    SIGNAL = "signal"
+    EXCEPTION = "exception"
+    OUT_OF_MEMORY = "out_of_memory"
+    TIME_LIMIT = "time_limit"
+    CANCELLED = "cancelled"
+    COULD_NOT_START = "could_not_start"
+    FILES_LOST = "files_lost"
+    NODE_LOST = "node_lost"
+
+
+class Ending(Struct, frozen=True, omit_defaults=True):
+    cause: Cause
+    exit_code: Integer | None = None
+    signal: Integer | None = None
+    error_type: str | None = None
+    detail: str | None = None
+
+    @property
+    def kind(self) -> str:
+        """The part that failures are grouped by."""
+        if self.cause is Cause.EXIT_CODE:
+            return f"exit code {self.exit_code}"
+        if self.cause is Cause.SIGNAL:
+            names = {known.value: f" ({known.name})" for known in signal.Signals}
+            return f"signal {self.signal}{names.get(self.signal or 0, '')}"
+        return self.error_type or self.cause.replace("_", " ")
+
+    @property
+    def public_kind(self) -> str:
+        """The same, with nothing that the user's code wrote."""
+        return self.cause.replace("_", " ") if self.error_type else self.kind
+
+    @property
+    def message(self) -> str:
+        return f"{self.kind}: {self.detail}" if self.detail else self.kind
+
+
+def parse_signal(given: str) -> str:
+    """Its full name, from that, the name without SIG, or its number."""
+    names = {str(known.value): known.name for known in signal.Signals}
+    name = names.get(given) or "SIG" + given.upper().removeprefix("SIG")
+    if name not in signal.Signals.__members__:
+        raise UsageError(f"{given[:40]!r} is not a signal", "write it like TERM, USR1 or 10")
+    return name
+
+
+class Usage(Struct, frozen=True, array_like=True, gc=False):
+    """What one attempt took. None means that it could not be measured."""
+
+    started_at: Real
+    wall_s: Real
+    cpu_s: Real | None = None
+    peak_memory_bytes: Integer | None = None
+
+
+class Stream(StrEnum):
+    STDOUT = "stdout"
+    STDERR = "stderr"
+
+
+DIGEST = re.compile(r"[0-9a-f]{64}")
+
+
+class Blob(Struct, frozen=True, array_like=True):
+    digest: str
+
+
+# A pickle, or the blob that holds one.
+Value = bytes | Blob

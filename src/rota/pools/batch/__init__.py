@@ -1,0 +1,1 @@
+"""Pools whose machines are jobs of a batch system."""

@@ -1,0 +1,148 @@
+"""What Slurm, Grid Engine and HTCondor have in common: a machine is one job that runs a script.
+
+Engines show a job's arguments, variables and even its script to other users, so the token is in none of
+them. Each machine has a closed folder, and the engine makes the file TOKEN there the script's standard input.
+"""
+
+import os
+import pwd
+import re
+import shlex
+import shutil
+import subprocess
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import ClassVar
+
+from msgspec import Struct
+
+from rota.errors import RefusedError, UnreachableError
+from rota.model.jobs import environment
+from rota.pools import programs
+from rota.pools.contract import Order, Place
+
+TOKEN, LOG = "token", "log"
+_LAST_BYTES = 2000
+# These describe the server's host, or a job around the server, and would be wrong on a machine.
+_OF_THIS_HOST = ("ROTA_", "TMPDIR", "XDG_RUNTIME_DIR", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+
+
+class BatchOptions(Struct, frozen=True, forbid_unknown_fields=True):
+    account: str | None = None
+    options: tuple[str, ...] = ()  # the engine's own
+    setup: tuple[str, ...] = ()  # whole bash commands. One that fails ends the machine
+    rota: programs.Program | None = None
+
+    def __post_init__(self) -> None:
+        programs.words(self.rota or "rota")
+
+
+class BatchEngine(ABC):
+    # Words of a failed submission that mean that the answer was lost, so that there may be a job after all.
+    in_doubt: ClassVar[re.Pattern[str]]
+    # The starts of the names of variables that change what the engine's commands do.
+    steering: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, place: Place, options: BatchOptions, directory: str | None = None) -> None:
+        self._place, self._setup = place, options.setup
+        self._rota = programs.words(options.rota or place.rota)
+        self._directory = Path(directory) if directory else place.directory.absolute()
+
+    def launch(self, order: Order) -> None:
+        folder = self._directory / order.name
+        shutil.rmtree(folder, ignore_errors=True)
+        try:
+            self._submit(order, folder)
+        except RefusedError:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+
+    def last_words(self, name: str) -> str:
+        folder = self._directory / name
+        try:
+            with (folder / LOG).open("rb") as log:
+                log.seek(max(0, log.seek(0, os.SEEK_END) - _LAST_BYTES))
+                return log.read().decode(errors="replace").strip()
+        except OSError:
+            return ""  # it never ran
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    @abstractmethod
+    def _submission(self, name: str, folder: Path, script: str) -> tuple[Sequence[str], str]:
+        """The command that submits the script, and its input."""
+
+    def _checks(self) -> Iterable[str]:
+        """Lines for the start of the script."""
+        return ()
+
+    def _submit(self, order: Order, folder: Path) -> None:
+        try:
+            folder.mkdir(mode=0o700)
+            write_private(folder / TOKEN, order.token + "\n")
+            argv, text = self._submission(order.name, folder, self._script(order))
+        except OSError as error:
+            raise RefusedError(f"cannot write in {self._directory}: {error.strerror}") from None
+        done = self._run(argv, text)
+        if done.returncode:
+            killed = (
+                done.returncode < 0 or 128 < done.returncode < 128 + 32
+            )  # a wrapper's shell adds 128 to the signal
+            numbered = done.stdout[:1].isdigit()  # it printed a job's id before it failed
+            doubt = killed or numbered or self.in_doubt.search(done.stderr + done.stdout)
+            raise (UnreachableError if doubt else RefusedError)(programs.complaint(done))
+
+    def _script(self, order: Order) -> str:
+        lines = ["#!/bin/bash", "exec 2>&1", *self._checks()]
+        for command in self._setup:
+            failure = shlex.quote(f"this setup line failed: {command}")
+            lines.append(
+                f"eval {shlex.quote(command)} < /dev/null || {{ printf '%s\\n' {failure}; exit 1; }}"
+            )
+        return "\n".join([*lines, "exec " + shlex.join([*self._rota, *order.arguments]), ""])
+
+    def _run(self, argv: Sequence[str], text: str = "", **variables: str) -> subprocess.CompletedProcess[str]:
+        dropped = (*_OF_THIS_HOST, *self.steering)
+        kept = {n: v for n, v in environment.of_submitter(os.environ).items() if not n.startswith(dropped)}
+        return programs.run(argv, input=text, env=kept | variables)
+
+    def _ask(self, argv: Sequence[str], *, harmless: str | None = None, **variables: str) -> str:
+        """What the command printed. It must succeed, or else say something that matches `harmless`."""
+        done = self._run(argv, **variables)
+        if done.returncode and not (harmless and re.search(harmless, done.stderr + done.stdout)):
+            raise UnreachableError(programs.complaint(done))
+        return done.stdout
+
+
+def write_private(path: Path, text: str, mode: int = 0o600) -> None:
+    path.touch(mode)
+    path.write_text(text, encoding="utf-8")
+
+
+def user_name() -> str:
+    """The account that the engine sees, whatever USER says."""
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        raise UnreachableError(f"this host knows no name for the user id {os.getuid()}") from None
+
+
+def mebibytes(size_bytes: float) -> int:
+    return int(-(-size_bytes // 2**20))
+
+
+def unseen(directory: Path) -> str:
+    return f"if machines cannot see {directory}, set the pool's `directory` to one that they can"
+
+
+def check_options(given: Iterable[str], reserved: Collection[str]) -> None:
+    """Refuse the engine's options with which a machine could not be found again, or would not be one job."""
+    for option in given:
+        if option in reserved:
+            raise ValueError(f"`options` cannot hold {option}, since rota must decide that itself")
+
+
+def check_directory(directory: str | None) -> None:
+    if directory is not None and not os.path.isabs(directory):
+        raise ValueError(f"`directory` must be an absolute path, not {directory!r}")

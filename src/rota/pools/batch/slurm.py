@@ -1,0 +1,145 @@
+"""Machines that are Slurm jobs, through sbatch, squeue and scancel. It needs no accounting database."""
+
+import contextlib
+import math
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from rota.errors import RotaError, UnreachableError
+from rota.model.cluster.pools import Phase, Sighting
+from rota.pools.batch.batch_engine import (
+    LOG,
+    TOKEN,
+    BatchEngine,
+    BatchOptions,
+    check_directory,
+    check_options,
+    mebibytes,
+    unseen,
+)
+from rota.pools.contract import Place
+
+_RESERVED = (
+    *(
+        "-a",
+        "--array",
+        "-D",
+        "--chdir",
+        "-e",
+        "--error",
+        "-i",
+        "--input",
+        "-J",
+        "--job-name",
+        "-M",
+        "--cluster",
+    ),
+    *("--clusters", "-o", "--output", "--requeue", "--test-only", "-W", "--wait", "--wrap"),
+)
+_WAITING = ("PENDING", "CONFIGURING")  # the second while its node powers up, which is no fault of the agent
+_RUNNING = ("RUNNING", "RESIZING", "SIGNALING", "STOPPED", "SUSPENDED")
+# Slurm keeps a job pending for these reasons until a person steps in.
+_HOPELESS = re.compile(
+    r"held|JobHold|DependencyNeverSatisfied|BadConstraints|Invalid(Account|QOS)|(Account|QOS)NotAllowed"
+    r"|Partition(Config|TimeLimit)|^(QOS|Assoc)(Max\w+Per(Job|Node)|Min)",
+    re.IGNORECASE,
+)
+
+
+class Options(BatchOptions, frozen=True):
+    partition: str | None = None
+    gpu_type: str | None = None
+    cluster: str | None = None  # at a site that has several
+    directory: str | None = None  # for a machine's token and log, if machines cannot see the server's home
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        names = (word.partition("=")[0] if word.startswith("--") else word[:2] for word in self.options)
+        check_options(names, _RESERVED)
+        check_directory(self.directory)
+
+
+class Kind(BatchEngine):
+    in_doubt = re.compile(
+        r"timed out|Zero Bytes|Unable to contact|Communication \w+ failure|Message \w+ failure|Connection re"
+        r"|Broken pipe|socket|Transport endpoint|Unexpected message|Insane message|Protocol authentication",
+        re.IGNORECASE,
+    )
+    steering = ("SBATCH_", "SQUEUE_", "SCANCEL_", "SALLOC_", "SRUN_", "SLURM_CLUSTERS")
+
+    def __init__(self, place: Place, options: Options) -> None:
+        super().__init__(place, options, options.directory)
+        self._options = options
+        self._cluster = [f"--clusters={options.cluster}"] if options.cluster else []
+
+    def list(self) -> list[Sighting]:
+        return [sighting(line) for line in self._squeue()]
+
+    def terminate(self, machine: Sighting) -> None:
+        self._ask(
+            ["scancel", *self._cluster, machine.id], harmless="Invalid job id specified|already complet"
+        )
+
+    def last_words(self, name: str) -> str:
+        if words := super().last_words(name):
+            return words  # Slurm adds to the log why it killed a job
+        with contextlib.suppress(RotaError):
+            for line in self._squeue("--states=all", f"--name={name}"):  # it remembers jobs for some minutes
+                words = sighting(line).message
+        if re.search("JobLaunchFailure|RaisedSignal:53", words):  # newer versions say the second
+            words += f": {unseen(self._directory)}"
+        return words
+
+    def _squeue(self, *filters: str) -> Sequence[str]:
+        # With one user named, the controller sends only that user's jobs. --all adds hidden partitions.
+        argv = ["squeue", *self._cluster, "--noheader", "--all", f"--user={os.getuid()}", *filters]
+        listing = self._ask([*argv, "--format=%j|%i|%T|%e|%r"], SLURM_TIME_FORMAT="%s")
+        return [line for line in listing.splitlines() if line.startswith(self._place.prefix)]
+
+    def _submission(self, name: str, folder: Path, script: str) -> tuple[Sequence[str], str]:
+        spec, options = self._place.spec, self._options
+        asked = {
+            "partition": options.partition,
+            "account": options.account,
+            "nodes": 1,
+            "ntasks": 1,
+            "cpus-per-task": spec.cpus,
+            "mem": spec.memory_bytes and f"{mebibytes(spec.memory_bytes)}M",
+            "gres": spec.gpus and ":".join(filter(None, ["gpu", options.gpu_type, str(spec.gpus)])),
+            "time": spec.lifetime_s and math.ceil(spec.lifetime_s / 60),
+        }
+        if any(word.startswith("--mem-per-") for word in options.options):
+            del asked["mem"]  # some sites insist on those, and sbatch takes only one kind
+        if any(word.startswith(("--gpus", "-G")) for word in options.options):
+            del asked["gres"]
+        return [
+            *("sbatch", *self._cluster, "--parsable", "--no-requeue", f"--job-name={name}"),
+            *(
+                f"--chdir={folder}",
+                f"--input={_literal(folder / TOKEN)}",
+                f"--output={_literal(folder / LOG)}",
+            ),
+            *(f"--{option}={value}" for option, value in asked.items() if value),
+            *options.options,
+        ], script
+
+
+def _literal(path: Path) -> str:
+    """Slurm takes a file's name for a pattern with %, unless there is a backslash in it."""
+    special = "\\" if "\\" in str(path) else "%"
+    return str(path).replace(special, special * 2)
+
+
+def sighting(line: str) -> Sighting:
+    try:
+        name, job, state, end, reason = line.split("|", 4)
+    except ValueError:
+        raise UnreachableError(f"squeue printed a line that rota cannot read: {line!r}") from None
+    reason = "" if reason == "None" else reason
+    if state in _WAITING:
+        return Sighting(name, job, Phase.ENDED if _HOPELESS.search(reason) else Phase.QUEUED, reason)
+    if state in _RUNNING:
+        return Sighting(name, job, Phase.RUNNING, ends_at=float(end) if end.isdecimal() else None)
+    return Sighting(name, job, Phase.ENDED, f"{state} ({reason})" if reason else state)

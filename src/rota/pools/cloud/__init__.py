@@ -1,0 +1,1 @@
+"""What every cloud shares: its settings, and the script that boots a machine."""

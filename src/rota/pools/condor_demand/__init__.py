@@ -1,0 +1,1 @@
+"""Booting cloud machines for the jobs of an HTCondor pool."""

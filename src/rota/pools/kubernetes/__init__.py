@@ -1,0 +1,1 @@
+"""Pools whose machines are Pods."""

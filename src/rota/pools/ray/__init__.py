@@ -1,0 +1,1 @@
+"""Pools whose machines are shares of a Ray cluster."""

@@ -1,0 +1,1 @@
+"""A slot's copy of a snapshot, and the files that its tasks write there."""

@@ -1,0 +1,46 @@
+"""The files that a job's client has sent to this node, and the arguments of its setup here."""
+
+from pathlib import Path
+
+from rota import inside
+from rota.model.jobs.node_setup import NodeUse, SentFile
+from rota.model.jobs.task_spec import Python
+from rota.runner.directory import Place
+from rota.runner.program import CannotStartError
+from rota.wire.slots import Open
+
+
+class Furnishings:
+    def __init__(self, opened: Open, python: Python, place: Place) -> None:
+        self.use: NodeUse | None = None
+        scratch = place.anchor or place.scratch
+        kept = opened.keeps_files and opened.anchor is not None
+        self.directory = Path(f"{scratch}-kept-{opened.job}" if kept else scratch, "files")
+        self.is_due = not opened.is_forked  # a forked call has its anchor's
+        self._is_own, self._python, self._place = self.is_due, python, place
+        self._placed: dict[str, SentFile] = {}
+
+    @property
+    def setup_args(self) -> str | None:
+        return (self.use and self.use.args) or self._python.setup_args
+
+    def update(self, use: NodeUse) -> None:
+        """Another round is for the slots that come after this one."""
+        if self._is_own and (
+            not self.use or (use.round == self.use.round and use.version > self.use.version)
+        ):
+            self.use, self.is_due = use, True
+
+    def provide(self) -> None:
+        wanted = {file.name: file for file in (*self._python.files, *(self.use.files if self.use else ()))}
+        try:
+            self.directory.parent.mkdir(mode=0o700, exist_ok=True)
+            self.directory.mkdir(exist_ok=True)
+            for name, file in wanted.items():
+                if self._placed.get(name) != file:
+                    with open(f"{self._place.blobs}/{file.blob}", "rb") as source:
+                        inside.place(source, self.directory / name, file.mode)
+                    self._placed[name] = file
+        except OSError as error:
+            raise CannotStartError(f"its files cannot be set up on {self._place.node}: {error}") from None
+        self.is_due = False

@@ -1,0 +1,1 @@
+"""What `runner/worker.py` loads, by path, in the user's Python. It imports nothing of rota but `inside`."""

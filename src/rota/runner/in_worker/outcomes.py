@@ -1,0 +1,112 @@
+"""Pickling what a call returns or raises. It runs beside `worker.py`, and so imports only `inside`."""
+
+import contextlib
+import functools
+import io
+import os
+import pickle
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from rota.inside import definitions, objects, paths
+
+
+def pickle_result(result: object) -> bytes:
+    if result is None or type(result) in (bool, int, float, complex, bytes):
+        return pickle.dumps(result, 5)
+    if type(result) is str:
+        return paths.out_of_copy(pickle.dumps(result, 5))
+    name = type(result).__qualname__
+    try:
+        # Loading stops at the end of the pickle. The name after it is for the message if that fails.
+        _pickler()(pickled := io.BytesIO(), 5).dump(result)
+        pickled.write(b"\n%b" % name.encode())
+        return paths.out_of_copy(pickled.getvalue())
+    except Exception as error:
+        raise pickle.PicklingError(f"the call's result, a {name}, cannot be pickled: {error}") from error
+
+
+@functools.cache
+def _pickler() -> Any:
+    """Made late, since plain results need no cloudpickle."""
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            if not issubclass(type(value), type):
+                reduced = objects.reduce(value) if definitions.is_understood else NotImplemented
+                return super().reducer_override(value) if reduced is NotImplemented else reduced
+            # A class goes home as it came, without what calls have put in its globals.
+            held = definitions.of_worker
+            if held and (token := definitions.tokens.get(value)) and (table := held.table_of(token)):
+                return definitions.returned_class, (token, table)
+            return super().reducer_override(value)
+
+    return Pickler
+
+
+def describe(error: BaseException) -> tuple[bytes, bytes]:
+    """A label for the job's history, and the exception with a description that survives without it."""
+    import traceback
+
+    summary = traceback.TracebackException.from_exception(_without_own_frames(error))
+    name, message, text = type(error).__qualname__, str(summary), "".join(summary.format())
+    with contextlib.suppress(OSError, ValueError):
+        print(text, end="", file=sys.__stderr__)  # as a program would, so that `rota logs` shows it
+    pickles, trouble = [], None
+    for bare in (False, True):  # a cause that cannot travel, or a very deep traceback, must not cost its type
+        try:
+            pickles.append(_pickle_exception(error, bare=bare))
+        except Exception as failure:
+            trouble = f"it cannot be pickled: {failure}"
+        if pickles and not (error.__cause__ or error.__context__):
+            break
+    label = f"{name}\n{message[:500]}".encode(errors="backslashreplace")
+    return label, pickle.dumps((name, message, text, pickles, trouble), 5)
+
+
+def traceback_of(error: BaseException) -> str:
+    import traceback
+
+    return "".join(traceback.format_exception(_without_own_frames(error)))
+
+
+def _pickle_exception(error: BaseException, *, bare: bool) -> bytes:
+    """With its traceback and causes unless `bare`, and without changing how the user's own code pickles."""
+    from tblib import pickling_support as tblib
+
+    class Pickler(_pickler()):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, types.TracebackType):
+                return tblib.pickle_traceback(value)
+            if not isinstance(value, BaseException):
+                return super().reducer_override(value)
+            reduced: Any = value.__reduce_ex__(5)
+            # Its __init__ sets SystemExit.code, slots and the like, so it runs wherever it takes `args` back.
+            if not _rebuilds(value, *reduced[:2]):
+                return tblib.pickle_exception(value)
+            links = value.__cause__, value.__traceback__, value.__context__, value.__suppress_context__
+            return tblib.unpickle_exception, (*reduced[:2], *links), *reduced[2:]
+
+    if bare:
+        error.__cause__ = error.__context__ = error.__traceback__ = None
+    Pickler(pickled := io.BytesIO(), 5).dump(error)
+    return pickled.getvalue()
+
+
+def _rebuilds(error: BaseException, make: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+    try:
+        return bool(make(*args).args == error.args)
+    except Exception:
+        return False
+
+
+def _without_own_frames(error: BaseException) -> BaseException:
+    runner = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    while error.__traceback__ and error.__traceback__.tb_frame.f_code.co_filename.startswith(runner):
+        if error.__traceback__.tb_next is None:
+            break
+        error.__traceback__ = error.__traceback__.tb_next
+    return error

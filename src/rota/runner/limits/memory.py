@@ -1,0 +1,159 @@
+"""How much memory a slot's processes use, and whether the kernel has killed one of them for it.
+
+Use is what the kernel cannot drop: anonymous and shared memory, also where it is swapped out, but not cached or mapped
+files. The runner keeps its last reading in a file, from which the agent judges the whole node
+(`agent/hardware/memory_watch.py`).
+"""
+
+import contextlib
+import os
+import struct
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from rota.runner.directory import Directory
+
+_READING = struct.Struct("qqq??")
+_CGROUPS = Path("/sys/fs/cgroup")
+_KILLED_FIRST = b"1000"
+_USED = ("anon", "shmem"), ("total_rss", "total_shmem", "total_swap")  # in memory.stat of versions 2 and 1
+
+
+class Reading(NamedTuple):
+    serial: int  # changes when the processes do, so that a late order to stop them cannot hit the next task
+    used_bytes: int
+    booked_bytes: int
+    is_limited: bool  # by its own --mem, and so by nothing else
+    is_idle: bool  # it is a warm worker between calls
+
+
+class Gauge:
+    """It is opened before the runner becomes a user, who could open neither of its files."""
+
+    def __init__(self, directory: Directory) -> None:
+        self._file = self._score = None
+        self._own_score = self._set_to = b""
+        with contextlib.suppress(OSError):
+            self._score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
+            self._own_score = self._set_to = os.pread(self._score, 16, 0)
+        with contextlib.suppress(OSError):
+            self._file = os.open(directory.memory, os.O_WRONLY | os.O_CREAT, 0o600)
+
+    def show(self, reading: Reading) -> None:
+        if self._file is not None:
+            with contextlib.suppress(OSError):  # a full disk must not end the task
+                os.pwrite(self._file, _READING.pack(*reading), 0)
+
+    def raise_score(self) -> None:
+        """The kernel's OOM killer takes what is started from now on before anything else.
+
+        A child inherits the score. Setting it there would cost the start by vfork.
+        """
+        self._set_score(_KILLED_FIRST)
+
+    def lower_score(self) -> None:
+        """Not after each start, which would slow quick tasks. Until then any larger process still goes first."""
+        self._set_score(self._own_score)
+
+    def _set_score(self, score: bytes) -> None:
+        if self._score is not None and score != self._set_to:
+            self._set_to = score
+            with contextlib.suppress(OSError):
+                os.write(self._score, score)
+
+
+def read(directory: Directory) -> Reading | None:
+    try:
+        return Reading(*_READING.unpack(directory.memory.read_bytes()))
+    except (OSError, struct.error):
+        return None
+
+
+class Kills:
+    """The kernel's count of OOM kills in a cgroup or, without one, on the host."""
+
+    def __init__(self, cgroup: Path | None) -> None:
+        self._file = None
+        files = [cgroup / "memory.events", cgroup / "memory.oom_control"] if cgroup else []
+        for file in (*files, Path("/proc/vmstat")):
+            with contextlib.suppress(OSError):
+                self._file = os.open(file, os.O_RDONLY)
+                break
+        self._count = self._read()
+
+    def have_risen(self) -> bool:
+        """Since the last look."""
+        was, self._count = self._count, self._read()
+        return self._count > was
+
+    def _read(self) -> int:
+        with contextlib.suppress(OSError, IndexError):
+            if self._file is not None:
+                return int(os.pread(self._file, 1 << 16, 0).partition(b"\noom_kill ")[2].split()[0])
+        return 0
+
+
+def cgroups_around(slot_cgroups: Iterable[str]) -> list[Path]:
+    """The memory cgroups that hold a slot, the innermost first. Without any of its own, it is in this process's."""
+    for path in map(Path, list(slot_cgroups) or _own_cgroups()):
+        if found := [each for each in (path, *path.parents) if os.path.exists(each / "memory.stat")]:
+            return found
+    return []
+
+
+def of_cgroup(cgroup: Path) -> int:
+    stat = numbers(cgroup / "memory.stat")
+    used_bytes = sum(stat.get(name, 0) for name in _USED["total_rss" in stat])
+    with contextlib.suppress(OSError, ValueError):
+        used_bytes += int((cgroup / "memory.swap.current").read_text())
+    return used_bytes
+
+
+def of_processes(pids: list[int]) -> int:
+    """Counting a shared page once means walking the page tables, so that is done only where it could matter."""
+    each = list(map(_whole_kib, pids))
+    if sum(each) <= 1.05 * (largest := max(each, default=0)):
+        return sum(each) << 10
+    rollups = [numbers(f"/proc/{pid}/smaps_rollup") for pid in pids]
+    return max(sum(_resident_kib(rollup) + rollup.get("SwapPss", 0) for rollup in rollups), largest) << 10
+
+
+def of_forks(pids: list[int]) -> int:
+    """What a forked worker, which is first, and its call have added to the setup's memory. The anchor counts that."""
+    each = list(map(_whole_kib, pids)) or [0]
+    private = sum(numbers(f"/proc/{pid}/smaps_rollup").get("Private_Dirty", 0) for pid in pids)
+    return max(private, max(each) - each[0]) << 10
+
+
+def resident_bytes(pid: int) -> int:
+    """The process's share of what it has in memory, without mapped files."""
+    return _resident_kib(numbers(f"/proc/{pid}/smaps_rollup")) << 10
+
+
+def numbers(path: str | Path) -> dict[str, int]:
+    """Of a kernel file with a name and a number on each line. Empty if it has gone."""
+    try:
+        with open(path, errors="replace") as file:
+            lines = [line.split() for line in file]
+    except OSError:
+        return {}
+    return {words[0].rstrip(":"): int(words[1]) for words in lines if words[1:] and words[1].isdecimal()}
+
+
+def _whole_kib(pid: int) -> int:
+    status = numbers(f"/proc/{pid}/status")
+    return sum(status.get(name, 0) for name in ("RssAnon", "RssShmem", "VmSwap"))
+
+
+def _resident_kib(rollup: dict[str, int]) -> int:
+    return rollup.get("Pss", 0) - rollup.get("Pss_File", 0)
+
+
+def _own_cgroups() -> Iterator[str]:
+    """Where they would be. In a container only the top exists, and that is the container's own."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers in ("memory", ""):
+                yield str(_CGROUPS / controllers / path.lstrip("/"))

@@ -1,0 +1,87 @@
+"""The process that carries out one errand, as its owner. A dead mount then holds up nothing but this."""
+
+import encodings.idna  # noqa: F401 - sockets load it late, when the account may be unable to read it
+import os
+import stat
+import sys
+import tempfile
+from pathlib import Path
+
+import msgspec
+
+from rota.errors import RotaError
+from rota.host.files import archives, evidence, exclusions, gathering
+from rota.host.home import Home
+from rota.model.files.snapshots import LEFT_OUT, REMOVED, Entry, Snapshot, parents
+from rota.net import http
+from rota.net.file_download import Courier
+from rota.runner.limits import privileges
+from rota.wire.addresses import Address
+from rota.wire.node_requests import Deliver, ErrandDone, ErrandOrders, Gather, Look
+
+
+def main() -> None:
+    orders = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=ErrandOrders)
+    if orders.account:
+        privileges.drop(*orders.account)
+    os.environ["HOME"] = orders.user_home
+    try:
+        done = _carry_out(orders)
+    except (RotaError, OSError) as error:
+        done = ErrandDone(orders.errand.id, error.message if isinstance(error, RotaError) else str(error))
+    sys.stdout.buffer.write(msgspec.msgpack.encode(done))
+
+
+def _carry_out(orders: ErrandOrders) -> ErrandDone:
+    key = orders.errand.id
+    match orders.errand.task:
+        case Look(directories):
+            return ErrandDone(key, reaches=[evidence.reach(*asked) for asked in directories])
+        case Deliver(job):
+            Courier(_address(orders), job).deliver()
+            return ErrandDone(key)
+        case Gather() as task:
+            return ErrandDone(key, gathered=_gather(_address(orders), task))
+
+
+def _address(orders: ErrandOrders) -> Address:
+    if orders.home is None:
+        return orders.address
+    home = Home(Path(orders.home))
+    return home.as_guest() or home.address
+
+
+def _gather(address: Address, task: Gather) -> Snapshot:
+    os.listdir(task.directory)  # if it cannot be read, that must not pass for nothing having changed
+    with http.exchange(address, "GET", f"/blobs/{task.manifest}", {"job": task.job}) as reply:
+        known = {entry.path: entry for entry in archives.decode_manifest(reply.read())}
+
+    def is_wanted(path: str, status: os.stat_result) -> bool:
+        former, is_timely = known.get(path), gathering.changed_within(status, task.since, task.until)
+        if any(known[at].is_left_out for at in (path, *parents(path)) if at in known):
+            return is_timely and not task.as_links  # or it is linked in already
+        is_directory = stat.S_ISDIR(status.st_mode)
+        is_same = former and (
+            former.is_directory if is_directory else former.stamp == archives.stamp_of(status)
+        )
+        if is_same or task.only_left_out:
+            return False
+        # Nothing says who has changed a file, and a frozen job must not get its owner's edits.
+        return not task.is_frozen or (is_timely and not (former and path.lower().endswith(exclusions.CODE)))
+
+    found, gone = list(gathering.find(task.directory, is_wanted)), []
+    if not task.is_frozen and not task.only_left_out:
+        copied = (path for path in known if path.partition("/")[0] not in (archives.MODULES, *task.sent))
+        gone = [Entry(path, REMOVED) for path in copied if not os.path.lexists(f"{task.directory}/{path}")]
+    with tempfile.TemporaryDirectory(prefix="rota-") as temporary:
+        packer = archives.Packer(Path(temporary))
+        if task.as_links:
+            paths = {entry.path for entry, _ in found}
+            entries = [Entry(path, LEFT_OUT) for path in sorted(paths) if paths.isdisjoint(parents(path))]
+        else:
+            entries = gathering.pack(found, packer)
+        manifest = packer.store(archives.encode_manifest([*entries, *gone]))
+        for blob, path in packer.blobs.items():
+            with path.open("rb") as file:
+                http.put_blob(address, blob, file, task.job)
+    return Snapshot(manifest, tuple(packer.blobs), sum(entry.size_bytes for entry in entries))

@@ -1,0 +1,1 @@
+"""What passes between a runner and its agent: orders come by a socket, and reports leave by a journal."""

@@ -1,0 +1,109 @@
+"""The process that stays root above a runner which becomes a user.
+
+That user can kill or stop the runner, but not its warden, which is a subreaper too. Once the runner has
+ended or stopped, the warden kills whatever is left, and it alone says that the slot closed in good order.
+It opens no path of the user's and hears nothing from below but exit statuses. The agent hands it a lock
+that it holds for life, and ends the slot by sending it SIGTERM.
+"""
+
+import contextlib
+import importlib
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from rota.model.jobs.environment import SLOT_MARKER
+from rota.runner import environments
+from rota.runner.directory import Directory, Place
+from rota.runner.limits import privileges
+from rota.runner.limits.cgroups import Cgroups
+from rota.runner.limits.process_tree import become_subreaper, children
+from rota.runner.reports.link import Link
+from rota.wire.slots import Open
+
+_AWAITED = {signal.SIGCHLD, signal.SIGTERM}
+# The account may be unable to read rota's files.
+_LAZY = (
+    "rota.runner.calls",
+    "rota.runner.files.directory_sync",
+    "rota.runner.files.python_site",
+    "rota.runner.task_setup.script_file",
+)
+
+
+def guard(
+    opened: Open, directory: Directory, place: Place, link: Link, lock: int, serve: Callable[[], None]
+) -> NoReturn:
+    """Run `serve` in a child, and beside it the build of the job's packages."""
+    become_subreaper()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+    for name in _LAZY:
+        importlib.import_module(name)
+    runner = _fork(serve, lock)
+    link.close()
+    builder = _fork(lambda: _build(opened, place), lock) if opened.work.packages else None
+    status = _outlive(runner, builder, directory)
+    if status < 0:
+        sys.exit(f"it was killed by signal {-status}")
+    if status == 0:
+        directory.closed.touch()
+    os._exit(status)
+
+
+def _fork(work: Callable[[], None], lock: int) -> int:
+    if pid := os.fork():
+        return pid
+    try:
+        os.close(lock)
+        os.setsid()  # job control reaches any process of a session, root's too
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        work()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def _outlive(runner: int, builder: int | None, directory: Directory) -> int:
+    """Returns how the runner ended, once no descendant is left."""
+    result, ending = 0, False
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            ending |= signal.sigwait(_AWAITED) == signal.SIGTERM
+            while (change := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
+                pid, status = change
+                if os.WIFSTOPPED(status):
+                    ending |= pid == runner  # it would enforce no limit and obey no order
+                elif pid == runner:
+                    runner, result, ending = 0, os.waitstatus_to_exitcode(status), True
+                elif pid == builder:
+                    builder = None
+                    directory.environment.touch()  # the agent holds the tasks back until then
+            # Only its own children, whose pids cannot pass to strangers. Theirs are its own in turn.
+            for pid in children(os.getpid()) if ending else ():
+                os.kill(pid, signal.SIGKILL)
+    return result
+
+
+def _build(opened: Open, place: Place) -> None:
+    """Building runs code of the user's choice, so it gets the account and the limits of a task."""
+    account = place.account
+    assert account
+    for entrance in Cgroups(place.cgroups).open_entrances():
+        os.write(entrance, b"0")
+        os.close(entrance)
+    uv = environments.locate_uv()
+    privileges.drop(account.uid, account.gid, account.groups)
+    os.umask(0o077)
+    root = Path(account.environments)
+    os.environ.update({name: place.env[name] for name in ("HOME", "USER", "LOGNAME")})
+    os.environ.update(PATH=account.path, TMPDIR=place.scratch, ROTA_UV=uv or "")
+    if not os.access(place.env["HOME"], os.W_OK):
+        os.environ.update(XDG_CACHE_HOME=str(root / "cache"), XDG_DATA_HOME=str(root / "data"))
+    environments.provide(root, opened.work, place.env[SLOT_MARKER], Directory(Path(place.desk)).environment)
+    environments.sweep(root, environments.UNUSED_S)

@@ -1,0 +1,1 @@
+"""What a task starts with: its directory, variables, script and credential."""

@@ -1,0 +1,152 @@
+"""The directory, files and variables that a task of another scheduler's script starts with."""
+
+import os
+from pathlib import Path
+
+from rota.model.jobs import dialects
+from rota.model.jobs.dialects import Dialect, Foreign, Identity
+from rota.model.jobs.task_spec import Command
+from rota.model.jobs.tasks import Stream
+from rota.runner.task_setup.stand_ins import StandIns
+from rota.runner.task_setup.task_environment import Surroundings
+
+_SUBMIT_DIR = {
+    Dialect.SLURM: "SLURM_SUBMIT_DIR",
+    Dialect.GRID_ENGINE: "SGE_O_WORKDIR",
+    Dialect.PBS: "PBS_O_WORKDIR",
+}
+
+
+class Start:
+    """Of one attempt. In a snapshot it starts there and not at home, so that what it writes comes back."""
+
+    def __init__(self, foreign: Foreign, around: Surroundings, number: int, attempt: int) -> None:
+        self._foreign, self._around, self._attempt = foreign, around, attempt
+        opened, place = around.opened, around.place
+        index = number if foreign.array else None
+        self._of = Identity(opened.job, index, foreign.name, opened.owner, place.node, place.env["HOME"])
+        self.cwd = self._of.home if foreign.at_home and not around.snapshot else around.cwd
+        self.stdin = foreign.stdin and self._path(foreign.stdin, self._of)
+        self.stdout, self.stderr = self._output(foreign.stdout, "o"), self._output(foreign.stderr, "e")
+        self._cpus = foreign.cpus or opened.request.cpus
+        script = opened.work.program.script if isinstance(opened.work.program, Command) else None
+        interpreter = foreign.interpreter(script.interpreter) if script else ()
+        self._stand_ins = StandIns(foreign.dialect, around.desk.path, interpreter)
+
+    def launcher(self, words: list[str]) -> list[str]:
+        """What starts the script, given its interpreter and its copy."""
+        return self._stand_ins.launcher(words)
+
+    def is_own(self, stream: Stream) -> bool:
+        """Whether no other task writes to that output."""
+        pattern, letter = (
+            (self._foreign.stdout, "o") if stream is Stream.STDOUT else (self._foreign.stderr, "e")
+        )
+        other = self._of._replace(task=(self._of.task or 0) + 1)
+        return self._output(pattern, letter) != self._output(pattern, letter, other)
+
+    def variables(self, script: str | None, path: str) -> dict[str, str]:
+        dialect = self._foreign.dialect
+        if dialect is Dialect.SLURM:
+            own = self._of_slurm()
+        else:
+            own = self._of_grid_engine(script) if dialect is Dialect.GRID_ENGINE else self._of_pbs()
+        own |= {_SUBMIT_DIR[dialect]: self._around.moved(self._foreign.submit_dir), "PWD": self.cwd}
+        work = self._around.opened.work
+        own |= self._stand_ins.provide(work.env | work.env_overrides | {"PATH": path})
+        return {name: str(value) for name, value in own.items() if value is not None}
+
+    def _output(self, pattern: str | None, letter: str, of: Identity | None = None) -> str | None:
+        if pattern is None:
+            return None
+        foreign, path = self._foreign, self._path(pattern, of or self._of)
+        if pattern.endswith("/") or os.path.isdir(path):
+            name = dialects.default_output(foreign.dialect, letter, foreign.array, in_directory=True)
+            return os.path.join(path, dialects.expand(foreign.dialect, name, of or self._of))
+        return path
+
+    def _path(self, pattern: str, of: Identity) -> str:
+        around, dialect = self._around, self._foreign.dialect
+        base = around.moved(self._foreign.submit_dir) if dialect is Dialect.PBS else self.cwd
+        path = dialects.expand(dialect, pattern, of)
+        return around.moved(path) if os.path.isabs(path) else os.path.join(base, path)
+
+    def _of_slurm(self) -> dict[str, object]:
+        of, opened = self._of, self._around.opened
+        request, asked = opened.request, opened.work.env
+        per_node = request.memory_bytes and not {"SLURM_MEM_PER_CPU", "SLURM_MEM_PER_GPU"} & asked.keys()
+        each = asked.get("SLURM_CPUS_PER_TASK", "")
+        fitting = max(self._cpus // max(int(each), 1), 1) if each.isdecimal() else self._cpus
+        own: dict[str, object] = {
+            **dict.fromkeys(("JOB_ID", "JOBID"), dialects.slurm_id(of.job, of.task)),
+            **dict.fromkeys(("JOB_NODELIST", "NODELIST"), of.node),
+            **dict.fromkeys(("CPUS_ON_NODE", "JOB_CPUS_PER_NODE"), self._cpus),
+            **dict.fromkeys(("JOB_NUM_NODES", "NNODES"), 1),
+            **dict.fromkeys(("PROCID", "LOCALID", "NODEID", "GTIDS"), 0),
+            "TASKS_PER_NODE": asked.get("SLURM_TASKS_PER_NODE", fitting),
+            "JOB_NAME": of.name,
+            "JOB_ACCOUNT": self._foreign.account,
+            "JOB_QOS": self._foreign.qos,
+            "JOB_USER": of.user,
+            "JOB_UID": os.getuid(),
+            "JOB_GID": os.getgid(),
+            "JOB_PARTITION": opened.queue,
+            "CLUSTER_NAME": "rota",
+            "RESTART_COUNT": self._attempt - 1 or None,
+            "MEM_PER_NODE": (request.memory_bytes or 0) >> 20 if per_node else None,
+            "GPUS_ON_NODE": len(opened.gpus) or None,
+            "JOB_GPUS": ",".join(opened.gpus) or None,
+            "ARRAY_JOB_ID": None if of.task is None else of.job,
+            "ARRAY_TASK_ID": of.task,
+        }
+        unprefixed: dict[str, object] = {"SLURMD_NODENAME": of.node, "ENVIRONMENT": "BATCH"}
+        temporary = (asked | opened.work.env_overrides).get("TMPDIR", "")
+        if os.path.isdir(temporary) and os.access(temporary, os.W_OK):  # Slurm passes the submitter's on
+            unprefixed["TMPDIR"] = temporary
+        return {f"SLURM_{name}": value for name, value in own.items()} | unprefixed
+
+    def _of_grid_engine(self, script: str | None) -> dict[str, object]:
+        of, opened = self._of, self._around.opened
+        hosts = f"{of.node} {self._cpus} {opened.queue}@{of.node} UNDEFINED\n"
+        return {
+            "JOB_ID": of.job,
+            **dict.fromkeys(("JOB_NAME", "REQNAME", "REQUEST"), of.name),
+            "SGE_ACCOUNT": self._foreign.account or "sge",
+            "JOB_SCRIPT": script,
+            "QUEUE": opened.queue,
+            "NSLOTS": self._cpus,
+            "NHOSTS": 1,
+            "NQUEUES": 1,
+            "RESTARTED": int(self._attempt > 1),
+            "ENVIRONMENT": "BATCH",
+            "SGE_TASK_ID": "undefined" if of.task is None else of.task,
+            "SGE_CWD_PATH": self.cwd,
+            "SGE_STDIN_PATH": self.stdin or os.devnull,
+            "SGE_STDOUT_PATH": self.stdout,
+            "SGE_STDERR_PATH": self.stdout if self._foreign.joined else self.stderr,
+            "PE_HOSTFILE": self._keep("hosts", hosts) if "PE" in opened.work.env else None,
+        }
+
+    def _of_pbs(self) -> dict[str, object]:
+        of, opened = self._of, self._around.opened
+        cpus = self._cpus
+        processes = opened.work.env.get("PBS_NP", "")
+        lines = min(int(processes), cpus) if processes.isdecimal() else cpus
+        return {
+            "PBS_JOBID": dialects.pbs_id(of.job, of.task),
+            "PBS_JOBNAME": of.name,
+            "NCPUS": cpus,
+            **dict.fromkeys(("PBS_QUEUE", "PBS_O_QUEUE"), opened.queue),
+            **dict.fromkeys(("PBS_ARRAY_INDEX", "PBS_ARRAYID"), of.task),
+            "PBS_ENVIRONMENT": "PBS_BATCH",
+            "PBS_NUM_NODES": 1,
+            "PBS_NUM_PPN": cpus,
+            "PBS_ARRAY_ID": None if of.task is None else f"{of.job}[].rota",
+            "PBS_NODEFILE": self._keep("hosts", f"{of.node}\n" * lines),
+        }
+
+    def _keep(self, name: str, text: str) -> Path:
+        path = self._around.desk.path / name
+        if not path.exists():
+            path.write_text(text)
+        return path

@@ -1,0 +1,164 @@
+"""Where a slot's tasks run, and with which variables: in the submit directory, or in a copy of it."""
+
+import os
+import shutil
+import time
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rota.errors import RotaError
+from rota.model.files.snapshots import Entry
+from rota.model.jobs import environment
+from rota.model.jobs.task_spec import Python
+from rota.runner import faults
+from rota.runner.directory import Directory, Place
+from rota.runner.program import CannotStartError
+from rota.runner.task_setup.credential_file import ProxyFile
+from rota.wire.slots import Open
+
+if TYPE_CHECKING:
+    from rota.runner.files.parents import Parents
+    from rota.runner.files.workdir import Workdir
+
+
+class Surroundings:
+    def __init__(self, opened: Open, place: Place) -> None:
+        self.opened, self.desk, self.place = opened, Directory(Path(place.desk)), place
+        self.snapshot = None if opened.in_place else opened.work.snapshot
+        self.cwd = opened.work.cwd
+        self.outputs: set[Path] = set()  # the files of --stdout and --stderr, which always go back
+        self.added_to: set[Path] = set()  # those of them that were not emptied first
+        self.proxy = ProxyFile(place.scratch, opened.work.proxy)
+        self.carried: list[Entry] = []  # what earlier attempts of the next task wrote
+        self.values: dict[str, str] = {}  # the task's, for placeholders
+        self.workdir: Workdir | None = None
+        self.parents: Parents | None = None
+        self.prepared_at = 0.0
+        self._canary = Path(place.scratch, "canary")  # older, by every clock of a file, than any in the copy
+
+    @cached_property
+    def packages(self) -> Path | None:
+        """The job's own environment. It has been built, or has failed to be, before any task comes."""
+        if not self.opened.work.packages:
+            return None
+        from rota.runner import environments
+
+        link = self.desk.environment
+        try:
+            if not link.is_symlink():
+                raise CannotStartError(link.read_text())
+            environments.hold(link)
+            return link.readlink()
+        except OSError:
+            raise CannotStartError("the build of its packages was killed; it may need more memory") from None
+
+    def prepare(self, label: str) -> None:
+        """Give the next task an empty temporary directory and, off the submitter's disk, fresh files."""
+        self.outputs.clear()
+        self.added_to.clear()
+        self.prepared_at, opened = time.time(), self.opened
+        # Until a task's own files have reached the directory, it goes on in a copy.
+        self.snapshot = opened.work.snapshot if self.carried or not opened.in_place else None
+        self.cwd = opened.work.cwd
+        try:
+            temporary = Path(self.place.scratch, "tmp")
+            if not temporary.is_dir() or os.listdir(temporary):
+                shutil.rmtree(temporary, ignore_errors=True)
+                temporary.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.proxy.provide()
+            if self.snapshot:
+                self._copy_snapshot(label)
+        except (OSError, RotaError) as error:
+            raise CannotStartError(f"its files cannot be set up on {self.place.node}: {error}") from None
+
+    @property
+    def is_beside_server(self) -> bool:
+        """Then a full disk has paused the whole cluster, and giving a result up would gain nothing."""
+        return "ROTA_HOME" in self.place.env
+
+    def fault(self, known: str | None = None) -> str | None:
+        """What is wrong with the node, if anything."""
+        return (
+            (known or faults.find(self.desk.path, self.place.scratch)) if self.place.may_blame_node else None
+        )
+
+    def env(self) -> dict[str, str]:
+        opened, of_node = self.opened, self.place.env | {"PWD": self.cwd} | self.proxy.variables
+        if self.snapshot and (path := opened.work.env.get("PYTHONPATH")):
+            of_node["PYTHONPATH"] = os.pathsep.join(map(self.moved, path.split(os.pathsep)))
+        if self.snapshot and self.snapshot.editable_path:
+            path = of_node.get("PYTHONPATH")
+            of_node["PYTHONPATH"] = os.pathsep.join(
+                filter(None, [path, *self._here(self.snapshot.editable_path)])
+            )
+        env = environment.of_slot(opened.work, opened.job, opened.request.cpus, of_node)
+        env[environment.SLOT_NAME] = environment.slot_name(opened.slot, opened.submitted_at)
+        if self.snapshot:
+            submitters = (opened.work.env.keys() - of_node.keys()) | opened.work.env_overrides.keys()
+            env |= {name: self.moved_argument(env[name]) for name in submitters}
+        if "BEARER_TOKEN_FILE" in of_node and "BEARER_TOKEN" not in opened.work.env_overrides:
+            env.pop("BEARER_TOKEN", None)  # tools prefer it to the file, and nothing renews it
+        if self.packages:
+            env |= {
+                "VIRTUAL_ENV": str(self.packages),
+                "PATH": f"{self.packages}/bin:{env.get('PATH', os.defpath)}",
+            }
+        return env
+
+    def moved(self, path: str) -> str:
+        """Where a path of the submitter's is here."""
+        source = self.opened.work.cwd
+        return (
+            os.path.normpath(f"{self.cwd}/{os.path.relpath(path, source)}")
+            if Path(path).is_relative_to(source)
+            else path
+        )
+
+    def moved_argument(self, argument: str) -> str:
+        """For paths into a submit directory that is not here."""
+        if not self.snapshot:
+            return argument
+        from rota.inside.paths import Copy
+
+        return Copy(self.opened.work.cwd, self.cwd, not self.opened.shares_disk).translate(argument)
+
+    def python_path(self, in_place: list[str]) -> list[str]:
+        """Where the submitter's own modules are here."""
+        if not self.snapshot:
+            return in_place
+        return self._here((*self.snapshot.python_path, *self.snapshot.editable_path))
+
+    @property
+    def was_swept(self) -> bool:
+        """Whether a cleaner of old files has been here. What it deletes must not pass for the task's doing."""
+        return not self._canary.exists()
+
+    def _here(self, paths: tuple[str, ...]) -> list[str]:
+        return [os.path.normpath(f"{self.cwd}/{path}") for path in paths]
+
+    def _copy_snapshot(self, label: str) -> None:
+        from rota.runner.files.parents import Parents
+        from rota.runner.files.workdir import Workdir
+
+        assert self.snapshot
+        opened = self.opened
+        if not self.workdir:
+            self._canary.touch()
+            os.utime(self._canary, (0, 0))
+        if opened.keeps_files or not self.workdir:
+            if opened.keeps_files:
+                path = Path(f"{self.place.scratch}-kept-{opened.job}.{label}")
+                path.mkdir(mode=0o700)
+            else:
+                self.parents = Parents(
+                    Path(self.place.scratch, "work"), opened.work.cwd, is_here=opened.shares_disk
+                )
+                path = self.parents.copy
+            original = opened.work.cwd if opened.shares_disk else None
+            is_live = isinstance(opened.work.program, Python)
+            self.workdir = Workdir(path, self.snapshot, Path(self.place.blobs), original, is_live=is_live)
+        if self.parents:
+            self.parents.reset()
+        self.cwd = str(self.workdir.path)
+        self.workdir.reset(self.carried)

@@ -1,0 +1,233 @@
+"""Who is calling, and the one check that every route passes.
+
+A route names who may use it, and one that names nobody is for admins. A route about a job is for that job's
+owner and for admins, unless it says that it is open to every user. A browser may read, and use the routes that say so.
+"""
+
+import asyncio
+import hashlib
+import hmac
+import math
+import os
+import pwd
+import secrets
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from rota.errors import DeniedError, NotFoundError, RefusedError
+from rota.host.home import write_secret
+from rota.model.cluster.nodes import Grant, check_node_name
+from rota.model.cluster.pools import Machine
+from rota.server.queries import job_queries
+from rota.server.writer import Writer
+from rota.store.credentials import Credential, hashed
+from rota.wire.addresses import decode_token
+
+# The local caller is the server's own account. A task is its owner, but never an admin, while its slot lasts.
+Role = Literal["local", "admin", "user", "task", "join", "node"]
+ADMINS: frozenset[Role] = frozenset({"local", "admin"})
+PEOPLE: frozenset[Role] = ADMINS | {"user"}
+USERS: frozenset[Role] = PEOPLE | {"task"}
+
+
+@dataclass(frozen=True)
+class Caller:
+    role: Role
+    grant: Grant = Grant()
+    node: str | None = None
+    token: str | None = None  # the hash of the secret that it showed
+    browser: bool = False
+    expires_at: float | None = None  # of that secret
+
+    @property
+    def user(self) -> str:
+        assert self.grant.owner, "only routes for users ask for the user"
+        return self.grant.owner
+
+    @property
+    def is_admin(self) -> bool:
+        return self.role in ADMINS
+
+    def acts_for(self, user: str | None) -> bool:
+        return self.is_admin or (self.role in USERS and self.user == user)
+
+    def need_admin(self, what: str) -> None:
+        if not self.is_admin:
+            raise DeniedError(f"only an admin may {what}", "`rota users` shows who is one")
+
+
+def account_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:  # as in a container that runs under any id
+        return f"uid-{uid}"
+
+
+def has_account(name: str) -> bool:
+    try:
+        return bool(pwd.getpwnam(name))
+    except (KeyError, ValueError):
+        return False
+
+
+class Auth:
+    def __init__(self, writer: Writer, account: str, key_file: Path) -> None:
+        self.account, self._writer, self._key_file = account, writer, key_file
+        self.connections: dict[asyncio.Task[object], Caller] = {}  # cancelling one's task closes it
+        self.errand_owners: dict[str, str] = {}  # by the hash of each running errand's secret
+        self._key: bytes | None = None
+
+    def check(
+        self, *, uid: int | None, authorization: str, cookie: str | None, allowed: frozenset[Role]
+    ) -> Caller:
+        """`uid` is what the kernel says of a caller on a socket that goes by accounts."""
+        if uid == os.getuid():
+            caller = Caller("local", Grant(self.account))
+        elif cookie and uid is None and not authorization:
+            caller = self._signed_in(cookie)
+        else:
+            caller = self._identify(authorization) if uid is None else self._person(account_name(uid))
+        if caller.role == "user" and "admin" in allowed and "user" not in allowed:
+            caller.need_admin("do this")
+        if caller.role not in allowed:
+            raise DeniedError(
+                f"{'an' if caller.role == 'admin' else 'a'} {caller.role} credential does not allow this"
+            )
+        return caller
+
+    def check_owner(self, caller: Caller, job: int) -> str:
+        """Gives the owner."""
+        owner = job_queries.find(self._writer, job).owner
+        if not caller.acts_for(owner):
+            raise DeniedError(
+                f"job {job} belongs to {owner}", "only its owner and admins may read or change it"
+            )
+        return owner
+
+    def is_admin(self, name: str) -> bool:
+        user = self._writer.cluster.users.get(name)
+        return name in (self.account, "root") or bool(user and user.record.admin)
+
+    def hold(self, task: asyncio.Task[object], caller: Caller) -> None:
+        """The task serves a connection, which ends with the caller's credential."""
+        self.connections[task] = caller
+        if caller.expires_at is not None:
+            timer = asyncio.get_running_loop().call_later(caller.expires_at - time.time(), task.cancel)
+            task.add_done_callback(lambda _: timer.cancel())
+
+    def within_parent(self, credential: Credential) -> Credential:
+        """A token cannot make its holder's access last longer than itself. Call this within a commit."""
+        if credential.parent is None:
+            return credential
+        if not (parent := self._writer.store.credentials.with_hash(credential.parent)):
+            raise DeniedError("the token has been revoked")  # while this waited
+        if parent.expires_at is None or parent.issuer != credential.issuer:
+            return credential
+        return credential._replace(expires_at=min(parent.expires_at, credential.expires_at or math.inf))
+
+    def disconnect(self, tokens: set[str], former_admin: str | None = None) -> None:
+        """Close what was opened with these tokens, or with powers that a user no longer has."""
+        for task, caller in self.connections.items():
+            demoted = caller.role == "admin" and caller.user == former_admin
+            if (caller.token in tokens or demoted) and task is not asyncio.current_task():
+                task.cancel()
+
+    def issue(self, credential: Credential) -> str:
+        """Call this within a commit."""
+        secret = secrets.token_urlsafe(24)
+        self._writer.store.credentials.add(secret, credential)
+        return secret
+
+    def enrol(self, caller: Caller, wanted: str, secret: str) -> str:
+        """Give a node its name. The agent makes the secret, so that a lost reply enrols it only once."""
+        credentials = self._writer.store.credentials
+        if known := credentials.find(secret):
+            if known.kind == "node" and known.node:
+                return known.node
+            raise RefusedError("a node needs a secret of its own")
+        check_node_name(wanted)
+        if len(secret) < 32:
+            raise RefusedError("a node's secret must have at least 32 characters")
+        name, number = caller.node or wanted, 1
+        while not caller.node and self.is_taken(name, caller.grant):
+            name = f"{wanted[:90]}-{(number := number + 1)}"
+        if not caller.token or not credentials.has(caller.token):  # used or revoked while this waited
+            raise DeniedError("the token is no longer good")
+        if caller.grant.machine:
+            credentials.revoke(caller.token)
+        credentials.add(secret, Credential("node", caller.grant, name))
+        return name
+
+    def task_secret(self, slot: int) -> str:
+        return f"slot.{slot}.{self._signed(str(slot))}"
+
+    def machine_secret(self, machine: Machine) -> str:
+        """The same each time, so that a launch can be repeated. It is good only while it is issued."""
+        return self._signed(f"machine {machine.id} {machine.created_at}")[:40]
+
+    def _signed(self, text: str) -> str:
+        if self._key is None:
+            if not self._key_file.exists():
+                write_secret(self._key_file, os.urandom(32))
+            self._key = self._key_file.read_bytes()
+        return hmac.new(self._key, text.encode(), hashlib.sha256).hexdigest()
+
+    def blob_owner(self, caller: Caller, job: int | None, reading: str | None = None) -> str:
+        """Whose blobs the caller means. A node has those of the jobs that it runs, and reads only theirs."""
+        if caller.role != "node":
+            return caller.user if job is None else self.check_owner(caller, job)
+        node = self._writer.cluster.nodes.get(caller.node or "")
+        live = (
+            next((slot.job for slot in node.slots.values() if slot.record.job == job), None) if node else None
+        )
+        if not live or (reading and not self._writer.store.payloads.uses_blob(live.record.id, reading)):
+            raise NotFoundError("that file belongs to no job on this node")
+        return live.record.owner
+
+    def is_taken(self, name: str, grant: Grant = Grant()) -> bool:
+        node = self._writer.cluster.nodes.get(name)
+        if node and grant.job and node.record.grant == grant and not node.connected:
+            return False  # a job's host, back after its lease ran out
+        return node is not None or self._writer.store.credentials.is_enrolled(name)
+
+    def _person(self, name: str) -> Caller:
+        return Caller("admin" if self.is_admin(name) else "user", Grant(name))
+
+    def _holder(self, secret: str, credential: Credential) -> Caller:
+        person = self._person(credential.grant.owner or "")
+        return replace(person, token=hashed(secret), expires_at=credential.expires_at)
+
+    def _signed_in(self, cookie: str) -> Caller:
+        found = self._writer.store.credentials.find(cookie)
+        if not found or found.kind != "browser" or (found.expires_at or 0) < time.time():
+            raise DeniedError("this browser is no longer signed in", "`rota web` signs it in")
+        return replace(self._holder(cookie, found), browser=True)
+
+    def _identify(self, authorization: str) -> Caller:
+        scheme, _, secret = authorization.partition(" ")
+        if scheme.lower() != "bearer" or not secret:
+            raise DeniedError("this needs a token", "`rota login TOKEN` keeps one")
+        if secret.startswith("rota-login-"):  # whole, as curl and Prometheus would send it
+            secret = decode_token("login", secret).secret or ""
+        if secret.startswith("slot."):
+            key = secret.split(".")[1]
+            slot = (
+                self._writer.cluster.slots.get(int(key))
+                if key.isascii() and key.isdigit() and len(key) < 18
+                else None
+            )
+            if slot and hmac.compare_digest(secret.encode(), self.task_secret(slot.record.id).encode()):
+                return Caller("task", Grant(slot.job.record.owner))
+        elif owner := self.errand_owners.get(hashed(secret)):
+            return Caller("task", Grant(owner))
+        elif credential := self._writer.store.credentials.find(secret):
+            if credential.expires_at is not None and credential.expires_at < time.time():
+                maker = "nodes token" if credential.kind == "join" else "users token NAME"
+                raise DeniedError("the token has expired", f"`rota {maker}` makes a new one")
+            if credential.kind == "user":
+                return self._holder(secret, credential)
+            if credential.kind == "join" or credential.kind == "node":
+                return Caller(credential.kind, credential.grant, credential.node, hashed(secret))
+        raise DeniedError("the server does not know this credential: it was revoked, or has ended")

@@ -1,0 +1,109 @@
+"""Following an HTCondor pool whose jobs are some clouds' demand: look, commit what was seen, drain, hold."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+
+from msgspec.structs import replace
+
+from rota.core.autoscaler import condor_demand
+from rota.core.state.cluster import LivePool, Now
+from rota.errors import RotaError
+from rota.model.cluster.clouds import Condor, PerCloud
+from rota.model.cluster.demand import Load, Need, Survey
+from rota.model.cluster.pools import Stage
+from rota.pools.condor_demand.condor_queue import CondorQueue
+from rota.pools.condor_demand.condor_startd import aliases
+from rota.pools.threads import in_thread
+from rota.server.service import Service
+
+log = logging.getLogger(__name__)
+_LEAST_PAUSE_S, _DRAIN_AGAIN_S = 3, 60
+
+
+class Surveyor:
+    def __init__(self, service: Service, condor: Condor) -> None:
+        self._service, self._writer = service, service.writer
+        self._condor, self._queue = condor, CondorQueue(condor)
+        self._drained_at: dict[str, float] = {}
+        self._task = asyncio.create_task(self._keep())
+
+    def close(self) -> None:
+        self._task.cancel()
+        self._writer.cluster.surveys.pop(self._condor, None)
+
+    @property
+    def _pools(self) -> list[LivePool]:
+        return condor_demand.pools_of(self._writer.cluster, self._condor)
+
+    async def _keep(self) -> None:
+        while True:
+            started = time.monotonic()
+            try:
+                self._deny(None)
+                await self._drain()
+                for need, because in self._writer.cluster.to_hold.pop(self._condor, ()):
+                    await self._try(partial(self._queue.hold, need.jobs, f"rota: {because}"), "hold jobs")
+                await self._writer.commit(partial(self._observe, await in_thread(self._queue.survey)))
+            except Exception as error:
+                if not any(pool.blind for pool in self._pools):
+                    log.error(
+                        "cannot read HTCondor's queue: %s", error, exc_info=not isinstance(error, RotaError)
+                    )
+                condor_demand.fail(self._writer.cluster, self._condor, str(error)[:1_000])
+            self._service.rescale.set()
+            # A large queue is dear for its schedd to list.
+            await asyncio.sleep(min(max(_LEAST_PAUSE_S, 4 * (time.monotonic() - started)), 60))
+
+    def _observe(self, survey: Survey, now: Now) -> None:
+        loads, names = dict[int, Load](), dict[str, list[str]]()
+        for pool in self._pools:
+            spec, prefix = pool.record.spec, self._service.prefix_of(pool.record.spec.name)
+            for name in set(aliases(spec)):
+                names[name] = [*names.get(name, ()), spec.name]
+            loads |= {key: load for key in pool.machines if (load := survey.loads.get(f"{prefix}{key}"))}
+        needs = [_with_pools_names(need, names) for need in survey.needs]
+        condor_demand.observe(self._writer.cluster, self._condor, needs, loads, now)
+
+    async def _drain(self) -> None:
+        draining = [
+            f"{self._service.prefix_of(machine.pool)}{machine.id}"
+            for pool in self._pools
+            for machine in pool.machines.values()
+            if machine.stage is Stage.DRAINING
+        ]
+        long_ago = time.monotonic() - _DRAIN_AGAIN_S
+        self._drained_at = {name: at for name, at in self._drained_at.items() if at > long_ago}
+        for name in (name for name in draining if name not in self._drained_at):
+            if await self._try(partial(self._queue.drain, name), f"drain {name}"):
+                self._drained_at[name] = time.monotonic()
+
+    async def _try(self, call: Callable[[], None], what: str) -> bool:
+        """A missing permission must not keep the queue from being read."""
+        try:
+            await in_thread(call)
+        except RotaError as error:
+            log.warning("%s", said := f"cannot {what} in HTCondor: {error}"[:1_000])
+            self._deny(said)
+            return False
+        return True
+
+    def _deny(self, said: str | None) -> None:
+        for pool in self._pools:
+            pool.denied = said
+
+
+def _with_pools_names(need: Need, names: dict[str, list[str]]) -> Need:
+    """A job names a cloud in any letter case, or by its endpoint's host."""
+
+    def renamed(values: PerCloud) -> PerCloud:
+        return tuple((name, value) for key, value in values for name in names.get(key.lower(), [key]))
+
+    where, wish = need.terms.where, need.terms.where.wish
+    clouds = tuple(name for key in wish.clouds for name in names.get(key.lower(), [key]))
+    wish = replace(
+        wish, images=renamed(wish.images), instance_types=renamed(wish.instance_types), clouds=clouds
+    )
+    return replace(need, terms=replace(need.terms, where=replace(where, wish=wish)))

@@ -1,0 +1,44 @@
+"""What an engine is told of a machine that it is to start."""
+
+from rota.core.autoscaler import pools
+from rota.core.autoscaler.cloud import instance_types
+from rota.model.cluster.pools import Machine, PoolSpec
+from rota.pools.contract import Boot, Order
+from rota.server.service import Service
+from rota.store.credentials import Credential
+from rota.wire.addresses import encode_token
+
+
+def issue(service: Service, spec: PoolSpec, machine: Machine) -> None:
+    """Make its token good. Call this within a commit."""
+    grant = pools.grant(service.writer.cluster, spec, machine.id, machine.user)
+    service.writer.store.credentials.add(
+        service.auth.machine_secret(machine), Credential("join", grant, machine.name)
+    )
+
+
+def order(service: Service, spec: PoolSpec, machine: Machine) -> Order:
+    assert service.network
+    secret, boot = service.auth.machine_secret(machine), None
+    address = service.network.address(secret)
+    cpus, memory_bytes, gpus, gpu_memory_bytes = (
+        spec.cpus,
+        spec.memory_bytes,
+        spec.gpus,
+        spec.gpu_memory_bytes,
+    )
+    if shape := machine.shape:
+        cpus, gpus, gpu_memory_bytes = shape.type.cpus, shape.type.gpus, shape.type.gpu_memory_bytes
+        memory_bytes, owner = (
+            instance_types.usable_bytes(spec, shape.type),
+            None if spec.everyone else machine.user,
+        )
+        boot = Boot(shape, owner, memory_bytes, address.endpoints, service.network.certificate, secret)
+    words = ["agent", "-", f"--name={machine.name}", f"--cpus={cpus}", f"--gpus={gpus}"]
+    words.append(f"--lease={service.writer.settings.lost_after_s:f}s")
+    sizes = {"mem": memory_bytes, "gpu-mem": gpus and gpu_memory_bytes}
+    words += (f"--{name}={size}B" for name, size in sizes.items() if size)
+    words += (f"--label={key}={value}".removesuffix("=") for key, value in spec.labels.items())
+    return Order(
+        f"{service.prefix_of(spec.name)}{machine.id}", encode_token("join", address), tuple(words), boot
+    )

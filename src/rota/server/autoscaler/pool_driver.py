@@ -1,0 +1,228 @@
+"""Making one pool's engine agree with the records: list, commit what was seen, terminate, launch.
+
+The steps are taken one after another, each call on a thread, so a listing never races a launch and a slow engine
+delays only its own pool. Nothing is remembered here that a restart would miss.
+"""
+
+import asyncio
+import contextlib
+import logging
+import sys
+import time
+from functools import partial
+from pathlib import Path
+from typing import cast
+
+from rota.core.autoscaler import machines, pools
+from rota.core.autoscaler.cloud import instance_types
+from rota.core.state.cluster import LivePool, Now
+from rota.errors import RefusedError, RotaError
+from rota.model.cluster.clouds import Blame
+from rota.model.cluster.pools import COMING, Machine, PoolSpec, Sighting, Stage
+from rota.pools import kinds
+from rota.pools.contract import CloudEngine, Engine, LaunchRefusedError, Place
+from rota.pools.threads import in_thread
+from rota.server.autoscaler import launch_orders
+from rota.server.service import Service
+
+log = logging.getLogger(__name__)
+_SOONEST_S, _LATEST_S, _EMPTY_S = 0.5, 30, 300  # between listings
+_TERMINATE_AGAIN_S = 10
+_LAUNCHING_S = 5  # before the next listing
+_AT_ONCE = 8  # calls to a cloud
+
+
+class Driver:
+    def __init__(self, service: Service, spec: PoolSpec) -> None:
+        self.spec, self._service, self._writer = spec, service, service.writer
+        self._prefix, directory = service.prefix_of(spec.name), service.home.path / "pools" / spec.name
+        directory.parent.mkdir(mode=0o700, exist_ok=True)
+        directory.mkdir(mode=0o700, exist_ok=True)
+        self._directory, self._engine = directory, self._connect(directory)
+        self._terminated_at: dict[str, float] = {}
+        self._changed_at, self._known = time.monotonic(), dict[int, object]()
+        self._woken = asyncio.Event()
+        self._task = asyncio.create_task(self._keep())
+
+    def serves(self, spec: PoolSpec) -> bool:
+        """It takes up new settings by itself, between two calls, so that none is cut short."""
+        if spec != self.spec:
+            self._woken.set()
+        return not spec.is_standing
+
+    def nudge(self) -> None:
+        """The records may have changed. A machine whose agent has fallen silent has probably ended."""
+        nodes = self._writer.cluster.nodes
+        known: dict[int, object] = {
+            key: (machine.stage, machine.name in nodes and nodes[machine.name].connected)
+            for key, machine in self._pool.machines.items()
+        }
+        if known != self._known or (self._pool.strays is None and not self._pool.trouble):
+            self._known, self._changed_at = known, time.monotonic()
+            self._woken.set()
+
+    def close(self) -> None:
+        self._task.cancel()
+        self._disconnect()
+
+    def _connect(self, directory: Path) -> Engine:
+        return kinds.engine(Place(self.spec, self._prefix, directory, (sys.executable, "-P", "-m", "rota")))
+
+    def _disconnect(self) -> None:
+        getattr(self._engine, "close", lambda: None)()
+
+    @property
+    def _pool(self) -> LivePool:
+        return self._writer.cluster.pools[self.spec.name]
+
+    async def _keep(self) -> None:
+        while True:
+            self._woken.clear()
+            started, doing = time.monotonic(), "list its machines"
+            try:
+                if self.spec != (spec := self._pool.record.spec):
+                    self._disconnect()
+                    self.spec = spec
+                    self._engine = self._connect(self._directory)
+                await self._terminate(await self._observe())
+                doing = "learn the sizes of its instance types"
+                await self._describe()
+                doing = "start machines"
+                await self._launch()
+            except Exception as error:
+                said = f"cannot {doing}: {error}" if isinstance(error, RotaError) else f"failed: {error!r}"
+                if said != self._pool.trouble:
+                    log.error("pool %s: %s", self.spec.name, said, exc_info=not isinstance(error, RotaError))
+                self._pool.trouble = said[:1_000]
+            self._service.rescale.set()
+            # Engines are shared, so they are asked less often the longer that nothing has changed.
+            latest_s = (
+                _LATEST_S if self._pool.machines or self._pool.trouble or self._pool.strays else _EMPTY_S
+            )
+            pause_s = min((time.monotonic() - self._changed_at) / 5, latest_s)
+            if not self._has_planned():
+                await asyncio.sleep(started + _SOONEST_S / 5 - time.monotonic())
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._woken.wait(), max(pause_s, _SOONEST_S))
+
+    def _has_planned(self) -> bool:
+        return not self._pool.trouble and any(m.stage is Stage.PLANNED for m in self._pool.machines.values())
+
+    async def _observe(self) -> list[Sighting]:
+        """Gives the machines that should not be there."""
+        listed_at, listing = time.time(), await in_thread(self._engine.list)
+        seen = {key: sighting for sighting in listing if (key := self._id_of(sighting.name)) is not None}
+        last_words = {}
+        for machine in machines.missing(self._writer.cluster, self._pool, seen, listed_at):
+            # A cloud leaves nothing to tidy up, and may end a thousand at once.
+            if machine.shape and not (machine.failure or (machine.stage in COMING)):
+                last_words[machine.id] = ""
+            else:
+                words = await self._last_words(f"{self._prefix}{machine.id}")
+                last_words[machine.id] = words or self._hint(machine)
+        await self._writer.commit(
+            lambda now: machines.observe(self._writer.cluster, self._pool, seen, last_words, listed_at, now)
+        )
+        seen, known = (
+            {key: sighting for key, sighting in seen.items() if not sighting.gone},
+            self._pool.machines,
+        )
+        names = {sighting.name for sighting in seen.values()}
+        for name in () if self.spec.cloud else (self._pool.strays or set()) - names:
+            await self._last_words(name)
+        self._pool.strays = {sighting.name for key, sighting in seen.items() if key not in known}
+        self._terminated_at = {name: at for name, at in self._terminated_at.items() if name in names}
+        return [s for key, s in seen.items() if key not in known or known[key].stage is Stage.STOPPING]
+
+    async def _describe(self) -> None:
+        if names := instance_types.undescribed(self._pool.record):
+            found = await in_thread(partial(cast(CloudEngine, self._engine).describe, names))
+
+            def learn(now: Now) -> None:
+                if self.spec == self._pool.record.spec:
+                    described = self._pool.record.described | {each.name: each for each in found}
+                    pools.change(self._writer.cluster, self._pool, described=described)
+
+            await self._writer.commit(learn)
+
+    def _hint(self, machine: Machine) -> str:
+        network = self._service.network
+        ran = machine.reached is Stage.BOOTING and not machine.message
+        return f"it was to reach the server at {network.address('')}" if network and ran else ""
+
+    async def _last_words(self, name: str) -> str:
+        try:
+            return await in_thread(lambda: self._engine.last_words(name))
+        except (RotaError, OSError) as error:
+            log.warning("pool %s cannot tidy up after %s: %s", self.spec.name, name, error)
+            return ""
+
+    async def _terminate(self, unwanted: list[Sighting]) -> None:
+        long_ago, width = time.monotonic() - _TERMINATE_AGAIN_S, _AT_ONCE if self.spec.cloud else 1
+        due = [each for each in unwanted if self._terminated_at.get(each.name, long_ago) <= long_ago]
+        for first in range(0, len(due), width):
+            await asyncio.gather(*map(self._terminate_one, due[first : first + width]))
+
+    async def _terminate_one(self, sighting: Sighting) -> None:
+        self._terminated_at[sighting.name], because = time.monotonic(), None
+        try:
+            await in_thread(partial(self._engine.terminate, sighting))
+        except RotaError as error:
+            log.warning("pool %s cannot terminate %s: %s", self.spec.name, sighting.name, error)
+            because = str(error)[:1_000]
+        machine = self._pool.machines.get(self._id_of(sighting.name) or 0)
+        if machine and machine.cannot_stop != because:
+            await self._writer.commit(partial(self._cannot_stop, machine.id, because))
+
+    def _cannot_stop(self, key: int, because: str | None, now: Now) -> None:
+        if machine := self._pool.machines.get(key):
+            machines.change(self._writer.cluster, machine, cannot_stop=because)
+
+    async def _launch(self) -> None:
+        for machine in machines.in_doubt(self._pool):
+            await self._service.open_port()
+            if not await self._launch_one(machine, again=True):
+                return
+        deadline, width = time.monotonic() + _LAUNCHING_S, 1
+        while time.monotonic() < deadline and self._has_planned():
+            await self._service.open_port()
+            asked = await self._writer.commit(partial(self._ask, width))
+            if not asked or not all(await asyncio.gather(*map(self._launch_one, asked))):
+                return
+            width = _AT_ONCE if self.spec.cloud else 1
+
+    async def _launch_one(self, machine: Machine, *, again: bool = False) -> bool:
+        order, message, refused = launch_orders.order(self._service, self.spec, machine), "", None
+        try:
+            await in_thread(partial(self._engine.launch, order))
+        except RotaError as error:
+            log.warning("pool %s could not launch %s: %s", self.spec.name, order.name, error)
+            message = str(error)
+            if isinstance(error, RefusedError):
+                refused = error.blame if isinstance(error, LaunchRefusedError) else Blame.POOL
+            if refused and not machine.shape:
+                await self._last_words(order.name)
+
+        def answered(now: Now) -> None:
+            if known := self._pool.machines.get(machine.id):
+                machines.answered(self._writer.cluster, known, message, now, refused=refused, again=again)
+
+        await self._writer.commit(answered)
+        return not message
+
+    def _ask(self, most: int, now: Now) -> list[Machine]:
+        cluster, asked = self._writer.cluster, list[Machine]()
+        planned = [machine for machine in self._pool.machines.values() if machine.stage is Stage.PLANNED]
+        for machine in planned if self.spec == self._pool.record.spec else ():
+            if len(asked) == most:
+                break
+            if machines.is_overtaken(self._pool, machine) or self._service.auth.is_taken(machine.name):
+                machines.stop(cluster, machine, now)
+            else:
+                asked.append(machines.ask(cluster, machine, now))
+                launch_orders.issue(self._service, self.spec, machine)
+        return asked
+
+    def _id_of(self, name: str) -> int | None:
+        number = name.removeprefix(self._prefix)
+        return int(number) if number != name and number.isascii() and number.isdigit() else None

@@ -1,0 +1,150 @@
+"""Running the autoscaler: whenever demand may have changed, and once a second while there is a pool."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING
+
+from rota.core.autoscaler import pools, scaling
+from rota.core.state.cluster import Now
+from rota.errors import RefusedError, RotaError
+from rota.model.cluster.clouds import Condor
+from rota.model.cluster.pools import PoolSpec, Stage
+from rota.server.service import Service
+from rota.server.writer import Writer
+
+if TYPE_CHECKING:
+    from rota.server.autoscaler.condor_driver import Surveyor
+    from rota.server.autoscaler.pool_driver import Driver
+    from rota.server.autoscaler.ssh_pool_driver import Standing
+
+log = logging.getLogger(__name__)
+_WHERE_MACHINES_ARE = (
+    "cluster",
+    "schedd",
+    "kubeconfig",
+    "context",
+    "namespace",
+    "address",
+    "endpoint_url",
+    "region",
+    "profile",
+    "list",
+    "terminate",
+)
+_RECONNECTING_S = 3  # after a restart, before silent nodes' work counts as demand
+
+
+def apply_file(writer: Writer, specs: Mapping[str, PoolSpec], now: Now) -> None:
+    """Make the pools of rota.toml these."""
+    cluster = writer.cluster
+    for spec in specs.values():
+        check(writer, spec)
+    for name, pool in cluster.pools.items():
+        if pool.record.in_file and name not in specs:
+            pools.change(cluster, pool, removed=True)
+    for spec in specs.values():
+        put(writer, spec, in_file=True)
+
+
+def put(writer: Writer, spec: PoolSpec, *, in_file: bool) -> None:
+    pools.put(writer.cluster, spec, in_file=in_file)
+    if writer.store.damage.mend("pool", spec.name):
+        pool, stored = writer.cluster.pools[spec.name], writer.store.records.fleet.machines()
+        pool.machines.update((machine.id, machine) for machine in stored if machine.pool == spec.name)
+        if in_file:  # so nobody has asked for this, and it may have been paused
+            pools.change(writer.cluster, pool, paused=True)
+            log.warning("pool %s is made anew from rota.toml, and is paused", spec.name)
+
+
+def check(writer: Writer, spec: PoolSpec) -> None:
+    pools.check(writer.cluster, spec)
+    if not (known := writer.cluster.pools.get(spec.name)):
+        return
+    was = known.record.spec
+    if was.kind != spec.kind and (known.machines or pools.nodes_of(writer.cluster, known)):
+        changed = ["kind"]
+    elif not known.trouble and any(
+        machine.stage is not Stage.STOPPING for machine in known.machines.values()
+    ):
+        changed = [key for key in _WHERE_MACHINES_ARE if was.options.get(key) != spec.options.get(key)]
+        changed += ["demand"] * (bool(was.demand) != bool(spec.demand))
+    else:  # the old ones may be what is wrong
+        return
+    if changed:
+        raise RefusedError(
+            f"pool {spec.name} still has machines, which it would lose track of with another {changed[0]}",
+            "give the new pool another name, and remove this one",
+        )
+
+
+async def run(service: Service) -> None:
+    writer, drivers = service.writer, dict[str, "Driver | Standing"]()
+    surveyors: dict[Condor, Surveyor] = {}
+    try:
+        await _until_reconnected(service, drivers)
+        while True:
+            service.rescale.clear()
+            started = time.monotonic()
+            try:
+                if writer.cluster.pools and not service.going_down:
+                    await writer.commit(partial(_decide, writer))
+                await _match(service, drivers)
+                _match_surveyors(service, surveyors)
+            except Exception as error:
+                log.error("the autoscaler failed: %s", error, exc_info=not isinstance(error, RotaError))
+            # However much waits, deciding takes at most a tenth of the server's time.
+            await asyncio.sleep(max(0.02, min(9 * (time.monotonic() - started), 10)))
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(service.rescale.wait(), 1 if writer.cluster.pools else None)
+    finally:
+        for driver in drivers.values():
+            driver.close()
+        for surveyor in surveyors.values():
+            surveyor.close()
+
+
+def _decide(writer: Writer, now: Now) -> None:
+    scaling.decide(writer.cluster, now)
+
+
+async def _until_reconnected(service: Service, drivers: dict[str, "Driver | Standing"]) -> None:
+    if service.writer.cluster.pools:
+        with contextlib.suppress(RotaError, OSError):  # the loop tries again, and reports it
+            await _match(service, drivers)
+        deadline = time.monotonic() + _RECONNECTING_S
+        while service.writer.cluster.silent_until and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        await service.until_agent_joined()
+
+
+async def _match(service: Service, drivers: dict[str, "Driver | Standing"]) -> None:
+    """One driver for each pool."""
+    specs = {name: pool.record.spec for name, pool in service.writer.cluster.pools.items()}
+    for name in [
+        name for name, driver in drivers.items() if name not in specs or not driver.serves(specs[name])
+    ]:
+        drivers.pop(name).close()
+    for name, spec in specs.items():
+        if name not in drivers:
+            from rota.server.autoscaler.pool_driver import Driver
+            from rota.server.autoscaler.ssh_pool_driver import Standing
+
+            drivers[name] = (Standing if spec.is_standing else Driver)(service, spec)
+        drivers[name].nudge()
+    if any(pool.machines for pool in service.writer.cluster.pools.values()):
+        await service.open_port()  # after a restart, their agents are looking for it
+
+
+def _match_surveyors(service: Service, surveyors: dict[Condor, "Surveyor"]) -> None:
+    """One for each HTCondor pool, however many clouds serve it."""
+    wanted = {demand for pool in service.writer.cluster.pools.values() if (demand := pool.record.spec.demand)}
+    for condor in surveyors.keys() - wanted:
+        surveyors.pop(condor).close()
+    for condor in wanted - surveyors.keys():
+        from rota.server.autoscaler.condor_driver import Surveyor
+
+        surveyors[condor] = Surveyor(service, condor)

@@ -1,0 +1,92 @@
+"""Keeping a pool of SSH hosts as full as it may be, on a thread of its own."""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+import os
+import threading
+import time
+
+from rota.core.autoscaler import pools
+from rota.core.state.cluster import Now
+from rota.errors import RotaError
+from rota.host.home import host_name, private_directory
+from rota.model.cluster.nodes import Loan
+from rota.model.cluster.pools import PoolSpec
+from rota.pools import kinds
+from rota.pools.ssh import Options, SshPool
+from rota.server.service import Service
+from rota.store.credentials import Credential
+
+log = logging.getLogger(__name__)
+_LOOK_AGAIN_S, _FAREWELL_S = 60, 3
+
+
+class Standing:
+    def __init__(self, service: Service, spec: PoolSpec) -> None:
+        self.spec, self._service, home = spec, service, service.home
+        self._options: Options = kinds.options_of(spec)
+        self._loop, self._woken = asyncio.get_running_loop(), threading.Event()
+        self._trouble: str | None = None
+        self._stopped, self._removed, self._active = False, False, self._is_active()
+        self._id = hashlib.sha256(os.fsencode(f"{host_name()} {home.path} {spec.name}")).hexdigest()[:12]
+        directory = private_directory(home.socket.with_name(f"pool-{self._id}"))
+        self._pool = SshPool(self._options, directory, str(home.tunnel_socket))
+        threading.Thread(target=self._keep, name=f"pool-{spec.name}", daemon=True).start()
+
+    def serves(self, spec: PoolSpec) -> bool:
+        return spec == self.spec
+
+    def nudge(self) -> None:
+        self._service.writer.cluster.pools[self.spec.name].trouble = self._trouble or self._pool.trouble
+        if self._active != self._is_active():
+            self._active = not self._active
+            self._woken.set()
+
+    def close(self) -> None:
+        """The agents' tasks run on for a lease, so a restart of the server loses none."""
+        self._stopped, self._removed = True, self.spec.name not in self._service.writer.cluster.pools
+        self._woken.set()
+        if not self._removed:
+            self._let_go()
+
+    def _let_go(self) -> None:
+        for machine in self._pool.list():
+            with contextlib.suppress(RotaError):
+                self._pool.terminate(machine)
+
+    def _is_active(self) -> bool:
+        record = self._service.writer.cluster.pools[self.spec.name].record
+        return not record.paused and not record.removed
+
+    def _keep(self) -> None:
+        while not self._stopped:
+            self._woken.clear()
+            try:
+                if (room := self.spec.max_machines - len(self._pool.list())) > 0 and self._active:
+                    self._pool.launch(room, self._lend)
+                self._trouble = None
+            except Exception as error:
+                self._trouble = f"failed: {error}"
+                log.error("pool %s: %s", self.spec.name, error, exc_info=not isinstance(error, RotaError))
+            self._woken.wait(_LOOK_AGAIN_S)
+        if self._removed:  # the order to exit is on its way to the agents, through these tunnels
+            time.sleep(_FAREWELL_S)
+        self._let_go()  # also the hosts of a launch that was under way
+
+    def _lend(self, machine: str) -> Loan:
+        service, spec = self._service, self.spec
+
+        def issue(now: Now) -> str:
+            cluster = service.writer.cluster
+            known = cluster.nodes.get(machine)
+            name = f"{machine}.{spec.name}" if known and known.record.grant.pool != spec.name else machine
+            return service.auth.issue(Credential("join", pools.grant(cluster, spec), name))
+
+        async def commit() -> str:
+            return await service.writer.commit(issue)
+
+        secret = asyncio.run_coroutine_threadsafe(commit(), self._loop).result()
+        lease_s = service.writer.settings.lost_after_s
+        return Loan(self._id, machine, secret, None, lease_s, self._options.tolerance, spec.cpus or None)

@@ -1,0 +1,296 @@
+"""What users ask of jobs. Each function runs inside one of the writer's rounds."""
+
+from collections.abc import Callable, Iterable
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from rota.core import recovery
+from rota.core.autoscaler import pools
+from rota.core.jobs import admission, credential_expiry, lifecycle, node_setup
+from rota.core.scheduler import batching, cpu_loans
+from rota.core.state.cluster import LiveJob, LiveSlot, Now
+from rota.errors import DeniedError, NotFoundError, RefusedError, UnreachableError
+from rota.model.cluster.nodes import Slot, check_node_name
+from rota.model.input_limits import MAX_CPUS, MAX_ID, MAX_MACHINES, check_count, check_number
+from rota.model.jobs.job import DEFAULT_QUEUE, After, Answered, Job, State, Terms
+from rota.model.jobs.node_setup import NodeUse, check_files
+from rota.model.jobs.submissions import Submission, check_terms
+from rota.model.jobs.task_credentials import ProxyState
+from rota.model.jobs.task_spec import Command, Inputs
+from rota.server.auth.guard import Caller
+from rota.server.commands.partial_updates import patched
+from rota.server.files import inheritance, shared_directories
+from rota.server.links import waiting_tasks
+from rota.server.queries import job_queries
+from rota.server.writer import Writer
+from rota.wire.api import Alter, Cancel
+from rota.wire.calls import Use
+
+_MOST_ANSWERED = 16
+_ROWS_TOGETHER = 256
+_ROW_BYTES_TOGETHER = 256 << 10
+
+
+def submit(writer: Writer, caller: Caller, submission: Submission, now: Now, *, listening: bool) -> int:
+    payloads, owner = writer.store.payloads, caller.user
+    if repeated := payloads.job_with_key(owner, submission.key):
+        return repeated
+    writer.disk.check(sum(len(value) for row in submission.rows for value in row))
+    submission = replace(submission, terms=_admitted(writer, caller, submission.terms))
+    check_blobs(writer, owner, submission.work.blobs())
+    submission = shared_directories.locate(writer, owner, submission, listening=listening)
+    _check_possible(writer, owner, submission.terms)
+    finished = finished_states(writer, submission.terms.after)
+    total = submission.total if isinstance(submission.work.program, Command) else None
+    parent = waiting_tasks.slot_named(writer.cluster, submission.parent, owner)
+    ancestors = cpu_loans.ancestors(writer.cluster, parent) if parent else ()
+    job = lifecycle.submit(
+        writer.cluster, submission.name, owner, submission.terms, total, finished, now, ancestors
+    )
+    if inheritance.is_needed(writer, job.record):
+        writer.cluster.change_job(job, awaits_files=True)
+    if submission.hold:
+        lifecycle.hold(writer.cluster, job)
+    if proxy := submission.work.proxy:
+        state = ProxyState(submission.proxy_source, proxy.written_at, proxy.expires_at)
+        credential_expiry.put(writer.cluster, job, state, now)
+    work = replace(submission.work, inherited=None, fresh_after=0, snapshot_at=now.wall)
+    payloads.add_submission(job.record.id, owner, submission.key, work)
+    for piece in _pack(submission.rows):
+        payloads.add_inputs(job.record.id, piece)
+        batching.weigh(job, piece.stop, piece.weight_bytes)
+    return job.record.id
+
+
+def check(writer: Writer, caller: Caller, terms: Terms) -> None:
+    """Refuse as `submit` would, and change nothing. Whether the job's files can reach a node is not judged."""
+    terms = _admitted(writer, caller, terms)
+    _check_possible(writer, caller.user, replace(terms, where=replace(terms.where, snapshot_bytes=0)))
+    finished_states(writer, terms.after)
+
+
+def add_calls(writer: Writer, job: LiveJob, client: str, piece: Inputs) -> None:
+    check_blobs(writer, job.record.owner, piece.blobs)
+    if piece.node is not None:
+        check_node_name(piece.node)
+    if not job.record.open:
+        job_queries.check_can_run(writer, job.record)
+    if piece.stop > job.tasks.total:  # a queue that closes lets an open job finish, but a ban does not
+        writer.disk.check(sum(map(len, piece.items)))
+        admission.check_open(
+            writer.cluster, job.record.owner, job.record.terms.queue, if_closed=job.record.open
+        )
+    if lifecycle.add_calls(
+        writer.cluster, job, client, piece.first, piece.stop, piece.weight_bytes, piece.node
+    ):
+        writer.store.payloads.add_inputs(job.record.id, piece)
+
+
+def use_node(writer: Writer, job: LiveJob, asked: Use) -> None:
+    check_node_name(asked.node)
+    check_number("a node's CPUs", asked.cpus or 0, -MAX_CPUS, MAX_CPUS)
+    check_number("a version", asked.version, 0, MAX_ID)
+    was = job.uses.get(asked.node) or NodeUse(asked.node)
+    check_count("nodes", len(job.uses) + (asked.node not in job.uses), MAX_MACHINES)
+    if asked.version <= was.version:
+        return
+    files = {file.name: file for file in (() if asked.restart else was.files)}
+    files |= {file.name: replace(file, version=asked.version) for file in asked.files}
+    use = NodeUse(
+        asked.node,
+        was.cpus if asked.cpus is None else asked.cpus,
+        asked.args or was.args,
+        tuple(files.values()),
+        was.paused if asked.paused is None else asked.paused,
+        asked.version,
+        was.round + (asked.restart or asked.args not in (None, was.args)),  # a setup that has run had others
+    )
+    check_files(use.files)
+    check_blobs(writer, job.record.owner, use.blobs)
+    writer.store.payloads.keep_blobs(job.record.id, use.blobs)
+    node_setup.change(writer.cluster, job, use, stop=asked.stop)
+
+
+def cancel(writer: Writer, user: str, job_id: int, asked: Cancel) -> None:
+    """Cancelling what has finished changes nothing, so a repeat is harmless."""
+    record = job_queries.find(writer, job_id)
+    span = None if asked.task is None else job_queries.span_of(writer, record, asked.task)
+    if job := writer.cluster.jobs.get(job_id):
+        if span is None:
+            lifecycle.cancel(writer.cluster, job, (asked.because or f"cancelled by {user}")[:1_000])
+        else:
+            lifecycle.cancel_tasks(writer.cluster, job, span.start, span.stop, kill=True)
+
+
+def requeue(writer: Writer, job_id: int, task: int | None) -> int:
+    job = _unfinished(writer, job_id)
+    return lifecycle.requeue(writer.cluster, job, job_queries.span_of(writer, job.record, task))
+
+
+def to_signal(writer: Writer, job_id: int, task: int | None, key: str) -> tuple[int, list[Slot]]:
+    """The number of running tasks that the request is for, and the slots of those that still run.
+
+    The first may have been committed and never sent, so a repeat is sent too. A runner knows it by its key.
+    """
+
+    def running(job: LiveJob, batches: int) -> list[LiveSlot]:
+        span = job_queries.span_of(writer, job.record, task)
+        started = ((slot, slot.record.running) for slot in job.busy.values())
+        return [s for s, at in started if at is not None and at in span and job.tasks[at].batch <= batches]
+
+    def count() -> int:
+        job = _unfinished(writer, job_id)
+        for slot in (found := running(job, job.record.batches)):
+            if not slot.node.connected:
+                raise RefusedError(f"{slot.record.node}, where job {job_id} runs, is silent")
+        return len(found)
+
+    answered, job = once(writer, job_id, key, count), writer.cluster.jobs.get(job_id)
+    left = running(job, answered.batches) if job else []
+    for slot in left:
+        if not slot.node.connected:  # as just after a restart, so the client should ask again
+            raise UnreachableError(f"{slot.record.node} is silent, and may or may not have had the signal")
+    return answered.tasks, [slot.record for slot in left]
+
+
+def once(writer: Writer, job_id: int, key: str, change: Callable[[], int | None]) -> Answered:
+    """Make the change, unless a request with this key already has. It may give a number of tasks."""
+    for earlier in job_queries.find(writer, job_id).answered:
+        if earlier.key == key:
+            return earlier
+    tasks = change() or 0
+    job = writer.cluster.jobs[job_id]
+    answered = Answered(key, tasks, job.record.batches)
+    if key:
+        writer.cluster.change_job(job, answered=(*job.record.answered, answered)[-_MOST_ANSWERED:])
+    return answered
+
+
+def hold(writer: Writer, job_id: int) -> None:
+    lifecycle.hold(writer.cluster, _unfinished(writer, job_id))
+
+
+def release(writer: Writer, job_id: int, now: Now) -> None:
+    credential_expiry.check_unexpired(job := _unfinished(writer, job_id), now)
+    lifecycle.release(writer.cluster, job)
+
+
+def alter(writer: Writer, caller: Caller, job_id: int, asked: Alter, now: Now) -> None:
+    """A failed job can be altered too, for its retry."""
+    record = job_queries.find(writer, job_id)
+    if (
+        record.state is not State.FAILED
+        and not _unfinished(writer, job_id).record.tasks.waiting
+        and not record.open
+    ):
+        raise RefusedError(f"job {job_id} has no waiting task", "a task that runs keeps what it was given")
+    terms = altered_terms(writer, caller, record, asked)
+    lifecycle.alter(writer.cluster, revive(writer, record, now), terms)
+
+
+def altered_terms(
+    writer: Writer, caller: Caller, record: Job, asked: Alter, unlimited: tuple[str, ...] | None = None
+) -> Terms:
+    """Checked and complete. The job does not have them yet."""
+    was, owner, cluster = admission.as_asked(record.terms), record.owner, writer.cluster
+    where = replace(patched(was.where, asked), wish=patched(was.where.wish, asked))
+    terms = replace(patched(was, asked), request=patched(was.request, asked), where=where)
+    if (where.pool, where.wish.clouds) != (was.where.pool, was.where.wish.clouds):
+        terms = _in_pools_queue(writer, terms)
+    check_terms(terms)
+    reshaped = (terms.request, terms.queue, terms.where) != (was.request, was.queue, was.where)
+    if unlimited is not None:
+        terms, reshaped = replace(terms, unlimited=unlimited), True
+    if terms.urgent and not was.urgent:
+        caller.need_admin("put a job ahead of other people's")
+    if reshaped and was.urgent and not caller.is_admin:  # an admin put the job ahead as it then was
+        terms = replace(terms, urgent=False)
+    if was.where.farm and (
+        terms.queue != was.queue or where.nodes or where.labels or where.pool or where.wish.needs_a_cloud
+    ):
+        raise RefusedError(
+            f"job {record.id} runs on the hosts that it borrowed, so its queue and nodes are fixed"
+        )
+    if terms.queue != was.queue:
+        admission.check_open(cluster, owner, terms.queue)
+        _check_alone(writer, caller, terms)
+    if reshaped:
+        terms = admission.complete(cluster, owner, terms)
+        _check_possible(writer, owner, terms)
+    else:
+        terms = replace(terms, request=record.terms.request, from_queue=record.terms.from_queue)
+    return terms
+
+
+def revive(writer: Writer, record: Job, now: Now) -> LiveJob:
+    """The job in the core, whether or not it had finished."""
+    if job := writer.cluster.jobs.get(record.id):
+        return job
+    job_queries.check_kept(writer, record)
+    return recovery.revive(writer.cluster, writer.store.records.saved(record), now)
+
+
+def _admitted(writer: Writer, caller: Caller, terms: Terms) -> Terms:
+    """With their queue and its defaults, if the caller may ask for them there."""
+    if terms.urgent:
+        caller.need_admin("put a job ahead of other people's")
+    terms = _in_pools_queue(writer, terms)
+    admission.check_open(writer.cluster, caller.user, terms.queue)
+    _check_alone(writer, caller, terms)
+    return admission.complete(writer.cluster, caller.user, terms)
+
+
+def _check_alone(writer: Writer, caller: Caller, terms: Terms) -> None:
+    if terms.alone and not caller.is_admin and not writer.cluster.queues[terms.queue].record.allow_alone:
+        raise DeniedError(
+            f"queue {terms.queue} does not let a job have it to itself",
+            f"an admin can allow that with `rota queues set {terms.queue} --allow-alone`",
+        )
+
+
+def _check_possible(writer: Writer, owner: str, terms: Terms) -> None:
+    if not pools.awaited(writer.cluster, terms):
+        admission.check_possible(writer.cluster, owner, terms)
+
+
+def _in_pools_queue(writer: Writer, terms: Terms) -> Terms:
+    where, wish = terms.where, terms.where.wish
+    for name, _ in (*wish.images, *wish.instance_types):
+        if name:
+            pools.find(writer.cluster, name)
+    named = [pools.find(writer.cluster, name) for name in filter(None, (where.pool, *wish.clouds))]
+    return (
+        replace(terms, queue=named[0].record.spec.queue) if named and terms.queue == DEFAULT_QUEUE else terms
+    )
+
+
+def check_blobs(writer: Writer, owner: str, blobs: Iterable[str]) -> None:
+    for blob in blobs:
+        if not writer.store.blobs.path(owner, blob).exists():
+            raise NotFoundError(f"the server has no file {blob}", "send it before the job that uses it")
+
+
+def _unfinished(writer: Writer, job_id: int) -> LiveJob:
+    record = job_queries.find(writer, job_id)
+    if job_id not in writer.cluster.jobs:
+        raise RefusedError(f"job {job_id} has already finished: it is {record.state}")
+    return writer.cluster.jobs[job_id]
+
+
+def finished_states(writer: Writer, dependencies: Iterable[After]) -> dict[int, State]:
+    return {
+        a.job: job_queries.find(writer, a.job).state for a in dependencies if a.job not in writer.cluster.jobs
+    }
+
+
+def _pack(rows: list[list[str]]) -> Iterable[Inputs]:
+    piece, size = Inputs(0, []), 0
+    for row in rows:
+        piece.items.append(msgpack.encode(row))
+        size += len(piece.items[-1])
+        if len(piece.items) >= _ROWS_TOGETHER or size >= _ROW_BYTES_TOGETHER:
+            yield piece
+            piece, size = Inputs(piece.stop, []), 0
+    if piece.items:
+        yield piece

@@ -1,0 +1,76 @@
+"""Changes to nodes and queues. Each function runs inside one of the writer's rounds."""
+
+from msgspec.structs import replace
+
+from rota.core import queues_and_users
+from rota.core.nodes import membership
+from rota.core.state.cluster import Now
+from rota.errors import NotFoundError, RefusedError
+from rota.model.cluster.nodes import parse_label
+from rota.model.cluster.queues import Queue
+from rota.model.input_limits import MAX_CPUS, MAX_QUEUES, check_count, check_number
+from rota.server.auth.guard import Caller
+from rota.server.commands.partial_updates import patched
+from rota.server.writer import Writer
+from rota.wire.api import ChangeNodes, ChangeQueue
+
+
+def change_queue(writer: Writer, name: str, asked: ChangeQueue) -> None:
+    cluster, is_damaged = writer.cluster, writer.store.damage.has("queue", name)
+    if is_damaged and not asked.create:
+        raise RefusedError(
+            f"the record of queue {name} is damaged, so its other settings are not known",
+            f"`rota queues add {name}` with all of them makes it anew",
+        )
+    was = Queue(name) if asked.create else queues_and_users.find_queue(cluster, name).record
+    queue = replace(patched(was, asked), limits=patched(was.limits, asked))
+    is_taken = name in cluster.queues and not is_damaged
+    if asked.create and is_taken and cluster.queues[name].record != queue:  # or it is a repeat
+        raise RefusedError(f"there is a queue {name} already", f"`rota queues set {name}` changes it")
+    check_count("queues", len(cluster.queues.keys() | {name}), MAX_QUEUES)
+    queues_and_users.put_queue(cluster, queue)
+    writer.store.damage.mend("queue", name)
+
+
+def change_nodes(writer: Writer, caller: Caller, asked: ChangeNodes, now: Now) -> list[str]:
+    cluster, names = writer.cluster, []
+    for pattern in asked.nodes:
+        if not (found := [name for name, node in cluster.nodes.items() if node.record.matches(pattern)]):
+            raise NotFoundError(f"there is no node {pattern}", "`rota nodes` lists them")
+        names += found
+    nodes = [cluster.nodes[name] for name in dict.fromkeys(names)]
+    if asked.cpus is not None:
+        check_number("cpus", asked.cpus, 0, MAX_CPUS)
+    for key, value in asked.labels.items():
+        parse_label(f"{key}={value}" if value else key)
+    if asked.queue is not None:
+        caller.need_admin("move a node to another queue")
+        queues_and_users.find_queue(cluster, asked.queue)
+    for node in nodes:
+        if not caller.acts_for(node.record.grant.owner):
+            caller.need_admin(f"change {node.record.name}, which is not a node of your own")
+        if asked.queue is not None and node.record.grant.job:
+            raise RefusedError(
+                f"{node.record.name} is borrowed for job {node.record.grant.job}, and stays with it"
+            )
+        if asked.remove and node.connected and node.record.grant.borrowed:
+            name = node.record.name
+            raise RefusedError(
+                f"{name} is borrowed over SSH or from a pool, which would bring it back",
+                f"`rota nodes drain {name}` spares it",
+            )
+        if asked.remove and node.connected and any(slot.batches for slot in node.slots.values()):
+            name = node.record.name
+            raise RefusedError(f"{name} is running tasks", f"`rota nodes drain --now {name}` moves them")
+    for node in nodes:
+        if writer.store.damage.mend("node", node.record.name):
+            membership.change(cluster, node)
+        if asked.drain is not None:
+            membership.drain(cluster, node, asked.drain)
+        if asked.cpus is not None or asked.labels:
+            membership.adjust(cluster, node, asked.cpus, asked.labels)
+        if asked.queue is not None:
+            membership.move(cluster, node, asked.queue)
+        if asked.remove:
+            membership.remove(cluster, node, now)
+    return [node.record.name for node in nodes]

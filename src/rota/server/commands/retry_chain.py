@@ -1,0 +1,172 @@
+"""Running a job's tasks again, together with the chain that it is part of.
+
+A retry reaches back to the jobs whose failure keeps it from running, and forward to those that were cancelled for any
+of these. It keeps to one owner's jobs, and undoes no person's cancel unless it is asked to.
+"""
+
+import contextlib
+
+from msgspec.structs import replace
+
+from rota.core.jobs import admission, lifecycle
+from rota.core.state.cluster import LiveJob, Now
+from rota.core.state.taskmap import TaskMap
+from rota.errors import RefusedError, RotaError
+from rota.model.jobs.job import Condition, Job
+from rota.model.jobs.task_spec import Command, Python, Work
+from rota.server.auth.guard import Caller
+from rota.server.commands import job_commands
+from rota.server.files import inheritance
+from rota.server.queries import job_queries
+from rota.server.writer import Writer
+from rota.wire.retries import ChainRetry, Code, Plan, Step
+
+
+class _Chain:
+    """The jobs that a retry would run again. Working that out changes nothing."""
+
+    def __init__(self, writer: Writer, job_id: int, task: int | None, cancelled: bool) -> None:
+        self._writer = writer
+        self.jobs: dict[int, Job] = {}
+        self.spans: dict[int, list[range]] = {}
+        self.blocked: dict[int, int] = {}
+        record = job_queries.find(writer, job_id)
+        span = job_queries.span_of(writer, record, task)
+        if spans := self._spans(record, span, cancelled):
+            self._add(record, spans)
+            self._reach_back(record, cancelled)
+            self._reach_forward(record.owner)
+        elif not self._may_be_back_already(record, cancelled):
+            raise lifecycle.nothing_to_retry(record, self._tasks(record), span)
+
+    def count(self, job_id: int) -> int:
+        return sum(map(len, self.spans.get(job_id, ())))
+
+    def _may_be_back_already(self, record: Job, cancelled: bool) -> bool:
+        """Someone who retries a chain job by job finds that the first retry has done it all."""
+        is_waiting = bool(record.waits_for) and not record.state.finished
+        return bool(record.terms.after) and not record.tasks.cancelled and (cancelled or is_waiting)
+
+    def _reach_back(self, last: Job, cancelled: bool) -> None:
+        waiters = [last]
+        while waiters:
+            waiter = waiters.pop()
+            for condition, needed in self._unmet(waiter):
+                problem = (
+                    f"job {waiter.id} runs on the {condition} of job {needed.id}, which is {needed.state}"
+                )
+                spans = self._spans(needed, range(needed.tasks.total), cancelled)
+                if needed.owner != waiter.owner:
+                    raise RefusedError(problem, f"it is {needed.owner}'s, who can retry it")
+                if condition is Condition.FAILURE or not (needed.tasks.failed or needed.tasks.cancelled):
+                    raise RefusedError(problem, "submit the job again, without that --after")
+                if not spans or (needed.tasks.cancelled and not needed.stranded and not cancelled):
+                    raise RefusedError(
+                        problem, f"--cancelled also runs the cancelled tasks of job {needed.id}"
+                    )
+                self._add(needed, spans)
+                waiters.append(needed)
+
+    def _reach_forward(self, owner: str) -> None:
+        # Oldest first, so that each is judged after all that it waits for.
+        for record in self._writer.store.ledger.stranded(owner, after=min(self.jobs)):
+            if record.id in self.jobs or not any(after.job in self.jobs for after in record.terms.after):
+                continue
+            if record.id in self._writer.cluster.jobs:  # another retry in this round has taken it
+                continue
+            if unmet := self._unmet(record):
+                self.blocked[record.id] = unmet[0][1].id
+                continue
+            with contextlib.suppress(RotaError):  # one that cannot run again does not hold up the rest
+                self._add(record, self._spans(record, range(record.tasks.total), cancelled=False))
+
+    def _unmet(self, record: Job) -> list[tuple[Condition, Job]]:
+        """The jobs outside the chain that have ended in a way that keeps this one from running."""
+        others = [after for after in lifecycle.awaited_again(record) if after.job not in self.jobs]
+        found = [(after.on, job_queries.find(self._writer, after.job)) for after in others]
+        return [(on, needed) for on, needed in found if needed.state.finished and not on.met_by(needed.state)]
+
+    def _add(self, record: Job, spans: list[range]) -> None:
+        job_queries.check_can_run(self._writer, record)
+        admission.check_open(self._writer.cluster, record.owner, record.terms.queue)
+        self.jobs[record.id], self.spans[record.id] = record, spans
+
+    def _spans(self, record: Job, span: range, cancelled: bool) -> list[range]:
+        return lifecycle.to_retry(record, self._tasks(record), span, cancelled=cancelled)
+
+    def _tasks(self, record: Job) -> TaskMap:
+        if live := self._writer.cluster.jobs.get(record.id):
+            return live.tasks
+        total = record.tasks.total
+        return TaskMap(self._writer.store.records.runs(record.id, 0, total), total)
+
+
+def plan(writer: Writer, job_id: int, task: int | None, *, cancelled: bool) -> Plan:
+    chain, steps = _Chain(writer, job_id, task, cancelled), []
+    for key in sorted(chain.jobs):
+        work = writer.store.payloads.work(key)
+        script = work.program.script if isinstance(work.program, Command) else None
+        steps.append(Step(key, chain.count(key), script, work.packages))
+    return Plan(steps, chain.blocked)
+
+
+def retry(writer: Writer, caller: Caller, job_id: int, asked: ChainRetry, now: Now) -> int:
+    """Gives the number of this job's own tasks that will run again."""
+    payloads, cluster = writer.store.payloads, writer.cluster
+    if (repeated := payloads.retried_with_key(job_id, asked.key)) is not None:
+        return repeated
+    chain = _Chain(writer, job_id, asked.task, asked.cancelled)
+    code = dict(asked.code)
+    if asked.refresh or asked.script or asked.snapshot:
+        code[job_id] = Code(asked.script, asked.snapshot)
+    works, terms = {}, {}
+    for key in code.keys() & chain.jobs.keys():
+        works[key] = _with_code(payloads.work(key), code[key], chain.jobs[key].tasks.total)
+        job_commands.check_blobs(writer, chain.jobs[key].owner, works[key].blobs())
+        if altered := code[key].terms:
+            terms[key] = job_commands.altered_terms(
+                writer, caller, chain.jobs[key], altered, code[key].unlimited
+            )
+
+    # Nothing below refuses. Oldest first, so that each finds what it waits for unfinished.
+    for key, record in sorted(chain.jobs.items()):
+        finished = job_commands.finished_states(writer, lifecycle.awaited_again(record))
+        job = job_commands.revive(writer, record, now)
+        lifecycle.retry(cluster, job, chain.spans[key], finished)
+        if key in terms:
+            lifecycle.alter(cluster, job, terms[key])
+        if key in works:
+            lifecycle.renew_slots(cluster, job)
+            _replace_work(writer, job, works[key], now)
+        if inheritance.is_needed(writer, job.record):
+            cluster.change_job(job, awaits_files=True)
+    payloads.note_retry(job_id, asked.key, chain.count(job_id))
+    return chain.count(job_id)
+
+
+def _replace_work(writer: Writer, job: LiveJob, work: Work, now: Now) -> None:
+    key, files = job.record.id, writer.store.files
+    if (snapshot := work.snapshot) and snapshot != writer.store.payloads.work(key).snapshot:
+        # What has landed is in the new snapshot, unless its owner has deleted it.
+        fresh_after = work.fresh_after if files.undelivered(key) else files.last_row(key)
+        files.empty_changes(key)
+        work = replace(work, inherited=None, snapshot_at=now.wall, fresh_after=fresh_after)
+        terms = job.record.terms
+        where = replace(terms.where, snapshot_bytes=snapshot.size_bytes, needs_directory=snapshot.is_partial)
+        lifecycle.alter(writer.cluster, job, replace(terms, where=where))
+    writer.store.payloads.replace_work(key, work)
+
+
+def _with_code(work: Work, code: Code, total: int) -> Work:
+    program = work.program
+    if code.script and isinstance(program, Command):
+        program = replace(program, script=code.script)
+    if code.modules and isinstance(program, Python):
+        program = replace(program, retried_modules=code.modules, retried_stop=total)
+    return replace(
+        work,
+        program=program,
+        snapshot=work.snapshot and (code.snapshot or work.snapshot),
+        packages=code.packages or work.packages,
+        env={name: value for name, value in (work.env | code.variables).items() if value is not None},
+    )

@@ -1,0 +1,182 @@
+"""Proxies on the server: taking in what a job's keeper sends, and renewing those of pools.
+
+A job's proxy is stored with its work. A pool's is only in its file and in memory.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from concurrent.futures import Future
+from functools import partial
+
+from msgspec.structs import replace
+
+from rota.core.autoscaler import machines, pools
+from rota.core.jobs import credential_expiry
+from rota.core.state.cluster import Cluster, LiveJob, LivePool, Now
+from rota.errors import DamagedError, DeniedError, RefusedError, RotaError
+from rota.host.credential_renewal import Renewer
+from rota.model.cluster.pools import Machine
+from rota.model.jobs.task_credentials import Proxy, ProxyState
+from rota.pools.threads import on_own_thread
+from rota.server.queries import job_queries
+from rota.server.writer import Writer
+from rota.wire.api import Renewal
+
+log = logging.getLogger(__name__)
+_LOOK_S = 0.5
+_TROUBLE_LENGTH = 1_000
+
+
+def renew(writer: Writer, user: str, asked: Renewal, now: Now) -> int:
+    """For each unfinished job of the user's that has this source. Gives the newest of them, or else 0."""
+    cluster = writer.cluster
+    if asked.job is not None:
+        record = job_queries.find(writer, asked.job)
+        if record.owner != user:  # not even an admin, whose own identity the job would then have
+            raise DeniedError(f"only {record.owner} can renew the credential of job {record.id}")
+        if not record.proxy or record.id not in cluster.jobs:
+            raise RefusedError(f"job {record.id} has {'finished' if record.proxy else 'no credential'}")
+    found = _jobs_of(cluster, user, asked)
+    for job, was in found:
+        state = replace(was, source=asked.source, trouble=asked.trouble and asked.trouble[:_TROUBLE_LENGTH])
+        proxy, key = asked.proxy, job.record.id
+        if proxy and now.wall < proxy.expires_at:
+            state = replace(state, written_at=proxy.written_at, expires_at=proxy.expires_at)
+            if key == asked.job or (state.written_at, state.expires_at) != (was.written_at, was.expires_at):
+                with contextlib.suppress(DamagedError):  # that job is cancelled when it gets a slot
+                    payloads = writer.store.payloads
+                    payloads.replace_work(key, replace(payloads.work(key), proxy=proxy))
+                credential_expiry.hand_out(cluster, [*job.slots.values(), *job.anchors.values()])
+        if state != was:
+            credential_expiry.put(cluster, job, state, now)
+    return max((job.record.id for job, _ in found), default=0)
+
+
+def _jobs_of(cluster: Cluster, user: str, asked: Renewal) -> list[tuple[LiveJob, ProxyState]]:
+    return [
+        (job, state)
+        for key, job in cluster.jobs.items()
+        if (state := job.record.proxy)
+        and job.record.owner == user
+        and (state.source == asked.source or key == asked.job)
+    ]
+
+
+class PoolProxies:
+    def __init__(self, writer: Writer) -> None:
+        self._writer, self._woken = writer, asyncio.Event()
+        self._renewers: dict[str, Renewer] = {}
+        self._looks: dict[str, Future[None]] = {}
+        self._handed_out: dict[str, Proxy | None] = {}
+
+    def current(self, name: str | None) -> Proxy | None:
+        pool = self._writer.cluster.pools.get(name or "")
+        renewer = pool and self._renewer(pool)
+        return renewer.proxy if renewer else None
+
+    def nudge(self) -> None:
+        """A pool or a machine has changed. A new one must be judged before its engine is asked."""
+        self._woken.set()
+
+    def joined(self, name: str | None, now: Now) -> None:
+        """In the round in which a pool's node joins. An SSH host must be limited before it gets a task."""
+        pool = self._writer.cluster.pools.get(name or "")
+        if pool and pool.record.spec.is_standing and (renewer := self._renewer(pool)):
+            self._follow(pool, renewer, now)
+
+    async def run(self) -> None:
+        writer = self._writer
+        while True:
+            self._woken.clear()
+            try:
+                wanted = any(pool.record.spec.proxy for pool in writer.cluster.pools.values())
+                # Any round holds the jobs whose proxy has expired, so that they say so also on a quiet cluster.
+                if wanted or self._renewers or credential_expiry.any_due(writer.cluster, time.time()):
+                    await writer.commit(self._apply)
+            except Exception as error:
+                log.error("renewing failed: %s", error, exc_info=not isinstance(error, RotaError))
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._woken.wait(), _LOOK_S)
+
+    def _renewer(self, pool: LivePool) -> Renewer | None:
+        name, source = pool.record.spec.name, pool.record.spec.proxy
+        if source and (name not in self._renewers or self._renewers[name].source != source):
+            self._renewers[name] = Renewer(source)
+        return self._renewers[name] if source else None
+
+    def _apply(self, now: Now) -> None:
+        cluster = self._writer.cluster
+        for name, pool in cluster.pools.items():
+            if renewer := self._renewer(pool):
+                self._follow(pool, renewer, now)
+                if name not in self._looks or self._looks[name].done():
+                    self._looks[name] = on_own_thread(partial(_look, name, renewer))
+        for name in list(self._renewers):
+            if (was := cluster.pools.get(name)) is None or not was.record.spec.proxy:
+                for index in (self._renewers, self._looks, self._handed_out):
+                    index.pop(name, None)
+                if was:
+                    _bar(cluster, was, None)
+                    _limit(cluster, was, None)
+
+    def _follow(self, pool: LivePool, renewer: Renewer, now: Now) -> None:
+        cluster, spec = self._writer.cluster, pool.record.spec
+        proxy, trouble = renewer.proxy, renewer.trouble
+        if self._handed_out.get(spec.name) != proxy:
+            self._handed_out[spec.name] = proxy
+            slots = (slot for node in pools.nodes_of(cluster, pool) for slot in node.slots.values())
+            credential_expiry.hand_out(cluster, (slot for slot in slots if not slot.job.record.proxy))
+        expires_at = proxy.expires_at if proxy else 0
+        if _only_at_boot(pool):
+            for machine in list(pool.machines.values()):
+                if machine.expires_at is None and proxy:
+                    _expire(cluster, machine, expires_at)
+        if trouble:
+            _bar(cluster, pool, f"cannot renew its credential: {trouble}")
+            _limit(cluster, pool, expires_at or now.wall, is_guess=not proxy)
+        elif not renewer.is_due:
+            _bar(cluster, pool, None)
+            _limit(cluster, pool, None)
+        # The first try is under way, and until it ends machines stay as they are.
+        elif expires_at <= now.wall:
+            _bar(cluster, pool, "is renewing its credential")
+
+
+def _look(name: str, renewer: Renewer) -> None:
+    was = renewer.trouble
+    try:
+        renewer.look()
+    except Exception:
+        log.exception("renewing the credential of pool %s failed", name)
+    if renewer.trouble and not was:
+        log.warning("pool %s cannot renew its credential: %s", name, renewer.trouble)
+
+
+def _only_at_boot(pool: LivePool) -> bool:
+    """Its machines run no agent, so nothing can bring them a new proxy."""
+    return pool.record.spec.demand is not None
+
+
+def _bar(cluster: Cluster, pool: LivePool, why: str | None) -> None:
+    if pool.barred != why:
+        pool.barred = why
+        cluster.reconsider()
+
+
+def _limit(cluster: Cluster, pool: LivePool, until: float | None, *, is_guess: bool = False) -> None:
+    """A guess gives way to what was known before the server restarted."""
+    for machine in () if _only_at_boot(pool) else list(pool.machines.values()):
+        if not is_guess or machine.expires_at is None:
+            _expire(cluster, machine, until)
+    # SSH hosts are not retired. They stay, and take no task that would outlast the proxy.
+    for node in pools.nodes_of(cluster, pool) if pool.record.spec.is_standing else ():
+        if not is_guess or not node.record.tenure or node.record.tenure.ends_at is None:
+            pools.lend(cluster, node, ends_at=until)
+
+
+def _expire(cluster: Cluster, machine: Machine, at: float | None) -> None:
+    if machine.expires_at != at:
+        machines.change(cluster, machine, expires_at=at)
+        cluster.reconsider()

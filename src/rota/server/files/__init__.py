@@ -1,0 +1,1 @@
+"""Files that tasks write away from the submit directory, and getting them to where they are needed."""

@@ -1,0 +1,155 @@
+"""Getting tasks' files to their submit directory without being asked, through a node that has it.
+
+A waiting client does the same, so whoever writes to a directory takes its lease first.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Coroutine
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from rota.errors import DamagedError
+from rota.model.jobs.job import Job
+from rota.server.files import shared_directories
+from rota.server.files.shared_directories import Directories
+from rota.server.links.node_requests import Errands
+from rota.server.queries import job_queries
+from rota.server.writer import Writer
+from rota.wire.api import AskLease, Lease, Taken
+from rota.wire.node_requests import Deliver
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+_GATHERING_S = 5  # so that a sweep's files go many at a time
+_AGAIN_S, _LEASE_S = 30, 15
+_Place = tuple[str, str]  # an owner and a directory
+
+
+class Couriers:
+    def __init__(self, writer: Writer, errands: Errands, found: Directories) -> None:
+        self._writer, self._errands, self._directories = writer, errands, found
+        self._due: dict[int, float] = {}  # jobs, and when to send their files
+        self._wake, self._should_list = asyncio.Event(), True
+        self._under_way: dict[_Place, asyncio.Task[str | None]] = {}
+        self._failed: dict[_Place, tuple[float, str]] = {}
+        self._leases: dict[_Place, tuple[str, float]] = {}  # the courier, and when it lapses
+        self._place = lru_cache(10_000)(self._read_place)
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def files_came(self, job: int) -> None:
+        self._send_in(job, _GATHERING_S)
+
+    def job_ended(self, job: int) -> None:
+        self._send_in(job, 0)
+
+    def node_joined(self) -> None:
+        self._should_list = True
+        self._failed.clear()
+        self._wake.set()
+
+    async def run(self) -> None:
+        while True:
+            if self._should_list:
+                self._should_list = False
+                for job in self._writer.store.files.jobs_to_send():
+                    self._send_in(job, 0)
+            self._wake.clear()
+            now = time.monotonic()
+            for job in [job for job, at in self._due.items() if at <= now]:
+                del self._due[job]
+                self._spawn(self._send(job))
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(min(self._due.values()) - now if self._due else None):
+                    await self._wake.wait()
+            await asyncio.sleep(0.05)  # nodes join by the thousand
+
+    async def deliver(self, job: Job) -> str | None:
+        """Says why some of the job's files are still to be sent, if so."""
+        files, troubles = self._writer.store.files, self._writer.undelivered_because
+        if files.has_some_to_send(job.id):
+            place = self._place(job.id)
+            while earlier := self._under_way.get(place):  # which may have listed its files before these came
+                await asyncio.wait([earlier])
+            if files.has_some_to_send(job.id):
+                self._under_way[place] = task = self._spawn(self._through_a_node(job, place))
+                if trouble := await task:
+                    troubles[job.id] = trouble
+                    return trouble
+        troubles.pop(job.id, None)
+        return None
+
+    def lease(self, job: Job, asked: AskLease, *, listening: bool) -> Lease:
+        place, now = self._place(job.id), time.monotonic()
+        holder, lapses_at = self._leases.get(place, ("", 0))
+        is_free, jobs = lapses_at < now, []
+        granted = (is_free or holder == asked.courier) and not asked.release
+        if granted:
+            self._leases[place] = asked.courier, now + _LEASE_S
+            jobs = self._jobs_for(job) if is_free else []
+        elif holder == asked.courier:
+            self._leases.pop(place, None)
+        where = job.terms.where
+        if asked.courier:
+            return Lease(granted, place[1], jobs, where.origin, None)
+        work = self._writer.store.payloads.work(job.id)
+        taken = None
+        if snapshot := work.snapshot:
+            is_everywhere = shared_directories.is_everywhere(self._writer, job, listening=listening)
+            taken = Taken(snapshot.manifest, snapshot.taken_at, where.frozen, work.send, is_everywhere)
+        return Lease(granted, place[1], jobs, where.origin, work.evidence, taken)
+
+    def _jobs_for(self, job: Job) -> list[tuple[int, float]]:
+        store, place, origin = self._writer.store, self._place(job.id), job.terms.where.origin
+        found = []
+        for key in sorted({job.id, *store.files.jobs_to_send()}):
+            try:
+                if self._place(key) != place:
+                    continue
+            except DamagedError:
+                continue
+            other = job_queries.find(self._writer, key).terms.where.origin
+            if other.machine == origin.machine or (other.mount and other.mount == origin.mount):
+                snapshot = store.payloads.work(key).snapshot
+                found.append((key, snapshot.taken_at if snapshot else 0))
+        return found
+
+    async def _send(self, job: int) -> None:
+        try:
+            if await self.deliver(job_queries.find(self._writer, job)):
+                self._send_in(job, _AGAIN_S)
+        except Exception:
+            log.exception("job=%d has files that cannot be sent", job)
+
+    async def _through_a_node(self, job: Job, place: _Place) -> str | None:
+        try:
+            failed_at, trouble = self._failed.get(place, (None, ""))
+            if failed_at is not None and time.monotonic() < failed_at + _AGAIN_S:
+                return trouble
+            self._failed.pop(place, None)
+            if not (node := await self._directories.node_with(job)):
+                return f"no connected node has {place[1]}"
+            if not (done := await self._errands.start(node, job.owner, Deliver(job.id))).trouble:
+                return None
+            trouble = f"{node.record.name} could not write them: {done.trouble[:1_000]}"
+            log.warning("job=%d has files that wait: %s", job.id, trouble)
+            if not done.cut_off:
+                self._failed[place] = time.monotonic(), trouble
+            return trouble
+        finally:
+            del self._under_way[place]
+
+    def _send_in(self, job: int, seconds: float) -> None:
+        if (at := time.monotonic() + seconds) < self._due.get(job, float("inf")):
+            self._due[job] = at
+            self._wake.set()
+
+    def _read_place(self, job: int) -> _Place:
+        return job_queries.find(self._writer, job).owner, self._writer.store.payloads.work(job).cwd
+
+    def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        self._tasks.add(task := asyncio.create_task(work))  # the loop keeps only a weak reference
+        task.add_done_callback(self._tasks.discard)
+        return task

@@ -1,0 +1,89 @@
+"""Finding files that tasks in copies wrote under one name, each unaware of the other's.
+
+In place the second would have built on the first, or taken the next free name, or written over it. Nothing
+says which, and a job that runs after them would compute on only one. Versions that are alike clash too, as the
+same line or the same step of a count does, unless both are known to depend on no other.
+"""
+
+import asyncio
+import hashlib
+from functools import partial
+
+from rota.model.files.deliveries import Delivery
+from rota.model.files.snapshots import Basis, Entry, Stamp
+from rota.model.jobs.job import Job
+from rota.server.writer import Writer
+
+_CHUNK_BYTES = 1 << 20
+# By absolute path and the version that it was made from, the first file that was, with its job and task.
+_Made = dict[str, dict[Stamp | None, tuple[tuple[int, int], Entry]]]
+
+
+async def find(writer: Writer, job: Job, earlier: list[Job]) -> str | None:
+    """Why the job should be held. All users can read that, so it names no file."""
+    made: _Made = {}
+    for other in earlier:
+        has_copies = other.owner == job.owner and other.terms.where.snapshot_bytes is not None
+        if has_copies and await _has_clash(writer, other, made):
+            return (
+                f"a task of job {other.id} wrote a file without seeing another version of it, "
+                "so the result may differ from a run in place; `rota show` names the file"
+            )
+        await asyncio.sleep(0)
+    return None
+
+
+async def _has_clash(writer: Writer, job: Job, made: _Made) -> bool:
+    files, directory = writer.store.files, writer.store.payloads.work(job.id).cwd
+    ran_in_place = job.had_directory and not job.terms.where.frozen
+    outcome = files.outcome(job.id)
+    displaced = {path for path, _ in outcome.renamed}.union(outcome.identical)
+    written_over = {path for path, _ in outcome.kept}
+    for row in list(files.after(job.id)):
+        # Nothing tells one worker's rows from another's.
+        maker = job.id, -row.id if row.task is None else row.task
+        for entry in row.entries:
+            path = f"{directory}/{entry.path}"
+            if not entry.is_file:
+                made.pop(path, None)
+            if not entry.is_file or row.state is Delivery.INTERNAL:
+                continue
+            # A task in place leaves no list of its files, and its version keeps the name.
+            if entry.path in displaced and (entry.append or ran_in_place):
+                return True
+            # In place it would have built on that one, which may be an ignored file from an earlier run.
+            if entry.path in written_over and entry.basis is Basis.FORMER:
+                return True
+            if not entry.size_bytes:
+                continue
+            first_maker, first = made.setdefault(path, {}).setdefault(entry.was, (maker, entry))
+            if first_maker != maker and await _do_clash(writer, job.owner, first, entry):
+                return True
+    return False
+
+
+async def _do_clash(writer: Writer, owner: str, first: Entry, second: Entry) -> bool:
+    bases, are_same = {first.basis, second.basis}, partial(_are_same, writer, owner, first, second)
+    if first.append and second.append:
+        if bases != {Basis.FORMER}:
+            return False
+        first_lines = first.append.maybe_header or [first.append.head]
+        if not second.append.at and second.append.is_doubtful_after(first_lines):
+            return True
+        return await asyncio.to_thread(are_same)  # lines that may be added only if they are missing
+    return bases != {Basis.NOTHING} or not await asyncio.to_thread(are_same)
+
+
+def _are_same(writer: Writer, owner: str, first: Entry, second: Entry) -> bool:
+    def digest(entry: Entry) -> bytes:
+        hashed = hashlib.sha256()
+        for part in entry.content():
+            with writer.store.blobs.path(owner, part.blob).open("rb") as blob:
+                blob.seek(part.offset)
+                for start in range(0, part.size_bytes, _CHUNK_BYTES):
+                    hashed.update(blob.read(min(_CHUNK_BYTES, part.size_bytes - start)))
+        return hashed.digest()
+
+    if first.size_bytes != second.size_bytes:
+        return False
+    return first.content() == second.content() or digest(first) == digest(second)

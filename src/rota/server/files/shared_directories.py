@@ -1,0 +1,259 @@
+"""Finding out which nodes have a submit directory, and so whether a job needs a snapshot.
+
+A node looks when a job is submitted and when it joins, unless the answer is known. It gets no task of
+that directory meanwhile. That it has a directory is remembered until it reboots. That it lacks one is
+remembered for less long, since somebody may mount it.
+"""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Container
+from functools import lru_cache, partial
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from msgspec import DecodeError
+from msgspec.structs import replace
+
+from rota.core.autoscaler import pools
+from rota.core.jobs import admission
+from rota.core.nodes import membership
+from rota.core.state.cluster import Cluster, LiveNode, Now
+from rota.errors import DirectoryNeededError, SnapshotNeededError
+from rota.host.home import own_site
+from rota.model.cluster.nodes import Node, Offer
+from rota.model.files.sites import Evidence, Origin, Site, site_of
+from rota.model.jobs.job import Job, Terms
+from rota.model.jobs.submissions import Submission
+from rota.model.jobs.task_spec import Work
+from rota.server.links.node_requests import Errands, may_serve
+from rota.server.writer import Writer
+from rota.wire.node_requests import ErrandDone, Look
+
+_NEW_MACHINE = "one that is yet to join"
+_ANSWER_S = (
+    10  # that a submit waits for; a slower node is taken to lack the directory until it says otherwise
+)
+_LACKS_S, _INSISTING_S = 3_600, 5  # the second is for a job that cannot do without the directory
+_MOST_HAD, _MOST_LACKED = 1_000, 100
+_AGAIN_S = 60  # after a look that failed
+
+
+class _Question(NamedTuple):
+    owner: str
+    origin: Origin
+    directory: str
+    evidence: Evidence
+
+
+class Directories:
+    def __init__(self, writer: Writer, errands: Errands) -> None:
+        self._writer, self._errands = writer, errands
+        self._wanted: dict[str, dict[int, None]] = {}  # unfinished jobs, by their origins' first keys
+        self._evidence = lru_cache(10_000)(self._read_evidence)
+        self._looks: dict[tuple[str, str], asyncio.Future[None]] = {}  # by node and first key
+        for job in writer.cluster.jobs.values():
+            self.note(job.record)
+
+    async def look_before(self, owner: str, submission: Submission) -> None:
+        where, work = submission.terms.where, submission.work
+        if work.evidence and not where.farm:
+            origin = _origin(self._writer, owner, where.origin, work)
+            insists = submission.in_place_only or bool(work.snapshot and work.snapshot.is_partial)
+            question = _Question(owner, origin, work.cwd, work.evidence)
+            await self._look_everywhere(question, _INSISTING_S if insists else _LACKS_S)
+
+    async def node_with(self, job: Job) -> LiveNode | None:
+        """One that can write to the job's directory as its owner."""
+        if not (found := self._node_with(job)) and (question := self._question(job)):
+            await self._look_everywhere(question, _LACKS_S)
+            found = self._node_with(job)
+        return found
+
+    def note(self, job: Job) -> None:
+        if not (keys := job.terms.where.origin.keys) or job.terms.where.farm:
+            return
+        if not job.state.finished:
+            self._wanted.setdefault(keys[0], {})[job.id] = None
+        elif keys[0] in self._wanted:
+            self._wanted[keys[0]].pop(job.id, None)
+            if not self._wanted[keys[0]]:
+                del self._wanted[keys[0]]
+
+    def remembered(self, name: str, offer: Offer) -> Offer:
+        """The offer of a node that is joining, with what is known of its disks."""
+        known = self._writer.cluster.nodes.get(name)
+        is_same = known and known.record.offer.incarnation == offer.incarnation
+        has = known.record.offer.site.has if known and is_same else {}
+        return replace(offer, site=replace(offer.site, has=has, lacks={}))
+
+    def joined(self, node: LiveNode) -> None:
+        node.looking.clear()
+        self._look_for_jobs(node)
+
+    def _look_for_jobs(self, node: LiveNode, failed: Container[str] = ()) -> None:
+        """For the directories of unfinished jobs that are unknown to it, or whose look has failed."""
+        if not node.record.offer.runs_errands:
+            return
+        jobs, lent_to, by_owner = self._writer.cluster.jobs, node.record.grant.job, defaultdict(list)
+        # Of the jobs under a key, the oldest and the newest, since one's directory may have been deleted.
+        samples = {key for ids in self._wanted.values() for key in (next(iter(ids)), next(reversed(ids)))}
+        for job in (jobs[key].record for key in ([lent_to] if lent_to else samples) if key in jobs):
+            origin = job.terms.where.origin
+            is_open = origin.is_unknown_to(node.record.offer.site) or (
+                origin.keys and origin.keys[0] in failed
+            )
+            if is_open and may_serve(node, job.owner, lent_to) and (question := self._question(job)):
+                by_owner[job.owner].append(question)
+        for questions in by_owner.values():
+            self._look(node, questions)
+
+    def _look_again(self, name: str, keys: set[str]) -> None:
+        if node := self._writer.cluster.nodes.get(name):
+            self._look_for_jobs(node, keys - node.looking)
+
+    def _node_with(self, job: Job) -> LiveNode | None:
+        origin = job.terms.where.origin
+        able = (node for node in self._writer.cluster.nodes.values() if may_serve(node, job.owner, job.id))
+        having = [node for node in able if origin.seen_from(node.record.offer.site)]
+        return min(having, key=lambda node: node.record.offer.site.machine != origin.machine, default=None)
+
+    def _question(self, job: Job) -> _Question | None:
+        origin = job.terms.where.origin
+        found = self._evidence(job.id) if origin.keys else None
+        return _Question(job.owner, origin, *found) if found else None
+
+    def _read_evidence(self, job: int) -> tuple[str, Evidence] | None:
+        try:
+            work = self._writer.store.payloads.work(job)
+        except DecodeError:  # its job is cancelled when it gets a slot
+            return None
+        return (work.cwd, work.evidence) if work.evidence else None
+
+    async def _look_everywhere(self, question: _Question, trusted_s: float) -> None:
+        looks, key, stale = set(), question.origin.keys[0], time.time() - trusted_s
+        for name, node in self._writer.cluster.nodes.items():
+            site = node.record.offer.site
+            if question.origin.seen_from(site) or not may_serve(node, question.owner, None):
+                continue
+            if site.lacks.get(key, 0) < stale:
+                looks.add(self._looks.get((name, key)) or self._look(node, [question]))
+        if looks:
+            await asyncio.wait(looks, timeout=_ANSWER_S)
+
+    def _look(self, node: LiveNode, questions: list[_Question]) -> asyncio.Future[None]:
+        name, keys = node.record.name, {question.origin.keys[0] for question in questions}
+        task = Look([(question.directory, question.evidence) for question in questions])
+        answer = self._errands.start(node, questions[0].owner, task)
+
+        def learn(done: ErrandDone, now: Now) -> None:
+            if not done.cut_off and (live := self._writer.cluster.nodes.get(name)):
+                live.looking.difference_update(keys)
+                site = _with_findings(live.record.offer.site, questions, done.reaches, now.wall)
+                membership.change(self._writer.cluster, live, offer=replace(live.record.offer, site=site))
+                if done.trouble:
+                    asyncio.get_running_loop().call_later(_AGAIN_S, self._look_again, name, keys)
+                else:
+                    _teach_pool(self._writer.cluster, live)
+
+        async def see_through() -> None:
+            try:
+                await self._writer.commit(partial(learn, await answer))
+            finally:
+                for key in keys:
+                    if self._looks.get((name, key)) is look:
+                        del self._looks[name, key]
+
+        node.looking.update(keys)
+        look = asyncio.create_task(see_through())
+        self._looks |= {(name, key): look for key in keys}
+        return look
+
+
+def _with_findings(site: Site, questions: list[_Question], reaches: list[int], wall: float) -> Site:
+    has, lacks = dict(site.has), dict(site.lacks)
+    for index, (owner, origin, directory, evidence) in enumerate(questions):
+        keys = evidence.keys(owner, origin.machine, directory)
+        reach = reaches[index] if index < len(reaches) else 0
+        has |= dict.fromkeys(keys[: max(reach, 0)][-1:], wall)
+        lacks.pop(origin.keys[0], None)
+        if has.keys().isdisjoint(origin.keys):
+            lacks[origin.keys[0]] = wall
+    newest_had, newest_lacked = list(has.items())[-_MOST_HAD:], list(lacks.items())[-_MOST_LACKED:]
+    return replace(site, has=dict(newest_had), lacks=dict(newest_lacked))
+
+
+def _teach_pool(cluster: Cluster, node: LiveNode) -> None:
+    """Its next machine is expected to be like this one."""
+    pool, site = cluster.pools.get(node.record.grant.pool or ""), node.record.offer.site
+    if pool and (last := pool.record.offer):
+        pools.change(
+            cluster, pool, offer=replace(last, site=replace(last.site, has=site.has, lacks=site.lacks))
+        )
+
+
+def locate(writer: Writer, owner: str, submission: Submission, *, listening: bool) -> Submission:
+    """Settle where the job's directory is seen, and ask for a snapshot if some node would need one."""
+    work, terms = submission.work, submission.terms
+    origin = _origin(writer, owner, terms.where.origin, work)
+    sites = [*submission.sites, *expected_sites(writer, owner, terms, listening=listening)]
+    may_grow = listening or bool(writer.cluster.pools) or terms.where.farm
+    where = replace(
+        terms.where,
+        origin=_widest(origin, sites, may_grow=may_grow),
+        snapshot_bytes=work.snapshot and work.snapshot.size_bytes,
+        needs_directory=bool(work.snapshot and work.snapshot.is_partial),
+    )
+    needs_it = submission.in_place_only or where.needs_directory
+    if needs_it and where.farm and not any(map(origin.seen_from, submission.sites)):
+        raise DirectoryNeededError(f"none of the hosts has {work.cwd}", "leave out --no-snapshot")
+    if not work.snapshot and not submission.in_place_only and not all(map(where.in_place, sites)):
+        raise SnapshotNeededError(f"some nodes do not have {work.cwd}, so the job needs a snapshot of it")
+    return replace(submission, terms=replace(terms, where=where))
+
+
+def expected_sites(writer: Writer, owner: str, terms: Terms, *, listening: bool) -> list[Site]:
+    """Of the nodes that a job may come to use, apart from hosts that it borrows."""
+    cluster, where = writer.cluster, terms.where
+    sites = [_expected_site(writer, node) for node in admission.candidates(cluster, owner, terms)]
+    standing = any(pool.record.spec.is_standing for pool in cluster.pools.values())
+    may_join = (standing and not where.pool) or pools.awaited(cluster, terms) or (listening and not sites)
+    return [*sites, Site(_NEW_MACHINE)] if may_join and not where.farm else sites
+
+
+def is_everywhere(writer: Writer, job: Job, *, listening: bool) -> bool:
+    """Whether every node that the job may come to use has its directory."""
+    where = job.terms.where
+    sites = expected_sites(writer, job.owner, job.terms, listening=listening)
+    return where.needs_directory or (not where.farm and all(map(where.origin.seen_from, sites)))
+
+
+def _expected_site(writer: Writer, node: Node) -> Site:
+    """A pool's next machine is another host. A batch system's will have this one's network mounts."""
+    if not node.grant.machine:
+        return node.offer.site
+    if not node.offer.site.unknown:
+        return replace(node.offer.site, machine=_NEW_MACHINE)
+    shares = writer.cluster.pools[node.grant.pool or ""].record.spec.kind in ("slurm", "gridengine")
+    return site_of(_NEW_MACHINE, own_site()[1] if shares else "")
+
+
+def _origin(writer: Writer, owner: str, given: Origin, work: Work) -> Origin:
+    shared = given.shared or any(map(PurePosixPath(work.cwd).is_relative_to, writer.settings.shared_paths))
+    keys = work.evidence.keys(owner, given.machine, work.cwd) if work.evidence else ()
+    return replace(given, shared=shared, keys=keys)
+
+
+def _widest(origin: Origin, sites: list[Site], *, may_grow: bool) -> Origin:
+    """Without the keys that no node needs. Jobs from many directories of one disk then wait in one lane."""
+    by_name = replace(origin, keys=())
+    others = [site for site in sites if not by_name.seen_from(site)]
+    if not others and (origin.shared or not may_grow):
+        return by_name
+    if not others:
+        return replace(origin, keys=origin.keys[-1:]) if origin.mount else origin
+    widest = (
+        max((at for at, key in enumerate(origin.keys) if key in site.has), default=0) for site in others
+    )
+    return replace(origin, keys=origin.keys[min(widest) :])

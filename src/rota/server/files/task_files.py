@@ -1,0 +1,132 @@
+"""Reading what tasks wrote in snapshots: for a courier, for a task's next attempt, and for a worker's copy.
+
+Each attempt's rows hold only what it changed, since it started with what the earlier ones wrote.
+A job of calls has a row whenever a worker's copy has changed, and an internal one whenever its client's directory has.
+"""
+
+from itertools import islice
+
+from msgspec.structs import replace
+
+from rota.errors import UsageError
+from rota.host.files import archives
+from rota.host.files.archives import MAX_FILES
+from rota.model.files.deliveries import Delivery
+from rota.model.files.snapshots import Entry, blobs_of
+from rota.model.jobs.job import Job
+from rota.model.jobs.task_spec import Work
+from rota.model.jobs.tasks import Phase
+from rota.model.text import shown
+from rota.server.commands.job_commands import check_blobs
+from rota.server.queries import job_queries
+from rota.server.writer import Writer
+from rota.store.files import Row
+from rota.wire.api import FilePage, Receipt
+from rota.wire.slots import Change
+
+_ENTRIES_IN_A_PAGE = 2_000
+_HAS_LANDED = (Delivery.DELIVERED, Delivery.INTERNAL, Delivery.UNRECORDED)
+
+
+def page(writer: Writer, job: Job, task: int | None, cursor: int, *, pending: bool) -> FilePage:
+    """The newest version of each file that each task made."""
+    files, work = writer.store.files, writer.store.payloads.work(job.id)
+    span, number = job_queries.span_of(writer, job, task), job_queries.numbering(writer, job).number
+    rows, count, last = list[Row](), 0, None
+    for row in files.after(job.id, cursor, to_send=pending):
+        if row.state is not Delivery.INTERNAL and (row.task is None or row.task in span):
+            rows.append(row)
+        if (count := count + len(row.entries) + 1) >= _ENTRIES_IN_A_PAGE:
+            last = row.id
+            break
+    versions = {
+        at: _Versions(files.of_task(job.id, at)) for at in {row.task for row in rows} if at is not None
+    }
+    made: list[tuple[int | None, list[Entry]]] = [
+        (None, row.entries) if row.task is None else (number(row.task), versions[row.task].newest_in(row))
+        for row in rows
+    ]
+    landed = files.landed(job.owner, work.cwd, {entry.path for _, entries in made for entry in entries})
+    lost, repeats = [row.lost for row in rows if row.lost], [row.id for row in rows if _was_sent(row)]
+    return FilePage(made, last, lost, [row.id for row in rows], landed, repeats)
+
+
+def _was_sent(row: Row) -> bool:
+    return row.state in (Delivery.DELIVERED, Delivery.BLOCKED)
+
+
+class _Versions:
+    """Of the files of one task."""
+
+    def __init__(self, rows: list[Row]) -> None:
+        returning = [row for row in rows if row.state is not Delivery.INTERNAL]
+        self._last_whole = {
+            entry.path: row.attempt for row in returning for entry in row.entries if not entry.append
+        }
+        waiting = (row for row in reversed(returning) if row.state is not Delivery.DELIVERED)
+        self._first_waiting = {entry.path: entry for row in waiting for entry in row.entries}
+
+    def newest_in(self, row: Row) -> list[Entry]:
+        """A whole version stands for those that it passes over, and so replaces what the first of them did."""
+        return [
+            entry if entry.append else replace(entry, was=self._first_waiting.get(entry.path, entry).was)
+            for entry in row.entries
+            if self._last_whole.get(entry.path, 0) <= row.attempt
+        ]
+
+
+def receive(writer: Writer, job: Job, receipt: Receipt, at: float) -> None:
+    files = writer.store.files
+    for row, outcome in receipt.rows.items():
+        if not receipt.elsewhere:
+            files.received(job.id, row, outcome, at)
+        elif not outcome.skipped:
+            files.copied(job.id, row)
+    files.note_landed(job.id, job.owner, writer.store.payloads.work(job.id).cwd, receipt.landed)
+
+
+def add_changes(writer: Writer, job: Job, entries: list[Entry]) -> None:
+    """From the job's client, for its workers' copies."""
+    if not job.calls:
+        raise UsageError(f"job {job.id} takes no calls")
+    job_queries.check_can_run(writer, job)
+    for entry in entries:
+        if why := archives.flaw(entry):
+            raise UsageError(f"cannot send {shown(entry.path)}: {why}")
+    check_blobs(writer, job.owner, blobs := blobs_of(entries))
+    writer.store.payloads.keep_blobs(job.id, blobs)
+    writer.store.files.add(job.id, None, 0, entries, None, Delivery.INTERNAL)
+
+
+def changes(writer: Writer, job: int, after: int, *, of_workers: bool) -> list[Change]:
+    """The newest version of each path. Workers' files come by way of the client, unless a call is retried."""
+    files, newest = writer.store.files, dict[str, Change]()
+    for row in files.after(job, after) if of_workers else files.internal_after(job, after):
+        for entry in row.entries:
+            if not entry.is_emptied:
+                newest[entry.path] = Change(row.id, entry, row.state is not Delivery.INTERNAL)
+    return list(newest.values())
+
+
+def carried(writer: Writer, job: int, work: Work, span: range, *, in_place: bool) -> dict[int, list[Entry]]:
+    """What the earlier attempts of these tasks wrote. In place that is nothing, once it has all landed."""
+    found = {task: writer.store.files.of_task(job, task, work.fresh_after) for task in span}
+    return {
+        task: [entry for row in rows for entry in row.entries]
+        for task, rows in found.items()
+        if rows and not (in_place and all(row.state in _HAS_LANDED for row in rows))
+    }
+
+
+def of_unfinished_tasks(writer: Writer, job: Job) -> list[str]:
+    """The paths that a retry may go on from: of tasks which have not succeeded, and those that calls were sent."""
+    paths: dict[str, None] = {}
+    for row in writer.store.files.after(job.id):
+        if row.task is None:
+            is_needed = row.state is Delivery.INTERNAL
+        else:
+            [(_, standing)] = writer.store.records.runs(job.id, row.task, row.task + 1)
+            is_needed = standing.phase is not Phase.SUCCEEDED
+        if is_needed:
+            paths |= dict.fromkeys(entry.path for entry in row.entries if entry.is_file)
+    return list(islice(paths, MAX_FILES))

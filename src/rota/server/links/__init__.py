@@ -1,0 +1,1 @@
+"""The server's side of the lasting connections: to agents, Executors and terminals."""

@@ -1,0 +1,36 @@
+"""Closing the jobs whose client is gone."""
+
+import time
+
+from rota.core.jobs import lifecycle
+from rota.core.state.cluster import Now
+from rota.server.links.executors import Executors
+from rota.server.writer import Writer
+
+_JOBS_A_SECOND = 5_000  # so that a long queue is looked through less often
+
+
+class Upkeep:
+    def __init__(self, writer: Writer, executors: Executors) -> None:
+        self._writer, self._executors = writer, executors
+        self._alone_since: dict[int, float] = {}
+        self._next_client_check = 0.0
+
+    async def run_once(self) -> None:
+        writer, moment = self._writer, time.monotonic()
+        if moment < self._next_client_check:
+            return
+        timeouts_s = {
+            key: job.record.terms.client_timeout_s or writer.settings.client_timeout_s
+            for key, job in writer.cluster.jobs.items()
+            if job.record.open and not self._executors.has_client(key)
+        }
+        self._next_client_check = moment + len(writer.cluster.jobs) / _JOBS_A_SECOND
+        self._alone_since = {key: self._alone_since.get(key, moment) for key in timeouts_s}
+
+        def close(now: Now) -> None:
+            for key in filter(writer.cluster.jobs.__contains__, due):
+                lifecycle.close(writer.cluster, writer.cluster.jobs[key])
+
+        if due := [key for key, since in self._alone_since.items() if moment - since >= timeouts_s[key]]:
+            await writer.commit(close)

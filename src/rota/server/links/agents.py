@@ -1,0 +1,335 @@
+"""The server's side of the link to each agent: reports become changes, and events become orders."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+
+from msgspec import DecodeError, msgpack
+from msgspec.structs import replace
+
+from rota.core.autoscaler import machines
+from rota.core.jobs import attempts, lifecycle
+from rota.core.nodes import membership, unbooked_memory
+from rota.core.state.cluster import LiveNode, LiveSlot, Now
+from rota.errors import DeniedError, UsageError
+from rota.model import events
+from rota.model.cluster.nodes import Grant, check_node_name
+from rota.model.jobs.job import Job
+from rota.model.version import PROTOCOL
+from rota.server.auth.guard import Auth, Caller
+from rota.server.commands.task_credentials import PoolProxies
+from rota.server.files.file_delivery import Couriers
+from rota.server.files.inheritance import Inheritance
+from rota.server.files.shared_directories import Directories
+from rota.server.links.dispatch import Dispatch, Sent
+from rota.server.links.node_requests import Errands
+from rota.server.links.reports import Reports, is_stopping
+from rota.server.links.waiting_tasks import Waits
+from rota.server.net import websocket_io
+from rota.server.writer import Writer
+from rota.wire import slots
+from rota.wire.api import Problem, check_protocol
+from rota.wire.node_requests import Errand, ErrandDone
+
+log = logging.getLogger(__name__)
+_REPEAT_AFTER_S = 1
+_MOST_LOGGED = 1_000
+_FROM_AGENT = msgpack.Decoder(list[slots.FromAgent])
+
+
+class _Link:
+    def __init__(self, caller: Caller, number: int, protocol: int) -> None:
+        self.caller, self.number = caller, number
+        self.protocol = protocol  # the newest that its agent speaks
+        self.node: str | None = None
+        self.skew_s: float | None = None
+        self.outbox: list[slots.ToAgent] = []
+        self.wake = asyncio.Event()
+        self.dropped = False
+        self.sent = Sent()
+        self.withheld: set[int] = set()  # slots whose reports found no room, and will have to come again
+
+    def send(self, message: slots.ToAgent) -> None:
+        self.outbox.append(message)
+        self.wake.set()
+
+    def drop(self) -> None:
+        self.dropped = True
+        self.wake.set()
+
+
+class Agents:
+    def __init__(
+        self, writer: Writer, auth: Auth, pool_proxies: PoolProxies, is_listening: Callable[[], bool]
+    ) -> None:
+        self.joined = asyncio.Event()  # this machine's own agent has joined since the server started
+        self._writer, self._auth, self._pool_proxies = writer, auth, pool_proxies
+        self._links: dict[str, _Link] = {}
+        self._numbers, self._newest = count(), dict[str, int]()  # of the last link to join as each node
+        self._replies: list[tuple[_Link, slots.ToAgent]] = []  # held back until the commit
+        self.waits = Waits(writer)
+        self.errands = Errands(auth, self._send_errand)
+        self.directories = Directories(writer, self.errands)
+        self.couriers = Couriers(writer, self.errands, self.directories)
+        self.inheritance = Inheritance(writer, self.errands, self.directories, self.couriers, is_listening)
+        self._reports = Reports(writer, self.couriers)
+        writer.on_commit, writer.on_reload = self._dispatch, self._drop_all
+        writer.on_unsent = lambda: self._repeat_orders(*self._links.values())
+
+    @property
+    def has_local(self) -> bool:
+        return any(link.caller.role == "local" for link in self._links.values())
+
+    @property
+    def skews_s(self) -> dict[str, float]:
+        return {name: round(link.skew_s, 1) for name, link in self._links.items() if link.skew_s is not None}
+
+    def tell(self, node: str, message: slots.Connect | slots.Signal) -> None:
+        """For what changes nothing that is stored."""
+        if link := self._links.get(node):
+            link.send(message)
+
+    def _send_errand(self, node: str, errand: Errand) -> None:
+        if link := self._links.get(node):
+            link.send(replace(errand, own_node=link.caller.grant.owner == errand.owner))
+        else:
+            self.errands.give_up(node)
+
+    def ask_to_exit(self) -> None:
+        """Agents that people started on other machines stay, and wait for the next server."""
+        for name, link in self._links.items():
+            if link.caller.role == "local":
+                link.send(slots.Exit())
+            elif link.caller.grant.borrowed and not self._writer.cluster.nodes[name].slots:
+                link.send(slots.Exit(for_good=True))
+
+    def ask_for_withheld(self) -> None:
+        """An agent that connects again repeats what the server has not taken."""
+        cluster, is_full = self._writer.cluster, self._writer.disk.is_full
+        for link in self._links.values():
+            slots_left = filter(None, map(cluster.slots.get, link.withheld))
+            if any(not is_full or is_stopping(slot) for slot in slots_left):
+                link.drop()
+
+    async def serve(
+        self, socket: websocket_io.Socket, caller: Caller, protocol: int, newest: int | None = None
+    ) -> None:
+        link = _Link(caller, next(self._numbers), newest or protocol)
+        await socket.accept()
+        try:
+            await websocket_io.converse(
+                socket, self._listen(socket, link, protocol), self._speak(socket, link)
+            )
+        finally:
+            self._post(link, partial(self._leave, link))
+
+    async def _listen(self, socket: websocket_io.Socket, link: _Link, protocol: int) -> None:
+        check_protocol("agent", protocol, link.protocol)
+        while True:
+            # Not awaited, so that all that has arrived shares a commit. The agent's window bounds it.
+            self._post(
+                link, partial(self._apply_each, link, _FROM_AGENT.decode(await socket.receive_bytes()))
+            )
+
+    async def _speak(self, socket: websocket_io.Socket, link: _Link) -> None:
+        while not link.dropped or link.outbox:
+            await link.wake.wait()
+            link.wake.clear()
+            outbox, link.outbox = link.outbox, []
+            await websocket_io.send(socket, slots.shortened(outbox))
+
+    def _post(self, link: _Link, change: Callable[[Now], None]) -> None:
+        def check(done: asyncio.Future[None]) -> None:
+            if error := done.exception():
+                log.warning("node=%s has its link dropped: %s", link.node, error)
+                if isinstance(error, UsageError | DeniedError):
+                    link.send(Problem.of(error))
+                link.drop()
+
+        self._writer.commit(change).add_done_callback(check)
+
+    def _apply_each(self, link: _Link, messages: list[slots.FromAgent], now: Now) -> None:
+        for message in messages:
+            self._apply(link, message, now)
+
+    def _apply(self, link: _Link, message: slots.FromAgent, now: Now) -> None:
+        if link.dropped:
+            return
+        if isinstance(message, slots.Hello):
+            self._join(link, message, now)
+            return
+        if link.node is None:
+            raise UsageError("an agent must say hello first")
+        if self._links.get(link.node) is not link:
+            return
+        cluster = self._writer.cluster
+        if (node := cluster.nodes.get(link.node)) is None:  # removed in this very round
+            return
+        if isinstance(message, slots.Pulse):
+            link.skew_s = message.clock - now.wall
+            membership.report(cluster, node, message.status)
+            return
+        if isinstance(message, slots.MemoryUsed):
+            unbooked_memory.report(cluster, node, message.used_bytes)
+            return
+        if isinstance(message, ErrandDone):
+            self.errands.ended(link.node, message)
+            return
+        slot = node.slots.get(message.slot)
+        if message.slot in link.withheld:
+            return
+        if isinstance(message, slots.SlotEnded):
+            if slot and message.fault:
+                attempts.slot_faulted(cluster, slot, message.fault[:1_000], now)
+            elif slot and message.refused_because:
+                attempts.slot_refused(cluster, slot, message.refused_because[:1_000], now)
+            elif slot:
+                attempts.slot_ended(cluster, slot, message.lost_because, now)
+            self._replies.append((link, slots.Forget(message.slot)))
+        elif slot and message.offset == slot.record.received <= message.end:
+            if not self._reports.take(slot, message, now):
+                link.withheld.add(message.slot)
+            elif any(report.batch > slot.job.record.batches for report in message.reports):
+                self._end_unknown(link, slot, now)
+            elif (
+                message.wants_receipt
+                or message.end // slots.ACKNOWLEDGE_BYTES > message.offset // slots.ACKNOWLEDGE_BYTES
+            ):
+                self._replies.append((link, slots.Received(message.slot, message.end)))
+
+    def _end_unknown(self, link: _Link, slot: LiveSlot, now: Now) -> None:
+        """Its runner has a batch that this database never gave out, and would ignore any with a lower number."""
+        record, because = slot.record, "the server was restored, and does not know what it runs"
+        log.warning("job=%d slot=%d node=%s is ended: %s", record.job, record.id, record.node, because)
+        attempts.slot_ended(self._writer.cluster, slot, because, now)
+        self._replies.append((link, slots.Forget(record.id)))
+
+    def _join(self, link: _Link, hello: slots.Hello, now: Now) -> None:
+        cluster, name, local = (
+            self._writer.cluster,
+            link.caller.node or hello.name,
+            link.caller.role == "local",
+        )
+        check_node_name(name)
+        if local and self._writer.store.credentials.is_enrolled(name):
+            raise UsageError(f"another machine has joined as {name}", "give this agent another --name")
+        if not local and not self._writer.store.credentials.is_enrolled(name):
+            raise DeniedError(f"{name} has been removed from the cluster")
+        if link.number < self._newest.get(name, 0):  # a hello that was held up would list too few slots
+            link.drop()
+            return
+        self._newest[name] = link.number
+        if (earlier := self._links.get(name)) and earlier is not link:
+            earlier.drop()
+        self.errands.give_up(name)
+        link.node, self._links[name] = name, link
+        # Beside the server, only root can run other people's jobs without handing them the server's account.
+        grant = Grant() if local and hello.offer.isolates else link.caller.grant
+        membership.join(
+            cluster,
+            name,
+            self.directories.remembered(name, hello.offer),
+            grant,
+            set(hello.slots),
+            now,
+            outdated=link.protocol < PROTOCOL,
+        )
+        self._review_runners(cluster.nodes[name], hello)
+        machines.joined(cluster, cluster.nodes[name], now)
+        self._pool_proxies.joined(grant.pool, now)
+        self.directories.joined(cluster.nodes[name])
+        self.couriers.node_joined()
+        membership.report_gpus(cluster, cluster.nodes[name], hello.busy_gpus)
+        unbooked_memory.report(cluster, cluster.nodes[name], hello.used_bytes)
+        self.waits.repeat(cluster.nodes[name])
+        received = {key: slot.record.received for key, slot in cluster.nodes[name].slots.items()}
+        self._replies.append((link, slots.Welcome(received, PROTOCOL)))
+        if local:
+            self.joined.set()
+        log.info("node=%s joined with %d CPUs and %d slots", name, hello.offer.cpus, len(received))
+
+    def _review_runners(self, node: LiveNode, hello: slots.Hello) -> None:
+        for key, runner in hello.runners.items():
+            if key in node.slots and runner.protocol < PROTOCOL:
+                membership.retire_slot(self._writer.cluster, node.slots[key])
+        for key in [key for key in hello.slots if key not in node.slots][:_MOST_LOGGED]:
+            log.warning(
+                "job=%s slot=%d node=%s is ended, with any task in it: this server has given it up, or never knew it",
+                hello.runners[key].job if key in hello.runners else "unknown",
+                key,
+                node.record.name,
+            )
+
+    def _leave(self, link: _Link, now: Now) -> None:
+        if link.node and self._links.get(link.node) is link:
+            del self._links[link.node]
+            self.errands.give_up(link.node)
+            if node := self._writer.cluster.nodes.get(link.node):
+                membership.fall_silent(self._writer.cluster, node, now)
+            log.info("node=%s is silent", link.node)
+
+    def _drop_all(self) -> None:
+        """After a failed commit every agent connects again, and repeats what was not kept."""
+        for name, link in self._links.items():
+            self.errands.give_up(name)
+            link.drop()
+        self._links.clear()
+        self._replies.clear()
+
+    def _repeat_orders(self, *links: _Link) -> None:
+        """They are all said again to an agent that connects. After a pause, since the fault may last."""
+        for link in links:
+            asyncio.get_running_loop().call_later(_REPEAT_AFTER_S, link.drop)
+
+    def _dispatch(self, happened: list[events.Event]) -> None:
+        for replied_to, reply in self._replies:
+            replied_to.send(reply)
+        self._replies.clear()
+        dispatch = Dispatch(self._writer, self._auth, self._pool_proxies)
+        for event in happened:
+            if isinstance(event, events.JobChanged):
+                self._see_to_files(event.job)
+            elif isinstance(event, events.PoolChanged | events.MachineChanged):
+                self._pool_proxies.nudge()
+            elif (
+                isinstance(event, events.NodeChanged)
+                and event.node.removed
+                and event.node.name in self._links
+            ):
+                removed = self._links.pop(event.node.name)
+                self._newest.pop(event.node.name, None)
+                self.errands.give_up(event.node.name)
+                removed.send(slots.Exit(for_good=True))
+                removed.drop()
+            elif (
+                isinstance(event, events.SlotEvent)
+                and event.slot.id in self._writer.cluster.slots
+                and (link := self._links.get(event.slot.node))
+            ):
+                try:
+                    for order in dispatch.orders(event, link.caller, link.sent):
+                        link.send(order)
+                except DecodeError as error:
+                    self._post(link, partial(self._give_up, event.slot.job, error))
+                except Exception:
+                    log.exception("job=%d node=%s did not get its orders", event.slot.job, link.node)
+                    self._repeat_orders(link)
+
+    def _see_to_files(self, job: Job) -> None:
+        self.directories.note(job)
+        if not job.state.finished:
+            self.inheritance.note(job)
+        elif job.terms.where.snapshot_bytes is not None:
+            self.couriers.job_ended(job.id)
+
+    def _give_up(self, job_id: int, error: DecodeError, now: Now) -> None:
+        """One job whose stored work is damaged must not hold up the orders for the others."""
+        cluster = self._writer.cluster
+        if job := cluster.jobs.get(job_id):
+            lifecycle.cancel(cluster, job, f"what it was to run cannot be read: {error}")
+            for slot in [*job.slots.values(), *job.anchors.values()]:
+                attempts.slot_ended(cluster, slot, None, now)
+                if link := self._links.get(slot.record.node):
+                    self._replies.append((link, slots.Forget(slot.record.id)))

@@ -1,0 +1,160 @@
+"""Joining a client to the console of its task. What they say to each other passes through unread."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from dataclasses import dataclass, field
+
+from rota.core.explain import wait_reasons
+from rota.core.jobs import lifecycle
+from rota.core.state.cluster import LiveSlot, Now
+from rota.errors import DeniedError, NotFoundError, RefusedError
+from rota.model.jobs.consoles import Terminal
+from rota.model.jobs.task_spec import Command
+from rota.model.units import format_duration
+from rota.server.auth.guard import Caller
+from rota.server.links.agents import Agents
+from rota.server.net import websocket_io
+from rota.server.queries import job_queries
+from rota.server.writer import Writer
+from rota.wire import consoles, slots
+from rota.wire.api import check_protocol
+
+_QUIET_S = 1.0  # a job that waits for longer says why
+_AGENT_S = 10
+
+
+@dataclass
+class _Attached:
+    client: str
+    replaced: asyncio.Event = field(default_factory=asyncio.Event)
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    agent: "asyncio.Future[websocket_io.Socket]" = field(default_factory=asyncio.Future)
+
+
+class Consoles:
+    def __init__(self, writer: Writer, agents: Agents) -> None:
+        self._writer, self._agents = writer, agents
+        self._attached: dict[int, _Attached] = {}
+        self._tickets: dict[str, _Attached] = {}
+        self._detached_since: dict[int, float] = {}
+
+    async def serve_client(
+        self,
+        socket: websocket_io.Socket,
+        caller: Caller,
+        protocol: int,
+        job: int,
+        client: str,
+        *,
+        piping: bool,
+        again: bool,
+    ) -> None:
+        """A client that comes `again` does not take the place of one that has come since."""
+        attached = _Attached(client)
+
+        async def admit() -> None:
+            check_protocol("client", protocol)
+            self._check(caller, job, piping)
+            earlier = self._attached.get(job)
+            if earlier and again and earlier.client != client:
+                attached.replaced.set()
+                await attached.ended.wait()
+            if earlier:
+                earlier.replaced.set()
+            self._attached[job] = attached
+            await self._speak(socket, job, attached)
+
+        async def listen() -> None:
+            while True:
+                data = await socket.receive_bytes()
+                if attached.agent.done():
+                    await attached.agent.result().send_bytes(data)
+
+        async def give_way() -> None:
+            await attached.replaced.wait()
+            await websocket_io.send(socket, [consoles.Over(replaced=True)])
+
+        await socket.accept()
+        try:
+            await websocket_io.converse(socket, admit(), listen(), give_way())
+        finally:
+            attached.ended.set()
+            if self._attached.get(job) is attached:
+                del self._attached[job]
+                self._detached_since.pop(job, None)
+
+    async def serve_agent(self, socket: websocket_io.Socket, ticket: str) -> None:
+        async def lend() -> None:
+            if not (attached := self._tickets.pop(ticket, None)) or attached.agent.done():
+                raise NotFoundError("nobody waits for this console")
+            attached.agent.set_result(socket)
+            await attached.ended.wait()
+
+        await socket.accept()
+        await websocket_io.converse(socket, lend())
+
+    async def end_forsaken(self) -> None:
+        """Cancel the running interactive jobs that have been detached for as long as their queues allow."""
+        cluster, moment = self._writer.cluster, time.monotonic()
+        limits = {name: limit for name, q in cluster.queues.items() if (limit := q.record.max_detached_s)}
+        alone = {
+            job.id: limits[job.terms.queue]
+            for job in ((slot.job.record for slot in cluster.slots.values()) if limits else ())
+            if job.terms.interactive and job.terms.queue in limits and job.id not in self._attached
+        }
+        self._detached_since = {key: self._detached_since.get(key, moment) for key in alone}
+
+        def cancel(now: Now) -> None:
+            for key in filter(self._writer.cluster.jobs.__contains__, due):
+                because = f"it was detached for {format_duration(alone[key])}, the most that its queue allows"
+                lifecycle.cancel(self._writer.cluster, self._writer.cluster.jobs[key], because)
+
+        if due := [key for key, since in self._detached_since.items() if moment - since >= alone[key]]:
+            await self._writer.commit(cancel)
+
+    def _check(self, caller: Caller, job: int, piping: bool) -> None:
+        owner = job_queries.find(self._writer, job).owner
+        if caller.user != owner:
+            raise DeniedError(f"job {job} belongs to {owner}", "only its owner may attach to it")
+        program = self._writer.store.payloads.work(job).program
+        console = program.console if isinstance(program, Command) else None
+        if not console or isinstance(console, Terminal) == piping:
+            raise RefusedError(f"job {job} has no terminal", f"`rota logs -f {job}` shows its output")
+
+    async def _speak(self, socket: websocket_io.Socket, job: int, attached: _Attached) -> None:
+        slot = await self._until_running(socket, job)
+        if slot is None:
+            await websocket_io.send(socket, [consoles.Over()])
+            return
+        self._tickets[ticket := secrets.token_urlsafe(16)] = attached
+        try:
+            self._agents.tell(slot.record.node, slots.Connect(slot.record.id, ticket))
+            agent = await asyncio.wait_for(asyncio.shield(attached.agent), _AGENT_S)
+        finally:
+            self._tickets.pop(ticket, None)
+        await websocket_io.send(socket, [consoles.Joined()])
+        while True:
+            await websocket_io.send(socket, [consoles.Relayed(await agent.receive_bytes())])
+
+    async def _until_running(self, socket: websocket_io.Socket, key: int) -> LiveSlot | None:
+        said = None
+        with self._writer.watch(key) as changed:
+            started = time.monotonic()
+            while job := self._writer.cluster.jobs.get(key):
+                running = [slot for slot in job.busy.values() if slot.record.running is not None]
+                if running and running[0].node.connected:
+                    return running[0]
+                why = (
+                    f"{running[0].record.node} is silent"
+                    if running
+                    else wait_reasons.first(self._writer.cluster, job)
+                )
+                if why and type(why) is not said and time.monotonic() - started >= _QUIET_S:
+                    said = type(why)
+                    await websocket_io.send(socket, [consoles.Waits(str(why))])
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(changed.wait(), _QUIET_S / 4)
+                changed.clear()
+        return None

@@ -1,0 +1,139 @@
+"""The orders that one commit's events come to."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from rota.model import events
+from rota.model.cluster.nodes import Slot
+from rota.model.jobs.node_setup import NodeUse
+from rota.model.jobs.task_spec import Command, Work
+from rota.server.auth.guard import Auth, Caller
+from rota.server.commands.task_credentials import PoolProxies
+from rota.server.files import task_files
+from rota.server.writer import Writer
+from rota.wire import slots
+
+_REMEMBERED = 10_000
+
+
+@dataclass
+class Sent:
+    """What a node has had since it connected."""
+
+    blobs: set[tuple[int, str]] = field(default_factory=set)  # by job
+    # The last row of files, by slot and by whether it was for a retry.
+    rows: dict[tuple[int, bool], int] = field(default_factory=dict)
+
+
+class Dispatch:
+    def __init__(self, writer: Writer, auth: Auth, pool_proxies: PoolProxies) -> None:
+        self._writer, self._auth, self._pool_proxies = writer, auth, pool_proxies
+        self._works: dict[tuple[int, str | None], Work] = {}  # by job and pool
+        self._plain: set[int] = set()  # jobs whose tasks have no inputs
+
+    def orders(self, event: events.SlotEvent, node: Caller, sent: Sent) -> list[slots.Order]:
+        slot = event.slot
+        match event:
+            case events.BatchAssigned(_, batch, first, stop, attempt, quick):
+                inputs = (
+                    []
+                    if slot.job in self._plain
+                    else self._writer.store.payloads.inputs(slot.job, first, stop)
+                )
+                if not inputs:
+                    self._plain.add(slot.job)
+                for piece in inputs:
+                    self._count(slot, piece.size_bytes, piece.blobs, sent)
+                run = slots.Run(slot.id, batch, first, stop, attempt, quick, inputs)
+                return [self._with_files(run, slot, node, sent)]
+            case events.BatchRecalled(_, batch, kill):
+                return [slots.Recall(slot.id, batch, kill)]
+            case events.SlotReleased():
+                return [slots.Close(slot.id)]
+            case events.SlotGranted():
+                opened, use = self._open(slot, node), self._writer.cluster.jobs[slot.job].uses.get(slot.node)
+                self._count(
+                    slot, 0, [*opened.work.blobs(in_place=opened.in_place), *(use.blobs if use else ())], sent
+                )
+                if use or opened.anchor is not None:
+                    return [opened, slots.Furnish(slot.id, use or NodeUse(""))]
+                return [opened]
+
+    def _open(self, slot: Slot, node: Caller) -> slots.Open:
+        cluster, settings = self._writer.cluster, self._writer.settings
+        job, anchor = (live := cluster.jobs[slot.job]).record, live.anchors.get(slot.node)
+        where, offer = job.terms.where, cluster.nodes[slot.node].record.offer
+        work = self._work(job.id, node.grant.pool)
+        request = replace(job.terms.request, cpus=slot.allotment.cpus or job.terms.request.cpus)
+        if (
+            isinstance(work.program, Command)
+            and (foreign := work.program.foreign)
+            and not foreign.limits_memory
+        ):
+            request = replace(request, memory_bytes=None)
+        return slots.Open(
+            slot=slot.id,
+            job=job.id,
+            name=job.name,
+            owner=job.owner,
+            request=request,
+            work=work,
+            many_tasks=job.tasks.total > 1,
+            output_limit_bytes=settings.output_limit_bytes,
+            kill_grace_s=settings.kill_grace_s,
+            in_place=where.in_place(offer.site),
+            shares_disk=where.origin.seen_from(offer.site),
+            keeps_files=where.keeps_files and (offer.keeps_files or not where.forked),
+            secret=None if node.role == "local" else self._auth.task_secret(slot.id),
+            gpus=slot.allotment.cards,
+            own_node=node.grant.owner == job.owner,
+            anchor=(anchor.record.id if anchor else 0) if where.forked else None,
+            queue=job.terms.queue,
+            has_retries=job.terms.retries > 0,
+            submitted_at=job.submitted_at,
+            booked_bytes=slot.allotment.memory_bytes,
+        )
+
+    def _with_files(self, run: slots.Run, slot: Slot, node: Caller, sent: Sent) -> slots.Run:
+        cluster, is_retry = self._writer.cluster, run.attempt > 1
+        job = cluster.jobs[slot.job].record
+        if (where := job.terms.where).snapshot_bytes is None or not (job.calls or is_retry):
+            return run
+        in_place = where.in_place(cluster.nodes[slot.node].record.offer.site)
+        if not job.calls:
+            work, span = self._work(job.id, node.grant.pool), range(run.first, run.stop)
+            return replace(
+                run, carried=task_files.carried(self._writer, job.id, work, span, in_place=in_place)
+            )
+        if in_place:
+            return run
+        if len(sent.rows) > _REMEMBERED:
+            sent.rows = {key: row for key, row in sent.rows.items() if key[0] in cluster.slots}
+        after = sent.rows.get((slot.id, is_retry))
+        after = self._work(job.id, node.grant.pool).fresh_after if after is None else after
+        sent.rows[slot.id, is_retry] = self._writer.store.files.last_row(job.id)
+        return replace(run, changes=task_files.changes(self._writer, job.id, after, of_workers=is_retry))
+
+    def _work(self, job: int, pool: str | None) -> Work:
+        if (job, pool) not in self._works:
+            work = self._writer.store.payloads.work(job)
+            self._works[job, pool] = replace(
+                work,
+                proxy=work.proxy or self._pool_proxies.current(pool),
+                snapshot=work.inherited or work.snapshot,
+                inherited=None,
+                evidence=None,
+            )
+        return self._works[job, pool]
+
+    def _count(self, slot: Slot, size_bytes: int, blobs: Iterable[str], sent: Sent) -> None:
+        """A node keeps the blobs that it has been sent, so each counts once."""
+        live = self._writer.cluster.slots[slot.id]
+        live.sent_bytes += size_bytes
+        if new := {blob for blob in blobs if (slot.job, blob) not in sent.blobs}:
+            if len(sent.blobs) > _REMEMBERED:
+                sent.blobs.clear()
+            sent.blobs.update((slot.job, blob) for blob in new)
+            live.sent_bytes += self._writer.store.blobs.size(live.job.record.owner, new)

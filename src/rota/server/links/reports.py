@@ -1,0 +1,109 @@
+"""Taking a stretch of a slot's journal into the core and the store, within a commit."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from rota.core.jobs import attempts
+from rota.core.state.cluster import LiveSlot, Now
+from rota.model.files.deliveries import Delivery
+from rota.model.files.snapshots import blobs_of
+from rota.model.jobs.tasks import Blob, Phase
+from rota.server.files.file_delivery import Couriers
+from rota.server.links import missing_results
+from rota.server.writer import Writer
+from rota.wire import slots
+
+_SKEW_S = 2  # less than this may be the time that a message spent on its way
+
+
+class Reports:
+    def __init__(self, writer: Writer, couriers: Couriers) -> None:
+        self._writer, self._couriers = writer, couriers
+
+    def take(self, slot: LiveSlot, message: slots.Reports, now: Now) -> bool:
+        """False if there is no room for them."""
+        has_room = self._writer.disk.take(message.end - message.offset)
+        if not has_room and not is_stopping(slot):
+            return False
+        skew_s, named = message.clock - now.wall, slots.blobs_in(message.reports)
+        for report in self._storable(slot, message, named, has_room):
+            self._apply(slot, _on_this_clock(report, skew_s), now)
+        self._count(slot, message, named)
+        return True
+
+    def _storable(
+        self, slot: LiveSlot, message: slots.Reports, named: set[str], has_room: bool
+    ) -> Iterable[slots.Report]:
+        reports = message.reports
+        if not has_room or slot.cut_task is not None:
+            reports = missing_results.without_cancelled_output(slot, reports)
+        if not named and not slot.record.unstored:
+            return reports
+        blobs, owner = self._writer.store.blobs, slot.job.record.owner
+        missing = {
+            blob: message.unstored.get(blob, missing_results.NO_REASON)[:1_000]
+            for blob in named
+            if not blobs.has(owner, blob)
+        }
+        cluster = self._writer.cluster
+        return (
+            amended for report in reports for amended in missing_results.amend(cluster, slot, report, missing)
+        )
+
+    def _count(self, slot: LiveSlot, message: slots.Reports, named: set[str]) -> None:
+        record, sent_bytes, slot.sent_bytes = slot.record, slot.sent_bytes, 0
+        usage = [used for report in message.reports if type(report) is slots.Ended for used in report.usage]
+        self._writer.cluster.change_slot(
+            slot,
+            received=message.end,
+            tasks=record.tasks + len(usage),
+            busy_s=record.busy_s + sum(used.wall_s for used in usage),
+            sent_bytes=record.sent_bytes + sent_bytes,
+            returned_bytes=record.returned_bytes
+            + message.end
+            - message.offset
+            + (self._writer.store.blobs.size(slot.job.record.owner, named) if named else 0),
+        )
+
+    def _apply(self, slot: LiveSlot, report: slots.Report, now: Now) -> None:
+        cluster, store, job = self._writer.cluster, self._writer.store, slot.job
+        match report:
+            case slots.Ended(batch, first, ending, usage, values):
+                attempts.ended(cluster, slot, batch, first, ending, usage, values, now)
+                if large := [value.digest for value in values if type(value) is Blob]:
+                    store.payloads.keep_blobs(job.record.id, large)
+            case slots.Wrote(batch, task, stream, data) if task in slot.batches.get(batch, ()):
+                store.output.add(job.record.id, task, job.tasks[task].attempts + 1, stream, data)
+            case slots.Made(batch, task) if task is None or task in slot.batches.get(batch, ()):
+                attempt = 0 if task is None else job.tasks[task].attempts + 1
+                state = Delivery.PENDING if report.returns else Delivery.INTERNAL
+                store.files.add(job.record.id, task, attempt, report.entries, report.lost, state)
+                store.payloads.keep_blobs(job.record.id, blobs_of(report.entries))
+                self._couriers.files_came(job.record.id)
+            case slots.Noted(batch, note) if attempts.noted(cluster, slot, batch, note):
+                store.notes.add(job.record.id, replace(note, node=slot.record.node))
+                store.payloads.keep_blobs(job.record.id, slots.blobs_in([report]))
+            case slots.Started(batch, task, at):
+                attempts.started(cluster, slot, batch, task, at)
+            case slots.Returned(batch, first, fault):
+                attempts.returned(cluster, slot, batch, first)
+                if fault:
+                    attempts.runner_faulted(cluster, slot, fault[:1_000], now)
+
+
+def is_stopping(slot: LiveSlot) -> bool:
+    """Cancelling must work on a full disk, since only a finished job can be deleted."""
+    runs = (run for span in slot.batches.values() for run in slot.job.tasks.runs(span.start, span.stop))
+    return any(standing.phase is Phase.STOPPING for _, _, standing in runs)
+
+
+def _on_this_clock(report: slots.Report, skew_s: float) -> slots.Report:
+    """Durations come from a monotonic clock and are right. Only moments need moving."""
+    if abs(skew_s) > _SKEW_S and isinstance(report, slots.Started):
+        return replace(report, at=report.at - skew_s)
+    if abs(skew_s) > _SKEW_S and isinstance(report, slots.Ended):
+        return replace(
+            report, usage=[replace(used, started_at=used.started_at - skew_s) for used in report.usage]
+        )
+    return report

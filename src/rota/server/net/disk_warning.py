@@ -1,0 +1,74 @@
+"""What every client is told while the server's disk is low or full."""
+
+import asyncio
+import time
+from collections import Counter
+
+from rota.model.units import format_size
+from rota.server.ops.disk_space import HINT
+from rota.server.writer import Writer
+from rota.store import sizes
+
+_NAMED_JOBS, _WORTH_NAMING_BYTES = 3, 100 << 10
+_COUNT_AGAIN_S, _RESTS = 2, 100  # times as long as the last count took
+_WORK_S = 0.005
+_WAITING_S = 15  # after a node's file was refused, by when it has asked again
+
+
+class DiskWarning:
+    def __init__(self, writer: Writer) -> None:
+        self.text: str | None = None
+        self.level = 0  # grows when the trouble is a new one, and not when only its figures change
+        self._writer, self._kind = writer, ""
+        self._largest, self._count_at = "", 0.0
+        self._refused: tuple[int, int, float] | None = None
+
+    def file_waits(self, job: int, size_bytes: int) -> None:
+        if not self._writer.disk.is_full:
+            self._refused = job, size_bytes, time.monotonic()
+
+    def file_came(self, job: int) -> None:
+        if self._refused and self._refused[0] == job:
+            self._refused = None
+
+    async def update(self) -> None:
+        kind, said = self._trouble()
+        if kind and time.monotonic() >= self._count_at:
+            await self._count()
+        self.text = f"{said}{self._largest}; {HINT}" if kind else None
+        if kind != self._kind:
+            self._kind, self.level = kind, self.level + 1
+            self._writer.wake_watchers()
+
+    def _trouble(self) -> tuple[str, str]:
+        disk = self._writer.disk
+        if disk.is_full:
+            self._refused = None  # or it would outlast its cause
+            return (
+                "full",
+                f"{disk.refusal.message}. Tasks run on, but nothing is stored or started until it has room",
+            )
+        left = f"{disk.directory} has {format_size(disk.free_bytes)} left"
+        job, size_bytes, refused_at = self._refused or (0, 0, 0)
+        if job in self._writer.cluster.jobs and time.monotonic() < refused_at + _WAITING_S:
+            return (
+                "file",
+                f"the server's disk is too full for {format_size(size_bytes)} from job {job}: {left}",
+            )
+        return ("low", f"the server's disk is nearly full: {left}") if disk.is_low else ("", "")
+
+    async def _count(self) -> None:
+        store, taken = self._writer.store, Counter[int]()
+        started = paused = time.monotonic()
+        for job, size_bytes in sizes.shares(store.database, store.blobs):
+            taken[job] += size_bytes
+            if time.monotonic() - paused > _WORK_S:
+                await asyncio.sleep(0.001)
+                paused = time.monotonic()
+        self._count_at = time.monotonic() + max(_COUNT_AGAIN_S, _RESTS * (time.monotonic() - started))
+        named = [
+            f"{job} ({format_size(size_bytes)})"
+            for job, size_bytes in taken.most_common(_NAMED_JOBS)
+            if size_bytes >= _WORTH_NAMING_BYTES
+        ]
+        self._largest = f". The largest jobs: {', '.join(named)}" if named else ""

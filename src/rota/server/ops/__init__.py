@@ -1,0 +1,1 @@
+"""Keeping a server running: its database, disk, log and metrics."""

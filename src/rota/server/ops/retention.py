@@ -1,0 +1,208 @@
+"""Deleting what finished jobs have left.
+
+By itself the server deletes only what an owner has received or can make again: a week after its end a job is
+trimmed of its environment, credential, snapshot, the arguments of its calls, and files that were delivered.
+The rest goes with `rota rm`, or when a `keep_results` has been set.
+
+One small commit marks a job, and its rows and blobs then go in steps, between which requests are served.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import deque
+from collections.abc import Iterator
+from itertools import groupby, islice
+from operator import itemgetter
+from pathlib import Path
+
+from rota.errors import RefusedError
+from rota.model.files.snapshots import blobs_of
+from rota.model.jobs.job import Job
+from rota.model.jobs.tasks import DIGEST, Blob
+from rota.server.queries import job_queries
+from rota.server.writer import Writer
+from rota.store import deleting
+from rota.store.db.damage import UnreadableError
+from rota.store.db.database import NoRoomError
+from rota.store.deleting import Deletion
+from rota.store.store import Store
+from rota.wire.api import Removed
+
+log = logging.getLogger(__name__)
+_JOBS_AT_ONCE, _ROWS_AT_ONCE = 100, 50
+_PAUSE_S = 0.001  # in which whatever has arrived is served
+_STRAY_BLOB_S, _SWEEP_EVERY_S = 86_400, 3_600  # a blob is sent before the job that names it
+
+
+class Retention:
+    def __init__(self, writer: Writer) -> None:
+        self._writer, self._store = writer, writer.store
+        self._queue = deque[Deletion]()
+        self._has_work, self._is_done = asyncio.Event(), asyncio.Event()
+        self._started_at, self._next_sweep = time.time(), 0.0
+
+    async def run(self) -> None:
+        self._queue += (Deletion(job, deleting.EVERYTHING) for job in self._store.payloads.half_deleted())
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._has_work.wait(), 1)
+            self._has_work.clear()
+            try:
+                await self._mark_due()
+                await self._delete_queued()
+                await self._sweep_blobs()
+            except Exception as error:
+                log.error("deleting failed: %s", error, exc_info=not isinstance(error, RefusedError))
+
+    async def remove(self, key: int, wait_s: float) -> Removed:
+        writer = self._writer
+
+        def mark(_: object) -> int:
+            job = job_queries.find(writer, key)
+            if key in writer.cluster.jobs:
+                raise RefusedError(f"job {key} has not finished", f"`rota cancel {key}` ends it")
+            if heir := _heir(writer, job):
+                raise RefusedError(
+                    f"job {heir} is yet to get the files of job {key}", "wait for it, or cancel it"
+                )
+            self._store.payloads.expire(key)
+            return self._store.files.undelivered(key)
+
+        undelivered = await writer.commit(mark)
+        self._queue.append(Deletion(key, deleting.EVERYTHING))
+        self._is_done.clear()
+        self._has_work.set()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._is_done.wait(), wait_s)
+        return Removed(key, undelivered)
+
+    async def _mark_due(self) -> None:
+        writer, payloads, now = self._writer, self._store.payloads, time.time()
+        keep_s = writer.settings.keep_results_s
+
+        def due(most: int) -> tuple[list[int], list[int]]:
+            to_expire = [] if keep_s is None else payloads.due_to_expire(now - keep_s, most)
+            to_trim = [] if to_expire else payloads.due_to_trim(now - job_queries.TRIM_AFTER_S, most)
+            return to_expire, to_trim
+
+        def mark(_: object) -> tuple[list[int], list[int]]:
+            # One may have been retried in this very round.
+            expired, trimmed = (
+                [k for k in keys if k not in writer.cluster.jobs] for keys in due(_JOBS_AT_ONCE)
+            )
+            for key in expired:
+                payloads.expire(key)
+            for key in trimmed:
+                payloads.trim(key)
+            return expired, trimmed
+
+        if any(due(1)):
+            expired, trimmed = await writer.commit(mark)
+            self._queue += (Deletion(key, deleting.EVERYTHING) for key in expired)
+            for job in [job_queries.find(writer, key) for key in trimmed]:
+                if not self._store.damage.has("job", job.id):  # a damaged one keeps all until `rota rm`
+                    with contextlib.suppress(UnreadableError):
+                        self._queue.append(await self._trimming(job))
+            if expired or trimmed:
+                self._has_work.set()
+
+    async def _trimming(self, job: Job) -> Deletion:
+        kept, store = set[str](), self._store
+        for page in _pages_of_kept_blobs(store, job):
+            kept |= page
+            await asyncio.sleep(0)
+        parts = deleting.LANDED, deleting.RECEIVED_FILES, deleting.BLOBS, *[deleting.INPUTS] * job.calls
+        return Deletion(job.id, parts, kept)
+
+    async def _delete_queued(self) -> None:
+        while self._queue:
+            left, step = await self._writer.commit(self._step)
+            for deletion in left:
+                self._queue[0] = deletion
+                if not deletion.parts:
+                    self._queue.popleft()
+            await self._unlink_unused(step.freed_blobs)
+            await self._shrink()
+        await self._shrink()  # for what a restart cut short
+        self._is_done.set()
+
+    def _step(self, _: object) -> tuple[list[Deletion], deleting.Step]:
+        """The queue changes only once this is committed."""
+        left, step = list[Deletion](), deleting.Step(self._store.database)
+        for deletion in islice(self._queue, _JOBS_AT_ONCE):
+            if step.is_spent:
+                break
+            left.append(step.advance(deletion))
+            if not left[-1].parts and deletion.kept_blobs is None:
+                self._store.payloads.trim(deletion.job)
+        return left, step
+
+    async def _shrink(self) -> None:
+        has_more = True
+        while has_more:
+            await asyncio.sleep(_PAUSE_S)
+            try:
+                has_more = self._store.database.shrink()
+            except NoRoomError as error:
+                has_more = self._writer.disk.give_way(error)
+
+    async def _unlink_unused(self, freed: list[tuple[int, str]]) -> None:
+        """A blob that has been sent since the job ended may be for a job that is about to be submitted."""
+        for key, pairs in groupby(freed, itemgetter(0)):
+            with contextlib.suppress(UnreadableError):  # the sweep finds its blobs
+                job = job_queries.find(self._writer, key)
+                for _, blob in pairs:
+                    await self._unlink(self._store.blobs.path(job.owner, blob), job.ended_at or 0)
+
+    async def _sweep_blobs(self) -> None:
+        if time.monotonic() < self._next_sweep:
+            return
+        self._next_sweep = time.monotonic() + _SWEEP_EVERY_S
+        # A slot's results come before the reports that name them, which may wait for days.
+        opened = (slot.record.opened_at for slot in self._writer.cluster.slots.values())
+        stray_before = min([time.time() - _STRAY_BLOB_S, *opened])
+        for path in self._store.blobs.every():
+            is_whole = DIGEST.fullmatch(path.name)
+            await self._unlink(path, stray_before if is_whole else max(stray_before, self._started_at - 1))
+            await asyncio.sleep(0)
+
+    async def _unlink(self, path: Path, unless_sent_after: float) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if path.stat().st_mtime <= unless_sent_after and not self._store.payloads.blob_in_use(path.name):
+                await asyncio.to_thread(self._store.blobs.set_aside(path).unlink)
+
+
+def _heir(writer: Writer, job: Job) -> int | None:
+    """An unfinished job that runs after this one, directly or not, and would miss its files."""
+    if not writer.store.files.last_row(job.id):
+        return None
+    seen = set[int]()
+    for live in writer.cluster.jobs.values():
+        pending = [live.record] if live.record.awaits_files else []
+        while pending:
+            earlier = {after.job for after in pending.pop().terms.after if after.job >= job.id} - seen
+            if job.id in earlier:
+                return live.record.id
+            seen |= earlier
+            pending += (job_queries.find(writer, other) for other in earlier)
+    return None
+
+
+def _pages_of_kept_blobs(store: Store, job: Job) -> Iterator[set[str]]:
+    """Those of files that were never received, and of results."""
+    cursor = 0
+    while rows := list(islice(store.files.after(job.id, cursor), _ROWS_AT_ONCE)):
+        cursor = rows[-1].id
+        yield {blob for row in rows if row.state not in deleting.RECEIVED for blob in blobs_of(row.entries)}
+    cursor, more = 0, job.calls
+    while more:
+        page, more = store.history.outcomes(job.id, cursor)
+        cursor = page[-1].cursor if page else cursor
+        yield {value.digest for each in page for value in each.values if type(value) is Blob}
+    cursor, more = 0, job.calls
+    while more:
+        notes, cursor = store.notes.page(job.id, cursor)
+        more = bool(notes)
+        yield {note.value.digest for note in notes if type(note.value) is Blob}

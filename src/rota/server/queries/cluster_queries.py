@@ -1,0 +1,122 @@
+"""Answers about nodes, pools, queues and users: who holds what."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from msgspec.structs import asdict, replace
+
+from rota.core.autoscaler import pools
+from rota.core.autoscaler.cloud import budgets
+from rota.core.fit import node_filters
+from rota.core.state.cluster import LiveNode, LivePool, LiveUser
+from rota.core.state.totals import Tally
+from rota.model.cluster.nodes import WHOLE
+from rota.model.cluster.pools import Machine
+from rota.model.cluster.users import User
+from rota.model.views import GpuView, Holding, MachineView, NodeView, PoolView, QueueView, UserView
+from rota.server.writer import Writer, clock
+
+if TYPE_CHECKING:
+    from rota.server.service import Service
+
+
+def node_views(writer: Writer, skews_s: Mapping[str, float], after: str, limit: int) -> list[NodeView]:
+    names = sorted(name for name in writer.cluster.nodes if name > after)[:limit]
+    return [node_view(writer, writer.cluster.nodes[name], skews_s.get(name)) for name in names]
+
+
+def node_view(writer: Writer, node: LiveNode, skew_s: float | None = None) -> NodeView:
+    record, status = node.record, node.status if node.connected else None
+    state, message = node_filters.state(writer.cluster, node)
+    return NodeView(
+        name=record.name,
+        queue=record.queue,
+        state=state,
+        message=message and message.removeprefix("is "),
+        cpus=record.cpus,
+        cpus_used=node.taken.cpus,
+        memory_bytes=record.memory_bytes,
+        memory_used_bytes=node.taken.memory_bytes,
+        gpus=[
+            GpuView(
+                **asdict(gpu),
+                used=node.taken.cards.get(gpu.id, 0) / WHOLE,
+                busy_outside=gpu.id in node.busy_gpus,
+            )
+            for gpu in record.offer.gpus
+        ],
+        held_by=dict((+node.cpus_by_user()).most_common()),
+        isolated=record.offer.isolates,
+        enforcement=record.offer.enforcement,
+        labels=record.labels,
+        load=status.load if status else None,
+        free_disk_bytes=status.free_disk_bytes if status else None,
+        clock_skew_s=skew_s,
+        owner=record.grant.owner,
+        job=record.grant.job,
+        pool=record.grant.pool,
+        ends_at=record.tenure.ends_at if record.tenure else None,
+        addresses=record.offer.addresses,
+        platform=record.offer.platform,
+        free_memory_bytes=status.free_memory_bytes if status else None,
+        free_swap=status.free_swap if status else None,
+    )
+
+
+def queue_views(writer: Writer) -> list[QueueView]:
+    cluster, views = writer.cluster, []
+    waiting = Counter(job.record.terms.queue for job in cluster.jobs.values() if not job.slots)
+    for name, queue in sorted(cluster.queues.items()):
+        nodes = [node.record for node in cluster.nodes.values() if node.record.queue == name]
+        held = _holding(
+            (user.held[name] for user in cluster.holders.values() if name in user.held), waiting[name]
+        )
+        cpus, gpus = sum(node.cpus for node in nodes), sum(len(node.offer.gpus) for node in nodes)
+        views.append(QueueView(**asdict(queue.record), nodes=len(nodes), cpus=cpus, gpus=gpus, held=held))
+    return views
+
+
+def pool_view(writer: Writer, pool: LivePool) -> PoolView:
+    state, message = pools.state(pool, wall := clock().wall)
+    nodes = sum(node.connected for node in pools.nodes_of(writer.cluster, pool))
+    found = list(map(machine_view, pool.machines.values()))
+    spec = replace(pool.record.spec, options={}, proxy=None)
+    spending = budgets.spent(writer.cluster, wall) if spec.cloud else {}
+    spent = sum(amount for (name, _), amount in spending.items() if name == spec.name)
+    resting = [ban for ban in pool.record.bans if wall < ban.until]
+    if state in ("ready", "full") and pool.verdicts:
+        state, message = next(iter(pool.verdicts.values()))
+    return PoolView(spec, state, message, pool.record.in_file, nodes, found, resting, spent)
+
+
+def machine_view(machine: Machine) -> MachineView:
+    return MachineView(**asdict(machine), node=machine.name)
+
+
+def user_views(service: "Service") -> list[UserView]:
+    cluster, wall = service.writer.cluster, clock().wall
+    waiting = Counter(job.record.owner for job in cluster.jobs.values() if not job.slots)
+    spent = defaultdict[str, float](float)
+    for (_, name), amount in budgets.spent(cluster, wall).items():
+        spent[name] += amount
+    return [
+        UserView(
+            name,
+            service.auth.is_admin(name),
+            user.record.weight,
+            user.record.limits,
+            user.record.in_queues,
+            _holding(user.held.values(), waiting[name]),
+            user.usage(wall, cluster.tuning.half_life_s) / 3_600,
+            user.record.budget,
+            spent.get(name, 0),
+        )
+        for name, user in sorted(({service.account: LiveUser(User(service.account))} | cluster.users).items())
+    ]
+
+
+def _holding(tallies: Iterable[Tally], waiting: int) -> Holding:
+    held = list(tallies)
+    gpus = sum(tally.gpu_parts for tally in held) / WHOLE
+    return Holding(sum(tally.cpus for tally in held), gpus, sum(len(tally.jobs) for tally in held), waiting)

@@ -1,0 +1,73 @@
+"""The latest changes of jobs' and nodes' states, for whoever follows them. They are kept only while someone does."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections import deque
+from itertools import islice
+
+from rota.core.fit import node_filters
+from rota.core.state.cluster import Cluster
+from rota.model.events import Event, JobChanged
+from rota.model.views import Change
+from rota.wire.api import ChangePage
+
+_KEPT, _PAGE, _FOLLOWED_FOR_S = 50_000, 2_000, 300
+
+
+class Feed:
+    def __init__(self) -> None:
+        self._changes: deque[Change] = deque(maxlen=_KEPT)
+        self._name, self._count, self._followed_until = "", 0, 0.0
+        self._jobs: dict[int, str] = {}
+        self._nodes: dict[str, str] = {}
+        self._node_news = 0
+        self._grown = asyncio.Event()
+
+    def note(self, cluster: Cluster, events: list[Event]) -> None:
+        if not self._name:
+            return
+        if time.monotonic() > self._followed_until:
+            self._name, self._jobs, self._nodes = "", {}, {}
+            self._changes.clear()
+            return
+        changes = []
+        for job in (event.job for event in events if isinstance(event, JobChanged)):
+            if self._jobs.pop(job.id, None) != job.state:
+                changes.append(Change(cluster.wall, job.state, job=job.id))
+            if not job.state.finished:
+                self._jobs[job.id] = job.state
+        if self._node_news != cluster.node_news:
+            was, self._nodes, self._node_news = self._nodes, _node_states(cluster), cluster.node_news
+            states = dict.fromkeys(was, "removed") | self._nodes
+            changes += (
+                Change(cluster.wall, now, node=name) for name, now in states.items() if was.get(name) != now
+            )
+        if changes:
+            self._changes += changes
+            self._count += len(changes)
+            self._grown.set()
+            self._grown = asyncio.Event()
+
+    async def page(self, cluster: Cluster, cursor: str | None, wait_s: float) -> ChangePage:
+        """Without a cursor it is empty, and gives the one to start from."""
+        self._followed_until = time.monotonic() + wait_s + _FOLLOWED_FOR_S
+        if not self._name:
+            self._name, self._nodes = os.urandom(4).hex(), _node_states(cluster)
+            self._jobs = {key: job.record.state for key, job in cluster.jobs.items()}
+        if cursor == f"{self._name}.{self._count}":
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._grown.wait(), wait_s)
+        name, _, seen = (cursor or "").partition(".")
+        unseen = self._count - int(seen) if name == self._name and seen.isdecimal() and len(seen) < 20 else -1
+        if not 0 <= unseen <= len(self._changes):
+            return ChangePage(
+                [Change(time.time(), "missed")] if cursor else [], f"{self._name}.{self._count}"
+            )
+        changes = list(islice(reversed(self._changes), unseen))[::-1][:_PAGE]
+        return ChangePage(changes, f"{self._name}.{self._count - unseen + len(changes)}")
+
+
+def _node_states(cluster: Cluster) -> dict[str, str]:
+    return {name: node_filters.state(cluster, node)[0] for name, node in cluster.nodes.items()}

@@ -1,0 +1,218 @@
+"""Answers about jobs and tasks, from the core for what is live and from the store for the rest."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+from msgspec.structs import asdict, replace
+
+from rota.core.explain import wait_reasons
+from rota.core.scheduler import runtime_estimates
+from rota.errors import NotFoundError, RefusedError
+from rota.model.jobs.arrays import Numbering
+from rota.model.jobs.job import Job, JobFilter, State
+from rota.model.jobs.task_spec import Command
+from rota.model.jobs.tasks import FINAL
+from rota.model.units import format_duration
+from rota.model.views import AttemptView, FailureGroup, JobDetail, JobView, TaskView
+from rota.server.writer import Writer
+from rota.wire.api import AttemptPage
+
+_TASKS_IN_A_PAGE = 2_000
+TRIM_AFTER_S = 7 * 86_400
+
+
+def find(writer: Writer, job_id: int) -> Job:
+    if live := writer.cluster.jobs.get(job_id):
+        return live.record
+    if record := writer.store.records.job(job_id):
+        return record
+    raise NotFoundError(f"there is no job {job_id}", "`rota ls --all` lists the jobs")
+
+
+def check_kept(writer: Writer, job: Job) -> None:
+    if job.state.finished and writer.store.records.expired(job.id):
+        raise RefusedError(
+            f"the inputs, output and results of job {job.id} have been deleted", _deleters(writer)
+        )
+
+
+def _deleters(writer: Writer) -> str:
+    if (keep_s := writer.settings.keep_results_s) is None:
+        return "`rota rm` does that"
+    return f"`rota rm` does that, and keep_results in rota.toml after {format_duration(keep_s)}"
+
+
+def check_can_run(writer: Writer, job: Job) -> None:
+    if job.state.finished and writer.store.records.expired(job.id):
+        raise RefusedError(
+            f"job {job.id} cannot run again, because its code and inputs have been deleted with its results",
+            f"submit it again; {_deleters(writer)}",
+        )
+    if job.ended_at is not None and writer.store.records.trimmed(job.id):
+        raise RefusedError(
+            f"job {job.id} ended more than {format_duration(TRIM_AFTER_S)} ago, so its environment has been deleted",
+            "submit it again",
+        )
+
+
+def numbering(writer: Writer, job: Job) -> Numbering:
+    return Numbering(writer.store.payloads.work(job.id).array)
+
+
+def span_of(writer: Writer, job: Job, task: int | None) -> range:
+    """The position of the task with this number, or with None those of all."""
+    if task is None:
+        return range(job.tasks.total)
+    position = numbering(writer, job).position(task)
+    if position is None or position >= job.tasks.total:
+        raise NotFoundError(f"job {job.id} has no task {task}", f"`rota show {job.id}` lists its tasks")
+    return range(position, position + 1)
+
+
+def job_views(writer: Writer, jobs: Iterable[Job]) -> list[JobView]:
+    known: wait_reasons.Known = {}
+    return [job_view(writer, job, known) for job in jobs]
+
+
+def job_view(writer: Writer, job: Job, known: wait_reasons.Known | None = None) -> JobView:
+    live, terms = writer.cluster.jobs.get(job.id), job.terms
+    reason = wait_reasons.first(writer.cluster, live, known) if live else None
+    return JobView(
+        id=job.id,
+        name=job.name,
+        owner=job.owner,
+        queue=terms.queue,
+        state=job.state,
+        request=terms.request,
+        tasks=job.tasks,
+        reason=reason,
+        message=str(reason) if reason else job.cancelled_because,
+        retries=terms.retries,
+        max_running=terms.max_running,
+        priority=terms.priority,
+        urgent=terms.urgent,
+        exclusive=terms.where.exclusive,
+        pool=terms.where.pool,
+        nodes=terms.where.nodes,
+        labels=terms.where.labels,
+        after=terms.after,
+        submitted_at=job.submitted_at,
+        started_at=job.started_at,
+        ended_at=job.ended_at,
+        wish=terms.where.wish,
+        interactive=terms.interactive,
+        remaining_s=runtime_estimates.remaining_s(live) if live else None,
+        undelivered_files=0 if terms.where.snapshot_bytes is None else writer.store.files.undelivered(job.id),
+    )
+
+
+def job_detail(writer: Writer, job: Job) -> JobDetail:
+    work = writer.store.payloads.work(job.id)
+    number = Numbering(work.array).number
+    command = work.program if isinstance(work.program, Command) else None
+    failures = [
+        FailureGroup(ending.cause, ending.kind, total, list(map(number, tasks)), ending.message)
+        for total, tasks, ending in (writer.store.history.failures(job.id) if job.tasks.failed else ())
+    ]
+    view = job_view(writer, job)
+    return JobDetail(
+        **asdict(view),
+        undelivered_because=_undelivered_because(writer, job.id) if view.undelivered_files else None,
+        private=False,
+        frozen=job.terms.where.frozen,
+        command=list(command.argv) if command else None,
+        script=(command.script.path or "-") if command and command.script else None,
+        cwd=work.cwd,
+        failures=failures,
+        results_expired=writer.store.records.expired(job.id),
+        snapshot_bytes=job.terms.where.snapshot_bytes,
+        python_path=() if isinstance(work.program, Command) else work.program.own_path,
+        send=work.send,
+        farm=work.farm,
+        packages=list(work.packages.requirements) if work.packages else None,
+        credential=job.proxy,
+        foreign=command.foreign if command else None,
+    )
+
+
+def _undelivered_because(writer: Writer, job: int) -> str | None:
+    blocked = writer.store.files.blockage(job)
+    return f"{blocked} could not be written" if blocked else writer.undelivered_because.get(job)
+
+
+def for_others(detail: JobDetail) -> JobDetail:
+    """Only what is named here is shown, so a new field is private until it is added."""
+    return JobDetail(
+        **{name: getattr(detail, name) for name in JobView.__struct_fields__},
+        private=True,
+        command=None if detail.command is None else [],
+        script=None,
+        cwd="",
+        failures=[replace(group, kind=group.cause, message=group.cause) for group in detail.failures],
+        results_expired=detail.results_expired,
+        snapshot_bytes=None,
+        python_path=(),
+        send=(),
+        farm=None,
+        packages=None,
+        credential=None,
+    )
+
+
+def attempts_for_others(attempts: list[AttemptView]) -> list[AttemptView]:
+    return [replace(attempt, message=attempt.cause) for attempt in attempts]
+
+
+def newest(writer: Writer, wanted: JobFilter, before: int, limit: int) -> list[Job]:
+    if not wanted.states or any(state.finished for state in wanted.states):
+        return writer.store.ledger.newest(wanted, before, limit)
+    older = (job.record for key, job in reversed(writer.cluster.jobs.items()) if key < before)
+    return list(islice(filter(wanted.passes, older), limit))
+
+
+def task_view(writer: Writer, job: Job, task: int) -> TaskView:
+    span = span_of(writer, job, task)
+    [(_, standing)] = writer.store.records.runs(job.id, span.start, span.stop)
+    attempts = attempts_in(writer, job, span)
+    if standing.phase in FINAL:
+        state = State(standing.phase.value)
+    elif attempts and attempts[-1].cause is None:
+        state = State.RUNNING
+    else:
+        state = State.HELD if job.held else State.WAITING
+    return TaskView(job.id, task, state, attempts)
+
+
+def attempt_page(writer: Writer, job: Job, first: int) -> AttemptPage:
+    runs = writer.store.records.runs(job.id, first, job.tasks.total)
+    tried = (start for start, standing in runs if standing.attempts or standing.slot)
+    first = max(first, next(tried, job.tasks.total))  # a large array is mostly tasks that never ran
+    stop = min(first + _TASKS_IN_A_PAGE, job.tasks.total)
+    return AttemptPage(
+        attempts_in(writer, job, range(first, stop)), str(stop) if stop < job.tasks.total else None
+    )
+
+
+def attempts_in(writer: Writer, job: Job, span: range, known: Numbering | None = None) -> list[AttemptView]:
+    number = (known or numbering(writer, job)).number
+    found = [
+        AttemptView(
+            task=number(task),
+            attempt=attempt,
+            node=node,
+            ended_at=usage.started_at + usage.wall_s,
+            cause=ending.cause,
+            message=ending.message,
+            exit_code=ending.exit_code,
+            signal=ending.signal,
+            **asdict(usage),
+        )
+        for task, attempt, node, ending, usage in writer.store.history.attempts(job.id, span.start, span.stop)
+    ]
+    if live := writer.cluster.jobs.get(job.id):
+        held = (live.busy.get(standing.slot) for _, _, standing in live.tasks.runs(span.start, span.stop))
+        for slot in {slot.record.id: slot.record for slot in held if slot}.values():
+            if slot.running is not None and slot.running_since and slot.running in span:
+                attempt = live.tasks[slot.running].attempts + 1
+                found.append(AttemptView(number(slot.running), attempt, slot.node, slot.running_since))
+    return sorted(found, key=lambda view: (view.task, view.attempt))

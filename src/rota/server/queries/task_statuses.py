@@ -1,0 +1,95 @@
+"""Where tasks stand: those of many jobs in one answer, or a page of one job's."""
+
+from collections.abc import Collection, Iterator
+
+from rota.errors import DamagedError, NotFoundError
+from rota.model.jobs.arrays import Numbering
+from rota.model.jobs.job import Job, State
+from rota.model.jobs.task_spec import Command
+from rota.model.jobs.tasks import FINAL, Phase
+from rota.model.views import Status, Tasks
+from rota.server.auth.guard import Caller
+from rota.server.queries import job_queries
+from rota.server.writer import Writer
+from rota.wire.api import AskStatus, StatusPage, TaskPage
+
+_ROWS_IN_A_PAGE = 10_000
+_TASKS_TOGETHER = _RUNS_AT_ONCE = 1_000
+_MOST_RUNS = 50_000  # that one page of a job's tasks looks through
+
+
+def page(writer: Writer, caller: Caller, asked: AskStatus) -> StatusPage:
+    found, room, first = StatusPage([], []), _ROWS_IN_A_PAGE, asked.first_task
+    states = [state for state in State if asked.finished or not state.finished]
+    for key in asked.jobs:
+        try:
+            job, work = job_queries.find(writer, key), writer.store.payloads.work(key)
+        except (NotFoundError, DamagedError):
+            found.unknown.append(key)
+            continue
+        is_open = caller.acts_for(job.owner)
+        foreign = work.program.foreign if isinstance(work.program, Command) else None
+        if foreign and not is_open:
+            foreign = foreign.for_others()
+        array = work.array is not None or job.tasks.total > 1 or job.calls
+        found.statuses.append(status := Status(job_queries.job_view(writer, job), array, [], foreign))
+        for position, rows in _tasks(writer, job, Numbering(work.array), first, states, is_open):
+            if room <= 0:
+                return StatusPage(found.statuses, found.unknown, (key, position))
+            status.tasks.extend(rows)
+            room -= len(rows)
+        first = 0
+    return found
+
+
+def of_job(
+    writer: Writer, caller: Caller, job: Job, states: Collection[State], first: int, limit: int
+) -> TaskPage:
+    found: list[Tasks] = []
+    numbering, is_open = job_queries.numbering(writer, job), caller.acts_for(job.owner)
+    for looked, (position, rows) in enumerate(_tasks(writer, job, numbering, first, states, is_open, limit)):
+        if looked >= _MOST_RUNS or (found and len(found) + len(rows) > limit):
+            return TaskPage(found, position)
+        found += rows
+    return TaskPage(found, None)
+
+
+def _tasks(
+    writer: Writer,
+    job: Job,
+    numbering: Numbering,
+    first: int,
+    states: Collection[State],
+    is_open: bool,
+    together: int = _TASKS_TOGETHER,
+) -> Iterator[tuple[int, list[Tasks]]]:
+    """Stretches of tasks, each with the position where it starts. Those in other states are empty."""
+    for runs in writer.store.records.run_pages(job.id, first, job.tasks.total, _RUNS_AT_ONCE):
+        for start, stop, standing in runs:
+            is_final = standing.phase in FINAL
+            state = State(standing.phase.value) if is_final else State.HELD if job.held else State.WAITING
+            if state not in states and not (standing.slot and State.RUNNING in states):
+                yield start, []
+            elif not (standing.slot or (is_final and standing.attempts)):
+                yield (
+                    start,
+                    [Tasks(each[0], each[-1], each.step, state) for each in numbering.ranges(start, stop)],
+                )
+            else:
+                for low in range(start, stop, together):
+                    span = range(low, min(low + together, stop))
+                    rows = _tried(writer, job, numbering, span, state, standing.phase, is_open)
+                    yield low, [row for row in rows if row.state in states]
+
+
+def _tried(
+    writer: Writer, job: Job, numbering: Numbering, span: range, state: State, phase: Phase, is_open: bool
+) -> Iterator[Tasks]:
+    attempts = job_queries.attempts_in(writer, job, span, numbering)
+    latest = {a.task: a for a in (attempts if is_open else job_queries.attempts_for_others(attempts))}
+    for number in map(numbering.number, span):
+        attempt = latest.get(number)
+        if not state.finished and attempt and attempt.cause is None:
+            yield Tasks(number, number, 1, State.RUNNING, attempt, phase is Phase.STOPPING)
+        else:
+            yield Tasks(number, number, 1, state, attempt if state.finished else None)

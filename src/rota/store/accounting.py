@@ -1,0 +1,125 @@
+"""Looking back over jobs and the slots that they held: for listings, accounting and the simulator."""
+
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+import msgspec
+import sqlalchemy as sa
+from sqlalchemy import bindparam
+
+from rota.model.cluster.nodes import Allotment
+from rota.model.jobs.job import Job, JobFilter, State
+from rota.model.views import NodeWork
+from rota.store.db.damage import JOB_COLUMNS, Damage
+from rota.store.db.database import Database, Statement
+from rota.store.schema import jobs, slots
+
+_ALLOTMENT = msgspec.json.Decoder(Allotment)
+
+
+def _unless_null(name: str, column: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
+    return column == sa.func.coalesce(bindparam(name), column)
+
+
+_NEWEST = (
+    sa.select(*JOB_COLUMNS)
+    .where(jobs.c.id < bindparam("before"), _unless_null("queue", jobs.c.queue))
+    .where(jobs.c.state.in_([bindparam(state.value) for state in State]))
+    .where(jobs.c.submitted_at >= bindparam("since"), jobs.c.submitted_at < bindparam("until"))
+    .where(sa.or_(jobs.c.ended_at.is_(None), jobs.c.ended_at >= bindparam("ended_since")))
+    .order_by(jobs.c.id.desc())
+    .limit(bindparam("limit"))
+)
+_RECENT = Statement(_NEWEST.where(_unless_null("owner", jobs.c.owner)))
+# Apart, so that it reads only the index of names.
+_MATCHING = (
+    sa.select(jobs.c.id)
+    .where(
+        jobs.c.name.ilike(bindparam("pattern"), escape="/")
+        | (jobs.c.owner == bindparam("search"))
+        | (jobs.c.id == bindparam("number"))
+    )
+    .correlate(None)
+)
+_FOUND = Statement(
+    _NEWEST.where(_unless_null("owner", jobs.c.owner), _unless_null("name", jobs.c.name)).where(
+        jobs.c.id.in_(_MATCHING)
+    )
+)
+_NAMED = Statement(_NEWEST.where(jobs.c.owner == bindparam("owner"), jobs.c.name == bindparam("name")))
+_CANCELLED_LATER = Statement(
+    sa.select(*JOB_COLUMNS)
+    .where(jobs.c.id > bindparam("after"), jobs.c.state == State.CANCELLED.value)
+    .where(_unless_null("owner", jobs.c.owner), jobs.c.record.like('%"stranded":[[%'))
+    .order_by(jobs.c.id)
+)
+_HELD = Statement(
+    sa.select(
+        slots.c.id, jobs.c.owner, *slots.c["job", "queue", "node", "opened_at", "ended_at", "allotment"]
+    )
+    .join_from(slots, jobs)
+    .where(slots.c.id >= bindparam("first"), slots.c.id < bindparam("stop"))
+    .where(slots.c.opened_at < bindparam("until"))
+    .where(sa.or_(slots.c.ended_at.is_(None), slots.c.ended_at > bindparam("since")))
+)
+_TIME_HELD = Statement(
+    sa.select(sa.func.count(), sa.func.sum(slots.c.ended_at - slots.c.opened_at)).where(
+        slots.c.job == bindparam("job"), slots.c.allotment.not_like('%"anchors"%')
+    )
+)
+_BY_NODE = Statement(
+    sa.select(slots.c.node, *map(sa.func.sum, slots.c["tasks", "busy_s", "sent_bytes", "returned_bytes"]))
+    .where(slots.c.job == bindparam("job"))
+    .group_by(slots.c.node)
+    .order_by(slots.c.node)
+)
+
+
+class Held(NamedTuple):
+    user: str
+    job: int
+    queue: str
+    node: str
+    opened_at: float
+    ended_at: float | None
+    allotment: Allotment
+
+
+class Ledger:
+    def __init__(self, database: Database, damage: Damage) -> None:
+        self._db, self._damage = database, damage
+
+    def newest(self, wanted: JobFilter, before: int, limit: int) -> list[Job]:
+        states: Collection[State] = wanted.states or set(State)
+        rows = self._db.run(
+            _FOUND if wanted.search else _RECENT if wanted.name is None else _NAMED,
+            pattern="%" + re.sub(r"[%_/]", r"/\g<0>", wanted.search) + "%",
+            number=int(wanted.search) if re.fullmatch(r"[0-9]{1,15}", wanted.search) else 0,
+            **msgspec.structs.asdict(wanted) | {"states": None},
+            **{state.value: state.value if state in states else "" for state in State},
+            before=before,
+            limit=limit,
+        )
+        return [self._damage.job(*row) for row in rows]
+
+    def stranded(self, owner: str, after: int) -> list[Job]:
+        """The owner's later jobs that were cancelled because a dependency failed, oldest first."""
+        return [self._damage.job(*row) for row in self._db.run(_CANCELLED_LATER, owner=owner, after=after)]
+
+    def held(self, ids: range, since: float, until: float) -> list[Held]:
+        """Those of these slots that were open at some time in between."""
+        rows = self._db.run(_HELD, first=ids.start, stop=ids.stop, since=since, until=until)
+        return [
+            Held._make([*row, allotment])
+            for key, *row, encoded in rows
+            if (allotment := self._damage.read("slot", key, _ALLOTMENT.decode, encoded))
+        ]
+
+    def by_node(self, job: int) -> list[NodeWork]:
+        return [NodeWork(*row) for row in self._db.run(_BY_NODE, job=job)]
+
+    def time_held(self, job: int) -> tuple[int, float]:
+        """How many slots a finished job had, and for how many seconds in all."""
+        count, seconds = self._db.first(_TIME_HELD, job=job)
+        return count, seconds or 0

@@ -1,0 +1,142 @@
+"""Reading attempts back: in the order that they ended, by task, and failures by kind."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+import sqlalchemy as sa
+from sqlalchemy import bindparam
+
+from rota.model.dashboard_views import Stretch
+from rota.model.input_limits import MAX_BATCH_TASKS
+from rota.model.jobs.tasks import Cause, Ending, Usage, Value
+from rota.store.db.damage import Damage
+from rota.store.db.database import Database, Statement
+from rota.store.schema import attempts, slots
+
+T = TypeVar("T")
+_ENDING = msgspec.json.Decoder(Ending)
+_USAGE = msgspec.msgpack.Decoder(list[Usage])
+_RAW, _ONE_USAGE = msgspec.msgpack.Decoder(list[msgspec.Raw]), msgspec.msgpack.Decoder(Usage)
+_VALUES = msgspec.msgpack.Decoder(list[Value])
+_UNREADABLE = Ending(Cause.FILES_LOST, error_type="unknown", detail="the record of this attempt is damaged")
+_OF_JOB = attempts.c.job == bindparam("job")
+_PAGE_ROWS, _PAGE_BYTES = 1_000, 1 << 20
+
+_FINAL = Statement(
+    sa.select(*attempts.c["id", "first", "stop", "attempt", "ending", "results"], slots.c.node)
+    .outerjoin_from(attempts, slots)
+    .where(_OF_JOB, attempts.c.id > bindparam("after"), attempts.c.final)
+    .order_by(attempts.c.id)
+)
+_BY_TASK = Statement(
+    sa.select(*attempts.c["first", "attempt", "ending", "usage"], slots.c.node)
+    .join_from(attempts, slots)
+    .where(_OF_JOB, attempts.c.first > bindparam("floor"), attempts.c.first < bindparam("stop"))
+    .where(attempts.c.stop > bindparam("first"))
+    .order_by(attempts.c.first)
+)
+_LATEST = Statement(
+    sa.select(*attempts.c["first", "stop", "attempt", "cause", "usage"], slots.c.node)
+    .join_from(attempts, slots)
+    .where(_OF_JOB)
+    .order_by(attempts.c.id.desc())
+)
+_FAILED = sa.and_(
+    _OF_JOB,
+    attempts.c.final,
+    attempts.c.cause != Cause.SUCCESS.value,
+    attempts.c.cause != Cause.CANCELLED.value,
+)
+_KINDS = Statement(
+    sa.select(attempts.c.kind, sa.func.count())
+    .where(_FAILED)
+    .group_by(attempts.c.kind)
+    .order_by(sa.func.count().desc(), attempts.c.kind)
+    .limit(20)
+)
+_OF_KIND = Statement(
+    sa.select(attempts.c.first, attempts.c.ending)
+    .where(_FAILED, attempts.c.kind == bindparam("kind"))
+    .order_by(attempts.c.first)
+    .limit(10)
+)
+
+
+class Outcomes(NamedTuple):
+    cursor: int
+    first: int
+    stop: int
+    attempt: int
+    ending: Ending
+    values: list[Value]
+    node: str | None
+
+
+class Attempt(NamedTuple):
+    task: int
+    attempt: int
+    node: str
+    ending: Ending
+    usage: Usage
+
+
+class Failures(NamedTuple):
+    total: int
+    tasks: list[int]  # the first few
+    ending: Ending  # of the first
+
+
+class History:
+    def __init__(self, database: Database, damage: Damage) -> None:
+        self._db, self._damage = database, damage
+
+    def outcomes(self, job: int, after: int) -> tuple[list[Outcomes], bool]:
+        """A page of final outcomes in the order of their commits, and whether more may follow."""
+        page, size = [], 0
+        for cursor, first, stop, attempt, ending, results, node in self._db.stream(
+            _FINAL, job=job, after=after
+        ):
+            outcome = self._read(job, first, _outcome, ending, results) or (_UNREADABLE, [])
+            page.append(Outcomes(cursor, first, stop, attempt, *outcome, node))
+            size += len(results or b"")
+            if size >= _PAGE_BYTES or len(page) >= _PAGE_ROWS:
+                return page, True
+        return page, False
+
+    def attempts(self, job: int, first: int, stop: int) -> Iterator[Attempt]:
+        """The ended attempts of a span of tasks, in no set order."""
+        rows = self._db.run(_BY_TASK, job=job, floor=first - MAX_BATCH_TASKS, first=first, stop=stop)
+        for start, attempt, encoded, usage, node in rows:
+            ending = self._read(job, start, _ENDING.decode, encoded) or _UNREADABLE
+            for task, used in enumerate(self._read(job, start, _USAGE.decode, usage) or (), start):
+                if first <= task < stop:
+                    yield Attempt(task, attempt, node, ending, used)
+
+    def latest(self, job: int) -> Iterator[Stretch]:
+        """Each names its first task by position."""
+        for first, stop, attempt, cause, encoded, node in self._db.stream(_LATEST, job=job):
+            if times := self._read(job, first, _times, encoded, cause):
+                yield Stretch(node, first, stop - first, attempt, *times)
+
+    def failures(self, job: int) -> list[Failures]:
+        groups = []
+        for kind, total in list(self._db.run(_KINDS, job=job)):
+            examples = list(self._db.run(_OF_KIND, job=job, kind=kind))
+            ending = self._read(job, examples[0][0], _ENDING.decode, examples[0][1]) or _UNREADABLE
+            groups.append(Failures(total, [task for task, _ in examples], ending))
+        return groups
+
+    def _read(self, job: int, first: int, reader: Callable[..., T], *row: Any) -> T | None:
+        return self._damage.read("attempt", (job, first), reader, *row)
+
+
+def _outcome(ending: str, results: bytes | None) -> tuple[Ending, list[Value]]:
+    return _ENDING.decode(ending), _VALUES.decode(results) if results else []
+
+
+def _times(encoded: bytes, cause: str) -> tuple[float, float, Cause] | None:
+    if not (usage := _RAW.decode(encoded)):
+        return None
+    earliest, last = _ONE_USAGE.decode(usage[0]), _ONE_USAGE.decode(usage[-1])
+    return earliest.started_at, last.started_at + last.wall_s, Cause(cause)

@@ -1,0 +1,1 @@
+"""Opening a database of either kind, and surviving damage and restores."""

@@ -1,0 +1,62 @@
+"""Short work in a user's submit directory that a server asks of a node. It takes no slot, and runs as that user.
+
+An errand lasts no longer than the link that brought it. Each is safe to repeat.
+"""
+
+from msgspec import Struct
+
+from rota.model.files.sites import Evidence
+from rota.model.files.snapshots import Snapshot
+from rota.wire.addresses import Address
+
+
+class Look(Struct, frozen=True, tag=True):
+    """Does the node have these directories?"""
+
+    directories: list[tuple[str, Evidence]]
+
+
+class Deliver(Struct, frozen=True, tag=True):
+    """Land the files that wait for this job's directory."""
+
+    job: int
+
+
+class Gather(Struct, frozen=True, tag=True):
+    """Send the server what has changed in this job's directory, and differs from its snapshot."""
+
+    job: int
+    directory: str
+    manifest: str
+    sent: list[str]  # the names at its top that came from outside the directory
+    since: float  # when the jobs that it runs after were at work there
+    until: float
+    only_left_out: bool  # the writers ran in copies, and reached the rest of the directory through no link
+    is_frozen: bool  # so code stays as it was submitted
+    as_links: bool  # every node that it may use has the directory
+
+
+class Errand(Struct, frozen=True, tag=True):
+    id: int
+    owner: str
+    secret: str | None  # good while the errand lasts
+    task: Look | Deliver | Gather
+    own_node: bool = False  # as in `Open`
+
+
+class ErrandOrders(Struct, frozen=True):
+    """What an agent tells an errand's process."""
+
+    errand: Errand
+    address: Address
+    home: str | None  # the server's, if it is on this machine
+    account: tuple[int, int, tuple[int, ...]] | None  # the uid, gid and groups to take on
+    user_home: str
+
+
+class ErrandDone(Struct, frozen=True, tag=True):
+    id: int
+    trouble: str | None = None
+    cut_off: bool = False  # the link broke, so the node has said nothing
+    reaches: list[int] = []  # of a look
+    gathered: Snapshot | None = None

@@ -1,0 +1,1 @@
+"""What tests share: clusters, models of the outside world, and ways to wait."""

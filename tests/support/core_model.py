@@ -1,0 +1,266 @@
+"""The real core on a fake clock, committing to a real store, with its invariants checked at every step."""
+
+from collections import Counter
+
+from msgspec.structs import replace
+
+from rota.core import queues_and_users, recovery
+from rota.core.explain import start_estimate, wait_reasons
+from rota.core.fit import user_limits
+from rota.core.jobs import admission, attempts, lifecycle
+from rota.core.nodes import membership, unbooked_memory
+from rota.core.scheduler import cpu_loans
+from rota.core.state.cluster import Cluster, Now
+from rota.core.step import step
+from rota.model import events, reasons
+from rota.model.cluster.nodes import WHOLE, Gpu, Grant, Offer
+from rota.model.cluster.queues import Queue
+from rota.model.jobs.job import Request, Terms
+from rota.model.jobs.tasks import FINAL, ON_SLOT, Cause, Ending, Usage
+from rota.store.db.sqlite import Sqlite
+from rota.store.store import Store
+
+SUCCESS = Ending(Cause.SUCCESS)
+FAILURE = Ending(Cause.EXIT_CODE, exit_code=1)
+
+
+class World:
+    def __init__(self, directory):
+        self.store = Store(Sqlite(directory / "rota.db"), directory / "blobs")
+        self.store.database._driver.execute("PRAGMA synchronous = OFF")
+        self.cluster = Cluster()
+        self.now = Now(1e9, 0)
+        self.events = []
+        self.final_results = Counter()
+        self.attempts = Counter()
+        self.restart()
+
+    def step(self):
+        last_slot, self._had_slots = (
+            self.cluster.last_slot,
+            {k: bool(j.slots) for k, j in self.cluster.jobs.items()},
+        )
+        self._batches = {key: job.record.batches for key, job in self.cluster.jobs.items()}
+        happened = step(self.cluster, self.now)
+        with self.store.database.transaction():
+            self.store.records.save(happened)
+        self.events += happened
+        self._check_events(happened, last_slot)
+        self._check_state()
+        return happened
+
+    def pass_time(self, seconds):
+        self.now = Now(self.now.wall + seconds, self.now.monotonic + seconds)
+        return self.step()
+
+    def restart(self):
+        records = self.store.records
+        self.cluster = Cluster(self.cluster.tuning, *records.last_ids(), account="ada")
+        recovery.restore_pools(
+            self.cluster, records.fleet.pools(), records.fleet.machines(), records.fleet.charges(0)
+        )
+        recovery.restore(
+            self.cluster, records.queues(), records.users(), records.nodes(), records.unfinished(), self.now
+        )
+        self.step()
+
+    def join(self, name="n1", cpus=2, memory_bytes=8, held=None, incarnation="a", grant=None, gpus=()):
+        known = self.cluster.nodes.get(name)
+        held = (known.slots if known else ()) if held is None else held
+        cards = tuple(Gpu(f"card{index}", memory_bytes=size) for index, size in enumerate(gpus))
+        membership.join(
+            self.cluster,
+            name,
+            Offer(cpus, memory_bytes, incarnation, gpus=cards),
+            grant or Grant(),
+            set(held),
+            self.now,
+        )
+        return self.step()
+
+    def silence(self, name="n1"):
+        membership.fall_silent(self.cluster, self.cluster.nodes[name], self.now)
+        self.step()
+
+    def finished(self, dependencies):
+        return {a.job: self.job(a.job).state for a in dependencies if a.job not in self.cluster.jobs}
+
+    def submit(
+        self,
+        total=1,
+        cpus=1,
+        memory_bytes=None,
+        owner="ada",
+        gpus=None,
+        time_s=None,
+        gpu_mem=None,
+        parent=None,
+        **options,
+    ):
+        terms = Terms(Request(cpus, memory_bytes, gpus, time_s, gpu_mem), **options)
+        admission.check_open(self.cluster, owner, terms.queue)
+        terms = admission.complete(self.cluster, owner, terms)
+        admission.check_possible(self.cluster, owner, terms)
+        finished, above = (
+            self.finished(terms.after),
+            cpu_loans.ancestors(self.cluster, parent) if parent else (),
+        )
+        job = lifecycle.submit(self.cluster, "job", owner, terms, total, finished, self.now, above)
+        self.step()
+        return job.record.id
+
+    def wait(self, slot, *jobs):
+        """The slot's task waits for these jobs from now on, or for none."""
+        cpu_loans.set_waits(self.cluster, self.cluster.slots[slot.record.id], frozenset(jobs))
+        return self.step()
+
+    def set_queue(self, name="default", **changes):
+        known = self.cluster.queues.get(name)
+        queues_and_users.put_queue(self.cluster, replace(known.record if known else Queue(name), **changes))
+        self.step()
+
+    def set_user(self, name, **changes):
+        queues_and_users.put_user(self.cluster, replace(self.cluster.user(name).record, **changes))
+        self.step()
+
+    def why(self, job):
+        return start_estimate.of(self.cluster, self.cluster.jobs[job], self.now)
+
+    def finish(self, job, after_s=0):
+        """End the job's one running task, and let its slot close."""
+        self.pass_time(after_s)
+        [slot] = self.slots(job)
+        self.end(slot, wall_s=self.now.wall - slot.fed_at)
+        self.close_slots()
+
+    def running(self):
+        return sorted(slot.record.job for slot in self.cluster.slots.values() if slot.batches)
+
+    def live(self, job):
+        records = self.store.records
+        return self.cluster.jobs.get(job) or recovery.revive(
+            self.cluster, records.saved(self.job(job)), self.now
+        )
+
+    def job(self, job):
+        return self.store.records.job(job)
+
+    def reason(self, job):
+        return wait_reasons.first(self.cluster, self.cluster.jobs[job])
+
+    def slots(self, job):
+        return list(self.cluster.jobs[job].slots.values())
+
+    def end(self, slot, ending=SUCCESS, count=1, wall_s=1.0):
+        batch, span = next(iter(slot.batches.items()))
+        usage = [Usage(0, wall_s)] * min(count, len(span))
+        attempts.ended(self.cluster, slot, batch, span.start, ending, usage, [], self.now)
+        return self.step()
+
+    def use(self, used_bytes, name="n1"):
+        """What the agent has measured, by slot."""
+        unbooked_memory.report(
+            self.cluster, self.cluster.nodes[name], {s.record.id: n for s, n in used_bytes.items()}
+        )
+        return self.step()
+
+    def close_slots(self):
+        for slot in list(self.cluster.slots.values()):
+            if slot.record.closing:
+                attempts.slot_ended(self.cluster, slot, None, self.now)
+        self.step()
+
+    def _check_events(self, happened, last_slot):
+        for event in happened:
+            if isinstance(event, events.SlotGranted) and event.slot.id > last_slot:
+                self._check_grant(event.slot)
+            if isinstance(event, events.BatchAssigned) and event.batch > self._batches.get(event.slot.job, 0):
+                self._check_sharing(event.slot)
+            if isinstance(event, events.TasksRetried):
+                self.final_results.subtract((event.job, task) for task in range(event.first, event.stop))
+            if isinstance(event, events.AttemptsEnded):
+                for task in ((event.job, position) for position in range(event.first, event.stop)):
+                    self.final_results[task] += event.final
+                    self.attempts[task] += bool(event.attempt)
+                    assert self.final_results[task] <= 1, "a task has one final result"
+                    assert event.attempt in (0, self.attempts[task]), "attempts are numbered without gaps"
+
+    def _check_state(self):
+        for node in self.cluster.nodes.values():
+            taken = [slot.record.allotment for slot in node.slots.values()]
+            cpus = [set(slot.record.cpus) for slot in node.slots.values()]
+            assert node.taken.cpus == len(set().union(*cpus)) <= node.record.cpus, "a lent CPU counts once"
+            booked = sum(each.memory_bytes for each in taken)
+            assert node.taken.memory_bytes - node.unbooked_bytes == booked <= node.record.memory_bytes
+            used = sum(max(s.record.allotment.memory_bytes, s.used_bytes or 0) for s in node.slots.values())
+            assert node.taken.memory_bytes == sum(s.counted.memory_bytes for s in node.slots.values()) >= used
+            for alone in (own for own, each in zip(cpus, taken, strict=True) if each.exclusive):
+                assert all(own <= alone for own in cpus), "only lenders and borrowers share a whole node"
+            for gpu in node.record.offer.gpus:
+                assert sum(each.card_parts for each in taken if gpu.id in each.cards) <= WHOLE
+        assert {user.name: user for user in self.store.records.users()} == {
+            name: user.record for name, user in self.cluster.users.items()
+        }
+        for key, job in self.cluster.jobs.items():
+            record, saved = job.record, self.store.records.saved(self.job(key))
+            assert saved.job == record, "the disk has all that the core has"
+            assert saved.runs == [(first, standing) for first, _, standing in job.tasks.runs()]
+            assert saved.slots == [slot.record for slot in job.slots.values()]
+            held = [
+                (t, s.record.id, b) for s in job.slots.values() for b, span in s.batches.items() for t in span
+            ]
+            runs = [(range(first, stop), standing) for first, stop, standing in job.tasks.runs()]
+            sent = [(t, s.slot, s.batch) for span, s in runs if s.phase in ON_SLOT for t in span]
+            assert sorted(held) == sent, "a task is on at most one slot"
+            assert all(self.final_results[key, t] == 1 for span, s in runs if s.phase in FINAL for t in span)
+            assert record.tasks.running <= (record.terms.max_running or record.tasks.total)
+            assert record.terms.rerun or len(held) == len(job.busy), "what may not be rerun is not sent ahead"
+            on_nodes = Counter(slot.record.node for slot in job.slots.values())
+            assert max(on_nodes.values(), default=0) <= (record.terms.where.per_host or len(job.slots))
+            assert not (record.waits_for and held), "nothing starts before its dependencies"
+            assert not record.tasks.waiting or self.reason(key), "every waiting job has a reason"
+            if self.reason(key) == reasons.Vacating():
+                assert any(slot.record.closing for slot in self.cluster.slots.values()), "no room lies unused"
+            if job.can_start:
+                assert all(not slot.node.connected for slot in job.idle.values()), "no slot is forgotten"
+
+    def _check_sharing(self, record):
+        slots = sorted(self.cluster.nodes[record.node].slots.values(), key=lambda slot: slot.record.id)
+        for cpu in record.cpus:
+            holders = [slot for slot in slots if cpu in slot.record.cpus]
+            for lender in [slot for slot in holders if slot.record.id < record.id][-1:]:
+                assert lender.awaits and lender.batches, (
+                    "a task starts on a lent CPU only while its lender waits"
+                )
+            for borrower in (slot for slot in holders if slot.record.id > record.id and slot.batches):
+                assert borrower.fed_at == self.now.wall, "no task starts on a CPU that it has lent"
+
+    def _check_grant(self, record):
+        slot = self.cluster.slots[record.id]
+        terms, user, allotment = slot.job.record.terms, slot.job.user, record.allotment
+        assert slot.node.record.queue == terms.queue and not slot.node.busy_gpus & set(allotment.cards)
+        assert slot.node.taken.memory_bytes <= slot.node.record.memory_bytes, "use counts as a booking does"
+        assert allotment.gpu_parts >= int((terms.request.gpus or 0) * WHOLE)
+        own = [other for other in self.cluster.slots.values() if other.job.user is user]
+        own = [other for other in own if other.record.id <= record.id]
+        if lenders := [other for other in own if other.lends_to(slot.job)]:
+            own = [other for other in own if other.batches]
+        lendable = {cpu for other in lenders for cpu in other.record.cpus}
+        if lenders and allotment.cpus > 1:
+            lendable |= {cpu for other in own if other.awaits for cpu in other.record.cpus}
+        assert set(allotment.borrowed) <= lendable, "only its own lenders lend, or for a wide job its owner's"
+        # For such a job, tasks that wait count for their GPUs alone.
+        working = {other.record.id for other in own if not (lenders and other.awaits)}
+        own = [other.record for other in own]
+        in_queue = user_limits.limits_in(user, self.cluster.queues[record.queue].record)
+        for limits, held in (
+            (user.record.limits, own),
+            (in_queue, [s for s in own if s.queue == record.queue]),
+        ):
+            newest = {cpu: s.id for s in sorted(held, key=lambda s: s.id) for cpu in s.cpus}
+            cpus = [cpu for cpu, holder in newest.items() if holder in working]
+            assert limits.max_cpus is None or len(cpus) <= limits.max_cpus
+            if allotment.cards and limits.max_gpus is not None:
+                assert sum(s.allotment.gpu_parts for s in held) <= limits.max_gpus * WHOLE
+            if limits.max_jobs is not None and not self._had_slots.get(record.job):
+                assert len({s.job for s in held if s.id in working}) <= limits.max_jobs
