@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from rota.core.autoscaler import scaling
 from rota.core.jobs import lifecycle
 from rota.core.state.cluster import Now
-from rota.model.jobs.job import Terms
+from rota.model.jobs.job import JobPolicy
 
 from support.fake_clouds import Sky
 
@@ -61,7 +61,9 @@ def passes(directory, jobs):
     def submit(users, tasks):
         for number in range(max(jobs * tasks // 100_000, len(users))):
             each = math.ceil(tasks / max(jobs * tasks // 100_000, len(users)))
-            job = lifecycle.submit(sky.cluster, "job", users[number % len(users)], Terms(), each, {}, sky.now)
+            job = lifecycle.submit(
+                sky.cluster, "job", users[number % len(users)], JobPolicy(), each, {}, sky.now
+            )
             sky.task_s[job.record.id] = 1e6
         sky.step()
 

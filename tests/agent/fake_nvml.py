@@ -11,12 +11,12 @@ from rota.agent.hardware import gpus
 GIB = 1 << 30
 
 
-def card(uuid, **more):
+def gpu(uuid, **more):
     return {"uuid": uuid, "used": 0, "compute": {}, "graphics": {}, "display": 0} | more
 
 
-def write(path, cards):
-    Path(f"{path}.new").write_text(json.dumps(cards))
+def write(path, gpu_devices):
+    Path(f"{path}.new").write_text(json.dumps(gpu_devices))
     Path(f"{path}.new").replace(path)
 
 

@@ -95,12 +95,12 @@ def test_a_scratch_directory_must_be_open_to_users_and_not_theirs_to_rearrange(t
 
 
 @needs_root
-def test_commons_whose_name_a_user_has_taken_are_not_used_again(tmp_path):
-    first = user_directories.Commons(tmp_path / "record").directory("/tmp")
+def test_user_directories_whose_name_a_user_has_taken_are_not_used_again(tmp_path):
+    first = user_directories.UserDirectories(tmp_path / "record").directory("/tmp")
     try:
-        assert user_directories.Commons(tmp_path / "record").directory("/tmp") == first
+        assert user_directories.UserDirectories(tmp_path / "record").directory("/tmp") == first
         os.chown(first, 1, 1)
-        later = user_directories.Commons(tmp_path / "record")
+        later = user_directories.UserDirectories(tmp_path / "record")
         assert (second := later.directory("/tmp", "blobs", "1")) and not list(first.iterdir())
         later.remove()
         assert not second.parents[1].exists()

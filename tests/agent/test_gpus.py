@@ -8,21 +8,21 @@ from pathlib import Path
 import pynvml
 import pytest
 from agent import fake_nvml
-from agent.fake_nvml import GIB, card
+from agent.fake_nvml import GIB, gpu
 from msgspec import msgpack
 from websockets.sync.server import unix_serve
 
 from rota.agent.hardware import gpus
-from rota.agent.hardware.gpus import Cards
+from rota.agent.hardware.gpus import NodeGpus
 from rota.agent.options import Options
 from rota.errors import UsageError
 from rota.host.home import Home
 from rota.model.cluster.nodes import Gpu
-from rota.model.jobs.job import Request
-from rota.model.jobs.task_spec import Command, Work
+from rota.model.jobs.job import Resources
+from rota.model.jobs.task_spec import Command, TaskSpec
 from rota.wire import slots
 
-THREE = [card("GPU-aa1"), card("GPU-aa2"), card("GPU-bb")]
+THREE = [gpu("GPU-aa1"), gpu("GPU-aa2"), gpu("GPU-bb")]
 
 
 @pytest.fixture(autouse=True)
@@ -35,17 +35,17 @@ def plug(tmp_path, monkeypatch):
     """Gives the host these cards. Until then it has no driver."""
     fake_nvml.install(tmp_path / "cards", monkeypatch.setattr)
     monkeypatch.setattr(gpus, "_ask_cuda", lambda: None)
-    return lambda *cards: fake_nvml.write(tmp_path / "cards", cards)
+    return lambda *gpu_devices: fake_nvml.write(tmp_path / "cards", gpu_devices)
 
 
 def offered(**options):
-    return [gpu.id for gpu in Cards(Options(**options)).offered]
+    return [gpu.id for gpu in NodeGpus(Options(**options)).offered]
 
 
 def test_cards_are_offered_by_uuid_up_to_the_number_and_memory_given(plug):
     plug(*THREE)
-    assert Cards(Options()).offered[2] == Gpu("GPU-bb", "Fake", 16 * GIB)
-    assert Cards(Options(gpus=1, gpu_memory_bytes=GIB)).offered == (Gpu("GPU-aa1", "Fake", GIB),)
+    assert NodeGpus(Options()).offered[2] == Gpu("GPU-bb", "Fake", 16 * GIB)
+    assert NodeGpus(Options(gpus=1, gpu_memory_bytes=GIB)).offered == (Gpu("GPU-aa1", "Fake", GIB),)
     assert offered(gpus=0) == []
     with pytest.raises(UsageError, match="--gpus 4 is more than the 3 GPUs"):
         offered(gpus=4)
@@ -53,7 +53,7 @@ def test_cards_are_offered_by_uuid_up_to_the_number_and_memory_given(plug):
 
 def test_cards_are_declared_where_there_is_no_driver(plug, monkeypatch):
     assert offered() == []
-    assert Cards(Options(gpus=2, gpu_memory_bytes=GIB)).offered == (Gpu("0", "", GIB), Gpu("1", "", GIB))
+    assert NodeGpus(Options(gpus=2, gpu_memory_bytes=GIB)).offered == (Gpu("0", "", GIB), Gpu("1", "", GIB))
     for options, cause in [({"gpus": -1}, "gpus must be"), ({"gpu_memory_bytes": GIB}, "no GPU was found")]:
         with pytest.raises(UsageError, match=cause):
             offered(**options)
@@ -61,11 +61,11 @@ def test_cards_are_declared_where_there_is_no_driver(plug, monkeypatch):
     assert offered(gpus=2) == ["3", "5"]
 
 
-def test_a_broken_driver_or_card_is_a_warning(plug, monkeypatch, caplog):
+def test_a_broken_driver_or_gpu_is_a_warning(plug, monkeypatch, caplog):
     def fail():
         raise pynvml.NVMLError(pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 
-    plug(card("GPU-a", lost=True), card("GPU-b"))
+    plug(gpu("GPU-a", lost=True), gpu("GPU-b"))
     assert offered() == ["GPU-b"] and "GPU 0 is not offered" in caplog.text
     monkeypatch.setattr(pynvml, "nvmlInit", fail)
     assert offered() == [] and "Driver Not Loaded" in caplog.text
@@ -87,16 +87,16 @@ def test_an_agent_offers_only_the_cards_that_it_may_see(plug, monkeypatch, visib
     assert offered() == ids
 
 
-def test_a_number_means_the_card_that_cuda_takes_it_for(plug, monkeypatch):
+def test_a_number_means_the_gpu_that_cuda_takes_it_for(plug, monkeypatch):
     plug(*THREE)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setattr(gpus, "_ask_cuda", lambda: ["bb"])
     assert offered() == ["GPU-bb"]
 
 
-def test_a_card_in_mig_mode_is_offered_as_its_instances(plug, monkeypatch):
-    plug(card("GPU-a", parts=[card("MIG-1"), None, card("MIG-2", compute={9: GIB})]), card("GPU-b", parts=[]))
-    assert offered() == ["MIG-1", "MIG-2"] and Cards(Options()).busy((), ()) == ("MIG-2",)
+def test_a_gpu_in_mig_mode_is_offered_as_its_instances(plug, monkeypatch):
+    plug(gpu("GPU-a", parts=[gpu("MIG-1"), None, gpu("MIG-2", compute={9: GIB})]), gpu("GPU-b", parts=[]))
+    assert offered() == ["MIG-1", "MIG-2"] and NodeGpus(Options()).busy((), ()) == ("MIG-2",)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-2")
     assert offered() == ["MIG-2"]
 
@@ -115,23 +115,23 @@ def test_a_card_in_mig_mode_is_offered_as_its_instances(plug, monkeypatch):
     ],
     ids=["idle", "computing", "desktop", "remote desktop", "renderer", "hidden", "hidden desktop", "lost"],
 )
-def test_a_free_card_is_busy_while_anything_computes_on_it(plug, state, busy):
-    plug(card("GPU-a"))
-    cards = Cards(Options())
-    plug(card("GPU-a", **state))
-    assert cards.busy((), ()) == ("GPU-a",) * busy
+def test_a_free_gpu_is_busy_while_anything_computes_on_it(plug, state, busy):
+    plug(gpu("GPU-a"))
+    gpu_devices = NodeGpus(Options())
+    plug(gpu("GPU-a", **state))
+    assert gpu_devices.busy((), ()) == ("GPU-a",) * busy
 
 
-def test_a_held_card_is_busy_only_with_a_proven_stranger_on_it(plug, monkeypatch):
+def test_a_held_gpu_is_busy_only_with_a_proven_stranger_on_it(plug, monkeypatch):
     code = "env -i sh -c 'echo $$; exec cat'; true"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(["sh", "-c", code], env={"ROTA_SLOT": "ours", "PATH": os.defpath}, **pipes) as slot:
         pids = {"task": int(slot.stdout.readline()), "stranger": os.getpid(), "elsewhere": 1 << 23}
-        plug(*(card(name, compute={pid: GIB}, used=9 * GIB) for name, pid in pids.items()))
+        plug(*(gpu(name, compute={pid: GIB}, used=9 * GIB) for name, pid in pids.items()))
         monkeypatch.setattr(gpus, "_HOST_PIDS", os.readlink("/proc/self/ns/pid"))
-        assert Cards(Options()).busy(pids, ["ours"]) == ("stranger",)
+        assert NodeGpus(Options()).busy(pids, ["ours"]) == ("stranger",)
         monkeypatch.setattr(gpus, "_HOST_PIDS", "outside this container")
-        assert Cards(Options()).busy(pids, ["ours"]) == ()
+        assert NodeGpus(Options()).busy(pids, ["ours"]) == ()
 
 
 def test_a_unit_keeps_a_zero(fresh):
@@ -154,8 +154,8 @@ class Conversation:
                 return message
 
     def open(self, slot, argv, owner="root", **more):
-        work = Work(Command(tuple(argv)), "/", env={"PATH": os.defpath, "CUDA_VISIBLE_DEVICES": "7"})
-        request = Request(gpus=more.pop("share", None))
+        work = TaskSpec(Command(tuple(argv)), "/", env={"PATH": os.defpath, "CUDA_VISIBLE_DEVICES": "7"})
+        request = Resources(gpus=more.pop("share", None))
         opened = slots.Open(slot, 1, "job", owner, request, work, False, 1 << 20, 1, own_node=True, **more)
         self.send(opened, slots.Run(slot, 1, 0, 1, 1, False, []))
 
@@ -190,10 +190,10 @@ def converse(fresh):
 
 def test_an_agent_reports_busy_cards_and_gives_tasks_theirs(converse, tmp_path):
     path = tmp_path / "cards"
-    fake_nvml.write(path, [card("GPU-a", compute={1: GIB}), card("GPU-b"), card("GPU-c")])
+    fake_nvml.write(path, [gpu("GPU-a", compute={1: GIB}), gpu("GPU-b"), gpu("GPU-c")])
     agent = converse(f"from agent import fake_nvml; fake_nvml.install('{path}')")
     hello = agent.expect(slots.Hello)
-    assert (len(hello.offer.gpus), hello.busy_gpus) == (3, ("GPU-a",))
+    assert (len(hello.info.gpus), hello.busy_gpus) == (3, ("GPU-a",))
     agent.send(slots.Welcome({}))
     argv = ["sh", "-c", "echo $CUDA_VISIBLE_DEVICES/${ROTA_GPUS-none}"]
     for slot, ids, share, said in [
@@ -203,14 +203,14 @@ def test_an_agent_reports_busy_cards_and_gives_tasks_theirs(converse, tmp_path):
     ]:
         agent.open(slot, argv, gpus=ids, share=share)
         assert agent.output(slot) == f"{said}\n"
-    fake_nvml.write(path, [card("GPU-a"), card("GPU-b", compute={1 << 23: GIB}, used=GIB), card("GPU-c")])
-    agent.expect(slots.Pulse, lambda pulse: pulse.status.busy_gpus == ())
+    fake_nvml.write(path, [gpu("GPU-a"), gpu("GPU-b", compute={1 << 23: GIB}, used=GIB), gpu("GPU-c")])
+    agent.expect(slots.Heartbeat, lambda heartbeat: heartbeat.status.busy_gpus == ())
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="this needs root")
 def test_a_root_agent_says_that_it_isolates_and_refuses_an_unknown_owner(converse):
     agent = converse()
-    assert agent.expect(slots.Hello).offer.isolates
+    assert agent.expect(slots.Hello).info.isolates
     agent.send(slots.Welcome({}))
     agent.open(1, ["true"], "no-such-user")
     ended = agent.expect(slots.SlotEnded)
@@ -228,10 +228,10 @@ signal.pause()
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/nvidiactl"), reason="this needs an NVIDIA GPU")
-def test_a_real_card_is_busy_with_an_outsider_and_not_with_a_task(converse):
+def test_a_real_gpu_is_busy_with_an_outsider_and_not_with_a_task(converse):
     agent = converse()
     hello = agent.expect(slots.Hello)
-    gpu = next((gpu for gpu in hello.offer.gpus if gpu.id not in hello.busy_gpus), None)
+    gpu = next((gpu for gpu in hello.info.gpus if gpu.id not in hello.busy_gpus), None)
     if not gpu:
         pytest.skip("no GPU is free")
     assert gpu.name and gpu.memory_bytes > GIB
@@ -240,10 +240,10 @@ def test_a_real_card_is_busy_with_an_outsider_and_not_with_a_task(converse):
     env = os.environ | {"CUDA_VISIBLE_DEVICES": gpu.id}
     with subprocess.Popen([sys.executable, "-c", code], env=env) as outsider:
         try:
-            agent.expect(slots.Pulse, lambda pulse: gpu.id in pulse.status.busy_gpus)
+            agent.expect(slots.Heartbeat, lambda heartbeat: gpu.id in heartbeat.status.busy_gpus)
         finally:
             outsider.kill()
-    agent.expect(slots.Pulse, lambda pulse: gpu.id not in pulse.status.busy_gpus)
+    agent.expect(slots.Heartbeat, lambda heartbeat: gpu.id not in heartbeat.status.busy_gpus)
     agent.open(1, [sys.executable, "-c", code], gpus=(gpu.id,), share=1)
     assert agent.output(1).split() == [gpu.id[4:], "computing"]
-    assert all(gpu.id not in agent.expect(slots.Pulse).status.busy_gpus for _ in range(2))
+    assert all(gpu.id not in agent.expect(slots.Heartbeat).status.busy_gpus for _ in range(2))

@@ -41,10 +41,10 @@ class Node:
             with daemon:
                 daemon.terminate()
         with contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(self.commons)
+            shutil.rmtree(self.user_directories)
 
     @property
-    def commons(self):
+    def user_directories(self):
         return Path(next(self.home.glob("joined/*/commons"), self.home / "none").read_text())
 
     @property
@@ -135,7 +135,7 @@ def test_a_task_has_its_owners_account_and_groups_for_good(node):
 def test_nothing_of_roots_reaches_a_task(node):
     node.shell("true")  # the first task makes the directory for users' files
     code = f"""env; echo descriptors $(ls /proc/self/fd); warden=$(cut -d' ' -f4 /proc/$PPID/stat)
-        for closed in /proc/$PPID/environ /proc/$PPID/fd /proc/$warden/environ {node.home} {node.commons}; do
+        for closed in /proc/$PPID/environ /proc/$PPID/fd /proc/$warden/environ {node.home} {node.user_directories}; do
             [ -r $closed ] && echo open: $closed
         done; kill -0 $warden && echo open: warden; true"""
     said = node.shell(code).stdout
@@ -179,7 +179,7 @@ def test_output_is_not_written_through_a_link_to_a_file_of_roots(node, roots_fil
 
 def test_clearing_up_follows_no_link_and_removes_closed_directories(node, roots_file):
     node.shell("true")  # which makes the commons
-    code = f"""scratch=$(dirname $TMPDIR); desk={node.commons}/desks/$ROTA_SLOT; echo $scratch $desk
+    code = f"""scratch=$(dirname $TMPDIR); desk={node.user_directories}/desks/$ROTA_SLOT; echo $scratch $desk
         for top in $scratch $desk; do
             mkdir -p $top/shut/in; ln -s {roots_file.parent} $top/shut/link; mkfifo $top/closed
             chmod 0 $top/shut $top
@@ -195,7 +195,7 @@ def test_large_arguments_and_results_travel_in_files_that_others_cannot_read(nod
             data = os.urandom(3 << 20)
             assert executor.submit(lambda data: (os.getuid(), data[::-1]), data).result() == (os.getuid(), data[::-1])
     """)
-    blob = next(node.commons.glob(f"blobs/{ADA}/*"))
+    blob = next(node.user_directories.glob(f"blobs/{ADA}/*"))
     assert node.accounts.shell("bob", f"[ -r {blob} ] || [ -r {blob.parent} ] || echo closed") == "closed\n"
 
 
@@ -252,7 +252,9 @@ def build_wheel(directory, *_, **__):
 """)
     options = ["--with", f"tiny @ file://{source}", "--env", "UV_NO_INDEX=1"]
     module = Path(node.shell("python -c 'import tiny; print(tiny.__file__)'", *options).stdout.strip())
-    assert module.is_relative_to(node.commons / f"environments/{ADA}") and module.stat().st_uid == ADA
+    assert (
+        module.is_relative_to(node.user_directories / f"environments/{ADA}") and module.stat().st_uid == ADA
+    )
     builder = (folder / "builder").read_text()
     assert builder.startswith(f"{ADA} ") and "hunter2" not in builder
     assert ("/rota-" in builder.rpartition("}")[2]) == (node.json("nodes")[0]["enforcement"] == "cgroup")

@@ -1,13 +1,13 @@
 import pytest
 
 from rota.agent.state import AgentState, Discard, Read, Send, Start, Tell, Trim
-from rota.model.cluster.nodes import Offer
-from rota.model.jobs.job import Request
-from rota.model.jobs.task_spec import Command, Work
+from rota.model.cluster.nodes import NodeInfo
+from rota.model.jobs.job import Resources
+from rota.model.jobs.task_spec import Command, TaskSpec
 from rota.wire import slots
 
-NODE = "n1", Offer(2, 8, "a")
-OPEN = slots.Open(5, 1, "job", "ada", Request(), Work(Command(("true",)), "/"), False, 1, 1)
+NODE = "n1", NodeInfo(2, 8, "a")
+OPEN = slots.Open(5, 1, "job", "ada", Resources(), TaskSpec(Command(("true",)), "/"), False, 1, 1)
 
 
 def reports(offset, end):

@@ -64,7 +64,7 @@ def test_a_node_that_fails_every_task_is_benched_within_a_few_and_returns_by_its
     assert 3 <= pair.client.wait(job).tasks.failed <= 8
 
 
-def test_a_script_that_fails_everywhere_benches_no_node(pair):
+def test_a_script_that_fails_everywhere_quarantines_no_node(pair):
     job = pair.shell("exit 1", array="1-200")
     while not pair.client.show(job).state.finished:
         assert {node.state for node in pair.client.nodes()} == {"up"}

@@ -147,10 +147,13 @@ def test_a_nodes_cpus_can_be_changed(make, tmp_path):
     assert cluster.wait(30)
 
 
-def test_each_pulse_says_what_is_free(make):
+def test_each_heartbeat_says_what_is_free(make):
     heard = []
     make(
-        where, "east", pulse_interval=0.1, cluster_status=lambda status, node, _: heard.append((status, node))
+        where,
+        "east",
+        heartbeat_interval=0.1,
+        cluster_status=lambda status, node, _: heard.append((status, node)),
     )
     node = until(lambda: next((node for status, node in heard if status == DispyNode.AvailInfo), None))
     assert node.name == "east" and node.avail_info.memory > 0

@@ -223,7 +223,7 @@ def test_one_file_holds_all_of_a_programs_open_clusters(pair, make):
     assert [job.result for job in dispy.recover_jobs()] == ["a", "c"]
 
 
-def test_a_missing_or_foreign_file_gives_a_message_and_no_jobs(make, tmp_path, capsys):
+def test_a_missing_or_batch_compat_file_gives_a_message_and_no_jobs(make, tmp_path, capsys):
     (tmp_path / "other").write_text("something else")
     assert dispy.recover_jobs() == dispy.recover_jobs("gone") == dispy.recover_jobs("other") == []
     said = capsys.readouterr().err

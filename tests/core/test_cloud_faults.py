@@ -36,11 +36,16 @@ def set_up(sky, dice):
 
 
 def submit(sky, dice):
-    wish = dice.choice([{}, {}, {"disk_bytes": 10 << 30}, {"max_price": 0.5}, {"clouds": ("west",)}])
+    cloud_options = dice.choice([{}, {}, {"disk_bytes": 10 << 30}, {"max_price": 0.5}, {"clouds": ("west",)}])
     options = {"cpus": dice.choice([1, 1, 2]), "priority": dice.randint(0, 1), "urgent": dice.random() < 0.1}
     image = dice.choice([None, None, "own"])
     return sky.job_of(
-        dice.choice(USERS), dice.choice([1, 3, 8]), dice.uniform(20, 200), image=image, wish=wish, **options
+        dice.choice(USERS),
+        dice.choice([1, 3, 8]),
+        dice.uniform(20, 200),
+        image=image,
+        cloud_options=cloud_options,
+        **options,
     )
 
 

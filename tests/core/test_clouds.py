@@ -9,11 +9,11 @@ from rota.core.autoscaler import condor_demand, machines
 from rota.core.autoscaler.cloud import bans, budgets
 from rota.core.jobs import lifecycle
 from rota.core.state.cluster import Now, Tuning
-from rota.model.cluster.clouds import Blame, Wish
+from rota.model.cluster.clouds import Blame, CloudOptions
 from rota.model.cluster.demand import Load, Need
 from rota.model.cluster.pools import Stage
 from rota.model.cluster.users import Limits
-from rota.model.jobs.job import Terms, Where
+from rota.model.jobs.job import Constraints, JobPolicy
 
 from support.fake_clouds import TYPES, Sky
 
@@ -60,7 +60,7 @@ def test_a_machine_belongs_to_its_image_and_unless_the_pool_is_shared_to_its_use
     assert len(set(nodes)) == len(sky.instances) == count and nodes[0] == nodes[3] != nodes[2]
 
 
-def test_every_wish_reaches_the_machine_and_keeps_other_jobs_apart(sky):
+def test_every_cloud_options_reaches_the_machine_and_keeps_other_jobs_apart(sky):
     arm = {"arm": {"cpus": 2, "mem": "4G", "price": 0.1, "arch": "arm64"}}
     sky.cloud("east")
     sky.cloud(
@@ -69,10 +69,15 @@ def test_every_wish_reaches_the_machine_and_keeps_other_jobs_apart(sky):
         image={"x86_64": "stock", "arm64": "armed"},
         networks={"lab": "s-1"},
     )
-    wish = {"network": "lab", "disk_bytes": 5 << 30, "max_price": 0.4, "instance_types": (("west", "large"),)}
-    sky.job_of("ada", wish=wish | {"images": (("east", "e"), ("west", "w"))}, task_s=999)
+    cloud_options = {
+        "network": "lab",
+        "disk_bytes": 5 << 30,
+        "max_price": 0.4,
+        "instance_types": (("west", "large"),),
+    }
+    sky.job_of("ada", cloud_options=cloud_options | {"images": (("east", "e"), ("west", "w"))}, task_s=999)
     sky.job_of("ada", labels=("arch=aarch64",), task_s=999)
-    sky.job_of("ada", wish={"clouds": ("west",)})
+    sky.job_of("ada", cloud_options={"clouds": ("west",)})
     sky.run(60)
     assert sorted(f"{each.pool}: {each.shape}" for each in sky.instances.values()) == [
         "west: arm, armed",
@@ -84,9 +89,12 @@ def test_every_wish_reaches_the_machine_and_keeps_other_jobs_apart(sky):
 @pytest.mark.parametrize(
     ("asked", "said"),
     [
-        ({"wish": {"instance_types": (("", "huge"),)}}, "has no instance type huge, only small, large"),
-        ({"wish": {"network": "lab"}}, "has no network lab"),
-        ({"wish": {"disk_bytes": 11 << 30}}, "would pass its max_disk"),
+        (
+            {"cloud_options": {"instance_types": (("", "huge"),)}},
+            "has no instance type huge, only small, large",
+        ),
+        ({"cloud_options": {"network": "lab"}}, "has no network lab"),
+        ({"cloud_options": {"disk_bytes": 11 << 30}}, "would pass its max_disk"),
         ({"image": "strangers"}, "does not allow the image strangers"),
         ({"image": "lab-1", "labels": ("arch=aarch64",)}, "has no instance type for aarch64"),
         ({"cpus": 5}, "the largest, large of pool east, has 4 CPUs"),
@@ -100,7 +108,7 @@ def test_a_job_that_no_cloud_can_serve_is_refused_with_the_reason(sky, asked, sa
 
 def test_one_that_no_cloud_can_serve_any_more_is_held_with_the_reason(sky):
     sky.cloud(networks={"lab": "s-1"})
-    job = sky.job_of("ada", wish={"network": "lab"})
+    job = sky.job_of("ada", cloud_options={"network": "lab"})
     sky.cloud()
     sky.run(5)
     assert "because no cloud can serve it: pool east has no network lab" in str(sky.reason(job))
@@ -232,7 +240,10 @@ def test_with_more_users_than_machines_one_who_is_overdue_gets_a_turn(sky):
 
 def test_a_machine_stays_for_its_jobs_keep_alive_but_gives_way_to_work(sky):
     sky.cloud(max_machines=2)
-    sky.job_of("ada", wish={"keep_alive_s": 3_000}), sky.job_of("bob", wish={"keep_alive_s": 0})
+    (
+        sky.job_of("ada", cloud_options={"keep_alive_s": 3_000}),
+        sky.job_of("bob", cloud_options={"keep_alive_s": 0}),
+    )
     sky.run(160)
     sky.restart()
     sky.run(2_000)
@@ -260,7 +271,7 @@ def test_machines_are_retired_ahead_of_their_lifetime(sky):
 
 def test_a_reclaimed_spot_machines_tasks_run_again_without_spending_retries(sky):
     sky.cloud()
-    job = sky.job_of("ada", task_s=500, wish={"max_price": 0.3})
+    job = sky.job_of("ada", task_s=500, cloud_options={"max_price": 0.3})
     for _ in range(6):
         sky.run_until(lambda: sky.running() and sky.live_instances())
         sky.run(40)
@@ -407,7 +418,7 @@ def test_min_machines_give_way_to_a_job_that_needs_their_room(sky):
 def test_a_type_that_does_not_boot_holds_its_job_and_bans_nobodys_image(sky):
     sky.cloud(join_timeout="1m")
     sky.dead_images.add("stock")
-    odd = sky.job_of("ada", wish={"instance_types": (("", "large"),)})
+    odd = sky.job_of("ada", cloud_options={"instance_types": (("", "large"),)})
     sky.run(600)
     sky.dead_images.clear()
     plain = sky.job_of("bob")
@@ -461,8 +472,8 @@ def test_the_machine_that_will_be_free_soonest_is_drained_and_a_wrong_choice_is_
 
 def test_a_keep_alive_has_a_limit_and_counts_only_once_its_job_has_run(sky):
     sky.cloud(max_keep_alive="10m")
-    cancelled = sky.job_of("bob", wish={"keep_alive_s": DAY_S})
-    sky.job_of("ada", wish={"keep_alive_s": DAY_S})
+    cancelled = sky.job_of("bob", cloud_options={"keep_alive_s": DAY_S})
+    sky.job_of("ada", cloud_options={"keep_alive_s": DAY_S})
     sky.run(10)
     lifecycle.cancel(sky.cluster, sky.live(cancelled), "no")
     sky.run(300)
@@ -492,13 +503,13 @@ class TestWithHTCondorsQueue:
 
     def test_its_jobs_are_the_demand_and_rotas_own_are_not(self, sky, pool):
         sky.job_of("cy")
-        self.look(sky, pool, [Need("ada", Terms(), 9), Need("bob", Terms(), 9)], 60)
+        self.look(sky, pool, [Need("ada", JobPolicy(), 9), Need("bob", JobPolicy(), 9)], 60)
         assert sky.held() == {"ada": 2, "bob": 2}
         self.look(sky, pool, [], 200, busy=[1])
         assert [each.user for each in sky.live_instances()] == [sky.instances[1].user]
 
     def test_nothing_is_scaled_down_while_the_queue_cannot_be_read_nor_after_a_restart(self, sky, pool):
-        self.look(sky, pool, [Need("ada", Terms(), 2)], 20)
+        self.look(sky, pool, [Need("ada", JobPolicy(), 2)], 20)
         condor_demand.fail(sky.cluster, pool.record.spec.demand, "no schedd")
         sky.run(2_000)
         sky.restart()
@@ -507,7 +518,7 @@ class TestWithHTCondorsQueue:
 
     def test_a_machine_is_not_drained_while_its_job_has_left_the_queue_and_is_not_yet_shown_on_it(self, sky):
         pool = sky.cloud(demand="htcondor", collector="cm", instance_types=SMALL, idle_timeout="2s")
-        self.look(sky, pool, [Need("ada", Terms(), 1)], 45)
+        self.look(sky, pool, [Need("ada", JobPolicy(), 1)], 45)
         self.look(sky, pool, [], 10)
         self.look(sky, pool, [], busy=[1])
         assert pool.machines[1].stage is Stage.UP
@@ -515,18 +526,20 @@ class TestWithHTCondorsQueue:
         assert pool.machines[1].stage is Stage.DRAINING
 
     def test_a_busy_machine_that_the_collector_forgets_for_a_while_stays(self, sky, pool):
-        self.look(sky, pool, [Need("ada", Terms(), 1)], 45)
+        self.look(sky, pool, [Need("ada", JobPolicy(), 1)], 45)
         self.look(sky, pool, [], busy=[1])
         condor_demand.observe(sky.cluster, pool.record.spec.demand, [], {}, sky.now)
         sky.run(400)
         assert pool.machines[1].stage is Stage.UP and machines.is_busy(sky.cluster, pool.machines[1])
 
     def test_jobs_that_cannot_be_served_or_never_start_are_to_be_held(self, sky, pool):
-        odd = Need("bob", Terms(where=Where(wish=Wish(network="moon"))), 1, ("2.0",))
+        odd = Need(
+            "bob", JobPolicy(constraints=Constraints(cloud_options=CloudOptions(network="moon"))), 1, ("2.0",)
+        )
         needs = [
-            Need("ada", Terms(), 1, ("1.0",)),
+            Need("ada", JobPolicy(), 1, ("1.0",)),
             odd,
-            Need("cy", Terms(), 1, ("3.0",), "VMMem is unreadable"),
+            Need("cy", JobPolicy(), 1, ("3.0",), "VMMem is unreadable"),
         ]
         self.look(sky, pool, needs, 1_000)
         held = {need.jobs: why for need, why in sky.cluster.to_hold[pool.record.spec.demand]}

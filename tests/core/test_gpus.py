@@ -15,30 +15,30 @@ def world(tmp_path):
     return World(tmp_path)
 
 
-def cards(world, job):
-    return [slot.record.allotment.cards for slot in world.slots(job)]
+def gpu_devices(world, job):
+    return [slot.record.allocation.gpu_devices for slot in world.slots(job)]
 
 
 def test_sixteen_tasks_of_six_tenths_start_on_sixteen_cards_and_no_fraction_spans_two(world):
     world.join(cpus=32, gpus=[G] * 16)
     job = world.submit(17, gpus=0.6)
-    assert len(set(cards(world, job))) == len(cards(world, job)) == 16
+    assert len(set(gpu_devices(world, job))) == len(gpu_devices(world, job)) == 16
     assert world.reason(job) == reasons.NoGpus(0.6, None, 0.4, "n1")
 
 
-def test_fractions_fill_one_card_so_that_the_others_stay_whole(world):
+def test_fractions_fill_one_gpu_so_that_the_others_stay_whole(world):
     world.join(cpus=8, gpus=[G] * 3)
     thirds, whole = world.submit(3, gpus=1 / 3), world.submit(gpus=2)
-    assert (cards(world, thirds), cards(world, whole)) == ([("card0",)] * 3, [("card1", "card2")])
+    assert (gpu_devices(world, thirds), gpu_devices(world, whole)) == ([("card0",)] * 3, [("card1", "card2")])
 
 
-def test_gpu_memory_takes_its_part_of_a_card_or_chooses_large_whole_ones(world):
+def test_gpu_memory_takes_its_part_of_a_gpu_or_chooses_large_whole_ones(world):
     world.join(cpus=8, gpus=[80 * G, 16 * G, 80 * G])
-    assert cards(world, world.submit(gpus=1, gpu_mem=20 * G)) == [("card0",)]
-    assert cards(world, world.submit(9, gpu_mem=30 * G)) == [("card2",)] * 2
+    assert gpu_devices(world, world.submit(gpus=1, gpu_mem=20 * G)) == [("card0",)]
+    assert gpu_devices(world, world.submit(9, gpu_mem=30 * G)) == [("card2",)] * 2
 
 
-def test_a_card_that_is_busy_outside_is_not_handed_out_and_holds_nobody_up(world):
+def test_a_gpu_that_is_busy_outside_is_not_handed_out_and_holds_nobody_up(world):
     world.join(gpus=[G])
     membership.report_gpus(world.cluster, node := world.cluster.nodes["n1"], ["card0"])
     job, plain = world.submit(gpus=1), world.submit()
@@ -48,7 +48,7 @@ def test_a_card_that_is_busy_outside_is_not_handed_out_and_holds_nobody_up(world
     assert world.running() == [job, plain]
 
 
-def test_a_warm_workers_card_goes_to_the_next_job_only_once_the_worker_is_gone(world):
+def test_a_warm_workers_gpu_goes_to_the_next_job_only_once_the_worker_is_gone(world):
     world.join(gpus=[G])
     warm = world.submit(None, gpus=1)
     lifecycle.add_calls(world.cluster, world.live(warm), "c", 0, 1, 0)

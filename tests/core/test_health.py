@@ -21,7 +21,7 @@ def world(tmp_path):
     return world
 
 
-def benched(world):
+def quarantined(world):
     return [name for name, node in world.cluster.nodes.items() if node_filters.resting(node)]
 
 
@@ -35,25 +35,25 @@ def causes(world, job):
 
 
 @pytest.mark.parametrize("after_s", [(0.01, 0.3), (3_600, 3_700)])
-def test_a_task_that_dies_alike_on_two_hosts_fails_and_benches_neither(world, after_s):
+def test_a_task_that_dies_alike_on_two_hosts_fails_and_quarantines_neither(world, after_s):
     job = world.submit()
     for seconds in after_s:
         kill(world, job, seconds)
-    assert (causes(world, job), benched(world)) == ([Cause.NODE_LOST, Cause.SIGNAL], [])
+    assert (causes(world, job), quarantined(world)) == ([Cause.NODE_LOST, Cause.SIGNAL], [])
 
 
-def test_an_array_of_such_tasks_does_not_wait_for_the_bench(world):
+def test_an_array_of_such_tasks_does_not_wait_for_the_quarantine(world):
     job = world.submit(20)
     while job in world.cluster.jobs:
         kill(world, job, 0.01)
-    assert (causes(world, job).count(Cause.NODE_LOST), benched(world)) == (1, [])
+    assert (causes(world, job).count(Cause.NODE_LOST), quarantined(world)) == (1, [])
 
 
 def test_a_task_that_two_owners_kill_at_different_times_runs_again(world):
     job = world.submit()
     kill(world, job, 600)
     kill(world, job, 7_000)
-    assert (world.running(), len(benched(world))) == ([job], 2)
+    assert (world.running(), len(quarantined(world))) == ([job], 2)
 
 
 def test_long_tasks_that_all_their_hosts_kill_together_run_again(world):
@@ -67,7 +67,7 @@ def test_a_task_that_uses_its_reruns_up_gives_the_hosts_back(world):
     job = world.submit()
     for seconds in (10, 100, 1_000, 10_000):
         kill(world, job, seconds)
-    assert (causes(world, job).count(Cause.SIGNAL), benched(world)) == (1, [])
+    assert (causes(world, job).count(Cause.SIGNAL), quarantined(world)) == (1, [])
 
 
 def test_a_host_is_benched_for_everyone_once_it_has_killed_a_second_users_task(world):
@@ -89,4 +89,4 @@ def test_a_node_stays_benched_for_as_long_as_its_agent_finds_the_fault(world):
     assert (causes(world, job), world.running()) == ([], [job])
     assert node_filters.resting(slot.node) == ("benched", "is benched: it has no room")
     membership.report(world.cluster, slot.node, Status(0, 8, 0))
-    assert benched(world) == []
+    assert quarantined(world) == []

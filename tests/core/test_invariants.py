@@ -10,9 +10,9 @@ from rota import RefusedError
 from rota.core.jobs import attempts, lifecycle
 from rota.core.nodes import membership, unbooked_memory
 from rota.model.cluster.nodes import Drain, Grant
-from rota.model.cluster.queues import Placement, Policy
+from rota.model.cluster.queues import Placement, QueuePolicy
 from rota.model.cluster.users import Limits
-from rota.model.jobs.job import After, Condition, Request, Where
+from rota.model.jobs.job import After, Condition, Constraints, Resources
 from rota.model.jobs.tasks import Cause, Ending, Usage
 
 from support.core_model import FAILURE, SUCCESS, World
@@ -24,7 +24,7 @@ USERS, QUEUES = ("ada", "bob", "eve"), ("default", "other")
 
 def any_request(dice):
     gpus, gpu_mem = dice.choice([(None, None)] * 5 + [(0.6, None), (1, None), (2, None), (None, 6), (1, 12)])
-    return Request(
+    return Resources(
         dice.choice([1, 1, 2, 3]), dice.choice([None, 3, 8]), gpus, dice.choice([None, 5, 500]), gpu_mem
     )
 
@@ -38,7 +38,9 @@ def an_admin_acts(world, dice):
     match dice.randrange(5):
         case 0:
             world.set_queue(
-                dice.choice(QUEUES), policy=dice.choice(list(Policy)), placement=dice.choice(list(Placement))
+                dice.choice(QUEUES),
+                policy=dice.choice(list(QueuePolicy)),
+                placement=dice.choice(list(Placement)),
             )
         case 1:
             world.set_queue(dice.choice(QUEUES), limits=dice.choice([Limits(), any_limits(dice)]))
@@ -55,8 +57,8 @@ def an_admin_acts(world, dice):
 
 def alter(world, dice, job):
     changes = [{"priority": dice.randint(-1, 1)}, {"urgent": True}, {"queue": dice.choice(QUEUES)}]
-    terms = replace(job.record.terms, **dice.choice([*changes, {"request": any_request(dice)}]))
-    lifecycle.alter(world.cluster, job, terms)
+    policy = replace(job.record.policy, **dice.choice([*changes, {"request": any_request(dice)}]))
+    lifecycle.alter(world.cluster, job, policy)
 
 
 def a_user_acts(world, dice):
@@ -74,7 +76,7 @@ def a_user_acts(world, dice):
             retries=dice.choice([0, 2]),
             rerun=dice.random() < 0.8,
             max_running=dice.choice([None, 1, 2]),
-            where=Where(
+            constraints=Constraints(
                 nodes=dice.choice([(), (), ("n2",)]),
                 per_host=dice.choice([None, None, 1]),
                 exclusive=dice.random() < 0.1,
@@ -83,7 +85,7 @@ def a_user_acts(world, dice):
         )
         return
     job = world.live(dice.randint(1, cluster.last_job))
-    total, finished = job.tasks.total, world.finished(job.record.terms.after)
+    total, finished = job.tasks.total, world.finished(job.record.policy.after)
     first = dice.randint(0, total)
     span = range(first, min(first + dice.choice([1, 5, 99]), total))
 
@@ -109,7 +111,7 @@ def a_runner_reports(world, dice, said):
         return
     slot = dice.choice(list(cluster.slots.values()))
     if dice.random() < 0.15:
-        unbooked = [key for key, each in slot.node.slots.items() if not each.record.allotment.memory_bytes]
+        unbooked = [key for key, each in slot.node.slots.items() if not each.record.allocation.memory_bytes]
         unbooked_memory.report(cluster, slot.node, {key: dice.choice([0, 1, 1, 3, 9]) for key in unbooked})
     elif slot.record.closing:
         attempts.slot_ended(cluster, slot, None, now)
@@ -136,12 +138,12 @@ def a_task_acts(world, dice):
         return
     slot, roll = dice.choice(busy), dice.random()
     if roll < 0.6:
-        request = dice.choice([Request(), any_request(dice)])
+        request = dice.choice([Resources(), any_request(dice)])
         child = world.submit(
             *(dice.choice([1, 3]), request.cpus, request.memory_bytes, slot.job.record.owner, request.gpus),
             parent=slot,
             queue=dice.choice([slot.record.queue] * 3 + [*QUEUES]),
-            where=Where(exclusive=dice.random() < 0.1),
+            constraints=Constraints(exclusive=dice.random() < 0.1),
         )
         world.wait(slot, child)
     else:
@@ -210,8 +212,8 @@ def test_invariants_hold_and_every_job_finishes_once_faults_stop(seed, tmp_path)
     for name in USERS:
         world.set_user(name, limits=Limits(), in_queues={})
     for job in list(world.cluster.jobs.values()):
-        if job.record.terms.where.nodes:
-            lifecycle.alter(world.cluster, job, replace(job.record.terms, queue="default"))
+        if job.record.policy.constraints.nodes:
+            lifecycle.alter(world.cluster, job, replace(job.record.policy, queue="default"))
         lifecycle.close(world.cluster, job)
         lifecycle.release(world.cluster, job)
     for _ in range(2_000):

@@ -6,9 +6,9 @@ import pytest
 
 from rota.core.jobs import lifecycle
 from rota.core.nodes import membership
-from rota.model.cluster.queues import Policy
+from rota.model.cluster.queues import QueuePolicy
 from rota.model.cluster.users import Limits
-from rota.model.jobs.job import After, Where
+from rota.model.jobs.job import After, Constraints
 
 from support.core_model import World
 from support.effort import EFFORT
@@ -38,7 +38,7 @@ def test_only_a_waiting_task_lends_and_only_to_its_own(world):
     assert world.cluster.user("ada").held["default"].cpus == 2
 
 
-@pytest.mark.parametrize("policy", Policy)
+@pytest.mark.parametrize("policy", QueuePolicy)
 @pytest.mark.parametrize("limits", [Limits(), Limits(max_cpus=2), Limits(max_jobs=2)])
 def test_loans_go_on_to_any_depth_past_jobs_that_are_ahead(world, policy, limits):
     world.set_queue(policy=policy, limits=limits)
@@ -120,7 +120,7 @@ def test_another_users_job_gets_nothing_for_being_waited_for(world):
     assert world.running() == [parent]
 
 
-@pytest.mark.parametrize("policy", Policy)
+@pytest.mark.parametrize("policy", QueuePolicy)
 def test_a_wider_child_adds_free_cpus_that_are_kept_for_a_job_behind_its_lender(world, policy):
     world.set_queue(policy=policy)
     [top] = world.slots(parent := world.submit())
@@ -131,11 +131,11 @@ def test_a_wider_child_adds_free_cpus_that_are_kept_for_a_job_behind_its_lender(
 
 def test_a_loan_is_no_way_past_a_reservation_that_could_be_met(world):
     world.join("n2", cpus=2)
-    world.set_queue(policy=Policy.FIFO)
-    [top] = world.slots(world.submit(where=Where(nodes=("n1",))))
-    world.submit(where=Where(nodes=("n2",)))
-    wide = world.submit(cpus=2, owner="bob", where=Where(nodes=("n2",)))
-    assert world.reason(nest(world, top, where=Where(nodes=("n2",)))).job == wide
+    world.set_queue(policy=QueuePolicy.FIFO)
+    [top] = world.slots(world.submit(constraints=Constraints(nodes=("n1",))))
+    world.submit(constraints=Constraints(nodes=("n2",)))
+    wide = world.submit(cpus=2, owner="bob", constraints=Constraints(nodes=("n2",)))
+    assert world.reason(nest(world, top, constraints=Constraints(nodes=("n2",)))).job == wide
 
 
 @pytest.mark.parametrize("queue", ["default", "other"])
@@ -144,8 +144,8 @@ def test_a_users_limit_is_lent_to_a_job_on_another_node(world, queue):
     world.join("n2", cpus=4)
     membership.move(world.cluster, world.cluster.nodes["n2"], queue)
     world.set_user("ada", limits=Limits(max_cpus=1))
-    [top] = world.slots(parent := world.submit(where=Where(nodes=("n1",))))
-    child = nest(world, top, 9, queue=queue, where=Where(nodes=("n2",)))
+    [top] = world.slots(parent := world.submit(constraints=Constraints(nodes=("n1",))))
+    child = nest(world, top, 9, queue=queue, constraints=Constraints(nodes=("n2",)))
     assert world.running() == [parent, child]
     world.wait(top)
     world.pass_time(1)
@@ -153,8 +153,8 @@ def test_a_users_limit_is_lent_to_a_job_on_another_node(world, queue):
     assert world.running() == [parent]
 
 
-@pytest.mark.parametrize("inner", [{}, {"where": Where(exclusive=True)}, {"alone": True}])
-@pytest.mark.parametrize("outer", [{}, {"where": Where(exclusive=True)}, {"alone": True}])
+@pytest.mark.parametrize("inner", [{}, {"constraints": Constraints(exclusive=True)}, {"alone": True}])
+@pytest.mark.parametrize("outer", [{}, {"constraints": Constraints(exclusive=True)}, {"alone": True}])
 def test_having_a_node_or_a_queue_alone_does_not_keep_lender_and_borrower_apart(world, outer, inner):
     [top] = world.slots(parent := world.submit(**outer))
     [middle] = world.slots(child := nest(world, top, **inner))
@@ -171,7 +171,11 @@ def test_having_a_node_or_a_queue_alone_does_not_keep_lender_and_borrower_apart(
             "needs 4B of memory; n1 has 2B of memory free while job 1",
         ),
         ({"gpus": 1}, {"gpus": 1}, "needs 1 GPU; n1 has 0 GPUs free while job 1"),
-        ({"total": 2}, {"where": Where(exclusive=True)}, "needs a node alone; n1 runs 1 job while job 1"),
+        (
+            {"total": 2},
+            {"constraints": Constraints(exclusive=True)},
+            "needs a node alone; n1 runs 1 job while job 1",
+        ),
     ],
 )
 def test_what_cannot_be_lent_is_named(world, outer, inner, said):
@@ -218,7 +222,7 @@ def test_any_tree_of_waiting_tasks_finishes(seed, tmp_path):
     for name, cpus in nodes.items():
         world.join(name, cpus)
     limits = Limits(max_cpus=dice.choice([None, 2, 3]), max_jobs=dice.choice([None, 1, 2]))
-    world.set_queue(policy=dice.choice(list(Policy)), limits=limits)
+    world.set_queue(policy=dice.choice(list(QueuePolicy)), limits=limits)
     depths = {world.submit(3, dice.choice([1, 2]), owner=owner): 3 for owner in ("ada", "bob", "ada")}
     children = {}  # by job and task
     for _ in range(3_000):
@@ -235,7 +239,7 @@ def test_any_tree_of_waiting_tasks_finishes(seed, tmp_path):
         if not slot.batches:
             world.close_slots()
         elif depths[job.id] and task not in children:
-            cpus = dice.randint(1, job.terms.request.cpus)
+            cpus = dice.randint(1, job.policy.request.cpus)
             children[task] = world.submit(dice.choice([1, 2]), cpus, owner=job.owner, parent=slot)
             depths[children[task]] = depths[job.id] - 1
         elif children.get(task) in world.cluster.jobs:

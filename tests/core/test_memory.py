@@ -30,7 +30,7 @@ def test_a_booking_waits_for_memory_that_is_used_and_starts_when_it_is_given_bac
 
 def test_a_task_does_not_start_where_it_would_be_stopped_at_once(world):
     booked, unbooked = world.submit(memory_bytes=8 * G), world.submit()
-    assert world.reason(unbooked) == reasons.NoRoom("memory_bytes", 128 << 20, 0, "n1", is_guess=True)
+    assert world.reason(unbooked) == reasons.NoCapacity("memory_bytes", 128 << 20, 0, "n1", is_guess=True)
     world.finish(booked)
     assert world.running() == [unbooked]
 

@@ -32,10 +32,10 @@ def test_the_estimate_plays_the_jobs_ahead_forward_and_comes_true(world):
         world.submit(cpus=3, time_s=50, owner="bob"),
     )
     job = world.submit(cpus=2)
-    outlook = world.why(job)
-    assert [(other.job, other.owner) for other in outlook.ahead] == [(ahead, "bob")]
+    estimate = world.why(job)
+    assert [(other.job, other.owner) for other in estimate.ahead] == [(ahead, "bob")]
     world.finish(running, 100), world.finish(ahead, 50)
-    assert world.job(job).started_at == outlook.estimated_start
+    assert world.job(job).started_at == estimate.estimated_start
 
 
 def test_there_is_no_estimate_behind_a_task_of_unknown_length(world):
@@ -63,6 +63,6 @@ def test_the_advice_names_changes_that_would_start_it(world):
 
 def test_a_sweep_at_its_cap_is_ahead_for_all_its_tasks(world):
     sweep = world.submit(40, time_s=100, max_running=4)
-    outlook = world.why(world.submit())
-    assert [other.job for other in outlook.ahead] == [sweep]
-    assert outlook.estimated_start == world.now.wall + 1_000
+    estimate = world.why(world.submit())
+    assert [other.job for other in estimate.ahead] == [sweep]
+    assert estimate.estimated_start == world.now.wall + 1_000

@@ -9,9 +9,9 @@ from rota import RefusedError
 from rota.core.jobs import attempts, lifecycle
 from rota.core.nodes import membership
 from rota.model import reasons
-from rota.model.cluster.queues import Placement, Policy
+from rota.model.cluster.queues import Placement, QueuePolicy
 from rota.model.cluster.users import Limits
-from rota.model.jobs.job import Where
+from rota.model.jobs.job import Constraints
 
 from support.core_model import World
 
@@ -29,7 +29,7 @@ def stream(world, seconds, task_s=0.25):
     for _ in range(int(seconds / task_s)):
         world.pass_time(task_s)
         for slot in [slot for slot in world.cluster.slots.values() if slot.batches]:
-            got[slot.job.record.owner] += task_s * slot.record.allotment.cpus
+            got[slot.job.record.owner] += task_s * slot.record.allocation.cpus
             world.end(slot, wall_s=task_s)
             world.close_slots()
     return got
@@ -131,7 +131,7 @@ def test_an_overdue_job_passes_a_lighter_user_but_a_backlog_does_not_take_everyt
     assert world.running() == [backlog[0], newcomer[0]]
 
 
-@pytest.mark.parametrize("policy", list(Policy))
+@pytest.mark.parametrize("policy", list(QueuePolicy))
 def test_a_priority_orders_its_owners_jobs_and_only_urgency_passes_others(world, policy):
     world.join(cpus=1)
     world.set_queue(policy=policy)
@@ -148,20 +148,20 @@ def test_a_higher_priority_takes_slots_from_its_owners_sweep(world):
     later = world.submit()
     stream(world, 1)
     assert world.job(later).state == "waiting"
-    lifecycle.alter(world.cluster, world.live(later), replace(world.job(later).terms, priority=1))
+    lifecycle.alter(world.cluster, world.live(later), replace(world.job(later).policy, priority=1))
     stream(world, 1)
     assert world.job(later).state == "succeeded"
 
 
 def test_round_robin_serves_the_least_recently_served_job(world):
     world.join(cpus=1)
-    world.set_queue(policy=Policy.ROUND_ROBIN)
+    world.set_queue(policy=QueuePolicy.ROUND_ROBIN)
     jobs = [world.submit(2), world.submit(3), world.submit(2, owner="bob")]
     assert start_order(world, jobs) == [1, 2, 3, 1, 2, 3, 2]
 
 
 @pytest.mark.parametrize(
-    ("policy", "passes"), [(Policy.FIFO, False), (Policy.EASY, True), (Policy.FAIR, True)]
+    ("policy", "passes"), [(QueuePolicy.FIFO, False), (QueuePolicy.EASY, True), (QueuePolicy.FAIR, True)]
 )
 def test_only_what_cannot_delay_the_first_job_passes_it(world, policy, passes):
     world.join(cpus=6)
@@ -179,7 +179,7 @@ def test_only_what_cannot_delay_the_first_job_passes_it(world, policy, passes):
     assert wide in world.running()
 
 
-@pytest.mark.parametrize("policy", list(Policy))
+@pytest.mark.parametrize("policy", list(QueuePolicy))
 @pytest.mark.parametrize("time_s", [None, 3_600])
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_a_wide_job_is_not_starved_by_jobs_that_outlive_their_forecasts(world, policy, time_s, nodes):
@@ -226,10 +226,14 @@ def test_placement_spreads_or_packs(world, placement, used):
 
 def test_an_exclusive_job_waits_for_an_empty_node_and_keeps_it_alone(world):
     world.join(cpus=4)
-    first, alone, later = world.submit(), world.submit(where=Where(exclusive=True)), world.submit()
+    first, alone, later = (
+        world.submit(),
+        world.submit(constraints=Constraints(exclusive=True)),
+        world.submit(),
+    )
     assert world.reason(alone) == reasons.NotEmpty("n1", 1)
     world.finish(first)
-    assert world.running() == [alone] and world.reason(later) == reasons.NoRoom("cpus", 1, 0, "n1")
+    assert world.running() == [alone] and world.reason(later) == reasons.NoCapacity("cpus", 1, 0, "n1")
 
 
 def test_a_job_at_a_limit_reserves_nothing_and_a_lowered_limit_shrinks_a_sweep(world):
@@ -301,12 +305,12 @@ def test_sweeps_on_the_same_few_nodes_get_half_each_whoever_else_is_there(world)
     world.set_user("eve", limits=Limits(max_jobs=1))
     world.submit(9_999, owner="eve", max_running=1), world.submit(owner="eve")
     for owner in ("ada", "bob"):
-        world.submit(9_999, owner=owner, where=Where(nodes=("n1",)))
+        world.submit(9_999, owner=owner, constraints=Constraints(nodes=("n1",)))
     stream(world, 2)
     assert held(world) == {"eve": 1, "ada": 4, "bob": 4}
 
 
-@pytest.mark.parametrize("policy", list(Policy))
+@pytest.mark.parametrize("policy", list(QueuePolicy))
 def test_a_wide_job_gathers_room_under_its_owners_limit(world, policy):
     world.join(cpus=8)
     world.set_queue(policy=policy, limits=Limits(max_cpus=3))
@@ -325,8 +329,8 @@ def test_ones_own_sweep_on_cpus_does_not_keep_a_gpu_idle(world):
 
 def test_an_exclusive_job_pays_for_the_cards_too_and_one_that_a_limit_rules_out_is_refused(world):
     world.join("gpu", gpus=[1]), world.join("big", cpus=30)
-    [slot] = world.slots(world.submit(where=Where(nodes=("gpu",), exclusive=True)))
-    assert slot.record.allotment.cost == 32_000
+    [slot] = world.slots(world.submit(constraints=Constraints(nodes=("gpu",), exclusive=True)))
+    assert slot.record.allocation.cost == 32_000
     world.set_user("bob", limits=Limits(max_cpus=1))
     with pytest.raises(RefusedError, match="smallest node"):
-        world.submit(owner="bob", where=Where(exclusive=True))
+        world.submit(owner="bob", constraints=Constraints(exclusive=True))

@@ -10,11 +10,11 @@ from rota.core.autoscaler import machines, pools, scaling
 from rota.core.jobs import attempts, lifecycle
 from rota.core.nodes import membership
 from rota.model.cluster.clouds import Blame
-from rota.model.cluster.nodes import Offer
+from rota.model.cluster.nodes import NodeInfo
 from rota.model.cluster.pools import Phase, PoolSpec, Sighting, Stage
 from rota.model.cluster.users import Limits
 from rota.model.files.sites import Origin
-from rota.model.jobs.job import After, Where
+from rota.model.jobs.job import After, Constraints
 
 from support.core_model import World
 from support.effort import EFFORT
@@ -99,7 +99,7 @@ class Site(World):
                 node = self.cluster.nodes.get(machine.name)
                 if not node or not node.connected:
                     offer, grant = (
-                        Offer(pool.record.spec.cpus, self.memory_bytes, "a"),
+                        NodeInfo(pool.record.spec.cpus, self.memory_bytes, "a"),
                         pools.grant(self.cluster, pool.record.spec, key),
                     )
                     membership.join(
@@ -144,7 +144,7 @@ def test_no_second_machine_starts_while_the_first_looks_for_the_submit_directory
     really_joined = machines.joined
     monkeypatch.setattr(machines, "joined", joined)
     site.pool()
-    job = site.submit(1, where=Where(origin=Origin(shared=True, keys=("key",))))
+    job = site.submit(1, constraints=Constraints(origin=Origin(shared=True, keys=("key",))))
     site.tick(30)
     assert site.job(job).state == "waiting" and site.stages() == ["up"] and site.launched == ["hpc"]
 
@@ -181,7 +181,7 @@ def test_own_nodes_fill_first_then_pools_by_priority_and_a_job_can_name_one(site
     end_all(site)
     site.tick()
     assert [slot.record.node for slot in site.slots(site.submit(3))] == ["n1", "n1", "cheap-1"]
-    named = site.submit(where=Where(pool="mine"))
+    named = site.submit(constraints=Constraints(pool="mine"))
     site.tick(5)
     assert site.slots(named)[0].node.record.grant.pool == "mine"
 

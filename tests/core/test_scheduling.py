@@ -5,7 +5,7 @@ from rota.core.jobs import attempts, lifecycle
 from rota.model import reasons
 from rota.model.cluster.nodes import Grant
 from rota.model.events import BatchAssigned
-from rota.model.jobs.job import After, Condition, Where
+from rota.model.jobs.job import After, Condition, Constraints
 from rota.model.jobs.tasks import Cause, Ending
 
 from support.core_model import FAILURE, SUCCESS, World
@@ -108,7 +108,7 @@ def test_a_warm_slot_gives_way_only_where_that_makes_room(world):
     world.end(*world.slots(warm))
     wide = world.submit(cpus=2)
     assert not world.slots(warm)[0].record.closing
-    assert world.reason(wide) == reasons.NoRoom("cpus", 2, 0, "n1")
+    assert world.reason(wide) == reasons.NoCapacity("cpus", 2, 0, "n1")
     world.end(*world.slots(busy))
     world.close_slots()
     world.close_slots()
@@ -130,8 +130,8 @@ def test_a_dependent_runs_or_is_cancelled_by_how_its_job_ended(world, on, ending
 def test_a_long_chain_is_cancelled_in_one_step(world):
     jobs = [world.submit()]
     for _ in range(2_000):
-        terms = world.job(jobs[0]).terms.__class__(after=(After(jobs[-1]),))
-        jobs.append(lifecycle.submit(world.cluster, "link", "ada", terms, 1, {}, world.now).record.id)
+        policy = world.job(jobs[0]).policy.__class__(after=(After(jobs[-1]),))
+        jobs.append(lifecycle.submit(world.cluster, "link", "ada", policy, 1, {}, world.now).record.id)
     world.end(*world.slots(jobs[0]), FAILURE)
     world.close_slots()
     assert not world.cluster.jobs
@@ -158,10 +158,10 @@ def test_a_node_that_fails_while_another_keeps_running_is_benched_for_longer_eac
     fail_on(world, job, "n2", 3)
     world.close_slots()
     for pause_s in (30, 60):
-        assert not node.slots and not node.bench.certain
+        assert not node.slots and not node.quarantine.certain
         world.pass_time(5)
         world.pass_time(pause_s - 1)
-        assert node.bench.certain and not node.slots
+        assert node.quarantine.certain and not node.slots
         world.pass_time(1)
         fail_on(world, job, "n2", 1)
         world.close_slots()
@@ -173,22 +173,22 @@ def test_a_node_is_cleared_when_the_job_fails_on_its_witness_too(world):
     fail_on(world, job, "n2", 3)
     world.pass_time(5)
     fail_on(world, job, "n1", 1)
-    assert not world.cluster.benched
+    assert not world.cluster.quarantined
 
 
 def test_a_node_runs_only_what_its_grant_allows_and_a_jobs_own_goes_with_the_job(world):
     world.join("bobs", cpus=9, grant=Grant("bob"))
-    farm, other = world.submit(where=Where(farm=True)), world.submit(9)
-    assert world.reason(farm) == reasons.NoNode(farm=True)
-    world.join("h1", cpus=9, grant=Grant("ada", job=farm))
-    assert [{slot.record.node for slot in world.slots(job)} for job in (farm, other)] == [{"h1"}, {"n1"}]
-    world.end(*world.slots(farm))
+    ssh_hosts, other = world.submit(constraints=Constraints(ssh_hosts=True)), world.submit(9)
+    assert world.reason(ssh_hosts) == reasons.NoNode(ssh_hosts=True)
+    world.join("h1", cpus=9, grant=Grant("ada", job=ssh_hosts))
+    assert [{slot.record.node for slot in world.slots(job)} for job in (ssh_hosts, other)] == [{"h1"}, {"n1"}]
+    world.end(*world.slots(ssh_hosts))
     world.close_slots()
     world.restart()
     assert set(world.cluster.nodes) == {"n1", "bobs"}
 
 
-def test_one_users_failures_bench_a_node_only_for_that_user_until_a_second_fails_there_too(world):
+def test_one_users_failures_quarantine_a_node_only_for_that_user_until_a_second_fails_there_too(world):
     world.join("n2", cpus=1)
     fail_on(world, world.submit(1_000, max_running=3), "n2", 3)
     world.close_slots()
@@ -198,14 +198,14 @@ def test_one_users_failures_bench_a_node_only_for_that_user_until_a_second_fails
     world.join("n3", cpus=4)
     fail_on(world, other, "n2", 3)
     world.close_slots()
-    assert world.cluster.nodes["n2"].bench.owner is None and not world.cluster.nodes["n2"].slots
+    assert world.cluster.nodes["n2"].quarantine.owner is None and not world.cluster.nodes["n2"].slots
 
 
-def test_what_everyone_is_told_of_a_bench_holds_nothing_that_the_job_wrote(world):
+def test_what_everyone_is_told_of_a_quarantine_holds_nothing_that_the_job_wrote(world):
     world.join("n2", cpus=1)
     job, node = world.submit(1_000), world.cluster.nodes["n2"]
     for _ in range(3):
         world.end(
             *node.slots.values(), Ending(Cause.EXCEPTION, error_type="Hunter2", detail="hunter2"), wall_s=0.01
         )
-    assert node.bench.why == f"3 tasks of job {job} in a row failed at once (exception)"
+    assert node.quarantine.why == f"3 tasks of job {job} in a row failed at once (exception)"

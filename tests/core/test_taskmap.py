@@ -5,20 +5,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rota.core.state.taskmap import TaskMap
-from rota.model.jobs.tasks import Phase, Standing
+from rota.model.jobs.tasks import Phase, TaskState
 
-STANDINGS = st.builds(
-    Standing, st.sampled_from([Phase.READY, Phase.FAILED, Phase.SUCCEEDED]), st.integers(0, 1)
+TASK_STATES = st.builds(
+    TaskState, st.sampled_from([Phase.READY, Phase.FAILED, Phase.SUCCEEDED]), st.integers(0, 1)
 )
 
 
-@given(st.lists(st.integers(1, 6) | st.tuples(st.integers(0, 40), st.integers(1, 9), STANDINGS), max_size=40))
+@given(
+    st.lists(st.integers(1, 6) | st.tuples(st.integers(0, 40), st.integers(1, 9), TASK_STATES), max_size=40)
+)
 def test_it_behaves_like_a_list_and_its_changes_rebuild_it(steps):
     tasks, plain, stored = TaskMap(), [], {}
     for step in steps:
         if isinstance(step, int):
             tasks.extend(step)
-            plain += [Standing(Phase.READY)] * step
+            plain += [TaskState(Phase.READY)] * step
         elif plain:
             first = step[0] % len(plain)
             stop = min(first + step[1], len(plain))

@@ -22,7 +22,7 @@ def draft(text, **options):
 
 
 def request(text, **options):
-    found = draft(text, **options).submission.terms.request
+    found = draft(text, **options).submission.policy.request
     return found.cpus, found.memory_bytes, found.gpus, found.time_s
 
 
@@ -77,14 +77,14 @@ def test_each_dialect_keeps_its_way_of_counting(text, cpus, memory_bytes, gpus):
 )
 def test_arrays(line, total, most):
     submission = draft(line).submission
-    assert (submission.total, submission.terms.max_running) == (total, most)
+    assert (submission.total, submission.policy.max_running) == (total, most)
 
 
 def test_the_command_line_wins(monkeypatch):
     text = "#SBATCH -c 2 --mem-per-cpu 1G -t 5 -J old --array 1-9"
     assert request(text, cpus=4, time="1h") == (4, 4 * G, None, 3600)
     made = draft(text, name="new", each=["a", "b"])
-    assert (made.submission.name, made.command.foreign.name, made.submission.total) == ("new", "new", 2)
+    assert (made.submission.name, made.command.batch_compat.name, made.submission.total) == ("new", "new", 2)
     monkeypatch.setenv("SBATCH_TIMELIMIT", "7")
     assert request(text)[3] == 420
 
@@ -155,13 +155,13 @@ def test_the_lines_of_a_scheduler_that_rota_does_not_know_are_warned_of():
 
 
 def test_slurm_passes_on_only_the_limits_that_are_named():
-    assert draft("#SBATCH --propagate=stack").submission.work.rlimits.keys() == {"STACK"}
-    assert draft("#SBATCH --propagate=NONE").submission.work.rlimits == {}
+    assert draft("#SBATCH --propagate=stack").submission.spec.rlimits.keys() == {"STACK"}
+    assert draft("#SBATCH --propagate=NONE").submission.spec.rlimits == {}
 
 
 def test_lines_in_a_here_document_are_another_jobs():
     made = draft("#SBATCH -c 2\nqsub <<EOF\n#PBS -l ncpus=9\n#SBATCH -c 9\nEOF")
-    assert (made.submission.terms.request.cpus, made.meaning.notes) == (2, [])
+    assert (made.submission.policy.request.cpus, made.meaning.notes) == (2, [])
 
 
 def test_rota_lines_take_every_option_of_submit():
@@ -196,7 +196,7 @@ def test_any_option_with_any_value_is_understood_or_refused(dialect, data):
         except UsageError as error:
             assert error.message
         else:
-            assert made.submission.terms.request.cpus >= 1
+            assert made.submission.policy.request.cpus >= 1
 
 
 @given(

@@ -200,7 +200,7 @@ def test_a_whole_nodes_gpus_count_against_the_limit(fresh):
 def test_a_pbs_jobs_qsub_and_qdel_are_those_of_pbs(cluster):
     job = run(cluster, "#PBS -d . -o out\nsequel=$(echo true | qsub -h -l walltime=5:00); qdel $sequel")
     sequel = cluster.client.wait(job.id + 1)
-    assert (sequel.foreign.dialect, sequel.request.time_s, sequel.state) == ("pbs", 300, "cancelled")
+    assert (sequel.batch_compat.dialect, sequel.request.time_s, sequel.state) == ("pbs", 300, "cancelled")
 
 
 def test_a_job_that_a_script_submits_has_the_sites_commands_again(cluster):

@@ -15,6 +15,22 @@ pytestmark = pytest.mark.parametrize(
     ids=lambda path: path.name,
 )
 
+# A recording names each class as its release did.
+MOVED = {
+    "rota.model.overviews.Picture": "rota.model.dashboard_views.TaskGrid",
+    "rota.model.overviews.": "rota.model.dashboard_views.",
+    "rota.model.submissions.": "rota.model.jobs.submissions.",
+    "rota.model.views.Outlook": "rota.model.views.Estimate",
+    "rota.wire.slots.Furnish": "rota.wire.slots.StageFiles",
+    "rota.wire.slots.Pulse": "rota.wire.slots.Heartbeat",
+}
+
+
+def class_of(name):
+    for old, new in MOVED.items():
+        name = name.replace(old, new)
+    return pkgutil.resolve_name(name)
+
 
 def holds(new, old):
     """It may have more fields."""
@@ -25,7 +41,7 @@ def holds(new, old):
 
 def test_every_message_is_still_read_whole(recorded):
     for name, old in map(msgspec.json.decode, (recorded / "messages.jsonl").read_bytes().splitlines()):
-        read = msgspec.json.decode(msgspec.json.encode(old), type=pkgutil.resolve_name(name))
+        read = msgspec.json.decode(msgspec.json.encode(old), type=class_of(name))
         assert holds(msgspec.json.decode(msgspec.json.encode(read)), old), name
 
 
@@ -43,7 +59,7 @@ def test_the_database_opens_and_the_runners_directory_is_adopted(recorded, fresh
     )
     with rota.Executor.attach(calls.id, home=fresh.home, trust=True) as executor:
         assert [future.result() for future in executor.futures] == [1, 2, 3]
-    assert (script.state, script.request.time_s, script.foreign.dialect) == ("held", 300, "slurm")
+    assert (script.state, script.request.time_s, script.batch_compat.dialect) == ("held", 300, "slurm")
     assert [queue.max_time_s for queue in client.queues()] == [None, 7_200]
     assert (client.users()[0].weight, client.users()[0].limits.max_cpus) == (2, 8)
     assert running.state == "running"

@@ -1,11 +1,11 @@
 from rota.model.jobs import environment
-from rota.model.jobs.task_spec import Command, Work
+from rota.model.jobs.task_spec import Command, TaskSpec
 
 NODE = {"HOME": "/node", environment.SLOT_MARKER: "x"}
 
 
 def task_environment(submitter, cpus=2, **overrides):
-    work = Work(Command(("true",)), "/", environment.of_submitter(submitter), overrides)
+    work = TaskSpec(Command(("true",)), "/", environment.of_submitter(submitter), overrides)
     return environment.of_slot(work, 7, cpus, NODE)
 
 

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from rota.errors import RefusedError, UnreachableError, UsageError
-from rota.model.cluster.clouds import Cloud, Condor, InstanceType, Shape, Wish
-from rota.model.cluster.demand import Load, Need, Survey
+from rota.model.cluster.clouds import Cloud, CloudOptions, Condor, InstanceType, Shape
+from rota.model.cluster.demand import Load, Need, QueueDemand
 from rota.model.cluster.pools import PoolSpec
-from rota.model.jobs.job import Request, Terms, Where
+from rota.model.jobs.job import Constraints, JobPolicy, Resources
 from rota.pools.condor_demand import condor_startd
 from rota.pools.condor_demand.condor_queue import CondorQueue
 from rota.pools.contract import Boot, Order, Place
@@ -88,24 +88,28 @@ def test_every_attribute_is_read_however_it_is_spelled(site):
         *('+TargetClouds = "East, west"', '+VMName = "a|b;\tc"', "priority = 7", "request_gpus = 1"),
     )
     images = ("", "ami-3"), ("ec2.example.org", "ami-1"), ("west", "ami-2")
-    wish = Wish(images, (("", "m1.big"),), "private", 20 << 30, ("east", "west"), 0.125, 180, "Sim 2")
-    where = Where(labels=("arch=x86_64",), wish=wish)
-    terms = Terms(Request(2, 3_000 * MB, 1), where=where, priority=7, urgent=True)
-    assert ask(site, "survey", high_priority=True) == Survey([Need("other", terms, 1, (job,))], {})
-    assert not ask(site, "survey", schedd="main@cluster").needs[0].terms.urgent
+    cloud_options = CloudOptions(
+        images, (("", "m1.big"),), "private", 20 << 30, ("east", "west"), 0.125, 180, "Sim 2"
+    )
+    where = Constraints(labels=("arch=x86_64",), cloud_options=cloud_options)
+    policy = JobPolicy(Resources(2, 3_000 * MB, 1), constraints=where, priority=7, urgent=True)
+    assert ask(site, "survey", high_priority=True) == QueueDemand([Need("other", policy, 1, (job,))], {})
+    assert not ask(site, "survey", schedd="main@cluster").needs[0].policy.urgent
 
 
 def test_like_jobs_of_one_owner_are_one_need_in_the_order_of_the_queue(site):
     first = site.submit(TYPED, "+VMMem = 512", count=11)
     mine = site.submit(TYPED, account="tester")
     last = site.submit(TYPED, '+VMMem = "512"', '+VMMaximumPrice = "0"', '+VMNetwork = ""')
-    terms = Terms(Request(1, 512 * MB), where=Where(wish=Wish(vm_type="sim")))
+    policy = JobPolicy(
+        Resources(1, 512 * MB), constraints=Constraints(cloud_options=CloudOptions(vm_type="sim"))
+    )
     jobs = (*(f"{first[:-2]}.{process}" for process in range(11)), last)
-    assert ask(site, "survey").needs == [Need("other", terms, 12, jobs), Need("tester", terms, 1, (mine,))]
+    assert ask(site, "survey").needs == [Need("other", policy, 12, jobs), Need("tester", policy, 1, (mine,))]
 
 
 def test_only_idle_jobs_that_ask_for_a_cloud_are_demand(site):
-    assert ask(site, "survey") == Survey([], {})
+    assert ask(site, "survey") == QueueDemand([], {})
     site.submit("requirements = false")
     site.submit("requirements = false && VMType =?= undefined")
     site.submit(TYPED, "hold = true")
@@ -152,7 +156,7 @@ def test_an_answer_that_is_cut_short_is_none(tmp_path, monkeypatch):
     (tmp_path / "condor_status").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(UnreachableError, match="cannot read"):
-        CondorQueue(Condor("127.0.0.1")).survey()
+        CondorQueue(Condor("127.0.0.1")).queue_demand()
 
 
 def test_only_the_idle_jobs_that_are_named_are_held(site):
@@ -181,11 +185,11 @@ def test_a_machine_takes_just_what_its_jobs_were_counted_as(site, boot):
     site.submit(
         TYPED, '+VMCPUCores = "4"', "+VMMem = 5001", "+VMJobPerCore = True", "request_memory = 9", count=2
     )
-    requests = [need.terms.request for need in ask(site, "survey").needs]
-    assert requests == [Request(2, 1_000 * MB), Request(1, 1_250 * MB)]
+    requests = [need.policy.request for need in ask(site, "survey").needs]
+    assert requests == [Resources(2, 1_000 * MB), Resources(1, 1_250 * MB)]
     machine = boot(vm_type="sim")
     full = Load(3, 4, 3_500 * MB, urgent=True, used=True, keep_alive_s=120)
-    until(lambda: ask(site, "survey", high_priority=True) == Survey([], {machine.name: full}))
+    until(lambda: ask(site, "survey", high_priority=True) == QueueDemand([], {machine.name: full}))
 
 
 def test_the_images_own_policy_and_gpus_count(site, boot):
@@ -275,7 +279,7 @@ def test_a_drained_machine_finishes_its_job_takes_no_other_and_ends(site, boot):
     ask(site, "drain", machine.name)
 
 
-def test_a_machine_is_used_even_if_no_survey_saw_its_job(site, boot):
+def test_a_machine_is_used_even_if_no_queue_demand_saw_its_job(site, boot):
     machine = boot(vm_type="sim")
     job = site.submit(TYPED, code="true")
     until(lambda: not site.job(job, "JobStatus"))

@@ -161,7 +161,7 @@ def test_a_refusal_says_what_is_to_blame_in_the_clouds_words(pool, make, lab):
 
 
 @pytest.mark.parametrize(
-    ("code", "message", "wish", "expected"),
+    ("code", "message", "cloud_options", "expected"),
     [
         ("AuthFailure", "The credentials are wrong", {"stock": False}, Blame.POOL),
         ("AuthFailure", "Not authorized for images: [ami-1]", {}, Blame.IMAGE),
@@ -185,8 +185,8 @@ def test_a_refusal_says_what_is_to_blame_in_the_clouds_words(pool, make, lab):
         ("SomethingNew", "", {}, Blame.SHAPE),
     ],
 )
-def test_the_pool_is_blamed_only_for_what_no_wish_can_cause(code, message, wish, expected):
-    shape = Shape(**{"type": LARGE, "image": IMAGE} | wish)
+def test_the_pool_is_blamed_only_for_what_no_cloud_options_can_cause(code, message, cloud_options, expected):
+    shape = Shape(**{"type": LARGE, "image": IMAGE} | cloud_options)
     assert blame(code, message, shape, Cloud((GPU, LARGE))) == expected
 
 
@@ -208,9 +208,9 @@ def test_a_silent_or_absent_cloud_leaves_the_launch_open(make, lab):
 
 
 def test_types_are_described(pool):
-    small, card, arm = pool.call("describe", ("t2.micro", "g4dn.xlarge", "m6g.large"))
+    small, gpu, arm = pool.call("describe", ("t2.micro", "g4dn.xlarge", "m6g.large"))
     assert small == InstanceType("t2.micro", 1, 1 << 30)
-    assert (card.gpus, card.gpu_memory_bytes, arm.arch) == (1, 16 << 30, "aarch64")
+    assert (gpu.gpus, gpu.gpu_memory_bytes, arm.arch) == (1, 16 << 30, "aarch64")
     with pytest.raises(RefusedError, match=r"m5\.vast"):
         pool.call("describe", ("m5.large", "m5.vast"))
 
@@ -238,7 +238,7 @@ stubber.activate()
 
 
 @pytest.mark.parametrize(
-    ("image", "wish", "expected"),
+    ("image", "cloud_options", "expected"),
     [
         ({"State": "pending"}, {}, (Blame.IMAGE, "is pending")),
         ({"Platform": "windows"}, {}, (Blame.IMAGE, "Windows")),
@@ -246,9 +246,11 @@ stubber.activate()
         ({"RootDeviceType": "instance-store"}, {}, (Blame.SHAPE, "SpotMaxPriceTooLow")),
     ],
 )
-def test_an_image_must_be_usable_and_one_without_volumes_has_none_tagged(make, image, wish, expected):
+def test_an_image_must_be_usable_and_one_without_volumes_has_none_tagged(
+    make, image, cloud_options, expected
+):
     pool = make(before=STUBBED.format(image=image), imdsv2=True, instance_profile="workers")
-    against, said = pool.refusal(**wish)
+    against, said = pool.refusal(**cloud_options)
     assert against == expected[0] and expected[1] in said
 
 

@@ -102,8 +102,8 @@ def test_a_machine_gets_its_gpus_and_resources_for_its_lifetime(lab):
     with Inside(lab, spec, address=lab.address, resources={"licence": 1}) as pool:
         name = pool.launch('echo "card $CUDA_VISIBLE_DEVICES"; exec sleep 999')
         assert pool.sighting().ends_at < time.time() + 3
-        card, ending = words_after_leaving(pool, name).splitlines()
-    assert card in ("card 0", "card 1")
+        gpu, ending = words_after_leaving(pool, name).splitlines()
+    assert gpu in ("card 0", "card 1")
     assert "end of its lifetime" in ending
 
 

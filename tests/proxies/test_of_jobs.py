@@ -13,7 +13,7 @@ import pytest
 
 import rota
 from rota.client.transport.connection import Connection
-from rota.model.jobs.task_credentials import Proxy
+from rota.model.jobs.task_credentials import TaskCredential
 from rota.wire.addresses import decode_token
 from rota.wire.api import Renewal
 
@@ -166,7 +166,7 @@ def test_what_cannot_work_is_refused(cluster):
     with pytest.raises(rota.RefusedError, match="has no credential"):
         cluster.client.renew(cluster.shell("true", hold=True))
     with pytest.raises(rota.UsageError, match="limit"):
-        huge = Renewal("0" * 32, Proxy(b"x" * 300_000, "other", 0, time.time() + 60))
+        huge = Renewal("0" * 32, TaskCredential(b"x" * 300_000, "other", 0, time.time() + 60))
         cluster.client._connection.request("POST", "/proxies", int, body=huge)
 
 
@@ -174,7 +174,7 @@ def test_nobody_else_can_replace_it_not_even_an_admin(fresh):
     credential_issuer.write("proxy", credential_issuer.certificate(600))
     fresh.start_server()
     job = fresh.client.show(fresh.shell("true", credential="proxy", hold=True))
-    forged = Proxy(b"forged", "other", 0, time.time() + 9_000)
+    forged = TaskCredential(b"forged", "other", 0, time.time() + 9_000)
     for name, admin in (("bob", False), ("eve", True)):
         fresh.client.add_user(name, admin=admin)
         other = Connection(decode_token("login", fresh.client.login_token(user=name)))

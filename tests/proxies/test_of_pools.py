@@ -12,7 +12,7 @@ from rota.host.credential_renewal import read
 from rota.model.cluster.clouds import Cloud, Condor
 from rota.model.cluster.pools import PoolSpec
 from rota.model.jobs.task_credentials import Source
-from rota.server.commands.task_credentials import PoolProxies
+from rota.server.commands.task_credentials import PoolCredentials
 from rota.server.ops.disk_space import Disk
 from rota.server.settings import Settings
 from rota.server.writer import Writer
@@ -94,12 +94,12 @@ def test_an_ssh_host_takes_no_task_that_would_outlast_it(fresh, lab, tmp_path):
 
 def test_a_machine_without_an_agent_keeps_the_expiry_that_it_was_booted_with(tmp_path):
     path = credential_issuer.write(tmp_path / "proxy", credential_issuer.certificate(600))
-    spec = PoolSpec("sky", "ec2", cloud=Cloud((), demand=Condor("127.0.0.1")), proxy=Source(str(path)))
+    spec = PoolSpec("sky", "ec2", cloud=Cloud((), demand=Condor("127.0.0.1")), credential=Source(str(path)))
 
     async def boot_two():
         store = Store(Sqlite(tmp_path / "rota.db"), tmp_path / "blobs")
         writer = Writer(store, Disk(tmp_path, store.database), Settings(), "ada")
-        cluster, keeping = writer.cluster, PoolProxies(writer)
+        cluster, keeping = writer.cluster, PoolCredentials(writer)
         await writer.commit(lambda now: pools.put(cluster, spec, in_file=False))
         running, sky = asyncio.create_task(keeping.run()), cluster.pools["sky"]
         for life_s in (600, 9_000):

@@ -29,10 +29,10 @@ def test_it_expires_at_the_earliest_of_its_dates_and_its_stated_lifetime(
     tmp_path, make, lifetime_s, kind, left_s
 ):
     path = credential_issuer.write(tmp_path / "proxy", make(), age_s=100)
-    proxy = read_unexpired(Source(str(path), lifetime_s=lifetime_s))
-    assert (proxy.kind, proxy.data) == (kind, path.read_bytes())
-    assert proxy.expires_at - time.time() == pytest.approx(left_s, abs=10)
-    assert repr(proxy.data)[2:12] not in repr(proxy)
+    credential = read_unexpired(Source(str(path), lifetime_s=lifetime_s))
+    assert (credential.kind, credential.data) == (kind, path.read_bytes())
+    assert credential.expires_at - time.time() == pytest.approx(left_s, abs=10)
+    assert repr(credential.data)[2:12] not in repr(credential)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_the_command_runs_once_a_third_of_the_life_is_left(tmp_path, age_s, runs
     made.look()
     made.look()
     assert (len(lines(tmp_path / "ran")), made.trouble) == (runs, None)
-    assert (made.proxy.data == (tmp_path / "next").read_bytes()) == bool(runs)
+    assert (made.credential.data == (tmp_path / "next").read_bytes()) == bool(runs)
 
 
 def test_a_failure_backs_off_and_keeps_the_last_good_one(tmp_path):
@@ -79,10 +79,10 @@ def test_a_failure_backs_off_and_keeps_the_last_good_one(tmp_path):
     until(lambda: made.look() or len(lines(tmp_path / "ran")) == 3)
     first, second, third = map(float, lines(tmp_path / "ran"))
     assert second - first >= 1 and third - second >= 2
-    assert (made.proxy.data, made.trouble) == (b"good", "the command ended with status 3: no entry")
+    assert (made.credential.data, made.trouble) == (b"good", "the command ended with status 3: no entry")
     credential_issuer.write(tmp_path / "proxy", b"by hand")
     until(lambda: made.look() or not made.trouble)
-    assert made.proxy.data == b"by hand"
+    assert made.credential.data == b"by hand"
 
 
 def test_a_command_that_gains_no_time_has_failed(tmp_path):

@@ -19,7 +19,7 @@ LONG_LEASE = "45s"  # outlasts a restart on a crowded machine, and ends within t
 
 
 @pytest.fixture
-def farm(fresh, lab):
+def ssh_hosts(fresh, lab):
     fresh.configure(lease="3s", bench="2s", kill_grace="200ms")
     fresh.cwd = fresh.cwd / "project"
     fresh.cwd.mkdir()
@@ -45,10 +45,10 @@ def submit(cluster, *args):
     return int(cluster.rota("submit", *args).stdout)
 
 
-def test_an_r_simulation_survives_a_host_that_is_cut_off_and_every_file_comes_back(farm, lab):
+def test_an_r_simulation_survives_a_host_that_is_cut_off_and_every_file_comes_back(ssh_hosts, lab):
     if not shutil.which("Rscript"):
         pytest.skip("R is not installed")
-    farm.script(
+    ssh_hosts.script(
         "n <- commandArgs(TRUE)[1]; set.seed(as.integer(n)); writeLines(format(runif(1)), paste0(n, '.txt'))",
         "sim.R",
     )
@@ -64,67 +64,71 @@ def test_an_r_simulation_survives_a_host_that_is_cut_off_and_every_file_comes_ba
         "--nice",
         "19",
     ]
-    run = farm.spawn(
+    run = ssh_hosts.spawn(
         "run", *options, "--array", "1-30", "--", "Rscript", "sim.R", "{}", stderr=subprocess.PIPE
     )
-    until(lambda: farm.client.ls() and "h2" in running_on(farm, 1))
+    until(lambda: ssh_hosts.client.ls() and "h2" in running_on(ssh_hosts, 1))
     lab.cut("h2")
     said = run.communicate()[1]
     assert run.returncode == 0, said
     assert len(re.findall(r"h\d +used", said)) == 3
-    assert sorted(os.listdir(farm.cwd)) == sorted(["sim.R", *(f"{n}.txt" for n in range(1, 31))])
-    assert {attempt.node for attempt in farm.client.attempts(1)} == {"h1", "h2", "h3"}
+    assert sorted(os.listdir(ssh_hosts.cwd)) == sorted(["sim.R", *(f"{n}.txt" for n in range(1, 31))])
+    assert {attempt.node for attempt in ssh_hosts.client.attempts(1)} == {"h1", "h2", "h3"}
     until(lambda: not leftovers(lab))  # on h2 too, by its lease
-    assert len(farm.client.nodes()) == 1
+    assert len(ssh_hosts.client.nodes()) == 1
 
 
-def test_a_link_that_is_cut_and_healed_within_the_lease_costs_nothing(farm, lab):
-    farm.configure(lease=LONG_LEASE)
-    job = submit(farm, "--hosts", "h1", "--no-rerun", "--", "sh", "-c", f"echo $$; {gate('~/gate')}; echo $$")
-    until(lambda: running_on(farm, job))
+def test_a_link_that_is_cut_and_healed_within_the_lease_costs_nothing(ssh_hosts, lab):
+    ssh_hosts.configure(lease=LONG_LEASE)
+    job = submit(
+        ssh_hosts, "--hosts", "h1", "--no-rerun", "--", "sh", "-c", f"echo $$; {gate('~/gate')}; echo $$"
+    )
+    until(lambda: running_on(ssh_hosts, job))
     lab.cut("h1")
-    until(lambda: farm.node_state("h1") == "silent")
+    until(lambda: ssh_hosts.node_state("h1") == "silent")
     lab.on("h1", "touch gate")
     lab.heal("h1")
-    farm.rota("wait", job)
-    first, second = farm.client.output(job).split()
+    ssh_hosts.rota("wait", job)
+    first, second = ssh_hosts.client.output(job).split()
     assert first == second
 
 
-def test_connections_outlive_the_client_and_only_listed_hosts_run_the_job(farm, lab):
-    farm.configure(lease=LONG_LEASE)  # so that no task is given up while the server restarts
-    (farm.cwd / "hosts.txt").write_text("tester@h1\nh3\n")
+def test_connections_outlive_the_client_and_only_listed_hosts_run_the_job(ssh_hosts, lab):
+    ssh_hosts.configure(lease=LONG_LEASE)  # so that no task is given up while the server restarts
+    (ssh_hosts.cwd / "hosts.txt").write_text("tester@h1\nh3\n")
     code = f"{gate('~/gate')}; hostname > {{}}.host; exit 255"
-    job = submit(farm, "--hosts", "@hosts.txt", "--per-host", "1", "--array", "1-4", "--", "sh", "-c", code)
-    until(lambda: running_on(farm, job) == {"h1": 1, "h3": 1})
-    assert farm.rota("run", "--", "printenv", "ROTA_NODE").stdout.strip() not in lab.hosts
+    job = submit(
+        ssh_hosts, "--hosts", "@hosts.txt", "--per-host", "1", "--array", "1-4", "--", "sh", "-c", code
+    )
+    until(lambda: running_on(ssh_hosts, job) == {"h1": 1, "h3": 1})
+    assert ssh_hosts.rota("run", "--", "printenv", "ROTA_NODE").stdout.strip() not in lab.hosts
     assert not any("rota-join" in line or "secret" in line for line in leftovers(lab))
-    farm.kill("server")
+    ssh_hosts.kill("server")
     for host in ("h1", "h3"):
         lab.on(host, "touch gate")
-    assert [failure.kind for failure in farm.client.wait(job).failures] == ["exit code 255"]
-    farm.rota("fetch", job)
-    assert {path.read_text() for path in farm.cwd.glob("*.host")} == {"h1\n", "h3\n"}
-    farm.rota("retry", f"{job}.1")  # which logs in again
-    farm.client.wait(job)
-    assert Counter(farm.causes(job)) == {"exit_code": 5}
+    assert [failure.kind for failure in ssh_hosts.client.wait(job).failures] == ["exit code 255"]
+    ssh_hosts.rota("fetch", job)
+    assert {path.read_text() for path in ssh_hosts.cwd.glob("*.host")} == {"h1\n", "h3\n"}
+    ssh_hosts.rota("retry", f"{job}.1")  # which logs in again
+    ssh_hosts.client.wait(job)
+    assert Counter(ssh_hosts.causes(job)) == {"exit_code": 5}
 
 
-def test_a_job_keeps_its_agents_through_a_brief_down_and_a_new_keeper(farm, lab):
-    farm.configure(lease=LONG_LEASE)
-    job = submit(farm, "--hosts", "h1", "--no-rerun", "--", "sh", "-c", gate("~/gate"))
-    until(lambda: running_on(farm, job))
-    assert "would bring it back" in farm.rota("nodes", "rm", "h1", status=1).stderr
-    assert "those on SSH hosts" in farm.rota("down").stderr
-    until(lambda: farm.node_state("h1") == "up")
-    lock = keeper_lock(farm.client._connection, job)
+def test_a_job_keeps_its_agents_through_a_brief_down_and_a_new_keeper(ssh_hosts, lab):
+    ssh_hosts.configure(lease=LONG_LEASE)
+    job = submit(ssh_hosts, "--hosts", "h1", "--no-rerun", "--", "sh", "-c", gate("~/gate"))
+    until(lambda: running_on(ssh_hosts, job))
+    assert "would bring it back" in ssh_hosts.rota("nodes", "rm", "h1", status=1).stderr
+    assert "those on SSH hosts" in ssh_hosts.rota("down").stderr
+    until(lambda: ssh_hosts.node_state("h1") == "up")
+    lock = keeper_lock(ssh_hosts.client._connection, job)
     [keeper] = (p for p in psutil.process_iter(["cmdline"]) if holds(p, lock))
     keeper.terminate()
-    until(lambda: farm.node_state("h1") == "silent")
-    farm.rota("release", job)
+    until(lambda: ssh_hosts.node_state("h1") == "silent")
+    ssh_hosts.rota("release", job)
     lab.on("h1", "touch gate")
-    farm.rota("wait", job)
-    assert farm.causes(job) == ["success"]
+    ssh_hosts.rota("wait", job)
+    assert ssh_hosts.causes(job) == ["success"]
 
 
 def holds(process, path):
@@ -133,55 +137,59 @@ def holds(process, path):
     )
 
 
-def test_a_host_that_cannot_take_the_files_says_why(farm, lab):
-    (farm.cwd / "large").write_bytes(os.urandom(8 << 20))
+def test_a_host_that_cannot_take_the_files_says_why(ssh_hosts, lab):
+    (ssh_hosts.cwd / "large").write_bytes(os.urandom(8 << 20))
     assert (
         "none of the hosts has"
-        in farm.rota("run", "--hosts", "h2", "--no-snapshot", "--", "true", status=1).stderr
+        in ssh_hosts.rota("run", "--hosts", "h2", "--no-snapshot", "--", "true", status=1).stderr
     )
     lab.as_root("h2", "mount -t tmpfs -o size=4m,mode=1777 tmpfs /tmp")
     try:
-        assert "No space left" in farm.rota("run", "--hosts", "h2", "--", "true", status=1).stderr
+        assert "No space left" in ssh_hosts.rota("run", "--hosts", "h2", "--", "true", status=1).stderr
         until(lambda: not leftovers(lab))
         lab.on("h2", "cat /dev/zero > /tmp/filler || true")
-        assert "its /tmp is full" in farm.rota("run", "--hosts", "h2", "--", "true", status=1).stderr
+        assert "its /tmp is full" in ssh_hosts.rota("run", "--hosts", "h2", "--", "true", status=1).stderr
     finally:
         lab.as_root("h2", "umount -l /tmp")
 
 
-def test_a_task_killed_from_outside_runs_again_elsewhere_and_its_host_is_benched(farm, lab):
-    farm.configure(bench="5m")
-    job = submit(farm, "--hosts", "h[1-2]", "--", "sh", "-c", f"echo $$ > ~/pid; {gate('~/gate')}")
-    [host] = until(lambda: running_on(farm, job))
+def test_a_task_killed_from_outside_runs_again_elsewhere_and_its_host_is_benched(ssh_hosts, lab):
+    ssh_hosts.configure(bench="5m")
+    job = submit(ssh_hosts, "--hosts", "h[1-2]", "--", "sh", "-c", f"echo $$ > ~/pid; {gate('~/gate')}")
+    [host] = until(lambda: running_on(ssh_hosts, job))
     lab.on(host, "while [ ! -s pid ]; do sleep 0.02; done; kill -9 $(cat pid); rm pid")
-    [other] = until(lambda: set(running_on(farm, job)) - {host})
-    assert farm.node_state(host) == "benched"
+    [other] = until(lambda: set(running_on(ssh_hosts, job)) - {host})
+    assert ssh_hosts.node_state(host) == "benched"
     lab.on(other, f"{gate('pid')}; rm pid; touch gate")
-    farm.rota("wait", job)
-    assert farm.causes(job) == ["node_lost", "success"]
+    ssh_hosts.rota("wait", job)
+    assert ssh_hosts.causes(job) == ["node_lost", "success"]
 
 
-def test_a_host_that_its_owner_uses_gets_no_tasks_until_it_is_quiet_and_rotas_own_do_not_count(farm, lab):
+def test_a_host_that_its_owner_uses_gets_no_tasks_until_it_is_quiet_and_rotas_own_do_not_count(
+    ssh_hosts, lab
+):
     spin = "timeout 0.3 sh -c 'while :; do :; done'; true"
-    job = submit(farm, "--hosts", "h1", "--max-load", "0.15", "--array", "1-9999", "--", "sh", "-c", spin)
-    until(lambda: farm.client.show(job).tasks.succeeded > 20 and farm.node_state("h1") == "up")
+    job = submit(
+        ssh_hosts, "--hosts", "h1", "--max-load", "0.15", "--array", "1-9999", "--", "sh", "-c", spin
+    )
+    until(lambda: ssh_hosts.client.show(job).tasks.succeeded > 20 and ssh_hosts.node_state("h1") == "up")
     first = ["nice", "-n", "-20"]  # or a crowded test machine gives the owner less than the limit
     owner = subprocess.Popen([*first, *lab.enter("h1"), "sh", "-c", "while [ ! -e gate ]; do :; done"])
     try:
-        until(lambda: not farm.client.show(job).tasks.running)
-        assert "h1 is busy: other programs use" in farm.client.show(job).message
-        said = farm.rota("run", "--hosts", "h1", "--max-load", "0.15", "--", "true", status=1).stderr
+        until(lambda: not ssh_hosts.client.show(job).tasks.running)
+        assert "h1 is busy: other programs use" in ssh_hosts.client.show(job).message
+        said = ssh_hosts.rota("run", "--hosts", "h1", "--max-load", "0.15", "--", "true", status=1).stderr
         assert re.search("h1 +passed over +load .* is above 0.15", said)
     finally:
         lab.on("h1", "touch gate")
         owner.wait()
-    until(lambda: farm.client.show(job).tasks.running)
+    until(lambda: ssh_hosts.client.show(job).tasks.running)
 
 
-def test_after_ctrl_c_nothing_is_left_on_any_host(farm, lab):
+def test_after_ctrl_c_nothing_is_left_on_any_host(ssh_hosts, lab):
     command = ["--hosts", "h[1-3]", "--array", "1-99", "--", "sh", "-c", "setsid sleep 600 & sleep 600"]
-    run = farm.spawn("run", *command, start_new_session=True, stderr=subprocess.PIPE)
-    until(lambda: farm.client.ls() and len(running_on(farm, 1)) == 3)
+    run = ssh_hosts.spawn("run", *command, start_new_session=True, stderr=subprocess.PIPE)
+    until(lambda: ssh_hosts.client.ls() and len(running_on(ssh_hosts, 1)) == 3)
     os.killpg(run.pid, signal.SIGINT)
     assert "cancelled job 1" in run.communicate()[1]
     until(lambda: not leftovers(lab))
@@ -189,13 +197,15 @@ def test_after_ctrl_c_nothing_is_left_on_any_host(farm, lab):
 
 
 @pytest.mark.parametrize("python", ["own", "hidden", "older"])
-def test_calls_run_on_a_host_with_their_modules_whatever_python_it_has(farm, lab, python, monkeypatch):
+def test_calls_run_on_a_host_with_their_modules_whatever_python_it_has(ssh_hosts, lab, python, monkeypatch):
     if python != "own":
         if not ssh_servers.STANDALONE_PYTHON or not ssh_servers.OLDER_PYTHON:
             pytest.skip("STANDALONE_PYTHON and OLDER_PYTHON name no interpreters")
-        monkeypatch.setenv("ROTA_OFFLINE", str(ssh_servers.offline_folder(farm.cwd.with_name("offline"))))
+        monkeypatch.setenv(
+            "ROTA_OFFLINE", str(ssh_servers.offline_folder(ssh_hosts.cwd.with_name("offline")))
+        )
         lab.hide_python("h3") if python == "hidden" else lab.only_python("h3", ssh_servers.OLDER_PYTHON)
-    farm.script("import socket\ndef where(n): return socket.gethostname(), n", "sibling.py")
+    ssh_hosts.script("import socket\ndef where(n): return socket.gethostname(), n", "sibling.py")
     code = """
         import pathlib, rota, sibling
         from rota.client.executor.forked import ForkedExecutor
@@ -213,30 +223,30 @@ def test_calls_run_on_a_host_with_their_modules_whatever_python_it_has(farm, lab
             pathlib.Path("back").unlink()
     """
     try:
-        farm.python(code)
+        ssh_hosts.python(code)
         until(lambda: not leftovers(lab))
     finally:
         if python != "own":
             lab.restore_python("h3")
 
 
-def test_a_standing_pool_joins_by_itself_and_its_tasks_survive_the_server(farm, lab):
-    (farm.home / "rota.toml").write_text(
+def test_a_standing_pool_joins_by_itself_and_its_tasks_survive_the_server(ssh_hosts, lab):
+    (ssh_hosts.home / "rota.toml").write_text(
         f'lost_after = "{LONG_LEASE}"\n[pools.lab]\nkind = "ssh"\nhosts = "h[1-3]"\nexclude = "h1"\ncpus = 1\n'
     )
-    farm.start_server()
-    job = submit(farm, "--array", "1-2", "--no-rerun", "--", "sh", "-c", f"{gate('~/gate')}; hostname")
-    until(lambda: len(running_on(farm, job)) == 2)
-    assert [(node.name, node.pool, node.cpus) for node in farm.client.nodes()] == [
+    ssh_hosts.start_server()
+    job = submit(ssh_hosts, "--array", "1-2", "--no-rerun", "--", "sh", "-c", f"{gate('~/gate')}; hostname")
+    until(lambda: len(running_on(ssh_hosts, job)) == 2)
+    assert [(node.name, node.pool, node.cpus) for node in ssh_hosts.client.nodes()] == [
         ("h2", "lab", 1),
         ("h3", "lab", 1),
     ]
-    farm.kill("server")
-    farm.start_server()
+    ssh_hosts.kill("server")
+    ssh_hosts.start_server()
     for host in ("h2", "h3"):
         lab.on(host, "touch gate")
-    farm.rota("wait", job)
-    assert sorted(farm.client.output(job).split()) == ["h2", "h3"]
+    ssh_hosts.rota("wait", job)
+    assert sorted(ssh_hosts.client.output(job).split()) == ["h2", "h3"]
 
 
 def test_ping_and_exec_need_no_cluster(fresh, lab):
@@ -247,22 +257,22 @@ def test_ping_and_exec_need_no_cluster(fresh, lab):
     assert not fresh.home.exists()
 
 
-def test_a_standing_pool_can_be_added_and_removed_while_the_server_runs(farm, lab):
-    farm.rota("pools", "add", "lab", "kind=ssh", "hosts=nowhere")
-    until(lambda: "can use none of its hosts" in farm.client.pools()[0].message)
-    farm.rota("pools", "add", "lab", "kind=ssh", "hosts=h1", "cpus=1")
-    until(lambda: farm.node_state("h1") == "up")
-    farm.rota("pools", "add", "lab", "kind=ssh", "hosts=h1", "cpus=1", "queue=other")
-    assert farm.rota("run", "--pool", "lab", "--", "hostname").stdout == "h1\n"
-    farm.rota("pools", "rm", "lab")
-    until(lambda: not farm.client.pools() and not leftovers(lab))
+def test_a_standing_pool_can_be_added_and_removed_while_the_server_runs(ssh_hosts, lab):
+    ssh_hosts.rota("pools", "add", "lab", "kind=ssh", "hosts=nowhere")
+    until(lambda: "can use none of its hosts" in ssh_hosts.client.pools()[0].message)
+    ssh_hosts.rota("pools", "add", "lab", "kind=ssh", "hosts=h1", "cpus=1")
+    until(lambda: ssh_hosts.node_state("h1") == "up")
+    ssh_hosts.rota("pools", "add", "lab", "kind=ssh", "hosts=h1", "cpus=1", "queue=other")
+    assert ssh_hosts.rota("run", "--pool", "lab", "--", "hostname").stdout == "h1\n"
+    ssh_hosts.rota("pools", "rm", "lab")
+    until(lambda: not ssh_hosts.client.pools() and not leftovers(lab))
 
 
-def test_a_task_that_kills_itself_is_at_fault_and_takes_no_host(farm, lab):
-    farm.configure(bench="5m")
+def test_a_task_that_kills_itself_is_at_fault_and_takes_no_host(ssh_hosts, lab):
+    ssh_hosts.configure(bench="5m")
     code = f"if [ $ROTA_TASK = 1 ]; then kill -9 $$; fi; {gate('~/gate')}"
-    job = submit(farm, "--hosts", "h[1-3]", "--per-host", "1", "--array", "1-2", "--", "sh", "-c", code)
-    until(lambda: farm.client.show(job).tasks.failed)
-    assert [attempt.cause for attempt in farm.client.attempts(f"{job}.1")] == ["node_lost", "signal"]
-    assert {node.state for node in farm.client.nodes()} == {"up"}
-    farm.rota("cancel", job)
+    job = submit(ssh_hosts, "--hosts", "h[1-3]", "--per-host", "1", "--array", "1-2", "--", "sh", "-c", code)
+    until(lambda: ssh_hosts.client.show(job).tasks.failed)
+    assert [attempt.cause for attempt in ssh_hosts.client.attempts(f"{job}.1")] == ["node_lost", "signal"]
+    assert {node.state for node in ssh_hosts.client.nodes()} == {"up"}
+    ssh_hosts.rota("cancel", job)

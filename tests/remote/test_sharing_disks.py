@@ -39,7 +39,7 @@ def test_a_shared_home_is_found_with_nothing_configured_and_is_remembered(site):
 
     def findings():
         return [
-            node.offer.site.has
+            node.info.site.has
             for node in site.client._connection.request("GET", "/history/setting", api.Setting).nodes
         ]
 

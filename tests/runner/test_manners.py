@@ -1,22 +1,22 @@
 import pytest
 
-from rota.host.files.file_versions import Manner
+from rota.host.files.file_versions import WriteMode
 from rota.runner.files.write_modes import in_shell_code
 
 
 @pytest.mark.parametrize(
     ("code", "manner"),
     [
-        ("echo 1 >> a.csv", Manner.APPENDING),
-        ('./fit 2>>"$PWD/out/a.csv"; date | tee -a out/a.csv', Manner.APPENDING),
-        ("OUT=results/a.csv  # all tasks\n./fit >> ${OUT}", Manner.APPENDING),
-        ("[ -f a.csv ] || echo x,y > a.csv; ./fit >> a.csv", Manner.APPENDING_AFTER_HEADER),
+        ("echo 1 >> a.csv", WriteMode.APPENDING),
+        ('./fit 2>>"$PWD/out/a.csv"; date | tee -a out/a.csv', WriteMode.APPENDING),
+        ("OUT=results/a.csv  # all tasks\n./fit >> ${OUT}", WriteMode.APPENDING),
+        ("[ -f a.csv ] || echo x,y > a.csv; ./fit >> a.csv", WriteMode.APPENDING_AFTER_HEADER),
         (
             'f=a.csv\nif [[ ! -s "$f" ]]; then\n  echo "x;y" >> "$f"\nfi\n./fit >> $f',
-            Manner.APPENDING_AFTER_HEADER,
+            WriteMode.APPENDING_AFTER_HEADER,
         ),
-        ("./fit > a.csv", Manner.REPLACING),
-        ("n=$(cat a.csv); echo $((n + 1)) > a.csv", Manner.REWRITING),
+        ("./fit > a.csv", WriteMode.REPLACING),
+        ("n=$(cat a.csv); echo $((n + 1)) > a.csv", WriteMode.REWRITING),
         ("date > a.csv; ./fit >> a.csv", None),
         ("rm -f a.csv; ./fit >> a.csv", None),
         ("./fit --out=a.csv; date >> a.csv", None),
@@ -24,5 +24,5 @@ from rota.runner.files.write_modes import in_shell_code
         ("f=a.csv; f=b.csv; date >> $f", None),
     ],
 )
-def test_shell_code_shows_an_append_only_if_nothing_else_may_write_the_file(code, manner):
-    assert in_shell_code(code).get("a.csv") is manner
+def test_shell_code_shows_an_append_only_if_nothing_else_may_write_the_file(code, write_mode):
+    assert in_shell_code(code).get("a.csv") is write_mode

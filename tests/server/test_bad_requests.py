@@ -12,7 +12,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import unix_connect
 
 from rota.client.submit import drafts
-from rota.model.cluster.nodes import Gpu, Offer, Status
+from rota.model.cluster.nodes import Gpu, NodeInfo, Status
 from rota.model.jobs.task_spec import Inputs
 from rota.model.jobs.tasks import Cause, Ending, Stream, Usage
 from rota.model.version import PROTOCOL
@@ -131,7 +131,7 @@ def link(cluster, target):
 @given(st.data())
 def test_a_damaged_message_from_an_agent_harms_no_one_else(served, data):
     name = f"n{os.urandom(4).hex()}"
-    hello = slots.Hello(name, Offer(1, 1 << 30, "a", gpus=(Gpu("0", "card", 1),), labels={"a": "b"}), [])
+    hello = slots.Hello(name, NodeInfo(1, 1 << 30, "a", gpus=(Gpu("0", "card", 1),), labels={"a": "b"}), [])
     waiting = served.shell("true")
     with link(served, "/agent?") as agent:
         if data.draw(st.integers(0, 3)) == 0:
@@ -151,7 +151,7 @@ def test_a_damaged_message_from_an_agent_harms_no_one_else(served, data):
                 slots.Wrote(run.batch, 0, Stream.STDOUT, b"x"),
                 ended,
             ]
-            messages = [slots.Pulse(Status(0, 1, 1), 1.0), slots.Reports(run.slot, 0, 9, reports, 1.0)]
+            messages = [slots.Heartbeat(Status(0, 1, 1), 1.0), slots.Reports(run.slot, 0, 9, reports, 1.0)]
             agent.send(data.draw(damaged([*messages, slots.SlotEnded(run.slot, "lost")]) | st.binary()))
         agent.ping().wait(0.1)
     served.client.cancel(job)

@@ -9,7 +9,7 @@ import tomllib
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from rota.model.dashboard_views import Picture
+from rota.model.dashboard_views import TaskGrid
 from rota.net import http
 from rota.server import settings
 from rota.wire import api
@@ -114,7 +114,7 @@ def test_lists_are_paged_and_searched(cluster):
         assert len(page.tasks) <= 4
         failed, cursor = failed + [row.first for row in page.tasks], page.cursor
     assert failed == list(range(12, 40, 3))
-    cells = ask("GET", f"/jobs/{job}/picture", Picture, {"cells": 4}).cells
+    cells = ask("GET", f"/jobs/{job}/picture", TaskGrid, {"cells": 4}).cells
     assert [(c.first, c.last, c.succeeded, c.failed) for c in cells] == [
         (10, 17, 6, 2),
         (18, 25, 5, 3),

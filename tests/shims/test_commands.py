@@ -135,7 +135,7 @@ def test_sacct_honours_its_filters(cluster, sh):
 def test_other_users_see_a_jobs_account_and_no_more(fresh, sh):
     fresh.listen()
     job = int(sh("sbatch --parsable -H -A lab --comment secret --wrap true", on=fresh))
-    seen = fresh.as_user("bob").statuses([job])[job].foreign
+    seen = fresh.as_user("bob").statuses([job])[job].batch_compat
     assert (seen.account, seen.comment, seen.submit_dir, seen.stdout) == ("lab", None, "", None)
 
 

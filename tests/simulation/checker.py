@@ -39,7 +39,7 @@ class Run:
 
 class Checker:
     def __init__(self):
-        self.acknowledged, self.terms = {}, {}  # ids by key, and terms by name
+        self.acknowledged, self.policy = {}, {}  # ids by key, and terms by name
         self.runs, self.live = defaultdict(list), {}
         self.requeued = set()  # attempts that a user has asked to repeat, however they end
 
@@ -53,13 +53,13 @@ class Checker:
             runner.run.attempt,
             f"{opened.job}.{task} #{len(earlier)}\n".encode(),
         )
-        terms = self.terms[opened.name]
+        policy = self.policy[opened.name]
         for other in earlier:
             has_failed = other.ending and (other.ending.cause is not Cause.SUCCESS or not other.is_stored)
             is_asked = (run.job, task, other.attempt) in self.requeued
             may = (
                 has_failed
-                or (other.is_excused and terms.rerun)
+                or (other.is_excused and policy.rerun)
                 or (is_asked and (other.ending or other.is_excused))
             )
             hold(2, may, f"task {run.job}.{task} ran again")
@@ -67,16 +67,16 @@ class Checker:
         self.live[runner] = run
         here = [each.runner.opened for each in self.live.values() if each.node is node]
         # No task here waits in rota, so none lends its CPUs. The histories in tests/core have those.
-        hold(4, sum(each.request.cpus for each in here) <= node.offer.cpus, f"{node.name} has too few CPUs")
+        hold(4, sum(each.request.cpus for each in here) <= node.info.cpus, f"{node.name} has too few CPUs")
         hold(
             4,
-            sum(each.request.memory_bytes or 0 for each in here) <= node.offer.memory_bytes,
+            sum(each.request.memory_bytes or 0 for each in here) <= node.info.memory_bytes,
             "too little memory",
         )
-        for card in opened.gpus:
+        for gpu in opened.gpus:
             hold(
                 4,
-                sum(min(each.request.gpus, 1) for each in here if card in each.gpus) <= 1,
+                sum(min(each.request.gpus, 1) for each in here if gpu in each.gpus) <= 1,
                 "a card is overbooked",
             )
         counted = [each.runner.opened for each in self.live.values() if not each.is_excused]
@@ -84,7 +84,7 @@ class Checker:
         hold(4, cpus <= MOST_CPUS[opened.owner], f"{opened.owner} is over their limit")
         hold(
             4,
-            sum(each.job == opened.job for each in counted) <= (terms.max_running or 99),
+            sum(each.job == opened.job for each in counted) <= (policy.max_running or 99),
             "too many run at once",
         )
         return run

@@ -23,12 +23,12 @@ from rota.core import queues_and_users
 from rota.core.nodes import membership
 from rota.errors import DiskFullError, RefusedError, RotaError, UnreachableError
 from rota.host.home import Home
-from rota.model.cluster.nodes import Drain, Gpu, Grant, Offer, Status
+from rota.model.cluster.nodes import Drain, Gpu, Grant, NodeInfo, Status
 from rota.model.cluster.pools import Phase, PoolSpec, Sighting
 from rota.model.cluster.users import Limits, User
-from rota.model.jobs.job import After, Condition, JobFilter, Request, Terms
+from rota.model.jobs.job import After, Condition, JobFilter, JobPolicy, Resources
 from rota.model.jobs.submissions import Submission
-from rota.model.jobs.task_spec import Command, Work
+from rota.model.jobs.task_spec import Command, TaskSpec
 from rota.model.jobs.tasks import Blob, Cause, Ending
 from rota.model.version import PROTOCOL
 from rota.server import service, writer
@@ -77,7 +77,7 @@ class Node(Host):
 
     def play(self, runner, task):
         chance, run = self._world.chance, self._world.checker.started(self, runner, task)
-        seconds = float(runner.opened.work.program.argv[0]) * (
+        seconds = float(runner.opened.spec.program.argv[0]) * (
             chance.uniform(0.5, 1.5) if chance.random() < 0.97 else 20
         )
         ending = Ending(Cause.EXIT_CODE, 1) if chance.random() < 0.06 else SUCCESS
@@ -90,7 +90,7 @@ class Node(Host):
     def start(self, opened):
         if self._world.loop.time() < max(self.full_until, self.starved_until):
             self.perform(self.state.faulted(opened.slot, "it has no room"))
-            self._pulse()
+            self._heartbeat()
         else:
             super().start(opened)
 
@@ -102,16 +102,16 @@ class Node(Host):
         else:
             super().read(slot, offset)
 
-    def _pulse(self):
+    def _heartbeat(self):
         is_troubled = self._world.loop.time() < max(self.full_until, self.starved_until)
         if self.link:
             self.send(
-                slots.Pulse(
+                slots.Heartbeat(
                     Status(0, _MEMORY, 0, trouble="it has no room" if is_troubled else None), self.now()
                 )
             )
         if is_troubled:
-            self._world.later(1, 1, self._pulse)
+            self._world.later(1, 1, self._heartbeat)
 
     def on_end(self, runner, ending):
         self._world.checker.ended(runner, ending)
@@ -140,7 +140,7 @@ class Node(Host):
                 if self.silent_s >= LOST_AFTER_S:
                     self._world.checker.excuse(set(self.runners.values()))
                 self._down_since = self._down_since if link.is_ending else None
-                self._pulse()
+                self._heartbeat()
             self.perform(self.state.received(message))
 
     def note_down(self, link):
@@ -158,7 +158,7 @@ class Node(Host):
 
     def restart_agent(self):
         self.hang_up(self.link)
-        self.state = AgentState(self.name, self.offer, list(self.runners))
+        self.state = AgentState(self.name, self.info, list(self.runners))
         for slot, runner in self.runners.items():
             if runner.dead:
                 self.state.runner_ended(slot, runner.lost_because)
@@ -172,7 +172,7 @@ class Node(Host):
         self._world.checker.excuse(set(self.runners.values()))
         while self.runners:
             self.discard(self.runners.popitem()[1])
-        self.offer = replace(self.offer, incarnation=f"{self.offer.incarnation}+")
+        self.info = replace(self.info, incarnation=f"{self.info.incarnation}+")
         self.restart_agent()
 
     def switch_off(self):
@@ -212,7 +212,7 @@ class Engine:
         if world.is_faulty and world.chance.random() < 0.1:
             raise RefusedError("there is no room")
         self._nodes[order.name] = Node(
-            world, name, Offer(2, _MEMORY, name), decode_token("join", order.token).secret
+            world, name, NodeInfo(2, _MEMORY, name), decode_token("join", order.token).secret
         )
         if world.is_faulty and world.chance.random() < 0.2:
             raise UnreachableError("the reply was lost")
@@ -307,7 +307,7 @@ class World:
         self._store = Store(Sqlite(self._home.database), self._home.blobs)
         self.checker.restarted(self._sql)
         network = SimpleNamespace(address=lambda secret: Address(("nowhere",), None, secret))
-        settings = Settings(lost_after_s=LOST_AFTER_S, bench_s=3, shared_paths=("/",))
+        settings = Settings(lost_after_s=LOST_AFTER_S, quarantine_s=3, shared_paths=("/",))
         self.service = service.Service(self._home, self._store, settings, network, expects_agent=False)
         self.loop.create_task(scaling_loop.run(self.service))
         self.loop.create_task(self.service.watch_disk())
@@ -347,7 +347,9 @@ class World:
     def _set_up(self, now):
         own = self.service.writer
         for number in range(self.chance.randint(1, 3)):
-            node = Node(self, f"n{number}", Offer(self.chance.randint(2, 4), _MEMORY, "a", gpus=(Gpu("0"),)))
+            node = Node(
+                self, f"n{number}", NodeInfo(self.chance.randint(2, 4), _MEMORY, "a", gpus=(Gpu("0"),))
+            )
             own.store.credentials.add(node.secret, Credential("node", Grant(), node.name))
         for name, cpus in MOST_CPUS.items():
             queues_and_users.put_user(own.cluster, User(name, limits=Limits(max_cpus=cpus)))
@@ -356,15 +358,15 @@ class World:
     def _submit(self, name):
         pick, known = self.chance.choice, list(self.checker.acknowledged.values())
         seconds, tasks = pick([(0.004, 20), (0.004, 50), (0.5, 8), (6, 4), (25, 2)])
-        terms = self.checker.terms[name] = Terms(
-            Request(pick([1, 1, 2]), pick([None, 3 << 30]), pick([None, None, None, 0.5, 1])),
+        policy = self.checker.policy[name] = JobPolicy(
+            Resources(pick([1, 1, 2]), pick([None, 3 << 30]), pick([None, None, None, 0.5, 1])),
             retries=pick([0, 2]),
             rerun=pick([True, True, False]),
             max_running=pick([None, None, 2]),
             after=(After(pick(known), Condition.ANY),) if known and pick([0, 0, 1]) else (),
         )
         submission = Submission(
-            name, name, Work(Command((str(seconds),), array=f"1-{tasks}"), "/", {}), terms
+            name, name, TaskSpec(Command((str(seconds),), array=f"1-{tasks}"), "/", {}), policy
         )
         caller = Caller("user", Grant(pick(list(MOST_CPUS))))
         self.ask(

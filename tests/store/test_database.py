@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from rota.model.cluster.nodes import Node, Offer
+from rota.model.cluster.nodes import Node, NodeInfo
 from rota.model.jobs.job import JobFilter
 from rota.store import migrations, schema
 from rota.store.db.database import StoreError
@@ -43,7 +43,7 @@ def test_a_database_of_the_first_format_is_migrated_with_its_nodes(tmp_path):
         node = {"name": "n1", "cpus": 2, "memory_bytes": 8, "incarnation": "a", "queue": "default"}
         old.execute("INSERT INTO queues VALUES ('default')")
         old.execute("INSERT INTO nodes VALUES ('n1', 'default', ?)", [json.dumps(node)])
-    assert World(tmp_path).store.records.nodes() == [Node("n1", Offer(2, 8, "a"))]
+    assert World(tmp_path).store.records.nodes() == [Node("n1", NodeInfo(2, 8, "a"))]
 
 
 def test_a_database_of_the_second_format_keeps_its_running_job_and_its_tokens(tmp_path):

@@ -13,9 +13,9 @@ from rota.core.scheduler import cpu_loans
 from rota.core.state.cluster import Cluster, Now
 from rota.core.step import step
 from rota.model import events, reasons
-from rota.model.cluster.nodes import WHOLE, Gpu, Grant, Offer
+from rota.model.cluster.nodes import WHOLE, Gpu, Grant, NodeInfo
 from rota.model.cluster.queues import Queue
-from rota.model.jobs.job import Request, Terms
+from rota.model.jobs.job import JobPolicy, Resources
 from rota.model.jobs.tasks import FINAL, ON_SLOT, Cause, Ending, Usage
 from rota.store.db.sqlite import Sqlite
 from rota.store.store import Store
@@ -67,11 +67,11 @@ class World:
     def join(self, name="n1", cpus=2, memory_bytes=8, held=None, incarnation="a", grant=None, gpus=()):
         known = self.cluster.nodes.get(name)
         held = (known.slots if known else ()) if held is None else held
-        cards = tuple(Gpu(f"card{index}", memory_bytes=size) for index, size in enumerate(gpus))
+        gpu_devices = tuple(Gpu(f"card{index}", memory_bytes=size) for index, size in enumerate(gpus))
         membership.join(
             self.cluster,
             name,
-            Offer(cpus, memory_bytes, incarnation, gpus=cards),
+            NodeInfo(cpus, memory_bytes, incarnation, gpus=gpu_devices),
             grant or Grant(),
             set(held),
             self.now,
@@ -97,15 +97,15 @@ class World:
         parent=None,
         **options,
     ):
-        terms = Terms(Request(cpus, memory_bytes, gpus, time_s, gpu_mem), **options)
-        admission.check_open(self.cluster, owner, terms.queue)
-        terms = admission.complete(self.cluster, owner, terms)
-        admission.check_possible(self.cluster, owner, terms)
+        policy = JobPolicy(Resources(cpus, memory_bytes, gpus, time_s, gpu_mem), **options)
+        admission.check_open(self.cluster, owner, policy.queue)
+        policy = admission.complete(self.cluster, owner, policy)
+        admission.check_possible(self.cluster, owner, policy)
         finished, above = (
-            self.finished(terms.after),
+            self.finished(policy.after),
             cpu_loans.ancestors(self.cluster, parent) if parent else (),
         )
-        job = lifecycle.submit(self.cluster, "job", owner, terms, total, finished, self.now, above)
+        job = lifecycle.submit(self.cluster, "job", owner, policy, total, finished, self.now, above)
         self.step()
         return job.record.id
 
@@ -187,17 +187,17 @@ class World:
 
     def _check_state(self):
         for node in self.cluster.nodes.values():
-            taken = [slot.record.allotment for slot in node.slots.values()]
+            taken = [slot.record.allocation for slot in node.slots.values()]
             cpus = [set(slot.record.cpus) for slot in node.slots.values()]
             assert node.taken.cpus == len(set().union(*cpus)) <= node.record.cpus, "a lent CPU counts once"
             booked = sum(each.memory_bytes for each in taken)
             assert node.taken.memory_bytes - node.unbooked_bytes == booked <= node.record.memory_bytes
-            used = sum(max(s.record.allotment.memory_bytes, s.used_bytes or 0) for s in node.slots.values())
+            used = sum(max(s.record.allocation.memory_bytes, s.used_bytes or 0) for s in node.slots.values())
             assert node.taken.memory_bytes == sum(s.counted.memory_bytes for s in node.slots.values()) >= used
             for alone in (own for own, each in zip(cpus, taken, strict=True) if each.exclusive):
                 assert all(own <= alone for own in cpus), "only lenders and borrowers share a whole node"
-            for gpu in node.record.offer.gpus:
-                assert sum(each.card_parts for each in taken if gpu.id in each.cards) <= WHOLE
+            for gpu in node.record.info.gpus:
+                assert sum(each.gpu_shares for each in taken if gpu.id in each.gpu_devices) <= WHOLE
         assert {user.name: user for user in self.store.records.users()} == {
             name: user.record for name, user in self.cluster.users.items()
         }
@@ -213,10 +213,12 @@ class World:
             sent = [(t, s.slot, s.batch) for span, s in runs if s.phase in ON_SLOT for t in span]
             assert sorted(held) == sent, "a task is on at most one slot"
             assert all(self.final_results[key, t] == 1 for span, s in runs if s.phase in FINAL for t in span)
-            assert record.tasks.running <= (record.terms.max_running or record.tasks.total)
-            assert record.terms.rerun or len(held) == len(job.busy), "what may not be rerun is not sent ahead"
+            assert record.tasks.running <= (record.policy.max_running or record.tasks.total)
+            assert record.policy.rerun or len(held) == len(job.busy), (
+                "what may not be rerun is not sent ahead"
+            )
             on_nodes = Counter(slot.record.node for slot in job.slots.values())
-            assert max(on_nodes.values(), default=0) <= (record.terms.where.per_host or len(job.slots))
+            assert max(on_nodes.values(), default=0) <= (record.policy.constraints.per_host or len(job.slots))
             assert not (record.waits_for and held), "nothing starts before its dependencies"
             assert not record.tasks.waiting or self.reason(key), "every waiting job has a reason"
             if self.reason(key) == reasons.Vacating():
@@ -237,18 +239,22 @@ class World:
 
     def _check_grant(self, record):
         slot = self.cluster.slots[record.id]
-        terms, user, allotment = slot.job.record.terms, slot.job.user, record.allotment
-        assert slot.node.record.queue == terms.queue and not slot.node.busy_gpus & set(allotment.cards)
+        policy, user, allocation = slot.job.record.policy, slot.job.user, record.allocation
+        assert slot.node.record.queue == policy.queue and not slot.node.busy_gpus & set(
+            allocation.gpu_devices
+        )
         assert slot.node.taken.memory_bytes <= slot.node.record.memory_bytes, "use counts as a booking does"
-        assert allotment.gpu_parts >= int((terms.request.gpus or 0) * WHOLE)
+        assert allocation.gpu_parts >= int((policy.request.gpus or 0) * WHOLE)
         own = [other for other in self.cluster.slots.values() if other.job.user is user]
         own = [other for other in own if other.record.id <= record.id]
         if lenders := [other for other in own if other.lends_to(slot.job)]:
             own = [other for other in own if other.batches]
         lendable = {cpu for other in lenders for cpu in other.record.cpus}
-        if lenders and allotment.cpus > 1:
+        if lenders and allocation.cpus > 1:
             lendable |= {cpu for other in own if other.awaits for cpu in other.record.cpus}
-        assert set(allotment.borrowed) <= lendable, "only its own lenders lend, or for a wide job its owner's"
+        assert set(allocation.borrowed) <= lendable, (
+            "only its own lenders lend, or for a wide job its owner's"
+        )
         # For such a job, tasks that wait count for their GPUs alone.
         working = {other.record.id for other in own if not (lenders and other.awaits)}
         own = [other.record for other in own]
@@ -260,7 +266,7 @@ class World:
             newest = {cpu: s.id for s in sorted(held, key=lambda s: s.id) for cpu in s.cpus}
             cpus = [cpu for cpu, holder in newest.items() if holder in working]
             assert limits.max_cpus is None or len(cpus) <= limits.max_cpus
-            if allotment.cards and limits.max_gpus is not None:
-                assert sum(s.allotment.gpu_parts for s in held) <= limits.max_gpus * WHOLE
+            if allocation.gpu_devices and limits.max_gpus is not None:
+                assert sum(s.allocation.gpu_parts for s in held) <= limits.max_gpus * WHOLE
             if limits.max_jobs is not None and not self._had_slots.get(record.job):
                 assert len({s.job for s in held if s.id in working}) <= limits.max_jobs

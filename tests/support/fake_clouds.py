@@ -15,10 +15,10 @@ from rota.core.jobs import attempts
 from rota.core.nodes import membership
 from rota.core.state.cluster import Now
 from rota.core.step import step
-from rota.model.cluster.clouds import Shape, Wish
-from rota.model.cluster.nodes import Offer
+from rota.model.cluster.clouds import CloudOptions, Shape
+from rota.model.cluster.nodes import NodeInfo
 from rota.model.cluster.pools import Phase, Sighting, Stage
-from rota.model.jobs.job import Where
+from rota.model.jobs.job import Constraints
 from rota.model.jobs.tasks import Usage
 from rota.pools import kinds
 
@@ -72,9 +72,11 @@ class Sky(World):
         self.step()
         return self.cluster.pools[name]
 
-    def job_of(self, owner, tasks=1, task_s=100, *, image=None, wish=None, labels=(), **options):
-        wish = Wish(**({"images": (("", image),)} if image else {}) | (wish or {}))
-        key = self.submit(tasks, owner=owner, where=Where(labels=labels, wish=wish), **options)
+    def job_of(self, owner, tasks=1, task_s=100, *, image=None, cloud_options=None, labels=(), **options):
+        cloud_options = CloudOptions(**({"images": (("", image),)} if image else {}) | (cloud_options or {}))
+        key = self.submit(
+            tasks, owner=owner, constraints=Constraints(labels=labels, cloud_options=cloud_options), **options
+        )
         self.task_s[key] = task_s
         return key
 
@@ -167,7 +169,7 @@ class Sky(World):
 
     def _join(self, pool, machine, node):
         spec, kind = pool.record.spec, machine.shape.type
-        offer = Offer(kind.cpus, instance_types.usable_bytes(spec, kind), "a", labels={"arch": kind.arch})
+        offer = NodeInfo(kind.cpus, instance_types.usable_bytes(spec, kind), "a", labels={"arch": kind.arch})
         grant = pools.grant(self.cluster, spec, machine.id, machine.user)
         membership.join(self.cluster, machine.name, offer, grant, set(node.slots if node else ()), self.now)
         machines.joined(self.cluster, self.cluster.nodes[machine.name], self.now)

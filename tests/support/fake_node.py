@@ -108,7 +108,7 @@ class Host:
     """A subclass has `now`, `play` and `send`, and calls `advance` at each runner's deadline."""
 
     def __init__(self, name, offer):
-        self.name, self.offer, self.runners = name, offer, {}
+        self.name, self.info, self.runners = name, offer, {}
         self.state = state.AgentState(name, offer, [])
 
     def perform(self, instructions):

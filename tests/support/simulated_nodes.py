@@ -18,7 +18,7 @@ import uvloop
 from msgspec.structs import replace
 
 from rota.agent.link import Link
-from rota.model.cluster.nodes import Gpu, Offer, Status
+from rota.model.cluster.nodes import Gpu, NodeInfo, Status
 from rota.model.files.sites import Site
 from rota.model.jobs.tasks import Cause, Ending
 from rota.net import http
@@ -43,9 +43,9 @@ class Node(Host):
     now = staticmethod(time.time)
 
     def __init__(self, name, cpus, gpus):
-        cards = tuple(Gpu(f"GPU-{name}-{number}", "NVIDIA A100", 80 << 30) for number in range(gpus))
+        gpu_devices = tuple(Gpu(f"GPU-{name}-{number}", "NVIDIA A100", 80 << 30) for number in range(gpus))
         super().__init__(
-            name, Offer(cpus, cpus << 32, "first", "cgroup", Site(name), gpus=cards, isolates=True)
+            name, NodeInfo(cpus, cpus << 32, "first", "cgroup", Site(name), gpus=gpu_devices, isolates=True)
         )
         self._timers = {}
 
@@ -56,7 +56,7 @@ class Node(Host):
         return {}
 
     def play(self, runner, task):
-        env, chance = runner.opened.work.env_overrides, random
+        env, chance = runner.opened.spec.env_overrides, random
         seconds = float(env.get("TASK_S", 0)) * chance.uniform(0.6, 1.4)
         if "FAILING" not in env:
             return Play(seconds)
@@ -82,8 +82,10 @@ class Node(Host):
         keeping = asyncio.create_task(link.keep())
         await asyncio.sleep(random.uniform(0, 5))
         while not keeping.done():
-            link.pulse(
-                slots.Pulse(Status(random.uniform(0, 0.4), self.offer.memory_bytes, 900 << 30), time.time())
+            link.heartbeat(
+                slots.Heartbeat(
+                    Status(random.uniform(0, 0.4), self.info.memory_bytes, 900 << 30), time.time()
+                )
             )
             await asyncio.sleep(5)
         await keeping

@@ -305,7 +305,7 @@ def test_a_pool_that_goes_on_starting_the_previous_release_says_so(fresh):
 
 
 @pytest.fixture
-def farm(fresh, lab):
+def ssh_hosts(fresh, lab):
     fresh.cwd = fresh.cwd / "project"
     fresh.cwd.mkdir()
     yield fresh
@@ -316,31 +316,31 @@ def farm(fresh, lab):
 _ON_A_HOST = f"echo $ROTA_TASK >> ~/ran; {gate('~/gate')}; echo $ROTA_TASK | tee $ROTA_TASK.txt"
 
 
-def test_an_ssh_pools_agent_is_upgraded_under_its_running_task(farm, lab):
-    write_pool(farm, {"kind": "ssh", "hosts": "h1", "cpus": 1}, 'lost_after = "45s"')
-    server = start_old(farm, "server")
-    job = old_submit(farm, "--array", "1-2", "--", "sh", "-c", _ON_A_HOST)
+def test_an_ssh_pools_agent_is_upgraded_under_its_running_task(ssh_hosts, lab):
+    write_pool(ssh_hosts, {"kind": "ssh", "hosts": "h1", "cpus": 1}, 'lost_after = "45s"')
+    server = start_old(ssh_hosts, "server")
+    job = old_submit(ssh_hosts, "--array", "1-2", "--", "sh", "-c", _ON_A_HOST)
     until(lambda: lines(lab.home("h1") / "ran"))
     stop(server)
-    farm.start_server()
-    until(lambda: farm.node_state("h1") == "up")
+    ssh_hosts.start_server()
+    until(lambda: ssh_hosts.node_state("h1") == "up")
     lab.on("h1", "touch gate")
-    farm.rota("wait", job)
-    assert (farm.causes(job), farm.client.output(job)) == (["success"] * 2, "1\n2\n")
+    ssh_hosts.rota("wait", job)
+    assert (ssh_hosts.causes(job), ssh_hosts.client.output(job)) == (["success"] * 2, "1\n2\n")
     assert lines(lab.home("h1") / "ran") == ["1", "2"]
 
 
-def test_hosts_that_the_previous_release_borrowed_finish_their_job(farm, lab):
-    farm.configure(lease="45s")
+def test_hosts_that_the_previous_release_borrowed_finish_their_job(ssh_hosts, lab):
+    ssh_hosts.configure(lease="45s")
     options = ["--hosts", "h1", "--per-host", "1", "--array", "1-3"]
-    run = farm.spawn("run", *options, "--", "sh", "-c", _ON_A_HOST, program=OLD, stdout=subprocess.PIPE)
+    run = ssh_hosts.spawn("run", *options, "--", "sh", "-c", _ON_A_HOST, program=OLD, stdout=subprocess.PIPE)
     until(lambda: lines(lab.home("h1") / "ran"))
-    until(lambda: farm.node_state("h1") == "up")
-    assert versions(farm)[0] == VERSION
+    until(lambda: ssh_hosts.node_state("h1") == "up")
+    assert versions(ssh_hosts)[0] == VERSION
     lab.on("h1", "touch gate")
     assert (run.communicate(timeout=120)[0], run.returncode) == ("1\n2\n3\n", 0)
-    assert [(farm.cwd / f"{n}.txt").read_text() for n in (1, 2, 3)] == ["1\n", "2\n", "3\n"]
-    assert (farm.causes(1), lines(lab.home("h1") / "ran")) == (["success"] * 3, ["1", "2", "3"])
+    assert [(ssh_hosts.cwd / f"{n}.txt").read_text() for n in (1, 2, 3)] == ["1\n", "2\n", "3\n"]
+    assert (ssh_hosts.causes(1), lines(lab.home("h1") / "ran")) == (["success"] * 3, ["1", "2", "3"])
 
 
 def test_a_spare_runner_from_before_the_files_were_replaced_is_not_used(fresh, installation):

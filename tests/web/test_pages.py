@@ -85,7 +85,7 @@ def test_output_comes_as_it_is_written_and_the_keyboard_is_enough(cluster, visit
     assert cluster.client.wait(job).state == "cancelled"
 
 
-def test_the_picture_of_a_million_tasks_opens_down_to_one(cluster, visit):
+def test_the_task_grid_of_a_million_tasks_opens_down_to_one(cluster, visit):
     job = cluster.shell("true", array="1-1000000", hold=True)
     cluster.client.cancel(f"{job}.2")
     page = visit(cluster.client, f"#/jobs/{job}")

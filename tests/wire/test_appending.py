@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from rota.host.files import archives
-from rota.host.files.file_versions import Manner, Versions
+from rota.host.files.file_versions import Versions, WriteMode
 from rota.host.files.landing import Target
 from rota.model.files.deliveries import Fetched
 from rota.model.files.snapshots import Edit, with_appends_joined
@@ -16,14 +16,14 @@ from rota.model.files.snapshots import Edit, with_appends_joined
 class Copy:
     """One file of one task or worker."""
 
-    def __init__(self, tmp_path, name="all.csv", start=None, manner=Manner.CHECKING_AND_APPENDING):
+    def __init__(self, tmp_path, name="all.csv", start=None, write_mode=WriteMode.CHECKING_AND_APPENDING):
         self.blobs = tmp_path / "blobs"
         self.blobs.mkdir(exist_ok=True)
-        self.name, self.manner, self.former = name, manner, None
+        self.name, self.write_mode, self.former = name, write_mode, None
         self.path = tmp_path / os.urandom(4).hex()
         self.versions = Versions(self.blobs, is_live=True)
         if start is not None:
-            self.manner = Manner.UNKNOWN
+            self.write_mode = WriteMode.UNKNOWN
             self.write(start)
 
     def write(self, data, mode="ab"):
@@ -31,7 +31,7 @@ class Copy:
             file.write(data)
         packer = archives.Packer(self.blobs, large="copy")
         entry = archives.describe(self.name, str(self.path), self.path.stat(), "")
-        self.versions.add(packer, entry, str(self.path), self.former, self.manner)
+        self.versions.add(packer, entry, str(self.path), self.former, self.write_mode)
         [self.former] = self.versions.finish(packer)
         return self.former
 
@@ -73,16 +73,16 @@ def test_a_rewrite_is_no_append(tmp_path, old, new):
 @pytest.mark.parametrize(
     ("name", "first", "manner", "times"),
     [
-        ("a.csv", b"lr,loss\n", Manner.CHECKING_AND_APPENDING, 1),
-        ("a.csv", b",loss\n", Manner.CHECKING_AND_APPENDING, 1),
-        ("a.csv", b"seed,0.5\n", Manner.CHECKING_AND_APPENDING, 1),
-        ("a.dat", b"go,on\n", Manner.CHECKING_AND_APPENDING, 1),
-        ("a.log", b"start\n", Manner.CHECKING_AND_APPENDING, 2),
-        ("a.csv", b"lr,loss\n", Manner.OPENING_TO_APPEND, 2),
+        ("a.csv", b"lr,loss\n", WriteMode.CHECKING_AND_APPENDING, 1),
+        ("a.csv", b",loss\n", WriteMode.CHECKING_AND_APPENDING, 1),
+        ("a.csv", b"seed,0.5\n", WriteMode.CHECKING_AND_APPENDING, 1),
+        ("a.dat", b"go,on\n", WriteMode.CHECKING_AND_APPENDING, 1),
+        ("a.log", b"start\n", WriteMode.CHECKING_AND_APPENDING, 2),
+        ("a.csv", b"lr,loss\n", WriteMode.OPENING_TO_APPEND, 2),
     ],
 )
-def test_only_the_header_of_a_table_lands_once(tmp_path, home, name, first, manner, times):
-    entries = [Copy(tmp_path, name, manner=manner).write(first + row) for row in (b"1,2\n", b"3,4\n")]
+def test_only_the_header_of_a_table_lands_once(tmp_path, home, name, first, write_mode, times):
+    entries = [Copy(tmp_path, name, write_mode=write_mode).write(first + row) for row in (b"1,2\n", b"3,4\n")]
     outcome, _ = land(home, entries)
     assert any("for a header" in note for note in outcome.notes()) == (times == 1)
     assert (home / name).read_bytes() == first + b"1,2\n" + first * (times - 1) + b"3,4\n"
@@ -148,7 +148,7 @@ def test_a_snapshot_that_has_some_of_the_appends_gets_only_the_rest(tmp_path):
 
 
 def test_workers_that_keep_writing_one_name_leave_one_copy_each(tmp_path, home):
-    workers, entries = [Copy(tmp_path, "status", manner=Manner.UNKNOWN) for _ in range(3)], []
+    workers, entries = [Copy(tmp_path, "status", write_mode=WriteMode.UNKNOWN) for _ in range(3)], []
     for turn in range(30):
         was = (worker := workers[turn % 3]).former and worker.former.stamp
         entries.append(replace(worker.write(b"%d" % turn + b"." * turn, "wb"), was=was))
@@ -158,7 +158,7 @@ def test_workers_that_keep_writing_one_name_leave_one_copy_each(tmp_path, home):
 
 
 def test_a_file_that_is_emptied_in_place_can_get_its_former_content_again(tmp_path, home):
-    copy, entries = Copy(tmp_path, "status", manner=Manner.REWRITING), []
+    copy, entries = Copy(tmp_path, "status", write_mode=WriteMode.REWRITING), []
     for text in (b"running", b"", b"running"):
         was = copy.former and copy.former.stamp
         entries.append(replace(copy.write(text, "wb"), was=was, edit=Edit.IN_PLACE))

@@ -12,16 +12,16 @@ import msgspec
 
 from rota.agent import state
 from rota.agent.hardware import memory_watch
-from rota.agent.hardware.gpus import Cards
+from rota.agent.hardware.gpus import NodeGpus
 from rota.agent.hardware.health import Health
-from rota.agent.node_requests import Errands
+from rota.agent.node_requests import NodeRequests
 from rota.agent.slots import cleanup, report_checks, workspace
 from rota.agent.slots.held_slot import SUPPLIED, HeldSlot
 from rota.agent.slots.runners import Runner
 from rota.agent.threads import patiently
 from rota.agent.transfers import Transfers
 from rota.errors import PASSING, RefusedError
-from rota.model.cluster.nodes import Offer
+from rota.model.cluster.nodes import NodeInfo
 from rota.model.jobs.environment import SLOT_MARKER
 from rota.model.jobs.tasks import Cause
 from rota.model.version import PROTOCOL, describe, understands
@@ -37,25 +37,25 @@ class Agent:
     def __init__(
         self,
         name: str,
-        offer: Offer,
+        info: NodeInfo,
         space: workspace.Workspace,
         transfers: Transfers,
-        cards: Cards,
-        errands: Errands,
+        gpu_devices: NodeGpus,
+        node_requests: NodeRequests,
     ) -> None:
         self.send: Callable[[slots.FromAgent], None] = lambda message: None
-        self._space, self._transfers, self.cards = space, transfers, cards
-        self.errands = errands
+        self._space, self._transfers, self.gpu_devices = space, transfers, gpu_devices
+        self.node_requests = node_requests
         self._slots: dict[int, HeldSlot] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._spares: dict[bool, Runner] = {}  # by whether it is to become a user
         self._leaving = False
-        self._memory, self._watches_memory = memory_watch.MemoryWatch(offer.memory_bytes), False
+        self._memory, self._watches_memory = memory_watch.MemoryWatch(info.memory_bytes), False
         self._health = Health(space.fault)
         self._has_let_go = False  # of blobs, since the last check
         for directory in space.directories():
             self._adopt(Runner(directory))
-        self.state = state.AgentState(name, offer, list(self._slots))
+        self.state = state.AgentState(name, info, list(self._slots))
         self._watch_memory()
         self._start_spare(for_user=False)
 
@@ -65,11 +65,11 @@ class Agent:
 
     async def busy_gpus(self) -> tuple[str, ...]:
         """Those that programs outside rota use."""
-        if not self.cards.watched:
+        if not self.gpu_devices.watched:
             return ()
         held = self._held_gpus()
         markers = {slot.runner.directory.path.name for slot in self._slots.values()}
-        busy = await asyncio.to_thread(self.cards.busy, held, markers)
+        busy = await asyncio.to_thread(self.gpu_devices.busy, held, markers)
         return tuple(gpu for gpu in busy if gpu in held or gpu not in self._held_gpus())  # granted meanwhile
 
     async def check_health(self) -> str | None:
@@ -248,7 +248,7 @@ class Agent:
         await self._discard(slot.runner, slot.place, slot.cleared.is_set())
         if slot.has_blamed_node:
             self._sweep_blobs(keep_unused=False)
-            await self._health.review_alarm(slot.place.job)
+            await self._health.review_warning_signal(slot.place.job)
 
     async def _discard(self, runner: Runner, place: Place | None, cleared: bool = False) -> None:
         if not cleared:
@@ -321,7 +321,7 @@ class Agent:
 
         assert slot.opened
         marker, link = slot.place.env[SLOT_MARKER], slot.runner.directory.environment
-        environments.provide(self._space.environments, slot.opened.work, marker, link)
+        environments.provide(self._space.environments, slot.opened.spec, marker, link)
 
     def _read(self, key: int, offset: int) -> None:
         slot = self._slots.get(key)

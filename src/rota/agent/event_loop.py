@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from rota.agent.agent import Agent
 from rota.agent.hardware import detection
-from rota.agent.hardware.gpus import Cards
+from rota.agent.hardware.gpus import NodeGpus
 from rota.agent.link import Link
-from rota.agent.node_requests import Errands
+from rota.agent.node_requests import NodeRequests
 from rota.agent.options import Options, Setup
 from rota.agent.slots.runners import Runner
 from rota.agent.slots.workspace import Workspace
@@ -24,7 +24,7 @@ from rota.agent.transfers import Transfers
 from rota.errors import DeniedError, RotaError, UsageError
 from rota.host import locks, personal_server, restrictions
 from rota.host.home import Home, own_site
-from rota.model.cluster.nodes import Offer, Tolerance
+from rota.model.cluster.nodes import NodeInfo, Tolerance
 from rota.model.files.sites import site_of
 from rota.model.input_limits import MAX_CPUS, check_number
 from rota.runner.removal import remove_tree
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _ORPHANED_S = 60  # how long a personal agent with nothing to run waits for a server
-_PULSE_S, _WATCHFUL_PULSE_S, _SWEEP_S = 5, 1, 600
+_HEARTBEAT_S, _WATCHFUL_HEARTBEAT_S, _SWEEP_S = 5, 1, 600
 _RESTART_S, _LATEST_RESTART_S = 3, 300
 
 
@@ -50,9 +50,9 @@ def offered_cpus(options: Options) -> int:
 
 def serve(setup: Setup, lock: locks.Lock) -> None:
     Runner.descriptors = restrictions.limit_descriptors()
-    options, space, cards = setup.options, Workspace(setup), Cards(setup.options)
+    options, space, gpu_devices = setup.options, Workspace(setup), NodeGpus(setup.options)
     Runner.cgroup = space.cgroups.for_runners
-    offer = Offer(
+    info = NodeInfo(
         cpus=offered_cpus(options),
         memory_bytes=options.memory_bytes or detection.memory_bytes(),
         incarnation=space.incarnation(),
@@ -62,21 +62,25 @@ def serve(setup: Setup, lock: locks.Lock) -> None:
         tolerance=options.tolerance,
         max_transfer_bytes=options.max_transfer_bytes,
         keeps_files=options.keeps_files,
-        gpus=cards.offered,
+        gpus=gpu_devices.offered,
         isolates=setup.isolates,
         addresses=detection.addresses(),
         platform=detection.platform(),
-        runs_errands=True,
+        runs_node_requests=True,
     )
     try:
         # Not uvloop.run, which would wait for a transfer's thread to time out on a dead link.
-        uvloop.new_event_loop().run_until_complete(_serve(setup, offer, space, cards, lock))
+        uvloop.new_event_loop().run_until_complete(_serve(setup, info, space, gpu_devices, lock))
     finally:
         lock.mark_ended("exit")
 
 
-async def _serve(setup: Setup, offer: Offer, space: Workspace, cards: Cards, lock: locks.Lock) -> None:
-    agent = Agent(setup.name, offer, space, Transfers(setup.address, setup.home), cards, Errands(setup))
+async def _serve(
+    setup: Setup, info: NodeInfo, space: Workspace, gpu_devices: NodeGpus, lock: locks.Lock
+) -> None:
+    agent = Agent(
+        setup.name, info, space, Transfers(setup.address, setup.home), gpu_devices, NodeRequests(setup)
+    )
     link, signalled = Link(setup.address, agent), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
@@ -84,7 +88,10 @@ async def _serve(setup: Setup, offer: Offer, space: Workspace, cards: Cards, loc
         asyncio.create_task(link.keep()),
         asyncio.create_task(_watch(setup, agent, link, space, lock)),
     )
-    others = [asyncio.create_task(signalled.wait()), asyncio.create_task(_pulse(setup, agent, link, space))]
+    others = [
+        asyncio.create_task(signalled.wait()),
+        asyncio.create_task(_heartbeat(setup, agent, link, space)),
+    ]
     is_private = setup.personal and setup.options.cpus  # its client sees to its server
     if setup.home and not is_private:
         others.append(asyncio.create_task(_keep_server(setup.home, link)))
@@ -98,7 +105,7 @@ async def _serve(setup: Setup, offer: Offer, space: Workspace, cards: Cards, loc
     is_removed = not lock.keep(space.runners) and lock.has_lost(space.runners)
     await agent.leave(close=told is not None, kill=for_good or is_removed)
     if for_good or is_removed:
-        space.commons.remove()
+        space.user_directories.remove()
     if for_good and not setup.home:
         log.info("this node has left the cluster")
         remove_tree(setup.root)
@@ -142,16 +149,16 @@ async def _keep_server(home: Home, link: Link) -> None:
             pause_s, started_at = min(2 * pause_s, _LATEST_RESTART_S), time.monotonic()
 
 
-async def _pulse(setup: Setup, agent: Agent, link: Link, space: Workspace) -> None:
+async def _heartbeat(setup: Setup, agent: Agent, link: Link, space: Workspace) -> None:
     await asyncio.sleep(1 if setup.home else 0)  # a personal cluster's first task needs the CPU more
     gauge = await patiently(_new_gauge, space.scratch())
     await asyncio.sleep(0.5)
-    pause_s = _PULSE_S if setup.options.tolerance == Tolerance() else _WATCHFUL_PULSE_S
+    pause_s = _HEARTBEAT_S if setup.options.tolerance == Tolerance() else _WATCHFUL_HEARTBEAT_S
     while True:
         status = replace(await patiently(gauge.read), busy_gpus=await agent.busy_gpus())
         status = replace(status, trouble=await agent.check_health())
-        link.pulse(slots.Pulse(status, time.time()))
-        await _pause(agent, _WATCHFUL_PULSE_S if status.trouble else pause_s, status.busy_gpus)
+        link.heartbeat(slots.Heartbeat(status, time.time()))
+        await _pause(agent, _WATCHFUL_HEARTBEAT_S if status.trouble else pause_s, status.busy_gpus)
 
 
 def _new_gauge(scratch: str) -> "Gauge":
@@ -162,7 +169,7 @@ def _new_gauge(scratch: str) -> "Gauge":
 
 async def _pause(agent: Agent, pause_s: int, busy_gpus: tuple[str, ...]) -> None:
     """Ends early when a card is taken or comes free, of which NVML gives no notice."""
-    step_s = _WATCHFUL_PULSE_S if agent.cards.watched else pause_s
+    step_s = _WATCHFUL_HEARTBEAT_S if agent.gpu_devices.watched else pause_s
     for _ in range(pause_s // step_s):
         await asyncio.sleep(step_s)
         if await agent.busy_gpus() != busy_gpus:

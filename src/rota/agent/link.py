@@ -18,7 +18,7 @@ from rota.net import connecting, http
 from rota.wire import addresses, slots
 from rota.wire.api import PREFIX, Problem
 from rota.wire.consoles import BLOCK_BYTES
-from rota.wire.node_requests import Errand
+from rota.wire.node_requests import NodeRequest
 
 log = logging.getLogger(__name__)
 _TOGETHER_BYTES = 1 << 20
@@ -33,12 +33,12 @@ class Link:
         self.has_joined = False
         self._address, self._agent = address, agent
         self._relays: set[asyncio.Task[None]] = set()
-        self._pulse: slots.Pulse | None = None
+        self._heartbeat: slots.Heartbeat | None = None
 
-    def pulse(self, pulse: slots.Pulse) -> None:
-        self._pulse = pulse
+    def heartbeat(self, heartbeat: slots.Heartbeat) -> None:
+        self._heartbeat = heartbeat
         if self.lost_since is None:
-            self._agent.send(pulse)
+            self._agent.send(heartbeat)
 
     async def keep(self) -> slots.Exit:
         """Returns when the server says to exit, and raises if it refuses this node."""
@@ -112,24 +112,28 @@ class Link:
                         self._relays.add(relay := asyncio.create_task(self._relay(message)))
                         relay.add_done_callback(self._relays.discard)
                         continue
-                    if isinstance(message, Errand):
-                        doing.add(errand := asyncio.create_task(self._run_errand(message, outbox)))
-                        errand.add_done_callback(doing.discard)
+                    if isinstance(message, NodeRequest):
+                        doing.add(
+                            node_request := asyncio.create_task(self._run_node_request(message, outbox))
+                        )
+                        node_request.add_done_callback(doing.discard)
                         continue
                     if isinstance(message, slots.Welcome):
                         log.info("node=%s joined the cluster at %s", agent.state.name, self._address)
                         self.lost_since, self.has_joined = None, True
-                        if self._pulse:  # a server that has restarted knows nothing of this host's load
-                            status = replace(self._pulse.status, busy_gpus=busy_gpus)
-                            agent.send(replace(self._pulse, status=status))
+                        if self._heartbeat:  # a server that has restarted knows nothing of this host's load
+                            status = replace(self._heartbeat.status, busy_gpus=busy_gpus)
+                            agent.send(replace(self._heartbeat, status=status))
                     agent.perform(agent.state.received(message))
         finally:
             agent.state.disconnected()
             for task in (speaking, *doing):  # the server gives errands up with the link
                 task.cancel()
 
-    async def _run_errand(self, errand: Errand, outbox: asyncio.Queue[slots.FromAgent]) -> None:
-        outbox.put_nowait(await self._agent.errands.run(errand))
+    async def _run_node_request(
+        self, node_request: NodeRequest, outbox: asyncio.Queue[slots.FromAgent]
+    ) -> None:
+        outbox.put_nowait(await self._agent.node_requests.run(node_request))
 
     async def _relay(self, asked: slots.Connect) -> None:
         """If this fails, the client tries again."""
@@ -168,7 +172,7 @@ async def _speak(connection: ClientConnection, outbox: asyncio.Queue[slots.FromA
             messages, size_bytes = list[slots.FromAgent](), 0
             while not messages or (not outbox.empty() and size_bytes < _TOGETHER_BYTES):
                 message = await outbox.get()
-                if isinstance(message, slots.Reports | slots.Pulse):
+                if isinstance(message, slots.Reports | slots.Heartbeat):
                     message = replace(message, clock=time.time())
                 size_bytes += 100 + (
                     message.end - message.offset if isinstance(message, slots.Reports) else 0

@@ -11,39 +11,39 @@ from rota.agent.options import Setup
 from rota.agent.slots import accounts
 from rota.errors import RefusedError
 from rota.host.launch import bare_environment, python_command
-from rota.wire.node_requests import Errand, ErrandDone, ErrandOrders, Look
+from rota.wire.node_requests import Look, NodeRequest, NodeRequestDone, NodeRequestOrders
 
 _LOOK_S = 30  # enough for an automount; a dead mount never answers
 _AT_ONCE = 4
 
 
-class Errands:
+class NodeRequests:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         # Apart, so that a long delivery keeps no job waiting for a look.
         self._looks, self._transfers = asyncio.Semaphore(_AT_ONCE), asyncio.Semaphore(_AT_ONCE)
 
-    async def run(self, errand: Errand) -> ErrandDone:
-        is_look = isinstance(errand.task, Look)
+    async def run(self, node_request: NodeRequest) -> NodeRequestDone:
+        is_look = isinstance(node_request.task, Look)
         try:
             async with (
                 self._looks if is_look else self._transfers,
                 asyncio.timeout(_LOOK_S if is_look else None),
             ):
-                return await self._in_a_process(errand)
+                return await self._in_a_process(node_request)
         except RefusedError as error:
-            return ErrandDone(errand.id, f"the node {error.message}")
+            return NodeRequestDone(node_request.id, f"the node {error.message}")
         except TimeoutError:
-            return ErrandDone(errand.id, "the directory does not answer")
+            return NodeRequestDone(node_request.id, "the directory does not answer")
         except (OSError, msgspec.DecodeError) as error:
-            return ErrandDone(errand.id, str(error))
+            return NodeRequestDone(node_request.id, str(error))
 
-    async def _in_a_process(self, errand: Errand) -> ErrandDone:
+    async def _in_a_process(self, node_request: NodeRequest) -> NodeRequestDone:
         setup = self._setup
-        user = accounts.choose(errand, setup.options.allowed_accounts) if setup.isolates else None
-        orders = ErrandOrders(
-            errand,
-            msgspec.structs.replace(setup.address, secret=errand.secret),
+        user = accounts.choose(node_request, setup.options.allowed_accounts) if setup.isolates else None
+        orders = NodeRequestOrders(
+            node_request,
+            msgspec.structs.replace(setup.address, secret=node_request.secret),
             str(setup.home.path) if setup.home else None,
             (user.pw_uid, user.pw_gid, accounts.groups_of(user)) if user else None,
             user.pw_dir if user else os.path.expanduser("~"),
@@ -64,5 +64,9 @@ class Errands:
                 process.kill()
         if process.returncode:
             said = complaint.decode(errors="replace").strip().rpartition("\n")[2]
-            return ErrandDone(errand.id, said or f"its process ended with status {process.returncode}")
-        return msgspec.structs.replace(msgspec.msgpack.decode(answer, type=ErrandDone), id=errand.id)
+            return NodeRequestDone(
+                node_request.id, said or f"its process ended with status {process.returncode}"
+            )
+        return msgspec.structs.replace(
+            msgspec.msgpack.decode(answer, type=NodeRequestDone), id=node_request.id
+        )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from rota.model.cluster.nodes import Offer
+from rota.model.cluster.nodes import NodeInfo
 from rota.model.version import UNSTATED_PROTOCOL
 from rota.wire import slots
 
@@ -59,8 +59,8 @@ class _Held:
 
 
 class AgentState:
-    def __init__(self, name: str, offer: Offer, adopted: list[int]) -> None:
-        self.name, self._offer = name, offer
+    def __init__(self, name: str, info: NodeInfo, adopted: list[int]) -> None:
+        self.name, self._info = name, info
         self._held = {slot: _Held() for slot in adopted}
         self._welcomed = self._server_counts_memory = False
         self._used_bytes: dict[int, int] = {}
@@ -70,7 +70,7 @@ class AgentState:
         self, busy_gpus: tuple[str, ...] = (), runners: dict[int, slots.HeldRunner] | None = None
     ) -> list[Instruction]:
         used = self._told_bytes = self._used_bytes
-        return [Send(slots.Hello(self.name, self._offer, list(self._held), busy_gpus, runners or {}, used))]
+        return [Send(slots.Hello(self.name, self._info, list(self._held), busy_gpus, runners or {}, used))]
 
     def memory_measured(self, used_bytes: dict[int, int]) -> list[Instruction]:
         self._used_bytes = used_bytes

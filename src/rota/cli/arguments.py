@@ -47,7 +47,7 @@ def check_names(client: Client, filters: dict[str, Any]) -> None:
             raise NotFoundError(f"there is no {kind} {filters[kind]}", f"`rota {kind}s` lists them")
 
 
-proxy_options = stacked(
+credential_options = stacked(
     click.option(
         "--credential",
         type=click.Path(readable=False),
@@ -59,7 +59,7 @@ proxy_options = stacked(
         "--credential-lifetime", metavar="DURATION", help="How long it lasts, if the file does not say."
     ),
 )
-wish_options = stacked(
+cloud_keywords = stacked(
     click.option(
         "--image", multiple=True, metavar="[CLOUD=]ID", help="Run on a cloud machine with this image."
     ),

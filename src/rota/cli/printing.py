@@ -7,8 +7,8 @@ import click
 import msgspec
 
 from rota.errors import RotaError
-from rota.model.cluster.clouds import Wish
-from rota.model.jobs.job import Counts, Request
+from rota.model.cluster.clouds import CloudOptions
+from rota.model.jobs.job import Counts, Resources
 from rota.model.reasons import describe_gpus
 from rota.model.text import plain
 from rota.model.units import counted, format_duration, format_size
@@ -62,7 +62,7 @@ def size(size_bytes: int | None) -> str | None:
     return None if size_bytes is None else format_size(size_bytes)
 
 
-def describe_request(request: Request) -> str:
+def describe_request(request: Resources) -> str:
     gpus = describe_gpus(request.gpus, request.gpu_memory_bytes) if request.wants_gpus else None
     parts = [counted(request.cpus, "CPU"), size(request.memory_bytes), gpus, duration(request.time_s)]
     return ", ".join(filter(None, parts))
@@ -81,14 +81,18 @@ def failure_rows(job: JobDetail) -> list[tuple[str, str, str]]:
     return rows
 
 
-def describe_wish(wish: Wish) -> str:
-    chosen = (f"{cloud}={value}".removeprefix("=") for cloud, value in (*wish.images, *wish.instance_types))
+def describe_cloud_options(cloud_options: CloudOptions) -> str:
+    chosen = (
+        f"{cloud}={value}".removeprefix("=")
+        for cloud, value in (*cloud_options.images, *cloud_options.instance_types)
+    )
     parts = [
         *chosen,
-        wish.clouds and f"on {' or '.join(wish.clouds)}",
-        wish.network and f"in {wish.network}",
-        wish.disk_bytes and f"{size(wish.disk_bytes)} of disk",
-        wish.max_price and f"spot up to {wish.max_price:g}",
-        wish.keep_alive_s is not None and f"kept alive for {format_duration(wish.keep_alive_s)}",
+        cloud_options.clouds and f"on {' or '.join(cloud_options.clouds)}",
+        cloud_options.network and f"in {cloud_options.network}",
+        cloud_options.disk_bytes and f"{size(cloud_options.disk_bytes)} of disk",
+        cloud_options.max_price and f"spot up to {cloud_options.max_price:g}",
+        cloud_options.keep_alive_s is not None
+        and f"kept alive for {format_duration(cloud_options.keep_alive_s)}",
     ]
     return ", ".join(part for part in parts if part)

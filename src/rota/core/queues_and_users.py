@@ -32,7 +32,7 @@ def remove_queue(cluster: Cluster, name: str) -> None:
         raise RefusedError(
             f"new nodes join the queue {name}, so it stays", f"`rota queues close {name}` shuts it"
         )
-    jobs = sum(job.record.terms.queue == name for job in cluster.jobs.values())
+    jobs = sum(job.record.policy.queue == name for job in cluster.jobs.values())
     jobs = jobs or len({slot.job for slot in cluster.slots.values() if slot.record.queue == name})
     if jobs:
         raise RefusedError(

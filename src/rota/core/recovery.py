@@ -68,12 +68,12 @@ def revive(cluster: Cluster, saved: SavedJob, now: Now) -> LiveJob:
         tasks.pin(first, first := stop, node)
     job.apart = bool(saved.slots or saved.uses or tasks.pins)
     slots = {record.id: cluster.add_slot(record, None) for record in saved.slots}
-    for first, stop, standing in job.tasks.runs():
-        if standing.phase is Phase.BACKOFF:
-            attempts.back_off(cluster, job, first, stop, standing, now)
-        elif standing.phase in ON_SLOT:
-            batches = slots[standing.slot].batches
-            batches[standing.batch] = range(batches.get(standing.batch, range(first, stop)).start, stop)
+    for first, stop, task_state in job.tasks.runs():
+        if task_state.phase is Phase.BACKOFF:
+            attempts.back_off(cluster, job, first, stop, task_state, now)
+        elif task_state.phase in ON_SLOT:
+            batches = slots[task_state.slot].batches
+            batches[task_state.batch] = range(batches.get(task_state.batch, range(first, stop)).start, stop)
     for slot in slots.values():
         slot.batches = dict(sorted(slot.batches.items()))
         slot.late = slot.record.running is not None

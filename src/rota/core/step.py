@@ -21,14 +21,14 @@ def step(cluster: Cluster, now: Now) -> list[Event]:
             batching.feed_idle(cluster, job, now)
             scheduling_classes.line_up(cluster, job, now)
         if cluster.replan:
-            node_setup.keep_anchors(cluster, now)
+            node_setup.keep_setup_slots(cluster, now)
             placement.place(cluster, now)
         for job in list(cluster.touched_jobs.values()):
             batching.feed_ahead(cluster, job, now)
         touched, cluster.touched_jobs = cluster.touched_jobs, {}
         for job in touched.values():
             lifecycle.settle(cluster, job, now)
-            if job.record.terms.where.farm and job.record.state.finished:
+            if job.record.policy.constraints.ssh_hosts and job.record.state.finished:
                 _return_hosts(cluster, job, now)
         cluster.touched_jobs = {key: job for key, job in cluster.touched_jobs.items() if key in cluster.jobs}
         changed |= touched
@@ -48,8 +48,8 @@ def next_deadline(cluster: Cluster) -> float | None:
     deadlines = [*islice(cluster.warm_until.values(), 1), *cluster.silent_until.values()]
     if cluster.backoffs:
         deadlines.append(cluster.backoffs[0][0])
-    if cluster.benched:
-        deadlines += (node.bench.until for node in cluster.benched.values() if node.bench)
+    if cluster.quarantined:
+        deadlines += (node.quarantine.until for node in cluster.quarantined.values() if node.quarantine)
     if cluster.replan_at:
         deadlines.append(cluster.replan_at)
     return min(deadlines) if deadlines else None
@@ -71,8 +71,8 @@ def _expire(cluster: Cluster, now: Now) -> None:
         credential_expiry.hold_expired(cluster, now)
     if cluster.backoffs:
         attempts.end_backoffs(cluster, now)
-    if cluster.benched:
-        quarantine.end_benches(cluster, now)
+    if cluster.quarantined:
+        quarantine.end_quarantines(cluster, now)
     if cluster.warm_until:
         for slot, _ in list(takewhile(due, cluster.warm_until.items())):
             batching.release(cluster, cluster.slots[slot])

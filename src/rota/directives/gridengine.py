@@ -23,7 +23,7 @@ from rota.directives.options import (
     yes_or_no,
 )
 from rota.errors import UsageError
-from rota.model.jobs.dialects import Alarm, Dialect, Foreign, default_output
+from rota.model.jobs.dialects import BatchCompat, Dialect, WarningSignal, default_output
 from rota.model.units import MAX_SECONDS
 
 _AGAIN, _ERROR = 99, 100  # exit codes
@@ -84,7 +84,7 @@ def _hosts(text: str) -> dict[str, list[str]]:
     raise UsageError(f"{text[:40]} cannot be honoured", "name hosts like a|b, or leave them out like !a&!b")
 
 
-_RESOURCES: meaning.Resources = {
+_RESOURCES: meaning.ResourceTable = {
     **{name: (name, parse_memory) for name in sorted(MEMORY)},
     **{name: (name, _rlimit) for name in _RLIMITS},
     "mf": ("mem_free", parse_memory),
@@ -235,7 +235,7 @@ def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Mea
     )
     found.variables |= {"PE": said.get("pe")} if "pe" in said else {}
     stdout, stderr = (default_output(Dialect.GRID_ENGINE, letter, bool(numbers)) for letter in "oe")
-    found.foreign = Foreign(
+    found.batch_compat = BatchCompat(
         Dialect.GRID_ENGINE,
         name,
         os.getcwd(),
@@ -248,7 +248,7 @@ def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Mea
         stderr=said.get("stderr", stderr),
         joined=said.get("joined", False),
         append=True,
-        alarm=Alarm("SIGUSR1", time_s - soft_s) if soft_s and soft_s < time_s else None,
+        warning_signal=WarningSignal("SIGUSR1", time_s - soft_s) if soft_s and soft_s < time_s else None,
         stop_signal="SIGUSR2" if "notify" in said else "SIGKILL",
         limits_memory=bool(limits) or not wanted,
         account=said.get("account"),

@@ -12,8 +12,8 @@ from typing import Any
 from rota.directives.options import IDLE, Said, listed, located
 from rota.errors import UsageError
 from rota.model.jobs.arrays import Numbering
-from rota.model.jobs.dialects import Foreign
-from rota.model.jobs.job import Request
+from rota.model.jobs.dialects import BatchCompat
+from rota.model.jobs.job import Resources
 from rota.model.jobs.submissions import JOB_ID, check_request
 
 NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
@@ -21,14 +21,14 @@ NO_TIMES = "rota starts a job as soon as it can; --hold keeps it back until `rot
 NO_TASK_DEPENDENCIES = "a job can wait only for the whole of another to end"
 
 # The key that each sets, and its parser. One with no key gives a dict.
-Resources = Mapping[str, tuple[str, Callable[[str], Any]]]
+ResourceTable = Mapping[str, tuple[str, Callable[[str], Any]]]
 
 
 @dataclass
 class Meaning:
     options: dict[str, Any] = field(default_factory=dict)  # as `Client.submit` takes them
     places: dict[str, str] = field(default_factory=dict)  # where each of those was asked for
-    foreign: Foreign | None = None
+    batch_compat: BatchCompat | None = None
     variables: dict[str, str] = field(default_factory=dict)
     overrides: dict[str, str] = field(default_factory=dict)  # variables that win over the node's own
     nodes: int = 1
@@ -59,7 +59,7 @@ class Meaning:
         amounts = {"memory_bytes": memory_bytes, "time_s": time_s}
         self.unlimited = [name for name, amount in amounts.items() if amount == 0]
         try:
-            check_request(Request(cpus, memory_bytes or None))
+            check_request(Resources(cpus, memory_bytes or None))
         except UsageError as error:
             place = next(filter(self.said.__contains__, keys), "")
             raise self.said.error(place, error.message, error.hint) from None
@@ -94,7 +94,7 @@ def directory(text: str) -> str:
     return path
 
 
-def resources(text: str, known: Resources, idle: Collection[str], *, alone: str) -> dict[str, Any]:
+def resources(text: str, known: ResourceTable, idle: Collection[str], *, alone: str) -> dict[str, Any]:
     """The list of qsub's -l. `alone` is the value of a name that has none."""
     found: dict[str, Any] = {}
     for name, equals, value in (item.partition("=") for item in listed(text)):

@@ -24,7 +24,7 @@ from rota.directives.options import (
     yes_or_no,
 )
 from rota.errors import UsageError
-from rota.model.jobs.dialects import Dialect, Foreign, default_output
+from rota.model.jobs.dialects import BatchCompat, Dialect, default_output
 from rota.model.units import MAX_SECONDS
 
 _CONDITIONS = {"ok": "success", "notok": "failure", "any": "any"}
@@ -92,7 +92,7 @@ def _place(text: str) -> dict[str, Any]:
     return {"packed": "pack" in words, "exclusive": bool(words & {"excl", "exclhost"}) or None}
 
 
-_RESOURCES: meaning.Resources = {
+_RESOURCES: meaning.ResourceTable = {
     "walltime": ("time", parse_time),
     "select": ("select", lambda text: _chunks(text, old=False)),
     "nodes": ("nodes", lambda text: _chunks(text, old=True)),
@@ -195,7 +195,7 @@ def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Mea
         said.get(stream, default_output(Dialect.PBS, stream[3], bool(numbers)))
         for stream in ("stdout", "stderr")
     )
-    found.foreign = Foreign(
+    found.batch_compat = BatchCompat(
         Dialect.PBS,
         found.named(name),
         os.path.abspath(said.get("submit_dir", ".")),

@@ -28,7 +28,7 @@ from rota.errors import UsageError
 from rota.model.input_limits import MAX_PRIORITY
 from rota.model.jobs import environment
 from rota.model.jobs.arrays import Numbering
-from rota.model.jobs.dialects import SLURM_TASKS, Alarm, Dialect, Foreign, Reach, default_output
+from rota.model.jobs.dialects import SLURM_TASKS, BatchCompat, Dialect, Reach, WarningSignal, default_output
 from rota.model.jobs.tasks import parse_signal
 from rota.model.units import MAX_SECONDS
 
@@ -115,12 +115,12 @@ def _dependencies(text: str) -> dict[str, Any]:
     return {"after": after, "singleton": singleton}
 
 
-def _alarm(text: str) -> Alarm:
+def _warning_signal(text: str) -> WarningSignal:
     match = re.fullmatch(r"(?:([BR]{1,2}):)?(\w+)(?:@([0-9]{1,5}))?", text, re.IGNORECASE)
     if not match:
         raise UsageError(f"{text[:40]!r} is not a warning", "write it like USR1@60 or B:USR1@60")
     reach = Reach.SHELL if "B" in (match[1] or "").upper() else Reach.STEPS
-    return Alarm(parse_signal(match[2]), int(match[3] or 60), reach)
+    return WarningSignal(parse_signal(match[2]), int(match[3] or 60), reach)
 
 
 def _constraint(text: str) -> list[str]:
@@ -192,7 +192,7 @@ OPTIONS = [
     Option("-e --error", "stderr", _output),
     Option("--open-mode", "open_mode", one_of("append", "truncate")),
     Option("--export", "export", lambda text: meaning.settings(filled(text))),
-    Option("--signal", "alarm", _alarm),
+    Option("--signal", "alarm", _warning_signal),
     Option("--nice", "nice", lambda text="100": integer(text), OPTIONAL),
     Option("--comment", "comment"),
     Option("-A --account", "account", str.lower, only_kept=True),
@@ -298,7 +298,7 @@ def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Mea
     stdout = said.get("stdout", default_output(Dialect.SLURM, "o", bool(numbers)))
     memory_per, memory_bytes = said.get("memory", ("node", None))
     found.every_gpu = is_exclusive = "exclusive" in said
-    found.foreign = Foreign(
+    found.batch_compat = BatchCompat(
         Dialect.SLURM,
         name,
         os.getcwd(),
@@ -309,7 +309,7 @@ def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Mea
         stderr=_file(said.get("stderr")),
         joined=said.get("stderr", stdout) == stdout,
         append=said.get("open_mode") == "append",
-        alarm=said.get("alarm"),
+        warning_signal=said.get("alarm"),
         # Slurm multiplies by all of the node's CPUs or GPUs, which are not yet known.
         limits_memory=not is_exclusive or memory_per == "node",
         comment=said.get("comment"),

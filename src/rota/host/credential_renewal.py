@@ -13,9 +13,9 @@ import tempfile
 import time
 
 from rota.errors import RefusedError, RotaError, UsageError
-from rota.model.input_limits import MAX_PROXY_BYTES
+from rota.model.input_limits import MAX_CREDENTIAL_BYTES
 from rota.model.jobs import task_credentials
-from rota.model.jobs.task_credentials import Proxy, Source
+from rota.model.jobs.task_credentials import Source, TaskCredential
 from rota.model.text import plain
 from rota.model.units import format_duration, format_roughly, format_size
 
@@ -25,7 +25,7 @@ _LEAST_COMMAND_S, _MOST_COMMAND_S = 5, 120
 _SAID_BYTES = 500
 
 
-def read(source: Source) -> Proxy:
+def read(source: Source) -> TaskCredential:
     """The proxy in the file, expired or not."""
     path = source.path
     try:
@@ -33,27 +33,29 @@ def read(source: Source) -> Proxy:
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
             if not stat.S_ISREG((found := os.fstat(file.fileno())).st_mode):
                 raise UsageError(f"the credential {path} is not a regular file")
-            data = file.read(MAX_PROXY_BYTES + 1)
+            data = file.read(MAX_CREDENTIAL_BYTES + 1)
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read the credential {path}: {getattr(error, 'strerror', error)}") from None
-    if len(data) > MAX_PROXY_BYTES:
-        raise UsageError(f"the credential {path} is larger than the limit of {format_size(MAX_PROXY_BYTES)}")
+    if len(data) > MAX_CREDENTIAL_BYTES:
+        raise UsageError(
+            f"the credential {path} is larger than the limit of {format_size(MAX_CREDENTIAL_BYTES)}"
+        )
     if not data:
         raise UsageError(f"the credential {path} is empty")
     return task_credentials.parse(data, found.st_mtime, source)
 
 
-def read_unexpired(source: Source) -> Proxy:
-    proxy = read(source)
-    if (ago_s := time.time() - proxy.expires_at) >= 0:
+def read_unexpired(source: Source) -> TaskCredential:
+    credential = read(source)
+    if (ago_s := time.time() - credential.expires_at) >= 0:
         raise UsageError(f"the credential {source.path} expired {format_roughly(ago_s)} ago")
-    return proxy
+    return credential
 
 
 class Renewer:
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.proxy: Proxy | None = None
+        self.credential: TaskCredential | None = None
         self.trouble: str | None = None  # why it is due and has not been renewed
         self._due_at = self._retry_at = self._life_s = 0.0
         self._backoff_s = 1.0
@@ -70,13 +72,13 @@ class Renewer:
         with contextlib.suppress(RotaError):
             if (stamp := self._stamp()) != self._seen and abs(time.time() - stamp[0]) >= _SETTLED_S:
                 self._seen = stamp
-                self._take(read(self.source) if not self.proxy else read_unexpired(self.source))
+                self._take(read(self.source) if not self.credential else read_unexpired(self.source))
         if self.is_due and time.time() >= self._retry_at:
             try:
                 self._renew()
             except RotaError as error:
                 self.trouble = error.message
-                left_s = self.proxy.expires_at - time.time() if self.proxy else 0
+                left_s = self.credential.expires_at - time.time() if self.credential else 0
                 wait_s = min(self._backoff_s, max(left_s / 4, 1)) if left_s > 0 else self._backoff_s
                 self._retry_at = time.time() + wait_s
                 self._backoff_s = min(2 * self._backoff_s, _MAX_BACKOFF_S)
@@ -95,7 +97,7 @@ class Renewer:
                 self._run(source.renew)
             except RotaError:
                 # Nothing tells a file without a date in it from what a failed `command > file` left.
-                if not self.proxy or self.proxy.kind == "other":
+                if not self.credential or self.credential.kind == "other":
                     self._seen = self._stamp()
                 raise
             self._take(read_unexpired(source))
@@ -106,14 +108,14 @@ class Renewer:
         if self.is_due:
             raise RefusedError(f"nothing has refreshed {source.path}, and there is no command to renew it")
 
-    def _take(self, proxy: Proxy) -> None:
-        now, last = time.time(), self.proxy
-        life_s = proxy.expires_at - min(proxy.written_at, now)
+    def _take(self, credential: TaskCredential) -> None:
+        now, last = time.time(), self.credential
+        life_s = credential.expires_at - min(credential.written_at, now)
         # Whatever else refreshes the file has a schedule of its own, so it is given longer.
-        due_at = proxy.expires_at - max(life_s, 0) / (3 if self.source.renew else 10)
-        if last and proxy.expires_at <= last.expires_at:
+        due_at = credential.expires_at - max(life_s, 0) / (3 if self.source.renew else 10)
+        if last and credential.expires_at <= last.expires_at:
             due_at = min(due_at, self._due_at)
-        self.proxy, self._due_at, self._life_s = proxy, due_at, life_s
+        self.credential, self._due_at, self._life_s = credential, due_at, life_s
         if now < due_at:
             self.trouble, self._retry_at, self._backoff_s = None, 0, 1
 
@@ -121,7 +123,7 @@ class Renewer:
         # One that hangs must be known to have failed while there is still time to act.
         timeout_s = round(max(self._life_s / 6, _LEAST_COMMAND_S)) if self._life_s > 0 else _MOST_COMMAND_S
         timeout_s = min(timeout_s, _MOST_COMMAND_S)
-        names = task_credentials.VARIABLES[self.proxy.kind if self.proxy else "other"]
+        names = task_credentials.VARIABLES[self.credential.kind if self.credential else "other"]
         try:
             with tempfile.TemporaryFile() as stderr:
                 process = subprocess.Popen(

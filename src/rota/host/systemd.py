@@ -51,10 +51,10 @@ def leave_login() -> bool:
         if is_session:
             # It starts now, to be born in the session, and learns of the scope once there is one.
             command = ["/bin/sh", "-c", 'read -r scopes && exec /bin/sh -c "$0" "$scopes"', _WAIT_FOR_SCOPES]
-            anchor = stack.enter_context(_quiet_process(command))
+            setup_slot = stack.enter_context(_quiet_process(command))
         scope = _start_scope(f"{family}-{os.urandom(4).hex()}", os.getpid(), "rota")
-        if scope and is_session and anchor.stdin:
-            anchor.stdin.write(os.fsencode(scope.with_name(family)) + b"\n")
+        if scope and is_session and setup_slot.stdin:
+            setup_slot.stdin.write(os.fsencode(scope.with_name(family)) + b"\n")
     return scope is not None
 
 
@@ -94,8 +94,8 @@ def lifetime() -> Lifetime | None:
         return None
     if found[2] == "session-":
         return Lifetime.SESSION if _is_killed_at_logout(int(found[1])) else None
-    is_anchored = "/rota-login-" in own and not _is_killed_at_logout(int(found[1]))
-    return None if is_anchored else Lifetime.USER
+    has_setup_slot = "/rota-login-" in own and not _is_killed_at_logout(int(found[1]))
+    return None if has_setup_slot else Lifetime.USER
 
 
 def lingers() -> bool:

@@ -72,7 +72,7 @@ class Cell(Struct, frozen=True, array_like=True):
     cancelled: int
 
 
-class Picture(Struct, frozen=True):
+class TaskGrid(Struct, frozen=True):
     first: int  # a position in the job, from zero
     tasks_in_a_cell: int
     cells: list[Cell]

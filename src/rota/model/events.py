@@ -9,7 +9,7 @@ from rota.model.cluster.queues import Queue
 from rota.model.cluster.users import User
 from rota.model.jobs.job import Job
 from rota.model.jobs.node_setup import NodeUse
-from rota.model.jobs.tasks import Ending, Standing, Usage, Value
+from rota.model.jobs.tasks import Ending, TaskState, Usage, Value
 
 
 class JobChanged(Struct, frozen=True):
@@ -18,7 +18,7 @@ class JobChanged(Struct, frozen=True):
 
 class TasksChanged(Struct, frozen=True):
     job: int
-    runs: list[tuple[int, Standing]]  # each holds from its position until the next run starts
+    runs: list[tuple[int, TaskState]]  # each holds from its position until the next run starts
     merged: list[int]  # positions where no run starts any more
 
 
@@ -120,7 +120,7 @@ class SavedJob(Struct, frozen=True):
     """What the store gives back to the core, after a restart or for a retry."""
 
     job: Job
-    runs: list[tuple[int, Standing]]
+    runs: list[tuple[int, TaskState]]
     # Of its inputs: where each stops, its weight in bytes, and its node.
     pieces: list[tuple[int, int, str | None]]
     slots: list[Slot]

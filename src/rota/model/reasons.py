@@ -71,10 +71,10 @@ class InLine(_Reason, frozen=True, tag="in_line"):
         return "next in line on the slots that it holds"
 
 
-class NoNode(_Reason, frozen=True, tag="no_node"):
+class NoNode(_Reason, frozen=True, tag="no_node", rename={"ssh_hosts": "farm"}):
     """No node that the job may use is connected."""
 
-    farm: bool = False
+    ssh_hosts: bool = False
     chosen: bool = False
     queue: str | None = None  # set if the cluster has nodes, but not there for this owner
     queue_is_empty: bool = False
@@ -83,7 +83,7 @@ class NoNode(_Reason, frozen=True, tag="no_node"):
     def __str__(self) -> str:
         if self.cloud:
             return "needs a cloud's machine, and its queue has no cloud for it; `rota pools` lists them"
-        if self.farm:
+        if self.ssh_hosts:
             return "none of its hosts is connected; if that lasts, `rota release` logs in to them again"
         if self.chosen:
             return "no node that matches --node and --label is connected"
@@ -102,7 +102,7 @@ class Unavailable(_Reason, frozen=True, tag="unavailable"):
         return f"{self.node} {self.why}"
 
 
-class NoRoom(_Lack, frozen=True, tag="no_room"):
+class NoCapacity(_Lack, frozen=True, tag="no_room"):
     resource: Resource
     needed: int
     free: int
@@ -216,6 +216,6 @@ OfJob = (
     | Vacating
     | Scaling
 )
-Lack = NoRoom | NoGpus | NotEmpty
+Lack = NoCapacity | NoGpus | NotEmpty
 OfNode = Unavailable | Lack | Reserved
 Reason = OfJob | OfNode

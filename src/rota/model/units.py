@@ -60,10 +60,10 @@ def _seconds(text: str) -> float | None:
         days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
         return days * 86_400 + hours * 3_600 + minutes * 60 + seconds
     term = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
-    terms = term.findall(text)
-    if not terms or term.sub("", text) or any(unit not in _SECONDS for _, unit in terms):
+    policy = term.findall(text)
+    if not policy or term.sub("", text) or any(unit not in _SECONDS for _, unit in policy):
         return None
-    return sum(float(number) * _SECONDS[unit] for number, unit in terms)
+    return sum(float(number) * _SECONDS[unit] for number, unit in policy)
 
 
 def parse_load(load: object) -> float:

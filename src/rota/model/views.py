@@ -2,26 +2,26 @@
 
 from msgspec import Struct
 
-from rota.model.cluster.clouds import Ban, Wish
+from rota.model.cluster.clouds import Ban, CloudOptions
 from rota.model.cluster.pools import Machine, PoolSpec
 from rota.model.cluster.queues import Queue
 from rota.model.cluster.users import Limits
-from rota.model.jobs.dialects import Foreign
-from rota.model.jobs.job import After, Counts, Request, State
-from rota.model.jobs.task_credentials import ProxyState
-from rota.model.jobs.task_spec import Farm
+from rota.model.jobs.dialects import BatchCompat
+from rota.model.jobs.job import After, Counts, Resources, State
+from rota.model.jobs.task_credentials import CredentialState
+from rota.model.jobs.task_spec import SshHosts
 from rota.model.jobs.tasks import Cause, Stream
 from rota.model.reasons import Reason
 from rota.model.units import counted
 
 
-class JobView(Struct, frozen=True):
+class JobView(Struct, frozen=True, rename={"cloud_options": "wish"}):
     id: int
     name: str
     owner: str
     queue: str
     state: State
-    request: Request
+    request: Resources
     tasks: Counts
     reason: Reason | None  # why tasks wait
     message: str | None  # the reason in words, or why the job was cancelled
@@ -37,7 +37,7 @@ class JobView(Struct, frozen=True):
     submitted_at: float
     started_at: float | None
     ended_at: float | None
-    wish: Wish  # of a cloud
+    cloud_options: CloudOptions  # of a cloud
     interactive: bool
     remaining_s: float | None = None  # at the pace of its tasks so far
     undelivered_files: int = 0  # that its tasks wrote, and that are not yet in the submit directory
@@ -51,7 +51,12 @@ class FailureGroup(Struct, frozen=True):
     message: str  # of the first
 
 
-class JobDetail(JobView, frozen=True, kw_only=True):
+class JobDetail(
+    JobView,
+    frozen=True,
+    kw_only=True,
+    rename={"cloud_options": "wish", "ssh_hosts": "farm", "batch_compat": "foreign"},
+):
     """What it runs, and the text of its failures, are left out unless the caller is its owner or an admin."""
 
     private: bool  # they were left out
@@ -63,10 +68,10 @@ class JobDetail(JobView, frozen=True, kw_only=True):
     snapshot_bytes: int | None
     python_path: tuple[str, ...]  # where the calls' own modules came from
     send: tuple[str, ...]
-    farm: Farm | None
+    ssh_hosts: SshHosts | None
     packages: list[str] | None
-    credential: ProxyState | None
-    foreign: Foreign | None = None
+    credential: CredentialState | None
+    batch_compat: BatchCompat | None = None
     undelivered_because: str | None = None
     frozen: bool = False  # it runs in its snapshot on every node
 
@@ -121,11 +126,11 @@ class Tasks(Struct, frozen=True):
         return range(self.first, self.last + 1, self.step)
 
 
-class Status(Struct, frozen=True):
+class Status(Struct, frozen=True, rename={"batch_compat": "foreign"}):
     job: JobView
     array: bool  # it was submitted as many tasks, even if there is just one
     tasks: list[Tasks]
-    foreign: Foreign | None = None  # for its owner and admins
+    batch_compat: BatchCompat | None = None  # for its owner and admins
 
 
 class OutputPiece(Struct, frozen=True):
@@ -204,7 +209,7 @@ class Ahead(Struct, frozen=True):
     because: str
 
 
-class Outlook(Struct, frozen=True):
+class Estimate(Struct, frozen=True):
     job: int
     state: State
     blockers: list[Blocker] = []
@@ -283,7 +288,7 @@ class PastJob(Struct, frozen=True):
     owner: str
     queue: str
     submitted_at: float
-    request: Request
+    request: Resources
     tasks: int
     task_s: float
     priority: int = 0

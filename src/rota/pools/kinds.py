@@ -13,7 +13,7 @@ from rota.model import settings_tables
 from rota.model.cluster.nodes import parse_label
 from rota.model.cluster.pools import KINDS, PoolSpec, check_pool_name
 from rota.model.input_limits import MAX_CPUS, MAX_GPUS, MAX_MACHINES, MAX_PRIORITY
-from rota.model.jobs.job import Request
+from rota.model.jobs.job import Resources
 from rota.model.jobs.submissions import check_request
 from rota.model.jobs.task_credentials import Source
 from rota.model.settings_tables import convert, whole
@@ -68,15 +68,15 @@ _COMMON_BY_KIND = {
     "ec2": {key: _COMMON[key] for key in _COMMON if key not in _NOT_OF_A_CLOUD}
     | {"shared": _COMMON["everyone"]},
 }
-_OF_A_PROXY: dict[str, settings_tables.Parser] = {
+_OF_A_CREDENTIAL: dict[str, settings_tables.Parser] = {
     "credential": partial(convert, str),
     "renew": partial(convert, str),
     "credential_lifetime": parse_duration,
 }
 
 
-def _proxy(values: dict[str, Any], where: str) -> Source | None:
-    path, command, lifetime_s = (values.pop(key, None) for key in _OF_A_PROXY)
+def _credential(values: dict[str, Any], where: str) -> Source | None:
+    path, command, lifetime_s = (values.pop(key, None) for key in _OF_A_CREDENTIAL)
     if path is None and (command or lifetime_s):
         raise UsageError(f"{where} has renew or credential_lifetime, but no credential")
     if path is not None and not os.path.isabs(path := os.path.expanduser(path)):
@@ -95,12 +95,12 @@ def parse(name: str, table: Mapping[str, Any]) -> PoolSpec:
     fields = msgspec.structs.fields(module_of(kind).Options)
     common, of_cloud = _COMMON_BY_KIND.get(kind, _COMMON), cloud_settings.PARSERS if kind == "ec2" else {}
     own: dict[str, settings_tables.Parser] = {f.encode_name: partial(convert, f.type) for f in fields}
-    values = settings_tables.parse(table, own | common | of_cloud | _OF_A_PROXY, where)
+    values = settings_tables.parse(table, own | common | of_cloud | _OF_A_CREDENTIAL, where)
     for field in fields:
         if field.required and field.encode_name not in values:
             raise UsageError(f"{where} needs {field.encode_name}")
     settings = {_RENAMED.get(key, key): values.pop(key) for key in values.keys() & common.keys()}
-    settings["proxy"] = _proxy(values, where)
+    settings["credential"] = _credential(values, where)
     if kind == "ssh":  # it takes every host, and all of each
         settings = {"cpus": 0, "max_machines": MAX_MACHINES} | settings
     if of_cloud:  # which keeps no queue, so a machine that stays pending is stuck
@@ -117,7 +117,7 @@ def parse(name: str, table: Mapping[str, Any]) -> PoolSpec:
     if spec.gpu_memory_bytes and not spec.gpus:
         raise UsageError(f"{where} has gpu_mem, but no gpus")
     try:
-        check_request(Request(memory_bytes=spec.memory_bytes, gpu_memory_bytes=spec.gpu_memory_bytes))
+        check_request(Resources(memory_bytes=spec.memory_bytes, gpu_memory_bytes=spec.gpu_memory_bytes))
         options_of(spec)
     except (msgspec.ValidationError, UsageError) as error:
         raise UsageError(f"{where}: {error}") from None

@@ -10,7 +10,7 @@ from rota.model.cluster.nodes import Loan, Tolerance
 from rota.model.units import parse_load, parse_size
 from rota.ssh import host_selection, hosts
 from rota.ssh.logins import Logins
-from rota.ssh.tunnels import Tether
+from rota.ssh.tunnels import Tunnel
 
 log = logging.getLogger(__name__)
 _GIVE_UP_AFTER = 5  # failed logins in a row; its place can then go to another host
@@ -35,16 +35,16 @@ class SshPool:
     def __init__(self, settings: Options, directory: Path, server: str) -> None:
         self._settings, self._server = settings, server
         self._logins = Logins(directory, interactive=False)
-        self._tethers: dict[str, Tether] = {}
+        self._tunnels: dict[str, Tunnel] = {}
         self._passed_over: dict[str, str] = {}
 
     @property
     def trouble(self) -> str | None:
         """Only when it has no host at all: some are always switched off or busy."""
         reasons = self._passed_over | {
-            name: t.trouble or "" for name, t in tuple(self._tethers.items()) if t.failures
+            name: t.trouble or "" for name, t in tuple(self._tunnels.items()) if t.failures
         }
-        if not reasons or any(not tether.failures for tether in tuple(self._tethers.values())):
+        if not reasons or any(not tunnel.failures for tunnel in tuple(self._tunnels.values())):
             return None
         return "can use none of its hosts; {}: {}".format(*next(iter(reasons.items())))
 
@@ -54,7 +54,7 @@ class SshPool:
         free = [
             t
             for t in hosts.resolve(settings.hosts, settings.exclude)
-            if hosts.host_name(t) not in self._tethers
+            if hosts.host_name(t) not in self._tunnels
         ]
         choices, installed = host_selection.muster(
             self._logins,
@@ -68,7 +68,7 @@ class SshPool:
             target, name = choice.target, hosts.host_name(choice.target)
             if choice.used:
                 self._passed_over.pop(name, None)
-                self._tethers[name] = Tether(
+                self._tunnels[name] = Tunnel(
                     self._logins, target, installed[target], lend(name), self._server
                 )
             elif self._passed_over.get(name) != choice.why:
@@ -76,12 +76,12 @@ class SshPool:
                 log.info("%s is passed over: %s", name, choice.why)
 
     def list(self) -> list[str]:
-        for name, tether in tuple(self._tethers.items()):
-            if tether.failures >= _GIVE_UP_AFTER:
-                log.warning("giving up on %s for now: %s", name, tether.trouble)
+        for name, tunnel in tuple(self._tunnels.items()):
+            if tunnel.failures >= _GIVE_UP_AFTER:
+                log.warning("giving up on %s for now: %s", name, tunnel.trouble)
                 self.terminate(name)
-        return [*self._tethers]
+        return [*self._tunnels]
 
     def terminate(self, machine: str) -> None:
-        if tether := self._tethers.pop(machine, None):
-            tether.cut()
+        if tunnel := self._tunnels.pop(machine, None):
+            tunnel.cut()

@@ -18,7 +18,7 @@ from rota.model.jobs.node_setup import Note, Told
 from rota.model.jobs.task_spec import Python
 from rota.model.jobs.tasks import Blob, Cause, Ending, Stream, Usage, Value
 from rota.runner import worker
-from rota.runner.files.staged_files import Furnishings
+from rota.runner.files.staged_files import StagedFiles
 from rota.runner.limits.process_tree import Tree
 from rota.runner.program import CannotStartError, NotSetUpError, abnormal_ending
 from rota.runner.reports.capture import Capture
@@ -34,9 +34,9 @@ class Calls:
         self.busy, self.since, self.reported_cpu_s = False, 0.0, 0.0
         self._around, self._python, self._prepared = around, python, False
         self._tree, self._capture = tree, capture
-        self.furnishings = Furnishings(around.opened, python, around.place)
+        self.staged_files = StagedFiles(around.opened, python, around.place)
         self.is_setting_up = self._owes_go = False
-        self._is_anchor, self._is_forked = around.opened.is_anchor, around.opened.is_forked
+        self._is_setup_slot, self._is_forked = around.opened.is_setup_slot, around.opened.is_forked
         self._control: socket.socket | None = None
         self._tokens, self._token_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._inbox, self._outcomes = (
@@ -56,8 +56,8 @@ class Calls:
         if self._offset > _REPORT_BYTES or not self._tree.alive:
             self._offset = 0
             os.ftruncate(self._outcomes, 0)
-        if self.furnishings.is_due:
-            self.furnishings.provide()
+        if self.staged_files.is_due:
+            self.staged_files.provide()
         if not self._tree.alive:
             self.start_worker()
         pieces = [
@@ -154,7 +154,9 @@ class Calls:
         return abnormal_ending(status, "the call ended its process")
 
     def ready(self) -> Noted:
-        return Noted(0, Note(Told.READY, number=self.furnishings.use.version if self.furnishings.use else 0))
+        return Noted(
+            0, Note(Told.READY, number=self.staged_files.use.version if self.staged_files.use else 0)
+        )
 
     def _noted(self, label: str, value: Value) -> Noted:
         kind, number, text = label.split("\n", 2)
@@ -174,8 +176,8 @@ class Calls:
         if not self._prepared:
             self._around.prepare("calls")
             self._prepared = True
-            if self._around.opened.anchor is not None:
-                self._around.cwd = str(self.furnishings.directory)
+            if self._around.opened.setup_slot is not None:
+                self._around.cwd = str(self.staged_files.directory)
 
     def start_worker(self) -> None:
         around, python, capture = self._around, self._python, self._capture
@@ -205,14 +207,14 @@ class Calls:
             "brought": {
                 name: spec.origin for name in worker.BROUGHT if (spec := find_spec(name)) and spec.origin
             },
-            "files": str(self.furnishings.directory),
-            "prepare": (python.setup, self.furnishings.setup_args) if python.setup else None,
-            "anchors": around.place.scratch if self._is_anchor else None,
+            "files": str(self.staged_files.directory),
+            "prepare": (python.setup, self.staged_files.setup_args) if python.setup else None,
+            "anchors": around.place.scratch if self._is_setup_slot else None,
             "env": env if self._is_forked else {},
             "settings": python.settings,
             "modules": python.modules,
             "retried": (python.retried_modules, python.retried_stop),
-            "copy_of": around.opened.work.cwd if around.snapshot else None,
+            "copy_of": around.opened.spec.cwd if around.snapshot else None,
             "is_away": not around.opened.shares_disk,
             "is_beside_server": around.is_beside_server,
             "opens": str(around.desk.opens) if around.snapshot else None,
@@ -222,7 +224,7 @@ class Calls:
             setup_file.write_bytes(pickle.dumps(setup, 5))
             if self._is_forked:
                 writers = map(capture.writer, (Stream.STDOUT, Stream.STDERR))
-                self._tree.fork_from(around.place.anchor or "", str(setup_file), [*descriptors, *writers])
+                self._tree.fork_from(around.place.setup_slot or "", str(setup_file), [*descriptors, *writers])
                 return
             self._tree.spawn(
                 [executable, *python.flags, "-P", worker.__file__, str(setup_file)],
@@ -233,7 +235,7 @@ class Calls:
                 stderr=capture.writer(Stream.STDERR),
                 pass_fds=descriptors,
             )
-            self.is_setting_up, self.since = self._is_anchor or python.setup is not None, time.monotonic()
+            self.is_setting_up, self.since = self._is_setup_slot or python.setup is not None, time.monotonic()
         except OSError as error:
             self._close_control()
             if self._is_forked:

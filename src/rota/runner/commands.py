@@ -34,20 +34,20 @@ class Commands:
     ) -> None:
         self.busy, self.since, self.reported_cpu_s = False, 0.0, 0.0
         self.descriptors: list[int] = []
-        if command.script and command.foreign:
-            interpreter = command.foreign.interpreter(command.script.interpreter)
+        if command.script and command.batch_compat:
+            interpreter = command.batch_compat.interpreter(command.script.interpreter)
             command = replace(command, script=replace(command.script, interpreter=interpreter))
         self._around, self._command, self._tree, self._capture = around, command, tree, capture
         self._console = console
         self._numbering = Numbering(command.array)
         self._env: tuple[str, dict[str, str]] | None = None  # with the directory that it was made for
-        self._templated = list(templates.variable_templates(around.opened.work))
+        self._templated = list(templates.variable_templates(around.opened.spec))
         self._script_file: ScriptFile | None = None
         if command.script:
             from rota.runner.task_setup import script_file
 
             self._script_file = script_file.ScriptFile(
-                around, command.script, is_foreign=bool(command.foreign)
+                around, command.script, is_batch_script=bool(command.batch_compat)
             )
         self._current = 0
 
@@ -64,7 +64,7 @@ class Commands:
         around.values, env = values, self._slot_env()
         filled = {name: templates.fill(env[name], values) for name in self._templated}
         env = env | filled | own | templates.task_variables(command, row)
-        start = Start(command.foreign, around, number, run.attempt) if command.foreign else None
+        start = Start(command.batch_compat, around, number, run.attempt) if command.batch_compat else None
         cwd = start.cwd if start else around.cwd
         with contextlib.ExitStack() as files:
             try:
@@ -170,14 +170,14 @@ class Commands:
         for stream, pattern in zip(Stream, (command.stdout, command.stderr), strict=True):
             path, empties = pattern, attempt == 1
             if pattern and pattern not in _OWN_STREAMS:
-                path = around.moved(os.path.join(opened.work.cwd, templates.fill(pattern, known)))
+                path = around.moved(os.path.join(opened.spec.cwd, templates.fill(pattern, known)))
                 empties &= not opened.many_tasks or bool(templates.words([pattern]) & unique)
-            elif start and command.foreign and not pattern:
-                if stream is Stream.STDERR and command.foreign.joined:
+            elif start and command.batch_compat and not pattern:
+                if stream is Stream.STDERR and command.batch_compat.joined:
                     outputs[stream] = outputs[Stream.STDOUT]
                     continue
                 path = start.stdout if stream is Stream.STDOUT else start.stderr
-                empties &= not command.foreign.append and (not opened.many_tasks or start.is_own(stream))
+                empties &= not command.batch_compat.append and (not opened.many_tasks or start.is_own(stream))
             if path is None or path in _OWN_STREAMS:
                 outputs[stream] = self._capture.writer(_OWN_STREAMS.get(path or "", stream))
                 continue

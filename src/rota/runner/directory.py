@@ -20,7 +20,7 @@ class Account(msgspec.Struct, frozen=True):
     environments: str = ""
 
 
-class Place(msgspec.Struct, frozen=True):
+class Place(msgspec.Struct, frozen=True, rename={"setup_slot": "anchor"}):
     """What the node gives to one slot."""
 
     slot: int
@@ -36,7 +36,7 @@ class Place(msgspec.Struct, frozen=True):
     max_transfer_bytes: int | None = None
     gpus: tuple[str, ...] = ()
     account: Account | None = None
-    anchor: str | None = None  # the scratch directory of the slot that its worker is forked from
+    setup_slot: str | None = None  # the scratch directory of the slot that its worker is forked from
     may_blame_node: bool = True  # for a task that cannot start; the job may have done so wrongly before
     protocol: int = PREVIOUS_PROTOCOL  # the oldest of an agent that may adopt it
     newest_protocol: int = UNSTATED_PROTOCOL  # that of the agent which wrote this down
@@ -55,7 +55,7 @@ class Directory:
         self.environment = path / "environment"  # a link to the job's packages, or a file that says why not
         self.memory = path / "memory"  # the runner's last reading
         self.log = path / "log"
-        self.warden = path / "warden"  # locked for as long as its warden lives, and holds that pid
+        self.supervisor = path / "warden"  # locked for as long as its warden lives, and holds that pid
         self._place = path / "place.json"
 
     @contextlib.contextmanager

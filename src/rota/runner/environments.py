@@ -20,7 +20,7 @@ from pathlib import Path
 
 from rota.errors import RefusedError
 from rota.model.jobs.environment import SLOT_MARKER
-from rota.model.jobs.task_spec import Work
+from rota.model.jobs.task_spec import TaskSpec
 
 UNUSED_S = 30 * 86_400
 _READY = ".rota-ready"
@@ -42,13 +42,13 @@ _FROM_PIP = {
 }
 
 
-def provide(root: Path, work: Work, marker: str, link: Path) -> None:
+def provide(root: Path, spec: TaskSpec, marker: str, link: Path) -> None:
     """Make `link` lead to a job's environment, or else be a file that says why there is none."""
-    assert work.packages
+    assert spec.packages
     with contextlib.suppress(OSError):  # the slot has ended, or was recalled and has built again
         try:
-            env = work.env | work.env_overrides | {SLOT_MARKER: marker}
-            built = build(root, work.packages.python, work.packages.requirements, env)
+            env = spec.env | spec.env_overrides | {SLOT_MARKER: marker}
+            built = build(root, spec.packages.python, spec.packages.requirements, env)
         except (RefusedError, OSError) as error:
             link.write_text(str(error))
         else:

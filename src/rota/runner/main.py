@@ -74,7 +74,7 @@ def _hand_over(journal: Journal, link: Link) -> None:
 def _set_up(opened: Open, directory: Directory, place: Place, link: Link, journal: Journal) -> Slot:
     entrances = Cgroups(place.cgroups).open_entrances()
     gauge, console = Gauge(directory), None
-    if isinstance(program := opened.work.program, Command) and program.console:
+    if isinstance(program := opened.spec.program, Command) and program.console:
         from rota.runner.console import Console
 
         console = Console(program.console, directory)
@@ -82,10 +82,10 @@ def _set_up(opened: Open, directory: Directory, place: Place, link: Link, journa
         privileges.drop(account.uid, account.gid, account.groups)
         os.environ["PATH"] = account.path
     slot = Slot(opened, place, link, journal, entrances, gauge, console)
-    os.umask(opened.work.umask)
+    os.umask(opened.spec.umask)
     with contextlib.suppress(PermissionError):  # it is nicer than that already
-        if opened.work.nice:
-            os.setpriority(os.PRIO_PROCESS, 0, opened.work.nice)
+        if opened.spec.nice:
+            os.setpriority(os.PRIO_PROCESS, 0, opened.spec.nice)
     return slot
 
 

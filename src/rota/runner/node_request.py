@@ -17,34 +17,36 @@ from rota.net import http
 from rota.net.file_download import Courier
 from rota.runner.limits import privileges
 from rota.wire.addresses import Address
-from rota.wire.node_requests import Deliver, ErrandDone, ErrandOrders, Gather, Look
+from rota.wire.node_requests import Deliver, Gather, Look, NodeRequestDone, NodeRequestOrders
 
 
 def main() -> None:
-    orders = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=ErrandOrders)
+    orders = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=NodeRequestOrders)
     if orders.account:
         privileges.drop(*orders.account)
     os.environ["HOME"] = orders.user_home
     try:
         done = _carry_out(orders)
     except (RotaError, OSError) as error:
-        done = ErrandDone(orders.errand.id, error.message if isinstance(error, RotaError) else str(error))
+        done = NodeRequestDone(
+            orders.node_request.id, error.message if isinstance(error, RotaError) else str(error)
+        )
     sys.stdout.buffer.write(msgspec.msgpack.encode(done))
 
 
-def _carry_out(orders: ErrandOrders) -> ErrandDone:
-    key = orders.errand.id
-    match orders.errand.task:
+def _carry_out(orders: NodeRequestOrders) -> NodeRequestDone:
+    key = orders.node_request.id
+    match orders.node_request.task:
         case Look(directories):
-            return ErrandDone(key, reaches=[evidence.reach(*asked) for asked in directories])
+            return NodeRequestDone(key, reaches=[evidence.reach(*asked) for asked in directories])
         case Deliver(job):
             Courier(_address(orders), job).deliver()
-            return ErrandDone(key)
+            return NodeRequestDone(key)
         case Gather() as task:
-            return ErrandDone(key, gathered=_gather(_address(orders), task))
+            return NodeRequestDone(key, gathered=_gather(_address(orders), task))
 
 
-def _address(orders: ErrandOrders) -> Address:
+def _address(orders: NodeRequestOrders) -> Address:
     if orders.home is None:
         return orders.address
     home = Home(Path(orders.home))

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from rota.model.jobs.dialects import Alarm
+from rota.model.jobs.dialects import WarningSignal
 from rota.model.jobs.node_setup import Note, Told
 from rota.model.jobs.task_spec import Command, Python
 from rota.model.jobs.tasks import Cause, Ending, Usage
@@ -41,7 +41,6 @@ from rota.wire.slots import (
     Close,
     Ended,
     Evict,
-    Furnish,
     Made,
     Noted,
     Open,
@@ -50,6 +49,7 @@ from rota.wire.slots import (
     Returned,
     Run,
     Signal,
+    StageFiles,
     Started,
 )
 
@@ -91,23 +91,26 @@ class Slot:
         console: "Console | None",
     ) -> None:
         self._opened, self._link, self._journal, self._console = opened, link, journal, console
-        self._is_anchor, self._is_forked = opened.is_anchor, opened.is_forked
+        self._is_setup_slot, self._is_forked = opened.is_setup_slot, opened.is_forked
         stays_outside = opened.request.memory_bytes is not None or self._is_forked
         has_booked = opened.request.memory_bytes or opened.booked_bytes
         before_spawn = None if has_booked else gauge.raise_score
-        self._tree = Tree(entrances, opened.work.rlimits, before_spawn, stays_outside=stays_outside)
+        self._tree = Tree(entrances, opened.spec.rlimits, before_spawn, stays_outside=stays_outside)
         self._limits, self._gauge = Limits(opened, place, self._tree, gauge), gauge
         self._capture = Capture(self._journal, opened.output_limit_bytes)
         self._around = Surroundings(opened, place)
         self._program: Program
         self._calls: Calls | None = None
         self._exchange: Exchange | None = None
-        self._alarm: Alarm | None = None
+        self._warning_signal: WarningSignal | None = None
         self._stop_signals = [signal.SIGTERM]
-        if isinstance(program := opened.work.program, Command):
+        if isinstance(program := opened.spec.program, Command):
             self._program = Commands(self._around, program, self._tree, self._capture, console)
-            if foreign := program.foreign:
-                self._alarm, self._stop_signals = foreign.alarm, [signal.Signals[foreign.stop_signal]]
+            if batch_compat := program.batch_compat:
+                self._warning_signal, self._stop_signals = (
+                    batch_compat.warning_signal,
+                    [signal.Signals[batch_compat.stop_signal]],
+                )
             if console and console.is_terminal:
                 self._stop_signals.append(signal.SIGHUP)  # which a shell does not ignore
         else:
@@ -128,7 +131,7 @@ class Slot:
 
     def serve(self) -> None:
         while not self._has_failed:
-            if self._is_anchor and self._check_anchor():
+            if self._is_setup_slot and self._check_setup_slot():
                 break
             if self._tree.alive and (self._verdict or self._tree.status is not None):
                 self._end_processes(_LEFTOVER_GRACE_S)  # the warm worker died, or outgrew its memory
@@ -145,9 +148,11 @@ class Slot:
                 alone_since and time.monotonic() >= alone_since + _ALONE_S and not self._has_forks
             ):
                 break
-            self._wait(time.monotonic() + 1 if self._is_anchor else alone_since and alone_since + _ALONE_S)
+            self._wait(
+                time.monotonic() + 1 if self._is_setup_slot else alone_since and alone_since + _ALONE_S
+            )
         self._program.retire()
-        program = self._opened.work.program
+        program = self._opened.spec.program
         cleans_up = isinstance(program, Python) and program.cleans_up and not self._is_setting_up
         deadline = time.monotonic() + (_CLEANUP_S if cleans_up else _LEFTOVER_GRACE_S)  # or for exit handlers
         while self._tree.alive and self._tree.status is None and time.monotonic() < deadline:
@@ -184,14 +189,14 @@ class Slot:
             case Recall(_, batch):  # maybe of one that is yet to come
                 self._recalled = max(self._recalled, batch)
             case Open():
-                self._around.proxy.renew(order.work.proxy)
-            case Furnish(_, use, trouble) if self._calls:
-                self._calls.furnishings.update(use)
-                if self._is_anchor:
-                    self._furnish_anchor(self._calls, trouble)
-                elif self._tree.alive and self._calls.furnishings.is_due:
+                self._around.credential.renew(order.spec.credential)
+            case StageFiles(_, use, trouble) if self._calls:
+                self._calls.staged_files.update(use)
+                if self._is_setup_slot:
+                    self._stage_for_setup_slot(self._calls, trouble)
+                elif self._tree.alive and self._calls.staged_files.is_due:
                     with contextlib.suppress(CannotStartError):  # the next call tries again, and says why
-                        self._calls.furnishings.provide()
+                        self._calls.staged_files.provide()
             case Signal(_, task, name, reach, key) if turn and task == self._program.current():
                 if not key or key not in self._signalled:
                     self._signalled.append(key)
@@ -206,19 +211,19 @@ class Slot:
     @property
     def _has_forks(self) -> bool:
         """An anchor's keepers are this runner's children."""
-        return self._is_anchor and len(children(os.getpid())) > 1
+        return self._is_setup_slot and len(children(os.getpid())) > 1
 
     @property
     def _is_setting_up(self) -> bool:
         return bool(self._calls and self._calls.is_setting_up)
 
-    def _furnish_anchor(self, calls: "Calls", trouble: str | None) -> None:
-        if self._has_failed or not calls.furnishings.is_due:
+    def _stage_for_setup_slot(self, calls: "Calls", trouble: str | None) -> None:
+        if self._has_failed or not calls.staged_files.is_due:
             return
         try:
             if trouble:
                 raise CannotStartError(f"its files cannot be copied to the node: {trouble}")
-            calls.furnishings.provide()
+            calls.staged_files.provide()
             if self._tree.status is None and not self._tree.alive:
                 calls.start_worker()
             elif not calls.is_setting_up:
@@ -230,7 +235,7 @@ class Slot:
             else:
                 self._fail_setup(error.ending.message)
 
-    def _check_anchor(self) -> bool:
+    def _check_setup_slot(self) -> bool:
         """Says whether its process is of no more use."""
         status, limit_s = self._tree.status, self._opened.request.time_s
         if self._verdict:
@@ -303,13 +308,15 @@ class Slot:
             return turn.kill_at
         if limit_s is None or turn.next == turn.stop:
             return None
-        if (alarm := self._alarm) and turn.warned != turn.next:
+        if (warning_signal := self._warning_signal) and turn.warned != turn.next:
             # Not before the program has had a moment to set its handler.
-            warn_at = self._program.since + max(limit_s - alarm.before_s, min(limit_s / 2, _SETTLING_S))
+            warn_at = self._program.since + max(
+                limit_s - warning_signal.before_s, min(limit_s / 2, _SETTLING_S)
+            )
             if now < warn_at:
                 return warn_at
             turn.warned = turn.next
-            self._tree.signal(signal.Signals[alarm.signal], reach=alarm.reach)
+            self._tree.signal(signal.Signals[warning_signal.signal], reach=warning_signal.reach)
         if now >= self._program.since + limit_s:
             self._collect(turn)
             if turn.next < turn.stop:
@@ -388,7 +395,7 @@ class Slot:
 
     def _send_files(self, turn: _Turn, patience_s: float | None, *, returns: bool = True) -> str | None:
         """Says why some did not go, if so."""
-        if not self._opened.work.snapshot:
+        if not self._opened.spec.snapshot:
             return None
         from rota.runner.files import collecting
 
@@ -500,7 +507,7 @@ class Slot:
             tree.reap()
         for order in self._link.receive(readable):
             self.obey(order)
-        self._around.proxy.catch_up()
+        self._around.credential.catch_up()
         if tree.alive and time.monotonic() >= self._limits.next_sample:
             self._verdict = self._verdict or self._limits.sample(is_idle=turn is None)
             if self._limits.next_sample <= now:  # it is already condemned, so it was not sampled

@@ -46,7 +46,7 @@ def guard(
         importlib.import_module(name)
     runner = _fork(serve, lock)
     link.close()
-    builder = _fork(lambda: _build(opened, place), lock) if opened.work.packages else None
+    builder = _fork(lambda: _build(opened, place), lock) if opened.spec.packages else None
     status = _outlive(runner, builder, directory)
     if status < 0:
         sys.exit(f"it was killed by signal {-status}")
@@ -105,5 +105,5 @@ def _build(opened: Open, place: Place) -> None:
     os.environ.update(PATH=account.path, TMPDIR=place.scratch, ROTA_UV=uv or "")
     if not os.access(place.env["HOME"], os.W_OK):
         os.environ.update(XDG_CACHE_HOME=str(root / "cache"), XDG_DATA_HOME=str(root / "data"))
-    environments.provide(root, opened.work, place.env[SLOT_MARKER], Directory(Path(place.desk)).environment)
+    environments.provide(root, opened.spec, place.env[SLOT_MARKER], Directory(Path(place.desk)).environment)
     environments.sweep(root, environments.UNUSED_S)

@@ -77,7 +77,7 @@ class Setup(TypedDict):
     brought: dict[str, str]
     files: str
     prepare: tuple[str, str | None] | None  # the blobs of the job's setup and cleanup, and of their arguments
-    anchors: str | None  # if it is to be an anchor, where it listens
+    anchors: str | None  # in a setup slot, where it listens. The last release's runners write this key too
     env: dict[str, str]  # for one that is forked
     # A runner that has outlived an upgrade gives none of these.
     settings: NotRequired[bytes]
@@ -158,7 +158,9 @@ class Worker:
         if forking:
             listener = forking.listen(setup["anchors"])
             self._note("node_ready")
-            forking.anchor(listener, self._control, self._env, functools.partial(self._serve_forked, forking))
+            forking.setup_slot(
+                listener, self._control, self._env, functools.partial(self._serve_forked, forking)
+            )
         else:
             if setup["prepare"]:
                 self._note("node_ready")

@@ -21,7 +21,7 @@ from rota.server.auth.guard import Caller
 from rota.server.autoscaler import scaling_loop
 from rota.server.commands import user_commands
 from rota.server.links.abandoned_jobs import Upkeep
-from rota.server.net.listeners import Door
+from rota.server.net.listeners import Listener
 from rota.server.net.local_sockets import LocalSockets
 from rota.server.net.tls_port import Network
 from rota.server.ops import reloading
@@ -48,9 +48,9 @@ def serve(
 ) -> bool:
     """Serve until stopped. True if the cluster went down, as against only this process."""
 
-    async def announce_ready(service: Service, doors: list[Door]) -> None:
-        for door in doors:
-            await door.open.wait()
+    async def announce_ready(service: Service, listeners: list[Listener]) -> None:
+        for listener in listeners:
+            await listener.open.wait()
         gc.freeze()
         gc.set_threshold(50_000, 10, 50)  # a round may make a million objects, and next to no cycles
         gc.enable()
@@ -69,22 +69,24 @@ def serve(
             asyncio.get_running_loop().add_signal_handler(number, service.stop)
         app = create_app(service)
         sockets = LocalSockets(home, with_guests=bool(service.guest_socket))
-        late_doors: list[asyncio.Task[None]] = []
+        late_listeners: list[asyncio.Task[None]] = []
 
-        def local_doors() -> dict[Door, list[socket.socket]]:
-            return {Door(app, service, by_account=kind): each for kind, each in sockets.listen().items()}
+        def local_listeners() -> dict[Listener, list[socket.socket]]:
+            return {Listener(app, service, by_account=kind): each for kind, each in sockets.listen().items()}
 
         def listen_again() -> None:
-            late_doors.extend(asyncio.create_task(door.serve(each)) for door, each in local_doors().items())
+            late_listeners.extend(
+                asyncio.create_task(listener.serve(each)) for listener, each in local_listeners().items()
+            )
 
-        doors = local_doors()
+        listeners = local_listeners()
         if service.network:
-            doors[_tls_door(app, service, service.network)] = [service.network.socket]
+            listeners[_tls_listener(app, service, service.network)] = [service.network.socket]
 
-        async def open_late(listener: socket.socket, tls: Network | None) -> None:
-            door = _tls_door(app, service, tls) if tls else Door(app, service)
-            late_doors.append(asyncio.create_task(door.serve([listener])))
-            await door.open.wait()
+        async def open_late(bound: socket.socket, tls: Network | None) -> None:
+            listener = _tls_listener(app, service, tls) if tls else Listener(app, service)
+            late_listeners.append(asyncio.create_task(listener.serve([bound])))
+            await listener.open.wait()
 
         service.on_port = open_late
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloading.on_signal, service)
@@ -96,9 +98,9 @@ def serve(
             except RefusedError as error:  # only a running server can give the old machines back
                 log.error("the pools stay as they were: %s", error)
         chores = [
-            announce_ready(service, list(doors)),
+            announce_ready(service, list(listeners)),
             _tick(service, home, lock, agent, listen_again),
-            service.pool_proxies.run(),
+            service.pool_credentials.run(),
             service.couriers.run(),
             service.retention.run(),
             service.watch_disk(),
@@ -110,16 +112,16 @@ def serve(
             stack.callback(sockets.remove)
             for chore in chores:
                 stack.callback(asyncio.create_task(chore).cancel)
-            await asyncio.gather(*(door.serve(listeners) for door, listeners in doors.items()))
-            await asyncio.gather(*late_doors)
+            await asyncio.gather(*(listener.serve(each) for listener, each in listeners.items()))
+            await asyncio.gather(*late_listeners)
         return service.went_down
 
     with contextlib.closing(store.database):
         return uvloop.run(main())
 
 
-def _tls_door(app: Any, service: Service, network: Network) -> Door:
-    return Door(app, service, ssl_certfile=network.certificate, ssl_keyfile=network.key)
+def _tls_listener(app: Any, service: Service, network: Network) -> Listener:
+    return Listener(app, service, ssl_certfile=network.certificate, ssl_keyfile=network.key)
 
 
 async def _announce(network: Network) -> None:

@@ -19,7 +19,7 @@ from rota.host.home import Home, write_secret
 from rota.model.cluster.pools import Stage
 from rota.server.auth import browser_sign_in
 from rota.server.auth.guard import Auth, account_name
-from rota.server.commands.task_credentials import PoolProxies
+from rota.server.commands.task_credentials import PoolCredentials
 from rota.server.links.agents import Agents
 from rota.server.links.consoles import Consoles
 from rota.server.links.executors import Executors
@@ -29,7 +29,7 @@ from rota.server.net.tls_port import Network, network_for_pools
 from rota.server.ops.disk_space import Disk
 from rota.server.ops.retention import Retention
 from rota.server.ops.usage_history import Recorder
-from rota.server.queries.cluster_summary import Census
+from rota.server.queries.cluster_summary import ClusterSummary
 from rota.server.settings import Settings
 from rota.server.writer import Writer
 from rota.store.db.ids import IdFile
@@ -52,12 +52,12 @@ class Service:
         self.retention, self.disk_warning = Retention(self.writer), DiskWarning(self.writer)
         self.rescale = self.writer.has_news
         self.on_port: Callable[[socket.socket, Network | None], Awaitable[None]] | None = None
-        self.census, self.recorder = Census(self), Recorder(self.writer)
+        self.summary, self.recorder = ClusterSummary(self), Recorder(self.writer)
         self.watched_at = 0.0  # when a browser last asked, by the monotonic clock
         self._web_port: int | None = None
         self.auth = Auth(self.writer, self.account, home.path / "tasks.key")
-        self.pool_proxies = PoolProxies(self.writer)
-        self.agents = Agents(self.writer, self.auth, self.pool_proxies, lambda: bool(self.network))
+        self.pool_credentials = PoolCredentials(self.writer)
+        self.agents = Agents(self.writer, self.auth, self.pool_credentials, lambda: bool(self.network))
         self.directories, self.couriers = self.agents.directories, self.agents.couriers
         self.executors = Executors(self.writer, self.disk_warning)
         self.consoles = Consoles(self.writer, self.agents)

@@ -23,7 +23,7 @@ class Settings:
     kill_grace_s: float = 5
     lost_after_s: float = 120
     lease_s: float = 30
-    bench_s: float = 30
+    quarantine_s: float = 30
     keep_warm_s: float = 60
     half_life_s: float = 7 * 86_400
     overdue_after_s: float = 86_400
@@ -45,6 +45,7 @@ class Settings:
 
 _KEYS = {name.removesuffix("_s").removesuffix("_bytes"): name for name in Settings.__dataclass_fields__}
 del _KEYS["pool_tables"]
+_KEYS["bench"] = _KEYS.pop("quarantine")  # as users' files have it
 _LEVELS = ("debug", "info", "warning", "error")
 _HIDDEN = "(hidden)"
 # Command lines and free text may hold anything.

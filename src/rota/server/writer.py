@@ -24,7 +24,7 @@ from rota.server.ops.counters import Meters
 from rota.server.ops.disk_space import Disk
 from rota.server.queries.event_feed import Feed
 from rota.server.settings import Settings
-from rota.store.db.database import NoRoomError, StoreError
+from rota.store.db.database import NoSpaceError, StoreError
 from rota.store.db.ids import IdFile, Ids
 from rota.store.store import Store
 
@@ -127,7 +127,7 @@ class Writer:
             self.meters.failed(error)
             self.cluster = self._load()
             self.on_reload()
-            if isinstance(error, NoRoomError):
+            if isinstance(error, NoSpaceError):
                 if self.disk.give_way(error):
                     self._waiting[:0] = waiting
                     self._round()  # at once, before another program takes the room

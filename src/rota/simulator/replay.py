@@ -18,7 +18,7 @@ from rota.model.cluster.nodes import Drain, Grant, Node
 from rota.model.cluster.queues import Queue
 from rota.model.cluster.users import User
 from rota.model.events import BatchAssigned, JobChanged, SlotReleased
-from rota.model.jobs.job import DEFAULT_QUEUE, After, Condition, Terms, Where
+from rota.model.jobs.job import DEFAULT_QUEUE, After, Condition, Constraints, JobPolicy
 from rota.model.jobs.tasks import Cause, Ending, Usage
 from rota.model.views import PastJob
 
@@ -69,7 +69,7 @@ class _Replay:
         nodes = [replace(node, drain=Drain.NO) for node in workload.nodes]
         recovery.restore(self._cluster, workload.queues, workload.users, nodes, (), self._now)
         for node in nodes:
-            membership.join(self._cluster, node.name, node.offer, Grant(node.grant.owner), (), self._now)
+            membership.join(self._cluster, node.name, node.info, Grant(node.grant.owner), (), self._now)
 
     def submit(self, past: PastJob) -> None:
         cluster = self._cluster
@@ -77,17 +77,21 @@ class _Replay:
             key for key in map(self._ids.get, past.after) if key is not None and key in cluster.jobs
         )
         after = tuple(After(key, Condition.ANY) for key in unfinished)
-        where = Where(exclusive=past.exclusive)
-        terms = Terms(past.request, past.queue, 0, True, past.max_running, after, where, past.priority)
+        constraints = Constraints(exclusive=past.exclusive)
+        policy = JobPolicy(
+            past.request, past.queue, 0, True, past.max_running, after, constraints, past.priority
+        )
         if past.queue not in cluster.queues:
-            terms = replace(terms, queue=DEFAULT_QUEUE)
-        if not any(admission.could_run(node.record, 0, past.owner, terms) for node in cluster.nodes.values()):
+            policy = replace(policy, queue=DEFAULT_QUEUE)
+        if not any(
+            admission.could_run(node.record, 0, past.owner, policy) for node in cluster.nodes.values()
+        ):
             return
         try:
-            admission.complete(cluster, past.owner, terms)
+            admission.complete(cluster, past.owner, policy)
         except RefusedError:
             return
-        key = lifecycle.submit(cluster, "", past.owner, terms, past.tasks, {}, self._now).record.id
+        key = lifecycle.submit(cluster, "", past.owner, policy, past.tasks, {}, self._now).record.id
         self._ids[past.id], self._past[key] = key, past
 
     def advance_to(self, moment: float) -> None:
@@ -121,7 +125,7 @@ class _Replay:
         cluster, now = self._cluster, self._now
         slot = cluster.slots[key]
         span, task_s = slot.batches[batch], self._past[slot.record.job].task_s
-        self._cpu_s += len(span) * task_s * slot.record.allotment.cpus
+        self._cpu_s += len(span) * task_s * slot.record.allocation.cpus
         usage = [Usage(now.wall - task_s, task_s)] * len(span)
         attempts.ended(cluster, slot, batch, span.start, _SUCCESS, usage, [], now)
         if not slot.batches and (slot.record.closing or not slot.job.can_start):

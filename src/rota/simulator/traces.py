@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rota.errors import UsageError
-from rota.model.cluster.nodes import Node, Offer
+from rota.model.cluster.nodes import Node, NodeInfo
 from rota.model.cluster.queues import Queue
 from rota.model.input_limits import MAX_CPUS, check_count, check_number
-from rota.model.jobs.job import DEFAULT_QUEUE, Request
+from rota.model.jobs.job import DEFAULT_QUEUE, Resources
 from rota.model.views import PastJob
 from rota.simulator.replay import Workload
 
@@ -38,7 +38,7 @@ def read(path: str, cpus: int | None = None) -> Workload:
     if cpus is None:
         cpus = sizes.get("procs") or max(sizes.get("nodes", 0), *(job.request.cpus for job in jobs))
     check_number("the machine's CPUs", cpus, 1, MAX_CPUS * 100)
-    return Workload(jobs, [Node("machine", Offer(cpus, 0, ""))], [Queue(DEFAULT_QUEUE)], left_out=left_out)
+    return Workload(jobs, [Node("machine", NodeInfo(cpus, 0, ""))], [Queue(DEFAULT_QUEUE)], left_out=left_out)
 
 
 def _lines(path: str) -> Iterator[tuple[int, str]]:
@@ -80,7 +80,7 @@ def _job(fields: list[str], where: str, key: int) -> PastJob | None:
     cpus = math.ceil(asked if asked > 0 else given)
     if took_s <= 0 or cpus <= 0 or submitted_at < 0:
         return None
-    request = Request(cpus, time_s=limit_s if limit_s > 0 else None)
+    request = Resources(cpus, time_s=limit_s if limit_s > 0 else None)
     return PastJob(
         key, fields[11], DEFAULT_QUEUE, submitted_at, request, 1, min(took_s, request.time_s or took_s)
     )

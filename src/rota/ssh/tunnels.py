@@ -19,7 +19,7 @@ _SOUND_S = 10  # a session that lasted this long had started properly
 _MAX_PAUSE_S = 15
 
 
-class Tether:
+class Tunnel:
     def __init__(self, logins: Logins, target: str, installed: Installed, loan: Loan, server: str) -> None:
         """`server` is where the tunnel comes out on this side: a socket's path, or HOST:PORT."""
         self.failures = 0

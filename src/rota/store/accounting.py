@@ -8,14 +8,14 @@ import msgspec
 import sqlalchemy as sa
 from sqlalchemy import bindparam
 
-from rota.model.cluster.nodes import Allotment
+from rota.model.cluster.nodes import Allocation
 from rota.model.jobs.job import Job, JobFilter, State
 from rota.model.views import NodeWork
 from rota.store.db.damage import JOB_COLUMNS, Damage
 from rota.store.db.database import Database, Statement
 from rota.store.schema import jobs, slots
 
-_ALLOTMENT = msgspec.json.Decoder(Allotment)
+_ALLOCATION = msgspec.json.Decoder(Allocation)
 
 
 def _unless_null(name: str, column: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
@@ -83,7 +83,7 @@ class Held(NamedTuple):
     node: str
     opened_at: float
     ended_at: float | None
-    allotment: Allotment
+    allocation: Allocation
 
 
 class Ledger:
@@ -111,9 +111,9 @@ class Ledger:
         """Those of these slots that were open at some time in between."""
         rows = self._db.run(_HELD, first=ids.start, stop=ids.stop, since=since, until=until)
         return [
-            Held._make([*row, allotment])
+            Held._make([*row, allocation])
             for key, *row, encoded in rows
-            if (allotment := self._damage.read("slot", key, _ALLOTMENT.decode, encoded))
+            if (allocation := self._damage.read("slot", key, _ALLOCATION.decode, encoded))
         ]
 
     def by_node(self, job: int) -> list[NodeWork]:

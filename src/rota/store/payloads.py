@@ -7,12 +7,12 @@ from msgspec import msgpack
 from msgspec.structs import replace
 from sqlalchemy import bindparam
 
-from rota.model.jobs.task_spec import Command, Inputs, Python, Work
+from rota.model.jobs.task_spec import Command, Inputs, Python, TaskSpec
 from rota.store.db.damage import UnreadableError, decode
 from rota.store.db.database import Database, Statement, insert, upsert
 from rota.store.schema import inputs, job_blobs, jobs, submissions
 
-_WORK = msgpack.Decoder(Work)
+_WORK = msgpack.Decoder(TaskSpec)
 _INPUTS = msgpack.Decoder(Inputs)
 _JOB = bindparam("of", type_=sa.BigInteger)
 
@@ -66,27 +66,27 @@ class Payloads:
     def __init__(self, database: Database) -> None:
         self._db = database
 
-    def add_submission(self, job: int, owner: str, key: str, work: Work) -> None:
-        self._db.run(_ADD_SUBMISSION, job=job, owner=owner, key=key, work=msgpack.encode(work))
-        self.keep_blobs(job, work.blobs())
+    def add_submission(self, job: int, owner: str, key: str, spec: TaskSpec) -> None:
+        self._db.run(_ADD_SUBMISSION, job=job, owner=owner, key=key, work=msgpack.encode(spec))
+        self.keep_blobs(job, spec.blobs())
 
     def job_with_key(self, owner: str, key: str) -> int | None:
         row = self._db.first(_BY_KEY, owner=owner, key=key)
         return None if row is None else int(row[0])
 
-    def work(self, job: int) -> Work:
+    def work(self, job: int) -> TaskSpec:
         return decode(_WORK.decode, self._db.first(_GET_WORK, of=job)[0], f"the submission of job {job}")
 
-    def _work_or_nothing(self, job: int) -> Work:
+    def _work_or_nothing(self, job: int) -> TaskSpec:
         """What cannot be read may still hold secrets, and must not keep its job from being deleted."""
         try:
             return self.work(job)
         except UnreadableError:
-            return Work(Command(()), "/")
+            return TaskSpec(Command(()), "/")
 
-    def replace_work(self, job: int, work: Work) -> None:
-        self._db.run(_SET_WORK, of=job, work=msgpack.encode(work))
-        self.keep_blobs(job, [*work.blobs(), *(work.inherited.blobs if work.inherited else ())])
+    def replace_work(self, job: int, spec: TaskSpec) -> None:
+        self._db.run(_SET_WORK, of=job, work=msgpack.encode(spec))
+        self.keep_blobs(job, [*spec.blobs(), *(spec.inherited.blobs if spec.inherited else ())])
 
     def note_retry(self, job: int, key: str, tasks: int) -> None:
         self._db.run(_SET_RETRY, of=job, retry_key=key, retry_tasks=tasks)
@@ -137,10 +137,10 @@ class Payloads:
 
     def trim(self, job: int) -> None:
         """Delete its environment and credential, after which it cannot run again."""
-        work = replace(self._work_or_nothing(job), env={}, env_overrides={}, proxy=None, inherited=None)
-        if isinstance(work.program, Python):  # they hold the submitter's arguments, and maybe a Manager's key
-            work = replace(work, program=replace(work.program, settings=b""))
-        self._db.run(_SET_WORK, of=job, work=msgpack.encode(work))
+        spec = replace(self._work_or_nothing(job), env={}, env_overrides={}, credential=None, inherited=None)
+        if isinstance(spec.program, Python):  # they hold the submitter's arguments, and maybe a Manager's key
+            spec = replace(spec, program=replace(spec.program, settings=b""))
+        self._db.run(_SET_WORK, of=job, work=msgpack.encode(spec))
         self._db.run(_TRIMMED, of=job)
 
     def expire(self, job: int) -> None:

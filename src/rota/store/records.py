@@ -12,13 +12,13 @@ from sqlalchemy import bindparam
 
 from rota.errors import DamagedError
 from rota.model import events
-from rota.model.cluster.nodes import Allotment, Grant, Node, Slot
+from rota.model.cluster.nodes import Allocation, Grant, Node, Slot
 from rota.model.cluster.queues import Queue, check_queue
 from rota.model.cluster.users import User, check_user
 from rota.model.input_limits import MAX_ID
 from rota.model.jobs.job import Job
 from rota.model.jobs.node_setup import NodeUse
-from rota.model.jobs.tasks import ON_SLOT, Cause, Phase, Standing
+from rota.model.jobs.tasks import ON_SLOT, Cause, Phase, TaskState
 from rota.store.credentials import REVOKE_JOB, REVOKE_NODE
 from rota.store.db import damage
 from rota.store.db.damage import JOB_COLUMNS, Damage
@@ -27,7 +27,7 @@ from rota.store.machine_records import Fleet
 from rota.store.schema import attempts, credentials, inputs, jobs, nodes, queues, slots, tasks, users, uses
 
 _NODE, _QUEUE, _USER = msgspec.json.Decoder(Node), msgspec.json.Decoder(Queue), msgspec.json.Decoder(User)
-_STANDING = " ".join(Standing.__struct_fields__)
+_STANDING = " ".join(TaskState.__struct_fields__)
 
 _PUT_USER = upsert(users, "name record", "record")
 _PUT_QUEUE = upsert(queues, "name record", "record")
@@ -47,7 +47,7 @@ _PUT_RUN = upsert(tasks, f"job first {_STANDING}", _STANDING)
 _OF_A_SLOT = (
     "ended_at closing received running running_since ready tasks busy_s sent_bytes returned_bytes unstored"
 )
-_PUT_SLOT = upsert(slots, " ".join(Slot.__struct_fields__), _OF_A_SLOT)
+_PUT_SLOT = upsert(slots, " ".join(Slot.__struct_encode_fields__), _OF_A_SLOT)
 _SLOT_PROGRESS = Statement(slots.update().where(slots.c.id == bindparam("of")), _OF_A_SLOT.split())
 _PUT_USE = upsert(uses, "job node record", "record")
 _ADD_ATTEMPTS = insert(attempts, "job first stop attempt slot final cause kind ending usage results")
@@ -80,7 +80,7 @@ _RUN_AT = sa.select(sa.func.max(tasks.c.first)).where(
     tasks.c.job == bindparam("job"), tasks.c.first <= bindparam("first")
 )
 _RUNS = Statement(
-    sa.select(tasks.c.first, *(tasks.c[name] for name in Standing.__struct_fields__))
+    sa.select(tasks.c.first, *(tasks.c[name] for name in TaskState.__struct_fields__))
     .where(tasks.c.job == bindparam("job"), tasks.c.first < bindparam("stop"))
     .where(tasks.c.first >= _RUN_AT.correlate(None).scalar_subquery())
     .order_by(tasks.c.first)
@@ -90,7 +90,7 @@ _RUNS = Statement(
 _PARTS: list[tuple[Any, Any]] = [
     (
         tasks.c.job,
-        sa.select(*tasks.c["first", *Standing.__struct_fields__]).order_by(tasks.c.job, tasks.c.first),
+        sa.select(*tasks.c["first", *TaskState.__struct_fields__]).order_by(tasks.c.job, tasks.c.first),
     ),
     (
         inputs.c.job,
@@ -98,7 +98,7 @@ _PARTS: list[tuple[Any, Any]] = [
     ),
     (
         slots.c.job,
-        sa.select(*slots.c[Slot.__struct_fields__])
+        sa.select(*slots.c[Slot.__struct_encode_fields__])
         .where(slots.c.ended_at.is_(None))
         .order_by(slots.c.job, slots.c.id),
     ),
@@ -131,7 +131,7 @@ class Records:
                 case events.JobChanged(job):
                     if self._as_read.pop(job.id, None) != job:
                         self._put_job(job)
-                    if job.terms.where.farm and job.state.finished:
+                    if job.policy.constraints.ssh_hosts and job.state.finished:
                         db.run(REVOKE_JOB, of=job.id)
                 case events.TasksChanged(job, runs, merged) if runs or merged:
                     db.run_many(_DROP_RUN, [{"job": job, "first": first} for first in merged])
@@ -141,7 +141,7 @@ class Records:
                 case events.SlotChanged(slot) if slot.received:  # so it has been stored before
                     reporting.append(asdict(slot) | {"of": slot.id})
                 case events.SlotChanged(slot):
-                    changed_slots.append(asdict(slot) | {"allotment": _json(slot.allotment)})
+                    changed_slots.append(asdict(slot) | {"allotment": _json(slot.allocation)})
                 case events.PoolChanged() | events.MachineChanged() | events.Charged():
                     self.fleet.save(event)
                 case events.UseChanged(job, use):
@@ -170,7 +170,7 @@ class Records:
         self._damage.mend("job", job.id)  # a listing may have found the row of a live job damaged
         changing, queue = (
             {"state": job.state, "ended_at": job.ended_at, "record": _json(job)},
-            job.terms.queue,
+            job.policy.queue,
         )
         # Most changes are progress, and naming an indexed column would rewrite a page of its index.
         if not self._db.run(_PROGRESS, of=job.id, queued_in=queue, ended=job.ended_at, **changing).rowcount:
@@ -229,19 +229,19 @@ class Records:
             None if self._damage.has("job", job.id) else self._damage.read("job", job.id, _saved, job, *parts)
         )
 
-    def runs(self, job: int, first: int, stop: int, limit: int = MAX_ID) -> list[tuple[int, Standing]]:
+    def runs(self, job: int, first: int, stop: int, limit: int = MAX_ID) -> list[tuple[int, TaskState]]:
         """The runs that overlap a span, each with the position where it starts."""
         rows = self._db.run(_RUNS, job=job, first=first, stop=stop, limit=limit)
         return damage.decode(_runs, rows, f"the state of the tasks of job {job}")
 
     def run_pages(
         self, job: int, first: int, stop: int, size: int
-    ) -> Iterator[list[tuple[int, int, Standing]]]:
+    ) -> Iterator[list[tuple[int, int, TaskState]]]:
         """The runs of a span, cut to it, with `size` in a page. Each page is read only when it is asked for."""
         while first < stop:
             runs = self.runs(job, first, stop, size + 1)
             edges = [first, *(start for start, _ in runs[1:]), stop]
-            page = [(edges[i], edges[i + 1], standing) for i, (_, standing) in enumerate(runs[:size])]
+            page = [(edges[i], edges[i + 1], task_state) for i, (_, task_state) in enumerate(runs[:size])]
             yield page
             first = page[-1][1]
 
@@ -296,13 +296,13 @@ def _saved(job: Job, runs: Any, pieces: Any, held: Any, used: Any) -> events.Sav
     return saved
 
 
-def _runs(rows: Iterable[Any]) -> list[tuple[int, Standing]]:
-    return [(index(start), Standing(Phase(phase), *map(index, rest))) for start, phase, *rest in rows]
+def _runs(rows: Iterable[Any]) -> list[tuple[int, TaskState]]:
+    return [(index(start), TaskState(Phase(phase), *map(index, rest))) for start, phase, *rest in rows]
 
 
-def _slot(key: int, job: int, node: str, queue: str, allotment: str, *rest: Any) -> Slot:
-    values = key, job, node, queue, msgspec.json.decode(allotment, type=Allotment), *rest
-    return msgspec.convert(dict(zip(Slot.__struct_fields__, values, strict=True)), Slot, strict=False)
+def _slot(key: int, job: int, node: str, queue: str, allocation: str, *rest: Any) -> Slot:
+    values = key, job, node, queue, msgspec.json.decode(allocation, type=Allocation), *rest
+    return msgspec.convert(dict(zip(Slot.__struct_encode_fields__, values, strict=True)), Slot, strict=False)
 
 
 def _attempts_row(event: events.AttemptsEnded) -> dict[str, Any]:

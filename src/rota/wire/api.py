@@ -7,14 +7,14 @@ from msgspec import UNSET, Struct, UnsetType
 from rota.errors import RefusedError, RotaError, from_code
 from rota.model.cluster.clouds import PerCloud
 from rota.model.cluster.nodes import Drain, Node
-from rota.model.cluster.queues import Placement, Policy, Queue
+from rota.model.cluster.queues import Placement, Queue, QueuePolicy
 from rota.model.cluster.users import User
 from rota.model.files.deliveries import Fetched
 from rota.model.files.sites import Evidence, Origin
 from rota.model.files.snapshots import Entry, Landed, Snapshot
 from rota.model.jobs.dialects import Reach
 from rota.model.jobs.submissions import Submission
-from rota.model.jobs.task_credentials import Proxy
+from rota.model.jobs.task_credentials import TaskCredential
 from rota.model.jobs.task_spec import Script
 from rota.model.version import PROTOCOL, UNSTATED_PROTOCOL, VERSION, describe, understands
 from rota.model.views import AttemptView, Change, JobView, OutputPiece, PastJob, Status, Tasks
@@ -99,9 +99,9 @@ class Retry(Struct, frozen=True):
     snapshot: Snapshot | None = None
 
 
-class Renewal(Struct, frozen=True):
+class Renewal(Struct, frozen=True, rename={"credential": "proxy"}):
     source: str  # the key; it is for all the caller's unfinished jobs that have it
-    proxy: Proxy | None = None
+    credential: TaskCredential | None = None
     trouble: str | None = None
     job: int | None = None  # one that has this source from now on
 
@@ -220,7 +220,7 @@ class ChangeLimits(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class ChangeQueue(ChangeLimits, frozen=True):
-    policy: Policy | UnsetType = UNSET
+    policy: QueuePolicy | UnsetType = UNSET
     placement: Placement | UnsetType = UNSET
     closed: bool | UnsetType = UNSET
     allow_alone: bool | UnsetType = UNSET

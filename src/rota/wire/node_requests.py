@@ -36,7 +36,7 @@ class Gather(Struct, frozen=True, tag=True):
     as_links: bool  # every node that it may use has the directory
 
 
-class Errand(Struct, frozen=True, tag=True):
+class NodeRequest(Struct, frozen=True, tag="Errand"):
     id: int
     owner: str
     secret: str | None  # good while the errand lasts
@@ -44,17 +44,17 @@ class Errand(Struct, frozen=True, tag=True):
     own_node: bool = False  # as in `Open`
 
 
-class ErrandOrders(Struct, frozen=True):
+class NodeRequestOrders(Struct, frozen=True, rename={"node_request": "errand"}):
     """What an agent tells an errand's process."""
 
-    errand: Errand
+    node_request: NodeRequest
     address: Address
     home: str | None  # the server's, if it is on this machine
     account: tuple[int, int, tuple[int, ...]] | None  # the uid, gid and groups to take on
     user_home: str
 
 
-class ErrandDone(Struct, frozen=True, tag=True):
+class NodeRequestDone(Struct, frozen=True, tag="ErrandDone"):
     id: int
     trouble: str | None = None
     cut_off: bool = False  # the link broke, so the node has said nothing

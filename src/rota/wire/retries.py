@@ -21,13 +21,13 @@ class Plan(Struct, frozen=True):
     blocked: dict[int, int] = {}  # jobs that stay cancelled, each with the other job that it needs
 
 
-class Code(Struct, frozen=True):
+class Code(Struct, frozen=True, rename={"policy": "terms"}):
     """What replaces a job's own. Whatever is left out stays."""
 
     script: Script | None = None
     snapshot: Snapshot | None = None
     packages: Packages | None = None
-    terms: Alter | None = None
+    policy: Alter | None = None
     variables: dict[str, str | None] = {}  # that its directives imply; None removes one
     unlimited: tuple[str, ...] | None = None  # as in `Terms`; it counts only with `terms`
     modules: str | None = None  # the blob of the user's own modules, for a job of calls

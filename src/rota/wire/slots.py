@@ -10,17 +10,17 @@ from functools import cache
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from rota.model.cluster.nodes import Offer, Status
+from rota.model.cluster.nodes import NodeInfo, Status
 from rota.model.files.snapshots import Entry, blobs_of
 from rota.model.input_limits import Integer, Real
 from rota.model.jobs.dialects import Reach
-from rota.model.jobs.job import Request
+from rota.model.jobs.job import Resources
 from rota.model.jobs.node_setup import NodeUse, Note
-from rota.model.jobs.task_spec import Inputs, Work
+from rota.model.jobs.task_spec import Inputs, TaskSpec
 from rota.model.jobs.tasks import Blob, Ending, Stream, Usage, Value
 from rota.model.version import UNSTATED_PROTOCOL
 from rota.wire.api import Problem
-from rota.wire.node_requests import Errand, ErrandDone
+from rota.wire.node_requests import NodeRequest, NodeRequestDone
 
 WINDOW_BYTES = 4 << 20  # of one journal that may be sent and not yet acknowledged
 ACKNOWLEDGE_BYTES = 1 << 20
@@ -30,13 +30,13 @@ class Message(Struct, frozen=True, tag=True):
     pass
 
 
-class Open(Message, frozen=True):
+class Open(Message, frozen=True, rename={"spec": "work", "setup_slot": "anchor"}):
     slot: int
     job: int
     name: str
     owner: str
-    request: Request
-    work: Work
+    request: Resources
+    spec: TaskSpec
     many_tasks: bool
     output_limit_bytes: int
     kill_grace_s: float
@@ -46,19 +46,21 @@ class Open(Message, frozen=True):
     secret: str | None = None  # with which a task on another machine can reach the server as its owner
     gpus: tuple[str, ...] = ()  # the ids of its cards
     own_node: bool = False  # the job's owner enrolled this node for themselves, or runs the server beside it
-    anchor: int | None = None  # of a forked job, the slot that holds its setup on this node; maybe this one
+    setup_slot: int | None = (
+        None  # of a forked job, the slot that holds its setup on this node; maybe this one
+    )
     queue: str = ""
     has_retries: bool = False
     booked_bytes: int = 0  # of memory. The request's is the limit, and some scripts book without one
     submitted_at: float = 0  # the job's
 
     @property
-    def is_anchor(self) -> bool:
-        return self.anchor == self.slot
+    def is_setup_slot(self) -> bool:
+        return self.setup_slot == self.slot
 
     @property
     def is_forked(self) -> bool:
-        return self.anchor not in (None, self.slot)
+        return self.setup_slot not in (None, self.slot)
 
 
 class Change(Struct, frozen=True, array_like=True):
@@ -80,7 +82,7 @@ class Run(Message, frozen=True):
     changes: list[Change] = []  # for a worker's copy, those that it has not had yet
 
 
-class Furnish(Message, frozen=True):
+class StageFiles(Message, frozen=True, tag="Furnish"):
     """Follows `Open` for a job with a setup or files, and comes again when the node's use changes."""
 
     slot: int
@@ -117,7 +119,7 @@ class Evict(Message, frozen=True):
     serial: int
 
 
-Order = Open | Furnish | Run | Recall | Close | Signal | Evict
+Order = Open | StageFiles | Run | Recall | Close | Signal | Evict
 
 
 class Started(Message, frozen=True):
@@ -172,16 +174,16 @@ class HeldRunner(Struct, frozen=True):
     protocol: Integer
 
 
-class Hello(Message, frozen=True):
+class Hello(Message, frozen=True, rename={"info": "offer"}):
     name: str  # believed only from the server's own account; otherwise the credential names the node
-    offer: Offer
+    info: NodeInfo
     slots: list[int]
     busy_gpus: tuple[str, ...] = ()  # here too, because slots are granted before the first pulse
     runners: dict[int, HeldRunner] = {}  # by slot
     used_bytes: dict[int, Integer] = {}  # as in `MemoryUsed`, and here for the same reason
 
 
-class Pulse(Message, frozen=True):
+class Heartbeat(Message, frozen=True, tag="Pulse"):
     status: Status
     clock: Real
 
@@ -207,7 +209,7 @@ class SlotEnded(Message, frozen=True):
     fault: str | None = None  # nothing of it ran, and the node could set no slot up
 
 
-FromAgent = Hello | Pulse | MemoryUsed | Reports | SlotEnded | ErrandDone
+FromAgent = Hello | Heartbeat | MemoryUsed | Reports | SlotEnded | NodeRequestDone
 
 
 class Welcome(Message, frozen=True):
@@ -235,7 +237,7 @@ class Connect(Message, frozen=True):
     ticket: str
 
 
-ToAgent = Order | Connect | Errand | Welcome | Received | Forget | Exit | Problem
+ToAgent = Order | Connect | NodeRequest | Welcome | Received | Forget | Exit | Problem
 
 
 class OpenAlike(Message, frozen=True):

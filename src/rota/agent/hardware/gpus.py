@@ -21,22 +21,22 @@ from rota.model.jobs.environment import SLOT_MARKER
 from rota.model.units import counted
 
 if TYPE_CHECKING:
-    from rota.agent.hardware.nvml import Card
+    from rota.agent.hardware.nvml import GpuDevice
 
 log = logging.getLogger(__name__)
 _DRIVER = ("/dev/nvidiactl", "/proc/driver/nvidia", "/dev/dxg")  # the last is WSL's
 _HOST_PIDS = "pid:[4026531836]"  # the first pid namespace has this name on every Linux
 
 
-class Cards:
+class NodeGpus:
     def __init__(self, options: Options) -> None:
         check(options)
         found, most_bytes = _find() if options.gpus != 0 else [], options.gpu_memory_bytes
         if found is None:
-            self._cards, self.offered = [], _declare(options.gpus or 0, most_bytes)
+            self._gpu_devices, self.offered = [], _declare(options.gpus or 0, most_bytes)
         else:
-            self._cards = _visible(found)[: options.gpus]
-            self.offered = tuple(_capped(card.gpu, most_bytes) for card in self._cards)
+            self._gpu_devices = _visible(found)[: options.gpus]
+            self.offered = tuple(_capped(gpu.gpu, most_bytes) for gpu in self._gpu_devices)
         if len(self.offered) < (options.gpus or 0):
             limited = "CUDA_VISIBLE_DEVICES" in os.environ
             raise UsageError(
@@ -48,14 +48,14 @@ class Cards:
 
     @property
     def watched(self) -> bool:
-        return bool(self._cards)
+        return bool(self._gpu_devices)
 
     def busy(self, held: Collection[str], markers: Collection[str]) -> tuple[str, ...]:
         """`held` are the cards of this agent's slots, and `markers` name those slots. This blocks."""
         return tuple(
-            card.gpu.id
-            for card in self._cards
-            if (_has_stranger(card, markers) if card.gpu.id in held else card.in_use())
+            gpu.gpu.id
+            for gpu in self._gpu_devices
+            if (_has_stranger(gpu, markers) if gpu.gpu.id in held else gpu.in_use())
         )
 
 
@@ -64,7 +64,7 @@ def check(options: Options) -> None:
         check_number("gpus", options.gpus, 0, MAX_GPUS)
 
 
-def _find() -> "list[Card] | None":
+def _find() -> "list[GpuDevice] | None":
     """None where there is no NVML to ask."""
     if not any(map(os.path.exists, _DRIVER)):
         return None
@@ -89,23 +89,25 @@ def _named() -> list[str]:
     return [name for name in map(str.strip, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")) if name]
 
 
-def _visible(cards: "list[Card]") -> "list[Card]":
+def _visible(gpu_devices: "list[GpuDevice]") -> "list[GpuDevice]":
     """Those that a CUDA program would see in the agent's place. As for CUDA, a wrong entry ends the list."""
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
-        return cards
+        return gpu_devices
     names = _named()
-    if len(cards) > 1 and not all(name.startswith(("GPU-", "MIG-")) and "/" not in name for name in names):
+    if len(gpu_devices) > 1 and not all(
+        name.startswith(("GPU-", "MIG-")) and "/" not in name for name in names
+    ):
         if (uuids := _ask_cuda()) is not None:
-            return [card for uuid in uuids for card in cards if card.gpu.id.endswith(uuid)]
+            return [gpu for uuid in uuids for gpu in gpu_devices if gpu.gpu.id.endswith(uuid)]
         log.warning(
             "CUDA cannot say which cards CUDA_VISIBLE_DEVICES means, so they are counted as NVML does"
         )
-    visible: list[Card] = []
+    visible: list[GpuDevice] = []
     for name in names:
-        meant = [card for card in cards if card.is_named(name)]
-        if len({card.whole for card in meant}) != 1:
+        meant = [gpu for gpu in gpu_devices if gpu.is_named(name)]
+        if len({gpu.whole for gpu in meant}) != 1:
             break
-        visible += [card for card in meant if card not in visible]
+        visible += [gpu for gpu in meant if gpu not in visible]
     return visible
 
 
@@ -120,10 +122,10 @@ def _ask_cuda() -> list[str] | None:
     return None if done.returncode else done.stdout.split()
 
 
-def _has_stranger(card: "Card", markers: Collection[str]) -> bool:
+def _has_stranger(gpu: "GpuDevice", markers: Collection[str]) -> bool:
     """Only with proof. In a container NVML's pids may be the host's, and then prove nothing."""
     return os.readlink("/proc/self/ns/pid") == _HOST_PIDS and any(
-        _is_stranger(pid, markers) for pid in card.computing()
+        _is_stranger(pid, markers) for pid in gpu.computing()
     )
 
 

@@ -21,7 +21,7 @@ _NO_ANSWER = (
 )
 
 
-class Card:
+class GpuDevice:
     def __init__(self, handle: Any, number: int, whole: str) -> None:
         """`number` and `whole` are NVML's index and the UUID of the card that it is, or is an instance of."""
         self.whole, self._handle, self._number = whole, handle, number
@@ -78,7 +78,7 @@ class Card:
         return _optional(ask, self._handle, pynvml.nvmlMemory_v2) or _optional(ask, self._handle)
 
 
-def find() -> list[Card] | None:
+def find() -> list[GpuDevice] | None:
     """None if the driver does not work."""
     try:
         pynvml.nvmlInit()
@@ -86,14 +86,16 @@ def find() -> list[Card] | None:
     except pynvml.NVMLError as error:
         log.warning("no GPUs can be found, as their driver does not work: %s", error)
         return None
-    cards = []
+    gpu_devices = []
     for number in range(count):
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(number)
-            cards += [Card(part, number, pynvml.nvmlDeviceGetUUID(handle)) for part in _parts(handle)]
+            gpu_devices += [
+                GpuDevice(part, number, pynvml.nvmlDeviceGetUUID(handle)) for part in _parts(handle)
+            ]
         except pynvml.NVMLError as error:
             log.warning("GPU %d is not offered: %s", number, error)
-    return cards
+    return gpu_devices
 
 
 def _parts(handle: Any) -> list[Any]:

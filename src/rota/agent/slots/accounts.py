@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from rota.errors import RefusedError, UsageError
-from rota.wire.node_requests import Errand
+from rota.wire.node_requests import NodeRequest
 from rota.wire.slots import Open
 
 _LOGIN_DEFS = Path("/etc/login.defs")
@@ -22,7 +22,7 @@ def check_allowed(names: Collection[str]) -> None:
             raise UsageError(f"this host has no Unix account {name[:100]!r} to allow")
 
 
-def choose(opened: Open | Errand, allowed: Collection[str]) -> pwd.struct_passwd | None:
+def choose(opened: Open | NodeRequest, allowed: Collection[str]) -> pwd.struct_passwd | None:
     """The account that a root agent switches to, or None to stay root. A refusal follows the node's name."""
     name = opened.owner
     if name == "root" and (opened.own_node or name in allowed):

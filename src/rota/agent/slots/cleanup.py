@@ -22,7 +22,7 @@ def clear(directory: Directory, place: Place | None, building: bool = False) -> 
     account = place and place.account
     if place:
         Cgroups(place.cgroups).destroy()
-    _end_warden(directory)
+    _end_supervisor(directory)
     if (building and not account) or not directory.closed.exists():
         _kill_marked(directory.path.name, account.uid if account else os.getuid())
     if place and account:
@@ -45,9 +45,9 @@ def _remove(path: str | Path) -> None:
         remove_tree(path)
 
 
-def _end_warden(directory: Directory) -> None:
+def _end_supervisor(directory: Directory) -> None:
     """The pid in its lock is good for as long as the lock is held."""
-    with contextlib.suppress(FileNotFoundError), directory.warden.open() as lock:
+    with contextlib.suppress(FileNotFoundError), directory.supervisor.open() as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -14,7 +14,7 @@ from rota.model.jobs.node_setup import NodeUse
 from rota.runner.directory import Place
 from rota.wire import slots
 
-SUPPLIED = slots.Run, slots.Furnish  # the orders that wait for files
+SUPPLIED = slots.Run, slots.StageFiles  # the orders that wait for files
 
 
 @dataclass
@@ -43,12 +43,12 @@ class HeldSlot:
 
     @property
     def lacks_packages(self) -> bool:
-        wants_some = bool(self.opened and self.opened.work.packages)
+        wants_some = bool(self.opened and self.opened.spec.packages)
         return wants_some and not os.path.lexists(self.runner.directory.environment)
 
     def note_order(self, order: slots.Order) -> None:
         directory = self.place.blobs
-        if isinstance(order, slots.Furnish):
+        if isinstance(order, slots.StageFiles):
             self._use = order.use
         elif isinstance(order, slots.Recall) and range(*order.kill):
             self._recalls.append(order)
@@ -89,7 +89,7 @@ class HeldSlot:
         if not isinstance(order, SUPPLIED) or not self.opened:
             return set()
         carried = order.carried if isinstance(order, slots.Run) else {}
-        blobs = self.opened.work.blobs(in_place=self.opened.in_place and not carried)
+        blobs = self.opened.spec.blobs(in_place=self.opened.in_place and not carried)
         blobs += (blob for entries in carried.values() for blob in blobs_of(entries))
         blobs += self._use.blobs if self._use else ()
         return {_blob_path(self.place.blobs, blob) for blob in blobs} | self._owed

@@ -70,7 +70,7 @@ class Runner:
             socket.socket(socket.AF_UNIX) as listener,
             directory.address(directory.socket) as address,
             open(os.open(directory.log, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as log,
-            directory.warden.open("w") if for_user else contextlib.nullcontext() as lock,
+            directory.supervisor.open("w") if for_user else contextlib.nullcontext() as lock,
         ):
             listener.bind(address)
             listener.listen()
@@ -139,7 +139,7 @@ class Runner:
 
     def kill(self) -> None:
         """An adopted runner is no child of this agent, and a warden has work left. Clearing ends those."""
-        if self._process and not self.directory.warden.exists():
+        if self._process and not self.directory.supervisor.exists():
             self._process.kill()
 
     def wait(self) -> str:

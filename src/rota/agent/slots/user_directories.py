@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 _REMOVAL_S = 300
 
 
-class Commons:
+class UserDirectories:
     def __init__(self, record: Path) -> None:
         """`record` keeps its path for the next agent."""
         self.path: Path | None = None

@@ -44,7 +44,7 @@ class Workspace:
         self._places: dict[int, Place] = {}
         self.runners = self._root / "runners"
         self.runners.mkdir(mode=0o700, exist_ok=True)
-        self.commons = user_directories.Commons(self._root / "commons")
+        self.user_directories = user_directories.UserDirectories(self._root / "commons")
 
     def scratch(self) -> str:
         chosen = self._setup.options.scratch or os.environ.get("TMPDIR", "")
@@ -107,7 +107,7 @@ class Workspace:
             max_transfer_bytes=setup.options.max_transfer_bytes,
             gpus=opened.gpus,
             may_blame_node=may_be_blamed,
-            anchor=self._places[opened.anchor].scratch if opened.anchor in self._places else None,
+            setup_slot=self._places[opened.setup_slot].scratch if opened.setup_slot in self._places else None,
         )
         if user:
             place = self._for_user(place, user, parent)
@@ -142,7 +142,9 @@ class Workspace:
     def is_short_of_room(self) -> bool:
         """Then the cache keeps nothing that is not in use."""
         with contextlib.suppress(OSError):
-            disks = [shutil.disk_usage(cache) for cache in filter(None, (self._root, self.commons.path))]
+            disks = [
+                shutil.disk_usage(cache) for cache in filter(None, (self._root, self.user_directories.path))
+            ]
             return any(disk.free < min(disk.total // 2, _AMPLE_BYTES) for disk in disks)
         return False
 
@@ -152,7 +154,7 @@ class Workspace:
     def sweep_blobs(self, in_use: Collection[Path], *, keep_unused: bool) -> None:
         """Beside the server a blob costs nothing to get again. Elsewhere the next job may well want it."""
         caches = {self._root: bool(self._setup.home)} | (
-            {self.commons.path: False} if self.commons.path else {}
+            {self.user_directories.path: False} if self.user_directories.path else {}
         )
         is_short = not keep_unused or self.is_short_of_room()
         for cache, linked in caches.items():
@@ -191,7 +193,7 @@ class Workspace:
         return env
 
     def _for_user(self, place: Place, user: pwd.struct_passwd, scratch: str) -> Place:
-        environments = self.commons.directory(scratch, "environments") / str(user.pw_uid)
+        environments = self.user_directories.directory(scratch, "environments") / str(user.pw_uid)
         groups = accounts.groups_of(user)
         account = Account(user.pw_uid, user.pw_gid, groups, accounts.login_path(), str(environments))
         with contextlib.suppress(FileExistsError):
@@ -201,6 +203,6 @@ class Workspace:
             place,
             account=account,
             env=env | {"PATH": account.path} if "PATH" in env else env,
-            blobs=str(self.commons.directory(scratch, "blobs", str(user.pw_uid))),
-            desk=str(self.commons.directory(scratch, "desks") / env[SLOT_MARKER]),
+            blobs=str(self.user_directories.directory(scratch, "blobs", str(user.pw_uid))),
+            desk=str(self.user_directories.directory(scratch, "desks") / env[SLOT_MARKER]),
         )

@@ -11,7 +11,7 @@ from rota.cli.printing import json_option, note, print_json, print_table
 from rota.client.api.client import Client
 from rota.errors import UsageError
 from rota.model.cluster.clouds import format_money
-from rota.model.cluster.queues import Placement, Policy
+from rota.model.cluster.queues import Placement, QueuePolicy
 from rota.model.units import format_duration
 
 _NAMES = ("period", "user", "queue", "node")
@@ -94,7 +94,7 @@ def _as_text(name: str) -> str:
 )
 @click.option(
     "--policy",
-    type=click.Choice([p.value for p in Policy], False),
+    type=click.Choice([p.value for p in QueuePolicy], False),
     help="[default: fair; with --history, each queue's own]",
 )
 @click.option("--placement", type=click.Choice([p.value for p in Placement], False), help="With --history.")
@@ -128,7 +128,7 @@ def simulate(
         workload = replay.Workload(jobs, setting.nodes, setting.queues, setting.users, left_out, tuning)
     else:
         workload = traces.read(trace, cpus)
-    kinds = {"policy": Policy, "placement": Placement}
+    kinds = {"policy": QueuePolicy, "placement": Placement}
     changes = {name: kinds[name](value) for name, value in chosen.items() if value}
     result = replay.replay(
         dataclasses.replace(workload, queues=[replace(q, **changes) for q in workload.queues])

@@ -9,7 +9,7 @@ from rota.cli.printing import duration, json_option, moment, note, print_json, p
 from rota.client.api.client import Client
 from rota.errors import UsageError
 from rota.model.cluster.clouds import format_money
-from rota.model.cluster.queues import Placement, Policy
+from rota.model.cluster.queues import Placement, QueuePolicy
 from rota.model.cluster.users import Limits
 from rota.model.units import counted, parse_duration
 from rota.model.views import QueueView, UserView
@@ -25,7 +25,9 @@ _limit_options = stacked(
     click.option("--ban/--unban", "banned", default=None, help="Refuse new jobs, or take them."),
 )
 _queue_options = stacked(
-    click.option("--policy", type=click.Choice([p.value for p in Policy], False), help="Whose turn it is."),
+    click.option(
+        "--policy", type=click.Choice([p.value for p in QueuePolicy], False), help="Whose turn it is."
+    ),
     click.option(
         "--placement",
         type=click.Choice([p.value for p in Placement], False),

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from rota.cli.arguments import given, many_jobs, proxy_options, wish_options
+from rota.cli.arguments import cloud_keywords, credential_options, given, many_jobs
 from rota.cli.printing import json_option, moment, note, note_error, print_json
 from rota.client.api.client import Client, Target
 from rota.client.transport import own_task
@@ -133,7 +133,7 @@ def release(jobs: tuple[str, ...], as_json: bool) -> None:
 
 @click.command()
 @many_jobs
-@proxy_options
+@credential_options
 @json_option
 def renew(jobs: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Send jobs' credentials again, and go on renewing them from this machine.
@@ -165,7 +165,7 @@ def renew(jobs: tuple[str, ...], as_json: bool, **options: Any) -> None:
 @click.option("--label", multiple=True, metavar="KEY[=VALUE]", help="Use only nodes with this label.")
 @click.option("--pool", metavar="NAME", help="Use only this pool's machines.")
 @click.option("--any-node", is_flag=True, help="Drop the --node, --label and --pool that it has.")
-@wish_options
+@cloud_keywords
 @json_option
 def alter(jobs: tuple[str, ...], any_node: bool, as_json: bool, **options: Any) -> None:
     """Change the priority, queue, nodes or request of waiting jobs, or of failed ones for a retry.

@@ -6,7 +6,7 @@ import click
 
 from rota.cli.printing import describe_request, note, print_json, print_table
 from rota.client.submit.drafts import Draft
-from rota.model.jobs.dialects import Foreign, Reach
+from rota.model.jobs.dialects import BatchCompat, Reach
 from rota.model.text import plain
 from rota.model.units import counted, format_duration
 
@@ -16,7 +16,7 @@ _REACHES = {Reach.ALL: "every process", Reach.SHELL: "the shell", Reach.STEPS: "
 
 def show(draft: Draft, as_json: bool) -> None:
     submission, commands = draft.submission, draft.first_commands(_SHOWN_COMMANDS)
-    request, total, facts = submission.terms.request, submission.total, _facts(draft)
+    request, total, facts = submission.policy.request, submission.total, _facts(draft)
     if as_json:
         shown = {"name": submission.name, "request": request, "tasks": {"total": total}, "commands": commands}
         print_json(shown | facts)
@@ -37,34 +37,36 @@ def show(draft: Draft, as_json: bool) -> None:
 
 def _facts(draft: Draft) -> dict[str, object]:
     command, meaning, submission = draft.command, draft.meaning, draft.submission
-    terms, where = submission.terms, submission.terms.where
+    policy, constraints = submission.policy, submission.policy.constraints
     after = [f"{job}:{condition}" for job, condition in draft.after]
     facts: dict[str, object] = {
-        "dialect": command.foreign.dialect if command.foreign else None,
-        "queue": terms.queue,
+        "dialect": command.batch_compat.dialect if command.batch_compat else None,
+        "queue": policy.queue,
         "nodes": meaning.nodes if meaning else 1,
-        "on": [*where.nodes, *(f"!{pattern}" for pattern in where.avoided), *where.labels],
-        "exclusive": where.exclusive,
+        "on": [*constraints.nodes, *(f"!{pattern}" for pattern in constraints.avoided), *constraints.labels],
+        "exclusive": constraints.exclusive,
         "array": command.array,
-        "max_running": terms.max_running,
+        "max_running": policy.max_running,
         "after": after + [f"{job}:any" for job in (meaning.after_unfinished if meaning else ())],
         "hold": submission.hold,
-        "priority": terms.priority,
-        "rerun": terms.rerun,
-        "directory": submission.work.cwd,
-        "unlimited": [part.partition("_")[0] for part in terms.unlimited if not getattr(terms.request, part)],
+        "priority": policy.priority,
+        "rerun": policy.rerun,
+        "directory": submission.spec.cwd,
+        "unlimited": [
+            part.partition("_")[0] for part in policy.unlimited if not getattr(policy.request, part)
+        ],
     }
     own = {"stdout": command.stdout, "stderr": command.stderr}
-    return facts | own | (_of_foreign(command.foreign, own) if command.foreign else {})
+    return facts | own | (_of_batch_compat(command.batch_compat, own) if command.batch_compat else {})
 
 
-def _of_foreign(foreign: Foreign, own: dict[str, str | None]) -> dict[str, object]:
-    stdout, alarm = own["stdout"] or foreign.stdout, foreign.alarm
-    return ({"directory": "~"} if foreign.at_home else {}) | {
+def _of_batch_compat(batch_compat: BatchCompat, own: dict[str, str | None]) -> dict[str, object]:
+    stdout, warning = own["stdout"] or batch_compat.stdout, batch_compat.warning_signal
+    return ({"directory": "~"} if batch_compat.at_home else {}) | {
         "stdout": stdout,
-        "stderr": own["stderr"] or (stdout if foreign.joined else foreign.stderr),
-        "environment": "that of a login" if foreign.login else "the submitter's",
-        "memory": None if foreign.limits_memory else "set aside, and not limited",
-        "warning": alarm
-        and f"{alarm.signal} to {_REACHES[alarm.reach]}, {format_duration(alarm.before_s)} before the limit",
+        "stderr": own["stderr"] or (stdout if batch_compat.joined else batch_compat.stderr),
+        "environment": "that of a login" if batch_compat.login else "the submitter's",
+        "memory": None if batch_compat.limits_memory else "set aside, and not limited",
+        "warning": warning
+        and f"{warning.signal} to {_REACHES[warning.reach]}, {format_duration(warning.before_s)} before the limit",
     }

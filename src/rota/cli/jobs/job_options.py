@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import click
 
-from rota.cli.arguments import proxy_options, stacked, wish_options
+from rota.cli.arguments import cloud_keywords, credential_options, stacked
 from rota.cli.printing import json_option
 from rota.client.submit.drafts import CommandOptions
 from rota.client.submit.script_directives import DIALECTS
@@ -53,7 +53,7 @@ _REQUEST = [
         metavar="NAME=VALUE",
         help="Set a variable; {} and {column} work here. May be repeated.",
     ),
-    proxy_options,
+    credential_options,
 ]
 _TASKS = [
     click.option(
@@ -95,7 +95,7 @@ _PLACE = [
         metavar="ENGINE",
         help="Run on an engine with no set-up, like slurm or slurm:partition=gpu,account=x.",
     ),
-    wish_options,
+    cloud_keywords,
     click.option(
         "--hosts", multiple=True, metavar="HOSTS", help="Borrow SSH hosts: a pattern, @FILE or '!COMMAND'."
     ),

@@ -126,9 +126,7 @@ def show(job: str, everything: bool, by_node: bool, as_json: bool) -> None:
     task = None if target.task is None else client.task(str(target))
     if as_json:
         about_task = {"task": task.task, "task_state": task.state} if task else {}
-        print_json(
-            msgspec.structs.asdict(detail) | about_task | {"attempts": attempts, "more_attempts": more}
-        )
+        print_json(msgspec.to_builtins(detail) | about_task | {"attempts": attempts, "more_attempts": more})
         return
     facts = _facts(detail) + [("Files", line) for line in client._file_notes(detail)]
     print_table(facts + ([("Task", f"{task.task}, {task.state}")] if task else []))
@@ -168,18 +166,18 @@ def _facts(job: JobDetail) -> list[tuple[str, object]]:
         "State": f"{job.state}: {job.message}" if job.message and not job.tasks.running else job.state,
         "Tasks": printing.describe_counts(job.tasks),
         "Runs": "shown only to its owner and admins" if job.private else command or "Python calls",
-        "In": "the home directory" if job.foreign and job.foreign.at_home else job.cwd,
-        "Output": job.foreign and job.foreign.stdout,
+        "In": "the home directory" if job.batch_compat and job.batch_compat.at_home else job.cwd,
+        "Output": job.batch_compat and job.batch_compat.stdout,
         "Request": printing.describe_request(job.request) + ", a node alone" * job.exclusive,
         "Queue": job.queue != DEFAULT_QUEUE and job.queue,
         "Priority": "urgent" if job.urgent else job.priority,
         "Pool": job.pool,
-        "Cloud": printing.describe_wish(job.wish),
+        "Cloud": printing.describe_cloud_options(job.cloud_options),
         "Nodes": " ".join(job.nodes + job.labels),
         "After": ", ".join(f"{after.job} ({after.on})" for after in job.after),
         "Snapshot": job.snapshot_bytes is not None and printing.size(job.snapshot_bytes),
         "Files": job.undelivered_files and job.undelivered,
-        "Hosts": job.farm and " ".join(job.farm.hosts),
+        "Hosts": job.ssh_hosts and " ".join(job.ssh_hosts.hosts),
         "Packages": " ".join(job.packages or ()),
         "Credential": job.credential and f"good until {moment(job.credential.expires_at)}",
         "Not renewed": job.credential and job.credential.trouble,
@@ -211,32 +209,32 @@ def _attempt_row(attempt: AttemptView) -> tuple[object, ...]:
 @json_option
 def why(job: str, as_json: bool) -> None:
     """Say why a job waits, who is ahead, when it may start, and what would start it sooner."""
-    outlook = Client().why(job)
+    estimate = Client().why(job)
     if as_json:
-        print_json(outlook)
+        print_json(estimate)
         return
-    if not outlook.blockers:
-        click.echo(f"job {outlook.job} is {outlook.state}, and nothing of it waits")
+    if not estimate.blockers:
+        click.echo(f"job {estimate.job} is {estimate.state}, and nothing of it waits")
         return
-    ahead = [f"job {other.job} ({other.name}) of {other.owner}: {other.because}" for other in outlook.ahead]
-    more, or_more = outlook.jobs_ahead - len(ahead), "at least " * (outlook.jobs_ahead >= MAX_JOBS_AHEAD)
+    ahead = [f"job {other.job} ({other.name}) of {other.owner}: {other.because}" for other in estimate.ahead]
+    more, or_more = estimate.jobs_ahead - len(ahead), "at least " * (estimate.jobs_ahead >= MAX_JOBS_AHEAD)
     start = "unknown"
-    if outlook.estimated_start:
-        wait_s = outlook.estimated_start - time.time()
+    if estimate.estimated_start:
+        wait_s = estimate.estimated_start - time.time()
         start = (
-            f"in about {format_duration(round(wait_s))}, at {moment(outlook.estimated_start)}"
+            f"in about {format_duration(round(wait_s))}, at {moment(estimate.estimated_start)}"
             if wait_s >= 1
             else "any moment"
         )
     sections = {
-        "Job": [f"{outlook.job}, {outlook.state}"],
-        "Blocked": [blocker.message for blocker in outlook.blockers]
-        + ["and so on, on more nodes"] * outlook.more_blockers,
+        "Job": [f"{estimate.job}, {estimate.state}"],
+        "Blocked": [blocker.message for blocker in estimate.blockers]
+        + ["and so on, on more nodes"] * estimate.more_blockers,
         "Ahead": ahead + [f"and {or_more}{counted(more, 'more job')}"] * bool(more) or ["no other job"],
         "Starts": [
-            start + ", if tasks take as long as earlier ones or their limits" * bool(outlook.estimated_start)
+            start + ", if tasks take as long as earlier ones or their limits" * bool(estimate.estimated_start)
         ],
-        "Sooner": outlook.advice,
+        "Sooner": estimate.advice,
     }
     print_table(
         (name * (not row), line) for name, lines in sections.items() for row, line in enumerate(lines)
@@ -258,8 +256,8 @@ def logs(job: str, follow: bool, tail: int | None, attempt: int | None, tag: boo
     try:
         target = client.resolve(job)
         view = client.show(target.job)
-        if view.foreign and view.foreign.stdout:
-            note(f"job {view.id} writes its output to {view.foreign.stdout}")
+        if view.batch_compat and view.batch_compat.stdout:
+            note(f"job {view.id} writes its output to {view.batch_compat.stdout}")
         if as_json:
             _print_pieces(client.logs(str(target), follow=follow, attempt=attempt, tail=tail))
         elif follow and attempt is None:

@@ -186,7 +186,7 @@ def _draft(words: tuple[str, ...], is_script: bool, options: dict[str, Any]) -> 
     draft = script_directives.draft(words, job_options.typed(options))
     for line in draft.meaning.notes if draft.meaning else ():
         note(line)
-    used = templates.words([*words, *templates.variable_templates(draft.submission.work).values()])
+    used = templates.words([*words, *templates.variable_templates(draft.submission.spec).values()])
     if options.get("each") and not is_script and "" not in used and "ROTA_ITEM" not in str(words):
         note("the command has no {}, so a task sees its line only as $ROTA_ITEM")
     command = draft.command

@@ -4,7 +4,7 @@ from collections import Counter
 
 from rota.client.api.client import Client
 from rota.model.cluster.pools import PoolSpec
-from rota.model.jobs.job import Request
+from rota.model.jobs.job import Resources
 
 
 def estimate(client: Client, job_id: int) -> int:
@@ -21,18 +21,20 @@ def estimate(client: Client, job_id: int) -> int:
             borrowed += node.job == job.id
     for pool in client.pools():
         spec = pool.spec
-        asked_for = spec.name == job.pool or spec.name in job.wish.clouds
+        asked_for = spec.name == job.pool or spec.name in job.cloud_options.clouds
         if spec.queue != job.queue or spec.demand or (spec.on_request and not asked_for):
             del by_pool[spec.name]
         elif pool.state not in ("paused", "removed") and not spec.is_standing:
             by_pool[spec.name] = max(by_pool[spec.name], _of_pool(job.request, spec))
     total = by_pool[job.pool] if job.pool else by_pool.total()
-    if job.farm:  # a host's size is unknown until it has joined
-        total += max(min(len(job.farm.hosts), job.farm.max_hosts or len(job.farm.hosts)) - borrowed, 0)
+    if job.ssh_hosts:  # a host's size is unknown until it has joined
+        total += max(
+            min(len(job.ssh_hosts.hosts), job.ssh_hosts.max_hosts or len(job.ssh_hosts.hosts)) - borrowed, 0
+        )
     return min(total, job.max_running or total)
 
 
-def _of_pool(request: Request, spec: PoolSpec) -> int:
+def _of_pool(request: Resources, spec: PoolSpec) -> int:
     if not spec.cloud:
         return spec.max_machines * _fitting(request, spec.cpus, spec.memory_bytes, spec.gpus)
     # The cloud may not yet have said how large a type is.
@@ -41,7 +43,7 @@ def _of_pool(request: Request, spec: PoolSpec) -> int:
     return min(total, spec.cloud.max_cpus // request.cpus) if spec.cloud.max_cpus else total
 
 
-def _fitting(request: Request, cpus: int, memory_bytes: int | None, gpus: int) -> int:
+def _fitting(request: Resources, cpus: int, memory_bytes: int | None, gpus: int) -> int:
     counts = [cpus // request.cpus]
     if request.memory_bytes and memory_bytes:
         counts.append(memory_bytes // request.memory_bytes)

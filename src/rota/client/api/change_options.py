@@ -14,14 +14,14 @@ import msgspec
 from rota.client.submit import cloud_keywords
 from rota.client.submit.drafts import Names, check_option_names, labels_of, node_patterns
 from rota.errors import UsageError
-from rota.model.cluster.clouds import NO_WISH, parse_money
+from rota.model.cluster.clouds import NO_CLOUD_OPTIONS, parse_money
 from rota.model.units import parse_duration, parse_gpus, parse_size
 
 S = TypeVar("S", bound=msgspec.Struct)
 Duration = str | timedelta
 
 
-class AlterOptions(cloud_keywords.WishOptions, total=False):
+class AlterOptions(cloud_keywords.CloudKeywords, total=False):
     priority: int
     urgent: bool
     queue: str
@@ -93,7 +93,7 @@ _FIELDS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "weight": ("weight", _weight),
     "budget": ("budget", _clearable(parse_money)),
     **{
-        name: (field, _clearable(parse, getattr(NO_WISH, field)))
+        name: (field, _clearable(parse, getattr(NO_CLOUD_OPTIONS, field)))
         for name, (field, parse) in cloud_keywords.FIELDS.items()
     },
     "node": ("nodes", node_patterns),

@@ -32,10 +32,10 @@ from rota.model.units import parse_duration
 from rota.model.views import (
     AttemptView,
     Change,
+    Estimate,
     JobDetail,
     JobView,
     NodeWork,
-    Outlook,
     OutputPiece,
     Status,
     TaskView,
@@ -100,7 +100,7 @@ class Client(NodeVerbs, OperatingVerbs, PoolVerbs, SharingVerbs):
         if not (given := list(commands)):
             return []
         draft = script_directives.draft(given[0], options)
-        if draft.submission.rows or draft.submission.work.farm:
+        if draft.submission.rows or draft.submission.spec.ssh_hosts:
             raise UsageError("`each`, `params` and `hosts` are for one job", "use `submit`")
         rest = [drafts.variant(draft, command, is_named=bool(options.get("name"))) for command in given[1:]]
         return [self._send(draft), *sending.send_variants(self._connection, draft.submission, rest)]
@@ -152,9 +152,9 @@ class Client(NodeVerbs, OperatingVerbs, PoolVerbs, SharingVerbs):
             first_task = page.next[1] if page.next else 0
         return found
 
-    def why(self, job: JobRef) -> Outlook:
+    def why(self, job: JobRef) -> Estimate:
         """What keeps the job's tasks waiting, who is ahead, and what would start them sooner."""
-        return self._connection.request("GET", f"/jobs/{self.resolve(job).job}/why", Outlook)
+        return self._connection.request("GET", f"/jobs/{self.resolve(job).job}/why", Estimate)
 
     def show(self, job: JobRef) -> JobDetail:
         return self._connection.request("GET", f"/jobs/{self.resolve(job).job}", JobDetail)
@@ -295,9 +295,9 @@ class Client(NodeVerbs, OperatingVerbs, PoolVerbs, SharingVerbs):
         sending.borrow_again(self._connection, detail)
         return view
 
-    def renew(self, job: JobRef, **options: Unpack[task_credentials.ProxyOptions]) -> JobDetail:
+    def renew(self, job: JobRef, **options: Unpack[task_credentials.CredentialOptions]) -> JobDetail:
         """Send the job's credential again, renewed if it is due, and restart its keeper. Options replace the job's."""
-        drafts.check_option_names(options, task_credentials.ProxyOptions)
+        drafts.check_option_names(options, task_credentials.CredentialOptions)
         task_credentials.renew(self._connection, self.show(key := self._whole(job, "renewed")), options)
         return self.show(key)
 
@@ -389,10 +389,10 @@ class Client(NodeVerbs, OperatingVerbs, PoolVerbs, SharingVerbs):
         with script_directives.refusals_located(draft, lambda: [queue.name for queue in self.queues()]):
             after = [After(self._whole(job, "waited for"), condition) for job, condition in draft.after]
             awaited = script_directives.awaited(draft, partial(self.ls, unfinished=True), self.whoami)
-            draft.change_terms(after=(*after, *(After(job, Condition.ANY) for job in awaited)))
+            draft.change_policy(after=(*after, *(After(job, Condition.ANY) for job in awaited)))
             job = sending.send(self._connection, draft)
-        if draft.proxy_source:
-            task_credentials.keep(self._connection, draft.proxy_source)
+        if draft.credential_source:
+            task_credentials.keep(self._connection, draft.credential_source)
         return job
 
     def _bring_back(self, job: JobDetail) -> JobDetail:

@@ -24,7 +24,7 @@ def after_submit(connection: Connection, draft: Draft, *, cancel_it: bool) -> st
     # A job whose hosts may not have been handed to their keeper cannot be left to run.
     return (
         cancel(connection, found[0].id)
-        if cancel_it or draft.submission.work.farm
+        if cancel_it or draft.submission.spec.ssh_hosts
         else leave(str(found[0].id))
     )
 

@@ -14,7 +14,7 @@ from rota.client.transport.connection import Connection
 from rota.errors import NotFoundError, RefusedError, UsageError
 from rota.model.cluster.clouds import Ban
 from rota.model.cluster.pools import COMING, KINDS, Stage, check_pool_name
-from rota.model.jobs.job import Request
+from rota.model.jobs.job import Resources
 from rota.model.views import MachineView, PoolView
 from rota.wire import api
 
@@ -169,7 +169,7 @@ def parse_on(on: On) -> dict[str, Any]:
     return parse_settings(re.split(r",(?=\s*[a-z_-]+\s*=)", rest) if rest else []) | {"kind": kind.strip()}
 
 
-def pool_for(connection: Connection, settings: dict[str, Any], request: Request) -> str:
+def pool_for(connection: Connection, settings: dict[str, Any], request: Resources) -> str:
     """The pool that `on` means: one that is there, or else one that is made now in the shape of the request."""
     kind = str(settings.get("kind", ""))
     if len(settings) == 1:
@@ -202,7 +202,7 @@ def pool_for(connection: Connection, settings: dict[str, Any], request: Request)
     return name
 
 
-def _shaped_for(request: Request) -> dict[str, Any]:
+def _shaped_for(request: Resources) -> dict[str, Any]:
     """A machine for one task at a time fits any site that could run the task at all."""
     settings: dict[str, Any] = {"cpus": request.cpus, **_ON_REQUEST}
     if request.memory_bytes:

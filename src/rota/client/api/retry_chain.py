@@ -132,7 +132,7 @@ def _snapshot_now(
     contents = dataclasses.replace(
         snapshots.contents_for(job.cwd, job.send, modules, program, frozen=job.frozen),
         resumed=connection.request("GET", f"/jobs/{job.id}/files/unfinished", list[str]),
-        leaves_data=job.frozen and not job.farm,
+        leaves_data=job.frozen and not job.ssh_hosts,
     )
     return sending.send_snapshot(connection, job.cwd, contents, notes.append)
 
@@ -173,7 +173,7 @@ def _with_directives(code: Code, job: JobDetail, old_text: bytes, text: bytes, n
     from rota.directives import reading
 
     old, new = old_text.decode(errors="replace"), text.decode(errors="replace")
-    dialect = job.foreign.dialect if job.foreign else "rota" if reading.dialects_in(old) else None
+    dialect = job.batch_compat.dialect if job.batch_compat else "rota" if reading.dialects_in(old) else None
     was, now = (reading.read(each, job.script, dialect).settle(None, []) for each in (old, new))
     changed = _differences(was.options, now.options)
     if was.unlimited != now.unlimited:  # as --mem=0 asks
@@ -182,19 +182,19 @@ def _with_directives(code: Code, job: JobDetail, old_text: bytes, text: bytes, n
             changed.setdefault(_LIMITS[part], None)
     alterable = changed.keys() & change_options.AlterOptions.__annotations__.keys()
     if asked := {name: changed[name] or _DEFAULTS.get(name) for name in sorted(alterable)}:
-        code = replace(code, terms=change_options.request(api.Alter, asked, change_options.AlterOptions))
+        code = replace(code, policy=change_options.request(api.Alter, asked, change_options.AlterOptions))
         notes.append(f"job {job.id} takes the script's new request for {', '.join(map(_flag, asked))}")
     fixed = [*map(_flag, sorted(changed.keys() - alterable)), *_other_differences(was, now)]
     if fixed:
         notes.append(
             f"job {job.id} keeps what it was submitted with for {', '.join(fixed)}; only a new job changes that"
         )
-    return replace(code, variables=_differences(was.variables, now.variables)) if job.foreign else code
+    return replace(code, variables=_differences(was.variables, now.variables)) if job.batch_compat else code
 
 
 def _other_differences(was: "Meaning", now: "Meaning") -> list[str]:
     parts = {
-        "its files, shell and signals": was.foreign != now.foreign,
+        "its files, shell and signals": was.batch_compat != now.batch_compat,
         "its nodes": (was.nodes, was.avoided) != (now.nodes, now.avoided),
         "its GPUs": was.every_gpu != now.every_gpu,
         "its variables": was.overrides != now.overrides,

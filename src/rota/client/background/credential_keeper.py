@@ -56,7 +56,7 @@ def _outlast_outages(connection: Connection, renewer: Renewer) -> None:
         except RotaError:  # also from a server whose disk is full
             holder = locks.last_holder(connection.home.server_lock) if connection.home else None
             stopped = connection.home and (not holder or holder.ended == "down")
-            if stopped or not renewer.proxy or renewer.proxy.expires_at <= time.time():
+            if stopped or not renewer.credential or renewer.credential.expires_at <= time.time():
                 raise
         time.sleep(_MOST_LOOK_S)
 
@@ -70,14 +70,14 @@ def _until_finished(connection: Connection, renewer: Renewer) -> None:
             told, repeat_at = renewal, time.monotonic() + _REPEAT_S
             if not (job := _tell(connection, renewal)):
                 return
-        left_s = abs(renewer.proxy.expires_at - time.time()) if renewer.proxy else 0
+        left_s = abs(renewer.credential.expires_at - time.time()) if renewer.credential else 0
         query = {"wait": round(min(max(left_s / 20, _LEAST_LOOK_S), _MOST_LOOK_S), 2)}
         if connection.request("GET", f"/jobs/{job}", JobView, query, resuming=True).state.finished:
             repeat_at = 0
 
 
 def _renewal(renewer: Renewer) -> Renewal:
-    return Renewal(key_of(renewer.source), renewer.proxy, renewer.trouble)
+    return Renewal(key_of(renewer.source), renewer.credential, renewer.trouble)
 
 
 def _tell(connection: Connection, renewal: Renewal) -> int:

@@ -20,7 +20,7 @@ from rota.model.cluster.nodes import Loan
 from rota.model.views import JobView
 from rota.ssh.hosts import host_name
 from rota.ssh.logins import Logins
-from rota.ssh.tunnels import Tether
+from rota.ssh.tunnels import Tunnel
 from rota.wire.api import Cancel, Named
 
 _LOOK_S = 2
@@ -37,15 +37,15 @@ def main() -> None:
     if os.fork():  # so that it is no child of the client, which would have to reap it
         os._exit(0)
     logins = Logins(Path(orders.logins), interactive=False)
-    tethers = {
-        target: Tether(logins, target, installed, _loan(orders, target), orders.server)
+    tunnels = {
+        target: Tunnel(logins, target, installed, _loan(orders, target), orders.server)
         for target, installed in orders.hosts.items()
     }
     try:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         while True:
             try:
-                return _until_finished(connection, orders.job, tethers)
+                return _until_finished(connection, orders.job, tunnels)
             except NotFoundError:
                 return None
             except RotaError:
@@ -53,11 +53,11 @@ def main() -> None:
                     return None
     finally:
         lock.unlink(missing_ok=True)
-        for tether in tethers.values():
-            tether.slacken()
+        for tunnel in tunnels.values():
+            tunnel.slacken()
         deadline = time.monotonic() + _LEAVING_S
-        for tether in tethers.values():
-            tether.cut(max(deadline - time.monotonic(), 0))
+        for tunnel in tunnels.values():
+            tunnel.cut(max(deadline - time.monotonic(), 0))
         shutil.rmtree(orders.logins, ignore_errors=True)
 
 
@@ -81,13 +81,13 @@ def _loan(orders: Orders, target: str) -> Loan:
     )
 
 
-def _until_finished(connection: Connection, job: int, tethers: dict[str, Tether]) -> None:
+def _until_finished(connection: Connection, job: int, tunnels: dict[str, Tunnel]) -> None:
     while not (
         view := connection.request("GET", f"/jobs/{job}", JobView, {"wait": _LOOK_S}, resuming=True)
     ).state.finished:
-        if not view.started_at and all(tether.failures >= _HOPELESS for tether in tethers.values()):
-            target, tether = next(iter(tethers.items()))
-            because = f"no host could start its agent; {target}: {tether.trouble}"
+        if not view.started_at and all(tunnel.failures >= _HOPELESS for tunnel in tunnels.values()):
+            target, tunnel = next(iter(tunnels.items()))
+            because = f"no host could start its agent; {target}: {tunnel.trouble}"
             connection.request(
                 "POST", f"/jobs/{job}/cancel", JobView, body=Cancel(because=because), resuming=True
             )

@@ -22,8 +22,8 @@ from rota.host.launch import python_command
 from rota.model import os_errors
 from rota.model.cluster.nodes import Tolerance
 from rota.model.files.sites import Evidence, Site
-from rota.model.jobs.job import Request
-from rota.model.jobs.task_spec import Farm
+from rota.model.jobs.job import Resources
+from rota.model.jobs.task_spec import SshHosts
 from rota.model.units import counted
 from rota.model.views import JobView
 from rota.net import connecting
@@ -51,7 +51,7 @@ class Orders(msgspec.Struct, frozen=True):
 
 @dataclass
 class Borrowed:
-    farm: Farm
+    ssh_hosts: SshHosts
     directory: Path
     hosts: dict[str, Installed]
     sites: tuple[Site, ...]
@@ -91,7 +91,7 @@ class Borrowed:
             server,
             str(self.directory),
             self.hosts,
-            self.farm.tolerance,
+            self.ssh_hosts.tolerance,
         )
         with (self.directory / "keeper.log").open("ab") as log:
             # It reads its orders, takes its lock and forks; only then does this return.
@@ -122,17 +122,19 @@ def is_kept(connection: Connection, job: int) -> bool:
 
 
 @contextlib.contextmanager
-def borrow(farm: Farm, request: Request, *, with_uv: bool) -> Iterator[Borrowed]:
+def borrow(ssh_hosts: SshHosts, request: Resources, *, with_uv: bool) -> Iterator[Borrowed]:
     """Log in, choose hosts and put the agent on them. Unless they are handed over, the logins end."""
     directory = _directory_for_logins()
     logins, borrowed = Logins(directory, interactive=_has_terminal()), None
     try:
         choices, installed = host_selection.muster(
             logins,
-            list(farm.hosts),
-            max_hosts=farm.max_hosts,
-            max_load=farm.tolerance.max_load,
-            min_free_memory_bytes=max(farm.tolerance.min_free_memory_bytes or 0, request.memory_bytes or 0)
+            list(ssh_hosts.hosts),
+            max_hosts=ssh_hosts.max_hosts,
+            max_load=ssh_hosts.tolerance.max_load,
+            min_free_memory_bytes=max(
+                ssh_hosts.tolerance.min_free_memory_bytes or 0, request.memory_bytes or 0
+            )
             or None,
             min_cpus=request.cpus,
             with_uv=with_uv,
@@ -145,7 +147,7 @@ def borrow(farm: Farm, request: Request, *, with_uv: bool) -> Iterator[Borrowed]
                 f"of {counted(len(choices), 'host')}, none can be used, so nothing was started"
             )
         sites = tuple(choice.facts.site for choice in choices if choice.used and choice.facts)
-        yield (borrowed := Borrowed(farm, directory, installed, sites, logins))
+        yield (borrowed := Borrowed(ssh_hosts, directory, installed, sites, logins))
     finally:
         if not borrowed or not borrowed.handed_over:
             logins.close_all()

@@ -28,7 +28,7 @@ from rota.wire.addresses import Address
 from rota.wire.api import Renewal
 
 
-class ProxyOptions(TypedDict, total=False):
+class CredentialOptions(TypedDict, total=False):
     credential: str | os.PathLike[str] | None
     renew: str | None
     credential_lifetime: str | timedelta | None
@@ -42,8 +42,8 @@ class Orders(msgspec.Struct, frozen=True):
     address: Address
 
 
-def source_of(options: ProxyOptions) -> Source | None:
-    path, command, lifetime = map(dict[str, Any](options).get, ProxyOptions.__annotations__)
+def source_of(options: CredentialOptions) -> Source | None:
+    path, command, lifetime = map(dict[str, Any](options).get, CredentialOptions.__annotations__)
     if path is None:
         if command is not None or lifetime is not None:
             raise UsageError("--renew and --credential-lifetime are for a --credential, and there is none")
@@ -91,7 +91,7 @@ def keep_again(connection: Connection, job: JobDetail) -> None:
         keep(connection, source)
 
 
-def renew(connection: Connection, job: JobDetail, options: ProxyOptions) -> None:
+def renew(connection: Connection, job: JobDetail, options: CredentialOptions) -> None:
     from rota.host.credential_renewal import Renewer, read_unexpired
 
     if job.owner != connection.whoami():
@@ -106,12 +106,12 @@ def renew(connection: Connection, job: JobDetail, options: ProxyOptions) -> None
     renewer = Renewer(source)
     if source.renew:
         renewer.look()
-    proxy = renewer.proxy if source.renew else read_unexpired(source)
-    if not proxy or proxy.expires_at <= time.time():
+    credential = renewer.credential if source.renew else read_unexpired(source)
+    if not credential or credential.expires_at <= time.time():
         raise RefusedError(f"cannot renew the credential of job {job.id}: {renewer.trouble}")
     if renewer.trouble:
         tell(f"the credential was sent as it is: {renewer.trouble}")
-    asked = Renewal(key_of(source), proxy, renewer.trouble, job.id)
+    asked = Renewal(key_of(source), credential, renewer.trouble, job.id)
     connection.request("POST", "/proxies", int, body=asked)
     locks.stop_if_personal(keeper_lock(connection, source))  # the new one has this shell's environment
     keep(connection, source)

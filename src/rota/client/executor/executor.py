@@ -24,7 +24,7 @@ from rota.client.executor.events import Event
 from rota.client.executor.futures import Future
 from rota.client.executor.node_control import Chooser, NodeRef, Nodes, Steering
 from rota.client.executor.session import Session
-from rota.client.executor.staged_files import Files, Provisions
+from rota.client.executor.staged_files import Files, StagedFiles
 from rota.client.notices import tell
 from rota.client.pickling.call_context import CallContext
 from rota.client.pickling.serialize import Packer
@@ -126,22 +126,24 @@ class Executor(Steering, concurrent.futures.Executor):
         if choose and options.get("cpus_on"):
             raise UsageError("give only one of choose and cpus_on")
         draft = drafts.of_calls(options)
-        provisions, work = Provisions(draft.blobs.__setitem__), draft.submission.work
+        staged_files, spec = StagedFiles(draft.blobs.__setitem__), draft.submission.spec
         # A forked job has only the files that it is sent.
         context = None if self._forks else CallContext(frozen=options.get("snapshot") is True)
         modules, settings = context.for_job(draft.blobs.__setitem__) if context else (None, b"")
         program = replace(
-            work.program,
+            spec.program,
             modules=modules,
             settings=settings,
-            setup=provisions.pickled((setup, cleanup)) if setup or cleanup else None,
-            setup_args=provisions.arguments(setup_args),
+            setup=staged_files.pickled((setup, cleanup)) if setup or cleanup else None,
+            setup_args=staged_files.arguments(setup_args),
             cleans_up=cleanup is not None,
-            files=provisions.files(files),
+            files=staged_files.files(files),
         )
-        draft.submission = replace(draft.submission, work=replace(work, program=program))
-        draft.change_terms(
-            where=replace(draft.submission.terms.where, chosen=choose is not None, forked=self._forks),
+        draft.submission = replace(draft.submission, spec=replace(spec, program=program))
+        draft.change_policy(
+            constraints=replace(
+                draft.submission.policy.constraints, chosen=choose is not None, forked=self._forks
+            ),
             client_timeout_s=client_timeout and parse_duration(client_timeout),
         )
         if local is None:
@@ -163,7 +165,7 @@ class Executor(Steering, concurrent.futures.Executor):
         except Exception:
             _end_private(connection)
             raise
-        has_copies = draft.submission.work.snapshot is not None
+        has_copies = draft.submission.spec.snapshot is not None
         self._begin(client, job.id, 0, context, attached=False, has_copies=has_copies, on_event=on_event)
         if choose:
             self._nodes.choose_with(choose)
@@ -217,7 +219,7 @@ class Executor(Steering, concurrent.futures.Executor):
     def using(self, node: NodeRef | None = None, files: Files | None = None) -> "Using":
         """For calls that may run only on this node, or that find these files in `rota.files()` while they run."""
         return Using(
-            self, None if node is None else self._nodes.name_of(node), self._nodes.provisions.files(files)
+            self, None if node is None else self._nodes.name_of(node), self._nodes.staged_files.files(files)
         )
 
     def _submit(

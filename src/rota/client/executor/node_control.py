@@ -9,7 +9,7 @@ from typing import Any
 from rota.client.executor.events import Event
 from rota.client.executor.futures import call_back
 from rota.client.executor.session import Session
-from rota.client.executor.staged_files import Files, Provisions, Use
+from rota.client.executor.staged_files import Files, StagedFiles, Use
 from rota.client.notices import tell
 from rota.client.submit.drafts import FilePath
 from rota.errors import NotFoundError
@@ -27,7 +27,7 @@ class Nodes:
 
     def __init__(self, session: Session) -> None:
         connection = session.client._connection
-        self.provisions = Provisions(
+        self.staged_files = StagedFiles(
             lambda digest, body: connection.put_blob(digest, body, session.job, resuming=True)
         )
         self._session, self._version, self._lock = session, 0, threading.Lock()
@@ -49,8 +49,8 @@ class Nodes:
         check_number("cpus", how.get("cpus") or 0, -MAX_CPUS, MAX_CPUS)
         name, pickled, sent = (
             self.name_of(node),
-            self.provisions.arguments(args),
-            self.provisions.files(files),
+            self.staged_files.arguments(args),
+            self.staged_files.files(files),
         )
         with self._lock:
             self._version = max(self._version + 1, time.time_ns() // 1_000)

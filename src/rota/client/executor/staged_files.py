@@ -29,7 +29,7 @@ class Use:
     files: Files | None = None
 
 
-class Provisions:
+class StagedFiles:
     """Turns them into blobs, and hands each new one to `store`."""
 
     def __init__(self, store: Callable[[str, Content], None]) -> None:

@@ -18,9 +18,9 @@ from rota.client.notices import tell
 from rota.errors import TooLargeError
 from rota.host.files import archives, exclusions, gathering
 from rota.host.files.file_versions import (
-    Manner,
     Signature,
     Versions,
+    WriteMode,
     is_replaced,
     lasting_signature,
     signature,
@@ -104,7 +104,7 @@ class DirectoryChanges:
                 self._seen[path] = signature(status)
             elif of_call and former and (former.stamp, former.mode) == (entry.stamp, entry.mode):
                 entries.append(former)  # it has been restored, and a worker still has the call's
-            elif not self._versions.add(packer, entry, source, former, Manner.REWRITING):
+            elif not self._versions.add(packer, entry, source, former, WriteMode.REWRITING):
                 self._seen[path] = unsure_signature(status)
         entries += self._versions.finish(packer)
         self._note_sent(entries)

@@ -10,7 +10,7 @@ from rota.model.units import parse_duration, parse_size
 Choices = str | Iterable[str] | Mapping[str, str]  # VALUE or CLOUD=VALUE, or values by cloud
 
 
-class WishOptions(TypedDict, total=False):
+class CloudKeywords(TypedDict, total=False):
     image: Choices | None
     instance_type: Choices | None
     network: str | None

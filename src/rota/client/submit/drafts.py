@@ -18,13 +18,13 @@ from rota.client.transport import own_task
 from rota.errors import UsageError
 from rota.host.credential_renewal import read_unexpired
 from rota.model import input_limits
-from rota.model.cluster.clouds import Wish, parse_arch
+from rota.model.cluster.clouds import CloudOptions, parse_arch
 from rota.model.cluster.nodes import Tolerance
 from rota.model.jobs import submissions, templates
 from rota.model.jobs.arrays import Numbering
-from rota.model.jobs.job import DEFAULT_QUEUE, Condition, Request, Terms, Where
+from rota.model.jobs.job import DEFAULT_QUEUE, Condition, Constraints, JobPolicy, Resources
 from rota.model.jobs.task_credentials import Source
-from rota.model.jobs.task_spec import Command, Farm, Packages, Python, Script, Work
+from rota.model.jobs.task_spec import Command, Packages, Python, Script, SshHosts, TaskSpec
 from rota.model.units import parse_duration, parse_gpus, parse_load, parse_size
 from rota.model.version import PYTHON_VERSION
 from rota.model.views import JobView
@@ -40,7 +40,7 @@ Names = str | Iterable[str]
 _CONDITIONS = {"ok": Condition.SUCCESS, "failed": Condition.FAILURE} | {c.value: c for c in Condition}
 
 
-class JobOptions(cloud_keywords.WishOptions, task_credentials.ProxyOptions, total=False):
+class JobOptions(cloud_keywords.CloudKeywords, task_credentials.CredentialOptions, total=False):
     """The options of every job. They mean what the command line's do."""
 
     name: str | None
@@ -98,27 +98,29 @@ class Draft:
     after: list[tuple[JobRef, Condition]]  # only a cluster can turn a name into an id
     blobs: dict[str, Content] = field(default_factory=dict)
     on: dict[str, Any] | None = None  # only a cluster knows whether it has such a pool
-    proxy_source: Source | None = None
+    credential_source: Source | None = None
     sent: bool = False  # it may have reached a server
     meaning: "Meaning | None" = None  # of its script's directives
 
     @property
     def command(self) -> Command:
-        assert isinstance(self.submission.work.program, Command)
-        return self.submission.work.program
+        assert isinstance(self.submission.spec.program, Command)
+        return self.submission.spec.program
 
     def change_command(self, **changes: Any) -> None:
-        work = replace(self.submission.work, program=replace(self.command, **changes))
-        self.submission = replace(self.submission, work=work)
+        spec = replace(self.submission.spec, program=replace(self.command, **changes))
+        self.submission = replace(self.submission, spec=spec)
 
-    def change_terms(self, **changes: Any) -> None:
-        self.submission = replace(self.submission, terms=replace(self.submission.terms, **changes))
+    def change_policy(self, **changes: Any) -> None:
+        self.submission = replace(self.submission, policy=replace(self.submission.policy, **changes))
 
     def first_commands(self, count: int) -> list[list[str]]:
         command, rows, prefix = self.command, self.submission.rows, []
         if script := command.script:
             interpreter = (
-                command.foreign.interpreter(script.interpreter) if command.foreign else script.interpreter
+                command.batch_compat.interpreter(script.interpreter)
+                if command.batch_compat
+                else script.interpreter
             )
             prefix = [*interpreter, script.path or "-"]
         number = Numbering(command.array).number
@@ -213,33 +215,33 @@ def _draft(
     rows: list[list[str]],
     blobs: dict[str, Content],
 ) -> Draft:
-    request = Request(
+    request = Resources(
         cpus=given.get("cpus", 1),
         memory_bytes=parse_size(given["mem"]) if "mem" in given else None,
         gpus=parse_gpus(given.get("gpus", 0)),
         time_s=parse_duration(given["time"]) if "time" in given else None,
         gpu_memory_bytes=parse_size(given["gpu_mem"]) if "gpu_mem" in given else None,
     )
-    cwd, farm, requirements = (
+    cwd, ssh_hosts, requirements = (
         submitter.directory(given.get("cwd")),
-        _farm(given),
+        _ssh_hosts(given),
         _names(given.get("packages")),
     )
-    where = Where(
+    constraints = Constraints(
         nodes=tuple(node_patterns(given.get("node"))),
         labels=(
             *labels_of(given.get("label")),
             *(f"arch={parse_arch(a)}" for a in _names(given.get("arch"))),
         ),
         pool=given.get("pool"),
-        farm=farm is not None,
+        ssh_hosts=ssh_hosts is not None,
         cpus_on=_cpus_on(given.get("cpus_on", {})),
         per_host=given.get("per_host"),
         exclusive=bool(given.get("exclusive")),
         origin=submitter.origin(cwd),
         frozen=given.get("snapshot") is True,
         keeps_files=bool(given.get("keep_files")),
-        wish=Wish(
+        cloud_options=CloudOptions(
             **{
                 field: parse(given[name])
                 for name, (field, parse) in cloud_keywords.FIELDS.items()
@@ -248,7 +250,7 @@ def _draft(
         ),
     )
     rerun = bool(given.get("rerun", True))
-    terms = Terms(
+    policy = JobPolicy(
         request,
         queue=str(given.get("queue", DEFAULT_QUEUE)),
         priority=given.get("priority", 0),
@@ -256,11 +258,11 @@ def _draft(
         retries=given.get("retries", 0),
         rerun=rerun,
         max_running=given.get("max_running"),
-        where=where,
+        constraints=constraints,
         alone=bool(given.get("alone")),
     )
-    source = task_credentials.source_of(cast(task_credentials.ProxyOptions, given))
-    work = Work(
+    source = task_credentials.source_of(cast(task_credentials.CredentialOptions, given))
+    spec = TaskSpec(
         program,
         cwd,
         submitter.variables(),
@@ -273,22 +275,22 @@ def _draft(
         packages=Packages(given.get("python") or PYTHON_VERSION, requirements)
         if requirements or "python" in given
         else None,
-        farm=farm,
-        proxy=read_unexpired(source) if source else None,
+        ssh_hosts=ssh_hosts,
+        credential=read_unexpired(source) if source else None,
     )
-    for path in work.send:
+    for path in spec.send:
         if not os.path.exists(os.path.join(cwd, path)):
             raise UsageError(f"there is no {path} to send")
     name = str(given["name"]) if "name" in given else _default_name(named_after)
     submission = submissions.Submission(
         os.urandom(16).hex(),
         name,
-        work,
-        terms,
+        spec,
+        policy,
         rows,
         bool(given.get("hold")),
         in_place_only=given.get("snapshot") is False,
-        proxy_source=task_credentials.key_of(source) if source else "",
+        credential_source=task_credentials.key_of(source) if source else "",
         parent=own_task.slot(),
     )
     submissions.check(submission)
@@ -306,7 +308,7 @@ def _cpus_on(given: Mapping[str, int]) -> tuple[tuple[str, int], ...]:
     return tuple((pattern, cpus) for text, cpus in given.items() for pattern in node_patterns(text))
 
 
-def _farm(given: Mapping[str, Any]) -> Farm | None:
+def _ssh_hosts(given: Mapping[str, Any]) -> SshHosts | None:
     if not given.get("hosts"):
         for name in filter(given.get, ("exclude", "max_hosts", "max_load", "min_free_mem")):
             raise UsageError(f"--{name.replace('_', '-')} chooses among --hosts, and there are none")
@@ -326,7 +328,7 @@ def _farm(given: Mapping[str, Any]) -> Farm | None:
         parse_size(given["min_free_mem"]) if "min_free_mem" in given else None,
     )
     targets = hosts.resolve(_names(given["hosts"]), _names(given.get("exclude")))
-    return Farm(tuple(targets), given.get("max_hosts"), tolerance)
+    return SshHosts(tuple(targets), given.get("max_hosts"), tolerance)
 
 
 def _text(value: object) -> str:

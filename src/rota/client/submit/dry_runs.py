@@ -25,7 +25,9 @@ def check(client: Client, draft: Draft) -> bool:
         if draft.on:  # whose pool is made by the submit, to fit the request
             return True
         try:
-            connection.request("POST", "/jobs/check", bool, body=replace(draft.submission.terms, after=after))
+            connection.request(
+                "POST", "/jobs/check", bool, body=replace(draft.submission.policy, after=after)
+            )
         except UsageError:  # the terms have passed the same checks here, so it is an older server
             return False
     return True

@@ -67,17 +67,20 @@ def draft(
 
 def stream_output(made: Draft) -> None:
     """For a caller who watches: only the files that the script names take its output."""
-    if (foreign := made.command.foreign) and made.meaning:
+    if (batch_compat := made.command.batch_compat) and made.meaning:
         said = made.meaning.said
         named = {
-            stream: getattr(foreign, stream) if stream in said else None for stream in ("stdout", "stderr")
+            stream: getattr(batch_compat, stream) if stream in said else None
+            for stream in ("stdout", "stderr")
         }
-        made.change_command(foreign=replace(foreign, **named, joined=foreign.joined and "stdout" in said))
+        made.change_command(
+            batch_compat=replace(batch_compat, **named, joined=batch_compat.joined and "stdout" in said)
+        )
 
 
 def check_one_node(made: Draft) -> None:
     if (meaning := made.meaning) and meaning.nodes > 1:
-        cpus, place = made.submission.terms.request.cpus, meaning.places["nodes"]
+        cpus, place = made.submission.policy.request.cpus, meaning.places["nodes"]
         raise UsageError(
             f"{place}: " * bool(place) + f"the job asks for {meaning.nodes:,} nodes, and a task runs on one",
             f"ask for one node; `rota submit --cpus {cpus}` puts all of its CPUs there",
@@ -107,7 +110,7 @@ def refusals_located(made: Draft, queues: Callable[[], list[str]]) -> Iterator[N
         yield
     except (NotFoundError, RefusedError) as error:
         places = made.meaning.places if made.meaning and not isinstance(error, DeniedError) else {}
-        if places.get("queue") and made.submission.terms.queue not in (known := queues()):
+        if places.get("queue") and made.submission.policy.queue not in (known := queues()):
             hint = f"the queues are {', '.join(known[:20])}; --queue overrules the script"
             raise type(error)(f"{places['queue']}: {error.message}", hint) from None
         asking = map(places.get, ("cpus", "mem", "gpus", "time", "node", "label", "after"))
@@ -131,32 +134,32 @@ def _apply(made: Draft, meaning: "Meaning", merged: CommandOptions) -> None:
     meaning.places = {
         k: place for k, place in meaning.places.items() if merged.get(k) == meaning.options.get(k)
     }
-    if not (foreign := meaning.foreign):
+    if not (batch_compat := meaning.batch_compat):
         return
     if (name := merged.get("name")) != meaning.options["name"]:
-        foreign = replace(foreign, name=str(name))
-    foreign = replace(
-        foreign,
-        at_home=foreign.at_home and "cwd" not in merged,
-        limits_memory=foreign.limits_memory or "mem" not in meaning.places,
-        may_requeue=foreign.may_requeue or bool(merged.get("rerun")),
+        batch_compat = replace(batch_compat, name=str(name))
+    batch_compat = replace(
+        batch_compat,
+        at_home=batch_compat.at_home and "cwd" not in merged,
+        limits_memory=batch_compat.limits_memory or "mem" not in meaning.places,
+        may_requeue=batch_compat.may_requeue or bool(merged.get("rerun")),
     )
-    made.change_command(foreign=foreign)
-    work, where = made.submission.work, made.submission.terms.where
-    env = work.env
-    if foreign.login:
+    made.change_command(batch_compat=batch_compat)
+    spec, constraints = made.submission.spec, made.submission.policy.constraints
+    env = spec.env
+    if batch_compat.login:
         env = {name: env[name] for name in _ALWAYS_PASSED if name in env} | {"PATH": _PLAIN_PATH}
-    passed = work.rlimits if meaning.submitters_rlimits is None else meaning.submitters_rlimits
-    work = replace(
-        work,
+    passed = spec.rlimits if meaning.submitters_rlimits is None else meaning.submitters_rlimits
+    spec = replace(
+        spec,
         env=env | meaning.variables,
-        env_overrides=meaning.overrides | work.env_overrides,
-        rlimits={name: limit for name, limit in work.rlimits.items() if name in passed} | meaning.rlimits,
+        env_overrides=meaning.overrides | spec.env_overrides,
+        rlimits={name: limit for name, limit in spec.rlimits.items() if name in passed} | meaning.rlimits,
     )
-    made.submission = replace(made.submission, work=work)
+    made.submission = replace(made.submission, spec=spec)
     avoided = tuple(drafts.node_patterns(meaning.avoided))
-    made.change_terms(
-        where=replace(where, avoided=avoided, every_gpu=meaning.every_gpu),
+    made.change_policy(
+        constraints=replace(constraints, avoided=avoided, every_gpu=meaning.every_gpu),
         again_on=meaning.again_on,
         hold_on=meaning.hold_on,
         unlimited=tuple(meaning.unlimited),

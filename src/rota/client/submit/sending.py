@@ -27,16 +27,18 @@ if TYPE_CHECKING:
 
 
 def send(connection: Connection, draft: Draft) -> JobView:
-    submission, work = draft.submission, draft.submission.work
+    submission, spec = draft.submission, draft.submission.spec
     if draft.on:
-        terms = submission.terms
-        where = replace(terms.where, pool=pools.pool_for(connection, draft.on, terms.request))
-        submission = replace(submission, terms=replace(terms, where=where))
-    if not work.farm:
+        policy = submission.policy
+        constraints = replace(policy.constraints, pool=pools.pool_for(connection, draft.on, policy.request))
+        submission = replace(submission, policy=replace(policy, constraints=constraints))
+    if not spec.ssh_hosts:
         return _submit(connection, draft, submission)
     from rota.client.background import ssh_sessions
 
-    with ssh_sessions.borrow(work.farm, submission.terms.request, with_uv=bool(work.packages)) as borrowed:
+    with ssh_sessions.borrow(
+        spec.ssh_hosts, submission.policy.request, with_uv=bool(spec.packages)
+    ) as borrowed:
         job = _submit(connection, draft, submission, borrowed)
         try:
             if not job.state.finished:  # as it is at once after a job that has failed
@@ -58,11 +60,13 @@ def send_variants(connection: Connection, like: Submission, variants: Sequence[V
 def borrow_again(connection: Connection, job: JobDetail) -> None:
     """Log in to an unfinished job's hosts, unless a keeper on this machine still holds them."""
     # Not for an admin, whose keys would then run someone else's job.
-    if job.farm and not job.state.finished and job.owner == connection.whoami():
+    if job.ssh_hosts and not job.state.finished and job.owner == connection.whoami():
         from rota.client.background import ssh_sessions
 
         if not ssh_sessions.is_kept(connection, job.id):
-            with ssh_sessions.borrow(job.farm, job.request, with_uv=job.packages is not None) as borrowed:
+            with ssh_sessions.borrow(
+                job.ssh_hosts, job.request, with_uv=job.packages is not None
+            ) as borrowed:
                 borrowed.hand_over(connection, job)
 
 
@@ -80,31 +84,31 @@ def _submit(
             return connection.request_once("POST", "/jobs", JobView, body=asked)
 
         if borrowed:
-            needs_it = asked.in_place_only or bool(asked.work.snapshot and asked.work.snapshot.is_partial)
+            needs_it = asked.in_place_only or bool(asked.spec.snapshot and asked.spec.snapshot.is_partial)
             asked = replace(
-                asked, sites=borrowed.look(work.cwd, work.evidence) if needs_it else borrowed.sites
+                asked, sites=borrowed.look(spec.cwd, spec.evidence) if needs_it else borrowed.sites
             )
         return connection.persist(once, resuming=False)
 
     for blob, body in draft.blobs.items():
         connection.put_blob(blob, body)
-    work = replace(submission.work, evidence=evidence.describe(submission.work.cwd))
-    submission, frozen = replace(submission, work=work), submission.terms.where.frozen
+    spec = replace(submission.spec, evidence=evidence.describe(submission.spec.cwd))
+    submission, frozen = replace(submission, spec=spec), submission.policy.constraints.frozen
     if not frozen:
         with contextlib.suppress(SnapshotNeededError):
             return post(submission)
     from rota.client.files import snapshots
 
     contents = snapshots.contents_for(
-        work.cwd,
-        work.send,
-        *_python_of(work.program),
-        secrets=[draft.proxy_source.path] if draft.proxy_source else [],
+        spec.cwd,
+        spec.send,
+        *_python_of(spec.program),
+        secrets=[draft.credential_source.path] if draft.credential_source else [],
         frozen=frozen,
     )
 
     def with_snapshot(contents: "Contents") -> Submission:
-        return replace(submission, work=replace(work, snapshot=send_snapshot(connection, work.cwd, contents)))
+        return replace(submission, spec=replace(spec, snapshot=send_snapshot(connection, spec.cwd, contents)))
 
     try:
         return post(with_snapshot(contents))

@@ -53,7 +53,7 @@ def own_shell() -> str:
 def offer(draft: Draft) -> None:
     """Give the draft a terminal like this one. Nobody wants a shell run again in their absence."""
     draft.change_command(console=Terminal(*_size(), terminal_modes.read(0) if os.isatty(0) else {}))
-    draft.change_terms(interactive=True, rerun=False, again_on=None, hold_on=None)
+    draft.change_policy(interactive=True, rerun=False, again_on=None, hold_on=None)
     submissions.check(draft.submission)
 
 

@@ -23,7 +23,7 @@ def offer(draft: Draft) -> Callable[[Connection, int], None]:
     if (
         draft.submission.total > 1
         or command.stdin_blob
-        or (command.foreign and command.foreign.stdin)
+        or (command.batch_compat and command.batch_compat.stdin)
         or os.isatty(0)
     ):
         return lambda connection, job: None

@@ -23,7 +23,7 @@ from rota.compat.dispy.values import ClusterStatus, DispyJob
 from rota.errors import RotaError, UsageError
 from rota.model.input_limits import MAX_NAME_LENGTH
 
-_PULSE_S = 60.0
+_HEARTBEAT_S = 60.0
 # dispy does not wait for callbacks, but is slow enough that they have run. One may also wait for the program.
 _CATCH_UP_IN_WAIT_S, _CATCH_UP_IN_CLOSE_S = 0.5, 5.0
 
@@ -44,7 +44,7 @@ class Cluster(NodeVerbs):
         cleanup: Any,
         reentrant: bool,
         recover_file: str | None,
-        pulse_s: float | None = None,
+        heartbeat_s: float | None = None,
         alone: bool = False,
     ) -> None:
         self.job_status = callbacks.checked("job_status", job_status, "job")
@@ -77,7 +77,7 @@ class Cluster(NodeVerbs):
         )
         book.start(self._executor, lambda: self._recover_file.note_chosen(self._executor))
         _live[self] = None
-        self._tracker.start(client, pulse_s or _PULSE_S)
+        self._tracker.start(client, heartbeat_s or _HEARTBEAT_S)
         self._callbacks.start(self)
 
     @property

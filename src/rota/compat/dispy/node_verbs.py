@@ -4,7 +4,7 @@ from typing import Any
 
 from rota.compat.dispy.depends import checked_file
 from rota.compat.dispy.log import logger
-from rota.compat.dispy.nodes import Known, Standing
+from rota.compat.dispy.nodes import Known, NodePhase
 from rota.compat.dispy.tracking import Tracker
 from rota.compat.dispy.values import DispyJob
 from rota.errors import RotaError, UsageError
@@ -20,11 +20,11 @@ class NodeVerbs:
 
     def discover_nodes(self, nodes: Any) -> int:
         """Use these too, now or when they join. Nodes that were closed or deallocated stay so."""
-        return self._offer(nodes, {Standing.SKIPPED}, first=False)
+        return self._offer(nodes, {NodePhase.SKIPPED}, first=False)
 
     def allocate_node(self, node: Any) -> int:
         """Use these nodes as described, whatever was said of them before."""
-        return self._offer(node, set(Standing) - {Standing.UNDECIDED}, first=True)
+        return self._offer(node, set(NodePhase) - {NodePhase.UNDECIDED}, first=True)
 
     def deallocate_node(self, node: Any) -> int:
         """Send no more jobs there. What its setup made stays, for `allocate_node`."""
@@ -91,7 +91,7 @@ class NodeVerbs:
         logger.warning("%r is not a node that this cluster uses", node)
         return None
 
-    def _offer(self, given: Any, standings: set[Standing], *, first: bool) -> int:
+    def _offer(self, given: Any, task_states: set[NodePhase], *, first: bool) -> int:
         if self._is_closed:
             return -1
         nodes = self._tracker.nodes
@@ -100,5 +100,5 @@ class NodeVerbs:
         except UsageError as error:
             logger.warning("%s", error)
             return -1
-        nodes.reconsider(added, standings)
+        nodes.reconsider(added, task_states)
         return 0 if added else -1

@@ -29,7 +29,7 @@ from rota.model.views import NodeView
 _FIRST_READING_S = 10
 
 
-class Standing(enum.Enum):
+class NodePhase(enum.Enum):
     UNDECIDED = enum.auto()
     SKIPPED = enum.auto()  # no allocation wants it, or its setup failed
     USED = enum.auto()
@@ -42,7 +42,7 @@ class Known:
     node: DispyNode
     view: NodeView
     aliases: list[str]  # all that a program may call it
-    standing: Standing = Standing.UNDECIDED
+    phase: NodePhase = NodePhase.UNDECIDED
     decided: threading.Event = field(default_factory=threading.Event)
     is_lost: bool = False
     is_open: bool = False  # the program has heard Initialized, and not yet Closed
@@ -50,7 +50,7 @@ class Known:
     @property
     def takes_jobs(self) -> bool:
         """Now, or perhaps later."""
-        return not self.is_lost and self.standing not in (Standing.SKIPPED, Standing.CLOSED)
+        return not self.is_lost and self.phase not in (NodePhase.SKIPPED, NodePhase.CLOSED)
 
 
 class Nodes:
@@ -119,20 +119,20 @@ class Nodes:
         if any(map(allocations.is_custom, self.allocations)):
             self._gate.wait()  # it is a callback like the others
         with self._deciding:
-            if known.standing is Standing.UNDECIDED and not self._allocate(known):
-                known.standing = Standing.SKIPPED
+            if known.phase is NodePhase.UNDECIDED and not self._allocate(known):
+                known.phase = NodePhase.SKIPPED
                 self.executor.drop(view.name)
                 self._on_unused(known)
         known.decided.set()
         return False
 
-    def reconsider(self, wanted: list[NodeAllocate], standings: set[Standing]) -> None:
+    def reconsider(self, wanted: list[NodeAllocate], phases: set[NodePhase]) -> None:
         """Offer the nodes that match these, and stand so, to the allocations again."""
         with self._deciding:
             for known in self.all():
                 is_wanted = any(allocations.matches(each, known.aliases) for each in wanted)
-                if is_wanted and known.standing in standings:
-                    self._allocate(known, restart=known.standing not in (Standing.USED, Standing.PAUSED))
+                if is_wanted and known.phase in phases:
+                    self._allocate(known, restart=known.phase not in (NodePhase.USED, NodePhase.PAUSED))
 
     def set_up_again(self, known: Known) -> None:
         with self._deciding:
@@ -140,11 +140,11 @@ class Nodes:
                 self.close(known)
 
     def pause(self, known: Known) -> None:
-        known.standing = Standing.PAUSED
+        known.phase = NodePhase.PAUSED
         self.executor.pause(known.node.name)
 
     def close(self, known: Known) -> None:
-        known.standing = Standing.CLOSED
+        known.phase = NodePhase.CLOSED
         self.executor.drop(known.node.name)
         self._on_unused(known)
 
@@ -152,7 +152,7 @@ class Nodes:
         most = known.node.avail_cpus
         known.node.cpus = max(most + cpus, 0) if cpus < 0 else min(cpus, most)
         if known.node.cpus:
-            known.standing = Standing.USED
+            known.phase = NodePhase.USED
             self.executor.use(known.node.name, known.node.cpus)
         else:
             self.pause(known)
@@ -175,7 +175,7 @@ class Nodes:
                 ):
                     continue
                 node.cpus = cpus
-                if restart or known.standing is Standing.UNDECIDED:
+                if restart or known.phase is NodePhase.UNDECIDED:
                     files = Depends().add_all(getattr(allocation, "depends", None) or ()).files
                     args = getattr(allocation, "setup_args", ())
                     packed = pickle.dumps(args if isinstance(args, tuple) else (args,))
@@ -187,7 +187,7 @@ class Nodes:
             except Exception:
                 logger.exception("node %s could not be allocated", node.name)
                 continue
-            known.standing = Standing.USED
+            known.phase = NodePhase.USED
             self._on_used()
             return True
         return False
@@ -212,7 +212,7 @@ class Nodes:
 
 def _aliases(view: NodeView) -> list[str]:
     """The best address first. A node on this machine also answers to the loopback's names."""
-    own = {address.address for card in psutil.net_if_addrs().values() for address in card}
+    own = {address.address for gpu in psutil.net_if_addrs().values() for address in gpu}
     outer = [text for text in view.addresses if not ipaddress.ip_address(text).is_loopback]
     outer.sort(key=lambda text: ":" in text)
     local = ["127.0.0.1", "::1", "localhost", socket.gethostname()] if own.issuperset(outer) else []

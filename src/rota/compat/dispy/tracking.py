@@ -18,7 +18,7 @@ from rota.client.executor.futures import Future
 from rota.compat.dispy import outcomes
 from rota.compat.dispy.callbacks import Callbacks
 from rota.compat.dispy.log import logger
-from rota.compat.dispy.nodes import Known, Nodes, Standing
+from rota.compat.dispy.nodes import Known, NodePhase, Nodes
 from rota.compat.dispy.values import DispyJob, DispyNode
 from rota.errors import CallError, RotaError
 
@@ -49,8 +49,10 @@ class Tracker:
         self._inbox: queue.SimpleQueue[rota.Event | Known | None] = queue.SimpleQueue()
         self.listen = self._inbox.put
 
-    def start(self, client: rota.Client, pulse_s: float) -> None:
-        self._thread = threading.Thread(target=self._run, args=(client, pulse_s), name="dispy", daemon=True)
+    def start(self, client: rota.Client, heartbeat_s: float) -> None:
+        self._thread = threading.Thread(
+            target=self._run, args=(client, heartbeat_s), name="dispy", daemon=True
+        )
         self._thread.start()
 
     def stop(self) -> None:
@@ -83,13 +85,13 @@ class Tracker:
         if future.cancelled() or not isinstance(future.exception(), CallError | None):
             self._inbox.put(rota.Event("ended", None, future))
 
-    def _run(self, client: rota.Client, pulse_s: float) -> None:
-        pulse_at = time.monotonic() + pulse_s
+    def _run(self, client: rota.Client, heartbeat_s: float) -> None:
+        heartbeat_at = time.monotonic() + heartbeat_s
         while True:
             try:
-                if (left_s := pulse_at - time.monotonic()) <= 0:
-                    pulse_at = time.monotonic() + pulse_s
-                    self._pulse(client)
+                if (left_s := heartbeat_at - time.monotonic()) <= 0:
+                    heartbeat_at = time.monotonic() + heartbeat_s
+                    self._heartbeat(client)
                 elif (news := self._inbox.get(timeout=left_s)) is None:
                     return
                 else:
@@ -100,7 +102,7 @@ class Tracker:
             except BaseException:  # one event must not leave every other job waiting
                 logger.exception("an event could not be handled")
 
-    def _pulse(self, client: rota.Client) -> None:
+    def _heartbeat(self, client: rota.Client) -> None:
         if self._cluster.cluster_status:
             with contextlib.suppress(RotaError):
                 for known in map(self.nodes.see, client.nodes()):
@@ -132,7 +134,7 @@ class Tracker:
                 known.is_lost = True
                 self._give_up_on(known)
             case "setup_failed" if known:  # the executor has said why
-                known.standing = Standing.SKIPPED
+                known.phase = NodePhase.SKIPPED
                 self._give_up_on(known)
 
     def _begin(self, entry: Unfinished, known: Known) -> None:
@@ -169,7 +171,7 @@ class Tracker:
         del self.unfinished[job], self._by_future[entry.future]
         self._tell(status, known, job)
         job.finish.set()
-        if known and known.standing is Standing.CLOSED and not known.node.busy:
+        if known and known.phase is NodePhase.CLOSED and not known.node.busy:
             self._close(known)
         if not self.unfinished:
             self.changed.notify_all()

@@ -39,15 +39,15 @@ class Row(NamedTuple):
 
     @property
     def name(self) -> str:
-        return plain(self.status.foreign.name if self.status.foreign else self.job.name)
+        return plain(self.status.batch_compat.name if self.status.batch_compat else self.job.name)
 
     @property
     def account(self) -> str:
-        return plain((self.status.foreign and self.status.foreign.account) or "")
+        return plain((self.status.batch_compat and self.status.batch_compat.account) or "")
 
     @property
     def qos(self) -> str:
-        return plain((self.status.foreign and self.status.foreign.qos) or "")
+        return plain((self.status.batch_compat and self.status.batch_compat.qos) or "")
 
     @property
     def node(self) -> str:

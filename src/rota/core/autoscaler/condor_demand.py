@@ -14,7 +14,7 @@ def pools_of(cluster: Cluster, condor: Condor) -> list[LivePool]:
 
 
 def observe(cluster: Cluster, condor: Condor, needs: list[Need], loads: Mapping[int, Load], now: Now) -> None:
-    cluster.surveys[condor] = needs
+    cluster.queue_demands[condor] = needs
     for pool in pools_of(cluster, condor):
         pool.blind = None
         for key, machine in list(pool.machines.items()):
@@ -31,6 +31,6 @@ def observe(cluster: Cluster, condor: Condor, needs: list[Need], loads: Mapping[
 
 def fail(cluster: Cluster, condor: Condor, why: str) -> None:
     """Until the next look succeeds, the demand is unknown."""
-    cluster.surveys.pop(condor, None)
+    cluster.queue_demands.pop(condor, None)
     for pool in pools_of(cluster, condor):
         pool.blind = f"cannot read HTCondor's queue: {why}"

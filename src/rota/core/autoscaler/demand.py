@@ -37,7 +37,10 @@ def meet(cluster: Cluster, supplies: list[Supply], now: Now) -> Demand:
             by_source[supply.spec.demand or supply.spec.queue].append(supply)
     for source, chosen in by_source.items():
         if isinstance(source, Condor):
-            waiting, cluster.to_hold[source] = waiting_work.of_survey(cluster, cluster.surveys[source]), []
+            waiting, cluster.to_hold[source] = (
+                waiting_work.of_queue_demand(cluster, cluster.queue_demands[source]),
+                [],
+            )
         else:
             arrives_in_s = _BOOTS_IN_S if all(supply.spec.cloud for supply in chosen) else _ARRIVES_IN_S
             waiting = waiting_work.of_queue(cluster, cluster.queues[source], copies, arrives_in_s, now)
@@ -92,7 +95,7 @@ class _Division:
             return None
         job = own[0][1].job
         usage = job.user.usage(self._now.wall, self._cluster.tuning.half_life_s) / job.user.record.weight
-        return not job.record.terms.urgent, self._shares.claim(job), usage, job.record.owner
+        return not job.record.policy.urgent, self._shares.claim(job), usage, job.record.owner
 
     def _count_on_known(self) -> None:
         known, wall = [], self._now.wall

@@ -142,7 +142,7 @@ def joined(cluster: Cluster, node: LiveNode, now: Now) -> None:
     if not (pool := cluster.pools.get(grant.pool or "")):
         return
     spec, machine = pool.record.spec, pool.machines.get(grant.machine or 0)
-    if node.record.tenure is None:
+    if node.record.lease is None:
         membership.move(cluster, node, spec.queue)
         starts_at = machine.queued_at or now.wall if machine else now.wall
         pools.lend(
@@ -155,10 +155,10 @@ def joined(cluster: Cluster, node: LiveNode, now: Now) -> None:
         )
     if machine and machine.stage in COMING:
         come_up(cluster, machine, now)
-        offer, last = node.record.offer, pool.record.offer
+        info, last = node.record.info, pool.record.info
         if not machine.outdated and not machine.shape:  # an engine's hosts may differ, and a job may be lucky
-            memory_bytes = max(offer.memory_bytes, last.memory_bytes if last else 0)
-            pools.change(cluster, pool, offer=replace(offer, memory_bytes=memory_bytes))
+            memory_bytes = max(info.memory_bytes, last.memory_bytes if last else 0)
+            pools.change(cluster, pool, info=replace(info, memory_bytes=memory_bytes))
 
 
 def come_up(cluster: Cluster, machine: Machine, now: Now) -> Machine:

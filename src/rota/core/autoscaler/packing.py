@@ -25,18 +25,20 @@ class Bin(NamedTuple):
 
 def as_node(cluster: Cluster, supply: Supply, machine: Machine) -> Bin:
     """As it would be if it were up, connected and staying."""
-    if (node := machines.node_of(cluster, machine)) and node.record.tenure:
-        record = replace(node.record, tenure=replace(node.record.tenure, retiring=False))
-        return Bin(LiveNode(record, connected=True, bench=node.bench, broke=node.broke), node.taken.copy())
+    if (node := machines.node_of(cluster, machine)) and node.record.lease:
+        record = replace(node.record, lease=replace(node.record.lease, retiring=False))
+        return Bin(
+            LiveNode(record, connected=True, quarantine=node.quarantine, broke=node.broke), node.taken.copy()
+        )
     model = supply.model_of(machine)
     if load := supply.pool.watches[machine.id].load:
-        cards = {gpu.id: WHOLE for gpu in model.record.offer.gpus[: load.gpus]}
-        return Bin(model, Tally(load.cpus, load.memory_bytes, cards=cards))
+        gpu_devices = {gpu.id: WHOLE for gpu in model.record.info.gpus[: load.gpus]}
+        return Bin(model, Tally(load.cpus, load.memory_bytes, gpu_devices=gpu_devices))
     return Bin(model, Tally())
 
 
 def suits(node: LiveNode, job: LiveJob, wall: float) -> bool:
-    return capacity.fits(node, NOTHING, job.record.terms) and not node_filters.obstacle(node, job, wall)
+    return capacity.fits(node, NOTHING, job.record.policy) and not node_filters.obstacle(node, job, wall)
 
 
 def fill(into: Bin, first: Waiting | None, others: list[Waiting], wall: float) -> list[tuple[Rank, Waiting]]:
@@ -59,16 +61,16 @@ def fill(into: Bin, first: Waiting | None, others: list[Waiting], wall: float) -
 
 def _pack(into: Bin, waiting: Waiting, wall: float) -> bool:
     (node, taken), job, packed = into, waiting.job, 0
-    key, terms = job.record.id, job.record.terms
-    if not (count := capacity.count(node, taken, terms)) or node_filters.obstacle(node, job, wall):
+    key, policy = job.record.id, job.record.policy
+    if not (count := capacity.count(node, taken, policy)) or node_filters.obstacle(node, job, wall):
         return False
-    if not capacity.fits(node, taken, terms, job.expected_bytes):
+    if not capacity.fits(node, taken, policy, job.expected_bytes):
         return False
     most = node_filters.most_slots(job, node.record) - taken.jobs.get(key, 0)
     while count:
-        allotment = capacity.allot(node, taken, terms)
-        if not (count := waiting.take(min(count, most - packed), allotment)):
+        allocation = capacity.allocate(node, taken, policy)
+        if not (count := waiting.take(min(count, most - packed), allocation)):
             break
-        taken.add(key, allotment, count)
-        packed, count = packed + count, capacity.count(node, taken, terms)
+        taken.add(key, allocation, count)
+        packed, count = packed + count, capacity.count(node, taken, policy)
     return packed > 0

@@ -13,7 +13,7 @@ from rota.core.jobs import admission
 from rota.core.state.cluster import Cluster, LiveJob, LiveNode, LivePool, Now, Sort
 from rota.model.cluster.clouds import Shape
 from rota.model.cluster.pools import Machine, Stage
-from rota.model.jobs.job import Where
+from rota.model.jobs.job import Constraints
 
 Verdict = tuple[str, str]  # one word, and a sentence to follow the pool's name
 _DEARER = 2  # times the cheapest type's price, up to which another may stand in for it
@@ -38,7 +38,7 @@ class Supply:
         self._on_trial = {
             ban for m in unproven for ban in bans.on(pool, m.shape) if ban.failed_at <= m.created_at
         }
-        self._could_start: dict[tuple[str, Where], list[LiveNode]] = {}
+        self._could_start: dict[tuple[str, Constraints], list[LiveNode]] = {}
         self._likes: dict[tuple[Shape | None, str | None], LiveNode] = {}
         self._last_models, pool.models = pool.models, {}
 
@@ -50,12 +50,12 @@ class Supply:
 
     def _find_models(self, job: LiveJob) -> Iterator[LiveNode]:
         record, wall, most = job.record, self._now.wall, math.inf
-        if (key := (record.owner, record.terms.where)) not in self._could_start:
+        if (key := (record.owner, record.policy.constraints)) not in self._could_start:
             nodes = pools.could_start(self._cluster, self.pool, *key, wall)
             self._could_start[key] = [LiveNode(node, connected=True) for node in nodes]
         for model in self._could_start[key]:
             suits = _cost(model) <= most and admission.could_run(
-                model.record, record.id, record.owner, record.terms
+                model.record, record.id, record.owner, record.policy
             )
             if suits and not node_filters.ends_too_soon(model.record, job, wall):
                 most = min(most, _DEARER * _cost(model))
@@ -106,7 +106,7 @@ class Supply:
         """One for no job in particular, or why not. One on trial is started even in a pause or a ban."""
         if earlier := next((m for m in self.pool.machines.values() if key and m.trial_key == key), None):
             return earlier
-        found = instance_types.for_job(self.pool.record, Where()) if self.spec.cloud else [None]
+        found = instance_types.for_job(self.pool.record, Constraints()) if self.spec.cloud else [None]
         if isinstance(found, str):
             return found
         if cap := self.room.lacks(shape := found[0]):
@@ -127,7 +127,7 @@ class Supply:
 
 
 def shape_of(model: LiveNode) -> Shape | None:
-    return model.record.tenure.shape if model.record.tenure else None
+    return model.record.lease.shape if model.record.lease else None
 
 
 def _cost(model: LiveNode) -> float:

@@ -10,13 +10,13 @@ from rota.core.nodes import membership
 from rota.core.state.cluster import Cluster, LiveNode, LivePool, LiveQueue, Now
 from rota.errors import NotFoundError
 from rota.model.cluster.clouds import Shape
-from rota.model.cluster.nodes import IMAGINED, Gpu, Grant, Node, Offer, Tenure
+from rota.model.cluster.nodes import IMAGINED, Gpu, Grant, Lease, Node, NodeInfo
 from rota.model.cluster.pools import COMING, Machine, Pool, PoolSpec, Stage
 from rota.model.cluster.queues import Queue, check_queue
 from rota.model.events import MachineChanged, PoolChanged, QueueChanged
 from rota.model.files.sites import Site
 from rota.model.input_limits import MAX_POOLS, check_count
-from rota.model.jobs.job import DEFAULT_QUEUE, Terms, Where
+from rota.model.jobs.job import DEFAULT_QUEUE, Constraints, JobPolicy
 from rota.model.units import MAX_BYTES, counted, format_duration, format_roughly, format_size
 
 _FIRST_BACKOFF_S, _PAUSE_S, _PAUSE_AFTER = 5, 600, 5
@@ -58,7 +58,7 @@ def put(cluster: Cluster, spec: PoolSpec, *, in_file: bool) -> None:
 
 def change(cluster: Cluster, pool: LivePool, **changes: Any) -> None:
     pool.record = replace(pool.record, **changes)
-    if changes.keys() & {"spec", "offer", "granted_s", "described"}:
+    if changes.keys() & {"spec", "info", "granted_s", "described"}:
         pool.models = {}
     cluster.events.append(PoolChanged(pool.record))
     cluster.reconsider()
@@ -66,7 +66,7 @@ def change(cluster: Cluster, pool: LivePool, **changes: Any) -> None:
 
 def resume(cluster: Cluster, pool: LivePool) -> None:
     """It also forgets what it has learnt of its machines."""
-    change(cluster, pool, paused=False, failures=0, failure=None, offer=None, granted_s=None, described={})
+    change(cluster, pool, paused=False, failures=0, failure=None, info=None, granted_s=None, described={})
 
 
 def forget(cluster: Cluster, pool: LivePool) -> None:
@@ -102,8 +102,8 @@ def nodes_of(cluster: Cluster, pool: LivePool) -> list[LiveNode]:
 
 
 def lend(cluster: Cluster, node: LiveNode, **changes: Any) -> None:
-    if (tenure := replace(node.record.tenure or Tenure(), **changes)) != node.record.tenure:
-        membership.change(cluster, node, tenure=tenure)
+    if (lease := replace(node.record.lease or Lease(), **changes)) != node.record.lease:
+        membership.change(cluster, node, lease=lease)
 
 
 def grant(cluster: Cluster, spec: PoolSpec, machine: int | None = None, user: str | None = None) -> Grant:
@@ -122,15 +122,17 @@ def imagine(
         _offer_of(spec, shape) if shape else _learnt_offer(pool.record),
         grant(cluster, spec, IMAGINED, user if shape else None),
         DEFAULT_QUEUE if spec.demand else spec.queue,
-        tenure=Tenure(spec.priority, spec.on_request, wall, ends_at, shape=shape),
+        lease=Lease(spec.priority, spec.on_request, wall, ends_at, shape=shape),
     )
 
 
-def could_start(cluster: Cluster, pool: LivePool, owner: str, where: Where, wall: float) -> list[Node]:
+def could_start(
+    cluster: Cluster, pool: LivePool, owner: str, constraints: Constraints, wall: float
+) -> list[Node]:
     """One machine of each sort, cheapest first, whether or not a job fits it."""
     if not pool.record.spec.cloud:
         return [imagine(cluster, pool, wall)]
-    found = instance_types.for_job(pool.record, where)
+    found = instance_types.for_job(pool.record, constraints)
     return [] if isinstance(found, str) else [imagine(cluster, pool, wall, shape, owner) for shape in found]
 
 
@@ -140,40 +142,40 @@ def scaled(cluster: Cluster) -> list[LivePool]:
     return [pool for pool, spec in specs if not spec.is_standing and not spec.demand]
 
 
-def imagined(cluster: Cluster, owner: str, terms: Terms) -> list[tuple[LivePool, Node]]:
+def imagined(cluster: Cluster, owner: str, policy: JobPolicy) -> list[tuple[LivePool, Node]]:
     return [
         (pool, node)
         for pool in scaled(cluster)
-        for node in could_start(cluster, pool, owner, terms.where, cluster.wall)
+        for node in could_start(cluster, pool, owner, policy.constraints, cluster.wall)
     ]
 
 
-def awaited(cluster: Cluster, terms: Terms) -> bool:
+def awaited(cluster: Cluster, policy: JobPolicy) -> bool:
     """Whether a pool that the job may use is yet to show what its hosts, or its instance types, are like."""
     joined = {node.record.grant.pool for node in cluster.nodes.values()}
     specs = (pool.record.spec for pool in cluster.pools.values() if not pool.record.removed)
     unknown = [spec.name for spec in specs if spec.is_standing and spec.name not in joined]
     unknown += (pool.record.spec.name for pool in scaled(cluster) if instance_types.undescribed(pool.record))
-    return any(terms.where.pool in (None, name) for name in unknown)
+    return any(policy.constraints.pool in (None, name) for name in unknown)
 
 
-def _learnt_offer(pool: Pool) -> Offer:
+def _learnt_offer(pool: Pool) -> NodeInfo:
     """What the settings leave open is as on the last machine that joined. Until then, anything may fit."""
-    spec, last = pool.spec, pool.offer
-    on_card = spec.gpu_memory_bytes or (last.gpus[0].memory_bytes if last and last.gpus else MAX_BYTES)
-    return Offer(
+    spec, last = pool.spec, pool.info
+    on_gpu = spec.gpu_memory_bytes or (last.gpus[0].memory_bytes if last and last.gpus else MAX_BYTES)
+    return NodeInfo(
         spec.cpus,
         spec.memory_bytes or (last.memory_bytes if last else MAX_BYTES),
         "",
         site=last.site if last else Site(unknown=True),
         labels=(last.labels if last else {}) | spec.labels,
-        gpus=tuple(Gpu(str(index), "", on_card) for index in range(spec.gpus)),
+        gpus=tuple(Gpu(str(index), "", on_gpu) for index in range(spec.gpus)),
     )
 
 
-def _offer_of(spec: PoolSpec, shape: Shape) -> Offer:
+def _offer_of(spec: PoolSpec, shape: Shape) -> NodeInfo:
     kind = shape.type
-    return Offer(
+    return NodeInfo(
         kind.cpus,
         instance_types.usable_bytes(spec, kind),
         "",

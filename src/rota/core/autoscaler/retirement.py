@@ -23,7 +23,7 @@ def check(cluster: Cluster, pool: LivePool, machine: Machine, now: Now) -> None:
         and (machine.joined_at or leaves_at != machine.ends_at)
     ):
         machines.stop(cluster, machine, now, blameless=leaves_at != machine.ends_at)
-    elif spec.demand and spec.demand not in cluster.surveys and machine.stage is not Stage.PLANNED:
+    elif spec.demand and spec.demand not in cluster.queue_demands and machine.stage is not Stage.PLANNED:
         return  # it may have joined, and be running anything
     elif machine.joined_at is None:
         _check_coming(cluster, pool, machine, now)
@@ -79,7 +79,7 @@ def _check_node(cluster: Cluster, pool: LivePool, machine: Machine, now: Now) ->
             machines.stop(cluster, machine, now, why, blame=Blame.POOL)
             return
         machine = machines.change(cluster, machine, outdated=True)
-    if node.record.tenure and node.record.tenure.ends_at != machine.leaves_at:
+    if node.record.lease and node.record.lease.ends_at != machine.leaves_at:
         pools.lend(cluster, node, ends_at=machine.leaves_at)
     if machine.shape and node.used_at is not None and node.keep_alive_s != machine.keep_alive_s:
         machine = machines.change(cluster, machine, keep_alive_s=node.keep_alive_s)

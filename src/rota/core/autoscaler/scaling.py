@@ -35,7 +35,7 @@ def decide(cluster: Cluster, now: Now) -> None:
             pools.forget(cluster, pool)
         elif spec.is_standing:
             _keep_standing(cluster, pool, now)
-        elif not spec.demand or spec.demand in cluster.surveys:  # or nobody knows what is needed
+        elif not spec.demand or spec.demand in cluster.queue_demands:  # or nobody knows what is needed
             supplies.append(Supply(cluster, pool, funds, now))
     wanted = demand.meet(cluster, supplies, now)
     for supply in supplies:
@@ -123,7 +123,7 @@ def _is_needed(
 def _may_requeue(cluster: Cluster, pool: LivePool, machine: Machine) -> bool:
     cloud, node = pool.record.spec.cloud, machines.node_of(cluster, machine)
     slots = node.slots.values() if node else ()
-    return bool(cloud and cloud.hard) and all(slot.job.record.terms.rerun for slot in slots if slot.batches)
+    return bool(cloud and cloud.hard) and all(slot.job.record.policy.rerun for slot in slots if slot.batches)
 
 
 def _ends_too_soon(cluster: Cluster, machine: Machine, now: Now) -> bool:

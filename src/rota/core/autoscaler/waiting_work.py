@@ -9,11 +9,11 @@ from collections.abc import Iterator
 
 from rota.core.fit import user_limits
 from rota.core.state import scheduling_classes
-from rota.core.state.cluster import Cluster, Lane, LiveJob, LiveQueue, LiveUser, Now
+from rota.core.state.cluster import Cluster, LiveJob, LiveQueue, LiveUser, Now, SchedulingClass
 from rota.core.state.taskmap import TaskMap
 from rota.core.state.totals import Tally
 from rota.model.cluster.demand import Need
-from rota.model.cluster.nodes import Allotment
+from rota.model.cluster.nodes import Allocation
 from rota.model.cluster.queues import Queue
 from rota.model.cluster.users import User
 from rota.model.jobs.job import Job
@@ -31,10 +31,10 @@ class Waiting:
         jobs: Iterator[tuple[LiveJob, int]],
         limited: tuple[LiveUser, Queue] | None = None,
     ) -> None:
-        self.job, self.sort, self.request = first, first.sort, first.record.terms.request
-        self.source: Lane | Need | None = None
+        self.job, self.sort, self.request = first, first.sort, first.record.policy.request
+        self.source: SchedulingClass | Need | None = None
         self._jobs, self._left, self._limited = jobs, 0, limited
-        self._least = user_limits.least_allotment(self.request)
+        self._least = user_limits.least_allocation(self.request)
 
     @property
     def rank(self) -> Rank:
@@ -52,19 +52,19 @@ class Waiting:
         held = user.held.setdefault(queue.name, Tally())
         return int(min(self._left, user_limits.headroom(user, queue, held, self.job.record.id, self._least)))
 
-    def take(self, most: int, allotment: Allotment) -> int:
+    def take(self, most: int, allocation: Allocation) -> int:
         room = most
         while room > 0 and (count := self.wanted()):
             count = count if count < room else room
             self._left -= count
             room -= count
             if self._limited:
-                self._limited[0].held[self._limited[1].name].add(self.job.record.id, allotment, count)
+                self._limited[0].held[self._limited[1].name].add(self.job.record.id, allocation, count)
         return most - room
 
 
 def rank_of(job: LiveJob) -> Rank:
-    return not job.record.terms.urgent, -job.record.terms.priority
+    return not job.record.policy.urgent, -job.record.policy.priority
 
 
 def of_queue(
@@ -73,8 +73,8 @@ def of_queue(
     """`copies` are of limited users. Queues share them, so that a limit on all together is counted once."""
     found = []
     for head in scheduling_classes.heads(cluster, queue):
-        user, lane, limited = head.user, head.lane, None
-        assert lane
+        user, scheduling_class, limited = head.user, head.scheduling_class, None
+        assert scheduling_class
         if cluster.kept_for.get(queue.record.name, head) is not head:
             continue
         if user_limits.is_limited(user, queue.record):
@@ -83,19 +83,19 @@ def of_queue(
             limited = copies[user.record.name], queue.record
         jobs = (
             (job, _slots_wanted(job, queue, arrives_in_s, now))
-            for job in scheduling_classes.in_order(cluster, lane)
+            for job in scheduling_classes.in_order(cluster, scheduling_class)
         )
         found.append(waiting := Waiting(head, jobs, limited))
-        waiting.source = lane
+        waiting.source = scheduling_class
     return found
 
 
-def of_survey(cluster: Cluster, needs: list[Need]) -> list[Waiting]:
+def of_queue_demand(cluster: Cluster, needs: list[Need]) -> list[Waiting]:
     """Each is dressed as a job of rota's, so that the same checks apply."""
     found = []
     for number, need in enumerate(needs):
         user = cluster.users.get(need.owner) or LiveUser(User(need.owner))
-        job = LiveJob(Job(number, "", need.owner, need.terms, 0), TaskMap(), user)
+        job = LiveJob(Job(number, "", need.owner, need.policy, 0), TaskMap(), user)
         found.append(waiting := Waiting(job, iter([(job, need.slots)])))
         waiting.source = need
     return found
@@ -109,5 +109,5 @@ def _slots_wanted(job: LiveJob, queue: LiveQueue, arrives_in_s: float, now: Now)
         task_s = max([job.typical_s, *(now.wall - slot.fed_at for slot in job.busy.values() if slot.late)])
         if task_s < arrives_in_s:
             ready = min(ready, math.ceil(ready * task_s / arrives_in_s) - len(job.busy))
-    most = job.record.terms.max_running
+    most = job.record.policy.max_running
     return ready if most is None else min(ready, most - len(job.busy))

@@ -12,32 +12,32 @@ from rota.core.state import scheduling_classes
 from rota.core.state.cluster import Cluster, LiveJob, LiveNode, Now
 from rota.core.state.totals import NOTHING
 from rota.model import reasons
-from rota.model.cluster.nodes import Allotment
-from rota.model.cluster.queues import Policy
+from rota.model.cluster.nodes import Allocation
+from rota.model.cluster.queues import QueuePolicy
 from rota.model.input_limits import MAX_JOBS_AHEAD
 from rota.model.jobs.tasks import Phase
 from rota.model.units import format_duration
-from rota.model.views import Ahead, Blocker, Outlook
+from rota.model.views import Ahead, Blocker, Estimate
 
 _SHOWN = 10
 _FORESEEN_TASKS = MAX_JOBS_AHEAD
 
 
-def of(cluster: Cluster, job: LiveJob, now: Now) -> Outlook:
+def of(cluster: Cluster, job: LiveJob, now: Now) -> Estimate:
     found = list(islice(wait_reasons.every(cluster, job), 2 * _SHOWN + 1))
     record, ahead, start_at = job.record, list[LiveJob](), None
-    plan = Plan(cluster, cluster.queues[record.terms.queue], now)
+    plan = Plan(cluster, cluster.queues[record.policy.queue], now)
     waiting = [
         other
-        for lane in plan.queue.lanes.values()
-        for other in islice(scheduling_classes.in_order(cluster, lane), 1)
+        for scheduling_class in plan.queue.scheduling_classes.values()
+        for other in islice(scheduling_classes.in_order(cluster, scheduling_class), 1)
     ]
     order = Ordering(cluster, plan.queue, waiting, plan.size, plan.held, now)
     if job.can_start:
         ahead = _ahead(plan, order, job)
         if not any(isinstance(reason, reasons.OverLimit | reasons.BehindOwn) for reason in found):
             start_at = _start_at(plan, job, ahead)
-    return Outlook(
+    return Estimate(
         record.id,
         record.state,
         [Blocker(reason, str(reason)) for reason in found[: 2 * _SHOWN]],
@@ -53,25 +53,27 @@ def of(cluster: Cluster, job: LiveJob, now: Now) -> Outlook:
 
 
 def _usable(plan: Plan, job: LiveJob) -> list[LiveNode]:
-    terms = job.record.terms
+    policy = job.record.policy
     return [
         n
         for n in plan.nodes
-        if capacity.fits(n, NOTHING, terms) and not node_filters.obstacle(n, job, plan.now.wall)
+        if capacity.fits(n, NOTHING, policy) and not node_filters.obstacle(n, job, plan.now.wall)
     ]
 
 
 def _ahead(plan: Plan, order: Ordering, job: LiveJob) -> list[LiveJob]:
     """The jobs whose turn comes first as things stand, and that could take one of its nodes."""
     nodes, rivals = _usable(plan, job), [job]
-    for lane in plan.queue.lanes.values():
-        if members := list(islice(scheduling_classes.in_order(plan.cluster, lane), MAX_JOBS_AHEAD)):
-            first, terms = members[0], members[0].record.terms
+    for scheduling_class in plan.queue.scheduling_classes.values():
+        if members := list(
+            islice(scheduling_classes.in_order(plan.cluster, scheduling_class), MAX_JOBS_AHEAD)
+        ):
+            first, policy = members[0], members[0].record.policy
             allowed = plan.is_allowed(
-                first, user_limits.least_allotment(terms.request), plan.held(first.user)
+                first, user_limits.least_allocation(policy.request), plan.held(first.user)
             )
             if allowed and any(
-                capacity.fits(n, NOTHING, terms) and not node_filters.obstacle(n, first, plan.now.wall)
+                capacity.fits(n, NOTHING, policy) and not node_filters.obstacle(n, first, plan.now.wall)
                 for n in nodes
             ):
                 rivals += (member for member in members if member is not job)
@@ -85,22 +87,22 @@ def _is_at_its_cap(job: LiveJob) -> bool:
 
 
 def _because(plan: Plan, order: Ordering, other: LiveJob, job: LiveJob) -> str:
-    policy, theirs, ours = plan.queue.record.policy, other.record.terms, job.record.terms
+    policy, theirs, ours = plan.queue.record.policy, other.record.policy, job.record.policy
     if theirs.urgent and not ours.urgent:
         return "an admin made it urgent"
     if other.user is job.user and theirs.priority > ours.priority:
         return f"its priority is {theirs.priority}, not {ours.priority}"
-    if policy in (Policy.FAIR, Policy.ROUND_ROBIN) and other.reservation and other.reservation.firm:
+    if policy in (QueuePolicy.FAIR, QueuePolicy.ROUND_ROBIN) and other.reservation and other.reservation.firm:
         return "its reservation is firm"
-    if policy is Policy.ROUND_ROBIN and other.served < job.served:
+    if policy is QueuePolicy.ROUND_ROBIN and other.served < job.served:
         return "it was served less recently"
     if (
-        policy is Policy.FAIR
+        policy is QueuePolicy.FAIR
         and other.user is job.user
         and theirs.request.wants_gpus > ours.request.wants_gpus
     ):
         return "it needs GPUs"
-    if policy is not Policy.FAIR or other.user is job.user:
+    if policy is not QueuePolicy.FAIR or other.user is job.user:
         if other.record.id < job.record.id:
             return "it was submitted earlier"
         return "it was submitted before a job that has priority over this one"
@@ -119,7 +121,7 @@ def _start_at(plan: Plan, job: LiveJob, ahead: list[LiveJob]) -> float | None:
     at, nodes = plan.now.wall, _usable(plan, job)
     taken, capped = {node: node.taken.copy() for node in nodes}, set(filter(_is_at_its_cap, ahead))
     ahead = [other for other in ahead[:_FORESEEN_TASKS] if other not in capped]
-    ends: list[tuple[float, int, LiveNode, int, Allotment]] = []
+    ends: list[tuple[float, int, LiveNode, int, Allocation]] = []
     for slot in (slot for node in nodes for slot in node.slots.values()):
         end, known = runtime_estimates.end_of(slot, at)
         if slot.job in capped:
@@ -134,12 +136,12 @@ def _start_at(plan: Plan, job: LiveJob, ahead: list[LiveJob]) -> float | None:
         return None
     turns = [each for each in ahead for _ in range(each.tasks.counts[Phase.READY])]
     for turn, each in enumerate([*turns, job]):
-        terms, expected = each.record.terms, each.expected_bytes
+        policy, expected = each.record.policy, each.expected_bytes
         node = next(
             (
                 n
                 for n in nodes
-                if capacity.fits(n, taken[n], terms, expected)
+                if capacity.fits(n, taken[n], policy, expected)
                 and not node_filters.obstacle(n, each, plan.now.wall)
             ),
             None,
@@ -147,13 +149,13 @@ def _start_at(plan: Plan, job: LiveJob, ahead: list[LiveJob]) -> float | None:
         while node is None:
             if not ends:
                 return None
-            at, _, freed, other, allotment = heapq.heappop(ends)
-            taken[freed].add(other, allotment, -1)
-            if capacity.fits(freed, taken[freed], terms, expected) and not node_filters.obstacle(
+            at, _, freed, other, allocation = heapq.heappop(ends)
+            taken[freed].add(other, allocation, -1)
+            if capacity.fits(freed, taken[freed], policy, expected) and not node_filters.obstacle(
                 freed, each, plan.now.wall
             ):
                 node = freed
-        taken[node].add(each.record.id, allotment := capacity.allot(node, taken[node], terms))
+        taken[node].add(each.record.id, allocation := capacity.allocate(node, taken[node], policy))
         if (expected_s := runtime_estimates.task_s(plan.cluster, each)) is not None:
-            heapq.heappush(ends, (at + expected_s, turn, node, each.record.id, allotment))
+            heapq.heappush(ends, (at + expected_s, turn, node, each.record.id, allocation))
     return at

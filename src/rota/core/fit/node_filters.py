@@ -4,7 +4,7 @@ from rota.core.autoscaler.cloud import instance_types
 from rota.core.scheduler import runtime_estimates
 from rota.core.state.cluster import Cluster, LiveJob, LiveNode
 from rota.model.cluster.nodes import Drain, Node
-from rota.model.jobs.job import Terms
+from rota.model.jobs.job import JobPolicy
 from rota.model.jobs.node_setup import ALL_CPUS
 from rota.model.reasons import NoNode, Unavailable
 from rota.model.units import format_duration, format_size
@@ -17,20 +17,20 @@ def obstacle(
     node: LiveNode, job: LiveJob, wall: float, *, staying: bool = False
 ) -> NoNode | Unavailable | None:
     """What keeps the job off the node, however much room there is. `staying` is for a slot that it has."""
-    record, terms, name = job.record, job.record.terms, node.record.name
-    if not node.connected or not belongs(node.record, record.id, record.owner, terms):
+    record, policy, name = job.record, job.record.policy, node.record.name
+    if not node.connected or not belongs(node.record, record.id, record.owner, policy):
         return _NOT_ITS_NODE
-    if node.looking and not node.looking.isdisjoint(terms.where.origin.keys[:1]):
+    if node.looking and not node.looking.isdisjoint(policy.constraints.origin.keys[:1]):
         return Unavailable(name, "is looking whether it has the submit directory")
     rests = resting(node, record.owner)
-    why = job.refused_by.get(name) or unfit(node.record, terms) or (rests and rests[1])
+    why = job.refused_by.get(name) or unfit(node.record, policy) or (rests and rests[1])
     why = why or ends_too_soon(node.record, job, wall)
     why = why or _of_this_job(node, job, staying=staying)
     return Unavailable(name, why) if why else None
 
 
 def _of_this_job(node: LiveNode, job: LiveJob, *, staying: bool) -> str | None:
-    key, where, name = job.record.id, job.record.terms.where, node.record.name
+    key, constraints, name = job.record.id, job.record.policy.constraints, node.record.name
     if is_kept_from(node, job):
         return f"is kept for job {node.kept_for}, which has its queue to itself"
     if node.kept_for == key and node.taken.jobs.keys() - {key} - _lending(node, job):
@@ -39,12 +39,14 @@ def _of_this_job(node: LiveNode, job: LiveJob, *, staying: bool) -> str | None:
         return "is not the node that its waiting calls are pinned to"
     if not (most := most_slots(job, node.record)):
         return (
-            "has not been chosen by the job's client" if where.chosen else "is one that the job does not use"
+            "has not been chosen by the job's client"
+            if constraints.chosen
+            else "is one that the job does not use"
         )
     if not staying and node.taken.jobs.get(key, 0) >= most:
-        rule = "--per-host allows" if most == where.per_host else "the job may have there"
+        rule = "--per-host allows" if most == constraints.per_host else "the job may have there"
         return f"already runs the {most} that {rule}"
-    if where.forked and not node.record.is_imagined and not job.is_set_up(name):
+    if constraints.forked and not node.record.is_imagined and not job.is_set_up(name):
         return "is running the job's setup"
     return None
 
@@ -59,77 +61,83 @@ def _lending(node: LiveNode, job: LiveJob) -> set[int]:
 
 
 def most_slots(job: LiveJob, node: Node) -> int:
-    terms = job.record.terms
-    if not (job.uses or terms.where.cpus_on or terms.where.chosen):
-        return terms.where.per_host or ALL_CPUS
+    policy = job.record.policy
+    if not (job.uses or policy.constraints.cpus_on or policy.constraints.chosen):
+        return policy.constraints.per_host or ALL_CPUS
     if (use := job.uses.get(node.name)) and use.paused:
         return 0
-    return min(terms.where.per_host or ALL_CPUS, cpus_on(job, node) // terms.request.cpus)
+    return min(policy.constraints.per_host or ALL_CPUS, cpus_on(job, node) // policy.request.cpus)
 
 
 def cpus_on(job: LiveJob, node: Node) -> int:
     """How many of the node's CPUs the job may use. A machine that a pool could start has no name to go by."""
-    where, use = job.record.terms.where, job.uses.get(node.name)
+    constraints, use = job.record.policy.constraints, job.uses.get(node.name)
     if use and use.cpus is not None:
         cpus = use.cpus
-    elif where.cpus_on:
-        cpus = next((cpus for pattern, cpus in where.cpus_on if node.matches(pattern)), 0)
+    elif constraints.cpus_on:
+        cpus = next((cpus for pattern, cpus in constraints.cpus_on if node.matches(pattern)), 0)
     else:
-        cpus = 0 if where.chosen and not node.is_imagined else ALL_CPUS
+        cpus = 0 if constraints.chosen and not node.is_imagined else ALL_CPUS
     return cpus if cpus >= 0 else max(node.cpus + cpus, 0)
 
 
-def belongs(node: Node, job: int | None, owner: str, terms: Terms) -> bool:
+def belongs(node: Node, job: int | None, owner: str, policy: JobPolicy) -> bool:
     """Whether the node is one of those that the job may use and has asked for."""
-    where, grant = terms.where, node.grant
+    constraints, grant = policy.constraints, node.grant
     if (
-        node.queue != terms.queue
+        node.queue != policy.queue
         or grant.owner not in (None, owner)
-        or grant.job != (job if where.farm else None)
+        or grant.job != (job if constraints.ssh_hosts else None)
     ):
         return False
-    shape, on_request = (node.tenure.shape, node.tenure.on_request) if node.tenure else (None, False)
-    if where.pool != grant.pool and (where.pool or (on_request and grant.pool not in where.wish.clouds)):
+    shape, on_request = (node.lease.shape, node.lease.on_request) if node.lease else (None, False)
+    if constraints.pool != grant.pool and (
+        constraints.pool or (on_request and grant.pool not in constraints.cloud_options.clouds)
+    ):
         return False
-    if not instance_types.serves(shape, grant.pool or "", terms) if shape else where.wish.needs_a_cloud:
+    if (
+        not instance_types.serves(shape, grant.pool or "", policy)
+        if shape
+        else constraints.cloud_options.needs_a_cloud
+    ):
         return False
-    if where.nodes and not any(map(node.matches, where.nodes)):
+    if constraints.nodes and not any(map(node.matches, constraints.nodes)):
         return False
-    if where.avoided and any(map(node.matches, where.avoided)):
+    if constraints.avoided and any(map(node.matches, constraints.avoided)):
         return False
-    wanted = (label.partition("=") for label in where.labels)
+    wanted = (label.partition("=") for label in constraints.labels)
     return all(key in node.labels and value in ("", node.labels[key]) for key, _, value in wanted)
 
 
-def unfit(node: Node, terms: Terms) -> str | None:
+def unfit(node: Node, policy: JobPolicy) -> str | None:
     """Why the job's files cannot be on this node."""
-    where, offer = terms.where, node.offer
-    if where.in_place(offer.site):
+    constraints, info = policy.constraints, node.info
+    if constraints.in_place(info.site):
         return None
-    may_have = where.origin.seen_from(offer.site) or (
+    may_have = constraints.origin.seen_from(info.site) or (
         node.is_imagined
-        and not (node.tenure and node.tenure.shape)
-        and where.origin.is_unknown_to(offer.site)
+        and not (node.lease and node.lease.shape)
+        and constraints.origin.is_unknown_to(info.site)
     )
-    if where.snapshot_bytes is None:
+    if constraints.snapshot_bytes is None:
         return None if may_have else "does not have the submit directory, and the job has no snapshot"
-    if where.needs_directory and not may_have:
+    if constraints.needs_directory and not may_have:
         return "does not have the submit directory, whose data the snapshot leaves there"
-    if offer.max_transfer_bytes is not None and where.snapshot_bytes > offer.max_transfer_bytes:
-        size, most = format_size(where.snapshot_bytes), format_size(offer.max_transfer_bytes)
+    if info.max_transfer_bytes is not None and constraints.snapshot_bytes > info.max_transfer_bytes:
+        size, most = format_size(constraints.snapshot_bytes), format_size(info.max_transfer_bytes)
         return f"takes at most {most} of files, and the snapshot has {size}"
-    if where.keeps_files and not offer.keeps_files:
+    if constraints.keeps_files and not info.keeps_files:
         return "does not let jobs keep files"
     return None
 
 
 def ends_too_soon(node: Node, job: LiveJob, wall: float) -> str | None:
-    if not node.tenure or node.tenure.ends_at is None:
+    if not node.lease or node.lease.ends_at is None:
         return None
-    wall = node.tenure.starts_at if node.is_imagined else wall
+    wall = node.lease.starts_at if node.is_imagined else wall
     # A guess counts for at most half a machine's life, or a wrong one could keep the job off every machine.
-    left_s, half_s = node.tenure.ends_at - wall, (node.tenure.ends_at - node.tenure.starts_at) / 2
-    needed_s = job.record.terms.request.time_s or min(runtime_estimates.guess_s(job) or 0, half_s)
+    left_s, half_s = node.lease.ends_at - wall, (node.lease.ends_at - node.lease.starts_at) / 2
+    needed_s = job.record.policy.request.time_s or min(runtime_estimates.guess_s(job) or 0, half_s)
     if needed_s < left_s:
         return None
     return f"ends in {format_duration(max(left_s, 0))}, and a task may take {format_duration(needed_s)}"
@@ -147,7 +155,7 @@ def resting(node: LiveNode, owner: str | None = None) -> tuple[str, str] | None:
     """The state and the reason of a connected node that takes no new tasks: of this owner, or of someone."""
     if node.record.drain is not Drain.NO:
         return "draining" if node.slots else "drained", "is drained until `rota nodes resume`"
-    if node.record.tenure and node.record.tenure.retiring:
+    if node.record.lease and node.record.lease.retiring:
         return "draining", "is being given back to its pool"
     if node.awaits_upgrade:
         how = (
@@ -163,11 +171,11 @@ def resting(node: LiveNode, owner: str | None = None) -> tuple[str, str] | None:
         return "up", f"costs money, and {owner}'s budget for this month is spent"
     if node.status and node.status.trouble:
         return "benched", f"is benched: {node.status.trouble}"
-    if (bench := node.bench) and (owner is None or bench.owner in (None, owner)):
-        if bench.certain:
-            return "benched", f"is benched: {bench.why}"
-        return "up", f"pauses until another node shows whose fault it is that {bench.why}"
-    status, tolerance = node.status, node.record.offer.tolerance
+    if (quarantine := node.quarantine) and (owner is None or quarantine.owner in (None, owner)):
+        if quarantine.certain:
+            return "benched", f"is benched: {quarantine.why}"
+        return "up", f"pauses until another node shows whose fault it is that {quarantine.why}"
+    status, tolerance = node.status, node.record.info.tolerance
     if status and tolerance.max_load is not None and status.load > tolerance.max_load:
         return (
             "busy",

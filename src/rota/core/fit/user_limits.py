@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 
 from rota.core.state.cluster import LiveNode, LiveUser
 from rota.core.state.totals import Tally
-from rota.model.cluster.nodes import WHOLE, Allotment
+from rota.model.cluster.nodes import WHOLE, Allocation
 from rota.model.cluster.queues import Queue
 from rota.model.cluster.users import NO_LIMITS, Limits
-from rota.model.jobs.job import Request, Terms
+from rota.model.jobs.job import JobPolicy, Resources
 from rota.model.reasons import OverLimit
 
 _Counted = Literal["cpus", "gpus", "jobs"]
@@ -29,26 +29,26 @@ class Size(NamedTuple):
             if node.record.grant.owner is None:
                 cpus += node.record.cpus
                 memory_bytes += node.record.memory_bytes
-                gpus += len(node.record.offer.gpus)
+                gpus += len(node.record.info.gpus)
         return cls(cpus, memory_bytes, gpus)
 
-    def cost(self, allotment: Allotment) -> int:
+    def cost(self, allocation: Allocation) -> int:
         """Its largest share of any resource, as that share of the CPUs."""
-        memory = allotment.memory_bytes * WHOLE * self.cpus // (self.memory_bytes or 1)
-        return max(allotment.cpus * WHOLE, memory, allotment.gpu_parts * self.cpus // (self.gpus or 1))
+        memory = allocation.memory_bytes * WHOLE * self.cpus // (self.memory_bytes or 1)
+        return max(allocation.cpus * WHOLE, memory, allocation.gpu_parts * self.cpus // (self.gpus or 1))
 
-    def cost_on(self, node: LiveNode, allotment: Allotment) -> int:
+    def cost_on(self, node: LiveNode, allocation: Allocation) -> int:
         record = node.record
-        if allotment.exclusive:
-            allotment = Allotment(record.cpus, record.memory_bytes, ("",) * len(record.offer.gpus), WHOLE)
+        if allocation.exclusive:
+            allocation = Allocation(record.cpus, record.memory_bytes, ("",) * len(record.info.gpus), WHOLE)
         # A cloud's is the group's.
-        is_own = record.grant.owner and not (record.tenure and record.tenure.shape)
-        return 0 if is_own else self.cost(allotment)
+        is_own = record.grant.owner and not (record.lease and record.lease.shape)
+        return 0 if is_own else self.cost(allocation)
 
-    def scarcest(self, terms: Terms) -> Literal["cpus", "memory", "gpus"]:
+    def scarcest(self, policy: JobPolicy) -> Literal["cpus", "memory", "gpus"]:
         """The resource that a job mainly waits for."""
-        request = terms.request
-        if terms.where.exclusive:
+        request = policy.request
+        if policy.constraints.exclusive:
             return "cpus"
         if request.wants_gpus:
             return "gpus"
@@ -57,10 +57,10 @@ class Size(NamedTuple):
         )
 
 
-def least_allotment(request: Request) -> Allotment:
+def least_allocation(request: Resources) -> Allocation:
     """What the request takes on any node, for judging it before one is chosen."""
     parts = int((request.gpus or 0) * WHOLE + 1e-6) or int(request.wants_gpus)
-    return Allotment(request.cpus, request.memory_bytes or 0, ("",) if parts else (), parts)
+    return Allocation(request.cpus, request.memory_bytes or 0, ("",) if parts else (), parts)
 
 
 def limits_in(user: LiveUser, queue: Queue) -> Limits:
@@ -73,7 +73,7 @@ def is_limited(user: LiveUser, queue: Queue) -> bool:
 
 
 def over_limits(
-    user: LiveUser, queue: Queue, here: Tally, job: int, more: Allotment, *, elsewhere: bool = True
+    user: LiveUser, queue: Queue, here: Tally, job: int, more: Allocation, *, elsewhere: bool = True
 ) -> Iterator[OverLimit]:
     """The limits that one more slot would pass, if the user held `here` in this queue."""
     for what, limit, has, needs, unit, name in _limits(user, queue, here, job, more, elsewhere):
@@ -81,7 +81,7 @@ def over_limits(
             yield OverLimit(what, limit, has / unit, needs / unit, user.record.name, name)
 
 
-def headroom(user: LiveUser, queue: Queue, here: Tally, job: int, each: Allotment) -> float:
+def headroom(user: LiveUser, queue: Queue, here: Tally, job: int, each: Allocation) -> float:
     """How many more such slots the limits allow."""
     most = math.inf
     for what, limit, has, needs, unit, _ in _limits(user, queue, here, job, each, True):
@@ -91,7 +91,7 @@ def headroom(user: LiveUser, queue: Queue, here: Tally, job: int, each: Allotmen
 
 
 def _limits(
-    user: LiveUser, queue: Queue, here: Tally, job: int, more: Allotment, elsewhere: bool
+    user: LiveUser, queue: Queue, here: Tally, job: int, more: Allocation, elsewhere: bool
 ) -> Iterator[tuple[_Counted, int, int, int, int, str | None]]:
     """Those that the slot counts against: each with what is held, what is needed, its unit and its queue."""
     others = [tally for name, tally in user.held.items() if name != queue.name and elsewhere]

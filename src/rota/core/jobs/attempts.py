@@ -15,7 +15,7 @@ from rota.core.state.cluster import Cluster, Death, LiveJob, LiveSlot, Now
 from rota.model.events import AttemptsEnded
 from rota.model.input_limits import MAX_RETRIES
 from rota.model.jobs.node_setup import NO_SETUP, Note, Told
-from rota.model.jobs.tasks import Cause, Ending, Phase, Standing, Usage, Value
+from rota.model.jobs.tasks import Cause, Ending, Phase, TaskState, Usage, Value
 
 _FROM_OUTSIDE = (1, 9, 15)  # SIGHUP, SIGKILL and SIGTERM
 _SPOT_PATIENCE = 10
@@ -58,14 +58,14 @@ def ended(
     if _goes_again(cluster, slot, first, stop, ending):
         was = job.tasks[first]
         stopped = replace(ending, cause=Cause.CANCELLED, detail="it waits to run again")
-        job.tasks.set(first, stop, Standing(Phase.READY, was.attempts + 1, was.failures, was.losses))
+        job.tasks.set(first, stop, TaskState(Phase.READY, was.attempts + 1, was.failures, was.losses))
         cluster.events.append(
             AttemptsEnded(job.record.id, first, stop, was.attempts + 1, stopped, False, slot.record.id, usage)
         )
         return
     if ending.cause is Cause.SUCCESS:
         attempt = job.tasks[first].attempts + 1
-        job.tasks.set(first, stop, Standing(Phase.SUCCEEDED, attempt))
+        job.tasks.set(first, stop, TaskState(Phase.SUCCEEDED, attempt))
         event = AttemptsEnded(
             job.record.id, first, stop, attempt, ending, True, slot.record.id, usage, values
         )
@@ -86,7 +86,7 @@ def returned(cluster: Cluster, slot: LiveSlot, batch: int, first: int) -> None:
     _shrink(cluster, slot, batch, range(span.start, first))
     for low, high, was in job.tasks.runs(first, span.stop):
         if was.phase is Phase.SENT:
-            job.tasks.set(low, high, Standing(Phase.READY, was.attempts, was.failures, was.losses))
+            job.tasks.set(low, high, TaskState(Phase.READY, was.attempts, was.failures, was.losses))
         else:
             lifecycle.cancel_unstarted(cluster, job, low, high, was)
 
@@ -98,7 +98,7 @@ def slot_ended(cluster: Cluster, slot: LiveSlot, lost_because: str | None, now: 
         since = slot.record.running_since or now.wall
         usage = [Usage(since, max(now.wall - since, 0))]
         ended(cluster, slot, batch, span.start, Ending(Cause.NODE_LOST, detail=lost_because), usage, [], now)
-        if slot.job.record.terms.rerun:  # otherwise those behind it fail too, since they may have run
+        if slot.job.record.policy.rerun:  # otherwise those behind it fail too, since they may have run
             break
     for batch, span in list(slot.batches.items()):
         returned(cluster, slot, batch, span.start)
@@ -117,7 +117,7 @@ def slot_faulted(cluster: Cluster, slot: LiveSlot, fault: str, now: Now) -> None
 
 def runner_faulted(cluster: Cluster, slot: LiveSlot, fault: str, now: Now) -> None:
     """A runner that is a user's speaks only for that user, who may have a quota of their own."""
-    owner = slot.job.record.owner if slot.node.record.offer.isolates else None
+    owner = slot.job.record.owner if slot.node.record.info.isolates else None
     quarantine.faulted(cluster, slot.node, fault, now, owner)
 
 
@@ -126,20 +126,22 @@ def noted(cluster: Cluster, slot: LiveSlot, batch: int, note: Note) -> bool:
     is_news = note.task is None or note.task in slot.batches.get(batch, ())
     if note.kind is Told.READY:
         is_news = slot.record.ready is None
-        cluster.replan |= slot.job.record.terms.where.forked
+        cluster.replan |= slot.job.record.policy.constraints.forked
         cluster.change_slot(slot, ready=note.number)
     elif note.kind is Told.SETUP_FAILED and (is_news := slot.record.node not in slot.job.refused_by):
-        use, held = slot.job.uses.get(slot.record.node), slot.record.allotment.anchors
+        use, held = slot.job.uses.get(slot.record.node), slot.record.allocation.setup_slots
         if not (use and held not in (None, use.round)):  # or it has been given a new start since
             node_setup.refuse(cluster, slot.job, slot.record.node, "failed the job's setup", NO_SETUP)
     slot.job.notes += is_news
     return is_news
 
 
-def back_off(cluster: Cluster, job: LiveJob, first: int, stop: int, standing: Standing, now: Now) -> None:
+def back_off(cluster: Cluster, job: LiveJob, first: int, stop: int, task_state: TaskState, now: Now) -> None:
     tuning = cluster.tuning
-    pause_s = min(tuning.first_backoff_s * 2 ** (standing.failures - 1), tuning.max_backoff_s)
-    heapq.heappush(cluster.backoffs, (now.monotonic + pause_s, job.record.id, first, stop, standing.attempts))
+    pause_s = min(tuning.first_backoff_s * 2 ** (task_state.failures - 1), tuning.max_backoff_s)
+    heapq.heappush(
+        cluster.backoffs, (now.monotonic + pause_s, job.record.id, first, stop, task_state.attempts)
+    )
 
 
 def end_backoffs(cluster: Cluster, now: Now) -> None:
@@ -148,14 +150,14 @@ def end_backoffs(cluster: Cluster, now: Now) -> None:
         if job := cluster.jobs.get(job_id):
             for low, high, was in job.tasks.runs(first, stop):
                 if was.phase is Phase.BACKOFF and was.attempts == attempts:
-                    job.tasks.set(low, high, Standing(Phase.READY, attempts, was.failures, was.losses))
+                    job.tasks.set(low, high, TaskState(Phase.READY, attempts, was.failures, was.losses))
                     cluster.change_job(job)
 
 
 def _keep_if_withdrawing(job: LiveJob, task: int) -> None:
     """It was to be cancelled unless it had started. It has, so it goes on with its retries and reruns."""
-    if (standing := job.tasks[task]).phase is Phase.WITHDRAWING:
-        job.tasks.set(task, task + 1, replace(standing, phase=Phase.SENT))
+    if (task_state := job.tasks[task]).phase is Phase.WITHDRAWING:
+        job.tasks.set(task, task + 1, replace(task_state, phase=Phase.SENT))
 
 
 def _goes_again(cluster: Cluster, slot: LiveSlot, first: int, stop: int, ending: Ending) -> bool:
@@ -167,10 +169,12 @@ def _goes_again(cluster: Cluster, slot: LiveSlot, first: int, stop: int, ending:
         return False
     if stop > first + 1 or job.tasks[first].phase is not Phase.SENT:
         return False
-    if not requeued and ending.exit_code == record.terms.hold_on:
+    if not requeued and ending.exit_code == record.policy.hold_on:
         lifecycle.hold(cluster, job, f"a task ended with {ending.kind}")
         return True
-    return requeued or (ending.exit_code == record.terms.again_on and job.tasks[first].attempts < MAX_RETRIES)
+    return requeued or (
+        ending.exit_code == record.policy.again_on and job.tasks[first].attempts < MAX_RETRIES
+    )
 
 
 def _is_from_outside(slot: LiveSlot, ending: Ending) -> bool:
@@ -182,8 +186,10 @@ def _killed_itself(
     cluster: Cluster, slot: LiveSlot, task: int, ending: Ending, took_s: float, now: Now
 ) -> bool:
     job, node = slot.job, slot.node
-    if node.blameless or job.record.terms.where.wish.max_price is not None:  # machines that go at any time
-        quarantine.bench(cluster, node, f"a task was killed from outside by {ending.kind}", now)
+    if (
+        node.blameless or job.record.policy.constraints.cloud_options.max_price is not None
+    ):  # machines that go at any time
+        quarantine.quarantine(cluster, node, f"a task was killed from outside by {ending.kind}", now)
         return False
     death = Death(slot.record.node, ending.kind, took_s)
     is_last = job.tasks[task].losses >= cluster.tuning.max_reruns and task in job.deaths
@@ -207,37 +213,39 @@ def _failed(
     cluster: Cluster, slot: LiveSlot, task: int, ending: Ending, usage: Usage, values: list[Value], now: Now
 ) -> None:
     job = slot.job
-    standing = _after_failure(cluster, slot, job.tasks[task], ending.cause)
-    job.tasks.set(task, task + 1, standing)
-    if standing.phase is Phase.BACKOFF:
-        back_off(cluster, job, task, task + 1, standing, now)
-    if standing.phase is Phase.CANCELLED:
+    task_state = _after_failure(cluster, slot, job.tasks[task], ending.cause)
+    job.tasks.set(task, task + 1, task_state)
+    if task_state.phase is Phase.BACKOFF:
+        back_off(cluster, job, task, task + 1, task_state, now)
+    if task_state.phase is Phase.CANCELLED:
         ending = Ending(Cause.CANCELLED, ending.exit_code, ending.signal)
     elif ending.cause is Cause.CANCELLED:
         ending = Ending(Cause.NODE_LOST, detail=f"{slot.record.node} was drained")
     elif ending.cause is not Cause.NODE_LOST:
         quarantine.failed(cluster, job, slot.node, usage.wall_s, ending.public_kind, now)
-    final = standing.phase in (Phase.FAILED, Phase.CANCELLED)
+    final = task_state.phase in (Phase.FAILED, Phase.CANCELLED)
     cluster.events.append(
         AttemptsEnded(
-            job.record.id, task, task + 1, standing.attempts, ending, final, slot.record.id, [usage], values
+            job.record.id, task, task + 1, task_state.attempts, ending, final, slot.record.id, [usage], values
         )
     )
 
 
-def _after_failure(cluster: Cluster, slot: LiveSlot, was: Standing, cause: Cause) -> Standing:
-    terms, attempts, wanted = slot.job.record.terms, was.attempts + 1, was.phase is Phase.SENT
+def _after_failure(cluster: Cluster, slot: LiveSlot, was: TaskState, cause: Cause) -> TaskState:
+    policy, attempts, wanted = slot.job.record.policy, was.attempts + 1, was.phase is Phase.SENT
     if cause in (Cause.CANCELLED, Cause.NODE_LOST) and not wanted:
-        return Standing(Phase.CANCELLED, attempts)
+        return TaskState(Phase.CANCELLED, attempts)
     # If it was stopped although it is wanted, its node is being drained.
     if cause is Cause.CANCELLED or (cause is Cause.NODE_LOST and slot.node.blameless):
-        if terms.rerun:
-            return Standing(Phase.READY, attempts, was.failures, was.losses)
+        if policy.rerun:
+            return TaskState(Phase.READY, attempts, was.failures, was.losses)
     elif cause is Cause.NODE_LOST:
         # A spot machine's tasks are often killed before the cloud says that it has taken it back.
-        most = cluster.tuning.max_reruns * (1 if terms.where.wish.max_price is None else _SPOT_PATIENCE)
-        if terms.rerun and was.losses < most:
-            return Standing(Phase.READY, attempts, was.failures, was.losses + 1)
-    elif wanted and was.failures < terms.retries:
-        return Standing(Phase.BACKOFF, attempts, was.failures + 1, was.losses)
-    return Standing(Phase.FAILED, attempts)
+        most = cluster.tuning.max_reruns * (
+            1 if policy.constraints.cloud_options.max_price is None else _SPOT_PATIENCE
+        )
+        if policy.rerun and was.losses < most:
+            return TaskState(Phase.READY, attempts, was.failures, was.losses + 1)
+    elif wanted and was.failures < policy.retries:
+        return TaskState(Phase.BACKOFF, attempts, was.failures + 1, was.losses)
+    return TaskState(Phase.FAILED, attempts)

@@ -7,12 +7,12 @@ from rota.core.jobs import lifecycle
 from rota.core.state.cluster import Cluster, LiveJob, LiveSlot, Now
 from rota.errors import RefusedError
 from rota.model.events import SlotGranted
-from rota.model.jobs.task_credentials import EXPIRED, ProxyState
+from rota.model.jobs.task_credentials import EXPIRED, CredentialState
 
 
-def put(cluster: Cluster, job: LiveJob, state: ProxyState, now: Now) -> None:
-    was = job.record.proxy
-    cluster.change_job(job, proxy=state)
+def put(cluster: Cluster, job: LiveJob, state: CredentialState, now: Now) -> None:
+    was = job.record.credential
+    cluster.change_job(job, credential=state)
     if not was or was.expires_at != state.expires_at:
         watch(cluster, job)
     if job.record.held_because == EXPIRED and now.wall < state.expires_at:
@@ -25,8 +25,8 @@ def hand_out(cluster: Cluster, slots: Iterable[LiveSlot]) -> None:
 
 
 def watch(cluster: Cluster, job: LiveJob) -> None:
-    if job.record.proxy:
-        heapq.heappush(cluster.expiries, (job.record.proxy.expires_at, job.record.id))
+    if job.record.credential:
+        heapq.heappush(cluster.expiries, (job.record.credential.expires_at, job.record.id))
 
 
 def any_due(cluster: Cluster, wall: float) -> bool:
@@ -47,4 +47,4 @@ def check_unexpired(job: LiveJob, now: Now) -> None:
 
 
 def _has_expired(job: LiveJob, now: Now) -> bool:
-    return job.record.proxy is not None and job.record.proxy.expires_at <= now.wall
+    return job.record.credential is not None and job.record.credential.expires_at <= now.wall

@@ -14,8 +14,8 @@ from rota.core.state.taskmap import TaskMap
 from rota.errors import RefusedError
 from rota.model.events import AttemptsEnded, BatchRecalled, TasksRetried
 from rota.model.input_limits import MAX_TASKS, check_count
-from rota.model.jobs.job import After, Counts, Job, State, Terms
-from rota.model.jobs.tasks import FINAL, ON_SLOT, Cause, Ending, Phase, Standing
+from rota.model.jobs.job import After, Counts, Job, JobPolicy, State
+from rota.model.jobs.tasks import FINAL, ON_SLOT, Cause, Ending, Phase, TaskState
 from rota.model.units import counted
 
 # The states of jobs that have finished, and so have left the core.
@@ -26,7 +26,7 @@ def submit(
     cluster: Cluster,
     name: str,
     owner: str,
-    terms: Terms,
+    policy: JobPolicy,
     total: int | None,
     finished: Finished,
     now: Now,
@@ -39,11 +39,11 @@ def submit(
         cluster.last_job,
         name,
         owner,
-        terms,
+        policy,
         now.wall,
         calls,
         open=calls,
-        waits_for=terms.after,
+        waits_for=policy.after,
         ancestors=ancestors,
     )
     job = cluster.add_job(LiveJob(record, TaskMap(), cluster.user(owner)))
@@ -74,7 +74,7 @@ def add_calls(
     job.tasks.extend(stop - first)
     job.tasks.pin(first, stop, node)
     job.apart |= node is not None
-    cluster.replan |= record.terms.where.forked and not record.open
+    cluster.replan |= record.policy.constraints.forked and not record.open
     batching.weigh(job, stop, weight_bytes)
     cluster.change_job(job, writer=writer, open=True)
     return True
@@ -92,16 +92,16 @@ def hold(cluster: Cluster, job: LiveJob, because: str | None = None) -> None:
 
 def release(cluster: Cluster, job: LiveJob) -> None:
     cluster.change_job(job, held=False, held_because=None)
-    cluster.replan |= job.record.terms.where.forked
+    cluster.replan |= job.record.policy.constraints.forked
 
 
-def alter(cluster: Cluster, job: LiveJob, terms: Terms) -> None:
+def alter(cluster: Cluster, job: LiveJob, policy: JobPolicy) -> None:
     """Tasks that run keep what they have. The terms must have passed `admission`."""
-    was = job.record.terms
-    if (was.request, was.queue, was.where) != (terms.request, terms.queue, terms.where):
+    was = job.record.policy
+    if (was.request, was.queue, was.constraints) != (policy.request, policy.queue, policy.constraints):
         renew_slots(cluster, job)
     scheduling_classes.leave(job)
-    cluster.change_job(job, terms=terms)
+    cluster.change_job(job, policy=policy)
     cluster.reconsider()
 
 
@@ -112,18 +112,18 @@ def cancel(cluster: Cluster, job: LiveJob, because: str) -> None:
 
 def cancel_tasks(cluster: Cluster, job: LiveJob, first: int, stop: int, *, kill: bool) -> None:
     """Tasks on a slot stay unfinished until its runner says that they are off it."""
-    for low, high, standing in job.tasks.runs(first, stop):
-        if standing.phase in ON_SLOT and standing.phase is not Phase.STOPPING:
-            job.tasks.set(low, high, replace(standing, phase=Phase.STOPPING if kill else Phase.WITHDRAWING))
-            slot = cluster.slots[standing.slot].record
-            cluster.events.append(BatchRecalled(slot, standing.batch, (low, high) if kill else (0, 0)))
-        elif standing.phase in (Phase.READY, Phase.BACKOFF):
-            cancel_unstarted(cluster, job, low, high, standing)
+    for low, high, task_state in job.tasks.runs(first, stop):
+        if task_state.phase in ON_SLOT and task_state.phase is not Phase.STOPPING:
+            job.tasks.set(low, high, replace(task_state, phase=Phase.STOPPING if kill else Phase.WITHDRAWING))
+            slot = cluster.slots[task_state.slot].record
+            cluster.events.append(BatchRecalled(slot, task_state.batch, (low, high) if kill else (0, 0)))
+        elif task_state.phase in (Phase.READY, Phase.BACKOFF):
+            cancel_unstarted(cluster, job, low, high, task_state)
     cluster.change_job(job)
 
 
-def cancel_unstarted(cluster: Cluster, job: LiveJob, first: int, stop: int, standing: Standing) -> None:
-    job.tasks.set(first, stop, Standing(Phase.CANCELLED, standing.attempts))
+def cancel_unstarted(cluster: Cluster, job: LiveJob, first: int, stop: int, task_state: TaskState) -> None:
+    job.tasks.set(first, stop, TaskState(Phase.CANCELLED, task_state.attempts))
     cluster.events.append(AttemptsEnded(job.record.id, first, stop, 0, Ending(Cause.CANCELLED)))
 
 
@@ -148,12 +148,12 @@ def to_retry(record: Job, tasks: TaskMap, span: range, *, cancelled: bool) -> li
         return [range(first, stop) for first, stop in record.stranded]
     phases = (Phase.FAILED, Phase.CANCELLED) if cancelled else (Phase.FAILED,)
     runs = tasks.runs(span.start, span.stop)
-    return [range(first, stop) for first, stop, standing in runs if standing.phase in phases]
+    return [range(first, stop) for first, stop, task_state in runs if task_state.phase in phases]
 
 
 def nothing_to_retry(record: Job, tasks: TaskMap, span: range) -> RefusedError:
     runs = tasks.runs(span.start, span.stop)
-    left = sum(stop - first for first, stop, standing in runs if standing.phase is Phase.CANCELLED)
+    left = sum(stop - first for first, stop, task_state in runs if task_state.phase is Phase.CANCELLED)
     hint = f"--cancelled also runs its {counted(left, 'cancelled task')} again" if left else None
     there = " among those" * (len(span) < tasks.total)
     return RefusedError(f"job {record.id} has no failed task to retry{there}", hint)
@@ -161,14 +161,14 @@ def nothing_to_retry(record: Job, tasks: TaskMap, span: range) -> RefusedError:
 
 def awaited_again(record: Job) -> tuple[After, ...]:
     """A job that has never started waits for all its dependencies anew, since some may be running again."""
-    return record.terms.after if record.started_at is None else record.waits_for
+    return record.policy.after if record.started_at is None else record.waits_for
 
 
 def retry(cluster: Cluster, job: LiveJob, spans: list[range], finished: Finished) -> None:
     """Run these tasks again, with a fresh budget. The spans come from `to_retry`."""
     for span in spans:
-        for first, stop, standing in job.tasks.runs(span.start, span.stop):
-            job.tasks.set(first, stop, Standing(Phase.READY, standing.attempts))
+        for first, stop, task_state in job.tasks.runs(span.start, span.stop):
+            job.tasks.set(first, stop, TaskState(Phase.READY, task_state.attempts))
             cluster.events.append(TasksRetried(job.record.id, first, stop))
     job.refused_by.clear()
     waits_for = awaited_again(job.record)
@@ -205,23 +205,25 @@ def _strand(cluster: Cluster, job: LiveJob) -> None:
     """Note which tasks a retry of the dependency is to bring back."""
     record = job.record
     # A job with a terminal, or one that was still taking calls, is nothing without the client that now leaves.
-    if not (record.cancelled_because or record.open or record.terms.interactive):
-        spans = ((first, stop) for first, stop, standing in job.tasks.runs() if standing.phase is Phase.READY)
+    if not (record.cancelled_because or record.open or record.policy.interactive):
+        spans = (
+            (first, stop) for first, stop, task_state in job.tasks.runs() if task_state.phase is Phase.READY
+        )
         cluster.change_job(job, stranded=tuple(spans))
 
 
 def settle(cluster: Cluster, job: LiveJob, now: Now) -> None:
     """Bring the job's record up to date. It finishes once its slots are gone too, so nothing is left."""
-    if job.lane and not job.can_start:
+    if job.scheduling_class and not job.can_start:
         scheduling_classes.leave(job)
         cluster.replan = True  # room may have been kept for it
     record, counts = job.record, job.tasks.counts
     unfinished = job.tasks.unfinished
     running = len(job.busy)
     tasks = Counts(job.tasks.total, unfinished - running, running, *(counts[phase] for phase in FINAL))
-    if unfinished or record.open or job.slots or job.anchors:
+    if unfinished or record.open or job.slots or job.setup_slots:
         ending = not unfinished and not record.open
-        if ending and not job.slots and not all(slot.record.closing for slot in job.anchors.values()):
+        if ending and not job.slots and not all(slot.record.closing for slot in job.setup_slots.values()):
             cluster.replan = True
         state = State.RUNNING if running or ending else State.HELD if record.held else State.WAITING
         job.record = replace(record, state=state, tasks=tasks, ended_at=None)

@@ -10,7 +10,7 @@ from rota.core.jobs import admission, lifecycle
 from rota.core.scheduler import batching
 from rota.core.state import scheduling_classes
 from rota.core.state.cluster import Cluster, LiveJob, LiveNode, Now
-from rota.model.cluster.nodes import Allotment, Drain, Slot
+from rota.model.cluster.nodes import Allocation, Drain, Slot
 from rota.model.events import BatchRecalled, SlotGranted, UseChanged
 from rota.model.jobs.node_setup import NodeUse
 
@@ -47,48 +47,50 @@ def refuse(cluster: Cluster, job: LiveJob, name: str, because: str, everywhere: 
     others = [
         n
         for n in others
-        if node_filters.cpus_on(job, n) or (record.terms.where.chosen and n.name not in job.uses)
+        if node_filters.cpus_on(job, n) or (record.policy.constraints.chosen and n.name not in job.uses)
     ]
     if job.proven or len(job.refused_by) < _ENOUGH_REFUSALS:  # or pools would start machines for ever
-        others += (node for _, node in pools.imagined(cluster, record.owner, record.terms))
-    if not any(admission.could_run(node, record.id, record.owner, record.terms) for node in others):
+        others += (node for _, node in pools.imagined(cluster, record.owner, record.policy))
+    if not any(admission.could_run(node, record.id, record.owner, record.policy) for node in others):
         lifecycle.cancel(cluster, job, everywhere)
     cluster.replan = True
 
 
-def keep_anchors(cluster: Cluster, now: Now) -> None:
+def keep_setup_slots(cluster: Cluster, now: Now) -> None:
     for job in cluster.forked.values():
         record, in_use = job.record, {slot.record.node for slot in job.slots.values()}
         is_wanted = (record.open or job.tasks.unfinished) and not record.held and not record.waits_for
         for name, node in cluster.nodes.items():
-            anchor, use = job.anchors.get(name), job.uses.get(name) or NodeUse(name)
+            setup_slot, use = job.setup_slots.get(name), job.uses.get(name) or NodeUse(name)
             suits = is_wanted and _suits(job, node)
-            if not anchor and name in in_use:  # it has died, and so have its forks
+            if not setup_slot and name in in_use:  # it has died, and so have its forks
                 lifecycle.renew_slots(cluster, job, name)
-            elif not anchor and suits and node.connected:
+            elif not setup_slot and suits and node.connected:
                 cluster.last_slot += 1
-                held = Allotment(0, anchors=use.round)
+                held = Allocation(0, setup_slots=use.round)
                 slot = Slot(cluster.last_slot, record.id, name, node.record.queue, held, now.wall)
                 cluster.touched_slots[slot.id] = cluster.add_slot(slot, now)
                 cluster.events.append(SlotGranted(slot))
-            elif anchor and not (anchor.record.closing or name in in_use):
-                is_current = suits and not anchor.retired and anchor.record.allotment.anchors == use.round
+            elif setup_slot and not (setup_slot.record.closing or name in in_use):
+                is_current = (
+                    suits and not setup_slot.retired and setup_slot.record.allocation.setup_slots == use.round
+                )
                 if not is_current:
-                    batching.release(cluster, anchor)
+                    batching.release(cluster, setup_slot)
 
 
 def _suits(job: LiveJob, node: LiveNode) -> bool:
     """A node that only rests for a while keeps its anchor."""
-    record, tenure = job.record, node.record.tenure
+    record, lease = job.record, node.record.lease
     leaves = (
         node.record.drain is not Drain.NO
-        or (tenure and tenure.retiring)
+        or (lease and lease.retiring)
         or node.awaits_upgrade
         or node_filters.is_kept_from(node, job)
     )
     return (
         not leaves
         and node.record.name not in job.refused_by
-        and node_filters.cpus_on(job, node.record) >= record.terms.request.cpus
-        and admission.could_run(node.record, record.id, record.owner, record.terms)
+        and node_filters.cpus_on(job, node.record) >= record.policy.request.cpus
+        and admission.could_run(node.record, record.id, record.owner, record.policy)
     )

@@ -10,7 +10,7 @@ from rota.core.jobs import attempts
 from rota.core.nodes import quarantine
 from rota.core.scheduler import batching
 from rota.core.state.cluster import Cluster, LiveNode, LiveSlot, Now
-from rota.model.cluster.nodes import Drain, Grant, Node, Offer, Status
+from rota.model.cluster.nodes import Drain, Grant, Node, NodeInfo, Status
 from rota.model.events import BatchAssigned, BatchRecalled, NodeChanged, SlotGranted, SlotReleased
 from rota.model.jobs.tasks import Phase
 from rota.model.units import format_duration
@@ -19,7 +19,7 @@ from rota.model.units import format_duration
 def join(
     cluster: Cluster,
     name: str,
-    offer: Offer,
+    info: NodeInfo,
     grant: Grant,
     held: Collection[int],
     now: Now,
@@ -27,14 +27,14 @@ def join(
     outdated: bool = False,
 ) -> None:
     """An agent connected. Everything that it should hold is said again; it ignores what it knows."""
-    node = cluster.nodes.setdefault(name, LiveNode(Node(name, offer)))
+    node = cluster.nodes.setdefault(name, LiveNode(Node(name, info)))
     # Within one incarnation an agent forgets no slot, so one that it lacks never reached it.
-    forgetful = node.record.offer.incarnation != offer.incarnation
+    forgetful = node.record.info.incarnation != info.incarnation
     node.connected, node.outdated = True, outdated
     cluster.silent_until.pop(name, None)
     lent_to = cluster.jobs.get(grant.job or 0)
-    queue = lent_to.record.terms.queue if lent_to else node.record.queue
-    change(cluster, node, offer=offer, grant=grant, queue=queue)
+    queue = lent_to.record.policy.queue if lent_to else node.record.queue
+    change(cluster, node, info=info, grant=grant, queue=queue)
     for slot in list(node.slots.values()):
         if slot.record.id in held:
             _repeat(cluster, slot)
@@ -46,7 +46,7 @@ def join(
 
 def retire_slot(cluster: Cluster, slot: LiveSlot) -> None:
     """It finishes the tasks that it has been given, and the job goes on in new slots."""
-    if slot.record.allotment.anchors is not None:
+    if slot.record.allocation.setup_slots is not None:
         slot.retired = cluster.replan = True
     elif not slot.record.closing:
         batching.release(cluster, slot)
@@ -98,7 +98,7 @@ def lose(cluster: Cluster, node: LiveNode, now: Now) -> None:
     cluster.node_news += 1
     silent = f"silent for {format_duration(_patience_s(cluster, node))}"
     if node.record.grant.borrowed and any(slot.batches for slot in node.slots.values()):
-        quarantine.bench(cluster, node, f"it was {silent}", now)
+        quarantine.quarantine(cluster, node, f"it was {silent}", now)
     _end_slots(cluster, node, f"{node.record.name} was {silent}", now)
 
 
@@ -106,7 +106,7 @@ def remove(cluster: Cluster, node: LiveNode, now: Now, because: str | None = Non
     name = node.record.name
     _end_slots(cluster, node, because or f"{name} was removed", now)
     change(cluster, node, removed=True)
-    for index in (cluster.nodes, cluster.silent_until, cluster.benched):
+    for index in (cluster.nodes, cluster.silent_until, cluster.quarantined):
         index.pop(name, None)
 
 
@@ -141,10 +141,10 @@ def _recall(cluster: Cluster, slot: LiveSlot) -> None:
     """Ask for whatever should no longer be on the slot."""
     job, drained = slot.job, slot.node.record.drain
     for batch, span in slot.batches.items():
-        for first, stop, standing in job.tasks.runs(span.start, span.stop):
-            if standing.phase is Phase.STOPPING or drained is Drain.NOW:
+        for first, stop, task_state in job.tasks.runs(span.start, span.stop):
+            if task_state.phase is Phase.STOPPING or drained is Drain.NOW:
                 cluster.events.append(BatchRecalled(slot.record, batch, (first, stop)))
             elif first in job.record.requeued:
                 cluster.events.append(BatchRecalled(slot.record, batch, (first, first + 1)))
-            elif standing.phase is Phase.WITHDRAWING or job.record.held or drained is Drain.GENTLY:
+            elif task_state.phase is Phase.WITHDRAWING or job.record.held or drained is Drain.GENTLY:
                 cluster.events.append(BatchRecalled(slot.record, batch))

@@ -8,26 +8,26 @@ One user's failures bench it for that user alone, so that nobody's script can ta
 
 from dataclasses import replace
 
-from rota.core.state.cluster import Bench, Cluster, Death, LiveJob, LiveNode, Now
+from rota.core.state.cluster import Cluster, Death, LiveJob, LiveNode, Now, Quarantine
 
 _AT_ONCE_S = 5.0
 _FAILURES, _FAILURES_AFTER_SUCCESS = 3, 10  # a sweep may well hold a few bad tasks in a row
 _FAULT_S = 6  # by when its agent has said whether the trouble lasts
 _ALIKE_S, _ALIKE_PART = 2.0, 0.2  # of the times after which two attempts died
-_MAX_BENCH_S = 1_800
+_MAX_QUARANTINE_S = 1_800
 
 
 def succeeded(cluster: Cluster, job: LiveJob, node: LiveNode, now: Now) -> None:
     job.streaks[node.record.name] = 0
     job.proven.add(node.record.name)
-    if not node.bench:
+    if not node.quarantine:
         node.benchings = 0
-    for suspect in list(cluster.benched.values()):
-        if suspect.bench and not suspect.bench.certain and suspect.bench.job == job.record.id:
+    for suspect in list(cluster.quarantined.values()):
+        if suspect.quarantine and not suspect.quarantine.certain and suspect.quarantine.job == job.record.id:
             if suspect is node:
                 restore(cluster, node)
             else:
-                bench(cluster, suspect, suspect.bench.why, now, job.record.id)
+                quarantine(cluster, suspect, suspect.quarantine.why, now, job.record.id)
 
 
 def failed(cluster: Cluster, job: LiveJob, node: LiveNode, wall_s: float, how: str, now: Now) -> None:
@@ -37,38 +37,49 @@ def failed(cluster: Cluster, job: LiveJob, node: LiveNode, wall_s: float, how: s
     streak = job.streaks[name] = job.streaks.get(name, 0) + 1
     enough = _FAILURES_AFTER_SUCCESS if name in job.proven else _FAILURES
     if not _has_witness(job):
-        for suspect in list(cluster.benched.values()):
-            if suspect.bench and suspect.bench.job == job.record.id:
+        for suspect in list(cluster.quarantined.values()):
+            if suspect.quarantine and suspect.quarantine.job == job.record.id:
                 restore(cluster, suspect)
-    elif not node.bench and wall_s < _AT_ONCE_S and streak >= enough:
+    elif not node.quarantine and wall_s < _AT_ONCE_S and streak >= enough:
         why = f"{streak} tasks of job {job.record.id} in a row failed at once ({how})"
-        node.bench = Bench(now.monotonic + _AT_ONCE_S, why, job.record.id, False, job.record.owner)
-        cluster.benched[name] = node
-    elif node.bench and node.bench.owner != job.record.owner and wall_s < _AT_ONCE_S and streak >= enough:
-        node.bench = replace(node.bench, owner=None)
+        node.quarantine = Quarantine(now.monotonic + _AT_ONCE_S, why, job.record.id, False, job.record.owner)
+        cluster.quarantined[name] = node
+    elif (
+        node.quarantine
+        and node.quarantine.owner != job.record.owner
+        and wall_s < _AT_ONCE_S
+        and streak >= enough
+    ):
+        node.quarantine = replace(node.quarantine, owner=None)
 
 
-def bench(
+def quarantine(
     cluster: Cluster, node: LiveNode, why: str, now: Now, job: int | None = None, owner: str | None = None
 ) -> None:
-    if node.bench and node.bench.certain:
+    if node.quarantine and node.quarantine.certain:
         return
-    pause_s = min(cluster.tuning.bench_s * 2 ** min(node.benchings, 20), _MAX_BENCH_S)
-    owner = node.bench.owner if node.bench and job else owner
-    node.bench, node.benchings = Bench(now.monotonic + pause_s, why, job, True, owner), node.benchings + 1
+    pause_s = min(cluster.tuning.quarantine_s * 2 ** min(node.benchings, 20), _MAX_QUARANTINE_S)
+    owner = node.quarantine.owner if node.quarantine and job else owner
+    node.quarantine, node.benchings = (
+        Quarantine(now.monotonic + pause_s, why, job, True, owner),
+        node.benchings + 1,
+    )
     cluster.node_news += 1
-    cluster.benched[node.record.name] = node
+    cluster.quarantined[node.record.name] = node
 
 
 def faulted(cluster: Cluster, node: LiveNode, why: str, now: Now, owner: str | None = None) -> None:
     """It could not set a slot up. Trying again costs no task anything, so the pause stays short."""
-    if node.bench and node.bench.certain and node.bench.owner in (None, owner):
+    if node.quarantine and node.quarantine.certain and node.quarantine.owner in (None, owner):
         return
-    pause_s = min(_FAULT_S * 2 ** min(node.benchings, 20), cluster.tuning.bench_s)
-    owner = None if node.bench and node.bench.certain else owner  # a second user has met it
-    node.bench, node.benchings = Bench(now.monotonic + pause_s, why, None, True, owner), node.benchings + 1
+    pause_s = min(_FAULT_S * 2 ** min(node.benchings, 20), cluster.tuning.quarantine_s)
+    owner = None if node.quarantine and node.quarantine.certain else owner  # a second user has met it
+    node.quarantine, node.benchings = (
+        Quarantine(now.monotonic + pause_s, why, None, True, owner),
+        node.benchings + 1,
+    )
     cluster.node_news += 1
-    cluster.benched[node.record.name] = node
+    cluster.quarantined[node.record.name] = node
 
 
 def killed(cluster: Cluster, job: LiveJob, task: int, death: Death, now: Now, *, is_last: bool) -> bool:
@@ -80,15 +91,15 @@ def killed(cluster: Cluster, job: LiveJob, task: int, death: Death, now: Now, *,
     if is_last or _dies_anywhere(job, task, death):
         job.deaths.pop(task, None)
         job.own_death = death
-        for suspect in list(cluster.benched.values()):
-            if suspect.bench and suspect.bench.job == job.record.id:
+        for suspect in list(cluster.quarantined.values()):
+            if suspect.quarantine and suspect.quarantine.job == job.record.id:
                 suspect.benchings = 0
                 restore(cluster, suspect)
         return True
     job.deaths[task] = death
-    if node.bench and node.bench.owner != owner:
-        node.bench = replace(node.bench, owner=None, job=None)
-    bench(cluster, node, f"a task was killed from outside by {death.how}", now, job.record.id, owner)
+    if node.quarantine and node.quarantine.owner != owner:
+        node.quarantine = replace(node.quarantine, owner=None, job=None)
+    quarantine(cluster, node, f"a task was killed from outside by {death.how}", now, job.record.id, owner)
     return False
 
 
@@ -108,17 +119,17 @@ def _is_alike(one: Death, other: Death) -> bool:
 
 
 def restore(cluster: Cluster, node: LiveNode) -> None:
-    node.bench = None
-    cluster.benched.pop(node.record.name, None)
+    node.quarantine = None
+    cluster.quarantined.pop(node.record.name, None)
     cluster.touch_node(node)
 
 
-def end_benches(cluster: Cluster, now: Now) -> None:
-    for node in list(cluster.benched.values()):
-        if node.bench and node.bench.until <= now.monotonic:
-            job = cluster.jobs.get(node.bench.job or 0)
-            if not node.bench.certain and job and _has_witness(job):
-                bench(cluster, node, node.bench.why, now, job.record.id)
+def end_quarantines(cluster: Cluster, now: Now) -> None:
+    for node in list(cluster.quarantined.values()):
+        if node.quarantine and node.quarantine.until <= now.monotonic:
+            job = cluster.jobs.get(node.quarantine.job or 0)
+            if not node.quarantine.certain and job and _has_witness(job):
+                quarantine(cluster, node, node.quarantine.why, now, job.record.id)
             else:
                 restore(cluster, node)
 

@@ -30,7 +30,7 @@ def report(cluster: Cluster, node: LiveNode, used_bytes: Mapping[int, int]) -> N
 def learn(cluster: Cluster, slot: LiveSlot, cause: Cause) -> None:
     """From an attempt that has ended."""
     job, needed_bytes = slot.job, max(slot.peak_bytes, slot.used_bytes or 0)
-    if slot.record.allotment.memory_bytes or cause in (Cause.CANCELLED, Cause.NODE_LOST):
+    if slot.record.allocation.memory_bytes or cause in (Cause.CANCELLED, Cause.NODE_LOST):
         return
     if cause is Cause.OUT_OF_MEMORY:
         # It may have grown unseen. What it has left in a tmpfs would count against the slot's next task.

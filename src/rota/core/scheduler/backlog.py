@@ -19,8 +19,8 @@ def worth_trying(plan: Plan, waiting: list[LiveJob], nodes: Collection[LiveNode]
     memory_bytes = max(node.record.memory_bytes - plan.taken(node).memory_bytes for node in nodes)
     kept, firsts = [], dict[object, LiveJob]()
     for job in waiting:
-        terms = job.record.terms
-        request = terms.request
+        policy = job.record.policy
+        request = policy.request
         if (
             job.apart
             or job.reservation
@@ -28,7 +28,7 @@ def worth_trying(plan: Plan, waiting: list[LiveJob], nodes: Collection[LiveNode]
         ):
             kept.append(job)
         else:
-            sort = job.user, terms.where, plan.size.scarcest(terms)
+            sort = job.user, policy.constraints, plan.size.scarcest(policy)
             if (job.ticket or ()) < (firsts.setdefault(sort, job).ticket or ()):
                 firsts[sort] = job
     return [*kept, *firsts.values()]
@@ -44,7 +44,7 @@ def first_at_limit(
     queue, found = plan.queue.record, dict[LiveUser, tuple[LiveJob, bool]]()
     limited = {user for user in {job.user for job in waiting} if user_limits.is_limited(user, queue)}
     for job in sorted((job for job in waiting if job.user in limited and not job.slots), key=order.own):
-        user, key, least = job.user, job.record.id, user_limits.least_allotment(job.record.terms.request)
+        user, key, least = job.user, job.record.id, user_limits.least_allocation(job.record.policy.request)
         if user not in found and (
             over := list(user_limits.over_limits(user, queue, plan.held(user), key, least))
         ):
@@ -57,7 +57,7 @@ def first_at_limit(
 def is_held_by_limit(plan: Plan, order: Ordering, job: LiveJob) -> bool:
     if not user_limits.is_limited(job.user, plan.queue.record):
         return False
-    if not plan.is_allowed(job, user_limits.least_allotment(job.record.terms.request), plan.held(job.user)):
+    if not plan.is_allowed(job, user_limits.least_allocation(job.record.policy.request), plan.held(job.user)):
         return True
     first, gpus_only = plan.queue.at_limit.get(job.user, (job, False))
-    return order.own(first) < order.own(job) and (job.record.terms.request.wants_gpus or not gpus_only)
+    return order.own(first) < order.own(job) and (job.record.policy.request.wants_gpus or not gpus_only)

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from rota.core.fit import node_filters
 from rota.core.scheduler import cpu_loans, runtime_estimates
 from rota.core.state.cluster import Cluster, LiveJob, LiveSlot, Now
-from rota.model.cluster.queues import Policy
+from rota.model.cluster.queues import QueuePolicy
 from rota.model.events import BatchAssigned, SlotReleased
 from rota.model.input_limits import MAX_BATCH_TASKS
 from rota.model.jobs.tasks import Phase
@@ -60,7 +60,7 @@ def feed_ahead(cluster: Cluster, job: LiveJob, now: Now) -> None:
         for slot in list(job.shallow.values()):
             wanted = slot.node.connected and _is_trusted(cluster, slot) and not _unwanted(cluster, slot, now)
             has_more = job.tasks.has_ready(slot.record.node) and (
-                not job.anchors or job.is_set_up(slot.record.node)
+                not job.setup_slots or job.is_set_up(slot.record.node)
             )
             if wanted and has_more and not _turn_is_over(cluster, slot, now):
                 assign(cluster, slot, now)
@@ -77,12 +77,12 @@ def rest(cluster: Cluster, slot: LiveSlot, now: Now) -> None:
 
 def assign(cluster: Cluster, slot: LiveSlot, now: Now) -> None:
     job = slot.job
-    first, stop, standing = job.tasks.first_ready(slot.record.node)
+    first, stop, task_state = job.tasks.first_ready(slot.record.node)
     cut, quick = bisect_right(job.cuts, first), _is_quick(job) and _is_trusted(cluster, slot)
     size = _batch_size(job) if quick and _may_be_sent_ahead(job) else 1
     stop = min(stop, first + size, *job.cuts[cut : cut + 1])
     batch = job.record.batches + 1
-    job.tasks.set(first, stop, replace(standing, phase=Phase.SENT, slot=slot.record.id, batch=batch))
+    job.tasks.set(first, stop, replace(task_state, phase=Phase.SENT, slot=slot.record.id, batch=batch))
     slot.batches[batch] = range(first, stop)
     slot.late = slot.late or not quick
     slot.fed_at = slot.node.used_at = now.wall
@@ -92,7 +92,7 @@ def assign(cluster: Cluster, slot: LiveSlot, now: Now) -> None:
     cluster.change_job(job, batches=batch, started_at=started_at, ready_at=None)
     cluster.change_slot(slot)
     cluster.replan |= bool(slot.awaits)  # an Executor that an earlier call has left open
-    cluster.events.append(BatchAssigned(slot.record, batch, first, stop, standing.attempts + 1, quick))
+    cluster.events.append(BatchAssigned(slot.record, batch, first, stop, task_state.attempts + 1, quick))
 
 
 def release(cluster: Cluster, slot: LiveSlot) -> None:
@@ -130,9 +130,9 @@ def _turn_is_over(cluster: Cluster, slot: LiveSlot, now: Now) -> bool:
     has_news, lasted_s = slot.news != cluster.news, now.monotonic - slot.turn_since
     if has_news and lasted_s >= _LEAST_TURN_S:
         return True
-    if len(queue.lanes) <= (job.lane is not None):  # nobody else waits
+    if len(queue.scheduling_classes) <= (job.scheduling_class is not None):  # nobody else waits
         return False
-    if queue.record.policy is Policy.ROUND_ROBIN and not job.record.calls:
+    if queue.record.policy is QueuePolicy.ROUND_ROBIN and not job.record.calls:
         return True
     return lasted_s >= (SHORT_TURN_S if slot.node in queue.holds else _TURN_S)
 
@@ -143,7 +143,7 @@ def _is_trusted(cluster: Cluster, slot: LiveSlot) -> bool:
 
 
 def _may_be_sent_ahead(job: LiveJob) -> bool:
-    return job.record.terms.rerun or job.record.terms.where.forked
+    return job.record.policy.rerun or job.record.policy.constraints.forked
 
 
 def _is_quick(job: LiveJob) -> bool:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from rota.core.fit import user_limits
 from rota.core.state.cluster import Cluster, LiveJob, LiveNode, LiveSlot
 from rota.core.state.totals import Tally
-from rota.model.cluster.nodes import Allotment, Cpu
+from rota.model.cluster.nodes import Allocation, Cpu
 
 
 def ancestors(cluster: Cluster, parent: LiveSlot) -> tuple[int, ...]:
@@ -48,7 +48,7 @@ def lenders(cluster: Cluster, job: LiveJob) -> list[LiveSlot]:
     keys = {*job.record.ancestors, *cluster.awaited.get(job.record.id, ())}
     found = (cluster.waiting[key] for key in sorted(keys, reverse=True) if key in cluster.waiting)
     own = [slot for slot in found if slot.lends_to(job) and is_waiting(cluster, slot)]
-    return own + _neighbours(cluster, job, own) if job.record.terms.request.cpus > 1 else own
+    return own + _neighbours(cluster, job, own) if job.record.policy.request.cpus > 1 else own
 
 
 def _neighbours(cluster: Cluster, job: LiveJob, own: list[LiveSlot]) -> list[LiveSlot]:
@@ -56,7 +56,7 @@ def _neighbours(cluster: Cluster, job: LiveJob, own: list[LiveSlot]) -> list[Liv
     return [
         slot
         for node in dict.fromkeys(slot.node for slot in own)
-        if node.record.cpus - held_by_waiters(cluster, node, own).cpus < job.record.terms.request.cpus
+        if node.record.cpus - held_by_waiters(cluster, node, own).cpus < job.record.policy.request.cpus
         for slot in waiting_on(cluster, node)
         if slot not in own and slot.job.user is job.user and slot.job is not job
     ]
@@ -85,7 +85,7 @@ def must_give_way(cluster: Cluster, slot: LiveSlot) -> bool:
     return False
 
 
-def freed_by(slot: LiveSlot) -> Allotment:
+def freed_by(slot: LiveSlot) -> Allocation:
     """If it went now. A CPU that it has lent stays with a borrower that uses it."""
     node, key = slot.node, slot.record.id
     if not node.holders:
@@ -103,7 +103,7 @@ def with_loans(node: LiveNode, taken: Tally, lending: Collection[LiveSlot], cpus
     lent.update(other for slot in lending for other in _holders(slot) if other.record.id < slot.record.id)
     for slot in lent:
         if slot.record.job in taken.jobs:
-            taken.add(slot.record.job, Allotment(0, exclusive=slot.counted.exclusive), -1)
+            taken.add(slot.record.job, Allocation(0, exclusive=slot.counted.exclusive), -1)
     taken.exclusive = max(taken.exclusive, 0)
     return taken
 

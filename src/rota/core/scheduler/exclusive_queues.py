@@ -11,7 +11,7 @@ def keep_nodes(cluster: Cluster) -> None:
     turns: dict[str, LiveJob] = {}
     for _, job in sorted(cluster.alone.items()):
         if not job.record.held and not job.record.waits_for:
-            turns.setdefault(job.record.terms.queue, job)
+            turns.setdefault(job.record.policy.queue, job)
     if turns == cluster.kept_for and not cluster.replan:
         return
     cluster.kept_for = turns
@@ -19,7 +19,7 @@ def keep_nodes(cluster: Cluster) -> None:
         record = turns[node.record.queue].record if node.record.queue in turns else None
         kept_for = (
             record.id
-            if record and node_filters.belongs(node.record, record.id, record.owner, record.terms)
+            if record and node_filters.belongs(node.record, record.id, record.owner, record.policy)
             else None
         )
         if node.kept_for != kept_for:

@@ -15,7 +15,7 @@ from rota.core.scheduler import runtime_estimates
 from rota.core.state.cluster import Cluster, LiveJob, LiveQueue, LiveUser, Now
 from rota.core.state.totals import Tally
 from rota.model.cluster.nodes import WHOLE
-from rota.model.cluster.queues import Policy
+from rota.model.cluster.queues import QueuePolicy
 
 Key = tuple[float, ...]
 _PATIENT_TASKS, _LEAST_PATIENCE_S = 10, 30  # a job of short tasks is overdue sooner: its turn costs little
@@ -34,33 +34,33 @@ class Ordering:
         self._cluster, self._policy, self._size = cluster, queue.record.policy, size
         self._held, self._wall = held, now.wall
         self._for_each_weight = 0.0
-        if self._policy is Policy.FAIR:
+        if self._policy is QueuePolicy.FAIR:
             holders = {user for user in cluster.holders.values() if queue.record.name in user.held}
             present = holders | {job.user for job in waiting}
             self._for_each_weight = size.cpus * WHOLE / (math.fsum(u.record.weight for u in present) or 1)
 
     def line(self, jobs: Iterable[LiveJob]) -> "Line":
-        return Line(jobs, self.own, self.rank, self.holding if self._policy is Policy.FAIR else None)
+        return Line(jobs, self.own, self.rank, self.holding if self._policy is QueuePolicy.FAIR else None)
 
     def line_to_backfill(self, jobs: Iterable[LiveJob]) -> "Line":
         """`fair` fills a gap with the shortest first."""
-        if self._policy is not Policy.FAIR:
+        if self._policy is not QueuePolicy.FAIR:
             return self.line(jobs)
         return Line(jobs, lambda job: (*self.own(job)[:2], *self._length(job)), self._length, self.holding)
 
     def own(self, job: LiveJob) -> Key:
         """Among its owner's jobs. Under `fair`, work on CPUs alone must not keep their GPU jobs from idle cards."""
-        terms = job.record.terms
-        if self._policy is not Policy.FAIR:
-            return not terms.urgent, -terms.priority, *self._turn(job)
+        policy = job.record.policy
+        if self._policy is not QueuePolicy.FAIR:
+            return not policy.urgent, -policy.priority, *self._turn(job)
         firm, key = self._turn(job)
         is_recent = self._wall - (job.record.ready_at or self._wall) <= self._cluster.tuning.overdue_after_s
-        return not terms.urgent, -terms.priority, firm, is_recent, not terms.request.wants_gpus, key
+        return not policy.urgent, -policy.priority, firm, is_recent, not policy.request.wants_gpus, key
 
     def rank(self, job: LiveJob) -> Key:
         """Among the first jobs of all users."""
-        ordinary = not job.record.terms.urgent
-        if self._policy is not Policy.FAIR:
+        ordinary = not job.record.policy.urgent
+        if self._policy is not QueuePolicy.FAIR:
             return ordinary, *self._turn(job)
         firm, key = self._turn(job)
         if self.is_overdue(job):
@@ -70,10 +70,10 @@ class Ordering:
     def holding(self, job: LiveJob) -> float:
         """What its owner would hold with one more slot, by weight. Nothing, if it has a claim to go first."""
         held, is_firm = self._held(job.user).cost, job.reservation and job.reservation.firm
-        if not held or job.record.terms.urgent or is_firm or self.is_overdue(job):
+        if not held or job.record.policy.urgent or is_firm or self.is_overdue(job):
             return 0
         return (
-            held + self._size.cost(user_limits.least_allotment(job.record.terms.request))
+            held + self._size.cost(user_limits.least_allocation(job.record.policy.request))
         ) / job.user.record.weight
 
     def usage(self, user: LiveUser) -> float:
@@ -89,7 +89,7 @@ class Ordering:
 
     def _length(self, job: LiveJob) -> Key:
         return (
-            not job.record.terms.urgent,
+            not job.record.policy.urgent,
             runtime_estimates.task_s(self._cluster, job) or math.inf,
             job.record.id,
         )
@@ -98,10 +98,12 @@ class Ordering:
         return self._for_each_weight * user.record.weight
 
     def _turn(self, job: LiveJob) -> Key:
-        if self._policy in (Policy.FIFO, Policy.EASY):
+        if self._policy in (QueuePolicy.FIFO, QueuePolicy.EASY):
             return (job.record.id,)
         firm = job.reservation.since if job.reservation and job.reservation.firm else math.inf
-        return (firm, job.record.id) if self._policy is Policy.FAIR else (firm, job.served, job.record.id)
+        return (
+            (firm, job.record.id) if self._policy is QueuePolicy.FAIR else (firm, job.served, job.record.id)
+        )
 
 
 class Line:

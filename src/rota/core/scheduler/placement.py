@@ -17,10 +17,10 @@ from rota.core.scheduler.cpu_borrowing import Borrowing
 from rota.core.scheduler.ordering import Line, Ordering
 from rota.core.scheduler.queue_plan import Plan
 from rota.core.state import scheduling_classes
-from rota.core.state.cluster import Cluster, Hold, Lane, LiveJob, LiveNode, LiveSlot, Now
+from rota.core.state.cluster import Cluster, Hold, LiveJob, LiveNode, LiveSlot, Now, SchedulingClass
 from rota.core.state.totals import NOTHING, Tally
-from rota.model.cluster.nodes import Allotment, Slot
-from rota.model.cluster.queues import Placement, Policy
+from rota.model.cluster.nodes import Allocation, Slot
+from rota.model.cluster.queues import Placement, QueuePolicy
 from rota.model.events import SlotGranted
 
 _Choice = tuple[tuple[float, ...], str, LiveNode]
@@ -42,7 +42,7 @@ class _Pass:
         self._open: dict[LiveNode, None] = {}  # those that this phase hands out, while they have room
         self._later: list[LiveNode] = []  # those left for backfilling
         self._most_cpus = 0  # no open node has more free
-        self._choices: dict[Lane, tuple[list[_Choice], list[LiveNode]]] = {}
+        self._choices: dict[SchedulingClass, tuple[list[_Choice], list[LiveNode]]] = {}
 
     def run(self) -> None:
         plan, queue, waiting, order = self._plan, self._queue, self._waiting, self._order
@@ -52,7 +52,7 @@ class _Pass:
             if self._serve(order.line(backlog.worth_trying(plan, waiting, self._open)), self._reserve):
                 waiting = scheduling_classes.heads(self._cluster, queue)
             if self._start_phase(self._later):
-                small = [job for job in waiting if job.record.terms.request.cpus <= self._most_cpus]
+                small = [job for job in waiting if job.record.policy.request.cpus <= self._most_cpus]
                 self._serve(order.line_to_backfill(small), lambda job: None)
         if self._cluster.waiting:
             Borrowing(plan, self._grant, self._feed).run()
@@ -72,9 +72,9 @@ class _Pass:
         while self._open and (job := line.pop()):
             if not plan.wants_more(job) or backlog.is_held_by_limit(plan, self._order, job):
                 continue
-            lane = job.lane
-            assert lane
-            if not (node := self._keep_one(job) or self._start_one(job, lane)):
+            scheduling_class = job.scheduling_class
+            assert scheduling_class
+            if not (node := self._keep_one(job) or self._start_one(job, scheduling_class)):
                 on_blocked(job)
                 continue
             served = True
@@ -85,42 +85,44 @@ class _Pass:
                 scheduling_classes.leave(job)
             else:
                 line.push(job)
-                if not lane.key[-1]:
+                if not scheduling_class.key[-1]:
                     scheduling_classes.enter(self._cluster, job)
-            if not lane.key[-1] and (following := scheduling_classes.head(self._cluster, lane)):
+            if not scheduling_class.key[-1] and (
+                following := scheduling_classes.head(self._cluster, scheduling_class)
+            ):
                 line.push(following)
         return served
 
     def _keep_one(self, job: LiveJob) -> LiveNode | None:
         plan = self._plan
         for slot in job.idle.values():
-            node, allotment = slot.node, slot.counted
+            node, allocation = slot.node, slot.counted
             if (
                 slot.record.id in plan.leaving
                 and node in self._open
                 and not node_filters.obstacle(node, job, plan.now.wall, staying=True)
-                and capacity.has_room(node, plan.taken(node), allotment)
-                and self._may_take(job, node, allotment, staying=True)
+                and capacity.has_room(node, plan.taken(node), allocation)
+                and self._may_take(job, node, allocation, staying=True)
             ):
                 plan.keep(slot)
                 self._feed(slot)
                 return node
         return None
 
-    def _start_one(self, job: LiveJob, lane: Lane) -> LiveNode | None:
+    def _start_one(self, job: LiveJob, scheduling_class: SchedulingClass) -> LiveNode | None:
         plan = self._plan
-        if job.record.terms.request.cpus > self._most_cpus:
+        if job.record.policy.request.cpus > self._most_cpus:
             return None
-        if lane not in self._choices:
+        if scheduling_class not in self._choices:
             usable = [node for node in self._open if not node_filters.obstacle(node, job, plan.now.wall)]
-            self._choices[lane] = sorted(self._choice(node, job) for node in usable), []
-        heap, full = self._choices[lane]
+            self._choices[scheduling_class] = sorted(self._choice(node, job) for node in usable), []
+        heap, full = self._choices[scheduling_class]
         while heap:
             node = heap[0][-1]
             if (choice := self._choice(node, job)) != heap[0]:
                 heapq.heapreplace(heap, choice)
-            elif allotment := self._try(job, node, plan.taken_now(node), claiming=False):
-                self._grant(job, node, allotment)
+            elif allocation := self._try(job, node, plan.taken_now(node), claiming=False):
+                self._grant(job, node, allocation)
                 return node
             else:
                 full.append(heapq.heappop(heap)[-1])
@@ -130,51 +132,53 @@ class _Pass:
         # Slots that close anyway go before those that would have to be released for this.
         closing = {slot.node for slot in plan.leaving.values() if slot.record.closing}
         for node in sorted(full, key=closing.__contains__, reverse=True):
-            if allotment := self._try(job, node, plan.taken(node), claiming=True):
-                plan.claim(job, node, allotment)
+            if allocation := self._try(job, node, plan.taken(node), claiming=True):
+                plan.claim(job, node, allocation)
                 return node
         return None
 
-    def _try(self, job: LiveJob, node: LiveNode, taken: Tally, *, claiming: bool) -> Allotment | None:
-        plan, terms = self._plan, job.record.terms
-        if node not in self._open or not capacity.fits(node, taken, terms, job.expected_bytes):
+    def _try(self, job: LiveJob, node: LiveNode, taken: Tally, *, claiming: bool) -> Allocation | None:
+        plan, policy = self._plan, job.record.policy
+        if node not in self._open or not capacity.fits(node, taken, policy, job.expected_bytes):
             return None
         if taken.jobs.get(job.record.id, 0) >= node_filters.most_slots(job, node.record):
             return None
         if job.tasks.pins and not job.tasks.has_ready(node.record.name):
             return None
-        allotment = capacity.allot(node, taken, terms)
-        allotment = replace(allotment, cost=plan.size.cost_on(node, allotment))
-        if not claiming and not plan.is_allowed(job, allotment, plan.held_now(job.user)):
+        allocation = capacity.allocate(node, taken, policy)
+        allocation = replace(allocation, cost=plan.size.cost_on(node, allocation))
+        if not claiming and not plan.is_allowed(job, allocation, plan.held_now(job.user)):
             return None
-        return allotment if self._may_take(job, node, allotment, staying=False) else None
+        return allocation if self._may_take(job, node, allocation, staying=False) else None
 
-    def _may_take(self, job: LiveJob, node: LiveNode, allotment: Allotment, *, staying: bool) -> bool:
+    def _may_take(self, job: LiveJob, node: LiveNode, allocation: Allocation, *, staying: bool) -> bool:
         plan = self._plan
-        allowed = plan.is_allowed(job, allotment, plan.held(job.user))
-        return allowed and reservations.admit(plan, job, node, allotment, staying=staying)
+        allowed = plan.is_allowed(job, allocation, plan.held(job.user))
+        return allowed and reservations.admit(plan, job, node, allocation, staying=staying)
 
     def _choice(self, node: LiveNode, job: LiveJob) -> _Choice:
         """The group's own nodes come first, then pools by priority. Without GPUs, nodes that have some come last."""
         record, used = node.record, node.taken.cpus
-        lent = (1, -record.tenure.priority) if record.tenure else (0, 0)
-        spoils = bool(record.offer.gpus) and not job.record.terms.request.wants_gpus
+        lent = (1, -record.lease.priority) if record.lease else (0, 0)
+        spoils = bool(record.info.gpus) and not job.record.policy.request.wants_gpus
         # A pool's machines are always packed, so that the others fall idle and can be given back.
         sign = 1 if self._queue.record.placement is Placement.SPREAD and not record.grant.machine else -1
         return (*lent, spoils, sign * used / record.cpus, sign * (used - record.cpus)), record.name, node
 
-    def _grant(self, job: LiveJob, node: LiveNode, allotment: Allotment) -> None:
+    def _grant(self, job: LiveJob, node: LiveNode, allocation: Allocation) -> None:
         cluster, now = self._cluster, self._plan.now
         cluster.last_slot += 1
         record = Slot(
-            cluster.last_slot, job.record.id, node.record.name, node.record.queue, allotment, now.wall
+            cluster.last_slot, job.record.id, node.record.name, node.record.queue, allocation, now.wall
         )
         slot = cluster.touched_slots[record.id] = cluster.add_slot(record, now)
         cluster.events.append(SlotGranted(record))
-        if not job.record.had_directory and job.record.terms.where.origin.seen_from(node.record.offer.site):
+        if not job.record.had_directory and job.record.policy.constraints.origin.seen_from(
+            node.record.info.site
+        ):
             cluster.change_job(job, had_directory=True)
         self._plan.note_grant(slot)
-        job.reservation, node.keep_alive_s = None, job.record.terms.where.wish.keep_alive_s
+        job.reservation, node.keep_alive_s = None, job.record.policy.constraints.cloud_options.keep_alive_s
         self._feed(slot)
 
     def _feed(self, slot: LiveSlot) -> None:
@@ -184,13 +188,13 @@ class _Pass:
         batching.assign(self._cluster, slot, self._plan.now)
 
     def _reserve(self, job: LiveJob) -> None:
-        plan, terms, is_fifo = self._plan, job.record.terms, self._queue.record.policy is Policy.FIFO
-        resource, nodes, others = "cpus" if is_fifo else plan.size.scarcest(terms), [], []
+        plan, policy, is_fifo = self._plan, job.record.policy, self._queue.record.policy is QueuePolicy.FIFO
+        resource, nodes, others = "cpus" if is_fifo else plan.size.scarcest(policy), [], []
         for node in self._unspoken.get(resource, plan.nodes):
-            suits = capacity.fits(node, NOTHING, terms) and not node_filters.obstacle(
+            suits = capacity.fits(node, NOTHING, policy) and not node_filters.obstacle(
                 node, job, plan.now.wall
             )
-            if suits and plan.is_allowed(job, capacity.allot(node, NOTHING, terms), plan.held(job.user)):
+            if suits and plan.is_allowed(job, capacity.allocate(node, NOTHING, policy), plan.held(job.user)):
                 nodes.append(node)
             else:
                 others.append(node)
@@ -210,11 +214,11 @@ class _Pass:
         """Deal with the slots that no job kept. A warm one stays if nobody needs its room."""
         plan, cluster = self._plan, self._cluster
         for slot in [slot for slot in plan.leaving.values() if not slot.record.closing]:
-            job, node, allotment = slot.job, slot.node, slot.counted
+            job, node, allocation = slot.job, slot.node, slot.counted
             if job.can_start_on(slot.record.node) and node.connected:
                 batching.release(cluster, slot)
-            elif capacity.has_room(node, plan.taken(node), allotment) and plan.is_allowed(
-                job, allotment, plan.held(job.user)
+            elif capacity.has_room(node, plan.taken(node), allocation) and plan.is_allowed(
+                job, allocation, plan.held(job.user)
             ):
                 plan.keep(slot)
                 batching.rest(cluster, slot, plan.now)

@@ -8,7 +8,7 @@ from rota.core.fit import capacity, user_limits
 from rota.core.scheduler import cpu_loans, runtime_estimates
 from rota.core.state.cluster import Cluster, LiveJob, LiveNode, LiveQueue, LiveSlot, LiveUser, Now
 from rota.core.state.totals import NOTHING, Tally
-from rota.model.cluster.nodes import Allotment
+from rota.model.cluster.nodes import Allocation
 from rota.model.jobs.tasks import Phase
 
 _GRACE_S = 0.5  # for which a warm slot is safe from other users, so that a loop of maps keeps its workers
@@ -21,8 +21,8 @@ class Plan:
         self.nodes = [node for node in cluster.nodes.values() if node.record.queue == name and node.connected]
         self.size = user_limits.Size.of(self.nodes)
         self.leaving: dict[int, LiveSlot] = {}
-        self.claims: dict[LiveNode, list[tuple[LiveJob, Allotment]]] = {}
-        self._freed: dict[int, Allotment] = {}  # by each of those that are leaving
+        self.claims: dict[LiveNode, list[tuple[LiveJob, Allocation]]] = {}
+        self._freed: dict[int, Allocation] = {}  # by each of those that are leaving
         self._claimed: dict[LiveJob, int] = {}
         self._taken: dict[LiveNode, Tally] = {}  # this and the next only where they differ from the truth
         self._held: dict[LiveUser, Tally] = {}
@@ -49,8 +49,8 @@ class Plan:
         if node not in self.claims:
             return node.taken
         taken = node.taken.copy()
-        for job, allotment in self.claims[node]:
-            taken.add(job.record.id, allotment)
+        for job, allocation in self.claims[node]:
+            taken.add(job.record.id, allocation)
         return taken
 
     def held(self, user: LiveUser) -> Tally:
@@ -63,26 +63,26 @@ class Plan:
         return capacity.free_cpus(node, self.taken(node))
 
     def wants_more(self, job: LiveJob) -> bool:
-        claimed, most = self._claimed.get(job, 0), job.record.terms.max_running
+        claimed, most = self._claimed.get(job, 0), job.record.policy.max_running
         return job.tasks.counts[Phase.READY] > claimed and (most is None or len(job.busy) + claimed < most)
 
-    def is_allowed(self, job: LiveJob, allotment: Allotment, held: Tally) -> bool:
+    def is_allowed(self, job: LiveJob, allocation: Allocation, held: Tally) -> bool:
         user, queue = job.user, self.queue.record
         if not user_limits.is_limited(user, queue):
             return True
-        return next(user_limits.over_limits(user, queue, held, job.record.id, allotment), None) is None
+        return next(user_limits.over_limits(user, queue, held, job.record.id, allocation), None) is None
 
-    def ends(self, node: LiveNode, waiter: LiveJob) -> list[tuple[float, int, Allotment]]:
+    def ends(self, node: LiveNode, waiter: LiveJob) -> list[tuple[float, int, Allocation]]:
         """When each part of `taken` is expected to be free, and whose it is."""
         wall = self.now.wall
         found = [
             (runtime_estimates.end_of(slot, wall, waiter.reservation)[0], slot.record.job, slot.counted)
             for key, slot in node.slots.items()
-            if key not in self.leaving and slot.record.allotment.anchors is None
+            if key not in self.leaving and slot.record.allocation.setup_slots is None
         ]
-        for job, allotment in self.claims.get(node, ()):
+        for job, allocation in self.claims.get(node, ()):
             found.append(
-                (wall + (runtime_estimates.task_s(self.cluster, job) or 0), job.record.id, allotment)
+                (wall + (runtime_estimates.task_s(self.cluster, job) or 0), job.record.id, allocation)
             )
         return found
 
@@ -95,15 +95,15 @@ class Plan:
         del self.leaving[slot.record.id]
         self._imagine(slot.job, slot.node, self._freed.pop(slot.record.id), 1)
 
-    def claim(self, job: LiveJob, node: LiveNode, allotment: Allotment) -> None:
-        self.claims.setdefault(node, []).append((job, allotment))
+    def claim(self, job: LiveJob, node: LiveNode, allocation: Allocation) -> None:
+        self.claims.setdefault(node, []).append((job, allocation))
         self._claimed[job] = self._claimed.get(job, 0) + 1
-        self._imagine(job, node, allotment, 1)
+        self._imagine(job, node, allocation, 1)
 
-    def _imagine(self, job: LiveJob, node: LiveNode, allotment: Allotment, sign: int) -> None:
+    def _imagine(self, job: LiveJob, node: LiveNode, allocation: Allocation, sign: int) -> None:
         if node not in self._taken:
             self._taken[node] = node.taken.copy()
         if job.user not in self._held:
             self._held[job.user] = self.held_now(job.user).copy()
-        self._taken[node].add(job.record.id, allotment, sign)
-        self._held[job.user].add(job.record.id, allotment, sign)
+        self._taken[node].add(job.record.id, allocation, sign)
+        self._held[job.user].add(job.record.id, allocation, sign)

@@ -17,7 +17,7 @@ from rota.core.scheduler import runtime_estimates
 from rota.core.scheduler.batching import SHORT_TURN_S
 from rota.core.scheduler.queue_plan import Plan
 from rota.core.state.cluster import Hold, LiveJob, LiveNode, Reservation
-from rota.model.cluster.nodes import Allotment
+from rota.model.cluster.nodes import Allocation
 
 _MOST_SLIPS = 12  # fewer would idle nodes for honest mistakes, which lengthens everyone's wait
 _NODES_COMPARED = 16
@@ -43,7 +43,7 @@ def reserve(plan: Plan, job: LiveJob, nodes: list[LiveNode]) -> LiveNode:
     return node
 
 
-def admit(plan: Plan, job: LiveJob, node: LiveNode, allotment: Allotment, *, staying: bool) -> bool:
+def admit(plan: Plan, job: LiveJob, node: LiveNode, allocation: Allocation, *, staying: bool) -> bool:
     """Whether the job may take this on a node that may be reserved. If so, it is counted."""
     if not (holds := plan.queue.holds.get(node)):
         return True
@@ -52,24 +52,24 @@ def admit(plan: Plan, job: LiveJob, node: LiveNode, allotment: Allotment, *, sta
     outlasted = [hold for hold in holds if hold.at is None or hold.at < ends_at]
     for hold in outlasted:
         if beside := hold.then and hold.then.copy():
-            beside.add(key, allotment)
-        if not beside or not capacity.fits(node, beside, hold.job.record.terms, hold.job.expected_bytes):
+            beside.add(key, allocation)
+        if not beside or not capacity.fits(node, beside, hold.job.record.policy, hold.job.expected_bytes):
             if staying and hold.job.reservation:
                 hold.job.reservation.firm = True  # or the job that gives way would take the room back
             return False
     for hold in outlasted:
         assert hold.then
-        hold.then.add(key, allotment)
+        hold.then.add(key, allocation)
     return True
 
 
 def _foresee(plan: Plan, job: LiveJob, node: LiveNode) -> tuple[float, LiveNode, Hold]:
     at, then = plan.now.wall, plan.taken(node).copy()
-    for end, other, allotment in sorted(plan.ends(node, job), key=itemgetter(0)):
+    for end, other, allocation in sorted(plan.ends(node, job), key=itemgetter(0)):
         # A sweep's slot is not spare room just because its task ends in time: each would stay for that reason.
         is_spare = end <= at and not plan.cluster.jobs[other].is_sweep
-        if not is_spare and capacity.fits(node, then, job.record.terms, job.expected_bytes):
+        if not is_spare and capacity.fits(node, then, job.record.policy, job.expected_bytes):
             break
         at = end
-        then.add(other, allotment, -1)
+        then.add(other, allocation, -1)
     return at, node, Hold(job, at, then)

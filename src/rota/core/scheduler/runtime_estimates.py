@@ -3,7 +3,7 @@
 from itertools import islice
 
 from rota.core.state.cluster import Cluster, LiveJob, LiveSlot, Reservation
-from rota.model.cluster.queues import Policy
+from rota.model.cluster.queues import QueuePolicy
 
 _SAMPLED_SLOTS = 64
 _REMEMBERED_JOBS = 2  # as in EASY++
@@ -25,10 +25,10 @@ def guess_s(job: LiveJob) -> float | None:
 
 def task_s(cluster: Cluster, job: LiveJob) -> float | None:
     """The guess, but never above the limit. `easy` goes by the limit wherever there is one."""
-    terms, guessed_s = job.record.terms, guess_s(job)
-    if (limit_s := terms.request.time_s) is None:
+    policy, guessed_s = job.record.policy, guess_s(job)
+    if (limit_s := policy.request.time_s) is None:
         return guessed_s
-    if guessed_s is None or cluster.queues[terms.queue].record.policy is Policy.EASY:
+    if guessed_s is None or cluster.queues[policy.queue].record.policy is QueuePolicy.EASY:
         return limit_s
     return min(guessed_s, limit_s)
 
@@ -41,7 +41,7 @@ def end_of(slot: LiveSlot, wall: float, reservation: Reservation | None = None) 
         return max(slot.fed_at + slot.expected_s, wall), True
     if reservation in slot.lent_by:
         return wall, False  # it has broken its promise, and must not win time for others to do the same
-    if limit_s := slot.job.record.terms.request.time_s:
+    if limit_s := slot.job.record.policy.request.time_s:
         return max(slot.fed_at + limit_s, wall), True
     return wall + max(wall - slot.fed_at, 0), False  # as long again
 

@@ -17,12 +17,12 @@ from rota.core.state.taskmap import TaskMap
 from rota.core.state.totals import Tally
 from rota.model.cluster.clouds import Condor
 from rota.model.cluster.demand import Load, Need
-from rota.model.cluster.nodes import WHOLE, Allotment, Cpu, Node, Slot, Status
+from rota.model.cluster.nodes import WHOLE, Allocation, Cpu, Node, Slot, Status
 from rota.model.cluster.pools import Machine, Pool, PoolSpec
 from rota.model.cluster.queues import Queue
 from rota.model.cluster.users import User
 from rota.model.events import Event
-from rota.model.jobs.job import Job, Request, Where
+from rota.model.jobs.job import Constraints, Job, Resources
 from rota.model.jobs.node_setup import NodeUse
 from rota.model.jobs.tasks import Phase
 
@@ -38,7 +38,7 @@ class Now(NamedTuple):
 class Tuning:
     lost_after_s: float = 120
     lease_s: float = 30
-    bench_s: float = 30
+    quarantine_s: float = 30
     keep_warm_s: float = 60
     half_life_s: float = 7 * 86_400  # of usage
     overdue_after_s: float = 86_400
@@ -48,7 +48,7 @@ class Tuning:
 
 
 @dataclass(frozen=True)
-class Bench:
+class Quarantine:
     until: float
     why: str
     job: int | None  # whose failures led to it
@@ -70,7 +70,7 @@ class LiveNode:
     connected: bool = False
     outdated: bool = False  # its agent is of the previous release
     status: Status | None = None
-    bench: Bench | None = None
+    quarantine: Quarantine | None = None
     benchings: int = 0  # since its last success
     used_at: float | None = None  # when it last got a batch or ended one
     has_worked: bool = False
@@ -141,7 +141,7 @@ class LiveSlot:
     record: Slot
     job: "LiveJob"
     node: LiveNode
-    counted: Allotment  # what the node's and its owner's tallies hold for it
+    counted: Allocation  # what the node's and its owner's tallies hold for it
     batches: dict[int, range] = field(default_factory=dict)  # what has not ended or come back, oldest first
     late: bool = False  # its task is taking long, so nothing is sent ahead
     fed_at: float = 0  # when it last got a batch
@@ -162,20 +162,20 @@ class LiveSlot:
         is_related = job.record.id in self.awaits or self.record.id in job.record.ancestors
         return bool(self.awaits) and is_related and job.user is self.job.user and job is not self.job
 
-    def count(self) -> Allotment:
-        allotment, key = self.record.allotment, self.record.id
-        if lent := sum(self.node.holders.get(cpu, [key])[0] != key for cpu in allotment.borrowed):
-            allotment = replace(
-                allotment, cpus=allotment.cpus - lent, cost=max(allotment.cost - lent * WHOLE, 0)
+    def count(self) -> Allocation:
+        allocation, key = self.record.allocation, self.record.id
+        if lent := sum(self.node.holders.get(cpu, [key])[0] != key for cpu in allocation.borrowed):
+            allocation = replace(
+                allocation, cpus=allocation.cpus - lent, cost=max(allocation.cost - lent * WHOLE, 0)
             )
-        memory_bytes = max(allotment.memory_bytes, self.used_bytes or 0)
-        if not allotment.memory_bytes and allotment.anchors is None:
+        memory_bytes = max(allocation.memory_bytes, self.used_bytes or 0)
+        if not allocation.memory_bytes and allocation.setup_slots is None:
             guess_bytes = self.node.needed_bytes(self.expected_bytes)
             is_measured = self.used_bytes is not None
             memory_bytes = max(
                 memory_bytes, min(guess_bytes, self.expected_bytes) if is_measured else guess_bytes
             )
-        return replace(allotment, memory_bytes=memory_bytes)
+        return replace(allocation, memory_bytes=memory_bytes)
 
 
 @dataclass(slots=True, eq=False)
@@ -193,7 +193,7 @@ class LiveJob:
     typical_s: float | None = None  # the same, smoothed, for forecasts
     expected_bytes: int = 0  # how much memory its next task will use, if it books none
     last_needed_bytes: int = 0
-    lane: "Lane | None" = None
+    scheduling_class: "SchedulingClass | None" = None
     ticket: "Ticket | None" = None  # its entry there; any other of its entries is stale
     apart: bool = False  # it has been served, so it is no longer like the jobs that it waited with
     served: float = 0  # when it last got a batch, by the cluster's count
@@ -204,13 +204,13 @@ class LiveJob:
     deaths: dict[int, Death] = field(default_factory=dict)  # by task, the last that was put down to a host
     own_death: Death | None = None  # one that its tasks bring about themselves
     uses: dict[str, NodeUse] = field(default_factory=dict)
-    anchors: dict[str, LiveSlot] = field(default_factory=dict)  # by node. They are not among its `slots`
+    setup_slots: dict[str, LiveSlot] = field(default_factory=dict)  # by node. They are not among its `slots`
     notes: int = 0  # counts those since the server started
     files_trouble: tuple[int, str] | None = None  # the job whose files it awaits, and what holds them up
 
     @property
     def sort(self) -> "Sort":
-        return self.record.owner, self.record.terms.request, self.record.terms.where
+        return self.record.owner, self.record.policy.request, self.record.policy.constraints
 
     @property
     def is_sweep(self) -> bool:
@@ -218,17 +218,22 @@ class LiveJob:
 
     def can_start_on(self, node: str) -> bool:
         """The same, for a slot on this node."""
-        if self.record.terms.where.forked and not self.is_set_up(node):
+        if self.record.policy.constraints.forked and not self.is_set_up(node):
             return False
         return self.can_start and (not self.tasks.pins or self.tasks.has_ready(node))
 
     def is_set_up(self, node: str) -> bool:
         """For a forked job: whether its anchor there has taken in the last change."""
-        anchor, use = self.anchors.get(node), self.uses.get(node)
-        if not anchor or anchor.retired or anchor.record.closing or anchor.record.ready is None:
+        setup_slot, use = self.setup_slots.get(node), self.uses.get(node)
+        if (
+            not setup_slot
+            or setup_slot.retired
+            or setup_slot.record.closing
+            or setup_slot.record.ready is None
+        ):
             return False
         return not use or (
-            anchor.record.ready >= use.version and anchor.record.allotment.anchors == use.round
+            setup_slot.record.ready >= use.version and setup_slot.record.allocation.setup_slots == use.round
         )
 
     @property
@@ -237,25 +242,27 @@ class LiveJob:
         record = self.record
         if record.held or record.waits_for or record.awaits_files or not self.tasks.counts[Phase.READY]:
             return False
-        return record.terms.max_running is None or len(self.busy) < record.terms.max_running
+        return record.policy.max_running is None or len(self.busy) < record.policy.max_running
 
 
 Ticket = tuple[bool, int, int]  # not urgent, minus the priority, and the job's id
-LaneKey = tuple[str, Request, Where, int]  # owner, what they need, and the job itself if it stands apart
+SchedulingClassKey = tuple[
+    str, Resources, Constraints, int
+]  # owner, what they need, and the job itself if it stands apart
 
 
 @dataclass(slots=True, eq=False)
-class Lane:
+class SchedulingClass:
     """Jobs that want a slot and need the same, so that when the first does not fit, none does."""
 
-    key: LaneKey
+    key: SchedulingClassKey
     tickets: list[Ticket] = field(default_factory=list)  # a heap
 
 
 @dataclass(slots=True, eq=False)
 class LiveQueue:
     record: Queue
-    lanes: dict[LaneKey, Lane] = field(default_factory=dict)
+    scheduling_classes: dict[SchedulingClassKey, SchedulingClass] = field(default_factory=dict)
     holds: dict[LiveNode, list[Hold]] = field(default_factory=dict)
     at_limit: dict[LiveUser, tuple[LiveJob, bool]] = field(
         default_factory=dict
@@ -263,7 +270,7 @@ class LiveQueue:
     claimants: set[int] = field(default_factory=set)  # jobs that start once some slots have closed
 
 
-Sort = tuple[str, Request, Where]  # an owner, and what their jobs need
+Sort = tuple[str, Resources, Constraints]  # an owner, and what their jobs need
 
 
 class Strikes(NamedTuple):
@@ -322,7 +329,9 @@ class Cluster:
     queues: dict[str, LiveQueue] = field(default_factory=dict)
     pools: dict[str, LivePool] = field(default_factory=dict)
     spent: dict[tuple[float, str, str], float] = field(default_factory=dict)  # by month, pool and user
-    surveys: dict[Condor, list[Need]] = field(default_factory=dict)  # of those whose last look succeeded
+    queue_demands: dict[Condor, list[Need]] = field(
+        default_factory=dict
+    )  # of those whose last look succeeded
     to_hold: dict[Condor, list[tuple[Need, str]]] = field(default_factory=dict)
     users: dict[str, LiveUser] = field(default_factory=dict)
     holders: dict[str, LiveUser] = field(default_factory=dict)  # those who have slots
@@ -339,7 +348,7 @@ class Cluster:
     backoffs: list[tuple[float, int, int, int, int]] = field(default_factory=list)  # at, job, span, attempts
     warm_until: dict[int, float] = field(default_factory=dict)
     silent_until: dict[str, float] = field(default_factory=dict)
-    benched: dict[str, LiveNode] = field(default_factory=dict)
+    quarantined: dict[str, LiveNode] = field(default_factory=dict)
     replan_at: float | None = None
     expiries: list[tuple[float, int]] = field(default_factory=list)  # of jobs' proxies, by the wall clock
 
@@ -363,14 +372,14 @@ class Cluster:
         self.replan = True
 
     def add_job(self, job: LiveJob) -> LiveJob:
-        key, terms = job.record.id, job.record.terms
+        key, policy = job.record.id, job.record.policy
         later = list(takewhile(key.__lt__, reversed(self.jobs)))  # of a finished one that comes back
         self.jobs[key] = job
         for other in reversed(later):
             self.jobs[other] = self.jobs.pop(other)
-        if terms.where.forked:
+        if policy.constraints.forked:
             self.forked[key], self.replan = job, True
-        if terms.alone:
+        if policy.alone:
             self.alone[key] = job
         _file(self.descendants, key, (), job.record.ancestors)
         return job
@@ -392,7 +401,7 @@ class Cluster:
         if changes:
             slot.record = replace(slot.record, **changes)
             self.touched_slots[key] = slot
-        if slot.record.allotment.anchors is not None:
+        if slot.record.allocation.setup_slots is not None:
             self.touched_jobs[job.record.id] = job
             return
         for index, belongs in (
@@ -427,16 +436,16 @@ class Cluster:
     def add_slot(self, record: Slot, now: Now | None) -> LiveSlot:
         """Without `now` it is a stored slot, which its owner's usage already counts."""
         job = self.jobs[record.job]
-        slot = LiveSlot(record, job, self.nodes[record.node], record.allotment)
+        slot = LiveSlot(record, job, self.nodes[record.node], record.allocation)
         slot.expected_bytes = job.expected_bytes
         slot.counted = slot.count()
         self.slots[record.id] = slot.node.slots[record.id] = slot
-        if record.allotment.anchors is None:
+        if record.allocation.setup_slots is None:
             slot.job.slots[record.id] = slot
         else:
-            slot.job.anchors[record.node] = slot
+            slot.job.setup_slots[record.node] = slot
         self._charge(slot, 1, now)
-        if record.allotment.borrowed or slot.node.holders:
+        if record.allocation.borrowed or slot.node.holders:
             self._trace_loans(slot.node, now)
         return slot
 
@@ -444,10 +453,10 @@ class Cluster:
         ended_at = max(now.wall, slot.record.opened_at)
         self.change_slot(slot, closing=True, ended_at=ended_at, running=None, running_since=None)
         del self.slots[key := slot.record.id], slot.node.slots[key]
-        if slot.record.allotment.anchors is None:
+        if slot.record.allocation.setup_slots is None:
             del self.spare[key], slot.job.slots[key]
         else:
-            del slot.job.anchors[slot.record.node]
+            del slot.job.setup_slots[slot.record.node]
         self._charge(slot, -1, now)
         self.note_waits(slot, frozenset())
         if slot.node.holders:
@@ -462,18 +471,20 @@ class Cluster:
             self._charge(slot, 1, now)
 
     def _trace_loans(self, node: LiveNode, now: Now | None) -> None:
-        borrowers = [slot for slot in node.slots.values() if slot.record.allotment.borrowed]
+        borrowers = [slot for slot in node.slots.values() if slot.record.allocation.borrowed]
         node.holders = {}
         for slot in sorted(borrowers, key=lambda slot: slot.record.id):
-            for cpu in slot.record.allotment.borrowed:
+            for cpu in slot.record.allocation.borrowed:
                 node.holders.setdefault(cpu, [cpu[0]] if cpu[0] in node.slots else []).append(slot.record.id)
         for slot in borrowers:
             self.recount(slot, now)
 
     def _charge(self, slot: LiveSlot, sign: int, now: Now | None) -> None:
         record, user = slot.record, slot.job.user
-        slot.node.unbooked_bytes += sign * (slot.counted.memory_bytes - record.allotment.memory_bytes)
-        if record.allotment.anchors is not None:  # it takes no room but the memory that it is seen to use
+        slot.node.unbooked_bytes += sign * (slot.counted.memory_bytes - record.allocation.memory_bytes)
+        if (
+            record.allocation.setup_slots is not None
+        ):  # it takes no room but the memory that it is seen to use
             slot.node.taken.memory_bytes += sign * slot.counted.memory_bytes
             return
         if now and now.wall != user.record.usage_at:

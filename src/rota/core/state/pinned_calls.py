@@ -5,11 +5,11 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable
 
-from rota.model.jobs.tasks import Phase, Standing
+from rota.model.jobs.tasks import Phase, TaskState
 
 
 class Pins:
-    def __init__(self, run_at: Callable[[int], tuple[int, Standing]]) -> None:
+    def __init__(self, run_at: Callable[[int], tuple[int, TaskState]]) -> None:
         """`run_at` gives where the run of tasks around a position stops, and its standing."""
         self._run_at = run_at
         self._starts = [0]
@@ -30,14 +30,14 @@ class Pins:
             heapq.heappush(self._spans[self._nodes[index]], (first, end))
             first, index = end, index + 1
 
-    def first_ready(self, node: str | None) -> tuple[int, int, Standing] | None:
+    def first_ready(self, node: str | None) -> tuple[int, int, TaskState] | None:
         """Of those that are pinned to just this node."""
         spans = self._spans.get(node)
         while spans:
             first, stop = spans[0]
-            run_stop, standing = self._run_at(first)
-            if standing.phase is Phase.READY:
-                return first, min(stop, run_stop), standing
+            run_stop, task_state = self._run_at(first)
+            if task_state.phase is Phase.READY:
+                return first, min(stop, run_stop), task_state
             heapq.heapreplace(spans, (run_stop, stop)) if run_stop < stop else heapq.heappop(spans)
         return None
 

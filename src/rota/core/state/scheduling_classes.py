@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterator
 
-from rota.core.state.cluster import Cluster, Lane, LiveJob, LiveQueue, Now
+from rota.core.state.cluster import Cluster, LiveJob, LiveQueue, Now, SchedulingClass
 
 
 def line_up(cluster: Cluster, job: LiveJob, now: Now) -> None:
@@ -11,7 +11,7 @@ def line_up(cluster: Cluster, job: LiveJob, now: Now) -> None:
         return
     if not job.busy and job.record.ready_at is None:
         cluster.change_job(job, ready_at=now.wall)
-    if not job.lane:
+    if not job.scheduling_class:
         job.served = (
             job.served or cluster.served - 0.5
         )  # so that a stream of new jobs cannot keep an old one out
@@ -22,49 +22,58 @@ def line_up(cluster: Cluster, job: LiveJob, now: Now) -> None:
         cluster.replan = True
 
 
-def enter(cluster: Cluster, job: LiveJob) -> Lane:
-    record, terms = job.record, job.record.terms
-    where = terms.where
-    apart = job.apart or where.farm or where.per_host or where.cpus_on or where.forked or terms.alone
-    key = record.owner, terms.request, terms.where, record.id if apart else 0
-    lanes = cluster.queues[terms.queue].lanes
-    job.lane = lane = lanes.get(key) or lanes.setdefault(key, Lane(key))
-    job.ticket = not terms.urgent, -terms.priority, record.id
-    heapq.heappush(lane.tickets, job.ticket)
-    return lane
+def enter(cluster: Cluster, job: LiveJob) -> SchedulingClass:
+    record, policy = job.record, job.record.policy
+    constraints = policy.constraints
+    apart = (
+        job.apart
+        or constraints.ssh_hosts
+        or constraints.per_host
+        or constraints.cpus_on
+        or constraints.forked
+        or policy.alone
+    )
+    key = record.owner, policy.request, policy.constraints, record.id if apart else 0
+    scheduling_classes = cluster.queues[policy.queue].scheduling_classes
+    job.scheduling_class = scheduling_class = scheduling_classes.get(key) or scheduling_classes.setdefault(
+        key, SchedulingClass(key)
+    )
+    job.ticket = not policy.urgent, -policy.priority, record.id
+    heapq.heappush(scheduling_class.tickets, job.ticket)
+    return scheduling_class
 
 
 def leave(job: LiveJob) -> None:
-    job.lane = job.ticket = job.reservation = None
+    job.scheduling_class = job.ticket = job.reservation = None
 
 
-def head(cluster: Cluster, lane: Lane) -> LiveJob | None:
+def head(cluster: Cluster, scheduling_class: SchedulingClass) -> LiveJob | None:
     """The lane's first job that still wants a slot."""
-    while lane.tickets:
-        ticket = lane.tickets[0]
+    while scheduling_class.tickets:
+        ticket = scheduling_class.tickets[0]
         job = cluster.jobs.get(ticket[-1])
         if job and job.ticket is ticket:
             if job.can_start:
                 return job
             leave(job)
-        heapq.heappop(lane.tickets)
+        heapq.heappop(scheduling_class.tickets)
     return None
 
 
 def heads(cluster: Cluster, queue: LiveQueue) -> list[LiveJob]:
     """Of every lane. Those that have emptied go."""
     found = []
-    for lane in list(queue.lanes.values()):
-        if job := head(cluster, lane):
+    for scheduling_class in list(queue.scheduling_classes.values()):
+        if job := head(cluster, scheduling_class):
             found.append(job)
         else:
-            del queue.lanes[lane.key]
+            del queue.scheduling_classes[scheduling_class.key]
     return found
 
 
-def in_order(cluster: Cluster, lane: Lane) -> Iterator[LiveJob]:
+def in_order(cluster: Cluster, scheduling_class: SchedulingClass) -> Iterator[LiveJob]:
     """For reading the first few of many."""
-    tickets = lane.tickets.copy()
+    tickets = scheduling_class.tickets.copy()
     while tickets:
         ticket = heapq.heappop(tickets)
         if (job := cluster.jobs.get(ticket[-1])) and job.ticket is ticket and job.can_start:

@@ -6,33 +6,33 @@ from collections.abc import Iterable
 
 from rota.core.state.pinned_calls import Pins
 from rota.model.events import TasksChanged
-from rota.model.jobs.tasks import FINAL, Phase, Standing
+from rota.model.jobs.tasks import FINAL, Phase, TaskState
 
-Run = tuple[int, int, Standing]
+Run = tuple[int, int, TaskState]
 
 
 class TaskMap:
-    def __init__(self, runs: Iterable[tuple[int, Standing]] = (), total: int = 0) -> None:
+    def __init__(self, runs: Iterable[tuple[int, TaskState]] = (), total: int = 0) -> None:
         self.total = total
         self.pins: Pins | None = None
         self.counts = dict.fromkeys(Phase, 0)
         self._starts: list[int] = []
-        self._standings: list[Standing] = []
+        self._task_states: list[TaskState] = []
         self._ready: list[int] = []  # a heap with a position inside every ready run, and some stale ones
         self._changed: set[int] = set()
-        for first, standing in runs:
+        for first, task_state in runs:
             self._starts.append(first)
-            self._standings.append(standing)
-        for first, stop, standing in self.runs():
-            self.counts[standing.phase] += stop - first
-            self._note_ready(first, standing)
+            self._task_states.append(task_state)
+        for first, stop, task_state in self.runs():
+            self.counts[task_state.phase] += stop - first
+            self._note_ready(first, task_state)
 
     @property
     def unfinished(self) -> int:
         return self.total - sum(self.counts[phase] for phase in FINAL)
 
-    def __getitem__(self, position: int) -> Standing:
-        return self._standings[bisect_right(self._starts, position) - 1]
+    def __getitem__(self, position: int) -> TaskState:
+        return self._task_states[bisect_right(self._starts, position) - 1]
 
     def runs(self, first: int = 0, stop: int | None = None) -> list[Run]:
         """The runs within a span, cut to it."""
@@ -40,7 +40,7 @@ class TaskMap:
         if first >= stop:
             return []
         return [
-            (max(self._starts[index], first), min(self._stop_of(index), stop), self._standings[index])
+            (max(self._starts[index], first), min(self._stop_of(index), stop), self._task_states[index])
             for index in range(bisect_right(self._starts, first) - 1, bisect_left(self._starts, stop))
         ]
 
@@ -55,8 +55,8 @@ class TaskMap:
             return pinned
         while True:
             index = bisect_right(self._starts, self._ready[0]) - 1
-            if self._standings[index].phase is Phase.READY:
-                return self._starts[index], self._stop_of(index), self._standings[index]
+            if self._task_states[index].phase is Phase.READY:
+                return self._starts[index], self._stop_of(index), self._task_states[index]
             heapq.heappop(self._ready)
 
     def pin(self, first: int, stop: int, node: str | None) -> None:
@@ -69,25 +69,25 @@ class TaskMap:
             self.pins.note_ready(first, stop)
 
     def extend(self, count: int) -> None:
-        first, ready = self.total, Standing(Phase.READY)
+        first, ready = self.total, TaskState(Phase.READY)
         self.total += count
         self.counts[Phase.READY] += count
         self._starts.append(first)
-        self._standings.append(ready)
+        self._task_states.append(ready)
         self._changed.add(first)
         self._note_ready(first, ready)
         self._merge(len(self._starts) - 1)
 
-    def set(self, first: int, stop: int, standing: Standing) -> None:
+    def set(self, first: int, stop: int, task_state: TaskState) -> None:
         low, high = self._split(first), self._split(stop)
         for index in range(low, high):
-            self.counts[self._standings[index].phase] -= self._stop_of(index) - self._starts[index]
-        self.counts[standing.phase] += stop - first
+            self.counts[self._task_states[index].phase] -= self._stop_of(index) - self._starts[index]
+        self.counts[task_state.phase] += stop - first
         self._changed.update(self._starts[low:high])
         self._starts[low:high] = [first]
-        self._standings[low:high] = [standing]
-        self._note_ready(first, standing)
-        if self.pins and standing.phase is Phase.READY:
+        self._task_states[low:high] = [task_state]
+        self._note_ready(first, task_state)
+        if self.pins and task_state.phase is Phase.READY:
             self.pins.note_ready(first, stop)
         self._merge(low + 1)
         self._merge(low)
@@ -97,36 +97,36 @@ class TaskMap:
         for position in sorted(self._changed):
             index = bisect_right(self._starts, position) - 1
             if self._starts[index] == position:
-                changes.runs.append((position, self._standings[index]))
+                changes.runs.append((position, self._task_states[index]))
             else:
                 changes.merged.append(position)
         self._changed.clear()
         return changes
 
-    def _run_at(self, position: int) -> tuple[int, Standing]:
+    def _run_at(self, position: int) -> tuple[int, TaskState]:
         index = bisect_right(self._starts, position) - 1
-        return self._stop_of(index), self._standings[index]
+        return self._stop_of(index), self._task_states[index]
 
     def _stop_of(self, index: int) -> int:
         return self._starts[index + 1] if index + 1 < len(self._starts) else self.total
 
-    def _note_ready(self, position: int, standing: Standing) -> None:
-        if standing.phase is Phase.READY:
+    def _note_ready(self, position: int, task_state: TaskState) -> None:
+        if task_state.phase is Phase.READY:
             heapq.heappush(self._ready, position)
 
     def _split(self, position: int) -> int:
         """Make a run start at this position, and give its index."""
         index = bisect_left(self._starts, position)
         if position < self.total and (index == len(self._starts) or self._starts[index] != position):
-            standing = self._standings[index - 1]
-            self._note_ready(self._starts[index - 1], standing)
-            self._note_ready(position, standing)
+            task_state = self._task_states[index - 1]
+            self._note_ready(self._starts[index - 1], task_state)
+            self._note_ready(position, task_state)
             self._starts.insert(index, position)
-            self._standings.insert(index, standing)
+            self._task_states.insert(index, task_state)
             self._changed.add(position)
         return index
 
     def _merge(self, index: int) -> None:
-        if 0 < index < len(self._starts) and self._standings[index] == self._standings[index - 1]:
+        if 0 < index < len(self._starts) and self._task_states[index] == self._task_states[index - 1]:
             self._changed.add(self._starts.pop(index))
-            del self._standings[index]
+            del self._task_states[index]

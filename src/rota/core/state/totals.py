@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from rota.model.cluster.nodes import Allotment
+from rota.model.cluster.nodes import Allocation
 
 
 @dataclass(slots=True)
@@ -12,17 +12,17 @@ class Tally:
     gpu_parts: int = 0
     cost: int = 0
     exclusive: int = 0
-    cards: dict[str, int] = field(default_factory=dict)  # the parts of each
+    gpu_devices: dict[str, int] = field(default_factory=dict)  # the parts of each
     jobs: dict[int, int] = field(default_factory=dict)  # the slots of each
 
-    def add(self, job: int, allotment: Allotment, sign: int = 1) -> None:
-        self.cpus += sign * allotment.cpus
-        self.memory_bytes += sign * allotment.memory_bytes
-        self.cost += sign * allotment.cost
-        self.exclusive += sign * allotment.exclusive
-        for card in allotment.cards:
-            self.gpu_parts += sign * allotment.card_parts
-            self.cards[card] = self.cards.get(card, 0) + sign * allotment.card_parts
+    def add(self, job: int, allocation: Allocation, sign: int = 1) -> None:
+        self.cpus += sign * allocation.cpus
+        self.memory_bytes += sign * allocation.memory_bytes
+        self.cost += sign * allocation.cost
+        self.exclusive += sign * allocation.exclusive
+        for gpu in allocation.gpu_devices:
+            self.gpu_parts += sign * allocation.gpu_shares
+            self.gpu_devices[gpu] = self.gpu_devices.get(gpu, 0) + sign * allocation.gpu_shares
         if slots := self.jobs.get(job, 0) + sign:
             self.jobs[job] = slots
         else:
@@ -30,7 +30,7 @@ class Tally:
 
     def copy(self) -> "Tally":
         sums = self.cpus, self.memory_bytes, self.gpu_parts, self.cost, self.exclusive
-        return Tally(*sums, self.cards.copy(), self.jobs.copy())
+        return Tally(*sums, self.gpu_devices.copy(), self.jobs.copy())
 
 
 NOTHING = Tally()  # never added to

@@ -28,7 +28,7 @@ _HEAD_BYTES, _MOST_PARTS, _CHUNK_BYTES = 64, 64, 1 << 20
 _CONVINCING_BYTES = 4_096  # no rewrite keeps so long a beginning by chance
 
 
-class Manner(Enum):
+class WriteMode(Enum):
     """What is known of how a file was written. Its content does not show that."""
 
     UNKNOWN = auto()
@@ -43,7 +43,7 @@ class Manner(Enum):
 
     @property
     def is_rewrite(self) -> bool:
-        return self in (Manner.REWRITING, Manner.REPLACING, Manner.UPDATING)
+        return self in (WriteMode.REWRITING, WriteMode.REPLACING, WriteMode.UPDATING)
 
 
 def signature(status: os.stat_result) -> Signature:
@@ -82,12 +82,12 @@ class Versions:
         entry: Entry,
         source: str,
         former: Entry | None,
-        manner: Manner = Manner.UNKNOWN,
+        write_mode: WriteMode = WriteMode.UNKNOWN,
     ) -> bool:
         """One that is the same as `former` is left out. False if it is in the middle of a change."""
         try:
             if entry.is_file:
-                self._add_file(packer, entry, source, former, manner)
+                self._add_file(packer, entry, source, former, write_mode)
             else:
                 packer.add(entry, source)
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError, ShortFileError) as error:
@@ -108,21 +108,23 @@ class Versions:
         return entries
 
     def _add_file(
-        self, packer: Packer, entry: Entry, source: str, former: Entry | None, manner: Manner
+        self, packer: Packer, entry: Entry, source: str, former: Entry | None, write_mode: WriteMode
     ) -> None:
         kept: list[Part] = []
         with open(source, "rb", buffering=0) as file:
             start, checksum, append = 0, 0, None
             if former is None:
-                append = _first_append(file, entry, manner)
+                append = _first_append(file, entry, write_mode)
             elif (known := self._checksum_if_begins(file, entry, former)) is not None:
                 if (former.stamp, former.mode) == (entry.stamp, entry.mode):
                     return
                 start, checksum = former.size_bytes, known
-                kept, append = _parts_to_keep(former, entry), _later_append(file, former, entry, manner)
+                kept, append = _parts_to_keep(former, entry), _later_append(file, former, entry, write_mode)
             if self._is_live:
                 checksum = checksum_of(file, range(start, entry.size_bytes), checksum)
-            entry = replace(entry, append=append, basis=_basis(file, entry, manner, is_new=former is None))
+            entry = replace(
+                entry, append=append, basis=_basis(file, entry, write_mode, is_new=former is None)
+            )
         span = range(sum(part.size_bytes for part in kept), entry.size_bytes)
         packer.add(entry, source, span if kept or self._is_live else None)
         self._added[entry.path] = kept, entry.size_bytes, checksum
@@ -164,49 +166,55 @@ def _parts_to_keep(former: Entry, entry: Entry) -> list[Part]:
     return kept if len(kept) < _MOST_PARTS else []
 
 
-def _basis(file: IO[bytes], entry: Entry, manner: Manner, *, is_new: bool) -> Basis:
+def _basis(file: IO[bytes], entry: Entry, write_mode: WriteMode, *, is_new: bool) -> Basis:
     is_long = entry.size_bytes > _CONVINCING_BYTES  # so it is no count
-    match manner:
-        case Manner.REPLACING:
+    match write_mode:
+        case WriteMode.REPLACING:
             return Basis.NOTHING
         # It is written only if it is missing, as a download is. A table tends to be appended to otherwise.
-        case Manner.UPDATING if is_new and is_long and not table_headers.is_table(entry.path):
+        case WriteMode.UPDATING if is_new and is_long and not table_headers.is_table(entry.path):
             return Basis.NOTHING
-        case Manner.UPDATING | Manner.EDITING | Manner.CHECKING_AND_APPENDING:
+        case WriteMode.UPDATING | WriteMode.EDITING | WriteMode.CHECKING_AND_APPENDING:
             return Basis.FORMER
-        case Manner.REWRITING if is_long:
+        case WriteMode.REWRITING if is_long:
             return Basis.NOTHING
-        case Manner.UNKNOWN if is_long and not _ends_lines(file, [entry.size_bytes]):
+        case WriteMode.UNKNOWN if is_long and not _ends_lines(file, [entry.size_bytes]):
             return Basis.NOTHING
     return Basis.UNKNOWN
 
 
-def _first_append(file: IO[bytes], entry: Entry, manner: Manner) -> Append | None:
+def _first_append(file: IO[bytes], entry: Entry, write_mode: WriteMode) -> Append | None:
     """Of a file that was new or empty."""
-    if manner is Manner.UNKNOWN or manner.is_rewrite:  # most new files, which then need no reading here
+    if (
+        write_mode is WriteMode.UNKNOWN or write_mode.is_rewrite
+    ):  # most new files, which then need no reading here
         return None
     lines = table_headers.first_lines(file)
-    match manner:
-        case Manner.APPENDING:
+    match write_mode:
+        case WriteMode.APPENDING:
             return Append(0)
-        case Manner.APPENDING_AFTER_HEADER if lines:
+        case WriteMode.APPENDING_AFTER_HEADER if lines:
             return Append(0, lines[0])
-        case Manner.OPENING_TO_APPEND if _ends_lines(file, [entry.size_bytes]):
+        case WriteMode.OPENING_TO_APPEND if _ends_lines(file, [entry.size_bytes]):
             return Append(0, table_headers.byte_order_mark(lines))
-        case Manner.CHECKING_AND_APPENDING if _ends_lines(file, [entry.size_bytes]):
+        case WriteMode.CHECKING_AND_APPENDING if _ends_lines(file, [entry.size_bytes]):
             return table_headers.after_check(entry.path, lines)
     return None
 
 
-def _later_append(file: IO[bytes], former: Entry, entry: Entry, manner: Manner) -> Append | None:
+def _later_append(file: IO[bytes], former: Entry, entry: Entry, write_mode: WriteMode) -> Append | None:
     at = former.size_bytes
-    if at == entry.size_bytes or manner.is_rewrite or manner is Manner.EDITING:
+    if at == entry.size_bytes or write_mode.is_rewrite or write_mode is WriteMode.EDITING:
         return None
     if at == 0:
-        is_known = manner is not Manner.UNKNOWN
-        return _first_append(file, entry, manner) or (Append(0) if is_known else None)
+        is_known = write_mode is not WriteMode.UNKNOWN
+        return _first_append(file, entry, write_mode) or (Append(0) if is_known else None)
     # That "10" begins with "1" does not make it an append.
-    if manner is Manner.UNKNOWN and at < _CONVINCING_BYTES and not _ends_lines(file, [at, entry.size_bytes]):
+    if (
+        write_mode is WriteMode.UNKNOWN
+        and at < _CONVINCING_BYTES
+        and not _ends_lines(file, [at, entry.size_bytes])
+    ):
         return None
     # Other tasks' appends may have landed before the first of these, so that one knows best how the file begins.
     head = former.append.head if former.append else os.pread(file.fileno(), min(at, _HEAD_BYTES), 0)

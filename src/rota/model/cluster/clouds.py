@@ -60,7 +60,7 @@ class Cloud(Struct, frozen=True):
     demand: Condor | None = None
 
 
-class Wish(Struct, frozen=True, omit_defaults=True):
+class CloudOptions(Struct, frozen=True, omit_defaults=True):
     """What a job asks of a cloud. Its architecture is a label, as on any node."""
 
     images: PerCloud = ()
@@ -78,7 +78,7 @@ class Wish(Struct, frozen=True, omit_defaults=True):
         return bool(self.images or self.instance_types or self.network or self.disk_bytes or self.clouds)
 
 
-NO_WISH = Wish()
+NO_CLOUD_OPTIONS = CloudOptions()
 
 
 class Shape(Struct, frozen=True):
@@ -170,18 +170,25 @@ def parse_money(value: object) -> float:
     return amount
 
 
-def check_wish(wish: Wish) -> None:
-    check_count("clouds", max(map(len, (wish.images, wish.instance_types, wish.clouds))), MAX_POOLS)
-    for what, values in (("image", wish.images), ("instance type", wish.instance_types)):
+def check_cloud_options(cloud_options: CloudOptions) -> None:
+    check_count(
+        "clouds",
+        max(map(len, (cloud_options.images, cloud_options.instance_types, cloud_options.clouds))),
+        MAX_POOLS,
+    )
+    for what, values in (("image", cloud_options.images), ("instance type", cloud_options.instance_types)):
         if len(dict(values)) < len(values):
             raise UsageError(f"there is more than one {what} for a cloud", "write each like CLOUD=VALUE")
         for _, value in values:
             check_word(what, value)
-    if wish.network is not None:
-        check_word("network", wish.network)
-    if wish.max_price is not None and not 0 < wish.max_price <= _MOST_MONEY:
+    if cloud_options.network is not None:
+        check_word("network", cloud_options.network)
+    if cloud_options.max_price is not None and not 0 < cloud_options.max_price <= _MOST_MONEY:
         raise UsageError("the highest price must be above zero", "without one, no spot machine is asked for")
-    if not 0 <= (wish.keep_alive_s or 0) <= MAX_SECONDS or not 0 <= (wish.disk_bytes or 0) <= MAX_BYTES:
+    if (
+        not 0 <= (cloud_options.keep_alive_s or 0) <= MAX_SECONDS
+        or not 0 <= (cloud_options.disk_bytes or 0) <= MAX_BYTES
+    ):
         raise UsageError("the keep-alive time or the disk is out of range")
 
 

@@ -2,14 +2,14 @@
 
 from msgspec import Struct
 
-from rota.model.jobs.job import Terms
+from rota.model.jobs.job import JobPolicy
 
 
-class Need(Struct, frozen=True):
+class Need(Struct, frozen=True, rename={"policy": "terms"}):
     """Waiting work of one owner that is all alike."""
 
     owner: str
-    terms: Terms  # the request is one task's
+    policy: JobPolicy  # the request is one task's
     slots: int  # how many tasks could start now
     jobs: tuple[str, ...] = ()  # in HTCondor, their ids, like 12.0
     flaw: str | None = None  # why no machine could ever be booted for it, such as an unreadable attribute
@@ -27,7 +27,7 @@ class Load(Struct, frozen=True):
     keep_alive_s: float | None = None  # the longest that its tasks ask for
 
 
-class Survey(Struct, frozen=True):
+class QueueDemand(Struct, frozen=True):
     """One look at an HTCondor pool. A look that fails in any part gives none."""
 
     needs: list[Need]

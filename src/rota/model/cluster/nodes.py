@@ -31,7 +31,7 @@ class Gpu(Struct, frozen=True):
     memory_bytes: Integer | None = None
 
 
-class Offer(Struct, frozen=True):
+class NodeInfo(Struct, frozen=True, rename={"runs_node_requests": "runs_errands"}):
     """What an agent says of its host."""
 
     cpus: Annotated[int, Meta(ge=1, le=MAX_ID)]
@@ -47,7 +47,7 @@ class Offer(Struct, frozen=True):
     isolates: bool = False  # each task runs as its owner's Unix account
     addresses: tuple[str, ...] = ()
     platform: str = ""
-    runs_errands: bool = False
+    runs_node_requests: bool = False
 
 
 class Grant(Struct, frozen=True):
@@ -70,7 +70,7 @@ class Drain(StrEnum):
     NOW = "now"
 
 
-class Tenure(Struct, frozen=True):
+class Lease(Struct, frozen=True):
     """The terms on which a pool lends a node."""
 
     priority: int = 0
@@ -81,15 +81,15 @@ class Tenure(Struct, frozen=True):
     shape: Shape | None = None  # on a cloud
 
 
-class Node(Struct, frozen=True):
+class Node(Struct, frozen=True, rename={"info": "offer", "lease": "tenure"}):
     name: str
-    offer: Offer
+    info: NodeInfo
     grant: Grant = Grant()
     queue: str = DEFAULT_QUEUE
     drain: Drain = Drain.NO
     set_cpus: int | None = None  # this and the labels are set with `rota nodes set`, and win over the offer
     set_labels: dict[str, str | None] = {}
-    tenure: Tenure | None = None
+    lease: Lease | None = None
     removed: bool = False
 
     def matches(self, pattern: str) -> bool:
@@ -103,16 +103,16 @@ class Node(Struct, frozen=True):
 
     @property
     def cpus(self) -> int:
-        return self.set_cpus or self.offer.cpus
+        return self.set_cpus or self.info.cpus
 
     @property
     def memory_bytes(self) -> int:
-        return self.offer.memory_bytes
+        return self.info.memory_bytes
 
     @property
     def labels(self) -> dict[str, str]:
         return {
-            key: value for key, value in (self.offer.labels | self.set_labels).items() if value is not None
+            key: value for key, value in (self.info.labels | self.set_labels).items() if value is not None
         }
 
 
@@ -141,29 +141,34 @@ class Loan(Struct, frozen=True):
     tunnel: str = ""
 
 
-class Allotment(Struct, frozen=True, omit_defaults=True):
+class Allocation(
+    Struct,
+    frozen=True,
+    omit_defaults=True,
+    rename={"gpu_devices": "cards", "gpu_shares": "card_parts", "setup_slots": "anchors"},
+):
     """What a slot takes of its node."""
 
     cpus: int
     memory_bytes: int = 0
-    cards: tuple[str, ...] = ()
-    card_parts: int = 0  # of each of them, in WHOLE parts
+    gpu_devices: tuple[str, ...] = ()
+    gpu_shares: int = 0  # of each of them, in WHOLE parts
     exclusive: bool = False
     cost: int = 0  # what fair share charges for it, in WHOLE parts of a CPU
-    anchors: int | None = None  # if it runs no task, but holds a forked job's setup: the round of that
+    setup_slots: int | None = None  # if it runs no task, but holds a forked job's setup: the round of that
     borrowed: tuple[Cpu, ...] = ()  # those of its CPUs that waiting tasks have lent it
 
     @property
     def gpu_parts(self) -> int:
-        return len(self.cards) * self.card_parts
+        return len(self.gpu_devices) * self.gpu_shares
 
 
-class Slot(Struct, frozen=True):
+class Slot(Struct, frozen=True, rename={"allocation": "allotment"}):
     id: int
     job: int
     node: str
     queue: str
-    allotment: Allotment
+    allocation: Allocation
     opened_at: float
     ended_at: float | None = None
     closing: bool = False
@@ -181,8 +186,8 @@ class Slot(Struct, frozen=True):
 
     @property
     def cpus(self) -> list[Cpu]:
-        borrowed = self.allotment.borrowed
-        return [*borrowed, *((self.id, index) for index in range(self.allotment.cpus - len(borrowed)))]
+        borrowed = self.allocation.borrowed
+        return [*borrowed, *((self.id, index) for index in range(self.allocation.cpus - len(borrowed)))]
 
 
 def check_node_name(name: str) -> None:

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from rota.errors import UsageError
 from rota.model.cluster.clouds import Ban, Cloud, Condor, InstanceType, Shape
-from rota.model.cluster.nodes import Offer
+from rota.model.cluster.nodes import NodeInfo
 from rota.model.jobs.job import DEFAULT_QUEUE
 from rota.model.jobs.task_credentials import Source
 
@@ -16,7 +16,7 @@ KINDS = ("slurm", "gridengine", "htcondor", "kubernetes", "ray", "ec2", "command
 _BEFORE_EXPIRY_S = 2  # since the autoscaler looks once a second
 
 
-class PoolSpec(Struct, frozen=True):
+class PoolSpec(Struct, frozen=True, rename={"credential": "proxy"}):
     """A pool's settings. CPUs, memory and GPUs are those of one machine."""
 
     name: str
@@ -38,7 +38,7 @@ class PoolSpec(Struct, frozen=True):
     on_request: bool = False  # only jobs that name it use it
     options: dict[str, Any] = {}  # those of its kind
     cloud: Cloud | None = None
-    proxy: Source | None = None  # hidden from views, like the options
+    credential: Source | None = None  # hidden from views, like the options
 
     @property
     def of_a_machine(self) -> tuple[object, ...]:
@@ -58,7 +58,7 @@ class PoolSpec(Struct, frozen=True):
         return self.kind == "ssh"
 
 
-class Pool(Struct, frozen=True):
+class Pool(Struct, frozen=True, rename={"info": "offer"}):
     spec: PoolSpec
     in_file: bool = False  # from rota.toml, as against `rota pools add`
     paused: bool = False  # by an admin
@@ -66,7 +66,7 @@ class Pool(Struct, frozen=True):
     failures: int = 0  # in a row
     failed_at: float = 0
     failure: str | None = None
-    offer: Offer | None = None  # of the machine that joined last
+    info: NodeInfo | None = None  # of the machine that joined last
     granted_s: float | None = None  # how long the engine let that one live, if it said
     described: dict[str, InstanceType] = {}  # by a cloud, where the settings only name them
     bans: tuple[Ban, ...] = ()

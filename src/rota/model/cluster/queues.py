@@ -7,12 +7,12 @@ from msgspec import Struct
 
 from rota.errors import UsageError
 from rota.model.cluster.users import NO_LIMITS, Limits, check_limits
-from rota.model.jobs.job import Request
+from rota.model.jobs.job import Resources
 from rota.model.jobs.submissions import check_request
 from rota.model.units import format_duration
 
 
-class Policy(StrEnum):
+class QueuePolicy(StrEnum):
     FAIR = "fair"
     FIFO = "fifo"
     EASY = "easy"
@@ -26,7 +26,7 @@ class Placement(StrEnum):
 
 class Queue(Struct, frozen=True):
     name: str
-    policy: Policy = Policy.FAIR
+    policy: QueuePolicy = QueuePolicy.FAIR
     placement: Placement = Placement.SPREAD
     closed: bool = False  # it takes no new jobs; those that it has go on
     default_memory_bytes: int | None = None
@@ -43,7 +43,7 @@ def check_queue(queue: Queue) -> None:
         raise UsageError(f"{queue.name[:100]!r} cannot name a queue", "use letters, digits, dots and dashes")
     check_limits(queue.limits)
     for time_s in (queue.default_time_s, queue.max_time_s, queue.max_detached_s):
-        check_request(Request(memory_bytes=queue.default_memory_bytes, time_s=time_s))
+        check_request(Resources(memory_bytes=queue.default_memory_bytes, time_s=time_s))
     if queue.default_time_s and queue.max_time_s and queue.default_time_s > queue.max_time_s:
         default, longest = format_duration(queue.default_time_s), format_duration(queue.max_time_s)
         raise UsageError(f"the default time, {default}, is more than the longest, {longest}")

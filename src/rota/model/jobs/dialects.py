@@ -58,7 +58,7 @@ class Reach(StrEnum):
     STEPS = "steps"  # those under `srun`
 
 
-class Alarm(Struct, frozen=True):
+class WarningSignal(Struct, frozen=True):
     """A warning that the time limit is near."""
 
     signal: str  # by name, since a client's numbers may not be Linux's
@@ -66,7 +66,7 @@ class Alarm(Struct, frozen=True):
     reach: Reach = Reach.ALL
 
 
-class Foreign(Struct, frozen=True):
+class BatchCompat(Struct, frozen=True, rename={"warning_signal": "alarm"}):
     """Paths are in the dialect's own notation. A stream that has none is kept by the server."""
 
     dialect: Dialect
@@ -81,7 +81,7 @@ class Foreign(Struct, frozen=True):
     stderr: str | None = None
     joined: bool = False  # errors go where the output goes
     append: bool = False
-    alarm: Alarm | None = None
+    warning_signal: WarningSignal | None = None
     stop_signal: str = "SIGTERM"
     limits_memory: bool = True  # otherwise the memory is only set aside
     comment: str | None = None
@@ -92,9 +92,9 @@ class Foreign(Struct, frozen=True):
     )
     may_requeue: bool = True
 
-    def for_others(self) -> "Foreign":
+    def for_others(self) -> "BatchCompat":
         """What every user may know of it."""
-        return Foreign(self.dialect, self.name, "", self.array, account=self.account, qos=self.qos)
+        return BatchCompat(self.dialect, self.name, "", self.array, account=self.account, qos=self.qos)
 
     def interpreter(self, own: tuple[str, ...]) -> tuple[str, ...]:
         words = (self.shell,) if self.shell and own else own

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from rota.model.jobs.dialects import Dialect
 from rota.model.jobs.task_credentials import OWN_VARIABLE, VARIABLES
-from rota.model.jobs.task_spec import Work
+from rota.model.jobs.task_spec import TaskSpec
 
 SLOT_MARKER = "ROTA_SLOT"  # lets an agent find a dead runner's processes
 SLOT_NAME = "ROTA_SLOT_NAME"  # tells the server which task a request comes from
@@ -113,15 +113,15 @@ def slot_name(slot: int, submitted_at: float) -> str:
     return f"{slot}-{int(submitted_at * 1e6)}"
 
 
-def of_slot(work: Work, job: int, cpus: int, of_node: Mapping[str, str]) -> dict[str, str]:
-    chosen = work.env | work.env_overrides
+def of_slot(spec: TaskSpec, job: int, cpus: int, of_node: Mapping[str, str]) -> dict[str, str]:
+    chosen = spec.env | spec.env_overrides
     # Several libraries fall back on OMP_NUM_THREADS; filling in theirs would override the user's value.
     filled = [] if "OMP_NUM_THREADS" in chosen else [name for name in _THREAD_COUNTS if name not in chosen]
     return {
-        **work.env,
+        **spec.env,
         **dict.fromkeys(filled, str(cpus)),
         **of_node,
-        **work.env_overrides,
+        **spec.env_overrides,
         SLOT_MARKER: of_node[SLOT_MARKER],
         _FILLED_IN: " ".join(filled),
         "ROTA_JOB": str(job),

@@ -4,14 +4,14 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from rota.model.cluster.clouds import NO_WISH, Wish
+from rota.model.cluster.clouds import NO_CLOUD_OPTIONS, CloudOptions
 from rota.model.files.sites import Origin, Site
-from rota.model.jobs.task_credentials import ProxyState
+from rota.model.jobs.task_credentials import CredentialState
 
 DEFAULT_QUEUE = "default"
 
 
-class Request(Struct, frozen=True):
+class Resources(Struct, frozen=True):
     """What each task needs. None means that it was not requested."""
 
     cpus: int = 1
@@ -52,20 +52,20 @@ class After(Struct, frozen=True):
     on: Condition = Condition.SUCCESS
 
 
-class Where(Struct, frozen=True):
+class Constraints(Struct, frozen=True, rename={"ssh_hosts": "farm", "cloud_options": "wish"}):
     """Which nodes a job may use."""
 
     nodes: tuple[str, ...] = ()  # names, with * and ?
     labels: tuple[str, ...] = ()
     pool: str | None = None
-    farm: bool = False  # only the hosts that its client brings
+    ssh_hosts: bool = False  # only the hosts that its client brings
     per_host: int | None = None
     exclusive: bool = False  # each task takes a node alone
     origin: Origin = Origin(shared=True)
     snapshot_bytes: int | None = None
     frozen: bool = False  # use the snapshot even where the directory itself is there
     keeps_files: bool = False
-    wish: Wish = NO_WISH
+    cloud_options: CloudOptions = NO_CLOUD_OPTIONS
     # Patterns, and the CPUs to use where each is the first to match.
     cpus_on: tuple[tuple[str, int], ...] = ()
     chosen: bool = False  # only the nodes that its client picks
@@ -78,16 +78,16 @@ class Where(Struct, frozen=True):
         return self.forked or (not self.frozen and self.origin.seen_from(site))
 
 
-class Terms(Struct, frozen=True):
+class JobPolicy(Struct, frozen=True, rename={"constraints": "where"}):
     """How the submitter wants the job to be scheduled."""
 
-    request: Request = Request()
+    request: Resources = Resources()
     queue: str = DEFAULT_QUEUE
     retries: int = 0
     rerun: bool = True
     max_running: int | None = None
     after: tuple[After, ...] = ()
-    where: Where = Where()
+    constraints: Constraints = Constraints()
     priority: int = 0  # among its owner's jobs
     urgent: bool = False  # an admin has put it ahead of everyone's
     alone: bool = False  # no other job runs on its nodes while it lasts
@@ -120,11 +120,11 @@ class Answered(Struct, frozen=True, array_like=True):
     batches: int  # the job's count at that time
 
 
-class Job(Struct, frozen=True):
+class Job(Struct, frozen=True, rename={"policy": "terms", "credential": "proxy"}):
     id: int
     name: str
     owner: str
-    terms: Terms
+    policy: JobPolicy
     submitted_at: float
     calls: bool = False  # Python calls, as against commands
     state: State = State.WAITING
@@ -139,7 +139,7 @@ class Job(Struct, frozen=True):
     cancelled_because: str | None = None
     batches: int = 0  # how many were ever sent, which numbers the next
     ready_at: float | None = None  # since when it could have run, and has not
-    proxy: ProxyState | None = None
+    credential: CredentialState | None = None
     requeued: tuple[int, ...] = ()  # running tasks that are being stopped, to wait again
     # The spans of tasks that were cancelled because a dependency failed, and that its retry brings back.
     stranded: tuple[tuple[int, int], ...] = ()
@@ -166,7 +166,7 @@ class JobFilter(Struct, frozen=True):
             (not self.states or job.state in self.states)
             and self.owner in (None, job.owner)
             and self.name in (None, job.name)
-            and self.queue in (None, job.terms.queue)
+            and self.queue in (None, job.policy.queue)
             and self.since <= job.submitted_at < self.until
             and (self.search.lower() in job.name.lower() or self.search in (job.owner, str(job.id)))
         )

@@ -8,16 +8,16 @@ from msgspec.structs import astuple, replace
 
 from rota.errors import UsageError
 from rota.model import input_limits
-from rota.model.cluster.clouds import check_wish
+from rota.model.cluster.clouds import check_cloud_options
 from rota.model.cluster.nodes import parse_label
 from rota.model.files.sites import MAX_DEPTH, MAX_WITNESSES, Site
 from rota.model.jobs import task_credentials
 from rota.model.jobs.arrays import Numbering
 from rota.model.jobs.consoles import MAX_SIDE, Terminal
-from rota.model.jobs.dialects import Foreign
-from rota.model.jobs.job import Request, Terms
+from rota.model.jobs.dialects import BatchCompat
+from rota.model.jobs.job import JobPolicy, Resources
 from rota.model.jobs.node_setup import check_files
-from rota.model.jobs.task_spec import Command, Work
+from rota.model.jobs.task_spec import Command, TaskSpec
 from rota.model.jobs.tasks import parse_signal
 from rota.model.jobs.templates import check_placeholders, variable_templates
 from rota.model.units import MAX_BYTES, MAX_SECONDS, format_size
@@ -25,68 +25,70 @@ from rota.model.units import MAX_BYTES, MAX_SECONDS, format_size
 JOB_ID = re.compile(r"([0-9]+)(?:\.([0-9]+))?")
 
 
-class Submission(Struct, frozen=True):
+class Submission(
+    Struct, frozen=True, rename={"spec": "work", "policy": "terms", "credential_source": "proxy_source"}
+):
     key: str  # made by the client, so that a repeat creates no second job
     name: str
-    work: Work
-    terms: Terms = Terms()
+    spec: TaskSpec
+    policy: JobPolicy = JobPolicy()
     rows: list[list[str]] = []  # one a task, from --each or --params
     hold: bool = False
     sites: tuple[Site, ...] = ()  # of the hosts that the client will bring
     in_place_only: bool = False  # the submitter wants no snapshot
-    proxy_source: str = ""  # the key under which its keeper renews the work's proxy
+    credential_source: str = ""  # the key under which its keeper renews the work's proxy
     parent: str = ""  # the name of the slot whose task submits it
 
     @property
     def total(self) -> int:
-        if not isinstance(self.work.program, Command):
+        if not isinstance(self.spec.program, Command):
             return 0
-        return len(self.rows) or (1 if self.work.array is None else Numbering(self.work.array).total)
+        return len(self.rows) or (1 if self.spec.array is None else Numbering(self.spec.array).total)
 
 
 def with_command(like: Submission, key: str, name: str, argv: tuple[str, ...]) -> Submission:
-    if not isinstance(program := like.work.program, Command):
+    if not isinstance(program := like.spec.program, Command):
         raise UsageError("only a command has variants")
-    return replace(like, key=key, name=name, work=replace(like.work, program=replace(program, argv=argv)))
+    return replace(like, key=key, name=name, spec=replace(like.spec, program=replace(program, argv=argv)))
 
 
 def check(submission: Submission) -> None:
-    work = submission.work
+    spec = submission.spec
     _check_name(submission.name)
-    check_terms(submission.terms)
+    check_policy(submission.policy)
     input_limits.check_number("the key's length", len(submission.key), 1, input_limits.MAX_NAME_LENGTH)
-    input_limits.check_number("nice", work.nice, 0, 19)
-    input_limits.check_number("the umask", work.umask, 0, 0o777)
-    if work.evidence:
-        input_limits.check_count("parents of the directory", len(work.evidence.inodes), MAX_DEPTH)
-        input_limits.check_count("witnesses", len(work.evidence.witnesses), MAX_WITNESSES)
-        _check_texts("a file's name", (witness.name for witness in work.evidence.witnesses))
-    if work.proxy:
-        task_credentials.check(work.proxy)
-        task_credentials.check_key(submission.proxy_source)
-    for name in (*work.env, *work.env_overrides):
+    input_limits.check_number("nice", spec.nice, 0, 19)
+    input_limits.check_number("the umask", spec.umask, 0, 0o777)
+    if spec.evidence:
+        input_limits.check_count("parents of the directory", len(spec.evidence.inodes), MAX_DEPTH)
+        input_limits.check_count("witnesses", len(spec.evidence.witnesses), MAX_WITNESSES)
+        _check_texts("a file's name", (witness.name for witness in spec.evidence.witnesses))
+    if spec.credential:
+        task_credentials.check(spec.credential)
+        task_credentials.check_key(submission.credential_source)
+    for name in (*spec.env, *spec.env_overrides):
         if not name or "=" in name:
             raise UsageError(f"{name!r} cannot be the name of an environment variable")
-    size = _check_texts("the working directory", [work.cwd])
+    size = _check_texts("the working directory", [spec.cwd])
     size += _check_texts(
         "a pattern or package",
-        [*work.send, *work.collect, *(work.packages.requirements if work.packages else ())],
+        [*spec.send, *spec.collect, *(spec.packages.requirements if spec.packages else ())],
     )
-    for pattern in work.collect:
+    for pattern in spec.collect:
         if pattern.startswith("/") or ".." in pattern.split("/"):
             raise UsageError(
                 f"--collect {pattern} leads outside the task's directory, so it could match nothing"
             )
-    for name, value in (work.env | work.env_overrides).items():
+    for name, value in (spec.env | spec.env_overrides).items():
         size += _check_texts(f"the variable {name!r}", [name, value])
-    if isinstance(work.program, Command):
-        size += _check_command(work.program, submission.rows)
-        check_placeholders(work.program, variable_templates(work).values())
-        _check_console(work.program, submission)
-        if submission.terms.where.forked or submission.terms.where.chosen:
+    if isinstance(spec.program, Command):
+        size += _check_command(spec.program, submission.rows)
+        check_placeholders(spec.program, variable_templates(spec).values())
+        _check_console(spec.program, submission)
+        if submission.policy.constraints.forked or submission.policy.constraints.chosen:
             raise UsageError("only Python calls can be forked, or have a client choose their nodes")
     else:
-        check_files(work.program.files)
+        check_files(spec.program.files)
     if size > input_limits.MAX_WORK_BYTES:
         raise UsageError(
             f"the command and its environment take {format_size(size)}, "
@@ -103,7 +105,7 @@ def _check_name(name: str) -> None:
         raise UsageError(f"the name {name!r} has characters that cannot be printed")
 
 
-def check_request(request: Request) -> None:
+def check_request(request: Resources) -> None:
     input_limits.check_number("cpus", request.cpus, 1, input_limits.MAX_CPUS)
     for size in (request.memory_bytes, request.gpu_memory_bytes):
         if size is not None and size < 1 << 20:
@@ -119,31 +121,31 @@ def check_request(request: Request) -> None:
         )
 
 
-def check_terms(terms: Terms) -> None:
-    check_request(terms.request)
-    check_wish(terms.where.wish)
+def check_policy(policy: JobPolicy) -> None:
+    check_request(policy.request)
+    check_cloud_options(policy.constraints.cloud_options)
     input_limits.check_number(
-        "priority", terms.priority, -input_limits.MAX_PRIORITY, input_limits.MAX_PRIORITY
+        "priority", policy.priority, -input_limits.MAX_PRIORITY, input_limits.MAX_PRIORITY
     )
-    input_limits.check_number("retries", terms.retries, 0, input_limits.MAX_RETRIES)
-    input_limits.check_count("dependencies", len(terms.after), input_limits.MAX_DEPENDENCIES)
-    for after in terms.after:
+    input_limits.check_number("retries", policy.retries, 0, input_limits.MAX_RETRIES)
+    input_limits.check_count("dependencies", len(policy.after), input_limits.MAX_DEPENDENCIES)
+    for after in policy.after:
         input_limits.check_number("a job id", after.job, 0, input_limits.MAX_ID)
-    if terms.max_running is not None:
-        input_limits.check_number("max-running", terms.max_running, 1, input_limits.MAX_TASKS)
-    named = len(terms.where.nodes) + len(terms.where.avoided) + len(terms.where.labels)
+    if policy.max_running is not None:
+        input_limits.check_number("max-running", policy.max_running, 1, input_limits.MAX_TASKS)
+    named = len(policy.constraints.nodes) + len(policy.constraints.avoided) + len(policy.constraints.labels)
     input_limits.check_count("nodes and labels", named, input_limits.MAX_HOSTS)
-    for label in terms.where.labels:
+    for label in policy.constraints.labels:
         parse_label(label)
-    input_limits.check_count("patterns with CPUs", len(terms.where.cpus_on), input_limits.MAX_HOSTS)
-    for pattern, cpus in terms.where.cpus_on:
+    input_limits.check_count("patterns with CPUs", len(policy.constraints.cpus_on), input_limits.MAX_HOSTS)
+    for pattern, cpus in policy.constraints.cpus_on:
         input_limits.check_number(
             f"the CPUs on {pattern[:100]}", cpus, -input_limits.MAX_CPUS, input_limits.MAX_CPUS
         )
-    if terms.client_timeout_s is not None and not 0 < terms.client_timeout_s <= MAX_SECONDS:
+    if policy.client_timeout_s is not None and not 0 < policy.client_timeout_s <= MAX_SECONDS:
         raise UsageError("the client's timeout must be above zero and at most 100 years")
-    if terms.where.per_host is not None:
-        input_limits.check_number("per-host", terms.where.per_host, 1, input_limits.MAX_CPUS)
+    if policy.constraints.per_host is not None:
+        input_limits.check_number("per-host", policy.constraints.per_host, 1, input_limits.MAX_CPUS)
 
 
 def _check_command(command: Command, rows: list[list[str]]) -> int:
@@ -164,21 +166,21 @@ def _check_command(command: Command, rows: list[list[str]]) -> int:
         if pattern is not None and pattern.rpartition("/")[2] in ("", ".", ".."):
             raise UsageError(f"the output pattern {pattern!r} names no file", "write it like logs/{task}.out")
     size = _check_texts("an argument", command.argv)
-    return size + (_check_foreign(command.foreign) if command.foreign else 0)
+    return size + (_check_batch_compat(command.batch_compat) if command.batch_compat else 0)
 
 
-def _check_foreign(foreign: Foreign) -> int:
-    parse_signal(foreign.stop_signal)
-    if foreign.alarm:
-        parse_signal(foreign.alarm.signal)
-        if not 0 <= foreign.alarm.before_s <= MAX_SECONDS:
+def _check_batch_compat(batch_compat: BatchCompat) -> int:
+    parse_signal(batch_compat.stop_signal)
+    if batch_compat.warning_signal:
+        parse_signal(batch_compat.warning_signal.signal)
+        if not 0 <= batch_compat.warning_signal.before_s <= MAX_SECONDS:
             raise UsageError("a warning must come between zero and 100 years before the time limit")
-    return _check_texts("a directive", (v for v in astuple(foreign) if isinstance(v, str)))
+    return _check_texts("a directive", (v for v in astuple(batch_compat) if isinstance(v, str)))
 
 
 def _check_console(command: Command, submission: Submission) -> None:
     console = command.console
-    if submission.terms.interactive != isinstance(console, Terminal):
+    if submission.policy.interactive != isinstance(console, Terminal):
         raise UsageError("a job is interactive if it has a terminal, and only then")
     if isinstance(console, Terminal):
         if submission.total > 1:

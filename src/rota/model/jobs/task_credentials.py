@@ -12,7 +12,7 @@ from typing import Literal
 from msgspec import Struct
 
 from rota.errors import UsageError
-from rota.model.input_limits import MAX_PROXY_BYTES
+from rota.model.input_limits import MAX_CREDENTIAL_BYTES
 from rota.model.units import format_size
 
 Kind = Literal["x509", "jwt", "other"]
@@ -27,7 +27,7 @@ _JWT = re.compile(rb"eyJ[\w-]*\.([\w-]+)\.[\w-]*")
 _LATEST = 253_402_300_799  # the end of the year 9999, as in X.509
 
 
-class Proxy(Struct, frozen=True):
+class TaskCredential(Struct, frozen=True):
     data: bytes
     kind: Kind
     written_at: float  # when its file was
@@ -46,7 +46,7 @@ class Source(Struct, frozen=True):
     cwd: str = "/"
 
 
-class ProxyState(Struct, frozen=True):
+class CredentialState(Struct, frozen=True):
     """All that a job's record holds of its proxy."""
 
     source: str  # the key
@@ -55,7 +55,7 @@ class ProxyState(Struct, frozen=True):
     trouble: str | None = None  # why it is not being renewed
 
 
-def parse(data: bytes, written_at: float, source: Source) -> Proxy:
+def parse(data: bytes, written_at: float, source: Source) -> TaskCredential:
     ends = [written_at + source.lifetime_s] if source.lifetime_s else []
     kind: Kind = "other"
     try:
@@ -70,14 +70,14 @@ def parse(data: bytes, written_at: float, source: Source) -> Proxy:
             f"{source.path} does not say when it expires, as an X.509 PEM file or a JWT with exp would",
             "give --credential-lifetime, or for a pool credential_lifetime",
         )
-    return Proxy(data, kind, written_at, float(max(min(*ends, _LATEST), 0)))
+    return TaskCredential(data, kind, written_at, float(max(min(*ends, _LATEST), 0)))
 
 
-def check(proxy: Proxy) -> None:
-    if len(proxy.data) > MAX_PROXY_BYTES:
-        raise UsageError(f"the credential is larger than the limit of {format_size(MAX_PROXY_BYTES)}")
-    if not 0 <= proxy.expires_at <= _LATEST:
-        raise UsageError(f"{proxy.expires_at} is no time for a credential to expire")
+def check(credential: TaskCredential) -> None:
+    if len(credential.data) > MAX_CREDENTIAL_BYTES:
+        raise UsageError(f"the credential is larger than the limit of {format_size(MAX_CREDENTIAL_BYTES)}")
+    if not 0 <= credential.expires_at <= _LATEST:
+        raise UsageError(f"{credential.expires_at} is no time for a credential to expire")
 
 
 def check_key(key: str) -> None:

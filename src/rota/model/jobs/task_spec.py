@@ -7,9 +7,9 @@ from rota.model.files.sites import Evidence
 from rota.model.files.snapshots import Snapshot
 from rota.model.input_limits import Integer
 from rota.model.jobs.consoles import Console
-from rota.model.jobs.dialects import Foreign
+from rota.model.jobs.dialects import BatchCompat
 from rota.model.jobs.node_setup import SentFile
-from rota.model.jobs.task_credentials import Proxy
+from rota.model.jobs.task_credentials import TaskCredential
 from rota.model.jobs.tasks import Value
 
 
@@ -25,7 +25,7 @@ class Script(Struct, frozen=True):
         return any("python" in word.rpartition("/")[2] for word in self.interpreter)
 
 
-class Command(Struct, frozen=True, tag="command"):
+class Command(Struct, frozen=True, tag="command", rename={"batch_compat": "foreign"}):
     argv: tuple[str, ...]  # with a script, the arguments after it
     script: Script | None = None
     array: str | None = None
@@ -34,7 +34,7 @@ class Command(Struct, frozen=True, tag="command"):
     stdout: str | None = None
     stderr: str | None = None
     verbatim: bool = False  # braces in its arguments are not replaced
-    foreign: Foreign | None = None
+    batch_compat: BatchCompat | None = None
     console: Console | None = None
 
     @property
@@ -66,7 +66,7 @@ class Python(Struct, frozen=True, tag="python"):
         return [*filter(None, single), *(file.blob for file in self.files)]
 
 
-class Farm(Struct, frozen=True):
+class SshHosts(Struct, frozen=True):
     """The hosts that a job's client borrows for it. Kept, so that a retry can borrow them again."""
 
     hosts: tuple[str, ...]
@@ -81,7 +81,7 @@ class Packages(Struct, frozen=True):
     requirements: tuple[str, ...]
 
 
-class Work(Struct, frozen=True):
+class TaskSpec(Struct, frozen=True, rename={"ssh_hosts": "farm", "credential": "proxy"}):
     program: Command | Python
     cwd: str
     env: dict[str, str] = {}  # the submitter's; the node's own variables win over these
@@ -92,8 +92,10 @@ class Work(Struct, frozen=True):
     send: tuple[str, ...] = ()  # what a snapshot takes whatever the ignore rules say
     collect: tuple[str, ...] = ()  # which of the files made in a snapshot come back; empty means all
     packages: Packages | None = None
-    farm: Farm | None = None
-    proxy: Proxy | None = None  # the newest; on its way to a slot, the pool's if the job has none
+    ssh_hosts: SshHosts | None = None
+    credential: TaskCredential | None = (
+        None  # the newest; on its way to a slot, the pool's if the job has none
+    )
     rlimits: dict[str, Integer | None] = {}  # the submitter's soft limits, like STACK; None is unlimited
     evidence: Evidence | None = None  # by which a node recognises the directory
     inherited: Snapshot | None = None  # the snapshot, under what the jobs that it runs after wrote

@@ -25,7 +25,7 @@ ON_SLOT = (Phase.SENT, Phase.WITHDRAWING, Phase.STOPPING)
 FINAL = (Phase.SUCCEEDED, Phase.FAILED, Phase.CANCELLED)
 
 
-class Standing(Struct, frozen=True):
+class TaskState(Struct, frozen=True):
     """Neighbouring tasks mostly stand alike, so one value describes a whole run of them."""
 
     phase: Phase

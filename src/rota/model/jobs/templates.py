@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from rota.errors import UsageError
-from rota.model.jobs.task_spec import Command, Work
+from rota.model.jobs.task_spec import Command, TaskSpec
 
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([^{}]*)\}")
 OUTPUT_WORDS = ("job", "name", "task", "attempt")
@@ -50,12 +50,12 @@ def arguments(command: Command, values: Mapping[str, str]) -> list[str]:
     return [argument if command.verbatim else fill(argument, values) for argument in command.argv]
 
 
-def variable_templates(work: Work) -> dict[str, str]:
+def variable_templates(spec: TaskSpec) -> dict[str, str]:
     """The values of --env that have braces to replace. One that is only passed on from the submitter has none."""
-    if not isinstance(work.program, Command) or work.program.verbatim:
+    if not isinstance(spec.program, Command) or spec.program.verbatim:
         return {}
     return {
-        name: text for name, text in work.env_overrides.items() if "{" in text and text != work.env.get(name)
+        name: text for name, text in spec.env_overrides.items() if "{" in text and text != spec.env.get(name)
     }
 
 

@@ -9,10 +9,10 @@ import re
 from collections.abc import Mapping
 
 from rota.errors import UsageError
-from rota.model.cluster.clouds import USUAL_ARCH, PerCloud, Wish, check_word, parse_arch
+from rota.model.cluster.clouds import USUAL_ARCH, CloudOptions, PerCloud, check_word, parse_arch
 from rota.model.input_limits import MAX_PRIORITY
-from rota.model.jobs.job import Request, Terms, Where
-from rota.model.jobs.submissions import check_terms
+from rota.model.jobs.job import Constraints, JobPolicy, Resources
+from rota.model.jobs.submissions import check_policy
 
 Ad = Mapping[str, str]  # each attribute as HTCondor prints it
 
@@ -52,12 +52,12 @@ def owner(ad: Ad) -> str:
     return ad["Owner"].removeprefix('"').removesuffix('"')
 
 
-def terms(ad: Ad, high_priority: bool) -> Terms:
+def policy(ad: Ad, high_priority: bool) -> JobPolicy:
     quoted("an owner", owner(ad))
     if _text(ad, "VMLoc") and not _text(ad, "VMAMI"):
         raise UsageError("+VMLoc is an image for Nimbus, which rota cannot boot", "give +VMAMI too")
     price_cents, disk_gb = _number(ad, "VMMaximumPrice"), _number(ad, "VMStorage")
-    wish = Wish(
+    cloud_options = CloudOptions(
         images=_per_cloud(ad, "VMAMI"),
         instance_types=_per_cloud(ad, "VMInstanceType"),
         network=_text(ad, "VMNetwork") or None,
@@ -67,14 +67,14 @@ def terms(ad: Ad, high_priority: bool) -> Terms:
         keep_alive_s=keep_alive_s(ad),
         vm_type=_vm_type(ad),
     )
-    quoted("a VMType", wish.vm_type or "")
-    found = Terms(
+    quoted("a VMType", cloud_options.vm_type or "")
+    found = JobPolicy(
         _request(ad),
-        where=Where(labels=_labels(ad), wish=wish),
+        constraints=Constraints(labels=_labels(ad), cloud_options=cloud_options),
         priority=max(-MAX_PRIORITY, min(whole(ad, "JobPrio"), MAX_PRIORITY)),
         urgent=high_priority and is_urgent(ad),
     )
-    check_terms(found)
+    check_policy(found)
     return found
 
 
@@ -95,12 +95,12 @@ def whole(ad: Ad, name: str) -> int:
     return math.ceil(float(ad[name]))
 
 
-def _request(ad: Ad) -> Request:
+def _request(ad: Ad) -> Resources:
     """VMCPUCores and VMMem describe a machine, which is one job's, or with VMJobPerCore has one on each core."""
     cores, memory_mb = max(math.ceil(_number(ad, "VMCPUCores") or 1), 1), _number(ad, "VMMem")
     sharing = cores if _flag(ad, "VMJobPerCore") else 1
     share_mb = int((memory_mb or USUAL_MEMORY_MB) / sharing)
-    return Request(
+    return Resources(
         cpus=max(whole(ad, "RequestCpus"), cores // sharing),
         memory_bytes=max(whole(ad, "RequestMemory"), share_mb, LEAST_MEMORY_MB) << 20,
         gpus=whole(ad, "RequestGpus") or None,

@@ -14,9 +14,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rota.errors import RefusedError, UnreachableError, UsageError
 from rota.model.cluster.clouds import Condor
-from rota.model.cluster.demand import Load, Need, Survey
+from rota.model.cluster.demand import Load, Need, QueueDemand
 from rota.model.jobs import environment
-from rota.model.jobs.job import Terms
+from rota.model.jobs.job import JobPolicy
 from rota.model.text import plain
 from rota.model.units import MAX_SECONDS
 from rota.pools import programs
@@ -48,10 +48,10 @@ class CondorQueue:
         self._pool = ["-pool", condor.collector]
         self._schedd = [*self._pool, "-name", condor.schedd] if condor.schedd else []
 
-    def survey(self) -> Survey:
+    def queue_demand(self) -> QueueDemand:
         # In this order, a job that starts in between is not counted both as running and as waiting.
         loads = self._loads()
-        return Survey(self._needs(), loads)
+        return QueueDemand(self._needs(), loads)
 
     def drain(self, name: str) -> None:
         """Have the machine take no more jobs, and end once its own have.
@@ -85,25 +85,25 @@ class CondorQueue:
         for row in table.rows(command):
             cluster, process, rest = row.split(table.between, 2)
             alike[rest].append((int(cluster), int(process)))
-        groups: dict[tuple[str, Terms, str | None], list[JobId]] = defaultdict(list)
+        groups: dict[tuple[str, JobPolicy, str | None], list[JobId]] = defaultdict(list)
         for rest, ids in alike.items():
             ad = table.ad(rest, skipped=2)
             if not condor_jobs.is_demand(ad):
                 continue
             try:
-                terms, flaw = condor_jobs.terms(ad, self._high_priority), None
+                policy, flaw = condor_jobs.policy(ad, self._high_priority), None
             except UsageError as error:
-                terms, flaw = Terms(), plain(str(error))
-            groups[condor_jobs.owner(ad), terms, flaw] += ids
+                policy, flaw = JobPolicy(), plain(str(error))
+            groups[condor_jobs.owner(ad), policy, flaw] += ids
         return [
             Need(
                 owner,
-                terms,
+                policy,
                 len(ids),
                 tuple(f"{cluster}.{process}" for cluster, process in sorted(ids)),
                 flaw,
             )
-            for (owner, terms, flaw), ids in sorted(groups.items(), key=lambda group: min(group[1]))
+            for (owner, policy, flaw), ids in sorted(groups.items(), key=lambda group: min(group[1]))
         ]
 
     def _loads(self) -> dict[str, Load]:

@@ -259,14 +259,14 @@ def _sighting(name: str, instances: _Jsons) -> Sighting:
 
 
 def _instance_type(said: Json) -> InstanceType:
-    cards = said.get("GpuInfo", {}).get("Gpus", ())
+    gpu_devices = said.get("GpuInfo", {}).get("Gpus", ())
     arches = [parse_arch(arch) for arch in said.get("ProcessorInfo", {}).get("SupportedArchitectures", ())]
-    on_card = min((card.get("MemoryInfo", {}).get("SizeInMiB", 0) for card in cards), default=0)
+    on_gpu = min((gpu.get("MemoryInfo", {}).get("SizeInMiB", 0) for gpu in gpu_devices), default=0)
     return InstanceType(
         said["InstanceType"],
         cpus=said["VCpuInfo"]["DefaultVCpus"],
         memory_bytes=said["MemoryInfo"]["SizeInMiB"] * _MIB,
-        gpus=sum(card.get("Count", 0) for card in cards),
-        gpu_memory_bytes=on_card * _MIB or None,
+        gpus=sum(gpu.get("Count", 0) for gpu in gpu_devices),
+        gpu_memory_bytes=on_gpu * _MIB or None,
         arch=USUAL_ARCH if USUAL_ARCH in arches or not arches else arches[0],
     )

@@ -40,8 +40,8 @@ class Kind:
         spec, options = self._place.spec, self._options
         needs = {"num_cpus": spec.cpus, "num_gpus": spec.gpus, "memory": spec.memory_bytes}
         argv = [*programs.words(options.rota or self._place.rota), *order.arguments]
-        errand = {"argv": argv, "token": order.token, "lifetime_s": spec.lifetime_s}
-        self._ask("launch", order.name, needs | {"resources": options.resources}, errand)
+        node_request = {"argv": argv, "token": order.token, "lifetime_s": spec.lifetime_s}
+        self._ask("launch", order.name, needs | {"resources": options.resources}, node_request)
 
     def list(self) -> list[Sighting]:
         spec = self._place.spec

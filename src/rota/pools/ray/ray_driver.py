@@ -48,13 +48,13 @@ class Driver:
             self._holder = ray.remote(ray_holder.Holder)
             self.address = address
 
-    def launch(self, name: str, needs: dict[str, Any], errand: dict[str, Any]) -> None:
+    def launch(self, name: str, needs: dict[str, Any], node_request: dict[str, Any]) -> None:
         try:
             holder = self._holder.options(name=name, lifetime="detached", max_restarts=0, **needs)
         except (ValueError, TypeError) as error:
             raise RefusedError(str(error)) from None
         try:
-            self._handles[name] = handle = holder.remote(name, inspect.getsource(ray_watchdog), errand)
+            self._handles[name] = handle = holder.remote(name, inspect.getsource(ray_watchdog), node_request)
         except ValueError as error:  # a name in use, or amounts that Ray checks only now
             raise (UnreachableError if self._find(name) else RefusedError)(str(error)) from None
         # Until Ray has the whole request, even a detached actor would end with this process.

@@ -16,11 +16,11 @@ _KEPT_BYTES = 4_000
 
 
 class Holder:
-    def __init__(self, name: str, minder: str, errand: dict[str, Any]) -> None:
+    def __init__(self, name: str, minder: str, node_request: dict[str, Any]) -> None:
         """The token is an argument, as Ray shows those to nobody, unlike an environment or a command."""
         import ray
 
-        self._name, lifetime_s = name, errand["lifetime_s"]
+        self._name, lifetime_s = name, node_request["lifetime_s"]
         self._ends_at = lifetime_s and time.time() + lifetime_s
         self._write_note(b"", finished=False)
         # Ray sets the variable only if it assigned some.
@@ -34,7 +34,7 @@ class Holder:
             start_new_session=True,
         )
         assert self._minder.stdin
-        self._minder.stdin.write(f"{json.dumps(minder)}\n{json.dumps(errand)}\n".encode())
+        self._minder.stdin.write(f"{json.dumps(minder)}\n{json.dumps(node_request)}\n".encode())
         self._minder.stdin.flush()
         threading.Thread(target=self._follow, daemon=True).start()
 

@@ -21,20 +21,20 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def main() -> None:
-    errand = json.loads(input())
+    node_request = json.loads(input())
     if os.fork():
         return
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray's workers block some
     try:
-        agent = subprocess.Popen(errand["argv"], stdin=subprocess.PIPE, bufsize=0)
+        agent = subprocess.Popen(node_request["argv"], stdin=subprocess.PIPE, bufsize=0)
     except OSError as error:
-        sys.exit(f"cannot run {errand['argv'][0]} on {os.uname().nodename}: {error.strerror}")
+        sys.exit(f"cannot run {node_request['argv'][0]} on {os.uname().nodename}: {error.strerror}")
     assert agent.stdin
     try:
         with contextlib.suppress(BrokenPipeError), agent.stdin:
-            agent.stdin.write(errand["token"].encode())
-        if _outstays(agent, errand["lifetime_s"] or float("inf")):
+            agent.stdin.write(node_request["token"].encode())
+        if _outstays(agent, node_request["lifetime_s"] or float("inf")):
             agent.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 agent.wait(_GRACE_S)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rota.errors import RotaError
 from rota.host.files import archives, gathering
-from rota.host.files.file_versions import Manner
+from rota.host.files.file_versions import WriteMode
 from rota.model.files.snapshots import Entry
 from rota.model.jobs import templates
 from rota.model.text import listed, shown
@@ -27,11 +27,11 @@ class Collected(NamedTuple):
 
 def results(
     around: Surroundings,
-    manner: Callable[[str], Manner] | None = None,
+    write_mode: Callable[[str], WriteMode] | None = None,
     await_room: Callable[[int], None] | None = None,
 ) -> Collected:
     """What was written in the copy since `prepare` or the last time, and should go back."""
-    opened, place, workdir, wanted = around.opened, around.place, around.workdir, around.opened.work.collect
+    opened, place, workdir, wanted = around.opened, around.place, around.workdir, around.opened.spec.collect
     if not workdir or not around.snapshot:
         return Collected([], [])
     kept = [f"its files are kept in {place.node}:{around.cwd}"] if opened.keeps_files else []
@@ -47,7 +47,7 @@ def results(
             around.desk.results,
             place.max_transfer_bytes,
             removals=removals,
-            manner=manner or write_modes.of_command(around),
+            write_mode=write_mode or write_modes.of_command(around),
             await_room=await_room,
         )
     except (OSError, RotaError) as error:
@@ -83,7 +83,7 @@ def for_retry(around: Surroundings) -> Collected:
 def _patterns(around: Surroundings) -> list[str]:
     """Of the files that go back; none means all."""
     values = {word: glob.escape(value) for word, value in around.values.items()}
-    wanted = [templates.fill(pattern, values) for pattern in around.opened.work.collect]
+    wanted = [templates.fill(pattern, values) for pattern in around.opened.spec.collect]
     outputs = [path.relative_to(around.cwd) for path in around.outputs if path.is_relative_to(around.cwd)]
     escaped = [f"./{glob.escape(str(path))}" for path in outputs]
     return [*wanted, *escaped] if wanted or around.opened.keeps_files else []

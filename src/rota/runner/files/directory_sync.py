@@ -83,7 +83,7 @@ class Exchange:
     def _send(self, batch: int, task: int | None) -> str | None:
         """Says why some did not go, if so."""
         self._mapped.touch_changed(self._around.cwd, children(os.getpid()))
-        entries, _, lost = collecting.results(self._around, self._opens.manner)
+        entries, _, lost = collecting.results(self._around, self._opens.write_mode)
         if lost:
             self._journal.add(Made(batch, None, [], lost))
         if not entries:

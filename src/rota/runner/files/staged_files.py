@@ -10,11 +10,11 @@ from rota.runner.program import CannotStartError
 from rota.wire.slots import Open
 
 
-class Furnishings:
+class StagedFiles:
     def __init__(self, opened: Open, python: Python, place: Place) -> None:
         self.use: NodeUse | None = None
-        scratch = place.anchor or place.scratch
-        kept = opened.keeps_files and opened.anchor is not None
+        scratch = place.setup_slot or place.scratch
+        kept = opened.keeps_files and opened.setup_slot is not None
         self.directory = Path(f"{scratch}-kept-{opened.job}" if kept else scratch, "files")
         self.is_due = not opened.is_forked  # a forked call has its anchor's
         self._is_own, self._python, self._place = self.is_due, python, place

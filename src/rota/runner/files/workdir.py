@@ -20,9 +20,9 @@ from rota.host.files import archives, exclusions
 from rota.host.files.archives import MAX_FILES, MODULES
 from rota.host.files.file_versions import (
     DIRECTORY,
-    Manner,
     Signature,
     Versions,
+    WriteMode,
     is_replaced,
     lasting_signature,
     signature,
@@ -102,7 +102,7 @@ class Workdir:
         limit_bytes: int | None,
         *,
         removals: bool,
-        manner: Callable[[str], Manner] = lambda path: Manner.UNKNOWN,
+        write_mode: Callable[[str], WriteMode] = lambda path: WriteMode.UNKNOWN,
         await_room: Callable[[int], None] | None = None,
     ) -> Packed:
         """Pack what the task wrote. Unless the copy is live, large files are moved, so `reset` comes next."""
@@ -120,7 +120,7 @@ class Workdir:
             await_room(
                 sum(e.size_bytes for e in within if not is_near or e.size_bytes < archives.LARGE_BYTES)
             )
-        entries, unsettled = self._pack(within, changed, results, manner)
+        entries, unsettled = self._pack(within, changed, results, write_mode)
         # Any file that stays behind, for now or for good, may be the new name of one that is gone.
         gone = [] if unsettled else gone
         reported = [*emptied, *entries] if notes else [*replaced, *emptied, *entries, *gone]
@@ -199,7 +199,7 @@ class Workdir:
         return replace(entry, was=former.stamp) if former and not former.is_directory else entry
 
     def _pack(
-        self, found: list[Entry], statuses: _Found, results: Path, manner: Callable[[str], Manner]
+        self, found: list[Entry], statuses: _Found, results: Path, write_mode: Callable[[str], WriteMode]
     ) -> tuple[list[Entry], set[str]]:
         """With the paths of those that changed meanwhile."""
         if not found:
@@ -210,14 +210,14 @@ class Workdir:
             source = f"{self.path}/{entry.path}"
             if entry.is_file and not entry.mode & stat.S_IRUSR:
                 os.chmod(source, 0o600)
-            former, how = self._entries.get(entry.path), manner(entry.path)
+            former, how = self._entries.get(entry.path), write_mode(entry.path)
             is_new = is_replaced(self._pristine.get(entry.path), statuses[entry.path])
             if former and is_new and not how.is_rewrite:
-                how = Manner.REWRITING
+                how = WriteMode.REWRITING
             if self._is_live and entry.is_file:
                 entry = replace(entry, edit=_edit(how, is_new=is_new))
             if not self.snapshot.taken_at:  # it is from a client that knows only whole files
-                former, how = None, Manner.UNKNOWN
+                former, how = None, WriteMode.UNKNOWN
             if not self._versions.add(packer, entry, source, former, how):
                 unsettled.add(entry.path)
         return self._versions.finish(packer), unsettled
@@ -313,8 +313,8 @@ class Workdir:
                         pending.append((f"{prefix}{item.name}/", item.path, status.st_mode))
 
 
-def _edit(manner: Manner, *, is_new: bool) -> Edit:
-    if manner is not Manner.UNKNOWN and not manner.is_rewrite:
+def _edit(write_mode: WriteMode, *, is_new: bool) -> Edit:
+    if write_mode is not WriteMode.UNKNOWN and not write_mode.is_rewrite:
         return Edit.PARTIAL
     return Edit.NONE if is_new else Edit.IN_PLACE
 

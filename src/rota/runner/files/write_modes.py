@@ -12,7 +12,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 from rota.host.files.archives import is_regular
-from rota.host.files.file_versions import Manner
+from rota.host.files.file_versions import WriteMode
 from rota.inside.opens import APPENDED, CHECKED, CREATED, EDITED, REPLACED, UPDATED
 from rota.model.jobs import templates
 from rota.model.jobs.task_spec import Command
@@ -20,7 +20,7 @@ from rota.runner.task_setup.task_environment import Surroundings
 
 _LARGEST_SCRIPT_BYTES, _MOST_SCRIPTS = 1 << 20, 20
 _CLOCK_SKEW_S = 60
-_REWRITES = {REPLACED: Manner.REPLACING, UPDATED: Manner.UPDATING}
+_REWRITES = {REPLACED: WriteMode.REPLACING, UPDATED: WriteMode.UPDATING}
 _SHELL_SHEBANG = re.compile(rb"#!.*\b(ba|da|k|z)?sh\b")
 _WORD = r"[^\s;&|<>()=,]+"
 _APPENDED_TO = re.compile(rf"(?:>>|\btee\s+(?:-a|--append)\s)\s*({_WORD})")
@@ -32,25 +32,25 @@ _HEADER_IF_NEW = re.compile(
 )
 
 
-def of_command(around: Surroundings) -> Callable[[str], Manner]:
+def of_command(around: Surroundings) -> Callable[[str], WriteMode]:
     by_name = cache(lambda: in_shell_code(_shell_code(around)))  # many tasks write no file
     python = OfPython(around)
 
-    def manner(path: str) -> Manner:
+    def write_mode(path: str) -> WriteMode:
         if (whole := Path(around.cwd, path)) in around.outputs:
-            return Manner.APPENDING if whole in around.added_to else Manner.REPLACING
+            return WriteMode.APPENDING if whole in around.added_to else WriteMode.REPLACING
         if whole.lstat().st_mtime < around.prepared_at - _CLOCK_SKEW_S:  # it was unpacked, or moved here
-            return Manner.REPLACING
-        if (known := python.manner(path)) is not Manner.UNKNOWN:
+            return WriteMode.REPLACING
+        if (known := python.write_mode(path)) is not WriteMode.UNKNOWN:
             return known
-        return by_name().get(whole.name, Manner.UNKNOWN)
+        return by_name().get(whole.name, WriteMode.UNKNOWN)
 
-    return manner
+    return write_mode
 
 
 def _shell_code(around: Surroundings) -> str:
     """The command, with each shell script of the copy that it names, and those that they name."""
-    command, workdir = around.opened.work.program, around.workdir
+    command, workdir = around.opened.spec.program, around.workdir
     assert isinstance(command, Command) and workdir
     texts = ["\n".join(templates.arguments(command, around.values))]
     if command.script and not command.script.is_python:
@@ -59,7 +59,7 @@ def _shell_code(around: Surroundings) -> str:
     for text in texts:  # which grows
         for word in re.findall(_WORD, text):
             path = os.path.normpath(
-                _unquoted(word).removeprefix("$PWD/").removeprefix(f"{around.opened.work.cwd}/")
+                _unquoted(word).removeprefix("$PWD/").removeprefix(f"{around.opened.spec.cwd}/")
             )
             if path not in seen and workdir.version(path) and len(texts) < _MOST_SCRIPTS:
                 seen.add(path)
@@ -76,7 +76,7 @@ def _is_shell_script(path: str) -> bool:
 
 
 @lru_cache(1)
-def in_shell_code(code: str) -> dict[str, Manner]:
+def in_shell_code(code: str) -> dict[str, WriteMode]:
     """By file name, without its directory. One that is also mentioned in another way may be written by any program."""
     if ">" not in code and "tee" not in code:
         return {}
@@ -85,12 +85,12 @@ def in_shell_code(code: str) -> dict[str, Manner]:
     code = _HEADER_IF_NEW.sub(" ", code)
     mentioned = Counter(map(_name, re.findall(_WORD, code)))
     found = {
-        name: Manner.REPLACING if mentioned[name] == times else Manner.REWRITING
+        name: WriteMode.REPLACING if mentioned[name] == times else WriteMode.REWRITING
         for name, times in Counter(map(_name, _WRITTEN_TO.findall(code))).items()
     }
     for name, times in Counter(map(_name, _APPENDED_TO.findall(code))).items():
         if mentioned[name] == times:
-            found[name] = Manner.APPENDING_AFTER_HEADER if name in with_header else Manner.APPENDING
+            found[name] = WriteMode.APPENDING_AFTER_HEADER if name in with_header else WriteMode.APPENDING
         else:
             found.pop(name, None)
     return found
@@ -125,9 +125,9 @@ class OfPython:
         self._around, self._offset = around, 0
         self._marks: dict[str, bytes] = {}  # the last of each real path
         self._checked: set[str] = set()
-        self._rewrites: dict[str, Manner] = {}  # since each was last asked about
+        self._rewrites: dict[str, WriteMode] = {}  # since each was last asked about
 
-    def manner(self, path: str) -> Manner:
+    def write_mode(self, path: str) -> WriteMode:
         """For one new version of the file."""
         real = self._catch_up(path)
         if real in self._rewrites:
@@ -135,8 +135,8 @@ class OfPython:
         mark, workdir = self._marks.get(real), self._around.workdir
         # One that something else has made since the last version is that program's.
         if mark == CREATED or (mark == APPENDED and workdir and workdir.version(path)):
-            return Manner.CHECKING_AND_APPENDING if real in self._checked else Manner.OPENING_TO_APPEND
-        return Manner.EDITING if mark == EDITED else Manner.UNKNOWN
+            return WriteMode.CHECKING_AND_APPENDING if real in self._checked else WriteMode.OPENING_TO_APPEND
+        return WriteMode.EDITING if mark == EDITED else WriteMode.UNKNOWN
 
     def is_appended_to(self, path: str) -> bool:
         return self._marks.get(self._catch_up(path)) in (CREATED, APPENDED)

@@ -40,7 +40,9 @@ def listen(scratch: str) -> socket.socket:
     return listener
 
 
-def anchor(listener: socket.socket, control: int, env: dict[str, str], work: Callable[[Any], None]) -> None:
+def setup_slot(
+    listener: socket.socket, control: int, env: dict[str, str], work: Callable[[Any], None]
+) -> None:
     """Returns when its runner lets go. `env` is the environment from before the setup."""
     gc.freeze()  # a collection would copy every page
     while control not in select.select([listener.fileno(), control], [], [])[0]:

@@ -31,7 +31,7 @@ class Limits:
     def __init__(self, opened: Open, place: Place, tree: Tree, gauge: memory.Gauge) -> None:
         self.next_sample = 0.0
         self._opened, self._request, self._place, self._tree = opened, opened.request, place, tree
-        is_watched = self._request.memory_bytes and not place.cgroups and not opened.is_anchor
+        is_watched = self._request.memory_bytes and not place.cgroups and not opened.is_setup_slot
         self._interval_s = _MEMORY_SAMPLE_S if is_watched else _SAMPLE_S
         innermost = next(iter(memory.cgroups_around(place.cgroups)), None)
         self._cgroup = innermost if place.cgroups else None
@@ -54,7 +54,7 @@ class Limits:
         """Look at the tree, and say if it must end."""
         started = time.process_time()
         self._gauge.lower_score()
-        if self._opened.is_anchor:  # its forks are limited in their own slots
+        if self._opened.is_setup_slot:  # its forks are limited in their own slots
             self._measure(self._tree.spawned(), is_idle=False)
             ending = None
         else:
@@ -108,7 +108,7 @@ class Limits:
 
     def _measure(self, members: list[int], *, is_idle: bool) -> None:
         opened = self._opened
-        if self._request.memory_bytes and not is_idle and not opened.is_anchor:
+        if self._request.memory_bytes and not is_idle and not opened.is_setup_slot:
             used_bytes = opened.booked_bytes  # all that it counts for, whatever it uses
         elif self._cgroup:
             used_bytes = memory.of_cgroup(self._cgroup)
@@ -128,7 +128,7 @@ class Limits:
     def _crowded_out(self, how: str) -> Ending:
         opened = self._opened
         booked = f"only {format_size(opened.booked_bytes)}" if opened.booked_bytes else "none"
-        option = "--mem" if isinstance(opened.work.program, Command) else "mem="
+        option = "--mem" if isinstance(opened.spec.program, Command) else "mem="
         return Ending(
             Cause.OUT_OF_MEMORY,
             detail=f"{self._place.node} ran short, and {how} with {booked} booked; book what it needs with {option}",

@@ -19,7 +19,7 @@ from rota.runner.in_worker import forking
 from rota.runner.limits import rlimits
 
 _PR_SET_CHILD_SUBREAPER = 36
-_ANCHOR_S = 60
+_SETUP_SLOT_S = 60
 
 
 class Tree:
@@ -88,7 +88,7 @@ class Tree:
         """Have the anchor in that directory start a worker. `forking.py` describes how."""
         connection, directory = socket.socket(socket.AF_UNIX), os.open(scratch, os.O_RDONLY)
         try:
-            connection.settimeout(_ANCHOR_S)
+            connection.settimeout(_SETUP_SLOT_S)
             connection.connect(forking.address(directory))
             socket.send_fds(connection, [os.fsencode(setup_file)], [*descriptors, *self._entrances])
             if not (said := connection.recv(forking.NUMBER.size)):

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from rota.model.jobs import dialects
-from rota.model.jobs.dialects import Dialect, Foreign, Identity
+from rota.model.jobs.dialects import BatchCompat, Dialect, Identity
 from rota.model.jobs.task_spec import Command
 from rota.model.jobs.tasks import Stream
 from rota.runner.task_setup.stand_ins import StandIns
@@ -20,18 +20,21 @@ _SUBMIT_DIR = {
 class Start:
     """Of one attempt. In a snapshot it starts there and not at home, so that what it writes comes back."""
 
-    def __init__(self, foreign: Foreign, around: Surroundings, number: int, attempt: int) -> None:
-        self._foreign, self._around, self._attempt = foreign, around, attempt
+    def __init__(self, batch_compat: BatchCompat, around: Surroundings, number: int, attempt: int) -> None:
+        self._batch_compat, self._around, self._attempt = batch_compat, around, attempt
         opened, place = around.opened, around.place
-        index = number if foreign.array else None
-        self._of = Identity(opened.job, index, foreign.name, opened.owner, place.node, place.env["HOME"])
-        self.cwd = self._of.home if foreign.at_home and not around.snapshot else around.cwd
-        self.stdin = foreign.stdin and self._path(foreign.stdin, self._of)
-        self.stdout, self.stderr = self._output(foreign.stdout, "o"), self._output(foreign.stderr, "e")
-        self._cpus = foreign.cpus or opened.request.cpus
-        script = opened.work.program.script if isinstance(opened.work.program, Command) else None
-        interpreter = foreign.interpreter(script.interpreter) if script else ()
-        self._stand_ins = StandIns(foreign.dialect, around.desk.path, interpreter)
+        index = number if batch_compat.array else None
+        self._of = Identity(opened.job, index, batch_compat.name, opened.owner, place.node, place.env["HOME"])
+        self.cwd = self._of.home if batch_compat.at_home and not around.snapshot else around.cwd
+        self.stdin = batch_compat.stdin and self._path(batch_compat.stdin, self._of)
+        self.stdout, self.stderr = (
+            self._output(batch_compat.stdout, "o"),
+            self._output(batch_compat.stderr, "e"),
+        )
+        self._cpus = batch_compat.cpus or opened.request.cpus
+        script = opened.spec.program.script if isinstance(opened.spec.program, Command) else None
+        interpreter = batch_compat.interpreter(script.interpreter) if script else ()
+        self._stand_ins = StandIns(batch_compat.dialect, around.desk.path, interpreter)
 
     def launcher(self, words: list[str]) -> list[str]:
         """What starts the script, given its interpreter and its copy."""
@@ -40,40 +43,42 @@ class Start:
     def is_own(self, stream: Stream) -> bool:
         """Whether no other task writes to that output."""
         pattern, letter = (
-            (self._foreign.stdout, "o") if stream is Stream.STDOUT else (self._foreign.stderr, "e")
+            (self._batch_compat.stdout, "o") if stream is Stream.STDOUT else (self._batch_compat.stderr, "e")
         )
         other = self._of._replace(task=(self._of.task or 0) + 1)
         return self._output(pattern, letter) != self._output(pattern, letter, other)
 
     def variables(self, script: str | None, path: str) -> dict[str, str]:
-        dialect = self._foreign.dialect
+        dialect = self._batch_compat.dialect
         if dialect is Dialect.SLURM:
             own = self._of_slurm()
         else:
             own = self._of_grid_engine(script) if dialect is Dialect.GRID_ENGINE else self._of_pbs()
-        own |= {_SUBMIT_DIR[dialect]: self._around.moved(self._foreign.submit_dir), "PWD": self.cwd}
-        work = self._around.opened.work
-        own |= self._stand_ins.provide(work.env | work.env_overrides | {"PATH": path})
+        own |= {_SUBMIT_DIR[dialect]: self._around.moved(self._batch_compat.submit_dir), "PWD": self.cwd}
+        spec = self._around.opened.spec
+        own |= self._stand_ins.provide(spec.env | spec.env_overrides | {"PATH": path})
         return {name: str(value) for name, value in own.items() if value is not None}
 
     def _output(self, pattern: str | None, letter: str, of: Identity | None = None) -> str | None:
         if pattern is None:
             return None
-        foreign, path = self._foreign, self._path(pattern, of or self._of)
+        batch_compat, path = self._batch_compat, self._path(pattern, of or self._of)
         if pattern.endswith("/") or os.path.isdir(path):
-            name = dialects.default_output(foreign.dialect, letter, foreign.array, in_directory=True)
-            return os.path.join(path, dialects.expand(foreign.dialect, name, of or self._of))
+            name = dialects.default_output(
+                batch_compat.dialect, letter, batch_compat.array, in_directory=True
+            )
+            return os.path.join(path, dialects.expand(batch_compat.dialect, name, of or self._of))
         return path
 
     def _path(self, pattern: str, of: Identity) -> str:
-        around, dialect = self._around, self._foreign.dialect
-        base = around.moved(self._foreign.submit_dir) if dialect is Dialect.PBS else self.cwd
+        around, dialect = self._around, self._batch_compat.dialect
+        base = around.moved(self._batch_compat.submit_dir) if dialect is Dialect.PBS else self.cwd
         path = dialects.expand(dialect, pattern, of)
         return around.moved(path) if os.path.isabs(path) else os.path.join(base, path)
 
     def _of_slurm(self) -> dict[str, object]:
         of, opened = self._of, self._around.opened
-        request, asked = opened.request, opened.work.env
+        request, asked = opened.request, opened.spec.env
         per_node = request.memory_bytes and not {"SLURM_MEM_PER_CPU", "SLURM_MEM_PER_GPU"} & asked.keys()
         each = asked.get("SLURM_CPUS_PER_TASK", "")
         fitting = max(self._cpus // max(int(each), 1), 1) if each.isdecimal() else self._cpus
@@ -85,8 +90,8 @@ class Start:
             **dict.fromkeys(("PROCID", "LOCALID", "NODEID", "GTIDS"), 0),
             "TASKS_PER_NODE": asked.get("SLURM_TASKS_PER_NODE", fitting),
             "JOB_NAME": of.name,
-            "JOB_ACCOUNT": self._foreign.account,
-            "JOB_QOS": self._foreign.qos,
+            "JOB_ACCOUNT": self._batch_compat.account,
+            "JOB_QOS": self._batch_compat.qos,
             "JOB_USER": of.user,
             "JOB_UID": os.getuid(),
             "JOB_GID": os.getgid(),
@@ -100,7 +105,7 @@ class Start:
             "ARRAY_TASK_ID": of.task,
         }
         unprefixed: dict[str, object] = {"SLURMD_NODENAME": of.node, "ENVIRONMENT": "BATCH"}
-        temporary = (asked | opened.work.env_overrides).get("TMPDIR", "")
+        temporary = (asked | opened.spec.env_overrides).get("TMPDIR", "")
         if os.path.isdir(temporary) and os.access(temporary, os.W_OK):  # Slurm passes the submitter's on
             unprefixed["TMPDIR"] = temporary
         return {f"SLURM_{name}": value for name, value in own.items()} | unprefixed
@@ -111,7 +116,7 @@ class Start:
         return {
             "JOB_ID": of.job,
             **dict.fromkeys(("JOB_NAME", "REQNAME", "REQUEST"), of.name),
-            "SGE_ACCOUNT": self._foreign.account or "sge",
+            "SGE_ACCOUNT": self._batch_compat.account or "sge",
             "JOB_SCRIPT": script,
             "QUEUE": opened.queue,
             "NSLOTS": self._cpus,
@@ -123,14 +128,14 @@ class Start:
             "SGE_CWD_PATH": self.cwd,
             "SGE_STDIN_PATH": self.stdin or os.devnull,
             "SGE_STDOUT_PATH": self.stdout,
-            "SGE_STDERR_PATH": self.stdout if self._foreign.joined else self.stderr,
-            "PE_HOSTFILE": self._keep("hosts", hosts) if "PE" in opened.work.env else None,
+            "SGE_STDERR_PATH": self.stdout if self._batch_compat.joined else self.stderr,
+            "PE_HOSTFILE": self._keep("hosts", hosts) if "PE" in opened.spec.env else None,
         }
 
     def _of_pbs(self) -> dict[str, object]:
         of, opened = self._of, self._around.opened
         cpus = self._cpus
-        processes = opened.work.env.get("PBS_NP", "")
+        processes = opened.spec.env.get("PBS_NP", "")
         lines = min(int(processes), cpus) if processes.isdecimal() else cpus
         return {
             "PBS_JOBID": dialects.pbs_id(of.job, of.task),

@@ -26,8 +26,8 @@ _ASKS_WHERE = re.compile(
 
 
 class ScriptFile:
-    def __init__(self, around: Surroundings, script: Script, *, is_foreign: bool) -> None:
-        self._around, self._script, self._is_foreign = around, script, is_foreign
+    def __init__(self, around: Surroundings, script: Script, *, is_batch_script: bool) -> None:
+        self._around, self._script, self._is_batch_script = around, script, is_batch_script
         self._blob = Path(around.place.blobs, script.blob)
         self._copy = around.desk.path / "script" / Path(script.path or "script").name
         self._of_task = contextlib.ExitStack()
@@ -65,13 +65,13 @@ class ScriptFile:
 
     @cached_property
     def _text_that_asks(self) -> bytes | None:
-        if self._is_foreign or not self._script.interpreter:
+        if self._is_batch_script or not self._script.interpreter:
             return None
         return text if _ASKS_WHERE.search(text := self._blob.read_bytes()) else None
 
     def _real_path(self) -> Path | None:
         around, path = self._around, self._script.path
-        if not path or (around.snapshot and not Path(path).is_relative_to(around.opened.work.cwd)):
+        if not path or (around.snapshot and not Path(path).is_relative_to(around.opened.spec.cwd)):
             return None
         return Path(around.moved(path))
 

@@ -14,7 +14,7 @@ from rota.model.jobs.task_spec import Python
 from rota.runner import faults
 from rota.runner.directory import Directory, Place
 from rota.runner.program import CannotStartError
-from rota.runner.task_setup.credential_file import ProxyFile
+from rota.runner.task_setup.credential_file import CredentialFile
 from rota.wire.slots import Open
 
 if TYPE_CHECKING:
@@ -25,11 +25,11 @@ if TYPE_CHECKING:
 class Surroundings:
     def __init__(self, opened: Open, place: Place) -> None:
         self.opened, self.desk, self.place = opened, Directory(Path(place.desk)), place
-        self.snapshot = None if opened.in_place else opened.work.snapshot
-        self.cwd = opened.work.cwd
+        self.snapshot = None if opened.in_place else opened.spec.snapshot
+        self.cwd = opened.spec.cwd
         self.outputs: set[Path] = set()  # the files of --stdout and --stderr, which always go back
         self.added_to: set[Path] = set()  # those of them that were not emptied first
-        self.proxy = ProxyFile(place.scratch, opened.work.proxy)
+        self.credential = CredentialFile(place.scratch, opened.spec.credential)
         self.carried: list[Entry] = []  # what earlier attempts of the next task wrote
         self.values: dict[str, str] = {}  # the task's, for placeholders
         self.workdir: Workdir | None = None
@@ -40,7 +40,7 @@ class Surroundings:
     @cached_property
     def packages(self) -> Path | None:
         """The job's own environment. It has been built, or has failed to be, before any task comes."""
-        if not self.opened.work.packages:
+        if not self.opened.spec.packages:
             return None
         from rota.runner import environments
 
@@ -59,14 +59,14 @@ class Surroundings:
         self.added_to.clear()
         self.prepared_at, opened = time.time(), self.opened
         # Until a task's own files have reached the directory, it goes on in a copy.
-        self.snapshot = opened.work.snapshot if self.carried or not opened.in_place else None
-        self.cwd = opened.work.cwd
+        self.snapshot = opened.spec.snapshot if self.carried or not opened.in_place else None
+        self.cwd = opened.spec.cwd
         try:
             temporary = Path(self.place.scratch, "tmp")
             if not temporary.is_dir() or os.listdir(temporary):
                 shutil.rmtree(temporary, ignore_errors=True)
                 temporary.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.proxy.provide()
+            self.credential.provide()
             if self.snapshot:
                 self._copy_snapshot(label)
         except (OSError, RotaError) as error:
@@ -84,20 +84,20 @@ class Surroundings:
         )
 
     def env(self) -> dict[str, str]:
-        opened, of_node = self.opened, self.place.env | {"PWD": self.cwd} | self.proxy.variables
-        if self.snapshot and (path := opened.work.env.get("PYTHONPATH")):
+        opened, of_node = self.opened, self.place.env | {"PWD": self.cwd} | self.credential.variables
+        if self.snapshot and (path := opened.spec.env.get("PYTHONPATH")):
             of_node["PYTHONPATH"] = os.pathsep.join(map(self.moved, path.split(os.pathsep)))
         if self.snapshot and self.snapshot.editable_path:
             path = of_node.get("PYTHONPATH")
             of_node["PYTHONPATH"] = os.pathsep.join(
                 filter(None, [path, *self._here(self.snapshot.editable_path)])
             )
-        env = environment.of_slot(opened.work, opened.job, opened.request.cpus, of_node)
+        env = environment.of_slot(opened.spec, opened.job, opened.request.cpus, of_node)
         env[environment.SLOT_NAME] = environment.slot_name(opened.slot, opened.submitted_at)
         if self.snapshot:
-            submitters = (opened.work.env.keys() - of_node.keys()) | opened.work.env_overrides.keys()
+            submitters = (opened.spec.env.keys() - of_node.keys()) | opened.spec.env_overrides.keys()
             env |= {name: self.moved_argument(env[name]) for name in submitters}
-        if "BEARER_TOKEN_FILE" in of_node and "BEARER_TOKEN" not in opened.work.env_overrides:
+        if "BEARER_TOKEN_FILE" in of_node and "BEARER_TOKEN" not in opened.spec.env_overrides:
             env.pop("BEARER_TOKEN", None)  # tools prefer it to the file, and nothing renews it
         if self.packages:
             env |= {
@@ -108,7 +108,7 @@ class Surroundings:
 
     def moved(self, path: str) -> str:
         """Where a path of the submitter's is here."""
-        source = self.opened.work.cwd
+        source = self.opened.spec.cwd
         return (
             os.path.normpath(f"{self.cwd}/{os.path.relpath(path, source)}")
             if Path(path).is_relative_to(source)
@@ -121,7 +121,7 @@ class Surroundings:
             return argument
         from rota.inside.paths import Copy
 
-        return Copy(self.opened.work.cwd, self.cwd, not self.opened.shares_disk).translate(argument)
+        return Copy(self.opened.spec.cwd, self.cwd, not self.opened.shares_disk).translate(argument)
 
     def python_path(self, in_place: list[str]) -> list[str]:
         """Where the submitter's own modules are here."""
@@ -152,11 +152,11 @@ class Surroundings:
                 path.mkdir(mode=0o700)
             else:
                 self.parents = Parents(
-                    Path(self.place.scratch, "work"), opened.work.cwd, is_here=opened.shares_disk
+                    Path(self.place.scratch, "work"), opened.spec.cwd, is_here=opened.shares_disk
                 )
                 path = self.parents.copy
-            original = opened.work.cwd if opened.shares_disk else None
-            is_live = isinstance(opened.work.program, Python)
+            original = opened.spec.cwd if opened.shares_disk else None
+            is_live = isinstance(opened.spec.program, Python)
             self.workdir = Workdir(path, self.snapshot, Path(self.place.blobs), original, is_live=is_live)
         if self.parents:
             self.parents.reset()

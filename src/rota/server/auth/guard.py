@@ -76,7 +76,7 @@ class Auth:
     def __init__(self, writer: Writer, account: str, key_file: Path) -> None:
         self.account, self._writer, self._key_file = account, writer, key_file
         self.connections: dict[asyncio.Task[object], Caller] = {}  # cancelling one's task closes it
-        self.errand_owners: dict[str, str] = {}  # by the hash of each running errand's secret
+        self.node_request_owners: dict[str, str] = {}  # by the hash of each running errand's secret
         self._key: bytes | None = None
 
     def check(
@@ -220,7 +220,7 @@ class Auth:
             )
             if slot and hmac.compare_digest(secret.encode(), self.task_secret(slot.record.id).encode()):
                 return Caller("task", Grant(slot.job.record.owner))
-        elif owner := self.errand_owners.get(hashed(secret)):
+        elif owner := self.node_request_owners.get(hashed(secret)):
             return Caller("task", Grant(owner))
         elif credential := self._writer.store.credentials.find(secret):
             if credential.expires_at is not None and credential.expires_at < time.time():

@@ -12,7 +12,7 @@ from rota.core.autoscaler import condor_demand
 from rota.core.state.cluster import LivePool, Now
 from rota.errors import RotaError
 from rota.model.cluster.clouds import Condor, PerCloud
-from rota.model.cluster.demand import Load, Need, Survey
+from rota.model.cluster.demand import Load, Need, QueueDemand
 from rota.model.cluster.pools import Stage
 from rota.pools.condor_demand.condor_queue import CondorQueue
 from rota.pools.condor_demand.condor_startd import aliases
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _LEAST_PAUSE_S, _DRAIN_AGAIN_S = 3, 60
 
 
-class Surveyor:
+class CondorDriver:
     def __init__(self, service: Service, condor: Condor) -> None:
         self._service, self._writer = service, service.writer
         self._condor, self._queue = condor, CondorQueue(condor)
@@ -32,7 +32,7 @@ class Surveyor:
 
     def close(self) -> None:
         self._task.cancel()
-        self._writer.cluster.surveys.pop(self._condor, None)
+        self._writer.cluster.queue_demands.pop(self._condor, None)
 
     @property
     def _pools(self) -> list[LivePool]:
@@ -46,7 +46,7 @@ class Surveyor:
                 await self._drain()
                 for need, because in self._writer.cluster.to_hold.pop(self._condor, ()):
                     await self._try(partial(self._queue.hold, need.jobs, f"rota: {because}"), "hold jobs")
-                await self._writer.commit(partial(self._observe, await in_thread(self._queue.survey)))
+                await self._writer.commit(partial(self._observe, await in_thread(self._queue.queue_demand)))
             except Exception as error:
                 if not any(pool.blind for pool in self._pools):
                     log.error(
@@ -57,14 +57,16 @@ class Surveyor:
             # A large queue is dear for its schedd to list.
             await asyncio.sleep(min(max(_LEAST_PAUSE_S, 4 * (time.monotonic() - started)), 60))
 
-    def _observe(self, survey: Survey, now: Now) -> None:
+    def _observe(self, queue_demand: QueueDemand, now: Now) -> None:
         loads, names = dict[int, Load](), dict[str, list[str]]()
         for pool in self._pools:
             spec, prefix = pool.record.spec, self._service.prefix_of(pool.record.spec.name)
             for name in set(aliases(spec)):
                 names[name] = [*names.get(name, ()), spec.name]
-            loads |= {key: load for key in pool.machines if (load := survey.loads.get(f"{prefix}{key}"))}
-        needs = [_with_pools_names(need, names) for need in survey.needs]
+            loads |= {
+                key: load for key in pool.machines if (load := queue_demand.loads.get(f"{prefix}{key}"))
+            }
+        needs = [_with_pools_names(need, names) for need in queue_demand.needs]
         condor_demand.observe(self._writer.cluster, self._condor, needs, loads, now)
 
     async def _drain(self) -> None:
@@ -101,9 +103,14 @@ def _with_pools_names(need: Need, names: dict[str, list[str]]) -> Need:
     def renamed(values: PerCloud) -> PerCloud:
         return tuple((name, value) for key, value in values for name in names.get(key.lower(), [key]))
 
-    where, wish = need.terms.where, need.terms.where.wish
-    clouds = tuple(name for key in wish.clouds for name in names.get(key.lower(), [key]))
-    wish = replace(
-        wish, images=renamed(wish.images), instance_types=renamed(wish.instance_types), clouds=clouds
+    constraints, cloud_options = need.policy.constraints, need.policy.constraints.cloud_options
+    clouds = tuple(name for key in cloud_options.clouds for name in names.get(key.lower(), [key]))
+    cloud_options = replace(
+        cloud_options,
+        images=renamed(cloud_options.images),
+        instance_types=renamed(cloud_options.instance_types),
+        clouds=clouds,
     )
-    return replace(need, terms=replace(need.terms, where=replace(where, wish=wish)))
+    return replace(
+        need, policy=replace(need.policy, constraints=replace(constraints, cloud_options=cloud_options))
+    )

@@ -17,9 +17,9 @@ from rota.server.service import Service
 from rota.server.writer import Writer
 
 if TYPE_CHECKING:
-    from rota.server.autoscaler.condor_driver import Surveyor
+    from rota.server.autoscaler.condor_driver import CondorDriver
     from rota.server.autoscaler.pool_driver import Driver
-    from rota.server.autoscaler.ssh_pool_driver import Standing
+    from rota.server.autoscaler.ssh_pool_driver import SshPoolDriver
 
 log = logging.getLogger(__name__)
 _WHERE_MACHINES_ARE = (
@@ -82,8 +82,8 @@ def check(writer: Writer, spec: PoolSpec) -> None:
 
 
 async def run(service: Service) -> None:
-    writer, drivers = service.writer, dict[str, "Driver | Standing"]()
-    surveyors: dict[Condor, Surveyor] = {}
+    writer, drivers = service.writer, dict[str, "Driver | SshPoolDriver"]()
+    condor_drivers: dict[Condor, CondorDriver] = {}
     try:
         await _until_reconnected(service, drivers)
         while True:
@@ -93,7 +93,7 @@ async def run(service: Service) -> None:
                 if writer.cluster.pools and not service.going_down:
                     await writer.commit(partial(_decide, writer))
                 await _match(service, drivers)
-                _match_surveyors(service, surveyors)
+                _match_condor_drivers(service, condor_drivers)
             except Exception as error:
                 log.error("the autoscaler failed: %s", error, exc_info=not isinstance(error, RotaError))
             # However much waits, deciding takes at most a tenth of the server's time.
@@ -103,15 +103,15 @@ async def run(service: Service) -> None:
     finally:
         for driver in drivers.values():
             driver.close()
-        for surveyor in surveyors.values():
-            surveyor.close()
+        for condor_driver in condor_drivers.values():
+            condor_driver.close()
 
 
 def _decide(writer: Writer, now: Now) -> None:
     scaling.decide(writer.cluster, now)
 
 
-async def _until_reconnected(service: Service, drivers: dict[str, "Driver | Standing"]) -> None:
+async def _until_reconnected(service: Service, drivers: dict[str, "Driver | SshPoolDriver"]) -> None:
     if service.writer.cluster.pools:
         with contextlib.suppress(RotaError, OSError):  # the loop tries again, and reports it
             await _match(service, drivers)
@@ -121,7 +121,7 @@ async def _until_reconnected(service: Service, drivers: dict[str, "Driver | Stan
         await service.until_agent_joined()
 
 
-async def _match(service: Service, drivers: dict[str, "Driver | Standing"]) -> None:
+async def _match(service: Service, drivers: dict[str, "Driver | SshPoolDriver"]) -> None:
     """One driver for each pool."""
     specs = {name: pool.record.spec for name, pool in service.writer.cluster.pools.items()}
     for name in [
@@ -131,20 +131,20 @@ async def _match(service: Service, drivers: dict[str, "Driver | Standing"]) -> N
     for name, spec in specs.items():
         if name not in drivers:
             from rota.server.autoscaler.pool_driver import Driver
-            from rota.server.autoscaler.ssh_pool_driver import Standing
+            from rota.server.autoscaler.ssh_pool_driver import SshPoolDriver
 
-            drivers[name] = (Standing if spec.is_standing else Driver)(service, spec)
+            drivers[name] = (SshPoolDriver if spec.is_standing else Driver)(service, spec)
         drivers[name].nudge()
     if any(pool.machines for pool in service.writer.cluster.pools.values()):
         await service.open_port()  # after a restart, their agents are looking for it
 
 
-def _match_surveyors(service: Service, surveyors: dict[Condor, "Surveyor"]) -> None:
+def _match_condor_drivers(service: Service, condor_drivers: dict[Condor, "CondorDriver"]) -> None:
     """One for each HTCondor pool, however many clouds serve it."""
     wanted = {demand for pool in service.writer.cluster.pools.values() if (demand := pool.record.spec.demand)}
-    for condor in surveyors.keys() - wanted:
-        surveyors.pop(condor).close()
-    for condor in wanted - surveyors.keys():
-        from rota.server.autoscaler.condor_driver import Surveyor
+    for condor in condor_drivers.keys() - wanted:
+        condor_drivers.pop(condor).close()
+    for condor in wanted - condor_drivers.keys():
+        from rota.server.autoscaler.condor_driver import CondorDriver
 
-        surveyors[condor] = Surveyor(service, condor)
+        condor_drivers[condor] = CondorDriver(service, condor)

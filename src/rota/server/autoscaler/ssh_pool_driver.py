@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _LOOK_AGAIN_S, _FAREWELL_S = 60, 3
 
 
-class Standing:
+class SshPoolDriver:
     def __init__(self, service: Service, spec: PoolSpec) -> None:
         self.spec, self._service, home = spec, service, service.home
         self._options: Options = kinds.options_of(spec)

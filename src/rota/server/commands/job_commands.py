@@ -13,10 +13,10 @@ from rota.core.state.cluster import LiveJob, LiveSlot, Now
 from rota.errors import DeniedError, NotFoundError, RefusedError, UnreachableError
 from rota.model.cluster.nodes import Slot, check_node_name
 from rota.model.input_limits import MAX_CPUS, MAX_ID, MAX_MACHINES, check_count, check_number
-from rota.model.jobs.job import DEFAULT_QUEUE, After, Answered, Job, State, Terms
+from rota.model.jobs.job import DEFAULT_QUEUE, After, Answered, Job, JobPolicy, State
 from rota.model.jobs.node_setup import NodeUse, check_files
-from rota.model.jobs.submissions import Submission, check_terms
-from rota.model.jobs.task_credentials import ProxyState
+from rota.model.jobs.submissions import Submission, check_policy
+from rota.model.jobs.task_credentials import CredentialState
 from rota.model.jobs.task_spec import Command, Inputs
 from rota.server.auth.guard import Caller
 from rota.server.commands.partial_updates import patched
@@ -37,37 +37,39 @@ def submit(writer: Writer, caller: Caller, submission: Submission, now: Now, *, 
     if repeated := payloads.job_with_key(owner, submission.key):
         return repeated
     writer.disk.check(sum(len(value) for row in submission.rows for value in row))
-    submission = replace(submission, terms=_admitted(writer, caller, submission.terms))
-    check_blobs(writer, owner, submission.work.blobs())
+    submission = replace(submission, policy=_admitted(writer, caller, submission.policy))
+    check_blobs(writer, owner, submission.spec.blobs())
     submission = shared_directories.locate(writer, owner, submission, listening=listening)
-    _check_possible(writer, owner, submission.terms)
-    finished = finished_states(writer, submission.terms.after)
-    total = submission.total if isinstance(submission.work.program, Command) else None
+    _check_possible(writer, owner, submission.policy)
+    finished = finished_states(writer, submission.policy.after)
+    total = submission.total if isinstance(submission.spec.program, Command) else None
     parent = waiting_tasks.slot_named(writer.cluster, submission.parent, owner)
     ancestors = cpu_loans.ancestors(writer.cluster, parent) if parent else ()
     job = lifecycle.submit(
-        writer.cluster, submission.name, owner, submission.terms, total, finished, now, ancestors
+        writer.cluster, submission.name, owner, submission.policy, total, finished, now, ancestors
     )
     if inheritance.is_needed(writer, job.record):
         writer.cluster.change_job(job, awaits_files=True)
     if submission.hold:
         lifecycle.hold(writer.cluster, job)
-    if proxy := submission.work.proxy:
-        state = ProxyState(submission.proxy_source, proxy.written_at, proxy.expires_at)
+    if credential := submission.spec.credential:
+        state = CredentialState(submission.credential_source, credential.written_at, credential.expires_at)
         credential_expiry.put(writer.cluster, job, state, now)
-    work = replace(submission.work, inherited=None, fresh_after=0, snapshot_at=now.wall)
-    payloads.add_submission(job.record.id, owner, submission.key, work)
+    spec = replace(submission.spec, inherited=None, fresh_after=0, snapshot_at=now.wall)
+    payloads.add_submission(job.record.id, owner, submission.key, spec)
     for piece in _pack(submission.rows):
         payloads.add_inputs(job.record.id, piece)
         batching.weigh(job, piece.stop, piece.weight_bytes)
     return job.record.id
 
 
-def check(writer: Writer, caller: Caller, terms: Terms) -> None:
+def check(writer: Writer, caller: Caller, policy: JobPolicy) -> None:
     """Refuse as `submit` would, and change nothing. Whether the job's files can reach a node is not judged."""
-    terms = _admitted(writer, caller, terms)
-    _check_possible(writer, caller.user, replace(terms, where=replace(terms.where, snapshot_bytes=0)))
-    finished_states(writer, terms.after)
+    policy = _admitted(writer, caller, policy)
+    _check_possible(
+        writer, caller.user, replace(policy, constraints=replace(policy.constraints, snapshot_bytes=0))
+    )
+    finished_states(writer, policy.after)
 
 
 def add_calls(writer: Writer, job: LiveJob, client: str, piece: Inputs) -> None:
@@ -79,7 +81,7 @@ def add_calls(writer: Writer, job: LiveJob, client: str, piece: Inputs) -> None:
     if piece.stop > job.tasks.total:  # a queue that closes lets an open job finish, but a ban does not
         writer.disk.check(sum(map(len, piece.items)))
         admission.check_open(
-            writer.cluster, job.record.owner, job.record.terms.queue, if_closed=job.record.open
+            writer.cluster, job.record.owner, job.record.policy.queue, if_closed=job.record.open
         )
     if lifecycle.add_calls(
         writer.cluster, job, client, piece.first, piece.stop, piece.weight_bytes, piece.node
@@ -185,42 +187,51 @@ def alter(writer: Writer, caller: Caller, job_id: int, asked: Alter, now: Now) -
         and not record.open
     ):
         raise RefusedError(f"job {job_id} has no waiting task", "a task that runs keeps what it was given")
-    terms = altered_terms(writer, caller, record, asked)
-    lifecycle.alter(writer.cluster, revive(writer, record, now), terms)
+    policy = altered_policy(writer, caller, record, asked)
+    lifecycle.alter(writer.cluster, revive(writer, record, now), policy)
 
 
-def altered_terms(
+def altered_policy(
     writer: Writer, caller: Caller, record: Job, asked: Alter, unlimited: tuple[str, ...] | None = None
-) -> Terms:
+) -> JobPolicy:
     """Checked and complete. The job does not have them yet."""
-    was, owner, cluster = admission.as_asked(record.terms), record.owner, writer.cluster
-    where = replace(patched(was.where, asked), wish=patched(was.where.wish, asked))
-    terms = replace(patched(was, asked), request=patched(was.request, asked), where=where)
-    if (where.pool, where.wish.clouds) != (was.where.pool, was.where.wish.clouds):
-        terms = _in_pools_queue(writer, terms)
-    check_terms(terms)
-    reshaped = (terms.request, terms.queue, terms.where) != (was.request, was.queue, was.where)
+    was, owner, cluster = admission.as_asked(record.policy), record.owner, writer.cluster
+    constraints = replace(
+        patched(was.constraints, asked), cloud_options=patched(was.constraints.cloud_options, asked)
+    )
+    policy = replace(patched(was, asked), request=patched(was.request, asked), constraints=constraints)
+    if (constraints.pool, constraints.cloud_options.clouds) != (
+        was.constraints.pool,
+        was.constraints.cloud_options.clouds,
+    ):
+        policy = _in_pools_queue(writer, policy)
+    check_policy(policy)
+    reshaped = (policy.request, policy.queue, policy.constraints) != (was.request, was.queue, was.constraints)
     if unlimited is not None:
-        terms, reshaped = replace(terms, unlimited=unlimited), True
-    if terms.urgent and not was.urgent:
+        policy, reshaped = replace(policy, unlimited=unlimited), True
+    if policy.urgent and not was.urgent:
         caller.need_admin("put a job ahead of other people's")
     if reshaped and was.urgent and not caller.is_admin:  # an admin put the job ahead as it then was
-        terms = replace(terms, urgent=False)
-    if was.where.farm and (
-        terms.queue != was.queue or where.nodes or where.labels or where.pool or where.wish.needs_a_cloud
+        policy = replace(policy, urgent=False)
+    if was.constraints.ssh_hosts and (
+        policy.queue != was.queue
+        or constraints.nodes
+        or constraints.labels
+        or constraints.pool
+        or constraints.cloud_options.needs_a_cloud
     ):
         raise RefusedError(
             f"job {record.id} runs on the hosts that it borrowed, so its queue and nodes are fixed"
         )
-    if terms.queue != was.queue:
-        admission.check_open(cluster, owner, terms.queue)
-        _check_alone(writer, caller, terms)
+    if policy.queue != was.queue:
+        admission.check_open(cluster, owner, policy.queue)
+        _check_alone(writer, caller, policy)
     if reshaped:
-        terms = admission.complete(cluster, owner, terms)
-        _check_possible(writer, owner, terms)
+        policy = admission.complete(cluster, owner, policy)
+        _check_possible(writer, owner, policy)
     else:
-        terms = replace(terms, request=record.terms.request, from_queue=record.terms.from_queue)
-    return terms
+        policy = replace(policy, request=record.policy.request, from_queue=record.policy.from_queue)
+    return policy
 
 
 def revive(writer: Writer, record: Job, now: Now) -> LiveJob:
@@ -231,37 +242,41 @@ def revive(writer: Writer, record: Job, now: Now) -> LiveJob:
     return recovery.revive(writer.cluster, writer.store.records.saved(record), now)
 
 
-def _admitted(writer: Writer, caller: Caller, terms: Terms) -> Terms:
+def _admitted(writer: Writer, caller: Caller, policy: JobPolicy) -> JobPolicy:
     """With their queue and its defaults, if the caller may ask for them there."""
-    if terms.urgent:
+    if policy.urgent:
         caller.need_admin("put a job ahead of other people's")
-    terms = _in_pools_queue(writer, terms)
-    admission.check_open(writer.cluster, caller.user, terms.queue)
-    _check_alone(writer, caller, terms)
-    return admission.complete(writer.cluster, caller.user, terms)
+    policy = _in_pools_queue(writer, policy)
+    admission.check_open(writer.cluster, caller.user, policy.queue)
+    _check_alone(writer, caller, policy)
+    return admission.complete(writer.cluster, caller.user, policy)
 
 
-def _check_alone(writer: Writer, caller: Caller, terms: Terms) -> None:
-    if terms.alone and not caller.is_admin and not writer.cluster.queues[terms.queue].record.allow_alone:
+def _check_alone(writer: Writer, caller: Caller, policy: JobPolicy) -> None:
+    if policy.alone and not caller.is_admin and not writer.cluster.queues[policy.queue].record.allow_alone:
         raise DeniedError(
-            f"queue {terms.queue} does not let a job have it to itself",
-            f"an admin can allow that with `rota queues set {terms.queue} --allow-alone`",
+            f"queue {policy.queue} does not let a job have it to itself",
+            f"an admin can allow that with `rota queues set {policy.queue} --allow-alone`",
         )
 
 
-def _check_possible(writer: Writer, owner: str, terms: Terms) -> None:
-    if not pools.awaited(writer.cluster, terms):
-        admission.check_possible(writer.cluster, owner, terms)
+def _check_possible(writer: Writer, owner: str, policy: JobPolicy) -> None:
+    if not pools.awaited(writer.cluster, policy):
+        admission.check_possible(writer.cluster, owner, policy)
 
 
-def _in_pools_queue(writer: Writer, terms: Terms) -> Terms:
-    where, wish = terms.where, terms.where.wish
-    for name, _ in (*wish.images, *wish.instance_types):
+def _in_pools_queue(writer: Writer, policy: JobPolicy) -> JobPolicy:
+    constraints, cloud_options = policy.constraints, policy.constraints.cloud_options
+    for name, _ in (*cloud_options.images, *cloud_options.instance_types):
         if name:
             pools.find(writer.cluster, name)
-    named = [pools.find(writer.cluster, name) for name in filter(None, (where.pool, *wish.clouds))]
+    named = [
+        pools.find(writer.cluster, name) for name in filter(None, (constraints.pool, *cloud_options.clouds))
+    ]
     return (
-        replace(terms, queue=named[0].record.spec.queue) if named and terms.queue == DEFAULT_QUEUE else terms
+        replace(policy, queue=named[0].record.spec.queue)
+        if named and policy.queue == DEFAULT_QUEUE
+        else policy
     )
 
 

@@ -13,7 +13,7 @@ from rota.core.state.cluster import LiveJob, Now
 from rota.core.state.taskmap import TaskMap
 from rota.errors import RefusedError, RotaError
 from rota.model.jobs.job import Condition, Job
-from rota.model.jobs.task_spec import Command, Python, Work
+from rota.model.jobs.task_spec import Command, Python, TaskSpec
 from rota.server.auth.guard import Caller
 from rota.server.commands import job_commands
 from rota.server.files import inheritance
@@ -45,7 +45,7 @@ class _Chain:
     def _may_be_back_already(self, record: Job, cancelled: bool) -> bool:
         """Someone who retries a chain job by job finds that the first retry has done it all."""
         is_waiting = bool(record.waits_for) and not record.state.finished
-        return bool(record.terms.after) and not record.tasks.cancelled and (cancelled or is_waiting)
+        return bool(record.policy.after) and not record.tasks.cancelled and (cancelled or is_waiting)
 
     def _reach_back(self, last: Job, cancelled: bool) -> None:
         waiters = [last]
@@ -70,7 +70,7 @@ class _Chain:
     def _reach_forward(self, owner: str) -> None:
         # Oldest first, so that each is judged after all that it waits for.
         for record in self._writer.store.ledger.stranded(owner, after=min(self.jobs)):
-            if record.id in self.jobs or not any(after.job in self.jobs for after in record.terms.after):
+            if record.id in self.jobs or not any(after.job in self.jobs for after in record.policy.after):
                 continue
             if record.id in self._writer.cluster.jobs:  # another retry in this round has taken it
                 continue
@@ -88,7 +88,7 @@ class _Chain:
 
     def _add(self, record: Job, spans: list[range]) -> None:
         job_queries.check_can_run(self._writer, record)
-        admission.check_open(self._writer.cluster, record.owner, record.terms.queue)
+        admission.check_open(self._writer.cluster, record.owner, record.policy.queue)
         self.jobs[record.id], self.spans[record.id] = record, spans
 
     def _spans(self, record: Job, span: range, cancelled: bool) -> list[range]:
@@ -104,9 +104,9 @@ class _Chain:
 def plan(writer: Writer, job_id: int, task: int | None, *, cancelled: bool) -> Plan:
     chain, steps = _Chain(writer, job_id, task, cancelled), []
     for key in sorted(chain.jobs):
-        work = writer.store.payloads.work(key)
-        script = work.program.script if isinstance(work.program, Command) else None
-        steps.append(Step(key, chain.count(key), script, work.packages))
+        spec = writer.store.payloads.work(key)
+        script = spec.program.script if isinstance(spec.program, Command) else None
+        steps.append(Step(key, chain.count(key), script, spec.packages))
     return Plan(steps, chain.blocked)
 
 
@@ -119,12 +119,12 @@ def retry(writer: Writer, caller: Caller, job_id: int, asked: ChainRetry, now: N
     code = dict(asked.code)
     if asked.refresh or asked.script or asked.snapshot:
         code[job_id] = Code(asked.script, asked.snapshot)
-    works, terms = {}, {}
+    works, policy = {}, {}
     for key in code.keys() & chain.jobs.keys():
         works[key] = _with_code(payloads.work(key), code[key], chain.jobs[key].tasks.total)
         job_commands.check_blobs(writer, chain.jobs[key].owner, works[key].blobs())
-        if altered := code[key].terms:
-            terms[key] = job_commands.altered_terms(
+        if altered := code[key].policy:
+            policy[key] = job_commands.altered_policy(
                 writer, caller, chain.jobs[key], altered, code[key].unlimited
             )
 
@@ -133,8 +133,8 @@ def retry(writer: Writer, caller: Caller, job_id: int, asked: ChainRetry, now: N
         finished = job_commands.finished_states(writer, lifecycle.awaited_again(record))
         job = job_commands.revive(writer, record, now)
         lifecycle.retry(cluster, job, chain.spans[key], finished)
-        if key in terms:
-            lifecycle.alter(cluster, job, terms[key])
+        if key in policy:
+            lifecycle.alter(cluster, job, policy[key])
         if key in works:
             lifecycle.renew_slots(cluster, job)
             _replace_work(writer, job, works[key], now)
@@ -144,29 +144,31 @@ def retry(writer: Writer, caller: Caller, job_id: int, asked: ChainRetry, now: N
     return chain.count(job_id)
 
 
-def _replace_work(writer: Writer, job: LiveJob, work: Work, now: Now) -> None:
+def _replace_work(writer: Writer, job: LiveJob, spec: TaskSpec, now: Now) -> None:
     key, files = job.record.id, writer.store.files
-    if (snapshot := work.snapshot) and snapshot != writer.store.payloads.work(key).snapshot:
+    if (snapshot := spec.snapshot) and snapshot != writer.store.payloads.work(key).snapshot:
         # What has landed is in the new snapshot, unless its owner has deleted it.
-        fresh_after = work.fresh_after if files.undelivered(key) else files.last_row(key)
+        fresh_after = spec.fresh_after if files.undelivered(key) else files.last_row(key)
         files.empty_changes(key)
-        work = replace(work, inherited=None, snapshot_at=now.wall, fresh_after=fresh_after)
-        terms = job.record.terms
-        where = replace(terms.where, snapshot_bytes=snapshot.size_bytes, needs_directory=snapshot.is_partial)
-        lifecycle.alter(writer.cluster, job, replace(terms, where=where))
-    writer.store.payloads.replace_work(key, work)
+        spec = replace(spec, inherited=None, snapshot_at=now.wall, fresh_after=fresh_after)
+        policy = job.record.policy
+        constraints = replace(
+            policy.constraints, snapshot_bytes=snapshot.size_bytes, needs_directory=snapshot.is_partial
+        )
+        lifecycle.alter(writer.cluster, job, replace(policy, constraints=constraints))
+    writer.store.payloads.replace_work(key, spec)
 
 
-def _with_code(work: Work, code: Code, total: int) -> Work:
-    program = work.program
+def _with_code(spec: TaskSpec, code: Code, total: int) -> TaskSpec:
+    program = spec.program
     if code.script and isinstance(program, Command):
         program = replace(program, script=code.script)
     if code.modules and isinstance(program, Python):
         program = replace(program, retried_modules=code.modules, retried_stop=total)
     return replace(
-        work,
+        spec,
         program=program,
-        snapshot=work.snapshot and (code.snapshot or work.snapshot),
-        packages=code.packages or work.packages,
-        env={name: value for name, value in (work.env | code.variables).items() if value is not None},
+        snapshot=spec.snapshot and (code.snapshot or spec.snapshot),
+        packages=code.packages or spec.packages,
+        env={name: value for name, value in (spec.env | code.variables).items() if value is not None},
     )

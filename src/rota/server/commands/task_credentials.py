@@ -18,7 +18,7 @@ from rota.core.state.cluster import Cluster, LiveJob, LivePool, Now
 from rota.errors import DamagedError, DeniedError, RefusedError, RotaError
 from rota.host.credential_renewal import Renewer
 from rota.model.cluster.pools import Machine
-from rota.model.jobs.task_credentials import Proxy, ProxyState
+from rota.model.jobs.task_credentials import CredentialState, TaskCredential
 from rota.pools.threads import on_own_thread
 from rota.server.queries import job_queries
 from rota.server.writer import Writer
@@ -36,45 +36,45 @@ def renew(writer: Writer, user: str, asked: Renewal, now: Now) -> int:
         record = job_queries.find(writer, asked.job)
         if record.owner != user:  # not even an admin, whose own identity the job would then have
             raise DeniedError(f"only {record.owner} can renew the credential of job {record.id}")
-        if not record.proxy or record.id not in cluster.jobs:
-            raise RefusedError(f"job {record.id} has {'finished' if record.proxy else 'no credential'}")
+        if not record.credential or record.id not in cluster.jobs:
+            raise RefusedError(f"job {record.id} has {'finished' if record.credential else 'no credential'}")
     found = _jobs_of(cluster, user, asked)
     for job, was in found:
         state = replace(was, source=asked.source, trouble=asked.trouble and asked.trouble[:_TROUBLE_LENGTH])
-        proxy, key = asked.proxy, job.record.id
-        if proxy and now.wall < proxy.expires_at:
-            state = replace(state, written_at=proxy.written_at, expires_at=proxy.expires_at)
+        credential, key = asked.credential, job.record.id
+        if credential and now.wall < credential.expires_at:
+            state = replace(state, written_at=credential.written_at, expires_at=credential.expires_at)
             if key == asked.job or (state.written_at, state.expires_at) != (was.written_at, was.expires_at):
                 with contextlib.suppress(DamagedError):  # that job is cancelled when it gets a slot
                     payloads = writer.store.payloads
-                    payloads.replace_work(key, replace(payloads.work(key), proxy=proxy))
-                credential_expiry.hand_out(cluster, [*job.slots.values(), *job.anchors.values()])
+                    payloads.replace_work(key, replace(payloads.work(key), credential=credential))
+                credential_expiry.hand_out(cluster, [*job.slots.values(), *job.setup_slots.values()])
         if state != was:
             credential_expiry.put(cluster, job, state, now)
     return max((job.record.id for job, _ in found), default=0)
 
 
-def _jobs_of(cluster: Cluster, user: str, asked: Renewal) -> list[tuple[LiveJob, ProxyState]]:
+def _jobs_of(cluster: Cluster, user: str, asked: Renewal) -> list[tuple[LiveJob, CredentialState]]:
     return [
         (job, state)
         for key, job in cluster.jobs.items()
-        if (state := job.record.proxy)
+        if (state := job.record.credential)
         and job.record.owner == user
         and (state.source == asked.source or key == asked.job)
     ]
 
 
-class PoolProxies:
+class PoolCredentials:
     def __init__(self, writer: Writer) -> None:
         self._writer, self._woken = writer, asyncio.Event()
         self._renewers: dict[str, Renewer] = {}
         self._looks: dict[str, Future[None]] = {}
-        self._handed_out: dict[str, Proxy | None] = {}
+        self._handed_out: dict[str, TaskCredential | None] = {}
 
-    def current(self, name: str | None) -> Proxy | None:
+    def current(self, name: str | None) -> TaskCredential | None:
         pool = self._writer.cluster.pools.get(name or "")
         renewer = pool and self._renewer(pool)
-        return renewer.proxy if renewer else None
+        return renewer.credential if renewer else None
 
     def nudge(self) -> None:
         """A pool or a machine has changed. A new one must be judged before its engine is asked."""
@@ -91,7 +91,7 @@ class PoolProxies:
         while True:
             self._woken.clear()
             try:
-                wanted = any(pool.record.spec.proxy for pool in writer.cluster.pools.values())
+                wanted = any(pool.record.spec.credential for pool in writer.cluster.pools.values())
                 # Any round holds the jobs whose proxy has expired, so that they say so also on a quiet cluster.
                 if wanted or self._renewers or credential_expiry.any_due(writer.cluster, time.time()):
                     await writer.commit(self._apply)
@@ -101,7 +101,7 @@ class PoolProxies:
                 await asyncio.wait_for(self._woken.wait(), _LOOK_S)
 
     def _renewer(self, pool: LivePool) -> Renewer | None:
-        name, source = pool.record.spec.name, pool.record.spec.proxy
+        name, source = pool.record.spec.name, pool.record.spec.credential
         if source and (name not in self._renewers or self._renewers[name].source != source):
             self._renewers[name] = Renewer(source)
         return self._renewers[name] if source else None
@@ -114,7 +114,7 @@ class PoolProxies:
                 if name not in self._looks or self._looks[name].done():
                     self._looks[name] = on_own_thread(partial(_look, name, renewer))
         for name in list(self._renewers):
-            if (was := cluster.pools.get(name)) is None or not was.record.spec.proxy:
+            if (was := cluster.pools.get(name)) is None or not was.record.spec.credential:
                 for index in (self._renewers, self._looks, self._handed_out):
                     index.pop(name, None)
                 if was:
@@ -123,19 +123,19 @@ class PoolProxies:
 
     def _follow(self, pool: LivePool, renewer: Renewer, now: Now) -> None:
         cluster, spec = self._writer.cluster, pool.record.spec
-        proxy, trouble = renewer.proxy, renewer.trouble
-        if self._handed_out.get(spec.name) != proxy:
-            self._handed_out[spec.name] = proxy
+        credential, trouble = renewer.credential, renewer.trouble
+        if self._handed_out.get(spec.name) != credential:
+            self._handed_out[spec.name] = credential
             slots = (slot for node in pools.nodes_of(cluster, pool) for slot in node.slots.values())
-            credential_expiry.hand_out(cluster, (slot for slot in slots if not slot.job.record.proxy))
-        expires_at = proxy.expires_at if proxy else 0
+            credential_expiry.hand_out(cluster, (slot for slot in slots if not slot.job.record.credential))
+        expires_at = credential.expires_at if credential else 0
         if _only_at_boot(pool):
             for machine in list(pool.machines.values()):
-                if machine.expires_at is None and proxy:
+                if machine.expires_at is None and credential:
                     _expire(cluster, machine, expires_at)
         if trouble:
             _bar(cluster, pool, f"cannot renew its credential: {trouble}")
-            _limit(cluster, pool, expires_at or now.wall, is_guess=not proxy)
+            _limit(cluster, pool, expires_at or now.wall, is_guess=not credential)
         elif not renewer.is_due:
             _bar(cluster, pool, None)
             _limit(cluster, pool, None)
@@ -172,7 +172,7 @@ def _limit(cluster: Cluster, pool: LivePool, until: float | None, *, is_guess: b
             _expire(cluster, machine, until)
     # SSH hosts are not retired. They stay, and take no task that would outlast the proxy.
     for node in pools.nodes_of(cluster, pool) if pool.record.spec.is_standing else ():
-        if not is_guess or not node.record.tenure or node.record.tenure.ends_at is None:
+        if not is_guess or not node.record.lease or node.record.lease.ends_at is None:
             pools.lend(cluster, node, ends_at=until)
 
 

@@ -100,8 +100,8 @@ def new_token(service: Service, caller: Caller, asked: NewToken, now: Now) -> To
     if service.network:
         address = service.network.address(secret)
     else:
-        door = service.guest_socket
-        address = Address((str(door.with_suffix(".tunnel")),) if door else (), None, secret)
+        listener = service.guest_socket
+        address = Address((str(listener.with_suffix(".tunnel")),) if listener else (), None, secret)
     return Token(address, credential.expires_at, writer.settings.lease_s)
 
 

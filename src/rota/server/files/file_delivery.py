@@ -15,7 +15,7 @@ from rota.errors import DamagedError
 from rota.model.jobs.job import Job
 from rota.server.files import shared_directories
 from rota.server.files.shared_directories import Directories
-from rota.server.links.node_requests import Errands
+from rota.server.links.node_requests import NodeRequests
 from rota.server.queries import job_queries
 from rota.server.writer import Writer
 from rota.wire.api import AskLease, Lease, Taken
@@ -29,8 +29,8 @@ _Place = tuple[str, str]  # an owner and a directory
 
 
 class Couriers:
-    def __init__(self, writer: Writer, errands: Errands, found: Directories) -> None:
-        self._writer, self._errands, self._directories = writer, errands, found
+    def __init__(self, writer: Writer, node_requests: NodeRequests, found: Directories) -> None:
+        self._writer, self._node_requests, self._directories = writer, node_requests, found
         self._due: dict[int, float] = {}  # jobs, and when to send their files
         self._wake, self._should_list = asyncio.Event(), True
         self._under_way: dict[_Place, asyncio.Task[str | None]] = {}
@@ -91,18 +91,18 @@ class Couriers:
             jobs = self._jobs_for(job) if is_free else []
         elif holder == asked.courier:
             self._leases.pop(place, None)
-        where = job.terms.where
+        constraints = job.policy.constraints
         if asked.courier:
-            return Lease(granted, place[1], jobs, where.origin, None)
-        work = self._writer.store.payloads.work(job.id)
+            return Lease(granted, place[1], jobs, constraints.origin, None)
+        spec = self._writer.store.payloads.work(job.id)
         taken = None
-        if snapshot := work.snapshot:
+        if snapshot := spec.snapshot:
             is_everywhere = shared_directories.is_everywhere(self._writer, job, listening=listening)
-            taken = Taken(snapshot.manifest, snapshot.taken_at, where.frozen, work.send, is_everywhere)
-        return Lease(granted, place[1], jobs, where.origin, work.evidence, taken)
+            taken = Taken(snapshot.manifest, snapshot.taken_at, constraints.frozen, spec.send, is_everywhere)
+        return Lease(granted, place[1], jobs, constraints.origin, spec.evidence, taken)
 
     def _jobs_for(self, job: Job) -> list[tuple[int, float]]:
-        store, place, origin = self._writer.store, self._place(job.id), job.terms.where.origin
+        store, place, origin = self._writer.store, self._place(job.id), job.policy.constraints.origin
         found = []
         for key in sorted({job.id, *store.files.jobs_to_send()}):
             try:
@@ -110,7 +110,7 @@ class Couriers:
                     continue
             except DamagedError:
                 continue
-            other = job_queries.find(self._writer, key).terms.where.origin
+            other = job_queries.find(self._writer, key).policy.constraints.origin
             if other.machine == origin.machine or (other.mount and other.mount == origin.mount):
                 snapshot = store.payloads.work(key).snapshot
                 found.append((key, snapshot.taken_at if snapshot else 0))
@@ -131,7 +131,7 @@ class Couriers:
             self._failed.pop(place, None)
             if not (node := await self._directories.node_with(job)):
                 return f"no connected node has {place[1]}"
-            if not (done := await self._errands.start(node, job.owner, Deliver(job.id))).trouble:
+            if not (done := await self._node_requests.start(node, job.owner, Deliver(job.id))).trouble:
                 return None
             trouble = f"{node.record.name} could not write them: {done.trouble[:1_000]}"
             log.warning("job=%d has files that wait: %s", job.id, trouble)

@@ -25,11 +25,11 @@ from rota.host.files import archives
 from rota.model.files.deliveries import Delivery
 from rota.model.files.snapshots import Entry, Snapshot, blobs_of, overlay, parents, with_appends_joined
 from rota.model.jobs.job import Job
-from rota.model.jobs.task_spec import Work
+from rota.model.jobs.task_spec import TaskSpec
 from rota.server.files import name_conflicts, shared_directories
 from rota.server.files.file_delivery import Couriers
 from rota.server.files.shared_directories import Directories
-from rota.server.links.node_requests import Errands
+from rota.server.links.node_requests import NodeRequests
 from rota.server.queries import job_queries
 from rota.server.writer import Writer
 from rota.store.blobs import Upload
@@ -55,9 +55,9 @@ class _NotYetError(Exception):
 
 
 def is_needed(writer: Writer, job: Job) -> bool:
-    others = (job_queries.find(writer, after.job) for after in job.terms.after)
-    return bool(job.terms.after) and any(
-        each.terms.where.snapshot_bytes is not None for each in (job, *others)
+    others = (job_queries.find(writer, after.job) for after in job.policy.after)
+    return bool(job.policy.after) and any(
+        each.policy.constraints.snapshot_bytes is not None for each in (job, *others)
     )
 
 
@@ -65,12 +65,17 @@ class Inheritance:
     def __init__(
         self,
         writer: Writer,
-        errands: Errands,
+        node_requests: NodeRequests,
         found: Directories,
         couriers: Couriers,
         is_listening: Callable[[], bool],
     ) -> None:
-        self._writer, self._errands, self._directories, self._couriers = writer, errands, found, couriers
+        self._writer, self._node_requests, self._directories, self._couriers = (
+            writer,
+            node_requests,
+            found,
+            couriers,
+        )
         self._is_listening = is_listening
         self._tasks: dict[int, asyncio.Task[None]] = {}
 
@@ -83,12 +88,12 @@ class Inheritance:
         try:
             while (live := writer.cluster.jobs.get(key)) and _is_due(job := live.record):
                 try:
-                    work = writer.store.payloads.work(key)
+                    spec = writer.store.payloads.work(key)
                     earlier = await self._ancestors(job)
-                    ready = await self._prepare(job, work, earlier)
+                    ready = await self._prepare(job, spec, earlier)
                     if not ready.held_because:
                         ready = ready._replace(held_because=await name_conflicts.find(writer, job, earlier))
-                    await writer.commit(partial(self._let_start, job, work, ready))
+                    await writer.commit(partial(self._let_start, job, spec, ready))
                     continue
                 except _NotYetError as error:
                     live.files_trouble = error.args
@@ -99,62 +104,62 @@ class Inheritance:
                         error,
                         exc_info=not isinstance(error, RotaError),
                     )
-                    live.files_trouble = job.terms.after[0].job, "the server's log says what has failed"
+                    live.files_trouble = job.policy.after[0].job, "the server's log says what has failed"
                 await asyncio.sleep(_AGAIN_S)
         finally:
             del self._tasks[key]
 
-    async def _prepare(self, job: Job, work: Work, earlier: list[Job]) -> _Ready:
-        files, where = self._writer.store.files, job.terms.where
+    async def _prepare(self, job: Job, spec: TaskSpec, earlier: list[Job]) -> _Ready:
+        files, constraints = self._writer.store.files, job.policy.constraints
         undelivered = [each.id for each in earlier if await self._couriers.deliver(each)]
         blocked = [each.id for each in earlier if files.blockage(each.id)]
         is_whole = not undelivered and not blocked
-        if not work.snapshot:
+        if not spec.snapshot:
             if undelivered:
                 raise _NotYetError(undelivered[0], _UNDELIVERED)
             return _Ready(
                 held_because=f"a file of job {blocked[0]} could not be delivered" if blocked else None
             )
         is_everywhere = shared_directories.is_everywhere(self._writer, job, listening=self._is_listening())
-        if is_everywhere and is_whole and not where.frozen:
+        if is_everywhere and is_whole and not constraints.frozen:
             return _Ready(needs_directory=True)
         in_place = [each for each in earlier if _had_directory(each)]
         gathered = None
-        if in_place and not (is_everywhere and all(each.terms.where.frozen for each in in_place)):
+        if in_place and not (is_everywhere and all(each.policy.constraints.frozen for each in in_place)):
             if undelivered:  # the directory would show their former versions
                 raise _NotYetError(undelivered[0], _UNDELIVERED)
-            gathered = await self._gather(job, work, in_place, as_links=is_everywhere)
-        inherited = await self._merge(job, work, earlier, gathered)
+            gathered = await self._gather(job, spec, in_place, as_links=is_everywhere)
+        inherited = await self._merge(job, spec, earlier, gathered)
         return _Ready(inherited, frozen=not is_whole, needs_directory=is_everywhere and bool(in_place))
 
     async def _ancestors(self, job: Job) -> list[Job]:
         found, pending = dict[int, Job](), [job]
         while pending:
-            for after in pending.pop().terms.after:
+            for after in pending.pop().policy.after:
                 if after.job not in found:
                     found[after.job] = job_queries.find(self._writer, after.job)
                     pending.append(found[after.job])
             await asyncio.sleep(0)
         return [found[key] for key in sorted(found)]
 
-    async def _gather(self, job: Job, work: Work, writers: list[Job], *, as_links: bool) -> Snapshot:
-        assert work.snapshot
+    async def _gather(self, job: Job, spec: TaskSpec, writers: list[Job], *, as_links: bool) -> Snapshot:
+        assert spec.snapshot
         if not (node := await self._directories.node_with(job)):
             raise _NotYetError(
                 writers[0].id, "it ran in the submit directory, and no connected node has that"
             )
         task = Gather(
             job.id,
-            work.cwd,
-            work.snapshot.manifest,
-            sent=[os.path.basename(os.path.normpath(path)) for path in work.send],
+            spec.cwd,
+            spec.snapshot.manifest,
+            sent=[os.path.basename(os.path.normpath(path)) for path in spec.send],
             since=min(each.started_at or 0 for each in writers),
             until=max(each.ended_at or float("inf") for each in writers),
-            only_left_out=all(each.terms.where.frozen for each in writers),
-            is_frozen=job.terms.where.frozen,
+            only_left_out=all(each.policy.constraints.frozen for each in writers),
+            is_frozen=job.policy.constraints.frozen,
             as_links=as_links,
         )
-        done = await self._errands.start(node, job.owner, task)
+        done = await self._node_requests.start(node, job.owner, task)
         if not done.gathered:
             log.warning("job=%d node=%s cannot gather files: %s", job.id, node.record.name, done.trouble)
             raise _NotYetError(
@@ -163,9 +168,9 @@ class Inheritance:
         return done.gathered
 
     async def _merge(
-        self, job: Job, work: Work, earlier: list[Job], gathered: Snapshot | None
+        self, job: Job, spec: TaskSpec, earlier: list[Job], gathered: Snapshot | None
     ) -> Snapshot | None:
-        snapshot, blobs = work.snapshot, self._writer.store.blobs
+        snapshot, blobs = spec.snapshot, self._writer.store.blobs
         assert snapshot
 
         def read(manifest: str) -> list[Entry]:
@@ -175,8 +180,8 @@ class Inheritance:
         layers: list[tuple[int, list[Entry]]] = []
         known = {entry.path: entry for entry in submitted}
         for other in earlier:
-            if other.owner == job.owner and other.terms.where.snapshot_bytes is not None:
-                layers += self._written_by(other, work, known)
+            if other.owner == job.owner and other.policy.constraints.snapshot_bytes is not None:
+                layers += self._written_by(other, spec, known)
                 await asyncio.sleep(0)
         written = [entry for _, entries in sorted(layers, key=lambda layer: layer[0]) for entry in entries]
         # The end of a file that the snapshot left out must not pass for the whole of it.
@@ -205,11 +210,11 @@ class Inheritance:
             raise RefusedError(f"the server cannot store a file: {error.strerror}") from None
 
     def _written_by(
-        self, other: Job, work: Work, known: dict[str, Entry]
+        self, other: Job, spec: TaskSpec, known: dict[str, Entry]
     ) -> Iterator[tuple[int, list[Entry]]]:
         """By row, what it wrote under this job's directory, and this job's snapshot has missed."""
-        assert work.snapshot
-        store, top = self._writer.store, work.cwd.rstrip("/") + "/"
+        assert spec.snapshot
+        store, top = self._writer.store, spec.cwd.rstrip("/") + "/"
         directory, merged = store.payloads.work(other.id).cwd, store.files.merged(other.id)
         for row in store.files.after(other.id):
             if row.state is Delivery.INTERNAL:
@@ -220,33 +225,33 @@ class Inheritance:
                     # What it took for a new file has turned out to be the end of one.
                     was = _UNSEEN if not entry.was and (row.id, entry.path) in merged else entry.was
                     entries.append(replace(entry, path=path.removeprefix(top), was=was))
-            if row.state is Delivery.DELIVERED and (row.delivered_at or 0) < work.snapshot_at:
-                meanwhile = (row.delivered_at or 0) > work.snapshot.taken_at
+            if row.state is Delivery.DELIVERED and (row.delivered_at or 0) < spec.snapshot_at:
+                meanwhile = (row.delivered_at or 0) > spec.snapshot.taken_at
                 entries = [entry for entry in entries if _was_missed(entry, known, meanwhile=meanwhile)]
             yield row.id, entries
 
-    def _let_start(self, job: Job, work: Work, ready: _Ready, now: Now) -> None:
+    def _let_start(self, job: Job, spec: TaskSpec, ready: _Ready, now: Now) -> None:
         cluster, payloads = self._writer.cluster, self._writer.store.payloads
         live = cluster.jobs.get(job.id)
         # A retry may have brought other code meanwhile, and then all this is done again.
         if (
             not live
             or not _is_due(live.record)
-            or (current := payloads.work(job.id)).snapshot != work.snapshot
+            or (current := payloads.work(job.id)).snapshot != spec.snapshot
         ):
             return
         if ready.inherited != current.inherited:
             payloads.replace_work(job.id, replace(current, inherited=ready.inherited))
             lifecycle.renew_slots(cluster, live)
-        was = live.record.terms.where
-        where = replace(
+        was = live.record.policy.constraints
+        constraints = replace(
             was,
             frozen=was.frozen or ready.frozen,
             needs_directory=was.needs_directory or ready.needs_directory,
             snapshot_bytes=ready.inherited.size_bytes if ready.inherited else was.snapshot_bytes,
         )
-        if where != was:
-            lifecycle.alter(cluster, live, replace(live.record.terms, where=where))
+        if constraints != was:
+            lifecycle.alter(cluster, live, replace(live.record.policy, constraints=constraints))
         if ready.held_because:
             lifecycle.hold(cluster, live, ready.held_because)
         live.files_trouble = None
@@ -258,7 +263,7 @@ def _is_due(job: Job) -> bool:
 
 
 def _had_directory(job: Job) -> bool:
-    return job.started_at is not None and (job.had_directory or job.terms.where.snapshot_bytes is None)
+    return job.started_at is not None and (job.had_directory or job.policy.constraints.snapshot_bytes is None)
 
 
 def _was_missed(entry: Entry, known: dict[str, Entry], *, meanwhile: bool) -> bool:

@@ -23,7 +23,7 @@ async def find(writer: Writer, job: Job, earlier: list[Job]) -> str | None:
     """Why the job should be held. All users can read that, so it names no file."""
     made: _Made = {}
     for other in earlier:
-        has_copies = other.owner == job.owner and other.terms.where.snapshot_bytes is not None
+        has_copies = other.owner == job.owner and other.policy.constraints.snapshot_bytes is not None
         if has_copies and await _has_clash(writer, other, made):
             return (
                 f"a task of job {other.id} wrote a file without seeing another version of it, "
@@ -35,7 +35,7 @@ async def find(writer: Writer, job: Job, earlier: list[Job]) -> str | None:
 
 async def _has_clash(writer: Writer, job: Job, made: _Made) -> bool:
     files, directory = writer.store.files, writer.store.payloads.work(job.id).cwd
-    ran_in_place = job.had_directory and not job.terms.where.frozen
+    ran_in_place = job.had_directory and not job.policy.constraints.frozen
     outcome = files.outcome(job.id)
     displaced = {path for path, _ in outcome.renamed}.union(outcome.identical)
     written_over = {path for path, _ in outcome.kept}

@@ -22,14 +22,14 @@ from rota.core.nodes import membership
 from rota.core.state.cluster import Cluster, LiveNode, Now
 from rota.errors import DirectoryNeededError, SnapshotNeededError
 from rota.host.home import own_site
-from rota.model.cluster.nodes import Node, Offer
+from rota.model.cluster.nodes import Node, NodeInfo
 from rota.model.files.sites import Evidence, Origin, Site, site_of
-from rota.model.jobs.job import Job, Terms
+from rota.model.jobs.job import Job, JobPolicy
 from rota.model.jobs.submissions import Submission
-from rota.model.jobs.task_spec import Work
-from rota.server.links.node_requests import Errands, may_serve
+from rota.model.jobs.task_spec import TaskSpec
+from rota.server.links.node_requests import NodeRequests, may_serve
 from rota.server.writer import Writer
-from rota.wire.node_requests import ErrandDone, Look
+from rota.wire.node_requests import Look, NodeRequestDone
 
 _NEW_MACHINE = "one that is yet to join"
 _ANSWER_S = (
@@ -48,8 +48,8 @@ class _Question(NamedTuple):
 
 
 class Directories:
-    def __init__(self, writer: Writer, errands: Errands) -> None:
-        self._writer, self._errands = writer, errands
+    def __init__(self, writer: Writer, node_requests: NodeRequests) -> None:
+        self._writer, self._node_requests = writer, node_requests
         self._wanted: dict[str, dict[int, None]] = {}  # unfinished jobs, by their origins' first keys
         self._evidence = lru_cache(10_000)(self._read_evidence)
         self._looks: dict[tuple[str, str], asyncio.Future[None]] = {}  # by node and first key
@@ -57,11 +57,11 @@ class Directories:
             self.note(job.record)
 
     async def look_before(self, owner: str, submission: Submission) -> None:
-        where, work = submission.terms.where, submission.work
-        if work.evidence and not where.farm:
-            origin = _origin(self._writer, owner, where.origin, work)
-            insists = submission.in_place_only or bool(work.snapshot and work.snapshot.is_partial)
-            question = _Question(owner, origin, work.cwd, work.evidence)
+        constraints, spec = submission.policy.constraints, submission.spec
+        if spec.evidence and not constraints.ssh_hosts:
+            origin = _origin(self._writer, owner, constraints.origin, spec)
+            insists = submission.in_place_only or bool(spec.snapshot and spec.snapshot.is_partial)
+            question = _Question(owner, origin, spec.cwd, spec.evidence)
             await self._look_everywhere(question, _INSISTING_S if insists else _LACKS_S)
 
     async def node_with(self, job: Job) -> LiveNode | None:
@@ -72,7 +72,7 @@ class Directories:
         return found
 
     def note(self, job: Job) -> None:
-        if not (keys := job.terms.where.origin.keys) or job.terms.where.farm:
+        if not (keys := job.policy.constraints.origin.keys) or job.policy.constraints.ssh_hosts:
             return
         if not job.state.finished:
             self._wanted.setdefault(keys[0], {})[job.id] = None
@@ -81,12 +81,12 @@ class Directories:
             if not self._wanted[keys[0]]:
                 del self._wanted[keys[0]]
 
-    def remembered(self, name: str, offer: Offer) -> Offer:
+    def remembered(self, name: str, info: NodeInfo) -> NodeInfo:
         """The offer of a node that is joining, with what is known of its disks."""
         known = self._writer.cluster.nodes.get(name)
-        is_same = known and known.record.offer.incarnation == offer.incarnation
-        has = known.record.offer.site.has if known and is_same else {}
-        return replace(offer, site=replace(offer.site, has=has, lacks={}))
+        is_same = known and known.record.info.incarnation == info.incarnation
+        has = known.record.info.site.has if known and is_same else {}
+        return replace(info, site=replace(info.site, has=has, lacks={}))
 
     def joined(self, node: LiveNode) -> None:
         node.looking.clear()
@@ -94,14 +94,14 @@ class Directories:
 
     def _look_for_jobs(self, node: LiveNode, failed: Container[str] = ()) -> None:
         """For the directories of unfinished jobs that are unknown to it, or whose look has failed."""
-        if not node.record.offer.runs_errands:
+        if not node.record.info.runs_node_requests:
             return
         jobs, lent_to, by_owner = self._writer.cluster.jobs, node.record.grant.job, defaultdict(list)
         # Of the jobs under a key, the oldest and the newest, since one's directory may have been deleted.
         samples = {key for ids in self._wanted.values() for key in (next(iter(ids)), next(reversed(ids)))}
         for job in (jobs[key].record for key in ([lent_to] if lent_to else samples) if key in jobs):
-            origin = job.terms.where.origin
-            is_open = origin.is_unknown_to(node.record.offer.site) or (
+            origin = job.policy.constraints.origin
+            is_open = origin.is_unknown_to(node.record.info.site) or (
                 origin.keys and origin.keys[0] in failed
             )
             if is_open and may_serve(node, job.owner, lent_to) and (question := self._question(job)):
@@ -114,27 +114,27 @@ class Directories:
             self._look_for_jobs(node, keys - node.looking)
 
     def _node_with(self, job: Job) -> LiveNode | None:
-        origin = job.terms.where.origin
+        origin = job.policy.constraints.origin
         able = (node for node in self._writer.cluster.nodes.values() if may_serve(node, job.owner, job.id))
-        having = [node for node in able if origin.seen_from(node.record.offer.site)]
-        return min(having, key=lambda node: node.record.offer.site.machine != origin.machine, default=None)
+        having = [node for node in able if origin.seen_from(node.record.info.site)]
+        return min(having, key=lambda node: node.record.info.site.machine != origin.machine, default=None)
 
     def _question(self, job: Job) -> _Question | None:
-        origin = job.terms.where.origin
+        origin = job.policy.constraints.origin
         found = self._evidence(job.id) if origin.keys else None
         return _Question(job.owner, origin, *found) if found else None
 
     def _read_evidence(self, job: int) -> tuple[str, Evidence] | None:
         try:
-            work = self._writer.store.payloads.work(job)
+            spec = self._writer.store.payloads.work(job)
         except DecodeError:  # its job is cancelled when it gets a slot
             return None
-        return (work.cwd, work.evidence) if work.evidence else None
+        return (spec.cwd, spec.evidence) if spec.evidence else None
 
     async def _look_everywhere(self, question: _Question, trusted_s: float) -> None:
         looks, key, stale = set(), question.origin.keys[0], time.time() - trusted_s
         for name, node in self._writer.cluster.nodes.items():
-            site = node.record.offer.site
+            site = node.record.info.site
             if question.origin.seen_from(site) or not may_serve(node, question.owner, None):
                 continue
             if site.lacks.get(key, 0) < stale:
@@ -145,13 +145,13 @@ class Directories:
     def _look(self, node: LiveNode, questions: list[_Question]) -> asyncio.Future[None]:
         name, keys = node.record.name, {question.origin.keys[0] for question in questions}
         task = Look([(question.directory, question.evidence) for question in questions])
-        answer = self._errands.start(node, questions[0].owner, task)
+        answer = self._node_requests.start(node, questions[0].owner, task)
 
-        def learn(done: ErrandDone, now: Now) -> None:
+        def learn(done: NodeRequestDone, now: Now) -> None:
             if not done.cut_off and (live := self._writer.cluster.nodes.get(name)):
                 live.looking.difference_update(keys)
-                site = _with_findings(live.record.offer.site, questions, done.reaches, now.wall)
-                membership.change(self._writer.cluster, live, offer=replace(live.record.offer, site=site))
+                site = _with_findings(live.record.info.site, questions, done.reaches, now.wall)
+                membership.change(self._writer.cluster, live, info=replace(live.record.info, site=site))
                 if done.trouble:
                     asyncio.get_running_loop().call_later(_AGAIN_S, self._look_again, name, keys)
                 else:
@@ -186,62 +186,66 @@ def _with_findings(site: Site, questions: list[_Question], reaches: list[int], w
 
 def _teach_pool(cluster: Cluster, node: LiveNode) -> None:
     """Its next machine is expected to be like this one."""
-    pool, site = cluster.pools.get(node.record.grant.pool or ""), node.record.offer.site
-    if pool and (last := pool.record.offer):
+    pool, site = cluster.pools.get(node.record.grant.pool or ""), node.record.info.site
+    if pool and (last := pool.record.info):
         pools.change(
-            cluster, pool, offer=replace(last, site=replace(last.site, has=site.has, lacks=site.lacks))
+            cluster, pool, info=replace(last, site=replace(last.site, has=site.has, lacks=site.lacks))
         )
 
 
 def locate(writer: Writer, owner: str, submission: Submission, *, listening: bool) -> Submission:
     """Settle where the job's directory is seen, and ask for a snapshot if some node would need one."""
-    work, terms = submission.work, submission.terms
-    origin = _origin(writer, owner, terms.where.origin, work)
-    sites = [*submission.sites, *expected_sites(writer, owner, terms, listening=listening)]
-    may_grow = listening or bool(writer.cluster.pools) or terms.where.farm
-    where = replace(
-        terms.where,
+    spec, policy = submission.spec, submission.policy
+    origin = _origin(writer, owner, policy.constraints.origin, spec)
+    sites = [*submission.sites, *expected_sites(writer, owner, policy, listening=listening)]
+    may_grow = listening or bool(writer.cluster.pools) or policy.constraints.ssh_hosts
+    constraints = replace(
+        policy.constraints,
         origin=_widest(origin, sites, may_grow=may_grow),
-        snapshot_bytes=work.snapshot and work.snapshot.size_bytes,
-        needs_directory=bool(work.snapshot and work.snapshot.is_partial),
+        snapshot_bytes=spec.snapshot and spec.snapshot.size_bytes,
+        needs_directory=bool(spec.snapshot and spec.snapshot.is_partial),
     )
-    needs_it = submission.in_place_only or where.needs_directory
-    if needs_it and where.farm and not any(map(origin.seen_from, submission.sites)):
-        raise DirectoryNeededError(f"none of the hosts has {work.cwd}", "leave out --no-snapshot")
-    if not work.snapshot and not submission.in_place_only and not all(map(where.in_place, sites)):
-        raise SnapshotNeededError(f"some nodes do not have {work.cwd}, so the job needs a snapshot of it")
-    return replace(submission, terms=replace(terms, where=where))
+    needs_it = submission.in_place_only or constraints.needs_directory
+    if needs_it and constraints.ssh_hosts and not any(map(origin.seen_from, submission.sites)):
+        raise DirectoryNeededError(f"none of the hosts has {spec.cwd}", "leave out --no-snapshot")
+    if not spec.snapshot and not submission.in_place_only and not all(map(constraints.in_place, sites)):
+        raise SnapshotNeededError(f"some nodes do not have {spec.cwd}, so the job needs a snapshot of it")
+    return replace(submission, policy=replace(policy, constraints=constraints))
 
 
-def expected_sites(writer: Writer, owner: str, terms: Terms, *, listening: bool) -> list[Site]:
+def expected_sites(writer: Writer, owner: str, policy: JobPolicy, *, listening: bool) -> list[Site]:
     """Of the nodes that a job may come to use, apart from hosts that it borrows."""
-    cluster, where = writer.cluster, terms.where
-    sites = [_expected_site(writer, node) for node in admission.candidates(cluster, owner, terms)]
+    cluster, constraints = writer.cluster, policy.constraints
+    sites = [_expected_site(writer, node) for node in admission.candidates(cluster, owner, policy)]
     standing = any(pool.record.spec.is_standing for pool in cluster.pools.values())
-    may_join = (standing and not where.pool) or pools.awaited(cluster, terms) or (listening and not sites)
-    return [*sites, Site(_NEW_MACHINE)] if may_join and not where.farm else sites
+    may_join = (
+        (standing and not constraints.pool) or pools.awaited(cluster, policy) or (listening and not sites)
+    )
+    return [*sites, Site(_NEW_MACHINE)] if may_join and not constraints.ssh_hosts else sites
 
 
 def is_everywhere(writer: Writer, job: Job, *, listening: bool) -> bool:
     """Whether every node that the job may come to use has its directory."""
-    where = job.terms.where
-    sites = expected_sites(writer, job.owner, job.terms, listening=listening)
-    return where.needs_directory or (not where.farm and all(map(where.origin.seen_from, sites)))
+    constraints = job.policy.constraints
+    sites = expected_sites(writer, job.owner, job.policy, listening=listening)
+    return constraints.needs_directory or (
+        not constraints.ssh_hosts and all(map(constraints.origin.seen_from, sites))
+    )
 
 
 def _expected_site(writer: Writer, node: Node) -> Site:
     """A pool's next machine is another host. A batch system's will have this one's network mounts."""
     if not node.grant.machine:
-        return node.offer.site
-    if not node.offer.site.unknown:
-        return replace(node.offer.site, machine=_NEW_MACHINE)
+        return node.info.site
+    if not node.info.site.unknown:
+        return replace(node.info.site, machine=_NEW_MACHINE)
     shares = writer.cluster.pools[node.grant.pool or ""].record.spec.kind in ("slurm", "gridengine")
     return site_of(_NEW_MACHINE, own_site()[1] if shares else "")
 
 
-def _origin(writer: Writer, owner: str, given: Origin, work: Work) -> Origin:
-    shared = given.shared or any(map(PurePosixPath(work.cwd).is_relative_to, writer.settings.shared_paths))
-    keys = work.evidence.keys(owner, given.machine, work.cwd) if work.evidence else ()
+def _origin(writer: Writer, owner: str, given: Origin, spec: TaskSpec) -> Origin:
+    shared = given.shared or any(map(PurePosixPath(spec.cwd).is_relative_to, writer.settings.shared_paths))
+    keys = spec.evidence.keys(owner, given.machine, spec.cwd) if spec.evidence else ()
     return replace(given, shared=shared, keys=keys)
 
 

@@ -14,7 +14,7 @@ from rota.host.files.archives import MAX_FILES
 from rota.model.files.deliveries import Delivery
 from rota.model.files.snapshots import Entry, blobs_of
 from rota.model.jobs.job import Job
-from rota.model.jobs.task_spec import Work
+from rota.model.jobs.task_spec import TaskSpec
 from rota.model.jobs.tasks import Phase
 from rota.model.text import shown
 from rota.server.commands.job_commands import check_blobs
@@ -30,7 +30,7 @@ _HAS_LANDED = (Delivery.DELIVERED, Delivery.INTERNAL, Delivery.UNRECORDED)
 
 def page(writer: Writer, job: Job, task: int | None, cursor: int, *, pending: bool) -> FilePage:
     """The newest version of each file that each task made."""
-    files, work = writer.store.files, writer.store.payloads.work(job.id)
+    files, spec = writer.store.files, writer.store.payloads.work(job.id)
     span, number = job_queries.span_of(writer, job, task), job_queries.numbering(writer, job).number
     rows, count, last = list[Row](), 0, None
     for row in files.after(job.id, cursor, to_send=pending):
@@ -46,7 +46,7 @@ def page(writer: Writer, job: Job, task: int | None, cursor: int, *, pending: bo
         (None, row.entries) if row.task is None else (number(row.task), versions[row.task].newest_in(row))
         for row in rows
     ]
-    landed = files.landed(job.owner, work.cwd, {entry.path for _, entries in made for entry in entries})
+    landed = files.landed(job.owner, spec.cwd, {entry.path for _, entries in made for entry in entries})
     lost, repeats = [row.lost for row in rows if row.lost], [row.id for row in rows if _was_sent(row)]
     return FilePage(made, last, lost, [row.id for row in rows], landed, repeats)
 
@@ -108,9 +108,11 @@ def changes(writer: Writer, job: int, after: int, *, of_workers: bool) -> list[C
     return list(newest.values())
 
 
-def carried(writer: Writer, job: int, work: Work, span: range, *, in_place: bool) -> dict[int, list[Entry]]:
+def carried(
+    writer: Writer, job: int, spec: TaskSpec, span: range, *, in_place: bool
+) -> dict[int, list[Entry]]:
     """What the earlier attempts of these tasks wrote. In place that is nothing, once it has all landed."""
-    found = {task: writer.store.files.of_task(job, task, work.fresh_after) for task in span}
+    found = {task: writer.store.files.of_task(job, task, spec.fresh_after) for task in span}
     return {
         task: [entry for row in rows for entry in row.entries]
         for task, rows in found.items()
@@ -125,8 +127,8 @@ def of_unfinished_tasks(writer: Writer, job: Job) -> list[str]:
         if row.task is None:
             is_needed = row.state is Delivery.INTERNAL
         else:
-            [(_, standing)] = writer.store.records.runs(job.id, row.task, row.task + 1)
-            is_needed = standing.phase is not Phase.SUCCEEDED
+            [(_, task_state)] = writer.store.records.runs(job.id, row.task, row.task + 1)
+            is_needed = task_state.phase is not Phase.SUCCEEDED
         if is_needed:
             paths |= dict.fromkeys(entry.path for entry in row.entries if entry.is_file)
     return list(islice(paths, MAX_FILES))

@@ -21,7 +21,7 @@ class Upkeep:
         if moment < self._next_client_check:
             return
         timeouts_s = {
-            key: job.record.terms.client_timeout_s or writer.settings.client_timeout_s
+            key: job.record.policy.client_timeout_s or writer.settings.client_timeout_s
             for key, job in writer.cluster.jobs.items()
             if job.record.open and not self._executors.has_client(key)
         }

@@ -19,19 +19,19 @@ from rota.model.cluster.nodes import Grant, check_node_name
 from rota.model.jobs.job import Job
 from rota.model.version import PROTOCOL
 from rota.server.auth.guard import Auth, Caller
-from rota.server.commands.task_credentials import PoolProxies
+from rota.server.commands.task_credentials import PoolCredentials
 from rota.server.files.file_delivery import Couriers
 from rota.server.files.inheritance import Inheritance
 from rota.server.files.shared_directories import Directories
 from rota.server.links.dispatch import Dispatch, Sent
-from rota.server.links.node_requests import Errands
+from rota.server.links.node_requests import NodeRequests
 from rota.server.links.reports import Reports, is_stopping
 from rota.server.links.waiting_tasks import Waits
 from rota.server.net import websocket_io
 from rota.server.writer import Writer
 from rota.wire import slots
 from rota.wire.api import Problem, check_protocol
-from rota.wire.node_requests import Errand, ErrandDone
+from rota.wire.node_requests import NodeRequest, NodeRequestDone
 
 log = logging.getLogger(__name__)
 _REPEAT_AFTER_S = 1
@@ -62,18 +62,20 @@ class _Link:
 
 class Agents:
     def __init__(
-        self, writer: Writer, auth: Auth, pool_proxies: PoolProxies, is_listening: Callable[[], bool]
+        self, writer: Writer, auth: Auth, pool_credentials: PoolCredentials, is_listening: Callable[[], bool]
     ) -> None:
         self.joined = asyncio.Event()  # this machine's own agent has joined since the server started
-        self._writer, self._auth, self._pool_proxies = writer, auth, pool_proxies
+        self._writer, self._auth, self._pool_credentials = writer, auth, pool_credentials
         self._links: dict[str, _Link] = {}
         self._numbers, self._newest = count(), dict[str, int]()  # of the last link to join as each node
         self._replies: list[tuple[_Link, slots.ToAgent]] = []  # held back until the commit
         self.waits = Waits(writer)
-        self.errands = Errands(auth, self._send_errand)
-        self.directories = Directories(writer, self.errands)
-        self.couriers = Couriers(writer, self.errands, self.directories)
-        self.inheritance = Inheritance(writer, self.errands, self.directories, self.couriers, is_listening)
+        self.node_requests = NodeRequests(auth, self._send_node_request)
+        self.directories = Directories(writer, self.node_requests)
+        self.couriers = Couriers(writer, self.node_requests, self.directories)
+        self.inheritance = Inheritance(
+            writer, self.node_requests, self.directories, self.couriers, is_listening
+        )
         self._reports = Reports(writer, self.couriers)
         writer.on_commit, writer.on_reload = self._dispatch, self._drop_all
         writer.on_unsent = lambda: self._repeat_orders(*self._links.values())
@@ -91,11 +93,11 @@ class Agents:
         if link := self._links.get(node):
             link.send(message)
 
-    def _send_errand(self, node: str, errand: Errand) -> None:
+    def _send_node_request(self, node: str, node_request: NodeRequest) -> None:
         if link := self._links.get(node):
-            link.send(replace(errand, own_node=link.caller.grant.owner == errand.owner))
+            link.send(replace(node_request, own_node=link.caller.grant.owner == node_request.owner))
         else:
-            self.errands.give_up(node)
+            self.node_requests.give_up(node)
 
     def ask_to_exit(self) -> None:
         """Agents that people started on other machines stay, and wait for the next server."""
@@ -167,15 +169,15 @@ class Agents:
         cluster = self._writer.cluster
         if (node := cluster.nodes.get(link.node)) is None:  # removed in this very round
             return
-        if isinstance(message, slots.Pulse):
+        if isinstance(message, slots.Heartbeat):
             link.skew_s = message.clock - now.wall
             membership.report(cluster, node, message.status)
             return
         if isinstance(message, slots.MemoryUsed):
             unbooked_memory.report(cluster, node, message.used_bytes)
             return
-        if isinstance(message, ErrandDone):
-            self.errands.ended(link.node, message)
+        if isinstance(message, NodeRequestDone):
+            self.node_requests.ended(link.node, message)
             return
         slot = node.slots.get(message.slot)
         if message.slot in link.withheld:
@@ -223,14 +225,14 @@ class Agents:
         self._newest[name] = link.number
         if (earlier := self._links.get(name)) and earlier is not link:
             earlier.drop()
-        self.errands.give_up(name)
+        self.node_requests.give_up(name)
         link.node, self._links[name] = name, link
         # Beside the server, only root can run other people's jobs without handing them the server's account.
-        grant = Grant() if local and hello.offer.isolates else link.caller.grant
+        grant = Grant() if local and hello.info.isolates else link.caller.grant
         membership.join(
             cluster,
             name,
-            self.directories.remembered(name, hello.offer),
+            self.directories.remembered(name, hello.info),
             grant,
             set(hello.slots),
             now,
@@ -238,7 +240,7 @@ class Agents:
         )
         self._review_runners(cluster.nodes[name], hello)
         machines.joined(cluster, cluster.nodes[name], now)
-        self._pool_proxies.joined(grant.pool, now)
+        self._pool_credentials.joined(grant.pool, now)
         self.directories.joined(cluster.nodes[name])
         self.couriers.node_joined()
         membership.report_gpus(cluster, cluster.nodes[name], hello.busy_gpus)
@@ -248,7 +250,7 @@ class Agents:
         self._replies.append((link, slots.Welcome(received, PROTOCOL)))
         if local:
             self.joined.set()
-        log.info("node=%s joined with %d CPUs and %d slots", name, hello.offer.cpus, len(received))
+        log.info("node=%s joined with %d CPUs and %d slots", name, hello.info.cpus, len(received))
 
     def _review_runners(self, node: LiveNode, hello: slots.Hello) -> None:
         for key, runner in hello.runners.items():
@@ -265,7 +267,7 @@ class Agents:
     def _leave(self, link: _Link, now: Now) -> None:
         if link.node and self._links.get(link.node) is link:
             del self._links[link.node]
-            self.errands.give_up(link.node)
+            self.node_requests.give_up(link.node)
             if node := self._writer.cluster.nodes.get(link.node):
                 membership.fall_silent(self._writer.cluster, node, now)
             log.info("node=%s is silent", link.node)
@@ -273,7 +275,7 @@ class Agents:
     def _drop_all(self) -> None:
         """After a failed commit every agent connects again, and repeats what was not kept."""
         for name, link in self._links.items():
-            self.errands.give_up(name)
+            self.node_requests.give_up(name)
             link.drop()
         self._links.clear()
         self._replies.clear()
@@ -287,12 +289,12 @@ class Agents:
         for replied_to, reply in self._replies:
             replied_to.send(reply)
         self._replies.clear()
-        dispatch = Dispatch(self._writer, self._auth, self._pool_proxies)
+        dispatch = Dispatch(self._writer, self._auth, self._pool_credentials)
         for event in happened:
             if isinstance(event, events.JobChanged):
                 self._see_to_files(event.job)
             elif isinstance(event, events.PoolChanged | events.MachineChanged):
-                self._pool_proxies.nudge()
+                self._pool_credentials.nudge()
             elif (
                 isinstance(event, events.NodeChanged)
                 and event.node.removed
@@ -300,7 +302,7 @@ class Agents:
             ):
                 removed = self._links.pop(event.node.name)
                 self._newest.pop(event.node.name, None)
-                self.errands.give_up(event.node.name)
+                self.node_requests.give_up(event.node.name)
                 removed.send(slots.Exit(for_good=True))
                 removed.drop()
             elif (
@@ -321,7 +323,7 @@ class Agents:
         self.directories.note(job)
         if not job.state.finished:
             self.inheritance.note(job)
-        elif job.terms.where.snapshot_bytes is not None:
+        elif job.policy.constraints.snapshot_bytes is not None:
             self.couriers.job_ended(job.id)
 
     def _give_up(self, job_id: int, error: DecodeError, now: Now) -> None:
@@ -329,7 +331,7 @@ class Agents:
         cluster = self._writer.cluster
         if job := cluster.jobs.get(job_id):
             lifecycle.cancel(cluster, job, f"what it was to run cannot be read: {error}")
-            for slot in [*job.slots.values(), *job.anchors.values()]:
+            for slot in [*job.slots.values(), *job.setup_slots.values()]:
                 attempts.slot_ended(cluster, slot, None, now)
                 if link := self._links.get(slot.record.node):
                     self._replies.append((link, slots.Forget(slot.record.id)))

@@ -100,9 +100,9 @@ class Consoles:
         cluster, moment = self._writer.cluster, time.monotonic()
         limits = {name: limit for name, q in cluster.queues.items() if (limit := q.record.max_detached_s)}
         alone = {
-            job.id: limits[job.terms.queue]
+            job.id: limits[job.policy.queue]
             for job in ((slot.job.record for slot in cluster.slots.values()) if limits else ())
-            if job.terms.interactive and job.terms.queue in limits and job.id not in self._attached
+            if job.policy.interactive and job.policy.queue in limits and job.id not in self._attached
         }
         self._detached_since = {key: self._detached_since.get(key, moment) for key in alone}
 

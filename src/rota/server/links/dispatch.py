@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from rota.model import events
 from rota.model.cluster.nodes import Slot
 from rota.model.jobs.node_setup import NodeUse
-from rota.model.jobs.task_spec import Command, Work
+from rota.model.jobs.task_spec import Command, TaskSpec
 from rota.server.auth.guard import Auth, Caller
-from rota.server.commands.task_credentials import PoolProxies
+from rota.server.commands.task_credentials import PoolCredentials
 from rota.server.files import task_files
 from rota.server.writer import Writer
 from rota.wire import slots
@@ -28,9 +28,9 @@ class Sent:
 
 
 class Dispatch:
-    def __init__(self, writer: Writer, auth: Auth, pool_proxies: PoolProxies) -> None:
-        self._writer, self._auth, self._pool_proxies = writer, auth, pool_proxies
-        self._works: dict[tuple[int, str | None], Work] = {}  # by job and pool
+    def __init__(self, writer: Writer, auth: Auth, pool_credentials: PoolCredentials) -> None:
+        self._writer, self._auth, self._pool_credentials = writer, auth, pool_credentials
+        self._works: dict[tuple[int, str | None], TaskSpec] = {}  # by job and pool
         self._plain: set[int] = set()  # jobs whose tasks have no inputs
 
     def orders(self, event: events.SlotEvent, node: Caller, sent: Sent) -> list[slots.Order]:
@@ -55,22 +55,22 @@ class Dispatch:
             case events.SlotGranted():
                 opened, use = self._open(slot, node), self._writer.cluster.jobs[slot.job].uses.get(slot.node)
                 self._count(
-                    slot, 0, [*opened.work.blobs(in_place=opened.in_place), *(use.blobs if use else ())], sent
+                    slot, 0, [*opened.spec.blobs(in_place=opened.in_place), *(use.blobs if use else ())], sent
                 )
-                if use or opened.anchor is not None:
-                    return [opened, slots.Furnish(slot.id, use or NodeUse(""))]
+                if use or opened.setup_slot is not None:
+                    return [opened, slots.StageFiles(slot.id, use or NodeUse(""))]
                 return [opened]
 
     def _open(self, slot: Slot, node: Caller) -> slots.Open:
         cluster, settings = self._writer.cluster, self._writer.settings
-        job, anchor = (live := cluster.jobs[slot.job]).record, live.anchors.get(slot.node)
-        where, offer = job.terms.where, cluster.nodes[slot.node].record.offer
-        work = self._work(job.id, node.grant.pool)
-        request = replace(job.terms.request, cpus=slot.allotment.cpus or job.terms.request.cpus)
+        job, setup_slot = (live := cluster.jobs[slot.job]).record, live.setup_slots.get(slot.node)
+        constraints, info = job.policy.constraints, cluster.nodes[slot.node].record.info
+        spec = self._work(job.id, node.grant.pool)
+        request = replace(job.policy.request, cpus=slot.allocation.cpus or job.policy.request.cpus)
         if (
-            isinstance(work.program, Command)
-            and (foreign := work.program.foreign)
-            and not foreign.limits_memory
+            isinstance(spec.program, Command)
+            and (batch_compat := spec.program.batch_compat)
+            and not batch_compat.limits_memory
         ):
             request = replace(request, memory_bytes=None)
         return slots.Open(
@@ -79,33 +79,33 @@ class Dispatch:
             name=job.name,
             owner=job.owner,
             request=request,
-            work=work,
+            spec=spec,
             many_tasks=job.tasks.total > 1,
             output_limit_bytes=settings.output_limit_bytes,
             kill_grace_s=settings.kill_grace_s,
-            in_place=where.in_place(offer.site),
-            shares_disk=where.origin.seen_from(offer.site),
-            keeps_files=where.keeps_files and (offer.keeps_files or not where.forked),
+            in_place=constraints.in_place(info.site),
+            shares_disk=constraints.origin.seen_from(info.site),
+            keeps_files=constraints.keeps_files and (info.keeps_files or not constraints.forked),
             secret=None if node.role == "local" else self._auth.task_secret(slot.id),
-            gpus=slot.allotment.cards,
+            gpus=slot.allocation.gpu_devices,
             own_node=node.grant.owner == job.owner,
-            anchor=(anchor.record.id if anchor else 0) if where.forked else None,
-            queue=job.terms.queue,
-            has_retries=job.terms.retries > 0,
+            setup_slot=(setup_slot.record.id if setup_slot else 0) if constraints.forked else None,
+            queue=job.policy.queue,
+            has_retries=job.policy.retries > 0,
             submitted_at=job.submitted_at,
-            booked_bytes=slot.allotment.memory_bytes,
+            booked_bytes=slot.allocation.memory_bytes,
         )
 
     def _with_files(self, run: slots.Run, slot: Slot, node: Caller, sent: Sent) -> slots.Run:
         cluster, is_retry = self._writer.cluster, run.attempt > 1
         job = cluster.jobs[slot.job].record
-        if (where := job.terms.where).snapshot_bytes is None or not (job.calls or is_retry):
+        if (constraints := job.policy.constraints).snapshot_bytes is None or not (job.calls or is_retry):
             return run
-        in_place = where.in_place(cluster.nodes[slot.node].record.offer.site)
+        in_place = constraints.in_place(cluster.nodes[slot.node].record.info.site)
         if not job.calls:
-            work, span = self._work(job.id, node.grant.pool), range(run.first, run.stop)
+            spec, span = self._work(job.id, node.grant.pool), range(run.first, run.stop)
             return replace(
-                run, carried=task_files.carried(self._writer, job.id, work, span, in_place=in_place)
+                run, carried=task_files.carried(self._writer, job.id, spec, span, in_place=in_place)
             )
         if in_place:
             return run
@@ -116,13 +116,13 @@ class Dispatch:
         sent.rows[slot.id, is_retry] = self._writer.store.files.last_row(job.id)
         return replace(run, changes=task_files.changes(self._writer, job.id, after, of_workers=is_retry))
 
-    def _work(self, job: int, pool: str | None) -> Work:
+    def _work(self, job: int, pool: str | None) -> TaskSpec:
         if (job, pool) not in self._works:
-            work = self._writer.store.payloads.work(job)
+            spec = self._writer.store.payloads.work(job)
             self._works[job, pool] = replace(
-                work,
-                proxy=work.proxy or self._pool_proxies.current(pool),
-                snapshot=work.inherited or work.snapshot,
+                spec,
+                credential=spec.credential or self._pool_credentials.current(pool),
+                snapshot=spec.inherited or spec.snapshot,
                 inherited=None,
                 evidence=None,
             )

@@ -152,8 +152,8 @@ class Executors:
         stops = [start for start, _ in runs[1:]] + [stop]
         return [
             calls.Results(cursor, max(start, first), end, ending, [])
-            for (start, standing), end in zip(runs, stops, strict=True)
-            if standing.phase is Phase.CANCELLED
+            for (start, task_state), end in zip(runs, stops, strict=True)
+            if task_state.phase is Phase.CANCELLED
         ]
 
     def _notes(self, link: _Link) -> list[calls.Notes]:
@@ -173,7 +173,7 @@ class Executors:
         link.nodes = {
             name: "up" if node.connected else node_filters.state(cluster, node)[0]
             for name, node in cluster.nodes.items()
-            if node_filters.belongs(node.record, job.id, job.owner, job.terms)
+            if node_filters.belongs(node.record, job.id, job.owner, job.policy)
         }
         news = defaultdict(list)
         for name, state in (dict.fromkeys(was, "lost") | link.nodes).items():
@@ -197,8 +197,8 @@ def _unstarted(job: LiveJob, first: int, stop: int) -> list[tuple[int, int]]:
     """The spans of calls that are not known to have started. One that waits for its retry has."""
     running = sorted(task for slot in job.busy.values() if (task := slot.record.running) is not None)
     spans: list[tuple[int, int]] = []
-    for low, high, standing in job.tasks.runs(first, stop):
-        if not standing.attempts:
+    for low, high, task_state in job.tasks.runs(first, stop):
+        if not task_state.attempts:
             inside = running[bisect_left(running, low) : bisect_left(running, high)]
             spans += zip([low, *(task + 1 for task in inside)], [*inside, high], strict=True)
     return [(low, high) for low, high in spans if low < high]

@@ -8,39 +8,41 @@ from itertools import count
 from rota.core.state.cluster import LiveNode
 from rota.server.auth.guard import Auth
 from rota.store.credentials import hashed
-from rota.wire.node_requests import Deliver, Errand, ErrandDone, Gather, Look
+from rota.wire.node_requests import Deliver, Gather, Look, NodeRequest, NodeRequestDone
 
 
-class Errands:
-    def __init__(self, auth: Auth, tell: Callable[[str, Errand], None]) -> None:
+class NodeRequests:
+    def __init__(self, auth: Auth, tell: Callable[[str, NodeRequest], None]) -> None:
         self._auth, self._tell, self._ids = auth, tell, count(1)
-        self._open: dict[str, dict[int, asyncio.Future[ErrandDone]]] = {}  # by node
+        self._open: dict[str, dict[int, asyncio.Future[NodeRequestDone]]] = {}  # by node
 
-    def start(self, node: LiveNode, owner: str, task: Look | Deliver | Gather) -> asyncio.Future[ErrandDone]:
+    def start(
+        self, node: LiveNode, owner: str, task: Look | Deliver | Gather
+    ) -> asyncio.Future[NodeRequestDone]:
         """The node must be connected."""
-        done: asyncio.Future[ErrandDone] = asyncio.get_running_loop().create_future()
+        done: asyncio.Future[NodeRequestDone] = asyncio.get_running_loop().create_future()
         secret, key = None, next(self._ids)
         if not isinstance(task, Look):
             token = hashed(secret := secrets.token_urlsafe(24))
-            self._auth.errand_owners[token] = owner
-            done.add_done_callback(lambda _: self._auth.errand_owners.pop(token))
+            self._auth.node_request_owners[token] = owner
+            done.add_done_callback(lambda _: self._auth.node_request_owners.pop(token))
         self._open.setdefault(node.record.name, {})[key] = done
-        self._tell(node.record.name, Errand(key, owner, secret, task))
+        self._tell(node.record.name, NodeRequest(key, owner, secret, task))
         return done
 
-    def ended(self, node: str, answer: ErrandDone) -> None:
+    def ended(self, node: str, answer: NodeRequestDone) -> None:
         done = self._open.get(node, {}).pop(answer.id, None)
         if done and not done.done():
             done.set_result(answer)
 
     def give_up(self, node: str) -> None:
         for key in list(self._open.get(node, ())):
-            self.ended(node, ErrandDone(key, "its link broke", cut_off=True))
+            self.ended(node, NodeRequestDone(key, "its link broke", cut_off=True))
         self._open.pop(node, None)
 
 
 def may_serve(node: LiveNode, owner: str, job: int | None) -> bool:
     """An errand trusts a node as a task does, so it goes only where the owner's tasks could."""
     grant = node.record.grant
-    is_able = node.connected and node.record.offer.runs_errands
+    is_able = node.connected and node.record.info.runs_node_requests
     return is_able and grant.owner in (None, owner) and grant.job in (None, job)

@@ -95,7 +95,7 @@ class Reports:
 def is_stopping(slot: LiveSlot) -> bool:
     """Cancelling must work on a full disk, since only a finished job can be deleted."""
     runs = (run for span in slot.batches.values() for run in slot.job.tasks.runs(span.start, span.stop))
-    return any(standing.phase is Phase.STOPPING for _, _, standing in runs)
+    return any(task_state.phase is Phase.STOPPING for _, _, task_state in runs)
 
 
 def _on_this_clock(report: slots.Report, skew_s: float) -> slots.Report:

@@ -76,7 +76,7 @@ class _Wary(HttpToolsProtocol):
             self.transport.close()
 
 
-class Door(uvicorn.Server):
+class Listener(uvicorn.Server):
     """uvicorn, without its signal handlers and its ten ticks a second."""
 
     def __init__(self, app: Any, service: Service, *, by_account: bool = False, **tls: Any) -> None:

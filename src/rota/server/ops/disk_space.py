@@ -15,7 +15,7 @@ from pathlib import Path
 
 from rota.errors import NO_ROOM, DiskFullError
 from rota.model.units import format_size
-from rota.store.db.database import Database, NoRoomError
+from rota.store.db.database import Database, NoSpaceError
 
 log = logging.getLogger(__name__)
 _RESERVE_BYTES, _PIECES = 16 << 20, 16  # well above what SQLite's log holds before it is written back
@@ -85,7 +85,7 @@ class Disk:
         if self.is_full or self.free_bytes < _TIGHT_BYTES:
             self._database.write_back()
 
-    def give_way(self, failure: NoRoomError) -> bool:
+    def give_way(self, failure: NoSpaceError) -> bool:
         """After a commit that may have failed for want of room. Says whether it is worth trying again."""
         self._failures, self._failure = self._failures + 1, failure.message
         self.free_bytes = self.measure(self.directory)[1]

@@ -25,7 +25,7 @@ from rota.server.queries import job_queries
 from rota.server.writer import Writer
 from rota.store import deleting
 from rota.store.db.damage import UnreadableError
-from rota.store.db.database import NoRoomError
+from rota.store.db.database import NoSpaceError
 from rota.store.deleting import Deletion
 from rota.store.store import Store
 from rota.wire.api import Removed
@@ -145,7 +145,7 @@ class Retention:
             await asyncio.sleep(_PAUSE_S)
             try:
                 has_more = self._store.database.shrink()
-            except NoRoomError as error:
+            except NoSpaceError as error:
                 has_more = self._writer.disk.give_way(error)
 
     async def _unlink_unused(self, freed: list[tuple[int, str]]) -> None:
@@ -182,7 +182,7 @@ def _heir(writer: Writer, job: Job) -> int | None:
     for live in writer.cluster.jobs.values():
         pending = [live.record] if live.record.awaits_files else []
         while pending:
-            earlier = {after.job for after in pending.pop().terms.after if after.job >= job.id} - seen
+            earlier = {after.job for after in pending.pop().policy.after if after.job >= job.id} - seen
             if job.id in earlier:
                 return live.record.id
             seen |= earlier

@@ -62,8 +62,8 @@ async def usage(writer: Writer, asked: AskUsage) -> list[UsageRow]:
             for total, seconds in stretches(
                 held, held.opened_at, now if held.ended_at is None else held.ended_at
             ):
-                total.cpu_s += seconds * (held.allotment.cpus - len(held.allotment.borrowed))
-                total.gpu_s += seconds * held.allotment.gpu_parts / WHOLE
+                total.cpu_s += seconds * (held.allocation.cpus - len(held.allocation.borrowed))
+                total.gpu_s += seconds * held.allocation.gpu_parts / WHOLE
                 total.jobs.add(held.job)
         await asyncio.sleep(0)  # a long history must not hold up scheduling
     if asked.until is None:
@@ -103,14 +103,14 @@ def past_jobs(writer: Writer, since: float, before: int) -> PastPage:
     finished = JobFilter(states=frozenset(state for state in State if state.finished), since=since)
     jobs, past = writer.store.ledger.newest(finished, before, _JOBS_IN_A_PAGE), []
     for job in jobs:
-        (slots, seconds), terms = writer.store.ledger.time_held(job.id), job.terms
-        if not seconds or terms.where.farm:
+        (slots, seconds), policy = writer.store.ledger.time_held(job.id), job.policy
+        if not seconds or policy.constraints.ssh_hosts:
             continue
         ran = max(job.tasks.succeeded + job.tasks.failed, min(slots, job.tasks.total), 1)
         tasks = min(ran, max(slots, _REPLAYED_TASKS))
-        task_s, limit_s = seconds / tasks, terms.request.time_s
-        request = replace(terms.request, time_s=limit_s and max(limit_s * ran / tasks, task_s))
-        after = tuple(after.job for after in terms.after)
-        shape = tasks, task_s, terms.priority, terms.where.exclusive, terms.max_running, after
-        past.append(PastJob(job.id, job.owner, terms.queue, job.submitted_at, request, *shape))
+        task_s, limit_s = seconds / tasks, policy.request.time_s
+        request = replace(policy.request, time_s=limit_s and max(limit_s * ran / tasks, task_s))
+        after = tuple(after.job for after in policy.after)
+        shape = tasks, task_s, policy.priority, policy.constraints.exclusive, policy.max_running, after
+        past.append(PastJob(job.id, job.owner, policy.queue, job.submitted_at, request, *shape))
     return PastPage(past, len(jobs) - len(past), jobs[-1].id if jobs else None)

@@ -41,14 +41,14 @@ def node_view(writer: Writer, node: LiveNode, skew_s: float | None = None) -> No
         gpus=[
             GpuView(
                 **asdict(gpu),
-                used=node.taken.cards.get(gpu.id, 0) / WHOLE,
+                used=node.taken.gpu_devices.get(gpu.id, 0) / WHOLE,
                 busy_outside=gpu.id in node.busy_gpus,
             )
-            for gpu in record.offer.gpus
+            for gpu in record.info.gpus
         ],
         held_by=dict((+node.cpus_by_user()).most_common()),
-        isolated=record.offer.isolates,
-        enforcement=record.offer.enforcement,
+        isolated=record.info.isolates,
+        enforcement=record.info.enforcement,
         labels=record.labels,
         load=status.load if status else None,
         free_disk_bytes=status.free_disk_bytes if status else None,
@@ -56,9 +56,9 @@ def node_view(writer: Writer, node: LiveNode, skew_s: float | None = None) -> No
         owner=record.grant.owner,
         job=record.grant.job,
         pool=record.grant.pool,
-        ends_at=record.tenure.ends_at if record.tenure else None,
-        addresses=record.offer.addresses,
-        platform=record.offer.platform,
+        ends_at=record.lease.ends_at if record.lease else None,
+        addresses=record.info.addresses,
+        platform=record.info.platform,
         free_memory_bytes=status.free_memory_bytes if status else None,
         free_swap=status.free_swap if status else None,
     )
@@ -66,13 +66,13 @@ def node_view(writer: Writer, node: LiveNode, skew_s: float | None = None) -> No
 
 def queue_views(writer: Writer) -> list[QueueView]:
     cluster, views = writer.cluster, []
-    waiting = Counter(job.record.terms.queue for job in cluster.jobs.values() if not job.slots)
+    waiting = Counter(job.record.policy.queue for job in cluster.jobs.values() if not job.slots)
     for name, queue in sorted(cluster.queues.items()):
         nodes = [node.record for node in cluster.nodes.values() if node.record.queue == name]
         held = _holding(
             (user.held[name] for user in cluster.holders.values() if name in user.held), waiting[name]
         )
-        cpus, gpus = sum(node.cpus for node in nodes), sum(len(node.offer.gpus) for node in nodes)
+        cpus, gpus = sum(node.cpus for node in nodes), sum(len(node.info.gpus) for node in nodes)
         views.append(QueueView(**asdict(queue.record), nodes=len(nodes), cpus=cpus, gpus=gpus, held=held))
     return views
 
@@ -81,7 +81,7 @@ def pool_view(writer: Writer, pool: LivePool) -> PoolView:
     state, message = pools.state(pool, wall := clock().wall)
     nodes = sum(node.connected for node in pools.nodes_of(writer.cluster, pool))
     found = list(map(machine_view, pool.machines.values()))
-    spec = replace(pool.record.spec, options={}, proxy=None)
+    spec = replace(pool.record.spec, options={}, credential=None)
     spending = budgets.spent(writer.cluster, wall) if spec.cloud else {}
     spent = sum(amount for (name, _), amount in spending.items() if name == spec.name)
     resting = [ban for ban in pool.record.bans if wall < ban.until]

@@ -23,7 +23,7 @@ _SHARE = 0.02  # of the server's time, at most
 _FREE_S = 0.005  # a count that takes less is always made anew
 
 
-class Census:
+class ClusterSummary:
     def __init__(self, service: "Service") -> None:
         self._service, self._good_until = service, 0.0
 
@@ -48,7 +48,7 @@ class Census:
             Amounts(
                 sum(node.cpus for node in nodes),
                 sum(node.memory_bytes for node in nodes),
-                sum(len(node.offer.gpus) for node in nodes),
+                sum(len(node.info.gpus) for node in nodes),
             ),
             usage_history.held(cluster),
             Counter(node_filters.state(cluster, node)[0] for node in cluster.nodes.values()),
@@ -76,8 +76,8 @@ def running_tasks(writer: Writer, node: str | None, after: int, limit: int) -> l
             job.record.owner,
             slot.node,
             slot.running_since or slot.opened_at,
-            slot.allotment.cpus,
-            slot.allotment.gpu_parts / WHOLE,
+            slot.allocation.cpus,
+            slot.allocation.gpu_parts / WHOLE,
         )
         for slot, job in ((among[key].record, among[key].job) for key in keys)
     ]

@@ -75,41 +75,43 @@ def job_views(writer: Writer, jobs: Iterable[Job]) -> list[JobView]:
 
 
 def job_view(writer: Writer, job: Job, known: wait_reasons.Known | None = None) -> JobView:
-    live, terms = writer.cluster.jobs.get(job.id), job.terms
+    live, policy = writer.cluster.jobs.get(job.id), job.policy
     reason = wait_reasons.first(writer.cluster, live, known) if live else None
     return JobView(
         id=job.id,
         name=job.name,
         owner=job.owner,
-        queue=terms.queue,
+        queue=policy.queue,
         state=job.state,
-        request=terms.request,
+        request=policy.request,
         tasks=job.tasks,
         reason=reason,
         message=str(reason) if reason else job.cancelled_because,
-        retries=terms.retries,
-        max_running=terms.max_running,
-        priority=terms.priority,
-        urgent=terms.urgent,
-        exclusive=terms.where.exclusive,
-        pool=terms.where.pool,
-        nodes=terms.where.nodes,
-        labels=terms.where.labels,
-        after=terms.after,
+        retries=policy.retries,
+        max_running=policy.max_running,
+        priority=policy.priority,
+        urgent=policy.urgent,
+        exclusive=policy.constraints.exclusive,
+        pool=policy.constraints.pool,
+        nodes=policy.constraints.nodes,
+        labels=policy.constraints.labels,
+        after=policy.after,
         submitted_at=job.submitted_at,
         started_at=job.started_at,
         ended_at=job.ended_at,
-        wish=terms.where.wish,
-        interactive=terms.interactive,
+        cloud_options=policy.constraints.cloud_options,
+        interactive=policy.interactive,
         remaining_s=runtime_estimates.remaining_s(live) if live else None,
-        undelivered_files=0 if terms.where.snapshot_bytes is None else writer.store.files.undelivered(job.id),
+        undelivered_files=0
+        if policy.constraints.snapshot_bytes is None
+        else writer.store.files.undelivered(job.id),
     )
 
 
 def job_detail(writer: Writer, job: Job) -> JobDetail:
-    work = writer.store.payloads.work(job.id)
-    number = Numbering(work.array).number
-    command = work.program if isinstance(work.program, Command) else None
+    spec = writer.store.payloads.work(job.id)
+    number = Numbering(spec.array).number
+    command = spec.program if isinstance(spec.program, Command) else None
     failures = [
         FailureGroup(ending.cause, ending.kind, total, list(map(number, tasks)), ending.message)
         for total, tasks, ending in (writer.store.history.failures(job.id) if job.tasks.failed else ())
@@ -119,19 +121,19 @@ def job_detail(writer: Writer, job: Job) -> JobDetail:
         **asdict(view),
         undelivered_because=_undelivered_because(writer, job.id) if view.undelivered_files else None,
         private=False,
-        frozen=job.terms.where.frozen,
+        frozen=job.policy.constraints.frozen,
         command=list(command.argv) if command else None,
         script=(command.script.path or "-") if command and command.script else None,
-        cwd=work.cwd,
+        cwd=spec.cwd,
         failures=failures,
         results_expired=writer.store.records.expired(job.id),
-        snapshot_bytes=job.terms.where.snapshot_bytes,
-        python_path=() if isinstance(work.program, Command) else work.program.own_path,
-        send=work.send,
-        farm=work.farm,
-        packages=list(work.packages.requirements) if work.packages else None,
-        credential=job.proxy,
-        foreign=command.foreign if command else None,
+        snapshot_bytes=job.policy.constraints.snapshot_bytes,
+        python_path=() if isinstance(spec.program, Command) else spec.program.own_path,
+        send=spec.send,
+        ssh_hosts=spec.ssh_hosts,
+        packages=list(spec.packages.requirements) if spec.packages else None,
+        credential=job.credential,
+        batch_compat=command.batch_compat if command else None,
     )
 
 
@@ -153,7 +155,7 @@ def for_others(detail: JobDetail) -> JobDetail:
         snapshot_bytes=None,
         python_path=(),
         send=(),
-        farm=None,
+        ssh_hosts=None,
         packages=None,
         credential=None,
     )
@@ -172,10 +174,10 @@ def newest(writer: Writer, wanted: JobFilter, before: int, limit: int) -> list[J
 
 def task_view(writer: Writer, job: Job, task: int) -> TaskView:
     span = span_of(writer, job, task)
-    [(_, standing)] = writer.store.records.runs(job.id, span.start, span.stop)
+    [(_, task_state)] = writer.store.records.runs(job.id, span.start, span.stop)
     attempts = attempts_in(writer, job, span)
-    if standing.phase in FINAL:
-        state = State(standing.phase.value)
+    if task_state.phase in FINAL:
+        state = State(task_state.phase.value)
     elif attempts and attempts[-1].cause is None:
         state = State.RUNNING
     else:
@@ -185,7 +187,7 @@ def task_view(writer: Writer, job: Job, task: int) -> TaskView:
 
 def attempt_page(writer: Writer, job: Job, first: int) -> AttemptPage:
     runs = writer.store.records.runs(job.id, first, job.tasks.total)
-    tried = (start for start, standing in runs if standing.attempts or standing.slot)
+    tried = (start for start, task_state in runs if task_state.attempts or task_state.slot)
     first = max(first, next(tried, job.tasks.total))  # a large array is mostly tasks that never ran
     stop = min(first + _TASKS_IN_A_PAGE, job.tasks.total)
     return AttemptPage(
@@ -210,7 +212,7 @@ def attempts_in(writer: Writer, job: Job, span: range, known: Numbering | None =
         for task, attempt, node, ending, usage in writer.store.history.attempts(job.id, span.start, span.stop)
     ]
     if live := writer.cluster.jobs.get(job.id):
-        held = (live.busy.get(standing.slot) for _, _, standing in live.tasks.runs(span.start, span.stop))
+        held = (live.busy.get(task_state.slot) for _, _, task_state in live.tasks.runs(span.start, span.stop))
         for slot in {slot.record.id: slot.record for slot in held if slot}.values():
             if slot.running is not None and slot.running_since and slot.running in span:
                 attempt = live.tasks[slot.running].attempts + 1

@@ -75,8 +75,8 @@ def _finished(writer: Writer, job: Job, task: int | None) -> bool:
 
 
 def _latest_attempt(writer: Writer, job: Job, position: int) -> int:
-    [(_, standing)] = writer.store.records.runs(job.id, position, position + 1)
-    return standing.attempts + bool(standing.slot)
+    [(_, task_state)] = writer.store.records.runs(job.id, position, position + 1)
+    return task_state.attempts + bool(task_state.slot)
 
 
 def _last_lines(pieces: list[Piece], count: int) -> list[Piece]:

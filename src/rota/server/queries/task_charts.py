@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 
 from msgspec.structs import replace
 
-from rota.model.dashboard_views import Cell, Picture, Stretch, Timeline
+from rota.model.dashboard_views import Cell, Stretch, TaskGrid, Timeline
 from rota.model.jobs.job import Job
 from rota.model.jobs.tasks import Phase
 from rota.server.queries import job_queries
@@ -18,7 +18,7 @@ _WAITING, _RUNNING = 0, 1
 _COLUMNS = {Phase.SUCCEEDED: 2, Phase.FAILED: 3, Phase.CANCELLED: 4}
 
 
-async def picture(writer: Writer, job: Job, first: int, stop: int, cells: int) -> Picture:
+async def task_grid(writer: Writer, job: Job, first: int, stop: int, cells: int) -> TaskGrid:
     stop = min(stop, job.tasks.total)
     size = max(-((first - stop) // cells), 1)
     starts = range(first, stop, size)
@@ -38,7 +38,7 @@ async def picture(writer: Writer, job: Job, first: int, stop: int, cells: int) -
             cell[_WAITING] -= 1
             cell[_RUNNING] += 1
     number = job_queries.numbering(writer, job).number
-    return Picture(
+    return TaskGrid(
         first,
         size,
         [
@@ -51,8 +51,8 @@ async def picture(writer: Writer, job: Job, first: int, stop: int, cells: int) -
 async def _runs(writer: Writer, job: Job, first: int, stop: int) -> AsyncIterator[tuple[int, int, Phase]]:
     """In parts, so that scattered failures among a million tasks do not hold up scheduling."""
     for page in writer.store.records.run_pages(job.id, first, stop, _RUNS_AT_ONCE):
-        for low, high, standing in page:
-            yield low, high, standing.phase
+        for low, high, task_state in page:
+            yield low, high, task_state.phase
         await asyncio.sleep(0)
 
 

@@ -23,17 +23,17 @@ def page(writer: Writer, caller: Caller, asked: AskStatus) -> StatusPage:
     states = [state for state in State if asked.finished or not state.finished]
     for key in asked.jobs:
         try:
-            job, work = job_queries.find(writer, key), writer.store.payloads.work(key)
+            job, spec = job_queries.find(writer, key), writer.store.payloads.work(key)
         except (NotFoundError, DamagedError):
             found.unknown.append(key)
             continue
         is_open = caller.acts_for(job.owner)
-        foreign = work.program.foreign if isinstance(work.program, Command) else None
-        if foreign and not is_open:
-            foreign = foreign.for_others()
-        array = work.array is not None or job.tasks.total > 1 or job.calls
-        found.statuses.append(status := Status(job_queries.job_view(writer, job), array, [], foreign))
-        for position, rows in _tasks(writer, job, Numbering(work.array), first, states, is_open):
+        batch_compat = spec.program.batch_compat if isinstance(spec.program, Command) else None
+        if batch_compat and not is_open:
+            batch_compat = batch_compat.for_others()
+        array = spec.array is not None or job.tasks.total > 1 or job.calls
+        found.statuses.append(status := Status(job_queries.job_view(writer, job), array, [], batch_compat))
+        for position, rows in _tasks(writer, job, Numbering(spec.array), first, states, is_open):
             if room <= 0:
                 return StatusPage(found.statuses, found.unknown, (key, position))
             status.tasks.extend(rows)
@@ -65,12 +65,12 @@ def _tasks(
 ) -> Iterator[tuple[int, list[Tasks]]]:
     """Stretches of tasks, each with the position where it starts. Those in other states are empty."""
     for runs in writer.store.records.run_pages(job.id, first, job.tasks.total, _RUNS_AT_ONCE):
-        for start, stop, standing in runs:
-            is_final = standing.phase in FINAL
-            state = State(standing.phase.value) if is_final else State.HELD if job.held else State.WAITING
-            if state not in states and not (standing.slot and State.RUNNING in states):
+        for start, stop, task_state in runs:
+            is_final = task_state.phase in FINAL
+            state = State(task_state.phase.value) if is_final else State.HELD if job.held else State.WAITING
+            if state not in states and not (task_state.slot and State.RUNNING in states):
                 yield start, []
-            elif not (standing.slot or (is_final and standing.attempts)):
+            elif not (task_state.slot or (is_final and task_state.attempts)):
                 yield (
                     start,
                     [Tasks(each[0], each[-1], each.step, state) for each in numbering.ranges(start, stop)],
@@ -78,7 +78,7 @@ def _tasks(
             else:
                 for low in range(start, stop, together):
                     span = range(low, min(low + together, stop))
-                    rows = _tried(writer, job, numbering, span, state, standing.phase, is_open)
+                    rows = _tried(writer, job, numbering, span, state, task_state.phase, is_open)
                     yield low, [row for row in rows if row.state in states]
 
 

@@ -27,7 +27,7 @@ async def list_files(
     record = job_queries.find(writer, job)
     if not pending:
         job_queries.check_kept(writer, record)
-        had_some = record.terms.where.snapshot_bytes is not None and writer.store.records.trimmed(job)
+        had_some = record.policy.constraints.snapshot_bytes is not None and writer.store.records.trimmed(job)
         if had_some and not writer.store.files.last_row(job):
             raise RefusedError(
                 f"job {job} has no files left here: a week after its end, those that were delivered go"

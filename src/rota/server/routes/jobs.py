@@ -17,7 +17,7 @@ from rota.model import input_limits
 from rota.model.jobs import job, submissions
 from rota.model.jobs.task_credentials import check, check_key
 from rota.model.jobs.tasks import parse_signal
-from rota.model.views import JobDetail, JobView, NodeWork, Outlook, TaskView
+from rota.model.views import Estimate, JobDetail, JobView, NodeWork, TaskView
 from rota.server.auth.guard import USERS, Caller
 from rota.server.commands import job_commands, retry_chain, task_credentials
 from rota.server.links import waiting_tasks
@@ -78,10 +78,10 @@ async def submit_variants(state: State, request: Call, data: JSONBody[api.Varian
 
 
 @post("/jobs/check", status_code=200, allows=USERS, request_max_body_size=input_limits.MAX_REQUEST_BYTES)
-async def check_job(state: State, request: Call, data: JSONBody[job.Terms]) -> bool:
+async def check_job(state: State, request: Call, data: JSONBody[job.JobPolicy]) -> bool:
     """True if a job with these terms would be accepted now, and otherwise its refusal. Nothing is submitted."""
     service = service_of(state)
-    submissions.check_terms(data)
+    submissions.check_policy(data)
     await service.until_agent_joined()
     await service.until_described()
     await service.writer.commit(lambda now: job_commands.check(service.writer, caller_of(request), data))
@@ -190,12 +190,12 @@ async def list_attempts(state: State, request: Call, job: Number, cursor: Number
 
 
 @get("/jobs/{job:int}/why", allows=USERS, any_job=True)
-async def why(state: State, job: Number) -> Outlook:
+async def why(state: State, job: Number) -> Estimate:
     service = service_of(state)
     await service.until_agent_joined()
     if live := service.writer.cluster.jobs.get(job):
         return start_estimate.of(service.writer.cluster, live, clock())
-    return Outlook(job, job_queries.find(service.writer, job).state)
+    return Estimate(job, job_queries.find(service.writer, job).state)
 
 
 @get("/jobs/{job:int}/output", allows=USERS)
@@ -318,8 +318,8 @@ async def renew(state: State, request: Call, data: JSONBody[api.Renewal]) -> int
     writer = service_of(state).writer
     check_key(data.source)
     input_limits.check_number("a job id", data.job or 0, 0, input_limits.MAX_ID)
-    if data.proxy:
-        check(data.proxy)
+    if data.credential:
+        check(data.credential)
     return await writer.commit(lambda now: task_credentials.renew(writer, caller_of(request).user, data, now))
 
 

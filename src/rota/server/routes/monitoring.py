@@ -7,7 +7,7 @@ from litestar.datastructures import State
 from litestar.params import FromQuery, Parameter
 
 from rota.model import input_limits
-from rota.model.dashboard_views import Curves, Overview, Picture, RunningTask, Span, Timeline
+from rota.model.dashboard_views import Curves, Overview, RunningTask, Span, TaskGrid, Timeline
 from rota.model.jobs.job import State as JobState
 from rota.server.auth.guard import USERS
 from rota.server.queries import cluster_summary, job_queries, task_charts, task_statuses
@@ -19,7 +19,7 @@ from rota.wire import api
 async def show_overview(state: State) -> Overview:
     service = service_of(state)
     await service.until_agent_joined()
-    return service.census.overview()
+    return service.summary.overview()
 
 
 @get("/overview/curves", allows=USERS)
@@ -53,16 +53,16 @@ async def list_tasks(
 
 
 @get("/jobs/{job:int}/picture", allows=USERS, any_job=True)
-async def show_picture(
+async def show_task_grid(
     state: State,
     job: Number,
     first: Number = 0,
     stop: Number = input_limits.MAX_ID,
     cells: Annotated[int, Parameter(ge=1, le=10_000)] = 1_000,
-) -> Picture:
+) -> TaskGrid:
     """The states of the tasks from position `first` until `stop`, in at most so many cells."""
     writer = service_of(state).writer
-    return await task_charts.picture(writer, job_queries.find(writer, job), first, stop, cells)
+    return await task_charts.task_grid(writer, job_queries.find(writer, job), first, stop, cells)
 
 
 @get("/jobs/{job:int}/timeline", allows=USERS, any_job=True)
@@ -71,4 +71,4 @@ async def show_timeline(state: State, job: Number) -> Timeline:
     return task_charts.timeline(writer, job_queries.find(writer, job))
 
 
-HANDLERS = [show_overview, show_curves, list_running, list_tasks, show_picture, show_timeline]
+HANDLERS = [show_overview, show_curves, list_running, list_tasks, show_task_grid, show_timeline]

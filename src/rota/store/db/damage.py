@@ -17,10 +17,10 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from rota.errors import DamagedError
-from rota.model.cluster.nodes import Drain, Grant, Node, Offer
+from rota.model.cluster.nodes import Drain, Grant, Node, NodeInfo
 from rota.model.cluster.queues import Queue
 from rota.model.cluster.users import Limits, User
-from rota.model.jobs.job import Job, State, Terms
+from rota.model.jobs.job import Job, JobPolicy, State
 from rota.store.schema import jobs
 
 T = TypeVar("T")
@@ -100,7 +100,7 @@ class Damage:
             key,
             name,
             owner,
-            Terms(queue=queue),
+            JobPolicy(queue=queue),
             submitted_at,
             state=State(state) if has_ended else State.CANCELLED,
             ended_at=ended_at or submitted_at,
@@ -110,7 +110,7 @@ class Damage:
 
 def _job(key: int, record: str, owner: str, queue: str) -> Job:
     job = _JOB.decode(record)
-    if (job.id, job.owner, job.terms.queue) != (key, owner, queue):
+    if (job.id, job.owner, job.policy.queue) != (key, owner, queue):
         raise ValueError("it has another id, owner or queue than its row")
     return job
 
@@ -125,4 +125,4 @@ def queue_instead(name: str) -> Queue:
 
 def node_instead(name: str, queue: str, grant: Grant) -> Node:
     """Its agent says the rest when it connects."""
-    return Node(name, Offer(cpus=1, memory_bytes=1, incarnation=""), grant, queue, Drain.GENTLY)
+    return Node(name, NodeInfo(cpus=1, memory_bytes=1, incarnation=""), grant, queue, Drain.GENTLY)

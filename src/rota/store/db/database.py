@@ -20,7 +20,7 @@ class StoreError(RefusedError):
     """The disk or the database failed, and nothing of the transaction was kept."""
 
 
-class NoRoomError(StoreError):
+class NoSpaceError(StoreError):
     """The same, where a full disk or quota may be the cause."""
 
 
@@ -91,7 +91,7 @@ class Database(abc.ABC):
                 self._driver.rollback()
             if not isinstance(error, self._failure):
                 raise
-            kind = NoRoomError if self._may_lack_room(error) else StoreError
+            kind = NoSpaceError if self._may_lack_room(error) else StoreError
             raise kind(f"the server cannot write to {self.name}: {error}") from error
 
     def run(self, statement: Statement, **values: Any) -> Any:

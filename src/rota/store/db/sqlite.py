@@ -11,7 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import sqlite
 
-from rota.store.db.database import Database, NoRoomError, Statement, StoreError
+from rota.store.db.database import Database, NoSpaceError, Statement, StoreError
 
 _PRAGMAS = (
     "locking_mode = EXCLUSIVE",  # the log then needs no shared memory, which NFS does not have
@@ -60,7 +60,7 @@ class Sqlite(Database):
         try:
             self._driver.executescript(f"PRAGMA incremental_vacuum({_PAGES_AT_ONCE})")
         except sqlite3.OperationalError as error:
-            raise NoRoomError(f"the server cannot shrink {self.name}: {error}") from error
+            raise NoSpaceError(f"the server cannot shrink {self.name}: {error}") from error
         finally:
             self.write_back()  # only this makes the file shorter
         return self._free_pages() > 0

@@ -5,7 +5,7 @@ from typing import cast
 from rota.client.api.change_options import AlterOptions
 from rota.client.api.client import Client
 from rota.compat.shims import rows
-from rota.compat.shims.gridengine import job_names as terms
+from rota.compat.shims.gridengine import job_names as policy
 from rota.directives import gridengine
 from rota.directives.options import Option, Said, one_of
 from rota.errors import UsageError
@@ -49,7 +49,7 @@ def run(words: list[str]) -> int:
             "only -p, -q, -l, -pe, -tc and -h can be changed", "delete the job, and submit it again"
         )
     client, status = Client(), 0
-    for word, found in terms.named(client, named).items():
+    for word, found in policy.named(client, named).items():
         if not found:
             print(f'denied: job "{plain(word)}" does not exist')
             status = 1

@@ -3,7 +3,7 @@
 from rota.client.api.client import Client
 from rota.client.transport import own_task
 from rota.compat.shims import rows
-from rota.compat.shims.gridengine import job_names as terms
+from rota.compat.shims.gridengine import job_names as policy
 from rota.compat.shims.rows import Row
 from rota.directives.options import Option, Said, Table, idle, listed
 from rota.errors import DeniedError, UsageError
@@ -23,7 +23,7 @@ def run(words: list[str]) -> int:
         named = [f"{named[0]}.{said.get('tasks')}"]
     client, status, done = Client(), 0, set[str]()
     user = client.whoami()
-    chosen = terms.named(client, named or ["*"], said.get("users"))
+    chosen = policy.named(client, named or ["*"], said.get("users"))
     for word, found in sorted(chosen.items(), key=lambda item: any(map(rows.is_own, item[1]))):
         if not found and word.partition(".")[0] not in done:
             print(f'denied: job "{plain(word)}" does not exist' if named else "There are no jobs registered")
@@ -42,7 +42,7 @@ def run(words: list[str]) -> int:
 def _deeds(found: list[Row]) -> list[str]:
     job, array = found[0].job, found[0].status.array
     deeds = [
-        f"registered the {f'job-array task {job.id}.{terms.tasks(row)}' if array else f'job {job.id}'} for deletion"
+        f"registered the {f'job-array task {job.id}.{policy.tasks(row)}' if array else f'job {job.id}'} for deletion"
         for row in found
         if row.attempt
     ]
@@ -50,5 +50,5 @@ def _deeds(found: list[Row]) -> list[str]:
         if sum(map(len, row.numbers)) == job.tasks.waiting:
             deeds.append(f"deleted job {job.id}")
         else:
-            deeds.append(f"deleted job-array task {job.id}.{terms.tasks(row)}")
+            deeds.append(f"deleted job-array task {job.id}.{policy.tasks(row)}")
     return deeds

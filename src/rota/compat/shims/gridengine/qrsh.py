@@ -26,5 +26,5 @@ def run(words: list[str]) -> int:
     if rest and typed.get("through_shell", True):  # its words are joined, and a shell splits them again
         command = [typed.get("shell", "/bin/sh"), "-c", " ".join(rest)]
     made, said = submitting.draft(Dialect.GRID_ENGINE, typed, command)
-    made.change_terms(again_on=None, hold_on=None)
+    made.change_policy(again_on=None, hold_on=None)
     return submitting.attend(made, terminal=said.get("terminal", not rest))

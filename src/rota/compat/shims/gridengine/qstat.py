@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 from rota.client.api.client import Client
 from rota.compat.shims import rows
-from rota.compat.shims.gridengine import job_names as terms
+from rota.compat.shims.gridengine import job_names as policy
 from rota.compat.shims.rows import Row
 from rota.directives.options import Option, Said, Table, flag, idle, listed, one_of
 from rota.errors import UsageError
@@ -38,8 +38,8 @@ def _is_in(row: Row, place: str) -> bool:
     queue, _, host = place.partition("@")
     if host.startswith("@"):
         raise UsageError(f"{place[:40]} cannot be honoured: rota has no host groups")
-    return terms.matches(row.job.queue, [queue or "*"]) and (
-        not row.node or terms.matches(row.node, [host or "*"])
+    return policy.matches(row.job.queue, [queue or "*"]) and (
+        not row.node or policy.matches(row.node, [host or "*"])
     )
 
 
@@ -64,7 +64,7 @@ def run(words: list[str]) -> int:
     if "jobs" in said:
         return _describe(client, said)
     users = said.get("users") or [client.whoami()]
-    jobs = [job for job in client.ls(unfinished=True) if terms.matches(job.owner, users)]
+    jobs = [job for job in client.ls(unfinished=True) if policy.matches(job.owner, users)]
     found = [
         row
         for row in rows.of_listing(client, jobs, finished=False)
@@ -110,7 +110,7 @@ def _line(row: Row) -> str:
     job, name = row.job, row.name.replace(" ", "_")  # tools split the line at spaces
     return (
         f"{job.id:7} {_priority(row)} {name:10.10} {job.owner:12.12} {_state(row):5} "
-        f"{_moment(row, '%m/%d/%Y %H:%M:%S')} {_place(row):30.30} {job.request.cpus:5} {terms.tasks(row) or ' ' * 7}"
+        f"{_moment(row, '%m/%d/%Y %H:%M:%S')} {_place(row):30.30} {job.request.cpus:5} {policy.tasks(row) or ' ' * 7}"
     )
 
 
@@ -130,7 +130,7 @@ def _as_xml(found: list[Row]) -> str:
             "queue_name": _place(row),
             "slots": row.job.request.cpus,
         }
-        for name, value in (fields | ({"tasks": terms.tasks(row)} if row.status.array else {})).items():
+        for name, value in (fields | ({"tasks": policy.tasks(row)} if row.status.array else {})).items():
             ElementTree.SubElement(item, name).text = str(value)
     ElementTree.indent(root)
     return "<?xml version='1.0'?>\n" + ElementTree.tostring(root, "unicode", short_empty_elements=False)
@@ -139,7 +139,7 @@ def _as_xml(found: list[Row]) -> str:
 def _describe(client: Client, said: Said) -> int:
     if "xml" in said:
         raise UsageError("-xml is for the list of jobs, and does not go with -j")
-    named = terms.named(client, said.get("jobs"), ["*"])
+    named = policy.named(client, said.get("jobs"), ["*"])
     if not any(named.values()):
         print(f"Following jobs do not exist: \n{plain(', '.join(named))}", file=sys.stderr)
         return 1
@@ -150,8 +150,8 @@ def _describe(client: Client, said: Said) -> int:
             "job_number": key,
             "submission_time": time.ctime(job.submitted_at),
             "owner": job.owner,
-            "sge_o_workdir": job.foreign and job.foreign.submit_dir,
-            "cwd": None if job.foreign and job.foreign.at_home else job.cwd,
+            "sge_o_workdir": job.batch_compat and job.batch_compat.submit_dir,
+            "cwd": None if job.batch_compat and job.batch_compat.at_home else job.cwd,
             "hard resource_list": ",".join(
                 f"{name}={value:.15g}" for name, value in resources.items() if value
             ),
@@ -159,7 +159,7 @@ def _describe(client: Client, said: Said) -> int:
             "hard_queue_list": job.queue,
             "script_file": "STDIN" if job.script == "-" else job.script,
             "jid_predecessor_list": ",".join(str(after.job) for after in job.after),
-            "job-array tasks": ",".join(filter(None, map(terms.tasks, own))),
+            "job-array tasks": ",".join(filter(None, map(policy.tasks, own))),
             "error reason" if _state(own[-1]) == "Eqw" else "scheduling info": job.message,
         }
         print("=" * 62)

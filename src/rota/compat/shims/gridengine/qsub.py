@@ -26,29 +26,31 @@ def run(words: list[str]) -> int:
         submitting.check(made)
         print("verification: the job is understood, and nothing was submitted")
         return 0
-    job, foreign = submitting.send(client := Client(), made), made.command.foreign
-    assert foreign
-    if foreign.dialect is Dialect.PBS:
+    job, batch_compat = submitting.send(client := Client(), made), made.command.batch_compat
+    assert batch_compat
+    if batch_compat.dialect is Dialect.PBS:
         text = (
             ""
             if "quiet" in said
-            else pbs_id(job.id, None).replace(".", "[]." if foreign.array else ".") + "\n"
+            else pbs_id(job.id, None).replace(".", "[]." if batch_compat.array else ".") + "\n"
         )
     else:
-        key = f"{job.id}.{made.command.array}" if foreign.array else job.id
-        long = f'Your job{"-array" * foreign.array} {key} ("{plain(foreign.name)}") has been submitted'
+        key = f"{job.id}.{made.command.array}" if batch_compat.array else job.id
+        long = (
+            f'Your job{"-array" * batch_compat.array} {key} ("{plain(batch_compat.name)}") has been submitted'
+        )
         text = f"{key if 'terse' in said else long}\n"
     print(text, end="", flush=True)
     if not said.get("wait"):
         return 0
     statuses = _wait(client, job)
-    if foreign.dialect is Dialect.GRID_ENGINE:
+    if batch_compat.dialect is Dialect.GRID_ENGINE:
         signals = {each.task: each.signal for each in client.attempts(job)}
         for task, status in statuses.items():
             how = f"with exit code {status}."
             if number := signals.get(task):
                 how, statuses[task] = f"because of {Ending(Cause.SIGNAL, signal=number).kind}", 1
-            print(f"Job {job.id}{f'.{task}' * foreign.array} exited {how}")
+            print(f"Job {job.id}{f'.{task}' * batch_compat.array} exited {how}")
     return next(filter(None, statuses.values()), 0)
 
 

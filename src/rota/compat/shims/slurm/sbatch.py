@@ -54,8 +54,13 @@ def run(words: list[str]) -> int:
 
 def _check_pbs_lines(script: bytes, made: Draft, said: Said) -> None:
     """Slurm reads them under the #SBATCH lines, and rota reads one kind. They may only repeat what those say."""
-    foreign = made.command.foreign
-    if b"#PBS" not in script or "ignore_pbs" in said or not foreign or foreign.dialect is Dialect.PBS:
+    batch_compat = made.command.batch_compat
+    if (
+        b"#PBS" not in script
+        or "ignore_pbs" in said
+        or not batch_compat
+        or batch_compat.dialect is Dialect.PBS
+    ):
         return
     try:
         asked = reading.read(script.decode(errors="replace"), None, Dialect.PBS).said

@@ -7,7 +7,7 @@ from rota.client.transport import own_task
 from rota.compat.shims import rows
 from rota.compat.shims.main import complain
 from rota.compat.shims.rows import Row
-from rota.compat.shims.slurm import slurm_fields as terms
+from rota.compat.shims.slurm import slurm_fields as policy
 from rota.directives.options import Option, Said, Table, flag, idle, listed, refused
 from rota.errors import DeniedError, UsageError
 from rota.model.jobs.dialects import Reach
@@ -32,16 +32,16 @@ _VARIABLES = {
 _TABLE = Table(
     [
         Option("-n --name --jobname", "names", lambda text: [text]),
-        Option("-u --user", "users", terms.users),
+        Option("-u --user", "users", policy.users),
         Option("-p --partition", "queues", listed),
-        Option("-w --nodelist", "nodes", terms.nodes),
+        Option("-w --nodelist", "nodes", policy.nodes),
         Option("-t --state", "states", listed),
         Option("-s --signal", "signal", parse_signal),
         flag("-b --batch", "reach", Reach.SHELL),
         flag("-f --full", "reach", Reach.ALL),
         flag("-v --verbose", "verbose"),
         flag("--me", "me"),
-        *(terms.ACCOUNTS, terms.QOS, terms.CLUSTERS),
+        *(policy.ACCOUNTS, policy.QOS, policy.CLUSTERS),
         flag("-Q --quiet", "verbose", False),
         # Every request goes through the server, and there is no burst buffer to wait for.
         *idle("--ctld, -H --hurry", takes=0),
@@ -57,8 +57,8 @@ def run(words: list[str]) -> int:
     ids = _TABLE.parse(words, said, mixed=True)
     if any("." in word for word in ids):
         raise UsageError("a step cannot be cancelled alone", "name its job")
-    client, chosen, unknown = Client(), terms.choices(ids), list[int]()
-    is_filtered = bool(said.values.keys() & {*terms.FILTERS, "states"})
+    client, chosen, unknown = Client(), policy.choices(ids), list[int]()
+    is_filtered = bool(said.values.keys() & {*policy.FILTERS, "states"})
     if "me" in said or (not chosen and "users" not in said and is_filtered):
         said.put("users", [client.whoami()], "")  # a filter alone never reaches other people's jobs
     if chosen:
@@ -67,8 +67,8 @@ def run(words: list[str]) -> int:
         found = rows.of_listing(client, client.ls(unfinished=True), finished=False)
     else:
         raise UsageError("No job identification provided")
-    wanted = terms.states(said.get("states", ["ALL"]))
-    jobs = rows.by_job(row for row in found if terms.state(row) in wanted and terms.passes(row, said))
+    wanted = policy.states(said.get("states", ["ALL"]))
+    jobs = rows.by_job(row for row in found if policy.state(row) in wanted and policy.passes(row, said))
     status = 0
     for job in sorted(dict.fromkeys([*(choice.job for choice in chosen), *jobs]), key=own_task.is_own):
         if said.get("verbose"):
@@ -95,5 +95,5 @@ def _act(client: Client, found: list[Row], said: Said) -> None:
         return
     for row in sorted(found, key=rows.is_own):
         if row.state is State.RUNNING:
-            reach = said.get("reach", Reach.STEPS if row.status.foreign else Reach.ALL)
+            reach = said.get("reach", Reach.STEPS if row.status.batch_compat else Reach.ALL)
             client.signal(f"{row.job.id}.{row.numbers[0][0]}", said.get("signal"), reach)

@@ -8,7 +8,7 @@ from rota.client.submit.drafts import node_patterns
 from rota.client.transport import own_task
 from rota.compat.shims import rows
 from rota.compat.shims.rows import Row
-from rota.compat.shims.slurm import slurm_fields as terms
+from rota.compat.shims.slurm import slurm_fields as policy
 from rota.directives.options import Said, Table, flag, idle, refused
 from rota.errors import NotFoundError, RefusedError, UsageError
 from rota.model.jobs import dialects
@@ -19,7 +19,7 @@ from rota.model.views import JobDetail
 _TABLE = Table(
     [
         flag("-o --oneliner", "one_line"),
-        terms.CLUSTERS,
+        policy.CLUSTERS,
         *idle("-a --all, --hide, --local, -Q --quiet", 0),  # no queue is hidden, and it prints no warnings
         *refused("-d --details", "rota does not say which cores and GPUs a job holds"),
     ],
@@ -39,7 +39,7 @@ def run(words: list[str]) -> int:
             return _show(Client(), [entity.partition("=")[2]], " " if "one_line" in said else "\n   ")
         case ["hold" | "uhold" | "release" as verb, _]:
             client = Client()
-            for job, numbers in terms.choices(rest[1:]):
+            for job, numbers in policy.choices(rest[1:]):
                 (client.release if verb == "release" else client.hold)(
                     f"{job}.{numbers[0][0]}" if numbers else job
                 )
@@ -54,11 +54,11 @@ def run(words: list[str]) -> int:
 
 
 def _requeue(client: Client, ids: list[str]) -> None:
-    found, unknown = rows.of_jobs(client, terms.choices(ids), finished=True)
+    found, unknown = rows.of_jobs(client, policy.choices(ids), finished=True)
     if unknown:
         raise NotFoundError(f"Invalid job id specified for job {unknown[0]}")
     for job, own in rows.by_job(found).items():
-        if (foreign := own[0].status.foreign) and not foreign.may_requeue:
+        if (batch_compat := own[0].status.batch_compat) and not batch_compat.may_requeue:
             raise RefusedError(
                 f"Requested operation is presently disabled for job {job}", "it has --no-requeue"
             )
@@ -74,13 +74,13 @@ def _requeue(client: Client, ids: list[str]) -> None:
             client.retry(target, cancelled=True, refresh=False)
         elif len(found) == 1:
             raise UsageError(
-                f"job {terms.job_id(task)} has succeeded, and its result stays", "submit it again"
+                f"job {policy.job_id(task)} has succeeded, and its result stays", "submit it again"
             )
 
 
 def _show(client: Client, ids: list[str], between: str) -> int:
     if ids:
-        found = rows.of_jobs(client, terms.choices(ids), finished=True)[0]
+        found = rows.of_jobs(client, policy.choices(ids), finished=True)[0]
     else:
         found = rows.of_listing(client, client.ls(unfinished=True), finished=False)
     if ids and not found:
@@ -97,43 +97,43 @@ def _show(client: Client, ids: list[str], between: str) -> int:
 
 def _lines(row: Row, detail: JobDetail) -> list[str]:
     job, request = row.job, row.job.request
-    array = f" ArrayJobId={job.id} ArrayTaskId={terms.index(row)}" * row.status.array
+    array = f" ArrayJobId={job.id} ArrayTaskId={policy.index(row)}" * row.status.array
     throttle = f" ArrayTaskThrottle={job.max_running}" * bool(job.max_running)
-    used, limit = (terms.duration(seconds, full=True) for seconds in (terms.elapsed_s(row), request.time_s))
+    used, limit = (policy.duration(seconds, full=True) for seconds in (policy.elapsed_s(row), request.time_s))
     return [
-        f"JobId={terms.raw_id(row)}{array}{throttle} JobName={row.name}",
+        f"JobId={policy.raw_id(row)}{array}{throttle} JobName={row.name}",
         f"UserId={job.owner}",
         f"Priority={job.priority} Nice={-job.priority} Account={row.account or '(null)'} QOS={row.qos or '(null)'}",
-        f"JobState={terms.state(row)} Reason={terms.reason(row)} Dependency={terms.dependency(row)}",
-        f"Restarts={row.attempt.attempt - 1 if row.attempt else 0} BatchFlag=1 ExitCode={terms.exit_code(row)}",
+        f"JobState={policy.state(row)} Reason={policy.reason(row)} Dependency={policy.dependency(row)}",
+        f"Restarts={row.attempt.attempt - 1 if row.attempt else 0} BatchFlag=1 ExitCode={policy.exit_code(row)}",
         f"RunTime={used} TimeLimit={limit}",
-        f"SubmitTime={terms.moment(job.submitted_at)}",
-        f"StartTime={terms.moment(terms.started_at(row))} EndTime={terms.moment(terms.ends_at(row))}",
+        f"SubmitTime={policy.moment(job.submitted_at)}",
+        f"StartTime={policy.moment(policy.started_at(row))} EndTime={policy.moment(policy.ends_at(row))}",
         f"Partition={job.queue}",
         f"NodeList={row.node or '(null)'}",
         *[f"BatchHost={row.node}"] * bool(row.node),
         f"NumNodes=1 NumCPUs={request.cpus}",
-        f"MinMemoryNode={terms.memory(row)}",
+        f"MinMemoryNode={policy.memory(row)}",
         f"Command={detail.script if detail.script not in (None, '-') else '(null)'}",
         f"WorkDir={detail.cwd}",
-        *[f"Comment={terms.comment(row)}"] * bool(terms.comment(row)),
+        *[f"Comment={policy.comment(row)}"] * bool(policy.comment(row)),
         *(f"{name}={path}" for name, path in _streams(row, detail).items()),
     ]
 
 
 def _streams(row: Row, detail: JobDetail) -> dict[str, str]:
-    if not (foreign := detail.foreign):
+    if not (batch_compat := detail.batch_compat):
         return {}
     of = dialects.Identity(
-        detail.id, row.numbers[0][0] if foreign.array else None, row.name, detail.owner, row.node
+        detail.id, row.numbers[0][0] if batch_compat.array else None, row.name, detail.owner, row.node
     )
     patterns = {
-        "StdErr": foreign.stdout if foreign.joined else foreign.stderr,
-        "StdIn": foreign.stdin or os.devnull,
-        "StdOut": foreign.stdout,
+        "StdErr": batch_compat.stdout if batch_compat.joined else batch_compat.stderr,
+        "StdIn": batch_compat.stdin or os.devnull,
+        "StdOut": batch_compat.stdout,
     }
     return {
-        name: os.path.join(detail.cwd, dialects.expand(foreign.dialect, pattern, of))
+        name: os.path.join(detail.cwd, dialects.expand(batch_compat.dialect, pattern, of))
         for name, pattern in patterns.items()
         if pattern
     }

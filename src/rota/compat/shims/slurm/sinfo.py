@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from rota.client.api.client import Client
-from rota.compat.shims.slurm import slurm_fields as terms
+from rota.compat.shims.slurm import slurm_fields as policy
 from rota.compat.shims.slurm.columns import Column, Format, sort
 from rota.directives.options import Option, Said, Table, flag, idle, listed
 from rota.errors import UsageError
@@ -22,13 +22,13 @@ _STATES = {
 _TABLE = Table(
     [
         Option("-p --partition", "queues", listed),
-        Option("-n --nodes", "nodes", terms.nodes),
+        Option("-n --nodes", "nodes", policy.nodes),
         Option("-o --format", "format"),
         Option("-O --Format", "fields"),
         flag("-h --noheader", "bare"),
         flag("-N --Node", "apart"),
         Option("-S --sort", "order", listed, dashed=True),
-        terms.CLUSTERS,
+        policy.CLUSTERS,
         # No queue is hidden, there is one cluster, and sizes are always exact and in megabytes.
         *idle("-a --all, --hide, --local, -e --exact, --noconvert", takes=0),
     ],
@@ -69,7 +69,7 @@ _ALIKE: dict[str, Column[_Group]] = {
     "l": Column(
         "TIMELIMIT",
         "Time",
-        lambda g: terms.duration(s) if (s := g.queue.max_time_s) else "infinite",
+        lambda g: policy.duration(s) if (s := g.queue.max_time_s) else "infinite",
         lambda g: g.queue.max_time_s or math.inf,
     ),
     "t": Column("STATE", "StateCompact", lambda g: _SHORT.get(_state(g), _state(g))),

@@ -194,7 +194,7 @@ def exit_code(row: Row) -> str:
 
 
 def comment(row: Row) -> str:
-    return plain((row.status.foreign and row.status.foreign.comment) or "")
+    return plain((row.status.batch_compat and row.status.batch_compat.comment) or "")
 
 
 def dependency(row: Row) -> str:

@@ -9,7 +9,7 @@ from datetime import timedelta
 from rota.client.api.client import Client
 from rota.compat.shims import rows
 from rota.compat.shims.rows import Row
-from rota.compat.shims.slurm import slurm_fields as terms
+from rota.compat.shims.slurm import slurm_fields as policy
 from rota.compat.shims.slurm.columns import Column, Format, sort
 from rota.directives.options import Option, Said, Table, flag, idle, listed
 from rota.model.jobs.job import State
@@ -21,10 +21,10 @@ _ORDER = {State.WAITING: 0, State.HELD: 1, State.RUNNING: 2}
 _TABLE = Table(
     [
         Option("-j --jobs --job", "jobs", lambda text: [text], adds=True),
-        Option("-u --user --users", "users", terms.users),
+        Option("-u --user --users", "users", policy.users),
         Option("-p --partition", "queues", listed),
         Option("-n --name", "names", listed),
-        Option("-w --nodelist", "nodes", terms.nodes),
+        Option("-w --nodelist", "nodes", policy.nodes),
         Option("-t --states --state", "states", listed),
         Option("-o --format", "format"),
         Option("-O --Format", "fields"),
@@ -34,7 +34,7 @@ _TABLE = Table(
         flag("--me", "me"),
         Option("-S --sort", "order", listed, dashed=True),
         flag("--noconvert", "unconverted"),
-        *(terms.ACCOUNTS, terms.QOS, terms.CLUSTERS),
+        *(policy.ACCOUNTS, policy.QOS, policy.CLUSTERS),
         # No queue is hidden, there is one cluster, and showing more than the state does no harm.
         *idle("-a --all, --hide, --local, --only-job-state", takes=0),
     ],
@@ -56,11 +56,11 @@ def run(words: list[str]) -> int:
     client, columns = Client(), _columns(apart="apart" in said, converted="unconverted" not in said)
     text = said.get("format", _LONG if "long" in said else _DEFAULT)
     layout = Format.of_names(columns, said.get("fields")) if "fields" in said else Format(columns, text)
-    wanted = terms.states(said.get("states", ["PD", "R", "CG"]))
-    finished = bool(wanted & terms.FINAL)
+    wanted = policy.states(said.get("states", ["PD", "R", "CG"]))
+    finished = bool(wanted & policy.FINAL)
     if "me" in said:
         said.put("users", [client.whoami()], "")
-    if chosen := terms.choices([*said.get("jobs", []), *rest]):
+    if chosen := policy.choices([*said.get("jobs", []), *rest]):
         found, unknown = rows.of_jobs(client, chosen, finished=finished)
         if unknown and len(chosen) == 1:
             print("slurm_load_jobs error: Invalid job id specified", file=sys.stderr)
@@ -69,7 +69,7 @@ def run(words: list[str]) -> int:
         user = users[0] if len(users := said.get("users", [])) == 1 else None
         jobs = client.ls(user=user, unfinished=not finished, ended_since=_REMEMBERED)
         found = rows.of_listing(client, jobs, finished=finished)
-    found = [row for row in found if terms.state(row) in wanted and terms.passes(row, said)]
+    found = [row for row in found if policy.state(row) in wanted and policy.passes(row, said)]
     if "apart" in said and "order" in said:
         found = [task for row in found for task in row.each()]
     sort(found, columns | {"p": columns["Q"]}, said.get("order", ["P", "t"]))
@@ -81,13 +81,13 @@ def run(words: list[str]) -> int:
 
 
 def _place(row: Row) -> str:
-    explained = terms.state(row) in ("PENDING", "FAILED", "TIMEOUT")
-    return f"({terms.reason(row)})" if explained else row.node
+    explained = policy.state(row) in ("PENDING", "FAILED", "TIMEOUT")
+    return f"({policy.reason(row)})" if explained else row.node
 
 
 def _left_s(row: Row) -> float | None:
     limit_s = row.job.request.time_s
-    return limit_s and max(limit_s - terms.elapsed_s(row), 0)
+    return limit_s and max(limit_s - policy.elapsed_s(row), 0)
 
 
 def _rank(row: Row) -> int:
@@ -98,45 +98,45 @@ def _duration(title: str, name: str, seconds: Callable[[Row], float | None]) -> 
     return Column(
         title,
         name,
-        lambda row: terms.duration(seconds(row)),
+        lambda row: policy.duration(seconds(row)),
         lambda row: math.inf if (s := seconds(row)) is None else s,
     )
 
 
 def _moment(title: str, name: str, at: Callable[[Row], float | None]) -> Column[Row]:
-    return Column(title, name, lambda row: terms.moment(at(row), "N/A"), lambda row: at(row) or math.inf)
+    return Column(title, name, lambda row: policy.moment(at(row), "N/A"), lambda row: at(row) or math.inf)
 
 
 def _columns(*, apart: bool, converted: bool) -> dict[str, Column[Row]]:
     return {
-        "i": Column("JOBID", "JobArrayID", lambda row: terms.job_id(row, alone=apart)),
-        "A": Column("JOBID", "JobID", terms.raw_id),
+        "i": Column("JOBID", "JobArrayID", lambda row: policy.job_id(row, alone=apart)),
+        "A": Column("JOBID", "JobID", policy.raw_id),
         "F": Column("ARRAY_JOB_ID", "ArrayJobID", lambda row: row.job.id),
         "K": Column(
-            "ARRAY_TASK_ID", "ArrayTaskID", lambda row: terms.index(row) if row.status.array else "N/A"
+            "ARRAY_TASK_ID", "ArrayTaskID", lambda row: policy.index(row) if row.status.array else "N/A"
         ),
         "j": Column("NAME", "Name", lambda row: row.name),
         "u": Column("USER", "UserName", lambda row: row.job.owner),
         "P": Column("PARTITION", "Partition", lambda row: row.job.queue),
-        "t": Column("ST", "StateCompact", lambda row: terms.CODES[terms.state(row)], _rank),
-        "T": Column("STATE", "State", terms.state, _rank),
-        "r": Column("REASON", "Reason", terms.reason),
+        "t": Column("ST", "StateCompact", lambda row: policy.CODES[policy.state(row)], _rank),
+        "T": Column("STATE", "State", policy.state, _rank),
+        "r": Column("REASON", "Reason", policy.reason),
         "R": Column("NODELIST(REASON)", "ReasonList", _place),
         "N": Column("NODELIST", "NodeList", lambda row: row.node),
         "B": Column("EXEC_HOST", "BatchHost", lambda row: row.node or "n/a"),
-        "M": _duration("TIME", "TimeUsed", terms.elapsed_s),
+        "M": _duration("TIME", "TimeUsed", policy.elapsed_s),
         "l": _duration("TIME_LIMIT", "TimeLimit", lambda row: row.job.request.time_s),
         "L": _duration("TIME_LEFT", "TimeLeft", _left_s),
         "V": _moment("SUBMIT_TIME", "SubmitTime", lambda row: row.job.submitted_at),
-        "S": _moment("START_TIME", "StartTime", terms.started_at),
-        "e": _moment("END_TIME", "EndTime", terms.ends_at),
+        "S": _moment("START_TIME", "StartTime", policy.started_at),
+        "e": _moment("END_TIME", "EndTime", policy.ends_at),
         "D": Column("NODES", "NumNodes", lambda row: 1),
         "C": Column("CPUS", "NumCPUs", lambda row: row.job.request.cpus),
         "c": Column("MIN_CPUS", "MinCPUs", lambda row: row.job.request.cpus),
         "m": Column(
             "MIN_MEMORY",
             "MinMemory",
-            lambda row: terms.memory(row, converted=converted),
+            lambda row: policy.memory(row, converted=converted),
             lambda row: row.job.request.memory_bytes or 0,
         ),
         "b": Column(
@@ -144,14 +144,14 @@ def _columns(*, apart: bool, converted: bool) -> dict[str, Column[Row]]:
             "tres-per-node",
             lambda row: f"gres:gpu:{g}" if (g := row.job.request.gpus) else "N/A",
         ),
-        "k": Column("COMMENT", "Comment", lambda row: terms.comment(row) or "(null)"),
-        "E": Column("DEPENDENCY", "Dependency", terms.dependency),
+        "k": Column("COMMENT", "Comment", lambda row: policy.comment(row) or "(null)"),
+        "E": Column("DEPENDENCY", "Dependency", policy.dependency),
         "Q": Column("PRIORITY", "PriorityLong", lambda row: row.job.priority, lambda row: row.job.priority),
         "a": Column("ACCOUNT", "Account", lambda row: row.account or "(null)"),
         "q": Column("QOS", "QOS", lambda row: row.qos or "(null)"),
         "Z": Column(
             "WORK_DIR",
             "WorkDir",
-            lambda row: (row.status.foreign and row.status.foreign.submit_dir) or "(null)",
+            lambda row: (row.status.batch_compat and row.status.batch_compat.submit_dir) or "(null)",
         ),
     }

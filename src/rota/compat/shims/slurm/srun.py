@@ -10,5 +10,5 @@ def run(words: list[str]) -> int:
     typed.values.setdefault("rerun", False)
     typed.values.setdefault("tasks", 1)
     made, said = submitting.draft(Dialect.SLURM, typed, command)
-    made.submission.work.env[STEP_MARKER] = "0"
+    made.submission.spec.env[STEP_MARKER] = "0"
     return submitting.attend(made, terminal="terminal" in said)

@@ -83,7 +83,7 @@ def _hand_over(
 
 def keep_off_the_broke(cluster: Cluster, pool: LivePool, funds: Funds) -> None:
     """Those who could not take a shared machine over start no task there, at another's expense."""
-    owners = {key[0] for key in cluster.queues[pool.record.spec.queue].lanes}
+    owners = {key[0] for key in cluster.queues[pool.record.spec.queue].scheduling_classes}
     needed_s, broke = ahead_s(cluster, pool, Stage.UP), {}
     for machine in pool.machines.values():
         if (shape := machine.shape) and (node := machines.node_of(cluster, machine)):

@@ -158,7 +158,7 @@ class Shares:
     def _would_serve(self, supply: Supply, machine: Machine, job: LiveJob) -> bool:
         """If so, the job gets its turn there without a new boot."""
         model, record = supply.model_of(machine), job.record
-        return admission.could_run(model.record, record.id, record.owner, record.terms)
+        return admission.could_run(model.record, record.id, record.owner, record.policy)
 
     def _is_in_use(self, supply: Supply, machine: Machine) -> bool:
         if machine.stage in COMING:

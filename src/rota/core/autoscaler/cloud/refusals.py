@@ -7,7 +7,7 @@ from rota.core.autoscaler.waiting_work import Waiting
 from rota.core.fit import capacity, node_filters
 from rota.core.jobs import lifecycle
 from rota.core.state import scheduling_classes
-from rota.core.state.cluster import Cluster, Lane, LiveJob, LiveNode, LivePool, Now
+from rota.core.state.cluster import Cluster, LiveJob, LiveNode, LivePool, Now, SchedulingClass
 from rota.core.state.totals import NOTHING
 from rota.model.cluster.demand import Need
 from rota.model.cluster.pools import Machine, Stage
@@ -86,17 +86,19 @@ def explain(
 
 def unfit(cluster: Cluster, pool: LivePool, job: LiveJob, wall: float) -> str | None:
     """Why a cloud could never boot a machine for the job, to follow its name."""
-    record, terms = job.record, job.record.terms
-    if isinstance(found := instance_types.for_job(pool.record, terms.where), str):
+    record, policy = job.record, job.record.policy
+    if isinstance(found := instance_types.for_job(pool.record, policy.constraints), str):
         return found
     nodes = [LiveNode(pools.imagine(cluster, pool, wall, shape, record.owner)) for shape in found]
-    if not (nodes := [n for n in nodes if node_filters.belongs(n.record, record.id, record.owner, terms)]):
+    if not (nodes := [n for n in nodes if node_filters.belongs(n.record, record.id, record.owner, policy)]):
         return pools.NOT_FOR_IT
-    if not any(capacity.fits(node, NOTHING, terms) for node in nodes):
+    if not any(capacity.fits(node, NOTHING, policy) for node in nodes):
         largest = max(nodes, key=lambda node: (node.record.cpus, node.record.memory_bytes))
-        shortfall = next(capacity.shortfalls(largest, NOTHING, terms))
+        shortfall = next(capacity.shortfalls(largest, NOTHING, policy))
         return f"has no instance type that is large enough: the job {shortfall}"
-    why = node_filters.unfit(nodes[0].record, terms) or node_filters.ends_too_soon(nodes[0].record, job, wall)
+    why = node_filters.unfit(nodes[0].record, policy) or node_filters.ends_too_soon(
+        nodes[0].record, job, wall
+    )
     return why and f"starts machines of which each {why}"
 
 
@@ -121,13 +123,13 @@ def _verdict(supply: Supply, model: LiveNode, waiting: Waiting) -> Verdict:
 
 def _hold_if_hopeless(cluster: Cluster, supplies: list[Supply], waiting: Waiting, now: Now) -> None:
     """A job of rota's that could as well run elsewhere goes on waiting, since a node for it may yet join."""
-    clouds, where = [supply.pool for supply in supplies if supply.spec.cloud], waiting.sort[2]
-    names_one = any(pool.record.spec.name == where.pool for pool in clouds)
+    clouds, constraints = [supply.pool for supply in supplies if supply.spec.cloud], waiting.sort[2]
+    names_one = any(pool.record.spec.name == constraints.pool for pool in clouds)
     if flawed := flaw(waiting):
         _hold(cluster, supplies, waiting, flawed)
-    elif isinstance(waiting.source, Need) or where.wish.needs_a_cloud or names_one:
+    elif isinstance(waiting.source, Need) or constraints.cloud_options.needs_a_cloud or names_one:
         is_known = clouds and not any(instance_types.undescribed(pool.record) for pool in clouds)
-        if is_known and not where.nodes:
+        if is_known and not constraints.nodes:
             why = (
                 f"pool {pool.record.spec.name} {unfit(cluster, pool, waiting.job, now.wall)}"
                 for pool in clouds
@@ -136,7 +138,7 @@ def _hold_if_hopeless(cluster: Cluster, supplies: list[Supply], waiting: Waiting
 
 
 def _hold(cluster: Cluster, supplies: list[Supply], waiting: Waiting, because: str) -> None:
-    if isinstance(waiting.source, Lane):
+    if isinstance(waiting.source, SchedulingClass):
         for job in list(scheduling_classes.in_order(cluster, waiting.source)):
             lifecycle.hold(cluster, job, because)
     elif waiting.source and (condor := supplies[0].spec.demand):
