@@ -129,7 +129,7 @@ def noted(cluster: Cluster, slot: LiveSlot, batch: int, note: Note) -> bool:
         cluster.replan |= slot.job.record.policy.constraints.forked
         cluster.change_slot(slot, ready=note.number)
     elif note.kind is Told.SETUP_FAILED and (is_news := slot.record.node not in slot.job.refused_by):
-        use, held = slot.job.uses.get(slot.record.node), slot.record.allocation.setup_slots
+        use, held = slot.job.uses.get(slot.record.node), slot.record.allocation.setup_round
         if not (use and held not in (None, use.round)):  # or it has been given a new start since
             node_setup.refuse(cluster, slot.job, slot.record.node, "failed the job's setup", NO_SETUP)
     slot.job.notes += is_news

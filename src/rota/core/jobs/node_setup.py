@@ -67,13 +67,13 @@ def keep_setup_slots(cluster: Cluster, now: Now) -> None:
                 lifecycle.renew_slots(cluster, job, name)
             elif not setup_slot and suits and node.connected:
                 cluster.last_slot += 1
-                held = Allocation(0, setup_slots=use.round)
+                held = Allocation(0, setup_round=use.round)
                 slot = Slot(cluster.last_slot, record.id, name, node.record.queue, held, now.wall)
                 cluster.touched_slots[slot.id] = cluster.add_slot(slot, now)
                 cluster.events.append(SlotGranted(slot))
             elif setup_slot and not (setup_slot.record.closing or name in in_use):
                 is_current = (
-                    suits and not setup_slot.retired and setup_slot.record.allocation.setup_slots == use.round
+                    suits and not setup_slot.retired and setup_slot.record.allocation.setup_round == use.round
                 )
                 if not is_current:
                     batching.release(cluster, setup_slot)

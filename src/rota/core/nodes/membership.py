@@ -46,7 +46,7 @@ def join(
 
 def retire_slot(cluster: Cluster, slot: LiveSlot) -> None:
     """It finishes the tasks that it has been given, and the job goes on in new slots."""
-    if slot.record.allocation.setup_slots is not None:
+    if slot.record.allocation.setup_round is not None:
         slot.retired = cluster.replan = True
     elif not slot.record.closing:
         batching.release(cluster, slot)

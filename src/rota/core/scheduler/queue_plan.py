@@ -78,7 +78,7 @@ class Plan:
         found = [
             (runtime_estimates.end_of(slot, wall, waiter.reservation)[0], slot.record.job, slot.counted)
             for key, slot in node.slots.items()
-            if key not in self.leaving and slot.record.allocation.setup_slots is None
+            if key not in self.leaving and slot.record.allocation.setup_round is None
         ]
         for job, allocation in self.claims.get(node, ()):
             found.append(

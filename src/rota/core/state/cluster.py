@@ -169,7 +169,7 @@ class LiveSlot:
                 allocation, cpus=allocation.cpus - lent, cost=max(allocation.cost - lent * WHOLE, 0)
             )
         memory_bytes = max(allocation.memory_bytes, self.used_bytes or 0)
-        if not allocation.memory_bytes and allocation.setup_slots is None:
+        if not allocation.memory_bytes and allocation.setup_round is None:
             guess_bytes = self.node.needed_bytes(self.expected_bytes)
             is_measured = self.used_bytes is not None
             memory_bytes = max(
@@ -233,7 +233,7 @@ class LiveJob:
         ):
             return False
         return not use or (
-            setup_slot.record.ready >= use.version and setup_slot.record.allocation.setup_slots == use.round
+            setup_slot.record.ready >= use.version and setup_slot.record.allocation.setup_round == use.round
         )
 
     @property
@@ -401,7 +401,7 @@ class Cluster:
         if changes:
             slot.record = replace(slot.record, **changes)
             self.touched_slots[key] = slot
-        if slot.record.allocation.setup_slots is not None:
+        if slot.record.allocation.setup_round is not None:
             self.touched_jobs[job.record.id] = job
             return
         for index, belongs in (
@@ -440,7 +440,7 @@ class Cluster:
         slot.expected_bytes = job.expected_bytes
         slot.counted = slot.count()
         self.slots[record.id] = slot.node.slots[record.id] = slot
-        if record.allocation.setup_slots is None:
+        if record.allocation.setup_round is None:
             slot.job.slots[record.id] = slot
         else:
             slot.job.setup_slots[record.node] = slot
@@ -453,7 +453,7 @@ class Cluster:
         ended_at = max(now.wall, slot.record.opened_at)
         self.change_slot(slot, closing=True, ended_at=ended_at, running=None, running_since=None)
         del self.slots[key := slot.record.id], slot.node.slots[key]
-        if slot.record.allocation.setup_slots is None:
+        if slot.record.allocation.setup_round is None:
             del self.spare[key], slot.job.slots[key]
         else:
             del slot.job.setup_slots[slot.record.node]
@@ -483,7 +483,7 @@ class Cluster:
         record, user = slot.record, slot.job.user
         slot.node.unbooked_bytes += sign * (slot.counted.memory_bytes - record.allocation.memory_bytes)
         if (
-            record.allocation.setup_slots is not None
+            record.allocation.setup_round is not None
         ):  # it takes no room but the memory that it is seen to use
             slot.node.taken.memory_bytes += sign * slot.counted.memory_bytes
             return

@@ -1,7 +1,7 @@
 """Nodes, and the slots that jobs hold on them."""
 
 import re
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 from fnmatch import fnmatchcase
 from typing import Annotated
 
@@ -141,11 +141,20 @@ class Loan(Struct, frozen=True):
     tunnel: str = ""
 
 
+class SlotRole(Enum):
+    """What a slot is for."""
+
+    WORKER = auto()  # tasks stream through it
+    SETUP = (
+        auto()
+    )  # it takes no capacity, and holds the process that a job's workers on its node are forked from
+
+
 class Allocation(
     Struct,
     frozen=True,
     omit_defaults=True,
-    rename={"gpu_devices": "cards", "gpu_shares": "card_parts", "setup_slots": "anchors"},
+    rename={"gpu_devices": "cards", "gpu_shares": "card_parts", "setup_round": "anchors"},
 ):
     """What a slot takes of its node."""
 
@@ -155,7 +164,7 @@ class Allocation(
     gpu_shares: int = 0  # of each of them, in WHOLE parts
     exclusive: bool = False
     cost: int = 0  # what fair share charges for it, in WHOLE parts of a CPU
-    setup_slots: int | None = None  # if it runs no task, but holds a forked job's setup: the round of that
+    setup_round: int | None = None  # only in a setup slot: which run of the setup on its node it holds
     borrowed: tuple[Cpu, ...] = ()  # those of its CPUs that waiting tasks have lent it
 
     @property
@@ -183,6 +192,10 @@ class Slot(Struct, frozen=True, rename={"allocation": "allotment"}):
     unstored: str | None = (
         None  # why files that it has reported are missing, which its next ending answers for
     )
+
+    @property
+    def role(self) -> SlotRole:
+        return SlotRole.WORKER if self.allocation.setup_round is None else SlotRole.SETUP
 
     @property
     def cpus(self) -> list[Cpu]:
