@@ -7,7 +7,7 @@ from rota.model.files.sites import Evidence
 from rota.model.files.snapshots import Snapshot
 from rota.model.input_limits import Integer
 from rota.model.jobs.consoles import Console
-from rota.model.jobs.dialects import BatchCompat
+from rota.model.jobs.dialects import BatchCompat, WarningSignal
 from rota.model.jobs.node_setup import SentFile
 from rota.model.jobs.task_credentials import TaskCredential
 from rota.model.jobs.tasks import Value
@@ -105,6 +105,12 @@ class TaskSpec(Struct, frozen=True, rename={"ssh_hosts": "farm", "credential": "
     @property
     def array(self) -> str | None:
         return self.program.array if isinstance(self.program, Command) else None
+
+    @property
+    def warning_signal(self) -> WarningSignal | None:
+        """The signal that its tasks get when the time limit is near."""
+        batch_compat = self.program.batch_compat if isinstance(self.program, Command) else None
+        return batch_compat.warning_signal if batch_compat else None
 
     def blobs(self, *, in_place: bool = False) -> list[str]:
         own = self.program.blobs
