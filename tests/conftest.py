@@ -16,6 +16,16 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# A test that uses one of these needs an outside program. Any other slow test says so with `pytest.mark.slow`.
+SLOW_FIXTURES = {"shared_lab"}
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def own_environment(tmp_path_factory):
