@@ -3,13 +3,14 @@ import json
 import re
 import sqlite3
 
+import msgspec
 import pytest
 import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from rota.model.cluster.nodes import Node, NodeInfo
-from rota.model.jobs.job import JobFilter
+from rota.model.jobs.job import Job, JobFilter, Trouble
 from rota.store import migrations, schema
 from rota.store.db.database import StoreError
 from rota.store.db.sqlite import Sqlite, engine_over
@@ -75,6 +76,32 @@ def test_a_database_of_the_second_format_keeps_its_running_job_and_its_tokens(tm
     assert (world.running(), taken.cpus, taken.memory_bytes) == ([1], 2, 4)
     assert [found.name for found in world.store.ledger.newest(JobFilter(since=5, until=6), 9, 9)] == ["fit"]
     assert [token.hash for token in world.store.credentials.issued_to("ada")] == ["abc"]
+
+
+def test_the_sentences_that_the_seventh_format_compared_get_their_codes(tmp_path):
+    expired, no_setup = "its credential has expired", "its setup failed on every node that it may use"
+    records = [
+        {"name": "a", "held": True, "held_because": expired},
+        {"name": "b", "cancelled_because": no_setup},
+        {"name": f'"held_because":"{expired}"', "held": True, "held_because": "another reason"},
+    ]
+    with contextlib.closing(sqlite3.connect(tmp_path / "rota.db", isolation_level=None)) as old:
+        migrations.upgrade(engine_over(old), "0007")
+        for key, fields in enumerate(records, 1):
+            record = {"id": key, "owner": "ada", "terms": {}, "submitted_at": 5} | fields
+            old.execute(
+                "INSERT INTO jobs (id, owner, queue, name, record) VALUES (?, 'ada', 'default', '', ?)",
+                [key, msgspec.json.encode(record).decode()],
+            )
+        migrations.upgrade(engine_over(old))
+        rows = old.execute("SELECT record FROM jobs ORDER BY id")
+        jobs = [msgspec.json.decode(record, type=Job) for (record,) in rows]
+    assert [job.name for job in jobs] == [fields["name"] for fields in records]
+    assert [(job.held_for, job.cancelled_for) for job in jobs] == [
+        (Trouble.CREDENTIAL_EXPIRED, None),
+        (None, Trouble.SETUP_FAILED),
+        (None, None),
+    ]
 
 
 def test_every_commit_is_synced(tmp_path):

@@ -4,8 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from rota.model.jobs.job import After, Condition
-from rota.model.jobs.task_credentials import EXPIRED
+from rota.model.jobs.job import After, Condition, Trouble
 from rota.model.units import counted, format_gpus, format_size
 
 Resource = Literal["cpus", "memory_bytes"]
@@ -30,9 +29,10 @@ class _Lack(_Reason, frozen=True, kw_only=True):
 
 class Held(_Reason, frozen=True, tag="held"):
     because: str | None = None
+    trouble: Trouble | None = None
 
     def __str__(self) -> str:
-        verb = "renew" if self.because == EXPIRED else "release"
+        verb = "renew" if self.trouble is Trouble.CREDENTIAL_EXPIRED else "release"
         return f"held until `rota {verb}`" + f", because {self.because}" * bool(self.because)
 
 

@@ -24,7 +24,7 @@ from rota.client.pickling.by_value import Parts
 from rota.client.transport import own_task
 from rota.client.transport.websocket import WebSocket
 from rota.errors import CallError, RotaError, UnreachableError
-from rota.model.jobs.node_setup import NO_SETUP, Note, Told
+from rota.model.jobs.node_setup import Note, Told
 from rota.model.jobs.tasks import Blob, Cause, Value
 from rota.model.version import PROTOCOL
 from rota.model.views import NodeWork
@@ -390,11 +390,9 @@ class Session:
                 elif ending.cause is Cause.CANCELLED:
                     future._set_cancelled()
                 else:
-                    why = (
-                        f"; {self.events.failure}"
-                        if ending.detail == NO_SETUP and self.events.failure
-                        else ""
-                    )
+                    # Only a setup that failed everywhere keeps a call from reaching any node.
+                    lacked_setup = ending.cause is Cause.COULD_NOT_START and results.node is None
+                    why = f"; {self.events.failure}" if lacked_setup and self.events.failure else ""
                     raise CallError(f"call {future.task} failed: {ending.message}{why}", cause=ending.cause)
             except concurrent.futures.InvalidStateError:  # the program has set it itself
                 pass

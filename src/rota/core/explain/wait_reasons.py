@@ -49,7 +49,7 @@ def every(cluster: Cluster, job: LiveJob) -> Iterator[reasons.Reason]:
     if not record.tasks.waiting and (job.busy or not record.open):
         return
     if record.held:
-        yield reasons.Held(record.held_because)
+        yield reasons.Held(record.held_because, record.held_for)
     yield from map(reasons.Dependency, record.waits_for)
     if record.awaits_files and not record.waits_for:
         other, trouble = job.files_trouble or (record.policy.after[0].job, "they are on their way")

@@ -14,7 +14,8 @@ from rota.core.scheduler import batching, runtime_estimates
 from rota.core.state.cluster import Cluster, Death, LiveJob, LiveSlot, Now
 from rota.model.events import AttemptsEnded
 from rota.model.input_limits import MAX_RETRIES
-from rota.model.jobs.node_setup import NO_SETUP, Note, Told
+from rota.model.jobs.job import Trouble
+from rota.model.jobs.node_setup import Note, Told
 from rota.model.jobs.tasks import Cause, Ending, Phase, TaskState, Usage, Value
 
 _FROM_OUTSIDE = (1, 9, 15)  # SIGHUP, SIGKILL and SIGTERM
@@ -131,7 +132,15 @@ def noted(cluster: Cluster, slot: LiveSlot, batch: int, note: Note) -> bool:
     elif note.kind is Told.SETUP_FAILED and (is_news := slot.record.node not in slot.job.refused_by):
         use, held = slot.job.uses.get(slot.record.node), slot.record.allocation.setup_round
         if not (use and held not in (None, use.round)):  # or it has been given a new start since
-            node_setup.refuse(cluster, slot.job, slot.record.node, "failed the job's setup", NO_SETUP)
+            everywhere = "its setup failed on every node that it may use"
+            node_setup.refuse(
+                cluster,
+                slot.job,
+                slot.record.node,
+                "failed the job's setup",
+                everywhere,
+                Trouble.SETUP_FAILED,
+            )
     slot.job.notes += is_news
     return is_news
 

@@ -7,7 +7,8 @@ from rota.core.jobs import lifecycle
 from rota.core.state.cluster import Cluster, LiveJob, LiveSlot, Now
 from rota.errors import RefusedError
 from rota.model.events import SlotGranted
-from rota.model.jobs.task_credentials import EXPIRED, CredentialState
+from rota.model.jobs.job import Trouble
+from rota.model.jobs.task_credentials import CredentialState
 
 
 def put(cluster: Cluster, job: LiveJob, state: CredentialState, now: Now) -> None:
@@ -15,7 +16,7 @@ def put(cluster: Cluster, job: LiveJob, state: CredentialState, now: Now) -> Non
     cluster.change_job(job, credential=state)
     if not was or was.expires_at != state.expires_at:
         watch(cluster, job)
-    if job.record.held_because == EXPIRED and now.wall < state.expires_at:
+    if job.record.held_for is Trouble.CREDENTIAL_EXPIRED and now.wall < state.expires_at:
         lifecycle.release(cluster, job)
 
 
@@ -37,7 +38,7 @@ def hold_expired(cluster: Cluster, now: Now) -> None:
     while any_due(cluster, now.wall):
         job = cluster.jobs.get(heapq.heappop(cluster.expiries)[1])
         if job and _has_expired(job, now) and not job.record.held:
-            lifecycle.hold(cluster, job, EXPIRED)
+            lifecycle.hold(cluster, job, "its credential has expired", Trouble.CREDENTIAL_EXPIRED)
 
 
 def check_unexpired(job: LiveJob, now: Now) -> None:

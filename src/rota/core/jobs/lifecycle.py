@@ -14,7 +14,7 @@ from rota.core.state.taskmap import TaskMap
 from rota.errors import RefusedError
 from rota.model.events import AttemptsEnded, BatchRecalled, TasksRetried
 from rota.model.input_limits import MAX_TASKS, check_count
-from rota.model.jobs.job import After, Counts, Job, JobPolicy, State
+from rota.model.jobs.job import After, Counts, Job, JobPolicy, State, Trouble
 from rota.model.jobs.tasks import FINAL, ON_SLOT, Cause, Ending, Phase, TaskState
 from rota.model.units import counted
 
@@ -84,14 +84,14 @@ def close(cluster: Cluster, job: LiveJob) -> None:
     cluster.change_job(job, open=False)
 
 
-def hold(cluster: Cluster, job: LiveJob, because: str | None = None) -> None:
-    cluster.change_job(job, held=True, held_because=because, ready_at=None)
+def hold(cluster: Cluster, job: LiveJob, because: str | None = None, trouble: Trouble | None = None) -> None:
+    cluster.change_job(job, held=True, held_because=because, held_for=trouble, ready_at=None)
     for slot in job.busy.values():
         cluster.events.extend(BatchRecalled(slot.record, batch) for batch in slot.batches)
 
 
 def release(cluster: Cluster, job: LiveJob) -> None:
-    cluster.change_job(job, held=False, held_because=None)
+    cluster.change_job(job, held=False, held_because=None, held_for=None)
     cluster.replan |= job.record.policy.constraints.forked
 
 
@@ -105,8 +105,10 @@ def alter(cluster: Cluster, job: LiveJob, policy: JobPolicy) -> None:
     cluster.reconsider()
 
 
-def cancel(cluster: Cluster, job: LiveJob, because: str) -> None:
-    cluster.change_job(job, open=False, cancelled_because=job.record.cancelled_because or because)
+def cancel(cluster: Cluster, job: LiveJob, because: str, trouble: Trouble | None = None) -> None:
+    if not job.record.cancelled_because:
+        cluster.change_job(job, cancelled_because=because, cancelled_for=trouble)
+    close(cluster, job)
     cancel_tasks(cluster, job, 0, job.tasks.total, kill=True)
 
 
@@ -172,7 +174,9 @@ def retry(cluster: Cluster, job: LiveJob, spans: list[range], finished: Finished
             cluster.events.append(TasksRetried(job.record.id, first, stop))
     job.refused_by.clear()
     waits_for = awaited_again(job.record)
-    cluster.change_job(job, cancelled_because=None, stranded=(), waits_for=waits_for, state=State.WAITING)
+    cluster.change_job(
+        job, cancelled_because=None, cancelled_for=None, stranded=(), waits_for=waits_for, state=State.WAITING
+    )
     follow_dependencies(cluster, job, finished)
 
 

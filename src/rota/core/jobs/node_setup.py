@@ -12,6 +12,7 @@ from rota.core.state import scheduling_classes
 from rota.core.state.cluster import Cluster, LiveJob, LiveNode, Now
 from rota.model.cluster.nodes import Allocation, Drain, Slot
 from rota.model.events import BatchRecalled, SlotGranted, UseChanged
+from rota.model.jobs.job import Trouble
 from rota.model.jobs.node_setup import NodeUse
 
 _ENOUGH_REFUSALS = 3
@@ -37,7 +38,9 @@ def change(cluster: Cluster, job: LiveJob, use: NodeUse, *, stop: bool = False) 
     cluster.replan = True
 
 
-def refuse(cluster: Cluster, job: LiveJob, name: str, because: str, everywhere: str) -> None:
+def refuse(
+    cluster: Cluster, job: LiveJob, name: str, because: str, everywhere: str, trouble: Trouble | None = None
+) -> None:
     """The node will not run this job, so the others are tried. When none is left, the job is cancelled."""
     record = job.record
     job.refused_by[name] = because
@@ -52,7 +55,7 @@ def refuse(cluster: Cluster, job: LiveJob, name: str, because: str, everywhere: 
     if job.proven or len(job.refused_by) < _ENOUGH_REFUSALS:  # or pools would start machines for ever
         others += (node for _, node in pools.imagined(cluster, record.owner, record.policy))
     if not any(admission.could_run(node, record.id, record.owner, record.policy) for node in others):
-        lifecycle.cancel(cluster, job, everywhere)
+        lifecycle.cancel(cluster, job, everywhere, trouble)
     cluster.replan = True
 
 

@@ -47,6 +47,13 @@ class Condition(StrEnum):
         return self is Condition.ANY or (self is Condition.SUCCESS) == (state is State.SUCCEEDED)
 
 
+class Trouble(StrEnum):
+    """Why rota itself has held or cancelled a job, where something depends on it. The words are only shown."""
+
+    CREDENTIAL_EXPIRED = "credential_expired"
+    SETUP_FAILED = "setup_failed"  # on every node that it may use
+
+
 class After(Struct, frozen=True):
     job: int
     on: Condition = Condition.SUCCESS
@@ -147,6 +154,8 @@ class Job(Struct, frozen=True, rename={"policy": "terms", "credential": "proxy"}
     had_directory: bool = False  # a slot of it could write to the submit directory itself
     ancestors: tuple[int, ...] = ()  # the slot whose task submitted it, and those above that one
     answered: tuple[Answered, ...] = ()  # the last few
+    held_for: Trouble | None = None
+    cancelled_for: Trouble | None = None
 
 
 class JobFilter(Struct, frozen=True):

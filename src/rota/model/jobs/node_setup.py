@@ -10,7 +10,6 @@ from rota.model.input_limits import MAX_CPUS, MAX_SENT_FILES, Integer, check_cou
 from rota.model.jobs.tasks import Value
 
 ALL_CPUS = MAX_CPUS
-NO_SETUP = "its setup failed on every node that it may use"
 
 
 class SentFile(Struct, frozen=True, array_like=True):

@@ -22,7 +22,6 @@ VARIABLES: Mapping[Kind, tuple[str, ...]] = {
     "jwt": (OWN_VARIABLE, "BEARER_TOKEN_FILE"),
     "other": (OWN_VARIABLE,),
 }
-EXPIRED = "its credential has expired"  # why a job is held; other users see this much
 _JWT = re.compile(rb"eyJ[\w-]*\.([\w-]+)\.[\w-]*")
 _LATEST = 253_402_300_799  # the end of the year 9999, as in X.509
 

@@ -16,7 +16,7 @@ from rota.core.fit import node_filters
 from rota.core.jobs import lifecycle
 from rota.core.state.cluster import LiveJob, Now
 from rota.errors import RefusedError, RotaError, UsageError
-from rota.model.jobs.node_setup import NO_SETUP
+from rota.model.jobs.job import Trouble
 from rota.model.jobs.tasks import Cause, Ending, Phase
 from rota.server.commands import job_commands
 from rota.server.net import websocket_io
@@ -145,8 +145,9 @@ class Executors:
         cursor, first, stop, attempt, ending, values, node = outcomes
         if attempt:
             return [calls.Results(cursor, first, stop, ending, values, node)]
-        if job_queries.find(self._writer, job).cancelled_because == NO_SETUP:
-            ending = Ending(Cause.COULD_NOT_START, detail=NO_SETUP)
+        record = job_queries.find(self._writer, job)
+        if record.cancelled_for is Trouble.SETUP_FAILED:
+            ending = Ending(Cause.COULD_NOT_START, detail=record.cancelled_because)
         # Some of these cancelled tasks may have been retried since.
         runs = self._writer.store.records.runs(job, first, stop)
         stops = [start for start, _ in runs[1:]] + [stop]

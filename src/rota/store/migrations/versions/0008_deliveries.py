@@ -1,4 +1,5 @@
-"""What has become of the files that tasks wrote, and jobs that have lost their environment but not their results."""
+"""What has become of the files that tasks wrote, jobs that have lost their environment but not their results,
+and codes for why rota has held or cancelled a job."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -37,3 +38,12 @@ def upgrade() -> None:
     op.add_column("credentials", sa.Column("parent", sa.String()))
     # Nothing says which tokens these came from, so revoking those could not end them.
     op.execute("DELETE FROM credentials WHERE kind IN ('link', 'browser')")
+    _add_code("held", "its credential has expired", "credential_expired")
+    _add_code("cancelled", "its setup failed on every node that it may use", "setup_failed")
+
+
+def _add_code(what: str, words: str, code: str) -> None:
+    """As text, so that a damaged record stays as it is. No string within one can match: its quotes are escaped."""
+    old = f'"{what}_because":"{words}"'
+    update = sa.text("UPDATE jobs SET record = replace(record, :old, :new) WHERE record LIKE :pattern")
+    op.execute(update.bindparams(old=old, new=f'{old},"{what}_for":"{code}"', pattern=f"%{old}%"))
