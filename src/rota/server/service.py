@@ -52,10 +52,11 @@ class Service:
         self.retention, self.disk_warning = Retention(self.writer), DiskWarning(self.writer)
         self.rescale = self.writer.has_news
         self.on_port: Callable[[socket.socket, Network | None], Awaitable[None]] | None = None
-        self.summary, self.recorder = ClusterSummary(self), Recorder(self.writer)
+        self.recorder = Recorder(self.writer)
         self.watched_at = 0.0  # when a browser last asked, by the monotonic clock
         self._web_port: int | None = None
         self.auth = Auth(self.writer, self.account, home.path / "tasks.key")
+        self.summary = ClusterSummary(self.writer, self.auth)
         self.pool_credentials = PoolCredentials(self.writer)
         self.agents = Agents(self.writer, self.auth, self.pool_credentials, lambda: bool(self.network))
         self.directories, self.couriers = self.agents.directories, self.agents.couriers

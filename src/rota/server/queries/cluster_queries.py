@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
 
 from msgspec.structs import asdict, replace
 
@@ -15,10 +14,8 @@ from rota.model.cluster.nodes import WHOLE
 from rota.model.cluster.pools import Machine
 from rota.model.cluster.users import User
 from rota.model.views import GpuView, Holding, MachineView, NodeView, PoolView, QueueView, UserView
+from rota.server.auth.guard import Auth
 from rota.server.writer import Writer, clock
-
-if TYPE_CHECKING:
-    from rota.server.service import Service
 
 
 def node_views(writer: Writer, skews_s: Mapping[str, float], after: str, limit: int) -> list[NodeView]:
@@ -94,8 +91,8 @@ def machine_view(machine: Machine) -> MachineView:
     return MachineView(**asdict(machine), node=machine.name)
 
 
-def user_views(service: "Service") -> list[UserView]:
-    cluster, wall = service.writer.cluster, clock().wall
+def user_views(writer: Writer, auth: Auth) -> list[UserView]:
+    cluster, wall = writer.cluster, clock().wall
     waiting = Counter(job.record.owner for job in cluster.jobs.values() if not job.slots)
     spent = defaultdict[str, float](float)
     for (_, name), amount in budgets.spent(cluster, wall).items():
@@ -103,7 +100,7 @@ def user_views(service: "Service") -> list[UserView]:
     return [
         UserView(
             name,
-            service.auth.is_admin(name),
+            auth.is_admin(name),
             user.record.weight,
             user.record.limits,
             user.record.in_queues,
@@ -112,7 +109,7 @@ def user_views(service: "Service") -> list[UserView]:
             user.record.budget,
             spent.get(name, 0),
         )
-        for name, user in sorted(({service.account: LiveUser(User(service.account))} | cluster.users).items())
+        for name, user in sorted(({auth.account: LiveUser(User(auth.account))} | cluster.users).items())
     ]
 
 

@@ -5,18 +5,15 @@ import time
 from collections import Counter
 from itertools import islice
 from operator import attrgetter
-from typing import TYPE_CHECKING
 
 from rota.core.fit import node_filters
 from rota.model.cluster.nodes import WHOLE
 from rota.model.dashboard_views import Amounts, Overview, RunningTask
 from rota.model.jobs.job import Counts, State
+from rota.server.auth.guard import Auth
 from rota.server.ops import usage_history
 from rota.server.queries import cluster_queries, job_queries
 from rota.server.writer import Writer
-
-if TYPE_CHECKING:
-    from rota.server.service import Service
 
 _SHOWN = 12
 _SHARE = 0.02  # of the server's time, at most
@@ -24,8 +21,10 @@ _FREE_S = 0.005  # a count that takes less is always made anew
 
 
 class ClusterSummary:
-    def __init__(self, service: "Service") -> None:
-        self._service, self._good_until = service, 0.0
+    def __init__(self, writer: Writer, auth: Auth) -> None:
+        self._writer = writer
+        self._auth = auth
+        self._good_until = 0.0
 
     def overview(self) -> Overview:
         if time.monotonic() >= self._good_until:
@@ -36,7 +35,7 @@ class ClusterSummary:
         return self._last
 
     def _count(self) -> Overview:
-        writer = self._service.writer
+        writer = self._writer
         cluster = writer.cluster
         nodes = [node.record for node in cluster.nodes.values() if node.connected]
         jobs = [job.record for job in cluster.jobs.values()]
@@ -56,7 +55,7 @@ class ClusterSummary:
             Counts(*(sum(map(attrgetter(name), tasks)) for name in Counts.__struct_fields__)),
             job_queries.job_views(writer, islice(running, _SHOWN)),
             job_queries.job_views(writer, islice(waiting, _SHOWN)),
-            cluster_queries.user_views(self._service),
+            cluster_queries.user_views(writer, self._auth),
         )
 
 

@@ -1,19 +1,23 @@
-"""The application: every route behind one guard, and what becomes of errors."""
+"""The application: every route behind one guard, what becomes of errors, and the API's description."""
 
 import asyncio
 import logging
 import time
+from functools import cache
 from typing import Any, cast
 
-from litestar import Litestar, Response, Router
+import msgspec
+from litestar import Litestar, Response, Router, get
 from litestar.datastructures import State
 from litestar.exceptions import HTTPException
 from litestar.handlers import BaseRouteHandler
 from litestar.openapi import OpenAPIConfig
+from litestar.openapi.spec import Components, SecurityScheme
 
 from rota.errors import DeniedError, NotFoundError, RotaError, UnreachableError, UsageError
 from rota.model import input_limits
 from rota.model.units import format_size
+from rota.model.version import VERSION
 from rota.server.auth.guard import ADMINS
 from rota.server.routes import (
     blobs,
@@ -91,11 +95,36 @@ def _problem(request: Call, error: Exception) -> Response[api.Problem]:
     return Response(api.Problem.of_bug(error), status_code=500)
 
 
+@get("/openapi.json", anyone=True, include_in_schema=False, media_type="application/json")
+async def show_description() -> bytes:
+    return _description()
+
+
+@cache
+def _description() -> bytes:
+    """From a second application, since describing the routes would slow every start."""
+    config = OpenAPIConfig(
+        "rota",
+        VERSION,
+        description="An error is an object with `code`, `message` and `hint`. Times are seconds since the epoch.",
+        use_handler_docstrings=True,
+        render_plugins=[],
+        components=Components(security_schemes={"token": SecurityScheme("http", scheme="bearer")}),
+        security=[{"token": []}],
+        operation_id_creator=lambda handler, method, path: handler.handler_name,
+    )
+    return msgspec.json.encode(create_app(None, config).openapi_schema.to_schema())
+
+
 def create_app(service: Service | None, described: OpenAPIConfig | None = None) -> Litestar:
     modules = jobs, files, monitoring, blobs, boot, cluster, pools, users, operations
     handlers: list[Any] = [handler for module in modules for handler in module.HANDLERS]
     return Litestar(
-        [Router(api.PREFIX, route_handlers=handlers), *operations.AT_THE_ROOT, *dashboard.HANDLERS],
+        [
+            Router(api.PREFIX, route_handlers=[*handlers, show_description]),
+            *operations.AT_THE_ROOT,
+            *dashboard.HANDLERS,
+        ],
         guards=[_guard],
         state=State({"service": service}),
         exception_handlers={Exception: _problem},

@@ -1,11 +1,9 @@
-"""For whoever runs the server: its health, metrics, settings, and the description of this API."""
+"""For whoever runs the server: its health, metrics, settings and backups."""
 
 import asyncio
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from litestar import Response, get, post
 from litestar.datastructures import State
 from litestar.params import JSONBody
@@ -54,31 +52,5 @@ async def back_up(state: State, data: JSONBody[api.Backup]) -> int:
     )
 
 
-@get("/openapi.json", anyone=True, include_in_schema=False, media_type="application/json")
-async def show_description() -> bytes:
-    return _description()
-
-
-@cache
-def _description() -> bytes:
-    """From a second application, since describing the routes would slow every start."""
-    from litestar.openapi import OpenAPIConfig
-    from litestar.openapi.spec import Components, SecurityScheme
-
-    from rota.server.routes.app import create_app
-
-    config = OpenAPIConfig(
-        "rota",
-        VERSION,
-        description="An error is an object with `code`, `message` and `hint`. Times are seconds since the epoch.",
-        use_handler_docstrings=True,
-        render_plugins=[],
-        components=Components(security_schemes={"token": SecurityScheme("http", scheme="bearer")}),
-        security=[{"token": []}],
-        operation_id_creator=lambda handler, method, path: handler.handler_name,
-    )
-    return msgspec.json.encode(create_app(None, config).openapi_schema.to_schema())
-
-
 AT_THE_ROOT = [show_health, show_metrics]
-HANDLERS = [show_settings, reload_settings, back_up, show_description]
+HANDLERS = [show_settings, reload_settings, back_up]

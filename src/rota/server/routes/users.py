@@ -22,7 +22,8 @@ async def name_caller(request: Call) -> api.Identity:
 
 @get("/users", allows=USERS)
 async def list_users(state: State) -> list[UserView]:
-    return cluster_queries.user_views(service_of(state))
+    service = service_of(state)
+    return cluster_queries.user_views(service.writer, service.auth)
 
 
 @post("/users/{name:str}", status_code=200)
@@ -30,7 +31,9 @@ async def change_user(state: State, name: FromPath[str], data: JSONBody[api.Chan
     service = service_of(state)
     revoked = await service.writer.commit(lambda now: user_commands.change(service, name, data))
     service.auth.disconnect(revoked, name if data.admin is False else None)
-    return next(view for view in cluster_queries.user_views(service) if view.name == name)
+    return next(
+        view for view in cluster_queries.user_views(service.writer, service.auth) if view.name == name
+    )
 
 
 @post("/tokens", status_code=200, allows=PEOPLE)
