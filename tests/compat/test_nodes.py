@@ -152,7 +152,7 @@ def test_each_heartbeat_says_what_is_free(make):
     make(
         where,
         "east",
-        heartbeat_interval=0.1,
+        pulse_interval=0.1,
         cluster_status=lambda status, node, _: heard.append((status, node)),
     )
     node = until(lambda: next((node for status, node in heard if status == DispyNode.AvailInfo), None))

@@ -34,7 +34,7 @@ class JobCluster(Cluster):
         setup: Any = None,
         cleanup: Any = True,
         ping_interval: float | None = None,
-        heartbeat_interval: float | None = None,
+        pulse_interval: float | None = None,
         poll_interval: float | None = None,
         reentrant: bool = False,
         secret: str = "",
@@ -58,7 +58,7 @@ class JobCluster(Cluster):
             cleanup=cleanup,
             reentrant=reentrant,
             recover_file=recover_file,
-            heartbeat_s=_seconds("pulse_interval", heartbeat_interval, 0.1),
+            heartbeat_s=_seconds("pulse_interval", pulse_interval, 0.1),
         )
 
 
