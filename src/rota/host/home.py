@@ -108,7 +108,7 @@ class Home:
 
     @property
     def tunnel_socket(self) -> Path:
-        """Where SSH tunnels from borrowed hosts come out. Unlike the others, it asks for a credential."""
+        """Where SSH tunnels from SSH hosts come out. Unlike the others, it asks for a credential."""
         outer, inner = self.socket.with_suffix(".tunnel"), self.inner_socket.with_suffix(".tunnel")
         return outer if _listens(outer) or not inner.exists() else Path(short_name(inner))
 

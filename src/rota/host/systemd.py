@@ -13,11 +13,11 @@ import os
 import pwd
 import re
 import socket
-import struct
 import subprocess
 import time
 from pathlib import Path
 
+from rota.host.socket_peers import peer_of
 from rota.model.jobs.environment import SLOT_MARKER
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -25,7 +25,6 @@ _MANAGER = ("org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freede
 _LOGIND = ("org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager")
 _PATIENCE_S = 20
 _UNLIMITED = 2**64 - 1
-_PEER = struct.Struct("iII")  # pid, uid and gid
 _OWN_SCOPE = r"/(rota-(?:login-)?[0-9a-f]{8})[-0-9a-f]*\.scope"
 _WAIT_FOR_SCOPES = 'while set -- "$0"*.scope; [ -d "$1" ]; do sleep 10; done &'
 
@@ -167,7 +166,7 @@ def _shares_pids(bus: str) -> bool:
             probe.connect(bus)
         except OSError:
             return False
-        return bool(_PEER.unpack(probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))[0])
+        return peer_of(probe).pid != 0
 
 
 def _busctl(*arguments: str) -> str | None:

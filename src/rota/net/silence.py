@@ -6,14 +6,14 @@ An outage is reported once in a process, however many threads meet it, and so is
 
 import contextlib
 import socket
-import struct
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TypeVar
 
+from rota.host.socket_peers import peer_of
+
 T = TypeVar("T")
 PATIENCE_S = 3
-_PEER = struct.Struct("iII")  # pid, uid and gid
 _tell: ContextVar[Callable[[str], None] | None] = ContextVar("tell", default=None)
 _awaited: dict[object, object] = {}  # the servers that have been reported
 _warned: set[str] = set()
@@ -76,7 +76,7 @@ def _stopped_peer(connection: socket.socket) -> int | None:
     if connection.family != socket.AF_UNIX or not hasattr(socket, "SO_PEERCRED"):
         return None
     with contextlib.suppress(OSError):
-        pid: int = _PEER.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))[0]
+        pid = peer_of(connection).pid
         with open(f"/proc/{pid}/stat", "rb") as file:
             if file.read().rpartition(b") ")[2].startswith(b"T"):
                 return pid

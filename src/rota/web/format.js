@@ -27,8 +27,8 @@ export const moment = (at) =>
   new Date(at * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short", hourCycle: "h23" });
 
 export function request({ cpus, memory_bytes, gpus, gpu_memory_bytes, time_s }) {
-  const card = gpus ? counted(gpus, "GPU") : gpu_memory_bytes && `${size(gpu_memory_bytes)} on a GPU`;
-  return [counted(cpus, "CPU"), memory_bytes && size(memory_bytes), card, time_s && duration(time_s)]
+  const gpu = gpus ? counted(gpus, "GPU") : gpu_memory_bytes && `${size(gpu_memory_bytes)} on a GPU`;
+  return [counted(cpus, "CPU"), memory_bytes && size(memory_bytes), gpu, time_s && duration(time_s)]
     .filter(Boolean)
     .join(", ");
 }

@@ -1,6 +1,6 @@
 """Short work in a user's submit directory that a server asks of a node. It takes no slot, and runs as that user.
 
-An errand lasts no longer than the link that brought it. Each is safe to repeat.
+A request lasts no longer than the link that brought it. Each is safe to repeat.
 """
 
 from msgspec import Struct
@@ -39,13 +39,13 @@ class Gather(Struct, frozen=True, tag=True):
 class NodeRequest(Struct, frozen=True, tag="Errand"):
     id: int
     owner: str
-    secret: str | None  # good while the errand lasts
+    secret: str | None  # good while the request lasts
     task: Look | Deliver | Gather
     own_node: bool = False  # as in `Open`
 
 
 class NodeRequestOrders(Struct, frozen=True, rename={"node_request": "errand"}):
-    """What an agent tells an errand's process."""
+    """What an agent tells the process that carries a request out."""
 
     node_request: NodeRequest
     address: Address

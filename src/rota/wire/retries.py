@@ -29,7 +29,7 @@ class Code(Struct, frozen=True, rename={"policy": "terms"}):
     packages: Packages | None = None
     policy: Alter | None = None
     variables: dict[str, str | None] = {}  # that its directives imply; None removes one
-    unlimited: tuple[str, ...] | None = None  # as in `Terms`; it counts only with `terms`
+    unlimited: tuple[str, ...] | None = None  # as in `JobPolicy`; it counts only with `policy`
     modules: str | None = None  # the blob of the user's own modules, for a job of calls
 
 

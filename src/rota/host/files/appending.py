@@ -21,7 +21,7 @@ _SAMPLE_BYTES = _CHUNK_BYTES = 1 << 20
 class Appender:
     def __init__(self, source: BlobStreams) -> None:
         self._source = source
-        self._unsure_from: dict[str, int] = {}  # by path, where a courier that was cut off began
+        self._unsure_from: dict[str, int] = {}  # by path, where a delivery that was cut off began
         self._found_up_to: dict[str, int] = {}
 
     def may_have_landed(self, path: str, size_bytes: int) -> None:

@@ -135,7 +135,7 @@ class Landed(Struct, frozen=True, array_like=True):
     row: int  # a file that was written later has a higher one
     label: str  # of its task, like 12.7
     given: Stamp | None = None  # the task's own, which differs where the disk rounds times
-    appending_at: int | None = None  # its size before a courier's appends that have no receipt yet
+    appending_at: int | None = None  # its size before a delivery's appends that have no receipt yet
 
 
 def overlay(*layers: Iterable[Entry]) -> list[Entry]:

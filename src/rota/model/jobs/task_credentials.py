@@ -1,7 +1,4 @@
-"""Short-lived credentials that tasks use, such as X.509 proxies and bearer tokens.
-
-Users call them credentials. In code they are all proxies, because a `Credential` is one of the server's own.
-"""
+"""Short-lived credentials that tasks use, such as X.509 proxies and bearer tokens."""
 
 import base64
 import json
@@ -33,7 +30,7 @@ class TaskCredential(Struct, frozen=True):
     expires_at: float
 
     def __repr__(self) -> str:
-        return f"Proxy({self.kind}, expires_at={self.expires_at})"
+        return f"TaskCredential({self.kind}, expires_at={self.expires_at})"
 
 
 class Source(Struct, frozen=True):
@@ -46,7 +43,7 @@ class Source(Struct, frozen=True):
 
 
 class CredentialState(Struct, frozen=True):
-    """All that a job's record holds of its proxy."""
+    """All that a job's record holds of its credential."""
 
     source: str  # the key
     written_at: float

@@ -33,7 +33,7 @@ _RESERVED = (
 
 
 class Options(BatchOptions, frozen=True):
-    gpu_type: str | None = None  # the card's DeviceName
+    gpu_type: str | None = None  # the GPU's DeviceName
     schedd: str | None = None  # if not this host's
 
     def __post_init__(self) -> None:

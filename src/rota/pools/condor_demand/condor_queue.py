@@ -117,7 +117,7 @@ class CondorQueue:
         # A claimed slot without a job is about to take one of those that still count as waiting, or to go.
         busy = [ad for ad in slots if ad["DynamicSlot"] == "true" and ad["Activity"] != '"Idle"']
         urgent, keep_alive_s = False, 0.0
-        for ad in busy:  # a job may start before any survey has seen its flaws
+        for ad in busy:  # a job may start before any look at the queue has seen its flaws
             with contextlib.suppress(UsageError):
                 keep_alive_s = max(keep_alive_s, min(condor_jobs.keep_alive_s(ad) or 0, MAX_SECONDS))
             with contextlib.suppress(UsageError):

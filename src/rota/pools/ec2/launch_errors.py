@@ -1,6 +1,6 @@
 """What a refused launch is held against.
 
-Blaming the pool holds up all of its users, so it is blamed only for what no job's wish can have caused.
+Blaming the pool holds up all of its users, so it is blamed only for what no job's options can have caused.
 """
 
 import re

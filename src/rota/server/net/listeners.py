@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import socket
-import struct
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from rota.errors import DeniedError, RefusedError, UsageError
+from rota.host.socket_peers import peer_of
 from rota.model.units import format_size
 from rota.net.http import HEARTBEAT
 from rota.server.auth.guard import Caller
@@ -25,7 +25,6 @@ from rota.wire.api import MAX_MESSAGE_BYTES, WARNING_HEADER, Problem
 HEAD_S, _BODY_PAUSE_S, MAX_HEAD_BYTES = 10, 60, 64 << 10
 _ASKS_FOR_HEARTBEATS = HEARTBEAT.encode(), b"1"
 _MOST_HEARTBEATS = 50  # the longest poll; a request that takes longer is stuck, and its client should notice
-_PEER = struct.Struct("iII")  # pid, uid and gid
 
 
 class _Wary(HttpToolsProtocol):
@@ -171,10 +170,7 @@ def _naming_peer(protocol: Any) -> Any:
     class Naming(protocol):  # type: ignore[misc]
         def connection_made(self, transport: asyncio.BaseTransport) -> None:
             super().connection_made(transport)
-            peer = transport.get_extra_info("socket").getsockopt(
-                socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size
-            )
-            self.client = "uid", _PEER.unpack(peer)[1]
+            self.client = "uid", peer_of(transport.get_extra_info("socket")).uid
 
     return Naming
 

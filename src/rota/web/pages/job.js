@@ -4,7 +4,7 @@ import * as format from "../format.js";
 import { Badge, Card, Facts, JobLink, Page, Pending, Progress, Reason, Table, html } from "../parts.js";
 import { here, mayChange } from "../state.js";
 import { outlook } from "./jobs.js";
-import { Picture } from "./picture.js";
+import { TaskGrid } from "./task_grid.js";
 import { Task } from "./task.js";
 import { Tasks } from "./tasks.js";
 import { Timeline } from "./timeline.js";
@@ -100,7 +100,7 @@ export function Job({ name, query }) {
       <//>
       ${!job.ended_at && !job.tasks.running && html`<${Why} id=${job.id} />`}
       ${job.failures.length > 0 && html`<${Failures} job=${job} />`}
-      ${job.tasks.total > 1 && html`<${Picture} job=${job} query=${query} pace=${pace} />`}
+      ${job.tasks.total > 1 && html`<${TaskGrid} job=${job} query=${query} pace=${pace} />`}
       <${Tasks} job=${job} query=${query} pace=${pace}>
         ${(first) => (task ?? first) !== undefined && html`<${Task} key=${String(task ?? first)} job=${job} number=${task ?? first} query=${query} pace=${pace} />`}
       <//>

@@ -35,7 +35,7 @@ function draw(canvas, cells, columns, pointed) {
   });
 }
 
-export function Picture({ job, query: { first, stop }, pace }) {
+export function TaskGrid({ job, query: { first, stop }, pace }) {
   const { frame, width, dark } = useFrame();
   const [canvas, [pointed, point], columns] = [useRef(), useState(null), Math.floor(width / SIDE)];
   const { data } = useLive(columns && `/jobs/${job.id}/picture`, { first, stop, cells: columns * ROWS }, pace);
