@@ -8,8 +8,9 @@ from hypothesis import HealthCheck, settings
 from rota.model.jobs import environment
 
 from engines import postgres
-from support import ssh_servers
-from support.clusters import Cluster, until
+from support.clusters import Cluster
+
+pytest_plugins = ["engines.fixtures"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -17,7 +18,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # A test that uses one of these needs an outside program. Any other slow test says so with `pytest.mark.slow`.
-SLOW_FIXTURES = {"shared_lab"}
+SLOW_FIXTURES = {"need"}
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m chooses
@@ -93,29 +94,3 @@ def enforced(request, tmp_path):
         pytest.skip("the agent may not make cgroups")
     with cluster.lent(tmp_path):
         yield cluster
-
-
-@pytest.fixture(scope="module")
-def shared_lab(tmp_path_factory):
-    if reason := ssh_servers.unavailable():
-        pytest.skip(reason)
-    with ssh_servers.Lab(tmp_path_factory.mktemp("lab")) as lab:
-        yield lab
-
-
-@pytest.fixture(scope="session")
-def local_cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("cache")
-
-
-@pytest.fixture
-def lab(shared_lab, local_cache, monkeypatch):
-    monkeypatch.setenv("ROTA_SSH", shared_lab.ssh)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(local_cache))
-    monkeypatch.setenv("UV_CACHE_DIR", str(local_cache / "uv"))
-    monkeypatch.setenv("UV_OFFLINE", "1")
-    yield shared_lab
-    for host in shared_lab.hosts:
-        # What still runs from the cache writes bytecode into it.
-        until(lambda host=host: not any(".cache/rota" in line for line in shared_lab.processes(host)))
-        shared_lab.on(host, "chmod u+w . && rm -rf .bashrc .cache")

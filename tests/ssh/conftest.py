@@ -14,6 +14,9 @@ def sockets():
 
 @pytest.fixture
 def logins(lab, sockets):
+    """To hosts that have nothing of rota's."""
+    lab.clean(keep_agent=False)
     logins = Logins(sockets, interactive=False)
     yield logins
     logins.close_all()
+    lab.clean(keep_agent=False)

@@ -16,6 +16,8 @@ from pathlib import Path
 
 import psutil
 
+from support.clusters import until
+
 # Prefixes such as `micromamba create -p DIR python=3.11` makes: one of this minor version, one before it.
 STANDALONE_PYTHON = os.environ.get("STANDALONE_PYTHON")
 OLDER_PYTHON = os.environ.get("OLDER_PYTHON")
@@ -145,6 +147,20 @@ class Lab:
             except OSError:
                 continue  # it has just ended
         return [line for line in found if line]
+
+    def clean(self, *, keep_agent=True):
+        """Empty tester's homes, once rota has left them. Copying the agent again would cost more than most tests."""
+        for host in self.hosts:
+            until(lambda host=host: not any(".cache/rota" in line for line in self.processes(host)))
+            home = self.home(host)
+            home.chmod(0o755)
+            cache = home / ".cache/rota"
+            kept = {cache.parent, cache, *cache.glob("library-*")} if keep_agent else set()
+            for path in {*home.iterdir(), *home.glob(".cache/*"), *cache.glob("*")} - kept:
+                if path.is_dir() and not path.is_symlink():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink(missing_ok=True)
 
     def cut(self, host):
         """Packets vanish both ways, and open connections are not told."""
