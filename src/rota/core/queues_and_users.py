@@ -2,7 +2,8 @@
 
 from msgspec.structs import replace
 
-from rota.core.state.cluster import Cluster, LiveQueue
+from rota.core.state.cluster import Cluster
+from rota.core.state.queues import LiveQueue
 from rota.errors import NotFoundError, RefusedError
 from rota.model.cluster.queues import Queue, check_queue
 from rota.model.cluster.users import User, check_user

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 
 from rota.core.autoscaler import machines
-from rota.core.state.cluster import Cluster, LivePool, Now
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.pools import LivePool
 from rota.model.cluster.clouds import Condor
 from rota.model.cluster.demand import Load, Need
 from rota.model.cluster.pools import COMING, Stage

@@ -13,8 +13,11 @@ from rota.core.autoscaler.cloud import refusals
 from rota.core.autoscaler.cloud.rebalancing import Shares
 from rota.core.autoscaler.pool_supply import Supply, shape_of
 from rota.core.autoscaler.waiting_work import Rank, Waiting
-from rota.core.state.cluster import Cluster, LiveNode, LiveUser, Now
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveNode
 from rota.core.state.totals import Tally
+from rota.core.state.users import LiveUser
 from rota.model.cluster.clouds import Condor
 from rota.model.cluster.pools import COMING, Machine, Stage
 

@@ -16,7 +16,10 @@ from msgspec.structs import replace
 from rota.core.autoscaler import pools
 from rota.core.autoscaler.cloud import bans, budgets
 from rota.core.nodes import membership
-from rota.core.state.cluster import Cluster, LiveNode, LivePool, Now
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveNode
+from rota.core.state.pools import LivePool
 from rota.model.cluster.clouds import Blame
 from rota.model.cluster.pools import COMING, Machine, Phase, Sighting, Stage
 from rota.model.events import MachineChanged

@@ -9,7 +9,8 @@ from rota.core.autoscaler import machines
 from rota.core.autoscaler.pool_supply import Supply
 from rota.core.autoscaler.waiting_work import Rank, Waiting
 from rota.core.fit import capacity, node_filters
-from rota.core.state.cluster import Cluster, LiveJob, LiveNode
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.totals import NOTHING, Tally
 from rota.model.cluster.nodes import WHOLE
 from rota.model.cluster.pools import Machine

@@ -10,7 +10,10 @@ from rota.core.autoscaler.cloud.budgets import Funds
 from rota.core.autoscaler.pool_limits import Room
 from rota.core.fit import node_filters
 from rota.core.jobs import admission
-from rota.core.state.cluster import Cluster, LiveJob, LiveNode, LivePool, Now, Sort
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob, LiveNode, Sort
+from rota.core.state.pools import LivePool
 from rota.model.cluster.clouds import Shape
 from rota.model.cluster.pools import Machine, Stage
 from rota.model.jobs.job import Constraints

@@ -6,8 +6,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from rota.core.autoscaler.cloud import instance_types
-from rota.core.nodes import membership
-from rota.core.state.cluster import Cluster, LiveNode, LivePool, LiveQueue, Now
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveNode
+from rota.core.state.pools import LivePool
+from rota.core.state.queues import LiveQueue
 from rota.errors import NotFoundError
 from rota.model.cluster.clouds import Shape
 from rota.model.cluster.nodes import IMAGINED, Gpu, Grant, Lease, Node, NodeInfo
@@ -50,7 +53,7 @@ def put(cluster: Cluster, spec: PoolSpec, *, in_file: bool) -> None:
             pool.machines[key] = replace(machine, outdated=is_fixed)
             cluster.events.append(MachineChanged(pool.machines[key]))
         for node in nodes_of(cluster, pool) if spec.is_standing else ():
-            membership.move(cluster, node, spec.queue)
+            cluster.change_node(node, queue=spec.queue)
     change(cluster, pool, spec=spec, in_file=in_file, removed=False)
     for node in nodes_of(cluster, pool):
         lend(cluster, node, priority=spec.priority, on_request=spec.on_request)
@@ -103,7 +106,7 @@ def nodes_of(cluster: Cluster, pool: LivePool) -> list[LiveNode]:
 
 def lend(cluster: Cluster, node: LiveNode, **changes: Any) -> None:
     if (lease := replace(node.record.lease or Lease(), **changes)) != node.record.lease:
-        membership.change(cluster, node, lease=lease)
+        cluster.change_node(node, lease=lease)
 
 
 def grant(cluster: Cluster, spec: PoolSpec, machine: int | None = None, user: str | None = None) -> Grant:

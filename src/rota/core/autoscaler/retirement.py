@@ -2,7 +2,9 @@
 
 from rota.core.autoscaler import machines, pools
 from rota.core.autoscaler.cloud import bans
-from rota.core.state.cluster import Cluster, LivePool, Now
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.pools import LivePool
 from rota.model.cluster.clouds import Blame
 from rota.model.cluster.pools import Machine, Stage
 from rota.model.units import format_duration

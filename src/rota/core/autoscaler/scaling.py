@@ -8,7 +8,9 @@ from rota.core.autoscaler.pool_supply import Supply
 from rota.core.fit import node_filters
 from rota.core.nodes import membership
 from rota.core.state import scheduling_classes
-from rota.core.state.cluster import Cluster, LivePool, Now
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.pools import LivePool
 from rota.model.cluster.pools import COMING, Machine, Stage
 
 _TRIAL_S = 120  # how long a machine of `rota pools test` is kept for its tester

@@ -9,9 +9,13 @@ from collections.abc import Iterator
 
 from rota.core.fit import user_limits
 from rota.core.state import scheduling_classes
-from rota.core.state.cluster import Cluster, LiveJob, LiveQueue, LiveUser, Now, SchedulingClass
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob, SchedulingClass
+from rota.core.state.queues import LiveQueue
 from rota.core.state.taskmap import TaskMap
 from rota.core.state.totals import Tally
+from rota.core.state.users import LiveUser
 from rota.model.cluster.demand import Need
 from rota.model.cluster.nodes import Allocation
 from rota.model.cluster.queues import Queue

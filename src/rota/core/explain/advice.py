@@ -9,7 +9,8 @@ from rota.core.explain import wait_reasons
 from rota.core.fit import capacity, node_filters
 from rota.core.jobs import admission
 from rota.core.scheduler.queue_plan import Plan
-from rota.core.state.cluster import Cluster, LiveJob
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob
 from rota.errors import RotaError
 from rota.model import reasons
 from rota.model.jobs.job import JobPolicy

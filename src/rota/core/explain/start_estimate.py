@@ -9,7 +9,9 @@ from rota.core.scheduler import runtime_estimates
 from rota.core.scheduler.ordering import Ordering
 from rota.core.scheduler.queue_plan import Plan
 from rota.core.state import scheduling_classes
-from rota.core.state.cluster import Cluster, LiveJob, LiveNode, Now
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.totals import NOTHING
 from rota.model import reasons
 from rota.model.cluster.nodes import Allocation

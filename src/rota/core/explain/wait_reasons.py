@@ -8,7 +8,8 @@ from rota.core.autoscaler import pools
 from rota.core.autoscaler.cloud import refusals
 from rota.core.fit import capacity, node_filters, user_limits
 from rota.core.scheduler import cpu_borrowing, cpu_loans
-from rota.core.state.cluster import Cluster, LiveJob, LiveNode, SchedulingClass
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob, LiveNode, SchedulingClass
 from rota.core.state.totals import NOTHING
 from rota.model import reasons
 from rota.model.cluster.nodes import Node

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from rota.core.state.cluster import LiveNode
+from rota.core.state.live import LiveNode
 from rota.core.state.totals import Tally
 from rota.model import reasons
 from rota.model.cluster.nodes import WHOLE, Allocation, Gpu

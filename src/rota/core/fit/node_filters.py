@@ -2,7 +2,8 @@
 
 from rota.core.autoscaler.cloud import instance_types
 from rota.core.scheduler import runtime_estimates
-from rota.core.state.cluster import Cluster, LiveJob, LiveNode
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob, LiveNode
 from rota.model.cluster.nodes import Drain, Node
 from rota.model.jobs.job import JobPolicy
 from rota.model.jobs.node_setup import ALL_CPUS

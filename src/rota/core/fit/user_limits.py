@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from rota.core.state.cluster import LiveNode, LiveUser
+from rota.core.state.live import LiveNode
 from rota.core.state.totals import Tally
+from rota.core.state.users import LiveUser
 from rota.model.cluster.nodes import WHOLE, Allocation
 from rota.model.cluster.queues import Queue
 from rota.model.cluster.users import NO_LIMITS, Limits

@@ -8,8 +8,10 @@ from rota.core import queues_and_users
 from rota.core.autoscaler import pools
 from rota.core.autoscaler.cloud import instance_types
 from rota.core.fit import capacity, node_filters, user_limits
-from rota.core.state.cluster import Cluster, LiveNode, LiveUser
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveNode
 from rota.core.state.totals import NOTHING
+from rota.core.state.users import LiveUser
 from rota.errors import DirectoryNeededError, RefusedError
 from rota.model import reasons
 from rota.model.cluster.nodes import WHOLE, Node

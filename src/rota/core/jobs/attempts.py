@@ -4,14 +4,14 @@ A runner works through its batches in order. So an ending is believed only for t
 the slot still holds, and a return only for its back. Anything else is stale and changes nothing.
 """
 
-import heapq
-
 from msgspec.structs import replace
 
-from rota.core.jobs import lifecycle, node_setup
+from rota.core.jobs import cancellation, lifecycle, node_setup, retries
 from rota.core.nodes import quarantine, unbooked_memory
 from rota.core.scheduler import batching, runtime_estimates
-from rota.core.state.cluster import Cluster, Death, LiveJob, LiveSlot, Now
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import Death, LiveJob, LiveSlot
 from rota.model.events import AttemptsEnded
 from rota.model.input_limits import MAX_RETRIES
 from rota.model.jobs.job import Trouble
@@ -19,8 +19,10 @@ from rota.model.jobs.node_setup import Note, Told
 from rota.model.jobs.tasks import Cause, Ending, Phase, TaskState, Usage, Value
 
 _FROM_OUTSIDE = (1, 9, 15)  # SIGHUP, SIGKILL and SIGTERM
-_SPOT_PATIENCE = 10
 _CUT_SHORT = (Cause.CANCELLED, Cause.NODE_LOST, Cause.COULD_NOT_START)  # these say nothing of a task's length
+
+
+back_off, end_backoffs = retries.back_off, retries.end_backoffs
 
 
 def started(cluster: Cluster, slot: LiveSlot, batch: int, task: int, at: float) -> None:
@@ -89,7 +91,7 @@ def returned(cluster: Cluster, slot: LiveSlot, batch: int, first: int) -> None:
         if was.phase is Phase.SENT:
             job.tasks.set(low, high, TaskState(Phase.READY, was.attempts, was.failures, was.losses))
         else:
-            lifecycle.cancel_unstarted(cluster, job, low, high, was)
+            cancellation.cancel_unstarted(cluster, job, low, high, was)
 
 
 def slot_ended(cluster: Cluster, slot: LiveSlot, lost_because: str | None, now: Now) -> None:
@@ -143,24 +145,6 @@ def noted(cluster: Cluster, slot: LiveSlot, batch: int, note: Note) -> bool:
             )
     slot.job.notes += is_news
     return is_news
-
-
-def back_off(cluster: Cluster, job: LiveJob, first: int, stop: int, task_state: TaskState, now: Now) -> None:
-    tuning = cluster.tuning
-    pause_s = min(tuning.first_backoff_s * 2 ** (task_state.failures - 1), tuning.max_backoff_s)
-    heapq.heappush(
-        cluster.backoffs, (now.monotonic + pause_s, job.record.id, first, stop, task_state.attempts)
-    )
-
-
-def end_backoffs(cluster: Cluster, now: Now) -> None:
-    while cluster.backoffs and cluster.backoffs[0][0] <= now.monotonic:
-        _, job_id, first, stop, attempts = heapq.heappop(cluster.backoffs)
-        if job := cluster.jobs.get(job_id):
-            for low, high, was in job.tasks.runs(first, stop):
-                if was.phase is Phase.BACKOFF and was.attempts == attempts:
-                    job.tasks.set(low, high, TaskState(Phase.READY, attempts, was.failures, was.losses))
-                    cluster.change_job(job)
 
 
 def _keep_if_withdrawing(job: LiveJob, task: int) -> None:
@@ -222,10 +206,10 @@ def _failed(
     cluster: Cluster, slot: LiveSlot, task: int, ending: Ending, usage: Usage, values: list[Value], now: Now
 ) -> None:
     job = slot.job
-    task_state = _after_failure(cluster, slot, job.tasks[task], ending.cause)
+    task_state = retries.after_failure(cluster, slot, job.tasks[task], ending.cause)
     job.tasks.set(task, task + 1, task_state)
     if task_state.phase is Phase.BACKOFF:
-        back_off(cluster, job, task, task + 1, task_state, now)
+        retries.back_off(cluster, job, task, task + 1, task_state, now)
     if task_state.phase is Phase.CANCELLED:
         ending = Ending(Cause.CANCELLED, ending.exit_code, ending.signal)
     elif ending.cause is Cause.CANCELLED:
@@ -238,23 +222,3 @@ def _failed(
             job.record.id, task, task + 1, task_state.attempts, ending, final, slot.record.id, [usage], values
         )
     )
-
-
-def _after_failure(cluster: Cluster, slot: LiveSlot, was: TaskState, cause: Cause) -> TaskState:
-    policy, attempts, wanted = slot.job.record.policy, was.attempts + 1, was.phase is Phase.SENT
-    if cause in (Cause.CANCELLED, Cause.NODE_LOST) and not wanted:
-        return TaskState(Phase.CANCELLED, attempts)
-    # If it was stopped although it is wanted, its node is being drained.
-    if cause is Cause.CANCELLED or (cause is Cause.NODE_LOST and slot.node.blameless):
-        if policy.rerun:
-            return TaskState(Phase.READY, attempts, was.failures, was.losses)
-    elif cause is Cause.NODE_LOST:
-        # A spot machine's tasks are often killed before the cloud says that it has taken it back.
-        most = cluster.tuning.max_reruns * (
-            1 if policy.constraints.cloud_options.max_price is None else _SPOT_PATIENCE
-        )
-        if policy.rerun and was.losses < most:
-            return TaskState(Phase.READY, attempts, was.failures, was.losses + 1)
-    elif wanted and was.failures < policy.retries:
-        return TaskState(Phase.BACKOFF, attempts, was.failures + 1, was.losses)
-    return TaskState(Phase.FAILED, attempts)

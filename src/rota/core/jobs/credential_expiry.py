@@ -4,7 +4,9 @@ import heapq
 from collections.abc import Iterable
 
 from rota.core.jobs import lifecycle
-from rota.core.state.cluster import Cluster, LiveJob, LiveSlot, Now
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob, LiveSlot
 from rota.errors import RefusedError
 from rota.model.events import SlotGranted
 from rota.model.jobs.job import Trouble

@@ -3,23 +3,28 @@
 Every function here checks first and changes afterwards, so a refusal leaves the cluster as it was.
 """
 
-from collections.abc import Mapping
-
 from msgspec.structs import replace
 
+from rota.core.jobs.cancellation import cancel as cancel
+from rota.core.jobs.cancellation import cancel_tasks as cancel_tasks
+from rota.core.jobs.dependencies import Finished, judge_dependencies
+from rota.core.jobs.dependencies import awaited_again as awaited_again
+from rota.core.jobs.dependencies import follow_dependencies as follow_dependencies
+from rota.core.jobs.retries import nothing_to_retry as nothing_to_retry
+from rota.core.jobs.retries import requeue as requeue
+from rota.core.jobs.retries import retry as retry
+from rota.core.jobs.retries import to_retry as to_retry
 from rota.core.scheduler import batching
 from rota.core.state import scheduling_classes
-from rota.core.state.cluster import Cluster, LiveJob, Now
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob
 from rota.core.state.taskmap import TaskMap
 from rota.errors import RefusedError
-from rota.model.events import AttemptsEnded, BatchRecalled, TasksRetried
+from rota.model.events import BatchRecalled
 from rota.model.input_limits import MAX_TASKS, check_count
-from rota.model.jobs.job import After, Counts, Job, JobPolicy, State, Trouble
-from rota.model.jobs.tasks import FINAL, ON_SLOT, Cause, Ending, Phase, TaskState
-from rota.model.units import counted
-
-# The states of jobs that have finished, and so have left the core.
-Finished = Mapping[int, State]
+from rota.model.jobs.job import Counts, Job, JobPolicy, State, Trouble
+from rota.model.jobs.tasks import FINAL
 
 
 def submit(
@@ -105,115 +110,12 @@ def alter(cluster: Cluster, job: LiveJob, policy: JobPolicy) -> None:
     cluster.reconsider()
 
 
-def cancel(cluster: Cluster, job: LiveJob, because: str, trouble: Trouble | None = None) -> None:
-    if not job.record.cancelled_because:
-        cluster.change_job(job, cancelled_because=because, cancelled_for=trouble)
-    close(cluster, job)
-    cancel_tasks(cluster, job, 0, job.tasks.total, kill=True)
-
-
-def cancel_tasks(cluster: Cluster, job: LiveJob, first: int, stop: int, *, kill: bool) -> None:
-    """Tasks on a slot stay unfinished until its runner says that they are off it."""
-    for low, high, task_state in job.tasks.runs(first, stop):
-        if task_state.phase in ON_SLOT and task_state.phase is not Phase.STOPPING:
-            job.tasks.set(low, high, replace(task_state, phase=Phase.STOPPING if kill else Phase.WITHDRAWING))
-            slot = cluster.slots[task_state.slot].record
-            cluster.events.append(BatchRecalled(slot, task_state.batch, (low, high) if kill else (0, 0)))
-        elif task_state.phase in (Phase.READY, Phase.BACKOFF):
-            cancel_unstarted(cluster, job, low, high, task_state)
-    cluster.change_job(job)
-
-
-def cancel_unstarted(cluster: Cluster, job: LiveJob, first: int, stop: int, task_state: TaskState) -> None:
-    job.tasks.set(first, stop, TaskState(Phase.CANCELLED, task_state.attempts))
-    cluster.events.append(AttemptsEnded(job.record.id, first, stop, 0, Ending(Cause.CANCELLED)))
-
-
-def requeue(cluster: Cluster, job: LiveJob, span: range) -> int:
-    """Stop the running tasks, and give their number. However they then end, they wait again at no cost."""
-    chosen = {
-        task: slot.record
-        for slot in job.busy.values()
-        if (task := slot.record.running) is not None and task in span and job.tasks[task].phase is Phase.SENT
-    }
-    if not chosen:
-        raise RefusedError(f"job {job.record.id} has no running task there")
-    for task, slot in chosen.items():
-        cluster.events.append(BatchRecalled(slot, job.tasks[task].batch, (task, task + 1)))
-    cluster.change_job(job, requeued=tuple({*job.record.requeued, *chosen}))
-    return len(chosen)
-
-
-def to_retry(record: Job, tasks: TaskMap, span: range, *, cancelled: bool) -> list[range]:
-    """The failed tasks in the span. What was cancelled for a dependency comes back as a whole, whatever the span."""
-    if record.stranded and not (cancelled and len(span) == tasks.total):
-        return [range(first, stop) for first, stop in record.stranded]
-    phases = (Phase.FAILED, Phase.CANCELLED) if cancelled else (Phase.FAILED,)
-    runs = tasks.runs(span.start, span.stop)
-    return [range(first, stop) for first, stop, task_state in runs if task_state.phase in phases]
-
-
-def nothing_to_retry(record: Job, tasks: TaskMap, span: range) -> RefusedError:
-    runs = tasks.runs(span.start, span.stop)
-    left = sum(stop - first for first, stop, task_state in runs if task_state.phase is Phase.CANCELLED)
-    hint = f"--cancelled also runs its {counted(left, 'cancelled task')} again" if left else None
-    there = " among those" * (len(span) < tasks.total)
-    return RefusedError(f"job {record.id} has no failed task to retry{there}", hint)
-
-
-def awaited_again(record: Job) -> tuple[After, ...]:
-    """A job that has never started waits for all its dependencies anew, since some may be running again."""
-    return record.policy.after if record.started_at is None else record.waits_for
-
-
-def retry(cluster: Cluster, job: LiveJob, spans: list[range], finished: Finished) -> None:
-    """Run these tasks again, with a fresh budget. The spans come from `to_retry`."""
-    for span in spans:
-        for first, stop, task_state in job.tasks.runs(span.start, span.stop):
-            job.tasks.set(first, stop, TaskState(Phase.READY, task_state.attempts))
-            cluster.events.append(TasksRetried(job.record.id, first, stop))
-    job.refused_by.clear()
-    waits_for = awaited_again(job.record)
-    cluster.change_job(
-        job, cancelled_because=None, cancelled_for=None, stranded=(), waits_for=waits_for, state=State.WAITING
-    )
-    follow_dependencies(cluster, job, finished)
-
-
 def renew_slots(cluster: Cluster, job: LiveJob, node: str | None = None) -> None:
     """The job's code or request has changed, and its runners and workers hold the old. They get no further task."""
     for slot in job.slots.values():
         if not slot.record.closing and node in (None, slot.record.node):
             cluster.events.extend(BatchRecalled(slot.record, batch) for batch in slot.batches)
             batching.release(cluster, slot)
-
-
-def follow_dependencies(cluster: Cluster, job: LiveJob, finished: Finished) -> None:
-    for after in job.record.waits_for:
-        if after.job not in finished:
-            cluster.dependents.setdefault(after.job, []).append(job.record.id)
-    _judge_dependencies(cluster, job, finished)
-
-
-def _judge_dependencies(cluster: Cluster, job: LiveJob, finished: Finished) -> None:
-    unmet = tuple(a for a in job.record.waits_for if not (a.job in finished and a.on.met_by(finished[a.job])))
-    cluster.change_job(job, waits_for=unmet)
-    if never := next((after for after in unmet if after.job in finished), None):
-        state = finished[never.job]
-        ended = "was cancelled" if state is State.CANCELLED else state
-        _strand(cluster, job)
-        cancel(cluster, job, f"it was to run on the {never.on} of job {never.job}, which {ended}")
-
-
-def _strand(cluster: Cluster, job: LiveJob) -> None:
-    """Note which tasks a retry of the dependency is to bring back."""
-    record = job.record
-    # A job with a terminal, or one that was still taking calls, is nothing without the client that now leaves.
-    if not (record.cancelled_because or record.open or record.policy.interactive):
-        spans = (
-            (first, stop) for first, stop, task_state in job.tasks.runs() if task_state.phase is Phase.READY
-        )
-        cluster.change_job(job, stranded=tuple(spans))
 
 
 def settle(cluster: Cluster, job: LiveJob, now: Now) -> None:
@@ -242,4 +144,4 @@ def settle(cluster: Cluster, job: LiveJob, now: Now) -> None:
     cluster.remove_job(job)
     for waiter in cluster.dependents.pop(record.id, ()):
         if waiter in cluster.jobs:
-            _judge_dependencies(cluster, cluster.jobs[waiter], {record.id: state})
+            judge_dependencies(cluster, cluster.jobs[waiter], {record.id: state})

@@ -9,7 +9,9 @@ from rota.core.fit import node_filters
 from rota.core.jobs import admission, lifecycle
 from rota.core.scheduler import batching
 from rota.core.state import scheduling_classes
-from rota.core.state.cluster import Cluster, LiveJob, LiveNode, Now
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob, LiveNode
 from rota.model.cluster.nodes import Allocation, Drain, Slot
 from rota.model.events import BatchRecalled, SlotGranted, UseChanged
 from rota.model.jobs.job import Trouble

@@ -1,17 +1,16 @@
 """Nodes joining, being drained, falling silent, and being lost or removed."""
 
 from collections.abc import Collection
-from typing import Any
-
-from msgspec.structs import replace
 
 from rota.core.fit import node_filters
 from rota.core.jobs import attempts
 from rota.core.nodes import quarantine
 from rota.core.scheduler import batching
-from rota.core.state.cluster import Cluster, LiveNode, LiveSlot, Now
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveNode, LiveSlot
 from rota.model.cluster.nodes import Drain, Grant, Node, NodeInfo, Status
-from rota.model.events import BatchAssigned, BatchRecalled, NodeChanged, SlotGranted, SlotReleased
+from rota.model.events import BatchAssigned, BatchRecalled, SlotGranted, SlotReleased
 from rota.model.jobs.tasks import Phase
 from rota.model.units import format_duration
 
@@ -34,7 +33,7 @@ def join(
     cluster.silent_until.pop(name, None)
     lent_to = cluster.jobs.get(grant.job or 0)
     queue = lent_to.record.policy.queue if lent_to else node.record.queue
-    change(cluster, node, info=info, grant=grant, queue=queue)
+    cluster.change_node(node, info=info, grant=grant, queue=queue)
     for slot in list(node.slots.values()):
         if slot.record.id in held:
             _repeat(cluster, slot)
@@ -68,7 +67,7 @@ def report_gpus(cluster: Cluster, node: LiveNode, busy: Collection[str]) -> None
 
 def drain(cluster: Cluster, node: LiveNode, how: Drain) -> None:
     """With Drain.NO the node resumes, also from the bench."""
-    change(cluster, node, drain=how)
+    cluster.change_node(node, drain=how)
     if how is Drain.NO:
         quarantine.restore(cluster, node)
     for slot in node.slots.values():
@@ -78,13 +77,13 @@ def drain(cluster: Cluster, node: LiveNode, how: Drain) -> None:
 def adjust(cluster: Cluster, node: LiveNode, cpus: int | None, labels: dict[str, str | None]) -> None:
     """With 0 CPUs the agent's own number holds again."""
     set_cpus = node.record.set_cpus if cpus is None else cpus or None
-    change(cluster, node, set_cpus=set_cpus, set_labels=node.record.set_labels | labels)
+    cluster.change_node(node, set_cpus=set_cpus, set_labels=node.record.set_labels | labels)
     cluster.reconsider()
 
 
 def move(cluster: Cluster, node: LiveNode, queue: str) -> None:
     """Its running tasks finish, and their slots get no more."""
-    change(cluster, node, queue=queue)
+    cluster.change_node(node, queue=queue)
 
 
 def fall_silent(cluster: Cluster, node: LiveNode, now: Now) -> None:
@@ -105,7 +104,7 @@ def lose(cluster: Cluster, node: LiveNode, now: Now) -> None:
 def remove(cluster: Cluster, node: LiveNode, now: Now, because: str | None = None) -> None:
     name = node.record.name
     _end_slots(cluster, node, because or f"{name} was removed", now)
-    change(cluster, node, removed=True)
+    cluster.change_node(node, removed=True)
     for index in (cluster.nodes, cluster.silent_until, cluster.quarantined):
         index.pop(name, None)
 
@@ -115,10 +114,7 @@ def _patience_s(cluster: Cluster, node: LiveNode) -> float:
     return cluster.tuning.lease_s if node.record.grant.job else cluster.tuning.lost_after_s
 
 
-def change(cluster: Cluster, node: LiveNode, **changes: Any) -> None:
-    node.record = replace(node.record, **changes)
-    cluster.events.append(NodeChanged(node.record))
-    cluster.touch_node(node)
+change = Cluster.change_node
 
 
 def _end_slots(cluster: Cluster, node: LiveNode, because: str, now: Now) -> None:

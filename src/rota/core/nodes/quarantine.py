@@ -8,7 +8,9 @@ One user's failures bench it for that user alone, so that nobody's script can ta
 
 from dataclasses import replace
 
-from rota.core.state.cluster import Cluster, Death, LiveJob, LiveNode, Now, Quarantine
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import Death, LiveJob, LiveNode, Quarantine
 
 _AT_ONCE_S = 5.0
 _FAILURES, _FAILURES_AFTER_SUCCESS = 3, 10  # a sweep may well hold a few bad tasks in a row

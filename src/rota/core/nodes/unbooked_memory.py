@@ -8,7 +8,8 @@ that is too large for what is free waits, and is not stopped task by task. None 
 from collections.abc import Mapping
 
 from rota.core.scheduler import batching
-from rota.core.state.cluster import Cluster, LiveNode, LiveSlot
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveNode, LiveSlot
 from rota.model.jobs.tasks import Cause
 
 

@@ -5,8 +5,9 @@ from collections.abc import Collection
 from rota.core.fit import user_limits
 from rota.core.scheduler.ordering import Ordering
 from rota.core.scheduler.queue_plan import Plan
-from rota.core.state.cluster import LiveJob, LiveNode, LiveUser
+from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.totals import NOTHING
+from rota.core.state.users import LiveUser
 
 _FEW = 64
 

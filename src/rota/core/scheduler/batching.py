@@ -16,7 +16,9 @@ from msgspec.structs import replace
 
 from rota.core.fit import node_filters
 from rota.core.scheduler import cpu_loans, runtime_estimates
-from rota.core.state.cluster import Cluster, LiveJob, LiveSlot, Now
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob, LiveSlot
 from rota.model.cluster.queues import QueuePolicy
 from rota.model.events import BatchAssigned, SlotReleased
 from rota.model.input_limits import MAX_BATCH_TASKS

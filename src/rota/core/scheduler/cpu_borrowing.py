@@ -13,8 +13,10 @@ from rota.core.fit import capacity, node_filters, user_limits
 from rota.core.scheduler import batching, cpu_loans
 from rota.core.scheduler.queue_plan import Plan
 from rota.core.state import scheduling_classes
-from rota.core.state.cluster import Cluster, LiveJob, LiveNode, LiveSlot, LiveUser
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob, LiveNode, LiveSlot
 from rota.core.state.totals import NOTHING, Tally
+from rota.core.state.users import LiveUser
 from rota.model import reasons
 from rota.model.cluster.nodes import Allocation
 

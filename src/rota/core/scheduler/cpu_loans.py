@@ -13,7 +13,8 @@ from collections.abc import Collection, Container, Iterable
 from msgspec.structs import replace
 
 from rota.core.fit import user_limits
-from rota.core.state.cluster import Cluster, LiveJob, LiveNode, LiveSlot
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob, LiveNode, LiveSlot
 from rota.core.state.totals import Tally
 from rota.model.cluster.nodes import Allocation, Cpu
 

@@ -4,7 +4,8 @@ From its turn on, no other job starts a task on a node that it may use. It start
 """
 
 from rota.core.fit import node_filters
-from rota.core.state.cluster import Cluster, LiveJob
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob
 
 
 def keep_nodes(cluster: Cluster) -> None:

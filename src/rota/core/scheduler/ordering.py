@@ -12,8 +12,12 @@ from collections.abc import Callable, Iterable
 
 from rota.core.fit import user_limits
 from rota.core.scheduler import runtime_estimates
-from rota.core.state.cluster import Cluster, LiveJob, LiveQueue, LiveUser, Now
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob
+from rota.core.state.queues import LiveQueue
 from rota.core.state.totals import Tally
+from rota.core.state.users import LiveUser
 from rota.model.cluster.nodes import WHOLE
 from rota.model.cluster.queues import QueuePolicy
 

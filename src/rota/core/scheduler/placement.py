@@ -17,7 +17,10 @@ from rota.core.scheduler.cpu_borrowing import Borrowing
 from rota.core.scheduler.ordering import Line, Ordering
 from rota.core.scheduler.queue_plan import Plan
 from rota.core.state import scheduling_classes
-from rota.core.state.cluster import Cluster, Hold, LiveJob, LiveNode, LiveSlot, Now, SchedulingClass
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob, LiveNode, LiveSlot, SchedulingClass
+from rota.core.state.queues import Hold
 from rota.core.state.totals import NOTHING, Tally
 from rota.model.cluster.nodes import Allocation, Slot
 from rota.model.cluster.queues import Placement, QueuePolicy

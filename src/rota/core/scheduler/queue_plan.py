@@ -6,8 +6,12 @@ it, and is granted it by a later pass, once they have really closed.
 
 from rota.core.fit import capacity, user_limits
 from rota.core.scheduler import cpu_loans, runtime_estimates
-from rota.core.state.cluster import Cluster, LiveJob, LiveNode, LiveQueue, LiveSlot, LiveUser, Now
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob, LiveNode, LiveSlot
+from rota.core.state.queues import LiveQueue
 from rota.core.state.totals import NOTHING, Tally
+from rota.core.state.users import LiveUser
 from rota.model.cluster.nodes import Allocation
 from rota.model.jobs.tasks import Phase
 

@@ -16,7 +16,8 @@ from rota.core.fit import capacity
 from rota.core.scheduler import runtime_estimates
 from rota.core.scheduler.batching import SHORT_TURN_S
 from rota.core.scheduler.queue_plan import Plan
-from rota.core.state.cluster import Hold, LiveJob, LiveNode, Reservation
+from rota.core.state.live import LiveJob, LiveNode, Reservation
+from rota.core.state.queues import Hold
 from rota.model.cluster.nodes import Allocation
 
 _MOST_SLIPS = 12  # fewer would idle nodes for honest mistakes, which lengthens everyone's wait

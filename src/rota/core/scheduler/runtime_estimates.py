@@ -2,7 +2,8 @@
 
 from itertools import islice
 
-from rota.core.state.cluster import Cluster, LiveJob, LiveSlot, Reservation
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob, LiveSlot, Reservation
 from rota.model.cluster.queues import QueuePolicy
 
 _SAMPLED_SLOTS = 64

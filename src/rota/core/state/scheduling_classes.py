@@ -3,7 +3,10 @@
 import heapq
 from collections.abc import Iterator
 
-from rota.core.state.cluster import Cluster, LiveJob, LiveQueue, Now, SchedulingClass
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob, SchedulingClass
+from rota.core.state.queues import LiveQueue
 
 
 def line_up(cluster: Cluster, job: LiveJob, now: Now) -> None:

@@ -6,7 +6,9 @@ An image that has failed `ban_after` times in a row is banned for `ban_time`.
 
 from rota.core.autoscaler import pools
 from rota.core.autoscaler.cloud import instance_types
-from rota.core.state.cluster import Cluster, LivePool, Now, Strikes
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.pools import LivePool, Strikes
 from rota.model.cluster.clouds import Ban, Blame, Cloud, Shape
 from rota.model.cluster.pools import Machine, Stage
 from rota.model.units import counted, format_roughly

@@ -9,7 +9,9 @@ import math
 from collections import defaultdict
 from datetime import UTC, datetime
 
-from rota.core.state.cluster import Cluster, LiveNode, LivePool
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveNode
+from rota.core.state.pools import LivePool
 from rota.model.cluster.clouds import Charge, Shape, format_money
 from rota.model.cluster.pools import COMING, Machine, Stage
 from rota.model.events import Charged

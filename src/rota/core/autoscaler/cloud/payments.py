@@ -7,7 +7,10 @@ from msgspec.structs import replace
 from rota.core.autoscaler import machines
 from rota.core.autoscaler.cloud import budgets, instance_types
 from rota.core.autoscaler.cloud.budgets import Funds, ahead_s
-from rota.core.state.cluster import Cluster, LiveNode, LivePool, Now
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveNode
+from rota.core.state.pools import LivePool
 from rota.model.cluster.pools import Machine, Stage
 
 

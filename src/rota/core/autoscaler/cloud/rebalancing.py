@@ -15,7 +15,9 @@ from rota.core.autoscaler.pool_supply import Supply
 from rota.core.autoscaler.waiting_work import Rank, Waiting
 from rota.core.jobs import admission
 from rota.core.scheduler import runtime_estimates
-from rota.core.state.cluster import Cluster, LiveJob, Now
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob
 from rota.model.cluster.clouds import Shape
 from rota.model.cluster.pools import COMING, Machine, Stage
 

@@ -7,7 +7,10 @@ from rota.core.autoscaler.waiting_work import Waiting
 from rota.core.fit import capacity, node_filters
 from rota.core.jobs import lifecycle
 from rota.core.state import scheduling_classes
-from rota.core.state.cluster import Cluster, LiveJob, LiveNode, LivePool, Now, SchedulingClass
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob, LiveNode, SchedulingClass
+from rota.core.state.pools import LivePool
 from rota.core.state.totals import NOTHING
 from rota.model.cluster.demand import Need
 from rota.model.cluster.pools import Machine, Stage
