@@ -9,7 +9,7 @@ import pytest
 from rota.agent.transfers import Transfers
 from rota.host.home import Home
 from rota.net import http
-from rota.runner.directory import Account, Place
+from rota.runner.directory import Account, SlotConfig
 
 DIGEST = "a" * 64
 
@@ -23,8 +23,8 @@ def fetch(tmp_path, monkeypatch):
     monkeypatch.setattr(http, "exchange", lambda *_: contextlib.nullcontext(io.BytesIO(b"value")))
 
     def fetch(name, account=None):
-        place = Place(1, 1, "ada", "n", [], [], str(cache), "", "", {}, account=account)
-        return asyncio.run(Transfers(home.address, home).fetch(place, Path(cache, name)))
+        config = SlotConfig(1, 1, "ada", "n", [], [], str(cache), "", "", {}, account=account)
+        return asyncio.run(Transfers(home.address, home).fetch(config, Path(cache, name)))
 
     return fetch
 

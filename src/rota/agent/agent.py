@@ -25,7 +25,7 @@ from rota.model.cluster.nodes import NodeInfo
 from rota.model.jobs.environment import SLOT_MARKER
 from rota.model.jobs.tasks import Cause
 from rota.model.version import PROTOCOL, describe, understands
-from rota.runner.directory import Directory, Place
+from rota.runner.directory import Directory, SlotConfig
 from rota.runner.limits.memory import read as read_memory
 from rota.wire import slots
 
@@ -74,16 +74,16 @@ class Agent:
 
     async def check_health(self) -> str | None:
         """Why this node can set no slot up, if so."""
-        if self._has_let_go and self._space.is_short_of_room():
+        if self._has_let_go and self._space.is_short_of_space():
             self._has_let_go = False
             self._sweep_blobs()
         return await self._health.check()
 
     def held_runners(self) -> dict[int, slots.HeldRunner]:
-        return {key: slots.HeldRunner(slot.place.job, slot.protocol) for key, slot in self._slots.items()}
+        return {key: slots.HeldRunner(slot.config.job, slot.protocol) for key, slot in self._slots.items()}
 
     def _held_gpus(self) -> set[str]:
-        return {gpu for slot in self._slots.values() for gpu in slot.place.gpus}
+        return {gpu for slot in self._slots.values() for gpu in slot.config.gpus}
 
     def perform(self, instructions: list[state.Instruction]) -> None:
         for instruction in instructions:
@@ -103,9 +103,9 @@ class Agent:
                     if not slot.runner.gone.is_set():
                         log.warning(
                             "job=%d slot=%d of %s is ended, because the server does not have it here",
-                            slot.place.job,
+                            slot.config.job,
                             key,
-                            slot.place.owner,
+                            slot.config.owner,
                         )
                     self._spawn(self._forget(slot))
 
@@ -129,10 +129,10 @@ class Agent:
         self._leaving = True
         if kill:
             self._slots.clear()
-            await asyncio.gather(*(self._discard(slot.runner, slot.place) for slot in slots_left))
+            await asyncio.gather(*(self._discard(slot.runner, slot.config) for slot in slots_left))
         elif close:
             for slot in slots_left:
-                slot.runner.tell(slots.Close(slot.place.slot))
+                slot.runner.tell(slots.Close(slot.config.slot))
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=0.3 if close or kill or not slots_left else 0.02)
 
@@ -143,21 +143,21 @@ class Agent:
         return task
 
     def _adopt(self, runner: Runner) -> None:
-        directory, place = runner.directory, None
+        directory, config = runner.directory, None
         with contextlib.suppress(OSError, msgspec.DecodeError):
-            place = directory.read_place()
-        if place and (directory.journal.exists() or not runner.gone.is_set()):
-            if not understands(place.protocol, place.newest_protocol):
+            config = directory.read_config()
+        if config and (directory.journal.exists() or not runner.gone.is_set()):
+            if not understands(config.protocol, config.newest_protocol):
                 raise RefusedError(
-                    f"{describe(place.newest_protocol)} runs job {place.job} here, and this is {describe(PROTOCOL)}",
+                    f"{describe(config.newest_protocol)} runs job {config.job} here, and this is {describe(PROTOCOL)}",
                     f"let an agent of that release finish it, or end its task and remove {directory.path}",
                 )
-            self._space.adopt(place)
-            self._hold(runner, place, place.newest_protocol)
+            self._space.adopt(config)
+            self._hold(runner, config, config.newest_protocol)
             return
         if directory.journal.exists():
             log.error("cannot adopt the runner in %s, which is damaged", directory.path)
-        self._spawn(self._discard(runner, place))
+        self._spawn(self._discard(runner, config))
 
     def _start_spare(self, for_user: bool) -> None:
         if for_user not in self._spares and not self._leaving:
@@ -191,16 +191,16 @@ class Agent:
             runner = None
         try:
             runner = runner or self._new_runner(bool(user))
-            place = self._space.prepare(
+            config = self._space.prepare(
                 opened, runner.directory, user, may_be_blamed=self._health.may_be_blamed_by(opened.job)
             )
         except OSError as error:
             log.error("job=%d slot=%d cannot be opened: %s", opened.job, opened.slot, error)
             if runner:
-                self._spawn(self._discard(runner, self._space.place_of(opened.slot)))
+                self._spawn(self._discard(runner, self._space.config_of(opened.slot)))
             self._fault(opened.slot, self._space.fault() or f"it cannot set a slot up: {error}")
             return
-        self._tell(self._hold(runner, place, PROTOCOL), opened)
+        self._tell(self._hold(runner, config, PROTOCOL), opened)
         if not self._watches_memory:
             self._watch_memory()
         # A little later, because this slot's first task needs the CPU more.
@@ -213,9 +213,11 @@ class Agent:
             asyncio.get_running_loop().call_later(_MEMORY_S, self._watch_memory)
         live = {key: slot for key, slot in self._slots.items() if not slot.runner.gone.is_set()}
         readings = {key: found for key, slot in live.items() if (found := read_memory(slot.runner.directory))}
-        cgroups = next((slot.place.cgroups for slot in live.values()), [])
+        cgroups = next((slot.config.cgroups for slot in live.values()), [])
         for key in self._memory.choose(readings, cgroups):
-            log.warning("job=%d slot=%d is stopped, as the node is short of memory", live[key].place.job, key)
+            log.warning(
+                "job=%d slot=%d is stopped, as the node is short of memory", live[key].config.job, key
+            )
             live[key].runner.tell(slots.Evict(key, readings[key].serial))
         self.perform(self.state.memory_measured(memory_watch.unbooked(readings)))
 
@@ -223,9 +225,9 @@ class Agent:
         self._health.is_suspect = True
         self.perform(self.state.faulted(slot, fault))
 
-    def _hold(self, runner: Runner, place: Place, protocol: int) -> HeldSlot:
-        slot = self._slots[place.slot] = HeldSlot(runner, place, protocol)
-        runner.on_ring = lambda: self.perform(self.state.journal_grew(place.slot))
+    def _hold(self, runner: Runner, config: SlotConfig, protocol: int) -> HeldSlot:
+        slot = self._slots[config.slot] = HeldSlot(runner, config, protocol)
+        runner.on_ring = lambda: self.perform(self.state.journal_grew(config.slot))
         self._spawn(self._outlive(slot))
         return slot
 
@@ -233,32 +235,32 @@ class Agent:
         runner = slot.runner
         await runner.gone.wait()
         how = await asyncio.to_thread(runner.wait)
-        await patiently(cleanup.clear, runner.directory, slot.place, slot.lacks_packages)
+        await patiently(cleanup.clear, runner.directory, slot.config, slot.lacks_packages)
         slot.cleared.set()
-        if self._slots.get(slot.place.slot) is slot:
+        if self._slots.get(slot.config.slot) is slot:
             lost_because = slot.damage or (None if runner.directory.closed.exists() else how)
             if not runner.directory.journal.exists() and (fault := self._space.fault()):
-                self._fault(slot.place.slot, fault)
+                self._fault(slot.config.slot, fault)
                 return
             if lost_because:
-                log.warning("job=%d slot=%d is lost: %s", slot.place.job, slot.place.slot, lost_because)
-            self.perform(self.state.runner_ended(slot.place.slot, lost_because))
+                log.warning("job=%d slot=%d is lost: %s", slot.config.job, slot.config.slot, lost_because)
+            self.perform(self.state.runner_ended(slot.config.slot, lost_because))
 
     async def _forget(self, slot: HeldSlot) -> None:
-        await self._discard(slot.runner, slot.place, slot.cleared.is_set())
+        await self._discard(slot.runner, slot.config, slot.cleared.is_set())
         if slot.has_blamed_node:
             self._sweep_blobs(keep_unused=False)
-            await self._health.review_warning_signal(slot.place.job)
+            await self._health.review_false_alarm(slot.config.job)
 
-    async def _discard(self, runner: Runner, place: Place | None, cleared: bool = False) -> None:
+    async def _discard(self, runner: Runner, config: SlotConfig | None, cleared: bool = False) -> None:
         if not cleared:
             runner.kill()
-            await patiently(cleanup.clear, runner.directory, place)
+            await patiently(cleanup.clear, runner.directory, config)
             await asyncio.to_thread(runner.wait)
         runner.close()
-        await patiently(cleanup.remove, runner.directory, place)
-        if place:
-            self._space.release(place)
+        await patiently(cleanup.remove, runner.directory, config)
+        if config:
+            self._space.release(config)
             self._sweep_blobs()
 
     def _sweep_blobs(self, *, keep_unused: bool = True) -> None:
@@ -293,7 +295,7 @@ class Agent:
         while slot.behind and not slot.runner.gone.is_set():
             order = slot.behind[0]
             needed = slot.missing(order)
-            work = [self._fetch(slot.place, path) for path in needed]
+            work = [self._fetch(slot.config, path) for path in needed]
             if isinstance(order, SUPPLIED) and slot.lacks_packages:
                 work.append(self._build_packages(slot))
             troubles = [trouble for trouble in await asyncio.gather(*work) if trouble]
@@ -303,14 +305,14 @@ class Agent:
             slot.runner.tell(slot.behind.popleft())
         slot.supplying = None
 
-    async def _fetch(self, place: Place, blob: Path) -> str | None:
-        if not await self._transfers.fetch(place, blob):
+    async def _fetch(self, config: SlotConfig, blob: Path) -> str | None:
+        if not await self._transfers.fetch(config, blob):
             return None
         self._sweep_blobs(keep_unused=False)  # the cache may have taken the room
-        return await self._transfers.fetch(place, blob)
+        return await self._transfers.fetch(config, blob)
 
     async def _build_packages(self, slot: HeldSlot) -> None:
-        if slot.place.account:  # its warden has them built as the user, and outlives this agent
+        if slot.config.account:  # its warden has them built as the user, and outlives this agent
             while slot.lacks_packages and not slot.runner.gone.is_set():
                 await asyncio.sleep(_BUILT_YET_S)
             return
@@ -320,14 +322,14 @@ class Agent:
         from rota.runner import environments
 
         assert slot.opened
-        marker, link = slot.place.env[SLOT_MARKER], slot.runner.directory.environment
+        marker, link = slot.config.env[SLOT_MARKER], slot.runner.directory.environment
         environments.provide(self._space.environments, slot.opened.spec, marker, link)
 
     def _read(self, key: int, offset: int) -> None:
         slot = self._slots.get(key)
         try:
             found, end, more = slot.runner.read(offset) if slot else ([], offset, False)
-            if slot and slot.place.account:
+            if slot and slot.config.account:
                 report_checks.check(found)
         except (OSError, ValueError, msgspec.DecodeError) as error:
             assert slot
@@ -351,17 +353,17 @@ class Agent:
             if type(report) is slots.Returned and report.fault:
                 self._health.is_suspect = slot.has_blamed_node = True
             elif type(report) is slots.Ended and report.ending.cause is Cause.SUCCESS:
-                self._health.task_succeeded(slot.place.job)
+                self._health.task_succeeded(slot.config.job)
 
     def _end_damaged(self, slot: HeldSlot, how: str) -> None:
         if slot.damage:
             return
         slot.damage = how
-        log.error("job=%d slot=%d must end: %s", slot.place.job, slot.place.slot, how)
+        log.error("job=%d slot=%d must end: %s", slot.config.job, slot.config.slot, how)
         if slot.cleared.is_set():
-            self.perform(self.state.runner_ended(slot.place.slot, how))
+            self.perform(self.state.runner_ended(slot.config.slot, how))
         else:
-            self._spawn(patiently(cleanup.clear, slot.runner.directory, slot.place))
+            self._spawn(patiently(cleanup.clear, slot.runner.directory, slot.config))
 
     async def _deliver(self, slot: HeldSlot, blobs: set[str], reports: slots.Reports, more: bool) -> None:
         results = slot.runner.directory.results
@@ -373,7 +375,7 @@ class Agent:
             return is_held and not all(slot.is_recalled(r) for r in reports.reports if slots.blobs_in([r]))
 
         troubles = await asyncio.gather(
-            *(self._transfers.deliver(slot.place, results / Path(b).name, took_s, is_wanted) for b in blobs)
+            *(self._transfers.deliver(slot.config, results / Path(b).name, took_s, is_wanted) for b in blobs)
         )
         unstored = {blob: trouble for blob, trouble in zip(blobs, troubles, strict=True) if trouble}
         self.perform(self.state.was_read(msgspec.structs.replace(reports, unstored=unstored), more))

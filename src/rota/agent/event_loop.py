@@ -16,7 +16,7 @@ from rota.agent.hardware import detection
 from rota.agent.hardware.gpus import NodeGpus
 from rota.agent.link import Link
 from rota.agent.node_requests import NodeRequests
-from rota.agent.options import Options, Setup
+from rota.agent.options import AgentConfig, Options
 from rota.agent.slots.runners import Runner
 from rota.agent.slots.workspace import Workspace
 from rota.agent.threads import patiently
@@ -48,9 +48,9 @@ def offered_cpus(options: Options) -> int:
     return cpus
 
 
-def serve(setup: Setup, lock: locks.Lock) -> None:
+def serve(config: AgentConfig, lock: locks.Lock) -> None:
     Runner.descriptors = restrictions.limit_descriptors()
-    options, space, gpu_devices = setup.options, Workspace(setup), NodeGpus(setup.options)
+    options, space, gpu_devices = config.options, Workspace(config), NodeGpus(config.options)
     Runner.cgroup = space.cgroups.for_runners
     info = NodeInfo(
         cpus=offered_cpus(options),
@@ -63,67 +63,67 @@ def serve(setup: Setup, lock: locks.Lock) -> None:
         max_transfer_bytes=options.max_transfer_bytes,
         keeps_files=options.keeps_files,
         gpus=gpu_devices.offered,
-        isolates=setup.isolates,
+        isolates=config.isolates,
         addresses=detection.addresses(),
         platform=detection.platform(),
         runs_node_requests=True,
     )
     try:
         # Not uvloop.run, which would wait for a transfer's thread to time out on a dead link.
-        uvloop.new_event_loop().run_until_complete(_serve(setup, info, space, gpu_devices, lock))
+        uvloop.new_event_loop().run_until_complete(_serve(config, info, space, gpu_devices, lock))
     finally:
         lock.mark_ended("exit")
 
 
 async def _serve(
-    setup: Setup, info: NodeInfo, space: Workspace, gpu_devices: NodeGpus, lock: locks.Lock
+    config: AgentConfig, info: NodeInfo, space: Workspace, gpu_devices: NodeGpus, lock: locks.Lock
 ) -> None:
     agent = Agent(
-        setup.name, info, space, Transfers(setup.address, setup.home), gpu_devices, NodeRequests(setup)
+        config.name, info, space, Transfers(config.address, config.home), gpu_devices, NodeRequests(config)
     )
-    link, signalled = Link(setup.address, agent), asyncio.Event()
+    link, signalled = Link(config.address, agent), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     keeping, watching = (
         asyncio.create_task(link.keep()),
-        asyncio.create_task(_watch(setup, agent, link, space, lock)),
+        asyncio.create_task(_watch(config, agent, link, space, lock)),
     )
     others = [
         asyncio.create_task(signalled.wait()),
-        asyncio.create_task(_heartbeat(setup, agent, link, space)),
+        asyncio.create_task(_heartbeat(config, agent, link, space)),
     ]
-    is_private = setup.personal and setup.options.cpus  # its client sees to its server
-    if setup.home and not is_private:
-        others.append(asyncio.create_task(_keep_server(setup.home, link)))
+    is_private = config.personal and config.options.cpus  # its client sees to its server
+    if config.home and not is_private:
+        others.append(asyncio.create_task(_keep_server(config.home, link)))
     done, pending = await asyncio.wait([keeping, watching, *others], return_when=asyncio.FIRST_COMPLETED)
     for task in pending:
         task.cancel()
     error = next(filter(None, (task.exception() for task in done)), None)
     told = keeping.result() if keeping in done and not error else None
     # Nobody would come back for the tasks of a borrowed host, whatever the reason for leaving.
-    for_good = bool(setup.lease_s) or isinstance(error, DeniedError) or (told is not None and told.for_good)
+    for_good = bool(config.lease_s) or isinstance(error, DeniedError) or (told is not None and told.for_good)
     is_removed = not lock.keep(space.runners) and lock.has_lost(space.runners)
     await agent.leave(close=told is not None, kill=for_good or is_removed)
     if for_good or is_removed:
         space.user_directories.remove()
-    if for_good and not setup.home:
+    if for_good and not config.home:
         log.info("this node has left the cluster")
-        remove_tree(setup.root)
+        remove_tree(config.root)
     if error:
         raise error
 
 
-async def _watch(setup: Setup, agent: Agent, link: Link, space: Workspace, lock: locks.Lock) -> None:
+async def _watch(config: AgentConfig, agent: Agent, link: Link, space: Workspace, lock: locks.Lock) -> None:
     """Returns when the agent has no reason left to run."""
     swept_at = time.monotonic()
     while lock.keep(space.runners):
-        await asyncio.sleep(0.5 if setup.lease_s else 2)
+        await asyncio.sleep(0.5 if config.lease_s else 2)
         alone_s = time.monotonic() - link.lost_since if link.lost_since else 0
-        if (setup.lease_s and alone_s > setup.lease_s) or (
-            setup.personal and alone_s > _ORPHANED_S and not agent.busy
+        if (config.lease_s and alone_s > config.lease_s) or (
+            config.personal and alone_s > _ORPHANED_S and not agent.busy
         ):
             return
-        if not link.has_joined and setup.abandoned():
+        if not link.has_joined and config.abandoned():
             return
         if time.monotonic() - swept_at > _SWEEP_S:
             swept_at = time.monotonic()
@@ -149,11 +149,11 @@ async def _keep_server(home: Home, link: Link) -> None:
             pause_s, started_at = min(2 * pause_s, _LATEST_RESTART_S), time.monotonic()
 
 
-async def _heartbeat(setup: Setup, agent: Agent, link: Link, space: Workspace) -> None:
-    await asyncio.sleep(1 if setup.home else 0)  # a personal cluster's first task needs the CPU more
+async def _heartbeat(config: AgentConfig, agent: Agent, link: Link, space: Workspace) -> None:
+    await asyncio.sleep(1 if config.home else 0)  # a personal cluster's first task needs the CPU more
     gauge = await patiently(_new_gauge, space.scratch())
     await asyncio.sleep(0.5)
-    pause_s = _HEARTBEAT_S if setup.options.tolerance == Tolerance() else _WATCHFUL_HEARTBEAT_S
+    pause_s = _HEARTBEAT_S if config.options.tolerance == Tolerance() else _WATCHFUL_HEARTBEAT_S
     while True:
         status = replace(await patiently(gauge.read), busy_gpus=await agent.busy_gpus())
         status = replace(status, trouble=await agent.check_health())

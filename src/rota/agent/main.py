@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rota.agent import enrolment, event_loop
 from rota.agent.hardware import gpus
-from rota.agent.options import Options, Setup
+from rota.agent.options import AgentConfig, Options
 from rota.agent.slots import accounts
 from rota.errors import RotaError, UsageError
 from rota.host import locks, restrictions
@@ -47,7 +47,7 @@ def run(
     if only_enrol:
         lock.release("exit")
     else:
-        event_loop.serve(Setup(joined.name or name, root, joined.address, options), lock)
+        event_loop.serve(AgentConfig(joined.name or name, root, joined.address, options), lock)
 
 
 def main() -> None:
@@ -73,11 +73,13 @@ def _run_once(name: str, options: Options, ticket: Address | None, lease_s: floa
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
         lock = locks.acquire(root / "agent.lock", "another agent", personal=False)
         joined = enrolment.enrol(root, name, ticket, lease_s)
-        event_loop.serve(Setup(joined.name or name, root, joined.address, options, lease_s=lease_s), lock)
+        event_loop.serve(
+            AgentConfig(joined.name or name, root, joined.address, options, lease_s=lease_s), lock
+        )
     finally:
         shutil.rmtree(root, ignore_errors=True)
 
 
 def _run_beside_server(home: Home, name: str, options: Options, *, personal: bool) -> None:
     lock = locks.acquire(home.agent_lock(name), "another agent", personal=personal)
-    event_loop.serve(Setup(name, home.node(name), home.address, options, home, personal), lock)
+    event_loop.serve(AgentConfig(name, home.node(name), home.address, options, home, personal), lock)

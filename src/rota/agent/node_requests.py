@@ -7,7 +7,7 @@ from subprocess import PIPE
 
 import msgspec
 
-from rota.agent.options import Setup
+from rota.agent.options import AgentConfig
 from rota.agent.slots import accounts
 from rota.errors import RefusedError
 from rota.host.launch import bare_environment, python_command
@@ -18,8 +18,8 @@ _AT_ONCE = 4
 
 
 class NodeRequests:
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
+    def __init__(self, config: AgentConfig) -> None:
+        self._config = config
         # Apart, so that a long delivery keeps no job waiting for a look.
         self._looks, self._transfers = asyncio.Semaphore(_AT_ONCE), asyncio.Semaphore(_AT_ONCE)
 
@@ -39,12 +39,12 @@ class NodeRequests:
             return NodeRequestDone(node_request.id, str(error))
 
     async def _in_a_process(self, node_request: NodeRequest) -> NodeRequestDone:
-        setup = self._setup
-        user = accounts.choose(node_request, setup.options.allowed_accounts) if setup.isolates else None
+        config = self._config
+        user = accounts.choose(node_request, config.options.allowed_accounts) if config.isolates else None
         orders = NodeRequestOrders(
             node_request,
-            msgspec.structs.replace(setup.address, secret=node_request.secret),
-            str(setup.home.path) if setup.home else None,
+            msgspec.structs.replace(config.address, secret=node_request.secret),
+            str(config.home.path) if config.home else None,
             (user.pw_uid, user.pw_gid, accounts.groups_of(user)) if user else None,
             user.pw_dir if user else os.path.expanduser("~"),
         )

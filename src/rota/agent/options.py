@@ -27,7 +27,7 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Setup:
+class AgentConfig:
     name: str
     root: Path  # of the agent's own files
     address: Address

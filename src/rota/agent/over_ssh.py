@@ -12,7 +12,7 @@ import sys
 import msgspec
 
 from rota.agent import enrolment, event_loop
-from rota.agent.options import Options, Setup
+from rota.agent.options import AgentConfig, Options
 from rota.errors import RotaError
 from rota.host import locks
 from rota.host.home import local_directory, private_directory
@@ -66,7 +66,7 @@ def _run(loan: Loan) -> None:
     options = Options(cpus=loan.cpus, tolerance=loan.tolerance)
     name = joined.name or loan.name
     event_loop.serve(
-        Setup(name, root, joined.address, options, lease_s=loan.lease_s, abandoned=abandoned), lock
+        AgentConfig(name, root, joined.address, options, lease_s=loan.lease_s, abandoned=abandoned), lock
     )
 
 

@@ -16,7 +16,7 @@ from rota.errors import NO_ROOM, PASSING, DiskFullError, RotaError, UnreachableE
 from rota.host.home import Home
 from rota.model.jobs.tasks import DIGEST
 from rota.net import http
-from rota.runner.directory import Directory, Place
+from rota.runner.directory import Directory, SlotConfig
 from rota.wire.addresses import Address
 
 log = logging.getLogger(__name__)
@@ -31,26 +31,26 @@ class Transfers:
         self._fetching: dict[Path, asyncio.Task[str | None]] = {}
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
-    async def fetch(self, place: Place, target: Path) -> str | None:
+    async def fetch(self, config: SlotConfig, target: Path) -> str | None:
         """Get the blob that `target` is named for, once however many slots want it. Says why not, if so."""
-        if target.parent != Path(place.blobs) or not DIGEST.fullmatch(target.name):
+        if target.parent != Path(config.blobs) or not DIGEST.fullmatch(target.name):
             return "one of them is not named by a digest"
         with contextlib.suppress(OSError):
             target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if self._home and not place.account:  # a link spares the copy, but is the server's own file
-                os.link(self._home.blobs / place.owner / target.name, target)
+            if self._home and not config.account:  # a link spares the copy, but is the server's own file
+                os.link(self._home.blobs / config.owner / target.name, target)
             else:
                 os.utime(target)  # the cache keeps what was last wanted
         if target in self._fetching:  # which may yet fail, if its own slot has ended
             await asyncio.shield(self._fetching[target])
         if target not in self._fetching and not target.exists():
-            download = partial(self._download, place)
+            download = partial(self._download, config)
             self._fetching[target] = task = asyncio.create_task(self._persist(download, target))
             task.add_done_callback(lambda _: self._fetching.pop(target))
         return await asyncio.shield(self._fetching[target]) if target in self._fetching else None
 
     async def deliver(
-        self, place: Place, source: Path, took_s: float, is_wanted: Callable[[], bool]
+        self, config: SlotConfig, source: Path, took_s: float, is_wanted: Callable[[], bool]
     ) -> str | None:
         """Send a result and delete it. Says why the server does not have it, if so.
 
@@ -58,40 +58,40 @@ class Transfers:
         too full even for a small one has stopped all work, so that one waits until it is no longer wanted.
         """
         deadline = time.monotonic() + max(took_s, _LEAST_PATIENCE_S)
-        left = Directory(Path(place.desk)).results / source.name
+        left = Directory(Path(config.spool)).results / source.name
 
         def may_wait() -> bool:
             return is_wanted() and (time.monotonic() < deadline or _is_small(source) or _is_small(left))
 
-        trouble = await self._persist(partial(self._upload, place, left), source, may_wait)
+        trouble = await self._persist(partial(self._upload, config, left), source, may_wait)
         with contextlib.suppress(OSError):
             source.unlink()
         return trouble
 
-    def _download(self, place: Place, target: Path) -> None:
+    def _download(self, config: SlotConfig, target: Path) -> None:
         descriptor, unfinished = tempfile.mkstemp(dir=target.parent)
         try:
             with (
                 open(descriptor, "wb") as file,
-                http.exchange(self._address, "GET", f"/blobs/{target.name}", {"job": place.job}) as reply,
+                http.exchange(self._address, "GET", f"/blobs/{target.name}", {"job": config.job}) as reply,
             ):
                 shutil.copyfileobj(reply, file, http.BLOCK_BYTES)
-                if place.account:
+                if config.account:
                     file.flush()
-                    os.fchown(descriptor, place.account.uid, place.account.gid)
+                    os.fchown(descriptor, config.account.uid, config.account.gid)
             os.replace(unfinished, target)
         finally:
             Path(unfinished).unlink(missing_ok=True)
 
-    def _upload(self, place: Place, left: Path, source: Path) -> None:
-        if place.account:
-            user_directories.take_result(place.account, left, source)
+    def _upload(self, config: SlotConfig, left: Path, source: Path) -> None:
+        if config.account:
+            user_directories.take_result(config.account, left, source)
         # One that is not there has been sent before, or else the server will miss it.
         with contextlib.suppress(FileNotFoundError), source.open("rb") as file:
-            http.put_blob(self._address, source.name, file, place.job)
+            http.put_blob(self._address, source.name, file, config.job)
 
     async def _persist(
-        self, move: Callable[[Path], None], path: Path, may_wait_for_room: Callable[[], bool] = lambda: False
+        self, move: Callable[[Path], None], path: Path, may_wait_for_space: Callable[[], bool] = lambda: False
     ) -> str | None:
         while True:
             try:
@@ -101,13 +101,13 @@ class Transfers:
                 return None
             except (RotaError, OSError) as error:
                 code = error.errno if isinstance(error, OSError) else None
-                lacks_room = isinstance(error, DiskFullError) or code in NO_ROOM
+                lacks_space = isinstance(error, DiskFullError) or code in NO_ROOM
                 will_pass = isinstance(error, UnreachableError) or code in PASSING
-                if not will_pass and not (lacks_room and may_wait_for_room()):
+                if not will_pass and not (lacks_space and may_wait_for_space()):
                     log.error("cannot transfer %s: %s", path, error)
                     return error.message if isinstance(error, RotaError) else str(error.strerror or error)
                 log.debug("will try %s again: %s", path, error)
-            await asyncio.sleep(max(_RETRY_S, lacks_room * _RESTS * (time.monotonic() - started)))
+            await asyncio.sleep(max(_RETRY_S, lacks_space * _RESTS * (time.monotonic() - started)))
 
 
 def _is_small(path: Path) -> bool:

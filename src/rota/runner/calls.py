@@ -19,10 +19,10 @@ from rota.model.jobs.task_spec import Python
 from rota.model.jobs.tasks import Blob, Cause, Ending, Stream, Usage, Value
 from rota.runner import worker
 from rota.runner.files.staged_files import StagedFiles
-from rota.runner.limits.process_tree import Tree
+from rota.runner.limits.process_tree import ProcessTree
 from rota.runner.program import CannotStartError, NotSetUpError, abnormal_ending
 from rota.runner.reports.capture import Capture
-from rota.runner.task_setup.task_environment import Surroundings
+from rota.runner.task_setup.task_environment import TaskEnvironment
 from rota.wire.slots import Ended, Noted, Run
 
 _SUCCESS = Ending(Cause.SUCCESS)
@@ -30,18 +30,20 @@ _REPORT_BYTES = 1 << 20
 
 
 class Calls:
-    def __init__(self, around: Surroundings, python: Python, tree: Tree, capture: Capture) -> None:
+    def __init__(
+        self, task_env: TaskEnvironment, python: Python, tree: ProcessTree, capture: Capture
+    ) -> None:
         self.busy, self.since, self.reported_cpu_s = False, 0.0, 0.0
-        self._around, self._python, self._prepared = around, python, False
+        self._task_env, self._python, self._prepared = task_env, python, False
         self._tree, self._capture = tree, capture
-        self.staged_files = StagedFiles(around.opened, python, around.place)
+        self.staged_files = StagedFiles(task_env.opened, python, task_env.config)
         self.is_setting_up = self._owes_go = False
-        self._is_setup_slot, self._is_forked = around.opened.is_setup_slot, around.opened.is_forked
+        self._is_setup_slot, self._is_forked = task_env.opened.is_setup_slot, task_env.opened.is_forked
         self._control: socket.socket | None = None
         self._tokens, self._token_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._inbox, self._outcomes = (
-            _nameless_file(around.place.scratch),
-            _nameless_file(around.place.scratch),
+            _nameless_file(task_env.config.scratch),
+            _nameless_file(task_env.config.scratch),
         )
         fcntl.fcntl(self._outcomes, fcntl.F_SETFL, os.O_APPEND)
         self._batch = self._next = self._last = self._offset = 0
@@ -174,26 +176,26 @@ class Calls:
     def prepare(self) -> None:
         """Once, so that what earlier calls wrote survives a crash."""
         if not self._prepared:
-            self._around.prepare("calls")
+            self._task_env.prepare("calls")
             self._prepared = True
-            if self._around.opened.setup_slot is not None:
-                self._around.cwd = str(self.staged_files.directory)
+            if self._task_env.opened.setup_slot is not None:
+                self._task_env.cwd = str(self.staged_files.directory)
 
     def start_worker(self) -> None:
-        around, python, capture = self._around, self._python, self._capture
+        task_env, python, capture = self._task_env, self._python, self._capture
         if not os.access(worker.__file__, os.R_OK):
             raise CannotStartError(
-                f"calls need rota's own files, but {around.place.owner} cannot read {worker.__file__} on "
-                f"{around.place.node}; install rota there where every account can read it"
+                f"calls need rota's own files, but {task_env.config.owner} cannot read {worker.__file__} on "
+                f"{task_env.config.node}; install rota there where every account can read it"
             )
         self.prepare()
         executable, env, main_file = (
             python.executable if self._is_forked else self._executable,
-            around.env(),
-            python.main_file and around.moved(python.main_file),
+            task_env.env(),
+            python.main_file and task_env.moved(python.main_file),
         )
         # The submitter's packages go only with the submitter's interpreter.
-        path = around.python_path(list(python.path if executable == python.executable else python.own_path))
+        path = task_env.python_path(list(python.path if executable == python.executable else python.own_path))
         self._control, theirs = socket.socketpair()
         self.reported_cpu_s = 0.0
         descriptors = [theirs.fileno(), self._tokens, self._inbox, self._outcomes, *capture.readers]
@@ -202,33 +204,35 @@ class Calls:
             "version": python.version,
             "path": path,
             "main_file": main_file if main_file and os.path.isfile(main_file) else None,
-            "blobs": around.place.blobs,
-            "results": str(around.desk.results),
+            "blobs": task_env.config.blobs,
+            "results": str(task_env.spool.results),
             "brought": {
                 name: spec.origin for name in worker.BROUGHT if (spec := find_spec(name)) and spec.origin
             },
             "files": str(self.staged_files.directory),
             "prepare": (python.setup, self.staged_files.setup_args) if python.setup else None,
-            "anchors": around.place.scratch if self._is_setup_slot else None,
+            "anchors": task_env.config.scratch if self._is_setup_slot else None,
             "env": env if self._is_forked else {},
             "settings": python.settings,
             "modules": python.modules,
             "retried": (python.retried_modules, python.retried_stop),
-            "copy_of": around.opened.spec.cwd if around.snapshot else None,
-            "is_away": not around.opened.shares_disk,
-            "is_beside_server": around.is_beside_server,
-            "opens": str(around.desk.opens) if around.snapshot else None,
+            "copy_of": task_env.opened.spec.cwd if task_env.snapshot else None,
+            "is_away": not task_env.opened.shares_disk,
+            "is_beside_server": task_env.is_beside_server,
+            "opens": str(task_env.spool.opens) if task_env.snapshot else None,
         }
-        setup_file = around.desk.path / "worker.pickle"
+        setup_file = task_env.spool.path / "worker.pickle"
         try:
             setup_file.write_bytes(pickle.dumps(setup, 5))
             if self._is_forked:
                 writers = map(capture.writer, (Stream.STDOUT, Stream.STDERR))
-                self._tree.fork_from(around.place.setup_slot or "", str(setup_file), [*descriptors, *writers])
+                self._tree.fork_from(
+                    task_env.config.setup_scratch or "", str(setup_file), [*descriptors, *writers]
+                )
                 return
             self._tree.spawn(
                 [executable, *python.flags, "-P", worker.__file__, str(setup_file)],
-                cwd=around.cwd,
+                cwd=task_env.cwd,
                 env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=capture.writer(Stream.STDOUT),
@@ -240,18 +244,18 @@ class Calls:
             self._close_control()
             if self._is_forked:
                 raise NotSetUpError(f"its setup process cannot be reached: {error}") from None
-            raise CannotStartError.of(error, around.cwd, executable) from None
+            raise CannotStartError.of(error, task_env.cwd, executable) from None
         finally:
             theirs.close()
 
     @cached_property
     def _executable(self) -> str:
-        around, python = self._around, self._python
-        if around.packages:
-            return f"{around.packages}/bin/python"
+        task_env, python = self._task_env, self._python
+        if task_env.packages:
+            return f"{task_env.packages}/bin/python"
         if (
-            around.opened.shares_disk
-            and around.opened.secret is None
+            task_env.opened.shares_disk
+            and task_env.opened.secret is None
             and os.access(python.executable, os.X_OK)
         ):
             return python.executable  # on the submitter's own machine; the worker checks the version itself
@@ -262,10 +266,10 @@ class Calls:
         own = (
             f"is {worker.VERSION}"
             if self._version_of(sys.executable)
-            else f"is closed to {around.place.owner}"
+            else f"is closed to {task_env.config.owner}"
         )
         raise CannotStartError(
-            f"the calls were made in Python {python.version}, but {around.place.node} "
+            f"the calls were made in Python {python.version}, but {task_env.config.node} "
             f"has no such {python.executable}, and its own Python {own}"
         )
 

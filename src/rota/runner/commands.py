@@ -14,11 +14,11 @@ from rota.model.jobs import templates
 from rota.model.jobs.arrays import Numbering
 from rota.model.jobs.task_spec import Command
 from rota.model.jobs.tasks import Cause, Ending, Stream
-from rota.runner.limits.process_tree import Tree
+from rota.runner.limits.process_tree import ProcessTree
 from rota.runner.program import CannotStartError, abnormal_ending
 from rota.runner.reports.capture import Capture
 from rota.runner.task_setup.batch_start import Start
-from rota.runner.task_setup.task_environment import Surroundings
+from rota.runner.task_setup.task_environment import TaskEnvironment
 from rota.wire.slots import Ended, Noted, Run
 
 if TYPE_CHECKING:
@@ -30,53 +30,58 @@ _OWN_STREAMS = {"/dev/stdout": Stream.STDOUT, "/dev/stderr": Stream.STDERR}  # o
 
 class Commands:
     def __init__(
-        self, around: Surroundings, command: Command, tree: Tree, capture: Capture, console: "Console | None"
+        self,
+        task_env: TaskEnvironment,
+        command: Command,
+        tree: ProcessTree,
+        capture: Capture,
+        console: "Console | None",
     ) -> None:
         self.busy, self.since, self.reported_cpu_s = False, 0.0, 0.0
         self.descriptors: list[int] = []
         if command.script and command.batch_compat:
             interpreter = command.batch_compat.interpreter(command.script.interpreter)
             command = replace(command, script=replace(command.script, interpreter=interpreter))
-        self._around, self._command, self._tree, self._capture = around, command, tree, capture
+        self._task_env, self._command, self._tree, self._capture = task_env, command, tree, capture
         self._console = console
         self._numbering = Numbering(command.array)
         self._env: tuple[str, dict[str, str]] | None = None  # with the directory that it was made for
-        self._templated = list(templates.variable_templates(around.opened.spec))
+        self._templated = list(templates.variable_templates(task_env.opened.spec))
         self._script_file: ScriptFile | None = None
         if command.script:
             from rota.runner.task_setup import script_file
 
             self._script_file = script_file.ScriptFile(
-                around, command.script, is_batch_script=bool(command.batch_compat)
+                task_env, command.script, is_batch_script=bool(command.batch_compat)
             )
         self._current = 0
 
     def begin(self, run: Run, first: int, stop: int) -> None:
         self._current, self.since = first, time.monotonic()
-        around, command, console = self._around, self._command, self._console
+        task_env, command, console = self._task_env, self._command, self._console
         row: list[str] = next(
             (msgpack.decode(p.items[first - p.first]) for p in run.inputs if first < p.stop), []
         )
         number = self._numbering.number(first)
         values = templates.task_values(command, number, row)
         own = {"ROTA_TASK": str(number), "ROTA_ATTEMPT": str(run.attempt)}
-        around.prepare(f"{number}.{run.attempt}")
-        around.values, env = values, self._slot_env()
+        task_env.prepare(f"{number}.{run.attempt}")
+        task_env.values, env = values, self._slot_env()
         filled = {name: templates.fill(env[name], values) for name in self._templated}
         env = env | filled | own | templates.task_variables(command, row)
-        start = Start(command.batch_compat, around, number, run.attempt) if command.batch_compat else None
-        cwd = start.cwd if start else around.cwd
+        start = Start(command.batch_compat, task_env, number, run.attempt) if command.batch_compat else None
+        cwd = start.cwd if start else task_env.cwd
         with contextlib.ExitStack() as files:
             try:
                 script = self._script()
-                arguments = map(around.moved_argument, templates.arguments(command, values))
+                arguments = map(task_env.moved_argument, templates.arguments(command, values))
                 argv = [*(start.launcher(script) if start else script), *arguments]
                 if start:
                     env |= start.variables(script[-1] if script else None, env.get("PATH", os.defpath))
-                if around.snapshot:
+                if task_env.snapshot:
                     from rota.runner.files import python_site
 
-                    env |= python_site.prepare(around.desk, argv, env.get("PYTHONPATH"))
+                    env |= python_site.prepare(task_env.spool, argv, env.get("PYTHONPATH"))
                 streams = console.open() if console else {"stdin": self._input(files, start)}
                 if Stream.STDOUT not in streams:
                     streams |= self._outputs(files, values, number, run.attempt, start)
@@ -117,30 +122,30 @@ class Commands:
         """Once a task's processes have gone. Says why some of its files are not where it meant, if so."""
         if not self._script_file:
             return None
-        return self._script_file.clear(f"{self._around.opened.job}.{self._numbering.number(self._current)}")
+        return self._script_file.clear(f"{self._task_env.opened.job}.{self._numbering.number(self._current)}")
 
     def _slot_env(self) -> dict[str, str]:
-        around, script = self._around, self._command.script
-        if not self._env or self._env[0] != around.cwd:
-            env = around.env()
+        task_env, script = self._task_env, self._command.script
+        if not self._env or self._env[0] != task_env.cwd:
+            env = task_env.env()
             if script and script.path and script.is_python:
                 # Python looks for modules beside the script, and the copy has none beside it.
-                path = [*around.python_path([str(Path(script.path).parent)]), env.get("PYTHONPATH")]
+                path = [*task_env.python_path([str(Path(script.path).parent)]), env.get("PYTHONPATH")]
                 env["PYTHONPATH"] = os.pathsep.join(filter(None, path))
-            self._env = around.cwd, env
+            self._env = task_env.cwd, env
         return self._env[1]
 
     def _script(self) -> list[str]:
         """What goes before the arguments: the script's interpreter and its file."""
-        around, script = self._around, self._command.script
+        task_env, script = self._task_env, self._command.script
         if not script or not self._script_file:
             return []
         copy = self._script_file.provide()
-        if script.is_python and around.packages:
-            return [f"{around.packages}/bin/python", str(copy)]
+        if script.is_python and task_env.packages:
+            return [f"{task_env.packages}/bin/python", str(copy)]
         if (
             script.is_python
-            and not around.opened.shares_disk
+            and not task_env.opened.shares_disk
             and not os.access(script.interpreter[0], os.X_OK)
         ):
             return [sys.executable, *script.interpreter[1:], str(copy)]
@@ -148,7 +153,7 @@ class Commands:
 
     def _input(self, files: contextlib.ExitStack, start: Start | None) -> int:
         blob = self._command.stdin_blob
-        path = Path(self._around.place.blobs, blob) if blob else (start and start.stdin) or os.devnull
+        path = Path(self._task_env.config.blobs, blob) if blob else (start and start.stdin) or os.devnull
         return _open(files, path, os.O_RDONLY)
 
     def _outputs(
@@ -159,7 +164,7 @@ class Commands:
         attempt: int,
         start: Start | None,
     ) -> dict[str, int]:
-        around, opened, command = self._around, self._around.opened, self._command
+        task_env, opened, command = self._task_env, self._task_env.opened, self._command
         own = {"job": str(opened.job), "name": opened.name, "task": str(number), "attempt": str(attempt)}
         known = {"": str(number)} | own | values
         # Only a file that is surely this task's alone is emptied, and a retry adds to it.
@@ -170,7 +175,7 @@ class Commands:
         for stream, pattern in zip(Stream, (command.stdout, command.stderr), strict=True):
             path, empties = pattern, attempt == 1
             if pattern and pattern not in _OWN_STREAMS:
-                path = around.moved(os.path.join(opened.spec.cwd, templates.fill(pattern, known)))
+                path = task_env.moved(os.path.join(opened.spec.cwd, templates.fill(pattern, known)))
                 empties &= not opened.many_tasks or bool(templates.words([pattern]) & unique)
             elif start and command.batch_compat and not pattern:
                 if stream is Stream.STDERR and command.batch_compat.joined:
@@ -182,12 +187,12 @@ class Commands:
                 outputs[stream] = self._capture.writer(_OWN_STREAMS.get(path or "", stream))
                 continue
             Path(path).parent.mkdir(parents=True, exist_ok=True)
-            around.outputs.add(Path(path))
+            task_env.outputs.add(Path(path))
             outputs[stream] = _open(files, path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
             if empties and os.path.isfile(path):
                 os.ftruncate(outputs[stream], 0)
             elif not empties:
-                around.added_to.add(Path(path))
+                task_env.added_to.add(Path(path))
         return outputs
 
 

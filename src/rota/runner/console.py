@@ -75,7 +75,7 @@ class Console:
         if self._far is None:
             return []
         found = [self._listener.fileno(), *([self._peer.fileno()] if self._peer else [])]
-        return [*found, self._near] if self.is_terminal and self._near and self._has_room else found
+        return [*found, self._near] if self.is_terminal and self._near and self._has_space else found
 
     @property
     def writers(self) -> list[int]:
@@ -90,7 +90,7 @@ class Console:
     @property
     def is_flushing(self) -> bool:
         """Whether a client is yet to see the last of an ended task's output."""
-        while self.is_terminal and self._has_room and self._read():
+        while self.is_terminal and self._has_space and self._read():
             pass
         self._send()
         return self._is_greeted and self._taken < self._end
@@ -134,7 +134,7 @@ class Console:
         return self._first + len(self._output)
 
     @property
-    def _has_room(self) -> bool:
+    def _has_space(self) -> bool:
         return not self._is_greeted or self._end - self._taken < WINDOW_BYTES
 
     def _hear(self, peer: socket.socket) -> None:

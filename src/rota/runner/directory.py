@@ -20,7 +20,7 @@ class Account(msgspec.Struct, frozen=True):
     environments: str = ""
 
 
-class Place(msgspec.Struct, frozen=True, rename={"setup_slot": "anchor"}):
+class SlotConfig(msgspec.Struct, frozen=True, rename={"spool": "desk", "setup_scratch": "anchor"}):
     """What the node gives to one slot."""
 
     slot: int
@@ -31,12 +31,12 @@ class Place(msgspec.Struct, frozen=True, rename={"setup_slot": "anchor"}):
     cgroups: list[str]  # empty where the runner watches the processes itself
     blobs: str
     scratch: str  # holds its temporary directory, and its copy of a snapshot
-    desk: str  # where the runner keeps files: its directory, unless it becomes a user who cannot enter that
+    spool: str  # where the runner keeps files: its directory, unless it becomes a user who cannot enter that
     env: dict[str, str]
     max_transfer_bytes: int | None = None
     gpus: tuple[str, ...] = ()
     account: Account | None = None
-    setup_slot: str | None = None  # the scratch directory of the slot that its worker is forked from
+    setup_scratch: str | None = None  # the scratch directory of the slot that its worker is forked from
     may_blame_node: bool = True  # for a task that cannot start; the job may have done so wrongly before
     protocol: int = PREVIOUS_PROTOCOL  # the oldest of an agent that may adopt it
     newest_protocol: int = UNSTATED_PROTOCOL  # that of the agent which wrote this down
@@ -56,7 +56,7 @@ class Directory:
         self.memory = path / "memory"  # the runner's last reading
         self.log = path / "log"
         self.supervisor = path / "warden"  # locked for as long as its warden lives, and holds that pid
-        self._place = path / "place.json"
+        self._config = path / "place.json"
 
     @contextlib.contextmanager
     def address(self, socket: Path) -> Iterator[str]:
@@ -67,8 +67,10 @@ class Directory:
         finally:
             os.close(descriptor)
 
-    def write_place(self, place: Place) -> None:
-        self._place.write_bytes(msgspec.json.encode(msgspec.structs.replace(place, newest_protocol=PROTOCOL)))
+    def write_config(self, config: SlotConfig) -> None:
+        self._config.write_bytes(
+            msgspec.json.encode(msgspec.structs.replace(config, newest_protocol=PROTOCOL))
+        )
 
-    def read_place(self) -> Place:
-        return msgspec.json.decode(self._place.read_bytes(), type=Place)
+    def read_config(self) -> SlotConfig:
+        return msgspec.json.decode(self._config.read_bytes(), type=SlotConfig)

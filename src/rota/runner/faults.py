@@ -25,7 +25,7 @@ def find(*directories: str | os.PathLike[str]) -> str | None:
     return None
 
 
-def has_room(directory: str | os.PathLike[str], size_bytes: int) -> bool:
+def has_space(directory: str | os.PathLike[str], size_bytes: int) -> bool:
     try:
         _probe(directory, size_bytes)
     except OSError as error:

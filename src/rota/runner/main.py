@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rota.host.tmp_cleaning import keep_from_cleaning
 from rota.model.jobs.task_spec import Command
-from rota.runner.directory import Directory, Place
+from rota.runner.directory import Directory, SlotConfig
 from rota.runner.limits import privileges
 from rota.runner.limits.cgroups import Cgroups
 from rota.runner.limits.memory import Gauge
@@ -34,26 +34,26 @@ def main() -> None:
         orders = link.receive(select.select(link.descriptors, [], [])[0])
         if link.alone_since:
             return
-    opened, place = orders[0], directory.read_place()
+    opened, config = orders[0], directory.read_config()
     assert isinstance(opened, Open)
-    _keep_files(directory, place)
-    serve = partial(_serve, opened, orders, directory, place, link)
-    if place.account:
+    _keep_files(directory, config)
+    serve = partial(_serve, opened, orders, directory, config, link)
+    if config.account:
         from rota.runner import supervisor
 
-        supervisor.guard(opened, directory, place, link, int(sys.argv[3]), serve)
+        supervisor.guard(opened, directory, config, link, int(sys.argv[3]), serve)
     serve()
     with contextlib.suppress(OSError):
         directory.closed.touch()
     os._exit(0)  # the slot is free only now, so the interpreter's tidying up is skipped
 
 
-def _serve(opened: Open, orders: list[Order], directory: Directory, place: Place, link: Link) -> None:
+def _serve(opened: Open, orders: list[Order], directory: Directory, config: SlotConfig, link: Link) -> None:
     journal = Journal(directory, link)
     try:
-        slot = _set_up(opened, directory, place, link, journal)
+        slot = _set_up(opened, directory, config, link, journal)
     except OSError as error:
-        if not place.may_blame_node:
+        if not config.may_blame_node:
             raise
         journal.add(Returned(0, 0, f"it cannot set a slot up: {error}"))
     else:
@@ -71,17 +71,17 @@ def _hand_over(journal: Journal, link: Link) -> None:
         link.ring()
 
 
-def _set_up(opened: Open, directory: Directory, place: Place, link: Link, journal: Journal) -> Slot:
-    entrances = Cgroups(place.cgroups).open_entrances()
+def _set_up(opened: Open, directory: Directory, config: SlotConfig, link: Link, journal: Journal) -> Slot:
+    cgroup_files = Cgroups(config.cgroups).open_for_joining()
     gauge, console = Gauge(directory), None
     if isinstance(program := opened.spec.program, Command) and program.console:
         from rota.runner.console import Console
 
         console = Console(program.console, directory)
-    if account := place.account:  # nothing above has read or set anything of the user's
+    if account := config.account:  # nothing above has read or set anything of the user's
         privileges.drop(account.uid, account.gid, account.groups)
         os.environ["PATH"] = account.path
-    slot = Slot(opened, place, link, journal, entrances, gauge, console)
+    slot = Slot(opened, config, link, journal, cgroup_files, gauge, console)
     os.umask(opened.spec.umask)
     with contextlib.suppress(PermissionError):  # it is nicer than that already
         if opened.spec.nice:
@@ -89,10 +89,10 @@ def _set_up(opened: Open, directory: Directory, place: Place, link: Link, journa
     return slot
 
 
-def _keep_files(directory: Directory, place: Place) -> None:
+def _keep_files(directory: Directory, config: SlotConfig) -> None:
     """A task may outlast both its agent and the age at which /tmp is cleaned."""
-    keep_from_cleaning(place.scratch)
-    for own in {directory.path, Path(place.desk)}:
+    keep_from_cleaning(config.scratch)
+    for own in {directory.path, Path(config.spool)}:
         keep_from_cleaning(own.parent.parent)  # which also has the node's blobs and environments
 
 

@@ -27,16 +27,16 @@ from rota.model.jobs.tasks import Cause, Ending, Usage
 from rota.model.units import format_duration, format_size
 from rota.runner import faults
 from rota.runner.commands import Commands
-from rota.runner.directory import Place
+from rota.runner.directory import SlotConfig
 from rota.runner.limits.enforcement import Limits
 from rota.runner.limits.memory import Gauge
-from rota.runner.limits.process_tree import Tree, children
+from rota.runner.limits.process_tree import ProcessTree, children
 from rota.runner.program import CannotStartError, NotSetUpError, Program
 from rota.runner.reports.capture import Capture
 from rota.runner.reports.endings import Endings
 from rota.runner.reports.journal import Journal
 from rota.runner.reports.link import Link
-from rota.runner.task_setup.task_environment import Surroundings
+from rota.runner.task_setup.task_environment import TaskEnvironment
 from rota.wire.slots import (
     Close,
     Ended,
@@ -56,7 +56,7 @@ from rota.wire.slots import (
 if TYPE_CHECKING:
     from rota.runner.calls import Calls
     from rota.runner.console import Console
-    from rota.runner.files.directory_sync import Exchange
+    from rota.runner.files.directory_sync import DirectorySync
 
 _LATE_S = 0.15
 _CLEANUP_S = 60.0
@@ -83,10 +83,10 @@ class Slot:
     def __init__(
         self,
         opened: Open,
-        place: Place,
+        config: SlotConfig,
         link: Link,
         journal: Journal,
-        entrances: list[int],
+        cgroup_files: list[int],
         gauge: Gauge,
         console: "Console | None",
     ) -> None:
@@ -95,17 +95,17 @@ class Slot:
         stays_outside = opened.request.memory_bytes is not None or self._is_forked
         has_booked = opened.request.memory_bytes or opened.booked_bytes
         before_spawn = None if has_booked else gauge.raise_score
-        self._tree = Tree(entrances, opened.spec.rlimits, before_spawn, stays_outside=stays_outside)
-        self._limits, self._gauge = Limits(opened, place, self._tree, gauge), gauge
+        self._tree = ProcessTree(cgroup_files, opened.spec.rlimits, before_spawn, stays_outside=stays_outside)
+        self._limits, self._gauge = Limits(opened, config, self._tree, gauge), gauge
         self._capture = Capture(self._journal, opened.output_limit_bytes)
-        self._around = Surroundings(opened, place)
+        self._task_env = TaskEnvironment(opened, config)
         self._program: Program
         self._calls: Calls | None = None
-        self._exchange: Exchange | None = None
+        self._exchange: DirectorySync | None = None
         self._warning_signal: WarningSignal | None = None
         self._stop_signals = [signal.SIGTERM]
         if isinstance(program := opened.spec.program, Command):
-            self._program = Commands(self._around, program, self._tree, self._capture, console)
+            self._program = Commands(self._task_env, program, self._tree, self._capture, console)
             if batch_compat := program.batch_compat:
                 self._warning_signal, self._stop_signals = (
                     batch_compat.warning_signal,
@@ -116,14 +116,14 @@ class Slot:
         else:
             from rota.runner import calls
 
-            self._program = self._calls = calls.Calls(self._around, program, self._tree, self._capture)
-            if self._around.snapshot:
+            self._program = self._calls = calls.Calls(self._task_env, program, self._tree, self._capture)
+            if self._task_env.snapshot:
                 from rota.runner.files import directory_sync
 
-                self._exchange = directory_sync.Exchange(self._around, journal)
+                self._exchange = directory_sync.DirectorySync(self._task_env, journal)
         self._queue: deque[Run] = deque()
         self._signalled: deque[str] = deque(maxlen=64)  # the keys of the last requests
-        self._endings = Endings(self._around, journal, self._exchange)
+        self._endings = Endings(self._task_env, journal, self._exchange)
         self._last_batch = self._recalled = 0
         self._turn: _Turn | None = None
         self._verdict: Ending | None = None  # why the processes must be ended
@@ -189,7 +189,7 @@ class Slot:
             case Recall(_, batch):  # maybe of one that is yet to come
                 self._recalled = max(self._recalled, batch)
             case Open():
-                self._around.credential.renew(order.spec.credential)
+                self._task_env.credential.renew(order.spec.credential)
             case StageFiles(_, use, trouble) if self._calls:
                 self._calls.staged_files.update(use)
                 if self._is_setup_slot:
@@ -229,7 +229,7 @@ class Slot:
             elif not calls.is_setting_up:
                 self._journal.add(calls.ready())
         except CannotStartError as error:
-            if fault := self._around.fault(error.fault):
+            if fault := self._task_env.fault(error.fault):
                 self._has_failed = True
                 self._journal.add(Returned(0, 0, fault))
             else:
@@ -268,7 +268,7 @@ class Slot:
         try:
             if turn.run.trouble:
                 raise CannotStartError(f"its files cannot be copied to the node: {turn.run.trouble}")
-            self._around.carried = turn.run.carried.get(turn.next, [])
+            self._task_env.carried = turn.run.carried.get(turn.next, [])
             if self._exchange and self._calls:
                 self._calls.prepare()
                 self._exchange.catch_up(turn.run.batch)
@@ -289,8 +289,8 @@ class Slot:
     def _cannot_start(self, turn: _Turn, error: CannotStartError | OSError) -> None:
         """Where the node is at fault the slot ends, and its tasks go back unspent."""
         if isinstance(error, OSError):
-            error = CannotStartError.of(error, self._around.cwd, str(error.filename or "its process"))
-        if fault := self._around.fault(error.fault):
+            error = CannotStartError.of(error, self._task_env.cwd, str(error.filename or "its process"))
+        if fault := self._task_env.fault(error.fault):
             self._has_failed = True
             self._journal.add(Returned(turn.run.batch, turn.next, fault))
         else:
@@ -364,19 +364,19 @@ class Slot:
 
     def _await_room(self, turn: _Turn, patience_s: float, size_bytes: int) -> None:
         """For the files that a task wrote in its copy. Waiting is worth as long as making them again would take."""
-        deadline, desk = time.monotonic() + patience_s, self._around.desk.path
+        deadline, spool = time.monotonic() + patience_s, self._task_env.spool.path
 
         def must_wait() -> bool:
-            if self._around.is_beside_server and not faults.has_room(desk, 0):
+            if self._task_env.is_beside_server and not faults.has_space(spool, 0):
                 return True
             return (
                 patience_s >= _ROOM_S
                 and time.monotonic() < deadline
-                and not faults.has_room(desk, size_bytes)
+                and not faults.has_space(spool, size_bytes)
             )
 
         if must_wait():
-            said = f"its files need {format_size(size_bytes)} in {desk}, and wait for room"
+            said = f"its files need {format_size(size_bytes)} in {spool}, and wait for room"
             self._capture.note((turn.run.batch, turn.next), said)
             self._go_late(turn)
             while not self._verdict and must_wait():
@@ -400,11 +400,11 @@ class Slot:
         from rota.runner.files import collecting
 
         batch, task = turn.run.batch, turn.next
-        await_room = None if patience_s is None else partial(self._await_room, turn, patience_s)
+        await_space = None if patience_s is None else partial(self._await_room, turn, patience_s)
         entries, notes, lost = (
-            collecting.results(self._around, await_room=await_room)
+            collecting.results(self._task_env, await_space=await_space)
             if returns
-            else collecting.for_retry(self._around)
+            else collecting.for_retry(self._task_env)
         )
         self._journal.add_files(Made(batch, task, entries, None, returns))
         for note in filter(None, (*notes, lost)):
@@ -507,7 +507,7 @@ class Slot:
             tree.reap()
         for order in self._link.receive(readable):
             self.obey(order)
-        self._around.credential.catch_up()
+        self._task_env.credential.catch_up()
         if tree.alive and time.monotonic() >= self._limits.next_sample:
             self._verdict = self._verdict or self._limits.sample(is_idle=turn is None)
             if self._limits.next_sample <= now:  # it is already condemned, so it was not sampled

@@ -18,7 +18,7 @@ from typing import NoReturn
 
 from rota.model.jobs.environment import SLOT_MARKER
 from rota.runner import environments
-from rota.runner.directory import Directory, Place
+from rota.runner.directory import Directory, SlotConfig
 from rota.runner.limits import privileges
 from rota.runner.limits.cgroups import Cgroups
 from rota.runner.limits.process_tree import become_subreaper, children
@@ -36,7 +36,7 @@ _LAZY = (
 
 
 def guard(
-    opened: Open, directory: Directory, place: Place, link: Link, lock: int, serve: Callable[[], None]
+    opened: Open, directory: Directory, config: SlotConfig, link: Link, lock: int, serve: Callable[[], None]
 ) -> NoReturn:
     """Run `serve` in a child, and beside it the build of the job's packages."""
     become_subreaper()
@@ -46,7 +46,7 @@ def guard(
         importlib.import_module(name)
     runner = _fork(serve, lock)
     link.close()
-    builder = _fork(lambda: _build(opened, place), lock) if opened.spec.packages else None
+    builder = _fork(lambda: _build(opened, config), lock) if opened.spec.packages else None
     status = _outlive(runner, builder, directory)
     if status < 0:
         sys.exit(f"it was killed by signal {-status}")
@@ -90,20 +90,22 @@ def _outlive(runner: int, builder: int | None, directory: Directory) -> int:
     return result
 
 
-def _build(opened: Open, place: Place) -> None:
+def _build(opened: Open, config: SlotConfig) -> None:
     """Building runs code of the user's choice, so it gets the account and the limits of a task."""
-    account = place.account
+    account = config.account
     assert account
-    for entrance in Cgroups(place.cgroups).open_entrances():
-        os.write(entrance, b"0")
-        os.close(entrance)
+    for cgroup_file in Cgroups(config.cgroups).open_for_joining():
+        os.write(cgroup_file, b"0")
+        os.close(cgroup_file)
     uv = environments.locate_uv()
     privileges.drop(account.uid, account.gid, account.groups)
     os.umask(0o077)
     root = Path(account.environments)
-    os.environ.update({name: place.env[name] for name in ("HOME", "USER", "LOGNAME")})
-    os.environ.update(PATH=account.path, TMPDIR=place.scratch, ROTA_UV=uv or "")
-    if not os.access(place.env["HOME"], os.W_OK):
+    os.environ.update({name: config.env[name] for name in ("HOME", "USER", "LOGNAME")})
+    os.environ.update(PATH=account.path, TMPDIR=config.scratch, ROTA_UV=uv or "")
+    if not os.access(config.env["HOME"], os.W_OK):
         os.environ.update(XDG_CACHE_HOME=str(root / "cache"), XDG_DATA_HOME=str(root / "data"))
-    environments.provide(root, opened.spec, place.env[SLOT_MARKER], Directory(Path(place.desk)).environment)
+    environments.provide(
+        root, opened.spec, config.env[SLOT_MARKER], Directory(Path(config.spool)).environment
+    )
     environments.sweep(root, environments.UNUSED_S)

@@ -26,7 +26,7 @@ class Health:
         self.is_suspect |= trouble is not None
         return trouble
 
-    async def review_warning_signal(self, job: int) -> None:
+    async def review_false_alarm(self, job: int) -> None:
         if not await asyncio.to_thread(self._find_fault):
             self._false_alarms[job] += 1
 

@@ -45,8 +45,8 @@ class MemoryWatch:
         return chosen
 
     def _lacking_on_host(self, slot_cgroups: list[str]) -> int:
-        around = memory.cgroups_around(str(Path(path).parent) for path in slot_cgroups)
-        lacking_bytes, now = max([_lacking_of_host(), *map(_lacking_of_cgroup, around)]), time.monotonic()
+        enclosing = memory.cgroups_around(str(Path(path).parent) for path in slot_cgroups)
+        lacking_bytes, now = max([_lacking_of_host(), *map(_lacking_of_cgroup, enclosing)]), time.monotonic()
         self._full_since = (self._full_since or now) if lacking_bytes > 0 else None
         return lacking_bytes if self._full_since and now - self._full_since >= _SETTLING_S else 0
 

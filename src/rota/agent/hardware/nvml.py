@@ -103,7 +103,7 @@ def _parts(handle: Any) -> list[Any]:
     if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
         return [handle]
     places = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle))
-    parts = (_optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, place) for place in places)
+    parts = (_optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, config) for config in places)
     return [part for part in parts if part is not None]
 
 

@@ -10,31 +10,31 @@ from pathlib import Path
 from rota.agent.slots import user_directories
 from rota.model.jobs.environment import SLOT_MARKER
 from rota.runner import faults
-from rota.runner.directory import Directory, Place
+from rota.runner.directory import Directory, SlotConfig
 from rota.runner.limits.cgroups import Cgroups
 from rota.runner.removal import remove_tree
 
 _SWEEP_S = 10  # its user could go on starting marked processes from outside the slot
 
 
-def clear(directory: Directory, place: Place | None, building: bool = False) -> None:
+def clear(directory: Directory, config: SlotConfig | None, building: bool = False) -> None:
     """End every process that a runner left, and remove its cgroups and scratch directory."""
-    account = place and place.account
-    if place:
-        Cgroups(place.cgroups).destroy()
+    account = config and config.account
+    if config:
+        Cgroups(config.cgroups).destroy()
     _end_supervisor(directory)
     if (building and not account) or not directory.closed.exists():
         _kill_marked(directory.path.name, account.uid if account else os.getuid())
-    if place and account:
-        user_directories.remove_as(account, Path(place.scratch))
-    elif place:
-        _remove(place.scratch)
+    if config and account:
+        user_directories.remove_as(account, Path(config.scratch))
+    elif config:
+        _remove(config.scratch)
 
 
-def remove(directory: Directory, place: Place | None) -> None:
+def remove(directory: Directory, config: SlotConfig | None) -> None:
     """Remove the rest, once the server has it all."""
-    if place and place.account:
-        user_directories.remove_as(place.account, Path(place.desk))
+    if config and config.account:
+        user_directories.remove_as(config.account, Path(config.spool))
     _remove(directory.path)
 
 

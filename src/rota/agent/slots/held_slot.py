@@ -11,7 +11,7 @@ from pathlib import Path
 from rota.agent.slots.runners import Runner
 from rota.model.files.snapshots import blobs_of
 from rota.model.jobs.node_setup import NodeUse
-from rota.runner.directory import Place
+from rota.runner.directory import SlotConfig
 from rota.wire import slots
 
 SUPPLIED = slots.Run, slots.StageFiles  # the orders that wait for files
@@ -20,7 +20,7 @@ SUPPLIED = slots.Run, slots.StageFiles  # the orders that wait for files
 @dataclass
 class HeldSlot:
     runner: Runner
-    place: Place
+    config: SlotConfig
     protocol: int  # its runner's
     opened: slots.Open | None = None  # None for an adopted slot, until the server repeats it
     supplied: set[Path] = field(default_factory=set)
@@ -47,7 +47,7 @@ class HeldSlot:
         return wants_some and not os.path.lexists(self.runner.directory.environment)
 
     def note_order(self, order: slots.Order) -> None:
-        directory = self.place.blobs
+        directory = self.config.blobs
         if isinstance(order, slots.StageFiles):
             self._use = order.use
         elif isinstance(order, slots.Recall) and range(*order.kill):
@@ -92,7 +92,7 @@ class HeldSlot:
         blobs = self.opened.spec.blobs(in_place=self.opened.in_place and not carried)
         blobs += (blob for entries in carried.values() for blob in blobs_of(entries))
         blobs += self._use.blobs if self._use else ()
-        return {_blob_path(self.place.blobs, blob) for blob in blobs} | self._owed
+        return {_blob_path(self.config.blobs, blob) for blob in blobs} | self._owed
 
 
 @lru_cache(1_024)

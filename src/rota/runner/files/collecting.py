@@ -14,7 +14,7 @@ from rota.model.text import listed, shown
 from rota.runner.files import write_modes
 from rota.runner.files.parents import STRAYS
 from rota.runner.files.selection import matcher, within_limit
-from rota.runner.task_setup.task_environment import Surroundings
+from rota.runner.task_setup.task_environment import TaskEnvironment
 
 _MAX_GATHERED_BYTES = 16 << 30
 
@@ -26,32 +26,37 @@ class Collected(NamedTuple):
 
 
 def results(
-    around: Surroundings,
+    task_env: TaskEnvironment,
     write_mode: Callable[[str], WriteMode] | None = None,
-    await_room: Callable[[int], None] | None = None,
+    await_space: Callable[[int], None] | None = None,
 ) -> Collected:
     """What was written in the copy since `prepare` or the last time, and should go back."""
-    opened, place, workdir, wanted = around.opened, around.place, around.workdir, around.opened.spec.collect
-    if not workdir or not around.snapshot:
+    opened, config, workdir, wanted = (
+        task_env.opened,
+        task_env.config,
+        task_env.workdir,
+        task_env.opened.spec.collect,
+    )
+    if not workdir or not task_env.snapshot:
         return Collected([], [])
-    kept = [f"its files are kept in {place.node}:{around.cwd}"] if opened.keeps_files else []
-    patterns = _patterns(around)
+    kept = [f"its files are kept in {config.node}:{task_env.cwd}"] if opened.keeps_files else []
+    patterns = _patterns(task_env)
     if kept and not patterns:
         return Collected([], kept)
     # A snapshot without a time is from a client that knows nothing of removals.
-    removals = not patterns and bool(around.snapshot.taken_at) and not around.was_swept
+    removals = not patterns and bool(task_env.snapshot.taken_at) and not task_env.was_swept
     try:
-        strays = around.parents.rescue() if around.parents and not patterns else []
+        strays = task_env.parents.rescue() if task_env.parents and not patterns else []
         entries, notes, left_behind = workdir.collect(
             matcher(patterns),
-            around.desk.results,
-            place.max_transfer_bytes,
+            task_env.spool.results,
+            config.max_transfer_bytes,
             removals=removals,
-            write_mode=write_mode or write_modes.of_command(around),
-            await_room=await_room,
+            write_mode=write_mode or write_modes.of_command(task_env),
+            await_space=await_space,
         )
     except (OSError, RotaError) as error:
-        return Collected([], kept, f"they cannot be sent back from {place.node}: {error}")
+        return Collected([], kept, f"they cannot be sent back from {config.node}: {error}")
     if left_behind:
         return Collected(entries, kept, "; ".join(notes))
     if strays:
@@ -62,17 +67,17 @@ def results(
     return Collected(entries, notes + kept)
 
 
-def for_retry(around: Surroundings) -> Collected:
+def for_retry(task_env: TaskEnvironment) -> Collected:
     """What a failed attempt wrote that does not go back, and that the next may need on another node."""
-    if not around.opened.has_retries or around.opened.keeps_files:
+    if not task_env.opened.has_retries or task_env.opened.keeps_files:
         return Collected([], [])
     try:
-        if not around.snapshot:
-            return _gather(around)
-        if around.workdir and (patterns := _patterns(around)):
-            returns, limit_bytes = matcher(patterns), around.place.max_transfer_bytes
-            rest = around.workdir.collect(
-                lambda path: not returns(path), around.desk.results, limit_bytes, removals=False
+        if not task_env.snapshot:
+            return _gather(task_env)
+        if task_env.workdir and (patterns := _patterns(task_env)):
+            returns, limit_bytes = matcher(patterns), task_env.config.max_transfer_bytes
+            rest = task_env.workdir.collect(
+                lambda path: not returns(path), task_env.spool.results, limit_bytes, removals=False
             )
             return Collected(rest.entries, rest.notes)
     except (OSError, RotaError) as error:
@@ -80,23 +85,25 @@ def for_retry(around: Surroundings) -> Collected:
     return Collected([], [])
 
 
-def _patterns(around: Surroundings) -> list[str]:
+def _patterns(task_env: TaskEnvironment) -> list[str]:
     """Of the files that go back; none means all."""
-    values = {word: glob.escape(value) for word, value in around.values.items()}
-    wanted = [templates.fill(pattern, values) for pattern in around.opened.spec.collect]
-    outputs = [path.relative_to(around.cwd) for path in around.outputs if path.is_relative_to(around.cwd)]
+    values = {word: glob.escape(value) for word, value in task_env.values.items()}
+    wanted = [templates.fill(pattern, values) for pattern in task_env.opened.spec.collect]
+    outputs = [
+        path.relative_to(task_env.cwd) for path in task_env.outputs if path.is_relative_to(task_env.cwd)
+    ]
     escaped = [f"./{glob.escape(str(path))}" for path in outputs]
-    return [*wanted, *escaped] if wanted or around.opened.keeps_files else []
+    return [*wanted, *escaped] if wanted or task_env.opened.keeps_files else []
 
 
-def _gather(around: Surroundings) -> Collected:
+def _gather(task_env: TaskEnvironment) -> Collected:
     """From the submit directory itself, where the files of other tasks cannot be told from this one's."""
     changed = gathering.find(
-        around.cwd, lambda _, status: gathering.changed_within(status, around.prepared_at)
+        task_env.cwd, lambda _, status: gathering.changed_within(status, task_env.prepared_at)
     )
     found, notes = list(islice(changed, archives.MAX_FILES)), list[str]()
-    limit_bytes = around.place.max_transfer_bytes or _MAX_GATHERED_BYTES
+    limit_bytes = task_env.config.max_transfer_bytes or _MAX_GATHERED_BYTES
     within = set(within_limit([entry for entry, _ in found], limit_bytes, notes))
-    around.desk.results.mkdir(mode=0o700, parents=True, exist_ok=True)
-    packer = archives.Packer(around.desk.results, large="copy")
+    task_env.spool.results.mkdir(mode=0o700, parents=True, exist_ok=True)
+    packer = archives.Packer(task_env.spool.results, large="copy")
     return Collected(gathering.pack([pair for pair in found if pair[0] in within], packer), notes)

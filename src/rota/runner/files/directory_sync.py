@@ -21,21 +21,21 @@ from rota.runner.files.workdir import Workdir
 from rota.runner.limits.process_tree import children
 from rota.runner.program import CannotStartError
 from rota.runner.reports.journal import Journal
-from rota.runner.task_setup.task_environment import Surroundings
+from rota.runner.task_setup.task_environment import TaskEnvironment
 from rota.wire.slots import Change, Ended, Made, Noted, Run
 
 
-class Exchange:
-    def __init__(self, around: Surroundings, journal: Journal) -> None:
-        self._around, self._journal = around, journal
-        self._opens, self._mapped = write_modes.OfPython(around), MappedFiles()
+class DirectorySync:
+    def __init__(self, task_env: TaskEnvironment, journal: Journal) -> None:
+        self._task_env, self._journal = task_env, journal
+        self._opens, self._mapped = write_modes.OfPython(task_env), MappedFiles()
         self._notes = self._landed = 0
         self._sent_in: dict[str, int] = {}  # by path, the last note that was for a change to it
         self._own: dict[str, set[Stamp]] = {}  # the worker's versions since it was last given one
         self._due: dict[str, Change] = {}
         self._rows: dict[str, int] = {}  # of the newest that it has heard, since orders may be repeated
         # A snapshot without a time is from a client that lands files only at the end.
-        self._is_heeded = bool(around.snapshot and around.snapshot.taken_at)
+        self._is_heeded = bool(task_env.snapshot and task_env.snapshot.taken_at)
 
     def hear(self, run: Run) -> None:
         for piece in run.inputs:
@@ -46,7 +46,7 @@ class Exchange:
                 self._rows[path], self._due[path] = change.row, change
 
     def catch_up(self, batch: int) -> None:
-        workdir = self._around.workdir
+        workdir = self._task_env.workdir
         if not workdir or not self._due:
             return
         if not self._sent_in.keys().isdisjoint(self._due):  # a thread may have written on
@@ -57,10 +57,12 @@ class Exchange:
             for path in (*sorted(removed, reverse=True), *sorted(self._due.keys() - removed)):
                 self._apply(self._due[path], workdir)
         except OSError as error:
-            node = self._around.place.node
+            node = self._task_env.config.node
             raise CannotStartError(f"its files cannot be set up on {node}: {error}") from None
         finally:
-            self._mapped.changed(self._around.cwd, children(os.getpid()))  # which was not the worker's doing
+            self._mapped.changed(
+                self._task_env.cwd, children(os.getpid())
+            )  # which was not the worker's doing
 
     def send_before(self, endings: list[Ended]) -> list[Ended]:
         """Gives the endings to report. If files are lost, the last call takes the blame."""
@@ -82,8 +84,8 @@ class Exchange:
 
     def _send(self, batch: int, task: int | None) -> str | None:
         """Says why some did not go, if so."""
-        self._mapped.touch_changed(self._around.cwd, children(os.getpid()))
-        entries, _, lost = collecting.results(self._around, self._opens.write_mode)
+        self._mapped.touch_changed(self._task_env.cwd, children(os.getpid()))
+        entries, _, lost = collecting.results(self._task_env, self._opens.write_mode)
         if lost:
             self._journal.add(Made(batch, None, [], lost))
         if not entries:
@@ -94,7 +96,7 @@ class Exchange:
             self._own.setdefault(entry.path, set()).add(entry.stamp)
         self._journal.add_files(Made(batch, None, entries))
         if self._is_heeded:
-            note = Note(Told.FILES, task, text=str(self._around.opened.slot), number=self._notes)
+            note = Note(Told.FILES, task, text=str(self._task_env.opened.slot), number=self._notes)
             self._journal.add(Noted(batch, note))
         return lost
 

@@ -32,16 +32,16 @@ import sitecustomize  # Python expects the ImportError if there is none
 """
 
 
-def prepare(desk: Directory, argv: list[str], python_path: str | None) -> dict[str, str]:
+def prepare(spool: Directory, argv: list[str], python_path: str | None) -> dict[str, str]:
     """For the next task. Gives the variables that it needs."""
-    desk.opens.unlink(missing_ok=True)
-    if not _is_python(argv) or os.pathsep in str(desk.site):
+    spool.opens.unlink(missing_ok=True)
+    if not _is_python(argv) or os.pathsep in str(spool.site):
         return {}
-    if not (start := desk.site / "sitecustomize.py").exists():
-        desk.site.mkdir(exist_ok=True)
-        (desk.site / "rota_opens.py").write_text(_RECORDER)
-        start.write_text(_START.format(log=desk.opens.name))
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(desk.site), python_path]))}
+    if not (start := spool.site / "sitecustomize.py").exists():
+        spool.site.mkdir(exist_ok=True)
+        (spool.site / "rota_opens.py").write_text(_RECORDER)
+        start.write_text(_START.format(log=spool.opens.name))
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(spool.site), python_path]))}
 
 
 def _is_python(argv: list[str]) -> bool:

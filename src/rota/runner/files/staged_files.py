@@ -5,19 +5,19 @@ from pathlib import Path
 from rota import inside
 from rota.model.jobs.node_setup import NodeUse, SentFile
 from rota.model.jobs.task_spec import Python
-from rota.runner.directory import Place
+from rota.runner.directory import SlotConfig
 from rota.runner.program import CannotStartError
 from rota.wire.slots import Open
 
 
 class StagedFiles:
-    def __init__(self, opened: Open, python: Python, place: Place) -> None:
+    def __init__(self, opened: Open, python: Python, config: SlotConfig) -> None:
         self.use: NodeUse | None = None
-        scratch = place.setup_slot or place.scratch
+        scratch = config.setup_scratch or config.scratch
         kept = opened.keeps_files and opened.setup_slot is not None
         self.directory = Path(f"{scratch}-kept-{opened.job}" if kept else scratch, "files")
         self.is_due = not opened.is_forked  # a forked call has its anchor's
-        self._is_own, self._python, self._place = self.is_due, python, place
+        self._is_own, self._python, self._config = self.is_due, python, config
         self._placed: dict[str, SentFile] = {}
 
     @property
@@ -38,9 +38,9 @@ class StagedFiles:
             self.directory.mkdir(exist_ok=True)
             for name, file in wanted.items():
                 if self._placed.get(name) != file:
-                    with open(f"{self._place.blobs}/{file.blob}", "rb") as source:
+                    with open(f"{self._config.blobs}/{file.blob}", "rb") as source:
                         inside.place(source, self.directory / name, file.mode)
                     self._placed[name] = file
         except OSError as error:
-            raise CannotStartError(f"its files cannot be set up on {self._place.node}: {error}") from None
+            raise CannotStartError(f"its files cannot be set up on {self._config.node}: {error}") from None
         self.is_due = False

@@ -103,7 +103,7 @@ class Workdir:
         *,
         removals: bool,
         write_mode: Callable[[str], WriteMode] = lambda path: WriteMode.UNKNOWN,
-        await_room: Callable[[int], None] | None = None,
+        await_space: Callable[[int], None] | None = None,
     ) -> Packed:
         """Pack what the task wrote. Unless the copy is live, large files are moved, so `reset` comes next."""
         seen_at_ns, is_there = time.time_ns(), self._is_there()
@@ -115,9 +115,9 @@ class Workdir:
         within = [entry for entry in written if entry not in over]
         replaced, gone = self._gone(present) if removals and is_there else ([], [])
         emptied = self._left_out.emptied() if removals else []
-        if await_room and within:
+        if await_space and within:
             is_near = self.path.stat().st_dev == results.parent.stat().st_dev  # so large files need no copy
-            await_room(
+            await_space(
                 sum(e.size_bytes for e in within if not is_near or e.size_bytes < archives.LARGE_BYTES)
             )
         entries, unsettled = self._pack(within, changed, results, write_mode)

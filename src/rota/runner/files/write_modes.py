@@ -16,7 +16,7 @@ from rota.host.files.file_versions import WriteMode
 from rota.inside.opens import APPENDED, CHECKED, CREATED, EDITED, REPLACED, UPDATED
 from rota.model.jobs import templates
 from rota.model.jobs.task_spec import Command
-from rota.runner.task_setup.task_environment import Surroundings
+from rota.runner.task_setup.task_environment import TaskEnvironment
 
 _LARGEST_SCRIPT_BYTES, _MOST_SCRIPTS = 1 << 20, 20
 _CLOCK_SKEW_S = 60
@@ -32,14 +32,14 @@ _HEADER_IF_NEW = re.compile(
 )
 
 
-def of_command(around: Surroundings) -> Callable[[str], WriteMode]:
-    by_name = cache(lambda: in_shell_code(_shell_code(around)))  # many tasks write no file
-    python = OfPython(around)
+def of_command(task_env: TaskEnvironment) -> Callable[[str], WriteMode]:
+    by_name = cache(lambda: in_shell_code(_shell_code(task_env)))  # many tasks write no file
+    python = OfPython(task_env)
 
     def write_mode(path: str) -> WriteMode:
-        if (whole := Path(around.cwd, path)) in around.outputs:
-            return WriteMode.APPENDING if whole in around.added_to else WriteMode.REPLACING
-        if whole.lstat().st_mtime < around.prepared_at - _CLOCK_SKEW_S:  # it was unpacked, or moved here
+        if (whole := Path(task_env.cwd, path)) in task_env.outputs:
+            return WriteMode.APPENDING if whole in task_env.added_to else WriteMode.REPLACING
+        if whole.lstat().st_mtime < task_env.prepared_at - _CLOCK_SKEW_S:  # it was unpacked, or moved here
             return WriteMode.REPLACING
         if (known := python.write_mode(path)) is not WriteMode.UNKNOWN:
             return known
@@ -48,22 +48,22 @@ def of_command(around: Surroundings) -> Callable[[str], WriteMode]:
     return write_mode
 
 
-def _shell_code(around: Surroundings) -> str:
+def _shell_code(task_env: TaskEnvironment) -> str:
     """The command, with each shell script of the copy that it names, and those that they name."""
-    command, workdir = around.opened.spec.program, around.workdir
+    command, workdir = task_env.opened.spec.program, task_env.workdir
     assert isinstance(command, Command) and workdir
-    texts = ["\n".join(templates.arguments(command, around.values))]
+    texts = ["\n".join(templates.arguments(command, task_env.values))]
     if command.script and not command.script.is_python:
-        texts.append(_read(f"{around.place.blobs}/{command.script.blob}"))
+        texts.append(_read(f"{task_env.config.blobs}/{command.script.blob}"))
     seen = set[str]()
     for text in texts:  # which grows
         for word in re.findall(_WORD, text):
             path = os.path.normpath(
-                _unquoted(word).removeprefix("$PWD/").removeprefix(f"{around.opened.spec.cwd}/")
+                _unquoted(word).removeprefix("$PWD/").removeprefix(f"{task_env.opened.spec.cwd}/")
             )
             if path not in seen and workdir.version(path) and len(texts) < _MOST_SCRIPTS:
                 seen.add(path)
-                if _is_shell_script(source := f"{around.cwd}/{path}"):
+                if _is_shell_script(source := f"{task_env.cwd}/{path}"):
                     texts.append(_read(source))
     return "\n".join(texts)
 
@@ -121,8 +121,8 @@ def _read(script: str) -> str:
 class OfPython:
     """Reads what `inside/opens.py` records."""
 
-    def __init__(self, around: Surroundings) -> None:
-        self._around, self._offset = around, 0
+    def __init__(self, task_env: TaskEnvironment) -> None:
+        self._task_env, self._offset = task_env, 0
         self._marks: dict[str, bytes] = {}  # the last of each real path
         self._checked: set[str] = set()
         self._rewrites: dict[str, WriteMode] = {}  # since each was last asked about
@@ -132,7 +132,7 @@ class OfPython:
         real = self._catch_up(path)
         if real in self._rewrites:
             return self._rewrites.pop(real)
-        mark, workdir = self._marks.get(real), self._around.workdir
+        mark, workdir = self._marks.get(real), self._task_env.workdir
         # One that something else has made since the last version is that program's.
         if mark == CREATED or (mark == APPENDED and workdir and workdir.version(path)):
             return WriteMode.CHECKING_AND_APPENDING if real in self._checked else WriteMode.OPENING_TO_APPEND
@@ -143,13 +143,13 @@ class OfPython:
 
     def _catch_up(self, path: str) -> str:
         """Gives the path as the records have it."""
-        with open(self._around.desk.opens, "a+b") as file:
+        with open(self._task_env.spool.opens, "a+b") as file:
             file.seek(self._offset)
             *records, _ = file.read().split(b"\0")
         for record in records:
             self._offset += len(record) + 1
             self._note(record[:1], os.path.realpath(os.fsdecode(record[1:])))
-        return os.path.realpath(f"{self._around.cwd}/{path}")
+        return os.path.realpath(f"{self._task_env.cwd}/{path}")
 
     def _note(self, mark: bytes, real: str) -> None:
         if mark == CHECKED:

@@ -98,14 +98,14 @@ def _keep(connection: socket.socket, env: dict[str, str], work: Callable[[Any], 
     path, descriptors, _, _ = socket.recv_fds(connection, 4_096, MOST_DESCRIPTORS)
     with open(path, "rb") as file:
         setup = pickle.load(file)
-    own, (stdout, stderr, *entrances) = (
+    own, (stdout, stderr, *cgroup_files) = (
         descriptors[: len(setup["descriptors"])],
         descriptors[len(setup["descriptors"]) :],
     )
     os.setsid()
-    for entrance in entrances:
-        os.write(entrance, b"0")
-        os.close(entrance)
+    for cgroup_file in cgroup_files:
+        os.write(cgroup_file, b"0")
+        os.close(cgroup_file)
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     connection.sendall(NUMBER.pack(os.getpid()))

@@ -40,7 +40,7 @@ def keep_patiently(directory: str, value: bytes, took_s: float, *, is_beside_ser
     while True:
         tried_at = time.monotonic()
         try:
-            if not _has_room(directory, len(value)):  # trying would fill the disk for others
+            if not _has_space(directory, len(value)):  # trying would fill the disk for others
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             return keep(directory, [value])
         except OSError as error:
@@ -56,13 +56,13 @@ def keep_patiently(directory: str, value: bytes, took_s: float, *, is_beside_ser
 
 def is_nodes_fault(directory: str, value: bytes, error: OSError) -> bool:
     """Any node should have room for a small value."""
-    return error.errno in _NO_ROOM and (len(value) <= _SMALL_BYTES or not _has_room(directory, _SMALL_BYTES))
+    return error.errno in _NO_ROOM and (len(value) <= _SMALL_BYTES or not _has_space(directory, _SMALL_BYTES))
 
 
 def why_not(what: str, value: bytes, directory: str, error: OSError) -> str:
     return f"{what} of {len(value) / 2**20:,.1f}M cannot be stored in {directory}: {error.strerror}"
 
 
-def _has_room(directory: str, size_bytes: int) -> bool:
+def _has_space(directory: str, size_bytes: int) -> bool:
     disk = os.statvfs(os.path.dirname(directory))
     return not disk.f_blocks or disk.f_bfree * disk.f_frsize >= size_bytes

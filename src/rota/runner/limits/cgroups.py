@@ -33,7 +33,7 @@ class Cgroups:
     def limits_cpus(self) -> bool:
         return any((path / name).exists() for path in self._paths for name in ("cpu.max", "cpu.cfs_quota_us"))
 
-    def open_entrances(self) -> list[int]:
+    def open_for_joining(self) -> list[int]:
         """Descriptors through which a single-threaded process joins, by writing 0."""
         # Version 1 can move one thread, which spares the kernel a lock that takes milliseconds.
         files = (

@@ -13,10 +13,10 @@ import time
 from rota.model.jobs.task_spec import Command
 from rota.model.jobs.tasks import Cause, Ending
 from rota.model.units import format_size
-from rota.runner.directory import Place
+from rota.runner.directory import SlotConfig
 from rota.runner.limits import memory
 from rota.runner.limits.cgroups import Cgroups
-from rota.runner.limits.process_tree import Tree, threads
+from rota.runner.limits.process_tree import ProcessTree, threads
 from rota.wire.slots import Open
 
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
@@ -28,16 +28,16 @@ _DYING_S = 10  # for a large process to give its memory back
 
 
 class Limits:
-    def __init__(self, opened: Open, place: Place, tree: Tree, gauge: memory.Gauge) -> None:
+    def __init__(self, opened: Open, config: SlotConfig, tree: ProcessTree, gauge: memory.Gauge) -> None:
         self.next_sample = 0.0
-        self._opened, self._request, self._place, self._tree = opened, opened.request, place, tree
-        is_watched = self._request.memory_bytes and not place.cgroups and not opened.is_setup_slot
+        self._opened, self._request, self._config, self._tree = opened, opened.request, config, tree
+        is_watched = self._request.memory_bytes and not config.cgroups and not opened.is_setup_slot
         self._interval_s = _MEMORY_SAMPLE_S if is_watched else _SAMPLE_S
-        innermost = next(iter(memory.cgroups_around(place.cgroups)), None)
-        self._cgroup = innermost if place.cgroups else None
+        innermost = next(iter(memory.cgroups_around(config.cgroups)), None)
+        self._cgroup = innermost if config.cgroups else None
         self._kills = memory.Kills(innermost)
         self._kill_seen_at: float | None = None
-        self._has_cpu_quota = Cgroups(place.cgroups).limits_cpus()
+        self._has_cpu_quota = Cgroups(config.cgroups).limits_cpus()
         self._cpu_mark: tuple[float, float] | None = None
         self._gauge = gauge
         self._reading = memory.Reading(0, 0, opened.booked_bytes, bool(self._request.memory_bytes), False)
@@ -102,7 +102,7 @@ class Limits:
         if not self._has_cpu_quota:
             cpu_s = sum(sum(map(int, stat[11:15])) for stat in stats) / _TICKS_PER_S
             self._watch_cpu(members, self._tree.cpu_s + cpu_s)
-        if not self._place.cgroups and limit and resident > limit:
+        if not self._config.cgroups and limit and resident > limit:
             return self._over_limit()
         return self.killed_for_memory()
 
@@ -131,7 +131,7 @@ class Limits:
         option = "--mem" if isinstance(opened.spec.program, Command) else "mem="
         return Ending(
             Cause.OUT_OF_MEMORY,
-            detail=f"{self._place.node} ran short, and {how} with {booked} booked; book what it needs with {option}",
+            detail=f"{self._config.node} ran short, and {how} with {booked} booked; book what it needs with {option}",
         )
 
     def _watch_cpu(self, members: list[int], cpu_s: float) -> None:
@@ -144,7 +144,7 @@ class Limits:
             # The runner too, so that the slot's later tasks start confined.
             for thread in (thread for pid in (os.getpid(), *members) for thread in threads(pid)):
                 with contextlib.suppress(OSError):
-                    os.sched_setaffinity(thread, self._place.cores)
+                    os.sched_setaffinity(thread, self._config.cores)
 
 
 def _stat(pid: int) -> list[bytes]:

@@ -22,10 +22,10 @@ _PR_SET_CHILD_SUBREAPER = 36
 _SETUP_SLOT_S = 60
 
 
-class Tree:
+class ProcessTree:
     def __init__(
         self,
-        entrances: list[int],
+        cgroup_files: list[int],
         soft_limits: dict[str, int | None],
         before_spawn: Callable[[], None] | None,
         *,
@@ -41,7 +41,7 @@ class Tree:
         self.peak_bytes = 0
         self._main: subprocess.Popen[bytes] | None = None
         self._before_spawn = before_spawn
-        self._entrances, self._rlimits = entrances, rlimits.take_on(soft_limits)
+        self._cgroup_files, self._rlimits = cgroup_files, rlimits.take_on(soft_limits)
         # It stands in for this runner, above a forked worker.
         self._keeper: tuple[socket.socket, int] | None = None
         self._forked_status: int | None = None
@@ -49,8 +49,8 @@ class Tree:
             # Tasks then inherit the cgroups and start by vfork, in half the time. Under a memory limit
             # the runner stays outside, where the kernel cannot choose it as the process to kill.
             self._enter_cgroups()
-            while self._entrances:
-                os.close(self._entrances.pop())
+            while self._cgroup_files:
+                os.close(self._cgroup_files.pop())
 
     @property
     def status(self) -> int | None:
@@ -65,7 +65,7 @@ class Tree:
     @property
     def confine(self) -> Callable[[], None] | None:
         """The `preexec_fn` for any program that the user chose."""
-        return self._confine if self._entrances or self._rlimits else None
+        return self._confine if self._cgroup_files or self._rlimits else None
 
     def spawn(self, argv: list[str], prepare: Callable[[], None] | None = None, **options: Any) -> None:
         """`prepare` runs in the new process."""
@@ -90,7 +90,7 @@ class Tree:
         try:
             connection.settimeout(_SETUP_SLOT_S)
             connection.connect(forking.address(directory))
-            socket.send_fds(connection, [os.fsencode(setup_file)], [*descriptors, *self._entrances])
+            socket.send_fds(connection, [os.fsencode(setup_file)], [*descriptors, *self._cgroup_files])
             if not (said := connection.recv(forking.NUMBER.size)):
                 raise ConnectionError("it hung up")
         except OSError:
@@ -154,8 +154,8 @@ class Tree:
         rlimits.impose(self._rlimits)
 
     def _enter_cgroups(self) -> None:
-        for entrance in self._entrances:
-            os.write(entrance, b"0")
+        for cgroup_file in self._cgroup_files:
+            os.write(cgroup_file, b"0")
 
 
 def _family(top: int) -> list[int]:

@@ -6,16 +6,16 @@ from msgspec.structs import replace
 
 from rota.model.jobs.tasks import Cause, Ending
 from rota.runner.reports.journal import Journal
-from rota.runner.task_setup.task_environment import Surroundings
+from rota.runner.task_setup.task_environment import TaskEnvironment
 from rota.wire.slots import Ended, Returned
 
 if TYPE_CHECKING:
-    from rota.runner.files.directory_sync import Exchange
+    from rota.runner.files.directory_sync import DirectorySync
 
 
 class Endings:
-    def __init__(self, around: Surroundings, journal: Journal, exchange: "Exchange | None") -> None:
-        self._around, self._journal, self._exchange = around, journal, exchange
+    def __init__(self, task_env: TaskEnvironment, journal: Journal, exchange: "DirectorySync | None") -> None:
+        self._task_env, self._journal, self._exchange = task_env, journal, exchange
         self._held: list[Ended] = []
 
     def hold(self, ended: Ended) -> None:
@@ -29,9 +29,9 @@ class Endings:
     def _blaming_node(self, ended: Ended) -> Ended:
         """A task whose result found no room runs again if the node has none for anything."""
         cause = ended.ending.cause
-        if cause is Cause.NODE_LOST or (cause is Cause.FILES_LOST and self._around.fault()):
-            fault = f"has no room in {self._around.desk.path}"
+        if cause is Cause.NODE_LOST or (cause is Cause.FILES_LOST and self._task_env.fault()):
+            fault = f"has no room in {self._task_env.spool.path}"
             self._journal.add(Returned(0, 0, f"it {fault}"))
-            detail = f"{self._around.place.node} {fault} for the task's result or files"
+            detail = f"{self._task_env.config.node} {fault} for the task's result or files"
             return replace(ended, ending=Ending(Cause.NODE_LOST, detail=detail))
         return ended

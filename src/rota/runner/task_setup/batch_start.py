@@ -8,7 +8,7 @@ from rota.model.jobs.dialects import BatchCompat, Dialect, Identity
 from rota.model.jobs.task_spec import Command
 from rota.model.jobs.tasks import Stream
 from rota.runner.task_setup.stand_ins import StandIns
-from rota.runner.task_setup.task_environment import Surroundings
+from rota.runner.task_setup.task_environment import TaskEnvironment
 
 _SUBMIT_DIR = {
     Dialect.SLURM: "SLURM_SUBMIT_DIR",
@@ -20,12 +20,16 @@ _SUBMIT_DIR = {
 class Start:
     """Of one attempt. In a snapshot it starts there and not at home, so that what it writes comes back."""
 
-    def __init__(self, batch_compat: BatchCompat, around: Surroundings, number: int, attempt: int) -> None:
-        self._batch_compat, self._around, self._attempt = batch_compat, around, attempt
-        opened, place = around.opened, around.place
+    def __init__(
+        self, batch_compat: BatchCompat, task_env: TaskEnvironment, number: int, attempt: int
+    ) -> None:
+        self._batch_compat, self._task_env, self._attempt = batch_compat, task_env, attempt
+        opened, config = task_env.opened, task_env.config
         index = number if batch_compat.array else None
-        self._of = Identity(opened.job, index, batch_compat.name, opened.owner, place.node, place.env["HOME"])
-        self.cwd = self._of.home if batch_compat.at_home and not around.snapshot else around.cwd
+        self._of = Identity(
+            opened.job, index, batch_compat.name, opened.owner, config.node, config.env["HOME"]
+        )
+        self.cwd = self._of.home if batch_compat.at_home and not task_env.snapshot else task_env.cwd
         self.stdin = batch_compat.stdin and self._path(batch_compat.stdin, self._of)
         self.stdout, self.stderr = (
             self._output(batch_compat.stdout, "o"),
@@ -34,7 +38,7 @@ class Start:
         self._cpus = batch_compat.cpus or opened.request.cpus
         script = opened.spec.program.script if isinstance(opened.spec.program, Command) else None
         interpreter = batch_compat.interpreter(script.interpreter) if script else ()
-        self._stand_ins = StandIns(batch_compat.dialect, around.desk.path, interpreter)
+        self._stand_ins = StandIns(batch_compat.dialect, task_env.spool.path, interpreter)
 
     def launcher(self, words: list[str]) -> list[str]:
         """What starts the script, given its interpreter and its copy."""
@@ -54,8 +58,8 @@ class Start:
             own = self._of_slurm()
         else:
             own = self._of_grid_engine(script) if dialect is Dialect.GRID_ENGINE else self._of_pbs()
-        own |= {_SUBMIT_DIR[dialect]: self._around.moved(self._batch_compat.submit_dir), "PWD": self.cwd}
-        spec = self._around.opened.spec
+        own |= {_SUBMIT_DIR[dialect]: self._task_env.moved(self._batch_compat.submit_dir), "PWD": self.cwd}
+        spec = self._task_env.opened.spec
         own |= self._stand_ins.provide(spec.env | spec.env_overrides | {"PATH": path})
         return {name: str(value) for name, value in own.items() if value is not None}
 
@@ -71,13 +75,13 @@ class Start:
         return path
 
     def _path(self, pattern: str, of: Identity) -> str:
-        around, dialect = self._around, self._batch_compat.dialect
-        base = around.moved(self._batch_compat.submit_dir) if dialect is Dialect.PBS else self.cwd
+        task_env, dialect = self._task_env, self._batch_compat.dialect
+        base = task_env.moved(self._batch_compat.submit_dir) if dialect is Dialect.PBS else self.cwd
         path = dialects.expand(dialect, pattern, of)
-        return around.moved(path) if os.path.isabs(path) else os.path.join(base, path)
+        return task_env.moved(path) if os.path.isabs(path) else os.path.join(base, path)
 
     def _of_slurm(self) -> dict[str, object]:
-        of, opened = self._of, self._around.opened
+        of, opened = self._of, self._task_env.opened
         request, asked = opened.request, opened.spec.env
         per_node = request.memory_bytes and not {"SLURM_MEM_PER_CPU", "SLURM_MEM_PER_GPU"} & asked.keys()
         each = asked.get("SLURM_CPUS_PER_TASK", "")
@@ -111,7 +115,7 @@ class Start:
         return {f"SLURM_{name}": value for name, value in own.items()} | unprefixed
 
     def _of_grid_engine(self, script: str | None) -> dict[str, object]:
-        of, opened = self._of, self._around.opened
+        of, opened = self._of, self._task_env.opened
         hosts = f"{of.node} {self._cpus} {opened.queue}@{of.node} UNDEFINED\n"
         return {
             "JOB_ID": of.job,
@@ -133,7 +137,7 @@ class Start:
         }
 
     def _of_pbs(self) -> dict[str, object]:
-        of, opened = self._of, self._around.opened
+        of, opened = self._of, self._task_env.opened
         cpus = self._cpus
         processes = opened.spec.env.get("PBS_NP", "")
         lines = min(int(processes), cpus) if processes.isdecimal() else cpus
@@ -151,7 +155,7 @@ class Start:
         }
 
     def _keep(self, name: str, text: str) -> Path:
-        path = self._around.desk.path / name
+        path = self._task_env.spool.path / name
         if not path.exists():
             path.write_text(text)
         return path

@@ -15,7 +15,7 @@ from rota.host.files.archives import Staged
 from rota.model.jobs.task_spec import Script
 from rota.model.text import listed, shown
 from rota.runner.files.parents import STRAYS
-from rota.runner.task_setup.task_environment import Surroundings
+from rota.runner.task_setup.task_environment import TaskEnvironment
 
 # In Python, Hydra, the shell, R, Julia and Perl.
 _ASKS_WHERE = re.compile(
@@ -26,10 +26,10 @@ _ASKS_WHERE = re.compile(
 
 
 class ScriptFile:
-    def __init__(self, around: Surroundings, script: Script, *, is_batch_script: bool) -> None:
-        self._around, self._script, self._is_batch_script = around, script, is_batch_script
-        self._blob = Path(around.place.blobs, script.blob)
-        self._copy = around.desk.path / "script" / Path(script.path or "script").name
+    def __init__(self, task_env: TaskEnvironment, script: Script, *, is_batch_script: bool) -> None:
+        self._task_env, self._script, self._is_batch_script = task_env, script, is_batch_script
+        self._blob = Path(task_env.config.blobs, script.blob)
+        self._copy = task_env.spool.path / "script" / Path(script.path or "script").name
         self._of_task = contextlib.ExitStack()
 
     def provide(self) -> Path:
@@ -52,7 +52,7 @@ class ScriptFile:
             return None
         wrote = f"it wrote {listed([shown(path.name) for path in strays])} beside rota's copy of its script"
         try:
-            (kept := Path(self._around.cwd, STRAYS, label)).mkdir(parents=True, exist_ok=True)
+            (kept := Path(self._task_env.cwd, STRAYS, label)).mkdir(parents=True, exist_ok=True)
             for stray in strays:
                 shutil.move(stray, kept / stray.name)
         except OSError as error:
@@ -70,15 +70,15 @@ class ScriptFile:
         return text if _ASKS_WHERE.search(text := self._blob.read_bytes()) else None
 
     def _real_path(self) -> Path | None:
-        around, path = self._around, self._script.path
-        if not path or (around.snapshot and not Path(path).is_relative_to(around.opened.spec.cwd)):
+        task_env, path = self._task_env, self._script.path
+        if not path or (task_env.snapshot and not Path(path).is_relative_to(task_env.opened.spec.cwd)):
             return None
-        return Path(around.moved(path))
+        return Path(task_env.moved(path))
 
     def _at_or_beside(self, real: Path, text: bytes) -> Path:
         # Python reads a script at once. A shell reads on while it runs, so nobody must be able to edit its file.
-        is_in_copy = self._around.snapshot and real.resolve().is_relative_to(
-            os.path.realpath(self._around.cwd)
+        is_in_copy = self._task_env.snapshot and real.resolve().is_relative_to(
+            os.path.realpath(self._task_env.cwd)
         )
         is_safe = self._script.is_python or is_in_copy
         if is_safe and real.is_file() and real.read_bytes() == text:

@@ -26,8 +26,8 @@ fi"""
 
 
 class StandIns:
-    def __init__(self, dialect: Dialect, desk: Path, interpreter: tuple[str, ...]) -> None:
-        self._dialect, self._directory, self._prologue = dialect, desk / "bin", desk / "prologue"
+    def __init__(self, dialect: Dialect, spool: Path, interpreter: tuple[str, ...]) -> None:
+        self._dialect, self._directory, self._prologue = dialect, spool / "bin", spool / "prologue"
         self._shell = position = shell_among(interpreter)
         self._is_bash = position is not None and os.path.basename(interpreter[position]) == "bash"
         self._logs_in = position is not None and any(map(_LOGIN_OPTION.fullmatch, interpreter[position:]))

@@ -12,7 +12,7 @@ from rota.model.files.snapshots import Entry
 from rota.model.jobs import environment
 from rota.model.jobs.task_spec import Python
 from rota.runner import faults
-from rota.runner.directory import Directory, Place
+from rota.runner.directory import Directory, SlotConfig
 from rota.runner.program import CannotStartError
 from rota.runner.task_setup.credential_file import CredentialFile
 from rota.wire.slots import Open
@@ -22,20 +22,20 @@ if TYPE_CHECKING:
     from rota.runner.files.workdir import Workdir
 
 
-class Surroundings:
-    def __init__(self, opened: Open, place: Place) -> None:
-        self.opened, self.desk, self.place = opened, Directory(Path(place.desk)), place
+class TaskEnvironment:
+    def __init__(self, opened: Open, config: SlotConfig) -> None:
+        self.opened, self.spool, self.config = opened, Directory(Path(config.spool)), config
         self.snapshot = None if opened.in_place else opened.spec.snapshot
         self.cwd = opened.spec.cwd
         self.outputs: set[Path] = set()  # the files of --stdout and --stderr, which always go back
         self.added_to: set[Path] = set()  # those of them that were not emptied first
-        self.credential = CredentialFile(place.scratch, opened.spec.credential)
+        self.credential = CredentialFile(config.scratch, opened.spec.credential)
         self.carried: list[Entry] = []  # what earlier attempts of the next task wrote
         self.values: dict[str, str] = {}  # the task's, for placeholders
         self.workdir: Workdir | None = None
         self.parents: Parents | None = None
         self.prepared_at = 0.0
-        self._canary = Path(place.scratch, "canary")  # older, by every clock of a file, than any in the copy
+        self._canary = Path(config.scratch, "canary")  # older, by every clock of a file, than any in the copy
 
     @cached_property
     def packages(self) -> Path | None:
@@ -44,7 +44,7 @@ class Surroundings:
             return None
         from rota.runner import environments
 
-        link = self.desk.environment
+        link = self.spool.environment
         try:
             if not link.is_symlink():
                 raise CannotStartError(link.read_text())
@@ -62,7 +62,7 @@ class Surroundings:
         self.snapshot = opened.spec.snapshot if self.carried or not opened.in_place else None
         self.cwd = opened.spec.cwd
         try:
-            temporary = Path(self.place.scratch, "tmp")
+            temporary = Path(self.config.scratch, "tmp")
             if not temporary.is_dir() or os.listdir(temporary):
                 shutil.rmtree(temporary, ignore_errors=True)
                 temporary.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -70,21 +70,23 @@ class Surroundings:
             if self.snapshot:
                 self._copy_snapshot(label)
         except (OSError, RotaError) as error:
-            raise CannotStartError(f"its files cannot be set up on {self.place.node}: {error}") from None
+            raise CannotStartError(f"its files cannot be set up on {self.config.node}: {error}") from None
 
     @property
     def is_beside_server(self) -> bool:
         """Then a full disk has paused the whole cluster, and giving a result up would gain nothing."""
-        return "ROTA_HOME" in self.place.env
+        return "ROTA_HOME" in self.config.env
 
     def fault(self, known: str | None = None) -> str | None:
         """What is wrong with the node, if anything."""
         return (
-            (known or faults.find(self.desk.path, self.place.scratch)) if self.place.may_blame_node else None
+            (known or faults.find(self.spool.path, self.config.scratch))
+            if self.config.may_blame_node
+            else None
         )
 
     def env(self) -> dict[str, str]:
-        opened, of_node = self.opened, self.place.env | {"PWD": self.cwd} | self.credential.variables
+        opened, of_node = self.opened, self.config.env | {"PWD": self.cwd} | self.credential.variables
         if self.snapshot and (path := opened.spec.env.get("PYTHONPATH")):
             of_node["PYTHONPATH"] = os.pathsep.join(map(self.moved, path.split(os.pathsep)))
         if self.snapshot and self.snapshot.editable_path:
@@ -148,16 +150,16 @@ class Surroundings:
             os.utime(self._canary, (0, 0))
         if opened.keeps_files or not self.workdir:
             if opened.keeps_files:
-                path = Path(f"{self.place.scratch}-kept-{opened.job}.{label}")
+                path = Path(f"{self.config.scratch}-kept-{opened.job}.{label}")
                 path.mkdir(mode=0o700)
             else:
                 self.parents = Parents(
-                    Path(self.place.scratch, "work"), opened.spec.cwd, is_here=opened.shares_disk
+                    Path(self.config.scratch, "work"), opened.spec.cwd, is_here=opened.shares_disk
                 )
                 path = self.parents.copy
             original = opened.spec.cwd if opened.shares_disk else None
             is_live = isinstance(opened.spec.program, Python)
-            self.workdir = Workdir(path, self.snapshot, Path(self.place.blobs), original, is_live=is_live)
+            self.workdir = Workdir(path, self.snapshot, Path(self.config.blobs), original, is_live=is_live)
         if self.parents:
             self.parents.reset()
         self.cwd = str(self.workdir.path)
