@@ -9,7 +9,7 @@ from rota.model.cluster.queues import Queue
 from rota.model.cluster.users import User
 from rota.model.jobs.job import Job
 from rota.model.jobs.node_setup import NodeUse
-from rota.model.jobs.tasks import Ending, TaskState, Usage, Value
+from rota.model.jobs.tasks import Ending, StopReason, TaskState, Usage, Value
 
 
 class JobChanged(Struct, frozen=True):
@@ -95,6 +95,7 @@ class BatchRecalled(Struct, frozen=True):
     slot: Slot
     batch: int
     kill: tuple[int, int] = (0, 0)
+    reason: StopReason = StopReason.CANCELLED
 
 
 class SlotReleased(Struct, frozen=True):

@@ -1,6 +1,6 @@
 """Messages between server, agent and runner.
 
-Orders flow down and may be repeated; a runner ignores those that it knows, but takes a new proxy from a repeated
+Orders flow down and may be repeated; a runner ignores those that it knows, but takes a new credential from a repeated
 `Open`. Reports flow up through the runner's journal, and the server takes each stretch of it once and in order.
 """
 
@@ -10,14 +10,14 @@ from functools import cache
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from rota.model.cluster.nodes import NodeInfo, Status
+from rota.model.cluster.nodes import NodeInfo, SlotRole, Status
 from rota.model.files.snapshots import Entry, blobs_of
 from rota.model.input_limits import Integer, Real
 from rota.model.jobs.dialects import Reach
 from rota.model.jobs.job import Resources
 from rota.model.jobs.node_setup import NodeUse, Note
 from rota.model.jobs.task_spec import Inputs, TaskSpec
-from rota.model.jobs.tasks import Blob, Ending, Stream, Usage, Value
+from rota.model.jobs.tasks import Blob, Ending, StopReason, Stream, Usage, Value
 from rota.model.version import UNSTATED_PROTOCOL
 from rota.wire.api import Problem
 from rota.wire.node_requests import NodeRequest, NodeRequestDone
@@ -44,15 +44,18 @@ class Open(Message, frozen=True, rename={"spec": "work", "setup_slot": "anchor"}
     shares_disk: bool = True
     keeps_files: bool = False
     secret: str | None = None  # with which a task on another machine can reach the server as its owner
-    gpus: tuple[str, ...] = ()  # the ids of its cards
+    gpus: tuple[str, ...] = ()  # their ids
     own_node: bool = False  # the job's owner enrolled this node for themselves, or runs the server beside it
-    setup_slot: int | None = (
-        None  # of a forked job, the slot that holds its setup on this node; maybe this one
-    )
+    # Of a forked job, the slot that holds its setup on this node. It may be this one.
+    setup_slot: int | None = None
     queue: str = ""
     has_retries: bool = False
     booked_bytes: int = 0  # of memory. The request's is the limit, and some scripts book without one
     submitted_at: float = 0  # the job's
+
+    @property
+    def role(self) -> SlotRole:
+        return SlotRole.SETUP if self.setup_slot == self.slot else SlotRole.WORKER
 
     @property
     def is_setup_slot(self) -> bool:
@@ -60,6 +63,7 @@ class Open(Message, frozen=True, rename={"spec": "work", "setup_slot": "anchor"}
 
     @property
     def is_forked(self) -> bool:
+        """Whether its worker is forked from the process in another slot."""
         return self.setup_slot not in (None, self.slot)
 
 
@@ -91,9 +95,12 @@ class StageFiles(Message, frozen=True, tag="Furnish"):
 
 
 class Recall(Message, frozen=True):
+    """Give back the batch's tasks that have not started, and stop the running one if it is in the range `kill`."""
+
     slot: int
     batch: int
     kill: tuple[int, int]
+    reason: StopReason = StopReason.CANCELLED
 
 
 class Close(Message, frozen=True):
@@ -178,7 +185,7 @@ class Hello(Message, frozen=True, rename={"info": "offer"}):
     name: str  # believed only from the server's own account; otherwise the credential names the node
     info: NodeInfo
     slots: list[int]
-    busy_gpus: tuple[str, ...] = ()  # here too, because slots are granted before the first pulse
+    busy_gpus: tuple[str, ...] = ()  # here too, because slots are granted before the first heartbeat
     runners: dict[int, HeldRunner] = {}  # by slot
     used_bytes: dict[int, Integer] = {}  # as in `MemoryUsed`, and here for the same reason
 
@@ -241,7 +248,7 @@ ToAgent = Order | Connect | NodeRequest | Welcome | Received | Forget | Exit | P
 
 
 class OpenAlike(Message, frozen=True):
-    """The last `Open` among the messages that travel with it, for another slot. A job's work is sent once."""
+    """The last `Open` among the messages that travel with it, for another slot. A job's spec is sent once."""
 
     slot: int
     secret: str | None
@@ -253,18 +260,17 @@ class OpenAlike(Message, frozen=True):
 
 @cache
 def _to_agent() -> "msgpack.Decoder[list[ToAgent | OpenAlike]]":
-    """Late, because a runner has no use for it."""
+    """Made on demand, because a runner has no use for it."""
     return msgpack.Decoder(list[ToAgent | OpenAlike])
 
 
 def shortened(messages: list[ToAgent]) -> list[ToAgent | OpenAlike]:
-    found, last = list[ToAgent | OpenAlike](messages), None
+    found = list[ToAgent | OpenAlike](messages)
+    last = None
     for index, message in enumerate(messages):
         if isinstance(message, Open):
-            if (
-                last
-                and (alike := OpenAlike(message.slot, message.secret, message.gpus)).after(last) == message
-            ):
+            alike = OpenAlike(message.slot, message.secret, message.gpus)
+            if last and alike.after(last) == message:
                 found[index] = alike
             last = message
     return found
@@ -276,7 +282,8 @@ def for_agent(data: bytes) -> Iterator[ToAgent]:
         if isinstance(message, OpenAlike):
             assert last
             message = message.after(last)
-        last = message if isinstance(message, Open) else last
+        if isinstance(message, Open):
+            last = message
         yield message
 
 

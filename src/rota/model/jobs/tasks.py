@@ -1,4 +1,4 @@
-"""Where a task stands, and how its attempts end."""
+"""The states of a task, and how its attempts end."""
 
 import re
 import signal
@@ -26,7 +26,7 @@ FINAL = (Phase.SUCCEEDED, Phase.FAILED, Phase.CANCELLED)
 
 
 class TaskState(Struct, frozen=True):
-    """Neighbouring tasks mostly stand alike, so one value describes a whole run of them."""
+    """Neighbouring tasks are mostly in the same state, so one value describes a whole run of them."""
 
     phase: Phase
     attempts: int = 0  # that have ended
@@ -74,6 +74,41 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     @property
     def message(self) -> str:
         return f"{self.kind}: {self.detail}" if self.detail else self.kind
+
+
+class StopReason(StrEnum):
+    """Why an attempt is stopped. The server gives the first three, and the node finds the others."""
+
+    CANCELLED = "cancelled"
+    REQUEUED = "requeued"
+    DRAINED = "drained"
+    TIME_LIMIT = "time_limit"
+    OUT_OF_MEMORY = "out_of_memory"  # it is over its own limit, or the kernel has killed part of it
+    EVICTED = "evicted"  # its node is short of memory
+
+
+# Whether a cancelled attempt's task runs again is the server's to decide, so a runner reports them all alike.
+_CAUSE_OF_STOP = {
+    StopReason.CANCELLED: Cause.CANCELLED,
+    StopReason.REQUEUED: Cause.CANCELLED,
+    StopReason.DRAINED: Cause.CANCELLED,
+    StopReason.TIME_LIMIT: Cause.TIME_LIMIT,
+    StopReason.OUT_OF_MEMORY: Cause.OUT_OF_MEMORY,
+    StopReason.EVICTED: Cause.OUT_OF_MEMORY,
+}
+
+
+class Stop(Struct, frozen=True):
+    """Ends an attempt early: its processes get the signal, and are killed if they outlast the grace."""
+
+    reason: StopReason
+    signal: str  # by name
+    grace_s: float
+    detail: str | None = None  # for the user
+
+    @property
+    def ending(self) -> Ending:
+        return Ending(_CAUSE_OF_STOP[self.reason], detail=self.detail)
 
 
 def parse_signal(given: str) -> str:

@@ -48,8 +48,8 @@ class Dispatch:
                     self._count(slot, piece.size_bytes, piece.blobs, sent)
                 run = slots.Run(slot.id, batch, first, stop, attempt, quick, inputs)
                 return [self._with_files(run, slot, node, sent)]
-            case events.BatchRecalled(_, batch, kill):
-                return [slots.Recall(slot.id, batch, kill)]
+            case events.BatchRecalled(_, batch, kill, reason):
+                return [slots.Recall(slot.id, batch, kill, reason)]
             case events.SlotReleased():
                 return [slots.Close(slot.id)]
             case events.SlotGranted():
