@@ -11,9 +11,9 @@ from collections.abc import Awaitable, Callable
 from functools import cached_property
 from pathlib import Path
 
-from rota.core.autoscaler import scaling
-from rota.core.autoscaler.cloud import instance_types
-from rota.core.jobs import lifecycle
+from rota.core import queries
+from rota.core.inputs.autoscaler import GiveBackMachines
+from rota.core.inputs.jobs import CancelJob
 from rota.core.state.cluster import LivePool, Now
 from rota.host.home import Home, write_secret
 from rota.model.cluster.pools import Stage
@@ -109,7 +109,7 @@ class Service:
         """Nor is it known at first what a new cloud can boot. One that does not answer is not waited for."""
         deadline = time.monotonic() + _DESCRIBING_S
         while time.monotonic() < deadline and any(
-            instance_types.undescribed(pool.record) and not pool.trouble
+            queries.undescribed_types(pool.record) and not pool.trouble
             for pool in self.writer.cluster.pools.values()
         ):
             await asyncio.sleep(0.05)
@@ -148,8 +148,8 @@ class Service:
         writer = self.writer
 
         def cancel_all(now: Now) -> list[int]:
-            for job in writer.cluster.jobs.values():
-                lifecycle.cancel(writer.cluster, job, "cancelled when the cluster went down")
+            for key in writer.cluster.jobs:
+                writer.apply(CancelJob(key, "cancelled when the cluster went down"))
             return list(writer.cluster.jobs)
 
         self.going_down = True
@@ -179,11 +179,6 @@ class Service:
         )
 
     async def _give_back_machines(self, *, every: bool) -> None:
-        def give_back(now: Now) -> None:
-            scaling.give_back(self.writer.cluster, now, busy_too=every)
-            for pool in self._scaled() if every else ():  # a fresh listing shows those without a record too
-                pool.strays = pool.trouble = None
-
         def is_leaving(pool: LivePool, *, patiently: bool) -> bool:
             stopping = (m for m in pool.machines.values() if m.stage is Stage.STOPPING)
             leaving = any(patiently or not m.cannot_stop for m in stopping) or (
@@ -193,7 +188,7 @@ class Service:
 
         if not any(pool.machines or every for pool in self._scaled()):
             return
-        await self.writer.commit(give_back)
+        await self.writer.commit(lambda now: self.writer.apply(GiveBackMachines(busy_too=every)))
         # At first a failure does not end the wait, since it may be an old one that the next try will not meet.
         started = time.monotonic()
         while (waited_s := time.monotonic() - started) < (_DESTROYING_S if every else _GIVING_BACK_S) and any(

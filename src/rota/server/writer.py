@@ -12,11 +12,11 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from rota.core import recovery
-from rota.core.autoscaler.cloud import budgets
-from rota.core.nodes import membership
+from rota.core import queries
+from rota.core.apply import apply
+from rota.core.inputs import Input
+from rota.core.inputs.cluster import Restore, SetTuning, Tick
 from rota.core.state.cluster import Cluster, Now, Tuning
-from rota.core.step import next_deadline, step
 from rota.errors import RotaError
 from rota.model.events import Event, JobChanged
 from rota.server.ops import server_log
@@ -53,6 +53,7 @@ class Writer:
         self._watchers: dict[int, set[asyncio.Event]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._deadline: float | None = None
+        self._now: Now | None = None  # of the round that is under way
         self.cluster = self._load()
         self._set_timer()
 
@@ -63,6 +64,10 @@ class Writer:
         future: asyncio.Future[T] = self._loop.create_future()
         self._waiting.append((change, future))
         return future
+
+    def apply(self, input: Input[T]) -> T:
+        """Change the core. Outside a round this is only for inputs of which nothing is stored."""
+        return apply(self.cluster, input, self._now or clock())
 
     @contextlib.contextmanager
     def watch(self, job: int) -> Iterator[asyncio.Event]:
@@ -78,8 +83,8 @@ class Writer:
 
     def adopt(self, settings: Settings) -> None:
         """Within a commit."""
-        self.settings, self.cluster.tuning = settings, _tuning(settings)
-        self.cluster.reconsider()
+        self.settings = settings
+        self.apply(SetTuning(_tuning(settings)))
 
     def wake_watchers(self) -> None:
         for watchers in self._watchers.values():
@@ -90,20 +95,19 @@ class Writer:
         records = self.store.records
         stored = Ids(*records.last_ids())
         last = self._id_file.last(self.store.database, stored) if self._id_file else stored
-        cluster = Cluster(_tuning(self.settings), *last)
-        recovery.restore(
-            cluster, records.queues(), records.users(), records.nodes(), records.unfinished(), clock()
+        now = clock()
+        cluster = Cluster(_tuning(self.settings), *last, account=self._account)
+        restore = Restore(
+            queues=records.queues(),
+            users=records.users(),
+            nodes=records.nodes(),
+            jobs=records.unfinished(),
+            pools=records.fleet.pools(),
+            machines=records.fleet.machines(),
+            charges=records.fleet.charges(queries.month_of(now.wall)),
+            from_backup=last.slot > stored.slot,
         )
-        if (
-            last.slot > stored.slot
-        ):  # it was restored, so its runners may have had the next batch numbers already
-            for slot in cluster.slots.values():
-                membership.retire_slot(cluster, slot)
-        fleet = records.fleet
-        recovery.restore_pools(
-            cluster, fleet.pools(), fleet.machines(), fleet.charges(budgets.month_of(cluster.wall))
-        )
-        cluster.account = self._account
+        apply(cluster, restore, now)
         return cluster
 
     def _round(self) -> None:
@@ -112,8 +116,9 @@ class Writer:
         last_job = self.cluster.last_job
         try:
             with self.store.database.transaction():
+                self._now = now
                 answers = [_answer(change, now) for change, _ in waiting]
-                events = step(self.cluster, now)
+                events = apply(self.cluster, Tick(), now)
                 self.store.records.save(events)
             if self._id_file:
                 self._id_file.write(
@@ -133,6 +138,7 @@ class Writer:
                     self._round()  # at once, before another program takes the room
                     return
                 answers = [(None, self.disk.refusal)] * len(waiting)
+        self._now = None
         for (_, future), (value, refusal) in zip(waiting, answers, strict=True):
             if future.cancelled():
                 continue
@@ -159,7 +165,7 @@ class Writer:
             self.on_unsent()
 
     def _set_timer(self) -> None:
-        deadline = next_deadline(self.cluster)
+        deadline = queries.next_deadline(self.cluster)
         # A timer that fires too early costs one empty round; moving it would cost every round.
         if deadline is not None and (self._deadline is None or deadline < self._deadline):
             if self._timer:

@@ -8,11 +8,15 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rota.core import recovery
-from rota.core.jobs import admission, attempts, lifecycle
-from rota.core.nodes import membership
+from rota.core import queries
+from rota.core.apply import apply
+from rota.core.inputs import Answer, Input
+from rota.core.inputs.cluster import Restore, Tick
+from rota.core.inputs.jobs import SubmitJob
+from rota.core.inputs.nodes import NodeJoined
+from rota.core.inputs.slots import SlotEnded, TasksEnded
+from rota.core.queries import admission
 from rota.core.state.cluster import Cluster, Now, Tuning
-from rota.core.step import next_deadline, step
 from rota.errors import RefusedError, UsageError
 from rota.model.cluster.nodes import Drain, Grant, Node
 from rota.model.cluster.queues import Queue
@@ -67,9 +71,9 @@ class _Replay:
         self._busy_until: dict[int, float] = {}
         self._cpu_s = 0.0
         nodes = [replace(node, drain=Drain.NO) for node in workload.nodes]
-        recovery.restore(self._cluster, workload.queues, workload.users, nodes, (), self._now)
+        self._apply(Restore(workload.queues, workload.users, nodes))
         for node in nodes:
-            membership.join(self._cluster, node.name, node.info, Grant(node.grant.owner), (), self._now)
+            self._apply(NodeJoined(node.name, node.info, Grant(node.grant.owner)))
 
     def submit(self, past: PastJob) -> None:
         cluster = self._cluster
@@ -91,14 +95,14 @@ class _Replay:
             admission.complete(cluster, past.owner, policy)
         except RefusedError:
             return
-        key = lifecycle.submit(cluster, "", past.owner, policy, past.tasks, {}, self._now).record.id
+        key = self._apply(SubmitJob("", past.owner, policy, past.tasks, finished={}))
         self._ids[past.id], self._past[key] = key, past
 
     def advance_to(self, moment: float) -> None:
         """All that happens at one instant shares a step, as it would share a commit."""
         while self._now.wall < moment:
             self._step()
-            deadline = next_deadline(self._cluster)
+            deadline = queries.next_deadline(self._cluster)
             at = min(moment, self._ends[0][0] if self._ends else moment, deadline or moment)
             if at == float("inf"):
                 return
@@ -121,25 +125,28 @@ class _Replay:
             workload.left_out + len(workload.jobs) - len(waits),
         )
 
+    def _apply(self, input: Input[Answer]) -> Answer:
+        return apply(self._cluster, input, self._now)
+
     def _end(self, key: int, batch: int) -> None:
         cluster, now = self._cluster, self._now
         slot = cluster.slots[key]
         span, task_s = slot.batches[batch], self._past[slot.record.job].task_s
         self._cpu_s += len(span) * task_s * slot.record.allocation.cpus
         usage = [Usage(now.wall - task_s, task_s)] * len(span)
-        attempts.ended(cluster, slot, batch, span.start, _SUCCESS, usage, [], now)
+        self._apply(TasksEnded(key, batch, span.start, _SUCCESS, usage, []))
         if not slot.batches and (slot.record.closing or not slot.job.can_start):
             self._close(key)  # at once, which spares a step
 
     def _close(self, key: int) -> None:
-        attempts.slot_ended(self._cluster, self._cluster.slots[key], None, self._now)
+        self._apply(SlotEnded(key))
         del self._busy_until[key]
 
     def _step(self) -> None:
         wall, closed = self._now.wall, True
         while closed:
             closed = False
-            for event in step(self._cluster, self._now):
+            for event in self._apply(Tick()):
                 if type(event) is JobChanged:
                     job = event.job
                     if not job.waits_for:

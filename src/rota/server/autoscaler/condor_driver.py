@@ -8,7 +8,14 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from rota.core.autoscaler import condor_demand
+from rota.core import queries
+from rota.core.inputs.autoscaler import (
+    CondorDenied,
+    CondorQueueFailed,
+    CondorQueueRead,
+    ForgetCondor,
+    TakeCondorHolds,
+)
 from rota.core.state.cluster import LivePool, Now
 from rota.errors import RotaError
 from rota.model.cluster.clouds import Condor, PerCloud
@@ -32,19 +39,19 @@ class CondorDriver:
 
     def close(self) -> None:
         self._task.cancel()
-        self._writer.cluster.queue_demands.pop(self._condor, None)
+        self._writer.apply(ForgetCondor(self._condor))
 
     @property
     def _pools(self) -> list[LivePool]:
-        return condor_demand.pools_of(self._writer.cluster, self._condor)
+        return queries.pools_of_condor(self._writer.cluster, self._condor)
 
     async def _keep(self) -> None:
         while True:
             started = time.monotonic()
             try:
-                self._deny(None)
+                self._writer.apply(CondorDenied(self._condor, None))
                 await self._drain()
-                for need, because in self._writer.cluster.to_hold.pop(self._condor, ()):
+                for need, because in self._writer.apply(TakeCondorHolds(self._condor)):
                     await self._try(partial(self._queue.hold, need.jobs, f"rota: {because}"), "hold jobs")
                 await self._writer.commit(partial(self._observe, await in_thread(self._queue.queue_demand)))
             except Exception as error:
@@ -52,7 +59,7 @@ class CondorDriver:
                     log.error(
                         "cannot read HTCondor's queue: %s", error, exc_info=not isinstance(error, RotaError)
                     )
-                condor_demand.fail(self._writer.cluster, self._condor, str(error)[:1_000])
+                self._writer.apply(CondorQueueFailed(self._condor, str(error)[:1_000]))
             self._service.rescale.set()
             # A large queue is dear for its schedd to list.
             await asyncio.sleep(min(max(_LEAST_PAUSE_S, 4 * (time.monotonic() - started)), 60))
@@ -67,7 +74,7 @@ class CondorDriver:
                 key: load for key in pool.machines if (load := queue_demand.loads.get(f"{prefix}{key}"))
             }
         needs = [_with_pools_names(need, names) for need in queue_demand.needs]
-        condor_demand.observe(self._writer.cluster, self._condor, needs, loads, now)
+        self._writer.apply(CondorQueueRead(self._condor, needs, loads))
 
     async def _drain(self) -> None:
         draining = [
@@ -88,13 +95,9 @@ class CondorDriver:
             await in_thread(call)
         except RotaError as error:
             log.warning("%s", said := f"cannot {what} in HTCondor: {error}"[:1_000])
-            self._deny(said)
+            self._writer.apply(CondorDenied(self._condor, said))
             return False
         return True
-
-    def _deny(self, said: str | None) -> None:
-        for pool in self._pools:
-            pool.denied = said
 
 
 def _with_pools_names(need: Need, names: dict[str, list[str]]) -> Need:

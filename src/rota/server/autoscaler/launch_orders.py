@@ -1,7 +1,6 @@
 """What an engine is told of a machine that it is to start."""
 
-from rota.core.autoscaler import pools
-from rota.core.autoscaler.cloud import instance_types
+from rota.core import queries
 from rota.model.cluster.pools import Machine, PoolSpec
 from rota.pools.contract import Boot, Order
 from rota.server.service import Service
@@ -11,7 +10,7 @@ from rota.wire.addresses import encode_token
 
 def issue(service: Service, spec: PoolSpec, machine: Machine) -> None:
     """Make its token good. Call this within a commit."""
-    grant = pools.grant(service.writer.cluster, spec, machine.id, machine.user)
+    grant = queries.pool_grant(service.writer.cluster, spec, machine.id, machine.user)
     service.writer.store.credentials.add(
         service.auth.machine_secret(machine), Credential("join", grant, machine.name)
     )
@@ -30,7 +29,7 @@ def order(service: Service, spec: PoolSpec, machine: Machine) -> Order:
     if shape := machine.shape:
         cpus, gpus, gpu_memory_bytes = shape.type.cpus, shape.type.gpus, shape.type.gpu_memory_bytes
         memory_bytes, owner = (
-            instance_types.usable_bytes(spec, shape.type),
+            queries.usable_bytes(spec, shape.type),
             None if spec.everyone else machine.user,
         )
         boot = Boot(shape, owner, memory_bytes, address.endpoints, service.network.certificate, secret)

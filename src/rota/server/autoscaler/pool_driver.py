@@ -13,8 +13,17 @@ from functools import partial
 from pathlib import Path
 from typing import cast
 
-from rota.core.autoscaler import machines, pools
-from rota.core.autoscaler.cloud import instance_types
+from rota.core import queries
+from rota.core.inputs.autoscaler import (
+    LaunchAnswered,
+    LaunchMachine,
+    MachinesListed,
+    PoolTroubleSeen,
+    StopMachine,
+    StraysListed,
+    TerminationAnswered,
+    TypesDescribed,
+)
 from rota.core.state.cluster import LivePool, Now
 from rota.errors import RefusedError, RotaError
 from rota.model.cluster.clouds import Blame
@@ -93,7 +102,7 @@ class Driver:
                 said = f"cannot {doing}: {error}" if isinstance(error, RotaError) else f"failed: {error!r}"
                 if said != self._pool.trouble:
                     log.error("pool %s: %s", self.spec.name, said, exc_info=not isinstance(error, RotaError))
-                self._pool.trouble = said[:1_000]
+                self._writer.apply(PoolTroubleSeen(self.spec.name, said[:1_000]))
             self._service.rescale.set()
             # Engines are shared, so they are asked less often the longer that nothing has changed.
             latest_s = (
@@ -113,7 +122,7 @@ class Driver:
         listed_at, listing = time.time(), await in_thread(self._engine.list)
         seen = {key: sighting for sighting in listing if (key := self._id_of(sighting.name)) is not None}
         last_words = {}
-        for machine in machines.missing(self._writer.cluster, self._pool, seen, listed_at):
+        for machine in queries.missing_machines(self._writer.cluster, self._pool, seen, listed_at):
             # A cloud leaves nothing to tidy up, and may end a thousand at once.
             if machine.shape and not (machine.failure or (machine.stage in COMING)):
                 last_words[machine.id] = ""
@@ -121,7 +130,7 @@ class Driver:
                 words = await self._last_words(f"{self._prefix}{machine.id}")
                 last_words[machine.id] = words or self._hint(machine)
         await self._writer.commit(
-            lambda now: machines.observe(self._writer.cluster, self._pool, seen, last_words, listed_at, now)
+            lambda now: self._writer.apply(MachinesListed(self.spec.name, seen, last_words, listed_at))
         )
         seen, known = (
             {key: sighting for key, sighting in seen.items() if not sighting.gone},
@@ -130,18 +139,18 @@ class Driver:
         names = {sighting.name for sighting in seen.values()}
         for name in () if self.spec.cloud else (self._pool.strays or set()) - names:
             await self._last_words(name)
-        self._pool.strays = {sighting.name for key, sighting in seen.items() if key not in known}
+        strays = {sighting.name for key, sighting in seen.items() if key not in known}
+        self._writer.apply(StraysListed(self.spec.name, strays))
         self._terminated_at = {name: at for name, at in self._terminated_at.items() if name in names}
         return [s for key, s in seen.items() if key not in known or known[key].stage is Stage.STOPPING]
 
     async def _describe(self) -> None:
-        if names := instance_types.undescribed(self._pool.record):
+        if names := queries.undescribed_types(self._pool.record):
             found = await in_thread(partial(cast(CloudEngine, self._engine).describe, names))
 
             def learn(now: Now) -> None:
                 if self.spec == self._pool.record.spec:
-                    described = self._pool.record.described | {each.name: each for each in found}
-                    pools.change(self._writer.cluster, self._pool, described=described)
+                    self._writer.apply(TypesDescribed(self.spec.name, found))
 
             await self._writer.commit(learn)
 
@@ -175,11 +184,11 @@ class Driver:
             await self._writer.commit(partial(self._cannot_stop, machine.id, because))
 
     def _cannot_stop(self, key: int, because: str | None, now: Now) -> None:
-        if machine := self._pool.machines.get(key):
-            machines.change(self._writer.cluster, machine, cannot_stop=because)
+        if key in self._pool.machines:
+            self._writer.apply(TerminationAnswered(self.spec.name, key, because))
 
     async def _launch(self) -> None:
-        for machine in machines.in_doubt(self._pool):
+        for machine in queries.machines_in_doubt(self._pool):
             await self._service.open_port()
             if not await self._launch_one(machine, again=True):
                 return
@@ -204,22 +213,22 @@ class Driver:
                 await self._last_words(order.name)
 
         def answered(now: Now) -> None:
-            if known := self._pool.machines.get(machine.id):
-                machines.answered(self._writer.cluster, known, message, now, refused=refused, again=again)
+            if machine.id in self._pool.machines:
+                self._writer.apply(LaunchAnswered(machine.pool, machine.id, message, refused, again))
 
         await self._writer.commit(answered)
         return not message
 
     def _ask(self, most: int, now: Now) -> list[Machine]:
-        cluster, asked = self._writer.cluster, list[Machine]()
+        asked: list[Machine] = []
         planned = [machine for machine in self._pool.machines.values() if machine.stage is Stage.PLANNED]
         for machine in planned if self.spec == self._pool.record.spec else ():
             if len(asked) == most:
                 break
-            if machines.is_overtaken(self._pool, machine) or self._service.auth.is_taken(machine.name):
-                machines.stop(cluster, machine, now)
+            if queries.is_overtaken(self._pool, machine) or self._service.auth.is_taken(machine.name):
+                self._writer.apply(StopMachine(machine.pool, machine.id))
             else:
-                asked.append(machines.ask(cluster, machine, now))
+                asked.append(self._writer.apply(LaunchMachine(machine.pool, machine.id)))
                 launch_orders.issue(self._service, self.spec, machine)
         return asked
 

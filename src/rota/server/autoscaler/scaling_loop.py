@@ -5,10 +5,10 @@ import contextlib
 import logging
 import time
 from collections.abc import Mapping
-from functools import partial
 from typing import TYPE_CHECKING
 
-from rota.core.autoscaler import pools, scaling
+from rota.core import queries
+from rota.core.inputs.autoscaler import PausePool, PutPool, RemovePool, RestoreMachines, Scale
 from rota.core.state.cluster import Now
 from rota.errors import RefusedError, RotaError
 from rota.model.cluster.clouds import Condor
@@ -45,27 +45,27 @@ def apply_file(writer: Writer, specs: Mapping[str, PoolSpec], now: Now) -> None:
         check(writer, spec)
     for name, pool in cluster.pools.items():
         if pool.record.in_file and name not in specs:
-            pools.change(cluster, pool, removed=True)
+            writer.apply(RemovePool(name))
     for spec in specs.values():
         put(writer, spec, in_file=True)
 
 
 def put(writer: Writer, spec: PoolSpec, *, in_file: bool) -> None:
-    pools.put(writer.cluster, spec, in_file=in_file)
+    writer.apply(PutPool(spec, in_file))
     if writer.store.damage.mend("pool", spec.name):
-        pool, stored = writer.cluster.pools[spec.name], writer.store.records.fleet.machines()
-        pool.machines.update((machine.id, machine) for machine in stored if machine.pool == spec.name)
+        own = [machine for machine in writer.store.records.fleet.machines() if machine.pool == spec.name]
+        writer.apply(RestoreMachines(spec.name, own))
         if in_file:  # so nobody has asked for this, and it may have been paused
-            pools.change(writer.cluster, pool, paused=True)
+            writer.apply(PausePool(spec.name))
             log.warning("pool %s is made anew from rota.toml, and is paused", spec.name)
 
 
 def check(writer: Writer, spec: PoolSpec) -> None:
-    pools.check(writer.cluster, spec)
+    queries.check_pool(writer.cluster, spec)
     if not (known := writer.cluster.pools.get(spec.name)):
         return
     was = known.record.spec
-    if was.kind != spec.kind and (known.machines or pools.nodes_of(writer.cluster, known)):
+    if was.kind != spec.kind and (known.machines or queries.nodes_of_pool(writer.cluster, known)):
         changed = ["kind"]
     elif not known.trouble and any(
         machine.stage is not Stage.STOPPING for machine in known.machines.values()
@@ -91,7 +91,7 @@ async def run(service: Service) -> None:
             started = time.monotonic()
             try:
                 if writer.cluster.pools and not service.going_down:
-                    await writer.commit(partial(_decide, writer))
+                    await writer.commit(lambda now: writer.apply(Scale()))
                 await _match(service, drivers)
                 _match_condor_drivers(service, condor_drivers)
             except Exception as error:
@@ -105,10 +105,6 @@ async def run(service: Service) -> None:
             driver.close()
         for condor_driver in condor_drivers.values():
             condor_driver.close()
-
-
-def _decide(writer: Writer, now: Now) -> None:
-    scaling.decide(writer.cluster, now)
 
 
 async def _until_reconnected(service: Service, drivers: dict[str, "Driver | SshPoolDriver"]) -> None:

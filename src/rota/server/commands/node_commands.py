@@ -2,8 +2,9 @@
 
 from msgspec.structs import replace
 
-from rota.core import queues_and_users
-from rota.core.nodes import membership
+from rota.core import queries
+from rota.core.inputs.cluster import PutQueue
+from rota.core.inputs.nodes import AdjustNode, DrainNode, MoveNode, RemoveNode, RewriteNode
 from rota.core.state.cluster import Now
 from rota.errors import NotFoundError, RefusedError
 from rota.model.cluster.nodes import parse_label
@@ -22,13 +23,13 @@ def change_queue(writer: Writer, name: str, asked: ChangeQueue) -> None:
             f"the record of queue {name} is damaged, so its other settings are not known",
             f"`rota queues add {name}` with all of them makes it anew",
         )
-    was = Queue(name) if asked.create else queues_and_users.find_queue(cluster, name).record
+    was = Queue(name) if asked.create else queries.find_queue(cluster, name).record
     queue = replace(patched(was, asked), limits=patched(was.limits, asked))
     is_taken = name in cluster.queues and not is_damaged
     if asked.create and is_taken and cluster.queues[name].record != queue:  # or it is a repeat
         raise RefusedError(f"there is a queue {name} already", f"`rota queues set {name}` changes it")
     check_count("queues", len(cluster.queues.keys() | {name}), MAX_QUEUES)
-    queues_and_users.put_queue(cluster, queue)
+    writer.apply(PutQueue(queue))
     writer.store.damage.mend("queue", name)
 
 
@@ -45,7 +46,7 @@ def change_nodes(writer: Writer, caller: Caller, asked: ChangeNodes, now: Now) -
         parse_label(f"{key}={value}" if value else key)
     if asked.queue is not None:
         caller.need_admin("move a node to another queue")
-        queues_and_users.find_queue(cluster, asked.queue)
+        queries.find_queue(cluster, asked.queue)
     for node in nodes:
         if not caller.acts_for(node.record.grant.owner):
             caller.need_admin(f"change {node.record.name}, which is not a node of your own")
@@ -63,14 +64,15 @@ def change_nodes(writer: Writer, caller: Caller, asked: ChangeNodes, now: Now) -
             name = node.record.name
             raise RefusedError(f"{name} is running tasks", f"`rota nodes drain --now {name}` moves them")
     for node in nodes:
-        if writer.store.damage.mend("node", node.record.name):
-            membership.change(cluster, node)
+        name = node.record.name
+        if writer.store.damage.mend("node", name):
+            writer.apply(RewriteNode(name))
         if asked.drain is not None:
-            membership.drain(cluster, node, asked.drain)
+            writer.apply(DrainNode(name, asked.drain))
         if asked.cpus is not None or asked.labels:
-            membership.adjust(cluster, node, asked.cpus, asked.labels)
+            writer.apply(AdjustNode(name, asked.cpus, asked.labels))
         if asked.queue is not None:
-            membership.move(cluster, node, asked.queue)
+            writer.apply(MoveNode(name, asked.queue))
         if asked.remove:
-            membership.remove(cluster, node, now)
+            writer.apply(RemoveNode(name))
     return [node.record.name for node in nodes]

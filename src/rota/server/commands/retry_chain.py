@@ -8,7 +8,9 @@ import contextlib
 
 from msgspec.structs import replace
 
-from rota.core.jobs import admission, lifecycle
+from rota.core import queries
+from rota.core.inputs.jobs import AlterJob, AwaitFiles, RetryTasks, SpecReplaced
+from rota.core.queries import admission
 from rota.core.state.cluster import LiveJob, Now
 from rota.core.state.taskmap import TaskMap
 from rota.errors import RefusedError, RotaError
@@ -37,7 +39,7 @@ class _Chain:
             self._reach_back(record, cancelled)
             self._reach_forward(record.owner)
         elif not self._may_be_back_already(record, cancelled):
-            raise lifecycle.nothing_to_retry(record, self._tasks(record), span)
+            raise queries.nothing_to_retry(record, self._tasks(record), span)
 
     def count(self, job_id: int) -> int:
         return sum(map(len, self.spans.get(job_id, ())))
@@ -82,7 +84,7 @@ class _Chain:
 
     def _unmet(self, record: Job) -> list[tuple[Condition, Job]]:
         """The jobs outside the chain that have ended in a way that keeps this one from running."""
-        others = [after for after in lifecycle.awaited_again(record) if after.job not in self.jobs]
+        others = [after for after in queries.awaited_again(record) if after.job not in self.jobs]
         found = [(after.on, job_queries.find(self._writer, after.job)) for after in others]
         return [(on, needed) for on, needed in found if needed.state.finished and not on.met_by(needed.state)]
 
@@ -92,7 +94,7 @@ class _Chain:
         self.jobs[record.id], self.spans[record.id] = record, spans
 
     def _spans(self, record: Job, span: range, cancelled: bool) -> list[range]:
-        return lifecycle.to_retry(record, self._tasks(record), span, cancelled=cancelled)
+        return queries.to_retry(record, self._tasks(record), span, cancelled=cancelled)
 
     def _tasks(self, record: Job) -> TaskMap:
         if live := self._writer.cluster.jobs.get(record.id):
@@ -112,7 +114,7 @@ def plan(writer: Writer, job_id: int, task: int | None, *, cancelled: bool) -> P
 
 def retry(writer: Writer, caller: Caller, job_id: int, asked: ChainRetry, now: Now) -> int:
     """Gives the number of this job's own tasks that will run again."""
-    payloads, cluster = writer.store.payloads, writer.cluster
+    payloads = writer.store.payloads
     if (repeated := payloads.retried_with_key(job_id, asked.key)) is not None:
         return repeated
     chain = _Chain(writer, job_id, asked.task, asked.cancelled)
@@ -130,16 +132,16 @@ def retry(writer: Writer, caller: Caller, job_id: int, asked: ChainRetry, now: N
 
     # Nothing below refuses. Oldest first, so that each finds what it waits for unfinished.
     for key, record in sorted(chain.jobs.items()):
-        finished = job_commands.finished_states(writer, lifecycle.awaited_again(record))
+        finished = job_commands.finished_states(writer, queries.awaited_again(record))
         job = job_commands.revive(writer, record, now)
-        lifecycle.retry(cluster, job, chain.spans[key], finished)
+        writer.apply(RetryTasks(key, chain.spans[key], finished))
         if key in policy:
-            lifecycle.alter(cluster, job, policy[key])
+            writer.apply(AlterJob(key, policy[key]))
         if key in works:
-            lifecycle.renew_slots(cluster, job)
+            writer.apply(SpecReplaced(key))
             _replace_work(writer, job, works[key], now)
         if inheritance.is_needed(writer, job.record):
-            cluster.change_job(job, awaits_files=True)
+            writer.apply(AwaitFiles(key))
     payloads.note_retry(job_id, asked.key, chain.count(job_id))
     return chain.count(job_id)
 
@@ -155,7 +157,7 @@ def _replace_work(writer: Writer, job: LiveJob, spec: TaskSpec, now: Now) -> Non
         constraints = replace(
             policy.constraints, snapshot_bytes=snapshot.size_bytes, needs_directory=snapshot.is_partial
         )
-        lifecycle.alter(writer.cluster, job, replace(policy, constraints=constraints))
+        writer.apply(AlterJob(key, replace(policy, constraints=constraints)))
     writer.store.payloads.replace_work(key, spec)
 
 

@@ -12,12 +12,13 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from rota.core.autoscaler import machines, pools
-from rota.core.jobs import credential_expiry
+from rota.core import queries
+from rota.core.inputs.autoscaler import BarPool, ExpireMachine, ExpireNode
+from rota.core.inputs.jobs import CredentialChanged
+from rota.core.inputs.slots import ResendCredential
 from rota.core.state.cluster import Cluster, LiveJob, LivePool, Now
 from rota.errors import DamagedError, DeniedError, RefusedError, RotaError
 from rota.host.credential_renewal import Renewer
-from rota.model.cluster.pools import Machine
 from rota.model.jobs.task_credentials import CredentialState, TaskCredential
 from rota.pools.threads import on_own_thread
 from rota.server.queries import job_queries
@@ -48,9 +49,10 @@ def renew(writer: Writer, user: str, asked: Renewal, now: Now) -> int:
                 with contextlib.suppress(DamagedError):  # that job is cancelled when it gets a slot
                     payloads = writer.store.payloads
                     payloads.replace_work(key, replace(payloads.work(key), credential=credential))
-                credential_expiry.hand_out(cluster, [*job.slots.values(), *job.setup_slots.values()])
+                slots = [*job.slots.values(), *job.setup_slots.values()]
+                writer.apply(ResendCredential([slot.record.id for slot in slots]))
         if state != was:
-            credential_expiry.put(cluster, job, state, now)
+            writer.apply(CredentialChanged(key, state))
     return max((job.record.id for job, _ in found), default=0)
 
 
@@ -93,7 +95,7 @@ class PoolCredentials:
             try:
                 wanted = any(pool.record.spec.credential for pool in writer.cluster.pools.values())
                 # Any round holds the jobs whose proxy has expired, so that they say so also on a quiet cluster.
-                if wanted or self._renewers or credential_expiry.any_due(writer.cluster, time.time()):
+                if wanted or self._renewers or queries.has_expired_credential(writer.cluster, time.time()):
                     await writer.commit(self._apply)
             except Exception as error:
                 log.error("renewing failed: %s", error, exc_info=not isinstance(error, RotaError))
@@ -118,30 +120,34 @@ class PoolCredentials:
                 for index in (self._renewers, self._looks, self._handed_out):
                     index.pop(name, None)
                 if was:
-                    _bar(cluster, was, None)
-                    _limit(cluster, was, None)
+                    self._writer.apply(BarPool(name, None))
+                    _limit(self._writer, was, None)
 
     def _follow(self, pool: LivePool, renewer: Renewer, now: Now) -> None:
-        cluster, spec = self._writer.cluster, pool.record.spec
+        writer, spec = self._writer, pool.record.spec
         credential, trouble = renewer.credential, renewer.trouble
         if self._handed_out.get(spec.name) != credential:
             self._handed_out[spec.name] = credential
-            slots = (slot for node in pools.nodes_of(cluster, pool) for slot in node.slots.values())
-            credential_expiry.hand_out(cluster, (slot for slot in slots if not slot.job.record.credential))
+            slots = (
+                slot for node in queries.nodes_of_pool(writer.cluster, pool) for slot in node.slots.values()
+            )
+            writer.apply(
+                ResendCredential([slot.record.id for slot in slots if not slot.job.record.credential])
+            )
         expires_at = credential.expires_at if credential else 0
         if _only_at_boot(pool):
             for machine in list(pool.machines.values()):
                 if machine.expires_at is None and credential:
-                    _expire(cluster, machine, expires_at)
+                    writer.apply(ExpireMachine(spec.name, machine.id, expires_at))
         if trouble:
-            _bar(cluster, pool, f"cannot renew its credential: {trouble}")
-            _limit(cluster, pool, expires_at or now.wall, is_guess=not credential)
+            writer.apply(BarPool(spec.name, f"cannot renew its credential: {trouble}"))
+            _limit(writer, pool, expires_at or now.wall, is_guess=not credential)
         elif not renewer.is_due:
-            _bar(cluster, pool, None)
-            _limit(cluster, pool, None)
+            writer.apply(BarPool(spec.name, None))
+            _limit(writer, pool, None)
         # The first try is under way, and until it ends machines stay as they are.
         elif expires_at <= now.wall:
-            _bar(cluster, pool, "is renewing its credential")
+            writer.apply(BarPool(spec.name, "is renewing its credential"))
 
 
 def _look(name: str, renewer: Renewer) -> None:
@@ -159,24 +165,12 @@ def _only_at_boot(pool: LivePool) -> bool:
     return pool.record.spec.demand is not None
 
 
-def _bar(cluster: Cluster, pool: LivePool, why: str | None) -> None:
-    if pool.barred != why:
-        pool.barred = why
-        cluster.reconsider()
-
-
-def _limit(cluster: Cluster, pool: LivePool, until: float | None, *, is_guess: bool = False) -> None:
+def _limit(writer: Writer, pool: LivePool, until: float | None, *, is_guess: bool = False) -> None:
     """A guess gives way to what was known before the server restarted."""
     for machine in () if _only_at_boot(pool) else list(pool.machines.values()):
         if not is_guess or machine.expires_at is None:
-            _expire(cluster, machine, until)
+            writer.apply(ExpireMachine(machine.pool, machine.id, until))
     # SSH hosts are not retired. They stay, and take no task that would outlast the proxy.
-    for node in pools.nodes_of(cluster, pool) if pool.record.spec.is_standing else ():
+    for node in queries.nodes_of_pool(writer.cluster, pool) if pool.record.spec.is_standing else ():
         if not is_guess or not node.record.lease or node.record.lease.ends_at is None:
-            pools.lend(cluster, node, ends_at=until)
-
-
-def _expire(cluster: Cluster, machine: Machine, at: float | None) -> None:
-    if machine.expires_at != at:
-        machines.change(cluster, machine, expires_at=at)
-        cluster.reconsider()
+            writer.apply(ExpireNode(node.record.name, until))

@@ -3,7 +3,8 @@
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from rota.core import queues_and_users
+from rota.core import queries
+from rota.core.inputs.cluster import AddUser, PutUser
 from rota.core.state.cluster import Now
 from rota.errors import DeniedError, NotFoundError, RefusedError, UsageError
 from rota.model.cluster.nodes import Grant
@@ -56,12 +57,12 @@ def change(service: Service, name: str, asked: ChangeUser) -> set[str]:
             raise UsageError(
                 "a user's role, weight and budget are the same in every queue", "set them without --queue"
             )
-        queues_and_users.find_queue(cluster, asked.queue)
+        queries.find_queue(cluster, asked.queue)
         in_queues = was.in_queues | {asked.queue: patched(was.in_queues.get(asked.queue, NO_LIMITS), asked)}
         user = replace(
             user, in_queues={key: limits for key, limits in in_queues.items() if limits != NO_LIMITS}
         )
-    queues_and_users.put_user(cluster, user)
+    service.writer.apply(PutUser(user))
     damage.mend("user", name)
     if (
         was.admin or is_damaged
@@ -95,7 +96,7 @@ def new_token(service: Service, caller: Caller, asked: NewToken, now: Now) -> To
     credential = service.auth.within_parent(
         Credential(kind, grant, None, expires_at, user, now.wall, caller.token)
     )
-    writer.cluster.user(user)
+    writer.apply(AddUser(user))
     secret = service.auth.issue(credential)
     if service.network:
         address = service.network.address(secret)

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from rota.core.jobs import lifecycle
+from rota.core.inputs.jobs import AlterJob, FilesArrived, FilesDelayed, HoldJob, SpecReplaced
 from rota.core.state.cluster import Now
 from rota.errors import RefusedError, RotaError
 from rota.host.files import archives
@@ -96,7 +96,7 @@ class Inheritance:
                     await writer.commit(partial(self._let_start, job, spec, ready))
                     continue
                 except _NotYetError as error:
-                    live.files_trouble = error.args
+                    of_job, because = error.args
                 except Exception as error:
                     log.error(
                         "job=%d cannot get its files: %s",
@@ -104,7 +104,10 @@ class Inheritance:
                         error,
                         exc_info=not isinstance(error, RotaError),
                     )
-                    live.files_trouble = job.policy.after[0].job, "the server's log says what has failed"
+                    of_job = job.policy.after[0].job
+                    because = "the server's log says what has failed"
+                if key in writer.cluster.jobs:
+                    writer.apply(FilesDelayed(key, of_job, because))
                 await asyncio.sleep(_AGAIN_S)
         finally:
             del self._tasks[key]
@@ -242,7 +245,7 @@ class Inheritance:
             return
         if ready.inherited != current.inherited:
             payloads.replace_work(job.id, replace(current, inherited=ready.inherited))
-            lifecycle.renew_slots(cluster, live)
+            self._writer.apply(SpecReplaced(job.id))
         was = live.record.policy.constraints
         constraints = replace(
             was,
@@ -251,11 +254,10 @@ class Inheritance:
             snapshot_bytes=ready.inherited.size_bytes if ready.inherited else was.snapshot_bytes,
         )
         if constraints != was:
-            lifecycle.alter(cluster, live, replace(live.record.policy, constraints=constraints))
+            self._writer.apply(AlterJob(job.id, replace(live.record.policy, constraints=constraints)))
         if ready.held_because:
-            lifecycle.hold(cluster, live, ready.held_because)
-        live.files_trouble = None
-        cluster.change_job(live, awaits_files=False)
+            self._writer.apply(HoldJob(job.id, ready.held_because))
+        self._writer.apply(FilesArrived(job.id))
 
 
 def _is_due(job: Job) -> bool:

@@ -16,10 +16,10 @@ from typing import NamedTuple
 from msgspec import DecodeError
 from msgspec.structs import replace
 
-from rota.core.autoscaler import pools
-from rota.core.jobs import admission
-from rota.core.nodes import membership
-from rota.core.state.cluster import Cluster, LiveNode, Now
+from rota.core import queries
+from rota.core.inputs.nodes import LookEnded, LookStarted
+from rota.core.queries import admission
+from rota.core.state.cluster import LiveNode, Now
 from rota.errors import DirectoryNeededError, SnapshotNeededError
 from rota.host.home import own_site
 from rota.model.cluster.nodes import Node, NodeInfo
@@ -89,7 +89,6 @@ class Directories:
         return replace(info, site=replace(info.site, has=has, lacks={}))
 
     def joined(self, node: LiveNode) -> None:
-        node.looking.clear()
         self._look_for_jobs(node)
 
     def _look_for_jobs(self, node: LiveNode, failed: Container[str] = ()) -> None:
@@ -149,13 +148,10 @@ class Directories:
 
         def learn(done: NodeRequestDone, now: Now) -> None:
             if not done.cut_off and (live := self._writer.cluster.nodes.get(name)):
-                live.looking.difference_update(keys)
                 site = _with_findings(live.record.info.site, questions, done.reaches, now.wall)
-                membership.change(self._writer.cluster, live, info=replace(live.record.info, site=site))
+                self._writer.apply(LookEnded(name, keys, site, failed=bool(done.trouble)))
                 if done.trouble:
                     asyncio.get_running_loop().call_later(_AGAIN_S, self._look_again, name, keys)
-                else:
-                    _teach_pool(self._writer.cluster, live)
 
         async def see_through() -> None:
             try:
@@ -165,7 +161,7 @@ class Directories:
                     if self._looks.get((name, key)) is look:
                         del self._looks[name, key]
 
-        node.looking.update(keys)
+        self._writer.apply(LookStarted(name, keys))
         look = asyncio.create_task(see_through())
         self._looks |= {(name, key): look for key in keys}
         return look
@@ -182,15 +178,6 @@ def _with_findings(site: Site, questions: list[_Question], reaches: list[int], w
             lacks[origin.keys[0]] = wall
     newest_had, newest_lacked = list(has.items())[-_MOST_HAD:], list(lacks.items())[-_MOST_LACKED:]
     return replace(site, has=dict(newest_had), lacks=dict(newest_lacked))
-
-
-def _teach_pool(cluster: Cluster, node: LiveNode) -> None:
-    """Its next machine is expected to be like this one."""
-    pool, site = cluster.pools.get(node.record.grant.pool or ""), node.record.info.site
-    if pool and (last := pool.record.info):
-        pools.change(
-            cluster, pool, info=replace(last, site=replace(last.site, has=site.has, lacks=site.lacks))
-        )
 
 
 def locate(writer: Writer, owner: str, submission: Submission, *, listening: bool) -> Submission:
@@ -219,7 +206,9 @@ def expected_sites(writer: Writer, owner: str, policy: JobPolicy, *, listening: 
     sites = [_expected_site(writer, node) for node in admission.candidates(cluster, owner, policy)]
     standing = any(pool.record.spec.is_standing for pool in cluster.pools.values())
     may_join = (
-        (standing and not constraints.pool) or pools.awaited(cluster, policy) or (listening and not sites)
+        (standing and not constraints.pool)
+        or queries.awaits_a_pool(cluster, policy)
+        or (listening and not sites)
     )
     return [*sites, Site(_NEW_MACHINE)] if may_join and not constraints.ssh_hosts else sites
 

@@ -2,7 +2,7 @@
 
 import time
 
-from rota.core.jobs import lifecycle
+from rota.core.inputs.jobs import CloseJob
 from rota.core.state.cluster import Now
 from rota.server.links.executors import Executors
 from rota.server.writer import Writer
@@ -30,7 +30,7 @@ class Upkeep:
 
         def close(now: Now) -> None:
             for key in filter(writer.cluster.jobs.__contains__, due):
-                lifecycle.close(writer.cluster, writer.cluster.jobs[key])
+                writer.apply(CloseJob(key))
 
         if due := [key for key, since in self._alone_since.items() if moment - since >= timeouts_s[key]]:
             await writer.commit(close)

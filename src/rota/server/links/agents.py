@@ -9,9 +9,9 @@ from itertools import count
 from msgspec import DecodeError, msgpack
 from msgspec.structs import replace
 
-from rota.core.autoscaler import machines
-from rota.core.jobs import attempts, lifecycle
-from rota.core.nodes import membership, unbooked_memory
+from rota.core.inputs.jobs import CancelJob
+from rota.core.inputs.nodes import MemoryMeasured, NodeFellSilent, NodeJoined, StatusReported
+from rota.core.inputs.slots import SlotEnded
 from rota.core.state.cluster import LiveNode, LiveSlot, Now
 from rota.errors import DeniedError, UsageError
 from rota.model import events
@@ -171,10 +171,10 @@ class Agents:
             return
         if isinstance(message, slots.Heartbeat):
             link.skew_s = message.clock - now.wall
-            membership.report(cluster, node, message.status)
+            self._writer.apply(StatusReported(link.node, message.status))
             return
         if isinstance(message, slots.MemoryUsed):
-            unbooked_memory.report(cluster, node, message.used_bytes)
+            self._writer.apply(MemoryMeasured(link.node, message.used_bytes))
             return
         if isinstance(message, NodeRequestDone):
             self.node_requests.ended(link.node, message)
@@ -183,12 +183,10 @@ class Agents:
         if message.slot in link.withheld:
             return
         if isinstance(message, slots.SlotEnded):
-            if slot and message.fault:
-                attempts.slot_faulted(cluster, slot, message.fault[:1_000], now)
-            elif slot and message.refused_because:
-                attempts.slot_refused(cluster, slot, message.refused_because[:1_000], now)
-            elif slot:
-                attempts.slot_ended(cluster, slot, message.lost_because, now)
+            if slot:
+                fault = message.fault and message.fault[:1_000]
+                refused_because = message.refused_because and message.refused_because[:1_000]
+                self._writer.apply(SlotEnded(message.slot, message.lost_because, fault, refused_because))
             self._replies.append((link, slots.Forget(message.slot)))
         elif slot and message.offset == slot.record.received <= message.end:
             if not self._reports.take(slot, message, now):
@@ -205,7 +203,7 @@ class Agents:
         """Its runner has a batch that this database never gave out, and would ignore any with a lower number."""
         record, because = slot.record, "the server was restored, and does not know what it runs"
         log.warning("job=%d slot=%d node=%s is ended: %s", record.job, record.id, record.node, because)
-        attempts.slot_ended(self._writer.cluster, slot, because, now)
+        self._writer.apply(SlotEnded(record.id, lost_because=because))
         self._replies.append((link, slots.Forget(record.id)))
 
     def _join(self, link: _Link, hello: slots.Hello, now: Now) -> None:
@@ -229,22 +227,21 @@ class Agents:
         link.node, self._links[name] = name, link
         # Beside the server, only root can run other people's jobs without handing them the server's account.
         grant = Grant() if local and hello.info.isolates else link.caller.grant
-        membership.join(
-            cluster,
-            name,
-            self.directories.remembered(name, hello.info),
-            grant,
-            set(hello.slots),
-            now,
+        joined = NodeJoined(
+            node=name,
+            info=self.directories.remembered(name, hello.info),
+            grant=grant,
+            slots=hello.slots,
             outdated=link.protocol < PROTOCOL,
+            outdated_slots=[key for key, runner in hello.runners.items() if runner.protocol < PROTOCOL],
+            busy_gpus=hello.busy_gpus,
+            used_bytes=hello.used_bytes,
         )
-        self._review_runners(cluster.nodes[name], hello)
-        machines.joined(cluster, cluster.nodes[name], now)
+        self._writer.apply(joined)
+        self._log_unknown_slots(cluster.nodes[name], hello)
         self._pool_credentials.joined(grant.pool, now)
         self.directories.joined(cluster.nodes[name])
         self.couriers.node_joined()
-        membership.report_gpus(cluster, cluster.nodes[name], hello.busy_gpus)
-        unbooked_memory.report(cluster, cluster.nodes[name], hello.used_bytes)
         self.waits.repeat(cluster.nodes[name])
         received = {key: slot.record.received for key, slot in cluster.nodes[name].slots.items()}
         self._replies.append((link, slots.Welcome(received, PROTOCOL)))
@@ -252,10 +249,7 @@ class Agents:
             self.joined.set()
         log.info("node=%s joined with %d CPUs and %d slots", name, hello.info.cpus, len(received))
 
-    def _review_runners(self, node: LiveNode, hello: slots.Hello) -> None:
-        for key, runner in hello.runners.items():
-            if key in node.slots and runner.protocol < PROTOCOL:
-                membership.retire_slot(self._writer.cluster, node.slots[key])
+    def _log_unknown_slots(self, node: LiveNode, hello: slots.Hello) -> None:
         for key in [key for key in hello.slots if key not in node.slots][:_MOST_LOGGED]:
             log.warning(
                 "job=%s slot=%d node=%s is ended, with any task in it: this server has given it up, or never knew it",
@@ -268,8 +262,8 @@ class Agents:
         if link.node and self._links.get(link.node) is link:
             del self._links[link.node]
             self.node_requests.give_up(link.node)
-            if node := self._writer.cluster.nodes.get(link.node):
-                membership.fall_silent(self._writer.cluster, node, now)
+            if link.node in self._writer.cluster.nodes:
+                self._writer.apply(NodeFellSilent(link.node))
             log.info("node=%s is silent", link.node)
 
     def _drop_all(self) -> None:
@@ -330,8 +324,8 @@ class Agents:
         """One job whose stored work is damaged must not hold up the orders for the others."""
         cluster = self._writer.cluster
         if job := cluster.jobs.get(job_id):
-            lifecycle.cancel(cluster, job, f"what it was to run cannot be read: {error}")
+            self._writer.apply(CancelJob(job_id, f"what it was to run cannot be read: {error}"))
             for slot in [*job.slots.values(), *job.setup_slots.values()]:
-                attempts.slot_ended(cluster, slot, None, now)
+                self._writer.apply(SlotEnded(slot.record.id))
                 if link := self._links.get(slot.record.node):
                     self._replies.append((link, slots.Forget(slot.record.id)))

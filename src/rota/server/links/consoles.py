@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass, field
 
 from rota.core.explain import wait_reasons
-from rota.core.jobs import lifecycle
+from rota.core.inputs.jobs import CancelJob
 from rota.core.state.cluster import LiveSlot, Now
 from rota.errors import DeniedError, NotFoundError, RefusedError
 from rota.model.jobs.consoles import Terminal
@@ -109,7 +109,7 @@ class Consoles:
         def cancel(now: Now) -> None:
             for key in filter(self._writer.cluster.jobs.__contains__, due):
                 because = f"it was detached for {format_duration(alone[key])}, the most that its queue allows"
-                lifecycle.cancel(self._writer.cluster, self._writer.cluster.jobs[key], because)
+                self._writer.apply(CancelJob(key, because))
 
         if due := [key for key, since in self._detached_since.items() if moment - since >= alone[key]]:
             await self._writer.commit(cancel)

@@ -13,7 +13,7 @@ from functools import partial
 from msgspec import msgpack
 
 from rota.core.fit import node_filters
-from rota.core.jobs import lifecycle
+from rota.core.inputs.jobs import CancelTasks, CloseJob
 from rota.core.state.cluster import LiveJob, Now
 from rota.errors import RefusedError, RotaError, UsageError
 from rota.model.jobs.job import Trouble
@@ -124,7 +124,7 @@ class Executors:
                     for first, stop in spans:
                         chosen = [(max(first, 0), stop)] if kill else _unstarted(job, max(first, 0), stop)
                         for low, high in chosen:
-                            lifecycle.cancel_tasks(writer.cluster, job, low, high, kill=kill)
+                            writer.apply(CancelTasks(link.job, range(low, high), kill))
                 case calls.Use() if not refusal:
                     try:
                         job_commands.use_node(writer, job, command)
@@ -138,7 +138,7 @@ class Executors:
                     if job.record.writer == link.client or set(self._clients.get(link.job, ())) <= {
                         link.client
                     }:
-                        lifecycle.close(writer.cluster, job)
+                        writer.apply(CloseJob(link.job))
         return refusal
 
     def _results(self, job: int, outcomes: Outcomes) -> list[calls.Results]:

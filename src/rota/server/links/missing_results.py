@@ -4,10 +4,12 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
-from rota.core.state.cluster import Cluster, LiveSlot
+from rota.core.inputs.slots import FilesLost, OutputCut
+from rota.core.state.cluster import LiveSlot
 from rota.model.cluster.nodes import Drain
 from rota.model.files.snapshots import blobs_of
 from rota.model.jobs.tasks import Blob, Cause, Ending, Phase, Stream
+from rota.server.writer import Writer
 from rota.wire import slots
 
 NO_REASON = "it did not reach the server"
@@ -15,14 +17,14 @@ _CUT = b"\n[rota: it was cancelled while the server's disk was full, so the rest
 
 
 def amend(
-    cluster: Cluster, slot: LiveSlot, report: slots.Report, missing: Mapping[str, str]
+    writer: Writer, slot: LiveSlot, report: slots.Report, missing: Mapping[str, str]
 ) -> Iterator[slots.Report]:
     """`missing` says why each such blob is. Files come before the ending that has to answer for them."""
     lacking = sorted(slots.blobs_in([report]) & missing.keys()) if missing else []
     why = missing[lacking[0]] if lacking else None
     if isinstance(report, slots.Ended) and (why or slot.record.unstored):
         yield from _one_by_one(slot, report, missing, slot.record.unstored)
-        cluster.change_slot(slot, unstored=None)
+        writer.apply(FilesLost(slot.record.id, None))
     elif not why:
         yield report
     else:
@@ -30,20 +32,22 @@ def amend(
         if isinstance(report, slots.Made):
             entries = [entry for entry in report.entries if missing.keys().isdisjoint(blobs_of([entry]))]
             yield replace(report, entries=entries, lost=f"they cannot be stored: {why}")
-        cluster.change_slot(slot, unstored=lost)
+        writer.apply(FilesLost(slot.record.id, lost))
 
 
-def without_cancelled_output(slot: LiveSlot, reports: list[slots.Report]) -> list[slots.Report]:
+def without_cancelled_output(
+    writer: Writer, slot: LiveSlot, reports: list[slots.Report]
+) -> list[slots.Report]:
     """For a full disk. A note stands in for what is left out."""
     kept = list[slots.Report]()
     for report in reports:
         if not isinstance(report, slots.Wrote) or not _is_cancelled(slot, report.batch, report.task):
             kept.append(report)
         elif slot.cut_task != report.task:
-            slot.cut_task = report.task
+            writer.apply(OutputCut(slot.record.id, report.task))
             kept.append(replace(report, stream=Stream.STDERR, data=_CUT))
         if isinstance(report, slots.Ended) and report.first + len(report.usage) > (slot.cut_task or 0):
-            slot.cut_task = None
+            writer.apply(OutputCut(slot.record.id, None))
     return kept
 
 

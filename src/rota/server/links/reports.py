@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from rota.core.jobs import attempts
+from rota.core.inputs.slots import JournalRead, NoteArrived, TasksEnded, TasksReturned, TaskStarted
 from rota.core.state.cluster import LiveSlot, Now
 from rota.model.files.deliveries import Delivery
 from rota.model.files.snapshots import blobs_of
@@ -37,7 +37,7 @@ class Reports:
     ) -> Iterable[slots.Report]:
         reports = message.reports
         if not has_room or slot.cut_task is not None:
-            reports = missing_results.without_cancelled_output(slot, reports)
+            reports = missing_results.without_cancelled_output(self._writer, slot, reports)
         if not named and not slot.record.unstored:
             return reports
         blobs, owner = self._writer.store.blobs, slot.job.record.owner
@@ -46,31 +46,24 @@ class Reports:
             for blob in named
             if not blobs.has(owner, blob)
         }
-        cluster = self._writer.cluster
         return (
-            amended for report in reports for amended in missing_results.amend(cluster, slot, report, missing)
+            amended
+            for report in reports
+            for amended in missing_results.amend(self._writer, slot, report, missing)
         )
 
     def _count(self, slot: LiveSlot, message: slots.Reports, named: set[str]) -> None:
-        record, sent_bytes, slot.sent_bytes = slot.record, slot.sent_bytes, 0
         usage = [used for report in message.reports if type(report) is slots.Ended for used in report.usage]
-        self._writer.cluster.change_slot(
-            slot,
-            received=message.end,
-            tasks=record.tasks + len(usage),
-            busy_s=record.busy_s + sum(used.wall_s for used in usage),
-            sent_bytes=record.sent_bytes + sent_bytes,
-            returned_bytes=record.returned_bytes
-            + message.end
-            - message.offset
-            + (self._writer.store.blobs.size(slot.job.record.owner, named) if named else 0),
-        )
+        blob_bytes = self._writer.store.blobs.size(slot.job.record.owner, named) if named else 0
+        returned_bytes = message.end - message.offset + blob_bytes
+        busy_s = sum(used.wall_s for used in usage)
+        self._writer.apply(JournalRead(message.slot, message.end, len(usage), busy_s, returned_bytes))
 
     def _apply(self, slot: LiveSlot, report: slots.Report, now: Now) -> None:
-        cluster, store, job = self._writer.cluster, self._writer.store, slot.job
+        writer, store, job = self._writer, self._writer.store, slot.job
         match report:
             case slots.Ended(batch, first, ending, usage, values):
-                attempts.ended(cluster, slot, batch, first, ending, usage, values, now)
+                writer.apply(TasksEnded(slot.record.id, batch, first, ending, usage, values))
                 if large := [value.digest for value in values if type(value) is Blob]:
                     store.payloads.keep_blobs(job.record.id, large)
             case slots.Wrote(batch, task, stream, data) if task in slot.batches.get(batch, ()):
@@ -81,15 +74,13 @@ class Reports:
                 store.files.add(job.record.id, task, attempt, report.entries, report.lost, state)
                 store.payloads.keep_blobs(job.record.id, blobs_of(report.entries))
                 self._couriers.files_came(job.record.id)
-            case slots.Noted(batch, note) if attempts.noted(cluster, slot, batch, note):
+            case slots.Noted(batch, note) if writer.apply(NoteArrived(slot.record.id, batch, note)):
                 store.notes.add(job.record.id, replace(note, node=slot.record.node))
                 store.payloads.keep_blobs(job.record.id, slots.blobs_in([report]))
             case slots.Started(batch, task, at):
-                attempts.started(cluster, slot, batch, task, at)
+                writer.apply(TaskStarted(slot.record.id, batch, task, at))
             case slots.Returned(batch, first, fault):
-                attempts.returned(cluster, slot, batch, first)
-                if fault:
-                    attempts.runner_faulted(cluster, slot, fault[:1_000], now)
+                writer.apply(TasksReturned(slot.record.id, batch, first, fault and fault[:1_000]))
 
 
 def is_stopping(slot: LiveSlot) -> bool:

@@ -5,7 +5,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator
 
-from rota.core.scheduler import cpu_loans
+from rota.core.inputs.slots import WaitsChanged
 from rota.core.state.cluster import Cluster, LiveNode, LiveSlot
 from rota.model.jobs.environment import slot_name
 from rota.server.writer import Writer
@@ -59,5 +59,5 @@ class Waits:
             self._writer.commit(lambda now: self._tell(key)).add_done_callback(lambda done: done.exception())
 
     def _tell(self, key: int) -> None:
-        if slot := self._writer.cluster.slots.get(key):
-            cpu_loans.set_waits(self._writer.cluster, slot, frozenset(self._requests.get(key, ())))
+        if key in self._writer.cluster.slots:
+            self._writer.apply(WaitsChanged(key, frozenset(self._requests.get(key, ()))))

@@ -13,7 +13,7 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from rota.core.autoscaler.cloud import budgets
+from rota.core import queries
 from rota.errors import UsageError
 from rota.model.cluster.clouds import Charge
 from rota.model.cluster.nodes import WHOLE
@@ -68,7 +68,10 @@ async def usage(writer: Writer, asked: AskUsage) -> list[UsageRow]:
         await asyncio.sleep(0)  # a long history must not hold up scheduling
     if asked.until is None:
         stops[-1] = math.inf  # a machine is charged for at least a minute, which may not be over
-    for charge in (*writer.store.records.fleet.charges(starts[0]), *budgets.running(writer.cluster, now)):
+    for charge in (
+        *writer.store.records.fleet.charges(starts[0]),
+        *queries.running_charges(writer.cluster, now),
+    ):
         for total, seconds in stretches(charge, charge.since, charge.until):
             total.spent += seconds * charge.price / 3_600
     return [

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import asdict, replace
 
-from rota.core.autoscaler import pools
-from rota.core.autoscaler.cloud import budgets
+from rota.core import queries
 from rota.core.fit import node_filters
 from rota.core.state.cluster import LiveNode, LivePool, LiveUser
 from rota.core.state.totals import Tally
@@ -75,11 +74,11 @@ def queue_views(writer: Writer) -> list[QueueView]:
 
 
 def pool_view(writer: Writer, pool: LivePool) -> PoolView:
-    state, message = pools.state(pool, wall := clock().wall)
-    nodes = sum(node.connected for node in pools.nodes_of(writer.cluster, pool))
+    state, message = queries.pool_state(pool, wall := clock().wall)
+    nodes = sum(node.connected for node in queries.nodes_of_pool(writer.cluster, pool))
     found = list(map(machine_view, pool.machines.values()))
     spec = replace(pool.record.spec, options={}, credential=None)
-    spending = budgets.spent(writer.cluster, wall) if spec.cloud else {}
+    spending = queries.spent_this_month(writer.cluster, wall) if spec.cloud else {}
     spent = sum(amount for (name, _), amount in spending.items() if name == spec.name)
     resting = [ban for ban in pool.record.bans if wall < ban.until]
     if state in ("ready", "full") and pool.verdicts:
@@ -95,7 +94,7 @@ def user_views(writer: Writer, auth: Auth) -> list[UserView]:
     cluster, wall = writer.cluster, clock().wall
     waiting = Counter(job.record.owner for job in cluster.jobs.values() if not job.slots)
     spent = defaultdict[str, float](float)
-    for (_, name), amount in budgets.spent(cluster, wall).items():
+    for (_, name), amount in queries.spent_this_month(cluster, wall).items():
         spent[name] += amount
     return [
         UserView(

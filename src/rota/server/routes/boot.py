@@ -14,7 +14,7 @@ from litestar.datastructures import State
 from litestar.params import FromPath, FromQuery
 from litestar.response import Stream
 
-from rota.core.autoscaler import machines
+from rota.core.inputs.autoscaler import StopMachine
 from rota.core.state.cluster import Now
 from rota.errors import DeniedError, NotFoundError, RefusedError, UsageError
 from rota.model.cluster.pools import Machine, PoolSpec, Stage
@@ -54,9 +54,9 @@ async def get_boot_part(
         failure = f"the server cannot send {machine.name} its {name}: {error}"
 
         def stop(now: Now) -> None:
-            cluster = service.writer.cluster
-            if (pool := cluster.pools.get(spec.name)) and (current := pool.machines.get(machine.id)):
-                machines.stop(cluster, current, now, failure)
+            pool = service.writer.cluster.pools.get(spec.name)
+            if pool and machine.id in pool.machines:
+                service.writer.apply(StopMachine(spec.name, machine.id, failure))
 
         await service.writer.commit(stop)
         raise RefusedError(failure) from None

@@ -4,7 +4,8 @@ from litestar import delete, get, post, websocket
 from litestar.datastructures import State
 from litestar.params import FromPath, FromQuery, JSONBody
 
-from rota.core import queues_and_users
+from rota.core import queries
+from rota.core.inputs.cluster import RemoveQueue
 from rota.model import input_limits
 from rota.model.views import NodeView, QueueView, UsageRow
 from rota.server.auth.guard import PEOPLE, USERS
@@ -73,14 +74,14 @@ async def list_queues(state: State) -> list[QueueView]:
 async def change_queue(state: State, name: FromPath[str], data: JSONBody[api.ChangeQueue]) -> QueueView:
     writer = service_of(state).writer
     await writer.commit(lambda now: node_commands.change_queue(writer, name, data))
-    queues_and_users.find_queue(writer.cluster, name)
+    queries.find_queue(writer.cluster, name)
     return next(view for view in cluster_queries.queue_views(writer) if view.name == name)
 
 
 @delete("/queues/{name:str}", status_code=200)
 async def remove_queue(state: State, name: FromPath[str]) -> None:
     writer = service_of(state).writer
-    await writer.commit(lambda now: queues_and_users.remove_queue(writer.cluster, name))
+    await writer.commit(lambda now: writer.apply(RemoveQueue(name)))
 
 
 @get("/changes", allows=USERS)

@@ -4,10 +4,15 @@ from litestar import delete, get, post
 from litestar.datastructures import State
 from litestar.params import FromPath, JSONBody
 
-from rota.core.autoscaler import machines, pools
-from rota.core.autoscaler.cloud import bans
-from rota.core.autoscaler.cloud.budgets import Funds
-from rota.core.autoscaler.pool_supply import Supply
+from rota.core import queries
+from rota.core.inputs.autoscaler import (
+    LiftBans,
+    PausePool,
+    RemovePool,
+    ResumePool,
+    StartTrialMachine,
+    StopMachine,
+)
 from rota.core.state.cluster import Now
 from rota.errors import NotFoundError, RefusedError
 from rota.model.cluster.clouds import Ban
@@ -27,7 +32,12 @@ def _views(writer: Writer) -> list[PoolView]:
 
 
 def _view(writer: Writer, name: str) -> PoolView:
-    return cluster_queries.pool_view(writer, pools.find(writer.cluster, name))
+    return cluster_queries.pool_view(writer, queries.find_pool(writer.cluster, name))
+
+
+def _change(writer: Writer, change: PausePool | ResumePool) -> None:
+    queries.find_pool(writer.cluster, change.pool)
+    writer.apply(change)
 
 
 def _machine(writer: Writer, key: int) -> Machine:
@@ -71,9 +81,9 @@ async def remove_pool(state: State, name: FromPath[str]) -> None:
     writer = service_of(state).writer
 
     def remove(now: Now) -> None:
-        if (pool := pools.find(writer.cluster, name)).record.in_file:
+        if queries.find_pool(writer.cluster, name).record.in_file:
             raise RefusedError(f"pool {name} is in rota.toml", "delete it there, and run `rota pools reload`")
-        pools.change(writer.cluster, pool, removed=True)
+        writer.apply(RemovePool(name))
 
     await writer.commit(remove)
 
@@ -81,16 +91,14 @@ async def remove_pool(state: State, name: FromPath[str]) -> None:
 @post("/pools/{name:str}/pause", status_code=200, browser=True)
 async def pause_pool(state: State, name: FromPath[str]) -> PoolView:
     writer = service_of(state).writer
-    await writer.commit(
-        lambda now: pools.change(writer.cluster, pools.find(writer.cluster, name), paused=True)
-    )
+    await writer.commit(lambda now: _change(writer, PausePool(name)))
     return _view(writer, name)
 
 
 @post("/pools/{name:str}/resume", status_code=200, browser=True)
 async def resume_pool(state: State, name: FromPath[str]) -> PoolView:
     writer = service_of(state).writer
-    await writer.commit(lambda now: pools.resume(writer.cluster, pools.find(writer.cluster, name)))
+    await writer.commit(lambda now: _change(writer, ResumePool(name)))
     return _view(writer, name)
 
 
@@ -100,14 +108,10 @@ async def start_machine(state: State, request: Call, name: FromPath[str], key: K
     writer = service_of(state).writer
 
     def start(now: Now) -> Machine:
-        pool = pools.find(writer.cluster, name)
+        pool = queries.find_pool(writer.cluster, name)
         if pool.record.spec.is_standing:
             raise RefusedError(f"pool {name} keeps SSH hosts", "`rota nodes ping HOSTS` tests those")
-        supply = Supply(writer.cluster, pool, Funds(writer.cluster, now.wall), now)
-        if isinstance(started := supply.start_usual(caller_of(request).user, on_trial=True, key=key), str):
-            raise RefusedError(f"pool {name} {pool.trouble or started}")
-        writer.cluster.reconsider()
-        return started
+        return writer.apply(StartTrialMachine(name, caller_of(request).user, key))
 
     await service_of(state).until_described()
     return cluster_queries.machine_view(await writer.commit(start))
@@ -120,9 +124,9 @@ async def clear_bans(state: State, data: JSONBody[api.ClearBans]) -> list[Ban]:
 
     def clear(now: Now) -> list[Ban]:
         cluster, lifted = writer.cluster, []
-        for pool in [pools.find(cluster, data.pool)] if data.pool else cluster.pools.values():
+        for pool in [queries.find_pool(cluster, data.pool)] if data.pool else cluster.pools.values():
             chosen = [ban for ban in pool.record.bans if ban.is_about(data.subject)]
-            bans.lift(cluster, pool, chosen)
+            writer.apply(LiftBans(pool.record.spec.name, chosen))
             lifted += chosen
         return lifted
 
@@ -142,7 +146,7 @@ async def stop_machine(state: State, machine: Number) -> None:
     def stop(now: Now) -> None:
         pool = writer.cluster.pools.get(_machine(writer, machine).pool)
         if pool and machine in pool.machines:
-            machines.stop(writer.cluster, pool.machines[machine], now, blameless=True)
+            writer.apply(StopMachine(pool.record.spec.name, machine, blameless=True))
 
     await writer.commit(stop)
 
