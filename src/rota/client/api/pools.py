@@ -3,37 +3,21 @@
 import hashlib
 import json
 import math
-import os
 import re
-import tempfile
-import time
-from collections.abc import Generator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from rota.client.transport.connection import Connection
 from rota.errors import NotFoundError, RefusedError, UsageError
 from rota.model.cluster.clouds import Ban
-from rota.model.cluster.pools import COMING, KINDS, Stage, check_pool_name
+from rota.model.cluster.pools import KINDS, check_pool_name
 from rota.model.jobs.job import Resources
-from rota.model.views import MachineView, PoolView
+from rota.model.views import PoolView
 from rota.wire import api
-
-if TYPE_CHECKING:
-    from rota.client.api.client import Client
 
 On = str | Mapping[str, Any]  # a pool, a kind, "KIND:KEY=VALUE,...", or a table as in rota.toml
 _AGENT_BYTES = 256 << 20
 _ON_REQUEST = {"on_request": True, "idle_timeout": "20s"}
-_LOOK_S = 0.1
-_TASK_S = 60
-# The step that a machine has passed once it has reached each stage.
-_STEPS = {Stage.ASKED: "list", Stage.QUEUED: "launch", Stage.BOOTING: "start", Stage.UP: "join"}
-
-
-class Step(NamedTuple):
-    name: str  # list, launch, start, join, run or stop
-    passed: bool | None  # None while it is waited for
-    message: str
 
 
 class PoolVerbs:
@@ -44,19 +28,19 @@ class PoolVerbs:
 
     def add_pool(self, name: str, /, **settings: Any) -> PoolView:
         """The settings are those of rota.toml. For the server's own account."""
-        return self._connection.request("POST", _path(name), PoolView, body=api.AddPool(_plain(settings)))
+        return self._connection.request("POST", pool_path(name), PoolView, body=api.AddPool(_plain(settings)))
 
     def remove_pool(self, name: str) -> None:
         """Its machines finish their tasks first."""
-        self._connection.request("DELETE", _path(name), type(None))
+        self._connection.request("DELETE", pool_path(name), type(None))
 
     def pause_pool(self, name: str) -> PoolView:
         """Start no more machines. Those that it has stay while they are used."""
-        return self._connection.request("POST", f"{_path(name)}/pause", PoolView)
+        return self._connection.request("POST", f"{pool_path(name)}/pause", PoolView)
 
     def resume_pool(self, name: str) -> PoolView:
         """End a pause, also one after failures."""
-        return self._connection.request("POST", f"{_path(name)}/resume", PoolView)
+        return self._connection.request("POST", f"{pool_path(name)}/resume", PoolView)
 
     def bans(self, pool: str | None = None, subject: str | None = None) -> list[Ban]:
         """The images and instance types that clouds do not boot for now, because they have failed."""
@@ -71,63 +55,6 @@ class PoolVerbs:
     def reload_pools(self) -> list[PoolView]:
         """Read the pools in the server's rota.toml again."""
         return self._connection.request("POST", "/pools", list[PoolView])
-
-
-def trial(client: "Client", name: str) -> Generator[Step]:
-    """Start one machine, run a task on it and give it back. The machine goes however this ends."""
-    connection = client._connection
-    machine = connection.request("POST", f"{_path(name)}/machines", MachineView, {"key": os.urandom(8).hex()})
-    path = f"/machines/{machine.id}"
-
-    def look() -> MachineView:
-        time.sleep(_LOOK_S)
-        return connection.request("GET", path, MachineView, resuming=True)
-
-    try:
-        for stage, step in _STEPS.items():
-            said = ""
-            while not _has_reached(machine := look(), stage):
-                if machine.stage not in COMING:
-                    deadline = time.monotonic() + 30  # its last words come when it has gone
-                    while machine.stage is Stage.STOPPING and time.monotonic() < deadline:
-                        machine = look()
-                    yield Step(step, False, machine.failure or f"{machine.node} was stopped")
-                    return
-                if machine.message != said:
-                    yield Step(step, None, said := machine.message)
-            yield Step(step, True, {"launch": machine.engine_id or "", "join": machine.node}.get(step, ""))
-        if not any(pool.spec.name == name and pool.spec.demand for pool in client.pools()):
-            yield _run_a_task(client, name, machine.node)
-    finally:
-        connection.request("DELETE", path, type(None))
-    deadline = time.monotonic() + 120
-    while look().stage is not Stage.GONE and time.monotonic() < deadline:
-        pass
-    gone = look().stage is Stage.GONE
-    yield Step("stop", gone, "" if gone else "the engine still lists it; the server's log says more")
-
-
-def _has_reached(machine: MachineView, stage: Stage) -> bool:
-    return list(Stage).index(machine.reached) >= list(Stage).index(stage)
-
-
-def _run_a_task(client: "Client", pool: str, node: str) -> Step:
-    with tempfile.TemporaryDirectory() as empty:
-        try:
-            job = client.submit(
-                ["uname", "-n"], name="pool-test", cwd=empty, pool=pool, node=node, urgent=True
-            )
-        except RefusedError as error:
-            return Step("run", False, str(error))
-        try:
-            done = client.wait(job, _TASK_S)
-        except TimeoutError:
-            return Step("run", False, client.show(job).message or "it did not end")
-        finally:
-            client.cancel(job)
-    if done.tasks.succeeded:
-        return Step("run", True, f"on {client.output(job).strip()}")
-    return Step("run", False, done.failures[0].message if done.failures else done.message or done.state)
 
 
 def parse_settings(words: list[str]) -> dict[str, Any]:
@@ -198,7 +125,7 @@ def pool_for(connection: Connection, settings: dict[str, Any], request: Resource
     }
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()
     name = f"{kind.lower()}-{digest[:4]}"
-    connection.request("POST", _path(name), PoolView, body=api.AddPool(settings))
+    connection.request("POST", pool_path(name), PoolView, body=api.AddPool(settings))
     return name
 
 
@@ -215,6 +142,6 @@ def _shaped_for(request: Resources) -> dict[str, Any]:
     return settings
 
 
-def _path(name: str) -> str:
+def pool_path(name: str) -> str:
     check_pool_name(name)
     return f"/pools/{name}"

@@ -1,0 +1,93 @@
+"""Changing a job that has been submitted."""
+
+import os
+import time
+from typing import TypeVar, Unpack
+
+from rota.client.api import change_options
+from rota.client.api.finding import FindingVerbs, Target
+from rota.client.background import task_credentials
+from rota.client.submit import drafts, sending
+from rota.client.submit.drafts import JobRef
+from rota.model.jobs.dialects import Reach
+from rota.model.jobs.tasks import parse_signal
+from rota.model.units import parse_duration
+from rota.model.views import (
+    JobDetail,
+    JobView,
+)
+from rota.wire import api
+
+T = TypeVar("T")
+
+
+class ControllingVerbs(FindingVerbs):
+    def cancel(self, job: JobRef) -> JobView:
+        """Cancel a job or one task. It has finished once its processes are gone; `wait` waits for that."""
+        target = self.resolve(job, unfinished=True, unique=True)
+        return self._connection.request(
+            "POST", f"/jobs/{target.job}/cancel", JobView, body=api.Cancel(target.task)
+        )
+
+    def retry(self, job: JobRef, *, refresh: bool | None = None, cancelled: bool = False) -> int:
+        """Run failed tasks again, with the rest of their job's chain, and give the number of this job's.
+
+        The script and the snapshot are taken as they are now, where they can be. `refresh=False` keeps the stored
+        ones, and `refresh=True` is refused if one cannot be taken.
+        """
+        target = self.resolve(job)
+        return self._retry(target, refresh, cancelled).get(target.job, 0)
+
+    def requeue(self, job: JobRef) -> int:
+        """Stop the running tasks, and give their number. They wait again, and spend no retry."""
+        target = self.resolve(job)
+        return self._once(target.job, "requeue", int, api.Requeue(target.task))
+
+    def signal(self, job: JobRef, signal: str | int, reach: Reach = Reach.ALL) -> int:
+        """Signal the processes of the running tasks, and give the number of those tasks."""
+        target = self.resolve(job)
+        asked = api.Signal(parse_signal(str(signal)), target.task, reach)
+        return self._once(target.job, "signal", int, asked)
+
+    def alter(self, job: JobRef, **options: Unpack[change_options.AlterOptions]) -> JobView:
+        """Change what the job's waiting tasks ask for. None clears a value."""
+        asked = change_options.request(api.Alter, options, change_options.AlterOptions)
+        return self._once(self._whole(job, "altered"), "alter", JobView, asked)
+
+    def hold(self, job: JobRef) -> JobView:
+        """Start no more of the job's tasks. Those that run go on."""
+        return self._once(self._whole(job, "held"), "hold", JobView)
+
+    def release(self, job: JobRef) -> JobView:
+        """Let a held job go on. A job whose SSH hosts are no longer connected logs in to them again."""
+        view = self._once(self._whole(job, "released"), "release", JobView)
+        task_credentials.keep_again(self._connection, detail := self.show(view))
+        sending.borrow_again(self._connection, detail)
+        return view
+
+    def renew(self, job: JobRef, **options: Unpack[task_credentials.CredentialOptions]) -> JobDetail:
+        """Send the job's credential again, renewed if it is due, and restart its keeper. Options replace the job's."""
+        drafts.check_option_names(options, task_credentials.CredentialOptions)
+        task_credentials.renew(self._connection, self.show(key := self._whole(job, "renewed")), options)
+        return self.show(key)
+
+    def rm(self, job: JobRef) -> api.Removed:
+        """Delete the output, results and files that the server keeps of a finished job."""
+        key = self._whole(str(self.resolve(job, unique=True)), "deleted")
+        return self._connection.request("POST", f"/jobs/{key}/remove", api.Removed, {"wait": 45})
+
+    def _kept_since(self, age: str) -> list[int]:
+        """Your jobs that ended longer ago than this, and of which something is kept."""
+        before = time.time() - parse_duration(age)
+        return self._connection.request("GET", "/jobs/kept", list[int], {"ended_before": max(before, 0)})
+
+    def _retry(self, target: Target, refresh: bool | None, cancelled: bool) -> dict[int, int]:
+        from rota.client.api import retry_chain
+
+        return retry_chain.retry(self._connection, *target, refresh=refresh, cancelled=cancelled)
+
+    def _once(self, job: int, verb: str, reply: type[T], body: object = None) -> T:
+        """With a key, so that it acts once however often it has to be sent."""
+        return self._connection.request(
+            "POST", f"/jobs/{job}/{verb}", reply, {"key": os.urandom(8).hex()}, body
+        )
