@@ -7,18 +7,18 @@ import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support.failover_pair import Pair
+from support.standby_servers import StandbyServers
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as directory, Pair(Path(directory)) as pair:
-        pair.start_work()
+    with tempfile.TemporaryDirectory() as directory, StandbyServers(Path(directory)) as site:
+        site.start_work()
         for _ in range(3):
-            pair.servers["one"].kill("server")
-            print(f"after kill -9: {pair.seconds_until_work_resumes():.1f} s")
-            pair.stand_by("one")
-            pair.wires.cut("two")
-            print(f"after a cut: {pair.seconds_until_work_resumes():.1f} s")
-            pair.wires.heal("two")
+            site.servers["one"].kill("server")
+            print(f"after kill -9: {site.seconds_until_work_resumes():.1f} s")
+            site.stand_by("one")
+            site.network.cut("two")
+            print(f"after a cut: {site.seconds_until_work_resumes():.1f} s")
+            site.network.heal("two")
             time.sleep(8)
-        pair.check_that_each_call_ran_once()
+        site.check_that_each_call_ran_once()
         print("each call ran once")

@@ -12,7 +12,7 @@ from rota.pools.cloud.booting import last_words
 
 from engines import ec2, htcondor
 from engines.box import need
-from engines.ec2_pool import driving, new_certificate
+from engines.ec2.pool import driving, new_certificate
 from support.clusters import gate, until
 
 pytestmark = pytest.mark.xdist_group("booting")

@@ -14,7 +14,7 @@ from rota.pools.ec2.launch_errors import blame
 
 from engines import ec2
 from engines.box import need
-from engines.ec2_pool import IMAGE, LARGE, driving
+from engines.ec2.pool import IMAGE, LARGE, driving
 
 pytestmark = pytest.mark.xdist_group("ec2")
 GPU = InstanceType("p3.2xlarge", gpus=1, price=3)

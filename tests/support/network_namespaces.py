@@ -13,7 +13,7 @@ def unavailable():
     return box.unavailable()
 
 
-class Wires:
+class Network:
     def __init__(self, *hosts):
         self.addresses = {host: f"10.93.0.{number}" for number, host in enumerate(hosts, 1)}
         self._holders = {}

@@ -19,7 +19,7 @@ import rota
 
 from support import small_disks
 from support.clusters import ROTA, Cluster, lines, until
-from support.network_namespaces import Wires
+from support.network_namespaces import Network
 
 _REFUSED = 75  # the client's status when the server had no room for its calls
 _JOBS, _LOST_AFTER_S = 9, 6
@@ -59,16 +59,16 @@ await_file(f"go-{jobs}")
 
 
 class Soak:
-    def __init__(self, cluster, wires, small_disks, tasks):
+    def __init__(self, cluster, network, small_disks, tasks):
         self._disks = small_disks
-        self._cluster, self._wires, self._each = cluster, wires, tasks // (_JOBS + 1)
+        self._cluster, self._network, self._each = cluster, network, tasks // (_JOBS + 1)
         self._chance, self.faults, self._agents = random.Random(1), Counter(), {}
 
     def run(self, pause_s):
         cluster = self._cluster
         cluster.configure(lost_after=f"{_LOST_AFTER_S}s", bench="1s", log_file="log")
-        self._ticket = cluster.listen(
-            at=f"{self._wires.addresses['server']}:7682", prefix=self._wires.on("server")
+        self._join_token = cluster.listen(
+            at=f"{self._network.addresses['server']}:7682", prefix=self._network.on("server")
         )
         self._token = cluster.client.login_token()
         for node in _NODES:
@@ -104,7 +104,7 @@ class Soak:
 
     def _start_agent(self, node):
         options = [
-            self._ticket,
+            self._join_token,
             "--name",
             node,
             "--cpus",
@@ -116,13 +116,13 @@ class Soak:
             self._agents[node] = self._cluster.spawn(
                 "agent",
                 *options,
-                program=[*self._wires.on(node), *ROTA],
+                program=[*self._network.on(node), *ROTA],
                 env={"ROTA_HOME": str(self._disks[node].path / "home")},
                 stderr=log,
             )
 
     def _start_client(self):
-        cluster, program = self._cluster, [*self._wires.on("client"), sys.executable]
+        cluster, program = self._cluster, [*self._network.on("client"), sys.executable]
         self._client = cluster.spawn(
             cluster.script(_CLIENT), _JOBS, self._each, program=program, env={"ROTA_TOKEN": self._token}
         )
@@ -130,7 +130,7 @@ class Soak:
     def _server(self):
         assert self._cluster.server.poll() is None
         self._cluster.kill("server")
-        self._cluster.listen(prefix=self._wires.on("server"))
+        self._cluster.listen(prefix=self._network.on("server"))
 
     def _agent(self, node=None):
         node = node or self._chance.choice(_NODES)
@@ -143,7 +143,7 @@ class Soak:
         with contextlib.suppress(psutil.NoSuchProcess):
             found = [
                 p
-                for p in self._wires.processes(*_NODES)
+                for p in self._network.processes(*_NODES)
                 if "rota.runner.main" in str(p.cmdline()) and p.children()
             ]
             return bool(found) and self._chance.choice(found).kill()
@@ -159,9 +159,9 @@ class Soak:
     def _partition(self):
         """Every other one lasts until the node is declared lost."""
         is_long = self.faults["_partition"] % 2
-        self._wires.cut(host := self._chance.choice(_NODES if is_long else (*_NODES, "server", "client")))
+        self._network.cut(host := self._chance.choice(_NODES if is_long else (*_NODES, "server", "client")))
         until(lambda: self._cluster.node_state(host) == "lost", 60) if is_long else time.sleep(2)
-        self._wires.heal(host)
+        self._network.heal(host)
 
     def _full_server(self):
         self._fill(self._disks["server"], self._server)
@@ -220,7 +220,7 @@ class Soak:
         for agent in self._agents.values():
             agent.terminate()
         cluster.client.down()
-        until(lambda: not self._wires.processes(*self._wires.addresses), 60)
+        until(lambda: not self._network.processes(*self._network.addresses), 60)
         assert [path for path in cluster.cwd.glob("disk-*/scratch/**/*") if not path.is_dir()] == []
         with contextlib.closing(sqlite3.connect(cluster.home / "rota.db")) as database:
             assert database.execute("SELECT id FROM slots WHERE ended_at IS NULL").fetchall() == []
@@ -236,9 +236,9 @@ def soak(directory, tasks, pause_s):
             host: stack.enter_context(small_disks.SmallDisk(directory / f"disk-{host}", size))
             for host, size in {"server": "400M", **dict.fromkeys(_NODES, "50M")}.items()
         }
-        wires = stack.enter_context(Wires("server", "client", *_NODES))
+        network = stack.enter_context(Network("server", "client", *_NODES))
         cluster = stack.enter_context(contextlib.closing(Cluster(small["server"].path / "home", directory)))
-        made = Soak(cluster, wires, small, tasks)
+        made = Soak(cluster, network, small, tasks)
         return made.faults, made.run(pause_s)
 
 

@@ -8,7 +8,7 @@ import time
 
 from engines import postgres
 from support.clusters import ROTA, Cluster, lines, until
-from support.network_namespaces import Wires
+from support.network_namespaces import Network
 
 # Each call notes that it ran. The first holds its slot throughout, and the rest stream through the other.
 _PROGRAM = """
@@ -31,16 +31,16 @@ with rota.Executor() as executor:
 """
 
 
-class Pair:
+class StandbyServers:
     def __init__(self, directory):
         self.directory = directory
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
-            self.wires = wires = stack.enter_context(Wires("db", "one", "two", "node"))
-            self.postgres = stack.enter_context(postgres.Lab(wires.on("db"), wires.addresses["db"]))
+            self.network = network = stack.enter_context(Network("db", "one", "two", "node"))
+            self.postgres = stack.enter_context(postgres.Lab(network.on("db"), network.addresses["db"]))
             (storage := self.directory / "storage").mkdir()
-            both = [wires.addresses[host] for host in ("one", "two")]
+            both = [network.addresses[host] for host in ("one", "two")]
             settings = {"database": self.postgres.new_database(), "storage": str(storage), "advertise": both}
             self.servers = {host: Cluster(self.directory / host, self.directory) for host in ("one", "two")}
             for cluster in self.servers.values():
@@ -50,7 +50,11 @@ class Pair:
                 (cluster.home / "rota.toml").write_text(text + 'log_file = "log"')
             first = self.servers["one"]
             first.join(
-                "far", first.listen(at=":7682", prefix=wires.on("one")), "--cpus", 2, prefix=wires.on("node")
+                "far",
+                first.listen(at=":7682", prefix=network.on("one")),
+                "--cpus",
+                2,
+                prefix=network.on("node"),
             )
             self.stand_by("two")
             self._token = first.client.login_token()
@@ -72,12 +76,12 @@ class Pair:
     def stand_by(self, host):
         cluster, before = self.servers[host], len(self.log(host))
         cluster.server = cluster.spawn(
-            "server", "--listen", ":7682", program=[*self.wires.on(host), *ROTA], stdout=subprocess.DEVNULL
+            "server", "--listen", ":7682", program=[*self.network.on(host), *ROTA], stdout=subprocess.DEVNULL
         )
         until(lambda: any("standing by" in line for line in self.log(host)[before:]))
 
     def start_work(self):
-        cluster, program = self.servers["one"], [*self.wires.on("node"), sys.executable]
+        cluster, program = self.servers["one"], [*self.network.on("node"), sys.executable]
         self._client = cluster.spawn(
             cluster.script(_PROGRAM), program=program, env={"ROTA_TOKEN": self._token}, stdout=subprocess.PIPE
         )

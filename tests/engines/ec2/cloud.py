@@ -17,7 +17,7 @@ from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlencode
 from xml.sax.saxutils import escape
 
-from ec2_machine import Machine
+from machine import Machine
 from moto.core import DEFAULT_ACCOUNT_ID
 from moto.ec2.models import ec2_backends
 from moto.ec2.models.amis import Ami

@@ -166,9 +166,9 @@ class Lab:
             shutil.copytree(ssh_servers.STANDALONE_PYTHON, link, symlinks=True)
 
     def _start(self, stack):
-        for name in ("ec2_cloud.py", "ec2_machine.py"):  # the box may not see this directory
+        for name in ("cloud.py", "machine.py"):  # the box may not see this directory
             shutil.copy(Path(__file__).with_name(name), self._own)
-        program = ["MOTO_EC2_LOAD_DEFAULT_AMIS=false", sys.executable, self._own / "ec2_cloud.py"]
+        program = ["MOTO_EC2_LOAD_DEFAULT_AMIS=false", sys.executable, self._own / "cloud.py"]
         self._process = stack.enter_context(
             subprocess.Popen(
                 [*self.box.enter("root"), *program],

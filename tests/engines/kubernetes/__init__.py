@@ -10,7 +10,8 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from engines import box, kubelet
+from engines import box
+from engines.kubernetes import kubelet
 from support.clusters import until
 
 NAMESPACE = "research"
