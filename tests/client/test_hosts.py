@@ -19,12 +19,19 @@ from rota.host.home import Home, allocation
 from support import unix_accounts
 from support.clusters import ROTA, Cluster, alive, gate, lines, pids, until
 
-needs_root = pytest.mark.skipif(bool(unix_accounts.unavailable()), reason=str(unix_accounts.unavailable()))
+
+@pytest.fixture
+def namespaces(need):
+    """For mounts and host names of a test's own."""
+    need(unix_accounts)
 
 
-def after(setup, *namespaces):
+needs_root = pytest.mark.usefixtures("namespaces")
+
+
+def after(setup, *flags):
     """The start of a command line that runs rota after some shell code."""
-    unshare = ["unshare", *namespaces] if namespaces else []
+    unshare = ["unshare", *flags] if flags else []
     return [*unshare, "sh", "-ec", f'{setup}; exec "$@"', "sh", *ROTA]
 
 

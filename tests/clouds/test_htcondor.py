@@ -6,7 +6,6 @@ import subprocess
 import pytest
 
 from engines import ec2, htcondor
-from engines.box import need
 from support.clusters import gate, lines, until
 
 pytestmark = pytest.mark.xdist_group("htcondor_clouds")
@@ -14,7 +13,7 @@ TYPED = 'requirements = VMType =?= "sim"'
 
 
 @pytest.fixture(scope="module")
-def site():
+def site(need):
     need(htcondor)
     need(ec2)
     with htcondor.Site() as site:

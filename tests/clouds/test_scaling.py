@@ -6,14 +6,13 @@ import subprocess
 import pytest
 
 from engines import ec2
-from engines.box import need
 from support.clusters import ROTA, gate, until
 
 pytestmark = pytest.mark.xdist_group("clouds")
 
 
 @pytest.fixture(scope="module")
-def clouds():
+def clouds(need):
     need(ec2)
     with ec2.Lab() as lab:
         yield lab

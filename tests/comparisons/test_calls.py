@@ -18,6 +18,8 @@ ON_POOL = (
     "({workers}, __import__('multiprocessing').get_context('spawn'))"
 )
 ON_ROTA = "__import__('rota').Executor(max_running={workers}, {options})"
+QUICK = ("records", "things that cannot be pickled", "changes to modules")
+with_references = pytest.mark.xdist_group("references")  # so that each is computed once
 
 
 def lay_out(directory, program):
@@ -83,11 +85,15 @@ def notebook(cluster, monkeypatch, tmp_path_factory):
         kernel.shutdown_kernel(now=True)
 
 
-@pytest.mark.parametrize("name", SAME)
+@with_references
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.quick) if name in QUICK else name for name in SAME]
+)
 def test_a_script_prints_what_it_does_on_a_pool(cluster, reference, name):
     assert run(cluster, SAME[name]).stdout == reference(name)
 
 
+@with_references
 @pytest.mark.parametrize(
     "name", [name for name in SAME if "sklearn" not in SAME[name].top and name != "a manager"]
 )
@@ -95,11 +101,13 @@ def test_so_does_one_without_a_guard(cluster, reference, name):
     assert run(cluster, SAME[name], guarded=False, as_module=True).stdout == reference(name)
 
 
+@with_references
 @pytest.mark.parametrize("name", ["changes to modules", "packages", "arguments of the program"])
 def test_so_does_one_in_a_snapshot(cluster, reference, name):
     assert run(cluster, SAME[name], options="snapshot=True").stdout == reference(name)
 
 
+@with_references
 @pytest.mark.parametrize(
     "name", ["caches", "records", "things that cannot be pickled", "one set of globals", "changes to modules"]
 )
@@ -247,6 +255,7 @@ def test_what_a_setup_seeds_gives_each_call_its_own_draws_on_every_run(cluster):
     assert json.loads(run(cluster, program._replace(workers=1), options="setup=prepare").stdout) == draws
 
 
+@pytest.mark.quick
 def test_a_retry_makes_the_same_seeded_draws(cluster):
     body = """
         def twice():
@@ -277,6 +286,7 @@ def test_a_cell_that_seeds_gives_the_same_draws_when_it_is_run_again(notebook):
     assert notebook(cell) == notebook(cell) != ""
 
 
+@pytest.mark.quick
 def test_the_client_shows_each_distinct_warning_once(cluster):
     top = """
         import warnings
@@ -326,6 +336,7 @@ VERSION_1 = dict.fromkeys(["model.py", "late.py"], "def version(): return 1")
 edited = functools.partial(Program, EDITS, modules=VERSION_1)
 
 
+@pytest.mark.quick
 def test_calls_after_an_edit_all_run_the_new_code(cluster):
     body = """
         print(pool.submit(versions).result())
@@ -442,8 +453,9 @@ def test_calls_and_results_that_the_previous_release_pickled_still_work(cluster)
     assert [getattr(r, "value", r) for r in results] == [119, 1, 101, 129, 2, 102, 119, 1, 101]
 
 
-def test_calls_on_a_host_that_shares_no_disk_do_all_this_too(fresh, lab, reference):
+@with_references
+def test_calls_on_a_host_that_shares_no_disk_do_all_this_too(cluster, lab, reference):
     for name in ("changes to modules", "packages"):
-        assert run(fresh, SAME[name], options="hosts='h1'").stdout == reference(name)
+        assert run(cluster, SAME[name], options="hosts='h1'").stdout == reference(name)
     body = "print(pool.submit(versions).result()); edit(2); print(set(pool.map(versions, range(100))))"
-    assert run(fresh, edited(body), options="hosts='h1'").stdout == "(1, 1)\n{(2, 2)}\n"
+    assert run(cluster, edited(body), options="hosts='h1'").stdout == "(1, 1)\n{(2, 2)}\n"

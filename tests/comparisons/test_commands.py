@@ -82,7 +82,7 @@ def tree(top):
 
 
 @pytest.fixture
-def twins(cluster, lab, monkeypatch):
+def copies(cluster, monkeypatch):
     """The project in place, with a second copy as the cluster's directory."""
     monkeypatch.setenv("GREETING", "hello there")
     for name, text in PROJECT.items():
@@ -92,12 +92,26 @@ def twins(cluster, lab, monkeypatch):
     return here
 
 
+@pytest.fixture
+def twins(copies, lab):
+    """The same, with SSH hosts."""
+    return copies
+
+
 @pytest.mark.parametrize("code", PROGRAMS.values(), ids=PROGRAMS)
 def test_a_command_does_on_another_host_what_it_does_in_place(twins, cluster, code):
     expected = subprocess.run(["sh", "-c", code], cwd=twins, capture_output=True, text=True)
     done = cluster.rota("run", "--hosts", "h1", "--", "sh", "-c", code, status=expected.returncode)
     assert done.stdout == expected.stdout and expected.stderr in done.stderr
     assert tree(cluster.cwd) == tree(twins)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("name", ["renames and deletes", "links and modes"])
+def test_it_does_so_in_a_snapshot_too(copies, cluster, name):
+    subprocess.run(["sh", "-c", PROGRAMS[name]], cwd=copies, check=True)
+    cluster.rota("run", "--snapshot", "--", "sh", "-c", PROGRAMS[name])
+    assert tree(cluster.cwd) == tree(copies)
 
 
 def test_a_second_run_takes_the_name_of_an_ignored_result_and_the_first_is_kept(twins, cluster):
@@ -339,7 +353,7 @@ def test_python_tasks_share_a_new_file_as_in_place(twins, cluster, code):
 
 
 @pytest.mark.parametrize("python_path", [None, "data"])
-def test_python_finds_no_trace_of_being_watched(twins, cluster, monkeypatch, python_path):
+def test_python_finds_no_trace_of_being_watched(copies, cluster, monkeypatch, python_path):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     if python_path:
         monkeypatch.setenv("PYTHONPATH", python_path)
@@ -348,10 +362,10 @@ import os, pickle, shutil, sys
 print(os.environ.get("PYTHONPATH"), len(sys.path), getattr(sys, "customized", None), os.listdir("/proc/self/fd"))
 print(pickle.loads(pickle.dumps(os.stat)) is os.stat, shutil.rmtree.avoids_symlink_attacks, os.stat(path=".").st_nlink)
 """
-    for top in (twins, cluster.cwd):
+    for top in (copies, cluster.cwd):
         (top / "data/sitecustomize.py").write_text("import sys; sys.customized = True")
     command = [sys.executable, "-c", code]
-    expected = subprocess.run(command, cwd=twins, capture_output=True, text=True, check=True).stdout
+    expected = subprocess.run(command, cwd=copies, capture_output=True, text=True, check=True).stdout
     ran = cluster.rota("run", "--snapshot", "--", *command)
     assert ran.stdout == expected
     assert "sitecustomize" not in ran.stderr
@@ -452,6 +466,7 @@ def test_what_is_written_beside_the_copy_of_a_script_fails_the_task_and_is_not_l
     assert [path.read_text() for path in cluster.cwd.glob("rota-outside/*/result")] == ["kept\n"]
 
 
+@pytest.mark.quick
 def test_a_python_script_runs_in_the_activated_environment(cluster, monkeypatch):
     venv.create(environment := cluster.cwd / "own", symlinks=True)
     monkeypatch.setenv("VIRTUAL_ENV", str(environment))

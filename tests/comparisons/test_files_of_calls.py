@@ -226,16 +226,24 @@ def files(top):
     return {str(path.relative_to(top)): path.is_file() and path.read_bytes() for path in top.rglob("*")}
 
 
-@pytest.mark.parametrize("how", ["hosts", "snapshot"])
 @pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
-def test_calls_and_their_program_see_each_others_files(cluster, lab, program, how):
-    printed = {}
-    for way in ("pool", how):
+def test_calls_and_their_program_see_each_others_files(cluster, lab, program):
+    compare(cluster, program, "hosts", "snapshot")
+
+
+@pytest.mark.quick
+def test_they_do_so_on_one_machine_too(cluster):
+    compare(cluster, PROGRAMS["outputs that the program reads"], "snapshot")
+
+
+def compare(cluster, program, *ways):
+    done = {}
+    for way in ("pool", *ways):
         (top := cluster.cwd / way / "project" / "runs").mkdir(parents=True)
         (top.parent / ".gitignore").write_text("runs/\n*.pt\n")
         (top.parent / "notes.txt").write_text("first")
         (top.parent / "main.py").write_text(HEAD + textwrap.dedent(program) + TAIL)
-        done = cluster.rota("main.py", way, program=[sys.executable], cwd=top.parent)
-        printed[way] = done.stdout
-    assert printed[how] == printed["pool"], done.stderr
-    assert files(cluster.cwd / how) == files(cluster.cwd / "pool")
+        done[way] = cluster.rota("main.py", way, program=[sys.executable], cwd=top.parent)
+    for way in ways:
+        assert done[way].stdout == done["pool"].stdout, f"{way}: {done[way].stderr}"
+        assert files(cluster.cwd / way) == files(cluster.cwd / "pool"), way

@@ -17,7 +17,7 @@ import pytest
 
 from rota.model.jobs.dialects import COMMANDS, STAND_INS, Dialect
 
-from engines import box, gridengine, slurm
+from engines import gridengine, slurm
 from support.clusters import ROTA
 
 on_slurm = pytest.mark.xdist_group("scripts-slurm")
@@ -79,15 +79,15 @@ class Site:
 
 
 @pytest.fixture(scope="module")
-def slurm_site():
-    box.need(slurm)
+def slurm_site(need):
+    need(slurm)
     with slurm.Lab() as lab:
         yield Site(lab, Dialect.SLURM, _OF_SLURM)
 
 
 @pytest.fixture(scope="module")
-def grid_engine_site():
-    box.need(gridengine)
+def grid_engine_site(need):
+    need(gridengine)
     with gridengine.Lab() as lab:
         yield Site(lab, Dialect.GRID_ENGINE, _OF_GRID_ENGINE)
 
@@ -432,8 +432,8 @@ def test_a_job_cannot_delete_one_of_the_real_grid_engine(grid_engine_site, start
 @pytest.mark.parametrize(
     ("dialect", "package"), [(Dialect.SLURM, "slurm-client"), (Dialect.GRID_ENGINE, "gridengine-client")]
 )
-def test_each_real_command_has_a_stand_in(dialect, package):
-    box.need(slurm if dialect is Dialect.SLURM else gridengine)
+def test_each_real_command_has_a_stand_in(need, dialect, package):
+    need(slurm if dialect is Dialect.SLURM else gridengine)
     files = Path(f"/var/lib/dpkg/info/{package}.list").read_text().splitlines()
     real = {Path(file).name for file in files if file.startswith("/usr/bin/")}
     assert len(real) > 10

@@ -3,10 +3,8 @@
 import contextlib
 import functools
 import os
-import pickle
-import subprocess
-import sys
 import tempfile
+import time
 from pathlib import Path
 
 import msgspec
@@ -15,18 +13,8 @@ from rota.model.cluster.pools import Phase, PoolSpec
 from rota.pools.contract import Order, Place
 
 from engines.box import UIDS, Box
+from engines.lab_python import LabPython
 from support.clusters import until
-
-_CALL = """
-import pickle, sys
-from rota.errors import RotaError
-kind, method, arguments = pickle.load(sys.stdin.buffer)
-try:
-    result = getattr(kind, method)(*arguments)
-except RotaError as error:
-    result = error
-pickle.dump(result, sys.stdout.buffer)
-"""
 
 
 class BatchLab:
@@ -40,6 +28,7 @@ class BatchLab:
             self.directory = self.box.home()
             self._start()
             self.prefix = self.box.enter()
+            self.python = stack.enter_context(LabPython.start(self.prefix))
             self._stack = stack.pop_all()
         return self
 
@@ -117,13 +106,11 @@ class Driven:
         return self.call("last_words", self.name)
 
     def call(self, method, *arguments):
-        done = subprocess.run(
-            [*self._lab.prefix, sys.executable, "-c", _CALL],
-            input=pickle.dumps((self._kind, method, arguments)),
-            stdout=subprocess.PIPE,
-            env=os.environ | self._env,
-            check=True,
-        )
-        if isinstance(result := pickle.loads(done.stdout), Exception):
-            raise result
-        return result
+        with self._lab.python.fork(__name__, type(self._kind).__module__) as process:
+            return process.call(_call_with, self._env, getattr(self._kind, method), arguments)
+
+
+def _call_with(env, method, arguments):
+    os.environ.update(env)
+    time.tzset()
+    return method(*arguments)

@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from engines.lab_python import TESTS, TESTS_IN_A_BOX
 from support import unix_accounts
 
 UIDS = {"root": 0, "tester": 2931, "other": 2932}
@@ -148,6 +149,7 @@ class Box:
             "ip link set eth0 up; ip link set nowhere up",
             "mount -t tmpfs tmpfs /dev/shm; mount -t tmpfs tmpfs /var/tmp",
             "mount -t tmpfs -o mode=755 tmpfs /run",
+            f"mount --mkdir --bind {shlex.quote(str(TESTS))} {TESTS_IN_A_BOX}",
             "mkdir -m 1777 /run/lock; mkdir -m 700 /run/mounts; cd /run/mounts; mkdir -m 755 etc etc.work",
             "mount -t overlay -o lowerdir=/etc,upperdir=$PWD/etc,workdir=$PWD/etc.work overlay /etc",
             "rm -f /etc/resolv.conf /etc/hosts",

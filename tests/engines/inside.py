@@ -1,34 +1,20 @@
 """A kind of pool that runs inside a lab, as the server would run it, and is called from a test."""
 
-import pickle
-import subprocess
+import os
 import sys
 import uuid
 
+import msgspec
+
+import rota
 from rota.model.cluster.pools import Phase, PoolSpec
+from rota.pools import kinds
 from rota.pools.contract import Order, Place
 
 from support.clusters import ROTA, until
 
-_SERVE = """
-import importlib, os, pickle, sys, msgspec, rota
-
-place, options, before = pickle.load(sys.stdin.buffer)
-os.mkdir(place.directory, 0o700)
-module = kinds.module_of(place.spec.kind)
-kind = module.Kind(place, msgspec.convert(options, module.Options))
-exec(before)
-while sys.stdin.buffer.peek():
-    method, arguments = pickle.load(sys.stdin.buffer)
-    try:
-        reply = getattr(kind, method)(*arguments)
-    except rota.RotaError as error:
-        reply = error
-    assert "ray" not in sys.modules
-    pickle.dump(reply, sys.stdout.buffer)
-    sys.stdout.flush()
-"""
 TOKEN = "a-token-for-one-use"
+_there = {}  # in the lab's process: the kind, and the other names that `before` sees
 
 
 class Inside:
@@ -39,22 +25,17 @@ class Inside:
         settings = {"rota": "sh -c"} | lab.settings | options
         spec = PoolSpec("pool", settings.pop("kind"), **{"cpus": settings.pop("cpus")} | (spec or {}))
         place = Place(spec, self.prefix, lab.directory / uuid.uuid4().hex, tuple(ROTA))
-        self._process = subprocess.Popen(
-            [*lab.prefix, sys.executable, "-c", _SERVE], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-        )
-        self._send((place, settings, before))
+        self._process = lab.python.fork(__name__, *lab.libraries)
+        self._process.call(_make, place, settings, before)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self._process.communicate()
+        self._process.__exit__()
 
     def call(self, method, *arguments):
-        self._send((method, arguments))
-        if isinstance(reply := pickle.load(self._process.stdout), Exception):
-            raise reply
-        return reply
+        return self._process.call(_call, method, arguments)
 
     def launch(self, *arguments, number=1, token=TOKEN):
         self.call("launch", Order(name := f"{self.prefix}{number}", token, arguments))
@@ -73,6 +54,17 @@ class Inside:
         until(lambda: not self.call("list"))
         return "".join(self.call("last_words", machine.name) for machine in machines)
 
-    def _send(self, message):
-        pickle.dump(message, self._process.stdin)
-        self._process.stdin.flush()
+
+def _make(place, options, before):
+    os.mkdir(place.directory, 0o700)
+    module = kinds.module_of(place.spec.kind)
+    kind = module.Kind(place, msgspec.convert(options, module.Options))
+    _there.update(os=os, rota=rota, module=module, kind=kind)
+    exec(before, _there)
+
+
+def _call(method, arguments):
+    try:
+        return getattr(_there["kind"], method)(*arguments)
+    finally:
+        assert "ray" not in sys.modules

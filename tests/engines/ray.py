@@ -1,29 +1,15 @@
 """A real one-node Ray cluster of tester's, with no dashboard."""
 
 import contextlib
-import json
 import shlex
 import sys
 from importlib.util import find_spec
 
 from engines import box
+from engines.lab_python import LabPython
 
 _RAY = shlex.join([sys.executable, "-m", "ray.scripts.scripts"])
 _PORT = 6379
-_RECORDS = """
-import json, ray
-from ray._private import state
-from ray.core.generated.gcs_pb2 import ActorTableData
-
-state.state._initialize_global_state(
-    ray._raylet.GcsClientOptions.create(ADDRESS, None, allow_cluster_id_nil=True, fetch_cluster_id_if_nil=False)
-)
-actors = list(map(ActorTableData.FromString, state.state._connect_and_get_accessor().get_actor_table(None, None)))
-store = ray._raylet.GcsClient(address=ADDRESS)
-notes = {key.decode(): store.internal_kv_get(key, b"rota").decode() for key in store.internal_kv_keys(b"", b"rota")}
-held = {actor.name: actor.pid for actor in actors if actor.state != ActorTableData.DEAD}
-print(json.dumps({"held": held, "notes": notes, "shown": f"{actors} {state.jobs()} {notes}"}))
-"""
 
 
 def unavailable():
@@ -31,6 +17,8 @@ def unavailable():
 
 
 class Lab:
+    libraries = ()  # the kind leaves Ray to a process of its own
+
     def __init__(self):
         self.settings = {"kind": "ray", "cpus": 1}
         self.refused = {"resources": {"CPU": 1}}, "Use the 'num_cpus' and 'num_gpus' keyword"
@@ -46,6 +34,8 @@ class Lab:
                 "RAY_ADDRESS": "",
             }
             self.prefix = self.box.enter()
+            self.python = stack.enter_context(LabPython.start(self.prefix))
+            self._client = stack.enter_context(LabPython.start(self.prefix, {"PATH": box.PATH}))
             self.box.shell(f"{_RAY} get-auth-token --generate", "tester")
             self.start()
             self._stack = stack.pop_all()
@@ -70,7 +60,8 @@ class Lab:
         return sorted({*records["held"], *records["notes"]})
 
     def kill(self, name):
-        self._python(f"import ray; ray.init(ADDRESS); ray.kill(ray.get_actor({name!r}, 'rota'))")
+        with self._client.fork("ray", __name__) as process:
+            process.call(_kill, self.address, name)
 
     def seen_by_others(self):
         return self.box.seen_by_others("/var/tmp") + self.records()["shown"]
@@ -80,9 +71,31 @@ class Lab:
 
     def records(self):
         """From Ray's own tables, which every user of the cluster may read."""
-        return json.loads(self._python(_RECORDS).splitlines()[-1])
+        with self._client.fork("ray", __name__) as process:
+            return process.call(_records, self.address)
 
-    def _python(self, code):
-        return self.box.shell(
-            shlex.join([sys.executable, "-c", f"ADDRESS = {self.address!r}\n{code}"]), "tester"
-        )
+
+def _records(address):
+    import ray
+    from ray._private import state
+    from ray.core.generated.gcs_pb2 import ActorTableData
+
+    options = ray._raylet.GcsClientOptions.create(
+        address, None, allow_cluster_id_nil=True, fetch_cluster_id_if_nil=False
+    )
+    state.state._initialize_global_state(options)
+    table = state.state._connect_and_get_accessor().get_actor_table(None, None)
+    actors = [ActorTableData.FromString(row) for row in table]
+    store = ray._raylet.GcsClient(address=address)
+    keys = store.internal_kv_keys(b"", b"rota")
+    notes = {key.decode(): (store.internal_kv_get(key, b"rota") or b"").decode() for key in keys}
+    held = {actor.name: actor.pid for actor in actors if actor.state != ActorTableData.DEAD}
+    return {"held": held, "notes": notes, "shown": f"{actors} {state.jobs()} {notes}"}
+
+
+def _kill(address, name):
+    import ray
+
+    ray.init(address)
+    ray.kill(ray.get_actor(name, "rota"))
+    ray.shutdown()

@@ -19,8 +19,8 @@ sys.stdin.read()
 """
 
 
-def test_nothing_in_a_box_outlives_a_killed_test():
-    box.need(box)
+def test_nothing_in_a_box_outlives_a_killed_test(need):
+    need(box)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(
         [sys.executable, "-c", _HOLD], cwd=Path(__file__).parents[1], text=True, **pipes
@@ -33,8 +33,8 @@ def test_nothing_in_a_box_outlives_a_killed_test():
     shutil.rmtree(directory)
 
 
-def test_others_see_what_is_open_to_them_and_no_more():
-    box.need(box)
+def test_others_see_what_is_open_to_them_and_no_more(need):
+    need(box)
     with box.Box("open") as host:
         host.shell("echo an-open-text > a; umask 077; echo a-closed-text > b", "tester")
         seen = host.seen_by_others()
@@ -42,8 +42,8 @@ def test_others_see_what_is_open_to_them_and_no_more():
     assert "a-closed-text" not in seen
 
 
-def test_a_shell_that_never_ends_is_stopped_and_shows_what_it_printed():
-    box.need(box)
+def test_a_shell_that_never_ends_is_stopped_and_shows_what_it_printed(need):
+    need(box)
     with box.Box("stuck") as host:
         with pytest.raises(AssertionError, match=r"not done after 5 s.*\n42"):
             host.shell("echo $((6 * 7)); exec sleep 600", "tester", check=False, timeout_s=5)

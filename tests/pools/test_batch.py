@@ -11,11 +11,14 @@ from rota.pools import kinds
 from rota.pools.batch import slurm
 from rota.pools.contract import Order, Place
 
-from engines.box import need
+KINDS = ["slurm", "gridengine", "htcondor"]
 
 
-@pytest.fixture(scope="module", params=["slurm", "gridengine", "htcondor"])
-def engine(request):
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(kind, marks=pytest.mark.xdist_group(f"batch-{kind}")) for kind in KINDS],
+)
+def engine(need, request):
     need(labs := importlib.import_module(f"engines.{request.param}"))
     with labs.Lab() as lab:
         yield lab

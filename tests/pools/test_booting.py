@@ -11,7 +11,6 @@ import pytest
 from rota.pools.cloud.booting import last_words
 
 from engines import ec2, htcondor
-from engines.box import need
 from engines.ec2.pool import driving, new_certificate
 from support.clusters import gate, until
 
@@ -36,7 +35,7 @@ while True:
 
 
 @pytest.fixture(scope="module")
-def inside():
+def inside(need):
     need(ec2)
     with ec2.Lab() as lab, driving(lab) as make:
         yield lab, make
@@ -193,7 +192,7 @@ def test_what_the_server_cannot_supply_is_the_jobs_reason(lab, head):
     until(lambda: re.search("cannot send .*keys/locked", reason(head, job)), 100)
 
 
-def test_a_machine_for_htcondor_gets_only_the_files_and_gives_up_its_secret():
+def test_a_machine_for_htcondor_gets_only_the_files_and_gives_up_its_secret(need):
     need(ec2)
     need(htcondor)
     with htcondor.Lab() as queue, ec2.Lab(queue.box) as lab, contextlib.closing(ec2.Head(lab)) as head:

@@ -3,7 +3,6 @@
 import itertools
 import subprocess
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -17,8 +16,8 @@ from rota.pools.condor_demand.condor_queue import CondorQueue
 from rota.pools.contract import Boot, Order, Place
 
 from engines import htcondor as labs
-from engines.batch import Driven
-from engines.box import PATH, Box, need
+from engines.box import PATH, Box
+from engines.lab_python import LabPython
 from support.clusters import gate, until
 
 pytestmark = pytest.mark.xdist_group("condor_queue")
@@ -29,7 +28,7 @@ _numbers = itertools.count()
 
 
 @pytest.fixture(scope="module")
-def engine():
+def engine(need):
     need(labs)
     with labs.Site() as site:
         yield site
@@ -43,8 +42,10 @@ def site(engine):
 
 def ask(site, method, *arguments, account="tester", **settings):
     queue = CondorQueue(Condor(**{"collector": Box.address} | settings))
-    caller = SimpleNamespace(_lab=SimpleNamespace(prefix=site.box.enter(account)), _kind=queue, _env={})
-    return Driven.call(caller, method, *arguments)
+    if account == "tester":
+        return site.python.call(getattr(queue, method), *arguments)
+    with LabPython.start(site.box.enter(account)) as python:
+        return python.call(getattr(queue, method), *arguments)
 
 
 def script(name, owner="other", idle_timeout_s=300, **shape):
@@ -64,7 +65,7 @@ def boot(site):
         name = f"rota-ab12-{next(_numbers)}"
         code = f"{site.image(site.token.parent)}\n{setup}\n{script(name, **settings)}"
         machine = subprocess.Popen([*site.box.enter("root"), "sh", "-c", code], env={"PATH": PATH})
-        machine.name, machine.load = name, lambda: ask(site, "survey").loads.get(name)
+        machine.name, machine.load = name, lambda: ask(site, "queue_demand").loads.get(name)
         machines.append(machine)
         until(lambda: machine.load() and f"{name}@" in site.box.shell("condor_status -master -af Name"))
         return machine
@@ -93,8 +94,10 @@ def test_every_attribute_is_read_however_it_is_spelled(site):
     )
     where = Constraints(labels=("arch=x86_64",), cloud_options=cloud_options)
     policy = JobPolicy(Resources(2, 3_000 * MB, 1), constraints=where, priority=7, urgent=True)
-    assert ask(site, "survey", high_priority=True) == QueueDemand([Need("other", policy, 1, (job,))], {})
-    assert not ask(site, "survey", schedd="main@cluster").needs[0].policy.urgent
+    assert ask(site, "queue_demand", high_priority=True) == QueueDemand(
+        [Need("other", policy, 1, (job,))], {}
+    )
+    assert not ask(site, "queue_demand", schedd="main@cluster").needs[0].policy.urgent
 
 
 def test_like_jobs_of_one_owner_are_one_need_in_the_order_of_the_queue(site):
@@ -105,11 +108,14 @@ def test_like_jobs_of_one_owner_are_one_need_in_the_order_of_the_queue(site):
         Resources(1, 512 * MB), constraints=Constraints(cloud_options=CloudOptions(vm_type="sim"))
     )
     jobs = (*(f"{first[:-2]}.{process}" for process in range(11)), last)
-    assert ask(site, "survey").needs == [Need("other", policy, 12, jobs), Need("tester", policy, 1, (mine,))]
+    assert ask(site, "queue_demand").needs == [
+        Need("other", policy, 12, jobs),
+        Need("tester", policy, 1, (mine,)),
+    ]
 
 
 def test_only_idle_jobs_that_ask_for_a_cloud_are_demand(site):
-    assert ask(site, "survey") == QueueDemand([], {})
+    assert ask(site, "queue_demand") == QueueDemand([], {})
     site.submit("requirements = false")
     site.submit("requirements = false && VMType =?= undefined")
     site.submit(TYPED, "hold = true")
@@ -117,7 +123,7 @@ def test_only_idle_jobs_that_ask_for_a_cloud_are_demand(site):
     site.submit(TYPED, "universe = scheduler")
     site.submit(TYPED, "batch_name = rota-0a1b2c-7")
     job = site.submit("requirements = false", "+VMMem = 1")
-    assert [need.jobs for need in ask(site, "survey").needs] == [(job,)]
+    assert [need.jobs for need in ask(site, "queue_demand").needs] == [(job,)]
 
 
 def test_an_unreadable_job_has_a_flaw_and_spoils_no_other(site):
@@ -135,7 +141,7 @@ def test_an_unreadable_job_has_a_flaw_and_spoils_no_other(site):
     }
     jobs = {site.submit(TYPED, line): flaw for line, flaw in flaws.items()}
     good = site.submit(TYPED, '+VMName = "x"')
-    found = {need.jobs[0]: need.flaw for need in ask(site, "survey").needs}
+    found = {need.jobs[0]: need.flaw for need in ask(site, "queue_demand").needs}
     assert found.pop(good) is None and found.keys() == jobs.keys()
     for job, flaw in jobs.items():
         assert flaw in found[job]
@@ -143,10 +149,10 @@ def test_an_unreadable_job_has_a_flaw_and_spoils_no_other(site):
 
 def test_a_query_that_fails_is_no_empty_queue(site):
     with site.unreachable(), pytest.raises(UnreachableError, match=r"condor_q failed.*gone@cluster"):
-        ask(site, "survey")
+        ask(site, "queue_demand")
     with pytest.raises(UnreachableError, match="no record of schedd"):
-        ask(site, "survey", schedd="gone@cluster")
-    for call in (["survey"], ["drain", "rota-ab12-0"]):
+        ask(site, "queue_demand", schedd="gone@cluster")
+    for call in (["queue_demand"], ["drain", "rota-ab12-0"]):
         with pytest.raises(UnreachableError, match=r"condor_status failed.*Failed to connect"):
             ask(site, *call, collector="127.0.0.1:1")
 
@@ -168,7 +174,7 @@ def test_only_the_idle_jobs_that_are_named_are_held(site):
         ask(site, "hold", [running, "99999.0", *named], reason + "\n")
     assert site.job(running, "JobStatus") == "2"
     assert site.job(named[-1], "HoldReason").startswith("-all 'no' $(cloud) has/ it ")
-    [left] = ask(site, "survey").needs
+    [left] = ask(site, "queue_demand").needs
     assert left.jobs == tuple(f"{cluster}.{process}" for process in range(3, 1_000, 2))
     with pytest.raises(UsageError, match="not the id"):
         ask(site, "hold", ["1.0 || true"], "why")
@@ -185,11 +191,11 @@ def test_a_machine_takes_just_what_its_jobs_were_counted_as(site, boot):
     site.submit(
         TYPED, '+VMCPUCores = "4"', "+VMMem = 5001", "+VMJobPerCore = True", "request_memory = 9", count=2
     )
-    requests = [need.policy.request for need in ask(site, "survey").needs]
+    requests = [need.policy.request for need in ask(site, "queue_demand").needs]
     assert requests == [Resources(2, 1_000 * MB), Resources(1, 1_250 * MB)]
     machine = boot(vm_type="sim")
     full = Load(3, 4, 3_500 * MB, urgent=True, used=True, keep_alive_s=120)
-    until(lambda: ask(site, "survey", high_priority=True) == QueueDemand([], {machine.name: full}))
+    until(lambda: ask(site, "queue_demand", high_priority=True) == QueueDemand([], {machine.name: full}))
 
 
 def test_the_images_own_policy_and_gpus_count(site, boot):
@@ -279,7 +285,7 @@ def test_a_drained_machine_finishes_its_job_takes_no_other_and_ends(site, boot):
     ask(site, "drain", machine.name)
 
 
-def test_a_machine_is_used_even_if_no_queue_demand_saw_its_job(site, boot):
+def test_a_machine_is_used_even_if_no_look_at_the_queue_saw_its_job(site, boot):
     machine = boot(vm_type="sim")
     job = site.submit(TYPED, code="true")
     until(lambda: not site.job(job, "JobStatus"))

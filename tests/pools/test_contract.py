@@ -8,7 +8,6 @@ import sys
 
 import pytest
 
-from engines.box import need
 from support.clusters import ROTA, Cluster, gate, lines, until
 
 KINDS = ["command", "slurm", "gridengine", "htcondor", "kubernetes", "ray"]
@@ -51,9 +50,10 @@ class Login(Cluster):
 
 
 @pytest.fixture(
-    scope="module", params=[pytest.param(kind, marks=pytest.mark.xdist_group(kind)) for kind in KINDS]
+    scope="module",
+    params=[pytest.param(kind, marks=pytest.mark.xdist_group(f"contract-{kind}")) for kind in KINDS],
 )
-def lab(request):
+def lab(need, request):
     need(module := importlib.import_module(f"engines.{request.param}"))
     with module.Lab() as lab:
         yield lab
@@ -98,7 +98,8 @@ def test_a_machine_is_adopted_if_the_server_dies_mid_launch_and_another_clusters
         dying = login.script(f"""
             import os, sys
             from rota.cli.main import main
-            from rota.pools import {lab.settings["kind"]} as kind
+            from rota.pools import kinds
+            kind = kinds.module_of("{lab.settings["kind"]}")
             launch = kind.Kind.launch
             kind.Kind.launch = lambda *arguments: (launch(*arguments), os.kill(os.getpid(), 9))
             main()

@@ -13,7 +13,6 @@ from rota.pools.ec2.api import is_amazon
 from rota.pools.ec2.launch_errors import blame
 
 from engines import ec2
-from engines.box import need
 from engines.ec2.pool import IMAGE, LARGE, driving
 
 pytestmark = pytest.mark.xdist_group("ec2")
@@ -21,7 +20,7 @@ GPU = InstanceType("p3.2xlarge", gpus=1, price=3)
 
 
 @pytest.fixture(scope="module")
-def inside():
+def inside(need):
     need(ec2)
     with ec2.Lab() as lab, driving(lab) as make:
         yield lab, make

@@ -8,11 +8,12 @@ from rota.model.cluster.pools import Phase, Sighting
 from rota.pools.batch import gridengine
 
 from engines import gridengine as labs
-from engines.box import need
+
+pytestmark = pytest.mark.xdist_group("gridengine")
 
 
 @pytest.fixture(scope="module")
-def engine():
+def engine(need):
     need(labs)
     with labs.Lab() as lab:
         yield lab

@@ -8,11 +8,12 @@ from rota.model.cluster.pools import Phase, Sighting
 from rota.pools.batch import htcondor
 
 from engines import htcondor as labs
-from engines.box import need
+
+pytestmark = pytest.mark.xdist_group("htcondor")
 
 
 @pytest.fixture(scope="module")
-def engine():
+def engine(need):
     need(labs)
     with labs.Lab() as lab:
         yield lab

@@ -12,14 +12,16 @@ from rota.pools.kubernetes import api
 from rota.pools.kubernetes.pod_status import sighting
 from rota.pools.kubernetes.pods import Kind, Options
 
-from engines import box, kubernetes
+from engines import kubernetes
 from engines.inside import TOKEN, Inside
 from support.clusters import until
 
+pytestmark = pytest.mark.xdist_group("kubernetes")
+
 
 @pytest.fixture(scope="module")
-def control_plane():
-    box.need(kubernetes)
+def control_plane(need):
+    need(kubernetes)
     with kubernetes.Lab() as lab:
         yield lab
 

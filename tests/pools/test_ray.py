@@ -8,17 +8,19 @@ from rota.model.cluster.pools import Phase, PoolSpec
 from rota.pools.contract import Place
 from rota.pools.ray.actors import Kind, Options
 
-from engines import box, ray
+from engines import ray
 from engines.inside import TOKEN, Inside
 from support.clusters import lines, until
+
+pytestmark = pytest.mark.xdist_group("ray")
 
 # Like an agent's task, in a session of its own and deaf to SIGTERM.
 STRAY = "setsid sh -c 'trap \"\" TERM; exec sleep 4321' > /dev/null 2>&1 &"
 
 
 @pytest.fixture(scope="module")
-def lab():
-    box.need(ray)
+def lab(need):
+    need(ray)
     with ray.Lab() as lab:
         yield lab
 
@@ -100,10 +102,10 @@ def test_a_name_in_use_leaves_the_launch_open(pool):
 def test_a_machine_gets_its_gpus_and_resources_for_its_lifetime(lab):
     spec = {"gpus": 1, "memory_bytes": 1 << 20, "lifetime_s": 3}
     with Inside(lab, spec, address=lab.address, resources={"licence": 1}) as pool:
-        name = pool.launch('echo "card $CUDA_VISIBLE_DEVICES"; exec sleep 999')
+        name = pool.launch('echo "gpu $CUDA_VISIBLE_DEVICES"; exec sleep 999')
         assert pool.sighting().ends_at < time.time() + 3
         gpu, ending = words_after_leaving(pool, name).splitlines()
-    assert gpu in ("card 0", "card 1")
+    assert gpu in ("gpu 0", "gpu 1")
     assert "end of its lifetime" in ending
 
 
@@ -154,8 +156,8 @@ def test_a_driver_that_hangs_is_given_up(lab):
 
 def test_a_driver_ends_with_its_server(lab):
     die = "kind.list(); open('driver', 'w').write(str(kind._driver.pid)); os._exit(1)"
-    with Inside(lab, before=die):
-        pass
+    with pytest.raises(EOFError):
+        Inside(lab, before=die)
     pid = int((lab.directory / "driver").read_text())
     until(lambda: str(pid) not in lab.box.shell("ls /proc").split())
 

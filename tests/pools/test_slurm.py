@@ -6,11 +6,12 @@ from rota.model.cluster.pools import Phase, Sighting
 from rota.pools.batch import slurm
 
 from engines import slurm as labs
-from engines.box import need
+
+pytestmark = pytest.mark.xdist_group("slurm")
 
 
 @pytest.fixture(scope="module")
-def engine():
+def engine(need):
     need(labs)
     with labs.Lab() as lab:
         yield lab

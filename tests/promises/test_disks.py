@@ -13,7 +13,6 @@ import pytest
 
 import rota
 
-from engines import box
 from support import small_disks
 from support.clusters import Cluster, gate, lines, until
 
@@ -21,8 +20,8 @@ _PRINTING = "i=0; until [ -e gate ]; do i=$((i+1)); echo $i; echo $i >> count; s
 
 
 @pytest.fixture
-def disk(tmp_path):
-    box.need(small_disks)
+def disk(need, tmp_path):
+    need(small_disks)
     with small_disks.SmallDisk(tmp_path / "disk", "100M") as small:
         yield small
 

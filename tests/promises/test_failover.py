@@ -2,16 +2,16 @@ import signal
 
 import pytest
 
-from engines import box, postgres
+from engines import postgres
 from support import network_namespaces
 from support.clusters import until
 from support.standby_servers import StandbyServers
 
 
 @pytest.fixture
-def site(tmp_path):
-    box.need(postgres)
-    box.need(network_namespaces)
+def site(need, tmp_path):
+    need(postgres)
+    need(network_namespaces)
     with StandbyServers(tmp_path) as made:
         made.start_work()
         yield made

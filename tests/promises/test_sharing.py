@@ -9,6 +9,8 @@ import pytest
 from support import unix_accounts
 from support.clusters import Cluster, until
 
+pytestmark = pytest.mark.xdist_group("accounts")
+
 
 class Shared(Cluster):
     def __init__(self, box):
@@ -26,9 +28,8 @@ class Shared(Cluster):
 
 
 @pytest.fixture(scope="module")
-def shared():
-    if reason := unix_accounts.unavailable():
-        pytest.skip(reason)
+def shared(need):
+    need(unix_accounts)
     with unix_accounts.Accounts() as box:
         cluster = Shared(box)
         try:

@@ -115,6 +115,7 @@ def test_a_task_on_another_machine_has_a_token_that_ends_with_it(fresh):
     assert "has ended" in fresh.rota("ls", env={"ROTA_TOKEN": token}, status=1).stderr
 
 
+@pytest.mark.slow
 def test_a_given_certificate_and_an_advertised_address_go_into_the_token(fresh):
     if not shutil.which("openssl"):
         pytest.skip("openssl is not installed")
@@ -170,6 +171,7 @@ def test_an_announced_server_is_found_again_after_its_address_changes(fresh, lab
         other.close()
 
 
+@pytest.mark.slow
 def test_a_wrong_clock_that_steps_mid_task_spoils_no_limit_or_time(fresh):
     if not (library := glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")):
         pytest.skip("libfaketime is not installed")

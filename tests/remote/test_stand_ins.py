@@ -1,7 +1,7 @@
 """A host that has nothing but the agent still gives a script its scheduler's commands."""
 
 
-def test_a_script_on_a_borrowed_host_asks_about_itself_and_cancels_itself(fresh, lab):
+def test_a_script_on_an_ssh_host_asks_about_itself_and_cancels_itself(fresh, lab):
     fresh.cwd = fresh.cwd / "project"
     fresh.cwd.mkdir()
     body = "squeue -h -j $SLURM_JOB_ID -o %T; srun echo step; scancel $SLURM_JOB_ID; sleep 60"

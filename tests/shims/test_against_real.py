@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from engines import box, gridengine, slurm
+from engines import gridengine, slurm
 from support.clusters import ROTA
 
 _START = r"""
@@ -85,8 +85,8 @@ def _steady(text):
 @pytest.mark.parametrize(
     ("engine", "session"), [(slurm, _SLURM), (gridengine, _GRID_ENGINE)], ids=["slurm", "sge"]
 )
-def test_the_stand_ins_print_what_the_real_commands_do(engine, session):
-    box.need(engine)
+def test_the_stand_ins_print_what_the_real_commands_do(need, engine, session):
+    need(engine)
     rota = shlex.join(ROTA)
     start = f"""export ROTA_HOME=$HOME/rota; {rota} shims bin 2> /dev/null; PATH=$HOME/bin:$PATH
         {rota} server 2> /dev/null & until [ -e rota/server.lock ]; do sleep 0.05; done

@@ -25,8 +25,8 @@ class Tools:
 
 
 @pytest.fixture(scope="module")
-def host():
-    box.need(Tools)
+def host(need):
+    need(Tools)
     with box.Box("laptop") as made:
         made.variables |= {
             "ROTA_HOME": made.home("root") / "rota",

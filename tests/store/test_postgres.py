@@ -14,15 +14,15 @@ from rota.store.db.damage import Damage
 from rota.store.db.database import Statement, StoreError
 from rota.store.records import Records
 
-from engines import box, postgres
+from engines import postgres
 from support.clusters import Cluster, gate, until
 
 pytestmark = pytest.mark.xdist_group("postgres")
 
 
 @pytest.fixture(scope="module")
-def server():
-    box.need(postgres)
+def server(need):
+    need(postgres)
     with postgres.Lab() as lab:
         yield lab
 
@@ -138,8 +138,8 @@ def test_a_backup_taken_under_load_is_a_whole_cluster(fresh, request, kind):
         ("postgresql://me:hunter2@/none?host=/nowhere", "cannot reach"),
     ],
 )
-def test_a_wrong_database_is_named_without_its_password(fresh, database, words):
-    box.need(postgres)
+def test_a_wrong_database_is_named_without_its_password(need, fresh, database, words):
+    need(postgres)
     fresh.configure(database=database)
     said = fresh.rota("ls", status=2 if "mysql" in database else 1).stderr
     assert words in said and "hunter2" not in said

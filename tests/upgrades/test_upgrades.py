@@ -21,9 +21,12 @@ PREVIOUS_PYTHON = os.environ.get("PREVIOUS_PYTHON")
 OLD = [PREVIOUS_PYTHON, "-m", "rota"]
 WAITS = f"waiting for its upgrade from rota {PREVIOUS_VERSION} to {VERSION}"
 
-pytestmark = pytest.mark.skipif(
-    not PREVIOUS_PYTHON, reason="PREVIOUS_PYTHON names no installation of the previous release"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not PREVIOUS_PYTHON, reason="PREVIOUS_PYTHON names no installation of the previous release"
+    ),
+]
 
 _CALLS = """
 import os, time, warnings, rota
@@ -330,7 +333,7 @@ def test_an_ssh_pools_agent_is_upgraded_under_its_running_task(ssh_hosts, lab):
     assert lines(lab.home("h1") / "ran") == ["1", "2"]
 
 
-def test_hosts_that_the_previous_release_borrowed_finish_their_job(ssh_hosts, lab):
+def test_hosts_that_the_previous_release_logged_in_to_finish_their_job(ssh_hosts, lab):
     ssh_hosts.configure(lease="45s")
     options = ["--hosts", "h1", "--per-host", "1", "--array", "1-3"]
     run = ssh_hosts.spawn("run", *options, "--", "sh", "-c", _ON_A_HOST, program=OLD, stdout=subprocess.PIPE)

@@ -3,8 +3,6 @@ import shutil
 
 import pytest
 
-from engines import box
-
 
 class Chromium:
     @staticmethod
@@ -15,8 +13,8 @@ class Chromium:
 
 
 @pytest.fixture(scope="module")
-def browser():
-    box.need(Chromium)
+def browser(need):
+    need(Chromium)
     from support.chromium import chromium
 
     with chromium() as made:

@@ -10,7 +10,6 @@ from rota.model.cluster.clouds import Ban, Blame, Cloud, InstanceType, Shape
 from rota.model.cluster.pools import PoolSpec, Stage
 from rota.model.views import MachineView, PoolView
 
-from engines import box
 from support import small_disks
 from support.clusters import Cluster, gate, until
 
@@ -217,8 +216,8 @@ def test_empty_pages_say_what_to_do_and_a_lost_server_is_noticed(fresh, visit):
     expect(page.locator("main")).to_contain_text("Run rota web")
 
 
-def test_a_full_disk_is_shown_on_every_page(tmp_path, visit):
-    box.need(small_disks)
+def test_a_full_disk_is_shown_on_every_page(need, tmp_path, visit):
+    need(small_disks)
     with (
         small_disks.SmallDisk(tmp_path / "disk", "100M") as disk,
         contextlib.closing(Cluster(disk.path / "home", tmp_path)) as cluster,

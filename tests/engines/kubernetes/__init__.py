@@ -12,6 +12,7 @@ from pathlib import Path
 
 from engines import box
 from engines.kubernetes import kubelet
+from engines.lab_python import LabPython
 from support.clusters import until
 
 NAMESPACE = "research"
@@ -31,6 +32,8 @@ def unavailable():
 
 
 class Lab:
+    libraries = ("kubernetes",)  # which the kind loads
+
     def __init__(self):
         self.settings = {"kind": "kubernetes", "image": kubelet.IMAGE, "cpus": 1}
         self.refused = {"service_account": "nobody"}, 'serviceaccount "nobody" not found'
@@ -43,6 +46,7 @@ class Lab:
             self._state.chmod(0o700)
             self._start()
             self.prefix = [*self.box.enter(), f"KUBECONFIG={self.kubeconfig('tester')}"]
+            self.python = stack.enter_context(LabPython.start(self.prefix))
             self._stack = stack.pop_all()
         return self
 
