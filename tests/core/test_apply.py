@@ -7,7 +7,8 @@ from rota.core.inputs import Input
 from rota.core.inputs.cluster import RemoveQueue, Restore, Tick
 from rota.core.inputs.jobs import RequeueTasks, SubmitJob
 from rota.core.inputs.nodes import NodeJoined
-from rota.core.state.cluster import Cluster, Now
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
 from rota.errors import RefusedError
 from rota.model.cluster.nodes import Grant, NodeInfo
 from rota.model.events import BatchAssigned

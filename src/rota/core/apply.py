@@ -22,10 +22,11 @@ from rota.core.autoscaler.cloud import bans
 from rota.core.autoscaler.cloud.budgets import Funds
 from rota.core.autoscaler.pool_supply import Supply
 from rota.core.inputs import Answer, Input, autoscaler, cluster, jobs, nodes, slots
-from rota.core.jobs import attempts, credential_expiry, lifecycle, node_setup
+from rota.core.jobs import attempts, cancellation, credential_expiry, lifecycle, node_setup, retries
 from rota.core.nodes import membership, unbooked_memory
 from rota.core.scheduler import batching, cpu_loans
-from rota.core.state.cluster import Cluster, Now
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
 from rota.core.step import step
 from rota.errors import RefusedError
 from rota.model.cluster.pools import Machine
@@ -73,7 +74,7 @@ def _release(state: Cluster, it: jobs.ReleaseJob, now: Now) -> None:
 
 
 def _cancel_tasks(state: Cluster, it: jobs.CancelTasks, now: Now) -> None:
-    lifecycle.cancel_tasks(state, state.jobs[it.job], it.span.start, it.span.stop, kill=it.kill)
+    cancellation.cancel_tasks(state, state.jobs[it.job], it.span.start, it.span.stop, kill=it.kill)
 
 
 def _files_delayed(state: Cluster, it: jobs.FilesDelayed, now: Now) -> None:
@@ -160,7 +161,7 @@ def _memory_measured(state: Cluster, it: nodes.MemoryMeasured, now: Now) -> None
 def _look_ended(state: Cluster, it: nodes.LookEnded, now: Now) -> None:
     node = state.nodes[it.node]
     node.looking.difference_update(it.keys)
-    membership.change(state, node, info=replace(node.record.info, site=it.site))
+    state.change_node(node, info=replace(node.record.info, site=it.site))
     # Its pool's next machine is expected to be like this one.
     pool = state.pools.get(node.record.grant.pool or "")
     if pool and pool.record.info and not it.failed:
@@ -268,11 +269,11 @@ _on(jobs.CloseJob, lambda state, it, now: lifecycle.close(state, state.jobs[it.j
 _on(jobs.HoldJob, lambda state, it, now: lifecycle.hold(state, state.jobs[it.job], it.because))
 _on(jobs.ReleaseJob, _release)
 _on(jobs.AlterJob, lambda state, it, now: lifecycle.alter(state, state.jobs[it.job], it.policy))
-_on(jobs.CancelJob, lambda state, it, now: lifecycle.cancel(state, state.jobs[it.job], it.because))
+_on(jobs.CancelJob, lambda state, it, now: cancellation.cancel(state, state.jobs[it.job], it.because))
 _on(jobs.CancelTasks, _cancel_tasks)
-_on(jobs.RequeueTasks, lambda state, it, now: lifecycle.requeue(state, state.jobs[it.job], it.span))
+_on(jobs.RequeueTasks, lambda state, it, now: retries.requeue(state, state.jobs[it.job], it.span))
 _on(jobs.ReviveJob, lambda state, it, now: recovery.revive(state, it.saved, now).record)
-_on(jobs.RetryTasks, lambda state, it, now: lifecycle.retry(state, state.jobs[it.job], it.spans, it.finished))
+_on(jobs.RetryTasks, lambda state, it, now: retries.retry(state, state.jobs[it.job], it.spans, it.finished))
 _on(jobs.UseNode, lambda state, it, now: node_setup.change(state, state.jobs[it.job], it.use, stop=it.stop))
 _on(jobs.RequestsAnswered, lambda state, it, now: state.change_job(state.jobs[it.job], answered=it.answered))
 _on(jobs.SpecReplaced, lambda state, it, now: lifecycle.renew_slots(state, state.jobs[it.job]))
@@ -305,7 +306,7 @@ _on(
     lambda state, it, now: membership.adjust(state, state.nodes[it.node], it.cpus, it.labels),
 )
 _on(nodes.MoveNode, lambda state, it, now: membership.move(state, state.nodes[it.node], it.queue))
-_on(nodes.RewriteNode, lambda state, it, now: membership.change(state, state.nodes[it.node]))
+_on(nodes.RewriteNode, lambda state, it, now: state.change_node(state.nodes[it.node]))
 _on(nodes.RemoveNode, lambda state, it, now: membership.remove(state, state.nodes[it.node], now))
 
 _on(autoscaler.Scale, lambda state, it, now: scaling.decide(state, now))

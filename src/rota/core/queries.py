@@ -20,7 +20,8 @@ from rota.core.autoscaler.pools import nodes_of as nodes_of_pool
 from rota.core.autoscaler.pools import state as pool_state
 from rota.core.jobs import admission
 from rota.core.jobs.credential_expiry import any_due as has_expired_credential
-from rota.core.jobs.lifecycle import awaited_again, nothing_to_retry, to_retry
+from rota.core.jobs.dependencies import awaited_again
+from rota.core.jobs.retries import nothing_to_retry, to_retry
 from rota.core.queues_and_users import find_queue
 from rota.core.scheduler.runtime_estimates import remaining_s
 from rota.core.step import next_deadline

@@ -4,11 +4,16 @@ from collections.abc import Iterable
 
 from rota.core import queues_and_users
 from rota.core.autoscaler.cloud import budgets
-from rota.core.jobs import attempts, credential_expiry, lifecycle
+from rota.core.jobs import credential_expiry, dependencies, retries
 from rota.core.nodes import membership
 from rota.core.scheduler import batching, runtime_estimates
-from rota.core.state.cluster import Cluster, LiveJob, LiveNode, LivePool, LiveQueue, LiveUser, Now
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob, LiveNode
+from rota.core.state.pools import LivePool
+from rota.core.state.queues import LiveQueue
 from rota.core.state.taskmap import TaskMap
+from rota.core.state.users import LiveUser
 from rota.model.cluster.clouds import Charge
 from rota.model.cluster.nodes import Node
 from rota.model.cluster.pools import Machine, Pool
@@ -42,7 +47,7 @@ def restore(
     # What is waited for and did not come back is damaged, and counts as cancelled.
     lost = dict.fromkeys(cluster.dependents.keys() - cluster.jobs.keys(), State.CANCELLED)
     for waiter in sorted({waiter for key in lost for waiter in cluster.dependents.pop(key)}):
-        lifecycle.follow_dependencies(cluster, cluster.jobs[waiter], lost)
+        dependencies.follow_dependencies(cluster, cluster.jobs[waiter], lost)
 
 
 def restore_pools(
@@ -70,7 +75,7 @@ def revive(cluster: Cluster, saved: SavedJob, now: Now) -> LiveJob:
     slots = {record.id: cluster.add_slot(record, None) for record in saved.slots}
     for first, stop, task_state in job.tasks.runs():
         if task_state.phase is Phase.BACKOFF:
-            attempts.back_off(cluster, job, first, stop, task_state, now)
+            retries.back_off(cluster, job, first, stop, task_state, now)
         elif task_state.phase in ON_SLOT:
             batches = slots[task_state.slot].batches
             batches[task_state.batch] = range(batches.get(task_state.batch, range(first, stop)).start, stop)

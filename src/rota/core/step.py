@@ -2,11 +2,13 @@
 
 from itertools import islice, takewhile
 
-from rota.core.jobs import attempts, credential_expiry, lifecycle, node_setup
+from rota.core.jobs import credential_expiry, lifecycle, node_setup, retries
 from rota.core.nodes import membership, quarantine
 from rota.core.scheduler import batching, exclusive_queues, placement
 from rota.core.state import scheduling_classes
-from rota.core.state.cluster import Cluster, LiveJob, Now
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob
 from rota.model.events import Event, JobChanged, SlotChanged, UserChanged
 
 
@@ -70,7 +72,7 @@ def _expire(cluster: Cluster, now: Now) -> None:
     if cluster.expiries:
         credential_expiry.hold_expired(cluster, now)
     if cluster.backoffs:
-        attempts.end_backoffs(cluster, now)
+        retries.end_backoffs(cluster, now)
     if cluster.quarantined:
         quarantine.end_quarantines(cluster, now)
     if cluster.warm_until:

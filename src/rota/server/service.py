@@ -14,7 +14,8 @@ from pathlib import Path
 from rota.core import queries
 from rota.core.inputs.autoscaler import GiveBackMachines
 from rota.core.inputs.jobs import CancelJob
-from rota.core.state.cluster import LivePool, Now
+from rota.core.state.clock import Now
+from rota.core.state.pools import LivePool
 from rota.host.home import Home, write_secret
 from rota.model.cluster.pools import Stage
 from rota.server.auth import browser_sign_in

@@ -16,7 +16,9 @@ from rota.core import queries
 from rota.core.apply import apply
 from rota.core.inputs import Input
 from rota.core.inputs.cluster import Restore, SetTuning, Tick
-from rota.core.state.cluster import Cluster, Now, Tuning
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.tuning import Tuning
 from rota.errors import RotaError
 from rota.model.events import Event, JobChanged
 from rota.server.ops import server_log

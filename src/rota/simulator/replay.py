@@ -16,7 +16,9 @@ from rota.core.inputs.jobs import SubmitJob
 from rota.core.inputs.nodes import NodeJoined
 from rota.core.inputs.slots import SlotEnded, TasksEnded
 from rota.core.queries import admission
-from rota.core.state.cluster import Cluster, Now, Tuning
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.tuning import Tuning
 from rota.errors import RefusedError, UsageError
 from rota.model.cluster.nodes import Drain, Grant, Node
 from rota.model.cluster.queues import Queue

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from rota.core.inputs import Input
-from rota.core.state.cluster import Tuning
+from rota.core.state.tuning import Tuning
 from rota.model.cluster.clouds import Charge
 from rota.model.cluster.nodes import Node
 from rota.model.cluster.pools import Machine, Pool

@@ -4,7 +4,7 @@ import contextlib
 import socket
 import time
 
-from rota.core.state.cluster import Now
+from rota.core.state.clock import Now
 from rota.errors import DeniedError, RefusedError
 from rota.host.home import Home, write_secret
 from rota.model.cluster.nodes import Grant

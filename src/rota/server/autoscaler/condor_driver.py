@@ -16,7 +16,8 @@ from rota.core.inputs.autoscaler import (
     ForgetCondor,
     TakeCondorHolds,
 )
-from rota.core.state.cluster import LivePool, Now
+from rota.core.state.clock import Now
+from rota.core.state.pools import LivePool
 from rota.errors import RotaError
 from rota.model.cluster.clouds import Condor, PerCloud
 from rota.model.cluster.demand import Load, Need, QueueDemand

@@ -24,7 +24,8 @@ from rota.core.inputs.autoscaler import (
     TerminationAnswered,
     TypesDescribed,
 )
-from rota.core.state.cluster import LivePool, Now
+from rota.core.state.clock import Now
+from rota.core.state.pools import LivePool
 from rota.errors import RefusedError, RotaError
 from rota.model.cluster.clouds import Blame
 from rota.model.cluster.pools import COMING, Machine, PoolSpec, Sighting, Stage

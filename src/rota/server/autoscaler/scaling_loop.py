@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from rota.core import queries
 from rota.core.inputs.autoscaler import PausePool, PutPool, RemovePool, RestoreMachines, Scale
-from rota.core.state.cluster import Now
+from rota.core.state.clock import Now
 from rota.errors import RefusedError, RotaError
 from rota.model.cluster.clouds import Condor
 from rota.model.cluster.pools import PoolSpec, Stage

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from rota.core import queries
 from rota.core.inputs.cluster import PutQueue
 from rota.core.inputs.nodes import AdjustNode, DrainNode, MoveNode, RemoveNode, RewriteNode
-from rota.core.state.cluster import Now
+from rota.core.state.clock import Now
 from rota.errors import NotFoundError, RefusedError
 from rota.model.cluster.nodes import parse_label
 from rota.model.cluster.queues import Queue

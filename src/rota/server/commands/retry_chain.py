@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from rota.core import queries
 from rota.core.inputs.jobs import AlterJob, AwaitFiles, RetryTasks, SpecReplaced
 from rota.core.queries import admission
-from rota.core.state.cluster import LiveJob, Now
+from rota.core.state.clock import Now
+from rota.core.state.live import LiveJob
 from rota.core.state.taskmap import TaskMap
 from rota.errors import RefusedError, RotaError
 from rota.model.jobs.job import Condition, Job

@@ -16,7 +16,10 @@ from rota.core import queries
 from rota.core.inputs.autoscaler import BarPool, ExpireMachine, ExpireNode
 from rota.core.inputs.jobs import CredentialChanged
 from rota.core.inputs.slots import ResendCredential
-from rota.core.state.cluster import Cluster, LiveJob, LivePool, Now
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob
+from rota.core.state.pools import LivePool
 from rota.errors import DamagedError, DeniedError, RefusedError, RotaError
 from rota.host.credential_renewal import Renewer
 from rota.model.jobs.task_credentials import CredentialState, TaskCredential

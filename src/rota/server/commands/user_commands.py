@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from rota.core import queries
 from rota.core.inputs.cluster import AddUser, PutUser
-from rota.core.state.cluster import Now
+from rota.core.state.clock import Now
 from rota.errors import DeniedError, NotFoundError, RefusedError, UsageError
 from rota.model.cluster.nodes import Grant
 from rota.model.cluster.users import NO_LIMITS, User, check_user_name

@@ -19,7 +19,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from rota.core.inputs.jobs import AlterJob, FilesArrived, FilesDelayed, HoldJob, SpecReplaced
-from rota.core.state.cluster import Now
+from rota.core.state.clock import Now
 from rota.errors import RefusedError, RotaError
 from rota.host.files import archives
 from rota.model.files.deliveries import Delivery

@@ -19,7 +19,8 @@ from msgspec.structs import replace
 from rota.core import queries
 from rota.core.inputs.nodes import LookEnded, LookStarted
 from rota.core.queries import admission
-from rota.core.state.cluster import LiveNode, Now
+from rota.core.state.clock import Now
+from rota.core.state.live import LiveNode
 from rota.errors import DirectoryNeededError, SnapshotNeededError
 from rota.host.home import own_site
 from rota.model.cluster.nodes import Node, NodeInfo

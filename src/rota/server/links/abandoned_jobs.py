@@ -3,7 +3,7 @@
 import time
 
 from rota.core.inputs.jobs import CloseJob
-from rota.core.state.cluster import Now
+from rota.core.state.clock import Now
 from rota.server.links.executors import Executors
 from rota.server.writer import Writer
 

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from rota.core.inputs.jobs import CancelJob
 from rota.core.inputs.nodes import MemoryMeasured, NodeFellSilent, NodeJoined, StatusReported
 from rota.core.inputs.slots import SlotEnded
-from rota.core.state.cluster import LiveNode, LiveSlot, Now
+from rota.core.state.clock import Now
+from rota.core.state.live import LiveNode, LiveSlot
 from rota.errors import DeniedError, UsageError
 from rota.model import events
 from rota.model.cluster.nodes import Grant, check_node_name

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 from rota.core.explain import wait_reasons
 from rota.core.inputs.jobs import CancelJob
-from rota.core.state.cluster import LiveSlot, Now
+from rota.core.state.clock import Now
+from rota.core.state.live import LiveSlot
 from rota.errors import DeniedError, NotFoundError, RefusedError
 from rota.model.jobs.consoles import Terminal
 from rota.model.jobs.task_spec import Command

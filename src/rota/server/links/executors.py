@@ -14,7 +14,8 @@ from msgspec import msgpack
 
 from rota.core.fit import node_filters
 from rota.core.inputs.jobs import CancelTasks, CloseJob
-from rota.core.state.cluster import LiveJob, Now
+from rota.core.state.clock import Now
+from rota.core.state.live import LiveJob
 from rota.errors import RefusedError, RotaError, UsageError
 from rota.model.jobs.job import Trouble
 from rota.model.jobs.tasks import Cause, Ending, Phase

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import replace
 
 from rota.core.inputs.slots import FilesLost, OutputCut
-from rota.core.state.cluster import LiveSlot
+from rota.core.state.live import LiveSlot
 from rota.model.cluster.nodes import Drain
 from rota.model.files.snapshots import blobs_of
 from rota.model.jobs.tasks import Blob, Cause, Ending, Phase, Stream

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable
 from itertools import count
 
-from rota.core.state.cluster import LiveNode
+from rota.core.state.live import LiveNode
 from rota.server.auth.guard import Auth
 from rota.store.credentials import hashed
 from rota.wire.node_requests import Deliver, Gather, Look, NodeRequest, NodeRequestDone

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from rota.core.inputs.slots import JournalRead, NoteArrived, TasksEnded, TasksReturned, TaskStarted
-from rota.core.state.cluster import LiveSlot, Now
+from rota.core.state.clock import Now
+from rota.core.state.live import LiveSlot
 from rota.model.files.deliveries import Delivery
 from rota.model.files.snapshots import blobs_of
 from rota.model.jobs.tasks import Blob, Phase

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from rota.core.inputs.slots import WaitsChanged
-from rota.core.state.cluster import Cluster, LiveNode, LiveSlot
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveNode, LiveSlot
 from rota.model.jobs.environment import slot_name
 from rota.server.writer import Writer
 

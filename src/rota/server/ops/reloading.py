@@ -4,7 +4,7 @@ import asyncio
 import logging
 from dataclasses import fields, replace
 
-from rota.core.state.cluster import Now
+from rota.core.state.clock import Now
 from rota.errors import RotaError
 from rota.server import settings
 from rota.server.autoscaler import scaling_loop

@@ -5,7 +5,8 @@ from collections import defaultdict
 
 from msgspec.structs import astuple
 
-from rota.core.state.cluster import Cluster, Now
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
 from rota.model.cluster.nodes import WHOLE
 from rota.model.dashboard_views import Amounts, Curve, Curves, Span
 from rota.server.writer import Writer

@@ -7,8 +7,10 @@ from msgspec.structs import asdict, replace
 
 from rota.core import queries
 from rota.core.fit import node_filters
-from rota.core.state.cluster import LiveNode, LivePool, LiveUser
+from rota.core.state.live import LiveNode
+from rota.core.state.pools import LivePool
 from rota.core.state.totals import Tally
+from rota.core.state.users import LiveUser
 from rota.model.cluster.nodes import WHOLE
 from rota.model.cluster.pools import Machine
 from rota.model.cluster.users import User

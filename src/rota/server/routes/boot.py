@@ -15,7 +15,7 @@ from litestar.params import FromPath, FromQuery
 from litestar.response import Stream
 
 from rota.core.inputs.autoscaler import StopMachine
-from rota.core.state.cluster import Now
+from rota.core.state.clock import Now
 from rota.errors import DeniedError, NotFoundError, RefusedError, UsageError
 from rota.model.cluster.pools import Machine, PoolSpec, Stage
 from rota.model.files.sites import Site

@@ -11,7 +11,7 @@ from litestar.params import FromQuery, JSONBody, Parameter
 from msgspec.structs import replace
 
 from rota.core.explain import start_estimate
-from rota.core.state.cluster import Now
+from rota.core.state.clock import Now
 from rota.errors import DeniedError, UnreachableError, UsageError
 from rota.model import input_limits
 from rota.model.jobs import job, submissions

@@ -13,7 +13,7 @@ from rota.core.inputs.autoscaler import (
     StartTrialMachine,
     StopMachine,
 )
-from rota.core.state.cluster import Now
+from rota.core.state.clock import Now
 from rota.errors import NotFoundError, RefusedError
 from rota.model.cluster.clouds import Ban
 from rota.model.cluster.pools import Machine
