@@ -8,8 +8,9 @@ import os
 import threading
 import time
 
-from rota.core.autoscaler import pools
-from rota.core.state.cluster import Now
+from rota.core import queries
+from rota.core.inputs.autoscaler import PoolTroubleSeen
+from rota.core.state.clock import Now
 from rota.errors import RotaError
 from rota.host.home import host_name, private_directory
 from rota.model.cluster.nodes import Loan
@@ -39,7 +40,7 @@ class SshPoolDriver:
         return spec == self.spec
 
     def nudge(self) -> None:
-        self._service.writer.cluster.pools[self.spec.name].trouble = self._trouble or self._pool.trouble
+        self._service.writer.apply(PoolTroubleSeen(self.spec.name, self._trouble or self._pool.trouble))
         if self._active != self._is_active():
             self._active = not self._active
             self._woken.set()
@@ -82,7 +83,7 @@ class SshPoolDriver:
             cluster = service.writer.cluster
             known = cluster.nodes.get(machine)
             name = f"{machine}.{spec.name}" if known and known.record.grant.pool != spec.name else machine
-            return service.auth.issue(Credential("join", pools.grant(cluster, spec), name))
+            return service.auth.issue(Credential("join", queries.pool_grant(cluster, spec), name))
 
         async def commit() -> str:
             return await service.writer.commit(issue)

@@ -5,11 +5,26 @@ from collections.abc import Callable, Iterable
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from rota.core import recovery
-from rota.core.autoscaler import pools
-from rota.core.jobs import admission, credential_expiry, lifecycle, node_setup
-from rota.core.scheduler import batching, cpu_loans
-from rota.core.state.cluster import LiveJob, LiveSlot, Now
+from rota.core import queries
+from rota.core.inputs.jobs import (
+    AddCalls,
+    AlterJob,
+    AwaitFiles,
+    CancelJob,
+    CancelTasks,
+    CredentialChanged,
+    HoldJob,
+    ReleaseJob,
+    RequestsAnswered,
+    RequeueTasks,
+    ReviveJob,
+    RowsStored,
+    SubmitJob,
+    UseNode,
+)
+from rota.core.queries import admission
+from rota.core.state.clock import Now
+from rota.core.state.live import LiveJob, LiveSlot
 from rota.errors import DeniedError, NotFoundError, RefusedError, UnreachableError
 from rota.model.cluster.nodes import Slot, check_node_name
 from rota.model.input_limits import MAX_CPUS, MAX_ID, MAX_MACHINES, check_count, check_number
@@ -44,23 +59,24 @@ def submit(writer: Writer, caller: Caller, submission: Submission, now: Now, *, 
     finished = finished_states(writer, submission.policy.after)
     total = submission.total if isinstance(submission.spec.program, Command) else None
     parent = waiting_tasks.slot_named(writer.cluster, submission.parent, owner)
-    ancestors = cpu_loans.ancestors(writer.cluster, parent) if parent else ()
-    job = lifecycle.submit(
-        writer.cluster, submission.name, owner, submission.policy, total, finished, now, ancestors
+    key = writer.apply(
+        SubmitJob(
+            submission.name, owner, submission.policy, total, finished, parent.record.id if parent else None
+        )
     )
-    if inheritance.is_needed(writer, job.record):
-        writer.cluster.change_job(job, awaits_files=True)
+    if inheritance.is_needed(writer, writer.cluster.jobs[key].record):
+        writer.apply(AwaitFiles(key))
     if submission.hold:
-        lifecycle.hold(writer.cluster, job)
+        writer.apply(HoldJob(key))
     if credential := submission.spec.credential:
         state = CredentialState(submission.credential_source, credential.written_at, credential.expires_at)
-        credential_expiry.put(writer.cluster, job, state, now)
+        writer.apply(CredentialChanged(key, state))
     spec = replace(submission.spec, inherited=None, fresh_after=0, snapshot_at=now.wall)
-    payloads.add_submission(job.record.id, owner, submission.key, spec)
+    payloads.add_submission(key, owner, submission.key, spec)
     for piece in _pack(submission.rows):
-        payloads.add_inputs(job.record.id, piece)
-        batching.weigh(job, piece.stop, piece.weight_bytes)
-    return job.record.id
+        payloads.add_inputs(key, piece)
+        writer.apply(RowsStored(key, piece.stop, piece.weight_bytes))
+    return key
 
 
 def check(writer: Writer, caller: Caller, policy: JobPolicy) -> None:
@@ -83,9 +99,7 @@ def add_calls(writer: Writer, job: LiveJob, client: str, piece: Inputs) -> None:
         admission.check_open(
             writer.cluster, job.record.owner, job.record.policy.queue, if_closed=job.record.open
         )
-    if lifecycle.add_calls(
-        writer.cluster, job, client, piece.first, piece.stop, piece.weight_bytes, piece.node
-    ):
+    if writer.apply(AddCalls(job.record.id, client, piece.first, piece.stop, piece.weight_bytes, piece.node)):
         writer.store.payloads.add_inputs(job.record.id, piece)
 
 
@@ -111,23 +125,23 @@ def use_node(writer: Writer, job: LiveJob, asked: Use) -> None:
     check_files(use.files)
     check_blobs(writer, job.record.owner, use.blobs)
     writer.store.payloads.keep_blobs(job.record.id, use.blobs)
-    node_setup.change(writer.cluster, job, use, stop=asked.stop)
+    writer.apply(UseNode(job.record.id, use, asked.stop))
 
 
 def cancel(writer: Writer, user: str, job_id: int, asked: Cancel) -> None:
     """Cancelling what has finished changes nothing, so a repeat is harmless."""
     record = job_queries.find(writer, job_id)
     span = None if asked.task is None else job_queries.span_of(writer, record, asked.task)
-    if job := writer.cluster.jobs.get(job_id):
+    if job_id in writer.cluster.jobs:
         if span is None:
-            lifecycle.cancel(writer.cluster, job, (asked.because or f"cancelled by {user}")[:1_000])
+            writer.apply(CancelJob(job_id, (asked.because or f"cancelled by {user}")[:1_000]))
         else:
-            lifecycle.cancel_tasks(writer.cluster, job, span.start, span.stop, kill=True)
+            writer.apply(CancelTasks(job_id, span, kill=True))
 
 
 def requeue(writer: Writer, job_id: int, task: int | None) -> int:
     job = _unfinished(writer, job_id)
-    return lifecycle.requeue(writer.cluster, job, job_queries.span_of(writer, job.record, task))
+    return writer.apply(RequeueTasks(job_id, job_queries.span_of(writer, job.record, task)))
 
 
 def to_signal(writer: Writer, job_id: int, task: int | None, key: str) -> tuple[int, list[Slot]]:
@@ -165,17 +179,18 @@ def once(writer: Writer, job_id: int, key: str, change: Callable[[], int | None]
     job = writer.cluster.jobs[job_id]
     answered = Answered(key, tasks, job.record.batches)
     if key:
-        writer.cluster.change_job(job, answered=(*job.record.answered, answered)[-_MOST_ANSWERED:])
+        writer.apply(RequestsAnswered(job_id, (*job.record.answered, answered)[-_MOST_ANSWERED:]))
     return answered
 
 
 def hold(writer: Writer, job_id: int) -> None:
-    lifecycle.hold(writer.cluster, _unfinished(writer, job_id))
+    _unfinished(writer, job_id)
+    writer.apply(HoldJob(job_id))
 
 
 def release(writer: Writer, job_id: int, now: Now) -> None:
-    credential_expiry.check_unexpired(job := _unfinished(writer, job_id), now)
-    lifecycle.release(writer.cluster, job)
+    _unfinished(writer, job_id)
+    writer.apply(ReleaseJob(job_id))
 
 
 def alter(writer: Writer, caller: Caller, job_id: int, asked: Alter, now: Now) -> None:
@@ -188,7 +203,8 @@ def alter(writer: Writer, caller: Caller, job_id: int, asked: Alter, now: Now) -
     ):
         raise RefusedError(f"job {job_id} has no waiting task", "a task that runs keeps what it was given")
     policy = altered_policy(writer, caller, record, asked)
-    lifecycle.alter(writer.cluster, revive(writer, record, now), policy)
+    revive(writer, record, now)
+    writer.apply(AlterJob(job_id, policy))
 
 
 def altered_policy(
@@ -239,7 +255,8 @@ def revive(writer: Writer, record: Job, now: Now) -> LiveJob:
     if job := writer.cluster.jobs.get(record.id):
         return job
     job_queries.check_kept(writer, record)
-    return recovery.revive(writer.cluster, writer.store.records.saved(record), now)
+    writer.apply(ReviveJob(writer.store.records.saved(record)))
+    return writer.cluster.jobs[record.id]
 
 
 def _admitted(writer: Writer, caller: Caller, policy: JobPolicy) -> JobPolicy:
@@ -261,7 +278,7 @@ def _check_alone(writer: Writer, caller: Caller, policy: JobPolicy) -> None:
 
 
 def _check_possible(writer: Writer, owner: str, policy: JobPolicy) -> None:
-    if not pools.awaited(writer.cluster, policy):
+    if not queries.awaits_a_pool(writer.cluster, policy):
         admission.check_possible(writer.cluster, owner, policy)
 
 
@@ -269,9 +286,10 @@ def _in_pools_queue(writer: Writer, policy: JobPolicy) -> JobPolicy:
     constraints, cloud_options = policy.constraints, policy.constraints.cloud_options
     for name, _ in (*cloud_options.images, *cloud_options.instance_types):
         if name:
-            pools.find(writer.cluster, name)
+            queries.find_pool(writer.cluster, name)
     named = [
-        pools.find(writer.cluster, name) for name in filter(None, (constraints.pool, *cloud_options.clouds))
+        queries.find_pool(writer.cluster, name)
+        for name in filter(None, (constraints.pool, *cloud_options.clouds))
     ]
     return (
         replace(policy, queue=named[0].record.spec.queue)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from rota.core.inputs.slots import BytesSent
 from rota.model import events
 from rota.model.cluster.nodes import Slot
 from rota.model.jobs.node_setup import NodeUse
@@ -130,10 +131,10 @@ class Dispatch:
 
     def _count(self, slot: Slot, size_bytes: int, blobs: Iterable[str], sent: Sent) -> None:
         """A node keeps the blobs that it has been sent, so each counts once."""
-        live = self._writer.cluster.slots[slot.id]
-        live.sent_bytes += size_bytes
         if new := {blob for blob in blobs if (slot.job, blob) not in sent.blobs}:
             if len(sent.blobs) > _REMEMBERED:
                 sent.blobs.clear()
             sent.blobs.update((slot.job, blob) for blob in new)
-            live.sent_bytes += self._writer.store.blobs.size(live.job.record.owner, new)
+            owner = self._writer.cluster.jobs[slot.job].record.owner
+            size_bytes += self._writer.store.blobs.size(owner, new)
+        self._writer.apply(BytesSent(slot.id, size_bytes))

@@ -5,8 +5,8 @@ from itertools import islice
 
 from msgspec.structs import asdict, replace
 
+from rota.core import queries
 from rota.core.explain import wait_reasons
-from rota.core.scheduler import runtime_estimates
 from rota.errors import NotFoundError, RefusedError
 from rota.model.jobs.arrays import Numbering
 from rota.model.jobs.job import Job, JobFilter, State
@@ -101,7 +101,7 @@ def job_view(writer: Writer, job: Job, known: wait_reasons.Known | None = None) 
         ended_at=job.ended_at,
         cloud_options=policy.constraints.cloud_options,
         interactive=policy.interactive,
-        remaining_s=runtime_estimates.remaining_s(live) if live else None,
+        remaining_s=queries.remaining_s(live) if live else None,
         undelivered_files=0
         if policy.constraints.snapshot_bytes is None
         else writer.store.files.undelivered(job.id),
