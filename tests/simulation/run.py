@@ -19,8 +19,8 @@ from unittest.mock import patch
 from msgspec.structs import replace
 
 from rota.agent.state import AgentState
-from rota.core import queues_and_users
-from rota.core.nodes import membership
+from rota.core.inputs.cluster import PutUser
+from rota.core.inputs.nodes import DrainNode
 from rota.errors import DiskFullError, RefusedError, RotaError, UnreachableError
 from rota.host.home import Home
 from rota.model.cluster.nodes import Drain, Gpu, Grant, NodeInfo, Status
@@ -352,7 +352,7 @@ class World:
             )
             own.store.credentials.add(node.secret, Credential("node", Grant(), node.name))
         for name, cpus in MOST_CPUS.items():
-            queues_and_users.put_user(own.cluster, User(name, limits=Limits(max_cpus=cpus)))
+            own.apply(PutUser(User(name, limits=Limits(max_cpus=cpus))))
         scaling_loop.apply_file(own, {"pool": _POOL} if self._has_pool else {}, now)
 
     def _submit(self, name):
@@ -396,8 +396,8 @@ class World:
             job_commands.requeue(self.service.writer, job, None)
 
         def drain(how, now):
-            if known := self.service.writer.cluster.nodes.get(node.name):
-                membership.drain(self.service.writer.cluster, known, how)
+            if node.name in self.service.writer.cluster.nodes:
+                self.service.writer.apply(DrainNode(node.name, how))
 
         def lack(party, what):
             return lambda: setattr(party, f"{what}_until", self.loop.time() + pick([2, 10, 2 * LOST_AFTER_S]))

@@ -4,14 +4,16 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from rota.core import queues_and_users, recovery
+from rota.core.apply import apply
 from rota.core.explain import start_estimate, wait_reasons
 from rota.core.fit import user_limits
-from rota.core.jobs import admission, attempts, lifecycle
-from rota.core.nodes import membership, unbooked_memory
-from rota.core.scheduler import cpu_loans
-from rota.core.state.cluster import Cluster, Now
-from rota.core.step import step
+from rota.core.inputs.cluster import AddUser, PutQueue, PutUser, Restore, Tick
+from rota.core.inputs.jobs import ReviveJob, SubmitJob
+from rota.core.inputs.nodes import MemoryMeasured, NodeFellSilent, NodeJoined
+from rota.core.inputs.slots import SlotEnded, TasksEnded, WaitsChanged
+from rota.core.jobs import admission
+from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
 from rota.model import events, reasons
 from rota.model.cluster.nodes import WHOLE, Gpu, Grant, NodeInfo
 from rota.model.cluster.queues import Queue
@@ -35,13 +37,16 @@ class World:
         self.attempts = Counter()
         self.restart()
 
+    def apply(self, input):
+        return apply(self.cluster, input, self.now)
+
     def step(self):
         last_slot, self._had_slots = (
             self.cluster.last_slot,
             {k: bool(j.slots) for k, j in self.cluster.jobs.items()},
         )
         self._batches = {key: job.record.batches for key, job in self.cluster.jobs.items()}
-        happened = step(self.cluster, self.now)
+        happened = self.apply(Tick())
         with self.store.database.transaction():
             self.store.records.save(happened)
         self.events += happened
@@ -56,11 +61,9 @@ class World:
     def restart(self):
         records = self.store.records
         self.cluster = Cluster(self.cluster.tuning, *records.last_ids(), account="ada")
-        recovery.restore_pools(
-            self.cluster, records.fleet.pools(), records.fleet.machines(), records.fleet.charges(0)
-        )
-        recovery.restore(
-            self.cluster, records.queues(), records.users(), records.nodes(), records.unfinished(), self.now
+        stored = records.queues(), records.users(), records.nodes(), records.unfinished()
+        self.apply(
+            Restore(*stored, records.fleet.pools(), records.fleet.machines(), records.fleet.charges(0))
         )
         self.step()
 
@@ -68,18 +71,12 @@ class World:
         known = self.cluster.nodes.get(name)
         held = (known.slots if known else ()) if held is None else held
         gpu_devices = tuple(Gpu(f"card{index}", memory_bytes=size) for index, size in enumerate(gpus))
-        membership.join(
-            self.cluster,
-            name,
-            NodeInfo(cpus, memory_bytes, incarnation, gpus=gpu_devices),
-            grant or Grant(),
-            set(held),
-            self.now,
-        )
+        info = NodeInfo(cpus, memory_bytes, incarnation, gpus=gpu_devices)
+        self.apply(NodeJoined(name, info, grant or Grant(), held))
         return self.step()
 
     def silence(self, name="n1"):
-        membership.fall_silent(self.cluster, self.cluster.nodes[name], self.now)
+        self.apply(NodeFellSilent(name))
         self.step()
 
     def finished(self, dependencies):
@@ -101,26 +98,23 @@ class World:
         admission.check_open(self.cluster, owner, policy.queue)
         policy = admission.complete(self.cluster, owner, policy)
         admission.check_possible(self.cluster, owner, policy)
-        finished, above = (
-            self.finished(policy.after),
-            cpu_loans.ancestors(self.cluster, parent) if parent else (),
-        )
-        job = lifecycle.submit(self.cluster, "job", owner, policy, total, finished, self.now, above)
+        finished = self.finished(policy.after)
+        job = self.apply(SubmitJob("job", owner, policy, total, finished, parent and parent.record.id))
         self.step()
-        return job.record.id
+        return job
 
     def wait(self, slot, *jobs):
         """The slot's task waits for these jobs from now on, or for none."""
-        cpu_loans.set_waits(self.cluster, self.cluster.slots[slot.record.id], frozenset(jobs))
+        self.apply(WaitsChanged(slot.record.id, frozenset(jobs)))
         return self.step()
 
     def set_queue(self, name="default", **changes):
         known = self.cluster.queues.get(name)
-        queues_and_users.put_queue(self.cluster, replace(known.record if known else Queue(name), **changes))
+        self.apply(PutQueue(replace(known.record if known else Queue(name), **changes)))
         self.step()
 
     def set_user(self, name, **changes):
-        queues_and_users.put_user(self.cluster, replace(self.cluster.user(name).record, **changes))
+        self.apply(PutUser(replace(self.apply(AddUser(name)), **changes)))
         self.step()
 
     def why(self, job):
@@ -137,10 +131,9 @@ class World:
         return sorted(slot.record.job for slot in self.cluster.slots.values() if slot.batches)
 
     def live(self, job):
-        records = self.store.records
-        return self.cluster.jobs.get(job) or recovery.revive(
-            self.cluster, records.saved(self.job(job)), self.now
-        )
+        if job not in self.cluster.jobs:
+            self.apply(ReviveJob(self.store.records.saved(self.job(job))))
+        return self.cluster.jobs[job]
 
     def job(self, job):
         return self.store.records.job(job)
@@ -154,20 +147,18 @@ class World:
     def end(self, slot, ending=SUCCESS, count=1, wall_s=1.0):
         batch, span = next(iter(slot.batches.items()))
         usage = [Usage(0, wall_s)] * min(count, len(span))
-        attempts.ended(self.cluster, slot, batch, span.start, ending, usage, [], self.now)
+        self.apply(TasksEnded(slot.record.id, batch, span.start, ending, usage, []))
         return self.step()
 
     def use(self, used_bytes, name="n1"):
         """What the agent has measured, by slot."""
-        unbooked_memory.report(
-            self.cluster, self.cluster.nodes[name], {s.record.id: n for s, n in used_bytes.items()}
-        )
+        self.apply(MemoryMeasured(name, {s.record.id: n for s, n in used_bytes.items()}))
         return self.step()
 
     def close_slots(self):
         for slot in list(self.cluster.slots.values()):
             if slot.record.closing:
-                attempts.slot_ended(self.cluster, slot, None, self.now)
+                self.apply(SlotEnded(slot.record.id))
         self.step()
 
     def _check_events(self, happened, last_slot):

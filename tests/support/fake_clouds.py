@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from rota.core.autoscaler import machines, pools, scaling
 from rota.core.autoscaler.cloud import instance_types
 from rota.core.autoscaler.pool_limits import Room
+from rota.core.inputs.cluster import Tick
 from rota.core.jobs import attempts
 from rota.core.nodes import membership
-from rota.core.state.cluster import Now
-from rota.core.step import step
+from rota.core.state.clock import Now
 from rota.model.cluster.clouds import CloudOptions, Shape
 from rota.model.cluster.nodes import NodeInfo
 from rota.model.cluster.pools import Phase, Sighting, Stage
@@ -59,7 +59,7 @@ class Sky(World):
 
     def step(self):
         self._batches = {key: job.record.batches for key, job in self.cluster.jobs.items()}
-        happened = step(self.cluster, self.now)
+        happened = self.apply(Tick())
         if happened:
             with self.store.database.transaction():
                 self.store.records.save(happened)
