@@ -1,11 +1,6 @@
 """`rota.Executor`: a concurrent.futures.Executor whose calls are the tasks of one durable job."""
 
-import atexit
 import concurrent.futures
-import contextlib
-import os
-import shutil
-import sys
 import tempfile
 import threading
 import weakref
@@ -22,7 +17,8 @@ from rota.client.api import interrupts
 from rota.client.api.client import Client
 from rota.client.executor.events import Event
 from rota.client.executor.futures import Future
-from rota.client.executor.node_control import Chooser, NodeRef, Nodes, Steering
+from rota.client.executor.lifetime import Lifetime, end_private_cluster
+from rota.client.executor.node_control import Chooser, NodeControl, NodeRef, Nodes
 from rota.client.executor.session import Session
 from rota.client.executor.staged_files import Files, StagedFiles
 from rota.client.notices import tell
@@ -33,7 +29,7 @@ from rota.client.submit.drafts import FilePath, JobOptions, JobRef
 from rota.client.transport import logins
 from rota.client.transport.connection import Connection
 from rota.client.transport.personal_cluster import Private
-from rota.errors import DeniedError, RefusedError, RotaError, UsageError
+from rota.errors import DeniedError, RefusedError, UsageError
 from rota.host.home import Home
 from rota.model.input_limits import MAX_CPUS, check_number
 from rota.model.jobs.node_setup import SentFile
@@ -56,42 +52,7 @@ class _Pickled:
         raise NotImplementedError("only a worker calls it")
 
 
-@dataclass(eq=False)
-class _Life:
-    """What the end of the program must do about an Executor that may itself be gone by then."""
-
-    session: Session
-    attached: bool
-    waits_at_exit: bool
-    interrupted: bool = False
-
-    def interrupt(self) -> None:
-        if self.interrupted:
-            return
-        self.interrupted = True
-        connection, job = self.session.client._connection, self.session.job
-        said = interrupts.leave(str(job)) if self.attached else interrupts.cancel(connection, job)
-        self.session.abandon()
-        tell(said)
-
-    def end(self, finished: bool) -> None:
-        client = Client._over(self.session.client._connection.in_background())
-        try:
-            if finished:
-                client._bring_back(client.show(self.session.job))
-        except RotaError as error:
-            tell(f"the files of job {self.session.job} were not fetched: {error}")
-        finally:
-            if finished and client._connection.private:
-                _save_undelivered(client, self.session.job)
-            _end_private(client._connection)
-            _lives.discard(self)
-
-
-_lives: set[_Life] = set()
-
-
-class Executor(Steering, concurrent.futures.Executor):
+class Executor(NodeControl, concurrent.futures.Executor):
     """Runs calls on the cluster, each with the CPUs, memory and time that the options ask for.
 
     `local=N` makes a private cluster with N CPUs, which ends with the Executor. `home` selects a cluster
@@ -160,10 +121,10 @@ class Executor(Steering, concurrent.futures.Executor):
             job = client._send(draft)
         except KeyboardInterrupt:
             tell(interrupts.after_submit(connection, draft, cancel_it=True))
-            threading.Thread(target=_end_private, args=[connection], daemon=True).start()
+            threading.Thread(target=end_private_cluster, args=[connection], daemon=True).start()
             raise
         except Exception:
-            _end_private(connection)
+            end_private_cluster(connection)
             raise
         has_copies = draft.submission.spec.snapshot is not None
         self._begin(client, job.id, 0, context, attached=False, has_copies=has_copies, on_event=on_event)
@@ -278,7 +239,7 @@ class Executor(Steering, concurrent.futures.Executor):
             iterables,
             timeout_s=timeout,
             buffersize=buffersize,
-            interrupt=self._life.interrupt,
+            interrupt=self._lifetime.interrupt,
         ).start(progress=progress)
 
     def flush(self) -> None:
@@ -288,9 +249,9 @@ class Executor(Steering, concurrent.futures.Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more calls. Without `wait` the program may exit while they run, and `attach` later."""
         self._session.close(cancel_unstarted=cancel_futures)
-        self._life.waits_at_exit = wait or bool(self._session.client._connection.private)
+        self._lifetime.waits_at_exit = wait or bool(self._session.connection.private)
         if wait:
-            _see_out(self._life)
+            self._lifetime.wait()
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
@@ -299,7 +260,7 @@ class Executor(Steering, concurrent.futures.Executor):
         if isinstance(error, KeyboardInterrupt) or (
             kind and kind.__module__ == "asyncio.exceptions" and not isinstance(error, Exception)
         ):
-            self._life.interrupt()
+            self._lifetime.interrupt()
         else:
             self.shutdown()
 
@@ -324,11 +285,11 @@ class Executor(Steering, concurrent.futures.Executor):
         self._session.at_end(self._nodes.end)
         if on_event:
             self._session.listen(on_event)
-        self._packer, self._context = Packer(self._session.add_blob), context
-        self._life = _Life(self._session, attached, waits_at_exit=not attached)
-        _lives.add(self._life)
+        self._packer = Packer(self._session.add_blob)
+        self._context = context
+        self._lifetime = Lifetime(self._session, attached=attached)
         weakref.finalize(self, self._session.close).atexit = False
-        self._session.start(self._life.end)
+        self._session.start(self._lifetime.end)
 
 
 @dataclass(frozen=True)
@@ -343,56 +304,3 @@ class Using:
         attached = [(file.name, file.blob, file.mode) for file in self._files]
         blobs = tuple(file.blob for file in self._files)
         return self._executor._submit(inside.with_files, (attached, fn, *args), kwargs, self._node, blobs)
-
-
-def _save_undelivered(client: Client, job: int) -> None:
-    """A private cluster is about to go, with all that it keeps."""
-    try:
-        if client.show(job).undelivered_files:
-            client.fetch(job, to=(directory := tempfile.mkdtemp(prefix="rota-files-")))
-            tell(f"the private cluster ends here, so the files of its calls are saved in {directory}")
-    except (RotaError, OSError) as error:
-        tell(f"the private cluster ends here, and files that its calls wrote may be lost: {error}")
-
-
-def _end_private(connection: Connection) -> None:
-    if connection.private and connection.home:
-        with contextlib.suppress(RotaError):
-            connection.go_down(cancel=True)
-        shutil.rmtree(connection.home.path, ignore_errors=True)
-
-
-def _see_out(life: _Life) -> None:
-    try:
-        life.session.close()
-        if life.waits_at_exit:
-            life.session.join()
-        else:
-            life.session.flush()
-    except KeyboardInterrupt:
-        life.interrupt()
-        raise
-
-
-@atexit.register
-def _at_exit() -> None:
-    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1")
-    for life in list(_lives):
-        if interrupted or life.interrupted:
-            life.interrupt()
-            continue
-        try:
-            _see_out(life)
-        except KeyboardInterrupt:
-            interrupted = True
-        except RotaError as error:
-            tell(f"some calls of job {life.session.job} were not submitted: {error}")
-
-
-def _after_fork() -> None:
-    while _lives:
-        _lives.pop().session.disown()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

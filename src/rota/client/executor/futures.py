@@ -6,12 +6,19 @@ import logging
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
-
-if TYPE_CHECKING:
-    from rota.client.executor.session import Session
+from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
+
+
+class _Session(Protocol):
+    """What a future asks of the session that made it."""
+
+    job: int
+
+    def withdraw(self, position: int) -> bool: ...
+
+    def output(self, task: str, stream: str) -> str: ...
 
 
 class Future(concurrent.futures.Future[T]):
@@ -19,7 +26,7 @@ class Future(concurrent.futures.Future[T]):
 
     # For the base class it stays pending while it runs, since a running one could not end as cancelled.
     _started = False
-    _session: "Session | None" = None  # None if the call could not be pickled
+    _session: _Session | None = None  # None if the call could not be pickled
     _position = 0
     _watchers: tuple[Callable[[Any], object], ...] = ()
     _has_reported = False
@@ -46,7 +53,7 @@ class Future(concurrent.futures.Future[T]):
 
     def output(self, stream: str = "stdout") -> str:
         """What the call has printed so far."""
-        return self._session.client.output(self.task, stream) if self._session and self.task else ""
+        return self._session.output(self.task, stream) if self._session and self.task else ""
 
     def add_done_callback(self, fn: Callable[[concurrent.futures.Future[T]], object]) -> None:
         super().add_done_callback(partial(call_back, fn))  # the base class lets `sys.exit` end the thread
@@ -55,17 +62,21 @@ class Future(concurrent.futures.Future[T]):
         """It gets each value that the call reports, and at once the last if there has been one."""
         with self._condition:
             self._watchers += (callback,)
-            has_reported, value = self._has_reported, self.provisional
+            has_reported = self._has_reported
+            value = self.provisional
         if has_reported:
             call_back(callback, value)
 
     def _report(self, value: object) -> None:
         with self._condition:
-            self.provisional, self._has_reported, self._started, watchers = value, True, True, self._watchers
+            self.provisional = value
+            self._has_reported = True
+            self._started = True
+            watchers = self._watchers
         for watcher in watchers:
             call_back(watcher, value)
 
-    def _fail(self, error: BaseException | None) -> None:
+    def _fail(self, error: BaseException) -> None:
         with contextlib.suppress(concurrent.futures.InvalidStateError):  # the program has set it itself
             self.set_exception(error)
 

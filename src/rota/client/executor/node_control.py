@@ -26,7 +26,7 @@ class Nodes:
     """It holds no Executor, so that one that nobody refers to is still closed."""
 
     def __init__(self, session: Session) -> None:
-        connection = session.client._connection
+        connection = session.connection
         self.staged_files = StagedFiles(
             lambda digest, body: connection.put_blob(digest, body, session.job, resuming=True)
         )
@@ -89,7 +89,7 @@ class Nodes:
                 call_back(judge, node)
 
 
-class Steering:
+class NodeControl:
     _session: Session
     _nodes: Nodes
 

@@ -1,4 +1,7 @@
-"""Commands that the server has not yet committed, in order. The session's lock guards all of it."""
+"""Commands that the server has not yet committed, in order.
+
+Neighbouring calls of one function join in one command, and neighbouring cancels in one span.
+"""
 
 from collections import deque
 
@@ -7,8 +10,11 @@ from rota.model.jobs.task_spec import Inputs
 from rota.model.jobs.tasks import Value
 from rota.wire import calls
 
-_PIECE_CALLS, _PIECE_BYTES = 1_024, 256 << 10
-_MESSAGE_BYTES, _MESSAGE_COMMANDS = 4 << 20, 5_000
+_PIECE_CALLS = 1_024
+_PIECE_BYTES = 256 << 10
+_MESSAGE_COMMANDS = 5_000
+_MESSAGE_BYTES = 4 << 20
+_OTHER_COMMAND_BYTES = 16 << 10  # what any command but `Add` is taken to weigh
 
 
 class Outbox:
@@ -17,7 +23,9 @@ class Outbox:
         self.added_bytes = 0  # of all arguments and blobs so far, sent or not
         self.in_flight: list[calls.Command] = []  # sent again after a reconnect
         self.blobs: dict[str, Parts] = {}  # to send before the calls that use them
-        self.queued = self.committed = 0  # counts of commands, for whoever waits for a commit
+        # Counts of commands, for whoever waits for a commit.
+        self.queued = 0
+        self.committed = 0
         self._waiting: deque[calls.Command] = deque()
         self._piece: Inputs | None = None  # the last command's, while calls may join it
         self._piece_bytes = 0
@@ -43,8 +51,10 @@ class Outbox:
             piece.items.append(item)
             self._piece_bytes += len(item)
             return False
-        self.add(calls.Add(piece := Inputs(position, [item], function, blobs, node)))
-        self._piece, self._piece_bytes = piece, len(item)
+        piece = Inputs(position, [item], function, blobs, node)
+        self.add(calls.Add(piece))
+        self._piece = piece
+        self._piece_bytes = len(item)
         self.size_bytes += piece.weight_bytes - len(item)
         return True
 
@@ -79,8 +89,11 @@ class Outbox:
         if not self.in_flight:
             size = 0
             while self._waiting and size < _MESSAGE_BYTES and len(self.in_flight) < _MESSAGE_COMMANDS:
-                self.in_flight.append(command := self._waiting.popleft())
-                size += command.inputs.weight_bytes if isinstance(command, calls.Add) else 16 << 10
+                command = self._waiting.popleft()
+                self.in_flight.append(command)
+                size += (
+                    command.inputs.weight_bytes if isinstance(command, calls.Add) else _OTHER_COMMAND_BYTES
+                )
             if not self._waiting:
                 self._piece = None
         return self.in_flight

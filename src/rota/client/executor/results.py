@@ -1,0 +1,78 @@
+"""Giving futures what their calls came to: a value, an exception, or the reason that there is neither."""
+
+import concurrent.futures
+from typing import Any
+
+from rota.client.executor.events import Event, Events
+from rota.client.executor.futures import Future
+from rota.client.pickling import serialize
+from rota.client.transport.connection import Connection
+from rota.errors import CallError, RotaError
+from rota.model.jobs.tasks import Cause
+from rota.wire import calls
+
+
+class Resolver:
+    """It runs on the session's receiving thread, outside the lock."""
+
+    def __init__(self, connection: Connection, job: int, events: Events) -> None:
+        self._connection = connection
+        self._job = job
+        self._events = events
+
+    def resolve(self, results: calls.Results, futures: list[Future[Any] | None]) -> None:
+        cause = results.ending.cause
+        fetch = self._events.fetch
+        for index, future in enumerate(futures):
+            if future is None:
+                continue
+            try:
+                if cause is Cause.SUCCESS:
+                    value = results.values[index]
+                    future.set_result(
+                        serialize.load_result(value if type(value) is bytes else fetch(value), fetch)
+                    )
+                elif cause is Cause.EXCEPTION:
+                    future.set_exception(serialize.load_exception(fetch(results.values[index]), fetch))
+                elif cause is Cause.CANCELLED:
+                    future._set_cancelled()
+                else:
+                    future._fail(self._failed(future, results))
+            except concurrent.futures.InvalidStateError:  # the program has set it itself
+                pass
+            except BaseException as error:  # it is no longer pending, so nothing else would end it
+                error.__traceback__ = None  # whose frames may hold most of the memory
+                future._fail(error if isinstance(error, RotaError) else self._not_loaded(future, error))
+            if self._events.listeners:
+                self._events.emit(Event("ended", results.node, future))
+
+    def fail_for_files(self, futures: list[Future[Any]], trouble: str) -> None:
+        """In place, these calls would have failed to write."""
+        job = self._job
+        for future in futures:
+            error = CallError(
+                f"call {future.task} has ended, but files that calls wrote did not land as in place: {trouble}",
+                f"`rota fetch {job} --to DIR` gets the files, and `Executor.attach({job})` the result",
+                cause=Cause.FILES_LOST,
+            )
+            future._fail(error)
+            self._events.emit(Event("ended", future=future))
+
+    def _failed(self, future: Future[Any], results: calls.Results) -> CallError:
+        ending = results.ending
+        message = f"call {future.task} failed: {ending.message}"
+        # Only a setup that failed everywhere keeps a call from reaching any node.
+        lacked_setup = ending.cause is Cause.COULD_NOT_START and results.node is None
+        if lacked_setup and self._events.setup_failure:
+            message += f"; {self._events.setup_failure}"
+        return CallError(message, cause=ending.cause)
+
+    def _not_loaded(self, future: Future[Any], error: BaseException) -> CallError:
+        why = "it does not fit in this process's memory" if isinstance(error, MemoryError) else repr(error)
+        is_kept = not self._connection.private
+        failure = CallError(
+            f"call {future.task} has ended, but its result cannot be loaded: {why}",
+            f"the server keeps it for `rota.Executor.attach({self._job})`" if is_kept else None,
+        )
+        failure.__cause__ = error
+        return failure
