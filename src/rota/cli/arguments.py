@@ -45,32 +45,3 @@ def check_names(client: Client, filters: dict[str, Any]) -> None:
     for kind, listing in (("user", client.users), ("queue", client.queues), ("node", client.nodes)):
         if filters.get(kind) and filters[kind] not in {each.name for each in listing()}:
             raise NotFoundError(f"there is no {kind} {filters[kind]}", f"`rota {kind}s` lists them")
-
-
-credential_options = stacked(
-    click.option(
-        "--credential",
-        type=click.Path(readable=False),
-        metavar="FILE",
-        help="Give tasks a copy of this X.509 proxy or token, kept fresh, at $ROTA_CREDENTIAL.",
-    ),
-    click.option("--renew", metavar="COMMAND", help="Run this here, as you, before the credential expires."),
-    click.option(
-        "--credential-lifetime", metavar="DURATION", help="How long it lasts, if the file does not say."
-    ),
-)
-cloud_keywords = stacked(
-    click.option(
-        "--image", multiple=True, metavar="[CLOUD=]ID", help="Run on a cloud machine with this image."
-    ),
-    click.option(
-        "--instance-type", multiple=True, metavar="[CLOUD=]TYPE", help="[default: the cheapest that fits]"
-    ),
-    click.option("--network", metavar="NAME", help="Run on a cloud machine in this network."),
-    click.option(
-        "--disk", metavar="SIZE", help="Run on a cloud machine with this much disk beyond its image."
-    ),
-    click.option("--cloud", multiple=True, metavar="POOLS", help="Use only these clouds."),
-    click.option("--max-price", metavar="AMOUNT", help="Boot spot machines, for at most this an hour."),
-    click.option("--keep-alive", metavar="DURATION", help="How long a cloud machine stays after the job."),
-)

@@ -3,22 +3,94 @@
 import contextlib
 import os
 import sys
+from collections.abc import Iterator, Mapping
+from importlib import import_module
 from typing import Any, NoReturn
 
 import click
 
-from rota.cli import dispy, shims
-from rota.cli.cluster import accounting, daemons, nodes, operations, pools, queues_and_users
-from rota.cli.jobs import controlling, files, reporting, submitting
 from rota.cli.printing import INTERRUPTED, note, note_error
 from rota.errors import RotaError, UsageError
 from rota.model import os_errors
 from rota.model.version import VERSION
 
+# The sections of the help, the most used first. Each command is the function of its name in that module of rota.cli.
+_SECTIONS = {
+    "Run jobs": {
+        "run": "jobs.submitting",
+        "submit": "jobs.submitting",
+        "shell": "jobs.submitting",
+        "attach": "jobs.submitting",
+    },
+    "Watch jobs": {
+        "ls": "jobs.reporting",
+        "show": "jobs.reporting",
+        "logs": "jobs.reporting",
+        "why": "jobs.reporting",
+        "wait": "jobs.reporting",
+        "top": "cluster.operations",
+        "web": "cluster.operations",
+    },
+    "Change jobs": {
+        "cancel": "jobs.controlling",
+        "retry": "jobs.controlling",
+        "alter": "jobs.controlling",
+        "requeue": "jobs.controlling",
+        "hold": "jobs.controlling",
+        "release": "jobs.controlling",
+        "renew": "jobs.controlling",
+        "fetch": "jobs.files",
+        "rm": "jobs.files",
+    },
+    "Machines and sharing": {
+        "nodes": "cluster.nodes",
+        "pools": "cluster.pools",
+        "queues": "cluster.queues_and_users",
+        "users": "cluster.queues_and_users",
+        "usage": "cluster.accounting",
+        "simulate": "cluster.accounting",
+    },
+    "Set up and run a cluster": {
+        "login": "cluster.daemons",
+        "server": "cluster.daemons",
+        "agent": "cluster.daemons",
+        "down": "cluster.daemons",
+        "config": "cluster.operations",
+        "db": "cluster.operations",
+    },
+    "Other tools": {"shims": "shims", "dispy": "dispy", "completion": "completion"},
+}
+_MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
+
+
+class _Commands(Mapping[str, click.Command]):
+    """Imports a command when it is asked for, so that none pays for the others' imports."""
+
+    def __getitem__(self, name: str) -> click.Command:
+        module = import_module(f"rota.cli.{_MODULES[name]}")
+        command: click.Command = getattr(module, name)
+        return command
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_MODULES)
+
+    def __len__(self) -> int:
+        return len(_MODULES)
+
 
 class _Rota(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)  # in the order of use, not of the alphabet
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        name_width = max(map(len, _MODULES))
+        text_width = formatter.width - name_width - 6  # less the indent and the gap
+        for title, names in _SECTIONS.items():
+            rows = [
+                (name.ljust(name_width), self.commands[name].get_short_help_str(text_width)) for name in names
+            ]
+            with formatter.section(title):
+                formatter.write_dl(rows)
 
     def main(self, *args: Any, **kwargs: Any) -> Any:
         """Around `invoke` too, since help is printed before that."""
@@ -49,7 +121,11 @@ def _fail_locally(error: OSError) -> NoReturn:
     os._exit(1)  # an ordinary exit would try to flush the same stream again
 
 
-@click.group(cls=_Rota, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    cls=_Rota,
+    commands=_Commands(),
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(VERSION, prog_name="rota")
 def rota() -> None:
     """A durable queue for commands, scripts and Python calls.
@@ -62,39 +138,6 @@ def rota() -> None:
         rota submit --cpus 4 --mem 8G --time 2h train.sh
         rota ls
     """
-
-
-@click.command()
-@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
-def completion(shell: str) -> None:
-    """Print the script that completes commands and jobs.
-
-    \b
-    bash, in ~/.bashrc:    eval "$(rota completion bash)"
-    zsh, in ~/.zshrc:      eval "$(rota completion zsh)"
-    fish, in config.fish:  rota completion fish | source
-    """
-    from click.shell_completion import shell_complete
-
-    shell_complete(rota, {}, "rota", "_ROTA_COMPLETE", f"{shell}_source")
-
-
-for command in (
-    *submitting.COMMANDS,
-    *reporting.COMMANDS,
-    *controlling.COMMANDS,
-    *files.COMMANDS,
-    *nodes.COMMANDS,
-    *pools.COMMANDS,
-    *queues_and_users.COMMANDS,
-    *accounting.COMMANDS,
-    *operations.COMMANDS,
-    *daemons.COMMANDS,
-    dispy.dispy,
-    shims.shims,
-    completion,
-):
-    rota.add_command(command)
 
 
 def main() -> None:

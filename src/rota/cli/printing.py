@@ -1,7 +1,7 @@
 """Text for people and JSON for programs. Results go to stdout, and everything else to stderr."""
 
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import click
 import msgspec
@@ -66,6 +66,20 @@ def describe_request(request: Resources) -> str:
     gpus = describe_gpus(request.gpus, request.gpu_memory_bytes) if request.wants_gpus else None
     parts = [counted(request.cpus, "CPU"), size(request.memory_bytes), gpus, duration(request.time_s)]
     return ", ".join(filter(None, parts))
+
+
+def option_rows(options: Mapping[str, object], apart_from: Collection[str] = ()) -> dict[str, str]:
+    """Options, or other facts by their JSON keys, as the rows of a table."""
+    shown = (name for name in options if name not in apart_from)
+    return {name.replace("_", " ").capitalize(): _option_text(options[name]) for name in shown}
+
+
+def _option_text(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, dict):
+        return " ".join(f"{key}={each}" for key, each in value.items())
+    return " ".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def describe_counts(tasks: Counts) -> str:

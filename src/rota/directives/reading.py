@@ -80,7 +80,9 @@ def read(script: str, path: str | None, dialect: str | None = None, typed: Said 
     ]
     more = len(warnings) - _SHOWN_WARNINGS
     warnings[_SHOWN_WARNINGS:] = [f"so are {more:,} more lines"] * (more > 0)
-    _parse(own.TABLE, found.lines.get(OWN, []), f"{label}, line ", own_said := Said())
+    own_said = Said()
+    _parse(own.TABLE, found.lines.get(OWN, []), f"{label}, line ", own_said)
+    own.read_words(own_said)
     return Directives(chosen, said, own_said, path, warnings)
 
 

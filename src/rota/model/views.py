@@ -1,5 +1,7 @@
 """What the API, `Client` and `--json` report. Times are seconds since the epoch."""
 
+from typing import Any
+
 from msgspec import Struct
 
 from rota.model.cluster.clouds import Ban, CloudOptions
@@ -74,6 +76,7 @@ class JobDetail(
     batch_compat: BatchCompat | None = None
     undelivered_because: str | None = None
     frozen: bool = False  # it runs in its snapshot on every node
+    options: dict[str, Any] = {}  # those that are not at their defaults, as one would give them
 
     @property
     def undelivered(self) -> str:

@@ -34,7 +34,9 @@ _NAMES = ("period", "user", "queue", "node")
 @click.option("--csv", "as_csv", is_flag=True, help="Report as CSV.")
 @json_option
 def usage(by: tuple[str, ...], as_csv: bool, as_json: bool, **filters: Any) -> None:
-    """Report the CPU and GPU hours that jobs have held, running ones included, and what clouds have cost.
+    """Report CPU and GPU hours, and what clouds have cost.
+
+    The hours are those that jobs have held, running ones included.
 
     \b
         rota usage --by user,month --since 2026 --csv
@@ -106,9 +108,10 @@ def _as_text(name: str) -> str:
 def simulate(
     trace: str | None, history: bool, since: str | None, cpus: int | None, as_json: bool, **chosen: Any
 ) -> None:
-    """Try a policy on a recorded workload, with the scheduler that the server uses.
+    """Try a policy on a recorded workload.
 
-    TRACE is in Standard Workload Format, plain or gzipped. The policy never sees a run time before the job ends.
+    This uses the server's own scheduler. TRACE is in Standard Workload Format, plain or gzipped. The policy never
+    sees a run time before the job ends.
 
     \b
         rota simulate KTH-SP2-1996.swf --policy easy
@@ -149,6 +152,3 @@ def simulate(
             ("Utilisation", f"{result.utilisation:.0%}"),
         ]
     )
-
-
-COMMANDS = [usage, simulate]

@@ -207,6 +207,3 @@ def down(cancel: bool, machines: bool, as_json: bool) -> None:
         sys.exit(1)
     if result and result.machines_left and not as_json:
         note(f"engines still hold {counted(result.machines_left, 'machine')}; the next start sees to them")
-
-
-COMMANDS = [server, agent, login, down]

@@ -137,5 +137,3 @@ def token(expires: str, everyone: bool) -> None:
 
 for command in ssh_hosts.COMMANDS:
     nodes.add_command(command)
-
-COMMANDS = [nodes]

@@ -113,6 +113,3 @@ def copy(target: str, source: str | None, as_json: bool) -> None:
     rows, name = databases.copy(target, source)
     using = "; to use it, set `database` in rota.toml to its URL" * ("://" in target)
     report({"rows": rows}, f"copied {rows:,} rows to {name}{using}", as_json)
-
-
-COMMANDS = [top, web, config, db]

@@ -199,4 +199,3 @@ def test(name: str, as_json: bool) -> None:
 
 
 pools.add_command(import_)
-COMMANDS = [pools]

@@ -84,7 +84,7 @@ def _limits_only_where_they_differ(changes: dict[str, Any]) -> Any:
 @json_option
 @click.pass_context
 def queues(context: click.Context, as_json: bool) -> None:
-    """List the queues; the subcommands, which are for admins, change them.
+    """List the queues; the subcommands let admins change them.
 
     A queue's limits hold for each of its users. `rota nodes set --queue` gives it nodes.
     """
@@ -160,7 +160,7 @@ def rm(name: str, as_json: bool) -> None:
 @json_option
 @click.pass_context
 def users(context: click.Context, as_json: bool) -> None:
-    """List the users and what they hold; the subcommands change them.
+    """List the users; the subcommands change them.
 
     USAGE is in CPU hours, decayed as fair share sees it. An account on the server's machine needs no adding.
     """
@@ -255,6 +255,3 @@ def revoke(name: str, ids: tuple[str, ...], as_json: bool) -> None:
     """
     count = Client().revoke(name, ids)
     report({"revoked": count}, f"revoked {counted(count, 'token')} of {name}", as_json)
-
-
-COMMANDS = [queues, users]

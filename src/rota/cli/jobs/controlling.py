@@ -8,11 +8,13 @@ from typing import Any
 
 import click
 
-from rota.cli.arguments import cloud_keywords, credential_options, given, many_jobs
+from rota.cli.arguments import many_jobs
+from rota.cli.jobs import job_options
 from rota.cli.printing import json_option, moment, note, note_error, print_json
 from rota.client.api.client import Client, Target
 from rota.client.transport import own_task
 from rota.errors import NotFoundError, RefusedError, UsageError
+from rota.model.options import table
 from rota.model.units import counted
 
 _STOPPING_S = 10
@@ -35,7 +37,9 @@ def _for_each(
     **naming: bool,
 ) -> None:
     """One job's refusal does not keep the others from their turn. `naming` is for `Client.resolve`."""
-    client, targets, done = Client(), [], []
+    client = Client()
+    targets = []
+    done = []
     for job in jobs:
         with _noting_refusal():
             targets.append(client.resolve(job, **naming))
@@ -51,7 +55,7 @@ def _for_each(
         note(f"{target} is still being stopped; `rota wait {target}` waits for that")
     if as_json:
         print_json([client.show(target.job) for target in done])
-    sys.exit(int(len(done) < len(jobs)))
+    sys.exit(1 if len(done) < len(jobs) else 0)
 
 
 @click.command()
@@ -82,7 +86,7 @@ def cancel(jobs: tuple[str, ...], as_json: bool) -> None:
 @click.option("--cancelled", is_flag=True, help="Run cancelled tasks again too.")
 @json_option
 def retry(jobs: tuple[str, ...], refresh: bool | None, cancelled: bool, as_json: bool) -> None:
-    """Run the failed tasks of jobs again, with the code as it is now.
+    """Run failed tasks again, with the code as it is now.
 
     The jobs that were cancelled because one of these failed come back too. Retrying one of those retries the job
     that it waited for.
@@ -131,14 +135,14 @@ def release(jobs: tuple[str, ...], as_json: bool) -> None:
     _for_each(jobs, as_json, lambda client, target: f"released job {client.release(str(target)).id}")
 
 
-@click.command()
+@click.command(params=job_options.of(table.CREDENTIAL))
 @many_jobs
-@credential_options
 @json_option
 def renew(jobs: tuple[str, ...], as_json: bool, **options: Any) -> None:
-    """Send jobs' credentials again, and go on renewing them from this machine.
+    """Send jobs' credentials again.
 
-    The command runs first if it is due. With --credential, these options replace the job's own.
+    They are renewed from this machine from now on. The command runs first if it is due. With --credential, these
+    options replace the job's own.
     """
 
     def act(client: Client, target: Target) -> str:
@@ -149,30 +153,19 @@ def renew(jobs: tuple[str, ...], as_json: bool, **options: Any) -> None:
     _for_each(jobs, as_json, act)
 
 
-@click.command()
+@click.command(cls=job_options.TakesJobOptions, params=job_options.of_alter())
 @many_jobs
-@click.option("--priority", type=int, metavar="N", help="Higher goes first among its owner's jobs.")
-@click.option("--urgent/--no-urgent", default=None, help="Go ahead of everyone's jobs. For admins.")
-@click.option("--queue", help="Move to this queue.")
-@click.option("--cpus", type=int, metavar="N", help="CPUs for each task.")
-@click.option("--mem", metavar="SIZE", help="Memory for each task.")
-@click.option("--gpus", metavar="N", help="GPUs for each task.")
-@click.option("--gpu-mem", metavar="SIZE", help="GPU memory for each task.")
-@click.option("--time", metavar="DURATION", help="Time limit of each attempt.")
-@click.option("--exclusive/--no-exclusive", default=None, help="Give each task a whole node.")
-@click.option("--max-running", metavar="N", help="Run at most this many tasks at once.")
-@click.option("--node", multiple=True, metavar="PATTERN", help="Use only these nodes.")
-@click.option("--label", multiple=True, metavar="KEY[=VALUE]", help="Use only nodes with this label.")
-@click.option("--pool", metavar="NAME", help="Use only this pool's machines.")
 @click.option("--any-node", is_flag=True, help="Drop the --node, --label and --pool that it has.")
-@cloud_keywords
 @json_option
 def alter(jobs: tuple[str, ...], any_node: bool, as_json: bool, **options: Any) -> None:
-    """Change the priority, queue, nodes or request of waiting jobs, or of failed ones for a retry.
+    """Change the options of jobs.
 
-    Tasks that already run keep what they have. The word none clears a value, as in --time none.
+    Waiting tasks get the change, and so do failed ones when they are retried. Tasks that already run keep what
+    they have. The word none clears a value, as in --time none.
     """
-    changes: Any = ({"node": (), "label": (), "pool": None} if any_node else {}) | given(options)
+    changes = job_options.typed(options, alters=True)
+    if any_node:
+        changes = dict.fromkeys(("node", "label", "pool")) | changes
     if not changes:
         raise UsageError("there is nothing to change", "`rota alter --help` lists what can be")
 
@@ -181,6 +174,3 @@ def alter(jobs: tuple[str, ...], any_node: bool, as_json: bool, **options: Any) 
         return f"altered job {job.id}; it is {job.state}" + (f": {job.message}" if job.message else "")
 
     _for_each(jobs, as_json, act)
-
-
-COMMANDS = [cancel, retry, requeue, hold, release, renew, alter]

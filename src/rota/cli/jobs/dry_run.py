@@ -4,31 +4,39 @@ import shlex
 
 import click
 
-from rota.cli.printing import describe_request, note, print_json, print_table
+from rota.cli.printing import describe_request, note, option_rows, print_json, print_table
 from rota.client.submit.drafts import Draft
 from rota.model.jobs.dialects import BatchCompat, Reach
+from rota.model.options import storing
 from rota.model.text import plain
 from rota.model.units import counted, format_duration
 
 _SHOWN_COMMANDS = 10
+_IN_REQUEST = {"cpus", "mem", "time", "gpus", "gpu_mem"}
+_IN_PLACES = {"node", "label"}  # the row "on"
 _REACHES = {Reach.ALL: "every process", Reach.SHELL: "the shell", Reach.STEPS: "what srun started"}
 
 
 def show(draft: Draft, as_json: bool) -> None:
-    submission, commands = draft.submission, draft.first_commands(_SHOWN_COMMANDS)
-    request, total, facts = submission.policy.request, submission.total, _facts(draft)
+    submission = draft.submission
+    request = submission.policy.request
+    total = submission.total
+    commands = draft.first_commands(_SHOWN_COMMANDS)
+    facts = _facts(draft)
+    options = storing.describe(submission)
     if as_json:
         shown = {"name": submission.name, "request": request, "tasks": {"total": total}, "commands": commands}
-        print_json(shown | facts)
+        print_json(shown | facts | {"options": options})
         return
     if draft.meaning and draft.meaning.options:
-        rows = {"name": submission.name, "request": describe_request(request)} | facts
-        print_table(
-            (name.replace("_", " ").capitalize(), " ".join(value) if isinstance(value, list) else value)
-            for name, value in rows.items()
-            if value
-        )
+        summary = {"name": submission.name, "request": describe_request(request)} | facts
+        rows = option_rows({name: value for name, value in summary.items() if value})
+        rows |= option_rows(options, apart_from=_IN_REQUEST | _IN_PLACES)
+        print_table(rows.items())
         click.echo()
+    else:  # then stdout has only the commands, which can be piped to a shell
+        for name, text in option_rows(options, apart_from=_IN_REQUEST | {"name", "array"}).items():
+            note(f"{name.lower()}: {text}")
     for command in commands:
         click.echo(plain(shlex.join(command)))
     first = f"the first {len(commands)} of " if total > len(commands) else ""
@@ -36,8 +44,12 @@ def show(draft: Draft, as_json: bool) -> None:
 
 
 def _facts(draft: Draft) -> dict[str, object]:
-    command, meaning, submission = draft.command, draft.meaning, draft.submission
-    policy, constraints = submission.policy, submission.policy.constraints
+    """What a script's directives have come to."""
+    command = draft.command
+    meaning = draft.meaning
+    submission = draft.submission
+    policy = submission.policy
+    constraints = policy.constraints
     after = [f"{job}:{condition}" for job, condition in draft.after]
     facts: dict[str, object] = {
         "dialect": command.batch_compat.dialect if command.batch_compat else None,

@@ -19,7 +19,10 @@ from rota.model.units import counted
 @click.option("--overwrite", is_flag=True, help="Replace local files that differ, and keep no copy.")
 @json_option
 def fetch(job: str, to: str | None, overwrite: bool, as_json: bool) -> None:
-    """Get the files that tasks wrote in snapshots: again, elsewhere, or if they could not come by themselves."""
+    """Get the files that tasks wrote in snapshots.
+
+    They come by themselves where they can. This gets them again, elsewhere, or when they could not.
+    """
     fetched = Client().fetch(job, to, overwrite=overwrite)
     for line in (*fetched.notes(), fetched.summary()):
         note(line)
@@ -33,9 +36,10 @@ def fetch(job: str, to: str | None, overwrite: bool, as_json: bool) -> None:
 @click.option("--older-than", metavar="AGE", help="All your jobs that ended longer ago than this, like 30d.")
 @json_option
 def rm(jobs: tuple[str, ...], older_than: str | None, as_json: bool) -> None:
-    """Delete the output, results and files that the server keeps of finished jobs.
+    """Delete what the server keeps of finished jobs.
 
-    Their usage stays on record, and nothing in your directories is touched.
+    That is their output, results and files. Their usage stays on record, and nothing in your directories is
+    touched.
     """
     if bool(jobs) == (older_than is not None):
         raise UsageError("give either jobs or --older-than", "as in: rota rm 12, or rota rm --older-than 30d")
@@ -54,6 +58,3 @@ def rm(jobs: tuple[str, ...], older_than: str | None, as_json: bool) -> None:
     if as_json:
         print_json(removed)
     sys.exit(int(len(removed) < len(chosen)))
-
-
-COMMANDS = [fetch, rm]

@@ -21,11 +21,19 @@ from rota.client.transport import personal_cluster
 from rota.errors import NotFoundError, RotaError, UsageError
 from rota.model.input_limits import MAX_ID, MAX_JOBS_AHEAD
 from rota.model.jobs.job import DEFAULT_QUEUE
+from rota.model.options import table
 from rota.model.units import counted, format_duration, parse_duration
 from rota.model.views import AttemptView, JobDetail, JobView, NodeWork, OutputPiece
 
-_RECENT_JOBS, _SCREENFUL = 20, 200
-_SHOWN_ATTEMPTS, _JSON_ATTEMPTS = 30, 10_000
+_RECENT_JOBS = 20
+_SCREENFUL = 200
+_SHOWN_ATTEMPTS = 30
+_JSON_ATTEMPTS = 10_000
+# The options that `show` takes from what every user may see of a job. Any other gets a row of its own.
+_IN_OTHER_ROWS = {
+    *("name", "cpus", "mem", "time", "gpus", "gpu_mem", "exclusive", "queue", "priority", "urgent"),
+    *("pool", "node", "label", "retries", "max_running", *(option.name for option in table.CLOUDS)),
+}
 
 
 @click.command()
@@ -40,7 +48,10 @@ _SHOWN_ATTEMPTS, _JSON_ATTEMPTS = 30, 10_000
 @click.option("--until", metavar="WHEN", help="Only those submitted until a date, or longer ago than an age.")
 @json_option
 def ls(ids: tuple[int, ...], everything: bool, as_json: bool, **filters: Any) -> None:
-    """List unfinished jobs and the 20 newest, or the jobs with these ids."""
+    """List jobs.
+
+    These are the unfinished ones and the 20 newest, or those with the ids that are given.
+    """
     client, unknown = Client(), []
     if ids:
         if any(filters.values()):
@@ -183,6 +194,7 @@ def _facts(job: JobDetail) -> list[tuple[str, object]]:
         "Not renewed": job.credential and job.credential.trouble,
         "Retries": job.retries,
         "Max running": job.max_running,
+        **printing.option_rows(job.options, apart_from=_IN_OTHER_ROWS),
         "Submitted": moment(job.submitted_at),
         "Started": moment(job.started_at),
         "Ended": moment(job.ended_at),
@@ -208,7 +220,10 @@ def _attempt_row(attempt: AttemptView) -> tuple[object, ...]:
 @one_job
 @json_option
 def why(job: str, as_json: bool) -> None:
-    """Say why a job waits, who is ahead, when it may start, and what would start it sooner."""
+    """Say why a job waits.
+
+    That includes who is ahead, when it may start, and what would start it sooner.
+    """
     estimate = Client().why(job)
     if as_json:
         print_json(estimate)
@@ -251,7 +266,10 @@ def why(job: str, as_json: bool) -> None:
 @click.option("--tag", is_flag=True, help="Start each line with its task's number.")
 @click.option("--json", "as_json", is_flag=True, help="Print each piece as a line of JSON.")
 def logs(job: str, follow: bool, tail: int | None, attempt: int | None, tag: bool, as_json: bool) -> None:
-    """Print what a job or task wrote: its stdout to stdout, and its stderr to stderr."""
+    """Print what a job or task wrote.
+
+    Its stdout goes to stdout, and its stderr to stderr.
+    """
     client = Client()
     try:
         target = client.resolve(job)
@@ -313,6 +331,3 @@ def wait(jobs: tuple[str, ...], timeout: str | None, as_json: bool) -> None:
         print_json(finished)
     statuses = [outcomes.report(client, *ended) for ended in zip(targets, finished, strict=True)]
     sys.exit(statuses[0] if len(statuses) == 1 else int(any(statuses)))
-
-
-COMMANDS = [ls, show, why, logs, wait]

@@ -7,16 +7,17 @@ from typing import Any
 import click
 
 from rota.cli.arguments import one_job
-from rota.cli.jobs import dry_run, following, job_options, outcomes
-from rota.cli.printing import INTERRUPTED, note, print_json
+from rota.cli.jobs import job_options, outcomes
+from rota.cli.printing import INTERRUPTED, json_option, note, print_json
 from rota.client.api import interrupts
 from rota.client.api.client import Client, Target
 from rota.client.submit import drafts, script_directives
-from rota.client.terminal import piping
 from rota.errors import RefusedError, UsageError
 from rota.model.jobs import templates
 from rota.model.views import JobView
 
+_dry_run_option = click.option("--dry-run", is_flag=True, help="Show what would run, and submit nothing.")
+_words = click.argument("words", nargs=-1, type=click.Path(readable=False))
 _detach_key = click.option(
     "--detach-key",
     default="ctrl-]",
@@ -26,11 +27,13 @@ _detach_key = click.option(
 )
 
 
-@click.command(cls=job_options.TakesCommand, options_metavar="[OPTIONS] --")
+@click.command(cls=job_options.TakesCommand, params=job_options.of_command(), options_metavar="[OPTIONS] --")
 @click.option("--tag", is_flag=True, help="Start each line of output with its task's number.")
 @click.option("--pty", is_flag=True, help="Give the command a terminal, joined to this one.")
 @_detach_key
-@job_options.of_command
+@_dry_run_option
+@json_option
+@_words
 def run(
     words: tuple[str, ...],
     dashes: bool,
@@ -65,9 +68,10 @@ def run(
         _run(draft, tag, as_json)
 
 
-@click.command(options_metavar="[OPTIONS]")
+@click.command(cls=job_options.TakesJobOptions, params=job_options.of_shell())
 @_detach_key
-@job_options.of_shell
+@_dry_run_option
+@json_option
 def shell(dry_run: bool, as_json: bool, detach_key: str, **options: Any) -> None:
     """Open your shell on a node, as a job.
 
@@ -89,9 +93,9 @@ def shell(dry_run: bool, as_json: bool, detach_key: str, **options: Any) -> None
 @one_job
 @_detach_key
 def attach(job: str, detach_key: str) -> None:
-    """Return to an interactive job of yours, and see its recent output.
+    """Return to an interactive job of yours.
 
-    A terminal that is still attached to it is let go.
+    Its recent output is shown. A terminal that is still attached to it is let go.
     """
     client = Client()
     view = client.show(client.resolve(job, unfinished=True).job)
@@ -104,7 +108,11 @@ def attach(job: str, detach_key: str) -> None:
 
 
 def _run(draft: drafts.Draft, tag: bool, as_json: bool) -> None:
-    client, pass_input = Client(), piping.offer(draft)
+    from rota.cli.jobs import following
+    from rota.client.terminal import piping
+
+    client = Client()
+    pass_input = piping.offer(draft)
     job = _send(client, draft, cancel_if_interrupted=True)
     try:
         pass_input(client._connection, job.id)
@@ -128,6 +136,7 @@ def _run_in_terminal(draft: drafts.Draft, key: str, as_json: bool) -> None:
 
 
 def _attend(client: Client, job: JobView, key: str, *, is_own: bool, as_json: bool = False) -> None:
+    from rota.cli.jobs import following
     from rota.client.terminal import interactive
 
     if interactive.attend(client._connection, job.id, key, cancel_if_interrupted=is_own):
@@ -146,8 +155,10 @@ def _conclude(client: Client, job: JobView, as_json: bool) -> None:
     sys.exit(outcomes.report(client, Target(job.id), finished, also_success=sys.stderr.isatty()))
 
 
-@click.command(cls=job_options.TakesCommand)
-@job_options.of_command
+@click.command(cls=job_options.TakesCommand, params=job_options.of_command())
+@_dry_run_option
+@json_option
+@_words
 def submit(words: tuple[str, ...], dashes: bool, dry_run: bool, as_json: bool, **options: Any) -> None:
     """Queue a script or a command, and print the job's id.
 
@@ -173,6 +184,7 @@ def submit(words: tuple[str, ...], dashes: bool, dry_run: bool, as_json: bool, *
 
 
 def _dry_run(draft: drafts.Draft, as_json: bool) -> None:
+    from rota.cli.jobs import dry_run
     from rota.client.submit import dry_runs
 
     dry_run.show(draft, as_json)
@@ -182,7 +194,8 @@ def _dry_run(draft: drafts.Draft, as_json: bool) -> None:
 
 def _draft(words: tuple[str, ...], is_script: bool, options: dict[str, Any]) -> drafts.Draft:
     if is_script:
-        options["script"], words = words[0], words[1:]
+        options["script"] = words[0]
+        words = words[1:]
     draft = script_directives.draft(words, job_options.typed(options))
     for line in draft.meaning.notes if draft.meaning else ():
         note(line)
@@ -202,6 +215,3 @@ def _send(client: Client, draft: drafts.Draft, *, cancel_if_interrupted: bool) -
     except KeyboardInterrupt:
         note(interrupts.after_submit(client._connection, draft, cancel_it=cancel_if_interrupted))
         sys.exit(INTERRUPTED)
-
-
-COMMANDS = [run, submit, shell, attach]

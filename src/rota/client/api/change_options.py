@@ -6,35 +6,19 @@ An option that is left out stays as it is. None, or the word "none", clears one 
 import contextlib
 import math
 from collections.abc import Callable, Mapping
-from datetime import timedelta
 from typing import Any, TypedDict, TypeVar
 
 import msgspec
 
-from rota.client.submit import cloud_keywords
-from rota.client.submit.drafts import Names, check_option_names, labels_of, node_patterns
 from rota.errors import UsageError
-from rota.model.cluster.clouds import NO_CLOUD_OPTIONS, parse_money
-from rota.model.units import parse_duration, parse_gpus, parse_size
+from rota.model.cluster.clouds import parse_money
+from rota.model.options import storing
+from rota.model.options.kinds import Duration
+from rota.model.options.table import OPTIONS
+from rota.model.units import parse_duration, parse_size
+from rota.wire.api import Alter
 
 S = TypeVar("S", bound=msgspec.Struct)
-Duration = str | timedelta
-
-
-class AlterOptions(cloud_keywords.CloudKeywords, total=False):
-    priority: int
-    urgent: bool
-    queue: str
-    max_running: int | None
-    cpus: int
-    mem: str | None
-    gpus: float | None
-    gpu_mem: str | None
-    time: Duration | None
-    node: Names | None
-    label: Names | None
-    pool: str | None
-    exclusive: bool
 
 
 class LimitOptions(TypedDict, total=False):
@@ -62,58 +46,72 @@ class UserOptions(LimitOptions, total=False):
     queue: str | None
 
 
+def of_job(options: Mapping[str, object]) -> Alter:
+    storing.check_names(options, OPTIONS)
+    fields = {}
+    for name, value in options.items():
+        option = OPTIONS[name]
+        if option.fixed:
+            raise UsageError(f"{option.flag} cannot be altered: {option.fixed}")
+        default = storing.default_of(option)
+        if value is None and name == "name":
+            raise UsageError("a job cannot be without a name")
+        # Where there is always a value, the word is one too: a queue may be called none.
+        is_cleared = value is None or (not default and says_none(value))
+        fields[option.field] = default if is_cleared else option.kind.parse(value)
+        _check_type(Alter, option.field, fields[option.field], name, value)
+    return msgspec.convert(fields, Alter)
+
+
+def of_queue_or_user(kind: type[S], options: Mapping[str, object], known: type, **more: object) -> S:
+    storing.check_names(options, known.__annotations__)
+    fields = dict(more)
+    for name, value in options.items():
+        field, parse = _FIELDS.get(name, (name, lambda value: value))
+        fields[field] = parse(value)
+        _check_type(kind, field, fields[field], name, value)
+    return msgspec.convert(fields, kind)
+
+
+def says_none(value: object) -> bool:
+    """Also as the only word of an option that may be repeated."""
+    if isinstance(value, tuple | list) and len(value) == 1:
+        value = value[0]
+    return str(value).strip().lower() in ("none", "unlimited")
+
+
+def _check_type(kind: type[msgspec.Struct], field: str, parsed: object, option: str, given: object) -> None:
+    try:
+        msgspec.convert({field: parsed}, kind)
+    except msgspec.ValidationError:
+        raise UsageError(f"{str(given)[:40]!r} is not a value for {option.replace('_', '-')}") from None
+
+
 def _count(value: Any) -> Any:
     return int(value) if isinstance(value, str) and value.isascii() and value.strip().isdigit() else value
 
 
-def _says_none(value: object) -> bool:
-    return str(value[0] if isinstance(value, tuple) and value else value).strip().lower() in (
-        "none",
-        "unlimited",
-    )
-
-
-def _clearable(parse: Callable[[Any], Any], cleared: object = None) -> Callable[[Any], Any]:
-    return lambda value: cleared if _says_none(value) else parse(value)
+def _clearable(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: None if says_none(value) else parse(value)
 
 
 def _weight(value: Any) -> Any:
+    if str(value).lower() == "none":
+        return 1
     with contextlib.suppress(TypeError, ValueError):
-        return (
-            1 if str(value).lower() == "none" else float(value) if math.isfinite(float(value)) else str(value)
-        )
+        return float(value) if math.isfinite(float(value)) else str(value)
     return value
 
 
+# The options of queues and users that need parsing, each with its field.
 _FIELDS: dict[str, tuple[str, Callable[[Any], Any]]] = {
-    "mem": ("memory_bytes", _clearable(parse_size)),
-    "gpu_mem": ("gpu_memory_bytes", _clearable(parse_size)),
     "default_mem": ("default_memory_bytes", _clearable(parse_size)),
-    "gpus": ("gpus", _clearable(parse_gpus)),
+    "default_time": ("default_time_s", _clearable(parse_duration)),
+    "max_time": ("max_time_s", _clearable(parse_duration)),
+    "max_detached": ("max_detached_s", _clearable(parse_duration)),
+    "max_cpus": ("max_cpus", _clearable(_count)),
+    "max_gpus": ("max_gpus", _clearable(_count)),
+    "max_jobs": ("max_jobs", _clearable(_count)),
     "weight": ("weight", _weight),
     "budget": ("budget", _clearable(parse_money)),
-    **{
-        name: (field, _clearable(parse, getattr(NO_CLOUD_OPTIONS, field)))
-        for name, (field, parse) in cloud_keywords.FIELDS.items()
-    },
-    "node": ("nodes", node_patterns),
-    "label": ("labels", labels_of),
-    **{
-        name: (f"{name}_s", _clearable(parse_duration))
-        for name in ("time", "default_time", "max_time", "max_detached")
-    },
-    **{name: (name, _clearable(_count)) for name in ("max_running", "max_cpus", "max_gpus", "max_jobs")},
 }
-
-
-def request(kind: type[S], options: Mapping[str, object], known: type, **more: object) -> S:
-    check_option_names(options, known)
-    fields = dict(more)
-    for option, value in options.items():
-        name, parse = _FIELDS.get(option, (option, lambda value: value))
-        fields[name] = parse(value)
-        try:
-            msgspec.convert({name: fields[name]}, kind)
-        except msgspec.ValidationError:
-            raise UsageError(f"{str(value)[:40]!r} is not a value for {option.replace('_', '-')}") from None
-    return msgspec.convert(fields, kind)

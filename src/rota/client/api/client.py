@@ -8,9 +8,9 @@ from rota.client.api.nodes import NodeVerbs
 from rota.client.api.operations import OperatingVerbs
 from rota.client.api.pool_trials import PoolTrialVerbs
 from rota.client.api.submitting import SubmittingVerbs
-from rota.client.submit.drafts import FilePath
 from rota.client.transport import logins
 from rota.client.transport.connection import Connection
+from rota.model.options.kinds import FilePath
 from rota.wire import api
 
 __all__ = ["Client", "Target"]

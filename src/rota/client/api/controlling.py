@@ -8,9 +8,10 @@ from rota.client.api import change_options
 from rota.client.api.finding import FindingVerbs, Target
 from rota.client.background import task_credentials
 from rota.client.submit import drafts, sending
-from rota.client.submit.drafts import JobRef
 from rota.model.jobs.dialects import Reach
 from rota.model.jobs.tasks import parse_signal
+from rota.model.options.kinds import JobRef
+from rota.model.options.table import AlterOptions, CredentialOptions
 from rota.model.units import parse_duration
 from rota.model.views import (
     JobDetail,
@@ -49,9 +50,9 @@ class ControllingVerbs(FindingVerbs):
         asked = api.Signal(parse_signal(str(signal)), target.task, reach)
         return self._once(target.job, "signal", int, asked)
 
-    def alter(self, job: JobRef, **options: Unpack[change_options.AlterOptions]) -> JobView:
-        """Change what the job's waiting tasks ask for. None clears a value."""
-        asked = change_options.request(api.Alter, options, change_options.AlterOptions)
+    def alter(self, job: JobRef, **options: Unpack[AlterOptions]) -> JobView:
+        """Change what the job's waiting tasks ask for. None gives an option its default again."""
+        asked = change_options.of_job(options)
         return self._once(self._whole(job, "altered"), "alter", JobView, asked)
 
     def hold(self, job: JobRef) -> JobView:
@@ -65,9 +66,9 @@ class ControllingVerbs(FindingVerbs):
         sending.borrow_again(self._connection, detail)
         return view
 
-    def renew(self, job: JobRef, **options: Unpack[task_credentials.CredentialOptions]) -> JobDetail:
+    def renew(self, job: JobRef, **options: Unpack[CredentialOptions]) -> JobDetail:
         """Send the job's credential again, renewed if it is due, and restart its keeper. Options replace the job's."""
-        drafts.check_option_names(options, task_credentials.CredentialOptions)
+        drafts.check_option_names(options, CredentialOptions)
         task_credentials.renew(self._connection, self.show(key := self._whole(job, "renewed")), options)
         return self.show(key)
 

@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 from rota.client.api import periods
 from rota.client.api.periods import Moment
-from rota.client.submit.drafts import JobRef
 from rota.client.transport.connection import Connection
 from rota.errors import NotFoundError, RefusedError, UsageError
 from rota.model.input_limits import MAX_ID, MAX_NAME_LENGTH, MAX_STATUSES, check_number
 from rota.model.jobs.job import State
 from rota.model.jobs.submissions import JOB_ID
+from rota.model.options.kinds import JobRef
 from rota.model.views import (
     JobDetail,
     JobView,

@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterable, Mapping
 
 from rota.client.notices import tell
-from rota.client.submit.drafts import node_patterns
 from rota.client.transport.connection import Connection
 from rota.model.cluster.nodes import Drain
+from rota.model.options.kinds import node_patterns
 from rota.model.units import format_roughly, parse_duration
 from rota.model.views import NodeView
 from rota.wire import api
@@ -30,11 +30,11 @@ class NodeVerbs:
 
     def drain(self, nodes: Nodes, *, now: bool = False) -> list[str]:
         """Start no more tasks there. With `now`, stop those that run and queue them again."""
-        return self._change(api.ChangeNodes(node_patterns(nodes), Drain.NOW if now else Drain.GENTLY))
+        return self._change(api.ChangeNodes(list(node_patterns(nodes)), Drain.NOW if now else Drain.GENTLY))
 
     def resume(self, nodes: Nodes) -> list[str]:
-        """End a drain, or a time on the bench."""
-        return self._change(api.ChangeNodes(node_patterns(nodes), Drain.NO))
+        """End a drain or a quarantine."""
+        return self._change(api.ChangeNodes(list(node_patterns(nodes)), Drain.NO))
 
     def set_nodes(
         self,
@@ -46,12 +46,12 @@ class NodeVerbs:
     ) -> list[str]:
         """0 CPUs goes back to what the agent offers, and a label of None is removed."""
         return self._change(
-            api.ChangeNodes(node_patterns(nodes), cpus=cpus, labels=dict(labels or {}), queue=queue)
+            api.ChangeNodes(list(node_patterns(nodes)), cpus=cpus, labels=dict(labels or {}), queue=queue)
         )
 
     def remove_nodes(self, nodes: Nodes) -> list[str]:
         """Forget the nodes, and revoke their credentials."""
-        return self._change(api.ChangeNodes(node_patterns(nodes), remove=True))
+        return self._change(api.ChangeNodes(list(node_patterns(nodes)), remove=True))
 
     def join_token(self, *, expires: str = "24h", everyone: bool = False) -> str:
         """A token for `rota agent`. Its nodes run only your jobs, unless it is for everyone's."""

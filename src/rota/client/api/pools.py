@@ -12,10 +12,10 @@ from rota.errors import NotFoundError, RefusedError, UsageError
 from rota.model.cluster.clouds import Ban
 from rota.model.cluster.pools import KINDS, check_pool_name
 from rota.model.jobs.job import Resources
+from rota.model.options.kinds import On
 from rota.model.views import PoolView
 from rota.wire import api
 
-On = str | Mapping[str, Any]  # a pool, a kind, "KIND:KEY=VALUE,...", or a table as in rota.toml
 _AGENT_BYTES = 256 << 20
 _ON_REQUEST = {"on_request": True, "idle_timeout": "20s"}
 

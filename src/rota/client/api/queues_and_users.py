@@ -30,12 +30,12 @@ class SharingVerbs:
 
     def add_queue(self, name: str, **options: Unpack[QueueOptions]) -> QueueView:
         """The limits hold for each user in the queue."""
-        asked = change_options.request(api.ChangeQueue, options, QueueOptions, create=True)
+        asked = change_options.of_queue_or_user(api.ChangeQueue, options, QueueOptions, create=True)
         return self._connection.request("POST", _queue_path(name), QueueView, body=asked)
 
     def set_queue(self, name: str, **options: Unpack[QueueOptions]) -> QueueView:
         """None clears a default or a limit."""
-        asked = change_options.request(api.ChangeQueue, options, QueueOptions)
+        asked = change_options.of_queue_or_user(api.ChangeQueue, options, QueueOptions)
         return self._connection.request("POST", _queue_path(name), QueueView, body=asked)
 
     def remove_queue(self, name: str) -> None:
@@ -50,12 +50,12 @@ class SharingVerbs:
 
     def add_user(self, name: str, **options: Unpack[UserOptions]) -> UserView:
         """`login_token(user=name)` then lets them in."""
-        asked = change_options.request(api.ChangeUser, options, UserOptions, create=True)
+        asked = change_options.of_queue_or_user(api.ChangeUser, options, UserOptions, create=True)
         return self._connection.request("POST", _user_path(name), UserView, body=asked)
 
     def set_user(self, name: str, **options: Unpack[UserOptions]) -> UserView:
         """The limits hold in `queue`, or else in all queues together. None clears one."""
-        asked = change_options.request(api.ChangeUser, options, UserOptions)
+        asked = change_options.of_queue_or_user(api.ChangeUser, options, UserOptions)
         return self._connection.request("POST", _user_path(name), UserView, body=asked)
 
     def tokens(self, user: str | None = None) -> list[TokenView]:

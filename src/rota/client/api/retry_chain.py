@@ -17,17 +17,15 @@ from rota.client.transport.connection import Connection
 from rota.errors import RefusedError, UsageError
 from rota.model.files.snapshots import Snapshot
 from rota.model.jobs.task_spec import Packages, Script
+from rota.model.options.table import OPTIONS
 from rota.model.units import counted
 from rota.model.version import PYTHON_VERSION
 from rota.model.views import JobDetail
-from rota.wire import api
 from rota.wire.retries import ChainRetry, Code, Plan, Step
 
 if TYPE_CHECKING:
     from rota.directives.meaning import Meaning
 
-# What an option is once its directive has been deleted, if not None.
-_DEFAULTS = {"cpus": 1, "priority": 0, "queue": "default", "exclusive": False, "urgent": False}
 _LIMITS = {"memory_bytes": "mem", "time_s": "time"}
 
 
@@ -180,11 +178,13 @@ def _with_directives(code: Code, job: JobDetail, old_text: bytes, text: bytes, n
         code = replace(code, unlimited=tuple(now.unlimited))
         for part in {*was.unlimited} ^ {*now.unlimited}:
             changed.setdefault(_LIMITS[part], None)
-    alterable = changed.keys() & change_options.AlterOptions.__annotations__.keys()
-    if asked := {name: changed[name] or _DEFAULTS.get(name) for name in sorted(alterable)}:
-        code = replace(code, policy=change_options.request(api.Alter, asked, change_options.AlterOptions))
-        notes.append(f"job {job.id} takes the script's new request for {', '.join(map(_flag, asked))}")
-    fixed = [*map(_flag, sorted(changed.keys() - alterable)), *_other_differences(was, now)]
+    asked = {name: changed[name] for name in sorted(changed) if not OPTIONS[name].fixed}
+    if asked:
+        code = replace(code, policy=change_options.of_job(asked))
+        flags = ", ".join(OPTIONS[name].flag for name in asked)
+        notes.append(f"job {job.id} takes the script's new request for {flags}")
+    fixed = [OPTIONS[name].flag for name in sorted(changed.keys() - asked.keys())]
+    fixed += _other_differences(was, now)
     if fixed:
         notes.append(
             f"job {job.id} keeps what it was submitted with for {', '.join(fixed)}; only a new job changes that"
@@ -205,7 +205,3 @@ def _other_differences(was: "Meaning", now: "Meaning") -> list[str]:
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     return {name: new.get(name) for name in old | new if old.get(name) != new.get(name)}
-
-
-def _flag(option: str) -> str:
-    return "--" + option.replace("_", "-")

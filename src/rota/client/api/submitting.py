@@ -10,9 +10,11 @@ from rota.client.api.watching import WatchingVerbs
 from rota.client.background import task_credentials
 from rota.client.notices import tell
 from rota.client.submit import drafts, script_directives, sending
-from rota.client.submit.drafts import CommandOptions, Draft, FilePath
+from rota.client.submit.drafts import Draft
 from rota.errors import UsageError
 from rota.model.jobs.job import After, Condition
+from rota.model.options.kinds import FilePath
+from rota.model.options.table import CommandOptions
 from rota.model.views import (
     JobDetail,
     JobView,

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from rota.client.api.finding import FindingVerbs, Target
 from rota.client.notices import tell
-from rota.client.submit.drafts import FilePath, JobRef
 from rota.client.transport import own_task
 from rota.errors import UnreachableError, UsageError
 from rota.model.jobs.tasks import Stream
+from rota.model.options.kinds import FilePath, JobRef
 from rota.model.reasons import Held
 from rota.model.views import (
     AttemptView,

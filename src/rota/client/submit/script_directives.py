@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING, Any, cast
 from msgspec.structs import replace
 
 from rota.client.submit import drafts, scripts
-from rota.client.submit.drafts import CommandOptions, Draft, FilePath
+from rota.client.submit.drafts import SWEEPS, Draft
 from rota.errors import DeniedError, NotFoundError, RefusedError, UsageError
 from rota.model.jobs import submissions
 from rota.model.jobs.arrays import Numbering
-from rota.model.jobs.dialects import Dialect
 from rota.model.jobs.task_spec import Script
+from rota.model.options import kinds
+from rota.model.options.kinds import FilePath
+from rota.model.options.table import CommandOptions
 from rota.model.views import JobView
 
 if TYPE_CHECKING:
     from rota.directives.meaning import Meaning
     from rota.directives.options import Said
 
-DIALECTS = (*Dialect, "rota", "none")
 _MAY_HAVE_DIRECTIVES = re.compile(rb"^[ \t]*#(?:\$|[A-Za-z]{3,7}\b)", re.MULTILINE)
-_SWEEPS = {"array", "each", "params"}
 _ALWAYS_PASSED = ("USER", "LOGNAME", "SHELL", "TZ")
 _PLAIN_PATH = "/usr/local/bin:/usr/bin:/bin"
 
@@ -37,9 +37,11 @@ def draft(
 ) -> Draft:
     """`typed` is the command line of the scheduler that the option `dialect` names."""
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    if (dialect := given.get("dialect")) not in (None, *DIALECTS):
-        raise UsageError(f"{dialect!r} is no dialect", f"there are {', '.join(DIALECTS)}")
-    if len(readers := [n for n in ("script", "each", "params", "stdin") if given.get(n) == "-"]) > 1:
+    dialect = given.get("dialect")
+    if dialect not in (None, *kinds.DIALECT.choices):
+        raise UsageError(f"{dialect!r} is no dialect", f"there are {', '.join(kinds.DIALECT.choices)}")
+    readers = [name for name in ("script", "each", "params", "stdin") if given.get(name) == "-"]
+    if len(readers) > 1:
         raise UsageError(f"standard input cannot hold both the {readers[0]} and --{readers[1]}")
     if "script" in given and not read:
         read = scripts.read_script(os.fspath(given["script"]))
@@ -52,7 +54,7 @@ def draft(
     found = reading.read(text.decode(errors="replace"), path, dialect, typed)
     cpus = given.get("cpus", found.own.get("cpus"))
     # What a dialect makes of its options depends on the tasks, which any of them may give.
-    sweep = next((each for each in (given, found.own.values, found.said.values) if _SWEEPS & each.keys()), {})
+    sweep = next((each for each in (given, found.own.values, found.said.values) if SWEEPS & each.keys()), {})
     meaning = found.settle(cpus, [])
     merged = _merged(meaning, given, sweep)
     made = drafts.of_command(() if typed and read else command[: 1 if typed else None], merged, read)
@@ -122,10 +124,8 @@ def refusals_located(made: Draft, queues: Callable[[], list[str]]) -> Iterator[N
 
 
 def _merged(meaning: "Meaning", given: dict[str, Any], sweep: dict[str, Any]) -> CommandOptions:
-    from rota.directives.meaning import variables_of
-
-    asked = {name: value for name, value in meaning.options.items() if name not in _SWEEPS or name in sweep}
-    asked["env"] = variables_of(asked.get("env", ())) | dict(given.get("env", {}))
+    asked = {name: value for name, value in meaning.options.items() if name not in SWEEPS or name in sweep}
+    asked["env"] = asked.get("env", {}) | dict(given.get("env", {}))
     return cast(CommandOptions, asked | {name: value for name, value in given.items() if name != "env"})
 
 
@@ -157,7 +157,7 @@ def _apply(made: Draft, meaning: "Meaning", merged: CommandOptions) -> None:
         rlimits={name: limit for name, limit in spec.rlimits.items() if name in passed} | meaning.rlimits,
     )
     made.submission = replace(made.submission, spec=spec)
-    avoided = tuple(drafts.node_patterns(meaning.avoided))
+    avoided = kinds.node_patterns(meaning.avoided)
     made.change_policy(
         constraints=replace(constraints, avoided=avoided, every_gpu=meaning.every_gpu),
         again_on=meaning.again_on,

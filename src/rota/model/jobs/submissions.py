@@ -36,7 +36,7 @@ class Submission(
     hold: bool = False
     sites: tuple[Site, ...] = ()  # of the hosts that the client will bring
     in_place_only: bool = False  # the submitter wants no snapshot
-    credential_source: str = ""  # the key under which its keeper renews the work's proxy
+    credential_source: str = ""  # the key under which its keeper renews the job's credential
     parent: str = ""  # the name of the slot whose task submits it
 
     @property
@@ -54,10 +54,8 @@ def with_command(like: Submission, key: str, name: str, argv: tuple[str, ...]) -
 
 def check(submission: Submission) -> None:
     spec = submission.spec
-    _check_name(submission.name)
-    check_policy(submission.policy)
+    check_options(submission)
     input_limits.check_number("the key's length", len(submission.key), 1, input_limits.MAX_NAME_LENGTH)
-    input_limits.check_number("nice", spec.nice, 0, 19)
     input_limits.check_number("the umask", spec.umask, 0, 0o777)
     if spec.evidence:
         input_limits.check_count("parents of the directory", len(spec.evidence.inodes), MAX_DEPTH)
@@ -66,19 +64,12 @@ def check(submission: Submission) -> None:
     if spec.credential:
         task_credentials.check(spec.credential)
         task_credentials.check_key(submission.credential_source)
-    for name in (*spec.env, *spec.env_overrides):
-        if not name or "=" in name:
-            raise UsageError(f"{name!r} cannot be the name of an environment variable")
+    _check_variable_names(spec.env)
     size = _check_texts("the working directory", [spec.cwd])
     size += _check_texts(
         "a pattern or package",
         [*spec.send, *spec.collect, *(spec.packages.requirements if spec.packages else ())],
     )
-    for pattern in spec.collect:
-        if pattern.startswith("/") or ".." in pattern.split("/"):
-            raise UsageError(
-                f"--collect {pattern} leads outside the task's directory, so it could match nothing"
-            )
     for name, value in (spec.env | spec.env_overrides).items():
         size += _check_texts(f"the variable {name!r}", [name, value])
     if isinstance(spec.program, Command):
@@ -95,6 +86,27 @@ def check(submission: Submission) -> None:
             f"and the limit is {format_size(input_limits.MAX_WORK_BYTES)}",
             "pass long lists in a file, or with --each",
         )
+
+
+def check_options(submission: Submission) -> None:
+    """The checks that each need one option alone, and so also serve `alter` and a single `#ROTA` line."""
+    spec = submission.spec
+    _check_name(submission.name)
+    check_policy(submission.policy)
+    input_limits.check_number("nice", spec.nice, 0, 19)
+    _check_variable_names(spec.env_overrides)
+    _check_texts("a pattern", spec.collect)
+    for pattern in spec.collect:
+        if pattern.startswith("/") or ".." in pattern.split("/"):
+            raise UsageError(
+                f"--collect {pattern} leads outside the task's directory, so it could match nothing"
+            )
+
+
+def _check_variable_names(names: Iterable[str]) -> None:
+    for name in names:
+        if not name or "=" in name:
+            raise UsageError(f"{name!r} cannot be the name of an environment variable")
 
 
 def _check_name(name: str) -> None:

@@ -10,8 +10,10 @@ from rota.core.explain import wait_reasons
 from rota.errors import NotFoundError, RefusedError
 from rota.model.jobs.arrays import Numbering
 from rota.model.jobs.job import Job, JobFilter, State
-from rota.model.jobs.task_spec import Command
+from rota.model.jobs.submissions import Submission
+from rota.model.jobs.task_spec import Command, TaskSpec
 from rota.model.jobs.tasks import FINAL
+from rota.model.options import storing
 from rota.model.units import format_duration
 from rota.model.views import AttemptView, FailureGroup, JobDetail, JobView, TaskView
 from rota.server.writer import Writer
@@ -134,7 +136,13 @@ def job_detail(writer: Writer, job: Job) -> JobDetail:
         packages=list(spec.packages.requirements) if spec.packages else None,
         credential=job.credential,
         batch_compat=command.batch_compat if command else None,
+        options=storing.describe(as_submitted(job, spec)),
     )
+
+
+def as_submitted(job: Job, spec: TaskSpec) -> Submission:
+    """The job's options as they are now, where the table of options looks for them."""
+    return Submission("", job.name, spec, job.policy)
 
 
 def _undelivered_because(writer: Writer, job: int) -> str | None:

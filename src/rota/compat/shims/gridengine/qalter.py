@@ -2,13 +2,13 @@
 
 from typing import cast
 
-from rota.client.api.change_options import AlterOptions
 from rota.client.api.client import Client
 from rota.compat.shims import rows
 from rota.compat.shims.gridengine import job_names as policy
 from rota.directives import gridengine
 from rota.directives.options import Option, Said, one_of
 from rota.errors import UsageError
+from rota.model.options.table import AlterOptions
 from rota.model.text import plain
 from rota.model.views import JobView
 

@@ -4,7 +4,6 @@ import os
 import sys
 
 from rota.client.api.client import Client
-from rota.client.submit.drafts import node_patterns
 from rota.client.transport import own_task
 from rota.compat.shims import rows
 from rota.compat.shims.rows import Row
@@ -13,6 +12,7 @@ from rota.directives.options import Said, Table, flag, idle, refused
 from rota.errors import NotFoundError, RefusedError, UsageError
 from rota.model.jobs import dialects
 from rota.model.jobs.job import State
+from rota.model.options.kinds import node_patterns
 from rota.model.text import plain
 from rota.model.views import JobDetail
 

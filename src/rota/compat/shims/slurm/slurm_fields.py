@@ -7,7 +7,6 @@ import re
 import time
 from collections.abc import Iterable
 
-from rota.client.submit.drafts import node_patterns
 from rota.compat.shims.rows import Choice, Row
 from rota.directives.options import Option, Said, filled, listed
 from rota.errors import UsageError
@@ -16,6 +15,7 @@ from rota.model.jobs import dialects
 from rota.model.jobs.dialects import SLURM_TASKS
 from rota.model.jobs.job import State
 from rota.model.jobs.tasks import Cause
+from rota.model.options.kinds import node_patterns
 from rota.model.text import plain
 
 CODES = {
@@ -81,7 +81,7 @@ def _user(word: str) -> str:
 
 
 def nodes(text: str) -> list[str]:
-    return node_patterns(filled(text))
+    return list(node_patterns(filled(text)))
 
 
 def _folded(text: str) -> list[str]:

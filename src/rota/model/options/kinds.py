@@ -1,0 +1,186 @@
+"""The types of value that job options take: how each is read, parsed and shown."""
+
+import operator
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+from rota.errors import UsageError
+from rota.model.cluster.clouds import PerCloud, parse_arch, parse_money
+from rota.model.jobs.arrays import Numbering
+from rota.model.jobs.dialects import Dialect
+from rota.model.jobs.job import Condition
+from rota.model.options.option import Kind
+from rota.model.units import format_duration, format_size, parse_duration, parse_gpus, parse_load, parse_size
+from rota.model.views import JobView
+
+FilePath = str | os.PathLike[str]
+JobRef = int | str | JobView  # an id, "id.task", a name, or what `submit` returned
+Names = str | Iterable[str]
+Duration = str | timedelta
+Choices = str | Iterable[str] | Mapping[str, str]  # VALUE or CLOUD=VALUE, or values by cloud
+On = str | Mapping[str, Any]  # a pool, a kind, "KIND:KEY=VALUE,...", or a table as in rota.toml
+
+_CONDITIONS = {"ok": Condition.SUCCESS, "failed": Condition.FAILURE} | {c.value: c for c in Condition}
+
+
+def text_of(value: object) -> str:
+    return os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)
+
+
+def texts_of(value: Any) -> tuple[str, ...]:
+    """Of one value or of several."""
+    is_several = isinstance(value, Iterable) and not isinstance(value, str | bytes)
+    return tuple(map(text_of, value if is_several else [value]))
+
+
+def _words(value: Any) -> tuple[str, ...]:
+    """Commas separate them too."""
+    words = (word.strip() for text in texts_of(value) for word in text.split(","))
+    return tuple(filter(None, words))
+
+
+def _switch(value: object) -> bool:
+    if value not in (True, False):
+        raise UsageError(f"{str(value)[:40]!r} is neither True nor False")
+    return bool(value)
+
+
+def _read_whole_number(word: str) -> int:
+    if not re.fullmatch(r"[+-]?[0-9]{1,30}", word.strip()):
+        raise UsageError(f"{word[:40]!r} is not a whole number")
+    return int(word)
+
+
+def _whole_number(value: Any) -> Any:
+    """numpy's integers become plain ones. `submissions.check` refuses the rest, and knows the range."""
+    return operator.index(value) if type(value).__name__.startswith(("int", "uint")) else value
+
+
+def _duration_or_zero(value: object) -> float:
+    return 0 if str(value) in ("0", "0s", "0m", "0:00:00") else parse_duration(value)
+
+
+def node_patterns(nodes: Names | None) -> tuple[str, ...]:
+    """Ranges like ws[01-40] are spelt out here, and the server matches * and ?."""
+    patterns: list[str] = []
+    for text in texts_of(nodes or ()):
+        if "[" in text:
+            from rota.model.cluster import host_patterns
+
+            patterns += host_patterns.expand(text)
+        else:
+            patterns += _words(text)
+    return tuple(patterns)
+
+
+def _cpus_by_node(given: object) -> tuple[tuple[str, int], ...]:
+    if not isinstance(given, Mapping):
+        raise UsageError("cpus_on is a dict of patterns and CPUs", 'write it like {"gpu*": 4, "*": -1}')
+    return tuple((pattern, cpus) for text, cpus in given.items() for pattern in node_patterns(text))
+
+
+def _labels(labels: Names) -> tuple[str, ...]:
+    return tuple(label for text in texts_of(labels or ()) for label in text.split(","))
+
+
+def _arch_labels(arches: Names) -> tuple[str, ...]:
+    return tuple(f"arch={parse_arch(arch)}" for arch in texts_of(arches))
+
+
+def _per_cloud(given: Choices) -> PerCloud:
+    if isinstance(given, Mapping):
+        return tuple(sorted((str(cloud), str(value)) for cloud, value in given.items()))
+    parts = (word.rpartition("=") for word in _words(given))
+    return tuple(sorted({(cloud, value) for cloud, _, value in parts}))
+
+
+def _show_per_cloud(chosen: PerCloud) -> list[str]:
+    return [f"{cloud}={value}".removeprefix("=") for cloud, value in chosen]
+
+
+def _array(array: str | range) -> str:
+    if not isinstance(array, range):
+        Numbering(str(array))
+        return str(array)
+    if not array:
+        raise UsageError("the array is empty, so there would be no tasks")
+    return f"{array[0]}-{array[-1]}:{array.step}"
+
+
+def _dependencies(after: JobRef | Iterable[JobRef]) -> list[tuple[JobRef, Condition]]:
+    return list(map(_dependency, [after] if isinstance(after, JobRef) else after))
+
+
+def _dependency(after: JobRef) -> tuple[JobRef, Condition]:
+    if isinstance(after, str):
+        job, colon, condition = after.rpartition(":")
+        if colon and condition.lower() in _CONDITIONS:
+            return job, _CONDITIONS[condition.lower()]
+        if job.isdigit():
+            raise UsageError(
+                f"{condition!r} is no way for a job to end", f"write {job}, {job}:failure or {job}:any"
+            )
+    return after, Condition.SUCCESS
+
+
+def _read_jobs(words: Sequence[str]) -> list[str]:
+    """An empty word stays, to be refused: it is a variable that a failed submit left unset."""
+    return [job.strip() for word in words for job in word.split(",")]
+
+
+def _read_variables(words: Sequence[str]) -> dict[str, str]:
+    """A name alone takes the submitter's value."""
+    variables = {}
+    for word in words:
+        name, equals, value = word.partition("=")
+        if not equals and name not in os.environ:
+            raise UsageError(f"{name[:40]} gives no value, and is not set here", f"write {name[:40]}=VALUE")
+        variables[name] = value if equals else os.environ[name]
+    return variables
+
+
+def _variables(variables: Mapping[str, str]) -> dict[str, str]:
+    return {text_of(name): text_of(value) for name, value in variables.items()}
+
+
+def text(metavar: str) -> Kind:
+    return Kind(metavar, text_of)
+
+
+def texts(metavar: str) -> Kind:
+    return Kind(metavar, texts_of, list, repeats=True)
+
+
+def file(metavar: str) -> Kind:
+    """Whoever opens it also judges the value."""
+    return Kind(metavar, is_path=True)
+
+
+SWITCH = Kind(None, _switch)
+YES_OR_NO = Kind(None, _switch, negated=True)
+NUMBER = Kind("N", _whole_number, read=_read_whole_number)
+SIZE = Kind("SIZE", parse_size, format_size)
+DURATION = Kind("DURATION", parse_duration, format_duration)
+DURATION_OR_ZERO = Kind("DURATION", _duration_or_zero, format_duration)
+GPUS = Kind("N", parse_gpus)
+LOAD = Kind("CPUS", parse_load)
+MONEY = Kind("AMOUNT", parse_money)
+ARRAY = Kind("RANGES", _array)
+JOBS = Kind("JOB", _dependencies, read=_read_jobs, repeats=True)
+# Only the names are shown, since a value may be a secret.
+VARIABLES = Kind("NAME=VALUE", _variables, list, _read_variables, repeats=True)
+PATHS = Kind("PATH", texts_of, list, repeats=True, is_path=True)
+COMMAND = Kind("COMMAND")
+DIALECT = Kind("NAME", choices=(*map(str, Dialect), "rota", "none"))
+NODES = Kind("PATTERN", node_patterns, list, repeats=True)
+CPUS_BY_NODE = Kind("DICT", _cpus_by_node, dict)
+LABELS = Kind("KEY[=VALUE]", _labels, list, repeats=True)
+ARCH = Kind("NAME", _arch_labels)
+ENGINE = Kind("ENGINE")
+HOSTS = Kind("HOSTS", texts_of, repeats=True, lists_hosts=True)
+POOLS = Kind("POOLS", _words, list, repeats=True)
+IMAGES = Kind("[CLOUD=]ID", _per_cloud, _show_per_cloud, repeats=True)
+INSTANCE_TYPES = Kind("[CLOUD=]TYPE", _per_cloud, _show_per_cloud, repeats=True)

@@ -1,0 +1,370 @@
+"""Every option of a job. The groups, and the options in each, come with the most used first.
+
+To add one, give it an entry here and a line in the keywords at the end, and give it a field to be stored in.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import TypedDict
+
+from rota.model.options import kinds
+from rota.model.options.kinds import Choices, Duration, FilePath, JobRef, Names, On
+from rota.model.options.option import Group, Option
+
+_REQUEST = "policy.request"
+_NODES = "policy.constraints"
+_CLOUD = "policy.constraints.cloud_options"
+
+# Why `alter` cannot change an option.
+_MAKES_TASKS = "it decides which tasks the job has"
+_IS_THE_PROGRAM = "it is part of what the job runs"
+_TAKES_FILES = "the job's files were settled when it was submitted"
+_CHOOSES_HOSTS = "the job's SSH hosts were chosen when it was submitted"
+_RENEWED = "`rota renew` replaces a job's credential"
+
+# Why an Executor refuses an option.
+_CALLS_ARE_TASKS = "each call is a task, so use `map`"
+_CALLS_HAVE_NO_STREAMS = "a call takes arguments and returns a result"
+_CALLS_HAVE_NO_SCRIPT = "calls have no script"
+
+_RESOURCES = [
+    Option("cpus", kinds.NUMBER, "CPUs for each task; one by default.", f"{_REQUEST}.cpus"),
+    Option("mem", kinds.SIZE, "Memory for each task, like 512M or 4G.", f"{_REQUEST}.memory_bytes"),
+    Option("time", kinds.DURATION, "Time limit of each attempt, like 90m or 1:30:00.", f"{_REQUEST}.time_s"),
+    Option("gpus", kinds.GPUS, "GPUs for each task, or a part of one, like 0.25.", f"{_REQUEST}.gpus"),
+    Option(
+        "gpu_mem",
+        kinds.SIZE,
+        "GPU memory for each task; with --gpus, on each GPU.",
+        f"{_REQUEST}.gpu_memory_bytes",
+    ),
+    Option("exclusive", kinds.SWITCH, "Give each task a whole node.", f"{_NODES}.exclusive"),
+]
+_SCHEDULING = [
+    Option("name", kinds.text("NAME"), "A name to refer to the job by.", "name", fixed=_IS_THE_PROGRAM),
+    Option("queue", kinds.text("NAME"), "The queue to run in.", "policy.queue"),
+    Option(
+        "after",
+        kinds.JOBS,
+        "Start when JOB has succeeded; JOB:failure and JOB:any also work. May be repeated.",
+        fixed="it also decides which files the job starts with",
+    ),
+    Option(
+        "hold",
+        kinds.SWITCH,
+        "Start nothing until `rota release`.",
+        fixed="`rota hold` and `rota release` do that",
+    ),
+    Option("priority", kinds.NUMBER, "Higher goes first among its owner's jobs.", "policy.priority"),
+    Option("urgent", kinds.SWITCH, "Go ahead of everyone's jobs. For admins.", "policy.urgent"),
+    Option(
+        "alone",
+        kinds.SWITCH,
+        "Let no other job run meanwhile, if the queue allows that.",
+        "policy.alone",
+        fixed="such jobs take turns in the order of their submission",
+    ),
+]
+_MANY_TASKS = [
+    Option(
+        "array",
+        kinds.ARRAY,
+        "A task for each number, like 1-100:2,200. {} is the number.",
+        "spec.program.array",
+        fixed=_MAKES_TASKS,
+        not_for_calls=_CALLS_ARE_TASKS,
+    ),
+    Option(
+        "each",
+        kinds.file("FILE"),
+        "A task for each line (- is stdin). {} is the line.",
+        fixed=_MAKES_TASKS,
+        not_for_calls=_CALLS_ARE_TASKS,
+    ),
+    Option(
+        "params",
+        kinds.file("FILE[:SHEET]"),
+        "A task for each row of a CSV file or spreadsheet. {column} is its value.",
+        fixed=_MAKES_TASKS,
+        not_for_calls=_CALLS_ARE_TASKS,
+    ),
+    Option("max_running", kinds.NUMBER, "Run at most this many tasks at once.", "policy.max_running"),
+    Option(
+        "per_host",
+        kinds.NUMBER,
+        "Run at most this many tasks on one host.",
+        f"{_NODES}.per_host",
+        fixed=_IS_THE_PROGRAM,
+    ),
+]
+_ENDINGS = [
+    Option(
+        "retries",
+        kinds.NUMBER,
+        "Try a failed task again, with back-off.",
+        "policy.retries",
+        fixed=_IS_THE_PROGRAM,
+    ),
+    Option(
+        "rerun",
+        kinds.YES_OR_NO,
+        "Run a task again if its node is lost, as by default; or fail it.",
+        "policy.rerun",
+        fixed=_IS_THE_PROGRAM,
+    ),
+]
+_INPUT_AND_OUTPUT = [
+    Option(
+        "stdout",
+        kinds.text("PATTERN"),
+        "Write output to files, like logs/{job}.{task}.out.",
+        "spec.program.stdout",
+        fixed=_IS_THE_PROGRAM,
+        not_for_calls=_CALLS_HAVE_NO_STREAMS,
+    ),
+    Option(
+        "stderr",
+        kinds.text("PATTERN"),
+        "The same for errors; it may be the same pattern.",
+        "spec.program.stderr",
+        fixed=_IS_THE_PROGRAM,
+        not_for_calls=_CALLS_HAVE_NO_STREAMS,
+    ),
+    Option(
+        "stdin",
+        kinds.file("FILE"),
+        "Feed a copy of this file to every task.",
+        fixed=_IS_THE_PROGRAM,
+        not_for_calls=_CALLS_HAVE_NO_STREAMS,
+    ),
+    Option(
+        "script",
+        kinds.file("FILE"),
+        "Run a copy of this script. The command is then its arguments.",
+        fixed="`rota retry` takes the script as it is now",
+        not_for_calls=_CALLS_HAVE_NO_SCRIPT,
+        python_only=True,
+    ),
+    Option(
+        "dialect",
+        kinds.DIALECT,
+        "Whose directives to read, if not those that the script has.",
+        fixed=_IS_THE_PROGRAM,
+        not_for_calls=_CALLS_HAVE_NO_SCRIPT,
+        not_in_scripts="it is for the command line",
+    ),
+]
+_ENVIRONMENT = [
+    Option(
+        "env",
+        kinds.VARIABLES,
+        "Set a variable; {} and {column} work here. May be repeated.",
+        "spec.env_overrides",
+        fixed=_IS_THE_PROGRAM,
+    ),
+    Option(
+        "packages",
+        kinds.texts("PACKAGE"),
+        "Run in a Python environment that has this.",
+        fixed=_IS_THE_PROGRAM,
+        spelt="--with",
+    ),
+    Option("cwd", kinds.file("DIRECTORY"), "Start in this directory.", fixed=_TAKES_FILES, python_only=True),
+    Option("nice", kinds.NUMBER, "Run at this niceness, from 0 to 19.", "spec.nice", fixed=_IS_THE_PROGRAM),
+]
+_PLACEMENT = [
+    Option("node", kinds.NODES, "Use only these nodes, like 'ws[01-09]' or 'gpu*'.", f"{_NODES}.nodes"),
+    Option("label", kinds.LABELS, "Use only nodes with this label.", f"{_NODES}.labels"),
+    Option(
+        "arch",
+        kinds.ARCH,
+        "Use only nodes of this architecture, like x86_64 or aarch64.",
+        fixed="it is a label, so change it with --label arch=NAME",
+    ),
+    Option("pool", kinds.text("NAME"), "Use only this pool's machines.", f"{_NODES}.pool"),
+    Option(
+        "on",
+        kinds.ENGINE,
+        "Run on an engine with no set-up, like slurm or slurm:partition=gpu,account=x.",
+        fixed="it makes a pool for the job; --pool moves the job to another",
+    ),
+    Option(
+        "cpus_on",
+        kinds.CPUS_BY_NODE,
+        "The CPUs to use on each node, as a dict by pattern.",
+        f"{_NODES}.cpus_on",
+        fixed="an Executor's `use` changes the CPUs on a node",
+        python_only=True,
+    ),
+]
+_FILES = [
+    Option(
+        "snapshot",
+        kinds.YES_OR_NO,
+        "Run in a copy of this directory everywhere, or only on nodes that have the directory itself.",
+        fixed=_TAKES_FILES,
+    ),
+    Option("send", kinds.PATHS, "Add this to the snapshot.", "spec.send", fixed=_TAKES_FILES),
+    Option(
+        "collect",
+        kinds.texts("GLOB"),
+        "Bring back only these of the files written.",
+        "spec.collect",
+        fixed=_IS_THE_PROGRAM,
+    ),
+    Option(
+        "keep_files",
+        kinds.SWITCH,
+        "Leave what tasks write on nodes that allow it.",
+        f"{_NODES}.keeps_files",
+        fixed=_TAKES_FILES,
+    ),
+]
+_SSH_HOSTS = [
+    Option("hosts", kinds.HOSTS, "Run on SSH hosts: a pattern, @FILE or '!COMMAND'.", fixed=_CHOOSES_HOSTS),
+    Option("exclude", kinds.HOSTS, "Leave these out of --hosts.", fixed=_CHOOSES_HOSTS),
+    Option("max_hosts", kinds.NUMBER, "Use at most this many, least loaded first.", fixed=_CHOOSES_HOSTS),
+    Option(
+        "max_load",
+        kinds.LOAD,
+        "Spare a host while other programs use more CPUs than this.",
+        fixed=_CHOOSES_HOSTS,
+    ),
+    Option(
+        "min_free_mem",
+        kinds.SIZE,
+        "Spare a host while it has less memory free than this.",
+        fixed=_CHOOSES_HOSTS,
+    ),
+]
+CLOUDS = [
+    Option("image", kinds.IMAGES, "Run on a cloud machine with this image.", f"{_CLOUD}.images"),
+    Option(
+        "instance_type",
+        kinds.INSTANCE_TYPES,
+        "Boot this type, not the cheapest that fits.",
+        f"{_CLOUD}.instance_types",
+    ),
+    Option("network", kinds.text("NAME"), "Run on a cloud machine in this network.", f"{_CLOUD}.network"),
+    Option(
+        "disk",
+        kinds.SIZE,
+        "Run on a cloud machine with this much disk beyond its image.",
+        f"{_CLOUD}.disk_bytes",
+    ),
+    Option("cloud", kinds.POOLS, "Use only these clouds.", f"{_CLOUD}.clouds"),
+    Option("max_price", kinds.MONEY, "Boot spot machines, for at most this an hour.", f"{_CLOUD}.max_price"),
+    Option(
+        "keep_alive",
+        kinds.DURATION_OR_ZERO,
+        "How long a cloud machine stays after the job.",
+        f"{_CLOUD}.keep_alive_s",
+    ),
+]
+CREDENTIAL = [
+    Option(
+        "credential",
+        kinds.file("FILE"),
+        "Give tasks a copy of this X.509 proxy or token, kept fresh, at $ROTA_CREDENTIAL.",
+        fixed=_RENEWED,
+    ),
+    Option(
+        "renew",
+        kinds.COMMAND,
+        "Run this here, as you, before the credential expires.",
+        fixed=_RENEWED,
+        not_in_scripts="reading a script runs no command, so give it on the command line",
+    ),
+    Option(
+        "credential_lifetime", kinds.DURATION, "How long it lasts, if the file does not say.", fixed=_RENEWED
+    ),
+]
+
+GROUPS = [
+    Group("Resources", _RESOURCES),
+    Group("Name and order", _SCHEDULING),
+    Group("Many tasks", _MANY_TASKS, with_terminal=False),
+    Group("Failures and time limits", _ENDINGS, with_terminal=False),
+    Group("Input and output", _INPUT_AND_OUTPUT, with_terminal=False),
+    Group("Environment", _ENVIRONMENT),
+    Group("Nodes", _PLACEMENT),
+    Group("Files", _FILES),
+    Group("SSH hosts", _SSH_HOSTS),
+    Group("Clouds", CLOUDS),
+    Group("Credential", CREDENTIAL),
+]
+OPTIONS = {option.name: option for group in GROUPS for option in group.options}
+
+
+# The same options as keywords, for editors and type checkers. A test holds these to the table.
+class _Alterable(TypedDict, total=False):
+    cpus: int
+    mem: str | None
+    time: Duration | None
+    gpus: float | None
+    gpu_mem: str | None
+    exclusive: bool
+    queue: str | None
+    priority: int
+    urgent: bool
+    max_running: int | None
+    node: Names | None
+    label: Names | None
+    pool: str | None
+    image: Choices | None
+    instance_type: Choices | None
+    network: str | None
+    disk: str | None
+    cloud: Names | None
+    max_price: float | str | None
+    keep_alive: Duration | None
+
+
+class AlterOptions(_Alterable, total=False):
+    """What `Client.alter` takes."""
+
+
+class CredentialOptions(TypedDict, total=False):
+    credential: FilePath | None
+    renew: str | None
+    credential_lifetime: Duration | None
+
+
+class JobOptions(_Alterable, CredentialOptions, total=False):
+    """What `Executor` takes."""
+
+    name: str | None
+    per_host: int | None
+    retries: int
+    rerun: bool
+    nice: int
+    collect: Names | None
+    after: JobRef | Iterable[JobRef]
+    hold: bool
+    alone: bool
+    env: Mapping[str, str]
+    packages: Names
+    cwd: FilePath | None
+    arch: str | None
+    on: On | None
+    cpus_on: Mapping[str, int]
+    snapshot: bool | None  # None: where a node needs one
+    send: FilePath | Iterable[FilePath]
+    keep_files: bool
+    hosts: Names
+    exclude: Names
+    max_hosts: int | None
+    max_load: float | None
+    min_free_mem: str | None
+
+
+class CommandOptions(JobOptions, AlterOptions, total=False):
+    """What `Client.submit` takes."""
+
+    array: str | range | None
+    each: FilePath | Iterable[object] | None
+    params: FilePath | Iterable[Mapping[str, object]] | None
+    stdout: FilePath | None
+    stderr: FilePath | None
+    stdin: FilePath | None
+    script: FilePath | None
+    dialect: str | None
