@@ -1,6 +1,7 @@
 import contextlib
 import os
 import signal
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -8,7 +9,9 @@ from hypothesis import HealthCheck, settings
 from rota.model.jobs import environment
 
 from engines import postgres
+from support import clusters
 from support.clusters import Cluster
+from support.processes import forking
 
 pytest_plugins = ["engines.fixtures"]
 
@@ -19,6 +22,7 @@ settings.load_profile("seeded")
 
 # A test that uses one of these needs an outside program. Any other slow test says so with `pytest.mark.slow`.
 SLOW_FIXTURES = {"need"}
+COLD_FOLDERS = {"upgrades", "vm"}
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m chooses
@@ -26,6 +30,24 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+        if item.path.parent.name in COLD_FOLDERS:
+            item.add_marker(pytest.mark.cold_start)
+
+
+def pytest_runtest_logstart():
+    clusters.logs_of_closed_clusters.clear()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """A test that fails shows what its daemons have logged."""
+    report = yield
+    if report.failed:
+        logs = dict(clusters.logs_of_closed_clusters)
+        for cluster in clusters.open_clusters:
+            logs |= cluster.logs()
+        report.sections += [(f"Log of {name}", text) for name, text in logs.items()]
+    return report
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -41,7 +63,17 @@ def own_environment(tmp_path_factory):
         # Children inherit what & and nohup ignore, and then could not be interrupted or hung up on.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGHUP, signal.SIG_DFL)
-        yield
+        forking.install()
+        # Not under pytest's directory, which may be too long a path for a socket.
+        with tempfile.TemporaryDirectory(dir="/tmp") as directory, forking.fork_servers(directory):
+            patch.setenv(forking.VARIABLE, directory)
+            yield
+
+
+@pytest.fixture(autouse=True)
+def cold_start(request, monkeypatch):
+    if request.node.get_closest_marker("cold_start"):
+        monkeypatch.delenv(forking.VARIABLE)
 
 
 @pytest.fixture(scope="session")

@@ -24,6 +24,7 @@ def test_every_module_can_be_imported():
                 assert error.name in _EXTRAS
 
 
+@pytest.mark.cold_start
 def test_commands_calls_and_the_dashboard_work_over_tls(fresh):
     (work := fresh.cwd / "work").mkdir()
     fresh.cwd = work

@@ -52,6 +52,7 @@ def test_a_socket_directory_that_others_could_use_is_refused(tmp_path):
             private_directory(tmp_path / name)
 
 
+@pytest.mark.cold_start
 def test_files_in_the_users_directory_do_not_shadow_the_daemons_modules(fresh):
     (fresh.cwd / "uvloop.py").write_text("raise SystemExit('shadowed')")
     assert fresh.python("import rota; print(rota.Client().run(['true']).state)").stdout == "succeeded\n"
@@ -135,7 +136,7 @@ def test_a_server_that_is_slow_to_start_is_waited_for_but_not_for_ever(fresh, mo
     slow = fresh.script("""
         import os, time
         from rota.cli.main import main
-        from rota.server import databases
+        from rota.server.ops import databases
         def take(*arguments, take=databases.take, **options):
             open("starting", "w").close()
             while not os.path.exists("gate"):
@@ -200,6 +201,7 @@ def test_bad_settings_reach_the_user(fresh, settings, cause):
     assert re.search(cause, fresh.rota("ls", status=2).stderr)
 
 
+@pytest.mark.cold_start
 def test_an_unusable_home_or_database_reaches_the_user(fresh):
     assert (
         "cannot keep the cluster's state"

@@ -372,7 +372,10 @@ class TestForked:
             future = executor.submit(call, pair.cwd / "pids")
             [first] = pids(pair.cwd / "pids")
             marker = until(lambda: future.provisional)
-            [runner] = [p for p, argv in commands_below(pair.agent.pid).items() if marker in " ".join(argv)]
+            below = commands_below(os.getpid(), recursive=True)
+            [runner] = [
+                p for p, argv in below.items() if marker in " ".join(argv) and "runner.main" in str(argv)
+            ]
             runner.kill()
             until(lambda: not alive(first))
             (pair.cwd / "pids.gate").touch()

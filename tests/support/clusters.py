@@ -1,13 +1,16 @@
 """Real clusters for tests, and ways to wait on them."""
 
 import contextlib
+import io
 import json
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
+import weakref
 from pathlib import Path
 
 import psutil
@@ -18,13 +21,20 @@ from rota.host import locks
 from rota.host.home import Home, host_name
 from rota.wire.addresses import decode_token
 
+from support.processes import cli_runner, daemons, forking
+
 ROTA = [sys.executable, "-m", "rota"]
+PATIENCE_S = 60  # for anything that a test waits for; only a test that fails takes this long
+
+open_clusters = weakref.WeakSet()
+logs_of_closed_clusters = {}  # in the present test
 
 
-def until(condition, timeout_s=60):
+def until(condition, timeout_s=PATIENCE_S):
     """The condition's first true value."""
     start = time.monotonic()
     while not (value := condition()):
+        daemons.check()
         waited_s = time.monotonic() - start
         assert waited_s < timeout_s, "the condition never held"
         time.sleep(min(0.01 + waited_s / 20, 0.1))  # asking takes time from what is waited for
@@ -73,6 +83,10 @@ class Cluster:
         self.home, self.cwd = Path(home), cwd
         self.client = rota.Client(self.home)
         self._processes = []
+        self._daemons = {}  # each with where the present test's part of its log starts
+        self._homes = [self.home]
+        self._logs = None  # not in the test's directory, whose files may be sent or compared
+        open_clusters.add(self)
 
     @property
     def env(self):
@@ -90,19 +104,19 @@ class Cluster:
         return self
 
     def start_server(self):
-        self.server = self.spawn("server", stderr=subprocess.DEVNULL)
-        until(lambda: self.pid("server") == self.server.pid)
-        self.client.ls()
+        with self._starting("the server", "server") as self.server:
+            until(lambda: self.pid("server") == self.server.pid)
+            self.client.ls()
 
     def listen(self, *options, at=None, prefix=()):
         """Start a server with a TLS port, and give the token that it prints."""
         self.endpoint = at or getattr(self, "endpoint", "127.0.0.1:0")
         options = ["--listen", self.endpoint, *options]
-        self.server = self.spawn(
-            "server", *options, program=[*prefix, *ROTA], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-        )
-        command, _, token = self.server.stdout.readline().strip().rpartition(" ")
-        assert command == "rota agent"
+        with self._starting(
+            "the server", "server", *options, program=[*prefix, *ROTA], stdout=subprocess.PIPE
+        ) as self.server:
+            command, _, token = self.server.stdout.readline().strip().rpartition(" ")
+            assert command == "rota agent"
         if self.endpoint == "127.0.0.1:0":  # a restart must take the same port
             [self.endpoint] = decode_token("join", token).endpoints
         return token
@@ -111,9 +125,12 @@ class Cluster:
         """Start an agent that has a home of its own, as on another machine."""
         env = {"ROTA_HOME": str(self.home.with_name(f"home-of-{name}"))} | (env or {})
         program = [*prefix, *ROTA, "agent", "--name", name]
-        agent = self.spawn(*options, program=program, env=env, stderr=subprocess.PIPE)
-        if wait:
-            until(lambda: self.node_state(name) == "up")
+        self._homes.append(Path(env["ROTA_HOME"]))
+        with self._starting(
+            f"the agent {name}", *options, program=program, env=env, stderr=subprocess.PIPE
+        ) as agent:
+            if wait:
+                until(lambda: self.node_state(name) == "up")
         return agent
 
     def crowd(self, *kinds):
@@ -127,7 +144,7 @@ class Cluster:
             stdout=subprocess.PIPE,
         )
         assert process.stdout.readline() == "enrolled\n"
-        until(lambda: self.client.overview().nodes.get("up") == wanted, 120)
+        until(lambda: self.client.overview().nodes.get("up") == wanted, 2 * PATIENCE_S)
         return process
 
     def as_user(self, name, **options):
@@ -139,9 +156,38 @@ class Cluster:
 
     def start_agent(self, *options, name=None):
         named = ["--name", name] if name else []
-        self.agent = self.spawn("agent", "--cpus", "2", *named, *options, stderr=subprocess.DEVNULL)
-        until(lambda: self.pid("agent", name) == self.agent.pid and self.node_state(name) == "up")
+        with self._starting(
+            f"the agent {name or host_name()}", "agent", "--cpus", "2", *named, *options
+        ) as self.agent:
+            until(lambda: self.pid("agent", name) == self.agent.pid and self.node_state(name) == "up")
         return self.agent
+
+    @contextlib.contextmanager
+    def _starting(self, name, *args, **options):
+        """Start a daemon whose log is kept. It must not end before the block does."""
+        if "stderr" in options:
+            log = None
+            process = self.spawn(*args, **options)
+        else:
+            self._logs = self._logs or tempfile.TemporaryDirectory(prefix="rota-test-logs-")
+            log = Path(self._logs.name, str(len(self._daemons)))
+            with log.open("ab") as file:
+                process = self.spawn(*args, stderr=file, **options)
+        daemon = daemons.Daemon(name, process, log)
+        self._daemons[daemon] = 0
+        daemons.watched.append(daemon)
+        yield process
+        daemon.is_starting = False
+
+    def logs(self):
+        """What its daemons and runners have said, by name."""
+        found = {
+            f"{daemon.name}, process {daemon.process.pid}": daemon.said(start)
+            for daemon, start in self._daemons.items()
+        }
+        for home in self._homes:
+            found |= daemons.logs_in(home)
+        return {name: text for name, text in found.items() if text}
 
     def node_state(self, name=None):
         return next((node.state for node in self.client.nodes() if node.name == (name or host_name())), None)
@@ -164,11 +210,19 @@ class Cluster:
         self._processes.append(process)
         return process
 
-    def rota(self, *args, status=0, input="", text=True, **options):
-        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        process = self.spawn(*args, text=text, **pipes, **options)
-        stdout, stderr = process.communicate(input if text else input.encode(), timeout=300)
-        assert process.returncode == status, stderr
+    def rota(self, *args, status=0, input="", text=True, process=False, **options):
+        """Run a command. It gets a process if it needs one, if `process` asks for it, or in a cold start."""
+        words = [str(arg) for arg in args]
+        is_plain = not process and options.keys() <= {"cwd"} and type(self).spawn is Cluster.spawn
+        if is_plain and forking.VARIABLE in self.env and cli_runner.can_run(words, input):
+            returncode, *output = cli_runner.run(words, cwd=options.get("cwd", self.cwd), env=self.env)
+            stdout, stderr = (io.TextIOWrapper(io.BytesIO(each)).read() if text else each for each in output)
+        else:
+            pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+            child = self.spawn(*args, text=text, **pipes, **options)
+            stdout, stderr = child.communicate(input if text else input.encode(), timeout=5 * PATIENCE_S)
+            returncode = child.returncode
+        assert returncode == status, stderr
         assert status == 0 or "program" in options or "Traceback" not in str(stderr), stderr
         return subprocess.CompletedProcess(args, status, stdout, stderr)
 
@@ -195,12 +249,15 @@ class Cluster:
     def lent(self, cwd):
         """To one test of many, whose jobs end with it."""
         self.cwd = cwd
+        self._daemons = {daemon: daemon.log.stat().st_size if daemon.log else 0 for daemon in self._daemons}
         yield
         for job in self.client.ls(unfinished=True):
             self.client.cancel(job)
-            self.client.wait(job, timeout=60)
+            self.client.wait(job, timeout=PATIENCE_S)
 
     def close(self):
+        daemons.watched[:] = [daemon for daemon in daemons.watched if daemon not in self._daemons]
+        logs_of_closed_clusters.update(self.logs())
         try:
             for process in self._processes:
                 if process.poll() is None:
@@ -214,3 +271,7 @@ class Cluster:
                     with contextlib.suppress(subprocess.TimeoutExpired):
                         process.wait(5)
                     process.kill()
+            open_clusters.discard(self)
+            if self._logs:
+                self._logs.cleanup()
+                self._logs = None

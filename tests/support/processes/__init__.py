@@ -1,0 +1,1 @@
+"""How tests start rota's processes cheaply, do without them, and see what they logged."""
