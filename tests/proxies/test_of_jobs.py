@@ -31,7 +31,7 @@ def keepers(directory):
     return [
         process
         for process in psutil.process_iter(["cmdline", "environ"])
-        if "proxy_keeper import" in " ".join(process.info["cmdline"] or ())
+        if "credential_keeper import" in " ".join(process.info["cmdline"] or ())
         and (process.info["environ"] or {}).get("XDG_STATE_HOME") == str(directory / "state")
     ]
 
