@@ -21,6 +21,7 @@ MOVED = {
     "rota.model.overviews.": "rota.model.dashboard_views.",
     "rota.model.submissions.": "rota.model.jobs.submissions.",
     "rota.model.views.Outlook": "rota.model.views.Estimate",
+    "rota.wire.api.Alter": "rota.wire.alter.Alter",
     "rota.wire.slots.Furnish": "rota.wire.slots.StageFiles",
     "rota.wire.slots.Pulse": "rota.wire.slots.Heartbeat",
 }

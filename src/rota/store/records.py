@@ -33,12 +33,13 @@ _PUT_USER = upsert(users, "name record", "record")
 _PUT_QUEUE = upsert(queues, "name record", "record")
 _PUT_NODE = upsert(nodes, "name queue record", "queue record")
 _PUT_JOB = upsert(
-    jobs, "id owner queue name submitted_at state ended_at record", "queue state ended_at record"
+    jobs, "id owner queue name submitted_at state ended_at record", "queue name state ended_at record"
 )
 _PROGRESS = Statement(
     jobs.update().where(
         jobs.c.id == bindparam("of"),
         jobs.c.queue == bindparam("queued_in"),
+        jobs.c.name == bindparam("named"),
         jobs.c.ended_at.is_not_distinct_from(bindparam("ended")),
     ),
     ["state", "record"],
@@ -173,7 +174,8 @@ class Records:
             job.policy.queue,
         )
         # Most changes are progress, and naming an indexed column would rewrite a page of its index.
-        if not self._db.run(_PROGRESS, of=job.id, queued_in=queue, ended=job.ended_at, **changing).rowcount:
+        indexed = {"queued_in": queue, "named": job.name, "ended": job.ended_at}
+        if not self._db.run(_PROGRESS, of=job.id, **indexed, **changing).rowcount:
             fixed = {"id": job.id, "owner": job.owner, "name": job.name, "submitted_at": job.submitted_at}
             self._db.run(_PUT_JOB, queue=queue, **fixed, **changing)
 

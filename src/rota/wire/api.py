@@ -5,7 +5,6 @@ from typing import Any, Literal
 from msgspec import UNSET, Struct, UnsetType
 
 from rota.errors import RefusedError, RotaError, from_code
-from rota.model.cluster.clouds import PerCloud
 from rota.model.cluster.nodes import Drain, Node
 from rota.model.cluster.queues import Placement, Queue, QueuePolicy
 from rota.model.cluster.users import User
@@ -189,29 +188,6 @@ class ChangeNodes(Struct, frozen=True):
 
 
 # In the changes below, a field that is left out stays as it is, and null clears it.
-class Alter(Struct, frozen=True, forbid_unknown_fields=True):
-    priority: int | UnsetType = UNSET
-    urgent: bool | UnsetType = UNSET
-    queue: str | UnsetType = UNSET
-    max_running: int | UnsetType | None = UNSET
-    cpus: int | UnsetType = UNSET
-    memory_bytes: int | UnsetType | None = UNSET
-    gpus: int | float | UnsetType | None = UNSET
-    gpu_memory_bytes: int | UnsetType | None = UNSET
-    time_s: int | float | UnsetType | None = UNSET
-    nodes: tuple[str, ...] | UnsetType = UNSET
-    labels: tuple[str, ...] | UnsetType = UNSET
-    exclusive: bool | UnsetType = UNSET
-    pool: str | UnsetType | None = UNSET
-    images: PerCloud | UnsetType = UNSET
-    instance_types: PerCloud | UnsetType = UNSET
-    network: str | UnsetType | None = UNSET
-    disk_bytes: int | UnsetType | None = UNSET
-    clouds: tuple[str, ...] | UnsetType = UNSET
-    max_price: float | UnsetType | None = UNSET
-    keep_alive_s: float | UnsetType | None = UNSET
-
-
 class ChangeLimits(Struct, frozen=True, forbid_unknown_fields=True):
     max_cpus: int | UnsetType | None = UNSET
     max_gpus: int | UnsetType | None = UNSET

@@ -4,7 +4,8 @@ from msgspec import Struct, field
 
 from rota.model.files.snapshots import Snapshot
 from rota.model.jobs.task_spec import Packages, Script
-from rota.wire.api import Alter, Retry
+from rota.wire.alter import Alter
+from rota.wire.api import Retry
 
 
 class Step(Struct, frozen=True):

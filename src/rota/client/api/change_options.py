@@ -16,7 +16,7 @@ from rota.model.options import storing
 from rota.model.options.kinds import Duration
 from rota.model.options.table import OPTIONS
 from rota.model.units import parse_duration, parse_size
-from rota.wire.api import Alter
+from rota.wire.alter import Alter
 
 S = TypeVar("S", bound=msgspec.Struct)
 

@@ -16,6 +16,7 @@ from rota.client.submit import scripts, sending
 from rota.client.transport.connection import Connection
 from rota.errors import RefusedError, UsageError
 from rota.model.files.snapshots import Snapshot
+from rota.model.jobs.dialects import BatchCompat
 from rota.model.jobs.task_spec import Packages, Script
 from rota.model.options.table import OPTIONS
 from rota.model.units import counted
@@ -179,6 +180,8 @@ def _with_directives(code: Code, job: JobDetail, old_text: bytes, text: bytes, n
         for part in {*was.unlimited} ^ {*now.unlimited}:
             changed.setdefault(_LIMITS[part], None)
     asked = {name: changed[name] for name in sorted(changed) if not OPTIONS[name].fixed}
+    if asked.get("name", "") is None:  # its line has been deleted, and a job cannot be without one
+        del asked["name"]
     if asked:
         code = replace(code, policy=change_options.of_job(asked))
         flags = ", ".join(OPTIONS[name].flag for name in asked)
@@ -194,13 +197,18 @@ def _with_directives(code: Code, job: JobDetail, old_text: bytes, text: bytes, n
 
 def _other_differences(was: "Meaning", now: "Meaning") -> list[str]:
     parts = {
-        "its files, shell and signals": was.batch_compat != now.batch_compat,
+        "its files, shell and signals": _beyond_options(was) != _beyond_options(now),
         "its nodes": (was.nodes, was.avoided) != (now.nodes, now.avoided),
         "its GPUs": was.every_gpu != now.every_gpu,
         "its variables": was.overrides != now.overrides,
         "its dependencies": was.after_unfinished != now.after_unfinished,
     }
     return [part for part, differs in parts.items() if differs]
+
+
+def _beyond_options(meaning: "Meaning") -> BatchCompat | None:
+    """Without its copies of the name and of `rerun`, which follow those options."""
+    return meaning.batch_compat and replace(meaning.batch_compat, name="", may_requeue=True)
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:

@@ -59,6 +59,7 @@ class AlterJob(Input[None]):
 
     job: int
     policy: JobPolicy
+    name: str | None = None  # if it gets a new one
 
 
 class CancelJob(Input[None]):

@@ -100,13 +100,13 @@ def release(cluster: Cluster, job: LiveJob) -> None:
     cluster.replan |= job.record.policy.constraints.forked
 
 
-def alter(cluster: Cluster, job: LiveJob, policy: JobPolicy) -> None:
+def alter(cluster: Cluster, job: LiveJob, policy: JobPolicy, name: str | None = None) -> None:
     """Tasks that run keep what they have. The terms must have passed `admission`."""
     was = job.record.policy
     if (was.request, was.queue, was.constraints) != (policy.request, policy.queue, policy.constraints):
         renew_slots(cluster, job)
     scheduling_classes.leave(job)
-    cluster.change_job(job, policy=policy)
+    cluster.change_job(job, policy=policy, name=name or job.record.name)
     cluster.reconsider()
 
 

@@ -47,6 +47,15 @@ def stored_value(submission: Submission, option: Option) -> Any:
     return value
 
 
+def type_of(option: Option) -> Any:
+    """The annotation of the option's field."""
+    assert option.stored
+    annotation: Any = Submission
+    for field in option.stored.split("."):
+        annotation = annotation.__annotations__[field]
+    return annotation
+
+
 def default_of(option: Option) -> Any:
     return stored_value(PLAIN, option)
 

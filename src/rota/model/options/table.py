@@ -40,7 +40,7 @@ _RESOURCES = [
     Option("exclusive", kinds.SWITCH, "Give each task a whole node.", f"{_NODES}.exclusive"),
 ]
 _SCHEDULING = [
-    Option("name", kinds.text("NAME"), "A name to refer to the job by.", "name", fixed=_IS_THE_PROGRAM),
+    Option("name", kinds.text("NAME"), "A name to refer to the job by.", "name", live=True),
     Option("queue", kinds.text("NAME"), "The queue to run in.", "policy.queue"),
     Option(
         "after",
@@ -88,28 +88,16 @@ _MANY_TASKS = [
         not_for_calls=_CALLS_ARE_TASKS,
     ),
     Option("max_running", kinds.NUMBER, "Run at most this many tasks at once.", "policy.max_running"),
-    Option(
-        "per_host",
-        kinds.NUMBER,
-        "Run at most this many tasks on one host.",
-        f"{_NODES}.per_host",
-        fixed=_IS_THE_PROGRAM,
-    ),
+    Option("per_host", kinds.NUMBER, "Run at most this many tasks on one host.", f"{_NODES}.per_host"),
 ]
 _ENDINGS = [
-    Option(
-        "retries",
-        kinds.NUMBER,
-        "Try a failed task again, with back-off.",
-        "policy.retries",
-        fixed=_IS_THE_PROGRAM,
-    ),
+    Option("retries", kinds.NUMBER, "Try a failed task again, with back-off.", "policy.retries", live=True),
     Option(
         "rerun",
         kinds.YES_OR_NO,
         "Run a task again if its node is lost, as by default; or fail it.",
         "policy.rerun",
-        fixed=_IS_THE_PROGRAM,
+        live=True,
     ),
 ]
 _INPUT_AND_OUTPUT = [
@@ -169,7 +157,7 @@ _ENVIRONMENT = [
         spelt="--with",
     ),
     Option("cwd", kinds.file("DIRECTORY"), "Start in this directory.", fixed=_TAKES_FILES, python_only=True),
-    Option("nice", kinds.NUMBER, "Run at this niceness, from 0 to 19.", "spec.nice", fixed=_IS_THE_PROGRAM),
+    Option("nice", kinds.NUMBER, "Run at this niceness, from 0 to 19.", "spec.nice"),
 ]
 _PLACEMENT = [
     Option("node", kinds.NODES, "Use only these nodes, like 'ws[01-09]' or 'gpu*'.", f"{_NODES}.nodes"),
@@ -204,13 +192,7 @@ _FILES = [
         fixed=_TAKES_FILES,
     ),
     Option("send", kinds.PATHS, "Add this to the snapshot.", "spec.send", fixed=_TAKES_FILES),
-    Option(
-        "collect",
-        kinds.texts("GLOB"),
-        "Bring back only these of the files written.",
-        "spec.collect",
-        fixed=_IS_THE_PROGRAM,
-    ),
+    Option("collect", kinds.texts("GLOB"), "Bring back only these of the files written.", "spec.collect"),
     Option(
         "keep_files",
         kinds.SWITCH,
@@ -303,13 +285,19 @@ class _Alterable(TypedDict, total=False):
     gpus: float | None
     gpu_mem: str | None
     exclusive: bool
+    name: str | None
     queue: str | None
     priority: int
     urgent: bool
     max_running: int | None
+    per_host: int | None
+    retries: int
+    rerun: bool
+    nice: int
     node: Names | None
     label: Names | None
     pool: str | None
+    collect: Names | None
     image: Choices | None
     instance_type: Choices | None
     network: str | None
@@ -332,12 +320,6 @@ class CredentialOptions(TypedDict, total=False):
 class JobOptions(_Alterable, CredentialOptions, total=False):
     """What `Executor` takes."""
 
-    name: str | None
-    per_host: int | None
-    retries: int
-    rerun: bool
-    nice: int
-    collect: Names | None
     after: JobRef | Iterable[JobRef]
     hold: bool
     alone: bool

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from rota.core import queries
 from rota.core.inputs.jobs import (
     AddCalls,
-    AlterJob,
     AwaitFiles,
     CancelJob,
     CancelTasks,
@@ -30,16 +29,15 @@ from rota.model.cluster.nodes import Slot, check_node_name
 from rota.model.input_limits import MAX_CPUS, MAX_ID, MAX_MACHINES, check_count, check_number
 from rota.model.jobs.job import DEFAULT_QUEUE, After, Answered, Job, JobPolicy, State
 from rota.model.jobs.node_setup import NodeUse, check_files
-from rota.model.jobs.submissions import Submission, check_policy
+from rota.model.jobs.submissions import Submission
 from rota.model.jobs.task_credentials import CredentialState
 from rota.model.jobs.task_spec import Command, Inputs
 from rota.server.auth.guard import Caller
-from rota.server.commands.partial_updates import patched
 from rota.server.files import inheritance, shared_directories
 from rota.server.links import waiting_tasks
 from rota.server.queries import job_queries
 from rota.server.writer import Writer
-from rota.wire.api import Alter, Cancel
+from rota.wire.api import Cancel
 from rota.wire.calls import Use
 
 _MOST_ANSWERED = 16
@@ -48,14 +46,15 @@ _ROW_BYTES_TOGETHER = 256 << 10
 
 
 def submit(writer: Writer, caller: Caller, submission: Submission, now: Now, *, listening: bool) -> int:
-    payloads, owner = writer.store.payloads, caller.user
+    payloads = writer.store.payloads
+    owner = caller.user
     if repeated := payloads.job_with_key(owner, submission.key):
         return repeated
     writer.disk.check(sum(len(value) for row in submission.rows for value in row))
     submission = replace(submission, policy=_admitted(writer, caller, submission.policy))
     check_blobs(writer, owner, submission.spec.blobs())
     submission = shared_directories.locate(writer, owner, submission, listening=listening)
-    _check_possible(writer, owner, submission.policy)
+    check_possible(writer, owner, submission.policy)
     finished = finished_states(writer, submission.policy.after)
     total = submission.total if isinstance(submission.spec.program, Command) else None
     parent = waiting_tasks.slot_named(writer.cluster, submission.parent, owner)
@@ -82,7 +81,7 @@ def submit(writer: Writer, caller: Caller, submission: Submission, now: Now, *, 
 def check(writer: Writer, caller: Caller, policy: JobPolicy) -> None:
     """Refuse as `submit` would, and change nothing. Whether the job's files can reach a node is not judged."""
     policy = _admitted(writer, caller, policy)
-    _check_possible(
+    check_possible(
         writer, caller.user, replace(policy, constraints=replace(policy.constraints, snapshot_bytes=0))
     )
     finished_states(writer, policy.after)
@@ -140,7 +139,7 @@ def cancel(writer: Writer, user: str, job_id: int, asked: Cancel) -> None:
 
 
 def requeue(writer: Writer, job_id: int, task: int | None) -> int:
-    job = _unfinished(writer, job_id)
+    job = unfinished(writer, job_id)
     return writer.apply(RequeueTasks(job_id, job_queries.span_of(writer, job.record, task)))
 
 
@@ -156,13 +155,14 @@ def to_signal(writer: Writer, job_id: int, task: int | None, key: str) -> tuple[
         return [s for s, at in started if at is not None and at in span and job.tasks[at].batch <= batches]
 
     def count() -> int:
-        job = _unfinished(writer, job_id)
+        job = unfinished(writer, job_id)
         for slot in (found := running(job, job.record.batches)):
             if not slot.node.connected:
                 raise RefusedError(f"{slot.record.node}, where job {job_id} runs, is silent")
         return len(found)
 
-    answered, job = once(writer, job_id, key, count), writer.cluster.jobs.get(job_id)
+    answered = once(writer, job_id, key, count)
+    job = writer.cluster.jobs.get(job_id)
     left = running(job, answered.batches) if job else []
     for slot in left:
         if not slot.node.connected:  # as just after a restart, so the client should ask again
@@ -184,70 +184,13 @@ def once(writer: Writer, job_id: int, key: str, change: Callable[[], int | None]
 
 
 def hold(writer: Writer, job_id: int) -> None:
-    _unfinished(writer, job_id)
+    unfinished(writer, job_id)
     writer.apply(HoldJob(job_id))
 
 
 def release(writer: Writer, job_id: int, now: Now) -> None:
-    _unfinished(writer, job_id)
+    unfinished(writer, job_id)
     writer.apply(ReleaseJob(job_id))
-
-
-def alter(writer: Writer, caller: Caller, job_id: int, asked: Alter, now: Now) -> None:
-    """A failed job can be altered too, for its retry."""
-    record = job_queries.find(writer, job_id)
-    if (
-        record.state is not State.FAILED
-        and not _unfinished(writer, job_id).record.tasks.waiting
-        and not record.open
-    ):
-        raise RefusedError(f"job {job_id} has no waiting task", "a task that runs keeps what it was given")
-    policy = altered_policy(writer, caller, record, asked)
-    revive(writer, record, now)
-    writer.apply(AlterJob(job_id, policy))
-
-
-def altered_policy(
-    writer: Writer, caller: Caller, record: Job, asked: Alter, unlimited: tuple[str, ...] | None = None
-) -> JobPolicy:
-    """Checked and complete. The job does not have them yet."""
-    was, owner, cluster = admission.as_asked(record.policy), record.owner, writer.cluster
-    constraints = replace(
-        patched(was.constraints, asked), cloud_options=patched(was.constraints.cloud_options, asked)
-    )
-    policy = replace(patched(was, asked), request=patched(was.request, asked), constraints=constraints)
-    if (constraints.pool, constraints.cloud_options.clouds) != (
-        was.constraints.pool,
-        was.constraints.cloud_options.clouds,
-    ):
-        policy = _in_pools_queue(writer, policy)
-    check_policy(policy)
-    reshaped = (policy.request, policy.queue, policy.constraints) != (was.request, was.queue, was.constraints)
-    if unlimited is not None:
-        policy, reshaped = replace(policy, unlimited=unlimited), True
-    if policy.urgent and not was.urgent:
-        caller.need_admin("put a job ahead of other people's")
-    if reshaped and was.urgent and not caller.is_admin:  # an admin put the job ahead as it then was
-        policy = replace(policy, urgent=False)
-    if was.constraints.ssh_hosts and (
-        policy.queue != was.queue
-        or constraints.nodes
-        or constraints.labels
-        or constraints.pool
-        or constraints.cloud_options.needs_a_cloud
-    ):
-        raise RefusedError(
-            f"job {record.id} runs on the hosts that it borrowed, so its queue and nodes are fixed"
-        )
-    if policy.queue != was.queue:
-        admission.check_open(cluster, owner, policy.queue)
-        _check_alone(writer, caller, policy)
-    if reshaped:
-        policy = admission.complete(cluster, owner, policy)
-        _check_possible(writer, owner, policy)
-    else:
-        policy = replace(policy, request=record.policy.request, from_queue=record.policy.from_queue)
-    return policy
 
 
 def revive(writer: Writer, record: Job, now: Now) -> LiveJob:
@@ -260,16 +203,16 @@ def revive(writer: Writer, record: Job, now: Now) -> LiveJob:
 
 
 def _admitted(writer: Writer, caller: Caller, policy: JobPolicy) -> JobPolicy:
-    """With their queue and its defaults, if the caller may ask for them there."""
+    """With its queue and that queue's defaults, if the caller may ask for it there."""
     if policy.urgent:
         caller.need_admin("put a job ahead of other people's")
-    policy = _in_pools_queue(writer, policy)
+    policy = in_pools_queue(writer, policy)
     admission.check_open(writer.cluster, caller.user, policy.queue)
-    _check_alone(writer, caller, policy)
+    check_alone(writer, caller, policy)
     return admission.complete(writer.cluster, caller.user, policy)
 
 
-def _check_alone(writer: Writer, caller: Caller, policy: JobPolicy) -> None:
+def check_alone(writer: Writer, caller: Caller, policy: JobPolicy) -> None:
     if policy.alone and not caller.is_admin and not writer.cluster.queues[policy.queue].record.allow_alone:
         raise DeniedError(
             f"queue {policy.queue} does not let a job have it to itself",
@@ -277,13 +220,14 @@ def _check_alone(writer: Writer, caller: Caller, policy: JobPolicy) -> None:
         )
 
 
-def _check_possible(writer: Writer, owner: str, policy: JobPolicy) -> None:
+def check_possible(writer: Writer, owner: str, policy: JobPolicy) -> None:
     if not queries.awaits_a_pool(writer.cluster, policy):
         admission.check_possible(writer.cluster, owner, policy)
 
 
-def _in_pools_queue(writer: Writer, policy: JobPolicy) -> JobPolicy:
-    constraints, cloud_options = policy.constraints, policy.constraints.cloud_options
+def in_pools_queue(writer: Writer, policy: JobPolicy) -> JobPolicy:
+    constraints = policy.constraints
+    cloud_options = constraints.cloud_options
     for name, _ in (*cloud_options.images, *cloud_options.instance_types):
         if name:
             queries.find_pool(writer.cluster, name)
@@ -304,7 +248,7 @@ def check_blobs(writer: Writer, owner: str, blobs: Iterable[str]) -> None:
             raise NotFoundError(f"the server has no file {blob}", "send it before the job that uses it")
 
 
-def _unfinished(writer: Writer, job_id: int) -> LiveJob:
+def unfinished(writer: Writer, job_id: int) -> LiveJob:
     record = job_queries.find(writer, job_id)
     if job_id not in writer.cluster.jobs:
         raise RefusedError(f"job {job_id} has already finished: it is {record.state}")

@@ -18,7 +18,7 @@ from rota.errors import RefusedError, RotaError
 from rota.model.jobs.job import Condition, Job
 from rota.model.jobs.task_spec import Command, Python, TaskSpec
 from rota.server.auth.guard import Caller
-from rota.server.commands import job_commands
+from rota.server.commands import altering, job_commands
 from rota.server.files import inheritance
 from rota.server.queries import job_queries
 from rota.server.writer import Writer
@@ -122,22 +122,23 @@ def retry(writer: Writer, caller: Caller, job_id: int, asked: ChainRetry, now: N
     code = dict(asked.code)
     if asked.refresh or asked.script or asked.snapshot:
         code[job_id] = Code(asked.script, asked.snapshot)
-    works, policy = {}, {}
+    works = {}
+    altered = {}
     for key in code.keys() & chain.jobs.keys():
-        works[key] = _with_code(payloads.work(key), code[key], chain.jobs[key].tasks.total)
+        spec = payloads.work(key)
+        if changes := code[key].policy:
+            altered[key] = altering.plan(writer, caller, chain.jobs[key], changes, code[key].unlimited)
+            spec = altered[key].spec
+        works[key] = _with_code(spec, code[key], chain.jobs[key].tasks.total)
         job_commands.check_blobs(writer, chain.jobs[key].owner, works[key].blobs())
-        if altered := code[key].policy:
-            policy[key] = job_commands.altered_policy(
-                writer, caller, chain.jobs[key], altered, code[key].unlimited
-            )
 
     # Nothing below refuses. Oldest first, so that each finds what it waits for unfinished.
     for key, record in sorted(chain.jobs.items()):
         finished = job_commands.finished_states(writer, queries.awaited_again(record))
         job = job_commands.revive(writer, record, now)
         writer.apply(RetryTasks(key, chain.spans[key], finished))
-        if key in policy:
-            writer.apply(AlterJob(key, policy[key]))
+        if key in altered:
+            altering.commit(writer, record, altered[key])
         if key in works:
             writer.apply(SpecReplaced(key))
             _replace_work(writer, job, works[key], now)

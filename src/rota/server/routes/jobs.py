@@ -19,7 +19,7 @@ from rota.model.jobs.task_credentials import check, check_key
 from rota.model.jobs.tasks import parse_signal
 from rota.model.views import Estimate, JobDetail, JobView, NodeWork, TaskView
 from rota.server.auth.guard import USERS, Caller
-from rota.server.commands import job_commands, retry_chain, task_credentials
+from rota.server.commands import altering, job_commands, retry_chain, task_credentials
 from rota.server.links import waiting_tasks
 from rota.server.net import websocket_io
 from rota.server.net.websocket_io import Socket
@@ -39,6 +39,7 @@ from rota.server.routes.requests import (
 from rota.server.service import Service
 from rota.server.writer import Writer, clock
 from rota.wire import api, retries, slots
+from rota.wire.alter import Alter
 
 
 def _view(service: Service, job: int) -> JobView:
@@ -287,13 +288,11 @@ async def signal(state: State, job: Number, data: JSONBody[api.Signal], key: Key
 
 
 @post("/jobs/{job:int}/alter", status_code=200, allows=USERS)
-async def alter(
-    state: State, request: Call, job: Number, data: JSONBody[api.Alter], key: Key = ""
-) -> JobView:
+async def alter(state: State, request: Call, job: Number, data: JSONBody[Alter], key: Key = "") -> JobView:
     service = service_of(state)
     await service.until_agent_joined()
     await _once(
-        service.writer, job, key, partial(job_commands.alter, service.writer, caller_of(request), job, data)
+        service.writer, job, key, partial(altering.alter, service.writer, caller_of(request), job, data)
     )
     return _view(service, job)
 

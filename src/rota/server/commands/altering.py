@@ -1,0 +1,130 @@
+"""Changing the options of a job that has been submitted.
+
+The new values go to the fields that the table of options names, and the result is checked as a submit is. `plan` does
+that and changes nothing, so a refusal leaves the job as it was. `commit` then cannot fail.
+"""
+
+from msgspec.structs import replace
+
+from rota.core.inputs.jobs import AlterJob, SpecReplaced
+from rota.core.queries import admission
+from rota.core.state.clock import Now
+from rota.errors import RefusedError
+from rota.model.jobs import submissions
+from rota.model.jobs.job import Job, JobPolicy, State
+from rota.model.jobs.submissions import Submission
+from rota.model.jobs.task_spec import Command
+from rota.model.options import storing
+from rota.model.options.table import OPTIONS
+from rota.server.auth.guard import Caller
+from rota.server.commands import job_commands
+from rota.server.queries import job_queries
+from rota.server.writer import Writer
+from rota.wire.alter import Alter
+
+
+def alter(writer: Writer, caller: Caller, job_id: int, asked: Alter, now: Now) -> None:
+    """A failed job can be altered too, for its retry."""
+    record = job_queries.find(writer, job_id)
+    if record.state is not State.FAILED:
+        job_commands.unfinished(writer, job_id)
+        counts_while_running = all(OPTIONS[name].live for name in asked.values())
+        if not (record.tasks.waiting or record.open or counts_while_running):
+            raise RefusedError(
+                f"job {job_id} has no waiting task", "a task that runs keeps what it was given"
+            )
+    altered = plan(writer, caller, record, asked)
+    job_commands.revive(writer, record, now)
+    commit(writer, record, altered)
+
+
+def plan(
+    writer: Writer, caller: Caller, record: Job, asked: Alter, unlimited: tuple[str, ...] | None = None
+) -> Submission:
+    """The job as it is to be. `unlimited` replaces the parts of the request for which it wants no limit."""
+    values = asked.values()
+    for option in (OPTIONS[name] for name, value in values.items() if value):
+        if record.calls and option.not_for_calls:
+            raise RefusedError(
+                f"{option.flag} is for commands, and job {record.id} runs Python calls", option.not_for_calls
+            )
+    was = job_queries.as_submitted(record, writer.store.payloads.work(record.id))
+    was = replace(was, policy=admission.as_asked(record.policy))
+    altered = storing.store(was, values)
+    submissions.check_options(altered)
+    _check_suits_job(record, altered.policy)
+    policy = _admitted(writer, caller, record, altered.policy, unlimited)
+    return _with_batch_compat_in_step(replace(altered, policy=policy), was)
+
+
+def commit(writer: Writer, record: Job, altered: Submission) -> None:
+    """The job must be in the core. `record` is how it was."""
+    payloads = writer.store.payloads
+    writer.apply(AlterJob(record.id, altered.policy, altered.name))
+    has_new_spec = altered.spec != payloads.work(record.id)
+    if has_new_spec:
+        payloads.replace_work(record.id, altered.spec)
+    # A slot is told the spec, the name and whether there are retries only when it opens.
+    if has_new_spec or altered.name != record.name or (altered.policy.retries and not record.policy.retries):
+        writer.apply(SpecReplaced(record.id))
+
+
+def _check_suits_job(record: Job, policy: JobPolicy) -> None:
+    if policy.interactive and (policy.rerun or policy.again_on or policy.hold_on):
+        raise RefusedError(f"job {record.id} has a terminal, so it is never run again in its owner's absence")
+
+
+def _admitted(
+    writer: Writer, caller: Caller, record: Job, policy: JobPolicy, unlimited: tuple[str, ...] | None
+) -> JobPolicy:
+    """With its queue and that queue's defaults, if the caller may ask for it there."""
+    was = admission.as_asked(record.policy)
+    if _pools(policy) != _pools(was):
+        policy = job_commands.in_pools_queue(writer, policy)
+    reshaped = (policy.request, policy.queue, policy.constraints) != (was.request, was.queue, was.constraints)
+    if unlimited is not None:
+        policy = replace(policy, unlimited=unlimited)
+        reshaped = True
+    if policy.urgent and not was.urgent:
+        caller.need_admin("put a job ahead of other people's")
+    if reshaped and was.urgent and not caller.is_admin:  # an admin put the job ahead as it then was
+        policy = replace(policy, urgent=False)
+    if was.constraints.ssh_hosts and _leaves_its_hosts(was, policy):
+        raise RefusedError(f"job {record.id} runs on its own SSH hosts, so its queue and nodes are fixed")
+    if policy.queue != was.queue:
+        admission.check_open(writer.cluster, record.owner, policy.queue)
+        job_commands.check_alone(writer, caller, policy)
+    if not reshaped:
+        return replace(policy, request=record.policy.request, from_queue=record.policy.from_queue)
+    policy = admission.complete(writer.cluster, record.owner, policy)
+    job_commands.check_possible(writer, record.owner, policy)
+    return policy
+
+
+def _pools(policy: JobPolicy) -> list[str | None]:
+    return [policy.constraints.pool, *policy.constraints.cloud_options.clouds]
+
+
+def _leaves_its_hosts(was: JobPolicy, policy: JobPolicy) -> bool:
+    constraints = policy.constraints
+    return bool(
+        policy.queue != was.queue
+        or constraints.nodes
+        or constraints.avoided != was.constraints.avoided
+        or constraints.labels
+        or constraints.pool
+        or constraints.cloud_options.needs_a_cloud
+    )
+
+
+def _with_batch_compat_in_step(altered: Submission, was: Submission) -> Submission:
+    """Another scheduler's commands and variables report these two from a copy of their own."""
+    program = altered.spec.program
+    if not isinstance(program, Command) or not program.batch_compat:
+        return altered
+    batch_compat = program.batch_compat
+    if altered.name != was.name:
+        batch_compat = replace(batch_compat, name=altered.name)
+    if altered.policy.rerun and not was.policy.rerun:
+        batch_compat = replace(batch_compat, may_requeue=True)
+    return replace(altered, spec=replace(altered.spec, program=replace(program, batch_compat=batch_compat)))
