@@ -65,20 +65,30 @@ def test_a_deposed_server_can_commit_nothing(url):
     first.close(), second.close()
 
 
-def test_a_server_that_freezes_halfway_through_a_batch_of_statements_is_deposed(url):
+def take(url):
     from rota.store.db.postgres import Postgres, TakenError
 
-    def take():
-        with contextlib.suppress(TakenError):
-            return Postgres(url)
+    with contextlib.suppress(TakenError):
+        return Postgres(url)
 
+
+def test_a_server_that_freezes_halfway_through_a_batch_of_statements_is_deposed(url):
     def rows():
         yield from [{"row": 1}] * 1_000
-        assert not take()  # at first it may only be slow
-        until(take, 30).close()
+        assert not take(url)  # at first it may only be slow
+        until(lambda: take(url), 30).close()
 
-    with contextlib.closing(Postgres(url)) as first, pytest.raises(StoreError), first.transaction():
+    with contextlib.closing(take(url)) as first, pytest.raises(StoreError), first.transaction():
         first.run_many(Statement(sa.select(sa.bindparam("row"))), rows())
+
+
+def test_so_is_one_that_freezes_just_after_a_batch(url):
+    with contextlib.closing(take(url)) as first, pytest.raises(StoreError), first.transaction():
+        # The driver asks for a flush after the batch if it has to wait for the replies.
+        first.run_many(Statement(sa.select(sa.func.pg_sleep(sa.bindparam("s")))), [{"s": 0.2}] * 2)
+        with first._driver.lock:  # which stops its heartbeat
+            assert not take(url)
+            until(lambda: take(url), 30).close()
 
 
 def test_a_cluster_is_moved_with_all_that_it_holds_and_its_tasks_go_on(fresh, url):

@@ -40,12 +40,13 @@ _SESSION = {
     "enable_seqscan": "off",  # plans are kept, and one that was made for an empty table would scan a large one
 }
 _OF_THE_HOLDER = ("idle_session_timeout", "idle_in_transaction_session_timeout", "tcp_user_timeout")
-# None of those limits runs while a batch of statements is half sent, so whoever wants the lock ends such a session.
+# None of those limits runs while a batch of statements is half sent, nor after the flush that the driver may ask for
+# at its end, when the session shows as idle. So whoever wants the lock ends such a session.
 # A COPY waits for its client too, but does not show that it advances.
 _DEPOSE_FROZEN = """
     SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
     WHERE locktype = 'advisory' AND granted AND classid = 0 AND objid = %s AND datname = current_database()
-    AND state = 'active' AND wait_event = 'ClientRead' AND NOT starts_with(query, 'COPY')
+    AND wait_event = 'ClientRead' AND NOT starts_with(query, 'COPY')
     AND state_change < now() - make_interval(secs => %s)
 """
 _FIRST_ROWS, _MOST_ROWS = 4, 2_048
