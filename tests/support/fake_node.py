@@ -1,14 +1,14 @@
-"""A node without processes: the agent's real state, over runners that keep to a runner's rules on any clock."""
+"""A node without processes: the real states of an agent and of its slots, on any clock."""
 
-from collections import deque
 from typing import NamedTuple
 
 from rota.agent import state
 from rota.model.jobs.tasks import Cause, Ending, Stream, Usage
+from rota.runner.slot import instructions as do
+from rota.runner.slot.state import Phase, SlotState
 from rota.wire import slots
 
 SUCCESS = Ending(Cause.SUCCESS, exit_code=0)
-_LATE_S = 0.15
 
 
 class Play(NamedTuple):
@@ -22,94 +22,112 @@ class Play(NamedTuple):
 
 
 class Runner:
-    """An offset in its journal counts reports."""
+    """The slot's real state, over a worker that only plays its tasks. An offset in its journal counts reports."""
 
     def __init__(self, host, opened):
-        self.opened, self.journal, self.run, self.task = opened, [], None, None
-        self.closing = self.dead = False
-        self._host, self._queue, self._last, self._recalled = host, deque(), 0, 0
+        self.opened = opened
+        self.journal = []
+        self.dead = False
+        self.run = None
+        self._host = host
+        self._state = SlotState(opened)
+        self._now = 0
+        self._wake_at = None
+        self._is_waiting = False
+        self._play = None  # of the task that is running
+        self._task = self._stop = self._since = 0
+        self._exit = None
+
+    @property
+    def is_closed(self):
+        return self._state.phase is Phase.CLOSED
 
     @property
     def deadline(self):
-        return None if self.task is None else min(self._ends_at, self._late_at or self._ends_at)
+        ends_at = self._play and self._since + self._play.seconds
+        return None if self.dead else min(filter(None, (self._wake_at, ends_at)), default=None)
 
     def obey(self, order, now):
+        self._now = now
+        self._is_waiting = False
         match order:
-            case slots.Run() if order.batch > self._last:
-                self._last = order.batch
-                self._queue.append(order)
-                if order.batch <= self._recalled or (self.run and self._late_at is None):
-                    self._return_queue()
-            case slots.Recall(_, batch, kill) if self.run and batch == self.run.batch:
-                self._go_late()
-                if self.task in range(*kill):
-                    self._play, self._ends_at = Play(0, Ending(Cause.CANCELLED)), now
-            case slots.Recall(_, batch) if any(run.batch == batch for run in self._queue):
-                self._return_queue()
-            case slots.Recall(_, batch):
-                self._recalled = max(self._recalled, batch)
+            case slots.Run():
+                self._perform(self._state.batch_received(order))
+            case slots.Recall():
+                self._perform(self._state.recalled(order))
             case slots.Close():
-                self.closing = True
+                self._state.told_to_close()
 
     def advance(self, now):
-        while True:
-            if self.task is None and self._queue:
-                self.run = self._queue.popleft()
-                self._stop, self._late_at = self.run.stop, now + _LATE_S
-                self._begin(self.run.first, now)
-                if not self.run.quick:
-                    self._go_late()
-            elif self.task is None or now < self.deadline:
+        """Through each deadline in turn, however late it is called."""
+        while not self.is_closed:
+            if not self._is_waiting:
+                self._perform(self._state.advance(self._observe(), self._now))
+            elif self.deadline is None or now < self.deadline:
                 return
-            elif self._ends_at == self.deadline:
-                self._end()
             else:
-                self._go_late()
+                self._now = max(self._now, self.deadline)
+                self._is_waiting = False
+                if self._play and self._since + self._play.seconds <= self._now:
+                    self._end(self._play)
 
-    def _begin(self, task, at):
-        self.task, self._since, self._play = task, at, self._host.play(self, task)
-        self._ends_at = at + self._play.seconds
+    def _observe(self):
+        is_busy = self._play is not None
+        return do.Observed(is_alive=is_busy, exit=self._exit, is_busy=is_busy, since=self._since)
+
+    def _perform(self, instructions):
+        for instruction in instructions:
+            match instruction:
+                case do.Wait(until):
+                    self._is_waiting = True
+                    self._wake_at = until
+                case do.Begin(run, first, stop):
+                    self.run = run
+                    self._stop = stop
+                    self._begin(first)
+                case do.Halt():
+                    self._stop = self._task + 1
+                    self._perform(self._state.halted(self._task, self._since, self._observe(), self._now))
+                case do.Report(report):
+                    self.journal.append(report)
+                case do.Terminate():
+                    self._play = None
+                    self._exit = Ending(Cause.SIGNAL, signal=15)
+                case do.ReportAttempt(ending):
+                    self._end(Play(0, ending))
+
+    def _begin(self, task):
+        self._task = task
+        self._since = self._now
+        self._exit = None
+        self._play = self._host.play(self, task)
         self._write(Stream.STDOUT, self._play.stdout)
 
-    def _end(self):
-        self._write(Stream.STDERR, self._play.stderr)
-        took_s = self._ends_at - self._since
-        usage = Usage(
-            self._since, took_s, took_s * 0.97, (self.opened.request.memory_bytes or 1 << 28) * 2 // 3
-        )
-        self.journal.append(
-            slots.Ended(self.run.batch, self.task, self._play.ending, [usage], list(self._play.values))
-        )
-        self._host.on_end(self, self._play.ending)
-        if self.task + 1 < self._stop:
-            self._begin(self.task + 1, self._ends_at)
-        else:
-            self.run = self.task = None
+    def _end(self, play):
+        self._write(Stream.STDERR, play.stderr)
+        took_s = self._now - self._since
+        peak_bytes = (self.opened.request.memory_bytes or 1 << 28) * 2 // 3
+        usage = Usage(self._since, took_s, took_s * 0.97, peak_bytes)
+        self.journal.append(slots.Ended(self.run.batch, self._task, play.ending, [usage], list(play.values)))
+        self._state.tasks_ended(self._task + 1)
+        self._host.on_end(self, play.ending)
+        self._play = None
+        if self._task + 1 < self._stop:
+            self._begin(self._task + 1)
 
     def _write(self, stream, data):
         if data:
-            self.journal.append(slots.Wrote(self.run.batch, self.task, stream, data))
-
-    def _go_late(self):
-        if self._late_at is not None:
-            self._late_at = None
-            self.journal.append(slots.Started(self.run.batch, self.task, self._since))
-            if self.task + 1 < self._stop:
-                self._stop = self.task + 1
-                self.journal.append(slots.Returned(self.run.batch, self._stop))
-            self._return_queue()
-
-    def _return_queue(self):
-        self.journal += (slots.Returned(run.batch, run.first) for run in self._queue)
-        self._queue.clear()
+            self.journal.append(slots.Wrote(self.run.batch, self._task, stream, data))
 
 
 class Host:
     """A subclass has `now`, `play` and `send`, and calls `advance` at each runner's deadline."""
 
-    def __init__(self, name, offer):
-        self.name, self.info, self.runners = name, offer, {}
-        self.state = state.AgentState(name, offer, [])
+    def __init__(self, name, info):
+        self.name = name
+        self.info = info
+        self.runners = {}
+        self.state = state.AgentState(name, info, [])
 
     def perform(self, instructions):
         for instruction in instructions:
@@ -118,7 +136,7 @@ class Host:
                     self.send(message)
                 case state.Start(opened):
                     self.start(opened)
-                case state.Tell(order) if runner := self.runners.get(order.slot):
+                case state.Tell(order) if (runner := self.runners.get(order.slot)) and not runner.dead:
                     runner.obey(order, self.now())
                     self.advance(runner)
                 case state.Read(slot, offset):
@@ -138,7 +156,7 @@ class Host:
         if runner.dead:
             return
         runner.advance(self.now())
-        if runner.closing and runner.task is None:
+        if runner.is_closed:
             self.end(runner, None)
         else:
             self.perform(self.state.journal_grew(runner.opened.slot))
@@ -149,7 +167,7 @@ class Host:
         self.perform(self.state.runner_ended(runner.opened.slot, lost_because))
 
     def discard(self, runner):
-        runner.dead, runner.task = True, None
+        runner.dead = True
 
     def on_end(self, runner, ending):
         pass

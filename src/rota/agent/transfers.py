@@ -17,19 +17,21 @@ from rota.host.home import Home
 from rota.model.jobs.tasks import DIGEST
 from rota.net import http
 from rota.runner.directory import Directory, SlotConfig
+from rota.runner.in_worker.result_files import SMALL_BYTES, SpaceWait
 from rota.wire.addresses import Address
 
 log = logging.getLogger(__name__)
-_RETRY_S, _RESTS = 0.5, 10  # times as long as it took to fill a disk
-_LEAST_PATIENCE_S, _SMALL_BYTES = 3, 2 << 20
+_RETRY_S = 0.5
+_LEAST_SPACE_WAIT_S = 3
 _AT_ONCE = 4  # so that threads are left for ending tasks
 
 
 class Transfers:
     def __init__(self, address: Address, home: Home | None) -> None:
-        self._address, self._home = address, home
+        self._address = address
+        self._home = home
         self._fetching: dict[Path, asyncio.Task[str | None]] = {}
-        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._concurrency = asyncio.Semaphore(_AT_ONCE)
 
     async def fetch(self, config: SlotConfig, target: Path) -> str | None:
         """Get the blob that `target` is named for, once however many slots want it. Says why not, if so."""
@@ -54,14 +56,13 @@ class Transfers:
     ) -> str | None:
         """Send a result and delete it. Says why the server does not have it, if so.
 
-        Waiting for room is worth as long as its task took, which is what making it again would cost. A disk that is
-        too full even for a small one has stopped all work, so that one waits until it is no longer wanted.
+        A disk that is too full even for a small one has stopped all work, so that waits until it is no longer wanted.
         """
-        deadline = time.monotonic() + max(took_s, _LEAST_PATIENCE_S)
+        wait = SpaceWait(max(took_s, _LEAST_SPACE_WAIT_S))
         left = Directory(Path(config.spool)).results / source.name
 
         def may_wait() -> bool:
-            return is_wanted() and (time.monotonic() < deadline or _is_small(source) or _is_small(left))
+            return is_wanted() and (wait.covers(time.monotonic()) or _is_small(source) or _is_small(left))
 
         trouble = await self._persist(partial(self._upload, config, left), source, may_wait)
         with contextlib.suppress(OSError):
@@ -95,7 +96,7 @@ class Transfers:
     ) -> str | None:
         while True:
             try:
-                async with self._turns:
+                async with self._concurrency:
                     started = time.monotonic()
                     await asyncio.to_thread(move, path)
                 return None
@@ -107,11 +108,11 @@ class Transfers:
                     log.error("cannot transfer %s: %s", path, error)
                     return error.message if isinstance(error, RotaError) else str(error.strerror or error)
                 log.debug("will try %s again: %s", path, error)
-            await asyncio.sleep(max(_RETRY_S, lacks_space * _RESTS * (time.monotonic() - started)))
+            await asyncio.sleep(max(_RETRY_S, SpaceWait.rest_s(started)) if lacks_space else _RETRY_S)
 
 
 def _is_small(path: Path) -> bool:
     try:
-        return path.lstat().st_size <= _SMALL_BYTES
+        return path.lstat().st_size <= SMALL_BYTES
     except OSError:
         return False

@@ -17,10 +17,10 @@ import subprocess
 import time
 from pathlib import Path
 
+from rota.host import cgroups
 from rota.host.socket_peers import peer_of
 from rota.model.jobs.environment import SLOT_MARKER
 
-_CGROUPS = Path("/sys/fs/cgroup")
 _MANAGER = ("org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager")
 _LOGIND = ("org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager")
 _PATIENCE_S = 20
@@ -197,17 +197,13 @@ def _quiet_process(command: list[str]) -> "subprocess.Popen[bytes]":
 
 def _cgroup_of(process: int | str) -> str:
     """In the hierarchy by which systemd knows its units."""
-    try:
-        lines = Path(f"/proc/{process}/cgroup").read_text().splitlines()
-    except OSError:
-        return ""
-    paths = {names: path for _, names, path in (line.split(":", 2) for line in lines)}
-    return paths.get("name=systemd") or paths.get("", "")
+    paths = cgroups.membership(process)
+    return paths.get("name=systemd") or paths.get(cgroups.UNIFIED, "")
 
 
 def _directory(cgroup: str) -> Path:
-    version_1 = _CGROUPS / "systemd"
-    return (version_1 if version_1.is_dir() else _CGROUPS) / cgroup.lstrip("/")
+    version_1 = cgroups.ROOT / "systemd"
+    return (version_1 if version_1.is_dir() else cgroups.ROOT) / cgroup.lstrip("/")
 
 
 def _account(uid: int) -> str:

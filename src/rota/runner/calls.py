@@ -1,4 +1,8 @@
-"""The runner's side of a Python worker. `worker.py` describes what passes between them."""
+"""The runner's side of a Python worker. `worker.py` describes what passes between them.
+
+The worker is never asked anything. The tokens that are left in a pipe show which call it has started, and the
+outcomes in a file which calls have ended, so both can be had while a call holds the GIL, and after a crash.
+"""
 
 import contextlib
 import fcntl
@@ -11,8 +15,8 @@ import subprocess
 import sys
 import termios
 import time
-from functools import cached_property
 from importlib.util import find_spec
+from pathlib import Path
 
 from rota.model.jobs.node_setup import Note, Told
 from rota.model.jobs.task_spec import Python
@@ -20,7 +24,7 @@ from rota.model.jobs.tasks import Blob, Cause, Ending, Stream, Usage, Value
 from rota.runner import worker
 from rota.runner.files.staged_files import StagedFiles
 from rota.runner.limits.process_tree import ProcessTree
-from rota.runner.program import CannotStartError, NotSetUpError, abnormal_ending
+from rota.runner.program import CannotStartError, abnormal_ending
 from rota.runner.reports.capture import Capture
 from rota.runner.task_setup.task_environment import TaskEnvironment
 from rota.wire.slots import Ended, Noted, Run
@@ -30,47 +34,49 @@ _REPORT_BYTES = 1 << 20
 
 
 class Calls:
+    """A `Program`."""
+
     def __init__(
         self, task_env: TaskEnvironment, python: Python, tree: ProcessTree, capture: Capture
     ) -> None:
-        self.busy, self.since, self.reported_cpu_s = False, 0.0, 0.0
-        self._task_env, self._python, self._prepared = task_env, python, False
-        self._tree, self._capture = tree, capture
-        self.staged_files = StagedFiles(task_env.opened, python, task_env.config)
-        self.is_setting_up = self._owes_go = False
-        self._is_setup_slot, self._is_forked = task_env.opened.is_setup_slot, task_env.opened.is_forked
+        self.busy = False
+        self.is_setting_up = False
+        self.since = 0.0
+        self.reported_cpu_s = 0.0
+        self._task_env = task_env
+        self._python = python
+        self._tree = tree
+        self._capture = capture
+        self.staged_files = StagedFiles(self._files_directory(), python, task_env.config)
+        self._is_prepared = False
+        self._executable: str | None = None
         self._control: socket.socket | None = None
+        self._owes_go = False  # for a batch that came during the setup
         self._tokens, self._token_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._inbox, self._outcomes = (
-            _nameless_file(task_env.config.scratch),
-            _nameless_file(task_env.config.scratch),
-        )
+        self._inbox = _nameless_file(task_env.config.scratch)
+        self._outcomes = _nameless_file(task_env.config.scratch)
         fcntl.fcntl(self._outcomes, fcntl.F_SETFL, os.O_APPEND)
-        self._batch = self._next = self._last = self._offset = 0
+        self._read_bytes = 0  # of the outcomes
+        self._batch = 0
+        self._next = 0  # the task that the next outcome is of
+        self._last = 0  # the last task that the worker may start
 
     @property
     def descriptors(self) -> list[int]:
         return [self._control.fileno()] if self._control else []
 
     def begin(self, run: Run, first: int, stop: int) -> None:
-        self._batch, self._next, self._last, self.since = run.batch, first, first, time.monotonic()
+        self._batch = run.batch
+        self._next = self._last = first
+        self.since = time.monotonic()
         # Emptied only now and then, since freeing and faulting in a page is a tenth of a round trip.
-        if self._offset > _REPORT_BYTES or not self._tree.alive:
-            self._offset = 0
-            os.ftruncate(self._outcomes, 0)
+        if self._read_bytes > _REPORT_BYTES or not self._tree.alive:
+            self._empty_outcomes()
         if self.staged_files.is_due:
             self.staged_files.provide()
         if not self._tree.alive:
             self.start_worker()
-        pieces = [
-            (
-                piece.function.digest if isinstance(piece.function, Blob) else piece.function,
-                piece.items[max(first - piece.first, 0) : stop - piece.first],
-            )
-            for piece in run.inputs
-            if piece.stop > first and piece.first < stop
-        ]
-        batch = pickle.dumps((first + 1, run.attempt, pieces), 5)
+        batch = _pickled_batch(run, first, stop)
         os.ftruncate(self._inbox, len(batch))
         os.pwrite(self._inbox, batch, 0)
         if stop - first > 1:
@@ -95,56 +101,56 @@ class Calls:
             said = b""
         if said == worker.DONE:
             self.busy = False
-        elif not said:  # it is exiting, which the tree will tell
+        elif not said:  # it is exiting, which reaping will show
             self._close_control()
         return said == worker.WAITING
 
     def resume(self) -> None:
-        if self._offset > _REPORT_BYTES:  # all has been read, and a long call may note without end
-            self._offset = 0
-            os.ftruncate(self._outcomes, 0)
+        if self._read_bytes > _REPORT_BYTES:  # all has been read, and a long call may note without end
+            self._empty_outcomes()
         self._say_go()
         if self._owes_go:
             self._owes_go = False
             self._say_go()
 
-    def _say_go(self) -> None:
-        if self._control:
-            with contextlib.suppress(ConnectionError):
-                self._control.send(worker.GO)
-        else:  # a worker that closed its socket can be given nothing more
-            self._tree.signal(signal.SIGKILL)
-
     def collect(self) -> list[Ended | Noted]:
-        data = os.pread(self._outcomes, os.fstat(self._outcomes).st_size - self._offset, self._offset)
+        """Successes in a row share one report. The loop runs for every call, and so calls as little as it can."""
+        data = os.pread(self._outcomes, os.fstat(self._outcomes).st_size - self._read_bytes, self._read_bytes)
         to_wall_s = time.time() - time.monotonic()
-        unpack, header_bytes = worker.OUTCOME.unpack_from, worker.OUTCOME.size
+        unpack = worker.OUTCOME.unpack_from
+        header_bytes = worker.OUTCOME.size
         reports: list[Ended | Noted] = []
-        successes: Ended | None = None
-        offset = report_offset = 0
+        successes: Ended | None = None  # the last report, if more may join it
+        successes_offset = 0
+        offset = 0
         while offset + header_bytes <= len(data):
             flags, started, ended, cpu_s, peak_kib, label_bytes, value_bytes = unpack(data, offset)
-            start = offset + header_bytes + label_bytes
-            if start + value_bytes > len(data):
+            label_at = offset + header_bytes
+            value_at = label_at + label_bytes
+            if value_at + value_bytes > len(data):  # the rest is still being written
                 break
-            offset = start + value_bytes
-            value = Blob(data[start:offset].decode()) if flags & worker.IN_FILE else data[start:offset]
+            offset = value_at + value_bytes
+            value = Blob(data[value_at:offset].decode()) if flags & worker.IN_FILE else data[value_at:offset]
             if flags & worker.NOTE:
                 successes = None
-                reports.append(self._noted(data[start - label_bytes : start].decode(), value))
+                reports.append(self._noted(data[label_at:value_at].decode(), value))
                 continue
             if flags & worker.FAILED:
-                successes, ending = None, _failure(flags, data[start - label_bytes : start].decode())
-                reports.append(report := Ended(self._batch, self._next, ending, [], []))
-            elif successes is None or offset - report_offset > _REPORT_BYTES:
-                successes, report_offset = Ended(self._batch, self._next, _SUCCESS, [], []), offset
-                reports.append(report := successes)
+                successes = None
+                report = Ended(
+                    self._batch, self._next, _failure(flags, data[label_at:value_at].decode()), [], []
+                )
+                reports.append(report)
+            elif successes is None or offset - successes_offset > _REPORT_BYTES:
+                report = successes = Ended(self._batch, self._next, _SUCCESS, [], [])
+                successes_offset = offset
+                reports.append(report)
             report.usage.append(Usage(started + to_wall_s, ended - started, cpu_s, peak_kib << 10))
             report.values.append(value)
             self._next += 1
             self.since = ended
             self.reported_cpu_s += cpu_s
-        self._offset += offset
+        self._read_bytes += offset
         return reports
 
     def retire(self) -> None:
@@ -156,63 +162,75 @@ class Calls:
         return abnormal_ending(status, "the call ended its process")
 
     def ready(self) -> Noted:
-        return Noted(
-            0, Note(Told.READY, number=self.staged_files.use.version if self.staged_files.use else 0)
-        )
-
-    def _noted(self, label: str, value: Value) -> Noted:
-        kind, number, text = label.split("\n", 2)
-        if kind == Told.READY:  # the time of a call that waits starts only now
-            self.is_setting_up, self._owes_go, self.since = False, self.busy, time.monotonic()
-            return self.ready()
-        task = self._next if self.busy and not self.is_setting_up else None
-        return Noted(self._batch, Note(Told(kind), task, value or None, text, int(number)))
-
-    def _close_control(self) -> None:
-        if self._control:
-            self._control.close()
-            self._control = None
+        use = self.staged_files.use
+        return Noted(0, Note(Told.READY, number=use.version if use else 0))
 
     def prepare(self) -> None:
         """Once, so that what earlier calls wrote survives a crash."""
-        if not self._prepared:
-            self._task_env.prepare("calls")
-            self._prepared = True
-            if self._task_env.opened.setup_slot is not None:
-                self._task_env.cwd = str(self.staged_files.directory)
+        if not self._is_prepared:
+            self._prepare()
+            self._is_prepared = True
 
     def start_worker(self) -> None:
-        task_env, python, capture = self._task_env, self._python, self._capture
+        config = self._task_env.config
         if not os.access(worker.__file__, os.R_OK):
             raise CannotStartError(
-                f"calls need rota's own files, but {task_env.config.owner} cannot read {worker.__file__} on "
-                f"{task_env.config.node}; install rota there where every account can read it"
+                f"calls need rota's own files, but {config.owner} cannot read {worker.__file__} on "
+                f"{config.node}; install rota there where every account can read it"
             )
         self.prepare()
-        executable, env, main_file = (
-            python.executable if self._is_forked else self._executable,
-            task_env.env(),
-            python.main_file and task_env.moved(python.main_file),
-        )
-        # The submitter's packages go only with the submitter's interpreter.
-        path = task_env.python_path(list(python.path if executable == python.executable else python.own_path))
+        executable = self._executable = self._executable or self._find_python()
+        env = self._task_env.env()
         self._control, theirs = socket.socketpair()
         self.reported_cpu_s = 0.0
-        descriptors = [theirs.fileno(), self._tokens, self._inbox, self._outcomes, *capture.readers]
-        setup: worker.Setup = {
-            "descriptors": descriptors,
+        with theirs:
+            try:
+                self._launch(executable, env, self._worker_setup(executable, theirs.fileno()))
+            except OSError as error:
+                self._close_control()
+                raise self._launch_error(error, executable) from None
+
+    def _files_directory(self) -> Path:
+        return Path(self._task_env.config.scratch, "files")
+
+    def _prepare(self) -> None:
+        self._task_env.prepare("calls")
+
+    def _launch(self, executable: str, env: dict[str, str], setup: worker.Setup) -> None:
+        self._tree.spawn(
+            [executable, *self._python.flags, "-P", worker.__file__, self._write_setup(setup)],
+            cwd=self._task_env.cwd,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=self._capture.writer(Stream.STDOUT),
+            stderr=self._capture.writer(Stream.STDERR),
+            pass_fds=setup["descriptors"],
+        )
+        self.is_setting_up = self._python.setup is not None
+        self.since = time.monotonic()
+
+    def _launch_error(self, error: OSError, executable: str) -> Exception:
+        return CannotStartError.of(error, self._task_env.cwd, executable)
+
+    def _worker_setup(self, executable: str, control: int) -> worker.Setup:
+        task_env = self._task_env
+        python = self._python
+        main_file = python.main_file and task_env.moved(python.main_file)
+        # The submitter's packages go only with the submitter's interpreter.
+        path = python.path if executable == python.executable else python.own_path
+        specs = {name: find_spec(name) for name in worker.BROUGHT}
+        return {
+            "descriptors": [control, self._tokens, self._inbox, self._outcomes, *self._capture.readers],
             "version": python.version,
-            "path": path,
+            "path": task_env.python_path(list(path)),
             "main_file": main_file if main_file and os.path.isfile(main_file) else None,
             "blobs": task_env.config.blobs,
             "results": str(task_env.spool.results),
-            "brought": {
-                name: spec.origin for name in worker.BROUGHT if (spec := find_spec(name)) and spec.origin
-            },
+            "brought": {name: spec.origin for name, spec in specs.items() if spec and spec.origin},
             "files": str(self.staged_files.directory),
             "prepare": (python.setup, self.staged_files.setup_args) if python.setup else None,
-            "anchors": task_env.config.scratch if self._is_setup_slot else None,
-            "env": env if self._is_forked else {},
+            "anchors": None,
+            "env": {},
             "settings": python.settings,
             "modules": python.modules,
             "retried": (python.retried_modules, python.retried_stop),
@@ -221,56 +239,28 @@ class Calls:
             "is_beside_server": task_env.is_beside_server,
             "opens": str(task_env.spool.opens) if task_env.snapshot else None,
         }
-        setup_file = task_env.spool.path / "worker.pickle"
-        try:
-            setup_file.write_bytes(pickle.dumps(setup, 5))
-            if self._is_forked:
-                writers = map(capture.writer, (Stream.STDOUT, Stream.STDERR))
-                self._tree.fork_from(
-                    task_env.config.setup_scratch or "", str(setup_file), [*descriptors, *writers]
-                )
-                return
-            self._tree.spawn(
-                [executable, *python.flags, "-P", worker.__file__, str(setup_file)],
-                cwd=task_env.cwd,
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=capture.writer(Stream.STDOUT),
-                stderr=capture.writer(Stream.STDERR),
-                pass_fds=descriptors,
-            )
-            self.is_setting_up, self.since = self._is_setup_slot or python.setup is not None, time.monotonic()
-        except OSError as error:
-            self._close_control()
-            if self._is_forked:
-                raise NotSetUpError(f"its setup process cannot be reached: {error}") from None
-            raise CannotStartError.of(error, task_env.cwd, executable) from None
-        finally:
-            theirs.close()
 
-    @cached_property
-    def _executable(self) -> str:
-        task_env, python = self._task_env, self._python
+    def _write_setup(self, setup: worker.Setup) -> str:
+        path = self._task_env.spool.path / "worker.pickle"
+        path.write_bytes(pickle.dumps(setup, 5))
+        return str(path)
+
+    def _find_python(self) -> str:
+        task_env = self._task_env
+        python = self._python
         if task_env.packages:
             return f"{task_env.packages}/bin/python"
-        if (
-            task_env.opened.shares_disk
-            and task_env.opened.secret is None
-            and os.access(python.executable, os.X_OK)
-        ):
-            return python.executable  # on the submitter's own machine; the worker checks the version itself
+        is_submitters_machine = task_env.opened.shares_disk and task_env.opened.secret is None
+        if is_submitters_machine and os.access(python.executable, os.X_OK):
+            return python.executable  # the worker checks the version itself
         named = shutil.which(f"python{python.version}")
         for executable in filter(None, (python.executable, sys.executable, named)):
             if self._version_of(executable) == python.version:
                 return executable
-        own = (
-            f"is {worker.VERSION}"
-            if self._version_of(sys.executable)
-            else f"is closed to {task_env.config.owner}"
-        )
+        own = worker.VERSION if self._version_of(sys.executable) else f"closed to {task_env.config.owner}"
         raise CannotStartError(
             f"the calls were made in Python {python.version}, but {task_env.config.node} "
-            f"has no such {python.executable}, and its own Python {own}"
+            f"has no such {python.executable}, and its own Python is {own}"
         )
 
     def _version_of(self, executable: str) -> str | None:
@@ -288,12 +278,50 @@ class Calls:
         except (OSError, subprocess.TimeoutExpired):
             return None
 
+    def _noted(self, label: str, value: Value) -> Noted:
+        kind, number, text = label.split("\n", 2)
+        if kind == Told.READY:
+            self.is_setting_up = False
+            self._owes_go = self.busy
+            self.since = time.monotonic()  # the time of a call that waits starts only now
+            return self.ready()
+        task = self._next if self.busy and not self.is_setting_up else None
+        return Noted(self._batch, Note(Told(kind), task, value or None, text, int(number)))
+
+    def _say_go(self) -> None:
+        if self._control:
+            with contextlib.suppress(ConnectionError):
+                self._control.send(worker.GO)
+        else:  # a worker that closed its socket can be given nothing more
+            self._tree.signal(signal.SIGKILL)
+
+    def _empty_outcomes(self) -> None:
+        self._read_bytes = 0
+        os.ftruncate(self._outcomes, 0)
+
+    def _close_control(self) -> None:
+        if self._control:
+            self._control.close()
+            self._control = None
+
+
+def _pickled_batch(run: Run, first: int, stop: int) -> bytes:
+    """The number of its first task as users count, the attempt, and each function with its calls' arguments."""
+    pieces = []
+    for piece in run.inputs:
+        if piece.stop > first and piece.first < stop:
+            function = piece.function.digest if isinstance(piece.function, Blob) else piece.function
+            items = piece.items[max(first - piece.first, 0) : stop - piece.first]
+            pieces.append((function, items))
+    return pickle.dumps((first + 1, run.attempt, pieces), 5)
+
 
 def _nameless_file(directory: str) -> int:
     """In memory where possible: conda's Python is built without memfd_create."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("rota")
-    descriptor = os.open(path := f"{directory}/exchange", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    path = f"{directory}/exchange"
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
     os.unlink(path)
     return descriptor
 

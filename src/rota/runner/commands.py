@@ -37,7 +37,10 @@ class Commands:
         capture: Capture,
         console: "Console | None",
     ) -> None:
-        self.busy, self.since, self.reported_cpu_s = False, 0.0, 0.0
+        self.busy = False
+        self.is_setting_up = False
+        self.since = 0.0
+        self.reported_cpu_s = 0.0
         self.descriptors: list[int] = []
         if command.script and command.batch_compat:
             interpreter = command.batch_compat.interpreter(command.script.interpreter)

@@ -87,15 +87,14 @@ class Console:
         awaits_client = not self.is_terminal and self._near and not self._peer and not self._input_ended
         return self._alone_since + consoles.PATIENCE_S if awaits_client else self._resize_at
 
-    @property
-    def is_flushing(self) -> bool:
-        """Whether a client is yet to see the last of an ended task's output."""
+    def flush(self) -> bool:
+        """Pass on the output of a task that has ended. Says whether a client is yet to see the last of it."""
         while self.is_terminal and self._has_space and self._read():
             pass
         self._send()
         return self._is_greeted and self._taken < self._end
 
-    def attend(self, readable: list[int]) -> None:
+    def attend(self, readable: set[int]) -> None:
         if self._far is None:
             return
         if self._listener.fileno() in readable:

@@ -10,20 +10,22 @@ from functools import partial
 from pathlib import Path
 
 from rota.host.tmp_cleaning import keep_from_cleaning
+from rota.model.cluster.nodes import SlotRole
 from rota.model.jobs.task_spec import Command
 from rota.runner.directory import Directory, SlotConfig
 from rota.runner.limits import privileges
 from rota.runner.limits.cgroups import Cgroups
-from rota.runner.limits.memory import Gauge
+from rota.runner.limits.memory import OomScore, ReadingFile
 from rota.runner.reports.journal import Journal
 from rota.runner.reports.link import Link
-from rota.runner.slot import Slot
+from rota.runner.slot.loop import Handles, Slot
 from rota.wire.slots import Open, Order, Returned
 
 _SAVE_AGAIN_S = 0.1
 
 
 def main() -> None:
+    """The arguments are its directory, the descriptor that listens there and, under root, the supervisor's lock."""
     directory = Directory(Path(sys.argv[1]))
     with socket.socket(fileno=int(sys.argv[2])) as inherited:
         listener = inherited.dup()  # a busy agent's number is too high for select
@@ -34,14 +36,15 @@ def main() -> None:
         orders = link.receive(select.select(link.descriptors, [], [])[0])
         if link.alone_since:
             return
-    opened, config = orders[0], directory.read_config()
+    opened = orders[0]
     assert isinstance(opened, Open)
+    config = directory.read_config()
     _keep_files(directory, config)
     serve = partial(_serve, opened, orders, directory, config, link)
     if config.account:
         from rota.runner import supervisor
 
-        supervisor.guard(opened, directory, config, link, int(sys.argv[3]), serve)
+        supervisor.supervise(opened, directory, config, link, int(sys.argv[3]), serve)
     serve()
     with contextlib.suppress(OSError):
         directory.closed.touch()
@@ -68,25 +71,40 @@ def _hand_over(journal: Journal, link: Link) -> None:
     journal.announce()
     while not journal.save():
         link.receive(select.select(link.descriptors, [], [], _SAVE_AGAIN_S)[0])
-        link.ring()
+        link.notify()
 
 
 def _set_up(opened: Open, directory: Directory, config: SlotConfig, link: Link, journal: Journal) -> Slot:
+    slot_type = _slot_type(opened)
     cgroup_files = Cgroups(config.cgroups).open_for_joining()
-    gauge, console = Gauge(directory), None
-    if isinstance(program := opened.spec.program, Command) and program.console:
+    console = None
+    program = opened.spec.program
+    if isinstance(program, Command) and program.console:
         from rota.runner.console import Console
 
         console = Console(program.console, directory)
+    handles = Handles(link, journal, cgroup_files, ReadingFile(directory), OomScore(), console)
     if account := config.account:  # nothing above has read or set anything of the user's
         privileges.drop(account.uid, account.gid, account.groups)
         os.environ["PATH"] = account.path
-    slot = Slot(opened, config, link, journal, cgroup_files, gauge, console)
+    slot = slot_type(opened, config, handles)
     os.umask(opened.spec.umask)
-    with contextlib.suppress(PermissionError):  # it is nicer than that already
-        if opened.spec.nice:
+    if opened.spec.nice:
+        with contextlib.suppress(PermissionError):  # it is nicer than that already
             os.setpriority(os.PRIO_PROCESS, 0, opened.spec.nice)
     return slot
+
+
+def _slot_type(opened: Open) -> type[Slot]:
+    if opened.role is SlotRole.SETUP:
+        from rota.runner.setup_role.setup_slot import SetupSlot
+
+        return SetupSlot
+    if opened.is_forked:
+        from rota.runner.setup_role.forked_slot import ForkedSlot
+
+        return ForkedSlot
+    return Slot
 
 
 def _keep_files(directory: Directory, config: SlotConfig) -> None:

@@ -13,6 +13,10 @@ class CannotStartError(Exception):
         self.ending = Ending(Cause.COULD_NOT_START, exit_code, detail=detail)
 
     @classmethod
+    def without_files(cls, trouble: str) -> "CannotStartError":
+        return cls(f"its files cannot be copied to the node: {trouble}")
+
+    @classmethod
     def of(cls, error: OSError, cwd: str, program: str) -> "CannotStartError":
         """With the exit codes that a shell gives."""
         if error.errno in (errno.EAGAIN, errno.ENOMEM):
@@ -20,9 +24,8 @@ class CannotStartError(Exception):
         if error.filename == cwd:
             return cls(f"the working directory {cwd}: {error.strerror}")
         if isinstance(error, FileNotFoundError):
-            return cls(
-                f"{program}: {'no such file or interpreter' if '/' in program else 'command not found'}", 127
-            )
+            problem = "no such file or interpreter" if "/" in program else "command not found"
+            return cls(f"{program}: {problem}", 127)
         return cls(f"{program}: {error.strerror}", 126)
 
 
@@ -32,6 +35,7 @@ class NotSetUpError(Exception):
 
 class Program(Protocol):
     busy: bool  # it has begun tasks, and has not said that it is through with them
+    is_setting_up: bool  # it runs the job's setup, for which its tasks wait
     since: float  # when its current task started, on the monotonic clock
     reported_cpu_s: float  # of the process's CPU time, what earlier tasks have accounted for
 

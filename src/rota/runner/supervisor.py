@@ -29,13 +29,15 @@ _AWAITED = {signal.SIGCHLD, signal.SIGTERM}
 # The account may be unable to read rota's files.
 _LAZY = (
     "rota.runner.calls",
+    "rota.runner.files.command_files",
     "rota.runner.files.directory_sync",
     "rota.runner.files.python_site",
+    "rota.runner.setup_role.forked_slot",
     "rota.runner.task_setup.script_file",
 )
 
 
-def guard(
+def supervise(
     opened: Open, directory: Directory, config: SlotConfig, link: Link, lock: int, serve: Callable[[], None]
 ) -> NoReturn:
     """Run `serve` in a child, and beside it the build of the job's packages."""

@@ -58,10 +58,6 @@ class Open(Message, frozen=True, rename={"spec": "work", "setup_slot": "anchor"}
         return SlotRole.SETUP if self.setup_slot == self.slot else SlotRole.WORKER
 
     @property
-    def is_setup_slot(self) -> bool:
-        return self.setup_slot == self.slot
-
-    @property
     def is_forked(self) -> bool:
         """Whether its worker is forked from the process in another slot."""
         return self.setup_slot not in (None, self.slot)

@@ -7,6 +7,8 @@ import resource
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from rota.host import cgroups
+
 _FEWEST_PROCESSES = 4_096
 
 
@@ -54,7 +56,7 @@ def _numbers(files: Iterable[Path]) -> Iterator[int]:
 
 
 def _cgroups_above() -> set[Path]:
-    return {directory for own in own_cgroups().values() for directory in (own, *own.parents)}
+    return {directory for own in cgroups.own_directories().values() for directory in (own, *own.parents)}
 
 
 def boot_id() -> str:
@@ -62,19 +64,7 @@ def boot_id() -> str:
 
 
 def own_cgroups() -> dict[str, Path]:
-    """This process's directory for each version 1 controller, and under "" for version 2."""
-    try:
-        memberships = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
-        mounts = [line.split() for line in Path("/proc/self/mountinfo").read_text().splitlines()]
-    except OSError:
-        return {}
-    paths = {name: Path(path) for _, names, path in memberships for name in names.split(",")}
-    found = {}
-    for _, _, _, root, mount_point, *_, kind, _, options in mounts:
-        for name in {"cgroup": options.split(","), "cgroup2": [""]}.get(kind, []):
-            if name in paths and paths[name].is_relative_to(root):
-                found[name] = Path(mount_point) / paths[name].relative_to(root)
-    return found
+    return cgroups.own_directories()
 
 
 def addresses() -> tuple[str, ...]:

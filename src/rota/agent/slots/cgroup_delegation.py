@@ -10,8 +10,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from rota.agent.hardware.detection import own_cgroups
-from rota.host import systemd
+from rota.host import cgroups, systemd
 
 log = logging.getLogger(__name__)
 _CONTROLLERS = ("cpu", "memory", "pids")
@@ -25,20 +24,20 @@ class Delegation:
 
 
 def obtain() -> Delegation:
-    own = own_cgroups()
+    own = cgroups.own_directories()
     if "memory" in own:
         return _version_1(own)
-    if "" not in own:
+    if cgroups.UNIFIED not in own:
         return Delegation()
     if systemd.is_service():
         if (scope := systemd.scope_for_tasks()) and _divide(scope):
             return Delegation((scope,), scope / _LEAF)
         log.warning("tasks are watched, since systemd gives this service no scope for them")
         return Delegation()
-    top = own[""].parent if own[""].name == _LEAF else own[""]
+    top = own[cgroups.UNIFIED].parent if own[cgroups.UNIFIED].name == _LEAF else own[cgroups.UNIFIED]
     if _is_unshared(top) and _divide(top):
         return Delegation((top,))
-    if systemd.leave_login() and _divide(top := own_cgroups()[""]):
+    if systemd.leave_login() and _divide(top := cgroups.own_directories()[cgroups.UNIFIED]):
         return Delegation((top,))
     return Delegation()
 

@@ -105,6 +105,8 @@ class Stop(Struct, frozen=True):
     signal: str  # by name
     grace_s: float
     detail: str | None = None  # for the user
+    # The signal only interrupts a call, whose own outcome counts if it ends within the grace. An ordinary stop follows.
+    spares_worker: bool = False
 
     @property
     def ending(self) -> Ending:

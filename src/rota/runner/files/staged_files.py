@@ -7,17 +7,15 @@ from rota.model.jobs.node_setup import NodeUse, SentFile
 from rota.model.jobs.task_spec import Python
 from rota.runner.directory import SlotConfig
 from rota.runner.program import CannotStartError
-from rota.wire.slots import Open
 
 
 class StagedFiles:
-    def __init__(self, opened: Open, python: Python, config: SlotConfig) -> None:
+    def __init__(self, directory: Path, python: Python, config: SlotConfig) -> None:
+        self.directory = directory
         self.use: NodeUse | None = None
-        scratch = config.setup_scratch or config.scratch
-        kept = opened.keeps_files and opened.setup_slot is not None
-        self.directory = Path(f"{scratch}-kept-{opened.job}" if kept else scratch, "files")
-        self.is_due = not opened.is_forked  # a forked call has its anchor's
-        self._is_own, self._python, self._config = self.is_due, python, config
+        self.is_due = True  # `provide` has work to do
+        self._python = python
+        self._config = config
         self._placed: dict[str, SentFile] = {}
 
     @property
@@ -26,13 +24,13 @@ class StagedFiles:
 
     def update(self, use: NodeUse) -> None:
         """Another round is for the slots that come after this one."""
-        if self._is_own and (
-            not self.use or (use.round == self.use.round and use.version > self.use.version)
-        ):
-            self.use, self.is_due = use, True
+        if not self.use or (use.round == self.use.round and use.version > self.use.version):
+            self.use = use
+            self.is_due = True
 
     def provide(self) -> None:
-        wanted = {file.name: file for file in (*self._python.files, *(self.use.files if self.use else ()))}
+        for_this_node = self.use.files if self.use else ()
+        wanted = {file.name: file for file in (*self._python.files, *for_this_node)}
         try:
             self.directory.parent.mkdir(mode=0o700, exist_ok=True)
             self.directory.mkdir(exist_ok=True)

@@ -8,15 +8,36 @@ import sys
 import time
 from collections.abc import Iterable
 
-_NO_ROOM, _SMALL_BYTES = (errno.ENOSPC, errno.EDQUOT), 2 << 20
-_LOOK_AGAIN_S, _RESTS = 1.0, 10  # times as long as a failed write took, since it fills the disk for others
+LOOK_AGAIN_S = 1.0
+SMALL_BYTES = 2 << 20  # any node should have space for this
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+_REST_FACTOR = 10
+
+
+class SpaceWait:
+    """How long a task's result or files wait for disk space, in a worker, a runner and an agent alike.
+
+    It is as long as the task took, which is what making them again would cost.
+    """
+
+    def __init__(self, took_s: float) -> None:
+        self._deadline = time.monotonic() + took_s if took_s >= LOOK_AGAIN_S else None
+
+    def covers(self, moment: float) -> bool:
+        return self._deadline is not None and moment <= self._deadline
+
+    @staticmethod
+    def rest_s(tried_at: float) -> float:
+        """After a write that has just failed. It filled the disk for others, so the rest is far longer."""
+        return _REST_FACTOR * (time.monotonic() - tried_at)
 
 
 def keep(directory: str, blocks: Iterable[bytes]) -> bytes:
     """Gives its digest."""
     import hashlib
 
-    hashed, partial = hashlib.sha256(), os.path.join(directory, f"partial-{_thread.get_ident()}")
+    hashed = hashlib.sha256()
+    partial = os.path.join(directory, f"partial-{_thread.get_ident()}")
     os.makedirs(directory, exist_ok=True)
     try:
         with open(partial, "wb") as file:
@@ -32,11 +53,9 @@ def keep(directory: str, blocks: Iterable[bytes]) -> bytes:
 
 
 def keep_patiently(directory: str, value: bytes, took_s: float, *, is_beside_server: bool) -> bytes:
-    """Waiting for room is worth as long as the call took, which is what making the value again would cost.
-
-    Beside the server a full disk has paused everything, so there it waits for as long as that lasts.
-    """
-    deadline, has_said = time.monotonic() + took_s, False
+    """Beside the server a full disk has paused everything, so there it waits for as long as that lasts."""
+    wait = SpaceWait(took_s)
+    has_said = False
     while True:
         tried_at = time.monotonic()
         try:
@@ -45,18 +64,18 @@ def keep_patiently(directory: str, value: bytes, took_s: float, *, is_beside_ser
             return keep(directory, [value])
         except OSError as error:
             is_paused = is_beside_server and is_nodes_fault(directory, value, error)
-            is_worth_it = error.errno in _NO_ROOM and took_s >= _LOOK_AGAIN_S and tried_at <= deadline
+            is_worth_it = error.errno in _NO_SPACE and wait.covers(tried_at)
             if not is_paused and not is_worth_it:
                 raise
             if not has_said:
-                has_said, why = True, why_not("its result", value, directory, error)
+                has_said = True
+                why = why_not("its result", value, directory, error)
                 print(f"[rota: {why}; it waits for room]", file=sys.__stderr__, flush=True)
-        time.sleep(max(_LOOK_AGAIN_S, _RESTS * (time.monotonic() - tried_at)))
+        time.sleep(max(LOOK_AGAIN_S, wait.rest_s(tried_at)))
 
 
 def is_nodes_fault(directory: str, value: bytes, error: OSError) -> bool:
-    """Any node should have room for a small value."""
-    return error.errno in _NO_ROOM and (len(value) <= _SMALL_BYTES or not _has_space(directory, _SMALL_BYTES))
+    return error.errno in _NO_SPACE and (len(value) <= SMALL_BYTES or not _has_space(directory, SMALL_BYTES))
 
 
 def why_not(what: str, value: bytes, directory: str, error: OSError) -> str:

@@ -1,17 +1,19 @@
 """Holding a slot's processes to their CPUs and memory.
 
-With cgroups the kernel does it, and this only notices a kill. Without them the tree is sampled: one over
-its memory is ended, and one over its CPUs is confined to that many cores. A slot with no memory limit is only
-measured. It is stopped when its node runs short: by the agent, or by the kernel if that is faster.
+With cgroups the kernel does it, and this only notices a kill. Without them the processes are sampled: over their
+memory they are stopped, and over their CPUs they are confined to that many cores. A slot with no memory limit is
+only measured. It is stopped when its node runs short: by the agent, or by the kernel if that is faster.
+
+Where memory is a reason to stop the processes, a method gives the sentence that tells the user so.
 """
 
 import contextlib
 import os
 import signal
 import time
+from typing import NamedTuple
 
 from rota.model.jobs.task_spec import Command
-from rota.model.jobs.tasks import Cause, Ending
 from rota.model.units import format_size
 from rota.runner.directory import SlotConfig
 from rota.runner.limits import memory
@@ -19,138 +21,170 @@ from rota.runner.limits.cgroups import Cgroups
 from rota.runner.limits.process_tree import ProcessTree, threads
 from rota.wire.slots import Open
 
+SAMPLE_S = 0.25
+_MEMORY_SAMPLE_S = 0.025  # where only sampling holds the processes to a memory limit
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
-_SAMPLE_S, _MEMORY_SAMPLE_S = 0.25, 0.025
 _CPU_TOLERANCE = 0.25  # of a CPU, since the kernel counts in ticks
 _KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # the second is how a shell passes it on
 _DYING_S = 10  # for a large process to give its memory back
 
 
+class _ProcessUsage(NamedTuple):
+    cpu_s: float  # with that of the children that it has reaped
+    resident_bytes: int
+
+
 class Limits:
-    def __init__(self, opened: Open, config: SlotConfig, tree: ProcessTree, gauge: memory.Gauge) -> None:
+    def __init__(
+        self, opened: Open, config: SlotConfig, tree: ProcessTree, reading_file: memory.ReadingFile
+    ) -> None:
         self.next_sample = 0.0
-        self._opened, self._request, self._config, self._tree = opened, opened.request, config, tree
-        is_watched = self._request.memory_bytes and not config.cgroups and not opened.is_setup_slot
-        self._interval_s = _MEMORY_SAMPLE_S if is_watched else _SAMPLE_S
+        self._opened = opened
+        self._config = config
+        self._tree = tree
+        self._limit_bytes = opened.request.memory_bytes
+        self._interval_s = self._sample_interval_s()
         innermost = next(iter(memory.cgroups_around(config.cgroups)), None)
         self._cgroup = innermost if config.cgroups else None
         self._kills = memory.Kills(innermost)
         self._kill_seen_at: float | None = None
         self._has_cpu_quota = Cgroups(config.cgroups).limits_cpus()
-        self._cpu_mark: tuple[float, float] | None = None
-        self._gauge = gauge
-        self._reading = memory.Reading(0, 0, opened.booked_bytes, bool(self._request.memory_bytes), False)
-        gauge.show(self._reading)
+        self._cpu_checked_at: float | None = None
+        self._cpu_then_s = 0.0
+        self._reading_file = reading_file
+        self._reading = memory.Reading(
+            serial=0,
+            used_bytes=0,
+            booked_bytes=opened.booked_bytes,
+            is_limited=bool(self._limit_bytes),
+            is_idle=False,
+        )
+        reading_file.write(self._reading)
 
     def restart(self) -> None:
         """For new processes."""
-        self.next_sample, self._cpu_mark = time.monotonic() + self._interval_s, None
+        self.next_sample = time.monotonic() + self._interval_s
+        self._cpu_checked_at = None
         if not self._cgroup:
             self._kills.have_risen()
             self._kill_seen_at = None
 
-    def sample(self, *, is_idle: bool) -> Ending | None:
-        """Look at the tree, and say if it must end."""
+    def sample(self, *, is_idle: bool) -> str | None:
         started = time.process_time()
-        self._gauge.lower_score()
-        if self._opened.is_setup_slot:  # its forks are limited in their own slots
-            self._measure(self._tree.spawned(), is_idle=False)
-            ending = None
-        else:
-            ending = self._check(members := self._tree.members())
-            self._measure(members, is_idle=is_idle)
-        # However large the tree, watching it takes at most a twentieth of a CPU.
+        shortage = self._sample(is_idle=is_idle)
+        # However many they are, watching them takes at most a twentieth of a CPU.
         self.next_sample = time.monotonic() + max(self._interval_s, 20 * (time.process_time() - started))
-        return ending
+        return shortage
 
     def emptied(self) -> None:
         """The processes have gone."""
         if self._reading.used_bytes:
-            self._show(serial=self._reading.serial + 1, used_bytes=0, is_idle=False)
+            self._publish(serial=self._reading.serial + 1, used_bytes=0, is_idle=False)
 
-    def evict(self, serial: int, *, is_idle: bool) -> Ending | None:
-        """Why the processes must end, unless the agent has judged by a reading that no longer holds."""
+    def eviction(self, serial: int, *, is_idle: bool) -> str | None:
+        """None if the agent has judged by a reading that no longer holds."""
         if serial != self._reading.serial:
             return None
         if self._reading.is_idle and not is_idle:
-            self._show(serial=serial + 1, is_idle=False)
+            self._publish(serial=serial + 1, is_idle=False)
             return None
         return self._crowded_out(f"it used {format_size(self._reading.used_bytes)}")
 
-    def killed_for_memory(self) -> Ending | None:
-        """Whether the kernel has killed one of the processes since the last look."""
-        if self._cgroup:
-            is_killed = self._kills.have_risen()
-        elif is_killed := not self._request.memory_bytes:
-            # The count is of other programs too, so the task must also have died in that way.
-            now = time.monotonic()
-            self._kill_seen_at = now if self._kills.have_risen() else self._kill_seen_at
-            is_recent = self._kill_seen_at is not None and now - self._kill_seen_at < _DYING_S
-            is_killed = is_recent and self._tree.status in _KILLED
-        if not is_killed:
+    def oom_kill(self) -> str | None:
+        """None unless the kernel has killed one of the processes since the last look."""
+        if not self._has_kernel_killed():
             return None
-        return self._over_limit() if self._request.memory_bytes else self._crowded_out("the kernel killed it")
+        return self._over_limit() if self._limit_bytes else self._crowded_out("the kernel killed it")
 
-    def _check(self, members: list[int]) -> Ending | None:
-        stats = list(filter(None, map(_stat, members)))
-        resident = sum(int(stat[21]) for stat in stats) * _PAGE_BYTES
-        limit = self._request.memory_bytes
-        if (len(stats) > 1 and resident > self._tree.peak_bytes) or (limit and resident > limit):
-            resident = sum(map(memory.resident_bytes, members))  # dearer, but counts a shared page once
-        self._tree.peak_bytes = max(self._tree.peak_bytes, resident)
+    def _has_kernel_killed(self) -> bool:
+        if self._cgroup:
+            return self._kills.have_risen()
+        if self._limit_bytes:  # sampling sees to that
+            return False
+        # The count is of other programs too, so the task must also have died in that way.
+        now = time.monotonic()
+        if self._kills.have_risen():
+            self._kill_seen_at = now
+        is_recent = self._kill_seen_at is not None and now - self._kill_seen_at < _DYING_S
+        return is_recent and self._tree.status in _KILLED
+
+    def _sample_interval_s(self) -> float:
+        return _MEMORY_SAMPLE_S if self._limit_bytes and not self._config.cgroups else SAMPLE_S
+
+    def _sample(self, *, is_idle: bool) -> str | None:
+        members = self._tree.members()
+        shortage = self._enforce(members)
+        counts_as_booked = self._limit_bytes and not is_idle  # whatever it uses
+        used_bytes = self._opened.booked_bytes if counts_as_booked else self._used_bytes(members)
+        self._publish(used_bytes=used_bytes, is_idle=is_idle)
+        return shortage
+
+    def _enforce(self, members: list[int]) -> str | None:
+        usages = list(filter(None, map(_usage_of, members)))
+        resident_bytes = sum(usage.resident_bytes for usage in usages)
+        may_be_peak = len(usages) > 1 and resident_bytes > self._tree.peak_bytes
+        if may_be_peak or self._is_over_limit(resident_bytes):
+            resident_bytes = sum(map(memory.resident_bytes, members))  # dearer, but counts a shared page once
+        self._tree.peak_bytes = max(self._tree.peak_bytes, resident_bytes)
         if not self._has_cpu_quota:
-            cpu_s = sum(sum(map(int, stat[11:15])) for stat in stats) / _TICKS_PER_S
-            self._watch_cpu(members, self._tree.cpu_s + cpu_s)
-        if not self._config.cgroups and limit and resident > limit:
+            self._watch_cpu(members, self._tree.cpu_s + sum(usage.cpu_s for usage in usages))
+        if not self._config.cgroups and self._is_over_limit(resident_bytes):
             return self._over_limit()
-        return self.killed_for_memory()
+        return self.oom_kill()
 
-    def _measure(self, members: list[int], *, is_idle: bool) -> None:
-        opened = self._opened
-        if self._request.memory_bytes and not is_idle and not opened.is_setup_slot:
-            used_bytes = opened.booked_bytes  # all that it counts for, whatever it uses
-        elif self._cgroup:
-            used_bytes = memory.of_cgroup(self._cgroup)
-        else:
-            used_bytes = (memory.of_forks if opened.is_forked else memory.of_processes)(members)
-        self._show(used_bytes=used_bytes, is_idle=is_idle)
+    def _is_over_limit(self, size_bytes: int) -> bool:
+        return size_bytes > self._limit_bytes if self._limit_bytes else False
 
-    def _show(self, **changes: int) -> None:
-        if (reading := self._reading._replace(**changes)) != self._reading:  # type: ignore[arg-type]
+    def _used_bytes(self, pids: list[int]) -> int:
+        return memory.of_cgroup(self._cgroup) if self._cgroup else self._memory_of(pids)
+
+    def _memory_of(self, pids: list[int]) -> int:
+        return memory.of_processes(pids)
+
+    def _publish(self, **changes: int) -> None:
+        reading = self._reading._replace(**changes)  # type: ignore[arg-type]
+        if reading != self._reading:
             self._reading = reading
-            self._gauge.show(reading)
+            self._reading_file.write(reading)
 
-    def _over_limit(self) -> Ending:
-        limit = format_size(self._request.memory_bytes or 0)
-        return Ending(Cause.OUT_OF_MEMORY, detail=f"it needed more than the {limit} that it asked for")
+    def _over_limit(self) -> str:
+        return f"it needed more than the {format_size(self._limit_bytes or 0)} that it asked for"
 
-    def _crowded_out(self, how: str) -> Ending:
+    def _crowded_out(self, how: str) -> str:
         opened = self._opened
         booked = f"only {format_size(opened.booked_bytes)}" if opened.booked_bytes else "none"
         option = "--mem" if isinstance(opened.spec.program, Command) else "mem="
-        return Ending(
-            Cause.OUT_OF_MEMORY,
-            detail=f"{self._config.node} ran short, and {how} with {booked} booked; book what it needs with {option}",
+        return (
+            f"{self._config.node} ran short, and {how} with {booked} booked; book what it needs with {option}"
         )
 
     def _watch_cpu(self, members: list[int], cpu_s: float) -> None:
         now = time.monotonic()
-        then, cpu_then_s = self._cpu_mark = self._cpu_mark or (now, cpu_s)
-        if now - then < _SAMPLE_S:
-            return
-        self._cpu_mark = now, cpu_s
-        if (cpu_s - cpu_then_s) / (now - then) > self._request.cpus + _CPU_TOLERANCE:
-            # The runner too, so that the slot's later tasks start confined.
-            for thread in (thread for pid in (os.getpid(), *members) for thread in threads(pid)):
+        if self._cpu_checked_at is not None:
+            elapsed_s = now - self._cpu_checked_at
+            if elapsed_s < SAMPLE_S:
+                return
+            cpus_used = (cpu_s - self._cpu_then_s) / elapsed_s
+            if cpus_used > self._opened.request.cpus + _CPU_TOLERANCE:
+                self._confine([os.getpid(), *members])  # the runner too, so that later tasks start confined
+        self._cpu_checked_at = now
+        self._cpu_then_s = cpu_s
+
+    def _confine(self, pids: list[int]) -> None:
+        for pid in pids:
+            for thread in threads(pid):
                 with contextlib.suppress(OSError):
                     os.sched_setaffinity(thread, self._config.cores)
 
 
-def _stat(pid: int) -> list[bytes]:
-    """The fields of /proc/PID/stat that follow the name: field 3 of proc(5) is at 0."""
+def _usage_of(pid: int) -> _ProcessUsage | None:
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
-            return file.read().rpartition(b")")[2].split()
+            fields = file.read().rpartition(b")")[2].split()  # field 3 of proc(5) is at 0
     except OSError:
-        return []
+        return None
+    if not fields:
+        return None
+    ticks = sum(map(int, fields[11:15]))  # utime, stime, cutime and cstime
+    return _ProcessUsage(ticks / _TICKS_PER_S, int(fields[21]) * _PAGE_BYTES)

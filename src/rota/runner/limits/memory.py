@@ -8,16 +8,17 @@ files. The runner keeps its last reading in a file, from which the agent judges 
 import contextlib
 import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from rota.host import cgroups
 from rota.runner.directory import Directory
 
 _READING = struct.Struct("qqq??")
-_CGROUPS = Path("/sys/fs/cgroup")
 _KILLED_FIRST = b"1000"
-_USED = ("anon", "shmem"), ("total_rss", "total_shmem", "total_swap")  # in memory.stat of versions 2 and 1
+_USED_IN_VERSION_1 = ("total_rss", "total_shmem", "total_swap")  # lines of memory.stat
+_USED_IN_VERSION_2 = ("anon", "shmem")
 
 
 class Reading(NamedTuple):
@@ -28,39 +29,43 @@ class Reading(NamedTuple):
     is_idle: bool  # it is a warm worker between calls
 
 
-class Gauge:
-    """It is opened before the runner becomes a user, who could open neither of its files."""
+class ReadingFile:
+    """Where the runner publishes its readings."""
 
     def __init__(self, directory: Directory) -> None:
-        self._file = self._score = None
-        self._own_score = self._set_to = b""
-        with contextlib.suppress(OSError):
-            self._score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
-            self._own_score = self._set_to = os.pread(self._score, 16, 0)
+        self._file = None
         with contextlib.suppress(OSError):
             self._file = os.open(directory.memory, os.O_WRONLY | os.O_CREAT, 0o600)
 
-    def show(self, reading: Reading) -> None:
+    def write(self, reading: Reading) -> None:
         if self._file is not None:
             with contextlib.suppress(OSError):  # a full disk must not end the task
                 os.pwrite(self._file, _READING.pack(*reading), 0)
 
-    def raise_score(self) -> None:
-        """The kernel's OOM killer takes what is started from now on before anything else.
 
-        A child inherits the score. Setting it there would cost the start by vfork.
-        """
-        self._set_score(_KILLED_FIRST)
+class OomScore:
+    """The runner's own, which its children inherit. Setting it in the child would cost the start by vfork."""
 
-    def lower_score(self) -> None:
+    def __init__(self) -> None:
+        self._file = None
+        self._original = self._current = b""
+        with contextlib.suppress(OSError):
+            self._file = os.open("/proc/self/oom_score_adj", os.O_RDWR)
+            self._original = self._current = os.pread(self._file, 16, 0)
+
+    def maximise(self) -> None:
+        """The kernel's OOM killer takes what is started from now on before anything else."""
+        self._set(_KILLED_FIRST)
+
+    def restore(self) -> None:
         """Not after each start, which would slow quick tasks. Until then any larger process still goes first."""
-        self._set_score(self._own_score)
+        self._set(self._original)
 
-    def _set_score(self, score: bytes) -> None:
-        if self._score is not None and score != self._set_to:
-            self._set_to = score
+    def _set(self, score: bytes) -> None:
+        if self._file is not None and score != self._current:
+            self._current = score
             with contextlib.suppress(OSError):
-                os.write(self._score, score)
+                os.write(self._file, score)
 
 
 def read(directory: Directory) -> Reading | None:
@@ -84,7 +89,8 @@ class Kills:
 
     def have_risen(self) -> bool:
         """Since the last look."""
-        was, self._count = self._count, self._read()
+        was = self._count
+        self._count = self._read()
         return self._count > was
 
     def _read(self) -> int:
@@ -96,15 +102,17 @@ class Kills:
 
 def cgroups_around(slot_cgroups: Iterable[str]) -> list[Path]:
     """The memory cgroups that hold a slot, the innermost first. Without any of its own, it is in this process's."""
-    for path in map(Path, list(slot_cgroups) or _own_cgroups()):
-        if found := [each for each in (path, *path.parents) if os.path.exists(each / "memory.stat")]:
+    for path in list(map(Path, slot_cgroups)) or _own_cgroups():
+        found = [each for each in (path, *path.parents) if os.path.exists(each / "memory.stat")]
+        if found:
             return found
     return []
 
 
 def of_cgroup(cgroup: Path) -> int:
     stat = numbers(cgroup / "memory.stat")
-    used_bytes = sum(stat.get(name, 0) for name in _USED["total_rss" in stat])
+    names = _USED_IN_VERSION_1 if "total_rss" in stat else _USED_IN_VERSION_2
+    used_bytes = sum(stat.get(name, 0) for name in names)
     with contextlib.suppress(OSError, ValueError):
         used_bytes += int((cgroup / "memory.swap.current").read_text())
     return used_bytes
@@ -112,18 +120,19 @@ def of_cgroup(cgroup: Path) -> int:
 
 def of_processes(pids: list[int]) -> int:
     """Counting a shared page once means walking the page tables, so that is done only where it could matter."""
-    each = list(map(_whole_kib, pids))
-    if sum(each) <= 1.05 * (largest := max(each, default=0)):
-        return sum(each) << 10
+    each = list(map(whole_bytes, pids))
+    largest = max(each, default=0)
+    if sum(each) <= 1.05 * largest:
+        return sum(each)
     rollups = [numbers(f"/proc/{pid}/smaps_rollup") for pid in pids]
-    return max(sum(_resident_kib(rollup) + rollup.get("SwapPss", 0) for rollup in rollups), largest) << 10
+    shares_kib = sum(_resident_kib(rollup) + rollup.get("SwapPss", 0) for rollup in rollups)
+    return max(shares_kib << 10, largest)
 
 
-def of_forks(pids: list[int]) -> int:
-    """What a forked worker, which is first, and its call have added to the setup's memory. The anchor counts that."""
-    each = list(map(_whole_kib, pids)) or [0]
-    private = sum(numbers(f"/proc/{pid}/smaps_rollup").get("Private_Dirty", 0) for pid in pids)
-    return max(private, max(each) - each[0]) << 10
+def whole_bytes(pid: int) -> int:
+    """What the process uses, with all that it shares."""
+    status = numbers(f"/proc/{pid}/status")
+    return sum(status.get(name, 0) for name in ("RssAnon", "RssShmem", "VmSwap")) << 10
 
 
 def resident_bytes(pid: int) -> int:
@@ -141,19 +150,12 @@ def numbers(path: str | Path) -> dict[str, int]:
     return {words[0].rstrip(":"): int(words[1]) for words in lines if words[1:] and words[1].isdecimal()}
 
 
-def _whole_kib(pid: int) -> int:
-    status = numbers(f"/proc/{pid}/status")
-    return sum(status.get(name, 0) for name in ("RssAnon", "RssShmem", "VmSwap"))
-
-
 def _resident_kib(rollup: dict[str, int]) -> int:
     return rollup.get("Pss", 0) - rollup.get("Pss_File", 0)
 
 
-def _own_cgroups() -> Iterator[str]:
+def _own_cgroups() -> list[Path]:
     """Where they would be. In a container only the top exists, and that is the container's own."""
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if controllers in ("memory", ""):
-                yield str(_CGROUPS / controllers / path.lstrip("/"))
+    paths = cgroups.membership()
+    controllers = [controller for controller in ("memory", cgroups.UNIFIED) if controller in paths]
+    return [cgroups.ROOT / controller / paths[controller].lstrip("/") for controller in controllers]

@@ -9,45 +9,35 @@ import ctypes
 import os
 import resource
 import signal
-import socket
 import subprocess
 from collections.abc import Callable
 from typing import Any
 
 from rota.model.jobs.dialects import STEP_MARKER, Reach
-from rota.runner.in_worker import forking
 from rota.runner.limits import rlimits
+from rota.runner.limits.memory import OomScore
+from rota.wire.slots import Open
 
 _PR_SET_CHILD_SUBREAPER = 36
-_SETUP_SLOT_S = 60
 
 
 class ProcessTree:
-    def __init__(
-        self,
-        cgroup_files: list[int],
-        soft_limits: dict[str, int | None],
-        before_spawn: Callable[[], None] | None,
-        *,
-        stays_outside: bool,
-    ) -> None:
-        """`entrances` lead into the slot's cgroups."""
+    def __init__(self, opened: Open, cgroup_files: list[int], oom_score: OomScore) -> None:
+        """A process joins the slot's cgroups by writing to `cgroup_files`."""
         become_subreaper()
-        self.wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)
         self.alive = False
         self.cpu_s = 0.0  # of those reaped since the last spawn
         self.peak_bytes = 0
         self._main: subprocess.Popen[bytes] | None = None
-        self._before_spawn = before_spawn
-        self._cgroup_files, self._rlimits = cgroup_files, rlimits.take_on(soft_limits)
-        # It stands in for this runner, above a forked worker.
-        self._keeper: tuple[socket.socket, int] | None = None
-        self._forked_status: int | None = None
-        if not stays_outside:
-            # Tasks then inherit the cgroups and start by vfork, in half the time. Under a memory limit
-            # the runner stays outside, where the kernel cannot choose it as the process to kill.
+        self._oom_score = oom_score
+        self._has_booked_memory = bool(opened.request.memory_bytes or opened.booked_bytes)
+        self._cgroup_files = cgroup_files
+        self._rlimits = rlimits.take_on(opened.spec.rlimits)
+        if not self._stays_outside_cgroups(opened):
+            # Tasks then inherit the cgroups and start by vfork, in half the time.
             self._enter_cgroups()
             while self._cgroup_files:
                 os.close(self._cgroup_files.pop())
@@ -55,12 +45,12 @@ class ProcessTree:
     @property
     def status(self) -> int | None:
         """How the spawned process ended: its exit code, or minus its signal."""
-        return self._main.returncode if self._main else self._forked_status
+        return self._main.returncode if self._main else None
 
     @property
     def descriptors(self) -> list[int]:
         """Those that `reap` should be called for."""
-        return [self.wakeup, self._keeper[0].fileno()] if self._keeper else [self.wakeup]
+        return [self._wakeup]
 
     @property
     def confine(self) -> Callable[[], None] | None:
@@ -70,84 +60,71 @@ class ProcessTree:
     def spawn(self, argv: list[str], prepare: Callable[[], None] | None = None, **options: Any) -> None:
         """`prepare` runs in the new process."""
 
-        def both() -> None:
+        def prepare_and_confine() -> None:
             assert prepare
             prepare()
             self._confine()
 
-        self._main, self.cpu_s, self.peak_bytes = None, 0.0, 0
-        # In its own session, so that a `kill 0` in a script does not reach the runner.
-        if self._before_spawn:
-            self._before_spawn()
+        self._main = None
+        self._clear_usage()
+        if not self._has_booked_memory:
+            self._oom_score.maximise()
         self._main = subprocess.Popen(
-            argv, start_new_session=True, preexec_fn=both if prepare else self.confine, **options
+            argv,
+            start_new_session=True,  # so that a `kill 0` in a script does not reach the runner
+            preexec_fn=prepare_and_confine if prepare else self.confine,
+            **options,
         )
         self.alive = True
 
-    def fork_from(self, scratch: str, setup_file: str, descriptors: list[int]) -> None:
-        """Have the anchor in that directory start a worker. `forking.py` describes how."""
-        connection, directory = socket.socket(socket.AF_UNIX), os.open(scratch, os.O_RDONLY)
-        try:
-            connection.settimeout(_SETUP_SLOT_S)
-            connection.connect(forking.address(directory))
-            socket.send_fds(connection, [os.fsencode(setup_file)], [*descriptors, *self._cgroup_files])
-            if not (said := connection.recv(forking.NUMBER.size)):
-                raise ConnectionError("it hung up")
-        except OSError:
-            connection.close()
-            raise
-        finally:
-            os.close(directory)
-        connection.setblocking(False)
-        self._keeper, self._forked_status = (connection, forking.NUMBER.unpack(said)[0]), None
-        self.alive, self.cpu_s, self.peak_bytes = True, 0.0, 0
-
     def reap(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            os.read(self.wakeup, 4096)
-        if self._keeper:
-            self._hear(self._keeper[0])
-            return
-        try:
-            while (ended := os.wait4(-1, os.WNOHANG))[0]:
-                pid, status, usage = ended
-                self.cpu_s += usage.ru_utime + usage.ru_stime
-                # A child starts with the runner's own peak, so only a higher figure is really its own.
-                if usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
-                    self.peak_bytes = max(self.peak_bytes, usage.ru_maxrss << 10)
-                if self._main and pid == self._main.pid and self._main.returncode is None:
-                    self._main.returncode = os.waitstatus_to_exitcode(status)
-        except ChildProcessError:
-            self.alive = False
+            os.read(self._wakeup, 4096)
+        self._reap()
 
     def members(self) -> list[int]:
-        return _family(self._keeper[1] if self._keeper else os.getpid())[1:]
+        return family(os.getpid())[1:]
 
     def spawned(self) -> list[int]:
-        """The spawned process and those below it. Of an anchor's members, the rest are other slots' forks."""
-        return _family(self._main.pid) if self._main and self.status is None else []
+        """The spawned process and those below it, without the orphans that the runner has taken in."""
+        return family(self._main.pid) if self._main and self.status is None else []
 
     def signal(self, *numbers: int, reach: Reach = Reach.ALL) -> None:
-        members = self.members()
-        if reach is Reach.SHELL:
-            members = [self._main.pid] if self._main and self.status is None else []
-        for pid in filter(_is_in_step, members) if reach is Reach.STEPS else members:
+        for pid in self._within(reach):
             for number in numbers:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.kill(pid, number)
 
-    def _hear(self, keeper: socket.socket) -> None:
-        try:
-            while said := keeper.recv(forking.NUMBER.size):
-                [self._forked_status] = forking.NUMBER.unpack(said)
-        except BlockingIOError:
-            return
-        except ConnectionError:
-            pass
-        keeper.close()
-        self._keeper, self.alive = None, False
-        if self._forked_status is None:
-            self._forked_status = -signal.SIGKILL
+    def _within(self, reach: Reach) -> list[int]:
+        if reach is Reach.SHELL:
+            return [self._main.pid] if self._main and self.status is None else []
+        if reach is Reach.STEPS:
+            return list(filter(_is_in_step, self.members()))
+        return self.members()
+
+    def _stays_outside_cgroups(self, opened: Open) -> bool:
+        """Under a memory limit the kernel could otherwise choose the runner as the process to kill."""
+        return opened.request.memory_bytes is not None
+
+    def _clear_usage(self) -> None:
+        self.cpu_s = 0.0
+        self.peak_bytes = 0
+
+    def _reap(self) -> None:
+        while True:
+            try:
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
+            except ChildProcessError:
+                self.alive = False
+                return
+            if not pid:
+                return
+            self.cpu_s += usage.ru_utime + usage.ru_stime
+            # A child starts with the runner's own peak, so only a higher figure is really its own.
+            if usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
+                self.peak_bytes = max(self.peak_bytes, usage.ru_maxrss << 10)
+            if self._main and pid == self._main.pid and self._main.returncode is None:
+                self._main.returncode = os.waitstatus_to_exitcode(status)
 
     def _confine(self) -> None:
         self._enter_cgroups()
@@ -158,24 +135,17 @@ class ProcessTree:
             os.write(cgroup_file, b"0")
 
 
-def _family(top: int) -> list[int]:
+def become_subreaper() -> None:
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+
+
+def family(top: int) -> list[int]:
+    """A process, and then its descendants."""
     found = [top]
     for pid in found:
         found += children(pid)
     return found
-
-
-def _is_in_step(pid: int) -> bool:
-    try:
-        with open(f"/proc/{pid}/environ", "rb") as file:
-            return f"\0{STEP_MARKER}=".encode() in b"\0" + file.read()
-    except OSError:
-        return False
-
-
-def become_subreaper() -> None:
-    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
-        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
 
 
 def children(pid: int) -> list[int]:
@@ -191,3 +161,11 @@ def threads(pid: int) -> list[int]:
         return list(map(int, os.listdir(f"/proc/{pid}/task")))
     except OSError:
         return []
+
+
+def _is_in_step(pid: int) -> bool:
+    try:
+        with open(f"/proc/{pid}/environ", "rb") as file:
+            return f"\0{STEP_MARKER}=".encode() in b"\0" + file.read()
+    except OSError:
+        return False

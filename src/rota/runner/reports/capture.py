@@ -2,7 +2,9 @@
 
 import os
 import time
-from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec import Struct
 
 from rota.model.jobs.tasks import Stream
 from rota.model.units import format_size
@@ -10,13 +12,19 @@ from rota.runner.reports.journal import Journal
 from rota.wire.slots import Wrote
 
 _READ_BYTES = 1 << 16
+_SMALL_READ_BYTES = 1 << 12
 _TAIL_BYTES = 1 << 16
 _PAUSE_S = 0.02  # after a small read, so that a chatty task makes few pieces
+_CONGESTED_PAUSE_S = 0.2
 _MOST_READS = 32  # of one drain, in case something still writes; a pipe holds at most 1 MiB
 
 
-@dataclass
-class _Written:
+class Attempt(NamedTuple):
+    batch: int
+    task: int
+
+
+class _Written(Struct):
     size_bytes: int = 0
     line_open: bool = False
     tail: bytes = b""  # the end of what came after the limit
@@ -31,8 +39,9 @@ class Capture:
             reader, self._writers[stream] = os.pipe()
             os.set_blocking(reader, False)
             self.readers[reader] = stream
-        self._journal, self._limit_bytes = journal, limit_bytes
-        self._attempt: tuple[int, int] | None = None  # batch and task
+        self._journal = journal
+        self._limit_bytes = limit_bytes
+        self._attempt: Attempt | None = None
         self._written: dict[Stream, _Written] = {}
 
     def writer(self, stream: Stream) -> int:
@@ -41,22 +50,22 @@ class Capture:
 
     def is_paused(self, now: float) -> bool:
         if self.paused_until <= now and self._journal.is_congested:
-            self.paused_until = now + _PAUSE_S * 10
+            self.paused_until = now + _CONGESTED_PAUSE_S
         return self.paused_until > now
 
-    def read(self, reader: int, attempt: tuple[int, int] | None) -> bool:
-        """Read once, for this batch and task. What is written between attempts is dropped."""
+    def read(self, reader: int, attempt: Attempt | None) -> bool:
+        """Read once. What is written between attempts is dropped."""
         try:
             data = os.read(reader, _READ_BYTES)
         except BlockingIOError:
             return False
-        self.paused_until = time.monotonic() + _PAUSE_S if len(data) < _READ_BYTES // 16 else 0.0
+        self.paused_until = time.monotonic() + _PAUSE_S if len(data) < _SMALL_READ_BYTES else 0.0
         if attempt:
             self._turn_to(attempt)
             self._keep(self.readers[reader], data)
         return True
 
-    def drain(self, attempt: tuple[int, int] | None) -> None:
+    def drain(self, attempt: Attempt | None) -> None:
         for reader in self.readers:
             for _ in range(_MOST_READS):
                 if not self.read(reader, attempt):
@@ -64,36 +73,36 @@ class Capture:
 
     def finish_before(self, stop: int) -> None:
         """Write out what is held back for a task before `stop`, whose ending comes next."""
-        if self._attempt and self._attempt[1] < stop:
+        if self._attempt and self._attempt.task < stop:
             self._finish()
 
-    def note(self, attempt: tuple[int, int], text: str) -> None:
+    def note(self, attempt: Attempt, text: str) -> None:
         """Tell the user something about an attempt, in its standard error."""
         self._turn_to(attempt)
         self._note(text)
 
-    def add(self, attempt: tuple[int, int], data: bytes) -> None:
+    def add(self, attempt: Attempt, data: bytes) -> None:
         """Output that did not come through the pipes."""
         self._turn_to(attempt)
         for first in range(0, len(data), _READ_BYTES):
             self._keep(Stream.STDOUT, data[first : first + _READ_BYTES])
 
-    def _turn_to(self, attempt: tuple[int, int]) -> None:
+    def _turn_to(self, attempt: Attempt) -> None:
         if attempt != self._attempt:
             self._finish()
             self._attempt = attempt
 
     def _keep(self, stream: Stream, data: bytes) -> None:
         written = self._written.setdefault(stream, _Written())
-        room = max(self._limit_bytes - written.size_bytes, 0)
+        left_bytes = max(self._limit_bytes - written.size_bytes, 0)
         written.size_bytes += len(data)
-        if room:
-            self._add(stream, data[:room])
-        if len(data) > room:
+        if left_bytes:
+            self._add(stream, data[:left_bytes])
+        if len(data) > left_bytes:
             if not written.tail:
                 limit = format_size(self._limit_bytes)
                 self._note(f"{stream} passed the limit of {limit}, so only its end is kept from here on")
-            written.tail = (written.tail + data[room:])[-_TAIL_BYTES:]
+            written.tail = (written.tail + data[left_bytes:])[-_TAIL_BYTES:]
 
     def _finish(self) -> None:
         for stream, written in list(self._written.items()):
@@ -105,7 +114,8 @@ class Capture:
         for stream, written in self._written.items():
             if written.line_open:
                 self._add(stream, b"")
-        self._attempt, self._written = None, {}
+        self._attempt = None
+        self._written = {}
 
     def _note(self, text: str) -> None:
         newline = "\n" if self._written.get(Stream.STDERR, _Written()).line_open else ""

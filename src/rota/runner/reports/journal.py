@@ -57,7 +57,7 @@ class Journal:
         if self._unannounced:
             self._unannounced = False
             self._check()
-            self._link.ring()
+            self._link.notify()
 
     def save(self) -> bool:
         """Copy what is left of the overflow to the disk, if that has room by now."""

@@ -4,6 +4,7 @@ import contextlib
 import socket
 import time
 from array import array
+from collections.abc import Collection
 
 from msgspec import msgpack
 
@@ -24,12 +25,15 @@ class Link:
 
     @property
     def descriptors(self) -> list[int]:
-        return [self._listener.fileno(), *([self._agent.fileno()] if self._agent else [])]
+        if self._agent:
+            return [self._listener.fileno(), self._agent.fileno()]
+        return [self._listener.fileno()]
 
-    def receive(self, readable: list[int]) -> list[Order]:
+    def receive(self, readable: Collection[int]) -> list[Order]:
         if self._listener.fileno() in readable:
             self._hang_up()
-            self._agent, self.alone_since = self._listener.accept()[0], None
+            self._agent, _ = self._listener.accept()
+            self.alone_since = None
             if self._overflow is not None:
                 self.share_overflow(self._overflow)
             return []
@@ -46,7 +50,7 @@ class Link:
         del self._buffer[:used]
         return orders
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         """Say that the journal has grown. An agent that misses this reads it when it connects."""
         if not self._agent:
             return
@@ -60,8 +64,9 @@ class Link:
 
     def share_overflow(self, descriptor: int) -> None:
         """Every agent from now on gets the file in which the journal goes on."""
-        self._overflow, self._owes_overflow = descriptor, True
-        self.ring()
+        self._overflow = descriptor
+        self._owes_overflow = True
+        self.notify()
 
     def close(self) -> None:
         self._hang_up()
@@ -70,5 +75,6 @@ class Link:
     def _hang_up(self) -> None:
         if self._agent:
             self._agent.close()
-        self._agent, self.alone_since = None, time.monotonic()
+        self._agent = None
+        self.alone_since = time.monotonic()
         self._buffer.clear()  # half an order; the server repeats it

@@ -1,0 +1,56 @@
+"""Sending the files that a command has written, once its processes have gone."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from rota.model.jobs.tasks import Cause
+from rota.model.units import format_size
+from rota.runner import faults
+from rota.runner.files import collecting
+from rota.runner.in_worker.result_files import LOOK_AGAIN_S, SpaceWait
+from rota.runner.reports.capture import Attempt, Capture
+from rota.runner.reports.journal import Journal
+from rota.runner.task_setup.task_environment import TaskEnvironment
+from rota.wire.slots import Made
+
+# Waits while a condition holds, which it checks at this interval, unless the attempt is stopped first.
+WaitWhile = Callable[[Callable[[], bool], float], None]
+
+
+class CommandFiles:
+    def __init__(
+        self, task_env: TaskEnvironment, journal: Journal, capture: Capture, wait_while: WaitWhile
+    ) -> None:
+        self._task_env = task_env
+        self._journal = journal
+        self._capture = capture
+        self._wait_while = wait_while
+
+    def send(self, attempt: Attempt, cause: Cause, wall_s: float) -> str | None:
+        """Says why some did not go, if so."""
+        await_space = None if cause is Cause.CANCELLED else partial(self._await_space, attempt, wall_s)
+        results = collecting.results(self._task_env, await_space=await_space)
+        self._report(attempt, results, returns=True)
+        if cause not in (Cause.SUCCESS, Cause.CANCELLED):
+            self._report(attempt, collecting.for_retry(self._task_env), returns=False)
+        return results.lost
+
+    def _report(self, attempt: Attempt, collected: collecting.Collected, *, returns: bool) -> None:
+        self._journal.add_files(Made(attempt.batch, attempt.task, collected.entries, None, returns))
+        for note in filter(None, (*collected.notes, collected.lost)):
+            self._capture.note(attempt, note)
+
+    def _await_space(self, attempt: Attempt, wall_s: float, size_bytes: int) -> None:
+        wait = SpaceWait(wall_s)
+        spool = self._task_env.spool.path
+
+        def must_wait() -> bool:
+            if self._task_env.is_beside_server and not faults.has_space(spool, 0):
+                return True  # the whole cluster is paused
+            return wait.covers(time.monotonic()) and not faults.has_space(spool, size_bytes)
+
+        if must_wait():
+            said = f"its files need {format_size(size_bytes)} in {spool}, and wait for room"
+            self._capture.note(attempt, said)
+            self._wait_while(must_wait, LOOK_AGAIN_S)
