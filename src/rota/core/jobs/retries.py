@@ -10,7 +10,7 @@ from rota.core.state.taskmap import TaskMap
 from rota.errors import RefusedError
 from rota.model.events import BatchRecalled, TasksRetried
 from rota.model.jobs.job import Job, State
-from rota.model.jobs.tasks import Cause, Phase, TaskState
+from rota.model.jobs.tasks import Cause, Phase, StopReason, TaskState
 from rota.model.units import counted
 
 _SPOT_PATIENCE = 10
@@ -64,7 +64,9 @@ def requeue(cluster: Cluster, job: LiveJob, span: range) -> int:
     if not chosen:
         raise RefusedError(f"job {job.record.id} has no running task there")
     for task, slot in chosen.items():
-        cluster.events.append(BatchRecalled(slot, job.tasks[task].batch, (task, task + 1)))
+        cluster.events.append(
+            BatchRecalled(slot, job.tasks[task].batch, (task, task + 1), StopReason.REQUEUED)
+        )
     cluster.change_job(job, requeued=tuple({*job.record.requeued, *chosen}))
     return len(chosen)
 

@@ -11,7 +11,7 @@ from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveNode, LiveSlot
 from rota.model.cluster.nodes import Drain, Grant, Node, NodeInfo, Status
 from rota.model.events import BatchAssigned, BatchRecalled, SlotGranted, SlotReleased
-from rota.model.jobs.tasks import Phase
+from rota.model.jobs.tasks import Phase, StopReason
 from rota.model.units import format_duration
 
 
@@ -138,9 +138,13 @@ def _recall(cluster: Cluster, slot: LiveSlot) -> None:
     job, drained = slot.job, slot.node.record.drain
     for batch, span in slot.batches.items():
         for first, stop, task_state in job.tasks.runs(span.start, span.stop):
-            if task_state.phase is Phase.STOPPING or drained is Drain.NOW:
-                cluster.events.append(BatchRecalled(slot.record, batch, (first, stop)))
+            if task_state.phase is Phase.STOPPING:
+                cluster.events.append(BatchRecalled(slot.record, batch, (first, stop), StopReason.CANCELLED))
+            elif drained is Drain.NOW:
+                cluster.events.append(BatchRecalled(slot.record, batch, (first, stop), StopReason.DRAINED))
             elif first in job.record.requeued:
-                cluster.events.append(BatchRecalled(slot.record, batch, (first, first + 1)))
+                cluster.events.append(
+                    BatchRecalled(slot.record, batch, (first, first + 1), StopReason.REQUEUED)
+                )
             elif task_state.phase is Phase.WITHDRAWING or job.record.held or drained is Drain.GENTLY:
                 cluster.events.append(BatchRecalled(slot.record, batch))
