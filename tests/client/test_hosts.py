@@ -12,8 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from rota.agent.hardware import detection
-from rota.host import locks
+from rota.host import cgroups, locks
 from rota.host.home import Home, allocation
 
 from support import unix_accounts
@@ -229,7 +228,7 @@ def test_a_server_under_a_low_descriptor_limit_serves_300_clients_and_tasks_keep
 @contextlib.contextmanager
 def version_1_cgroups(**files):
     """Shell code that enters new cgroups with these settings, each named for its controller."""
-    own, name = detection.own_cgroups(), f"test-{os.urandom(4).hex()}"
+    own, name = cgroups.own_directories(), f"test-{os.urandom(4).hex()}"
     if not all(kind in own and os.access(own[kind], os.W_OK) for kind in ("memory", *files)):
         pytest.skip("this needs cgroups of version 1")
     for kind, (file, value) in files.items():

@@ -63,10 +63,6 @@ def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
-def own_cgroups() -> dict[str, Path]:
-    return cgroups.own_directories()
-
-
 def addresses() -> tuple[str, ...]:
     """Those of IPv4 at which other hosts may reach this one. Read from /proc, since importing psutil takes longer."""
     with contextlib.suppress(OSError):
