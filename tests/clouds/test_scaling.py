@@ -20,6 +20,7 @@ def clouds(need):
 
 @pytest.fixture
 def head(clouds):
+    clouds.machines_have(python=True)  # sending them one is costly, and tests/pools/test_booting.py does that
     head = ec2.Head(clouds)
     yield head
     head.close()

@@ -1,11 +1,14 @@
 """A site whose three programs start agents as processes of this machine, which reach the server on loopback."""
 
 import contextlib
+import functools
 import os
 import shutil
 import signal
 import tempfile
 from pathlib import Path
+
+from engines.lab_python import LabPython
 
 _PROGRAMS = {
     "launch": """
@@ -37,12 +40,18 @@ class Lab:
             (state / name).chmod(0o700)
         self.settings = {"kind": "command"} | {name: str(state / name) for name in _PROGRAMS}
         self.refused = {"launch": f"{state}/launch --over-quota"}, "over quota"
+        self._stack = contextlib.ExitStack()
         return self
 
     def __exit__(self, *_):
         for name in self.queue():
             self.kill(name)
+        self._stack.close()
         shutil.rmtree(self.directory, ignore_errors=True)
+
+    @functools.cached_property
+    def python(self):
+        return self._stack.enter_context(LabPython.start(self.prefix))
 
     def queue(self):
         return [path.stem for path in self._state.glob("*.pid") if self._read(path.stem, "cmdline")]

@@ -1,6 +1,7 @@
 """Machines that really boot from their user data, and the server that supplies them."""
 
 import contextlib
+import functools
 import re
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 from rota.pools.cloud.booting import last_words
 
 from engines import ec2, htcondor
-from engines.ec2.pool import driving, new_certificate
+from engines.ec2.pool import Pool, new_certificate
 from support.clusters import gate, until
 
 pytestmark = pytest.mark.xdist_group("booting")
@@ -35,21 +36,21 @@ while True:
 
 
 @pytest.fixture(scope="module")
-def inside(need):
+def clouds(need):
     need(ec2)
-    with ec2.Lab() as lab, driving(lab) as make:
-        yield lab, make
+    with ec2.Lab() as lab:
+        yield lab
 
 
 @pytest.fixture
-def lab(inside):
-    yield inside[0]
-    inside[0].reset()
+def lab(clouds):
+    yield clouds
+    clouds.reset()
 
 
 @pytest.fixture
-def make(inside, lab):
-    return inside[1]
+def make(lab):
+    return functools.partial(Pool, lab)
 
 
 @pytest.fixture
@@ -178,6 +179,7 @@ def test_an_images_own_python_is_used_and_the_machine_powers_off_if_the_server_s
 
 
 def test_a_failing_setup_line_powers_the_machine_off_and_is_the_jobs_reason(lab, head):
+    lab.machines_have(python=True)
     head.add_pool(setup=["set -x", "ls /no/such/module", "touch /root/never"], max_machines=1)
     job = head.submit("true", "--pool", "east")
     said = powered_off(lab, until(lab.instances, 100)[0])

@@ -1,14 +1,14 @@
 """What every kind of pool must do, each on its real engine, through a personal cluster as a user would have."""
 
 import importlib
-import itertools
 import json
 import subprocess
 import sys
 
 import pytest
 
-from support.clusters import ROTA, Cluster, gate, lines, until
+from engines.login_node import LoginCluster
+from support.clusters import gate, lines, until
 
 KINDS = ["command", "slurm", "gridengine", "htcondor", "kubernetes", "ray"]
 PROGRAM = """
@@ -21,32 +21,19 @@ with rota.Executor(on=sys.argv[1]) as executor:
     squares, nodes = zip(*executor.map(work, range(2_000)))
 print(sum(squares), *sorted({node.rpartition("-")[0] for node in nodes}))
 """
-_numbers = itertools.count()
 
 
-class Login(Cluster):
-    """A personal cluster on the engine's login node."""
-
+class Login(LoginCluster):
     def __init__(self, lab):
-        work = lab.directory / f"work-{next(_numbers)}"
-        subprocess.run([*lab.prefix, "mkdir", work, f"{work}.home"], check=True)
-        super().__init__(f"{work}.home", work)
-        self.lab, self._prefix = lab, [*lab.prefix, "env", "-C", str(work)]
+        super().__init__(lab)
         if lab.settings["kind"] == "command":
             self.configure(listen="127.0.0.1")
 
-    def spawn(self, *args, program=ROTA, **options):
-        return super().spawn(*args, program=[*self._prefix, *program], **options)
-
     def add_pool(self, **more):
-        settings = self.lab.settings | {"idle_timeout": "2s", "max_machines": 2} | more
-        self.python(f"import rota; rota.Client().add_pool('lab', **{settings!r})")
+        self.put_pool("lab", self.lab.settings | more)
 
     def submit(self, code, *options):
-        return self.rota("submit", "--pool", "lab", *options, "--", "sh", "-c", code).stdout.strip()
-
-    def close(self):
-        self.rota("down", "--cancel")
+        return super().submit(code, "--pool", "lab", *options)
 
 
 @pytest.fixture(

@@ -1,5 +1,6 @@
 """The kind `ec2`, against moto in a box. No machine boots here; that is in test_booting.py."""
 
+import functools
 import sys
 
 import pytest
@@ -13,29 +14,29 @@ from rota.pools.ec2.api import is_amazon
 from rota.pools.ec2.launch_errors import blame
 
 from engines import ec2
-from engines.ec2.pool import IMAGE, LARGE, driving
+from engines.ec2.pool import IMAGE, LARGE, Pool
 
 pytestmark = pytest.mark.xdist_group("ec2")
 GPU = InstanceType("p3.2xlarge", gpus=1, price=3)
 
 
 @pytest.fixture(scope="module")
-def inside(need):
+def clouds(need):
     need(ec2)
-    with ec2.Lab() as lab, driving(lab) as make:
-        yield lab, make
+    with ec2.Lab() as lab:
+        yield lab
 
 
 @pytest.fixture
-def lab(inside):
-    inside[0].never_booting()
-    yield inside[0]
-    inside[0].reset()
+def lab(clouds):
+    clouds.never_booting()
+    yield clouds
+    clouds.reset()
 
 
 @pytest.fixture
-def make(inside, lab):
-    return inside[1]
+def make(lab):
+    return functools.partial(Pool, lab)
 
 
 @pytest.fixture
@@ -199,7 +200,7 @@ def test_a_passing_failure_is_tried_again_and_a_lasting_one_leaves_the_launch_op
 
 
 def test_a_silent_or_absent_cloud_leaves_the_launch_open(make, lab):
-    impatient = "from rota.pools import ec2_api as a; a._READ_S = 1; kind._api._connect(); a._READ_S = 14"
+    impatient = "from rota.pools.ec2 import api as a; a._READ_S = 1; kind._api._connect(); a._READ_S = 14"
     with lab.hanging(), pytest.raises(UnreachableError, match="timeout"):
         make(before=impatient).launch()
     with pytest.raises(UnreachableError, match="no answer"):

@@ -1,6 +1,6 @@
 """Real processes in network namespaces, killed, cut off and starved while they work.
 
-`python tests/support/soak.py TASKS` runs it.
+`python -m support.soak TASKS`, in tests/, runs it.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from support import small_disks
 from support.clusters import ROTA, Cluster, lines, until
 from support.network_namespaces import Network
 
-_REFUSED = 75  # the client's status when the server had no room for its calls
+_REFUSED = 75  # the client's status when the server had no room for its calls, or was away at its start
 _JOBS, _LOST_AFTER_S = 9, 6
 _NODES = ("a", "b")
 # It may be killed anywhere. Started again, it takes up the job that it had got to.
@@ -42,13 +42,20 @@ def or_leave(action):
         if error.code != "disk_full":
             raise
         os._exit(75)
+def take_up(name):
+    try:
+        if not rota.Client().ls(name=name):
+            return or_leave(lambda: rota.Executor(name=name)), []
+        executor = rota.Executor.attach(name)
+        return executor, list(executor.futures)
+    except rota.UnreachableError:  # a new request waits for the server for only ten seconds
+        os._exit(75)
 jobs, each = map(int, sys.argv[1:])
 for job in range(jobs):
     await_file(f"go-{job}")
     if not os.path.exists(name := f"calls-{job}"):
-        exists = rota.Client().ls(name=name)
-        with rota.Executor.attach(name) if exists else or_leave(lambda: rota.Executor(name=name)) as executor:
-            futures = list(executor.futures) if exists else []
+        executor, futures = take_up(name)
+        with executor:
             futures += or_leave(lambda: [executor.submit(work, job * each + n) for n in range(len(futures), each)])
             results = or_leave(lambda: [[n, word, data[-4:].hex()] for n, word, data in (f.result() for f in futures)])
         with open("partial", "w") as file:

@@ -18,8 +18,9 @@ from types import SimpleNamespace
 import rota
 
 from engines import box as boxes
+from engines.lab_python import LabPython
+from engines.login_node import LoginCluster
 from support import ssh_servers
-from support.clusters import ROTA, Cluster
 
 CLOUDS = {
     "east": {"region": "us-east-1", "images": ("ami-0000ea51", "ami-0000ea52")},
@@ -52,7 +53,8 @@ class Lab:
     """
 
     def __init__(self, box=None, hook=""):
-        self.box, self._hook = box, hook
+        self.box = box
+        self._hook = hook
         self.images = {name: cloud["images"] for name, cloud in CLOUDS.items()}
 
     def __enter__(self):
@@ -67,6 +69,7 @@ class Lab:
             self.box.variables |= _VARIABLES | {"ROTA_OFFLINE": offline}
             self._open_python(offline)
             self.prefix = self.box.enter()
+            self.python = stack.enter_context(LabPython.start(self.prefix))
             self._start(stack)
             self.settings = self.settings_of("east")
             self._stack = stack.pop_all()
@@ -191,26 +194,11 @@ class Lab:
         return pickle.load(self._process.stdout)
 
 
-class Head(Cluster):
-    """A cluster of tester's in the lab's box. Only its commands and `python` reach it, not `client`."""
-
-    def __init__(self, lab):
-        work = lab.directory / f"head-{next(_numbers)}"
-        subprocess.run([*lab.prefix, "mkdir", work, f"{work}.home"], check=True)
-        super().__init__(f"{work}.home", work)
-        self.lab, self._prefix = lab, [*lab.prefix, "env", "-C", str(work), "-u", "XDG_CACHE_HOME"]
-
-    def spawn(self, *args, program=ROTA, **options):
-        return super().spawn(*args, program=[*self._prefix, *program], **options)
-
+class Head(LoginCluster):
     def add_pool(self, cloud="east", **more):
         """It has the cloud's name."""
-        settings = self.lab.settings_of(cloud) | {"idle_timeout": "2s", "max_machines": 2} | more
-        self.python(f"import rota; rota.Client().add_pool({cloud!r}, **{settings!r})")
-
-    def submit(self, code, *options):
-        return self.rota("submit", *options, "--", "sh", "-c", code).stdout.strip()
+        self.put_pool(cloud, self.lab.settings_of(cloud) | more)
 
     def close(self):
-        self.rota("down", "--cancel")
+        super().close()
         self.lab.reset()

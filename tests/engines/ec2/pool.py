@@ -1,15 +1,10 @@
 """The kind `ec2` without a server: it runs in the clouds' box, and is called from a test."""
 
-import contextlib
-import functools
-import pickle
-import subprocess
-import sys
 import uuid
 
 import pytest
 
-from rota.errors import from_code
+from rota.errors import RotaError, from_code
 from rota.host.home import Home
 from rota.model.cluster.clouds import InstanceType, Shape
 from rota.pools import kinds
@@ -20,38 +15,21 @@ from engines import ec2
 
 LARGE = InstanceType("m5.large", price=0.1)
 IMAGE = ec2.CLOUDS["east"]["images"][0]
-_SERVE = """
-import pickle, sys
-from rota.errors import RotaError
-from rota.pools import kinds
-
-engines = {}
-while sys.stdin.buffer.peek():
-    key, place, before, method, arguments = pickle.load(sys.stdin.buffer)
-    if key not in engines:
-        kind = engines[key] = kinds.engine(place)
-        exec(before)
-    try:
-        reply = getattr(engines[key], method)(*arguments), None
-    except RotaError as error:
-        reply = None, (error.code, str(error), getattr(error, "blame", None))
-    pickle.dump(reply, sys.stdout.buffer)
-    sys.stdout.flush()
-"""
+_kinds = {}  # in the lab's process, by prefix
 
 
 class Pool:
     """Its calls run in the box. `before` is Python to run there, which sees `kind`."""
 
-    def __init__(self, lab, process, certificate, before="", **settings):
+    def __init__(self, lab, before="", **settings):
         self.prefix = f"rota-{uuid.uuid4().hex[:10]}-"
+        self.certificate = new_certificate(lab)
+        self._lab = lab
         self._place = Place(kinds.parse("sky", lab.settings | settings), self.prefix, lab.directory, ())
-        self._lab, self._process, self.certificate, self._before = lab, process, certificate, before
+        self._before = before
 
     def call(self, method, *arguments):
-        pickle.dump((self.prefix, self._place, self._before, method, arguments), self._process.stdin)
-        self._process.stdin.flush()
-        result, error = pickle.load(self._process.stdout)
+        result, error = self._lab.python.call(_call, self._place, self._before, method, arguments)
         if error:
             code, message, against = error
             raise LaunchRefusedError(message, against) if against else from_code(code, message, None)
@@ -69,13 +47,14 @@ class Pool:
         return raised.value.blame, raised.value.message
 
 
-@contextlib.contextmanager
-def driving(lab):
-    """Gives a maker of pools, which share one process."""
-    certificate = new_certificate(lab)
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([*lab.prefix, sys.executable, "-c", _SERVE], **pipes) as process:
-        yield functools.partial(Pool, lab, process, certificate)
+def _call(place, before, method, arguments):
+    if place.prefix not in _kinds:
+        _kinds[place.prefix] = kinds.engine(place)
+        exec(before, {"kind": _kinds[place.prefix]})
+    try:
+        return getattr(_kinds[place.prefix], method)(*arguments), None
+    except RotaError as error:
+        return None, (error.code, str(error), getattr(error, "blame", None))
 
 
 def new_certificate(lab):
