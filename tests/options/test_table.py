@@ -22,6 +22,7 @@ EXAMPLES = {
     "N": ("2", 2),
     "SIZE": ("3G", "3G"),
     "DURATION": ("1h30m", "1h30m"),
+    "[SIGNAL@]TIME": ("TERM@5m", "TERM@5m"),
     "AMOUNT": ("0.5", 0.5),
     "RANGES": ("1-3", "1-3"),
     "NAME=VALUE": ("A=1", {"A": "1"}),

@@ -14,7 +14,7 @@ from rota.model.files.sites import MAX_DEPTH, MAX_WITNESSES, Site
 from rota.model.jobs import task_credentials
 from rota.model.jobs.arrays import Numbering
 from rota.model.jobs.consoles import MAX_SIDE, Terminal
-from rota.model.jobs.dialects import BatchCompat
+from rota.model.jobs.dialects import BatchCompat, WarningSignal
 from rota.model.jobs.job import JobPolicy, Resources
 from rota.model.jobs.node_setup import check_files
 from rota.model.jobs.task_spec import Command, TaskSpec
@@ -94,6 +94,8 @@ def check_options(submission: Submission) -> None:
     _check_name(submission.name)
     check_policy(submission.policy)
     input_limits.check_number("nice", spec.nice, 0, 19)
+    if spec.warning_signal:
+        _check_warning(spec.warning_signal)
     _check_variable_names(spec.env_overrides)
     _check_texts("a pattern", spec.collect)
     for pattern in spec.collect:
@@ -101,6 +103,13 @@ def check_options(submission: Submission) -> None:
             raise UsageError(
                 f"--collect {pattern} leads outside the task's directory, so it could match nothing"
             )
+
+
+def _check_warning(warning: WarningSignal) -> None:
+    if parse_signal(warning.signal) != warning.signal:
+        raise UsageError(f"a warning needs the full name of its signal, {parse_signal(warning.signal)}")
+    if not 0 <= warning.before_s <= MAX_SECONDS:
+        raise UsageError("a warning must come between zero and 100 years before the time limit")
 
 
 def _check_variable_names(names: Iterable[str]) -> None:
@@ -183,10 +192,6 @@ def _check_command(command: Command, rows: list[list[str]]) -> int:
 
 def _check_batch_compat(batch_compat: BatchCompat) -> int:
     parse_signal(batch_compat.stop_signal)
-    if batch_compat.warning_signal:
-        parse_signal(batch_compat.warning_signal.signal)
-        if not 0 <= batch_compat.warning_signal.before_s <= MAX_SECONDS:
-            raise UsageError("a warning must come between zero and 100 years before the time limit")
     return _check_texts("a directive", (v for v in astuple(batch_compat) if isinstance(v, str)))
 
 

@@ -101,6 +101,7 @@ class TaskSpec(Struct, frozen=True, rename={"ssh_hosts": "farm", "credential": "
     inherited: Snapshot | None = None  # the snapshot, under what the jobs that it runs after wrote
     snapshot_at: float = 0  # when the server got the snapshot
     fresh_after: int = 0  # its tasks start with the files that they wrote after this row
+    warning: WarningSignal | None = None  # read it through `warning_signal`
 
     @property
     def array(self) -> str | None:
@@ -110,7 +111,7 @@ class TaskSpec(Struct, frozen=True, rename={"ssh_hosts": "farm", "credential": "
     def warning_signal(self) -> WarningSignal | None:
         """The signal that its tasks get when the time limit is near."""
         batch_compat = self.program.batch_compat if isinstance(self.program, Command) else None
-        return batch_compat.warning_signal if batch_compat else None
+        return self.warning or (batch_compat.warning_signal if batch_compat else None)
 
     def blobs(self, *, in_place: bool = False) -> list[str]:
         own = self.program.blobs

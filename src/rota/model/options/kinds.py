@@ -10,8 +10,9 @@ from typing import Any
 from rota.errors import UsageError
 from rota.model.cluster.clouds import PerCloud, parse_arch, parse_money
 from rota.model.jobs.arrays import Numbering
-from rota.model.jobs.dialects import Dialect
+from rota.model.jobs.dialects import Dialect, Reach, WarningSignal
 from rota.model.jobs.job import Condition
+from rota.model.jobs.tasks import parse_signal
 from rota.model.options.option import Kind
 from rota.model.units import format_duration, format_size, parse_duration, parse_gpus, parse_load, parse_size
 from rota.model.views import JobView
@@ -24,6 +25,7 @@ Choices = str | Iterable[str] | Mapping[str, str]  # VALUE or CLOUD=VALUE, or va
 On = str | Mapping[str, Any]  # a pool, a kind, "KIND:KEY=VALUE,...", or a table as in rota.toml
 
 _CONDITIONS = {"ok": Condition.SUCCESS, "failed": Condition.FAILURE} | {c.value: c for c in Condition}
+_REACHES = {Reach.ALL: "", Reach.SHELL: " to the shell", Reach.STEPS: " to what srun started"}
 
 
 def text_of(value: object) -> str:
@@ -61,6 +63,26 @@ def _whole_number(value: Any) -> Any:
 
 def _duration_or_zero(value: object) -> float:
     return 0 if str(value) in ("0", "0s", "0m", "0:00:00") else parse_duration(value)
+
+
+def _warning(value: Duration | WarningSignal) -> WarningSignal:
+    if isinstance(value, WarningSignal):  # from another scheduler's directive, which also says who gets it
+        return value
+    if isinstance(value, timedelta):
+        return WarningSignal("SIGUSR1", parse_duration(value))
+    name, at, time = str(value).rpartition("@")
+    if not at and time[:1].isalpha():
+        raise UsageError(f"{time[:40]!r} does not say when to warn", "write it like 5m or TERM@5m")
+    signal = parse_signal(name.strip()) if at else "SIGUSR1"
+    if signal in ("SIGKILL", "SIGSTOP"):
+        raise UsageError(f"no program can catch {signal}, so it is no warning", "use USR1, or TERM")
+    return WarningSignal(signal, parse_duration(time))
+
+
+def _show_warning(warning: WarningSignal) -> str:
+    return (
+        f"{warning.signal.removeprefix('SIG')}@{format_duration(warning.before_s)}{_REACHES[warning.reach]}"
+    )
 
 
 def node_patterns(nodes: Names | None) -> tuple[str, ...]:
@@ -165,6 +187,7 @@ NUMBER = Kind("N", _whole_number, read=_read_whole_number)
 SIZE = Kind("SIZE", parse_size, format_size)
 DURATION = Kind("DURATION", parse_duration, format_duration)
 DURATION_OR_ZERO = Kind("DURATION", _duration_or_zero, format_duration)
+WARNING = Kind("[SIGNAL@]TIME", _warning, _show_warning)
 GPUS = Kind("N", parse_gpus)
 LOAD = Kind("CPUS", parse_load)
 MONEY = Kind("AMOUNT", parse_money)

@@ -99,6 +99,13 @@ _ENDINGS = [
         "policy.rerun",
         live=True,
     ),
+    Option(
+        "warn",
+        kinds.WARNING,
+        "Send a task's processes a signal, USR1 by default, this long before its time limit.",
+        "spec.warning",
+        not_for_calls="the signal would end the worker, which runs other calls too",
+    ),
 ]
 _INPUT_AND_OUTPUT = [
     Option(
@@ -309,6 +316,8 @@ class _Alterable(TypedDict, total=False):
 
 class AlterOptions(_Alterable, total=False):
     """What `Client.alter` takes."""
+
+    warn: Duration | None
 
 
 class CredentialOptions(TypedDict, total=False):
