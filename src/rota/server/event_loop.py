@@ -20,10 +20,10 @@ from rota.model.cluster.nodes import Grant
 from rota.server.auth.guard import Caller
 from rota.server.autoscaler import scaling_loop
 from rota.server.commands import user_commands
-from rota.server.links.abandoned_jobs import Upkeep
+from rota.server.links.abandoned_jobs import AbandonedJobs
 from rota.server.net.listeners import Listener
 from rota.server.net.local_sockets import LocalSockets
-from rota.server.net.tls_port import Network
+from rota.server.net.tls_port import TlsPort
 from rota.server.ops import reloading
 from rota.server.personal import LocalAgent
 from rota.server.routes.app import create_app
@@ -44,7 +44,7 @@ def serve(
     agent: LocalAgent | None,
     lifeline: int | None,
     ready: Callable[[str | None], None],
-    network: Network | None,
+    tls_port: TlsPort | None,
 ) -> bool:
     """Serve until stopped. True if the cluster went down, as against only this process."""
 
@@ -55,16 +55,16 @@ def serve(
         gc.set_threshold(50_000, 10, 50)  # a round may make a million objects, and next to no cycles
         gc.enable()
         token, own = None, Caller("local", Grant(service.account))
-        if network:
+        if tls_port:
             token = await service.writer.commit(
                 partial(user_commands.new_token, service, own, NewToken("join", JOIN_TOKEN_S))
             )
-        if network and network.loopback_only:
+        if tls_port and tls_port.loopback_only:
             log.warning("the port is on a loopback address, so only this machine can join")
         ready(encode_token("join", token.address) if token else None)
 
     async def main() -> bool:
-        service = Service(home, store, settings, network, expects_agent=agent is not None)
+        service = Service(home, store, settings, tls_port, expects_agent=agent is not None)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, service.stop)
         app = create_app(service)
@@ -80,10 +80,10 @@ def serve(
             )
 
         listeners = local_listeners()
-        if service.network:
-            listeners[_tls_listener(app, service, service.network)] = [service.network.socket]
+        if service.tls_port:
+            listeners[_tls_listener(app, service, service.tls_port)] = [service.tls_port.socket]
 
-        async def open_late(bound: socket.socket, tls: Network | None) -> None:
+        async def open_late(bound: socket.socket, tls: TlsPort | None) -> None:
             listener = _tls_listener(app, service, tls) if tls else Listener(app, service)
             late_listeners.append(asyncio.create_task(listener.serve([bound])))
             await listener.open.wait()
@@ -101,13 +101,13 @@ def serve(
             announce_ready(service, list(listeners)),
             _tick(service, home, lock, agent, listen_again),
             service.pool_credentials.run(),
-            service.couriers.run(),
+            service.delivery.run(),
             service.retention.run(),
             service.watch_disk(),
             scaling_loop.run(service),
         ]
         chores += [_end_with_client(service, lifeline)] if lifeline else []
-        chores += [_announce(network)] if network and network.announce else []
+        chores += [_announce(tls_port)] if tls_port and tls_port.announce else []
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(sockets.remove)
             for chore in chores:
@@ -120,16 +120,16 @@ def serve(
         return uvloop.run(main())
 
 
-def _tls_listener(app: Any, service: Service, network: Network) -> Listener:
-    return Listener(app, service, ssl_certfile=network.certificate, ssl_keyfile=network.key)
+def _tls_listener(app: Any, service: Service, tls_port: TlsPort) -> Listener:
+    return Listener(app, service, ssl_certfile=tls_port.certificate, ssl_keyfile=tls_port.key)
 
 
-async def _announce(network: Network) -> None:
+async def _announce(tls_port: TlsPort) -> None:
     from rota.net.discovery import Announcement
 
-    announcement = Announcement(network.pin, network.port)
+    announcement = Announcement(tls_port.pin, tls_port.port)
     while True:
-        await asyncio.to_thread(announcement.update, network.hosts())
+        await asyncio.to_thread(announcement.update, tls_port.hosts())
         await asyncio.sleep(2)
 
 
@@ -148,7 +148,7 @@ async def _end_with_client(service: Service, lifeline: int) -> None:
 async def _tick(
     service: Service, home: Home, lock: Lock, agent: LocalAgent | None, listen_again: Callable[[], None]
 ) -> None:
-    upkeep, writer = Upkeep(service.writer, service.executors), service.writer
+    abandoned_jobs, writer = AbandonedJobs(service.writer, service.executors), service.writer
     used_at, last_job = time.monotonic(), writer.cluster.last_job
     while True:
         await asyncio.sleep(1)
@@ -161,8 +161,8 @@ async def _tick(
                 await service.go_down(cancel=lock.has_lost(state))
                 return
             listen_again()
-            await upkeep.run_once()
-            await service.consoles.end_forsaken()
+            await abandoned_jobs.close_due()
+            await service.consoles.cancel_detached()
             await service.recorder.look()
             in_use = writer.cluster.jobs or any(pool.machines for pool in writer.cluster.pools.values())
             if in_use or writer.cluster.last_job != last_job or service.executors.connected:

@@ -18,7 +18,7 @@ from rota.host.home import Home, allocation, unusable
 from rota.host.launch import start_logging
 from rota.model.version import UNSTATED_PROTOCOL
 from rota.server import settings
-from rota.server.net.tls_port import Network, Options
+from rota.server.net.tls_port import Options, TlsPort
 from rota.server.ops import server_log
 from rota.server.personal import LocalAgent
 from rota.wire.api import Problem
@@ -108,12 +108,12 @@ def _run(
         )
         if chosen.storage:
             state_files.share(home, Path(chosen.storage))
-        network = (
-            Network(home, replace(options, advertise=options.advertise or chosen.advertise))
+        tls_port = (
+            TlsPort(home, replace(options, advertise=options.advertise or chosen.advertise))
             if options
             else None
         )
-        went_down = serve(home, Store(database, home.blobs), chosen, lock, agent, lifeline, ready, network)
+        went_down = serve(home, Store(database, home.blobs), chosen, lock, agent, lifeline, ready, tls_port)
     except RotaError:
         if agent:
             agent.stop()

@@ -26,10 +26,10 @@ from rota.server.links.consoles import Consoles
 from rota.server.links.executors import Executors
 from rota.server.net.descriptors import Descriptors
 from rota.server.net.disk_warning import DiskWarning
-from rota.server.net.tls_port import Network, network_for_pools
+from rota.server.net.tls_port import TlsPort, port_for_pools
 from rota.server.ops.disk_space import Disk
 from rota.server.ops.retention import Retention
-from rota.server.ops.usage_history import Recorder
+from rota.server.ops.usage_history import UsageRecorder
 from rota.server.queries.cluster_summary import ClusterSummary
 from rota.server.settings import Settings
 from rota.server.writer import Writer
@@ -44,23 +44,23 @@ _GIVING_BACK_S, _DESTROYING_S = 20, 180
 
 class Service:
     def __init__(
-        self, home: Home, store: Store, settings: Settings, network: Network | None, *, expects_agent: bool
+        self, home: Home, store: Store, settings: Settings, tls_port: TlsPort | None, *, expects_agent: bool
     ) -> None:
-        self.account, self.network, self.is_personal = account_name(os.getuid()), network, expects_agent
+        self.account, self.tls_port, self.is_personal = account_name(os.getuid()), tls_port, expects_agent
         id_file = IdFile(Path(settings.storage), home.path) if settings.storage else IdFile(home.path)
         disk = Disk(home.path if store.database.is_local else home.blobs, store.database)
         self.home, self.writer = home, Writer(store, disk, settings, self.account, id_file)
         self.retention, self.disk_warning = Retention(self.writer), DiskWarning(self.writer)
         self.rescale = self.writer.has_news
-        self.on_port: Callable[[socket.socket, Network | None], Awaitable[None]] | None = None
-        self.recorder = Recorder(self.writer)
+        self.on_port: Callable[[socket.socket, TlsPort | None], Awaitable[None]] | None = None
+        self.recorder = UsageRecorder(self.writer)
         self.watched_at = 0.0  # when a browser last asked, by the monotonic clock
         self._web_port: int | None = None
         self.auth = Auth(self.writer, self.account, home.path / "tasks.key")
         self.summary = ClusterSummary(self.writer, self.auth)
         self.pool_credentials = PoolCredentials(self.writer)
-        self.agents = Agents(self.writer, self.auth, self.pool_credentials, lambda: bool(self.network))
-        self.directories, self.couriers = self.agents.directories, self.agents.couriers
+        self.agents = Agents(self.writer, self.auth, self.pool_credentials, lambda: bool(self.tls_port))
+        self.directories, self.delivery = self.agents.directories, self.agents.delivery
         self.executors = Executors(self.writer, self.disk_warning)
         self.consoles = Consoles(self.writer, self.agents)
         self.descriptors = Descriptors()
@@ -85,11 +85,11 @@ class Service:
 
     async def open_port(self) -> None:
         """A pool's machines need the TLS port, whether or not anyone has asked for it."""
-        if not self.network and self.on_port:
-            self.network = network_for_pools(
+        if not self.tls_port and self.on_port:
+            self.tls_port = port_for_pools(
                 self.home, self.writer.settings.listen, self.writer.settings.advertise
             )
-            await self.on_port(self.network.socket, self.network)
+            await self.on_port(self.tls_port.socket, self.tls_port)
 
     async def open_web_port(self) -> int | None:
         """A browser cannot use a Unix socket, and would warn of the TLS port's certificate."""

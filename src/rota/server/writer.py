@@ -22,9 +22,9 @@ from rota.core.state.tuning import Tuning
 from rota.errors import RotaError
 from rota.model.events import Event, JobChanged
 from rota.server.ops import server_log
-from rota.server.ops.counters import Meters
+from rota.server.ops.counters import Counters
 from rota.server.ops.disk_space import Disk
-from rota.server.queries.event_feed import Feed
+from rota.server.queries.event_feed import EventFeed
 from rota.server.settings import Settings
 from rota.store.db.database import NoSpaceError, StoreError
 from rota.store.db.ids import IdFile, Ids
@@ -44,7 +44,7 @@ class Writer:
     ) -> None:
         self._id_file = id_file
         self.store, self.disk, self.settings, self._account = store, disk, settings, account
-        self.has_news, self.feed, self.meters = asyncio.Event(), Feed(), Meters()
+        self.has_news, self.feed, self.counters = asyncio.Event(), EventFeed(), Counters()
         self.node_watchers: set[asyncio.Event] = set()  # set when a node's state may have changed
         self.undelivered_because: dict[int, str] = {}  # by job, after a node has tried or none could
         self.on_commit: Callable[[list[Event]], None] = lambda events: None
@@ -126,12 +126,12 @@ class Writer:
                 self._id_file.write(
                     Ids(self.cluster.last_job, self.cluster.last_slot, self.cluster.last_machine)
                 )
-            self.meters.committed(time.monotonic() - now.monotonic, events)
+            self.counters.committed(time.monotonic() - now.monotonic, events)
             self.disk.after_commit()
         except Exception as error:
             log.error("a commit failed: %s", error, exc_info=not isinstance(error, StoreError))
             answers, events = [(None, error)] * len(waiting), []
-            self.meters.failed(error)
+            self.counters.failed(error)
             self.cluster = self._load()
             self.on_reload()
             if isinstance(error, NoSpaceError):

@@ -86,7 +86,7 @@ class Held(NamedTuple):
     allocation: Allocation
 
 
-class Ledger:
+class Accounting:
     def __init__(self, database: Database, damage: Damage) -> None:
         self._db, self._damage = database, damage
 

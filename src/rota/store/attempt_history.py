@@ -87,7 +87,7 @@ class Failures(NamedTuple):
     ending: Ending  # of the first
 
 
-class History:
+class AttemptHistory:
     def __init__(self, database: Database, damage: Damage) -> None:
         self._db, self._damage = database, damage
 

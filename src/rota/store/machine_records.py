@@ -29,7 +29,7 @@ _CHARGES = Statement(sa.select(charges.c.id, charges.c.record).where(charges.c.u
 _LAST = Statement(sa.select(sa.func.max(machines.c.id)))
 
 
-class Fleet:
+class MachineRecords:
     def __init__(self, database: Database, damage: Damage) -> None:
         self._db, self._damage = database, damage
 

@@ -12,7 +12,7 @@ from rota.store.db.damage import UnreadableError, decode
 from rota.store.db.database import Database, Statement, insert, upsert
 from rota.store.schema import inputs, job_blobs, jobs, submissions
 
-_WORK = msgpack.Decoder(TaskSpec)
+_SPEC = msgpack.Decoder(TaskSpec)
 _INPUTS = msgpack.Decoder(Inputs)
 _JOB = bindparam("of", type_=sa.BigInteger)
 
@@ -24,8 +24,8 @@ _BY_KEY = Statement(
         submissions.c.owner == bindparam("owner"), submissions.c.key == bindparam("key")
     )
 )
-_GET_WORK = Statement(sa.select(submissions.c.work).where(submissions.c.job == _JOB))
-_SET_WORK = Statement(submissions.update().where(submissions.c.job == _JOB), ["work"])
+_GET_SPEC = Statement(sa.select(submissions.c.work).where(submissions.c.job == _JOB))
+_SET_SPEC = Statement(submissions.update().where(submissions.c.job == _JOB), ["work"])
 _GET_RETRY = Statement(
     sa.select(submissions.c.retry_tasks).where(
         submissions.c.job == _JOB, submissions.c.retry_key == bindparam("key")
@@ -75,9 +75,9 @@ class Payloads:
         return None if row is None else int(row[0])
 
     def work(self, job: int) -> TaskSpec:
-        return decode(_WORK.decode, self._db.first(_GET_WORK, of=job)[0], f"the submission of job {job}")
+        return decode(_SPEC.decode, self._db.first(_GET_SPEC, of=job)[0], f"the submission of job {job}")
 
-    def _work_or_nothing(self, job: int) -> TaskSpec:
+    def _spec_or_blank(self, job: int) -> TaskSpec:
         """What cannot be read may still hold secrets, and must not keep its job from being deleted."""
         try:
             return self.work(job)
@@ -85,7 +85,7 @@ class Payloads:
             return TaskSpec(Command(()), "/")
 
     def replace_work(self, job: int, spec: TaskSpec) -> None:
-        self._db.run(_SET_WORK, of=job, work=msgpack.encode(spec))
+        self._db.run(_SET_SPEC, of=job, work=msgpack.encode(spec))
         self.keep_blobs(job, [*spec.blobs(), *(spec.inherited.blobs if spec.inherited else ())])
 
     def note_retry(self, job: int, key: str, tasks: int) -> None:
@@ -137,10 +137,10 @@ class Payloads:
 
     def trim(self, job: int) -> None:
         """Delete its environment and credential, after which it cannot run again."""
-        spec = replace(self._work_or_nothing(job), env={}, env_overrides={}, credential=None, inherited=None)
+        spec = replace(self._spec_or_blank(job), env={}, env_overrides={}, credential=None, inherited=None)
         if isinstance(spec.program, Python):  # they hold the submitter's arguments, and maybe a Manager's key
             spec = replace(spec, program=replace(spec.program, settings=b""))
-        self._db.run(_SET_WORK, of=job, work=msgpack.encode(spec))
+        self._db.run(_SET_SPEC, of=job, work=msgpack.encode(spec))
         self._db.run(_TRIMMED, of=job)
 
     def expire(self, job: int) -> None:

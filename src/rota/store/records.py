@@ -23,11 +23,11 @@ from rota.store.credentials import REVOKE_JOB, REVOKE_NODE
 from rota.store.db import damage
 from rota.store.db.damage import JOB_COLUMNS, Damage
 from rota.store.db.database import Database, Statement, insert, upsert
-from rota.store.machine_records import Fleet
+from rota.store.machine_records import MachineRecords
 from rota.store.schema import attempts, credentials, inputs, jobs, nodes, queues, slots, tasks, users, uses
 
 _NODE, _QUEUE, _USER = msgspec.json.Decoder(Node), msgspec.json.Decoder(Queue), msgspec.json.Decoder(User)
-_STANDING = " ".join(TaskState.__struct_fields__)
+_TASK_STATE = " ".join(TaskState.__struct_fields__)
 
 _PUT_USER = upsert(users, "name record", "record")
 _PUT_QUEUE = upsert(queues, "name record", "record")
@@ -44,7 +44,7 @@ _PROGRESS = Statement(
     ),
     ["state", "record"],
 )
-_PUT_RUN = upsert(tasks, f"job first {_STANDING}", _STANDING)
+_PUT_RUN = upsert(tasks, f"job first {_TASK_STATE}", _TASK_STATE)
 _OF_A_SLOT = (
     "ended_at closing received running running_since ready tasks busy_s sent_bytes returned_bytes unstored"
 )
@@ -118,7 +118,7 @@ def _json(value: object) -> str:
 
 class Records:
     def __init__(self, database: Database, damaged: Damage) -> None:
-        self._db, self._damage, self.fleet = database, damaged, Fleet(database, damaged)
+        self._db, self._damage, self.fleet = database, damaged, MachineRecords(database, damaged)
         # The first step after a restart touches every job, and changes few.
         self._as_read: dict[int, Job] = {}
 
@@ -293,7 +293,7 @@ def _saved(job: Job, runs: Any, pieces: Any, held: Any, used: Any) -> events.Sav
     _require(
         not total or (bool(runs) and runs[0][0] == 0 and runs[-1][0] < total), "some tasks have no state"
     )
-    needed = {standing.slot for _, standing in runs if standing.phase in ON_SLOT}
+    needed = {task_state.slot for _, task_state in runs if task_state.phase in ON_SLOT}
     _require(needed <= {slot.id for slot in saved.slots}, "a task is on a slot that is not open")
     return saved
 

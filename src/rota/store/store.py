@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from rota.store.accounting import Ledger
-from rota.store.attempt_history import History
+from rota.store.accounting import Accounting
+from rota.store.attempt_history import AttemptHistory
 from rota.store.blobs import Blobs
 from rota.store.credentials import Credentials
 from rota.store.db.damage import Damage
@@ -13,7 +13,7 @@ from rota.store.notes import Notes
 from rota.store.output import Output
 from rota.store.payloads import Payloads
 from rota.store.records import Records
-from rota.store.usage_history import Loads
+from rota.store.usage_history import UsageHistory
 
 
 class Store:
@@ -22,9 +22,9 @@ class Store:
         self.damage = Damage()
         self.records = Records(self.database, self.damage)
         self.payloads = Payloads(self.database)
-        self.history = History(self.database, self.damage)
-        self.ledger = Ledger(self.database, self.damage)
-        self.loads = Loads(self.database)
+        self.history = AttemptHistory(self.database, self.damage)
+        self.ledger = Accounting(self.database, self.damage)
+        self.loads = UsageHistory(self.database)
         self.output = Output(self.database)
         self.notes = Notes(self.database, self.damage)
         self.files = Files(self.database, self.damage)

@@ -19,7 +19,7 @@ _SINCE = Statement(
 )
 
 
-class Loads:
+class UsageHistory:
     def __init__(self, database: Database) -> None:
         self._db = database
 

@@ -17,9 +17,9 @@ def issue(service: Service, spec: PoolSpec, machine: Machine) -> None:
 
 
 def order(service: Service, spec: PoolSpec, machine: Machine) -> Order:
-    assert service.network
+    assert service.tls_port
     secret, boot = service.auth.machine_secret(machine), None
-    address = service.network.address(secret)
+    address = service.tls_port.address(secret)
     cpus, memory_bytes, gpus, gpu_memory_bytes = (
         spec.cpus,
         spec.memory_bytes,
@@ -32,7 +32,7 @@ def order(service: Service, spec: PoolSpec, machine: Machine) -> Order:
             queries.usable_bytes(spec, shape.type),
             None if spec.everyone else machine.user,
         )
-        boot = Boot(shape, owner, memory_bytes, address.endpoints, service.network.certificate, secret)
+        boot = Boot(shape, owner, memory_bytes, address.endpoints, service.tls_port.certificate, secret)
     words = ["agent", "-", f"--name={machine.name}", f"--cpus={cpus}", f"--gpus={gpus}"]
     words.append(f"--lease={service.writer.settings.lost_after_s:f}s")
     sizes = {"mem": memory_bytes, "gpu-mem": gpus and gpu_memory_bytes}

@@ -42,7 +42,7 @@ _LAUNCHING_S = 5  # before the next listing
 _AT_ONCE = 8  # calls to a cloud
 
 
-class Driver:
+class PoolDriver:
     def __init__(self, service: Service, spec: PoolSpec) -> None:
         self.spec, self._service, self._writer = spec, service, service.writer
         self._prefix, directory = service.prefix_of(spec.name), service.home.path / "pools" / spec.name
@@ -156,9 +156,9 @@ class Driver:
             await self._writer.commit(learn)
 
     def _hint(self, machine: Machine) -> str:
-        network = self._service.network
+        tls_port = self._service.tls_port
         ran = machine.reached is Stage.BOOTING and not machine.message
-        return f"it was to reach the server at {network.address('')}" if network and ran else ""
+        return f"it was to reach the server at {tls_port.address('')}" if tls_port and ran else ""
 
     async def _last_words(self, name: str) -> str:
         try:

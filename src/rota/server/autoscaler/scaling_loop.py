@@ -18,7 +18,7 @@ from rota.server.writer import Writer
 
 if TYPE_CHECKING:
     from rota.server.autoscaler.condor_driver import CondorDriver
-    from rota.server.autoscaler.pool_driver import Driver
+    from rota.server.autoscaler.pool_driver import PoolDriver
     from rota.server.autoscaler.ssh_pool_driver import SshPoolDriver
 
 log = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ def check(writer: Writer, spec: PoolSpec) -> None:
 
 
 async def run(service: Service) -> None:
-    writer, drivers = service.writer, dict[str, "Driver | SshPoolDriver"]()
+    writer, drivers = service.writer, dict[str, "PoolDriver | SshPoolDriver"]()
     condor_drivers: dict[Condor, CondorDriver] = {}
     try:
         await _until_reconnected(service, drivers)
@@ -107,7 +107,7 @@ async def run(service: Service) -> None:
             condor_driver.close()
 
 
-async def _until_reconnected(service: Service, drivers: dict[str, "Driver | SshPoolDriver"]) -> None:
+async def _until_reconnected(service: Service, drivers: dict[str, "PoolDriver | SshPoolDriver"]) -> None:
     if service.writer.cluster.pools:
         with contextlib.suppress(RotaError, OSError):  # the loop tries again, and reports it
             await _match(service, drivers)
@@ -117,7 +117,7 @@ async def _until_reconnected(service: Service, drivers: dict[str, "Driver | SshP
         await service.until_agent_joined()
 
 
-async def _match(service: Service, drivers: dict[str, "Driver | SshPoolDriver"]) -> None:
+async def _match(service: Service, drivers: dict[str, "PoolDriver | SshPoolDriver"]) -> None:
     """One driver for each pool."""
     specs = {name: pool.record.spec for name, pool in service.writer.cluster.pools.items()}
     for name in [
@@ -126,10 +126,10 @@ async def _match(service: Service, drivers: dict[str, "Driver | SshPoolDriver"])
         drivers.pop(name).close()
     for name, spec in specs.items():
         if name not in drivers:
-            from rota.server.autoscaler.pool_driver import Driver
+            from rota.server.autoscaler.pool_driver import PoolDriver
             from rota.server.autoscaler.ssh_pool_driver import SshPoolDriver
 
-            drivers[name] = (SshPoolDriver if spec.is_standing else Driver)(service, spec)
+            drivers[name] = (SshPoolDriver if spec.is_standing else PoolDriver)(service, spec)
         drivers[name].nudge()
     if any(pool.machines for pool in service.writer.cluster.pools.values()):
         await service.open_port()  # after a restart, their agents are looking for it

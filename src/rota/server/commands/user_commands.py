@@ -88,7 +88,7 @@ def new_token(service: Service, caller: Caller, asked: NewToken, now: Now) -> To
             raise UsageError("only a token for hosts can be tied to a job")
         if asked.job not in writer.cluster.jobs:
             raise RefusedError(f"job {asked.job} has finished, so it needs no hosts")
-    elif not service.network and not service.guest_socket:
+    elif not service.tls_port and not service.guest_socket:
         raise RefusedError("this server has no network port", "start it with `rota server --listen :7682`")
     expires_at = None if asked.expires_s is None else now.wall + asked.expires_s
     grant = Grant(None if asked.everyone and asked.kind == "join" and not asked.job else user, asked.job)
@@ -98,8 +98,8 @@ def new_token(service: Service, caller: Caller, asked: NewToken, now: Now) -> To
     )
     writer.apply(AddUser(user))
     secret = service.auth.issue(credential)
-    if service.network:
-        address = service.network.address(secret)
+    if service.tls_port:
+        address = service.tls_port.address(secret)
     else:
         listener = service.guest_socket
         address = Address((str(listener.with_suffix(".tunnel")),) if listener else (), None, secret)

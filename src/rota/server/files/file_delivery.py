@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from rota.errors import DamagedError
 from rota.model.jobs.job import Job
 from rota.server.files import shared_directories
-from rota.server.files.shared_directories import Directories
+from rota.server.files.shared_directories import SharedDirectories
 from rota.server.links.node_requests import NodeRequests
 from rota.server.queries import job_queries
 from rota.server.writer import Writer
@@ -28,8 +28,8 @@ _AGAIN_S, _LEASE_S = 30, 15
 _Place = tuple[str, str]  # an owner and a directory
 
 
-class Couriers:
-    def __init__(self, writer: Writer, node_requests: NodeRequests, found: Directories) -> None:
+class FileDelivery:
+    def __init__(self, writer: Writer, node_requests: NodeRequests, found: SharedDirectories) -> None:
         self._writer, self._node_requests, self._directories = writer, node_requests, found
         self._due: dict[int, float] = {}  # jobs, and when to send their files
         self._wake, self._should_list = asyncio.Event(), True

@@ -27,8 +27,8 @@ from rota.model.files.snapshots import Entry, Snapshot, blobs_of, overlay, paren
 from rota.model.jobs.job import Job
 from rota.model.jobs.task_spec import TaskSpec
 from rota.server.files import name_conflicts, shared_directories
-from rota.server.files.file_delivery import Couriers
-from rota.server.files.shared_directories import Directories
+from rota.server.files.file_delivery import FileDelivery
+from rota.server.files.shared_directories import SharedDirectories
 from rota.server.links.node_requests import NodeRequests
 from rota.server.queries import job_queries
 from rota.server.writer import Writer
@@ -66,15 +66,15 @@ class Inheritance:
         self,
         writer: Writer,
         node_requests: NodeRequests,
-        found: Directories,
-        couriers: Couriers,
+        found: SharedDirectories,
+        delivery: FileDelivery,
         is_listening: Callable[[], bool],
     ) -> None:
-        self._writer, self._node_requests, self._directories, self._couriers = (
+        self._writer, self._node_requests, self._directories, self._delivery = (
             writer,
             node_requests,
             found,
-            couriers,
+            delivery,
         )
         self._is_listening = is_listening
         self._tasks: dict[int, asyncio.Task[None]] = {}
@@ -114,7 +114,7 @@ class Inheritance:
 
     async def _prepare(self, job: Job, spec: TaskSpec, earlier: list[Job]) -> _Ready:
         files, constraints = self._writer.store.files, job.policy.constraints
-        undelivered = [each.id for each in earlier if await self._couriers.deliver(each)]
+        undelivered = [each.id for each in earlier if await self._delivery.deliver(each)]
         blocked = [each.id for each in earlier if files.blockage(each.id)]
         is_whole = not undelivered and not blocked
         if not spec.snapshot:

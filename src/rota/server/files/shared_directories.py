@@ -48,7 +48,7 @@ class _Question(NamedTuple):
     evidence: Evidence
 
 
-class Directories:
+class SharedDirectories:
     def __init__(self, writer: Writer, node_requests: NodeRequests) -> None:
         self._writer, self._node_requests = writer, node_requests
         self._wanted: dict[str, dict[int, None]] = {}  # unfinished jobs, by their origins' first keys

@@ -21,13 +21,13 @@ from rota.model.jobs.job import Job
 from rota.model.version import PROTOCOL
 from rota.server.auth.guard import Auth, Caller
 from rota.server.commands.task_credentials import PoolCredentials
-from rota.server.files.file_delivery import Couriers
+from rota.server.files.file_delivery import FileDelivery
 from rota.server.files.inheritance import Inheritance
-from rota.server.files.shared_directories import Directories
+from rota.server.files.shared_directories import SharedDirectories
 from rota.server.links.dispatch import Dispatch, Sent
 from rota.server.links.node_requests import NodeRequests
 from rota.server.links.reports import Reports, is_stopping
-from rota.server.links.waiting_tasks import Waits
+from rota.server.links.waiting_tasks import WaitingTasks
 from rota.server.net import websocket_io
 from rota.server.writer import Writer
 from rota.wire import slots
@@ -70,14 +70,14 @@ class Agents:
         self._links: dict[str, _Link] = {}
         self._numbers, self._newest = count(), dict[str, int]()  # of the last link to join as each node
         self._replies: list[tuple[_Link, slots.ToAgent]] = []  # held back until the commit
-        self.waits = Waits(writer)
+        self.waiting_tasks = WaitingTasks(writer)
         self.node_requests = NodeRequests(auth, self._send_node_request)
-        self.directories = Directories(writer, self.node_requests)
-        self.couriers = Couriers(writer, self.node_requests, self.directories)
+        self.directories = SharedDirectories(writer, self.node_requests)
+        self.delivery = FileDelivery(writer, self.node_requests, self.directories)
         self.inheritance = Inheritance(
-            writer, self.node_requests, self.directories, self.couriers, is_listening
+            writer, self.node_requests, self.directories, self.delivery, is_listening
         )
-        self._reports = Reports(writer, self.couriers)
+        self._reports = Reports(writer, self.delivery)
         writer.on_commit, writer.on_reload = self._dispatch, self._drop_all
         writer.on_unsent = lambda: self._repeat_orders(*self._links.values())
 
@@ -242,8 +242,8 @@ class Agents:
         self._log_unknown_slots(cluster.nodes[name], hello)
         self._pool_credentials.joined(grant.pool, now)
         self.directories.joined(cluster.nodes[name])
-        self.couriers.node_joined()
-        self.waits.repeat(cluster.nodes[name])
+        self.delivery.node_joined()
+        self.waiting_tasks.repeat(cluster.nodes[name])
         received = {key: slot.record.received for key, slot in cluster.nodes[name].slots.items()}
         self._replies.append((link, slots.Welcome(received, PROTOCOL)))
         if local:
@@ -319,7 +319,7 @@ class Agents:
         if not job.state.finished:
             self.inheritance.note(job)
         elif job.policy.constraints.snapshot_bytes is not None:
-            self.couriers.job_ended(job.id)
+            self.delivery.job_ended(job.id)
 
     def _give_up(self, job_id: int, error: DecodeError, now: Now) -> None:
         """One job whose stored work is damaged must not hold up the orders for the others."""

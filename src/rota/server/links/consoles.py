@@ -96,7 +96,7 @@ class Consoles:
         await socket.accept()
         await websocket_io.converse(socket, lend())
 
-    async def end_forsaken(self) -> None:
+    async def cancel_detached(self) -> None:
         """Cancel the running interactive jobs that have been detached for as long as their queues allow."""
         cluster, moment = self._writer.cluster, time.monotonic()
         limits = {name: limit for name, q in cluster.queues.items() if (limit := q.record.max_detached_s)}

@@ -10,7 +10,7 @@ from rota.core.state.live import LiveSlot
 from rota.model.files.deliveries import Delivery
 from rota.model.files.snapshots import blobs_of
 from rota.model.jobs.tasks import Blob, Phase
-from rota.server.files.file_delivery import Couriers
+from rota.server.files.file_delivery import FileDelivery
 from rota.server.links import missing_results
 from rota.server.writer import Writer
 from rota.wire import slots
@@ -19,25 +19,25 @@ _SKEW_S = 2  # less than this may be the time that a message spent on its way
 
 
 class Reports:
-    def __init__(self, writer: Writer, couriers: Couriers) -> None:
-        self._writer, self._couriers = writer, couriers
+    def __init__(self, writer: Writer, delivery: FileDelivery) -> None:
+        self._writer, self._delivery = writer, delivery
 
     def take(self, slot: LiveSlot, message: slots.Reports, now: Now) -> bool:
         """False if there is no room for them."""
-        has_room = self._writer.disk.take(message.end - message.offset)
-        if not has_room and not is_stopping(slot):
+        has_space = self._writer.disk.take(message.end - message.offset)
+        if not has_space and not is_stopping(slot):
             return False
         skew_s, named = message.clock - now.wall, slots.blobs_in(message.reports)
-        for report in self._storable(slot, message, named, has_room):
+        for report in self._storable(slot, message, named, has_space):
             self._apply(slot, _on_this_clock(report, skew_s), now)
         self._count(slot, message, named)
         return True
 
     def _storable(
-        self, slot: LiveSlot, message: slots.Reports, named: set[str], has_room: bool
+        self, slot: LiveSlot, message: slots.Reports, named: set[str], has_space: bool
     ) -> Iterable[slots.Report]:
         reports = message.reports
-        if not has_room or slot.cut_task is not None:
+        if not has_space or slot.cut_task is not None:
             reports = missing_results.without_cancelled_output(self._writer, slot, reports)
         if not named and not slot.record.unstored:
             return reports
@@ -74,7 +74,7 @@ class Reports:
                 state = Delivery.PENDING if report.returns else Delivery.INTERNAL
                 store.files.add(job.record.id, task, attempt, report.entries, report.lost, state)
                 store.payloads.keep_blobs(job.record.id, blobs_of(report.entries))
-                self._couriers.files_came(job.record.id)
+                self._delivery.files_came(job.record.id)
             case slots.Noted(batch, note) if writer.apply(NoteArrived(slot.record.id, batch, note)):
                 store.notes.add(job.record.id, replace(note, node=slot.record.node))
                 store.payloads.keep_blobs(job.record.id, slots.blobs_in([report]))

@@ -27,7 +27,7 @@ def slot_named(cluster: Cluster, name: str, user: str) -> LiveSlot | None:
     return None
 
 
-class Waits:
+class WaitingTasks:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._requests: dict[int, Counter[int]] = {}  # by slot, and by the job that they wait for

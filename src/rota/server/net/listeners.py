@@ -27,7 +27,7 @@ _ASKS_FOR_HEARTBEATS = HEARTBEAT.encode(), b"1"
 _MOST_HEARTBEATS = 50  # the longest poll; a request that takes longer is stuck, and its client should notice
 
 
-class _Wary(HttpToolsProtocol):
+class _LimitedHttp(HttpToolsProtocol):
     """uvicorn would wait for a request's head for ever, and keep all of it."""
 
     _head_bytes: int | None = 0  # None while a body is read
@@ -83,7 +83,7 @@ class Listener(uvicorn.Server):
         config = uvicorn.Config(
             self._enter,
             interface="asgi3",
-            http=_naming_peer(_Wary) if by_account else _Wary,
+            http=_naming_peer(_LimitedHttp) if by_account else _LimitedHttp,
             ws=_naming_peer(WebSocketsSansIOProtocol) if by_account else WebSocketsSansIOProtocol,
             ws_max_size=MAX_MESSAGE_BYTES,
             ws_ping_interval=5,

@@ -25,7 +25,7 @@ class Options:
     key: str | None = None
 
 
-class Network:
+class TlsPort:
     def __init__(self, home: Home, options: Options) -> None:
         self.announce = options.announce
         self._host, port = split_endpoint(options.listen)
@@ -62,16 +62,16 @@ class Network:
         return Address(tuple(endpoints), self.pin, secret, self.announce)
 
 
-def network_for_pools(home: Home, listen: str | None, advertise: tuple[str, ...]) -> Network:
+def port_for_pools(home: Home, listen: str | None, advertise: tuple[str, ...]) -> TlsPort:
     """Unless the settings name a port, any free one, and the same again after a restart."""
     host, port = split_endpoint(listen or ":0", 0)
     remembered = home.path / "port"
     if not port and remembered.exists():
         with contextlib.suppress(RotaError):
-            return Network(home, Options(join_endpoint(host, int(remembered.read_text())), advertise))
-    network = Network(home, Options(join_endpoint(host, port), advertise))
-    write_secret(remembered, b"%d" % network.port)
-    return network
+            return TlsPort(home, Options(join_endpoint(host, int(remembered.read_text())), advertise))
+    opened = TlsPort(home, Options(join_endpoint(host, port), advertise))
+    write_secret(remembered, b"%d" % opened.port)
+    return opened
 
 
 def _is_loopback(host: str) -> bool:

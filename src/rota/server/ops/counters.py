@@ -9,7 +9,7 @@ from rota.model.jobs.tasks import Cause
 COMMIT_BOUNDS_S = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5)
 
 
-class Meters:
+class Counters:
     def __init__(self) -> None:
         self.attempts = Counter[Cause]()
         self.commits, self.commit_s = [0] * (len(COMMIT_BOUNDS_S) + 1), 0.0

@@ -74,9 +74,9 @@ class Disk:
     def check_file(self, directory: Path, size_bytes: int) -> None:
         if self.is_full:
             raise self.refusal
-        room_bytes = max(self.measure(directory)[1] - self._floor_bytes, 0)
-        if size_bytes > room_bytes:
-            needed, left = format_size(size_bytes), format_size(room_bytes)
+        left_bytes = max(self.measure(directory)[1] - self._floor_bytes, 0)
+        if size_bytes > left_bytes:
+            needed, left = format_size(size_bytes), format_size(left_bytes)
             raise DiskFullError(
                 f"the server's disk is too full for {needed}: {directory} has {left} left", HINT
             )

@@ -48,16 +48,16 @@ class _Collector(Collector):
         yield from self._of_the_server()
 
     def _of_the_server(self) -> Iterator[Metric]:
-        meters = self._service.writer.meters
+        counters = self._service.writer.counters
         attempts = CounterMetricFamily("rota_attempts", "Attempts that have ended.", labels=["cause"])
         for cause in Cause:
-            attempts.add_metric([cause], meters.attempts[cause])
+            attempts.add_metric([cause], counters.attempts[cause])
         yield attempts
-        buckets = list(zip([*map(str, COMMIT_BOUNDS_S), "+Inf"], accumulate(meters.commits), strict=True))
+        buckets = list(zip([*map(str, COMMIT_BOUNDS_S), "+Inf"], accumulate(counters.commits), strict=True))
         yield HistogramMetricFamily(
-            "rota_commit_seconds", "Deciding and committing.", buckets, meters.commit_s
+            "rota_commit_seconds", "Deciding and committing.", buckets, counters.commit_s
         )
-        yield CounterMetricFamily("rota_failed_commits", "Commits that failed.", meters.failed_commits)
+        yield CounterMetricFamily("rota_failed_commits", "Commits that failed.", counters.failed_commits)
         free_bytes = self._service.writer.disk.free_bytes
         yield _gauge("disk_free_bytes", "On the server's disk.", "", {(): free_bytes})
         yield from ProcessCollector(registry=None).collect()

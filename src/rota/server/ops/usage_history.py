@@ -27,7 +27,7 @@ def held(cluster: Cluster) -> dict[str, Amounts]:
     }
 
 
-class Recorder:
+class UsageRecorder:
     def __init__(self, writer: Writer) -> None:
         self._writer, self._at = writer, time.time()
         self._sums: dict[str, Amounts] = {}

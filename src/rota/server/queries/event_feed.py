@@ -16,7 +16,7 @@ from rota.wire.api import ChangePage
 _KEPT, _PAGE, _FOLLOWED_FOR_S = 50_000, 2_000, 300
 
 
-class Feed:
+class EventFeed:
     def __init__(self) -> None:
         self._changes: deque[Change] = deque(maxlen=_KEPT)
         self._name, self._count, self._followed_until = "", 0, 0.0

@@ -62,8 +62,8 @@ async def add_changes(state: State, job: Number, data: JSONBody[api.Changes]) ->
 async def take_lease(state: State, job: Number, data: JSONBody[api.AskLease]) -> api.Lease:
     """Take, renew or release the right to land files in the job's submit directory."""
     service = service_of(state)
-    return service.couriers.lease(
-        job_queries.find(service.writer, job), data, listening=bool(service.network)
+    return service.delivery.lease(
+        job_queries.find(service.writer, job), data, listening=bool(service.tls_port)
     )
 
 

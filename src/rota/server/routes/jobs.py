@@ -57,7 +57,7 @@ async def _once(writer: Writer, job: int, key: str, change: Callable[[Now], int 
 async def _wait(request: Call, job: int, waiter: str, is_over: Callable[[], object], wait_s: float) -> None:
     service = service_of(request.app.state)
     if wait_s and not is_over():
-        with service.agents.waits.during(waiter, caller_of(request).user, job):
+        with service.agents.waiting_tasks.during(waiter, caller_of(request).user, job):
             await service.until(
                 job, is_over, min(wait_s, waiting_tasks.LONGEST_REQUEST_S) if waiter else wait_s
             )
@@ -100,7 +100,7 @@ async def _submit(service: Service, caller: Caller, asked: list[submissions.Subm
     def add(submission: submissions.Submission, now: Now) -> int:
         if service.stopping.is_set():  # or it would lie here until someone starts the cluster again
             raise UnreachableError("the server is stopping")
-        return job_commands.submit(service.writer, caller, submission, now, listening=bool(service.network))
+        return job_commands.submit(service.writer, caller, submission, now, listening=bool(service.tls_port))
 
     keys = await asyncio.gather(*(service.writer.commit(partial(add, submission)) for submission in asked))
     return job_queries.job_views(service.writer, (job_queries.find(service.writer, key) for key in keys))
@@ -234,7 +234,7 @@ async def follow_output(
         return logs.as_written(writer, job_queries.find(writer, job), task, tail, cursor)
 
     # A task that follows a stream of output waits, although none of its requests has to.
-    with service.agents.waits.during(waiter if wait else "", caller_of(request).user, job):
+    with service.agents.waiting_tasks.during(waiter if wait else "", caller_of(request).user, job):
         if (found := page()).cursor != cursor:
             return found
     await _wait(request, job, waiter, lambda: logs.has_news(writer, job, task, found.cursor), wait)
@@ -348,7 +348,7 @@ async def executor_link(
     except UnreachableError as refusal:
         await websocket_io.refuse(socket, refusal)
         return
-    with service.agents.waits.during(waiter, caller_of(socket).user, job):
+    with service.agents.waiting_tasks.during(waiter, caller_of(socket).user, job):
         await service.executors.serve(socket, protocol, job, client, cursor, notes)
 
 
@@ -365,7 +365,7 @@ async def console_link(
 ) -> None:
     """It checks the owner itself, so that a refusal can say why, and holds for admins too."""
     service, caller = service_of(state), caller_of(socket)
-    with service.agents.waits.during(waiter, caller.user, job):
+    with service.agents.waiting_tasks.during(waiter, caller.user, job):
         await service.consoles.serve_client(socket, caller, protocol, job, client, piping=piping, again=again)
 
 

@@ -91,7 +91,7 @@ class Database(abc.ABC):
                 self._driver.rollback()
             if not isinstance(error, self._failure):
                 raise
-            kind = NoSpaceError if self._may_lack_room(error) else StoreError
+            kind = NoSpaceError if self._may_lack_space(error) else StoreError
             raise kind(f"the server cannot write to {self.name}: {error}") from error
 
     def run(self, statement: Statement, **values: Any) -> Any:
@@ -137,7 +137,7 @@ class Database(abc.ABC):
     @abc.abstractmethod
     def _has_tables(self) -> bool: ...
 
-    def _may_lack_room(self, error: Exception) -> bool:
+    def _may_lack_space(self, error: Exception) -> bool:
         return False
 
     def _prepare(self) -> None:

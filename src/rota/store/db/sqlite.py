@@ -87,7 +87,7 @@ class Sqlite(Database):
     def _free_pages(self) -> int:
         return int(self._driver.execute("PRAGMA freelist_count").fetchone()[0])
 
-    def _may_lack_room(self, error: Exception) -> bool:
+    def _may_lack_space(self, error: Exception) -> bool:
         """To SQLite a quota is an I/O error."""
         return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 
