@@ -54,7 +54,8 @@ def serve(
         gc.freeze()
         gc.set_threshold(50_000, 10, 50)  # a round may make a million objects, and next to no cycles
         gc.enable()
-        token, own = None, Caller("local", Grant(service.account))
+        token = None
+        own = Caller("local", Grant(service.account))
         if tls_port:
             token = await service.writer.commit(
                 partial(user_commands.new_token, service, own, NewToken("join", JOIN_TOKEN_S))
@@ -148,8 +149,10 @@ async def _end_with_client(service: Service, lifeline: int) -> None:
 async def _tick(
     service: Service, home: Home, lock: Lock, agent: LocalAgent | None, listen_again: Callable[[], None]
 ) -> None:
-    abandoned_jobs, writer = AbandonedJobs(service.writer, service.executors), service.writer
-    used_at, last_job = time.monotonic(), writer.cluster.last_job
+    abandoned_jobs = AbandonedJobs(service.writer, service.executors)
+    writer = service.writer
+    used_at = time.monotonic()
+    last_job = writer.cluster.last_job
     while True:
         await asyncio.sleep(1)
         if service.stopping.is_set():
@@ -166,7 +169,8 @@ async def _tick(
             await service.recorder.look()
             in_use = writer.cluster.jobs or any(pool.machines for pool in writer.cluster.pools.values())
             if in_use or writer.cluster.last_job != last_job or service.executors.connected:
-                used_at, last_job = time.monotonic(), writer.cluster.last_job
+                used_at = time.monotonic()
+                last_job = writer.cluster.last_job
             if agent and time.monotonic() - max(used_at, service.watched_at) >= writer.settings.idle_exit_s:
                 log.info("leaving, with nothing to do")
                 await service.go_down(cancel=False)

@@ -42,7 +42,9 @@ def main() -> None:
 
     With a lifeline, its client's pid, the cluster is private and ends with that client.
     """
-    home, cpus, lifeline = Home.locate(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+    home = Home.locate(sys.argv[1])
+    cpus = int(sys.argv[2])
+    lifeline = int(sys.argv[3])
     if os.fork():  # so that it is no child of the client, which would have to reap it
         os._exit(0)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())

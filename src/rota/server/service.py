@@ -38,19 +38,25 @@ from rota.store.store import Store
 from rota.wire.api import Undestroyed, WentDown
 
 log = logging.getLogger(__name__)
-_AGENT_START_S, _DESCRIBING_S = 15, 10
-_GIVING_BACK_S, _DESTROYING_S = 20, 180
+_AGENT_START_S = 15
+_DESCRIBING_S = 10
+_GIVING_BACK_S = 20
+_DESTROYING_S = 180
 
 
 class Service:
     def __init__(
         self, home: Home, store: Store, settings: Settings, tls_port: TlsPort | None, *, expects_agent: bool
     ) -> None:
-        self.account, self.tls_port, self.is_personal = account_name(os.getuid()), tls_port, expects_agent
+        self.account = account_name(os.getuid())
+        self.tls_port = tls_port
+        self.is_personal = expects_agent
         id_file = IdFile(Path(settings.storage), home.path) if settings.storage else IdFile(home.path)
         disk = Disk(home.path if store.database.is_local else home.blobs, store.database)
-        self.home, self.writer = home, Writer(store, disk, settings, self.account, id_file)
-        self.retention, self.disk_warning = Retention(self.writer), DiskWarning(self.writer)
+        self.home = home
+        self.writer = Writer(store, disk, settings, self.account, id_file)
+        self.retention = Retention(self.writer)
+        self.disk_warning = DiskWarning(self.writer)
         self.rescale = self.writer.has_news
         self.on_port: Callable[[socket.socket, TlsPort | None], Awaitable[None]] | None = None
         self.recorder = UsageRecorder(self.writer)
@@ -60,7 +66,8 @@ class Service:
         self.summary = ClusterSummary(self.writer, self.auth)
         self.pool_credentials = PoolCredentials(self.writer)
         self.agents = Agents(self.writer, self.auth, self.pool_credentials, lambda: bool(self.tls_port))
-        self.directories, self.delivery = self.agents.directories, self.agents.delivery
+        self.directories = self.agents.directories
+        self.delivery = self.agents.delivery
         self.executors = Executors(self.writer, self.disk_warning)
         self.consoles = Consoles(self.writer, self.agents)
         self.descriptors = Descriptors()

@@ -43,8 +43,13 @@ class Writer:
         self, store: Store, disk: Disk, settings: Settings, account: str, id_file: IdFile | None = None
     ) -> None:
         self._id_file = id_file
-        self.store, self.disk, self.settings, self._account = store, disk, settings, account
-        self.has_news, self.feed, self.counters = asyncio.Event(), EventFeed(), Counters()
+        self.store = store
+        self.disk = disk
+        self.settings = settings
+        self._account = account
+        self.has_news = asyncio.Event()
+        self.feed = EventFeed()
+        self.counters = Counters()
         self.node_watchers: set[asyncio.Event] = set()  # set when a node's state may have changed
         self.undelivered_because: dict[int, str] = {}  # by job, after a node has tried or none could
         self.on_commit: Callable[[list[Event]], None] = lambda events: None
@@ -113,8 +118,11 @@ class Writer:
         return cluster
 
     def _round(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        now, news, node_news = clock(), self.cluster.news, self.cluster.node_news
+        waiting = self._waiting
+        self._waiting = []
+        now = clock()
+        news = self.cluster.news
+        node_news = self.cluster.node_news
         last_job = self.cluster.last_job
         try:
             with self.store.database.transaction():
@@ -130,7 +138,8 @@ class Writer:
             self.disk.after_commit()
         except Exception as error:
             log.error("a commit failed: %s", error, exc_info=not isinstance(error, StoreError))
-            answers, events = [(None, error)] * len(waiting), []
+            answers = [(None, error)] * len(waiting)
+            events = []
             self.counters.failed(error)
             self.cluster = self._load()
             self.on_reload()

@@ -62,7 +62,8 @@ def replay(workload: Workload) -> Result:
 
 class _Replay:
     def __init__(self, workload: Workload) -> None:
-        self._workload, self._cluster = workload, Cluster(Tuning(**workload.tuning))
+        self._workload = workload
+        self._cluster = Cluster(Tuning(**workload.tuning))
         self._start = min((job.submitted_at for job in workload.jobs), default=0)
         self._now = Now(self._start, self._start)
         self._ids: dict[int, int] = {}  # the core's, by the workload's
@@ -98,7 +99,8 @@ class _Replay:
         except RefusedError:
             return
         key = self._apply(SubmitJob("", past.owner, policy, past.tasks, finished={}))
-        self._ids[past.id], self._past[key] = key, past
+        self._ids[past.id] = key
+        self._past[key] = past
 
     def advance_to(self, moment: float) -> None:
         """All that happens at one instant shares a step, as it would share a commit."""
@@ -113,7 +115,8 @@ class _Replay:
                 self._end(*heapq.heappop(self._ends)[1:])
 
     def result(self) -> Result:
-        workload, waits = self._workload, self._waits
+        workload = self._workload
+        waits = self._waits
         if not waits:
             raise UsageError("there is no job to replay: none ran, or none fits the nodes")
         slowdowns = (max(1, (wait + took) / max(_SLOWDOWN_BOUND_S, took)) for wait, took in waits)
@@ -131,9 +134,11 @@ class _Replay:
         return apply(self._cluster, input, self._now)
 
     def _end(self, key: int, batch: int) -> None:
-        cluster, now = self._cluster, self._now
+        cluster = self._cluster
+        now = self._now
         slot = cluster.slots[key]
-        span, task_s = slot.batches[batch], self._past[slot.record.job].task_s
+        span = slot.batches[batch]
+        task_s = self._past[slot.record.job].task_s
         self._cpu_s += len(span) * task_s * slot.record.allocation.cpus
         usage = [Usage(now.wall - task_s, task_s)] * len(span)
         self._apply(TasksEnded(key, batch, span.start, _SUCCESS, usage, []))
@@ -145,7 +150,8 @@ class _Replay:
         del self._busy_until[key]
 
     def _step(self) -> None:
-        wall, closed = self._now.wall, True
+        wall = self._now.wall
+        closed = True
         while closed:
             closed = False
             for event in self._apply(Tick()):
@@ -157,10 +163,8 @@ class _Replay:
                         waited_s = job.started_at - self._ready_at.pop(job.id)
                         self._waits.append((waited_s, wall - job.started_at))
                 elif type(event) is BatchAssigned:
-                    key, took_s = (
-                        event.slot.id,
-                        (event.stop - event.first) * self._past[event.slot.job].task_s,
-                    )
+                    key = event.slot.id
+                    took_s = (event.stop - event.first) * self._past[event.slot.job].task_s
                     self._busy_until[key] = end = max(self._busy_until.get(key, wall), wall) + took_s
                     heapq.heappush(self._ends, (end, key, event.batch))
                 elif type(event) is SlotReleased and not self._cluster.slots[event.slot.id].batches:

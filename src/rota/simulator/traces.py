@@ -24,7 +24,9 @@ _SIZE = re.compile(r";\s*Max(Procs|Nodes)\s*:\s*([0-9]{1,9})\b", re.IGNORECASE)
 
 def read(path: str, cpus: int | None = None) -> Workload:
     """The machine has `cpus`, or else what the header says, or else what the widest job needs."""
-    jobs, sizes, left_out = list[PastJob](), dict[str, int](), 0
+    jobs = list[PastJob]()
+    sizes = dict[str, int]()
+    left_out = 0
     for number, line in _lines(path):
         if size := _SIZE.match(line):
             sizes.setdefault(size[1].lower(), int(size[2]))

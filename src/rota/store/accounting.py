@@ -88,7 +88,8 @@ class Held(NamedTuple):
 
 class Accounting:
     def __init__(self, database: Database, damage: Damage) -> None:
-        self._db, self._damage = database, damage
+        self._db = database
+        self._damage = damage
 
     def newest(self, wanted: JobFilter, before: int, limit: int) -> list[Job]:
         states: Collection[State] = wanted.states or set(State)

@@ -17,11 +17,13 @@ from rota.store.schema import attempts, slots
 T = TypeVar("T")
 _ENDING = msgspec.json.Decoder(Ending)
 _USAGE = msgspec.msgpack.Decoder(list[Usage])
-_RAW, _ONE_USAGE = msgspec.msgpack.Decoder(list[msgspec.Raw]), msgspec.msgpack.Decoder(Usage)
+_RAW = msgspec.msgpack.Decoder(list[msgspec.Raw])
+_ONE_USAGE = msgspec.msgpack.Decoder(Usage)
 _VALUES = msgspec.msgpack.Decoder(list[Value])
 _UNREADABLE = Ending(Cause.FILES_LOST, error_type="unknown", detail="the record of this attempt is damaged")
 _OF_JOB = attempts.c.job == bindparam("job")
-_PAGE_ROWS, _PAGE_BYTES = 1_000, 1 << 20
+_PAGE_ROWS = 1_000
+_PAGE_BYTES = 1 << 20
 
 _FINAL = Statement(
     sa.select(*attempts.c["id", "first", "stop", "attempt", "ending", "results"], slots.c.node)
@@ -89,11 +91,13 @@ class Failures(NamedTuple):
 
 class AttemptHistory:
     def __init__(self, database: Database, damage: Damage) -> None:
-        self._db, self._damage = database, damage
+        self._db = database
+        self._damage = damage
 
     def outcomes(self, job: int, after: int) -> tuple[list[Outcomes], bool]:
         """A page of final outcomes in the order of their commits, and whether more may follow."""
-        page, size = [], 0
+        page = []
+        size = 0
         for cursor, first, stop, attempt, ending, results, node in self._db.stream(
             _FINAL, job=job, after=after
         ):
@@ -138,5 +142,6 @@ def _outcome(ending: str, results: bytes | None) -> tuple[Ending, list[Value]]:
 def _times(encoded: bytes, cause: str) -> tuple[float, float, Cause] | None:
     if not (usage := _RAW.decode(encoded)):
         return None
-    earliest, last = _ONE_USAGE.decode(usage[0]), _ONE_USAGE.decode(usage[-1])
+    earliest = _ONE_USAGE.decode(usage[0])
+    last = _ONE_USAGE.decode(usage[-1])
     return earliest.started_at, last.started_at + last.wall_s, Cause(cause)

@@ -17,7 +17,8 @@ class Upload:
     """A blob on its way in. It gets its name only once it is whole, right and on the disk."""
 
     def __init__(self, target: Path) -> None:
-        self._target, self._hash = target, hashlib.sha256()
+        self._target = target
+        self._hash = hashlib.sha256()
         target.parent.mkdir(mode=0o700, exist_ok=True)
         descriptor, self._partial = tempfile.mkstemp(dir=target.parent)
         self._file = os.fdopen(descriptor, "wb")

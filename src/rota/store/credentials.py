@@ -87,7 +87,8 @@ class Credentials:
 
     def revoke_with_descendants(self, secret_hashes: Iterable[str]) -> set[str]:
         """Also what was made with them, and with that in turn. Gives all of those."""
-        revoked, left = set[str](), list(secret_hashes)
+        revoked = set[str]()
+        left = list(secret_hashes)
         while left:
             revoked.add(secret_hash := left.pop())
             self.revoke(secret_hash)

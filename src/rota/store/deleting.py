@@ -14,7 +14,8 @@ from rota.model.files.deliveries import Delivery
 from rota.store.db.database import Database, Statement
 from rota.store.schema import attempts, files, inputs, job_blobs, landed, notes, output, uses
 
-_STEP_ROWS, _STEP_BYTES = 500, 2 << 20
+_STEP_ROWS = 500
+_STEP_BYTES = 2 << 20
 _JOB = bindparam("of", type_=sa.BigInteger)
 
 
@@ -82,7 +83,8 @@ class Step:
 
     def _delete_page(self, deletion: Deletion) -> int | str | None:
         """Gives the last key, if more may follow."""
-        job, part = deletion.job, deletion.parts[0]
+        job = deletion.job
+        part = deletion.parts[0]
         page = part.first_page if deletion.before is None else part.next_page
         rows = self.database.run(page, of=job, before=deletion.before, limit=self.rows_left).fetchall()
         key = None

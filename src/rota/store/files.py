@@ -72,7 +72,8 @@ class Row(NamedTuple):
 
 class Files:
     def __init__(self, database: Database, damage: Damage) -> None:
-        self._db, self._damage = database, damage
+        self._db = database
+        self._damage = damage
 
     def add(
         self,
@@ -83,7 +84,8 @@ class Files:
         lost: str | None,
         state: Delivery,
     ) -> None:
-        count, encoded = sum(not entry.is_directory for entry in entries), msgpack.encode(entries)
+        count = sum(not entry.is_directory for entry in entries)
+        encoded = msgpack.encode(entries)
         self._db.run(
             _ADD,
             job=job,
@@ -139,7 +141,8 @@ class Files:
 
     def received(self, job: int, row: int, outcome: Fetched, at: float) -> None:
         state = Delivery.BLOCKED if outcome.skipped else Delivery.DELIVERED
-        count, encoded = len(outcome.skipped), msgspec.json.encode(outcome).decode()
+        count = len(outcome.skipped)
+        encoded = msgspec.json.encode(outcome).decode()
         self._db.run(
             _RECEIVED, of=job, row=row, state=state.value, count=count, delivered_at=at, outcome=encoded
         )
@@ -170,7 +173,8 @@ class Files:
 def _row(found: Any) -> Row:
     key, task, attempt, entries, lost, state, delivered_at = found
     what = "the list of the files that a task wrote"
-    entries, state = decode(_ENTRIES.decode, entries, what), decode(Delivery, state, what)
+    entries = decode(_ENTRIES.decode, entries, what)
+    state = decode(Delivery, state, what)
     return Row(key, task, attempt, entries, lost, state, delivered_at)
 
 

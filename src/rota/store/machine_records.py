@@ -31,7 +31,8 @@ _LAST = Statement(sa.select(sa.func.max(machines.c.id)))
 
 class MachineRecords:
     def __init__(self, database: Database, damage: Damage) -> None:
-        self._db, self._damage = database, damage
+        self._db = database
+        self._damage = damage
 
     def save(self, event: PoolChanged | MachineChanged | Charged) -> None:
         if isinstance(event, Charged):
@@ -39,7 +40,8 @@ class MachineRecords:
                 _ADD_CHARGE, until=event.charge.until, record=msgspec.json.encode(event.charge).decode()
             )
         elif isinstance(event, MachineChanged):
-            machine, record = event.machine, msgspec.json.encode(event.machine).decode()
+            machine = event.machine
+            record = msgspec.json.encode(event.machine).decode()
             self._db.run(_PUT_MACHINE, id=machine.id, gone=machine.stage is Stage.GONE, record=record)
             if machine.stage in (Stage.STOPPING, Stage.GONE):
                 self._db.run(REVOKE_MACHINE, of=machine.id)

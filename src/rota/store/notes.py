@@ -21,14 +21,16 @@ _FAILURES = Statement(
 
 class Notes:
     def __init__(self, database: Database, damage: Damage) -> None:
-        self._db, self._damage = database, damage
+        self._db = database
+        self._damage = damage
 
     def add(self, job: int, note: Note) -> None:
         self._db.run(_ADD, job=job, kind=note.kind, data=msgpack.encode(note))
 
     def page(self, job: int, after: int) -> tuple[list[Note], int]:
         """With the cursor for the next."""
-        found, size = [], 0
+        found = []
+        size = 0
         for after, data in self._db.stream(_AFTER, job=job, after=after):  # noqa: B020
             if not (note := self._damage.read("note", after, _NOTE.decode, data)):
                 continue

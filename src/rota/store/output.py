@@ -10,7 +10,8 @@ from rota.model.jobs.tasks import Stream
 from rota.store.db.database import Database, Statement, insert
 from rota.store.schema import output
 
-PAGE_BYTES, _PAGE_ROWS = 1 << 20, 2_000
+PAGE_BYTES = 1 << 20
+_PAGE_ROWS = 2_000
 
 _ADD = insert(output, "job task attempt stream data")
 _PIECES = sa.select(*output.c["id", "task", "attempt", "stream", "data"]).where(
@@ -63,7 +64,8 @@ class Output:
 
 
 def _page(rows: Iterable[tuple[int, int, int, str, bytes]], most_rows: int = _PAGE_ROWS) -> list[Piece]:
-    page, size = [], 0
+    page = []
+    size = 0
     for key, task, attempt, stream, data in rows:
         page.append(Piece(key, task, attempt, Stream(stream), data))
         size += len(data)

@@ -26,7 +26,9 @@ from rota.store.db.database import Database, Statement, insert, upsert
 from rota.store.machine_records import MachineRecords
 from rota.store.schema import attempts, credentials, inputs, jobs, nodes, queues, slots, tasks, users, uses
 
-_NODE, _QUEUE, _USER = msgspec.json.Decoder(Node), msgspec.json.Decoder(Queue), msgspec.json.Decoder(User)
+_NODE = msgspec.json.Decoder(Node)
+_QUEUE = msgspec.json.Decoder(Queue)
+_USER = msgspec.json.Decoder(User)
 _TASK_STATE = " ".join(TaskState.__struct_fields__)
 
 _PUT_USER = upsert(users, "name record", "record")
@@ -118,7 +120,9 @@ def _json(value: object) -> str:
 
 class Records:
     def __init__(self, database: Database, damaged: Damage) -> None:
-        self._db, self._damage, self.fleet = database, damaged, MachineRecords(database, damaged)
+        self._db = database
+        self._damage = damaged
+        self.fleet = MachineRecords(database, damaged)
         # The first step after a restart touches every job, and changes few.
         self._as_read: dict[int, Job] = {}
 
@@ -169,10 +173,8 @@ class Records:
 
     def _put_job(self, job: Job) -> None:
         self._damage.mend("job", job.id)  # a listing may have found the row of a live job damaged
-        changing, queue = (
-            {"state": job.state, "ended_at": job.ended_at, "record": _json(job)},
-            job.policy.queue,
-        )
+        changing = {"state": job.state, "ended_at": job.ended_at, "record": _json(job)}
+        queue = job.policy.queue
         # Most changes are progress, and naming an indexed column would rewrite a page of its index.
         indexed = {"queued_in": queue, "named": job.name, "ended": job.ended_at}
         if not self._db.run(_PROGRESS, of=job.id, **indexed, **changing).rowcount:
@@ -289,7 +291,8 @@ def _saved(job: Job, runs: Any, pieces: Any, held: Any, used: Any) -> events.Sav
         [_slot(*row) for row in held],
         [msgspec.json.decode(record, type=NodeUse) for (record,) in used],
     )
-    runs, total = saved.runs, job.tasks.total
+    runs = saved.runs
+    total = job.tasks.total
     _require(
         not total or (bool(runs) and runs[0][0] == 0 and runs[-1][0] < total), "some tasks have no state"
     )

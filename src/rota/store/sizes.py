@@ -9,7 +9,8 @@ from rota.store.blobs import Blobs
 from rota.store.db.database import Database, Statement
 from rota.store.schema import inputs, job_blobs, jobs, slots
 
-_JOBS_AT_ONCE, _BLOBS_AT_ONCE = 200, 200
+_JOBS_AT_ONCE = 200
+_BLOBS_AT_ONCE = 200
 
 
 def _sum(value: sa.ColumnElement[int], table: sa.Table) -> sa.ScalarSelect[int]:

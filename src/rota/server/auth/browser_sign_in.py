@@ -12,7 +12,8 @@ from rota.server.auth.guard import Auth, Caller
 from rota.server.writer import Writer
 from rota.store.credentials import Credential, hashed
 
-LINK_S, SESSION_S = 600, 7 * 86_400
+LINK_S = 600
+SESSION_S = 7 * 86_400
 
 
 def new_link(writer: Writer, auth: Auth, caller: Caller, now: Now) -> str:

@@ -74,7 +74,9 @@ def has_account(name: str) -> bool:
 
 class Auth:
     def __init__(self, writer: Writer, account: str, key_file: Path) -> None:
-        self.account, self._writer, self._key_file = account, writer, key_file
+        self.account = account
+        self._writer = writer
+        self._key_file = key_file
         self.connections: dict[asyncio.Task[object], Caller] = {}  # cancelling one's task closes it
         self.node_request_owners: dict[str, str] = {}  # by the hash of each running errand's secret
         self._key: bytes | None = None
@@ -150,7 +152,8 @@ class Auth:
         check_node_name(wanted)
         if len(secret) < 32:
             raise RefusedError("a node's secret must have at least 32 characters")
-        name, number = caller.node or wanted, 1
+        name = caller.node or wanted
+        number = 1
         while not caller.node and self.is_taken(name, caller.grant):
             name = f"{wanted[:90]}-{(number := number + 1)}"
         if not caller.token or not credentials.has(caller.token):  # used or revoked while this waited

@@ -28,13 +28,16 @@ from rota.pools.threads import in_thread
 from rota.server.service import Service
 
 log = logging.getLogger(__name__)
-_LEAST_PAUSE_S, _DRAIN_AGAIN_S = 3, 60
+_LEAST_PAUSE_S = 3
+_DRAIN_AGAIN_S = 60
 
 
 class CondorDriver:
     def __init__(self, service: Service, condor: Condor) -> None:
-        self._service, self._writer = service, service.writer
-        self._condor, self._queue = condor, CondorQueue(condor)
+        self._service = service
+        self._writer = service.writer
+        self._condor = condor
+        self._queue = CondorQueue(condor)
         self._drained_at: dict[str, float] = {}
         self._task = asyncio.create_task(self._keep())
 
@@ -66,9 +69,11 @@ class CondorDriver:
             await asyncio.sleep(min(max(_LEAST_PAUSE_S, 4 * (time.monotonic() - started)), 60))
 
     def _observe(self, queue_demand: QueueDemand, now: Now) -> None:
-        loads, names = dict[int, Load](), dict[str, list[str]]()
+        loads = dict[int, Load]()
+        names = dict[str, list[str]]()
         for pool in self._pools:
-            spec, prefix = pool.record.spec, self._service.prefix_of(pool.record.spec.name)
+            spec = pool.record.spec
+            prefix = self._service.prefix_of(pool.record.spec.name)
             for name in set(aliases(spec)):
                 names[name] = [*names.get(name, ()), spec.name]
             loads |= {
@@ -107,7 +112,8 @@ def _with_pools_names(need: Need, names: dict[str, list[str]]) -> Need:
     def renamed(values: PerCloud) -> PerCloud:
         return tuple((name, value) for key, value in values for name in names.get(key.lower(), [key]))
 
-    constraints, cloud_options = need.policy.constraints, need.policy.constraints.cloud_options
+    constraints = need.policy.constraints
+    cloud_options = need.policy.constraints.cloud_options
     clouds = tuple(name for key in cloud_options.clouds for name in names.get(key.lower(), [key]))
     cloud_options = replace(
         cloud_options,

@@ -18,20 +18,19 @@ def issue(service: Service, spec: PoolSpec, machine: Machine) -> None:
 
 def order(service: Service, spec: PoolSpec, machine: Machine) -> Order:
     assert service.tls_port
-    secret, boot = service.auth.machine_secret(machine), None
+    secret = service.auth.machine_secret(machine)
+    boot = None
     address = service.tls_port.address(secret)
-    cpus, memory_bytes, gpus, gpu_memory_bytes = (
-        spec.cpus,
-        spec.memory_bytes,
-        spec.gpus,
-        spec.gpu_memory_bytes,
-    )
+    cpus = spec.cpus
+    memory_bytes = spec.memory_bytes
+    gpus = spec.gpus
+    gpu_memory_bytes = spec.gpu_memory_bytes
     if shape := machine.shape:
-        cpus, gpus, gpu_memory_bytes = shape.type.cpus, shape.type.gpus, shape.type.gpu_memory_bytes
-        memory_bytes, owner = (
-            queries.usable_bytes(spec, shape.type),
-            None if spec.everyone else machine.user,
-        )
+        cpus = shape.type.cpus
+        gpus = shape.type.gpus
+        gpu_memory_bytes = shape.type.gpu_memory_bytes
+        memory_bytes = queries.usable_bytes(spec, shape.type)
+        owner = None if spec.everyone else machine.user
         boot = Boot(shape, owner, memory_bytes, address.endpoints, service.tls_port.certificate, secret)
     words = ["agent", "-", f"--name={machine.name}", f"--cpus={cpus}", f"--gpus={gpus}"]
     words.append(f"--lease={service.writer.settings.lost_after_s:f}s")

@@ -36,7 +36,9 @@ from rota.server.autoscaler import launch_orders
 from rota.server.service import Service
 
 log = logging.getLogger(__name__)
-_SOONEST_S, _LATEST_S, _EMPTY_S = 0.5, 30, 300  # between listings
+_SOONEST_S = 0.5
+_LATEST_S = 30
+_EMPTY_S = 300  # between listings
 _TERMINATE_AGAIN_S = 10
 _LAUNCHING_S = 5  # before the next listing
 _AT_ONCE = 8  # calls to a cloud
@@ -44,13 +46,18 @@ _AT_ONCE = 8  # calls to a cloud
 
 class PoolDriver:
     def __init__(self, service: Service, spec: PoolSpec) -> None:
-        self.spec, self._service, self._writer = spec, service, service.writer
-        self._prefix, directory = service.prefix_of(spec.name), service.home.path / "pools" / spec.name
+        self.spec = spec
+        self._service = service
+        self._writer = service.writer
+        self._prefix = service.prefix_of(spec.name)
+        directory = service.home.path / "pools" / spec.name
         directory.parent.mkdir(mode=0o700, exist_ok=True)
         directory.mkdir(mode=0o700, exist_ok=True)
-        self._directory, self._engine = directory, self._connect(directory)
+        self._directory = directory
+        self._engine = self._connect(directory)
         self._terminated_at: dict[str, float] = {}
-        self._changed_at, self._known = time.monotonic(), dict[int, object]()
+        self._changed_at = time.monotonic()
+        self._known = dict[int, object]()
         self._woken = asyncio.Event()
         self._task = asyncio.create_task(self._keep())
 
@@ -68,7 +75,8 @@ class PoolDriver:
             for key, machine in self._pool.machines.items()
         }
         if known != self._known or (self._pool.strays is None and not self._pool.trouble):
-            self._known, self._changed_at = known, time.monotonic()
+            self._known = known
+            self._changed_at = time.monotonic()
             self._woken.set()
 
     def close(self) -> None:
@@ -88,7 +96,8 @@ class PoolDriver:
     async def _keep(self) -> None:
         while True:
             self._woken.clear()
-            started, doing = time.monotonic(), "list its machines"
+            started = time.monotonic()
+            doing = "list its machines"
             try:
                 if self.spec != (spec := self._pool.record.spec):
                     self._disconnect()
@@ -133,10 +142,8 @@ class PoolDriver:
         await self._writer.commit(
             lambda now: self._writer.apply(MachinesListed(self.spec.name, seen, last_words, listed_at))
         )
-        seen, known = (
-            {key: sighting for key, sighting in seen.items() if not sighting.gone},
-            self._pool.machines,
-        )
+        seen = {key: sighting for key, sighting in seen.items() if not sighting.gone}
+        known = self._pool.machines
         names = {sighting.name for sighting in seen.values()}
         for name in () if self.spec.cloud else (self._pool.strays or set()) - names:
             await self._last_words(name)
@@ -168,13 +175,15 @@ class PoolDriver:
             return ""
 
     async def _terminate(self, unwanted: list[Sighting]) -> None:
-        long_ago, width = time.monotonic() - _TERMINATE_AGAIN_S, _AT_ONCE if self.spec.cloud else 1
+        long_ago = time.monotonic() - _TERMINATE_AGAIN_S
+        width = _AT_ONCE if self.spec.cloud else 1
         due = [each for each in unwanted if self._terminated_at.get(each.name, long_ago) <= long_ago]
         for first in range(0, len(due), width):
             await asyncio.gather(*map(self._terminate_one, due[first : first + width]))
 
     async def _terminate_one(self, sighting: Sighting) -> None:
-        self._terminated_at[sighting.name], because = time.monotonic(), None
+        self._terminated_at[sighting.name] = time.monotonic()
+        because = None
         try:
             await in_thread(partial(self._engine.terminate, sighting))
         except RotaError as error:
@@ -193,7 +202,8 @@ class PoolDriver:
             await self._service.open_port()
             if not await self._launch_one(machine, again=True):
                 return
-        deadline, width = time.monotonic() + _LAUNCHING_S, 1
+        deadline = time.monotonic() + _LAUNCHING_S
+        width = 1
         while time.monotonic() < deadline and self._has_planned():
             await self._service.open_port()
             asked = await self._writer.commit(partial(self._ask, width))
@@ -202,7 +212,9 @@ class PoolDriver:
             width = _AT_ONCE if self.spec.cloud else 1
 
     async def _launch_one(self, machine: Machine, *, again: bool = False) -> bool:
-        order, message, refused = launch_orders.order(self._service, self.spec, machine), "", None
+        order = launch_orders.order(self._service, self.spec, machine)
+        message = ""
+        refused = None
         try:
             await in_thread(partial(self._engine.launch, order))
         except RotaError as error:

@@ -82,7 +82,8 @@ def check(writer: Writer, spec: PoolSpec) -> None:
 
 
 async def run(service: Service) -> None:
-    writer, drivers = service.writer, dict[str, "PoolDriver | SshPoolDriver"]()
+    writer = service.writer
+    drivers = dict[str, "PoolDriver | SshPoolDriver"]()
     condor_drivers: dict[Condor, CondorDriver] = {}
     try:
         await _until_reconnected(service, drivers)

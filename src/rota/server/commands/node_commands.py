@@ -17,7 +17,8 @@ from rota.wire.api import ChangeNodes, ChangeQueue
 
 
 def change_queue(writer: Writer, name: str, asked: ChangeQueue) -> None:
-    cluster, is_damaged = writer.cluster, writer.store.damage.has("queue", name)
+    cluster = writer.cluster
+    is_damaged = writer.store.damage.has("queue", name)
     if is_damaged and not asked.create:
         raise RefusedError(
             f"the record of queue {name} is damaged, so its other settings are not known",
@@ -34,7 +35,8 @@ def change_queue(writer: Writer, name: str, asked: ChangeQueue) -> None:
 
 
 def change_nodes(writer: Writer, caller: Caller, asked: ChangeNodes, now: Now) -> list[str]:
-    cluster, names = writer.cluster, []
+    cluster = writer.cluster
+    names = []
     for pattern in asked.nodes:
         if not (found := [name for name, node in cluster.nodes.items() if node.record.matches(pattern)]):
             raise NotFoundError(f"there is no node {pattern}", "`rota nodes` lists them")

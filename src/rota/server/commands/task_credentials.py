@@ -45,7 +45,8 @@ def renew(writer: Writer, user: str, asked: Renewal, now: Now) -> int:
     found = _jobs_of(cluster, user, asked)
     for job, was in found:
         state = replace(was, source=asked.source, trouble=asked.trouble and asked.trouble[:_TROUBLE_LENGTH])
-        credential, key = asked.credential, job.record.id
+        credential = asked.credential
+        key = job.record.id
         if credential and now.wall < credential.expires_at:
             state = replace(state, written_at=credential.written_at, expires_at=credential.expires_at)
             if key == asked.job or (state.written_at, state.expires_at) != (was.written_at, was.expires_at):
@@ -71,7 +72,8 @@ def _jobs_of(cluster: Cluster, user: str, asked: Renewal) -> list[tuple[LiveJob,
 
 class PoolCredentials:
     def __init__(self, writer: Writer) -> None:
-        self._writer, self._woken = writer, asyncio.Event()
+        self._writer = writer
+        self._woken = asyncio.Event()
         self._renewers: dict[str, Renewer] = {}
         self._looks: dict[str, Future[None]] = {}
         self._handed_out: dict[str, TaskCredential | None] = {}
@@ -106,7 +108,8 @@ class PoolCredentials:
                 await asyncio.wait_for(self._woken.wait(), _LOOK_S)
 
     def _renewer(self, pool: LivePool) -> Renewer | None:
-        name, source = pool.record.spec.name, pool.record.spec.credential
+        name = pool.record.spec.name
+        source = pool.record.spec.credential
         if source and (name not in self._renewers or self._renewers[name].source != source):
             self._renewers[name] = Renewer(source)
         return self._renewers[name] if source else None
@@ -127,8 +130,10 @@ class PoolCredentials:
                     _limit(self._writer, was, None)
 
     def _follow(self, pool: LivePool, renewer: Renewer, now: Now) -> None:
-        writer, spec = self._writer, pool.record.spec
-        credential, trouble = renewer.credential, renewer.trouble
+        writer = self._writer
+        spec = pool.record.spec
+        credential = renewer.credential
+        trouble = renewer.trouble
         if self._handed_out.get(spec.name) != credential:
             self._handed_out[spec.name] = credential
             slots = (

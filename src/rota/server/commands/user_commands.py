@@ -33,7 +33,8 @@ def find(service: Service, name: str) -> User:
 
 def change(service: Service, name: str, asked: ChangeUser) -> set[str]:
     """Gives the tokens that it revoked."""
-    cluster, damage = service.writer.cluster, service.writer.store.damage
+    cluster = service.writer.cluster
+    damage = service.writer.store.damage
     is_damaged = damage.has("user", name)
     if is_damaged and not asked.create:
         raise RefusedError(
@@ -72,7 +73,8 @@ def change(service: Service, name: str, asked: ChangeUser) -> set[str]:
 
 
 def new_token(service: Service, caller: Caller, asked: NewToken, now: Now) -> Token:
-    writer, user = service.writer, asked.user or caller.user
+    writer = service.writer
+    user = asked.user or caller.user
     if asked.expires_s is not None and not 0 < asked.expires_s <= MAX_SECONDS:
         raise UsageError("a token must last for more than no time, and at most 100 years")
     if asked.everyone:

@@ -24,15 +24,19 @@ from rota.wire.node_requests import Deliver
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 _GATHERING_S = 5  # so that a sweep's files go many at a time
-_AGAIN_S, _LEASE_S = 30, 15
+_AGAIN_S = 30
+_LEASE_S = 15
 _Place = tuple[str, str]  # an owner and a directory
 
 
 class FileDelivery:
     def __init__(self, writer: Writer, node_requests: NodeRequests, found: SharedDirectories) -> None:
-        self._writer, self._node_requests, self._directories = writer, node_requests, found
+        self._writer = writer
+        self._node_requests = node_requests
+        self._directories = found
         self._due: dict[int, float] = {}  # jobs, and when to send their files
-        self._wake, self._should_list = asyncio.Event(), True
+        self._wake = asyncio.Event()
+        self._should_list = True
         self._under_way: dict[_Place, asyncio.Task[str | None]] = {}
         self._failed: dict[_Place, tuple[float, str]] = {}
         self._leases: dict[_Place, tuple[str, float]] = {}  # the courier, and when it lapses
@@ -68,7 +72,8 @@ class FileDelivery:
 
     async def deliver(self, job: Job) -> str | None:
         """Says why some of the job's files are still to be sent, if so."""
-        files, troubles = self._writer.store.files, self._writer.undelivered_because
+        files = self._writer.store.files
+        troubles = self._writer.undelivered_because
         if files.has_some_to_send(job.id):
             place = self._place(job.id)
             while earlier := self._under_way.get(place):  # which may have listed its files before these came
@@ -82,9 +87,11 @@ class FileDelivery:
         return None
 
     def lease(self, job: Job, asked: AskLease, *, listening: bool) -> Lease:
-        place, now = self._place(job.id), time.monotonic()
+        place = self._place(job.id)
+        now = time.monotonic()
         holder, lapses_at = self._leases.get(place, ("", 0))
-        is_free, jobs = lapses_at < now, []
+        is_free = lapses_at < now
+        jobs = []
         granted = (is_free or holder == asked.courier) and not asked.release
         if granted:
             self._leases[place] = asked.courier, now + _LEASE_S
@@ -102,7 +109,9 @@ class FileDelivery:
         return Lease(granted, place[1], jobs, constraints.origin, spec.evidence, taken)
 
     def _jobs_for(self, job: Job) -> list[tuple[int, float]]:
-        store, place, origin = self._writer.store, self._place(job.id), job.policy.constraints.origin
+        store = self._writer.store
+        place = self._place(job.id)
+        origin = job.policy.constraints.origin
         found = []
         for key in sorted({job.id, *store.files.jobs_to_send()}):
             try:

@@ -70,12 +70,10 @@ class Inheritance:
         delivery: FileDelivery,
         is_listening: Callable[[], bool],
     ) -> None:
-        self._writer, self._node_requests, self._directories, self._delivery = (
-            writer,
-            node_requests,
-            found,
-            delivery,
-        )
+        self._writer = writer
+        self._node_requests = node_requests
+        self._directories = found
+        self._delivery = delivery
         self._is_listening = is_listening
         self._tasks: dict[int, asyncio.Task[None]] = {}
 
@@ -113,7 +111,8 @@ class Inheritance:
             del self._tasks[key]
 
     async def _prepare(self, job: Job, spec: TaskSpec, earlier: list[Job]) -> _Ready:
-        files, constraints = self._writer.store.files, job.policy.constraints
+        files = self._writer.store.files
+        constraints = job.policy.constraints
         undelivered = [each.id for each in earlier if await self._delivery.deliver(each)]
         blocked = [each.id for each in earlier if files.blockage(each.id)]
         is_whole = not undelivered and not blocked
@@ -136,7 +135,8 @@ class Inheritance:
         return _Ready(inherited, frozen=not is_whole, needs_directory=is_everywhere and bool(in_place))
 
     async def _ancestors(self, job: Job) -> list[Job]:
-        found, pending = dict[int, Job](), [job]
+        found = dict[int, Job]()
+        pending = [job]
         while pending:
             for after in pending.pop().policy.after:
                 if after.job not in found:
@@ -173,7 +173,8 @@ class Inheritance:
     async def _merge(
         self, job: Job, spec: TaskSpec, earlier: list[Job], gathered: Snapshot | None
     ) -> Snapshot | None:
-        snapshot, blobs = spec.snapshot, self._writer.store.blobs
+        snapshot = spec.snapshot
+        blobs = self._writer.store.blobs
         assert snapshot
 
         def read(manifest: str) -> list[Entry]:
@@ -217,8 +218,10 @@ class Inheritance:
     ) -> Iterator[tuple[int, list[Entry]]]:
         """By row, what it wrote under this job's directory, and this job's snapshot has missed."""
         assert spec.snapshot
-        store, top = self._writer.store, spec.cwd.rstrip("/") + "/"
-        directory, merged = store.payloads.work(other.id).cwd, store.files.merged(other.id)
+        store = self._writer.store
+        top = spec.cwd.rstrip("/") + "/"
+        directory = store.payloads.work(other.id).cwd
+        merged = store.files.merged(other.id)
         for row in store.files.after(other.id):
             if row.state is Delivery.INTERNAL:
                 continue
@@ -234,7 +237,8 @@ class Inheritance:
             yield row.id, entries
 
     def _let_start(self, job: Job, spec: TaskSpec, ready: _Ready, now: Now) -> None:
-        cluster, payloads = self._writer.cluster, self._writer.store.payloads
+        cluster = self._writer.cluster
+        payloads = self._writer.store.payloads
         live = cluster.jobs.get(job.id)
         # A retry may have brought other code meanwhile, and then all this is done again.
         if (

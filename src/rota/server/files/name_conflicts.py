@@ -34,7 +34,8 @@ async def find(writer: Writer, job: Job, earlier: list[Job]) -> str | None:
 
 
 async def _has_clash(writer: Writer, job: Job, made: _Made) -> bool:
-    files, directory = writer.store.files, writer.store.payloads.work(job.id).cwd
+    files = writer.store.files
+    directory = writer.store.payloads.work(job.id).cwd
     ran_in_place = job.had_directory and not job.policy.constraints.frozen
     outcome = files.outcome(job.id)
     displaced = {path for path, _ in outcome.renamed}.union(outcome.identical)
@@ -63,7 +64,8 @@ async def _has_clash(writer: Writer, job: Job, made: _Made) -> bool:
 
 
 async def _do_clash(writer: Writer, owner: str, first: Entry, second: Entry) -> bool:
-    bases, are_same = {first.basis, second.basis}, partial(_are_same, writer, owner, first, second)
+    bases = {first.basis, second.basis}
+    are_same = partial(_are_same, writer, owner, first, second)
     if first.append and second.append:
         if bases != {Basis.FORMER}:
             return False

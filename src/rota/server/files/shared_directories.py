@@ -36,8 +36,10 @@ _NEW_MACHINE = "one that is yet to join"
 _ANSWER_S = (
     10  # that a submit waits for; a slower node is taken to lack the directory until it says otherwise
 )
-_LACKS_S, _INSISTING_S = 3_600, 5  # the second is for a job that cannot do without the directory
-_MOST_HAD, _MOST_LACKED = 1_000, 100
+_LACKS_S = 3_600
+_INSISTING_S = 5  # the second is for a job that cannot do without the directory
+_MOST_HAD = 1_000
+_MOST_LACKED = 100
 _AGAIN_S = 60  # after a look that failed
 
 
@@ -50,7 +52,8 @@ class _Question(NamedTuple):
 
 class SharedDirectories:
     def __init__(self, writer: Writer, node_requests: NodeRequests) -> None:
-        self._writer, self._node_requests = writer, node_requests
+        self._writer = writer
+        self._node_requests = node_requests
         self._wanted: dict[str, dict[int, None]] = {}  # unfinished jobs, by their origins' first keys
         self._evidence = lru_cache(10_000)(self._read_evidence)
         self._looks: dict[tuple[str, str], asyncio.Future[None]] = {}  # by node and first key
@@ -58,7 +61,8 @@ class SharedDirectories:
             self.note(job.record)
 
     async def look_before(self, owner: str, submission: Submission) -> None:
-        constraints, spec = submission.policy.constraints, submission.spec
+        constraints = submission.policy.constraints
+        spec = submission.spec
         if spec.evidence and not constraints.ssh_hosts:
             origin = _origin(self._writer, owner, constraints.origin, spec)
             insists = submission.in_place_only or bool(spec.snapshot and spec.snapshot.is_partial)
@@ -96,7 +100,9 @@ class SharedDirectories:
         """For the directories of unfinished jobs that are unknown to it, or whose look has failed."""
         if not node.record.info.runs_node_requests:
             return
-        jobs, lent_to, by_owner = self._writer.cluster.jobs, node.record.grant.job, defaultdict(list)
+        jobs = self._writer.cluster.jobs
+        lent_to = node.record.grant.job
+        by_owner = defaultdict(list)
         # Of the jobs under a key, the oldest and the newest, since one's directory may have been deleted.
         samples = {key for ids in self._wanted.values() for key in (next(iter(ids)), next(reversed(ids)))}
         for job in (jobs[key].record for key in ([lent_to] if lent_to else samples) if key in jobs):
@@ -132,7 +138,9 @@ class SharedDirectories:
         return (spec.cwd, spec.evidence) if spec.evidence else None
 
     async def _look_everywhere(self, question: _Question, trusted_s: float) -> None:
-        looks, key, stale = set(), question.origin.keys[0], time.time() - trusted_s
+        looks = set()
+        key = question.origin.keys[0]
+        stale = time.time() - trusted_s
         for name, node in self._writer.cluster.nodes.items():
             site = node.record.info.site
             if question.origin.seen_from(site) or not may_serve(node, question.owner, None):
@@ -143,7 +151,8 @@ class SharedDirectories:
             await asyncio.wait(looks, timeout=_ANSWER_S)
 
     def _look(self, node: LiveNode, questions: list[_Question]) -> asyncio.Future[None]:
-        name, keys = node.record.name, {question.origin.keys[0] for question in questions}
+        name = node.record.name
+        keys = {question.origin.keys[0] for question in questions}
         task = Look([(question.directory, question.evidence) for question in questions])
         answer = self._node_requests.start(node, questions[0].owner, task)
 
@@ -169,7 +178,8 @@ class SharedDirectories:
 
 
 def _with_findings(site: Site, questions: list[_Question], reaches: list[int], wall: float) -> Site:
-    has, lacks = dict(site.has), dict(site.lacks)
+    has = dict(site.has)
+    lacks = dict(site.lacks)
     for index, (owner, origin, directory, evidence) in enumerate(questions):
         keys = evidence.keys(owner, origin.machine, directory)
         reach = reaches[index] if index < len(reaches) else 0
@@ -177,13 +187,15 @@ def _with_findings(site: Site, questions: list[_Question], reaches: list[int], w
         lacks.pop(origin.keys[0], None)
         if has.keys().isdisjoint(origin.keys):
             lacks[origin.keys[0]] = wall
-    newest_had, newest_lacked = list(has.items())[-_MOST_HAD:], list(lacks.items())[-_MOST_LACKED:]
+    newest_had = list(has.items())[-_MOST_HAD:]
+    newest_lacked = list(lacks.items())[-_MOST_LACKED:]
     return replace(site, has=dict(newest_had), lacks=dict(newest_lacked))
 
 
 def locate(writer: Writer, owner: str, submission: Submission, *, listening: bool) -> Submission:
     """Settle where the job's directory is seen, and ask for a snapshot if some node would need one."""
-    spec, policy = submission.spec, submission.policy
+    spec = submission.spec
+    policy = submission.policy
     origin = _origin(writer, owner, policy.constraints.origin, spec)
     sites = [*submission.sites, *expected_sites(writer, owner, policy, listening=listening)]
     may_grow = listening or bool(writer.cluster.pools) or policy.constraints.ssh_hosts
@@ -203,7 +215,8 @@ def locate(writer: Writer, owner: str, submission: Submission, *, listening: boo
 
 def expected_sites(writer: Writer, owner: str, policy: JobPolicy, *, listening: bool) -> list[Site]:
     """Of the nodes that a job may come to use, apart from hosts that it borrows."""
-    cluster, constraints = writer.cluster, policy.constraints
+    cluster = writer.cluster
+    constraints = policy.constraints
     sites = [_expected_site(writer, node) for node in admission.candidates(cluster, owner, policy)]
     standing = any(pool.record.spec.is_standing for pool in cluster.pools.values())
     may_join = (

@@ -30,9 +30,13 @@ _HAS_LANDED = (Delivery.DELIVERED, Delivery.INTERNAL, Delivery.UNRECORDED)
 
 def page(writer: Writer, job: Job, task: int | None, cursor: int, *, pending: bool) -> FilePage:
     """The newest version of each file that each task made."""
-    files, spec = writer.store.files, writer.store.payloads.work(job.id)
-    span, number = job_queries.span_of(writer, job, task), job_queries.numbering(writer, job).number
-    rows, count, last = list[Row](), 0, None
+    files = writer.store.files
+    spec = writer.store.payloads.work(job.id)
+    span = job_queries.span_of(writer, job, task)
+    number = job_queries.numbering(writer, job).number
+    rows = list[Row]()
+    count = 0
+    last = None
     for row in files.after(job.id, cursor, to_send=pending):
         if row.state is not Delivery.INTERNAL and (row.task is None or row.task in span):
             rows.append(row)
@@ -47,7 +51,8 @@ def page(writer: Writer, job: Job, task: int | None, cursor: int, *, pending: bo
         for row in rows
     ]
     landed = files.landed(job.owner, spec.cwd, {entry.path for _, entries in made for entry in entries})
-    lost, repeats = [row.lost for row in rows if row.lost], [row.id for row in rows if _was_sent(row)]
+    lost = [row.lost for row in rows if row.lost]
+    repeats = [row.id for row in rows if _was_sent(row)]
     return FilePage(made, last, lost, [row.id for row in rows], landed, repeats)
 
 
@@ -100,7 +105,8 @@ def add_changes(writer: Writer, job: Job, entries: list[Entry]) -> None:
 
 def changes(writer: Writer, job: int, after: int, *, of_workers: bool) -> list[Change]:
     """The newest version of each path. Workers' files come by way of the client, unless a call is retried."""
-    files, newest = writer.store.files, dict[str, Change]()
+    files = writer.store.files
+    newest = dict[str, Change]()
     for row in files.after(job, after) if of_workers else files.internal_after(job, after):
         for entry in row.entries:
             if not entry.is_emptied:

@@ -12,12 +12,14 @@ _JOBS_A_SECOND = 5_000  # so that a long queue is looked through less often
 
 class AbandonedJobs:
     def __init__(self, writer: Writer, executors: Executors) -> None:
-        self._writer, self._executors = writer, executors
+        self._writer = writer
+        self._executors = executors
         self._alone_since: dict[int, float] = {}
         self._next_client_check = 0.0
 
     async def close_due(self) -> None:
-        writer, moment = self._writer, time.monotonic()
+        writer = self._writer
+        moment = time.monotonic()
         if moment < self._next_client_check:
             return
         timeouts_s = {

@@ -42,7 +42,8 @@ _FROM_AGENT = msgpack.Decoder(list[slots.FromAgent])
 
 class _Link:
     def __init__(self, caller: Caller, number: int, protocol: int) -> None:
-        self.caller, self.number = caller, number
+        self.caller = caller
+        self.number = number
         self.protocol = protocol  # the newest that its agent speaks
         self.node: str | None = None
         self.skew_s: float | None = None
@@ -66,9 +67,12 @@ class Agents:
         self, writer: Writer, auth: Auth, pool_credentials: PoolCredentials, is_listening: Callable[[], bool]
     ) -> None:
         self.joined = asyncio.Event()  # this machine's own agent has joined since the server started
-        self._writer, self._auth, self._pool_credentials = writer, auth, pool_credentials
+        self._writer = writer
+        self._auth = auth
+        self._pool_credentials = pool_credentials
         self._links: dict[str, _Link] = {}
-        self._numbers, self._newest = count(), dict[str, int]()  # of the last link to join as each node
+        self._numbers = count()
+        self._newest = dict[str, int]()  # of the last link to join as each node
         self._replies: list[tuple[_Link, slots.ToAgent]] = []  # held back until the commit
         self.waiting_tasks = WaitingTasks(writer)
         self.node_requests = NodeRequests(auth, self._send_node_request)
@@ -78,7 +82,8 @@ class Agents:
             writer, self.node_requests, self.directories, self.delivery, is_listening
         )
         self._reports = Reports(writer, self.delivery)
-        writer.on_commit, writer.on_reload = self._dispatch, self._drop_all
+        writer.on_commit = self._dispatch
+        writer.on_reload = self._drop_all
         writer.on_unsent = lambda: self._repeat_orders(*self._links.values())
 
     @property
@@ -110,7 +115,8 @@ class Agents:
 
     def ask_for_withheld(self) -> None:
         """An agent that connects again repeats what the server has not taken."""
-        cluster, is_full = self._writer.cluster, self._writer.disk.is_full
+        cluster = self._writer.cluster
+        is_full = self._writer.disk.is_full
         for link in self._links.values():
             slots_left = filter(None, map(cluster.slots.get, link.withheld))
             if any(not is_full or is_stopping(slot) for slot in slots_left):
@@ -140,7 +146,8 @@ class Agents:
         while not link.dropped or link.outbox:
             await link.wake.wait()
             link.wake.clear()
-            outbox, link.outbox = link.outbox, []
+            outbox = link.outbox
+            link.outbox = []
             await websocket_io.send(socket, slots.shortened(outbox))
 
     def _post(self, link: _Link, change: Callable[[Now], None]) -> None:
@@ -202,17 +209,16 @@ class Agents:
 
     def _end_unknown(self, link: _Link, slot: LiveSlot, now: Now) -> None:
         """Its runner has a batch that this database never gave out, and would ignore any with a lower number."""
-        record, because = slot.record, "the server was restored, and does not know what it runs"
+        record = slot.record
+        because = "the server was restored, and does not know what it runs"
         log.warning("job=%d slot=%d node=%s is ended: %s", record.job, record.id, record.node, because)
         self._writer.apply(SlotEnded(record.id, lost_because=because))
         self._replies.append((link, slots.Forget(record.id)))
 
     def _join(self, link: _Link, hello: slots.Hello, now: Now) -> None:
-        cluster, name, local = (
-            self._writer.cluster,
-            link.caller.node or hello.name,
-            link.caller.role == "local",
-        )
+        cluster = self._writer.cluster
+        name = link.caller.node or hello.name
+        local = link.caller.role == "local"
         check_node_name(name)
         if local and self._writer.store.credentials.is_enrolled(name):
             raise UsageError(f"another machine has joined as {name}", "give this agent another --name")
@@ -225,7 +231,8 @@ class Agents:
         if (earlier := self._links.get(name)) and earlier is not link:
             earlier.drop()
         self.node_requests.give_up(name)
-        link.node, self._links[name] = name, link
+        link.node = name
+        self._links[name] = link
         # Beside the server, only root can run other people's jobs without handing them the server's account.
         grant = Grant() if local and hello.info.isolates else link.caller.grant
         joined = NodeJoined(

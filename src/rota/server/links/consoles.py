@@ -36,7 +36,8 @@ class _Attached:
 
 class Consoles:
     def __init__(self, writer: Writer, agents: Agents) -> None:
-        self._writer, self._agents = writer, agents
+        self._writer = writer
+        self._agents = agents
         self._attached: dict[int, _Attached] = {}
         self._tickets: dict[str, _Attached] = {}
         self._detached_since: dict[int, float] = {}
@@ -98,7 +99,8 @@ class Consoles:
 
     async def cancel_detached(self) -> None:
         """Cancel the running interactive jobs that have been detached for as long as their queues allow."""
-        cluster, moment = self._writer.cluster, time.monotonic()
+        cluster = self._writer.cluster
+        moment = time.monotonic()
         limits = {name: limit for name, q in cluster.queues.items() if (limit := q.record.max_detached_s)}
         alone = {
             job.id: limits[job.policy.queue]

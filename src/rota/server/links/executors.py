@@ -48,7 +48,8 @@ class _Link:
 
 class Executors:
     def __init__(self, writer: Writer, disk_warning: DiskWarning) -> None:
-        self._writer, self._disk_warning = writer, disk_warning
+        self._writer = writer
+        self._disk_warning = disk_warning
         self._clients: dict[int, Counter[str]] = {}
 
     @property
@@ -95,7 +96,8 @@ class Executors:
         job_queries.check_kept(self._writer, job)
         while True:
             link.wake.clear()
-            messages, link.replies = link.replies, []
+            messages = link.replies
+            link.replies = []
             messages += self._nodes(link) if link.node_news is not None else ()
             messages += (notes := self._notes(link))
             page, more = ([], True) if notes else self._writer.store.history.outcomes(link.job, link.cursor)
@@ -109,7 +111,8 @@ class Executors:
             await (asyncio.sleep(0) if more else link.wake.wait())
 
     def _apply(self, link: _Link, commands: list[calls.Command], now: Now) -> Problem | None:
-        writer, refusal = self._writer, None
+        writer = self._writer
+        refusal = None
         record = job_queries.find(writer, link.job)
         if not record.calls:
             raise UsageError(f"job {record.id} takes no calls")
@@ -167,10 +170,12 @@ class Executors:
         return [calls.Notes(link.notes_cursor, notes)] if notes else []
 
     def _nodes(self, link: _Link) -> list[calls.Nodes]:
-        cluster, was = self._writer.cluster, link.nodes or {}
+        cluster = self._writer.cluster
+        was = link.nodes or {}
         if link.node_news == cluster.node_news:
             return []
-        job, whole = job_queries.find(self._writer, link.job), link.nodes is None
+        job = job_queries.find(self._writer, link.job)
+        whole = link.nodes is None
         link.node_news = cluster.node_news
         link.nodes = {
             name: "up" if node.connected else node_filters.state(cluster, node)[0]
@@ -191,7 +196,8 @@ class Executors:
         running = {s.record.running: s.record.node for s in job.busy.values() if s.record.running is not None}
         if running == link.running and link.warned == self._disk_warning.level:
             return []
-        link.running, link.warned = running, self._disk_warning.level
+        link.running = running
+        link.warned = self._disk_warning.level
         return [calls.Running(running, self._disk_warning.text)]
 
 

@@ -59,7 +59,8 @@ def _one_by_one(
     slot: LiveSlot, ended: slots.Ended, missing: Mapping[str, str], files_lost: str | None
 ) -> Iterator[slots.Ended]:
     for index, usage in enumerate(ended.usage):
-        task, values = ended.first + index, ended.values[index : index + 1]
+        task = ended.first + index
+        values = ended.values[index : index + 1]
         why = next((missing.get(value.digest) for value in values if type(value) is Blob), None)
         is_success = ended.ending.cause is Cause.SUCCESS
         if not why and not (files_lost and is_success):

@@ -13,7 +13,9 @@ from rota.wire.node_requests import Deliver, Gather, Look, NodeRequest, NodeRequ
 
 class NodeRequests:
     def __init__(self, auth: Auth, tell: Callable[[str, NodeRequest], None]) -> None:
-        self._auth, self._tell, self._ids = auth, tell, count(1)
+        self._auth = auth
+        self._tell = tell
+        self._ids = count(1)
         self._open: dict[str, dict[int, asyncio.Future[NodeRequestDone]]] = {}  # by node
 
     def start(
@@ -21,7 +23,8 @@ class NodeRequests:
     ) -> asyncio.Future[NodeRequestDone]:
         """The node must be connected."""
         done: asyncio.Future[NodeRequestDone] = asyncio.get_running_loop().create_future()
-        secret, key = None, next(self._ids)
+        secret = None
+        key = next(self._ids)
         if not isinstance(task, Look):
             token = hashed(secret := secrets.token_urlsafe(24))
             self._auth.node_request_owners[token] = owner

@@ -20,14 +20,16 @@ _SKEW_S = 2  # less than this may be the time that a message spent on its way
 
 class Reports:
     def __init__(self, writer: Writer, delivery: FileDelivery) -> None:
-        self._writer, self._delivery = writer, delivery
+        self._writer = writer
+        self._delivery = delivery
 
     def take(self, slot: LiveSlot, message: slots.Reports, now: Now) -> bool:
         """False if there is no room for them."""
         has_space = self._writer.disk.take(message.end - message.offset)
         if not has_space and not is_stopping(slot):
             return False
-        skew_s, named = message.clock - now.wall, slots.blobs_in(message.reports)
+        skew_s = message.clock - now.wall
+        named = slots.blobs_in(message.reports)
         for report in self._storable(slot, message, named, has_space):
             self._apply(slot, _on_this_clock(report, skew_s), now)
         self._count(slot, message, named)
@@ -41,7 +43,8 @@ class Reports:
             reports = missing_results.without_cancelled_output(self._writer, slot, reports)
         if not named and not slot.record.unstored:
             return reports
-        blobs, owner = self._writer.store.blobs, slot.job.record.owner
+        blobs = self._writer.store.blobs
+        owner = slot.job.record.owner
         missing = {
             blob: message.unstored.get(blob, missing_results.NO_REASON)[:1_000]
             for blob in named
@@ -61,7 +64,9 @@ class Reports:
         self._writer.apply(JournalRead(message.slot, message.end, len(usage), busy_s, returned_bytes))
 
     def _apply(self, slot: LiveSlot, report: slots.Report, now: Now) -> None:
-        writer, store, job = self._writer, self._writer.store, slot.job
+        writer = self._writer
+        store = self._writer.store
+        job = slot.job
         match report:
             case slots.Ended(batch, first, ending, usage, values):
                 writer.apply(TasksEnded(slot.record.id, batch, first, ending, usage, values))

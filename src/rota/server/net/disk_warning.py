@@ -9,8 +9,10 @@ from rota.server.ops.disk_space import HINT
 from rota.server.writer import Writer
 from rota.store import sizes
 
-_NAMED_JOBS, _WORTH_NAMING_BYTES = 3, 100 << 10
-_COUNT_AGAIN_S, _RESTS = 2, 100  # times as long as the last count took
+_NAMED_JOBS = 3
+_WORTH_NAMING_BYTES = 100 << 10
+_COUNT_AGAIN_S = 2
+_RESTS = 100  # times as long as the last count took
 _WORK_S = 0.005
 _WAITING_S = 15  # after a node's file was refused, by when it has asked again
 
@@ -19,8 +21,10 @@ class DiskWarning:
     def __init__(self, writer: Writer) -> None:
         self.text: str | None = None
         self.level = 0  # grows when the trouble is a new one, and not when only its figures change
-        self._writer, self._kind = writer, ""
-        self._largest, self._count_at = "", 0.0
+        self._writer = writer
+        self._kind = ""
+        self._largest = ""
+        self._count_at = 0.0
         self._refused: tuple[int, int, float] | None = None
 
     def file_waits(self, job: int, size_bytes: int) -> None:
@@ -37,7 +41,8 @@ class DiskWarning:
             await self._count()
         self.text = f"{said}{self._largest}; {HINT}" if kind else None
         if kind != self._kind:
-            self._kind, self.level = kind, self.level + 1
+            self._kind = kind
+            self.level = self.level + 1
             self._writer.wake_watchers()
 
     def _trouble(self) -> tuple[str, str]:
@@ -58,7 +63,8 @@ class DiskWarning:
         return ("low", f"the server's disk is nearly full: {left}") if disk.is_low else ("", "")
 
     async def _count(self) -> None:
-        store, taken = self._writer.store, Counter[int]()
+        store = self._writer.store
+        taken = Counter[int]()
         started = paused = time.monotonic()
         for job, size_bytes in sizes.shares(store.database, store.blobs):
             taken[job] += size_bytes

@@ -22,7 +22,9 @@ from rota.server.routes.app import UID
 from rota.server.service import Service
 from rota.wire.api import MAX_MESSAGE_BYTES, WARNING_HEADER, Problem
 
-HEAD_S, _BODY_PAUSE_S, MAX_HEAD_BYTES = 10, 60, 64 << 10
+HEAD_S = 10
+_BODY_PAUSE_S = 60
+MAX_HEAD_BYTES = 64 << 10
 _ASKS_FOR_HEARTBEATS = HEARTBEAT.encode(), b"1"
 _MOST_HEARTBEATS = 50  # the longest poll; a request that takes longer is stuck, and its client should notice
 
@@ -79,7 +81,10 @@ class Listener(uvicorn.Server):
     """uvicorn, without its signal handlers and its ten ticks a second."""
 
     def __init__(self, app: Any, service: Service, *, by_account: bool = False, **tls: Any) -> None:
-        self.open, self._app, self._service, self._by_account = asyncio.Event(), app, service, by_account
+        self.open = asyncio.Event()
+        self._app = app
+        self._service = service
+        self._by_account = by_account
         config = uvicorn.Config(
             self._enter,
             interface="asgi3",
@@ -113,7 +118,8 @@ class Listener(uvicorn.Server):
         return self._service.disk_warning.text or damage.warning(caller.grant.owner, is_admin=caller.is_admin)
 
     async def _enter(self, scope: Any, receive: Any, send: Any) -> None:
-        task, answered = asyncio.current_task(), False
+        task = asyncio.current_task()
+        answered = False
         assert task
         scope[UID] = scope["client"][1] if self._by_account else None
 

@@ -35,7 +35,8 @@ class LocalSockets:
 
     def listen(self) -> Listeners:
         """Those that are new: at first all, and later any whose file has gone."""
-        is_first, new = not self._bound, Listeners()
+        is_first = not self._bound
+        new = Listeners()
         for place in self._places:
             try:
                 for by_account in (True, False):
@@ -74,7 +75,8 @@ class LocalSockets:
         path = locate() if by_account else locate().with_suffix(".tunnel")
         listener = listen(Path(short_name(path)), mode)
         self._bound[place, by_account] = path
-        former, self._held[place] = self._held.get(place), keep_from_cleaning(path.parent)
+        former = self._held.get(place)
+        self._held[place] = keep_from_cleaning(path.parent)
         if former is not None:
             os.close(former)
         return listener

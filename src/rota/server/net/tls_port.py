@@ -113,7 +113,8 @@ def _own_certificate(home: Home) -> Path:
         from cryptography.hazmat.primitives import hashes, serialization
         from cryptography.hazmat.primitives.asymmetric import ec
 
-        key, pem = ec.generate_private_key(ec.SECP256R1()), serialization.Encoding.PEM
+        key = ec.generate_private_key(ec.SECP256R1())
+        pem = serialization.Encoding.PEM
         name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "rota")])
         start = datetime.datetime.now(datetime.UTC) - datetime.timedelta(days=1)
         end = start + datetime.timedelta(days=36_500)  # tokens pin it, so a new one would lock every node out

@@ -12,8 +12,10 @@ COMMIT_BOUNDS_S = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5)
 class Counters:
     def __init__(self) -> None:
         self.attempts = Counter[Cause]()
-        self.commits, self.commit_s = [0] * (len(COMMIT_BOUNDS_S) + 1), 0.0
-        self.failed_commits, self.trouble = 0, ""  # of the last commit
+        self.commits = [0] * (len(COMMIT_BOUNDS_S) + 1)
+        self.commit_s = 0.0
+        self.failed_commits = 0
+        self.trouble = ""  # of the last commit
 
     def committed(self, took_s: float, events: list[Event]) -> None:
         self.commits[bisect_left(COMMIT_BOUNDS_S, took_s)] += 1

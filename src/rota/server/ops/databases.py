@@ -32,7 +32,8 @@ def take(
     _need_driver()
     from rota.store.db.postgres import Postgres, TakenError
 
-    started, said = time.monotonic(), ""
+    started = time.monotonic()
+    said = ""
     while True:
         try:
             taken = Postgres(chosen.database)

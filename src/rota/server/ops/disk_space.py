@@ -18,7 +18,8 @@ from rota.model.units import format_size
 from rota.store.db.database import Database, NoSpaceError
 
 log = logging.getLogger(__name__)
-_RESERVE_BYTES, _PIECES = 16 << 20, 16  # well above what SQLite's log holds before it is written back
+_RESERVE_BYTES = 16 << 20
+_PIECES = 16  # well above what SQLite's log holds before it is written back
 _LOW_BYTES = 2 << 30
 _TIGHT_BYTES = 32 << 20
 _UNKNOWN_BYTES = 1 << 60
@@ -28,7 +29,8 @@ HINT = "`rota rm JOB` deletes what is kept of a finished job"
 class Disk:
     def __init__(self, directory: Path, database: Database) -> None:
         """`directory` holds the database if that is a file, and otherwise the blobs."""
-        self.directory, self._database = directory, database
+        self.directory = directory
+        self._database = database
         total_bytes, self.free_bytes = self.measure(directory)
         self._piece_bytes = min(_RESERVE_BYTES, total_bytes // 8) // _PIECES
         self._floor_bytes = self._piece_bytes * _PIECES // 4
@@ -76,7 +78,8 @@ class Disk:
             raise self.refusal
         left_bytes = max(self.measure(directory)[1] - self._floor_bytes, 0)
         if size_bytes > left_bytes:
-            needed, left = format_size(size_bytes), format_size(left_bytes)
+            needed = format_size(size_bytes)
+            left = format_size(left_bytes)
             raise DiskFullError(
                 f"the server's disk is too full for {needed}: {directory} has {left} left", HINT
             )
@@ -87,7 +90,8 @@ class Disk:
 
     def give_way(self, failure: NoSpaceError) -> bool:
         """After a commit that may have failed for want of room. Says whether it is worth trying again."""
-        self._failures, self._failure = self._failures + 1, failure.message
+        self._failures = self._failures + 1
+        self._failure = failure.message
         self.free_bytes = self.measure(self.directory)[1]
         self._fill_up(self._wanted_bytes or 0)
         held_bytes = self._held_bytes()

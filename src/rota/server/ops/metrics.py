@@ -26,7 +26,8 @@ class _Collector(Collector):
         self._service = service
 
     def collect(self) -> Iterator[Metric]:
-        writer, seen = self._service.writer, self._service.summary.overview()
+        writer = self._service.writer
+        seen = self._service.summary.overview()
         yield _gauge("jobs", "Unfinished jobs.", "state", seen.jobs)
         tasks = {"waiting": seen.tasks.waiting, "running": seen.tasks.running}
         yield _gauge("tasks", "Unfinished tasks.", "state", tasks)

@@ -18,7 +18,8 @@ _running: set[asyncio.Task[None]] = set()
 
 
 async def reload(service: Service) -> Reloaded:
-    writer, read = service.writer, settings.load(service.home.settings)
+    writer = service.writer
+    read = settings.load(service.home.settings)
     was = writer.settings
     changed = [f.name for f in fields(read) if f.compare and getattr(read, f.name) != getattr(was, f.name)]
     later = [name for name in changed if name in _AT_START]

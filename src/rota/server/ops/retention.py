@@ -31,17 +31,22 @@ from rota.store.store import Store
 from rota.wire.api import Removed
 
 log = logging.getLogger(__name__)
-_JOBS_AT_ONCE, _ROWS_AT_ONCE = 100, 50
+_JOBS_AT_ONCE = 100
+_ROWS_AT_ONCE = 50
 _PAUSE_S = 0.001  # in which whatever has arrived is served
-_STRAY_BLOB_S, _SWEEP_EVERY_S = 86_400, 3_600  # a blob is sent before the job that names it
+_STRAY_BLOB_S = 86_400
+_SWEEP_EVERY_S = 3_600  # a blob is sent before the job that names it
 
 
 class Retention:
     def __init__(self, writer: Writer) -> None:
-        self._writer, self._store = writer, writer.store
+        self._writer = writer
+        self._store = writer.store
         self._queue = deque[Deletion]()
-        self._has_work, self._is_done = asyncio.Event(), asyncio.Event()
-        self._started_at, self._next_sweep = time.time(), 0.0
+        self._has_work = asyncio.Event()
+        self._is_done = asyncio.Event()
+        self._started_at = time.time()
+        self._next_sweep = 0.0
 
     async def run(self) -> None:
         self._queue += (Deletion(job, deleting.EVERYTHING) for job in self._store.payloads.half_deleted())
@@ -79,7 +84,9 @@ class Retention:
         return Removed(key, undelivered)
 
     async def _mark_due(self) -> None:
-        writer, payloads, now = self._writer, self._store.payloads, time.time()
+        writer = self._writer
+        payloads = self._store.payloads
+        now = time.time()
         keep_s = writer.settings.keep_results_s
 
         def due(most: int) -> tuple[list[int], list[int]]:
@@ -109,7 +116,8 @@ class Retention:
                 self._has_work.set()
 
     async def _trimming(self, job: Job) -> Deletion:
-        kept, store = set[str](), self._store
+        kept = set[str]()
+        store = self._store
         for page in _pages_of_kept_blobs(store, job):
             kept |= page
             await asyncio.sleep(0)
@@ -130,7 +138,8 @@ class Retention:
 
     def _step(self, _: object) -> tuple[list[Deletion], deleting.Step]:
         """The queue changes only once this is committed."""
-        left, step = list[Deletion](), deleting.Step(self._store.database)
+        left = list[Deletion]()
+        step = deleting.Step(self._store.database)
         for deletion in islice(self._queue, _JOBS_AT_ONCE):
             if step.is_spent:
                 break
@@ -196,12 +205,14 @@ def _pages_of_kept_blobs(store: Store, job: Job) -> Iterator[set[str]]:
     while rows := list(islice(store.files.after(job.id, cursor), _ROWS_AT_ONCE)):
         cursor = rows[-1].id
         yield {blob for row in rows if row.state not in deleting.RECEIVED for blob in blobs_of(row.entries)}
-    cursor, more = 0, job.calls
+    cursor = 0
+    more = job.calls
     while more:
         page, more = store.history.outcomes(job.id, cursor)
         cursor = page[-1].cursor if page else cursor
         yield {value.digest for each in page for value in each.values if type(value) is Blob}
-    cursor, more = 0, job.calls
+    cursor = 0
+    more = job.calls
     while more:
         notes, cursor = store.notes.page(job.id, cursor)
         more = bool(notes)

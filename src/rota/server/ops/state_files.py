@@ -9,7 +9,8 @@ from pathlib import Path
 from rota.errors import RefusedError
 from rota.host.home import Home
 
-_DIRECTORIES, _FILES = ("blobs", "pools"), ("tls.pem", "tasks.key", "cluster.id")
+_DIRECTORIES = ("blobs", "pools")
+_FILES = ("tls.pem", "tasks.key", "cluster.id")
 
 
 def share(home: Home, storage: Path) -> None:
@@ -18,7 +19,8 @@ def share(home: Home, storage: Path) -> None:
         raise RefusedError(f"the storage {storage} is not a directory", "create it, or mount it")
     try:
         for name in (*_DIRECTORIES, *_FILES):
-            own, shared = home.path / name, storage / name
+            own = home.path / name
+            shared = storage / name
             if name in _DIRECTORIES:
                 shared.mkdir(mode=0o700, exist_ok=True)
             if own.resolve() == shared.resolve():

@@ -29,17 +29,21 @@ def held(cluster: Cluster) -> dict[str, Amounts]:
 
 class UsageRecorder:
     def __init__(self, writer: Writer) -> None:
-        self._writer, self._at = writer, time.time()
+        self._writer = writer
+        self._at = time.time()
         self._sums: dict[str, Amounts] = {}
         self._made: dict[Span, list[Curve]] = {}  # until the next step is stored
 
     async def look(self) -> None:
-        now, was = time.time(), self._at
+        now = time.time()
+        was = self._at
         edge = max(now - now % _SHORTEST_S, was)
         self._at = now
         if edge > was:
             self._add(edge - was)
-            sums, self._sums, self._made = self._sums, {}, {}
+            sums = self._sums
+            self._sums = {}
+            self._made = {}
             self._add(now - edge)
             if sums:
                 await self._writer.commit(lambda now: self._store(int(was), sums, now))
@@ -54,7 +58,8 @@ class UsageRecorder:
         starts = range(last - (count - 1) * step_s, last + 1, step_s)
         if span not in self._made:
             self._made[span] = self._read(starts, stored_until)
-        now, past = held(self._writer.cluster), {curve.user: curve for curve in self._made[span]}
+        now = held(self._writer.cluster)
+        past = {curve.user: curve for curve in self._made[span]}
         curves = []
         for user in sorted(now.keys() | past.keys()):
             lines = astuple(past[user])[1:] if user in past else [[0] * count] * 3

@@ -39,7 +39,8 @@ class _Sum:
 
 async def usage(writer: Writer, asked: AskUsage) -> list[UsageRow]:
     check_count("periods", len(asked.periods), MAX_PERIODS)
-    starts, now = [start for _, start in asked.periods], clock().wall
+    starts = [start for _, start in asked.periods]
+    now = clock().wall
     if not starts or any(later <= earlier for earlier, later in pairwise(starts)):
         raise UsageError("the periods must be in order, and there must be one")
     until = now if asked.until is None else min(asked.until, now)
@@ -55,7 +56,8 @@ async def usage(writer: Writer, asked: AskUsage) -> list[UsageRow]:
                 if (seconds := min(end, stops[period]) - max(start, starts[period])) > 0:
                     yield sums[period, user, queue, node], seconds
 
-    ids, last_slot = range(0), writer.cluster.last_slot
+    ids = range(0)
+    last_slot = writer.cluster.last_slot
     while (first := writer.store.records.next_slot(ids.stop)) and first <= last_slot:
         ids = range(first, first + _SLOTS_AT_ONCE)
         for held in writer.store.ledger.held(ids, starts[0], until):
@@ -104,14 +106,17 @@ def setting(writer: Writer) -> Setting:
 
 def past_jobs(writer: Writer, since: float, before: int) -> PastPage:
     finished = JobFilter(states=frozenset(state for state in State if state.finished), since=since)
-    jobs, past = writer.store.ledger.newest(finished, before, _JOBS_IN_A_PAGE), []
+    jobs = writer.store.ledger.newest(finished, before, _JOBS_IN_A_PAGE)
+    past = []
     for job in jobs:
-        (slots, seconds), policy = writer.store.ledger.time_held(job.id), job.policy
+        (slots, seconds) = writer.store.ledger.time_held(job.id)
+        policy = job.policy
         if not seconds or policy.constraints.ssh_hosts:
             continue
         ran = max(job.tasks.succeeded + job.tasks.failed, min(slots, job.tasks.total), 1)
         tasks = min(ran, max(slots, _REPLAYED_TASKS))
-        task_s, limit_s = seconds / tasks, policy.request.time_s
+        task_s = seconds / tasks
+        limit_s = policy.request.time_s
         request = replace(policy.request, time_s=limit_s and max(limit_s * ran / tasks, task_s))
         after = tuple(after.job for after in policy.after)
         shape = tasks, task_s, policy.priority, policy.constraints.exclusive, policy.max_running, after

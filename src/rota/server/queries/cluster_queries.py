@@ -25,7 +25,8 @@ def node_views(writer: Writer, skews_s: Mapping[str, float], after: str, limit: 
 
 
 def node_view(writer: Writer, node: LiveNode, skew_s: float | None = None) -> NodeView:
-    record, status = node.record, node.status if node.connected else None
+    record = node.record
+    status = node.status if node.connected else None
     state, message = node_filters.state(writer.cluster, node)
     return NodeView(
         name=record.name,
@@ -63,14 +64,16 @@ def node_view(writer: Writer, node: LiveNode, skew_s: float | None = None) -> No
 
 
 def queue_views(writer: Writer) -> list[QueueView]:
-    cluster, views = writer.cluster, []
+    cluster = writer.cluster
+    views = []
     waiting = Counter(job.record.policy.queue for job in cluster.jobs.values() if not job.slots)
     for name, queue in sorted(cluster.queues.items()):
         nodes = [node.record for node in cluster.nodes.values() if node.record.queue == name]
         held = _holding(
             (user.held[name] for user in cluster.holders.values() if name in user.held), waiting[name]
         )
-        cpus, gpus = sum(node.cpus for node in nodes), sum(len(node.info.gpus) for node in nodes)
+        cpus = sum(node.cpus for node in nodes)
+        gpus = sum(len(node.info.gpus) for node in nodes)
         views.append(QueueView(**asdict(queue.record), nodes=len(nodes), cpus=cpus, gpus=gpus, held=held))
     return views
 
@@ -93,7 +96,8 @@ def machine_view(machine: Machine) -> MachineView:
 
 
 def user_views(writer: Writer, auth: Auth) -> list[UserView]:
-    cluster, wall = writer.cluster, clock().wall
+    cluster = writer.cluster
+    wall = clock().wall
     waiting = Counter(job.record.owner for job in cluster.jobs.values() if not job.slots)
     spent = defaultdict[str, float](float)
     for (_, name), amount in queries.spent_this_month(cluster, wall).items():

@@ -13,13 +13,17 @@ from rota.model.events import Event, JobChanged
 from rota.model.views import Change
 from rota.wire.api import ChangePage
 
-_KEPT, _PAGE, _FOLLOWED_FOR_S = 50_000, 2_000, 300
+_KEPT = 50_000
+_PAGE = 2_000
+_FOLLOWED_FOR_S = 300
 
 
 class EventFeed:
     def __init__(self) -> None:
         self._changes: deque[Change] = deque(maxlen=_KEPT)
-        self._name, self._count, self._followed_until = "", 0, 0.0
+        self._name = ""
+        self._count = 0
+        self._followed_until = 0.0
         self._jobs: dict[int, str] = {}
         self._nodes: dict[str, str] = {}
         self._node_news = 0
@@ -29,7 +33,9 @@ class EventFeed:
         if not self._name:
             return
         if time.monotonic() > self._followed_until:
-            self._name, self._jobs, self._nodes = "", {}, {}
+            self._name = ""
+            self._jobs = {}
+            self._nodes = {}
             self._changes.clear()
             return
         changes = []
@@ -39,7 +45,9 @@ class EventFeed:
             if not job.state.finished:
                 self._jobs[job.id] = job.state
         if self._node_news != cluster.node_news:
-            was, self._nodes, self._node_news = self._nodes, _node_states(cluster), cluster.node_news
+            was = self._nodes
+            self._nodes = _node_states(cluster)
+            self._node_news = cluster.node_news
             states = dict.fromkeys(was, "removed") | self._nodes
             changes += (
                 Change(cluster.wall, now, node=name) for name, now in states.items() if was.get(name) != now
@@ -54,7 +62,8 @@ class EventFeed:
         """Without a cursor it is empty, and gives the one to start from."""
         self._followed_until = time.monotonic() + wait_s + _FOLLOWED_FOR_S
         if not self._name:
-            self._name, self._nodes = os.urandom(4).hex(), _node_states(cluster)
+            self._name = os.urandom(4).hex()
+            self._nodes = _node_states(cluster)
             self._jobs = {key: job.record.state for key, job in cluster.jobs.items()}
         if cursor == f"{self._name}.{self._count}":
             with contextlib.suppress(TimeoutError):

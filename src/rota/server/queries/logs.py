@@ -17,7 +17,8 @@ def by_task(
     writer: Writer, job: Job, task: int | None, attempt: int | None, tail: int | None, cursor: str | None
 ) -> OutputPage:
     """One attempt of each task: the given one, or its latest."""
-    output, span = writer.store.output, job_queries.span_of(writer, job, task)
+    output = writer.store.output
+    span = job_queries.span_of(writer, job, task)
     # The cursor holds the attempt, so that a retry between two pages does not mix two.
     position, chosen, after = _numbers(cursor, 3) if cursor else (span.start, 0, 0)
     if attempt and len(span) == 1 and attempt > _latest_attempt(writer, job, span.start):
@@ -28,7 +29,8 @@ def by_task(
         found = output.next_task(job.id, position)
         if found is None or found not in span:
             return _page(writer, job, pieces, None)
-        position, chosen = found, chosen or attempt or _latest_attempt(writer, job, found)
+        position = found
+        chosen = chosen or attempt or _latest_attempt(writer, job, found)
         if tail is None:
             read = output.of_attempt(job.id, position, chosen, after)
         else:
@@ -38,7 +40,9 @@ def by_task(
         if read and tail is None:
             after = read[-1].id
         else:
-            position, chosen, after = position + 1, 0, 0
+            position = position + 1
+            chosen = 0
+            after = 0
         if size >= PAGE_BYTES:
             break
     return _page(writer, job, pieces, f"{position}.{chosen}.{after}")
@@ -48,7 +52,8 @@ def as_written(
     writer: Writer, job: Job, task: int | None, tail: int | None, cursor: str | None
 ) -> OutputPage:
     """Every attempt's output. The pages end when the job or task has finished and all is read."""
-    output, span = writer.store.output, job_queries.span_of(writer, job, task)
+    output = writer.store.output
+    span = job_queries.span_of(writer, job, task)
     if tail is not None and cursor is None:
         if len(span) > 1:
             raise UsageError("--tail with --follow needs a single task", f"name one, like {job.id}.1")

@@ -13,8 +13,10 @@ from rota.server.queries import job_queries
 from rota.server.writer import Writer
 
 _RUNS_AT_ONCE = 2_000
-_STRETCHES, _TASKS = 1_500, 100_000  # in a timeline
-_WAITING, _RUNNING = 0, 1
+_STRETCHES = 1_500
+_TASKS = 100_000  # in a timeline
+_WAITING = 0
+_RUNNING = 1
 _COLUMNS = {Phase.SUCCEEDED: 2, Phase.FAILED: 3, Phase.CANCELLED: 4}
 
 
@@ -57,7 +59,9 @@ async def _runs(writer: Writer, job: Job, first: int, stop: int) -> AsyncIterato
 
 
 def timeline(writer: Writer, job: Job) -> Timeline:
-    found, tasks, complete = [], 0, True
+    found = []
+    tasks = 0
+    complete = True
     if live := writer.cluster.jobs.get(job.id):
         for slot in (slot.record for slot in live.busy.values()):
             if slot.running is not None and slot.running_since:

@@ -19,11 +19,14 @@ _MOST_RUNS = 50_000  # that one page of a job's tasks looks through
 
 
 def page(writer: Writer, caller: Caller, asked: AskStatus) -> StatusPage:
-    found, room, first = StatusPage([], []), _ROWS_IN_A_PAGE, asked.first_task
+    found = StatusPage([], [])
+    room = _ROWS_IN_A_PAGE
+    first = asked.first_task
     states = [state for state in State if asked.finished or not state.finished]
     for key in asked.jobs:
         try:
-            job, spec = job_queries.find(writer, key), writer.store.payloads.work(key)
+            job = job_queries.find(writer, key)
+            spec = writer.store.payloads.work(key)
         except (NotFoundError, DamagedError):
             found.unknown.append(key)
             continue
@@ -46,7 +49,8 @@ def of_job(
     writer: Writer, caller: Caller, job: Job, states: Collection[State], first: int, limit: int
 ) -> TaskPage:
     found: list[Tasks] = []
-    numbering, is_open = job_queries.numbering(writer, job), caller.acts_for(job.owner)
+    numbering = job_queries.numbering(writer, job)
+    is_open = caller.acts_for(job.owner)
     for looked, (position, rows) in enumerate(_tasks(writer, job, numbering, first, states, is_open, limit)):
         if looked >= _MOST_RUNS or (found and len(found) + len(rows) > limit):
             return TaskPage(found, position)

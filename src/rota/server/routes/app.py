@@ -47,7 +47,8 @@ _STATUS = {DeniedError: 403, UsageError: 400, NotFoundError: 404, UnreachableErr
 async def _guard(connection: Connection, handler: BaseRouteHandler) -> None:
     if handler.opt.get("anyone"):
         return
-    service, headers = service_of(connection.app.state), connection.headers
+    service = service_of(connection.app.state)
+    headers = connection.headers
     auth = service.auth
     if (origin := headers.get("origin")) and origin.partition("://")[2] != headers.get("host"):
         raise DeniedError("a page of another site may not use this server")

@@ -36,7 +36,8 @@ async def renew_blob(state: State, request: Call, blob: FromPath[str], job: Opti
 @put("/blobs/{blob:str}", request_max_body_size=input_limits.MAX_BLOB_BYTES, allows=_FOR_NODES)
 async def put_blob(state: State, request: Call, blob: FromPath[str], job: OptionalNumber = None) -> None:
     service = service_of(state)
-    blobs, disk = service.writer.store.blobs, service.writer.disk
+    blobs = service.writer.store.blobs
+    disk = service.writer.disk
     path = blobs.path(service.auth.blob_owner(caller_of(request), job), blob)
     size_bytes = request.content_length or 0
     try:
@@ -66,14 +67,17 @@ def _naming_faults(disk: Disk) -> Iterator[None]:
 
 async def _receive(request: Call, upload: Upload) -> None:
     """A thread hashes and writes one stretch while the next arrives."""
-    parts, size_bytes, writing = list[bytes](), 0, asyncio.ensure_future(asyncio.sleep(0))
+    parts = list[bytes]()
+    size_bytes = 0
+    writing = asyncio.ensure_future(asyncio.sleep(0))
     try:
         async for data in request.stream():
             parts.append(data)
             if (size_bytes := size_bytes + len(data)) >= _STRETCH_BYTES:
                 await writing
                 writing = asyncio.ensure_future(asyncio.to_thread(upload.write, parts))
-                parts, size_bytes = [], 0
+                parts = []
+                size_bytes = 0
     finally:
         await writing
     upload.write(parts)

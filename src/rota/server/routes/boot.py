@@ -66,7 +66,8 @@ async def get_boot_part(
 @delete("/boot", allows=_JOINING)
 async def end_boot(state: State, request: Call) -> None:
     """A machine that will run no agent gives up its credential."""
-    service, caller = service_of(state), caller_of(request)
+    service = service_of(state)
+    caller = caller_of(request)
     _booting(service, caller)
     await service.writer.commit(lambda _: service.writer.store.credentials.revoke(caller.token or ""))
 
@@ -94,7 +95,8 @@ def _supply(name: str, arch: str, glibc: str) -> IO[bytes]:
 
 def _pack(files: Mapping[str, str]) -> IO[bytes]:
     """Without directories, whose modes would replace those of the machine's own."""
-    archive, room = io.BytesIO(), _MOST_FILE_BYTES
+    archive = io.BytesIO()
+    room = _MOST_FILE_BYTES
     with tarfile.open(fileobj=archive, mode="w:gz", compresslevel=1, format=tarfile.GNU_FORMAT) as tar:
         for top, given in files.items():
             for target, source, mode in _walk(PurePosixPath(top), Path(given).expanduser(), 0o777):
@@ -103,7 +105,9 @@ def _pack(files: Mapping[str, str]) -> IO[bytes]:
                 if (room := room - len(content)) < 0:
                     raise RefusedError(f"with {source} they are over {format_size(_MOST_FILE_BYTES)}")
                 member = tarfile.TarInfo(str(target).lstrip("/"))
-                member.size, member.mode, member.mtime = len(content), mode, int(source.stat().st_mtime)
+                member.size = len(content)
+                member.mode = mode
+                member.mtime = int(source.stat().st_mtime)
                 tar.addfile(member, io.BytesIO(content))
     return archive
 

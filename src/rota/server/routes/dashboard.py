@@ -101,7 +101,8 @@ async def new_link(state: State, request: Call, data: JSONBody[api.NewLink]) -> 
 @post(f"{api.PREFIX}/web/logout", status_code=200, allows=PEOPLE, browser=True)
 async def sign_out(state: State, request: Call) -> None:
     """For a browser. It leaves a token as it is."""
-    service, caller = service_of(state), caller_of(request)
+    service = service_of(state)
+    caller = caller_of(request)
     if caller.browser and (token := caller.token):
         await service.writer.commit(lambda now: service.writer.store.credentials.revoke(token))
         service.auth.disconnect({token})

@@ -261,7 +261,8 @@ async def plan_retry(
 @post("/jobs/{job:int}/retry", status_code=200, allows=USERS, browser=True)
 async def retry(state: State, request: Call, job: Number, data: JSONBody[retries.ChainRetry]) -> int:
     """Answers with the number of the job's own tasks that will run again."""
-    caller, service = caller_of(request), service_of(state)
+    caller = caller_of(request)
+    service = service_of(state)
     if caller.browser and (data.script or data.snapshot or data.code):
         raise DeniedError("a browser may not replace a job's code")
     await service.until_agent_joined()
@@ -278,7 +279,8 @@ async def requeue(state: State, job: Number, data: JSONBody[api.Requeue], key: K
 @post("/jobs/{job:int}/signal", status_code=200, allows=USERS)
 async def signal(state: State, job: Number, data: JSONBody[api.Signal], key: Key = "") -> int:
     """Answers with the number of running tasks that it was sent to."""
-    service, name = service_of(state), parse_signal(data.signal)
+    service = service_of(state)
+    name = parse_signal(data.signal)
     count, found = await service.writer.commit(
         lambda now: job_commands.to_signal(service.writer, job, data.task, key)
     )
@@ -364,7 +366,8 @@ async def console_link(
     waiter: Waiter = "",
 ) -> None:
     """It checks the owner itself, so that a refusal can say why, and holds for admins too."""
-    service, caller = service_of(state), caller_of(socket)
+    service = service_of(state)
+    caller = caller_of(socket)
     with service.agents.waiting_tasks.during(waiter, caller.user, job):
         await service.consoles.serve_client(socket, caller, protocol, job, client, piping=piping, again=again)
 

@@ -63,7 +63,8 @@ async def add_pool(state: State, name: FromPath[str], data: JSONBody[api.AddPool
     """Add a pool, or replace the settings of one that was added so."""
     from rota.pools import kinds
 
-    writer, spec = service_of(state).writer, kinds.parse(name, data.settings)
+    writer = service_of(state).writer
+    spec = kinds.parse(name, data.settings)
 
     def add(now: Now) -> None:
         known = writer.cluster.pools.get(name)
@@ -123,7 +124,8 @@ async def clear_bans(state: State, data: JSONBody[api.ClearBans]) -> list[Ban]:
     writer = service_of(state).writer
 
     def clear(now: Now) -> list[Ban]:
-        cluster, lifted = writer.cluster, []
+        cluster = writer.cluster
+        lifted = []
         for pool in [queries.find_pool(cluster, data.pool)] if data.pool else cluster.pools.values():
             chosen = [ban for ban in pool.record.bans if ban.is_about(data.subject)]
             writer.apply(LiftBans(pool.record.spec.name, chosen))

@@ -32,7 +32,8 @@ class Statement:
         statement: sa.ClauseElement | Callable[[sa.Dialect], sa.ClauseElement],
         columns: Iterable[str] | None = None,
     ) -> None:
-        self._statement, self._columns = statement, columns
+        self._statement = statement
+        self._columns = columns
         self._compiled: dict[str, tuple[str, dict[str, Any]]] = {}
 
     def compiled(self, dialect: sa.Dialect) -> tuple[str, dict[str, Any]]:
@@ -57,10 +58,8 @@ def upsert(table: sa.Table, columns: str, changing: str = "", *, adding: bool = 
 
 
 def _upsert(table: sa.Table, changing: list[str], adding: bool, dialect: sa.Dialect) -> Any:
-    statement, key = (
-        import_module(f"sqlalchemy.dialects.{dialect.name}").insert(table),
-        list(table.primary_key),
-    )
+    statement = import_module(f"sqlalchemy.dialects.{dialect.name}").insert(table)
+    key = list(table.primary_key)
     if not changing:
         return statement.on_conflict_do_nothing(index_elements=key)
     changes = {

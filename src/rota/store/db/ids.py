@@ -19,7 +19,8 @@ from rota.store.schema import jobs, queues
 log = logging.getLogger(__name__)
 FILE_NAME = "last-ids.json"
 _FILE_BYTES = 128
-_SKIPPED, _SKIPPED_A_SECOND = 1_000_000, 10
+_SKIPPED = 1_000_000
+_SKIPPED_A_SECOND = 10
 _SLOTS_FOR_A_JOB = 1_000
 
 _ANY_QUEUE = Statement(sa.select(queues.c.name))

@@ -24,7 +24,9 @@ from rota.store.db.database import Database, Statement, StoreError, copy
 from rota.store.db.sqlite import Sqlite
 
 _LOCK = int.from_bytes(b"rota")
-_BEAT_S, _GIVING_UP_S, _DEPOSED_S = 0.5, 5, 7
+_BEAT_S = 0.5
+_GIVING_UP_S = 5
+_DEPOSED_S = 7
 _CONNECTION: dict[str, Any] = {
     "connect_timeout": 5,
     "tcp_user_timeout": _GIVING_UP_S * 1_000,
@@ -49,7 +51,8 @@ _DEPOSE_FROZEN = """
     AND wait_event = 'ClientRead' AND NOT starts_with(query, 'COPY')
     AND state_change < now() - make_interval(secs => %s)
 """
-_FIRST_ROWS, _MOST_ROWS = 4, 2_048
+_FIRST_ROWS = 4
+_MOST_ROWS = 2_048
 
 
 class TakenError(StoreError):
@@ -64,11 +67,13 @@ class _Text(StrDumperUnknown):
 
 
 class Postgres(Database):
-    dialect, _failure = PGDialect(paramstyle="pyformat"), psycopg.OperationalError  # type: ignore[no-untyped-call]
+    dialect = PGDialect(paramstyle="pyformat")
+    _failure = psycopg.OperationalError  # type: ignore[no-untyped-call]
 
     def __init__(self, url: str, *, taking: bool = True) -> None:
         """Without `taking` it is only for reading."""
-        self._url, self._closed = url, threading.Event()
+        self._url = url
+        self._closed = threading.Event()
         self.on_loss: Callable[[str], None] = lambda why: None  # is called on whichever thread finds out
         try:
             given = conninfo_to_dict(url)
@@ -131,7 +136,8 @@ class Postgres(Database):
 
     def stream(self, statement: Statement, **values: Any) -> Iterator[Any]:
         sql, constants = statement.compiled(self.dialect)
-        skipped, wanted = 0, _FIRST_ROWS
+        skipped = 0
+        wanted = _FIRST_ROWS
         while True:
             page = constants | values | {"wanted": wanted, "skipped": skipped}
             yield from (
@@ -139,7 +145,8 @@ class Postgres(Database):
             )
             if len(rows) < wanted:
                 return
-            skipped, wanted = skipped + wanted, min(4 * wanted, _MOST_ROWS)
+            skipped = skipped + wanted
+            wanted = min(4 * wanted, _MOST_ROWS)
 
     def scan(self, table: sa.Table) -> Iterator[Any]:
         with self._driver.transaction(), self._driver.cursor(table.name) as cursor:

@@ -25,7 +25,8 @@ _PAGES_AT_ONCE = 256
 
 
 class Sqlite(Database):
-    dialect, _failure = sqlite.dialect(paramstyle="named"), sqlite3.OperationalError
+    dialect = sqlite.dialect(paramstyle="named")
+    _failure = sqlite3.OperationalError
     is_local = True
 
     def __init__(self, path: Path) -> None:
