@@ -1,4 +1,4 @@
-"""The server's event loop: its socket, its signals, and the checks that run once a second."""
+"""The server's event loop: its listeners, its signals, its background tasks, and the checks of each second."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,6 @@ import socket
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import uvloop
 
@@ -17,6 +16,7 @@ from rota.errors import RefusedError
 from rota.host.home import Home
 from rota.host.locks import Lock
 from rota.model.cluster.nodes import Grant
+from rota.server import shutdown
 from rota.server.auth.guard import Caller
 from rota.server.autoscaler import scaling_loop
 from rota.server.commands import user_commands
@@ -48,81 +48,110 @@ def serve(
 ) -> bool:
     """Serve until stopped. True if the cluster went down, as against only this process."""
 
-    async def announce_ready(service: Service, listeners: list[Listener]) -> None:
-        for listener in listeners:
-            await listener.open.wait()
-        gc.freeze()
-        gc.set_threshold(50_000, 10, 50)  # a round may make a million objects, and next to no cycles
-        gc.enable()
-        token = None
-        own = Caller("local", Grant(service.account))
-        if tls_port:
-            token = await service.writer.commit(
-                partial(user_commands.new_token, service, own, NewToken("join", JOIN_TOKEN_S))
-            )
-        if tls_port and tls_port.loopback_only:
-            log.warning("the port is on a loopback address, so only this machine can join")
-        ready(encode_token("join", token.address) if token else None)
-
     async def main() -> bool:
         service = Service(home, store, settings, tls_port, expects_agent=agent is not None)
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, service.stop)
-        app = create_app(service)
-        sockets = LocalSockets(home, with_guests=bool(service.guest_socket))
-        late_listeners: list[asyncio.Task[None]] = []
-
-        def local_listeners() -> dict[Listener, list[socket.socket]]:
-            return {Listener(app, service, by_account=kind): each for kind, each in sockets.listen().items()}
-
-        def listen_again() -> None:
-            late_listeners.extend(
-                asyncio.create_task(listener.serve(each)) for listener, each in local_listeners().items()
-            )
-
-        listeners = local_listeners()
-        if service.tls_port:
-            listeners[_tls_listener(app, service, service.tls_port)] = [service.tls_port.socket]
-
-        async def open_late(bound: socket.socket, tls: TlsPort | None) -> None:
-            listener = _tls_listener(app, service, tls) if tls else Listener(app, service)
-            late_listeners.append(asyncio.create_task(listener.serve([bound])))
-            await listener.open.wait()
-
-        service.on_port = open_late
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloading.on_signal, service)
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, service.stop)
+        loop.add_signal_handler(signal.SIGINT, service.stop)
+        listeners = _Listeners(service)
+        service.on_port = listeners.open_port
+        loop.add_signal_handler(signal.SIGHUP, reloading.on_signal, service)
         if settings.web_port or store.credentials.has_browsers(time.time()):
             await service.open_web_port()
-        if settings.pools or service.writer.cluster.pools:
-            try:
-                await service.writer.commit(partial(scaling_loop.apply_file, service.writer, settings.pools))
-            except RefusedError as error:  # only a running server can give the old machines back
-                log.error("the pools stay as they were: %s", error)
-        chores = [
-            announce_ready(service, list(listeners)),
-            _tick(service, home, lock, agent, listen_again),
+        await _take_pools_from_file(service)
+        background = [
+            _say_when_ready(service, listeners, tls_port, ready),
+            _check_each_second(service, listeners, lock, agent),
             service.pool_credentials.run(),
             service.delivery.run(),
             service.retention.run(),
             service.watch_disk(),
             scaling_loop.run(service),
         ]
-        chores += [_end_with_client(service, lifeline)] if lifeline else []
-        chores += [_announce(tls_port)] if tls_port and tls_port.announce else []
-        async with contextlib.AsyncExitStack() as stack:
-            stack.callback(sockets.remove)
-            for chore in chores:
-                stack.callback(asyncio.create_task(chore).cancel)
-            await asyncio.gather(*(listener.serve(each) for listener, each in listeners.items()))
-            await asyncio.gather(*late_listeners)
+        if lifeline:
+            background.append(_end_with_client(service, lifeline))
+        if tls_port and tls_port.announce:
+            background.append(_announce(tls_port))
+        with contextlib.ExitStack() as stack:
+            for work in background:
+                stack.callback(asyncio.create_task(work).cancel)
+            await listeners.serve()
         return service.went_down
 
     with contextlib.closing(store.database):
         return uvloop.run(main())
 
 
-def _tls_listener(app: Any, service: Service, tls_port: TlsPort) -> Listener:
-    return Listener(app, service, ssl_certfile=tls_port.certificate, ssl_keyfile=tls_port.key)
+class _Listeners:
+    """Those that the server starts with, and those that it opens later."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._app = create_app(service)
+        self._sockets = LocalSockets(service.home, with_guests=bool(service.guest_socket))
+        self._later: list[asyncio.Task[None]] = []
+        self._first = self._bind_local()
+        if service.tls_port:
+            self._first[self._for_port(service.tls_port)] = [service.tls_port.socket]
+
+    async def serve(self) -> None:
+        """Until the server stops."""
+        try:
+            await asyncio.gather(*(listener.serve(sockets) for listener, sockets in self._first.items()))
+            await asyncio.gather(*self._later)
+        finally:
+            self._sockets.remove()
+
+    async def until_open(self) -> None:
+        for listener in self._first:
+            await listener.open.wait()
+
+    async def open_port(self, bound: socket.socket, tls_port: TlsPort | None) -> None:
+        listener = self._for_port(tls_port)
+        self._later.append(asyncio.create_task(listener.serve([bound])))
+        await listener.open.wait()
+
+    def replace_removed_sockets(self) -> None:
+        for listener, sockets in self._bind_local().items():
+            self._later.append(asyncio.create_task(listener.serve(sockets)))
+
+    def _bind_local(self) -> dict[Listener, list[socket.socket]]:
+        return {
+            Listener(self._app, self._service, by_account=by_account): sockets
+            for by_account, sockets in self._sockets.listen().items()
+        }
+
+    def _for_port(self, tls_port: TlsPort | None) -> Listener:
+        if not tls_port:
+            return Listener(self._app, self._service)
+        return Listener(self._app, self._service, ssl_certfile=tls_port.certificate, ssl_keyfile=tls_port.key)
+
+
+async def _take_pools_from_file(service: Service) -> None:
+    writer = service.writer
+    if writer.settings.pools or writer.cluster.pools:
+        try:
+            await writer.commit(partial(scaling_loop.apply_file, writer, writer.settings.pools))
+        except RefusedError as error:  # only a running server can give the old machines back
+            log.error("the pools stay as they were: %s", error)
+
+
+async def _say_when_ready(
+    service: Service, listeners: _Listeners, tls_port: TlsPort | None, ready: Callable[[str | None], None]
+) -> None:
+    await listeners.until_open()
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 50)  # a round may make a million objects, and next to no cycles
+    gc.enable()
+    if not tls_port:
+        ready(None)
+        return
+    caller = Caller("local", Grant(service.account))
+    asked = NewToken("join", JOIN_TOKEN_S)
+    token = await service.writer.commit(partial(user_commands.new_token, service, caller, asked))
+    if tls_port.loopback_only:
+        log.warning("the port is on a loopback address, so only this machine can join")
+    ready(encode_token("join", token.address))
 
 
 async def _announce(tls_port: TlsPort) -> None:
@@ -143,14 +172,14 @@ async def _end_with_client(service: Service, lifeline: int) -> None:
         client = psutil.Process(lifeline)
         while client.is_running() and client.status() != psutil.STATUS_ZOMBIE:
             await asyncio.sleep(0.5)
-    await service.go_down(cancel=True)
+    await shutdown.go_down(service, cancel=True)
 
 
-async def _tick(
-    service: Service, home: Home, lock: Lock, agent: LocalAgent | None, listen_again: Callable[[], None]
+async def _check_each_second(
+    service: Service, listeners: _Listeners, lock: Lock, agent: LocalAgent | None
 ) -> None:
-    abandoned_jobs = AbandonedJobs(service.writer, service.executors)
     writer = service.writer
+    abandoned_jobs = AbandonedJobs(writer, service.executors)
     used_at = time.monotonic()
     last_job = writer.cluster.last_job
     while True:
@@ -158,23 +187,38 @@ async def _tick(
         if service.stopping.is_set():
             return
         try:
-            state = home.settings if writer.settings.database else home.database
-            if not lock.keep(state):
-                log.warning("%s was removed", home.path if lock.has_lost(state) else home.server_lock)
-                await service.go_down(cancel=lock.has_lost(state))
+            if not await _keep_lock(service, lock):
                 return
-            listen_again()
+            listeners.replace_removed_sockets()
             await abandoned_jobs.close_due()
             await service.consoles.cancel_detached()
-            await service.recorder.look()
-            in_use = writer.cluster.jobs or any(pool.machines for pool in writer.cluster.pools.values())
-            if in_use or writer.cluster.last_job != last_job or service.executors.connected:
+            await service.recorder.sample()
+            if _is_in_use(service) or writer.cluster.last_job != last_job:
                 used_at = time.monotonic()
                 last_job = writer.cluster.last_job
-            if agent and time.monotonic() - max(used_at, service.watched_at) >= writer.settings.idle_exit_s:
+            idle_s = time.monotonic() - max(used_at, service.watched_at)
+            if agent and idle_s >= writer.settings.idle_exit_s:
                 log.info("leaving, with nothing to do")
-                await service.go_down(cancel=False)
+                await shutdown.go_down(service, cancel=False)
             elif agent and not service.agents.has_local:
                 agent.keep_running()
         except Exception:
             log.exception("housekeeping failed")
+
+
+async def _keep_lock(service: Service, lock: Lock) -> bool:
+    """False if the server has gone down, because its home or its lock was removed."""
+    home = service.home
+    state_file = home.settings if service.writer.settings.database else home.database
+    if lock.keep(state_file):
+        return True
+    is_home_gone = lock.has_lost(state_file)
+    log.warning("%s was removed", home.path if is_home_gone else home.server_lock)
+    await shutdown.go_down(service, cancel=is_home_gone)
+    return False
+
+
+def _is_in_use(service: Service) -> bool:
+    cluster = service.writer.cluster
+    has_machines = any(pool.machines for pool in cluster.pools.values())
+    return bool(cluster.jobs) or has_machines or service.executors.connected

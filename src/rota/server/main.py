@@ -93,7 +93,8 @@ def _run(
     lock = locks.acquire(home.server_lock, "another server", personal=agent is not None)
     signal.signal(signal.SIGHUP, lambda *_: None)  # until it can reload; tasks would inherit SIG_IGN
     gc.disable()  # nothing that the imports make is garbage, and looking takes a fifth of their time
-    (agent or LocalAgent(home, None)).replace_if_due()  # one that a person started may take over an old one
+    # A server that a person started may take over from a personal one, whose agent is still there.
+    (agent or LocalAgent(home, None)).replace_if_due()
     if agent:
         agent.keep_running()
         lock.describe(allocation=allocation(), lifetime=None if lifeline else systemd.lifetime())
@@ -105,16 +106,13 @@ def _run(
     if predecessor and predecessor.protocol == UNSTATED_PROTOCOL:  # which kept no such file
         IdFile(home.path).create()
     try:
-        database = databases.take(
-            home, chosen, personal=agent is not None, on_loss=_leave if agent else _stand_by
-        )
+        on_loss = _leave if agent else _stand_by
+        database = databases.take(home, chosen, personal=agent is not None, on_loss=on_loss)
         if chosen.storage:
             state_files.share(home, Path(chosen.storage))
-        tls_port = (
-            TlsPort(home, replace(options, advertise=options.advertise or chosen.advertise))
-            if options
-            else None
-        )
+        tls_port = None
+        if options:
+            tls_port = TlsPort(home, replace(options, advertise=options.advertise or chosen.advertise))
         went_down = serve(home, Store(database, home.blobs), chosen, lock, agent, lifeline, ready, tls_port)
     except RotaError:
         if agent:

@@ -19,19 +19,17 @@ class LocalAgent:
     _not_before: float = 0
 
     def keep_running(self) -> None:
-        starting = self._process is not None and self._process.poll() is None
-        if (
-            starting
-            or time.monotonic() < self._not_before
-            or locks.is_held(self.home.agent_lock(host_name()))
-        ):
+        is_starting = self._process is not None and self._process.poll() is None
+        if is_starting or time.monotonic() < self._not_before:
+            return
+        if locks.is_held(self.home.agent_lock(host_name())):
             return
         self._not_before = time.monotonic() + _RESTART_PAUSE_S
         command = python_command("rota.agent.main", str(self.home.path), str(self.cpus or 0))
         self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True)
 
     def replace_if_due(self) -> None:
-        """Its tasks run on, and the next agent adopts them."""
+        """If it is older or more restricted than a new one would be. Its tasks run on, and the next adopts them."""
         if locks.should_be_replaced(self.home.agent_lock(host_name())):
             self.stop()
             self.keep_running()

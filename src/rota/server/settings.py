@@ -39,7 +39,7 @@ class Settings:
     log_file: str | None = None
     log_size_bytes: int = 20 << 20
     pools: Mapping[str, PoolSpec] = field(default_factory=dict)
-    # As they were written.
+    # The pools as the file has them.
     pool_tables: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, compare=False)
 
 
@@ -47,6 +47,7 @@ _KEYS = {name.removesuffix("_s").removesuffix("_bytes"): name for name in Settin
 del _KEYS["pool_tables"]
 _KEYS["bench"] = _KEYS.pop("quarantine")  # as users' files have it
 _LEVELS = ("debug", "info", "warning", "error")
+_UNITS_S = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
 _HIDDEN = "(hidden)"
 # Command lines and free text may hold anything.
 _SECRET = re.compile(
@@ -61,16 +62,28 @@ def load(path: Path) -> Settings:
         return Settings()
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read {path}: {error}") from None
-    parsers: dict[str, Parser] = {
-        k: parse_size if n.endswith("_bytes") else parse_duration for k, n in _KEYS.items()
-    }
-    parsers |= {"shared_paths": _paths, "pools": _pools, "listen": _listen, "advertise": texts}
-    parsers |= {"web_port": partial(whole, 0, 65_535), "log_level": _level, "log_file": partial(convert, str)}
-    parsers |= {"database": parse_database, "storage": lambda value: _paths([value])[0]}
-    values = parse(given, parsers, str(path))
+    values = parse(given, _parsers(), str(path))
     return Settings(
         **{_KEYS[key]: value for key, value in values.items()}, pool_tables=given.get("pools", {})
     )
+
+
+def _parsers() -> dict[str, Parser]:
+    """By key. A setting that is not named here is a size or a duration."""
+    by_unit: dict[str, Parser] = {
+        key: parse_size if name.endswith("_bytes") else parse_duration for key, name in _KEYS.items()
+    }
+    return by_unit | {
+        "shared_paths": _paths,
+        "listen": _listen,
+        "advertise": texts,
+        "database": parse_database,
+        "storage": lambda value: _paths([value])[0],
+        "web_port": partial(whole, 0, 65_535),
+        "log_level": _level,
+        "log_file": partial(convert, str),
+        "pools": _pools,
+    }
 
 
 def parse_database(url: object) -> str:
@@ -88,22 +101,23 @@ def shown(settings: Settings) -> dict[str, Any]:
     """As the file would have them, without secrets."""
     found = {}
     for key, name in _KEYS.items():
-        if (value := getattr(settings, name)) is not None and key != "pools":
-            found[key] = _with_unit(name, value)
-    pools = {
-        name: {k: _public(k, v) for k, v in table.items()} for name, table in settings.pool_tables.items()
-    }
-    return {key: _public("", value) for key, value in found.items()} | ({"pools": pools} if pools else {})
+        value = getattr(settings, name)
+        if value is not None and key != "pools":
+            found[key] = _public("", _with_unit(name, value))
+    if settings.pool_tables:
+        found["pools"] = {
+            name: {key: _public(key, value) for key, value in table.items()}
+            for name, table in settings.pool_tables.items()
+        }
+    return found
 
 
 def _with_unit(name: str, value: Any) -> Any:
     if name.endswith("_bytes"):
         return format_size(value) if parse_size(format_size(value)) == value else f"{value}B"
     if name.endswith("_s"):
-        size_s, unit = next(
-            ((s, u) for s, u in ((86_400, "d"), (3_600, "h"), (60, "m")) if value % s == 0), (1, "s")
-        )
-        return f"{value / size_s:f}".rstrip("0").rstrip(".") + unit
+        unit = next((unit for unit, size_s in _UNITS_S.items() if value % size_s == 0), "s")
+        return f"{value / _UNITS_S[unit]:f}".rstrip("0").rstrip(".") + unit
     return value
 
 

@@ -1,5 +1,12 @@
 """The single writer: gather the changes that are waiting, run the core, commit, and only then act.
 
+Whoever wants a change hands `commit` a function. It may read the core and the store, refuse by raising, write to
+the store, and give the core inputs through `apply`. A round then does this:
+
+1. In one transaction it runs every waiting function, has the core make one pass, and saves the core's events.
+2. It answers the callers, and wakes whoever watches a job or the nodes.
+3. It hands the events to `on_commit`, which sends the agents their orders.
+
 A round runs on the event loop without yielding. So no reader ever sees what is not committed, and
 whatever arrives during one commit shares the next. If a commit fails, the core is ahead of the disk;
 it is thrown away and read again.
@@ -10,6 +17,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rota.core import queries
@@ -32,31 +40,42 @@ from rota.store.store import Store
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
+_TICK = Tick()
 
 
 def clock() -> Now:
     return Now(time.time(), time.monotonic())
 
 
+@dataclass(slots=True)
+class _Change:
+    """A function that waits for the next round, and what has come of it."""
+
+    run: Callable[[Now], Any]
+    future: asyncio.Future[Any]
+    answer: Any = None
+    refusal: Exception | None = None
+
+
 class Writer:
     def __init__(
         self, store: Store, disk: Disk, settings: Settings, account: str, id_file: IdFile | None = None
     ) -> None:
-        self._id_file = id_file
         self.store = store
         self.disk = disk
         self.settings = settings
         self._account = account
-        self.has_news = asyncio.Event()
+        self._id_file = id_file
         self.feed = EventFeed()
         self.counters = Counters()
+        self.has_news = asyncio.Event()  # set when demand or the rules may have changed
         self.node_watchers: set[asyncio.Event] = set()  # set when a node's state may have changed
         self.undelivered_because: dict[int, str] = {}  # by job, after a node has tried or none could
         self.on_commit: Callable[[list[Event]], None] = lambda events: None
         self.on_reload: Callable[[], None] = lambda: None
         self.on_unsent: Callable[[], None] = lambda: None  # some of a commit's orders may not have left
         self._loop = asyncio.get_running_loop()
-        self._waiting: list[tuple[Callable[[Now], Any], asyncio.Future[Any]]] = []
+        self._waiting: list[_Change] = []
         self._watchers: dict[int, set[asyncio.Event]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._deadline: float | None = None
@@ -69,7 +88,7 @@ class Writer:
         if not self._waiting:
             self._loop.call_soon(self._round)
         future: asyncio.Future[T] = self._loop.create_future()
-        self._waiting.append((change, future))
+        self._waiting.append(_Change(change, future))
         return future
 
     def apply(self, input: Input[T]) -> T:
@@ -88,8 +107,8 @@ class Writer:
             if not self._watchers[job]:
                 del self._watchers[job]
 
-    def adopt(self, settings: Settings) -> None:
-        """Within a commit."""
+    def use_settings(self, settings: Settings) -> None:
+        """Call this within a round."""
         self.settings = settings
         self.apply(SetTuning(_tuning(settings)))
 
@@ -100,7 +119,7 @@ class Writer:
 
     def _load(self) -> Cluster:
         records = self.store.records
-        stored = Ids(*records.last_ids())
+        stored = records.last_ids()
         last = self._id_file.last(self.store.database, stored) if self._id_file else stored
         now = clock()
         cluster = Cluster(_tuning(self.settings), *last, account=self._account)
@@ -118,53 +137,68 @@ class Writer:
         return cluster
 
     def _round(self) -> None:
-        waiting = self._waiting
+        changes = self._waiting
         self._waiting = []
-        now = clock()
         news = self.cluster.news
         node_news = self.cluster.node_news
         last_job = self.cluster.last_job
         try:
-            with self.store.database.transaction():
-                self._now = now
-                answers = [_answer(change, now) for change, _ in waiting]
-                events = apply(self.cluster, Tick(), now)
-                self.store.records.save(events)
-            if self._id_file:
-                self._id_file.write(
-                    Ids(self.cluster.last_job, self.cluster.last_slot, self.cluster.last_machine)
-                )
-            self.counters.committed(time.monotonic() - now.monotonic, events)
-            self.disk.after_commit()
+            events = self._run_and_save(changes)
         except Exception as error:
-            log.error("a commit failed: %s", error, exc_info=not isinstance(error, StoreError))
-            answers = [(None, error)] * len(waiting)
+            self._reload_after(error)
+            if isinstance(error, NoSpaceError) and self.disk.give_way(error):
+                self._waiting[:0] = changes
+                self._round()  # at once, before another program takes the space
+                return
             events = []
-            self.counters.failed(error)
-            self.cluster = self._load()
-            self.on_reload()
-            if isinstance(error, NoSpaceError):
-                if self.disk.give_way(error):
-                    self._waiting[:0] = waiting
-                    self._round()  # at once, before another program takes the room
-                    return
-                answers = [(None, self.disk.refusal)] * len(waiting)
-        self._now = None
-        for (_, future), (value, refusal) in zip(waiting, answers, strict=True):
-            if future.cancelled():
+            for change in changes:
+                change.refusal = self.disk.refusal if isinstance(error, NoSpaceError) else error
+        for change in changes:
+            if change.future.cancelled():
                 continue
-            if refusal:
-                future.set_exception(refusal)
+            if change.refusal:
+                change.future.set_exception(change.refusal)
             else:
-                future.set_result(value)
+                change.future.set_result(change.answer)
         self._set_timer()
         if self.cluster.news != news:
             self.has_news.set()
         if self.cluster.node_news != node_news:
             for changed in self.node_watchers:
                 changed.set()
+        self._act_on(events, last_job)
+
+    def _run_and_save(self, changes: list[_Change]) -> list[Event]:
+        cluster = self.cluster
+        now = self._now = clock()
+        try:
+            with self.store.database.transaction():
+                for change in changes:
+                    try:
+                        change.refusal = None  # this may be its second try
+                        change.answer = change.run(now)
+                    except RotaError as refusal:
+                        change.refusal = refusal
+                events = apply(cluster, _TICK, now)
+                self.store.records.save(events)
+        finally:
+            self._now = None
+        if self._id_file:
+            self._id_file.write(Ids(cluster.last_job, cluster.last_slot, cluster.last_machine))
+        self.counters.committed(time.monotonic() - now.monotonic, events)
+        self.disk.after_commit()
+        return events
+
+    def _reload_after(self, error: Exception) -> None:
+        log.error("a commit failed: %s", error, exc_info=not isinstance(error, StoreError))
+        self.counters.failed(error)
+        self.cluster = self._load()
+        self.on_reload()
+
+    def _act_on(self, events: list[Event], last_job: int) -> None:
+        """`last_job` is the newest before this commit."""
         for event in events:
-            if isinstance(event, JobChanged):
+            if type(event) is JobChanged:
                 for changed in self._watchers.get(event.job.id, ()):
                     changed.set()
         try:
@@ -192,10 +226,3 @@ class Writer:
 def _tuning(settings: Settings) -> Tuning:
     settable = Tuning.__dataclass_fields__.keys() & Settings.__dataclass_fields__.keys()
     return Tuning(**{name: getattr(settings, name) for name in settable})
-
-
-def _answer(change: Callable[[Now], Any], now: Now) -> tuple[Any, Exception | None]:
-    try:
-        return change(now), None
-    except RotaError as refusal:
-        return None, refusal

@@ -1,1 +1,1 @@
-"""Replaying a workload through the core, on a clock of its own."""
+"""Replaying past jobs through the real core, on a fake clock. Only the CLI imports this."""

@@ -1,9 +1,13 @@
-"""The simulator plays every runner, and tells the core how long a task took only when it ends."""
+"""Replaying a workload through the core.
+
+The simulator plays every runner. It jumps from one moment at which something happens to the next: a submission,
+the end of a batch, or a deadline of the core's. It tells the core how long a task took only when that ends.
+"""
 
 import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -24,7 +28,7 @@ from rota.model.cluster.nodes import Drain, Grant, Node
 from rota.model.cluster.queues import Queue
 from rota.model.cluster.users import User
 from rota.model.events import BatchAssigned, JobChanged, SlotReleased
-from rota.model.jobs.job import DEFAULT_QUEUE, After, Condition, Constraints, JobPolicy
+from rota.model.jobs.job import DEFAULT_QUEUE, After, Condition, Constraints, Job, JobPolicy
 from rota.model.jobs.tasks import Cause, Ending, Usage
 from rota.model.views import PastJob
 
@@ -51,6 +55,17 @@ class Result(Struct, frozen=True):
     left_out: int  # jobs that never ran, or that no node or limit could take
 
 
+class _Wait(NamedTuple):
+    waited_s: float
+    took_s: float  # once it had started
+
+
+class _End(NamedTuple):
+    at: float
+    slot: int
+    batch: int
+
+
 def replay(workload: Workload) -> Result:
     run = _Replay(workload)
     for job in sorted(workload.jobs, key=lambda job: (job.submitted_at, job.id)):
@@ -69,9 +84,9 @@ class _Replay:
         self._ids: dict[int, int] = {}  # the core's, by the workload's
         self._past: dict[int, PastJob] = {}
         self._ready_at: dict[int, float] = {}
-        self._waits: list[tuple[float, float]] = []  # with the time that the job then took
-        self._ends: list[tuple[float, int, int]] = []  # a heap of when, slot and batch
-        self._busy_until: dict[int, float] = {}
+        self._waits: list[_Wait] = []
+        self._ends: list[_End] = []  # a heap
+        self._busy_until: dict[int, float] = {}  # by slot
         self._cpu_s = 0.0
         nodes = [replace(node, drain=Drain.NO) for node in workload.nodes]
         self._apply(Restore(workload.queues, workload.users, nodes))
@@ -86,10 +101,13 @@ class _Replay:
         after = tuple(After(key, Condition.ANY) for key in unfinished)
         constraints = Constraints(exclusive=past.exclusive)
         policy = JobPolicy(
-            past.request, past.queue, 0, True, past.max_running, after, constraints, past.priority
+            request=past.request,
+            queue=past.queue if past.queue in cluster.queues else DEFAULT_QUEUE,
+            max_running=past.max_running,
+            after=after,
+            constraints=constraints,
+            priority=past.priority,
         )
-        if past.queue not in cluster.queues:
-            policy = replace(policy, queue=DEFAULT_QUEUE)
         if not any(
             admission.could_run(node.record, 0, past.owner, policy) for node in cluster.nodes.values()
         ):
@@ -103,16 +121,17 @@ class _Replay:
         self._past[key] = past
 
     def advance_to(self, moment: float) -> None:
-        """All that happens at one instant shares a step, as it would share a commit."""
+        """All that happens at one instant shares a pass, as it would share a commit."""
         while self._now.wall < moment:
             self._step()
             deadline = queries.next_deadline(self._cluster)
-            at = min(moment, self._ends[0][0] if self._ends else moment, deadline or moment)
+            at = min(moment, self._ends[0].at if self._ends else moment, deadline or moment)
             if at == float("inf"):
                 return
             self._now = Now(at, at)
-            while self._ends and self._ends[0][0] <= at:
-                self._end(*heapq.heappop(self._ends)[1:])
+            while self._ends and self._ends[0].at <= at:
+                end = heapq.heappop(self._ends)
+                self._end(end.slot, end.batch)
 
     def result(self) -> Result:
         workload = self._workload
@@ -122,12 +141,12 @@ class _Replay:
         slowdowns = (max(1, (wait + took) / max(_SLOWDOWN_BOUND_S, took)) for wait, took in waits)
         capacity = sum(node.cpus for node in workload.nodes) * (self._now.wall - self._start)
         return Result(
-            len(waits),
-            sum(wait for wait, _ in waits) / len(waits),
-            max(wait for wait, _ in waits),
-            sum(slowdowns) / len(waits),
-            self._cpu_s / (capacity or 1),
-            workload.left_out + len(workload.jobs) - len(waits),
+            jobs=len(waits),
+            mean_wait_s=sum(wait.waited_s for wait in waits) / len(waits),
+            max_wait_s=max(wait.waited_s for wait in waits),
+            mean_bounded_slowdown=sum(slowdowns) / len(waits),
+            utilisation=self._cpu_s / (capacity or 1),
+            left_out=workload.left_out + len(workload.jobs) - len(waits),
         )
 
     def _apply(self, input: Input[Answer]) -> Answer:
@@ -143,30 +162,36 @@ class _Replay:
         usage = [Usage(now.wall - task_s, task_s)] * len(span)
         self._apply(TasksEnded(key, batch, span.start, _SUCCESS, usage, []))
         if not slot.batches and (slot.record.closing or not slot.job.can_start):
-            self._close(key)  # at once, which spares a step
+            self._close(key)  # at once, which spares a pass
 
     def _close(self, key: int) -> None:
         self._apply(SlotEnded(key))
         del self._busy_until[key]
 
     def _step(self) -> None:
-        wall = self._now.wall
-        closed = True
-        while closed:
-            closed = False
+        """Passes, until none closes a slot."""
+        has_closed = True
+        while has_closed:
+            has_closed = False
             for event in self._apply(Tick()):
                 if type(event) is JobChanged:
-                    job = event.job
-                    if not job.waits_for:
-                        self._ready_at.setdefault(job.id, wall)
-                    if job.started_at is not None and job.ended_at is not None:
-                        waited_s = job.started_at - self._ready_at.pop(job.id)
-                        self._waits.append((waited_s, wall - job.started_at))
+                    self._note_wait(event.job)
                 elif type(event) is BatchAssigned:
-                    key = event.slot.id
-                    took_s = (event.stop - event.first) * self._past[event.slot.job].task_s
-                    self._busy_until[key] = end = max(self._busy_until.get(key, wall), wall) + took_s
-                    heapq.heappush(self._ends, (end, key, event.batch))
+                    self._run(event)
                 elif type(event) is SlotReleased and not self._cluster.slots[event.slot.id].batches:
                     self._close(event.slot.id)
-                    closed = True
+                    has_closed = True
+
+    def _note_wait(self, job: Job) -> None:
+        wall = self._now.wall
+        if not job.waits_for:
+            self._ready_at.setdefault(job.id, wall)
+        if job.started_at is not None and job.ended_at is not None:
+            self._waits.append(_Wait(job.started_at - self._ready_at.pop(job.id), wall - job.started_at))
+
+    def _run(self, assigned: BatchAssigned) -> None:
+        slot = assigned.slot
+        starts_at = max(self._busy_until.get(slot.id, self._now.wall), self._now.wall)
+        ends_at = starts_at + (assigned.stop - assigned.first) * self._past[slot.job].task_s
+        self._busy_until[slot.id] = ends_at
+        heapq.heappush(self._ends, _End(ends_at, slot.id, assigned.batch))

@@ -1,5 +1,6 @@
 """Reading the Standard Workload Format of the Parallel Workloads Archive. The machine becomes one node."""
 
+import contextlib
 import gzip
 import io
 import math
@@ -19,6 +20,7 @@ from rota.simulator.replay import Workload
 MAX_LINES = 10_000_000
 _MAX_LINE_LENGTH = 10_000
 _FIELDS = 18
+_HINT = f"a job is {_FIELDS} numbers with spaces between, and a comment starts with ;"
 _SIZE = re.compile(r";\s*Max(Procs|Nodes)\s*:\s*([0-9]{1,9})\b", re.IGNORECASE)
 
 
@@ -65,24 +67,25 @@ def _fields(text: str) -> list[str]:
 
 def _job(fields: list[str], where: str, key: int) -> PastJob | None:
     """None for a job that never ran. Some archives add fields of their own after the standard ones."""
-    hint = f"a job is {_FIELDS} numbers with spaces between, and a comment starts with ;"
     if len(fields) < _FIELDS:
-        raise UsageError(f"{where} has {len(fields)} fields", hint)
-    values = []
-    for index in (1, 3, 4, 7, 8):
-        try:
-            values.append(float(fields[index]))
-        except ValueError:
-            values.append(math.nan)
-        if not abs(values[-1]) < 1e12:
-            raise UsageError(
-                f"field {index + 1} on {where} is not a usable number: {fields[index][:40]!r}", hint
-            )
-    submitted_at, took_s, given, asked, limit_s = values
+        raise UsageError(f"{where} has {len(fields)} fields", _HINT)
+    submitted_at = _number(fields, 2, where)
+    took_s = _number(fields, 4, where)
+    given = _number(fields, 5, where)
+    asked = _number(fields, 8, where)
+    limit_s = _number(fields, 9, where)
     cpus = math.ceil(asked if asked > 0 else given)
     if took_s <= 0 or cpus <= 0 or submitted_at < 0:
         return None
     request = Resources(cpus, time_s=limit_s if limit_s > 0 else None)
-    return PastJob(
-        key, fields[11], DEFAULT_QUEUE, submitted_at, request, 1, min(took_s, request.time_s or took_s)
-    )
+    task_s = min(took_s, request.time_s or took_s)
+    return PastJob(key, fields[11], DEFAULT_QUEUE, submitted_at, request, tasks=1, task_s=task_s)
+
+
+def _number(fields: list[str], field: int, where: str) -> float:
+    """Fields count from 1, as the format's description has them."""
+    text = fields[field - 1]
+    with contextlib.suppress(ValueError):
+        if abs(float(text)) < 1e12:
+            return float(text)
+    raise UsageError(f"field {field} on {where} is not a usable number: {text[:40]!r}", _HINT)

@@ -77,6 +77,8 @@ _BY_NODE = Statement(
 
 
 class Held(NamedTuple):
+    """What one slot held, and when."""
+
     user: str
     job: int
     queue: str
@@ -93,8 +95,14 @@ class Accounting:
 
     def newest(self, wanted: JobFilter, before: int, limit: int) -> list[Job]:
         states: Collection[State] = wanted.states or set(State)
+        if wanted.search:
+            statement = _FOUND
+        elif wanted.name is not None:
+            statement = _NAMED
+        else:
+            statement = _RECENT
         rows = self._db.run(
-            _FOUND if wanted.search else _RECENT if wanted.name is None else _NAMED,
+            statement,
             pattern="%" + re.sub(r"[%_/]", r"/\g<0>", wanted.search) + "%",
             number=int(wanted.search) if re.fullmatch(r"[0-9]{1,15}", wanted.search) else 0,
             **msgspec.structs.asdict(wanted) | {"states": None},

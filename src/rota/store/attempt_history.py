@@ -66,6 +66,8 @@ _OF_KIND = Statement(
 
 
 class Outcomes(NamedTuple):
+    """Of neighbouring tasks that ended alike. With attempt 0 they were cancelled before they started."""
+
     cursor: int
     first: int
     stop: int
@@ -98,9 +100,8 @@ class AttemptHistory:
         """A page of final outcomes in the order of their commits, and whether more may follow."""
         page = []
         size = 0
-        for cursor, first, stop, attempt, ending, results, node in self._db.stream(
-            _FINAL, job=job, after=after
-        ):
+        rows = self._db.stream(_FINAL, job=job, after=after)
+        for cursor, first, stop, attempt, ending, results, node in rows:
             outcome = self._read(job, first, _outcome, ending, results) or (_UNREADABLE, [])
             page.append(Outcomes(cursor, first, stop, attempt, *outcome, node))
             size += len(results or b"")
@@ -127,7 +128,8 @@ class AttemptHistory:
         groups = []
         for kind, total in list(self._db.run(_KINDS, job=job)):
             examples = list(self._db.run(_OF_KIND, job=job, kind=kind))
-            ending = self._read(job, examples[0][0], _ENDING.decode, examples[0][1]) or _UNREADABLE
+            first, encoded = examples[0]
+            ending = self._read(job, first, _ENDING.decode, encoded) or _UNREADABLE
             groups.append(Failures(total, [task for task, _ in examples], ending))
         return groups
 
@@ -140,6 +142,7 @@ def _outcome(ending: str, results: bytes | None) -> tuple[Ending, list[Value]]:
 
 
 def _times(encoded: bytes, cause: str) -> tuple[float, float, Cause] | None:
+    """When the first task of a row started and the last one ended. Those between are not decoded."""
     if not (usage := _RAW.decode(encoded)):
         return None
     earliest = _ONE_USAGE.decode(usage[0])

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 import sqlalchemy as sa
+from msgspec.structs import asdict
 from sqlalchemy import bindparam
 
 from rota.model.cluster.nodes import Grant
@@ -63,18 +64,22 @@ class Credentials:
         self._db = database
 
     def add(self, secret: str, credential: Credential) -> None:
-        kind, grant, node, *rest = credential
-        if node:
-            self._db.run(_REVOKE_KIND, name=node, of=kind)
-        values = kind, grant.owner, grant.job, grant.pool, grant.machine, node, *rest
-        self._db.run(_ADD, hash=hashed(secret), **dict(zip(_COLUMNS, values, strict=True)))
+        """It replaces one of the same kind for the same node."""
+        if credential.node:
+            self._db.run(_REVOKE_KIND, name=credential.node, of=credential.kind)
+        values = credential._asdict()
+        values |= asdict(values.pop("grant"))
+        self._db.run(_ADD, hash=hashed(secret), **values)
 
     def find(self, secret: str) -> Credential | None:
         return self.with_hash(hashed(secret))
 
     def with_hash(self, secret_hash: str) -> Credential | None:
         row = self._db.first(_FIND, hash=secret_hash)
-        return None if row is None else Credential(row[0], Grant(*row[1:5]), *row[5:])
+        if row is None:
+            return None
+        kind, owner, job, pool, machine, *rest = row
+        return Credential(kind, Grant(owner, job, pool, machine), *rest)
 
     def has(self, secret_hash: str) -> bool:
         return self._db.first(_FIND, hash=secret_hash) is not None
@@ -90,7 +95,8 @@ class Credentials:
         revoked = set[str]()
         left = list(secret_hashes)
         while left:
-            revoked.add(secret_hash := left.pop())
+            secret_hash = left.pop()
+            revoked.add(secret_hash)
             self.revoke(secret_hash)
             left += (child for (child,) in self._db.run(_CHILDREN, of=secret_hash))
         return revoked

@@ -1,4 +1,4 @@
-"""Deleting a job's rows a few at a time, so that no step holds the server up or needs much room.
+"""Deleting a job's rows a few at a time, so that no step holds the server up or needs much space.
 
 The newest go first. They tend to lie at the end of SQLite's file, which then shrinks without moving any others.
 """
@@ -78,7 +78,8 @@ class Step:
         """Gives what is left of it, which has no parts once it is done."""
         while deletion.parts and not self.is_spent:
             last = self._delete_page(deletion)
-            deletion = deletion._replace(parts=deletion.parts[last is None :], before=last)
+            parts = deletion.parts[1:] if last is None else deletion.parts
+            deletion = deletion._replace(parts=parts, before=last)
         return deletion
 
     def _delete_page(self, deletion: Deletion) -> int | str | None:
@@ -91,7 +92,8 @@ class Step:
         for key, size_bytes in rows:
             self.rows_left -= 1
             self.bytes_left -= size_bytes or 0
-            if size_bytes is not None and not (part is BLOBS and key in (deletion.kept_blobs or ())):
+            is_kept = part is BLOBS and key in (deletion.kept_blobs or ())
+            if size_bytes is not None and not is_kept:
                 self.database.run(part.delete, of=job, chosen=key)
                 if part is BLOBS:
                     self.freed_blobs.append((job, key))

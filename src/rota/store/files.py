@@ -12,7 +12,7 @@ from sqlalchemy import bindparam
 from rota.model.files.deliveries import Delivery, Fetched
 from rota.model.files.snapshots import Entry, Landed
 from rota.store.db.damage import FAULTS, Damage, decode
-from rota.store.db.database import Database, Statement, insert, upsert
+from rota.store.db.database import Database, Statement, as_json, insert, upsert
 from rota.store.schema import files, landed
 
 _LANDED = msgspec.json.Decoder(Landed)
@@ -131,7 +131,8 @@ class Files:
         total = Fetched()
         for outcome, lost in self._db.run(_ALL_OUTCOMES, of=job):
             total.add(_outcome(outcome))
-            total.skipped += [f"files that calls wrote: {lost}"] if lost else []
+            if lost:
+                total.skipped.append(f"files that calls wrote: {lost}")
         return total
 
     def merged(self, job: int) -> set[tuple[int, str]]:
@@ -142,7 +143,7 @@ class Files:
     def received(self, job: int, row: int, outcome: Fetched, at: float) -> None:
         state = Delivery.BLOCKED if outcome.skipped else Delivery.DELIVERED
         count = len(outcome.skipped)
-        encoded = msgspec.json.encode(outcome).decode()
+        encoded = as_json(outcome)
         self._db.run(
             _RECEIVED, of=job, row=row, state=state.value, count=count, delivered_at=at, outcome=encoded
         )
@@ -152,22 +153,19 @@ class Files:
 
     def note_landed(self, job: int, owner: str, directory: str, found: Mapping[str, Landed]) -> None:
         rows = [
-            {
-                "place": _place(owner, directory, path),
-                "job": job,
-                "record": msgspec.json.encode(each).decode(),
-            }
+            {"place": _place(owner, directory, path), "job": job, "record": as_json(each)}
             for path, each in found.items()
         ]
         self._db.run_many(_PUT_LANDED, rows)
 
     def landed(self, owner: str, directory: str, paths: Iterable[str]) -> dict[str, Landed]:
-        rows = ((path, self._db.first(_GET_LANDED, place=_place(owner, directory, path))) for path in paths)
-        # Without its record a file passes for the user's own, which is never replaced.
-        found = (
-            (path, self._damage.read("landing", path, _LANDED.decode, row[0])) for path, row in rows if row
-        )
-        return {path: landed for path, landed in found if landed}
+        """Without its record a file passes for the user's own, which is never replaced."""
+        found = {}
+        for path in paths:
+            row = self._db.first(_GET_LANDED, place=_place(owner, directory, path))
+            if row and (record := self._damage.read("landing", path, _LANDED.decode, row[0])):
+                found[path] = record
+        return found
 
 
 def _row(found: Any) -> Row:

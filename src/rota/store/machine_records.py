@@ -12,7 +12,7 @@ from rota.model.cluster.pools import Machine, Pool, Stage
 from rota.model.events import Charged, MachineChanged, PoolChanged
 from rota.store.credentials import REVOKE_MACHINE
 from rota.store.db.damage import Damage, Kind
-from rota.store.db.database import Database, Statement, insert, upsert
+from rota.store.db.database import Database, Statement, as_json, insert, upsert
 from rota.store.schema import charges, machines, pools
 
 T = TypeVar("T")
@@ -35,22 +35,18 @@ class MachineRecords:
         self._damage = damage
 
     def save(self, event: PoolChanged | MachineChanged | Charged) -> None:
-        if isinstance(event, Charged):
-            self._db.run(
-                _ADD_CHARGE, until=event.charge.until, record=msgspec.json.encode(event.charge).decode()
-            )
-        elif isinstance(event, MachineChanged):
-            machine = event.machine
-            record = msgspec.json.encode(event.machine).decode()
-            self._db.run(_PUT_MACHINE, id=machine.id, gone=machine.stage is Stage.GONE, record=record)
-            if machine.stage in (Stage.STOPPING, Stage.GONE):
-                self._db.run(REVOKE_MACHINE, of=machine.id)
-        elif event.forgotten:
-            self._db.run(_DROP_POOL, of=event.pool.spec.name)
-        else:
-            self._db.run(
-                _PUT_POOL, name=event.pool.spec.name, record=msgspec.json.encode(event.pool).decode()
-            )
+        match event:
+            case Charged(charge):
+                self._db.run(_ADD_CHARGE, until=charge.until, record=as_json(charge))
+            case MachineChanged(machine):
+                is_gone = machine.stage is Stage.GONE
+                self._db.run(_PUT_MACHINE, id=machine.id, gone=is_gone, record=as_json(machine))
+                if machine.stage in (Stage.STOPPING, Stage.GONE):
+                    self._db.run(REVOKE_MACHINE, of=machine.id)
+            case PoolChanged(pool) if event.forgotten:
+                self._db.run(_DROP_POOL, of=pool.spec.name)
+            case PoolChanged(pool):
+                self._db.run(_PUT_POOL, name=pool.spec.name, record=as_json(pool))
 
     def pools(self) -> list[Pool]:
         return self._readable("pool", Pool, self._db.run(_POOLS))

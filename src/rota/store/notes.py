@@ -10,6 +10,7 @@ from rota.store.db.database import Database, Statement, insert
 from rota.store.output import PAGE_BYTES
 from rota.store.schema import notes
 
+_OVERHEAD_BYTES = 100  # so that a page of tiny notes has a bound too
 _NOTE = msgpack.Decoder(Note)
 _ADD = insert(notes, "job kind data")
 _OF_JOB = sa.select(notes.c.id, notes.c.data).where(notes.c.job == bindparam("job")).order_by(notes.c.id)
@@ -31,13 +32,14 @@ class Notes:
         """With the cursor for the next."""
         found = []
         size = 0
-        for after, data in self._db.stream(_AFTER, job=job, after=after):  # noqa: B020
-            if not (note := self._damage.read("note", after, _NOTE.decode, data)):
-                continue
-            found.append(note)
-            if (size := size + len(data) + 100) >= PAGE_BYTES:
-                return found, after
-        return found, after
+        cursor = after
+        for cursor, data in self._db.stream(_AFTER, job=job, after=after):
+            if note := self._damage.read("note", cursor, _NOTE.decode, data):
+                found.append(note)
+                size += len(data) + _OVERHEAD_BYTES
+                if size >= PAGE_BYTES:
+                    break
+        return found, cursor
 
     def failures(self, job: int) -> list[Note]:
         rows = self._db.run(_FAILURES, job=job)

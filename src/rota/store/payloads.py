@@ -1,4 +1,4 @@
-"""What the core never holds: each job's work, inputs and blobs, and whether its time is up."""
+"""What the core never holds: each job's task spec, inputs and blobs, and how much of that has been deleted."""
 
 from collections.abc import Iterable
 
@@ -107,9 +107,8 @@ class Payloads:
         for end, data in self._db.stream(_INPUTS_FROM, of=job, first=first):
             piece = decode(_INPUTS.decode, data, f"the input of job {job}")
             start = max(first, piece.first)
-            found.append(
-                replace(piece, first=start, items=piece.items[start - piece.first : stop - piece.first])
-            )
+            items = piece.items[start - piece.first : stop - piece.first]
+            found.append(replace(piece, first=start, items=items))
             if end >= stop:
                 break
         return found

@@ -1,9 +1,13 @@
-"""The scheduler's state on disk: events are written here, and jobs come back from here."""
+"""The core's state on disk: its events are written here, and after a restart the state is read back from here.
+
+Most rows hold one of the model's records as JSON, beside the columns that are searched for. Each event replaces
+the rows of what it names; only attempts and charges are added to. A row that cannot be read goes to `db/damage.py`.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from operator import index
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import sqlalchemy as sa
@@ -22,7 +26,8 @@ from rota.model.jobs.tasks import ON_SLOT, Cause, Phase, TaskState
 from rota.store.credentials import REVOKE_JOB, REVOKE_NODE
 from rota.store.db import damage
 from rota.store.db.damage import JOB_COLUMNS, Damage
-from rota.store.db.database import Database, Statement, insert, upsert
+from rota.store.db.database import Database, Statement, as_json, insert, upsert
+from rota.store.db.ids import Ids
 from rota.store.machine_records import MachineRecords
 from rota.store.schema import attempts, credentials, inputs, jobs, nodes, queues, slots, tasks, users, uses
 
@@ -47,17 +52,17 @@ _PROGRESS = Statement(
     ["state", "record"],
 )
 _PUT_RUN = upsert(tasks, f"job first {_TASK_STATE}", _TASK_STATE)
-_OF_A_SLOT = (
+_CHANGING_IN_A_SLOT = (
     "ended_at closing received running running_since ready tasks busy_s sent_bytes returned_bytes unstored"
 )
-_PUT_SLOT = upsert(slots, " ".join(Slot.__struct_encode_fields__), _OF_A_SLOT)
-_SLOT_PROGRESS = Statement(slots.update().where(slots.c.id == bindparam("of")), _OF_A_SLOT.split())
+_PUT_SLOT = upsert(slots, " ".join(Slot.__struct_encode_fields__), _CHANGING_IN_A_SLOT)
+_SLOT_PROGRESS = Statement(slots.update().where(slots.c.id == bindparam("of")), _CHANGING_IN_A_SLOT.split())
 _PUT_USE = upsert(uses, "job node record", "record")
 _ADD_ATTEMPTS = insert(attempts, "job first stop attempt slot final cause kind ending usage results")
 _DROP_RUN = Statement(
     tasks.delete().where(tasks.c.job == bindparam("job"), tasks.c.first == bindparam("first"))
 )
-_UNFINISH = Statement(
+_MARK_NOT_FINAL = Statement(
     attempts.update()
     .where(attempts.c.job == bindparam("of"), attempts.c.attempt > 0, attempts.c.cause != Cause.SUCCESS.value)
     .where(attempts.c.first >= bindparam("low"), attempts.c.first < bindparam("high"))
@@ -114,8 +119,12 @@ _OF_UNFINISHED = [
 ]
 
 
-def _json(value: object) -> str:
-    return msgspec.json.encode(value).decode()
+class Run(NamedTuple):
+    """Neighbouring tasks that are in the same state."""
+
+    first: int
+    stop: int
+    task_state: TaskState
 
 
 class Records:
@@ -123,11 +132,12 @@ class Records:
         self._db = database
         self._damage = damaged
         self.fleet = MachineRecords(database, damaged)
-        # The first step after a restart touches every job, and changes few.
+        # The first pass after a restart touches every job, and changes few.
         self._as_read: dict[int, Job] = {}
 
     def save(self, happened: Iterable[events.Event]) -> None:
         db = self._db
+        # Rows that are written together, at the end.
         ended: list[Mapping[str, Any]] = []
         reporting: list[Mapping[str, Any]] = []
         changed_slots: list[Mapping[str, Any]] = []
@@ -146,25 +156,27 @@ class Records:
                 case events.SlotChanged(slot) if slot.received:  # so it has been stored before
                     reporting.append(asdict(slot) | {"of": slot.id})
                 case events.SlotChanged(slot):
-                    changed_slots.append(asdict(slot) | {"allotment": _json(slot.allocation)})
+                    changed_slots.append(asdict(slot) | {"allotment": as_json(slot.allocation)})
+                case events.AttemptsEnded():
+                    ended.append(_attempts_row(event))
+                case events.BatchAssigned() | events.TasksChanged():
+                    pass  # nothing to store, and too frequent to try the other cases
                 case events.PoolChanged() | events.MachineChanged() | events.Charged():
                     self.fleet.save(event)
                 case events.UseChanged(job, use):
-                    db.run(_PUT_USE, job=job, node=use.node, record=_json(use))
+                    db.run(_PUT_USE, job=job, node=use.node, record=as_json(use))
                 case events.UserChanged(user) if not self._damage.has("user", user.name):
-                    db.run(_PUT_USER, name=user.name, record=_json(user))
+                    db.run(_PUT_USER, name=user.name, record=as_json(user))
                 case events.QueueChanged(queue) if queue.removed or not self._damage.has("queue", queue.name):
                     self._damage.mend("queue", queue.name)  # a removed one's row stays too
-                    db.run(_PUT_QUEUE, name=queue.name, record=_json(queue))
-                case events.AttemptsEnded():
-                    ended.append(_attempts_row(event))
+                    db.run(_PUT_QUEUE, name=queue.name, record=as_json(queue))
                 case events.TasksRetried(job, first, stop):
                     db.run_many(_ADD_ATTEMPTS, ended)
                     ended = []
-                    db.run(_UNFINISH, of=job, low=first, high=stop)
+                    db.run(_MARK_NOT_FINAL, of=job, low=first, high=stop)
                 case events.NodeChanged(node) if node.removed or not self._damage.has("node", node.name):
                     self._damage.mend("node", node.name)
-                    db.run(_PUT_NODE, name=node.name, queue=node.queue, record=_json(node))
+                    db.run(_PUT_NODE, name=node.name, queue=node.queue, record=as_json(node))
                     if node.removed:  # its row stays, because its slots are history
                         db.run(REVOKE_NODE, name=node.name)
         db.run_many(_PUT_SLOT, changed_slots)
@@ -173,7 +185,7 @@ class Records:
 
     def _put_job(self, job: Job) -> None:
         self._damage.mend("job", job.id)  # a listing may have found the row of a live job damaged
-        changing = {"state": job.state, "ended_at": job.ended_at, "record": _json(job)}
+        changing = {"state": job.state, "ended_at": job.ended_at, "record": as_json(job)}
         queue = job.policy.queue
         # Most changes are progress, and naming an indexed column would rewrite a page of its index.
         indexed = {"queued_in": queue, "named": job.name, "ended": job.ended_at}
@@ -181,9 +193,12 @@ class Records:
             fixed = {"id": job.id, "owner": job.owner, "name": job.name, "submitted_at": job.submitted_at}
             self._db.run(_PUT_JOB, queue=queue, **fixed, **changing)
 
-    def last_ids(self) -> tuple[int, int, int]:
-        """Of jobs, slots and machines."""
-        return self._db.first(_LAST_JOB)[0] or 0, self._db.first(_LAST_SLOT)[0] or 0, self.fleet.last_id()
+    def last_ids(self) -> Ids:
+        return Ids(
+            job=self._db.first(_LAST_JOB)[0] or 0,
+            slot=self._db.first(_LAST_SLOT)[0] or 0,
+            machine=self.fleet.last_id(),
+        )
 
     def next_slot(self, first: int) -> int | None:
         """The lowest id from this one on. A restore leaves a wide gap."""
@@ -191,12 +206,15 @@ class Records:
         return found
 
     def nodes(self) -> list[Node]:
-        known = (
-            self._damage.read("node", name, _node, name, record, queue)
-            or damage.node_instead(name, queue, Grant(*self._db.first(_GRANT, name=name) or ()))
-            for name, record, queue in self._db.run(_NODES).fetchall()
-        )
-        return [node for node in known if not node.removed]
+        found = []
+        for name, record, queue in self._db.run(_NODES).fetchall():
+            node = self._damage.read("node", name, _node, name, record, queue)
+            if not node:
+                grant = Grant(*self._db.first(_GRANT, name=name) or ())
+                node = damage.node_instead(name, queue, grant)
+            if not node.removed:
+                found.append(node)
+        return found
 
     def queues(self) -> list[Queue]:
         known = (
@@ -229,25 +247,23 @@ class Records:
         raise DamagedError(f"the record of job {job.id} is damaged", "submit it again")
 
     def _whole(self, job: Job, parts: list[Any]) -> events.SavedJob | None:
-        return (
-            None if self._damage.has("job", job.id) else self._damage.read("job", job.id, _saved, job, *parts)
-        )
+        if self._damage.has("job", job.id):
+            return None
+        return self._damage.read("job", job.id, _saved, job, *parts)
 
     def runs(self, job: int, first: int, stop: int, limit: int = MAX_ID) -> list[tuple[int, TaskState]]:
         """The runs that overlap a span, each with the position where it starts."""
         rows = self._db.run(_RUNS, job=job, first=first, stop=stop, limit=limit)
         return damage.decode(_runs, rows, f"the state of the tasks of job {job}")
 
-    def run_pages(
-        self, job: int, first: int, stop: int, size: int
-    ) -> Iterator[list[tuple[int, int, TaskState]]]:
+    def run_pages(self, job: int, first: int, stop: int, size: int) -> Iterator[list[Run]]:
         """The runs of a span, cut to it, with `size` in a page. Each page is read only when it is asked for."""
         while first < stop:
             runs = self.runs(job, first, stop, size + 1)
             edges = [first, *(start for start, _ in runs[1:]), stop]
-            page = [(edges[i], edges[i + 1], task_state) for i, (_, task_state) in enumerate(runs[:size])]
+            page = [Run(edges[i], edges[i + 1], task_state) for i, (_, task_state) in enumerate(runs[:size])]
             yield page
-            first = page[-1][1]
+            first = page[-1].stop
 
     def job(self, job_id: int) -> Job | None:
         row = self._db.first(_ONE, job=job_id)
@@ -267,13 +283,15 @@ def _node(name: str, record: str, queue: str) -> Node:
 
 
 def _queue(name: str, record: str) -> Queue:
-    check_queue(queue := _QUEUE.decode(record))
+    queue = _QUEUE.decode(record)
+    check_queue(queue)
     _require(queue.name == name, "it has another name than its row")
     return queue
 
 
 def _user(name: str, record: str) -> User:
-    check_user(user := _USER.decode(record))
+    user = _USER.decode(record)
+    check_user(user)
     _require(user.name == name, "it has another name than its row")
     return user
 
@@ -291,12 +309,10 @@ def _saved(job: Job, runs: Any, pieces: Any, held: Any, used: Any) -> events.Sav
         [_slot(*row) for row in held],
         [msgspec.json.decode(record, type=NodeUse) for (record,) in used],
     )
-    runs = saved.runs
-    total = job.tasks.total
-    _require(
-        not total or (bool(runs) and runs[0][0] == 0 and runs[-1][0] < total), "some tasks have no state"
-    )
-    needed = {task_state.slot for _, task_state in runs if task_state.phase in ON_SLOT}
+    starts = [start for start, _ in saved.runs]
+    if job.tasks.total:
+        _require(bool(starts) and starts[0] == 0 and starts[-1] < job.tasks.total, "some tasks have no state")
+    needed = {task_state.slot for _, task_state in saved.runs if task_state.phase in ON_SLOT}
     _require(needed <= {slot.id for slot in saved.slots}, "a task is on a slot that is not open")
     return saved
 
@@ -314,7 +330,7 @@ def _attempts_row(event: events.AttemptsEnded) -> dict[str, Any]:
     return asdict(event) | {
         "cause": event.ending.cause,
         "kind": event.ending.kind,
-        "ending": _json(event.ending),
+        "ending": as_json(event.ending),
         "usage": msgspec.msgpack.encode(event.usage),
         "results": msgspec.msgpack.encode(event.values) if event.values else None,
     }

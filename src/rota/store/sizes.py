@@ -1,4 +1,4 @@
-"""How much room each job takes."""
+"""How much of the server's disk each job takes."""
 
 from collections.abc import Iterator
 
@@ -40,9 +40,12 @@ def shares(database: Database, blobs: Blobs) -> Iterator[tuple[int, int]]:
     while page := database.run(_JOBS, after=job, limit=_JOBS_AT_ONCE).fetchall():
         for job, owner, reported_bytes, input_bytes in page:
             yield job, int(reported_bytes or 0) + int(input_bytes or 0)
-            last = ""
-            while names := [
-                name for (name,) in database.run(_BLOBS, of=job, after=last, limit=_BLOBS_AT_ONCE)
-            ]:
-                last = names[-1]
+            for names in _pages_of_blobs(database, job):
                 yield job, blobs.size(owner, names)
+
+
+def _pages_of_blobs(database: Database, job: int) -> Iterator[list[str]]:
+    last = ""
+    while names := [name for (name,) in database.run(_BLOBS, of=job, after=last, limit=_BLOBS_AT_ONCE)]:
+        last = names[-1]
+        yield names

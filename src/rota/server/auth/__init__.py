@@ -1,1 +1,1 @@
-"""Who is calling, and what they may do."""
+"""Who is calling and what they may do, and signing browsers in. Routes, links and commands import this."""

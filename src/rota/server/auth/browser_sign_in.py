@@ -4,6 +4,7 @@ import contextlib
 import socket
 import time
 
+from rota.core.inputs.cluster import AddUser
 from rota.core.state.clock import Now
 from rota.errors import DeniedError, RefusedError
 from rota.host.home import Home, write_secret
@@ -18,9 +19,14 @@ SESSION_S = 7 * 86_400
 
 def new_link(writer: Writer, auth: Auth, caller: Caller, now: Now) -> str:
     writer.store.credentials.forget_browsers(now.wall)
-    writer.cluster.user(caller.user)
+    writer.apply(AddUser(caller.user))
     link = Credential(
-        "link", Grant(caller.user), None, now.wall + LINK_S, caller.user, now.wall, caller.token
+        kind="link",
+        grant=Grant(caller.user),
+        expires_at=now.wall + LINK_S,
+        issuer=caller.user,
+        created_at=now.wall,
+        parent=caller.token,
     )
     return auth.issue(auth.within_parent(link))
 

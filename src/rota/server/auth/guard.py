@@ -78,7 +78,7 @@ class Auth:
         self._writer = writer
         self._key_file = key_file
         self.connections: dict[asyncio.Task[object], Caller] = {}  # cancelling one's task closes it
-        self.node_request_owners: dict[str, str] = {}  # by the hash of each running errand's secret
+        self.node_request_owners: dict[str, str] = {}  # by the hash of each open node request's secret
         self._key: bytes | None = None
 
     def check(
@@ -87,16 +87,17 @@ class Auth:
         """`uid` is what the kernel says of a caller on a socket that goes by accounts."""
         if uid == os.getuid():
             caller = Caller("local", Grant(self.account))
-        elif cookie and uid is None and not authorization:
+        elif uid is not None:
+            caller = self._person(account_name(uid))
+        elif cookie and not authorization:
             caller = self._signed_in(cookie)
         else:
-            caller = self._identify(authorization) if uid is None else self._person(account_name(uid))
+            caller = self._identify(authorization)
         if caller.role == "user" and "admin" in allowed and "user" not in allowed:
             caller.need_admin("do this")
         if caller.role not in allowed:
-            raise DeniedError(
-                f"{'an' if caller.role == 'admin' else 'a'} {caller.role} credential does not allow this"
-            )
+            article = "an" if caller.role == "admin" else "a"
+            raise DeniedError(f"{article} {caller.role} credential does not allow this")
         return caller
 
     def check_owner(self, caller: Caller, job: int) -> str:
@@ -152,15 +153,20 @@ class Auth:
         check_node_name(wanted)
         if len(secret) < 32:
             raise RefusedError("a node's secret must have at least 32 characters")
-        name = caller.node or wanted
-        number = 1
-        while not caller.node and self.is_taken(name, caller.grant):
-            name = f"{wanted[:90]}-{(number := number + 1)}"
+        name = caller.node or self._free_name(wanted, caller.grant)
         if not caller.token or not credentials.has(caller.token):  # used or revoked while this waited
             raise DeniedError("the token is no longer good")
         if caller.grant.machine:
             credentials.revoke(caller.token)
         credentials.add(secret, Credential("node", caller.grant, name))
+        return name
+
+    def _free_name(self, wanted: str, grant: Grant) -> str:
+        name = wanted
+        number = 1
+        while self.is_taken(name, grant):
+            number += 1
+            name = f"{wanted[:90]}-{number}"
         return name
 
     def task_secret(self, slot: int) -> str:
@@ -182,9 +188,8 @@ class Auth:
         if caller.role != "node":
             return caller.user if job is None else self.check_owner(caller, job)
         node = self._writer.cluster.nodes.get(caller.node or "")
-        live = (
-            next((slot.job for slot in node.slots.values() if slot.record.job == job), None) if node else None
-        )
+        slots = node.slots.values() if node else ()
+        live = next((slot.job for slot in slots if slot.record.job == job), None)
         if not live or (reading and not self._writer.store.payloads.uses_blob(live.record.id, reading)):
             raise NotFoundError("that file belongs to no job on this node")
         return live.record.owner
@@ -208,6 +213,16 @@ class Auth:
             raise DeniedError("this browser is no longer signed in", "`rota web` signs it in")
         return replace(self._holder(cookie, found), browser=True)
 
+    def _owner_of_task(self, secret: str) -> str | None:
+        """For what may be a `task_secret`, which is good while its slot lasts."""
+        key = secret.split(".")[1]
+        if not (key.isascii() and key.isdigit() and len(key) < 18):
+            return None
+        slot = self._writer.cluster.slots.get(int(key))
+        if slot and hmac.compare_digest(secret.encode(), self.task_secret(slot.record.id).encode()):
+            return slot.job.record.owner
+        return None
+
     def _identify(self, authorization: str) -> Caller:
         scheme, _, secret = authorization.partition(" ")
         if scheme.lower() != "bearer" or not secret:
@@ -215,14 +230,8 @@ class Auth:
         if secret.startswith("rota-login-"):  # whole, as curl and Prometheus would send it
             secret = decode_token("login", secret).secret or ""
         if secret.startswith("slot."):
-            key = secret.split(".")[1]
-            slot = (
-                self._writer.cluster.slots.get(int(key))
-                if key.isascii() and key.isdigit() and len(key) < 18
-                else None
-            )
-            if slot and hmac.compare_digest(secret.encode(), self.task_secret(slot.record.id).encode()):
-                return Caller("task", Grant(slot.job.record.owner))
+            if owner := self._owner_of_task(secret):
+                return Caller("task", Grant(owner))
         elif owner := self.node_request_owners.get(hashed(secret)):
             return Caller("task", Grant(owner))
         elif credential := self._writer.store.credentials.find(secret):

@@ -29,6 +29,7 @@ from rota.server.service import Service
 
 log = logging.getLogger(__name__)
 _LEAST_PAUSE_S = 3
+_MOST_PAUSE_S = 60
 _DRAIN_AGAIN_S = 60
 
 
@@ -39,7 +40,7 @@ class CondorDriver:
         self._condor = condor
         self._queue = CondorQueue(condor)
         self._drained_at: dict[str, float] = {}
-        self._task = asyncio.create_task(self._keep())
+        self._task = asyncio.create_task(self._run())
 
     def close(self) -> None:
         self._task.cancel()
@@ -49,7 +50,7 @@ class CondorDriver:
     def _pools(self) -> list[LivePool]:
         return queries.pools_of_condor(self._writer.cluster, self._condor)
 
-    async def _keep(self) -> None:
+    async def _run(self) -> None:
         while True:
             started = time.monotonic()
             try:
@@ -57,7 +58,8 @@ class CondorDriver:
                 await self._drain()
                 for need, because in self._writer.apply(TakeCondorHolds(self._condor)):
                     await self._try(partial(self._queue.hold, need.jobs, f"rota: {because}"), "hold jobs")
-                await self._writer.commit(partial(self._observe, await in_thread(self._queue.queue_demand)))
+                queue_demand = await in_thread(self._queue.queue_demand)
+                await self._writer.commit(partial(self._observe, queue_demand))
             except Exception as error:
                 if not any(pool.blind for pool in self._pools):
                     log.error(
@@ -66,19 +68,19 @@ class CondorDriver:
                 self._writer.apply(CondorQueueFailed(self._condor, str(error)[:1_000]))
             self._service.rescale.set()
             # A large queue is dear for its schedd to list.
-            await asyncio.sleep(min(max(_LEAST_PAUSE_S, 4 * (time.monotonic() - started)), 60))
+            await asyncio.sleep(min(max(_LEAST_PAUSE_S, 4 * (time.monotonic() - started)), _MOST_PAUSE_S))
 
     def _observe(self, queue_demand: QueueDemand, now: Now) -> None:
-        loads = dict[int, Load]()
-        names = dict[str, list[str]]()
+        loads: dict[int, Load] = {}  # by machine
+        names: dict[str, list[str]] = {}  # of pools, by each name that a job may use for them
         for pool in self._pools:
             spec = pool.record.spec
-            prefix = self._service.prefix_of(pool.record.spec.name)
-            for name in set(aliases(spec)):
-                names[name] = [*names.get(name, ()), spec.name]
-            loads |= {
-                key: load for key in pool.machines if (load := queue_demand.loads.get(f"{prefix}{key}"))
-            }
+            for alias in set(aliases(spec)):
+                names.setdefault(alias, []).append(spec.name)
+            prefix = self._service.prefix_of(spec.name)
+            for key in pool.machines:
+                if load := queue_demand.loads.get(f"{prefix}{key}"):
+                    loads[key] = load
         needs = [_with_pools_names(need, names) for need in queue_demand.needs]
         self._writer.apply(CondorQueueRead(self._condor, needs, loads))
 
@@ -91,8 +93,10 @@ class CondorDriver:
         ]
         long_ago = time.monotonic() - _DRAIN_AGAIN_S
         self._drained_at = {name: at for name, at in self._drained_at.items() if at > long_ago}
-        for name in (name for name in draining if name not in self._drained_at):
-            if await self._try(partial(self._queue.drain, name), f"drain {name}"):
+        for name in draining:
+            if name not in self._drained_at and await self._try(
+                partial(self._queue.drain, name), f"drain {name}"
+            ):
                 self._drained_at[name] = time.monotonic()
 
     async def _try(self, call: Callable[[], None], what: str) -> bool:
@@ -100,7 +104,8 @@ class CondorDriver:
         try:
             await in_thread(call)
         except RotaError as error:
-            log.warning("%s", said := f"cannot {what} in HTCondor: {error}"[:1_000])
+            said = f"cannot {what} in HTCondor: {error}"[:1_000]
+            log.warning("%s", said)
             self._writer.apply(CondorDenied(self._condor, said))
             return False
         return True
@@ -121,6 +126,5 @@ def _with_pools_names(need: Need, names: dict[str, list[str]]) -> Need:
         instance_types=renamed(cloud_options.instance_types),
         clouds=clouds,
     )
-    return replace(
-        need, policy=replace(need.policy, constraints=replace(constraints, cloud_options=cloud_options))
-    )
+    constraints = replace(constraints, cloud_options=cloud_options)
+    return replace(need, policy=replace(need.policy, constraints=constraints))

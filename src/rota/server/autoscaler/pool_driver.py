@@ -10,7 +10,6 @@ import logging
 import sys
 import time
 from functools import partial
-from pathlib import Path
 from typing import cast
 
 from rota.core import queries
@@ -36,9 +35,9 @@ from rota.server.autoscaler import launch_orders
 from rota.server.service import Service
 
 log = logging.getLogger(__name__)
-_SOONEST_S = 0.5
+_SOONEST_S = 0.5  # between listings
 _LATEST_S = 30
-_EMPTY_S = 300  # between listings
+_EMPTY_S = 300  # the same, for a pool that has no machine
 _TERMINATE_AGAIN_S = 10
 _LAUNCHING_S = 5  # before the next listing
 _AT_ONCE = 8  # calls to a cloud
@@ -50,16 +49,15 @@ class PoolDriver:
         self._service = service
         self._writer = service.writer
         self._prefix = service.prefix_of(spec.name)
-        directory = service.home.path / "pools" / spec.name
-        directory.parent.mkdir(mode=0o700, exist_ok=True)
-        directory.mkdir(mode=0o700, exist_ok=True)
-        self._directory = directory
-        self._engine = self._connect(directory)
-        self._terminated_at: dict[str, float] = {}
-        self._changed_at = time.monotonic()
-        self._known = dict[int, object]()
+        self._directory = service.home.path / "pools" / spec.name
+        self._directory.parent.mkdir(mode=0o700, exist_ok=True)
+        self._directory.mkdir(mode=0o700, exist_ok=True)
+        self._engine = self._connect()
+        self._terminated_at: dict[str, float] = {}  # by name
+        self._known: dict[int, object] = {}  # each machine's stage, and whether its agent is connected
+        self._changed_at = time.monotonic()  # when that last changed
         self._woken = asyncio.Event()
-        self._task = asyncio.create_task(self._keep())
+        self._task = asyncio.create_task(self._run())
 
     def serves(self, spec: PoolSpec) -> bool:
         """It takes up new settings by itself, between two calls, so that none is cut short."""
@@ -83,8 +81,9 @@ class PoolDriver:
         self._task.cancel()
         self._disconnect()
 
-    def _connect(self, directory: Path) -> Engine:
-        return kinds.engine(Place(self.spec, self._prefix, directory, (sys.executable, "-P", "-m", "rota")))
+    def _connect(self) -> Engine:
+        rota = (sys.executable, "-P", "-m", "rota")
+        return kinds.engine(Place(self.spec, self._prefix, self._directory, rota))
 
     def _disconnect(self) -> None:
         getattr(self._engine, "close", lambda: None)()
@@ -93,64 +92,83 @@ class PoolDriver:
     def _pool(self) -> LivePool:
         return self._writer.cluster.pools[self.spec.name]
 
-    async def _keep(self) -> None:
+    async def _run(self) -> None:
         while True:
             self._woken.clear()
             started = time.monotonic()
-            doing = "list its machines"
-            try:
-                if self.spec != (spec := self._pool.record.spec):
-                    self._disconnect()
-                    self.spec = spec
-                    self._engine = self._connect(self._directory)
-                await self._terminate(await self._observe())
-                doing = "learn the sizes of its instance types"
-                await self._describe()
-                doing = "start machines"
-                await self._launch()
-            except Exception as error:
-                said = f"cannot {doing}: {error}" if isinstance(error, RotaError) else f"failed: {error!r}"
-                if said != self._pool.trouble:
-                    log.error("pool %s: %s", self.spec.name, said, exc_info=not isinstance(error, RotaError))
-                self._writer.apply(PoolTroubleSeen(self.spec.name, said[:1_000]))
+            await self._reconcile()
             self._service.rescale.set()
-            # Engines are shared, so they are asked less often the longer that nothing has changed.
-            latest_s = (
-                _LATEST_S if self._pool.machines or self._pool.trouble or self._pool.strays else _EMPTY_S
-            )
-            pause_s = min((time.monotonic() - self._changed_at) / 5, latest_s)
+            pause_s = self._pause_s()
             if not self._has_planned():
                 await asyncio.sleep(started + _SOONEST_S / 5 - time.monotonic())
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._woken.wait(), max(pause_s, _SOONEST_S))
+                    await asyncio.wait_for(self._woken.wait(), pause_s)
+
+    async def _reconcile(self) -> None:
+        doing = "list its machines"
+        try:
+            if self.spec != self._pool.record.spec:
+                self._disconnect()
+                self.spec = self._pool.record.spec
+                self._engine = self._connect()
+            unwanted = await self._observe()
+            await self._terminate(unwanted)
+            doing = "learn the sizes of its instance types"
+            await self._describe()
+            doing = "start machines"
+            await self._launch()
+        except Exception as error:
+            said = f"cannot {doing}: {error}" if isinstance(error, RotaError) else f"failed: {error!r}"
+            if said != self._pool.trouble:
+                log.error("pool %s: %s", self.spec.name, said, exc_info=not isinstance(error, RotaError))
+            self._writer.apply(PoolTroubleSeen(self.spec.name, said[:1_000]))
+
+    def _pause_s(self) -> float:
+        """Engines are shared, so they are asked less often the longer that nothing has changed."""
+        pool = self._pool
+        latest_s = _LATEST_S if pool.machines or pool.trouble or pool.strays else _EMPTY_S
+        unchanged_s = time.monotonic() - self._changed_at
+        return max(min(unchanged_s / 5, latest_s), _SOONEST_S)
 
     def _has_planned(self) -> bool:
         return not self._pool.trouble and any(m.stage is Stage.PLANNED for m in self._pool.machines.values())
 
     async def _observe(self) -> list[Sighting]:
         """Gives the machines that should not be there."""
-        listed_at, listing = time.time(), await in_thread(self._engine.list)
+        listed_at = time.time()
+        listing = await in_thread(self._engine.list)
         seen = {key: sighting for sighting in listing if (key := self._id_of(sighting.name)) is not None}
         last_words = {}
         for machine in queries.missing_machines(self._writer.cluster, self._pool, seen, listed_at):
-            # A cloud leaves nothing to tidy up, and may end a thousand at once.
-            if machine.shape and not (machine.failure or (machine.stage in COMING)):
-                last_words[machine.id] = ""
-            else:
-                words = await self._last_words(f"{self._prefix}{machine.id}")
-                last_words[machine.id] = words or self._hint(machine)
-        await self._writer.commit(
-            lambda now: self._writer.apply(MachinesListed(self.spec.name, seen, last_words, listed_at))
-        )
-        seen = {key: sighting for key, sighting in seen.items() if not sighting.gone}
+            last_words[machine.id] = await self._why_missing(machine)
+        listed = MachinesListed(self.spec.name, seen, last_words, listed_at)
+        await self._writer.commit(lambda now: self._writer.apply(listed))
+
+        present = {key: sighting for key, sighting in seen.items() if not sighting.gone}
+        names = {sighting.name for sighting in present.values()}
         known = self._pool.machines
-        names = {sighting.name for sighting in seen.values()}
-        for name in () if self.spec.cloud else (self._pool.strays or set()) - names:
-            await self._last_words(name)
-        strays = {sighting.name for key, sighting in seen.items() if key not in known}
+        if not self.spec.cloud:
+            for name in (self._pool.strays or set()) - names:  # to tidy up after those that have gone
+                await self._last_words(name)
+        strays = {sighting.name for key, sighting in present.items() if key not in known}
         self._writer.apply(StraysListed(self.spec.name, strays))
         self._terminated_at = {name: at for name, at in self._terminated_at.items() if name in names}
-        return [s for key, s in seen.items() if key not in known or known[key].stage is Stage.STOPPING]
+        return [
+            sighting
+            for key, sighting in present.items()
+            if key not in known or known[key].stage is Stage.STOPPING
+        ]
+
+    async def _why_missing(self, machine: Machine) -> str:
+        # A cloud leaves nothing to tidy up, and may end a thousand at once.
+        if machine.shape and not machine.failure and machine.stage not in COMING:
+            return ""
+        if words := await self._last_words(f"{self._prefix}{machine.id}"):
+            return words
+        tls_port = self._service.tls_port
+        if tls_port and machine.reached is Stage.BOOTING and not machine.message:
+            return f"it was to reach the server at {tls_port.address('')}"
+        return ""
 
     async def _describe(self) -> None:
         if names := queries.undescribed_types(self._pool.record):
@@ -161,11 +179,6 @@ class PoolDriver:
                     self._writer.apply(TypesDescribed(self.spec.name, found))
 
             await self._writer.commit(learn)
-
-    def _hint(self, machine: Machine) -> str:
-        tls_port = self._service.tls_port
-        ran = machine.reached is Stage.BOOTING and not machine.message
-        return f"it was to reach the server at {tls_port.address('')}" if tls_port and ran else ""
 
     async def _last_words(self, name: str) -> str:
         try:
@@ -203,7 +216,7 @@ class PoolDriver:
             if not await self._launch_one(machine, again=True):
                 return
         deadline = time.monotonic() + _LAUNCHING_S
-        width = 1
+        width = 1  # until the engine has taken one
         while time.monotonic() < deadline and self._has_planned():
             await self._service.open_port()
             asked = await self._writer.commit(partial(self._ask, width))
@@ -212,6 +225,7 @@ class PoolDriver:
             width = _AT_ONCE if self.spec.cloud else 1
 
     async def _launch_one(self, machine: Machine, *, again: bool = False) -> bool:
+        """Says whether the engine has taken it."""
         order = launch_orders.order(self._service, self.spec, machine)
         message = ""
         refused = None
@@ -233,9 +247,12 @@ class PoolDriver:
         return not message
 
     def _ask(self, most: int, now: Now) -> list[Machine]:
+        """Put on record that so many planned machines are asked for, and make their tokens good."""
+        if self.spec != self._pool.record.spec:
+            return []
         asked: list[Machine] = []
         planned = [machine for machine in self._pool.machines.values() if machine.stage is Stage.PLANNED]
-        for machine in planned if self.spec == self._pool.record.spec else ():
+        for machine in planned:
             if len(asked) == most:
                 break
             if queries.is_overtaken(self._pool, machine) or self._service.auth.is_taken(machine.name):

@@ -35,11 +35,12 @@ _WHERE_MACHINES_ARE = (
     "list",
     "terminate",
 )
+_Drivers = dict[str, "PoolDriver | SshPoolDriver"]  # by pool
 _RECONNECTING_S = 3  # after a restart, before silent nodes' work counts as demand
 
 
 def apply_file(writer: Writer, specs: Mapping[str, PoolSpec], now: Now) -> None:
-    """Make the pools of rota.toml these."""
+    """Make these the pools that come from rota.toml. If one is refused, nothing changes."""
     cluster = writer.cluster
     for spec in specs.values():
         check(writer, spec)
@@ -61,19 +62,20 @@ def put(writer: Writer, spec: PoolSpec, *, in_file: bool) -> None:
 
 
 def check(writer: Writer, spec: PoolSpec) -> None:
+    """Refuse settings with which a pool could no longer find the machines that it has."""
     queries.check_pool(writer.cluster, spec)
-    if not (known := writer.cluster.pools.get(spec.name)):
+    known = writer.cluster.pools.get(spec.name)
+    if not known:
         return
     was = known.record.spec
+    has_live_machines = any(machine.stage is not Stage.STOPPING for machine in known.machines.values())
+    changed = []
     if was.kind != spec.kind and (known.machines or queries.nodes_of_pool(writer.cluster, known)):
         changed = ["kind"]
-    elif not known.trouble and any(
-        machine.stage is not Stage.STOPPING for machine in known.machines.values()
-    ):
+    elif has_live_machines and not known.trouble:  # with trouble, the old settings may be what is wrong
         changed = [key for key in _WHERE_MACHINES_ARE if was.options.get(key) != spec.options.get(key)]
-        changed += ["demand"] * (bool(was.demand) != bool(spec.demand))
-    else:  # the old ones may be what is wrong
-        return
+        if bool(was.demand) != bool(spec.demand):
+            changed.append("demand")
     if changed:
         raise RefusedError(
             f"pool {spec.name} still has machines, which it would lose track of with another {changed[0]}",
@@ -83,7 +85,7 @@ def check(writer: Writer, spec: PoolSpec) -> None:
 
 async def run(service: Service) -> None:
     writer = service.writer
-    drivers = dict[str, "PoolDriver | SshPoolDriver"]()
+    drivers: _Drivers = {}
     condor_drivers: dict[Condor, CondorDriver] = {}
     try:
         await _until_reconnected(service, drivers)
@@ -93,7 +95,7 @@ async def run(service: Service) -> None:
             try:
                 if writer.cluster.pools and not service.going_down:
                     await writer.commit(lambda now: writer.apply(Scale()))
-                await _match(service, drivers)
+                await _match_drivers(service, drivers)
                 _match_condor_drivers(service, condor_drivers)
             except Exception as error:
                 log.error("the autoscaler failed: %s", error, exc_info=not isinstance(error, RotaError))
@@ -108,23 +110,22 @@ async def run(service: Service) -> None:
             condor_driver.close()
 
 
-async def _until_reconnected(service: Service, drivers: dict[str, "PoolDriver | SshPoolDriver"]) -> None:
+async def _until_reconnected(service: Service, drivers: _Drivers) -> None:
     if service.writer.cluster.pools:
         with contextlib.suppress(RotaError, OSError):  # the loop tries again, and reports it
-            await _match(service, drivers)
+            await _match_drivers(service, drivers)
         deadline = time.monotonic() + _RECONNECTING_S
         while service.writer.cluster.silent_until and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
         await service.until_agent_joined()
 
 
-async def _match(service: Service, drivers: dict[str, "PoolDriver | SshPoolDriver"]) -> None:
+async def _match_drivers(service: Service, drivers: _Drivers) -> None:
     """One driver for each pool."""
     specs = {name: pool.record.spec for name, pool in service.writer.cluster.pools.items()}
-    for name in [
-        name for name, driver in drivers.items() if name not in specs or not driver.serves(specs[name])
-    ]:
-        drivers.pop(name).close()
+    for name, driver in list(drivers.items()):
+        if name not in specs or not driver.serves(specs[name]):
+            drivers.pop(name).close()
     for name, spec in specs.items():
         if name not in drivers:
             from rota.server.autoscaler.pool_driver import PoolDriver

@@ -1,11 +1,14 @@
 """Changes to nodes and queues. Each function runs inside one of the writer's rounds."""
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
 from rota.core import queries
 from rota.core.inputs.cluster import PutQueue
 from rota.core.inputs.nodes import AdjustNode, DrainNode, MoveNode, RemoveNode, RewriteNode
-from rota.core.state.clock import Now
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveNode
 from rota.errors import NotFoundError, RefusedError
 from rota.model.cluster.nodes import parse_label
 from rota.model.cluster.queues import Queue
@@ -34,39 +37,19 @@ def change_queue(writer: Writer, name: str, asked: ChangeQueue) -> None:
     writer.store.damage.mend("queue", name)
 
 
-def change_nodes(writer: Writer, caller: Caller, asked: ChangeNodes, now: Now) -> list[str]:
-    cluster = writer.cluster
-    names = []
-    for pattern in asked.nodes:
-        if not (found := [name for name, node in cluster.nodes.items() if node.record.matches(pattern)]):
-            raise NotFoundError(f"there is no node {pattern}", "`rota nodes` lists them")
-        names += found
-    nodes = [cluster.nodes[name] for name in dict.fromkeys(names)]
+def change_nodes(writer: Writer, caller: Caller, asked: ChangeNodes) -> list[str]:
+    """Gives their names. If one of them may not be changed, none is."""
+    nodes = _matching(writer.cluster, asked.nodes)
     if asked.cpus is not None:
         check_number("cpus", asked.cpus, 0, MAX_CPUS)
     for key, value in asked.labels.items():
         parse_label(f"{key}={value}" if value else key)
     if asked.queue is not None:
         caller.need_admin("move a node to another queue")
-        queries.find_queue(cluster, asked.queue)
-    for node in nodes:
-        if not caller.acts_for(node.record.grant.owner):
-            caller.need_admin(f"change {node.record.name}, which is not a node of your own")
-        if asked.queue is not None and node.record.grant.job:
-            raise RefusedError(
-                f"{node.record.name} is borrowed for job {node.record.grant.job}, and stays with it"
-            )
-        if asked.remove and node.connected and node.record.grant.borrowed:
-            name = node.record.name
-            raise RefusedError(
-                f"{name} is borrowed over SSH or from a pool, which would bring it back",
-                f"`rota nodes drain {name}` spares it",
-            )
-        if asked.remove and node.connected and any(slot.batches for slot in node.slots.values()):
-            name = node.record.name
-            raise RefusedError(f"{name} is running tasks", f"`rota nodes drain --now {name}` moves them")
-    for node in nodes:
-        name = node.record.name
+        queries.find_queue(writer.cluster, asked.queue)
+    for node in nodes.values():
+        _check_change(caller, node, asked)
+    for name in nodes:
         if writer.store.damage.mend("node", name):
             writer.apply(RewriteNode(name))
         if asked.drain is not None:
@@ -77,4 +60,31 @@ def change_nodes(writer: Writer, caller: Caller, asked: ChangeNodes, now: Now) -
             writer.apply(MoveNode(name, asked.queue))
         if asked.remove:
             writer.apply(RemoveNode(name))
-    return [node.record.name for node in nodes]
+    return list(nodes)
+
+
+def _matching(cluster: Cluster, patterns: Iterable[str]) -> dict[str, LiveNode]:
+    nodes: dict[str, LiveNode] = {}
+    for pattern in patterns:
+        found = {name: node for name, node in cluster.nodes.items() if node.record.matches(pattern)}
+        if not found:
+            raise NotFoundError(f"there is no node {pattern}", "`rota nodes` lists them")
+        nodes |= found
+    return nodes
+
+
+def _check_change(caller: Caller, node: LiveNode, asked: ChangeNodes) -> None:
+    name = node.record.name
+    grant = node.record.grant
+    if not caller.acts_for(grant.owner):
+        caller.need_admin(f"change {name}, which is not a node of your own")
+    if asked.queue is not None and grant.job:
+        raise RefusedError(f"{name} is an SSH host of job {grant.job}, and stays with it")
+    if asked.remove and node.connected:
+        if grant.borrowed:
+            raise RefusedError(
+                f"{name} was started over SSH or by a pool, which would bring it back",
+                f"`rota nodes drain {name}` spares it",
+            )
+        if any(slot.batches for slot in node.slots.values()):
+            raise RefusedError(f"{name} is running tasks", f"`rota nodes drain --now {name}` moves them")

@@ -31,8 +31,8 @@ class _Chain:
     def __init__(self, writer: Writer, job_id: int, task: int | None, cancelled: bool) -> None:
         self._writer = writer
         self.jobs: dict[int, Job] = {}
-        self.spans: dict[int, list[range]] = {}
-        self.blocked: dict[int, int] = {}
+        self.spans: dict[int, list[range]] = {}  # the tasks of each
+        self.blocked: dict[int, int] = {}  # jobs that stay cancelled, each with the one that it still needs
         record = job_queries.find(writer, job_id)
         span = job_queries.span_of(writer, record, task)
         if spans := self._spans(record, span, cancelled):
@@ -78,7 +78,8 @@ class _Chain:
             if record.id in self._writer.cluster.jobs:  # another retry in this round has taken it
                 continue
             if unmet := self._unmet(record):
-                self.blocked[record.id] = unmet[0][1].id
+                _, needed = unmet[0]
+                self.blocked[record.id] = needed.id
                 continue
             with contextlib.suppress(RotaError):  # one that cannot run again does not hold up the rest
                 self._add(record, self._spans(record, range(record.tasks.total), cancelled=False))
@@ -92,7 +93,8 @@ class _Chain:
     def _add(self, record: Job, spans: list[range]) -> None:
         job_queries.check_can_run(self._writer, record)
         admission.check_open(self._writer.cluster, record.owner, record.policy.queue)
-        self.jobs[record.id], self.spans[record.id] = record, spans
+        self.jobs[record.id] = record
+        self.spans[record.id] = spans
 
     def _spans(self, record: Job, span: range, cancelled: bool) -> list[range]:
         return queries.to_retry(record, self._tasks(record), span, cancelled=cancelled)
@@ -105,7 +107,8 @@ class _Chain:
 
 
 def plan(writer: Writer, job_id: int, task: int | None, *, cancelled: bool) -> Plan:
-    chain, steps = _Chain(writer, job_id, task, cancelled), []
+    chain = _Chain(writer, job_id, task, cancelled)
+    steps = []
     for key in sorted(chain.jobs):
         spec = writer.store.payloads.work(key)
         script = spec.program.script if isinstance(spec.program, Command) else None
@@ -122,15 +125,15 @@ def retry(writer: Writer, caller: Caller, job_id: int, asked: ChainRetry, now: N
     code = dict(asked.code)
     if asked.refresh or asked.script or asked.snapshot:
         code[job_id] = Code(asked.script, asked.snapshot)
-    works = {}
+    specs = {}
     altered = {}
     for key in code.keys() & chain.jobs.keys():
         spec = payloads.work(key)
         if changes := code[key].policy:
             altered[key] = altering.plan(writer, caller, chain.jobs[key], changes, code[key].unlimited)
             spec = altered[key].spec
-        works[key] = _with_code(spec, code[key], chain.jobs[key].tasks.total)
-        job_commands.check_blobs(writer, chain.jobs[key].owner, works[key].blobs())
+        specs[key] = _with_code(spec, code[key], chain.jobs[key].tasks.total)
+        job_commands.check_blobs(writer, chain.jobs[key].owner, specs[key].blobs())
 
     # Nothing below refuses. Oldest first, so that each finds what it waits for unfinished.
     for key, record in sorted(chain.jobs.items()):
@@ -139,18 +142,20 @@ def retry(writer: Writer, caller: Caller, job_id: int, asked: ChainRetry, now: N
         writer.apply(RetryTasks(key, chain.spans[key], finished))
         if key in altered:
             altering.commit(writer, record, altered[key])
-        if key in works:
+        if key in specs:
             writer.apply(SpecReplaced(key))
-            _replace_work(writer, job, works[key], now)
+            _replace_spec(writer, job, specs[key], now)
         if inheritance.is_needed(writer, job.record):
             writer.apply(AwaitFiles(key))
     payloads.note_retry(job_id, asked.key, chain.count(job_id))
     return chain.count(job_id)
 
 
-def _replace_work(writer: Writer, job: LiveJob, spec: TaskSpec, now: Now) -> None:
-    key, files = job.record.id, writer.store.files
-    if (snapshot := spec.snapshot) and snapshot != writer.store.payloads.work(key).snapshot:
+def _replace_spec(writer: Writer, job: LiveJob, spec: TaskSpec, now: Now) -> None:
+    key = job.record.id
+    files = writer.store.files
+    snapshot = spec.snapshot
+    if snapshot and snapshot != writer.store.payloads.work(key).snapshot:
         # What has landed is in the new snapshot, unless its owner has deleted it.
         fresh_after = spec.fresh_after if files.undelivered(key) else files.last_row(key)
         files.empty_changes(key)

@@ -1,6 +1,8 @@
-"""Proxies on the server: taking in what a job's keeper sends, and renewing those of pools.
+"""Tasks' short-lived credentials on the server: taking in a job's new one, and renewing those of pools.
 
-A job's proxy is stored with its work. A pool's is only in its file and in memory.
+A job's credential is stored with its spec, and a process on the submitter's machine sends each new one.
+A pool's is only in its file and in memory. While it cannot be renewed, the pool starts no machine, and
+those that it has must be gone by the time that it expires.
 """
 
 import asyncio
@@ -41,7 +43,8 @@ def renew(writer: Writer, user: str, asked: Renewal, now: Now) -> int:
         if record.owner != user:  # not even an admin, whose own identity the job would then have
             raise DeniedError(f"only {record.owner} can renew the credential of job {record.id}")
         if not record.credential or record.id not in cluster.jobs:
-            raise RefusedError(f"job {record.id} has {'finished' if record.credential else 'no credential'}")
+            what = "finished" if record.credential else "no credential"
+            raise RefusedError(f"job {record.id} has {what}")
     found = _jobs_of(cluster, user, asked)
     for job, was in found:
         state = replace(was, source=asked.source, trouble=asked.trouble and asked.trouble[:_TROUBLE_LENGTH])
@@ -49,25 +52,30 @@ def renew(writer: Writer, user: str, asked: Renewal, now: Now) -> int:
         key = job.record.id
         if credential and now.wall < credential.expires_at:
             state = replace(state, written_at=credential.written_at, expires_at=credential.expires_at)
-            if key == asked.job or (state.written_at, state.expires_at) != (was.written_at, was.expires_at):
-                with contextlib.suppress(DamagedError):  # that job is cancelled when it gets a slot
-                    payloads = writer.store.payloads
-                    payloads.replace_work(key, replace(payloads.work(key), credential=credential))
-                slots = [*job.slots.values(), *job.setup_slots.values()]
-                writer.apply(ResendCredential([slot.record.id for slot in slots]))
+            is_new = (state.written_at, state.expires_at) != (was.written_at, was.expires_at)
+            if is_new or key == asked.job:
+                _hand_out(writer, job, credential)
         if state != was:
             writer.apply(CredentialChanged(key, state))
     return max((job.record.id for job, _ in found), default=0)
 
 
+def _hand_out(writer: Writer, job: LiveJob, credential: TaskCredential) -> None:
+    payloads = writer.store.payloads
+    with contextlib.suppress(DamagedError):  # that job is cancelled when it gets a slot
+        spec = payloads.work(job.record.id)
+        payloads.replace_work(job.record.id, replace(spec, credential=credential))
+    slots = [*job.slots.values(), *job.setup_slots.values()]
+    writer.apply(ResendCredential([slot.record.id for slot in slots]))
+
+
 def _jobs_of(cluster: Cluster, user: str, asked: Renewal) -> list[tuple[LiveJob, CredentialState]]:
-    return [
-        (job, state)
-        for key, job in cluster.jobs.items()
-        if (state := job.record.credential)
-        and job.record.owner == user
-        and (state.source == asked.source or key == asked.job)
-    ]
+    found = []
+    for key, job in cluster.jobs.items():
+        state = job.record.credential
+        if state and job.record.owner == user and (state.source == asked.source or key == asked.job):
+            found.append((job, state))
+    return found
 
 
 class PoolCredentials:
@@ -99,9 +107,9 @@ class PoolCredentials:
             self._woken.clear()
             try:
                 wanted = any(pool.record.spec.credential for pool in writer.cluster.pools.values())
-                # Any round holds the jobs whose proxy has expired, so that they say so also on a quiet cluster.
+                # Any round holds the jobs whose credential has expired, so that they say so also on a quiet cluster.
                 if wanted or self._renewers or queries.has_expired_credential(writer.cluster, time.time()):
-                    await writer.commit(self._apply)
+                    await writer.commit(self._check_pools)
             except Exception as error:
                 log.error("renewing failed: %s", error, exc_info=not isinstance(error, RotaError))
             with contextlib.suppress(TimeoutError):
@@ -114,7 +122,7 @@ class PoolCredentials:
             self._renewers[name] = Renewer(source)
         return self._renewers[name] if source else None
 
-    def _apply(self, now: Now) -> None:
+    def _check_pools(self, now: Now) -> None:
         cluster = self._writer.cluster
         for name, pool in cluster.pools.items():
             if renewer := self._renewer(pool):
@@ -122,14 +130,19 @@ class PoolCredentials:
                 if name not in self._looks or self._looks[name].done():
                     self._looks[name] = on_own_thread(partial(_look, name, renewer))
         for name in list(self._renewers):
-            if (was := cluster.pools.get(name)) is None or not was.record.spec.credential:
-                for index in (self._renewers, self._looks, self._handed_out):
-                    index.pop(name, None)
-                if was:
-                    self._writer.apply(BarPool(name, None))
-                    _limit(self._writer, was, None)
+            if name not in cluster.pools or not cluster.pools[name].record.spec.credential:
+                self._forget(name)
+
+    def _forget(self, name: str) -> None:
+        del self._renewers[name]
+        self._looks.pop(name, None)
+        self._handed_out.pop(name, None)
+        if pool := self._writer.cluster.pools.get(name):
+            self._writer.apply(BarPool(name, None))
+            _limit(self._writer, pool, None)
 
     def _follow(self, pool: LivePool, renewer: Renewer, now: Now) -> None:
+        """Bring the pool's slots and machines into line with its credential."""
         writer = self._writer
         spec = pool.record.spec
         credential = renewer.credential
@@ -169,16 +182,17 @@ def _look(name: str, renewer: Renewer) -> None:
 
 
 def _only_at_boot(pool: LivePool) -> bool:
-    """Its machines run no agent, so nothing can bring them a new proxy."""
+    """Its machines run no agent, so nothing can bring them a new credential."""
     return pool.record.spec.demand is not None
 
 
 def _limit(writer: Writer, pool: LivePool, until: float | None, *, is_guess: bool = False) -> None:
-    """A guess gives way to what was known before the server restarted."""
-    for machine in () if _only_at_boot(pool) else list(pool.machines.values()):
-        if not is_guess or machine.expires_at is None:
-            writer.apply(ExpireMachine(machine.pool, machine.id, until))
-    # SSH hosts are not retired. They stay, and take no task that would outlast the proxy.
-    for node in queries.nodes_of_pool(writer.cluster, pool) if pool.record.spec.is_standing else ():
-        if not is_guess or not node.record.lease or node.record.lease.ends_at is None:
-            writer.apply(ExpireNode(node.record.name, until))
+    """Have its machines gone by then. A guess gives way to what was known before the server restarted."""
+    if not _only_at_boot(pool):
+        for machine in list(pool.machines.values()):
+            if not is_guess or machine.expires_at is None:
+                writer.apply(ExpireMachine(machine.pool, machine.id, until))
+    if pool.record.spec.is_standing:
+        for node in queries.nodes_of_pool(writer.cluster, pool):
+            if not is_guess or not node.record.lease or node.record.lease.ends_at is None:
+                writer.apply(ExpireNode(node.record.name, until))

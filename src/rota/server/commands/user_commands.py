@@ -59,15 +59,14 @@ def change(service: Service, name: str, asked: ChangeUser) -> set[str]:
                 "a user's role, weight and budget are the same in every queue", "set them without --queue"
             )
         queries.find_queue(cluster, asked.queue)
-        in_queues = was.in_queues | {asked.queue: patched(was.in_queues.get(asked.queue, NO_LIMITS), asked)}
-        user = replace(
-            user, in_queues={key: limits for key, limits in in_queues.items() if limits != NO_LIMITS}
-        )
+        in_queues = dict(was.in_queues)
+        in_queues[asked.queue] = patched(in_queues.get(asked.queue, NO_LIMITS), asked)
+        in_queues = {queue: limits for queue, limits in in_queues.items() if limits != NO_LIMITS}
+        user = replace(user, in_queues=in_queues)
     service.writer.apply(PutUser(user))
     damage.mend("user", name)
-    if (
-        was.admin or is_damaged
-    ) and not user.admin:  # some of these would make nodes that run everyone's jobs
+    may_be_demoted = (was.admin or is_damaged) and not user.admin
+    if may_be_demoted:  # some of these tokens would make nodes that run everyone's jobs
         return _revoke(service, [token for token in _issued(service, name) if token.kind == "join"])
     return set()
 
@@ -93,25 +92,29 @@ def new_token(service: Service, caller: Caller, asked: NewToken, now: Now) -> To
     elif not service.tls_port and not service.guest_socket:
         raise RefusedError("this server has no network port", "start it with `rota server --listen :7682`")
     expires_at = None if asked.expires_s is None else now.wall + asked.expires_s
-    grant = Grant(None if asked.everyone and asked.kind == "join" and not asked.job else user, asked.job)
     kind: Kind = "join" if asked.kind == "join" else "user"
+    is_for_everyone = asked.everyone and kind == "join" and not asked.job
+    grant = Grant(None if is_for_everyone else user, asked.job)
     credential = service.auth.within_parent(
-        Credential(kind, grant, None, expires_at, user, now.wall, caller.token)
+        Credential(kind, grant, expires_at=expires_at, issuer=user, created_at=now.wall, parent=caller.token)
     )
     writer.apply(AddUser(user))
     secret = service.auth.issue(credential)
     if service.tls_port:
         address = service.tls_port.address(secret)
     else:
-        listener = service.guest_socket
-        address = Address((str(listener.with_suffix(".tunnel")),) if listener else (), None, secret)
+        guest_socket = service.guest_socket
+        endpoints = (str(guest_socket.with_suffix(".tunnel")),) if guest_socket else ()
+        address = Address(endpoints, None, secret)
     return Token(address, credential.expires_at, writer.settings.lease_s)
 
 
 def tokens(service: Service, caller: Caller, name: str) -> list[TokenView]:
     _check_own(service, caller, name)
     return [
-        TokenView(token.hash[:_ID_LENGTH], _SHOWN_AS.get(token.kind, token.kind), *token[2:])
+        TokenView(
+            token.hash[:_ID_LENGTH], _SHOWN_AS.get(token.kind, token.kind), token.created_at, token.expires_at
+        )
         for token in _issued(service, name)
     ]
 
@@ -120,8 +123,9 @@ def revoke(service: Service, caller: Caller, name: str, ids: tuple[str, ...]) ->
     """With no ids, all of the user's. What was made with them goes too."""
     _check_own(service, caller, name)
     issued = {token.hash[:_ID_LENGTH]: token for token in _issued(service, name)}
-    for key in set(ids) - issued.keys():
-        raise NotFoundError(f"{name} has no token {key[:40]!r}", f"`rota users tokens {name}` lists them")
+    for key in ids:
+        if key not in issued:
+            raise NotFoundError(f"{name} has no token {key[:40]!r}", f"`rota users tokens {name}` lists them")
     return _revoke(service, [issued[key] for key in ids or issued])
 
 

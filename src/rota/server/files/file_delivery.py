@@ -1,6 +1,9 @@
 """Getting tasks' files to their submit directory without being asked, through a node that has it.
 
-A waiting client does the same, so whoever writes to a directory takes its lease first.
+A job is due a few seconds after its tasks report files, and at once when it ends. A node that has the directory is
+then asked to fetch the files and land them. If that fails, it is tried again every half minute.
+
+A waiting client lands files too, so whoever writes to a directory takes its lease first.
 """
 
 import asyncio
@@ -9,7 +12,7 @@ import logging
 import time
 from collections.abc import Coroutine
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from rota.errors import DamagedError
 from rota.model.jobs.job import Job
@@ -26,20 +29,34 @@ log = logging.getLogger(__name__)
 _GATHERING_S = 5  # so that a sweep's files go many at a time
 _AGAIN_S = 30
 _LEASE_S = 15
-_Place = tuple[str, str]  # an owner and a directory
+
+
+class _Place(NamedTuple):
+    owner: str
+    directory: str
+
+
+class _Failure(NamedTuple):
+    at: float
+    trouble: str
+
+
+class _Lease(NamedTuple):
+    holder: str
+    lapses_at: float
 
 
 class FileDelivery:
-    def __init__(self, writer: Writer, node_requests: NodeRequests, found: SharedDirectories) -> None:
+    def __init__(self, writer: Writer, node_requests: NodeRequests, directories: SharedDirectories) -> None:
         self._writer = writer
         self._node_requests = node_requests
-        self._directories = found
+        self._directories = directories
         self._due: dict[int, float] = {}  # jobs, and when to send their files
         self._wake = asyncio.Event()
-        self._should_list = True
+        self._should_list = True  # the store may know of jobs that are not among those
         self._under_way: dict[_Place, asyncio.Task[str | None]] = {}
-        self._failed: dict[_Place, tuple[float, str]] = {}
-        self._leases: dict[_Place, tuple[str, float]] = {}  # the courier, and when it lapses
+        self._failed: dict[_Place, _Failure] = {}
+        self._leases: dict[_Place, _Lease] = {}
         self._place = lru_cache(10_000)(self._read_place)
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -79,7 +96,8 @@ class FileDelivery:
             while earlier := self._under_way.get(place):  # which may have listed its files before these came
                 await asyncio.wait([earlier])
             if files.has_some_to_send(job.id):
-                self._under_way[place] = task = self._spawn(self._through_a_node(job, place))
+                task = self._spawn(self._through_a_node(job, place))
+                self._under_way[place] = task
                 if trouble := await task:
                     troubles[job.id] = trouble
                     return trouble
@@ -87,28 +105,30 @@ class FileDelivery:
         return None
 
     def lease(self, job: Job, asked: AskLease, *, listening: bool) -> Lease:
+        """Grant, renew or release it. A caller that gives no name is also told of the job's snapshot."""
         place = self._place(job.id)
         now = time.monotonic()
-        holder, lapses_at = self._leases.get(place, ("", 0))
+        holder, lapses_at = self._leases.get(place, _Lease("", 0))
         is_free = lapses_at < now
         jobs = []
         granted = (is_free or holder == asked.courier) and not asked.release
         if granted:
-            self._leases[place] = asked.courier, now + _LEASE_S
+            self._leases[place] = _Lease(asked.courier, now + _LEASE_S)
             jobs = self._jobs_for(job) if is_free else []
         elif holder == asked.courier:
             self._leases.pop(place, None)
         constraints = job.policy.constraints
         if asked.courier:
-            return Lease(granted, place[1], jobs, constraints.origin, None)
+            return Lease(granted, place.directory, jobs, constraints.origin, None)
         spec = self._writer.store.payloads.work(job.id)
         taken = None
         if snapshot := spec.snapshot:
             is_everywhere = shared_directories.is_everywhere(self._writer, job, listening=listening)
             taken = Taken(snapshot.manifest, snapshot.taken_at, constraints.frozen, spec.send, is_everywhere)
-        return Lease(granted, place[1], jobs, constraints.origin, spec.evidence, taken)
+        return Lease(granted, place.directory, jobs, constraints.origin, spec.evidence, taken)
 
     def _jobs_for(self, job: Job) -> list[tuple[int, float]]:
+        """This job and the others with files for its directory, each with the time of its snapshot."""
         store = self._writer.store
         place = self._place(job.id)
         origin = job.policy.constraints.origin
@@ -134,31 +154,35 @@ class FileDelivery:
 
     async def _through_a_node(self, job: Job, place: _Place) -> str | None:
         try:
-            failed_at, trouble = self._failed.get(place, (None, ""))
-            if failed_at is not None and time.monotonic() < failed_at + _AGAIN_S:
-                return trouble
+            failure = self._failed.get(place)
+            if failure and time.monotonic() < failure.at + _AGAIN_S:
+                return failure.trouble
             self._failed.pop(place, None)
-            if not (node := await self._directories.node_with(job)):
-                return f"no connected node has {place[1]}"
-            if not (done := await self._node_requests.start(node, job.owner, Deliver(job.id))).trouble:
+            node = await self._directories.node_with(job)
+            if not node:
+                return f"no connected node has {place.directory}"
+            done = await self._node_requests.start(node, job.owner, Deliver(job.id))
+            if not done.trouble:
                 return None
             trouble = f"{node.record.name} could not write them: {done.trouble[:1_000]}"
             log.warning("job=%d has files that wait: %s", job.id, trouble)
             if not done.cut_off:
-                self._failed[place] = time.monotonic(), trouble
+                self._failed[place] = _Failure(time.monotonic(), trouble)
             return trouble
         finally:
             del self._under_way[place]
 
     def _send_in(self, job: int, seconds: float) -> None:
-        if (at := time.monotonic() + seconds) < self._due.get(job, float("inf")):
+        at = time.monotonic() + seconds
+        if at < self._due.get(job, float("inf")):
             self._due[job] = at
             self._wake.set()
 
     def _read_place(self, job: int) -> _Place:
-        return job_queries.find(self._writer, job).owner, self._writer.store.payloads.work(job).cwd
+        return _Place(job_queries.find(self._writer, job).owner, self._writer.store.payloads.work(job).cwd)
 
     def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        self._tasks.add(task := asyncio.create_task(work))  # the loop keeps only a weak reference
+        task = asyncio.create_task(work)
+        self._tasks.add(task)  # the loop keeps only a weak reference
         task.add_done_callback(self._tasks.discard)
         return task

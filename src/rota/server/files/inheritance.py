@@ -51,7 +51,10 @@ class _Ready(NamedTuple):
 
 
 class _NotYetError(Exception):
-    """Holds the job whose files are missing, and why."""
+    def __init__(self, job: int, because: str) -> None:
+        super().__init__(because)
+        self.job = job  # whose files are missing
+        self.because = because
 
 
 def is_needed(writer: Writer, job: Job) -> bool:
@@ -66,13 +69,13 @@ class Inheritance:
         self,
         writer: Writer,
         node_requests: NodeRequests,
-        found: SharedDirectories,
+        directories: SharedDirectories,
         delivery: FileDelivery,
         is_listening: Callable[[], bool],
     ) -> None:
         self._writer = writer
         self._node_requests = node_requests
-        self._directories = found
+        self._directories = directories
         self._delivery = delivery
         self._is_listening = is_listening
         self._tasks: dict[int, asyncio.Task[None]] = {}
@@ -82,33 +85,32 @@ class Inheritance:
             self._tasks[job.id] = asyncio.create_task(self._see_to(job.id))
 
     async def _see_to(self, key: int) -> None:
+        """Try until the job no longer awaits its files."""
         writer = self._writer
         try:
-            while (live := writer.cluster.jobs.get(key)) and _is_due(job := live.record):
-                try:
-                    spec = writer.store.payloads.work(key)
-                    earlier = await self._ancestors(job)
-                    ready = await self._prepare(job, spec, earlier)
-                    if not ready.held_because:
-                        ready = ready._replace(held_because=await name_conflicts.find(writer, job, earlier))
-                    await writer.commit(partial(self._let_start, job, spec, ready))
-                    continue
-                except _NotYetError as error:
-                    of_job, because = error.args
-                except Exception as error:
-                    log.error(
-                        "job=%d cannot get its files: %s",
-                        key,
-                        error,
-                        exc_info=not isinstance(error, RotaError),
-                    )
-                    of_job = job.policy.after[0].job
-                    because = "the server's log says what has failed"
-                if key in writer.cluster.jobs:
-                    writer.apply(FilesDelayed(key, of_job, because))
-                await asyncio.sleep(_AGAIN_S)
+            while (live := writer.cluster.jobs.get(key)) and _is_due(live.record):
+                if delay := await self._try(live.record):
+                    if key in writer.cluster.jobs:
+                        writer.apply(delay)
+                    await asyncio.sleep(_AGAIN_S)
         finally:
             del self._tasks[key]
+
+    async def _try(self, job: Job) -> FilesDelayed | None:
+        try:
+            spec = self._writer.store.payloads.work(job.id)
+            earlier = await self._ancestors(job)
+            ready = await self._prepare(job, spec, earlier)
+            if not ready.held_because:
+                ready = ready._replace(held_because=await name_conflicts.find(self._writer, job, earlier))
+            await self._writer.commit(partial(self._let_start, job, spec, ready))
+        except _NotYetError as error:
+            return FilesDelayed(job.id, error.job, error.because)
+        except Exception as error:
+            is_bug = not isinstance(error, RotaError)
+            log.error("job=%d cannot get its files: %s", job.id, error, exc_info=is_bug)
+            return FilesDelayed(job.id, job.policy.after[0].job, "the server's log says what has failed")
+        return None
 
     async def _prepare(self, job: Job, spec: TaskSpec, earlier: list[Job]) -> _Ready:
         files = self._writer.store.files
@@ -119,9 +121,9 @@ class Inheritance:
         if not spec.snapshot:
             if undelivered:
                 raise _NotYetError(undelivered[0], _UNDELIVERED)
-            return _Ready(
-                held_because=f"a file of job {blocked[0]} could not be delivered" if blocked else None
-            )
+            if blocked:
+                return _Ready(held_because=f"a file of job {blocked[0]} could not be delivered")
+            return _Ready()
         is_everywhere = shared_directories.is_everywhere(self._writer, job, listening=self._is_listening())
         if is_everywhere and is_whole and not constraints.frozen:
             return _Ready(needs_directory=True)
@@ -173,6 +175,7 @@ class Inheritance:
     async def _merge(
         self, job: Job, spec: TaskSpec, earlier: list[Job], gathered: Snapshot | None
     ) -> Snapshot | None:
+        """The job's snapshot with the earlier jobs' files laid over it. None if they wrote nothing for it."""
         snapshot = spec.snapshot
         blobs = self._writer.store.blobs
         assert snapshot
@@ -193,13 +196,15 @@ class Inheritance:
         begun |= {path for path, entry in known.items() if entry.is_file}
         written = [entry for entry in written if not entry.append or entry.path in begun]
         written = with_appends_joined(known, (entry for entry in written if not archives.flaw(entry)))
-        written += await asyncio.to_thread(read, gathered.manifest) if gathered else ()
+        if gathered:
+            written += await asyncio.to_thread(read, gathered.manifest)
         if not written:
             return None
 
         def store() -> Snapshot:
             entries = overlay(submitted, (entry for entry in written if not archives.flaw(entry)))
-            digest = hashlib.sha256(data := archives.encode_manifest(entries)).hexdigest()
+            data = archives.encode_manifest(entries)
+            digest = hashlib.sha256(data).hexdigest()
             with contextlib.closing(Upload(blobs.path(job.owner, digest))) as upload:
                 upload.write([data])
                 upload.commit()
@@ -227,7 +232,8 @@ class Inheritance:
                 continue
             entries = []
             for entry in row.entries:
-                if (path := os.path.join(directory, entry.path)).startswith(top):
+                path = os.path.join(directory, entry.path)
+                if path.startswith(top):
                     # What it took for a new file has turned out to be the end of one.
                     was = _UNSEEN if not entry.was and (row.id, entry.path) in merged else entry.was
                     entries.append(replace(entry, path=path.removeprefix(top), was=was))
@@ -240,12 +246,10 @@ class Inheritance:
         cluster = self._writer.cluster
         payloads = self._writer.store.payloads
         live = cluster.jobs.get(job.id)
-        # A retry may have brought other code meanwhile, and then all this is done again.
-        if (
-            not live
-            or not _is_due(live.record)
-            or (current := payloads.work(job.id)).snapshot != spec.snapshot
-        ):
+        if not live or not _is_due(live.record):
+            return
+        current = payloads.work(job.id)
+        if current.snapshot != spec.snapshot:  # a retry has brought other code, so all this is done again
             return
         if ready.inherited != current.inherited:
             payloads.replace_work(job.id, replace(current, inherited=ready.inherited))
@@ -274,6 +278,7 @@ def _had_directory(job: Job) -> bool:
 
 def _was_missed(entry: Entry, known: dict[str, Entry], *, meanwhile: bool) -> bool:
     """For a file that had landed by the time of the submit. If the user has changed it since, that counts."""
-    if (taken := known.get(entry.path)) and not taken.is_left_out:
+    taken = known.get(entry.path)
+    if taken and not taken.is_left_out:
         return taken.stamp == entry.was or bool(entry.append and meanwhile)
     return meanwhile or any(known[at].is_left_out for at in (entry.path, *parents(entry.path)) if at in known)

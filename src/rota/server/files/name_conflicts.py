@@ -8,6 +8,7 @@ same line or the same step of a count does, unless both are known to depend on n
 import asyncio
 import hashlib
 from functools import partial
+from typing import NamedTuple
 
 from rota.model.files.deliveries import Delivery
 from rota.model.files.snapshots import Basis, Entry, Stamp
@@ -15,8 +16,15 @@ from rota.model.jobs.job import Job
 from rota.server.writer import Writer
 
 _CHUNK_BYTES = 1 << 20
-# By absolute path and the version that it was made from, the first file that was, with its job and task.
-_Made = dict[str, dict[Stamp | None, tuple[tuple[int, int], Entry]]]
+
+
+class _Version(NamedTuple):
+    maker: tuple[int, int]  # a job and its task
+    entry: Entry
+
+
+# By absolute path and by the version that it was made from, the first file that was.
+_Made = dict[str, dict[Stamp | None, _Version]]
 
 
 async def find(writer: Writer, job: Job, earlier: list[Job]) -> str | None:
@@ -57,8 +65,8 @@ async def _has_clash(writer: Writer, job: Job, made: _Made) -> bool:
                 return True
             if not entry.size_bytes:
                 continue
-            first_maker, first = made.setdefault(path, {}).setdefault(entry.was, (maker, entry))
-            if first_maker != maker and await _do_clash(writer, job.owner, first, entry):
+            first = made.setdefault(path, {}).setdefault(entry.was, _Version(maker, entry))
+            if first.maker != maker and await _do_clash(writer, job.owner, first.entry, entry):
                 return True
     return False
 

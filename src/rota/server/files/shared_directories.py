@@ -33,11 +33,9 @@ from rota.server.writer import Writer
 from rota.wire.node_requests import Look, NodeRequestDone
 
 _NEW_MACHINE = "one that is yet to join"
-_ANSWER_S = (
-    10  # that a submit waits for; a slower node is taken to lack the directory until it says otherwise
-)
-_LACKS_S = 3_600
-_INSISTING_S = 5  # the second is for a job that cannot do without the directory
+_ANSWER_S = 10  # that a submit waits. A slower node is taken to lack the directory until it says otherwise
+_LACKS_S = 3_600  # for which it is believed that a node lacks one
+_INSISTING_S = 5  # the same, for a job that cannot do without the directory
 _MOST_HAD = 1_000
 _MOST_LACKED = 100
 _AGAIN_S = 60  # after a look that failed
@@ -61,6 +59,7 @@ class SharedDirectories:
             self.note(job.record)
 
     async def look_before(self, owner: str, submission: Submission) -> None:
+        """Before a submit, have the nodes look for its directory."""
         constraints = submission.policy.constraints
         spec = submission.spec
         if spec.evidence and not constraints.ssh_hosts:
@@ -71,13 +70,15 @@ class SharedDirectories:
 
     async def node_with(self, job: Job) -> LiveNode | None:
         """One that can write to the job's directory as its owner."""
-        if not (found := self._node_with(job)) and (question := self._question(job)):
+        found = self._node_with(job)
+        if not found and (question := self._question(job)):
             await self._look_everywhere(question, _LACKS_S)
             found = self._node_with(job)
         return found
 
     def note(self, job: Job) -> None:
-        if not (keys := job.policy.constraints.origin.keys) or job.policy.constraints.ssh_hosts:
+        keys = job.policy.constraints.origin.keys
+        if not keys or job.policy.constraints.ssh_hosts:
             return
         if not job.state.finished:
             self._wanted.setdefault(keys[0], {})[job.id] = None
@@ -87,9 +88,9 @@ class SharedDirectories:
                 del self._wanted[keys[0]]
 
     def remembered(self, name: str, info: NodeInfo) -> NodeInfo:
-        """The offer of a node that is joining, with what is known of its disks."""
+        """What a joining node says of itself, with what is known of its disks."""
         known = self._writer.cluster.nodes.get(name)
-        is_same = known and known.record.info.incarnation == info.incarnation
+        is_same = known is not None and known.record.info.incarnation == info.incarnation
         has = known.record.info.site.has if known and is_same else {}
         return replace(info, site=replace(info.site, has=has, lacks={}))
 
@@ -101,16 +102,16 @@ class SharedDirectories:
         if not node.record.info.runs_node_requests:
             return
         jobs = self._writer.cluster.jobs
-        lent_to = node.record.grant.job
+        only_job = node.record.grant.job
         by_owner = defaultdict(list)
         # Of the jobs under a key, the oldest and the newest, since one's directory may have been deleted.
         samples = {key for ids in self._wanted.values() for key in (next(iter(ids)), next(reversed(ids)))}
-        for job in (jobs[key].record for key in ([lent_to] if lent_to else samples) if key in jobs):
+        keys = {only_job} if only_job else samples
+        for job in (jobs[key].record for key in keys if key in jobs):
             origin = job.policy.constraints.origin
-            is_open = origin.is_unknown_to(node.record.info.site) or (
-                origin.keys and origin.keys[0] in failed
-            )
-            if is_open and may_serve(node, job.owner, lent_to) and (question := self._question(job)):
+            has_failed = bool(origin.keys) and origin.keys[0] in failed
+            is_open = has_failed or origin.is_unknown_to(node.record.info.site)
+            if is_open and may_serve(node, job.owner, only_job) and (question := self._question(job)):
                 by_owner[job.owner].append(question)
         for questions in by_owner.values():
             self._look(node, questions)
@@ -183,7 +184,8 @@ def _with_findings(site: Site, questions: list[_Question], reaches: list[int], w
     for index, (owner, origin, directory, evidence) in enumerate(questions):
         keys = evidence.keys(owner, origin.machine, directory)
         reach = reaches[index] if index < len(reaches) else 0
-        has |= dict.fromkeys(keys[: max(reach, 0)][-1:], wall)
+        if reached := keys[: max(reach, 0)]:
+            has[reached[-1]] = wall
         lacks.pop(origin.keys[0], None)
         if has.keys().isdisjoint(origin.keys):
             lacks[origin.keys[0]] = wall
@@ -214,13 +216,13 @@ def locate(writer: Writer, owner: str, submission: Submission, *, listening: boo
 
 
 def expected_sites(writer: Writer, owner: str, policy: JobPolicy, *, listening: bool) -> list[Site]:
-    """Of the nodes that a job may come to use, apart from hosts that it borrows."""
+    """Of the nodes that a job may come to use, apart from its own SSH hosts."""
     cluster = writer.cluster
     constraints = policy.constraints
     sites = [_expected_site(writer, node) for node in admission.candidates(cluster, owner, policy)]
-    standing = any(pool.record.spec.is_standing for pool in cluster.pools.values())
+    has_ssh_pool = any(pool.record.spec.is_standing for pool in cluster.pools.values())
     may_join = (
-        (standing and not constraints.pool)
+        (has_ssh_pool and not constraints.pool)
         or queries.awaits_a_pool(cluster, policy)
         or (listening and not sites)
     )
@@ -253,7 +255,7 @@ def _origin(writer: Writer, owner: str, given: Origin, spec: TaskSpec) -> Origin
 
 
 def _widest(origin: Origin, sites: list[Site], *, may_grow: bool) -> Origin:
-    """Without the keys that no node needs. Jobs from many directories of one disk then wait in one lane."""
+    """Without the keys that no node needs. Jobs from many directories of one disk then share a scheduling class."""
     by_name = replace(origin, keys=())
     others = [site for site in sites if not by_name.seen_from(site)]
     if not others and (origin.shared or not may_grow):

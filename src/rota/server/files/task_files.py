@@ -1,4 +1,4 @@
-"""Reading what tasks wrote in snapshots: for a courier, for a task's next attempt, and for a worker's copy.
+"""Reading what tasks wrote in snapshots: to land it, for a task's next attempt, and for a worker's copy.
 
 Each attempt's rows hold only what it changed, since it started with what the earlier ones wrote.
 A job of calls has a row whenever a worker's copy has changed, and an internal one whenever its client's directory has.
@@ -40,20 +40,25 @@ def page(writer: Writer, job: Job, task: int | None, cursor: int, *, pending: bo
     for row in files.after(job.id, cursor, to_send=pending):
         if row.state is not Delivery.INTERNAL and (row.task is None or row.task in span):
             rows.append(row)
-        if (count := count + len(row.entries) + 1) >= _ENTRIES_IN_A_PAGE:
+        count += len(row.entries) + 1
+        if count >= _ENTRIES_IN_A_PAGE:
             last = row.id
             break
-    versions = {
-        at: _Versions(files.of_task(job.id, at)) for at in {row.task for row in rows} if at is not None
-    }
+    tasks = {row.task for row in rows if row.task is not None}
+    versions = {task: _Versions(files.of_task(job.id, task)) for task in tasks}
     made: list[tuple[int | None, list[Entry]]] = [
         (None, row.entries) if row.task is None else (number(row.task), versions[row.task].newest_in(row))
         for row in rows
     ]
     landed = files.landed(job.owner, spec.cwd, {entry.path for _, entries in made for entry in entries})
-    lost = [row.lost for row in rows if row.lost]
-    repeats = [row.id for row in rows if _was_sent(row)]
-    return FilePage(made, last, lost, [row.id for row in rows], landed, repeats)
+    return FilePage(
+        files=made,
+        cursor=last,
+        lost=[row.lost for row in rows if row.lost],
+        rows=[row.id for row in rows],
+        landed=landed,
+        repeats=[row.id for row in rows if _was_sent(row)],
+    )
 
 
 def _was_sent(row: Row) -> bool:
@@ -98,7 +103,8 @@ def add_changes(writer: Writer, job: Job, entries: list[Entry]) -> None:
     for entry in entries:
         if why := archives.flaw(entry):
             raise UsageError(f"cannot send {shown(entry.path)}: {why}")
-    check_blobs(writer, job.owner, blobs := blobs_of(entries))
+    blobs = blobs_of(entries)
+    check_blobs(writer, job.owner, blobs)
     writer.store.payloads.keep_blobs(job.id, blobs)
     writer.store.files.add(job.id, None, 0, entries, None, Delivery.INTERNAL)
 

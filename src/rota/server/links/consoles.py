@@ -1,4 +1,9 @@
-"""Joining a client to the console of its task. What they say to each other passes through unread."""
+"""Joining a client to the console of its task. What they say to each other passes through unread.
+
+A client attaches on a WebSocket and waits until its task runs. The task's agent is then sent a one-time ticket, with
+which it opens a WebSocket of its own, and the server copies between the two. A job has one client at a time: a new
+one takes the place of the last.
+"""
 
 import asyncio
 import contextlib
@@ -23,11 +28,13 @@ from rota.wire import consoles, slots
 from rota.wire.api import check_protocol
 
 _QUIET_S = 1.0  # a job that waits for longer says why
-_AGENT_S = 10
+_AGENT_S = 10  # for the agent to connect
 
 
 @dataclass
 class _Attached:
+    """A client on a job's console."""
+
     client: str
     replaced: asyncio.Event = field(default_factory=asyncio.Event)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
@@ -38,8 +45,8 @@ class Consoles:
     def __init__(self, writer: Writer, agents: Agents) -> None:
         self._writer = writer
         self._agents = agents
-        self._attached: dict[int, _Attached] = {}
-        self._tickets: dict[str, _Attached] = {}
+        self._attached: dict[int, _Attached] = {}  # by job
+        self._tickets: dict[str, _Attached] = {}  # those whose agent is yet to connect
         self._detached_since: dict[int, float] = {}
 
     async def serve_client(
@@ -88,34 +95,46 @@ class Consoles:
                 self._detached_since.pop(job, None)
 
     async def serve_agent(self, socket: websocket_io.Socket, ticket: str) -> None:
-        async def lend() -> None:
-            if not (attached := self._tickets.pop(ticket, None)) or attached.agent.done():
+        async def hand_over() -> None:
+            attached = self._tickets.pop(ticket, None)
+            if not attached or attached.agent.done():
                 raise NotFoundError("nobody waits for this console")
             attached.agent.set_result(socket)
             await attached.ended.wait()
 
         await socket.accept()
-        await websocket_io.converse(socket, lend())
+        await websocket_io.converse(socket, hand_over())
 
     async def cancel_detached(self) -> None:
         """Cancel the running interactive jobs that have been detached for as long as their queues allow."""
-        cluster = self._writer.cluster
         moment = time.monotonic()
-        limits = {name: limit for name, q in cluster.queues.items() if (limit := q.record.max_detached_s)}
-        alone = {
-            job.id: limits[job.policy.queue]
-            for job in ((slot.job.record for slot in cluster.slots.values()) if limits else ())
-            if job.policy.interactive and job.policy.queue in limits and job.id not in self._attached
-        }
-        self._detached_since = {key: self._detached_since.get(key, moment) for key in alone}
+        limits_s = self._limits_of_detached()
+        self._detached_since = {key: self._detached_since.get(key, moment) for key in limits_s}
+        due = [key for key, since in self._detached_since.items() if moment - since >= limits_s[key]]
 
         def cancel(now: Now) -> None:
-            for key in filter(self._writer.cluster.jobs.__contains__, due):
-                because = f"it was detached for {format_duration(alone[key])}, the most that its queue allows"
-                self._writer.apply(CancelJob(key, because))
+            for key in due:
+                if key in self._writer.cluster.jobs:
+                    limit = format_duration(limits_s[key])
+                    because = f"it was detached for {limit}, the most that its queue allows"
+                    self._writer.apply(CancelJob(key, because))
 
-        if due := [key for key, since in self._detached_since.items() if moment - since >= alone[key]]:
+        if due:
             await self._writer.commit(cancel)
+
+    def _limits_of_detached(self) -> dict[int, float]:
+        """By job that has a slot and no client, how long its queue allows that."""
+        cluster = self._writer.cluster
+        queues = (queue.record for queue in cluster.queues.values())
+        limits_s = {queue.name: queue.max_detached_s for queue in queues if queue.max_detached_s}
+        if not limits_s:
+            return {}
+        jobs = (slot.job.record for slot in cluster.slots.values())
+        return {
+            job.id: limits_s[job.policy.queue]
+            for job in jobs
+            if job.policy.interactive and job.policy.queue in limits_s and job.id not in self._attached
+        }
 
     def _check(self, caller: Caller, job: int, piping: bool) -> None:
         owner = job_queries.find(self._writer, job).owner
@@ -131,7 +150,8 @@ class Consoles:
         if slot is None:
             await websocket_io.send(socket, [consoles.Over()])
             return
-        self._tickets[ticket := secrets.token_urlsafe(16)] = attached
+        ticket = secrets.token_urlsafe(16)
+        self._tickets[ticket] = attached
         try:
             self._agents.tell(slot.record.node, slots.Connect(slot.record.id, ticket))
             agent = await asyncio.wait_for(asyncio.shield(attached.agent), _AGENT_S)
@@ -142,6 +162,7 @@ class Consoles:
             await websocket_io.send(socket, [consoles.Relayed(await agent.receive_bytes())])
 
     async def _until_running(self, socket: websocket_io.Socket, key: int) -> LiveSlot | None:
+        """None if the job finishes first. Meanwhile the client is told each new kind of reason."""
         said = None
         with self._writer.watch(key) as changed:
             started = time.monotonic()

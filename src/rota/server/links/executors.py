@@ -33,16 +33,18 @@ _COMMANDS = msgpack.Decoder(list[calls.Command])
 
 @dataclass
 class _Link:
+    """One client's connection, and what it has been sent."""
+
     job: int
     client: str
-    cursor: int
+    cursor: int  # of the last outcomes
     notes_cursor: int
     wake: asyncio.Event
-    replies: list[calls.ToClient] = field(default_factory=list)
-    running: dict[int, str] = field(default_factory=dict)
-    warned: int = 0  # the level of the last warning that it was sent
+    replies: list[calls.ToClient] = field(default_factory=list)  # that are yet to be sent
+    running: dict[int, str] = field(default_factory=dict)  # the node of each running call
+    warned: int = 0  # the level of the last warning
     notes: int | None = None  # the job's count when it was last sent all
-    nodes: dict[str, str] | None = None  # as it was last told
+    nodes: dict[str, str] | None = None  # the state of each
     node_news: int | None = None  # the cluster's count then; None while it does not watch
 
 
@@ -50,7 +52,7 @@ class Executors:
     def __init__(self, writer: Writer, disk_warning: DiskWarning) -> None:
         self._writer = writer
         self._disk_warning = disk_warning
-        self._clients: dict[int, Counter[str]] = {}
+        self._clients: dict[int, Counter[str]] = {}  # by job, the connections of each
 
     @property
     def connected(self) -> bool:
@@ -98,61 +100,71 @@ class Executors:
             link.wake.clear()
             messages = link.replies
             link.replies = []
-            messages += self._nodes(link) if link.node_news is not None else ()
-            messages += (notes := self._notes(link))
-            page, more = ([], True) if notes else self._writer.store.history.outcomes(link.job, link.cursor)
-            for outcomes in page:
-                messages += self._results(link.job, outcomes)
-                link.cursor = outcomes.cursor
+            if link.node_news is not None:
+                messages += self._nodes(link)
+            if notes := self._notes(link):  # all of them come before the next results
+                messages += notes
+                more = True
+            else:
+                page, more = self._writer.store.history.outcomes(link.job, link.cursor)
+                for outcomes in page:
+                    messages += self._results(link.job, outcomes)
+                    link.cursor = outcomes.cursor
             if not more:
                 messages += self._progress(link)
             if messages:
                 await websocket_io.send(socket, messages)
-            await (asyncio.sleep(0) if more else link.wake.wait())
+            if more:
+                await asyncio.sleep(0)
+            else:
+                await link.wake.wait()
 
     def _apply(self, link: _Link, commands: list[calls.Command], now: Now) -> Problem | None:
+        """Gives the first refusal. After one, only Watch and Close still count."""
         writer = self._writer
-        refusal = None
         record = job_queries.find(writer, link.job)
         if not record.calls:
             raise UsageError(f"job {record.id} takes no calls")
         job = job_commands.revive(writer, record, now)
+        refusal = None
         for command in commands:
-            match command:
-                case calls.Add(piece) if piece.items and not refusal:
-                    try:
+            try:
+                match command:
+                    case calls.Add(piece) if piece.items and not refusal:
                         job_commands.add_calls(writer, job, link.client, piece)
-                    except RotaError as error:
-                        refusal = Problem.of(error)
-                case calls.Cancel(spans, kill) if not refusal:
-                    for first, stop in spans:
-                        chosen = [(max(first, 0), stop)] if kill else _unstarted(job, max(first, 0), stop)
-                        for low, high in chosen:
-                            writer.apply(CancelTasks(link.job, range(low, high), kill))
-                case calls.Use() if not refusal:
-                    try:
+                    case calls.Cancel() if not refusal:
+                        self._cancel(job, command)
+                    case calls.Use() if not refusal:
                         job_commands.use_node(writer, job, command)
-                    except RotaError as error:
-                        refusal = Problem.of(error)
-                case calls.Watch():
-                    link.node_news = -1
-                    writer.node_watchers.add(link.wake)
-                case calls.Close():
-                    # A client that only collects must not close the job under one that still submits.
-                    if job.record.writer == link.client or set(self._clients.get(link.job, ())) <= {
-                        link.client
-                    }:
+                    case calls.Watch():
+                        link.node_news = -1
+                        writer.node_watchers.add(link.wake)
+                    case calls.Close() if self._may_close(job, link.client):
                         writer.apply(CloseJob(link.job))
+            except RotaError as error:
+                refusal = Problem.of(error)
         return refusal
+
+    def _cancel(self, job: LiveJob, asked: calls.Cancel) -> None:
+        for first, stop in asked.spans:
+            whole = range(max(first, 0), stop)
+            for span in [whole] if asked.kill else _unstarted(job, whole):
+                self._writer.apply(CancelTasks(job.record.id, span, asked.kill))
+
+    def _may_close(self, job: LiveJob, client: str) -> bool:
+        """A client that only collects must not close the job under one that still submits."""
+        others = set(self._clients.get(job.record.id, ())) - {client}
+        return job.record.writer == client or not others
 
     def _results(self, job: int, outcomes: Outcomes) -> list[calls.Results]:
         cursor, first, stop, attempt, ending, values, node = outcomes
         if attempt:
             return [calls.Results(cursor, first, stop, ending, values, node)]
+        # These were cancelled before they started.
         record = job_queries.find(self._writer, job)
         if record.cancelled_for is Trouble.SETUP_FAILED:
             ending = Ending(Cause.COULD_NOT_START, detail=record.cancelled_because)
-        # Some of these cancelled tasks may have been retried since.
+        # Some of them may have been retried since.
         runs = self._writer.store.records.runs(job, first, stop)
         stops = [start for start, _ in runs[1:]] + [stop]
         return [
@@ -170,30 +182,37 @@ class Executors:
         return [calls.Notes(link.notes_cursor, notes)] if notes else []
 
     def _nodes(self, link: _Link) -> list[calls.Nodes]:
+        """What has changed of the nodes that the job may use."""
         cluster = self._writer.cluster
-        was = link.nodes or {}
         if link.node_news == cluster.node_news:
             return []
         job = job_queries.find(self._writer, link.job)
-        whole = link.nodes is None
+        is_first = link.nodes is None
+        was = link.nodes or {}
         link.node_news = cluster.node_news
         link.nodes = {
             name: "up" if node.connected else node_filters.state(cluster, node)[0]
             for name, node in cluster.nodes.items()
             if node_filters.belongs(node.record, job.id, job.owner, job.policy)
         }
-        news = defaultdict(list)
+        changed = defaultdict(list)  # by their new state
         for name, state in (dict.fromkeys(was, "lost") | link.nodes).items():
             if was.get(name) != state:
-                news[state].append(name)
-        up = [cluster_queries.node_view(self._writer, cluster.nodes[name]) for name in news["up"]]
-        return [calls.Nodes(up, news["silent"], news["lost"], whole)] if whole or any(news.values()) else []
+                changed[state].append(name)
+        if not is_first and not changed:
+            return []
+        up = [cluster_queries.node_view(self._writer, cluster.nodes[name]) for name in changed["up"]]
+        return [calls.Nodes(up, changed["silent"], changed["lost"], is_first)]
 
     def _progress(self, link: _Link) -> list[calls.ToClient]:
         job = self._writer.cluster.jobs.get(link.job)
         if job is None:
             return [calls.Finished(job_queries.find(self._writer, link.job).state)]
-        running = {s.record.running: s.record.node for s in job.busy.values() if s.record.running is not None}
+        running = {
+            slot.record.running: slot.record.node
+            for slot in job.busy.values()
+            if slot.record.running is not None
+        }
         if running == link.running and link.warned == self._disk_warning.level:
             return []
         link.running = running
@@ -201,12 +220,15 @@ class Executors:
         return [calls.Running(running, self._disk_warning.text)]
 
 
-def _unstarted(job: LiveJob, first: int, stop: int) -> list[tuple[int, int]]:
+def _unstarted(job: LiveJob, among: range) -> list[range]:
     """The spans of calls that are not known to have started. One that waits for its retry has."""
-    running = sorted(task for slot in job.busy.values() if (task := slot.record.running) is not None)
-    spans: list[tuple[int, int]] = []
-    for low, high, task_state in job.tasks.runs(first, stop):
-        if not task_state.attempts:
-            inside = running[bisect_left(running, low) : bisect_left(running, high)]
-            spans += zip([low, *(task + 1 for task in inside)], [*inside, high], strict=True)
-    return [(low, high) for low, high in spans if low < high]
+    running = sorted(slot.record.running for slot in job.busy.values() if slot.record.running is not None)
+    spans = []
+    for first, stop, task_state in job.tasks.runs(among.start, among.stop):
+        if task_state.attempts:
+            continue
+        for task in running[bisect_left(running, first) : bisect_left(running, stop)]:
+            spans.append(range(first, task))
+            first = task + 1
+        spans.append(range(first, stop))
+    return [span for span in spans if span]

@@ -26,7 +26,9 @@ class NodeRequests:
         secret = None
         key = next(self._ids)
         if not isinstance(task, Look):
-            token = hashed(secret := secrets.token_urlsafe(24))
+            # It acts as the owner for as long as it runs.
+            secret = secrets.token_urlsafe(24)
+            token = hashed(secret)
             self._auth.node_request_owners[token] = owner
             done.add_done_callback(lambda _: self._auth.node_request_owners.pop(token))
         self._open.setdefault(node.record.name, {})[key] = done
@@ -39,13 +41,14 @@ class NodeRequests:
             done.set_result(answer)
 
     def give_up(self, node: str) -> None:
+        """End the requests of a node whose link has broken."""
         for key in list(self._open.get(node, ())):
             self.ended(node, NodeRequestDone(key, "its link broke", cut_off=True))
         self._open.pop(node, None)
 
 
 def may_serve(node: LiveNode, owner: str, job: int | None) -> bool:
-    """An errand trusts a node as a task does, so it goes only where the owner's tasks could."""
+    """A request trusts a node as a task does, so it goes only where the owner's tasks could."""
     grant = node.record.grant
     is_able = node.connected and node.record.info.runs_node_requests
     return is_able and grant.owner in (None, owner) and grant.job in (None, job)

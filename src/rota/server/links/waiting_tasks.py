@@ -11,20 +11,19 @@ from rota.core.state.live import LiveNode, LiveSlot
 from rota.model.jobs.environment import slot_name
 from rota.server.writer import Writer
 
-_BETWEEN_REQUESTS_S = 2.0
+_BETWEEN_REQUESTS_S = 2.0  # for which a task still counts as waiting
 LONGEST_REQUEST_S = 5.0  # a client that is killed seems to wait until its request is answered
 
 
 def slot_named(cluster: Cluster, name: str, user: str) -> LiveSlot | None:
+    """The slot that a task names as its own, if it is this user's."""
     key = name.partition("-")[0]
-    slot = cluster.slots.get(int(key)) if key.isascii() and key.isdigit() and len(key) < 19 else None
-    if (
-        slot
-        and slot.job.record.owner == user
-        and name == slot_name(slot.record.id, slot.job.record.submitted_at)
-    ):
-        return slot
-    return None
+    if not (key.isascii() and key.isdigit() and len(key) < 19):
+        return None
+    slot = cluster.slots.get(int(key))
+    if not slot or slot.job.record.owner != user:
+        return None
+    return slot if name == slot_name(slot.record.id, slot.job.record.submitted_at) else None
 
 
 class WaitingTasks:
@@ -53,9 +52,10 @@ class WaitingTasks:
         requests = self._requests.pop(key, Counter[int]())
         was = requests[job]
         requests[job] += more
-        if requests := +requests:
+        requests = +requests  # without the jobs that are down to none
+        if requests:
             self._requests[key] = requests
-        if not (was and requests[job]):
+        if not (was and requests[job]):  # it has begun or ceased to wait for this job
             # If this fails every node joins again, and so it is repeated.
             self._writer.commit(lambda now: self._tell(key)).add_done_callback(lambda done: done.exception())
 

@@ -118,12 +118,13 @@ class Listener(uvicorn.Server):
         return self._service.disk_warning.text or damage.warning(caller.grant.owner, is_admin=caller.is_admin)
 
     async def _enter(self, scope: Any, receive: Any, send: Any) -> None:
+        """Around each request: its account, a limit on pauses, warnings, and the end of its credential."""
         task = asyncio.current_task()
         answered = False
         assert task
         scope[UID] = scope["client"][1] if self._by_account else None
 
-        async def noting(message: Any) -> None:
+        async def sending(message: Any) -> None:
             nonlocal answered
             answered = True
             if _may_be_warned(scope, message) and (warning := self._warning(scope["auth"])):
@@ -143,13 +144,13 @@ class Listener(uvicorn.Server):
             return message
 
         try:
-            await self._app(scope, receiving, noting)
+            await self._app(scope, receiving, sending)
         except asyncio.CancelledError:
             if self._service.stopping.is_set():
                 raise
             task.uncancel()
             with contextlib.suppress(OSError, RuntimeError):  # the peer has gone too
-                for message in _farewell(scope["type"], answered):
+                for message in _refusal_messages(scope["type"], answered):
                     await send(message)
         finally:
             self._service.auth.connections.pop(task, None)
@@ -181,7 +182,7 @@ def _naming_peer(protocol: Any) -> Any:
     return Naming
 
 
-def _farewell(kind: str, answered: bool) -> list[dict[str, Any]]:
+def _refusal_messages(kind: str, answered: bool) -> list[dict[str, Any]]:
     """For a caller whose credential has ended. A reply that is half sent is simply cut off."""
     problem = Problem.of(DeniedError("the credential of this connection has been revoked, or has expired"))
     if kind == "websocket":

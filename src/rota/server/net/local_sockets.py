@@ -23,13 +23,15 @@ Listeners = dict[bool, list[socket.socket]]  # by whether a caller there is its 
 
 class LocalSockets:
     def __init__(self, home: Home, *, with_guests: bool) -> None:
+        # By name: what gives the path of its socket, and the socket's mode.
         self._places: dict[str, tuple[Callable[[], Path], int]] = {
             "/tmp": (lambda: home.socket, 0o600),
             _HOME: (lambda: home.inner_socket, 0o600),
         }
-        for under in GUEST_PLACES if with_guests else ():
-            self._places[f"{under} for other accounts"] = partial(_for_guests, home, under), 0o666
-        self._bound: dict[tuple[str, bool], Path] = {}
+        if with_guests:
+            for under in GUEST_PLACES:
+                self._places[f"{under} for other accounts"] = partial(_for_guests, home, under), 0o666
+        self._bound: dict[tuple[str, bool], Path] = {}  # by place, and whether it goes by accounts
         self._held: dict[str, int | None] = {}  # directories, which also hold SSH pools' control sockets
         self._troubles: dict[str, RefusedError] = {}
 

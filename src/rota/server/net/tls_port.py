@@ -50,9 +50,8 @@ class TlsPort:
         families = {socket.AF_INET, self.socket.family}
         entries = (entry for entries in psutil.net_if_addrs().values() for entry in entries)
         found = (ipaddress.ip_address(entry.address) for entry in entries if entry.family in families)
-        usable = sorted(
-            (ip for ip in found if not ip.is_loopback and not ip.is_link_local), key=lambda ip: ip.version
-        )
+        usable = [ip for ip in found if not ip.is_loopback and not ip.is_link_local]
+        usable.sort(key=lambda ip: ip.version)
         return list(map(str, usable[:_MOST_ADDRESSES]))
 
     def address(self, secret: str) -> Address:
@@ -83,9 +82,8 @@ def _listen(host: str, port: int) -> socket.socket:
         if host in ("", "::") and socket.has_dualstack_ipv6():
             return socket.create_server(("::", port), family=socket.AF_INET6, dualstack_ipv6=True)
         family, _, _, _, address = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)[0]
-        if host.split(".")[0] == socket.gethostname().split(".")[0] != "localhost" and _is_loopback(
-            str(address[0])
-        ):
+        is_own_name = host.split(".")[0] == socket.gethostname().split(".")[0] != "localhost"
+        if is_own_name and _is_loopback(str(address[0])):
             return _listen("", port)  # whoever names the host means to be reached by others
         return socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:

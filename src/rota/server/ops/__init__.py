@@ -1,1 +1,4 @@
-"""Keeping a server running: its database, disk, log and metrics."""
+"""Keeping a server running: its database, disk, log and metrics.
+
+The rest of the server may import this, and the CLI imports `databases`.
+"""

@@ -12,15 +12,16 @@ COMMIT_BOUNDS_S = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5)
 class Counters:
     def __init__(self) -> None:
         self.attempts = Counter[Cause]()
-        self.commits = [0] * (len(COMMIT_BOUNDS_S) + 1)
+        self.commits = [0] * (len(COMMIT_BOUNDS_S) + 1)  # by how long they took
         self.commit_s = 0.0
         self.failed_commits = 0
-        self.trouble = ""  # of the last commit
+        self.trouble = ""  # why the last commit failed, if it did
 
     def committed(self, took_s: float, events: list[Event]) -> None:
         self.commits[bisect_left(COMMIT_BOUNDS_S, took_s)] += 1
         self.commit_s += took_s
-        self.trouble = "" if events else self.trouble  # an empty one shows nothing
+        if events:  # an empty commit does not show that the trouble is over
+            self.trouble = ""
         for event in events:
             if type(event) is AttemptsEnded and event.attempt:
                 self.attempts[event.ending.cause] += event.stop - event.first

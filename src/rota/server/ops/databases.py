@@ -46,9 +46,8 @@ def take(
                     error.message, "a standby needs `storage` in rota.toml, as the other does"
                 ) from None
             if error.message != said:
-                log.log(
-                    logging.INFO if is_taken else logging.WARNING, "standing by: %s", said := error.message
-                )
+                said = error.message
+                log.log(logging.INFO if is_taken else logging.WARNING, "standing by: %s", said)
             time.sleep(_LOOK_S)
         else:
             taken.on_loss = on_loss
@@ -64,8 +63,10 @@ def copy(target: str, source: str | None) -> tuple[int, str]:
     if "://" not in source and not os.path.isfile(source):
         raise UsageError(f"there is no database {source}")
     with contextlib.ExitStack() as stack:
-        stack.callback(locks.acquire(home.server_lock, "a server", personal=False).release, "down")
-        old, new = (stack.enter_context(contextlib.closing(_open(each))) for each in (source, target))
+        lock = locks.acquire(home.server_lock, "a server", personal=False)
+        stack.callback(lock.release, "down")
+        old = stack.enter_context(contextlib.closing(_open(source)))
+        new = stack.enter_context(contextlib.closing(_open(target)))
         return database.copy(old, new), new.name
 
 

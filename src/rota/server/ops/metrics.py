@@ -27,25 +27,25 @@ class _Collector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         writer = self._service.writer
-        seen = self._service.summary.overview()
-        yield _gauge("jobs", "Unfinished jobs.", "state", seen.jobs)
-        tasks = {"waiting": seen.tasks.waiting, "running": seen.tasks.running}
+        overview = self._service.summary.overview()
+        yield _gauge("jobs", "Unfinished jobs.", "state", overview.jobs)
+        tasks = {"waiting": overview.tasks.waiting, "running": overview.tasks.running}
         yield _gauge("tasks", "Unfinished tasks.", "state", tasks)
-        yield _gauge("nodes", "Nodes.", "state", {"up": 0} | seen.nodes)
+        yield _gauge("nodes", "Nodes.", "state", {"up": 0} | overview.nodes)
         for name in Amounts.__struct_fields__:
-            yield _gauge(
-                f"capacity_{name}", "Of the connected nodes.", "", {(): getattr(seen.capacity, name)}
-            )
-            held = {user.name: getattr(seen.held.get(user.name, Amounts()), name) for user in seen.users}
+            capacity = {(): getattr(overview.capacity, name)}
+            yield _gauge(f"capacity_{name}", "Of the connected nodes.", "", capacity)
+            held = {
+                user.name: getattr(overview.held.get(user.name, Amounts()), name) for user in overview.users
+            }
             yield _gauge(f"held_{name}", "In slots.", "user", held)
-        usage = {user.name: user.usage_cpu_hours * 3_600 for user in seen.users}
+        usage = {user.name: user.usage_cpu_hours * 3_600 for user in overview.users}
         yield _gauge("usage_cpu_seconds", "Decayed usage, as fair share sees it.", "user", usage)
         pools = {name: cluster_queries.pool_view(writer, pool) for name, pool in writer.cluster.pools.items()}
         stages = Counter((name, machine.stage) for name, pool in pools.items() for machine in pool.machines)
         yield _gauge("machines", "Pools' machines.", "pool stage", stages)
-        yield _gauge(
-            "pool_spent", "In this month.", "pool", {name: pool.spent for name, pool in pools.items()}
-        )
+        spent = {name: pool.spent for name, pool in pools.items()}
+        yield _gauge("pool_spent", "In this month.", "pool", spent)
         yield from self._of_the_server()
 
     def _of_the_server(self) -> Iterator[Metric]:

@@ -21,14 +21,15 @@ async def reload(service: Service) -> Reloaded:
     writer = service.writer
     read = settings.load(service.home.settings)
     was = writer.settings
-    changed = [f.name for f in fields(read) if f.compare and getattr(read, f.name) != getattr(was, f.name)]
+    names = [field.name for field in fields(read) if field.compare]
+    changed = [name for name in names if getattr(read, name) != getattr(was, name)]
     later = [name for name in changed if name in _AT_START]
     new = replace(read, **{name: getattr(was, name) for name in later})
     handler = server_log.open_handler(new, service.home, personal=service.is_personal)
 
     def apply(now: Now) -> None:
         scaling_loop.apply_file(writer, new.pools, now)
-        writer.adopt(new)
+        writer.use_settings(new)
 
     try:
         await writer.commit(apply)
@@ -50,5 +51,6 @@ def on_signal(service: Service) -> None:
         except RotaError as error:
             log.error("the settings stay as they were: %s", error)
 
-    _running.add(task := asyncio.create_task(attempt()))
+    task = asyncio.create_task(attempt())
+    _running.add(task)  # the loop keeps only a weak reference
     task.add_done_callback(_running.discard)

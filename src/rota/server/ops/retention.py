@@ -17,6 +17,7 @@ from itertools import groupby, islice
 from operator import itemgetter
 from pathlib import Path
 
+from rota.core.state.clock import Now
 from rota.errors import RefusedError
 from rota.model.files.snapshots import blobs_of
 from rota.model.jobs.job import Job
@@ -34,8 +35,8 @@ log = logging.getLogger(__name__)
 _JOBS_AT_ONCE = 100
 _ROWS_AT_ONCE = 50
 _PAUSE_S = 0.001  # in which whatever has arrived is served
-_STRAY_BLOB_S = 86_400
-_SWEEP_EVERY_S = 3_600  # a blob is sent before the job that names it
+_STRAY_BLOB_S = 86_400  # a blob is sent before the job that names it
+_SWEEP_EVERY_S = 3_600
 
 
 class Retention:
@@ -62,9 +63,10 @@ class Retention:
                 log.error("deleting failed: %s", error, exc_info=not isinstance(error, RefusedError))
 
     async def remove(self, key: int, wait_s: float) -> Removed:
+        """For `rota rm`. It waits so long for the space to be free."""
         writer = self._writer
 
-        def mark(_: object) -> int:
+        def mark(now: Now) -> int:
             job = job_queries.find(writer, key)
             if key in writer.cluster.jobs:
                 raise RefusedError(f"job {key} has not finished", f"`rota cancel {key}` ends it")
@@ -86,19 +88,19 @@ class Retention:
     async def _mark_due(self) -> None:
         writer = self._writer
         payloads = self._store.payloads
-        now = time.time()
+        wall = time.time()
         keep_s = writer.settings.keep_results_s
 
         def due(most: int) -> tuple[list[int], list[int]]:
-            to_expire = [] if keep_s is None else payloads.due_to_expire(now - keep_s, most)
-            to_trim = [] if to_expire else payloads.due_to_trim(now - job_queries.TRIM_AFTER_S, most)
+            to_expire = [] if keep_s is None else payloads.due_to_expire(wall - keep_s, most)
+            to_trim = [] if to_expire else payloads.due_to_trim(wall - job_queries.TRIM_AFTER_S, most)
             return to_expire, to_trim
 
-        def mark(_: object) -> tuple[list[int], list[int]]:
+        def mark(now: Now) -> tuple[list[int], list[int]]:
             # One may have been retried in this very round.
-            expired, trimmed = (
-                [k for k in keys if k not in writer.cluster.jobs] for keys in due(_JOBS_AT_ONCE)
-            )
+            to_expire, to_trim = due(_JOBS_AT_ONCE)
+            expired = [key for key in to_expire if key not in writer.cluster.jobs]
+            trimmed = [key for key in to_trim if key not in writer.cluster.jobs]
             for key in expired:
                 payloads.expire(key)
             for key in trimmed:
@@ -121,8 +123,10 @@ class Retention:
         for page in _pages_of_kept_blobs(store, job):
             kept |= page
             await asyncio.sleep(0)
-        parts = deleting.LANDED, deleting.RECEIVED_FILES, deleting.BLOBS, *[deleting.INPUTS] * job.calls
-        return Deletion(job.id, parts, kept)
+        parts = [deleting.LANDED, deleting.RECEIVED_FILES, deleting.BLOBS]
+        if job.calls:
+            parts.append(deleting.INPUTS)
+        return Deletion(job.id, tuple(parts), kept)
 
     async def _delete_queued(self) -> None:
         while self._queue:
@@ -136,7 +140,7 @@ class Retention:
         await self._shrink()  # for what a restart cut short
         self._is_done.set()
 
-    def _step(self, _: object) -> tuple[list[Deletion], deleting.Step]:
+    def _step(self, now: Now) -> tuple[list[Deletion], deleting.Step]:
         """The queue changes only once this is committed."""
         left = list[Deletion]()
         step = deleting.Step(self._store.database)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("rota.jobs")
 _OLDER_FILES = 4
+_NO_FAILURES = (Cause.SUCCESS, Cause.CANCELLED)
 
 
 class _LogFile(logging.handlers.RotatingFileHandler):
@@ -53,14 +54,21 @@ def note(cluster: "Cluster", last_job: int, happened: list[events.Event]) -> Non
                 log.info("job=%d submitted by %s as %r", job.id, job.owner, job.name)
             if job.state.finished:
                 log.info("job=%d %s", job.id, job.state)
-        elif type(event) is events.AttemptsEnded and event.ending.cause not in (
-            Cause.SUCCESS,
-            Cause.CANCELLED,
-        ):
-            slot = cluster.slots.get(event.slot or 0)
-            ended = (e.slot for e in happened if type(e) is events.SlotChanged and e.slot.id == event.slot)
-            node = slot.record.node if slot else next((each.node for each in ended), "?")
-            log.info("job=%d node=%s an attempt failed: %s", event.job, node, event.ending.public_kind)
-        elif type(event) is events.SlotGranted or type(event) is events.SlotReleased:
-            verb = "granted" if type(event) is events.SlotGranted else "released"
-            log.debug("job=%d node=%s slot=%d %s", event.slot.job, event.slot.node, event.slot.id, verb)
+        elif type(event) is events.AttemptsEnded:
+            if event.ending.cause not in _NO_FAILURES:
+                node = _node_of(cluster, event.slot, happened)
+                log.info("job=%d node=%s an attempt failed: %s", event.job, node, event.ending.public_kind)
+        elif type(event) is events.SlotGranted:
+            log.debug("job=%d node=%s slot=%d granted", event.slot.job, event.slot.node, event.slot.id)
+        elif type(event) is events.SlotReleased:
+            log.debug("job=%d node=%s slot=%d released", event.slot.job, event.slot.node, event.slot.id)
+
+
+def _node_of(cluster: "Cluster", slot: int | None, happened: list[events.Event]) -> str:
+    """The slot may have ended in this very commit."""
+    if live := cluster.slots.get(slot or 0):
+        return live.record.node
+    for event in happened:
+        if type(event) is events.SlotChanged and event.slot.id == slot:
+            return event.slot.node
+    return "?"

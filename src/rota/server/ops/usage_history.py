@@ -1,19 +1,33 @@
-"""Use over time: looked at once a second, and stored once in each of the shortest steps."""
+"""What each user has held over time, for the dashboard's charts.
+
+It is sampled once a second and summed as amounts times seconds. Whenever the shortest step ends, the sums are added
+to the current step of each span in the store. A chart divides them by the length of its step.
+"""
 
 import time
 from collections import defaultdict
+from typing import NamedTuple
 
 from msgspec.structs import astuple
 
-from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.model.cluster.nodes import WHOLE
 from rota.model.dashboard_views import Amounts, Curve, Curves, Span
 from rota.server.writer import Writer
 
-# The length of a step in seconds, and how many are kept.
-_STEPS = {Span.HOUR: (15, 240), Span.DAY: (300, 288), Span.WEEK: (1_800, 336), Span.MONTH: (7_200, 360)}
-_SHORTEST_S = _STEPS[Span.HOUR][0]
+
+class _Steps(NamedTuple):
+    length_s: int
+    kept: int
+
+
+_STEPS = {
+    Span.HOUR: _Steps(15, 240),
+    Span.DAY: _Steps(300, 288),
+    Span.WEEK: _Steps(1_800, 336),
+    Span.MONTH: _Steps(7_200, 360),
+}
+_SHORTEST_S = _STEPS[Span.HOUR].length_s
 
 
 def held(cluster: Cluster) -> dict[str, Amounts]:
@@ -34,22 +48,23 @@ class UsageRecorder:
         self._sums: dict[str, Amounts] = {}
         self._made: dict[Span, list[Curve]] = {}  # until the next step is stored
 
-    async def look(self) -> None:
+    async def sample(self) -> None:
         now = time.time()
         was = self._at
-        edge = max(now - now % _SHORTEST_S, was)
         self._at = now
-        if edge > was:
-            self._add(edge - was)
-            sums = self._sums
-            self._sums = {}
-            self._made = {}
-            self._add(now - edge)
-            if sums:
-                await self._writer.commit(lambda now: self._store(int(was), sums, now))
-                self._made = {}
-        else:
+        edge = now - now % _SHORTEST_S
+        if edge <= was:
             self._add(now - was)
+            return
+        # A step has ended since the last sample.
+        self._add(edge - was)
+        sums = self._sums
+        self._sums = {}
+        self._made = {}
+        self._add(now - edge)
+        if sums:
+            await self._writer.commit(lambda now: self._store(int(was), sums))
+            self._made = {}
 
     def curves(self, span: Span) -> Curves:
         step_s, count = _STEPS[span]
@@ -58,13 +73,21 @@ class UsageRecorder:
         starts = range(last - (count - 1) * step_s, last + 1, step_s)
         if span not in self._made:
             self._made[span] = self._read(starts, stored_until)
-        now = held(self._writer.cluster)
+        present = held(self._writer.cluster)
         past = {curve.user: curve for curve in self._made[span]}
+        zeros: list[float] = [0] * count
         curves = []
-        for user in sorted(now.keys() | past.keys()):
-            lines = astuple(past[user])[1:] if user in past else [[0] * count] * 3
-            latest = astuple(now.get(user, Amounts()))
-            curves.append(Curve(user, *([*line, value] for line, value in zip(lines, latest, strict=True))))
+        for user in sorted(present.keys() | past.keys()):
+            curve = past.get(user) or Curve(user, zeros, zeros, zeros)
+            latest = present.get(user, Amounts())
+            curves.append(
+                Curve(
+                    user,
+                    cpus=[*curve.cpus, latest.cpus],
+                    memory_bytes=[*curve.memory_bytes, latest.memory_bytes],
+                    gpus=[*curve.gpus, latest.gpus],
+                )
+            )
         return Curves([*starts, max(time.time(), stored_until)], curves)
 
     def _add(self, seconds: float) -> None:
@@ -73,7 +96,7 @@ class UsageRecorder:
             pairs = zip(astuple(self._sums.get(user, Amounts())), astuple(amounts), strict=True)
             self._sums[user] = Amounts(*(total + amount * seconds for total, amount in pairs))
 
-    def _store(self, at: int, sums: dict[str, Amounts], now: Now) -> None:
+    def _store(self, at: int, sums: dict[str, Amounts]) -> None:
         for step_s, count in _STEPS.values():
             self._writer.store.loads.add(step_s, at - at % step_s, sums, at - (count + 1) * step_s)
 

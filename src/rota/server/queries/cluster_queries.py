@@ -69,9 +69,8 @@ def queue_views(writer: Writer) -> list[QueueView]:
     waiting = Counter(job.record.policy.queue for job in cluster.jobs.values() if not job.slots)
     for name, queue in sorted(cluster.queues.items()):
         nodes = [node.record for node in cluster.nodes.values() if node.record.queue == name]
-        held = _holding(
-            (user.held[name] for user in cluster.holders.values() if name in user.held), waiting[name]
-        )
+        tallies = (user.held[name] for user in cluster.holders.values() if name in user.held)
+        held = _holding(tallies, waiting[name])
         cpus = sum(node.cpus for node in nodes)
         gpus = sum(len(node.info.gpus) for node in nodes)
         views.append(QueueView(**asdict(queue.record), nodes=len(nodes), cpus=cpus, gpus=gpus, held=held))
@@ -79,7 +78,8 @@ def queue_views(writer: Writer) -> list[QueueView]:
 
 
 def pool_view(writer: Writer, pool: LivePool) -> PoolView:
-    state, message = queries.pool_state(pool, wall := clock().wall)
+    wall = clock().wall
+    state, message = queries.pool_state(pool, wall)
     nodes = sum(node.connected for node in queries.nodes_of_pool(writer.cluster, pool))
     found = list(map(machine_view, pool.machines.values()))
     spec = replace(pool.record.spec, options={}, credential=None)
@@ -102,23 +102,26 @@ def user_views(writer: Writer, auth: Auth) -> list[UserView]:
     spent = defaultdict[str, float](float)
     for (_, name), amount in queries.spent_this_month(cluster, wall).items():
         spent[name] += amount
+    users = {auth.account: LiveUser(User(auth.account))} | cluster.users
     return [
         UserView(
-            name,
-            auth.is_admin(name),
-            user.record.weight,
-            user.record.limits,
-            user.record.in_queues,
-            _holding(user.held.values(), waiting[name]),
-            user.usage(wall, cluster.tuning.half_life_s) / 3_600,
-            user.record.budget,
-            spent.get(name, 0),
+            name=name,
+            admin=auth.is_admin(name),
+            weight=user.record.weight,
+            limits=user.record.limits,
+            in_queues=user.record.in_queues,
+            held=_holding(user.held.values(), waiting[name]),
+            usage_cpu_hours=user.usage(wall, cluster.tuning.half_life_s) / 3_600,
+            budget=user.record.budget,
+            spent=spent.get(name, 0),
         )
-        for name, user in sorted(({auth.account: LiveUser(User(auth.account))} | cluster.users).items())
+        for name, user in sorted(users.items())
     ]
 
 
 def _holding(tallies: Iterable[Tally], waiting: int) -> Holding:
     held = list(tallies)
     gpus = sum(tally.gpu_parts for tally in held) / WHOLE
-    return Holding(sum(tally.cpus for tally in held), gpus, sum(len(tally.jobs) for tally in held), waiting)
+    cpus = sum(tally.cpus for tally in held)
+    jobs = sum(len(tally.jobs) for tally in held)
+    return Holding(cpus, gpus, jobs, waiting)

@@ -7,9 +7,10 @@ from itertools import islice
 from operator import attrgetter
 
 from rota.core.fit import node_filters
-from rota.model.cluster.nodes import WHOLE
+from rota.model.cluster.nodes import WHOLE, Slot
 from rota.model.dashboard_views import Amounts, Overview, RunningTask
-from rota.model.jobs.job import Counts, State
+from rota.model.jobs.arrays import Numbering
+from rota.model.jobs.job import Counts, Job, State
 from rota.server.auth.guard import Auth
 from rota.server.ops import usage_history
 from rota.server.queries import cluster_queries, job_queries
@@ -43,40 +44,42 @@ class ClusterSummary:
         waiting = (job for job in jobs if not job.tasks.running)
         tasks = [job.tasks for job in jobs]
         return Overview(
-            time.time(),
-            Amounts(
-                sum(node.cpus for node in nodes),
-                sum(node.memory_bytes for node in nodes),
-                sum(len(node.info.gpus) for node in nodes),
+            at=time.time(),
+            capacity=Amounts(
+                cpus=sum(node.cpus for node in nodes),
+                memory_bytes=sum(node.memory_bytes for node in nodes),
+                gpus=sum(len(node.info.gpus) for node in nodes),
             ),
-            usage_history.held(cluster),
-            Counter(node_filters.state(cluster, node)[0] for node in cluster.nodes.values()),
-            {state: 0 for state in State if not state.finished} | Counter(job.state for job in jobs),
-            Counts(*(sum(map(attrgetter(name), tasks)) for name in Counts.__struct_fields__)),
-            job_queries.job_views(writer, islice(running, _SHOWN)),
-            job_queries.job_views(writer, islice(waiting, _SHOWN)),
-            cluster_queries.user_views(writer, self._auth),
+            held=usage_history.held(cluster),
+            nodes=Counter(node_filters.state(cluster, node)[0] for node in cluster.nodes.values()),
+            jobs={state: 0 for state in State if not state.finished} | Counter(job.state for job in jobs),
+            tasks=Counts(*(sum(map(attrgetter(name), tasks)) for name in Counts.__struct_fields__)),
+            running=job_queries.job_views(writer, islice(running, _SHOWN)),
+            waiting=job_queries.job_views(writer, islice(waiting, _SHOWN)),
+            users=cluster_queries.user_views(writer, self._auth),
         )
 
 
 def running_tasks(writer: Writer, node: str | None, after: int, limit: int) -> list[RunningTask]:
     cluster = writer.cluster
-    among = cluster.slots if node is None else cluster.nodes[node].slots if node in cluster.nodes else {}
-    keys = heapq.nsmallest(
-        limit, (key for key, slot in among.items() if key > after and slot.record.running is not None)
+    if node is not None and node not in cluster.nodes:
+        return []
+    among = cluster.slots if node is None else cluster.nodes[node].slots
+    running = (key for key, slot in among.items() if key > after and slot.record.running is not None)
+    slots = [among[key] for key in heapq.nsmallest(limit, running)]
+    numberings = {job: job_queries.numbering(writer, job.record) for job in {slot.job for slot in slots}}
+    return [_running_task(slot.record, slot.job.record, numberings[slot.job]) for slot in slots]
+
+
+def _running_task(slot: Slot, job: Job, numbering: Numbering) -> RunningTask:
+    return RunningTask(
+        slot=slot.id,
+        job=job.id,
+        task=numbering.number(slot.running or 0),
+        name=job.name,
+        owner=job.owner,
+        node=slot.node,
+        started_at=slot.running_since or slot.opened_at,
+        cpus=slot.allocation.cpus,
+        gpus=slot.allocation.gpu_parts / WHOLE,
     )
-    numberings = {job: job_queries.numbering(writer, job.record) for job in {among[key].job for key in keys}}
-    return [
-        RunningTask(
-            slot.id,
-            slot.job,
-            numberings[job].number(slot.running or 0),
-            job.record.name,
-            job.record.owner,
-            slot.node,
-            slot.running_since or slot.opened_at,
-            slot.allocation.cpus,
-            slot.allocation.gpu_parts / WHOLE,
-        )
-        for slot, job in ((among[key].record, among[key].job) for key in keys)
-    ]

@@ -1,4 +1,8 @@
-"""The latest changes of jobs' and nodes' states, for whoever follows them. They are kept only while someone does."""
+"""The latest changes of jobs' and nodes' states, for whoever follows them.
+
+They are kept only while someone does. Each such stretch of time has a random name, and a cursor is that name with
+the number of changes so far. A follower whose cursor has another name, or is too old, is told that it missed some.
+"""
 
 import asyncio
 import contextlib
@@ -21,7 +25,7 @@ _FOLLOWED_FOR_S = 300
 class EventFeed:
     def __init__(self) -> None:
         self._changes: deque[Change] = deque(maxlen=_KEPT)
-        self._name = ""
+        self._name = ""  # empty while nobody follows
         self._count = 0
         self._followed_until = 0.0
         self._jobs: dict[int, str] = {}
@@ -49,9 +53,9 @@ class EventFeed:
             self._nodes = _node_states(cluster)
             self._node_news = cluster.node_news
             states = dict.fromkeys(was, "removed") | self._nodes
-            changes += (
-                Change(cluster.wall, now, node=name) for name, now in states.items() if was.get(name) != now
-            )
+            for name, state in states.items():
+                if was.get(name) != state:
+                    changes.append(Change(cluster.wall, state, node=name))
         if changes:
             self._changes += changes
             self._count += len(changes)
@@ -65,17 +69,28 @@ class EventFeed:
             self._name = os.urandom(4).hex()
             self._nodes = _node_states(cluster)
             self._jobs = {key: job.record.state for key, job in cluster.jobs.items()}
-        if cursor == f"{self._name}.{self._count}":
+        if cursor == self._cursor(self._count):
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._grown.wait(), wait_s)
-        name, _, seen = (cursor or "").partition(".")
-        unseen = self._count - int(seen) if name == self._name and seen.isdecimal() and len(seen) < 20 else -1
-        if not 0 <= unseen <= len(self._changes):
-            return ChangePage(
-                [Change(time.time(), "missed")] if cursor else [], f"{self._name}.{self._count}"
-            )
-        changes = list(islice(reversed(self._changes), unseen))[::-1][:_PAGE]
-        return ChangePage(changes, f"{self._name}.{self._count - unseen + len(changes)}")
+        if not cursor:
+            return ChangePage([], self._cursor(self._count))
+        unseen = self._unseen(cursor)
+        if unseen is None:
+            return ChangePage([Change(time.time(), "missed")], self._cursor(self._count))
+        newest_first = list(islice(reversed(self._changes), unseen))
+        changes = newest_first[::-1][:_PAGE]
+        return ChangePage(changes, self._cursor(self._count - unseen + len(changes)))
+
+    def _cursor(self, count: int) -> str:
+        return f"{self._name}.{count}"
+
+    def _unseen(self, cursor: str) -> int | None:
+        """How many changes have come after it. None unless all of them are still here."""
+        name, _, seen = cursor.partition(".")
+        if name != self._name or not seen.isdecimal() or len(seen) >= 20:
+            return None
+        unseen = self._count - int(seen)
+        return unseen if 0 <= unseen <= len(self._changes) else None
 
 
 def _node_states(cluster: Cluster) -> dict[str, str]:

@@ -64,9 +64,8 @@ def as_written(
     pieces = output.as_written(job.id, after)
     after = pieces[-1].id if pieces else after
     finished = after >= output.last_id(job.id) and _finished(writer, job, task)
-    return _page(
-        writer, job, [piece for piece in pieces if piece.task in span], None if finished else str(after)
-    )
+    wanted = [piece for piece in pieces if piece.task in span]
+    return _page(writer, job, wanted, None if finished else str(after))
 
 
 def has_news(writer: Writer, job: int, task: int | None, cursor: str | None) -> bool:
@@ -81,14 +80,17 @@ def _finished(writer: Writer, job: Job, task: int | None) -> bool:
 
 def _latest_attempt(writer: Writer, job: Job, position: int) -> int:
     [(_, task_state)] = writer.store.records.runs(job.id, position, position + 1)
-    return task_state.attempts + bool(task_state.slot)
+    return task_state.attempts + 1 if task_state.slot else task_state.attempts
 
 
 def _last_lines(pieces: list[Piece], count: int) -> list[Piece]:
+    """Walks back through the pieces, counting newlines, and cuts the one in which the count runs out."""
     kept: list[Piece] = []
     ends_line = True  # the last line counts whether or not it has a newline
     for piece in reversed(pieces if count else []):
-        start = len(piece.data) - (ends_line and piece.data.endswith(b"\n"))
+        start = len(piece.data)
+        if ends_line and piece.data.endswith(b"\n"):
+            start -= 1
         ends_line = ends_line and not piece.data
         while count and (start := piece.data.rfind(b"\n", 0, start)) >= 0:
             count -= 1

@@ -1,53 +1,60 @@
 """A job's tasks at a glance, however many there are: by state, and over time."""
 
 import asyncio
+import math
 import time
+from collections import Counter
 from collections.abc import AsyncIterator
 
 from msgspec.structs import replace
 
 from rota.model.dashboard_views import Cell, Stretch, TaskGrid, Timeline
 from rota.model.jobs.job import Job
-from rota.model.jobs.tasks import Phase
+from rota.model.jobs.tasks import FINAL, Phase
 from rota.server.queries import job_queries
 from rota.server.writer import Writer
 
 _RUNS_AT_ONCE = 2_000
-_STRETCHES = 1_500
-_TASKS = 100_000  # in a timeline
-_WAITING = 0
-_RUNNING = 1
-_COLUMNS = {Phase.SUCCEEDED: 2, Phase.FAILED: 3, Phase.CANCELLED: 4}
+_STRETCHES = 1_500  # in a timeline
+_TASKS = 100_000  # likewise
 
 
 async def task_grid(writer: Writer, job: Job, first: int, stop: int, cells: int) -> TaskGrid:
+    """The tasks from `first` until `stop`, counted by state in at most so many cells."""
     stop = min(stop, job.tasks.total)
-    size = max(-((first - stop) // cells), 1)
+    size = max(math.ceil((stop - first) / cells), 1)
     starts = range(first, stop, size)
-    counts = [[0] * 5 for _ in starts]
+    counts = [Counter[str]() for _ in starts]  # by the fields of a Cell
     async for low, high, phase in _runs(writer, job, first, stop):
-        column = _COLUMNS.get(phase, _WAITING)
+        state = phase.value if phase in FINAL else "waiting"
         for index in range((low - first) // size, (high - 1 - first) // size + 1):
-            start = first + index * size
-            counts[index][column] += min(high, start + size) - max(low, start)
-    live = writer.cluster.jobs.get(job.id)
-    for position in (slot.record.running for slot in live.busy.values()) if live else ():
-        if (
-            position is not None
-            and first <= position < stop
-            and (cell := counts[(position - first) // size])[_WAITING]
-        ):
-            cell[_WAITING] -= 1
-            cell[_RUNNING] += 1
+            counts[index][state] += min(high, starts[index] + size) - max(low, starts[index])
+    for position in _running(writer, job):
+        if first <= position < stop:
+            count = counts[(position - first) // size]
+            if count["waiting"]:
+                count["waiting"] -= 1
+                count["running"] += 1
     number = job_queries.numbering(writer, job).number
-    return TaskGrid(
-        first,
-        size,
-        [
-            Cell(number(low), number(min(low + size, stop) - 1), *each)
-            for low, each in zip(starts, counts, strict=True)
-        ],
-    )
+    found = [
+        Cell(
+            first=number(start),
+            last=number(min(start + size, stop) - 1),
+            waiting=count["waiting"],
+            running=count["running"],
+            succeeded=count["succeeded"],
+            failed=count["failed"],
+            cancelled=count["cancelled"],
+        )
+        for start, count in zip(starts, counts, strict=True)
+    ]
+    return TaskGrid(first, size, found)
+
+
+def _running(writer: Writer, job: Job) -> list[int]:
+    live = writer.cluster.jobs.get(job.id)
+    slots = live.busy.values() if live else ()
+    return [slot.record.running for slot in slots if slot.record.running is not None]
 
 
 async def _runs(writer: Writer, job: Job, first: int, stop: int) -> AsyncIterator[tuple[int, int, Phase]]:
@@ -68,7 +75,8 @@ def timeline(writer: Writer, job: Job) -> Timeline:
                 attempt = live.tasks[slot.running].attempts + 1
                 found.append(Stretch(slot.node, slot.running, 1, attempt, slot.running_since, None, None))
     for stretch in writer.store.history.latest(job.id):
-        if not (complete := len(found) < _STRETCHES and tasks < _TASKS):
+        if len(found) >= _STRETCHES or tasks >= _TASKS:
+            complete = False
             break
         found.append(stretch)
         tasks += stretch.tasks

@@ -20,7 +20,7 @@ _MOST_RUNS = 50_000  # that one page of a job's tasks looks through
 
 def page(writer: Writer, caller: Caller, asked: AskStatus) -> StatusPage:
     found = StatusPage([], [])
-    room = _ROWS_IN_A_PAGE
+    rows_left = _ROWS_IN_A_PAGE
     first = asked.first_task
     states = [state for state in State if asked.finished or not state.finished]
     for key in asked.jobs:
@@ -30,17 +30,18 @@ def page(writer: Writer, caller: Caller, asked: AskStatus) -> StatusPage:
         except (NotFoundError, DamagedError):
             found.unknown.append(key)
             continue
-        is_open = caller.acts_for(job.owner)
+        may_read = caller.acts_for(job.owner)
         batch_compat = spec.program.batch_compat if isinstance(spec.program, Command) else None
-        if batch_compat and not is_open:
+        if batch_compat and not may_read:
             batch_compat = batch_compat.for_others()
         array = spec.array is not None or job.tasks.total > 1 or job.calls
-        found.statuses.append(status := Status(job_queries.job_view(writer, job), array, [], batch_compat))
-        for position, rows in _tasks(writer, job, Numbering(spec.array), first, states, is_open):
-            if room <= 0:
+        status = Status(job_queries.job_view(writer, job), array, [], batch_compat)
+        found.statuses.append(status)
+        for position, rows in _tasks(writer, job, Numbering(spec.array), first, states, may_read):
+            if rows_left <= 0:
                 return StatusPage(found.statuses, found.unknown, (key, position))
             status.tasks.extend(rows)
-            room -= len(rows)
+            rows_left -= len(rows)
         first = 0
     return found
 
@@ -50,8 +51,8 @@ def of_job(
 ) -> TaskPage:
     found: list[Tasks] = []
     numbering = job_queries.numbering(writer, job)
-    is_open = caller.acts_for(job.owner)
-    for looked, (position, rows) in enumerate(_tasks(writer, job, numbering, first, states, is_open, limit)):
+    may_read = caller.acts_for(job.owner)
+    for looked, (position, rows) in enumerate(_tasks(writer, job, numbering, first, states, may_read, limit)):
         if looked >= _MOST_RUNS or (found and len(found) + len(rows) > limit):
             return TaskPage(found, position)
         found += rows
@@ -64,33 +65,34 @@ def _tasks(
     numbering: Numbering,
     first: int,
     states: Collection[State],
-    is_open: bool,
+    may_read: bool,
     together: int = _TASKS_TOGETHER,
 ) -> Iterator[tuple[int, list[Tasks]]]:
     """Stretches of tasks, each with the position where it starts. Those in other states are empty."""
+    unstarted = State.HELD if job.held else State.WAITING
     for runs in writer.store.records.run_pages(job.id, first, job.tasks.total, _RUNS_AT_ONCE):
         for start, stop, task_state in runs:
             is_final = task_state.phase in FINAL
-            state = State(task_state.phase.value) if is_final else State.HELD if job.held else State.WAITING
+            state = State(task_state.phase.value) if is_final else unstarted
             if state not in states and not (task_state.slot and State.RUNNING in states):
                 yield start, []
             elif not (task_state.slot or (is_final and task_state.attempts)):
-                yield (
-                    start,
-                    [Tasks(each[0], each[-1], each.step, state) for each in numbering.ranges(start, stop)],
-                )
+                ranges = numbering.ranges(start, stop)
+                yield start, [Tasks(each[0], each[-1], each.step, state) for each in ranges]
             else:
                 for low in range(start, stop, together):
                     span = range(low, min(low + together, stop))
-                    rows = _tried(writer, job, numbering, span, state, task_state.phase, is_open)
+                    rows = _tried(writer, job, numbering, span, state, task_state.phase, may_read)
                     yield low, [row for row in rows if row.state in states]
 
 
 def _tried(
-    writer: Writer, job: Job, numbering: Numbering, span: range, state: State, phase: Phase, is_open: bool
+    writer: Writer, job: Job, numbering: Numbering, span: range, state: State, phase: Phase, may_read: bool
 ) -> Iterator[Tasks]:
     attempts = job_queries.attempts_in(writer, job, span, numbering)
-    latest = {a.task: a for a in (attempts if is_open else job_queries.attempts_for_others(attempts))}
+    if not may_read:
+        attempts = job_queries.attempts_for_others(attempts)
+    latest = {attempt.task: attempt for attempt in attempts}
     for number in map(numbering.number, span):
         attempt = latest.get(number)
         if not state.finished and attempt and attempt.cause is None:

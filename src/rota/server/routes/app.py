@@ -31,11 +31,7 @@ from rota.server.routes import (
     pools,
     users,
 )
-from rota.server.routes.requests import (
-    Call,
-    Connection,
-    service_of,
-)
+from rota.server.routes.requests import Call, Connection, service_of
 from rota.server.service import Service
 from rota.wire import api
 
@@ -62,12 +58,8 @@ async def _guard(connection: Connection, handler: BaseRouteHandler) -> None:
         _check_browser(connection, handler)
         service.watched_at = time.monotonic()
     job = connection.path_params.get("job")
-    if (
-        job is not None
-        and not handler.opt.get("any_job")
-        and not caller.is_admin
-        and abs(job) <= input_limits.MAX_ID
-    ):
+    is_private = not handler.opt.get("any_job") and not caller.is_admin
+    if job is not None and is_private and abs(job) <= input_limits.MAX_ID:  # a larger one fails validation
         auth.check_owner(caller, job)
     if task := asyncio.current_task():
         auth.hold(task, caller)

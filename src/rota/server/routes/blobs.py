@@ -13,13 +13,7 @@ from rota.errors import NO_ROOM, PASSING, DiskFullError, NotFoundError, RefusedE
 from rota.model import input_limits
 from rota.server.auth.guard import USERS
 from rota.server.ops.disk_space import Disk
-from rota.server.routes.requests import (
-    Call,
-    OptionalNumber,
-    caller_of,
-    service_of,
-    streamed,
-)
+from rota.server.routes.requests import Call, OptionalNumber, caller_of, service_of, streamed
 from rota.store.blobs import Upload
 
 _STRETCH_BYTES = 2 << 20
@@ -73,7 +67,8 @@ async def _receive(request: Call, upload: Upload) -> None:
     try:
         async for data in request.stream():
             parts.append(data)
-            if (size_bytes := size_bytes + len(data)) >= _STRETCH_BYTES:
+            size_bytes += len(data)
+            if size_bytes >= _STRETCH_BYTES:
                 await writing
                 writing = asyncio.ensure_future(asyncio.to_thread(upload.write, parts))
                 parts = []

@@ -96,13 +96,14 @@ def _supply(name: str, arch: str, glibc: str) -> IO[bytes]:
 def _pack(files: Mapping[str, str]) -> IO[bytes]:
     """Without directories, whose modes would replace those of the machine's own."""
     archive = io.BytesIO()
-    room = _MOST_FILE_BYTES
+    left_bytes = _MOST_FILE_BYTES
     with tarfile.open(fileobj=archive, mode="w:gz", compresslevel=1, format=tarfile.GNU_FORMAT) as tar:
         for top, given in files.items():
             for target, source, mode in _walk(PurePosixPath(top), Path(given).expanduser(), 0o777):
                 with source.open("rb") as file:
-                    content = file.read(room + 1)
-                if (room := room - len(content)) < 0:
+                    content = file.read(left_bytes + 1)
+                left_bytes -= len(content)
+                if left_bytes < 0:
                     raise RefusedError(f"with {source} they are over {format_size(_MOST_FILE_BYTES)}")
                 member = tarfile.TarInfo(str(target).lstrip("/"))
                 member.size = len(content)
@@ -118,7 +119,10 @@ def _walk(target: PurePosixPath, source: Path, mask: int) -> Iterator[tuple[Pure
     if stat.S_ISREG(mode):
         yield target, source, mode & mask
     elif stat.S_ISDIR(mode):
-        mask &= 0o700 | (0o070 if mode & stat.S_IXGRP else 0) | (0o007 if mode & stat.S_IXOTH else 0)
+        if not mode & stat.S_IXGRP:
+            mask &= ~stat.S_IRWXG
+        if not mode & stat.S_IXOTH:
+            mask &= ~stat.S_IRWXO
         for path in sorted(source.iterdir()):
             yield from _walk(target / path.name, path, mask)
     else:

@@ -8,6 +8,7 @@ from rota.core import queries
 from rota.core.inputs.cluster import RemoveQueue
 from rota.model import input_limits
 from rota.model.views import NodeView, QueueView, UsageRow
+from rota.server import shutdown
 from rota.server.auth.guard import PEOPLE, USERS
 from rota.server.commands import node_commands
 from rota.server.net.websocket_io import Socket
@@ -30,7 +31,7 @@ async def change_nodes(state: State, request: Call, data: JSONBody[api.ChangeNod
     service = service_of(state)
     await service.until_agent_joined()
     return await service.writer.commit(
-        lambda now: node_commands.change_nodes(service.writer, caller_of(request), data, now)
+        lambda now: node_commands.change_nodes(service.writer, caller_of(request), data)
     )
 
 
@@ -39,9 +40,8 @@ async def enrol(state: State, request: Call, data: JSONBody[api.Enrol]) -> api.N
     """Answers with the node's name."""
     service = service_of(state)
     caller = caller_of(request)
-    return api.Named(
-        await service.writer.commit(lambda now: service.auth.enrol(caller, data.name, data.secret))
-    )
+    name = await service.writer.commit(lambda now: service.auth.enrol(caller, data.name, data.secret))
+    return api.Named(name)
 
 
 @websocket("/agent", allows=frozenset({"local", "node"}))
@@ -60,7 +60,7 @@ async def agent_console(state: State, socket: Socket, ticket: FromQuery[str]) ->
 async def down(state: State, data: JSONBody[api.Down]) -> api.WentDown:
     service = service_of(state)
     await service.until_agent_joined()
-    return await service.go_down(cancel=data.cancel, machines=data.machines)
+    return await shutdown.go_down(service, cancel=data.cancel, machines=data.machines)
 
 
 @get("/queues", allows=USERS)
@@ -113,6 +113,17 @@ async def list_past_jobs(
 
 
 HANDLERS = [
-    *(list_nodes, change_nodes, enrol, agent_link, agent_console, down, follow_changes),
-    *(list_queues, change_queue, remove_queue, usage, show_setting, list_past_jobs),
+    list_nodes,
+    change_nodes,
+    enrol,
+    agent_link,
+    agent_console,
+    down,
+    follow_changes,
+    list_queues,
+    change_queue,
+    remove_queue,
+    usage,
+    show_setting,
+    list_past_jobs,
 ]

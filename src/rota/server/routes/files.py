@@ -105,7 +105,7 @@ async def list_kept(state: State, request: Call, ended_before: Moment = None) ->
 async def remove(state: State, job: Number, wait: Wait = 0) -> api.Removed:
     """Delete a finished job's output, results and files. Its record and usage stay.
 
-    With `wait`, answers once their room is free.
+    With `wait`, answers once their space is free.
     """
     return await service_of(state).retention.remove(job, wait)
 

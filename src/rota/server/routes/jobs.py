@@ -58,9 +58,8 @@ async def _wait(request: Call, job: int, waiter: str, is_over: Callable[[], obje
     service = service_of(request.app.state)
     if wait_s and not is_over():
         with service.agents.waiting_tasks.during(waiter, caller_of(request).user, job):
-            await service.until(
-                job, is_over, min(wait_s, waiting_tasks.LONGEST_REQUEST_S) if waiter else wait_s
-            )
+            timeout_s = min(wait_s, waiting_tasks.LONGEST_REQUEST_S) if waiter else wait_s
+            await service.until(job, is_over, timeout_s)
 
 
 @post("/jobs", status_code=200, allows=USERS, request_max_body_size=input_limits.MAX_REQUEST_BYTES)
@@ -80,7 +79,7 @@ async def submit_variants(state: State, request: Call, data: JSONBody[api.Varian
 
 @post("/jobs/check", status_code=200, allows=USERS, request_max_body_size=input_limits.MAX_REQUEST_BYTES)
 async def check_job(state: State, request: Call, data: JSONBody[job.JobPolicy]) -> bool:
-    """True if a job with these terms would be accepted now, and otherwise its refusal. Nothing is submitted."""
+    """True if a job with this policy would be accepted now, and otherwise its refusal. Nothing is submitted."""
     service = service_of(state)
     submissions.check_policy(data)
     await service.until_agent_joined()
@@ -133,11 +132,20 @@ async def list_jobs(
             lambda now: writer.store.payloads.job_with_key(caller_of(request).user, key)
         )
         return [_view(service, found)] if found else []
-    chosen = frozenset(s for s in states or job.State if not (unfinished and s.finished))
-    owner = caller_of(request).user if name is not None and user is None else user
-    until = float("inf") if until is None else until
-    wanted = job.JobFilter(owner, name, queue, chosen, since or 0, until, ended_since or 0, search)
-    return job_queries.job_views(writer, job_queries.newest(writer, wanted, before, limit)) if chosen else []
+    chosen = frozenset(each for each in states or job.State if not (unfinished and each.finished))
+    if not chosen:
+        return []
+    wanted = job.JobFilter(
+        owner=caller_of(request).user if name is not None and user is None else user,
+        name=name,
+        queue=queue,
+        states=chosen,
+        since=since or 0,
+        until=float("inf") if until is None else until,
+        ended_since=ended_since or 0,
+        search=search,
+    )
+    return job_queries.job_views(writer, job_queries.newest(writer, wanted, before, limit))
 
 
 @post("/statuses", status_code=200, allows=USERS)
@@ -172,22 +180,18 @@ async def show_task(
 
     await _wait(request, job, waiter, lambda: view().state.finished, wait)
     found = view()
-    return (
-        found
-        if _may_read(request, job)
-        else replace(found, attempts=job_queries.attempts_for_others(found.attempts))
-    )
+    if _may_read(request, job):
+        return found
+    return replace(found, attempts=job_queries.attempts_for_others(found.attempts))
 
 
 @get("/jobs/{job:int}/attempts", allows=USERS, any_job=True)
 async def list_attempts(state: State, request: Call, job: Number, cursor: Number = 0) -> api.AttemptPage:
     writer = service_of(state).writer
     page = job_queries.attempt_page(writer, job_queries.find(writer, job), cursor)
-    return (
-        page
-        if _may_read(request, job)
-        else replace(page, attempts=job_queries.attempts_for_others(page.attempts))
-    )
+    if _may_read(request, job):
+        return page
+    return replace(page, attempts=job_queries.attempts_for_others(page.attempts))
 
 
 @get("/jobs/{job:int}/why", allows=USERS, any_job=True)
@@ -235,7 +239,8 @@ async def follow_output(
 
     # A task that follows a stream of output waits, although none of its requests has to.
     with service.agents.waiting_tasks.during(waiter if wait else "", caller_of(request).user, job):
-        if (found := page()).cursor != cursor:
+        found = page()
+        if found.cursor != cursor:
             return found
     await _wait(request, job, waiter, lambda: logs.has_news(writer, job, task, found.cursor), wait)
     return page()
@@ -327,9 +332,8 @@ async def renew(state: State, request: Call, data: JSONBody[api.Renewal]) -> int
 @get("/jobs/{job:int}/nodes", allows=USERS)
 async def list_work(state: State, job: Number) -> list[NodeWork]:
     writer = service_of(state).writer
-    failures = {
-        note.node: note.text for note in writer.store.notes.failures(job_queries.find(writer, job).id)
-    }
+    notes = writer.store.notes.failures(job_queries.find(writer, job).id)
+    failures = {note.node: note.text for note in notes}
     return [replace(row, failure=failures.get(row.node)) for row in writer.store.ledger.by_node(job)]
 
 
@@ -373,7 +377,27 @@ async def console_link(
 
 
 HANDLERS = [
-    *(submit_variants, check_job, list_statuses, requeue, signal, console_link),
-    *(submit, list_jobs, show_job, show_task, list_attempts, why, read_output, follow_output),
-    *(cancel, plan_retry, retry, hold, release, alter, renew, list_work, executor_link),
+    submit_variants,
+    check_job,
+    list_statuses,
+    requeue,
+    signal,
+    console_link,
+    submit,
+    list_jobs,
+    show_job,
+    show_task,
+    list_attempts,
+    why,
+    read_output,
+    follow_output,
+    cancel,
+    plan_retry,
+    retry,
+    hold,
+    release,
+    alter,
+    renew,
+    list_work,
+    executor_link,
 ]

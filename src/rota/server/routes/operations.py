@@ -21,7 +21,12 @@ async def show_health(state: State) -> Response[api.Health]:
     """503 while it cannot commit, or is stopping."""
     service = service_of(state)
     is_failing = service.writer.counters.trouble or service.writer.disk.is_full
-    status = "stopping" if service.going_down else "failing" if is_failing else "ok"
+    if service.going_down:
+        status = "stopping"
+    elif is_failing:
+        status = "failing"
+    else:
+        status = "ok"
     return Response(api.Health(status, VERSION), status_code=200 if status == "ok" else 503)
 
 

@@ -154,6 +154,14 @@ async def stop_machine(state: State, machine: Number) -> None:
 
 
 HANDLERS = [
-    *(list_pools, reload_pools, add_pool, remove_pool, pause_pool, resume_pool),
-    *(start_machine, show_machine, stop_machine, clear_bans),
+    list_pools,
+    reload_pools,
+    add_pool,
+    remove_pool,
+    pause_pool,
+    resume_pool,
+    start_machine,
+    show_machine,
+    stop_machine,
+    clear_bans,
 ]

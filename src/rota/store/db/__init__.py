@@ -1,1 +1,1 @@
-"""Opening a database of either kind, and surviving damage and restores."""
+"""Opening a database of either kind, and surviving damage and restores. The store and the server import this."""

@@ -61,6 +61,7 @@ class Damage:
         self._to_mend: dict[tuple[Kind, object], str] = {}  # what users are told
 
     def read(self, kind: Kind, key: object, reader: Callable[..., T], *row: Any) -> T | None:
+        """What the reader makes of the row. None if it cannot, and the row then counts as damaged."""
         try:
             return reader(*row)
         except FAULTS as error:
@@ -86,11 +87,11 @@ class Damage:
         for (kind, key), text in self._to_mend.items():
             if is_admin or (user and kind == "queue") or (kind, key) == ("user", user):
                 more = len(self._to_mend) - 1
-                return text + f" (the server's log names {more:,} more)" * bool(more and is_admin)
+                return f"{text} (the server's log names {more:,} more)" if more and is_admin else text
         return None
 
     def job(self, key: int, record: str, name: str, owner: str, queue: str, *rest: Any) -> Job:
-        """From a row of JOB_COLUMNS."""
+        """From a row of JOB_COLUMNS, or else its stand-in."""
         job = self.read("job", key, _job, key, record, owner, queue)
         if job and not self.has("job", key):
             return job

@@ -8,6 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import sqlalchemy as sa
 
 from rota.errors import RefusedError
@@ -39,13 +40,17 @@ class Statement:
     def compiled(self, dialect: sa.Dialect) -> tuple[str, dict[str, Any]]:
         """With the values that it brings itself."""
         if dialect.name not in self._compiled:
-            statement = (
-                self._statement if isinstance(self._statement, sa.ClauseElement) else self._statement(dialect)
-            )
+            statement = self._statement
+            if not isinstance(statement, sa.ClauseElement):
+                statement = statement(dialect)
             compiled = statement.compile(dialect=dialect, column_keys=self._columns)
             constants = {name: value for name, value in (compiled.params or {}).items() if value is not None}
             self._compiled[dialect.name] = str(compiled), constants
         return self._compiled[dialect.name]
+
+
+def as_json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
 
 
 def insert(table: sa.Table, columns: str) -> Statement:
@@ -96,7 +101,7 @@ class Database(abc.ABC):
     def run(self, statement: Statement, **values: Any) -> Any:
         """Gives a cursor."""
         sql, constants = statement.compiled(self.dialect)
-        return self._driver.execute(sql, constants | values)
+        return self._driver.execute(sql, constants | values if constants else values)
 
     def run_many(self, statement: Statement, rows: Rows) -> None:
         if rows:
@@ -123,7 +128,7 @@ class Database(abc.ABC):
         return False
 
     def write_back(self) -> None:  # noqa: B027
-        """Empty its log if it can, so that the next commits need no more room."""
+        """Empty its log if it can, so that the next commits need no more space."""
 
     @abc.abstractmethod
     def back_up(self, target: Path) -> None:
@@ -140,10 +145,10 @@ class Database(abc.ABC):
         return False
 
     def _prepare(self) -> None:
-        found = (
-            self._has_tables()
-            and self._driver.execute("SELECT version_num FROM alembic_version").fetchone()[0]
-        )
+        """Create the tables, or migrate them to this release's format."""
+        found = None
+        if self._has_tables():
+            found = self._driver.execute("SELECT version_num FROM alembic_version").fetchone()[0]
         if found == schema.REVISION:
             return
         if found and found > schema.REVISION:
@@ -183,6 +188,7 @@ def copy(source: Database, target: Database) -> int:
             raise RefusedError(f"{target.name} already holds a cluster", "copy into an empty database")
         for table in tables:
             target.fill(table, source.scan(table))
-        if (copied := counts(target)) != counts(source):
+        copied = counts(target)
+        if copied != counts(source):
             raise StoreError(f"{target.name} did not take every row, so it was left empty")
     return sum(copied)

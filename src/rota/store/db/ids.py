@@ -83,13 +83,16 @@ class IdFile:
 
 def _identity(path: Path) -> tuple[int, int]:
     """A copy may get the inode of the file that it replaces. But none can keep the ctime of an empty file beside it."""
-    if not (stamp := path.with_suffix(".stamp")).exists():
+    stamp = path.with_suffix(".stamp")
+    if not stamp.exists():
         stamp.touch(0o600)
     return path.stat().st_ino, stamp.stat().st_ctime_ns
 
 
 def _beyond(database: Database, stored: Ids) -> Ids:
-    """It grows with time, so that a second restore of one backup also passes the ids of the first."""
+    """Ids that cannot have been given out. The gap grows with time, so that a second restore of one
+    backup also passes the ids of the first.
+    """
     newest = database.first(_LAST_SUBMITTED_AT)
     unknown_s = max(time.time() - newest[0], 0) if newest else 0
     skipped = _SKIPPED + int(unknown_s * _SKIPPED_A_SECOND)

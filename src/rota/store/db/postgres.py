@@ -24,7 +24,7 @@ from rota.store.db.database import Database, Statement, StoreError, copy
 from rota.store.db.sqlite import Sqlite
 
 _LOCK = int.from_bytes(b"rota")
-_BEAT_S = 0.5
+_BEAT_S = 0.5  # between the holder's signs of life
 _GIVING_UP_S = 5
 _DEPOSED_S = 7
 _CONNECTION: dict[str, Any] = {
@@ -67,8 +67,8 @@ class _Text(StrDumperUnknown):
 
 
 class Postgres(Database):
-    dialect = PGDialect(paramstyle="pyformat")
-    _failure = psycopg.OperationalError  # type: ignore[no-untyped-call]
+    dialect = PGDialect(paramstyle="pyformat")  # type: ignore[no-untyped-call]
+    _failure = psycopg.OperationalError
 
     def __init__(self, url: str, *, taking: bool = True) -> None:
         """Without `taking` it is only for reading."""
@@ -101,7 +101,9 @@ class Postgres(Database):
             raise StoreError(f"{self.name} is too old: rota needs PostgreSQL 14 or newer")
         driver.adapters.register_dumper(str, _Text)
         driver.adapters.register_loader("numeric", IntLoader)  # only sums of integers are numeric
-        settings = _SESSION | dict.fromkeys(_OF_THE_HOLDER * taking, f"{_DEPOSED_S}s")
+        settings = dict(_SESSION)
+        if taking:
+            settings |= dict.fromkeys(_OF_THE_HOLDER, f"{_DEPOSED_S}s")
         driver.cursor().executemany("SELECT set_config(%s, %s, false)", settings.items())
         if not taking:
             return
@@ -135,17 +137,17 @@ class Postgres(Database):
             raise
 
     def stream(self, statement: Statement, **values: Any) -> Iterator[Any]:
+        """In growing pages, since the driver would fetch every row at once."""
         sql, constants = statement.compiled(self.dialect)
         skipped = 0
         wanted = _FIRST_ROWS
         while True:
             page = constants | values | {"wanted": wanted, "skipped": skipped}
-            yield from (
-                rows := self._driver.execute(f"{sql} LIMIT %(wanted)s OFFSET %(skipped)s", page).fetchall()
-            )
+            rows = self._driver.execute(f"{sql} LIMIT %(wanted)s OFFSET %(skipped)s", page).fetchall()
+            yield from rows
             if len(rows) < wanted:
                 return
-            skipped = skipped + wanted
+            skipped += wanted
             wanted = min(4 * wanted, _MOST_ROWS)
 
     def scan(self, table: sa.Table) -> Iterator[Any]:
