@@ -24,10 +24,10 @@ def test_a_seed_gives_the_same_history_again():
 @pytest.mark.parametrize(
     ("owner", "method", "fence", "gap"),
     [
-        (Agents, "_apply", "slot and message.offset == slot.record.received <= message.end", "slot"),
+        (Agents, "_take_reports", "slot and message.offset == slot.record.received <= message.end", "slot"),
         (Agents, "_join", "link.number < self._newest.get(name, 0)", "False"),
         (AgentState, "_welcome", "instructions.append(Discard(slot))", "self._held[slot] = held"),
-        (Reports, "_storable", "not blobs.has(owner, blob)", "False"),
+        (Reports, "take", "named.difference(blob_sizes)", "set()"),
     ],
     ids=[
         "a repeated report is believed",

@@ -61,16 +61,16 @@ class Blobs:
             raise UsageError(f"{blob[:80]!r} is not a SHA-256 digest")
         return self.directory / owner / blob
 
-    def has(self, owner: str, blob: str) -> bool:
-        return bool(DIGEST.fullmatch(blob)) and self.path(owner, blob).exists()
-
-    def size(self, owner: str, blobs: Iterable[str]) -> int:
+    def sizes(self, owner: str, blobs: Iterable[str]) -> dict[str, int]:
         """Of those that are here."""
-        total = 0
+        found = {}
         for blob in filter(DIGEST.fullmatch, blobs):
             with contextlib.suppress(FileNotFoundError):
-                total += self.path(owner, blob).stat().st_size
-        return total
+                found[blob] = os.stat(f"{self.directory}/{owner}/{blob}").st_size
+        return found
+
+    def size(self, owner: str, blobs: Iterable[str]) -> int:
+        return sum(self.sizes(owner, blobs).values())
 
     def renew(self, owner: str, blob: str) -> bool:
         """Mark a blob as just sent, so that it is not swept before a job names it. False if it is absent."""

@@ -1,10 +1,19 @@
-"""The server's side of the link to each agent: reports become changes, and events become orders."""
+"""The server's side of the link to each agent: reports become inputs to the core, and its events become orders.
+
+An agent says hello with the slots that it holds. The server answers with how far it has read each one's journal,
+and the core repeats its orders. From then on the agent's messages are taken in within the writer's rounds, and
+replies and orders leave only after the commit.
+
+Whatever goes wrong, the remedy is to drop the link: the agent connects again, and both sides say everything again.
+A node has one link at a time, and what still arrives on an older one is ignored.
+"""
 
 import asyncio
 import logging
 from collections.abc import Callable
 from functools import partial
 from itertools import count
+from typing import assert_never
 
 from msgspec import DecodeError, msgpack
 from msgspec.structs import replace
@@ -37,21 +46,22 @@ from rota.wire.node_requests import NodeRequest, NodeRequestDone
 log = logging.getLogger(__name__)
 _REPEAT_AFTER_S = 1
 _MOST_LOGGED = 1_000
+_POOL_EVENTS = events.PoolChanged | events.MachineChanged
 _FROM_AGENT = msgpack.Decoder(list[slots.FromAgent])
 
 
 class _Link:
     def __init__(self, caller: Caller, number: int, protocol: int) -> None:
         self.caller = caller
-        self.number = number
+        self.number = number  # a later link has a higher one
         self.protocol = protocol  # the newest that its agent speaks
-        self.node: str | None = None
-        self.skew_s: float | None = None
+        self.node: str | None = None  # once it has said hello
+        self.skew_s: float | None = None  # how far its clock is ahead
         self.outbox: list[slots.ToAgent] = []
         self.wake = asyncio.Event()
         self.dropped = False
         self.sent = Sent()
-        self.withheld: set[int] = set()  # slots whose reports found no room, and will have to come again
+        self.withheld: set[int] = set()  # slots whose reports found no space, and will have to come again
 
     def send(self, message: slots.ToAgent) -> None:
         self.outbox.append(message)
@@ -70,9 +80,9 @@ class Agents:
         self._writer = writer
         self._auth = auth
         self._pool_credentials = pool_credentials
-        self._links: dict[str, _Link] = {}
+        self._links: dict[str, _Link] = {}  # by node
         self._numbers = count()
-        self._newest = dict[str, int]()  # of the last link to join as each node
+        self._newest: dict[str, int] = {}  # by node, the number of the last link to join as it
         self._replies: list[tuple[_Link, slots.ToAgent]] = []  # held back until the commit
         self.waiting_tasks = WaitingTasks(writer)
         self.node_requests = NodeRequests(auth, self._send_node_request)
@@ -137,10 +147,9 @@ class Agents:
     async def _listen(self, socket: websocket_io.Socket, link: _Link, protocol: int) -> None:
         check_protocol("agent", protocol, link.protocol)
         while True:
+            messages = _FROM_AGENT.decode(await socket.receive_bytes())
             # Not awaited, so that all that has arrived shares a commit. The agent's window bounds it.
-            self._post(
-                link, partial(self._apply_each, link, _FROM_AGENT.decode(await socket.receive_bytes()))
-            )
+            self._post(link, partial(self._apply_each, link, messages))
 
     async def _speak(self, socket: websocket_io.Socket, link: _Link) -> None:
         while not link.dropped or link.outbox:
@@ -151,6 +160,8 @@ class Agents:
             await websocket_io.send(socket, slots.shortened(outbox))
 
     def _post(self, link: _Link, change: Callable[[Now], None]) -> None:
+        """Commit a change without waiting for it. If that fails, the link is dropped."""
+
         def check(done: asyncio.Future[None]) -> None:
             if error := done.exception():
                 log.warning("node=%s has its link dropped: %s", link.node, error)
@@ -172,42 +183,42 @@ class Agents:
             return
         if link.node is None:
             raise UsageError("an agent must say hello first")
-        if self._links.get(link.node) is not link:
+        node = self._writer.cluster.nodes.get(link.node)  # it may have been removed in this very round
+        if node is None or self._links.get(link.node) is not link:
             return
-        cluster = self._writer.cluster
-        if (node := cluster.nodes.get(link.node)) is None:  # removed in this very round
-            return
-        if isinstance(message, slots.Heartbeat):
-            link.skew_s = message.clock - now.wall
-            self._writer.apply(StatusReported(link.node, message.status))
-            return
-        if isinstance(message, slots.MemoryUsed):
-            self._writer.apply(MemoryMeasured(link.node, message.used_bytes))
-            return
-        if isinstance(message, NodeRequestDone):
-            self.node_requests.ended(link.node, message)
-            return
-        slot = node.slots.get(message.slot)
-        if message.slot in link.withheld:
-            return
-        if isinstance(message, slots.SlotEnded):
-            if slot:
-                fault = message.fault and message.fault[:1_000]
-                refused_because = message.refused_because and message.refused_because[:1_000]
-                self._writer.apply(SlotEnded(message.slot, message.lost_because, fault, refused_because))
-            self._replies.append((link, slots.Forget(message.slot)))
-        elif slot and message.offset == slot.record.received <= message.end:
-            if not self._reports.take(slot, message, now):
-                link.withheld.add(message.slot)
-            elif any(report.batch > slot.job.record.batches for report in message.reports):
-                self._end_unknown(link, slot, now)
-            elif (
-                message.wants_receipt
-                or message.end // slots.ACKNOWLEDGE_BYTES > message.offset // slots.ACKNOWLEDGE_BYTES
-            ):
-                self._replies.append((link, slots.Received(message.slot, message.end)))
+        match message:
+            case slots.Reports() | slots.SlotEnded() if message.slot in link.withheld:
+                pass
+            case slots.Reports():
+                self._take_reports(link, node.slots.get(message.slot), message, now)
+            case slots.SlotEnded():
+                if message.slot in node.slots:
+                    fault = message.fault and message.fault[:1_000]
+                    refused_because = message.refused_because and message.refused_because[:1_000]
+                    self._writer.apply(SlotEnded(message.slot, message.lost_because, fault, refused_because))
+                self._replies.append((link, slots.Forget(message.slot)))
+            case slots.Heartbeat():
+                link.skew_s = message.clock - now.wall
+                self._writer.apply(StatusReported(link.node, message.status))
+            case slots.MemoryUsed():
+                self._writer.apply(MemoryMeasured(link.node, message.used_bytes))
+            case NodeRequestDone():
+                self.node_requests.ended(link.node, message)
+            case _:
+                assert_never(message)
 
-    def _end_unknown(self, link: _Link, slot: LiveSlot, now: Now) -> None:
+    def _take_reports(self, link: _Link, slot: LiveSlot | None, message: slots.Reports, now: Now) -> None:
+        """Only the stretch of the journal that comes next counts, so a repeat changes nothing."""
+        if not (slot and message.offset == slot.record.received <= message.end):
+            return
+        if not self._reports.take(slot, message, now):
+            link.withheld.add(message.slot)
+        elif any(report.batch > slot.job.record.batches for report in message.reports):
+            self._end_unknown(link, slot)
+        elif _is_due_a_receipt(message):
+            self._replies.append((link, slots.Received(message.slot, message.end)))
+
+    def _end_unknown(self, link: _Link, slot: LiveSlot) -> None:
         """Its runner has a batch that this database never gave out, and would ignore any with a lower number."""
         record = slot.record
         because = "the server was restored, and does not know what it runs"
@@ -216,25 +227,21 @@ class Agents:
         self._replies.append((link, slots.Forget(record.id)))
 
     def _join(self, link: _Link, hello: slots.Hello, now: Now) -> None:
-        cluster = self._writer.cluster
         name = link.caller.node or hello.name
-        local = link.caller.role == "local"
-        check_node_name(name)
-        if local and self._writer.store.credentials.is_enrolled(name):
-            raise UsageError(f"another machine has joined as {name}", "give this agent another --name")
-        if not local and not self._writer.store.credentials.is_enrolled(name):
-            raise DeniedError(f"{name} has been removed from the cluster")
+        is_local = link.caller.role == "local"
+        self._check_name(name, is_local)
         if link.number < self._newest.get(name, 0):  # a hello that was held up would list too few slots
             link.drop()
             return
         self._newest[name] = link.number
-        if (earlier := self._links.get(name)) and earlier is not link:
+        earlier = self._links.get(name)
+        if earlier and earlier is not link:
             earlier.drop()
         self.node_requests.give_up(name)
         link.node = name
         self._links[name] = link
         # Beside the server, only root can run other people's jobs without handing them the server's account.
-        grant = Grant() if local and hello.info.isolates else link.caller.grant
+        grant = Grant() if is_local and hello.info.isolates else link.caller.grant
         joined = NodeJoined(
             node=name,
             info=self.directories.remembered(name, hello.info),
@@ -246,16 +253,25 @@ class Agents:
             used_bytes=hello.used_bytes,
         )
         self._writer.apply(joined)
-        self._log_unknown_slots(cluster.nodes[name], hello)
+        node = self._writer.cluster.nodes[name]
+        self._log_unknown_slots(node, hello)
         self._pool_credentials.joined(grant.pool, now)
-        self.directories.joined(cluster.nodes[name])
+        self.directories.joined(node)
         self.delivery.node_joined()
-        self.waiting_tasks.repeat(cluster.nodes[name])
-        received = {key: slot.record.received for key, slot in cluster.nodes[name].slots.items()}
+        self.waiting_tasks.repeat(node)
+        received = {key: slot.record.received for key, slot in node.slots.items()}
         self._replies.append((link, slots.Welcome(received, PROTOCOL)))
-        if local:
+        if is_local:
             self.joined.set()
         log.info("node=%s joined with %d CPUs and %d slots", name, hello.info.cpus, len(received))
+
+    def _check_name(self, name: str, is_local: bool) -> None:
+        check_node_name(name)
+        is_enrolled = self._writer.store.credentials.is_enrolled(name)
+        if is_local and is_enrolled:
+            raise UsageError(f"another machine has joined as {name}", "give this agent another --name")
+        if not is_local and not is_enrolled:
+            raise DeniedError(f"{name} has been removed from the cluster")
 
     def _log_unknown_slots(self, node: LiveNode, hello: slots.Hello) -> None:
         for key in [key for key in hello.slots if key not in node.slots][:_MOST_LOGGED]:
@@ -295,31 +311,32 @@ class Agents:
         for event in happened:
             if isinstance(event, events.JobChanged):
                 self._see_to_files(event.job)
-            elif isinstance(event, events.PoolChanged | events.MachineChanged):
+            elif isinstance(event, events.SlotEvent):
+                self._send_orders(dispatch, event)
+            elif isinstance(event, _POOL_EVENTS):
                 self._pool_credentials.nudge()
-            elif (
-                isinstance(event, events.NodeChanged)
-                and event.node.removed
-                and event.node.name in self._links
-            ):
-                removed = self._links.pop(event.node.name)
-                self._newest.pop(event.node.name, None)
-                self.node_requests.give_up(event.node.name)
-                removed.send(slots.Exit(for_good=True))
-                removed.drop()
-            elif (
-                isinstance(event, events.SlotEvent)
-                and event.slot.id in self._writer.cluster.slots
-                and (link := self._links.get(event.slot.node))
-            ):
-                try:
-                    for order in dispatch.orders(event, link.caller, link.sent):
-                        link.send(order)
-                except DecodeError as error:
-                    self._post(link, partial(self._give_up, event.slot.job, error))
-                except Exception:
-                    log.exception("job=%d node=%s did not get its orders", event.slot.job, link.node)
-                    self._repeat_orders(link)
+            elif isinstance(event, events.NodeChanged) and event.node.removed:
+                self._dismiss(event.node.name)
+
+    def _send_orders(self, dispatch: Dispatch, event: events.SlotEvent) -> None:
+        link = self._links.get(event.slot.node)
+        if not link or event.slot.id not in self._writer.cluster.slots:
+            return
+        try:
+            for order in dispatch.orders(event, link.caller, link.sent):
+                link.send(order)
+        except DecodeError as error:
+            self._post(link, partial(self._give_up, event.slot.job, error))
+        except Exception:
+            log.exception("job=%d node=%s did not get its orders", event.slot.job, link.node)
+            self._repeat_orders(link)
+
+    def _dismiss(self, node: str) -> None:
+        if link := self._links.pop(node, None):
+            self._newest.pop(node, None)
+            self.node_requests.give_up(node)
+            link.send(slots.Exit(for_good=True))
+            link.drop()
 
     def _see_to_files(self, job: Job) -> None:
         self.directories.note(job)
@@ -329,7 +346,7 @@ class Agents:
             self.delivery.job_ended(job.id)
 
     def _give_up(self, job_id: int, error: DecodeError, now: Now) -> None:
-        """One job whose stored work is damaged must not hold up the orders for the others."""
+        """One job whose stored spec is damaged must not hold up the orders for the others."""
         cluster = self._writer.cluster
         if job := cluster.jobs.get(job_id):
             self._writer.apply(CancelJob(job_id, f"what it was to run cannot be read: {error}"))
@@ -337,3 +354,9 @@ class Agents:
                 self._writer.apply(SlotEnded(slot.record.id))
                 if link := self._links.get(slot.record.node):
                     self._replies.append((link, slots.Forget(slot.record.id)))
+
+
+def _is_due_a_receipt(message: slots.Reports) -> bool:
+    """If it asks for one, and whenever the journal passes a multiple of ACKNOWLEDGE_BYTES."""
+    step = slots.ACKNOWLEDGE_BYTES
+    return message.wants_receipt or message.end // step > message.offset // step

@@ -1,4 +1,7 @@
-"""Success means that the result is stored. A report that names a blob which the server lacks is made a failure."""
+"""Success means that the result is stored. A report that names a blob which the server lacks is made a failure.
+
+A task's files are reported before its ending. So the loss of one is noted on the slot, and fails the next ending.
+"""
 
 from collections.abc import Iterator, Mapping
 
@@ -19,7 +22,7 @@ _CUT = b"\n[rota: it was cancelled while the server's disk was full, so the rest
 def amend(
     writer: Writer, slot: LiveSlot, report: slots.Report, missing: Mapping[str, str]
 ) -> Iterator[slots.Report]:
-    """`missing` says why each such blob is. Files come before the ending that has to answer for them."""
+    """`missing` says why each such blob is."""
     lacking = sorted(slots.blobs_in([report]) & missing.keys()) if missing else []
     why = missing[lacking[0]] if lacking else None
     if isinstance(report, slots.Ended) and (why or slot.record.unstored):
@@ -28,11 +31,10 @@ def amend(
     elif not why:
         yield report
     else:
-        lost = f"its files cannot be stored: {why}"
         if isinstance(report, slots.Made):
             entries = [entry for entry in report.entries if missing.keys().isdisjoint(blobs_of([entry]))]
             yield replace(report, entries=entries, lost=f"they cannot be stored: {why}")
-        writer.apply(FilesLost(slot.record.id, lost))
+        writer.apply(FilesLost(slot.record.id, f"its files cannot be stored: {why}"))
 
 
 def without_cancelled_output(
