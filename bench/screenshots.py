@@ -44,7 +44,7 @@ def invent_the_past(home: Path) -> None:
                 sums[user] = Amounts(
                     15 * round(cpus * part), 15 * part * gigabytes * 2**30, 15 * round(gpus * part)
                 )
-            store.loads.add(15, start, sums, 0)
+            store.usage_history.add(15, start, sums, 0)
     store.database.close()
 
 

@@ -51,7 +51,7 @@ class Site(World):
             self.close_slots()
             for pool in self.cluster.pools.values():
                 assert list(pool.machines.values()) == [
-                    m for m in self.store.records.fleet.machines() if m.pool == pool.record.spec.name
+                    m for m in self.store.machine_records.machines() if m.pool == pool.record.spec.name
                 ]
 
     def stages(self, name="hpc"):

@@ -63,7 +63,7 @@ def test_a_damaged_job_is_listed_as_cancelled_and_nothing_waits_for_it(tmp_path,
     world.store.database._driver.execute(f"UPDATE {change}")
     world.restart()
     world.join(cpus=1)
-    listed = {job.id: job for job in world.store.ledger.newest(JobFilter(), 99, 99)}
+    listed = {job.id: job for job in world.store.accounting.newest(JobFilter(), 99, 99)}
     assert [listed[key].state for key in (damaged, sound, heir)] == ["cancelled", "running", "cancelled"]
     assert listed[damaged].owner == "ada" and "damaged" in listed[damaged].cancelled_because
 

@@ -74,7 +74,9 @@ def test_a_database_of_the_second_format_keeps_its_running_job_and_its_tokens(tm
     world = World(tmp_path)
     taken = world.cluster.nodes["n1"].taken
     assert (world.running(), taken.cpus, taken.memory_bytes) == ([1], 2, 4)
-    assert [found.name for found in world.store.ledger.newest(JobFilter(since=5, until=6), 9, 9)] == ["fit"]
+    assert [found.name for found in world.store.accounting.newest(JobFilter(since=5, until=6), 9, 9)] == [
+        "fit"
+    ]
     assert [token.hash for token in world.store.credentials.issued_to("ada")] == ["abc"]
 
 
@@ -131,5 +133,5 @@ def test_one_unreadable_job_is_set_aside(tmp_path):
     world.store.database._driver.execute("UPDATE jobs SET record = '{' WHERE id = ?", [damaged])
     world.restart()
     assert list(world.cluster.jobs) == [sound]
-    assert [job.id for job in world.store.ledger.newest(JobFilter(), 99, 99)] == [sound, damaged]
+    assert [job.id for job in world.store.accounting.newest(JobFilter(), 99, 99)] == [sound, damaged]
     assert world.job(damaged).cancelled_because.startswith("its record is damaged")

@@ -63,7 +63,12 @@ class World:
         self.cluster = Cluster(self.cluster.tuning, *records.last_ids(), account="ada")
         stored = records.queues(), records.users(), records.nodes(), records.unfinished()
         self.apply(
-            Restore(*stored, records.fleet.pools(), records.fleet.machines(), records.fleet.charges(0))
+            Restore(
+                *stored,
+                self.store.machine_records.pools(),
+                self.store.machine_records.machines(),
+                self.store.machine_records.charges(0),
+            )
         )
         self.step()
 

@@ -128,9 +128,9 @@ class Writer:
             users=records.users(),
             nodes=records.nodes(),
             jobs=records.unfinished(),
-            pools=records.fleet.pools(),
-            machines=records.fleet.machines(),
-            charges=records.fleet.charges(queries.month_of(now.wall)),
+            pools=self.store.machine_records.pools(),
+            machines=self.store.machine_records.machines(),
+            charges=self.store.machine_records.charges(queries.month_of(now.wall)),
             from_backup=last.slot > stored.slot,
         )
         apply(cluster, restore, now)

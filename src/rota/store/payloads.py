@@ -74,17 +74,17 @@ class Payloads:
         row = self._db.first(_BY_KEY, owner=owner, key=key)
         return None if row is None else int(row[0])
 
-    def work(self, job: int) -> TaskSpec:
+    def spec(self, job: int) -> TaskSpec:
         return decode(_SPEC.decode, self._db.first(_GET_SPEC, of=job)[0], f"the submission of job {job}")
 
     def _spec_or_blank(self, job: int) -> TaskSpec:
         """What cannot be read may still hold secrets, and must not keep its job from being deleted."""
         try:
-            return self.work(job)
+            return self.spec(job)
         except UnreadableError:
             return TaskSpec(Command(()), "/")
 
-    def replace_work(self, job: int, spec: TaskSpec) -> None:
+    def replace_spec(self, job: int, spec: TaskSpec) -> None:
         self._db.run(_SET_SPEC, of=job, work=msgpack.encode(spec))
         self.keep_blobs(job, [*spec.blobs(), *(spec.inherited.blobs if spec.inherited else ())])
 

@@ -131,7 +131,7 @@ class Records:
     def __init__(self, database: Database, damaged: Damage) -> None:
         self._db = database
         self._damage = damaged
-        self.fleet = MachineRecords(database, damaged)
+        self._machine_records = MachineRecords(database, damaged)
         # The first pass after a restart touches every job, and changes few.
         self._as_read: dict[int, Job] = {}
 
@@ -162,7 +162,7 @@ class Records:
                 case events.BatchAssigned() | events.TasksChanged():
                     pass  # nothing to store, and too frequent to try the other cases
                 case events.PoolChanged() | events.MachineChanged() | events.Charged():
-                    self.fleet.save(event)
+                    self._machine_records.save(event)
                 case events.UseChanged(job, use):
                     db.run(_PUT_USE, job=job, node=use.node, record=as_json(use))
                 case events.UserChanged(user) if not self._damage.has("user", user.name):
@@ -197,7 +197,7 @@ class Records:
         return Ids(
             job=self._db.first(_LAST_JOB)[0] or 0,
             slot=self._db.first(_LAST_SLOT)[0] or 0,
-            machine=self.fleet.last_id(),
+            machine=self._machine_records.last_id(),
         )
 
     def next_slot(self, first: int) -> int | None:

@@ -9,6 +9,7 @@ from rota.store.credentials import Credentials
 from rota.store.db.damage import Damage
 from rota.store.db.database import Database
 from rota.store.files import Files
+from rota.store.machine_records import MachineRecords
 from rota.store.notes import Notes
 from rota.store.output import Output
 from rota.store.payloads import Payloads
@@ -21,10 +22,11 @@ class Store:
         self.database = database
         self.damage = Damage()
         self.records = Records(self.database, self.damage)
+        self.machine_records = MachineRecords(self.database, self.damage)
         self.payloads = Payloads(self.database)
         self.history = AttemptHistory(self.database, self.damage)
-        self.ledger = Accounting(self.database, self.damage)
-        self.loads = UsageHistory(self.database)
+        self.accounting = Accounting(self.database, self.damage)
+        self.usage_history = UsageHistory(self.database)
         self.output = Output(self.database)
         self.notes = Notes(self.database, self.damage)
         self.files = Files(self.database, self.damage)

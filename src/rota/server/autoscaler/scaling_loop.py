@@ -54,7 +54,7 @@ def apply_file(writer: Writer, specs: Mapping[str, PoolSpec], now: Now) -> None:
 def put(writer: Writer, spec: PoolSpec, *, in_file: bool) -> None:
     writer.apply(PutPool(spec, in_file))
     if writer.store.damage.mend("pool", spec.name):
-        own = [machine for machine in writer.store.records.fleet.machines() if machine.pool == spec.name]
+        own = [machine for machine in writer.store.machine_records.machines() if machine.pool == spec.name]
         writer.apply(RestoreMachines(spec.name, own))
         if in_file:  # so nobody has asked for this, and it may have been paused
             writer.apply(PausePool(spec.name))

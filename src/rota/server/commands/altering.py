@@ -48,7 +48,7 @@ def plan(
             raise RefusedError(
                 f"{option.flag} is for commands, and job {record.id} runs Python calls", option.not_for_calls
             )
-    was = job_queries.as_submitted(record, writer.store.payloads.work(record.id))
+    was = job_queries.as_submitted(record, writer.store.payloads.spec(record.id))
     was = replace(was, policy=admission.as_asked(record.policy))
     altered = storing.store(was, values)
     submissions.check_options(altered)
@@ -61,9 +61,9 @@ def commit(writer: Writer, record: Job, altered: Submission) -> None:
     """The job must be in the core. `record` is how it was."""
     payloads = writer.store.payloads
     writer.apply(AlterJob(record.id, altered.policy, altered.name))
-    has_new_spec = altered.spec != payloads.work(record.id)
+    has_new_spec = altered.spec != payloads.spec(record.id)
     if has_new_spec:
-        payloads.replace_work(record.id, altered.spec)
+        payloads.replace_spec(record.id, altered.spec)
     # A slot is told the spec, the name and whether there are retries only when it opens.
     if has_new_spec or altered.name != record.name or (altered.policy.retries and not record.policy.retries):
         writer.apply(SpecReplaced(record.id))

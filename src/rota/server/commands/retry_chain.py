@@ -72,7 +72,7 @@ class _Chain:
 
     def _reach_forward(self, owner: str) -> None:
         # Oldest first, so that each is judged after all that it waits for.
-        for record in self._writer.store.ledger.stranded(owner, after=min(self.jobs)):
+        for record in self._writer.store.accounting.stranded(owner, after=min(self.jobs)):
             if record.id in self.jobs or not any(after.job in self.jobs for after in record.policy.after):
                 continue
             if record.id in self._writer.cluster.jobs:  # another retry in this round has taken it
@@ -110,7 +110,7 @@ def plan(writer: Writer, job_id: int, task: int | None, *, cancelled: bool) -> P
     chain = _Chain(writer, job_id, task, cancelled)
     steps = []
     for key in sorted(chain.jobs):
-        spec = writer.store.payloads.work(key)
+        spec = writer.store.payloads.spec(key)
         script = spec.program.script if isinstance(spec.program, Command) else None
         steps.append(Step(key, chain.count(key), script, spec.packages))
     return Plan(steps, chain.blocked)
@@ -128,7 +128,7 @@ def retry(writer: Writer, caller: Caller, job_id: int, asked: ChainRetry, now: N
     specs = {}
     altered = {}
     for key in code.keys() & chain.jobs.keys():
-        spec = payloads.work(key)
+        spec = payloads.spec(key)
         if changes := code[key].policy:
             altered[key] = altering.plan(writer, caller, chain.jobs[key], changes, code[key].unlimited)
             spec = altered[key].spec
@@ -155,7 +155,7 @@ def _replace_spec(writer: Writer, job: LiveJob, spec: TaskSpec, now: Now) -> Non
     key = job.record.id
     files = writer.store.files
     snapshot = spec.snapshot
-    if snapshot and snapshot != writer.store.payloads.work(key).snapshot:
+    if snapshot and snapshot != writer.store.payloads.spec(key).snapshot:
         # What has landed is in the new snapshot, unless its owner has deleted it.
         fresh_after = spec.fresh_after if files.undelivered(key) else files.last_row(key)
         files.empty_changes(key)
@@ -165,7 +165,7 @@ def _replace_spec(writer: Writer, job: LiveJob, spec: TaskSpec, now: Now) -> Non
             policy.constraints, snapshot_bytes=snapshot.size_bytes, needs_directory=snapshot.is_partial
         )
         writer.apply(AlterJob(key, replace(policy, constraints=constraints)))
-    writer.store.payloads.replace_work(key, spec)
+    writer.store.payloads.replace_spec(key, spec)
 
 
 def _with_code(spec: TaskSpec, code: Code, total: int) -> TaskSpec:

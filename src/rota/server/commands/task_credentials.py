@@ -63,8 +63,8 @@ def renew(writer: Writer, user: str, asked: Renewal, now: Now) -> int:
 def _hand_out(writer: Writer, job: LiveJob, credential: TaskCredential) -> None:
     payloads = writer.store.payloads
     with contextlib.suppress(DamagedError):  # that job is cancelled when it gets a slot
-        spec = payloads.work(job.record.id)
-        payloads.replace_work(job.record.id, replace(spec, credential=credential))
+        spec = payloads.spec(job.record.id)
+        payloads.replace_spec(job.record.id, replace(spec, credential=credential))
     slots = [*job.slots.values(), *job.setup_slots.values()]
     writer.apply(ResendCredential([slot.record.id for slot in slots]))
 

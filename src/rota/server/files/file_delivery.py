@@ -120,7 +120,7 @@ class FileDelivery:
         constraints = job.policy.constraints
         if asked.courier:
             return Lease(granted, place.directory, jobs, constraints.origin, None)
-        spec = self._writer.store.payloads.work(job.id)
+        spec = self._writer.store.payloads.spec(job.id)
         taken = None
         if snapshot := spec.snapshot:
             is_everywhere = shared_directories.is_everywhere(self._writer, job, listening=listening)
@@ -141,7 +141,7 @@ class FileDelivery:
                 continue
             other = job_queries.find(self._writer, key).policy.constraints.origin
             if other.machine == origin.machine or (other.mount and other.mount == origin.mount):
-                snapshot = store.payloads.work(key).snapshot
+                snapshot = store.payloads.spec(key).snapshot
                 found.append((key, snapshot.taken_at if snapshot else 0))
         return found
 
@@ -179,7 +179,7 @@ class FileDelivery:
             self._wake.set()
 
     def _read_place(self, job: int) -> _Place:
-        return _Place(job_queries.find(self._writer, job).owner, self._writer.store.payloads.work(job).cwd)
+        return _Place(job_queries.find(self._writer, job).owner, self._writer.store.payloads.spec(job).cwd)
 
     def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(work)

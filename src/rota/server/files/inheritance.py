@@ -98,7 +98,7 @@ class Inheritance:
 
     async def _try(self, job: Job) -> FilesDelayed | None:
         try:
-            spec = self._writer.store.payloads.work(job.id)
+            spec = self._writer.store.payloads.spec(job.id)
             earlier = await self._ancestors(job)
             ready = await self._prepare(job, spec, earlier)
             if not ready.held_because:
@@ -225,7 +225,7 @@ class Inheritance:
         assert spec.snapshot
         store = self._writer.store
         top = spec.cwd.rstrip("/") + "/"
-        directory = store.payloads.work(other.id).cwd
+        directory = store.payloads.spec(other.id).cwd
         merged = store.files.merged(other.id)
         for row in store.files.after(other.id):
             if row.state is Delivery.INTERNAL:
@@ -248,11 +248,11 @@ class Inheritance:
         live = cluster.jobs.get(job.id)
         if not live or not _is_due(live.record):
             return
-        current = payloads.work(job.id)
+        current = payloads.spec(job.id)
         if current.snapshot != spec.snapshot:  # a retry has brought other code, so all this is done again
             return
         if ready.inherited != current.inherited:
-            payloads.replace_work(job.id, replace(current, inherited=ready.inherited))
+            payloads.replace_spec(job.id, replace(current, inherited=ready.inherited))
             self._writer.apply(SpecReplaced(job.id))
         was = live.record.policy.constraints
         constraints = replace(

@@ -43,7 +43,7 @@ async def find(writer: Writer, job: Job, earlier: list[Job]) -> str | None:
 
 async def _has_clash(writer: Writer, job: Job, made: _Made) -> bool:
     files = writer.store.files
-    directory = writer.store.payloads.work(job.id).cwd
+    directory = writer.store.payloads.spec(job.id).cwd
     ran_in_place = job.had_directory and not job.policy.constraints.frozen
     outcome = files.outcome(job.id)
     displaced = {path for path, _ in outcome.renamed}.union(outcome.identical)

@@ -133,7 +133,7 @@ class SharedDirectories:
 
     def _read_evidence(self, job: int) -> tuple[str, Evidence] | None:
         try:
-            spec = self._writer.store.payloads.work(job)
+            spec = self._writer.store.payloads.spec(job)
         except DecodeError:  # its job is cancelled when it gets a slot
             return None
         return (spec.cwd, spec.evidence) if spec.evidence else None

@@ -31,7 +31,7 @@ _HAS_LANDED = (Delivery.DELIVERED, Delivery.INTERNAL, Delivery.UNRECORDED)
 def page(writer: Writer, job: Job, task: int | None, cursor: int, *, pending: bool) -> FilePage:
     """The newest version of each file that each task made."""
     files = writer.store.files
-    spec = writer.store.payloads.work(job.id)
+    spec = writer.store.payloads.spec(job.id)
     span = job_queries.span_of(writer, job, task)
     number = job_queries.numbering(writer, job).number
     rows = list[Row]()
@@ -92,7 +92,7 @@ def receive(writer: Writer, job: Job, receipt: Receipt, at: float) -> None:
             files.received(job.id, row, outcome, at)
         elif not outcome.skipped:
             files.copied(job.id, row)
-    files.note_landed(job.id, job.owner, writer.store.payloads.work(job.id).cwd, receipt.landed)
+    files.note_landed(job.id, job.owner, writer.store.payloads.spec(job.id).cwd, receipt.landed)
 
 
 def add_changes(writer: Writer, job: Job, entries: list[Entry]) -> None:

@@ -140,7 +140,7 @@ class Consoles:
         owner = job_queries.find(self._writer, job).owner
         if caller.user != owner:
             raise DeniedError(f"job {job} belongs to {owner}", "only its owner may attach to it")
-        program = self._writer.store.payloads.work(job).program
+        program = self._writer.store.payloads.spec(job).program
         console = program.console if isinstance(program, Command) else None
         if not console or isinstance(console, Terminal) == piping:
             raise RefusedError(f"job {job} has no terminal", f"`rota logs -f {job}` shows its output")

@@ -119,7 +119,7 @@ class Dispatch:
 
     def _work(self, job: int, pool: str | None) -> TaskSpec:
         if (job, pool) not in self._works:
-            spec = self._writer.store.payloads.work(job)
+            spec = self._writer.store.payloads.spec(job)
             self._works[job, pool] = replace(
                 spec,
                 credential=spec.credential or self._pool_credentials.current(pool),

@@ -98,11 +98,11 @@ class UsageRecorder:
 
     def _store(self, at: int, sums: dict[str, Amounts]) -> None:
         for step_s, count in _STEPS.values():
-            self._writer.store.loads.add(step_s, at - at % step_s, sums, at - (count + 1) * step_s)
+            self._writer.store.usage_history.add(step_s, at - at % step_s, sums, at - (count + 1) * step_s)
 
     def _read(self, starts: range, stored_until: int) -> list[Curve]:
         lines = defaultdict[str, list[list[float]]](lambda: [[0] * len(starts) for _ in range(3)])
-        for start, user, sums in self._writer.store.loads.since(starts.step, starts[0]):
+        for start, user, sums in self._writer.store.usage_history.since(starts.step, starts[0]):
             if start in starts:
                 for line, total in zip(lines[user], astuple(sums), strict=True):
                     line[starts.index(start)] = round(total / min(starts.step, stored_until - start), 2)

@@ -79,7 +79,7 @@ async def usage(writer: Writer, asked: AskUsage) -> list[UsageRow]:
         await asyncio.sleep(0)  # a long history must not hold up scheduling
     if asked.until is None:
         stops[-1] = math.inf  # a machine is charged for at least a minute, which may not be over
-    closed = writer.store.records.fleet.charges(starts[0])
+    closed = writer.store.machine_records.charges(starts[0])
     for charge in closed + queries.running_charges(writer.cluster, now):
         for total, seconds in stretches(charge, charge.since, charge.until):
             total.spent += seconds * charge.price / 3_600
@@ -103,7 +103,7 @@ def _pages_of_slots(writer: Writer, since: float, until: float) -> Iterator[list
     first = writer.store.records.next_slot(0)
     while first and first <= last_slot:
         ids = range(first, first + _SLOTS_AT_ONCE)
-        yield writer.store.ledger.held(ids, since, until)
+        yield writer.store.accounting.held(ids, since, until)
         first = writer.store.records.next_slot(ids.stop)
 
 
@@ -121,7 +121,7 @@ def setting(writer: Writer) -> Setting:
 
 def past_jobs(writer: Writer, since: float, before: int) -> PastPage:
     finished = JobFilter(states=frozenset(state for state in State if state.finished), since=since)
-    jobs = writer.store.ledger.newest(finished, before, _JOBS_IN_A_PAGE)
+    jobs = writer.store.accounting.newest(finished, before, _JOBS_IN_A_PAGE)
     past = [replayed for job in jobs if (replayed := _for_replay(writer, job))]
     return PastPage(past, left_out=len(jobs) - len(past), before=jobs[-1].id if jobs else None)
 
@@ -129,7 +129,7 @@ def past_jobs(writer: Writer, since: float, before: int) -> PastPage:
 def _for_replay(writer: Writer, job: Job) -> PastJob | None:
     """None if it never ran on the cluster's own nodes."""
     policy = job.policy
-    slots, seconds = writer.store.ledger.time_held(job.id)
+    slots, seconds = writer.store.accounting.time_held(job.id)
     if not seconds or policy.constraints.ssh_hosts:
         return None
     ran = max(job.tasks.succeeded + job.tasks.failed, min(slots, job.tasks.total), 1)

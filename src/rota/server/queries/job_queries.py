@@ -58,7 +58,7 @@ def check_can_run(writer: Writer, job: Job) -> None:
 
 
 def numbering(writer: Writer, job: Job) -> Numbering:
-    return Numbering(writer.store.payloads.work(job.id).array)
+    return Numbering(writer.store.payloads.spec(job.id).array)
 
 
 def span_of(writer: Writer, job: Job, task: int | None) -> range:
@@ -111,7 +111,7 @@ def job_view(writer: Writer, job: Job, known: wait_reasons.Known | None = None) 
 
 
 def job_detail(writer: Writer, job: Job) -> JobDetail:
-    spec = writer.store.payloads.work(job.id)
+    spec = writer.store.payloads.spec(job.id)
     number = Numbering(spec.array).number
     command = spec.program if isinstance(spec.program, Command) else None
     failures = [
@@ -175,7 +175,7 @@ def attempts_for_others(attempts: list[AttemptView]) -> list[AttemptView]:
 
 def newest(writer: Writer, wanted: JobFilter, before: int, limit: int) -> list[Job]:
     if not wanted.states or any(state.finished for state in wanted.states):
-        return writer.store.ledger.newest(wanted, before, limit)
+        return writer.store.accounting.newest(wanted, before, limit)
     older = (job.record for key, job in reversed(writer.cluster.jobs.items()) if key < before)
     return list(islice(filter(wanted.passes, older), limit))
 

@@ -26,7 +26,7 @@ def page(writer: Writer, caller: Caller, asked: AskStatus) -> StatusPage:
     for key in asked.jobs:
         try:
             job = job_queries.find(writer, key)
-            spec = writer.store.payloads.work(key)
+            spec = writer.store.payloads.spec(key)
         except (NotFoundError, DamagedError):
             found.unknown.append(key)
             continue

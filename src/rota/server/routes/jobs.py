@@ -334,7 +334,7 @@ async def list_work(state: State, job: Number) -> list[NodeWork]:
     writer = service_of(state).writer
     notes = writer.store.notes.failures(job_queries.find(writer, job).id)
     failures = {note.node: note.text for note in notes}
-    return [replace(row, failure=failures.get(row.node)) for row in writer.store.ledger.by_node(job)]
+    return [replace(row, failure=failures.get(row.node)) for row in writer.store.accounting.by_node(job)]
 
 
 @websocket("/jobs/{job:int}/calls", allows=USERS)

@@ -41,7 +41,7 @@ def _change(writer: Writer, change: PausePool | ResumePool) -> None:
 
 
 def _machine(writer: Writer, key: int) -> Machine:
-    if machine := writer.store.records.fleet.machine(key):
+    if machine := writer.store.machine_records.machine(key):
         return machine
     raise NotFoundError(f"there is no machine {key}")
 
