@@ -128,3 +128,16 @@ def test_a_command_loads_no_other_commands_module():
     others = ("rota.cli.cluster", "rota.cli.jobs.reporting", "rota.cli.jobs.controlling", "rota.directives")
     assert "rota.cli.jobs.submitting" in loaded.split()
     assert [name for name in loaded.split() if name.startswith(others)] == []
+
+
+@pytest.mark.parametrize(
+    ("line", "options"),
+    [
+        ("#SBATCH -x ws[1-2]", {"exclude": ["ws1", "ws2"]}),
+        ("#SBATCH --signal=B:TERM@90", {"warn": "TERM@1m30s to the shell"}),
+        ("#SBATCH --signal=B:TERM@90\n#ROTA --warn 5m", {"warn": "USR1@5m"}),
+        ("#$ -l h=!a&!b,s_rt=60,h_rt=180", {"exclude": ["a", "b"], "warn": "USR1@2m"}),
+    ],
+)
+def test_other_schedulers_directives_become_the_same_options(line, options):
+    assert storing.describe(script(line).submission).items() >= options.items()

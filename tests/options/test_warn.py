@@ -6,7 +6,7 @@ import pytest
 
 import rota
 from rota.client.submit import drafts
-from rota.model.jobs.dialects import WarningSignal
+from rota.model.jobs.dialects import BatchCompat, Dialect, Reach, WarningSignal
 
 # Says which warning came. It outlasts the limit, in case a busy machine has not yet let it see the warning.
 LISTENER = (
@@ -54,3 +54,20 @@ def test_a_task_gets_its_warning_as_submitted_or_as_altered(cluster):
 def test_a_job_of_calls_cannot_be_given_a_warning_later(cluster):
     with cluster.executor() as executor, pytest.raises(rota.RefusedError, match="runs Python calls"):
         cluster.client.alter(executor.job, warn="1m")
+
+
+def test_a_job_without_a_time_limit_is_told_that_no_warning_will_come(cluster):
+    assert "gets no warning" in cluster.rota("run", "--warn", "1m", "--", "true").stderr
+    assert "gets no warning" not in cluster.rota("run", "--warn", "1m", "--time", "1h", "--", "true").stderr
+
+
+def test_a_warning_that_the_last_release_stored_still_counts_and_can_be_taken_away(cluster):
+    old = WarningSignal("SIGUSR2", 60, Reach.SHELL)
+    draft = drafts.of_command(["true"], {"hold": True, "time": "1h"})
+    draft.change_command(batch_compat=BatchCompat(Dialect.SLURM, "old", "/", warning_signal=old))
+    assert draft.submission.spec.warning_signal == old
+    client = cluster.client
+    job = client._send(draft)
+    assert client.show(client.alter(job, nice=1)).options["warn"] == "USR2@1m to the shell"
+    assert "warn" not in client.show(client.alter(job, warn=None)).options
+    client.cancel(job)

@@ -80,7 +80,7 @@ def _hosts(text: str) -> dict[str, list[str]]:
     if not re.search(r"[!&()@]", "".join(either)):
         return {"node": list(map(filled, either))}
     if all(re.fullmatch(r"![^!|()@]+", name) for name in each):
-        return {"avoided": [name[1:] for name in each]}
+        return {"exclude": [name[1:] for name in each]}
     raise UsageError(f"{text[:40]} cannot be honoured", "name hosts like a|b, or leave them out like !a&!b")
 
 
@@ -188,7 +188,7 @@ OPTIONS = [
 
 
 class _Table(Table):
-    """After -soft, a resource or a queue is only a wish, so the result does not depend on it."""
+    """After -soft, a resource or a queue is only a preference, so the result does not depend on it."""
 
     @staticmethod
     def _apply(name: str, option: Option, values: list[str], said: Said, place: str) -> None:
@@ -213,11 +213,11 @@ def request_files() -> list[str]:
 
 def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Meaning:
     found = Meaning(said=said, again_on=_AGAIN, hold_on=_ERROR)
-    found.copy("array", "max_running", "queue", "node", "priority", "cwd", "hold", "exclusive")
+    found.copy("array", "max_running", "queue", "node", "exclude", "priority", "cwd", "hold", "exclusive")
     found.ask("gpus", said.get("gpus") or None)
     found.ask("rerun", said.get("rerun", False))
     found.ask("label", [f"gpu={said.get('gpu_type')}"] if "gpu_type" in said else None, "gpu_type")
-    found.avoided, found.after_unfinished = said.get("avoided", []), said.get("after", [])
+    found.after_unfinished = said.get("after", [])
     name, slots = found.named(name), cpus or said.get("slots", 1)
     limits = {key: said.get(key) * (slots if each else 1) for key, each in _LIMITS.items() if said.get(key)}
     wanted = limits or {key: said.get(key) for key in _FILTERS if said.get(key)}
@@ -226,6 +226,8 @@ def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Mea
     soft_s = said.get("soft_time")
     time_s = said.get("time") or (soft_s + _NOTIFY_S if soft_s else said.get("time"))
     found.ask_for(slots, memory_bytes, time_s, largest, "slots")
+    if soft_s and soft_s < time_s:
+        found.ask("warn", WarningSignal("SIGUSR1", time_s - soft_s), "soft_time")
     for key in filter(said.__contains__, _RLIMITS):
         found.rlimits[_RLIMITS[key]] = said.get(key) and said.get(key) * (slots if "stack" in key else 1)
     found.variables = meaning.of_submitter("SGE_O_") | meaning.variables_of(said.get("variables", []))
@@ -248,7 +250,6 @@ def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Mea
         stderr=said.get("stderr", stderr),
         joined=said.get("joined", False),
         append=True,
-        warning_signal=WarningSignal("SIGUSR1", time_s - soft_s) if soft_s and soft_s < time_s else None,
         stop_signal="SIGUSR2" if "notify" in said else "SIGKILL",
         limits_memory=bool(limits) or not wanted,
         account=said.get("account"),

@@ -32,11 +32,10 @@ class Meaning:
     variables: dict[str, str] = field(default_factory=dict)
     overrides: dict[str, str] = field(default_factory=dict)  # variables that win over the node's own
     nodes: int = 1
-    rlimits: dict[str, int | None] = field(default_factory=dict)  # as in `Work`
+    rlimits: dict[str, int | None] = field(default_factory=dict)  # as in `TaskSpec`
     submitters_rlimits: list[str] | None = None  # which of those go with the job, if not all
     every_gpu: bool = False
-    unlimited: list[str] = field(default_factory=list)  # as in `Terms`
-    avoided: list[str] = field(default_factory=list)
+    unlimited: list[str] = field(default_factory=list)  # as in `JobPolicy`
     # Ids, or patterns for the names of one's own jobs.
     after_unfinished: list[str] = field(default_factory=list)
     again_on: int | None = None

@@ -30,6 +30,7 @@ from rota.model.jobs import environment
 from rota.model.jobs.arrays import Numbering
 from rota.model.jobs.dialects import SLURM_TASKS, BatchCompat, Dialect, Reach, WarningSignal, default_output
 from rota.model.jobs.tasks import parse_signal
+from rota.model.options.kinds import node_patterns
 from rota.model.units import MAX_SECONDS
 
 _CONDITIONS = {"afterok": "success", "afternotok": "failure", "afterany": "any"}
@@ -182,7 +183,7 @@ OPTIONS = [
     Option("-G --gpus", "gpus", _gpus, variable="SLURM_GPUS"),
     Option("--exclusive", "exclusive", _exclusive, OPTIONAL),
     Option("-w --nodelist", "node", _hosts),
-    Option("-x --exclude", "avoided", _hosts),
+    Option("-x --exclude", "exclude", _hosts),
     Option("-C --constraint", "label", _constraint),
     Option("-a --array", "array", _array),
     Option("-d --dependency", "after", _dependencies, variable="SLURM_JOB_DEPENDENCY"),
@@ -192,7 +193,7 @@ OPTIONS = [
     Option("-e --error", "stderr", _output),
     Option("--open-mode", "open_mode", one_of("append", "truncate")),
     Option("--export", "export", lambda text: meaning.settings(filled(text))),
-    Option("--signal", "alarm", _warning_signal),
+    Option("--signal", "warn", _warning_signal),
     Option("--nice", "nice", lambda text="100": integer(text), OPTIONAL),
     Option("--comment", "comment"),
     Option("-A --account", "account", str.lower, only_kept=True),
@@ -267,12 +268,12 @@ _SET_BY_THE_NODE = ("HOME", "PATH", "TMPDIR", "TMP", "TEMP")
 def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Meaning:
     found = Meaning(said=said)
     found.copy("array", "max_running", "after", "cwd", "hold", "rerun", "exclusive", "node", "label", "queue")
+    found.copy("exclude", "warn")
     if "," in said.get("queue", ""):
         raise said.error("queue", "a job is in one queue, so it cannot have several partitions")
     if "nice" in said:
         found.ask("priority", max(min(-said.get("nice"), MAX_PRIORITY), -MAX_PRIORITY), "nice")
     name = found.named(name)
-    found.avoided = [said.get("avoided")] if "avoided" in said else []
     found.after_unfinished = [re.sub(r"[*?[]", r"[\g<0>]", found.options["name"])] * said.get(
         "singleton", False
     )
@@ -293,8 +294,6 @@ def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Mea
         found.variables |= dict(zip(names, map(str, values), strict=True))
     if said.get("open_mode") == "append":  # for its steps
         found.variables["SLURM_OPEN_MODE"] = "a"
-    if "alarm" in said and not said.get("time"):
-        found.notes.append(f"{said.places['alarm']}: --signal warns only a job that has a time limit")
     stdout = said.get("stdout", default_output(Dialect.SLURM, "o", bool(numbers)))
     memory_per, memory_bytes = said.get("memory", ("node", None))
     found.every_gpu = is_exclusive = "exclusive" in said
@@ -309,7 +308,6 @@ def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Mea
         stderr=_file(said.get("stderr")),
         joined=said.get("stderr", stdout) == stdout,
         append=said.get("open_mode") == "append",
-        warning_signal=said.get("alarm"),
         # Slurm multiplies by all of the node's CPUs or GPUs, which are not yet known.
         limits_memory=not is_exclusive or memory_per == "node",
         comment=said.get("comment"),
@@ -328,10 +326,10 @@ def _file(pattern: str | None) -> str | None:
 def _settle_nodes(found: Meaning, said: Said) -> None:
     """A job gets every node that --nodelist names, unless --nodes says how many of them it wants."""
     if "nodes" not in said and re.search(r"[,\[]", said.get("node", "")):
-        from rota.ssh import hosts
-
-        if (named := len(hosts.expand(said.get("node")))) > found.nodes:
-            found.nodes, found.places["nodes"] = named, said.places["node"]
+        named = len(set(node_patterns(said.get("node"))))
+        if named > found.nodes:
+            found.nodes = named
+            found.places["nodes"] = said.places["node"]
 
 
 def _settle_request(found: Meaning, said: Said, chosen_cpus: int | None) -> None:

@@ -155,7 +155,7 @@ def renew(jobs: tuple[str, ...], as_json: bool, **options: Any) -> None:
 
 @click.command(cls=job_options.TakesJobOptions, params=job_options.of_alter())
 @many_jobs
-@click.option("--any-node", is_flag=True, help="Drop the --node, --label and --pool that it has.")
+@click.option("--any-node", is_flag=True, help="Drop the --node, --exclude, --label and --pool that it has.")
 @json_option
 def alter(jobs: tuple[str, ...], any_node: bool, as_json: bool, **options: Any) -> None:
     """Change the options of jobs.
@@ -165,7 +165,7 @@ def alter(jobs: tuple[str, ...], any_node: bool, as_json: bool, **options: Any) 
     """
     changes = job_options.typed(options, alters=True)
     if any_node:
-        changes = dict.fromkeys(("node", "label", "pool")) | changes
+        changes = dict.fromkeys(("node", "exclude", "label", "pool")) | changes
     if not changes:
         raise UsageError("there is nothing to change", "`rota alter --help` lists what can be")
 

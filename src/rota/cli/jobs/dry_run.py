@@ -6,15 +6,14 @@ import click
 
 from rota.cli.printing import describe_request, note, option_rows, print_json, print_table
 from rota.client.submit.drafts import Draft
-from rota.model.jobs.dialects import BatchCompat, Reach
+from rota.model.jobs.dialects import BatchCompat
 from rota.model.options import storing
 from rota.model.text import plain
-from rota.model.units import counted, format_duration
+from rota.model.units import counted
 
 _SHOWN_COMMANDS = 10
 _IN_REQUEST = {"cpus", "mem", "time", "gpus", "gpu_mem"}
-_IN_PLACES = {"node", "label"}  # the row "on"
-_REACHES = {Reach.ALL: "every process", Reach.SHELL: "the shell", Reach.STEPS: "what srun started"}
+_IN_PLACES = {"node", "exclude", "label"}  # the row "on"
 
 
 def show(draft: Draft, as_json: bool) -> None:
@@ -73,12 +72,10 @@ def _facts(draft: Draft) -> dict[str, object]:
 
 
 def _of_batch_compat(batch_compat: BatchCompat, own: dict[str, str | None]) -> dict[str, object]:
-    stdout, warning = own["stdout"] or batch_compat.stdout, batch_compat.warning_signal
+    stdout = own["stdout"] or batch_compat.stdout
     return ({"directory": "~"} if batch_compat.at_home else {}) | {
         "stdout": stdout,
         "stderr": own["stderr"] or (stdout if batch_compat.joined else batch_compat.stderr),
         "environment": "that of a login" if batch_compat.login else "the submitter's",
         "memory": None if batch_compat.limits_memory else "set aside, and not limited",
-        "warning": warning
-        and f"{warning.signal} to {_REACHES[warning.reach]}, {format_duration(warning.before_s)} before the limit",
     }

@@ -182,6 +182,8 @@ def _with_directives(code: Code, job: JobDetail, old_text: bytes, text: bytes, n
     asked = {name: changed[name] for name in sorted(changed) if not OPTIONS[name].fixed}
     if asked.get("name", "") is None:  # its line has been deleted, and a job cannot be without one
         del asked["name"]
+    if job.ssh_hosts:  # then it has chosen among those
+        asked.pop("exclude", None)
     if asked:
         code = replace(code, policy=change_options.of_job(asked))
         flags = ", ".join(OPTIONS[name].flag for name in asked)
@@ -198,7 +200,7 @@ def _with_directives(code: Code, job: JobDetail, old_text: bytes, text: bytes, n
 def _other_differences(was: "Meaning", now: "Meaning") -> list[str]:
     parts = {
         "its files, shell and signals": _beyond_options(was) != _beyond_options(now),
-        "its nodes": (was.nodes, was.avoided) != (now.nodes, now.avoided),
+        "its nodes": was.nodes != now.nodes,
         "its GPUs": was.every_gpu != now.every_gpu,
         "its variables": was.overrides != now.overrides,
         "its dependencies": was.after_unfinished != now.after_unfinished,

@@ -29,7 +29,7 @@ from rota.model.jobs.task_spec import Command, Packages, Python, Script, SshHost
 from rota.model.options import storing, table
 from rota.model.options.kinds import FilePath as FilePath
 from rota.model.options.kinds import JobRef as JobRef
-from rota.model.options.kinds import text_of
+from rota.model.options.kinds import text_of, texts_of
 from rota.model.options.table import OPTIONS, CommandOptions
 from rota.model.options.table import JobOptions as JobOptions
 from rota.model.version import PYTHON_VERSION
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from rota.directives.meaning import Meaning
 
 SWEEPS = {"array", "each", "params"}
-_AMONG_HOSTS = ("exclude", "max_hosts", "max_load", "min_free_mem")
+_AMONG_HOSTS = ("max_hosts", "max_load", "min_free_mem")
 _FOR_OWN_NODES = ("node", "label", "arch", "pool", "on", "keep_files", *(each.name for each in table.CLOUDS))
 
 
@@ -171,7 +171,13 @@ def _parsed(options: Mapping[str, object]) -> dict[str, Any]:
             raise UsageError(f"{OPTIONS[name].flag} chooses among --hosts, and there are none")
     if "on" in given and "pool" in given:
         raise UsageError("give only one of --on and --pool")
-    return storing.parse(given)
+    if not given.get("hosts"):
+        return storing.parse(given)
+    from rota.ssh import hosts
+
+    excluded = texts_of(given.pop("exclude", ()))  # which here are hosts, and so may be listed as those are
+    values = storing.parse(given)
+    return values | {"hosts": hosts.resolve(values["hosts"], excluded)}
 
 
 def _draft(
@@ -227,13 +233,10 @@ def _packages(named: tuple[str, ...], declared: tuple[list[str], str | None] | N
 
 
 def _ssh_hosts(values: Mapping[str, Any]) -> SshHosts:
-    from rota.ssh import hosts
-
     if "max_hosts" in values:
         input_limits.check_number("max-hosts", values["max_hosts"], 1, input_limits.MAX_HOSTS)
-    targets = hosts.resolve(values["hosts"], values.get("exclude", ()))
     tolerance = Tolerance(values.get("max_load"), values.get("min_free_mem"))
-    return SshHosts(tuple(targets), values.get("max_hosts"), tolerance)
+    return SshHosts(tuple(values["hosts"]), values.get("max_hosts"), tolerance)
 
 
 def _default_name(path: str) -> str:

@@ -115,7 +115,7 @@ def refusals_located(made: Draft, queues: Callable[[], list[str]]) -> Iterator[N
         if places.get("queue") and made.submission.policy.queue not in (known := queues()):
             hint = f"the queues are {', '.join(known[:20])}; --queue overrules the script"
             raise type(error)(f"{places['queue']}: {error.message}", hint) from None
-        asking = map(places.get, ("cpus", "mem", "gpus", "time", "node", "label", "after"))
+        asking = map(places.get, ("cpus", "mem", "gpus", "time", "node", "exclude", "label", "after"))
         numbers = sorted({int(place.rpartition(" ")[2]) for place in asking if place and ", line " in place})
         if not numbers:
             raise
@@ -157,9 +157,8 @@ def _apply(made: Draft, meaning: "Meaning", merged: CommandOptions) -> None:
         rlimits={name: limit for name, limit in spec.rlimits.items() if name in passed} | meaning.rlimits,
     )
     made.submission = replace(made.submission, spec=spec)
-    avoided = kinds.node_patterns(meaning.avoided)
     made.change_policy(
-        constraints=replace(constraints, avoided=avoided, every_gpu=meaning.every_gpu),
+        constraints=replace(constraints, every_gpu=meaning.every_gpu),
         again_on=meaning.again_on,
         hold_on=meaning.hold_on,
         unlimited=tuple(meaning.unlimited),

@@ -81,7 +81,7 @@ class BatchCompat(Struct, frozen=True, rename={"warning_signal": "alarm"}):
     stderr: str | None = None
     joined: bool = False  # errors go where the output goes
     append: bool = False
-    warning_signal: WarningSignal | None = None
+    warning_signal: WarningSignal | None = None  # where the last release stored `TaskSpec.warning`
     stop_signal: str = "SIGTERM"
     limits_memory: bool = True  # otherwise the memory is only set aside
     comment: str | None = None

@@ -98,6 +98,16 @@ def node_patterns(nodes: Names | None) -> tuple[str, ...]:
     return tuple(patterns)
 
 
+def _excluded_nodes(nodes: Names) -> tuple[str, ...]:
+    for text in texts_of(nodes):
+        if text.startswith(("@", "!")) or "/" in text.partition("[")[0]:
+            raise UsageError(
+                f"{text[:40]!r} is no pattern of nodes, and only --hosts are listed by a file or a command",
+                "write it like 'ws[01-09]' or 'gpu*'",
+            )
+    return node_patterns(nodes)
+
+
 def _cpus_by_node(given: object) -> tuple[tuple[str, int], ...]:
     if not isinstance(given, Mapping):
         raise UsageError("cpus_on is a dict of patterns and CPUs", 'write it like {"gpu*": 4, "*": -1}')
@@ -199,6 +209,7 @@ PATHS = Kind("PATH", texts_of, list, repeats=True, is_path=True)
 COMMAND = Kind("COMMAND")
 DIALECT = Kind("NAME", choices=(*map(str, Dialect), "rota", "none"))
 NODES = Kind("PATTERN", node_patterns, list, repeats=True)
+EXCLUDED = Kind("PATTERN", _excluded_nodes, list, repeats=True, lists_hosts=True)
 CPUS_BY_NODE = Kind("DICT", _cpus_by_node, dict)
 LABELS = Kind("KEY[=VALUE]", _labels, list, repeats=True)
 ARCH = Kind("NAME", _arch_labels)

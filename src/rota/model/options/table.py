@@ -168,6 +168,9 @@ _ENVIRONMENT = [
 ]
 _PLACEMENT = [
     Option("node", kinds.NODES, "Use only these nodes, like 'ws[01-09]' or 'gpu*'.", f"{_NODES}.nodes"),
+    Option(
+        "exclude", kinds.EXCLUDED, "Avoid these nodes, or leave these out of --hosts.", f"{_NODES}.avoided"
+    ),
     Option("label", kinds.LABELS, "Use only nodes with this label.", f"{_NODES}.labels"),
     Option(
         "arch",
@@ -210,7 +213,6 @@ _FILES = [
 ]
 _SSH_HOSTS = [
     Option("hosts", kinds.HOSTS, "Run on SSH hosts: a pattern, @FILE or '!COMMAND'.", fixed=_CHOOSES_HOSTS),
-    Option("exclude", kinds.HOSTS, "Leave these out of --hosts.", fixed=_CHOOSES_HOSTS),
     Option("max_hosts", kinds.NUMBER, "Use at most this many, least loaded first.", fixed=_CHOOSES_HOSTS),
     Option(
         "max_load",
@@ -302,6 +304,7 @@ class _Alterable(TypedDict, total=False):
     rerun: bool
     nice: int
     node: Names | None
+    exclude: Names | None
     label: Names | None
     pool: str | None
     collect: Names | None
@@ -342,7 +345,6 @@ class JobOptions(_Alterable, CredentialOptions, total=False):
     send: FilePath | Iterable[FilePath]
     keep_files: bool
     hosts: Names
-    exclude: Names
     max_hosts: int | None
     max_load: float | None
     min_free_mem: str | None

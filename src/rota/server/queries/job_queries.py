@@ -142,6 +142,11 @@ def job_detail(writer: Writer, job: Job) -> JobDetail:
 
 def as_submitted(job: Job, spec: TaskSpec) -> Submission:
     """The job's options as they are now, where the table of options looks for them."""
+    program = spec.program
+    if isinstance(program, Command) and program.batch_compat and program.batch_compat.warning_signal:
+        # The last release stored it there, where `alter` could not take it away.
+        program = replace(program, batch_compat=replace(program.batch_compat, warning_signal=None))
+        spec = replace(spec, program=program, warning=spec.warning_signal)
     return Submission("", job.name, spec, job.policy)
 
 

@@ -63,7 +63,7 @@ def _open_steps() -> int:
 
 
 def _check_node(said: Said, node: str) -> None:
-    if said.get("node", node) != node or node in said.get("avoided", "").split(","):
+    if said.get("node", node) != node or node in said.get("exclude", "").split(","):
         raise UsageError("Requested node configuration is not available", f"the job has only {node}")
 
 
