@@ -1,16 +1,16 @@
 """Showing a job's output and progress while it runs."""
 
-import contextlib
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from rota.cli.printing import note
+from rota.client import progress
 from rota.client.api.client import Client, Target
 from rota.model.jobs.job import State
 from rota.model.jobs.tasks import Stream
 from rota.model.reasons import Scaling
-from rota.model.units import counted, format_roughly
+from rota.model.units import counted
 from rota.model.views import JobView, OutputPiece
 
 _LONGEST_LINE_BYTES = 1 << 20
@@ -22,7 +22,8 @@ class Lines:
     """Writes pieces of output. Where tasks share the screen, no line holds parts of two."""
 
     def __init__(self, *, apart: bool, tag: bool, all_to_stderr: bool = False) -> None:
-        self._apart, self._tag = apart or tag, tag
+        self._apart = apart or tag
+        self._tag = tag
         stdout = sys.stderr if all_to_stderr else sys.stdout
         self._files = {Stream.STDOUT: stdout.buffer, Stream.STDERR: sys.stderr.buffer}
         self._partial: dict[tuple[int, int, Stream], bytes] = {}
@@ -60,44 +61,47 @@ class Lines:
         return b"".join(b"%d\t%b\n" % (piece.task, line) for line in whole.split(b"\n")[:-1])
 
 
-class _Bar:
+class _JobProgress:
     def __init__(self, job: JobView) -> None:
-        from rich.console import Console
-        from rich.progress import BarColumn, Progress, TextColumn
-
-        self._progress = Progress(
-            TextColumn(f"job {job.id}"),
-            BarColumn(bar_width=24),
-            TextColumn("{task.description}", markup=False),
-            console=Console(stderr=True),
-            auto_refresh=False,
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
-        )
-        self._task = self._progress.add_task("")
-        self._first: tuple[float, int] | None = None
+        self.bar = progress.TerminalBar(f"job {job.id}")
+        # The rate counts from when the job was first seen to have started.
+        self._since: float | None = None
+        self._finished_before = 0
 
     def show(self, job: JobView) -> None:
-        tasks, now = job.tasks, time.monotonic()
+        tasks = job.tasks
         parts = [f"{tasks.finished:,}/{tasks.total:,}", f"{tasks.running:,} running"]
         if tasks.failed:
             parts.append(f"{tasks.failed:,} failed")
-        if job.started_at:
-            since, done_then = self._first = self._first or (now, tasks.finished)
-            if tasks.finished > done_then and job.state is State.RUNNING:
-                left_s = (tasks.total - tasks.finished) * (now - since) / (tasks.finished - done_then)
-                parts.append(f"about {format_roughly(left_s)} left")
+        if job.started_at and self._since is None:
+            self._since = time.monotonic()
+            self._finished_before = tasks.finished
+        done = tasks.finished - self._finished_before
+        if self._since is not None and done > 0 and job.state is State.RUNNING:
+            parts.append(
+                progress.time_left(tasks.total - tasks.finished, done, time.monotonic() - self._since)
+            )
         if job.message and not tasks.running:
             parts.append(job.message)
-        self._progress.update(
-            self._task, total=tasks.total, completed=tasks.finished, description=", ".join(parts)
-        )
-        self._progress.start()
-        self._progress.refresh()
+        self.bar.show(tasks.finished, tasks.total, ", ".join(parts))
 
-    def hide(self) -> None:
-        self._progress.stop()
+
+class _WaitNotes:
+    """Says why a job has not started: once, and again for each new trouble of a pool, which may need mending."""
+
+    def __init__(self) -> None:
+        self._since = time.monotonic()
+        self._explained: set[str | None] = set()
+
+    def show(self, job: JobView) -> None:
+        if job.started_at or not job.reason or time.monotonic() - self._since <= _QUIET_S:
+            return
+        trouble = None
+        if isinstance(job.reason, Scaling) and job.reason.state not in ("starting", "ready", "full"):
+            trouble = (job.message or "").partition(": ")[2]
+        if trouble not in self._explained:
+            self._explained.add(trouble)
+            note(f"job {job.id} with {counted(job.tasks.total, 'task')} has not started: {job.message}")
 
 
 def follow(
@@ -112,15 +116,15 @@ def follow(
     """Returns when the job or task has finished and all its output is shown."""
     several = target.task is None and job.tasks.total != 1
     lines = Lines(apart=several, tag=tag, all_to_stderr=all_to_stderr)
-    started, explained = time.monotonic(), set[object]()
     if sys.stderr.isatty() and not several:
         note(f"job {job.id}")
-    with _progress(job, several and sys.stderr.isatty()) as bar:
-        for page in client._output_pages(
-            target, follow=True, wait_s=_REFRESH_S if bar else _QUIET_S, tail=tail
-        ):
-            if bar and page.pieces:
-                bar.hide()
+    shown = _JobProgress(job) if several and sys.stderr.isatty() else None
+    status = shown or _WaitNotes()
+    pages = client._output_pages(target, follow=True, wait_s=_REFRESH_S if shown else _QUIET_S, tail=tail)
+    try:
+        for page in pages:
+            if shown and page.pieces:
+                shown.bar.hide()
             try:
                 lines.write(page.pieces)
             except OSError as error:
@@ -128,29 +132,8 @@ def follow(
                     f"job {job.id} is not affected, and `rota logs -f {target}` shows all its output"
                 )
                 raise
-            job = page.job
-            if bar:
-                bar.show(job)
-            elif not job.started_at and job.reason and time.monotonic() - started > _QUIET_S:
-                # Once, and again for each new trouble of a pool, which the user may have to mend.
-                trouble = isinstance(job.reason, Scaling) and job.reason.state not in (
-                    "starting",
-                    "ready",
-                    "full",
-                )
-                if (said := trouble and (job.message or "").partition(": ")[2]) not in explained:
-                    explained.add(said)
-                    note(
-                        f"job {job.id} with {counted(job.tasks.total, 'task')} has not started: {job.message}"
-                    )
-    lines.finish()
-
-
-@contextlib.contextmanager
-def _progress(job: JobView, wanted: bool) -> Iterator[_Bar | None]:
-    bar = _Bar(job) if wanted else None
-    try:
-        yield bar
+            status.show(page.job)
     finally:
-        if bar:
-            bar.hide()
+        if shown:
+            shown.bar.hide()
+    lines.finish()

@@ -20,7 +20,7 @@ from rota.client.notices import tell
 from rota.model.units import counted
 
 if TYPE_CHECKING:
-    from rota.client.progress import Bar
+    from rota.client.executor.map_progress import MapProgress
 
 _AHEAD_CALLS = 50_000
 _AHEAD_BYTES, _LEAST_CALLS = 256 << 20, 16  # of an input without a length, which may make its items
@@ -71,14 +71,16 @@ class Map:
         self._submitted = 0
         self._begun = False
         self._next_turn = 0.0
-        self._bar: Bar | None = None
+        self._progress: MapProgress | None = None
 
     def start(self, *, progress: bool) -> Iterator[Any]:
         self._session.check_open()
         if progress:
-            from rota.client.progress import Bar
+            from rota.client.executor.map_progress import MapProgress
 
-            self._bar = Bar(f"job {self._session.job}", self._length, lambda: self._session.ended)
+            self._progress = MapProgress(
+                f"job {self._session.job}", self._length, lambda: self._session.ended
+            )
         results = self._results()
         self._iterator = weakref.ref(results)
         self._session.before_close.append(self._shut_down)
@@ -167,22 +169,22 @@ class Map:
             self._marks.append(mark)
         self._futures.append(future)
         self._submitted += 1
-        if self._bar:
-            future.add_done_callback(self._bar.count)
+        if self._progress:
+            future.add_done_callback(self._progress.count)
 
     def _end_input(self, error: Exception | None = None) -> None:
         if self._input:
             self._input, self._error = None, error
             with contextlib.suppress(ValueError):
                 self._session.before_close.remove(self._shut_down)
-            if self._bar:
-                self._bar.expect(self._submitted, whole=error is None)
+            if self._progress:
+                self._progress.expect(self._submitted, whole=error is None)
 
     def _abandon(self, taken: int = 0) -> None:
         self._end_input(RuntimeError("the map was abandoned"))
         self._cancel()
-        if self._bar:
-            self._bar.close(taken)
+        if self._progress:
+            self._progress.close(taken)
 
     def _cancel(self) -> None:
         for future in reversed(self._futures.copy()):  # the last first, or each would start in turn
