@@ -55,7 +55,9 @@ class Lifetime:
         connection = self.session.connection.in_background()
         client = Client._over(connection)
         try:
-            if finished:
+            if finished and self.session.sync:
+                self.session.sync.finish(connection, client.show(job))
+            elif finished:
                 client._bring_back(client.show(job))
         except RotaError as error:
             tell(f"the files of job {job} were not fetched: {error}")

@@ -15,27 +15,27 @@ from msgspec.structs import replace
 
 from rota.client.files import fetching
 from rota.client.files.directory_changes import DirectoryChanges
-from rota.client.notices import tell
 from rota.client.transport.connection import Connection
 from rota.errors import RotaError, UnreachableError
 from rota.host.files import archives
 from rota.model import os_errors
-from rota.model.files.deliveries import Fetched
 from rota.model.files.snapshots import Entry
 from rota.model.jobs.node_setup import Note
 from rota.model.text import listed, shown
+from rota.model.views import JobDetail
 from rota.net.file_download import Courier
 from rota.wire import api, calls
 
-_ENTRIES_TOGETHER, _MOST_TOLD = 1_000, 10
+_ENTRIES_TOGETHER = 1_000
 
 
 class DirectorySync:
     def __init__(self, connection: Connection, job: int) -> None:
-        self._connection, self._job = connection, job
+        self._connection = connection
+        self._job = job
         self._landed: dict[int, int] = {}  # by slot, its last note. Replaced whole, since two threads use it
         self._looked_after: dict[int, int] = {}  # the same, when the last search began
-        self._told: set[str] = set()
+        self._told = fetching.ToldClashes()
         self._has_looked = False
         self._cursor = 0  # of the rows that have landed, the last that a search has known of
 
@@ -60,21 +60,19 @@ class DirectorySync:
                 "so both are kept; each worker has its own copy of the directory, so give each call its own file, "
                 "write a shared table's header before the calls, and name one that is ignored in `send`"
             )
-        clashes = {path for path, _ in (*outcome.kept, *outcome.renamed)}.union(outcome.identical)
-        # Told at once, since the program may read these files next.
-        if not clashes <= self._told and len(self._told) < _MOST_TOLD:
-            self._told |= clashes
-            for note in Fetched(
-                kept=outcome.kept, renamed=outcome.renamed, identical=outcome.identical
-            ).notes():
-                tell(note)
+        self._told.tell(outcome)  # at once, since the program may read these files next
         return listed(outcome.skipped) if outcome.skipped else None
+
+    def finish(self, connection: Connection, job: JobDetail) -> None:
+        """The job has ended. Land what is left, and tell what has not been told yet."""
+        fetching.bring_back(connection, job, self._told)
 
     def prepare(self, commands: list[calls.Command], *, should_look: bool) -> list[calls.Command]:
         if should_look and self._changes:
             landed = self._landed
             has_news = landed != self._looked_after or not self._has_looked
-            written, self._has_looked = self._written_by_calls() if has_news else (), True
+            written = self._written_by_calls() if has_news else ()
+            self._has_looked = True
             self._send(self._changes, {entry.path: entry for entry in written})
             self._looked_after = landed
         return [
@@ -121,8 +119,10 @@ class DirectorySync:
             self._cursor = page.cursor
 
     def _send(self, changes: DirectoryChanges, written: dict[str, Entry]) -> None:
-        connection, seen_at_ns = self._connection, time.time_ns()
-        if not (found := changes.find(written)):
+        connection = self._connection
+        seen_at_ns = time.time_ns()
+        found = changes.find(written)
+        if not found:
             return
         try:
             with tempfile.TemporaryDirectory(prefix="rota-changes-") as temporary:

@@ -4,6 +4,8 @@ import contextlib
 import os
 import re
 
+from msgspec.structs import replace
+
 from rota.client.notices import tell
 from rota.client.transport.connection import Connection
 from rota.errors import DeniedError, RefusedError, RotaError, UnreachableError
@@ -17,6 +19,36 @@ from rota.net.file_download import Courier
 from rota.wire.api import Lease
 
 _OF_LINES = ("", ".csv", ".dat", ".jsonl", ".log", ".md", ".out", ".tsv", ".txt")
+_MOST_TOLD_PATHS = 10
+
+
+class ToldClashes:
+    """The clashes of file names that the user has heard of, so that none is told twice."""
+
+    def __init__(self) -> None:
+        self._paths: set[str] = set()
+        self._pairs: set[tuple[str, str]] = set()
+        self._identical: set[str] = set()
+
+    def tell(self, outcome: Fetched) -> None:
+        """Tell its clashes if any is of a new name, up to a few names. The rest wait for the job's end."""
+        paths = {path for path, _ in (*outcome.kept, *outcome.renamed)}.union(outcome.identical)
+        if paths <= self._paths or len(self._paths) >= _MOST_TOLD_PATHS:
+            return
+        clashes = Fetched(kept=outcome.kept, renamed=outcome.renamed, identical=outcome.identical)
+        for note in self.leave_out(clashes).notes():
+            tell(note)
+        self._paths |= paths
+        self._pairs.update(outcome.kept, outcome.renamed)
+        self._identical.update(outcome.identical)
+
+    def leave_out(self, outcome: Fetched) -> Fetched:
+        return replace(
+            outcome,
+            kept=[pair for pair in outcome.kept if pair not in self._pairs],
+            renamed=[pair for pair in outcome.renamed if pair not in self._pairs],
+            identical=[path for path in outcome.identical if path not in self._identical],
+        )
 
 
 def fetch(
@@ -29,7 +61,8 @@ def fetch(
 ) -> Fetched:
     if job.private:
         raise DeniedError(f"job {job.id} belongs to {job.owner}", "only its owner and admins may read it")
-    is_owner, courier = job.owner == connection.whoami(), Courier(connection.address, job.id)
+    is_owner = job.owner == connection.whoami()
+    courier = Courier(connection.address, job.id)
     if to is None and not is_owner:  # its owner chose that directory
         raise RefusedError(f"job {job.id} belongs to {job.owner}", "give --to DIR")
     directory = os.fspath(job.cwd if to is None else to)
@@ -59,7 +92,7 @@ def deliver(connection: Connection, job: JobDetail) -> None:
         connection.persist(courier.deliver, resuming=False)
 
 
-def bring_back(connection: Connection, job: JobDetail) -> JobDetail:
+def bring_back(connection: Connection, job: JobDetail, told: ToldClashes | None = None) -> JobDetail:
     """Deliver, and say what has become of the job's files, whoever has landed them."""
     try:
         deliver(connection, job)
@@ -71,14 +104,15 @@ def bring_back(connection: Connection, job: JobDetail) -> JobDetail:
             f"job {job.id} has ended, but its files cannot be brought back: {why}",
             f"the server keeps them; `rota fetch {job.id}` tries again, and --to DIR puts them elsewhere",
         ) from None
-    for note in report(connection, job):
+    for note in report(connection, job, told):
         tell(note)
-    if (now := connection.request("GET", f"/jobs/{job.id}", JobDetail)).undelivered_files:
+    now = connection.request("GET", f"/jobs/{job.id}", JobDetail)
+    if now.undelivered_files:
         tell(f"job {job.id}: {now.undelivered}")
     return now
 
 
-def report(connection: Connection, job: JobDetail) -> list[str]:
+def report(connection: Connection, job: JobDetail, told: ToldClashes | None = None) -> list[str]:
     """What has become of its files, and of any that it may have missed, having looked under the usual name."""
     notes: list[str] = []
     for key in dict.fromkeys(after.job for after in job.after):
@@ -86,7 +120,7 @@ def report(connection: Connection, job: JobDetail) -> list[str]:
             notes += (f"job {key}, which it runs after: {note}" for note in _outcome(connection, key).notes())
     if job.snapshot_bytes is not None:
         own = _outcome(connection, job.id)
-        notes += own.notes()
+        notes += (told.leave_out(own) if told else own).notes()
         clashes = [path for path, beside in own.kept if re.search(rf"\.{job.id}\b", beside)] + own.identical
         if job.command is not None and any(
             os.path.splitext(path)[1].lower() in _OF_LINES for path in clashes
