@@ -1,7 +1,7 @@
-"""Keeping a proxy's file fresh. A job's keeper and a pool's server each do this under their own account.
+"""Keeping a credential's file fresh. A job's keeper and a pool's server each do this under their own account.
 
-A proxy is due when a third of its life is left. Its command is then run, with back-off, until the file holds
-one that lasts longer. Whatever happens to the file meanwhile, the last good proxy is kept.
+A credential is due when a third of its life is left. Its command is then run, with back-off, until the file holds
+one that lasts longer. Whatever happens to the file meanwhile, the last good credential is kept.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import stat
 import subprocess
 import tempfile
 import time
+from typing import NamedTuple
 
 from rota.errors import RefusedError, RotaError, UsageError
 from rota.model.input_limits import MAX_CREDENTIAL_BYTES
@@ -21,17 +22,28 @@ from rota.model.units import format_duration, format_roughly, format_size
 
 _SETTLED_S = 0.3  # another program may be half-way through a younger file
 _MAX_BACKOFF_S = 300
-_LEAST_COMMAND_S, _MOST_COMMAND_S = 5, 120
+_LEAST_COMMAND_S = 5
+_MOST_COMMAND_S = 120
 _SAID_BYTES = 500
 
 
+class _Stamp(NamedTuple):
+    """What shows that the file has changed."""
+
+    modified_at: float = 0
+    changed_at_ns: int = 0
+    size_bytes: int = 0
+    inode: int = 0
+
+
 def read(source: Source) -> TaskCredential:
-    """The proxy in the file, expired or not."""
+    """The credential in the file, expired or not."""
     path = source.path
     try:
         # A pipe could not be read again, and opening one would block.
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
-            if not stat.S_ISREG((found := os.fstat(file.fileno())).st_mode):
+            found = os.fstat(file.fileno())
+            if not stat.S_ISREG(found.st_mode):
                 raise UsageError(f"the credential {path} is not a regular file")
             data = file.read(MAX_CREDENTIAL_BYTES + 1)
     except (OSError, ValueError) as error:
@@ -47,7 +59,8 @@ def read(source: Source) -> TaskCredential:
 
 def read_unexpired(source: Source) -> TaskCredential:
     credential = read(source)
-    if (ago_s := time.time() - credential.expires_at) >= 0:
+    ago_s = time.time() - credential.expires_at
+    if ago_s >= 0:
         raise UsageError(f"the credential {source.path} expired {format_roughly(ago_s)} ago")
     return credential
 
@@ -57,9 +70,11 @@ class Renewer:
         self.source = source
         self.credential: TaskCredential | None = None
         self.trouble: str | None = None  # why it is due and has not been renewed
-        self._due_at = self._retry_at = self._life_s = 0.0
+        self._due_at = 0.0
+        self._retry_at = 0.0
+        self._life_s = 0.0
         self._backoff_s = 1.0
-        self._seen: object = None
+        self._seen: _Stamp | None = None
         with contextlib.suppress(RotaError):
             self._take(read(source))
 
@@ -70,7 +85,8 @@ class Renewer:
     def look(self) -> None:
         """Take what is new in the file, and run the command if it is time. That may take two minutes."""
         with contextlib.suppress(RotaError):
-            if (stamp := self._stamp()) != self._seen and abs(time.time() - stamp[0]) >= _SETTLED_S:
+            stamp = self._stamp()
+            if stamp != self._seen and abs(time.time() - stamp.modified_at) >= _SETTLED_S:
                 self._seen = stamp
                 self._take(read(self.source) if not self.credential else read_unexpired(self.source))
         if self.is_due and time.time() >= self._retry_at:
@@ -83,12 +99,12 @@ class Renewer:
                 self._retry_at = time.time() + wait_s
                 self._backoff_s = min(2 * self._backoff_s, _MAX_BACKOFF_S)
 
-    def _stamp(self) -> tuple[float, int, int, int]:
+    def _stamp(self) -> _Stamp:
         try:
             found = os.stat(self.source.path)
         except (OSError, ValueError):
-            return 0, 0, 0, 0
-        return found.st_mtime, found.st_ctime_ns, found.st_size, found.st_ino
+            return _Stamp()
+        return _Stamp(found.st_mtime, found.st_ctime_ns, found.st_size, found.st_ino)
 
     def _renew(self) -> None:
         source = self.source
@@ -109,15 +125,20 @@ class Renewer:
             raise RefusedError(f"nothing has refreshed {source.path}, and there is no command to renew it")
 
     def _take(self, credential: TaskCredential) -> None:
-        now, last = time.time(), self.credential
+        now = time.time()
+        last = self.credential
         life_s = credential.expires_at - min(credential.written_at, now)
         # Whatever else refreshes the file has a schedule of its own, so it is given longer.
         due_at = credential.expires_at - max(life_s, 0) / (3 if self.source.renew else 10)
         if last and credential.expires_at <= last.expires_at:
             due_at = min(due_at, self._due_at)
-        self.credential, self._due_at, self._life_s = credential, due_at, life_s
+        self.credential = credential
+        self._due_at = due_at
+        self._life_s = life_s
         if now < due_at:
-            self.trouble, self._retry_at, self._backoff_s = None, 0, 1
+            self.trouble = None
+            self._retry_at = 0
+            self._backoff_s = 1
 
     def _run(self, command: str) -> None:
         # One that hangs must be known to have failed while there is still time to act.
@@ -148,4 +169,5 @@ class Renewer:
         except (OSError, ValueError) as error:
             raise RefusedError(f"cannot run the command: {error}") from None
         if status:
-            raise RefusedError(f"the command ended with status {status}" + f": {said}" * bool(said))
+            failure = f"the command ended with status {status}"
+            raise RefusedError(f"{failure}: {said}" if said else failure)

@@ -1,4 +1,4 @@
-"""A standing pool of hosts that the server logs in to."""
+"""A pool of SSH hosts, which the server logs in to and keeps full."""
 
 import logging
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from rota.model.cluster.nodes import Loan, Tolerance
 from rota.model.units import parse_load, parse_size
 from rota.ssh import host_selection, hosts
 from rota.ssh.logins import Logins
-from rota.ssh.tunnels import Tunnel
+from rota.ssh.tunnels import Tunnels
 
 log = logging.getLogger(__name__)
 _GIVE_UP_AFTER = 5  # failed logins in a row; its place can then go to another host
@@ -33,55 +33,49 @@ class Options(Struct, frozen=True, forbid_unknown_fields=True):
 
 class SshPool:
     def __init__(self, settings: Options, directory: Path, server: str) -> None:
-        self._settings, self._server = settings, server
+        self._settings = settings
         self._logins = Logins(directory, interactive=False)
-        self._tunnels: dict[str, Tunnel] = {}
+        self._tunnels = Tunnels(self._logins, server)
         self._passed_over: dict[str, str] = {}
 
     @property
     def trouble(self) -> str | None:
         """Only when it has no host at all: some are always switched off or busy."""
-        reasons = self._passed_over | {
-            name: t.trouble or "" for name, t in tuple(self._tunnels.items()) if t.failures
-        }
-        if not reasons or any(not tunnel.failures for tunnel in tuple(self._tunnels.values())):
+        failing = self._tunnels.failing()
+        reasons = self._passed_over | failing
+        if not reasons or len(failing) < len(self._tunnels):
             return None
-        return "can use none of its hosts; {}: {}".format(*next(iter(reasons.items())))
+        name, reason = next(iter(reasons.items()))
+        return f"can use none of its hosts; {name}: {reason}"
 
-    def launch(self, count: int, lend: Callable[[str], Loan]) -> None:
-        """Start agents on up to this many more hosts. `lend` gives a named one its credential."""
-        settings, tolerance = self._settings, self._settings.tolerance
-        free = [
-            t
-            for t in hosts.resolve(settings.hosts, settings.exclude)
-            if hosts.host_name(t) not in self._tunnels
-        ]
+    def give_up_on_failing(self) -> None:
+        for name, trouble in self._tunnels.failing(_GIVE_UP_AFTER).items():
+            log.warning("giving up on %s for now: %s", name, trouble)
+            self._tunnels.close(name)
+
+    def fill(self, size: int, loan_for: Callable[[str], Loan]) -> None:
+        """Start agents until this many hosts have one. `loan_for` gives a named host its credential."""
+        missing = size - len(self._tunnels)
+        if missing <= 0:
+            return
+        settings = self._settings
+        targets = hosts.resolve(settings.hosts, settings.exclude)
         choices, installed = host_selection.muster(
             self._logins,
-            free,
-            max_hosts=count,
-            max_load=tolerance.max_load,
-            min_free_memory_bytes=tolerance.min_free_memory_bytes,
+            [target for target in targets if hosts.host_name(target) not in self._tunnels],
+            max_hosts=missing,
+            max_load=settings.tolerance.max_load,
+            min_free_memory_bytes=settings.tolerance.min_free_memory_bytes,
             with_uv=True,
         )
         for choice in choices:
-            target, name = choice.target, hosts.host_name(choice.target)
+            name = hosts.host_name(choice.target)
             if choice.used:
                 self._passed_over.pop(name, None)
-                self._tunnels[name] = Tunnel(
-                    self._logins, target, installed[target], lend(name), self._server
-                )
+                self._tunnels.open(name, choice.target, installed[choice.target], loan_for(name))
             elif self._passed_over.get(name) != choice.why:
                 self._passed_over[name] = choice.why
                 log.info("%s is passed over: %s", name, choice.why)
 
-    def list(self) -> list[str]:
-        for name, tunnel in tuple(self._tunnels.items()):
-            if tunnel.failures >= _GIVE_UP_AFTER:
-                log.warning("giving up on %s for now: %s", name, tunnel.trouble)
-                self.terminate(name)
-        return [*self._tunnels]
-
-    def terminate(self, machine: str) -> None:
-        if tunnel := self._tunnels.pop(machine, None):
-            tunnel.cut()
+    def close(self) -> None:
+        self._tunnels.close_all()

@@ -1,85 +1,101 @@
-"""The process that renews a proxy after its client has gone, until the last job that uses it has ended."""
+"""The keeper that renews a credential, until the last job that uses it has ended."""
 
 import contextlib
-import os
-import signal
-import sys
 import time
+from pathlib import Path
 
 import msgspec
 
-from rota.client.background.task_credentials import Orders, keeper_lock, key_of
+from rota.client.background import keeper
 from rota.client.transport.connection import Connection
 from rota.errors import DeniedError, RefusedError, RotaError, UnreachableError
-from rota.host import locks, systemd
+from rota.host import locks
 from rota.host.credential_renewal import Renewer
-from rota.host.home import Home
-from rota.model.views import JobView
+from rota.model.jobs.task_credentials import Source
 from rota.wire.api import Renewal
 
-_LEAST_LOOK_S, _MOST_LOOK_S = 0.25, 5
-_REPEAT_S = 60  # for a job that was submitted with the old proxy just as the new one was sent
+_LEAST_LOOK_S = 0.25
+_MOST_LOOK_S = 5
+_REPEAT_S = 60  # for a job that was submitted with the old credential just as the new one was sent
+
+
+class Orders(msgspec.Struct, frozen=True):
+    source: Source
+    key: str  # under which the server knows the source
+
+
+def keeper_lock(connection: Connection, key: str) -> Path:
+    """One keeper serves all of a user's jobs with the same source, however many were submitted."""
+    address = connection.address
+    if connection.home:  # whose other endpoint may have a different name in each process
+        address = msgspec.structs.replace(address, endpoints=address.endpoints[:1])
+    return keeper.lock_path("renewer", msgspec.json.encode(address), key)
+
+
+def start(connection: Connection, orders: Orders) -> None:
+    log_path = keeper_lock(connection, orders.key).with_suffix(".log")
+    if not keeper.start(__name__, connection, orders, cwd="/", log_path=log_path):
+        raise RefusedError(f"its keeper did not start, and {log_path} says why")
 
 
 def main() -> None:
-    orders = msgspec.json.decode(sys.stdin.buffer.read(), type=Orders)
-    connection = Connection(Home.locate(orders.home) if orders.home else orders.address)
-    systemd.leave_login()
-    if os.fork():  # so that it is no child of the client, which would have to reap it
-        os._exit(0)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    lock, renewer = keeper_lock(connection, orders.source), Renewer(orders.source)
-    with contextlib.suppress(UnreachableError, DeniedError):
+    connection, orders = keeper.read_orders(Orders)
+    keeper.detach()  # before the lock, which must name this process for `rota renew` to stop it
+    lock = keeper_lock(connection, orders.key)
+    renewing = _Renewing(connection, orders)
+    with contextlib.suppress(UnreachableError, DeniedError, RefusedError):
         while True:
-            try:
-                held = locks.acquire(lock, "another keeper", personal=True)
-            except RefusedError:
-                return
-            try:
-                _outlast_outages(connection, renewer)
-            finally:
-                lock.with_suffix(".log").unlink(missing_ok=True)
-                lock.unlink(missing_ok=True)
-                held.release("exit")
+            with keeper.holding(lock):
+                keeper.outlast_outages(renewing.until_jobs_end, renewing.should_go_on)
             # Whoever submitted a job just now saw the lock held, and started no keeper.
-            if not _tell(connection, _renewal(renewer)):
+            if not renewing.send(renewing.renewal()):
                 return
 
 
-def _outlast_outages(connection: Connection, renewer: Renewer) -> None:
-    """Each try waits ten minutes for the server. It goes on for as long as that server's proxy may be good."""
-    while True:
-        try:
-            return _until_finished(connection, renewer)
-        except DeniedError:
-            raise
-        except RotaError:  # also from a server whose disk is full
-            holder = locks.last_holder(connection.home.server_lock) if connection.home else None
-            stopped = connection.home and (not holder or holder.ended == "down")
-            if stopped or not renewer.credential or renewer.credential.expires_at <= time.time():
-                raise
+class _Renewing:
+    def __init__(self, connection: Connection, orders: Orders) -> None:
+        self._connection = connection
+        self._key = orders.key
+        self._renewer = Renewer(orders.source)
+
+    def renewal(self) -> Renewal:
+        return Renewal(self._key, self._renewer.credential, self._renewer.trouble)
+
+    def send(self, renewal: Renewal) -> int:
+        """Gives a job that still uses the credential, or else 0."""
+        return self._connection.request("POST", "/proxies", int, body=renewal, resuming=True)
+
+    def until_jobs_end(self) -> None:
+        sent = None
+        repeat_at = 0.0
+        job = 0
+        while True:
+            if sent:  # not before the server has said that some job wants it
+                self._renewer.look()
+            renewal = self.renewal()
+            if renewal != sent or time.monotonic() >= repeat_at:
+                sent = renewal
+                repeat_at = time.monotonic() + _REPEAT_S
+                job = self.send(renewal)
+                if not job:
+                    return
+            wait_s = min(max(abs(self._left_s()) / 20, _LEAST_LOOK_S), _MOST_LOOK_S)
+            if keeper.wait_for_job(self._connection, job, round(wait_s, 2)).state.finished:
+                repeat_at = 0
+
+    def should_go_on(self, error: RotaError) -> bool:
+        """For as long as the server's copy may be good. The error may also be that its disk is full."""
+        if isinstance(error, DeniedError) or self._is_cluster_down() or self._left_s() <= 0:
+            return False
         time.sleep(_MOST_LOOK_S)
+        return True
 
+    def _left_s(self) -> float:
+        credential = self._renewer.credential
+        return credential.expires_at - time.time() if credential else 0
 
-def _until_finished(connection: Connection, renewer: Renewer) -> None:
-    told, repeat_at, job = None, 0.0, 0
-    while True:
-        if told:  # not before the server has said that some job wants it
-            renewer.look()
-        if (renewal := _renewal(renewer)) != told or time.monotonic() >= repeat_at:
-            told, repeat_at = renewal, time.monotonic() + _REPEAT_S
-            if not (job := _tell(connection, renewal)):
-                return
-        left_s = abs(renewer.credential.expires_at - time.time()) if renewer.credential else 0
-        query = {"wait": round(min(max(left_s / 20, _LEAST_LOOK_S), _MOST_LOOK_S), 2)}
-        if connection.request("GET", f"/jobs/{job}", JobView, query, resuming=True).state.finished:
-            repeat_at = 0
-
-
-def _renewal(renewer: Renewer) -> Renewal:
-    return Renewal(key_of(renewer.source), renewer.credential, renewer.trouble)
-
-
-def _tell(connection: Connection, renewal: Renewal) -> int:
-    """Gives a job that still uses the proxy, or else 0."""
-    return connection.request("POST", "/proxies", int, body=renewal, resuming=True)
+    def _is_cluster_down(self) -> bool:
+        if not self._connection.home:
+            return False
+        holder = locks.last_holder(self._connection.home.server_lock)
+        return not holder or holder.ended == "down"

@@ -1,74 +1,68 @@
-"""The process that holds a job's SSH connections after its client has gone, until the job ends."""
+"""The keeper that holds the tunnels to a job's SSH hosts, until the job ends."""
 
 import contextlib
 import hashlib
 import os
 import shutil
-import signal
-import sys
 import time
 from pathlib import Path
 
 import msgspec
 
-from rota.client.background.ssh_sessions import Orders, keeper_lock
+from rota.client.background import keeper
 from rota.client.transport.connection import Connection
-from rota.errors import NotFoundError, RotaError
-from rota.host import locks, systemd
-from rota.host.home import Home
-from rota.model.cluster.nodes import Loan
+from rota.errors import NotFoundError, RefusedError, RotaError
+from rota.model.cluster.nodes import Loan, Tolerance
 from rota.model.views import JobView
 from rota.ssh.hosts import host_name
+from rota.ssh.installing import Installed
 from rota.ssh.logins import Logins
-from rota.ssh.tunnels import Tunnel
-from rota.wire.api import Cancel, Named
+from rota.ssh.tunnels import Tunnels
+from rota.wire.api import Cancel, Named, Token
 
 _LOOK_S = 2
 _HOPELESS = 4  # failures in a row on every host, before any task has started
 _LEAVING_S = 5
 
 
+class Orders(msgspec.Struct, frozen=True):
+    job: int
+    submitted_at: float
+    token: Token  # with which the agents join
+    pin: str | None  # of the server's certificate
+    server: str  # where tunnels come out
+    logins: str  # their directory, which becomes the keeper's
+    hosts: dict[str, Installed]
+    tolerance: Tolerance
+
+
+def keeper_lock(connection: Connection, job: int) -> Path:
+    address = connection.address
+    return keeper.lock_path("keeper", os.fsencode(address.pin or address.endpoints[0]), str(job))
+
+
+def start(connection: Connection, orders: Orders) -> None:
+    log_path = Path(orders.logins, "keeper.log")
+    if not keeper.start(__name__, connection, orders, cwd=os.getcwd(), log_path=log_path):
+        said = log_path.read_text().strip().rpartition("\n")[2]
+        raise RefusedError(f"cannot keep the connections to the hosts of job {orders.job}: {said}")
+
+
 def main() -> None:
-    orders = msgspec.json.decode(sys.stdin.buffer.read(), type=Orders)
-    connection = Connection(Home.locate(orders.home) if orders.home else orders.address)
-    lock = keeper_lock(connection, orders.job)
-    locks.acquire(lock, "another keeper", personal=True)
-    systemd.leave_login()
-    if os.fork():  # so that it is no child of the client, which would have to reap it
-        os._exit(0)
-    logins = Logins(Path(orders.logins), interactive=False)
-    tunnels = {
-        target: Tunnel(logins, target, installed, _loan(orders, target), orders.server)
-        for target, installed in orders.hosts.items()
-    }
-    try:
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-        while True:
-            try:
-                return _until_finished(connection, orders.job, tunnels)
-            except NotFoundError:
-                return None
-            except RotaError:
-                if not _comes_back(connection, orders.token.lease_s):
-                    return None
-    finally:
-        lock.unlink(missing_ok=True)
-        for tunnel in tunnels.values():
-            tunnel.slacken()
-        deadline = time.monotonic() + _LEAVING_S
-        for tunnel in tunnels.values():
-            tunnel.cut(max(deadline - time.monotonic(), 0))
-        shutil.rmtree(orders.logins, ignore_errors=True)
-
-
-def _comes_back(connection: Connection, lease_s: float) -> bool:
-    """After `rota down`, the next command may start the cluster again while the agents still wait."""
-    deadline = time.monotonic() + lease_s
-    while time.monotonic() < deadline:
-        time.sleep(0.5)
+    connection, orders = keeper.read_orders(Orders)
+    # The lock is taken while the client still waits, and given up before the slow closing of the tunnels.
+    with contextlib.ExitStack() as afterwards, keeper.holding(keeper_lock(connection, orders.job)):
+        keeper.detach()
+        tunnels = Tunnels(Logins(Path(orders.logins), interactive=False), orders.server)
+        afterwards.callback(shutil.rmtree, orders.logins, ignore_errors=True)
+        afterwards.callback(tunnels.close_all, _LEAVING_S)
+        for target, installed in orders.hosts.items():
+            tunnels.open(target, target, installed, _loan(orders, target))
         with contextlib.suppress(RotaError):
-            return bool(connection.request_once("GET", "/caller", Named))
-    return False
+            keeper.outlast_outages(
+                lambda: _until_job_ends(connection, orders.job, tunnels),
+                lambda error: _comes_back(connection, error, orders.token.lease_s),
+            )
 
 
 def _loan(orders: Orders, target: str) -> Loan:
@@ -76,18 +70,29 @@ def _loan(orders: Orders, target: str) -> Loan:
     assert token.address.secret
     # The same for a later keeper, which so finds this one's agents. Two targets may be one machine.
     key = hashlib.sha256(f"{orders.job} {orders.submitted_at} {target}".encode()).hexdigest()[:12]
-    return Loan(
-        key, host_name(target), token.address.secret, orders.address.pin, token.lease_s, orders.tolerance
-    )
+    return Loan(key, host_name(target), token.address.secret, orders.pin, token.lease_s, orders.tolerance)
 
 
-def _until_finished(connection: Connection, job: int, tunnels: dict[str, Tunnel]) -> None:
-    while not (
-        view := connection.request("GET", f"/jobs/{job}", JobView, {"wait": _LOOK_S}, resuming=True)
-    ).state.finished:
-        if not view.started_at and all(tunnel.failures >= _HOPELESS for tunnel in tunnels.values()):
-            target, tunnel = next(iter(tunnels.items()))
-            because = f"no host could start its agent; {target}: {tunnel.trouble}"
-            connection.request(
-                "POST", f"/jobs/{job}/cancel", JobView, body=Cancel(because=because), resuming=True
-            )
+def _until_job_ends(connection: Connection, job: int, tunnels: Tunnels) -> None:
+    while True:
+        view = keeper.wait_for_job(connection, job, _LOOK_S)
+        if view.state.finished:
+            return
+        failing = tunnels.failing(_HOPELESS)
+        if not view.started_at and len(failing) == len(tunnels):
+            target, trouble = next(iter(failing.items()))
+            cancel = Cancel(because=f"no host could start its agent; {target}: {trouble}")
+            connection.request("POST", f"/jobs/{job}/cancel", JobView, body=cancel, resuming=True)
+
+
+def _comes_back(connection: Connection, error: RotaError, lease_s: float) -> bool:
+    """After `rota down`, the next command may start the cluster again while the agents still wait."""
+    if isinstance(error, NotFoundError):
+        return False
+    deadline = time.monotonic() + lease_s
+    while time.monotonic() < deadline:
+        time.sleep(0.5)
+        with contextlib.suppress(RotaError):
+            connection.request_once("GET", "/caller", Named)
+            return True
+    return False

@@ -1,4 +1,4 @@
-"""A job's proxy on its submitter's side: the options, and starting the keeper that renews it.
+"""A job's credential on its submitter's side: the options, and starting the keeper that renews it.
 
 The file's name and the command stay on this machine, under a key that the server holds. So the server can
 neither run the command nor choose one for `rota renew` to run.
@@ -7,11 +7,10 @@ neither run the command nor choose one for `rota renew` to run.
 import contextlib
 import hashlib
 import os
-import subprocess
 import time
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import msgspec
 
@@ -19,12 +18,10 @@ from rota.client.notices import tell
 from rota.client.transport.connection import Connection
 from rota.errors import DeniedError, RefusedError, RotaError, UsageError
 from rota.host import locks
-from rota.host.home import host_name, local_directory, write_secret
-from rota.host.launch import python_command
+from rota.host.home import host_name, write_secret
 from rota.model.jobs.task_credentials import Source, check_key
 from rota.model.units import parse_duration
 from rota.model.views import JobDetail
-from rota.wire.addresses import Address
 from rota.wire.api import Renewal
 
 
@@ -34,16 +31,10 @@ class CredentialOptions(TypedDict, total=False):
     credential_lifetime: str | timedelta | None
 
 
-class Orders(msgspec.Struct, frozen=True):
-    """What a keeper reads on its standard input."""
-
-    source: Source
-    home: str | None  # of the cluster, or else
-    address: Address
-
-
 def source_of(options: CredentialOptions) -> Source | None:
-    path, command, lifetime = map(dict[str, Any](options).get, CredentialOptions.__annotations__)
+    path = options.get("credential")
+    command = options.get("renew")
+    lifetime = options.get("credential_lifetime")
     if path is None:
         if command is not None or lifetime is not None:
             raise UsageError("--renew and --credential-lifetime are for a --credential, and there is none")
@@ -67,21 +58,15 @@ def key_of(source: Source) -> str:
     return hashlib.sha256(msgspec.json.encode([host_name(), source])).hexdigest()[:32]
 
 
-def keeper_lock(connection: Connection, source: Source) -> Path:
-    """One keeper serves all of a user's jobs with the same source, however many were submitted."""
-    address = connection.address
-    if connection.home:  # whose other endpoint may have a different name in each process
-        address = msgspec.structs.replace(address, endpoints=address.endpoints[:1])
-    cluster = hashlib.sha256(msgspec.json.encode(address)).hexdigest()
-    return local_directory() / f"renewer-{cluster[:12]}-{key_of(source)}.lock"
-
-
 def keep(connection: Connection, source: Source) -> None:
     """Call this once the job is on the server, so that a keeper which is just leaving either sees it or is gone."""
+    from rota.client.background import credential_keeper
+
+    key = key_of(source)
     try:
-        if not locks.is_held(lock := keeper_lock(connection, source)):
+        if not locks.is_held(credential_keeper.keeper_lock(connection, key)):
             _remember(source)
-            _start_keeper(connection, source, lock.with_suffix(".log"))
+            credential_keeper.start(connection, credential_keeper.Orders(source, key))
     except (OSError, RotaError) as error:
         tell(f"nothing will renew {source.path} until `rota renew`: {error}")
 
@@ -92,6 +77,7 @@ def keep_again(connection: Connection, job: JobDetail) -> None:
 
 
 def renew(connection: Connection, job: JobDetail, options: CredentialOptions) -> None:
+    from rota.client.background.credential_keeper import keeper_lock
     from rota.host.credential_renewal import Renewer, read_unexpired
 
     if job.owner != connection.whoami():
@@ -113,24 +99,8 @@ def renew(connection: Connection, job: JobDetail, options: CredentialOptions) ->
         tell(f"the credential was sent as it is: {renewer.trouble}")
     asked = Renewal(key_of(source), credential, renewer.trouble, job.id)
     connection.request("POST", "/proxies", int, body=asked)
-    locks.stop_if_personal(keeper_lock(connection, source))  # the new one has this shell's environment
+    locks.stop_if_personal(keeper_lock(connection, asked.source))  # the new one has this shell's environment
     keep(connection, source)
-
-
-def _start_keeper(connection: Connection, source: Source, log_path: Path) -> None:
-    orders = Orders(source, str(connection.home.path) if connection.home else None, connection.address)
-    with log_path.open("wb") as log:
-        # It reads its orders and forks; only then does this return.
-        done = subprocess.run(
-            python_command("rota.client.background.credential_keeper"),
-            input=msgspec.json.encode(orders),
-            stdout=log,
-            stderr=log,
-            cwd="/",
-            start_new_session=True,
-        )
-    if done.returncode:
-        raise RefusedError(f"its keeper did not start, and {log_path} says why")
 
 
 def _record(key: str) -> Path:
@@ -142,7 +112,8 @@ def _record(key: str) -> Path:
 
 def _remember(source: Source) -> None:
     with contextlib.suppress(OSError):  # `rota renew` then asks for the options
-        (path := _record(key_of(source))).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path = _record(key_of(source))
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_secret(path, msgspec.json.encode(source))
 
 

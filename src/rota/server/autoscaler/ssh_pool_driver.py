@@ -1,7 +1,6 @@
 """Keeping a pool of SSH hosts as full as it may be, on a thread of its own."""
 
 import asyncio
-import contextlib
 import hashlib
 import logging
 import os
@@ -21,16 +20,22 @@ from rota.server.service import Service
 from rota.store.credentials import Credential
 
 log = logging.getLogger(__name__)
-_LOOK_AGAIN_S, _FAREWELL_S = 60, 3
+_LOOK_AGAIN_S = 60
+_FAREWELL_S = 3
 
 
 class SshPoolDriver:
     def __init__(self, service: Service, spec: PoolSpec) -> None:
-        self.spec, self._service, home = spec, service, service.home
+        home = service.home
+        self.spec = spec
+        self._service = service
         self._options: Options = kinds.options_of(spec)
-        self._loop, self._woken = asyncio.get_running_loop(), threading.Event()
+        self._loop = asyncio.get_running_loop()
+        self._woken = threading.Event()
         self._trouble: str | None = None
-        self._stopped, self._removed, self._active = False, False, self._is_active()
+        self._stopped = False
+        self._removed = False
+        self._active = self._is_active()
         self._id = hashlib.sha256(os.fsencode(f"{host_name()} {home.path} {spec.name}")).hexdigest()[:12]
         directory = private_directory(home.socket.with_name(f"pool-{self._id}"))
         self._pool = SshPool(self._options, directory, str(home.tunnel_socket))
@@ -47,15 +52,11 @@ class SshPoolDriver:
 
     def close(self) -> None:
         """The agents' tasks run on for a lease, so a restart of the server loses none."""
-        self._stopped, self._removed = True, self.spec.name not in self._service.writer.cluster.pools
+        self._removed = self.spec.name not in self._service.writer.cluster.pools
+        self._stopped = True
         self._woken.set()
         if not self._removed:
-            self._let_go()
-
-    def _let_go(self) -> None:
-        for machine in self._pool.list():
-            with contextlib.suppress(RotaError):
-                self._pool.terminate(machine)
+            self._pool.close()
 
     def _is_active(self) -> bool:
         record = self._service.writer.cluster.pools[self.spec.name].record
@@ -65,8 +66,9 @@ class SshPoolDriver:
         while not self._stopped:
             self._woken.clear()
             try:
-                if (room := self.spec.max_machines - len(self._pool.list())) > 0 and self._active:
-                    self._pool.launch(room, self._lend)
+                self._pool.give_up_on_failing()
+                if self._active:
+                    self._pool.fill(self.spec.max_machines, self._loan_for)
                 self._trouble = None
             except Exception as error:
                 self._trouble = f"failed: {error}"
@@ -74,10 +76,11 @@ class SshPoolDriver:
             self._woken.wait(_LOOK_AGAIN_S)
         if self._removed:  # the order to exit is on its way to the agents, through these tunnels
             time.sleep(_FAREWELL_S)
-        self._let_go()  # also the hosts of a launch that was under way
+        self._pool.close()  # also the hosts that were being added just then
 
-    def _lend(self, machine: str) -> Loan:
-        service, spec = self._service, self.spec
+    def _loan_for(self, machine: str) -> Loan:
+        service = self._service
+        spec = self.spec
 
         def issue(now: Now) -> str:
             cluster = service.writer.cluster
