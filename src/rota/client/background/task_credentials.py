@@ -8,9 +8,9 @@ import contextlib
 import hashlib
 import os
 import time
-from datetime import timedelta
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TypedDict
+from typing import Any
 
 import msgspec
 
@@ -20,18 +20,14 @@ from rota.errors import DeniedError, RefusedError, RotaError, UsageError
 from rota.host import locks
 from rota.host.home import host_name, write_secret
 from rota.model.jobs.task_credentials import Source, check_key
+from rota.model.options.table import CredentialOptions
 from rota.model.units import parse_duration
 from rota.model.views import JobDetail
 from rota.wire.api import Renewal
 
 
-class CredentialOptions(TypedDict, total=False):
-    credential: str | os.PathLike[str] | None
-    renew: str | None
-    credential_lifetime: str | timedelta | None
-
-
-def source_of(options: CredentialOptions) -> Source | None:
+def source_of(options: Mapping[str, Any]) -> Source | None:
+    """The options have been parsed, so a lifetime is in seconds."""
     path = options.get("credential")
     command = options.get("renew")
     lifetime = options.get("credential_lifetime")
@@ -44,7 +40,7 @@ def source_of(options: CredentialOptions) -> Source | None:
     source = Source(
         os.path.abspath(os.path.expanduser(path)),
         command,
-        None if lifetime is None else float(parse_duration(lifetime)),  # as it is read back, for the key
+        None if lifetime is None else float(lifetime),  # as it is read back, for the key
         os.getcwd() if command else "/",
     )
     try:
@@ -84,7 +80,10 @@ def renew(connection: Connection, job: JobDetail, options: CredentialOptions) ->
         raise DeniedError(f"only {job.owner} can renew the credential of job {job.id}")
     if not job.credential or job.state.finished:
         raise RefusedError(f"job {job.id} has {'finished' if job.credential else 'no credential'}")
-    if not (source := source_of(options) or _recall(job.credential.source)):
+    lifetime = options.get("credential_lifetime")
+    lifetime_s = None if lifetime is None else parse_duration(lifetime)
+    source = source_of({**options, "credential_lifetime": lifetime_s}) or _recall(job.credential.source)
+    if not source:
         raise RefusedError(
             f"this machine does not know where the credential of job {job.id} comes from",
             "give --credential, and --renew if it has a command",
