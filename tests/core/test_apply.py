@@ -1,7 +1,12 @@
 """The core's entry point: inputs share a pass, answer for themselves, and change nothing when refused."""
 
+import inspect
+import re
+from pathlib import Path
+
 import pytest
 
+import rota
 from rota.core.apply import _HANDLERS, apply
 from rota.core.inputs import Input
 from rota.core.inputs.cluster import RemoveQueue, Restore, Tick
@@ -49,3 +54,12 @@ def test_a_refused_input_changes_nothing(state):
         with pytest.raises(RefusedError):
             apply(state, refused, NOW)
     assert apply(state, Tick(), NOW) == []
+
+
+def test_the_server_and_the_simulator_call_no_method_of_the_state():
+    """They all change it. import-linter holds the rest of the rule, and cannot see this."""
+    methods = "|".join(name for name, value in vars(Cluster).items() if inspect.isfunction(value))
+    change = re.compile(rf"cluster\.({methods})\(|cluster\.\w+(\[.*\])? [-+|]?= ")
+    root = Path(rota.__file__).parent
+    files = [*root.glob("server/**/*.py"), *root.glob("simulator/*.py")]
+    assert files and not [path.name for path in files if change.search(path.read_text())]
