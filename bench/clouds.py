@@ -10,8 +10,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from rota.core.autoscaler import scaling
-from rota.core.jobs import lifecycle
-from rota.core.state.cluster import Now
+from rota.core.jobs import cancellation, lifecycle
+from rota.core.state.clock import Now
 from rota.model.jobs.job import JobPolicy
 
 from support.fake_clouds import Sky
@@ -35,7 +35,7 @@ def fairness(directory, seed):
             fair = {name: machines * each / sum(present.values()) for name, each in present.items()}
             worst = max(worst, *(abs(sky.held()[name] - share) for name, share in fair.items()))
     for job in sky.cluster.jobs.values():
-        lifecycle.cancel_tasks(sky.cluster, job, job.tasks.first_ready()[0], job.tasks.total, kill=False)
+        cancellation.cancel_tasks(sky.cluster, job, job.tasks.first_ready()[0], job.tasks.total, kill=False)
     sky.run_until(sky.is_done)
     made = sky.instances.values()
     paid_s = sum(each.ended_at - each.made_at for each in made)

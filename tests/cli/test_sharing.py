@@ -72,7 +72,7 @@ def test_mistakes_are_refused_with_their_cause(cluster, words, status, said):
 def test_why_says_what_to_alter_and_the_altered_job_starts(cluster):
     first, wide = cluster.shell(gate(), time="1h"), cluster.shell("echo $ROTA_CPUS", cpus=2)
     said = cluster.rota("why", wide).stdout
-    assert "needs 2 CPUs" in said and f"`rota alter {wide} --cpus 1` fits the room" in said
+    assert "needs 2 CPUs" in said and f"`rota alter {wide} --cpus 1` fits what is free" in said
     assert "no node has 3 CPUs" in cluster.rota("alter", wide, "--cpus", "3", status=1).stderr
     assert "no waiting task" in cluster.rota("alter", first, "--priority", "1", status=1).stderr
     cluster.rota("alter", wide, "--cpus", "1")

@@ -4,7 +4,7 @@ import pytest
 
 from rota.core.autoscaler.cloud import budgets
 from rota.core.jobs import lifecycle
-from rota.core.state.cluster import Tuning
+from rota.core.state.tuning import Tuning
 from rota.model.cluster.clouds import Blame
 
 from support.effort import EFFORT

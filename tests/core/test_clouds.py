@@ -7,8 +7,9 @@ import pytest
 from rota import RefusedError
 from rota.core.autoscaler import condor_demand, machines
 from rota.core.autoscaler.cloud import bans, budgets
-from rota.core.jobs import lifecycle
-from rota.core.state.cluster import Now, Tuning
+from rota.core.jobs import cancellation, lifecycle
+from rota.core.state.clock import Now
+from rota.core.state.tuning import Tuning
 from rota.model.cluster.clouds import Blame, CloudOptions
 from rota.model.cluster.demand import Load, Need
 from rota.model.cluster.pools import Stage
@@ -206,7 +207,7 @@ def test_a_draining_machine_is_taken_back_when_its_room_is_no_longer_wanted(sky)
     sky.run(60)
     job = sky.job_of("bob")
     sky.run(10)
-    lifecycle.cancel(sky.cluster, sky.live(job), "no")
+    cancellation.cancel(sky.cluster, sky.live(job), "no")
     sky.run_until(sky.is_done)
     assert len(sky.instances) == 2
 
@@ -258,7 +259,7 @@ def test_a_machine_that_no_job_waits_for_any_more_is_not_left_to_boot(sky):
     sky.boot_s = 600, 600
     job = sky.job_of("ada")
     sky.run(10)
-    lifecycle.cancel(sky.cluster, sky.live(job), "no")
+    cancellation.cancel(sky.cluster, sky.live(job), "no")
     sky.run_until(sky.is_done, 120)
 
 
@@ -475,7 +476,7 @@ def test_a_keep_alive_has_a_limit_and_counts_only_once_its_job_has_run(sky):
     cancelled = sky.job_of("bob", cloud_options={"keep_alive_s": DAY_S})
     sky.job_of("ada", cloud_options={"keep_alive_s": DAY_S})
     sky.run(10)
-    lifecycle.cancel(sky.cluster, sky.live(cancelled), "no")
+    cancellation.cancel(sky.cluster, sky.live(cancelled), "no")
     sky.run(300)
     assert sky.held() == {"ada": 1}
     sky.run_until(sky.is_done, 600)

@@ -2,7 +2,6 @@ import pytest
 
 from rota import RefusedError
 from rota.core.jobs import lifecycle
-from rota.core.nodes import membership
 from rota.model import reasons
 
 from support.core_model import World
@@ -40,10 +39,11 @@ def test_gpu_memory_takes_its_part_of_a_gpu_or_chooses_large_whole_ones(world):
 
 def test_a_gpu_that_is_busy_outside_is_not_handed_out_and_holds_nobody_up(world):
     world.join(gpus=[G])
-    membership.report_gpus(world.cluster, node := world.cluster.nodes["n1"], ["card0"])
+    node = world.cluster.nodes["n1"]
+    world.cluster.set_busy_gpus(node, frozenset(["card0"]))
     job, plain = world.submit(gpus=1), world.submit()
     assert world.running() == [plain] and "other programs use 1" in str(world.reason(job))
-    membership.report_gpus(world.cluster, node, [])
+    world.cluster.set_busy_gpus(node, frozenset())
     world.step()
     assert world.running() == [job, plain]
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rota.core.fit import node_filters
+from rota.core.fit import node_states
 from rota.core.jobs import attempts
 from rota.core.nodes import membership
 from rota.model.cluster.nodes import Grant, Status
@@ -22,7 +22,7 @@ def world(tmp_path):
 
 
 def quarantined(world):
-    return [name for name, node in world.cluster.nodes.items() if node_filters.resting(node)]
+    return [name for name, node in world.cluster.nodes.items() if node_states.pause(node)]
 
 
 def kill(world, job, after_s):
@@ -74,10 +74,10 @@ def test_a_host_is_benched_for_everyone_once_it_has_killed_a_second_users_task(w
     first = world.submit()
     node = world.slots(first)[0].node
     kill(world, first, 60)
-    assert node_filters.resting(node, "ada") and not node_filters.resting(node, "bob")
+    assert node_states.pause(node, "ada") and not node_states.pause(node, "bob")
     second = world.submit(3, owner="bob")
     world.end(next(slot for slot in world.slots(second) if slot.node is node), KILLED, wall_s=60)
-    assert node_filters.resting(node, "cy")
+    assert node_states.pause(node, "cy")
 
 
 def test_a_node_stays_benched_for_as_long_as_its_agent_finds_the_fault(world):
@@ -87,6 +87,6 @@ def test_a_node_stays_benched_for_as_long_as_its_agent_finds_the_fault(world):
     membership.report(world.cluster, slot.node, Status(0, 8, 0, trouble="it has no room"))
     world.pass_time(3_600)
     assert (causes(world, job), world.running()) == ([], [job])
-    assert node_filters.resting(slot.node) == ("benched", "is benched: it has no room")
+    assert node_states.pause(slot.node) == ("benched", "is quarantined: it has no room")
     membership.report(world.cluster, slot.node, Status(0, 8, 0))
     assert quarantined(world) == []

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from rota import RefusedError
-from rota.core.jobs import attempts, lifecycle
+from rota.core.jobs import attempts, cancellation, lifecycle, retries
 from rota.core.nodes import membership, unbooked_memory
 from rota.model.cluster.nodes import Drain, Grant
 from rota.model.cluster.queues import Placement, QueuePolicy
@@ -52,7 +52,7 @@ def an_admin_acts(world, dice):
         case 3:
             membership.move(cluster, node, dice.choice([*QUEUES, "default"]))
         case 4:
-            membership.report_gpus(cluster, node, dice.choice([(), (), ("card0",)]))
+            cluster.set_busy_gpus(node, frozenset(dice.choice([(), (), ("card0",)])))
 
 
 def alter(world, dice, job):
@@ -90,14 +90,14 @@ def a_user_acts(world, dice):
     span = range(first, min(first + dice.choice([1, 5, 99]), total))
 
     def retry():
-        if spans := lifecycle.to_retry(job.record, job.tasks, span, cancelled=dice.random() < 0.5):
-            lifecycle.retry(cluster, job, spans, finished)
+        if spans := retries.to_retry(job.record, job.tasks, span, cancelled=dice.random() < 0.5):
+            retries.retry(cluster, job, spans, finished)
 
     actions = [
-        lambda: lifecycle.cancel_tasks(cluster, job, span.start, span.stop, kill=dice.random() < 0.5),
+        lambda: cancellation.cancel_tasks(cluster, job, span.start, span.stop, kill=dice.random() < 0.5),
         retry,
         lambda: dice.choice([lifecycle.hold, lifecycle.release, lifecycle.release])(cluster, job),
-        lambda: dice.random() < 0.3 and lifecycle.cancel(cluster, job, "asked"),
+        lambda: dice.random() < 0.3 and cancellation.cancel(cluster, job, "asked"),
         lambda: job.record.open and lifecycle.add_calls(cluster, job, "c", total, total + 9, 1 << 20),
         lambda: dice.random() < 0.3 and lifecycle.close(cluster, job),
         lambda: alter(world, dice, job),
@@ -206,7 +206,7 @@ def test_invariants_hold_and_every_job_finishes_once_faults_stop(seed, tmp_path)
         world.join(name, **offer)
         membership.drain(world.cluster, world.cluster.nodes[name], Drain.NO)
         membership.move(world.cluster, world.cluster.nodes[name], "other" if name == "n3" else "default")
-        membership.report_gpus(world.cluster, world.cluster.nodes[name], ())
+        world.cluster.set_busy_gpus(world.cluster.nodes[name], frozenset())
     for name in QUEUES:
         world.set_queue(name, limits=Limits())
     for name in USERS:

@@ -50,12 +50,12 @@ def test_the_advice_names_changes_that_would_start_it(world):
     world.submit(cpus=3, memory_bytes=12 << 30, time_s=4 * 3_600)
     wide, long = world.submit(cpus=4, memory_bytes=8 << 30), world.submit()
     assert world.why(wide).advice == [
-        "`rota alter 2 --cpus 1 --mem 4G` fits the room that is free on n1",
-        "`rota alter 2 --queue spare` fits the room that is free on n2",
+        "`rota alter 2 --cpus 1 --mem 4G` fits what is free on n1",
+        "`rota alter 2 --queue spare` fits what is free on n2",
     ]
     assert world.why(long).advice == [
         "`rota alter 3 --time 3h` fits it on n1 before job 2 starts",
-        "`rota alter 3 --queue spare` fits the room that is free on n2",
+        "`rota alter 3 --queue spare` fits what is free on n2",
         "`rota alter 3 --priority 1` puts it before ada's other jobs",
     ]
     assert world.job(world.submit(time_s=3 * 3_600)).state == "running"

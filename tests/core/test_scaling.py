@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from rota import RefusedError
-from rota.core.autoscaler import machines, pools, scaling
+from rota.core.autoscaler import listings, machines, pools, scaling
 from rota.core.jobs import attempts, lifecycle
 from rota.core.nodes import membership
 from rota.model.cluster.clouds import Blame
@@ -67,8 +67,8 @@ class Site(World):
             for key, (of, phase) in self.held.items()
             if of == name
         }
-        words = {machine.id: "" for machine in machines.missing(cluster, pool, seen, now.wall)}
-        machines.observe(cluster, pool, seen, words, now.wall, now)
+        words = {machine.id: "" for machine in listings.missing(cluster, pool, seen, now.wall)}
+        listings.observe(cluster, pool, seen, words, now.wall, now)
         self.step()
         for key in seen:
             if key not in pool.machines or pool.machines[key].stage is Stage.STOPPING:
@@ -276,7 +276,7 @@ def test_min_machines_stay_and_a_removed_pool_finishes_its_tasks(site):
     site.tick(100)
     assert site.stages() == ["up", "up"] and len(site.launched) == 2
     job = site.submit()
-    pools.change(site.cluster, pool, removed=True)
+    site.cluster.change_pool(pool, removed=True)
     site.step()
     site.restart()
     site.tick(10)

@@ -8,9 +8,9 @@ import random
 from collections import Counter
 from dataclasses import dataclass
 
-from rota.core.autoscaler import machines, pools, scaling
+from rota.core.autoscaler import listings, machines, pools, scaling
 from rota.core.autoscaler.cloud import instance_types
-from rota.core.autoscaler.pool_limits import Room
+from rota.core.fit.pool_limits import Headroom
 from rota.core.inputs.cluster import Tick
 from rota.core.jobs import attempts
 from rota.core.nodes import membership
@@ -184,8 +184,8 @@ class Sky(World):
             for key, each in self.listed.items()
             if each.pool == name and now.wall >= each.listed_from and self.dice.random() >= self.flickering
         }
-        words = {machine.id: "" for machine in machines.missing(cluster, pool, seen, now.wall)}
-        machines.observe(cluster, pool, seen, words, now.wall, now)
+        words = {machine.id: "" for machine in listings.missing(cluster, pool, seen, now.wall)}
+        listings.observe(cluster, pool, seen, words, now.wall, now)
         self.step()
         for key in seen:
             if key not in pool.machines or pool.machines[key].stage is Stage.STOPPING:
@@ -231,8 +231,8 @@ class Sky(World):
         return not message
 
     def _check_caps(self):
-        rooms = {name: Room.of(pool.record.spec) for name, pool in self.cluster.pools.items()}
+        headrooms = {name: Headroom.of(pool.record.spec) for name, pool in self.cluster.pools.items()}
         for each in self.listed.values():
             if self.now.wall < each.ended_at + _SHUTTING_DOWN_S:
-                assert not rooms[each.pool].lacks(each.shape), "no cap is exceeded"
-                rooms[each.pool].take(each.shape)
+                assert not headrooms[each.pool].lacks(each.shape), "no cap is exceeded"
+                headrooms[each.pool].take(each.shape)

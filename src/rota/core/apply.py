@@ -17,12 +17,12 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from rota.core import queues_and_users, recovery
-from rota.core.autoscaler import condor_demand, machines, pools, scaling
+from rota.core.autoscaler import condor_demand, listings, machines, pools, scaling
 from rota.core.autoscaler.cloud import bans
 from rota.core.autoscaler.cloud.budgets import Funds
 from rota.core.autoscaler.pool_supply import Supply
 from rota.core.inputs import Answer, Input, autoscaler, cluster, jobs, nodes, slots
-from rota.core.jobs import attempts, cancellation, credential_expiry, lifecycle, node_setup, retries
+from rota.core.jobs import attempts, cancellation, credential_expiry, lifecycle, node_uses, retries
 from rota.core.nodes import membership, unbooked_memory
 from rota.core.scheduler import batching, cpu_loans
 from rota.core.state.clock import Now
@@ -150,7 +150,7 @@ def _node_joined(state: Cluster, it: nodes.NodeJoined, now: Now) -> None:
         if key in node.slots:
             membership.retire_slot(state, node.slots[key])
     machines.joined(state, node, now)
-    membership.report_gpus(state, node, it.busy_gpus)
+    state.set_busy_gpus(node, frozenset(it.busy_gpus))
     unbooked_memory.report(state, node, it.used_bytes)
 
 
@@ -166,7 +166,7 @@ def _look_ended(state: Cluster, it: nodes.LookEnded, now: Now) -> None:
     pool = state.pools.get(node.record.grant.pool or "")
     if pool and pool.record.info and not it.failed:
         site = replace(pool.record.info.site, has=it.site.has, lacks=it.site.lacks)
-        pools.change(state, pool, info=replace(pool.record.info, site=site))
+        state.change_pool(pool, info=replace(pool.record.info, site=site))
 
 
 def _give_back_machines(state: Cluster, it: autoscaler.GiveBackMachines, now: Now) -> None:
@@ -191,11 +191,11 @@ def _bar_pool(state: Cluster, it: autoscaler.BarPool, now: Now) -> None:
 
 def _types_described(state: Cluster, it: autoscaler.TypesDescribed, now: Now) -> None:
     pool = state.pools[it.pool]
-    pools.change(state, pool, described=pool.record.described | {each.name: each for each in it.types})
+    state.change_pool(pool, described=pool.record.described | {each.name: each for each in it.types})
 
 
 def _machines_listed(state: Cluster, it: autoscaler.MachinesListed, now: Now) -> None:
-    machines.observe(state, state.pools[it.pool], it.seen, it.last_words, it.listed_at, now)
+    listings.observe(state, state.pools[it.pool], it.seen, it.last_words, it.listed_at, now)
 
 
 def _strays_listed(state: Cluster, it: autoscaler.StraysListed, now: Now) -> None:
@@ -274,9 +274,9 @@ _on(jobs.CancelTasks, _cancel_tasks)
 _on(jobs.RequeueTasks, lambda state, it, now: retries.requeue(state, state.jobs[it.job], it.span))
 _on(jobs.ReviveJob, lambda state, it, now: recovery.revive(state, it.saved, now).record)
 _on(jobs.RetryTasks, lambda state, it, now: retries.retry(state, state.jobs[it.job], it.spans, it.finished))
-_on(jobs.UseNode, lambda state, it, now: node_setup.change(state, state.jobs[it.job], it.use, stop=it.stop))
+_on(jobs.UseNode, lambda state, it, now: node_uses.change(state, state.jobs[it.job], it.use, stop=it.stop))
 _on(jobs.RequestsAnswered, lambda state, it, now: state.change_job(state.jobs[it.job], answered=it.answered))
-_on(jobs.SpecReplaced, lambda state, it, now: lifecycle.renew_slots(state, state.jobs[it.job]))
+_on(jobs.SpecReplaced, lambda state, it, now: batching.renew_slots(state, state.jobs[it.job]))
 _on(jobs.AwaitFiles, lambda state, it, now: state.change_job(state.jobs[it.job], awaits_files=True))
 _on(jobs.FilesDelayed, _files_delayed)
 _on(jobs.FilesArrived, _files_arrived)
@@ -313,9 +313,9 @@ _on(autoscaler.Scale, lambda state, it, now: scaling.decide(state, now))
 _on(autoscaler.GiveBackMachines, _give_back_machines)
 _on(autoscaler.PutPool, lambda state, it, now: pools.put(state, it.spec, in_file=it.in_file))
 _on(autoscaler.RestoreMachines, _restore_machines)
-_on(autoscaler.PausePool, lambda state, it, now: pools.change(state, state.pools[it.pool], paused=True))
+_on(autoscaler.PausePool, lambda state, it, now: state.change_pool(state.pools[it.pool], paused=True))
 _on(autoscaler.ResumePool, lambda state, it, now: pools.resume(state, state.pools[it.pool]))
-_on(autoscaler.RemovePool, lambda state, it, now: pools.change(state, state.pools[it.pool], removed=True))
+_on(autoscaler.RemovePool, lambda state, it, now: state.change_pool(state.pools[it.pool], removed=True))
 _on(autoscaler.BarPool, _bar_pool)
 _on(autoscaler.LiftBans, lambda state, it, now: bans.lift(state, state.pools[it.pool], it.bans))
 _on(autoscaler.TypesDescribed, _types_described)

@@ -9,9 +9,9 @@ from rota.core.autoscaler.cloud.budgets import spent as spent_this_month
 from rota.core.autoscaler.cloud.instance_types import undescribed as undescribed_types
 from rota.core.autoscaler.cloud.instance_types import usable_bytes
 from rota.core.autoscaler.condor_demand import pools_of as pools_of_condor
+from rota.core.autoscaler.listings import missing as missing_machines
 from rota.core.autoscaler.machines import in_doubt as machines_in_doubt
 from rota.core.autoscaler.machines import is_overtaken
-from rota.core.autoscaler.machines import missing as missing_machines
 from rota.core.autoscaler.pools import awaited as awaits_a_pool
 from rota.core.autoscaler.pools import check as check_pool
 from rota.core.autoscaler.pools import find as find_pool

@@ -22,9 +22,7 @@ def find_queue(cluster: Cluster, name: str) -> LiveQueue:
 
 def put_queue(cluster: Cluster, queue: Queue) -> None:
     check_queue(queue)
-    cluster.queues.setdefault(queue.name, LiveQueue(queue)).record = queue
-    cluster.events.append(QueueChanged(queue))
-    cluster.reconsider()
+    cluster.put_queue(queue)
 
 
 def remove_queue(cluster: Cluster, name: str) -> None:
@@ -33,32 +31,33 @@ def remove_queue(cluster: Cluster, name: str) -> None:
         raise RefusedError(
             f"new nodes join the queue {name}, so it stays", f"`rota queues close {name}` shuts it"
         )
-    jobs = sum(job.record.policy.queue == name for job in cluster.jobs.values())
-    jobs = jobs or len({slot.job for slot in cluster.slots.values() if slot.record.queue == name})
+    jobs = {job for job in cluster.jobs.values() if job.record.policy.queue == name}
+    # Those that have been moved may still run there.
+    jobs = jobs or {slot.job for slot in cluster.slots.values() if slot.record.queue == name}
     if jobs:
         raise RefusedError(
-            f"queue {name} has {counted(jobs, 'unfinished job')}",
+            f"queue {name} has {counted(len(jobs), 'unfinished job')}",
             "wait, or move them with `rota alter --queue`",
         )
-    if nodes := sum(node.record.queue == name for node in cluster.nodes.values()):
+    if nodes := [node for node in cluster.nodes.values() if node.record.queue == name]:
         raise RefusedError(
-            f"queue {name} has {counted(nodes, 'node')}", "`rota nodes set --queue` moves them"
+            f"queue {name} has {counted(len(nodes), 'node')}", "`rota nodes set --queue` moves them"
         )
-    for key in (key for key, pool in cluster.pools.items() if pool.record.spec.queue == name):
-        raise RefusedError(
-            f"pool {key} starts machines for queue {name}", "give it another queue, or remove it"
-        )
+    for key, pool in cluster.pools.items():
+        if pool.record.spec.queue == name:
+            raise RefusedError(
+                f"pool {key} starts machines for queue {name}", "give it another queue, or remove it"
+            )
     del cluster.queues[name]
     cluster.events.append(QueueChanged(replace(queue, removed=True)))
     for user in cluster.users.values():
         if name in user.record.in_queues:
-            cluster.change_user(user, in_queues={k: v for k, v in user.record.in_queues.items() if k != name})
+            rest = {other: limits for other, limits in user.record.in_queues.items() if other != name}
+            cluster.change_user(user, in_queues=rest)
 
 
 def put_user(cluster: Cluster, record: User) -> None:
     check_user(record)
     for name in record.in_queues:
         find_queue(cluster, name)
-    user = cluster.touched_users[record.name] = cluster.user(record.name)
-    user.record = record
-    cluster.reconsider()
+    cluster.put_user(record)

@@ -47,7 +47,7 @@ def restore(
     # What is waited for and did not come back is damaged, and counts as cancelled.
     lost = dict.fromkeys(cluster.dependents.keys() - cluster.jobs.keys(), State.CANCELLED)
     for waiter in sorted({waiter for key in lost for waiter in cluster.dependents.pop(key)}):
-        dependencies.follow_dependencies(cluster, cluster.jobs[waiter], lost)
+        dependencies.follow(cluster, cluster.jobs[waiter], lost)
 
 
 def restore_pools(
@@ -58,7 +58,7 @@ def restore_pools(
         budgets.note(cluster, charge)
     cluster.pools = {pool.spec.name: LivePool(pool) for pool in pools}
     for machine in machines:
-        if pool := cluster.pools.get(machine.pool):  # or that is damaged
+        if pool := cluster.pools.get(machine.pool):  # its record may be damaged
             pool.machines[machine.id] = machine
 
 
@@ -67,25 +67,27 @@ def revive(cluster: Cluster, saved: SavedJob, now: Now) -> LiveJob:
     tasks = TaskMap(saved.runs, saved.job.tasks.total)
     job = cluster.add_job(LiveJob(saved.job, tasks, cluster.user(saved.job.owner)))
     credential_expiry.watch(cluster, job)
-    job.uses, first = {use.node: use for use in saved.uses}, 0
+    job.uses = {use.node: use for use in saved.uses}
+    job.apart = bool(saved.slots or saved.uses)
+    first = 0
     for stop, weight_bytes, node in saved.pieces:
         batching.weigh(job, stop, weight_bytes)
-        tasks.pin(first, first := stop, node)
-    job.apart = bool(saved.slots or saved.uses or tasks.pins)
+        job.join_group(first, stop, node)
+        first = stop
+
     slots = {record.id: cluster.add_slot(record, None) for record in saved.slots}
-    for first, stop, task_state in job.tasks.runs():
-        if task_state.phase is Phase.BACKOFF:
-            retries.back_off(cluster, job, first, stop, task_state, now)
-        elif task_state.phase in ON_SLOT:
-            batches = slots[task_state.slot].batches
-            batches[task_state.batch] = range(batches.get(task_state.batch, range(first, stop)).start, stop)
+    for first, stop, state in tasks.runs():
+        if state.phase is Phase.BACKOFF:
+            retries.back_off(cluster, job, first, stop, state, now)
+        elif state.phase in ON_SLOT:
+            batches = slots[state.slot].batches
+            start = batches[state.batch].start if state.batch in batches else first
+            batches[state.batch] = range(start, stop)
     for slot in slots.values():
         slot.batches = dict(sorted(slot.batches.items()))
         slot.late = slot.record.running is not None
-        slot.fed_at, slot.expected_s = (
-            slot.record.running_since or now.wall,
-            runtime_estimates.task_s(cluster, job),
-        )
+        slot.fed_at = slot.record.running_since or now.wall
+        slot.expected_s = runtime_estimates.task_s(cluster, job)
         cluster.change_slot(slot)
-    cluster.change_job(job)
+    cluster.touch_job(job)
     return job

@@ -33,7 +33,8 @@ class Held(_Reason, frozen=True, tag="held"):
 
     def __str__(self) -> str:
         verb = "renew" if self.trouble is Trouble.CREDENTIAL_EXPIRED else "release"
-        return f"held until `rota {verb}`" + f", because {self.because}" * bool(self.because)
+        because = f", because {self.because}" if self.because else ""
+        return f"held until `rota {verb}`{because}"
 
 
 class Dependency(_Reason, frozen=True, tag="dependency"):
@@ -111,17 +112,19 @@ class NoCapacity(_Lack, frozen=True, tag="no_room"):
     unbooked_bytes: int = 0  # what tasks on the node count for beyond their bookings
 
     def __str__(self) -> str:
-        needed, free = amount(self.resource, self.needed), amount(self.resource, max(self.free, 0))
+        needed = amount(self.resource, self.needed)
+        free = amount(self.resource, max(self.free, 0))
         needs = f"has no --mem, and is expected to use {needed}" if self.is_guess else f"needs {needed}"
-        taken = f", as tasks without --mem take {format_size(self.unbooked_bytes)}"
-        is_told = bool(self.unbooked_bytes) and self.waiter is None
-        return self._and_waiter(f"{needs}; {self.node} has {free} free" + taken * is_told)
+        said = f"{needs}; {self.node} has {free} free"
+        if self.unbooked_bytes and self.waiter is None:
+            said += f", as tasks without --mem take {format_size(self.unbooked_bytes)}"
+        return self._and_waiter(said)
 
 
 class NoGpus(_Lack, frozen=True, tag="no_gpus"):
     needed: float | None
     memory_bytes: int | None
-    free: float  # whole cards or, if a part is needed, the most that one card has left
+    free: float  # whole GPUs or, if a part is needed, the most that one has left
     node: str
     busy_outside: int = 0
 
@@ -155,16 +158,15 @@ class OverLimit(_Lack, frozen=True, tag="limit"):
 
     def __str__(self) -> str:
         needed = "a part of one" if 0 < self.needed <= 0.001 else f"{self.needed:g}"
-        return self._and_waiter(
-            f"{self.rule}, has {self.held:g}, and needs {needed}" + " more" * bool(self.held)
-        )
+        more = " more" if self.held else ""
+        return self._and_waiter(f"{self.rule}, has {self.held:g}, and needs {needed}{more}")
 
 
 class BehindOwn(_Reason, frozen=True, tag="behind_own"):
     job: int
 
     def __str__(self) -> str:
-        return f"its owner's job {self.job} is ahead, and waits for room under their limits"
+        return f"its owner's job {self.job} is ahead, and waits until their limits allow it"
 
 
 class Reserved(_Reason, frozen=True, tag="reserved"):
@@ -174,12 +176,12 @@ class Reserved(_Reason, frozen=True, tag="reserved"):
 
     def __str__(self) -> str:
         if self.free_at is None:
-            return f"{self.node} has room, but job {self.job} is ahead"
-        return f"the room on {self.node} is reserved for job {self.job}, which this job could delay"
+            return f"{self.node} has free capacity, but job {self.job} is ahead"
+        return f"the free capacity on {self.node} is reserved for job {self.job}, which this job could delay"
 
 
 class Vacating(_Reason, frozen=True, tag="vacating"):
-    """It, or a job ahead of it, has claimed the room of slots that are closing."""
+    """It, or a job ahead of it, has claimed the capacity of slots that are closing."""
 
     def __str__(self) -> str:
         return "waits a moment for other slots to close"
@@ -216,6 +218,7 @@ OfJob = (
     | Vacating
     | Scaling
 )
+OfLimits = OverLimit | BehindOwn
 Lack = NoCapacity | NoGpus | NotEmpty
 OfNode = Unavailable | Lack | Reserved
 Reason = OfJob | OfNode

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from rota.core import queries
 from rota.core.apply import apply
+from rota.core.fit import feasibility
 from rota.core.inputs import Answer, Input
 from rota.core.inputs.cluster import Restore, Tick
 from rota.core.inputs.jobs import SubmitJob
@@ -109,7 +110,7 @@ class _Replay:
             priority=past.priority,
         )
         if not any(
-            admission.could_run(node.record, 0, past.owner, policy) for node in cluster.nodes.values()
+            feasibility.could_hold(node.record, 0, past.owner, policy) for node in cluster.nodes.values()
         ):
             return
         try:

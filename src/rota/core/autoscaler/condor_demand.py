@@ -20,7 +20,8 @@ def observe(cluster: Cluster, condor: Condor, needs: list[Need], loads: Mapping[
     for pool in pools_of(cluster, condor):
         pool.blind = None
         for key, machine in list(pool.machines.items()):
-            watch, load = pool.watches[key], loads.get(key)
+            watch = pool.watches[key]
+            load = loads.get(key)
             if not load:
                 watch.absent_since = (watch.absent_since or now.wall) if machine.joined_at else None
                 continue
@@ -28,7 +29,8 @@ def observe(cluster: Cluster, condor: Condor, needs: list[Need], loads: Mapping[
                 machine = machines.come_up(cluster, machine, now)
             if load.tasks:
                 machines.change(cluster, machine, keep_alive_s=load.keep_alive_s)
-            watch.load, watch.absent_since = load, None
+            watch.load = load
+            watch.absent_since = None
 
 
 def fail(cluster: Cluster, condor: Condor, why: str) -> None:

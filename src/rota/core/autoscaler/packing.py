@@ -1,4 +1,7 @@
-"""Handing waiting work out to one machine, in imagination."""
+"""Filling one machine with waiting work, to find out how much of it the machine would take. Nothing is placed.
+
+It uses placement's checks, but counts equal slots in one go, where placement grants them one by one.
+"""
 
 from itertools import chain
 from typing import NamedTuple
@@ -7,11 +10,12 @@ from msgspec.structs import replace
 
 from rota.core.autoscaler import machines
 from rota.core.autoscaler.pool_supply import Supply
-from rota.core.autoscaler.waiting_work import Rank, Waiting
-from rota.core.fit import capacity, node_filters
+from rota.core.autoscaler.waiting_work import Waiting
+from rota.core.fit import capacity, feasibility, node_filters
 from rota.core.state.cluster import Cluster
-from rota.core.state.live import LiveJob, LiveNode
-from rota.core.state.totals import NOTHING, Tally
+from rota.core.state.live import LiveNode
+from rota.core.state.scheduling_classes import Rank
+from rota.core.state.totals import Tally
 from rota.model.cluster.nodes import WHOLE
 from rota.model.cluster.pools import Machine
 
@@ -20,39 +24,44 @@ _MOST_MISSES = 32
 
 
 class Bin(NamedTuple):
-    model: LiveNode
+    node: LiveNode
     taken: Tally
 
 
-def as_node(cluster: Cluster, supply: Supply, machine: Machine) -> Bin:
+def as_bin(cluster: Cluster, supply: Supply, machine: Machine) -> Bin:
     """As it would be if it were up, connected and staying."""
-    if (node := machines.node_of(cluster, machine)) and node.record.lease:
+    node = machines.node_of(cluster, machine)
+    if node and node.record.lease:
         record = replace(node.record, lease=replace(node.record.lease, retiring=False))
-        return Bin(
-            LiveNode(record, connected=True, quarantine=node.quarantine, broke=node.broke), node.taken.copy()
-        )
+        staying = LiveNode(record, connected=True, quarantine=node.quarantine, over_budget=node.over_budget)
+        return Bin(staying, node.taken.copy())
     model = supply.model_of(machine)
-    if load := supply.pool.watches[machine.id].load:
-        gpu_devices = {gpu.id: WHOLE for gpu in model.record.info.gpus[: load.gpus]}
-        return Bin(model, Tally(load.cpus, load.memory_bytes, gpu_devices=gpu_devices))
-    return Bin(model, Tally())
-
-
-def suits(node: LiveNode, job: LiveJob, wall: float) -> bool:
-    return capacity.fits(node, NOTHING, job.record.policy) and not node_filters.obstacle(node, job, wall)
+    load = supply.pool.watches[machine.id].load
+    if not load:
+        return Bin(model, Tally())
+    gpu_devices = {gpu.id: WHOLE for gpu in model.record.info.gpus[: load.gpus]}
+    return Bin(model, Tally(load.cpus, load.memory_bytes, gpu_devices=gpu_devices))
 
 
 def fill(into: Bin, first: Waiting | None, others: list[Waiting], wall: float) -> list[tuple[Rank, Waiting]]:
-    """Says which got any room. If there is a `first` and it gets none, nor do the others."""
-    packed, free_cpus, misses = list[tuple[Rank, Waiting]](), capacity.free_cpus(*into), 0
+    """Says which got any slot, and the rank of the job that did. If `first` gets none, nor do the others.
+
+    It drops from the front of `others` what wants no more, so that the next machine need not look at that.
+    """
+    packed: list[tuple[Rank, Waiting]] = []
+    free_cpus = capacity.free_cpus(into.node, into.taken)
+    misses = 0
     for waiting in chain([first] if first else (), others):
-        if free_cpus <= 0 or (misses := misses + bool(packed)) > _MOST_MISSES:
+        if free_cpus <= 0 or misses >= _MOST_MISSES:
             break
+        if packed:
+            misses += 1
         if waiting.request.cpus <= free_cpus and waiting.wanted():
             rank = waiting.rank
             if _pack(into, waiting, wall):
                 packed.append((rank, waiting))
-                free_cpus, misses = capacity.free_cpus(*into), 0
+                free_cpus = capacity.free_cpus(into.node, into.taken)
+                misses = 0
         if first and not packed:
             break
     while others and not others[0].wanted():
@@ -61,17 +70,20 @@ def fill(into: Bin, first: Waiting | None, others: list[Waiting], wall: float) -
 
 
 def _pack(into: Bin, waiting: Waiting, wall: float) -> bool:
-    (node, taken), job, packed = into, waiting.job, 0
-    key, policy = job.record.id, job.record.policy
-    if not (count := capacity.count(node, taken, policy)) or node_filters.obstacle(node, job, wall):
+    node, taken = into
+    job = waiting.job
+    group = job.groups.on(node.record.name)
+    fitting = capacity.count(node, taken, group)
+    if not fitting or not feasibility.can_start(node, taken, job, wall):
         return False
-    if not capacity.fits(node, taken, policy, job.expected_bytes):
-        return False
-    most = node_filters.most_slots(job, node.record) - taken.jobs.get(key, 0)
-    while count:
-        allocation = capacity.allocate(node, taken, policy)
-        if not (count := waiting.take(min(count, most - packed), allocation)):
+    allowed = node_filters.most_slots(job, group, node.record) - taken.jobs.get(job.record.id, 0)
+    packed = 0
+    while fitting:
+        allocation = capacity.allocate(node, taken, group)
+        count = waiting.take(min(fitting, allowed - packed), allocation)
+        if not count:
             break
-        taken.add(key, allocation, count)
-        packed, count = packed + count, capacity.count(node, taken, policy)
+        taken.add(job.record.id, allocation, count)
+        packed += count
+        fitting = capacity.count(node, taken, group)
     return packed > 0

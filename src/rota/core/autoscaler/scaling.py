@@ -1,13 +1,19 @@
-"""The autoscaler's decisions. They only change records; the server then makes each engine agree with them."""
+"""One pass of the autoscaler. It only changes records; the server then makes each engine agree with them.
+
+1. Each machine is paid for, and checked against its deadlines (`retirement`).
+2. New machines are planned for the waiting work (`demand`).
+3. Each pool keeps the machines that are needed, as far as its caps allow, drains or stops the others, and is
+   filled up to its `min_machines`.
+"""
 
 from rota.core.autoscaler import demand, machines, pools, retirement
 from rota.core.autoscaler.cloud import instance_types, payments
 from rota.core.autoscaler.cloud.budgets import Funds
-from rota.core.autoscaler.pool_limits import Room
+from rota.core.autoscaler.demand import Demand
 from rota.core.autoscaler.pool_supply import Supply
 from rota.core.fit import node_filters
+from rota.core.fit.pool_limits import Headroom
 from rota.core.nodes import membership
-from rota.core.state import scheduling_classes
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.pools import LivePool
@@ -23,15 +29,17 @@ def decide(cluster: Cluster, now: Now) -> None:
         if pool.revised_for is not pool.record.spec and not instance_types.undescribed(pool.record):
             payments.revise(cluster, pool, now)
             pool.revised_for = pool.record.spec
-    funds, supplies = Funds(cluster, now.wall), []
+    funds = Funds(cluster, now.wall)
     for pool in cluster.pools.values():
         for machine in list(pool.machines.values()):
             paid = payments.renew(cluster, pool, machine, funds, now) if machine.shape else machine
             retirement.check(cluster, pool, paid, now)
+
+    supplies = []
     for pool in list(cluster.pools.values()):
         spec = pool.record.spec
         if spec.cloud and spec.everyone:
-            payments.keep_off_the_broke(cluster, pool, funds)
+            payments.keep_off_those_over_budget(cluster, pool, funds)
         # Only a pass after its last node went, so that the order to leave gets there before the tunnel closes.
         if pool.record.removed and not pool.machines and not pools.nodes_of(cluster, pool):
             pools.forget(cluster, pool)
@@ -53,29 +61,34 @@ def give_back(cluster: Cluster, now: Now, *, busy_too: bool) -> None:
                 machines.stop(cluster, machine, now, blameless=True)
 
 
-def _scale(cluster: Cluster, supply: Supply, wanted: demand.Demand, now: Now) -> None:
-    pool, spec = supply.pool, supply.spec
-    room = Room(0) if pool.record.removed else Room.of(spec)
-    least = 0 if pool.record.paused else min(spec.min_machines, room.machines) - supply.promised
+def _scale(cluster: Cluster, supply: Supply, wanted: Demand, now: Now) -> None:
+    pool = supply.pool
+    spec = supply.spec
+    headroom = Headroom(0) if pool.record.removed else Headroom.of(spec)
+    below_minimum = 0 if pool.record.paused else min(spec.min_machines, headroom.machines) - supply.promised
     is_short = spec.name in wanted.short and not spec.cloud
-    staying = [
-        (machines.is_busy(cluster, m), m) for m in pool.machines.values() if m.stage is not Stage.STOPPING
-    ]
+    staying = [machine for machine in pool.machines.values() if machine.stage is not Stage.STOPPING]
+    busy = {machine.id for machine in staying if machines.is_busy(cluster, machine)}
     # Those to keep sort first.
-    staying.sort(key=lambda pair: (not pair[0], pair[1].id not in wanted.counted_on, pair[1].stage in COMING))
-    for is_busy, machine in staying:
+    staying.sort(
+        key=lambda each: (each.id not in busy, each.id not in wanted.counted_on, each.stage in COMING)
+    )
+
+    for machine in staying:
+        is_busy = machine.id in busy
+        is_draining = machine.stage is Stage.DRAINING
         is_needed = _is_needed(cluster, pool, machine, is_busy, wanted, now)
+        is_for_minimum = below_minimum > 0 and not (supply.promised and is_draining)
         must_go = (
             machine.id in wanted.giving_way
             or retirement.is_worn(machine, now.wall)
-            or (spec.demand and machine.stage is Stage.DRAINING)
+            or (spec.demand and is_draining)
             or (is_short and not is_busy and _ends_too_soon(cluster, machine, now))
         )
-        is_kept = least > 0 and not (supply.promised and machine.stage is Stage.DRAINING)
-        if not must_go and (is_needed or is_kept) and not room.lacks(machine.shape):
-            room.take(machine.shape)
-            least -= 1
-            if machine.stage is Stage.DRAINING:
+        if (is_needed or is_for_minimum) and not must_go and not headroom.lacks(machine.shape):
+            headroom.take(machine.shape)
+            below_minimum -= 1
+            if is_draining:
                 machines.move(cluster, machine, Stage.UP, now)
             elif not (machine.proven or machine.shape or is_short) and _has_lasted(machine, now):
                 retirement.prove(cluster, pool, machine)
@@ -83,8 +96,8 @@ def _scale(cluster: Cluster, supply: Supply, wanted: demand.Demand, now: Now) ->
             machines.stop(cluster, machine, now, blameless=True)
         else:
             _retire(cluster, pool, machine, now, is_short=is_short)
-    while least > 0 and not isinstance(supply.start_usual(cluster.account), str):
-        least -= 1
+    while below_minimum > 0 and isinstance(supply.start_usual(cluster.account), Machine):
+        below_minimum -= 1
 
 
 def _retire(cluster: Cluster, pool: LivePool, machine: Machine, now: Now, *, is_short: bool) -> None:
@@ -98,12 +111,14 @@ def _retire(cluster: Cluster, pool: LivePool, machine: Machine, now: Now, *, is_
         machines.stop(cluster, machine, now)
     elif not node.slots:
         # Work that still wants this pool could not use this machine, so another like it would be wasted too.
-        wasted = is_short and not machine.proven and node.used_at is None and not machine.on_trial
-        machines.stop(cluster, machine, now, f"no waiting job could use {machine.name}" if wasted else None)
+        was_wasted = is_short and not machine.proven and node.used_at is None and not machine.on_trial
+        machines.stop(
+            cluster, machine, now, f"no waiting job could use {machine.name}" if was_wasted else None
+        )
 
 
 def _is_needed(
-    cluster: Cluster, pool: LivePool, machine: Machine, is_busy: bool, wanted: demand.Demand, now: Now
+    cluster: Cluster, pool: LivePool, machine: Machine, is_busy: bool, wanted: Demand, now: Now
 ) -> bool:
     if machine.on_trial and (machine.joined_at is None or now.wall < machine.joined_at + _TRIAL_S):
         return True
@@ -112,27 +127,33 @@ def _is_needed(
         return True
     if machine.stage in (Stage.PLANNED, Stage.DRAINING):
         return False
-    keep_alive_s, cloud = pool.record.spec.idle_timeout_s, pool.record.spec.cloud
-    if cloud and machine.stage in COMING:
+    return machines.idle_s(cluster, machine, now.wall) < _keep_alive_s(pool, machine)
+
+
+def _keep_alive_s(pool: LivePool, machine: Machine) -> float:
+    spec = pool.record.spec
+    keep_alive_s = spec.idle_timeout_s
+    if spec.cloud and machine.stage in COMING:
         keep_alive_s = min(keep_alive_s, _UNWANTED_S)
-    elif cloud and machine.keep_alive_s is not None:
-        keep_alive_s = min(machine.keep_alive_s, max(cloud.max_keep_alive_s, keep_alive_s))
-    if pool.record.spec.demand:
-        keep_alive_s = max(keep_alive_s, _SHOWN_WITHIN_S)
-    return machines.idle_s(cluster, machine, now.wall) < keep_alive_s
+    elif spec.cloud and machine.keep_alive_s is not None:
+        keep_alive_s = min(machine.keep_alive_s, max(spec.cloud.max_keep_alive_s, keep_alive_s))
+    return max(keep_alive_s, _SHOWN_WITHIN_S) if spec.demand else keep_alive_s
 
 
 def _may_requeue(cluster: Cluster, pool: LivePool, machine: Machine) -> bool:
-    cloud, node = pool.record.spec.cloud, machines.node_of(cluster, machine)
-    slots = node.slots.values() if node else ()
-    return bool(cloud and cloud.hard) and all(slot.job.record.policy.rerun for slot in slots if slot.batches)
+    cloud = pool.record.spec.cloud
+    if not (cloud and cloud.hard):
+        return False
+    node = machines.node_of(cluster, machine)
+    return not node or all(slot.job.record.policy.rerun for slot in node.slots.values() if slot.batches)
 
 
 def _ends_too_soon(cluster: Cluster, machine: Machine, now: Now) -> bool:
     """For work that waits, which needs a fresh one in its place."""
-    if machine.leaves_at is None or not (node := machines.node_of(cluster, machine)):
+    node = machines.node_of(cluster, machine)
+    if not node or machine.leaves_at is None:
         return False
-    waiting = scheduling_classes.heads(cluster, cluster.queues[node.record.queue])
+    waiting = cluster.queues[node.record.queue].heads(cluster.jobs)
     return any(node_filters.ends_too_soon(node.record, job, now.wall) for job in waiting)
 
 

@@ -1,6 +1,5 @@
 """What would start a waiting job sooner. Each change is tried against the checks that placement makes."""
 
-import heapq
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -10,108 +9,135 @@ from rota.core.fit import capacity, node_filters
 from rota.core.jobs import admission
 from rota.core.scheduler.queue_plan import Plan
 from rota.core.state.cluster import Cluster
-from rota.core.state.live import LiveJob
+from rota.core.state.live import LiveJob, LiveNode
 from rota.errors import RotaError
 from rota.model import reasons
-from rota.model.jobs.job import JobPolicy
+from rota.model.jobs.job import JobPolicy, Resources
 from rota.model.units import format_duration, format_size
+
+_MIB = 1 << 20
+_GIB = 1 << 30
 
 
 def of(plan: Plan, job: LiveJob, found: list[reasons.Reason], ahead: list[LiveJob]) -> Iterator[str]:
-    record, policy = job.record, job.record.policy
-    alter = f"`rota alter {record.id}"
     for reason in found:
-        match reason:
-            case reasons.Held():
-                yield f"`rota release {record.id}` lets it go on"
-            case reasons.Dependency(after):
-                yield f"`rota why {after.job}` explains the job that it waits for"
-            case reasons.BehindOwn(other):
-                priority = plan.cluster.jobs[other].record.policy.priority + 1
-                yield f"{alter} --priority {priority}` puts it before job {other}"
-            case reasons.MaxRunning(limit):
-                yield f"{alter} --max-running {2 * limit}` lets more tasks run at once"
-            case reasons.NoCapacity() | reasons.NoGpus() | reasons.NotEmpty() | reasons.OverLimit() if (
-                reason.waiter
-            ):
-                yield f"ask for less with {alter}`, or run job {reason.waiter} with less, or with fewer tasks at once"
-            case reasons.OverLimit(what, limit, _, needed) if needed > limit:
-                less = (
-                    "--no-exclusive"
-                    if policy.constraints.exclusive and what == "cpus"
-                    else f"--{what} {limit}"
-                )
-                yield (
-                    f"{alter} {less}` fits it under the limit"
-                    if limit
-                    else "only an admin can raise the limit"
-                )
-            case reasons.OverLimit():
-                yield f"ending another job of {record.owner}'s makes room under the limit, which an admin can raise"
-            case reasons.Reserved(node, other, at) if at and (gap_s := _round_down(at - plan.now.wall)):
-                yield f"{alter} --time {format_duration(gap_s)}` fits it on {node} before job {other} starts"
-    if not job.can_start or any(
-        isinstance(reason, reasons.OverLimit | reasons.BehindOwn) for reason in found
-    ):
+        if advice := _against(plan, job, reason):
+            yield advice
+    if not job.can_start or any(isinstance(reason, reasons.OfLimits) for reason in found):
         return
     for options, changed in _alternatives(plan, job):
-        if node_name := _starts_now(plan.cluster, job, changed):
-            yield f"{alter} {options}` fits the room that is free on {node_name}"
+        if node := _starts_now(plan.cluster, job, changed):
+            yield f"{_alter(job, options)} fits what is free on {node}"
     own = [
         other.record.policy for other in ahead if other.user is job.user and not other.record.policy.urgent
     ]
     if own:
         priority = max(other.priority for other in own) + 1
-        yield f"{alter} --priority {priority}` puts it before {record.owner}'s other jobs"
-    elif ahead and not policy.urgent:
-        yield f"an admin can put it first with {alter} --urgent`"
+        yield f"{_alter(job, f'--priority {priority}')} puts it before {job.record.owner}'s other jobs"
+    elif ahead and not job.record.policy.urgent:
+        yield f"an admin can put it first with {_alter(job, '--urgent')}"
+
+
+def _alter(job: LiveJob, options: str) -> str:
+    return f"`rota alter {job.record.id} {options}`"
+
+
+def _against(plan: Plan, job: LiveJob, reason: reasons.Reason) -> str | None:
+    key = job.record.id
+    match reason:
+        case reasons.Held():
+            return f"`rota release {key}` lets it go on"
+        case reasons.Dependency(after):
+            return f"`rota why {after.job}` explains the job that it waits for"
+        case reasons.BehindOwn(other):
+            priority = plan.cluster.jobs[other].record.policy.priority + 1
+            return f"{_alter(job, f'--priority {priority}')} puts it before job {other}"
+        case reasons.MaxRunning(limit):
+            return f"{_alter(job, f'--max-running {2 * limit}')} lets more tasks run at once"
+        case reasons.NoCapacity() | reasons.NoGpus() | reasons.NotEmpty() | reasons.OverLimit() if (
+            reason.waiter
+        ):
+            return (
+                f"ask for less with `rota alter {key}`, "
+                f"or run job {reason.waiter} with less, or with fewer tasks at once"
+            )
+        case reasons.OverLimit() if reason.needed <= reason.limit:
+            owner = job.record.owner
+            return f"ending another job of {owner}'s frees capacity under the limit, which an admin can raise"
+        case reasons.OverLimit(limit=0):
+            return "only an admin can raise the limit"
+        case reasons.OverLimit(what, limit):
+            is_for_whole_node = job.groups.next.constraints.exclusive and what == "cpus"
+            less = "--no-exclusive" if is_for_whole_node else f"--{what} {limit}"
+            return f"{_alter(job, less)} fits it under the limit"
+        case reasons.Reserved(node, other, free_at) if free_at:
+            if gap_s := _round_down(free_at - plan.now.wall):
+                return f"{_alter(job, f'--time {format_duration(gap_s)}')} fits it on {node} before job {other} starts"
+    return None
 
 
 def _alternatives(plan: Plan, job: LiveJob) -> Iterator[tuple[str, JobPolicy]]:
+    """Options of `rota alter`, and the policy that each would give."""
     policy = admission.as_asked(job.record.policy)
-    request, constraints = policy.request, policy.constraints
-    unreserved = [
-        node for node in plan.nodes if all(hold.job is job for hold in plan.queue.holds.get(node, ()))
-    ]
-    for node in heapq.nlargest(
-        1, (n for n in unreserved if not node_filters.obstacle(n, job, plan.now.wall)), key=plan.free_cpus
-    ):
-        options, less = list[str](), request
-        for short in capacity.shortfalls(node, node.taken, job.record.policy):
-            if isinstance(short, reasons.NoCapacity) and short.resource == "cpus" and short.free > 0:
-                options, less = [*options, f"--cpus {short.free}"], replace(less, cpus=short.free)
-            elif isinstance(short, reasons.NoCapacity) and short.free >= 1 << 20:
-                unit = 1 << (30 if short.free >= 8 << 30 else 20)
-                size = short.free // unit * unit
-                shown = format_size(size) if size % (1 << 30) == 0 and size < 1 << 40 else f"{size >> 20}M"
-                options, less = [*options, f"--mem {shown}"], replace(less, memory_bytes=size)
-            elif isinstance(short, reasons.NoGpus) and short.free and short.needed:
-                options, less = [*options, f"--gpus {short.free:g}"], replace(less, gpus=short.free)
+    constraints = policy.constraints
+    if node := _emptiest(plan, job):
+        options, request = _shrunk_to_fit(node, job, policy.request)
         if options:
-            yield " ".join(options), replace(policy, request=less)
+            yield " ".join(options), replace(policy, request=request)
     if constraints.exclusive:
         yield "--no-exclusive", replace(policy, constraints=replace(constraints, exclusive=False))
     # A job that asked for a pool of its own was sent away from this machine on purpose.
     pool = plan.cluster.pools.get(constraints.pool or "")
-    if (constraints.nodes or constraints.labels or constraints.pool) and not (
-        pool and pool.record.spec.on_request
-    ):
+    was_sent_away = pool and pool.record.spec.on_request
+    if (constraints.nodes or constraints.labels or constraints.pool) and not was_sent_away:
         yield "--any-node", replace(policy, constraints=replace(constraints, nodes=(), labels=(), pool=None))
-    for name in () if constraints.ssh_hosts else plan.cluster.queues.keys() - {policy.queue}:
-        yield f"--queue {name}", replace(policy, queue=name)
+    if not constraints.ssh_hosts:
+        for name in plan.cluster.queues.keys() - {policy.queue}:
+            yield f"--queue {name}", replace(policy, queue=name)
+
+
+def _emptiest(plan: Plan, job: LiveJob) -> LiveNode | None:
+    """Of the nodes that it may use, and that are reserved for no other job."""
+    usable = [
+        node
+        for node in plan.nodes
+        if all(hold.job is job for hold in plan.queue.holds.get(node, ()))
+        and not node_filters.obstacle(node, job, plan.now.wall)
+    ]
+    return max(usable, key=plan.free_cpus, default=None)
+
+
+def _shrunk_to_fit(node: LiveNode, job: LiveJob, request: Resources) -> tuple[list[str], Resources]:
+    options = []
+    for lack in capacity.shortfalls(node, node.taken, job.groups.on(node.record.name)):
+        match lack:
+            case reasons.NoCapacity("cpus") if lack.free > 0:
+                options.append(f"--cpus {lack.free}")
+                request = replace(request, cpus=lack.free)
+            case reasons.NoCapacity("memory_bytes") if lack.free >= _MIB:
+                unit = _GIB if lack.free >= 8 * _GIB else _MIB
+                size = lack.free // unit * unit
+                is_exact = size % _GIB == 0 and size < 1024 * _GIB  # as `format_size` writes it
+                options.append(f"--mem {format_size(size)}" if is_exact else f"--mem {size // _MIB}M")
+                request = replace(request, memory_bytes=size)
+            case reasons.NoGpus() if lack.free and lack.needed:
+                options.append(f"--gpus {lack.free:g}")
+                request = replace(request, gpus=lack.free)
+    return options, request
 
 
 def _starts_now(cluster: Cluster, job: LiveJob, policy: JobPolicy) -> str | None:
-    """The node where the job would find room that nobody ahead of it is owed."""
+    """The node where the job, so altered, would find capacity that nobody ahead of it is owed."""
     try:
         if policy.queue != job.record.policy.queue:
             admission.check_open(cluster, job.record.owner, policy.queue)
         policy = admission.complete(cluster, job.record.owner, policy)
     except RotaError:
         return None
-    changed = LiveJob(replace(job.record, policy=policy), job.tasks, job.user, refused_by=job.refused_by)
-    for node in wait_reasons.nodes_of(cluster, changed):
-        if not wait_reasons.on_node(cluster, changed, node):
+    altered = LiveJob(replace(job.record, policy=policy), job.tasks, job.user, refused_by=job.refused_by)
+    altered.groups = job.groups.imagine(policy)
+    for node in wait_reasons.nodes_of(cluster, altered):
+        if not wait_reasons.on_node(cluster, altered, node):
             return node.record.name
     return None
 

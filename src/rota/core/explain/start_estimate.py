@@ -1,18 +1,22 @@
-"""What a waiting job can expect: who is ahead, when it may start, and what would start it sooner."""
+"""What a waiting job can expect: who is ahead, when it may start, and what would start it sooner.
+
+The time comes from playing the queue forward. The tasks that are ahead start in order, each as soon as enough of
+the running ones are expected to have ended. A job at its `max_running` is taken to keep its slots to its end.
+"""
 
 import heapq
-from itertools import islice
+from itertools import islice, takewhile
+from typing import NamedTuple
 
 from rota.core.explain import advice, wait_reasons
-from rota.core.fit import capacity, node_filters, user_limits
+from rota.core.fit import capacity, feasibility
 from rota.core.scheduler import runtime_estimates
 from rota.core.scheduler.ordering import Ordering
 from rota.core.scheduler.queue_plan import Plan
-from rota.core.state import scheduling_classes
+from rota.core.state import queues
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
-from rota.core.state.live import LiveJob, LiveNode
-from rota.core.state.totals import NOTHING
+from rota.core.state.live import LiveJob, LiveNode, LiveSlot
 from rota.model import reasons
 from rota.model.cluster.nodes import Allocation
 from rota.model.cluster.queues import QueuePolicy
@@ -21,66 +25,63 @@ from rota.model.jobs.tasks import Phase
 from rota.model.units import format_duration
 from rota.model.views import Ahead, Blocker, Estimate
 
-_SHOWN = 10
+_SHOWN_JOBS = 10
+_SHOWN_REASONS = 20
 _FORESEEN_TASKS = MAX_JOBS_AHEAD
 
 
+class _End(NamedTuple):
+    at: float
+    number: int  # unique, so that nothing further is compared
+    node: LiveNode
+    job: int
+    allocation: Allocation
+
+
 def of(cluster: Cluster, job: LiveJob, now: Now) -> Estimate:
-    found = list(islice(wait_reasons.every(cluster, job), 2 * _SHOWN + 1))
-    record, ahead, start_at = job.record, list[LiveJob](), None
-    plan = Plan(cluster, cluster.queues[record.policy.queue], now)
-    waiting = [
-        other
-        for scheduling_class in plan.queue.scheduling_classes.values()
-        for other in islice(scheduling_classes.in_order(cluster, scheduling_class), 1)
-    ]
-    order = Ordering(cluster, plan.queue, waiting, plan.size, plan.held, now)
+    found = list(islice(wait_reasons.every(cluster, job), _SHOWN_REASONS + 1))
+    plan = Plan(cluster, cluster.queues[job.record.policy.queue], now)
+    classes = plan.queue.scheduling_classes.values()
+    heads = [head for each in classes for head in islice(queues.in_order(cluster.jobs, each), 1)]
+    order = Ordering(plan, heads)
+    ahead = []
+    start_at = None
     if job.can_start:
-        ahead = _ahead(plan, order, job)
-        if not any(isinstance(reason, reasons.OverLimit | reasons.BehindOwn) for reason in found):
-            start_at = _start_at(plan, job, ahead)
+        nodes = [node for node in plan.nodes if feasibility.suits(node, job, now.wall)]
+        ahead = _ahead(plan, order, job, nodes)
+        if not any(isinstance(reason, reasons.OfLimits) for reason in found):
+            start_at = _start_at(plan, job, nodes, ahead)
+    shown = [
+        Ahead(other.record.id, other.record.owner, other.record.name, _because(plan, order, other, job))
+        for other in ahead[:_SHOWN_JOBS]
+    ]
     return Estimate(
-        record.id,
-        record.state,
-        [Blocker(reason, str(reason)) for reason in found[: 2 * _SHOWN]],
-        len(found) > 2 * _SHOWN,
-        [
-            Ahead(o.record.id, o.record.owner, o.record.name, _because(plan, order, o, job))
-            for o in ahead[:_SHOWN]
-        ],
+        job.record.id,
+        job.record.state,
+        [Blocker(reason, str(reason)) for reason in found[:_SHOWN_REASONS]],
+        len(found) > _SHOWN_REASONS,
+        shown,
         len(ahead),
         start_at,
         list(dict.fromkeys(advice.of(plan, job, found, ahead))),
     )
 
 
-def _usable(plan: Plan, job: LiveJob) -> list[LiveNode]:
-    policy = job.record.policy
-    return [
-        n
-        for n in plan.nodes
-        if capacity.fits(n, NOTHING, policy) and not node_filters.obstacle(n, job, plan.now.wall)
-    ]
-
-
-def _ahead(plan: Plan, order: Ordering, job: LiveJob) -> list[LiveJob]:
-    """The jobs whose turn comes first as things stand, and that could take one of its nodes."""
-    nodes, rivals = _usable(plan, job), [job]
+def _ahead(plan: Plan, order: Ordering, job: LiveJob, nodes: list[LiveNode]) -> list[LiveJob]:
+    """The jobs whose turn comes first as things stand, and that could take one of these nodes."""
+    rivals = [job]
     for scheduling_class in plan.queue.scheduling_classes.values():
-        if members := list(
-            islice(scheduling_classes.in_order(plan.cluster, scheduling_class), MAX_JOBS_AHEAD)
-        ):
-            first, policy = members[0], members[0].record.policy
-            allowed = plan.is_allowed(
-                first, user_limits.least_allocation(policy.request), plan.held(first.user)
-            )
-            if allowed and any(
-                capacity.fits(n, NOTHING, policy) and not node_filters.obstacle(n, first, plan.now.wall)
-                for n in nodes
-            ):
-                rivals += (member for member in members if member is not job)
+        members = list(islice(queues.in_order(plan.cluster.jobs, scheduling_class), MAX_JOBS_AHEAD))
+        if members and _could_take_any(plan, members[0], nodes):
+            rivals += (member for member in members if member is not job)
     rivals += {slot.job for node in nodes for slot in node.slots.values() if _is_at_its_cap(slot.job)}
-    return list(islice(iter(order.line(rivals).pop, job), MAX_JOBS_AHEAD))  # type: ignore[arg-type]
+    before = takewhile(lambda other: other is not job, order.line(rivals))
+    return list(islice(before, MAX_JOBS_AHEAD))
+
+
+def _could_take_any(plan: Plan, job: LiveJob, nodes: list[LiveNode]) -> bool:
+    is_allowed = plan.is_allowed(job, capacity.least_allocation(job.groups.next.request))
+    return is_allowed and any(feasibility.suits(node, job, plan.now.wall) for node in nodes)
 
 
 def _is_at_its_cap(job: LiveJob) -> bool:
@@ -89,75 +90,83 @@ def _is_at_its_cap(job: LiveJob) -> bool:
 
 
 def _because(plan: Plan, order: Ordering, other: LiveJob, job: LiveJob) -> str:
-    policy, theirs, ours = plan.queue.record.policy, other.record.policy, job.record.policy
+    """Why `other` is ahead of `job`."""
+    policy = plan.queue.record.policy
+    theirs = other.record.policy
+    ours = job.record.policy
+    is_own = other.user is job.user
     if theirs.urgent and not ours.urgent:
         return "an admin made it urgent"
-    if other.user is job.user and theirs.priority > ours.priority:
+    if is_own and theirs.priority > ours.priority:
         return f"its priority is {theirs.priority}, not {ours.priority}"
     if policy in (QueuePolicy.FAIR, QueuePolicy.ROUND_ROBIN) and other.reservation and other.reservation.firm:
         return "its reservation is firm"
-    if policy is QueuePolicy.ROUND_ROBIN and other.served < job.served:
+    if policy is QueuePolicy.ROUND_ROBIN and other.turn < job.turn:
         return "it was served less recently"
+    if policy is QueuePolicy.FAIR and not is_own:
+        return _because_of_shares(plan, order, other, job)
     if (
         policy is QueuePolicy.FAIR
-        and other.user is job.user
-        and theirs.request.wants_gpus > ours.request.wants_gpus
+        and other.groups.next.request.wants_gpus
+        and not job.groups.next.request.wants_gpus
     ):
         return "it needs GPUs"
-    if policy is not QueuePolicy.FAIR or other.user is job.user:
-        if other.record.id < job.record.id:
-            return "it was submitted earlier"
-        return "it was submitted before a job that has priority over this one"
+    if other.record.id < job.record.id:
+        return "it was submitted earlier"
+    return "it was submitted before a job that has priority over this one"
+
+
+def _because_of_shares(plan: Plan, order: Ordering, other: LiveJob, job: LiveJob) -> str:
     if order.is_overdue(other):
         return f"it has waited for {format_duration(plan.now.wall - (other.record.ready_at or 0))}"
-    if order.usage(other.user) > order.usage(job.user):
-        return f"{other.record.owner} holds less than {job.record.owner} just now"
-    usages = [f"{order.usage(each.user) / 3_600:.3g}" for each in (other, job)]
-    return (
-        f"{other.record.owner}'s recent usage is {usages[0]} CPU hours, and {job.record.owner}'s {usages[1]}"
-    )
+    their_hours = order.usage(other.user) / 3_600
+    our_hours = order.usage(job.user) / 3_600
+    them = other.record.owner
+    us = job.record.owner
+    if their_hours > our_hours:
+        return f"{them} holds less than {us} just now"
+    return f"{them}'s recent usage is {their_hours:.3g} CPU hours, and {us}'s {our_hours:.3g}"
 
 
-def _start_at(plan: Plan, job: LiveJob, ahead: list[LiveJob]) -> float | None:
-    """Play the jobs ahead forward, in order. None if that rests on a task whose length nobody knows."""
-    at, nodes = plan.now.wall, _usable(plan, job)
-    taken, capped = {node: node.taken.copy() for node in nodes}, set(filter(_is_at_its_cap, ahead))
-    ahead = [other for other in ahead[:_FORESEEN_TASKS] if other not in capped]
-    ends: list[tuple[float, int, LiveNode, int, Allocation]] = []
-    for slot in (slot for node in nodes for slot in node.slots.values()):
-        end, known = runtime_estimates.end_of(slot, at)
-        if slot.job in capped:
-            task_s, ready = (
-                runtime_estimates.task_s(plan.cluster, slot.job),
-                slot.job.tasks.counts[Phase.READY],
-            )
-            end, known = end + (task_s or 0) * (ready // len(slot.job.busy)), known and task_s is not None
-        if known:
-            heapq.heappush(ends, (end, -slot.record.id, slot.node, slot.record.job, slot.counted))
-    if len(capped) + sum(each.tasks.counts[Phase.READY] for each in ahead) >= _FORESEEN_TASKS:
+def _start_at(plan: Plan, job: LiveJob, nodes: list[LiveNode], ahead: list[LiveJob]) -> float | None:
+    """None if it rests on a task whose length nobody knows, or if too many are ahead."""
+    wall = plan.now.wall
+    capped = set(filter(_is_at_its_cap, ahead))
+    ahead = [other for other in ahead if other not in capped]
+    if len(capped) + sum(other.tasks.counts[Phase.READY] for other in ahead) >= _FORESEEN_TASKS:
         return None
-    turns = [each for each in ahead for _ in range(each.tasks.counts[Phase.READY])]
-    for turn, each in enumerate([*turns, job]):
-        policy, expected = each.record.policy, each.expected_bytes
-        node = next(
-            (
-                n
-                for n in nodes
-                if capacity.fits(n, taken[n], policy, expected)
-                and not node_filters.obstacle(n, each, plan.now.wall)
-            ),
-            None,
-        )
+    ends: list[_End] = []
+    for slot in (slot for node in nodes for slot in node.slots.values()):
+        end = _end_of_all(plan, slot) if slot.job in capped else runtime_estimates.known_end(slot, wall)
+        if end is not None:
+            heapq.heappush(ends, _End(end, -slot.record.id, slot.node, slot.record.job, slot.counted))
+
+    at = wall
+    taken = {node: node.taken.copy() for node in nodes}
+    turns = [other for other in ahead for _ in range(other.tasks.counts[Phase.READY])]
+    for number, each in enumerate([*turns, job]):
+        node = next((node for node in nodes if feasibility.can_start(node, taken[node], each, wall)), None)
         while node is None:
             if not ends:
                 return None
-            at, _, freed, other, allocation = heapq.heappop(ends)
-            taken[freed].add(other, allocation, -1)
-            if capacity.fits(freed, taken[freed], policy, expected) and not node_filters.obstacle(
-                freed, each, plan.now.wall
-            ):
-                node = freed
-        taken[node].add(each.record.id, allocation := capacity.allocate(node, taken[node], policy))
-        if (expected_s := runtime_estimates.task_s(plan.cluster, each)) is not None:
-            heapq.heappush(ends, (at + expected_s, turn, node, each.record.id, allocation))
+            freed = heapq.heappop(ends)
+            at = freed.at
+            taken[freed.node].add(freed.job, freed.allocation, -1)
+            if feasibility.can_start(freed.node, taken[freed.node], each, wall):
+                node = freed.node
+        allocation = capacity.allocate(node, taken[node], each.groups.on(node.record.name))
+        taken[node].add(each.record.id, allocation)
+        task_s = runtime_estimates.task_s(plan.cluster, each)
+        if task_s is not None:
+            heapq.heappush(ends, _End(at + task_s, number, node, each.record.id, allocation))
     return at
+
+
+def _end_of_all(plan: Plan, slot: LiveSlot) -> float | None:
+    """When the slot will have run its share of its job's waiting tasks."""
+    end = runtime_estimates.known_end(slot, plan.now.wall)
+    task_s = runtime_estimates.task_s(plan.cluster, slot.job)
+    if end is None or task_s is None:
+        return None
+    rounds = slot.job.tasks.counts[Phase.READY] // len(slot.job.busy)
+    return end + task_s * rounds

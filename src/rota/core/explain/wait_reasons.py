@@ -4,49 +4,35 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from rota.core.autoscaler import pools
-from rota.core.autoscaler.cloud import refusals
-from rota.core.fit import capacity, node_filters, user_limits
-from rota.core.scheduler import cpu_borrowing, cpu_loans
+from rota.core.explain import deadlocks, pool_reasons
+from rota.core.fit import capacity, feasibility, node_filters, user_limits
+from rota.core.scheduler import cpu_loans
 from rota.core.state.cluster import Cluster
-from rota.core.state.live import LiveJob, LiveNode, SchedulingClass
-from rota.core.state.totals import NOTHING
+from rota.core.state.live import LiveJob, LiveNode
+from rota.core.state.scheduling_classes import SchedulingClass
 from rota.model import reasons
-from rota.model.cluster.nodes import Node
 from rota.model.jobs.job import After
 from rota.model.jobs.tasks import Phase
+from rota.model.reasons import Reason
 
-Known = dict[tuple[SchedulingClass, tuple[int, ...]], reasons.Reason | None]  # good until the next step
+# Answers that jobs with the same class and the same ancestors share. They are good until the next step.
+Known = dict[tuple[SchedulingClass, tuple[int, ...]], Reason | None]
 
 
-def first(cluster: Cluster, job: LiveJob, known: Known | None = None) -> reasons.Reason | None:
+def first(cluster: Cluster, job: LiveJob, known: Known | None = None) -> Reason | None:
     """The main reason why the job's waiting tasks wait, or None if none does."""
-    if (
-        known is None
-        or not (scheduling_class := job.scheduling_class)
-        or not _is_like_its_scheduling_class(cluster, job, scheduling_class)
-    ):
+    scheduling_class = job.scheduling_class
+    if known is None or not scheduling_class or not _is_like_its_class(cluster, job, scheduling_class):
         return next(every(cluster, job), None)
-    if (key := (scheduling_class, job.record.ancestors)) not in known:
+    key = scheduling_class, job.record.ancestors
+    if key not in known:
         known[key] = next(every(cluster, job), None)
     return known[key]
 
 
-def _is_like_its_scheduling_class(cluster: Cluster, job: LiveJob, scheduling_class: SchedulingClass) -> bool:
-    """Placement has never looked at it, so nothing is said of it that is not said of those around it."""
-    is_behind = (
-        job.can_start
-        and not job.apart
-        and not job.reservation
-        and scheduling_class.tickets[0] is not job.ticket
-    )
-    is_at_limit = job.user in cluster.queues[job.record.policy.queue].at_limit
-    return is_behind and not is_at_limit and job.record.id not in cluster.awaited
-
-
-def every(cluster: Cluster, job: LiveJob) -> Iterator[reasons.Reason]:
-    """Those of the job itself, and then those of each node, the nearest to having room first."""
-    record, counts = job.record, job.tasks.counts
+def every(cluster: Cluster, job: LiveJob) -> Iterator[Reason]:
+    """Those of the job itself, and then those of each node, the nearest to having enough first."""
+    record = job.record
     if not record.tasks.waiting and (job.busy or not record.open):
         return
     if record.held:
@@ -55,6 +41,8 @@ def every(cluster: Cluster, job: LiveJob) -> Iterator[reasons.Reason]:
     if record.awaits_files and not record.waits_for:
         other, trouble = job.files_trouble or (record.policy.after[0].job, "they are on their way")
         yield reasons.Dependency(After(other), trouble)
+
+    counts = job.tasks.counts
     if not record.tasks.waiting:
         yield reasons.NoCalls()
     elif not counts[Phase.READY]:
@@ -66,123 +54,112 @@ def every(cluster: Cluster, job: LiveJob) -> Iterator[reasons.Reason]:
 
 
 def nodes_of(cluster: Cluster, job: LiveJob) -> list[LiveNode]:
-    record = job.record
     return [
         node
         for node in cluster.nodes.values()
-        if node.connected and node_filters.belongs(node.record, record.id, record.owner, record.policy)
+        if node.connected and node_filters.belongs_to(node.record, job)
     ]
 
 
-def on_node(cluster: Cluster, job: LiveJob, node: LiveNode) -> list[reasons.Reason]:
+def on_node(cluster: Cluster, job: LiveJob, node: LiveNode) -> list[Reason]:
     """Empty if the job could start there now."""
-    policy, queue = job.record.policy, cluster.queues[job.record.policy.queue]
     if obstacle := node_filters.obstacle(node, job, cluster.wall):
         return [obstacle]
-    if short := list[reasons.Reason](capacity.shortfalls(node, node.taken, policy, job.expected_bytes)):
-        if not cluster.waiting:
-            return short
-        # If it could borrow the CPUs, they are not what it waits for.
-        here = [slot for slot in cpu_loans.lenders(cluster, job) if slot.node is node]
-        taken = cpu_loans.with_loans(node, node.taken, here, sum(len(cpu_loans.spare(slot)) for slot in here))
-        return [*capacity.shortfalls(node, taken, policy, job.expected_bytes)] or short
-    held, allocation = job.user.held.get(policy.queue, NOTHING), capacity.allocate(node, node.taken, policy)
-    if over := list[reasons.Reason](
-        user_limits.over_limits(job.user, queue.record, held, job.record.id, allocation)
-    ):
-        return over
-    holds = sorted(
-        (hold for hold in queue.holds.get(node, ()) if hold.job.record.id != job.record.id),
-        key=lambda h: h.at or 0,
-    )
-    return [reasons.Reserved(node.record.name, hold.job.record.id, hold.at) for hold in holds[:1]]
+    if lacks := _lacks(cluster, job, node):
+        return lacks
+    key = job.record.id
+    group = job.groups.on(node.record.name)
+    queue = cluster.queues[group.queue]
+    allocation = capacity.allocate(node, node.taken, group)
+    over = user_limits.over_limits(job.user, queue.record, job.user.held_in(group.queue), key, allocation)
+    if limits := list[Reason](over):
+        return limits
+    holds = [hold for hold in queue.holds.get(node, ()) if hold.job.record.id != key]
+    if not holds:
+        return []
+    soonest = min(holds, key=lambda hold: hold.at or 0)
+    return [reasons.Reserved(node.record.name, soonest.job.record.id, soonest.at)]
 
 
-def _of_pools(cluster: Cluster, job: LiveJob) -> list[reasons.Scaling]:
-    record, policy, found, named = job.record, job.record.policy, [], job.record.policy.constraints.pool
-    if named and (named not in cluster.pools or cluster.pools[named].record.removed):
-        return [reasons.Scaling(named, "removed", "has been removed; `rota alter --any-node` frees the job")]
-    for pool in pools.scaled(cluster) if job.can_start else ():
-        if pool.record.spec.cloud:
-            unfit = refusals.unfit(cluster, pool, job, cluster.wall)
-            if unfit and (unfit == pools.NOT_FOR_IT or named not in (None, pool.record.spec.name)):
-                continue
-        elif node_filters.belongs(
-            node := pools.imagine(cluster, pool, cluster.wall), record.id, record.owner, policy
-        ):
-            unfit = _unfit(node, job, cluster.wall)
-        else:
-            continue
-        state = pool.verdicts.get(job.sort) or pools.state(pool, cluster.wall)
-        found.append(
-            reasons.Scaling(
-                pool.record.spec.name, *(("unfit", unfit) if unfit and not pool.trouble else state)
-            )
-        )
-    found.sort(key=lambda reason: (reason.state == "unfit", reason.state != "starting"))
-    for name, pool in cluster.pools.items():
-        if pool.record.spec.is_standing and named in (None, name) and pool.record.spec.queue == policy.queue:
-            if pool.trouble:
-                found.append(reasons.Scaling(name, *pools.state(pool, cluster.wall)))
-        elif name == named and not found and job.can_start:
-            found.append(reasons.Scaling(name, "unfit", "is for another queue, other labels or another user"))
-    return found
+def _is_like_its_class(cluster: Cluster, job: LiveJob, scheduling_class: SchedulingClass) -> bool:
+    """Placement has never looked at it, so nothing is said of it that is not said of those around it."""
+    if not job.can_start or job.apart or job.reservation or scheduling_class.entries[0] is job.entry:
+        return False
+    is_at_limit = job.user in cluster.queues[job.record.policy.queue].at_limit
+    return not is_at_limit and job.record.id not in cluster.awaited
 
 
-def _unfit(node: Node, job: LiveJob, wall: float) -> str | None:
-    named = replace(node, name="each")
-    if short := next(capacity.shortfalls(LiveNode(named), NOTHING, job.record.policy), None):
-        return f"starts machines that are too small: the job {short}. {pools.LEARNT}"
-    why = node_filters.unfit(node, job.record.policy) or node_filters.ends_too_soon(node, job, wall)
-    return why and f"starts machines of which each {why}"
+def _lacks(cluster: Cluster, job: LiveJob, node: LiveNode) -> list[Reason]:
+    group = job.groups.on(node.record.name)
+    lacks = list[Reason](capacity.shortfalls(node, node.taken, group, job.expected_bytes))
+    if not lacks or not cluster.waiting:
+        return lacks
+    # If it could borrow the CPUs, they are not what it waits for.
+    here = [slot for slot in cpu_loans.lenders(cluster, job) if slot.node is node]
+    spare_cpus = sum(len(cpu_loans.spare(slot)) for slot in here)
+    taken = cpu_loans.with_loans(node, node.taken, here, spare_cpus)
+    return [*capacity.shortfalls(node, taken, group, job.expected_bytes)] or lacks
 
 
-def _of_placement(cluster: Cluster, job: LiveJob) -> Iterator[reasons.Reason]:
-    record, policy, queue = job.record, job.record.policy, cluster.queues[job.record.policy.queue]
-    if record.id in queue.claimants:
+def _of_placement(cluster: Cluster, job: LiveJob) -> Iterator[Reason]:
+    has_claimed = job.record.id in cluster.queues[job.record.policy.queue].claimants
+    if has_claimed:
         yield reasons.Vacating()
-    stuck = list(cpu_borrowing.stuck(cluster, job, nodes_of(cluster, job))) if cluster.waiting else []
+    stuck = deadlocks.find(cluster, job, nodes_of(cluster, job)) if cluster.waiting else []
     yield from stuck
-    held, least = job.user.held.get(policy.queue, NOTHING), user_limits.least_allocation(policy.request)
-    said = set[reasons.Reason](user_limits.over_limits(job.user, queue.record, held, record.id, least))
-    first, gpus_only = queue.at_limit.get(job.user, (job, False))
-    if not said and first is not job and (policy.request.wants_gpus or not gpus_only):
-        is_earlier = job.ticket is not None and first.ticket is not None and job.ticket < first.ticket
-        if not is_earlier or not any(on_node(cluster, job, node) for node in nodes_of(cluster, job)):
-            said.add(reasons.BehindOwn(first.record.id))
-    told = {replace(reason, waiter=None) for reason in stuck}
-    yield from sorted(said - told, key=str)
-    said |= told
-    for name in job.tasks.pins.awaited() if job.tasks.pins else ():
+    said: set[Reason] = {replace(reason, waiter=None) for reason in stuck}
+    limits = _of_limits(cluster, job)
+    yield from sorted(limits - said, key=str)
+    said |= limits
+    for name in job.groups.awaited_nodes():
         if name not in cluster.nodes or not cluster.nodes[name].connected:
             yield reasons.Unavailable(name, "is not connected, and calls are pinned to it")
-    scaling, nodes = _of_pools(cluster, job), nodes_of(cluster, job)
-    pressing = [reason for reason in scaling if not nodes or reason.state not in ("full", "ready", "unfit")]
-    yield from pressing
-    if not nodes and scaling:
-        return
+
+    of_pools = pool_reasons.of(cluster, job)
+    nodes = nodes_of(cluster, job)
     if not nodes:
-        elsewhere = not policy.constraints.ssh_hosts and any(
-            node.connected for node in cluster.nodes.values()
-        )
-        is_empty = elsewhere and all(node.record.queue != policy.queue for node in cluster.nodes.values())
-        chosen = bool(policy.constraints.nodes or policy.constraints.labels)
-        queue_name = policy.queue if elsewhere or len(cluster.queues) > 1 else None
-        yield reasons.NoNode(
-            policy.constraints.ssh_hosts,
-            chosen,
-            queue_name,
-            is_empty,
-            policy.constraints.cloud_options.needs_a_cloud,
-        )
+        yield from of_pools
+        if not of_pools:
+            yield _no_node(cluster, job)
         return
-    nodes = [node for node in nodes if capacity.fits(node, NOTHING, policy)] or nodes
+    yield from (reason for reason in of_pools if reason.state not in ("full", "ready", "unfit"))
+    nodes = [node for node in nodes if feasibility.is_large_enough(node, job)] or nodes
     nodes.sort(key=lambda node: -capacity.free_cpus(node, node.taken))
     for node in nodes:
         for reason in on_node(cluster, job, node):
             if reason not in said:
                 said.add(reason)
                 yield reason
-    yield from (reason for reason in scaling if reason.state in ("full", "unfit"))
-    if not said and job.can_start and record.id not in queue.claimants:
+    yield from (reason for reason in of_pools if reason.state in ("full", "unfit"))
+    if not said and job.can_start and not has_claimed:  # so a job ahead of it has
         yield reasons.Vacating()
+
+
+def _of_limits(cluster: Cluster, job: LiveJob) -> set[Reason]:
+    group = job.groups.next
+    queue = cluster.queues[group.queue]
+    held = job.user.held_in(group.queue)
+    least = capacity.least_allocation(group.request)
+    if over := set[Reason](user_limits.over_limits(job.user, queue.record, held, job.record.id, least)):
+        return over
+    ahead = queue.at_limit.get(job.user)
+    if not ahead or not ahead.competes_with(job):
+        return set()
+    is_earlier = job.entry and ahead.job.entry and job.entry < ahead.job.entry
+    if is_earlier and any(on_node(cluster, job, node) for node in nodes_of(cluster, job)):
+        return set()
+    return {reasons.BehindOwn(ahead.job.record.id)}
+
+
+def _no_node(cluster: Cluster, job: LiveJob) -> reasons.NoNode:
+    group = job.groups.next
+    constraints = group.constraints
+    has_others = not constraints.ssh_hosts and any(node.connected for node in cluster.nodes.values())
+    return reasons.NoNode(
+        ssh_hosts=constraints.ssh_hosts,
+        chosen=bool(constraints.nodes or constraints.labels),
+        queue=group.queue if has_others or len(cluster.queues) > 1 else None,
+        queue_is_empty=has_others
+        and all(node.record.queue != group.queue for node in cluster.nodes.values()),
+        cloud=constraints.cloud_options.needs_a_cloud,
+    )

@@ -1,4 +1,8 @@
-"""Whether a request fits beside what is taken on a node, and what it would be allotted there."""
+"""Whether a request fits beside what is taken on a node, and what it would be allocated there.
+
+`taken` is given apart from the node, so that the same checks serve for the node as it is, as it is when empty,
+and as a pass or a forecast imagines it.
+"""
 
 import math
 from collections.abc import Iterator
@@ -6,99 +10,128 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from rota.core.state.live import LiveNode
+from rota.core.state.task_groups import Requirements
 from rota.core.state.totals import Tally
 from rota.model import reasons
 from rota.model.cluster.nodes import WHOLE, Allocation, Gpu
-from rota.model.jobs.job import JobPolicy, Resources
+from rota.model.jobs.job import Resources
 
 
 def free_cpus(node: LiveNode, taken: Tally) -> int:
     return 0 if taken.exclusive else node.record.cpus - taken.cpus
 
 
+def free_bytes(node: LiveNode, taken: Tally) -> int:
+    return node.record.memory_bytes - taken.memory_bytes
+
+
 def shortfalls(
-    node: LiveNode, taken: Tally, policy: JobPolicy, expected_bytes: int = 0
+    node: LiveNode, taken: Tally, needs: Requirements, expected_bytes: int = 0
 ) -> Iterator[reasons.Lack]:
-    """`expected_bytes` is for a job that books no memory."""
-    record, request = node.record, policy.request
-    if policy.constraints.exclusive and taken.jobs:
-        yield reasons.NotEmpty(record.name, len(taken.jobs))
-    elif (cpus := free_cpus(node, taken)) < request.cpus:
-        yield reasons.NoCapacity("cpus", request.cpus, cpus, record.name)
-    needed = request.memory_bytes or node.needed_bytes(expected_bytes)
-    if (memory := record.memory_bytes - taken.memory_bytes) < needed:
+    """`expected_bytes` is for a task that books no memory."""
+    name = node.record.name
+    request = needs.request
+    cpus = free_cpus(node, taken)
+    if needs.constraints.exclusive and taken.jobs:
+        yield reasons.NotEmpty(name, len(taken.jobs))
+    elif cpus < request.cpus:
+        yield reasons.NoCapacity("cpus", request.cpus, cpus, name)
+
+    needed_bytes = request.memory_bytes or node.needed_bytes(expected_bytes)
+    memory_bytes = free_bytes(node, taken)
+    if memory_bytes < needed_bytes:
+        is_guess = not request.memory_bytes
         yield reasons.NoCapacity(
-            "memory_bytes", needed, memory, record.name, not request.memory_bytes, node.unbooked_bytes
+            "memory_bytes", needed_bytes, memory_bytes, name, is_guess, node.unbooked_bytes
         )
-    if request.wants_gpus and not _gpu_devices(node, taken, request):
-        left = [WHOLE - taken.gpu_devices.get(gpu.id, 0) for gpu in _usable(node, request)]
-        free = left.count(WHOLE) if (request.gpus or 0) >= 1 else max(left, default=0) / WHOLE
-        yield reasons.NoGpus(request.gpus, request.gpu_memory_bytes, free, record.name, len(node.busy_gpus))
+
+    if request.wants_gpus and not _choose_gpus(node, taken, request):
+        left = [_free_parts(taken, gpu.id) for gpu in _usable_gpus(node, request)]
+        wants_whole = (request.gpus or 0) >= 1
+        free = left.count(WHOLE) if wants_whole else max(left, default=0) / WHOLE
+        yield reasons.NoGpus(request.gpus, request.gpu_memory_bytes, free, name, len(node.busy_gpus))
 
 
-def fits(node: LiveNode, taken: Tally, policy: JobPolicy, expected_bytes: int = 0) -> bool:
-    has_cpus = free_cpus(node, taken) >= policy.request.cpus
-    return has_cpus and next(shortfalls(node, taken, policy, expected_bytes), None) is None
+def fits(node: LiveNode, taken: Tally, needs: Requirements, expected_bytes: int = 0) -> bool:
+    if free_cpus(node, taken) < needs.request.cpus:  # the usual answer, without putting it into a reason
+        return False
+    return next(shortfalls(node, taken, needs, expected_bytes), None) is None
 
 
-def count(node: LiveNode, taken: Tally, policy: JobPolicy) -> int:
-    """How many slots fit that `allot` would make alike. Those with cards differ, and so go one at a time."""
-    request = policy.request
-    if request.wants_gpus or policy.constraints.exclusive:
-        return int(fits(node, taken, policy))
+def count(node: LiveNode, taken: Tally, needs: Requirements) -> int:
+    """How many slots fit that `allocate` would make alike. Those with GPUs differ, and so go one at a time."""
+    request = needs.request
+    if request.wants_gpus or needs.constraints.exclusive:
+        return 1 if fits(node, taken, needs) else 0
     most = free_cpus(node, taken) // request.cpus
     if request.memory_bytes:
-        most = min(most, (node.record.memory_bytes - taken.memory_bytes) // request.memory_bytes)
+        most = min(most, free_bytes(node, taken) // request.memory_bytes)
     return max(most, 0)
 
 
-def allocate(node: LiveNode, taken: Tally, policy: JobPolicy) -> Allocation:
-    """It must fit. The cost is left to `shares`."""
-    request, exclusive = policy.request, policy.constraints.exclusive
-    if exclusive and policy.constraints.every_gpu:
-        request = replace(request, gpus=len(_usable(node, request)))
-    gpu_devices = _gpu_devices(node, taken, request) if request.wants_gpus else []
+def allocate(node: LiveNode, taken: Tally, needs: Requirements) -> Allocation:
+    """It must fit. The cost is left to `fair_share`."""
+    request = needs.request
+    exclusive = needs.constraints.exclusive
+    if exclusive and needs.constraints.every_gpu:
+        request = replace(request, gpus=len(_usable_gpus(node, request)))
+    gpus = _choose_gpus(node, taken, request) if request.wants_gpus else []
     return Allocation(
-        node.record.cpus if exclusive else request.cpus,
-        request.memory_bytes or 0,
-        tuple(gpu.id for gpu in gpu_devices),
-        _parts(gpu_devices[0], request) if gpu_devices else 0,
-        exclusive,
+        cpus=node.record.cpus if exclusive else request.cpus,
+        memory_bytes=request.memory_bytes or 0,
+        gpu_devices=tuple(gpu.id for gpu in gpus),
+        gpu_shares=_needed_parts(gpus[0], request) if gpus else 0,
+        exclusive=exclusive,
     )
 
 
-def has_room(node: LiveNode, taken: Tally, allocation: Allocation) -> bool:
-    """For these very cards, as a slot that is to stay needs."""
+def least_allocation(request: Resources) -> Allocation:
+    """What the request takes on any node, for judging it before one is chosen."""
+    if not request.wants_gpus:
+        return Allocation(request.cpus, request.memory_bytes or 0)
+    parts = max(_parts_of(request.gpus or 0), 1)
+    return Allocation(request.cpus, request.memory_bytes or 0, gpu_devices=("",), gpu_shares=parts)
+
+
+def can_keep(node: LiveNode, taken: Tally, allocation: Allocation) -> bool:
+    """Whether a slot that exists fits beside what is taken. Unlike a request, it needs the very GPUs that it has."""
     return (
         allocation.cpus <= free_cpus(node, taken)
-        and allocation.memory_bytes <= node.record.memory_bytes - taken.memory_bytes
+        and allocation.memory_bytes <= free_bytes(node, taken)
         and not (allocation.exclusive and taken.jobs)
-        and all(
-            taken.gpu_devices.get(gpu, 0) + allocation.gpu_shares <= WHOLE for gpu in allocation.gpu_devices
-        )
+        and all(allocation.gpu_shares <= _free_parts(taken, gpu) for gpu in allocation.gpu_devices)
     )
-
-
-def _gpu_devices(node: LiveNode, taken: Tally, request: Resources) -> list[Gpu]:
-    """The fullest that do, and of those the smallest, so that whole and large cards stay free."""
-    count = math.ceil(request.gpus or 1)
-    found = [
-        g for g in _usable(node, request) if taken.gpu_devices.get(g.id, 0) + _parts(g, request) <= WHOLE
-    ]
-    found.sort(key=lambda gpu: (-taken.gpu_devices.get(gpu.id, 0), gpu.memory_bytes or 0))
-    return found[:count] if len(found) >= count else []
-
-
-def _usable(node: LiveNode, request: Resources) -> list[Gpu]:
-    return [gpu for gpu in large_enough(node.record.info.gpus, request) if gpu.id not in node.busy_gpus]
 
 
 def large_enough(gpus: tuple[Gpu, ...], request: Resources) -> list[Gpu]:
     return [gpu for gpu in gpus if (gpu.memory_bytes or 0) >= (request.gpu_memory_bytes or 0)]
 
 
-def _parts(gpu: Gpu, request: Resources) -> int:
-    asked = int(min(request.gpus or 0, 1) * WHOLE + 1e-6)  # rounded down, so that three thirds fit
-    if request.gpu_memory_bytes and gpu.memory_bytes:
-        return max(asked, -(-request.gpu_memory_bytes * WHOLE // gpu.memory_bytes))
-    return asked
+def _choose_gpus(node: LiveNode, taken: Tally, request: Resources) -> list[Gpu]:
+    """The fullest that do, and of those the smallest, so that whole and large GPUs stay free. None if too few do."""
+    count = math.ceil(request.gpus or 1)
+    usable = _usable_gpus(node, request)
+    found = [gpu for gpu in usable if _needed_parts(gpu, request) <= _free_parts(taken, gpu.id)]
+    found.sort(key=lambda gpu: (_free_parts(taken, gpu.id), gpu.memory_bytes or 0))
+    return found[:count] if len(found) >= count else []
+
+
+def _usable_gpus(node: LiveNode, request: Resources) -> list[Gpu]:
+    return [gpu for gpu in large_enough(node.record.info.gpus, request) if gpu.id not in node.busy_gpus]
+
+
+def _free_parts(taken: Tally, gpu: str) -> int:
+    return WHOLE - taken.gpu_devices.get(gpu, 0)
+
+
+def _needed_parts(gpu: Gpu, request: Resources) -> int:
+    asked = _parts_of(min(request.gpus or 0, 1))
+    if not (request.gpu_memory_bytes and gpu.memory_bytes):
+        return asked
+    for_memory, rest = divmod(request.gpu_memory_bytes * WHOLE, gpu.memory_bytes)
+    return max(asked, for_memory + 1 if rest else for_memory)
+
+
+def _parts_of(gpus: float) -> int:
+    """Rounded down, so that three thirds fit."""
+    return int(gpus * WHOLE + 1e-6)

@@ -1,67 +1,26 @@
-"""What a slot costs its owner, and how much a user may hold."""
+"""How much a user may hold at once: in one queue, and in all of them together."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from rota.core.state.live import LiveNode
-from rota.core.state.totals import Tally
+from rota.core.state.totals import NOTHING, Tally
 from rota.core.state.users import LiveUser
 from rota.model.cluster.nodes import WHOLE, Allocation
 from rota.model.cluster.queues import Queue
-from rota.model.cluster.users import NO_LIMITS, Limits
-from rota.model.jobs.job import JobPolicy, Resources
+from rota.model.cluster.users import Limits
 from rota.model.reasons import OverLimit
 
-_Counted = Literal["cpus", "gpus", "jobs"]
 
+class _Use(NamedTuple):
+    """What one more slot means for one limit."""
 
-class Size(NamedTuple):
-    """Of the nodes in a queue that run everyone's jobs. A user's own cost them nothing."""
-
-    cpus: int
-    memory_bytes: int
-    gpus: int
-
-    @classmethod
-    def of(cls, nodes: Iterable[LiveNode]) -> "Size":
-        cpus = memory_bytes = gpus = 0
-        for node in nodes:
-            if node.record.grant.owner is None:
-                cpus += node.record.cpus
-                memory_bytes += node.record.memory_bytes
-                gpus += len(node.record.info.gpus)
-        return cls(cpus, memory_bytes, gpus)
-
-    def cost(self, allocation: Allocation) -> int:
-        """Its largest share of any resource, as that share of the CPUs."""
-        memory = allocation.memory_bytes * WHOLE * self.cpus // (self.memory_bytes or 1)
-        return max(allocation.cpus * WHOLE, memory, allocation.gpu_parts * self.cpus // (self.gpus or 1))
-
-    def cost_on(self, node: LiveNode, allocation: Allocation) -> int:
-        record = node.record
-        if allocation.exclusive:
-            allocation = Allocation(record.cpus, record.memory_bytes, ("",) * len(record.info.gpus), WHOLE)
-        # A cloud's is the group's.
-        is_own = record.grant.owner and not (record.lease and record.lease.shape)
-        return 0 if is_own else self.cost(allocation)
-
-    def scarcest(self, policy: JobPolicy) -> Literal["cpus", "memory", "gpus"]:
-        """The resource that a job mainly waits for."""
-        request = policy.request
-        if policy.constraints.exclusive:
-            return "cpus"
-        if request.wants_gpus:
-            return "gpus"
-        return (
-            "memory" if (request.memory_bytes or 0) * self.cpus > request.cpus * self.memory_bytes else "cpus"
-        )
-
-
-def least_allocation(request: Resources) -> Allocation:
-    """What the request takes on any node, for judging it before one is chosen."""
-    parts = int((request.gpus or 0) * WHOLE + 1e-6) or int(request.wants_gpus)
-    return Allocation(request.cpus, request.memory_bytes or 0, ("",) if parts else (), parts)
+    what: Literal["cpus", "gpus", "jobs"]
+    queue: str | None  # None for a limit on all queues together
+    limit: int
+    held: int
+    needed: int
+    parts: int = 1  # `held` and `needed` count in so many parts of what the limit counts
 
 
 def limits_in(user: LiveUser, queue: Queue) -> Limits:
@@ -69,38 +28,44 @@ def limits_in(user: LiveUser, queue: Queue) -> Limits:
     return own.over(queue.limits) if own else queue.limits
 
 
-def is_limited(user: LiveUser, queue: Queue) -> bool:
-    return user.record.limits != NO_LIMITS or queue.limits != NO_LIMITS or queue.name in user.record.in_queues
-
-
-def over_limits(
-    user: LiveUser, queue: Queue, here: Tally, job: int, more: Allocation, *, elsewhere: bool = True
-) -> Iterator[OverLimit]:
+def over_limits(user: LiveUser, queue: Queue, here: Tally, job: int, more: Allocation) -> Iterator[OverLimit]:
     """The limits that one more slot would pass, if the user held `here` in this queue."""
-    for what, limit, has, needs, unit, name in _limits(user, queue, here, job, more, elsewhere):
-        if has + needs > limit * unit:
-            yield OverLimit(what, limit, has / unit, needs / unit, user.record.name, name)
+    for use in _uses(user, queue, here, job, more):
+        if use.held + use.needed > use.limit * use.parts:
+            held = use.held / use.parts
+            needed = use.needed / use.parts
+            yield OverLimit(use.what, use.limit, held, needed, user.record.name, use.queue)
 
 
-def headroom(user: LiveUser, queue: Queue, here: Tally, job: int, each: Allocation) -> float:
+def never_allowed(user: LiveUser, queue: Queue, allocation: Allocation) -> OverLimit | None:
+    """A limit that such a slot would pass even if it were the user's only one."""
+    if not user.is_limited(queue):
+        return None
+    return next(over_limits(LiveUser(user.record), queue, NOTHING, 0, allocation), None)
+
+
+def headroom(user: LiveUser, queue: Queue, job: int, each: Allocation) -> float:
     """How many more such slots the limits allow."""
     most = math.inf
-    for what, limit, has, needs, unit, _ in _limits(user, queue, here, job, each, True):
-        fitting = max(limit * unit - has, 0) // needs
-        most = most if what == "jobs" and fitting else min(most, fitting)
+    for use in _uses(user, queue, user.held_in(queue.name), job, each):
+        fitting = max(use.limit * use.parts - use.held, 0) // use.needed
+        if use.what != "jobs" or not fitting:  # a job counts once, however many slots it has
+            most = min(most, fitting)
     return most
 
 
-def _limits(
-    user: LiveUser, queue: Queue, here: Tally, job: int, more: Allocation, elsewhere: bool
-) -> Iterator[tuple[_Counted, int, int, int, int, str | None]]:
-    """Those that the slot counts against: each with what is held, what is needed, its unit and its queue."""
-    others = [tally for name, tally in user.held.items() if name != queue.name and elsewhere]
-    scopes = (limits_in(user, queue), [here], queue.name), (user.record.limits, [here, *others], None)
-    for limits, held, name in scopes:
+def _uses(user: LiveUser, queue: Queue, here: Tally, job: int, more: Allocation) -> Iterator[_Use]:
+    everywhere = [here, *(tally for name, tally in user.held.items() if name != queue.name)]
+    for name, limits, held in (
+        (queue.name, limits_in(user, queue), [here]),
+        (None, user.record.limits, everywhere),
+    ):
         if limits.max_cpus is not None and more.cpus:
-            yield "cpus", limits.max_cpus, sum(t.cpus for t in held), more.cpus, 1, name
+            cpus = sum(tally.cpus for tally in held)
+            yield _Use("cpus", name, limits.max_cpus, cpus, more.cpus)
         if limits.max_gpus is not None and more.gpu_parts:
-            yield "gpus", limits.max_gpus, sum(t.gpu_parts for t in held), more.gpu_parts, WHOLE, name
+            gpu_parts = sum(tally.gpu_parts for tally in held)
+            yield _Use("gpus", name, limits.max_gpus, gpu_parts, more.gpu_parts, WHOLE)
         if limits.max_jobs is not None and job not in here.jobs:
-            yield "jobs", limits.max_jobs, sum(len(t.jobs) for t in held), 1, 1, name
+            jobs = sum(len(tally.jobs) for tally in held)
+            yield _Use("jobs", name, limits.max_jobs, jobs, 1)

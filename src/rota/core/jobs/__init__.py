@@ -1,1 +1,1 @@
-"""A job's life: admission, what users do to it, its attempts, retries and dependencies."""
+"""A job's life: admission, what users do to it, its attempts, retries and dependencies, and its setup slots."""

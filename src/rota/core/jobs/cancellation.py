@@ -6,7 +6,7 @@ from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob
 from rota.model.events import AttemptsEnded, BatchRecalled
 from rota.model.jobs.job import Trouble
-from rota.model.jobs.tasks import ON_SLOT, Cause, Ending, Phase, TaskState
+from rota.model.jobs.tasks import Cause, Ending, Phase, TaskState
 
 
 def cancel(cluster: Cluster, job: LiveJob, because: str, trouble: Trouble | None = None) -> None:
@@ -17,17 +17,23 @@ def cancel(cluster: Cluster, job: LiveJob, because: str, trouble: Trouble | None
 
 
 def cancel_tasks(cluster: Cluster, job: LiveJob, first: int, stop: int, *, kill: bool) -> None:
-    """Tasks on a slot stay unfinished until its runner says that they are off it."""
-    for low, high, task_state in job.tasks.runs(first, stop):
-        if task_state.phase in ON_SLOT and task_state.phase is not Phase.STOPPING:
-            job.tasks.set(low, high, replace(task_state, phase=Phase.STOPPING if kill else Phase.WITHDRAWING))
-            slot = cluster.slots[task_state.slot].record
-            cluster.events.append(BatchRecalled(slot, task_state.batch, (low, high) if kill else (0, 0)))
-        elif task_state.phase in (Phase.READY, Phase.BACKOFF):
-            cancel_unstarted(cluster, job, low, high, task_state)
-    cluster.change_job(job)
+    """Without `kill`, those that have started run on. One on a slot is unfinished until its runner says it is off."""
+    for low, high, state in job.tasks.runs(first, stop):
+        if state.phase in (Phase.READY, Phase.BACKOFF):
+            cancel_unstarted(cluster, job, low, high, state)
+        elif state.phase in (Phase.SENT, Phase.WITHDRAWING):
+            slot = cluster.slots[state.slot].record
+            if kill:
+                job.tasks.set(low, high, replace(state, phase=Phase.STOPPING))
+                cluster.events.append(BatchRecalled(slot, state.batch, (low, high)))
+            else:
+                job.tasks.set(low, high, replace(state, phase=Phase.WITHDRAWING))
+                cluster.events.append(BatchRecalled(slot, state.batch))
+    cluster.touch_job(job)
 
 
-def cancel_unstarted(cluster: Cluster, job: LiveJob, first: int, stop: int, task_state: TaskState) -> None:
-    job.tasks.set(first, stop, TaskState(Phase.CANCELLED, task_state.attempts))
-    cluster.events.append(AttemptsEnded(job.record.id, first, stop, 0, Ending(Cause.CANCELLED)))
+def cancel_unstarted(cluster: Cluster, job: LiveJob, first: int, stop: int, was: TaskState) -> None:
+    job.tasks.set(first, stop, TaskState(Phase.CANCELLED, was.attempts))
+    cluster.events.append(
+        AttemptsEnded(job.record.id, first, stop, attempt=0, ending=Ending(Cause.CANCELLED))
+    )

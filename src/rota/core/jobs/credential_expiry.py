@@ -1,10 +1,10 @@
-"""A job starts no task once its proxy has expired, and goes on when it gets a new one."""
+"""A job starts no task once its credential has expired, and goes on when it gets a new one."""
 
 import heapq
 from collections.abc import Iterable
 
 from rota.core.jobs import lifecycle
-from rota.core.state.clock import Now
+from rota.core.state.clock import Expiry, Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveSlot
 from rota.errors import RefusedError
@@ -23,22 +23,22 @@ def put(cluster: Cluster, job: LiveJob, state: CredentialState, now: Now) -> Non
 
 
 def hand_out(cluster: Cluster, slots: Iterable[LiveSlot]) -> None:
-    """The order that opens a slot carries its proxy, and is repeated to a node that was away in any case."""
+    """The order that opens a slot carries its credential. A node that is away gets it again in any case."""
     cluster.events.extend(SlotGranted(slot.record) for slot in slots)
 
 
 def watch(cluster: Cluster, job: LiveJob) -> None:
     if job.record.credential:
-        heapq.heappush(cluster.expiries, (job.record.credential.expires_at, job.record.id))
+        heapq.heappush(cluster.expiries, Expiry(job.record.credential.expires_at, job.record.id))
 
 
 def any_due(cluster: Cluster, wall: float) -> bool:
-    return bool(cluster.expiries) and cluster.expiries[0][0] <= wall
+    return bool(cluster.expiries) and cluster.expiries[0].wall <= wall
 
 
 def hold_expired(cluster: Cluster, now: Now) -> None:
     while any_due(cluster, now.wall):
-        job = cluster.jobs.get(heapq.heappop(cluster.expiries)[1])
+        job = cluster.jobs.get(heapq.heappop(cluster.expiries).job)
         if job and _has_expired(job, now) and not job.record.held:
             lifecycle.hold(cluster, job, "its credential has expired", Trouble.CREDENTIAL_EXPIRED)
 

@@ -1,102 +1,139 @@
-"""Running a task again: by itself after a failure or a loss, or because a user asks."""
+"""Whether a task runs again.
+
+A task has two budgets. Its own failures spend the job's `retries`, each after a pause that doubles. Losses of its
+node spend `max_reruns`, with no pause. It goes again at no cost when its node is drained or given back, when a user
+requeues it, and when its exit code asks for that. `rota retry` gives a finished task both budgets anew.
+"""
 
 import heapq
 
-from rota.core.jobs.dependencies import Finished, awaited_again, follow_dependencies
-from rota.core.state.clock import Now
+from rota.core.jobs import dependencies, lifecycle
+from rota.core.state.clock import Backoff, Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveSlot
 from rota.core.state.taskmap import TaskMap
 from rota.errors import RefusedError
 from rota.model.events import BatchRecalled, TasksRetried
+from rota.model.input_limits import MAX_RETRIES
 from rota.model.jobs.job import Job, State
-from rota.model.jobs.tasks import Cause, Phase, StopReason, TaskState
+from rota.model.jobs.tasks import Cause, Ending, Phase, StopReason, TaskState
 from rota.model.units import counted
 
+# Times as many reruns. A spot machine's tasks are often killed before the cloud says that it has taken it back.
 _SPOT_PATIENCE = 10
 
 
 def after_failure(cluster: Cluster, slot: LiveSlot, was: TaskState, cause: Cause) -> TaskState:
-    policy, attempts, wanted = slot.job.record.policy, was.attempts + 1, was.phase is Phase.SENT
-    if cause in (Cause.CANCELLED, Cause.NODE_LOST) and not wanted:
+    """The state of a task whose attempt on the slot did not succeed."""
+    policy = slot.job.record.policy
+    attempts = was.attempts + 1
+    is_wanted = was.phase is Phase.SENT
+    failed = TaskState(Phase.FAILED, attempts)
+    if cause not in (Cause.CANCELLED, Cause.NODE_LOST):
+        may_retry = is_wanted and was.failures < policy.retries
+        return TaskState(Phase.BACKOFF, attempts, was.failures + 1, was.losses) if may_retry else failed
+    if not is_wanted:
         return TaskState(Phase.CANCELLED, attempts)
+    if not policy.rerun:
+        return failed
     # If it was stopped although it is wanted, its node is being drained.
-    if cause is Cause.CANCELLED or (cause is Cause.NODE_LOST and slot.node.blameless):
-        if policy.rerun:
-            return TaskState(Phase.READY, attempts, was.failures, was.losses)
-    elif cause is Cause.NODE_LOST:
-        # A spot machine's tasks are often killed before the cloud says that it has taken it back.
-        most = cluster.tuning.max_reruns * (
-            1 if policy.constraints.cloud_options.max_price is None else _SPOT_PATIENCE
-        )
-        if policy.rerun and was.losses < most:
-            return TaskState(Phase.READY, attempts, was.failures, was.losses + 1)
-    elif wanted and was.failures < policy.retries:
-        return TaskState(Phase.BACKOFF, attempts, was.failures + 1, was.losses)
-    return TaskState(Phase.FAILED, attempts)
+    if cause is Cause.CANCELLED or slot.node.blameless:
+        return TaskState(Phase.READY, attempts, was.failures, was.losses)
+    most = cluster.tuning.max_reruns
+    if wants_spot_machines(slot):
+        most *= _SPOT_PATIENCE
+    return TaskState(Phase.READY, attempts, was.failures, was.losses + 1) if was.losses < most else failed
 
 
-def back_off(cluster: Cluster, job: LiveJob, first: int, stop: int, task_state: TaskState, now: Now) -> None:
+def wants_spot_machines(slot: LiveSlot) -> bool:
+    return slot.job.groups.on(slot.record.node).constraints.cloud_options.max_price is not None
+
+
+def goes_again(cluster: Cluster, job: LiveJob, tasks: range, ending: Ending) -> bool:
+    """Whether a task that has just ended was requeued, or asks for that by its exit code, which may hold its job."""
+    record = job.record
+    was_requeued = tasks.start in record.requeued
+    if was_requeued:
+        cluster.change_job(job, requeued=tuple(task for task in record.requeued if task != tasks.start))
+    elif ending.cause is not Cause.EXIT_CODE:
+        return False
+    state = job.tasks[tasks.start]
+    if len(tasks) > 1 or state.phase is not Phase.SENT:
+        return False
+    if was_requeued:
+        return True
+    if ending.exit_code == record.policy.hold_on:
+        lifecycle.hold(cluster, job, f"a task ended with {ending.kind}")
+        return True
+    return ending.exit_code == record.policy.again_on and state.attempts < MAX_RETRIES
+
+
+def back_off(cluster: Cluster, job: LiveJob, first: int, stop: int, state: TaskState, now: Now) -> None:
     tuning = cluster.tuning
-    pause_s = min(tuning.first_backoff_s * 2 ** (task_state.failures - 1), tuning.max_backoff_s)
+    pause_s = min(tuning.first_backoff_s * 2 ** (state.failures - 1), tuning.max_backoff_s)
     heapq.heappush(
-        cluster.backoffs, (now.monotonic + pause_s, job.record.id, first, stop, task_state.attempts)
+        cluster.backoffs, Backoff(now.monotonic + pause_s, job.record.id, first, stop, state.attempts)
     )
 
 
 def end_backoffs(cluster: Cluster, now: Now) -> None:
-    while cluster.backoffs and cluster.backoffs[0][0] <= now.monotonic:
-        _, job_id, first, stop, attempts = heapq.heappop(cluster.backoffs)
-        if job := cluster.jobs.get(job_id):
-            for low, high, was in job.tasks.runs(first, stop):
-                if was.phase is Phase.BACKOFF and was.attempts == attempts:
-                    job.tasks.set(low, high, TaskState(Phase.READY, attempts, was.failures, was.losses))
-                    cluster.change_job(job)
+    while cluster.backoffs and cluster.backoffs[0].until <= now.monotonic:
+        backoff = heapq.heappop(cluster.backoffs)
+        job = cluster.jobs.get(backoff.job)
+        if not job:
+            continue
+        for first, stop, was in job.tasks.runs(backoff.first, backoff.stop):
+            if was.phase is Phase.BACKOFF and was.attempts == backoff.attempts:
+                job.tasks.set(first, stop, TaskState(Phase.READY, was.attempts, was.failures, was.losses))
+                cluster.touch_job(job)
 
 
 def requeue(cluster: Cluster, job: LiveJob, span: range) -> int:
     """Stop the running tasks, and give their number. However they then end, they wait again at no cost."""
-    chosen = {
-        task: slot.record
-        for slot in job.busy.values()
-        if (task := slot.record.running) is not None and task in span and job.tasks[task].phase is Phase.SENT
-    }
+    chosen = []
+    for slot in job.busy.values():
+        task = slot.record.running
+        if task is not None and task in span and job.tasks[task].phase is Phase.SENT:
+            chosen.append(task)
+            batch = job.tasks[task].batch
+            cluster.events.append(BatchRecalled(slot.record, batch, (task, task + 1), StopReason.REQUEUED))
     if not chosen:
         raise RefusedError(f"job {job.record.id} has no running task there")
-    for task, slot in chosen.items():
-        cluster.events.append(
-            BatchRecalled(slot, job.tasks[task].batch, (task, task + 1), StopReason.REQUEUED)
-        )
     cluster.change_job(job, requeued=tuple({*job.record.requeued, *chosen}))
     return len(chosen)
 
 
 def to_retry(record: Job, tasks: TaskMap, span: range, *, cancelled: bool) -> list[range]:
     """The failed tasks in the span. What was cancelled for a dependency comes back as a whole, whatever the span."""
-    if record.stranded and not (cancelled and len(span) == tasks.total):
+    asks_for_all = cancelled and len(span) == tasks.total
+    if record.stranded and not asks_for_all:
         return [range(first, stop) for first, stop in record.stranded]
     phases = (Phase.FAILED, Phase.CANCELLED) if cancelled else (Phase.FAILED,)
     runs = tasks.runs(span.start, span.stop)
-    return [range(first, stop) for first, stop, task_state in runs if task_state.phase in phases]
+    return [range(first, stop) for first, stop, state in runs if state.phase in phases]
 
 
 def nothing_to_retry(record: Job, tasks: TaskMap, span: range) -> RefusedError:
     runs = tasks.runs(span.start, span.stop)
-    left = sum(stop - first for first, stop, task_state in runs if task_state.phase is Phase.CANCELLED)
+    left = sum(stop - first for first, stop, state in runs if state.phase is Phase.CANCELLED)
     hint = f"--cancelled also runs its {counted(left, 'cancelled task')} again" if left else None
-    there = " among those" * (len(span) < tasks.total)
+    there = " among those" if len(span) < tasks.total else ""
     return RefusedError(f"job {record.id} has no failed task to retry{there}", hint)
 
 
-def retry(cluster: Cluster, job: LiveJob, spans: list[range], finished: Finished) -> None:
-    """Run these tasks again, with a fresh budget. The spans come from `to_retry`."""
+def retry(cluster: Cluster, job: LiveJob, spans: list[range], finished: dependencies.Finished) -> None:
+    """Run these tasks again, with fresh budgets. The spans come from `to_retry`."""
     for span in spans:
-        for first, stop, task_state in job.tasks.runs(span.start, span.stop):
-            job.tasks.set(first, stop, TaskState(Phase.READY, task_state.attempts))
+        for first, stop, state in job.tasks.runs(span.start, span.stop):
+            job.tasks.set(first, stop, TaskState(Phase.READY, state.attempts))
             cluster.events.append(TasksRetried(job.record.id, first, stop))
     job.refused_by.clear()
-    waits_for = awaited_again(job.record)
     cluster.change_job(
-        job, cancelled_because=None, cancelled_for=None, stranded=(), waits_for=waits_for, state=State.WAITING
+        job,
+        state=State.WAITING,
+        cancelled_because=None,
+        cancelled_for=None,
+        stranded=(),
+        waits_for=dependencies.awaited_again(job.record),
     )
-    follow_dependencies(cluster, job, finished)
+    dependencies.follow(cluster, job, finished)

@@ -1,15 +1,18 @@
-"""Nodes joining, being drained, falling silent, and being lost or removed."""
+"""Nodes joining, being drained, falling silent, and being lost or removed.
+
+A node whose link breaks is *silent*: it gets no new tasks, and keeps those that it has. If it stays so for long it is
+*lost*, and so are they. Orders may have been lost with a link, so all of them are repeated when a node joins.
+"""
 
 from collections.abc import Collection
 
-from rota.core.fit import node_filters
+from rota.core.fit import node_states
 from rota.core.jobs import attempts
 from rota.core.nodes import quarantine
-from rota.core.scheduler import batching
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveNode, LiveSlot
-from rota.model.cluster.nodes import Drain, Grant, Node, NodeInfo, Status
+from rota.model.cluster.nodes import Drain, Grant, Node, NodeInfo, SlotRole, Status
 from rota.model.events import BatchAssigned, BatchRecalled, SlotGranted, SlotReleased
 from rota.model.jobs.tasks import Phase, StopReason
 from rota.model.units import format_duration
@@ -28,16 +31,17 @@ def join(
     """An agent connected. Everything that it should hold is said again; it ignores what it knows."""
     node = cluster.nodes.setdefault(name, LiveNode(Node(name, info)))
     # Within one incarnation an agent forgets no slot, so one that it lacks never reached it.
-    forgetful = node.record.info.incarnation != info.incarnation
-    node.connected, node.outdated = True, outdated
+    has_forgotten = node.record.info.incarnation != info.incarnation
+    node.connected = True
+    node.outdated = outdated
     cluster.silent_until.pop(name, None)
-    lent_to = cluster.jobs.get(grant.job or 0)
-    queue = lent_to.record.policy.queue if lent_to else node.record.queue
+    brought_for = cluster.jobs.get(grant.job or 0)
+    queue = brought_for.record.policy.queue if brought_for else node.record.queue
     cluster.change_node(node, info=info, grant=grant, queue=queue)
     for slot in list(node.slots.values()):
         if slot.record.id in held:
             _repeat(cluster, slot)
-        elif forgetful or slot.record.received:
+        elif has_forgotten or slot.record.received:
             attempts.slot_ended(cluster, slot, f"{name} came back without its tasks", now)
         else:
             attempts.slot_ended(cluster, slot, None, now)
@@ -45,40 +49,35 @@ def join(
 
 def retire_slot(cluster: Cluster, slot: LiveSlot) -> None:
     """It finishes the tasks that it has been given, and the job goes on in new slots."""
-    if slot.record.allocation.setup_round is not None:
-        slot.retired = cluster.replan = True
+    if slot.role is SlotRole.SETUP:
+        cluster.retire_setup_slot(slot)
     elif not slot.record.closing:
-        batching.release(cluster, slot)
+        cluster.release_slot(slot)
 
 
 def report(cluster: Cluster, node: LiveNode, status: Status) -> None:
     if node.status and node.status.trouble and not status.trouble:
-        quarantine.restore(cluster, node)
-    was_resting, node.status = node_filters.resting(node), status
-    if bool(was_resting) != bool(node_filters.resting(node)):
+        quarantine.lift(cluster, node)
+    was_paused = bool(node_states.pause(node))
+    node.status = status
+    if bool(node_states.pause(node)) != was_paused:
         cluster.touch_node(node)
-    report_gpus(cluster, node, status.busy_gpus)
-
-
-def report_gpus(cluster: Cluster, node: LiveNode, busy: Collection[str]) -> None:
-    if node.busy_gpus != (busy := frozenset(busy)):
-        node.busy_gpus, cluster.replan = busy, True
+    cluster.set_busy_gpus(node, frozenset(status.busy_gpus))
 
 
 def drain(cluster: Cluster, node: LiveNode, how: Drain) -> None:
-    """With Drain.NO the node resumes, also from the bench."""
+    """With Drain.NO the node resumes, also from quarantine."""
     cluster.change_node(node, drain=how)
     if how is Drain.NO:
-        quarantine.restore(cluster, node)
+        quarantine.lift(cluster, node)
     for slot in node.slots.values():
         _recall(cluster, slot)
 
 
 def adjust(cluster: Cluster, node: LiveNode, cpus: int | None, labels: dict[str, str | None]) -> None:
-    """With 0 CPUs the agent's own number holds again."""
-    set_cpus = node.record.set_cpus if cpus is None else cpus or None
+    """With None the CPUs stay as they are, and with 0 the agent's own number holds again."""
+    set_cpus = node.record.set_cpus if cpus is None else (cpus or None)
     cluster.change_node(node, set_cpus=set_cpus, set_labels=node.record.set_labels | labels)
-    cluster.reconsider()
 
 
 def move(cluster: Cluster, node: LiveNode, queue: str) -> None:
@@ -87,8 +86,7 @@ def move(cluster: Cluster, node: LiveNode, queue: str) -> None:
 
 
 def fall_silent(cluster: Cluster, node: LiveNode, now: Now) -> None:
-    node.connected, cluster.replan = False, True
-    cluster.node_news += 1
+    cluster.disconnect(node)
     cluster.silent_until.setdefault(node.record.name, now.monotonic + _patience_s(cluster, node))
 
 
@@ -96,7 +94,7 @@ def lose(cluster: Cluster, node: LiveNode, now: Now) -> None:
     del cluster.silent_until[node.record.name]
     cluster.node_news += 1
     silent = f"silent for {format_duration(_patience_s(cluster, node))}"
-    if node.record.grant.borrowed and any(slot.batches for slot in node.slots.values()):
+    if node.record.grant.borrowed and node.is_busy:
         quarantine.quarantine(cluster, node, f"it was {silent}", now)
     _end_slots(cluster, node, f"{node.record.name} was {silent}", now)
 
@@ -114,9 +112,6 @@ def _patience_s(cluster: Cluster, node: LiveNode) -> float:
     return cluster.tuning.lease_s if node.record.grant.job else cluster.tuning.lost_after_s
 
 
-change = Cluster.change_node
-
-
 def _end_slots(cluster: Cluster, node: LiveNode, because: str, now: Now) -> None:
     for slot in list(node.slots.values()):
         attempts.slot_ended(cluster, slot, because, now)
@@ -127,7 +122,9 @@ def _repeat(cluster: Cluster, slot: LiveSlot) -> None:
     cluster.events.append(SlotGranted(record))
     for batch, span in slot.batches.items():
         attempt = slot.job.tasks[span.start].attempts + 1
-        cluster.events.append(BatchAssigned(record, batch, span.start, span.stop, attempt, not slot.late))
+        cluster.events.append(
+            BatchAssigned(record, batch, span.start, span.stop, attempt, quick=not slot.late)
+        )
     _recall(cluster, slot)
     if record.closing:
         cluster.events.append(SlotReleased(record))
@@ -135,16 +132,16 @@ def _repeat(cluster: Cluster, slot: LiveSlot) -> None:
 
 def _recall(cluster: Cluster, slot: LiveSlot) -> None:
     """Ask for whatever should no longer be on the slot."""
-    job, drained = slot.job, slot.node.record.drain
+    record = slot.record
+    job = slot.job
+    drained = slot.node.record.drain
     for batch, span in slot.batches.items():
-        for first, stop, task_state in job.tasks.runs(span.start, span.stop):
-            if task_state.phase is Phase.STOPPING:
-                cluster.events.append(BatchRecalled(slot.record, batch, (first, stop), StopReason.CANCELLED))
+        for first, stop, state in job.tasks.runs(span.start, span.stop):
+            if state.phase is Phase.STOPPING:
+                cluster.events.append(BatchRecalled(record, batch, (first, stop), StopReason.CANCELLED))
             elif drained is Drain.NOW:
-                cluster.events.append(BatchRecalled(slot.record, batch, (first, stop), StopReason.DRAINED))
+                cluster.events.append(BatchRecalled(record, batch, (first, stop), StopReason.DRAINED))
             elif first in job.record.requeued:
-                cluster.events.append(
-                    BatchRecalled(slot.record, batch, (first, first + 1), StopReason.REQUEUED)
-                )
-            elif task_state.phase is Phase.WITHDRAWING or job.record.held or drained is Drain.GENTLY:
-                cluster.events.append(BatchRecalled(slot.record, batch))
+                cluster.events.append(BatchRecalled(record, batch, (first, first + 1), StopReason.REQUEUED))
+            elif state.phase is Phase.WITHDRAWING or job.record.held or drained is Drain.GENTLY:
+                cluster.events.append(BatchRecalled(record, batch))

@@ -2,63 +2,65 @@
 
 from collections.abc import Collection
 
-from rota.core.fit import user_limits
+from rota.core.fit import capacity, user_limits
 from rota.core.scheduler.ordering import Ordering
 from rota.core.scheduler.queue_plan import Plan
 from rota.core.state.live import LiveJob, LiveNode
-from rota.core.state.totals import NOTHING
+from rota.core.state.queues import AtLimit
 from rota.core.state.users import LiveUser
 
 _FEW = 64
 
 
 def worth_trying(plan: Plan, waiting: list[LiveJob], nodes: Collection[LiveNode]) -> list[LiveJob]:
-    """A job that is too large for any room could only reserve, and that is for the first of its sort."""
+    """A job that is too large for all these nodes could only reserve, and that is for the first of its kind."""
     if len(waiting) <= _FEW:
         return waiting
-    cpus = max(map(plan.free_cpus, nodes))
-    memory_bytes = max(node.record.memory_bytes - plan.taken(node).memory_bytes for node in nodes)
-    kept, firsts = [], dict[object, LiveJob]()
+    most_cpus = max(map(plan.free_cpus, nodes))
+    most_bytes = max(capacity.free_bytes(node, plan.taken(node)) for node in nodes)
+    kept = []
+    firsts: dict[object, LiveJob] = {}
     for job in waiting:
-        policy = job.record.policy
-        request = policy.request
-        if (
-            job.apart
-            or job.reservation
-            or (request.cpus <= cpus and (request.memory_bytes or 0) <= memory_bytes)
-        ):
+        group = job.groups.next
+        may_fit = group.request.cpus <= most_cpus and (group.request.memory_bytes or 0) <= most_bytes
+        if may_fit or job.apart or job.reservation:
             kept.append(job)
-        else:
-            sort = job.user, policy.constraints, plan.size.scarcest(policy)
-            if (job.ticket or ()) < (firsts.setdefault(sort, job).ticket or ()):
-                firsts[sort] = job
+            continue
+        kind = job.user, group.constraints, plan.size.scarcest(group)
+        first = firsts.setdefault(kind, job)
+        assert job.entry and first.entry
+        if job.entry < first.entry:
+            firsts[kind] = job
     return [*kept, *firsts.values()]
 
 
-def first_at_limit(
-    plan: Plan, order: Ordering, waiting: list[LiveJob]
-) -> dict[LiveUser, tuple[LiveJob, bool]]:
-    """Each user's first job that has no slot for want of room under a limit, and whether only that on GPUs.
+def first_at_limit(plan: Plan, order: Ordering, waiting: list[LiveJob]) -> dict[LiveUser, AtLimit]:
+    """Each user's first job that has no slot because of a limit.
 
-    Their later jobs must leave that room to it, or a wide one would never gather enough.
+    Their later jobs must leave it what becomes free under that limit, or a wide one would never gather enough.
     """
-    queue, found = plan.queue.record, dict[LiveUser, tuple[LiveJob, bool]]()
-    limited = {user for user in {job.user for job in waiting} if user_limits.is_limited(user, queue)}
-    for job in sorted((job for job in waiting if job.user in limited and not job.slots), key=order.own):
-        user, key, least = job.user, job.record.id, user_limits.least_allocation(job.record.policy.request)
-        if user not in found and (
-            over := list(user_limits.over_limits(user, queue, plan.held(user), key, least))
-        ):
-            is_hopeless = any(user_limits.over_limits(user, queue, NOTHING, key, least, elsewhere=False))
-            if not is_hopeless:
-                found[user] = job, all(limit.what == "gpus" for limit in over)
+    queue = plan.queue.record
+    limited = {user for user in {job.user for job in waiting} if user.is_limited(queue)}
+    found: dict[LiveUser, AtLimit] = {}
+    if not limited:
+        return found
+    for job in sorted((job for job in waiting if job.user in limited and not job.slots), key=order.among_own):
+        user = job.user
+        if user in found:
+            continue
+        least = capacity.least_allocation(job.groups.next.request)
+        over = list(user_limits.over_limits(user, queue, plan.held(user), job.record.id, least))
+        if over and not user_limits.never_allowed(user, queue, least):
+            found[user] = AtLimit(job, only_on_gpus=all(limit.what == "gpus" for limit in over))
     return found
 
 
 def is_held_by_limit(plan: Plan, order: Ordering, job: LiveJob) -> bool:
-    if not user_limits.is_limited(job.user, plan.queue.record):
+    if not job.user.is_limited(plan.queue.record):
         return False
-    if not plan.is_allowed(job, user_limits.least_allocation(job.record.policy.request), plan.held(job.user)):
+    if not plan.is_allowed(job, capacity.least_allocation(job.groups.next.request)):
         return True
-    first, gpus_only = plan.queue.at_limit.get(job.user, (job, False))
-    return order.own(first) < order.own(job) and (job.record.policy.request.wants_gpus or not gpus_only)
+    first = plan.queue.at_limit.get(job.user)
+    return (
+        first is not None and first.competes_with(job) and order.among_own(first.job) < order.among_own(job)
+    )

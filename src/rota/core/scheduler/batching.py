@@ -14,20 +14,22 @@ from bisect import bisect_right
 
 from msgspec.structs import replace
 
-from rota.core.fit import node_filters
+from rota.core.fit import node_filters, node_states
 from rota.core.scheduler import cpu_loans, runtime_estimates
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
-from rota.core.state.live import LiveJob, LiveSlot
+from rota.core.state.live import LiveJob, LiveNode, LiveSlot
 from rota.model.cluster.queues import QueuePolicy
-from rota.model.events import BatchAssigned, SlotReleased
+from rota.model.events import BatchAssigned, BatchRecalled
 from rota.model.input_limits import MAX_BATCH_TASKS
 from rota.model.jobs.tasks import Phase
 
-BATCH_S, _QUICK_S = 0.07, 0.03
+BATCH_S = 0.07
 BATCH_BYTES = 4 << 20
-_TURN_S, _LEAST_TURN_S = 10.0, 0.25
+_QUICK_S = 0.03  # a task that takes longer goes alone
+_TURN_S = 10.0
 SHORT_TURN_S = 1.0  # on a reserved node
+_LEAST_TURN_S = 0.25  # whatever the news
 
 
 def weigh(job: LiveJob, stop: int, weight_bytes: int) -> None:
@@ -44,97 +46,115 @@ def measure(job: LiveJob, sample_s: float) -> None:
 
 
 def feed_idle(cluster: Cluster, job: LiveJob, now: Now) -> None:
-    """Give each idle slot a batch, unless its turn is over: then placement decides who gets its room."""
-    for key, slot in list(job.idle.items()):
-        if _unwanted(cluster, slot, now):
-            release(cluster, slot)
+    """Give each idle slot a batch, unless its turn is over: then placement decides who gets its place."""
+    for slot in list(job.idle.values()):
+        if _must_close(cluster, slot, now):
+            cluster.release_slot(slot)
         elif not (slot.node.connected and job.can_start_on(slot.record.node)):
             rest(cluster, slot, now)
         elif _turn_is_over(cluster, slot, now):
-            cluster.warm_until.pop(key, None)
-            cluster.replan = True
+            cluster.end_turn(slot)
         else:
             assign(cluster, slot, now)
 
 
 def feed_ahead(cluster: Cluster, job: LiveJob, now: Now) -> None:
-    if _may_be_sent_ahead(job) and _is_quick(job) and not job.record.held:
-        for slot in list(job.shallow.values()):
-            wanted = slot.node.connected and _is_trusted(cluster, slot) and not _unwanted(cluster, slot, now)
-            has_more = job.tasks.has_ready(slot.record.node) and (
-                not job.setup_slots or job.is_set_up(slot.record.node)
-            )
-            if wanted and has_more and not _turn_is_over(cluster, slot, now):
-                assign(cluster, slot, now)
+    """Give a second batch to each slot that has one of quick tasks."""
+    if not (job.shallow and _is_quick(job) and _may_be_sent_ahead(job)) or job.record.held:
+        return
+    for slot in list(job.shallow.values()):
+        name = slot.record.node
+        has_more = job.groups.has_ready(name) and job.is_set_up(name)
+        if not (has_more and slot.node.connected and _is_trusted(cluster, slot)):
+            continue
+        if not _must_close(cluster, slot, now) and not _turn_is_over(cluster, slot, now):
+            assign(cluster, slot, now)
 
 
 def rest(cluster: Cluster, slot: LiveSlot, now: Now) -> None:
-    """An open job keeps a slot that has nothing to do warm for its next calls."""
-    if not slot.job.record.open:
-        release(cluster, slot)
-    elif slot.record.id not in cluster.warm_until:
-        cluster.warm_until[slot.record.id] = now.monotonic + cluster.tuning.keep_warm_s
-        cluster.replan = True
+    """For a slot that has nothing to do. An open job keeps it warm for its next calls."""
+    if slot.job.record.open:
+        cluster.keep_warm(slot, now)
+    else:
+        cluster.release_slot(slot)
 
 
 def assign(cluster: Cluster, slot: LiveSlot, now: Now) -> None:
     job = slot.job
-    first, stop, task_state = job.tasks.first_ready(slot.record.node)
-    cut, quick = bisect_right(job.cuts, first), _is_quick(job) and _is_trusted(cluster, slot)
-    size = _batch_size(job) if quick and _may_be_sent_ahead(job) else 1
-    stop = min(stop, first + size, *job.cuts[cut : cut + 1])
+    first, ready_stop, state = job.groups.first_ready(slot.record.node)
+    is_quick = _is_quick(job) and _is_trusted(cluster, slot)
+    size = _batch_size(job, first) if is_quick and _may_be_sent_ahead(job) else 1
+    stop = min(ready_stop, first + size)
     batch = job.record.batches + 1
-    job.tasks.set(first, stop, replace(task_state, phase=Phase.SENT, slot=slot.record.id, batch=batch))
-    slot.batches[batch] = range(first, stop)
-    slot.late = slot.late or not quick
+
+    if not is_quick:
+        slot.late = True
     slot.fed_at = slot.node.used_at = now.wall
     slot.expected_s = runtime_estimates.task_s(cluster, job)
-    job.served = cluster.served = cluster.served + 1
+    job.tasks.set(first, stop, replace(state, phase=Phase.SENT, slot=slot.record.id, batch=batch))
     started_at = now.wall if job.record.started_at is None else job.record.started_at
     cluster.change_job(job, batches=batch, started_at=started_at, ready_at=None)
-    cluster.change_slot(slot)
-    cluster.replan |= bool(slot.awaits)  # an Executor that an earlier call has left open
-    cluster.events.append(BatchAssigned(slot.record, batch, first, stop, task_state.attempts + 1, quick))
+    cluster.add_batch(slot, batch, range(first, stop))
+    cluster.events.append(BatchAssigned(slot.record, batch, first, stop, state.attempts + 1, is_quick))
 
 
-def release(cluster: Cluster, slot: LiveSlot) -> None:
-    """Its resources stay taken until the agent says that the slot's processes are gone."""
-    cluster.change_slot(slot, closing=True)
-    cluster.events.append(SlotReleased(slot.record))
+def recall(cluster: Cluster, slot: LiveSlot) -> None:
+    """Ask for the tasks that have not started."""
+    cluster.events.extend(BatchRecalled(slot.record, batch) for batch in slot.batches)
 
 
-def _unwanted(cluster: Cluster, slot: LiveSlot, now: Now) -> bool:
+def renew_slots(cluster: Cluster, job: LiveJob, node: str | None = None) -> None:
+    """The job's code or request has changed, and its runners and workers hold the old. They get no further task."""
+    for slot in job.slots.values():
+        if not slot.record.closing and node in (None, slot.record.node):
+            recall(cluster, slot)
+            cluster.release_slot(slot)
+
+
+def _must_close(cluster: Cluster, slot: LiveSlot, now: Now) -> bool:
     node = slot.node
-    # It has been given fewer CPUs, or tasks that booked no memory have grown.
-    if node.taken.cpus > node.record.cpus or node.taken.memory_bytes > node.record.memory_bytes:
-        staying = [other.counted for other in node.slots.values() if not other.record.closing]
-        if sum(each.cpus for each in staying) > node.record.cpus:
-            return True
-        if sum(each.memory_bytes for each in staying) > node.record.memory_bytes:
-            return True
-    if node.kept_for and node_filters.is_kept_from(node, slot.job):
-        return True
-    if node.holders and cpu_loans.must_give_way(cluster, slot):
-        return True
-    if slot.job.uses and node.taken.jobs[slot.record.job] > (
-        most := node_filters.most_slots(slot.job, node.record)
-    ):
-        own = (other for other in slot.job.slots.values() if other.node is node and not other.record.closing)
-        if sum(1 for _ in own) > most:
-            return True
-    if node.record.queue != slot.record.queue or node_filters.ends_too_soon(node.record, slot.job, now.wall):
-        return True
-    return node_filters.resting(node, slot.job.record.owner) is not None
+    job = slot.job
+    return bool(
+        _is_overfull(node)
+        or (node.kept_for and node_filters.is_kept_from(node, job))
+        or (node.holders and cpu_loans.must_give_way(cluster, slot))
+        or (job.uses and _has_too_many(job, node))
+        or node.record.queue != slot.record.queue
+        or node_filters.ends_too_soon(node.record, job, now.wall)
+        or node_states.pause(node, job.record.owner)
+    )
+
+
+def _is_overfull(node: LiveNode) -> bool:
+    """It has been given fewer CPUs, or tasks that booked no memory have grown."""
+    cpus = node.record.cpus
+    memory_bytes = node.record.memory_bytes
+    if node.taken.cpus <= cpus and node.taken.memory_bytes <= memory_bytes:
+        return False
+    staying = [slot.counted for slot in node.slots.values() if not slot.record.closing]
+    return (
+        sum(each.cpus for each in staying) > cpus or sum(each.memory_bytes for each in staying) > memory_bytes
+    )
+
+
+def _has_too_many(job: LiveJob, node: LiveNode) -> bool:
+    """Its client has since given it fewer of the node's CPUs."""
+    most = node_filters.most_slots(job, job.groups.on(node.record.name), node.record)
+    if node.taken.jobs[job.record.id] <= most:
+        return False
+    staying = [slot for slot in job.slots.values() if slot.node is node and not slot.record.closing]
+    return len(staying) > most
 
 
 def _turn_is_over(cluster: Cluster, slot: LiveSlot, now: Now) -> bool:
-    job, queue = slot.job, cluster.queues[slot.record.queue]
-    has_news, lasted_s = slot.news != cluster.news, now.monotonic - slot.turn_since
-    if has_news and lasted_s >= _LEAST_TURN_S:
+    lasted_s = now.monotonic - slot.turn_since
+    if slot.news != cluster.news and lasted_s >= _LEAST_TURN_S:
         return True
-    if len(queue.scheduling_classes) <= (job.scheduling_class is not None):  # nobody else waits
+    queue = cluster.queues[slot.record.queue]
+    own_classes = 1 if slot.job.scheduling_class else 0
+    if len(queue.scheduling_classes) <= own_classes:  # nobody else waits
         return False
-    if queue.record.policy is QueuePolicy.ROUND_ROBIN and not job.record.calls:
+    if queue.record.policy is QueuePolicy.ROUND_ROBIN and not slot.job.record.calls:
         return True
     return lasted_s >= (SHORT_TURN_S if slot.node in queue.holds else _TURN_S)
 
@@ -145,14 +165,17 @@ def _is_trusted(cluster: Cluster, slot: LiveSlot) -> bool:
 
 
 def _may_be_sent_ahead(job: LiveJob) -> bool:
-    return job.record.policy.rerun or job.record.policy.constraints.forked
+    return job.record.policy.rerun or job.needs_setup
 
 
 def _is_quick(job: LiveJob) -> bool:
     return job.task_s is not None and job.task_s < _QUICK_S
 
 
-def _batch_size(job: LiveJob) -> int:
+def _batch_size(job: LiveJob, first: int) -> int:
     assert job.task_s
-    even_share = math.ceil(job.tasks.counts[Phase.READY] / (len(job.idle) + len(job.busy) or 1))
-    return min(int(BATCH_S / job.task_s), even_share, MAX_BATCH_TASKS)
+    slots = len(job.idle) + len(job.busy)
+    even_share = math.ceil(job.tasks.counts[Phase.READY] / (slots or 1))
+    size = min(int(BATCH_S / job.task_s), even_share, MAX_BATCH_TASKS)
+    next_cut = bisect_right(job.cuts, first)
+    return min(size, job.cuts[next_cut] - first) if next_cut < len(job.cuts) else size

@@ -1,9 +1,10 @@
-"""A task that waits in rota lends its CPUs to the jobs that it submitted, and to those that it waits for.
+"""Who lends CPUs to whom. A task that waits in rota lends its CPUs to the jobs that it submitted or waits for.
+
 A job that is wider than that borrows from its owner's other waiting tasks too, where they would otherwise deadlock.
 
 A borrowed CPU is named by the slot that first took it from the node. Of the slots that hold it, the oldest is counted
-for it, and the newest may use it or lend it on. So loans follow from the stored allotments alone, and outlast a restart
-and any lender. Who waits is not stored, since waiting clients come back and say so again.
+for it, and the newest may use it or lend it on. So loans follow from the stored allocations alone, and outlast a
+restart and any lender. Who waits is not stored, since waiting clients come back and say so again.
 
 A loan is never called in. If a lender stops waiting, the borrower's task ends as usual, and its slot gets no other.
 """
@@ -12,7 +13,6 @@ from collections.abc import Collection, Container, Iterable
 
 from msgspec.structs import replace
 
-from rota.core.fit import user_limits
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveNode, LiveSlot
 from rota.core.state.totals import Tally
@@ -25,21 +25,13 @@ def ancestors(cluster: Cluster, parent: LiveSlot) -> tuple[int, ...]:
 
 
 def set_waits(cluster: Cluster, slot: LiveSlot, jobs: frozenset[int]) -> None:
+    """The slot's task waits for these jobs from now on."""
     if jobs == slot.awaits:
         return
-    cluster.note_waits(slot, jobs)
-    cluster.replan = True
-    if not is_waiting(cluster, slot):
-        for borrower in _holders(slot):
-            cluster.change_job(borrower.job)
-        if any(user_limits.is_limited(slot.job.user, queue.record) for queue in cluster.queues.values()):
-            cluster.reconsider()  # it counts against its owner's limits again
-
-
-def is_waiting(cluster: Cluster, slot: LiveSlot) -> bool:
-    """An open Executor counts as waiting, so that its workers stay warm from one call to the next."""
-    awaited = filter(None, map(cluster.jobs.get, slot.awaits))
-    return bool(slot.batches) and any(job.tasks.unfinished or job.record.open for job in awaited)
+    cluster.set_waits(slot, jobs)
+    if not cluster.is_waiting(slot):
+        for borrower in _sharers(slot):
+            cluster.touch_job(borrower.job)
 
 
 def lenders(cluster: Cluster, job: LiveJob) -> list[LiveSlot]:
@@ -47,39 +39,40 @@ def lenders(cluster: Cluster, job: LiveJob) -> list[LiveSlot]:
     if not cluster.waiting:
         return []
     keys = {*job.record.ancestors, *cluster.awaited.get(job.record.id, ())}
-    found = (cluster.waiting[key] for key in sorted(keys, reverse=True) if key in cluster.waiting)
-    own = [slot for slot in found if slot.lends_to(job) and is_waiting(cluster, slot)]
-    return own + _neighbours(cluster, job, own) if job.record.policy.request.cpus > 1 else own
+    related = (cluster.waiting[key] for key in sorted(keys, reverse=True) if key in cluster.waiting)
+    own = [slot for slot in related if slot.lends_to(job) and cluster.is_waiting(slot)]
+    if job.groups.next.request.cpus == 1:
+        return own
+    return own + _neighbours(cluster, job, own)
 
 
 def _neighbours(cluster: Cluster, job: LiveJob, own: list[LiveSlot]) -> list[LiveSlot]:
     """Its owner's other waiting tasks, on nodes where it could otherwise never have enough CPUs."""
-    return [
-        slot
-        for node in dict.fromkeys(slot.node for slot in own)
-        if node.record.cpus - held_by_waiters(cluster, node, own).cpus < job.record.policy.request.cpus
-        for slot in waiting_on(cluster, node)
-        if slot not in own and slot.job.user is job.user and slot.job is not job
-    ]
+    found = []
+    for node in dict.fromkeys(slot.node for slot in own):
+        most_cpus = node.record.cpus - held_by_waiters(cluster, node, own).cpus
+        if most_cpus < job.groups.on(node.record.name).request.cpus:
+            others = (slot for slot in waiting_on(cluster, node) if slot not in own)
+            found += [slot for slot in others if slot.job.user is job.user and slot.job is not job]
+    return found
 
 
 def spare(slot: LiveSlot, ignored: Container[int] = ()) -> list[Cpu]:
     """Those of its CPUs that it has not lent, or only to the ignored slots."""
-    key, holders = slot.record.id, slot.node.holders
+    key = slot.record.id
     return [
         cpu
         for cpu in slot.record.cpus
-        if all(other <= key or other in ignored for other in holders.get(cpu, ()))
+        if all(other <= key or other in ignored for other in slot.node.holders.get(cpu, ()))
     ]
 
 
 def must_give_way(cluster: Cluster, slot: LiveSlot) -> bool:
     """Whether it has lent a CPU that is in use, or has borrowed one from a task that no longer waits."""
-    node, key = slot.node, slot.record.id
     for cpu in slot.record.cpus:
-        holders = [node.slots[other] for other in node.holders.get(cpu, [key])]
+        holders = _holders(slot, cpu)
         place = holders.index(slot)
-        if place and not is_waiting(cluster, holders[place - 1]):
+        if place > 0 and not cluster.is_waiting(holders[place - 1]):
             return True
         if any(borrower.batches for borrower in holders[place + 1 :]):
             return True
@@ -88,21 +81,25 @@ def must_give_way(cluster: Cluster, slot: LiveSlot) -> bool:
 
 def freed_by(slot: LiveSlot) -> Allocation:
     """If it went now. A CPU that it has lent stays with a borrower that uses it."""
-    node, key = slot.node, slot.record.id
-    if not node.holders:
+    if not slot.node.holders:
         return slot.counted
-    chains = (node.holders.get(cpu, [key]) for cpu in slot.record.cpus)
-    cpus = sum(chain[0] == key and not any(node.slots[other].batches for other in chain) for chain in chains)
+    cpus = 0
+    for cpu in slot.record.cpus:
+        holders = _holders(slot, cpu)
+        if holders[0] is slot and not any(holder.batches for holder in holders):
+            cpus += 1
     return replace(slot.counted, cpus=cpus)
 
 
 def with_loans(node: LiveNode, taken: Tally, lending: Collection[LiveSlot], cpus: int) -> Tally:
     """What is taken on the node, as a job sees it to which these slots there lend so many CPUs."""
-    taken, lent = taken.copy(), set(lending)
+    taken = taken.copy()
     taken.cpus = min(taken.cpus, node.record.cpus) - cpus
     # Nor do they, or those that they have borrowed from, keep it off a node that one of them has alone.
-    lent.update(other for slot in lending for other in _holders(slot) if other.record.id < slot.record.id)
-    for slot in lent:
+    harmless = set(lending)
+    for slot in lending:
+        harmless.update(other for other in _sharers(slot) if other.record.id < slot.record.id)
+    for slot in harmless:
         if slot.record.job in taken.jobs:
             taken.add(slot.record.job, Allocation(0, exclusive=slot.counted.exclusive), -1)
     taken.exclusive = max(taken.exclusive, 0)
@@ -111,7 +108,8 @@ def with_loans(node: LiveNode, taken: Tally, lending: Collection[LiveSlot], cpus
 
 def held_by_waiters(cluster: Cluster, node: LiveNode, lending: Collection[LiveSlot] = ()) -> Tally:
     """What will stay taken on the node however long a job waits, to which these slots lend."""
-    taken, waiting = Tally(), waiting_on(cluster, node)
+    waiting = waiting_on(cluster, node)
+    taken = Tally()
     for slot in waiting:
         taken.add(slot.record.job, slot.counted)
     taken.cpus = len({cpu for slot in waiting for cpu in slot.record.cpus})
@@ -121,18 +119,24 @@ def held_by_waiters(cluster: Cluster, node: LiveNode, lending: Collection[LiveSl
 
 def lendable(cluster: Cluster, lending: Iterable[LiveSlot]) -> list[Cpu]:
     """What these slots can lend once the tasks that are not waiting have ended."""
-    return [cpu for slot in lending for cpu in spare(slot, _working(cluster, slot))]
+    cpus = []
+    for slot in lending:
+        working = {other.record.id for other in _sharers(slot) if not cluster.is_waiting(other)}
+        cpus += spare(slot, working)
+    return cpus
 
 
 def waiting_on(cluster: Cluster, node: LiveNode) -> list[LiveSlot]:
-    return [slot for slot in node.slots.values() if slot.awaits and is_waiting(cluster, slot)]
+    return [slot for slot in node.slots.values() if slot.awaits and cluster.is_waiting(slot)]
 
 
-def _working(cluster: Cluster, slot: LiveSlot) -> set[int]:
-    return {other.record.id for other in _holders(slot) if not is_waiting(cluster, other)}
+def _holders(slot: LiveSlot, cpu: Cpu) -> list[LiveSlot]:
+    """Of one of the slot's CPUs, oldest first."""
+    node = slot.node
+    return [node.slots[key] for key in node.holders.get(cpu, [slot.record.id])]
 
 
-def _holders(slot: LiveSlot) -> list[LiveSlot]:
+def _sharers(slot: LiveSlot) -> list[LiveSlot]:
     """The other slots that hold one of its CPUs."""
     node = slot.node
     if not node.holders:

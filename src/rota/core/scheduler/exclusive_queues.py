@@ -13,16 +13,12 @@ def keep_nodes(cluster: Cluster) -> None:
     for _, job in sorted(cluster.alone.items()):
         if not job.record.held and not job.record.waits_for:
             turns.setdefault(job.record.policy.queue, job)
-    if turns == cluster.kept_for and not cluster.replan:
+    if turns == cluster.kept_for and not cluster.is_pass_due:  # so no node has changed either
         return
     cluster.kept_for = turns
     for node in cluster.nodes.values():
-        record = turns[node.record.queue].record if node.record.queue in turns else None
-        kept_for = (
-            record.id
-            if record and node_filters.belongs(node.record, record.id, record.owner, record.policy)
-            else None
-        )
+        first = turns.get(node.record.queue)
+        kept_for = first.record.id if first and node_filters.belongs_to(node.record, first) else None
         if node.kept_for != kept_for:
             node.kept_for = kept_for
             cluster.touch_node(node)

@@ -4,147 +4,173 @@ So a priority can hold its owner's other jobs back, and can never pass another p
 job goes first, and then the user with the least decayed usage for their weight. But a sweep passes its turn to
 whoever holds less at this moment. That splits the cluster at once between two people's sweeps, so that neither
 waits for the other's usage to catch up.
+
+A key is only ever compared, and the least goes first. So it says `is_ordinary` where urgent jobs are to go first.
 """
 
 import heapq
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
-from rota.core.fit import user_limits
-from rota.core.scheduler import runtime_estimates
-from rota.core.state.clock import Now
-from rota.core.state.cluster import Cluster
+from rota.core.fit import capacity
+from rota.core.scheduler import fair_share, runtime_estimates
+from rota.core.scheduler.queue_plan import Plan
 from rota.core.state.live import LiveJob
-from rota.core.state.queues import LiveQueue
-from rota.core.state.totals import Tally
 from rota.core.state.users import LiveUser
 from rota.model.cluster.nodes import WHOLE
 from rota.model.cluster.queues import QueuePolicy
 
-Key = tuple[float, ...]
-_PATIENT_TASKS, _LEAST_PATIENCE_S = 10, 30  # a job of short tasks is overdue sooner: its turn costs little
+Key = tuple[Any, ...]  # it ends in the job's id, so no two are equal
+
+# A job of short tasks is overdue sooner, as its turn costs little.
+_PATIENT_TASKS = 10
+_LEAST_PATIENCE_S = 30
 
 
 class Ordering:
-    def __init__(
-        self,
-        cluster: Cluster,
-        queue: LiveQueue,
-        waiting: Iterable[LiveJob],
-        size: user_limits.Size,
-        held: Callable[[LiveUser], Tally],
-        now: Now,
-    ) -> None:
-        self._cluster, self._policy, self._size = cluster, queue.record.policy, size
-        self._held, self._wall = held, now.wall
-        self._for_each_weight = 0.0
-        if self._policy is QueuePolicy.FAIR:
-            holders = {user for user in cluster.holders.values() if queue.record.name in user.held}
-            present = holders | {job.user for job in waiting}
-            self._for_each_weight = size.cpus * WHOLE / (math.fsum(u.record.weight for u in present) or 1)
+    def __init__(self, plan: Plan, waiting: Iterable[LiveJob]) -> None:
+        self._plan = plan
+        self._cluster = plan.cluster
+        self._wall = plan.now.wall
+        self._policy = plan.queue.record.policy
+        self._is_fair = self._policy is QueuePolicy.FAIR
+        self._share_per_weight = self._even_share(waiting) if self._is_fair else 0
 
     def line(self, jobs: Iterable[LiveJob]) -> "Line":
-        return Line(jobs, self.own, self.rank, self.holding if self._policy is QueuePolicy.FAIR else None)
+        return Line(jobs, self.among_own, self._among_users, self._holding if self._is_fair else None)
 
     def line_to_backfill(self, jobs: Iterable[LiveJob]) -> "Line":
         """`fair` fills a gap with the shortest first."""
-        if self._policy is not QueuePolicy.FAIR:
+        if not self._is_fair:
             return self.line(jobs)
-        return Line(jobs, lambda job: (*self.own(job)[:2], *self._length(job)), self._length, self.holding)
+        return Line(jobs, self._shortest_among_own, self._shortest, self._holding)
 
-    def own(self, job: LiveJob) -> Key:
-        """Among its owner's jobs. Under `fair`, work on CPUs alone must not keep their GPU jobs from idle cards."""
+    def among_own(self, job: LiveJob) -> Key:
         policy = job.record.policy
-        if self._policy is not QueuePolicy.FAIR:
-            return not policy.urgent, -policy.priority, *self._turn(job)
-        firm, key = self._turn(job)
-        is_recent = self._wall - (job.record.ready_at or self._wall) <= self._cluster.tuning.overdue_after_s
-        return not policy.urgent, -policy.priority, firm, is_recent, not policy.request.wants_gpus, key
-
-    def rank(self, job: LiveJob) -> Key:
-        """Among the first jobs of all users."""
-        ordinary = not job.record.policy.urgent
-        if self._policy is not QueuePolicy.FAIR:
-            return ordinary, *self._turn(job)
-        firm, key = self._turn(job)
-        if self.is_overdue(job):
-            return ordinary, firm, 0, job.record.ready_at or 0, key
-        return ordinary, firm, 1, self.usage(job.user), key
-
-    def holding(self, job: LiveJob) -> float:
-        """What its owner would hold with one more slot, by weight. Nothing, if it has a claim to go first."""
-        held, is_firm = self._held(job.user).cost, job.reservation and job.reservation.firm
-        if not held or job.record.policy.urgent or is_firm or self.is_overdue(job):
-            return 0
-        return (
-            held + self._size.cost(user_limits.least_allocation(job.record.policy.request))
-        ) / job.user.record.weight
+        is_ordinary = not policy.urgent
+        if not self._is_fair:
+            return is_ordinary, -policy.priority, *self._turn(job)
+        is_recent = not fair_share.has_waited(job, self._wall, self._cluster.tuning.overdue_after_s)
+        # Work on CPUs alone must not keep its owner's GPU jobs from idle GPUs.
+        is_for_cpus = not job.groups.next.request.wants_gpus
+        return is_ordinary, -policy.priority, _firm_since(job), is_recent, is_for_cpus, job.record.id
 
     def usage(self, user: LiveUser) -> float:
-        return user.usage(self._wall, self._cluster.tuning.half_life_s) / user.record.weight
+        return fair_share.usage(self._cluster, user, self._wall)
 
     def is_overdue(self, job: LiveJob) -> bool:
         """Not for one who holds an even share already, or a backlog would take everything."""
-        patience_s, ready_at = self._cluster.tuning.overdue_after_s, job.record.ready_at
+        patience_s = self._cluster.tuning.overdue_after_s
         if job.typical_s is not None:
             patience_s = min(patience_s, max(_PATIENT_TASKS * job.typical_s, _LEAST_PATIENCE_S))
-        waited = ready_at is not None and self._wall - ready_at > patience_s
-        return waited and (bool(job.reservation) or self._held(job.user).cost < self._share(job.user))
+        if not fair_share.has_waited(job, self._wall, patience_s):
+            return False
+        share = self._share_per_weight * job.user.record.weight
+        return bool(job.reservation) or self._plan.held(job.user).cost < share
 
-    def _length(self, job: LiveJob) -> Key:
-        return (
-            not job.record.policy.urgent,
-            runtime_estimates.task_s(self._cluster, job) or math.inf,
-            job.record.id,
-        )
-
-    def _share(self, user: LiveUser) -> float:
-        return self._for_each_weight * user.record.weight
+    def _among_users(self, job: LiveJob) -> Key:
+        is_ordinary = not job.record.policy.urgent
+        if not self._is_fair:
+            return is_ordinary, *self._turn(job)
+        is_in_time = not self.is_overdue(job)
+        claim = self.usage(job.user) if is_in_time else job.record.ready_at
+        return is_ordinary, _firm_since(job), is_in_time, claim, job.record.id
 
     def _turn(self, job: LiveJob) -> Key:
-        if self._policy in (QueuePolicy.FIFO, QueuePolicy.EASY):
-            return (job.record.id,)
-        firm = job.reservation.since if job.reservation and job.reservation.firm else math.inf
-        return (
-            (firm, job.record.id) if self._policy is QueuePolicy.FAIR else (firm, job.served, job.record.id)
-        )
+        if self._policy is QueuePolicy.ROUND_ROBIN:
+            return _firm_since(job), job.turn, job.record.id
+        return (job.record.id,)
+
+    def _shortest(self, job: LiveJob) -> Key:
+        is_ordinary = not job.record.policy.urgent
+        return is_ordinary, self._length_s(job), job.record.id
+
+    def _shortest_among_own(self, job: LiveJob) -> Key:
+        policy = job.record.policy
+        is_ordinary = not policy.urgent
+        return is_ordinary, -policy.priority, self._length_s(job), job.record.id
+
+    def _length_s(self, job: LiveJob) -> float:
+        return runtime_estimates.task_s(self._cluster, job) or math.inf
+
+    def _holding(self, job: LiveJob) -> float:
+        """What its owner would hold with one more slot, by weight. Nothing, if it has a claim to go first."""
+        held = self._plan.held(job.user).cost
+        is_firm = job.reservation and job.reservation.firm
+        if not held or job.record.policy.urgent or is_firm or self.is_overdue(job):
+            return 0
+        more = self._plan.size.cost(capacity.least_allocation(job.groups.next.request))
+        return (held + more) / job.user.record.weight
+
+    def _even_share(self, waiting: Iterable[LiveJob]) -> float:
+        """Of the queue, for each unit of weight among those who hold or want some of it."""
+        queue = self._plan.queue.record.name
+        present = {user for user in self._cluster.holders.values() if queue in user.held}
+        present.update(job.user for job in waiting)
+        weights = math.fsum(user.record.weight for user in present)
+        return self._plan.size.cpus * WHOLE / (weights or 1)
+
+
+def _firm_since(job: LiveJob) -> float:
+    reservation = job.reservation
+    return reservation.since if reservation and reservation.firm else math.inf
 
 
 class Line:
-    """Jobs in turn. Serving one changes its owner's rank, so that is worked out again for each."""
+    """Jobs in turn: a heap of users, and for each a heap of their jobs.
+
+    Serving a job changes its owner's place, so the owner goes back into the heap only when the next job is asked for.
+    """
 
     def __init__(
         self,
         jobs: Iterable[LiveJob],
-        own: Callable[[LiveJob], Key],
-        rank: Callable[[LiveJob], Key],
+        among_own: Callable[[LiveJob], Key],
+        among_users: Callable[[LiveJob], Key],
         holding: Callable[[LiveJob], float] | None,
     ) -> None:
-        self._own, self._rank, self._holding = own, rank, holding
+        self._among_own = among_own
+        self._among_users = among_users
+        self._holding = holding
         self._jobs: dict[LiveUser, list[tuple[Key, LiveJob]]] = {}
         for job in jobs:
-            self._jobs.setdefault(job.user, []).append((own(job), job))
+            self._jobs.setdefault(job.user, []).append((among_own(job), job))
         for waiting in self._jobs.values():
             heapq.heapify(waiting)
-        # Every key ends in a job's id, so nothing else is ever compared.
-        self._users = [(rank(waiting[0][1]), user) for user, waiting in self._jobs.items()]
+        self._users = [(among_users(self._first(user)), user) for user in self._jobs]
         heapq.heapify(self._users)
         self._current: LiveUser | None = None
 
-    def pop(self) -> LiveJob | None:
-        if self._current and (waiting := self._jobs[self._current]):
-            heapq.heappush(self._users, (self._rank(waiting[0][1]), self._current))
-        self._current = self._next_user() if self._users else None
-        return heapq.heappop(self._jobs[self._current])[1] if self._current else None
+    def __iter__(self) -> Iterator[LiveJob]:
+        while job := self.pop():
+            yield job
 
-    def _next_user(self) -> LiveUser:
-        users, holding, first = self._users, self._holding, self._jobs[self._users[0][1]][0][1]
-        if not (holding and first.is_sweep and len(users) > 1):
-            return heapq.heappop(users)[1]
-        users.remove(least := min(users, key=lambda entry: (holding(self._jobs[entry[1]][0][1]), entry[0])))
-        heapq.heapify(users)
-        return least[1]
+    def pop(self) -> LiveJob | None:
+        last = self._current
+        if last and self._jobs[last]:
+            heapq.heappush(self._users, (self._among_users(self._first(last)), last))
+        if not self._users:
+            self._current = None
+            return None
+        self._current = self._next_user()
+        _, job = heapq.heappop(self._jobs[self._current])
+        return job
 
     def push(self, job: LiveJob) -> None:
         """Only a job of the same owner as the last one popped."""
-        heapq.heappush(self._jobs[job.user], (self._own(job), job))
+        heapq.heappush(self._jobs[job.user], (self._among_own(job), job))
+
+    def _first(self, user: LiveUser) -> LiveJob:
+        _, job = self._jobs[user][0]
+        return job
+
+    def _next_user(self) -> LiveUser:
+        _, user = self._users[0]
+        if not (self._holding and len(self._users) > 1 and self._first(user).is_sweep):
+            heapq.heappop(self._users)
+            return user
+        _, key, user = min((self._holding(self._first(each)), key, each) for key, each in self._users)
+        self._users.remove((key, user))
+        heapq.heapify(self._users)
+        return user

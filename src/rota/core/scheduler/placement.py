@@ -1,154 +1,200 @@
 """Granting slots: one pass over each queue, a slot at a time, in the order of its policy.
 
-In its turn a job keeps a slot of its own, or is granted free room, or claims room that is being vacated. The
-first that can do none of these reserves a node, and no later job that waits for the same resource reserves any
-that it could use. Nodes that are reserved for their CPUs are backfilled at the end. A slot that was up for review
-and that its job did not keep is released.
+In its turn a job keeps a slot of its own, or is granted free capacity for one of its task groups, or claims capacity
+that is being vacated (`queue_plan`). The first job that can do none of these reserves a node, and no later job that
+waits for the same resource reserves any that the first could use.
+
+A pass has four phases:
+
+1. Jobs take turns on all nodes. One that is reserved for its CPUs is set aside.
+2. The nodes that were set aside are backfilled, with whatever does not delay their reservations.
+3. Jobs that tasks wait for borrow those tasks' CPUs (`cpu_borrowing`).
+4. A slot that was up for review, and that its job did not keep, is released or stays warm.
 """
 
 import heapq
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from rota.core.fit import capacity, node_filters
-from rota.core.scheduler import backlog, batching, reservations
+from rota.core.fit import capacity, feasibility, node_filters
+from rota.core.scheduler import backlog, batching, grants, reservations
 from rota.core.scheduler.cpu_borrowing import Borrowing
+from rota.core.scheduler.fair_share import Resource
 from rota.core.scheduler.ordering import Line, Ordering
 from rota.core.scheduler.queue_plan import Plan
-from rota.core.state import scheduling_classes
+from rota.core.state import queues
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
-from rota.core.state.live import LiveJob, LiveNode, LiveSlot, SchedulingClass
+from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.queues import Hold
+from rota.core.state.scheduling_classes import SchedulingClass
 from rota.core.state.totals import NOTHING, Tally
-from rota.model.cluster.nodes import Allocation, Slot
+from rota.model.cluster.nodes import Allocation
 from rota.model.cluster.queues import Placement, QueuePolicy
-from rota.model.events import SlotGranted
 
-_Choice = tuple[tuple[float, ...], str, LiveNode]
+_Preference = tuple[bool, int, bool, float, int, str]  # only compared, and the least is best
+
+
+@dataclass(slots=True)
+class _Choices:
+    """The nodes that one scheduling class may use in a phase."""
+
+    heap: list[tuple[_Preference, LiveNode]]
+    full: list[LiveNode] = field(default_factory=list)  # those that have been tried in vain
 
 
 def place(cluster: Cluster, now: Now) -> None:
-    cluster.replan, cluster.replan_at = False, None
+    cluster.begin_pass()
     for queue in cluster.queues.values():
-        queue.holds, queue.claimants, queue.at_limit = {}, set(), {}
-        if waiting := scheduling_classes.heads(cluster, queue):
+        queue.holds = {}
+        queue.claimants = set()
+        queue.at_limit = {}
+        if waiting := queue.heads(cluster.jobs):
             _Pass(Plan(cluster, queue, now), waiting).run()
 
 
 class _Pass:
     def __init__(self, plan: Plan, waiting: list[LiveJob]) -> None:
-        self._plan, self._cluster, self._queue, self._waiting = plan, plan.cluster, plan.queue, waiting
-        self._order = Ordering(plan.cluster, plan.queue, waiting, plan.size, plan.held, plan.now)
-        self._unspoken: dict[str, list[LiveNode]] = {}  # by resource: those that no reserving job could use
-        self._open: dict[LiveNode, None] = {}  # those that this phase hands out, while they have room
-        self._later: list[LiveNode] = []  # those left for backfilling
+        self._plan = plan
+        self._cluster = plan.cluster
+        self._queue = plan.queue
+        self._waiting = waiting
+        self._order = Ordering(plan, waiting)
+        self._unspoken: dict[Resource, list[LiveNode]] = {}  # those that no reserving job could use
+        self._set_aside: list[LiveNode] = []
+        # Of the present phase:
+        self._open: dict[LiveNode, None] = {}  # the nodes that it hands out, while they have free CPUs
         self._most_cpus = 0  # no open node has more free
-        self._choices: dict[SchedulingClass, tuple[list[_Choice], list[LiveNode]]] = {}
+        self._choices: dict[SchedulingClass, _Choices] = {}
 
     def run(self) -> None:
-        plan, queue, waiting, order = self._plan, self._queue, self._waiting, self._order
-        plan.vacate(waiting)
+        plan = self._plan
+        cluster = self._cluster
+        if spared_until := plan.vacate(self._waiting):
+            cluster.next_pass_at = min(spared_until, cluster.next_pass_at or spared_until)
         if self._start_phase(plan.nodes):
-            queue.at_limit = backlog.first_at_limit(plan, order, waiting)
-            if self._serve(order.line(backlog.worth_trying(plan, waiting, self._open)), self._reserve):
-                waiting = scheduling_classes.heads(self._cluster, queue)
-            if self._start_phase(self._later):
-                small = [job for job in waiting if job.record.policy.request.cpus <= self._most_cpus]
-                self._serve(order.line_to_backfill(small), lambda job: None)
-        if self._cluster.waiting:
-            Borrowing(plan, self._grant, self._feed).run()
+            self._take_turns()
+        if cluster.waiting:
+            Borrowing(plan).run()
         self._let_go()
         for node, claims in plan.claims.items():
-            queue.holds.setdefault(node, []).append(Hold(claims[0][0]))
-            queue.claimants.update(job.record.id for job, _ in claims)
+            self._queue.holds.setdefault(node, []).append(Hold(claims[0].job))
+            self._queue.claimants.update(claim.job.record.id for claim in claims)
+
+    def _take_turns(self) -> None:
+        waiting = self._waiting
+        self._queue.at_limit = backlog.first_at_limit(self._plan, self._order, waiting)
+        line = self._order.line(backlog.worth_trying(self._plan, waiting, self._open))
+        if self._serve(line, reserving=True):
+            waiting = self._queue.heads(self._cluster.jobs)
+        if self._start_phase(self._set_aside):
+            small = [job for job in waiting if job.groups.next.request.cpus <= self._most_cpus]
+            self._serve(self._order.line_to_backfill(small), reserving=False)
 
     def _start_phase(self, nodes: Iterable[LiveNode]) -> bool:
-        self._open, self._choices = {node: None for node in nodes if self._plan.free_cpus(node) > 0}, {}
-        self._most_cpus = max(map(self._plan.free_cpus, self._open), default=0)
+        """Says whether there is anything to hand out."""
+        self._open = {}
+        self._most_cpus = 0
+        self._choices = {}
+        for node in nodes:
+            free_cpus = self._plan.free_cpus(node)
+            if free_cpus > 0:
+                self._open[node] = None
+                self._most_cpus = max(self._most_cpus, free_cpus)
         return bool(self._open)
 
-    def _serve(self, line: Line, on_blocked: Callable[[LiveJob], None]) -> bool:
+    def _serve(self, line: Line, *, reserving: bool) -> bool:
         """Says whether any job got anything."""
-        plan, served = self._plan, False
+        plan = self._plan
+        has_served = False
         while self._open and (job := line.pop()):
             if not plan.wants_more(job) or backlog.is_held_by_limit(plan, self._order, job):
                 continue
             scheduling_class = job.scheduling_class
             assert scheduling_class
-            if not (node := self._keep_one(job) or self._start_one(job, scheduling_class)):
-                on_blocked(job)
+            node = self._keep_one(job) or self._start_one(job, scheduling_class)
+            if not node:
+                if reserving:
+                    self._reserve(job)
                 continue
-            served = True
+            has_served = True
             if plan.free_cpus(node) <= 0:
                 del self._open[node]
-            job.apart = True
-            if not job.can_start:
-                scheduling_classes.leave(job)
-            else:
+            self._queue.note_served(job)
+            if job.scheduling_class:
                 line.push(job)
-                if not scheduling_class.key[-1]:
-                    scheduling_classes.enter(self._cluster, job)
-            if not scheduling_class.key[-1] and (
-                following := scheduling_classes.head(self._cluster, scheduling_class)
+            if scheduling_class.is_shared and (
+                following := queues.head(self._cluster.jobs, scheduling_class)
             ):
                 line.push(following)
-        return served
+        return has_served
 
     def _keep_one(self, job: LiveJob) -> LiveNode | None:
         plan = self._plan
         for slot in job.idle.values():
-            node, allocation = slot.node, slot.counted
+            node = slot.node
             if (
-                slot.record.id in plan.leaving
-                and node in self._open
+                node in self._open
+                and plan.can_keep(slot)
                 and not node_filters.obstacle(node, job, plan.now.wall, staying=True)
-                and capacity.has_room(node, plan.taken(node), allocation)
-                and self._may_take(job, node, allocation, staying=True)
+                and self._may_take(job, node, slot.counted, staying=True)
             ):
-                plan.keep(slot)
-                self._feed(slot)
+                grants.keep(plan, slot)
                 return node
         return None
 
     def _start_one(self, job: LiveJob, scheduling_class: SchedulingClass) -> LiveNode | None:
         plan = self._plan
-        if job.record.policy.request.cpus > self._most_cpus:
+        if job.groups.next.request.cpus > self._most_cpus:
             return None
         if scheduling_class not in self._choices:
             usable = [node for node in self._open if not node_filters.obstacle(node, job, plan.now.wall)]
-            self._choices[scheduling_class] = sorted(self._choice(node, job) for node in usable), []
-        heap, full = self._choices[scheduling_class]
-        while heap:
-            node = heap[0][-1]
-            if (choice := self._choice(node, job)) != heap[0]:
-                heapq.heapreplace(heap, choice)
-            elif allocation := self._try(job, node, plan.taken_now(node), claiming=False):
-                self._grant(job, node, allocation)
+            heap = sorted((self._preference(node, job), node) for node in usable)
+            self._choices[scheduling_class] = _Choices(heap)
+        choices = self._choices[scheduling_class]
+        if node := self._grant_best(job, choices):
+            return node
+        self._most_cpus = max(map(plan.free_cpus, self._open))
+        return self._claim_one(job, choices.full) if plan.leaving else None
+
+    def _grant_best(self, job: LiveJob, choices: _Choices) -> LiveNode | None:
+        while choices.heap:
+            filed_under, node = choices.heap[0]
+            preference = self._preference(node, job)
+            if preference != filed_under:  # it has been granted a slot since
+                heapq.heapreplace(choices.heap, (preference, node))
+            elif allocation := self._try(job, node, self._plan.taken_now(node), claiming=False):
+                grants.grant(self._plan, job, node, allocation)
                 return node
             else:
-                full.append(heapq.heappop(heap)[-1])
-        self._most_cpus = max(map(plan.free_cpus, self._open))
-        if not plan.leaving:
-            return None
+                heapq.heappop(choices.heap)
+                choices.full.append(node)
+        return None
+
+    def _claim_one(self, job: LiveJob, nodes: list[LiveNode]) -> LiveNode | None:
+        plan = self._plan
         # Slots that close anyway go before those that would have to be released for this.
         closing = {slot.node for slot in plan.leaving.values() if slot.record.closing}
-        for node in sorted(full, key=closing.__contains__, reverse=True):
+        for node in sorted(nodes, key=lambda node: node not in closing):
             if allocation := self._try(job, node, plan.taken(node), claiming=True):
                 plan.claim(job, node, allocation)
                 return node
         return None
 
     def _try(self, job: LiveJob, node: LiveNode, taken: Tally, *, claiming: bool) -> Allocation | None:
-        plan, policy = self._plan, job.record.policy
-        if node not in self._open or not capacity.fits(node, taken, policy, job.expected_bytes):
+        """What the node would give the task group that it is to run next."""
+        plan = self._plan
+        group = job.groups.on(node.record.name)
+        if node not in self._open or not capacity.fits(node, taken, group, job.expected_bytes):
             return None
-        if taken.jobs.get(job.record.id, 0) >= node_filters.most_slots(job, node.record):
+        # These two are among the obstacles, but they change as the job is served.
+        if not group.may_run_on(node.record.name):
             return None
-        if job.tasks.pins and not job.tasks.has_ready(node.record.name):
+        if taken.jobs.get(job.record.id, 0) >= node_filters.most_slots(job, group, node.record):
             return None
-        allocation = capacity.allocate(node, taken, policy)
+        allocation = capacity.allocate(node, taken, group)
         allocation = replace(allocation, cost=plan.size.cost_on(node, allocation))
         if not claiming and not plan.is_allowed(job, allocation, plan.held_now(job.user)):
             return None
@@ -156,74 +202,65 @@ class _Pass:
 
     def _may_take(self, job: LiveJob, node: LiveNode, allocation: Allocation, *, staying: bool) -> bool:
         plan = self._plan
-        allowed = plan.is_allowed(job, allocation, plan.held(job.user))
-        return allowed and reservations.admit(plan, job, node, allocation, staying=staying)
-
-    def _choice(self, node: LiveNode, job: LiveJob) -> _Choice:
-        """The group's own nodes come first, then pools by priority. Without GPUs, nodes that have some come last."""
-        record, used = node.record, node.taken.cpus
-        lent = (1, -record.lease.priority) if record.lease else (0, 0)
-        spoils = bool(record.info.gpus) and not job.record.policy.request.wants_gpus
-        # A pool's machines are always packed, so that the others fall idle and can be given back.
-        sign = 1 if self._queue.record.placement is Placement.SPREAD and not record.grant.machine else -1
-        return (*lent, spoils, sign * used / record.cpus, sign * (used - record.cpus)), record.name, node
-
-    def _grant(self, job: LiveJob, node: LiveNode, allocation: Allocation) -> None:
-        cluster, now = self._cluster, self._plan.now
-        cluster.last_slot += 1
-        record = Slot(
-            cluster.last_slot, job.record.id, node.record.name, node.record.queue, allocation, now.wall
+        return plan.is_allowed(job, allocation) and reservations.admit(
+            plan, job, node, allocation, staying=staying
         )
-        slot = cluster.touched_slots[record.id] = cluster.add_slot(record, now)
-        cluster.events.append(SlotGranted(record))
-        if not job.record.had_directory and job.record.policy.constraints.origin.seen_from(
-            node.record.info.site
-        ):
-            cluster.change_job(job, had_directory=True)
-        self._plan.note_grant(slot)
-        job.reservation, node.keep_alive_s = None, job.record.policy.constraints.cloud_options.keep_alive_s
-        self._feed(slot)
 
-    def _feed(self, slot: LiveSlot) -> None:
-        slot.turn_since, slot.news = self._plan.now.monotonic, self._cluster.news
-        found = (hold.job.reservation for hold in self._queue.holds.get(slot.node, ()))
-        slot.lent_by = tuple(reservation for reservation in found if reservation and reservation.firm)
-        batching.assign(self._cluster, slot, self._plan.now)
+    def _preference(self, node: LiveNode, job: LiveJob) -> _Preference:
+        """Permanent nodes come first, then pools by priority. Without GPUs, nodes that have some come last."""
+        record = node.record
+        is_lent = record.lease is not None
+        minus_priority = -record.lease.priority if record.lease else 0
+        wastes_gpus = bool(record.info.gpus) and not job.groups.on(record.name).request.wants_gpus
+        fullness = node.taken.cpus / record.cpus
+        free_cpus = record.cpus - node.taken.cpus
+        # A pool's machines are always packed, so that the others fall idle and can be given back.
+        if self._queue.record.placement is Placement.SPREAD and not record.grant.machine:
+            return is_lent, minus_priority, wastes_gpus, fullness, -free_cpus, record.name
+        return is_lent, minus_priority, wastes_gpus, -fullness, free_cpus, record.name
 
     def _reserve(self, job: LiveJob) -> None:
-        plan, policy, is_fifo = self._plan, job.record.policy, self._queue.record.policy is QueuePolicy.FIFO
-        resource, nodes, others = "cpus" if is_fifo else plan.size.scarcest(policy), [], []
-        for node in self._unspoken.get(resource, plan.nodes):
-            suits = capacity.fits(node, NOTHING, policy) and not node_filters.obstacle(
-                node, job, plan.now.wall
-            )
-            if suits and plan.is_allowed(job, capacity.allocate(node, NOTHING, policy), plan.held(job.user)):
-                nodes.append(node)
-            else:
-                others.append(node)
-        self._unspoken[resource] = others
-        if is_fifo:
-            for node in nodes:
+        plan = self._plan
+        if self._queue.record.policy is QueuePolicy.FIFO:  # nothing may pass it on any node that it could use
+            for node in self._speak_for(job, "cpus"):
                 self._queue.holds[node] = [Hold(job)]
                 self._open.pop(node, None)
-        elif any(node in self._open for node in nodes):  # or there is nothing to keep for it
-            node = reservations.reserve(plan, job, nodes)
-            # One that is kept for its memory or cards has CPUs to spare, and those go out in the usual order.
-            if resource == "cpus" and node in self._open:
-                del self._open[node]
-                self._later.append(node)
+            return
+        resource = plan.size.scarcest(job.groups.next)
+        nodes = self._speak_for(job, resource)
+        if not any(node in self._open for node in nodes):  # there is nothing to keep for it
+            return
+        node = reservations.reserve(plan, job, nodes)
+        # One that is kept for its memory or GPUs has CPUs to spare, and those go out in the usual order.
+        if resource == "cpus" and node in self._open:
+            del self._open[node]
+            self._set_aside.append(node)
+
+    def _speak_for(self, job: LiveJob, resource: Resource) -> list[LiveNode]:
+        """The nodes that the job could use, of those that no earlier job that waits for this resource could."""
+        plan = self._plan
+        spoken = []
+        unspoken = []
+        for node in self._unspoken.get(resource, plan.nodes):
+            if feasibility.suits(node, job, plan.now.wall) and self._is_allowed_on(node, job):
+                spoken.append(node)
+            else:
+                unspoken.append(node)
+        self._unspoken[resource] = unspoken
+        return spoken
+
+    def _is_allowed_on(self, node: LiveNode, job: LiveJob) -> bool:
+        if not job.user.is_limited(self._queue.record):
+            return True
+        return self._plan.is_allowed(job, capacity.allocate(node, NOTHING, job.groups.on(node.record.name)))
 
     def _let_go(self) -> None:
-        """Deal with the slots that no job kept. A warm one stays if nobody needs its room."""
-        plan, cluster = self._plan, self._cluster
+        """Deal with the slots that no job kept. A warm one stays if nobody needs its place."""
+        plan = self._plan
         for slot in [slot for slot in plan.leaving.values() if not slot.record.closing]:
-            job, node, allocation = slot.job, slot.node, slot.counted
-            if job.can_start_on(slot.record.node) and node.connected:
-                batching.release(cluster, slot)
-            elif capacity.has_room(node, plan.taken(node), allocation) and plan.is_allowed(
-                job, allocation, plan.held(job.user)
-            ):
+            has_lost_its_turn = slot.job.can_start_on(slot.record.node) and slot.node.connected
+            if not has_lost_its_turn and plan.can_keep(slot) and plan.is_allowed(slot.job, slot.counted):
                 plan.keep(slot)
-                batching.rest(cluster, slot, plan.now)
+                batching.rest(self._cluster, slot, plan.now)
             else:
-                batching.release(cluster, slot)
+                self._cluster.release_slot(slot)

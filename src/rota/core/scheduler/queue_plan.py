@@ -1,49 +1,63 @@
 """A queue as one pass of placement imagines it: as if every slot with no batch were gone already.
 
-Such a slot is closing, is kept warm, or has reached the end of its turn. A job that needs their room claims
-it, and is granted it by a later pass, once they have really closed.
+Such a slot is *leaving*: it is closing, is kept warm, or has reached the end of its turn. Its job may *keep* it.
+Another job that needs its place *claims* that, and is granted it by a later pass, once the slot has really closed.
 """
+
+from typing import NamedTuple
 
 from rota.core.fit import capacity, user_limits
 from rota.core.scheduler import cpu_loans, runtime_estimates
+from rota.core.scheduler.fair_share import Size
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveNode, LiveSlot
 from rota.core.state.queues import LiveQueue
-from rota.core.state.totals import NOTHING, Tally
+from rota.core.state.totals import Tally
 from rota.core.state.users import LiveUser
-from rota.model.cluster.nodes import Allocation
+from rota.model.cluster.nodes import Allocation, SlotRole
 from rota.model.jobs.tasks import Phase
 
 _GRACE_S = 0.5  # for which a warm slot is safe from other users, so that a loop of maps keeps its workers
 
 
+class Claim(NamedTuple):
+    job: LiveJob
+    allocation: Allocation
+
+
 class Plan:
     def __init__(self, cluster: Cluster, queue: LiveQueue, now: Now) -> None:
-        self.cluster, self.queue, self.now = cluster, queue, now
+        self.cluster = cluster
+        self.queue = queue
+        self.now = now
         name = queue.record.name
         self.nodes = [node for node in cluster.nodes.values() if node.record.queue == name and node.connected]
-        self.size = user_limits.Size.of(self.nodes)
+        self.size = Size.of(self.nodes)
         self.leaving: dict[int, LiveSlot] = {}
-        self.claims: dict[LiveNode, list[tuple[LiveJob, Allocation]]] = {}
-        self._freed: dict[int, Allocation] = {}  # by each of those that are leaving
+        self.claims: dict[LiveNode, list[Claim]] = {}
+        self._freed: dict[int, Allocation] = {}  # by each slot that is leaving
         self._claimed: dict[LiveJob, int] = {}
-        self._taken: dict[LiveNode, Tally] = {}  # this and the next only where they differ from the truth
+        # These two have an entry only where the plan differs from the truth.
+        self._taken: dict[LiveNode, Tally] = {}
         self._held: dict[LiveUser, Tally] = {}
 
-    def vacate(self, waiting: list[LiveJob]) -> None:
+    def vacate(self, waiting: list[LiveJob]) -> float | None:
+        """Imagine the slots with no batch gone. If any is spared for now, say when the first no longer is."""
         cluster = self.cluster
+        spared_until = []
         for key, slot in cluster.spare.items():
             if slot.record.queue != self.queue.record.name:
                 continue
             if key in cluster.warm_until and any(job.user is not slot.job.user for job in waiting):
-                safe_until = cluster.warm_until[key] - cluster.tuning.keep_warm_s + _GRACE_S
-                if self.now.monotonic < safe_until:
-                    cluster.replan_at = min(safe_until, cluster.replan_at or safe_until)
+                idle_since = cluster.warm_until[key] - cluster.tuning.keep_warm_s
+                if self.now.monotonic < idle_since + _GRACE_S:
+                    spared_until.append(idle_since + _GRACE_S)
                     continue
             self.leaving[key] = slot
             self._freed[key] = cpu_loans.freed_by(slot)
             self._imagine(slot.job, slot.node, self._freed[key], -1)
+        return min(spared_until) if spared_until else None
 
     def taken(self, node: LiveNode) -> Tally:
         return self._taken.get(node, node.taken)
@@ -58,36 +72,45 @@ class Plan:
         return taken
 
     def held(self, user: LiveUser) -> Tally:
-        return self._held.get(user) or self.held_now(user)
+        return self._held.get(user) or user.held_in(self.queue.record.name)
 
     def held_now(self, user: LiveUser) -> Tally:
-        return user.held.get(self.queue.record.name, NOTHING)
+        return user.held_in(self.queue.record.name)
 
     def free_cpus(self, node: LiveNode) -> int:
-        return capacity.free_cpus(node, self.taken(node))
+        return capacity.free_cpus(node, self._taken.get(node, node.taken))
 
     def wants_more(self, job: LiveJob) -> bool:
-        claimed, most = self._claimed.get(job, 0), job.record.policy.max_running
+        claimed = self._claimed.get(job, 0)
+        most = job.record.policy.max_running
         return job.tasks.counts[Phase.READY] > claimed and (most is None or len(job.busy) + claimed < most)
 
-    def is_allowed(self, job: LiveJob, allocation: Allocation, held: Tally) -> bool:
-        user, queue = job.user, self.queue.record
-        if not user_limits.is_limited(user, queue):
+    def is_allowed(self, job: LiveJob, allocation: Allocation, held: Tally | None = None) -> bool:
+        """By its owner's limits, beside what they hold in the plan or else in `held`."""
+        user = job.user
+        queue = self.queue.record
+        if not user.is_limited(queue):
             return True
-        return next(user_limits.over_limits(user, queue, held, job.record.id, allocation), None) is None
+        return not any(
+            user_limits.over_limits(user, queue, held or self.held(user), job.record.id, allocation)
+        )
 
-    def ends(self, node: LiveNode, waiter: LiveJob) -> list[tuple[float, int, Allocation]]:
+    def can_keep(self, slot: LiveSlot) -> bool:
+        """Whether it is leaving, and nobody has claimed its place."""
+        is_leaving = slot.record.id in self.leaving
+        return is_leaving and capacity.can_keep(slot.node, self.taken(slot.node), slot.counted)
+
+    def ends(self, node: LiveNode, waiter: LiveJob) -> list[tuple[float, LiveJob, Allocation]]:
         """When each part of `taken` is expected to be free, and whose it is."""
         wall = self.now.wall
         found = [
-            (runtime_estimates.end_of(slot, wall, waiter.reservation)[0], slot.record.job, slot.counted)
+            (runtime_estimates.end_of(slot, wall, waiter.reservation), slot.job, slot.counted)
             for key, slot in node.slots.items()
-            if key not in self.leaving and slot.record.allocation.setup_round is None
+            if key not in self.leaving and slot.role is SlotRole.WORKER
         ]
         for job, allocation in self.claims.get(node, ()):
-            found.append(
-                (wall + (runtime_estimates.task_s(self.cluster, job) or 0), job.record.id, allocation)
-            )
+            task_s = runtime_estimates.task_s(self.cluster, job) or 0
+            found.append((wall + task_s, job, allocation))
         return found
 
     def note_grant(self, slot: LiveSlot) -> None:
@@ -100,7 +123,7 @@ class Plan:
         self._imagine(slot.job, slot.node, self._freed.pop(slot.record.id), 1)
 
     def claim(self, job: LiveJob, node: LiveNode, allocation: Allocation) -> None:
-        self.claims.setdefault(node, []).append((job, allocation))
+        self.claims.setdefault(node, []).append(Claim(job, allocation))
         self._claimed[job] = self._claimed.get(job, 0) + 1
         self._imagine(job, node, allocation, 1)
 

@@ -12,12 +12,13 @@ import heapq
 import math
 from operator import itemgetter
 
-from rota.core.fit import capacity
+from rota.core.fit import capacity, feasibility
 from rota.core.scheduler import runtime_estimates
 from rota.core.scheduler.batching import SHORT_TURN_S
 from rota.core.scheduler.queue_plan import Plan
 from rota.core.state.live import LiveJob, LiveNode, Reservation
 from rota.core.state.queues import Hold
+from rota.core.state.totals import Tally
 from rota.model.cluster.nodes import Allocation
 
 _MOST_SLIPS = 12  # fewer would idle nodes for honest mistakes, which lengthens everyone's wait
@@ -25,52 +26,83 @@ _NODES_COMPARED = 16
 
 
 def reserve(plan: Plan, job: LiveJob, nodes: list[LiveNode]) -> LiveNode:
-    """Each of the nodes must be large enough for the job."""
-    wall, reservation = plan.now.wall, job.reservation
-    current = reservation.node if reservation and reservation.node in nodes else None
-    choices = [current] if current else []
-    if not (reservation and current) or wall + reservation.since >= 2 * reservation.on_node_since:
-        choices += (n for n in heapq.nlargest(_NODES_COMPARED, nodes, key=plan.free_cpus) if n is not current)
-    at, node, hold = min((_foresee(plan, job, node) for node in choices), key=itemgetter(0))
+    """Keep the one of these nodes that will have enough soonest. Each must be large enough for the job."""
+    wall = plan.now.wall
+    forecasts = (_foresee(plan, job, node) for node in _choices(plan, job, nodes))
+    at, then, node = min(forecasts, key=itemgetter(0))
+    reservation = job.reservation
     if not reservation:
-        reservation = job.reservation = Reservation(node, wall, wall)
+        reservation = job.reservation = Reservation(node, since=wall, on_node_since=wall)
     elif node is not reservation.node:
-        reservation.node, reservation.on_node_since = node, wall
+        reservation.node = node
+        reservation.on_node_since = wall
     if at > reservation.at and any(slot.fed_at >= reservation.since for slot in node.slots.values()):
         reservation.slips += 1
-        reservation.firm |= reservation.slips >= _MOST_SLIPS
+        if reservation.slips >= _MOST_SLIPS:
+            reservation.firm = True
     reservation.at = at
-    plan.queue.holds.setdefault(node, []).append(hold)
+    plan.queue.holds.setdefault(node, []).append(Hold(job, at, then))
     return node
 
 
 def admit(plan: Plan, job: LiveJob, node: LiveNode, allocation: Allocation, *, staying: bool) -> bool:
     """Whether the job may take this on a node that may be reserved. If so, it is counted."""
-    if not (holds := plan.queue.holds.get(node)):
+    holds = plan.queue.holds.get(node)
+    if not holds:
         return True
-    expected_s, key = runtime_estimates.task_s(plan.cluster, job), job.record.id
-    ends_at = math.inf if expected_s is None else plan.now.wall + max(expected_s, SHORT_TURN_S * job.is_sweep)
+    ends_at = _expected_end(plan, job)
     outlasted = [hold for hold in holds if hold.at is None or hold.at < ends_at]
     for hold in outlasted:
-        if beside := hold.then and hold.then.copy():
-            beside.add(key, allocation)
-        if not beside or not capacity.fits(node, beside, hold.job.record.policy, hold.job.expected_bytes):
+        if not _leaves_enough(hold, node, job, allocation):
             if staying and hold.job.reservation:
-                hold.job.reservation.firm = True  # or the job that gives way would take the room back
+                hold.job.reservation.firm = True  # or the job that gives way would take the place back
             return False
     for hold in outlasted:
         assert hold.then
-        hold.then.add(key, allocation)
+        hold.then.add(job.record.id, allocation)
     return True
 
 
-def _foresee(plan: Plan, job: LiveJob, node: LiveNode) -> tuple[float, LiveNode, Hold]:
-    at, then = plan.now.wall, plan.taken(node).copy()
+def _choices(plan: Plan, job: LiveJob, nodes: list[LiveNode]) -> list[LiveNode]:
+    """The node that it has comes first, and so wins a tie."""
+    reservation = job.reservation
+    if not reservation or reservation.node not in nodes:
+        return heapq.nlargest(_NODES_COMPARED, nodes, key=plan.free_cpus)
+    on_node_s = plan.now.wall - reservation.on_node_since
+    before_s = reservation.on_node_since - reservation.since
+    if on_node_s < before_s:
+        return [reservation.node]
+    emptiest = heapq.nlargest(_NODES_COMPARED, nodes, key=plan.free_cpus)
+    return [reservation.node, *(node for node in emptiest if node is not reservation.node)]
+
+
+def _foresee(plan: Plan, job: LiveJob, node: LiveNode) -> tuple[float, Tally, LiveNode]:
+    """When the job will fit there, and what will still be taken then."""
+    group = job.groups.on(node.record.name)
+    at = plan.now.wall
+    then = plan.taken(node).copy()
     for end, other, allocation in sorted(plan.ends(node, job), key=itemgetter(0)):
-        # A sweep's slot is not spare room just because its task ends in time: each would stay for that reason.
-        is_spare = end <= at and not plan.cluster.jobs[other].is_sweep
-        if not is_spare and capacity.fits(node, then, job.record.policy, job.expected_bytes):
+        # A sweep's slot is not spare just because its task ends in time: each would stay for that reason.
+        is_spare = end <= at and not other.is_sweep
+        if not is_spare and capacity.fits(node, then, group, job.expected_bytes):
             break
         at = end
-        then.add(other, allocation, -1)
-    return at, node, Hold(job, at, then)
+        then.add(other.record.id, allocation, -1)
+    return at, then, node
+
+
+def _expected_end(plan: Plan, job: LiveJob) -> float:
+    task_s = runtime_estimates.task_s(plan.cluster, job)
+    if task_s is None:
+        return math.inf
+    if job.is_sweep:  # it keeps the slot for a turn
+        return plan.now.wall + max(task_s, SHORT_TURN_S)
+    return plan.now.wall + task_s
+
+
+def _leaves_enough(hold: Hold, node: LiveNode, job: LiveJob, allocation: Allocation) -> bool:
+    if not hold.then:
+        return False
+    beside = hold.then.copy()
+    beside.add(job.record.id, allocation)
+    return feasibility.fits(node, beside, hold.job)

@@ -14,37 +14,41 @@ _SLACK_S = 1.0  # for starting and reporting, which a task's own time leaves out
 def learn(cluster: Cluster, job: LiveJob, took_s: float) -> None:
     """A job's first task to end also goes into its owner's history."""
     if job.typical_s is None:
-        cluster.change_user(job.user, recent_s=(*job.user.record.recent_s, took_s)[-_REMEMBERED_JOBS:])
-    job.typical_s = took_s if job.typical_s is None else (job.typical_s + took_s) / 2
-
-
-def guess_s(job: LiveJob) -> float | None:
-    """From the job's own tasks, or else from its owner's last jobs."""
-    recent_s = job.user.record.recent_s
-    return sum(recent_s) / len(recent_s) if job.typical_s is None and recent_s else job.typical_s
+        recent_s = (*job.user.record.recent_s, took_s)
+        cluster.change_user(job.user, recent_s=recent_s[-_REMEMBERED_JOBS:])
+        job.typical_s = took_s
+    else:
+        job.typical_s = (job.typical_s + took_s) / 2
 
 
 def task_s(cluster: Cluster, job: LiveJob) -> float | None:
     """The guess, but never above the limit. `easy` goes by the limit wherever there is one."""
-    policy, guessed_s = job.record.policy, guess_s(job)
-    if (limit_s := policy.request.time_s) is None:
+    group = job.groups.next
+    limit_s = group.request.time_s
+    guessed_s = job.guessed_task_s
+    if limit_s is None:
         return guessed_s
-    if guessed_s is None or cluster.queues[policy.queue].record.policy is QueuePolicy.EASY:
+    if guessed_s is None or cluster.queues[group.queue].record.policy is QueuePolicy.EASY:
         return limit_s
     return min(guessed_s, limit_s)
 
 
-def end_of(slot: LiveSlot, wall: float, reservation: Reservation | None = None) -> tuple[float, bool]:
-    """When the slot could be given up, and whether that is more than a guess."""
+def known_end(slot: LiveSlot, wall: float, reservation: Reservation | None = None) -> float | None:
+    """When the slot could be given up, if that is more than a guess."""
     if not slot.batches or not slot.late:
-        return wall, True
+        return wall
     if slot.expected_s is not None and wall < slot.fed_at + slot.expected_s + _SLACK_S:
-        return max(slot.fed_at + slot.expected_s, wall), True
+        return max(slot.fed_at + slot.expected_s, wall)
     if reservation in slot.lent_by:
-        return wall, False  # it has broken its promise, and must not win time for others to do the same
-    if limit_s := slot.job.record.policy.request.time_s:
-        return max(slot.fed_at + limit_s, wall), True
-    return wall + max(wall - slot.fed_at, 0), False  # as long again
+        return wall  # it has broken its promise, and must not win time for others to do the same
+    limit_s = slot.job.groups.on(slot.record.node).request.time_s
+    return max(slot.fed_at + limit_s, wall) if limit_s else None
+
+
+def end_of(slot: LiveSlot, wall: float, reservation: Reservation | None = None) -> float:
+    """Where that is not known, its task is taken to run as long again."""
+    end = known_end(slot, wall, reservation)
+    return wall + max(wall - slot.fed_at, 0) if end is None else end
 
 
 def remaining_s(job: LiveJob) -> float | None:
@@ -54,4 +58,5 @@ def remaining_s(job: LiveJob) -> float | None:
     some = [slot.record for slot in islice(job.busy.values(), _SAMPLED_SLOTS)]
     ended = sum(slot.tasks for slot in some)
     each_s = sum(slot.busy_s for slot in some) / ended if ended else job.typical_s  # the mean is steadier
-    return each_s * max(job.tasks.unfinished / len(job.busy) - 0.5, 0.5)  # running ones are half done
+    rounds = job.tasks.unfinished / len(job.busy)
+    return each_s * max(rounds - 0.5, 0.5)  # the running ones are half done

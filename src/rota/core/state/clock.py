@@ -1,4 +1,4 @@
-"""The time, which the core is always told."""
+"""The time, and what waits for a time. The core reads no clock, and is told the time with each input."""
 
 from typing import NamedTuple
 
@@ -6,3 +6,20 @@ from typing import NamedTuple
 class Now(NamedTuple):
     wall: float  # for records
     monotonic: float  # for deadlines
+
+
+class Backoff(NamedTuple):
+    """Tasks that pause before a retry."""
+
+    until: float
+    job: int
+    first: int
+    stop: int
+    attempts: int  # by which they are told from a later pause of the same tasks
+
+
+class Expiry(NamedTuple):
+    """Of a job's credential."""
+
+    wall: float
+    job: int

@@ -1,30 +1,37 @@
-"""The cluster as the core holds it: unfinished jobs, their slots, the nodes, the queues and the users.
+"""The whole state of the core, and the methods through which it changes.
 
-Each live object wraps a frozen record, which is what gets stored, with indexes that are rebuilt from
-the records after a restart. Whatever changes a job or slot marks it touched, and `step` does the rest.
+The rules in the other folders decide what changes. These methods apply it, keep the indexes true, and note what
+`step` has to do about it:
+
+- A job, slot or user that has changed is *touched*. `step` feeds and settles it, and has it stored.
+- A change in what is free or in what is wanted makes a *pass due*. Only this file decides that. Batches that stream
+  through a job's slots change neither, and so cause no pass.
+- An arrival, or a change of the rules, is also *news*. It may change who should hold the slots that are in use, so
+  it cuts their turns short, and it wakes the autoscaler.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
 from msgspec.structs import replace
 
-from rota.core.state.clock import Now
-from rota.core.state.live import LiveJob, LiveNode, LiveSlot
-from rota.core.state.pools import LivePool
+from rota.core.state import queues
+from rota.core.state.clock import Backoff, Expiry, Now
+from rota.core.state.live import NO_TURN, LiveJob, LiveNode, LiveSlot, Turn
+from rota.core.state.pools import Account, LivePool
 from rota.core.state.queues import LiveQueue
-from rota.core.state.totals import Tally
 from rota.core.state.tuning import Tuning
 from rota.core.state.users import LiveUser
+from rota.model import events
 from rota.model.cluster.clouds import Condor
 from rota.model.cluster.demand import Need
-from rota.model.cluster.nodes import Slot
+from rota.model.cluster.nodes import Allocation, Slot, SlotRole
+from rota.model.cluster.queues import Queue
 from rota.model.cluster.users import User
-from rota.model.events import Event, NodeChanged
-
-__all__ = ["Cluster", "LiveJob", "LiveNode", "LivePool", "LiveQueue", "LiveSlot", "LiveUser", "Now", "Tuning"]
+from rota.model.events import Event
+from rota.model.jobs.node_setup import NodeUse
 
 
 @dataclass(slots=True)
@@ -35,43 +42,69 @@ class Cluster:
     last_machine: int = 0
     account: str = ""  # the server's, whose jobs a pool's machines run
     wall: float = 0  # at the last step
-    jobs: dict[int, LiveJob] = field(default_factory=dict)  # oldest first
+
+    jobs: dict[int, LiveJob] = field(default_factory=dict)  # the unfinished, oldest first
     nodes: dict[str, LiveNode] = field(default_factory=dict)
     slots: dict[int, LiveSlot] = field(default_factory=dict)
-    forked: dict[int, LiveJob] = field(default_factory=dict)
-    alone: dict[int, LiveJob] = field(default_factory=dict)
-    kept_for: dict[str, LiveJob] = field(default_factory=dict)  # by queue, the one of those whose turn it is
-    spare: dict[int, LiveSlot] = field(default_factory=dict)  # those with no batch
     queues: dict[str, LiveQueue] = field(default_factory=dict)
-    pools: dict[str, LivePool] = field(default_factory=dict)
-    spent: dict[tuple[float, str, str], float] = field(default_factory=dict)  # by month, pool and user
-    queue_demands: dict[Condor, list[Need]] = field(
-        default_factory=dict
-    )  # of those whose last look succeeded
-    to_hold: dict[Condor, list[tuple[Need, str]]] = field(default_factory=dict)
     users: dict[str, LiveUser] = field(default_factory=dict)
+    pools: dict[str, LivePool] = field(default_factory=dict)
+    spent: dict[Account, float] = field(default_factory=dict)
+    queue_demands: dict[Condor, list[Need]] = field(default_factory=dict)  # where the last look succeeded
+    to_hold: dict[Condor, list[tuple[Need, str]]] = field(default_factory=dict)  # with the reason
+
+    # Indexes.
+    needing_setup: dict[int, LiveJob] = field(default_factory=dict)
+    alone: dict[int, LiveJob] = field(default_factory=dict)  # jobs that want a queue to themselves
+    kept_for: dict[str, LiveJob] = field(default_factory=dict)  # by queue, the one of those whose turn it is
+    spare: dict[int, LiveSlot] = field(default_factory=dict)  # worker slots with no batch
     holders: dict[str, LiveUser] = field(default_factory=dict)  # those who have slots
-    dependents: dict[int, list[int]] = field(default_factory=dict)
+    dependents: dict[int, list[int]] = field(default_factory=dict)  # jobs, by each job that they run after
     descendants: dict[int, set[int]] = field(default_factory=dict)  # jobs, by each slot among their ancestors
-    waiting: dict[int, LiveSlot] = field(default_factory=dict)  # those that await any job
+    waiting: dict[int, LiveSlot] = field(default_factory=dict)  # those whose task awaits any job
     awaited: dict[int, set[int]] = field(default_factory=dict)  # the same, by that job
-    replan: bool = False  # room or demand has changed since the last placement
-    news: int = 1  # counts what may change who should hold the slots: arrivals, and changes of the rules
-    node_news: int = 0  # counts what may have changed a node's state
-    served: int = 0
 
     # Deadlines. The warm slots are in deadline order, because they all wait equally long.
-    backoffs: list[tuple[float, int, int, int, int]] = field(default_factory=list)  # at, job, span, attempts
+    backoffs: list[Backoff] = field(default_factory=list)  # a heap
+    expiries: list[Expiry] = field(default_factory=list)  # a heap
     warm_until: dict[int, float] = field(default_factory=dict)
     silent_until: dict[str, float] = field(default_factory=dict)
     quarantined: dict[str, LiveNode] = field(default_factory=dict)
-    replan_at: float | None = None
-    expiries: list[tuple[float, int]] = field(default_factory=list)  # of jobs' proxies, by the wall clock
+    next_pass_at: float | None = None  # when a slot that the last pass had to spare can be taken
 
+    # Counters. A reader keeps the value that it saw last.
+    news: int = 1
+    node_news: int = 0  # of what may have changed a node's state
+    batches: int = 0
+
+    # For the next step.
     events: list[Event] = field(default_factory=list)
     touched_jobs: dict[int, LiveJob] = field(default_factory=dict)
     touched_slots: dict[int, LiveSlot] = field(default_factory=dict)
     touched_users: dict[str, LiveUser] = field(default_factory=dict)
+    _is_pass_due: bool = False
+
+    # Passes
+
+    @property
+    def is_pass_due(self) -> bool:
+        return self._is_pass_due
+
+    def advance(self, now: Now) -> None:
+        self.wall = now.wall
+        if self.next_pass_at is not None and self.next_pass_at <= now.monotonic:
+            self._is_pass_due = True
+
+    def begin_pass(self) -> None:
+        self._is_pass_due = False
+        self.next_pass_at = None
+
+    def reconsider(self) -> None:
+        """Note news. Call it from outside only for what no method here changes, such as the server's settings."""
+        self.news += 1
+        self._is_pass_due = True
+
+    # Users, queues and pools
 
     def user(self, name: str) -> LiveUser:
         if name not in self.users:
@@ -82,146 +115,293 @@ class Cluster:
         user.record = replace(user.record, **changes)
         self.touched_users[user.record.name] = user
 
-    def reconsider(self) -> None:
-        """Have placement look again, also at the slots that jobs are streaming through."""
-        self.news += 1
-        self.replan = True
+    def put_user(self, record: User) -> None:
+        user = self.touched_users[record.name] = self.user(record.name)
+        user.record = record
+        self.reconsider()
+
+    def put_queue(self, record: Queue) -> None:
+        self.queues.setdefault(record.name, LiveQueue(record)).record = record
+        self.events.append(events.QueueChanged(record))
+        self.reconsider()
+
+    def change_pool(self, pool: LivePool, **changes: Any) -> None:
+        pool.record = replace(pool.record, **changes)
+        if changes.keys() & {"spec", "info", "granted_s", "described"}:
+            pool.models = {}
+        self.events.append(events.PoolChanged(pool.record))
+        self.reconsider()
+
+    # Jobs
 
     def add_job(self, job: LiveJob) -> LiveJob:
-        key, policy = job.record.id, job.record.policy
-        later = list(takewhile(key.__lt__, reversed(self.jobs)))  # of a finished one that comes back
+        key = job.record.id
+        # A finished job that comes back must take its old place.
+        younger = list(takewhile(lambda other: other > key, reversed(self.jobs)))
         self.jobs[key] = job
-        for other in reversed(later):
+        for other in reversed(younger):
             self.jobs[other] = self.jobs.pop(other)
-        if policy.constraints.forked:
-            self.forked[key], self.replan = job, True
-        if policy.alone:
+        if job.needs_setup:
+            self.needing_setup[key] = job
+            self._is_pass_due = True
+        if job.record.policy.alone:
             self.alone[key] = job
-        _file(self.descendants, key, (), job.record.ancestors)
+        _refile(self.descendants, key, (), job.record.ancestors)
         return job
 
     def remove_job(self, job: LiveJob) -> None:
-        del self.jobs[key := job.record.id]
-        self.forked.pop(key, None)
-        _file(self.descendants, key, job.record.ancestors, ())
-        self.replan |= self.alone.pop(key, None) is not None
+        key = job.record.id
+        del self.jobs[key]
+        self.needing_setup.pop(key, None)
+        _refile(self.descendants, key, job.record.ancestors, ())
+        if self.alone.pop(key, None):
+            self._is_pass_due = True
+
+    def touch_job(self, job: LiveJob) -> None:
+        self.touched_jobs[job.record.id] = job
 
     def change_job(self, job: LiveJob, **changes: Any) -> None:
-        if changes:
-            job.record = replace(job.record, **changes)
-        self.touched_jobs[job.record.id] = job
+        was = job.record
+        job.record = record = replace(was, **changes)
+        self.touched_jobs[record.id] = job
+        if "policy" in changes:
+            job.groups.follow(record.policy)
+            queues.leave(job)
+            self.reconsider()
+        goes_on = (record.open and not was.open) or (was.held and not record.held)
+        if goes_on and job.needs_setup:  # it wants its setup slots before it has any call to run
+            self._is_pass_due = True
+
+    def change_use(self, job: LiveJob, use: NodeUse) -> None:
+        job.uses[use.node] = use
+        job.apart = True
+        self.events.append(events.UseChanged(job.record.id, use))
+        self.touch_job(job)
+        self.leave_line(job)
+
+    def add_refusal(self, job: LiveJob, node: str, because: str) -> None:
+        job.refused_by[node] = because
+        self._is_pass_due = True
+
+    def line_up(self, job: LiveJob, now: Now) -> None:
+        """For a touched job, before a pass: if it wants a slot, it waits in its scheduling class."""
+        if not job.can_start:
+            return
+        if not job.busy and job.record.ready_at is None:
+            self.change_job(job, ready_at=now.wall)
+        if job.scheduling_class:
+            if job.groups.are_several:  # another of them may have become ready, and fit
+                self._is_pass_due = True
+            return
+        if job.turn is NO_TURN:  # not the first turn, or a stream of new jobs could keep an old one out
+            job.turn = Turn(self.batches, was_served=False)
+        scheduling_class = self.queues[job.record.policy.queue].enter(job)
+        self._is_pass_due = True
+        if scheduling_class.entries[0] is job.entry and not job.slots:
+            self.reconsider()
+
+    def leave_line(self, job: LiveJob) -> None:
+        """What was reserved for it is free for others."""
+        queues.leave(job)
+        self._is_pass_due = True
+
+    def withdraw(self, job: LiveJob) -> None:
+        """For a touched job, after a pass: it gives up the place in line and the setup slots that it is done with."""
+        if job.scheduling_class and not job.can_start:
+            self.leave_line(job)
+        is_done = job.setup_slots and not (job.slots or job.record.open or job.tasks.unfinished)
+        if is_done and not all(slot.record.closing for slot in job.setup_slots.values()):
+            self._is_pass_due = True
+
+    # Nodes
+
+    def change_node(self, node: LiveNode, **changes: Any) -> None:
+        node.record = replace(node.record, **changes)
+        self.events.append(events.NodeChanged(node.record))
+        self.touch_node(node)
+        if changes.keys() & {"set_cpus", "set_labels"}:
+            self.reconsider()
+
+    def touch_node(self, node: LiveNode) -> None:
+        """What the node can take has changed, which its slots may have to follow."""
+        self._is_pass_due = True
+        self.node_news += 1
+        for slot in node.slots.values():
+            self.touch_job(slot.job)
+
+    def disconnect(self, node: LiveNode) -> None:
+        node.connected = False
+        self._is_pass_due = True
+        self.node_news += 1
+
+    def set_busy_gpus(self, node: LiveNode, busy: frozenset[str]) -> None:
+        if busy != node.busy_gpus:
+            node.busy_gpus = busy
+            self._is_pass_due = True
+
+    def set_used_memory(self, node: LiveNode, used_bytes: Mapping[int, int]) -> None:
+        """By slot. One that is left out has no process just now, or stays within its booking."""
+        was_bytes = node.taken.memory_bytes
+        for key, slot in node.slots.items():
+            used = max(used_bytes[key], 0) if key in used_bytes else None
+            if slot.used_bytes != used:
+                slot.used_bytes = used
+                slot.peak_bytes = max(slot.peak_bytes, used or 0)
+                self._recount(slot)
+        is_full = node.taken.cpus >= node.record.cpus and all(slot.batches for slot in node.slots.values())
+        if node.taken.memory_bytes != was_bytes and not is_full:
+            self._is_pass_due = True
+
+    # Slots
+
+    def open_slot(self, job: LiveJob, node: LiveNode, allocation: Allocation, now: Now) -> LiveSlot:
+        self.last_slot += 1
+        record = Slot(
+            self.last_slot, job.record.id, node.record.name, node.record.queue, allocation, now.wall
+        )
+        slot = self.touched_slots[record.id] = self.add_slot(record, now)
+        self.events.append(events.SlotGranted(record))
+        return slot
+
+    def add_slot(self, record: Slot, now: Now | None) -> LiveSlot:
+        """Without `now` it is a stored slot, which its owner's usage already counts."""
+        job = self.jobs[record.job]
+        node = self.nodes[record.node]
+        slot = LiveSlot(record, record.role, job, node, record.allocation, expected_bytes=job.expected_bytes)
+        slot.counted = slot.count()
+        self.slots[record.id] = node.slots[record.id] = slot
+        if slot.role is SlotRole.WORKER:
+            job.slots[record.id] = slot
+        else:
+            job.setup_slots[record.node] = slot
+        self._charge(slot, 1, now)
+        if record.allocation.borrowed or node.holders:
+            self._trace_loans(node, now)
+        return slot
 
     def change_slot(self, slot: LiveSlot, **changes: Any) -> None:
         """Apply changes, and file the slot under what it can take now."""
-        job, key = slot.job, slot.record.id
+        job = slot.job
         if changes:
             slot.record = replace(slot.record, **changes)
-            self.touched_slots[key] = slot
-        if slot.record.allocation.setup_round is not None:
-            self.touched_jobs[job.record.id] = job
-            return
-        for index, belongs in (
-            (job.idle, not slot.batches and not slot.record.closing),
-            (job.busy, slot.batches),
-            (self.spare, not slot.batches),
-            (job.shallow, len(slot.batches) == 1 and not slot.late and not slot.record.closing),
-        ):
-            if belongs:
-                index[key] = slot
-            else:
-                index.pop(key, None)
-        if key not in job.idle:
-            self.warm_until.pop(key, None)
+            self.touched_slots[slot.record.id] = slot
+            if "ready" in changes and job.needs_setup:
+                self._is_pass_due = True
         self.touched_jobs[job.record.id] = job
+        if slot.role is SlotRole.WORKER:
+            key = slot.record.id
+            job.file_slot(slot)
+            if slot.batches:
+                self.spare.pop(key, None)
+            else:
+                self.spare[key] = slot
+            if key not in job.idle:
+                self.warm_until.pop(key, None)
 
-    def note_waits(self, slot: LiveSlot, jobs: frozenset[int]) -> None:
-        _file(self.awaited, key := slot.record.id, slot.awaits, jobs)
+    def add_batch(self, slot: LiveSlot, batch: int, tasks: range) -> None:
+        slot.batches[batch] = tasks
+        self.batches += 1
+        slot.job.turn = Turn(self.batches, True)
+        self.change_slot(slot)
+        if slot.awaits:  # through an Executor that an earlier call has left open, so it lends again
+            self._is_pass_due = True
+
+    def keep_warm(self, slot: LiveSlot, now: Now) -> None:
+        """It has nothing to do, so another job may claim its place."""
+        if slot.record.id not in self.warm_until:
+            self.warm_until[slot.record.id] = now.monotonic + self.tuning.keep_warm_s
+            self._is_pass_due = True
+
+    def end_turn(self, slot: LiveSlot) -> None:
+        """It stays idle until a pass has decided who gets its place."""
+        self.warm_until.pop(slot.record.id, None)
+        self._is_pass_due = True
+
+    def retire_setup_slot(self, slot: LiveSlot) -> None:
+        slot.retired = True
+        self._is_pass_due = True
+
+    def release_slot(self, slot: LiveSlot) -> None:
+        """Its resources stay taken until the agent says that the slot's processes are gone."""
+        self.change_slot(slot, closing=True)
+        self.events.append(events.SlotReleased(slot.record))
+
+    def remove_slot(self, slot: LiveSlot, now: Now) -> None:
+        key = slot.record.id
+        ended_at = max(now.wall, slot.record.opened_at)
+        self.change_slot(slot, closing=True, ended_at=ended_at, running=None, running_since=None)
+        del self.slots[key], slot.node.slots[key]
+        if slot.role is SlotRole.WORKER:
+            del self.spare[key], slot.job.slots[key]
+        else:
+            del slot.job.setup_slots[slot.record.node]
+        self._charge(slot, -1, now)
+        self._file_waits(slot, frozenset())
+        if slot.node.holders:
+            self._trace_loans(slot.node, now)
+        self._is_pass_due = True
+
+    def expect_memory(self, slot: LiveSlot, expected_bytes: int) -> None:
+        """Of the next task of this slot, and of its job's new slots."""
+        if expected_bytes < slot.job.expected_bytes:
+            self._is_pass_due = True
+        slot.job.expected_bytes = expected_bytes
+        if slot.expected_bytes != expected_bytes:
+            slot.expected_bytes = expected_bytes
+            self._recount(slot)
+
+    def is_waiting(self, slot: LiveSlot) -> bool:
+        """Whether its task waits in rota. An open Executor counts, so that its workers stay warm between calls."""
+        awaited = filter(None, map(self.jobs.get, slot.awaits))
+        return bool(slot.batches) and any(job.tasks.unfinished or job.record.open for job in awaited)
+
+    def set_waits(self, slot: LiveSlot, jobs: frozenset[int]) -> None:
+        self._file_waits(slot, jobs)
+        self._is_pass_due = True
+        is_limited = any(slot.job.user.is_limited(queue.record) for queue in self.queues.values())
+        if is_limited and not self.is_waiting(slot):  # it counts against its owner's limits again
+            self.reconsider()
+
+    def _file_waits(self, slot: LiveSlot, jobs: frozenset[int]) -> None:
+        key = slot.record.id
+        _refile(self.awaited, key, slot.awaits, jobs)
         slot.awaits = jobs
         if jobs:
             self.waiting[key] = slot
         else:
             self.waiting.pop(key, None)
 
-    def change_node(self, node: LiveNode, **changes: Any) -> None:
-        node.record = replace(node.record, **changes)
-        self.events.append(NodeChanged(node.record))
-        self.touch_node(node)
+    def _trace_loans(self, node: LiveNode, now: Now | None) -> None:
+        for slot in node.trace_loans():
+            self._recount(slot, now)
 
-    def touch_node(self, node: LiveNode) -> None:
-        """What the node can take has changed."""
-        self.replan = True
-        self.node_news += 1
-        for slot in node.slots.values():
-            self.change_job(slot.job)
-
-    def add_slot(self, record: Slot, now: Now | None) -> LiveSlot:
-        """Without `now` it is a stored slot, which its owner's usage already counts."""
-        job = self.jobs[record.job]
-        slot = LiveSlot(record, job, self.nodes[record.node], record.allocation)
-        slot.expected_bytes = job.expected_bytes
-        slot.counted = slot.count()
-        self.slots[record.id] = slot.node.slots[record.id] = slot
-        if record.allocation.setup_round is None:
-            slot.job.slots[record.id] = slot
-        else:
-            slot.job.setup_slots[record.node] = slot
-        self._charge(slot, 1, now)
-        if record.allocation.borrowed or slot.node.holders:
-            self._trace_loans(slot.node, now)
-        return slot
-
-    def remove_slot(self, slot: LiveSlot, now: Now) -> None:
-        ended_at = max(now.wall, slot.record.opened_at)
-        self.change_slot(slot, closing=True, ended_at=ended_at, running=None, running_since=None)
-        del self.slots[key := slot.record.id], slot.node.slots[key]
-        if slot.record.allocation.setup_round is None:
-            del self.spare[key], slot.job.slots[key]
-        else:
-            del slot.job.setup_slots[slot.record.node]
-        self._charge(slot, -1, now)
-        self.note_waits(slot, frozenset())
-        if slot.node.holders:
-            self._trace_loans(slot.node, now)
-        self.replan = True
-
-    def recount(self, slot: LiveSlot, now: Now | None = None) -> None:
+    def _recount(self, slot: LiveSlot, now: Now | None = None) -> None:
         """`now` is needed if its cost changes."""
-        if (counted := slot.count()) != slot.counted:
+        counted = slot.count()
+        if counted != slot.counted:
             self._charge(slot, -1, now)
             slot.counted = counted
             self._charge(slot, 1, now)
 
-    def _trace_loans(self, node: LiveNode, now: Now | None) -> None:
-        borrowers = [slot for slot in node.slots.values() if slot.record.allocation.borrowed]
-        node.holders = {}
-        for slot in sorted(borrowers, key=lambda slot: slot.record.id):
-            for cpu in slot.record.allocation.borrowed:
-                node.holders.setdefault(cpu, [cpu[0]] if cpu[0] in node.slots else []).append(slot.record.id)
-        for slot in borrowers:
-            self.recount(slot, now)
-
     def _charge(self, slot: LiveSlot, sign: int, now: Now | None) -> None:
-        record, user = slot.record, slot.job.user
+        """Add the slot to the tallies of its node and its owner, or with -1 take it out."""
+        record = slot.record
         slot.node.unbooked_bytes += sign * (slot.counted.memory_bytes - record.allocation.memory_bytes)
-        if (
-            record.allocation.setup_round is not None
-        ):  # it takes no room but the memory that it is seen to use
+        if slot.role is SlotRole.SETUP:  # it takes nothing but the memory that it is seen to use
             slot.node.taken.memory_bytes += sign * slot.counted.memory_bytes
             return
-        if now and now.wall != user.record.usage_at:
+        user = slot.job.user
+        if now and now.wall != user.record.usage_at:  # their usage grows at another rate from here on
             self.change_user(user, usage=user.usage(now.wall, self.tuning.half_life_s), usage_at=now.wall)
         slot.node.taken.add(record.job, slot.counted, sign)
-        held = user.held.get(record.queue) or user.held.setdefault(record.queue, Tally())
-        held.add(record.job, slot.counted, sign)
-        if not held.jobs:
-            del user.held[record.queue]
+        user.add_slots(record.queue, record.job, slot.counted, sign)
         if user.held:
             self.holders[user.record.name] = user
         else:
             del self.holders[user.record.name]
 
 
-def _file(index: dict[int, set[int]], entry: int, was_under: Iterable[int], under: Iterable[int]) -> None:
+def _refile(index: dict[int, set[int]], entry: int, was_under: Iterable[int], under: Iterable[int]) -> None:
     for key in was_under:
         index[key].remove(entry)
         if not index[key]:

@@ -1,21 +1,30 @@
-"""Unfinished jobs, nodes, and the slots that join them."""
+"""Unfinished jobs, nodes, and the slots that join them. They refer to each other, and so share a file.
+
+Each wraps a frozen `record`, which is what gets stored. The rest is rebuilt from the records after a restart, or
+is learnt again. Whatever bears on placement is changed through the methods of `Cluster`.
+"""
 
 import math
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
+from rota.core.state.scheduling_classes import Entry, SchedulingClass, WorkKey
+from rota.core.state.task_groups import TaskGroups
 from rota.core.state.taskmap import TaskMap
 from rota.core.state.totals import Tally
 from rota.core.state.users import LiveUser
-from rota.model.cluster.nodes import WHOLE, Allocation, Cpu, Node, Slot, Status
-from rota.model.jobs.job import Constraints, Job, Resources
+from rota.model.cluster.nodes import WHOLE, Allocation, Cpu, Node, Slot, SlotRole, Status
+from rota.model.jobs.job import Job
 from rota.model.jobs.node_setup import NodeUse
 from rota.model.jobs.tasks import Phase
 
-_LEAST_BYTES, _LEAST_PARTS = 128 << 20, 16
+# A task that books no memory is taken to need at least this much, or this part of one CPU's share if that is less.
+_LEAST_BYTES = 128 << 20
+_LEAST_PARTS = 16
 
 
 @dataclass(frozen=True)
@@ -23,7 +32,7 @@ class Quarantine:
     until: float
     why: str
     job: int | None  # whose failures led to it
-    certain: bool
+    certain: bool  # or the node is only suspected
     owner: str | None = None  # only this user's jobs keep away, until a second user's fail there too
 
 
@@ -35,6 +44,16 @@ class Death(NamedTuple):
     after_s: float
 
 
+class Turn(Struct, frozen=True, order=True, gc=False):
+    """When a job was last served, for round robin. The least goes first."""
+
+    batches: int  # how many the cluster had sent by then
+    was_served: bool  # or it only began to wait then
+
+
+NO_TURN = Turn(0, was_served=True)
+
+
 @dataclass(slots=True, eq=False)
 class LiveNode:
     record: Node
@@ -42,13 +61,13 @@ class LiveNode:
     outdated: bool = False  # its agent is of the previous release
     status: Status | None = None
     quarantine: Quarantine | None = None
-    benchings: int = 0  # since its last success
+    quarantines: int = 0  # since its last success
     used_at: float | None = None  # when it last got a batch or ended one
-    has_worked: bool = False
+    has_worked: bool = False  # a task has succeeded there
     keep_alive_s: float | None = None  # what the job of its last slot asked for
     kept_for: int | None = None  # the job that is to have it alone
     blameless: bool = False  # it is being taken away on purpose, so its tasks lose nothing but time
-    broke: frozenset[str] = frozenset()  # on a shared cloud machine, the users whose budget is spent
+    over_budget: frozenset[str] = frozenset()  # on a shared cloud machine, the users who cannot pay for it
     busy_gpus: frozenset[str] = frozenset()  # those that other programs use
     looking: set[str] = field(default_factory=set)  # for these submit directories, by their first keys
     taken: Tally = field(default_factory=Tally)
@@ -58,14 +77,29 @@ class LiveNode:
 
     @property
     def awaits_upgrade(self) -> bool:
-        """A host that was borrowed for one job has the release of that job's client, and may finish the job."""
+        """An SSH host that was brought for one job has the release of that job's client, and may finish the job."""
         return self.outdated and self.record.grant.job is None
+
+    @property
+    def is_busy(self) -> bool:
+        return any(slot.batches for slot in self.slots.values())
 
     def needed_bytes(self, expected_bytes: int) -> int:
         """What a task that books no memory must find free. A guess never keeps it off a node that is nearly empty."""
         total = self.record.memory_bytes
         least = min(total // (_LEAST_PARTS * self.record.cpus), _LEAST_BYTES)
         return max(min(expected_bytes, total * 3 // 4), least)
+
+    def trace_loans(self) -> list["LiveSlot"]:
+        """Work `holders` out again, and give the slots that have borrowed CPUs."""
+        borrowers = [slot for slot in self.slots.values() if slot.record.allocation.borrowed]
+        self.holders = {}
+        for slot in sorted(borrowers, key=lambda slot: slot.record.id):
+            for cpu in slot.record.allocation.borrowed:
+                first_holder, _ = cpu
+                holders = self.holders.setdefault(cpu, [first_holder] if first_holder in self.slots else [])
+                holders.append(slot.record.id)
+        return borrowers
 
     def cpus_by_user(self) -> Counter[str]:
         held = Counter[str]()
@@ -81,14 +115,15 @@ class Reservation:
     node: LiveNode
     since: float
     on_node_since: float
-    at: float = math.inf  # when the node is expected to have room
-    slips: int = 0
+    at: float = math.inf  # when the job is expected to fit there
+    slips: int = 0  # how often that has moved later
     firm: bool = False
 
 
 @dataclass(slots=True, eq=False)
 class LiveSlot:
     record: Slot
+    role: SlotRole
     job: "LiveJob"
     node: LiveNode
     counted: Allocation  # what the node's and its owner's tallies hold for it
@@ -97,9 +132,9 @@ class LiveSlot:
     fed_at: float = 0  # when it last got a batch
     expected_s: float | None = None  # how long that was expected to take
     lent_by: tuple[Reservation, ...] = ()  # the firm ones that it promised not to delay
-    turn_since: float = 0  # when placement last gave it its room
+    turn_since: float = 0  # when placement last granted or kept it
     news: int = 0  # the cluster's count at that time
-    retired: bool = False  # an anchor that gets no more forks, and closes after those that it has
+    retired: bool = False  # a setup slot that gets no more workers, and closes after those that it has
     sent_bytes: int = 0  # since its record last changed
     cut_task: int | None = None  # the one whose output a full disk has cut short
     used_bytes: int | None = None  # of memory, if that is known to be more than it has booked
@@ -108,23 +143,25 @@ class LiveSlot:
     awaits: frozenset[int] = frozenset()  # the jobs that its task waits for
 
     def lends_to(self, job: "LiveJob") -> bool:
-        """While it waits."""
-        is_related = job.record.id in self.awaits or self.record.id in job.record.ancestors
-        return bool(self.awaits) and is_related and job.user is self.job.user and job is not self.job
+        """Whether the job may have its CPUs while its task waits."""
+        if not self.awaits or job is self.job or job.user is not self.job.user:
+            return False
+        return job.record.id in self.awaits or self.record.id in job.record.ancestors
 
     def count(self) -> Allocation:
-        allocation, key = self.record.allocation, self.record.id
-        if lent := sum(self.node.holders.get(cpu, [key])[0] != key for cpu in allocation.borrowed):
-            allocation = replace(
-                allocation, cpus=allocation.cpus - lent, cost=max(allocation.cost - lent * WHOLE, 0)
-            )
+        """Its allocation, less the CPUs that count for their lenders, and with the memory that it really uses."""
+        allocation = self.record.allocation
+        for cpu in allocation.borrowed:
+            holders = self.node.holders.get(cpu)
+            if holders and holders[0] != self.record.id:
+                cost = max(allocation.cost - WHOLE, 0)
+                allocation = replace(allocation, cpus=allocation.cpus - 1, cost=cost)
         memory_bytes = max(allocation.memory_bytes, self.used_bytes or 0)
-        if not allocation.memory_bytes and allocation.setup_round is None:
+        if not allocation.memory_bytes and self.role is SlotRole.WORKER:
             guess_bytes = self.node.needed_bytes(self.expected_bytes)
-            is_measured = self.used_bytes is not None
-            memory_bytes = max(
-                memory_bytes, min(guess_bytes, self.expected_bytes) if is_measured else guess_bytes
-            )
+            if self.used_bytes is not None:  # it has been measured, so the least no longer applies
+                guess_bytes = min(guess_bytes, self.expected_bytes)
+            memory_bytes = max(memory_bytes, guess_bytes)
         return replace(allocation, memory_bytes=memory_bytes)
 
 
@@ -133,58 +170,78 @@ class LiveJob:
     record: Job
     tasks: TaskMap
     user: LiveUser
+    groups: TaskGroups = field(init=False)
+
+    # Its worker slots, and the same by what they can take.
     slots: dict[int, LiveSlot] = field(default_factory=dict)
     idle: dict[int, LiveSlot] = field(default_factory=dict)  # open, with no batch
     busy: dict[int, LiveSlot] = field(default_factory=dict)
-    shallow: dict[int, LiveSlot] = field(default_factory=dict)  # busy, with room for one batch more
-    task_s: float | None = None  # how long its tasks have been taking
+    shallow: dict[int, LiveSlot] = field(default_factory=dict)  # busy, and able to take one batch more
+    setup_slots: dict[str, LiveSlot] = field(default_factory=dict)  # by node
+
+    # Its place in line.
+    scheduling_class: SchedulingClass | None = None
+    entry: Entry | None = None  # any other of its entries is stale
+    apart: bool = False  # it is no longer like the jobs that it waited with, as when it has been served
+    turn: Turn = NO_TURN
+    reservation: Reservation | None = None
+
+    # What its tasks are like.
+    task_s: float | None = None  # how long they have been taking, for the size of batches
+    typical_s: float | None = None  # the same, smoothed, for forecasts
     cuts: list[int] = field(default_factory=list)  # positions that no batch spans, which bounds its bytes
     uncut_bytes: int = 0
-    typical_s: float | None = None  # the same, smoothed, for forecasts
-    expected_bytes: int = 0  # how much memory its next task will use, if it books none
+    expected_bytes: int = 0  # how much memory the next will use, if it books none
     last_needed_bytes: int = 0
-    scheduling_class: "SchedulingClass | None" = None
-    ticket: "Ticket | None" = None  # its entry there; any other of its entries is stale
-    apart: bool = False  # it has been served, so it is no longer like the jobs that it waited with
-    served: float = 0  # when it last got a batch, by the cluster's count
-    reservation: Reservation | None = None
+
+    # How it fares on each node.
+    uses: dict[str, NodeUse] = field(default_factory=dict)
     refused_by: dict[str, str] = field(default_factory=dict)  # nodes that will not run it, and why
-    streaks: dict[str, int] = field(default_factory=dict)  # failures in a row, by node
+    streaks: dict[str, int] = field(default_factory=dict)  # failures in a row
     proven: set[str] = field(default_factory=set)  # nodes where a task has succeeded
     deaths: dict[int, Death] = field(default_factory=dict)  # by task, the last that was put down to a host
     own_death: Death | None = None  # one that its tasks bring about themselves
-    uses: dict[str, NodeUse] = field(default_factory=dict)
-    setup_slots: dict[str, LiveSlot] = field(default_factory=dict)  # by node. They are not among its `slots`
-    notes: int = 0  # counts those since the server started
+
+    notes: int = 0  # counts those from its workers since the server started
     files_trouble: tuple[int, str] | None = None  # the job whose files it awaits, and what holds them up
 
+    def __post_init__(self) -> None:
+        self.groups = TaskGroups(self.tasks, self.record.policy)
+
+    def join_group(self, first: int, stop: int, node: str | None) -> None:
+        self.groups.add(first, stop, node)
+        if self.groups.are_several:
+            self.apart = True
+
+    def file_slot(self, slot: LiveSlot) -> None:
+        key = slot.record.id
+        is_open = not slot.record.closing
+        for index, belongs in (
+            (self.idle, is_open and not slot.batches),
+            (self.busy, slot.batches),
+            (self.shallow, is_open and len(slot.batches) == 1 and not slot.late),
+        ):
+            if belongs:
+                index[key] = slot
+            else:
+                index.pop(key, None)
+
     @property
-    def sort(self) -> "Sort":
-        return self.record.owner, self.record.policy.request, self.record.policy.constraints
+    def work_key(self) -> WorkKey:
+        group = self.groups.next
+        return WorkKey(self.record.owner, group.request, group.constraints)
 
     @property
     def is_sweep(self) -> bool:
         return self.record.calls or self.tasks.total > 1
 
-    def can_start_on(self, node: str) -> bool:
-        """The same, for a slot on this node."""
-        if self.record.policy.constraints.forked and not self.is_set_up(node):
-            return False
-        return self.can_start and (not self.tasks.pins or self.tasks.has_ready(node))
-
-    def is_set_up(self, node: str) -> bool:
-        """For a forked job: whether its anchor there has taken in the last change."""
-        setup_slot, use = self.setup_slots.get(node), self.uses.get(node)
-        if (
-            not setup_slot
-            or setup_slot.retired
-            or setup_slot.record.closing
-            or setup_slot.record.ready is None
-        ):
-            return False
-        return not use or (
-            setup_slot.record.ready >= use.version and setup_slot.record.allocation.setup_round == use.round
-        )
+    @property
+    def guessed_task_s(self) -> float | None:
+        """From its own tasks, or else from its owner's last jobs."""
+        recent_s = self.user.record.recent_s
+        if self.typical_s is None and recent_s:
+            return sum(recent_s) / len(recent_s)
+        return self.typical_s
 
     @property
     def can_start(self) -> bool:
@@ -194,21 +251,23 @@ class LiveJob:
             return False
         return record.policy.max_running is None or len(self.busy) < record.policy.max_running
 
+    def can_start_on(self, node: str) -> bool:
+        """The same, for a slot on this node."""
+        return self.can_start and self.groups.has_ready(node) and self.is_set_up(node)
 
-Ticket = tuple[bool, int, int]  # not urgent, minus the priority, and the job's id
+    @property
+    def needs_setup(self) -> bool:
+        """Whether its workers are forks of a setup slot's process."""
+        return self.record.policy.constraints.forked
 
-
-SchedulingClassKey = tuple[
-    str, Resources, Constraints, int
-]  # owner, what they need, and the job itself if it stands apart
-
-
-@dataclass(slots=True, eq=False)
-class SchedulingClass:
-    """Jobs that want a slot and need the same, so that when the first does not fit, none does."""
-
-    key: SchedulingClassKey
-    tickets: list[Ticket] = field(default_factory=list)  # a heap
-
-
-Sort = tuple[str, Resources, Constraints]  # an owner, and what their jobs need
+    def is_set_up(self, node: str) -> bool:
+        """Whether it needs no setup slot there, or has one that has taken in its client's last change."""
+        if not self.needs_setup:
+            return True
+        slot = self.setup_slots.get(node)
+        if not slot or slot.retired or slot.record.closing or slot.record.ready is None:
+            return False
+        use = self.uses.get(node)
+        return not use or (
+            slot.record.ready >= use.version and slot.record.allocation.setup_round == use.round
+        )

@@ -1,12 +1,20 @@
-"""A pool, with its machines and what is known of them."""
+"""A pool with its machines, and what the autoscaler knows of them besides their records."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rota.core.state.live import LiveNode, Sort
+from rota.core.state.live import LiveNode
+from rota.core.state.scheduling_classes import WorkKey
 from rota.model.cluster.demand import Load
 from rota.model.cluster.pools import Machine, Pool, PoolSpec
+
+
+class Verdict(NamedTuple):
+    """What a pool is doing, or why it does nothing."""
+
+    state: str  # one word
+    message: str  # to follow the pool's name
 
 
 class Strikes(NamedTuple):
@@ -24,7 +32,7 @@ class Watch:
     needed_at: float | None = None  # when it was last counted on
     seen_at: float = 0  # when its engine last listed it as not ended
     missing_since: float | None = None  # from its engine's listings
-    booted_for: Sort | None = None
+    booted_for: WorkKey | None = None
     load: Load | None = None  # in HTCondor, at the last look that showed it
     absent_since: float | None = None  # from HTCondor
 
@@ -34,14 +42,24 @@ class LivePool:
     record: Pool
     machines: dict[int, Machine] = field(default_factory=dict)  # all but the gone, oldest first
     watches: defaultdict[int, Watch] = field(default_factory=lambda: defaultdict(Watch))
-    trouble: str | None = None  # why its engine cannot be listed, or its hosts reached, just now
-    barred: str | None = None  # why it may start no machine: its credential cannot be renewed
     revised_for: PoolSpec | None = None  # the settings that its machines have been checked against
-    # The machines that it could start for each.
-    models: dict[Sort, list[LiveNode]] = field(default_factory=dict)
-    denied: str | None = None  # what HTCondor said when it last would not drain or hold
     strays: set[str] | None = None  # listed, with no record; None until the next listing
+
+    # What is wrong with it just now.
+    trouble: str | None = None  # why its engine cannot be listed, or its hosts reached
+    barred: str | None = None  # why it may start no machine: its credential cannot be renewed
+    denied: str | None = None  # what HTCondor said when it last would not drain or hold
     blind: str | None = None  # why HTCondor's queue cannot be read
-    strikes: dict[Sort, Strikes] = field(default_factory=dict)
-    # Why the last pass booted them nothing.
-    verdicts: dict[Sort, tuple[str, str]] = field(default_factory=dict)
+
+    # For each kind of waiting work.
+    models: dict[WorkKey, list[LiveNode]] = field(default_factory=dict)  # the machines that it could start
+    strikes: dict[WorkKey, Strikes] = field(default_factory=dict)
+    verdicts: dict[WorkKey, Verdict] = field(default_factory=dict)  # why the last pass booted none
+
+
+class Account(NamedTuple):
+    """What money that was spent on machines is summed by."""
+
+    month: float
+    pool: str
+    user: str

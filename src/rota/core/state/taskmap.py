@@ -1,38 +1,42 @@
-"""A job's tasks as runs of equal standing, so that ten million of them cost what one does."""
+"""A job's tasks and the state of each.
+
+Tasks are known by their positions, from 0. Neighbours that are in the same state form one run, so that ten
+million tasks cost what one does. Changing some tasks splits the runs at both ends, and merges what has become equal.
+"""
 
 import heapq
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from rota.core.state.pinned_calls import Pins
 from rota.model.events import TasksChanged
-from rota.model.jobs.tasks import FINAL, Phase, TaskState
+from rota.model.jobs.tasks import Phase, TaskState
 
-Run = tuple[int, int, TaskState]
+Run = tuple[int, int, TaskState]  # its first task, the one after its last, and their state
 
 
 class TaskMap:
     def __init__(self, runs: Iterable[tuple[int, TaskState]] = (), total: int = 0) -> None:
         self.total = total
-        self.pins: Pins | None = None
+        self.on_ready: Callable[[int, int], None] | None = None  # is told of spans that are ready again
         self.counts = dict.fromkeys(Phase, 0)
-        self._starts: list[int] = []
-        self._task_states: list[TaskState] = []
+        self._starts: list[int] = []  # of the runs
+        self._states: list[TaskState] = []
         self._ready: list[int] = []  # a heap with a position inside every ready run, and some stale ones
-        self._changed: set[int] = set()
-        for first, task_state in runs:
+        self._changed: set[int] = set()  # positions where a run has started or stopped starting
+        for first, state in runs:
             self._starts.append(first)
-            self._task_states.append(task_state)
-        for first, stop, task_state in self.runs():
-            self.counts[task_state.phase] += stop - first
-            self._note_ready(first, task_state)
+            self._states.append(state)
+        for first, stop, state in self.runs():
+            self.counts[state.phase] += stop - first
+            self._note_ready(first, state)
 
     @property
     def unfinished(self) -> int:
-        return self.total - sum(self.counts[phase] for phase in FINAL)
+        counts = self.counts
+        return self.total - counts[Phase.SUCCEEDED] - counts[Phase.FAILED] - counts[Phase.CANCELLED]
 
     def __getitem__(self, position: int) -> TaskState:
-        return self._task_states[bisect_right(self._starts, position) - 1]
+        return self._states[bisect_right(self._starts, position) - 1]
 
     def runs(self, first: int = 0, stop: int | None = None) -> list[Run]:
         """The runs within a span, cut to it."""
@@ -40,93 +44,83 @@ class TaskMap:
         if first >= stop:
             return []
         return [
-            (max(self._starts[index], first), min(self._stop_of(index), stop), self._task_states[index])
+            (max(self._starts[index], first), min(self._stop_of(index), stop), self._states[index])
             for index in range(bisect_right(self._starts, first) - 1, bisect_left(self._starts, stop))
         ]
 
-    def has_ready(self, node: str) -> bool:
-        if self.pins:
-            return bool(self.pins.first_ready(node) or self.pins.first_ready(None))
-        return self.counts[Phase.READY] > 0
+    def run_at(self, position: int) -> Run:
+        return self._run(bisect_right(self._starts, position) - 1)
 
-    def first_ready(self, node: str | None = None) -> Run:
-        """The earliest ready run that the node may take, those pinned to it first. There must be one."""
-        if self.pins and (pinned := self.pins.first_ready(node) or self.pins.first_ready(None)):
-            return pinned
+    def first_ready(self) -> Run:
+        """The earliest ready run. There must be one."""
         while True:
             index = bisect_right(self._starts, self._ready[0]) - 1
-            if self._task_states[index].phase is Phase.READY:
-                return self._starts[index], self._stop_of(index), self._task_states[index]
+            if self._states[index].phase is Phase.READY:
+                return self._run(index)
             heapq.heappop(self._ready)
 
-    def pin(self, first: int, stop: int, node: str | None) -> None:
-        """Each stretch of tasks in turn, once it is there."""
-        if node and not self.pins:
-            self.pins = Pins(self._run_at)
-            self.pins.note_ready(0, first)
-        if self.pins:
-            self.pins.from_here(first, node)
-            self.pins.note_ready(first, stop)
-
     def extend(self, count: int) -> None:
-        first, ready = self.total, TaskState(Phase.READY)
+        first = self.total
+        ready = TaskState(Phase.READY)
         self.total += count
         self.counts[Phase.READY] += count
         self._starts.append(first)
-        self._task_states.append(ready)
+        self._states.append(ready)
         self._changed.add(first)
         self._note_ready(first, ready)
         self._merge(len(self._starts) - 1)
 
-    def set(self, first: int, stop: int, task_state: TaskState) -> None:
-        low, high = self._split(first), self._split(stop)
+    def set(self, first: int, stop: int, state: TaskState) -> None:
+        low = self._split(first)
+        high = self._split(stop)
         for index in range(low, high):
-            self.counts[self._task_states[index].phase] -= self._stop_of(index) - self._starts[index]
-        self.counts[task_state.phase] += stop - first
+            self.counts[self._states[index].phase] -= self._stop_of(index) - self._starts[index]
+        self.counts[state.phase] += stop - first
         self._changed.update(self._starts[low:high])
         self._starts[low:high] = [first]
-        self._task_states[low:high] = [task_state]
-        self._note_ready(first, task_state)
-        if self.pins and task_state.phase is Phase.READY:
-            self.pins.note_ready(first, stop)
+        self._states[low:high] = [state]
+        self._note_ready(first, state)
+        if self.on_ready and state.phase is Phase.READY:
+            self.on_ready(first, stop)
         self._merge(low + 1)
         self._merge(low)
 
     def take_changes(self, job: int) -> TasksChanged:
+        """What the store has yet to hear of."""
         changes = TasksChanged(job, [], [])
         for position in sorted(self._changed):
             index = bisect_right(self._starts, position) - 1
             if self._starts[index] == position:
-                changes.runs.append((position, self._task_states[index]))
+                changes.runs.append((position, self._states[index]))
             else:
                 changes.merged.append(position)
         self._changed.clear()
         return changes
 
-    def _run_at(self, position: int) -> tuple[int, TaskState]:
-        index = bisect_right(self._starts, position) - 1
-        return self._stop_of(index), self._task_states[index]
+    def _run(self, index: int) -> Run:
+        return self._starts[index], self._stop_of(index), self._states[index]
 
     def _stop_of(self, index: int) -> int:
         return self._starts[index + 1] if index + 1 < len(self._starts) else self.total
 
-    def _note_ready(self, position: int, task_state: TaskState) -> None:
-        if task_state.phase is Phase.READY:
+    def _note_ready(self, position: int, state: TaskState) -> None:
+        if state.phase is Phase.READY:
             heapq.heappush(self._ready, position)
 
     def _split(self, position: int) -> int:
         """Make a run start at this position, and give its index."""
         index = bisect_left(self._starts, position)
         if position < self.total and (index == len(self._starts) or self._starts[index] != position):
-            task_state = self._task_states[index - 1]
-            self._note_ready(self._starts[index - 1], task_state)
-            self._note_ready(position, task_state)
+            state = self._states[index - 1]
+            self._note_ready(self._starts[index - 1], state)
+            self._note_ready(position, state)
             self._starts.insert(index, position)
-            self._task_states.insert(index, task_state)
+            self._states.insert(index, state)
             self._changed.add(position)
         return index
 
     def _merge(self, index: int) -> None:
-        if 0 < index < len(self._starts) and self._task_states[index] == self._task_states[index - 1]:
+        """Join a run to the one before it, if they are alike."""
+        if 0 < index < len(self._starts) and self._states[index] == self._states[index - 1]:
             self._changed.add(self._starts.pop(index))
-            del self._task_states[index]
+            del self._states[index]

@@ -1,4 +1,4 @@
-"""Sums of allotments: what is taken on a node, or what a user holds in a queue."""
+"""Sums of allocations: what is taken on a node, or what a user holds in a queue."""
 
 from dataclasses import dataclass, field
 
@@ -11,26 +11,37 @@ class Tally:
     memory_bytes: int = 0
     gpu_parts: int = 0
     cost: int = 0
-    exclusive: int = 0
+    exclusive: int = 0  # slots that have their node alone
     gpu_devices: dict[str, int] = field(default_factory=dict)  # the parts of each
     jobs: dict[int, int] = field(default_factory=dict)  # the slots of each
 
-    def add(self, job: int, allocation: Allocation, sign: int = 1) -> None:
-        self.cpus += sign * allocation.cpus
-        self.memory_bytes += sign * allocation.memory_bytes
-        self.cost += sign * allocation.cost
-        self.exclusive += sign * allocation.exclusive
+    def add(self, job: int, allocation: Allocation, count: int = 1) -> None:
+        """Count so many more slots of the job. A negative count takes them out."""
+        self.cpus += count * allocation.cpus
+        self.memory_bytes += count * allocation.memory_bytes
+        self.cost += count * allocation.cost
+        if allocation.exclusive:
+            self.exclusive += count
         for gpu in allocation.gpu_devices:
-            self.gpu_parts += sign * allocation.gpu_shares
-            self.gpu_devices[gpu] = self.gpu_devices.get(gpu, 0) + sign * allocation.gpu_shares
-        if slots := self.jobs.get(job, 0) + sign:
+            parts = count * allocation.gpu_shares
+            self.gpu_parts += parts
+            self.gpu_devices[gpu] = self.gpu_devices.get(gpu, 0) + parts
+        slots = self.jobs.get(job, 0) + count
+        if slots:
             self.jobs[job] = slots
         else:
             del self.jobs[job]
 
     def copy(self) -> "Tally":
-        sums = self.cpus, self.memory_bytes, self.gpu_parts, self.cost, self.exclusive
-        return Tally(*sums, self.gpu_devices.copy(), self.jobs.copy())
+        return Tally(
+            self.cpus,
+            self.memory_bytes,
+            self.gpu_parts,
+            self.cost,
+            self.exclusive,
+            self.gpu_devices.copy(),
+            self.jobs.copy(),
+        )
 
 
 NOTHING = Tally()  # never added to

@@ -1,11 +1,12 @@
-"""A user, with what they hold."""
+"""A user, with what they hold and what they have used."""
 
 import math
 from dataclasses import dataclass, field
 
-from rota.core.state.totals import Tally
-from rota.model.cluster.nodes import WHOLE
-from rota.model.cluster.users import User
+from rota.core.state.totals import NOTHING, Tally
+from rota.model.cluster.nodes import WHOLE, Allocation
+from rota.model.cluster.queues import Queue
+from rota.model.cluster.users import NO_LIMITS, User
 
 
 @dataclass(slots=True, eq=False)
@@ -13,8 +14,30 @@ class LiveUser:
     record: User
     held: dict[str, Tally] = field(default_factory=dict)  # by queue, where they have slots
 
+    def held_in(self, queue: str) -> Tally:
+        return self.held.get(queue, NOTHING)
+
+    def add_slots(self, queue: str, job: int, allocation: Allocation, count: int) -> None:
+        if queue not in self.held:
+            self.held[queue] = Tally()
+        held = self.held[queue]
+        held.add(job, allocation, count)
+        if not held.jobs:
+            del self.held[queue]
+
+    def copy(self) -> "LiveUser":
+        return LiveUser(self.record, {queue: tally.copy() for queue, tally in self.held.items()})
+
+    def is_limited(self, queue: Queue) -> bool:
+        """Whether any limit applies to them there."""
+        record = self.record
+        return record.limits != NO_LIMITS or queue.limits != NO_LIMITS or queue.name in record.in_queues
+
     def usage(self, wall: float, half_life_s: float) -> float:
-        """Decayed CPU seconds, running work included."""
+        """Decayed CPU seconds: what is left of those on record, and what their slots have added since."""
         left = 2 ** (-max(wall - self.record.usage_at, 0) / half_life_s)
-        cpus = sum(tally.cost for tally in self.held.values()) / WHOLE
-        return float(self.record.usage * left + cpus * (1 - left) * half_life_s / math.log(2))
+        cost = 0
+        for tally in self.held.values():
+            cost += tally.cost
+        added = cost / WHOLE * (1 - left) * half_life_s / math.log(2)
+        return float(self.record.usage * left + added)

@@ -26,7 +26,7 @@ class Tolerance(Struct, frozen=True):
 
 
 class Gpu(Struct, frozen=True):
-    id: str  # what CUDA_VISIBLE_DEVICES takes: a UUID, or the number of a declared card
+    id: str  # what CUDA_VISIBLE_DEVICES takes: a UUID, or the number of a declared GPU
     name: str = ""
     memory_bytes: Integer | None = None
 
@@ -71,7 +71,7 @@ class Drain(StrEnum):
 
 
 class Lease(Struct, frozen=True):
-    """The terms on which a pool lends a node."""
+    """How and for how long a pool lends a node."""
 
     priority: int = 0
     on_request: bool = False
@@ -87,7 +87,7 @@ class Node(Struct, frozen=True, rename={"info": "offer", "lease": "tenure"}):
     grant: Grant = Grant()
     queue: str = DEFAULT_QUEUE
     drain: Drain = Drain.NO
-    set_cpus: int | None = None  # this and the labels are set with `rota nodes set`, and win over the offer
+    set_cpus: int | None = None  # this and the labels are set with `rota nodes set`, and win over its info
     set_labels: dict[str, str | None] = {}
     lease: Lease | None = None
     removed: bool = False
@@ -100,6 +100,11 @@ class Node(Struct, frozen=True, rename={"info": "offer", "lease": "tenure"}):
     def is_imagined(self) -> bool:
         """One that a pool could start."""
         return self.grant.machine == IMAGINED
+
+    @property
+    def shape(self) -> Shape | None:
+        """If it is a cloud's machine."""
+        return self.lease.shape if self.lease else None
 
     @property
     def cpus(self) -> int:
@@ -145,9 +150,7 @@ class SlotRole(Enum):
     """What a slot is for."""
 
     WORKER = auto()  # tasks stream through it
-    SETUP = (
-        auto()
-    )  # it takes no capacity, and holds the process that a job's workers on its node are forked from
+    SETUP = auto()  # it holds the process that a job's workers on its node are forked from
 
 
 class Allocation(
@@ -189,9 +192,8 @@ class Slot(Struct, frozen=True, rename={"allocation": "allotment"}):
     busy_s: float = 0
     sent_bytes: int = 0
     returned_bytes: int = 0
-    unstored: str | None = (
-        None  # why files that it has reported are missing, which its next ending answers for
-    )
+    # Why files that it has reported are missing, which its next ending answers for.
+    unstored: str | None = None
 
     @property
     def role(self) -> SlotRole:

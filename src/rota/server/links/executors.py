@@ -12,7 +12,7 @@ from functools import partial
 
 from msgspec import msgpack
 
-from rota.core.fit import node_filters
+from rota.core.fit import node_filters, node_states
 from rota.core.inputs.jobs import CancelTasks, CloseJob
 from rota.core.state.clock import Now
 from rota.core.state.live import LiveJob
@@ -191,7 +191,7 @@ class Executors:
         was = link.nodes or {}
         link.node_news = cluster.node_news
         link.nodes = {
-            name: "up" if node.connected else node_filters.state(cluster, node)[0]
+            name: "up" if node.connected else node_states.state(cluster, node)[0]
             for name, node in cluster.nodes.items()
             if node_filters.belongs(node.record, job.id, job.owner, job.policy)
         }

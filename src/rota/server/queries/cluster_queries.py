@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from msgspec.structs import asdict, replace
 
 from rota.core import queries
-from rota.core.fit import node_filters
+from rota.core.fit import node_states
 from rota.core.state.live import LiveNode
 from rota.core.state.pools import LivePool
 from rota.core.state.totals import Tally
@@ -27,7 +27,7 @@ def node_views(writer: Writer, skews_s: Mapping[str, float], after: str, limit: 
 def node_view(writer: Writer, node: LiveNode, skew_s: float | None = None) -> NodeView:
     record = node.record
     status = node.status if node.connected else None
-    state, message = node_filters.state(writer.cluster, node)
+    state, message = node_states.state(writer.cluster, node)
     return NodeView(
         name=record.name,
         queue=record.queue,

@@ -6,7 +6,7 @@ from collections import Counter
 from itertools import islice
 from operator import attrgetter
 
-from rota.core.fit import node_filters
+from rota.core.fit import node_states
 from rota.model.cluster.nodes import WHOLE, Slot
 from rota.model.dashboard_views import Amounts, Overview, RunningTask
 from rota.model.jobs.arrays import Numbering
@@ -51,7 +51,7 @@ class ClusterSummary:
                 gpus=sum(len(node.info.gpus) for node in nodes),
             ),
             held=usage_history.held(cluster),
-            nodes=Counter(node_filters.state(cluster, node)[0] for node in cluster.nodes.values()),
+            nodes=Counter(node_states.state(cluster, node)[0] for node in cluster.nodes.values()),
             jobs={state: 0 for state in State if not state.finished} | Counter(job.state for job in jobs),
             tasks=Counts(*(sum(map(attrgetter(name), tasks)) for name in Counts.__struct_fields__)),
             running=job_queries.job_views(writer, islice(running, _SHOWN)),

@@ -11,7 +11,7 @@ import time
 from collections import deque
 from itertools import islice
 
-from rota.core.fit import node_filters
+from rota.core.fit import node_states
 from rota.core.state.cluster import Cluster
 from rota.model.events import Event, JobChanged
 from rota.model.views import Change
@@ -94,4 +94,4 @@ class EventFeed:
 
 
 def _node_states(cluster: Cluster) -> dict[str, str]:
-    return {name: node_filters.state(cluster, node)[0] for name, node in cluster.nodes.items()}
+    return {name: node_states.state(cluster, node)[0] for name, node in cluster.nodes.items()}

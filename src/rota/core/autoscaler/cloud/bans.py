@@ -18,7 +18,8 @@ MOST_STRIKES = 3
 
 def fail(cluster: Cluster, pool: LivePool, machine: Machine, blame: Blame | None, why: str, now: Now) -> None:
     """`blame` is the cloud's own, if it gave one. Machines that were asked for together fail as one."""
-    cloud, shape = pool.record.spec.cloud, machine.shape
+    cloud = pool.record.spec.cloud
+    shape = machine.shape
     assert cloud and shape
     if not blame:
         ran = machine.reached in (Stage.BOOTING, Stage.UP)
@@ -34,14 +35,13 @@ def fail(cluster: Cluster, pool: LivePool, machine: Machine, blame: Blame | None
     is_banned = blame is Blame.IMAGE and failures >= cloud.ban_after
     until = now.wall + (cloud.ban_s if is_banned else pools.backoff_s(failures))
     others = (ban for ban in pool.record.bans if ban is not last and now.wall < ban.until + cloud.ban_s)
-    pools.change(
-        cluster, pool, bans=(*others, Ban(machine.pool, blame, subject, failures, now.wall, until, why))
-    )
+    ban = Ban(machine.pool, blame, subject, failures, now.wall, until, why)
+    cluster.change_pool(pool, bans=(*others, ban))
 
 
 def lift(cluster: Cluster, pool: LivePool, lifted: list[Ban]) -> None:
     if lifted:
-        pools.change(cluster, pool, bans=tuple(ban for ban in pool.record.bans if ban not in lifted))
+        cluster.change_pool(pool, bans=tuple(ban for ban in pool.record.bans if ban not in lifted))
 
 
 def on(pool: LivePool, shape: Shape | None) -> list[Ban]:
@@ -50,12 +50,14 @@ def on(pool: LivePool, shape: Shape | None) -> list[Ban]:
 
 
 def is_full(cloud: Cloud, ban: Ban, wall: float) -> bool:
+    """As against a rest."""
     return ban.blame is Blame.IMAGE and ban.failures >= cloud.ban_after and wall < ban.until
 
 
 def describe(cloud: Cloud, ban: Ban, wall: float) -> str:
     """To follow the pool's name."""
-    left, times = format_roughly(ban.until - wall), counted(ban.failures, "time")
+    left = format_roughly(ban.until - wall)
+    times = counted(ban.failures, "time")
     if is_full(cloud, ban, wall):
         return f"has banned the image {ban.subject} for {left} more, as it failed {times}: {ban.why}"
     again = f"tries again in {left}" if wall < ban.until else "is trying again"
@@ -64,7 +66,7 @@ def describe(cloud: Cloud, ban: Ban, wall: float) -> str:
 
 def strike(pool: LivePool, machine: Machine, why: str, now: Now) -> None:
     """The machine has cost money, and never ran the jobs that it was booted for."""
-    if sort := pool.watches[machine.id].booted_for:
-        last = pool.strikes.get(sort, Strikes(0, 0, ""))
+    if work := pool.watches[machine.id].booted_for:
+        last = pool.strikes.get(work, Strikes(times=0, at=0, why=""))
         if machine.created_at >= last.at:
-            pool.strikes[sort] = Strikes(last.times + 1, now.wall, why)
+            pool.strikes[work] = Strikes(last.times + 1, now.wall, why)

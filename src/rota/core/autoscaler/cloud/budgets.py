@@ -8,10 +8,10 @@ must go. Months are those of UTC.
 import math
 from collections import defaultdict
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from rota.core.state.cluster import Cluster
-from rota.core.state.live import LiveNode
-from rota.core.state.pools import LivePool
+from rota.core.state.pools import Account, LivePool
 from rota.model.cluster.clouds import Charge, Shape, format_money
 from rota.model.cluster.pools import COMING, Machine, Stage
 from rota.model.events import Charged
@@ -20,7 +20,12 @@ STEP_S = 300
 _SWITCHING_OFF_S = 120
 _LEAST_BILLED_S = 60
 
-_Scope = tuple[str | None, str | None]  # a pool and a user; None is all of them
+
+class _Scope(NamedTuple):
+    """What a budget is for. None is all of them."""
+
+    pool: str | None
+    user: str | None
 
 
 def month_of(wall: float) -> float:
@@ -36,8 +41,10 @@ def ahead_s(cluster: Cluster, pool: LivePool, stage: Stage = Stage.PLANNED) -> f
 
 def charge(cluster: Cluster, machine: Machine, until: float) -> Charge:
     assert machine.shape and machine.user
-    queue, since = cluster.pools[machine.pool].record.spec.queue, machine.billed_from
-    return Charge(machine.pool, queue, machine.name, machine.user, since, until, machine.shape.price)
+    queue = cluster.pools[machine.pool].record.spec.queue
+    return Charge(
+        machine.pool, queue, machine.name, machine.user, machine.billed_from, until, machine.shape.price
+    )
 
 
 def running(cluster: Cluster, wall: float) -> list[Charge]:
@@ -53,7 +60,10 @@ def running(cluster: Cluster, wall: float) -> list[Charge]:
 def spent(cluster: Cluster, wall: float) -> dict[tuple[str, str], float]:
     """In this month, by pool and user."""
     month = month_of(wall)
-    sums = defaultdict(float, {key[1:]: amount for key, amount in cluster.spent.items() if key[0] == month})
+    sums = defaultdict[tuple[str, str], float](float)
+    for account, amount in cluster.spent.items():
+        if account.month == month:
+            sums[account.pool, account.user] = amount
     for each in running(cluster, wall):
         sums[each.pool, each.user] += each.between(month)
     return sums
@@ -62,19 +72,16 @@ def spent(cluster: Cluster, wall: float) -> dict[tuple[str, str], float]:
 def settle(cluster: Cluster, machine: Machine, wall: float, *, ended: bool = True) -> None:
     """Close the present stretch of the machine's bill."""
     if machine.shape and machine.shape.price and machine.paid_until > machine.billed_from:
-        until = min(max(wall, machine.created_at + _LEAST_BILLED_S * ended), machine.paid_until)
-        note(cluster, closed := charge(cluster, machine, until))
+        least_s = _LEAST_BILLED_S if ended else 0
+        until = min(max(wall, machine.created_at + least_s), machine.paid_until)
+        closed = charge(cluster, machine, until)
+        note(cluster, closed)
         cluster.events.append(Charged(closed))
 
 
 def note(cluster: Cluster, closed: Charge) -> None:
-    key = (month := month_of(closed.until)), closed.pool, closed.user
-    cluster.spent[key] = cluster.spent.get(key, 0) + closed.between(month)
-
-
-def heaviest_user(node: LiveNode) -> str | None:
-    held = node.cpus_by_user()
-    return max(held, key=held.__getitem__, default=None)
+    account = Account(month_of(closed.until), closed.pool, closed.user)
+    cluster.spent[account] = cluster.spent.get(account, 0) + closed.between(account.month)
 
 
 class Funds:
@@ -85,16 +92,23 @@ class Funds:
     """
 
     def __init__(self, cluster: Cluster, wall: float) -> None:
-        self._cluster, month = cluster, month_of(wall)
-        self._taken, self._earmarked = defaultdict[_Scope, float](float), defaultdict[_Scope, float](float)
-        for (since, name, user), amount in cluster.spent.items():
-            _add(self._taken, name, user, amount * (since >= month))
+        self._cluster = cluster
+        self._taken = defaultdict[tuple[str | None, str | None], float](float)  # by scope
+        self._earmarked = self._taken.copy()
+        month = month_of(wall)
+        for account, amount in cluster.spent.items():
+            if account.month >= month:
+                _add(self._taken, account.pool, account.user, amount)
         for pool in cluster.pools.values():
-            paid, reserved = defaultdict[str, float](float), defaultdict[str, float](float)
+            paid = defaultdict[str, float](float)
+            reserved = defaultdict[str, float](float)
             for machine in pool.machines.values():
-                if machine.shape and machine.user and (price := machine.shape.price / 3_600):
-                    paid[machine.user] += max(machine.paid_until - max(machine.billed_from, month), 0) * price
-                    reserved[machine.user] += max(machine.reserved_until - machine.paid_until, 0) * price
+                if machine.shape and machine.user:
+                    each_second = machine.shape.price / 3_600
+                    paid_s = max(machine.paid_until - max(machine.billed_from, month), 0)
+                    reserved_s = max(machine.reserved_until - machine.paid_until, 0)
+                    paid[machine.user] += paid_s * each_second
+                    reserved[machine.user] += reserved_s * each_second
             for user, amount in paid.items():
                 _add(self._taken, pool.record.spec.name, user, amount)
                 _add(self._earmarked, pool.record.spec.name, user, reserved[user])
@@ -109,42 +123,47 @@ class Funds:
     ) -> float:
         """For how much longer they allow such a machine. `own_only` leaves out the pool's own budget."""
         left = math.inf
-        for scope, budget in self._budgets(pool, user):
-            if scope[1] or not own_only:
-                left = min(left, budget - self._taken[scope] - launching * self._earmarked[scope])
+        for scope, budget in self._budgets(pool, user).items():
+            if scope.user or not own_only:
+                earmarked = self._earmarked[scope] if launching else 0
+                left = min(left, budget - self._taken[scope] - earmarked)
         if left == math.inf or shape.type.price == 0:
             return math.inf
         return max(left, 0) * 3_600 / shape.price if shape.price else 0
 
     def describe(self, pool: LivePool, user: str, shape: Shape, seconds: float) -> str:
         """Why they allow no such launch, to follow the pool's name."""
-        scope, budget = min(
-            self._budgets(pool, user),
-            key=lambda pair: pair[1] - self._taken[pair[0]] - self._earmarked[pair[0]],
+        budgets = self._budgets(pool, user)
+        tightest = min(
+            budgets, key=lambda scope: budgets[scope] - self._taken[scope] - self._earmarked[scope]
         )
-        whose, earmarked = "its" if scope[1] is None else f"{user}'s", self._earmarked[scope]
+        whose = f"{user}'s" if tightest.user else "its"
         if not shape.price:
             return f"has no prices, so it cannot keep {whose} budget"
-        left, needed = max(budget - self._taken[scope], 0), seconds * shape.price / 3_600
-        kept = f", of which {format_money(min(earmarked, left))} is kept for the --time of others" * bool(
-            earmarked
-        )
+        left = max(budgets[tightest] - self._taken[tightest], 0)
+        said = f"{format_money(left)} is left"
+        if earmarked := self._earmarked[tightest]:
+            said += f", of which {format_money(min(earmarked, left))} is kept for the --time of others"
+        needed = seconds * shape.price / 3_600
         return (
-            f"would pass {whose} budget of {format_money(budget)} for this month: "
-            f"{format_money(left)} is left{kept}, and a machine needs {format_money(needed)} set aside"
+            f"would pass {whose} budget of {format_money(budgets[tightest])} for this month: "
+            f"{said}, and a machine needs {format_money(needed)} set aside"
         )
 
-    def _budgets(self, pool: LivePool, user: str) -> list[tuple[_Scope, float]]:
-        spec, known = pool.record.spec, self._cluster.users.get(user)
+    def _budgets(self, pool: LivePool, user: str) -> dict[_Scope, float]:
+        spec = pool.record.spec
         assert spec.cloud
-        budgets: tuple[tuple[_Scope, float | None], ...] = (
-            ((spec.name, None), spec.cloud.budget),
-            ((spec.name, user), spec.cloud.user_budget),
-            ((None, user), known.record.budget if known else None),
-        )
-        return [(scope, budget) for scope, budget in budgets if budget is not None]
+        budgets = {}
+        if spec.cloud.budget is not None:
+            budgets[_Scope(spec.name, None)] = spec.cloud.budget
+        if spec.cloud.user_budget is not None:
+            budgets[_Scope(spec.name, user)] = spec.cloud.user_budget
+        known = self._cluster.users.get(user)
+        if known and known.record.budget is not None:
+            budgets[_Scope(None, user)] = known.record.budget
+        return budgets
 
 
-def _add(sums: dict[_Scope, float], pool: str, user: str, amount: float) -> None:
+def _add(sums: dict[tuple[str | None, str | None], float], pool: str, user: str, amount: float) -> None:
     for scope in ((pool, None), (pool, user), (None, user)):
         sums[scope] += amount

@@ -13,20 +13,22 @@ from rota.core.state.live import LiveNode
 from rota.core.state.pools import LivePool
 from rota.model.cluster.pools import Machine, Stage
 
+_FOR_EVER_S = 1e9
+
 
 def revise(cluster: Cluster, pool: LivePool, now: Now) -> None:
     """After a change of settings: machines that would no longer be booted so are outdated, and prices follow."""
     kinds = {kind.name: kind for kind in instance_types.types(pool.record)}
     for machine in list(pool.machines.values()):
-        if not (shape := machine.shape):
+        shape = machine.shape
+        if not shape:
             continue
         kind = kinds.get(shape.type.name)
         if kind and kind.price != shape.type.price:
             if machine.stage is not Stage.PLANNED:
                 budgets.settle(cluster, machine, now.wall, ended=False)
-            paid_until = max(
-                machine.paid_until, now.wall + ahead_s(cluster, pool, machine.stage) - budgets.STEP_S
-            )
+            off_at = now.wall + ahead_s(cluster, pool, machine.stage) - budgets.STEP_S
+            paid_until = max(machine.paid_until, off_at)
             shape = replace(shape, type=replace(shape.type, price=kind.price))
             machine = machines.change(
                 cluster, machine, shape=shape, billed_from=now.wall, paid_until=paid_until
@@ -36,19 +38,19 @@ def revise(cluster: Cluster, pool: LivePool, now: Now) -> None:
 
 
 def renew(cluster: Cluster, pool: LivePool, machine: Machine, funds: Funds, now: Now) -> Machine:
-    spec, wall = pool.record.spec, now.wall
+    wall = now.wall
     assert machine.shape and machine.user
     # If a budget applies, its tasks may finish, since nothing is known to be spent.
     if not machine.shape.price:
         is_barred = not machine.outdated and not funds.seconds(pool, machine.user, machine.shape)
         return machines.change(cluster, machine, outdated=True) if is_barred else machine
-    node = machines.node_of(cluster, machine) if spec.everyone or wall > machine.paid_until else None
     if wall > machine.paid_until:
+        node = machines.node_of(cluster, machine)
         # The server was away, or the cloud will not end it. Only one that is known to run on costs more.
         if not (node and node.connected) and pool.watches[machine.id].seen_at <= machine.paid_until:
             return machine
         return _extend(cluster, pool, machine, funds, wall, least=wall + 1)
-    if node and spec.everyone:
+    if pool.record.spec.everyone and (node := machines.node_of(cluster, machine)):
         machine = _hand_over(cluster, pool, machine, node, funds, wall)
     if machine.stage is Stage.STOPPING:
         return machine
@@ -60,10 +62,11 @@ def _extend(
     cluster: Cluster, pool: LivePool, machine: Machine, funds: Funds, wall: float, least: float = 0
 ) -> Machine:
     assert machine.shape and machine.user
-    had, wanted_s = machine.paid_until, ahead_s(cluster, pool, machine.stage)
-    allowed = had + math.floor(min(funds.seconds(pool, machine.user, machine.shape), 1e9))
-    paid_until = max(min(wall + wanted_s, allowed), machine.paid_until, least)
-    funds.take(pool, machine.user, machine.shape, max(paid_until - had, 0))
+    wanted_s = ahead_s(cluster, pool, machine.stage)
+    affordable_s = math.floor(min(funds.seconds(pool, machine.user, machine.shape), _FOR_EVER_S))
+    paid_until = min(wall + wanted_s, machine.paid_until + affordable_s)
+    paid_until = max(paid_until, machine.paid_until, least)
+    funds.take(pool, machine.user, machine.shape, paid_until - machine.paid_until)
     unpaid_at = None if paid_until >= wall + wanted_s else paid_until - wanted_s + budgets.STEP_S
     return machines.change(cluster, machine, paid_until=paid_until, unpaid_at=unpaid_at)
 
@@ -75,7 +78,9 @@ def _hand_over(
     assert machine.shape and machine.user
     if any(slot.job.record.owner == machine.user for slot in node.slots.values()):
         return machine
-    user, left_s = budgets.heaviest_user(node), machine.paid_until - wall
+    held = node.cpus_by_user()
+    user = max(held, key=lambda name: held[name], default=None)
+    left_s = machine.paid_until - wall
     if not user or funds.seconds(pool, user, machine.shape, own_only=True) < left_s:
         return machine
     funds.take(pool, machine.user, machine.shape, -left_s)
@@ -84,16 +89,21 @@ def _hand_over(
     return machines.change(cluster, machine, user=user, billed_from=wall, reserved_until=0)
 
 
-def keep_off_the_broke(cluster: Cluster, pool: LivePool, funds: Funds) -> None:
+def keep_off_those_over_budget(cluster: Cluster, pool: LivePool, funds: Funds) -> None:
     """Those who could not take a shared machine over start no task there, at another's expense."""
-    owners = {key[0] for key in cluster.queues[pool.record.spec.queue].scheduling_classes}
-    needed_s, broke = ahead_s(cluster, pool, Stage.UP), {}
+    owners = {key.work.owner for key in cluster.queues[pool.record.spec.queue].scheduling_classes}
+    needed_s = ahead_s(cluster, pool, Stage.UP)
+    by_price: dict[float, frozenset[str]] = {}
     for machine in pool.machines.values():
-        if (shape := machine.shape) and (node := machines.node_of(cluster, machine)):
-            if shape.price not in broke:
-                broke[shape.price] = frozenset(
-                    owner for owner in owners if funds.seconds(pool, owner, shape, own_only=True) < needed_s
-                )
-            if node.broke != (users := broke[shape.price] - {machine.user}):
-                node.broke = users
-                cluster.touch_node(node)
+        shape = machine.shape
+        node = machines.node_of(cluster, machine)
+        if not (shape and node):
+            continue
+        if shape.price not in by_price:
+            by_price[shape.price] = frozenset(
+                owner for owner in owners if funds.seconds(pool, owner, shape, own_only=True) < needed_s
+            )
+        users = by_price[shape.price] - {machine.user}
+        if node.over_budget != users:
+            node.over_budget = users
+            cluster.touch_node(node)

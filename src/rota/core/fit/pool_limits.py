@@ -1,4 +1,4 @@
-"""What a pool's caps leave room for."""
+"""How many more machines a pool's caps allow."""
 
 import math
 from dataclasses import dataclass
@@ -8,19 +8,20 @@ from rota.model.cluster.pools import PoolSpec
 
 
 @dataclass(slots=True)
-class Room:
+class Headroom:
+    """What is left under each cap."""
+
     machines: float
     cpus: float = math.inf
     memory_bytes: float = math.inf
     disk_bytes: float = math.inf
 
     @classmethod
-    def of(cls, spec: PoolSpec) -> "Room":
-        caps = (
-            (spec.cloud.max_cpus, spec.cloud.max_memory_bytes, spec.cloud.max_disk_bytes)
-            if spec.cloud
-            else ()
-        )
+    def of(cls, spec: PoolSpec) -> "Headroom":
+        """With no machine."""
+        if not spec.cloud:
+            return cls(spec.max_machines)
+        caps = spec.cloud.max_cpus, spec.cloud.max_memory_bytes, spec.cloud.max_disk_bytes
         return cls(spec.max_machines, *(math.inf if cap is None else cap for cap in caps))
 
     def lacks(self, shape: Shape | None) -> str | None:
@@ -39,3 +40,6 @@ class Room:
             self.cpus -= count * shape.type.cpus
             self.memory_bytes -= count * shape.type.memory_bytes
             self.disk_bytes -= count * shape.disk_bytes
+
+    def give_back(self, shape: Shape | None) -> None:
+        self.take(shape, -1)

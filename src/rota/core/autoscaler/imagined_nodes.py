@@ -1,0 +1,105 @@
+"""What a pool's next machine would be like, as a node, so that the checks in `fit` apply to it."""
+
+from msgspec.structs import replace
+
+from rota.core.autoscaler import pools
+from rota.core.autoscaler.cloud import instance_types
+from rota.core.fit import capacity, feasibility, node_filters
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob, LiveNode
+from rota.core.state.pools import LivePool
+from rota.core.state.totals import NOTHING
+from rota.model.cluster.clouds import Shape
+from rota.model.cluster.nodes import IMAGINED, Gpu, Lease, Node, NodeInfo
+from rota.model.cluster.pools import Pool, PoolSpec
+from rota.model.files.sites import Site
+from rota.model.jobs.job import DEFAULT_QUEUE, Constraints
+from rota.model.units import MAX_BYTES
+
+_START_S = 60  # of a machine's life, what getting it to join is allowed
+
+
+def imagine(
+    cluster: Cluster, pool: LivePool, wall: float, shape: Shape | None = None, user: str | None = None
+) -> Node:
+    """Its next machine, named for messages."""
+    spec = pool.record.spec
+    life_s = spec.lifetime_s or pool.record.granted_s
+    ends_at = None if life_s is None else wall + life_s - min(_START_S, life_s / 4)
+    return Node(
+        name=f"{shape.type.name} of pool {spec.name}" if shape else f"pool {spec.name}",
+        info=_info_of_shape(spec, shape) if shape else _learnt_info(pool.record),
+        grant=pools.grant(cluster, spec, IMAGINED, user if shape else None),
+        queue=DEFAULT_QUEUE if spec.demand else spec.queue,
+        lease=Lease(spec.priority, spec.on_request, starts_at=wall, ends_at=ends_at, shape=shape),
+    )
+
+
+def of_pool(
+    cluster: Cluster, pool: LivePool, owner: str, constraints: Constraints, wall: float
+) -> list[Node]:
+    """One machine of each kind that it could start, cheapest first, whether or not a job fits it."""
+    if not pool.record.spec.cloud:
+        return [imagine(cluster, pool, wall)]
+    shapes = instance_types.for_job(pool.record, constraints)
+    return [] if isinstance(shapes, str) else [imagine(cluster, pool, wall, shape, owner) for shape in shapes]
+
+
+def of_all_pools(cluster: Cluster, owner: str, constraints: Constraints) -> list[Node]:
+    return [
+        node
+        for pool in pools.scaled(cluster)
+        for node in of_pool(cluster, pool, owner, constraints, cluster.wall)
+    ]
+
+
+def why_unfit(cluster: Cluster, pool: LivePool, job: LiveJob, wall: float) -> str | None:
+    """Why the pool could never start a machine for the job, to follow its name."""
+    group = job.groups.next
+    is_cloud = pool.record.spec.cloud is not None
+    if is_cloud and isinstance(why_none := instance_types.for_job(pool.record, group.constraints), str):
+        return why_none
+    imagined = of_pool(cluster, pool, job.record.owner, group.constraints, wall)
+    nodes = [node for node in imagined if node_filters.belongs_to(node, job)]
+    if not nodes:
+        return pools.NOT_FOR_IT
+    if not any(feasibility.is_large_enough(LiveNode(node), job) for node in nodes):
+        largest = max(nodes, key=lambda node: (node.cpus, node.memory_bytes))
+        named = largest if is_cloud else replace(largest, name="each")
+        lack = next(capacity.shortfalls(LiveNode(named), NOTHING, job.groups.on(largest.name)))
+        if is_cloud:
+            return f"has no instance type that is large enough: the job {lack}"
+        return f"starts machines that are too small: the job {lack}. {pools.LEARNT}"
+    why = node_filters.lacks_files(nodes[0], group) or node_filters.ends_too_soon(nodes[0], job, wall)
+    return f"starts machines of which each {why}" if why else None
+
+
+def _learnt_info(pool: Pool) -> NodeInfo:
+    """What the settings leave open is as on the last machine that joined. Until then, anything may fit."""
+    spec = pool.spec
+    last = pool.info or NodeInfo(spec.cpus, MAX_BYTES, incarnation="", site=Site(unknown=True))
+    gpu_bytes = spec.gpu_memory_bytes or (last.gpus[0].memory_bytes if last.gpus else MAX_BYTES)
+    return NodeInfo(
+        spec.cpus,
+        spec.memory_bytes or last.memory_bytes,
+        incarnation="",
+        site=last.site,
+        labels=last.labels | spec.labels,
+        gpus=_gpus(spec.gpus, gpu_bytes),
+    )
+
+
+def _info_of_shape(spec: PoolSpec, shape: Shape) -> NodeInfo:
+    kind = shape.type
+    return NodeInfo(
+        kind.cpus,
+        instance_types.usable_bytes(spec, kind),
+        incarnation="",
+        site=Site("one in a cloud"),
+        labels={"arch": kind.arch} | spec.labels,
+        gpus=_gpus(kind.gpus, kind.gpu_memory_bytes),
+    )
+
+
+def _gpus(count: int, memory_bytes: int | None) -> tuple[Gpu, ...]:
+    return tuple(Gpu(str(index), memory_bytes=memory_bytes) for index in range(count))

@@ -1,0 +1,58 @@
+"""Why a job that a task waits for may never start: what it needs is held by tasks that are themselves waiting."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from rota.core.fit import capacity, feasibility, user_limits
+from rota.core.scheduler import cpu_loans
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob, LiveNode, LiveSlot
+from rota.core.state.users import LiveUser
+from rota.model import reasons
+
+
+def find(cluster: Cluster, job: LiveJob, nodes: list[LiveNode]) -> list[reasons.Lack | reasons.OverLimit]:
+    """What the job lacks on all of these nodes for as long as tasks wait there, if one of them waits for it."""
+    lending = cpu_loans.lenders(cluster, job)
+    if not lending:
+        return []
+    return [*_of_limits(cluster, job, lending), *_of_nodes(cluster, job, nodes, lending)]
+
+
+def _of_limits(cluster: Cluster, job: LiveJob, lending: list[LiveSlot]) -> Iterator[reasons.OverLimit]:
+    """Only on GPUs, as the other limits leave waiting tasks out."""
+    lenders = LiveUser(job.user.record)
+    for slot in lending:
+        lenders.add_slots(slot.record.queue, slot.record.job, slot.counted, 1)
+    group = job.groups.next
+    queue = cluster.queues[group.queue].record
+    least = capacity.least_allocation(group.request)
+    for over in user_limits.over_limits(lenders, queue, lenders.held_in(queue.name), job.record.id, least):
+        if over.what == "gpus" and over.held:
+            holder = next(slot for slot in lending if slot.counted.gpu_devices)
+            yield replace(over, waiter=holder.record.job)
+
+
+def _of_nodes(
+    cluster: Cluster, job: LiveJob, nodes: list[LiveNode], lending: list[LiveSlot]
+) -> list[reasons.Lack]:
+    found = []
+    for node in nodes:
+        if not feasibility.suits(node, job, cluster.wall):
+            continue
+        staying = cpu_loans.held_by_waiters(cluster, node, lending)
+        lacks = list(capacity.shortfalls(node, staying, job.groups.on(node.record.name)))
+        waiting = cpu_loans.waiting_on(cluster, node)
+        if not lacks or not waiting:  # it can start there in the end
+            return []
+        found += [replace(lack, waiter=_holder(lack, waiting, lending).record.job) for lack in lacks]
+    return found
+
+
+def _holder(lack: reasons.Lack, waiting: list[LiveSlot], lending: list[LiveSlot]) -> LiveSlot:
+    if isinstance(lack, reasons.NoGpus):
+        return max(waiting, key=lambda slot: slot.counted.gpu_parts)
+    if isinstance(lack, reasons.NoCapacity) and lack.resource == "memory_bytes":
+        return max(waiting, key=lambda slot: slot.counted.memory_bytes)
+    return next((slot for slot in waiting if slot not in lending), waiting[0])

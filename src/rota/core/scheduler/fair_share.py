@@ -1,0 +1,72 @@
+"""The measures of fair share, for placement and for the autoscaler.
+
+Both look at what a user holds, and at their decayed usage, each divided by the user's weight. They differ in what
+they divide. Placement (`ordering`) hands out slots of one queue, which cost little to take back, so it goes by usage
+first. The autoscaler (`cloud/rebalancing`) hands out whole machines, which are slow and dear to move and count while
+they boot, so it goes by what is held, and usage only breaks ties.
+"""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob, LiveNode
+from rota.core.state.task_groups import TaskGroup
+from rota.core.state.users import LiveUser
+from rota.model.cluster.nodes import WHOLE, Allocation
+
+Resource = Literal["cpus", "memory", "gpus"]
+
+
+def usage(cluster: Cluster, user: LiveUser, wall: float) -> float:
+    """Decayed CPU seconds, for their weight."""
+    return user.usage(wall, cluster.tuning.half_life_s) / user.record.weight
+
+
+def has_waited(job: LiveJob, wall: float, patience_s: float) -> bool:
+    """Whether it could have run for longer than this, and has not."""
+    ready_at = job.record.ready_at
+    return ready_at is not None and wall - ready_at > patience_s
+
+
+class Size(NamedTuple):
+    """Of the nodes in a queue that run everyone's jobs. A user's own cost them nothing."""
+
+    cpus: int
+    memory_bytes: int
+    gpus: int
+
+    @classmethod
+    def of(cls, nodes: Iterable[LiveNode]) -> "Size":
+        cpus = memory_bytes = gpus = 0
+        for node in nodes:
+            if node.record.grant.owner is None:
+                cpus += node.record.cpus
+                memory_bytes += node.record.memory_bytes
+                gpus += len(node.record.info.gpus)
+        return cls(cpus, memory_bytes, gpus)
+
+    def cost(self, allocation: Allocation) -> int:
+        """Its largest share of any resource, as that share of the CPUs."""
+        for_memory = allocation.memory_bytes * WHOLE * self.cpus // (self.memory_bytes or 1)
+        for_gpus = allocation.gpu_parts * self.cpus // (self.gpus or 1)
+        return max(allocation.cpus * WHOLE, for_memory, for_gpus)
+
+    def cost_on(self, node: LiveNode, allocation: Allocation) -> int:
+        record = node.record
+        if record.grant.owner and not record.shape:  # everyone pays for a cloud's machine, whoever may use it
+            return 0
+        if allocation.exclusive:
+            every_gpu = tuple(gpu.id for gpu in record.info.gpus)
+            allocation = Allocation(record.cpus, record.memory_bytes, every_gpu, WHOLE)
+        return self.cost(allocation)
+
+    def scarcest(self, group: TaskGroup) -> Resource:
+        """The resource that the group mainly waits for."""
+        request = group.request
+        if group.constraints.exclusive:
+            return "cpus"
+        if request.wants_gpus:
+            return "gpus"
+        has_more_of_memory = (request.memory_bytes or 0) * self.cpus > request.cpus * self.memory_bytes
+        return "memory" if has_more_of_memory else "cpus"

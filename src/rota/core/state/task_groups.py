@@ -1,0 +1,146 @@
+"""Task groups, which are what gets placed. A group is some of a job's tasks, with one request.
+
+A plain job has one, its main group. Calls that are pinned to a node form a group for that node.
+
+Jobs take turns, and groups are placed: in a job's turn, each node is judged for the group that it would run,
+`groups.on(node)`. Where no node has been chosen yet, as in a scheduling class, under a limit or in the autoscaler,
+`groups.next` stands for the job. So no check reads a request or constraints from the job itself.
+"""
+
+import copy
+import heapq
+from bisect import bisect_right
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from rota.core.state.taskmap import Run, TaskMap
+from rota.model.jobs.job import Constraints, JobPolicy, Resources
+from rota.model.jobs.tasks import Phase
+
+
+class Requirements(Protocol):
+    """What a task asks of a node: a `TaskGroup`, or the `JobPolicy` of a job that is yet to be admitted."""
+
+    @property
+    def queue(self) -> str: ...
+    @property
+    def request(self) -> Resources: ...
+    @property
+    def constraints(self) -> Constraints: ...
+
+
+@dataclass(slots=True, eq=False)
+class TaskGroup:
+    queue: str
+    request: Resources
+    constraints: Constraints
+    node: str | None = None  # the only one that may run its tasks
+    # Once its job has several groups, a heap of spans that cover its ready tasks, and some that no longer are.
+    spans: list[tuple[int, int]] = field(default_factory=list)
+
+    def may_run_on(self, node: str) -> bool:
+        return self.node is None or self.node == node
+
+
+class TaskGroups:
+    """One job's groups, and which of its tasks belong to each."""
+
+    __slots__ = ("_groups", "_main", "_next", "_nodes", "_starts", "_tasks", "are_several")
+
+    def __init__(self, tasks: TaskMap, policy: JobPolicy) -> None:
+        self.are_several = False
+        self._tasks = tasks
+        self._main = self._next = TaskGroup(policy.queue, policy.request, policy.constraints)
+        self._groups: dict[str | None, TaskGroup] = {None: self._main}  # by their nodes
+        # The tasks from each of these positions up to the next are in that node's group.
+        self._starts = [0]
+        self._nodes: list[str | None] = [None]
+
+    @property
+    def next(self) -> TaskGroup:
+        """One that has ready tasks, if any has."""
+        if self.are_several and not self._first_ready(self._next):
+            self._next = next(filter(self._first_ready, self._groups.values()), self._main)
+        return self._next
+
+    def on(self, node: str) -> TaskGroup:
+        """The group that the node would run next: its own, or else the main one.
+
+        If neither has a ready task, it is one that `may_run_on` keeps off the node.
+        """
+        if not self.are_several:
+            return self._main
+        return self._ready_on(node) or self.next
+
+    def has_ready(self, node: str) -> bool:
+        if not self.are_several:
+            return self._tasks.counts[Phase.READY] > 0
+        return self._ready_on(node) is not None
+
+    def first_ready(self, node: str) -> Run:
+        """The tasks that the node is to run next. There must be some."""
+        if not self.are_several:
+            return self._tasks.first_ready()
+        run = self._first_ready(self.on(node))
+        assert run
+        return run
+
+    def awaited_nodes(self) -> list[str]:
+        """Those that some ready task is pinned to."""
+        return [node for node, group in self._groups.items() if node and self._first_ready(group)]
+
+    def add(self, first: int, stop: int, node: str | None) -> None:
+        """The job's newest tasks join this node's group, or with None the main one."""
+        if node and not self.are_several:
+            self.are_several = True
+            self._tasks.on_ready = self._note_ready
+            self._note_ready(0, first)
+        if not self.are_several:
+            return
+        if node not in self._groups:
+            self._groups[node] = replace(self._main, node=node, spans=[])
+        if node != self._nodes[-1]:
+            self._starts.append(first)
+            self._nodes.append(node)
+        self._note_ready(first, stop)
+
+    def follow(self, policy: JobPolicy) -> None:
+        """The job has been altered."""
+        self._groups = {
+            node: replace(group, queue=policy.queue, request=policy.request, constraints=policy.constraints)
+            for node, group in self._groups.items()
+        }
+        self._main = self._next = self._groups[None]
+
+    def imagine(self, policy: JobPolicy) -> "TaskGroups":
+        """As they would be if it were, for reading only."""
+        imagined = copy.copy(self)
+        imagined.follow(policy)
+        return imagined
+
+    def _ready_on(self, node: str) -> TaskGroup | None:
+        for group in (self._groups.get(node), self._main):
+            if group and self._first_ready(group):
+                return group
+        return None
+
+    def _first_ready(self, group: TaskGroup) -> Run | None:
+        while group.spans:
+            first, stop = group.spans[0]
+            _, run_stop, state = self._tasks.run_at(first)
+            if state.phase is Phase.READY:
+                return first, min(stop, run_stop), state
+            if run_stop < stop:
+                heapq.heapreplace(group.spans, (run_stop, stop))
+            else:
+                heapq.heappop(group.spans)
+        return None
+
+    def _note_ready(self, first: int, stop: int) -> None:
+        index = bisect_right(self._starts, first) - 1
+        while first < stop:
+            is_last = index + 1 == len(self._starts)
+            end = stop if is_last else min(self._starts[index + 1], stop)
+            heapq.heappush(self._groups[self._nodes[index]].spans, (first, end))
+            first = end
+            index += 1
