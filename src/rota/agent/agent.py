@@ -16,7 +16,7 @@ from rota.agent.hardware.gpus import NodeGpus
 from rota.agent.hardware.health import Health
 from rota.agent.node_requests import NodeRequests
 from rota.agent.slots import cleanup, report_checks, workspace
-from rota.agent.slots.held_slot import SUPPLIED, HeldSlot
+from rota.agent.slots.held_slot import NEED_FILES, HeldSlot
 from rota.agent.slots.runners import Runner
 from rota.agent.threads import patiently
 from rota.agent.transfers import Transfers
@@ -30,7 +30,9 @@ from rota.runner.limits.memory import read as read_memory
 from rota.wire import slots
 
 log = logging.getLogger(__name__)
-_BUILT_YET_S, _MEMORY_S, _TRY_AGAIN_S = 0.05, 0.2, 0.5
+_BUILT_YET_S = 0.05
+_MEMORY_S = 0.2
+_TRY_AGAIN_S = 0.5
 
 
 class Agent:
@@ -44,13 +46,16 @@ class Agent:
         node_requests: NodeRequests,
     ) -> None:
         self.send: Callable[[slots.FromAgent], None] = lambda message: None
-        self._space, self._transfers, self.gpu_devices = space, transfers, gpu_devices
+        self._space = space
+        self._transfers = transfers
+        self.gpu_devices = gpu_devices
         self.node_requests = node_requests
         self._slots: dict[int, HeldSlot] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._spares: dict[bool, Runner] = {}  # by whether it is to become a user
         self._leaving = False
-        self._memory, self._watches_memory = memory_watch.MemoryWatch(info.memory_bytes), False
+        self._memory = memory_watch.MemoryWatch(info.memory_bytes)
+        self._watches_memory = False
         self._health = Health(space.fault)
         self._has_let_go = False  # of blobs, since the last check
         for directory in space.directories():
@@ -143,7 +148,8 @@ class Agent:
         return task
 
     def _adopt(self, runner: Runner) -> None:
-        directory, config = runner.directory, None
+        directory = runner.directory
+        config = None
         with contextlib.suppress(OSError, msgspec.DecodeError):
             config = directory.read_config()
         if config and (directory.journal.exists() or not runner.gone.is_set()):
@@ -227,7 +233,7 @@ class Agent:
 
     def _hold(self, runner: Runner, config: SlotConfig, protocol: int) -> HeldSlot:
         slot = self._slots[config.slot] = HeldSlot(runner, config, protocol)
-        runner.on_ring = lambda: self.perform(self.state.journal_grew(config.slot))
+        runner.on_notice = lambda: self.perform(self.state.journal_grew(config.slot))
         self._spawn(self._outlive(slot))
         return slot
 
@@ -275,35 +281,37 @@ class Agent:
             slot.runner.tell(order)  # a repeat may bring a new proxy, which must not wait for a download
             return
         slot.note_order(order)
-        if slot.supplying and isinstance(order, slots.Recall):
+        if slot.fetching and isinstance(order, slots.Recall):
             # It need not wait for a download or a build: a runner gives back a batch that was recalled first.
-            slot.supplying.cancel()
+            slot.fetching.cancel()
             recalls = [
-                slots.Recall(run.slot, run.batch, (0, 0)) for run in slot.behind if isinstance(run, slots.Run)
+                slots.Recall(run.slot, run.batch, (0, 0))
+                for run in slot.waiting
+                if isinstance(run, slots.Run)
             ]
-            for passed in (order, *recalls, *slot.behind):
+            for passed in (order, *recalls, *slot.waiting):
                 slot.runner.tell(passed)
-            slot.supplying = None
-            slot.behind.clear()
-        elif slot.supplying or slot.missing(order) or (isinstance(order, SUPPLIED) and slot.lacks_packages):
-            slot.behind.append(order)
-            slot.supplying = slot.supplying or self._spawn(self._supply_and_tell(slot))
+            slot.fetching = None
+            slot.waiting.clear()
+        elif slot.fetching or slot.missing(order) or (isinstance(order, NEED_FILES) and slot.lacks_packages):
+            slot.waiting.append(order)
+            slot.fetching = slot.fetching or self._spawn(self._supply_and_tell(slot))
         else:
             slot.runner.tell(order)
 
     async def _supply_and_tell(self, slot: HeldSlot) -> None:
-        while slot.behind and not slot.runner.gone.is_set():
-            order = slot.behind[0]
+        while slot.waiting and not slot.runner.gone.is_set():
+            order = slot.waiting[0]
             needed = slot.missing(order)
             work = [self._fetch(slot.config, path) for path in needed]
-            if isinstance(order, SUPPLIED) and slot.lacks_packages:
+            if isinstance(order, NEED_FILES) and slot.lacks_packages:
                 work.append(self._build_packages(slot))
             troubles = [trouble for trouble in await asyncio.gather(*work) if trouble]
-            if troubles and isinstance(order, SUPPLIED):
-                slot.behind[0] = msgspec.structs.replace(order, trouble=troubles[0])
-            slot.supplied |= {path for path in needed if path.exists()}
-            slot.runner.tell(slot.behind.popleft())
-        slot.supplying = None
+            if troubles and isinstance(order, NEED_FILES):
+                slot.waiting[0] = msgspec.structs.replace(order, trouble=troubles[0])
+            slot.fetched |= {path for path in needed if path.exists()}
+            slot.runner.tell(slot.waiting.popleft())
+        slot.fetching = None
 
     async def _fetch(self, config: SlotConfig, blob: Path) -> str | None:
         if not await self._transfers.fetch(config, blob):
@@ -322,7 +330,8 @@ class Agent:
         from rota.runner import environments
 
         assert slot.opened
-        marker, link = slot.config.env[SLOT_MARKER], slot.runner.directory.environment
+        marker = slot.config.env[SLOT_MARKER]
+        link = slot.runner.directory.environment
         environments.provide(self._space.environments, slot.opened.spec, marker, link)
 
     def _read(self, key: int, offset: int) -> None:
@@ -337,7 +346,9 @@ class Agent:
                 asyncio.get_running_loop().call_later(_TRY_AGAIN_S, self._read, key, offset)
                 return
             self._end_damaged(slot, f"its reports cannot be read: {error}")
-            found, end, more = [], offset, False
+            found = []
+            end = offset
+            more = False
         is_in_memory = slot is not None and slot.runner.overflow is not None
         reports = slots.Reports(key, offset, end, found, wants_receipt=is_in_memory)
         if slot and found:

@@ -25,10 +25,10 @@ class Enrolment(msgspec.Struct, frozen=True):
     name: str | None = None  # None until the server has answered
 
 
-def directory(home: Home, name: str, ticket: Address | None) -> Path | None:
+def directory(home: Home, name: str, join_address: Address | None) -> Path | None:
     """Where an enrolled agent keeps its files. Without a token, that of the one earlier enrolment."""
-    if ticket:
-        return home.path / "joined" / f"{name}.{(ticket.pin or '')[:12]}"
+    if join_address:
+        return home.path / "joined" / f"{name}.{(join_address.pin or '')[:12]}"
     found = [path.parent for path in home.path.glob(f"joined/{name}.{'?' * 12}/{_FILE}")]
     if len(found) > 1:
         raise UsageError(f"{name} has joined several clusters", "give the token of the one to run for")
@@ -38,29 +38,30 @@ def directory(home: Home, name: str, ticket: Address | None) -> Path | None:
 def enrol(
     root: Path,
     name: str,
-    ticket: Address | None,
+    join_address: Address | None,
     patience_s: float = float("inf"),
     abandoned: Callable[[], bool] = lambda: False,
 ) -> Enrolment:
     """Waits for the server. A credential that still holds is kept, even if the token has expired."""
     known = _read(root)
-    if not ticket:
+    if not join_address:
         if not known or not known.name:
             raise UsageError("this node has not finished joining", "run `rota agent TOKEN` again")
         return known
     secret = known.address.secret if known and known.address.secret else secrets.token_urlsafe(32)
-    enrolment = Enrolment(replace(ticket, secret=secret), known.name if known else None)
+    enrolment = Enrolment(replace(join_address, secret=secret), known.name if known else None)
     _write(root, enrolment)  # first, in case the reply is lost
-    started, logged = time.monotonic(), False
+    started = time.monotonic()
+    logged = False
     while True:
         try:
-            enrolment = replace(enrolment, name=_ask(enrolment, name, ticket))
+            enrolment = replace(enrolment, name=_ask(enrolment, name, join_address))
         except UnreachableError as error:
             waited_s = time.monotonic() - started
             if (
                 waited_s > patience_s
                 or abandoned()
-                or (isinstance(error, WrongServerError) and not ticket.announced)
+                or (isinstance(error, WrongServerError) and not join_address.announced)
             ):
                 raise
             if not logged:
@@ -73,13 +74,13 @@ def enrol(
 
 
 @silence.reported_to(log.warning)
-def _ask(enrolment: Enrolment, name: str, ticket: Address) -> str:
+def _ask(enrolment: Enrolment, name: str, join_address: Address) -> str:
     try:
         with http.exchange(enrolment.address, "GET", "/caller") as reply:
             return msgspec.json.decode(reply.read(), type=Named).name
     except DeniedError:
         body = msgspec.json.encode(Enrol(name, enrolment.address.secret or ""))
-        with http.exchange(ticket, "POST", "/enrol", body=[body]) as reply:
+        with http.exchange(join_address, "POST", "/enrol", body=[body]) as reply:
             return msgspec.json.decode(reply.read(), type=Named).name
 
 

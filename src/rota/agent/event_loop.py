@@ -31,16 +31,20 @@ from rota.runner.removal import remove_tree
 from rota.wire import slots
 
 if TYPE_CHECKING:
-    from rota.agent.hardware.host_load import Gauge
+    from rota.agent.hardware.host_load import HostLoad
 
 log = logging.getLogger(__name__)
 _ORPHANED_S = 60  # how long a personal agent with nothing to run waits for a server
-_HEARTBEAT_S, _WATCHFUL_HEARTBEAT_S, _SWEEP_S = 5, 1, 600
-_RESTART_S, _LATEST_RESTART_S = 3, 300
+_HEARTBEAT_S = 5
+_WATCHFUL_HEARTBEAT_S = 1
+_SWEEP_S = 600
+_RESTART_S = 3
+_LATEST_RESTART_S = 300
 
 
 def offered_cpus(options: Options) -> int:
-    cores, cpus = detection.cpus(), options.cpus
+    cores = detection.cpus()
+    cpus = options.cpus
     if cpus is not None and -cpus >= cores:
         raise UsageError(f"leaving {-cpus} CPUs free would offer none: this host has {cores}")
     cpus = cores if cpus is None else cores + cpus if cpus < 0 else cpus
@@ -50,19 +54,21 @@ def offered_cpus(options: Options) -> int:
 
 def serve(config: AgentConfig, lock: locks.Lock) -> None:
     Runner.descriptors = restrictions.limit_descriptors()
-    options, space, gpu_devices = config.options, Workspace(config), NodeGpus(config.options)
-    Runner.cgroup = space.cgroups.for_runners
+    options = config.options
+    workspace = Workspace(config)
+    gpus = NodeGpus(config.options)
+    Runner.cgroup = workspace.cgroups.for_runners
     info = NodeInfo(
         cpus=offered_cpus(options),
         memory_bytes=options.memory_bytes or detection.memory_bytes(),
-        incarnation=space.incarnation(),
-        enforcement="cgroup" if space.cgroups.parents else "watch",
+        incarnation=workspace.incarnation(),
+        enforcement="cgroup" if workspace.cgroups.parents else "watch",
         site=site_of(*own_site()),
         labels={"arch": os.uname().machine} | options.labels,
         tolerance=options.tolerance,
         max_transfer_bytes=options.max_transfer_bytes,
         keeps_files=options.keeps_files,
-        gpus=gpu_devices.offered,
+        gpus=gpus.offered,
         isolates=config.isolates,
         addresses=detection.addresses(),
         platform=detection.platform(),
@@ -70,27 +76,26 @@ def serve(config: AgentConfig, lock: locks.Lock) -> None:
     )
     try:
         # Not uvloop.run, which would wait for a transfer's thread to time out on a dead link.
-        uvloop.new_event_loop().run_until_complete(_serve(config, info, space, gpu_devices, lock))
+        uvloop.new_event_loop().run_until_complete(_serve(config, info, workspace, gpus, lock))
     finally:
         lock.mark_ended("exit")
 
 
 async def _serve(
-    config: AgentConfig, info: NodeInfo, space: Workspace, gpu_devices: NodeGpus, lock: locks.Lock
+    config: AgentConfig, info: NodeInfo, workspace: Workspace, gpus: NodeGpus, lock: locks.Lock
 ) -> None:
     agent = Agent(
-        config.name, info, space, Transfers(config.address, config.home), gpu_devices, NodeRequests(config)
+        config.name, info, workspace, Transfers(config.address, config.home), gpus, NodeRequests(config)
     )
-    link, signalled = Link(config.address, agent), asyncio.Event()
+    link = Link(config.address, agent)
+    signalled = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    keeping, watching = (
-        asyncio.create_task(link.keep()),
-        asyncio.create_task(_watch(config, agent, link, space, lock)),
-    )
+    keeping = asyncio.create_task(link.keep())
+    watching = asyncio.create_task(_watch(config, agent, link, workspace, lock))
     others = [
         asyncio.create_task(signalled.wait()),
-        asyncio.create_task(_heartbeat(config, agent, link, space)),
+        asyncio.create_task(_heartbeat(config, agent, link, workspace)),
     ]
     is_private = config.personal and config.options.cpus  # its client sees to its server
     if config.home and not is_private:
@@ -102,10 +107,10 @@ async def _serve(
     told = keeping.result() if keeping in done and not error else None
     # Nobody would come back for the tasks of a borrowed host, whatever the reason for leaving.
     for_good = bool(config.lease_s) or isinstance(error, DeniedError) or (told is not None and told.for_good)
-    is_removed = not lock.keep(space.runners) and lock.has_lost(space.runners)
+    is_removed = not lock.keep(workspace.runners) and lock.has_lost(workspace.runners)
     await agent.leave(close=told is not None, kill=for_good or is_removed)
     if for_good or is_removed:
-        space.user_directories.remove()
+        workspace.user_directories.remove()
     if for_good and not config.home:
         log.info("this node has left the cluster")
         remove_tree(config.root)
@@ -113,10 +118,12 @@ async def _serve(
         raise error
 
 
-async def _watch(config: AgentConfig, agent: Agent, link: Link, space: Workspace, lock: locks.Lock) -> None:
+async def _watch(
+    config: AgentConfig, agent: Agent, link: Link, workspace: Workspace, lock: locks.Lock
+) -> None:
     """Returns when the agent has no reason left to run."""
     swept_at = time.monotonic()
-    while lock.keep(space.runners):
+    while lock.keep(workspace.runners):
         await asyncio.sleep(0.5 if config.lease_s else 2)
         alone_s = time.monotonic() - link.lost_since if link.lost_since else 0
         if (config.lease_s and alone_s > config.lease_s) or (
@@ -133,7 +140,8 @@ async def _watch(config: AgentConfig, agent: Agent, link: Link, space: Workspace
 
 async def _keep_server(home: Home, link: Link) -> None:
     """A personal server that was killed has nobody else to start it again. One that keeps dying waits longer."""
-    pause_s, started_at = _RESTART_S, time.monotonic()
+    pause_s = _RESTART_S
+    started_at = time.monotonic()
     while True:
         await asyncio.sleep(_RESTART_S)
         if not link.lost_since:
@@ -146,30 +154,31 @@ async def _keep_server(home: Home, link: Link) -> None:
                 await asyncio.to_thread(personal_server.restart_if_crashed, home)
             except (RotaError, OSError) as error:
                 log.error("%s", error)
-            pause_s, started_at = min(2 * pause_s, _LATEST_RESTART_S), time.monotonic()
+            pause_s = min(2 * pause_s, _LATEST_RESTART_S)
+            started_at = time.monotonic()
 
 
-async def _heartbeat(config: AgentConfig, agent: Agent, link: Link, space: Workspace) -> None:
+async def _heartbeat(config: AgentConfig, agent: Agent, link: Link, workspace: Workspace) -> None:
     await asyncio.sleep(1 if config.home else 0)  # a personal cluster's first task needs the CPU more
-    gauge = await patiently(_new_gauge, space.scratch())
+    host_load = await patiently(_new_host_load, workspace.scratch())
     await asyncio.sleep(0.5)
     pause_s = _HEARTBEAT_S if config.options.tolerance == Tolerance() else _WATCHFUL_HEARTBEAT_S
     while True:
-        status = replace(await patiently(gauge.read), busy_gpus=await agent.busy_gpus())
+        status = replace(await patiently(host_load.read), busy_gpus=await agent.busy_gpus())
         status = replace(status, trouble=await agent.check_health())
         link.heartbeat(slots.Heartbeat(status, time.time()))
         await _pause(agent, _WATCHFUL_HEARTBEAT_S if status.trouble else pause_s, status.busy_gpus)
 
 
-def _new_gauge(scratch: str) -> "Gauge":
-    from rota.agent.hardware.host_load import Gauge
+def _new_host_load(scratch: str) -> "HostLoad":
+    from rota.agent.hardware.host_load import HostLoad
 
-    return Gauge(scratch)
+    return HostLoad(scratch)
 
 
 async def _pause(agent: Agent, pause_s: int, busy_gpus: tuple[str, ...]) -> None:
     """Ends early when a card is taken or comes free, of which NVML gives no notice."""
-    step_s = _WATCHFUL_HEARTBEAT_S if agent.gpu_devices.watched else pause_s
+    step_s = _WATCHFUL_HEARTBEAT_S if agent.gpus.watched else pause_s
     for _ in range(pause_s // step_s):
         await asyncio.sleep(step_s)
         if await agent.busy_gpus() != busy_gpus:

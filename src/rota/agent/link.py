@@ -31,7 +31,8 @@ class Link:
     def __init__(self, address: addresses.Address, agent: Agent) -> None:
         self.lost_since: float | None = time.monotonic()
         self.has_joined = False
-        self._address, self._agent = address, agent
+        self._address = address
+        self._agent = agent
         self._relays: set[asyncio.Task[None]] = set()
         self._heartbeat: slots.Heartbeat | None = None
 
@@ -55,7 +56,8 @@ class Link:
             await asyncio.sleep(min(0.01 + (time.monotonic() - self.lost_since) / 20, 2))
 
     async def _connect(self, target: str) -> ClientConnection:
-        address, endpoint = self._address, self._address.endpoints[0]
+        address = self._address
+        endpoint = self._address.endpoints[0]
         if address.announced or len(address.endpoints) > 1:
             probe, endpoint = await asyncio.to_thread(connecting.connect, address, 10)
             probe.close()
@@ -95,7 +97,8 @@ class Link:
             reply.read()
 
     async def _converse(self, connection: ClientConnection) -> slots.Exit:
-        agent, outbox = self._agent, asyncio.Queue[slots.FromAgent]()
+        agent = self._agent
+        outbox = asyncio.Queue[slots.FromAgent]()
         busy_gpus = await agent.busy_gpus()
         agent.send = outbox.put_nowait
         speaking = asyncio.create_task(_speak(connection, outbox))
@@ -120,7 +123,8 @@ class Link:
                         continue
                     if isinstance(message, slots.Welcome):
                         log.info("node=%s joined the cluster at %s", agent.state.name, self._address)
-                        self.lost_since, self.has_joined = None, True
+                        self.lost_since = None
+                        self.has_joined = True
                         if self._heartbeat:  # a server that has restarted knows nothing of this host's load
                             status = replace(self._heartbeat.status, busy_gpus=busy_gpus)
                             agent.send(replace(self._heartbeat, status=status))
@@ -169,7 +173,8 @@ async def _pass_on(
 async def _speak(connection: ClientConnection, outbox: asyncio.Queue[slots.FromAgent]) -> None:
     try:
         while True:
-            messages, size_bytes = list[slots.FromAgent](), 0
+            messages = list[slots.FromAgent]()
+            size_bytes = 0
             while not messages or (not outbox.empty() and size_bytes < _TOGETHER_BYTES):
                 message = await outbox.get()
                 if isinstance(message, slots.Reports | slots.Heartbeat):

@@ -24,26 +24,27 @@ def run(
     options: Options, token: str | None, *, only_enrol: bool = False, lease_s: float | None = None
 ) -> None:
     """Offer this host to a cluster: the token's, the one that it joined before, or the one in its own home."""
-    home, name = Home.locate(), options.name or host_name()
+    home = Home.locate()
+    name = options.name or host_name()
     check_node_name(name)
     event_loop.offered_cpus(options)
     gpus.check(options)
     accounts.check_allowed(options.allowed_accounts)
     if options.scratch and not (os.path.isdir(options.scratch) and os.access(options.scratch, os.W_OK)):
         raise UsageError(f"the scratch directory {options.scratch} does not exist, or cannot be written to")
-    ticket = decode_token("join", token) if token else None
+    join_address = decode_token("join", token) if token else None
     start_logging()
     if lease_s:
-        _run_once(name, options, ticket, lease_s)
+        _run_once(name, options, join_address, lease_s)
         return
     home.create()
-    root = enrolment.directory(home, name, ticket)
+    root = enrolment.directory(home, name, join_address)
     if root is None:
         if not only_enrol:
             _run_beside_server(home, name, options, personal=False)
         return
     lock = locks.acquire(root / "agent.lock", "another agent", personal=False)
-    joined = enrolment.enrol(root, name, ticket)
+    joined = enrolment.enrol(root, name, join_address)
     if only_enrol:
         lock.release("exit")
     else:
@@ -64,15 +65,15 @@ def main() -> None:
     os._exit(0)  # a transfer's thread must not keep the lock
 
 
-def _run_once(name: str, options: Options, ticket: Address | None, lease_s: float) -> None:
+def _run_once(name: str, options: Options, join_address: Address | None, lease_s: float) -> None:
     """As on a machine that a pool started, where nobody will come back for anything."""
-    if not ticket:
+    if not join_address:
         raise UsageError("--lease needs a token")
     root = Path(tempfile.mkdtemp(prefix="rota-agent-", dir=options.scratch))
     try:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
         lock = locks.acquire(root / "agent.lock", "another agent", personal=False)
-        joined = enrolment.enrol(root, name, ticket, lease_s)
+        joined = enrolment.enrol(root, name, join_address, lease_s)
         event_loop.serve(
             AgentConfig(joined.name or name, root, joined.address, options, lease_s=lease_s), lock
         )

@@ -21,7 +21,8 @@ class NodeRequests:
     def __init__(self, config: AgentConfig) -> None:
         self._config = config
         # Apart, so that a long delivery keeps no job waiting for a look.
-        self._looks, self._transfers = asyncio.Semaphore(_AT_ONCE), asyncio.Semaphore(_AT_ONCE)
+        self._looks = asyncio.Semaphore(_AT_ONCE)
+        self._transfers = asyncio.Semaphore(_AT_ONCE)
 
     async def run(self, node_request: NodeRequest) -> NodeRequestDone:
         is_look = isinstance(node_request.task, Look)

@@ -34,7 +34,8 @@ def main() -> None:
 
 def _run(loan: Loan) -> None:
     root = private_directory(local_directory() / f"loan-{loan.id}")
-    tunnel, lock_path = root / "server.sock", root / "agent.lock"
+    tunnel = root / "server.sock"
+    lock_path = root / "agent.lock"
     os.replace(loan.tunnel, tunnel)
     if (holder := locks.last_holder(lock_path)) and holder.is_older:
         locks.ask_to_exit(lock_path, signal.SIGKILL)  # on SIGTERM it would take its tasks with it
@@ -51,8 +52,8 @@ def _run(loan: Loan) -> None:
         return is_first and _login_ends(0)
 
     try:
-        ticket = Address((str(tunnel),), loan.pin, loan.secret)
-        joined = enrolment.enrol(root, loan.name, ticket, loan.lease_s, abandoned)
+        join_address = Address((str(tunnel),), loan.pin, loan.secret)
+        joined = enrolment.enrol(root, loan.name, join_address, loan.lease_s, abandoned)
     except RotaError:
         if is_first:
             remove_tree(root)

@@ -60,7 +60,8 @@ class _Held:
 
 class AgentState:
     def __init__(self, name: str, info: NodeInfo, adopted: list[int]) -> None:
-        self.name, self._info = name, info
+        self.name = name
+        self._info = info
         self._held = {slot: _Held() for slot in adopted}
         self._welcomed = self._server_counts_memory = False
         self._used_bytes: dict[int, int] = {}
@@ -131,7 +132,8 @@ class AgentState:
         held.reading = False
         if not self._welcomed or reports.offset != held.sent:  # the link broke during the read
             return self.journal_grew(reports.slot)
-        held.sent, held.unread = reports.end, held.unread or more
+        held.sent = reports.end
+        held.unread = held.unread or more
         return [*([Send(reports)] if reports.reports else []), *self._forward(reports.slot)]
 
     def _welcome(self, received: dict[int, int]) -> list[Instruction]:
@@ -153,7 +155,8 @@ class AgentState:
         if not self._welcomed or held.reading or held.sent - held.acknowledged >= slots.WINDOW_BYTES:
             return []
         if held.unread:
-            held.reading, held.unread = True, False
+            held.reading = True
+            held.unread = False
             return [Read(slot, held.sent)]
         if held.ending and not held.ending_sent:
             held.ending_sent = True

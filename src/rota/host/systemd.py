@@ -38,7 +38,8 @@ class Lifetime(enum.StrEnum):
 
 def leave_login() -> bool:
     """Move this process from a login to a scope of its own, if it is in one and systemd agrees."""
-    own, uid = _cgroup_of("self"), os.geteuid()
+    own = _cgroup_of("self")
+    uid = os.geteuid()
     earlier = re.search(_OWN_SCOPE, own)
     is_login = own.startswith(f"/user.slice/user-{uid}.slice/" if uid else "/user.slice/")
     if SLOT_MARKER in os.environ or not (is_login or earlier):
@@ -50,10 +51,10 @@ def leave_login() -> bool:
         if is_session:
             # It starts now, to be born in the session, and learns of the scope once there is one.
             command = ["/bin/sh", "-c", 'read -r scopes && exec /bin/sh -c "$0" "$scopes"', _WAIT_FOR_SCOPES]
-            setup_slot = stack.enter_context(_quiet_process(command))
+            placeholder = stack.enter_context(_quiet_process(command))
         scope = _start_scope(f"{family}-{os.urandom(4).hex()}", os.getpid(), "rota")
-        if scope and is_session and setup_slot.stdin:
-            setup_slot.stdin.write(os.fsencode(scope.with_name(family)) + b"\n")
+        if scope and is_session and placeholder.stdin:
+            placeholder.stdin.write(os.fsencode(scope.with_name(family)) + b"\n")
     return scope is not None
 
 
@@ -93,8 +94,8 @@ def lifetime() -> Lifetime | None:
         return None
     if found[2] == "session-":
         return Lifetime.SESSION if _is_killed_at_logout(int(found[1])) else None
-    has_setup_slot = "/rota-login-" in own and not _is_killed_at_logout(int(found[1]))
-    return None if has_setup_slot else Lifetime.USER
+    has_placeholder = "/rota-login-" in own and not _is_killed_at_logout(int(found[1]))
+    return None if has_placeholder else Lifetime.USER
 
 
 def lingers() -> bool:

@@ -17,7 +17,7 @@ from rota.model.jobs.tasks import Cause, Ending, Stream
 from rota.runner.limits.process_tree import ProcessTree
 from rota.runner.program import CannotStartError, abnormal_ending
 from rota.runner.reports.capture import Capture
-from rota.runner.task_setup.batch_start import Start
+from rota.runner.task_setup.batch_start import BatchStart
 from rota.runner.task_setup.task_environment import TaskEnvironment
 from rota.wire.slots import Ended, Noted, Run
 
@@ -45,7 +45,10 @@ class Commands:
         if command.script and command.batch_compat:
             interpreter = command.batch_compat.interpreter(command.script.interpreter)
             command = replace(command, script=replace(command.script, interpreter=interpreter))
-        self._task_env, self._command, self._tree, self._capture = task_env, command, tree, capture
+        self._task_env = task_env
+        self._command = command
+        self._tree = tree
+        self._capture = capture
         self._console = console
         self._numbering = Numbering(command.array)
         self._env: tuple[str, dict[str, str]] | None = None  # with the directory that it was made for
@@ -60,8 +63,11 @@ class Commands:
         self._current = 0
 
     def begin(self, run: Run, first: int, stop: int) -> None:
-        self._current, self.since = first, time.monotonic()
-        task_env, command, console = self._task_env, self._command, self._console
+        self._current = first
+        self.since = time.monotonic()
+        task_env = self._task_env
+        command = self._command
+        console = self._console
         row: list[str] = next(
             (msgpack.decode(p.items[first - p.first]) for p in run.inputs if first < p.stop), []
         )
@@ -69,10 +75,13 @@ class Commands:
         values = templates.task_values(command, number, row)
         own = {"ROTA_TASK": str(number), "ROTA_ATTEMPT": str(run.attempt)}
         task_env.prepare(f"{number}.{run.attempt}")
-        task_env.values, env = values, self._slot_env()
+        task_env.values = values
+        env = self._slot_env()
         filled = {name: templates.fill(env[name], values) for name in self._templated}
         env = env | filled | own | templates.task_variables(command, row)
-        start = Start(command.batch_compat, task_env, number, run.attempt) if command.batch_compat else None
+        start = (
+            BatchStart(command.batch_compat, task_env, number, run.attempt) if command.batch_compat else None
+        )
         cwd = start.cwd if start else task_env.cwd
         with contextlib.ExitStack() as files:
             try:
@@ -128,7 +137,8 @@ class Commands:
         return self._script_file.clear(f"{self._task_env.opened.job}.{self._numbering.number(self._current)}")
 
     def _slot_env(self) -> dict[str, str]:
-        task_env, script = self._task_env, self._command.script
+        task_env = self._task_env
+        script = self._command.script
         if not self._env or self._env[0] != task_env.cwd:
             env = task_env.env()
             if script and script.path and script.is_python:
@@ -140,7 +150,8 @@ class Commands:
 
     def _script(self) -> list[str]:
         """What goes before the arguments: the script's interpreter and its file."""
-        task_env, script = self._task_env, self._command.script
+        task_env = self._task_env
+        script = self._command.script
         if not script or not self._script_file:
             return []
         copy = self._script_file.provide()
@@ -154,7 +165,7 @@ class Commands:
             return [sys.executable, *script.interpreter[1:], str(copy)]
         return [*script.interpreter, str(copy)]
 
-    def _input(self, files: contextlib.ExitStack, start: Start | None) -> int:
+    def _input(self, files: contextlib.ExitStack, start: BatchStart | None) -> int:
         blob = self._command.stdin_blob
         path = Path(self._task_env.config.blobs, blob) if blob else (start and start.stdin) or os.devnull
         return _open(files, path, os.O_RDONLY)
@@ -165,9 +176,11 @@ class Commands:
         values: dict[str, str],
         number: int,
         attempt: int,
-        start: Start | None,
+        start: BatchStart | None,
     ) -> dict[str, int]:
-        task_env, opened, command = self._task_env, self._task_env.opened, self._command
+        task_env = self._task_env
+        opened = self._task_env.opened
+        command = self._command
         own = {"job": str(opened.job), "name": opened.name, "task": str(number), "attempt": str(attempt)}
         known = {"": str(number)} | own | values
         # Only a file that is surely this task's alone is emptied, and a retry adds to it.
@@ -176,7 +189,8 @@ class Commands:
             unique.add("")
         outputs: dict[str, int] = {}
         for stream, pattern in zip(Stream, (command.stdout, command.stderr), strict=True):
-            path, empties = pattern, attempt == 1
+            path = pattern
+            empties = attempt == 1
             if pattern and pattern not in _OWN_STREAMS:
                 path = task_env.moved(os.path.join(opened.spec.cwd, templates.fill(pattern, known)))
                 empties &= not opened.many_tasks or bool(templates.words([pattern]) & unique)

@@ -29,27 +29,34 @@ _MESSAGE: "msgpack.Decoder[consoles.ToConsole]" = msgpack.Decoder(consoles.ToCon
 
 class Console:
     def __init__(self, kind: Terminal | Pipe, directory: Directory) -> None:
-        self.is_terminal, self._kind = isinstance(kind, Terminal), kind
+        self.is_terminal = isinstance(kind, Terminal)
+        self._kind = kind
         self._listener = socket.socket(socket.AF_UNIX)
         with directory.address(directory.console) as address:
             self._listener.bind(address)
         self._listener.listen()
         self._peer: socket.socket | None = None
-        self._heard, self._unsent = bytearray(), bytearray()
+        self._heard = bytearray()
+        self._unsent = bytearray()
         self._size = (kind.rows, kind.columns) if isinstance(kind, Terminal) else (0, 0)
         self._near: int | None = None  # the runner's end
         self._far: int | None = None  # held too, so that neither end ever finds the other closed
         self._reset()
 
     def _reset(self) -> None:
-        self._id, self._client, self._is_greeted = os.urandom(8).hex(), "", False
+        self._id = os.urandom(8).hex()
+        self._client = ""
+        self._is_greeted = False
         self._output, self._screen = (
             bytearray(),
             consoles.Screen(),
         )  # the screen, as of where `_output` starts
         self._first = self._sent = self._taken = 0
-        self._input, self._received, self._input_ended = bytearray(), 0, False
-        self._alone_since, self._was_cut_off = time.monotonic(), False
+        self._input = bytearray()
+        self._received = 0
+        self._input_ended = False
+        self._alone_since = time.monotonic()
+        self._was_cut_off = False
         self._resize_at: float | None = None
 
     def open(self) -> dict[str, int]:
@@ -121,7 +128,8 @@ class Console:
         for descriptor in filter(None, (self._near, self._far)):
             os.close(descriptor)
         self._near = self._far = None
-        unseen, note = bytes(self._output[max(self._taken - self._first, 0) :]), None
+        unseen = bytes(self._output[max(self._taken - self._first, 0) :])
+        note = None
         if self._was_cut_off:
             note = f"its input was ended after {format_duration(consoles.PATIENCE_S)} without `rota run`"
         elif self._taken < self._first:
@@ -170,7 +178,8 @@ class Console:
 
     def _greet(self, greeting: Greeting) -> None:
         if greeting.client != self._client:
-            self._client, self._received = greeting.client, 0
+            self._client = greeting.client
+            self._received = 0
             self._input.clear()
         resumes = greeting.console == self._id
         wanted = (
@@ -180,7 +189,8 @@ class Console:
         prelude = self._screen.after(self._output[: self._sent - self._first])
         missed = self._sent - wanted if resumes else 0
         self._tell(Greeted(self._id, self._received, missed, prelude, self._sent, self._taken))
-        self._taken, self._is_greeted = self._sent, True
+        self._taken = self._sent
+        self._is_greeted = True
         self._tell(Taken(self._received - len(self._input)))
 
     def _resize(self, *, redraw: bool) -> None:
@@ -234,6 +244,7 @@ class Console:
         if self._peer:
             self._peer.close()
             self._alone_since = time.monotonic()
-        self._peer, self._is_greeted = None, False
+        self._peer = None
+        self._is_greeted = False
         self._heard.clear()
         self._unsent.clear()

@@ -57,7 +57,8 @@ def provide(root: Path, spec: TaskSpec, marker: str, link: Path) -> None:
 
 def build(root: Path, version: str, packages: Sequence[str], env: Mapping[str, str]) -> Path:
     """The environment with these packages, for a Python like "3.11" or ">=3.11". Blocks while it builds."""
-    version, wanted = version.strip(), sorted({package.strip() for package in packages})
+    version = version.strip()
+    wanted = sorted({package.strip() for package in packages})
     if not _VERSION.fullmatch(version):
         raise RefusedError(f"{version[:40]!r} is not a Python version", "write it like 3.12 or >=3.11")
     for package in wanted:

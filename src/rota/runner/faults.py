@@ -7,7 +7,9 @@ import tempfile
 
 from rota.errors import NO_ROOM
 
-_PROBE_BYTES, _LEAST_BYTES, _DESCRIPTORS = 64 << 10, 4 << 20, 12
+_PROBE_BYTES = 64 << 10
+_LEAST_BYTES = 4 << 20
+_DESCRIPTORS = 12
 
 
 def find(*directories: str | os.PathLike[str]) -> str | None:

@@ -59,7 +59,8 @@ def _gather(address: Address, task: Gather) -> Snapshot:
         known = {entry.path: entry for entry in archives.decode_manifest(reply.read())}
 
     def is_wanted(path: str, status: os.stat_result) -> bool:
-        former, is_timely = known.get(path), gathering.changed_within(status, task.since, task.until)
+        former = known.get(path)
+        is_timely = gathering.changed_within(status, task.since, task.until)
         if any(known[at].is_left_out for at in (path, *parents(path)) if at in known):
             return is_timely and not task.as_links  # or it is linked in already
         is_directory = stat.S_ISDIR(status.st_mode)
@@ -71,7 +72,8 @@ def _gather(address: Address, task: Gather) -> Snapshot:
         # Nothing says who has changed a file, and a frozen job must not get its owner's edits.
         return not task.is_frozen or (is_timely and not (former and path.lower().endswith(exclusions.CODE)))
 
-    found, gone = list(gathering.find(task.directory, is_wanted)), []
+    found = list(gathering.find(task.directory, is_wanted))
+    gone = []
     if not task.is_frozen and not task.only_left_out:
         copied = (path for path in known if path.partition("/")[0] not in (archives.MODULES, *task.sent))
         gone = [Entry(path, REMOVED) for path in copied if not os.path.lexists(f"{task.directory}/{path}")]

@@ -73,7 +73,8 @@ def _fork(work: Callable[[], None], lock: int) -> int:
 
 def _outlive(runner: int, builder: int | None, directory: Directory) -> int:
     """Returns how the runner ended, once no descendant is left."""
-    result, ending = 0, False
+    result = 0
+    ending = False
     with contextlib.suppress(ChildProcessError):
         while True:
             ending |= signal.sigwait(_AWAITED) == signal.SIGTERM
@@ -82,7 +83,9 @@ def _outlive(runner: int, builder: int | None, directory: Directory) -> int:
                 if os.WIFSTOPPED(status):
                     ending |= pid == runner  # it would enforce no limit and obey no order
                 elif pid == runner:
-                    runner, result, ending = 0, os.waitstatus_to_exitcode(status), True
+                    runner = 0
+                    result = os.waitstatus_to_exitcode(status)
+                    ending = True
                 elif pid == builder:
                     builder = None
                     directory.environment.touch()  # the agent holds the tasks back until then

@@ -56,9 +56,14 @@ else:
     outcomes = _load("rota_outcomes", "in_worker/outcomes.py")
     result_files = _load("rota_result_files", "in_worker/result_files.py")
 
-GO, DONE, WAITING = b"g", b"d", b"w"
+GO = b"g"
+DONE = b"d"
+WAITING = b"w"
 OUTCOME = struct.Struct("<BdddQII")  # flags, start, end, CPU seconds, peak KiB, size of label, size of value
-FAILED, REFUSED, IN_FILE, UNSTORED = 1, 2, 4, 16
+FAILED = 1
+REFUSED = 2
+IN_FILE = 4
+UNSTORED = 16
 NOTE = 8  # a note's label is its kind, a number and a text, a line each
 BROUGHT = ("cloudpickle", "tblib", "rota")
 VERSION = "{}.{}".format(*sys.version_info)
@@ -103,7 +108,9 @@ class Process:
         sys.path[:] = dict.fromkeys(setup["path"] + sys.path)
         sys.meta_path.append(Brought(setup["brought"]))
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-        self._streams, self._cwd, self._pid = (sys.stdout, sys.stderr), os.getcwd(), os.getpid()
+        self._streams = (sys.stdout, sys.stderr)
+        self._cwd = os.getcwd()
+        self._pid = os.getpid()
         self._libc = ctypes.PyDLL(None)
         # setenv keeps every value that it was ever given, so ROTA_TASK lives in one buffer instead.
         self._task = ctypes.create_string_buffer(b"ROTA_TASK=0", 32)
@@ -141,15 +148,19 @@ class Process:
 
 class Worker:
     def __init__(self, setup: Setup) -> None:
-        self._process, self._env = Process(setup), dict(os.environ)
+        self._process = Process(setup)
+        self._env = dict(os.environ)
         self._speaking, self._in_call = _thread.allocate_lock(), False  # a call's threads may send notes
-        self._cpu_s, self._unread_bytes, self._is_forked = 0.0, 0, False
+        self._cpu_s = 0.0
+        self._unread_bytes = 0
+        self._is_forked = False
         self._attach(setup)
         self._loader = functions.Loader(setup, vars(self._process.main), self._open_blob, self._tell_warning)
         sys.modules["rota_worker"] = self  # type: ignore[assignment]  # for `rota.inside`
 
     def serve(self) -> None:
-        setup, forking = self._setup, None
+        setup = self._setup
+        forking = None
         if setup["anchors"]:
             forking = _load("rota_forking", "in_worker/forking.py")
             sys.path.insert(0, self.files)
@@ -158,7 +169,7 @@ class Worker:
         if forking:
             listener = forking.listen(setup["anchors"])
             self._note("node_ready")
-            forking.setup_slot(
+            forking.serve_forks(
                 listener, self._control, self._env, functools.partial(self._serve_forked, forking)
             )
         else:
@@ -186,7 +197,9 @@ class Worker:
             )
 
     def _attach(self, setup: Setup) -> None:
-        self._setup, self.files, self.blobs = setup, setup["files"], setup["blobs"]
+        self._setup = setup
+        self.files = setup["files"]
+        self.blobs = setup["blobs"]
         self._control, self._tokens, self._inbox, self._outcomes, *printed = setup["descriptors"]
         for descriptor in setup["descriptors"]:
             os.set_inheritable(descriptor, False)
@@ -213,7 +226,8 @@ class Worker:
         for descriptor in self._setup["descriptors"]:
             os.close(descriptor)
         self._attach(setup)
-        self._is_forked, in_a_fork = True, forking.each_in_a_fork(self._attempt, enter)
+        self._is_forked = True
+        in_a_fork = forking.each_in_a_fork(self._attempt, enter)
 
         def attempt(task: int, function: bytes | str, item: bytes) -> None:
             with contextlib.suppress(Exception):  # the fork tries again, and reports it
@@ -226,7 +240,8 @@ class Worker:
         while os.read(self._control, 1):
             first, number, pieces = pickle.loads(os.pread(self._inbox, os.fstat(self._inbox).st_size, 0))
             os.environ["ROTA_ATTEMPT"] = str(number)
-            self._cpu_s, self._unread_bytes = _usage()[0], 0
+            self._cpu_s = _usage()[0]
+            self._unread_bytes = 0
             calls = ((function, item) for function, items in pieces for item in items)
             for task, (function, item) in enumerate(calls, first):
                 attempt(task, function, item)
@@ -238,14 +253,16 @@ class Worker:
 
     def _attempt(self, task: int, function: bytes | str, item: bytes) -> None:
         self._process.enter(task)
-        started, self._in_call = time.monotonic(), True
+        started = time.monotonic()
+        self._in_call = True
         flags, label, value = self._call(task, function, item)
         self._process.leave()
         with self._speaking:
             self._in_call = False
         if self._printed.poll(0) or self._unread_bytes > _UNREAD_BYTES:
             self._wait_until_read()
-        earlier_cpu_s, (self._cpu_s, peak_kib) = self._cpu_s, _usage()
+        earlier_cpu_s = self._cpu_s
+        (self._cpu_s, peak_kib) = _usage()
         header = OUTCOME.pack(
             flags, started, time.monotonic(), self._cpu_s - earlier_cpu_s, peak_kib, len(label), len(value)
         )
@@ -270,7 +287,8 @@ class Worker:
 
     def _wait_until_read(self) -> None:
         os.write(self._control, WAITING)
-        interrupted, self._unread_bytes = None, 0
+        interrupted = None
+        self._unread_bytes = 0
         while True:
             try:
                 os.read(self._control, 1)
@@ -294,9 +312,12 @@ class Worker:
         try:
             called, args, kwargs = self._loader.call(task, function, item)
             result = _interruptibly(called, args, kwargs) if self._is_forked else called(*args, **kwargs)
-            flags, label, value = 0, b"", outcomes.pickle_result(result)
+            flags = 0
+            label = b""
+            value = outcomes.pickle_result(result)
         except BaseException as error:
-            flags, (label, value) = FAILED, outcomes.describe(error)
+            flags = FAILED
+            (label, value) = outcomes.describe(error)
         finally:
             for file in functions.open_texts:
                 with contextlib.suppress(ValueError, OSError):
@@ -308,7 +329,8 @@ class Worker:
     def _leave_in_file(
         self, flags: int, label: bytes, value: bytes, took_s: float
     ) -> tuple[int, bytes, bytes]:
-        results, is_beside_server = self._setup["results"], self._setup.get("is_beside_server", False)
+        results = self._setup["results"]
+        is_beside_server = self._setup.get("is_beside_server", False)
         try:
             digest = result_files.keep_patiently(results, value, took_s, is_beside_server=is_beside_server)
         except OSError as error:
@@ -347,7 +369,8 @@ def _interruptibly(called: Callable[..., object], args: Any, kwargs: dict[str, A
 
 
 def _usage() -> tuple[float, int]:
-    own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
+    own = resource.getrusage(resource.RUSAGE_SELF)
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
     return own[0] + own[1] + children[0] + children[1], max(own[2], children[2])
 
 

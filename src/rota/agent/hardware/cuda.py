@@ -9,7 +9,9 @@ _NO_DEVICE = 100
 
 def main() -> None:
     cuda = ctypes.CDLL("libcuda.so.1")
-    count, device, raw = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
+    count = ctypes.c_int()
+    device = ctypes.c_int()
+    raw = ctypes.create_string_buffer(16)
     get_uuid = getattr(cuda, "cuDeviceGetUuid_v2", cuda.cuDeviceGetUuid)  # version 2 knows MIG instances
     if (status := cuda.cuInit(0)) == _NO_DEVICE:
         return

@@ -31,12 +31,14 @@ _HOST_PIDS = "pid:[4026531836]"  # the first pid namespace has this name on ever
 class NodeGpus:
     def __init__(self, options: Options) -> None:
         check(options)
-        found, most_bytes = _find() if options.gpus != 0 else [], options.gpu_memory_bytes
+        found = _find() if options.gpus != 0 else []
+        most_bytes = options.gpu_memory_bytes
         if found is None:
-            self._gpu_devices, self.offered = [], _declare(options.gpus or 0, most_bytes)
+            self._devices = []
+            self.offered = _declare(options.gpus or 0, most_bytes)
         else:
-            self._gpu_devices = _visible(found)[: options.gpus]
-            self.offered = tuple(_capped(gpu.gpu, most_bytes) for gpu in self._gpu_devices)
+            self._devices = _visible(found)[: options.gpus]
+            self.offered = tuple(_capped(gpu.gpu, most_bytes) for gpu in self._devices)
         if len(self.offered) < (options.gpus or 0):
             limited = "CUDA_VISIBLE_DEVICES" in os.environ
             raise UsageError(
@@ -48,13 +50,13 @@ class NodeGpus:
 
     @property
     def watched(self) -> bool:
-        return bool(self._gpu_devices)
+        return bool(self._devices)
 
     def busy(self, held: Collection[str], markers: Collection[str]) -> tuple[str, ...]:
         """`held` are the cards of this agent's slots, and `markers` name those slots. This blocks."""
         return tuple(
             gpu.gpu.id
-            for gpu in self._gpu_devices
+            for gpu in self._devices
             if (_has_stranger(gpu, markers) if gpu.gpu.id in held else gpu.in_use())
         )
 
@@ -89,22 +91,20 @@ def _named() -> list[str]:
     return [name for name in map(str.strip, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")) if name]
 
 
-def _visible(gpu_devices: "list[GpuDevice]") -> "list[GpuDevice]":
+def _visible(devices: "list[GpuDevice]") -> "list[GpuDevice]":
     """Those that a CUDA program would see in the agent's place. As for CUDA, a wrong entry ends the list."""
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
-        return gpu_devices
+        return devices
     names = _named()
-    if len(gpu_devices) > 1 and not all(
-        name.startswith(("GPU-", "MIG-")) and "/" not in name for name in names
-    ):
+    if len(devices) > 1 and not all(name.startswith(("GPU-", "MIG-")) and "/" not in name for name in names):
         if (uuids := _ask_cuda()) is not None:
-            return [gpu for uuid in uuids for gpu in gpu_devices if gpu.gpu.id.endswith(uuid)]
+            return [gpu for uuid in uuids for gpu in devices if gpu.gpu.id.endswith(uuid)]
         log.warning(
             "CUDA cannot say which cards CUDA_VISIBLE_DEVICES means, so they are counted as NVML does"
         )
     visible: list[GpuDevice] = []
     for name in names:
-        meant = [gpu for gpu in gpu_devices if gpu.is_named(name)]
+        meant = [gpu for gpu in devices if gpu.is_named(name)]
         if len({gpu.whole for gpu in meant}) != 1:
             break
         visible += [gpu for gpu in meant if gpu not in visible]

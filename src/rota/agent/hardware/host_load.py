@@ -10,18 +10,21 @@ from rota.model.cluster.nodes import Status
 from rota.model.jobs.environment import SLOT_MARKER
 from rota.ssh.probing import Sample, ticks_of_others
 
-_TICKS_PER_S, _PAGE_BYTES = os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
+_TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
-class Gauge:
+class HostLoad:
     def __init__(self, scratch: str) -> None:
         self._scratch = scratch
         self._marked: dict[int, bool] = {}
-        self._at, (self._sample, _) = time.monotonic(), self._look()
+        self._at = time.monotonic()
+        (self._sample, _) = self._look()
         self._load = 0.0
 
     def read(self) -> Status:
-        now, (sample, own_bytes) = time.monotonic(), self._look()
+        now = time.monotonic()
+        (sample, own_bytes) = self._look()
         ours = {os.getpid(), *(pid for pid, marked in self._marked.items() if marked)}
         self._marked = {pid: marked for pid, marked in self._marked.items() if pid in sample}
         load = ticks_of_others(self._sample, sample, ours) / _TICKS_PER_S / (now - self._at)
@@ -30,19 +33,19 @@ class Gauge:
             load = os.getloadavg()[0] - own
         # An owner who starts work is seen at once, and one who only pauses is not taken to have left.
         self._load = max(load, (self._load + load) / 2, 0)
-        self._at, self._sample = now, sample
+        self._at = now
+        self._sample = sample
         memory = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
         free_disk = shutil.disk_usage(self._scratch).free if os.path.isdir(self._scratch) else 0
-        free_bytes, swap_kb = (
-            (int(memory["MemAvailable:"]) << 10) + own_bytes,
-            int(memory.get("SwapTotal:", 0)),
-        )
+        free_bytes = (int(memory["MemAvailable:"]) << 10) + own_bytes
+        swap_kb = int(memory.get("SwapTotal:", 0))
         free_swap = round(int(memory["SwapFree:"]) / swap_kb, 3) if swap_kb else None
         return Status(round(self._load, 2), free_bytes, free_disk, free_swap=free_swap)
 
     def _look(self) -> tuple[Sample, int]:
         """Each process's parent and CPU time, and the memory that rota's own take."""
-        sample, own_bytes = {}, 0
+        sample = {}
+        own_bytes = 0
         for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
             with (
                 contextlib.suppress(OSError, IndexError),

@@ -12,7 +12,8 @@ from rota.runner.limits import memory
 from rota.runner.limits.memory import Reading
 
 _HARMLESS_BYTES = 32 << 20  # stopping less would free about as much as a runner takes
-_MOST_RESERVE_BYTES, _RESERVE_PARTS = 128 << 20, 64
+_MOST_RESERVE_BYTES = 128 << 20
+_RESERVE_PARTS = 64
 _SETTLING_S = 0.5  # for the runners' readings to catch up with the kernel's
 
 
@@ -32,7 +33,8 @@ class MemoryWatch:
         staying = {key: each for key, each in readings.items() if key not in self._stopping}
         candidates = [key for key, each in staying.items() if _may_be_stopped(each)]
         if self._stopping or not candidates:  # what the kernel says is stale until those have gone
-            self._full_since, lacking_bytes = None, 0
+            self._full_since = None
+            lacking_bytes = 0
         else:
             lacking_bytes = self._lacking_on_host(slot_cgroups)
         lacking_bytes = max(lacking_bytes, sum(map(_counted_bytes, staying.values())) - self._offered_bytes)
@@ -46,7 +48,8 @@ class MemoryWatch:
 
     def _lacking_on_host(self, slot_cgroups: list[str]) -> int:
         enclosing = memory.cgroups_around(str(Path(path).parent) for path in slot_cgroups)
-        lacking_bytes, now = max([_lacking_of_host(), *map(_lacking_of_cgroup, enclosing)]), time.monotonic()
+        lacking_bytes = max([_lacking_of_host(), *map(_lacking_of_cgroup, enclosing)])
+        now = time.monotonic()
         self._full_since = (self._full_since or now) if lacking_bytes > 0 else None
         return lacking_bytes if self._full_since and now - self._full_since >= _SETTLING_S else 0
 

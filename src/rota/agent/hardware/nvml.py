@@ -24,7 +24,9 @@ _NO_ANSWER = (
 class GpuDevice:
     def __init__(self, handle: Any, number: int, whole: str) -> None:
         """`number` and `whole` are NVML's index and the UUID of the card that it is, or is an instance of."""
-        self.whole, self._handle, self._number = whole, handle, number
+        self.whole = whole
+        self._handle = handle
+        self._number = number
         self._failing = False
         memory = self._memory()
         name = _optional(pynvml.nvmlDeviceGetName, handle) or ""
@@ -86,24 +88,22 @@ def find() -> list[GpuDevice] | None:
     except pynvml.NVMLError as error:
         log.warning("no GPUs can be found, as their driver does not work: %s", error)
         return None
-    gpu_devices = []
+    devices = []
     for number in range(count):
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(number)
-            gpu_devices += [
-                GpuDevice(part, number, pynvml.nvmlDeviceGetUUID(handle)) for part in _parts(handle)
-            ]
+            devices += [GpuDevice(part, number, pynvml.nvmlDeviceGetUUID(handle)) for part in _parts(handle)]
         except pynvml.NVMLError as error:
             log.warning("GPU %d is not offered: %s", number, error)
-    return gpu_devices
+    return devices
 
 
 def _parts(handle: Any) -> list[Any]:
     mode = _optional(pynvml.nvmlDeviceGetMigMode, handle)
     if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
         return [handle]
-    places = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle))
-    parts = (_optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, config) for config in places)
+    indexes = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle))
+    parts = (_optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, index) for index in indexes)
     return [part for part in parts if part is not None]
 
 

@@ -14,7 +14,7 @@ from rota.model.jobs.node_setup import NodeUse
 from rota.runner.directory import SlotConfig
 from rota.wire import slots
 
-SUPPLIED = slots.Run, slots.StageFiles  # the orders that wait for files
+NEED_FILES = slots.Run, slots.StageFiles  # the orders that wait for files
 
 
 @dataclass
@@ -23,9 +23,9 @@ class HeldSlot:
     config: SlotConfig
     protocol: int  # its runner's
     opened: slots.Open | None = None  # None for an adopted slot, until the server repeats it
-    supplied: set[Path] = field(default_factory=set)
-    supplying: asyncio.Task[None] | None = None
-    behind: deque[slots.Order] = field(default_factory=deque)  # orders that wait for a download
+    fetched: set[Path] = field(default_factory=set)
+    fetching: asyncio.Task[None] | None = None
+    waiting: deque[slots.Order] = field(default_factory=deque)  # orders that wait for a download
     damage: str | None = None  # why the rest of its journal is of no use
     has_blamed_node: bool = False
     cleared: asyncio.Event = field(default_factory=asyncio.Event)
@@ -57,7 +57,7 @@ class HeldSlot:
             self._inputs[order.batch] = {_blob_path(directory, blob) for blob in inputs}
             if order.changes:
                 changed = blobs_of(change.entry for change in order.changes)
-                self._owed = (self._owed - self.supplied) | {Path(directory, blob) for blob in changed}
+                self._owed = (self._owed - self.fetched) | {Path(directory, blob) for blob in changed}
         self._lasting |= self._needed_for_good(order)
 
     def note_reports(self, reports: list[slots.Report]) -> bool:
@@ -70,12 +70,12 @@ class HeldSlot:
         if not any(over):
             return False
         unused = set[Path]().union(*over).difference(self._lasting, *self._inputs.values())
-        self.supplied -= unused
+        self.fetched -= unused
         return bool(unused)
 
     def missing(self, order: slots.Order) -> set[Path]:
         inputs = self._inputs.get(order.batch, ()) if isinstance(order, slots.Run) and self.opened else ()
-        return self._needed_for_good(order).union(inputs) - self.supplied
+        return self._needed_for_good(order).union(inputs) - self.fetched
 
     def is_recalled(self, report: slots.Report) -> bool:
         """Whether all the tasks that it speaks of are to be stopped."""
@@ -86,7 +86,7 @@ class HeldSlot:
         return all(any(task in span for span in stopped) for task in tasks)
 
     def _needed_for_good(self, order: slots.Order) -> set[Path]:
-        if not isinstance(order, SUPPLIED) or not self.opened:
+        if not isinstance(order, NEED_FILES) or not self.opened:
             return set()
         carried = order.carried if isinstance(order, slots.Run) else {}
         blobs = self.opened.spec.blobs(in_place=self.opened.in_place and not carried)

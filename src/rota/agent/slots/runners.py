@@ -30,7 +30,8 @@ _REPORT: "msgpack.Decoder[Report]" = msgpack.Decoder(Report)
 _READ_BYTES = 2 << 20  # more than any one report
 _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 _GET_SEALS = 1034  # F_GET_SEALS, which conda's Python lacks
-_ONE_DESCRIPTOR, _LOOKING = socket.CMSG_LEN(4), int(socket.MSG_PEEK | socket.MSG_CMSG_CLOEXEC)
+_ONE_DESCRIPTOR = socket.CMSG_LEN(4)
+_LOOKING = int(socket.MSG_PEEK | socket.MSG_CMSG_CLOEXEC)
 _LOOK_AGAIN_S = 0.5
 
 
@@ -43,8 +44,9 @@ class Runner:
         """Connect to the runner in this directory. If there is none, `gone` says so."""
         self.directory = directory
         self.gone = asyncio.Event()
-        self.on_ring: Callable[[], None] = lambda: None
-        self._process, self._loop = process, asyncio.get_running_loop()
+        self.on_notice: Callable[[], None] = lambda: None
+        self._process = process
+        self._loop = asyncio.get_running_loop()
         self._installed_at = installed_at()
         self._journal: int | None = None
         self.overflow: int | None = None  # where the journal goes on after the disk has refused it
@@ -171,8 +173,8 @@ class Runner:
     def _hear(self) -> None:
         # To the end: uvloop calls only once more for a socket that was reset, even if a ring is unread.
         try:
-            while self._take_rings():
-                self.on_ring()
+            while self._take_notices():
+                self.on_notice()
         except BlockingIOError:
             return
         except ConnectionError:
@@ -182,9 +184,9 @@ class Runner:
         self._socket.close()
         self.gone.set()
 
-    def _take_rings(self) -> bool:
+    def _take_notices(self) -> bool:
         """False at the end. They are only looked at first, or a descriptor that finds no place would be lost."""
-        rings, attached, flags, _ = self._socket.recvmsg(4096, _ONE_DESCRIPTOR, _LOOKING)
+        notices, attached, flags, _ = self._socket.recvmsg(4096, _ONE_DESCRIPTOR, _LOOKING)
         files = [file for _, _, data in attached for file in array("i", data)]
         if not files and flags & socket.MSG_CTRUNC.value:
             self._loop.remove_reader(self._socket)
@@ -192,14 +194,15 @@ class Runner:
             raise BlockingIOError
         for file in files:
             self._adopt_overflow(file)
-        return bool(rings and self._socket.recv(len(rings)))
+        return bool(notices and self._socket.recv(len(notices)))
 
     def _adopt_overflow(self, file: int) -> None:
         """A runner that is a user's could send anything. Only a file in memory has seals, and it never blocks."""
         with contextlib.suppress(OSError):
             fcntl.fcntl(file, _GET_SEALS)
             if self.overflow is None:
-                self.overflow, self._overflow_start = file, os.lseek(file, 0, os.SEEK_CUR)
+                self.overflow = file
+                self._overflow_start = os.lseek(file, 0, os.SEEK_CUR)
                 self.trim(self._acknowledged)
                 return
         os.close(file)

@@ -65,7 +65,8 @@ class UserDirectories:
             return
         if self._held is not None:
             os.close(self._held)
-        self.path, self._held = path, keep_from_cleaning(path)
+        self.path = path
+        self._held = keep_from_cleaning(path)
 
 
 def flaw(scratch: str) -> str | None:

@@ -27,7 +27,8 @@ from rota.wire.addresses import encode_token
 from rota.wire.slots import Open
 
 log = logging.getLogger(__name__)
-_CACHE_S, _AMPLE_BYTES = 3_600, 20 << 30
+_CACHE_S = 3_600
+_AMPLE_BYTES = 20 << 30
 
 
 class Workspace:
@@ -36,7 +37,8 @@ class Workspace:
             cgroup_delegation.obtain() if agent_config.options.use_cgroups else cgroup_delegation.Delegation()
         )
         self._most_processes = detection.most_processes(self.cgroups.parents)
-        self._agent_config, self._root = agent_config, agent_config.root
+        self._agent_config = agent_config
+        self._root = agent_config.root
         # A borrowed host's directory goes with the loan, and an environment is too dear to build each time.
         self.environments = (
             platformdirs.user_cache_path("rota") if agent_config.lease_s else agent_config.root
@@ -95,9 +97,11 @@ class Workspace:
         *,
         may_be_blamed: bool = True,
     ) -> SlotConfig:
-        agent_config, name = self._agent_config, f"rota-{directory.path.name}"
+        agent_config = self._agent_config
+        name = f"rota-{directory.path.name}"
         parent = self._users_scratch() if user else self.scratch()
-        scratch, cgroups = os.path.join(parent, name), [str(each / name) for each in self.cgroups.parents]
+        scratch = os.path.join(parent, name)
+        cgroups = [str(each / name) for each in self.cgroups.parents]
         taken = Counter(core for config in self._configs.values() for core in config.cores)
         config = SlotConfig(
             opened.slot,

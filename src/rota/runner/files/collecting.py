@@ -31,12 +31,10 @@ def results(
     await_space: Callable[[int], None] | None = None,
 ) -> Collected:
     """What was written in the copy since `prepare` or the last time, and should go back."""
-    opened, config, workdir, wanted = (
-        task_env.opened,
-        task_env.config,
-        task_env.workdir,
-        task_env.opened.spec.collect,
-    )
+    opened = task_env.opened
+    config = task_env.config
+    workdir = task_env.workdir
+    wanted = task_env.opened.spec.collect
     if not workdir or not task_env.snapshot:
         return Collected([], [])
     kept = [f"its files are kept in {config.node}:{task_env.cwd}"] if opened.keeps_files else []
@@ -75,7 +73,8 @@ def for_retry(task_env: TaskEnvironment) -> Collected:
         if not task_env.snapshot:
             return _gather(task_env)
         if task_env.workdir and (patterns := _patterns(task_env)):
-            returns, limit_bytes = matcher(patterns), task_env.config.max_transfer_bytes
+            returns = matcher(patterns)
+            limit_bytes = task_env.config.max_transfer_bytes
             rest = task_env.workdir.collect(
                 lambda path: not returns(path), task_env.spool.results, limit_bytes, removals=False
             )
@@ -101,7 +100,8 @@ def _gather(task_env: TaskEnvironment) -> Collected:
     changed = gathering.find(
         task_env.cwd, lambda _, status: gathering.changed_within(status, task_env.prepared_at)
     )
-    found, notes = list(islice(changed, archives.MAX_FILES)), list[str]()
+    found = list(islice(changed, archives.MAX_FILES))
+    notes = list[str]()
     limit_bytes = task_env.config.max_transfer_bytes or _MAX_GATHERED_BYTES
     within = set(within_limit([entry for entry, _ in found], limit_bytes, notes))
     task_env.spool.results.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -27,8 +27,10 @@ from rota.wire.slots import Change, Ended, Made, Noted, Run
 
 class DirectorySync:
     def __init__(self, task_env: TaskEnvironment, journal: Journal) -> None:
-        self._task_env, self._journal = task_env, journal
-        self._opens, self._mapped = write_modes.OfPython(task_env), MappedFiles()
+        self._task_env = task_env
+        self._journal = journal
+        self._opens = write_modes.OfPython(task_env)
+        self._mapped = MappedFiles()
         self._notes = self._landed = 0
         self._sent_in: dict[str, int] = {}  # by path, the last note that was for a change to it
         self._own: dict[str, set[Stamp]] = {}  # the worker's versions since it was last given one
@@ -43,7 +45,8 @@ class DirectorySync:
         for change in run.changes:
             path = change.entry.path
             if change.row > self._rows.get(path, 0) and not archives.flaw(change.entry):
-                self._rows[path], self._due[path] = change.row, change
+                self._rows[path] = change.row
+                self._due[path] = change
 
     def catch_up(self, batch: int) -> None:
         workdir = self._task_env.workdir
@@ -116,7 +119,8 @@ class DirectorySync:
             del self._due[path]
 
     def _is_newer(self, change: Change, version: Entry | None) -> bool:
-        entry, path = change.entry, change.entry.path
+        entry = change.entry
+        path = change.entry.path
         if path not in self._own:
             return True
         if not change.is_from_worker and self._sent_in[path] <= self._landed:

@@ -22,7 +22,8 @@ _NOT_SENT = "/rota could not send this file"
 class LeftOut:
     def __init__(self, copy: Path, original: str | None) -> None:
         """`original` is the submit directory, if this node has it."""
-        self._copy, self._original = copy, original
+        self._copy = copy
+        self._original = original
         self._links: set[str] = set()
         self._held: dict[str, int] = {}  # open, so that a new directory cannot get the inode of the old
 
@@ -41,7 +42,8 @@ class LeftOut:
         pending = [entry.path for entry in entries if entry.is_left_out]
         while pending:
             path = pending.pop()
-            source, parent = f"{self._original}/{path}", path.rpartition("/")[0]
+            source = f"{self._original}/{path}"
+            parent = path.rpartition("/")[0]
             has_parent = not parent or (parent in unpacked and unpacked[parent].is_directory)
             if path not in unpacked:
                 if has_parent and os.path.lexists(source):
@@ -82,7 +84,8 @@ class LeftOut:
         found = []
         for path in sorted({*self._links, *self._held}):
             with contextlib.suppress(OSError):
-                status, held = os.lstat(self._copy / path), self._held.get(path)
+                status = os.lstat(self._copy / path)
+                held = self._held.get(path)
                 is_new = held is None or not os.path.samestat(status, os.fstat(held))
                 if is_new and stat.S_ISDIR(status.st_mode):
                     found.append(Entry(path, REMOVED, link=EMPTIED))

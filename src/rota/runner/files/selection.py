@@ -11,7 +11,9 @@ from rota.model.units import format_size
 
 def within_limit(entries: list[Entry], limit_bytes: int | None, notes: list[str]) -> list[Entry]:
     """The smallest first, so that one huge file does not cost all the others."""
-    chosen, over, total_bytes = [], [], 0
+    chosen = []
+    over = []
+    total_bytes = 0
     for entry in sorted(entries, key=lambda entry: (entry.size_bytes, entry.path)):
         total_bytes += entry.size_bytes
         if entry.size_bytes > MAX_BLOB_BYTES or (limit_bytes is not None and total_bytes > limit_bytes):

@@ -54,8 +54,10 @@ class Workdir:
         is_live: bool = False,
     ) -> None:
         """`original` is the submit directory, if this node has it."""
-        self.path, self.snapshot = path, snapshot
-        self._blobs, self._is_live = blobs, is_live
+        self.path = path
+        self.snapshot = snapshot
+        self._blobs = blobs
+        self._is_live = is_live
         self._entries: dict[str, Entry] = {}  # what the last task started with
         self._pristine: dict[str, Signature] = {}
         self._databases: set[str] = set()  # that calls had open in WAL mode at the last search
@@ -82,7 +84,8 @@ class Workdir:
         self._pristine = {
             path: seen for path, seen in self._pristine.items() if path in wanted or path in links
         }
-        kept, self._entries = self._remove_changes(), wanted
+        kept = self._remove_changes()
+        self._entries = wanted
         archives.unpack((wanted[path] for path in wanted if path not in kept), self._blobs, self.path)
         for path in links - kept:
             self._left_out.link(path)
@@ -106,7 +109,8 @@ class Workdir:
         await_space: Callable[[int], None] | None = None,
     ) -> Packed:
         """Pack what the task wrote. Unless the copy is live, large files are moved, so `reset` comes next."""
-        seen_at_ns, is_there = time.time_ns(), self._is_there()
+        seen_at_ns = time.time_ns()
+        is_there = self._is_there()
         present = {path: status for path, _, status in self._scan(_NEVER_COLLECTED)} if is_there else {}
         changed = self._changed(present, chosen)
         written, notes, is_cut = self._describe(changed)
@@ -144,7 +148,8 @@ class Workdir:
 
     def update(self, entry: Entry, *, in_place: bool) -> None:
         """Make the copy as the submit directory now is, under this name. `in_place` is for a file that may be open."""
-        path, target = entry.path, f"{self.path}/{entry.path}"
+        path = entry.path
+        target = f"{self.path}/{entry.path}"
         if entry.mode == REMOVED:
             self._delete(path)
             return
@@ -168,7 +173,8 @@ class Workdir:
                 self._left_out.stand_in(path)
             else:
                 archives.unpack([entry], self._blobs, self.path)
-        self._entries[path], self._pristine[path] = entry, signature(os.lstat(target))
+        self._entries[path] = entry
+        self._pristine[path] = signature(os.lstat(target))
 
     def remove(self) -> None:
         """Delete the copy, whatever modes a task left in it."""
@@ -205,19 +211,22 @@ class Workdir:
         if not found:
             return [], set()
         results.mkdir(mode=0o700, parents=True, exist_ok=True)
-        packer, unsettled = archives.Packer(results, large="copy" if self._is_live else "move"), set()
+        packer = archives.Packer(results, large="copy" if self._is_live else "move")
+        unsettled = set()
         for entry in sorted(found, key=lambda entry: entry.path):
             source = f"{self.path}/{entry.path}"
             if entry.is_file and not entry.mode & stat.S_IRUSR:
                 os.chmod(source, 0o600)
-            former, how = self._entries.get(entry.path), write_mode(entry.path)
+            former = self._entries.get(entry.path)
+            how = write_mode(entry.path)
             is_new = is_replaced(self._pristine.get(entry.path), statuses[entry.path])
             if former and is_new and not how.is_rewrite:
                 how = WriteMode.REWRITING
             if self._is_live and entry.is_file:
                 entry = replace(entry, edit=_edit(how, is_new=is_new))
             if not self.snapshot.taken_at:  # it is from a client that knows only whole files
-                former, how = None, WriteMode.UNKNOWN
+                former = None
+                how = WriteMode.UNKNOWN
             if not self._versions.add(packer, entry, source, former, how):
                 unsettled.add(entry.path)
         return self._versions.finish(packer), unsettled
@@ -228,7 +237,8 @@ class Workdir:
         missing = (
             path for path, entry in self._entries.items() if is_directory.get(path) != entry.is_directory
         )
-        replaced, gone = list[Entry](), list[Entry]()
+        replaced = list[Entry]()
+        gone = list[Entry]()
         for path in sorted(missing, reverse=True):
             if set(_NEVER_COLLECTED).isdisjoint(path.split("/")):
                 is_in_the_way = path in present or any(is_directory.get(at) is False for at in parents(path))
@@ -264,10 +274,12 @@ class Workdir:
         if target.is_symlink() or not target.is_dir():
             self._clear(entry.path)
             target.mkdir(entry.mode & 0o777 | 0o700)
-            self._entries[entry.path], self._pristine[entry.path] = entry, DIRECTORY
+            self._entries[entry.path] = entry
+            self._pristine[entry.path] = DIRECTORY
 
     def _remove_changes(self) -> set[str]:
-        kept, emptied = set(), []
+        kept = set()
+        emptied = []
         for path, source, status in self._scan():
             if self._pristine.get(path) == signature(status):
                 kept.add(path)
@@ -283,14 +295,17 @@ class Workdir:
         """With notes, and whether there were too many."""
         written: list[Entry] = []
         is_cut = False
-        notes, unfit, unfit_count = [], list[str](), 0
+        notes = []
+        unfit = list[str]()
+        unfit_count = 0
         for path, status in changed.items():
             source = f"{self.path}/{path}"
             top = os.path.realpath(self.path) if stat.S_ISLNK(status.st_mode) else ""
             entry = archives.describe(path, source, status, top)
             if isinstance(entry, str):
                 entry = self._left_out.explain_copy(source) or entry
-                unfit, unfit_count = [*unfit, f"{shown(path)} ({entry})"][:4], unfit_count + 1
+                unfit = [*unfit, f"{shown(path)} ({entry})"][:4]
+                unfit_count = unfit_count + 1
             elif len(written) < MAX_FILES:
                 written.append(entry)
             else:

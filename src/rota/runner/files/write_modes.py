@@ -18,7 +18,8 @@ from rota.model.jobs import templates
 from rota.model.jobs.task_spec import Command
 from rota.runner.task_setup.task_environment import TaskEnvironment
 
-_LARGEST_SCRIPT_BYTES, _MOST_SCRIPTS = 1 << 20, 20
+_LARGEST_SCRIPT_BYTES = 1 << 20
+_MOST_SCRIPTS = 20
 _CLOCK_SKEW_S = 60
 _REWRITES = {REPLACED: WriteMode.REPLACING, UPDATED: WriteMode.UPDATING}
 _SHELL_SHEBANG = re.compile(rb"#!.*\b(ba|da|k|z)?sh\b")
@@ -50,7 +51,8 @@ def of_command(task_env: TaskEnvironment) -> Callable[[str], WriteMode]:
 
 def _shell_code(task_env: TaskEnvironment) -> str:
     """The command, with each shell script of the copy that it names, and those that they name."""
-    command, workdir = task_env.opened.spec.program, task_env.workdir
+    command = task_env.opened.spec.program
+    workdir = task_env.workdir
     assert isinstance(command, Command) and workdir
     texts = ["\n".join(templates.arguments(command, task_env.values))]
     if command.script and not command.script.is_python:
@@ -122,7 +124,8 @@ class OfPython:
     """Reads what `inside/opens.py` records."""
 
     def __init__(self, task_env: TaskEnvironment) -> None:
-        self._task_env, self._offset = task_env, 0
+        self._task_env = task_env
+        self._offset = 0
         self._marks: dict[str, bytes] = {}  # the last of each real path
         self._checked: set[str] = set()
         self._rewrites: dict[str, WriteMode] = {}  # since each was last asked about
@@ -132,7 +135,8 @@ class OfPython:
         real = self._catch_up(path)
         if real in self._rewrites:
             return self._rewrites.pop(real)
-        mark, workdir = self._marks.get(real), self._task_env.workdir
+        mark = self._marks.get(real)
+        workdir = self._task_env.workdir
         # One that something else has made since the last version is that program's.
         if mark == CREATED or (mark == APPENDED and workdir and workdir.version(path)):
             return WriteMode.CHECKING_AND_APPENDING if real in self._checked else WriteMode.OPENING_TO_APPEND

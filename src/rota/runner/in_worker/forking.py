@@ -33,14 +33,15 @@ def address(directory: int) -> str:
 
 
 def listen(scratch: str) -> socket.socket:
-    listener, directory = socket.socket(socket.AF_UNIX), os.open(scratch, os.O_RDONLY)
+    listener = socket.socket(socket.AF_UNIX)
+    directory = os.open(scratch, os.O_RDONLY)
     listener.bind(address(directory))
     os.close(directory)
     listener.listen(1_024)
     return listener
 
 
-def setup_slot(
+def serve_forks(
     listener: socket.socket, control: int, env: dict[str, str], work: Callable[[Any], None]
 ) -> None:
     """Returns when its runner lets go. `env` is the environment from before the setup."""
@@ -98,10 +99,8 @@ def _keep(connection: socket.socket, env: dict[str, str], work: Callable[[Any], 
     path, descriptors, _, _ = socket.recv_fds(connection, 4_096, MOST_DESCRIPTORS)
     with open(path, "rb") as file:
         setup = pickle.load(file)
-    own, (stdout, stderr, *cgroup_files) = (
-        descriptors[: len(setup["descriptors"])],
-        descriptors[len(setup["descriptors"]) :],
-    )
+    own = descriptors[: len(setup["descriptors"])]
+    (stdout, stderr, *cgroup_files) = descriptors[len(setup["descriptors"]) :]
     os.setsid()
     for cgroup_file in cgroup_files:
         os.write(cgroup_file, b"0")

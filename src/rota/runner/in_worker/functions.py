@@ -29,7 +29,8 @@ class Loader:
         tell_warning: Callable[[str], None],
     ) -> None:
         self._prepare = setup["prepare"]
-        self._settings, self._modules = setup.get("settings", b""), setup.get("modules")
+        self._settings = setup.get("settings", b"")
+        self._modules = setup.get("modules")
         self._retried_modules, self._retried_stop = setup.get("retried", (None, 0))
         self._definitions = definitions.Definitions(open_blob, main)
         definitions.current.set(self._definitions)
@@ -43,7 +44,8 @@ class Loader:
             self._opens.start()
         self._is_away = paths.is_away()
         # A client that sends no settings may be too old for warnings, or for results that name `inside`.
-        definitions.of_worker, definitions.is_understood = self._definitions, bool(self._settings)
+        definitions.of_worker = self._definitions
+        definitions.is_understood = bool(self._settings)
         self._submitter = Submitter(self._definitions, tell_warning if self._settings else None)
         self._kept: dict[bytes | str, tuple[Context, Callable[..., Any]]] = {}
         self._changes = 0  # of the definitions, when the functions were kept
@@ -57,7 +59,8 @@ class Loader:
         self._enter((None, None, {}))
 
     def clean_up(self) -> None:
-        cleanup, self._cleanup = self._cleanup, None
+        cleanup = self._cleanup
+        self._cleanup = None
         if cleanup:
             cleanup()
 
@@ -81,11 +84,13 @@ class Loader:
             self._kept.clear()
         elif pickled == self._current and is_retried == self._is_retried:
             return self._callable
-        self._current, self._is_retried = None, is_retried
+        self._current = None
+        self._is_retried = is_retried
         if pickled in self._kept:
             self._enter(self._kept[pickled][0])
         if pickled in self._kept and self._changes == self._definitions.changes:
-            self._current, self._callable = pickled, self._kept[pickled][1]
+            self._current = pickled
+            self._callable = self._kept[pickled][1]
             return self._callable
         context, inner = self._unwrap(pickled)
         self._enter(context)
@@ -96,7 +101,8 @@ class Loader:
         if is_stateless(self._callable) or is_of_script(self._callable):
             if len(self._kept) >= _FUNCTIONS_KEPT:
                 del self._kept[next(iter(self._kept))]
-            self._current, self._kept[pickled] = pickled, (context, self._callable)
+            self._current = pickled
+            self._kept[pickled] = (context, self._callable)
         return self._callable
 
     def _unwrap(self, pickled: bytes | str) -> tuple[Context, bytes | str]:
@@ -172,7 +178,8 @@ class _FirstFormat(pickle.Unpickler):
     """For the calls that rota 0.1 stored, in which each function comes with its globals."""
 
     def find_class(self, module: str, name: str) -> Any:
-        found, held = super().find_class(module, name), definitions.current.get()
+        found = super().find_class(module, name)
+        held = definitions.current.get()
         if not module.startswith("cloudpickle"):
             return found
         held.changes += name == "_class_setstate"
@@ -182,7 +189,8 @@ class _FirstFormat(pickle.Unpickler):
             return found(code, definitions.described(names, about), *rest)
 
         def fill_function(function: types.FunctionType, state: Any) -> None:
-            namespace, given = function.__globals__.get("__name__") or "", state[1]["__globals__"]
+            namespace = function.__globals__.get("__name__") or ""
+            given = state[1]["__globals__"]
             if state[1]["__qualname__"].isidentifier():  # plain pickle looks for it there
                 given.setdefault(state[1]["__qualname__"], function)
             for name in list(given):

@@ -52,10 +52,13 @@ def describe(error: BaseException) -> tuple[bytes, bytes]:
     import traceback
 
     summary = traceback.TracebackException.from_exception(_without_own_frames(error))
-    name, message, text = type(error).__qualname__, str(summary), "".join(summary.format())
+    name = type(error).__qualname__
+    message = str(summary)
+    text = "".join(summary.format())
     with contextlib.suppress(OSError, ValueError):
         print(text, end="", file=sys.__stderr__)  # as a program would, so that `rota logs` shows it
-    pickles, trouble = [], None
+    pickles = []
+    trouble = None
     for bare in (False, True):  # a cause that cannot travel, or a very deep traceback, must not cost its type
         try:
             pickles.append(_pickle_exception(error, bare=bare))

@@ -15,14 +15,17 @@ if TYPE_CHECKING:
 
 class Endings:
     def __init__(self, task_env: TaskEnvironment, journal: Journal, exchange: "DirectorySync | None") -> None:
-        self._task_env, self._journal, self._exchange = task_env, journal, exchange
+        self._task_env = task_env
+        self._journal = journal
+        self._exchange = exchange
         self._held: list[Ended] = []
 
     def hold(self, ended: Ended) -> None:
         self._held.append(ended)
 
     def report(self) -> None:
-        held, self._held = self._held, []
+        held = self._held
+        self._held = []
         for ended in self._exchange.send_before(held) if self._exchange and held else held:
             self._journal.add(self._blaming_node(ended))
 

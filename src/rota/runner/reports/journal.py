@@ -36,8 +36,10 @@ class Journal:
         return self._overflow is not None and os.fstat(self._overflow).st_blocks * 512 > _MOST_IN_MEMORY_BYTES
 
     def add(self, report: Report) -> None:
-        frame, offset = frames.pack(report), self._end
-        self._end, self._unannounced = offset + len(frame), True
+        frame = frames.pack(report)
+        offset = self._end
+        self._end = offset + len(frame)
+        self._unannounced = True
         if self._overflow is not None:
             _write(self._overflow, frame, offset)
             return

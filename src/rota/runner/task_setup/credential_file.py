@@ -10,7 +10,8 @@ from rota.model.jobs.task_credentials import VARIABLES, TaskCredential
 
 class CredentialFile:
     def __init__(self, scratch: str, credential: TaskCredential | None) -> None:
-        self._path, self._credential = Path(scratch, "credential"), credential
+        self._path = Path(scratch, "credential")
+        self._credential = credential
         self._written: TaskCredential | None = None
 
     @property

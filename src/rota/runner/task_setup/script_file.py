@@ -27,7 +27,9 @@ _ASKS_WHERE = re.compile(
 
 class ScriptFile:
     def __init__(self, task_env: TaskEnvironment, script: Script, *, is_batch_script: bool) -> None:
-        self._task_env, self._script, self._is_batch_script = task_env, script, is_batch_script
+        self._task_env = task_env
+        self._script = script
+        self._is_batch_script = is_batch_script
         self._blob = Path(task_env.config.blobs, script.blob)
         self._copy = task_env.spool.path / "script" / Path(script.path or "script").name
         self._of_task = contextlib.ExitStack()
@@ -70,7 +72,8 @@ class ScriptFile:
         return text if _ASKS_WHERE.search(text := self._blob.read_bytes()) else None
 
     def _real_path(self) -> Path | None:
-        task_env, path = self._task_env, self._script.path
+        task_env = self._task_env
+        path = self._script.path
         if not path or (task_env.snapshot and not Path(path).is_relative_to(task_env.opened.spec.cwd)):
             return None
         return Path(task_env.moved(path))

@@ -27,7 +27,9 @@ fi"""
 
 class StandIns:
     def __init__(self, dialect: Dialect, spool: Path, interpreter: tuple[str, ...]) -> None:
-        self._dialect, self._directory, self._prologue = dialect, spool / "bin", spool / "prologue"
+        self._dialect = dialect
+        self._directory = spool / "bin"
+        self._prologue = spool / "prologue"
         self._shell = position = shell_among(interpreter)
         self._is_bash = position is not None and os.path.basename(interpreter[position]) == "bash"
         self._logs_in = position is not None and any(map(_LOGIN_OPTION.fullmatch, interpreter[position:]))
@@ -53,7 +55,8 @@ class StandIns:
         return [*words[:-1], "-c", f'. {shlex.quote(str(self._prologue))}; . "$0"', words[-1]]
 
     def _prologue_text(self, users_bash_env: str | None) -> str:
-        directory, lines = shlex.quote(str(self._directory)), []
+        directory = shlex.quote(str(self._directory))
+        lines = []
         if self._is_bash:
             lines += [
                 _untraced(f"BASH_ENV={shlex.quote(users_bash_env)}" if users_bash_env else "unset BASH_ENV")

@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 
 class TaskEnvironment:
     def __init__(self, opened: Open, config: SlotConfig) -> None:
-        self.opened, self.spool, self.config = opened, Directory(Path(config.spool)), config
+        self.opened = opened
+        self.spool = Directory(Path(config.spool))
+        self.config = config
         self.snapshot = None if opened.in_place else opened.spec.snapshot
         self.cwd = opened.spec.cwd
         self.outputs: set[Path] = set()  # the files of --stdout and --stderr, which always go back
@@ -57,7 +59,8 @@ class TaskEnvironment:
         """Give the next task an empty temporary directory and, off the submitter's disk, fresh files."""
         self.outputs.clear()
         self.added_to.clear()
-        self.prepared_at, opened = time.time(), self.opened
+        self.prepared_at = time.time()
+        opened = self.opened
         # Until a task's own files have reached the directory, it goes on in a copy.
         self.snapshot = opened.spec.snapshot if self.carried or not opened.in_place else None
         self.cwd = opened.spec.cwd
@@ -86,7 +89,8 @@ class TaskEnvironment:
         )
 
     def env(self) -> dict[str, str]:
-        opened, of_node = self.opened, self.config.env | {"PWD": self.cwd} | self.credential.variables
+        opened = self.opened
+        of_node = self.config.env | {"PWD": self.cwd} | self.credential.variables
         if self.snapshot and (path := opened.spec.env.get("PYTHONPATH")):
             of_node["PYTHONPATH"] = os.pathsep.join(map(self.moved, path.split(os.pathsep)))
         if self.snapshot and self.snapshot.editable_path:

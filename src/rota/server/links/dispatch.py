@@ -30,8 +30,10 @@ class Sent:
 
 class Dispatch:
     def __init__(self, writer: Writer, auth: Auth, pool_credentials: PoolCredentials) -> None:
-        self._writer, self._auth, self._pool_credentials = writer, auth, pool_credentials
-        self._works: dict[tuple[int, str | None], TaskSpec] = {}  # by job and pool
+        self._writer = writer
+        self._auth = auth
+        self._pool_credentials = pool_credentials
+        self._specs: dict[tuple[int, str | None], TaskSpec] = {}  # by job and pool
         self._plain: set[int] = set()  # jobs whose tasks have no inputs
 
     def orders(self, event: events.SlotEvent, node: Caller, sent: Sent) -> list[slots.Order]:
@@ -54,7 +56,8 @@ class Dispatch:
             case events.SlotReleased():
                 return [slots.Close(slot.id)]
             case events.SlotGranted():
-                opened, use = self._open(slot, node), self._writer.cluster.jobs[slot.job].uses.get(slot.node)
+                opened = self._open(slot, node)
+                use = self._writer.cluster.jobs[slot.job].uses.get(slot.node)
                 self._count(
                     slot, 0, [*opened.spec.blobs(in_place=opened.in_place), *(use.blobs if use else ())], sent
                 )
@@ -63,10 +66,13 @@ class Dispatch:
                 return [opened]
 
     def _open(self, slot: Slot, node: Caller) -> slots.Open:
-        cluster, settings = self._writer.cluster, self._writer.settings
-        job, setup_slot = (live := cluster.jobs[slot.job]).record, live.setup_slots.get(slot.node)
-        constraints, info = job.policy.constraints, cluster.nodes[slot.node].record.info
-        spec = self._work(job.id, node.grant.pool)
+        cluster = self._writer.cluster
+        settings = self._writer.settings
+        job = (live := cluster.jobs[slot.job]).record
+        setup_slot = live.setup_slots.get(slot.node)
+        constraints = job.policy.constraints
+        info = cluster.nodes[slot.node].record.info
+        spec = self._spec(job.id, node.grant.pool)
         request = replace(job.policy.request, cpus=slot.allocation.cpus or job.policy.request.cpus)
         if (
             isinstance(spec.program, Command)
@@ -98,13 +104,15 @@ class Dispatch:
         )
 
     def _with_files(self, run: slots.Run, slot: Slot, node: Caller, sent: Sent) -> slots.Run:
-        cluster, is_retry = self._writer.cluster, run.attempt > 1
+        cluster = self._writer.cluster
+        is_retry = run.attempt > 1
         job = cluster.jobs[slot.job].record
         if (constraints := job.policy.constraints).snapshot_bytes is None or not (job.calls or is_retry):
             return run
         in_place = constraints.in_place(cluster.nodes[slot.node].record.info.site)
         if not job.calls:
-            spec, span = self._work(job.id, node.grant.pool), range(run.first, run.stop)
+            spec = self._spec(job.id, node.grant.pool)
+            span = range(run.first, run.stop)
             return replace(
                 run, carried=task_files.carried(self._writer, job.id, spec, span, in_place=in_place)
             )
@@ -113,21 +121,21 @@ class Dispatch:
         if len(sent.rows) > _REMEMBERED:
             sent.rows = {key: row for key, row in sent.rows.items() if key[0] in cluster.slots}
         after = sent.rows.get((slot.id, is_retry))
-        after = self._work(job.id, node.grant.pool).fresh_after if after is None else after
+        after = self._spec(job.id, node.grant.pool).fresh_after if after is None else after
         sent.rows[slot.id, is_retry] = self._writer.store.files.last_row(job.id)
         return replace(run, changes=task_files.changes(self._writer, job.id, after, of_workers=is_retry))
 
-    def _work(self, job: int, pool: str | None) -> TaskSpec:
-        if (job, pool) not in self._works:
+    def _spec(self, job: int, pool: str | None) -> TaskSpec:
+        if (job, pool) not in self._specs:
             spec = self._writer.store.payloads.spec(job)
-            self._works[job, pool] = replace(
+            self._specs[job, pool] = replace(
                 spec,
                 credential=spec.credential or self._pool_credentials.current(pool),
                 snapshot=spec.inherited or spec.snapshot,
                 inherited=None,
                 evidence=None,
             )
-        return self._works[job, pool]
+        return self._specs[job, pool]
 
     def _count(self, slot: Slot, size_bytes: int, blobs: Iterable[str], sent: Sent) -> None:
         """A node keeps the blobs that it has been sent, so each counts once."""
