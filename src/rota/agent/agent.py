@@ -1,10 +1,17 @@
-"""Carries out the instructions of the agent's state, and tells it what the runners do."""
+"""Carries out the instructions of the agent's state, and tells it what the runners do.
+
+A slot is opened on a spare runner, which was started ahead so that the job need not wait for Python. When a runner
+has gone, the agent first clears what it left behind, and only then says that the slot has ended. Its directory,
+with the journal, stays until the server says to forget the slot. At its start an agent adopts every runner whose
+directory it finds.
+"""
 
 import asyncio
 import contextlib
 import logging
 import time
 from collections.abc import Callable, Coroutine
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +22,15 @@ from rota.agent.hardware import memory_watch
 from rota.agent.hardware.gpus import NodeGpus
 from rota.agent.hardware.health import Health
 from rota.agent.node_requests import NodeRequests
-from rota.agent.slots import cleanup, report_checks, workspace
-from rota.agent.slots.held_slot import NEED_FILES, HeldSlot
-from rota.agent.slots.runners import Runner
+from rota.agent.slots import cleanup, report_checks
+from rota.agent.slots.held_slot import HeldSlot
+from rota.agent.slots.order_relay import OrderRelay
+from rota.agent.slots.runners import JournalPart, Runner
+from rota.agent.slots.workspace import Workspace
 from rota.agent.threads import patiently
 from rota.agent.transfers import Transfers
 from rota.errors import PASSING, RefusedError
 from rota.model.cluster.nodes import NodeInfo
-from rota.model.jobs.environment import SLOT_MARKER
 from rota.model.jobs.tasks import Cause
 from rota.model.version import PROTOCOL, describe, understands
 from rota.runner.directory import Directory, SlotConfig
@@ -30,7 +38,7 @@ from rota.runner.limits.memory import read as read_memory
 from rota.wire import slots
 
 log = logging.getLogger(__name__)
-_BUILT_YET_S = 0.05
+_SPARE_DELAY_S = 0.05  # a new slot's first task needs the CPU more than the next spare does
 _MEMORY_S = 0.2
 _TRY_AGAIN_S = 0.5
 
@@ -40,15 +48,15 @@ class Agent:
         self,
         name: str,
         info: NodeInfo,
-        space: workspace.Workspace,
+        workspace: Workspace,
         transfers: Transfers,
-        gpu_devices: NodeGpus,
+        gpus: NodeGpus,
         node_requests: NodeRequests,
     ) -> None:
         self.send: Callable[[slots.FromAgent], None] = lambda message: None
-        self._space = space
+        self._workspace = workspace
         self._transfers = transfers
-        self.gpu_devices = gpu_devices
+        self.gpus = gpus
         self.node_requests = node_requests
         self._slots: dict[int, HeldSlot] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -56,9 +64,11 @@ class Agent:
         self._leaving = False
         self._memory = memory_watch.MemoryWatch(info.memory_bytes)
         self._watches_memory = False
-        self._health = Health(space.fault)
-        self._has_let_go = False  # of blobs, since the last check
-        for directory in space.directories():
+        self._health = Health(workspace.fault)
+        empty_cache = partial(self._sweep_blobs, keep_unused=False)
+        self._orders = OrderRelay(transfers, workspace.environments, self._spawn, empty_cache)
+        self._has_unused_blobs = False  # more than at the last check
+        for directory in workspace.directories():
             self._adopt(Runner(directory))
         self.state = state.AgentState(name, info, list(self._slots))
         self._watch_memory()
@@ -70,17 +80,18 @@ class Agent:
 
     async def busy_gpus(self) -> tuple[str, ...]:
         """Those that programs outside rota use."""
-        if not self.gpu_devices.watched:
+        if not self.gpus.watched:
             return ()
         held = self._held_gpus()
         markers = {slot.runner.directory.path.name for slot in self._slots.values()}
-        busy = await asyncio.to_thread(self.gpu_devices.busy, held, markers)
-        return tuple(gpu for gpu in busy if gpu in held or gpu not in self._held_gpus())  # granted meanwhile
+        busy = await asyncio.to_thread(self.gpus.busy, held, markers)
+        granted_meanwhile = self._held_gpus() - held
+        return tuple(gpu for gpu in busy if gpu not in granted_meanwhile)
 
     async def check_health(self) -> str | None:
         """Why this node can set no slot up, if so."""
-        if self._has_let_go and self._space.is_short_of_space():
-            self._has_let_go = False
+        if self._has_unused_blobs and self._workspace.is_short_of_space():
+            self._has_unused_blobs = False
             self._sweep_blobs()
         return await self._health.check()
 
@@ -96,7 +107,7 @@ class Agent:
                 case state.Send(message):
                     self.send(message)
                 case state.Tell(order) if order.slot in self._slots:
-                    self._tell(self._slots[order.slot], order)
+                    self._orders.tell(self._slots[order.slot], order)
                 case state.Read(key, offset):
                     self._read(key, offset)
                 case state.Start(opened):
@@ -119,11 +130,11 @@ class Agent:
 
     def sweep_caches(self) -> None:
         self._sweep_blobs()
-        if self._space.environments.exists():
+        if self._workspace.environments.exists():
             from rota.runner import environments
 
             self._spawn(
-                asyncio.to_thread(environments.sweep, self._space.environments, environments.UNUSED_S)
+                asyncio.to_thread(environments.sweep, self._workspace.environments, environments.UNUSED_S)
             )
 
     async def leave(self, *, close: bool = False, kill: bool = False) -> None:
@@ -139,7 +150,8 @@ class Agent:
             for slot in slots_left:
                 slot.runner.tell(slots.Close(slot.config.slot))
         if self._tasks:
-            await asyncio.wait(self._tasks, timeout=0.3 if close or kill or not slots_left else 0.02)
+            leaves_runners = slots_left and not close and not kill  # whose tasks here would never finish
+            await asyncio.wait(self._tasks, timeout=0.02 if leaves_runners else 0.3)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -158,7 +170,7 @@ class Agent:
                     f"{describe(config.newest_protocol)} runs job {config.job} here, and this is {describe(PROTOCOL)}",
                     f"let an agent of that release finish it, or end its task and remove {directory.path}",
                 )
-            self._space.adopt(config)
+            self._workspace.adopt(config)
             self._hold(runner, config, config.newest_protocol)
             return
         if directory.journal.exists():
@@ -173,7 +185,7 @@ class Agent:
                 log.error("cannot start a runner: %s", error)
 
     def _new_runner(self, for_user: bool) -> Runner:
-        directory = self._space.new_directory()
+        directory = self._workspace.new_directory()
         try:
             return Runner.start(directory, for_user)
         except OSError:
@@ -182,7 +194,7 @@ class Agent:
 
     def _start(self, opened: slots.Open) -> None:
         try:
-            user = self._space.user_for(opened)
+            user = self._workspace.user_for(opened)
         except (RefusedError, OSError) as error:
             if isinstance(error, OSError) and error.errno in PASSING:
                 self._fault(opened.slot, f"it cannot set a slot up: {error.strerror}")
@@ -197,20 +209,19 @@ class Agent:
             runner = None
         try:
             runner = runner or self._new_runner(bool(user))
-            config = self._space.prepare(
+            config = self._workspace.prepare(
                 opened, runner.directory, user, may_be_blamed=self._health.may_be_blamed_by(opened.job)
             )
         except OSError as error:
             log.error("job=%d slot=%d cannot be opened: %s", opened.job, opened.slot, error)
             if runner:
-                self._spawn(self._discard(runner, self._space.config_of(opened.slot)))
-            self._fault(opened.slot, self._space.fault() or f"it cannot set a slot up: {error}")
+                self._spawn(self._discard(runner, self._workspace.config_of(opened.slot)))
+            self._fault(opened.slot, self._workspace.fault() or f"it cannot set a slot up: {error}")
             return
-        self._tell(self._hold(runner, config, PROTOCOL), opened)
+        self._orders.tell(self._hold(runner, config, PROTOCOL), opened)
         if not self._watches_memory:
             self._watch_memory()
-        # A little later, because this slot's first task needs the CPU more.
-        asyncio.get_running_loop().call_later(0.05, self._start_spare, bool(user))
+        asyncio.get_running_loop().call_later(_SPARE_DELAY_S, self._start_spare, bool(user))
 
     def _watch_memory(self) -> None:
         """Again and again, for as long as there are slots."""
@@ -218,7 +229,8 @@ class Agent:
         if self._watches_memory:
             asyncio.get_running_loop().call_later(_MEMORY_S, self._watch_memory)
         live = {key: slot for key, slot in self._slots.items() if not slot.runner.gone.is_set()}
-        readings = {key: found for key, slot in live.items() if (found := read_memory(slot.runner.directory))}
+        found = {key: read_memory(slot.runner.directory) for key, slot in live.items()}
+        readings = {key: reading for key, reading in found.items() if reading}
         cgroups = next((slot.config.cgroups for slot in live.values()), [])
         for key in self._memory.choose(readings, cgroups):
             log.warning(
@@ -234,23 +246,27 @@ class Agent:
     def _hold(self, runner: Runner, config: SlotConfig, protocol: int) -> HeldSlot:
         slot = self._slots[config.slot] = HeldSlot(runner, config, protocol)
         runner.on_notice = lambda: self.perform(self.state.journal_grew(config.slot))
-        self._spawn(self._outlive(slot))
+        self._spawn(self._clear_when_gone(slot))
         return slot
 
-    async def _outlive(self, slot: HeldSlot) -> None:
+    async def _clear_when_gone(self, slot: HeldSlot) -> None:
         runner = slot.runner
+        key = slot.config.slot
         await runner.gone.wait()
         how = await asyncio.to_thread(runner.wait)
         await patiently(cleanup.clear, runner.directory, slot.config, slot.lacks_packages)
         slot.cleared.set()
-        if self._slots.get(slot.config.slot) is slot:
-            lost_because = slot.damage or (None if runner.directory.closed.exists() else how)
-            if not runner.directory.journal.exists() and (fault := self._space.fault()):
-                self._fault(slot.config.slot, fault)
-                return
-            if lost_because:
-                log.warning("job=%d slot=%d is lost: %s", slot.config.job, slot.config.slot, lost_because)
-            self.perform(self.state.runner_ended(slot.config.slot, lost_because))
+        if self._slots.get(key) is not slot:  # it has been discarded
+            return
+        lost_because = slot.damage or (None if runner.directory.closed.exists() else how)
+        has_taken_slot = runner.directory.journal.exists()
+        fault = None if has_taken_slot else self._workspace.fault()
+        if fault:
+            self._fault(key, fault)
+            return
+        if lost_because:
+            log.warning("job=%d slot=%d is lost: %s", slot.config.job, key, lost_because)
+        self.perform(self.state.runner_ended(key, lost_because))
 
     async def _forget(self, slot: HeldSlot) -> None:
         await self._discard(slot.runner, slot.config, slot.cleared.is_set())
@@ -266,103 +282,46 @@ class Agent:
         runner.close()
         await patiently(cleanup.remove, runner.directory, config)
         if config:
-            self._space.release(config)
+            self._workspace.release(config)
             self._sweep_blobs()
 
     def _sweep_blobs(self, *, keep_unused: bool = True) -> None:
         if all(slot.opened for slot in self._slots.values()):
             held = (slot.blobs for slot in self._slots.values())
             with contextlib.suppress(OSError):  # the next sweep tries again
-                self._space.sweep_blobs(set[Path]().union(*held), keep_unused=keep_unused)
-
-    def _tell(self, slot: HeldSlot, order: slots.Order) -> None:
-        if isinstance(order, slots.Open):
-            slot.opened = order
-            slot.runner.tell(order)  # a repeat may bring a new proxy, which must not wait for a download
-            return
-        slot.note_order(order)
-        if slot.fetching and isinstance(order, slots.Recall):
-            # It need not wait for a download or a build: a runner gives back a batch that was recalled first.
-            slot.fetching.cancel()
-            recalls = [
-                slots.Recall(run.slot, run.batch, (0, 0))
-                for run in slot.waiting
-                if isinstance(run, slots.Run)
-            ]
-            for passed in (order, *recalls, *slot.waiting):
-                slot.runner.tell(passed)
-            slot.fetching = None
-            slot.waiting.clear()
-        elif slot.fetching or slot.missing(order) or (isinstance(order, NEED_FILES) and slot.lacks_packages):
-            slot.waiting.append(order)
-            slot.fetching = slot.fetching or self._spawn(self._supply_and_tell(slot))
-        else:
-            slot.runner.tell(order)
-
-    async def _supply_and_tell(self, slot: HeldSlot) -> None:
-        while slot.waiting and not slot.runner.gone.is_set():
-            order = slot.waiting[0]
-            needed = slot.missing(order)
-            work = [self._fetch(slot.config, path) for path in needed]
-            if isinstance(order, NEED_FILES) and slot.lacks_packages:
-                work.append(self._build_packages(slot))
-            troubles = [trouble for trouble in await asyncio.gather(*work) if trouble]
-            if troubles and isinstance(order, NEED_FILES):
-                slot.waiting[0] = msgspec.structs.replace(order, trouble=troubles[0])
-            slot.fetched |= {path for path in needed if path.exists()}
-            slot.runner.tell(slot.waiting.popleft())
-        slot.fetching = None
-
-    async def _fetch(self, config: SlotConfig, blob: Path) -> str | None:
-        if not await self._transfers.fetch(config, blob):
-            return None
-        self._sweep_blobs(keep_unused=False)  # the cache may have taken the room
-        return await self._transfers.fetch(config, blob)
-
-    async def _build_packages(self, slot: HeldSlot) -> None:
-        if slot.config.account:  # its warden has them built as the user, and outlives this agent
-            while slot.lacks_packages and not slot.runner.gone.is_set():
-                await asyncio.sleep(_BUILT_YET_S)
-            return
-        await patiently(self._provide_packages, slot)
-
-    def _provide_packages(self, slot: HeldSlot) -> None:
-        from rota.runner import environments
-
-        assert slot.opened
-        marker = slot.config.env[SLOT_MARKER]
-        link = slot.runner.directory.environment
-        environments.provide(self._space.environments, slot.opened.spec, marker, link)
+                self._workspace.sweep_blobs(set[Path]().union(*held), keep_unused=keep_unused)
 
     def _read(self, key: int, offset: int) -> None:
         slot = self._slots.get(key)
+        if not slot:
+            self.perform(self.state.was_read(slots.Reports(key, offset, offset, []), False))
+            return
         try:
-            found, end, more = slot.runner.read(offset) if slot else ([], offset, False)
-            if slot and slot.config.account:
-                report_checks.check(found)
+            part = slot.runner.read(offset)
+            if slot.config.account:
+                report_checks.check(part.reports)
         except (OSError, ValueError, msgspec.DecodeError) as error:
-            assert slot
             if isinstance(error, OSError) and error.errno in PASSING:
                 asyncio.get_running_loop().call_later(_TRY_AGAIN_S, self._read, key, offset)
                 return
             self._end_damaged(slot, f"its reports cannot be read: {error}")
-            found = []
-            end = offset
-            more = False
-        is_in_memory = slot is not None and slot.runner.overflow is not None
-        reports = slots.Reports(key, offset, end, found, wants_receipt=is_in_memory)
-        if slot and found:
-            self._note_reports(slot, found)
-        if slot and (blobs := slots.blobs_in(found)):
-            self._spawn(self._deliver(slot, blobs, reports, more))
+            part = JournalPart([], offset, has_more=False)
+        is_in_memory = slot.runner.overflow is not None
+        reports = slots.Reports(key, offset, part.end, part.reports, wants_receipt=is_in_memory)
+        if part.reports:
+            self._note_reports(slot, part.reports)
+        if blobs := slots.blobs_in(part.reports):
+            self._spawn(self._deliver(slot, blobs, reports, part.has_more))
         else:
-            self.perform(self.state.was_read(reports, more))
+            self.perform(self.state.was_read(reports, part.has_more))
 
     def _note_reports(self, slot: HeldSlot, reports: list[slots.Report]) -> None:
-        self._has_let_go |= slot.note_reports(reports)
+        if slot.note_reports(reports):
+            self._has_unused_blobs = True
         for report in reports:
             if type(report) is slots.Returned and report.fault:
-                self._health.is_suspect = slot.has_blamed_node = True
+                self._health.is_suspect = True
+                slot.has_blamed_node = True
             elif type(report) is slots.Ended and report.ending.cause is Cause.SUCCESS:
                 self._health.task_succeeded(slot.config.job)
 
@@ -377,16 +336,19 @@ class Agent:
             self._spawn(patiently(cleanup.clear, slot.runner.directory, slot.config))
 
     async def _deliver(self, slot: HeldSlot, blobs: set[str], reports: slots.Reports, more: bool) -> None:
-        results = slot.runner.directory.results
-        usage = (used for each in reports.reports if type(each) is slots.Ended for used in each.usage)
-        took_s = max((used.wall_s for used in usage), default=time.monotonic() - slot.since)
+        """Send the blobs that these reports name, and only then the reports."""
+        endings = [report for report in reports.reports if type(report) is slots.Ended]
+        durations_s = (usage.wall_s for ended in endings for usage in ended.usage)
+        took_s = max(durations_s, default=time.monotonic() - slot.since)
 
         def is_wanted() -> bool:
-            is_held = self._slots.get(reports.slot) is slot
-            return is_held and not all(slot.is_recalled(r) for r in reports.reports if slots.blobs_in([r]))
+            with_blobs = (report for report in reports.reports if slots.blobs_in([report]))
+            return self._slots.get(reports.slot) is slot and not all(map(slot.is_recalled, with_blobs))
 
+        results = slot.runner.directory.results
+        sources = [results / Path(blob).name for blob in blobs]
         troubles = await asyncio.gather(
-            *(self._transfers.deliver(slot.config, results / Path(b).name, took_s, is_wanted) for b in blobs)
+            *(self._transfers.deliver(slot.config, source, took_s, is_wanted) for source in sources)
         )
         unstored = {blob: trouble for blob, trouble in zip(blobs, troubles, strict=True) if trouble}
         self.perform(self.state.was_read(msgspec.structs.replace(reports, unstored=unstored), more))

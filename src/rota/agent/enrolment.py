@@ -42,7 +42,10 @@ def enrol(
     patience_s: float = float("inf"),
     abandoned: Callable[[], bool] = lambda: False,
 ) -> Enrolment:
-    """Waits for the server. A credential that still holds is kept, even if the token has expired."""
+    """`join_address` is what the join token holds. Waits for the server.
+
+    A credential that still holds is kept, even if the token has expired.
+    """
     known = _read(root)
     if not join_address:
         if not known or not known.name:
@@ -58,11 +61,8 @@ def enrol(
             enrolment = replace(enrolment, name=_ask(enrolment, name, join_address))
         except UnreachableError as error:
             waited_s = time.monotonic() - started
-            if (
-                waited_s > patience_s
-                or abandoned()
-                or (isinstance(error, WrongServerError) and not join_address.announced)
-            ):
+            is_wrong_for_good = isinstance(error, WrongServerError) and not join_address.announced
+            if waited_s > patience_s or abandoned() or is_wrong_for_good:
                 raise
             if not logged:
                 log.warning("waiting for the server: %s", error)

@@ -47,7 +47,10 @@ def offered_cpus(options: Options) -> int:
     cpus = options.cpus
     if cpus is not None and -cpus >= cores:
         raise UsageError(f"leaving {-cpus} CPUs free would offer none: this host has {cores}")
-    cpus = cores if cpus is None else cores + cpus if cpus < 0 else cpus
+    if cpus is None:
+        cpus = cores
+    elif cpus < 0:
+        cpus += cores
     check_number("cpus", cpus, 1, MAX_CPUS)
     return cpus
 
@@ -105,8 +108,9 @@ async def _serve(
         task.cancel()
     error = next(filter(None, (task.exception() for task in done)), None)
     told = keeping.result() if keeping in done and not error else None
-    # Nobody would come back for the tasks of a borrowed host, whatever the reason for leaving.
-    for_good = bool(config.lease_s) or isinstance(error, DeniedError) or (told is not None and told.for_good)
+    # Nobody would come back for the tasks of a node on a lease, whatever the reason for leaving.
+    is_dismissed = isinstance(error, DeniedError) or (told is not None and told.for_good)
+    for_good = bool(config.lease_s) or is_dismissed
     is_removed = not lock.keep(workspace.runners) and lock.has_lost(workspace.runners)
     await agent.leave(close=told is not None, kill=for_good or is_removed)
     if for_good or is_removed:
@@ -126,9 +130,9 @@ async def _watch(
     while lock.keep(workspace.runners):
         await asyncio.sleep(0.5 if config.lease_s else 2)
         alone_s = time.monotonic() - link.lost_since if link.lost_since else 0
-        if (config.lease_s and alone_s > config.lease_s) or (
-            config.personal and alone_s > _ORPHANED_S and not agent.busy
-        ):
+        if config.lease_s and alone_s > config.lease_s:
+            return
+        if config.personal and alone_s > _ORPHANED_S and not agent.busy:
             return
         if not link.has_joined and config.abandoned():
             return
@@ -145,10 +149,11 @@ async def _keep_server(home: Home, link: Link) -> None:
     while True:
         await asyncio.sleep(_RESTART_S)
         if not link.lost_since:
-            pause_s = _RESTART_S if time.monotonic() - started_at > _LATEST_RESTART_S else pause_s
-        elif time.monotonic() - max(link.lost_since, started_at) > pause_s and personal_server.has_crashed(
-            home
-        ):
+            if time.monotonic() - started_at > _LATEST_RESTART_S:  # it has been steady
+                pause_s = _RESTART_S
+            continue
+        silent_s = time.monotonic() - max(link.lost_since, started_at)
+        if silent_s > pause_s and personal_server.has_crashed(home):
             log.warning("the server has died, and is started again")
             try:
                 await asyncio.to_thread(personal_server.restart_if_crashed, home)
@@ -164,8 +169,8 @@ async def _heartbeat(config: AgentConfig, agent: Agent, link: Link, workspace: W
     await asyncio.sleep(0.5)
     pause_s = _HEARTBEAT_S if config.options.tolerance == Tolerance() else _WATCHFUL_HEARTBEAT_S
     while True:
-        status = replace(await patiently(host_load.read), busy_gpus=await agent.busy_gpus())
-        status = replace(status, trouble=await agent.check_health())
+        status = await patiently(host_load.read)
+        status = replace(status, busy_gpus=await agent.busy_gpus(), trouble=await agent.check_health())
         link.heartbeat(slots.Heartbeat(status, time.time()))
         await _pause(agent, _WATCHFUL_HEARTBEAT_S if status.trouble else pause_s, status.busy_gpus)
 
@@ -177,7 +182,7 @@ def _new_host_load(scratch: str) -> "HostLoad":
 
 
 async def _pause(agent: Agent, pause_s: int, busy_gpus: tuple[str, ...]) -> None:
-    """Ends early when a card is taken or comes free, of which NVML gives no notice."""
+    """Ends early when a GPU is taken or comes free, of which NVML gives no notice."""
     step_s = _WATCHFUL_HEARTBEAT_S if agent.gpus.watched else pause_s
     for _ in range(pause_s // step_s):
         await asyncio.sleep(step_s)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import Coroutine
 from typing import Any
 
 from msgspec import msgpack
@@ -22,9 +23,9 @@ from rota.wire.node_requests import NodeRequest
 
 log = logging.getLogger(__name__)
 _TOGETHER_BYTES = 1 << 20
-_TARGET = (
-    f"/agent?protocol={PREVIOUS_PROTOCOL}&newest={PROTOCOL}"  # so that it may be upgraded before its server
-)
+_MESSAGE_BYTES = 100  # roughly, apart from the reports in it
+# It names both protocols, so that it may be upgraded before its server.
+_TARGET = f"/agent?protocol={PREVIOUS_PROTOCOL}&newest={PROTOCOL}"
 
 
 class Link:
@@ -51,7 +52,8 @@ class Link:
             except (OSError, WebSocketException, UnreachableError) as error:
                 self.lost_since = self.lost_since or time.monotonic()
                 if str(error) != trouble and time.monotonic() - self.lost_since > 2:
-                    log.warning("cannot reach the server: %s", trouble := str(error))
+                    trouble = str(error)
+                    log.warning("cannot reach the server: %s", trouble)
             # Eager while the server is probably just starting, and patient after that.
             await asyncio.sleep(min(0.01 + (time.monotonic() - self.lost_since) / 20, 2))
 
@@ -72,10 +74,11 @@ class Link:
         route: dict[str, Any] = {"unix": True, "path": endpoint} if endpoint.startswith("/") else {}
         if address.pin or not route:
             route |= {"ssl": connecting.pinning_context(), "server_hostname": "rota"}
+        scheme = "wss" if "ssl" in route else "ws"
         host = "localhost" if "path" in route else endpoint
         try:
             return await connect(
-                f"{'wss' if 'ssl' in route else 'ws'}://{host}{PREFIX}{target}",
+                f"{scheme}://{host}{PREFIX}{target}",
                 additional_headers=address.headers,
                 create_connection=Pinned,
                 proxy=None,
@@ -102,37 +105,37 @@ class Link:
         busy_gpus = await agent.busy_gpus()
         agent.send = outbox.put_nowait
         speaking = asyncio.create_task(_speak(connection, outbox))
-        doing: set[asyncio.Task[None]] = set()
+        node_requests: set[asyncio.Task[None]] = set()
         try:
             agent.perform(agent.state.connected(busy_gpus, agent.held_runners()))
             while True:
                 for message in slots.for_agent(await connection.recv(decode=False)):
-                    if isinstance(message, slots.Exit):
-                        return message
-                    if isinstance(message, Problem):
-                        raise message.error()
-                    if isinstance(message, slots.Connect):
-                        self._relays.add(relay := asyncio.create_task(self._relay(message)))
-                        relay.add_done_callback(self._relays.discard)
-                        continue
-                    if isinstance(message, NodeRequest):
-                        doing.add(
-                            node_request := asyncio.create_task(self._run_node_request(message, outbox))
-                        )
-                        node_request.add_done_callback(doing.discard)
-                        continue
-                    if isinstance(message, slots.Welcome):
-                        log.info("node=%s joined the cluster at %s", agent.state.name, self._address)
-                        self.lost_since = None
-                        self.has_joined = True
-                        if self._heartbeat:  # a server that has restarted knows nothing of this host's load
-                            status = replace(self._heartbeat.status, busy_gpus=busy_gpus)
-                            agent.send(replace(self._heartbeat, status=status))
-                    agent.perform(agent.state.received(message))
+                    match message:
+                        case slots.Exit():
+                            return message
+                        case Problem():
+                            raise message.error()
+                        case slots.Connect():
+                            _start_in(self._relays, self._relay(message))
+                        case NodeRequest():
+                            _start_in(node_requests, self._run_node_request(message, outbox))
+                        case slots.Welcome():
+                            self._joined(busy_gpus)
+                            agent.perform(agent.state.received(message))
+                        case _:
+                            agent.perform(agent.state.received(message))
         finally:
             agent.state.disconnected()
-            for task in (speaking, *doing):  # the server gives errands up with the link
+            for task in (speaking, *node_requests):  # the server gives its requests up with the link
                 task.cancel()
+
+    def _joined(self, busy_gpus: tuple[str, ...]) -> None:
+        log.info("node=%s joined the cluster at %s", self._agent.state.name, self._address)
+        self.lost_since = None
+        self.has_joined = True
+        if self._heartbeat:  # a server that has restarted knows nothing of this host's load
+            status = replace(self._heartbeat.status, busy_gpus=busy_gpus)
+            self._agent.send(replace(self._heartbeat, status=status))
 
     async def _run_node_request(
         self, node_request: NodeRequest, outbox: asyncio.Queue[slots.FromAgent]
@@ -148,6 +151,12 @@ class Link:
                         reader, writer = await asyncio.open_unix_connection(address)
                     with contextlib.closing(writer):
                         await _pass_on(connection, reader, writer)
+
+
+def _start_in(tasks: set[asyncio.Task[None]], work: Coroutine[Any, Any, None]) -> None:
+    task = asyncio.create_task(work)
+    tasks.add(task)
+    task.add_done_callback(tasks.discard)
 
 
 async def _pass_on(
@@ -179,9 +188,9 @@ async def _speak(connection: ClientConnection, outbox: asyncio.Queue[slots.FromA
                 message = await outbox.get()
                 if isinstance(message, slots.Reports | slots.Heartbeat):
                     message = replace(message, clock=time.time())
-                size_bytes += 100 + (
-                    message.end - message.offset if isinstance(message, slots.Reports) else 0
-                )
+                size_bytes += _MESSAGE_BYTES
+                if isinstance(message, slots.Reports):
+                    size_bytes += message.end - message.offset
                 messages.append(message)
             await connection.send(msgpack.encode(messages))
     except WebSocketException:

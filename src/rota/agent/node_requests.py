@@ -1,4 +1,4 @@
-"""Starting the process for an errand, under its owner's account."""
+"""Starting the process for a node request, under its owner's account."""
 
 import asyncio
 import contextlib

@@ -39,5 +39,5 @@ class AgentConfig:
 
     @property
     def isolates(self) -> bool:
-        """A borrowed host is lent through one login, and its tasks stay in that account."""
+        """A node on a lease, such as an SSH host, is used through one login, and its tasks stay in that account."""
         return os.geteuid() == 0 and not self.lease_s

@@ -37,7 +37,8 @@ def _run(loan: Loan) -> None:
     tunnel = root / "server.sock"
     lock_path = root / "agent.lock"
     os.replace(loan.tunnel, tunnel)
-    if (holder := locks.last_holder(lock_path)) and holder.is_older:
+    holder = locks.last_holder(lock_path)
+    if holder and holder.is_older:
         locks.ask_to_exit(lock_path, signal.SIGKILL)  # on SIGTERM it would take its tasks with it
     while locks.is_held(lock_path):
         if _login_ends(0.5) or not root.exists():

@@ -50,7 +50,7 @@ Instruction = Send | Start | Tell | Read | Trim | Discard
 
 @dataclass
 class _Held:
-    sent: int = 0
+    sent: int = 0  # this and the next are offsets in its journal
     acknowledged: int = 0
     reading: bool = False
     unread: bool = True  # the journal may hold more than the last read saw
@@ -63,15 +63,19 @@ class AgentState:
         self.name = name
         self._info = info
         self._held = {slot: _Held() for slot in adopted}
-        self._welcomed = self._server_counts_memory = False
+        self._welcomed = False
+        self._server_counts_memory = False
         self._used_bytes: dict[int, int] = {}
         self._told_bytes: dict[int, int] = {}
 
     def connected(
         self, busy_gpus: tuple[str, ...] = (), runners: dict[int, slots.HeldRunner] | None = None
     ) -> list[Instruction]:
-        used = self._told_bytes = self._used_bytes
-        return [Send(slots.Hello(self.name, self._info, list(self._held), busy_gpus, runners or {}, used))]
+        self._told_bytes = self._used_bytes
+        hello = slots.Hello(
+            self.name, self._info, list(self._held), busy_gpus, runners or {}, self._used_bytes
+        )
+        return [Send(hello)]
 
     def memory_measured(self, used_bytes: dict[int, int]) -> list[Instruction]:
         self._used_bytes = used_bytes
@@ -101,7 +105,7 @@ class AgentState:
         if isinstance(message, slots.Received):
             held.acknowledged = max(held.acknowledged, message.offset)
             return [Trim(message.slot, message.offset), *self._forward(message.slot)]
-        # A recall also ends the wait of a result that has found no room.
+        # A recall also ends the wait of a result that has found no disk space.
         return [] if held.ending and not isinstance(message, slots.Recall) else [Tell(message)]
 
     def journal_grew(self, slot: int) -> list[Instruction]:
@@ -134,7 +138,8 @@ class AgentState:
             return self.journal_grew(reports.slot)
         held.sent = reports.end
         held.unread = held.unread or more
-        return [*([Send(reports)] if reports.reports else []), *self._forward(reports.slot)]
+        further = self._forward(reports.slot)
+        return [Send(reports), *further] if reports.reports else further
 
     def _welcome(self, received: dict[int, int]) -> list[Instruction]:
         self._welcomed = True
@@ -143,7 +148,8 @@ class AgentState:
             if slot in received:
                 held.sent = held.acknowledged = received[slot]
                 held.ending_sent = False
-                instructions += [Trim(slot, held.sent)] if held.sent else []
+                if held.sent:
+                    instructions.append(Trim(slot, held.sent))
                 instructions += self.journal_grew(slot)
             else:
                 del self._held[slot]

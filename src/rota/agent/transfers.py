@@ -47,9 +47,12 @@ class Transfers:
             await asyncio.shield(self._fetching[target])
         if target not in self._fetching and not target.exists():
             download = partial(self._download, config)
-            self._fetching[target] = task = asyncio.create_task(self._persist(download, target))
+            task = asyncio.create_task(self._persist(download, target))
+            self._fetching[target] = task
             task.add_done_callback(lambda _: self._fetching.pop(target))
-        return await asyncio.shield(self._fetching[target]) if target in self._fetching else None
+        if target in self._fetching:
+            return await asyncio.shield(self._fetching[target])
+        return None
 
     async def deliver(
         self, config: SlotConfig, source: Path, took_s: float, is_wanted: Callable[[], bool]
@@ -59,6 +62,7 @@ class Transfers:
         A disk that is too full even for a small one has stopped all work, so that waits until it is no longer wanted.
         """
         wait = SpaceWait(max(took_s, _LEAST_SPACE_WAIT_S))
+        # A user's runner leaves it there, and it is moved to `source` to be sent.
         left = Directory(Path(config.spool)).results / source.name
 
         def may_wait() -> bool:

@@ -2,7 +2,7 @@
 
 A login's processes are in its session's scope, which logind kills at logout where `KillUserProcesses` is set.
 A scope of the user's own systemd lasts while the user lingers or has any session, and its cgroup is the user's to
-divide. A session that is not killed stays for as long as it has a process, so one is left there.
+divide. A session that is not killed stays for as long as it has a process, so a placeholder is left there.
 
 Only a login is ever left. A batch job's cgroup, a container's and a task's are there to hold what runs in them.
 """
@@ -23,6 +23,7 @@ from rota.model.jobs.environment import SLOT_MARKER
 
 _MANAGER = ("org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager")
 _LOGIND = ("org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager")
+_EMPTY_LIST = "as 0"  # of strings, as busctl prints it
 _PATIENCE_S = 20
 _UNLIMITED = 2**64 - 1
 _OWN_SCOPE = r"/(rota-(?:login-)?[0-9a-f]{8})[-0-9a-f]*\.scope"
@@ -46,7 +47,8 @@ def leave_login() -> bool:
         return False
     is_session = bool(uid) and not _is_under_user(own)
     # Scopes that stem from one session share a prefix, so that one process there can wait for them all.
-    family = earlier[1] if earlier else f"rota-{'login-' * is_session}{os.urandom(4).hex()}"
+    prefix = "rota-login" if is_session else "rota"
+    family = earlier[1] if earlier else f"{prefix}-{os.urandom(4).hex()}"
     with contextlib.ExitStack() as stack:
         if is_session:
             # It starts now, to be born in the session, and learns of the scope once there is one.
@@ -89,7 +91,8 @@ def scope_for_tasks() -> Path | None:
 
 def lifetime() -> Lifetime | None:
     """None if no logout ends this process."""
-    found = re.match(r"/user\.slice/user-(\d+)\.slice/(session-|user@)", own := _cgroup_of("self"))
+    own = _cgroup_of("self")
+    found = re.match(r"/user\.slice/user-(\d+)\.slice/(session-|user@)", own)
     if not found:
         return None
     if found[2] == "session-":
@@ -113,9 +116,9 @@ def _is_killed_at_logout(uid: int) -> bool:
         return False
     everyone, only, excluded = said.splitlines()
     name = f'"{_account(uid)}"'
-    if name in excluded.split() or (uid == 0 and excluded == "as 0"):
+    if name in excluded.split() or (uid == 0 and excluded == _EMPTY_LIST):
         return False
-    return name in only.split() if only != "as 0" else everyone == "b true"
+    return everyone == "b true" if only == _EMPTY_LIST else name in only.split()
 
 
 def _start_scope(name: str, pid: int, description: str, *more: tuple[str, ...]) -> Path | None:
@@ -138,11 +141,13 @@ def _start_scope(name: str, pid: int, description: str, *more: tuple[str, ...]) 
     if not _busctl(f"--address=unix:path={bus}", *call):
         return None
     deadline = time.monotonic() + _PATIENCE_S
-    while not (found := _cgroup_of(pid)).endswith(f"/{name}.scope"):
+    while True:
+        found = _cgroup_of(pid)
+        if found.endswith(f"/{name}.scope"):
+            return _directory(found)
         if time.monotonic() > deadline:
             return None
         time.sleep(0.002)
-    return _directory(found)
 
 
 def _own_limits() -> list[tuple[str, str, str]]:

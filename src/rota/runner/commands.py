@@ -29,6 +29,8 @@ _OWN_STREAMS = {"/dev/stdout": Stream.STDOUT, "/dev/stderr": Stream.STDERR}  # o
 
 
 class Commands:
+    """A `Program`."""
+
     def __init__(
         self,
         task_env: TaskEnvironment,
@@ -51,7 +53,8 @@ class Commands:
         self._capture = capture
         self._console = console
         self._numbering = Numbering(command.array)
-        self._env: tuple[str, dict[str, str]] | None = None  # with the directory that it was made for
+        self._env: dict[str, str] = {}  # what all tasks in one directory share
+        self._env_cwd: str | None = None
         self._templated = list(templates.variable_templates(task_env.opened.spec))
         self._script_file: ScriptFile | None = None
         if command.script:
@@ -68,17 +71,12 @@ class Commands:
         task_env = self._task_env
         command = self._command
         console = self._console
-        row: list[str] = next(
-            (msgpack.decode(p.items[first - p.first]) for p in run.inputs if first < p.stop), []
-        )
         number = self._numbering.number(first)
+        row = _row(run, first)
         values = templates.task_values(command, number, row)
-        own = {"ROTA_TASK": str(number), "ROTA_ATTEMPT": str(run.attempt)}
         task_env.prepare(f"{number}.{run.attempt}")
         task_env.values = values
-        env = self._slot_env()
-        filled = {name: templates.fill(env[name], values) for name in self._templated}
-        env = env | filled | own | templates.task_variables(command, row)
+        env = self._variables(number, run.attempt, row)
         start = (
             BatchStart(command.batch_compat, task_env, number, run.attempt) if command.batch_compat else None
         )
@@ -86,8 +84,8 @@ class Commands:
         with contextlib.ExitStack() as files:
             try:
                 script = self._script()
-                arguments = map(task_env.moved_argument, templates.arguments(command, values))
-                argv = [*(start.launcher(script) if start else script), *arguments]
+                launcher = start.launcher(script) if start else script
+                argv = [*launcher, *map(task_env.moved_argument, templates.arguments(command, values))]
                 if start:
                     env |= start.variables(script[-1] if script else None, env.get("PATH", os.defpath))
                 if task_env.snapshot:
@@ -96,17 +94,11 @@ class Commands:
                     env |= python_site.prepare(task_env.spool, argv, env.get("PYTHONPATH"))
                 streams = console.open() if console else {"stdin": self._input(files, start)}
                 if Stream.STDOUT not in streams:
-                    streams |= self._outputs(files, values, number, run.attempt, start)
+                    streams |= self._outputs(files, number, run.attempt, start)
             except OSError as error:
                 self.clear()
                 raise CannotStartError(f"{error.filename}: {error.strerror}") from None
-            self.since = time.monotonic()
-            try:
-                prepare = console.take_control if console and console.is_terminal else None
-                self._tree.spawn(argv, prepare, cwd=cwd, env=env, **streams)
-            except OSError as error:
-                self.clear()
-                raise CannotStartError.of(error, cwd, argv[0]) from None
+            self._spawn(argv, cwd, env, streams)
         self.busy = True
 
     def current(self) -> int:
@@ -136,17 +128,34 @@ class Commands:
             return None
         return self._script_file.clear(f"{self._task_env.opened.job}.{self._numbering.number(self._current)}")
 
+    def _spawn(self, argv: list[str], cwd: str, env: dict[str, str], streams: dict[str, int]) -> None:
+        console = self._console
+        prepare = console.take_control if console and console.is_terminal else None
+        self.since = time.monotonic()
+        try:
+            self._tree.spawn(argv, prepare, cwd=cwd, env=env, **streams)
+        except OSError as error:
+            self.clear()
+            raise CannotStartError.of(error, cwd, argv[0]) from None
+
+    def _variables(self, number: int, attempt: int, row: list[str]) -> dict[str, str]:
+        env = self._slot_env()
+        filled = {name: templates.fill(env[name], self._task_env.values) for name in self._templated}
+        own = {"ROTA_TASK": str(number), "ROTA_ATTEMPT": str(attempt)}
+        return env | filled | own | templates.task_variables(self._command, row)
+
     def _slot_env(self) -> dict[str, str]:
         task_env = self._task_env
         script = self._command.script
-        if not self._env or self._env[0] != task_env.cwd:
+        if self._env_cwd != task_env.cwd:
             env = task_env.env()
             if script and script.path and script.is_python:
                 # Python looks for modules beside the script, and the copy has none beside it.
                 path = [*task_env.python_path([str(Path(script.path).parent)]), env.get("PYTHONPATH")]
                 env["PYTHONPATH"] = os.pathsep.join(filter(None, path))
-            self._env = task_env.cwd, env
-        return self._env[1]
+            self._env = env
+            self._env_cwd = task_env.cwd
+        return self._env
 
     def _script(self) -> list[str]:
         """What goes before the arguments: the script's interpreter and its file."""
@@ -157,60 +166,74 @@ class Commands:
         copy = self._script_file.provide()
         if script.is_python and task_env.packages:
             return [f"{task_env.packages}/bin/python", str(copy)]
-        if (
-            script.is_python
-            and not task_env.opened.shares_disk
-            and not os.access(script.interpreter[0], os.X_OK)
-        ):
+        is_away = not task_env.opened.shares_disk
+        if script.is_python and is_away and not os.access(script.interpreter[0], os.X_OK):
             return [sys.executable, *script.interpreter[1:], str(copy)]
         return [*script.interpreter, str(copy)]
 
     def _input(self, files: contextlib.ExitStack, start: BatchStart | None) -> int:
         blob = self._command.stdin_blob
-        path = Path(self._task_env.config.blobs, blob) if blob else (start and start.stdin) or os.devnull
-        return _open(files, path, os.O_RDONLY)
+        if blob:
+            return _open(files, Path(self._task_env.config.blobs, blob), os.O_RDONLY)
+        return _open(files, (start and start.stdin) or os.devnull, os.O_RDONLY)
 
     def _outputs(
-        self,
-        files: contextlib.ExitStack,
-        values: dict[str, str],
-        number: int,
-        attempt: int,
-        start: BatchStart | None,
+        self, files: contextlib.ExitStack, number: int, attempt: int, start: BatchStart | None
     ) -> dict[str, int]:
-        task_env = self._task_env
-        opened = self._task_env.opened
+        """Only a file that is surely this task's alone is emptied first, and a retry adds to it."""
         command = self._command
-        own = {"job": str(opened.job), "name": opened.name, "task": str(number), "attempt": str(attempt)}
-        known = {"": str(number)} | own | values
-        # Only a file that is surely this task's alone is emptied, and a retry adds to it.
-        unique = {"task"} - values.keys()
-        if command.array is not None or command.columns:
-            unique.add("")
+        batch_compat = command.batch_compat
+        is_only_task = not self._task_env.opened.many_tasks
         outputs: dict[str, int] = {}
         for stream, pattern in zip(Stream, (command.stdout, command.stderr), strict=True):
             path = pattern
-            empties = attempt == 1
+            may_be_emptied = True
             if pattern and pattern not in _OWN_STREAMS:
-                path = task_env.moved(os.path.join(opened.spec.cwd, templates.fill(pattern, known)))
-                empties &= not opened.many_tasks or bool(templates.words([pattern]) & unique)
-            elif start and command.batch_compat and not pattern:
-                if stream is Stream.STDERR and command.batch_compat.joined:
+                path = self._output_path(pattern, number, attempt)
+                may_be_emptied = is_only_task or self._names_task(pattern)
+            elif start and batch_compat and not pattern:
+                if stream is Stream.STDERR and batch_compat.joined:
                     outputs[stream] = outputs[Stream.STDOUT]
                     continue
                 path = start.stdout if stream is Stream.STDOUT else start.stderr
-                empties &= not command.batch_compat.append and (not opened.many_tasks or start.is_own(stream))
+                may_be_emptied = not batch_compat.append and (is_only_task or start.is_own(stream))
             if path is None or path in _OWN_STREAMS:
                 outputs[stream] = self._capture.writer(_OWN_STREAMS.get(path or "", stream))
-                continue
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
-            task_env.outputs.add(Path(path))
-            outputs[stream] = _open(files, path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-            if empties and os.path.isfile(path):
-                os.ftruncate(outputs[stream], 0)
-            elif not empties:
-                task_env.added_to.add(Path(path))
+            else:
+                outputs[stream] = self._open_output(files, path, empties=may_be_emptied and attempt == 1)
         return outputs
+
+    def _output_path(self, pattern: str, number: int, attempt: int) -> str:
+        opened = self._task_env.opened
+        own = {"job": str(opened.job), "name": opened.name, "task": str(number), "attempt": str(attempt)}
+        values = {"": str(number)} | own | self._task_env.values
+        return self._task_env.moved(os.path.join(opened.spec.cwd, templates.fill(pattern, values)))
+
+    def _names_task(self, pattern: str) -> bool:
+        """Whether it has a placeholder that differs for every task."""
+        unique = {"task"} - self._task_env.values.keys()  # unless a column has that name
+        if self._command.array is not None or self._command.columns:
+            unique.add("")
+        return bool(templates.words([pattern]) & unique)
+
+    def _open_output(self, files: contextlib.ExitStack, path: str, *, empties: bool) -> int:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        self._task_env.outputs.add(Path(path))
+        descriptor = _open(files, path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        if not empties:
+            self._task_env.added_to.add(Path(path))
+        elif os.path.isfile(path):
+            os.ftruncate(descriptor, 0)
+        return descriptor
+
+
+def _row(run: Run, task: int) -> list[str]:
+    """The task's parameters, if its job has any."""
+    for piece in run.inputs:
+        if task < piece.stop:
+            row: list[str] = msgpack.decode(piece.items[task - piece.first])
+            return row
+    return []
 
 
 def _open(files: contextlib.ExitStack, path: str | Path, flags: int) -> int:

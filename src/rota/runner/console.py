@@ -2,6 +2,8 @@
 
 While a client is attached, the task waits for it as it would for a slow terminal. With none, the task goes on and
 only its recent output is kept. What no client has seen by the end goes to the job's log.
+
+Both ends number their bytes, say how far they have taken the other's, and send at most a window ahead of that.
 """
 
 import contextlib
@@ -39,19 +41,19 @@ class Console:
         self._heard = bytearray()
         self._unsent = bytearray()
         self._size = (kind.rows, kind.columns) if isinstance(kind, Terminal) else (0, 0)
-        self._near: int | None = None  # the runner's end
-        self._far: int | None = None  # held too, so that neither end ever finds the other closed
+        self._own_end: int | None = None
+        self._task_end: int | None = None  # held too, so that neither end ever finds the other closed
         self._reset()
 
     def _reset(self) -> None:
         self._id = os.urandom(8).hex()
         self._client = ""
         self._is_greeted = False
-        self._output, self._screen = (
-            bytearray(),
-            consoles.Screen(),
-        )  # the screen, as of where `_output` starts
-        self._first = self._sent = self._taken = 0
+        self._output = bytearray()  # the most recent
+        self._screen = consoles.Screen()  # as of where `_output` starts
+        self._first = 0  # the offset of that start
+        self._sent = 0
+        self._taken = 0  # by the client
         self._input = bytearray()
         self._received = 0
         self._input_ended = False
@@ -64,13 +66,13 @@ class Console:
         self.close()
         self._reset()
         if isinstance(self._kind, Terminal):
-            self._near, self._far = os.openpty()
-            terminal_modes.write(self._far, self._kind.modes)
-            termios.tcsetwinsize(self._near, self._size)
+            self._own_end, self._task_end = os.openpty()
+            terminal_modes.write(self._task_end, self._kind.modes)
+            termios.tcsetwinsize(self._own_end, self._size)
         else:
-            self._far, self._near = os.pipe()
-        os.set_blocking(self._near, False)
-        return dict.fromkeys(("stdin", *Stream) if self.is_terminal else ("stdin",), self._far)
+            self._task_end, self._own_end = os.pipe()
+        os.set_blocking(self._own_end, False)
+        return dict.fromkeys(("stdin", *Stream) if self.is_terminal else ("stdin",), self._task_end)
 
     @staticmethod
     def take_control() -> None:
@@ -79,30 +81,38 @@ class Console:
 
     @property
     def readers(self) -> list[int]:
-        if self._far is None:
+        if self._task_end is None:
             return []
-        found = [self._listener.fileno(), *([self._peer.fileno()] if self._peer else [])]
-        return [*found, self._near] if self.is_terminal and self._near and self._has_space else found
+        found = [self._listener.fileno()]
+        if self._peer:
+            found.append(self._peer.fileno())
+        if self.is_terminal and self._own_end and self._is_window_open:
+            found.append(self._own_end)
+        return found
 
     @property
     def writers(self) -> list[int]:
-        to_peer = [self._peer.fileno()] if self._peer and self._unsent else []
-        return [*to_peer, self._near] if self._near and self._input else to_peer
+        found = []
+        if self._peer and self._unsent:
+            found.append(self._peer.fileno())
+        if self._own_end and self._input:
+            found.append(self._own_end)
+        return found
 
     @property
     def deadline(self) -> float | None:
-        awaits_client = not self.is_terminal and self._near and not self._peer and not self._input_ended
+        awaits_client = not self.is_terminal and self._own_end and not self._peer and not self._input_ended
         return self._alone_since + consoles.PATIENCE_S if awaits_client else self._resize_at
 
     def flush(self) -> bool:
         """Pass on the output of a task that has ended. Says whether a client is yet to see the last of it."""
-        while self.is_terminal and self._has_space and self._read():
+        while self.is_terminal and self._is_window_open and self._read():
             pass
         self._send()
         return self._is_greeted and self._taken < self._end
 
     def attend(self, readable: set[int]) -> None:
-        if self._far is None:
+        if self._task_end is None:
             return
         if self._listener.fileno() in readable:
             self._hang_up()
@@ -110,13 +120,15 @@ class Console:
             self._peer.setblocking(False)
         elif self._peer and self._peer.fileno() in readable:
             self._hear(self._peer)
-        if (deadline := self.deadline) and time.monotonic() >= deadline:
+        deadline = self.deadline
+        if deadline and time.monotonic() >= deadline:
             if self.is_terminal:
                 self._resize(redraw=False)
             else:
-                self._input_ended = self._was_cut_off = True
+                self._input_ended = True
+                self._was_cut_off = True
         self._write()
-        if self._near in readable:
+        if self._own_end in readable:
             self._read()
         self._send()
 
@@ -125,9 +137,9 @@ class Console:
         self._hang_up()
         while self.is_terminal and self._read():
             pass
-        for descriptor in filter(None, (self._near, self._far)):
+        for descriptor in filter(None, (self._own_end, self._task_end)):
             os.close(descriptor)
-        self._near = self._far = None
+        self._own_end = self._task_end = None
         unseen = bytes(self._output[max(self._taken - self._first, 0) :])
         note = None
         if self._was_cut_off:
@@ -141,12 +153,13 @@ class Console:
         return self._first + len(self._output)
 
     @property
-    def _has_space(self) -> bool:
+    def _is_window_open(self) -> bool:
         return not self._is_greeted or self._end - self._taken < WINDOW_BYTES
 
     def _hear(self, peer: socket.socket) -> None:
         try:
-            if not (data := peer.recv(WINDOW_BYTES)):
+            data = peer.recv(WINDOW_BYTES)
+            if not data:
                 raise ConnectionError
             self._heard += data
             messages, used = frames.unpack(self._heard, _MESSAGE)
@@ -182,9 +195,8 @@ class Console:
             self._received = 0
             self._input.clear()
         resumes = greeting.console == self._id
-        wanted = (
-            min(greeting.received, self._end) if resumes else min(self._taken, self._end - _REPLAYED_BYTES)
-        )
+        recent_past = min(self._taken, self._end - _REPLAYED_BYTES)  # which a new client sees too
+        wanted = min(greeting.received, self._end) if resumes else recent_past
         self._sent = max(wanted, self._first)
         prelude = self._screen.after(self._output[: self._sent - self._first])
         missed = self._sent - wanted if resumes else 0
@@ -195,28 +207,29 @@ class Console:
 
     def _resize(self, *, redraw: bool) -> None:
         """Full-screen programs repaint only for a size that differs."""
-        assert self._near
+        assert self._own_end
         rows, columns = self._size
-        is_nudged = redraw and rows > 1 and termios.tcgetwinsize(self._near) == self._size
-        termios.tcsetwinsize(self._near, (rows - is_nudged, columns))
+        is_nudged = redraw and rows > 1 and termios.tcgetwinsize(self._own_end) == self._size
+        termios.tcsetwinsize(self._own_end, (rows - 1 if is_nudged else rows, columns))
         self._resize_at = time.monotonic() + _REDRAW_S if is_nudged else None
 
     def _write(self) -> None:
-        if self._near and self._input:
+        if self._own_end and self._input:
             with contextlib.suppress(BlockingIOError):
-                del self._input[: os.write(self._near, self._input)]
+                del self._input[: os.write(self._own_end, self._input)]
                 self._tell(Taken(self._received - len(self._input)))
-        if self._near and self._input_ended and not self._input and not self.is_terminal:
-            os.close(self._near)
-            self._near = None
+        if self._own_end and self._input_ended and not self._input and not self.is_terminal:
+            os.close(self._own_end)
+            self._own_end = None
 
     def _read(self) -> bool:
         try:
-            data = os.read(self._near, BLOCK_BYTES) if self._near else b""
+            data = os.read(self._own_end, BLOCK_BYTES) if self._own_end else b""
         except OSError:  # there is nothing yet, or the terminal was hung up
             return False
         self._output += data
-        if (extra := len(self._output) - _KEPT_BYTES) > 0:
+        extra = len(self._output) - _KEPT_BYTES
+        if extra > 0:
             self._screen.follow(bytes(self._output[:extra]))
             del self._output[:extra]
             self._first += extra

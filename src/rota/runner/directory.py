@@ -21,7 +21,7 @@ class Account(msgspec.Struct, frozen=True):
 
 
 class SlotConfig(msgspec.Struct, frozen=True, rename={"spool": "desk", "setup_scratch": "anchor"}):
-    """What the node gives to one slot."""
+    """What the node gives to one slot. The agent writes it down before the runner gets its first order."""
 
     slot: int
     job: int
@@ -55,7 +55,7 @@ class Directory:
         self.environment = path / "environment"  # a link to the job's packages, or a file that says why not
         self.memory = path / "memory"  # the runner's last reading
         self.log = path / "log"
-        self.supervisor = path / "warden"  # locked for as long as its warden lives, and holds that pid
+        self.supervisor = path / "warden"  # locked for as long as the supervisor lives, and holds that pid
         self._config = path / "place.json"
 
     @contextlib.contextmanager

@@ -153,7 +153,8 @@ def _own_python_fits(version: str, root: Path, lock: int) -> bool:
 def _uv(
     arguments: Sequence[str], variables: Mapping[str, str], cwd: Path, lock: int
 ) -> subprocess.CompletedProcess[str]:
-    if not (uv := locate_uv()):
+    uv = locate_uv()
+    if not uv:
         raise RefusedError("this node has no uv to install packages with", "install uv there, or set ROTA_UV")
     try:
         return subprocess.run(
@@ -179,7 +180,8 @@ def locate_uv() -> str | None:
         from uv import find_uv_bin
 
         return find_uv_bin()
-    return (found := shutil.which("uv")) and os.path.abspath(found)
+    found = shutil.which("uv")
+    return found and os.path.abspath(found)
 
 
 def _variables(env: Mapping[str, str]) -> dict[str, str]:

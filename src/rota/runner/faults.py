@@ -47,5 +47,6 @@ def _probe(directory: str | os.PathLike[str], size_bytes: int) -> None:
         file.write(os.urandom(_PROBE_BYTES))  # which shows a quota
     disk = os.statvfs(directory)
     least_bytes = min(_LEAST_BYTES, disk.f_blocks * disk.f_frsize // 20)
-    if disk.f_blocks and disk.f_bfree * disk.f_frsize < least_bytes + size_bytes:
+    free_bytes = disk.f_bfree * disk.f_frsize
+    if disk.f_blocks and free_bytes < least_bytes + size_bytes:  # some file systems give no size
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

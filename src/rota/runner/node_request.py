@@ -1,4 +1,4 @@
-"""The process that carries out one errand, as its owner. A dead mount then holds up nothing but this."""
+"""The process that carries out one node request, as its owner. A dead mount then holds up nothing but this."""
 
 import encodings.idna  # noqa: F401 - sockets load it late, when the account may be unable to read it
 import os

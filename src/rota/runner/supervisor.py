@@ -1,7 +1,7 @@
 """The process that stays root above a runner which becomes a user.
 
-That user can kill or stop the runner, but not its warden, which is a subreaper too. Once the runner has
-ended or stopped, the warden kills whatever is left, and it alone says that the slot closed in good order.
+That user can kill or stop the runner, but not its supervisor, which is a subreaper too. Once the runner has
+ended or stopped, the supervisor kills whatever is left, and it alone says that the slot closed in good order.
 It opens no path of the user's and hears nothing from below but exit statuses. The agent hands it a lock
 that it holds for life, and ends the slot by sending it SIGTERM.
 """
@@ -12,7 +12,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -26,7 +26,7 @@ from rota.runner.reports.link import Link
 from rota.wire.slots import Open
 
 _AWAITED = {signal.SIGCHLD, signal.SIGTERM}
-# The account may be unable to read rota's files.
+# What a runner imports on demand. It is loaded first, as the account may be unable to read rota's files.
 _LAZY = (
     "rota.runner.calls",
     "rota.runner.files.command_files",
@@ -74,25 +74,36 @@ def _fork(work: Callable[[], None], lock: int) -> int:
 def _outlive(runner: int, builder: int | None, directory: Directory) -> int:
     """Returns how the runner ended, once no descendant is left."""
     result = 0
-    ending = False
+    must_end = False
     with contextlib.suppress(ChildProcessError):
         while True:
-            ending |= signal.sigwait(_AWAITED) == signal.SIGTERM
-            while (change := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
-                pid, status = change
+            if signal.sigwait(_AWAITED) == signal.SIGTERM:
+                must_end = True
+            for pid, status in _changed_children():
                 if os.WIFSTOPPED(status):
-                    ending |= pid == runner  # it would enforce no limit and obey no order
+                    if pid == runner:  # it would enforce no limit and obey no order
+                        must_end = True
                 elif pid == runner:
                     runner = 0
                     result = os.waitstatus_to_exitcode(status)
-                    ending = True
+                    must_end = True
                 elif pid == builder:
                     builder = None
                     directory.environment.touch()  # the agent holds the tasks back until then
-            # Only its own children, whose pids cannot pass to strangers. Theirs are its own in turn.
-            for pid in children(os.getpid()) if ending else ():
-                os.kill(pid, signal.SIGKILL)
+            if must_end:
+                # Only its own children, whose pids cannot pass to strangers. Theirs are its own in turn.
+                for pid in children(os.getpid()):
+                    os.kill(pid, signal.SIGKILL)
     return result
+
+
+def _changed_children() -> Iterator[tuple[int, int]]:
+    """The pid and status of each that has ended or stopped. Raises ChildProcessError once there is no child."""
+    while True:
+        pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED)
+        if not pid:
+            return
+        yield pid, status
 
 
 def _build(opened: Open, config: SlotConfig) -> None:

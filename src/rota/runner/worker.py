@@ -59,12 +59,14 @@ else:
 GO = b"g"
 DONE = b"d"
 WAITING = b"w"
+
 OUTCOME = struct.Struct("<BdddQII")  # flags, start, end, CPU seconds, peak KiB, size of label, size of value
 FAILED = 1
-REFUSED = 2
-IN_FILE = 4
-UNSTORED = 16
-NOTE = 8  # a note's label is its kind, a number and a text, a line each
+REFUSED = 2  # the fault is the node's
+IN_FILE = 4  # the value is the digest of a blob
+NOTE = 8  # it is no outcome. Its label is its kind, a number and a text, a line each
+UNSTORED = 16  # the disk would not take the value
+
 BROUGHT = ("cloudpickle", "tblib", "rota")
 VERSION = "{}.{}".format(*sys.version_info)
 
@@ -150,7 +152,8 @@ class Worker:
     def __init__(self, setup: Setup) -> None:
         self._process = Process(setup)
         self._env = dict(os.environ)
-        self._speaking, self._in_call = _thread.allocate_lock(), False  # a call's threads may send notes
+        self._speaking = _thread.allocate_lock()  # a call's threads may send notes
+        self._in_call = False
         self._cpu_s = 0.0
         self._unread_bytes = 0
         self._is_forked = False
@@ -159,21 +162,11 @@ class Worker:
         sys.modules["rota_worker"] = self  # type: ignore[assignment]  # for `rota.inside`
 
     def serve(self) -> None:
-        setup = self._setup
-        forking = None
-        if setup["anchors"]:
-            forking = _load("rota_forking", "in_worker/forking.py")
-            sys.path.insert(0, self.files)
-        if setup["prepare"] or forking:
-            self._set_up()
-        if forking:
-            listener = forking.listen(setup["anchors"])
-            self._note("node_ready")
-            forking.serve_forks(
-                listener, self._control, self._env, functools.partial(self._serve_forked, forking)
-            )
+        if self._setup["anchors"]:
+            self._serve_as_setup_process(self._setup["anchors"])
         else:
-            if setup["prepare"]:
+            if self._setup["prepare"]:
+                self._set_up()
                 self._note("node_ready")
             self._serve(self._attempt)
         try:
@@ -217,6 +210,16 @@ class Worker:
             self._process.leave()
             os._exit(1)  # whatever threads it has started
         self._process.leave()
+
+    def _serve_as_setup_process(self, scratch: str) -> None:
+        forking = _load("rota_forking", "in_worker/forking.py")
+        sys.path.insert(0, self.files)
+        self._set_up()
+        listener = forking.listen(scratch)
+        self._note("node_ready")
+        forking.serve_forks(
+            listener, self._control, self._env, functools.partial(self._serve_forked, forking)
+        )
 
     def _serve_forked(self, forking: Any, setup: Setup) -> None:
         def enter() -> None:
@@ -336,7 +339,9 @@ class Worker:
         except OSError as error:
             what = f"its {label.decode().split()[0]}" if flags else "its result"
             why = result_files.why_not(what, value, results, error)
-            flags = FAILED | UNSTORED | REFUSED * result_files.is_nodes_fault(results, value, error)
+            flags = FAILED | UNSTORED
+            if result_files.is_nodes_fault(results, value, error):
+                flags |= REFUSED
             return flags, why.encode(errors="backslashreplace"), b""
         return flags | IN_FILE, label, digest
 
@@ -369,9 +374,11 @@ def _interruptibly(called: Callable[..., object], args: Any, kwargs: dict[str, A
 
 
 def _usage() -> tuple[float, int]:
+    """CPU seconds and peak KiB."""
     own = resource.getrusage(resource.RUSAGE_SELF)
     children = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return own[0] + own[1] + children[0] + children[1], max(own[2], children[2])
+    cpu_s = own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime
+    return cpu_s, max(own.ru_maxrss, children.ru_maxrss)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A program that prints the UUID of each card that CUDA sees, in CUDA's order. Only CUDA knows that order."""
+"""A program that prints the UUID of each GPU that CUDA sees, in CUDA's order. Only CUDA knows that order."""
 
 import ctypes
 import sys
@@ -13,7 +13,8 @@ def main() -> None:
     device = ctypes.c_int()
     raw = ctypes.create_string_buffer(16)
     get_uuid = getattr(cuda, "cuDeviceGetUuid_v2", cuda.cuDeviceGetUuid)  # version 2 knows MIG instances
-    if (status := cuda.cuInit(0)) == _NO_DEVICE:
+    status = cuda.cuInit(0)
+    if status == _NO_DEVICE:
         return
     if status or cuda.cuDeviceGetCount(ctypes.byref(count)):
         sys.exit(1)

@@ -1,7 +1,7 @@
-"""The cards that this node offers, and which of them other programs use.
+"""The GPUs that this node offers, and which of them other programs use.
 
-CUDA and NVML may number cards differently, so a card that NVML found is only ever named by its UUID. A card
-in MIG mode cannot be used whole, and each of its instances counts as a card instead.
+CUDA and NVML may number GPUs differently, so a GPU that NVML found is only ever named by its UUID. A GPU
+in MIG mode cannot be used whole, and each of its instances counts as a GPU instead.
 """
 
 import logging
@@ -38,7 +38,7 @@ class NodeGpus:
             self.offered = _declare(options.gpus or 0, most_bytes)
         else:
             self._devices = _visible(found)[: options.gpus]
-            self.offered = tuple(_capped(gpu.gpu, most_bytes) for gpu in self._devices)
+            self.offered = tuple(_capped(device.gpu, most_bytes) for device in self._devices)
         if len(self.offered) < (options.gpus or 0):
             limited = "CUDA_VISIBLE_DEVICES" in os.environ
             raise UsageError(
@@ -53,12 +53,13 @@ class NodeGpus:
         return bool(self._devices)
 
     def busy(self, held: Collection[str], markers: Collection[str]) -> tuple[str, ...]:
-        """`held` are the cards of this agent's slots, and `markers` name those slots. This blocks."""
-        return tuple(
-            gpu.gpu.id
-            for gpu in self._devices
-            if (_has_stranger(gpu, markers) if gpu.gpu.id in held else gpu.in_use())
-        )
+        """`held` are the GPUs of this agent's slots, and `markers` name those slots. This blocks."""
+        busy = []
+        for device in self._devices:
+            is_busy = _has_stranger(device, markers) if device.gpu.id in held else device.in_use()
+            if is_busy:
+                busy.append(device.gpu.id)
+        return tuple(busy)
 
 
 def check(options: Options) -> None:
@@ -96,18 +97,18 @@ def _visible(devices: "list[GpuDevice]") -> "list[GpuDevice]":
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
         return devices
     names = _named()
-    if len(devices) > 1 and not all(name.startswith(("GPU-", "MIG-")) and "/" not in name for name in names):
-        if (uuids := _ask_cuda()) is not None:
-            return [gpu for uuid in uuids for gpu in devices if gpu.gpu.id.endswith(uuid)]
-        log.warning(
-            "CUDA cannot say which cards CUDA_VISIBLE_DEVICES means, so they are counted as NVML does"
-        )
+    are_all_uuids = all(name.startswith(("GPU-", "MIG-")) and "/" not in name for name in names)
+    if len(devices) > 1 and not are_all_uuids:
+        uuids = _ask_cuda()
+        if uuids is not None:
+            return [device for uuid in uuids for device in devices if device.gpu.id.endswith(uuid)]
+        log.warning("CUDA cannot say which GPUs CUDA_VISIBLE_DEVICES means, so they are counted as NVML does")
     visible: list[GpuDevice] = []
     for name in names:
-        meant = [gpu for gpu in devices if gpu.is_named(name)]
-        if len({gpu.whole for gpu in meant}) != 1:
+        meant = [device for device in devices if device.is_named(name)]
+        if len({device.whole for device in meant}) != 1:
             break
-        visible += [gpu for gpu in meant if gpu not in visible]
+        visible += [device for device in meant if device not in visible]
     return visible
 
 
@@ -122,11 +123,11 @@ def _ask_cuda() -> list[str] | None:
     return None if done.returncode else done.stdout.split()
 
 
-def _has_stranger(gpu: "GpuDevice", markers: Collection[str]) -> bool:
+def _has_stranger(device: "GpuDevice", markers: Collection[str]) -> bool:
     """Only with proof. In a container NVML's pids may be the host's, and then prove nothing."""
-    return os.readlink("/proc/self/ns/pid") == _HOST_PIDS and any(
-        _is_stranger(pid, markers) for pid in gpu.computing()
-    )
+    if os.readlink("/proc/self/ns/pid") != _HOST_PIDS:
+        return False
+    return any(_is_stranger(pid, markers) for pid in device.computing())
 
 
 def _is_stranger(pid: int, markers: Collection[str]) -> bool:

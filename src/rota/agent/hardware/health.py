@@ -23,7 +23,8 @@ class Health:
             return None
         self.is_suspect = False
         trouble = await asyncio.to_thread(self._find_fault)
-        self.is_suspect |= trouble is not None
+        if trouble is not None:
+            self.is_suspect = True
         return trouble
 
     async def review_false_alarm(self, job: int) -> None:

@@ -37,7 +37,8 @@ class MemoryWatch:
             lacking_bytes = 0
         else:
             lacking_bytes = self._lacking_on_host(slot_cgroups)
-        lacking_bytes = max(lacking_bytes, sum(map(_counted_bytes, staying.values())) - self._offered_bytes)
+        overbooked_bytes = sum(map(_counted_bytes, staying.values())) - self._offered_bytes
+        lacking_bytes = max(lacking_bytes, overbooked_bytes)
         chosen = []
         for key in sorted(candidates, key=lambda key: (not staying[key].is_idle, -staying[key].used_bytes)):
             if lacking_bytes > 0:
@@ -50,8 +51,11 @@ class MemoryWatch:
         enclosing = memory.cgroups_around(str(Path(path).parent) for path in slot_cgroups)
         lacking_bytes = max([_lacking_of_host(), *map(_lacking_of_cgroup, enclosing)])
         now = time.monotonic()
-        self._full_since = (self._full_since or now) if lacking_bytes > 0 else None
-        return lacking_bytes if self._full_since and now - self._full_since >= _SETTLING_S else 0
+        if lacking_bytes <= 0:
+            self._full_since = None
+            return 0
+        self._full_since = self._full_since or now
+        return lacking_bytes if now - self._full_since >= _SETTLING_S else 0
 
 
 def unbooked(readings: dict[int, Reading]) -> dict[int, int]:
@@ -64,8 +68,9 @@ def unbooked(readings: dict[int, Reading]) -> dict[int, int]:
 
 
 def _rounded_up(size_bytes: int) -> int:
+    """To six binary digits, and to whole mebibytes."""
     unit = 1 << max(size_bytes.bit_length() - 6, 20)
-    return -(-size_bytes // unit) * unit
+    return (size_bytes + unit - 1) // unit * unit
 
 
 def _may_be_stopped(reading: Reading) -> bool:
@@ -81,7 +86,8 @@ def _lacking_of_host() -> int:
     kib = memory.numbers("/proc/meminfo")
     if "MemAvailable" not in kib:
         return 0
-    return _reserve_bytes(kib["MemTotal"] << 10) - ((kib["MemAvailable"] + kib.get("SwapFree", 0)) << 10)
+    free_kib = kib["MemAvailable"] + kib.get("SwapFree", 0)
+    return _reserve_bytes(kib["MemTotal"] << 10) - (free_kib << 10)
 
 
 def _lacking_of_cgroup(cgroup: Path) -> int:

@@ -1,4 +1,4 @@
-"""What NVIDIA's management library says of each card. Much of it depends on the model, driver and container."""
+"""What NVIDIA's management library says of each GPU. Much of it depends on the model, driver and container."""
 
 import logging
 from collections.abc import Callable
@@ -10,20 +10,20 @@ from rota.model.cluster.nodes import Gpu
 
 log = logging.getLogger(__name__)
 _DESKTOP_BYTES = 512 << 20  # a program that draws, and computes in less than this, is part of a desktop
-_HIDDEN_BYTES = 256 << 20  # more than an idle card reports as used
+_HIDDEN_BYTES = 256 << 20  # more than an idle GPU reports as used
 _NO_ANSWER = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
     pynvml.NVML_ERROR_NO_PERMISSION,
     pynvml.NVML_ERROR_NOT_FOUND,
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
-    pynvml.NVML_ERROR_INVALID_ARGUMENT,  # for a question about the whole card, put to a MIG instance
+    pynvml.NVML_ERROR_INVALID_ARGUMENT,  # for a question about the whole GPU, put to a MIG instance
     pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
 )
 
 
 class GpuDevice:
     def __init__(self, handle: Any, number: int, whole: str) -> None:
-        """`number` and `whole` are NVML's index and the UUID of the card that it is, or is an instance of."""
+        """`number` and `whole` are NVML's index and the UUID of the GPU that it is, or is an instance of."""
         self.whole = whole
         self._handle = handle
         self._number = number
@@ -108,7 +108,7 @@ def _parts(handle: Any) -> list[Any]:
 
 
 def _optional(ask: Callable[..., Any], *arguments: Any) -> Any:
-    """None where this card, driver or account has no answer. A fault raises."""
+    """None where this GPU, driver or account has no answer. A fault raises."""
     try:
         return ask(*arguments)
     except pynvml.NVMLError as error:

@@ -1,1 +1,4 @@
-"""What the agent does for each slot: an account, directories, cgroups and a runner."""
+"""What the agent does for each slot: an account, directories, cgroups, blobs and a runner.
+
+Only the agent may import it.
+"""

@@ -33,8 +33,9 @@ def choose(opened: Open | NodeRequest, allowed: Collection[str]) -> pwd.struct_p
             f"has no Unix account {name}; create one there, or join the node with an agent that is not root"
         )
     least = _login_default("UID_MIN")
-    system = entry.pw_uid < (int(least) if least.isdecimal() else 1_000)
-    if (system or entry.pw_uid in (0, *_NOBODY) or name == "nobody") and name not in allowed:
+    least_uid = int(least) if least.isdecimal() else 1_000
+    is_system = entry.pw_uid < least_uid or entry.pw_uid in (0, *_NOBODY) or name == "nobody"
+    if is_system and name not in allowed:
         raise RefusedError(
             f"runs no tasks as {name}, which is a system account; "
             f"submit as another user, or start its agent with --allow-account {name}"

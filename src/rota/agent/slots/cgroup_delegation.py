@@ -30,15 +30,20 @@ def obtain() -> Delegation:
     if cgroups.UNIFIED not in own:
         return Delegation()
     if systemd.is_service():
-        if (scope := systemd.scope_for_tasks()) and _divide(scope):
+        scope = systemd.scope_for_tasks()
+        if scope and _divide(scope):
             return Delegation((scope,), scope / _LEAF)
         log.warning("tasks are watched, since systemd gives this service no scope for them")
         return Delegation()
-    top = own[cgroups.UNIFIED].parent if own[cgroups.UNIFIED].name == _LEAF else own[cgroups.UNIFIED]
+    top = own[cgroups.UNIFIED]
+    if top.name == _LEAF:  # an earlier agent has divided the one above
+        top = top.parent
     if _is_unshared(top) and _divide(top):
         return Delegation((top,))
-    if systemd.leave_login() and _divide(top := cgroups.own_directories()[cgroups.UNIFIED]):
-        return Delegation((top,))
+    if systemd.leave_login():
+        top = cgroups.own_directories()[cgroups.UNIFIED]
+        if _divide(top):
+            return Delegation((top,))
     return Delegation()
 
 

@@ -17,13 +17,14 @@ from rota.runner.removal import remove_tree
 _SWEEP_S = 10  # its user could go on starting marked processes from outside the slot
 
 
-def clear(directory: Directory, config: SlotConfig | None, building: bool = False) -> None:
+def clear(directory: Directory, config: SlotConfig | None, is_building: bool = False) -> None:
     """End every process that a runner left, and remove its cgroups and scratch directory."""
     account = config and config.account
     if config:
         Cgroups(config.cgroups).destroy()
     _end_supervisor(directory)
-    if (building and not account) or not directory.closed.exists():
+    has_own_build = is_building and not account  # of packages. It is the agent's child, and not the runner's
+    if has_own_build or not directory.closed.exists():
         _kill_marked(directory.path.name, account.uid if account else os.getuid())
     if config and account:
         user_directories.remove_as(account, Path(config.scratch))
@@ -52,7 +53,8 @@ def _end_supervisor(directory: Directory) -> None:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             with contextlib.suppress(ProcessLookupError, ValueError):
-                os.kill(pid := int(lock.read()), signal.SIGTERM)
+                pid = int(lock.read())
+                os.kill(pid, signal.SIGTERM)
                 os.kill(pid, signal.SIGCONT)  # a stopped one would never hear it
             fcntl.flock(lock, fcntl.LOCK_SH)
 

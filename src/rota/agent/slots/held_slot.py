@@ -14,7 +14,7 @@ from rota.model.jobs.node_setup import NodeUse
 from rota.runner.directory import SlotConfig
 from rota.wire import slots
 
-NEED_FILES = slots.Run, slots.StageFiles  # the orders that wait for files
+NEED_FILES = slots.Run, slots.StageFiles
 
 
 @dataclass
@@ -23,12 +23,12 @@ class HeldSlot:
     config: SlotConfig
     protocol: int  # its runner's
     opened: slots.Open | None = None  # None for an adopted slot, until the server repeats it
-    fetched: set[Path] = field(default_factory=set)
+    fetched: set[Path] = field(default_factory=set)  # the blobs that are on the node for it
     fetching: asyncio.Task[None] | None = None
     waiting: deque[slots.Order] = field(default_factory=deque)  # orders that wait for a download
     damage: str | None = None  # why the rest of its journal is of no use
     has_blamed_node: bool = False
-    cleared: asyncio.Event = field(default_factory=asyncio.Event)
+    cleared: asyncio.Event = field(default_factory=asyncio.Event)  # its processes and scratch have gone
     since: float = field(default_factory=time.monotonic)
     _use: NodeUse | None = None
     _lasting: set[Path] = field(default_factory=set)  # the blobs that it needs for as long as it lives
@@ -66,10 +66,11 @@ class HeldSlot:
             oldest = min(report.batch for report in reports)
             self._recalls = [recall for recall in self._recalls if recall.batch >= oldest]
         newest = next((report.batch for report in reversed(reports) if type(report) is slots.Ended), 0)
-        over = [self._inputs.pop(batch) for batch in list(self._inputs) if batch < newest]
-        if not any(over):
+        finished = [batch for batch in self._inputs if batch < newest]
+        released = set[Path]().union(*map(self._inputs.pop, finished))
+        if not released:
             return False
-        unused = set[Path]().union(*over).difference(self._lasting, *self._inputs.values())
+        unused = released.difference(self._lasting, *self._inputs.values())
         self.fetched -= unused
         return bool(unused)
 

@@ -1,7 +1,8 @@
 """The agent's handle on one runner: its socket and its journal.
 
 A runner is known by the socket in its directory, never by a pid. The socket listens from before the runner
-starts until it is gone, so being able to connect is being alive.
+starts until it is gone, so being able to connect is being alive. Orders go down it. Up come only notices that the
+journal has grown, a byte each, and once the descriptor of the journal's overflow.
 """
 
 import asyncio
@@ -16,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import ClassVar
 
-from msgspec import msgpack
+from msgspec import Struct, msgpack
 
 from rota.errors import PASSING
 from rota.host import restrictions
@@ -31,8 +32,14 @@ _READ_BYTES = 2 << 20  # more than any one report
 _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 _GET_SEALS = 1034  # F_GET_SEALS, which conda's Python lacks
 _ONE_DESCRIPTOR = socket.CMSG_LEN(4)
-_LOOKING = int(socket.MSG_PEEK | socket.MSG_CMSG_CLOEXEC)
+_PEEK = int(socket.MSG_PEEK | socket.MSG_CMSG_CLOEXEC)
 _LOOK_AGAIN_S = 0.5
+
+
+class JournalPart(Struct, frozen=True):
+    reports: list[Report]
+    end: int
+    has_more: bool
 
 
 class Runner:
@@ -50,7 +57,8 @@ class Runner:
         self._installed_at = installed_at()
         self._journal: int | None = None
         self.overflow: int | None = None  # where the journal goes on after the disk has refused it
-        self._overflow_start = self._acknowledged = 0
+        self._overflow_start = 0
+        self._acknowledged = 0
         self._unsent = bytearray()
         self._socket = socket.socket(socket.AF_UNIX)
         try:
@@ -67,7 +75,7 @@ class Runner:
 
     @classmethod
     def start(cls, directory: Directory, for_user: bool) -> "Runner":
-        """One that is `for_user` gets none of the agent's environment, and will split off from a warden."""
+        """One that is `for_user` gets none of the agent's environment, and will split off from a supervisor."""
         with (
             socket.socket(socket.AF_UNIX) as listener,
             directory.address(directory.socket) as address,
@@ -116,20 +124,19 @@ class Runner:
             if not waiting:
                 self._send()
 
-    def read(self, offset: int) -> tuple[list[Report], int, bool]:
-        """The reports from this offset on, where they end, and whether more may follow."""
+    def read(self, offset: int) -> JournalPart:
         if self.overflow is not None and offset >= self._overflow_start:
             return _read(self.overflow, offset)
         if self._journal is None:
             if not self.directory.journal.exists():
-                return [], offset, False
+                return JournalPart([], offset, has_more=False)
             self._journal = os.open(self.directory.journal, os.O_RDWR)
         if self.overflow is None:
             return _read(self._journal, offset)
-        reports, end, _ = _read(self._journal, offset, self._overflow_start)
-        if not reports:
+        part = _read(self._journal, offset, self._overflow_start)
+        if not part.reports:
             raise ValueError("its journal is cut short")
-        return reports, end, True
+        return JournalPart(part.reports, part.end, has_more=True)
 
     def trim(self, offset: int) -> None:
         """Free the journal's start. Where the file system cannot, that waits for the end of the slot."""
@@ -140,7 +147,7 @@ class Runner:
             os.lseek(self.overflow, max(offset, self._overflow_start), os.SEEK_SET)
 
     def kill(self) -> None:
-        """An adopted runner is no child of this agent, and a warden has work left. Clearing ends those."""
+        """An adopted runner is no child of this agent, and a supervisor has work left. Clearing ends those."""
         if self._process and not self.directory.supervisor.exists():
             self._process.kill()
 
@@ -171,7 +178,7 @@ class Runner:
             self._loop.remove_writer(self._socket)
 
     def _hear(self) -> None:
-        # To the end: uvloop calls only once more for a socket that was reset, even if a ring is unread.
+        # To the end: uvloop calls only once more for a socket that was reset, even if a notice is unread.
         try:
             while self._take_notices():
                 self.on_notice()
@@ -186,7 +193,7 @@ class Runner:
 
     def _take_notices(self) -> bool:
         """False at the end. They are only looked at first, or a descriptor that finds no place would be lost."""
-        notices, attached, flags, _ = self._socket.recvmsg(4096, _ONE_DESCRIPTOR, _LOOKING)
+        notices, attached, flags, _ = self._socket.recvmsg(4096, _ONE_DESCRIPTOR, _PEEK)
         files = [file for _, _, data in attached for file in array("i", data)]
         if not files and flags & socket.MSG_CTRUNC.value:
             self._loop.remove_reader(self._socket)
@@ -201,16 +208,16 @@ class Runner:
         with contextlib.suppress(OSError):
             fcntl.fcntl(file, _GET_SEALS)
             if self.overflow is None:
-                self.overflow = file
                 self._overflow_start = os.lseek(file, 0, os.SEEK_CUR)
+                self.overflow = file
                 self.trim(self._acknowledged)
                 return
         os.close(file)
 
 
-def _read(file: int, offset: int, stop: int | None = None) -> tuple[list[Report], int, bool]:
+def _read(file: int, offset: int, stop: int | None = None) -> JournalPart:
     size = min(max((stop or os.fstat(file).st_size) - offset, 0), _READ_BYTES)
     reports, used = frames.unpack(os.pread(file, size, offset), _REPORT)
     if size == _READ_BYTES and not used:
         raise ValueError("a report is larger than any may be")
-    return reports, offset + used, size == _READ_BYTES
+    return JournalPart(reports, offset + used, has_more=size == _READ_BYTES)

@@ -3,7 +3,7 @@
     rota-node-RANDOM/          root's; others can pass through it but not list it
         blobs/UID/DIGEST       root's directories, with files that only that user can read
         environments/UID/      the user's
-        desks/RUNNER/          the user's: a slot's script, and its results until the agent has them
+        desks/RUNNER/          the user's spool: a slot's script, and its results until the agent has them
 
 Root only ever makes an entry in a directory that no user can change. It reads a user's file only through
 `take_result`, and has the user's directories removed by a process of that user.
@@ -40,13 +40,15 @@ class UserDirectories:
     def directory(self, scratch: str, *names: str) -> Path:
         """A directory of root's in it."""
         if not self.path or not _is_roots(self.path) or self.path.parent != Path(scratch):
-            _make_passable(path := Path(scratch, f"rota-node-{os.urandom(8).hex()}"))
+            path = Path(scratch, f"rota-node-{os.urandom(8).hex()}")
+            _make_passable(path)
             self._record.write_text(str(path))
             self._hold(path)
         assert self.path
         path = self.path
         for name in names:
-            if not (path := path / name).exists():
+            path /= name
+            if not path.exists():
                 _make_passable(path)
         return path
 
@@ -65,15 +67,16 @@ class UserDirectories:
             return
         if self._held is not None:
             os.close(self._held)
-        self.path = path
         self._held = keep_from_cleaning(path)
+        self.path = path
 
 
 def flaw(scratch: str) -> str | None:
     """Why users' files cannot go under this real path, if so."""
     for path in (Path(scratch), *Path(scratch).parents):
         status = path.lstat()
-        if status.st_uid != 0 or (status.st_mode & 0o022 and not status.st_mode & stat.S_ISVTX):
+        is_open_to_others = status.st_mode & 0o022 and not status.st_mode & stat.S_ISVTX
+        if status.st_uid != 0 or is_open_to_others:
             return f"others than root can replace what is in {path}"
         if not status.st_mode & stat.S_IXOTH:
             return f"users cannot enter {path}"
@@ -106,13 +109,12 @@ def remove_as(account: Account, path: Path) -> None:
 
 
 def take_result(account: Account, source: Path, target: Path) -> None:
-    """Move a result from a desk to where it can no longer change. One that is absent has been taken before."""
+    """Move a result from a spool to where it can no longer change. One that is absent has been taken before."""
     with contextlib.ExitStack() as stack, contextlib.suppress(FileNotFoundError):
 
         def pin(name: str | Path, kind: int, parent: int | None = None) -> int:
-            descriptor = os.open(
-                name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent
-            )  # this opens no FIFO or device
+            # With O_PATH this opens no FIFO or device.
+            descriptor = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
             stack.callback(os.close, descriptor)
             status = os.fstat(descriptor)
             if stat.S_IFMT(status.st_mode) != kind or status.st_uid != account.uid:
@@ -120,11 +122,11 @@ def take_result(account: Account, source: Path, target: Path) -> None:
             return descriptor
 
         results = pin(source.parent, stat.S_IFDIR)
-        reader = os.open(
-            f"/proc/self/fd/{pin(source.name, stat.S_IFREG, results)}", os.O_RDONLY | os.O_NONBLOCK
-        )
+        pinned = pin(source.name, stat.S_IFREG, results)
+        reader = os.open(f"/proc/self/fd/{pinned}", os.O_RDONLY | os.O_NONBLOCK)
         stack.callback(os.close, reader)
-        if (size_bytes := os.fstat(reader).st_size) > MAX_BLOB_BYTES:
+        size_bytes = os.fstat(reader).st_size
+        if size_bytes > MAX_BLOB_BYTES:
             raise RefusedError("it is larger than any result may be")
         target.parent.mkdir(mode=0o700, exist_ok=True)
         partial = target.with_suffix(".partial")

@@ -33,16 +33,14 @@ _AMPLE_BYTES = 20 << 30
 
 class Workspace:
     def __init__(self, agent_config: AgentConfig) -> None:
-        self.cgroups = (
-            cgroup_delegation.obtain() if agent_config.options.use_cgroups else cgroup_delegation.Delegation()
-        )
+        use_cgroups = agent_config.options.use_cgroups
+        self.cgroups = cgroup_delegation.obtain() if use_cgroups else cgroup_delegation.Delegation()
         self._most_processes = detection.most_processes(self.cgroups.parents)
         self._agent_config = agent_config
         self._root = agent_config.root
-        # A borrowed host's directory goes with the loan, and an environment is too dear to build each time.
-        self.environments = (
-            platformdirs.user_cache_path("rota") if agent_config.lease_s else agent_config.root
-        ) / "environments"
+        # A leased node's directory goes with the lease, and an environment is too dear to build each time.
+        lasting = platformdirs.user_cache_path("rota") if agent_config.lease_s else agent_config.root
+        self.environments = lasting / "environments"
         self._configs: dict[int, SlotConfig] = {}
         self.runners = self._root / "runners"
         self.runners.mkdir(mode=0o700, exist_ok=True)
@@ -55,7 +53,8 @@ class Workspace:
         if (
             self._agent_config.personal and not os.stat("/tmp").st_nlink
         ):  # a login's private one, gone with it
-            (own := self._root / "scratch").mkdir(mode=0o700, exist_ok=True)
+            own = self._root / "scratch"
+            own.mkdir(mode=0o700, exist_ok=True)
             return str(own)
         return "/tmp"
 
@@ -83,7 +82,8 @@ class Workspace:
             if self._agent_config.isolates
             else None
         )
-        if user and (flaw := user_directories.flaw(self._users_scratch())):
+        flaw = user and user_directories.flaw(self._users_scratch())
+        if flaw:
             raise RefusedError(
                 f"has no scratch directory for users, as {flaw}; start its agent with a --scratch like /tmp"
             )
@@ -103,12 +103,13 @@ class Workspace:
         scratch = os.path.join(parent, name)
         cgroups = [str(each / name) for each in self.cgroups.parents]
         taken = Counter(core for config in self._configs.values() for core in config.cores)
+        least_taken = sorted(detection.cores(), key=taken.__getitem__)
         config = SlotConfig(
             opened.slot,
             opened.job,
             opened.owner,
             agent_config.name,
-            cores=sorted(detection.cores(), key=taken.__getitem__)[: opened.request.cpus],
+            cores=least_taken[: opened.request.cpus],
             cgroups=cgroups,
             blobs=str(self._root / "blobs" / opened.owner),
             scratch=scratch,
@@ -117,9 +118,7 @@ class Workspace:
             max_transfer_bytes=agent_config.options.max_transfer_bytes,
             gpus=opened.gpus,
             may_blame_node=may_be_blamed,
-            setup_scratch=self._configs[opened.setup_slot].scratch
-            if opened.setup_slot in self._configs
-            else None,
+            setup_scratch=self._setup_scratch(opened),
         )
         if user:
             config = self._for_user(config, user, parent)
@@ -130,17 +129,7 @@ class Workspace:
             user_directories.make_for(config.account, Path(config.spool))
         else:
             os.mkdir(scratch, mode=0o700)
-        try:
-            processes = detection.share_of_processes(self._most_processes, opened.request.cpus)
-            Cgroups(cgroups).create(opened.request.cpus, opened.request.memory_bytes, processes)
-        except OSError as error:
-            log.warning(
-                "job=%d slot=%d is watched, as its cgroup cannot be set up: %s",
-                opened.job,
-                opened.slot,
-                error,
-            )
-            Cgroups(cgroups).destroy()
+        if not _create_cgroups(opened, Cgroups(cgroups), self._most_processes):
             config = replace(config, cgroups=[])
             directory.write_config(config)
         return config
@@ -154,9 +143,8 @@ class Workspace:
     def is_short_of_space(self) -> bool:
         """Then the cache keeps nothing that is not in use."""
         with contextlib.suppress(OSError):
-            disks = [
-                shutil.disk_usage(cache) for cache in filter(None, (self._root, self.user_directories.path))
-            ]
+            caches = filter(None, (self._root, self.user_directories.path))
+            disks = list(map(shutil.disk_usage, caches))
             return any(disk.free < min(disk.total // 2, _AMPLE_BYTES) for disk in disks)
         return False
 
@@ -165,25 +153,24 @@ class Workspace:
 
     def sweep_blobs(self, in_use: Collection[Path], *, keep_unused: bool) -> None:
         """Beside the server a blob costs nothing to get again. Elsewhere the next job may well want it."""
-        caches = {self._root: bool(self._agent_config.home)} | (
-            {self.user_directories.path: False} if self.user_directories.path else {}
-        )
         is_short = not keep_unused or self.is_short_of_space()
-        for cache, linked in caches.items():
-            for path in cache.glob("blobs/*/*"):
-                with contextlib.suppress(FileNotFoundError):
-                    cheap = (linked or is_short) and not path.name.startswith("tmp")
-                    if path not in in_use and (cheap or abs(time.time() - path.lstat().st_mtime) > _CACHE_S):
-                        path.unlink()
+        is_beside_server = self._agent_config.home is not None
+        _sweep_cache(self._root, in_use, keeps_recent=not is_short and not is_beside_server)
+        if self.user_directories.path:
+            _sweep_cache(self.user_directories.path, in_use, keeps_recent=not is_short)
+
+    def _setup_scratch(self, opened: Open) -> str | None:
+        """Where a forked worker finds the slot in the setup role. This is all that the agent knows of roles."""
+        if opened.is_forked and opened.setup_slot in self._configs:
+            return self._configs[opened.setup_slot].scratch
+        return None
 
     def _users_scratch(self) -> str:
         """Root's TMPDIR may well be for root alone."""
         scratch = os.path.realpath(self.scratch())
-        return (
-            scratch
-            if self._agent_config.options.scratch or not user_directories.flaw(scratch)
-            else os.path.realpath("/tmp")
-        )
+        if self._agent_config.options.scratch or not user_directories.flaw(scratch):
+            return scratch
+        return os.path.realpath("/tmp")
 
     def _variables(self, opened: Open, scratch: str) -> dict[str, str]:
         agent_config = self._agent_config
@@ -211,10 +198,37 @@ class Workspace:
         with contextlib.suppress(FileExistsError):
             user_directories.make_for(account, environments)
         env = config.env | {"HOME": user.pw_dir, "USER": user.pw_name, "LOGNAME": user.pw_name}
+        if "PATH" in env:
+            env["PATH"] = account.path
         return replace(
             config,
             account=account,
-            env=env | {"PATH": account.path} if "PATH" in env else env,
+            env=env,
             blobs=str(self.user_directories.directory(scratch, "blobs", str(user.pw_uid))),
             spool=str(self.user_directories.directory(scratch, "desks") / env[SLOT_MARKER]),
         )
+
+
+def _create_cgroups(opened: Open, cgroups: Cgroups, most_processes: int) -> bool:
+    request = opened.request
+    try:
+        processes = detection.share_of_processes(most_processes, request.cpus)
+        cgroups.create(request.cpus, request.memory_bytes, processes)
+    except OSError as error:
+        log.warning(
+            "job=%d slot=%d is watched, as its cgroup cannot be set up: %s", opened.job, opened.slot, error
+        )
+        cgroups.destroy()
+        return False
+    return True
+
+
+def _sweep_cache(cache: Path, in_use: Collection[Path], *, keeps_recent: bool) -> None:
+    for path in cache.glob("blobs/*/*"):
+        if path in in_use:
+            continue
+        is_downloading = path.name.startswith("tmp")
+        goes_by_age = keeps_recent or is_downloading
+        with contextlib.suppress(FileNotFoundError):
+            if not goes_by_age or abs(time.time() - path.lstat().st_mtime) > _CACHE_S:
+                path.unlink()

@@ -72,7 +72,8 @@ def for_retry(task_env: TaskEnvironment) -> Collected:
     try:
         if not task_env.snapshot:
             return _gather(task_env)
-        if task_env.workdir and (patterns := _patterns(task_env)):
+        patterns = _patterns(task_env)
+        if task_env.workdir and patterns:
             returns = matcher(patterns)
             limit_bytes = task_env.config.max_transfer_bytes
             rest = task_env.workdir.collect(

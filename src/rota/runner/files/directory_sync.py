@@ -31,7 +31,8 @@ class DirectorySync:
         self._journal = journal
         self._opens = write_modes.OfPython(task_env)
         self._mapped = MappedFiles()
-        self._notes = self._landed = 0
+        self._notes = 0  # that it has sent
+        self._landed = 0  # the last of them that the client has acted on
         self._sent_in: dict[str, int] = {}  # by path, the last note that was for a change to it
         self._own: dict[str, set[Stamp]] = {}  # the worker's versions since it was last given one
         self._due: dict[str, Change] = {}

@@ -8,6 +8,7 @@ import contextlib
 import os
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from rota.runner.removal import remove_tree
 
@@ -16,13 +17,18 @@ _LEVELS = 3
 _MOST_LINKS = 2_000  # in one directory
 
 
+class _Level(NamedTuple):
+    path: Path
+    real: Path | None  # the directory that it stands for, if this node has that
+    next_name: str  # of the one below it, on the way to the copy
+
+
 class Parents:
     def __init__(self, top: Path, original: str, *, is_here: bool) -> None:
         names = Path(original).parts[1:][-_LEVELS:] or ("root",)
         self.copy = top.joinpath(*names)
-        # Each of them, with the real one that it stands for and the name of the next.
         above = zip(self.copy.parents, Path(original).parents, reversed(names), strict=False)
-        self._levels = [(path, real if is_here else None, name) for path, real, name in above]
+        self._levels = [_Level(path, real if is_here else None, name) for path, real, name in above]
         self._known: dict[Path, set[str]] = {}
 
     def reset(self) -> None:
@@ -32,17 +38,16 @@ class Parents:
             else:
                 stray.unlink()
         self.copy.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for path, real, name in self._levels:
-            if path not in self._known:
-                self._known[path] = {name, *(_link_in(real, path, name) if real else ())}
+        for level in self._levels:
+            if level.path not in self._known:
+                linked = _link_in(level.real, level.path, level.next_name) if level.real else []
+                self._known[level.path] = {level.next_name, *linked}
 
     def rescue(self) -> list[str]:
         """Move what the task has written here into the copy. Gives the paths that it used."""
         used = []
         for stray in self._strays():
-            if stray.name == "__pycache__" or (
-                stray.is_dir() and not any(files for _, _, files in os.walk(stray))
-            ):
+            if stray.name == "__pycache__" or _has_only_directories(stray):
                 continue
             used.append(os.path.relpath(stray, self.copy))
             (self.copy / STRAYS).mkdir(exist_ok=True)
@@ -59,6 +64,10 @@ class Parents:
 
     def _is_ours(self, item: os.DirEntry[str]) -> bool:
         return item.is_symlink() or self.copy.is_relative_to(item.path)
+
+
+def _has_only_directories(path: Path) -> bool:
+    return path.is_dir() and not any(files for _, _, files in os.walk(path))
 
 
 def _link_in(real: Path, path: Path, left_out: str) -> list[str]:

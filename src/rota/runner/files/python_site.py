@@ -37,7 +37,8 @@ def prepare(spool: Directory, argv: list[str], python_path: str | None) -> dict[
     spool.opens.unlink(missing_ok=True)
     if not _is_python(argv) or os.pathsep in str(spool.site):
         return {}
-    if not (start := spool.site / "sitecustomize.py").exists():
+    start = spool.site / "sitecustomize.py"
+    if not start.exists():
         spool.site.mkdir(exist_ok=True)
         (spool.site / "rota_opens.py").write_text(_RECORDER)
         start.write_text(_START.format(log=spool.opens.name))

@@ -24,7 +24,7 @@ def within_limit(entries: list[Entry], limit_bytes: int | None, notes: list[str]
         limit = f"{format_size(MAX_BLOB_BYTES)} a file"
         if limit_bytes is not None and total_bytes > limit_bytes:
             limit = format_size(limit_bytes)
-        largest = [f"{shown(entry.path)} ({format_size(entry.size_bytes)})" for entry in over[:-5:-1]]
+        largest = [f"{shown(entry.path)} ({format_size(entry.size_bytes)})" for entry in reversed(over[-4:])]
         notes.append(f"not collected, being over the limit of {limit}: {listed(largest, len(over))}")
     return chosen
 

@@ -34,6 +34,7 @@ from rota.runner.files.selection import within_limit
 from rota.runner.removal import remove_tree
 
 _NEVER_COLLECTED = ("__pycache__", MODULES)
+_MOST_NAMED = 4
 _Found = dict[str, os.stat_result]
 
 
@@ -75,7 +76,9 @@ class Workdir:
             entries = overlay(entries, (entry for entry in carried if not archives.flaw(entry)))
         wanted = {entry.path: entry for entry in self._left_out.to_unpack(entries)}
         for path, entry in self._entries.items():
-            if (new := wanted.get(path)) != entry and not (new and new.is_directory and entry.is_directory):
+            new = wanted.get(path)
+            stays_a_directory = new and new.is_directory and entry.is_directory
+            if new != entry and not stays_a_directory:
                 self._pristine.pop(path, None)
         if not self._is_there():
             self.path.unlink(missing_ok=True)
@@ -94,7 +97,8 @@ class Workdir:
             self._pristine[path] = signature(os.lstat(f"{self.path}/{path}"))
         for entry in reversed(wanted.values()):  # children first, as a parent's mode may shut us out
             if entry.is_directory:
-                status = os.lstat(source := f"{self.path}/{entry.path}")
+                source = f"{self.path}/{entry.path}"
+                status = os.lstat(source)
                 if (status.st_mode, status.st_mtime_ns) != (entry.mode, entry.mtime_ns):
                     archives.stamp(source, entry)
 
@@ -120,13 +124,11 @@ class Workdir:
         replaced, gone = self._gone(present) if removals and is_there else ([], [])
         emptied = self._left_out.emptied() if removals else []
         if await_space and within:
-            is_near = self.path.stat().st_dev == results.parent.stat().st_dev  # so large files need no copy
-            await_space(
-                sum(e.size_bytes for e in within if not is_near or e.size_bytes < archives.LARGE_BYTES)
-            )
+            await_space(self._bytes_to_pack(within, results))
         entries, unsettled = self._pack(within, changed, results, write_mode)
         # Any file that stays behind, for now or for good, may be the new name of one that is gone.
-        gone = [] if unsettled else gone
+        if unsettled:
+            gone = []
         reported = [*emptied, *entries] if notes else [*replaced, *emptied, *entries, *gone]
         reported = list(map(self._with_former, reported))
         if self._is_live:
@@ -185,6 +187,12 @@ class Workdir:
         else:
             self.path.unlink(missing_ok=True)
 
+    def _bytes_to_pack(self, entries: list[Entry], results: Path) -> int:
+        """On the same disk, large files need no copy."""
+        is_same_disk = self.path.stat().st_dev == results.parent.stat().st_dev
+        sizes = (entry.size_bytes for entry in entries)
+        return sum(size for size in sizes if not is_same_disk or size < archives.LARGE_BYTES)
+
     def _is_there(self) -> bool:
         return not self.path.is_symlink() and self.path.is_dir()
 
@@ -242,7 +250,8 @@ class Workdir:
         for path in sorted(missing, reverse=True):
             if set(_NEVER_COLLECTED).isdisjoint(path.split("/")):
                 is_in_the_way = path in present or any(is_directory.get(at) is False for at in parents(path))
-                (replaced if is_in_the_way else gone).append(Entry(path, REMOVED))
+                group = replaced if is_in_the_way else gone
+                group.append(Entry(path, REMOVED))
         return replaced, gone
 
     def _forget(self, path: str) -> None:
@@ -255,7 +264,10 @@ class Workdir:
         if any(os.path.islink(f"{self.path}/{parent}") for parent in parents(path)):
             return
         with contextlib.suppress(OSError):
-            (os.rmdir if stat.S_ISDIR(os.lstat(target).st_mode) else os.unlink)(target)
+            if stat.S_ISDIR(os.lstat(target).st_mode):
+                os.rmdir(target)
+            else:
+                os.unlink(target)
         if not os.path.lexists(target):
             self._forget(path)
             self._left_out.forget(path)
@@ -304,8 +316,9 @@ class Workdir:
             entry = archives.describe(path, source, status, top)
             if isinstance(entry, str):
                 entry = self._left_out.explain_copy(source) or entry
-                unfit = [*unfit, f"{shown(path)} ({entry})"][:4]
-                unfit_count = unfit_count + 1
+                unfit_count += 1
+                if len(unfit) < _MOST_NAMED:
+                    unfit.append(f"{shown(path)} ({entry})")
             elif len(written) < MAX_FILES:
                 written.append(entry)
             else:

@@ -38,11 +38,13 @@ def of_command(task_env: TaskEnvironment) -> Callable[[str], WriteMode]:
     python = OfPython(task_env)
 
     def write_mode(path: str) -> WriteMode:
-        if (whole := Path(task_env.cwd, path)) in task_env.outputs:
+        whole = Path(task_env.cwd, path)
+        if whole in task_env.outputs:
             return WriteMode.APPENDING if whole in task_env.added_to else WriteMode.REPLACING
         if whole.lstat().st_mtime < task_env.prepared_at - _CLOCK_SKEW_S:  # it was unpacked, or moved here
             return WriteMode.REPLACING
-        if (known := python.write_mode(path)) is not WriteMode.UNKNOWN:
+        known = python.write_mode(path)
+        if known is not WriteMode.UNKNOWN:
             return known
         return by_name().get(whole.name, WriteMode.UNKNOWN)
 
@@ -65,7 +67,8 @@ def _shell_code(task_env: TaskEnvironment) -> str:
             )
             if path not in seen and workdir.version(path) and len(texts) < _MOST_SCRIPTS:
                 seen.add(path)
-                if _is_shell_script(source := f"{task_env.cwd}/{path}"):
+                source = f"{task_env.cwd}/{path}"
+                if _is_shell_script(source):
                     texts.append(_read(source))
     return "\n".join(texts)
 

@@ -1,6 +1,6 @@
-"""For a job whose calls are forked from one setup process on each node, its anchor. It runs beside `worker.py`.
+"""Forking a job's workers from its setup process. It runs beside `worker.py`; `runner/setup_role` is the other side.
 
-A slot's runner connects to the anchor and passes its descriptors. The anchor forks a keeper, which enters the slot's
+A slot's runner connects to the setup process and passes its descriptors. That forks a keeper, which enters the slot's
 cgroups and forks the worker, which forks each call. The keeper is a child subreaper, so it stands in for the runner
 above those processes: it says its pid and then how the worker ended, leaves when none is left, and kills them all
 if the runner goes first.
@@ -50,7 +50,8 @@ def serve_forks(
         with listener.accept()[0] as connection:
             sys.stdout.flush()
             sys.stderr.flush()
-            if between := os.fork():
+            between = os.fork()
+            if between:
                 with contextlib.suppress(ChildProcessError):
                     os.waitpid(between, 0)
             elif os.fork():  # so that the setup's own waits never meet a keeper
@@ -73,7 +74,8 @@ def each_in_a_fork(attempt: Callable[..., None], enter: Callable[[], None]) -> C
 
     def forking(*arguments: Any) -> None:
         written[0] = 0
-        if not (child := os.fork()):
+        child = os.fork()
+        if not child:
             _exit_after(lambda: in_fork(*arguments))
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         if not written[0]:
@@ -99,8 +101,9 @@ def _keep(connection: socket.socket, env: dict[str, str], work: Callable[[Any], 
     path, descriptors, _, _ = socket.recv_fds(connection, 4_096, MOST_DESCRIPTORS)
     with open(path, "rb") as file:
         setup = pickle.load(file)
-    own = descriptors[: len(setup["descriptors"])]
-    (stdout, stderr, *cgroup_files) = descriptors[len(setup["descriptors"]) :]
+    own_count = len(setup["descriptors"])
+    own = descriptors[:own_count]
+    stdout, stderr, *cgroup_files = descriptors[own_count:]
     os.setsid()
     for cgroup_file in cgroup_files:
         os.write(cgroup_file, b"0")
@@ -108,7 +111,8 @@ def _keep(connection: socket.socket, env: dict[str, str], work: Callable[[Any], 
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     connection.sendall(NUMBER.pack(os.getpid()))
-    if not (worker := os.fork()):
+    worker = os.fork()
+    if not worker:
         connection.close()
         os.setsid()
         os.dup2(stdout, 1)
@@ -125,15 +129,28 @@ def _outlive(connection: socket.socket, worker: int) -> None:
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
     with contextlib.suppress(ChildProcessError):
         while True:
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == worker:
-                    with contextlib.suppress(OSError):
-                        connection.sendall(NUMBER.pack(os.waitstatus_to_exitcode(ended[1])))
-            if connection.fileno() in select.select([connection.fileno(), wakeup], [], [])[0]:
-                with open(f"/proc/self/task/{os.getpid()}/children") as children:
-                    for child in children.read().split():
-                        with contextlib.suppress(OSError):
-                            os.kill(int(child), signal.SIGKILL)
+            _reap(connection, worker)
+            has_runner_gone = connection.fileno() in select.select([connection.fileno(), wakeup], [], [])[0]
+            if has_runner_gone:
+                _kill_children()
                 select.select([wakeup], [], [], 0.05)
             with contextlib.suppress(BlockingIOError):
                 os.read(wakeup, 4_096)
+
+
+def _reap(connection: socket.socket, worker: int) -> None:
+    """Raises ChildProcessError once there is no child."""
+    while True:
+        pid, status = os.waitpid(-1, os.WNOHANG)
+        if not pid:
+            return
+        if pid == worker:
+            with contextlib.suppress(OSError):
+                connection.sendall(NUMBER.pack(os.waitstatus_to_exitcode(status)))
+
+
+def _kill_children() -> None:
+    with open(f"/proc/self/task/{os.getpid()}/children") as children:
+        for child in children.read().split():
+            with contextlib.suppress(OSError):
+                os.kill(int(child), signal.SIGKILL)

@@ -51,7 +51,8 @@ class Loader:
         self._changes = 0  # of the definitions, when the functions were kept
         self._current: bytes | str | None = None  # whose callable the next call may use again
         self._callable: Any = None
-        self._is_retried = self._is_set_up = False
+        self._is_retried = False
+        self._is_set_up = False
         self._cleanup: Callable[[], object] | None = None
 
     def set_up(self) -> None:
@@ -121,7 +122,8 @@ class Loader:
                 self.clean_up()
             finally:
                 self._submitter.start_afresh()
-        if settings := settings or self._settings:
+        settings = settings or self._settings
+        if settings:
             self._submitter.use_settings(settings)
         self._submitter.use_seeds(seeds)
         if not self._is_set_up:
@@ -182,7 +184,8 @@ class _FirstFormat(pickle.Unpickler):
         held = definitions.current.get()
         if not module.startswith("cloudpickle"):
             return found
-        held.changes += name == "_class_setstate"
+        if name == "_class_setstate":
+            held.changes += 1
 
         def make_function(code: types.CodeType, about: dict[str, Any], *rest: Any) -> Any:
             names = held.namespace(about.get("__name__") or "")
@@ -196,7 +199,8 @@ class _FirstFormat(pickle.Unpickler):
             for name in list(given):
                 if (namespace, name) in held.pinned:
                     del given[name]
-            held.changes += bool(given)
+            if given:
+                held.changes += 1
             found(function, state)
 
         return {"_make_function": make_function, "_function_setstate": fill_function}.get(name, found)

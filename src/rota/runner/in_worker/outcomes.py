@@ -21,7 +21,8 @@ def pickle_result(result: object) -> bytes:
     name = type(result).__qualname__
     try:
         # Loading stops at the end of the pickle. The name after it is for the message if that fails.
-        _pickler()(pickled := io.BytesIO(), 5).dump(result)
+        pickled = io.BytesIO()
+        _pickler()(pickled, 5).dump(result)
         pickled.write(b"\n%b" % name.encode())
         return paths.out_of_copy(pickled.getvalue())
     except Exception as error:
@@ -30,7 +31,7 @@ def pickle_result(result: object) -> bytes:
 
 @functools.cache
 def _pickler() -> Any:
-    """Made late, since plain results need no cloudpickle."""
+    """Made on demand, since plain results need no cloudpickle."""
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -40,7 +41,9 @@ def _pickler() -> Any:
                 return super().reducer_override(value) if reduced is NotImplemented else reduced
             # A class goes home as it came, without what calls have put in its globals.
             held = definitions.of_worker
-            if held and (token := definitions.tokens.get(value)) and (table := held.table_of(token)):
+            token = definitions.tokens.get(value) if held else None
+            table = held.table_of(token) if held and token else None
+            if table:
                 return definitions.returned_class, (token, table)
             return super().reducer_override(value)
 
@@ -95,7 +98,8 @@ def _pickle_exception(error: BaseException, *, bare: bool) -> bytes:
 
     if bare:
         error.__cause__ = error.__context__ = error.__traceback__ = None
-    Pickler(pickled := io.BytesIO(), 5).dump(error)
+    pickled = io.BytesIO()
+    Pickler(pickled, 5).dump(error)
     return pickled.getvalue()
 
 

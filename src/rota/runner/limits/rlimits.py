@@ -23,11 +23,13 @@ def take_on(wanted: dict[str, int | None]) -> Rlimits:
     """
     rest = {}
     for name, value in wanted.items():
-        if (kind := getattr(resource, f"RLIMIT_{name}", None)) is None:
+        kind = getattr(resource, f"RLIMIT_{name}", None)
+        if kind is None:
             continue
         current, hard = resource.getrlimit(kind)
         soft = min(_amount(value), _amount(hard))
-        limits = resource.RLIM_INFINITY if soft == math.inf else int(soft), hard
+        soft_limit = resource.RLIM_INFINITY if soft == math.inf else int(soft)
+        limits = soft_limit, hard
         if soft < min(_amount(current), _NEEDED.get(kind, 0)):
             rest[kind] = limits
         else:

@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 
 
 class Endings:
-    def __init__(self, task_env: TaskEnvironment, journal: Journal, exchange: "DirectorySync | None") -> None:
+    def __init__(self, task_env: TaskEnvironment, journal: Journal, sync: "DirectorySync | None") -> None:
         self._task_env = task_env
         self._journal = journal
-        self._exchange = exchange
+        self._sync = sync
         self._held: list[Ended] = []
 
     def hold(self, ended: Ended) -> None:
@@ -26,11 +26,13 @@ class Endings:
     def report(self) -> None:
         held = self._held
         self._held = []
-        for ended in self._exchange.send_before(held) if self._exchange and held else held:
+        if self._sync and held:
+            held = self._sync.send_before(held)
+        for ended in held:
             self._journal.add(self._blaming_node(ended))
 
     def _blaming_node(self, ended: Ended) -> Ended:
-        """A task whose result found no room runs again if the node has none for anything."""
+        """A task whose result found no disk space runs again if the node has none for anything."""
         cause = ended.ending.cause
         if cause is Cause.NODE_LOST or (cause is Cause.FILES_LOST and self._task_env.fault()):
             fault = f"has no room in {self._task_env.spool.path}"

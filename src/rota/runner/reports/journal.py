@@ -26,7 +26,8 @@ class Journal:
         self._file = os.open(directory.journal, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         self._link = link
         self._overflow: int | None = None
-        self._end = self._safe_end = 0  # of all reports, and of those that the disk has taken
+        self._end = 0
+        self._safe_end = 0  # of the reports that the disk has taken
         self._unchecked = bytearray()  # what lies between the two, until there is an overflow
         self._unannounced = False
 
@@ -62,12 +63,16 @@ class Journal:
             self._link.notify()
 
     def save(self) -> bool:
-        """Copy what is left of the overflow to the disk, if that has room by now."""
-        if self._overflow is None or (offset := os.lseek(self._overflow, 0, os.SEEK_CUR)) >= self._end:
+        """Copy what is left of the overflow to the disk, if that has space by now."""
+        if self._overflow is None:
+            return True
+        offset = os.lseek(self._overflow, 0, os.SEEK_CUR)
+        if offset >= self._end:
             return True
         try:
             while offset < self._end:
-                _write(self._file, data := os.pread(self._overflow, _UNCHECKED_BYTES, offset), offset)
+                data = os.pread(self._overflow, _UNCHECKED_BYTES, offset)
+                _write(self._file, data, offset)
                 offset += len(data)
             os.close(os.dup(self._file))
         except OSError:

@@ -1,1 +1,4 @@
-"""What a task starts with: its directory, variables, script and credential."""
+"""What a task starts with: its directory, variables, script and credential.
+
+Only the runner may import it.
+"""

@@ -47,9 +47,8 @@ class BatchStart:
 
     def is_own(self, stream: Stream) -> bool:
         """Whether no other task writes to that output."""
-        pattern, letter = (
-            (self._batch_compat.stdout, "o") if stream is Stream.STDOUT else (self._batch_compat.stderr, "e")
-        )
+        pattern = self._batch_compat.stdout if stream is Stream.STDOUT else self._batch_compat.stderr
+        letter = "o" if stream is Stream.STDOUT else "e"
         other = self._identity._replace(task=(self._identity.task or 0) + 1)
         return self._output(pattern, letter) != self._output(pattern, letter, other)
 
@@ -57,8 +56,10 @@ class BatchStart:
         dialect = self._batch_compat.dialect
         if dialect is Dialect.SLURM:
             own = self._of_slurm()
+        elif dialect is Dialect.GRID_ENGINE:
+            own = self._of_grid_engine(script)
         else:
-            own = self._of_grid_engine(script) if dialect is Dialect.GRID_ENGINE else self._of_pbs()
+            own = self._of_pbs()
         own |= {_SUBMIT_DIR[dialect]: self._task_env.moved(self._batch_compat.submit_dir), "PWD": self.cwd}
         spec = self._task_env.opened.spec
         own |= self._stand_ins.provide(spec.env | spec.env_overrides | {"PATH": path})

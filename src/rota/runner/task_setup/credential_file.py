@@ -1,4 +1,4 @@
-"""The slot's copy of its proxy. Only the runner writes it, and by then it has become the task's account."""
+"""The slot's copy of its job's credential. Only the runner writes it, and by then it has become the task's account."""
 
 import contextlib
 import os

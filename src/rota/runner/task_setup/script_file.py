@@ -37,7 +37,8 @@ class ScriptFile:
     def provide(self) -> Path:
         """For the next task."""
         self._of_task.close()
-        if self._text_that_asks and (real := self._real_path()):
+        real = self._real_path() if self._text_that_asks else None
+        if real and self._text_that_asks:
             with contextlib.suppress(OSError):  # its directory is gone, or cannot be written
                 return self._at_or_beside(real, self._text_that_asks)
         if not self._copy.exists():
@@ -53,8 +54,9 @@ class ScriptFile:
         if not strays:
             return None
         wrote = f"it wrote {listed([shown(path.name) for path in strays])} beside rota's copy of its script"
+        kept = Path(self._task_env.cwd, STRAYS, label)
         try:
-            (kept := Path(self._task_env.cwd, STRAYS, label)).mkdir(parents=True, exist_ok=True)
+            kept.mkdir(parents=True, exist_ok=True)
             for stray in strays:
                 shutil.move(stray, kept / stray.name)
         except OSError as error:
@@ -69,7 +71,8 @@ class ScriptFile:
     def _text_that_asks(self) -> bytes | None:
         if self._is_batch_script or not self._script.interpreter:
             return None
-        return text if _ASKS_WHERE.search(text := self._blob.read_bytes()) else None
+        text = self._blob.read_bytes()
+        return text if _ASKS_WHERE.search(text) else None
 
     def _real_path(self) -> Path | None:
         task_env = self._task_env

@@ -30,7 +30,8 @@ class StandIns:
         self._dialect = dialect
         self._directory = spool / "bin"
         self._prologue = spool / "prologue"
-        self._shell = position = shell_among(interpreter)
+        position = shell_among(interpreter)
+        self._shell = position
         self._is_bash = position is not None and os.path.basename(interpreter[position]) == "bash"
         self._logs_in = position is not None and any(map(_LOGIN_OPTION.fullmatch, interpreter[position:]))
 
@@ -58,18 +59,17 @@ class StandIns:
         directory = shlex.quote(str(self._directory))
         lines = []
         if self._is_bash:
-            lines += [
-                _untraced(f"BASH_ENV={shlex.quote(users_bash_env)}" if users_bash_env else "unset BASH_ENV")
-            ]
-            lines += [_BASH_PROFILE] if self._logs_in else []
+            restore = f"BASH_ENV={shlex.quote(users_bash_env)}" if users_bash_env else "unset BASH_ENV"
+            lines += [_untraced(restore)]
+            if self._logs_in:
+                lines += [_BASH_PROFILE]
             lines += [_untraced('test -r "${BASH_ENV-}"') + ' && . "$BASH_ENV"']
         lines += [_untraced(f'[ "${{PATH%%:*}}" = {directory} ] || PATH={directory}:$PATH')]
         for name, nowhere in environment.DEAD_ENDS[self._dialect].items():
             put_aside = f'export {environment.SITE_PREFIX}{name}="${{{name}-}}" {name}={nowhere}'
             lines += [_untraced(f'[ "${{{name}-}}" = {nowhere} ] || {put_aside}')]
-        if (
-            self._dialect is Dialect.GRID_ENGINE
-        ):  # scripts read its settings.sh, which undoes all of the above
+        if self._dialect is Dialect.GRID_ENGINE:
+            # Scripts read its settings.sh, which undoes all of the above.
             lines += [f'{name}() {{ {directory}/{name} "$@"; }}' for name in COMMANDS[self._dialect]]
         return "\n".join(lines) + "\n"
 

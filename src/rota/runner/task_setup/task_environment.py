@@ -82,22 +82,20 @@ class TaskEnvironment:
 
     def fault(self, known: str | None = None) -> str | None:
         """What is wrong with the node, if anything."""
-        return (
-            (known or faults.find(self.spool.path, self.config.scratch))
-            if self.config.may_blame_node
-            else None
-        )
+        if not self.config.may_blame_node:
+            return None
+        return known or faults.find(self.spool.path, self.config.scratch)
 
     def env(self) -> dict[str, str]:
         opened = self.opened
         of_node = self.config.env | {"PWD": self.cwd} | self.credential.variables
-        if self.snapshot and (path := opened.spec.env.get("PYTHONPATH")):
-            of_node["PYTHONPATH"] = os.pathsep.join(map(self.moved, path.split(os.pathsep)))
-        if self.snapshot and self.snapshot.editable_path:
-            path = of_node.get("PYTHONPATH")
-            of_node["PYTHONPATH"] = os.pathsep.join(
-                filter(None, [path, *self._here(self.snapshot.editable_path)])
-            )
+        if self.snapshot:
+            submitted = opened.spec.env.get("PYTHONPATH")
+            if submitted:
+                of_node["PYTHONPATH"] = os.pathsep.join(map(self.moved, submitted.split(os.pathsep)))
+            if self.snapshot.editable_path:
+                paths = [of_node.get("PYTHONPATH"), *self._here(self.snapshot.editable_path)]
+                of_node["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         env = environment.of_slot(opened.spec, opened.job, opened.request.cpus, of_node)
         env[environment.SLOT_NAME] = environment.slot_name(opened.slot, opened.submitted_at)
         if self.snapshot:
@@ -115,11 +113,9 @@ class TaskEnvironment:
     def moved(self, path: str) -> str:
         """Where a path of the submitter's is here."""
         source = self.opened.spec.cwd
-        return (
-            os.path.normpath(f"{self.cwd}/{os.path.relpath(path, source)}")
-            if Path(path).is_relative_to(source)
-            else path
-        )
+        if not Path(path).is_relative_to(source):
+            return path
+        return os.path.normpath(f"{self.cwd}/{os.path.relpath(path, source)}")
 
     def moved_argument(self, argument: str) -> str:
         """For paths into a submit directory that is not here."""

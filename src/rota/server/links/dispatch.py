@@ -34,51 +34,55 @@ class Dispatch:
         self._auth = auth
         self._pool_credentials = pool_credentials
         self._specs: dict[tuple[int, str | None], TaskSpec] = {}  # by job and pool
-        self._plain: set[int] = set()  # jobs whose tasks have no inputs
+        self._without_inputs: set[int] = set()  # jobs
 
     def orders(self, event: events.SlotEvent, node: Caller, sent: Sent) -> list[slots.Order]:
-        slot = event.slot
         match event:
-            case events.BatchAssigned(_, batch, first, stop, attempt, quick):
-                inputs = (
-                    []
-                    if slot.job in self._plain
-                    else self._writer.store.payloads.inputs(slot.job, first, stop)
-                )
-                if not inputs:
-                    self._plain.add(slot.job)
-                for piece in inputs:
-                    self._count(slot, piece.size_bytes, piece.blobs, sent)
-                run = slots.Run(slot.id, batch, first, stop, attempt, quick, inputs)
-                return [self._with_files(run, slot, node, sent)]
-            case events.BatchRecalled(_, batch, kill, reason):
+            case events.BatchAssigned():
+                return [self._run(event, node, sent)]
+            case events.BatchRecalled(slot, batch, kill, reason):
                 return [slots.Recall(slot.id, batch, kill, reason)]
-            case events.SlotReleased():
+            case events.SlotReleased(slot):
                 return [slots.Close(slot.id)]
-            case events.SlotGranted():
-                opened = self._open(slot, node)
-                use = self._writer.cluster.jobs[slot.job].uses.get(slot.node)
-                self._count(
-                    slot, 0, [*opened.spec.blobs(in_place=opened.in_place), *(use.blobs if use else ())], sent
-                )
-                if use or opened.setup_slot is not None:
-                    return [opened, slots.StageFiles(slot.id, use or NodeUse(""))]
-                return [opened]
+            case events.SlotGranted(slot):
+                return self._grant(slot, node, sent)
+
+    def _run(self, batch: events.BatchAssigned, node: Caller, sent: Sent) -> slots.Run:
+        slot = batch.slot
+        inputs = []
+        if slot.job not in self._without_inputs:
+            inputs = self._writer.store.payloads.inputs(slot.job, batch.first, batch.stop)
+        if not inputs:
+            self._without_inputs.add(slot.job)
+        for piece in inputs:
+            self._count(slot, piece.size_bytes, piece.blobs, sent)
+        run = slots.Run(slot.id, batch.batch, batch.first, batch.stop, batch.attempt, batch.quick, inputs)
+        return self._with_files(run, slot, node, sent)
+
+    def _grant(self, slot: Slot, node: Caller, sent: Sent) -> list[slots.Order]:
+        opened = self._open(slot, node)
+        use = self._writer.cluster.jobs[slot.job].uses.get(slot.node)
+        staged = use.blobs if use else []
+        self._count(slot, 0, [*opened.spec.blobs(in_place=opened.in_place), *staged], sent)
+        if use or opened.setup_slot is not None:  # a setup slot starts its process only on this order
+            return [opened, slots.StageFiles(slot.id, use or NodeUse(""))]
+        return [opened]
 
     def _open(self, slot: Slot, node: Caller) -> slots.Open:
         cluster = self._writer.cluster
         settings = self._writer.settings
-        job = (live := cluster.jobs[slot.job]).record
-        setup_slot = live.setup_slots.get(slot.node)
+        live = cluster.jobs[slot.job]
+        job = live.record
         constraints = job.policy.constraints
+        setup_slot = None
+        if constraints.forked:
+            holder = live.setup_slots.get(slot.node)
+            setup_slot = holder.record.id if holder else 0
         info = cluster.nodes[slot.node].record.info
         spec = self._spec(job.id, node.grant.pool)
         request = replace(job.policy.request, cpus=slot.allocation.cpus or job.policy.request.cpus)
-        if (
-            isinstance(spec.program, Command)
-            and (batch_compat := spec.program.batch_compat)
-            and not batch_compat.limits_memory
-        ):
+        batch_compat = spec.program.batch_compat if isinstance(spec.program, Command) else None
+        if batch_compat and not batch_compat.limits_memory:
             request = replace(request, memory_bytes=None)
         return slots.Open(
             slot=slot.id,
@@ -96,7 +100,7 @@ class Dispatch:
             secret=None if node.role == "local" else self._auth.task_secret(slot.id),
             gpus=slot.allocation.gpu_devices,
             own_node=node.grant.owner == job.owner,
-            setup_slot=(setup_slot.record.id if setup_slot else 0) if constraints.forked else None,
+            setup_slot=setup_slot,
             queue=job.policy.queue,
             has_retries=job.policy.retries > 0,
             submitted_at=job.submitted_at,
@@ -104,10 +108,12 @@ class Dispatch:
         )
 
     def _with_files(self, run: slots.Run, slot: Slot, node: Caller, sent: Sent) -> slots.Run:
+        """A command's retry gets what it wrote before. A worker's copy gets the changes that it has not had."""
         cluster = self._writer.cluster
         is_retry = run.attempt > 1
         job = cluster.jobs[slot.job].record
-        if (constraints := job.policy.constraints).snapshot_bytes is None or not (job.calls or is_retry):
+        constraints = job.policy.constraints
+        if constraints.snapshot_bytes is None or not (job.calls or is_retry):
             return run
         in_place = constraints.in_place(cluster.nodes[slot.node].record.info.site)
         if not job.calls:
@@ -121,7 +127,8 @@ class Dispatch:
         if len(sent.rows) > _REMEMBERED:
             sent.rows = {key: row for key, row in sent.rows.items() if key[0] in cluster.slots}
         after = sent.rows.get((slot.id, is_retry))
-        after = self._spec(job.id, node.grant.pool).fresh_after if after is None else after
+        if after is None:
+            after = self._spec(job.id, node.grant.pool).fresh_after
         sent.rows[slot.id, is_retry] = self._writer.store.files.last_row(job.id)
         return replace(run, changes=task_files.changes(self._writer, job.id, after, of_workers=is_retry))
 
@@ -139,7 +146,8 @@ class Dispatch:
 
     def _count(self, slot: Slot, size_bytes: int, blobs: Iterable[str], sent: Sent) -> None:
         """A node keeps the blobs that it has been sent, so each counts once."""
-        if new := {blob for blob in blobs if (slot.job, blob) not in sent.blobs}:
+        new = {blob for blob in blobs if (slot.job, blob) not in sent.blobs}
+        if new:
             if len(sent.blobs) > _REMEMBERED:
                 sent.blobs.clear()
             sent.blobs.update((slot.job, blob) for blob in new)
