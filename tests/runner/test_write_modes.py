@@ -5,7 +5,7 @@ from rota.runner.files.write_modes import in_shell_code
 
 
 @pytest.mark.parametrize(
-    ("code", "manner"),
+    ("code", "write_mode"),
     [
         ("echo 1 >> a.csv", WriteMode.APPENDING),
         ('./fit 2>>"$PWD/out/a.csv"; date | tee -a out/a.csv', WriteMode.APPENDING),
