@@ -90,8 +90,9 @@ def describe_counts(tasks: Counts) -> str:
 def failure_rows(job: JobDetail) -> list[tuple[str, str, str]]:
     rows = []
     for group in job.failures:
-        tasks = ", ".join(map(str, group.tasks)) + ", ..." * (group.count > len(group.tasks))
-        rows.append((f"  {group.count:,} failed", group.message, f"task{'s' * (group.count > 1)} {tasks}"))
+        tasks = ", ".join(map(str, group.tasks)) + (", ..." if group.count > len(group.tasks) else "")
+        noun = "tasks" if group.count > 1 else "task"
+        rows.append((f"  {group.count:,} failed", group.message, f"{noun} {tasks}"))
     return rows
 
 

@@ -26,7 +26,8 @@ from rota.errors import UsageError
 from rota.model.jobs.dialects import BatchCompat, Dialect, WarningSignal, default_output
 from rota.model.units import MAX_SECONDS
 
-_AGAIN, _ERROR = 99, 100  # exit codes
+_AGAIN = 99  # the exit code that requeues a job
+_ERROR = 100  # and the one that also holds it
 _NOTIFY_S = 60  # from the soft limit to the kill, in a stock queue
 # Limits on memory, each with whether it is for one slot. Nextflow gives h_rss for the whole task.
 _LIMITS = {
@@ -76,7 +77,8 @@ def _hosts(text: str) -> dict[str, list[str]]:
     """a|b, or !a&!b, or !(a|b)."""
     if inner := re.fullmatch(r"!\((.*)\)", text):
         text = "&".join(f"!{name}" for name in inner[1].split("|"))
-    either, each = text.strip("()").split("|"), text.split("&")
+    either = text.strip("()").split("|")
+    each = text.split("&")
     if not re.search(r"[!&()@]", "".join(either)):
         return {"node": list(map(filled, either))}
     if all(re.fullmatch(r"![^!|()@]+", name) for name in each):
@@ -144,7 +146,7 @@ def _validation(text: str) -> dict[str, object]:
 
 def _now(text: str) -> dict[str, object]:
     if yes_or_no(text):
-        raise UsageError("y cannot be honoured: a job that finds no room waits for it")
+        raise UsageError("y cannot be honoured: a job that finds no free node waits for one")
     return {text: IDLE}
 
 
@@ -218,7 +220,8 @@ def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Mea
     found.ask("rerun", said.get("rerun", False))
     found.ask("label", [f"gpu={said.get('gpu_type')}"] if "gpu_type" in said else None, "gpu_type")
     found.after_unfinished = said.get("after", [])
-    name, slots = found.named(name), cpus or said.get("slots", 1)
+    name = found.named(name)
+    slots = cpus or said.get("slots", 1)
     limits = {key: said.get(key) * (slots if each else 1) for key, each in _LIMITS.items() if said.get(key)}
     wanted = limits or {key: said.get(key) for key in _FILTERS if said.get(key)}
     largest = max(wanted, key=wanted.__getitem__, default="")

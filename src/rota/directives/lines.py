@@ -52,7 +52,10 @@ class Found:
 
 
 def find(script: str) -> Found:
-    found, first_command, closer, count = Found(), 0, None, 0
+    found = Found()
+    first_command = 0
+    closer = None
+    count = 0
     for number, line in enumerate(script.split("\n"), 1):
         stripped = line.strip()
         if closer and stripped == closer:
@@ -75,7 +78,8 @@ def find(script: str) -> Found:
 def _file(found: Found, match: re.Match[str], line: Line, first_command: int) -> bool:
     """Says whether it is a directive, or was meant for one."""
     indent, prefix, gap, text = match.groups()
-    has_dash, dialect = text.startswith(_DASHES), _DIALECTS.get(prefix)
+    has_dash = text.startswith(_DASHES)
+    dialect = _DIALECTS.get(prefix)
     if prefix == "#BSUB" and has_dash and not line.quoted:
         found.ignored.append((OWN, line.number, "#BSUB is LSF's, which rota does not read"))
         return True

@@ -88,7 +88,8 @@ def checked_array(array: str) -> str:
 
 
 def directory(text: str) -> str:
-    if not os.path.isdir(path := os.path.expanduser(text)):
+    path = os.path.expanduser(text)
+    if not os.path.isdir(path):
         raise UsageError(f"there is no directory {text[:200]}")
     return path
 

@@ -1,4 +1,8 @@
-"""Tables of options, and the one parser that they drive."""
+"""The one parser for the options of every dialect, and the tables that drive it.
+
+A dialect lists its options in a `Table`. Parsing words against it fills a `Said`: each option sets a key there, and
+notes the line that it came from. The dialect's `settle` then turns those keys into rota's own job options.
+"""
 
 import difflib
 import os
@@ -54,7 +58,8 @@ class Said:
         return self.values.get(key, default)
 
     def put(self, key: str, value: object, place: str) -> None:
-        self.values[key], self.places[key] = value, place
+        self.values[key] = value
+        self.places[key] = place
 
     def overrule(self, other: "Said") -> None:
         self.values |= other.values
@@ -74,11 +79,13 @@ class Table:
     def __init__(self, options: Iterable[Option], *, gnu: bool, abbreviates: bool = False) -> None:
         """With `gnu`, a value may be joined to its letter, and letters to each other."""
         self.options = {name: option for option in options for name in option.names.split()}
-        self._gnu, self._abbreviates = gnu, abbreviates
+        self._gnu = gnu
+        self._abbreviates = abbreviates
 
     def parse(self, words: Sequence[str], said: Said, place: str = "", *, mixed: bool = False) -> list[str]:
         """Gives the words from the first that is no option; or, if they are `mixed`, all those that are none."""
-        left, others = list(reversed(words)), []
+        left = list(reversed(words))
+        others = []
         while left:
             word = left.pop()
             if word == "--":
@@ -111,13 +118,15 @@ class Table:
                 raise located(name, error) from None
 
     def _take(self, word: str, left: list[str]) -> tuple[str, Option, list[str]]:
-        name, joined = word, None
+        name = word
+        joined = None
         if word.startswith("--") and "=" in word:
             name, joined = word.split("=", 1)
         elif (
             self._gnu and not word.startswith("--") and word not in self.options and word[:2] in self.options
         ):
-            name, joined = word[:2], word[2:]
+            name = word[:2]
+            joined = word[2:]
         name = self._whole(name)
         option = self.options[name]
         if option.refusal:
@@ -174,7 +183,8 @@ IDLE = object()  # in a parser's dict, for a part that has no effect
 
 def count(text: str, least: int = 1) -> int:
     if not re.fullmatch(r"[+-]?[0-9]{1,15}", text) or int(text) < least:
-        raise UsageError(f"{text[:40]!r} is not a whole number" + f" of at least {least}" * (least >= 0))
+        bound = f" of at least {least}" if least >= 0 else ""
+        raise UsageError(f"{text[:40]!r} is not a whole number{bound}")
     return int(text)
 
 

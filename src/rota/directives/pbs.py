@@ -186,7 +186,8 @@ def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Mea
     found.ask("gpus", chunks.gpus or said.get("gpus") or None, key, "gpus")
     found.ask("node", list(chunks.hosts) or None, key)
     found.ask("label", [*said.get("label", []), *chunks.labels] or None, key, "label")
-    found.nodes, found.places["nodes"] = 1 if said.get("packed") else chunks.nodes, said.places.get(key, "")
+    found.nodes = 1 if said.get("packed") else chunks.nodes
+    found.places["nodes"] = said.places.get(key, "")
     found.variables = meaning.of_submitter("PBS_O_") | meaning.variables_of(said.get("variables", []))
     found.variables["PBS_NP"] = str(chunks.processes if key == "select" and not cpus else total)
     if chunks.threads or (key == "select" and chunks.processes > 1):

@@ -54,7 +54,8 @@ class Directives:
 
 def read(script: str, path: str | None, dialect: str | None = None, typed: Said | None = None) -> Directives:
     """With no `dialect`, the content decides. `typed` is that dialect's command line."""
-    found, label = lines.find(script), os.path.basename(path) if path else "the script"
+    found = lines.find(script)
+    label = os.path.basename(path) if path else "the script"
     chosen = _choose(found, label) if dialect is None else None if dialect == OWN else Dialect(dialect)
     said = Said()
     for file in gridengine.request_files() if chosen is Dialect.GRID_ENGINE else ():
@@ -79,7 +80,8 @@ def read(script: str, path: str | None, dialect: str | None = None, typed: Said 
         if whose in (chosen, OWN) or not (chosen or dialect)
     ]
     more = len(warnings) - _SHOWN_WARNINGS
-    warnings[_SHOWN_WARNINGS:] = [f"so are {more:,} more lines"] * (more > 0)
+    if more > 0:
+        warnings[_SHOWN_WARNINGS:] = [f"so are {more:,} more lines"]
     own_said = Said()
     _parse(own.TABLE, found.lines.get(OWN, []), f"{label}, line ", own_said)
     own.read_words(own_said)

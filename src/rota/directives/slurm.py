@@ -63,7 +63,8 @@ def parse_memory(text: str) -> int:
 
 def _array(text: str) -> dict[str, Any]:
     numbers, percent, most = filled(text).partition("%")
-    numbering = Numbering(numbers := numbers.strip("[]"))
+    numbers = numbers.strip("[]")
+    numbering = Numbering(numbers)
     if meaning.extent(numbering.ranges(0, numbering.total))[1] >= SLURM_TASKS:
         raise UsageError(f"a task's number must be below {SLURM_TASKS:,}")
     return {"array": numbers, "max_running": (amount(most) or None) if percent else None}
@@ -100,7 +101,8 @@ def _gres(text: str) -> dict[str, Any]:
 def _dependencies(text: str) -> dict[str, Any]:
     if "?" in text:
         raise UsageError("? cannot be honoured: a job waits for all of its dependencies")
-    after, singleton = [], False
+    after = []
+    singleton = False
     for item in filter(None, text.split(",")):
         kind, *jobs = ["afterany", *item.split(":")] if item[0].isdigit() else item.split(":")
         if kind == "singleton" and not jobs:
@@ -274,9 +276,8 @@ def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Mea
     if "nice" in said:
         found.ask("priority", max(min(-said.get("nice"), MAX_PRIORITY), -MAX_PRIORITY), "nice")
     name = found.named(name)
-    found.after_unfinished = [re.sub(r"[*?[]", r"[\g<0>]", found.options["name"])] * said.get(
-        "singleton", False
-    )
+    if said.get("singleton"):  # it waits for its own name, in which no character is then a wildcard
+        found.after_unfinished = [re.sub(r"[*?[]", r"[\g<0>]", found.options["name"])]
     _settle_request(found, said, cpus)
     _settle_nodes(found, said)
     export = said.get("export", ["ALL"])

@@ -168,7 +168,7 @@ class NodeView(Struct, frozen=True):
     enforcement: str
     labels: dict[str, str]
     owner: str | None  # whose jobs it runs; None means everyone's
-    job: int | None  # the one job that it was borrowed for
+    job: int | None  # of an SSH host: the one job that it runs
     pool: str | None
     ends_at: float | None  # when its pool's engine takes it back
     load: float | None  # CPUs that other programs use

@@ -229,9 +229,8 @@ class Revoke(Struct, frozen=True):
 
 
 class AskUsage(Struct, frozen=True):
-    periods: list[
-        tuple[str | None, float]
-    ]  # each one's name and start, since only the client knows its time zone
+    # Each one's name and start, since only the client knows its time zone.
+    periods: list[tuple[str | None, float]]
     until: float | None = None
     by: frozenset[Literal["user", "queue", "node"]] = frozenset({"user"})
     user: str | None = None
@@ -289,7 +288,7 @@ class Taken(Struct, frozen=True):
 
 
 class Lease(Struct, frozen=True):
-    """The right to land files in a job's submit directory, which one courier has at a time."""
+    """The right to land files in a job's submit directory, which one client or node has at a time."""
 
     granted: bool
     directory: str

@@ -73,7 +73,8 @@ def usage(by: tuple[str, ...], as_csv: bool, as_json: bool, **filters: Any) -> N
         ]
         total = _hours(sum(row.cpu_hours for row in rows), sum(row.gpu_hours for row in rows))
         spent = sum(row.spent for row in rows)
-        table += [["total", *[""] * (len(names) - 1), *total, "", format_money(spent)]] * (len(rows) > 1)
+        if len(rows) > 1:
+            table.append(["total", *[""] * (len(names) - 1), *total, "", format_money(spent)])
         table.insert(0, [*map(str.upper, names), "CPU HOURS", "GPU HOURS", "JOBS", "SPENT"])
         print_table([row if spent else row[:-1] for row in table])
     else:
@@ -144,7 +145,7 @@ def simulate(
             (
                 "Jobs",
                 f"{result.jobs:,}"
-                + f", and {result.left_out:,} that never ran or do not fit" * bool(result.left_out),
+                + (f", and {result.left_out:,} that never ran or do not fit" if result.left_out else ""),
             ),
             ("Mean wait", format_duration(result.mean_wait_s)),
             ("Longest wait", format_duration(result.max_wait_s)),

@@ -89,7 +89,7 @@ def drain(names: tuple[str, ...], now: bool, as_json: bool) -> None:
 @_names
 @json_option
 def resume(names: tuple[str, ...], as_json: bool) -> None:
-    """Use drained or benched nodes again."""
+    """Use drained or quarantined nodes again."""
     _report("resumed", Client().resume(names), as_json)
 
 

@@ -20,7 +20,9 @@ def web(job: str | None, print_url: bool) -> None:
     """
     client = Client()
     target = client.resolve(job) if job else None
-    page = f"#/jobs/{target.job}" + f"?task={target.task}" * (target.task is not None) if target else ""
+    page = f"#/jobs/{target.job}" if target else ""
+    if target and target.task is not None:
+        page += f"?task={target.task}"
     link = client.web_link() + page
     has_screen = sys.platform != "linux" or any(
         map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"))
@@ -80,7 +82,7 @@ def reload(as_json: bool) -> None:
     """Have the server read rota.toml again, as SIGHUP does. If it is wrong, nothing changes."""
     done = Client().reload()
     text = f"changed {', '.join(done.changed)}" if done.changed else "nothing has changed"
-    later = f"; {', '.join(done.at_next_start)} will at the server's next start" * bool(done.at_next_start)
+    later = f"; {', '.join(done.at_next_start)} will at the server's next start" if done.at_next_start else ""
     report(done, text + later, as_json)
 
 
@@ -111,5 +113,5 @@ def copy(target: str, source: str | None, as_json: bool) -> None:
     from rota.server.ops import databases
 
     rows, name = databases.copy(target, source)
-    using = "; to use it, set `database` in rota.toml to its URL" * ("://" in target)
+    using = "; to use it, set `database` in rota.toml to its URL" if "://" in target else ""
     report({"rows": rows}, f"copied {rows:,} rows to {name}{using}", as_json)

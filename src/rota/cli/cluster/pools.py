@@ -67,7 +67,9 @@ def _machine_row(machine: MachineView) -> tuple[object, ...]:
 
 
 def _row(pool: PoolView) -> tuple[object, ...]:
-    spec, stages, spent = pool.spec, Counter(machine.stage for machine in pool.machines), None
+    spec = pool.spec
+    stages = Counter(machine.stage for machine in pool.machines)
+    spent = None
     shape = [
         spec.cpus and counted(spec.cpus, "CPU"),
         size(spec.memory_bytes),
@@ -133,12 +135,13 @@ def add(name: str, settings: tuple[str, ...], as_json: bool) -> None:
     \b
         rota pools add hpc kind=slurm partition=long cpus=32 max_machines=4 'setup=module load R'
     """
-    client, parsed = Client(), parse_settings(list(settings))
+    client = Client()
+    parsed = parse_settings(list(settings))
     verb = "replaced" if any(pool.spec.name == name for pool in client.pools()) else "added"
     pool = client.add_pool(name, **parsed)
     report(
         pool,
-        f"{verb} pool {name}" + f"; `rota pools test {name}` tries it" * (not pool.spec.is_standing),
+        f"{verb} pool {name}" + (f"; `rota pools test {name}` tries it" if not pool.spec.is_standing else ""),
         as_json,
     )
 

@@ -127,7 +127,7 @@ def _report(outcomes: dict[str, _Outcome], as_json: bool) -> None:
         print_json([{"hosts": targets, **asdict(outcome)} for outcome, targets in ordered])
     else:
         for outcome, targets in ordered:
-            count = f" ({len(targets):,})" * (len(targets) > 1)
+            count = f" ({len(targets):,})" if len(targets) > 1 else ""
             click.echo(plain(f"{fold(targets)}{count}: {_headline(outcome)}"))
             for line in outcome.stdout.splitlines() + outcome.stderr.splitlines():
                 click.echo(f"  {plain(line.expandtabs())}")

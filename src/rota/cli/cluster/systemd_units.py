@@ -42,7 +42,8 @@ TasksMax=infinity
 
 def unit(daemon: str, home: str) -> str:
     """A unit that runs the current command with the same options, and without any token."""
-    context, words = click.get_current_context(), [sys.executable, "-m", "rota", daemon]
+    context = click.get_current_context()
+    words = [sys.executable, "-m", "rota", daemon]
     for option in context.command.params:
         value = context.params[option.name or ""]
         if (

@@ -45,7 +45,9 @@ def print_once(client: Client) -> None:
 
 
 def watch(client: Client) -> None:
-    top, modes, console = _Top(client), termios.tcgetattr(0), Console()
+    top = _Top(client)
+    modes = termios.tcgetattr(0)
+    console = Console()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that the screen is restored
     try:
         tty.setcbreak(0)
@@ -63,9 +65,12 @@ def watch(client: Client) -> None:
 
 class _Top:
     def __init__(self, client: Client) -> None:
-        self._client, self._due = client, 0.0
+        self._client = client
+        self._due = 0.0
         self._sight = Sight(client.overview(), client.curves(), [])
-        self._index, self._note, self._is_lost = 0, "", False
+        self._index = 0
+        self._note = ""
+        self._is_lost = False
         self._asked: tuple[str, str] | None = None  # a verb and its task, which stays whatever the list does
         self._looking_at: str | None = None
 
@@ -87,12 +92,15 @@ class _Top:
         except UnreachableError:
             self._is_lost = True
             return
-        names, self._is_lost = list(map(_name, self._sight.tasks)), False
+        names = list(map(_name, self._sight.tasks))
+        self._is_lost = False
         self._index = names.index(chosen) if chosen in names else max(min(self._index, len(names) - 1), 0)
 
     def press(self, key: str) -> bool:
         """False leaves."""
-        asked, self._asked, self._note = self._asked, None, ""
+        asked = self._asked
+        self._asked = None
+        self._note = ""
         if asked:
             if key in "yY":
                 self._act(*asked)
@@ -144,7 +152,9 @@ class _Top:
     def _act(self, verb: str, task: str) -> None:
         try:
             (self._client.cancel if verb == "cancel" else self._client.requeue)(task)
-            self._note = f"task {task} is being stopped" + ", and will run again" * (verb == "requeue")
+            self._note = f"task {task} is being stopped"
+            if verb == "requeue":
+                self._note += ", and will run again"
         except RotaError as error:
             self._note = str(error)
         self._due = 0

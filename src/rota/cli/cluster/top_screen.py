@@ -27,7 +27,8 @@ class Sight(NamedTuple):
 
 def render(sight: Sight, width: int, height: int | None = None, chosen: int | None = None) -> RenderableType:
     """`chosen` is an index in the running tasks. With no height, all is shown."""
-    seen, most = sight.overview, _JOBS if height is None or height < 40 else 2 * _JOBS
+    seen = sight.overview
+    most = _JOBS if height is None or height < 40 else 2 * _JOBS
     colours = {user: _COLOURS[index % len(_COLOURS)] for index, user in enumerate(sorted(seen.held))}
     nodes = (
         ", ".join(f"{count:,} {state}" for state, count in seen.nodes.items())
@@ -62,15 +63,15 @@ def render(sight: Sight, width: int, height: int | None = None, chosen: int | No
         for header, rows in (("RUNNING NAME OWNER TASKS LEFT", running), ("WAITING NAME OWNER WHY", waiting))
         if rows
     ]
-    room = (
+    task_rows = (
         max(height - len(lines) - sum(len(rows) + 2 for rows, _ in tables) - 3, 1)
         if height
         else len(sight.tasks)
     )
-    first = max((chosen or 0) - room + 1, 0)
+    first = max((chosen or 0) - task_rows + 1, 0)
     rows = [
         (f"{t.job}.{t.task}", t.name, t.owner, t.node, t.cpus, t.gpus and f"{t.gpus:g}", _age(t))
-        for t in sight.tasks[first : first + room]
+        for t in sight.tasks[first : first + task_rows]
     ]
     if rows:
         tables.append(
@@ -90,9 +91,12 @@ def _age(task: RunningTask) -> str:
 
 def _gauge(sight: Sight, title: str, name: str, colours: dict[str, str], width: int) -> Text:
     """Now, by user, and then the last hour."""
-    whole, line, used = getattr(sight.overview.capacity, name), Text(f"{title:8}"), 0.0
+    whole = getattr(sight.overview.capacity, name)
+    line = Text(f"{title:8}")
+    used = 0.0
     for user, colour in colours.items():
-        before, used = used, used + getattr(sight.overview.held[user], name)
+        before = used
+        used += getattr(sight.overview.held[user], name)
         line.append("█" * (min(round(_BAR * used / whole), _BAR) - round(_BAR * before / whole)), colour)
     line.append("·" * (8 + _BAR - len(line)), "dim")
     amounts = (format_size(int(each)) if name == "memory_bytes" else f"{each:g}" for each in (used, whole))
@@ -100,8 +104,8 @@ def _gauge(sight: Sight, title: str, name: str, colours: dict[str, str], width: 
     totals = [
         sum(values) for values in zip(*(getattr(curve, name) for curve in sight.curves.curves), strict=True)
     ]
-    if totals and (room := min(width - len(line) - 10, 60)) > 0:
-        parts = (totals[len(totals) * n // room : len(totals) * (n + 1) // room] for n in range(room))
+    if totals and (cells := min(width - len(line) - 10, 60)) > 0:
+        parts = (totals[len(totals) * n // cells : len(totals) * (n + 1) // cells] for n in range(cells))
         line.append("".join(_BLOCKS[min(round(8 * max(part) / whole), 8)] for part in parts), "cyan")
         line.append(" last hour", "dim")
     return line

@@ -1,1 +1,1 @@
-"""The commands that make, show and change jobs."""
+"""The commands that make, show and change jobs. Only cli/ imports this."""

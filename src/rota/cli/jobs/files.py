@@ -43,11 +43,13 @@ def rm(jobs: tuple[str, ...], older_than: str | None, as_json: bool) -> None:
     """
     if bool(jobs) == (older_than is not None):
         raise UsageError("give either jobs or --older-than", "as in: rota rm 12, or rota rm --older-than 30d")
-    client, removed = Client(), []
+    client = Client()
+    removed = []
     chosen = jobs if older_than is None else list(map(str, client._kept_since(older_than)))
     for job in chosen:
         try:
-            removed.append(done := client.rm(job))
+            done = client.rm(job)
+            removed.append(done)
         except (NotFoundError, RefusedError) as error:
             note_error(error)
             continue

@@ -23,7 +23,7 @@ from rota.model.input_limits import MAX_ID, MAX_JOBS_AHEAD
 from rota.model.jobs.job import DEFAULT_QUEUE
 from rota.model.options import table
 from rota.model.units import counted, format_duration, parse_duration
-from rota.model.views import AttemptView, JobDetail, JobView, NodeWork, OutputPiece
+from rota.model.views import AttemptView, Estimate, JobDetail, JobView, NodeWork, OutputPiece
 
 _RECENT_JOBS = 20
 _SCREENFUL = 200
@@ -52,7 +52,8 @@ def ls(ids: tuple[int, ...], everything: bool, as_json: bool, **filters: Any) ->
 
     These are the unfinished ones and the 20 newest, or those with the ids that are given.
     """
-    client, unknown = Client(), []
+    client = Client()
+    unknown = []
     if ids:
         if any(filters.values()):
             raise UsageError("give either ids or filters")
@@ -133,7 +134,8 @@ def show(job: str, everything: bool, by_node: bool, as_json: bool) -> None:
     detail = client.show(target.job)
     most = None if everything else _JSON_ATTEMPTS if as_json else _SHOWN_ATTEMPTS
     found = client.attempts(str(target))
-    attempts, more = list(islice(found, most)), next(found, None) is not None
+    attempts = list(islice(found, most))
+    more = next(found, None) is not None
     task = None if target.task is None else client.task(str(target))
     if as_json:
         about_task = {"task": task.task, "task_state": task.state} if task else {}
@@ -179,7 +181,7 @@ def _facts(job: JobDetail) -> list[tuple[str, object]]:
         "Runs": "shown only to its owner and admins" if job.private else command or "Python calls",
         "In": "the home directory" if job.batch_compat and job.batch_compat.at_home else job.cwd,
         "Output": job.batch_compat and job.batch_compat.stdout,
-        "Request": printing.describe_request(job.request) + ", a node alone" * job.exclusive,
+        "Request": printing.describe_request(job.request) + (", a node alone" if job.exclusive else ""),
         "Queue": job.queue != DEFAULT_QUEUE and job.queue,
         "Priority": "urgent" if job.urgent else job.priority,
         "Pool": job.pool,
@@ -231,29 +233,35 @@ def why(job: str, as_json: bool) -> None:
     if not estimate.blockers:
         click.echo(f"job {estimate.job} is {estimate.state}, and nothing of it waits")
         return
-    ahead = [f"job {other.job} ({other.name}) of {other.owner}: {other.because}" for other in estimate.ahead]
-    more, or_more = estimate.jobs_ahead - len(ahead), "at least " * (estimate.jobs_ahead >= MAX_JOBS_AHEAD)
-    start = "unknown"
-    if estimate.estimated_start:
-        wait_s = estimate.estimated_start - time.time()
-        start = (
-            f"in about {format_duration(round(wait_s))}, at {moment(estimate.estimated_start)}"
-            if wait_s >= 1
-            else "any moment"
-        )
+    blocked = [blocker.message for blocker in estimate.blockers]
+    if estimate.more_blockers:
+        blocked.append("and so on, on more nodes")
     sections = {
         "Job": [f"{estimate.job}, {estimate.state}"],
-        "Blocked": [blocker.message for blocker in estimate.blockers]
-        + ["and so on, on more nodes"] * estimate.more_blockers,
-        "Ahead": ahead + [f"and {or_more}{counted(more, 'more job')}"] * bool(more) or ["no other job"],
-        "Starts": [
-            start + ", if tasks take as long as earlier ones or their limits" * bool(estimate.estimated_start)
-        ],
+        "Blocked": blocked,
+        "Ahead": _jobs_ahead(estimate) or ["no other job"],
+        "Starts": [_start(estimate.estimated_start)],
         "Sooner": estimate.advice,
     }
     print_table(
-        (name * (not row), line) for name, lines in sections.items() for row, line in enumerate(lines)
+        ("" if row else name, line) for name, lines in sections.items() for row, line in enumerate(lines)
     )
+
+
+def _jobs_ahead(estimate: Estimate) -> list[str]:
+    lines = [f"job {other.job} ({other.name}) of {other.owner}: {other.because}" for other in estimate.ahead]
+    if more := estimate.jobs_ahead - len(lines):
+        at_least = "at least " if estimate.jobs_ahead >= MAX_JOBS_AHEAD else ""
+        lines.append(f"and {at_least}{counted(more, 'more job')}")
+    return lines
+
+
+def _start(at: float | None) -> str:
+    if not at:
+        return "unknown"
+    wait_s = at - time.time()
+    when = f"in about {format_duration(round(wait_s))}, at {moment(at)}" if wait_s >= 1 else "any moment"
+    return f"{when}, if tasks take as long as earlier ones or their limits"
 
 
 @click.command()

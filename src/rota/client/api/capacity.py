@@ -11,14 +11,15 @@ def estimate(client: Client, job_id: int) -> int:
     """A pool counts at its full size, because it grows only while tasks wait."""
     job = client.show(job_id)
     by_pool: Counter[str | None] = Counter()
-    borrowed = 0
+    joined = 0
     for node in client.nodes():
         usable = (
             node.state in ("up", "busy") and node.owner in (None, job.owner) and node.job in (None, job.id)
         )
         if usable and node.queue == job.queue:
             by_pool[node.pool] += _fitting(job.request, node.cpus, node.memory_bytes, len(node.gpus))
-            borrowed += node.job == job.id
+            if node.job == job.id:
+                joined += 1
     for pool in client.pools():
         spec = pool.spec
         asked_for = spec.name == job.pool or spec.name in job.cloud_options.clouds
@@ -29,7 +30,7 @@ def estimate(client: Client, job_id: int) -> int:
     total = by_pool[job.pool] if job.pool else by_pool.total()
     if job.ssh_hosts:  # a host's size is unknown until it has joined
         total += max(
-            min(len(job.ssh_hosts.hosts), job.ssh_hosts.max_hosts or len(job.ssh_hosts.hosts)) - borrowed, 0
+            min(len(job.ssh_hosts.hosts), job.ssh_hosts.max_hosts or len(job.ssh_hosts.hosts)) - joined, 0
         )
     return min(total, job.max_running or total)
 

@@ -62,14 +62,16 @@ class ControllingVerbs(FindingVerbs):
     def release(self, job: JobRef) -> JobView:
         """Let a held job go on. A job whose SSH hosts are no longer connected logs in to them again."""
         view = self._once(self._whole(job, "released"), "release", JobView)
-        task_credentials.keep_again(self._connection, detail := self.show(view))
+        detail = self.show(view)
+        task_credentials.keep_again(self._connection, detail)
         sending.borrow_again(self._connection, detail)
         return view
 
     def renew(self, job: JobRef, **options: Unpack[CredentialOptions]) -> JobDetail:
         """Send the job's credential again, renewed if it is due, and restart its keeper. Options replace the job's."""
         drafts.check_option_names(options, CredentialOptions)
-        task_credentials.renew(self._connection, self.show(key := self._whole(job, "renewed")), options)
+        key = self._whole(job, "renewed")
+        task_credentials.renew(self._connection, self.show(key), options)
         return self.show(key)
 
     def rm(self, job: JobRef) -> api.Removed:

@@ -50,7 +50,8 @@ class FindingVerbs:
     ) -> list[JobView]:
         """Jobs, newest first. A name is one of your own. `since` and `until` are times of submission."""
         query: dict[str, Any] = {"unfinished": unfinished, "name": name, "user": user, "queue": queue}
-        query["states"], (query["since"], query["until"]) = _states(state), periods.span(since, until)
+        query["states"] = _states(state)
+        query["since"], query["until"] = periods.span(since, until)
         query["ended_since"] = periods.span(ended_since, None)[0]
         return self._connection.listing(
             "/jobs", list[JobView], lambda last: query | {"before": last.id if last else None}, limit
@@ -58,7 +59,8 @@ class FindingVerbs:
 
     def statuses(self, jobs: Iterable[int], *, finished: bool = True) -> dict[int, Status | None]:
         """Where the tasks of many jobs stand, or only their unfinished ones. An unknown id gives None."""
-        left, first_task = sorted(set(jobs)), 0
+        left = sorted(set(jobs))
+        first_task = 0
         found: dict[int, Status | None] = dict.fromkeys(left)
         while left:
             asked = api.AskStatus(left[:MAX_STATUSES], finished, first_task)
@@ -102,7 +104,8 @@ class FindingVerbs:
         found = self.ls(name=name, limit=_CANDIDATES + 1 if unique else 1, unfinished=unfinished)
         if len(found) > 1:
             candidates = [f"{view.id} ({view.state})" for view in found]
-            candidates[_CANDIDATES:] = ["..."] * (len(found) > _CANDIDATES)
+            if len(found) > _CANDIDATES:
+                candidates[_CANDIDATES:] = ["..."]
             raise RefusedError(
                 f"several of your jobs are named {name}: {', '.join(candidates)}", "give its id"
             )

@@ -102,10 +102,13 @@ class SharingVerbs:
 
     def _history(self, since: Moment | None) -> tuple[api.Setting, list[PastJob], int]:
         """With the number of finished jobs that never ran on the cluster's nodes."""
-        jobs, left_out, query = [], 0, {"since": periods.span(since, None)[0]}
+        jobs = []
+        left_out = 0
+        query = {"since": periods.span(since, None)[0]}
         while (page := self._connection.request("GET", "/history/jobs", api.PastPage, query)).before:
             jobs += page.jobs
-            left_out, query["before"] = left_out + page.left_out, page.before
+            left_out += page.left_out
+            query["before"] = page.before
         return self._connection.request("GET", "/history/setting", api.Setting), jobs, left_out
 
 

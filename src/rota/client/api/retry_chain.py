@@ -44,7 +44,8 @@ def retry(
     plan = connection.request("GET", path, Plan, {"task": task, "cancelled": cancelled})
     if not plan.steps:
         return {}
-    code, notes = {}, []
+    code = {}
+    notes = []
     for step in plan.steps:
         job = _show(connection, step.job)
         if job.id != job_id:
@@ -92,7 +93,8 @@ def _code(connection: Connection, job: JobDetail, step: Step, notes: list[str], 
         notes.append(f"job {job.id} runs the stored copy of its {what}: {why}")
 
     has_snapshot = job.snapshot_bytes is not None
-    code, taken = Code(), []
+    code = Code()
+    taken = []
     if script := step.script:
         if not script.path or script.path.startswith(("/dev/stdin", "/dev/fd/", "/proc/")):
             keep("script", "it came from standard input")
@@ -114,7 +116,7 @@ def _code(connection: Connection, job: JobDetail, step: Step, notes: list[str], 
         code = replace(code, modules=digest)
         taken.append("your modules")
     if taken:
-        rest = f", also for its {counted(job.tasks.waiting, 'waiting task')}" * bool(job.tasks.waiting)
+        rest = f", also for its {counted(job.tasks.waiting, 'waiting task')}" if job.tasks.waiting else ""
         notes.append(f"job {job.id} takes the code as it is now{rest}: {' and '.join(taken)}")
     return code
 
@@ -150,10 +152,8 @@ def _script_now(
     if not text.startswith(b"#!") and not old_text.startswith(b"#!"):
         script = replace(script, interpreter=stored.interpreter)  # the submitter's Python, not this one
     code = Code(script)
-    declared, was_declared = (
-        scripts.declared_packages(script, text),
-        scripts.declared_packages(stored, old_text),
-    )
+    declared = scripts.declared_packages(script, text)
+    was_declared = scripts.declared_packages(stored, old_text)
     if declared and declared != was_declared:
         own = was_declared[0] if was_declared else []
         others = [name for name in (packages.requirements if packages else ()) if name not in own]
@@ -171,7 +171,8 @@ def _with_directives(code: Code, job: JobDetail, old_text: bytes, text: bytes, n
     """Only what the edit has changed counts, so other options from the command line or `rota alter` stay."""
     from rota.directives import reading
 
-    old, new = old_text.decode(errors="replace"), text.decode(errors="replace")
+    old = old_text.decode(errors="replace")
+    new = text.decode(errors="replace")
     dialect = job.batch_compat.dialect if job.batch_compat else "rota" if reading.dialects_in(old) else None
     was, now = (reading.read(each, job.script, dialect).settle(None, []) for each in (old, new))
     changed = _differences(was.options, now.options)

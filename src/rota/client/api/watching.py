@@ -71,7 +71,9 @@ class WatchingVerbs(FindingVerbs):
                 query = {"cursor": cursor, "wait": min(left_s, _LONG_POLL_S)}
                 page = self._connection.request("GET", "/changes", api.ChangePage, query, resuming=True)
                 yield from page.changes
-                cursor, heard_at = page.cursor, time.monotonic() if page.changes else heard_at
+                cursor = page.cursor
+                if page.changes:
+                    heard_at = time.monotonic()
             raise TimeoutError(f"no job or node has changed for {timeout} s")
 
         return stream(start)
@@ -98,7 +100,7 @@ class WatchingVerbs(FindingVerbs):
             raise UsageError("following shows every attempt, so none can be chosen")
         query: dict[str, Any] = {"task": target.task, "wait": wait_s if follow else None, **choice}
         query["waiter"] = (follow and own_task.slot()) or None
-        path = f"/jobs/{target.job}/output" + "/live" * follow
+        path = f"/jobs/{target.job}/output" + ("/live" if follow else "")
         while True:
             page = self._connection.request("GET", path, api.OutputPage, query, resuming="cursor" in query)
             yield page
@@ -134,7 +136,8 @@ class WatchingVerbs(FindingVerbs):
             resuming = True
 
     def _look_at(self, target: Target, query: dict[str, Any], deadline: float) -> JobDetail | TaskView:
-        ask, path = self._connection.request_once, f"/jobs/{target.job}"
+        ask = self._connection.request_once
+        path = f"/jobs/{target.job}"
         timeout_s = min(max(deadline - time.monotonic(), 0) + _LAST_LOOK_S, http.TIMEOUT_S)
         try:
             if target.task is None:

@@ -116,7 +116,8 @@ def _placeholders(argv: Sequence[str], values: Mapping[str, Any]) -> set[str]:
 
 def variant(like: Draft, command: Sequence[FilePath], *, is_named: bool) -> Variant:
     """Checked, so that a wrong one among many is found before any is sent."""
-    argv, first = _arguments(command), like.submission
+    argv = _arguments(command)
+    first = like.submission
     name = first.name if is_named or like.command.script or not argv else _default_name(argv[0])
     made = Variant(os.urandom(16).hex(), name, argv)
     submissions.check(submissions.with_command(first, made.key, name, argv))

@@ -28,6 +28,6 @@ def check(client: Client, draft: Draft) -> bool:
             connection.request(
                 "POST", "/jobs/check", bool, body=replace(draft.submission.policy, after=after)
             )
-        except UsageError:  # the terms have passed the same checks here, so it is an older server
+        except UsageError:  # the policy has passed the same checks here, so it is an older server
             return False
     return True

@@ -26,7 +26,8 @@ def read(script: bytes, name: str) -> tuple[list[str], str | None] | None:
         table = tomllib.loads("\n" * (script.count(b"\n", 0, opening.end()) + 1) + block.decode())
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UsageError(f"the `# /// script` block of {name} is not valid TOML: {error}", _HINT) from None
-    packages, version = table.get("dependencies", []), table.get("requires-python")
+    packages = table.get("dependencies", [])
+    version = table.get("requires-python")
     if not isinstance(packages, list) or not all(isinstance(package, str) for package in packages):
         raise UsageError(f"`dependencies` in {name} is not a list of strings", _HINT)
     for package in packages:
@@ -40,7 +41,8 @@ def read(script: bytes, name: str) -> tuple[list[str], str | None] | None:
 def _block(script: bytes, start: int, name: str) -> bytes:
     """The block ends at the last `# ///` in its run of comments, as a string in it may hold one too."""
     lines: list[bytes] = []
-    position, closing = start, None
+    position = start
+    closing = None
     while position - start <= _MAX_BLOCK_BYTES and (comment := _COMMENT.match(script, position)):
         if comment[1] == b"///":
             closing = len(lines)

@@ -81,12 +81,14 @@ def stream_output(made: Draft) -> None:
 
 
 def check_one_node(made: Draft) -> None:
-    if (meaning := made.meaning) and meaning.nodes > 1:
-        cpus, place = made.submission.policy.request.cpus, meaning.places["nodes"]
-        raise UsageError(
-            f"{place}: " * bool(place) + f"the job asks for {meaning.nodes:,} nodes, and a task runs on one",
-            f"ask for one node; `rota submit --cpus {cpus}` puts all of its CPUs there",
-        )
+    meaning = made.meaning
+    if not meaning or meaning.nodes <= 1:
+        return
+    message = f"the job asks for {meaning.nodes:,} nodes, and a task runs on one"
+    if place := meaning.places["nodes"]:
+        message = f"{place}: {message}"
+    cpus = made.submission.policy.request.cpus
+    raise UsageError(message, f"ask for one node; `rota submit --cpus {cpus}` puts all of its CPUs there")
 
 
 def awaited(made: Draft, unfinished: Callable[[], list[JobView]], user: Callable[[], str]) -> list[int]:
@@ -97,7 +99,8 @@ def awaited(made: Draft, unfinished: Callable[[], list[JobView]], user: Callable
     from rota.directives.meaning import own_name
 
     ids = {word.partition(".")[0] for word in wanted if submissions.JOB_ID.fullmatch(word)}
-    names, caller = re.compile("|".join(fnmatch.translate(own_name(word)) for word in wanted)), user()
+    names = re.compile("|".join(fnmatch.translate(own_name(word)) for word in wanted))
+    caller = user()
     return [
         job.id
         for job in unfinished()
@@ -119,7 +122,8 @@ def refusals_located(made: Draft, queues: Callable[[], list[str]]) -> Iterator[N
         numbers = sorted({int(place.rpartition(" ")[2]) for place in asking if place and ", line " in place})
         if not numbers:
             raise
-        lines = f"the script's request is on line{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+        noun = "lines" if len(numbers) > 1 else "line"
+        lines = f"the script's request is on {noun} {', '.join(map(str, numbers))}"
         raise type(error)(error.message, "; ".join(filter(None, [error.hint, lines]))) from None
 
 
@@ -145,7 +149,8 @@ def _apply(made: Draft, meaning: "Meaning", merged: CommandOptions) -> None:
         may_requeue=batch_compat.may_requeue or bool(merged.get("rerun")),
     )
     made.change_command(batch_compat=batch_compat)
-    spec, constraints = made.submission.spec, made.submission.policy.constraints
+    spec = made.submission.spec
+    constraints = made.submission.policy.constraints
     env = spec.env
     if batch_compat.login:
         env = {name: env[name] for name in _ALWAYS_PASSED if name in env} | {"PATH": _PLAIN_PATH}

@@ -38,7 +38,8 @@ def spool(path: str) -> tuple[str, IO[bytes]]:
         copy = tempfile.TemporaryFile()  # noqa: SIM115 - the draft keeps it until it is sent
     except OSError as error:
         raise os_errors.of_staging(error, f"cannot copy {path}") from None
-    digest, size = hashlib.sha256(), 0
+    digest = hashlib.sha256()
+    size = 0
     try:
         with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
             while max(size, os.fstat(file.fileno()).st_size) <= input_limits.MAX_BLOB_BYTES:

@@ -1,4 +1,4 @@
-"""Writing the programs that stand in for other schedulers' commands. They run `rota.compat.shims`."""
+"""Writing the programs that stand in for other schedulers' commands. They run `main.py`."""
 
 import os
 from pathlib import Path

@@ -116,7 +116,8 @@ def _rows(status: Status, chosen: list[range] | None) -> Iterator[Row]:
 
 
 def _among(tasks: Tasks, chosen: list[range]) -> list[range]:
-    own, found = tasks.numbers, set()
+    own = tasks.numbers
+    found = set()
     for numbers in chosen:
         part = own[bisect.bisect_left(own, numbers.start) : bisect.bisect_right(own, numbers[-1])]
         found |= {part} if numbers.step == 1 else {range(n, n + 1) for n in part if n in numbers}

@@ -66,7 +66,8 @@ def attend(made: Draft, *, terminal: bool) -> int:
     except KeyboardInterrupt:
         tell(interrupts.cancel(client._connection, job.id))
         raise
-    client._bring_back(finished := client.show(job))
+    finished = client.show(job)
+    client._bring_back(finished)
     for failure in finished.failures:
         if failure.cause != "exit_code":
             tell(f"job {job.id} failed: {failure.message}")

@@ -87,9 +87,8 @@ class BatchCompat(Struct, frozen=True, rename={"warning_signal": "alarm"}):
     comment: str | None = None
     account: str | None = None  # this and the QOS are only shown, and filtered by
     qos: str | None = None
-    cpus: int | None = (
-        None  # what it is told that it has, where it takes a node alone and its scheduler gives less
-    )
+    # What it is told that it has, where it takes a node alone and its scheduler gives less.
+    cpus: int | None = None
     may_requeue: bool = True
 
     def for_others(self) -> "BatchCompat":
@@ -154,10 +153,10 @@ def default_output(dialect: Dialect, letter: str, array: bool, *, in_directory: 
     if dialect is Dialect.SLURM:
         return "slurm-%A_%a.out" if array else "slurm-%j.out"
     if dialect is Dialect.GRID_ENGINE:
-        return f"$JOB_NAME.{letter}$JOB_ID" + ".$TASK_ID" * array
+        return f"$JOB_NAME.{letter}$JOB_ID" + (".$TASK_ID" if array else "")
     if in_directory:
         return "$PBS_JOBID." + {"o": "OU", "e": "ER"}[letter]
-    return f"$PBS_JOBNAME.{letter}$PBS_SEQUENCE" + ".$PBS_ARRAY_INDEX" * array
+    return f"$PBS_JOBNAME.{letter}$PBS_SEQUENCE" + (".$PBS_ARRAY_INDEX" if array else "")
 
 
 def _expand_slurm(pattern: str, of: Identity, step: int | None) -> str:

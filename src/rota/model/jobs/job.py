@@ -16,9 +16,9 @@ class Resources(Struct, frozen=True):
 
     cpus: int = 1
     memory_bytes: int | None = None
-    gpus: int | float | None = None  # whole cards, or a part of one
+    gpus: int | float | None = None  # whole GPUs, or a part of one
     time_s: int | float | None = None
-    gpu_memory_bytes: int | None = None  # on each card
+    gpu_memory_bytes: int | None = None  # on each GPU
 
     @property
     def wants_gpus(self) -> bool:

@@ -47,7 +47,8 @@ class Submission(
 
 
 def with_command(like: Submission, key: str, name: str, argv: tuple[str, ...]) -> Submission:
-    if not isinstance(program := like.spec.program, Command):
+    program = like.spec.program
+    if not isinstance(program, Command):
         raise UsageError("only a command has variants")
     return replace(like, key=key, name=name, spec=replace(like.spec, program=replace(program, argv=argv)))
 

@@ -67,7 +67,7 @@ class Python(Struct, frozen=True, tag="python"):
 
 
 class SshHosts(Struct, frozen=True):
-    """The hosts that a job's client borrows for it. Kept, so that a retry can borrow them again."""
+    """The hosts that a job's client logs in to for it. Kept, so that a retry can log in again."""
 
     hosts: tuple[str, ...]
     max_hosts: int | None = None
@@ -93,9 +93,8 @@ class TaskSpec(Struct, frozen=True, rename={"ssh_hosts": "farm", "credential": "
     collect: tuple[str, ...] = ()  # which of the files made in a snapshot come back; empty means all
     packages: Packages | None = None
     ssh_hosts: SshHosts | None = None
-    credential: TaskCredential | None = (
-        None  # the newest; on its way to a slot, the pool's if the job has none
-    )
+    # The newest. On its way to a slot, it is the pool's if the job has none.
+    credential: TaskCredential | None = None
     rlimits: dict[str, Integer | None] = {}  # the submitter's soft limits, like STACK; None is unlimited
     evidence: Evidence | None = None  # by which a node recognises the directory
     inherited: Snapshot | None = None  # the snapshot, under what the jobs that it runs after wrote

@@ -262,12 +262,14 @@ def finished_states(writer: Writer, dependencies: Iterable[After]) -> dict[int, 
 
 
 def _pack(rows: list[list[str]]) -> Iterable[Inputs]:
-    piece, size = Inputs(0, []), 0
+    piece = Inputs(0, [])
+    size = 0
     for row in rows:
         piece.items.append(msgpack.encode(row))
         size += len(piece.items[-1])
         if len(piece.items) >= _ROWS_TOGETHER or size >= _ROW_BYTES_TOGETHER:
             yield piece
-            piece, size = Inputs(piece.stop, []), 0
+            piece = Inputs(piece.stop, [])
+            size = 0
     if piece.items:
         yield piece

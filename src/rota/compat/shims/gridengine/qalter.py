@@ -4,7 +4,7 @@ from typing import cast
 
 from rota.client.api.client import Client
 from rota.compat.shims import rows
-from rota.compat.shims.gridengine import job_names as policy
+from rota.compat.shims.gridengine import job_names
 from rota.directives import gridengine
 from rota.directives.options import Option, Said, one_of
 from rota.errors import UsageError
@@ -41,15 +41,17 @@ _CHANGEABLE |= gridengine.MEMORY
 
 
 def run(words: list[str]) -> int:
-    named = _TABLE.parse(words, said := Said(), mixed=True)
+    said = Said()
+    named = _TABLE.parse(words, said, mixed=True)
     if not named or not (said.values or said.idle):
         raise UsageError("give a job, and what to change")
     if said.idle or said.values.keys() - _CHANGEABLE:
         raise UsageError(
             "only -p, -q, -l, -pe, -tc and -h can be changed", "delete the job, and submit it again"
         )
-    client, status = Client(), 0
-    for word, found in policy.named(client, named).items():
+    client = Client()
+    status = 0
+    for word, found in job_names.named(client, named).items():
         if not found:
             print(f'denied: job "{plain(word)}" does not exist')
             status = 1
@@ -78,4 +80,4 @@ def _alter(client: Client, job: JobView, said: Said) -> list[str]:
         client.alter(job, **cast(AlterOptions, changes))
     if "hold" in said:
         (client.hold if said.get("hold") else client.release)(job)
-    return [*dict.fromkeys(_NAMES[name] for name in changes), *["hold"] * ("hold" in said)]
+    return [*dict.fromkeys(_NAMES[name] for name in changes), *(["hold"] if "hold" in said else [])]

@@ -3,7 +3,7 @@
 from rota.client.api.client import Client
 from rota.client.transport import own_task
 from rota.compat.shims import rows
-from rota.compat.shims.gridengine import job_names as policy
+from rota.compat.shims.gridengine import job_names
 from rota.compat.shims.rows import Row
 from rota.directives.options import Option, Said, Table, idle, listed
 from rota.errors import DeniedError, UsageError
@@ -14,16 +14,19 @@ _TABLE = Table([Option("-u", "users", listed), Option("-t", "tasks"), *idle("-f"
 
 
 def run(words: list[str]) -> int:
-    named = _TABLE.parse(words, said := Said(), mixed=True)
+    said = Said()
+    named = _TABLE.parse(words, said, mixed=True)
     if not named and "users" not in said:
         raise UsageError("no job is named")
     if "tasks" in said:
         if len(named) != 1 or not named[0].isdecimal():
             raise UsageError("-t goes with one job id", "or write each like 12.1-5")
         named = [f"{named[0]}.{said.get('tasks')}"]
-    client, status, done = Client(), 0, set[str]()
+    client = Client()
+    status = 0
+    done = set[str]()
     user = client.whoami()
-    chosen = policy.named(client, named or ["*"], said.get("users"))
+    chosen = job_names.named(client, named or ["*"], said.get("users"))
     for word, found in sorted(chosen.items(), key=lambda item: any(map(rows.is_own, item[1]))):
         if not found and word.partition(".")[0] not in done:
             print(f'denied: job "{plain(word)}" does not exist' if named else "There are no jobs registered")
@@ -40,9 +43,10 @@ def run(words: list[str]) -> int:
 
 
 def _deeds(found: list[Row]) -> list[str]:
-    job, array = found[0].job, found[0].status.array
+    job = found[0].job
+    array = found[0].status.array
     deeds = [
-        f"registered the {f'job-array task {job.id}.{policy.tasks(row)}' if array else f'job {job.id}'} for deletion"
+        f"registered the {f'job-array task {job.id}.{job_names.tasks(row)}' if array else f'job {job.id}'} for deletion"
         for row in found
         if row.attempt
     ]
@@ -50,5 +54,5 @@ def _deeds(found: list[Row]) -> list[str]:
         if sum(map(len, row.numbers)) == job.tasks.waiting:
             deeds.append(f"deleted job {job.id}")
         else:
-            deeds.append(f"deleted job-array task {job.id}.{policy.tasks(row)}")
+            deeds.append(f"deleted job-array task {job.id}.{job_names.tasks(row)}")
     return deeds

@@ -18,7 +18,8 @@ _TABLE = gridengine.table(
 
 
 def run(words: list[str]) -> int:
-    rest = _TABLE.parse(words, typed := Said())
+    typed = Said()
+    rest = _TABLE.parse(words, typed)
     if not typed.get("binary", True):
         raise UsageError("-b n cannot be honoured: rota's qrsh runs a command", "give a script to qsub")
     qsub.name_after(typed, rest or ["QRLOGIN"])

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 from rota.client.api.client import Client
 from rota.compat.shims import rows
-from rota.compat.shims.gridengine import job_names as policy
+from rota.compat.shims.gridengine import job_names
 from rota.compat.shims.rows import Row
 from rota.directives.options import Option, Said, Table, flag, idle, listed, one_of
 from rota.errors import UsageError
@@ -38,8 +38,8 @@ def _is_in(row: Row, place: str) -> bool:
     queue, _, host = place.partition("@")
     if host.startswith("@"):
         raise UsageError(f"{place[:40]} cannot be honoured: rota has no host groups")
-    return policy.matches(row.job.queue, [queue or "*"]) and (
-        not row.node or policy.matches(row.node, [host or "*"])
+    return job_names.matches(row.job.queue, [queue or "*"]) and (
+        not row.node or job_names.matches(row.node, [host or "*"])
     )
 
 
@@ -64,7 +64,7 @@ def run(words: list[str]) -> int:
     if "jobs" in said:
         return _describe(client, said)
     users = said.get("users") or [client.whoami()]
-    jobs = [job for job in client.ls(unfinished=True) if policy.matches(job.owner, users)]
+    jobs = [job for job in client.ls(unfinished=True) if job_names.matches(job.owner, users)]
     found = [
         row
         for row in rows.of_listing(client, jobs, finished=False)
@@ -88,7 +88,7 @@ def _state(row: Row) -> str:
     return (
         "Eqw"
         if isinstance(reason, Held) and reason.because
-        else "h" * isinstance(reason, Held | Dependency) + "qw"
+        else ("h" if isinstance(reason, Held | Dependency) else "") + "qw"
     )
 
 
@@ -107,10 +107,12 @@ def _place(row: Row) -> str:
 
 
 def _line(row: Row) -> str:
-    job, name = row.job, row.name.replace(" ", "_")  # tools split the line at spaces
+    job = row.job
+    name = row.name.replace(" ", "_")  # tools split the line at spaces
+    tasks = job_names.tasks(row) or " " * 7
     return (
         f"{job.id:7} {_priority(row)} {name:10.10} {job.owner:12.12} {_state(row):5} "
-        f"{_moment(row, '%m/%d/%Y %H:%M:%S')} {_place(row):30.30} {job.request.cpus:5} {policy.tasks(row) or ' ' * 7}"
+        f"{_moment(row, '%m/%d/%Y %H:%M:%S')} {_place(row):30.30} {job.request.cpus:5} {tasks}"
     )
 
 
@@ -130,7 +132,7 @@ def _as_xml(found: list[Row]) -> str:
             "queue_name": _place(row),
             "slots": row.job.request.cpus,
         }
-        for name, value in (fields | ({"tasks": policy.tasks(row)} if row.status.array else {})).items():
+        for name, value in (fields | ({"tasks": job_names.tasks(row)} if row.status.array else {})).items():
             ElementTree.SubElement(item, name).text = str(value)
     ElementTree.indent(root)
     return "<?xml version='1.0'?>\n" + ElementTree.tostring(root, "unicode", short_empty_elements=False)
@@ -139,12 +141,13 @@ def _as_xml(found: list[Row]) -> str:
 def _describe(client: Client, said: Said) -> int:
     if "xml" in said:
         raise UsageError("-xml is for the list of jobs, and does not go with -j")
-    named = policy.named(client, said.get("jobs"), ["*"])
+    named = job_names.named(client, said.get("jobs"), ["*"])
     if not any(named.values()):
         print(f"Following jobs do not exist: \n{plain(', '.join(named))}", file=sys.stderr)
         return 1
     for key, own in rows.by_job(row for found in named.values() for row in found).items():
-        job, request = client.show(key), own[0].job.request
+        job = client.show(key)
+        request = own[0].job.request
         resources = {"h_rt": request.time_s, "h_rss": request.memory_bytes, "gpu": request.gpus}
         fields = {
             "job_number": key,
@@ -159,7 +162,7 @@ def _describe(client: Client, said: Said) -> int:
             "hard_queue_list": job.queue,
             "script_file": "STDIN" if job.script == "-" else job.script,
             "jid_predecessor_list": ",".join(str(after.job) for after in job.after),
-            "job-array tasks": ",".join(filter(None, map(policy.tasks, own))),
+            "job-array tasks": ",".join(filter(None, map(job_names.tasks, own))),
             "error reason" if _state(own[-1]) == "Eqw" else "scheduling info": job.message,
         }
         print("=" * 62)

@@ -26,7 +26,9 @@ def run(words: list[str]) -> int:
         submitting.check(made)
         print("verification: the job is understood, and nothing was submitted")
         return 0
-    job, batch_compat = submitting.send(client := Client(), made), made.command.batch_compat
+    client = Client()
+    job = submitting.send(client, made)
+    batch_compat = made.command.batch_compat
     assert batch_compat
     if batch_compat.dialect is Dialect.PBS:
         text = (
@@ -36,9 +38,8 @@ def run(words: list[str]) -> int:
         )
     else:
         key = f"{job.id}.{made.command.array}" if batch_compat.array else job.id
-        long = (
-            f'Your job{"-array" * batch_compat.array} {key} ("{plain(batch_compat.name)}") has been submitted'
-        )
+        noun = "job-array" if batch_compat.array else "job"
+        long = f'Your {noun} {key} ("{plain(batch_compat.name)}") has been submitted'
         text = f"{key if 'terse' in said else long}\n"
     print(text, end="", flush=True)
     if not said.get("wait"):
@@ -49,8 +50,10 @@ def run(words: list[str]) -> int:
         for task, status in statuses.items():
             how = f"with exit code {status}."
             if number := signals.get(task):
-                how, statuses[task] = f"because of {Ending(Cause.SIGNAL, signal=number).kind}", 1
-            print(f"Job {job.id}{f'.{task}' * batch_compat.array} exited {how}")
+                how = f"because of {Ending(Cause.SIGNAL, signal=number).kind}"
+                statuses[task] = 1
+            which = f"{job.id}.{task}" if batch_compat.array else job.id
+            print(f"Job {which} exited {how}")
     return next(filter(None, statuses.values()), 0)
 
 

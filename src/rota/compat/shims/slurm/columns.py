@@ -48,7 +48,8 @@ class Format(Generic[T]):
     @classmethod
     def of_names(cls, columns: Mapping[str, Column[T]], text: str) -> "Format[T]":
         """From --Format, like JobID:.10,State:|."""
-        letters, parts = {column.long_name.lower(): letter for letter, column in columns.items()}, []
+        letters = {column.long_name.lower(): letter for letter, column in columns.items()}
+        parts = []
         for name, colon, layout in (item.partition(":") for item in text.split(",")):
             if name.lower() not in letters:
                 raise UsageError(

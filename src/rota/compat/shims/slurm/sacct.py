@@ -9,7 +9,7 @@ from datetime import date, datetime, timedelta
 from rota.client.api.client import Client
 from rota.compat.shims import rows
 from rota.compat.shims.rows import Row
-from rota.compat.shims.slurm import slurm_fields as policy
+from rota.compat.shims.slurm import slurm_fields
 from rota.directives.options import Option, Said, Table, count, flag, idle, listed, refused
 from rota.errors import UsageError
 
@@ -41,10 +41,10 @@ _TABLE = Table(
     [
         Option("-j --jobs --job", "jobs", lambda text: [text], adds=True),
         Option("-o --format --fields", "fields", listed, adds=True),
-        Option("-u --user --uid", "users", policy.users),
+        Option("-u --user --uid", "users", slurm_fields.users),
         Option("-r --partition", "queues", listed),
         Option("--name", "names", listed),
-        Option("-N --nodelist", "nodes", policy.nodes),
+        Option("-N --nodelist", "nodes", slurm_fields.nodes),
         Option("-s --state", "states", listed),
         Option("-S --starttime", "since", _moment),
         Option("-E --endtime", "until", _moment),
@@ -56,7 +56,7 @@ _TABLE = Table(
         flag("-p --parsable", "parsable", True),
         flag("--array", "apart"),
         flag("--noconvert", "unconverted"),
-        *(policy.ACCOUNTS, policy.QOS, policy.CLUSTERS),
+        *(slurm_fields.ACCOUNTS, slurm_fields.QOS, slurm_fields.CLUSTERS),
         *idle("-X --allocations, -L --allclusters, --local", takes=0),  # it has no steps, and one cluster
         *refused("-D --duplicates", "it lists a task's last attempt; `rota show JOB.TASK` lists them all"),
     ],
@@ -65,31 +65,34 @@ _TABLE = Table(
 )
 # Each with its width, which is negative if it is set to the left.
 _FIELDS: dict[str, tuple[int, Callable[[Row], object]]] = {
-    "JobID": (-12, policy.job_id),
-    "JobIDRaw": (-12, policy.raw_id),
+    "JobID": (-12, slurm_fields.job_id),
+    "JobIDRaw": (-12, slurm_fields.raw_id),
     "JobName": (10, lambda row: row.name),
     "User": (9, lambda row: row.job.owner),
     "Partition": (10, lambda row: row.job.queue),
     "Cluster": (10, lambda row: "rota"),
     "Account": (10, lambda row: row.account),
     "QOS": (10, lambda row: row.qos),
-    "State": (10, policy.state),
-    "Reason": (22, policy.reason),
-    "ExitCode": (8, policy.exit_code),
+    "State": (10, slurm_fields.state),
+    "Reason": (22, slurm_fields.reason),
+    "ExitCode": (8, slurm_fields.exit_code),
     **dict.fromkeys(("AllocCPUS", "NCPUS", "ReqCPUS"), (10, lambda row: row.job.request.cpus)),
     "NNodes": (8, lambda row: 1),
     "NodeList": (15, lambda row: row.node or "None assigned"),
-    "Submit": (19, lambda row: policy.moment(row.job.submitted_at)),
-    "Start": (19, lambda row: policy.moment(policy.started_at(row))),
-    "End": (19, lambda row: policy.moment(policy.ended_at(row))),
-    "Elapsed": (10, lambda row: policy.duration(policy.elapsed_s(row), full=True)),
-    "ElapsedRaw": (10, policy.elapsed_s),
-    "Timelimit": (10, lambda row: policy.duration(row.job.request.time_s, full=True)),
-    "CPUTime": (10, lambda row: policy.duration(policy.elapsed_s(row) * row.job.request.cpus, full=True)),
-    "TotalCPU": (10, lambda row: policy.duration((row.attempt and row.attempt.cpu_s) or 0, full=True)),
-    "ReqMem": (10, policy.memory),
+    "Submit": (19, lambda row: slurm_fields.moment(row.job.submitted_at)),
+    "Start": (19, lambda row: slurm_fields.moment(slurm_fields.started_at(row))),
+    "End": (19, lambda row: slurm_fields.moment(slurm_fields.ended_at(row))),
+    "Elapsed": (10, lambda row: slurm_fields.duration(slurm_fields.elapsed_s(row), full=True)),
+    "ElapsedRaw": (10, slurm_fields.elapsed_s),
+    "Timelimit": (10, lambda row: slurm_fields.duration(row.job.request.time_s, full=True)),
+    "CPUTime": (
+        10,
+        lambda row: slurm_fields.duration(slurm_fields.elapsed_s(row) * row.job.request.cpus, full=True),
+    ),
+    "TotalCPU": (10, lambda row: slurm_fields.duration((row.attempt and row.attempt.cpu_s) or 0, full=True)),
+    "ReqMem": (10, slurm_fields.memory),
     "MaxRSS": (10, _peak),
-    "Comment": (14, policy.comment),
+    "Comment": (14, slurm_fields.comment),
 }
 
 
@@ -101,14 +104,14 @@ def run(words: list[str]) -> int:
     found = _chosen(Client(), said)
     values = {name: value for name, (_, value) in _FIELDS.items()}
     if "unconverted" in said:
-        values["ReqMem"] = lambda row: policy.memory(row, converted=False)
+        values["ReqMem"] = lambda row: slurm_fields.memory(row, converted=False)
         values["MaxRSS"] = lambda row: _peak(row, converted=False)
     if "apart" in said:
         found = [task for row in found for task in row.each()]
-        values["JobID"] = lambda row: policy.job_id(row, alone=True)
-    header = [[name for name, _ in fields]] + [["-" * abs(width) for _, width in fields]] * (
-        "parsable" not in said
-    )
+        values["JobID"] = lambda row: slurm_fields.job_id(row, alone=True)
+    header = [[name for name, _ in fields]]
+    if "parsable" not in said:
+        header.append(["-" * abs(width) for _, width in fields])
     for cells in header * ("bare" not in said) + [
         [str(values[name](row)) for name, _ in fields] for row in found
     ]:
@@ -120,10 +123,10 @@ def run(words: list[str]) -> int:
 
 
 def _chosen(client: Client, said: Said) -> list[Row]:
-    wanted = policy.states(said.get("states", ["ALL"]))
+    wanted = slurm_fields.states(said.get("states", ["ALL"]))
     since = said.get("since", None if "jobs" in said else _moment("today"))
     if "jobs" in said:
-        found = rows.of_jobs(client, policy.choices(said.get("jobs")), finished=True)[0]
+        found = rows.of_jobs(client, slurm_fields.choices(said.get("jobs")), finished=True)[0]
     else:
         user = None if "everyone" in said or "users" in said else client.whoami()
         jobs = client.ls(user=user, ended_since=since, until=said.get("until"))
@@ -132,18 +135,19 @@ def _chosen(client: Client, said: Said) -> list[Row]:
         (since.timestamp() if since else 0),
         (said.get("until").timestamp() if "until" in said else math.inf),
     )
-    found = [row for row in found if policy.passes(row, said)]
+    found = [row for row in found if slurm_fields.passes(row, said)]
     if "states" in said and said.values.keys() & {"since", "until"}:
         return [row for row in found if wanted & _states_during(row, *span)]
-    return [row for row in found if policy.state(row) in wanted and _states_during(row, *span)]
+    return [row for row in found if slurm_fields.state(row) in wanted and _states_during(row, *span)]
 
 
 def _states_during(row: Row, since: float, until: float) -> set[str]:
     """Those that it was in at some time between the two."""
-    ended = policy.ended_at(row) or (time.time() if row.state.finished else math.inf)
-    started = policy.started_at(row) or ended
-    spans = [("PENDING", row.job.submitted_at, started), (policy.state(row), ended, ended)]
-    spans += [("RUNNING", started, ended)] * bool(row.attempt)
+    ended = slurm_fields.ended_at(row) or (time.time() if row.state.finished else math.inf)
+    started = slurm_fields.started_at(row) or ended
+    spans = [("PENDING", row.job.submitted_at, started), (slurm_fields.state(row), ended, ended)]
+    if row.attempt:
+        spans.append(("RUNNING", started, ended))
     return {state for state, first, last in spans if first < math.inf and first <= until and last >= since}
 
 

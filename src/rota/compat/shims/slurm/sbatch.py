@@ -25,7 +25,8 @@ _OF_THE_COMMAND = {"terse", "quiet", "wait", "verify"}
 
 
 def run(words: list[str]) -> int:
-    rest = slurm.TABLE.parse(words, typed := Said())
+    typed = Said()
+    rest = slurm.TABLE.parse(words, typed)
     if "wrap" not in typed:
         read = submitting.script_of(rest)
     elif rest:
@@ -39,7 +40,8 @@ def run(words: list[str]) -> int:
         submitting.check(made)
         print("sbatch: the script is understood, and nothing was submitted", file=sys.stderr)
         return 0
-    job = submitting.send(client := Client(), made)
+    client = Client()
+    job = submitting.send(client, made)
     if "terse" in said or "quiet" not in said:
         print(job.id if "terse" in said else f"Submitted batch job {job.id}", flush=True)
     if "wait" not in said:

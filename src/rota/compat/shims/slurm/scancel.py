@@ -7,7 +7,7 @@ from rota.client.transport import own_task
 from rota.compat.shims import rows
 from rota.compat.shims.main import complain
 from rota.compat.shims.rows import Row
-from rota.compat.shims.slurm import slurm_fields as policy
+from rota.compat.shims.slurm import slurm_fields
 from rota.directives.options import Option, Said, Table, flag, idle, listed, refused
 from rota.errors import DeniedError, UsageError
 from rota.model.jobs.dialects import Reach
@@ -32,16 +32,16 @@ _VARIABLES = {
 _TABLE = Table(
     [
         Option("-n --name --jobname", "names", lambda text: [text]),
-        Option("-u --user", "users", policy.users),
+        Option("-u --user", "users", slurm_fields.users),
         Option("-p --partition", "queues", listed),
-        Option("-w --nodelist", "nodes", policy.nodes),
+        Option("-w --nodelist", "nodes", slurm_fields.nodes),
         Option("-t --state", "states", listed),
         Option("-s --signal", "signal", parse_signal),
         flag("-b --batch", "reach", Reach.SHELL),
         flag("-f --full", "reach", Reach.ALL),
         flag("-v --verbose", "verbose"),
         flag("--me", "me"),
-        *(policy.ACCOUNTS, policy.QOS, policy.CLUSTERS),
+        *(slurm_fields.ACCOUNTS, slurm_fields.QOS, slurm_fields.CLUSTERS),
         flag("-Q --quiet", "verbose", False),
         # Every request goes through the server, and there is no burst buffer to wait for.
         *idle("--ctld, -H --hurry", takes=0),
@@ -53,12 +53,15 @@ _TABLE = Table(
 
 
 def run(words: list[str]) -> int:
-    _TABLE.parse_variables(_VARIABLES, said := Said())
+    said = Said()
+    _TABLE.parse_variables(_VARIABLES, said)
     ids = _TABLE.parse(words, said, mixed=True)
     if any("." in word for word in ids):
         raise UsageError("a step cannot be cancelled alone", "name its job")
-    client, chosen, unknown = Client(), policy.choices(ids), list[int]()
-    is_filtered = bool(said.values.keys() & {*policy.FILTERS, "states"})
+    client = Client()
+    chosen = slurm_fields.choices(ids)
+    unknown = list[int]()
+    is_filtered = bool(said.values.keys() & {*slurm_fields.FILTERS, "states"})
     if "me" in said or (not chosen and "users" not in said and is_filtered):
         said.put("users", [client.whoami()], "")  # a filter alone never reaches other people's jobs
     if chosen:
@@ -67,8 +70,10 @@ def run(words: list[str]) -> int:
         found = rows.of_listing(client, client.ls(unfinished=True), finished=False)
     else:
         raise UsageError("No job identification provided")
-    wanted = policy.states(said.get("states", ["ALL"]))
-    jobs = rows.by_job(row for row in found if policy.state(row) in wanted and policy.passes(row, said))
+    wanted = slurm_fields.states(said.get("states", ["ALL"]))
+    jobs = rows.by_job(
+        row for row in found if slurm_fields.state(row) in wanted and slurm_fields.passes(row, said)
+    )
     status = 0
     for job in sorted(dict.fromkeys([*(choice.job for choice in chosen), *jobs]), key=own_task.is_own):
         if said.get("verbose"):

@@ -7,7 +7,7 @@ from rota.client.api.client import Client
 from rota.client.transport import own_task
 from rota.compat.shims import rows
 from rota.compat.shims.rows import Row
-from rota.compat.shims.slurm import slurm_fields as policy
+from rota.compat.shims.slurm import slurm_fields
 from rota.directives.options import Said, Table, flag, idle, refused
 from rota.errors import NotFoundError, RefusedError, UsageError
 from rota.model.jobs import dialects
@@ -19,7 +19,7 @@ from rota.model.views import JobDetail
 _TABLE = Table(
     [
         flag("-o --oneliner", "one_line"),
-        policy.CLUSTERS,
+        slurm_fields.CLUSTERS,
         *idle("-a --all, --hide, --local, -Q --quiet", 0),  # no queue is hidden, and it prints no warnings
         *refused("-d --details", "rota does not say which cores and GPUs a job holds"),
     ],
@@ -29,7 +29,8 @@ _TABLE = Table(
 
 
 def run(words: list[str]) -> int:
-    rest = _TABLE.parse(words, said := Said(), mixed=True)
+    said = Said()
+    rest = _TABLE.parse(words, said, mixed=True)
     match [word.lower() for word in rest[:2]]:
         case ["show", "hostname" | "hostnames"]:
             print("\n".join(node_patterns(rest[2:] or os.environ.get("SLURM_JOB_NODELIST"))))
@@ -39,7 +40,7 @@ def run(words: list[str]) -> int:
             return _show(Client(), [entity.partition("=")[2]], " " if "one_line" in said else "\n   ")
         case ["hold" | "uhold" | "release" as verb, _]:
             client = Client()
-            for job, numbers in policy.choices(rest[1:]):
+            for job, numbers in slurm_fields.choices(rest[1:]):
                 (client.release if verb == "release" else client.hold)(
                     f"{job}.{numbers[0][0]}" if numbers else job
                 )
@@ -54,7 +55,7 @@ def run(words: list[str]) -> int:
 
 
 def _requeue(client: Client, ids: list[str]) -> None:
-    found, unknown = rows.of_jobs(client, policy.choices(ids), finished=True)
+    found, unknown = rows.of_jobs(client, slurm_fields.choices(ids), finished=True)
     if unknown:
         raise NotFoundError(f"Invalid job id specified for job {unknown[0]}")
     for job, own in rows.by_job(found).items():
@@ -74,13 +75,13 @@ def _requeue(client: Client, ids: list[str]) -> None:
             client.retry(target, cancelled=True, refresh=False)
         elif len(found) == 1:
             raise UsageError(
-                f"job {policy.job_id(task)} has succeeded, and its result stays", "submit it again"
+                f"job {slurm_fields.job_id(task)} has succeeded, and its result stays", "submit it again"
             )
 
 
 def _show(client: Client, ids: list[str], between: str) -> int:
     if ids:
-        found = rows.of_jobs(client, policy.choices(ids), finished=True)[0]
+        found = rows.of_jobs(client, slurm_fields.choices(ids), finished=True)[0]
     else:
         found = rows.of_listing(client, client.ls(unfinished=True), finished=False)
     if ids and not found:
@@ -91,32 +92,38 @@ def _show(client: Client, ids: list[str], between: str) -> int:
     for job, own in rows.by_job(found).items():
         detail = client.show(job)
         for row in own:
-            print(between.join(map(plain, _lines(row, detail))) + "\n" * (between != " "))
+            print(between.join(map(plain, _lines(row, detail))) + ("\n" if between != " " else ""))
     return 0
 
 
 def _lines(row: Row, detail: JobDetail) -> list[str]:
-    job, request = row.job, row.job.request
-    array = f" ArrayJobId={job.id} ArrayTaskId={policy.index(row)}" * row.status.array
-    throttle = f" ArrayTaskThrottle={job.max_running}" * bool(job.max_running)
-    used, limit = (policy.duration(seconds, full=True) for seconds in (policy.elapsed_s(row), request.time_s))
+    job = row.job
+    request = row.job.request
+    array = f" ArrayJobId={job.id} ArrayTaskId={slurm_fields.index(row)}" if row.status.array else ""
+    throttle = f" ArrayTaskThrottle={job.max_running}" if job.max_running else ""
+    used, limit = (
+        slurm_fields.duration(seconds, full=True) for seconds in (slurm_fields.elapsed_s(row), request.time_s)
+    )
+    started = slurm_fields.moment(slurm_fields.started_at(row))
+    ends = slurm_fields.moment(slurm_fields.ends_at(row))
+    dependency = slurm_fields.dependency(row)
     return [
-        f"JobId={policy.raw_id(row)}{array}{throttle} JobName={row.name}",
+        f"JobId={slurm_fields.raw_id(row)}{array}{throttle} JobName={row.name}",
         f"UserId={job.owner}",
         f"Priority={job.priority} Nice={-job.priority} Account={row.account or '(null)'} QOS={row.qos or '(null)'}",
-        f"JobState={policy.state(row)} Reason={policy.reason(row)} Dependency={policy.dependency(row)}",
-        f"Restarts={row.attempt.attempt - 1 if row.attempt else 0} BatchFlag=1 ExitCode={policy.exit_code(row)}",
+        f"JobState={slurm_fields.state(row)} Reason={slurm_fields.reason(row)} Dependency={dependency}",
+        f"Restarts={row.attempt.attempt - 1 if row.attempt else 0} BatchFlag=1 ExitCode={slurm_fields.exit_code(row)}",
         f"RunTime={used} TimeLimit={limit}",
-        f"SubmitTime={policy.moment(job.submitted_at)}",
-        f"StartTime={policy.moment(policy.started_at(row))} EndTime={policy.moment(policy.ends_at(row))}",
+        f"SubmitTime={slurm_fields.moment(job.submitted_at)}",
+        f"StartTime={started} EndTime={ends}",
         f"Partition={job.queue}",
         f"NodeList={row.node or '(null)'}",
-        *[f"BatchHost={row.node}"] * bool(row.node),
+        *([f"BatchHost={row.node}"] if row.node else []),
         f"NumNodes=1 NumCPUs={request.cpus}",
-        f"MinMemoryNode={policy.memory(row)}",
+        f"MinMemoryNode={slurm_fields.memory(row)}",
         f"Command={detail.script if detail.script not in (None, '-') else '(null)'}",
         f"WorkDir={detail.cwd}",
-        *[f"Comment={policy.comment(row)}"] * bool(policy.comment(row)),
+        *([f"Comment={slurm_fields.comment(row)}"] if slurm_fields.comment(row) else []),
         *(f"{name}={path}" for name, path in _streams(row, detail).items()),
     ]
 

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from rota.client.api.client import Client
-from rota.compat.shims.slurm import slurm_fields as policy
+from rota.compat.shims.slurm import slurm_fields
 from rota.compat.shims.slurm.columns import Column, Format, sort
 from rota.directives.options import Option, Said, Table, flag, idle, listed
 from rota.errors import UsageError
@@ -22,13 +22,13 @@ _STATES = {
 _TABLE = Table(
     [
         Option("-p --partition", "queues", listed),
-        Option("-n --nodes", "nodes", policy.nodes),
+        Option("-n --nodes", "nodes", slurm_fields.nodes),
         Option("-o --format", "format"),
         Option("-O --Format", "fields"),
         flag("-h --noheader", "bare"),
         flag("-N --Node", "apart"),
         Option("-S --sort", "order", listed, dashed=True),
-        policy.CLUSTERS,
+        slurm_fields.CLUSTERS,
         # No queue is hidden, there is one cluster, and sizes are always exact and in megabytes.
         *idle("-a --all, --hide, --local, -e --exact, --noconvert", takes=0),
     ],
@@ -52,7 +52,8 @@ def _state(group: _Group) -> str:
 
 
 def _cpus(group: _Group) -> str:
-    used, total = sum(node.cpus_used for node in group.nodes), sum(node.cpus for node in group.nodes)
+    used = sum(node.cpus_used for node in group.nodes)
+    total = sum(node.cpus for node in group.nodes)
     idle = sum(node.cpus - node.cpus_used for node in group.nodes if node.state not in _STATES)
     return f"{used}/{idle}/{total - used - idle}/{total}"
 
@@ -63,13 +64,15 @@ def _gres(group: _Group) -> str:
 
 # Nodes share a line if they are alike in these.
 _ALIKE: dict[str, Column[_Group]] = {
-    "P": Column("PARTITION", "Partition", lambda g: g.queue.name + "*" * (g.queue.name == DEFAULT_QUEUE)),
+    "P": Column(
+        "PARTITION", "Partition", lambda g: g.queue.name + ("*" if g.queue.name == DEFAULT_QUEUE else "")
+    ),
     "R": Column("PARTITION", "PartitionName", lambda g: g.queue.name),
     "a": Column("AVAIL", "Available", lambda g: "drain" if g.queue.closed else "up"),
     "l": Column(
         "TIMELIMIT",
         "Time",
-        lambda g: policy.duration(s) if (s := g.queue.max_time_s) else "infinite",
+        lambda g: slurm_fields.duration(s) if (s := g.queue.max_time_s) else "infinite",
         lambda g: g.queue.max_time_s or math.inf,
     ),
     "t": Column("STATE", "StateCompact", lambda g: _SHORT.get(_state(g), _state(g))),
@@ -87,7 +90,8 @@ _SUMMED: dict[str, Column[_Group]] = {
 
 
 def run(words: list[str]) -> int:
-    _TABLE.parse_variables(_VARIABLES, said := Said())
+    said = Said()
+    _TABLE.parse_variables(_VARIABLES, said)
     if rest := _TABLE.parse(words, said, mixed=True):
         raise UsageError(f"Unrecognized option: {rest[0][:40]}")
     client = Client()
@@ -108,11 +112,12 @@ def run(words: list[str]) -> int:
         for own in [[node] for node in nodes if node.queue == queue.name] or [[]]:
             key = next(likeness.lines([_Group(queue, own)])), "apart" in said and own and own[0].name
             groups.setdefault(str(key), _Group(queue, [])).nodes.extend(own)
-    shown, found = layout(_ALIKE | _SUMMED), list(groups.values())
+    shown = layout(_ALIKE | _SUMMED)
+    found = list(groups.values())
     if "apart" in said or "nodes" in said:
         found = [group for group in found if group.nodes]
-    order = said.get("order", ["N"] * ("apart" in said))
+    order = said.get("order", ["N"] if "apart" in said else [])
     sort(found, _ALIKE | _SUMMED, [key.lstrip("#") for key in order])  # the queues' own order is by name
-    for line in [shown.header()] * ("bare" not in said) + list(shown.lines(found)):
+    for line in ([shown.header()] if "bare" not in said else []) + list(shown.lines(found)):
         print(line)
     return 0

@@ -100,7 +100,8 @@ def choices(texts: Iterable[str]) -> list[Choice]:
     for word in (word for text in texts for word in re.findall(r"(?:\[[^\]]*\]|[^,\s])+", text)):
         if not (match := _ID.fullmatch(word)):
             raise UsageError(f"Invalid job id {word[:40]}")
-        job, array = int(match[1]), match[2] or match[3]
+        job = int(match[1])
+        array = match[2] or match[3]
         if job >= SLURM_TASKS:
             job, array = job // SLURM_TASKS, str(job % SLURM_TASKS)
         found.append(Choice.of(job, array))
@@ -131,7 +132,8 @@ def index(row: Row, *, bracketed: bool = False) -> str:
     if row.attempt or (not bracketed and len(row.numbers) == len(row.numbers[0]) == 1):
         return str(row.numbers[0][0])
     parts = (
-        f"{r[0]}" + f"-{r[-1]}" * (len(r) > 1) + f":{r.step}" * (len(r) > 1 < r.step) for r in row.numbers
+        f"{r[0]}" + (f"-{r[-1]}" if len(r) > 1 else "") + (f":{r.step}" if len(r) > 1 and r.step > 1 else "")
+        for r in row.numbers
     )
     text = ",".join(parts) + (f"%{row.job.max_running}" if row.job.max_running else "")
     return f"[{text}]" if bracketed else text
@@ -154,9 +156,11 @@ def duration(seconds: float | None, *, full: bool = False) -> str:
     if seconds is None:
         return "UNLIMITED"
     days, rest = divmod(int(seconds), 86_400)
-    hours, minutes, rest = rest // 3_600, rest // 60 % 60, rest % 60
+    hours = rest // 3_600
+    minutes = rest // 60 % 60
+    rest = rest % 60
     if days or full:
-        return f"{days}-" * bool(days) + f"{hours:02}:{minutes:02}:{rest:02}"
+        return (f"{days}-" if days else "") + f"{hours:02}:{minutes:02}:{rest:02}"
     return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
 
 

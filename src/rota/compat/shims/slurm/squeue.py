@@ -9,7 +9,7 @@ from datetime import timedelta
 from rota.client.api.client import Client
 from rota.compat.shims import rows
 from rota.compat.shims.rows import Row
-from rota.compat.shims.slurm import slurm_fields as policy
+from rota.compat.shims.slurm import slurm_fields
 from rota.compat.shims.slurm.columns import Column, Format, sort
 from rota.directives.options import Option, Said, Table, flag, idle, listed
 from rota.model.jobs.job import State
@@ -21,10 +21,10 @@ _ORDER = {State.WAITING: 0, State.HELD: 1, State.RUNNING: 2}
 _TABLE = Table(
     [
         Option("-j --jobs --job", "jobs", lambda text: [text], adds=True),
-        Option("-u --user --users", "users", policy.users),
+        Option("-u --user --users", "users", slurm_fields.users),
         Option("-p --partition", "queues", listed),
         Option("-n --name", "names", listed),
-        Option("-w --nodelist", "nodes", policy.nodes),
+        Option("-w --nodelist", "nodes", slurm_fields.nodes),
         Option("-t --states --state", "states", listed),
         Option("-o --format", "format"),
         Option("-O --Format", "fields"),
@@ -34,7 +34,7 @@ _TABLE = Table(
         flag("--me", "me"),
         Option("-S --sort", "order", listed, dashed=True),
         flag("--noconvert", "unconverted"),
-        *(policy.ACCOUNTS, policy.QOS, policy.CLUSTERS),
+        *(slurm_fields.ACCOUNTS, slurm_fields.QOS, slurm_fields.CLUSTERS),
         # No queue is hidden, there is one cluster, and showing more than the state does no harm.
         *idle("-a --all, --hide, --local, --only-job-state", takes=0),
     ],
@@ -48,19 +48,22 @@ _VARIABLES = {
 
 
 def run(words: list[str]) -> int:
-    rest = _TABLE.parse(words, typed := Said(), mixed=True)
-    _TABLE.parse_variables(_VARIABLES, said := Said())
+    typed = Said()
+    rest = _TABLE.parse(words, typed, mixed=True)
+    said = Said()
+    _TABLE.parse_variables(_VARIABLES, said)
     for key in ("format", "fields") if typed.values.keys() & {"format", "fields", "long"} else ():
         said.values.pop(key, None)
     said.overrule(typed)
-    client, columns = Client(), _columns(apart="apart" in said, converted="unconverted" not in said)
+    client = Client()
+    columns = _columns(apart="apart" in said, converted="unconverted" not in said)
     text = said.get("format", _LONG if "long" in said else _DEFAULT)
     layout = Format.of_names(columns, said.get("fields")) if "fields" in said else Format(columns, text)
-    wanted = policy.states(said.get("states", ["PD", "R", "CG"]))
-    finished = bool(wanted & policy.FINAL)
+    wanted = slurm_fields.states(said.get("states", ["PD", "R", "CG"]))
+    finished = bool(wanted & slurm_fields.FINAL)
     if "me" in said:
         said.put("users", [client.whoami()], "")
-    if chosen := policy.choices([*said.get("jobs", []), *rest]):
+    if chosen := slurm_fields.choices([*said.get("jobs", []), *rest]):
         found, unknown = rows.of_jobs(client, chosen, finished=finished)
         if unknown and len(chosen) == 1:
             print("slurm_load_jobs error: Invalid job id specified", file=sys.stderr)
@@ -69,25 +72,25 @@ def run(words: list[str]) -> int:
         user = users[0] if len(users := said.get("users", [])) == 1 else None
         jobs = client.ls(user=user, unfinished=not finished, ended_since=_REMEMBERED)
         found = rows.of_listing(client, jobs, finished=finished)
-    found = [row for row in found if policy.state(row) in wanted and policy.passes(row, said)]
+    found = [row for row in found if slurm_fields.state(row) in wanted and slurm_fields.passes(row, said)]
     if "apart" in said and "order" in said:
         found = [task for row in found for task in row.each()]
     sort(found, columns | {"p": columns["Q"]}, said.get("order", ["P", "t"]))
     if "bare" not in said:
-        print(f"{time.ctime()}\n" * ("long" in said and "format" not in said) + layout.header())
+        print((f"{time.ctime()}\n" if "long" in said and "format" not in said else "") + layout.header())
     for line in layout.lines((task for row in found for task in row.each()) if "apart" in said else found):
         print(line)
     return 0
 
 
 def _place(row: Row) -> str:
-    explained = policy.state(row) in ("PENDING", "FAILED", "TIMEOUT")
-    return f"({policy.reason(row)})" if explained else row.node
+    explained = slurm_fields.state(row) in ("PENDING", "FAILED", "TIMEOUT")
+    return f"({slurm_fields.reason(row)})" if explained else row.node
 
 
 def _left_s(row: Row) -> float | None:
     limit_s = row.job.request.time_s
-    return limit_s and max(limit_s - policy.elapsed_s(row), 0)
+    return limit_s and max(limit_s - slurm_fields.elapsed_s(row), 0)
 
 
 def _rank(row: Row) -> int:
@@ -98,45 +101,47 @@ def _duration(title: str, name: str, seconds: Callable[[Row], float | None]) -> 
     return Column(
         title,
         name,
-        lambda row: policy.duration(seconds(row)),
+        lambda row: slurm_fields.duration(seconds(row)),
         lambda row: math.inf if (s := seconds(row)) is None else s,
     )
 
 
 def _moment(title: str, name: str, at: Callable[[Row], float | None]) -> Column[Row]:
-    return Column(title, name, lambda row: policy.moment(at(row), "N/A"), lambda row: at(row) or math.inf)
+    return Column(
+        title, name, lambda row: slurm_fields.moment(at(row), "N/A"), lambda row: at(row) or math.inf
+    )
 
 
 def _columns(*, apart: bool, converted: bool) -> dict[str, Column[Row]]:
     return {
-        "i": Column("JOBID", "JobArrayID", lambda row: policy.job_id(row, alone=apart)),
-        "A": Column("JOBID", "JobID", policy.raw_id),
+        "i": Column("JOBID", "JobArrayID", lambda row: slurm_fields.job_id(row, alone=apart)),
+        "A": Column("JOBID", "JobID", slurm_fields.raw_id),
         "F": Column("ARRAY_JOB_ID", "ArrayJobID", lambda row: row.job.id),
         "K": Column(
-            "ARRAY_TASK_ID", "ArrayTaskID", lambda row: policy.index(row) if row.status.array else "N/A"
+            "ARRAY_TASK_ID", "ArrayTaskID", lambda row: slurm_fields.index(row) if row.status.array else "N/A"
         ),
         "j": Column("NAME", "Name", lambda row: row.name),
         "u": Column("USER", "UserName", lambda row: row.job.owner),
         "P": Column("PARTITION", "Partition", lambda row: row.job.queue),
-        "t": Column("ST", "StateCompact", lambda row: policy.CODES[policy.state(row)], _rank),
-        "T": Column("STATE", "State", policy.state, _rank),
-        "r": Column("REASON", "Reason", policy.reason),
+        "t": Column("ST", "StateCompact", lambda row: slurm_fields.CODES[slurm_fields.state(row)], _rank),
+        "T": Column("STATE", "State", slurm_fields.state, _rank),
+        "r": Column("REASON", "Reason", slurm_fields.reason),
         "R": Column("NODELIST(REASON)", "ReasonList", _place),
         "N": Column("NODELIST", "NodeList", lambda row: row.node),
         "B": Column("EXEC_HOST", "BatchHost", lambda row: row.node or "n/a"),
-        "M": _duration("TIME", "TimeUsed", policy.elapsed_s),
+        "M": _duration("TIME", "TimeUsed", slurm_fields.elapsed_s),
         "l": _duration("TIME_LIMIT", "TimeLimit", lambda row: row.job.request.time_s),
         "L": _duration("TIME_LEFT", "TimeLeft", _left_s),
         "V": _moment("SUBMIT_TIME", "SubmitTime", lambda row: row.job.submitted_at),
-        "S": _moment("START_TIME", "StartTime", policy.started_at),
-        "e": _moment("END_TIME", "EndTime", policy.ends_at),
+        "S": _moment("START_TIME", "StartTime", slurm_fields.started_at),
+        "e": _moment("END_TIME", "EndTime", slurm_fields.ends_at),
         "D": Column("NODES", "NumNodes", lambda row: 1),
         "C": Column("CPUS", "NumCPUs", lambda row: row.job.request.cpus),
         "c": Column("MIN_CPUS", "MinCPUs", lambda row: row.job.request.cpus),
         "m": Column(
             "MIN_MEMORY",
             "MinMemory",
-            lambda row: policy.memory(row, converted=converted),
+            lambda row: slurm_fields.memory(row, converted=converted),
             lambda row: row.job.request.memory_bytes or 0,
         ),
         "b": Column(
@@ -144,8 +149,8 @@ def _columns(*, apart: bool, converted: bool) -> dict[str, Column[Row]]:
             "tres-per-node",
             lambda row: f"gres:gpu:{g}" if (g := row.job.request.gpus) else "N/A",
         ),
-        "k": Column("COMMENT", "Comment", lambda row: policy.comment(row) or "(null)"),
-        "E": Column("DEPENDENCY", "Dependency", policy.dependency),
+        "k": Column("COMMENT", "Comment", lambda row: slurm_fields.comment(row) or "(null)"),
+        "E": Column("DEPENDENCY", "Dependency", slurm_fields.dependency),
         "Q": Column("PRIORITY", "PriorityLong", lambda row: row.job.priority, lambda row: row.job.priority),
         "a": Column("ACCOUNT", "Account", lambda row: row.account or "(null)"),
         "q": Column("QOS", "QOS", lambda row: row.qos or "(null)"),

@@ -46,7 +46,8 @@ _ALWAYS = {
 
 def parse(words: list[str], *, in_job: bool) -> tuple[Said, list[str]]:
     """Gives the command too."""
-    _TABLE.parse_variables(_ALWAYS if "SLURM_JOB_ID" in os.environ else _ALWAYS | _VARIABLES, said := Said())
+    said = Said()
+    _TABLE.parse_variables(_ALWAYS if "SLURM_JOB_ID" in os.environ else _ALWAYS | _VARIABLES, said)
     if not (command := _TABLE.parse(words, said)):
         raise UsageError("there is no command to run")
     of_job = os.environ.get("SLURM_NTASKS", "1") if in_job else "1"

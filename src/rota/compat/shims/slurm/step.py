@@ -31,7 +31,8 @@ _ALWAYS_EXPORTED = ("SLURM", "ROTA_", "CUDA_VISIBLE_DEVICES", "PATH", "TMPDIR")
 
 def run(words: list[str]) -> int:
     said, command = srun_options.parse(words, in_job=True)
-    env, steps = os.environ, _open_steps()
+    env = os.environ
+    steps = _open_steps()
     os.write(steps, b".")  # a byte for each step, since several may start at once
     step = os.lseek(steps, 0, os.SEEK_CUR) - 1
     task = env.get("SLURM_ARRAY_TASK_ID")
@@ -69,11 +70,10 @@ def _check_node(said: Said, node: str) -> None:
 
 def _take_share(said: Said, steps: int) -> dict[str, str]:
     """Wait for the step's CPUs and GPUs, and give the variables that tell it of them."""
-    env, gpus = os.environ, srun_options.gpus(said)
-    job_cpus, job_gpus = (
-        int(env["ROTA_CPUS"]),
-        list(filter(None, env.get("CUDA_VISIBLE_DEVICES", "").split(","))),
-    )
+    env = os.environ
+    gpus = srun_options.gpus(said)
+    job_cpus = int(env["ROTA_CPUS"])
+    job_gpus = list(filter(None, env.get("CUDA_VISIBLE_DEVICES", "").split(",")))
     each = env.get("SLURM_CPUS_PER_TASK", "")
     asked = said.get("cpus_per_task") or said.get("cpus_per_gpu", 0) * gpus
     cpus = asked or min(int(each) if each.isdecimal() else 1, job_cpus)
