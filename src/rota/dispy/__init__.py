@@ -9,7 +9,7 @@ from rota.dispy import config, httpd
 
 if TYPE_CHECKING:
     from rota.compat.dispy.allocations import NodeAllocate
-    from rota.compat.dispy.clusters import JobCluster, SharedJobCluster
+    from rota.compat.dispy.constructors import JobCluster, SharedJobCluster
     from rota.compat.dispy.recovery import recover_jobs
 
 __version__ = "4.15.2"  # the release of dispy whose API this is
@@ -30,9 +30,9 @@ __all__ = [
 
 # Jobs import this package too, where there may be only the standard library.
 _LAZY = {
-    "JobCluster": "clusters",
+    "JobCluster": "constructors",
     "NodeAllocate": "allocations",
-    "SharedJobCluster": "clusters",
+    "SharedJobCluster": "constructors",
     "recover_jobs": "recovery",
 }
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rota import inside
-from rota.client.pickling.script_definitions import Bundler
+from rota.client.pickling.script_definitions import ScriptPickler
 from rota.client.submit import submitter
 from rota.client.submit.drafts import FilePath
 from rota.errors import UsageError
@@ -37,7 +37,7 @@ class StagedFiles:
         self._digests: dict[tuple[object, ...], str] = {}
 
     def pickled(self, value: object) -> str:
-        parts = Bundler().dumps(value, with_changes=True)
+        parts = ScriptPickler().dumps(value, with_changes=True)
         self._store(parts.digest, parts)
         return parts.digest
 

@@ -13,7 +13,7 @@ _ENDING_METHODS = "close", "shutdown"
 _EMPTYING_MODE = re.compile(r"[wx][bt+]*([:|]\w*)?")
 
 
-def recipe_of(name: str) -> types.FunctionType | None:
+def maker_of(name: str) -> types.FunctionType | None:
     """A function that makes a global as the top level did, if that is all it would take and is safe to repeat."""
     trees = main_script.current().trees
     for index, (file_name, tree) in reversed(list(enumerate(trees))):

@@ -30,7 +30,7 @@ _USES_KEPT, _GROUPINGS_KEPT = 1_024, 16
 _uses: dict[tuple[int, bytes], tuple[int, Any]] = {}
 
 
-class Bundler:
+class ScriptPickler:
     """`share` gives a large pickle as a blob where that pays."""
 
     def __init__(self, share: Callable[[Parts, bool], Value] = lambda parts, reused: b"".join(parts)) -> None:
@@ -197,8 +197,8 @@ def _made_again(key: Key, value: Any, home: str | None) -> Call | None:
         return None
     if home or (namespace != "__main__" and namespace in sys.modules):
         return Call(definitions.imported, (home or namespace, name))
-    if namespace == "__main__" and (recipe := rebuilt_globals.recipe_of(name)):
-        return Call(definitions.made_by, (recipe,))
+    if namespace == "__main__" and (maker := rebuilt_globals.maker_of(name)):
+        return Call(definitions.made_by, (maker,))
     return None
 
 

@@ -17,7 +17,7 @@ import cloudpickle
 
 from rota.client.pickling import main_script, script_definitions
 from rota.client.pickling.by_value import Parts, TooLargeError, names_in
-from rota.client.pickling.script_definitions import SCALARS, Bundler
+from rota.client.pickling.script_definitions import SCALARS, ScriptPickler
 from rota.errors import CallError
 from rota.inside import definitions
 from rota.model.jobs.tasks import Blob, Value
@@ -35,7 +35,7 @@ Fetch = Callable[[Value], bytes]
 
 def dumps(value: object) -> Parts:
     """A pickle that needs no blob."""
-    return Bundler().dumps(value)
+    return ScriptPickler().dumps(value)
 
 
 class _NotPlainError(Exception):
@@ -67,7 +67,7 @@ class Packer:
         self._stored: set[str] = set()
         self._functions: dict[int, tuple[list[object], Pickled]] = {}
         self._constants: dict[int, tuple[object, Value]] = {}
-        self._bundler = Bundler(self._share)
+        self._pickler = ScriptPickler(self._share)
 
     def function(self, function: Callable[..., Any], *, reused: bool = False) -> Pickled:
         captured: list[object] = []
@@ -79,7 +79,7 @@ class Packer:
         known = self._functions.get(id(function)) if is_constant else None
         if known and len(known[0]) == len(captured) and all(map(operator.is_, known[0], captured)):
             return known[1]
-        parts = self._bundler.dumps(function, with_changes=True, reused=reused)
+        parts = self._pickler.dumps(function, with_changes=True, reused=reused)
         value = self._share(parts, reused)
         if is_constant and (isinstance(value, Blob) or len(value) <= _SMALL_BYTES):
             if len(self._functions) >= 64:
@@ -98,7 +98,7 @@ class Packer:
                 plain := _if_plain((args, kwargs))
             ):
                 return plain, ()
-            parts = self._bundler.dumps((args, kwargs), _SMALL_BYTES)
+            parts = self._pickler.dumps((args, kwargs), _SMALL_BYTES)
         except TooLargeError:
             return self._large_arguments(args, kwargs)
         if parts.size_bytes > 2 * _INLINE_BYTES:
@@ -118,7 +118,7 @@ class Packer:
                 shared[id(argument)] = value.digest if isinstance(value, Blob) else value, [where]
         rest = [None if id(argument) in shared else argument for argument in args]
         named = {name: None if id(argument) in shared else argument for name, argument in kwargs.items()}
-        parts = self._bundler.dumps((rest, named, list(shared.values())))
+        parts = self._pickler.dumps((rest, named, list(shared.values())))
         blobs |= {*parts.blobs, *(value for value, _ in shared.values() if isinstance(value, str))}
         if parts.size_bytes > 2 * _INLINE_BYTES and isinstance(whole := self._share(parts), Blob):
             return pickle.dumps(whole.digest, 5), tuple(sorted({whole.digest, *blobs}))
@@ -127,7 +127,7 @@ class Packer:
     def _large(self, argument: object, blobs: set[str]) -> Value | None:
         if known := self._constants.get(id(argument)):
             return known[1]
-        parts = self._bundler.dumps(argument)
+        parts = self._pickler.dumps(argument)
         if parts.size_bytes <= _SMALL_BYTES:
             return None
         blobs.update(parts.blobs)

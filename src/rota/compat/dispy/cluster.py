@@ -15,8 +15,8 @@ from rota.client.executor.forked import ForkedExecutor
 from rota.compat.dispy import callbacks, outcomes, remote, table
 from rota.compat.dispy.depends import Depends, describe
 from rota.compat.dispy.log import logger
-from rota.compat.dispy.node_verbs import NodeVerbs
-from rota.compat.dispy.nodes import Known
+from rota.compat.dispy.node_methods import NodeMethods
+from rota.compat.dispy.nodes import KnownNode
 from rota.compat.dispy.recover_file import LARGEST_NOTED_BYTES, RecoverFile
 from rota.compat.dispy.tracking import Tracker
 from rota.compat.dispy.values import ClusterStatus, DispyJob
@@ -31,7 +31,7 @@ _ids = itertools.count(1)
 _live: dict["Cluster", None] = {}
 
 
-class Cluster(NodeVerbs):
+class Cluster(NodeMethods):
     def __init__(
         self,
         computation: Any,
@@ -160,7 +160,7 @@ class Cluster(NodeVerbs):
     stats = print_status
 
     def _submit(
-        self, job_id: Any, pinned: Known | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, job_id: Any, pinned: KnownNode | None, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> DispyJob | None:
         try:
             extra = kwargs.pop("dispy_job_depends", None)
@@ -175,7 +175,9 @@ class Cluster(NodeVerbs):
             logger.warning("a job of %s was not submitted: %s", self._name, error)
             return None
 
-    def _queue(self, job_id: Any, pinned: Known | None, files: dict[str, str], arguments: bytes) -> DispyJob:
+    def _queue(
+        self, job_id: Any, pinned: KnownNode | None, files: dict[str, str], arguments: bytes
+    ) -> DispyJob:
         executor, is_plain = self._executor, not (pinned or files)
         is_noted = is_plain and len(arguments) <= LARGEST_NOTED_BYTES
         with self._tracker.changed:

@@ -38,7 +38,7 @@ class NodePhase(enum.Enum):
 
 
 @dataclass
-class Known:
+class KnownNode:
     node: DispyNode
     view: NodeView
     aliases: list[str]  # all that a program may call it
@@ -56,11 +56,13 @@ class Known:
 class Nodes:
     executor: ForkedExecutor
 
-    def __init__(self, cluster: object, gate: threading.Event, on_unused: Callable[[Known], None]) -> None:
+    def __init__(
+        self, cluster: object, gate: threading.Event, on_unused: Callable[[KnownNode], None]
+    ) -> None:
         self.allocations: list[NodeAllocate] = []
         self._cluster, self._gate, self._on_unused = cluster, gate, on_unused
         self._started = threading.Event()
-        self._known: dict[str, Known] = {}
+        self._known: dict[str, KnownNode] = {}
         self._lock = threading.Lock()
         self._deciding = threading.RLock()  # a program's `allocate` runs on one thread at a time
 
@@ -68,13 +70,13 @@ class Nodes:
         self.executor, self._on_used = executor, on_used
         self._started.set()
 
-    def all(self) -> list[Known]:
+    def all(self) -> list[KnownNode]:
         return list(self._known.values())
 
-    def named(self, name: str | None) -> Known | None:
+    def named(self, name: str | None) -> KnownNode | None:
         return self._known.get(name or "")
 
-    def find(self, node: Any) -> Known | None:
+    def find(self, node: Any) -> KnownNode | None:
         """By a DispyNode, a name or an address."""
         text = node.name if isinstance(node, DispyNode) else getattr(node, "ip_addr", node)
         if not isinstance(text, str):
@@ -86,13 +88,13 @@ class Nodes:
             found = [known for known in self.all() if looked_up[0].ip_addr in known.aliases]
         return min(found, key=lambda known: (known.node.ip_addr != text, not known.takes_jobs), default=None)
 
-    def see(self, view: NodeView) -> Known:
+    def see(self, view: NodeView) -> KnownNode:
         with self._lock:
             aliases = _aliases(view)
             if not (known := self._known.get(view.name)):
                 taken = {other.node.ip_addr for other in self._known.values()}
                 ip_addr = view.name if aliases[0] in taken else aliases[0]
-                known = self._known[view.name] = Known(
+                known = self._known[view.name] = KnownNode(
                     DispyNode(ip_addr, view.name, view.cpus), view, aliases
                 )
             known.view, known.aliases = view, aliases
@@ -134,21 +136,21 @@ class Nodes:
                 if is_wanted and known.phase in phases:
                     self._allocate(known, restart=known.phase not in (NodePhase.USED, NodePhase.PAUSED))
 
-    def set_up_again(self, known: Known) -> None:
+    def set_up_again(self, known: KnownNode) -> None:
         with self._deciding:
             if not self._allocate(known, restart=True):
                 self.close(known)
 
-    def pause(self, known: Known) -> None:
+    def pause(self, known: KnownNode) -> None:
         known.phase = NodePhase.PAUSED
         self.executor.pause(known.node.name)
 
-    def close(self, known: Known) -> None:
+    def close(self, known: KnownNode) -> None:
         known.phase = NodePhase.CLOSED
         self.executor.drop(known.node.name)
         self._on_unused(known)
 
-    def set_cpus(self, known: Known, cpus: int) -> int:
+    def set_cpus(self, known: KnownNode, cpus: int) -> int:
         most = known.node.avail_cpus
         known.node.cpus = max(most + cpus, 0) if cpus < 0 else min(cpus, most)
         if known.node.cpus:
@@ -165,7 +167,7 @@ class Nodes:
                 known.node.tx, known.node.rx = row.sent_bytes, row.received_bytes
         return [copy.copy(known.node) for known in self.all() if known.is_open or known.node.jobs_done]
 
-    def _allocate(self, known: Known, *, restart: bool = False) -> bool:
+    def _allocate(self, known: KnownNode, *, restart: bool = False) -> bool:
         """Use the node as the first allocation that wants it says. Only a restart replaces a setup."""
         node = known.node
         for allocation in self.allocations:
@@ -192,7 +194,7 @@ class Nodes:
             return True
         return False
 
-    def _ask(self, allocation: NodeAllocate, known: Known) -> int:
+    def _ask(self, allocation: NodeAllocate, known: KnownNode) -> int:
         node = known.node
         if not allocations.is_custom(allocation):
             return allocations.share(allocation, node.avail_cpus)
@@ -201,7 +203,7 @@ class Nodes:
         cpus = allocation.allocate(self._cluster, node.ip_addr, node.name, node.avail_cpus, **details)
         return min(max(int(cpus or 0), 0), node.avail_cpus)
 
-    def _await_reading(self, known: Known) -> None:
+    def _await_reading(self, known: KnownNode) -> None:
         """An agent first measures its host a moment after it has joined, and `allocate` is asked only once."""
         deadline = time.monotonic() + _FIRST_READING_S
         while not known.node.avail_info and not known.is_lost and time.monotonic() < deadline:
@@ -212,7 +214,7 @@ class Nodes:
 
 def _aliases(view: NodeView) -> list[str]:
     """The best address first. A node on this machine also answers to the loopback's names."""
-    own = {address.address for gpu in psutil.net_if_addrs().values() for address in gpu}
+    own = {address.address for interface in psutil.net_if_addrs().values() for address in interface}
     outer = [text for text in view.addresses if not ipaddress.ip_address(text).is_loopback]
     outer.sort(key=lambda text: ":" in text)
     local = ["127.0.0.1", "::1", "localhost", socket.gethostname()] if own.issuperset(outer) else []

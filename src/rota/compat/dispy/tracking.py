@@ -18,7 +18,7 @@ from rota.client.executor.futures import Future
 from rota.compat.dispy import outcomes
 from rota.compat.dispy.callbacks import Callbacks
 from rota.compat.dispy.log import logger
-from rota.compat.dispy.nodes import Known, NodePhase, Nodes
+from rota.compat.dispy.nodes import KnownNode, NodePhase, Nodes
 from rota.compat.dispy.values import DispyJob, DispyNode
 from rota.errors import CallError, RotaError
 
@@ -32,8 +32,8 @@ class Listener(Protocol):
 class Unfinished:
     job: DispyJob
     future: Future[bytes]
-    pinned: Known | None
-    running_on: Known | None = None
+    pinned: KnownNode | None
+    running_on: KnownNode | None = None
     is_cancelled: bool = False
     abandoned_because: str | None = None
 
@@ -46,7 +46,7 @@ class Tracker:
         self.unfinished: dict[DispyJob, Unfinished] = {}
         self._by_future: dict[object, Unfinished] = {}
         self._cluster, self._callbacks = cluster, callbacks
-        self._inbox: queue.SimpleQueue[rota.Event | Known | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[rota.Event | KnownNode | None] = queue.SimpleQueue()
         self.listen = self._inbox.put
 
     def start(self, client: rota.Client, heartbeat_s: float) -> None:
@@ -61,7 +61,7 @@ class Tracker:
         for known in self.nodes.all():
             self._close(known)
 
-    def add(self, job: DispyJob, future: Future[bytes], pinned: Known | None) -> None:
+    def add(self, job: DispyJob, future: Future[bytes], pinned: KnownNode | None) -> None:
         """With the lock held since before the call was submitted."""
         self.unfinished[job] = self._by_future[future] = Unfinished(job, future, pinned)
         self._tell(DispyJob.Created, None, job)
@@ -76,7 +76,7 @@ class Tracker:
             self.nodes.executor.interrupt(entry.future)
             return True
 
-    def running_on(self, known: Known) -> list[DispyJob]:
+    def running_on(self, known: KnownNode) -> list[DispyJob]:
         with self.changed:
             return [entry.job for entry in self.unfinished.values() if entry.running_on is known]
 
@@ -96,7 +96,7 @@ class Tracker:
                     return
                 else:
                     with self.changed:
-                        self._give_up_on(news) if isinstance(news, Known) else self._handle(news)
+                        self._give_up_on(news) if isinstance(news, KnownNode) else self._handle(news)
             except queue.Empty:
                 pass
             except BaseException:  # one event must not leave every other job waiting
@@ -137,7 +137,7 @@ class Tracker:
                 known.phase = NodePhase.SKIPPED
                 self._give_up_on(known)
 
-    def _begin(self, entry: Unfinished, known: Known) -> None:
+    def _begin(self, entry: Unfinished, known: KnownNode) -> None:
         if entry.running_on is known:
             return
         self._leave(entry)
@@ -153,7 +153,7 @@ class Tracker:
             entry.running_on.node.busy -= 1
             entry.running_on = None
 
-    def _end(self, entry: Unfinished, known: Known | None) -> None:
+    def _end(self, entry: Unfinished, known: KnownNode | None) -> None:
         job, known = entry.job, known or entry.running_on
         if known and not entry.future.cancelled():
             self._begin(entry, known)  # a short call is never reported as started
@@ -176,7 +176,7 @@ class Tracker:
         if not self.unfinished:
             self.changed.notify_all()
 
-    def _give_up_on(self, known: Known) -> None:
+    def _give_up_on(self, known: KnownNode) -> None:
         """End the jobs that would wait for this node for ever."""
         if known.takes_jobs:
             return
@@ -192,12 +192,12 @@ class Tracker:
         if known.is_lost or not known.node.busy:
             self._close(known)
 
-    def _close(self, known: Known) -> None:
+    def _close(self, known: KnownNode) -> None:
         if known.is_open:
             known.is_open = False
             self._tell(DispyNode.Closed, known, None)
 
-    def _tell(self, status: int, known: Known | None, job: DispyJob | None) -> None:
+    def _tell(self, status: int, known: KnownNode | None, job: DispyJob | None) -> None:
         cluster = self._cluster
         # A node's event is always queued, since a program may set its callback just after the constructor.
         if job is None or cluster.cluster_status or (cluster.job_status and status > DispyJob.Running):

@@ -4,7 +4,7 @@ from typing import Any
 
 from rota.compat.dispy.depends import checked_file
 from rota.compat.dispy.log import logger
-from rota.compat.dispy.nodes import Known, NodePhase
+from rota.compat.dispy.nodes import KnownNode, NodePhase
 from rota.compat.dispy.tracking import Tracker
 from rota.compat.dispy.values import DispyJob
 from rota.errors import RotaError, UsageError
@@ -12,7 +12,7 @@ from rota.errors import RotaError, UsageError
 _CHOOSING_S = 5.0
 
 
-class NodeVerbs:
+class NodeMethods:
     """A node is given as a DispyNode, a name or an address."""
 
     _tracker: Tracker
@@ -20,11 +20,11 @@ class NodeVerbs:
 
     def discover_nodes(self, nodes: Any) -> int:
         """Use these too, now or when they join. Nodes that were closed or deallocated stay so."""
-        return self._offer(nodes, {NodePhase.SKIPPED}, first=False)
+        return self._add_nodes(nodes, {NodePhase.SKIPPED}, first=False)
 
     def allocate_node(self, node: Any) -> int:
         """Use these nodes as described, whatever was said of them before."""
-        return self._offer(node, set(NodePhase) - {NodePhase.UNDECIDED}, first=True)
+        return self._add_nodes(node, set(NodePhase) - {NodePhase.UNDECIDED}, first=True)
 
     def deallocate_node(self, node: Any) -> int:
         """Send no more jobs there. What its setup made stays, for `allocate_node`."""
@@ -79,11 +79,11 @@ class NodeVerbs:
     def _aliases(self, name: str) -> list[str]:
         return known.aliases if (known := self._tracker.nodes.named(name)) else []
 
-    def _cancel_running(self, known: Known) -> None:
+    def _cancel_running(self, known: KnownNode) -> None:
         for job in self._tracker.running_on(known):
             self._tracker.cancel(job)
 
-    def _in_use(self, node: Any) -> Known | None:
+    def _in_use(self, node: Any) -> KnownNode | None:
         known = None if self._is_closed else self._tracker.nodes.find(node)
         # Just after the constructor, a node that is up may not have been chosen yet.
         if known and known.takes_jobs and known.decided.wait(_CHOOSING_S) and known.takes_jobs:
@@ -91,7 +91,7 @@ class NodeVerbs:
         logger.warning("%r is not a node that this cluster uses", node)
         return None
 
-    def _offer(self, given: Any, task_states: set[NodePhase], *, first: bool) -> int:
+    def _add_nodes(self, given: Any, phases: set[NodePhase], *, first: bool) -> int:
         if self._is_closed:
             return -1
         nodes = self._tracker.nodes
@@ -100,5 +100,5 @@ class NodeVerbs:
         except UsageError as error:
             logger.warning("%s", error)
             return -1
-        nodes.reconsider(added, task_states)
+        nodes.reconsider(added, phases)
         return 0 if added else -1
