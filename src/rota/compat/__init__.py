@@ -1,1 +1,4 @@
-"""Other schedulers' interfaces, on top of the client."""
+"""Other tools' interfaces, on top of the client.
+
+Only the command line, `rota` and `rota.dispy` import it.
+"""

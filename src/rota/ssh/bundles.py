@@ -53,7 +53,10 @@ class Bundle(Struct, frozen=True):
 
             def add(name: str, content: bytes, mode: int = 0o644, mtime: float = 0, link: str = "") -> None:
                 member = tarfile.TarInfo(f"{self.name}/{name}")
-                member.size, member.mode, member.mtime, member.linkname = len(content), mode, int(mtime), link
+                member.size = len(content)
+                member.mode = mode
+                member.mtime = int(mtime)
+                member.linkname = link
                 member.type = tarfile.SYMTYPE if link else tarfile.REGTYPE
                 tar.addfile(member, io.BytesIO(content))
 
@@ -62,7 +65,8 @@ class Bundle(Struct, frozen=True):
                 if source.is_symlink():
                     add(name, b"", mtime=status.st_mtime, link=os.readlink(source))
                     continue
-                add(name, content := source.read_bytes(), status.st_mode & 0o755, status.st_mtime)
+                content = source.read_bytes()
+                add(name, content, status.st_mode & 0o755, status.st_mtime)
                 if self.compiled and name.endswith(".py") and (bytecode := _bytecode(name, content)):
                     stem = Path(importlib.util.cache_from_source(name, optimization="")).name
                     add(str(Path(name).parent / "__pycache__" / stem), bytecode, mtime=status.st_mtime)
@@ -107,8 +111,12 @@ def cached(name: str, make: Callable[[Path], None]) -> Path:
 def _remove_unused(cache: Path) -> None:
     for path in cache.iterdir():
         with contextlib.suppress(OSError):  # another process is doing the same
-            if path.stat().st_mtime < time.time() - _KEEP_S:
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            if path.stat().st_mtime >= time.time() - _KEEP_S:
+                continue
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
 
 
 def _bytecode(name: str, source: bytes) -> bytes | None:

@@ -48,7 +48,9 @@ def library(facts: Facts) -> Bundle:
 
 def interpreter(facts: Facts) -> tuple[Bundle, str]:
     """A standalone Python, and the path of its program in the bundle."""
-    name = f"python-{PYTHON_VERSION}-{facts.architecture}" + "-musl" * (facts.libc == "musl")
+    name = f"python-{PYTHON_VERSION}-{facts.architecture}"
+    if facts.libc == "musl":
+        name += "-musl"
     offline = _offline()
     found = _from_folder(offline, name, facts) if offline else _download_python(name, facts)
     programs = [*found.glob(_INTERPRETER), *sorted(found.glob(f"*/{_INTERPRETER}"))]
@@ -132,7 +134,8 @@ def _own_copies_run_on(facts: Facts, names: tuple[str, ...]) -> bool:
 def _offline() -> Path | None:
     if not (value := os.environ.get("ROTA_OFFLINE")):
         return None
-    if not (folder := Path(value).expanduser().absolute()).is_dir():
+    folder = Path(value).expanduser().absolute()
+    if not folder.is_dir():
         raise RefusedError(f"ROTA_OFFLINE names {folder}, which is not a folder", "correct it, or unset it")
     return folder
 
@@ -159,7 +162,8 @@ def _wheels(facts: Facts, names: tuple[str, ...]) -> Path:
 def _from_folder(offline: Path, name: str, facts: Facts) -> Path:
     if (offline / name).is_dir():
         return offline / name
-    if not (archive := offline / f"{name}.tar.gz").is_file():
+    archive = offline / f"{name}.tar.gz"
+    if not archive.is_file():
         raise RefusedError(
             f"{_lack(facts)}, and {offline} has no {name}",
             f"put a standalone Python there, as {name}/ or {name}.tar.gz",

@@ -35,7 +35,8 @@ def muster(
     installed: dict[str, Installed] = {}
     wanted = len(fit) if max_hosts is None else max_hosts
     while fit and (short := wanted - len(installed)) > 0:
-        taken, fit = fit[:short], fit[short:]
+        taken = fit[:short]
+        fit = fit[short:]
         results = each(lambda facts: install(logins, facts, with_uv=with_uv), taken)
         for facts, result in zip(taken, results, strict=True):
             if isinstance(result, RotaError):

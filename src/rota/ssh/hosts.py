@@ -72,7 +72,8 @@ def _distinct(targets: Iterable[str]) -> list[str]:
 
 def _read(source: str) -> list[str]:
     if source.startswith("!"):
-        where, data = f"the output of {source[1:]!r}", _output_of(source[1:])
+        where = f"the output of {source[1:]!r}"
+        data = _output_of(source[1:])
     elif source.startswith("@") or "/" in _BRACKETS.sub("", source):
         where = source.removeprefix("@")
         try:

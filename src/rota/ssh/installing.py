@@ -55,16 +55,20 @@ def install(logins: Logins, facts: Facts, *, with_uv: bool = False) -> Installed
         raise RefusedError(
             f"the agent does not run on {facts.system} {facts.architecture}", "leave out hosts without Linux"
         )
-    bundles, python, uv = [], facts.python, None
+    bundles = []
+    python = facts.python
+    uv = None
     with _gathering:  # so that the first host's thread does the work, and the rest find it done
         if python is None:
             bundle, program = dependencies.interpreter(facts)
             bundles.append(bundle)
             python = f"{facts.cache}/{bundle.name}/{program}"
         if with_uv:
-            bundles.append(bundle := dependencies.uv(facts))
+            bundle = dependencies.uv(facts)
+            bundles.append(bundle)
             uv = f"{facts.cache}/{bundle.name}/uv"
-        bundles.append(bundle := dependencies.library(facts))
+        bundle = dependencies.library(facts)
+        bundles.append(bundle)
     installed = Installed(python, f"{facts.cache}/{bundle.name}", uv)
     if missing := _missing(logins, facts, bundles):
         for bundle in missing:

@@ -89,7 +89,8 @@ class Logins:
         # The master takes a repeated request as met, and sshd will not bind over a socket left behind.
         request = ("-R", f"[{remote}]:" + (f"[{local}]" if local.startswith("/") else local))
         self._control(self._socket(target), "cancel", *request)
-        path, parent = shlex.quote(remote), shlex.quote(str(PurePosixPath(remote).parent))
+        path = shlex.quote(remote)
+        parent = shlex.quote(str(PurePosixPath(remote).parent))
         self._run(target, f"umask 077; mkdir -p {parent}; if [ -S {path} ]; then rm -f {path}; fi", b"", 60)
         if refusal := self._control(self._socket(target), "forward", *request):
             raise RefusedError(
@@ -204,7 +205,8 @@ class Logins:
             process = _spawn(self._session(target, framed), stdin=source, stdout=out, stderr=err)
             if _finish(process, timeout_s, check_size) is None:
                 raise TimedOutError(f"{target} did not finish within {format_duration(timeout_s or 0)}")
-            stdout, stderr = _contents(out), _contents(err)
+            stdout = _contents(out)
+            stderr = _contents(err)
         start = f"{mark}\n".encode()
         if ending := re.search(rf"{mark}=(\d+)\n".encode(), stderr):
             stderr = stderr[: ending.start()].partition(start)[2]

@@ -131,7 +131,8 @@ def _facts(target: str, said: dict[str, list[str]]) -> Facts:
     def first(key: str, otherwise: str = "") -> str:
         return next(iter(said[key]), otherwise)
 
-    cpus, system = int(first("cpus", "1")), said["system"][0]
+    cpus = int(first("cpus", "1"))
+    system = said["system"][0]
     free_kb = said["MemAvailable:"] + said["MemFree:"] if system == "Linux" else ["0"]
     glibc = tuple(map(int, first("glibc").removeprefix("glibc ").split(".")[:2])) if said["glibc"] else ()
     return Facts(

@@ -1,1 +1,4 @@
-"""Processes that outlive the client for a job's sake: they keep its SSH hosts and renew its credential."""
+"""Keepers: processes that outlive the client for a job's sake, to hold its SSH hosts or renew its credential.
+
+Only the client imports it.
+"""

@@ -76,18 +76,12 @@ class Executor(NodeControl, concurrent.futures.Executor):
         client_timeout: str | timedelta | None = None,
         **options: Unpack[JobOptions],
     ) -> None:
-        for name, given in {
-            "setup": setup,
-            "cleanup": cleanup,
-            "choose": choose,
-            "on_event": on_event,
-        }.items():
-            if not (given is None or callable(given)):
-                raise UsageError(f"{name} must be a function, not {type(given).__name__}")
+        _check_functions(setup=setup, cleanup=cleanup, choose=choose, on_event=on_event)
         if choose and options.get("cpus_on"):
             raise UsageError("give only one of choose and cpus_on")
         draft = drafts.of_calls(options)
-        staged_files, spec = StagedFiles(draft.blobs.__setitem__), draft.submission.spec
+        staged_files = StagedFiles(draft.blobs.__setitem__)
+        spec = draft.submission.spec
         # A forked job has only the files that it is sent.
         context = None if self._forks else CallContext(frozen=options.get("snapshot") is True)
         modules, settings = context.for_job(draft.blobs.__setitem__) if context else (None, b"")
@@ -107,15 +101,7 @@ class Executor(NodeControl, concurrent.futures.Executor):
             ),
             client_timeout_s=client_timeout and parse_duration(client_timeout),
         )
-        if local is None:
-            connection = Connection(logins.locate(home))
-        else:
-            check_number("local", local, 1, MAX_CPUS)
-            if home is not None or any(map(options.get, ("hosts", "on", "pool"))):
-                raise UsageError(
-                    "a private cluster is this machine alone, so local goes with neither home nor hosts, on or pool"
-                )
-            connection = Connection(Home.locate(tempfile.mkdtemp(prefix="rota-")), Private(local))
+        connection = _connect(local, home, options)
         client = Client._over(connection)
         try:
             job = client._send(draft)
@@ -304,3 +290,20 @@ class Using:
         attached = [(file.name, file.blob, file.mode) for file in self._files]
         blobs = tuple(file.blob for file in self._files)
         return self._executor._submit(inside.with_files, (attached, fn, *args), kwargs, self._node, blobs)
+
+
+def _check_functions(**functions: object) -> None:
+    for name, given in functions.items():
+        if given is not None and not callable(given):
+            raise UsageError(f"{name} must be a function, not {type(given).__name__}")
+
+
+def _connect(local: int | None, home: FilePath | None, options: JobOptions) -> Connection:
+    if local is None:
+        return Connection(logins.locate(home))
+    check_number("local", local, 1, MAX_CPUS)
+    if home is not None or any(map(options.get, ("hosts", "on", "pool"))):
+        raise UsageError(
+            "a private cluster is this machine alone, so local goes with neither home nor hosts, on or pool"
+        )
+    return Connection(Home.locate(tempfile.mkdtemp(prefix="rota-")), Private(local))

@@ -23,9 +23,15 @@ if TYPE_CHECKING:
     from rota.client.executor.map_progress import MapProgress
 
 _AHEAD_CALLS = 50_000
-_AHEAD_BYTES, _LEAST_CALLS = 256 << 20, 16  # of an input without a length, which may make its items
-_FINITE_CALLS, _FINITE_BYTES = 1_000_000, 8 << 30  # beyond these, shutdown takes an input for endless
-_FIRST_TURN_S, _TURN_S = 1.0, 0.05  # how long reading may keep a finished result waiting
+# An input without a length may make its items, so it is also limited by their size.
+_AHEAD_BYTES = 256 << 20
+_LEAST_CALLS = 16
+# Beyond these, shutdown takes an input for endless.
+_FINITE_CALLS = 1_000_000
+_FINITE_BYTES = 8 << 30
+# How long reading may keep a finished result waiting.
+_FIRST_TURN_S = 1.0
+_TURN_S = 0.05
 
 _Future = concurrent.futures.Future[Any]
 
@@ -55,7 +61,8 @@ class Map:
             raise TypeError(f"buffersize must be an integer or None, not {buffersize!r}")
         if buffersize is not None and buffersize < 1:
             raise ValueError(f"buffersize must be None or > 0, not {buffersize}")
-        self._session, self._interrupt = session, interrupt
+        self._session = session
+        self._interrupt = interrupt
         self._submit = functools.partial(submit, function)
         self._deadline = math.inf if timeout_s is None else time.monotonic() + timeout_s
         self._buffersize = buffersize
@@ -95,7 +102,9 @@ class Map:
         return results
 
     def _results(self) -> Generator[Any, None, None]:
-        self._begun, taken, timed = True, 0, self._deadline != math.inf
+        self._begun = True
+        taken = 0
+        timed = self._deadline != math.inf
         try:
             while waited_for := self._next():
                 left_s = self._deadline - time.monotonic() if timed else None
@@ -174,7 +183,8 @@ class Map:
 
     def _end_input(self, error: Exception | None = None) -> None:
         if self._input:
-            self._input, self._error = None, error
+            self._input = None
+            self._error = error
             with contextlib.suppress(ValueError):
                 self._session.before_close.remove(self._shut_down)
             if self._progress:

@@ -30,7 +30,9 @@ class Nodes:
         self.staged_files = StagedFiles(
             lambda digest, body: connection.put_blob(digest, body, session.job, resuming=True)
         )
-        self._session, self._version, self._lock = session, 0, threading.Lock()
+        self._session = session
+        self._version = 0
+        self._lock = threading.Lock()
         self._known: set[str] = set()
         self._judged: set[str] = set()
         self._unjudged = queue.SimpleQueue[NodeView | None]()
@@ -47,11 +49,9 @@ class Nodes:
         self, node: NodeRef, args: Iterable[Any] | None = None, files: Files | None = None, **how: Any
     ) -> None:
         check_number("cpus", how.get("cpus") or 0, -MAX_CPUS, MAX_CPUS)
-        name, pickled, sent = (
-            self.name_of(node),
-            self.staged_files.arguments(args),
-            self.staged_files.files(files),
-        )
+        name = self.name_of(node)
+        pickled = self.staged_files.arguments(args)
+        sent = self.staged_files.files(files)
         with self._lock:
             self._version = max(self._version + 1, time.time_ns() // 1_000)
             self._session.send(calls.Use(name, self._version, args=pickled, files=sent, **how))
@@ -72,7 +72,8 @@ class Nodes:
     def _judge(self, choose: Chooser) -> None:
         def judge(node: NodeView) -> None:
             try:
-                if not isinstance(answer := choose(node), Use):
+                answer = choose(node)
+                if not isinstance(answer, Use):
                     answer = Use(ALL_CPUS if answer is True else int(answer or 0))
                 if node.name in self._judged:  # a `use` or `drop` meanwhile is the later word
                     return
@@ -125,7 +126,8 @@ class NodeControl:
 
         Raises TimeoutError if nothing has happened for `timeout` seconds.
         """
-        heard, session = queue.SimpleQueue[Event | None](), self._session
+        heard = queue.SimpleQueue[Event | None]()
+        session = self._session
         session.listen(heard.put)
         session.at_end(lambda: heard.put(None))
 

@@ -41,7 +41,9 @@ Found = dict[str, os.stat_result | None]  # by path; None for one that is gone
 class DirectoryChanges:
     def __init__(self, directory: str, manifest: list[Entry], taken: Taken, earlier: list[Entry]) -> None:
         """`earlier` is what clients before this one have sent."""
-        self._top, self._home, self._taken = os.path.realpath(directory), exclusions.own_home(), taken
+        self._top = os.path.realpath(directory)
+        self._home = exclusions.own_home()
+        self._taken = taken
         self._from_outside = {archives.MODULES, *_sent_from_outside(directory, taken.send)}
         own = [
             entry for entry in manifest if self._from_outside.isdisjoint((entry.path, *parents(entry.path)))
@@ -68,7 +70,8 @@ class DirectoryChanges:
         self._singled_out |= self._in_unsearched(written)
         self._mapped.touch_changed(self._top, [os.getpid()], new_ones_too=not self._has_looked)
         found: Found = {}
-        earlier, self._seen, self._edited = self._seen, {}, set()
+        earlier, self._seen = self._seen, {}
+        self._edited = set()
         for path, status, rules in self._walk():
             was = earlier.get(path) if self._has_looked else self._as_sent(path, status)
             is_same = was == signature(status) and path not in written
@@ -95,7 +98,9 @@ class DirectoryChanges:
                 self._large.pop(path, None)
                 continue
             self._seen[path] = lasting_signature(status, seen_at_ns)
-            source, of_call, former = f"{self._top}/{path}", written.get(path), self._sent.get(path)
+            source = f"{self._top}/{path}"
+            of_call = written.get(path)
+            former = self._sent.get(path)
             entry = self._describe(path, status)
             if entry.mode == LEFT_OUT:
                 entries.append(entry)
@@ -112,7 +117,8 @@ class DirectoryChanges:
 
     def _describe(self, path: str, status: os.stat_result) -> Entry:
         """One that cannot travel is named all the same, so that no former version passes for it."""
-        entry = archives.describe(path, source := f"{self._top}/{path}", status, self._top)
+        source = f"{self._top}/{path}"
+        entry = archives.describe(path, source, status, self._top)
         if isinstance(entry, str):
             return Entry(path, LEFT_OUT)
         if entry.is_file and not (os.access(source, os.R_OK) and self._has_room_for(entry)):
@@ -135,7 +141,8 @@ class DirectoryChanges:
             prefix, source, rules = pending.popleft()
             rules = rules.entering(source, prefix)
             for item, status in gathering.listing(source):
-                path, is_directory = prefix + item.name, stat.S_ISDIR(status.st_mode)
+                path = prefix + item.name
+                is_directory = stat.S_ISDIR(status.st_mode)
                 if (
                     item.name in exclusions.NEVER_SEARCHED
                     or item.name.startswith(".rota-")
@@ -255,7 +262,8 @@ def _is_as_landed(entry: Entry, written: Entry) -> bool:
 
 def _count_files(directory: str) -> int:
     """It stops once there are too many."""
-    count, pending = 0, [] if os.path.islink(directory) else [directory]
+    count = 0
+    pending = [] if os.path.islink(directory) else [directory]
     while pending and count <= _MOST_LEFT_OUT:
         with contextlib.suppress(OSError), os.scandir(pending.pop()) as items:
             found = list(islice(items, _MOST_LEFT_OUT + 1))

@@ -52,7 +52,8 @@ def _installed_in(prefix: str) -> Iterator[tuple[str, str]]:
                     yield from own_modules.offered(source).items()
         for path in sorted(glob.glob(f"{glob.escape(site)}/__editable___*_finder.py")):
             for name, place in _mapping(path).items():
-                source, suffix = os.path.realpath(place), "" if os.path.isdir(place) else ".py"
+                source = os.path.realpath(place)
+                suffix = "" if os.path.isdir(place) else ".py"
                 if name.isidentifier() and own_modules.is_own(source):
                     yield name + suffix, source.removesuffix(suffix) + suffix
 

@@ -41,7 +41,7 @@ class Rules:
     def ignore(self, path: str, source: str, is_directory: bool) -> bool:
         if is_directory and is_installed(source):
             return True
-        slash = "/" * is_directory
+        slash = "/" if is_directory else ""
         name = os.path.basename(path) + slash
         for prefix, rules in self._levels:
             relative = path.removeprefix(prefix)

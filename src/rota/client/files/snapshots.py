@@ -83,7 +83,8 @@ def contents_for(
 
 
 def take(directory: str, contents: Contents = Contents()) -> Taken:
-    taken_at, listing = time.time(), _Listing(directory, contents.secrets)
+    taken_at = time.time()
+    listing = _Listing(directory, contents.secrets)
     for path in contents.send:
         listing.add_sent(path)
     for path in contents.resumed:
@@ -128,7 +129,8 @@ class _Listing:
         if not os.path.isdir(directory) or not os.access(directory, os.R_OK | os.X_OK):
             raise UsageError(f"cannot read the directory {directory}", "submit from one that you can read")
         self.found: dict[str, tuple[Entry, str]] = {}  # by path in the snapshot, with where it is here
-        self._given, self._top = os.path.abspath(directory), os.path.realpath(directory)
+        self._given = os.path.abspath(directory)
+        self._top = os.path.realpath(directory)
         self._sent: dict[str, str] = {}  # the real path of each that was named
         self._counted: list[Entry] = []  # those that the limits apply to
         self._ignored: list[str] = []
@@ -138,7 +140,8 @@ class _Listing:
         self._sent_secrets: set[str] = set()
         self._brought: set[str] = set()  # modules from outside
         self._large: list[str] = []
-        self._secrets, self._home = set(secrets), own_home()
+        self._secrets = set(secrets)
+        self._home = own_home()
 
     def add_sent(self, name: str) -> None:
         source = os.path.normpath(os.path.join(self._top, name))
@@ -194,7 +197,8 @@ class _Listing:
 
     def add_packages(self, sources: Mapping[str, str]) -> tuple[str, ...]:
         """Gives the directories of the snapshot from which they can be imported."""
-        places, elsewhere = list[str | None](), {}
+        places = list[str | None]()
+        elsewhere = {}
         for name, source in sources.items():
             if os.path.basename(source) == name and (place := self._place_of(source)):
                 places.append(os.path.dirname(place) or ".")
@@ -217,7 +221,8 @@ class _Listing:
         self._brought.update(modules.values())
         rules = Rules().entering(directory, f"{place}/") if directory else Rules()
         for name, source in modules.items():
-            path, real = f"{place}/{name}", os.path.realpath(source)
+            path = f"{place}/{name}"
+            real = os.path.realpath(source)
             try:
                 status = os.stat(real)
             except OSError as error:

@@ -81,7 +81,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(self.parts, protocol=5)
         self.needs: dict[Key, Need] = {}
         self.lists_subclasses = False
-        self._seed_of, self._own = seed_of, own
+        self._seed_of = seed_of
+        self._own = own
         self._generators = generators.kinds() if own else ()
         self._not_shared: set[int] = set()
 
@@ -115,7 +116,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if _travels_as_name(function):
             self._not_shared.add(id(function))
             return NotImplemented
-        names, code = function.__globals__, function.__code__
+        names = function.__globals__
+        code = function.__code__
         namespace = _namespace_of(names)
         if objects.is_of_script(function):
             self.needs["__main__", function.__name__] = Need(function)  # plain pickle looks for it there

@@ -31,8 +31,10 @@ class CallContext:
     def __init__(self, *, frozen: bool = False) -> None:
         """`frozen` keeps the modules as they are now."""
         self._salt = b"%d" % next(_executors)
-        self._lock, self._thread = threading.RLock(), threading.current_thread()
-        self._modules, self._frozen = OwnModules(), frozen
+        self._lock = threading.RLock()
+        self._thread = threading.current_thread()
+        self._modules = OwnModules()
+        self._frozen = frozen
         self._seeds = seeds.Seeds(self._salt)
         self._values: dict[str, Any] = {}
         self._pickles: dict[str, bytes] = {}
@@ -41,7 +43,8 @@ class CallContext:
         self._stored: set[str | None] = {None}
         self._looks: float = _LOOKS_IN_A_ROW
         self._look_at = self._looked_at = self._last_look_s = 0.0
-        self._differs, self._may_seed = True, False
+        self._differs = True
+        self._may_seed = False
         self._given: object = None
         self._wrapped: serialize.Pickled = b"", ()
         self._modules.refresh()
@@ -50,7 +53,8 @@ class CallContext:
     def for_job(self, store: Callable[[str, list[bytes]], None]) -> tuple[str | None, bytes]:
         """The modules and the settings for a new job to hold."""
         self._store_modules(store)
-        self._of_job, self._differs = (self._modules.digest, self.settings), False
+        self._of_job = (self._modules.digest, self.settings)
+        self._differs = False
         return self._of_job
 
     def around(
@@ -69,7 +73,8 @@ class CallContext:
             inner = function.digest if isinstance(function, Blob) else function
             given = self._modules.digest or "", self.settings, self._seeds.values, inner
             if given != self._given:
-                self._given, self._wrapped = given, self._wrap(*given)
+                self._wrapped = self._wrap(*given)
+                self._given = given
             return self._wrapped
 
     def _wrap(
@@ -96,27 +101,33 @@ class CallContext:
 
     def _pace(self, look_s: float) -> None:
         """Each pause that has passed earns a look, and some can be saved up."""
-        usual_s, self._last_look_s = min(look_s, self._last_look_s), look_s  # one after an edit takes longer
-        now, pause_s = time.monotonic(), max(_LEAST_PAUSE_S, _PAUSE_PER_LOOK * usual_s)
+        usual_s = min(look_s, self._last_look_s)  # one after an edit takes longer
+        self._last_look_s = look_s
+        now = time.monotonic()
+        pause_s = max(_LEAST_PAUSE_S, _PAUSE_PER_LOOK * usual_s)
         self._looks = min(self._looks + (now - self._looked_at) / pause_s, _LOOKS_IN_A_ROW)
-        self._looks, self._looked_at = max(self._looks - 1, 0), now
+        self._looks = max(self._looks - 1, 0)
+        self._looked_at = now
         self._look_at = now if self._looks >= 1 else now + pause_s
 
     def _store_modules(self, store: Callable[[str, Any], None]) -> None:
         if (digest := self._modules.digest) not in self._stored:
             assert digest
-            (parts := Parts()).write(self._modules.data)
+            parts = Parts()
+            parts.write(self._modules.data)
             store(digest, parts)
             self._stored.add(digest)
 
     def _read_settings(self) -> None:
-        values, has_changed = settings.read(), False
+        values = settings.read()
+        has_changed = False
         for name, value in values.items():
             with contextlib.suppress(ValueError):  # it holds an array
                 if name in self._values and value == self._values[name]:
                     continue
             try:
-                self._pickles[name], has_changed = b"".join(serialize.dumps(value)), True
+                self._pickles[name] = b"".join(serialize.dumps(value))
+                has_changed = True
             except Exception as error:
                 tell(f"calls will run without this program's {name} settings: {error}")
         self._values = values

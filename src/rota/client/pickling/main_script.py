@@ -89,7 +89,8 @@ class Script:
             case _:
                 return None
         if len(path) == 1 and f"{module}.{path[0]}" in sys.modules:
-            module, path = f"{module}.{path[0]}", ()
+            module = f"{module}.{path[0]}"
+            path = ()
         return None if module.partition(".")[0] in _OF_THE_PROCESS else (module, path, is_whole)
 
     def _change(self, module: str, *targets: tuple[Path, bool]) -> Change:
@@ -145,7 +146,9 @@ def _for_effect(tree: ast.Module) -> Iterator[str]:
 
 def _changed_by(function: types.FunctionType) -> list[tuple[Path, bool]]:
     """The globals that it, or a function that it calls in its module, assigns or may change in place."""
-    names, codes, changed = function.__globals__, [function.__code__], {}
+    names = function.__globals__
+    codes = [function.__code__]
+    changed = {}
     for code in codes:
         codes += (inner for inner in code.co_consts if isinstance(inner, types.CodeType))
         steps = list(dis.get_instructions(code))

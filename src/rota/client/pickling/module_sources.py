@@ -19,7 +19,8 @@ from rota.client.pickling import own_modules
 from rota.client.pickling.main_script import SEEDING
 from rota.inside.imports import Sources
 
-_MOST_FILES, _MOST_BYTES = 5_000, 64 << 20
+_MOST_FILES = 5_000
+_MOST_BYTES = 64 << 20
 _CLOCK_TICK_NS = 2 * 10**9  # of the coarsest file systems; a file can change within one and keep its time
 _IMPORTED_NAMES = re.compile(rb"^[ \t]*(?:from|import)[ \t]+([\w. \t,]+)", re.MULTILINE)
 
@@ -56,7 +57,8 @@ class OwnModules:
         self.may_seed = any(map(SEEDING.search, imported))
 
     def read(self, directories: Iterable[str], elsewhere: dict[str, str]) -> None:
-        self._stamps, self._unsettled = {}, []
+        self._stamps = {}
+        self._unsettled = []
         sources: Sources = {}
         places = [place for place in directories if own_modules.is_own(place) and os.path.isdir(place)]
         imported = {name.rpartition(".")[2] for name in own_modules.imported()} | self._script_imports()
@@ -69,7 +71,8 @@ class OwnModules:
             imported |= {name for _, text in sources.values() for name in _names_imported(text or b"")}
         self._files = {path: self._files[path] for path, text in found.values() if text is not None}
         if found != self._sources:
-            self._sources, self.data = found, pickle.dumps(found, 5)
+            self.data = pickle.dumps(found, 5)
+            self._sources = found
             self.digest = hashlib.sha256(self.data).hexdigest() if found else None
 
     def _is_unchanged(self) -> bool:
@@ -90,7 +93,8 @@ class OwnModules:
             rules = Rules().entering(os.path.dirname(path), "")
             paths |= self._walk(path, file_name, rules, imported)
         for place in places:
-            rules, self._stamps[place] = Rules().entering(place, ""), _stamp(place)
+            rules = Rules().entering(place, "")
+            self._stamps[place] = _stamp(place)
             for file_name in _listed(place):
                 path = os.path.join(place, file_name)
                 name = file_name.removesuffix(".py")
@@ -111,20 +115,23 @@ class OwnModules:
 
     def _walk(self, path: str, relative: str, rules: Rules, imported: set[str]) -> Iterator[tuple[str, str]]:
         """The names and paths of the module, or of the package and all in it."""
-        name, file_name = relative.removesuffix(".py").replace("/", "."), os.path.basename(relative)
+        name = relative.removesuffix(".py").replace("/", ".")
+        file_name = os.path.basename(relative)
         if file_name.endswith(".py"):
             if file_name[:-3].isidentifier() and not rules.ignore(relative, path, False):
                 yield name, path
             return
         if not file_name.isidentifier():
             return
-        is_package = os.path.isfile(first := os.path.join(path, "__init__.py"))
+        first = os.path.join(path, "__init__.py")
+        is_package = os.path.isfile(first)
         is_namespace = not is_package and file_name in imported and os.path.isdir(path)
         if not (is_package or is_namespace) or rules.ignore(relative, path, True):
             return
         if os.path.islink(path) and os.path.realpath(path) in map(os.path.realpath, _parents(path)):
             return
-        rules, self._stamps[path] = rules.entering(path, f"{relative}/"), _stamp(path)
+        rules = rules.entering(path, f"{relative}/")
+        self._stamps[path] = _stamp(path)
         inner = [
             found
             for below in _listed(path)

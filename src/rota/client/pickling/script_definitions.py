@@ -25,7 +25,8 @@ from rota.model.jobs.tasks import Blob, Value
 SCALARS = frozenset({type(None), bool, int, float, complex})
 _CHANGES = "<changes>"  # in place of a namespace, for what the script has changed in modules
 _MOST_OPTIONAL_BYTES = 1 << 20
-_USES_KEPT, _GROUPINGS_KEPT = 1_024, 16
+_USES_KEPT = 1_024
+_GROUPINGS_KEPT = 16
 # How many Executors have sent each generator in a state, so that the next one's calls draw differently.
 _uses: dict[tuple[int, bytes], tuple[int, Any]] = {}
 
@@ -47,12 +48,14 @@ class ScriptPickler:
         """`with_changes` adds what the script has changed in modules. `reused` says that many calls will use it."""
         if type(value) is types.FunctionType and objects.is_of_script(value):  # the usual case, in short
             key = "__main__", value.__name__
-            (parts := Parts()).write(pickle.dumps(Call(definitions.find_global, key), 5))
+            parts = Parts()
+            parts.write(pickle.dumps(Call(definitions.find_global, key), 5))
             needs = {key: Need(value)}
         else:
             pickler = Pickler(self._seed_of, most_bytes=most_bytes)
             pickler.dump(value)
-            parts, needs = pickler.parts, pickler.needs
+            parts = pickler.parts
+            needs = pickler.needs
             self._lists_subclasses |= pickler.lists_subclasses
         if with_changes:
             needs = _changes() | needs
@@ -61,7 +64,8 @@ class ScriptPickler:
         table = self._table(needs, reused)
         parts.blobs = tuple(sorted({pickled for _, _, pickled, _ in table if isinstance(pickled, str)}))
         # The table goes first in the same pickle. It is written without a memo, which the rest counts from zero.
-        first = pickle.Pickler(written := io.BytesIO(), 3)
+        written = io.BytesIO()
+        first = pickle.Pickler(written, 3)
         first.fast = True
         first.dump(Call(definitions.define, (table,)))
         parts.insert(0, written.getvalue().removesuffix(pickle.STOP) + pickle.POP)
@@ -95,7 +99,8 @@ class ScriptPickler:
     def _pickle_each(self, needs: dict[Key, Need]) -> dict[Key, tuple[Any, Pickler]]:
         """All that is reachable, each with the value or whatever stands in for it."""
         pickled: dict[Key, tuple[Any, Pickler]] = {}
-        waiting, left_out = list(needs.items()), set()
+        waiting = list(needs.items())
+        left_out = set()
         for key, need in waiting:
             if key in pickled or (need.is_optional and key in left_out):
                 continue
@@ -135,7 +140,8 @@ class ScriptPickler:
             pickler.dump((value,))
             return value, pickler
 
-        value, home = need.value, self._module_with(key, need.value)
+        value = need.value
+        home = self._module_with(key, need.value)
         if home and (isinstance(value, generators.kinds()) or type(value).__module__ == "_thread"):
             return attempt(Call(definitions.imported, (home, key[1])))
         try:
@@ -183,7 +189,8 @@ def _fixed_parts(value: Any) -> list[Any] | None:
         return [value] if value.__name__ in sys.modules else None
     if type(value) is not types.FunctionType or value.__closure__ or value.__kwdefaults__ or vars(value):
         return None
-    names, uses = value.__globals__, names_in(value.__code__)
+    names = value.__globals__
+    uses = names_in(value.__code__)
     if uses.reads_any_global or not SCALARS.issuperset(map(type, value.__defaults__ or ())):
         return None
     return [value, value.__code__, value.__defaults__, *(names.get(name, names) for name in uses.globals)]

@@ -36,7 +36,8 @@ class Seeds:
         """numpy knows whether it was seeded. For the others there is only whether the program speaks of seeds."""
         if is_numpy_seeded():
             numpy = sys.modules["numpy.random.mtrand"]._rand
-            may_seed, state = True, numpy._bit_generator.state
+            may_seed = True
+            state = numpy._bit_generator.state
             if state["bit_generator"] == "MT19937":
                 words = state["state"]["key"]
                 if (mark := self._follow("numpy.random", numpy, int(words[0]))) and state["state"]["pos"]:
@@ -58,7 +59,8 @@ class Seeds:
         elif self._seedings.get(library) == _seedings[library]:
             return None
         self._seedings[library] = _seedings[library]
-        self._set(library, seed := generators.state_of(generator))
+        seed = generators.state_of(generator)
+        self._set(library, seed)
         _marks[library] = first_word & ~_UNREAD_BITS | int.from_bytes(seed) & _UNREAD_BITS
         return _marks[library]
 

@@ -174,7 +174,8 @@ def _capture(value: Any, captured: list[object]) -> bool:
         return not cloudpickle.list_registry_pickle_by_value()  # it travels as its name
     if kind is not types.FunctionType or value.__dict__:
         return False
-    names, uses = value.__globals__, names_in(value.__code__)
+    names = value.__globals__
+    uses = names_in(value.__code__)
     if uses.reads_any_global:
         return False
     captured.append(value.__code__)

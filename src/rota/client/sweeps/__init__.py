@@ -1,1 +1,4 @@
-"""Reading the tables and lists behind --params and --each."""
+"""Reading the tables and lists behind --params and --each.
+
+Only `client/submit` imports it.
+"""

@@ -43,11 +43,13 @@ class _Reading(NamedTuple):
 
 def read(text: str, separator: str | None, used: set[str], name: str) -> Table:
     if declared := re.match(r'"?sep=(.)"?[,;\t]*(?=[\r\n])', text, re.IGNORECASE):  # Excel's way to say it
-        text, separator = text[declared.end() :], separator or declared[1]
+        text = text[declared.end() :]
+        separator = separator or declared[1]
     reading = _choose(text, [separator] if separator else _SEPARATORS, used, name)
     # "a, b" on every line is a way of typing the separator, and no part of the values.
     spaced = all(cell[:1] in " " for row in reading.rows[reading.header :] for cell in row.cells[1:])
-    found, comments = rows(text, reading.separator, name, spaced), []
+    found = rows(text, reading.separator, name, spaced)
+    comments = []
     while (header := next(found)).line < reading.rows[reading.header].line:
         if is_marked(header.label):
             comments.append(header)
@@ -162,7 +164,8 @@ def _plainly_titled(reading: _Reading) -> bool:
 
 
 def _columns(header: Row, name: str) -> list[str]:
-    columns, where = [cell.strip() for cell in header.cells], f"{name}, line {header.line}"
+    columns = [cell.strip() for cell in header.cells]
+    where = f"{name}, line {header.line}"
     input_limits.check_count(f"columns in {name}", len(columns), input_limits.MAX_COLUMNS)
     if all(NUMBER.fullmatch(column) for column in columns if column):
         raise UsageError(

@@ -66,10 +66,12 @@ def read_lines(source: str) -> list[list[str]]:
 def read_table(source: str, used: set[str]) -> tuple[list[str], list[list[str]]]:
     """The columns and rows. `used` holds the names that the command asks for, which help to find the header."""
     path, wanted = _locate(source)
-    name, used = _name(path), used - {""}
+    name = _name(path)
+    used = used - {""}
     parts = _read_parts(path, wanted)
     if sheets := [part for part in parts if _is_called(part, wanted)]:
-        parts, wanted = sheets, None
+        parts = sheets
+        wanted = None
     part = _choose([section for each in parts for section in _sections(each, wanted)], wanted, used, name)
     table = delimited.read(part.text, part.separator, used, name)
     _check_count(table.rows, name)
@@ -94,7 +96,8 @@ def _locate(source: str) -> tuple[str, str | None]:
 
 
 def _read_parts(path: str, wanted: str | None) -> list[_Part]:
-    data, name = read_bytes(path, input_limits.MAX_SWEEP_BYTES), _name(path)
+    data = read_bytes(path, input_limits.MAX_SWEEP_BYTES)
+    name = _name(path)
     if not data.startswith(_WORKBOOK_STARTS):
         return [_Part("", _decoded(data, name))]
     from rota.client.sweeps import workbooks
@@ -189,8 +192,11 @@ def _trimmed(line: str) -> str:
 def _without(rows: list[Row], skipped: list[Row], kind: str, name: str) -> list[Row]:
     if not skipped:
         return rows
-    shown = ", ".join([*(str(row.line) for row in skipped[:_SHOWN]), *["..."] * (len(skipped) > _SHOWN)])
-    tell(f"{name}: skipped {counted(len(skipped), f'{kind} row')} (line{'s' * (len(skipped) > 1)} {shown})")
+    shown = ", ".join(str(row.line) for row in skipped[:_SHOWN])
+    if len(skipped) > _SHOWN:
+        shown += ", ..."
+    noun = "lines" if len(skipped) > 1 else "line"
+    tell(f"{name}: skipped {counted(len(skipped), f'{kind} row')} ({noun} {shown})")
     lines = {row.line for row in skipped}
     return [row for row in rows if row.line not in lines]
 
@@ -218,7 +224,8 @@ def _check_computed(rows: list[Row], name: str) -> None:
 
 def _check_column(column: str, values: list[str], rows: list[Row], name: str) -> None:
     """For one that the command uses."""
-    errors, padded = table_rows.SHEET_ERRORS - {"#N/A"}, None  # which many programs take for a missing value
+    errors = table_rows.SHEET_ERRORS - {"#N/A"}  # which many programs take for a missing value
+    padded = None
     for value, row in zip(values, rows, strict=True):
         if value in errors:
             raise UsageError(

@@ -71,7 +71,8 @@ def is_named_total(row: Row) -> bool:
 def sums_up(last: Row, rows: Sequence[Row]) -> bool:
     """Whether a row named Total shows itself to be one: it holds a column's sum, or breaks a column's pattern."""
     for index in range(len(rows[0].cells)):
-        own, above = last.at(index), [row.at(index) for row in rows]
+        own = last.at(index)
+        above = [row.at(index) for row in rows]
         if not own and all(above):
             return True
         if not (numbers := _numbers(above)):

@@ -87,7 +87,8 @@ def main() -> None:
 def _prepared(data: bytes) -> tuple[bytes, list[str]]:
     if not data.startswith(b"PK"):
         return data, []
-    copy, notes = io.BytesIO(), set[str]()
+    copy = io.BytesIO()
+    notes = set[str]()
     with zipfile.ZipFile(io.BytesIO(data)) as source, zipfile.ZipFile(copy, "w") as target:
         if sum(part.file_size for part in source.infolist()) > _MAX_UNPACKED_BYTES:
             raise UsageError(f"unpacked, it is larger than the limit of {format_size(_MAX_UNPACKED_BYTES)}")
@@ -131,5 +132,6 @@ def _cell(value: object) -> str:
         return str(int(value)) if value.is_integer() and abs(value) <= 2**53 else f"{value:.15g}"
     if isinstance(value, timedelta):
         minutes, seconds = divmod(round(abs(value.total_seconds())), 60)
-        return "-" * (value.days < 0) + f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+        sign = "-" if value.days < 0 else ""
+        return f"{sign}{minutes // 60}:{minutes % 60:02}:{seconds:02}"
     return str(value)

@@ -51,8 +51,11 @@ class Attachment:
         self, connection: Connection, job: int, *, piping: bool, say: Callable[[str], None] = tell
     ) -> None:
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self._connection, self._job, self._piping = connection, job, piping
-        self._client, self._console = os.urandom(8).hex(), ""
+        self._connection = connection
+        self._job = job
+        self._piping = piping
+        self._client = os.urandom(8).hex()
+        self._console = ""
         self._received = self._seen = 0
         self._state = threading.Condition()  # guards the link and the input
         self._link: WebSocket | None = None  # once the console has answered
@@ -123,7 +126,8 @@ class Attachment:
                 except OSError:
                     self.events.put(Broken())
                 finally:
-                    self._link, again = None, True
+                    self._link = None
+                    again = True
                     link.close()
                 time.sleep(0.02)
         except RotaError as error:
@@ -152,7 +156,8 @@ class Attachment:
 
     def _hear(self, link: WebSocket, message: consoles.FromConsole) -> None:
         if isinstance(message, Data):
-            is_replay, self._received = self._received < self._seen, self._received + len(message.data)
+            is_replay = self._received < self._seen
+            self._received += len(message.data)
             self.events.put(Output(message.data, self._received, self._console, is_replay))
             return
         with self._state:
@@ -176,5 +181,8 @@ class Attachment:
                     "pass the input with --stdin FILE",
                 )
             self._base = self._taken = 0 if self._piping else self._end
-        self._console, self._received, self._seen = greeted.console, greeted.first, greeted.seen
-        self._sent, self._end_is_sent = self._base + greeted.received, False
+        self._console = greeted.console
+        self._received = greeted.first
+        self._seen = greeted.seen
+        self._sent = self._base + greeted.received
+        self._end_is_sent = False

@@ -46,7 +46,8 @@ class _Parting(Enum):
 def own_shell() -> str:
     """By its name alone where that means the same, since a node may keep it elsewhere."""
     shell = os.environ.get("SHELL") or "bash"
-    found = shutil.which(name := os.path.basename(shell))
+    name = os.path.basename(shell)
+    found = shutil.which(name)
     return name if found and os.path.realpath(found) == os.path.realpath(shell) else shell
 
 
@@ -90,8 +91,12 @@ class _Session:
 
     def __init__(self, connection: Connection, job: int, key: str = DETACH_KEY) -> None:
         self.has_started = False
-        self._connection, self._job, self._key_name, self._key = connection, job, key, parse_key(key)
-        self._screen, self._undo = Screen(), b""
+        self._connection = connection
+        self._job = job
+        self._key_name = key
+        self._key = parse_key(key)
+        self._screen = Screen()
+        self._undo = b""
         self._wants_out = False
 
     def run(self) -> _Parting:
@@ -119,7 +124,8 @@ class _Session:
                             self._say(f"{format_size(missed)} of output was missed")
                         self._show(prelude if is_new or missed else b"")
                         link.resize(*_size(), redraw=is_noted or bool(missed) or (is_new and event.seen > 0))
-                        broken_at, is_noted = None, False
+                        broken_at = None
+                        is_noted = False
                     case Waits(why) if not self.has_started:
                         tell(f"job {self._job} has not started: {why}")
                     case Broken():
@@ -151,13 +157,15 @@ class _Session:
         threading.Thread(target=self._pass_keys, daemon=True).start()
 
     def _pass_keys(self) -> None:
-        is_typed, link = os.isatty(0), self._link
+        is_typed = os.isatty(0)
+        link = self._link
         with contextlib.suppress(OSError):
             last = b"\n"
             while select.select([0], [], []) and (data := os.read(0, BLOCK_BYTES)):
                 keys, detach, _ = data.partition(self._key) if is_typed and self._key else (data, b"", b"")
                 if keys:
-                    link.write(last := keys, wait=link.is_linked or not is_typed)
+                    last = keys
+                    link.write(keys, wait=link.is_linked or not is_typed)
                 if detach:
                     break
             else:
@@ -206,7 +214,8 @@ def _guarded() -> Iterator[Any]:
     if not os.isatty(0):
         yield lambda undo: None
         return
-    modes, (reader, writer) = termios.tcgetattr(0), os.pipe()
+    modes = termios.tcgetattr(0)
+    reader, writer = os.pipe()
     if not (guard := os.fork()):
         try:
             os.close(writer)

@@ -19,7 +19,8 @@ _BLOCK_BYTES = 1 << 15
 
 def offer(draft: Draft) -> Callable[[Connection, int], None]:
     """Give the draft a pipe if there may be input for it. Gives what starts the passing, once the job exists."""
-    command, first = draft.command, None
+    command = draft.command
+    first = None
     if (
         draft.submission.total > 1
         or command.stdin_blob

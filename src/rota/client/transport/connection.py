@@ -33,7 +33,8 @@ class Connection:
         unasked: bool = False,
     ) -> None:
         self.home = cluster if isinstance(cluster, Home) else None
-        self.private, self._cluster = private, cluster
+        self.private = private
+        self._cluster = cluster
         self._unasked = unasked
         self._has_looked = False  # for a personal server to replace
         self._takes_jobs = False
@@ -151,7 +152,8 @@ class Connection:
                 "a shared cluster is stopped on its own machine, by the account that runs it",
                 "`rota login --forget` leaves it" if self.address.secret else None,
             )
-        lock, result = self.home.server_lock, None
+        lock = self.home.server_lock
+        result = None
         holder = locks.last_holder(lock)
         # Only a server can cancel what a stopped or crashed one left running.
         if machines and holder and not (locks.is_held(lock) or holder.personal or holder.ended):

@@ -24,7 +24,8 @@ def locate(home: str | os.PathLike[str] | None = None) -> Home | Address:
     """The given home; or else ROTA_TOKEN's cluster, the one of `rota login`, or the one in ROTA_HOME or the site's."""
     if home:
         return _own_or_guest(Home.locate(home))
-    token, server = os.environ.get("ROTA_TOKEN"), os.environ.get("ROTA_SERVER")
+    token = os.environ.get("ROTA_TOKEN")
+    server = os.environ.get("ROTA_SERVER")
     # In another account's home, a login is that account's.
     if not token and os.path.isfile(path := login_file()) and path.stat().st_uid == os.getuid():
         token = path.read_text()
@@ -58,6 +59,7 @@ def log_in(token: str, server: str | None) -> str:
     """Keep the token if the server takes it, and say so."""
     address = at(decode_token("login", token), server)
     user = Connection(address).whoami()
-    (path := login_file()).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path = login_file()
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     write_secret(path, encode_token("login", address).encode())
     return f"logged in as {user} at {address}"

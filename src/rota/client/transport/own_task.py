@@ -1,4 +1,4 @@
-"""For a client that runs inside a task."""
+"""Which slot a client runs in, if it runs inside a task."""
 
 import os
 import signal

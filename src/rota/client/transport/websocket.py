@@ -26,7 +26,8 @@ _PING_AFTER_S = 1
 
 class WebSocket:
     def __init__(self, address: Address, target: str) -> None:
-        self._address, self._socket = address, connect(address, http.TIMEOUT_S)[0]
+        self._address = address
+        self._socket = connect(address, http.TIMEOUT_S)[0]
         self._readable = select.poll()
         self._readable.register(self._socket, select.POLLIN)
         self._protocol = ClientProtocol(parse_uri(f"ws://localhost{PREFIX}{target}"), max_size=None)

@@ -1,1 +1,4 @@
-"""Converting Cloud Scheduler's configuration files."""
+"""Converting Cloud Scheduler's configuration files.
+
+Only the command line imports it.
+"""

@@ -76,7 +76,8 @@ def convert(
     instance_types: str | None = None,
     image: str | None = None,
 ) -> Conversion:
-    result, clouds = Conversion(), ini.read(resources)
+    result = Conversion()
+    clouds = ini.read(resources)
     check_count("clouds", len(clouds), MAX_POOLS)
     if not any("cloud_type" in section.left for section in clouds):
         raise UsageError(f"{resources} has no section with a cloud_type", "name cloud_resources.conf first")
@@ -139,8 +140,10 @@ def _cloud(section: Section, result: Conversion) -> Table | None:
 
 
 def _endpoint(section: Section, path: str, result: Conversion) -> Table:
-    host, regions = section.text("host"), section.items("regions")
-    secure, port = section.flag("secure_connection"), section.text("port")
+    host = section.text("host")
+    regions = section.items("regions")
+    secure = section.flag("secure_connection")
+    port = section.text("port")
     if regions[1:]:
         result.note(section, f"regions: a pool has one, so {', '.join(regions[1:])} each need their own")
     region = regions[0] if regions else None
@@ -167,7 +170,8 @@ def _endpoint(section: Section, path: str, result: Conversion) -> Table:
 
 
 def _caps(section: Section, result: Conversion) -> Table:
-    slots, memory_mb = section.numbers("vm_slots", 0, MAX_MACHINES), section.numbers("memory")
+    slots = section.numbers("vm_slots", 0, MAX_MACHINES)
+    memory_mb = section.numbers("memory")
     if slots[1:]:
         result.note(
             section, f"vm_slots has a count for each network; max_machines is their sum, {sum(slots)}"

@@ -13,7 +13,8 @@ class Section:
     """Each key is taken once. No message repeats a value that could be a secret."""
 
     def __init__(self, name: str, values: dict[str, str]) -> None:
-        self.name, self.left = name, values
+        self.name = name
+        self.left = values
 
     def text(self, key: str) -> str:
         text = re.sub(r",\s*\n", ",", self.left.pop(key, "")).strip()

@@ -29,8 +29,11 @@ class NodeAllocate:
             raise UsageError(f"the cpus of {host} must be a number, not {cpus!r}") from None
         if isinstance(depends, str):
             raise UsageError(f"the depends of {host} must be a list, not {depends!r}")
-        self.ip_addr, self.port, self.ip_rex = host, port, _expression([host])
-        self.depends, self.setup_args = list(depends or ()), setup_args
+        self.ip_addr = host
+        self.port = port
+        self.ip_rex = _expression([host])
+        self.depends = list(depends or ())
+        self.setup_args = setup_args
 
     def allocate(
         self,
@@ -79,7 +82,8 @@ def resolved(allocations: list[NodeAllocate], known: Collection[str]) -> list[No
             except (OSError, UnicodeError):
                 logger.warning("%s is ignored: it is no node's name, and has no address", host)
                 continue
-            allocation.ip_addr, allocation.ip_rex = addresses[0], _expression([*addresses, host])
+            allocation.ip_addr = addresses[0]
+            allocation.ip_rex = _expression([*addresses, host])
         kept.append(allocation)
     return kept
 

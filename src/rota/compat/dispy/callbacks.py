@@ -56,8 +56,10 @@ class Callbacks:
             return
         reached = threading.Event()
         self.put(reached.set)
-        # After `stop`, that may lie behind the queue's end.
-        self._thread.join(timeout_s) if self._is_stopped else reached.wait(timeout_s)
+        if self._is_stopped:  # so that may lie behind the queue's end
+            self._thread.join(timeout_s)
+        else:
+            reached.wait(timeout_s)
 
     def stop(self) -> None:
         self._is_stopped = True

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from rota.client.api.client import Client
 from rota.client.executor.forked import ForkedExecutor
-from rota.compat.dispy import callbacks, outcomes, remote, table
+from rota.compat.dispy import callbacks, outcomes, remote
 from rota.compat.dispy.depends import Depends, describe
 from rota.compat.dispy.log import logger
 from rota.compat.dispy.node_methods import NodeMethods
@@ -22,10 +22,12 @@ from rota.compat.dispy.tracking import Tracker
 from rota.compat.dispy.values import ClusterStatus, DispyJob
 from rota.errors import RotaError, UsageError
 from rota.model.input_limits import MAX_NAME_LENGTH
+from rota.model.units import format_size
 
 _HEARTBEAT_S = 60.0
 # dispy does not wait for callbacks, but is slow enough that they have run. One may also wait for the program.
-_CATCH_UP_IN_WAIT_S, _CATCH_UP_IN_CLOSE_S = 0.5, 5.0
+_CATCH_UP_IN_WAIT_S = 0.5
+_CATCH_UP_IN_CLOSE_S = 5.0
 
 _ids = itertools.count(1)
 _live: dict["Cluster", None] = {}
@@ -53,18 +55,21 @@ class Cluster(NodeMethods):
         self._name = os.fspath(computation) if self._computation.is_program else self._computation.name
         self._callbacks = callbacks.Callbacks()
         self._tracker = Tracker(self, self._callbacks, sent.classes)
-        self._is_closed, self._closing = False, threading.Lock()
-        self._submitted, self._began = 0, time.monotonic()
-        client, book = Client(), self._tracker.nodes
+        self._is_closed = False
+        self._closing = threading.Lock()
+        self._submitted = 0
+        self._began = time.monotonic()
+        client = Client()
+        known_nodes = self._tracker.nodes
         for view in client.nodes():
-            book.see(view).is_lost = view.state == "lost"
-        if not book.add(nodes or "*", first=True):
+            known_nodes.see(view).is_lost = view.state == "lost"
+        if not known_nodes.add(nodes or "*", first=True):
             raise UsageError(f"none of the nodes {nodes!r} is known", "`rota nodes` lists them")
         self._executor = ForkedExecutor(
             setup=functools.partial(remote.set_up, self._computation),
             cleanup=remote.clean_up,
             files=sent.files,
-            choose=book.choose,
+            choose=known_nodes.choose,
             on_event=self._tracker.listen,
             alone=alone,
             rerun=bool(reentrant),
@@ -73,9 +78,9 @@ class Cluster(NodeMethods):
         )
         submitted_at = client.show(self._executor.job).submitted_at
         self._recover_file = RecoverFile.including(
-            recover_file, self._executor, submitted_at, book.allocations
+            recover_file, self._executor, submitted_at, known_nodes.allocations
         )
-        book.start(self._executor, lambda: self._recover_file.note_chosen(self._executor))
+        known_nodes.start(self._executor, lambda: self._recover_file.note_chosen(self._executor))
         _live[self] = None
         self._tracker.start(client, heartbeat_s or _HEARTBEAT_S)
         self._callbacks.start(self)
@@ -155,7 +160,7 @@ class Cluster(NodeMethods):
         return ClusterStatus(self._tracker.nodes.snapshot(), len(self._tracker.unfinished))
 
     def print_status(self, wall_time: float | None = None) -> None:
-        print(table.render(self.status(), wall_time or time.monotonic() - self._began))
+        print(_status_table(self.status(), wall_time or time.monotonic() - self._began))
 
     stats = print_status
 
@@ -166,7 +171,8 @@ class Cluster(NodeMethods):
             extra = kwargs.pop("dispy_job_depends", None)
             depends = Depends().add_all(extra) if extra else None
             if self._computation.is_program:
-                args, kwargs = tuple(map(str, args)), {}
+                args = tuple(map(str, args))
+                kwargs = {}
             arguments = outcomes.pack(depends.in_order() if depends else [], args, kwargs)
             if depends:
                 self._tracker.classes.update(depends.classes)
@@ -178,7 +184,8 @@ class Cluster(NodeMethods):
     def _queue(
         self, job_id: Any, pinned: KnownNode | None, files: dict[str, str], arguments: bytes
     ) -> DispyJob:
-        executor, is_plain = self._executor, not (pinned or files)
+        executor = self._executor
+        is_plain = not (pinned or files)
         is_noted = is_plain and len(arguments) <= LARGEST_NOTED_BYTES
         with self._tracker.changed:
             if self._is_closed:
@@ -201,7 +208,8 @@ class Cluster(NodeMethods):
         return job
 
     def _wait(self, timeout_s: float | None, catch_up_s: float | None) -> bool:
-        tracker, deadline = self._tracker, None if timeout_s is None else time.monotonic() + timeout_s
+        tracker = self._tracker
+        deadline = None if timeout_s is None else time.monotonic() + timeout_s
 
         def left_s(most_s: float | None) -> float | None:
             if deadline is None:
@@ -217,6 +225,26 @@ class Cluster(NodeMethods):
                 self._callbacks.catch_up(left_s(catch_up_s))
             if self._submitted == submitted:  # else a callback has submitted more
                 return True
+
+
+def _status_table(status: ClusterStatus, wall_s: float) -> str:
+    rows: list[tuple[str, ...]] = [("Node", "CPUs", "Jobs", "Sec/Job", "Node Time Sec", "Sent", "Rcvd")]
+    for node in status.nodes:
+        each_s = node.cpu_time / node.jobs_done if node.jobs_done else 0
+        name = node.name if node.name == node.ip_addr else f"{node.ip_addr} ({node.name})"
+        figures = str(node.cpus), str(node.jobs_done), f"{each_s:.1f}", f"{node.cpu_time:.1f}"
+        rows.append((name, *figures, format_size(node.tx), format_size(node.rx)))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [" " + " | ".join(map(str.rjust, row, widths)) for row in rows]
+    lines.insert(1, "-" * (len(lines[0]) + 1))
+    lines.append("")
+    if status.jobs_pending:
+        lines.append(f"Jobs pending: {status.jobs_pending}")
+    job_s = sum(node.cpu_time for node in status.nodes)
+    lines.append(
+        f"Total job time: {job_s:.3f} sec, wall time: {wall_s:.3f} sec, speedup: {job_s / wall_s:.3f}"
+    )
+    return "\n".join(["", *lines, ""])
 
 
 # After the Executor's own, so that it runs first.

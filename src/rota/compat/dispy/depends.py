@@ -53,7 +53,8 @@ class Depends:
         path = os.fspath(given)
         if on_path and not os.path.isfile(path):
             path = shutil.which(path) or path
-        name = inside.relative_name(path := checked_file(path))
+        path = checked_file(path)
+        name = inside.relative_name(path)
         self.files[name] = path
         return name
 
@@ -109,7 +110,8 @@ def _is_function(value: Any) -> bool:
 
 
 def _takes_as_many(function: Any, other: Any) -> bool:
-    code, others = function.__code__, other.__code__
+    code = function.__code__
+    others = other.__code__
     return code.co_argcount == others.co_argcount or bool(
         (code.co_flags | others.co_flags) & inspect.CO_VARARGS
     )
@@ -127,17 +129,21 @@ def _from_source(item: Any) -> Definition | None:
     inner: Any = item if isinstance(item, type) else inspect.unwrap(item)
     name = inner.__name__ if isinstance(item, type) else inner.__code__.co_name
     try:
-        (lines, first_line), file = inspect.getsourcelines(inner), inspect.getfile(inner)
+        lines, first_line = inspect.getsourcelines(inner)
+        file = inspect.getfile(inner)
     except (OSError, TypeError):
         return None
     if name == "<lambda>":  # its source is the whole statement around it
         return None
-    text = "\n" * (first_line - 2) + ("if 1:\n" if lines[0][0].isspace() else "\n" * (first_line > 1))
+    # Blank lines keep the line numbers of tracebacks right, and indented text needs a block to be in.
+    is_indented = lines[0][0].isspace()
+    text = "\n" * (first_line - 2) + "if 1:\n" if is_indented else "\n" * (first_line - 1)
     # A function's annotations may name what only the client has imported. A class may need its own.
     lazy = __future__.annotations
     is_lazy = not isinstance(item, type) or getattr(sys.modules[item.__module__], "annotations", None) is lazy
+    flags = lazy.compiler_flag if is_lazy else 0
     try:
-        code = compile(text + "".join(lines), file, "exec", lazy.compiler_flag * is_lazy, dont_inherit=True)
+        code = compile(text + "".join(lines), file, "exec", flags, dont_inherit=True)
     except SyntaxError as error:
         raise UsageError(f"{name} cannot run apart from the code around it: {error.msg}") from None
     return Definition(name, marshal.dumps(code), file, first_line, tuple(lines))
@@ -152,7 +158,8 @@ class _WithoutGlobals(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) is not types.FunctionType or value.__globals__ is not self.home:
             return super().reducer_override(value)
         kept = "__name__", "__qualname__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__"
-        closure, cells = value.__closure__ or (), {}
+        closure = value.__closure__ or ()
+        cells = {}
         for index, cell in enumerate(closure):
             with contextlib.suppress(ValueError):  # a variable that is not yet assigned
                 cells[index] = cell.cell_contents
@@ -162,7 +169,8 @@ class _WithoutGlobals(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _by_value(item: Any) -> Definition:
-    pickler = _WithoutGlobals(data := io.BytesIO(), protocol=5)
+    data = io.BytesIO()
+    pickler = _WithoutGlobals(data, protocol=5)
     pickler.home = getattr(inspect.unwrap(item), "__globals__", None) or vars(sys.modules[item.__module__])
     try:
         pickler.dump(item)

@@ -4,8 +4,13 @@ import logging
 
 
 class Logger(logging.Logger):
-    DEBUG, INFO, WARNING, ERROR = logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR
-    WARN, CRITICAL, FATAL = logging.WARNING, logging.CRITICAL, logging.CRITICAL
+    DEBUG = logging.DEBUG
+    INFO = logging.INFO
+    WARNING = logging.WARNING
+    ERROR = logging.ERROR
+    WARN = logging.WARNING
+    CRITICAL = logging.CRITICAL
+    FATAL = logging.CRITICAL
 
     def __init__(self, name: str) -> None:
         super().__init__(name, logging.INFO)

@@ -60,14 +60,17 @@ class Nodes:
         self, cluster: object, gate: threading.Event, on_unused: Callable[[KnownNode], None]
     ) -> None:
         self.allocations: list[NodeAllocate] = []
-        self._cluster, self._gate, self._on_unused = cluster, gate, on_unused
+        self._cluster = cluster
+        self._gate = gate
+        self._on_unused = on_unused
         self._started = threading.Event()
         self._known: dict[str, KnownNode] = {}
         self._lock = threading.Lock()
         self._deciding = threading.RLock()  # a program's `allocate` runs on one thread at a time
 
     def start(self, executor: ForkedExecutor, on_used: Callable[[], None]) -> None:
-        self.executor, self._on_used = executor, on_used
+        self.executor = executor
+        self._on_used = on_used
         self._started.set()
 
     def all(self) -> list[KnownNode]:
@@ -97,7 +100,8 @@ class Nodes:
                 known = self._known[view.name] = KnownNode(
                     DispyNode(ip_addr, view.name, view.cpus), view, aliases
                 )
-            known.view, known.aliases = view, aliases
+            known.view = view
+            known.aliases = aliases
             known.node.avail_cpus = view.cpus
             known.node.avail_info = _avail_info(view) or known.node.avail_info
             known.node.update_time = time.time()
@@ -164,7 +168,8 @@ class Nodes:
         """The nodes that have been in use."""
         for row in self.executor.nodes():
             if known := self.named(row.node):
-                known.node.tx, known.node.rx = row.sent_bytes, row.received_bytes
+                known.node.tx = row.sent_bytes
+                known.node.rx = row.received_bytes
         return [copy.copy(known.node) for known in self.all() if known.is_open or known.node.jobs_done]
 
     def _allocate(self, known: KnownNode, *, restart: bool = False) -> bool:

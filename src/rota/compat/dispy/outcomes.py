@@ -37,7 +37,8 @@ def load(data: bytes, classes: Mapping[str, type]) -> Any:
 
 def fill(job: DispyJob, future: Future[bytes], classes: Mapping[str, type]) -> int:
     """Copy what a call that has ended gave into its job. Gives the status, which the caller sets last."""
-    job.result, job.end_time = None, time.time()
+    job.result = None
+    job.end_time = time.time()
     if future.cancelled():
         return DispyJob.Cancelled if job.start_time is None else DispyJob.Terminated
     if error := future.exception():
@@ -46,8 +47,12 @@ def fill(job: DispyJob, future: Future[bytes], classes: Mapping[str, type]) -> i
         return DispyJob.Abandoned if lost else DispyJob.Terminated
     try:
         outcome = Outcome(*pickle.loads(future.result()))
-        job.stdout, job.stderr, job.exception = outcome.stdout, outcome.stderr, outcome.exception
-        job.start_time, job.end_time, job.ip_addr = outcome.start_time, outcome.end_time, outcome.ip_addr
+        job.stdout = outcome.stdout
+        job.stderr = outcome.stderr
+        job.exception = outcome.exception
+        job.start_time = outcome.start_time
+        job.end_time = outcome.end_time
+        job.ip_addr = outcome.ip_addr
         if outcome.result is not None:
             job.result = load(outcome.result, classes)
     except BaseException:  # loading runs the user's code, and the job must end whatever that raises

@@ -68,14 +68,16 @@ class RecoverFile:
             return file
 
     def __init__(self, key: str | None) -> None:
-        self._key, self._size_bytes = key, 0
+        self._key = key
+        self._size_bytes = 0
         self._jobs: dict[ForkedExecutor, list[Record]] = {}
         self._descriptor: int | None = None
         name = key or os.path.abspath(time.strftime("_dispy_%Y%m%d%H%M%S"))
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | (os.O_TRUNC if key else os.O_EXCL)
         try:
             try:
-                self._path, self._descriptor = name, os.open(name, flags, 0o600)
+                self._path = name
+                self._descriptor = os.open(name, flags, 0o600)
             except FileExistsError:  # another program began in the same second
                 self._path = f"{name}_{os.getpid()}"
                 self._descriptor = os.open(self._path, flags, 0o600)

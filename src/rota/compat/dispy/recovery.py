@@ -31,7 +31,8 @@ def recover_jobs(
     try:
         if path is None:
             raise RotaError("there is no _dispy_* file in this directory")
-        records, is_whole = list(read(path)), True
+        records = list(read(path))
+        is_whole = True
         for opened in (record for record in records if isinstance(record, Opened)):
             own = [record for record in records if record.job == opened.job]
             is_whole &= _recover(opened, own, deadline, terminate_pending, jobs)
@@ -52,7 +53,8 @@ def _recover(
     executor = ForkedExecutor.attach(opened.job)
     if Chosen(opened.job) not in records and not _choose_nodes(executor, opened.allocations):
         print(f"The client of job {opened.job} died before it had chosen a node.", file=sys.stderr)
-        deadline, terminate = 0, True
+        deadline = 0
+        terminate = True
     noted = [record for record in records if isinstance(record, Submitted)]
     calls = list(executor.futures)
     calls += [_submit(executor, record) for record in noted if record.position >= len(executor.futures)]
@@ -68,7 +70,8 @@ def _recover(
         late = set()
     for number, call in enumerate(calls, 1):
         if call not in late:
-            jobs.append(job := DispyJob(number))
+            job = DispyJob(number)
+            jobs.append(job)
             job.status = outcomes.fill(job, call, {})
             job.finish.set()
     return not late

@@ -50,7 +50,8 @@ _ip_addr: str
 
 def set_up(computation: Computation, ip_addr: str, setup_args: bytes) -> None:
     global _computation, _ip_addr
-    _computation, _ip_addr = computation, ip_addr
+    _computation = computation
+    _ip_addr = ip_addr
     namespace.open_with(
         dispy_node_name=os.environ["ROTA_NODE"],
         dispy_node_ip_addr=ip_addr,
@@ -74,9 +75,12 @@ def clean_up(ip_addr: str, setup_args: bytes) -> None:
 
 def run(arguments: bytes) -> bytes:
     """One job. It takes and gives bytes, which travel fastest, and which rota itself never loads."""
-    stdout, stderr = io.StringIO(), io.StringIO()
+    stdout = io.StringIO()
+    stderr = io.StringIO()
     printed: tuple[bytes, bytes] | None = None
-    result, exception, start_time = None, None, time.time()
+    result = None
+    exception = None
+    start_time = time.time()
     try:
         with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
             stream = io.BytesIO(arguments)

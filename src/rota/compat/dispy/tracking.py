@@ -45,7 +45,8 @@ class Tracker:
         self.classes = classes
         self.unfinished: dict[DispyJob, Unfinished] = {}
         self._by_future: dict[object, Unfinished] = {}
-        self._cluster, self._callbacks = cluster, callbacks
+        self._cluster = cluster
+        self._callbacks = callbacks
         self._inbox: queue.SimpleQueue[rota.Event | KnownNode | None] = queue.SimpleQueue()
         self.listen = self._inbox.put
 
@@ -72,7 +73,8 @@ class Tracker:
             entry = self.unfinished.get(job) if isinstance(job, DispyJob) else None
             if not entry or entry.is_cancelled or entry.future.done():
                 return False
-            entry.is_cancelled, entry.job.status = True, DispyJob.Cancelled
+            entry.is_cancelled = True
+            entry.job.status = DispyJob.Cancelled
             self.nodes.executor.interrupt(entry.future)
             return True
 
@@ -96,7 +98,10 @@ class Tracker:
                     return
                 else:
                     with self.changed:
-                        self._give_up_on(news) if isinstance(news, KnownNode) else self._handle(news)
+                        if isinstance(news, KnownNode):
+                            self._give_up_on(news)
+                        else:
+                            self._handle(news)
             except queue.Empty:
                 pass
             except BaseException:  # one event must not leave every other job waiting
@@ -110,7 +115,8 @@ class Tracker:
                         self._tell(DispyNode.AvailInfo, known, None)
 
     def _handle(self, event: rota.Event) -> None:
-        known, entry = self.nodes.named(event.node), self._by_future.get(event.future)
+        known = self.nodes.named(event.node)
+        entry = self._by_future.get(event.future)
         match event.kind:
             case "ended" if entry:
                 self._end(entry, known)
@@ -141,9 +147,11 @@ class Tracker:
         if entry.running_on is known:
             return
         self._leave(entry)
-        entry.running_on, job = known, entry.job
+        entry.running_on = known
+        job = entry.job
         known.node.busy += 1
-        job.ip_addr, job.start_time = known.node.ip_addr, time.time()
+        job.ip_addr = known.node.ip_addr
+        job.start_time = time.time()
         if not entry.is_cancelled:
             job.status = DispyJob.Running
             self._tell(DispyJob.Running, known, job)
@@ -154,13 +162,16 @@ class Tracker:
             entry.running_on = None
 
     def _end(self, entry: Unfinished, known: KnownNode | None) -> None:
-        job, known = entry.job, known or entry.running_on
+        job = entry.job
+        known = known or entry.running_on
         if known and not entry.future.cancelled():
             self._begin(entry, known)  # a short call is never reported as started
         self._leave(entry)
         status = outcomes.fill(job, entry.future, self.classes)
         if entry.abandoned_because and entry.future.cancelled() and not entry.is_cancelled:
-            status, job.exception, known = DispyJob.Abandoned, entry.abandoned_because, entry.pinned
+            status = DispyJob.Abandoned
+            job.exception = entry.abandoned_because
+            known = entry.pinned
         if status == DispyJob.Cancelled:
             known = None
         elif known and status != DispyJob.Abandoned:

@@ -92,7 +92,8 @@ class DispyNode:
     AvailInfo = 17
 
     def __init__(self, ip_addr: str, name: str, cpus: int) -> None:
-        self.ip_addr, self.name = ip_addr, name
+        self.ip_addr = ip_addr
+        self.name = name
         self.cpus = self.avail_cpus = cpus
         self.busy = self.jobs_done = self.tx = self.rx = 0
         self.cpu_time = self.update_time = 0.0

@@ -1,1 +1,4 @@
-"""joblib's backend "rota"."""
+"""joblib's backend "rota".
+
+Only `rota` and joblib import it.
+"""

@@ -32,10 +32,12 @@ class _Lease:
     """An Executor that is made when it is needed. Its job is closed when idle, or when the backend has gone."""
 
     def __init__(self, given: Executor | None, options: dict[str, Any]) -> None:
-        self._given, self._options = given, options
+        self._given = given
+        self._options = options
         self._own: Executor | None = None
         self._lock = threading.RLock()
-        self._users, self._lingers = 0, True
+        self._users = 0
+        self._lingers = True
         self._timer: threading.Timer | None = None
         self._pid = os.getpid()
 
@@ -162,8 +164,11 @@ class _Feeder:
     def __init__(
         self, lease: _Lease, limit: int | None, nested: tuple[Any, int | None], parallel: Any
     ) -> None:
-        self._lease, self._executor = lease, lease.take()
-        self._limit, self._nested, self._parallel = limit, nested, parallel
+        self._lease = lease
+        self._executor = lease.take()
+        self._limit = limit
+        self._nested = nested
+        self._parallel = parallel
         self._steps: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._waiting: deque[tuple[list[Any], _Callback]] = deque()
         self._running: dict[Any, _Callback] = {}
