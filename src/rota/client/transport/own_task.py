@@ -1,4 +1,4 @@
-"""Which slot a client runs in, if it runs inside a task."""
+"""What a client that runs inside a task must know of that task."""
 
 import os
 import signal
