@@ -60,7 +60,7 @@ def test_queues_and_limits_change_while_running_and_survive_a_restart(fresh):
         ("users add ada --weight 0", 2, "a weight must be"),
         ("users add ada --weight nan", 2, "not a value for weight"),
         ("usage --queue typo", 1, "there is no queue typo"),
-        ("submit --gpus 1.5 -- true", 2, "whole cards"),
+        ("submit --gpus 1.5 -- true", 2, "whole GPUs"),
         ("ls --state done", 2, "is not a state"),
         ("usage --by day,month", 2, "one period"),
     ],

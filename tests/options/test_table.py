@@ -23,6 +23,7 @@ EXAMPLES = {
     "SIZE": ("3G", "3G"),
     "DURATION": ("1h30m", "1h30m"),
     "[SIGNAL@]TIME": ("TERM@5m", "TERM@5m"),
+    "CODES": ("3,5-6", [3, 5, 6]),
     "AMOUNT": ("0.5", 0.5),
     "RANGES": ("1-3", "1-3"),
     "NAME=VALUE": ("A=1", {"A": "1"}),
@@ -136,6 +137,7 @@ def test_a_command_loads_no_other_commands_module():
         ("#SBATCH -x ws[1-2]", {"exclude": ["ws1", "ws2"]}),
         ("#SBATCH --signal=B:TERM@90", {"warn": "TERM@1m30s to the shell"}),
         ("#SBATCH --signal=B:TERM@90\n#ROTA --warn 5m", {"warn": "USR1@5m"}),
+        ("#$ -cwd", {"requeue_exit": [99], "requeue_exit_hold": [100]}),
         ("#$ -l h=!a&!b,s_rt=60,h_rt=180", {"exclude": ["a", "b"], "warn": "USR1@2m"}),
     ],
 )

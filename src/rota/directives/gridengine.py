@@ -214,7 +214,9 @@ def request_files() -> list[str]:
 
 
 def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Meaning:
-    found = Meaning(said=said, again_on=_AGAIN, hold_on=_ERROR)
+    found = Meaning(said=said)
+    found.ask("requeue_exit", _AGAIN)
+    found.ask("requeue_exit_hold", _ERROR)
     found.copy("array", "max_running", "queue", "node", "exclude", "priority", "cwd", "hold", "exclusive")
     found.ask("gpus", said.get("gpus") or None)
     found.ask("rerun", said.get("rerun", False))

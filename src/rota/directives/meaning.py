@@ -38,8 +38,6 @@ class Meaning:
     unlimited: list[str] = field(default_factory=list)  # as in `JobPolicy`
     # Ids, or patterns for the names of one's own jobs.
     after_unfinished: list[str] = field(default_factory=list)
-    again_on: int | None = None
-    hold_on: int | None = None
     notes: list[str] = field(default_factory=list)
     said: Said = field(default_factory=Said)
 

@@ -14,6 +14,7 @@ from rota.client.api.client import Client, Target
 from rota.client.submit import drafts, script_directives
 from rota.errors import RefusedError, UsageError
 from rota.model.jobs import templates
+from rota.model.options.table import OPTIONS
 from rota.model.views import JobView
 
 _dry_run_option = click.option("--dry-run", is_flag=True, help="Show what would run, and submit nothing.")
@@ -60,6 +61,8 @@ def run(
         raise UsageError("there is no command to run", "write it after --, as in: rota run -- hostname")
     draft = _draft(words, not dashes and os.path.isfile(words[0]), options)
     script_directives.stream_output(draft)
+    if pty:
+        _check_runs_once(draft, options)
     if dry_run:
         _dry_run(draft, as_json)
     elif pty:
@@ -124,6 +127,18 @@ def _run(draft: drafts.Draft, tag: bool, as_json: bool) -> None:
         note(f"the output was closed; job {job.id} goes on, and `rota cancel {job.id}` stops it")
         raise
     _conclude(client, job, as_json)
+
+
+def _check_runs_once(draft: drafts.Draft, typed: dict[str, Any]) -> None:
+    """What a dialect merely implies, like Grid Engine's exit code 99, is dropped without a word."""
+    in_script = draft.meaning.places if draft.meaning else {}
+    for name in ("requeue_exit", "requeue_exit_hold"):
+        if typed[name] or in_script.get(name):
+            raise UsageError(
+                f"{OPTIONS[name].flag} does not go with --pty: a job with a terminal is not requeued"
+            )
+    if typed["rerun"]:
+        raise UsageError("--rerun does not go with --pty: a job with a terminal ends with its node")
 
 
 def _run_in_terminal(draft: drafts.Draft, key: str, as_json: bool) -> None:

@@ -164,7 +164,5 @@ def _apply(made: Draft, meaning: "Meaning", merged: CommandOptions) -> None:
     made.submission = replace(made.submission, spec=spec)
     made.change_policy(
         constraints=replace(constraints, every_gpu=meaning.every_gpu),
-        again_on=meaning.again_on,
-        hold_on=meaning.hold_on,
         unlimited=tuple(meaning.unlimited),
     )

@@ -15,7 +15,7 @@ from rota.core.state.taskmap import TaskMap
 from rota.errors import RefusedError
 from rota.model.events import BatchRecalled, TasksRetried
 from rota.model.input_limits import MAX_RETRIES
-from rota.model.jobs.job import Job, State
+from rota.model.jobs.job import Job, State, exit_codes
 from rota.model.jobs.tasks import Cause, Ending, Phase, StopReason, TaskState
 from rota.model.units import counted
 
@@ -62,10 +62,10 @@ def goes_again(cluster: Cluster, job: LiveJob, tasks: range, ending: Ending) -> 
         return False
     if was_requeued:
         return True
-    if ending.exit_code == record.policy.hold_on:
+    if ending.exit_code in exit_codes(record.policy.hold_on):
         lifecycle.hold(cluster, job, f"a task ended with {ending.kind}")
         return True
-    return ending.exit_code == record.policy.again_on and state.attempts < MAX_RETRIES
+    return ending.exit_code in exit_codes(record.policy.again_on) and state.attempts < MAX_RETRIES
 
 
 def back_off(cluster: Cluster, job: LiveJob, first: int, stop: int, state: TaskState, now: Now) -> None:

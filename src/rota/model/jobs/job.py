@@ -9,6 +9,13 @@ from rota.model.files.sites import Origin, Site
 from rota.model.jobs.task_credentials import CredentialState
 
 DEFAULT_QUEUE = "default"
+MAX_EXIT_CODE = 255
+
+ExitCodes = int | tuple[int, ...] | None  # a single one is stored bare
+
+
+def exit_codes(codes: ExitCodes) -> tuple[int, ...]:
+    return (codes,) if isinstance(codes, int) else codes or ()
 
 
 class Resources(Struct, frozen=True):
@@ -101,8 +108,8 @@ class JobPolicy(Struct, frozen=True, rename={"constraints": "where"}):
     client_timeout_s: float | None = None  # if not the server's
     from_queue: tuple[str, ...] = ()  # the parts of the request that are the queue's defaults
     interactive: bool = False  # it has a terminal
-    again_on: int | None = None  # the exit code with which a task asks to be run again
-    hold_on: int | None = None  # the same, once someone has released the job
+    again_on: ExitCodes = None  # with which a task asks to be run again
+    hold_on: ExitCodes = None  # the same, once someone has released the job
     unlimited: tuple[str, ...] = ()  # the parts of the request for which it wants no limit, and so no default
 
 

@@ -15,7 +15,7 @@ from rota.model.jobs import task_credentials
 from rota.model.jobs.arrays import Numbering
 from rota.model.jobs.consoles import MAX_SIDE, Terminal
 from rota.model.jobs.dialects import BatchCompat, WarningSignal
-from rota.model.jobs.job import JobPolicy, Resources
+from rota.model.jobs.job import MAX_EXIT_CODE, JobPolicy, Resources, exit_codes
 from rota.model.jobs.node_setup import check_files
 from rota.model.jobs.task_spec import Command, TaskSpec
 from rota.model.jobs.tasks import parse_signal
@@ -139,7 +139,7 @@ def check_request(request: Resources) -> None:
     if gpus is not None and not (0.001 <= gpus <= input_limits.MAX_GPUS and (gpus < 1 or gpus == int(gpus))):
         raise UsageError(
             f"{gpus:g} is no amount of GPUs",
-            f"ask for whole cards, up to {input_limits.MAX_GPUS:,}, or for a part of one, like 0.25",
+            f"ask for whole GPUs, up to {input_limits.MAX_GPUS:,}, or for a part of one, like 0.25",
         )
 
 
@@ -150,6 +150,7 @@ def check_policy(policy: JobPolicy) -> None:
         "priority", policy.priority, -input_limits.MAX_PRIORITY, input_limits.MAX_PRIORITY
     )
     input_limits.check_number("retries", policy.retries, 0, input_limits.MAX_RETRIES)
+    _check_exit_codes(exit_codes(policy.again_on), exit_codes(policy.hold_on))
     input_limits.check_count("dependencies", len(policy.after), input_limits.MAX_DEPENDENCIES)
     for after in policy.after:
         input_limits.check_number("a job id", after.job, 0, input_limits.MAX_ID)
@@ -168,6 +169,18 @@ def check_policy(policy: JobPolicy) -> None:
         raise UsageError("the client's timeout must be above zero and at most 100 years")
     if policy.constraints.per_host is not None:
         input_limits.check_number("per-host", policy.constraints.per_host, 1, input_limits.MAX_CPUS)
+
+
+def _check_exit_codes(requeuing: tuple[int, ...], holding: tuple[int, ...]) -> None:
+    for codes in (requeuing, holding):
+        input_limits.check_count("exit codes", len(codes), MAX_EXIT_CODE)
+        for code in codes:
+            input_limits.check_number("an exit code", code, 1, MAX_EXIT_CODE)
+    if both := set(requeuing) & set(holding):
+        raise UsageError(
+            f"the exit code {min(both)} is in both --requeue-exit and --requeue-exit-hold",
+            "take it out of one, or give that option as none",
+        )
 
 
 def _check_command(command: Command, rows: list[list[str]]) -> int:

@@ -11,7 +11,7 @@ from rota.errors import UsageError
 from rota.model.cluster.clouds import PerCloud, parse_arch, parse_money
 from rota.model.jobs.arrays import Numbering
 from rota.model.jobs.dialects import Dialect, Reach, WarningSignal
-from rota.model.jobs.job import Condition
+from rota.model.jobs.job import MAX_EXIT_CODE, Condition, ExitCodes, exit_codes
 from rota.model.jobs.tasks import parse_signal
 from rota.model.options.option import Kind
 from rota.model.units import format_duration, format_size, parse_duration, parse_gpus, parse_load, parse_size
@@ -20,6 +20,7 @@ from rota.model.views import JobView
 FilePath = str | os.PathLike[str]
 JobRef = int | str | JobView  # an id, "id.task", a name, or what `submit` returned
 Names = str | Iterable[str]
+Codes = int | str | Iterable[int]  # text is like "75,80-85"
 Duration = str | timedelta
 Choices = str | Iterable[str] | Mapping[str, str]  # VALUE or CLOUD=VALUE, or values by cloud
 On = str | Mapping[str, Any]  # a pool, a kind, "KIND:KEY=VALUE,...", or a table as in rota.toml
@@ -83,6 +84,23 @@ def _show_warning(warning: WarningSignal) -> str:
     return (
         f"{warning.signal.removeprefix('SIG')}@{format_duration(warning.before_s)}{_REACHES[warning.reach]}"
     )
+
+
+def _exit_codes(value: Codes) -> ExitCodes:
+    words = _words(value)
+    if words == ("none",):  # which overrules a script's
+        return None
+    codes: set[int] = set()
+    for word in words:
+        match = re.fullmatch(r"([0-9]{1,3})(?:-([0-9]{1,3}))?", word)
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        if not span or span[0] < 1 or span[-1] > MAX_EXIT_CODE:
+            raise UsageError(
+                f"{word[:40]!r} is no exit code of a failure",
+                f"write numbers from 1 to {MAX_EXIT_CODE}, like 75 or 75,80-85",
+            )
+        codes.update(span)
+    return codes.pop() if len(codes) == 1 else tuple(sorted(codes)) or None
 
 
 def node_patterns(nodes: Names | None) -> tuple[str, ...]:
@@ -198,6 +216,7 @@ SIZE = Kind("SIZE", parse_size, format_size)
 DURATION = Kind("DURATION", parse_duration, format_duration)
 DURATION_OR_ZERO = Kind("DURATION", _duration_or_zero, format_duration)
 WARNING = Kind("[SIGNAL@]TIME", _warning, _show_warning)
+EXIT_CODES = Kind("CODES", _exit_codes, lambda codes: list(exit_codes(codes)), repeats=True)
 GPUS = Kind("N", parse_gpus)
 LOAD = Kind("CPUS", parse_load)
 MONEY = Kind("AMOUNT", parse_money)

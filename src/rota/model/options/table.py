@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import TypedDict
 
 from rota.model.options import kinds
-from rota.model.options.kinds import Choices, Duration, FilePath, JobRef, Names, On
+from rota.model.options.kinds import Choices, Codes, Duration, FilePath, JobRef, Names, On
 from rota.model.options.option import Group, Option
 
 _REQUEST = "policy.request"
@@ -24,6 +24,7 @@ _RENEWED = "`rota renew` replaces a job's credential"
 # Why an Executor refuses an option.
 _CALLS_ARE_TASKS = "each call is a task, so use `map`"
 _CALLS_HAVE_NO_STREAMS = "a call takes arguments and returns a result"
+_CALLS_DO_NOT_EXIT = "a call has no exit code; `retries` runs one again that raises"
 _CALLS_HAVE_NO_SCRIPT = "calls have no script"
 
 _RESOURCES = [
@@ -105,6 +106,22 @@ _ENDINGS = [
         "Send a task's processes a signal, USR1 by default, this long before its time limit.",
         "spec.warning",
         not_for_calls="the signal would end the worker, which runs other calls too",
+    ),
+    Option(
+        "requeue_exit",
+        kinds.EXIT_CODES,
+        "Queue a task again, spending no retry, if it exits with one of these, like 75,80-85.",
+        "policy.again_on",
+        live=True,
+        not_for_calls=_CALLS_DO_NOT_EXIT,
+    ),
+    Option(
+        "requeue_exit_hold",
+        kinds.EXIT_CODES,
+        "The same, and hold the job until `rota release`.",
+        "policy.hold_on",
+        live=True,
+        not_for_calls=_CALLS_DO_NOT_EXIT,
     ),
 ]
 _INPUT_AND_OUTPUT = [
@@ -321,6 +338,8 @@ class AlterOptions(_Alterable, total=False):
     """What `Client.alter` takes."""
 
     warn: Duration | None
+    requeue_exit: Codes | None
+    requeue_exit_hold: Codes | None
 
 
 class CredentialOptions(TypedDict, total=False):
