@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-vm lint simulate soak bench bench-clouds bench-dashboard bench-deleting bench-dispy bench-failover bench-remote bench-scale bench-slurm bench-terminal
+.PHONY: demo test test-slow test-all test-vm lint simulate soak bench bench-clouds bench-dashboard bench-deleting bench-dispy bench-failover bench-remote bench-scale bench-slurm bench-terminal
 
 # On a cluster of its own, so that it leaves nothing running and no jobs in yours.
 demo: $(VENV)/.rota
@@ -13,11 +13,14 @@ demo: $(VENV)/.rota
 	python examples/chaos.py; \
 	rota ls
 
+# `test` needs only Python. `test-slow` has what needs outside programs, and the long searches.
 # More workers than two cores need, since many tests wait for a deadline.
 # A worker that is ended for hanging is not replaced, since the next would run the same test.
-test: $(VENV)/.test
-	$(BIN)/python -m compileall -q src
-	$(BIN)/python -m pytest --numprocesses 4 --dist loadgroup --max-worker-restart 0
+test: TIER = -m 'not slow'
+test-slow: TIER = -m slow
+test test-slow test-all: $(VENV)/.test
+	$(BIN)/python -m compileall -q src tests/support
+	$(BIN)/python -m pytest --numprocesses 4 --dist loadgroup --max-worker-restart 0 $(TIER)
 
 # As root, with debootstrap, e2fsprogs and qemu-system-x86. The machine is emulated, so this needs no KVM.
 test-vm: $(VENV)/.test $(VENV)/vm/disk

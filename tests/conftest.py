@@ -1,6 +1,8 @@
 import contextlib
+import gc
 import os
 import signal
+import sys
 import tempfile
 
 import pytest
@@ -9,16 +11,16 @@ from hypothesis import HealthCheck, settings
 from rota.model.jobs import environment
 
 from engines import postgres
-from support import clusters
-from support.clusters import Cluster
+from support.clusters import Cluster, InProcessCluster
 from support.processes import forking
 
-pytest_plugins = ["engines.fixtures"]
+pytest_plugins = ["engines.fixtures", "support.processes.failures"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+sys.dont_write_bytecode = False  # or every worker would rewrite the assertions of every test, each time
 
 # A test that uses one of these needs an outside program. Any other slow test says so with `pytest.mark.slow`.
 SLOW_FIXTURES = {"need"}
@@ -34,20 +36,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.cold_start)
 
 
-def pytest_runtest_logstart():
-    clusters.logs_of_closed_clusters.clear()
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
-    """A test that fails shows what its daemons have logged."""
-    report = yield
-    if report.failed:
-        logs = dict(clusters.logs_of_closed_clusters)
-        for cluster in clusters.open_clusters:
-            logs |= cluster.logs()
-        report.sections += [(f"Log of {name}", text) for name, text in logs.items()]
-    return report
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk every module that any test imports
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -79,16 +69,15 @@ def cold_start(request, monkeypatch):
 @pytest.fixture(scope="session")
 def shared_cluster(tmp_path_factory):
     directory = tmp_path_factory.mktemp("shared")
-    cluster = Cluster(directory / "home", directory)
     with contextlib.ExitStack() as stack:
-        database = (
-            {"database": stack.enter_context(postgres.Lab()).new_database()}
-            if os.environ.get("ON_POSTGRES")
-            else {}
-        )
-        cluster.configure(kill_grace="500ms", **database)
+        if os.environ.get("ON_POSTGRES"):
+            cluster = Cluster(directory / "home", directory)
+            cluster.configure(kill_grace="500ms", database=stack.enter_context(postgres.Lab()).new_database())
+        else:
+            cluster = InProcessCluster(directory / "home", directory)
+            cluster.configure(kill_grace="500ms")
+        stack.callback(cluster.close)
         yield cluster.serve()
-        cluster.close()
 
 
 @pytest.fixture(scope="session")
@@ -101,7 +90,7 @@ def cluster_without_cgroups(tmp_path_factory):
 
 @pytest.fixture
 def cluster(shared_cluster, tmp_path):
-    """A running cluster with two CPUs and no unfinished job."""
+    """A running cluster with two CPUs and no unfinished job. Its server is a thread of this process."""
     with shared_cluster.lent(tmp_path):
         yield shared_cluster
 

@@ -155,6 +155,7 @@ def test_pythonpath_is_only_ever_followed_as_the_user(node):
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="this needs a C compiler")
+@pytest.mark.slow
 def test_a_preloaded_library_is_only_ever_loaded_as_the_user(node):
     folder = node.folder("preload")
     source = f"""#include <stdio.h>\n#include <unistd.h>

@@ -98,9 +98,9 @@ def test_piped_input_that_cannot_be_kept_ends_its_job(beside_disk):
 def test_hosts_are_not_borrowed_while_tmp_is_full_here(cluster, beside_disk):
     code = """
         import pathlib, rota
-        from rota.client import farms
+        from rota.client.background import ssh_sessions
 
-        farms.local_directory = lambda: pathlib.Path("disk").absolute()
+        ssh_sessions.local_directory = lambda: pathlib.Path("disk").absolute()
         try:
             rota.Client().submit(["true"], hosts="localhost")
         except rota.RefusedError as error:

@@ -248,6 +248,7 @@ def test_a_lost_reply_to_a_submit_makes_no_second_job(cluster, monkeypatch):
     assert len(cluster.client.ls(name="once")) == 1
 
 
+@pytest.mark.slow
 def test_two_environments_of_different_pythons_share_a_personal_cluster(fresh):
     other = os.environ.get("OTHER_PYTHON")
     if not other:

@@ -2,13 +2,13 @@ import pytest
 
 import rota.dispy as dispy
 
-from support.clusters import Cluster
+from support.clusters import InProcessCluster
 
 
 @pytest.fixture(scope="session")
 def shared_pair(tmp_path_factory):
     directory = tmp_path_factory.mktemp("pair")
-    cluster = Cluster(directory / "home", directory)
+    cluster = InProcessCluster(directory / "home", directory)
     cluster.configure(kill_grace="500ms")
     cluster.start_server()
     for name in ("east", "west"):

@@ -20,7 +20,9 @@ from engines import box
 from support.clusters import ROTA, until
 
 pytestmark = pytest.mark.xdist_group("dispy-examples")
-slow = pytest.mark.skipif(not os.environ.get("ALL_EXAMPLES"), reason="it sleeps for long; set ALL_EXAMPLES=1")
+sleepy = pytest.mark.skipif(
+    not os.environ.get("ALL_EXAMPLES"), reason="it sleeps for long; set ALL_EXAMPLES=1"
+)
 PACKAGE = Path(os.environ.get("ENGINES", ".venv/engines"), "dispy-4.15.2.tar.gz").absolute()
 
 
@@ -62,8 +64,8 @@ class Host:
 
 
 @pytest.fixture(scope="module")
-def host():
-    box.need(Host)
+def host(need):
+    need(Host)
     with box.Box("examples") as inside:
         inside.variables["ROTA_HOME"] = inside.home() / "rota"
         host = Host(inside)
@@ -84,11 +86,11 @@ def host():
         ("node_shvars.py", "Total job time", 1),
         ("node_setup.py", '.py" ', 10),
         ("node_update.py", "finished with", 1),
-        pytest.param("replace_inmem.py", "finished by", 12, marks=slow),
-        pytest.param("delegate.py", "executed job", 4, marks=slow),
-        pytest.param("sample.py", "executed job", 10, marks=slow),
-        pytest.param("provisional_results.py", "Total job time", 1, marks=slow),
-        pytest.param("httpd_example.py", "the dashboard is at", 1, marks=slow),
+        pytest.param("replace_inmem.py", "finished by", 12, marks=sleepy),
+        pytest.param("delegate.py", "executed job", 4, marks=sleepy),
+        pytest.param("sample.py", "executed job", 10, marks=sleepy),
+        pytest.param("provisional_results.py", "Total job time", 1, marks=sleepy),
+        pytest.param("httpd_example.py", "the dashboard is at", 1, marks=sleepy),
     ],
 )
 def test_an_example_runs(host, example, words, count):
@@ -114,7 +116,7 @@ def test_the_example_whose_jobs_outlast_their_cancelling(host):
     assert said.count("computed") == 2 and "Traceback" not in said
 
 
-@slow
+@sleepy
 def test_the_example_that_bounds_its_pending_jobs(host):
     # Its keys are one below its ids. With over 50 CPUs, that raises early, with its own lock held for ever.
     assert host.rota("nodes", "set", "examples", "--cpus", "48").wait() == 0

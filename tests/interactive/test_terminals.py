@@ -83,6 +83,7 @@ def test_the_local_terminal_is_restored_however_the_client_ends(cluster, how):
 
 
 @pytest.mark.skipif(not shutil.which("vi"), reason="needs vi")
+@pytest.mark.slow
 def test_an_editor_survives_a_killed_client_and_a_server_restart(fresh):
     fresh.serve()
     with Terminal(fresh, "shell") as terminal:
@@ -102,7 +103,8 @@ def test_an_editor_survives_a_killed_client_and_a_server_restart(fresh):
     assert fresh.causes("shell") == ["success"]
 
 
-def test_a_slow_reader_holds_the_program_back_and_loses_nothing(cluster):
+def test_a_slow_reader_holds_the_program_back_and_loses_nothing(fresh):
+    cluster = fresh.serve()  # whose server has memory of its own
     code = "echo $$ > pid; head -c 30000000 /dev/zero | tr '\\0' x; touch done"
     with Terminal(cluster, "run", "--pty", "--", "sh", "-c", f"read _; {code}") as terminal:
         terminal.shows("detaches").type("\n")

@@ -201,7 +201,7 @@ def test_under_a_root_server_and_agent_it_is_renewed_and_read_by_its_owner_alone
         shutil.copy(credential_issuer.__file__, home)
         credential_issuer.write(home / "proxy", credential_issuer.certificate(600), DUE)
         (roots := box.directory / "roots").write_text("untouched")
-        renew = f"id -un > renewer; {gate('linked')}; {sys.executable} issuer.py 9000"
+        renew = f"id -un > renewer; {gate('linked')}; {sys.executable} credential_issuer.py 9000"
         code = f"ln -sf {roots} $ROTA_CREDENTIAL; touch linked; {WATCHED}"
         job = by(
             "ada", "submit", "--credential", "proxy", "--renew", renew, "--", "sh", "-c", code

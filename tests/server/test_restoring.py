@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from engines import box, postgres
+from engines import postgres
 from support.clusters import Cluster, alive, gate, lines, pids, until
 
 
@@ -49,8 +49,8 @@ def test_ids_skip_nothing_if_only_the_database_goes_back(fresh):
 
 
 @pytest.mark.xdist_group("postgres")
-def test_a_backup_restored_into_postgresql_from_an_empty_home(fresh):
-    box.need(postgres)
+def test_a_backup_restored_into_postgresql_from_an_empty_home(need, fresh):
+    need(postgres)
     finished(fresh)
     fresh.rota("db", "backup", "saved")
     later = finished(fresh)

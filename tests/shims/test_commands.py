@@ -53,6 +53,7 @@ def test_nextflows_lines_for_slurm(cluster, sh):
     assert cluster.client.wait(job).tasks.cancelled == 2
 
 
+@pytest.mark.cold_start
 def test_nextflows_lines_for_grid_engine(cluster, sh):
     header = (
         f'#$ -t 1-3\n#$ -N nf-a\n#$ -o "{cluster.cwd}/a log"\n#$ -j y\n#$ -terse\n#$ -notify\n#$ -l slots=2\n'
@@ -198,6 +199,7 @@ def test_srun_in_a_job_is_one_step(cluster, sh):
     assert first == "y" and "would start 2 copies" in second
 
 
+@pytest.mark.cold_start
 def test_srun_and_qrsh_run_a_command_as_if_it_were_here(cluster, sh, stand_ins):
     assert sh("echo in | srun -c 2 sh -c 'cat; echo $SLURM_CPUS_PER_TASK {}; exit 5'", 5) == "in\n2 {}\n"
     assert sh("qrsh -cwd -V 'echo $NSLOTS;' exit 99", 99) == "1\n"

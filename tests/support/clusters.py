@@ -22,6 +22,7 @@ from rota.host.home import Home, host_name
 from rota.wire.addresses import decode_token
 
 from support.processes import cli_runner, daemons, forking
+from support.processes.server_thread import ServerThread
 
 ROTA = [sys.executable, "-m", "rota"]
 PATIENCE_S = 60  # for anything that a test waits for; only a test that fails takes this long
@@ -275,3 +276,34 @@ class Cluster:
             if self._logs:
                 self._logs.cleanup()
                 self._logs = None
+
+
+class InProcessCluster(Cluster):
+    """Its server is a thread of the test's process, so it has no `server` to signal or look into."""
+
+    _thread = None
+    _log_start = 0
+
+    def start_server(self):
+        self._thread = ServerThread(self.home)
+        self._thread.start()
+
+    def kill(self, daemon, name=None):
+        assert daemon != "server", "that would kill the test; use the fixture `fresh`"
+        super().kill(daemon, name)
+
+    def logs(self):
+        said = self._thread.log.getvalue()[self._log_start :] if self._thread else ""
+        return super().logs() | ({"the server": said} if said else {})
+
+    def lent(self, cwd):
+        assert self._thread.is_alive(), "an earlier test has stopped the shared server"
+        self._log_start = self._thread.log.tell()
+        return super().lent(cwd)
+
+    def close(self):
+        try:
+            super().close()
+        finally:
+            if self._thread:
+                self._thread.stop()

@@ -3,11 +3,14 @@
 import contextlib
 import os
 import signal
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 from subprocess import Popen
 
 _SHOWN_BYTES = 20_000
+_LOOK_S = 1
+_INTERRUPTION = signal.SIGRTMIN  # which no test uses
 _CRASH_SIGNALS = (signal.SIGABRT, signal.SIGBUS, signal.SIGSEGV)
 # In a home, or in that of an agent that has joined from elsewhere.
 _LOGS_IN_A_HOME = ("*.log", "*/*/runners/*/log")
@@ -24,10 +27,11 @@ class Daemon:
 
     def has_failed(self):
         """Tests kill daemons, and have them refuse things. But none should crash, or end before it is up."""
+        return self.has_crashed() or (self.is_starting and self.process.poll() is not None)
+
+    def has_crashed(self):
         status = self.process.poll()
-        if status is None:
-            return False
-        if self.is_starting or -status in _CRASH_SIGNALS:
+        if status is not None and -status in _CRASH_SIGNALS:
             return True
         return status == 1 and self.log is not None and _ends_with_traceback(self.said())
 
@@ -40,9 +44,26 @@ def check():
     for daemon in list(watched):
         if daemon.has_failed():
             watched.remove(daemon)
-            raise AssertionError(
-                f"{daemon.name} has ended with status {daemon.process.returncode}:\n{daemon.said()}"
-            )
+            status = daemon.process.returncode
+            raise AssertionError(f"{daemon.name} has ended with status {status}:\n{daemon.said()}")
+
+
+@contextlib.contextmanager
+def interrupting_on_a_crash():
+    """For waits that do not poll, like `Client.wait`."""
+    is_over = threading.Event()
+
+    def watch():
+        while not is_over.wait(_LOOK_S):
+            if any(daemon.has_crashed() for daemon in list(watched)):
+                signal.pthread_kill(threading.main_thread().ident, _INTERRUPTION)
+
+    signal.signal(_INTERRUPTION, lambda *_: is_over.is_set() or check())
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        is_over.set()
 
 
 def logs_in(home):

@@ -5,6 +5,7 @@ answers are the copy's pid and, once it has ended, its wait status. The copy tak
 descriptors, directory, limits, arguments and environment, also as /proc shows them, and runs the program.
 """
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -24,6 +25,8 @@ _ARG_START = 48  # in /proc/PID/stat, which goes on with arg_end, env_start and 
 
 def main():
     listener = socket.socket(fileno=int(sys.argv[1]))
+    ending = []
+    atexit.register(_skip_tidying_up, ending)  # before the imports register theirs, so that it runs last
     importlib.import_module(sys.argv[2])
     gc.freeze()  # a collection in a copy would write to every page that they share
     request, descriptors = _serve(listener)
@@ -32,11 +35,29 @@ def main():
     _show_in_proc(request["command"], request["env"])
     sys.orig_argv = request["command"]
     sys.argv = request["argv"]
-    if request["module"] == "rota":
+    try:
+        _run(request["module"])
+    except SystemExit as error:
+        ending.append(error.code or 0)
+        raise
+    ending.append(0)
+
+
+def _run(module):
+    if module == "rota":
         sys.path[0] = os.getcwd()
         runpy.run_module("rota", run_name="__main__", alter_sys=True)
     else:
-        importlib.import_module(request["module"]).main()
+        importlib.import_module(module).main()
+
+
+def _skip_tidying_up(ending):
+    """Taking all those modules apart costs more than most commands do. An unusual ending goes the usual way."""
+    with contextlib.suppress(OSError, ValueError):
+        if ending and isinstance(ending[0], int):
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(ending[0])
 
 
 def _serve(listener):

@@ -9,7 +9,6 @@ Any other program starts as usual. So does one that is given something that only
 """
 
 import contextlib
-import inspect
 import json
 import os
 import resource
@@ -26,12 +25,13 @@ from support.processes.fork_server import MAX_REQUEST_BYTES
 VARIABLE = "TEST_FORK_SERVERS"  # the directory of their sockets; a start without it is a usual one
 # A runner has a fork server of its own, since its size counts towards its tasks' memory.
 _RUNNER_PROGRAMS = ("rota.runner.main", "rota.runner.node_request")
-_OTHER_PROGRAMS = ("rota", "rota.server.main", "rota.agent.main")
+_OTHER_PROGRAMS = ("rota", "rota.server.main", "rota.agent.main", "rota.compat.shims.main")
 _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "TZ", "ROTA_TIME_SCALE")
+_FLAGS = ("-I", "-S", "-X", "utf8")
 _PADDING_BYTES = 16 << 10
 _RLIMITS = sorted({getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")})
 _UsualPopen = subprocess.Popen
-_PARAMETERS = list(inspect.signature(_UsualPopen._execute_child).parameters)[1:]
+_PARAMETERS = _UsualPopen._execute_child.__code__.co_varnames[1:]
 
 
 class Popen(_UsualPopen):
@@ -39,7 +39,7 @@ class Popen(_UsualPopen):
     _connection = None
 
     def _execute_child(self, *arguments):
-        given = dict(zip(_PARAMETERS, arguments, strict=True))
+        given = dict(zip(_PARAMETERS, arguments, strict=False))
         request = _request(given)
         message = json.dumps(request).encode()
         if not request or len(message) > MAX_REQUEST_BYTES:
@@ -114,10 +114,10 @@ def _program(command):
     if command[:3] == [sys.executable, "-m", "rota"]:
         return "rota", ["-m", *command[3:]]
     for module in (*_RUNNER_PROGRAMS, *_OTHER_PROGRAMS):
-        if any(f"from {module} import main" in word for word in command):
-            *start, _path = python_command(module)
-            if command[: len(start)] == start:
-                return module, ["-c", *command[len(start) + 1 :]]
+        # As `python_command` has it: the flags, the code, the path to import from, and the arguments.
+        is_it = len(command) > 7 and command[6].endswith(f"from {module} import main; main()")
+        if is_it and command[:6] == [sys.executable, *_FLAGS, "-c"]:
+            return module, ["-c", *command[8:]]
     return None, None
 
 
@@ -135,10 +135,9 @@ def fork_servers(directory):
     """Start them, without waiting for their imports."""
     padding = " " * _PADDING_BYTES
     code = "import sys; sys.path += sys.argv.pop(1).split(':'); import support.processes.fork_server as s; s.main()"
-    path = f"{Path(__file__).parents[2]}:{python_command('rota')[-1]}"
     kinds = {
-        "runner": (["-I", "-S", "-X", "utf8"], "rota.runner.main"),
-        "rota": ([], "support.processes.preloaded"),
+        "runner": (_FLAGS, "rota.runner.main"),
+        "rota": ((), "support.processes.preloaded"),
     }
     with contextlib.ExitStack() as stack:
         for name, (flags, imports) in kinds.items():
@@ -146,7 +145,7 @@ def fork_servers(directory):
                 listener.bind(f"{directory}/{name}")
                 listener.listen(128)
                 process = _UsualPopen(
-                    [sys.executable, *flags, "-c", code, path, str(listener.fileno()), imports, padding],
+                    [sys.executable, *flags, "-c", code, _path(), str(listener.fileno()), imports, padding],
                     stdin=subprocess.PIPE,
                     cwd="/",
                     env=os.environ | {"PADDING": padding},
@@ -157,6 +156,20 @@ def fork_servers(directory):
         yield
 
 
+def _path():
+    return f"{Path(__file__).parents[2]}:{python_command('rota')[-1]}"
+
+
 def install():
     Popen.startup_variables = _startup_variables(os.environ)
     subprocess.Popen = Popen
+
+
+def through_fork_server():
+    """The start of a command line for a shell. What follows is forked, and hears no signal that this gets."""
+    return [*python_command(__name__)[:-1], _path()]
+
+
+def main():
+    install()
+    sys.exit(Popen(sys.argv[1:]).wait())

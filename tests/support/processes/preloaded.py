@@ -1,17 +1,31 @@
-"""What the fork server of commands, servers and agents imports."""
+"""What the fork server of commands, servers and agents does once for them all."""
 
 import importlib
 
+from rota.server import event_loop
+
 from support.processes import forking
 
-for module in (
-    "rota.agent.main",
+_MODULES = (
     "rota.agent.hardware.host_load",
+    "rota.agent.main",
     "rota.cli.main",
+    "rota.compat.shims.main",
+    "rota.compat.shims.rows",
+    "rota.compat.shims.submitting",
     "rota.server.main",
-    "rota.server.event_loop",
     "rota.server.ops.databases",
     "rota.store.db.sqlite",
-):
+)
+_app = event_loop.create_app(None)  # which takes longer than all the rest of a forked server's start
+
+
+def _app_for(service):
+    _app.state.service = service
+    return _app
+
+
+for module in _MODULES:
     importlib.import_module(module)
+event_loop.create_app = _app_for
 forking.install()
