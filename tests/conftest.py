@@ -8,6 +8,7 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
+from rota.host import time_scale
 from rota.model.jobs import environment
 
 from engines import postgres
@@ -25,6 +26,9 @@ sys.dont_write_bytecode = False  # or every worker would rewrite the assertions 
 # A test that uses one of these needs an outside program. Any other slow test says so with `pytest.mark.slow`.
 SLOW_FIXTURES = {"need"}
 COLD_FOLDERS = {"upgrades", "vm"}
+
+# The daemons look and retry sooner than a user's. On a very slow machine, set it above 1.
+TIME_SCALE = os.environ.get(time_scale.VARIABLE, "0.25")
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m chooses
@@ -49,6 +53,7 @@ def own_environment(tmp_path_factory):
             if name not in kept or name.startswith("ROTA_") or name.endswith("_THREADS"):
                 patch.delenv(name)
         patch.setenv("UV_OFFLINE", "1")
+        patch.setenv(time_scale.VARIABLE, TIME_SCALE)
         patch.setenv("ROTA_HOME", str(tmp_path_factory.mktemp("unused")))
         # Children inherit what & and nohup ignore, and then could not be interrupted or hung up on.
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -62,8 +67,10 @@ def own_environment(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def cold_start(request, monkeypatch):
+    """A test with this marker gets the programs as a user does: no forked starts, and no shorter pauses."""
     if request.node.get_closest_marker("cold_start"):
         monkeypatch.delenv(forking.VARIABLE)
+        monkeypatch.setenv(time_scale.VARIABLE, str(time_scale.deadline(1)))
 
 
 @pytest.fixture(scope="session")

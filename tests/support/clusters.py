@@ -17,7 +17,7 @@ import psutil
 
 import rota
 from rota.client.transport.connection import Connection
-from rota.host import locks
+from rota.host import locks, time_scale
 from rota.host.home import Home, host_name
 from rota.wire.addresses import decode_token
 
@@ -25,7 +25,7 @@ from support.processes import cli_runner, daemons, forking
 from support.processes.server_thread import ServerThread
 
 ROTA = [sys.executable, "-m", "rota"]
-PATIENCE_S = 60  # for anything that a test waits for; only a test that fails takes this long
+PATIENCE_S = time_scale.deadline(60)  # for whatever a test waits for; only one that fails takes this long
 
 open_clusters = weakref.WeakSet()
 logs_of_closed_clusters = {}  # in the present test

@@ -22,7 +22,7 @@ from rota.agent.slots.workspace import Workspace
 from rota.agent.threads import patiently
 from rota.agent.transfers import Transfers
 from rota.errors import DeniedError, RotaError, UsageError
-from rota.host import locks, personal_server, restrictions
+from rota.host import locks, personal_server, restrictions, time_scale
 from rota.host.home import Home, own_site
 from rota.model.cluster.nodes import NodeInfo, Tolerance
 from rota.model.files.sites import site_of
@@ -128,7 +128,7 @@ async def _watch(
     """Returns when the agent has no reason left to run."""
     swept_at = time.monotonic()
     while lock.keep(workspace.runners):
-        await asyncio.sleep(0.5 if config.lease_s else 2)
+        await asyncio.sleep(time_scale.pause(0.5 if config.lease_s else 2))
         alone_s = time.monotonic() - link.lost_since if link.lost_since else 0
         if config.lease_s and alone_s > config.lease_s:
             return

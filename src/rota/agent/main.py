@@ -13,7 +13,7 @@ from rota.agent.hardware import gpus
 from rota.agent.options import AgentConfig, Options
 from rota.agent.slots import accounts
 from rota.errors import RotaError, UsageError
-from rota.host import locks, restrictions
+from rota.host import locks, restrictions, time_scale
 from rota.host.home import Home, host_name
 from rota.host.launch import start_logging
 from rota.model.cluster.nodes import check_node_name
@@ -27,6 +27,7 @@ def run(
     home = Home.locate()
     name = options.name or host_name()
     check_node_name(name)
+    time_scale.factor()  # a bad one is refused now, and not in the middle of a loop
     event_loop.offered_cpus(options)
     gpus.check(options)
     accounts.check_allowed(options.allowed_accounts)

@@ -13,6 +13,7 @@ from functools import partial
 import uvloop
 
 from rota.errors import RefusedError
+from rota.host import time_scale
 from rota.host.home import Home
 from rota.host.locks import Lock
 from rota.model.cluster.nodes import Grant
@@ -183,7 +184,7 @@ async def _check_each_second(
     used_at = time.monotonic()
     last_job = writer.cluster.last_job
     while True:
-        await asyncio.sleep(1)
+        await asyncio.sleep(time_scale.pause(1))
         if service.stopping.is_set():
             return
         try:

@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from rota.errors import RotaError
-from rota.host import locks, restrictions, systemd
+from rota.host import locks, restrictions, systemd, time_scale
 from rota.host.home import Home, allocation, unusable
 from rota.host.launch import start_logging
 from rota.model.version import UNSTATED_PROTOCOL
@@ -86,6 +86,7 @@ def _run(
     options: Options | None = None,
 ) -> None:
     restrictions.limit_descriptors()  # each node and each client takes one
+    time_scale.factor()  # a bad one is refused now, and not in the middle of a loop
     home.create()
     chosen = settings.load(home.settings)
     server_log.use(server_log.open_handler(chosen, home, personal=agent is not None), chosen)

@@ -4,7 +4,7 @@ import subprocess
 import time
 from dataclasses import dataclass
 
-from rota.host import locks
+from rota.host import locks, time_scale
 from rota.host.home import Home, host_name
 from rota.host.launch import python_command
 
@@ -24,7 +24,7 @@ class LocalAgent:
             return
         if locks.is_held(self.home.agent_lock(host_name())):
             return
-        self._not_before = time.monotonic() + _RESTART_PAUSE_S
+        self._not_before = time.monotonic() + time_scale.pause(_RESTART_PAUSE_S)
         command = python_command("rota.agent.main", str(self.home.path), str(self.cpus or 0))
         self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True)
 

@@ -26,7 +26,7 @@ VARIABLE = "TEST_FORK_SERVERS"  # the directory of their sockets; a start withou
 # A runner has a fork server of its own, since its size counts towards its tasks' memory.
 _RUNNER_PROGRAMS = ("rota.runner.main", "rota.runner.node_request")
 _OTHER_PROGRAMS = ("rota", "rota.server.main", "rota.agent.main", "rota.compat.shims.main")
-_READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "TZ", "ROTA_TIME_SCALE")
+_READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "TZ")
 _FLAGS = ("-I", "-S", "-X", "utf8")
 _PADDING_BYTES = 16 << 10
 _RLIMITS = sorted({getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")})

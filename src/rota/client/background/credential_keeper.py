@@ -9,7 +9,7 @@ import msgspec
 from rota.client.background import keeper
 from rota.client.transport.connection import Connection
 from rota.errors import DeniedError, RefusedError, RotaError, UnreachableError
-from rota.host import locks
+from rota.host import locks, time_scale
 from rota.host.credential_renewal import Renewer
 from rota.model.jobs.task_credentials import Source
 from rota.wire.api import Renewal
@@ -79,7 +79,7 @@ class _Renewing:
                 job = self.send(renewal)
                 if not job:
                     return
-            wait_s = min(max(abs(self._left_s()) / 20, _LEAST_LOOK_S), _MOST_LOOK_S)
+            wait_s = min(max(abs(self._left_s()) / 20, _LEAST_LOOK_S), time_scale.pause(_MOST_LOOK_S))
             if keeper.wait_for_job(self._connection, job, round(wait_s, 2)).state.finished:
                 repeat_at = 0
 
@@ -87,7 +87,7 @@ class _Renewing:
         """For as long as the server's copy may be good. The error may also be that its disk is full."""
         if isinstance(error, DeniedError) or self._is_cluster_down() or self._left_s() <= 0:
             return False
-        time.sleep(_MOST_LOOK_S)
+        time.sleep(time_scale.pause(_MOST_LOOK_S))
         return True
 
     def _left_s(self) -> float:

@@ -9,7 +9,7 @@ from typing import IO, Any, TypeVar
 from rota.client.notices import tell
 from rota.client.transport import personal_cluster
 from rota.errors import NotFoundError, RefusedError, UnreachableError
-from rota.host import locks, personal_server
+from rota.host import locks, personal_server, time_scale
 from rota.host.home import Home
 from rota.model.jobs.environment import SLOT_MARKER
 from rota.model.version import PROTOCOL, describe
@@ -133,7 +133,7 @@ class Connection:
                 waited_s = time.monotonic() - first_failure
                 if isinstance(error, WrongServerError):
                     raise
-                is_late = waited_s > (_RESUMING_PATIENCE_S if resuming else _PATIENCE_S)
+                is_late = waited_s > (_RESUMING_PATIENCE_S if resuming else time_scale.deadline(_PATIENCE_S))
                 if is_late and not (self.home and locks.is_starting(self.home.server_lock)):
                     hint = "start `rota server` again, or run `rota down` to go back to a personal cluster"
                     silence.give_up(self.address)

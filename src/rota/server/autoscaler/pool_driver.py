@@ -26,6 +26,7 @@ from rota.core.inputs.autoscaler import (
 from rota.core.state.clock import Now
 from rota.core.state.pools import LivePool
 from rota.errors import RefusedError, RotaError
+from rota.host import time_scale
 from rota.model.cluster.clouds import Blame
 from rota.model.cluster.pools import COMING, Machine, PoolSpec, Sighting, Stage
 from rota.pools import kinds
@@ -188,7 +189,7 @@ class PoolDriver:
             return ""
 
     async def _terminate(self, unwanted: list[Sighting]) -> None:
-        long_ago = time.monotonic() - _TERMINATE_AGAIN_S
+        long_ago = time.monotonic() - time_scale.pause(_TERMINATE_AGAIN_S)
         width = _AT_ONCE if self.spec.cloud else 1
         due = [each for each in unwanted if self._terminated_at.get(each.name, long_ago) <= long_ago]
         for first in range(0, len(due), width):

@@ -14,6 +14,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from rota.errors import DeniedError, RefusedError, UsageError
+from rota.host import time_scale
 from rota.host.socket_peers import peer_of
 from rota.model.units import format_size
 from rota.net.http import HEARTBEAT
@@ -36,7 +37,7 @@ class _LimitedHttp(HttpToolsProtocol):
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self._timer = self.loop.call_later(HEAD_S, self._refuse, 408, "came too slowly")
+        self._timer = self.loop.call_later(time_scale.deadline(HEAD_S), self._refuse, 408, "came too slowly")
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
@@ -49,7 +50,9 @@ class _LimitedHttp(HttpToolsProtocol):
         if (self._head_bytes or 0) > MAX_HEAD_BYTES:
             self._refuse(431, f"is over {format_size(MAX_HEAD_BYTES)}")
         elif self._head_bytes and self._timer.cancelled():
-            self._timer = self.loop.call_later(HEAD_S, self._refuse, 408, "came too slowly")
+            self._timer = self.loop.call_later(
+                time_scale.deadline(HEAD_S), self._refuse, 408, "came too slowly"
+            )
 
     def on_headers_complete(self) -> None:
         self._timer.cancel()
@@ -92,7 +95,7 @@ class Listener(uvicorn.Server):
             ws=_naming_peer(WebSocketsSansIOProtocol) if by_account else WebSocketsSansIOProtocol,
             ws_max_size=MAX_MESSAGE_BYTES,
             ws_ping_interval=5,
-            ws_ping_timeout=10,
+            ws_ping_timeout=time_scale.deadline(10),
             ws_per_message_deflate=False,
             lifespan="off",
             log_config=None,
