@@ -201,7 +201,6 @@ def test_bad_settings_reach_the_user(fresh, settings, cause):
     assert re.search(cause, fresh.rota("ls", status=2).stderr)
 
 
-@pytest.mark.cold_start
 def test_an_unusable_home_or_database_reaches_the_user(fresh):
     assert (
         "cannot keep the cluster's state"

@@ -36,3 +36,6 @@ class LocalAgent:
 
     def stop(self) -> None:
         locks.stop_if_personal(self.home.agent_lock(host_name()))
+        if self._process:  # which may not have come as far as its lock
+            self._process.terminate()
+            self._process.wait()
