@@ -9,7 +9,7 @@ import sysconfig
 import pytest
 
 import rota
-from rota.client.files import snapshots
+from rota.client.files import size_limits, snapshots
 from rota.errors import UsageError
 from rota.host.files.archives import Staged
 from rota.runner.files.workdir import Workdir
@@ -132,14 +132,14 @@ def test_too_large_a_directory_is_refused_by_naming_the_largest(project):
 
 
 def test_too_many_files_are_refused_by_naming_where(project, monkeypatch):
-    monkeypatch.setattr(snapshots, "MAX_FILES", 20)
+    monkeypatch.setattr(size_limits, "MAX_FILES", 20)
     write(project, {f"frames/{number}": "" for number in range(50)})
     with pytest.raises(UsageError, match=r"more than 20 files; most so far: frames/ \(19\)"):
         snapshots.take(str(project))
 
 
 def test_what_is_sent_is_taken_whatever_the_rules_and_the_size(project, arrive, tmp_path, monkeypatch):
-    monkeypatch.setattr(snapshots, "MAX_SNAPSHOT_BYTES", 100)
+    monkeypatch.setattr(size_limits, "MAX_SNAPSHOT_BYTES", 100)
     write(project, {".gitignore": "data/", "data/a": "x" * 200, "data/b": "", "in/a": "x" * 200, "in/b": ""})
     write(tmp_path, {"outside/deep/c": "c", "linked/d": "d"})
     (project / "link").symlink_to(tmp_path / "linked")
