@@ -10,7 +10,7 @@ from collections import Counter
 import psutil
 import pytest
 
-from rota.client.background.ssh_sessions import keeper_lock
+from rota.client.background.ssh_keeper import keeper_lock
 
 from support import ssh_servers
 from support.clusters import gate, until

@@ -6,7 +6,7 @@ import sys
 
 import psutil
 
-from rota.ssh.host_selection import muster
+from rota.ssh.host_selection import choose_and_install
 from rota.ssh.probing import probe, ticks_of_others
 
 from support.clusters import until
@@ -63,27 +63,35 @@ def test_a_process_that_ends_counts_only_for_its_last_moments():
 
 def test_the_least_loaded_hosts_are_taken_and_the_rest_logged_out(lab, logins, sockets):
     with busy(lab, "h1"):
-        until(lambda: list(muster(logins, lab.hosts, **ANY | {"max_hosts": 2})[1]) == ["h2", "h3"])
+        until(
+            lambda: list(choose_and_install(logins, lab.hosts, **ANY | {"max_hosts": 2})[1]) == ["h2", "h3"]
+        )
         assert len(list(sockets.glob("*.ssh"))) == 2
-        until(lambda: "is above 0.05" in muster(logins, ["h1"], **ANY | {"max_load": 0.05})[0][0].why)
+        until(
+            lambda: (
+                "is above 0.05" in choose_and_install(logins, ["h1"], **ANY | {"max_load": 0.05})[0][0].why
+            )
+        )
 
 
 def test_every_host_passed_over_has_a_reason(lab, logins):
     lab.on("h1", "chmod u-w .")
-    choices, installed = muster(logins, ["stranger@h3", "h1", "h2"], **ANY | {"max_hosts": 1})
+    choices, installed = choose_and_install(logins, ["stranger@h3", "h1", "h2"], **ANY | {"max_hosts": 1})
     assert list(installed) == ["h2"]
     assert [choice.used for choice in choices] == [False, False, True]
     assert "Permission denied" in choices[0].why
     assert "cannot copy the agent" in choices[1].why
     assert "free" in choices[2].why
-    assert "below 1P" in muster(logins, ["h2"], **ANY | {"min_free_memory_bytes": 2**50})[0][0].why
-    assert "a task needs 9,999" in muster(logins, ["h2"], **ANY, min_cpus=9_999)[0][0].why
+    assert (
+        "below 1P" in choose_and_install(logins, ["h2"], **ANY | {"min_free_memory_bytes": 2**50})[0][0].why
+    )
+    assert "a task needs 9,999" in choose_and_install(logins, ["h2"], **ANY, min_cpus=9_999)[0][0].why
 
 
 def test_ctrl_c_does_not_wait_for_a_host_that_hangs(lab, logins, sockets):
     lab.on("h1", "echo 'cat gate' > .bashrc; mkfifo gate")
     code = f"""import pathlib, rota.ssh.logins as l, rota.ssh.host_selection as f
-f.muster(l.Logins(pathlib.Path("{sockets}"), interactive=False), ["h1"], **{ANY})"""
+f.choose_and_install(l.Logins(pathlib.Path("{sockets}"), interactive=False), ["h1"], **{ANY})"""
     with subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.DEVNULL) as client:
         until(lambda: "cat gate" in lab.processes("h1"))
         children = psutil.Process(client.pid).children()

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from rota.errors import RefusedError
 from rota.ssh import dependencies
-from rota.ssh.bundles import Bundle
+from rota.ssh.artifacts import Artifact
 from rota.ssh.installing import install
 from rota.ssh.parallel import each
 from rota.ssh.probing import PYTHON_VERSION, probe
@@ -70,11 +70,11 @@ def test_a_host_needs_no_gzip_and_may_have_an_odd_cache(lab, logins):
 
 def test_a_bundle_is_named_by_its_content(tmp_path):
     (file := tmp_path / "a").write_text("one")
-    first = Bundle.of("kind", {"a": file}).name
+    first = Artifact.of("kind", {"a": file}).name
     os.utime(file, (1, 1))
-    assert Bundle.of("kind", {"a": file}).name == first
+    assert Artifact.of("kind", {"a": file}).name == first
     file.write_text("two")
-    assert Bundle.of("kind", {"a": file}).name != first
+    assert Artifact.of("kind", {"a": file}).name != first
 
 
 @needs_standalone

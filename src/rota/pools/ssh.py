@@ -60,7 +60,7 @@ class SshPool:
             return
         settings = self._settings
         targets = hosts.resolve(settings.hosts, settings.exclude)
-        choices, installed = host_selection.muster(
+        choices, installed = host_selection.choose_and_install(
             self._logins,
             [target for target in targets if hosts.host_name(target) not in self._tunnels],
             max_hosts=missing,

@@ -27,7 +27,7 @@ from pathlib import Path
 
 from rota.errors import RefusedError
 from rota.model.version import PYTHON_VERSION
-from rota.ssh.bundles import Bundle, cached, files_under
+from rota.ssh.artifacts import Artifact, cached, files_under
 from rota.ssh.probing import Facts
 
 LIBRARIES = (
@@ -41,13 +41,13 @@ _FAILURE_HOLDS_S = 30
 _failures: dict[tuple[str, str], tuple[float, RefusedError]] = {}
 
 
-def library(facts: Facts) -> Bundle:
+def library(facts: Facts) -> Artifact:
     """rota and what its agent imports."""
     return _library(None if _own_copies_run_on(facts, LIBRARIES) else _wheels(facts, LIBRARIES))
 
 
-def interpreter(facts: Facts) -> tuple[Bundle, str]:
-    """A standalone Python, and the path of its program in the bundle."""
+def interpreter(facts: Facts) -> tuple[Artifact, str]:
+    """A standalone Python, and the path of its program in the artifact."""
     name = f"python-{PYTHON_VERSION}-{facts.architecture}"
     if facts.libc == "musl":
         name += "-musl"
@@ -61,13 +61,13 @@ def interpreter(facts: Facts) -> tuple[Bundle, str]:
     return _interpreter(programs[0].parents[1].resolve()), _INTERPRETER
 
 
-def uv(facts: Facts) -> Bundle:
+def uv(facts: Facts) -> Artifact:
     own = _own_copies_run_on(facts, ("uv",))
     return _uv(Path(_own_uv()).resolve() if own else _wheels(facts, ("uv",)) / "bin/uv")
 
 
 @functools.cache
-def _library(wheels: Path | None) -> Bundle:
+def _library(wheels: Path | None) -> Artifact:
     packages = [_own_package("rota")]
     packages += [wheels / name if wheels else _own_package(name) for name in LIBRARIES]
     packages += [libs for package in packages if (libs := package.with_suffix(".libs")).is_dir()]
@@ -80,18 +80,18 @@ def _library(wheels: Path | None) -> Bundle:
         if path.is_file()
     }
     files["pynvml.py"] = _own_origin("pynvml")
-    return Bundle.of("library", files, compiled=True)
+    return Artifact.of("library", files, compiled=True)
 
 
 @functools.cache
-def _interpreter(prefix: Path) -> Bundle:
+def _interpreter(prefix: Path) -> Artifact:
     paths = files_under(prefix, lambda path: bool(_NOT_NEEDED.fullmatch(str(path.relative_to(prefix)))))
-    return Bundle.of("python", {str(path.relative_to(prefix)): path for path in paths})
+    return Artifact.of("python", {str(path.relative_to(prefix)): path for path in paths})
 
 
 @functools.cache
-def _uv(program: Path) -> Bundle:
-    return Bundle.of("uv", {"uv": program})
+def _uv(program: Path) -> Artifact:
+    return Artifact.of("uv", {"uv": program})
 
 
 def _own_package(name: str) -> Path:

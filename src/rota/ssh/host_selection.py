@@ -8,7 +8,7 @@ from rota.ssh.parallel import each
 from rota.ssh.probing import Choice, Facts, probe
 
 
-def muster(
+def choose_and_install(
     logins: Logins,
     targets: list[str],
     *,

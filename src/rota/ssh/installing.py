@@ -1,7 +1,7 @@
 """Putting the agent on a host that has only sh and tar.
 
-Each bundle is unpacked beside its place in the host's cache and renamed into it, so a directory with a
-bundle's name is always whole, however many hosts share the home and whenever a link is cut.
+Each artifact is unpacked beside its place in the host's cache and renamed into it, so a directory with a
+artifact's name is always whole, however many hosts share the home and whenever a link is cut.
 """
 
 import gzip
@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from rota.errors import RefusedError
 from rota.ssh import dependencies
-from rota.ssh.bundles import LAST_MEMBER, Bundle
+from rota.ssh.artifacts import LAST_MEMBER, Artifact
 from rota.ssh.logins import Logins
 from rota.ssh.probing import Facts
 
@@ -55,24 +55,24 @@ def install(logins: Logins, facts: Facts, *, with_uv: bool = False) -> Installed
         raise RefusedError(
             f"the agent does not run on {facts.system} {facts.architecture}", "leave out hosts without Linux"
         )
-    bundles = []
+    artifacts = []
     python = facts.python
     uv = None
     with _gathering:  # so that the first host's thread does the work, and the rest find it done
         if python is None:
-            bundle, program = dependencies.interpreter(facts)
-            bundles.append(bundle)
-            python = f"{facts.cache}/{bundle.name}/{program}"
+            artifact, program = dependencies.interpreter(facts)
+            artifacts.append(artifact)
+            python = f"{facts.cache}/{artifact.name}/{program}"
         if with_uv:
-            bundle = dependencies.uv(facts)
-            bundles.append(bundle)
-            uv = f"{facts.cache}/{bundle.name}/uv"
-        bundle = dependencies.library(facts)
-        bundles.append(bundle)
-    installed = Installed(python, f"{facts.cache}/{bundle.name}", uv)
-    if missing := _missing(logins, facts, bundles):
-        for bundle in missing:
-            _send(logins, facts, bundle)
+            artifact = dependencies.uv(facts)
+            artifacts.append(artifact)
+            uv = f"{facts.cache}/{artifact.name}/uv"
+        artifact = dependencies.library(facts)
+        artifacts.append(artifact)
+    installed = Installed(python, f"{facts.cache}/{artifact.name}", uv)
+    if missing := _missing(logins, facts, artifacts):
+        for artifact in missing:
+            _send(logins, facts, artifact)
         _check(logins, facts, installed)
     return installed
 
@@ -82,17 +82,17 @@ def _python(installed: Installed, code: str) -> str:
     return "exec " + shlex.join([installed.python, "-I", "-S", "-X", "utf8", "-c", code])
 
 
-def _missing(logins: Logins, facts: Facts, bundles: list[Bundle]) -> list[Bundle]:
+def _missing(logins: Logins, facts: Facts, artifacts: list[Artifact]) -> list[Artifact]:
     cache = shlex.quote(facts.cache)
-    script = "\n".join(f"[ -e {cache}/{each.name}/{LAST_MEMBER} ] && echo {each.name}" for each in bundles)
+    script = "\n".join(f"[ -e {cache}/{each.name}/{LAST_MEMBER} ] && echo {each.name}" for each in artifacts)
     present = logins.run(facts.target, script).stdout.split()
-    return [bundle for bundle in bundles if bundle.name.encode() not in present]
+    return [artifact for artifact in artifacts if artifact.name.encode() not in present]
 
 
-def _send(logins: Logins, facts: Facts, bundle: Bundle) -> None:
+def _send(logins: Logins, facts: Facts, artifact: Artifact) -> None:
     flags = "-xzof" if facts.has_gzip else "-xof"
-    settings = f"cache={shlex.quote(facts.cache)} name={bundle.name} last={LAST_MEMBER} flags={flags}"
-    archive = bundle.archive()
+    settings = f"cache={shlex.quote(facts.cache)} name={artifact.name} last={LAST_MEMBER} flags={flags}"
+    archive = artifact.archive()
     with archive.open("rb") if facts.has_gzip else cast(IO[bytes], gzip.open(archive)) as stream:
         done = logins.run(facts.target, settings + _UNPACK, stdin=stream, timeout_s=_COPY_TIMEOUT_S)
     if done.returncode:

@@ -22,7 +22,7 @@ from rota.model.views import JobDetail, JobView
 from rota.wire.api import Cancel, Variant, Variants
 
 if TYPE_CHECKING:
-    from rota.client.background.ssh_sessions import Borrowed
+    from rota.client.background.job_hosts import JobHosts
     from rota.client.files.snapshots import Contents
 
 
@@ -34,15 +34,13 @@ def send(connection: Connection, draft: Draft) -> JobView:
         submission = replace(submission, policy=replace(policy, constraints=constraints))
     if not spec.ssh_hosts:
         return _submit(connection, draft, submission)
-    from rota.client.background import ssh_sessions
+    from rota.client.background import job_hosts
 
-    with ssh_sessions.borrow(
-        spec.ssh_hosts, submission.policy.request, with_uv=bool(spec.packages)
-    ) as borrowed:
-        job = _submit(connection, draft, submission, borrowed)
+    with job_hosts.log_in(spec.ssh_hosts, submission.policy.request, with_uv=bool(spec.packages)) as hosts:
+        job = _submit(connection, draft, submission, hosts)
         try:
             if not job.state.finished:  # as it is at once after a job that has failed
-                borrowed.hand_over(connection, job)
+                hosts.hand_over(connection, job)
         except RotaError as error:
             connection.request("POST", f"/jobs/{job.id}/cancel", JobView, body=Cancel(because=error.message))
             raise
@@ -61,17 +59,15 @@ def borrow_again(connection: Connection, job: JobDetail) -> None:
     """Log in to an unfinished job's hosts, unless a keeper on this machine still holds them."""
     # Not for an admin, whose keys would then run someone else's job.
     if job.ssh_hosts and not job.state.finished and job.owner == connection.whoami():
-        from rota.client.background import ssh_sessions
+        from rota.client.background import job_hosts
 
-        if not ssh_sessions.is_kept(connection, job.id):
-            with ssh_sessions.borrow(
-                job.ssh_hosts, job.request, with_uv=job.packages is not None
-            ) as borrowed:
-                borrowed.hand_over(connection, job)
+        if not job_hosts.is_kept(connection, job.id):
+            with job_hosts.log_in(job.ssh_hosts, job.request, with_uv=job.packages is not None) as hosts:
+                hosts.hand_over(connection, job)
 
 
 def _submit(
-    connection: Connection, draft: Draft, submission: Submission, borrowed: "Borrowed | None" = None
+    connection: Connection, draft: Draft, submission: Submission, hosts: "JobHosts | None" = None
 ) -> JobView:
     """In place if every node has the directory, or with a snapshot, or on those nodes that have it."""
 
@@ -83,11 +79,9 @@ def _submit(
             )
             return connection.request_once("POST", "/jobs", JobView, body=asked)
 
-        if borrowed:
+        if hosts:
             needs_it = asked.in_place_only or bool(asked.spec.snapshot and asked.spec.snapshot.is_partial)
-            asked = replace(
-                asked, sites=borrowed.look(spec.cwd, spec.evidence) if needs_it else borrowed.sites
-            )
+            asked = replace(asked, sites=hosts.look(spec.cwd, spec.evidence) if needs_it else hosts.sites)
         return connection.persist(once, resuming=False)
 
     for blob, body in draft.blobs.items():

@@ -12,7 +12,6 @@ from pathlib import Path
 import msgspec
 
 from rota.client.background import ssh_keeper
-from rota.client.background.ssh_keeper import keeper_lock
 from rota.client.notices import tell
 from rota.client.transport.connection import Connection
 from rota.errors import RefusedError
@@ -33,10 +32,10 @@ from rota.wire.api import NewToken, Token
 
 
 @dataclass
-class Borrowed:
+class JobHosts:
     ssh_hosts: SshHosts
     directory: Path
-    hosts: dict[str, Installed]
+    installed: dict[str, Installed]  # by target
     sites: tuple[Site, ...]
     logins: Logins
     handed_over: bool = False
@@ -45,12 +44,12 @@ class Borrowed:
         """The hosts' sites, and one that stands for those which turn out to have the directory."""
 
         def has_it(target: str) -> bool:
-            script = self.hosts[target].script("rota.host.files.evidence")
+            script = self.installed[target].script("rota.host.files.evidence")
             asked = msgspec.json.encode((directory, evidence))
             said = self.logins.run(target, script, stdin=asked).stdout.split()
             return bool(said) and said[-1] != b"0"
 
-        is_seen = evidence and True in parallel.each(has_it, list(self.hosts))
+        is_seen = evidence and True in parallel.each(has_it, list(self.installed))
         return (*self.sites, Site(unknown=True)) if is_seen else self.sites
 
     def hand_over(self, connection: Connection, job: JobView) -> None:
@@ -62,7 +61,7 @@ class Borrowed:
             pin=connection.address.pin,
             server=_tunnel_end(connection),
             logins=str(self.directory),
-            hosts=self.hosts,
+            hosts=self.installed,
             tolerance=self.ssh_hosts.tolerance,
         )
         ssh_keeper.start(connection, orders)
@@ -70,18 +69,18 @@ class Borrowed:
 
 
 def is_kept(connection: Connection, job: int) -> bool:
-    return locks.is_held(keeper_lock(connection, job))
+    return locks.is_held(ssh_keeper.keeper_lock(connection, job))
 
 
 @contextlib.contextmanager
-def borrow(ssh_hosts: SshHosts, request: Resources, *, with_uv: bool) -> Iterator[Borrowed]:
+def log_in(ssh_hosts: SshHosts, request: Resources, *, with_uv: bool) -> Iterator[JobHosts]:
     """Log in, choose hosts and put the agent on them. Unless they are handed over, the logins end."""
     directory = _directory_for_logins()
     logins = Logins(directory, interactive=_has_terminal())
     memory_bytes = max(ssh_hosts.tolerance.min_free_memory_bytes or 0, request.memory_bytes or 0)
-    borrowed = None
+    hosts = None
     try:
-        choices, installed = host_selection.muster(
+        choices, installed = host_selection.choose_and_install(
             logins,
             list(ssh_hosts.hosts),
             max_hosts=ssh_hosts.max_hosts,
@@ -98,10 +97,10 @@ def borrow(ssh_hosts: SshHosts, request: Resources, *, with_uv: bool) -> Iterato
                 f"of {counted(len(choices), 'host')}, none can be used, so nothing was started"
             )
         sites = tuple(choice.facts.site for choice in choices if choice.used and choice.facts)
-        borrowed = Borrowed(ssh_hosts, directory, installed, sites, logins)
-        yield borrowed
+        hosts = JobHosts(ssh_hosts, directory, installed, sites, logins)
+        yield hosts
     finally:
-        if not borrowed or not borrowed.handed_over:
+        if not hosts or not hosts.handed_over:
             logins.close_all()
             shutil.rmtree(directory, ignore_errors=True)
 

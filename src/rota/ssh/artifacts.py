@@ -25,13 +25,13 @@ LAST_MEMBER = ".complete"  # tar takes a stream that stops between two members f
 _KEEP_S = 30 * 86_400
 
 
-class Bundle(Struct, frozen=True):
+class Artifact(Struct, frozen=True):
     name: str
     files: dict[str, Path]
     compiled: bool  # whether to add bytecode, for this process's version of Python
 
     @classmethod
-    def of(cls, kind: str, files: dict[str, Path], *, compiled: bool = False) -> "Bundle":
+    def of(cls, kind: str, files: dict[str, Path], *, compiled: bool = False) -> "Artifact":
         digest = hashlib.sha256(importlib.util.MAGIC_NUMBER if compiled else b"")
         for name, path in sorted(files.items()):
             content = os.fsencode(path.readlink()) if path.is_symlink() else path.read_bytes()
@@ -42,7 +42,7 @@ class Bundle(Struct, frozen=True):
         return cls(f"{kind}-{digest.hexdigest()[:20]}", files, compiled)
 
     def archive(self) -> Path:
-        """A .tar.gz that unpacks into a directory with the bundle's name."""
+        """A .tar.gz that unpacks into a directory with the artifact's name."""
         return cached(f"{self.name}.tar.gz", self._pack)
 
     def _pack(self, path: Path) -> None:
@@ -120,7 +120,7 @@ def _remove_unused(cache: Path) -> None:
 
 
 def _bytecode(name: str, source: bytes) -> bytes | None:
-    """An unchecked hash-based .pyc, as in PEP 552: a bundle never changes."""
+    """An unchecked hash-based .pyc, as in PEP 552: an artifact never changes."""
     try:
         with warnings.catch_warnings(action="ignore"):
             code = compile(source, name, "exec", dont_inherit=True, optimize=0)
