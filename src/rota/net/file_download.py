@@ -24,7 +24,7 @@ T = TypeVar("T")
 _RENEW_S, _ASK_AGAIN_S = 3, 0.1
 
 
-class Courier:
+class FileDownloader:
     def __init__(self, address: Address, job: int) -> None:
         self._address, self._job = address, job
 

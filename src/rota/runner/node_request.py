@@ -14,7 +14,7 @@ from rota.host.files import archives, evidence, exclusions, gathering
 from rota.host.home import Home
 from rota.model.files.snapshots import LEFT_OUT, REMOVED, Entry, Snapshot, parents
 from rota.net import http
-from rota.net.file_download import Courier
+from rota.net.file_download import FileDownloader
 from rota.runner.limits import privileges
 from rota.wire.addresses import Address
 from rota.wire.node_requests import Deliver, Gather, Look, NodeRequestDone, NodeRequestOrders
@@ -40,7 +40,7 @@ def _carry_out(orders: NodeRequestOrders) -> NodeRequestDone:
         case Look(directories):
             return NodeRequestDone(key, reaches=[evidence.reach(*asked) for asked in directories])
         case Deliver(job):
-            Courier(_address(orders), job).deliver()
+            FileDownloader(_address(orders), job).deliver()
             return NodeRequestDone(key)
         case Gather() as task:
             return NodeRequestDone(key, gathered=_gather(_address(orders), task))

@@ -23,7 +23,7 @@ from rota.model.files.snapshots import Entry
 from rota.model.jobs.node_setup import Note
 from rota.model.text import listed, shown
 from rota.model.views import JobDetail
-from rota.net.file_download import Courier
+from rota.net.file_download import FileDownloader
 from rota.wire import api, calls
 
 _ENTRIES_TOGETHER = 1_000
@@ -44,7 +44,7 @@ class DirectorySync:
         if not self._home:
             return None
         try:
-            outcome = self._connection.persist(lambda: self._courier().deliver(), resuming=True)
+            outcome = self._connection.persist(lambda: self._downloader().deliver(), resuming=True)
         except UnreachableError:
             raise
         except (RotaError, OSError) as error:
@@ -85,7 +85,7 @@ class DirectorySync:
     @cached_property
     def _home(self) -> api.Lease | None:
         """None for a program that has attached from a machine without the directory."""
-        where = self._connection.persist(lambda: self._courier().destination(), resuming=True)
+        where = self._connection.persist(lambda: self._downloader().destination(), resuming=True)
         return where if fetching.is_here(where) else None
 
     @cached_property
@@ -98,8 +98,8 @@ class DirectorySync:
         )
         return DirectoryChanges(self._home.directory, manifest, taken, earlier.entries)
 
-    def _courier(self) -> Courier:
-        return Courier(self._connection.address, self._job)
+    def _downloader(self) -> FileDownloader:
+        return FileDownloader(self._connection.address, self._job)
 
     def _written_by_calls(self) -> Iterator[Entry]:
         """Of the rows that have landed since the last search."""

@@ -15,7 +15,7 @@ from rota.model import os_errors
 from rota.model.files.deliveries import Fetched
 from rota.model.files.sites import site_of
 from rota.model.views import JobDetail
-from rota.net.file_download import Courier
+from rota.net.file_download import FileDownloader
 from rota.wire.api import Lease
 
 _OF_LINES = ("", ".csv", ".dat", ".jsonl", ".log", ".md", ".out", ".tsv", ".txt")
@@ -62,7 +62,7 @@ def fetch(
     if job.private:
         raise DeniedError(f"job {job.id} belongs to {job.owner}", "only its owner and admins may read it")
     is_owner = job.owner == connection.whoami()
-    courier = Courier(connection.address, job.id)
+    downloader = FileDownloader(connection.address, job.id)
     if to is None and not is_owner:  # its owner chose that directory
         raise RefusedError(f"job {job.id} belongs to {job.owner}", "give --to DIR")
     directory = os.fspath(job.cwd if to is None else to)
@@ -70,9 +70,9 @@ def fetch(
         raise RefusedError(f"job {job.id} was submitted from {directory}, which is not here", "give --to DIR")
 
     def land() -> Fetched:
-        if is_owner and os.path.realpath(directory) == job.cwd and is_here(courier.destination()):
-            return courier.fetch(task, overwrite=overwrite)
-        return courier.fetch_to(directory, task, overwrite=overwrite, is_owner=is_owner)
+        if is_owner and os.path.realpath(directory) == job.cwd and is_here(downloader.destination()):
+            return downloader.fetch(task, overwrite=overwrite)
+        return downloader.fetch_to(directory, task, overwrite=overwrite, is_owner=is_owner)
 
     try:
         return connection.persist(land, resuming=False)
@@ -87,9 +87,9 @@ def deliver(connection: Connection, job: JobDetail) -> None:
     """Land what waits for the job's directory, if that is the caller's and is here."""
     if job.private or job.snapshot_bytes is None or job.results_expired or job.owner != connection.whoami():
         return
-    courier = Courier(connection.address, job.id)
-    if connection.persist(lambda: is_here(courier.destination()), resuming=False):
-        connection.persist(courier.deliver, resuming=False)
+    downloader = FileDownloader(connection.address, job.id)
+    if connection.persist(lambda: is_here(downloader.destination()), resuming=False):
+        connection.persist(downloader.deliver, resuming=False)
 
 
 def bring_back(connection: Connection, job: JobDetail, told: ToldClashes | None = None) -> JobDetail:
