@@ -215,7 +215,9 @@ def test_under_a_root_server_and_agent_it_is_renewed_and_read_by_its_owner_alone
         for name in ("bob", "root"):
             assert "only ada" in by(name, "renew", job, status=1).stderr
         by("ada", "renew", job)
-        assert not any(b"issuer.py 9000" in path.read_bytes() for path in fresh.home.glob("rota.db*"))
+        assert not any(
+            b"credential_issuer.py 9000" in path.read_bytes() for path in fresh.home.glob("rota.db*")
+        )
         (home / "gate").touch()
         by("ada", "wait", job)
         until(lambda: not copy.exists() and not box.processes("ada"))
