@@ -1,6 +1,7 @@
 """The `rota` command: its subcommands, and what becomes of errors."""
 
 import contextlib
+import gc
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -145,4 +146,13 @@ def main() -> None:
         if getattr(sys, name) is None:  # it was closed, and the next file opened would take its place
             os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
             setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r"))
+    _load_command(sys.argv[1] if len(sys.argv) > 1 else "")
     rota(prog_name="rota")
+
+
+def _load_command(name: str) -> None:
+    """Nothing that imports make is garbage, so the collector is spared looking at it, now and at exit."""
+    gc.disable()
+    rota.commands.get(name)
+    gc.freeze()
+    gc.enable()

@@ -160,8 +160,8 @@ def renew(jobs: tuple[str, ...], as_json: bool, **options: Any) -> None:
 def alter(jobs: tuple[str, ...], any_node: bool, as_json: bool, **options: Any) -> None:
     """Change the options of jobs.
 
-    Waiting tasks get the change, and so do failed ones when they are retried. Tasks that already run keep what
-    they have. The word none clears a value, as in --time none.
+    Waiting tasks get the change, and so do failed ones when they are retried. Tasks that already run keep their
+    request and their nodes. The word none clears a value, as in --time none.
     """
     changes = job_options.typed(options, alters=True)
     if any_node:

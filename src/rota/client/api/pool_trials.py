@@ -1,7 +1,6 @@
 """Trying a pool out with one machine, as `rota pools test` does."""
 
 import os
-import tempfile
 import time
 from collections.abc import Generator
 from typing import NamedTuple
@@ -75,6 +74,8 @@ class PoolTrialVerbs(PoolVerbs, SubmittingVerbs, ControllingVerbs):
         return self._connection.request("GET", f"/machines/{machine.id}", MachineView, resuming=True)
 
     def _run_a_task(self, pool: str, node: str) -> Step:
+        import tempfile
+
         with tempfile.TemporaryDirectory() as empty:
             try:
                 job = self.submit(

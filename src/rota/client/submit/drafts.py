@@ -15,16 +15,14 @@ from msgspec.structs import replace
 from rota.client.api import pools
 from rota.client.background import task_credentials
 from rota.client.submit import scripts, submitter
-from rota.client.sweeps import sweep_files
 from rota.client.transport import own_task
 from rota.errors import UsageError
-from rota.host.credential_renewal import read_unexpired
 from rota.model import input_limits
 from rota.model.cluster.nodes import Tolerance
 from rota.model.jobs import submissions, templates
 from rota.model.jobs.arrays import Numbering
 from rota.model.jobs.job import Condition, Constraints, JobPolicy
-from rota.model.jobs.task_credentials import Source
+from rota.model.jobs.task_credentials import Source, TaskCredential
 from rota.model.jobs.task_spec import Command, Packages, Python, Script, SshHosts, TaskSpec
 from rota.model.options import storing, table
 from rota.model.options.kinds import FilePath as FilePath
@@ -203,7 +201,7 @@ def _draft(
         rlimits=submitter.rlimits(),
         packages=_packages(values.get("packages", ()), declared),
         ssh_hosts=ssh_hosts,
-        credential=read_unexpired(source) if source else None,
+        credential=_credential(source) if source else None,
     )
     constraints = Constraints(
         ssh_hosts=ssh_hosts is not None, origin=submitter.origin(cwd), frozen=values.get("snapshot") is True
@@ -224,6 +222,12 @@ def _draft(
     submissions.check(submission)
     on = pools.parse_on(values["on"]) if "on" in values else None
     return Draft(submission, values.get("after", []), on=on, credential_source=source)
+
+
+def _credential(source: Source) -> TaskCredential:
+    from rota.host.credential_renewal import read_unexpired
+
+    return read_unexpired(source)
 
 
 def _packages(named: tuple[str, ...], declared: tuple[list[str], str | None] | None) -> Packages | None:
@@ -250,6 +254,8 @@ def _sweep(given: Mapping[str, Any], used: set[str]) -> tuple[list[str], list[li
     if source is None:
         return [], []
     if isinstance(source, str | os.PathLike):
+        from rota.client.sweeps import sweep_files
+
         path = os.fspath(source)
         return ([], sweep_files.read_lines(path)) if "each" in given else sweep_files.read_table(path, used)
     items = [item for item, _ in zip(source, range(input_limits.MAX_ROWS + 1), strict=False)]

@@ -3,10 +3,8 @@
 import codecs
 import hashlib
 import os
-import shutil
 import sys
 
-from rota.client.sweeps.sweep_files import read_bytes
 from rota.errors import UsageError
 from rota.model.input_limits import MAX_SCRIPT_BYTES
 from rota.model.jobs.task_spec import Script
@@ -17,6 +15,8 @@ _BY_SUFFIX = {".r": "Rscript", ".jl": "julia", ".pl": "perl"}
 
 def read_script(path: str) -> tuple[Script, bytes]:
     """The script in this file, or on standard input for `-`."""
+    from rota.client.sweeps.sweep_files import read_bytes
+
     if path != "-" and not os.path.exists(path):
         raise UsageError(f"there is no script {path}", f"to run a command, put -- before it: -- {path} ...")
     return of_data(read_bytes(path, MAX_SCRIPT_BYTES), path)
@@ -60,11 +60,15 @@ def _interpreter(data: bytes, path: str) -> tuple[str, ...]:
         return tuple(word.decode(errors="replace") for word in words)
     if (suffix := os.path.splitext(path)[1].lower()) == ".py":
         return (_python(),)
+    import shutil
+
     return (_BY_SUFFIX.get(suffix) or ("bash" if shutil.which("bash") else "sh"),)
 
 
 def _python() -> str:
     """That of the activated environment, which rota itself need not be installed in."""
+    import shutil
+
     is_in_conda = os.environ.get("CONDA_DEFAULT_ENV", "base") != "base"
     prefix = os.environ.get("VIRTUAL_ENV") or (is_in_conda and os.environ.get("CONDA_PREFIX"))
     return (prefix and shutil.which(f"{prefix}/bin/python")) or sys.executable

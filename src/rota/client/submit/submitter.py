@@ -6,7 +6,6 @@ import os
 import re
 import resource
 import sys
-import tempfile
 from functools import lru_cache
 from typing import IO
 
@@ -34,6 +33,8 @@ def _origin(cwd: str, machine: str, mountinfo: str) -> Origin:
 
 def spool(path: str) -> tuple[str, IO[bytes]]:
     """A copy, because the file may be a pipe, and must not change between hashing and sending."""
+    import tempfile
+
     try:
         copy = tempfile.TemporaryFile()  # noqa: SIM115 - the draft keeps it until it is sent
     except OSError as error:
