@@ -174,6 +174,7 @@ def test_a_home_that_is_locked_from_another_host_names_that_host(fresh, monkeypa
     lock.release("down")
 
 
+@pytest.mark.slow
 def test_two_allocations_on_one_node_have_a_cluster_each(fresh, default_home):
     one, two = (default_home | {"SLURM_JOB_ID": job} for job in ("71", "72"))
     core = min(os.sched_getaffinity(0))
@@ -204,6 +205,7 @@ def test_other_schedulers_allocations_are_told_apart_too(monkeypatch, variables,
     assert allocation() == name
 
 
+@pytest.mark.slow
 def test_a_server_under_a_low_descriptor_limit_serves_300_clients_and_tasks_keep_theirs(fresh):
     limited = after("ulimit -Sn 256")
     assert fresh.rota("run", "--", "sh", "-c", "ulimit -Sn", program=limited).stdout == "256\n"
@@ -243,6 +245,7 @@ def version_1_cgroups(**files):
             )
 
 
+@pytest.mark.slow
 def test_an_agent_keeps_to_its_cpu_quota_and_a_slot_to_half_of_its_processes(fresh):
     code = """
         import os, signal

@@ -1,4 +1,4 @@
-"""Case 15: a disk fills, descriptors run out, or the last write is torn."""
+"""A disk fills, descriptors run out, or the last write is torn."""
 
 import contextlib
 import os
@@ -252,6 +252,7 @@ def test_a_daemon_without_descriptors_loses_no_result(fresh, daemon):
     assert fresh.causes(1) == ["success"] * 6
 
 
+@pytest.mark.slow
 def test_a_server_at_its_hard_limit_names_it_and_still_serves(fresh):
     fresh.serve()
     taken = len(os.listdir(f"/proc/{fresh.server.pid}/fd"))

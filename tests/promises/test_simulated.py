@@ -36,6 +36,7 @@ def test_a_seed_gives_the_same_history_again():
         "a result need not be stored",
     ],
 )
+@pytest.mark.slow
 def test_the_checker_notices_when_a_fence_is_removed(monkeypatch, owner, method, fence, gap):
     source, made = textwrap.dedent(inspect.getsource(getattr(owner, method))), {}
     assert source.count(fence) == 1

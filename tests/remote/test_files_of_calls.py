@@ -86,6 +86,7 @@ def test_what_calls_write_among_a_large_ignored_set_follows_too(cluster, lab, mo
         assert executor.submit(Path("runs/new").read_text).result() == "by the program"
 
 
+@pytest.mark.slow
 def test_a_lone_worker_never_loses_its_own_changes_to_older_news(cluster):
     def count():
         Path("counter").write_text(str(number := int(Path("counter").read_text()) + 1))
@@ -197,6 +198,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize(("change", "name"), CHANGES.items())
+@pytest.mark.slow
 def test_calls_that_each_build_on_one_version_of_a_file_are_refused(cluster, change, name):
     def at_once(number, gate):
         change(number)

@@ -117,7 +117,7 @@ def test_a_cluster_is_moved_with_all_that_it_holds_and_its_tasks_go_on(fresh, ur
     assert not (fresh.home / "rota.db").exists()
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
+@pytest.mark.parametrize("kind", ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
 def test_a_backup_taken_under_load_is_a_whole_cluster(fresh, request, kind):
     if kind == "postgresql":
         fresh.configure(database=request.getfixturevalue("url"))
