@@ -59,6 +59,9 @@ def test_a_job_of_calls_cannot_be_given_a_warning_later(cluster):
 def test_a_job_without_a_time_limit_is_told_that_no_warning_will_come(cluster):
     assert "gets no warning" in cluster.rota("run", "--warn", "1m", "--", "true").stderr
     assert "gets no warning" not in cluster.rota("run", "--warn", "1m", "--time", "1h", "--", "true").stderr
+    job = cluster.client.submit(["true"], hold=True)
+    assert "gets no warning" in cluster.rota("alter", job.id, "--warn", "1m").stderr
+    cluster.client.cancel(job)
 
 
 def test_a_warning_that_the_last_release_stored_still_counts_and_can_be_taken_away(cluster):

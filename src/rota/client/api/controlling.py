@@ -7,9 +7,10 @@ from typing import TypeVar, Unpack
 from rota.client.api import change_options
 from rota.client.api.finding import FindingVerbs, Target
 from rota.client.background import task_credentials
-from rota.client.submit import drafts, sending
+from rota.client.submit import sending
 from rota.model.jobs.dialects import Reach
 from rota.model.jobs.tasks import parse_signal
+from rota.model.options import storing
 from rota.model.options.kinds import JobRef
 from rota.model.options.table import AlterOptions, CredentialOptions
 from rota.model.units import parse_duration
@@ -53,7 +54,10 @@ class ControllingVerbs(FindingVerbs):
     def alter(self, job: JobRef, **options: Unpack[AlterOptions]) -> JobView:
         """Change what the job's waiting tasks ask for. None gives an option its default again."""
         asked = change_options.of_job(options)
-        return self._once(self._whole(job, "altered"), "alter", JobView, asked)
+        view = self._once(self._whole(job, "altered"), "alter", JobView, asked)
+        if asked.values().get("warn"):
+            sending.tell_if_never_warned(view)
+        return view
 
     def hold(self, job: JobRef) -> JobView:
         """Start no more of the job's tasks. Those that run go on."""
@@ -64,12 +68,12 @@ class ControllingVerbs(FindingVerbs):
         view = self._once(self._whole(job, "released"), "release", JobView)
         detail = self.show(view)
         task_credentials.keep_again(self._connection, detail)
-        sending.borrow_again(self._connection, detail)
+        sending.log_in_again(self._connection, detail)
         return view
 
     def renew(self, job: JobRef, **options: Unpack[CredentialOptions]) -> JobDetail:
         """Send the job's credential again, renewed if it is due, and restart its keeper. Options replace the job's."""
-        drafts.check_option_names(options, CredentialOptions)
+        storing.check_names(options, CredentialOptions.__annotations__)
         key = self._whole(job, "renewed")
         task_credentials.renew(self._connection, self.show(key), options)
         return self.show(key)

@@ -65,7 +65,7 @@ def retry(
     for step in plan.steps:
         job = _show(connection, step.job)
         task_credentials.keep_again(connection, job)
-        sending.borrow_again(connection, job)
+        sending.log_in_again(connection, job)
     return {step.job: step.tasks for step in plan.steps} | {job_id: count}
 
 

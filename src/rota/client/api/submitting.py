@@ -61,8 +61,8 @@ class SubmittingVerbs(WatchingVerbs, SharingVerbs):
             awaited = script_directives.awaited(draft, partial(self.ls, unfinished=True), self.whoami)
             draft.change_policy(after=(*after, *(After(job, Condition.ANY) for job in awaited)))
             job = sending.send(self._connection, draft)
-        if draft.submission.spec.warning and job.request.time_s is None:
-            tell(f"job {job.id} has no time limit, so it gets no warning")
+        if draft.submission.spec.warning:
+            sending.tell_if_never_warned(job)
         if draft.credential_source:
             task_credentials.keep(self._connection, draft.credential_source)
         return job

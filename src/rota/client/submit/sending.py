@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 
 
 def send(connection: Connection, draft: Draft) -> JobView:
-    submission, spec = draft.submission, draft.submission.spec
+    submission = draft.submission
+    spec = submission.spec
     if draft.on:
         policy = submission.policy
         constraints = replace(policy.constraints, pool=pools.pool_for(connection, draft.on, policy.request))
@@ -55,7 +56,13 @@ def send_variants(connection: Connection, like: Submission, variants: Sequence[V
     return jobs
 
 
-def borrow_again(connection: Connection, job: JobDetail) -> None:
+def tell_if_never_warned(job: JobView) -> None:
+    """For a job that asks for a warning. Only the server knows whether its queue gives it a time limit."""
+    if job.request.time_s is None:
+        tell(f"job {job.id} has no time limit, so it gets no warning")
+
+
+def log_in_again(connection: Connection, job: JobDetail) -> None:
     """Log in to an unfinished job's hosts, unless a keeper on this machine still holds them."""
     # Not for an admin, whose keys would then run someone else's job.
     if job.ssh_hosts and not job.state.finished and job.owner == connection.whoami():
@@ -87,7 +94,8 @@ def _submit(
     for blob, body in draft.blobs.items():
         connection.put_blob(blob, body)
     spec = replace(submission.spec, evidence=evidence.describe(submission.spec.cwd))
-    submission, frozen = replace(submission, spec=spec), submission.policy.constraints.frozen
+    submission = replace(submission, spec=spec)
+    frozen = submission.policy.constraints.frozen
     if not frozen:
         with contextlib.suppress(SnapshotNeededError):
             return post(submission)

@@ -77,7 +77,8 @@ def job_views(writer: Writer, jobs: Iterable[Job]) -> list[JobView]:
 
 
 def job_view(writer: Writer, job: Job, known: wait_reasons.Known | None = None) -> JobView:
-    live, policy = writer.cluster.jobs.get(job.id), job.policy
+    live = writer.cluster.jobs.get(job.id)
+    policy = job.policy
     reason = wait_reasons.first(writer.cluster, live, known) if live else None
     return JobView(
         id=job.id,
