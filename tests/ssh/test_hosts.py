@@ -1,7 +1,8 @@
 import pytest
 
 from rota.errors import UsageError
-from rota.ssh.hosts import expand, fold, host_name, resolve
+from rota.model.cluster.host_patterns import expand
+from rota.ssh.hosts import fold, host_name, resolve
 
 
 @pytest.mark.parametrize(

@@ -28,8 +28,8 @@ from tempfile import TemporaryFile
 from typing import IO, Any
 
 from rota.errors import RefusedError, UnreachableError, UsageError
+from rota.model.cluster.host_patterns import check_target
 from rota.model.units import format_duration, format_size
-from rota.ssh.hosts import check_target
 from rota.ssh.parallel import each, pause
 
 MAX_OUTPUT_BYTES = 16 << 20

@@ -25,7 +25,6 @@ from rota.client.notices import tell
 from rota.client.pickling.call_context import CallContext
 from rota.client.pickling.serialize import Packer
 from rota.client.submit import drafts
-from rota.client.submit.drafts import FilePath, JobOptions, JobRef
 from rota.client.transport import logins
 from rota.client.transport.connection import Connection
 from rota.client.transport.personal_cluster import Private
@@ -34,6 +33,8 @@ from rota.host.home import Home
 from rota.model.input_limits import MAX_CPUS, check_number
 from rota.model.jobs.node_setup import SentFile
 from rota.model.jobs.tasks import Blob, Value
+from rota.model.options.kinds import FilePath, JobRef
+from rota.model.options.table import JobOptions
 from rota.model.units import parse_duration
 
 P = ParamSpec("P")

@@ -11,10 +11,10 @@ from rota.client.executor.futures import call_back
 from rota.client.executor.session import Session
 from rota.client.executor.staged_files import Files, StagedFiles, Use
 from rota.client.notices import tell
-from rota.client.submit.drafts import FilePath
 from rota.errors import NotFoundError
 from rota.model.input_limits import MAX_CPUS, check_number
 from rota.model.jobs.node_setup import ALL_CPUS
+from rota.model.options.kinds import FilePath
 from rota.model.views import NodeView, NodeWork
 from rota.wire import calls
 

@@ -9,10 +9,10 @@ from typing import Any
 from rota import inside
 from rota.client.pickling.script_definitions import ScriptPickler
 from rota.client.submit import submitter
-from rota.client.submit.drafts import FilePath
 from rota.errors import UsageError
 from rota.model.input_limits import MAX_SENT_FILES, check_count
 from rota.model.jobs.node_setup import SentFile, check_file_name
+from rota.model.options.kinds import FilePath
 from rota.net.http import Content
 
 # Paths, which keep their names relative to the working directory; or each path by its name on the node.

@@ -25,11 +25,8 @@ from rota.model.jobs.job import Condition, Constraints, JobPolicy
 from rota.model.jobs.task_credentials import Source, TaskCredential
 from rota.model.jobs.task_spec import Command, Packages, Python, Script, SshHosts, TaskSpec
 from rota.model.options import storing, table
-from rota.model.options.kinds import FilePath as FilePath
-from rota.model.options.kinds import JobRef as JobRef
-from rota.model.options.kinds import text_of, texts_of
-from rota.model.options.table import OPTIONS, CommandOptions
-from rota.model.options.table import JobOptions as JobOptions
+from rota.model.options.kinds import FilePath, JobRef, text_of, texts_of
+from rota.model.options.table import OPTIONS, CommandOptions, JobOptions
 from rota.model.version import PYTHON_VERSION
 from rota.net.http import Content
 from rota.wire.api import Variant
@@ -129,10 +126,7 @@ def _arguments(command: Sequence[FilePath]) -> tuple[str, ...]:
 
 
 def of_calls(options: JobOptions) -> Draft:
-    for name, value in options.items():
-        if value is not None and name in OPTIONS and OPTIONS[name].not_for_calls:
-            raise UsageError(f"{name} is for commands, and not for Python calls", OPTIONS[name].not_for_calls)
-    check_option_names(options, JobOptions)
+    check_options_of_calls(options)
     main_file = getattr(sys.modules.get("__main__"), "__file__", None)
     main_file = os.path.abspath(main_file) if main_file and os.path.isfile(main_file) else None
     path = tuple(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
@@ -153,8 +147,11 @@ def _interpreter_flags() -> tuple[str, ...]:
     return tuple(flag for flag, count in (counts | modes).items() for _ in range(count))
 
 
-def check_option_names(options: Mapping[str, object], known: type) -> None:
-    storing.check_names(options, known.__annotations__)
+def check_options_of_calls(options: Mapping[str, object]) -> None:
+    for name, value in options.items():
+        if value is not None and name in OPTIONS and OPTIONS[name].not_for_calls:
+            raise UsageError(f"{name} is for commands, and not for Python calls", OPTIONS[name].not_for_calls)
+    storing.check_names(options, JobOptions.__annotations__)
 
 
 def _parsed(options: Mapping[str, object]) -> dict[str, Any]:

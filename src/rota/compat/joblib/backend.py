@@ -110,7 +110,7 @@ class Backend(_Base):
             )
         own = inspect.signature(Executor).parameters
         for_job = {name: value for name, value in options.items() if name not in own}
-        drafts.check_option_names(for_job, drafts.JobOptions)
+        drafts.check_options_of_calls(for_job)
         self._lease = _Lease(executor, options)
         # joblib does not say when a `parallel_config` ends, but it lets go of the backend then.
         weakref.finalize(self, self._lease.end).atexit = False
