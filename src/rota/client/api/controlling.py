@@ -89,7 +89,7 @@ class ControllingVerbs(FindingVerbs):
         return self._connection.request("GET", "/jobs/kept", list[int], {"ended_before": max(before, 0)})
 
     def _retry(self, target: Target, refresh: bool | None, cancelled: bool) -> dict[int, int]:
-        from rota.client.api import retry_chain
+        from rota.client.submit import retry_chain
 
         return retry_chain.retry(self._connection, *target, refresh=refresh, cancelled=cancelled)
 
