@@ -52,11 +52,6 @@ def _restore(state: Cluster, it: cluster.Restore, now: Now) -> None:
     recovery.restore_pools(state, it.pools, it.machines, it.charges)
 
 
-def _set_tuning(state: Cluster, it: cluster.SetTuning, now: Now) -> None:
-    state.tuning = it.tuning
-    state.reconsider()
-
-
 def _submit(state: Cluster, it: jobs.SubmitJob, now: Now) -> int:
     ancestors = () if it.parent is None else cpu_loans.ancestors(state, state.slots[it.parent])
     job = lifecycle.submit(state, it.name, it.owner, it.policy, it.total, it.finished, now, ancestors)
@@ -256,7 +251,7 @@ def _forget_condor(state: Cluster, it: autoscaler.ForgetCondor, now: Now) -> Non
 
 _on(cluster.Tick, lambda state, it, now: step(state, now))
 _on(cluster.Restore, _restore)
-_on(cluster.SetTuning, _set_tuning)
+_on(cluster.SetTuning, lambda state, it, now: state.set_tuning(it.tuning))
 _on(cluster.PutQueue, lambda state, it, now: queues_and_users.put_queue(state, it.queue))
 _on(cluster.RemoveQueue, lambda state, it, now: queues_and_users.remove_queue(state, it.name))
 _on(cluster.PutUser, lambda state, it, now: queues_and_users.put_user(state, it.user))

@@ -40,7 +40,8 @@ def first_at_limit(plan: Plan, order: Ordering, waiting: list[LiveJob]) -> dict[
     Their later jobs must leave it what becomes free under that limit, or a wide one would never gather enough.
     """
     queue = plan.queue.record
-    limited = {user for user in {job.user for job in waiting} if user.is_limited(queue)}
+    users = {job.user for job in waiting}
+    limited = {user for user in users if user.is_limited(queue)}
     found: dict[LiveUser, AtLimit] = {}
     if not limited:
         return found

@@ -11,6 +11,7 @@ A key is only ever compared, and the least goes first. So it says `is_ordinary` 
 import heapq
 import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 from rota.core.fit import capacity
@@ -29,13 +30,13 @@ _LEAST_PATIENCE_S = 30
 
 
 class Ordering:
-    def __init__(self, plan: Plan, waiting: Iterable[LiveJob]) -> None:
+    def __init__(self, plan: Plan, waiting: list[LiveJob]) -> None:
         self._plan = plan
         self._cluster = plan.cluster
         self._wall = plan.now.wall
         self._policy = plan.queue.record.policy
         self._is_fair = self._policy is QueuePolicy.FAIR
-        self._share_per_weight = self._even_share(waiting) if self._is_fair else 0
+        self._waiting = waiting
 
     def line(self, jobs: Iterable[LiveJob]) -> "Line":
         return Line(jobs, self.among_own, self._among_users, self._holding if self._is_fair else None)
@@ -66,8 +67,9 @@ class Ordering:
             patience_s = min(patience_s, max(_PATIENT_TASKS * job.typical_s, _LEAST_PATIENCE_S))
         if not fair_share.has_waited(job, self._wall, patience_s):
             return False
-        share = self._share_per_weight * job.user.record.weight
-        return bool(job.reservation) or self._plan.held(job.user).cost < share
+        if job.reservation:
+            return True
+        return self._plan.held(job.user).cost < self._share_per_weight * job.user.record.weight
 
     def _among_users(self, job: LiveJob) -> Key:
         is_ordinary = not job.record.policy.urgent
@@ -103,11 +105,12 @@ class Ordering:
         more = self._plan.size.cost(capacity.least_allocation(job.groups.next.request))
         return (held + more) / job.user.record.weight
 
-    def _even_share(self, waiting: Iterable[LiveJob]) -> float:
+    @cached_property
+    def _share_per_weight(self) -> float:
         """Of the queue, for each unit of weight among those who hold or want some of it."""
         queue = self._plan.queue.record.name
         present = {user for user in self._cluster.holders.values() if queue in user.held}
-        present.update(job.user for job in waiting)
+        present.update(job.user for job in self._waiting)
         weights = math.fsum(user.record.weight for user in present)
         return self._plan.size.cpus * WHOLE / (weights or 1)
 
@@ -136,9 +139,11 @@ class Line:
         self._jobs: dict[LiveUser, list[tuple[Key, LiveJob]]] = {}
         for job in jobs:
             self._jobs.setdefault(job.user, []).append((among_own(job), job))
-        for waiting in self._jobs.values():
+        self._users: list[tuple[Key, LiveUser]] = []
+        for user, waiting in self._jobs.items():
             heapq.heapify(waiting)
-        self._users = [(among_users(self._first(user)), user) for user in self._jobs]
+            _, first = waiting[0]
+            self._users.append((among_users(first), user))
         heapq.heapify(self._users)
         self._current: LiveUser | None = None
 

@@ -33,22 +33,24 @@ def task_s(cluster: Cluster, job: LiveJob) -> float | None:
     return min(guessed_s, limit_s)
 
 
-def known_end(slot: LiveSlot, wall: float, reservation: Reservation | None = None) -> float | None:
-    """When the slot could be given up, if that is more than a guess."""
+def end_of(slot: LiveSlot, wall: float, reservation: Reservation | None = None) -> float:
+    """When the slot could be given up."""
     if not slot.batches or not slot.late:
         return wall
     if slot.expected_s is not None and wall < slot.fed_at + slot.expected_s + _SLACK_S:
         return max(slot.fed_at + slot.expected_s, wall)
     if reservation in slot.lent_by:
         return wall  # it has broken its promise, and must not win time for others to do the same
-    limit_s = slot.job.groups.on(slot.record.node).request.time_s
-    return max(slot.fed_at + limit_s, wall) if limit_s else None
+    if limit_s := _limit_s(slot):
+        return max(slot.fed_at + limit_s, wall)
+    return wall + max(wall - slot.fed_at, 0)  # as long again
 
 
-def end_of(slot: LiveSlot, wall: float, reservation: Reservation | None = None) -> float:
-    """Where that is not known, its task is taken to run as long again."""
-    end = known_end(slot, wall, reservation)
-    return wall + max(wall - slot.fed_at, 0) if end is None else end
+def known_end(slot: LiveSlot, wall: float) -> float | None:
+    """The same, unless it is a mere guess: for a task that has outrun its forecast, and has no limit."""
+    has_outrun = slot.expected_s is None or wall >= slot.fed_at + slot.expected_s + _SLACK_S
+    is_guess = slot.batches and slot.late and has_outrun and not _limit_s(slot)
+    return None if is_guess else end_of(slot, wall)
 
 
 def remaining_s(job: LiveJob) -> float | None:
@@ -60,3 +62,7 @@ def remaining_s(job: LiveJob) -> float | None:
     each_s = sum(slot.busy_s for slot in some) / ended if ended else job.typical_s  # the mean is steadier
     rounds = job.tasks.unfinished / len(job.busy)
     return each_s * max(rounds - 0.5, 0.5)  # the running ones are half done
+
+
+def _limit_s(slot: LiveSlot) -> float | None:
+    return slot.job.groups.on(slot.record.node).request.time_s

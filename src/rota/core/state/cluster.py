@@ -100,11 +100,15 @@ class Cluster:
         self.next_pass_at = None
 
     def reconsider(self) -> None:
-        """Note news. Call it from outside only for what no method here changes, such as the server's settings."""
+        """Note news. Outside this file it serves only to wake the autoscaler, for a change to a pool's machines."""
         self.news += 1
         self._is_pass_due = True
 
-    # Users, queues and pools
+    # Settings, users, queues and pools
+
+    def set_tuning(self, tuning: Tuning) -> None:
+        self.tuning = tuning
+        self.reconsider()
 
     def user(self, name: str) -> LiveUser:
         if name not in self.users:

@@ -45,23 +45,17 @@ class TaskGroup:
 class TaskGroups:
     """One job's groups, and which of its tasks belong to each."""
 
-    __slots__ = ("_groups", "_main", "_next", "_nodes", "_starts", "_tasks", "are_several")
+    __slots__ = ("_groups", "_main", "_nodes", "_starts", "_tasks", "are_several", "next")
 
     def __init__(self, tasks: TaskMap, policy: JobPolicy) -> None:
         self.are_several = False
         self._tasks = tasks
-        self._main = self._next = TaskGroup(policy.queue, policy.request, policy.constraints)
+        self._main = TaskGroup(policy.queue, policy.request, policy.constraints)
+        self.next = self._main  # one that has ready tasks, if any has
         self._groups: dict[str | None, TaskGroup] = {None: self._main}  # by their nodes
         # The tasks from each of these positions up to the next are in that node's group.
         self._starts = [0]
         self._nodes: list[str | None] = [None]
-
-    @property
-    def next(self) -> TaskGroup:
-        """One that has ready tasks, if any has."""
-        if self.are_several and not self._first_ready(self._next):
-            self._next = next(filter(self._first_ready, self._groups.values()), self._main)
-        return self._next
 
     def on(self, node: str) -> TaskGroup:
         """The group that the node would run next: its own, or else the main one.
@@ -93,7 +87,7 @@ class TaskGroups:
         """The job's newest tasks join this node's group, or with None the main one."""
         if node and not self.are_several:
             self.are_several = True
-            self._tasks.on_ready = self._note_ready
+            self._tasks.on_change = self._note_change
             self._note_ready(0, first)
         if not self.are_several:
             return
@@ -102,7 +96,7 @@ class TaskGroups:
         if node != self._nodes[-1]:
             self._starts.append(first)
             self._nodes.append(node)
-        self._note_ready(first, stop)
+        self._note_change(first, stop, Phase.READY)
 
     def follow(self, policy: JobPolicy) -> None:
         """The job has been altered."""
@@ -110,7 +104,8 @@ class TaskGroups:
             node: replace(group, queue=policy.queue, request=policy.request, constraints=policy.constraints)
             for node, group in self._groups.items()
         }
-        self._main = self._next = self._groups[None]
+        self._main = self._groups[None]
+        self.next = self._groups[self.next.node]
 
     def imagine(self, policy: JobPolicy) -> "TaskGroups":
         """As they would be if it were, for reading only."""
@@ -135,6 +130,12 @@ class TaskGroups:
             else:
                 heapq.heappop(group.spans)
         return None
+
+    def _note_change(self, first: int, stop: int, phase: Phase) -> None:
+        if phase is Phase.READY:
+            self._note_ready(first, stop)
+        if self._tasks.counts[Phase.READY] and not self._first_ready(self.next):
+            self.next = next(filter(self._first_ready, self._groups.values()), self._main)
 
     def _note_ready(self, first: int, stop: int) -> None:
         index = bisect_right(self._starts, first) - 1

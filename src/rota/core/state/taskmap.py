@@ -17,7 +17,7 @@ Run = tuple[int, int, TaskState]  # its first task, the one after its last, and 
 class TaskMap:
     def __init__(self, runs: Iterable[tuple[int, TaskState]] = (), total: int = 0) -> None:
         self.total = total
-        self.on_ready: Callable[[int, int], None] | None = None  # is told of spans that are ready again
+        self.on_change: Callable[[int, int, Phase], None] | None = None  # is told of each span that is set
         self.counts = dict.fromkeys(Phase, 0)
         self._starts: list[int] = []  # of the runs
         self._states: list[TaskState] = []
@@ -80,10 +80,10 @@ class TaskMap:
         self._starts[low:high] = [first]
         self._states[low:high] = [state]
         self._note_ready(first, state)
-        if self.on_ready and state.phase is Phase.READY:
-            self.on_ready(first, stop)
         self._merge(low + 1)
         self._merge(low)
+        if self.on_change:
+            self.on_change(first, stop, state.phase)
 
     def take_changes(self, job: int) -> TasksChanged:
         """What the store has yet to hear of."""

@@ -8,6 +8,8 @@ from rota.model.cluster.nodes import WHOLE, Allocation
 from rota.model.cluster.queues import Queue
 from rota.model.cluster.users import NO_LIMITS, User
 
+_LN_2 = math.log(2)
+
 
 @dataclass(slots=True, eq=False)
 class LiveUser:
@@ -39,5 +41,5 @@ class LiveUser:
         cost = 0
         for tally in self.held.values():
             cost += tally.cost
-        added = cost / WHOLE * (1 - left) * half_life_s / math.log(2)
+        added = cost / WHOLE * (1 - left) * half_life_s / _LN_2
         return float(self.record.usage * left + added)

@@ -1,4 +1,4 @@
-"""Clouds: what one offers, what a job may wish of it, and what a machine was booted as.
+"""Clouds: what one offers, what a job may ask of it, and what a machine was booted as.
 
 A cloud is a pool whose machines differ, cost money and belong to a user. Prices are for an hour, in whatever
 currency the settings use.
