@@ -7,15 +7,16 @@ from rota.core.jobs import lifecycle
 from rota.core.state.tuning import Tuning
 from rota.model.cluster.clouds import Blame
 
-from support.effort import EFFORT
-from support.fake_clouds import Sky
+from support.core_model import seeds
+from support.fake_clouds import FakeClouds
 
-SEEDS, PARTS = 20 * EFFORT, 4
+SEEDS = seeds(8, 20)
+PARTS = 4
 USERS = ("ada", "bob", "cy")
 FOREVER = 1e6
 
 
-def set_up(sky, dice):
+def set_up(clouds, dice):
     settings = {}
     for name in ("east", "west"):
         settings[name] = {
@@ -29,17 +30,17 @@ def set_up(sky, dice):
             "ban_time": "10m",
             "budget": dice.choice([1, 2, FOREVER]),
         } | dice.choice([{}, {"lifetime": "30m"}])
-        sky.cloud(name, **settings[name])
+        clouds.cloud(name, **settings[name])
     if not settings["west"]["shared"]:  # or the cloud's books cannot say who should pay
-        sky.set_user("ada", budget=0.8)
+        clouds.set_user("ada", budget=0.8)
     return settings
 
 
-def submit(sky, dice):
+def submit(clouds, dice):
     cloud_options = dice.choice([{}, {}, {"disk_bytes": 10 << 30}, {"max_price": 0.5}, {"clouds": ("west",)}])
     options = {"cpus": dice.choice([1, 1, 2]), "priority": dice.randint(0, 1), "urgent": dice.random() < 0.1}
     image = dice.choice([None, None, "own"])
-    return sky.job_of(
+    return clouds.job_of(
         dice.choice(USERS),
         dice.choice([1, 3, 8]),
         dice.uniform(20, 200),
@@ -49,71 +50,71 @@ def submit(sky, dice):
     )
 
 
-def misbehave(sky, dice):
+def misbehave(clouds, dice):
     name = dice.choice(["east", "west"])
     match dice.randrange(8):
         case 0:
-            sky.kill_server(dice.choice([0, 60, 300, 5_000]))
+            clouds.kill_server(dice.choice([0, 60, 300, 5_000]))
         case 1:
-            sky.unreachable ^= {name}
+            clouds.unreachable ^= {name}
         case 2:
             subject, blame = dice.choice(
                 [(name, Blame.POOL), ((name, "own"), Blame.IMAGE), ((name, "small"), Blame.SHAPE)]
             )
-            if not sky.refusing.pop(subject, None):
-                sky.refusing[subject] = blame
+            if not clouds.refusing.pop(subject, None):
+                clouds.refusing[subject] = blame
         case 3:
-            sky.dead_images ^= {dice.choice(["stock", "own"])}
+            clouds.dead_images ^= {dice.choice(["stock", "own"])}
         case 4:
-            for instance in sky.live_instances():
+            for instance in clouds.live_instances():
                 if instance.shape.max_price:
-                    sky.reclaim(instance)
+                    clouds.reclaim(instance)
 
 
-def play(sky):
-    dice, jobs = sky.dice, []
-    settings = set_up(sky, dice)
-    sky.boot_s, sky.lag_s = (20, dice.choice([60, 330])), (0, dice.choice([0, 100, 280]))
-    sky.losing, sky.flickering, sky.dying = (
+def play(clouds):
+    dice, jobs = clouds.dice, []
+    settings = set_up(clouds, dice)
+    clouds.boot_s, clouds.lag_s = (20, dice.choice([60, 330])), (0, dice.choice([0, 100, 280]))
+    clouds.losing, clouds.flickering, clouds.dying = (
         dice.choice([0, 0.3]),
         dice.choice([0, 0.3]),
         dice.choice([0, 0.15]),
     )
     for _ in range(20):
-        if sky.away_until is None:
-            jobs += [submit(sky, dice)] if dice.random() < 0.4 else []
-            misbehave(sky, dice)
-        sky.run(dice.choice([15, 60, 150]))
-    sky.boot_s, sky.lag_s, sky.losing, sky.flickering, sky.dying = (30, 90), (0, 0), 0, 0, 0
-    sky.refusing, sky.dead_images, sky.unreachable = {}, set(), set()
-    sky.run_until(lambda: sky.away_until is None)
-    sky.run(900)
-    check_budgets(sky, settings)
+        if clouds.away_until is None:
+            jobs += [submit(clouds, dice)] if dice.random() < 0.4 else []
+            misbehave(clouds, dice)
+        clouds.run(dice.choice([15, 60, 150]))
+    clouds.boot_s, clouds.lag_s, clouds.losing, clouds.flickering, clouds.dying = (30, 90), (0, 0), 0, 0, 0
+    clouds.refusing, clouds.dead_images, clouds.unreachable = {}, set(), set()
+    clouds.run_until(lambda: clouds.away_until is None)
+    clouds.run(900)
+    check_budgets(clouds, settings)
 
     for name, given in settings.items():
-        sky.cloud(name, **given | {"budget": FOREVER})
-    sky.set_user("ada", budget=None)
+        clouds.cloud(name, **given | {"budget": FOREVER})
+    clouds.set_user("ada", budget=None)
 
     def is_done():
-        for job in [job for job in sky.cluster.jobs.values() if job.record.held]:
+        for job in [job for job in clouds.cluster.jobs.values() if job.record.held]:
             assert (
                 "banned the image own" in job.record.held_because
                 or "started on none" in job.record.held_because
             )
-            lifecycle.release(sky.cluster, job)
-        return sky.is_done()
+            lifecycle.release(clouds.cluster, job)
+        return clouds.is_done()
 
-    booted, tasks = len(sky.instances), sum(job.record.tasks.total for job in sky.cluster.jobs.values())
-    sky.run_until(is_done)
-    assert len(sky.instances) - booted <= 2 * tasks + 4, "it does not oscillate"
-    assert all(sky.job(job).state == "succeeded" for job in jobs)
+    booted, tasks = len(clouds.instances), sum(job.record.tasks.total for job in clouds.cluster.jobs.values())
+    clouds.run_until(is_done)
+    assert len(clouds.instances) - booted <= 2 * tasks + 4, "it does not oscillate"
+    assert all(clouds.job(job).state == "succeeded" for job in jobs)
 
 
-def check_budgets(sky, settings):
+def check_budgets(clouds, settings):
     for name, given in settings.items():
-        assert sky.spent(pool=name) <= given["budget"]
-    assert sky.spent(user="ada") <= (sky.cluster.user("ada").record.budget or FOREVER)
-    assert sum(budgets.spent(sky.cluster, sky.now.wall).values()) >= sky.spent() - 1e-6, (
+        assert clouds.spent(pool=name) <= given["budget"]
+    assert clouds.spent(user="ada") <= (clouds.cluster.user("ada").record.budget or FOREVER)
+    assert sum(budgets.spent(clouds.cluster, clouds.now.wall).values()) >= clouds.spent() - 1e-6, (
         "nothing goes uncounted"
     )
 
@@ -121,14 +122,14 @@ def check_budgets(sky, settings):
 @pytest.mark.timeout(1_800)
 @pytest.mark.parametrize("part", range(PARTS))
 def test_every_job_is_done_with_no_cap_or_budget_exceeded_and_no_machine_left(tmp_path, part):
-    for seed in range(part, SEEDS, PARTS):
+    for seed in SEEDS[part::PARTS]:
         (directory := tmp_path / str(seed)).mkdir()
-        sky = Sky(directory, seed, tick_s=15)
-        sky.cluster.tuning = Tuning(max_reruns=100)  # an outage loses every task
+        clouds = FakeClouds(directory, seed, tick_s=15)
+        clouds.cluster.tuning = Tuning(max_reruns=100)  # an outage loses every task
         try:
-            play(sky)
+            play(clouds)
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
         finally:
-            sky.store.database.close()
+            clouds.store.database.close()

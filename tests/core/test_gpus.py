@@ -18,7 +18,7 @@ def gpu_devices(world, job):
     return [slot.record.allocation.gpu_devices for slot in world.slots(job)]
 
 
-def test_sixteen_tasks_of_six_tenths_start_on_sixteen_cards_and_no_fraction_spans_two(world):
+def test_sixteen_tasks_of_six_tenths_start_on_sixteen_gpus_and_no_fraction_spans_two(world):
     world.join(cpus=32, gpus=[G] * 16)
     job = world.submit(17, gpus=0.6)
     assert len(set(gpu_devices(world, job))) == len(gpu_devices(world, job)) == 16
@@ -28,19 +28,19 @@ def test_sixteen_tasks_of_six_tenths_start_on_sixteen_cards_and_no_fraction_span
 def test_fractions_fill_one_gpu_so_that_the_others_stay_whole(world):
     world.join(cpus=8, gpus=[G] * 3)
     thirds, whole = world.submit(3, gpus=1 / 3), world.submit(gpus=2)
-    assert (gpu_devices(world, thirds), gpu_devices(world, whole)) == ([("card0",)] * 3, [("card1", "card2")])
+    assert (gpu_devices(world, thirds), gpu_devices(world, whole)) == ([("gpu0",)] * 3, [("gpu1", "gpu2")])
 
 
 def test_gpu_memory_takes_its_part_of_a_gpu_or_chooses_large_whole_ones(world):
     world.join(cpus=8, gpus=[80 * G, 16 * G, 80 * G])
-    assert gpu_devices(world, world.submit(gpus=1, gpu_mem=20 * G)) == [("card0",)]
-    assert gpu_devices(world, world.submit(9, gpu_mem=30 * G)) == [("card2",)] * 2
+    assert gpu_devices(world, world.submit(gpus=1, gpu_mem=20 * G)) == [("gpu0",)]
+    assert gpu_devices(world, world.submit(9, gpu_mem=30 * G)) == [("gpu2",)] * 2
 
 
 def test_a_gpu_that_is_busy_outside_is_not_handed_out_and_holds_nobody_up(world):
     world.join(gpus=[G])
     node = world.cluster.nodes["n1"]
-    world.cluster.set_busy_gpus(node, frozenset(["card0"]))
+    world.cluster.set_busy_gpus(node, frozenset(["gpu0"]))
     job, plain = world.submit(gpus=1), world.submit()
     assert world.running() == [plain] and "other programs use 1" in str(world.reason(job))
     world.cluster.set_busy_gpus(node, frozenset())

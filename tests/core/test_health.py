@@ -70,7 +70,7 @@ def test_a_task_that_uses_its_reruns_up_gives_the_hosts_back(world):
     assert (causes(world, job).count(Cause.SIGNAL), quarantined(world)) == (1, [])
 
 
-def test_a_host_is_benched_for_everyone_once_it_has_killed_a_second_users_task(world):
+def test_a_host_is_quarantined_for_everyone_once_it_has_killed_a_second_users_task(world):
     first = world.submit()
     node = world.slots(first)[0].node
     kill(world, first, 60)
@@ -80,7 +80,7 @@ def test_a_host_is_benched_for_everyone_once_it_has_killed_a_second_users_task(w
     assert node_states.pause(node, "cy")
 
 
-def test_a_node_stays_benched_for_as_long_as_its_agent_finds_the_fault(world):
+def test_a_node_stays_quarantined_for_as_long_as_its_agent_finds_the_fault(world):
     job = world.submit(rerun=False)
     [slot] = world.slots(job)
     attempts.slot_faulted(world.cluster, slot, "it has no room", world.now)

@@ -15,8 +15,7 @@ from rota.model.cluster.users import Limits
 from rota.model.jobs.job import After, Condition, Constraints, Resources
 from rota.model.jobs.tasks import Cause, Ending, Usage
 
-from support.core_model import FAILURE, SUCCESS, World
-from support.effort import EFFORT
+from support.core_model import FAILURE, SUCCESS, World, seeds
 
 NODES = {"n1": {"cpus": 2}, "n2": {"cpus": 3, "gpus": (8, 16)}, "n3": {"cpus": 3, "gpus": (16, 16)}}
 USERS, QUEUES = ("ada", "bob", "eve"), ("default", "other")
@@ -52,7 +51,7 @@ def an_admin_acts(world, dice):
         case 3:
             membership.move(cluster, node, dice.choice([*QUEUES, "default"]))
         case 4:
-            cluster.set_busy_gpus(node, frozenset(dice.choice([(), (), ("card0",)])))
+            cluster.set_busy_gpus(node, frozenset(dice.choice([(), (), ("gpu0",)])))
 
 
 def alter(world, dice, job):
@@ -155,8 +154,8 @@ def a_fault_strikes(world, dice, said):
     match dice.randrange(9):
         case 0:
             world.restart()
-            for name, offer in NODES.items():
-                world.join(name, **offer)
+            for name, info in NODES.items():
+                world.join(name, **info)
         case 1:
             world.silence(name)
         case 2 | 3:
@@ -180,11 +179,11 @@ def a_fault_strikes(world, dice, said):
             world.pass_time(dice.choice([1, 70, 130]))
 
 
-@pytest.mark.parametrize("seed", range(12 * EFFORT))
+@pytest.mark.parametrize("seed", seeds(4, 12))
 def test_invariants_hold_and_every_job_finishes_once_faults_stop(seed, tmp_path):
     world, dice, said = World(tmp_path), random.Random(seed), []
-    for name, offer in NODES.items():
-        world.join(name, **offer)
+    for name, info in NODES.items():
+        world.join(name, **info)
     world.set_queue("other")
     for _ in range(300):
         roll = dice.random()
@@ -202,8 +201,8 @@ def test_invariants_hold_and_every_job_finishes_once_faults_stop(seed, tmp_path)
             job = dice.choice(list(world.cluster.jobs))
             assert bool(world.why(job).blockers) == bool(world.reason(job))
 
-    for name, offer in NODES.items():
-        world.join(name, **offer)
+    for name, info in NODES.items():
+        world.join(name, **info)
         membership.drain(world.cluster, world.cluster.nodes[name], Drain.NO)
         membership.move(world.cluster, world.cluster.nodes[name], "other" if name == "n3" else "default")
         world.cluster.set_busy_gpus(world.cluster.nodes[name], frozenset())

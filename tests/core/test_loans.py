@@ -10,8 +10,7 @@ from rota.model.cluster.queues import QueuePolicy
 from rota.model.cluster.users import Limits
 from rota.model.jobs.job import After, Constraints
 
-from support.core_model import World
-from support.effort import EFFORT
+from support.core_model import World, seeds
 
 
 @pytest.fixture
@@ -216,7 +215,7 @@ def test_memory_that_a_working_task_holds_is_an_ordinary_wait(world):
     )
 
 
-@pytest.mark.parametrize("seed", range(4 * EFFORT))
+@pytest.mark.parametrize("seed", seeds(1, 4))
 def test_any_tree_of_waiting_tasks_finishes(seed, tmp_path):
     world, dice, nodes = World(tmp_path), random.Random(seed), {"n1": 2, "n2": 3}
     for name, cpus in nodes.items():

@@ -311,7 +311,7 @@ def test_sweeps_on_the_same_few_nodes_get_half_each_whoever_else_is_there(world)
 
 
 @pytest.mark.parametrize("policy", list(QueuePolicy))
-def test_a_wide_job_gathers_room_under_its_owners_limit(world, policy):
+def test_a_wide_job_gathers_capacity_under_its_owners_limit(world, policy):
     world.join(cpus=8)
     world.set_queue(policy=policy, limits=Limits(max_cpus=3))
     sweep, wide = world.submit(9_999), world.submit(cpus=3, priority=1)
@@ -327,7 +327,7 @@ def test_ones_own_sweep_on_cpus_does_not_keep_a_gpu_idle(world):
     assert world.job(job).state == "succeeded"
 
 
-def test_an_exclusive_job_pays_for_the_cards_too_and_one_that_a_limit_rules_out_is_refused(world):
+def test_an_exclusive_job_pays_for_the_gpus_too_and_one_that_a_limit_rules_out_is_refused(world):
     world.join("gpu", gpus=[1]), world.join("big", cpus=30)
     [slot] = world.slots(world.submit(constraints=Constraints(nodes=("gpu",), exclusive=True)))
     assert slot.record.allocation.cost == 32_000

@@ -16,8 +16,7 @@ from rota.model.cluster.users import Limits
 from rota.model.files.sites import Origin
 from rota.model.jobs.job import After, Constraints
 
-from support.core_model import World
-from support.effort import EFFORT
+from support.core_model import World, seeds
 
 
 class Site(World):
@@ -98,12 +97,12 @@ class Site(World):
             ):
                 node = self.cluster.nodes.get(machine.name)
                 if not node or not node.connected:
-                    offer, grant = (
+                    info, grant = (
                         NodeInfo(pool.record.spec.cpus, self.memory_bytes, "a"),
                         pools.grant(self.cluster, pool.record.spec, key),
                     )
                     membership.join(
-                        self.cluster, machine.name, offer, grant, set(node.slots if node else ()), self.now
+                        self.cluster, machine.name, info, grant, set(node.slots if node else ()), self.now
                     )
                     machines.joined(self.cluster, self.cluster.nodes[machine.name], self.now)
                     self.step()
@@ -330,7 +329,7 @@ def test_a_connected_machine_keeps_its_task_whatever_the_listing_says_until_its_
     assert failures.ending.detail == "hpc-1 reached the end of its lifetime"
 
 
-@pytest.mark.parametrize("seed", range(2 * EFFORT))
+@pytest.mark.parametrize("seed", seeds(1, 2))
 def test_once_faults_stop_every_job_finishes_and_every_surplus_machine_is_released(site, seed):
     dice = random.Random(seed)
     (

@@ -101,7 +101,7 @@ def test_a_slot_that_an_agent_lacks_is_lost_only_if_it_could_have_forgotten(worl
     assert world.job(job).state == state
 
 
-def test_a_warm_slot_gives_way_only_where_that_makes_room(world):
+def test_a_warm_slot_gives_way_only_where_that_frees_enough(world):
     busy, warm = world.submit(), world.submit(None)
     lifecycle.add_calls(world.cluster, world.live(warm), "c", 0, 1, 0)
     world.step()
@@ -152,7 +152,7 @@ def fail_on(world, job, name, times):
         )
 
 
-def test_a_node_that_fails_while_another_keeps_running_is_benched_for_longer_each_time(world):
+def test_a_node_that_fails_while_another_keeps_running_is_quarantined_for_longer_each_time(world):
     world.join("n2", cpus=1)
     job, node = world.submit(1_000), world.cluster.nodes["n2"]
     fail_on(world, job, "n2", 3)

@@ -32,8 +32,8 @@ def test_it_behaves_like_a_list_and_its_changes_rebuild_it(steps):
         )
 
         assert [tasks[position] for position in range(tasks.total)] == plain
-        assert +Counter(tasks.counts) == Counter(standing.phase for standing in plain)
+        assert +Counter(tasks.counts) == Counter(state.phase for state in plain)
         assert all(left[2] != right[2] for left, right in pairwise(tasks.runs()))
         assert TaskMap(sorted(stored.items()), len(plain)).runs() == tasks.runs()
         if tasks.counts[Phase.READY]:
-            assert tasks.first_ready()[0] == [standing.phase for standing in plain].index(Phase.READY)
+            assert tasks.first_ready()[0] == [state.phase for state in plain].index(Phase.READY)

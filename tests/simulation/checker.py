@@ -39,7 +39,7 @@ class Run:
 
 class Checker:
     def __init__(self):
-        self.acknowledged, self.policy = {}, {}  # ids by key, and terms by name
+        self.acknowledged, self.policy = {}, {}  # ids by key, and policies by name
         self.runs, self.live = defaultdict(list), {}
         self.requeued = set()  # attempts that a user has asked to repeat, however they end
 
@@ -77,7 +77,7 @@ class Checker:
             hold(
                 4,
                 sum(min(each.request.gpus, 1) for each in here if gpu in each.gpus) <= 1,
-                "a card is overbooked",
+                "a GPU is overbooked",
             )
         counted = [each.runner.opened for each in self.live.values() if not each.is_excused]
         cpus = sum(each.request.cpus for each in counted if each.owner == opened.owner)

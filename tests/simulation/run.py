@@ -56,9 +56,9 @@ _POOL = PoolSpec(
 
 
 class Node(Host):
-    def __init__(self, world, name, offer, ticket=None):
-        super().__init__(name, offer)
-        self._world, self._ticket, self.secret = world, ticket, f"the secret of {name}".ljust(32)
+    def __init__(self, world, name, info, token=None):
+        super().__init__(name, info)
+        self._world, self._token, self.secret = world, token, f"the secret of {name}".ljust(32)
         self.link, self._down_since, self.cut_until, self.is_gone = None, world.loop.time(), 0, False
         self._timers = {}
         self.full_until = self.starved_until = 0
@@ -185,14 +185,14 @@ class Node(Host):
 
     def _connect(self):
         world = self._world
-        if self._ticket and self.silent_s >= LOST_AFTER_S:  # a machine's lease
+        if self._token and self.silent_s >= LOST_AFTER_S:  # a machine's lease
             self.switch_off()
         if self.is_gone:
             return
         can_connect = world.loop.time() >= max(self.cut_until, self.starved_until, world.starved_until)
         caller = world.identify(self.secret) if can_connect else None
         if not caller:
-            if joining := self._ticket and world.identify(self._ticket):
+            if joining := self._token and world.identify(self._token):
                 world.ask(lambda now: world.service.auth.enrol(joining, self.name, self.secret))
             world.later(0.5, 2, self._connect)
             return

@@ -15,15 +15,22 @@ from rota.core.jobs import admission
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.model import events, reasons
-from rota.model.cluster.nodes import WHOLE, Gpu, Grant, NodeInfo
+from rota.model.cluster.nodes import WHOLE, Gpu, Grant, NodeInfo, SlotRole
 from rota.model.cluster.queues import Queue
 from rota.model.jobs.job import JobPolicy, Resources
 from rota.model.jobs.tasks import FINAL, ON_SLOT, Cause, Ending, Usage
 from rota.store.db.sqlite import Sqlite
 from rota.store.store import Store
 
+from support.effort import EFFORT
+
 SUCCESS = Ending(Cause.SUCCESS)
 FAILURE = Ending(Cause.EXIT_CODE, exit_code=1)
+
+
+def seeds(quick, thorough):
+    """A few for `make test`, and for a longer search `thorough` for each unit of EFFORT."""
+    return range(quick if EFFORT == 1 else thorough * EFFORT)
 
 
 class World:
@@ -35,23 +42,28 @@ class World:
         self.events = []
         self.final_results = Counter()
         self.attempts = Counter()
+        self._checked_at = None
         self.restart()
 
     def apply(self, input):
+        if not isinstance(input, Tick):
+            self._checked_at = None
         return apply(self.cluster, input, self.now)
 
     def step(self):
-        last_slot, self._had_slots = (
-            self.cluster.last_slot,
-            {k: bool(j.slots) for k, j in self.cluster.jobs.items()},
-        )
+        last_slot = self.cluster.last_slot
+        was_due = self.cluster.is_pass_due
+        self._had_slots = {key: bool(job.slots) for key, job in self.cluster.jobs.items()}
         self._batches = {key: job.record.batches for key, job in self.cluster.jobs.items()}
         happened = self.apply(Tick())
+        if not (happened or was_due) and self._checked_at == self.now:  # it would find the same again
+            return happened
         with self.store.database.transaction():
             self.store.records.save(happened)
         self.events += happened
         self._check_events(happened, last_slot)
         self._check_state()
+        self._checked_at = self.now
         return happened
 
     def pass_time(self, seconds):
@@ -75,7 +87,7 @@ class World:
     def join(self, name="n1", cpus=2, memory_bytes=8, held=None, incarnation="a", grant=None, gpus=()):
         known = self.cluster.nodes.get(name)
         held = (known.slots if known else ()) if held is None else held
-        gpu_devices = tuple(Gpu(f"card{index}", memory_bytes=size) for index, size in enumerate(gpus))
+        gpu_devices = tuple(Gpu(f"gpu{index}", memory_bytes=size) for index, size in enumerate(gpus))
         info = NodeInfo(cpus, memory_bytes, incarnation, gpus=gpu_devices)
         self.apply(NodeJoined(name, info, grant or Grant(), held))
         return self.step()
@@ -168,7 +180,8 @@ class World:
 
     def _check_events(self, happened, last_slot):
         for event in happened:
-            if isinstance(event, events.SlotGranted) and event.slot.id > last_slot:
+            is_new_slot = isinstance(event, events.SlotGranted) and event.slot.id > last_slot
+            if is_new_slot and event.slot.role is SlotRole.WORKER:
                 self._check_grant(event.slot)
             if isinstance(event, events.BatchAssigned) and event.batch > self._batches.get(event.slot.job, 0):
                 self._check_sharing(event.slot)
@@ -200,12 +213,13 @@ class World:
         for key, job in self.cluster.jobs.items():
             record, saved = job.record, self.store.records.saved(self.job(key))
             assert saved.job == record, "the disk has all that the core has"
-            assert saved.runs == [(first, standing) for first, _, standing in job.tasks.runs()]
-            assert saved.slots == [slot.record for slot in job.slots.values()]
+            assert saved.runs == [(first, state) for first, _, state in job.tasks.runs()]
+            slots = sorted([*job.slots.values(), *job.setup_slots.values()], key=lambda slot: slot.record.id)
+            assert saved.slots == [slot.record for slot in slots]
             held = [
                 (t, s.record.id, b) for s in job.slots.values() for b, span in s.batches.items() for t in span
             ]
-            runs = [(range(first, stop), standing) for first, stop, standing in job.tasks.runs()]
+            runs = [(range(first, stop), state) for first, stop, state in job.tasks.runs()]
             sent = [(t, s.slot, s.batch) for span, s in runs if s.phase in ON_SLOT for t in span]
             assert sorted(held) == sent, "a task is on at most one slot"
             assert all(self.final_results[key, t] == 1 for span, s in runs if s.phase in FINAL for t in span)
@@ -216,9 +230,12 @@ class World:
             on_nodes = Counter(slot.record.node for slot in job.slots.values())
             assert max(on_nodes.values(), default=0) <= (record.policy.constraints.per_host or len(job.slots))
             assert not (record.waits_for and held), "nothing starts before its dependencies"
-            assert not record.tasks.waiting or self.reason(key), "every waiting job has a reason"
-            if self.reason(key) == reasons.Vacating():
-                assert any(slot.record.closing for slot in self.cluster.slots.values()), "no room lies unused"
+            reason = self.reason(key)
+            assert not record.tasks.waiting or reason, "every waiting job has a reason"
+            if reason == reasons.Vacating():
+                assert any(slot.record.closing for slot in self.cluster.slots.values()), (
+                    "no capacity lies unused"
+                )
             if job.can_start:
                 assert all(not slot.node.connected for slot in job.idle.values()), "no slot is forgotten"
 

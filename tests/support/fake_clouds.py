@@ -45,7 +45,7 @@ class Instance:
         return (min(self.ended_at, wall) - self.made_at) * self.shape.price / 3_600
 
 
-class Sky(World):
+class FakeClouds(World):
     def __init__(self, directory, seed=0, tick_s=5):
         self.dice, self.tick_s = random.Random(seed), tick_s
         self.instances, self.listed, self.task_s, self._ends_at = {}, {}, {}, {}
@@ -169,9 +169,9 @@ class Sky(World):
 
     def _join(self, pool, machine, node):
         spec, kind = pool.record.spec, machine.shape.type
-        offer = NodeInfo(kind.cpus, instance_types.usable_bytes(spec, kind), "a", labels={"arch": kind.arch})
+        info = NodeInfo(kind.cpus, instance_types.usable_bytes(spec, kind), "a", labels={"arch": kind.arch})
         grant = pools.grant(self.cluster, spec, machine.id, machine.user)
-        membership.join(self.cluster, machine.name, offer, grant, set(node.slots if node else ()), self.now)
+        membership.join(self.cluster, machine.name, info, grant, set(node.slots if node else ()), self.now)
         machines.joined(self.cluster, self.cluster.nodes[machine.name], self.now)
 
     def _drive(self, pool):
