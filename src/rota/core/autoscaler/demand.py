@@ -49,11 +49,12 @@ class _Turn(NamedTuple):
 
     rank: Rank
     job: int
+    node: str
     waiting: Waiting
 
     @classmethod
     def of(cls, waiting: Waiting) -> "_Turn":
-        return cls(waiting.rank, waiting.job.record.id, waiting)
+        return cls(waiting.rank, waiting.job.record.id, waiting.node or "", waiting)
 
 
 class _Place(NamedTuple):
@@ -121,7 +122,7 @@ class _Division:
             waiting = heapq.heappop(own).waiting
             if waiting.wanted() and self._serve(waiting):
                 heapq.heappush(own, _Turn.of(waiting))
-            elif waiting.wanted():
+            elif waiting.wanted() and not waiting.node:
                 self._give_up(waiting)
             if place := self._place_in_line(own):
                 heapq.heappush(line, place)
@@ -203,6 +204,8 @@ class _Division:
         """Find it one more machine."""
         if self._take_back(waiting):
             return True
+        if waiting.node:
+            return False
         time_s = waiting.request.time_s or 0
         on_full_clouds = []
         for supply, model in self._models_for(waiting):
@@ -246,7 +249,10 @@ class _Division:
                 if supply.headroom_soon.lacks(machine.shape):
                     continue
                 into = packing.as_bin(self._cluster, supply, machine)
-                if feasibility.suits(into.node, waiting.job, self._now.wall):  # once its tasks have ended
+                # Once its tasks have ended.
+                if waiting.may_run_on(into.node) and feasibility.suits(
+                    into.node, waiting.job, self._now.wall
+                ):
                     self._demand.counted_on[machine.id] = waiting.rank
                     self._fill(supply, into, waiting)
                     supply.headroom_soon.take(machine.shape)

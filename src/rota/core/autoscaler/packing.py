@@ -74,7 +74,7 @@ def _pack(into: Bin, waiting: Waiting, wall: float) -> bool:
     job = waiting.job
     group = job.groups.on(node.record.name)
     fitting = capacity.count(node, taken, group)
-    if not fitting or not feasibility.can_start(node, taken, job, wall):
+    if not (fitting and waiting.may_run_on(node) and feasibility.can_start(node, taken, job, wall)):
         return False
     allowed = node_filters.most_slots(job, group, node.record) - taken.jobs.get(job.record.id, 0)
     packed = 0

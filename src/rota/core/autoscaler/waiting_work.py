@@ -12,7 +12,7 @@ from rota.core.fit import capacity, user_limits
 from rota.core.state import queues
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
-from rota.core.state.live import LiveJob
+from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.queues import LiveQueue
 from rota.core.state.scheduling_classes import Rank, SchedulingClass
 from rota.core.state.taskmap import TaskMap
@@ -22,7 +22,6 @@ from rota.model.cluster.nodes import Allocation
 from rota.model.cluster.queues import Queue
 from rota.model.cluster.users import User
 from rota.model.jobs.job import Job
-from rota.model.jobs.tasks import Phase
 
 
 class _Limited(NamedTuple):
@@ -39,10 +38,12 @@ class Waiting:
         first: LiveJob,
         jobs: Iterator[tuple[LiveJob, int]],
         limited: _Limited | None = None,
+        node: str | None = None,
     ) -> None:
         """`jobs` come in order, each with the number of slots that it wants."""
         self.source = source
         self.job = first
+        self.node = node  # the only one that may run them, so that no new machine helps
         self.key = first.work_key
         self.owner = self.key.owner
         self.request = self.key.request
@@ -54,6 +55,9 @@ class Waiting:
     @property
     def rank(self) -> Rank:
         return Rank.of(self.job.record.policy)
+
+    def may_run_on(self, node: LiveNode) -> bool:
+        return self.node is None or self.node == node.record.name
 
     def wanted(self) -> int:
         """How many slots its next job wants, and its owner may have. 0 when none is left."""
@@ -95,10 +99,15 @@ def of_queue(
             if owner not in copies:
                 copies[owner] = head.user.copy()
             limited = _Limited(copies[owner], queue.record)
-        assert head.scheduling_class
-        members = queues.in_order(cluster.jobs, head.scheduling_class)
-        jobs = ((job, _slots_wanted(job, queue, arrives_in_s, now)) for job in members)
-        found.append(Waiting(head.scheduling_class, head, jobs, limited))
+        scheduling_class = head.scheduling_class
+        assert scheduling_class
+        members = queues.in_order(cluster.jobs, scheduling_class)
+        jobs = ((job, _slots_wanted(job, None, queue, arrives_in_s, now)) for job in members)
+        found.append(Waiting(scheduling_class, head, jobs, limited))
+        for name in head.groups.awaited_nodes():
+            if name in cluster.nodes and cluster.nodes[name].record.grant.machine:  # which is to stay, then
+                wanted = _slots_wanted(head, name, queue, arrives_in_s, now)
+                found.append(Waiting(scheduling_class, head, iter([(head, wanted)]), limited, name))
     return found
 
 
@@ -112,9 +121,9 @@ def of_condor(cluster: Cluster, needs: list[Need]) -> list[Waiting]:
     return found
 
 
-def _slots_wanted(job: LiveJob, queue: LiveQueue, arrives_in_s: float, now: Now) -> int:
-    """No machine is asked for work that today's slots will have done by the time that it arrives."""
-    wanted = job.tasks.counts[Phase.READY]
+def _slots_wanted(job: LiveJob, node: str | None, queue: LiveQueue, arrives_in_s: float, now: Now) -> int:
+    """For one group. No machine is asked for work that today's slots will have done by the time that it arrives."""
+    wanted = job.groups.count_ready(node)
     if job.record.id in queue.claimants:
         wanted -= 1
     if job.busy and job.typical_s is not None:

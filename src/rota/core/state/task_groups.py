@@ -10,6 +10,7 @@ Jobs take turns, and groups are placed: in a job's turn, each node is judged for
 import copy
 import heapq
 from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -35,8 +36,11 @@ class TaskGroup:
     request: Resources
     constraints: Constraints
     node: str | None = None  # the only one that may run its tasks
-    # Once its job has several groups, a heap of spans that cover its ready tasks, and some that no longer are.
-    spans: list[tuple[int, int]] = field(default_factory=list)
+    # These two are kept only once its job has several groups.
+    ready: int = 0
+    spans: list[tuple[int, int]] = field(
+        default_factory=list
+    )  # a heap that covers its ready tasks, and others
 
     def may_run_on(self, node: str) -> bool:
         return self.node is None or self.node == node
@@ -75,28 +79,39 @@ class TaskGroups:
         """The tasks that the node is to run next. There must be some."""
         if not self.are_several:
             return self._tasks.first_ready()
-        run = self._first_ready(self.on(node))
-        assert run
-        return run
+        spans = self.on(node).spans
+        while True:
+            first, stop = spans[0]
+            _, run_stop, state = self._tasks.run_at(first)
+            if state.phase is Phase.READY:
+                return first, min(stop, run_stop), state
+            if run_stop < stop:
+                heapq.heapreplace(spans, (run_stop, stop))
+            else:
+                heapq.heappop(spans)
+
+    def count_ready(self, node: str | None) -> int:
+        """The ready tasks of this node's group, or with None of the main one."""
+        return self._groups[node].ready if self.are_several else self._tasks.counts[Phase.READY]
 
     def awaited_nodes(self) -> list[str]:
         """Those that some ready task is pinned to."""
-        return [node for node, group in self._groups.items() if node and self._first_ready(group)]
+        return [node for node, group in self._groups.items() if node and group.ready]
 
     def add(self, first: int, stop: int, node: str | None) -> None:
         """The job's newest tasks join this node's group, or with None the main one."""
         if node and not self.are_several:
             self.are_several = True
             self._tasks.on_change = self._note_change
-            self._note_ready(0, first)
+            self._take_in(0, first)
         if not self.are_several:
             return
         if node not in self._groups:
-            self._groups[node] = replace(self._main, node=node, spans=[])
+            self._groups[node] = replace(self._main, node=node, ready=0, spans=[])
         if node != self._nodes[-1]:
             self._starts.append(first)
             self._nodes.append(node)
-        self._note_change(first, stop, Phase.READY)
+        self._take_in(first, stop)
 
     def follow(self, policy: JobPolicy) -> None:
         """The job has been altered."""
@@ -115,33 +130,42 @@ class TaskGroups:
 
     def _ready_on(self, node: str) -> TaskGroup | None:
         for group in (self._groups.get(node), self._main):
-            if group and self._first_ready(group):
+            if group and group.ready:
                 return group
         return None
 
-    def _first_ready(self, group: TaskGroup) -> Run | None:
-        while group.spans:
-            first, stop = group.spans[0]
-            _, run_stop, state = self._tasks.run_at(first)
+    def _take_in(self, first: int, stop: int) -> None:
+        """Tasks in any state, as they are after a restart."""
+        for group, low, high in self._divide(first, stop):
+            heapq.heappush(group.spans, (low, high))
+            for run_first, run_stop, state in self._tasks.runs(low, high):
+                if state.phase is Phase.READY:
+                    group.ready += run_stop - run_first
+        self._choose_next()
+
+    def _note_change(self, was: list[Run], phase: Phase) -> None:
+        for first, stop, state in was:
             if state.phase is Phase.READY:
-                return first, min(stop, run_stop), state
-            if run_stop < stop:
-                heapq.heapreplace(group.spans, (run_stop, stop))
-            else:
-                heapq.heappop(group.spans)
-        return None
+                for group, low, high in self._divide(first, stop):
+                    group.ready -= high - low
+        if was and phase is Phase.READY:
+            first, _, _ = was[0]
+            _, stop, _ = was[-1]
+            for group, low, high in self._divide(first, stop):
+                group.ready += high - low
+                heapq.heappush(group.spans, (low, high))
+        self._choose_next()
 
-    def _note_change(self, first: int, stop: int, phase: Phase) -> None:
-        if phase is Phase.READY:
-            self._note_ready(first, stop)
-        if self._tasks.counts[Phase.READY] and not self._first_ready(self.next):
-            self.next = next(filter(self._first_ready, self._groups.values()), self._main)
+    def _choose_next(self) -> None:
+        if not self.next.ready and self._tasks.counts[Phase.READY]:
+            self.next = next((group for group in self._groups.values() if group.ready), self._main)
 
-    def _note_ready(self, first: int, stop: int) -> None:
+    def _divide(self, first: int, stop: int) -> Iterator[tuple[TaskGroup, int, int]]:
+        """Into the spans that are each of one group."""
         index = bisect_right(self._starts, first) - 1
         while first < stop:
             is_last = index + 1 == len(self._starts)
             end = stop if is_last else min(self._starts[index + 1], stop)
-            heapq.heappush(self._groups[self._nodes[index]].spans, (first, end))
+            yield self._groups[self._nodes[index]], first, end
             first = end
             index += 1

@@ -17,7 +17,8 @@ Run = tuple[int, int, TaskState]  # its first task, the one after its last, and 
 class TaskMap:
     def __init__(self, runs: Iterable[tuple[int, TaskState]] = (), total: int = 0) -> None:
         self.total = total
-        self.on_change: Callable[[int, int, Phase], None] | None = None  # is told of each span that is set
+        # Is told of each span that is set: the runs that it had, and its new phase.
+        self.on_change: Callable[[list[Run], Phase], None] | None = None
         self.counts = dict.fromkeys(Phase, 0)
         self._starts: list[int] = []  # of the runs
         self._states: list[TaskState] = []
@@ -71,6 +72,7 @@ class TaskMap:
         self._merge(len(self._starts) - 1)
 
     def set(self, first: int, stop: int, state: TaskState) -> None:
+        was = self.runs(first, stop) if self.on_change else []
         low = self._split(first)
         high = self._split(stop)
         for index in range(low, high):
@@ -83,7 +85,7 @@ class TaskMap:
         self._merge(low + 1)
         self._merge(low)
         if self.on_change:
-            self.on_change(first, stop, state.phase)
+            self.on_change(was, state.phase)
 
     def take_changes(self, job: int) -> TasksChanged:
         """What the store has yet to hear of."""
