@@ -144,6 +144,7 @@ def test_use_over_time_is_kept_over_a_restart(fresh):
     assert sum(fresh.client.curves().curves[0].cpus) > 0
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(fresh):
     """With no agent nothing runs, and an admin's token can neither add a pool nor stop the server."""
     pytest.importorskip("schemathesis")

@@ -62,30 +62,30 @@ def _skip_tidying_up(ending):
 
 def _serve(listener):
     """Returns only in a copy. The fork server itself ends with its standard input."""
-    waiting = {}
-
-    def report_endings(*_):
-        while waiting and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            pid, status = ended
-            with waiting.pop(pid) as connection:
-                _answer(connection, status)
-
-    signal.signal(signal.SIGCHLD, report_endings)
+    waiting = {}  # by the copy's pid, the connection that asked for it
+    # A handler alone would not run for a signal that comes just before `select`.
+    wakeup, wakeup_writer = socket.socketpair()
+    wakeup_writer.setblocking(False)
+    signal.set_wakeup_fd(wakeup_writer.fileno(), warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # after Ctrl-C, pytest still has clusters to close
-    while listener in select.select([listener, sys.stdin], [], [])[0]:
+    while sys.stdin not in (ready := select.select([listener, wakeup, sys.stdin], [], [])[0]):
+        if wakeup in ready:
+            wakeup.recv(4096)
+            _report_endings(waiting)
+            continue
         connection, _ = listener.accept()
         request, descriptors, _, _ = socket.recv_fds(connection, MAX_REQUEST_BYTES, 16)
         if not request:  # its sender was killed
             connection.close()
             continue
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, signal.SIGINT])
         pid = os.fork()
         if pid == 0:
-            for inherited in (listener, *waiting.values()):
-                inherited.close()
+            signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            signal.pthread_sigmask(signal.SIG_SETMASK, ())
+            for inherited in (listener, wakeup, wakeup_writer, *waiting.values()):
+                inherited.close()
             request = json.loads(request)
             _take_place(request)
             with connection:
@@ -94,8 +94,16 @@ def _serve(listener):
         waiting[pid] = connection
         for descriptor in descriptors:
             os.close(descriptor)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
     os._exit(0)
+
+
+def _report_endings(waiting):
+    while waiting:
+        pid, status = os.waitpid(-1, os.WNOHANG)
+        if not pid:
+            return
+        with waiting.pop(pid) as connection:
+            _answer(connection, status)
 
 
 def _answer(connection, number):
