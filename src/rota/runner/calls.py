@@ -115,7 +115,8 @@ class Calls:
 
     def collect(self) -> list[Ended | Noted]:
         """Successes in a row share one report. The loop runs for every call, and so calls as little as it can."""
-        data = os.pread(self._outcomes, os.fstat(self._outcomes).st_size - self._read_bytes, self._read_bytes)
+        size_bytes = os.lseek(self._outcomes, 0, os.SEEK_END)  # cheaper than fstat, and writes append anyway
+        data = os.pread(self._outcomes, size_bytes - self._read_bytes, self._read_bytes)
         to_wall_s = time.time() - time.monotonic()
         unpack = worker.OUTCOME.unpack_from
         header_bytes = worker.OUTCOME.size
@@ -289,11 +290,13 @@ class Calls:
         return Noted(self._batch, Note(Told(kind), task, value or None, text, int(number)))
 
     def _say_go(self) -> None:
-        if self._control:
-            with contextlib.suppress(ConnectionError):
+        try:
+            if self._control:
                 self._control.send(worker.GO)
-        else:  # a worker that closed its socket can be given nothing more
-            self._tree.signal(signal.SIGKILL)
+            else:  # a worker that closed its socket can be given nothing more
+                self._tree.signal(signal.SIGKILL)
+        except ConnectionError:
+            pass  # it is exiting, which reaping will show
 
     def _empty_outcomes(self) -> None:
         self._read_bytes = 0

@@ -103,11 +103,14 @@ class Limits:
         if self._limit_bytes:  # sampling sees to that
             return False
         # The count is of other programs too, so the task must also have died in that way.
+        status = self._tree.status
+        if status is not None and status not in _KILLED:
+            return False
         now = time.monotonic()
         if self._kills.have_risen():
             self._kill_seen_at = now
         is_recent = self._kill_seen_at is not None and now - self._kill_seen_at < _DYING_S
-        return is_recent and self._tree.status in _KILLED
+        return is_recent and status is not None
 
     def _sample_interval_s(self) -> float:
         return _MEMORY_SAMPLE_S if self._limit_bytes and not self._config.cgroups else SAMPLE_S

@@ -1,6 +1,5 @@
 """The runner's link to whichever agent is alive. Orders come by socket; reports leave by the journal."""
 
-import contextlib
 import socket
 import time
 from array import array
@@ -54,13 +53,15 @@ class Link:
         """Say that the journal has grown. An agent that misses this reads it when it connects."""
         if not self._agent:
             return
-        with contextlib.suppress(BlockingIOError, ConnectionError):
+        try:
             if self._overflow is not None and self._owes_overflow:
                 rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [self._overflow])
                 self._agent.sendmsg([b"\0"], [rights], socket.MSG_DONTWAIT)
                 self._owes_overflow = False
             else:
                 self._agent.send(b"\0", socket.MSG_DONTWAIT)
+        except (BlockingIOError, ConnectionError):
+            pass  # it has earlier notices to read, or has gone
 
     def share_overflow(self, descriptor: int) -> None:
         """Every agent from now on gets the file in which the journal goes on."""

@@ -195,14 +195,14 @@ class SlotState:
         if self.phase is Phase.IDLE:
             return self._while_idle(seen, now)
         if self.phase is Phase.BETWEEN_TASKS:
-            return self._next_task()
+            return self._next_task(seen, now)
         if self.phase is Phase.STOPPING:
             return self._while_stopping(seen, now)
         if self.phase is Phase.FLUSHING:
             return self._while_flushing(seen, now)
         if self.phase is Phase.REPORTING:
             self.stop = None  # one that came meanwhile was only to end the wait for disk space
-            return self._next_task()
+            return self._next_task(seen, now)
         assert self.phase is Phase.CLEANING_UP
         return self._while_cleaning_up(seen, now)
 
@@ -215,7 +215,7 @@ class SlotState:
         if self._queue:
             run = self._queue.popleft()
             self.batch = Batch(run, run.first, run.stop, halt_at=now + QUICK_S if run.quick else now)
-            return self._next_task()
+            return self._next_task(seen, now)
         is_abandoned = seen.alone_since is not None and now >= seen.alone_since + ALONE_S
         if self._is_told_to_close or is_abandoned:
             return [do.Rest(), *self._close(seen, now)]
@@ -224,7 +224,7 @@ class SlotState:
     def _idle_until(self, seen: Observed, now: float) -> float | None:
         return None if seen.alone_since is None else seen.alone_since + ALONE_S
 
-    def _next_task(self) -> list[Instruction]:
+    def _next_task(self, seen: Observed, now: float) -> list[Instruction]:
         batch = self.batch
         assert batch
         if batch.has_tasks and not self.has_failed:
@@ -232,7 +232,7 @@ class SlotState:
             return [do.Begin(batch.run, batch.next, batch.stop)]
         self.phase = Phase.IDLE
         self.batch = None
-        return [do.Announce()]
+        return [do.Announce(), *self._while_idle(seen, now)]
 
     def _while_running(self, seen: Observed, now: float) -> list[Instruction]:
         batch = self.batch

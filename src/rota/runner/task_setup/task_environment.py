@@ -37,6 +37,7 @@ class TaskEnvironment:
         self.workdir: Workdir | None = None
         self.parents: Parents | None = None
         self.prepared_at = 0.0
+        self._temporary = os.path.join(config.scratch, "tmp")
         self._canary = Path(config.scratch, "canary")  # older, by every clock of a file, than any in the copy
 
     @cached_property
@@ -65,10 +66,9 @@ class TaskEnvironment:
         self.snapshot = opened.spec.snapshot if self.carried or not opened.in_place else None
         self.cwd = opened.spec.cwd
         try:
-            temporary = Path(self.config.scratch, "tmp")
-            if not temporary.is_dir() or os.listdir(temporary):
-                shutil.rmtree(temporary, ignore_errors=True)
-                temporary.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not _is_empty_directory(self._temporary):
+                shutil.rmtree(self._temporary, ignore_errors=True)
+                os.makedirs(self._temporary, mode=0o700, exist_ok=True)
             self.credential.provide()
             if self.snapshot:
                 self._copy_snapshot(label)
@@ -164,3 +164,10 @@ class TaskEnvironment:
             self.parents.reset()
         self.cwd = str(self.workdir.path)
         self.workdir.reset(self.carried)
+
+
+def _is_empty_directory(path: str) -> bool:
+    try:
+        return not os.listdir(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
