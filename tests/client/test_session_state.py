@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from rota.client.executor.session_state import Announce, Cancel, Fail, Land, Repeat, Resolve, SessionState
 from rota.errors import RefusedError, UnreachableError
 from rota.model.jobs.job import State
-from rota.model.jobs.node_setup import Note, Told
+from rota.model.jobs.node_setup import Note, NoteKind
 from rota.model.jobs.task_spec import Inputs
 from rota.model.jobs.tasks import Cause, Ending
 from rota.wire import calls
@@ -303,9 +303,9 @@ def test_a_forked_child_can_add_nothing():
 
 def test_files_land_first_and_a_call_whose_files_did_not_gets_no_result():
     state = accepted("ab")
-    report, files = Note(Told.PROVISIONAL, 1), Note(Told.FILES, 0)
+    report, files = Note(NoteKind.PROVISIONAL, 1), Note(NoteKind.FILES, 0)
     assert state.received(calls.Notes(1, [report, files])) == [Land([files]), Announce(report)]
-    assert state.files_lost([files, Note(Told.FILES)]) == ["a"]
+    assert state.files_lost([files, Note(NoteKind.FILES)]) == ["a"]
     assert receive(state, results(0, 2)) == "b"
 
 

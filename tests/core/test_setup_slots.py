@@ -6,7 +6,7 @@ from rota.core.inputs.jobs import AddCalls, CloseJob, HoldJob, ReleaseJob, UseNo
 from rota.core.inputs.slots import NoteArrived, SlotEnded
 from rota.model.cluster.nodes import SlotRole
 from rota.model.jobs.job import Constraints, Trouble
-from rota.model.jobs.node_setup import NodeUse, Note, Told
+from rota.model.jobs.node_setup import NodeUse, Note, NoteKind
 
 from support.core_model import World
 
@@ -45,7 +45,7 @@ def open_roles(world):
 def test_workers_start_once_it_is_ready_and_it_closes_after_them(world, job):
     assert open_roles(world) == [SlotRole.SETUP] and world.cluster.nodes["n1"].taken.cpus == 0
     assert str(world.reason(job)) == "n1 is running the job's setup"
-    say(world, job, Told.READY)
+    say(world, job, NoteKind.READY)
     assert open_roles(world) == [SlotRole.SETUP, SlotRole.WORKER]
     tell(world, CloseJob(job))
     world.end(*world.slots(job))
@@ -67,8 +67,8 @@ def test_a_job_that_is_released_gets_one_before_it_has_any_call(world):
 
 def test_a_failure_counts_only_for_the_round_that_the_client_asked_for_last(world, job):
     tell(world, UseNode(job, NodeUse("n1", version=1, round=1), stop=False))
-    say(world, job, Told.SETUP_FAILED)
+    say(world, job, NoteKind.SETUP_FAILED)
     world.close_slots()
     assert setup_slot(world, job).allocation.setup_round == 1 and not world.job(job).cancelled_for
-    say(world, job, Told.SETUP_FAILED)
+    say(world, job, NoteKind.SETUP_FAILED)
     assert world.job(job).cancelled_for is Trouble.SETUP_FAILED

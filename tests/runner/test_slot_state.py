@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from rota.model.jobs.consoles import Pipe
 from rota.model.jobs.dialects import BatchCompat, Dialect, Reach, WarningSignal
 from rota.model.jobs.job import Resources
-from rota.model.jobs.node_setup import Note, Told
+from rota.model.jobs.node_setup import Note, NoteKind
 from rota.model.jobs.task_spec import Command, Python, TaskSpec
 from rota.model.jobs.tasks import Cause, Ending, StopReason
 from rota.runner.setup_role.state import INTERRUPT_GRACE_S, ForkedState, SetupState
@@ -117,7 +117,7 @@ def endings(done):
 
 
 def setup_failed(text):
-    return slots.Noted(0, Note(Told.SETUP_FAILED, text=text))
+    return slots.Noted(0, Note(NoteKind.SETUP_FAILED, text=text))
 
 
 def script(**options):
@@ -435,7 +435,7 @@ def test_a_cleanup_that_takes_too_long_is_noted_and_ended():
     slot.see(is_alive=True)
     slot.close()
     assert slot.until == CLEANUP_S
-    note = Note(Told.CLEANUP_FAILED, text="it ran for more than 1m")
+    note = Note(NoteKind.CLEANUP_FAILED, text="it ran for more than 1m")
     assert slot.at(CLEANUP_S) == [slots.Noted(0, note), do.Terminate("SIGTERM")]
     slot.exits(TERMINATED)
     assert slot.state.phase is Phase.CLOSED

@@ -18,7 +18,7 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
-from rota.model.jobs.node_setup import Note, Told
+from rota.model.jobs.node_setup import Note, NoteKind
 from rota.model.jobs.task_spec import Python
 from rota.model.jobs.tasks import Blob, Cause, Ending, Stream, Usage, Value
 from rota.runner import worker
@@ -164,7 +164,7 @@ class Calls:
 
     def ready(self) -> Noted:
         use = self.staged_files.use
-        return Noted(0, Note(Told.READY, number=use.version if use else 0))
+        return Noted(0, Note(NoteKind.READY, number=use.version if use else 0))
 
     def prepare(self) -> None:
         """Once, so that what earlier calls wrote survives a crash."""
@@ -281,13 +281,13 @@ class Calls:
 
     def _noted(self, label: str, value: Value) -> Noted:
         kind, number, text = label.split("\n", 2)
-        if kind == Told.READY:
+        if kind == NoteKind.READY:
             self.is_setting_up = False
             self._owes_go = self.busy
             self.since = time.monotonic()  # the time of a call that waits starts only now
             return self.ready()
         task = self._next if self.busy and not self.is_setting_up else None
-        return Noted(self._batch, Note(Told(kind), task, value or None, text, int(number)))
+        return Noted(self._batch, Note(NoteKind(kind), task, value or None, text, int(number)))
 
     def _say_go(self) -> None:
         try:

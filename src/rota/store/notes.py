@@ -4,7 +4,7 @@ import sqlalchemy as sa
 from msgspec import msgpack
 from sqlalchemy import bindparam
 
-from rota.model.jobs.node_setup import Note, Told
+from rota.model.jobs.node_setup import Note, NoteKind
 from rota.store.db.damage import Damage
 from rota.store.db.database import Database, Statement, insert
 from rota.store.output import PAGE_BYTES
@@ -16,7 +16,9 @@ _ADD = insert(notes, "job kind data")
 _OF_JOB = sa.select(notes.c.id, notes.c.data).where(notes.c.job == bindparam("job")).order_by(notes.c.id)
 _AFTER = Statement(_OF_JOB.where(notes.c.id > bindparam("after")))
 _FAILURES = Statement(
-    _OF_JOB.where(sa.or_(notes.c.kind == Told.SETUP_FAILED.value, notes.c.kind == Told.CLEANUP_FAILED.value))
+    _OF_JOB.where(
+        sa.or_(notes.c.kind == NoteKind.SETUP_FAILED.value, notes.c.kind == NoteKind.CLEANUP_FAILED.value)
+    )
 )
 
 

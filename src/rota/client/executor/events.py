@@ -14,7 +14,7 @@ from rota.client.transport.connection import Connection
 from rota.errors import RotaError
 from rota.inside import warning_filters
 from rota.model import os_errors
-from rota.model.jobs.node_setup import Note, Told, check_file_name
+from rota.model.jobs.node_setup import Note, NoteKind, check_file_name
 from rota.model.jobs.tasks import Blob, Value
 from rota.net import silence
 from rota.wire import calls
@@ -90,22 +90,22 @@ class Events:
     def _hear_note(self, note: Note, future: Future[Any] | None) -> None:
         value: Any = note.text or None
         match note.kind:
-            case Told.WARNING:
+            case NoteKind.WARNING:
                 self._warn(note.text)
                 return
-            case Told.PROVISIONAL:
+            case NoteKind.PROVISIONAL:
                 if not future:
                     return
                 value = self._load(note)
                 future._report(value)
-            case Told.FILE:
+            case NoteKind.FILE:
                 value = self._save_file(note)
                 if not value:
                     return
-            case Told.SETUP_FAILED:
+            case NoteKind.SETUP_FAILED:
                 self.setup_failure = f"on {note.node}: {note.text}"
                 self._tell_failure("setup", note)
-            case Told.CLEANUP_FAILED:
+            case NoteKind.CLEANUP_FAILED:
                 self._tell_failure("cleanup", note)
         self.emit(Event(note.kind.value, note.node, future, value))
 

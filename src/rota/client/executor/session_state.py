@@ -21,7 +21,7 @@ from typing import Generic, NamedTuple, TypeVar
 from msgspec import Struct
 
 from rota.client.executor.outbox import Outbox
-from rota.model.jobs.node_setup import Note, Told
+from rota.model.jobs.node_setup import Note, NoteKind
 from rota.model.jobs.tasks import Value
 from rota.wire import calls
 
@@ -240,9 +240,9 @@ class SessionState(Generic[F]):
 
     def _notes(self, message: calls.Notes) -> list[Instruction[F]]:
         self.notes_cursor = message.cursor
-        of_files = [note for note in message.notes if note.kind is Told.FILES]
+        of_files = [note for note in message.notes if note.kind is NoteKind.FILES]
         instructions: list[Instruction[F]] = [Land(of_files)] if of_files else []
-        instructions += [Announce(note) for note in message.notes if note.kind is not Told.FILES]
+        instructions += [Announce(note) for note in message.notes if note.kind is not NoteKind.FILES]
         return instructions
 
     def _take(self, positions: list[int]) -> list[F]:

@@ -16,7 +16,7 @@ from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import Death, LiveJob, LiveSlot
 from rota.model.events import AttemptsEnded
-from rota.model.jobs.node_setup import Note, Told
+from rota.model.jobs.node_setup import Note, NoteKind
 from rota.model.jobs.tasks import Cause, Ending, Phase, TaskState, Usage, Value
 
 _FROM_OUTSIDE = (1, 9, 15)  # SIGHUP, SIGKILL and SIGTERM
@@ -131,10 +131,10 @@ def runner_faulted(cluster: Cluster, slot: LiveSlot, fault: str, now: Now) -> No
 
 def noted(cluster: Cluster, slot: LiveSlot, batch: int, note: Note) -> bool:
     """Says whether the client should hear of it."""
-    if note.kind is Told.READY:
+    if note.kind is NoteKind.READY:
         is_news = slot.record.ready is None
         cluster.change_slot(slot, ready=note.number)
-    elif note.kind is Told.SETUP_FAILED:
+    elif note.kind is NoteKind.SETUP_FAILED:
         is_news = slot.record.node not in slot.job.refused_by
         if is_news:
             setup_slots.setup_failed(cluster, slot)

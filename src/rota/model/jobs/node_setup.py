@@ -33,7 +33,7 @@ class NodeUse(Struct, frozen=True):
         return [*filter(None, [self.args]), *(file.blob for file in self.files)]
 
 
-class Told(StrEnum):
+class NoteKind(StrEnum):
     PROVISIONAL = "provisional"
     FILE = "file"
     FILES = "files"  # a worker has sent files from its copy; the text is its slot, and the number counts these notes
@@ -44,7 +44,7 @@ class Told(StrEnum):
 
 
 class Note(Struct, frozen=True, omit_defaults=True):
-    kind: Told
+    kind: NoteKind
     task: Integer | None = None
     value: Value | None = None
     text: str = ""  # a failure, a file's name, or a warning's fields, a line each

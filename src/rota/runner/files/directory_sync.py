@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from rota.host.files import archives
 from rota.host.files.mapped_files import MappedFiles
 from rota.model.files.snapshots import LEFT_OUT, REMOVED, Entry, Stamp
-from rota.model.jobs.node_setup import Note, Told
+from rota.model.jobs.node_setup import Note, NoteKind
 from rota.model.jobs.tasks import Cause, Ending
 from rota.model.text import shown
 from rota.runner.files import collecting, write_modes
@@ -100,7 +100,7 @@ class DirectorySync:
             self._own.setdefault(entry.path, set()).add(entry.stamp)
         self._journal.add_files(Made(batch, None, entries))
         if self._is_heeded:
-            note = Note(Told.FILES, task, text=str(self._task_env.opened.slot), number=self._notes)
+            note = Note(NoteKind.FILES, task, text=str(self._task_env.opened.slot), number=self._notes)
             self._journal.add(Noted(batch, note))
         return lost
 

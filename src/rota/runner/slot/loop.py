@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from rota.model.jobs.node_setup import Told
+from rota.model.jobs.node_setup import NoteKind
 from rota.model.jobs.task_spec import Command, Python
 from rota.model.jobs.tasks import Cause, Ending, Usage
 from rota.runner.commands import Commands
@@ -261,7 +261,7 @@ class Slot:
         """Endings that are held are reported with later ones, which spares a search of the copy for each."""
         for report in self._program.collect():
             if isinstance(report, slots.Noted):
-                if report.note.kind is Told.SETUP_FAILED:
+                if report.note.kind is NoteKind.SETUP_FAILED:
                     self._state.setup_failure_reported()
                 self._endings.report()
                 self._journal.add(report)

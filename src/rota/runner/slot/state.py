@@ -25,7 +25,7 @@ from enum import Enum, auto
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rota.model.jobs.node_setup import Note, Told
+from rota.model.jobs.node_setup import Note, NoteKind
 from rota.model.jobs.task_spec import Command, Python
 from rota.model.jobs.tasks import Cause, Stop, StopReason
 from rota.model.units import format_duration
@@ -158,7 +158,7 @@ class SlotState:
         if self.has_failed:
             return []
         self.has_failed = True
-        return [_noted(Told.SETUP_FAILED, because)]
+        return [_noted(NoteKind.SETUP_FAILED, because)]
 
     def setup_failure_reported(self) -> None:
         """By the worker itself, which knows best why."""
@@ -369,7 +369,9 @@ class SlotState:
         if is_running and now < self._deadline:
             return [do.Wait(self._deadline)]
         notes = (
-            [_noted(Told.CLEANUP_FAILED, ran_too_long(CLEANUP_S))] if is_running and self._has_cleanup else []
+            [_noted(NoteKind.CLEANUP_FAILED, ran_too_long(CLEANUP_S))]
+            if is_running and self._has_cleanup
+            else []
         )
         return notes + self._end_processes(None, seen, now)
 
@@ -378,5 +380,5 @@ def ran_too_long(limit_s: float) -> str:
     return f"it ran for more than {format_duration(limit_s)}"
 
 
-def _noted(kind: Told, text: str) -> Instruction:
+def _noted(kind: NoteKind, text: str) -> Instruction:
     return do.Report(slots.Noted(0, Note(kind, text=text)))
