@@ -36,6 +36,7 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python .ci/layout.py
 
 SEEDS ?= 10000
 simulate: $(VENV)/.test

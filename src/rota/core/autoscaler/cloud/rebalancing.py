@@ -5,7 +5,7 @@ waiting user's claim on a new one. A claim is the CPUs that a user holds without
 for their weight; the lower, the stronger. Every such move makes the shares more even, so none is ever undone.
 
 Urgent work passes that test against all other work, and a user's priorities among their own.
-`scheduler/fair_share.py` says why this differs from the order within a queue.
+`core/scheduler/fair_share.py` says why this differs from the order within a queue.
 """
 
 import copy
