@@ -31,7 +31,7 @@ PAGES = {
 
 def fill(cluster: Cluster) -> None:
     """A sweep of a million holds every node, and the other jobs wait."""
-    cluster.crowd(f"n:{NODES}:32:0")
+    cluster.join_simulated_nodes(f"n:{NODES}:32:0")
     people = [cluster.as_user(f"user{number}") for number in range(5)]
     people[0].submit(["true"], name="sweep", array="1-1000000", env={"TASK_S": "9999"}, cwd=cluster.cwd)
     until(lambda: cluster.client.show(1).tasks.running == 32 * NODES)

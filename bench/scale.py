@@ -73,7 +73,7 @@ def calls(part: float) -> str:
 
 def jobs(part: float) -> str:
     with cluster_of_its_own() as cluster:
-        cluster.crowd("n:1:1:0")
+        cluster.join_simulated_nodes("n:1:1:0")
         client, count = cluster.client, int(100_000 * part)
         cluster.shell("true", env={"TASK_S": "9999"})
 
@@ -109,7 +109,7 @@ def jobs(part: float) -> str:
 def agents(part: float) -> str:
     with cluster_of_its_own() as cluster:
         count, client = int(1_000 * part), cluster.client
-        cluster.crowd(f"n:{count}:32:0")
+        cluster.join_simulated_nodes(f"n:{count}:32:0")
 
         def fill() -> None:
             job = cluster.shell("true", array=f"1-{64 * count}", env={"TASK_S": "9999"})

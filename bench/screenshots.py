@@ -78,7 +78,7 @@ if __name__ == "__main__":
         cluster.configure(shared_paths=directory)
         try:
             cluster.listen()
-            cluster.crowd("node:8:32:0", "gpu:2:64:4")
+            cluster.join_simulated_nodes("node:8:32:0", "gpu:2:64:4")
             cluster.client.drain("node08")
             cluster.rota(
                 "pools",

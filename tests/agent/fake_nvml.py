@@ -1,4 +1,4 @@
-"""A small NVML. Its cards are in a JSON file, so that a test can change them under a running agent."""
+"""A small NVML. Its GPUs are in a JSON file, so that a test can change them under a running agent."""
 
 import json
 from pathlib import Path
@@ -15,8 +15,8 @@ def gpu(uuid, **more):
     return {"uuid": uuid, "used": 0, "compute": {}, "graphics": {}, "display": 0} | more
 
 
-def write(path, gpu_devices):
-    Path(f"{path}.new").write_text(json.dumps(gpu_devices))
+def write(path, gpus):
+    Path(f"{path}.new").write_text(json.dumps(gpus))
     Path(f"{path}.new").replace(path)
 
 

@@ -32,17 +32,17 @@ def all_visible(monkeypatch):
 
 @pytest.fixture
 def plug(tmp_path, monkeypatch):
-    """Gives the host these cards. Until then it has no driver."""
-    fake_nvml.install(tmp_path / "cards", monkeypatch.setattr)
+    """Gives the host these GPUs. Until then it has no driver."""
+    fake_nvml.install(tmp_path / "gpus.json", monkeypatch.setattr)
     monkeypatch.setattr(gpus, "_ask_cuda", lambda: None)
-    return lambda *gpu_devices: fake_nvml.write(tmp_path / "cards", gpu_devices)
+    return lambda *gpus: fake_nvml.write(tmp_path / "gpus.json", gpus)
 
 
 def offered(**options):
     return [gpu.id for gpu in NodeGpus(Options(**options)).offered]
 
 
-def test_cards_are_offered_by_uuid_up_to_the_number_and_memory_given(plug):
+def test_gpus_are_offered_by_uuid_up_to_the_number_and_memory_given(plug):
     plug(*THREE)
     assert NodeGpus(Options()).offered[2] == Gpu("GPU-bb", "Fake", 16 * GIB)
     assert NodeGpus(Options(gpus=1, gpu_memory_bytes=GIB)).offered == (Gpu("GPU-aa1", "Fake", GIB),)
@@ -51,7 +51,7 @@ def test_cards_are_offered_by_uuid_up_to_the_number_and_memory_given(plug):
         offered(gpus=4)
 
 
-def test_cards_are_declared_where_there_is_no_driver(plug, monkeypatch):
+def test_gpus_are_declared_where_there_is_no_driver(plug, monkeypatch):
     assert offered() == []
     assert NodeGpus(Options(gpus=2, gpu_memory_bytes=GIB)).offered == (Gpu("0", "", GIB), Gpu("1", "", GIB))
     for options, cause in [({"gpus": -1}, "gpus must be"), ({"gpu_memory_bytes": GIB}, "no GPU was found")]:
@@ -81,7 +81,7 @@ def test_a_broken_driver_or_gpu_is_a_warning(plug, monkeypatch, caplog):
         ("2,0,-1,1", ["GPU-bb", "GPU-aa1"]),
     ],
 )
-def test_an_agent_offers_only_the_cards_that_it_may_see(plug, monkeypatch, visible, ids):
+def test_an_agent_offers_only_the_gpus_that_it_may_see(plug, monkeypatch, visible, ids):
     plug(*THREE)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert offered() == ids
@@ -117,9 +117,9 @@ def test_a_gpu_in_mig_mode_is_offered_as_its_instances(plug, monkeypatch):
 )
 def test_a_free_gpu_is_busy_while_anything_computes_on_it(plug, state, busy):
     plug(gpu("GPU-a"))
-    gpu_devices = NodeGpus(Options())
+    gpus = NodeGpus(Options())
     plug(gpu("GPU-a", **state))
-    assert gpu_devices.busy((), ()) == ("GPU-a",) * busy
+    assert gpus.busy((), ()) == ("GPU-a",) * busy
 
 
 def test_a_held_gpu_is_busy_only_with_a_proven_stranger_on_it(plug, monkeypatch):
@@ -188,8 +188,8 @@ def converse(fresh):
     socket.unlink()
 
 
-def test_an_agent_reports_busy_cards_and_gives_tasks_theirs(converse, tmp_path):
-    path = tmp_path / "cards"
+def test_an_agent_reports_busy_gpus_and_gives_tasks_theirs(converse, tmp_path):
+    path = tmp_path / "gpus.json"
     fake_nvml.write(path, [gpu("GPU-a", compute={1: GIB}), gpu("GPU-b"), gpu("GPU-c")])
     agent = converse(f"from agent import fake_nvml; fake_nvml.install('{path}')")
     hello = agent.expect(slots.Hello)

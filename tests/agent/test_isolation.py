@@ -134,10 +134,11 @@ def test_a_task_has_its_owners_account_and_groups_for_good(node):
 
 def test_nothing_of_roots_reaches_a_task(node):
     node.shell("true")  # the first task makes the directory for users' files
-    code = f"""env; echo descriptors $(ls /proc/self/fd); warden=$(cut -d' ' -f4 /proc/$PPID/stat)
-        for closed in /proc/$PPID/environ /proc/$PPID/fd /proc/$warden/environ {node.home} {node.user_directories}; do
+    code = f"""env; echo descriptors $(ls /proc/self/fd); supervisor=$(cut -d' ' -f4 /proc/$PPID/stat)
+        for closed in /proc/$PPID/environ /proc/$PPID/fd /proc/$supervisor/environ \\
+            {node.home} {node.user_directories}; do
             [ -r $closed ] && echo open: $closed
-        done; kill -0 $warden && echo open: warden; true"""
+        done; kill -0 $supervisor && echo open: supervisor; true"""
     said = node.shell(code).stdout
     assert "hunter2" not in said and "open:" not in said and "descriptors 0 1 2 3\n" in said
     for pid in node.accounts.processes("ada"):
@@ -180,8 +181,8 @@ def test_output_is_not_written_through_a_link_to_a_file_of_roots(node, roots_fil
 
 def test_clearing_up_follows_no_link_and_removes_closed_directories(node, roots_file):
     node.shell("true")  # which makes the commons
-    code = f"""scratch=$(dirname $TMPDIR); desk={node.user_directories}/desks/$ROTA_SLOT; echo $scratch $desk
-        for top in $scratch $desk; do
+    code = f"""scratch=$(dirname $TMPDIR); spool={node.user_directories}/desks/$ROTA_SLOT; echo $scratch $spool
+        for top in $scratch $spool; do
             mkdir -p $top/shut/in; ln -s {roots_file.parent} $top/shut/link; mkfifo $top/closed
             chmod 0 $top/shut $top
         done"""
@@ -299,7 +300,7 @@ def test_a_task_that_kills_or_stops_its_runner_leaves_no_process(watched, how):
 
 def test_an_agent_leaves_although_its_spare_runner_was_stopped(watched):
     def both_spares():
-        """One is to become a user. The warden of the last job may still be there, but it has a place."""
+        """One is to become a user. The supervisor of the last job may still be there, but it has a place."""
         found = [
             child
             for child, argv in commands_below(watched.agent.pid).items()

@@ -7,7 +7,7 @@ from support.clusters import alive, gate, lines, pids, until
 
 
 @pytest.fixture
-def pair(fresh):
+def two_nodes(fresh):
     fresh.configure(kill_grace="200ms", bench="2s")
     fresh.start_server()
     fresh.start_agent("--label", "ssd", name="ws01")
@@ -19,56 +19,60 @@ def nodes_used(cluster, *options):
     return set(cluster.rota("run", "--array", "1-8", *options, "--", "printenv", "ROTA_NODE").stdout.split())
 
 
-def test_patterns_and_labels_select_nodes(pair):
-    assert nodes_used(pair, "--node", "ws[02-09]") == nodes_used(pair, "--label", "room=b") == {"ws02"}
-    assert nodes_used(pair, "--node", "WS*", "--label", "ssd") == {"ws01"}
-    assert "no node matches room=c" in pair.rota("run", "--label", "room=c", "--", "true", status=1).stderr
-    pair.rota("nodes", "set", "ws0[1-2]", "--label", "room=c", "--unlabel", "ssd", "--cpus", "1")
-    pair.kill("server")
-    pair.start_server()
+def test_patterns_and_labels_select_nodes(two_nodes):
+    assert (
+        nodes_used(two_nodes, "--node", "ws[02-09]") == nodes_used(two_nodes, "--label", "room=b") == {"ws02"}
+    )
+    assert nodes_used(two_nodes, "--node", "WS*", "--label", "ssd") == {"ws01"}
+    assert (
+        "no node matches room=c" in two_nodes.rota("run", "--label", "room=c", "--", "true", status=1).stderr
+    )
+    two_nodes.rota("nodes", "set", "ws0[1-2]", "--label", "room=c", "--unlabel", "ssd", "--cpus", "1")
+    two_nodes.kill("server")
+    two_nodes.start_server()
     assert [
-        (node["cpus"], node["labels"]["room"], "ssd" in node["labels"]) for node in pair.json("nodes")
+        (node["cpus"], node["labels"]["room"], "ssd" in node["labels"]) for node in two_nodes.json("nodes")
     ] == [(1, "c", False)] * 2
-    assert "no node nowhere" in pair.rota("nodes", "drain", "ws01", "nowhere", status=1).stderr
+    assert "no node nowhere" in two_nodes.rota("nodes", "drain", "ws01", "nowhere", status=1).stderr
 
 
-def test_drain_lets_tasks_finish_and_drain_now_moves_them_for_free(pair):
-    job = pair.shell(f"echo $$ >> $ROTA_NODE; {gate()}", array="1-2", per_host=1)
-    [first], [second] = pids(pair.cwd / "ws01"), pids(pair.cwd / "ws02")
-    pair.rota("nodes", "drain", "ws01")
-    pair.rota("nodes", "drain", "--now", "ws02")
-    until(lambda: pair.node_state("ws02") == "drained")
-    assert alive(first) and not alive(second) and pair.node_state("ws01") == "draining"
-    assert "is drained until" in pair.client.show(job).message
-    pair.rota("nodes", "resume", "ws*")
-    (pair.cwd / "gate").touch()
-    pair.rota("wait", job)
-    assert Counter(pair.causes(job)) == {"success": 2, "node_lost": 1}
+def test_drain_lets_tasks_finish_and_drain_now_moves_them_for_free(two_nodes):
+    job = two_nodes.shell(f"echo $$ >> $ROTA_NODE; {gate()}", array="1-2", per_host=1)
+    [first], [second] = pids(two_nodes.cwd / "ws01"), pids(two_nodes.cwd / "ws02")
+    two_nodes.rota("nodes", "drain", "ws01")
+    two_nodes.rota("nodes", "drain", "--now", "ws02")
+    until(lambda: two_nodes.node_state("ws02") == "drained")
+    assert alive(first) and not alive(second) and two_nodes.node_state("ws01") == "draining"
+    assert "is drained until" in two_nodes.client.show(job).message
+    two_nodes.rota("nodes", "resume", "ws*")
+    (two_nodes.cwd / "gate").touch()
+    two_nodes.rota("wait", job)
+    assert Counter(two_nodes.causes(job)) == {"success": 2, "node_lost": 1}
 
 
-def test_fewer_cpus_take_effect_between_tasks(pair):
-    job = pair.shell("sleep 0.05", array="1-100000", node="ws01")
-    pair.rota("nodes", "set", "ws01", "--cpus", "1")
-    until(lambda: pair.node("ws01").cpus_used == 1)
-    assert pair.client.show(job).tasks.running == 1
+def test_fewer_cpus_take_effect_between_tasks(two_nodes):
+    job = two_nodes.shell("sleep 0.05", array="1-100000", node="ws01")
+    two_nodes.rota("nodes", "set", "ws01", "--cpus", "1")
+    until(lambda: two_nodes.node("ws01").cpus_used == 1)
+    assert two_nodes.client.show(job).tasks.running == 1
 
 
-def test_a_node_that_fails_every_task_is_benched_within_a_few_and_returns_by_itself(pair):
+def test_a_node_that_fails_every_task_is_quarantined_within_a_few_and_returns_by_itself(two_nodes):
     code = f"[ $ROTA_NODE = ws01 ] && [ ! -e mended ] && exit 1; echo $ROTA_NODE >> ran; [ {{}} -lt 10 ] || {gate()}"
-    job = pair.shell(code, array="1-200")
-    until(lambda: pair.node_state("ws01") == "benched")
-    (pair.cwd / "mended").touch()
-    assert "in a row failed at once (exit code 1)" in pair.node("ws01").message
-    until(lambda: "ws01" in lines(pair.cwd / "ran"))
-    (pair.cwd / "gate").touch()
-    assert 3 <= pair.client.wait(job).tasks.failed <= 8
+    job = two_nodes.shell(code, array="1-200")
+    until(lambda: two_nodes.node_state("ws01") == "benched")
+    (two_nodes.cwd / "mended").touch()
+    assert "in a row failed at once (exit code 1)" in two_nodes.node("ws01").message
+    until(lambda: "ws01" in lines(two_nodes.cwd / "ran"))
+    (two_nodes.cwd / "gate").touch()
+    assert 3 <= two_nodes.client.wait(job).tasks.failed <= 8
 
 
-def test_a_script_that_fails_everywhere_quarantines_no_node(pair):
-    job = pair.shell("exit 1", array="1-200")
-    while not pair.client.show(job).state.finished:
-        assert {node.state for node in pair.client.nodes()} == {"up"}
-    assert [(node.state, node.message) for node in pair.client.nodes()] == [("up", None)] * 2
+def test_a_script_that_fails_everywhere_quarantines_no_node(two_nodes):
+    job = two_nodes.shell("exit 1", array="1-200")
+    while not two_nodes.client.show(job).state.finished:
+        assert {node.state for node in two_nodes.client.nodes()} == {"up"}
+    assert [(node.state, node.message) for node in two_nodes.client.nodes()] == [("up", None)] * 2
 
 
 def test_a_negative_number_of_cpus_leaves_that_many_free(fresh):

@@ -89,7 +89,7 @@ def test_altering_a_sweep_leaves_its_running_task_and_changes_the_rest(cluster):
     assert cluster.client.output(job) == "1\n2\n"
 
 
-def test_tasks_see_the_cards_that_they_were_given(fresh):
+def test_tasks_see_the_gpus_that_they_were_given(fresh):
     fresh.serve("--cpus", "4", "--gpus", "2", "--gpu-mem", "16G")
     code = f"echo $CUDA_VISIBLE_DEVICES; {gate()}"
     jobs = [fresh.shell(code, **asked) for asked in ({"gpus": "1/2"}, {"gpus": 1}, {"gpu_mem": "8G"}, {})]

@@ -95,7 +95,7 @@ def test_piped_input_that_cannot_be_kept_ends_its_job(beside_disk):
     assert printed.endswith("failed\n") and "the input cannot be passed on" in said and "DISK is full" in said
 
 
-def test_hosts_are_not_borrowed_while_tmp_is_full_here(cluster, beside_disk):
+def test_ssh_hosts_are_not_used_while_tmp_is_full_here(cluster, beside_disk):
     code = """
         import pathlib, rota
         from rota.client.background import ssh_sessions

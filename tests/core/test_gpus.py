@@ -4,65 +4,65 @@ from rota import RefusedError
 from rota.core.jobs import lifecycle
 from rota.model import reasons
 
-from support.core_model import World
+from support.core_model import CoreModel
 
 G = 1 << 30
 
 
 @pytest.fixture
-def world(tmp_path):
-    return World(tmp_path)
+def core(tmp_path):
+    return CoreModel(tmp_path)
 
 
-def gpu_devices(world, job):
-    return [slot.record.allocation.gpu_devices for slot in world.slots(job)]
+def gpu_devices(core, job):
+    return [slot.record.allocation.gpu_devices for slot in core.slots(job)]
 
 
-def test_sixteen_tasks_of_six_tenths_start_on_sixteen_gpus_and_no_fraction_spans_two(world):
-    world.join(cpus=32, gpus=[G] * 16)
-    job = world.submit(17, gpus=0.6)
-    assert len(set(gpu_devices(world, job))) == len(gpu_devices(world, job)) == 16
-    assert world.reason(job) == reasons.NoGpus(0.6, None, 0.4, "n1")
+def test_sixteen_tasks_of_six_tenths_start_on_sixteen_gpus_and_no_fraction_spans_two(core):
+    core.join(cpus=32, gpus=[G] * 16)
+    job = core.submit(17, gpus=0.6)
+    assert len(set(gpu_devices(core, job))) == len(gpu_devices(core, job)) == 16
+    assert core.reason(job) == reasons.NoGpus(0.6, None, 0.4, "n1")
 
 
-def test_fractions_fill_one_gpu_so_that_the_others_stay_whole(world):
-    world.join(cpus=8, gpus=[G] * 3)
-    thirds, whole = world.submit(3, gpus=1 / 3), world.submit(gpus=2)
-    assert (gpu_devices(world, thirds), gpu_devices(world, whole)) == ([("gpu0",)] * 3, [("gpu1", "gpu2")])
+def test_fractions_fill_one_gpu_so_that_the_others_stay_whole(core):
+    core.join(cpus=8, gpus=[G] * 3)
+    thirds, whole = core.submit(3, gpus=1 / 3), core.submit(gpus=2)
+    assert (gpu_devices(core, thirds), gpu_devices(core, whole)) == ([("gpu0",)] * 3, [("gpu1", "gpu2")])
 
 
-def test_gpu_memory_takes_its_part_of_a_gpu_or_chooses_large_whole_ones(world):
-    world.join(cpus=8, gpus=[80 * G, 16 * G, 80 * G])
-    assert gpu_devices(world, world.submit(gpus=1, gpu_mem=20 * G)) == [("gpu0",)]
-    assert gpu_devices(world, world.submit(9, gpu_mem=30 * G)) == [("gpu2",)] * 2
+def test_gpu_memory_takes_its_part_of_a_gpu_or_chooses_large_whole_ones(core):
+    core.join(cpus=8, gpus=[80 * G, 16 * G, 80 * G])
+    assert gpu_devices(core, core.submit(gpus=1, gpu_mem=20 * G)) == [("gpu0",)]
+    assert gpu_devices(core, core.submit(9, gpu_mem=30 * G)) == [("gpu2",)] * 2
 
 
-def test_a_gpu_that_is_busy_outside_is_not_handed_out_and_holds_nobody_up(world):
-    world.join(gpus=[G])
-    node = world.cluster.nodes["n1"]
-    world.cluster.set_busy_gpus(node, frozenset(["gpu0"]))
-    job, plain = world.submit(gpus=1), world.submit()
-    assert world.running() == [plain] and "other programs use 1" in str(world.reason(job))
-    world.cluster.set_busy_gpus(node, frozenset())
-    world.step()
-    assert world.running() == [job, plain]
+def test_a_gpu_that_is_busy_outside_is_not_handed_out_and_holds_nobody_up(core):
+    core.join(gpus=[G])
+    node = core.cluster.nodes["n1"]
+    core.cluster.set_busy_gpus(node, frozenset(["gpu0"]))
+    job, plain = core.submit(gpus=1), core.submit()
+    assert core.running() == [plain] and "other programs use 1" in str(core.reason(job))
+    core.cluster.set_busy_gpus(node, frozenset())
+    core.step()
+    assert core.running() == [job, plain]
 
 
-def test_a_warm_workers_gpu_goes_to_the_next_job_only_once_the_worker_is_gone(world):
-    world.join(gpus=[G])
-    warm = world.submit(None, gpus=1)
-    lifecycle.add_calls(world.cluster, world.live(warm), "c", 0, 1, 0)
-    world.step()
-    world.end(*world.slots(warm))
-    job = world.submit(gpus=0.1)
-    assert world.slots(warm)[0].record.closing and not world.slots(job)
-    world.close_slots()
-    assert world.running() == [job]
+def test_a_warm_workers_gpu_goes_to_the_next_job_only_once_the_worker_is_gone(core):
+    core.join(gpus=[G])
+    warm = core.submit(None, gpus=1)
+    lifecycle.add_calls(core.cluster, core.live(warm), "c", 0, 1, 0)
+    core.step()
+    core.end(*core.slots(warm))
+    job = core.submit(gpus=0.1)
+    assert core.slots(warm)[0].record.closing and not core.slots(job)
+    core.close_slots()
+    assert core.running() == [job]
 
 
-def test_jobs_without_gpus_leave_gpu_nodes_for_last(world):
-    world.join("gpu", cpus=8, gpus=[G]), world.join("plain")
-    assert [slot.record.node for slot in world.slots(world.submit(3))] == ["plain", "plain", "gpu"]
+def test_jobs_without_gpus_leave_gpu_nodes_for_last(core):
+    core.join("gpu", cpus=8, gpus=[G]), core.join("plain")
+    assert [slot.record.node for slot in core.slots(core.submit(3))] == ["plain", "plain", "gpu"]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_jobs_without_gpus_leave_gpu_nodes_for_last(world):
         ({"gpus": 2, "gpu_mem": 9 * G}, "the largest, n1, has 1 GPU"),
     ],
 )
-def test_more_than_any_node_has_is_refused(world, asked, said):
-    world.join(gpus=[8 * G, 16 * G])
+def test_more_than_any_node_has_is_refused(core, asked, said):
+    core.join(gpus=[8 * G, 16 * G])
     with pytest.raises(RefusedError, match=said):
-        world.submit(**asked)
+        core.submit(**asked)

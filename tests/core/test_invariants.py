@@ -1,4 +1,4 @@
-"""Random histories of users, runners, faults and restarts. `World` checks the invariants after each step."""
+"""Random histories of users, runners, faults and restarts. `CoreModel` checks the invariants after each step."""
 
 import contextlib
 import random
@@ -15,7 +15,7 @@ from rota.model.cluster.users import Limits
 from rota.model.jobs.job import After, Condition, Constraints, Resources
 from rota.model.jobs.tasks import Cause, Ending, Usage
 
-from support.core_model import FAILURE, SUCCESS, World, seeds
+from support.core_model import FAILURE, SUCCESS, CoreModel, seeds
 
 NODES = {"n1": {"cpus": 2}, "n2": {"cpus": 3, "gpus": (8, 16)}, "n3": {"cpus": 3, "gpus": (16, 16)}}
 USERS, QUEUES = ("ada", "bob", "eve"), ("default", "other")
@@ -32,20 +32,20 @@ def any_limits(dice):
     return Limits(*(dice.choice([None, None, 1, 2, 4]) for _ in range(3)))
 
 
-def an_admin_acts(world, dice):
-    cluster, node = world.cluster, world.cluster.nodes[dice.choice(list(NODES))]
+def an_admin_acts(core, dice):
+    cluster, node = core.cluster, core.cluster.nodes[dice.choice(list(NODES))]
     match dice.randrange(5):
         case 0:
-            world.set_queue(
+            core.set_queue(
                 dice.choice(QUEUES),
                 policy=dice.choice(list(QueuePolicy)),
                 placement=dice.choice(list(Placement)),
             )
         case 1:
-            world.set_queue(dice.choice(QUEUES), limits=dice.choice([Limits(), any_limits(dice)]))
+            core.set_queue(dice.choice(QUEUES), limits=dice.choice([Limits(), any_limits(dice)]))
         case 2:
             in_queues = {dice.choice(QUEUES): any_limits(dice)}
-            world.set_user(
+            core.set_user(
                 dice.choice(USERS), weight=dice.choice([1, 3]), limits=any_limits(dice), in_queues=in_queues
             )
         case 3:
@@ -54,20 +54,20 @@ def an_admin_acts(world, dice):
             cluster.set_busy_gpus(node, frozenset(dice.choice([(), (), ("gpu0",)])))
 
 
-def alter(world, dice, job):
+def alter(core, dice, job):
     changes = [{"priority": dice.randint(-1, 1)}, {"urgent": True}, {"queue": dice.choice(QUEUES)}]
     policy = replace(job.record.policy, **dice.choice([*changes, {"request": any_request(dice)}]))
-    lifecycle.alter(world.cluster, job, policy)
+    lifecycle.alter(core.cluster, job, policy)
 
 
-def a_user_acts(world, dice):
-    cluster = world.cluster
+def a_user_acts(core, dice):
+    cluster = core.cluster
     if not cluster.last_job or dice.random() < 0.3:
         earlier = dice.sample(
             range(1, cluster.last_job + 1), min(cluster.last_job, dice.choice([0, 0, 1, 2]))
         )
         request = any_request(dice)
-        world.submit(
+        core.submit(
             dice.choice([None, 1, 3, 40]),
             *(request.cpus, request.memory_bytes, dice.choice(USERS)),
             *(request.gpus, request.time_s, request.gpu_memory_bytes),
@@ -83,8 +83,8 @@ def a_user_acts(world, dice):
             after=tuple(After(job, dice.choice(list(Condition))) for job in earlier),
         )
         return
-    job = world.live(dice.randint(1, cluster.last_job))
-    total, finished = job.tasks.total, world.finished(job.record.policy.after)
+    job = core.live(dice.randint(1, cluster.last_job))
+    total, finished = job.tasks.total, core.finished(job.record.policy.after)
     first = dice.randint(0, total)
     span = range(first, min(first + dice.choice([1, 5, 99]), total))
 
@@ -99,13 +99,13 @@ def a_user_acts(world, dice):
         lambda: dice.random() < 0.3 and cancellation.cancel(cluster, job, "asked"),
         lambda: job.record.open and lifecycle.add_calls(cluster, job, "c", total, total + 9, 1 << 20),
         lambda: dice.random() < 0.3 and lifecycle.close(cluster, job),
-        lambda: alter(world, dice, job),
+        lambda: alter(core, dice, job),
     ]
     dice.choice(actions)()
 
 
-def a_runner_reports(world, dice, said):
-    cluster, now = world.cluster, world.now
+def a_runner_reports(core, dice, said):
+    cluster, now = core.cluster, core.now
     if not cluster.slots:
         return
     slot = dice.choice(list(cluster.slots.values()))
@@ -131,39 +131,37 @@ def a_runner_reports(world, dice, said):
         said.append((report, slot.record.id, arguments))
 
 
-def a_task_acts(world, dice):
-    cluster = world.cluster
+def a_task_acts(core, dice):
+    cluster = core.cluster
     if not (busy := [slot for slot in cluster.slots.values() if slot.batches]):
         return
     slot, roll = dice.choice(busy), dice.random()
     if roll < 0.6:
         request = dice.choice([Resources(), any_request(dice)])
-        child = world.submit(
+        child = core.submit(
             *(dice.choice([1, 3]), request.cpus, request.memory_bytes, slot.job.record.owner, request.gpus),
             parent=slot,
             queue=dice.choice([slot.record.queue] * 3 + [*QUEUES]),
             constraints=Constraints(exclusive=dice.random() < 0.1),
         )
-        world.wait(slot, child)
+        core.wait(slot, child)
     else:
-        world.wait(slot, *([dice.choice(list(cluster.jobs))] if roll < 0.8 else []))
+        core.wait(slot, *([dice.choice(list(cluster.jobs))] if roll < 0.8 else []))
 
 
-def a_fault_strikes(world, dice, said):
-    cluster, name = world.cluster, dice.choice(list(NODES))
+def a_fault_strikes(core, dice, said):
+    cluster, name = core.cluster, dice.choice(list(NODES))
     match dice.randrange(9):
         case 0:
-            world.restart()
+            core.restart()
             for name, info in NODES.items():
-                world.join(name, **info)
+                core.join(name, **info)
         case 1:
-            world.silence(name)
+            core.silence(name)
         case 2 | 3:
-            world.join(
-                name, **NODES[name], held=dice.choice([None, None, ()]), incarnation=dice.choice("aab")
-            )
+            core.join(name, **NODES[name], held=dice.choice([None, None, ()]), incarnation=dice.choice("aab"))
         case 4 if cluster.slots:
-            attempts.slot_ended(cluster, dice.choice(list(cluster.slots.values())), "killed", world.now)
+            attempts.slot_ended(cluster, dice.choice(list(cluster.slots.values())), "killed", core.now)
         case 5 if said:
             report, slot, arguments = dice.choice(said)
             if slot in cluster.slots and report is not attempts.started:
@@ -172,59 +170,59 @@ def a_fault_strikes(world, dice, said):
         case 6 if name in cluster.nodes:
             membership.drain(cluster, cluster.nodes[name], dice.choice([*Drain, Drain.NO]))
         case 7 if name in cluster.nodes and dice.random() < 0.3:
-            membership.remove(cluster, cluster.nodes[name], world.now)
-            world.step()
-            world.join(name, **NODES[name], grant=Grant(pool=dice.choice([None, "lab"])))
+            membership.remove(cluster, cluster.nodes[name], core.now)
+            core.step()
+            core.join(name, **NODES[name], grant=Grant(pool=dice.choice([None, "lab"])))
         case _:
-            world.pass_time(dice.choice([1, 70, 130]))
+            core.pass_time(dice.choice([1, 70, 130]))
 
 
 @pytest.mark.parametrize("seed", seeds(4, 12))
 def test_invariants_hold_and_every_job_finishes_once_faults_stop(seed, tmp_path):
-    world, dice, said = World(tmp_path), random.Random(seed), []
+    core, dice, said = CoreModel(tmp_path), random.Random(seed), []
     for name, info in NODES.items():
-        world.join(name, **info)
-    world.set_queue("other")
+        core.join(name, **info)
+    core.set_queue("other")
     for _ in range(300):
         roll = dice.random()
         if roll < 0.3:
             with contextlib.suppress(RefusedError):
-                (a_task_acts if seed % 2 and dice.random() < 0.4 else a_user_acts)(world, dice)
+                (a_task_acts if seed % 2 and dice.random() < 0.4 else a_user_acts)(core, dice)
         elif roll < 0.35:
-            an_admin_acts(world, dice)
+            an_admin_acts(core, dice)
         elif roll < 0.88:
-            a_runner_reports(world, dice, said)
+            a_runner_reports(core, dice, said)
         else:
-            a_fault_strikes(world, dice, said)
-        world.pass_time(dice.choice([0, 0, 0.3]))
-        if world.cluster.jobs:
-            job = dice.choice(list(world.cluster.jobs))
-            assert bool(world.why(job).blockers) == bool(world.reason(job))
+            a_fault_strikes(core, dice, said)
+        core.pass_time(dice.choice([0, 0, 0.3]))
+        if core.cluster.jobs:
+            job = dice.choice(list(core.cluster.jobs))
+            assert bool(core.why(job).blockers) == bool(core.reason(job))
 
     for name, info in NODES.items():
-        world.join(name, **info)
-        membership.drain(world.cluster, world.cluster.nodes[name], Drain.NO)
-        membership.move(world.cluster, world.cluster.nodes[name], "other" if name == "n3" else "default")
-        world.cluster.set_busy_gpus(world.cluster.nodes[name], frozenset())
+        core.join(name, **info)
+        membership.drain(core.cluster, core.cluster.nodes[name], Drain.NO)
+        membership.move(core.cluster, core.cluster.nodes[name], "other" if name == "n3" else "default")
+        core.cluster.set_busy_gpus(core.cluster.nodes[name], frozenset())
     for name in QUEUES:
-        world.set_queue(name, limits=Limits())
+        core.set_queue(name, limits=Limits())
     for name in USERS:
-        world.set_user(name, limits=Limits(), in_queues={})
-    for job in list(world.cluster.jobs.values()):
+        core.set_user(name, limits=Limits(), in_queues={})
+    for job in list(core.cluster.jobs.values()):
         if job.record.policy.constraints.nodes:
-            lifecycle.alter(world.cluster, job, replace(job.record.policy, queue="default"))
-        lifecycle.close(world.cluster, job)
-        lifecycle.release(world.cluster, job)
+            lifecycle.alter(core.cluster, job, replace(job.record.policy, queue="default"))
+        lifecycle.close(core.cluster, job)
+        lifecycle.release(core.cluster, job)
     for _ in range(2_000):
-        world.pass_time(1)
-        world.close_slots()
-        for slot in list(world.cluster.slots.values()):
+        core.pass_time(1)
+        core.close_slots()
+        for slot in list(core.cluster.slots.values()):
             if slot.batches:
-                world.end(slot, count=99, wall_s=0.001)
-        if not world.cluster.jobs:
+                core.end(slot, count=99, wall_s=0.001)
+        if not core.cluster.jobs:
             break
-    assert not world.cluster.jobs and not world.cluster.slots
-    for job in map(world.job, range(1, world.cluster.last_job + 1)):
+    assert not core.cluster.jobs and not core.cluster.slots
+    for job in map(core.job, range(1, core.cluster.last_job + 1)):
         assert job.state.finished
         assert job.tasks.finished == job.tasks.total
-        assert all(world.final_results[job.id, task] == 1 for task in range(job.tasks.total))
+        assert all(core.final_results[job.id, task] == 1 for task in range(job.tasks.total))

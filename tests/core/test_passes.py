@@ -5,20 +5,20 @@ from unittest.mock import patch
 from rota.core.inputs.jobs import AddCalls
 from rota.core.scheduler import placement
 
-from support.core_model import World
+from support.core_model import CoreModel
 
 
 def test_batches_that_stream_through_warm_slots_cause_no_pass(tmp_path):
-    world = World(tmp_path)
-    world.join(cpus=1)
-    job = world.submit(None)
-    world.apply(AddCalls(job, "client", 0, 10_000, 0))
-    world.step()
-    [slot] = world.slots(job)
+    core = CoreModel(tmp_path)
+    core.join(cpus=1)
+    job = core.submit(None)
+    core.apply(AddCalls(job, "client", 0, 10_000, 0))
+    core.step()
+    [slot] = core.slots(job)
     with patch.object(placement, "place", wraps=placement.place) as place:
         for _ in range(20):
-            world.pass_time(1)
-            world.end(slot, count=99, wall_s=0.01)
-        assert world.job(job).tasks.succeeded > 100 and not place.called
-        world.submit(owner="bob")
+            core.pass_time(1)
+            core.end(slot, count=99, wall_s=0.01)
+        assert core.job(job).tasks.succeeded > 100 and not place.called
+        core.submit(owner="bob")
         assert place.called

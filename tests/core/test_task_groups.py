@@ -13,87 +13,87 @@ from rota.model.cluster.pools import PoolSpec, Stage
 from rota.model.jobs.job import JobPolicy, Resources
 from rota.model.jobs.tasks import Phase, TaskState
 
-from support.core_model import FAILURE, World
+from support.core_model import FAILURE, CoreModel
 from support.fake_clouds import FakeClouds
 
 
 @pytest.fixture
-def world(tmp_path):
-    world = World(tmp_path)
-    world.join("n1", cpus=1)
-    world.join("n2", cpus=2)
-    return world
+def core(tmp_path):
+    core = CoreModel(tmp_path)
+    core.join("n1", cpus=1)
+    core.join("n2", cpus=2)
+    return core
 
 
-def call(world, job, *nodes):
+def call(core, job, *nodes):
     for node in nodes:
-        first = world.live(job).tasks.total
-        world.apply(AddCalls(job, "client", first, first + 1, 0, node))
-    world.step()
+        first = core.live(job).tasks.total
+        core.apply(AddCalls(job, "client", first, first + 1, 0, node))
+    core.step()
 
 
-def running(world, job):
+def running(core, job):
     """Each running task's node."""
     return {
-        task: slot.record.node for slot in world.slots(job) for span in slot.batches.values() for task in span
+        task: slot.record.node for slot in core.slots(job) for span in slot.batches.values() for task in span
     }
 
 
-def slot_on(world, job, node):
-    return next(slot for slot in world.slots(job) if slot.record.node == node)
+def slot_on(core, job, node):
+    return next(slot for slot in core.slots(job) if slot.record.node == node)
 
 
-def test_a_node_runs_its_own_group_first_and_never_anothers(world):
-    job = world.submit(None)
-    call(world, job, None, "n1", "n1")
-    assert running(world, job) == {0: "n2", 1: "n1"}
-    assert [blocker.message for blocker in world.why(job).blockers] == [
+def test_a_node_runs_its_own_group_first_and_never_anothers(core):
+    job = core.submit(None)
+    call(core, job, None, "n1", "n1")
+    assert running(core, job) == {0: "n2", 1: "n1"}
+    assert [blocker.message for blocker in core.why(job).blockers] == [
         "n2 is not the node that its waiting calls are pinned to",
         "needs 1 CPU; n1 has 0 CPUs free",
     ]
-    call(world, job, None, None)
-    world.end(slot_on(world, job, "n1"))
-    assert running(world, job) == {0: "n2", 2: "n1", 3: "n2"}
-    world.end(slot_on(world, job, "n1"))
-    assert running(world, job)[4] == "n1"
+    call(core, job, None, None)
+    core.end(slot_on(core, job, "n1"))
+    assert running(core, job) == {0: "n2", 2: "n1", 3: "n2"}
+    core.end(slot_on(core, job, "n1"))
+    assert running(core, job)[4] == "n1"
 
 
-def test_a_group_that_waits_for_an_absent_node_holds_no_other_back(world):
-    job = world.submit(None)
-    call(world, job, "n3", "n2")
-    assert running(world, job) == {1: "n2"}
-    assert str(world.reason(job)) == "n3 is not connected, and calls are pinned to it"
-    world.join("n3")
-    assert running(world, job) == {0: "n3", 1: "n2"}
+def test_a_group_that_waits_for_an_absent_node_holds_no_other_back(core):
+    job = core.submit(None)
+    call(core, job, "n3", "n2")
+    assert running(core, job) == {1: "n2"}
+    assert str(core.reason(job)) == "n3 is not connected, and calls are pinned to it"
+    core.join("n3")
+    assert running(core, job) == {0: "n3", 1: "n2"}
 
 
-def test_a_retry_stays_in_its_group(world):
-    job = world.submit(None, retries=1)
-    call(world, job, "n1", "n1")
-    world.end(slot_on(world, job, "n1"), FAILURE)
-    world.pass_time(2)
-    assert running(world, job) == {1: "n1"}
-    world.end(slot_on(world, job, "n1"))
-    assert running(world, job) == {0: "n1"}
+def test_a_retry_stays_in_its_group(core):
+    job = core.submit(None, retries=1)
+    call(core, job, "n1", "n1")
+    core.end(slot_on(core, job, "n1"), FAILURE)
+    core.pass_time(2)
+    assert running(core, job) == {1: "n1"}
+    core.end(slot_on(core, job, "n1"))
+    assert running(core, job) == {0: "n1"}
 
 
-def test_every_group_follows_an_altered_request(world):
-    job = world.submit(None)
-    call(world, job, "n3")
-    world.apply(AlterJob(job, replace(world.job(job).policy, request=Resources(cpus=2))))
-    world.join("n3", cpus=4)
-    assert slot_on(world, job, "n3").record.allocation.cpus == 2
+def test_every_group_follows_an_altered_request(core):
+    job = core.submit(None)
+    call(core, job, "n3")
+    core.apply(AlterJob(job, replace(core.job(job).policy, request=Resources(cpus=2))))
+    core.join("n3", cpus=4)
+    assert slot_on(core, job, "n3").record.allocation.cpus == 2
 
 
-def test_no_machine_is_started_for_calls_that_are_pinned_to_other_nodes(world):
-    world.apply(PutPool(PoolSpec("hpc", "slurm", cpus=1), in_file=True))
-    job = world.submit(None)
-    call(world, job, "n1", "n1", "n1", "n1")
-    world.apply(Scale())
-    assert not world.cluster.pools["hpc"].machines
-    call(world, job, None, None, None)
-    world.apply(Scale())
-    assert len(world.cluster.pools["hpc"].machines) == 1
+def test_no_machine_is_started_for_calls_that_are_pinned_to_other_nodes(core):
+    core.apply(PutPool(PoolSpec("hpc", "slurm", cpus=1), in_file=True))
+    job = core.submit(None)
+    call(core, job, "n1", "n1", "n1", "n1")
+    core.apply(Scale())
+    assert not core.cluster.pools["hpc"].machines
+    call(core, job, None, None, None)
+    core.apply(Scale())
+    assert len(core.cluster.pools["hpc"].machines) == 1
 
 
 def test_a_draining_machine_stays_for_calls_that_are_pinned_to_it(tmp_path):

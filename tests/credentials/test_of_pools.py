@@ -94,22 +94,22 @@ def test_an_ssh_host_takes_no_task_that_would_outlast_it(fresh, lab, tmp_path):
 
 def test_a_machine_without_an_agent_keeps_the_expiry_that_it_was_booted_with(tmp_path):
     path = credential_issuer.write(tmp_path / "proxy", credential_issuer.certificate(600))
-    spec = PoolSpec("sky", "ec2", cloud=Cloud((), demand=Condor("127.0.0.1")), credential=Source(str(path)))
+    spec = PoolSpec("east", "ec2", cloud=Cloud((), demand=Condor("127.0.0.1")), credential=Source(str(path)))
 
     async def boot_two():
         store = Store(Sqlite(tmp_path / "rota.db"), tmp_path / "blobs")
         writer = Writer(store, Disk(tmp_path, store.database), Settings(), "ada")
         cluster, keeping = writer.cluster, PoolCredentials(writer)
         await writer.commit(lambda now: pools.put(cluster, spec, in_file=False))
-        running, sky = asyncio.create_task(keeping.run()), cluster.pools["sky"]
+        running, pool = asyncio.create_task(keeping.run()), cluster.pools["east"]
         for life_s in (600, 9_000):
             credential_issuer.write(path, data := credential_issuer.certificate(life_s), age_s=1)
-            await asyncio.to_thread(until, lambda data=data: keeping.current("sky").data == data)
-            await writer.commit(lambda now: machines.plan(cluster, sky, now))
-            await asyncio.to_thread(until, lambda: all(m.expires_at for m in sky.machines.values()))
+            await asyncio.to_thread(until, lambda data=data: keeping.current("east").data == data)
+            await writer.commit(lambda now: machines.plan(cluster, pool, now))
+            await asyncio.to_thread(until, lambda: all(m.expires_at for m in pool.machines.values()))
         running.cancel()
         writer.store.database.close()
-        return [machine.expires_at - time.time() for machine in sky.machines.values()]
+        return [machine.expires_at - time.time() for machine in pool.machines.values()]
 
     assert asyncio.run(boot_two()) == pytest.approx([600, 9_000], abs=60)
 

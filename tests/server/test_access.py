@@ -87,13 +87,13 @@ def test_every_route_is_open_to_exactly_those_that_it_should_be(served, monkeypa
         "owner": served.as_user("ada"),
         "other": served.as_user("bob"),
     }
-    ticket = served.client.join_token(everyone=True)
-    agent = served.join("far", ticket)
+    join_token = served.client.join_token(everyone=True)
+    agent = served.join("far", join_token)
     served.client.drain("far")
     agent.terminate()
     [enrolment] = served.home.parent.glob("home-of-far/joined/*/enrolment.json")
     callers = {name: client._connection.address for name, client in people.items()}
-    callers["join"] = decode_token("join", ticket)
+    callers["join"] = decode_token("join", join_token)
     callers["node"] = replace(callers["join"], secret=json.loads(enrolment.read_bytes())["address"][2])
     callers |= {
         "anonymous": replace(callers["join"], secret=None),

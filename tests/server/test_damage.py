@@ -9,7 +9,7 @@ import rota
 from rota.model.jobs.job import After, Condition, JobFilter
 
 from support.clusters import gate, until
-from support.core_model import World
+from support.core_model import CoreModel
 
 GARBAGE = ["'{'", "CAST(x'ff7b' AS TEXT)", '\'{"name": "other"}\'']
 
@@ -21,25 +21,25 @@ def damage(cluster, *statements):
             assert database.execute(statement).rowcount, statement
 
 
-def stored(world, table):
-    return world.store.database._driver.execute(f"SELECT record FROM {table}").fetchall()
+def stored(core, table):
+    return core.store.database._driver.execute(f"SELECT record FROM {table}").fetchall()
 
 
 @pytest.mark.parametrize("garbage", GARBAGE)
 @pytest.mark.parametrize("table", ["users", "queues", "nodes"])
 def test_running_tasks_go_on_nothing_new_starts_and_the_row_is_kept(tmp_path, table, garbage):
-    world = World(tmp_path)
-    world.join(cpus=1)
-    running, waiting = world.submit(), world.submit()
-    world.store.database._driver.execute(f"UPDATE {table} SET record = {garbage}")
-    rows = stored(world, table)
-    world._check_state = lambda: None  # the store does not follow a stand-in
-    world.restart()
-    world.join(cpus=1)
-    world.finish(running, after_s=5)
-    assert (world.job(running).state, world.job(waiting).state) == ("succeeded", "waiting")
-    assert stored(world, table) == rows
-    assert "is damaged" in world.store.damage.warning("ada", is_admin=True)
+    core = CoreModel(tmp_path)
+    core.join(cpus=1)
+    running, waiting = core.submit(), core.submit()
+    core.store.database._driver.execute(f"UPDATE {table} SET record = {garbage}")
+    rows = stored(core, table)
+    core._check_state = lambda: None  # the store does not follow a stand-in
+    core.restart()
+    core.join(cpus=1)
+    core.finish(running, after_s=5)
+    assert (core.job(running).state, core.job(waiting).state) == ("succeeded", "waiting")
+    assert stored(core, table) == rows
+    assert "is damaged" in core.store.damage.warning("ada", is_admin=True)
 
 
 @pytest.mark.parametrize(
@@ -56,14 +56,14 @@ def test_running_tasks_go_on_nothing_new_starts_and_the_row_is_kept(tmp_path, ta
     ],
 )
 def test_a_damaged_job_is_listed_as_cancelled_and_nothing_waits_for_it(tmp_path, change):
-    world = World(tmp_path)
-    world.join(cpus=1)
-    damaged, sound = world.submit(), world.submit()
-    heir = world.submit(after=(After(damaged, Condition.SUCCESS),))
-    world.store.database._driver.execute(f"UPDATE {change}")
-    world.restart()
-    world.join(cpus=1)
-    listed = {job.id: job for job in world.store.accounting.newest(JobFilter(), 99, 99)}
+    core = CoreModel(tmp_path)
+    core.join(cpus=1)
+    damaged, sound = core.submit(), core.submit()
+    heir = core.submit(after=(After(damaged, Condition.SUCCESS),))
+    core.store.database._driver.execute(f"UPDATE {change}")
+    core.restart()
+    core.join(cpus=1)
+    listed = {job.id: job for job in core.store.accounting.newest(JobFilter(), 99, 99)}
     assert [listed[key].state for key in (damaged, sound, heir)] == ["cancelled", "running", "cancelled"]
     assert listed[damaged].owner == "ada" and "damaged" in listed[damaged].cancelled_because
 

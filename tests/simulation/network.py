@@ -32,8 +32,8 @@ class Loop(asyncio.BaseEventLoop):
 class Link:
     """To the server it is a WebSocket. Each end learns of a break in its own time."""
 
-    def __init__(self, world, node):
-        self._world, self._node, self._inbox = world, node, asyncio.Queue()
+    def __init__(self, simulation, node):
+        self._simulation, self._node, self._inbox = simulation, node, asyncio.Queue()
         self._due = {"up": 0, "down": 0}
         self._reports = []
         self.is_cut = self.is_ending = False
@@ -55,19 +55,19 @@ class Link:
         self._carry("down", self._node.hang_up, self)
 
     def send(self, message):
-        chance, messages = self._world.chance, self._maybe_twice(message)
-        if self._reports and self._world.is_faulty and chance.random() < 0.1:
+        chance, messages = self._simulation.chance, self._maybe_twice(message)
+        if self._reports and self._simulation.is_faulty and chance.random() < 0.1:
             messages.append(chance.choice(self._reports))
         self._reports += [message] * isinstance(message, slots.Reports | slots.SlotEnded)
-        if isinstance(message, slots.Hello) and self._world.is_faulty and chance.random() < 0.2:
-            self._due["up"] = self._world.loop.time() + chance.uniform(
+        if isinstance(message, slots.Hello) and self._simulation.is_faulty and chance.random() < 0.2:
+            self._due["up"] = self._simulation.loop.time() + chance.uniform(
                 0, 15
             )  # so that a later one may overtake it
         self._carry("up", self._inbox.put_nowait, msgpack.encode(messages))
 
     def cut(self):
         """What is on its way is lost."""
-        self.is_cut, later = True, self._world.later
+        self.is_cut, later = True, self._simulation.later
         self._node.note_down(self)
         later(0, 4, self._inbox.put_nowait, None)
         later(0, 4, self._node.hang_up, self)
@@ -77,12 +77,13 @@ class Link:
         self._carry("up", self._inbox.put_nowait, None)
 
     def _maybe_twice(self, message):
-        return [message] * (1 + (self._world.is_faulty and self._world.chance.random() < 0.1))
+        return [message] * (1 + (self._simulation.is_faulty and self._simulation.chance.random() < 0.1))
 
     def _carry(self, way, deliver, *arguments):
-        world = self._world
-        is_slow = world.is_faulty and world.chance.random() < 0.04
+        simulation = self._simulation
+        is_slow = simulation.is_faulty and simulation.chance.random() < 0.04
         self._due[way] = max(
-            self._due[way] + 1e-5, world.loop.time() + world.chance.uniform(0, 6 if is_slow else 0.02)
+            self._due[way] + 1e-5,
+            simulation.loop.time() + simulation.chance.uniform(0, 6 if is_slow else 0.02),
         )
-        world.loop.call_at(self._due[way], lambda: self.is_cut or deliver(*arguments))
+        simulation.loop.call_at(self._due[way], lambda: self.is_cut or deliver(*arguments))

@@ -56,27 +56,27 @@ _POOL = PoolSpec(
 
 
 class Node(Host):
-    def __init__(self, world, name, info, token=None):
+    def __init__(self, simulation, name, info, token=None):
         super().__init__(name, info)
-        self._world, self._token, self.secret = world, token, f"the secret of {name}".ljust(32)
-        self.link, self._down_since, self.cut_until, self.is_gone = None, world.loop.time(), 0, False
+        self._simulation, self._token, self.secret = simulation, token, f"the secret of {name}".ljust(32)
+        self.link, self._down_since, self.cut_until, self.is_gone = None, simulation.loop.time(), 0, False
         self._timers = {}
         self.full_until = self.starved_until = 0
-        world.nodes.append(self)
-        world.later(0, 1, self._connect)
+        simulation.nodes.append(self)
+        simulation.later(0, 1, self._connect)
 
     @property
     def silent_s(self):
-        return 0 if self._down_since is None else self._world.loop.time() - self._down_since
+        return 0 if self._down_since is None else self._simulation.loop.time() - self._down_since
 
     def now(self):
-        return EPOCH + self._world.loop.time()
+        return EPOCH + self._simulation.loop.time()
 
     def send(self, message):
         self.link.send(message)
 
     def play(self, runner, task):
-        chance, run = self._world.chance, self._world.checker.started(self, runner, task)
+        chance, run = self._simulation.chance, self._simulation.checker.started(self, runner, task)
         seconds = float(runner.opened.spec.program.argv[0]) * (
             chance.uniform(0.5, 1.5) if chance.random() < 0.97 else 20
         )
@@ -84,11 +84,11 @@ class Node(Host):
         values = ()
         if chance.random() < 0.1:
             values = (Blob(hashlib.sha256(run.mark).hexdigest()),)
-            run.is_stored = self._world.store_blob(runner.opened.owner, values[0].digest)
+            run.is_stored = self._simulation.store_blob(runner.opened.owner, values[0].digest)
         return Play(min(seconds, 40), ending, run.mark, values=values)
 
     def start(self, opened):
-        if self._world.loop.time() < max(self.full_until, self.starved_until):
+        if self._simulation.loop.time() < max(self.full_until, self.starved_until):
             self.perform(self.state.faulted(opened.slot, "it has no room"))
             self._heartbeat()
         else:
@@ -97,13 +97,13 @@ class Node(Host):
     def read(self, slot, offset):
         """Without a descriptor it tries again, unless the agent has restarted or the slot is gone by then."""
         state = self.state
-        if self._world.loop.time() < self.starved_until:
-            self._world.later(0.5, 0.5, lambda: state is self.state and self.read(slot, offset))
+        if self._simulation.loop.time() < self.starved_until:
+            self._simulation.later(0.5, 0.5, lambda: state is self.state and self.read(slot, offset))
         else:
             super().read(slot, offset)
 
     def _heartbeat(self):
-        is_troubled = self._world.loop.time() < max(self.full_until, self.starved_until)
+        is_troubled = self._simulation.loop.time() < max(self.full_until, self.starved_until)
         if self.link:
             self.send(
                 slots.Heartbeat(
@@ -111,13 +111,13 @@ class Node(Host):
                 )
             )
         if is_troubled:
-            self._world.later(1, 1, self._heartbeat)
+            self._simulation.later(1, 1, self._heartbeat)
 
     def on_end(self, runner, ending):
-        self._world.checker.ended(runner, ending)
+        self._simulation.checker.ended(runner, ending)
 
     def discard(self, runner):
-        self._world.checker.discarded(runner)
+        self._simulation.checker.discarded(runner)
         super().discard(runner)
 
     def advance(self, runner):
@@ -125,7 +125,7 @@ class Node(Host):
         if timer := self._timers.pop(runner, None):
             timer.cancel()
         if runner.deadline:
-            self._timers[runner] = self._world.loop.call_at(
+            self._timers[runner] = self._simulation.loop.call_at(
                 runner.deadline - EPOCH + 1e-5, self.advance, runner
             )
 
@@ -138,7 +138,7 @@ class Node(Host):
                 return
             if isinstance(message, slots.Welcome):
                 if self.silent_s >= LOST_AFTER_S:
-                    self._world.checker.excuse(set(self.runners.values()))
+                    self._simulation.checker.excuse(set(self.runners.values()))
                 self._down_since = self._down_since if link.is_ending else None
                 self._heartbeat()
             self.perform(self.state.received(message))
@@ -146,7 +146,7 @@ class Node(Host):
     def note_down(self, link):
         link.is_ending = True
         if link is self.link and self._down_since is None:
-            self._down_since = self._world.loop.time()
+            self._down_since = self._simulation.loop.time()
 
     def hang_up(self, link):
         if link and link is self.link:
@@ -154,7 +154,7 @@ class Node(Host):
             self.link = None
             self.state.disconnected()
             link.abandon()
-            self._world.later(0, 1, self._connect)
+            self._simulation.later(0, 1, self._connect)
 
     def restart_agent(self):
         self.hang_up(self.link)
@@ -165,11 +165,11 @@ class Node(Host):
 
     def kill_runner(self):
         for runner in [runner for runner in self.runners.values() if not runner.dead][:1]:
-            self._world.checker.excuse({runner})
+            self._simulation.checker.excuse({runner})
             self.end(runner, "its runner was killed")
 
     def wipe(self):
-        self._world.checker.excuse(set(self.runners.values()))
+        self._simulation.checker.excuse(set(self.runners.values()))
         while self.runners:
             self.discard(self.runners.popitem()[1])
         self.info = replace(self.info, incarnation=f"{self.info.incarnation}+")
@@ -177,44 +177,46 @@ class Node(Host):
 
     def switch_off(self):
         if self.silent_s >= LOST_AFTER_S:
-            self._world.checker.excuse(set(self.runners.values()))
+            self._simulation.checker.excuse(set(self.runners.values()))
         self.is_gone = True
         self.hang_up(self.link)
         while self.runners:
             self.discard(self.runners.popitem()[1])
 
     def _connect(self):
-        world = self._world
+        simulation = self._simulation
         if self._token and self.silent_s >= LOST_AFTER_S:  # a machine's lease
             self.switch_off()
         if self.is_gone:
             return
-        can_connect = world.loop.time() >= max(self.cut_until, self.starved_until, world.starved_until)
-        caller = world.identify(self.secret) if can_connect else None
+        can_connect = simulation.loop.time() >= max(
+            self.cut_until, self.starved_until, simulation.starved_until
+        )
+        caller = simulation.identify(self.secret) if can_connect else None
         if not caller:
-            if joining := self._token and world.identify(self._token):
-                world.ask(lambda now: world.service.auth.enrol(joining, self.name, self.secret))
-            world.later(0.5, 2, self._connect)
+            if joining := self._token and simulation.identify(self._token):
+                simulation.ask(lambda now: simulation.service.auth.enrol(joining, self.name, self.secret))
+            simulation.later(0.5, 2, self._connect)
             return
-        self.link = Link(world, self)
-        world.loop.create_task(world.service.agents.serve(self.link, caller, PROTOCOL))
+        self.link = Link(simulation, self)
+        simulation.loop.create_task(simulation.service.agents.serve(self.link, caller, PROTOCOL))
         self.perform(self.state.connected())
 
 
 class Engine:
     """It keeps its own books, refuses now and then, and loses replies."""
 
-    def __init__(self, world):
-        self._world, self._nodes = world, {}
+    def __init__(self, simulation):
+        self._simulation, self._nodes = simulation, {}
 
     def launch(self, order):
-        world, name = self._world, order.arguments[2].removeprefix("--name=")
-        if world.is_faulty and world.chance.random() < 0.1:
+        simulation, name = self._simulation, order.arguments[2].removeprefix("--name=")
+        if simulation.is_faulty and simulation.chance.random() < 0.1:
             raise RefusedError("there is no room")
         self._nodes[order.name] = Node(
-            world, name, NodeInfo(2, _MEMORY, name), decode_token("join", order.token).secret
+            simulation, name, NodeInfo(2, _MEMORY, name), decode_token("join", order.token).secret
         )
-        if world.is_faulty and world.chance.random() < 0.2:
+        if simulation.is_faulty and simulation.chance.random() < 0.2:
             raise UnreachableError("the reply was lost")
 
     def list(self):
@@ -227,7 +229,7 @@ class Engine:
         return ""
 
 
-class World:
+class Simulation:
     def __init__(self, seed, directory):
         self.chance, self.loop, self.checker, self.nodes = random.Random(seed), Loop(), Checker(), []
         self.service, self.is_faulty, self.engine, self._home = None, False, Engine(self), Home(directory)
@@ -450,16 +452,16 @@ class World:
 class Mortal(writer.Writer):
     """A commit may fail, and the server may die between a commit and what follows from it."""
 
-    def __init__(self, world, store, *rest):
-        self._world, self.is_dead, save = world, False, store.records.save
+    def __init__(self, simulation, store, *rest):
+        self._simulation, self.is_dead, save = simulation, False, store.records.save
 
         def save_or_fail(events):
             save(events)
-            if events and world.is_full and world.chance.random() < 0.3:
+            if events and simulation.is_full and simulation.chance.random() < 0.3:
                 error = sqlite3.OperationalError("database or disk is full")
                 error.sqlite_errorcode = sqlite3.SQLITE_FULL
                 raise error
-            if events and world.is_faulty and world.chance.random() < 0.004:
+            if events and simulation.is_faulty and simulation.chance.random() < 0.004:
                 raise sqlite3.OperationalError("the database is out of order")
 
         store.records.save = save_or_fail
@@ -468,27 +470,27 @@ class Mortal(writer.Writer):
     def _round(self):
         if not self.is_dead:
             super()._round()  # whose replies and orders have not left yet
-            if self._world.is_faulty and self._world.chance.random() < 0.004:
-                self._world.kill_server()
+            if self._simulation.is_faulty and self._simulation.chance.random() < 0.004:
+                self._simulation.kill_server()
 
 
 class _Bugs(logging.Handler):
     """The server logs a bug and goes on. Here it ends the run."""
 
-    def __init__(self, world):
+    def __init__(self, simulation):
         super().__init__()
-        self._world = world
+        self._simulation = simulation
 
     def emit(self, record):
         if record.exc_info:
-            self._world._fail(None, {"exception": record.exc_info[1]})
+            self._simulation._fail(None, {"exception": record.exc_info[1]})
 
 
 def simulate(seed):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
-        world, log = World(seed, Path(directory)), logging.getLogger("rota")
-        with patch.object(log, "handlers", [_Bugs(world)]), patch.object(log, "propagate", False):
-            return world.run()
+        simulation, log = Simulation(seed, Path(directory)), logging.getLogger("rota")
+        with patch.object(log, "handlers", [_Bugs(simulation)]), patch.object(log, "propagate", False):
+            return simulation.run()
 
 
 if __name__ == "__main__":

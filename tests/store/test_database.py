@@ -15,7 +15,7 @@ from rota.store import migrations, schema
 from rota.store.db.database import StoreError
 from rota.store.db.sqlite import Sqlite, engine_over
 
-from support.core_model import World
+from support.core_model import CoreModel
 
 
 def definitions(driver):
@@ -44,7 +44,7 @@ def test_a_database_of_the_first_format_is_migrated_with_its_nodes(tmp_path):
         node = {"name": "n1", "cpus": 2, "memory_bytes": 8, "incarnation": "a", "queue": "default"}
         old.execute("INSERT INTO queues VALUES ('default')")
         old.execute("INSERT INTO nodes VALUES ('n1', 'default', ?)", [json.dumps(node)])
-    assert World(tmp_path).store.records.nodes() == [Node("n1", NodeInfo(2, 8, "a"))]
+    assert CoreModel(tmp_path).store.records.nodes() == [Node("n1", NodeInfo(2, 8, "a"))]
 
 
 def test_a_database_of_the_second_format_keeps_its_running_job_and_its_tokens(tmp_path):
@@ -71,13 +71,13 @@ def test_a_database_of_the_second_format_keeps_its_running_job_and_its_tokens(tm
         old.execute("INSERT INTO nodes VALUES ('n1', 'default', ?)", [json.dumps(node)])
         record = json.dumps(job | {"tasks": {"total": 1, "running": 1}, "batches": 1})
         old.execute("INSERT INTO jobs VALUES (1, 'ada', 'default', 'fit', NULL, ?, 0)", [record])
-    world = World(tmp_path)
-    taken = world.cluster.nodes["n1"].taken
-    assert (world.running(), taken.cpus, taken.memory_bytes) == ([1], 2, 4)
-    assert [found.name for found in world.store.accounting.newest(JobFilter(since=5, until=6), 9, 9)] == [
+    core = CoreModel(tmp_path)
+    taken = core.cluster.nodes["n1"].taken
+    assert (core.running(), taken.cpus, taken.memory_bytes) == ([1], 2, 4)
+    assert [found.name for found in core.store.accounting.newest(JobFilter(since=5, until=6), 9, 9)] == [
         "fit"
     ]
-    assert [token.hash for token in world.store.credentials.issued_to("ada")] == ["abc"]
+    assert [token.hash for token in core.store.credentials.issued_to("ada")] == ["abc"]
 
 
 def test_the_sentences_that_the_seventh_format_compared_get_their_codes(tmp_path):
@@ -128,10 +128,10 @@ def test_a_file_that_is_no_database_is_refused_and_left_alone(tmp_path):
 
 
 def test_one_unreadable_job_is_set_aside(tmp_path):
-    world = World(tmp_path)
-    damaged, sound = world.submit(), world.submit()
-    world.store.database._driver.execute("UPDATE jobs SET record = '{' WHERE id = ?", [damaged])
-    world.restart()
-    assert list(world.cluster.jobs) == [sound]
-    assert [job.id for job in world.store.accounting.newest(JobFilter(), 99, 99)] == [sound, damaged]
-    assert world.job(damaged).cancelled_because.startswith("its record is damaged")
+    core = CoreModel(tmp_path)
+    damaged, sound = core.submit(), core.submit()
+    core.store.database._driver.execute("UPDATE jobs SET record = '{' WHERE id = ?", [damaged])
+    core.restart()
+    assert list(core.cluster.jobs) == [sound]
+    assert [job.id for job in core.store.accounting.newest(JobFilter(), 99, 99)] == [sound, damaged]
+    assert core.job(damaged).cancelled_because.startswith("its record is damaged")

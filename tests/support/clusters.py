@@ -134,7 +134,7 @@ class Cluster:
                 until(lambda: self.node_state(name) == "up")
         return agent
 
-    def crowd(self, *kinds):
+    def join_simulated_nodes(self, *kinds):
         """Join simulated nodes, as `simulated_nodes.py` describes them, to a server that listens."""
         wanted = len(self.client.nodes()) + sum(int(kind.split(":")[1]) for kind in kinds)
         process = self.spawn(

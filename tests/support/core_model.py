@@ -33,7 +33,7 @@ def seeds(quick, thorough):
     return range(quick if EFFORT == 1 else thorough * EFFORT)
 
 
-class World:
+class CoreModel:
     def __init__(self, directory):
         self.store = Store(Sqlite(directory / "rota.db"), directory / "blobs")
         self.store.database._driver.execute("PRAGMA synchronous = OFF")

@@ -22,7 +22,7 @@ from rota.model.jobs.job import Constraints
 from rota.model.jobs.tasks import Usage
 from rota.pools import kinds
 
-from support.core_model import SUCCESS, World
+from support.core_model import SUCCESS, CoreModel
 
 TYPES = {"small": {"cpus": 1, "mem": "4G", "price": 1}, "large": {"cpus": 4, "mem": "16G", "price": 3}}
 _PENDING_S, _SHUTTING_DOWN_S, _LISTED_AFTER_END_S = 10, 20, 3_600
@@ -45,7 +45,7 @@ class Instance:
         return (min(self.ended_at, wall) - self.made_at) * self.shape.price / 3_600
 
 
-class FakeClouds(World):
+class FakeClouds(CoreModel):
     def __init__(self, directory, seed=0, tick_s=5):
         self.dice, self.tick_s = random.Random(seed), tick_s
         self.instances, self.listed, self.task_s, self._ends_at = {}, {}, {}, {}

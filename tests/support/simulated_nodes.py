@@ -1,7 +1,7 @@
 """Many nodes in one process, each on a real connection made by the agent's own link.
 
 They run nothing. A task takes about $TASK_S seconds, and one in $FAILING fails.
-Run it as `crowd.py TOKEN NAME:COUNT:CPUS:GPUS...`; it prints a line once all have enrolled.
+Run it as `python -m support.simulated_nodes TOKEN NAME:COUNT:CPUS:GPUS...`; it prints a line once all have enrolled.
 """
 
 import asyncio
@@ -91,21 +91,21 @@ class Node(Host):
         await keeping
 
 
-def enrolled(ticket, name):
+def enrolled(join_address, name):
     secret = secrets.token_urlsafe(32)
     with http.exchange(
-        ticket, "POST", "/enrol", body=[msgspec.json.encode(api.Enrol(name, secret))]
+        join_address, "POST", "/enrol", body=[msgspec.json.encode(api.Enrol(name, secret))]
     ) as reply:
         reply.read()
-    return replace(ticket, secret=secret)
+    return replace(join_address, secret=secret)
 
 
 async def main(token, *kinds):
-    ticket, nodes = decode_token("join", token), []
+    join_address, nodes = decode_token("join", token), []
     for name, *numbers in (kind.split(":") for kind in kinds):
         count, cpus, gpus = map(int, numbers)
         nodes += (Node(f"{name}{number:02}", cpus, gpus) for number in range(1, count + 1))
-    addresses = [enrolled(ticket, node.name) for node in nodes]
+    addresses = [enrolled(join_address, node.name) for node in nodes]
     print("enrolled", flush=True)
     await asyncio.gather(*(node.serve(address) for node, address in zip(nodes, addresses, strict=True)))
 

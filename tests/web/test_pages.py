@@ -117,7 +117,7 @@ def test_users_text_stays_text(cluster, visit):
 
 def test_actions_follow_permission(fresh, visit):
     fresh.listen()
-    fresh.crowd("n:1:4:1")
+    fresh.join_simulated_nodes("n:1:4:1")
     fresh.rota(
         "pools", "add", "p", "kind=command", "launch=true", "list=true", "terminate=true", "on_request=true"
     )

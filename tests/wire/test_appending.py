@@ -71,7 +71,7 @@ def test_a_rewrite_is_no_append(tmp_path, old, new):
 
 
 @pytest.mark.parametrize(
-    ("name", "first", "manner", "times"),
+    ("name", "first", "write_mode", "times"),
     [
         ("a.csv", b"lr,loss\n", WriteMode.CHECKING_AND_APPENDING, 1),
         ("a.csv", b",loss\n", WriteMode.CHECKING_AND_APPENDING, 1),

@@ -6,8 +6,8 @@ from support.clusters import InProcessCluster
 
 
 @pytest.fixture(scope="session")
-def shared_pair(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("pair")
+def shared_two_nodes(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("two_nodes")
     cluster = InProcessCluster(directory / "home", directory)
     cluster.configure(kill_grace="500ms")
     cluster.start_server()
@@ -18,16 +18,16 @@ def shared_pair(tmp_path_factory):
 
 
 @pytest.fixture
-def pair(shared_pair, tmp_path):
+def two_nodes(shared_two_nodes, tmp_path):
     """A cluster of the nodes east and west, with two CPUs each."""
-    with shared_pair.lent(tmp_path):
-        yield shared_pair
+    with shared_two_nodes.lent(tmp_path):
+        yield shared_two_nodes
 
 
 @pytest.fixture
-def make(pair, tmp_path, monkeypatch):
-    """Makes dispy clusters in this process, on `pair` unless ROTA_HOME is changed, and closes them."""
-    monkeypatch.setenv("ROTA_HOME", str(pair.home))
+def make(two_nodes, tmp_path, monkeypatch):
+    """Makes dispy clusters in this process, on `two_nodes` unless ROTA_HOME is changed, and closes them."""
+    monkeypatch.setenv("ROTA_HOME", str(two_nodes.home))
     monkeypatch.chdir(tmp_path)
     made = []
 

@@ -271,10 +271,10 @@ def test_the_keywords_of_every_release_are_taken(make, kind, keywords):
         ({"nodes": ["no..node"]}, "none of the nodes"),
     ],
 )
-def test_bad_arguments_raise_and_leave_no_job(make, pair, keywords, said):
+def test_bad_arguments_raise_and_leave_no_job(make, two_nodes, keywords, said):
     with pytest.raises(Exception, match=said):
         make(**{"computation": power} | keywords)
-    assert not pair.client.ls(unfinished=True)
+    assert not two_nodes.client.ls(unfinished=True)
 
 
 def test_the_monitor_leads_to_the_dashboard(make, logged):

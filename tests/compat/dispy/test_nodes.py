@@ -159,13 +159,13 @@ def test_each_heartbeat_says_what_is_free(make):
     assert node.name == "east" and node.avail_info.memory > 0
 
 
-def test_an_exclusive_cluster_keeps_others_waiting(make, pair):
+def test_an_exclusive_cluster_keeps_others_waiting(make, two_nodes):
     mine = make(where, kind=dispy.SharedJobCluster, exclusive=True)
     assert mine.submit()()
-    other = pair.shell("true")
-    assert mine.submit()() and pair.client.show(other).state == "waiting"
+    other = two_nodes.shell("true")
+    assert mine.submit()() and two_nodes.client.show(other).state == "waiting"
     mine.close()
-    assert pair.client.wait(other, timeout=60).state == "succeeded"
+    assert two_nodes.client.wait(other, timeout=60).state == "succeeded"
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

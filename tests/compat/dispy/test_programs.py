@@ -50,8 +50,8 @@ def run(cluster, code, *args, **options):
     return cluster.rota("dispy", cluster.script(code), *args, **options)
 
 
-def test_a_program_runs_as_main_with_its_arguments_and_exit_code(pair):
-    pair.script("import dispy.httpd\nfrom dispy import JobCluster, config", "own_module.py")
+def test_a_program_runs_as_main_with_its_arguments_and_exit_code(two_nodes):
+    two_nodes.script("import dispy.httpd\nfrom dispy import JobCluster, config", "own_module.py")
     code = """
         import sys, dispy, dispy.config, own_module, rota.dispy
         from dispy.httpd import DispyHTTPServer
@@ -66,13 +66,13 @@ def test_a_program_runs_as_main_with_its_arguments_and_exit_code(pair):
             print(sys.argv, own_module.JobCluster(compute).submit()(), input())
             sys.exit(7)
     """
-    done = run(pair, code, "--help", "-x", status=7, input="typed\n")
+    done = run(two_nodes, code, "--help", "-x", status=7, input="typed\n")
     assert done.stdout == "['program.py', '--help', '-x'] (11, 9700) typed\n" and not done.stderr
-    assert not list(pair.cwd.glob("_dispy_*"))
+    assert not list(two_nodes.cwd.glob("_dispy_*"))
 
 
-def test_a_missing_program_is_wrong_usage(pair):
-    assert "there is no program gone.py" in pair.rota("dispy", "gone.py", status=2).stderr
+def test_a_missing_program_is_wrong_usage(two_nodes):
+    assert "there is no program gone.py" in two_nodes.rota("dispy", "gone.py", status=2).stderr
 
 
 def test_with_nothing_configured_it_uses_the_personal_cluster(fresh):
@@ -87,26 +87,26 @@ print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdl
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "rota\n"
 
 
-def test_instances_of_mains_classes_are_arguments_and_results(pair):
-    pair.python(SHAPES + USING_SHAPES)
+def test_instances_of_mains_classes_are_arguments_and_results(two_nodes):
+    two_nodes.python(SHAPES + USING_SHAPES)
 
 
-def test_code_without_source_text_behaves_the_same(pair):
-    pair.rota("-c", SHAPES + USING_SHAPES, program=[sys.executable])
+def test_code_without_source_text_behaves_the_same(two_nodes):
+    two_nodes.rota("-c", SHAPES + USING_SHAPES, program=[sys.executable])
 
 
-def test_code_of_a_notebooks_cell_behaves_the_same(pair):
+def test_code_of_a_notebooks_cell_behaves_the_same(two_nodes):
     cell = f"""
 import linecache
 linecache.cache["<cell-1>"] = 0, None, {SHAPES.splitlines(keepends=True)!r}, "<cell-1>"
 exec(compile({SHAPES!r}, "<cell-1>", "exec"))
 """
     failing = "job = cluster.submit(None); job(); print(job.exception)"
-    said = pair.rota("-c", cell + USING_SHAPES + failing, program=[sys.executable]).stdout
+    said = two_nodes.rota("-c", cell + USING_SHAPES + failing, program=[sys.executable]).stdout
     assert "return Cube(shape.area() + by)" in said
 
 
-def test_the_first_callback_waits_for_the_program_and_the_exit_for_the_last(pair):
+def test_the_first_callback_waits_for_the_program_and_the_exit_for_the_last(two_nodes):
     code = """
         import time, dispy
 
@@ -125,28 +125,30 @@ def test_the_first_callback_waits_for_the_program_and_the_exit_for_the_last(pair
         cluster = Slow(lambda word: f"{word} {dispy_node_name}", nodes="east", cluster_status=heard)
         greeting = "hello"
     """
-    done = run(pair, code)
+    done = run(two_nodes, code)
     assert (done.stdout, done.stderr) == ("hello east\n", "")
 
 
-def test_a_program_with_callbacks_exits_just_after_its_close(pair):
+def test_a_program_with_callbacks_exits_just_after_its_close(two_nodes):
     code = """
         import dispy
         cluster = dispy.JobCluster(lambda: 1, job_status=lambda job: print(job.result))
         cluster.submit()
         cluster.close()
     """
-    assert run(pair, code).stdout == "1\n"
+    assert run(two_nodes, code).stdout == "1\n"
 
 
-def test_ctrl_c_cancels_the_jobs(pair):
+def test_ctrl_c_cancels_the_jobs(two_nodes):
     code = "import dispy; dispy.JobCluster(lambda: open(%r, 'w') and time.sleep(600)).submit()()"
-    client = pair.spawn("dispy", pair.script(code % str(pair.cwd / "begun")), stderr=subprocess.DEVNULL)
-    until((pair.cwd / "begun").exists)
+    client = two_nodes.spawn(
+        "dispy", two_nodes.script(code % str(two_nodes.cwd / "begun")), stderr=subprocess.DEVNULL
+    )
+    until((two_nodes.cwd / "begun").exists)
     client.send_signal(signal.SIGINT)
     client.wait(30)
-    assert pair.client.wait(pair.client.ls(limit=1)[0], timeout=60).state == "cancelled"
-    assert not list(pair.cwd.glob("_dispy_*"))
+    assert two_nodes.client.wait(two_nodes.client.ls(limit=1)[0], timeout=60).state == "cancelled"
+    assert not list(two_nodes.cwd.glob("_dispy_*"))
 
 
 KILLED = """
@@ -187,11 +189,11 @@ def expected(count):
     ("count", "padding", "when"),
     [(300, 0, "at once"), (300, 0, "later"), (100, 100_000, "later"), (3, 10**6, "")],
 )
-def test_every_result_is_recovered_after_the_client_is_killed(pair, count, padding, when):
-    run(pair, KILLED, count, padding, when, status=-signal.SIGKILL)
-    (pair.cwd / "gate").touch()
-    assert json.loads(run(pair, RECOVER).stdout) == expected(count)
-    assert not list(pair.cwd.glob("_dispy_*")) and not pair.client.ls(unfinished=True)
+def test_every_result_is_recovered_after_the_client_is_killed(two_nodes, count, padding, when):
+    run(two_nodes, KILLED, count, padding, when, status=-signal.SIGKILL)
+    (two_nodes.cwd / "gate").touch()
+    assert json.loads(run(two_nodes, RECOVER).stdout) == expected(count)
+    assert not list(two_nodes.cwd.glob("_dispy_*")) and not two_nodes.client.ls(unfinished=True)
 
 
 def test_recovery_works_when_the_client_died_before_any_node_was_up(fresh):
@@ -202,15 +204,15 @@ def test_recovery_works_when_the_client_died_before_any_node_was_up(fresh):
     assert json.loads(run(fresh, RECOVER).stdout) == expected(5)
 
 
-def test_recovery_can_give_up_and_later_terminate_the_rest(pair, make):
-    run(pair, KILLED, 2, 0, "later", "mine", status=-signal.SIGKILL)
+def test_recovery_can_give_up_and_later_terminate_the_rest(two_nodes, make):
+    run(two_nodes, KILLED, 2, 0, "later", "mine", status=-signal.SIGKILL)
     assert [job.result for job in dispy.recover_jobs("mine", timeout=1)] == [1000]
     done, stopped = dispy.recover_jobs("mine", timeout=1, terminate_pending=True)
     assert (done(), stopped(), stopped.status) == (1000, None, dispy.DispyJob.Cancelled)
-    assert not (pair.cwd / "mine").exists() and not pair.client.ls(unfinished=True)
+    assert not (two_nodes.cwd / "mine").exists() and not two_nodes.client.ls(unfinished=True)
 
 
-def test_one_file_holds_all_of_a_programs_open_clusters(pair, make):
+def test_one_file_holds_all_of_a_programs_open_clusters(two_nodes, make):
     code = """
         import os, dispy
         clusters = [dispy.JobCluster(lambda word: word) for _ in range(3)]
@@ -219,7 +221,7 @@ def test_one_file_holds_all_of_a_programs_open_clusters(pair, make):
         clusters[1].close()
         os._exit(0)
     """
-    run(pair, code)
+    run(two_nodes, code)
     assert [job.result for job in dispy.recover_jobs()] == ["a", "c"]
 
 

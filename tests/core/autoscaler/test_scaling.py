@@ -16,10 +16,10 @@ from rota.model.cluster.users import Limits
 from rota.model.files.sites import Origin
 from rota.model.jobs.job import After, Constraints
 
-from support.core_model import World, seeds
+from support.core_model import CoreModel, seeds
 
 
-class Site(World):
+class Site(CoreModel):
     """Does what the server's drivers, the engines and the agents would."""
 
     def __init__(self, directory):
