@@ -42,24 +42,10 @@ def open_roles(core):
     return [slot.role for slot in core.cluster.slots.values() if not slot.record.closing]
 
 
-<<<<<<< HEAD
-def test_workers_start_once_it_is_ready_and_it_closes_after_them(world, job):
-    assert open_roles(world) == [SlotRole.SETUP] and world.cluster.nodes["n1"].taken.cpus == 0
-    assert str(world.reason(job)) == "n1 is running the job's setup"
-    say(world, job, NoteKind.READY)
-    assert open_roles(world) == [SlotRole.SETUP, SlotRole.WORKER]
-    tell(world, CloseJob(job))
-    world.end(*world.slots(job))
-    assert open_roles(world) == [SlotRole.SETUP]
-    world.close_slots()
-    assert open_roles(world) == [] and world.job(job).state == "running"
-    world.close_slots()
-    assert world.job(job).state == "succeeded"
-=======
 def test_workers_start_once_it_is_ready_and_it_closes_after_them(core, job):
     assert open_roles(core) == [SlotRole.SETUP] and core.cluster.nodes["n1"].taken.cpus == 0
     assert str(core.reason(job)) == "n1 is running the job's setup"
-    say(core, job, Told.READY)
+    say(core, job, NoteKind.READY)
     assert open_roles(core) == [SlotRole.SETUP, SlotRole.WORKER]
     tell(core, CloseJob(job))
     core.end(*core.slots(job))
@@ -68,7 +54,6 @@ def test_workers_start_once_it_is_ready_and_it_closes_after_them(core, job):
     assert open_roles(core) == [] and core.job(job).state == "running"
     core.close_slots()
     assert core.job(job).state == "succeeded"
->>>>>>> 7149514 (Give the tests' helpers plain names)
 
 
 def test_a_job_that_is_released_gets_one_before_it_has_any_call(core):
@@ -80,20 +65,10 @@ def test_a_job_that_is_released_gets_one_before_it_has_any_call(core):
     assert open_roles(core) == [SlotRole.SETUP]
 
 
-<<<<<<< HEAD
-def test_a_failure_counts_only_for_the_round_that_the_client_asked_for_last(world, job):
-    tell(world, UseNode(job, NodeUse("n1", version=1, round=1), stop=False))
-    say(world, job, NoteKind.SETUP_FAILED)
-    world.close_slots()
-    assert setup_slot(world, job).allocation.setup_round == 1 and not world.job(job).cancelled_for
-    say(world, job, NoteKind.SETUP_FAILED)
-    assert world.job(job).cancelled_for is Trouble.SETUP_FAILED
-=======
 def test_a_failure_counts_only_for_the_round_that_the_client_asked_for_last(core, job):
     tell(core, UseNode(job, NodeUse("n1", version=1, round=1), stop=False))
-    say(core, job, Told.SETUP_FAILED)
+    say(core, job, NoteKind.SETUP_FAILED)
     core.close_slots()
     assert setup_slot(core, job).allocation.setup_round == 1 and not core.job(job).cancelled_for
-    say(core, job, Told.SETUP_FAILED)
+    say(core, job, NoteKind.SETUP_FAILED)
     assert core.job(job).cancelled_for is Trouble.SETUP_FAILED
->>>>>>> 7149514 (Give the tests' helpers plain names)
