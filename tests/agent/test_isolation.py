@@ -17,7 +17,7 @@ from support import unix_accounts
 from support.clusters import alive, commands_below, gate, lines, pids, until
 
 ADA = unix_accounts.UIDS["ada"]
-pytestmark = pytest.mark.skipif(bool(unix_accounts.unavailable()), reason=str(unix_accounts.unavailable()))
+pytestmark = pytest.mark.xdist_group("isolation")
 
 
 class Node:
@@ -92,7 +92,8 @@ class Node:
 
 
 @pytest.fixture(scope="module")
-def accounts():
+def accounts(need):
+    need(unix_accounts)
     with unix_accounts.Accounts() as accounts:
         yield accounts
 
@@ -156,7 +157,6 @@ def test_pythonpath_is_only_ever_followed_as_the_user(node):
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="this needs a C compiler")
-@pytest.mark.slow
 def test_a_preloaded_library_is_only_ever_loaded_as_the_user(node):
     folder = node.folder("preload")
     source = f"""#include <stdio.h>\n#include <unistd.h>
@@ -346,7 +346,8 @@ def test_a_system_account_runs_once_it_is_allowed(accounts):
         assert node.join("--allow-account", "printer").shell("id -un").stdout == "printer\n"
 
 
-def test_commands_run_where_only_root_can_read_rota_and_calls_say_why_they_cannot():
+def test_commands_run_where_only_root_can_read_rota_and_calls_say_why_they_cannot(need):
+    need(unix_accounts)
     with (
         unix_accounts.Accounts(closed=True) as closed,
         unix_accounts.Accounts() as home,

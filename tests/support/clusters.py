@@ -1,4 +1,4 @@
-"""Real clusters for tests, and ways to wait on them."""
+"""Real clusters for tests, and ways to wait on them. `support/processes` says how they come cheaply."""
 
 import contextlib
 import io
