@@ -73,8 +73,9 @@ def cold_start(request, monkeypatch):
         monkeypatch.setenv(time_scale.VARIABLE, str(time_scale.deadline(1)))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def shared_cluster(tmp_path_factory):
+    """Not for the session, since a server in this process would feel what other modules' tests patch."""
     directory = tmp_path_factory.mktemp("shared")
     with contextlib.ExitStack() as stack:
         if os.environ.get("ON_POSTGRES"):

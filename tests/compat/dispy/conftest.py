@@ -5,7 +5,7 @@ import rota.dispy as dispy
 from support.clusters import InProcessCluster
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def shared_two_nodes(tmp_path_factory):
     directory = tmp_path_factory.mktemp("two_nodes")
     cluster = InProcessCluster(directory / "home", directory)
