@@ -20,7 +20,7 @@ qconf -as cluster
 
 change() {{ for pair in "${{@:2}}"; do sed -i "s|^${{pair%% *}} .*|$pair|" $1; done; }}
 qconf -sc | sed -E '/^h_vmem /s/ NO / YES /' > complexes
-printf '%s\n' 'gpu gpu INT <= YES YES 0 0' 'card card INT <= YES JOB 0 0' >> complexes
+printf '%s\n' 'gpu gpu INT <= YES YES 0 0' 'job_gpu job_gpu INT <= YES JOB 0 0' >> complexes
 qconf -Mc complexes
 printf '%s\n' 'pe_name smp' 'slots 99' 'user_lists NONE' 'xuser_lists NONE' 'start_proc_args NONE' \
     'stop_proc_args NONE' 'allocation_rule $pe_slots' 'control_slaves FALSE' 'job_is_first_task TRUE' \
@@ -35,7 +35,7 @@ qconf -Mconf global
 {_DAEMONS}/sge_execd
 qconf -sq > queue
 change queue 'qname all.q' 'hostlist cluster' 'slots 2' 'pe_list smp' 'load_thresholds NONE' "tmpdir $HOME/tmp" \
-    'rerun TRUE' 'complex_values gpu=2,card=2'
+    'rerun TRUE' 'complex_values gpu=2,job_gpu=2'
 qconf -Aq queue
 """
 

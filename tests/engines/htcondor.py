@@ -13,6 +13,15 @@ from engines.batch import BatchLab, replaced
 from support.clusters import until
 
 _TREE = Path(os.environ.get("ENGINES", ""), "htcondor").absolute()
+# Without the last three, each host would tune this machine's kernel, run benchmarks, and start three plug-ins.
+_OF_EVERY_HOST = """UPDATE_INTERVAL = 1
+BASE_CGROUP =
+MOUNT_UNDER_SCRATCH =
+STARTD_DETECT_GPUS = false
+ENABLE_KERNEL_TUNING = false
+RUNBENCHMARKS = false
+ENABLE_URL_TRANSFERS = false
+"""
 _SETTINGS = """RELEASE_DIR = /usr
 LIBEXEC = /usr/libexec/condor
 LOCAL_DIR = {home}
@@ -32,18 +41,13 @@ ALLOW_WRITE = *
 ALLOW_DAEMON = *
 ALLOW_NEGOTIATOR = *
 ALLOW_ADMINISTRATOR = *
-BASE_CGROUP =
-MOUNT_UNDER_SCRATCH =
 NUM_CPUS = 2
 MEMORY = 4000
-RUNBENCHMARKS = false
-STARTD_DETECT_GPUS = false
 NEGOTIATOR_INTERVAL = 1
 NEGOTIATOR_CYCLE_DELAY = 1
 NEGOTIATOR_MIN_INTERVAL = 1
 SCHEDD_INTERVAL = 1
 SCHEDD_MIN_INTERVAL = 1
-UPDATE_INTERVAL = 1
 PERIODIC_EXPR_INTERVAL = 1
 SHADOW_QUEUE_UPDATE_INTERVAL = 1
 CLAIM_WORKLIFE = 0
@@ -66,10 +70,6 @@ SEC_TOKEN_SYSTEM_DIRECTORY = {tokens}
 ALLOW_READ = *
 ALLOW_DAEMON = condor@cluster
 ALLOW_ADMINISTRATOR = nobody@nowhere
-BASE_CGROUP =
-MOUNT_UNDER_SCRATCH =
-STARTD_DETECT_GPUS = false
-UPDATE_INTERVAL = 1
 """
 
 
@@ -88,7 +88,7 @@ class Lab(BatchLab):
         self.refused = {"options": ["universe = nowhere"]}, "nowhere"
         home = self.box.home("root")
         (home / "daemons.conf").write_text(
-            (_SETTINGS + self._MORE_SETTINGS).format(home=home, address=self.box.address)
+            (_OF_EVERY_HOST + _SETTINGS + self._MORE_SETTINGS).format(home=home, address=self.box.address)
         )
         self._for_commands = home / "commands.conf"
         self._for_commands.write_text(f"include : {home}/daemons.conf\n")
@@ -138,13 +138,12 @@ ALLOW_NEGOTIATOR = condor@*
     @staticmethod
     def installing():
         """For the clouds' lab: its machines get the configuration that Debian ships."""
-        own = "UPDATE_INTERVAL = 1", "BASE_CGROUP =", "MOUNT_UNDER_SCRATCH =", "STARTD_DETECT_GPUS = false"
         return f"""cp -a "$BOX"{shlex.quote(str(_TREE))}/etc/condor /etc
-            printf '%s\\n' {shlex.join(own)} > /etc/condor/config.d/50-lab"""
+            printf %s {shlex.quote(_OF_EVERY_HOST)} > /etc/condor/config.d/50-lab"""
 
     def image(self, tokens):
         """Shell code that gives a machine the settings that its image would have."""
-        settings = shlex.quote(_OF_AN_IMAGE.format(tokens=tokens))
+        settings = shlex.quote(_OF_EVERY_HOST + _OF_AN_IMAGE.format(tokens=tokens))
         return (
             'export MACHINE_DIRECTORY="$(mktemp -d /var/tmp/machine.XXXXXX)"; chmod 755 "$MACHINE_DIRECTORY"; '
             f'export CONDOR_CONFIG="$MACHINE_DIRECTORY/image.conf"; printf %s {settings} > "$CONDOR_CONFIG"'

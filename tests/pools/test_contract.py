@@ -98,6 +98,7 @@ def test_a_machine_is_adopted_if_the_server_dies_mid_launch_and_another_clusters
         server.wait(60)
         until(lambda: len(lab.queue()) == 2, 100)
         login.spawn("server", stderr=subprocess.DEVNULL)
+        until(lambda: login.pid("server"))
         login.rota("wait", job)
         assert login.rota("logs", job).stdout == "lab-1\n"
         until(lambda: lab.queue() == [theirs], 100)

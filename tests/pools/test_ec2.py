@@ -261,7 +261,7 @@ def test_amazon_is_known_by_its_address():
 
 def test_a_missing_boto3_is_named(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "boto3", None)
-    spec = kinds.parse("sky", {"kind": "ec2", "instance_types": "m5.large", "image": IMAGE})
+    spec = kinds.parse("cloud", {"kind": "ec2", "instance_types": "m5.large", "image": IMAGE})
     with pytest.raises(RefusedError, match=r"rota\[ec2\]"):
         kinds.engine(Place(spec, "rota-a-", tmp_path, ())).list()
 
@@ -279,4 +279,4 @@ def test_a_missing_boto3_is_named(monkeypatch, tmp_path):
 )
 def test_bad_settings_are_named(settings, words):
     with pytest.raises(UsageError, match=words):
-        kinds.parse("sky", {"kind": "ec2", "instance_types": "m5.large", "image": IMAGE} | settings)
+        kinds.parse("cloud", {"kind": "ec2", "instance_types": "m5.large", "image": IMAGE} | settings)

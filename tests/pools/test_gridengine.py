@@ -34,7 +34,7 @@ def asked(engine, machine):
 @pytest.mark.parametrize(
     ("names", "resources"),
     [
-        ({"gpu_resource": "card"}, {"mem_free=2048M", "card=1"}),
+        ({"gpu_resource": "job_gpu"}, {"mem_free=2048M", "job_gpu=1"}),
         ({"memory_resource": "h_vmem"}, {"h_vmem=1024M", "gpu=0.5"}),
     ],
 )

@@ -30,7 +30,7 @@ def test_the_job_asks_for_the_pools_machine(engine, pool):
         cpus=2,
         memory_bytes=2**30,
         gpus=1,
-        gpu_type="Big $(card)",
+        gpu_type="Big $(model)",
         lifetime_s=90.5,
         account="physics",
         options=['+Flavour = "long"', "requirements = TARGET.Disk > 17"],
@@ -38,7 +38,7 @@ def test_the_job_asks_for_the_pools_machine(engine, pool):
     (job,) = json.loads(engine.box.shell("condor_q -json", "tester"))
     assert (job["RequestCpus"], job["RequestMemory"], job["RequestGPUs"]) == (2, 1024, 1)
     assert (job["AllowedJobDuration"], job["AcctGroup"], job["Flavour"]) == (91, "physics", "long")
-    assert "Big $(card)" in job["RequireGPUs"]
+    assert "Big $(model)" in job["RequireGPUs"]
     assert "TARGET.Disk > 17" in job["Requirements"]
     assert machine.seen(Phase.QUEUED, "no match found").name == machine.name
 

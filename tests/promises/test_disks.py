@@ -192,7 +192,7 @@ def test_a_job_whose_files_wait_behind_anothers_names_that_one(fresh, disk):
     assert os.listdir(work) == ["small"]
 
 
-def test_a_node_with_a_full_home_is_benched_with_the_reason_and_costs_no_task_anything(fresh, disk):
+def test_a_node_with_a_full_home_is_quarantined_with_the_reason_and_costs_no_task_anything(fresh, disk):
     token = fresh.listen()
     fresh.join("sound", token, "--cpus", 1)
     join = partial(fresh.join, "full", token, "--cpus", 4, env={"ROTA_HOME": str(disk.path / "home")})

@@ -153,7 +153,7 @@ def test_a_host_that_cannot_take_the_files_says_why(ssh_hosts, lab):
         lab.as_root("h2", "umount -l /tmp")
 
 
-def test_a_task_killed_from_outside_runs_again_elsewhere_and_its_host_is_benched(ssh_hosts, lab):
+def test_a_task_killed_from_outside_runs_again_elsewhere_and_its_host_is_quarantined(ssh_hosts, lab):
     ssh_hosts.configure(bench="5m")
     job = submit(ssh_hosts, "--hosts", "h[1-2]", "--", "sh", "-c", f"echo $$ > ~/pid; {gate('~/gate')}")
     [host] = until(lambda: running_on(ssh_hosts, job))

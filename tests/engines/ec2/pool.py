@@ -25,7 +25,7 @@ class Pool:
         self.prefix = f"rota-{uuid.uuid4().hex[:10]}-"
         self.certificate = new_certificate(lab)
         self._lab = lab
-        self._place = Place(kinds.parse("sky", lab.settings | settings), self.prefix, lab.directory, ())
+        self._place = Place(kinds.parse("cloud", lab.settings | settings), self.prefix, lab.directory, ())
         self._before = before
 
     def call(self, method, *arguments):

@@ -153,10 +153,10 @@ class Lab:
         os.chown(path, box.UIDS[account], -1)
 
     def _node(self):
-        room = {"cpu": "2", "memory": "8Gi", "pods": "100", "nvidia.com/gpu": "2"}
+        capacity = {"cpu": "2", "memory": "8Gi", "pods": "100", "nvidia.com/gpu": "2"}
         status = {
-            "capacity": room,
-            "allocatable": room,
+            "capacity": capacity,
+            "allocatable": capacity,
             "addresses": [{"type": "InternalIP", "address": self.box.address}],
             "daemonEndpoints": {"kubeletEndpoint": {"Port": kubelet.PORT}},
         }
