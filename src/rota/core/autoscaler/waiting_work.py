@@ -73,15 +73,15 @@ class Waiting:
 
     def take(self, most: int, allocation: Allocation) -> int:
         """Hand up to so many slots out to its jobs, and say how many they took."""
-        taken = 0
-        while taken < most and (wanted := self.wanted()):
-            count = min(wanted, most - taken)
+        free = most
+        while free > 0 and (wanted := self.wanted()):
+            count = wanted if wanted < free else free  # once for each waiting job, where `min` would show
             self._left -= count
-            taken += count
+            free -= count
             if self._limited:
                 user, queue = self._limited
                 user.add_slots(queue.name, self.job.record.id, allocation, count)
-        return taken
+        return most - free
 
 
 def of_queue(

@@ -5,12 +5,13 @@ so a pass looks only at the first. A job whose fit depends on more than that sta
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from rota.model.jobs.job import Constraints, JobPolicy, Resources
 
 
-class WorkKey(NamedTuple):
+class WorkKey(Struct, frozen=True, gc=False):
     """What waiting tasks share if they are alike to placement and to the autoscaler."""
 
     owner: str
@@ -18,7 +19,7 @@ class WorkKey(NamedTuple):
     constraints: Constraints
 
 
-class Rank(NamedTuple):
+class Rank(Struct, frozen=True, order=True, gc=False):
     """How pressing a job is. The least goes first."""
 
     is_ordinary: bool  # as against urgent
@@ -29,7 +30,7 @@ class Rank(NamedTuple):
         return cls(not policy.urgent, -policy.priority)
 
 
-class Entry(NamedTuple):
+class Entry(Struct, frozen=True, order=True, gc=False):
     """A job's place in its class: its rank, and then its age."""
 
     is_ordinary: bool
@@ -37,7 +38,7 @@ class Entry(NamedTuple):
     job: int
 
 
-class ClassKey(NamedTuple):
+class ClassKey(Struct, frozen=True, gc=False):
     work: WorkKey
     job: int | None  # the one that stands apart in it
 

@@ -51,15 +51,16 @@ class TaskGroups:
 
     __slots__ = ("_groups", "_main", "_nodes", "_starts", "_tasks", "are_several", "next")
 
+    # These exist only once there are several, since a cluster may hold very many plain jobs.
+    _groups: dict[str | None, TaskGroup]  # by their nodes
+    _starts: list[int]  # the tasks from each of these positions up to the next
+    _nodes: list[str | None]  # are in this node's group
+
     def __init__(self, tasks: TaskMap, policy: JobPolicy) -> None:
         self.are_several = False
         self._tasks = tasks
         self._main = TaskGroup(policy.queue, policy.request, policy.constraints)
         self.next = self._main  # one that has ready tasks, if any has
-        self._groups: dict[str | None, TaskGroup] = {None: self._main}  # by their nodes
-        # The tasks from each of these positions up to the next are in that node's group.
-        self._starts = [0]
-        self._nodes: list[str | None] = [None]
 
     def on(self, node: str) -> TaskGroup:
         """The group that the node would run next: its own, or else the main one.
@@ -96,12 +97,17 @@ class TaskGroups:
 
     def awaited_nodes(self) -> list[str]:
         """Those that some ready task is pinned to."""
+        if not self.are_several:
+            return []
         return [node for node, group in self._groups.items() if node and group.ready]
 
     def add(self, first: int, stop: int, node: str | None) -> None:
         """The job's newest tasks join this node's group, or with None the main one."""
         if node and not self.are_several:
             self.are_several = True
+            self._groups = {None: self._main}
+            self._starts = [0]
+            self._nodes = [None]
             self._tasks.on_change = self._note_change
             self._take_in(0, first)
         if not self.are_several:
@@ -115,6 +121,9 @@ class TaskGroups:
 
     def follow(self, policy: JobPolicy) -> None:
         """The job has been altered."""
+        if not self.are_several:
+            self._main = self.next = TaskGroup(policy.queue, policy.request, policy.constraints)
+            return
         self._groups = {
             node: replace(group, queue=policy.queue, request=policy.request, constraints=policy.constraints)
             for node, group in self._groups.items()
