@@ -98,9 +98,9 @@ def test_piped_input_that_cannot_be_kept_ends_its_job(beside_disk):
 def test_ssh_hosts_are_not_used_while_tmp_is_full_here(cluster, beside_disk):
     code = """
         import pathlib, rota
-        from rota.client.background import ssh_sessions
+        from rota.client.background import job_hosts
 
-        ssh_sessions.local_directory = lambda: pathlib.Path("disk").absolute()
+        job_hosts.local_directory = lambda: pathlib.Path("disk").absolute()
         try:
             rota.Client().submit(["true"], hosts="localhost")
         except rota.RefusedError as error:

@@ -184,8 +184,8 @@ def test_nobody_else_can_replace_it_not_even_an_admin(fresh):
     assert fresh.client.show(job).credential == job.credential
 
 
-@pytest.mark.skipif(bool(unix_accounts.unavailable()), reason=str(unix_accounts.unavailable()))
-def test_under_a_root_server_and_agent_it_is_renewed_and_read_by_its_owner_alone(fresh):
+def test_under_a_root_server_and_agent_it_is_renewed_and_read_by_its_owner_alone(need, fresh):
+    need(unix_accounts)
     with unix_accounts.Accounts() as box:
         fresh.home, home = box.home("root") / "cluster", box.home("ada")
         fresh.client = rota.Client(fresh.home)

@@ -40,8 +40,8 @@ def test_a_limit_on_files_binds_the_task_and_not_the_runner_that_keeps_its_outpu
     assert in_shell(cluster, "ulimit -f 1", *ROTA, "run", "--", "sh", "-c", code).endswith("100000\n1024\n")
 
 
-@pytest.mark.skipif(bool(unix_accounts.unavailable()), reason=str(unix_accounts.unavailable()))
-def test_a_root_agent_lifts_no_task_above_its_own_hard_limits(fresh):
+def test_a_root_agent_lifts_no_task_above_its_own_hard_limits(need, fresh):
+    need(unix_accounts)
     with unix_accounts.Accounts() as accounts:
         home = accounts.home("ada")
         env = {"ROTA_HOME": str(home / "cluster")}
@@ -75,8 +75,8 @@ def test_the_first_clients_restrictions_do_not_stick_to_the_cluster(fresh):
     assert task == in_shell(fresh, "true", "sh", "-c", _STATE)
 
 
-@pytest.mark.skipif(bool(unix_accounts.unavailable()), reason=str(unix_accounts.unavailable()))
-def test_those_that_only_root_could_undo_go_with_the_next_client_and_no_task_stops(fresh):
+def test_those_that_only_root_could_undo_go_with_the_next_client_and_no_task_stops(need, fresh):
+    need(unix_accounts)
     with unix_accounts.Accounts() as accounts:
         home = accounts.home("ada")
         as_ada = {"program": [*accounts.enter("ada", home), "bash", "-ec"], "env": {"ROTA_HOME": f"{home}/c"}}

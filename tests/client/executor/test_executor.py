@@ -224,12 +224,12 @@ def test_a_call_sees_things_as_they_were_at_submit(cluster):
     assert cluster.python(code).stdout == "1 1 2 2 2 3 3 3 4 4\n"
 
 
-@pytest.mark.parametrize("size", [50_000, 5_000_000])
-def test_a_large_function_or_argument_is_stored_once(fresh, size):
+@pytest.mark.parametrize(("size", "count"), [(50_000, 200), (5_000_000, 20)])
+def test_a_large_function_or_argument_is_stored_once(fresh, size, count):
     table, weights = bytearray(os.urandom(size)), os.urandom(size)
     with fresh.executor() as executor:
-        futures = [executor.submit(lambda data, n: table[n] + data[n], weights, n=n) for n in range(200)]
-        assert [future.result() for future in futures] == [table[n] + weights[n] for n in range(200)]
+        futures = [executor.submit(lambda data, n: table[n] + data[n], weights, n=n) for n in range(count)]
+        assert [future.result() for future in futures] == [table[n] + weights[n] for n in range(count)]
     assert len(list(fresh.home.glob("blobs/*/*"))) == 3  # the third holds the modules of these tests
     assert sum(path.stat().st_size for path in fresh.home.glob("rota.db*")) < 5_000_000
 

@@ -144,8 +144,8 @@ def test_a_pty_job_takes_piped_input(cluster):
     assert "isatty" in cluster.rota("run", "--pty", "--", "sh", input="[ -t 0 ] && echo is''atty\n").stdout
 
 
-@pytest.mark.skipif(bool(unix_accounts.unavailable()), reason=str(unix_accounts.unavailable()))
-def test_a_shell_under_a_root_agent_is_its_owners_and_nobody_else_may_attach(fresh):
+def test_a_shell_under_a_root_agent_is_its_owners_and_nobody_else_may_attach(need, fresh):
+    need(unix_accounts)
     with unix_accounts.Accounts() as accounts:
         fresh.home, fresh.cwd = accounts.directory / "cluster", accounts.directory
         fresh.client = type(fresh.client)(fresh.home)

@@ -1,7 +1,9 @@
 """What the fork server of commands, servers and agents does once for them all."""
 
 import importlib
+import pkgutil
 
+from rota.compat import shims
 from rota.server import event_loop
 
 from support.processes import forking
@@ -10,12 +12,11 @@ _MODULES = (
     "rota.agent.hardware.host_load",
     "rota.agent.main",
     "rota.cli.main",
-    "rota.compat.shims.main",
-    "rota.compat.shims.rows",
-    "rota.compat.shims.submitting",
     "rota.server.main",
     "rota.server.ops.databases",
     "rota.store.db.sqlite",
+    "uvicorn.lifespan.off",
+    *(module.name for module in pkgutil.walk_packages(shims.__path__, "rota.compat.shims.")),
 )
 _app = event_loop.create_app(None)  # which takes longer than all the rest of a forked server's start
 
