@@ -78,6 +78,7 @@ def test_a_damaged_trace_is_refused_with_the_place(fresh, data, said):
     assert said in simulate(fresh, data, status=2).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not TRACES.exists(), reason="the Parallel Workloads Archive's traces are not beside the checkout"
 )
