@@ -3,7 +3,7 @@
 import pytest
 
 import rota
-from rota.client.submit import drafts
+from rota.client.submit import drafts, script_directives
 
 
 def submission(**options):
@@ -41,3 +41,17 @@ def test_a_job_cannot_avoid_every_node_and_can_be_freed(cluster):
     cluster.rota("alter", job.id, "--any-node")
     assert "exclude" not in client.show(job).options
     client.cancel(job)
+
+
+def test_spaces_separate_names_too():
+    assert submission(exclude="a b, c").policy.constraints.avoided == ("a", "b", "c")
+
+
+def test_a_name_that_no_node_has_is_told(cluster):
+    assert "matches none of the nodes" in cluster.rota("run", "--exclude", "mistyped", "--", "true").stderr
+
+
+def test_with_hosts_a_scripts_exclusions_add_to_the_callers(tmp_path):
+    (script := tmp_path / "job.sh").write_text("#!/bin/sh\n#SBATCH -x a\ntrue\n")
+    made = script_directives.draft([], {"script": script, "hosts": "a,b,c", "exclude": "b"})
+    assert made.submission.spec.ssh_hosts.hosts == ("c",)

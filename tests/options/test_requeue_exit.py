@@ -45,3 +45,24 @@ def test_a_job_with_a_terminal_refuses_it(cluster):
     assert (
         "not requeued" in cluster.rota("run", "--pty", "--requeue-exit", "3", "--", "true", status=2).stderr
     )
+
+
+def test_a_requeued_task_finds_its_checkpoint_though_only_its_result_is_collected(cluster, tmp_path):
+    (work := tmp_path / "work").mkdir()
+    code = (
+        "if [ -e checkpoint ]; then cp checkpoint result; else echo $ROTA_ATTEMPT > checkpoint; exit 75; fi"
+    )
+    options = ["--snapshot", "--collect", "result", "--requeue-exit", "75", "--name", "resumed"]
+    cluster.rota("run", *options, "--", "sh", "-c", f"[ $ROTA_ATTEMPT -le 2 ] || exit 1; {code}", cwd=work)
+    assert (work / "result").read_text() == "1\n"
+    assert "requeued after exit code 75" in next(cluster.client.attempts("resumed")).message
+
+
+def test_a_running_task_that_will_be_requeued_can_be_altered_for_its_next_attempt(cluster, tmp_path):
+    code = 'until [ -e $0 ]; do sleep 0.02; done; [ $ROTA_ATTEMPT = 2 ] || exit 75; echo "$ROTA_CPUS"'
+    job = cluster.client.submit(["sh", "-c", code, tmp_path / "gate"], requeue_exit=75)
+    until(lambda: cluster.client.show(job).tasks.running)
+    cluster.client.alter(job, cpus=2)
+    (tmp_path / "gate").touch()
+    assert cluster.client.wait(job).state == "succeeded"
+    assert cluster.client.output(job) == "2\n"

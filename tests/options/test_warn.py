@@ -72,5 +72,11 @@ def test_a_warning_that_the_last_release_stored_still_counts_and_can_be_taken_aw
     client = cluster.client
     job = client._send(draft)
     assert client.show(client.alter(job, nice=1)).options["warn"] == "USR2@1m to the shell"
+    assert client.show(job).batch_compat.warning_signal == old  # where its runners look for it
     assert "warn" not in client.show(client.alter(job, warn=None)).options
     client.cancel(job)
+
+
+def test_a_warning_that_is_longer_than_the_time_limit_is_told(cluster):
+    said = cluster.rota("run", "--warn", "2h", "--time", "1h", "--", "true").stderr
+    assert "before it has started" in said

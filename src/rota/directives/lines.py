@@ -88,6 +88,9 @@ def _file(found: Found, match: re.Match[str], line: Line, first_command: int) ->
         if close and not line.quoted:
             found.ignored.append((_DIALECTS[close[0]], line.number, f"{prefix} is not {close[0]}"))
         return bool(close)
+    if text.startswith(":") and text[1:].lstrip().startswith(_DASHES) and not line.quoted:
+        found.ignored.append((dialect, line.number, f"{prefix} is followed by a colon"))
+        return True
     if not has_dash and (dialect is Dialect.GRID_ENGINE or not gap or text.startswith("#")):
         return False
     if dialect is Dialect.GRID_ENGINE and not indent:

@@ -7,7 +7,7 @@ from typing import Any
 from rota.directives.options import Option, Said, Table, filled, flag, refused
 from rota.errors import UsageError
 from rota.model.jobs import submissions
-from rota.model.options import storing, table
+from rota.model.options import kinds, storing, table
 from rota.model.options.option import Option as JobOption
 
 
@@ -19,6 +19,8 @@ def read_words(said: Said) -> None:
 def _checked(option: JobOption, text: str) -> Any:
     """The word itself, since the client parses it later. It is tried now so that an error has its line."""
     kind = option.kind
+    if kind is kinds.JOBS:  # on the command line an empty one is an unset variable, but none is expanded here
+        text = ",".join(job for job in text.split(",") if job.strip())
     words = [filled(text)] if kind.repeats else filled(text)
     if not kind.lists_hosts:
         value = kind.parse(kind.read(words))

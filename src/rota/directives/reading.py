@@ -40,7 +40,10 @@ class Directives:
             name = os.path.basename(self.path) if self.path else _UNNAMED[self.dialect]
             found = _SETTLERS[self.dialect](self.said, name, cpus, numbers)
             found.nodes = 1 if cpus else found.nodes
+        excluded = found.options.get("exclude", [])
         found.options |= self.own.values
+        if "hosts" in self.own and "exclude" in self.own:
+            found.options["exclude"] = [*excluded, *self.own.get("exclude")]
         found.places |= self.own.places
         found.notes = self.notes + found.notes
         if self.said.idle:

@@ -55,8 +55,11 @@ class ControllingVerbs(FindingVerbs):
         """Change what the job's waiting tasks ask for. None gives an option its default again."""
         asked = change_options.of_job(options)
         view = self._once(self._whole(job, "altered"), "alter", JobView, asked)
-        if asked.values().get("warn"):
-            sending.tell_if_never_warned(view)
+        values = asked.values()
+        if values.get("warn"):
+            sending.tell_if_warned_oddly(view, values["warn"])
+        if values.get("exclude"):
+            sending.tell_if_nothing_excluded(self._connection, values["exclude"])
         return view
 
     def hold(self, job: JobRef) -> JobView:

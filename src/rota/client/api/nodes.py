@@ -18,15 +18,19 @@ _PAGE = 2_000
 _SKEW_S = 60  # between this clock and the server's
 
 
+def every_node(connection: Connection) -> list[NodeView]:
+    return connection.listing(
+        "/nodes", list[NodeView], lambda last: {"after": last.name if last else None}, page_size=_PAGE
+    )
+
+
 class NodeVerbs:
     """Each change gives the names of the nodes that it was made to."""
 
     _connection: Connection
 
     def nodes(self) -> list[NodeView]:
-        return self._connection.listing(
-            "/nodes", list[NodeView], lambda last: {"after": last.name if last else None}, page_size=_PAGE
-        )
+        return every_node(self._connection)
 
     def drain(self, nodes: Nodes, *, now: bool = False) -> list[str]:
         """Start no more tasks there. With `now`, stop those that run and queue them again."""

@@ -62,7 +62,7 @@ class SubmittingVerbs(WatchingVerbs, SharingVerbs):
             draft.change_policy(after=(*after, *(After(job, Condition.ANY) for job in awaited)))
             job = sending.send(self._connection, draft)
         if draft.submission.spec.warning:
-            sending.tell_if_never_warned(job)
+            sending.tell_if_warned_oddly(job, draft.submission.spec.warning)
         if draft.credential_source:
             task_credentials.keep(self._connection, draft.credential_source)
         return job

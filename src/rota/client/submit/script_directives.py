@@ -129,8 +129,11 @@ def refusals_located(made: Draft, queues: Callable[[], list[str]]) -> Iterator[N
 
 def _merged(meaning: "Meaning", given: dict[str, Any], sweep: dict[str, Any]) -> CommandOptions:
     asked = {name: value for name, value in meaning.options.items() if name not in SWEEPS or name in sweep}
-    asked["env"] = asked.get("env", {}) | dict(given.get("env", {}))
-    return cast(CommandOptions, asked | {name: value for name, value in given.items() if name != "env"})
+    merged = asked | given
+    merged["env"] = asked.get("env", {}) | kinds.VARIABLES.parse(given.get("env", {}))
+    if merged.get("hosts") and "exclude" in asked and "exclude" in given:
+        merged["exclude"] = [*kinds.texts_of(asked["exclude"]), *kinds.texts_of(given["exclude"])]
+    return cast(CommandOptions, merged)
 
 
 def _apply(made: Draft, meaning: "Meaning", merged: CommandOptions) -> None:

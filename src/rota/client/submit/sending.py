@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
+import fnmatch
 import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from rota.client.api import pools
+from rota.client.api import nodes, pools
 from rota.client.notices import tell
 from rota.client.submit.drafts import Draft
 from rota.client.transport.connection import Connection
@@ -16,8 +17,10 @@ from rota.errors import DirectoryNeededError, RotaError, SnapshotNeededError, To
 from rota.host.files import evidence
 from rota.model.files.snapshots import Snapshot
 from rota.model.input_limits import MAX_VARIANTS
+from rota.model.jobs.dialects import WarningSignal
 from rota.model.jobs.submissions import Submission
 from rota.model.jobs.task_spec import Command, Python, Script
+from rota.model.text import shown
 from rota.model.views import JobDetail, JobView
 from rota.wire.api import Cancel, Variant, Variants
 
@@ -34,7 +37,12 @@ def send(connection: Connection, draft: Draft) -> JobView:
         constraints = replace(policy.constraints, pool=pools.pool_for(connection, draft.on, policy.request))
         submission = replace(submission, policy=replace(policy, constraints=constraints))
     if not spec.ssh_hosts:
-        return _submit(connection, draft, submission)
+        job = _submit(connection, draft, submission)
+        # Another scheduler's script may well name the nodes of that scheduler.
+        is_batch_script = isinstance(spec.program, Command) and spec.program.batch_compat
+        if submission.policy.constraints.avoided and not is_batch_script:
+            tell_if_nothing_excluded(connection, submission.policy.constraints.avoided)
+        return job
     from rota.client.background import job_hosts
 
     with job_hosts.log_in(spec.ssh_hosts, submission.policy.request, with_uv=bool(spec.packages)) as hosts:
@@ -56,10 +64,19 @@ def send_variants(connection: Connection, like: Submission, variants: Sequence[V
     return jobs
 
 
-def tell_if_never_warned(job: JobView) -> None:
-    """For a job that asks for a warning. Only the server knows whether its queue gives it a time limit."""
+def tell_if_warned_oddly(job: JobView, warning: WarningSignal) -> None:
+    """Only the server knows whether the job's queue gives it a time limit."""
     if job.request.time_s is None:
         tell(f"job {job.id} has no time limit, so it gets no warning")
+    elif warning.before_s >= job.request.time_s:
+        tell(f"job {job.id} asks for its warning before it has started, so it gets that in its first seconds")
+
+
+def tell_if_nothing_excluded(connection: Connection, patterns: Sequence[str]) -> None:
+    """It is no error, since such a node may yet join."""
+    names = [node.name.lower() for node in nodes.every_node(connection)]
+    if names and not any(fnmatch.filter(names, pattern.lower()) for pattern in patterns):
+        tell(f"--exclude {shown(patterns[0])} matches none of the nodes that `rota nodes` lists")
 
 
 def log_in_again(connection: Connection, job: JobDetail) -> None:

@@ -197,7 +197,8 @@ def _requeued(cluster: Cluster, slot: LiveSlot, tasks: range, ending: Ending, us
     was = slot.job.tasks[tasks.start]
     attempt = was.attempts + 1
     slot.job.tasks.set(tasks.start, tasks.stop, TaskState(Phase.READY, attempt, was.failures, was.losses))
-    ending = replace(ending, cause=Cause.CANCELLED, detail="it waits to run again")
+    detail = f"it was requeued after {ending.kind}" if ending.cause is Cause.EXIT_CODE else "it was requeued"
+    ending = replace(ending, cause=Cause.CANCELLED, detail=detail)
     cluster.events.append(
         AttemptsEnded(
             slot.record.job,

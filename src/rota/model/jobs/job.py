@@ -112,6 +112,11 @@ class JobPolicy(Struct, frozen=True, rename={"constraints": "where"}):
     hold_on: ExitCodes = None  # the same, once someone has released the job
     unlimited: tuple[str, ...] = ()  # the parts of the request for which it wants no limit, and so no default
 
+    @property
+    def has_retries(self) -> bool:
+        """Whether a task that exits with a failure may get another attempt."""
+        return bool(self.retries or self.again_on or self.hold_on)
+
 
 class Counts(Struct, frozen=True):
     total: int = 0

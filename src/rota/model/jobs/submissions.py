@@ -98,7 +98,8 @@ def check_options(submission: Submission) -> None:
     if spec.warning_signal:
         _check_warning(spec.warning_signal)
     _check_variable_names(spec.env_overrides)
-    _check_texts("a pattern", spec.collect)
+    size = _check_texts("a pattern", spec.collect)
+    input_limits.check_count("bytes of patterns", size, input_limits.MAX_WORK_BYTES)
     for pattern in spec.collect:
         if pattern.startswith("/") or ".." in pattern.split("/"):
             raise UsageError(

@@ -35,6 +35,8 @@ def text_of(value: object) -> str:
 
 def texts_of(value: Any) -> tuple[str, ...]:
     """Of one value or of several."""
+    if isinstance(value, Mapping):  # whose values would be dropped
+        raise UsageError(f"{str(value)[:40]} is a dict, where a string or a list of strings is needed")
     is_several = isinstance(value, Iterable) and not isinstance(value, str | bytes)
     return tuple(map(text_of, value if is_several else [value]))
 
@@ -112,7 +114,7 @@ def node_patterns(nodes: Names | None) -> tuple[str, ...]:
 
             patterns += host_patterns.expand(text)
         else:
-            patterns += _words(text)
+            patterns += text.replace(",", " ").split()
     return tuple(patterns)
 
 
@@ -132,7 +134,9 @@ def _cpus_by_node(given: object) -> tuple[tuple[str, int], ...]:
     return tuple((pattern, cpus) for text, cpus in given.items() for pattern in node_patterns(text))
 
 
-def _labels(labels: Names) -> tuple[str, ...]:
+def _labels(labels: Names | Mapping[str, str]) -> tuple[str, ...]:
+    if isinstance(labels, Mapping):
+        return tuple(f"{key}={value}" for key, value in labels.items())
     return tuple(label for text in texts_of(labels or ()) for label in text.split(","))
 
 
@@ -192,7 +196,9 @@ def _read_variables(words: Sequence[str]) -> dict[str, str]:
     return variables
 
 
-def _variables(variables: Mapping[str, str]) -> dict[str, str]:
+def _variables(variables: Mapping[str, str] | Names) -> dict[str, str]:
+    if not isinstance(variables, Mapping):
+        return _read_variables(texts_of(variables))
     return {text_of(name): text_of(value) for name, value in variables.items()}
 
 

@@ -16,7 +16,12 @@ PLAIN = Submission("", "job", TaskSpec(Command(("true",)), "/"))  # a job that w
 def check_names(keywords: Mapping[str, object], known: Collection[str]) -> None:
     """As Python refuses a keyword that a function does not have."""
     if unknown := keywords.keys() - known:
-        raise TypeError(f"there is no option {min(unknown)!r}; there are {', '.join(known)}")
+        import difflib
+
+        name = min(unknown)
+        close = difflib.get_close_matches(name, known, n=1)
+        advice = f"did you mean {close[0]!r}?" if close else f"there are {', '.join(known)}"
+        raise TypeError(f"there is no option {name!r}; {advice}")
 
 
 def parse(keywords: Mapping[str, object]) -> dict[str, Any]:

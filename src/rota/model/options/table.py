@@ -322,7 +322,7 @@ class _Alterable(TypedDict, total=False):
     nice: int
     node: Names | None
     exclude: Names | None
-    label: Names | None
+    label: Names | Mapping[str, str] | None
     pool: str | None
     collect: Names | None
     image: Choices | None

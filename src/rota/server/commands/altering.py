@@ -11,6 +11,7 @@ from rota.core.queries import admission
 from rota.core.state.clock import Now
 from rota.errors import RefusedError
 from rota.model.jobs import submissions
+from rota.model.jobs.dialects import Dialect
 from rota.model.jobs.job import Job, JobPolicy, State
 from rota.model.jobs.submissions import Submission
 from rota.model.jobs.task_spec import Command
@@ -28,11 +29,7 @@ def alter(writer: Writer, caller: Caller, job_id: int, asked: Alter, now: Now) -
     record = job_queries.find(writer, job_id)
     if record.state is not State.FAILED:
         job_commands.unfinished(writer, job_id)
-        counts_while_running = all(OPTIONS[name].live for name in asked.values())
-        if not (record.tasks.waiting or record.open or counts_while_running):
-            raise RefusedError(
-                f"job {job_id} has no waiting task", "a task that runs keeps what it was given"
-            )
+        _check_has_effect(record, asked)
     altered = plan(writer, caller, record, asked)
     job_commands.revive(writer, record, now)
     commit(writer, record, altered)
@@ -48,8 +45,10 @@ def plan(
             raise RefusedError(
                 f"{option.flag} is for commands, and job {record.id} runs Python calls", option.not_for_calls
             )
-    was = job_queries.as_submitted(record, writer.store.payloads.spec(record.id))
-    was = replace(was, policy=admission.as_asked(record.policy))
+    spec = writer.store.payloads.spec(record.id)
+    if "warn" in values:  # otherwise it stays where the last release's runners look for it
+        spec = job_queries.as_submitted(record, spec).spec
+    was = Submission("", record.name, spec, admission.as_asked(record.policy))
     altered = storing.store(was, values)
     submissions.check_options(altered)
     _check_suits_job(record, altered.policy)
@@ -65,8 +64,20 @@ def commit(writer: Writer, record: Job, altered: Submission) -> None:
     if has_new_spec:
         payloads.replace_spec(record.id, altered.spec)
     # A slot is told the spec, the name and whether there are retries only when it opens.
-    if has_new_spec or altered.name != record.name or (altered.policy.retries and not record.policy.retries):
+    gains_retries = altered.policy.has_retries and not record.policy.has_retries
+    if has_new_spec or altered.name != record.name or gains_retries:
         writer.apply(SpecReplaced(record.id))
+
+
+def _check_has_effect(record: Job, asked: Alter) -> None:
+    if record.tasks.waiting or record.open or record.policy.has_retries:
+        return
+    for option in (OPTIONS[name] for name in asked.values()):
+        if not option.live:
+            raise RefusedError(
+                f"job {record.id} has no waiting task, and a task that runs keeps its {option.flag}",
+                f"to start it again with the new value, hold the job, `rota requeue {record.id}`, alter and release it",
+            )
 
 
 def _check_suits_job(record: Job, policy: JobPolicy) -> None:
@@ -125,6 +136,6 @@ def _with_batch_compat_in_step(altered: Submission, was: Submission) -> Submissi
     batch_compat = program.batch_compat
     if altered.name != was.name:
         batch_compat = replace(batch_compat, name=altered.name)
-    if altered.policy.rerun and not was.policy.rerun:
-        batch_compat = replace(batch_compat, may_requeue=True)
+    if altered.policy.rerun != was.policy.rerun and batch_compat.dialect is Dialect.SLURM:
+        batch_compat = replace(batch_compat, may_requeue=altered.policy.rerun)
     return replace(altered, spec=replace(altered.spec, program=replace(program, batch_compat=batch_compat)))

@@ -102,7 +102,7 @@ class Dispatch:
             own_node=node.grant.owner == job.owner,
             setup_slot=setup_slot,
             queue=job.policy.queue,
-            has_retries=job.policy.retries > 0,
+            has_retries=job.policy.has_retries,
             submitted_at=job.submitted_at,
             booked_bytes=slot.allocation.memory_bytes,
         )
