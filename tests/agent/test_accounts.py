@@ -6,7 +6,7 @@ import pytest
 
 from rota.agent.slots import accounts, user_directories
 from rota.errors import RefusedError
-from rota.runner.directory import Account
+from rota.runner.slot_directory import Account
 
 UIDS = {"root": 0, "toor": 0, "daemon": 1, "early": 600, "ada": 1_000, "nobody": 65_534}
 OWN = Account(os.getuid(), os.getgid())

@@ -12,7 +12,7 @@ import msgspec
 import pytest
 
 from rota.host.home import local_directory
-from rota.model.cluster.nodes import Loan
+from rota.model.cluster.nodes import HostLease
 
 from support.clusters import until
 
@@ -42,7 +42,9 @@ def test_an_agent_that_has_not_joined_leaves_with_its_login(enrols):
             [sys.executable, "-c", "from rota.agent.over_ssh import main; main()"], stdin=subprocess.PIPE
         )
         stack.callback(agent.kill)
-        agent.stdin.write(msgspec.json.encode(Loan(key, "h1", "secret", None, 600, tunnel=tunnel)) + b"\n")
+        agent.stdin.write(
+            msgspec.json.encode(HostLease(key, "h1", "secret", None, 600, tunnel=tunnel)) + b"\n"
+        )
         agent.stdin.flush()
         until((root / ("runners" if enrols else "enrolment.json")).exists)
         assert agent.poll() is None

@@ -4,7 +4,7 @@ import socket
 import uvloop
 
 from rota.agent.slots.runners import Runner
-from rota.runner.directory import Directory
+from rota.runner.slot_directory import Directory
 from rota.wire.slots import Close
 
 

@@ -9,7 +9,7 @@ import pytest
 from rota.agent.transfers import Transfers
 from rota.host.home import Home
 from rota.net import http
-from rota.runner.directory import Account, SlotConfig
+from rota.runner.slot_directory import Account, SlotConfig
 
 DIGEST = "a" * 64
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from rota.cli.jobs import submitting
 from rota.client.submit import script_directives, scripts
-from rota.directives import gridengine, own, pbs, reading, slurm
+from rota.directives import gridengine, pbs, reading, rota_lines, slurm
 from rota.directives.lines import PREFIXES
 from rota.directives.options import Said
 from rota.errors import UsageError
@@ -166,10 +166,10 @@ def test_lines_in_a_here_document_are_another_jobs():
 
 def test_rota_lines_take_every_option_of_submit():
     typed = {name for each in submitting.submit.params for name in each.opts + each.secondary_opts}
-    assert {name for name in typed if name.startswith("--")} == own.TABLE.options.keys()
+    assert {name for name in typed if name.startswith("--")} == rota_lines.TABLE.options.keys()
 
 
-_TABLES = reading.TABLES | {"rota": own.TABLE}
+_TABLES = reading.TABLES | {"rota": rota_lines.TABLE}
 _VALUES = st.one_of(
     st.text(max_size=12),
     st.text("0123456789:-,.%=+GMgb[]_|!&@", max_size=14),
@@ -251,7 +251,7 @@ def test_the_dialects_agree_on_hours_minutes_and_seconds(days, hours, minutes, s
 
 
 def test_no_table_names_an_option_twice():
-    for module in (slurm, gridengine, pbs, own):
+    for module in (slurm, gridengine, pbs, rota_lines):
         names = [name for option in module.OPTIONS for name in option.names.split()]
         assert len(names) == len(set(names))
     assert slurm.TABLE.parse(["-H", "--", "-x"], Said()) == ["-x"]

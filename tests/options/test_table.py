@@ -126,7 +126,7 @@ def test_the_help_has_groups_with_the_common_ones_first():
 def test_a_command_loads_no_other_commands_module():
     code = "import sys; from rota.cli.main import rota; rota.commands['submit']; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    others = ("rota.cli.cluster", "rota.cli.jobs.reporting", "rota.cli.jobs.controlling", "rota.directives")
+    others = ("rota.cli.cluster", "rota.cli.jobs.reporting", "rota.cli.jobs.job_control", "rota.directives")
     assert "rota.cli.jobs.submitting" in loaded.split()
     assert [name for name in loaded.split() if name.startswith(others)] == []
 

@@ -33,8 +33,8 @@ from rota.errors import PASSING, RefusedError
 from rota.model.cluster.nodes import NodeInfo
 from rota.model.jobs.tasks import Cause
 from rota.model.version import PROTOCOL, describe, understands
-from rota.runner.directory import Directory, SlotConfig
 from rota.runner.limits.memory import read as read_memory
+from rota.runner.slot_directory import Directory, SlotConfig
 from rota.wire import slots
 
 log = logging.getLogger(__name__)

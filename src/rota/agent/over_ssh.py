@@ -17,7 +17,7 @@ from rota.errors import RotaError
 from rota.host import locks
 from rota.host.home import local_directory, private_directory
 from rota.host.launch import start_logging
-from rota.model.cluster.nodes import Loan
+from rota.model.cluster.nodes import HostLease
 from rota.runner.removal import remove_tree
 from rota.wire.addresses import Address
 
@@ -25,18 +25,18 @@ from rota.wire.addresses import Address
 def main() -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
-        _run(msgspec.json.decode(sys.stdin.readline(), type=Loan))
+        _run(msgspec.json.decode(sys.stdin.readline(), type=HostLease))
     except (RotaError, OSError) as error:
         print(error, file=sys.stderr, flush=True)
         os._exit(1)
     os._exit(0)  # a transfer's thread must not keep it alive
 
 
-def _run(loan: Loan) -> None:
-    root = private_directory(local_directory() / f"loan-{loan.id}")
+def _run(lease: HostLease) -> None:
+    root = private_directory(local_directory() / f"loan-{lease.id}")
     tunnel = root / "server.sock"
     lock_path = root / "agent.lock"
-    os.replace(loan.tunnel, tunnel)
+    os.replace(lease.tunnel, tunnel)
     holder = locks.last_holder(lock_path)
     if holder and holder.is_older:
         locks.ask_to_exit(lock_path, signal.SIGKILL)  # on SIGTERM it would take its tasks with it
@@ -53,8 +53,8 @@ def _run(loan: Loan) -> None:
         return is_first and _login_ends(0)
 
     try:
-        join_address = Address((str(tunnel),), loan.pin, loan.secret)
-        joined = enrolment.enrol(root, loan.name, join_address, loan.lease_s, abandoned)
+        join_address = Address((str(tunnel),), lease.pin, lease.secret)
+        joined = enrolment.enrol(root, lease.name, join_address, lease.lease_s, abandoned)
     except RotaError:
         if is_first:
             remove_tree(root)
@@ -63,12 +63,12 @@ def _run(loan: Loan) -> None:
     os.dup2(os.open(root / "agent.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), 2)
     os.chdir("/")
     start_logging()
-    if loan.uv:
-        os.environ["ROTA_UV"] = loan.uv
-    options = Options(cpus=loan.cpus, tolerance=loan.tolerance)
-    name = joined.name or loan.name
+    if lease.uv:
+        os.environ["ROTA_UV"] = lease.uv
+    options = Options(cpus=lease.cpus, tolerance=lease.tolerance)
+    name = joined.name or lease.name
     event_loop.serve(
-        AgentConfig(name, root, joined.address, options, lease_s=loan.lease_s, abandoned=abandoned), lock
+        AgentConfig(name, root, joined.address, options, lease_s=lease.lease_s, abandoned=abandoned), lock
     )
 
 

@@ -16,8 +16,8 @@ from rota.errors import NO_ROOM, PASSING, DiskFullError, RotaError, UnreachableE
 from rota.host.home import Home
 from rota.model.jobs.tasks import DIGEST
 from rota.net import http
-from rota.runner.directory import Directory, SlotConfig
 from rota.runner.in_worker.result_files import SMALL_BYTES, SpaceWait
+from rota.runner.slot_directory import Directory, SlotConfig
 from rota.wire.addresses import Address
 
 log = logging.getLogger(__name__)

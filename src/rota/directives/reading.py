@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rota.directives import gridengine, lines, own, pbs, slurm
+from rota.directives import gridengine, lines, pbs, rota_lines, slurm
 from rota.directives.lines import OWN, PREFIXES, Found, Line
 from rota.directives.meaning import Meaning
 from rota.directives.options import Said, Table, located
@@ -86,8 +86,8 @@ def read(script: str, path: str | None, dialect: str | None = None, typed: Said 
     if more > 0:
         warnings[_SHOWN_WARNINGS:] = [f"so are {more:,} more lines"]
     own_said = Said()
-    _parse(own.TABLE, found.lines.get(OWN, []), f"{label}, line ", own_said)
-    own.read_words(own_said)
+    _parse(rota_lines.TABLE, found.lines.get(OWN, []), f"{label}, line ", own_said)
+    rota_lines.read_words(own_said)
     return Directives(chosen, said, own_said, path, warnings)
 
 

@@ -9,14 +9,14 @@ from typing import Any
 import msgspec
 
 from rota.errors import UsageError
-from rota.model import settings_tables
+from rota.model import toml_sections
 from rota.model.cluster.nodes import parse_label
 from rota.model.cluster.pools import KINDS, PoolSpec, check_pool_name
 from rota.model.input_limits import MAX_CPUS, MAX_GPUS, MAX_MACHINES, MAX_PRIORITY
 from rota.model.jobs.job import Resources
 from rota.model.jobs.submissions import check_request
 from rota.model.jobs.task_credentials import Source
-from rota.model.settings_tables import convert, whole
+from rota.model.toml_sections import convert, whole
 from rota.model.units import parse_duration, parse_size
 from rota.pools import programs
 from rota.pools.cloud import cloud_settings
@@ -43,12 +43,12 @@ def _labels(value: Any) -> dict[str, str]:
     words = (
         [f"{k}={v}" if v else k for k, v in value.items()]
         if isinstance(value, dict)
-        else settings_tables.texts(value)
+        else toml_sections.texts(value)
     )
     return dict(parse_label(label) for word in words for label in word.split(","))
 
 
-_COMMON: dict[str, settings_tables.Parser] = {
+_COMMON: dict[str, toml_sections.Parser] = {
     "kind": str,
     "cpus": partial(whole, 1, MAX_CPUS),
     "mem": parse_size,
@@ -68,7 +68,7 @@ _COMMON_BY_KIND = {
     "ec2": {key: _COMMON[key] for key in _COMMON if key not in _NOT_OF_A_CLOUD}
     | {"shared": _COMMON["everyone"]},
 }
-_OF_A_CREDENTIAL: dict[str, settings_tables.Parser] = {
+_OF_A_CREDENTIAL: dict[str, toml_sections.Parser] = {
     "credential": partial(convert, str),
     "renew": partial(convert, str),
     "credential_lifetime": parse_duration,
@@ -94,8 +94,8 @@ def parse(name: str, table: Mapping[str, Any]) -> PoolSpec:
         table = {**table, "options": programs.words(table["options"])}
     fields = msgspec.structs.fields(module_of(kind).Options)
     common, of_cloud = _COMMON_BY_KIND.get(kind, _COMMON), cloud_settings.PARSERS if kind == "ec2" else {}
-    own: dict[str, settings_tables.Parser] = {f.encode_name: partial(convert, f.type) for f in fields}
-    values = settings_tables.parse(table, own | common | of_cloud | _OF_A_CREDENTIAL, where)
+    own: dict[str, toml_sections.Parser] = {f.encode_name: partial(convert, f.type) for f in fields}
+    values = toml_sections.parse(table, own | common | of_cloud | _OF_A_CREDENTIAL, where)
     for field in fields:
         if field.required and field.encode_name not in values:
             raise UsageError(f"{where} needs {field.encode_name}")

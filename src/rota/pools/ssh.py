@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from rota.model.cluster.nodes import Loan, Tolerance
+from rota.model.cluster.nodes import HostLease, Tolerance
 from rota.model.units import parse_load, parse_size
 from rota.ssh import host_selection, hosts
 from rota.ssh.logins import Logins
@@ -53,8 +53,8 @@ class SshPool:
             log.warning("giving up on %s for now: %s", name, trouble)
             self._tunnels.close(name)
 
-    def fill(self, size: int, loan_for: Callable[[str], Loan]) -> None:
-        """Start agents until this many hosts have one. `loan_for` gives a named host its credential."""
+    def fill(self, size: int, lease_for: Callable[[str], HostLease]) -> None:
+        """Start agents until this many hosts have one. `lease_for` gives a named host its credential."""
         missing = size - len(self._tunnels)
         if missing <= 0:
             return
@@ -72,7 +72,7 @@ class SshPool:
             name = hosts.host_name(choice.target)
             if choice.used:
                 self._passed_over.pop(name, None)
-                self._tunnels.open(name, choice.target, installed[choice.target], loan_for(name))
+                self._tunnels.open(name, choice.target, installed[choice.target], lease_for(name))
             elif self._passed_over.get(name) != choice.why:
                 self._passed_over[name] = choice.why
                 log.info("%s is passed over: %s", name, choice.why)

@@ -19,7 +19,7 @@ from rota.host import terminal_modes
 from rota.model.jobs.consoles import MAX_SIDE, Pipe, Terminal
 from rota.model.jobs.tasks import Stream
 from rota.model.units import format_duration
-from rota.runner.directory import Directory
+from rota.runner.slot_directory import Directory
 from rota.wire import consoles, frames
 from rota.wire.consoles import BLOCK_BYTES, WINDOW_BYTES, Data, Greeted, Greeting, Resize, Taken
 

@@ -12,13 +12,13 @@ from pathlib import Path
 from rota.host.tmp_cleaning import keep_from_cleaning
 from rota.model.cluster.nodes import SlotRole
 from rota.model.jobs.task_spec import Command
-from rota.runner.directory import Directory, SlotConfig
 from rota.runner.limits import privileges
 from rota.runner.limits.cgroups import Cgroups
 from rota.runner.limits.memory import OomScore, ReadingFile
 from rota.runner.reports.journal import Journal
 from rota.runner.reports.link import Link
 from rota.runner.slot.loop import Handles, Slot
+from rota.runner.slot_directory import Directory, SlotConfig
 from rota.wire.slots import Open, Order, Returned
 
 _SAVE_AGAIN_S = 0.1

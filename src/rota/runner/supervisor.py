@@ -18,11 +18,11 @@ from typing import NoReturn
 
 from rota.model.jobs.environment import SLOT_MARKER
 from rota.runner import environments
-from rota.runner.directory import Directory, SlotConfig
 from rota.runner.limits import privileges
 from rota.runner.limits.cgroups import Cgroups
 from rota.runner.limits.process_tree import become_subreaper, children
 from rota.runner.reports.link import Link
+from rota.runner.slot_directory import Directory, SlotConfig
 from rota.wire.slots import Open
 
 _AWAITED = {signal.SIGCHLD, signal.SIGTERM}

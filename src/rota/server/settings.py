@@ -11,7 +11,7 @@ from typing import Any
 
 from rota.errors import UsageError
 from rota.model.cluster.pools import PoolSpec
-from rota.model.settings_tables import Parser, convert, parse, texts, whole
+from rota.model.toml_sections import Parser, convert, parse, texts, whole
 from rota.model.units import format_size, parse_duration, parse_size
 from rota.wire.addresses import split_endpoint
 

@@ -16,7 +16,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rota.errors import RotaError
-from rota.model.cluster.nodes import Loan
+from rota.model.cluster.nodes import HostLease
 from rota.ssh.installing import Installed
 from rota.ssh.logins import Logins
 
@@ -39,8 +39,8 @@ class Tunnels:
     def __contains__(self, name: str) -> bool:
         return name in self._tunnels
 
-    def open(self, name: str, target: str, installed: Installed, loan: Loan) -> None:
-        self._tunnels[name] = _Tunnel(self._logins, target, installed, loan, self._server)
+    def open(self, name: str, target: str, installed: Installed, lease: HostLease) -> None:
+        self._tunnels[name] = _Tunnel(self._logins, target, installed, lease, self._server)
 
     def failing(self, times: int = 1) -> dict[str, str]:
         """Those that have failed at least so often in a row, and what each said last."""
@@ -64,14 +64,16 @@ class Tunnels:
 
 
 class _Tunnel:
-    def __init__(self, logins: Logins, target: str, installed: Installed, loan: Loan, server: str) -> None:
+    def __init__(
+        self, logins: Logins, target: str, installed: Installed, lease: HostLease, server: str
+    ) -> None:
         self.failures = 0  # in a row
         self.trouble = ""
         self._logins = logins
         self._target = target
         self._installed = installed
         self._server = server
-        self._loan = replace(loan, uv=installed.uv)
+        self._lease = replace(lease, uv=installed.uv)
         self._ending = threading.Event()
         self._session: subprocess.Popen[bytes] | None = None
         self._thread = threading.Thread(target=self._keep, name=f"tunnel-{target}", daemon=True)
@@ -101,16 +103,16 @@ class _Tunnel:
     def _hold(self) -> str:
         """Run one session to its end, and say why it ended."""
         # sshd makes the socket before any command runs, so it cannot be in a directory of rota's.
-        loan = replace(self._loan, tunnel=f"/tmp/rota-{os.urandom(8).hex()}.sock")
+        lease = replace(self._lease, tunnel=f"/tmp/rota-{os.urandom(8).hex()}.sock")
         script = self._installed.script("rota.agent.over_ssh")
         with tempfile.TemporaryFile() as errors:
             session = self._logins.start(
-                self._target, script, forward=(loan.tunnel, self._server), stderr=errors
+                self._target, script, forward=(lease.tunnel, self._server), stderr=errors
             )
             self._session = session
             assert session.stdin
             with contextlib.suppress(BrokenPipeError), session.stdin:
-                session.stdin.write(msgspec.json.encode(loan) + b"\n")  # secrets stay off command lines
+                session.stdin.write(msgspec.json.encode(lease) + b"\n")  # secrets stay off command lines
                 session.stdin.flush()
                 session.wait()
             status = session.wait()

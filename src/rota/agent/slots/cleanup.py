@@ -10,9 +10,9 @@ from pathlib import Path
 from rota.agent.slots import user_directories
 from rota.model.jobs.environment import SLOT_MARKER
 from rota.runner import faults
-from rota.runner.directory import Directory, SlotConfig
 from rota.runner.limits.cgroups import Cgroups
 from rota.runner.removal import remove_tree
+from rota.runner.slot_directory import Directory, SlotConfig
 
 _SWEEP_S = 10  # its user could go on starting marked processes from outside the slot
 

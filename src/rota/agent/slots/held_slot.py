@@ -11,7 +11,7 @@ from pathlib import Path
 from rota.agent.slots.runners import Runner
 from rota.model.files.snapshots import blobs_of
 from rota.model.jobs.node_setup import NodeUse
-from rota.runner.directory import SlotConfig
+from rota.runner.slot_directory import SlotConfig
 from rota.wire import slots
 
 NEED_FILES = slots.Run, slots.StageFiles

@@ -15,7 +15,7 @@ from rota.agent.slots.held_slot import NEED_FILES, HeldSlot
 from rota.agent.threads import patiently
 from rota.agent.transfers import Transfers
 from rota.model.jobs.environment import SLOT_MARKER
-from rota.runner.directory import SlotConfig
+from rota.runner.slot_directory import SlotConfig
 from rota.wire import slots
 
 _LOOK_AGAIN_S = 0.05

@@ -23,7 +23,7 @@ from rota.errors import PASSING
 from rota.host import restrictions
 from rota.host.launch import bare_environment, installed_at, python_command
 from rota.model.jobs.environment import SLOT_MARKER
-from rota.runner.directory import Directory
+from rota.runner.slot_directory import Directory
 from rota.wire import frames
 from rota.wire.slots import Order, Report
 

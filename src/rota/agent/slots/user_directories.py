@@ -22,7 +22,7 @@ from rota.host.files.archives import copy_range
 from rota.host.launch import bare_environment, python_command
 from rota.host.tmp_cleaning import keep_from_cleaning
 from rota.model.input_limits import MAX_BLOB_BYTES
-from rota.runner.directory import Account
+from rota.runner.slot_directory import Account
 
 log = logging.getLogger(__name__)
 _REMOVAL_S = 300

@@ -21,8 +21,8 @@ from rota.errors import RefusedError
 from rota.host.home import write_secret
 from rota.model.jobs.environment import SLOT_MARKER
 from rota.runner import faults
-from rota.runner.directory import Account, Directory, SlotConfig
 from rota.runner.limits.cgroups import Cgroups
+from rota.runner.slot_directory import Account, Directory, SlotConfig
 from rota.wire.addresses import encode_token
 from rota.wire.slots import Open
 

@@ -2,8 +2,8 @@
 
 from typing import Self
 
-from rota.client.api.controlling import ControllingVerbs
-from rota.client.api.finding import Target
+from rota.client.api.job_control import ControllingVerbs
+from rota.client.api.job_lookup import Target
 from rota.client.api.nodes import NodeVerbs
 from rota.client.api.operations import OperatingVerbs
 from rota.client.api.pool_trials import PoolTrialVerbs

@@ -5,7 +5,7 @@ import time
 from collections.abc import Generator
 from typing import NamedTuple
 
-from rota.client.api.controlling import ControllingVerbs
+from rota.client.api.job_control import ControllingVerbs
 from rota.client.api.pools import PoolVerbs, pool_path
 from rota.client.api.submitting import SubmittingVerbs
 from rota.errors import RefusedError

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from rota.client.api.finding import FindingVerbs, Target
+from rota.client.api.job_lookup import FindingVerbs, Target
 from rota.client.notices import tell
 from rota.client.transport import own_task
 from rota.errors import UnreachableError, UsageError

@@ -12,7 +12,7 @@ import msgspec
 from rota.client.background import keeper
 from rota.client.transport.connection import Connection
 from rota.errors import NotFoundError, RefusedError, RotaError
-from rota.model.cluster.nodes import Loan, Tolerance
+from rota.model.cluster.nodes import HostLease, Tolerance
 from rota.model.views import JobView
 from rota.ssh.hosts import host_name
 from rota.ssh.installing import Installed
@@ -57,7 +57,7 @@ def main() -> None:
         afterwards.callback(shutil.rmtree, orders.logins, ignore_errors=True)
         afterwards.callback(tunnels.close_all, _LEAVING_S)
         for target, installed in orders.hosts.items():
-            tunnels.open(target, target, installed, _loan(orders, target))
+            tunnels.open(target, target, installed, _lease(orders, target))
         with contextlib.suppress(RotaError):
             keeper.outlast_outages(
                 lambda: _until_job_ends(connection, orders.job, tunnels),
@@ -65,12 +65,14 @@ def main() -> None:
             )
 
 
-def _loan(orders: Orders, target: str) -> Loan:
+def _lease(orders: Orders, target: str) -> HostLease:
     token = orders.token
     assert token.address.secret
     # The same for a later keeper, which so finds this one's agents. Two targets may be one machine.
     key = hashlib.sha256(f"{orders.job} {orders.submitted_at} {target}".encode()).hexdigest()[:12]
-    return Loan(key, host_name(target), token.address.secret, orders.pin, token.lease_s, orders.tolerance)
+    return HostLease(
+        key, host_name(target), token.address.secret, orders.pin, token.lease_s, orders.tolerance
+    )
 
 
 def _until_job_ends(connection: Connection, job: int, tunnels: Tunnels) -> None:

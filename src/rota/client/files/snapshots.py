@@ -13,7 +13,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from rota.client.files import editable
+from rota.client.files import editable_installs
 from rota.client.files.listing import Listing, reason
 from rota.host.files.archives import (
     Packer,
@@ -55,7 +55,7 @@ def contents_for(
     secrets: Sequence[str] = (),
     frozen: bool,
 ) -> Contents:
-    packages = editable.packages(directory, program, outside_too=frozen)
+    packages = editable_installs.packages(directory, program, outside_too=frozen)
     return Contents(send, module_path, packages, secrets=list(map(os.path.realpath, secrets)))
 
 

@@ -22,7 +22,7 @@ from rota.model.options.table import OPTIONS
 from rota.model.units import counted
 from rota.model.version import PYTHON_VERSION
 from rota.model.views import JobDetail
-from rota.wire.retries import ChainRetry, Code, Plan, Step
+from rota.wire.retry_requests import ChainRetry, Code, Plan, Step
 
 if TYPE_CHECKING:
     from rota.directives.meaning import Meaning

@@ -177,7 +177,11 @@ def _learn(cluster: Cluster, slot: LiveSlot, ending: Ending, took_s: float, now:
 
 def _is_from_outside(slot: LiveSlot, ending: Ending) -> bool:
     """On somebody else's machine, such a signal is its owner or its shutdown far more often than the task."""
-    return ending.cause is Cause.SIGNAL and ending.signal in _FROM_OUTSIDE and slot.node.record.grant.borrowed
+    return (
+        ending.cause is Cause.SIGNAL
+        and ending.signal in _FROM_OUTSIDE
+        and slot.node.record.grant.is_temporary
+    )
 
 
 def _killed_itself(

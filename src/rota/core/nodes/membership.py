@@ -94,7 +94,7 @@ def lose(cluster: Cluster, node: LiveNode, now: Now) -> None:
     del cluster.silent_until[node.record.name]
     cluster.node_news += 1
     silent = f"silent for {format_duration(_patience_s(cluster, node))}"
-    if node.record.grant.borrowed and node.is_busy:
+    if node.record.grant.is_temporary and node.is_busy:
         quarantine.quarantine(cluster, node, f"it was {silent}", now)
     _end_slots(cluster, node, f"{node.record.name} was {silent}", now)
 

@@ -59,7 +59,7 @@ class Grant(Struct, frozen=True):
     machine: int | None = None  # of that pool; its join token works once
 
     @property
-    def borrowed(self) -> bool:
+    def is_temporary(self) -> bool:
         """Reached by SSH or lent by an engine, and so somebody else's to use or to switch off."""
         return self.job is not None or self.pool is not None
 
@@ -132,7 +132,7 @@ class Status(Struct, frozen=True):
     trouble: str | None = None  # why it cannot set a slot up
 
 
-class Loan(Struct, frozen=True):
+class HostLease(Struct, frozen=True):
     """What an agent that is started over SSH is told."""
 
     id: str  # names its directory, so that a later login finds the agent of an earlier one

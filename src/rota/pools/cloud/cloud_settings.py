@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from rota.errors import UsageError
-from rota.model import settings_tables
+from rota.model import toml_sections
 from rota.model.cluster.clouds import (
     CONDOR_HOST,
     Cloud,
@@ -17,11 +17,11 @@ from rota.model.cluster.clouds import (
     parse_money,
 )
 from rota.model.input_limits import MAX_CPUS, MAX_GPUS, MAX_MACHINES, check_count
-from rota.model.settings_tables import convert, whole
+from rota.model.toml_sections import convert, whole
 from rota.model.units import parse_duration, parse_size
 
 _MOST_TYPES = 100  # what one call to EC2 describes
-_OF_A_TYPE: dict[str, settings_tables.Parser] = {
+_OF_A_TYPE: dict[str, toml_sections.Parser] = {
     "cpus": partial(whole, 1, MAX_CPUS),
     "mem": parse_size,
     "gpus": partial(whole, 0, MAX_GPUS),
@@ -44,7 +44,7 @@ _RENAMED = {
 
 
 def _names(value: Any) -> tuple[str, ...]:
-    return tuple(name for text in settings_tables.texts(value) for name in text.replace(",", " ").split())
+    return tuple(name for text in toml_sections.texts(value) for name in text.replace(",", " ").split())
 
 
 def _types(value: Any) -> tuple[InstanceType, ...]:
@@ -71,7 +71,7 @@ def _undotted(table: dict[str, Any]) -> list[tuple[str, Any]]:
 
 def _type(name: str, given: Any) -> InstanceType:
     check_word("instance type", name)
-    values = settings_tables.parse(given if isinstance(given, dict) else {"price": given}, _OF_A_TYPE, name)
+    values = toml_sections.parse(given if isinstance(given, dict) else {"price": given}, _OF_A_TYPE, name)
     if values.keys() - {"price"} and not {"cpus", "mem"} <= values.keys():
         raise UsageError(f"{name} needs both cpus and mem", "or give only its price, and the cloud is asked")
     return InstanceType(name, **{_RENAMED.get(key, key): value for key, value in values.items()})
@@ -101,12 +101,12 @@ def _host(value: Any) -> str:
     return str(text)
 
 
-_OF_CONDOR: dict[str, settings_tables.Parser] = {
+_OF_CONDOR: dict[str, toml_sections.Parser] = {
     "collector": _host,
     "schedd": _host,
     "high_priority": partial(convert, bool),
 }
-PARSERS: dict[str, settings_tables.Parser] = {
+PARSERS: dict[str, toml_sections.Parser] = {
     "instance_types": _types,
     "image": _images,
     "allowed_images": _names,

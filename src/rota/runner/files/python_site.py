@@ -10,7 +10,7 @@ import re
 from pathlib import Path
 
 from rota.inside import opens
-from rota.runner.directory import Directory
+from rota.runner.slot_directory import Directory
 
 _PYTHON = re.compile(r"python[\d.]*|.+\.py")
 _WRAPPERS = ("env", "nice", "nohup", "stdbuf", "taskset", "time", "timeout", "uv")

@@ -5,8 +5,8 @@ from pathlib import Path
 from rota import inside
 from rota.model.jobs.node_setup import NodeUse, SentFile
 from rota.model.jobs.task_spec import Python
-from rota.runner.directory import SlotConfig
 from rota.runner.program import CannotStartError
+from rota.runner.slot_directory import SlotConfig
 
 
 class StagedFiles:

@@ -15,10 +15,10 @@ from typing import NamedTuple
 
 from rota.model.jobs.task_spec import Command
 from rota.model.units import format_size
-from rota.runner.directory import SlotConfig
 from rota.runner.limits import memory
 from rota.runner.limits.cgroups import Cgroups
 from rota.runner.limits.process_tree import ProcessTree, threads
+from rota.runner.slot_directory import SlotConfig
 from rota.wire.slots import Open
 
 SAMPLE_S = 0.25

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rota.host import cgroups
-from rota.runner.directory import Directory
+from rota.runner.slot_directory import Directory
 
 _READING = struct.Struct("qqq??")
 _KILLED_FIRST = b"1000"

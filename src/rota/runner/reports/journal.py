@@ -10,8 +10,8 @@ import os
 
 from msgspec.structs import replace
 
-from rota.runner.directory import Directory
 from rota.runner.reports.link import Link
+from rota.runner.slot_directory import Directory
 from rota.wire import frames
 from rota.wire.slots import Made, Report
 

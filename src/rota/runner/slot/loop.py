@@ -11,7 +11,6 @@ from rota.model.jobs.node_setup import NoteKind
 from rota.model.jobs.task_spec import Command, Python
 from rota.model.jobs.tasks import Cause, Ending, Usage
 from rota.runner.commands import Commands
-from rota.runner.directory import SlotConfig
 from rota.runner.limits.enforcement import Limits
 from rota.runner.limits.memory import OomScore, ReadingFile
 from rota.runner.limits.process_tree import ProcessTree
@@ -22,6 +21,7 @@ from rota.runner.reports.journal import Journal
 from rota.runner.reports.link import Link
 from rota.runner.slot import instructions as do
 from rota.runner.slot.state import Phase, SlotState
+from rota.runner.slot_directory import SlotConfig
 from rota.runner.task_setup.task_environment import TaskEnvironment
 from rota.wire import slots
 

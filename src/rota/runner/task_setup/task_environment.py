@@ -12,8 +12,8 @@ from rota.model.files.snapshots import Entry
 from rota.model.jobs import environment
 from rota.model.jobs.task_spec import Python
 from rota.runner import faults
-from rota.runner.directory import Directory, SlotConfig
 from rota.runner.program import CannotStartError
+from rota.runner.slot_directory import Directory, SlotConfig
 from rota.runner.task_setup.credential_file import CredentialFile
 from rota.wire.slots import Open
 

@@ -12,7 +12,7 @@ from rota.core.inputs.autoscaler import PoolTroubleSeen
 from rota.core.state.clock import Now
 from rota.errors import RotaError
 from rota.host.home import host_name, private_directory
-from rota.model.cluster.nodes import Loan
+from rota.model.cluster.nodes import HostLease
 from rota.model.cluster.pools import PoolSpec
 from rota.pools import kinds
 from rota.pools.ssh import Options, SshPool
@@ -68,7 +68,7 @@ class SshPoolDriver:
             try:
                 self._pool.give_up_on_failing()
                 if self._active:
-                    self._pool.fill(self.spec.max_machines, self._loan_for)
+                    self._pool.fill(self.spec.max_machines, self._lease_for)
                 self._trouble = None
             except Exception as error:
                 self._trouble = f"failed: {error}"
@@ -78,7 +78,7 @@ class SshPoolDriver:
             time.sleep(_FAREWELL_S)
         self._pool.close()  # also the hosts that were being added just then
 
-    def _loan_for(self, machine: str) -> Loan:
+    def _lease_for(self, machine: str) -> HostLease:
         service = self._service
         spec = self.spec
 
@@ -93,4 +93,4 @@ class SshPoolDriver:
 
         secret = asyncio.run_coroutine_threadsafe(commit(), self._loop).result()
         lease_s = service.writer.settings.lost_after_s
-        return Loan(self._id, machine, secret, None, lease_s, self._options.tolerance, spec.cpus or None)
+        return HostLease(self._id, machine, secret, None, lease_s, self._options.tolerance, spec.cpus or None)

@@ -81,7 +81,7 @@ def _check_change(caller: Caller, node: LiveNode, asked: ChangeNodes) -> None:
     if asked.queue is not None and grant.job:
         raise RefusedError(f"{name} is an SSH host of job {grant.job}, and stays with it")
     if asked.remove and node.connected:
-        if grant.borrowed:
+        if grant.is_temporary:
             raise RefusedError(
                 f"{name} was started over SSH or by a pool, which would bring it back",
                 f"`rota nodes drain {name}` spares it",

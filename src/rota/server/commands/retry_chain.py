@@ -22,7 +22,7 @@ from rota.server.commands import altering, job_commands
 from rota.server.files import inheritance
 from rota.server.queries import job_queries
 from rota.server.writer import Writer
-from rota.wire.retries import ChainRetry, Code, Plan, Step
+from rota.wire.retry_requests import ChainRetry, Code, Plan, Step
 
 
 class _Chain:

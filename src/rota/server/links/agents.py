@@ -120,7 +120,7 @@ class Agents:
         for name, link in self._links.items():
             if link.caller.role == "local":
                 link.send(slots.Exit())
-            elif link.caller.grant.borrowed and not self._writer.cluster.nodes[name].slots:
+            elif link.caller.grant.is_temporary and not self._writer.cluster.nodes[name].slots:
                 link.send(slots.Exit(for_good=True))
 
     def ask_for_withheld(self) -> None:

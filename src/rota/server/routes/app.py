@@ -31,7 +31,7 @@ from rota.server.routes import (
     pools,
     users,
 )
-from rota.server.routes.requests import Call, Connection, service_of
+from rota.server.routes.request_context import Call, Connection, service_of
 from rota.server.service import Service
 from rota.wire import api
 

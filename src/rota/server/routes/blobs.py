@@ -13,7 +13,7 @@ from rota.errors import NO_ROOM, PASSING, DiskFullError, NotFoundError, RefusedE
 from rota.model import input_limits
 from rota.server.auth.guard import USERS
 from rota.server.ops.disk_space import Disk
-from rota.server.routes.requests import Call, OptionalNumber, caller_of, service_of, streamed
+from rota.server.routes.request_context import Call, OptionalNumber, caller_of, service_of, streamed
 from rota.store.blobs import Upload
 
 _STRETCH_BYTES = 2 << 20

@@ -23,7 +23,7 @@ from rota.model.units import format_size
 from rota.pools import kinds
 from rota.pools.threads import in_thread
 from rota.server.auth.guard import Caller
-from rota.server.routes.requests import Call, caller_of, service_of, streamed
+from rota.server.routes.request_context import Call, caller_of, service_of, streamed
 from rota.server.service import Service
 
 _JOINING = frozenset({"join"})

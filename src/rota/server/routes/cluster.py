@@ -13,7 +13,7 @@ from rota.server.auth.guard import PEOPLE, USERS
 from rota.server.commands import node_commands
 from rota.server.net.websocket_io import Socket
 from rota.server.queries import accounting, cluster_queries
-from rota.server.routes.requests import Call, Limit, Moment, Number, Wait, caller_of, service_of
+from rota.server.routes.request_context import Call, Limit, Moment, Number, Wait, caller_of, service_of
 from rota.wire import api
 
 

@@ -11,7 +11,7 @@ from litestar.params import FromPath, FromQuery, JSONBody
 from rota.errors import DeniedError, NotFoundError
 from rota.server.auth import browser_sign_in
 from rota.server.auth.guard import PEOPLE
-from rota.server.routes.requests import Call, Connection, caller_of, service_of
+from rota.server.routes.request_context import Call, Connection, caller_of, service_of
 from rota.wire import api
 
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}

@@ -10,7 +10,15 @@ from rota.model.files.deliveries import Fetched
 from rota.server.auth.guard import USERS
 from rota.server.files import task_files
 from rota.server.queries import job_queries
-from rota.server.routes.requests import Call, Moment, Number, OptionalNumber, Wait, caller_of, service_of
+from rota.server.routes.request_context import (
+    Call,
+    Moment,
+    Number,
+    OptionalNumber,
+    Wait,
+    caller_of,
+    service_of,
+)
 from rota.wire import api
 
 

@@ -24,7 +24,7 @@ from rota.server.links import waiting_tasks
 from rota.server.net import websocket_io
 from rota.server.net.websocket_io import Socket
 from rota.server.queries import job_queries, logs, task_statuses
-from rota.server.routes.requests import (
+from rota.server.routes.request_context import (
     Call,
     Key,
     Limit,
@@ -38,7 +38,7 @@ from rota.server.routes.requests import (
 )
 from rota.server.service import Service
 from rota.server.writer import Writer, clock
-from rota.wire import api, retries, slots
+from rota.wire import api, retry_requests, slots
 from rota.wire.alter import Alter
 
 
@@ -258,13 +258,13 @@ async def cancel(state: State, request: Call, job: Number, data: JSONBody[api.Ca
 @get("/jobs/{job:int}/retry", allows=USERS)
 async def plan_retry(
     state: State, job: Number, task: OptionalNumber = None, cancelled: FromQuery[bool] = False
-) -> retries.Plan:
+) -> retry_requests.Plan:
     """Which jobs a retry would run again."""
     return retry_chain.plan(service_of(state).writer, job, task, cancelled=cancelled)
 
 
 @post("/jobs/{job:int}/retry", status_code=200, allows=USERS, browser=True)
-async def retry(state: State, request: Call, job: Number, data: JSONBody[retries.ChainRetry]) -> int:
+async def retry(state: State, request: Call, job: Number, data: JSONBody[retry_requests.ChainRetry]) -> int:
     """Answers with the number of the job's own tasks that will run again."""
     caller = caller_of(request)
     service = service_of(state)

@@ -11,7 +11,7 @@ from rota.model.dashboard_views import Curves, Overview, RunningTask, Span, Task
 from rota.model.jobs.job import State as JobState
 from rota.server.auth.guard import USERS
 from rota.server.queries import cluster_summary, job_queries, task_charts, task_statuses
-from rota.server.routes.requests import Call, Limit, Number, caller_of, service_of
+from rota.server.routes.request_context import Call, Limit, Number, caller_of, service_of
 from rota.wire import api
 
 

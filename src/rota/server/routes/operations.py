@@ -12,7 +12,7 @@ from rota.model.version import VERSION
 from rota.server import settings
 from rota.server.auth.guard import USERS
 from rota.server.ops import databases, reloading
-from rota.server.routes.requests import service_of
+from rota.server.routes.request_context import service_of
 from rota.wire import api
 
 

@@ -22,7 +22,7 @@ from rota.server.auth.guard import USERS
 from rota.server.autoscaler import scaling_loop
 from rota.server.ops import reloading
 from rota.server.queries import cluster_queries
-from rota.server.routes.requests import Call, Key, Number, caller_of, service_of
+from rota.server.routes.request_context import Call, Key, Number, caller_of, service_of
 from rota.server.writer import Writer
 from rota.wire import api
 

@@ -9,7 +9,7 @@ from rota.model.views import TokenView, UserView
 from rota.server.auth.guard import PEOPLE, USERS
 from rota.server.commands import user_commands
 from rota.server.queries import cluster_queries
-from rota.server.routes.requests import Call, caller_of, service_of
+from rota.server.routes.request_context import Call, caller_of, service_of
 from rota.wire import api
 
 

@@ -5,7 +5,7 @@ import time
 from typing import TypeVar, Unpack
 
 from rota.client.api import change_options
-from rota.client.api.finding import FindingVerbs, Target
+from rota.client.api.job_lookup import FindingVerbs, Target
 from rota.client.background import task_credentials
 from rota.client.submit import sending
 from rota.model.jobs.dialects import Reach
