@@ -42,6 +42,7 @@ def run_pytest(directory, code, *options):
     (directory / "test_it.py").write_text(textwrap.dedent(code))
     command = [sys.executable, "-m", "pytest", "-p", "conftest", "-p", "pytest_timeout", *options]
     env = os.environ | {"PYTHONPATH": str(tests), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    env.pop("PYTEST_ADDOPTS", None)  # those of this run
     done = subprocess.run(command, cwd=directory, env=env, capture_output=True, text=True)
     assert done.returncode == 1
     return done.stdout + done.stderr

@@ -69,8 +69,8 @@ def pids(path, count=1):
 
 
 def gate(name="gate"):
-    """Shell code that waits for a file."""
-    return f"while [ ! -e {name} ]; do sleep 0.02; done"
+    """Shell code that waits for a file. Each look starts a process, so it does not look often."""
+    return f"while [ ! -e {name} ]; do sleep 0.05; done"
 
 
 def parent_runner(pid):
