@@ -17,12 +17,14 @@ demo: $(VENV)/.rota
 # A file stays on one worker in `test`, so that its fixtures are made once.
 # More workers than two cores need, since many tests wait for a deadline.
 # A worker that is ended for hanging is not replaced, since the next would run the same test.
+WORKERS = 4
+test: WORKERS = 6
 test: TIER = -m 'not slow' --dist loadfile
 test-slow: TIER = -m slow --dist loadgroup
 test-all: TIER = --dist loadgroup
 test test-slow test-all: $(VENV)/.test
 	$(BIN)/python -m compileall -q src tests/support
-	$(BIN)/python -m pytest --numprocesses 4 --max-worker-restart 0 $(TIER)
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --max-worker-restart 0 $(TIER)
 
 # As root, with debootstrap, e2fsprogs and qemu-system-x86. The machine is emulated, so this needs no KVM.
 test-vm: $(VENV)/.test $(VENV)/vm/disk
