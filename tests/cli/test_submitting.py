@@ -297,7 +297,8 @@ def test_ctrl_c_while_watching_cancels_nothing_and_says_so(cluster, command):
 
 
 def connected(process):
-    return psutil.Process(process.pid).net_connections("unix")
+    """A client's socket has no name. One that the process still has from the fork server does."""
+    return any(not each.laddr for each in psutil.Process(process.pid).net_connections("unix"))
 
 
 def test_ctrl_c_during_a_submit_to_a_stuck_server_says_what_is_unknown(fresh):

@@ -142,6 +142,7 @@ def test_use_over_time_is_kept_over_a_restart(fresh):
         [curve] = fresh.client.curves(span).curves
         assert curve.cpus[-1] == 0 and len(curve.cpus) == len(fresh.client.curves(span).starts)
     assert sum(fresh.client.curves().curves[0].cpus) > 0
+    until(lambda: fresh.node_state() == "up")  # or going down would wait for an agent that was not told to
 
 
 @pytest.mark.slow
