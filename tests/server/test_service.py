@@ -10,12 +10,15 @@ import tempfile
 
 import msgspec
 import pytest
+from websockets.client import ClientProtocol
 from websockets.sync.client import unix_connect
+from websockets.uri import parse_uri
 
 import rota
 from rota.host.home import Home, host_name
 from rota.model.version import PREVIOUS_VERSION, PROTOCOL, VERSION
-from rota.net import http
+from rota.net import connecting, http
+from rota.wire.addresses import decode_token
 
 from support.clusters import gate, lines, pids, until
 
@@ -159,3 +162,25 @@ def test_a_peer_that_is_not_understood_is_told_why(cluster, protocol, cause):
         if protocol == PROTOCOL:
             link.send(b"\xc1")
         assert cause in msgspec.msgpack.decode(link.recv())[0]["message"]
+
+
+def test_it_stops_in_good_order_while_a_websocket_is_half_closed(fresh):
+    fresh.listen()
+    address = decode_token("login", fresh.client.login_token())
+    executor = fresh.executor()
+    connection, _ = connecting.connect(address, 10)
+    with contextlib.closing(connection):
+        target = f"ws://rota/api/v1/jobs/{executor.job}/calls?client=a&protocol={PROTOCOL}"
+        protocol = ClientProtocol(parse_uri(target))
+        request = protocol.connect()
+        request.headers.update(address.headers)
+        protocol.send_request(request)
+        connection.sendall(b"".join(protocol.data_to_send()))
+        protocol.receive_data(connection.recv(4096))
+        protocol.send_close()
+        connection.sendall(b"".join(protocol.data_to_send()))
+        while connection.recv(4096):  # the server then waits for this side to end TLS, which it never does
+            pass
+        executor.shutdown()
+        fresh.server.terminate()
+        assert fresh.server.wait(60) == 0

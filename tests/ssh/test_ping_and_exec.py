@@ -44,3 +44,10 @@ def test_a_command_that_overruns_is_stopped(lab):
     output = invoke(exec_, "--hosts", "h1", "--timeout", "500ms", "--", "sleep", "600", status=1)
     assert output == "h1: timed out: still running after 500ms\n"
     until(lambda: not lab.processes("h1"))
+
+
+def test_a_host_keeps_no_process_of_an_earlier_test(lab):
+    lab.on("h1", "setsid sleep 600 < /dev/null > /dev/null 2>&1 &")
+    until(lambda: "sleep 600" in lab.processes("h1"))
+    lab.clean()
+    until(lambda: not lab.processes("h1"))

@@ -5,6 +5,7 @@ with a bridge and no route out. No namespace has a name, so labs cannot collide,
 a process that reads a pipe from this one, so none outlives a killed test.
 """
 
+import contextlib
 import os
 import shlex
 import shutil
@@ -139,19 +140,31 @@ class Lab:
 
     def processes(self, host):
         """The command lines of tester's live processes, with the sshd of each login."""
-        found = []
+        return [line for _, line in self._testers_processes(host) if line]
+
+    def _testers_processes(self, host):
         for entry in Path(f"/proc/{self._init[host]}/root/proc").glob("[0-9]*"):
             try:
                 if f"\nUid:\t{_UID}\t" in (entry / "status").read_text():
-                    found.append((entry / "cmdline").read_text(errors="replace").replace("\0", " ").strip())
+                    yield entry, (entry / "cmdline").read_text(errors="replace").replace("\0", " ").strip()
             except OSError:
                 continue  # it has just ended
-        return [line for line in found if line]
+
+    def _end_leftovers(self, host):
+        """Such as the sshd of a login that was cut off. The next test would take them for its own."""
+        for entry, _ in self._testers_processes(host):
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                process = os.open(entry, os.O_RDONLY)  # its pid means something only on that host
+                try:
+                    signal.pidfd_send_signal(process, signal.SIGKILL)
+                finally:
+                    os.close(process)
 
     def clean(self, *, keep_agent=True):
         """Empty tester's homes, once rota has left them. Copying the agent again would cost more than most tests."""
         for host in self.hosts:
             until(lambda host=host: not any(".cache/rota" in line for line in self.processes(host)))
+            self._end_leftovers(host)
             home = self.home(host)
             home.chmod(0o755)
             cache = home / ".cache/rota"

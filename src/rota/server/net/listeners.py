@@ -80,6 +80,13 @@ class _LimitedHttp(HttpToolsProtocol):
             self.transport.close()
 
 
+class _WebSocket(WebSocketsSansIOProtocol):
+    def shutdown(self) -> None:
+        """uvicorn would raise for one that its peer has begun to close, and the server would end in disorder."""
+        if not self.transport.is_closing():
+            super().shutdown()
+
+
 class Listener(uvicorn.Server):
     """uvicorn, without its signal handlers and its ten ticks a second."""
 
@@ -92,7 +99,7 @@ class Listener(uvicorn.Server):
             self._enter,
             interface="asgi3",
             http=_naming_peer(_LimitedHttp) if by_account else _LimitedHttp,
-            ws=_naming_peer(WebSocketsSansIOProtocol) if by_account else WebSocketsSansIOProtocol,
+            ws=_naming_peer(_WebSocket) if by_account else _WebSocket,
             ws_max_size=MAX_MESSAGE_BYTES,
             ws_ping_interval=5,
             ws_ping_timeout=time_scale.deadline(10),
