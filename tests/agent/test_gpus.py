@@ -143,13 +143,16 @@ class Conversation:
 
     def __init__(self, connection):
         self._connection = connection
+        self._unread = []  # the agent sends together whatever is ready together
 
     def send(self, *messages):
         self._connection.send(msgpack.encode(messages))
 
     def expect(self, kind, wanted=lambda message: True):
         while True:
-            [message] = msgpack.decode(self._connection.recv(timeout=60), type=list[slots.FromAgent])
+            if not self._unread:
+                self._unread = msgpack.decode(self._connection.recv(timeout=60), type=list[slots.FromAgent])
+            message = self._unread.pop(0)
             if isinstance(message, kind) and wanted(message):
                 return message
 
@@ -219,7 +222,7 @@ def test_a_root_agent_says_that_it_isolates_and_refuses_an_unknown_owner(convers
 
 _COMPUTE = """
 import ctypes, signal
-from rota.agent import cuda
+from rota.agent.hardware import cuda
 cuda.main()
 assert not ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
 print("computing", flush=True)
