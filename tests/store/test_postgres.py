@@ -91,6 +91,13 @@ def test_so_is_one_that_freezes_just_after_a_batch(url):
             until(lambda: take(url), 30).close()
 
 
+def test_a_session_that_postgresql_ends_for_idling_in_a_transaction_is_a_failed_commit(url):
+    with contextlib.closing(take(url)) as first, pytest.raises(StoreError), first.transaction():
+        first._driver.execute("SET idle_in_transaction_session_timeout = '1500ms'")
+        with first._driver.lock:
+            until(lambda: take(url), 30).close()
+
+
 def test_a_cluster_is_moved_with_all_that_it_holds_and_its_tasks_go_on(fresh, url):
     fresh.serve()
     done = fresh.client.wait(fresh.shell("echo out$ROTA_TASK; [ $ROTA_TASK != 2 ]", array="1-3"))

@@ -79,7 +79,7 @@ class Database(abc.ABC):
     is_local = False  # it is a file in the server's home
     dialect: sa.Dialect
     _driver: Any
-    _failure: type[Exception]  # of the disk or the connection, as against a bug
+    _error: type[Exception]  # the base of the driver's
 
     def close(self) -> None:
         self._driver.close()
@@ -91,9 +91,9 @@ class Database(abc.ABC):
             yield
             self._driver.commit()
         except BaseException as error:
-            with contextlib.suppress(self._failure):
+            with contextlib.suppress(self._error):
                 self._driver.rollback()
-            if not isinstance(error, self._failure):
+            if not isinstance(error, self._error) or not self._is_failure(error):
                 raise
             kind = NoSpaceError if self._may_lack_space(error) else StoreError
             raise kind(f"the server cannot write to {self.name}: {error}") from error
@@ -140,6 +140,10 @@ class Database(abc.ABC):
 
     @abc.abstractmethod
     def _has_tables(self) -> bool: ...
+
+    @abc.abstractmethod
+    def _is_failure(self, error: Exception) -> bool:
+        """Whether the driver's error is one of the disk or the connection, as against a bug."""
 
     def _may_lack_space(self, error: Exception) -> bool:
         return False

@@ -68,7 +68,7 @@ class _Text(StrDumperUnknown):
 
 class Postgres(Database):
     dialect = PGDialect(paramstyle="pyformat")  # type: ignore[no-untyped-call]
-    _failure = psycopg.OperationalError
+    _error = psycopg.Error
 
     def __init__(self, url: str, *, taking: bool = True) -> None:
         """Without `taking` it is only for reading."""
@@ -186,6 +186,10 @@ class Postgres(Database):
 
     def _has_tables(self) -> bool:
         return self._driver.execute("SELECT to_regclass('alembic_version')").fetchone()[0] is not None
+
+    def _is_failure(self, error: Exception) -> bool:
+        # A session that PostgreSQL ends for idling in a transaction gives an error of another class.
+        return isinstance(error, psycopg.OperationalError) or self._driver.closed
 
     def _beat(self) -> None:
         """On a thread, so that a server that is only busy keeps the lock."""

@@ -26,7 +26,7 @@ _PAGES_AT_ONCE = 256
 
 class Sqlite(Database):
     dialect = sqlite.dialect(paramstyle="named")
-    _failure = sqlite3.OperationalError
+    _error = sqlite3.Error
     is_local = True
 
     def __init__(self, path: Path) -> None:
@@ -87,6 +87,9 @@ class Sqlite(Database):
 
     def _free_pages(self) -> int:
         return int(self._driver.execute("PRAGMA freelist_count").fetchone()[0])
+
+    def _is_failure(self, error: Exception) -> bool:
+        return isinstance(error, sqlite3.OperationalError)
 
     def _may_lack_space(self, error: Exception) -> bool:
         """To SQLite a quota is an I/O error."""
