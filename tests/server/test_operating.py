@@ -14,7 +14,7 @@ from rota.net import http
 from rota.server import settings
 from rota.wire import api
 
-from support.clusters import gate, until
+from support.clusters import PATIENCE_S, gate, until
 from support.effort import EFFORT
 
 
@@ -142,7 +142,17 @@ def test_use_over_time_is_kept_over_a_restart(fresh):
         [curve] = fresh.client.curves(span).curves
         assert curve.cpus[-1] == 0 and len(curve.cpus) == len(fresh.client.curves(span).starts)
     assert sum(fresh.client.curves().curves[0].cpus) > 0
-    until(lambda: fresh.node_state() == "up")  # or going down would wait for an agent that was not told to
+
+
+def test_going_down_ends_an_agent_that_has_not_yet_found_the_new_server(fresh):
+    fresh.serve()
+    fresh.agent.send_signal(signal.SIGSTOP)
+    fresh.kill("server")
+    fresh.start_server()
+    down = fresh.spawn("down")
+    fresh.server.wait(PATIENCE_S)
+    fresh.agent.send_signal(signal.SIGCONT)
+    assert (down.wait(PATIENCE_S), fresh.agent.wait(PATIENCE_S)) == (0, 0)
 
 
 @pytest.mark.slow

@@ -21,7 +21,8 @@ from rota.host.home import host_name, unusable
 from rota.host.tmp_cleaning import keep_from_cleaning
 from rota.model.version import PROTOCOL, UNSTATED_PROTOCOL, VERSION
 
-_HANDOVER_S, _STARTING_S = 15, 60
+_HANDOVER_S = 15
+_STARTING_S = 60
 
 
 class Holder(msgspec.Struct, frozen=True):
@@ -200,11 +201,17 @@ def stop_if_personal(path: Path) -> None:
 
 
 def wait_until_free(path: Path) -> None:
-    deadline = time.monotonic() + _HANDOVER_S
+    if not becomes_free(path, _HANDOVER_S):
+        raise RefusedError(f"the process that holds {path} did not exit within {_HANDOVER_S} s")
+
+
+def becomes_free(path: Path, within_s: float) -> bool:
+    deadline = time.monotonic() + within_s
     while is_held(path):
         if time.monotonic() > deadline:
-            raise RefusedError(f"the process that holds {path} did not exit within {_HANDOVER_S} s")
+            return False
         time.sleep(0.005)
+    return True
 
 
 def _unwritten_holder(path: Path) -> Holder | None:

@@ -20,6 +20,7 @@ from rota.wire.api import Down, Identity, Named, WentDown
 
 T = TypeVar("T")
 _PATIENCE_S = 10  # of a request that someone has just made
+_LEAVING_S = 1
 _RESUMING_PATIENCE_S = 600  # of one that goes on waiting for a job
 _SUBMITTING = ("/jobs", "/jobs/check", "/jobs/variants")
 
@@ -169,7 +170,8 @@ class Connection:
             result = self.request("POST", "/down", WentDown, body=Down(cancel, machines))
             locks.wait_until_free(lock)
         for agent_lock in self.home.agent_locks():
-            if not result:
+            # The server has told those that were connected, and they close their runners first.
+            if not (result and locks.becomes_free(agent_lock, _LEAVING_S)):
                 locks.ask_to_exit(agent_lock)
             locks.wait_until_free(agent_lock)
         return result
