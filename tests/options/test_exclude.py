@@ -51,7 +51,15 @@ def test_a_name_that_no_node_has_is_told(cluster):
     assert "matches none of the nodes" in cluster.rota("run", "--exclude", "mistyped", "--", "true").stderr
 
 
-def test_with_hosts_a_scripts_exclusions_add_to_the_callers(tmp_path):
-    (script := tmp_path / "job.sh").write_text("#!/bin/sh\n#SBATCH -x a\ntrue\n")
-    made = script_directives.draft([], {"script": script, "hosts": "a,b,c", "exclude": "b"})
-    assert made.submission.spec.ssh_hosts.hosts == ("c",)
+@pytest.mark.parametrize(
+    ("lines", "given"),
+    [
+        ("#SBATCH -x ws1", {"hosts": "ws[1-3]", "exclude": "ws2"}),
+        ("#SBATCH -x ws1\n#ROTA --exclude ws2", {"hosts": "ws[1-3]"}),
+        ("#SBATCH -x ws1\n#ROTA --exclude ws2 --hosts ws[1-4]", {"exclude": "ws4"}),
+    ],
+)
+def test_with_hosts_all_exclusions_add_up(tmp_path, lines, given):
+    (script := tmp_path / "job.sh").write_text(f"#!/bin/sh\n{lines}\ntrue\n")
+    made = script_directives.draft([], {"script": script, **given})
+    assert made.submission.spec.ssh_hosts.hosts == ("ws3",)

@@ -32,6 +32,7 @@ class Meaning:
     variables: dict[str, str] = field(default_factory=dict)
     overrides: dict[str, str] = field(default_factory=dict)  # variables that win over the node's own
     nodes: int = 1
+    excluded: list[str] = field(default_factory=list)  # by all its lines, where `options` has the last word
     rlimits: dict[str, int | None] = field(default_factory=dict)  # as in `TaskSpec`
     submitters_rlimits: list[str] | None = None  # which of those go with the job, if not all
     every_gpu: bool = False

@@ -14,6 +14,7 @@ from rota.directives.meaning import Meaning
 from rota.directives.options import Said, Table, located
 from rota.errors import UsageError
 from rota.model.jobs.dialects import Dialect
+from rota.model.options.kinds import texts_of
 
 TABLES = {Dialect.SLURM: slurm.TABLE, Dialect.GRID_ENGINE: gridengine.TABLE, Dialect.PBS: pbs.TABLE}
 _SETTLERS: dict[Dialect, Callable[[Said, str, int | None, list[range]], Meaning]] = {
@@ -40,10 +41,8 @@ class Directives:
             name = os.path.basename(self.path) if self.path else _UNNAMED[self.dialect]
             found = _SETTLERS[self.dialect](self.said, name, cpus, numbers)
             found.nodes = 1 if cpus else found.nodes
-        excluded = found.options.get("exclude", [])
+        found.excluded = [*texts_of(found.options.get("exclude", ())), *self.own.get("exclude", ())]
         found.options |= self.own.values
-        if "hosts" in self.own and "exclude" in self.own:
-            found.options["exclude"] = [*excluded, *self.own.get("exclude")]
         found.places |= self.own.places
         found.notes = self.notes + found.notes
         if self.said.idle:

@@ -54,12 +54,13 @@ class ControllingVerbs(FindingVerbs):
     def alter(self, job: JobRef, **options: Unpack[AlterOptions]) -> JobView:
         """Change what the job's waiting tasks ask for. None gives an option its default again."""
         asked = change_options.of_job(options)
-        view = self._once(self._whole(job, "altered"), "alter", JobView, asked)
+        job_id = self._whole(job, "altered")
         values = asked.values()
-        if values.get("warn"):
-            sending.tell_if_warned_oddly(view, values["warn"])
         if values.get("exclude"):
             sending.tell_if_nothing_excluded(self._connection, values["exclude"])
+        view = self._once(job_id, "alter", JobView, asked)
+        if values.get("warn"):
+            sending.tell_if_warned_oddly(view, values["warn"])
         return view
 
     def hold(self, job: JobRef) -> JobView:

@@ -131,8 +131,8 @@ def _merged(meaning: "Meaning", given: dict[str, Any], sweep: dict[str, Any]) ->
     asked = {name: value for name, value in meaning.options.items() if name not in SWEEPS or name in sweep}
     merged = asked | given
     merged["env"] = asked.get("env", {}) | kinds.VARIABLES.parse(given.get("env", {}))
-    if merged.get("hosts") and "exclude" in asked and "exclude" in given:
-        merged["exclude"] = [*kinds.texts_of(asked["exclude"]), *kinds.texts_of(given["exclude"])]
+    if merged.get("hosts") and meaning.excluded:  # a host that anyone has left out stays out
+        merged["exclude"] = [*meaning.excluded, *kinds.texts_of(given.get("exclude", ()))]
     return cast(CommandOptions, merged)
 
 

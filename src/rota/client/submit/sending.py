@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import fnmatch
 import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -15,6 +14,7 @@ from rota.client.submit.drafts import Draft
 from rota.client.transport.connection import Connection
 from rota.errors import DirectoryNeededError, RotaError, SnapshotNeededError, TooLargeError
 from rota.host.files import evidence
+from rota.model.cluster.nodes import name_matches
 from rota.model.files.snapshots import Snapshot
 from rota.model.input_limits import MAX_VARIANTS
 from rota.model.jobs.dialects import WarningSignal
@@ -37,12 +37,11 @@ def send(connection: Connection, draft: Draft) -> JobView:
         constraints = replace(policy.constraints, pool=pools.pool_for(connection, draft.on, policy.request))
         submission = replace(submission, policy=replace(policy, constraints=constraints))
     if not spec.ssh_hosts:
-        job = _submit(connection, draft, submission)
         # Another scheduler's script may well name the nodes of that scheduler.
         is_batch_script = isinstance(spec.program, Command) and spec.program.batch_compat
         if submission.policy.constraints.avoided and not is_batch_script:
             tell_if_nothing_excluded(connection, submission.policy.constraints.avoided)
-        return job
+        return _submit(connection, draft, submission)
     from rota.client.background import job_hosts
 
     with job_hosts.log_in(spec.ssh_hosts, submission.policy.request, with_uv=bool(spec.packages)) as hosts:
@@ -73,9 +72,9 @@ def tell_if_warned_oddly(job: JobView, warning: WarningSignal) -> None:
 
 
 def tell_if_nothing_excluded(connection: Connection, patterns: Sequence[str]) -> None:
-    """It is no error, since such a node may yet join."""
-    names = [node.name.lower() for node in nodes.every_node(connection)]
-    if names and not any(fnmatch.filter(names, pattern.lower()) for pattern in patterns):
+    """It is no error, since such a node may yet join. Call it before the change, so that it cannot fail after it."""
+    names = [node.name for node in nodes.every_node(connection)]
+    if names and not any(name_matches(name, pattern) for name in names for pattern in patterns):
         tell(f"--exclude {shown(patterns[0])} matches none of the nodes that `rota nodes` lists")
 
 

@@ -93,8 +93,7 @@ class Node(Struct, frozen=True, rename={"info": "offer", "lease": "tenure"}):
     removed: bool = False
 
     def matches(self, pattern: str) -> bool:
-        """A pattern is a name with * and ?, in any letter case."""
-        return fnmatchcase(self.name.lower(), pattern.lower())
+        return name_matches(self.name, pattern)
 
     @property
     def is_imagined(self) -> bool:
@@ -203,6 +202,11 @@ class Slot(Struct, frozen=True, rename={"allocation": "allotment"}):
     def cpus(self) -> list[Cpu]:
         borrowed = self.allocation.borrowed
         return [*borrowed, *((self.id, index) for index in range(self.allocation.cpus - len(borrowed)))]
+
+
+def name_matches(name: str, pattern: str) -> bool:
+    """A pattern is a node's name with * and ?, in any letter case."""
+    return fnmatchcase(name.lower(), pattern.lower())
 
 
 def check_node_name(name: str) -> None:
