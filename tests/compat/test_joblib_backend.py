@@ -13,6 +13,7 @@ from joblib import Parallel, delayed
 
 import rota
 from rota.compat.joblib import backend
+from rota.host.home import host_name
 
 from support.clusters import alive, gate, lines, pids, until
 
@@ -93,7 +94,14 @@ def test_a_pool_without_machines_counts_at_its_full_size(fresh):
     fresh.serve()
     commands = dict.fromkeys(("launch", "list", "terminate"), "true")
     fresh.client.add_pool("site", kind="command", cpus=8, max_machines=5, **commands)
-    for options, expected in [({}, 42), ({"cpus": 2}, 21), ({"pool": "site"}, 40), ({"max_running": 7}, 7)]:
+    for options, expected in [
+        ({}, 42),
+        ({"cpus": 2}, 21),
+        ({"pool": "site"}, 40),
+        ({"max_running": 7}, 7),
+        ({"exclusive": True}, 6),
+        ({"exclude": host_name()}, 40),
+    ]:
         with on(fresh, **options):
             assert joblib.effective_n_jobs(-1) == expected
 

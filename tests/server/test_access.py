@@ -50,7 +50,10 @@ OPEN_TO = {
     "WEBSOCKET /jobs/{job}/console": EVERYONE,  # which refuses all but the owner once it is open
     "WEBSOCKET /agent/console": {"node"},
     **{f"GET /jobs/{{job}}{rest}": EVERYONE for rest in ("", "/tasks/{task}", "/attempts", "/why")},
-    **{f"GET /jobs/{{job}}/{rest}": PRIVATE for rest in ("output", "output/live", "files", "nodes", "retry")},
+    **{
+        f"GET /jobs/{{job}}/{rest}": PRIVATE
+        for rest in ("output", "output/live", "files", "nodes", "retry", "concurrency")
+    },
     **{f"POST /jobs/{{job}}/{verb}": PRIVATE for verb in ("cancel", "retry", "hold", "release", "alter")},
     **{f"GET /jobs/{{job}}/files/{rest}": PRIVATE for rest in ("changes", "outcome", "unfinished")},
     **{

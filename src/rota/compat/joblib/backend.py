@@ -17,7 +17,6 @@ from typing import Any, NoReturn
 
 from joblib import parallel as joblib
 
-from rota.client.api import capacity
 from rota.client.executor.executor import Executor
 from rota.client.submit import drafts
 from rota.errors import UsageError
@@ -90,7 +89,8 @@ class _Base(joblib.ParallelBackendBase):  # type: ignore[misc]
             return n_jobs
         executor = self._lease.take()
         try:
-            slots = capacity.estimate(executor._session.client, executor.job)
+            connection = executor._session.client._connection
+            slots = connection.request("GET", f"/jobs/{executor.job}/concurrency", int)
         finally:
             self._lease.give_back()
         return max(slots + 1 + (n_jobs or -1), 2)  # with 1, joblib would run the tasks in this process

@@ -34,6 +34,15 @@ class Headroom:
             return "max_mem"
         return "max_machines" if self.machines < 1 else None
 
+    def count(self, shape: Shape | None) -> int:
+        """How many such machines it leaves room for."""
+        counts = [self.machines]
+        if shape:
+            caps = self.cpus, self.memory_bytes, self.disk_bytes
+            sizes = shape.type.cpus, shape.type.memory_bytes, shape.disk_bytes
+            counts += (cap / size for cap, size in zip(caps, sizes, strict=True) if size)
+        return int(min(counts))
+
     def take(self, shape: Shape | None, count: int = 1) -> None:
         self.machines -= count
         if shape:

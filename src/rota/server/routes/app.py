@@ -25,6 +25,7 @@ from rota.server.routes import (
     cluster,
     dashboard,
     files,
+    job_control,
     jobs,
     monitoring,
     operations,
@@ -110,7 +111,7 @@ def _description() -> bytes:
 
 
 def create_app(service: Service | None, described: OpenAPIConfig | None = None) -> Litestar:
-    modules = jobs, files, monitoring, blobs, boot, cluster, pools, users, operations
+    modules = jobs, job_control, files, monitoring, blobs, boot, cluster, pools, users, operations
     handlers: list[Any] = [handler for module in modules for handler in module.HANDLERS]
     return Litestar(
         [

@@ -1,4 +1,4 @@
-"""Submitting, reading and changing jobs."""
+"""Submitting jobs, reading them, and the links of their clients."""
 
 import asyncio
 from collections.abc import Callable
@@ -10,23 +10,20 @@ from litestar.datastructures import State
 from litestar.params import FromQuery, JSONBody, Parameter
 from msgspec.structs import replace
 
-from rota.core.explain import start_estimate
+from rota.core.explain import concurrency, start_estimate
 from rota.core.state.clock import Now
-from rota.errors import DeniedError, UnreachableError, UsageError
+from rota.errors import UnreachableError, UsageError
 from rota.model import input_limits
 from rota.model.jobs import job, submissions
-from rota.model.jobs.task_credentials import check, check_key
-from rota.model.jobs.tasks import parse_signal
 from rota.model.views import Estimate, JobDetail, JobView, NodeWork, TaskView
 from rota.server.auth.guard import USERS, Caller
-from rota.server.commands import altering, job_commands, retry_chain, task_credentials
+from rota.server.commands import job_commands
 from rota.server.links import waiting_tasks
 from rota.server.net import websocket_io
 from rota.server.net.websocket_io import Socket
 from rota.server.queries import job_queries, logs, task_statuses
 from rota.server.routes.request_context import (
     Call,
-    Key,
     Limit,
     Moment,
     Number,
@@ -37,21 +34,12 @@ from rota.server.routes.request_context import (
     service_of,
 )
 from rota.server.service import Service
-from rota.server.writer import Writer, clock
-from rota.wire import api, retry_requests, slots
-from rota.wire.alter import Alter
-
-
-def _view(service: Service, job: int) -> JobView:
-    return job_queries.job_view(service.writer, job_queries.find(service.writer, job))
+from rota.server.writer import clock
+from rota.wire import api
 
 
 def _may_read(request: Call, job: int) -> bool:
     return caller_of(request).acts_for(job_queries.find(service_of(request.app.state).writer, job).owner)
-
-
-async def _once(writer: Writer, job: int, key: str, change: Callable[[Now], int | None]) -> int:
-    return await writer.commit(lambda now: job_commands.once(writer, job, key, partial(change, now)).tasks)
 
 
 async def _wait(request: Call, job: int, waiter: str, is_over: Callable[[], object], wait_s: float) -> None:
@@ -131,7 +119,7 @@ async def list_jobs(
         found = await writer.commit(
             lambda now: writer.store.payloads.job_with_key(caller_of(request).user, key)
         )
-        return [_view(service, found)] if found else []
+        return job_queries.job_views(writer, [job_queries.find(writer, found)] if found else [])
     chosen = frozenset(each for each in states or job.State if not (unfinished and each.finished))
     if not chosen:
         return []
@@ -203,6 +191,17 @@ async def why(state: State, job: Number) -> Estimate:
     return Estimate(job, job_queries.find(service.writer, job).state)
 
 
+@get("/jobs/{job:int}/concurrency", allows=USERS)
+async def show_concurrency(state: State, job: Number) -> int:
+    """How many of its tasks could run at once, if the cluster had nothing else to do."""
+    service = service_of(state)
+    await service.until_agent_joined()
+    writer = service.writer
+    record = job_queries.find(writer, job)
+    job_queries.check_kept(writer, record)
+    return concurrency.most_at_once(writer.cluster, record, writer.store.payloads.spec(job).ssh_hosts)
+
+
 @get("/jobs/{job:int}/output", allows=USERS)
 async def read_output(
     state: State,
@@ -244,89 +243,6 @@ async def follow_output(
             return found
     await _wait(request, job, waiter, lambda: logs.has_news(writer, job, task, found.cursor), wait)
     return page()
-
-
-@post("/jobs/{job:int}/cancel", status_code=200, allows=USERS, browser=True)
-async def cancel(state: State, request: Call, job: Number, data: JSONBody[api.Cancel]) -> JobView:
-    service = service_of(state)
-    await service.writer.commit(
-        lambda now: job_commands.cancel(service.writer, caller_of(request).user, job, data)
-    )
-    return _view(service, job)
-
-
-@get("/jobs/{job:int}/retry", allows=USERS)
-async def plan_retry(
-    state: State, job: Number, task: OptionalNumber = None, cancelled: FromQuery[bool] = False
-) -> retry_requests.Plan:
-    """Which jobs a retry would run again."""
-    return retry_chain.plan(service_of(state).writer, job, task, cancelled=cancelled)
-
-
-@post("/jobs/{job:int}/retry", status_code=200, allows=USERS, browser=True)
-async def retry(state: State, request: Call, job: Number, data: JSONBody[retry_requests.ChainRetry]) -> int:
-    """Answers with the number of the job's own tasks that will run again."""
-    caller = caller_of(request)
-    service = service_of(state)
-    if caller.browser and (data.script or data.snapshot or data.code):
-        raise DeniedError("a browser may not replace a job's code")
-    await service.until_agent_joined()
-    return await service.writer.commit(lambda now: retry_chain.retry(service.writer, caller, job, data, now))
-
-
-@post("/jobs/{job:int}/requeue", status_code=200, allows=USERS, browser=True)
-async def requeue(state: State, job: Number, data: JSONBody[api.Requeue], key: Key = "") -> int:
-    """Stops running tasks, which then wait again. Answers with their number."""
-    writer = service_of(state).writer
-    return await _once(writer, job, key, lambda now: job_commands.requeue(writer, job, data.task))
-
-
-@post("/jobs/{job:int}/signal", status_code=200, allows=USERS)
-async def signal(state: State, job: Number, data: JSONBody[api.Signal], key: Key = "") -> int:
-    """Answers with the number of running tasks that it was sent to."""
-    service = service_of(state)
-    name = parse_signal(data.signal)
-    count, found = await service.writer.commit(
-        lambda now: job_commands.to_signal(service.writer, job, data.task, key)
-    )
-    for slot in found:
-        service.agents.tell(slot.node, slots.Signal(slot.id, slot.running or 0, name, data.reach, key))
-    return count
-
-
-@post("/jobs/{job:int}/alter", status_code=200, allows=USERS)
-async def alter(state: State, request: Call, job: Number, data: JSONBody[Alter], key: Key = "") -> JobView:
-    service = service_of(state)
-    await service.until_agent_joined()
-    await _once(
-        service.writer, job, key, partial(altering.alter, service.writer, caller_of(request), job, data)
-    )
-    return _view(service, job)
-
-
-@post("/jobs/{job:int}/hold", status_code=200, allows=USERS, browser=True)
-async def hold(state: State, job: Number, key: Key = "") -> JobView:
-    service = service_of(state)
-    await _once(service.writer, job, key, lambda now: job_commands.hold(service.writer, job))
-    return _view(service, job)
-
-
-@post("/jobs/{job:int}/release", status_code=200, allows=USERS, browser=True)
-async def release(state: State, job: Number, key: Key = "") -> JobView:
-    service = service_of(state)
-    await _once(service.writer, job, key, lambda now: job_commands.release(service.writer, job, now))
-    return _view(service, job)
-
-
-@post("/proxies", status_code=200, allows=USERS)
-async def renew(state: State, request: Call, data: JSONBody[api.Renewal]) -> int:
-    """For the caller's own jobs. Answers with one that still uses this source, or else with 0."""
-    writer = service_of(state).writer
-    check_key(data.source)
-    input_limits.check_number("a job id", data.job or 0, 0, input_limits.MAX_ID)
-    if data.credential:
-        check(data.credential)
-    return await writer.commit(lambda now: task_credentials.renew(writer, caller_of(request).user, data, now))
 
 
 @get("/jobs/{job:int}/nodes", allows=USERS)
@@ -380,8 +296,6 @@ HANDLERS = [
     submit_variants,
     check_job,
     list_statuses,
-    requeue,
-    signal,
     console_link,
     submit,
     list_jobs,
@@ -389,15 +303,9 @@ HANDLERS = [
     show_task,
     list_attempts,
     why,
+    show_concurrency,
     read_output,
     follow_output,
-    cancel,
-    plan_retry,
-    retry,
-    hold,
-    release,
-    alter,
-    renew,
     list_work,
     executor_link,
 ]

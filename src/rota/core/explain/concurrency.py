@@ -1,0 +1,63 @@
+"""How many of a job's tasks the cluster could run at once, if it had nothing else to do."""
+
+from collections import Counter
+
+from rota.core.autoscaler import imagined_nodes, pools
+from rota.core.fit import capacity, feasibility, node_filters, node_states
+from rota.core.fit.pool_limits import Headroom
+from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveJob, LiveNode
+from rota.core.state.pools import LivePool
+from rota.core.state.taskmap import TaskMap
+from rota.core.state.totals import Tally
+from rota.core.state.users import LiveUser
+from rota.model.cluster.nodes import Node
+from rota.model.cluster.users import User
+from rota.model.jobs.job import Job
+from rota.model.jobs.task_spec import SshHosts
+
+
+def most_at_once(cluster: Cluster, record: Job, ssh_hosts: SshHosts | None) -> int:
+    """The job may have finished, since an Executor can attach to it and add calls."""
+    job = cluster.jobs.get(record.id) or LiveJob(record, TaskMap(), LiveUser(User(record.owner)))
+    total = _on_nodes_and_pools(cluster, job)
+    if ssh_hosts:  # a host's size is unknown until it has joined, so it counts as one
+        wanted = len(ssh_hosts.hosts[: ssh_hosts.max_hosts])
+        joined = sum(node.record.grant.job == record.id for node in cluster.nodes.values())
+        total += max(wanted - joined, 0)
+    return min(total, record.policy.max_running or total)
+
+
+def _on_nodes_and_pools(cluster: Cluster, job: LiveJob) -> int:
+    """A pool counts at its full size, because it grows only while tasks wait."""
+    by_pool: Counter[str | None] = Counter()
+    for node in cluster.nodes.values():
+        state, _ = node_states.state(cluster, node)
+        if state in ("up", "busy"):
+            by_pool[node.record.grant.pool] += _on_node(node.record, job)
+    for pool in pools.scaled(cluster):
+        name = pool.record.spec.name
+        if not pool.record.paused:
+            by_pool[name] = max(by_pool[name], _on_pool(cluster, pool, job))
+    return by_pool.total()
+
+
+def _on_pool(cluster: Cluster, pool: LivePool, job: LiveJob) -> int:
+    """With the kind of machine that would hold most."""
+    headroom = Headroom.of(pool.record.spec)
+    constraints = job.record.policy.constraints
+    kinds = imagined_nodes.of_pool(cluster, pool, job.record.owner, constraints, cluster.wall)
+    return max((headroom.count(node.shape) * _on_node(node, job) for node in kinds), default=0)
+
+
+def _on_node(node: Node, job: LiveJob) -> int:
+    if not feasibility.could_run(node, job):
+        return 0
+    group = job.groups.on(node.name)
+    empty = LiveNode(node)
+    taken = Tally()
+    slots = 0
+    while fitting := capacity.count(empty, taken, group):
+        taken.add(job.record.id, capacity.allocate(empty, taken, group), fitting)
+        slots += fitting
+    return min(slots, node_filters.most_slots(job, group, node))
