@@ -72,7 +72,14 @@ class CoreModel:
 
     def restart(self):
         records = self.store.records
-        self.cluster = Cluster(self.cluster.tuning, *records.last_ids(), account="ada")
+        last = records.last_ids()
+        self.cluster = Cluster(
+            self.cluster.tuning,
+            last_job=last.job,
+            last_slot=last.slot,
+            last_machine=last.machine,
+            account="ada",
+        )
         stored = records.queues(), records.users(), records.nodes(), records.unfinished()
         self.apply(
             Restore(

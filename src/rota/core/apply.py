@@ -178,10 +178,7 @@ def _restore_machines(state: Cluster, it: autoscaler.RestoreMachines, now: Now) 
 
 
 def _bar_pool(state: Cluster, it: autoscaler.BarPool, now: Now) -> None:
-    pool = state.pools[it.pool]
-    if pool.barred != it.because:
-        pool.barred = it.because
-        state.reconsider()
+    state.bar_pool(state.pools[it.pool], it.because)
 
 
 def _types_described(state: Cluster, it: autoscaler.TypesDescribed, now: Now) -> None:
@@ -207,7 +204,6 @@ def _start_trial_machine(state: Cluster, it: autoscaler.StartTrialMachine, now: 
     started = supply.start_usual(it.user, on_trial=True, key=it.key)
     if isinstance(started, str):
         raise RefusedError(f"pool {it.pool} {pool.trouble or started}")
-    state.reconsider()
     return started
 
 
@@ -230,10 +226,7 @@ def _termination_answered(state: Cluster, it: autoscaler.TerminationAnswered, no
 
 
 def _expire_machine(state: Cluster, it: autoscaler.ExpireMachine, now: Now) -> None:
-    machine = state.pools[it.pool].machines[it.machine]
-    if machine.expires_at != it.at:
-        machines.change(state, machine, expires_at=it.at)
-        state.reconsider()
+    machines.change(state, state.pools[it.pool].machines[it.machine], expires_at=it.at)
 
 
 def _condor_queue_read(state: Cluster, it: autoscaler.CondorQueueRead, now: Now) -> None:

@@ -122,7 +122,13 @@ class Writer:
         stored = records.last_ids()
         last = self._id_file.last(self.store.database, stored) if self._id_file else stored
         now = clock()
-        cluster = Cluster(_tuning(self.settings), *last, account=self._account)
+        cluster = Cluster(
+            _tuning(self.settings),
+            last_job=last.job,
+            last_slot=last.slot,
+            last_machine=last.machine,
+            account=self._account,
+        )
         restore = Restore(
             queues=records.queues(),
             users=records.users(),

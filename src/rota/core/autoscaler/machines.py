@@ -19,7 +19,6 @@ from rota.core.state.live import LiveNode
 from rota.core.state.pools import LivePool
 from rota.model.cluster.clouds import Blame
 from rota.model.cluster.pools import COMING, Machine, Stage
-from rota.model.events import MachineChanged
 
 CONSISTENT_WITHIN_S = 300  # a cloud's listings
 MESSAGE_LENGTH = 1_000
@@ -35,14 +34,8 @@ def plan(cluster: Cluster, pool: LivePool, now: Now, **fields: Any) -> Machine:
 
 
 def change(cluster: Cluster, machine: Machine, **changes: Any) -> Machine:
-    pool = cluster.pools[machine.pool]
     changed = replace(machine, **changes)
-    if changed != pool.machines.get(machine.id):
-        pool.machines[machine.id] = changed
-        cluster.events.append(MachineChanged(changed))
-    if changed.stage is Stage.GONE:
-        del pool.machines[machine.id]
-        pool.watches.pop(machine.id, None)
+    cluster.put_machine(changed)
     return changed
 
 
@@ -199,4 +192,3 @@ def end(
         elif not (node and node.used_at):  # or a task may have brought it down
             bans.fail(cluster, pool, machine, blame, failure, now)
     move(cluster, machine, stage, now, failure=failure)
-    cluster.reconsider()  # the pool may start another

@@ -18,16 +18,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from rota.core.state import queues
+from rota.core.state.accounting import Accounting
 from rota.core.state.clock import Backoff, Expiry, Now
 from rota.core.state.live import NO_TURN, LiveJob, LiveNode, LiveSlot, Turn
 from rota.core.state.pools import Account, LivePool
 from rota.core.state.queues import LiveQueue
 from rota.core.state.tuning import Tuning
-from rota.core.state.users import LiveUser
 from rota.model import events
 from rota.model.cluster.clouds import Condor
 from rota.model.cluster.demand import Need
 from rota.model.cluster.nodes import Allocation, Slot, SlotRole
+from rota.model.cluster.pools import Machine, Stage
 from rota.model.cluster.queues import Queue
 from rota.model.cluster.users import User
 from rota.model.events import Event
@@ -35,8 +36,7 @@ from rota.model.jobs.node_setup import NodeUse
 
 
 @dataclass(slots=True)
-class Cluster:
-    tuning: Tuning = field(default_factory=Tuning)
+class Cluster(Accounting):
     last_job: int = 0
     last_slot: int = 0
     last_machine: int = 0
@@ -47,7 +47,6 @@ class Cluster:
     nodes: dict[str, LiveNode] = field(default_factory=dict)
     slots: dict[int, LiveSlot] = field(default_factory=dict)
     queues: dict[str, LiveQueue] = field(default_factory=dict)
-    users: dict[str, LiveUser] = field(default_factory=dict)
     pools: dict[str, LivePool] = field(default_factory=dict)
     spent: dict[Account, float] = field(default_factory=dict)
     queue_demands: dict[Condor, list[Need]] = field(default_factory=dict)  # where the last look succeeded
@@ -58,7 +57,6 @@ class Cluster:
     alone: dict[int, LiveJob] = field(default_factory=dict)  # jobs that want a queue to themselves
     kept_for: dict[str, LiveJob] = field(default_factory=dict)  # by queue, the one of those whose turn it is
     spare: dict[int, LiveSlot] = field(default_factory=dict)  # worker slots with no batch
-    holders: dict[str, LiveUser] = field(default_factory=dict)  # those who have slots
     dependents: dict[int, list[int]] = field(default_factory=dict)  # jobs, by each job that they run after
     descendants: dict[int, set[int]] = field(default_factory=dict)  # jobs, by each slot among their ancestors
     waiting: dict[int, LiveSlot] = field(default_factory=dict)  # those whose task awaits any job
@@ -81,7 +79,6 @@ class Cluster:
     events: list[Event] = field(default_factory=list)
     touched_jobs: dict[int, LiveJob] = field(default_factory=dict)
     touched_slots: dict[int, LiveSlot] = field(default_factory=dict)
-    touched_users: dict[str, LiveUser] = field(default_factory=dict)
     _is_pass_due: bool = False
 
     # Passes
@@ -99,8 +96,7 @@ class Cluster:
         self._is_pass_due = False
         self.next_pass_at = None
 
-    def reconsider(self) -> None:
-        """Note news. Outside this file it serves only to wake the autoscaler, for a change to a pool's machines."""
+    def _note_news(self) -> None:
         self.news += 1
         self._is_pass_due = True
 
@@ -108,33 +104,43 @@ class Cluster:
 
     def set_tuning(self, tuning: Tuning) -> None:
         self.tuning = tuning
-        self.reconsider()
-
-    def user(self, name: str) -> LiveUser:
-        if name not in self.users:
-            self.users[name] = self.touched_users[name] = LiveUser(User(name))
-        return self.users[name]
-
-    def change_user(self, user: LiveUser, **changes: Any) -> None:
-        user.record = replace(user.record, **changes)
-        self.touched_users[user.record.name] = user
+        self._note_news()
 
     def put_user(self, record: User) -> None:
         user = self.touched_users[record.name] = self.user(record.name)
         user.record = record
-        self.reconsider()
+        self._note_news()
 
     def put_queue(self, record: Queue) -> None:
         self.queues.setdefault(record.name, LiveQueue(record)).record = record
         self.events.append(events.QueueChanged(record))
-        self.reconsider()
+        self._note_news()
 
     def change_pool(self, pool: LivePool, **changes: Any) -> None:
         pool.record = replace(pool.record, **changes)
         if changes.keys() & {"spec", "info", "granted_s", "described"}:
             pool.models = {}
         self.events.append(events.PoolChanged(pool.record))
-        self.reconsider()
+        self._note_news()
+
+    def bar_pool(self, pool: LivePool, because: str | None) -> None:
+        if pool.barred != because:
+            pool.barred = because
+            self._note_news()
+
+    def put_machine(self, machine: Machine) -> None:
+        """What the autoscaler has decided by itself is no news to it."""
+        pool = self.pools[machine.pool]
+        was = pool.machines.get(machine.id)
+        if machine == was:
+            return
+        pool.machines[machine.id] = machine
+        self.events.append(events.MachineChanged(machine))
+        if machine.stage is Stage.GONE:
+            del pool.machines[machine.id]
+            pool.watches.pop(machine.id, None)
+        if _is_news(was, machine):
+            self._note_news()
 
     # Jobs
 
@@ -171,7 +177,7 @@ class Cluster:
         if "policy" in changes:
             job.groups.follow(record.policy)
             queues.leave(job)
-            self.reconsider()
+            self._note_news()
         goes_on = (record.open and not was.open) or (was.held and not record.held)
         if goes_on and job.needs_setup:  # it wants its setup slots before it has any call to run
             self._is_pass_due = True
@@ -202,7 +208,7 @@ class Cluster:
         scheduling_class = self.queues[job.record.policy.queue].enter(job)
         self._is_pass_due = True
         if scheduling_class.entries[0] is job.entry and not job.slots:
-            self.reconsider()
+            self._note_news()
 
     def leave_line(self, job: LiveJob) -> None:
         """What was reserved for it is free for others."""
@@ -224,7 +230,7 @@ class Cluster:
         self.events.append(events.NodeChanged(node.record))
         self.touch_node(node)
         if changes.keys() & {"set_cpus", "set_labels"}:
-            self.reconsider()
+            self._note_news()
 
     def touch_node(self, node: LiveNode) -> None:
         """What the node can take has changed, which its slots may have to follow."""
@@ -364,7 +370,7 @@ class Cluster:
         self._is_pass_due = True
         is_limited = any(slot.job.user.is_limited(queue.record) for queue in self.queues.values())
         if is_limited and not self.is_waiting(slot):  # it counts against its owner's limits again
-            self.reconsider()
+            self._note_news()
 
     def _file_waits(self, slot: LiveSlot, jobs: frozenset[int]) -> None:
         key = slot.record.id
@@ -375,34 +381,12 @@ class Cluster:
         else:
             self.waiting.pop(key, None)
 
-    def _trace_loans(self, node: LiveNode, now: Now | None) -> None:
-        for slot in node.trace_loans():
-            self._recount(slot, now)
 
-    def _recount(self, slot: LiveSlot, now: Now | None = None) -> None:
-        """`now` is needed if its cost changes."""
-        counted = slot.count()
-        if counted != slot.counted:
-            self._charge(slot, -1, now)
-            slot.counted = counted
-            self._charge(slot, 1, now)
-
-    def _charge(self, slot: LiveSlot, sign: int, now: Now | None) -> None:
-        """Add the slot to the tallies of its node and its owner, or with -1 take it out."""
-        record = slot.record
-        slot.node.unbooked_bytes += sign * (slot.counted.memory_bytes - record.allocation.memory_bytes)
-        if slot.role is SlotRole.SETUP:  # it takes nothing but the memory that it is seen to use
-            slot.node.taken.memory_bytes += sign * slot.counted.memory_bytes
-            return
-        user = slot.job.user
-        if now and now.wall != user.record.usage_at:  # their usage grows at another rate from here on
-            self.change_user(user, usage=user.usage(now.wall, self.tuning.half_life_s), usage_at=now.wall)
-        slot.node.taken.add(record.job, slot.counted, sign)
-        user.add_slots(record.queue, record.job, slot.counted, sign)
-        if user.held:
-            self.holders[user.record.name] = user
-        else:
-            del self.holders[user.record.name]
+def _is_news(was: Machine | None, machine: Machine) -> bool:
+    if was is None:
+        return machine.on_trial
+    is_ending = machine.stage is not was.stage and machine.stage in (Stage.STOPPING, Stage.GONE)
+    return is_ending or machine.expires_at != was.expires_at
 
 
 def _refile(index: dict[int, set[int]], entry: int, was_under: Iterable[int], under: Iterable[int]) -> None:
