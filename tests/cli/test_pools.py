@@ -29,6 +29,11 @@ def configure(cluster, *more, **pools):
     (cluster.home / "rota.toml").write_text("\n".join(['listen = "127.0.0.1"', *more, *tables]))
 
 
+def until_listed(cluster):
+    """Going down would wait ten seconds for a machine that its engine has never listed."""
+    until(lambda: cluster.client.pools()[0].machines[0].engine_id)
+
+
 def test_a_pool_pauses_survives_a_bad_edit_and_drains_when_it_leaves_the_file(site, fresh):
     configure(fresh, lab=site.settings)
     fresh.rota("pools", "pause", "lab")
@@ -48,7 +53,8 @@ def test_a_pool_pauses_survives_a_bad_edit_and_drains_when_it_leaves_the_file(si
 
 
 def test_a_pool_that_hangs_delays_neither_scheduling_nor_another_pool(site, fresh):
-    stuck = site.settings | {"list": f"sh -c 'cd {fresh.cwd}; echo $$ > stuck; exec sleep 600'"}
+    hangs_once = f"cd {fresh.cwd}; [ -e stuck ] && exit 1; echo $$ > stuck; exec sleep 600"
+    stuck = site.settings | {"list": f"sh -c '{hangs_once}'"}
     configure(fresh, lab=site.settings, stuck=stuck)
     fresh.shell("true", pool="stuck")
     [hanging] = pids(fresh.cwd / "stuck")
@@ -75,10 +81,11 @@ def test_a_machines_token_works_once_and_its_agent_outlives_a_restart(site, fres
 
 
 def test_a_machines_agent_ends_its_task_and_itself_when_its_lease_runs_out(site, fresh):
-    configure(fresh, 'lost_after = "4s"', lab=site.settings)
+    configure(fresh, 'lost_after = "4s"', 'kill_grace = "500ms"', lab=site.settings)
     fresh.serve()
     job = fresh.shell(f"echo $$ >> pid; {gate()}", pool="lab")
     [task] = pids(fresh.cwd / "pid")
+    until_listed(fresh)
     fresh.kill("server")
     until(lambda: not site.queue() and not alive(task))
     fresh.start_server()
@@ -90,6 +97,7 @@ def test_going_down_gives_idle_machines_back_and_a_job_too_large_for_any_is_refu
     said = fresh.rota("submit", "--cpus", "3", "--mem", "2P", "--pool", "lab", "--", "true", status=1).stderr
     assert "the largest, pool lab, has 1G" in said
     until(lambda: fresh.node_state("lab-1") == "up")
+    until_listed(fresh)
     assert fresh.client.down().machines_left == 0 and not site.queue()
 
 

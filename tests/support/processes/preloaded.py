@@ -1,20 +1,24 @@
 """What the fork server of commands, servers and agents does once for them all."""
 
+import gc
 import importlib
 import pkgutil
 
 from rota.compat import shims
 from rota.server import event_loop
+from rota.store.db.database import Statement
+from rota.store.db.sqlite import Sqlite
 
 from support.processes import forking
 
 _MODULES = (
+    "psutil",
     "rota.agent.hardware.host_load",
     "rota.agent.main",
+    "rota.cli.cluster.daemons",
     "rota.cli.main",
     "rota.server.main",
     "rota.server.ops.databases",
-    "rota.store.db.sqlite",
     "uvicorn.lifespan.off",
     *(module.name for module in pkgutil.walk_packages(shims.__path__, "rota.compat.shims.")),
 )
@@ -28,5 +32,8 @@ def _app_for(service):
 
 for module in _MODULES:
     importlib.import_module(module)
+for each in gc.get_objects():
+    if type(each) is Statement:
+        each.compiled(Sqlite.dialect)
 event_loop.create_app = _app_for
 forking.install()
