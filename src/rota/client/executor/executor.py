@@ -1,6 +1,8 @@
 """`rota.Executor`: a concurrent.futures.Executor whose calls are the tasks of one durable job."""
 
 import concurrent.futures
+import contextlib
+import importlib
 import tempfile
 import threading
 import weakref
@@ -105,7 +107,8 @@ class Executor(NodeControl, concurrent.futures.Executor):
         connection = _connect(local, home, options)
         client = Client._over(connection)
         try:
-            job = client._send(draft)
+            with _importing_meanwhile("rota.client.transport.websocket"):  # a server may have to start first
+                job = client._send(draft)
         except KeyboardInterrupt:
             tell(interrupts.after_submit(connection, draft, cancel_it=True))
             threading.Thread(target=end_private_cluster, args=[connection], daemon=True).start()
@@ -297,6 +300,16 @@ def _check_functions(**functions: object) -> None:
     for name, given in functions.items():
         if given is not None and not callable(given):
             raise UsageError(f"{name} must be a function, not {type(given).__name__}")
+
+
+@contextlib.contextmanager
+def _importing_meanwhile(module: str) -> Iterator[None]:
+    thread = threading.Thread(target=importlib.import_module, args=[module])
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.join()
 
 
 def _connect(local: int | None, home: FilePath | None, options: JobOptions) -> Connection:

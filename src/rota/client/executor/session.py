@@ -22,7 +22,6 @@ from rota.client.executor.session_state import Instruction, SessionState
 from rota.client.notices import tell
 from rota.client.pickling.by_value import Parts
 from rota.client.transport import own_task
-from rota.client.transport.websocket import WebSocket
 from rota.errors import RotaError, UnreachableError
 from rota.model.jobs.node_setup import Note
 from rota.model.jobs.tasks import Value
@@ -30,6 +29,9 @@ from rota.model.version import PROTOCOL
 from rota.model.views import NodeWork
 from rota.net import silence
 from rota.wire import calls
+
+if TYPE_CHECKING:
+    from rota.client.transport.websocket import WebSocket
 
 if TYPE_CHECKING:
     from rota.client.files.directory_sync import DirectorySync
@@ -242,14 +244,16 @@ class Session:
                     raise
                 time.sleep(1)
 
-    def _connect(self) -> WebSocket:
+    def _connect(self) -> "WebSocket":
+        from rota.client.transport.websocket import WebSocket
+
         query = (
             f"protocol={PROTOCOL}&client={self._name}&waiter={own_task.slot()}"
             f"&cursor={self._state.results_cursor}&notes={self._state.notes_cursor}"
         )
         return WebSocket(self.connection.address, f"/jobs/{self.job}/calls?{query}")
 
-    def _read(self, link: WebSocket) -> None:
+    def _read(self, link: "WebSocket") -> None:
         """Returns when the session has ended or the link has broken."""
         with self._lock:
             self._link = link

@@ -110,12 +110,19 @@ def _description() -> bytes:
     return msgspec.json.encode(create_app(None, config).openapi_schema.to_schema())
 
 
+class _OwnRouter(Router):
+    """Litestar copies a router in depth, so that it can be used twice. This one is not, and the copy slows a start."""
+
+    def __deepcopy__(self, memo: object) -> "_OwnRouter":
+        return self
+
+
 def create_app(service: Service | None, described: OpenAPIConfig | None = None) -> Litestar:
     modules = jobs, job_control, files, monitoring, blobs, boot, cluster, pools, users, operations
     handlers: list[Any] = [handler for module in modules for handler in module.HANDLERS]
     return Litestar(
         [
-            Router(api.PREFIX, route_handlers=[*handlers, show_description]),
+            _OwnRouter(api.PREFIX, route_handlers=[*handlers, show_description]),
             *operations.AT_THE_ROOT,
             *dashboard.HANDLERS,
         ],
