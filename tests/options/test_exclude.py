@@ -35,7 +35,7 @@ def test_a_list_of_hosts_is_not_taken_for_the_name_of_a_node(value):
 def test_a_job_cannot_avoid_every_node_and_can_be_freed(cluster):
     client = cluster.client
     job = client.submit(["true"], exclude="elsewhere", hold=True)
-    with pytest.raises(rota.RefusedError, match=r"not \*"):
+    with pytest.raises(rota.RefusedError, match=r"there is no node other than \*"):
         client.alter(job, exclude="*")
     assert client.show(job).options["exclude"] == ["elsewhere"]
     cluster.rota("alter", job.id, "--any-node")

@@ -133,11 +133,14 @@ def _check_may_come(cluster: Cluster, policy: JobPolicy) -> None:
             "`rota pools --json` shows its queue and labels, and whether it is for everyone",
         )
     wanted = [", ".join(constraints.nodes[:5])] if constraints.nodes else []
-    wanted += (f"not {pattern}" for pattern in constraints.avoided[:5])
     wanted += constraints.labels
-    if wanted and (cluster.nodes or cluster.pools) and not constraints.ssh_hosts:
+    is_known = (cluster.nodes or cluster.pools) and not constraints.ssh_hosts
+    if is_known and (wanted or constraints.avoided):
+        no_node = f"no node{_in_queue(cluster, policy)}"
+        if constraints.avoided:
+            no_node += f" other than {', '.join(constraints.avoided[:5])}"
         raise RefusedError(
-            f"no node{_in_queue(cluster, policy)} matches {' and '.join(wanted)}",
+            f"{no_node} matches {' and '.join(wanted)}" if wanted else f"there is {no_node}",
             "`rota nodes` lists their names and labels",
         )
 

@@ -40,31 +40,6 @@ _RESOURCES = [
     ),
     Option("exclusive", kinds.SWITCH, "Give each task a whole node.", f"{_NODES}.exclusive"),
 ]
-_SCHEDULING = [
-    Option("name", kinds.text("NAME"), "A name to refer to the job by.", "name", live=True),
-    Option("queue", kinds.text("NAME"), "The queue to run in.", "policy.queue"),
-    Option(
-        "after",
-        kinds.JOBS,
-        "Start when JOB has succeeded; JOB:failure and JOB:any also work. May be repeated.",
-        fixed="it also decides which files the job starts with",
-    ),
-    Option(
-        "hold",
-        kinds.SWITCH,
-        "Start nothing until `rota release`.",
-        fixed="`rota hold` and `rota release` do that",
-    ),
-    Option("priority", kinds.NUMBER, "Higher goes first among its owner's jobs.", "policy.priority"),
-    Option("urgent", kinds.SWITCH, "Go ahead of everyone's jobs. For admins.", "policy.urgent"),
-    Option(
-        "alone",
-        kinds.SWITCH,
-        "Let no other job run meanwhile, if the queue allows that.",
-        "policy.alone",
-        fixed="such jobs take turns in the order of their submission",
-    ),
-]
 _MANY_TASKS = [
     Option(
         "array",
@@ -90,6 +65,31 @@ _MANY_TASKS = [
     ),
     Option("max_running", kinds.NUMBER, "Run at most this many tasks at once.", "policy.max_running"),
     Option("per_host", kinds.NUMBER, "Run at most this many tasks on one host.", f"{_NODES}.per_host"),
+]
+_SCHEDULING = [
+    Option("name", kinds.text("NAME"), "A name to refer to the job by.", "name", live=True),
+    Option("queue", kinds.text("NAME"), "The queue to run in.", "policy.queue"),
+    Option(
+        "after",
+        kinds.JOBS,
+        "Start when JOB has succeeded; JOB:failure and JOB:any also work. May be repeated.",
+        fixed="it also decides which files the job starts with",
+    ),
+    Option(
+        "hold",
+        kinds.SWITCH,
+        "Start nothing until `rota release`.",
+        fixed="`rota hold` and `rota release` do that",
+    ),
+    Option("priority", kinds.NUMBER, "Higher goes first among its owner's jobs.", "policy.priority"),
+    Option("urgent", kinds.SWITCH, "Go ahead of everyone's jobs. For admins.", "policy.urgent"),
+    Option(
+        "alone",
+        kinds.SWITCH,
+        "Let no other job run meanwhile, if the queue allows that.",
+        "policy.alone",
+        fixed="such jobs take turns in the order of their submission",
+    ),
 ]
 _ENDINGS = [
     Option("retries", kinds.NUMBER, "Try a failed task again, with back-off.", "policy.retries", live=True),
@@ -289,8 +289,8 @@ CREDENTIAL = [
 
 GROUPS = [
     Group("Resources", _RESOURCES),
-    Group("Name and order", _SCHEDULING),
     Group("Many tasks", _MANY_TASKS, with_terminal=False),
+    Group("Name and order", _SCHEDULING),
     Group("Failures and time limits", _ENDINGS, with_terminal=False),
     Group("Input and output", _INPUT_AND_OUTPUT, with_terminal=False),
     Group("Environment", _ENVIRONMENT),
