@@ -35,3 +35,20 @@ def test_a_line_may_end_its_list_of_jobs_with_a_comma_and_a_colon_is_warned_of(t
     made = script_directives.draft([], {"script": script})
     assert [job for job, _ in made.after] == ["2"]
     assert made.meaning.notes == ["job.sh, line 3 is ignored: #ROTA is followed by a colon"]
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "hint"),
+    [
+        ("mem", "4", "write 4M or 4G"),
+        ("mem", 0, "write it like 512M or 4G"),
+        ("mem", 2 << 30, "write 2147483648B"),
+        ("time", "0", "write it like 45s"),
+        ("gpus", "many", "write it like 2"),
+    ],
+)
+def test_a_bad_value_names_its_option_and_gets_a_hint_that_works(cluster, option, value, hint):
+    job = cluster.shell("true", hold=True)
+    for command in (["submit", f"--{option}", value, "--", "true"], ["alter", job, f"--{option}", value]):
+        said = cluster.rota(*command, status=2).stderr
+        assert f"rota: --{option}: " in said and hint in said

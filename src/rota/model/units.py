@@ -28,7 +28,11 @@ def parse_size(size: object) -> int:
     text = str(size).strip()
     hint = "write it like 512M or 4G"
     if re.fullmatch(_NUMBER, text):
-        raise UsageError(f"the size {text} has no unit, so it is ambiguous", f"write {text}M or {text}G")
+        if float(text) >= 1 << 20:  # too many megabytes to be meant
+            hint = f"if that is in bytes, write {text}B"
+        elif float(text):
+            hint = f"write {text}M or {text}G"
+        raise UsageError(f"the size {text} has no unit, so it is ambiguous", hint)
     match = re.fullmatch(rf"({_NUMBER})\s*(?:([{_PREFIXES}])(?:I?B|I)?|B)", text.upper())
     if not match:
         raise UsageError(f"{text[:40]!r} is not a size", hint)
@@ -44,7 +48,9 @@ def parse_duration(duration: object) -> float:
     )
     hint = "write it like 45s, 90m, 2h30m or 1:30:00"
     if re.fullmatch(_NUMBER, text):
-        raise UsageError(f"the duration {text} has no unit, so it is ambiguous", f"write {text}s or {text}m")
+        if float(text):
+            hint = f"write {text}s or {text}m"
+        raise UsageError(f"the duration {text} has no unit, so it is ambiguous", hint)
     if re.fullmatch(r"[0-9]+:[0-9]+", text):
         raise UsageError(f"the duration {text} is ambiguous: hours and minutes, or minutes and seconds", hint)
     seconds = _seconds(text) if len(text) < 100 else None
@@ -60,10 +66,10 @@ def _seconds(text: str) -> float | None:
         days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
         return days * 86_400 + hours * 3_600 + minutes * 60 + seconds
     term = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
-    policy = term.findall(text)
-    if not policy or term.sub("", text) or any(unit not in _SECONDS for _, unit in policy):
+    terms = term.findall(text)
+    if not terms or term.sub("", text) or any(unit not in _SECONDS for _, unit in terms):
         return None
-    return sum(float(number) * _SECONDS[unit] for number, unit in policy)
+    return sum(float(number) * _SECONDS[unit] for number, unit in terms)
 
 
 def parse_load(load: object) -> float:

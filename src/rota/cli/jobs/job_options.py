@@ -7,7 +7,6 @@ from typing import Any
 import click
 
 from rota.client.api.change_options import says_none
-from rota.errors import UsageError
 from rota.model.options import table
 from rota.model.options.option import Option
 
@@ -88,9 +87,6 @@ def typed(given: dict[str, Any], *, alters: bool = False) -> Any:
         option = table.OPTIONS[name]
         if alters and (option.fixed or says_none(words)):
             keywords[name] = words
-            continue
-        try:
-            keywords[name] = option.kind.read(words)
-        except UsageError as error:
-            raise UsageError(f"{option.flag}: {error.message}", error.hint) from None
+        else:
+            keywords[name] = option.read(words)
     return keywords

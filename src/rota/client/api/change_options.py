@@ -58,7 +58,7 @@ def of_job(options: Mapping[str, object]) -> Alter:
             raise UsageError("a job cannot be without a name")
         # Where there is always a value, the word is one too: a queue may be called none.
         is_cleared = value is None or (not default and says_none(value))
-        fields[option.field] = default if is_cleared else option.kind.parse(value)
+        fields[option.field] = default if is_cleared else option.parse(value)
         _check_type(Alter, option.field, fields[option.field], name, value)
     return msgspec.convert(fields, Alter)
 

@@ -9,6 +9,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from rota.errors import UsageError
+
 
 def _same(value: Any) -> Any:
     return value
@@ -20,9 +22,8 @@ class Kind(Struct, frozen=True):
     metavar: str | None  # None for a switch, which takes no word
     parse: Callable[[Any], Any] = _same  # from the keyword's value to the stored one
     show: Callable[[Any], Any] = _same  # and back, for people to read
-    read: Callable[[Any], Any] = (
-        _same  # from the word, or if it repeats all the words, to the keyword's value
-    )
+    # From the word, or if it repeats from all the words, to the keyword's value.
+    read: Callable[[Any], Any] = _same
     repeats: bool = False
     negated: bool = False  # a switch that also has a --no- form
     is_path: bool = False
@@ -42,6 +43,19 @@ class Option(Struct, frozen=True):
     not_in_scripts: str | None = None  # why a #ROTA line cannot give it
     python_only: bool = False
     spelt: str | None = None  # its flag, if that is not its name
+
+    def read(self, words: Any) -> Any:
+        return self._naming_errors(self.kind.read, words)
+
+    def parse(self, value: Any) -> Any:
+        return self._naming_errors(self.kind.parse, value)
+
+    def _naming_errors(self, convert: Callable[[Any], Any], value: Any) -> Any:
+        try:
+            return convert(value)
+        except UsageError as error:
+            label = self.name if self.python_only else self.flag
+            raise UsageError(f"{label}: {error.message}", error.hint) from None
 
     @property
     def flag(self) -> str:

@@ -25,7 +25,7 @@ def check_names(keywords: Mapping[str, object], known: Collection[str]) -> None:
 
 
 def parse(keywords: Mapping[str, object]) -> dict[str, Any]:
-    return {name: OPTIONS[name].kind.parse(value) for name, value in keywords.items()}
+    return {name: OPTIONS[name].parse(value) for name, value in keywords.items()}
 
 
 def store(submission: Submission, values: Mapping[str, object]) -> Submission:
