@@ -108,3 +108,23 @@ def test_ssh_hosts_are_not_used_while_tmp_is_full_here(cluster, beside_disk):
     """
     printed, _ = beside_disk(f"fill; ROTA_SSH=false {sys.executable} {cluster.script(code)}")
     assert printed == f"the disk at {cluster.cwd}/disk is full\n"
+
+
+def test_input_that_a_full_disk_leaves_in_a_buffer_is_dropped_without_a_traceback(cluster, beside_disk):
+    code = """
+        import gc, rota
+        from rota.client.terminal import attachment
+        attachment.WINDOW_BYTES = 1_000
+        attachment.Attachment._keep = lambda self: None
+        piped = attachment.Attachment(rota.Client()._connection, 1, piping=True)
+        try:
+            for _ in range(50_000):
+                piped._taken = piped._end
+                piped.write(b"x" * 100)
+        except OSError:
+            print("refused")
+        del piped
+        gc.collect()
+    """
+    printed, _ = beside_disk(f"TMPDIR=$disk {sys.executable} {cluster.script(code)}")
+    assert printed == "refused\n"

@@ -4,13 +4,15 @@ One thread reads the link, so that the server's pings are answered however slowl
 may write. Input is numbered from the client's first byte, and kept until the task's node has it.
 """
 
+import contextlib
 import os
 import queue
 import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import IO, NamedTuple
 from urllib.parse import urlencode
 
 from msgspec import msgpack
@@ -60,6 +62,7 @@ class Attachment:
         self._state = threading.Condition()  # guards the link and the input
         self._link: WebSocket | None = None  # once the console has answered
         self._input = tempfile.SpooledTemporaryFile(4 * WINDOW_BYTES)  # noqa: SIM115
+        weakref.finalize(self, _discard, self._input)
         self._first = self._taken = self._sent = self._end = 0  # offsets in the input
         self._base = 0  # what the console calls offset zero
         self._has_ended = self._end_is_sent = False
@@ -77,7 +80,9 @@ class Attachment:
                 self._input.write(kept)
                 self._first = self._taken
             self._input.seek(0, os.SEEK_END)
-            self._end += self._input.write(data)
+            self._input.write(data)
+            self._input.flush()  # so that a full disk fails here, and is not taken for a broken link
+            self._end += len(data)
             self._has_ended = not data
             self._send_input()
 
@@ -186,3 +191,8 @@ class Attachment:
         self._seen = greeted.seen
         self._sent = self._base + greeted.received
         self._end_is_sent = False
+
+
+def _discard(file: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):  # closing tries again to write what a full disk has refused
+        file.close()
