@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import glob
 import hashlib
 import os
 import re
@@ -94,7 +95,9 @@ class Home:
         return self.node(name) / "agent.lock"
 
     def agent_locks(self) -> list[Path]:
-        return list(self.path.glob("nodes/*/agent.lock"))
+        # `Path.glob` raises if a directory goes meanwhile, as the home of a private cluster does.
+        found = glob.glob("nodes/*/agent.lock", root_dir=self.path, include_hidden=True)
+        return [self.path / each for each in found]
 
     @property
     def socket(self) -> Path:
