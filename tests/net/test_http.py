@@ -3,8 +3,10 @@
 import errno
 import hashlib
 import io
+import itertools
 import os
 import socket
+import sys
 
 import pytest
 
@@ -74,3 +76,28 @@ def test_a_lack_of_descriptors_is_not_blamed_on_the_server(cluster):
             print(error.strerror)
     """)
     assert said.stdout == "Too many open files\n"
+
+
+def test_ctrl_c_at_any_call_of_a_request_comes_through(cluster):
+    """A stream's finalizer drops whatever is raised in it, so it must have no Python code left to run."""
+    address = cluster.client._connection.address
+
+    def interrupt_at(wanted):
+        calls = []
+
+        def count(frame, event, _):
+            if event == "call" and frame.f_code.co_name in ("close", "flush", "readinto", "readable"):
+                calls.append(frame.f_code.co_qualname)
+                if len(calls) == wanted:
+                    raise KeyboardInterrupt
+
+        sys.setprofile(count)
+        try:
+            http.request(address, "GET", "/caller", dict)
+        except KeyboardInterrupt:
+            return "raised"
+        finally:
+            sys.setprofile(None)
+        return f"lost in {calls[-1]}" if len(calls) == wanted else None
+
+    assert set(itertools.takewhile(bool, map(interrupt_at, itertools.count(1)))) == {"raised"}

@@ -30,7 +30,7 @@ HEARTBEAT = "rota-heartbeat"  # the header that asks for a "100 Continue" each s
 Content = list[bytes] | IO[bytes]
 
 
-class _Link(io.RawIOBase):
+class _Link:
     """The socket as http.client uses it. Only here is it known that an OSError is the network's."""
 
     def __init__(self, address: Address, connection: socket.socket, timeout_s: float) -> None:
@@ -47,7 +47,7 @@ class _Link(io.RawIOBase):
         except OSError as error:
             raise network_fault(self._address, error) from None
 
-    def readinto(self, buffer: Any) -> int:
+    def receive_into(self, buffer: Any) -> int:
         receive = partial(self._socket.recv_into, buffer)
         try:
             count = silence.patiently(self._address, self._socket, receive, self._timeout_s)
@@ -57,14 +57,24 @@ class _Link(io.RawIOBase):
             silence.heard_from(self._address)
         return count
 
-    def readable(self) -> bool:
-        return True
-
     def makefile(self, mode: str) -> IO[bytes]:
-        return io.BufferedReader(self)
+        return io.BufferedReader(_Replies(self))
 
     def close(self) -> None:
         """The socket is its exchange's. http.client closes this before it has read a connection's last reply."""
+
+
+class _Replies(io.RawIOBase):
+    """It has no `close` of its own: a stream's finalizer would call that, and drop a Ctrl-C that came meanwhile."""
+
+    def __init__(self, link: _Link) -> None:
+        self._link = link
+
+    def readinto(self, buffer: Any) -> int:
+        return self._link.receive_into(buffer)
+
+    def readable(self) -> bool:
+        return True
 
 
 class _HungUpError(Exception):
@@ -93,14 +103,14 @@ def exchange(
         try:
             with contextlib.suppress(_HungUpError):  # an early refusal is still there to be read
                 connection.request(method, target, body, headers)
-            response = connection.getresponse()
-            if warning := response.getheader(WARNING_HEADER):
-                silence.warn(unquote(warning))
-            if response.status >= 400:
-                raise _error(response)
-            yield response
-            if response.length:
-                raise http.client.IncompleteRead(b"", response.length)
+            with connection.getresponse() as response:
+                if warning := response.getheader(WARNING_HEADER):
+                    silence.warn(unquote(warning))
+                if response.status >= 400:
+                    raise _error(response)
+                yield response
+                if response.length:
+                    raise http.client.IncompleteRead(b"", response.length)
         except http.client.HTTPException as error:
             raise network_fault(address, error) from None
 
