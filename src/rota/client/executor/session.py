@@ -31,10 +31,8 @@ from rota.net import silence
 from rota.wire import calls
 
 if TYPE_CHECKING:
-    from rota.client.transport.websocket import WebSocket
-
-if TYPE_CHECKING:
     from rota.client.files.directory_sync import DirectorySync
+    from rota.client.transport.websocket import WebSocket
 
 _TO_CLIENT = msgpack.Decoder(list[calls.ToClient])
 _MOST_REFUSED_LINKS = 20

@@ -19,7 +19,7 @@ from rota.errors import NotFoundError
 from rota.model.cluster.nodes import Grant, Lease
 from rota.model.cluster.pools import COMING, Machine, Pool, PoolSpec, Stage
 from rota.model.cluster.queues import Queue, check_queue
-from rota.model.events import MachineChanged, PoolChanged, QueueChanged
+from rota.model.events import PoolChanged, QueueChanged
 from rota.model.input_limits import MAX_POOLS, check_count
 from rota.model.jobs.job import JobPolicy
 from rota.model.units import counted, format_duration, format_roughly, format_size
@@ -60,10 +60,9 @@ def _start_afresh(cluster: Cluster, pool: LivePool, spec: PoolSpec) -> None:
     """New settings get a new chance, and the machines that have the old ones are to be replaced."""
     pool.record = Pool(spec, paused=pool.record.paused)
     pool.trouble = None
-    for key, machine in pool.machines.items():
+    for machine in pool.machines.values():
         is_fixed = machine.stage is not Stage.PLANNED or machine.shape is not None
-        pool.machines[key] = replace(machine, outdated=is_fixed)
-        cluster.events.append(MachineChanged(pool.machines[key]))
+        cluster.put_machine(replace(machine, outdated=is_fixed))
     if spec.is_standing:
         for node in nodes_of(cluster, pool):
             cluster.change_node(node, queue=spec.queue)
