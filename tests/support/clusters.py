@@ -74,7 +74,7 @@ def gate(name="gate"):
 
 
 def parent_runner(pid):
-    return next(p.pid for p in psutil.Process(pid).parents() if "rota.runner.main" in " ".join(p.cmdline()))
+    return next(p.pid for p in psutil.Process(pid).parents() if "rota.runner." in " ".join(p.cmdline()))
 
 
 class Cluster:
@@ -268,7 +268,7 @@ class Cluster:
         finally:
             for process in self._processes:
                 with process:
-                    process.terminate()  # an agent then takes its spare runner with it
+                    process.terminate()  # an agent then takes its fork server with it
                     with contextlib.suppress(subprocess.TimeoutExpired):
                         process.wait(5)
                     process.kill()

@@ -1,8 +1,8 @@
 """Carries out the instructions of the agent's state, and tells it what the runners do.
 
-A slot is opened on a spare runner, which was started ahead so that the job need not wait for Python. When a runner
-has gone, the agent first clears what it left behind, and only then says that the slot has ended. Its directory,
-with the journal, stays until the server says to forget the slot. At its start an agent adopts every runner whose
+Each slot gets a new runner, which is forked so that the job need not wait for Python. When a runner has gone, the
+agent first clears what it left behind, and only then says that the slot has ended. Its directory, with the journal,
+stays until the server says to forget the slot. At its start an agent adopts every runner whose
 directory it finds.
 """
 
@@ -23,6 +23,7 @@ from rota.agent.hardware.gpus import NodeGpus
 from rota.agent.hardware.health import Health
 from rota.agent.node_requests import NodeRequests
 from rota.agent.slots import cleanup, report_checks
+from rota.agent.slots.forks import ForkServer
 from rota.agent.slots.held_slot import HeldSlot
 from rota.agent.slots.order_relay import OrderRelay
 from rota.agent.slots.runners import JournalPart, Runner
@@ -38,7 +39,6 @@ from rota.runner.slot_directory import Directory, SlotConfig
 from rota.wire import slots
 
 log = logging.getLogger(__name__)
-_SPARE_DELAY_S = 0.05  # a new slot's first task needs the CPU more than the next spare does
 _MEMORY_S = 0.2
 _TRY_AGAIN_S = 0.5
 
@@ -60,7 +60,7 @@ class Agent:
         self.node_requests = node_requests
         self._slots: dict[int, HeldSlot] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._spares: dict[bool, Runner] = {}  # by whether it is to become a user
+        self._fork_servers: dict[bool, ForkServer] = {}  # by whether their runners become users
         self._leaving = False
         self._memory = memory_watch.MemoryWatch(info.memory_bytes)
         self._watches_memory = False
@@ -72,7 +72,8 @@ class Agent:
             self._adopt(Runner(directory))
         self.state = state.AgentState(name, info, list(self._slots))
         self._watch_memory()
-        self._start_spare(for_user=False)
+        with contextlib.suppress(OSError):  # the first slot tries again, and says why not
+            self._fork_server(for_users=False)
 
     @property
     def busy(self) -> bool:
@@ -139,8 +140,8 @@ class Agent:
 
     async def leave(self, *, close: bool = False, kill: bool = False) -> None:
         """Runners stay for the next agent, unless they are closed (once idle) or killed."""
-        while self._spares:
-            self._spawn(self._discard(self._spares.popitem()[1], None))
+        for fork_server in self._fork_servers.values():
+            self._spawn(fork_server.close())
         slots_left = list(self._slots.values())
         self._leaving = True
         if kill:
@@ -177,17 +178,18 @@ class Agent:
             log.error("cannot adopt the runner in %s, which is damaged", directory.path)
         self._spawn(self._discard(runner, config))
 
-    def _start_spare(self, for_user: bool) -> None:
-        if for_user not in self._spares and not self._leaving:
-            try:
-                self._spares[for_user] = self._new_runner(for_user)
-            except OSError as error:
-                log.error("cannot start a runner: %s", error)
+    def _fork_server(self, *, for_users: bool) -> ForkServer:
+        if for_users in self._fork_servers and not self._fork_servers[for_users].is_usable:
+            self._spawn(self._fork_servers.pop(for_users).close())
+        if for_users not in self._fork_servers:
+            self._fork_servers[for_users] = ForkServer(self._workspace.runners, for_users=for_users)
+        return self._fork_servers[for_users]
 
-    def _new_runner(self, for_user: bool) -> Runner:
+    def _new_runner(self, *, for_user: bool) -> Runner:
+        fork_server = self._fork_server(for_users=for_user)
         directory = self._workspace.new_directory()
         try:
-            return Runner.start(directory, for_user)
+            return Runner.start(directory, fork_server)
         except OSError:
             self._spawn(patiently(cleanup.remove, directory, None))
             raise
@@ -203,12 +205,9 @@ class Agent:
             log.warning("job=%d is refused: this node %s", opened.job, because)
             self.perform(self.state.refused(opened.slot, because))
             return
-        runner = self._spares.pop(bool(user), None)
-        if runner and not runner.is_usable:
-            self._spawn(self._discard(runner, None))
-            runner = None
+        runner = None
         try:
-            runner = runner or self._new_runner(bool(user))
+            runner = self._new_runner(for_user=bool(user))
             config = self._workspace.prepare(
                 opened, runner.directory, user, may_be_blamed=self._health.may_be_blamed_by(opened.job)
             )
@@ -221,7 +220,6 @@ class Agent:
         self._orders.tell(self._hold(runner, config, PROTOCOL), opened)
         if not self._watches_memory:
             self._watch_memory()
-        asyncio.get_running_loop().call_later(_SPARE_DELAY_S, self._start_spare, bool(user))
 
     def _watch_memory(self) -> None:
         """Again and again, for as long as there are slots."""
@@ -253,14 +251,14 @@ class Agent:
         runner = slot.runner
         key = slot.config.slot
         await runner.gone.wait()
-        how = await asyncio.to_thread(runner.wait)
+        await runner.until_ended()
         await patiently(cleanup.clear, runner.directory, slot.config, slot.lacks_packages)
         slot.cleared.set()
         if self._slots.get(key) is not slot:  # it has been discarded
             return
-        lost_because = slot.damage or (None if runner.directory.closed.exists() else how)
+        lost_because = slot.damage or (None if runner.directory.closed.exists() else runner.describe_ending())
         has_taken_slot = runner.directory.journal.exists()
-        fault = None if has_taken_slot else self._workspace.fault()
+        fault = None if has_taken_slot else self._workspace.fault() or runner.fault
         if fault:
             self._fault(key, fault)
             return
@@ -276,9 +274,9 @@ class Agent:
 
     async def _discard(self, runner: Runner, config: SlotConfig | None, cleared: bool = False) -> None:
         if not cleared:
-            runner.kill()
+            await runner.until_started()
             await patiently(cleanup.clear, runner.directory, config)
-            await asyncio.to_thread(runner.wait)
+            await runner.until_ended()
         runner.close()
         await patiently(cleanup.remove, runner.directory, config)
         if config:

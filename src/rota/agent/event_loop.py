@@ -17,7 +17,7 @@ from rota.agent.hardware.gpus import NodeGpus
 from rota.agent.link import Link
 from rota.agent.node_requests import NodeRequests
 from rota.agent.options import AgentConfig, Options
-from rota.agent.slots.runners import Runner
+from rota.agent.slots.forks import ForkServer
 from rota.agent.slots.workspace import Workspace
 from rota.agent.threads import patiently
 from rota.agent.transfers import Transfers
@@ -56,11 +56,11 @@ def offered_cpus(options: Options) -> int:
 
 
 def serve(config: AgentConfig, lock: locks.Lock) -> None:
-    Runner.descriptors = restrictions.limit_descriptors()
+    ForkServer.descriptors = restrictions.limit_descriptors()
     options = config.options
     workspace = Workspace(config)
     gpus = NodeGpus(config.options)
-    Runner.cgroup = workspace.cgroups.for_runners
+    ForkServer.cgroup = workspace.cgroups.for_runners
     info = NodeInfo(
         cpus=offered_cpus(options),
         memory_bytes=options.memory_bytes or detection.memory_bytes(),

@@ -1,4 +1,4 @@
-"""A runner's process. It starts before it has a slot, so that a new job need not wait for Python."""
+"""A runner's process. It waits for the order that opens its slot, and ends with that slot."""
 
 import contextlib
 import os
@@ -25,11 +25,17 @@ _SAVE_AGAIN_S = 0.1
 
 
 def main() -> None:
-    """The arguments are its directory, the descriptor that listens there and, under root, the supervisor's lock."""
-    directory = Directory(Path(sys.argv[1]))
+    """How agents of the previous release start a runner. This release's have one forked, by `fork_server`.
+
+    The arguments are its directory, the descriptor that listens there and, under root, the supervisor's lock.
+    """
     with socket.socket(fileno=int(sys.argv[2])) as inherited:
         listener = inherited.dup()  # a busy agent's number is too high for select
-    _reset_signals()
+    reset_signals()
+    run(Directory(Path(sys.argv[1])), listener, int(sys.argv[3]) if sys.argv[3:] else None)
+
+
+def run(directory: Directory, listener: socket.socket, lock: int | None) -> None:
     link = Link(listener)
     orders: list[Order] = []
     while not orders:
@@ -44,7 +50,8 @@ def main() -> None:
     if config.account:
         from rota.runner import supervisor
 
-        supervisor.supervise(opened, directory, config, link, int(sys.argv[3]), serve)
+        assert lock is not None
+        supervisor.supervise(opened, directory, config, link, lock, serve)
     serve()
     with contextlib.suppress(OSError):
         directory.closed.touch()
@@ -64,6 +71,8 @@ def _serve(opened: Open, orders: list[Order], directory: Directory, config: Slot
             slot.obey(order)
         slot.serve()
     _hand_over(journal, link)
+    if config.account and config.account.uid == os.geteuid():  # one that could not be set up is still root
+        _tidy_up(config)
 
 
 def _hand_over(journal: Journal, link: Link) -> None:
@@ -72,6 +81,21 @@ def _hand_over(journal: Journal, link: Link) -> None:
     while not journal.save():
         link.receive(select.select(link.descriptors, [], [], _SAVE_AGAIN_S)[0])
         link.notify()
+
+
+def _tidy_up(config: SlotConfig) -> None:
+    """Root removes only empty directories of a user's. For any other it has to start a process as that user."""
+    from rota.runner.removal import remove_tree
+
+    remove_tree(config.scratch)
+    spool = Directory(Path(config.spool))
+    with contextlib.suppress(OSError):
+        for path in spool.path.iterdir():
+            if path.is_symlink() or not path.is_dir():
+                path.unlink()
+            elif path != spool.results:
+                remove_tree(path)
+        spool.results.rmdir()  # unless the agent is yet to take some
 
 
 def _set_up(opened: Open, directory: Directory, config: SlotConfig, link: Link, journal: Journal) -> Slot:
@@ -114,7 +138,7 @@ def _keep_files(directory: Directory, config: SlotConfig) -> None:
         keep_from_cleaning(own.parent.parent)  # which also has the node's blobs and environments
 
 
-def _reset_signals() -> None:
+def reset_signals() -> None:
     """Tasks must not inherit what `nohup` or a shell's `&` did to whoever started the cluster."""
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):

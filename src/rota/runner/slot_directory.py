@@ -9,6 +9,8 @@ import msgspec
 
 from rota.model.version import PREVIOUS_PROTOCOL, PROTOCOL, UNSTATED_PROTOCOL
 
+NAME_BYTES = 8  # a directory is named by so many random ones, in hexadecimal
+
 
 class Account(msgspec.Struct, frozen=True):
     """The user that a root agent's runner becomes."""

@@ -32,9 +32,15 @@ _LAZY = (
     "rota.runner.files.command_files",
     "rota.runner.files.directory_sync",
     "rota.runner.files.python_site",
+    "rota.runner.removal",
     "rota.runner.setup_role.forked_slot",
     "rota.runner.task_setup.script_file",
 )
+
+
+def preload() -> None:
+    for name in _LAZY:
+        importlib.import_module(name)
 
 
 def supervise(
@@ -44,8 +50,7 @@ def supervise(
     become_subreaper()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
-    for name in _LAZY:
-        importlib.import_module(name)
+    preload()
     runner = _fork(serve, lock)
     link.close()
     builder = _fork(lambda: _build(opened, config), lock) if opened.spec.packages else None

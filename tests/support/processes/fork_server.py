@@ -143,7 +143,14 @@ def _show_in_proc(command, env):
         fields = file.read().rpartition(")")[2].split()
     arg_start, arg_end, env_start, env_end = map(int, fields[_ARG_START - 3 :][:4])
     _overwrite(arg_start, arg_end, command)
-    _overwrite(env_start, env_end, [f"{name}={value}" for name, value in env.items()])
+    variables = [os.fsencode(f"{name}={value}") for name, value in env.items()]
+    _overwrite(env_start, env_end, variables)
+    # As after `exec`, libc has each variable in that very place.
+    libc = ctypes.CDLL(None)
+    for variable in variables:
+        if env_start + len(variable) < env_end:
+            libc.putenv(ctypes.c_void_p(env_start))
+        env_start += len(variable) + 1
 
 
 def _overwrite(start, end, words):

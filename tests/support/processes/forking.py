@@ -1,7 +1,7 @@
 """Starts of rota's own programs that skip the imports, which are nearly all that a start costs.
 
-While `Popen` here stands in for that of `subprocess`, a `rota` command, a server, an agent or a runner is
-forked from a fork server. It is a real process with the usual arguments, environment and descriptors, which
+While `Popen` here stands in for that of `subprocess`, a `rota` command, a server, an agent or the parent of
+its runners is forked from a fork server. It is a real process with the usual arguments, environment and descriptors, which
 can be signalled and waited for, and which starts others in the same way. But its parent is the fork server,
 and it does not show what it would have imported. A test of either is marked `cold_start`.
 
@@ -24,7 +24,7 @@ from support.processes.fork_server import MAX_REQUEST_BYTES
 
 VARIABLE = "TEST_FORK_SERVERS"  # the directory of their sockets; a start without it is a usual one
 # A runner has a fork server of its own, since its size counts towards its tasks' memory.
-_RUNNER_PROGRAMS = ("rota.runner.main", "rota.runner.node_request")
+_RUNNER_PROGRAMS = ("rota.runner.fork_server", "rota.runner.node_request")
 _OTHER_PROGRAMS = ("rota", "rota.server.main", "rota.agent.main", "rota.compat.shims.main")
 _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "TZ")
 _FLAGS = ("-I", "-S", "-X", "utf8")
@@ -136,7 +136,7 @@ def fork_servers(directory):
     padding = " " * _PADDING_BYTES
     code = "import sys; sys.path += sys.argv.pop(1).split(':'); import support.processes.fork_server as s; s.main()"
     kinds = {
-        "runner": (_FLAGS, "rota.runner.main"),
+        "runner": (_FLAGS, "rota.runner.fork_server"),
         "rota": ((), "support.processes.preloaded"),
     }
     with contextlib.ExitStack() as stack:

@@ -11,18 +11,13 @@ import ctypes
 import fcntl
 import os
 import socket
-import subprocess
 from array import array
 from collections.abc import Callable
-from pathlib import Path
-from typing import ClassVar
 
 from msgspec import Struct, msgpack
 
+from rota.agent.slots.forks import Fork, ForkServer
 from rota.errors import PASSING
-from rota.host import restrictions
-from rota.host.launch import bare_environment, installed_at, python_command
-from rota.model.jobs.environment import SLOT_MARKER
 from rota.runner.slot_directory import Directory
 from rota.wire import frames
 from rota.wire.slots import Order, Report
@@ -43,18 +38,13 @@ class JournalPart(Struct, frozen=True):
 
 
 class Runner:
-    # What a runner must not inherit from this process. It does nothing until it has an order.
-    descriptors: ClassVar[int | None] = None  # the soft limit from before the agent raised its own
-    cgroup: ClassVar[Path | None] = None
-
-    def __init__(self, directory: Directory, process: subprocess.Popen[bytes] | None = None) -> None:
+    def __init__(self, directory: Directory) -> None:
         """Connect to the runner in this directory. If there is none, `gone` says so."""
         self.directory = directory
         self.gone = asyncio.Event()
         self.on_notice: Callable[[], None] = lambda: None
-        self._process = process
+        self._fork: Fork | None = None  # an adopted one has none
         self._loop = asyncio.get_running_loop()
-        self._installed_at = installed_at()
         self._journal: int | None = None
         self.overflow: int | None = None  # where the journal goes on after the disk has refused it
         self._overflow_start = 0
@@ -74,48 +64,32 @@ class Runner:
         self._loop.add_reader(self._socket, self._hear)
 
     @classmethod
-    def start(cls, directory: Directory, for_user: bool) -> "Runner":
-        """One that is `for_user` gets none of the agent's environment, and will split off from a supervisor."""
-        with (
-            socket.socket(socket.AF_UNIX) as listener,
-            directory.address(directory.socket) as address,
-            open(os.open(directory.log, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as log,
-            directory.supervisor.open("w") if for_user else contextlib.nullcontext() as lock,
-        ):
-            listener.bind(address)
-            listener.listen()
-            descriptors = [listener.fileno()]
-            if lock:
+    def start(cls, directory: Directory, fork_server: ForkServer) -> "Runner":
+        """It does nothing until it has an order."""
+        with contextlib.ExitStack() as on_failure:
+
+            def hold(descriptor: int) -> int:
+                on_failure.callback(os.close, descriptor)
+                return descriptor
+
+            log = hold(os.open(directory.log, os.O_WRONLY | os.O_CREAT, 0o600))
+            with socket.socket(socket.AF_UNIX) as listener, directory.address(directory.socket) as address:
+                listener.bind(address)
+                listener.listen()
+                descriptors = [log, hold(listener.detach())]
+            if fork_server.for_users:
+                lock = hold(os.open(directory.supervisor, os.O_WRONLY | os.O_CREAT, 0o600))
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                descriptors.append(lock.fileno())
-            process = subprocess.Popen(
-                python_command("rota.runner.main", str(directory.path), *map(str, descriptors)),
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=log,
-                cwd="/",
-                env={**(bare_environment() if for_user else os.environ), SLOT_MARKER: directory.path.name},
-                pass_fds=descriptors,
-                start_new_session=True,
-            )
-            if lock:
-                lock.write(str(process.pid))
-        if cls.descriptors:
-            restrictions.limit_descriptors(cls.descriptors, process.pid)
-        if cls.cgroup:
-            with contextlib.suppress(OSError):  # it has died already, which its socket will show
-                (cls.cgroup / "cgroup.procs").write_text(str(process.pid))
-        try:
-            return cls(directory, process)
-        except OSError:
-            process.kill()
-            process.wait()
-            raise
+                descriptors.append(lock)
+            runner = cls(directory)
+            on_failure.pop_all()
+        runner._fork = fork_server.fork(directory.path.name, descriptors)
+        return runner
 
     @property
-    def is_usable(self) -> bool:
-        """For a spare. One that started before an upgrade would import the rest of its modules from the new release."""
-        return not self.gone.is_set() and self._installed_at == installed_at()
+    def fault(self) -> str | None:
+        """Why the node could not start it, if so."""
+        return self._fork.fault if self._fork else None
 
     def tell(self, order: Order) -> None:
         if not self.gone.is_set():
@@ -146,16 +120,22 @@ class Runner:
         if self.overflow is not None:
             os.lseek(self.overflow, max(offset, self._overflow_start), os.SEEK_SET)
 
-    def kill(self) -> None:
-        """An adopted runner is no child of this agent, and a supervisor has work left. Clearing ends those."""
-        if self._process and not self.directory.supervisor.exists():
-            self._process.kill()
+    async def until_started(self) -> None:
+        """Only from then on does clearing its directory end it."""
+        if self._fork:
+            await self._fork.started.wait()
 
-    def wait(self) -> str:
-        """Reap the runner if it is this agent's child, and say how it ended."""
-        status = self._process.wait() if self._process else None
-        if status and status < 0:
-            return f"its runner was killed by signal {-status}"
+    async def until_ended(self) -> None:
+        """Its socket closes a little earlier. Of an adopted one, no more can be known."""
+        if self._fork:
+            await self._fork.ended.wait()
+
+    def describe_ending(self) -> str:
+        fork = self._fork
+        if fork and fork.status and fork.status < 0:
+            return f"its runner was killed by signal {-fork.status}"
+        if fork and fork.complaint:
+            return f"its runner failed: {fork.complaint}"
         with contextlib.suppress(OSError, IndexError):
             return f"its runner failed: {self.directory.log.read_text(errors='replace').splitlines()[-1]}"
         return "its runner was killed"

@@ -6,7 +6,7 @@
         desks/RUNNER/          the user's spool: a slot's script, and its results until the agent has them
 
 Root only ever makes an entry in a directory that no user can change. It reads a user's file only through
-`take_result`, and has the user's directories removed by a process of that user.
+`take_result`, and has the user's directories emptied by a process of that user.
 """
 
 import contextlib
@@ -89,6 +89,8 @@ def make_for(account: Account, path: Path) -> None:
 
 
 def remove_as(account: Account, path: Path) -> None:
+    with contextlib.suppress(OSError):
+        os.rmdir(path)  # a runner that closes in good order has emptied it
     ids = map(str, (account.uid, account.gid, *account.groups))
     if os.path.lexists(path):
         try:

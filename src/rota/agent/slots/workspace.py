@@ -22,7 +22,7 @@ from rota.host.home import write_secret
 from rota.model.jobs.environment import SLOT_MARKER
 from rota.runner import faults
 from rota.runner.limits.cgroups import Cgroups
-from rota.runner.slot_directory import Account, Directory, SlotConfig
+from rota.runner.slot_directory import NAME_BYTES, Account, Directory, SlotConfig
 from rota.wire.addresses import encode_token
 from rota.wire.slots import Open
 
@@ -68,7 +68,7 @@ class Workspace:
         return [Directory(path) for path in self.runners.iterdir() if path.is_dir()]
 
     def new_directory(self) -> Directory:
-        directory = Directory(self.runners / os.urandom(8).hex())
+        directory = Directory(self.runners / os.urandom(NAME_BYTES).hex())
         directory.path.mkdir(mode=0o700)
         return directory
 
