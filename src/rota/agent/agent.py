@@ -185,11 +185,11 @@ class Agent:
             self._fork_servers[for_users] = ForkServer(self._workspace.runners, for_users=for_users)
         return self._fork_servers[for_users]
 
-    def _new_runner(self, *, for_user: bool) -> Runner:
+    def _new_runner(self, opened: slots.Open, *, for_user: bool) -> Runner:
         fork_server = self._fork_server(for_users=for_user)
         directory = self._workspace.new_directory()
         try:
-            return Runner.start(directory, fork_server)
+            return Runner.start(directory, opened, fork_server)
         except OSError:
             self._spawn(patiently(cleanup.remove, directory, None))
             raise
@@ -207,7 +207,7 @@ class Agent:
             return
         runner = None
         try:
-            runner = self._new_runner(for_user=bool(user))
+            runner = self._new_runner(opened, for_user=bool(user))
             config = self._workspace.prepare(
                 opened, runner.directory, user, may_be_blamed=self._health.may_be_blamed_by(opened.job)
             )

@@ -104,7 +104,7 @@ class Home:
         """Not under TMPDIR or XDG_RUNTIME_DIR: those differ between a shell, cron and a task."""
         return local_directory() / self._socket_name
 
-    @property
+    @functools.cached_property
     def inner_socket(self) -> Path:
         """For those whose /tmp is not the server's. Not every file system can hold one."""
         return self.path / "server.sock"
@@ -141,14 +141,15 @@ class Home:
                 return Address((str(address),))
         return None
 
-    @property
+    @functools.cached_property
     def _socket_name(self) -> str:
         return f"{hashlib.sha256(os.fsencode(self.path)).hexdigest()[:20]}.sock"
 
 
 def local_directory() -> Path:
     """This user's own short path on a local disk."""
-    return private_directory(Path(f"/tmp/rota-{os.getuid()}"))
+    path = Path(f"/tmp/rota-{os.getuid()}")
+    return path if is_directory_of(path, os.getuid(), 0o077) else private_directory(path)
 
 
 def short_name(path: Path) -> str:
@@ -193,7 +194,8 @@ def own_site() -> tuple[str, str]:
     texts = []
     for path in ("/etc/machine-id", "/proc/self/mountinfo"):
         try:
-            texts.append(Path(path).read_text(errors="replace"))
+            with open(path, "rb", buffering=0) as file:
+                texts.append(file.read().decode(errors="replace"))
         except OSError:
             texts.append("")
     return machine_name(socket.gethostname(), texts[0]), texts[1]

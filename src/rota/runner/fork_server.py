@@ -1,8 +1,7 @@
 """The process that runners are forked from, so that a new job need not wait for Python to start.
 
 It has done a runner's imports and nothing else. It never sees an order, so no job leaves anything in it for the
-next. A request is the name of a runner's directory, with three descriptors: the runner's log, the socket that listens
-there and, for one that is to become a user, the supervisor's lock. Each answer is a `Notice`.
+next. What only some jobs need is imported when the first of them comes.
 
 It ends when its agent hangs up. The runners go on.
 """
@@ -10,6 +9,7 @@ It ends when its agent hangs up. The runners go on.
 import contextlib
 import ctypes
 import gc
+import importlib
 import os
 import select
 import signal
@@ -24,7 +24,18 @@ from rota.host import restrictions
 from rota.model.jobs.environment import SLOT_MARKER
 from rota.runner import main as runner
 from rota.runner.slot_directory import Directory
-from rota.wire.runner_forks import MAX_MESSAGE_BYTES, Notice
+from rota.wire.runner_forks import MAX_MESSAGE_BYTES, Notice, Request
+
+_MODULES = {
+    "script": ("rota.runner.task_setup.script_file",),
+    "calls": ("rota.runner.calls",),
+    "snapshot": (
+        "rota.inside.paths",
+        "rota.runner.files.command_files",
+        "rota.runner.files.directory_sync",
+        "rota.runner.files.python_site",
+    ),
+}
 
 
 class _Fork(NamedTuple):
@@ -45,7 +56,6 @@ def main() -> None:
         supervisor.preload()
     runner.reset_signals()
     marker_address = _marker_address()
-    gc.freeze()  # a collection in a runner would copy every page that they share
     fork = _serve(agent)
 
     os.setsid()
@@ -76,7 +86,9 @@ def _serve(agent: socket.socket) -> _Fork:
             os.read(wakeup, 4096)
             _report_endings(agent, names)
             continue
-        name, descriptors = _receive(agent)
+        request, descriptors = _receive(agent)
+        name = request.name
+        _import_for(request)
         try:
             pid = os.fork()
         except OSError as error:
@@ -94,12 +106,19 @@ def _serve(agent: socket.socket) -> _Fork:
     return _Fork(name, *descriptors)
 
 
-def _receive(agent: socket.socket) -> tuple[str, list[int]]:
+def _receive(agent: socket.socket) -> tuple[Request, list[int]]:
     with contextlib.suppress(ConnectionError):
-        name, descriptors, _, _ = socket.recv_fds(agent, MAX_MESSAGE_BYTES, 3)
-        if name:
-            return name.decode(), descriptors
+        message, descriptors, _, _ = socket.recv_fds(agent, MAX_MESSAGE_BYTES, 3)
+        if message:
+            return msgspec.json.decode(message, type=Request), descriptors
     os._exit(0)
+
+
+def _import_for(request: Request) -> None:
+    for feature in request.features:
+        for module in _MODULES.get(feature, ()):
+            importlib.import_module(module)
+    gc.freeze()  # a collection in a runner would copy every page that they share
 
 
 def _report_endings(agent: socket.socket, names: dict[int, str]) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
@@ -44,21 +45,34 @@ class SlotConfig(msgspec.Struct, frozen=True, rename={"spool": "desk", "setup_sc
     newest_protocol: int = UNSTATED_PROTOCOL  # that of the agent which wrote this down
 
 
+_CONFIG = msgspec.json.Decoder(SlotConfig)  # made once, before runners are forked
+
+
+def _entry(name: str) -> "cached_property[Path]":
+    """Made when it is first asked for. Most slots need few, and each costs a new runner pages that it must copy."""
+
+    def path(directory: "Directory") -> Path:
+        return directory.path / name
+
+    return cached_property(path)
+
+
 class Directory:
+    journal = _entry("journal")  # exists once the runner has taken its slot
+    closed = _entry("closed")  # exists if the runner ended in good order
+    results = _entry("results")  # large ones, until the agent has sent them
+    opens = _entry("opens")  # where Python in a copy notes how it opens its files
+    site = _entry("site")  # from which a Python command loads what does that
+    socket = _entry("socket")
+    console = _entry("console")  # a socket too
+    environment = _entry("environment")  # a link to the job's packages, or a file that says why not
+    memory = _entry("memory")  # the runner's last reading
+    log = _entry("log")
+    supervisor = _entry("warden")  # locked for as long as the supervisor lives, and holds that pid
+    _config = _entry("place.json")
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.journal = path / "journal"  # exists once the runner has taken its slot
-        self.closed = path / "closed"  # exists if the runner ended in good order
-        self.results = path / "results"  # large ones, until the agent has sent them
-        self.opens = path / "opens"  # where Python in a copy notes how it opens its files
-        self.site = path / "site"  # from which a Python command loads what does that
-        self.socket = path / "socket"
-        self.console = path / "console"  # a socket too
-        self.environment = path / "environment"  # a link to the job's packages, or a file that says why not
-        self.memory = path / "memory"  # the runner's last reading
-        self.log = path / "log"
-        self.supervisor = path / "warden"  # locked for as long as the supervisor lives, and holds that pid
-        self._config = path / "place.json"
 
     @contextlib.contextmanager
     def address(self, socket: Path) -> Iterator[str]:
@@ -75,4 +89,4 @@ class Directory:
         )
 
     def read_config(self) -> SlotConfig:
-        return msgspec.json.decode(self._config.read_bytes(), type=SlotConfig)
+        return _CONFIG.decode(self._config.read_bytes())

@@ -20,8 +20,10 @@ import msgspec
 from rota.host.launch import bare_environment, installed_at, python_command
 from rota.host.restrictions import USUAL_DESCRIPTORS
 from rota.model.jobs.environment import SLOT_MARKER
+from rota.model.jobs.task_spec import Command
 from rota.runner.slot_directory import NAME_BYTES
-from rota.wire.runner_forks import MAX_MESSAGE_BYTES, Notice
+from rota.wire.runner_forks import MAX_MESSAGE_BYTES, Notice, Request
+from rota.wire.slots import Open
 
 _NO_SLOT = bytes(NAME_BYTES).hex()  # each runner writes its own name over it
 
@@ -41,8 +43,8 @@ class Fork:
         self.ended.set()
 
 
-class _Request(NamedTuple):
-    name: str
+class _Unsent(NamedTuple):
+    request: Request
     descriptors: list[int]
 
 
@@ -57,7 +59,7 @@ class ForkServer:
         self._loop = asyncio.get_running_loop()
         self._installed_at = installed_at()
         self._forks: dict[str, Fork] = {}
-        self._unsent = deque[_Request]()
+        self._unsent = deque[_Unsent]()
         self._is_closing = False
         self._gone = asyncio.Event()
         self._socket, far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -89,10 +91,10 @@ class ForkServer:
         is_alive = not self._gone.is_set() and self._process.poll() is None
         return is_alive and self._installed_at == installed_at()
 
-    def fork(self, name: str, descriptors: list[int]) -> Fork:
+    def fork(self, name: str, opened: Open, descriptors: list[int]) -> Fork:
         """It takes the descriptors over."""
         fork = self._forks[name] = Fork()
-        self._unsent.append(_Request(name, descriptors))
+        self._unsent.append(_Unsent(Request(name, _features(opened)), descriptors))
         self._process.send_signal(signal.SIGCONT)  # a task of the agent's own account can stop it
         self._send()
         return fork
@@ -108,16 +110,16 @@ class ForkServer:
 
     def _send(self) -> None:
         while self._unsent:
-            name, descriptors = self._unsent[0]
+            request, descriptors = self._unsent[0]
             try:
-                socket.send_fds(self._socket, [name.encode()], descriptors)
+                socket.send_fds(self._socket, [msgspec.json.encode(request)], descriptors)
             except BlockingIOError:
                 self._loop.add_writer(self._socket, self._send)
                 return
             except ConnectionError:
                 break  # `_hear` deals with the rest
             except OSError as error:
-                self._note(Notice(name, errno=error.errno))
+                self._note(Notice(request.name, errno=error.errno))
             self._drop_request()
         self._loop.remove_writer(self._socket)
         if self._is_closing:
@@ -163,3 +165,13 @@ class ForkServer:
             os.set_blocking(stderr.fileno(), False)
             lines = (stderr.read() or b"").decode(errors="replace").splitlines()
         return lines[-1] if lines else None
+
+
+def _features(opened: Open) -> list[str]:
+    program = opened.spec.program
+    features = ["snapshot"] if opened.spec.snapshot else []
+    if not isinstance(program, Command):
+        features.append("calls")
+    elif program.script:
+        features.append("script")
+    return features

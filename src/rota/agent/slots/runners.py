@@ -20,7 +20,7 @@ from rota.agent.slots.forks import Fork, ForkServer
 from rota.errors import PASSING
 from rota.runner.slot_directory import Directory
 from rota.wire import frames
-from rota.wire.slots import Order, Report
+from rota.wire.slots import Open, Order, Report
 
 _REPORT: "msgpack.Decoder[Report]" = msgpack.Decoder(Report)
 _READ_BYTES = 2 << 20  # more than any one report
@@ -64,7 +64,7 @@ class Runner:
         self._loop.add_reader(self._socket, self._hear)
 
     @classmethod
-    def start(cls, directory: Directory, fork_server: ForkServer) -> "Runner":
+    def start(cls, directory: Directory, opened: Open, fork_server: ForkServer) -> "Runner":
         """It does nothing until it has an order."""
         with contextlib.ExitStack() as on_failure:
 
@@ -83,7 +83,7 @@ class Runner:
                 descriptors.append(lock)
             runner = cls(directory)
             on_failure.pop_all()
-        runner._fork = fork_server.fork(directory.path.name, descriptors)
+        runner._fork = fork_server.fork(directory.path.name, opened, descriptors)
         return runner
 
     @property

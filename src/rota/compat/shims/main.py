@@ -1,10 +1,12 @@
 """The start of every stand-in. Each command is a module with `run`, loaded only when it is called."""
 
 import contextlib
+import gc
 import os
 import signal
 import sys
 from importlib import import_module
+from types import ModuleType
 
 from rota.errors import RotaError, UsageError
 from rota.model import os_errors
@@ -32,7 +34,7 @@ def main() -> None:
         if not any(command in each for each in STAND_INS.values()):
             raise UsageError(f"this job runs on rota, which has no {command}", _INSTEAD.get(command))
         folder = "slurm" if command in STAND_INS[Dialect.SLURM] else "gridengine"
-        status = import_module(f"rota.compat.shims.{folder}.{'step' if in_job else command}").run(words)
+        status = _load(f"rota.compat.shims.{folder}.{'step' if in_job else command}").run(words)
         sys.stdout.flush()
     except RotaError as error:
         complain(command, str(error))
@@ -45,6 +47,16 @@ def main() -> None:
                 complain(command, os_errors.explain_uncaught(error))
         os._exit(1)  # an ordinary exit would try to flush the same stream again
     sys.exit(status)
+
+
+def _load(module: str) -> ModuleType:
+    """Nothing that imports make is garbage, so the collector is spared looking at it, now and at exit."""
+    gc.disable()
+    try:
+        return import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def complain(command: str, text: str) -> None:

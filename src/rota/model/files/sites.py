@@ -8,6 +8,7 @@ the directories of a mount.
 """
 
 import hashlib
+from functools import lru_cache
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -68,11 +69,17 @@ class Evidence(Struct, frozen=True):
 
     def keys(self, owner: str, machine: str, directory: str) -> tuple[str, ...]:
         """One for each reach from 1 on. They are hashes, because all users can see a site."""
-        path = PurePosixPath(directory)
-        above = [path, *path.parents][: max(len(self.inodes), 1)]
-        disk = owner, machine, self.device, str(above[-1])
-        reaches = [f"{path} {self.inodes[:1]}", *(f"{each}/" for each in above)]
-        return tuple(hashlib.sha256(ascii((disk, reach)).encode()).hexdigest()[:16] for reach in reaches)
+        return _keys(owner, machine, directory, self.device, self.inodes)
+
+
+@lru_cache(maxsize=64)
+def _keys(owner: str, machine: str, directory: str, device: int, inodes: tuple[int, ...]) -> tuple[str, ...]:
+    """Jobs come in loops from one directory."""
+    path = PurePosixPath(directory)
+    above = [path, *path.parents][: max(len(inodes), 1)]
+    disk = owner, machine, device, str(above[-1])
+    reaches = [f"{path} {inodes[:1]}", *(f"{each}/" for each in above)]
+    return tuple(hashlib.sha256(ascii((disk, reach)).encode()).hexdigest()[:16] for reach in reaches)
 
 
 class Mount(NamedTuple):

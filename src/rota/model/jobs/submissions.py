@@ -1,7 +1,8 @@
 """A job as it is sent to the server, and the checks that both sides run on it."""
 
+import contextlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
@@ -71,8 +72,7 @@ def check(submission: Submission) -> None:
         "a pattern or package",
         [*spec.send, *spec.collect, *(spec.packages.requirements if spec.packages else ())],
     )
-    for name, value in (spec.env | spec.env_overrides).items():
-        size += _check_texts(f"the variable {name!r}", [name, value])
+    size += _check_variables(spec.env | spec.env_overrides)
     if isinstance(spec.program, Command):
         size += _check_command(spec.program, submission.rows)
         check_placeholders(spec.program, variable_templates(spec).values())
@@ -224,6 +224,14 @@ def _check_console(command: Command, submission: Submission) -> None:
             input_limits.check_number("a terminal's size", side, 0, MAX_SIDE)
     elif console and (submission.total > 1 or command.stdin_blob):
         raise UsageError("standard input is passed on only to a job of one task, without --stdin")
+
+
+def _check_variables(variables: Mapping[str, str]) -> int:
+    """Gives their size. They are looked at one by one only if they are not fine together."""
+    with contextlib.suppress(UsageError):
+        if variables:
+            return _check_texts("the variables", ["=".join([*variables, *variables.values()])])
+    return sum(_check_texts(f"the variable {name!r}", [name, value]) for name, value in variables.items())
 
 
 def _check_texts(what: str, texts: Iterable[str]) -> int:

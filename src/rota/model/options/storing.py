@@ -1,6 +1,7 @@
 """Putting options into a submission, and reading them back, by the paths that the table gives."""
 
 from collections.abc import Collection, Mapping
+from functools import cache
 from typing import Any
 
 from msgspec.structs import replace
@@ -67,5 +68,10 @@ def default_of(option: Option) -> Any:
 
 def describe(submission: Submission) -> dict[str, Any]:
     """The stored options that differ from their defaults, written as one would give them."""
-    values = ((option, stored_value(submission, option)) for option in OPTIONS.values() if option.stored)
-    return {option.name: option.kind.show(value) for option, value in values if value != default_of(option)}
+    values = ((option, stored_value(submission, option), default) for option, default in _defaults())
+    return {option.name: option.kind.show(value) for option, value, default in values if value != default}
+
+
+@cache
+def _defaults() -> list[tuple[Option, Any]]:
+    return [(option, default_of(option)) for option in OPTIONS.values() if option.stored]

@@ -45,7 +45,7 @@ class Limits:
         self._tree = tree
         self._limit_bytes = opened.request.memory_bytes
         self._interval_s = self._sample_interval_s()
-        innermost = next(iter(memory.cgroups_around(config.cgroups)), None)
+        innermost = memory.innermost_cgroup(config.cgroups)
         self._cgroup = innermost if config.cgroups else None
         self._kills = memory.Kills(innermost)
         self._kill_seen_at: float | None = None

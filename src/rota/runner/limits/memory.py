@@ -100,6 +100,14 @@ class Kills:
         return 0
 
 
+def innermost_cgroup(slot_cgroups: list[str]) -> Path | None:
+    """The first of `cgroups_around`. Every new runner asks, so the usual answer is tried first."""
+    for path in slot_cgroups:
+        if os.access(f"{path}/memory.stat", os.F_OK):
+            return Path(path)
+    return next(iter(cgroups_around(slot_cgroups)), None)
+
+
 def cgroups_around(slot_cgroups: Iterable[str]) -> list[Path]:
     """The memory cgroups that hold a slot, the innermost first. Without any of its own, it is in this process's."""
     for path in list(map(Path, slot_cgroups)) or _own_cgroups():

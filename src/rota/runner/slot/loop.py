@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from rota.runner.files.command_files import CommandFiles
     from rota.runner.files.directory_sync import DirectorySync
 
+_QUIET_S = 0.02  # a command that ends within this is announced once, which spares the server a commit
+
 
 class Handles(NamedTuple):
     """What a runner opens before it becomes a user, who could open none of it."""
@@ -298,7 +300,11 @@ class Slot:
         """Sleep until something happens or the time comes, and deal with what has happened."""
         batch = self._state.batch
         if batch and batch.is_halted:
-            self._journal.announce()
+            quiet_until = self._program.since + _QUIET_S
+            if self._calls or time.monotonic() >= quiet_until:
+                self._journal.announce()
+            elif until is None or quiet_until < until:
+                until = quiet_until
         readable = self._select(until)
         if self._console:
             self._console.attend(readable)

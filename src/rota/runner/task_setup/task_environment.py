@@ -67,7 +67,8 @@ class TaskEnvironment:
         self.cwd = opened.spec.cwd
         try:
             if not _is_empty_directory(self._temporary):
-                shutil.rmtree(self._temporary, ignore_errors=True)
+                if os.path.lexists(self._temporary):
+                    shutil.rmtree(self._temporary, ignore_errors=True)
                 os.makedirs(self._temporary, mode=0o700, exist_ok=True)
             self.credential.provide()
             if self.snapshot:

@@ -89,7 +89,8 @@ async def _submit(service: Service, caller: Caller, asked: list[submissions.Subm
             raise UnreachableError("the server is stopping")
         return job_commands.submit(service.writer, caller, submission, now, listening=bool(service.tls_port))
 
-    keys = await asyncio.gather(*(service.writer.commit(partial(add, submission)) for submission in asked))
+    commits = [service.writer.commit(partial(add, submission)) for submission in asked]
+    keys = [await commits[0]] if len(commits) == 1 else await asyncio.gather(*commits)
     return job_queries.job_views(service.writer, (job_queries.find(service.writer, key) for key in keys))
 
 
