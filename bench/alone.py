@@ -38,7 +38,7 @@ def balance() -> dict[str, float]:
 
 
 def idle(home: str) -> dict[str, float]:
-    """The server, the agent and the agent's spare runner."""
+    """The server, the agent and the agent's fork server."""
     time.sleep(2)
     processes = [
         p for p in psutil.process_iter(["cmdline"]) if any(home in word for word in p.info["cmdline"] or ())

@@ -298,22 +298,15 @@ def test_a_task_that_kills_or_stops_its_runner_leaves_no_process(watched, how):
     assert not any(map(alive, pids(watched.work / how, 2)))
 
 
-def test_an_agent_leaves_although_its_spare_runner_was_stopped(watched):
-    def both_spares():
-        """One is to become a user. The supervisor of the last job may still be there, but it has a place."""
-        found = [
-            child
-            for child, argv in commands_below(watched.agent.pid).items()
-            for word in argv
-            if Path(word).parent.name == "runners" and not Path(word, "place.json").exists()
-        ]
-        return len(found) == 2 and found
-
+def test_an_agent_leaves_although_its_fork_servers_were_stopped(watched):
     watched.shell("true")
-    for spare in (spares := until(both_spares)):
-        spare.suspend()
+    fork_servers = commands_below(watched.agent.pid)
+    assert len(fork_servers) == 2  # one is for users
+    for fork_server in fork_servers:
+        fork_server.suspend()
     watched.leave()
-    assert watched.agent.returncode == 0 and not any(alive(spare.pid) for spare in spares)
+    assert watched.agent.returncode == 0
+    until(lambda: not any(alive(fork_server.pid) for fork_server in fork_servers))
     watched.join("--no-cgroups")
 
 

@@ -73,8 +73,14 @@ def gate(name="gate"):
     return f"while [ ! -e {name} ]; do sleep 0.05; done"
 
 
+def is_runner(process):
+    """A runner has the command line of its fork server, whose marker is all zeros."""
+    is_alike = "from rota.runner.fork_server" in " ".join(process.cmdline())
+    return is_alike and process.environ()["ROTA_SLOT"].strip("0") != ""
+
+
 def parent_runner(pid):
-    return next(p.pid for p in psutil.Process(pid).parents() if "rota.runner." in " ".join(p.cmdline()))
+    return next(process.pid for process in psutil.Process(pid).parents() if is_runner(process))
 
 
 class Cluster:

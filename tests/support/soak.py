@@ -18,7 +18,7 @@ import psutil
 import rota
 
 from support import small_disks
-from support.clusters import ROTA, Cluster, lines, until
+from support.clusters import ROTA, Cluster, is_runner, lines, until
 from support.network_namespaces import Network
 
 _REFUSED = 75  # the client's status when the server had no room for its calls, or was away at its start
@@ -148,11 +148,7 @@ class Soak:
 
     def _runner(self):
         with contextlib.suppress(psutil.NoSuchProcess):
-            found = [
-                p
-                for p in self._network.processes(*_NODES)
-                if "rota.runner.main" in str(p.cmdline()) and p.children()
-            ]
+            found = [p for p in self._network.processes(*_NODES) if is_runner(p) and p.children()]
             return bool(found) and self._chance.choice(found).kill()
         return False
 

@@ -346,14 +346,15 @@ def test_hosts_that_the_previous_release_logged_in_to_finish_their_job(ssh_hosts
     assert (ssh_hosts.causes(1), lines(lab.home("h1") / "ran")) == (["success"] * 3, ["1", "2", "3"])
 
 
-def test_a_spare_runner_from_before_the_files_were_replaced_is_not_used(fresh, installation):
+def test_a_fork_server_from_before_the_files_were_replaced_is_not_used(fresh, installation):
     installation.upgrade(fresh)
     program = [installation.python, "-m", "rota"]
     fresh.rota("nodes", program=program)
-    [spare] = until(lambda: commands_below(fresh.pid("agent")))
+    [earlier] = until(lambda: commands_below(fresh.pid("agent")))
     installation.upgrade(fresh)
-    runner = fresh.rota("run", "--", "sh", "-c", "echo $PPID", program=program).stdout
-    assert int(runner) != spare.pid
+    later = fresh.rota("run", "--", "sh", "-c", "cut -d' ' -f4 /proc/$PPID/stat", program=program).stdout
+    assert int(later) != earlier.pid
+    until(lambda: not alive(earlier.pid))
 
 
 def test_the_files_of_snapshots_from_before_the_upgrade_are_all_to_be_had(fresh):

@@ -13,7 +13,7 @@ import pytest
 import rota
 from rota.client.executor.forked import ForkedExecutor
 
-from support.clusters import Cluster, alive, commands_below, lines, pids, until
+from support.clusters import Cluster, alive, lines, parent_runner, pids, until
 
 pytestmark = pytest.mark.xdist_group("steering")
 
@@ -377,18 +377,12 @@ class TestForked:
     def test_a_killed_runner_takes_its_forks_along(self, two_nodes):
         def call(path):
             append(path, os.getpid())
-            rota.report(os.environ["ROTA_SLOT"])
             wait_for(f"{path}.gate")
 
         with ForkedExecutor(home=two_nodes.home, node="near") as executor:
             future = executor.submit(call, two_nodes.cwd / "pids")
             [first] = pids(two_nodes.cwd / "pids")
-            marker = until(lambda: future.provisional)
-            below = commands_below(os.getpid(), recursive=True)
-            [runner] = [
-                p for p, argv in below.items() if marker in " ".join(argv) and "runner.main" in str(argv)
-            ]
-            runner.kill()
+            os.kill(parent_runner(first), signal.SIGKILL)
             until(lambda: not alive(first))
             (two_nodes.cwd / "pids.gate").touch()
             future.result()
