@@ -1,9 +1,9 @@
 """Starts of rota's own programs that skip the imports, which are nearly all that a start costs.
 
 While `Popen` here stands in for that of `subprocess`, a `rota` command, a server, an agent or the parent of
-its runners is forked from a fork server. It is a real process with the usual arguments, environment and descriptors, which
-can be signalled and waited for, and which starts others in the same way. But its parent is the fork server,
-and it does not show what it would have imported. A test of either is marked `cold_start`.
+its runners is forked from a fork server. It is a real process with the usual arguments, environment and
+descriptors, which can be signalled and waited for, and which starts others in the same way. But its parent is
+the fork server, and it does not show what it would have imported. A test of either is marked `cold_start`.
 
 Any other program starts as usual. So does one that is given something that only a new Python would heed.
 """
