@@ -22,7 +22,15 @@ from rota.core.autoscaler.cloud import bans
 from rota.core.autoscaler.cloud.budgets import Funds
 from rota.core.autoscaler.pool_supply import Supply
 from rota.core.inputs import Answer, Input, autoscaler, cluster, jobs, nodes, slots
-from rota.core.jobs import attempts, cancellation, credential_expiry, lifecycle, node_uses, retries
+from rota.core.jobs import (
+    attempts,
+    call_inputs,
+    cancellation,
+    credential_expiry,
+    lifecycle,
+    node_uses,
+    retries,
+)
 from rota.core.nodes import membership, unbooked_memory
 from rota.core.scheduler import batching, cpu_loans
 from rota.core.state.clock import Now
@@ -63,6 +71,10 @@ def _add_calls(state: Cluster, it: jobs.AddCalls, now: Now) -> bool:
     return lifecycle.add_calls(state, job, it.client, it.first, it.stop, it.weight_bytes, it.node)
 
 
+def _await_inputs(state: Cluster, it: jobs.AwaitInputs, now: Now) -> None:
+    call_inputs.link(state, state.jobs[it.job], it.depends_on, it.unsuccessful)
+
+
 def _release(state: Cluster, it: jobs.ReleaseJob, now: Now) -> None:
     credential_expiry.check_unexpired(state.jobs[it.job], now)
     lifecycle.release(state, state.jobs[it.job])
@@ -92,6 +104,10 @@ def _task_started(state: Cluster, it: slots.TaskStarted, now: Now) -> None:
 
 def _tasks_ended(state: Cluster, it: slots.TasksEnded, now: Now) -> None:
     attempts.ended(state, state.slots[it.slot], it.batch, it.first, it.ending, it.usage, it.values, now)
+
+
+def _large_results_made(state: Cluster, it: slots.LargeResultsMade, now: Now) -> None:
+    call_inputs.note_large_results(state, state.slots[it.slot], it.sizes)
 
 
 def _tasks_returned(state: Cluster, it: slots.TasksReturned, now: Now) -> None:
@@ -253,6 +269,7 @@ _on(cluster.AddUser, lambda state, it, now: state.user(it.name).record)
 _on(jobs.SubmitJob, _submit)
 _on(jobs.RowsStored, lambda state, it, now: batching.weigh(state.jobs[it.job], it.stop, it.weight_bytes))
 _on(jobs.AddCalls, _add_calls)
+_on(jobs.AwaitInputs, _await_inputs)
 _on(jobs.CloseJob, lambda state, it, now: lifecycle.close(state, state.jobs[it.job]))
 _on(jobs.HoldJob, lambda state, it, now: lifecycle.hold(state, state.jobs[it.job], it.because))
 _on(jobs.ReleaseJob, _release)
@@ -272,6 +289,7 @@ _on(jobs.CredentialChanged, _credential_changed)
 
 _on(slots.TaskStarted, _task_started)
 _on(slots.TasksEnded, _tasks_ended)
+_on(slots.LargeResultsMade, _large_results_made)
 _on(slots.TasksReturned, _tasks_returned)
 _on(slots.NoteArrived, lambda state, it, now: attempts.noted(state, state.slots[it.slot], it.batch, it.note))
 _on(slots.SlotEnded, _slot_ended)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from rota.core import queues_and_users
 from rota.core.autoscaler.cloud import budgets
-from rota.core.jobs import credential_expiry, dependencies, retries
+from rota.core.jobs import call_inputs, credential_expiry, dependencies, retries
 from rota.core.nodes import membership
 from rota.core.scheduler import batching, runtime_estimates
 from rota.core.state.clock import Now
@@ -41,9 +41,14 @@ def restore(
     for record in nodes:
         node = cluster.nodes[record.name] = LiveNode(record)
         membership.fall_silent(cluster, node, now)
+    graphs = {}
     for saved in jobs:
         for after in revive(cluster, saved, now).record.waits_for:
             cluster.dependents.setdefault(after.job, []).append(saved.job.id)
+        if saved.depends_on:
+            graphs[saved.job.id] = saved.depends_on
+    for key, depends_on in graphs.items():  # only now, since a call may take the result of a younger job
+        call_inputs.link(cluster, cluster.jobs[key], depends_on)
     # What is waited for and did not come back is damaged, and counts as cancelled.
     lost = dict.fromkeys(cluster.dependents.keys() - cluster.jobs.keys(), State.CANCELLED)
     for waiter in sorted({waiter for key in lost for waiter in cluster.dependents.pop(key)}):

@@ -7,7 +7,7 @@ repeats until nothing is left to do.
 
 from itertools import islice, takewhile
 
-from rota.core.jobs import credential_expiry, lifecycle, retries, setup_slots
+from rota.core.jobs import cancellation, credential_expiry, lifecycle, retries, setup_slots
 from rota.core.nodes import membership, quarantine
 from rota.core.scheduler import batching, exclusive_queues, placement
 from rota.core.state.clock import Now
@@ -20,7 +20,8 @@ def step(cluster: Cluster, now: Now) -> list[Event]:
     cluster.advance(now)
     _expire(cluster, now)
     changed: dict[int, LiveJob] = {}
-    while cluster.touched_jobs or cluster.is_pass_due:
+    while cluster.touched_jobs or cluster.to_skip or cluster.is_pass_due:
+        cancellation.skip_doomed(cluster)
         _schedule(cluster, now)
         changed |= _settle(cluster, now)
 

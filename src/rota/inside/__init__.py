@@ -42,6 +42,11 @@ def files() -> "Path":
     return Path(_worker().files)
 
 
+def result_of(job: int, position: int) -> Any:
+    """What a future among a call's arguments is pickled as."""
+    return _worker().result_of(job, position)
+
+
 def relative_name(path: str | os.PathLike[str]) -> str:
     from pathlib import Path
 

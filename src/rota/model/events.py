@@ -9,7 +9,7 @@ from rota.model.cluster.queues import Queue
 from rota.model.cluster.users import User
 from rota.model.jobs.job import Job
 from rota.model.jobs.node_setup import NodeUse
-from rota.model.jobs.tasks import Ending, StopReason, TaskState, Usage, Value
+from rota.model.jobs.tasks import DependsOn, Ending, StopReason, TaskState, Usage, Value
 
 
 class JobChanged(Struct, frozen=True):
@@ -29,7 +29,7 @@ class TasksRetried(Struct, frozen=True):
 
 
 class AttemptsEnded(Struct, frozen=True):
-    """Consecutive tasks ended alike. With attempt 0 they were cancelled before they started."""
+    """Consecutive tasks ended alike. With attempt 0 they were cancelled or skipped before they started."""
 
     job: int
     first: int
@@ -126,3 +126,4 @@ class SavedJob(Struct, frozen=True):
     pieces: list[tuple[int, int, str | None]]
     slots: list[Slot]
     uses: list[NodeUse]
+    depends_on: DependsOn = {}  # empty if the job has finished

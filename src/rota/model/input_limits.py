@@ -20,6 +20,7 @@ MAX_SMALL_REQUEST_BYTES = 4 << 20  # of all but a submission
 MAX_CREDENTIAL_BYTES = 256 << 10
 MAX_NAME_LENGTH = 200
 MAX_DEPENDENCIES = 10_000
+MAX_INPUTS = 1_000_000  # futures among the arguments of one call
 MAX_VARIANTS = 200  # jobs in one request, which share a commit with everyone else's
 MAX_JOBS_AHEAD = 2_000  # that `rota why` counts
 MAX_STATUSES = 10_000

@@ -48,6 +48,23 @@ class Dependency(_Reason, frozen=True, tag="dependency"):
         return f"waits for job {self.after.job} to {verbs[self.after.on]}"
 
 
+class AwaitsInput(_Reason, frozen=True, tag="input"):
+    """Of the first call that waits for the results of others."""
+
+    call: str
+    input: str
+    more_inputs: int = 0  # that it waits for too
+    more_calls: int = 0  # that wait for inputs too
+
+    def __str__(self) -> str:
+        said = f"call {self.call} waits for its input {self.input}"
+        if self.more_inputs:
+            said += f" and {self.more_inputs:,} more"
+        if self.more_calls:
+            said += f"; {counted(self.more_calls + 1, 'call')} in all wait for inputs"
+        return said
+
+
 class NoCalls(_Reason, frozen=True, tag="no_calls"):
     def __str__(self) -> str:
         return "waits for its client to submit calls"
@@ -208,6 +225,7 @@ def describe_gpus(gpus: float | None, memory_bytes: int | None) -> str:
 OfJob = (
     Held
     | Dependency
+    | AwaitsInput
     | NoCalls
     | Backoff
     | MaxRunning

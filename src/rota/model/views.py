@@ -112,6 +112,7 @@ class TaskView(Struct, frozen=True):
     task: int
     state: State
     attempts: list[AttemptView]
+    message: str | None = None  # why it was skipped
 
 
 class Tasks(Struct, frozen=True):
@@ -221,6 +222,7 @@ class Estimate(Struct, frozen=True):
     jobs_ahead: int = 0  # counted up to MAX_JOBS_AHEAD
     estimated_start: float | None = None
     advice: list[str] = []
+    task: int | None = None  # if it is about one, whose state it then gives
 
 
 class Holding(Struct, frozen=True):

@@ -76,7 +76,7 @@ class Calls:
             self.staged_files.provide()
         if not self._tree.alive:
             self.start_worker()
-        batch = _pickled_batch(run, first, stop)
+        batch = _pickled_batch(self._task_env.opened.job, run, first, stop)
         os.ftruncate(self._inbox, len(batch))
         os.pwrite(self._inbox, batch, 0)
         if stop - first > 1:
@@ -308,15 +308,19 @@ class Calls:
             self._control = None
 
 
-def _pickled_batch(run: Run, first: int, stop: int) -> bytes:
-    """The number of its first task as users count, the attempt, and each function with its calls' arguments."""
+def _pickled_batch(job: int, run: Run, first: int, stop: int) -> bytes:
+    """The number of its first task as users count, the attempt, and each function with its calls' arguments.
+
+    After those come the results that they take as inputs, and their job if some take each other's.
+    """
     pieces = []
     for piece in run.inputs:
         if piece.stop > first and piece.first < stop:
             function = piece.function.digest if isinstance(piece.function, Blob) else piece.function
             items = piece.items[max(first - piece.first, 0) : stop - piece.first]
             pieces.append((function, items))
-    return pickle.dumps((first + 1, run.attempt, pieces), 5)
+    results = run.results.digest if isinstance(run.results, Blob) else run.results
+    return pickle.dumps((first + 1, run.attempt, pieces, results, job if run.has_chain else None), 5)
 
 
 def _nameless_file(directory: str) -> int:
@@ -330,6 +334,8 @@ def _nameless_file(directory: str) -> int:
 
 
 def _failure(flags: int, label: str) -> Ending:
+    if flags & worker.NOT_READY:
+        return Ending(Cause.DEPENDENCY)
     if flags & worker.UNSTORED:
         return Ending(Cause.NODE_LOST if flags & worker.REFUSED else Cause.FILES_LOST, detail=label)
     if flags & worker.REFUSED:

@@ -48,10 +48,12 @@ def _load(name: str, path: str) -> Any:
 
 
 if TYPE_CHECKING or __name__ != "__main__":
+    from rota.inside import inputs
     from rota.runner.in_worker import functions, outcomes, result_files
 else:
     sys.meta_path.append(Brought({"rota": _near("../__init__.py")}))
     _load("rota.inside", "../inside/__init__.py")
+    inputs = _load("rota.inside.inputs", "../inside/inputs.py")
     functions = _load("rota_functions", "in_worker/functions.py")
     outcomes = _load("rota_outcomes", "in_worker/outcomes.py")
     result_files = _load("rota_result_files", "in_worker/result_files.py")
@@ -66,6 +68,7 @@ REFUSED = 2  # the fault is the node's
 IN_FILE = 4  # the value is the digest of a blob
 NOTE = 8  # it is no outcome. Its label is its kind, a number and a text, a line each
 UNSTORED = 16  # the disk would not take the value
+NOT_READY = 32  # it was sent ahead of an input that is not here, and did not start
 
 BROUGHT = ("cloudpickle", "tblib", "rota")
 VERSION = "{}.{}".format(*sys.version_info)
@@ -157,6 +160,7 @@ class Worker:
         self._cpu_s = 0.0
         self._unread_bytes = 0
         self._is_forked = False
+        self._inputs = inputs.Inputs(self._open_blob, lambda stored: self._loader._read(stored))
         self._attach(setup)
         self._loader = functions.Loader(setup, vars(self._process.main), self._open_blob, self._tell_warning)
         sys.modules["rota_worker"] = self  # type: ignore[assignment]  # for `rota.inside`
@@ -178,6 +182,9 @@ class Worker:
         with self._speaking:
             self._check_in_call()
             self._note("provisional", "", *self._place(outcomes.pickle_result(value)))
+
+    def result_of(self, job: int, position: int) -> Any:
+        return self._inputs.value_of(job, position)
 
     def send_file(self, path: str, name: str) -> None:
         with self._speaking, open(path, "rb") as file:
@@ -241,7 +248,9 @@ class Worker:
 
     def _serve(self, attempt: Callable[[int, bytes | str, bytes], None]) -> None:
         while os.read(self._control, 1):
-            first, number, pieces = pickle.loads(os.pread(self._inbox, os.fstat(self._inbox).st_size, 0))
+            batch = os.pread(self._inbox, os.fstat(self._inbox).st_size, 0)
+            first, number, pieces, *of_inputs = pickle.loads(batch)  # the last release's runners give none
+            self._inputs.begin_batch(*of_inputs)
             os.environ["ROTA_ATTEMPT"] = str(number)
             self._cpu_s = _usage()[0]
             self._unread_bytes = 0
@@ -259,6 +268,8 @@ class Worker:
         started = time.monotonic()
         self._in_call = True
         flags, label, value = self._call(task, function, item)
+        if self._inputs.chain_job and not flags:
+            self._inputs.pass_on(task - 1, value)
         self._process.leave()
         with self._speaking:
             self._in_call = False
@@ -318,10 +329,13 @@ class Worker:
             flags = 0
             label = b""
             value = outcomes.pickle_result(result)
+        except inputs.NotReadyError:
+            return FAILED | NOT_READY, b"", b""
         except BaseException as error:
             flags = FAILED
             (label, value) = outcomes.describe(error)
         finally:
+            self._inputs.loaded.clear()
             for file in functions.open_texts:
                 with contextlib.suppress(ValueError, OSError):
                     file.flush()

@@ -1,4 +1,4 @@
-"""Reading attempts back: in the order that they ended, by task, and failures by kind."""
+"""Reading attempts back: in the order that they ended, by task, failures by kind, and the results of calls."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -9,10 +9,10 @@ from sqlalchemy import bindparam
 
 from rota.model.dashboard_views import Stretch
 from rota.model.input_limits import MAX_BATCH_TASKS
-from rota.model.jobs.tasks import Cause, Ending, Usage, Value
+from rota.model.jobs.tasks import Cause, Ending, TaskId, Usage, Value
 from rota.store.db.damage import Damage
 from rota.store.db.database import Database, Statement
-from rota.store.schema import attempts, slots
+from rota.store.schema import IS_SKIPPED, attempts, jobs, slots, tasks
 
 T = TypeVar("T")
 _ENDING = msgspec.json.Decoder(Ending)
@@ -49,6 +49,7 @@ _FAILED = sa.and_(
     attempts.c.final,
     attempts.c.cause != Cause.SUCCESS.value,
     attempts.c.cause != Cause.CANCELLED.value,
+    attempts.c.cause != Cause.DEPENDENCY.value,
 )
 _KINDS = Statement(
     sa.select(attempts.c.kind, sa.func.count())
@@ -63,10 +64,54 @@ _OF_KIND = Statement(
     .order_by(attempts.c.first)
     .limit(10)
 )
+_SUCCEEDED = sa.and_(_OF_JOB, attempts.c.cause == Cause.SUCCESS.value)
+_ROW_AT = (
+    sa.select(attempts.c.first)
+    .where(_SUCCEEDED, attempts.c.first <= bindparam("first"))
+    .order_by(attempts.c.first.desc())
+    .limit(1)
+)
+_RESULTS = Statement(
+    sa.select(*attempts.c["first", "results"])
+    .where(_SUCCEEDED, attempts.c.first < bindparam("stop"))
+    .where(attempts.c.first >= sa.func.coalesce(_ROW_AT.correlate(None).scalar_subquery(), 0))
+    .order_by(attempts.c.first)
+)
+_SETBACK = Statement(
+    sa.select(*attempts.c["id", "first", "stop", "attempt", "ending", "results"])
+    .where(_OF_JOB, attempts.c.final, attempts.c.cause != Cause.CANCELLED.value)
+    .where(attempts.c.first <= bindparam("task"), attempts.c.stop > bindparam("task"))
+    .order_by(attempts.c.first.desc())
+    .limit(1)
+)
+_FIRST_SKIPPED = Statement(
+    sa.select(tasks.c.first)
+    .where(tasks.c.job == bindparam("job"), IS_SKIPPED)
+    .order_by(tasks.c.first)
+    .limit(1)
+)
+_WITH_SKIPPED = Statement(
+    sa.select(jobs.c.id).where(
+        jobs.c.id.in_(sa.select(tasks.c.job).where(IS_SKIPPED)),
+        jobs.c.owner == bindparam("owner"),
+        ~jobs.c.expired,
+    )
+)
+_SKIPS = Statement(
+    sa.select(*attempts.c["first", "stop", "ending"]).where(
+        _OF_JOB, attempts.c.final, attempts.c.cause == Cause.DEPENDENCY.value
+    )
+)
+
+
+class Skipped(NamedTuple):
+    job: int
+    span: range
+    origin: TaskId
 
 
 class Outcomes(NamedTuple):
-    """Of neighbouring tasks that ended alike. With attempt 0 they were cancelled before they started."""
+    """Of neighbouring tasks that ended alike. With attempt 0 they were cancelled or skipped before they started."""
 
     cursor: int
     first: int
@@ -108,6 +153,38 @@ class AttemptHistory:
             if size >= _PAGE_BYTES or len(page) >= _PAGE_ROWS:
                 return page, True
         return page, False
+
+    def results(self, job: int, span: range) -> dict[int, Value]:
+        """Of the calls that succeeded, a page from the start of the span on, with their neighbours in its rows."""
+        found = dict[int, Value]()
+        size = 0
+        for first, encoded in self._db.stream(_RESULTS, job=job, first=span.start, stop=span.stop):
+            values = encoded and self._read(job, first, _VALUES.decode, encoded)
+            found.update(enumerate(values or (), first))
+            size += len(encoded or b"")
+            if size >= _PAGE_BYTES and max(found, default=-1) >= span.start:
+                break
+        return found
+
+    def setback(self, task: TaskId) -> Outcomes | None:
+        """How a task that has failed or been skipped came to that."""
+        row = self._db.first(_SETBACK, job=task.job, task=task.position)
+        if row is None:
+            return None
+        cursor, first, stop, attempt, ending, results = row
+        outcome = self._read(task.job, first, _outcome, ending, results) or (_UNREADABLE, [])
+        return Outcomes(cursor, first, stop, attempt, *outcome, None)
+
+    def first_skipped(self, job: int) -> int | None:
+        row = self._db.first(_FIRST_SKIPPED, job=job)
+        return None if row is None else int(row[0])
+
+    def skipped(self, owner: str) -> Iterator[Skipped]:
+        for (job,) in self._db.run(_WITH_SKIPPED, owner=owner).fetchall():
+            for first, stop, encoded in self._db.run(_SKIPS, job=job).fetchall():
+                ending = self._read(job, first, _ENDING.decode, encoded)
+                if ending and ending.origin:
+                    yield Skipped(job, range(first, stop), ending.origin)
 
     def attempts(self, job: int, first: int, stop: int) -> Iterator[Attempt]:
         """The ended attempts of a span of tasks, in no set order."""

@@ -8,16 +8,18 @@ from msgspec.structs import replace
 from sqlalchemy import bindparam
 
 from rota.model.jobs.task_spec import Command, Inputs, Python, TaskSpec
+from rota.model.jobs.tasks import DependsOn
 from rota.store.db.damage import UnreadableError, decode
 from rota.store.db.database import Database, Statement, insert, upsert
 from rota.store.schema import inputs, job_blobs, jobs, submissions
 
 _SPEC = msgpack.Decoder(TaskSpec)
 _INPUTS = msgpack.Decoder(Inputs)
+_PIECE_DEPENDS_ON = msgpack.Decoder(DependsOn)
 _JOB = bindparam("of", type_=sa.BigInteger)
 
 _ADD_SUBMISSION = insert(submissions, "job owner key work")
-_ADD_INPUTS = insert(inputs, "job stop weight_bytes data node")
+_ADD_INPUTS = insert(inputs, "job stop weight_bytes data node depends_on")
 _ADD_BLOB = upsert(job_blobs, "job blob")
 _BY_KEY = Statement(
     sa.select(submissions.c.job).where(
@@ -36,6 +38,9 @@ _INPUTS_FROM = Statement(
     sa.select(inputs.c.stop, inputs.c.data)
     .where(inputs.c.job == _JOB, inputs.c.stop > bindparam("first"))
     .order_by(inputs.c.stop)
+)
+_DEPENDS_ON = Statement(
+    sa.select(inputs.c.depends_on).where(inputs.c.job == _JOB, inputs.c.depends_on.is_not(None))
 )
 _DUE = Statement(
     sa.select(jobs.c.id)
@@ -60,6 +65,13 @@ _USES = Statement(
     sa.select(job_blobs.c.job).where(job_blobs.c.job == _JOB, job_blobs.c.blob == bindparam("blob"))
 )
 _USER_OF = Statement(sa.select(job_blobs.c.job).where(job_blobs.c.blob == bindparam("blob")).limit(1))
+
+
+def join_depends_on(pieces: Iterable[bytes | None]) -> DependsOn:
+    joined: DependsOn = {}
+    for data in filter(None, pieces):
+        joined |= _PIECE_DEPENDS_ON.decode(data)
+    return joined
 
 
 class Payloads:
@@ -96,11 +108,20 @@ class Payloads:
         return None if row is None else int(row[0])
 
     def add_inputs(self, job: int, piece: Inputs) -> None:
-        data = msgpack.encode(piece)
         self._db.run(
-            _ADD_INPUTS, job=job, stop=piece.stop, weight_bytes=piece.weight_bytes, data=data, node=piece.node
+            _ADD_INPUTS,
+            job=job,
+            stop=piece.stop,
+            weight_bytes=piece.weight_bytes,
+            data=msgpack.encode(replace(piece, depends_on={}) if piece.depends_on else piece),
+            node=piece.node,
+            depends_on=msgpack.encode(piece.depends_on) if piece.depends_on else None,
         )
         self.keep_blobs(job, piece.blobs)
+
+    def depends_on(self, job: int) -> DependsOn:
+        pieces = [data for (data,) in self._db.run(_DEPENDS_ON, of=job)]
+        return decode(join_depends_on, pieces, f"the input of job {job}")
 
     def inputs(self, job: int, first: int, stop: int) -> list[Inputs]:
         found = []

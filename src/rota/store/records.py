@@ -29,6 +29,7 @@ from rota.store.db.damage import JOB_COLUMNS, Damage
 from rota.store.db.database import Database, Statement, as_json, insert, upsert
 from rota.store.db.ids import Ids
 from rota.store.machine_records import MachineRecords
+from rota.store.payloads import join_depends_on
 from rota.store.schema import attempts, credentials, inputs, jobs, nodes, queues, slots, tasks, users, uses
 
 _NODE = msgspec.json.Decoder(Node)
@@ -64,7 +65,8 @@ _DROP_RUN = Statement(
 )
 _MARK_NOT_FINAL = Statement(
     attempts.update()
-    .where(attempts.c.job == bindparam("of"), attempts.c.attempt > 0, attempts.c.cause != Cause.SUCCESS.value)
+    .where(attempts.c.job == bindparam("of"), attempts.c.cause != Cause.SUCCESS.value)
+    .where(sa.or_(attempts.c.attempt > 0, attempts.c.cause == Cause.DEPENDENCY.value))
     .where(attempts.c.first >= bindparam("low"), attempts.c.first < bindparam("high"))
     .values(final=False)
 )
@@ -102,7 +104,9 @@ _PARTS: list[tuple[Any, Any]] = [
     ),
     (
         inputs.c.job,
-        sa.select(*inputs.c["stop", "weight_bytes", "node"]).order_by(inputs.c.job, inputs.c.stop),
+        sa.select(*inputs.c["stop", "weight_bytes", "node", "depends_on"]).order_by(
+            inputs.c.job, inputs.c.stop
+        ),
     ),
     (
         slots.c.job,
@@ -302,12 +306,14 @@ def _require(holds: bool, otherwise: str) -> None:
 
 
 def _saved(job: Job, runs: Any, pieces: Any, held: Any, used: Any) -> events.SavedJob:
+    pieces = list(pieces)
     saved = events.SavedJob(
         job,
         _runs(runs),
-        [(index(stop), index(weight_bytes), node) for stop, weight_bytes, node in pieces],
+        [(index(stop), index(weight_bytes), node) for stop, weight_bytes, node, _ in pieces],
         [_slot(*row) for row in held],
         [msgspec.json.decode(record, type=NodeUse) for (record,) in used],
+        {} if job.state.finished else join_depends_on(data for *_, data in pieces),
     )
     starts = [start for start, _ in saved.runs]
     if job.tasks.total:

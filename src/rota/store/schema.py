@@ -16,10 +16,12 @@ from sqlalchemy import (
     String,
     Table,
     UniqueConstraint,
+    text,
 )
 
-REVISION = "0008"
+REVISION = "0009"
 metadata = MetaData()
+IS_SKIPPED = text("phase = 'skipped'")  # a query must say it just so, to use the index
 _Id = BigInteger().with_variant(Integer(), "sqlite")  # only INTEGER is SQLite's own row id
 
 
@@ -95,6 +97,7 @@ tasks = Table(
     CheckConstraint(
         "(slot > 0) = (phase IN ('sent', 'withdrawing', 'stopping'))", name="on_a_slot_when_sent"
     ),
+    Index("tasks_skipped", "job", "first", sqlite_where=IS_SKIPPED, postgresql_where=IS_SKIPPED),
     sqlite_with_rowid=False,
 )
 
@@ -129,6 +132,7 @@ inputs = Table(
     _required("weight_bytes", BigInteger),
     _required("data", LargeBinary),
     Column("node", String),
+    Column("depends_on", LargeBinary),  # apart from `data`, since a restart reads it
 )
 
 uses = Table(

@@ -62,6 +62,7 @@ class Results(Message, frozen=True):
     ending: Ending
     values: list[Value]
     node: str | None = None
+    origin_ending: Ending | None = None  # if they were skipped. `values` are then the origin's too
 
 
 class Running(Message, frozen=True):

@@ -80,6 +80,8 @@ class Run(Message, frozen=True):
     trouble: str | None = None  # from the agent: why its files are not on the node
     carried: dict[int, list[Entry]] = {}  # by task, what its earlier attempts wrote
     changes: list[Change] = []  # for a worker's copy, those that it has not had yet
+    results: Value = b""  # of the calls that these take as inputs, as `inside/inputs.py` packs them
+    has_chain: bool = False  # some take the results of earlier ones in the batch, which the worker passes on
 
 
 class StageFiles(Message, frozen=True, tag="Furnish"):

@@ -142,7 +142,10 @@ def show(job: str, everything: bool, by_node: bool, as_json: bool) -> None:
         print_json(msgspec.to_builtins(detail) | about_task | {"attempts": attempts, "more_attempts": more})
         return
     facts = _facts(detail) + [("Files", line) for line in client._file_notes(detail)]
-    print_table(facts + ([("Task", f"{task.task}, {task.state}")] if task else []))
+    if task:
+        facts.append(("Task", f"{task.task}, {task.state}"))
+        facts += [("", task.message)] if task.message else []
+    print_table(facts)
     if detail.failures and not task:
         click.echo()
         print_table(printing.failure_rows(detail))
@@ -222,7 +225,7 @@ def _attempt_row(attempt: AttemptView) -> tuple[object, ...]:
 @one_job
 @json_option
 def why(job: str, as_json: bool) -> None:
-    """Say why a job waits.
+    """Say why a job or a task waits.
 
     That includes who is ahead, when it may start, and what would start it sooner.
     """
@@ -230,14 +233,16 @@ def why(job: str, as_json: bool) -> None:
     if as_json:
         print_json(estimate)
         return
+    kind = "job" if estimate.task is None else "task"
+    name = estimate.job if estimate.task is None else f"{estimate.job}.{estimate.task}"
     if not estimate.blockers:
-        click.echo(f"job {estimate.job} is {estimate.state}, and nothing of it waits")
+        click.echo(f"{kind} {name} is {estimate.state}, and nothing of it waits")
         return
     blocked = [blocker.message for blocker in estimate.blockers]
     if estimate.more_blockers:
         blocked.append("and so on, on more nodes")
     sections = {
-        "Job": [f"{estimate.job}, {estimate.state}"],
+        kind.title(): [f"{name}, {estimate.state}"],
         "Blocked": blocked,
         "Ahead": _jobs_ahead(estimate) or ["no other job"],
         "Starts": [_start(estimate.estimated_start)],

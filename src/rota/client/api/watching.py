@@ -35,7 +35,8 @@ _LONG_POLL_S = 30.0
 class WatchingVerbs(FindingVerbs):
     def why(self, job: JobRef) -> Estimate:
         """What keeps the job's tasks waiting, who is ahead, and what would start them sooner."""
-        return self._connection.request("GET", f"/jobs/{self.resolve(job).job}/why", Estimate)
+        ref = self.resolve(job)
+        return self._connection.request("GET", f"/jobs/{ref.job}/why", Estimate, {"task": ref.task})
 
     def task(self, task: str) -> TaskView:
         """One task, given like "12.7", with its attempts."""

@@ -10,15 +10,16 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from datetime import timedelta
 from types import TracebackType
-from typing import Any, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 from msgspec.structs import replace
 
 from rota import inside
 from rota.client.api import interrupts
 from rota.client.api.client import Client
+from rota.client.executor import call_inputs
 from rota.client.executor.events import Event
-from rota.client.executor.futures import Future
+from rota.client.executor.futures import Future, found_in_call
 from rota.client.executor.lifetime import Lifetime, end_private_cluster
 from rota.client.executor.node_control import Chooser, NodeControl, NodeRef, Nodes
 from rota.client.executor.session import Session
@@ -38,8 +39,8 @@ from rota.model.jobs.tasks import Blob, Value
 from rota.model.options.kinds import FilePath, JobRef
 from rota.model.options.table import JobOptions
 from rota.model.units import parse_duration
+from rota.model.views import JobView
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -50,6 +51,7 @@ class _Pickled:
     value: Value
     blobs: tuple[str, ...]
     follows_directory: bool  # the program can write files between two of the calls
+    futures: dict[Future[Any], None]  # that it holds
 
     def __call__(self, *args: Any) -> Any:
         raise NotImplementedError("only a worker calls it")
@@ -117,7 +119,7 @@ class Executor(NodeControl, concurrent.futures.Executor):
             end_private_cluster(connection)
             raise
         has_copies = draft.submission.spec.snapshot is not None
-        self._begin(client, job.id, 0, context, attached=False, has_copies=has_copies, on_event=on_event)
+        self._begin(client, job, 0, context, attached=False, has_copies=has_copies, on_event=on_event)
         if choose:
             self._nodes.choose_with(choose)
 
@@ -150,7 +152,7 @@ class Executor(NodeControl, concurrent.futures.Executor):
         executor = cls.__new__(cls)
         context = None if cls._forks else CallContext()
         has_copies = found.snapshot_bytes is not None and found.owner == client.whoami()
-        executor._begin(client, found.id, found.tasks.total, context, attached=True, has_copies=has_copies)
+        executor._begin(client, found, found.tasks.total, context, attached=True, has_copies=has_copies)
         return executor
 
     @property
@@ -163,8 +165,11 @@ class Executor(NodeControl, concurrent.futures.Executor):
         """After `attach`, the futures of the calls that the job had then, in the order of their submission."""
         return self._session.inherited
 
-    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        """Queue a call. This returns before the server has it; `flush` waits for that."""
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        """Queue a call. This returns before the server has it; `flush` waits for that.
+
+        A future anywhere in the arguments stands for its result, and the call waits for that on the cluster.
+        """
         return self._submit(fn, args, kwargs)
 
     def using(self, node: NodeRef | None = None, files: Files | None = None) -> "Using":
@@ -181,17 +186,27 @@ class Executor(NodeControl, concurrent.futures.Executor):
         node: str | None = None,
         more: tuple[str, ...] = (),
     ) -> Future[T]:
+        futures = fn.futures.copy() if type(fn) is _Pickled else {}
+        token = found_in_call.set(futures)
         try:
             function, needed = (fn.value, fn.blobs) if type(fn) is _Pickled else self._pickle(fn)
             item, blobs = self._packer.arguments(args, kwargs)
+            if futures:
+                call_inputs.check(self._session, futures)
         except Exception as error:  # as with a process pool, only this call fails
             self._session.check_open()
             failed: Future[T] = Future()
             failed.set_exception(error)
             return failed
+        finally:
+            found_in_call.reset(token)
+        if futures and (ended := call_inputs.ended_here(futures)):
+            self._session.check_open()
+            return ended
         if type(fn) is not _Pickled or fn.follows_directory:
             self._session.look_for_changes()
-        return self._session.add(function, item, needed + blobs + more, node)
+        inputs = call_inputs.named(self._session, futures) if futures else ()
+        return self._session.add(function, item, needed + blobs + more, node, inputs)
 
     def _pickle(self, fn: Callable[..., Any], *, for_map: bool = False) -> tuple[Value, tuple[str, ...]]:
         """The function as a worker is to get it, and every blob that it needs."""
@@ -220,7 +235,12 @@ class Executor(NodeControl, concurrent.futures.Executor):
         from rota.client.executor.mapping import Map
 
         is_lazy = buffersize is not None or not all(isinstance(each, Sized) for each in iterables)
-        function = _Pickled(*self._pickle(fn, for_map=True), is_lazy)
+        futures: dict[Future[Any], None] = {}
+        token = found_in_call.set(futures)
+        try:
+            function = _Pickled(*self._pickle(fn, for_map=True), is_lazy, futures)
+        finally:
+            found_in_call.reset(token)
         self._session.look_for_changes()
         return Map(
             self._session,
@@ -257,7 +277,7 @@ class Executor(NodeControl, concurrent.futures.Executor):
     def _begin(
         self,
         client: Client,
-        job: int,
+        job: JobView,
         total: int,
         context: CallContext | None,
         *,
@@ -269,8 +289,8 @@ class Executor(NodeControl, concurrent.futures.Executor):
         if has_copies:
             from rota.client.files.directory_sync import DirectorySync
 
-            sync = DirectorySync(client._connection, job)
-        self._session = Session(client, job, total, sync)
+            sync = DirectorySync(client._connection, job.id)
+        self._session = Session(client, job.id, job.owner, total, sync)
         self._nodes = Nodes(self._session)
         self._session.at_end(self._nodes.end)
         if on_event:
@@ -288,7 +308,7 @@ class Using:
     _node: str | None
     _files: tuple[SentFile, ...]
 
-    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         if not self._files:
             return self._executor._submit(fn, args, kwargs, self._node)
         attached = [(file.name, file.blob, file.mode) for file in self._files]

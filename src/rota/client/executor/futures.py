@@ -2,13 +2,20 @@
 
 import concurrent.futures
 import contextlib
+import contextvars
 import logging
 import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
+from rota import inside
+
 T = TypeVar("T")
+# While a call is being pickled, the futures that have been found in it.
+found_in_call: contextvars.ContextVar[dict["Future[Any]", None] | None] = contextvars.ContextVar(
+    "found_in_call", default=None
+)
 
 
 class _Session(Protocol):
@@ -31,6 +38,15 @@ class Future(concurrent.futures.Future[T]):
     _watchers: tuple[Callable[[Any], object], ...] = ()
     _has_reported = False
     provisional: Any = None  # what the call last gave to `rota.report`
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        found = found_in_call.get()
+        if found is None:
+            raise TypeError(
+                "a future cannot be pickled, except among the arguments of a call, which then gets its result"
+            )
+        found[self] = None
+        return inside.result_of, (self._session.job if self._session else 0, self._position)
 
     @property
     def task(self) -> str | None:

@@ -5,9 +5,11 @@ Neighbouring calls of one function join in one command, and neighbouring cancels
 
 from collections import deque
 
+from msgspec.structs import replace
+
 from rota.client.pickling.by_value import Parts
-from rota.model.jobs.task_spec import Inputs
-from rota.model.jobs.tasks import Value
+from rota.model.jobs.task_spec import INPUT_BYTES, Inputs
+from rota.model.jobs.tasks import NEVER_SUBMITTED, TaskId, Value
 from rota.wire import calls
 
 _PIECE_CALLS = 1_024
@@ -23,23 +25,37 @@ class Outbox:
         self.added_bytes = 0  # of all arguments and blobs so far, sent or not
         self.in_flight: list[calls.Command] = []  # sent again after a reconnect
         self.blobs: dict[str, Parts] = {}  # to send before the calls that use them
+        self.held_from: int | None = None  # the position of the first call that may not be sent yet
         # Counts of commands, for whoever waits for a commit.
         self.queued = 0
         self.committed = 0
         self._waiting: deque[calls.Command] = deque()
         self._piece: Inputs | None = None  # the last command's, while calls may join it
         self._piece_bytes = 0
+        self._lost: set[int] = set()  # positions
+        self._cut_commands = 0  # of those in flight. Each counts as committed only with its rest
 
     def __bool__(self) -> bool:
         return self.committed < self.queued
 
+    @property
+    def has_message(self) -> bool:
+        return bool(self.in_flight or (self._waiting and not self._is_held(self._waiting[0])))
+
     def add_call(
-        self, position: int, function: Value, item: bytes, blobs: tuple[str, ...], node: str | None
+        self,
+        position: int,
+        function: Value,
+        item: bytes,
+        blobs: tuple[str, ...],
+        node: str | None,
+        inputs: tuple[TaskId, ...] = (),
     ) -> bool:
         """True if this began a new command."""
         piece = self._piece
-        self.size_bytes += len(item)
-        self.added_bytes += len(item)
+        size_bytes = len(item) + INPUT_BYTES * len(inputs)
+        self.size_bytes += size_bytes
+        self.added_bytes += size_bytes
         if (
             piece is not None
             and piece.function == function
@@ -49,14 +65,22 @@ class Outbox:
             and self._piece_bytes < _PIECE_BYTES
         ):
             piece.items.append(item)
-            self._piece_bytes += len(item)
+            if inputs:
+                piece.depends_on[position] = inputs
+            self._piece_bytes += size_bytes
             return False
-        piece = Inputs(position, [item], function, blobs, node)
+        piece = Inputs(
+            position, [item], function, blobs, node, depends_on={position: inputs} if inputs else {}
+        )
         self.add(calls.Add(piece))
         self._piece = piece
-        self._piece_bytes = len(item)
-        self.size_bytes += piece.weight_bytes - len(item)
+        self._piece_bytes = size_bytes
+        self.size_bytes += piece.weight_bytes - size_bytes
         return True
+
+    def lose_input(self, position: int) -> None:
+        """This held call has an input that will never reach the server, which is then to skip the call."""
+        self._lost.add(position)
 
     def add_cancel(self, position: int) -> None:
         """Neighbours become one span, since `map` cancels all that is left one by one."""
@@ -89,19 +113,52 @@ class Outbox:
         if not self.in_flight:
             size = 0
             while self._waiting and size < _MESSAGE_BYTES and len(self.in_flight) < _MESSAGE_COMMANDS:
+                if self._is_held(self._waiting[0]):
+                    break
                 command = self._waiting.popleft()
+                if isinstance(command, calls.Add):
+                    command = calls.Add(self._sendable(command.inputs))
+                    size += command.inputs.weight_bytes
+                else:
+                    size += _OTHER_COMMAND_BYTES
                 self.in_flight.append(command)
-                size += (
-                    command.inputs.weight_bytes if isinstance(command, calls.Add) else _OTHER_COMMAND_BYTES
-                )
-            if not self._waiting:
-                self._piece = None
         return self.in_flight
+
+    def _is_held(self, command: calls.Command) -> bool:
+        return isinstance(command, calls.Add) and command.inputs.first == self.held_from
+
+    def _sendable(self, piece: Inputs) -> Inputs:
+        """The calls that are not held. The others go back to the front."""
+        if piece is self._piece:
+            self._piece = None
+        if self.held_from is None and not self._lost:
+            return piece
+        self.size_bytes -= piece.weight_bytes
+        if self.held_from is not None and self.held_from < piece.stop:
+            rest = _part(piece, self.held_from, piece.stop)
+            piece = _part(piece, piece.first, self.held_from)
+            self._waiting.appendleft(calls.Add(rest))
+            self.size_bytes += rest.weight_bytes
+            self._cut_commands += 1
+        for position in self._lost.intersection(piece.depends_on):
+            piece.depends_on[position] = (NEVER_SUBMITTED,)
+            self._lost.remove(position)
+        self.size_bytes += piece.weight_bytes
+        return piece
 
     def accept(self) -> list[calls.Command]:
         accepted, self.in_flight = self.in_flight, []
-        self.committed += len(accepted)
+        self.committed += len(accepted) - self._cut_commands
+        self._cut_commands = 0
         for command in accepted:
             if isinstance(command, calls.Add):
                 self.size_bytes -= command.inputs.weight_bytes
         return accepted
+
+
+def _part(piece: Inputs, first: int, stop: int) -> Inputs:
+    depends_on = {
+        position: inputs for position, inputs in piece.depends_on.items() if first <= position < stop
+    }
+    items = piece.items[first - piece.first : stop - piece.first]
+    return replace(piece, first=first, items=items, depends_on=depends_on)

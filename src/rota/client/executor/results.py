@@ -8,7 +8,7 @@ from rota.client.executor.futures import Future
 from rota.client.pickling import serialize
 from rota.client.transport.connection import Connection
 from rota.errors import CallError, RotaError
-from rota.model.jobs.tasks import Cause
+from rota.model.jobs.tasks import NEVER_SUBMITTED, Cause
 from rota.wire import calls
 
 
@@ -36,6 +36,8 @@ class Resolver:
                     future.set_exception(serialize.load_exception(fetch(results.values[index]), fetch))
                 elif cause is Cause.CANCELLED:
                     future._set_cancelled()
+                elif cause is Cause.DEPENDENCY:
+                    self._end_like_origin(future, results)
                 else:
                     future._fail(self._failed(future, results))
             except concurrent.futures.InvalidStateError:  # the program has set it itself
@@ -57,6 +59,30 @@ class Resolver:
             )
             future._fail(error)
             self._events.emit(Event("ended", future=future))
+
+    def _end_like_origin(self, future: Future[Any], results: calls.Results) -> None:
+        """It was skipped, and ends as the call that kept it from running did."""
+        origin = results.ending.origin
+        ending = results.origin_ending
+        assert origin
+        if ending and ending.cause is Cause.CANCELLED:
+            future._set_cancelled()
+            return
+        if not ending:
+            what = (
+                "a call that was never submitted" if origin == NEVER_SUBMITTED else f"call {origin.as_call}"
+            )
+            message = f"call {future.task} did not run, for want of the result of {what}"
+            future._fail(CallError(message, cause=Cause.DEPENDENCY))
+            return
+        if ending.cause is Cause.EXCEPTION and results.values:
+            error = serialize.load_exception(self._events.fetch(results.values[0]), self._events.fetch)
+        else:
+            error = CallError(f"call {origin.as_call} failed: {ending.message}", cause=ending.cause)
+        note = f"This is the failure of call {origin.as_call}. Call {future.task} needs its result, and so did not run."
+        # Not `add_note`, which an exception that is a frozen dataclass refuses.
+        vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
+        future._fail(error)
 
     def _failed(self, future: Future[Any], results: calls.Results) -> CallError:
         ending = results.ending

@@ -8,7 +8,8 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from msgspec import msgpack
@@ -18,7 +19,7 @@ from rota.client.executor import session_state
 from rota.client.executor.events import Event, Events
 from rota.client.executor.futures import Future, call_back
 from rota.client.executor.results import Resolver
-from rota.client.executor.session_state import Instruction, SessionState
+from rota.client.executor.session_state import Input, Instruction, SessionState
 from rota.client.notices import tell
 from rota.client.pickling.by_value import Parts
 from rota.client.transport import own_task
@@ -40,11 +41,14 @@ _MOST_UNSENT_BYTES = 256 << 20
 
 
 class Session:
-    def __init__(self, client: Client, job: int, total: int, sync: "DirectorySync | None" = None) -> None:
+    def __init__(
+        self, client: Client, job: int, owner: str, total: int, sync: "DirectorySync | None" = None
+    ) -> None:
         """`total` is the number of calls that the job already has."""
         self.client = client
         self.connection = client._connection
         self.job = job
+        self.owner = owner
         self.sync = sync
         self.events = Events(self.connection, job)
         self.inherited = [self._inherit(position) for position in range(total)]
@@ -57,13 +61,14 @@ class Session:
         self._name = os.urandom(8).hex()
         self._link: WebSocket | None = None
         self._should_look = False
+        self._followers = weakref.WeakSet[Session]()  # those with calls that take the results of this one's
         self._at_end: list[Callable[[], None]] | None = []  # None once they have run
         self._on_end: Callable[[bool], None] = lambda finished: None
         self._last_work: list[NodeWork] | None = None
         self._receiver = threading.Thread(target=self._receive, name=f"rota-{job}-receive", daemon=True)
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("an Executor and its futures cannot be pickled")
+        raise TypeError("an Executor cannot be pickled")
 
     def start(self, on_end: Callable[[bool], None]) -> None:
         """`on_end` is told whether the job has finished."""
@@ -80,17 +85,30 @@ class Session:
         return self._state.ended
 
     def add(
-        self, function: Value, item: bytes, blobs: tuple[str, ...], node: str | None = None
+        self,
+        function: Value,
+        item: bytes,
+        blobs: tuple[str, ...],
+        node: str | None = None,
+        inputs: Sequence[Input] = (),
     ) -> Future[Any]:
         future: Future[Any] = Future()
         future._session = self
         with self._lock:
             future._position = self._state.next_position
-            if self._state.submit(future, function, item, blobs, node):
+            if self._state.submit(future, function, item, blobs, node, inputs):
                 self._changed.notify_all()
                 if threading.current_thread() is not self._receiver:
                     self._changed.wait_for(self._may_queue_more)
         return future
+
+    def tell_progress_to(self, other: "Session") -> str:
+        """From now on it hears which of this one's calls the server has. Gives the name under which it does."""
+        if other not in self._followers:
+            with self._lock:
+                self._followers.add(other)
+            self._tell_followers()
+        return self._name
 
     def add_blob(self, digest: str, data: Parts) -> None:
         with self._lock:
@@ -173,7 +191,18 @@ class Session:
             if self._link:
                 self._link.interrupt()
             self._changed.notify_all()
+        self._tell_followers()
         self._carry_out(instructions)
+
+    def _tell_followers(self) -> None:
+        """Never with the lock, since two sessions may follow each other."""
+        with self._lock:
+            progress = self._state.progress
+            followers = list(self._followers)
+        for follower in followers:
+            with follower._lock:
+                follower._state.source_progressed(self._name, progress)
+                follower._changed.notify_all()
 
     def _inherit(self, position: int) -> Future[Any]:
         future: Future[Any] = Future()
@@ -284,6 +313,8 @@ class Session:
             instructions = self._state.received(message)
             if isinstance(message, calls.Accepted):  # no other message ends a wait
                 self._changed.notify_all()
+        if self._followers and isinstance(message, calls.Accepted):
+            self._tell_followers()
         self._carry_out(instructions)
 
     def _carry_out(self, instructions: list[Instruction[Future[Any]]]) -> None:

@@ -11,18 +11,23 @@ for a repeat, and the server goes on with results and notes from the cursors tha
 Two clients may add calls to one job, and the server refuses the one that comes second to a position. Until it has
 accepted a position, a result for that position may be the other client's. Such a result is held back until the answer.
 
+A call may take the results of calls that another session is still sending, which is their *source*. The server knows
+only of calls that it has, so such a call stays in the outbox, with all behind it, until its source has got that far.
+
 A refusal is final: it fails the calls of its message, and no more can be added. The session ends when it has been
 closed, the server has all its commands, no future is pending, and the job has either finished or been left open
 for another client. It can also be abandoned at any time.
 """
 
+from collections import deque
+from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
 from rota.client.executor.outbox import Outbox
 from rota.model.jobs.node_setup import Note, NoteKind
-from rota.model.jobs.tasks import Value
+from rota.model.jobs.tasks import TaskId, Value
 from rota.wire import calls
 
 F = TypeVar("F")  # a future, which is only kept and handed back
@@ -74,6 +79,26 @@ class Mark(NamedTuple):
     calls: int
 
 
+class Input(NamedTuple):
+    task: TaskId
+    source: str | None  # None for a call of this session
+
+
+class Progress(NamedTuple):
+    """Of a source."""
+
+    accepted_calls: int = 0
+    is_final: bool = False  # the server will get no more of them
+
+
+class _Gate(NamedTuple):
+    """The call at this position may be sent once its input has been."""
+
+    position: int
+    source: str
+    task: TaskId
+
+
 class SessionState(Generic[F]):
     def __init__(self, inherited: list[F]) -> None:
         """`inherited` has a future for each call that the job already has."""
@@ -92,6 +117,8 @@ class SessionState(Generic[F]):
         self._watches_nodes = False
         self._closing = False
         self._job_left_open = False
+        self._sources: dict[str, Progress] = {}
+        self._gates: deque[_Gate] = deque()
 
     # What the program does.
 
@@ -102,7 +129,13 @@ class SessionState(Generic[F]):
             raise self._refusal
 
     def submit(
-        self, future: F, function: Value, item: bytes, blobs: tuple[str, ...], node: str | None
+        self,
+        future: F,
+        function: Value,
+        item: bytes,
+        blobs: tuple[str, ...],
+        node: str | None,
+        inputs: Sequence[Input] = (),
     ) -> bool:
         """The call takes `next_position`. True if it began a new command, and False if it joined the last."""
         if self._closing or self._refusal:
@@ -110,7 +143,14 @@ class SessionState(Generic[F]):
         position = self.next_position
         self._pending[position] = future
         self.next_position = position + 1
-        return self.outbox.add_call(position, function, item, blobs, node)
+        if not inputs:
+            return self.outbox.add_call(position, function, item, blobs, node)
+        is_new = self.outbox.add_call(
+            position, function, item, blobs, node, tuple(each.task for each in inputs)
+        )
+        self._gates += (_Gate(position, source, task) for task, source in inputs if source)
+        self._open_gates()
+        return is_new
 
     def cancel(self, position: int) -> bool:
         """True if its future was pending. It is then the caller's to cancel."""
@@ -167,6 +207,28 @@ class SessionState(Generic[F]):
         if self._refusal and self._accepted_calls < mark.calls:
             raise self._refusal
 
+    # Other sessions.
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(self._accepted_calls, self.ended or self._refusal is not None)
+
+    def source_progressed(self, source: str, progress: Progress) -> None:
+        """Two threads may tell of it, in either order."""
+        self._sources[source] = max(progress, self._sources.get(source, progress))
+        self._open_gates()
+
+    def _open_gates(self) -> None:
+        while self._gates:
+            gate = self._gates[0]
+            progress = self._sources.get(gate.source, Progress())
+            if gate.task.position >= progress.accepted_calls:
+                if not progress.is_final:
+                    break
+                self.outbox.lose_input(gate.position)
+            self._gates.popleft()
+        self.outbox.held_from = self._gates[0].position if self._gates else None
+
     # The link.
 
     def connected(self) -> None:
@@ -180,7 +242,7 @@ class SessionState(Generic[F]):
 
     @property
     def can_send(self) -> bool:
-        return self._connected and not self._awaiting_answer and bool(self.outbox)
+        return self._connected and not self._awaiting_answer and self.outbox.has_message
 
     def next_message(self) -> list[calls.Command]:
         """The commands to send now. They are asked for, not handed out, so that calls gather until the last moment."""

@@ -1,5 +1,6 @@
 """Writing one pickle, in which a function that cannot be imported is its code and only names its globals."""
 
+import concurrent.futures
 import dis
 import enum
 import functools
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from rota.client.executor.futures import Future
 from rota.inside import definitions, generators, objects
 from rota.inside.definitions import CLASSES, Key
 
@@ -96,6 +98,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (_marshalled(value, value.co_filename),)
         if kind is types.CellType:  # its functions fill it, since what it holds may refer to them
             return definitions.make_cell, ()
+        if isinstance(value, concurrent.futures.Future):
+            self._check_future(value)
         if (reduced := objects.reduce(value)) is not NotImplemented:
             self._not_shared.add(id(value))
             return reduced
@@ -104,6 +108,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(kind, self._generators) and generators.has_state(value):
             return generators.follow, (Call(*value.__reduce_ex__(5)), self._seed_of(value))
         return objects.reduce_global(value)
+
+    def _check_future(self, future: concurrent.futures.Future[Any]) -> None:
+        if self._own:  # a global, which a worker keeps from call to call
+            raise TypeError("a future can reach a call only as an argument, which is then its result")
+        if not isinstance(future, Future):
+            raise TypeError(
+                "this future is not of a rota Executor, so it cannot be an argument; pass its `result()`"
+            )
 
     def shareable(self) -> Iterator[int]:
         """The ids of the objects in it that a call could change."""

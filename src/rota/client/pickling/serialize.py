@@ -15,6 +15,7 @@ from typing import Any
 
 import cloudpickle
 
+from rota.client.executor.futures import Future
 from rota.client.pickling import main_script, script_definitions
 from rota.client.pickling.by_value import Parts, TooLargeError, names_in
 from rota.client.pickling.script_definitions import SCALARS, ScriptPickler
@@ -26,6 +27,7 @@ _SMALL_BYTES = 4 << 10  # below this, sharing costs more than sending again
 _INLINE_BYTES = 128 << 10
 _REMEMBERED = 4_096
 _CONSTANTS_KEPT = 4
+_SIMPLE = SCALARS | {Future}
 _PLAIN = SCALARS | {str, bytes, list, tuple, dict}
 _UNCHANGING = SCALARS | {str, bytes, range, types.CodeType}
 
@@ -89,7 +91,7 @@ class Packer:
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, tuple[str, ...]]:
         """A call's arguments, and the blobs that they refer to."""
-        if not kwargs and SCALARS.issuperset(map(type, args)):
+        if not kwargs and _SIMPLE.issuperset(map(type, args)):
             item = pickle.dumps((args, kwargs), 5)
             if len(item) <= _INLINE_BYTES:
                 return item, ()

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import IO, Any, TypeVar
 
 from rota.client.notices import tell
@@ -47,6 +48,11 @@ class Connection:
     @property
     def address(self) -> Address:
         return self._cluster.address if isinstance(self._cluster, Home) else self._cluster
+
+    @cached_property
+    def cluster_id(self) -> str | None:
+        """The same for any two connections to one cluster, if they were made in the same way."""
+        return os.path.realpath(self.home.path) if self.home else self.address.pin
 
     def request(
         self,

@@ -49,6 +49,8 @@ def _against(plan: Plan, job: LiveJob, reason: reasons.Reason) -> str | None:
             return f"`rota release {key}` lets it go on"
         case reasons.Dependency(after):
             return f"`rota why {after.job}` explains the job that it waits for"
+        case reasons.AwaitsInput():
+            return f"`rota why {reason.input}` explains that input"
         case reasons.BehindOwn(other):
             priority = plan.cluster.jobs[other].record.policy.priority + 1
             return f"{_alter(job, f'--priority {priority}')} puts it before job {other}"

@@ -8,6 +8,8 @@ import heapq
 from itertools import islice, takewhile
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from rota.core.explain import advice, wait_reasons
 from rota.core.fit import capacity, feasibility
 from rota.core.scheduler import runtime_estimates
@@ -21,7 +23,8 @@ from rota.model import reasons
 from rota.model.cluster.nodes import Allocation
 from rota.model.cluster.queues import QueuePolicy
 from rota.model.input_limits import MAX_JOBS_AHEAD
-from rota.model.jobs.tasks import Phase
+from rota.model.jobs.job import State
+from rota.model.jobs.tasks import FINAL, Phase
 from rota.model.units import format_duration
 from rota.model.views import Ahead, Blocker, Estimate
 
@@ -65,6 +68,22 @@ def of(cluster: Cluster, job: LiveJob, now: Now) -> Estimate:
         start_at,
         list(dict.fromkeys(advice.of(plan, job, found, ahead))),
     )
+
+
+def of_task(cluster: Cluster, job: LiveJob, position: int, now: Now) -> Estimate:
+    """One that waits for its turn has the reasons of its job."""
+    key = job.record.id
+    phase = job.tasks[position].phase
+    if phase in FINAL:
+        return Estimate(key, State(phase.shown))
+    if any(slot.record.running == position for slot in job.busy.values()):
+        return Estimate(key, State.RUNNING)
+    state = State.HELD if job.record.held else State.WAITING
+    if phase is Phase.BLOCKED and (reason := wait_reasons.of_call(cluster, job, position)):
+        plan = Plan(cluster, cluster.queues[job.record.policy.queue], now)
+        blockers = [Blocker(reason, str(reason))]
+        return Estimate(key, state, blockers, advice=list(advice.of(plan, job, [reason], [])))
+    return replace(of(cluster, job, now), state=state)
 
 
 def _ahead(plan: Plan, order: Ordering, job: LiveJob, nodes: list[LiveNode]) -> list[LiveJob]:

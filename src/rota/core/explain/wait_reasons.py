@@ -6,13 +6,14 @@ from msgspec.structs import replace
 
 from rota.core.explain import deadlocks, pool_reasons
 from rota.core.fit import capacity, feasibility, node_filters, user_limits
+from rota.core.jobs import call_inputs
 from rota.core.scheduler import cpu_loans
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.scheduling_classes import SchedulingClass
 from rota.model import reasons
 from rota.model.jobs.job import After
-from rota.model.jobs.tasks import Phase
+from rota.model.jobs.tasks import Phase, TaskId
 from rota.model.reasons import Reason
 
 # Answers that jobs with the same class and the same ancestors share. They are good until the next step.
@@ -46,11 +47,26 @@ def every(cluster: Cluster, job: LiveJob) -> Iterator[Reason]:
     if not record.tasks.waiting:
         yield reasons.NoCalls()
     elif not counts[Phase.READY]:
-        yield reasons.Backoff(counts[Phase.BACKOFF]) if counts[Phase.BACKOFF] else reasons.InLine()
+        if counts[Phase.BACKOFF]:
+            yield reasons.Backoff(counts[Phase.BACKOFF])
+        elif not counts[Phase.BLOCKED]:
+            yield reasons.InLine()
     elif record.policy.max_running is not None and len(job.busy) >= record.policy.max_running:
         yield reasons.MaxRunning(record.policy.max_running)
     else:
         yield from _of_placement(cluster, job)
+    if counts[Phase.BLOCKED] and job.graph:
+        waiting = (key for key in job.graph.calls if job.tasks[key].phase is Phase.BLOCKED)
+        if reason := of_call(cluster, job, next(waiting, -1)):
+            yield replace(reason, more_calls=counts[Phase.BLOCKED] - 1)
+
+
+def of_call(cluster: Cluster, job: LiveJob, position: int) -> reasons.AwaitsInput | None:
+    call = job.graph.calls.get(position) if job.graph else None
+    awaited = call and call_inputs.first_unmet(cluster, call)
+    if not (call and awaited):
+        return None
+    return reasons.AwaitsInput(TaskId(call.job, position).as_call, awaited.as_call, call.unmet - 1)
 
 
 def nodes_of(cluster: Cluster, job: LiveJob) -> list[LiveNode]:

@@ -7,6 +7,7 @@ from rota.model.events import SavedJob
 from rota.model.jobs.job import Answered, Job, JobPolicy, State
 from rota.model.jobs.node_setup import NodeUse
 from rota.model.jobs.task_credentials import CredentialState
+from rota.model.jobs.tasks import DependsOn, TaskId
 
 
 class SubmitJob(Input[int]):
@@ -37,6 +38,14 @@ class AddCalls(Input[bool]):
     stop: int
     weight_bytes: int
     node: str | None = None  # the only one where they may run
+
+
+class AwaitInputs(Input[None]):
+    """For calls that have just been added or retried. Every input must exist."""
+
+    job: int
+    depends_on: DependsOn
+    unsuccessful: frozenset[TaskId]  # the inputs, of jobs that have left the core, which did not succeed
 
 
 class CloseJob(Input[None]):

@@ -23,6 +23,13 @@ class TasksEnded(Input[None]):
     values: list[Value]
 
 
+class LargeResultsMade(Input[None]):
+    """Comes before the ending of those calls. Not stored."""
+
+    slot: int
+    sizes: dict[int, int]  # in bytes, by position
+
+
 class TasksReturned(Input[None]):
     """The batch's tasks from `first` on never started."""
 

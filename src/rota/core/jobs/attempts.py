@@ -9,7 +9,7 @@ is healthy. `retries` says whether a task that did not succeed runs again.
 
 from msgspec.structs import replace
 
-from rota.core.jobs import cancellation, node_uses, retries, setup_slots
+from rota.core.jobs import call_inputs, cancellation, node_uses, retries, setup_slots
 from rota.core.nodes import quarantine, unbooked_memory
 from rota.core.scheduler import batching, runtime_estimates
 from rota.core.state.clock import Now
@@ -51,6 +51,26 @@ def ended(
     if held is None or not held.start == tasks.start < tasks.stop <= held.stop:
         return
     _shrink(cluster, slot, batch, range(tasks.stop, held.stop))
+    count = 0 if ending.cause is Cause.DEPENDENCY else call_inputs.count_startable(job, tasks)
+    if count:
+        _attempted(cluster, slot, first, ending, usage[:count], values[:count], now)
+    if count < len(tasks):  # they were sent ahead, and did not get their inputs
+        _take_back(cluster, job, tasks[count:])
+        if job.graph and job.tasks[first + count].phase is Phase.READY:
+            job.graph.sends_ahead = False
+
+
+def _attempted(
+    cluster: Cluster,
+    slot: LiveSlot,
+    first: int,
+    ending: Ending,
+    usage: list[Usage],
+    values: list[Value],
+    now: Now,
+) -> None:
+    job = slot.job
+    tasks = range(first, first + len(usage))
     if ending.cause not in (Cause.SUCCESS, Cause.NODE_LOST):  # a lost task may never have started
         for task in tasks:
             _keep_if_withdrawing(job, task)
@@ -75,6 +95,7 @@ def ended(
             )
         )
         quarantine.succeeded(cluster, job, slot.node, now)
+        call_inputs.succeeded(cluster, job, tasks)
     else:
         if _is_from_outside(slot, ending) and not _killed_itself(cluster, slot, first, ending, took_s, now):
             detail = f"killed from outside by {ending.kind}"
@@ -89,10 +110,14 @@ def returned(cluster: Cluster, slot: LiveSlot, batch: int, first: int) -> None:
     if held is None or first not in held:
         return
     _shrink(cluster, slot, batch, range(held.start, first))
-    job = slot.job
-    for low, high, was in job.tasks.runs(first, held.stop):
+    _take_back(cluster, slot.job, range(first, held.stop))
+
+
+def _take_back(cluster: Cluster, job: LiveJob, span: range) -> None:
+    for low, high, was in job.tasks.runs(span.start, span.stop):
         if was.phase is Phase.SENT:
             job.tasks.set(low, high, TaskState(Phase.READY, was.attempts, was.failures, was.losses))
+            call_inputs.came_back(cluster, job, range(low, high))
         else:
             cancellation.cancel_unstarted(cluster, job, low, high, was)
 
@@ -237,3 +262,5 @@ def _failed(
             job.record.id, task, task + 1, state.attempts, ending, is_final, slot.record.id, [usage], values
         )
     )
+    if is_final:
+        call_inputs.did_not_succeed(cluster, job, range(task, task + 1))

@@ -107,7 +107,7 @@ def settle(cluster: Cluster, job: LiveJob, now: Now) -> None:
         running=running,
         succeeded=counts[Phase.SUCCEEDED],
         failed=counts[Phase.FAILED],
-        cancelled=counts[Phase.CANCELLED],
+        cancelled=job.tasks.cancelled,
     )
     has_work = unfinished or record.open
     if not (has_work or job.slots or job.setup_slots):

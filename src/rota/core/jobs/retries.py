@@ -16,7 +16,7 @@ from rota.errors import RefusedError
 from rota.model.events import BatchRecalled, TasksRetried
 from rota.model.input_limits import MAX_RETRIES
 from rota.model.jobs.job import Job, State, exit_codes
-from rota.model.jobs.tasks import Cause, Ending, Phase, StopReason, TaskState
+from rota.model.jobs.tasks import UNSUCCESSFUL, Cause, Ending, Phase, StopReason, TaskState
 from rota.model.units import counted
 
 # Times as many reruns. A spot machine's tasks are often killed before the cloud says that it has taken it back.
@@ -104,11 +104,11 @@ def requeue(cluster: Cluster, job: LiveJob, span: range) -> int:
 
 
 def to_retry(record: Job, tasks: TaskMap, span: range, *, cancelled: bool) -> list[range]:
-    """The failed tasks in the span. What was cancelled for a dependency comes back as a whole, whatever the span."""
+    """The failed and skipped tasks in the span. A job that was cancelled for a dependency comes back as a whole."""
     asks_for_all = cancelled and len(span) == tasks.total
     if record.stranded and not asks_for_all:
         return [range(first, stop) for first, stop in record.stranded]
-    phases = (Phase.FAILED, Phase.CANCELLED) if cancelled else (Phase.FAILED,)
+    phases = UNSUCCESSFUL if cancelled else (Phase.FAILED, Phase.SKIPPED)
     runs = tasks.runs(span.start, span.stop)
     return [range(first, stop) for first, stop, state in runs if state.phase in phases]
 

@@ -15,7 +15,7 @@ from bisect import bisect_right
 from msgspec.structs import replace
 
 from rota.core.fit import node_filters, node_states
-from rota.core.scheduler import cpu_loans, runtime_estimates
+from rota.core.scheduler import call_order, cpu_loans, runtime_estimates
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveNode, LiveSlot
@@ -52,7 +52,7 @@ def feed_idle(cluster: Cluster, job: LiveJob, now: Now) -> None:
             cluster.release_slot(slot)
         elif not (slot.node.connected and job.can_start_on(slot.record.node)):
             rest(cluster, slot, now)
-        elif _turn_is_over(cluster, slot, now):
+        elif _turn_is_over(cluster, slot, now) or call_order.belongs_elsewhere(job, slot.record.node):
             cluster.end_turn(slot)
         else:
             assign(cluster, slot, now)
@@ -65,6 +65,8 @@ def feed_ahead(cluster: Cluster, job: LiveJob, now: Now) -> None:
     for slot in list(job.shallow.values()):
         name = slot.record.node
         has_more = job.groups.has_ready(name) and job.is_set_up(name)
+        if call_order.belongs_elsewhere(job, name):
+            continue
         if not (has_more and slot.node.connected and _is_trusted(cluster, slot)):
             continue
         if not _must_close(cluster, slot, now) and not _turn_is_over(cluster, slot, now):
@@ -72,8 +74,9 @@ def feed_ahead(cluster: Cluster, job: LiveJob, now: Now) -> None:
 
 
 def rest(cluster: Cluster, slot: LiveSlot, now: Now) -> None:
-    """For a slot that has nothing to do. An open job keeps it warm for its next calls."""
-    if slot.job.record.open:
+    """For a slot that has nothing to do. A job keeps it warm for calls that may come or be freed soon."""
+    job = slot.job
+    if job.record.open or (job.graph and job.busy and job.tasks.counts[Phase.BLOCKED]):
         cluster.keep_warm(slot, now)
     else:
         cluster.release_slot(slot)
@@ -81,10 +84,9 @@ def rest(cluster: Cluster, slot: LiveSlot, now: Now) -> None:
 
 def assign(cluster: Cluster, slot: LiveSlot, now: Now) -> None:
     job = slot.job
-    first, ready_stop, state = job.groups.first_ready(slot.record.node)
     is_quick = _is_quick(job) and _is_trusted(cluster, slot)
-    size = _batch_size(job, first) if is_quick and _may_be_sent_ahead(job) else 1
-    stop = min(ready_stop, first + size)
+    first, stop = _next_batch(job, slot.record.node, is_single=not (is_quick and _may_be_sent_ahead(job)))
+    state = job.tasks[first]
     batch = job.record.batches + 1
 
     if not is_quick:
@@ -172,10 +174,20 @@ def _is_quick(job: LiveJob) -> bool:
     return job.task_s is not None and job.task_s < _QUICK_S
 
 
-def _batch_size(job: LiveJob, first: int) -> int:
-    assert job.task_s
+def _next_batch(job: LiveJob, node: str, *, is_single: bool) -> tuple[int, int]:
     slots = len(job.idle) + len(job.busy)
     even_share = math.ceil(job.tasks.counts[Phase.READY] / (slots or 1))
-    size = min(int(BATCH_S / job.task_s), even_share, MAX_BATCH_TASKS)
+    if call_order.is_ordered(job):
+        first = call_order.next_for(job, node)
+        most = 1 if is_single else _most_tasks(job, first)
+        return first, call_order.batch_stop(job, first, even_share, most)
+    first, ready_stop, _ = job.groups.first_ready(node)
+    most = 1 if is_single else min(_most_tasks(job, first), even_share)
+    return first, min(ready_stop, first + most)
+
+
+def _most_tasks(job: LiveJob, first: int) -> int:
+    assert job.task_s
+    size = min(int(BATCH_S / job.task_s), MAX_BATCH_TASKS)
     next_cut = bisect_right(job.cuts, first)
     return min(size, job.cuts[next_cut] - first) if next_cut < len(job.cuts) else size

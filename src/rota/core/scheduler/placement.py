@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from rota.core.fit import capacity, feasibility, node_filters
-from rota.core.scheduler import backlog, batching, grants, reservations
+from rota.core.scheduler import backlog, batching, call_order, grants, reservations
 from rota.core.scheduler.cpu_borrowing import Borrowing
 from rota.core.scheduler.fair_share import Resource
 from rota.core.scheduler.ordering import Line, Ordering
@@ -114,7 +114,7 @@ class _Pass:
                 continue
             scheduling_class = job.scheduling_class
             assert scheduling_class
-            node = self._keep_one(job) or self._start_one(job, scheduling_class)
+            node = self._serve_at_home(job) or self._keep_one(job) or self._start_one(job, scheduling_class)
             if not node:
                 if reserving:
                     self._reserve(job)
@@ -131,12 +131,30 @@ class _Pass:
                 line.push(following)
         return has_served
 
-    def _keep_one(self, job: LiveJob) -> LiveNode | None:
+    def _serve_at_home(self, job: LiveJob) -> LiveNode | None:
+        """On a node that has the large inputs of one of its ready calls."""
+        plan = self._plan
+        for node in filter(None, map(self._cluster.nodes.get, call_order.homes(job))):
+            if node not in self._open:
+                continue
+            if self._keep_one(job, node):
+                return node
+            if node_filters.obstacle(node, job, plan.now.wall):
+                continue
+            if allocation := self._try(job, node, plan.taken_now(node), claiming=False):
+                grants.grant(plan, job, node, allocation)
+                return node
+            if self._claim_one(job, [node]):
+                return node
+        return None
+
+    def _keep_one(self, job: LiveJob, only_on: LiveNode | None = None) -> LiveNode | None:
         plan = self._plan
         for slot in job.idle.values():
             node = slot.node
             if (
                 node in self._open
+                and only_on in (None, node)
                 and plan.can_keep(slot)
                 and not node_filters.obstacle(node, job, plan.now.wall, staying=True)
                 and self._may_take(job, node, slot.counted, staying=True)
@@ -258,7 +276,9 @@ class _Pass:
         """Deal with the slots that no job kept. A warm one stays if nobody needs its place."""
         plan = self._plan
         for slot in [slot for slot in plan.leaving.values() if not slot.record.closing]:
-            has_lost_its_turn = slot.job.can_start_on(slot.record.node) and slot.node.connected
+            name = slot.record.node
+            has_work = slot.job.can_start_on(name) and not call_order.belongs_elsewhere(slot.job, name)
+            has_lost_its_turn = has_work and slot.node.connected
             if not has_lost_its_turn and plan.can_keep(slot) and plan.is_allowed(slot.job, slot.counted):
                 plan.keep(slot)
                 batching.rest(self._cluster, slot, plan.now)

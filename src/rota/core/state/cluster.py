@@ -10,6 +10,7 @@ The rules in the other folders decide what changes. These methods apply it, keep
   it cuts their turns short, and it wakes the autoscaler.
 """
 
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -19,8 +20,9 @@ from msgspec.structs import replace
 
 from rota.core.state import queues
 from rota.core.state.accounting import Accounting
+from rota.core.state.call_graph import LargeResult
 from rota.core.state.clock import Backoff, Expiry, Now
-from rota.core.state.live import NO_TURN, LiveJob, LiveNode, LiveSlot, Turn
+from rota.core.state.live import NO_TURN, LiveJob, LiveNode, LiveSlot, Skip, Turn
 from rota.core.state.pools import Account, LivePool
 from rota.core.state.queues import LiveQueue
 from rota.core.state.tuning import Tuning
@@ -33,6 +35,7 @@ from rota.model.cluster.queues import Queue
 from rota.model.cluster.users import User
 from rota.model.events import Event
 from rota.model.jobs.node_setup import NodeUse
+from rota.model.jobs.tasks import TaskId
 
 
 @dataclass(slots=True)
@@ -61,6 +64,7 @@ class Cluster(Accounting):
     descendants: dict[int, set[int]] = field(default_factory=dict)  # jobs, by each slot among their ancestors
     waiting: dict[int, LiveSlot] = field(default_factory=dict)  # those whose task awaits any job
     awaited: dict[int, set[int]] = field(default_factory=dict)  # the same, by that job
+    large_results: OrderedDict[TaskId, LargeResult] = field(default_factory=OrderedDict)  # the newest
 
     # Deadlines. The warm slots are in deadline order, because they all wait equally long.
     backoffs: list[Backoff] = field(default_factory=list)  # a heap
@@ -79,6 +83,7 @@ class Cluster(Accounting):
     events: list[Event] = field(default_factory=list)
     touched_jobs: dict[int, LiveJob] = field(default_factory=dict)
     touched_slots: dict[int, LiveSlot] = field(default_factory=dict)
+    to_skip: deque[Skip] = field(default_factory=deque)
     _is_pass_due: bool = False
 
     # Passes

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from rota.core.state.call_graph import CallGraph
 from rota.core.state.scheduling_classes import Entry, SchedulingClass, WorkKey
 from rota.core.state.task_groups import TaskGroups
 from rota.core.state.taskmap import TaskMap
@@ -20,7 +21,7 @@ from rota.core.state.users import LiveUser
 from rota.model.cluster.nodes import WHOLE, Allocation, Cpu, Node, Slot, SlotRole, Status
 from rota.model.jobs.job import Job
 from rota.model.jobs.node_setup import NodeUse
-from rota.model.jobs.tasks import Phase
+from rota.model.jobs.tasks import Phase, TaskId
 
 # A task that books no memory is taken to need at least this much, or this part of one CPU's share if that is less.
 _LEAST_BYTES = 128 << 20
@@ -171,6 +172,7 @@ class LiveJob:
     tasks: TaskMap
     user: LiveUser
     groups: TaskGroups = field(init=False)
+    graph: CallGraph | None = None  # once any of its calls has an input, or is one
 
     # Its worker slots, and the same by what they can take.
     slots: dict[int, LiveSlot] = field(default_factory=dict)
@@ -271,3 +273,11 @@ class LiveJob:
         return not use or (
             slot.record.ready >= use.version and slot.record.allocation.setup_round == use.round
         )
+
+
+class Skip(NamedTuple):
+    """Tasks that cannot run, unless they have stopped being blocked since."""
+
+    job: LiveJob
+    span: range
+    origin: TaskId

@@ -33,8 +33,12 @@ class TaskMap:
 
     @property
     def unfinished(self) -> int:
-        counts = self.counts
-        return self.total - counts[Phase.SUCCEEDED] - counts[Phase.FAILED] - counts[Phase.CANCELLED]
+        return self.total - self.counts[Phase.SUCCEEDED] - self.counts[Phase.FAILED] - self.cancelled
+
+    @property
+    def cancelled(self) -> int:
+        """As users count them."""
+        return self.counts[Phase.CANCELLED] + self.counts[Phase.SKIPPED]
 
     def __getitem__(self, position: int) -> TaskState:
         return self._states[bisect_right(self._starts, position) - 1]

@@ -10,7 +10,9 @@ from rota.model.jobs.consoles import Console
 from rota.model.jobs.dialects import BatchCompat, WarningSignal
 from rota.model.jobs.node_setup import SentFile
 from rota.model.jobs.task_credentials import TaskCredential
-from rota.model.jobs.tasks import Value
+from rota.model.jobs.tasks import DependsOn, Value
+
+INPUT_BYTES = 16  # about what it takes to name an input
 
 
 class Script(Struct, frozen=True):
@@ -127,6 +129,7 @@ class Inputs(Struct, frozen=True, array_like=True):
     node: str | None = None  # the only one that may run them
     # By slot, the number of its last FILES note that the client had acted on.
     landed: dict[Integer, Integer] = {}
+    depends_on: DependsOn = {}  # only on its way to the server, which stores it apart
 
     @property
     def stop(self) -> int:
@@ -140,4 +143,5 @@ class Inputs(Struct, frozen=True, array_like=True):
     @property
     def weight_bytes(self) -> int:
         """Roughly what sending these to a node costs."""
-        return self.size_bytes + (len(self.blobs) << 20)
+        input_bytes = INPUT_BYTES * sum(map(len, self.depends_on.values())) if self.depends_on else 0
+        return self.size_bytes + input_bytes + (len(self.blobs) << 20)

@@ -2,6 +2,7 @@
 
 import re
 import signal
+from collections.abc import Iterable
 from enum import StrEnum
 
 from msgspec import Struct
@@ -11,6 +12,7 @@ from rota.model.input_limits import Integer, Real
 
 
 class Phase(StrEnum):
+    BLOCKED = "blocked"  # until the tasks that it depends on have succeeded
     READY = "ready"
     BACKOFF = "backoff"
     SENT = "sent"  # on a slot: running, or next in line there
@@ -19,10 +21,48 @@ class Phase(StrEnum):
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     CANCELLED = "cancelled"
+    SKIPPED = "skipped"  # a task that it depends on did not succeed. Users see it as cancelled
+
+    @property
+    def shown(self) -> str:
+        """The name of a final one among a job's states."""
+        return Phase.CANCELLED.value if self is Phase.SKIPPED else self.value
 
 
 ON_SLOT = (Phase.SENT, Phase.WITHDRAWING, Phase.STOPPING)
-FINAL = (Phase.SUCCEEDED, Phase.FAILED, Phase.CANCELLED)
+UNSUCCESSFUL = (Phase.FAILED, Phase.CANCELLED, Phase.SKIPPED)
+FINAL = (Phase.SUCCEEDED, *UNSUCCESSFUL)
+
+
+class TaskId(Struct, frozen=True, order=True, array_like=True, gc=False):
+    job: Integer
+    position: Integer
+
+    @property
+    def as_call(self) -> str:
+        """As users name it. Calls are numbered from 1."""
+        return f"{self.job}.{self.position + 1}"
+
+
+# Stands for an input that its own client could not submit.
+NEVER_SUBMITTED = TaskId(0, 0)
+# By position, the calls whose results a call takes: its inputs.
+DependsOn = dict[Integer, tuple[TaskId, ...]]
+
+
+def spans_of(positions: Iterable[int]) -> list[range]:
+    return joined(range(position, position + 1) for position in positions)
+
+
+def joined(spans: Iterable[range]) -> list[range]:
+    """In order, with those that touch or overlap made one."""
+    found: list[range] = []
+    for span in sorted(spans, key=lambda span: span.start):
+        if found and span.start <= found[-1].stop:
+            found[-1] = range(found[-1].start, max(found[-1].stop, span.stop))
+        else:
+            found.append(span)
+    return found
 
 
 class TaskState(Struct, frozen=True):
@@ -47,6 +87,7 @@ class Cause(StrEnum):
     COULD_NOT_START = "could_not_start"
     FILES_LOST = "files_lost"
     NODE_LOST = "node_lost"
+    DEPENDENCY = "dependency"  # it did not start, for want of another task's success
 
 
 class Ending(Struct, frozen=True, omit_defaults=True):
@@ -55,6 +96,7 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     signal: Integer | None = None
     error_type: str | None = None
     detail: str | None = None
+    origin: TaskId | None = None  # of a skipped task: the one whose end kept it from running
 
     @property
     def kind(self) -> str:

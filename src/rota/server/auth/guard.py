@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from rota.core.state.live import LiveJob
 from rota.errors import DeniedError, NotFoundError, RefusedError
 from rota.host.home import write_secret
 from rota.model.cluster.nodes import Grant, check_node_name
@@ -190,9 +191,14 @@ class Auth:
         node = self._writer.cluster.nodes.get(caller.node or "")
         slots = node.slots.values() if node else ()
         live = next((slot.job for slot in slots if slot.record.job == job), None)
-        if not live or (reading and not self._writer.store.payloads.uses_blob(live.record.id, reading)):
+        if not live or (reading and not self._may_read(live, reading)):
             raise NotFoundError("that file belongs to no job on this node")
         return live.record.owner
+
+    def _may_read(self, job: LiveJob, blob: str) -> bool:
+        """Its own, and those of the jobs whose results it takes."""
+        holders = [job.record.id, *(job.graph.input_jobs if job.graph else ())]
+        return any(self._writer.store.payloads.uses_blob(key, blob) for key in holders)
 
     def is_taken(self, name: str, grant: Grant = Grant()) -> bool:
         node = self._writer.cluster.nodes.get(name)

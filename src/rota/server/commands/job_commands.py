@@ -33,6 +33,7 @@ from rota.model.jobs.submissions import Submission
 from rota.model.jobs.task_credentials import CredentialState
 from rota.model.jobs.task_spec import Command, Inputs
 from rota.server.auth.guard import Caller
+from rota.server.commands import call_graphs
 from rota.server.files import inheritance, shared_directories
 from rota.server.links import waiting_tasks
 from rota.server.queries import job_queries
@@ -91,6 +92,8 @@ def add_calls(writer: Writer, job: LiveJob, client: str, piece: Inputs) -> None:
     check_blobs(writer, job.record.owner, piece.blobs)
     if piece.node is not None:
         check_node_name(piece.node)
+    if piece.depends_on:
+        call_graphs.check(writer, job, piece)
     if not job.record.open:
         job_queries.check_can_run(writer, job.record)
     if piece.stop > job.tasks.total:  # a queue that closes lets an open job finish, but a ban does not
@@ -100,6 +103,8 @@ def add_calls(writer: Writer, job: LiveJob, client: str, piece: Inputs) -> None:
         )
     if writer.apply(AddCalls(job.record.id, client, piece.first, piece.stop, piece.weight_bytes, piece.node)):
         writer.store.payloads.add_inputs(job.record.id, piece)
+        if piece.depends_on:
+            call_graphs.await_inputs(writer, job.record.id, piece.depends_on)
 
 
 def use_node(writer: Writer, job: LiveJob, asked: Use) -> None:

@@ -1,10 +1,12 @@
 """Running a job's tasks again, together with the chain that it is part of.
 
 A retry reaches back to the jobs whose failure keeps it from running, and forward to those that were cancelled for any
-of these. It keeps to one owner's jobs, and undoes no person's cancel unless it is asked to.
+of these. It does the same for single tasks: back to the inputs that failed, and forward to what was skipped for them.
+It keeps to one owner's jobs, and undoes no person's cancel unless it is asked to.
 """
 
 import contextlib
+from collections import defaultdict
 
 from msgspec.structs import replace
 
@@ -17,8 +19,9 @@ from rota.core.state.taskmap import TaskMap
 from rota.errors import RefusedError, RotaError
 from rota.model.jobs.job import Condition, Job
 from rota.model.jobs.task_spec import Command, Python, TaskSpec
+from rota.model.jobs.tasks import NEVER_SUBMITTED, Phase, joined
 from rota.server.auth.guard import Caller
-from rota.server.commands import altering, job_commands
+from rota.server.commands import altering, call_graphs, job_commands
 from rota.server.files import inheritance
 from rota.server.queries import job_queries
 from rota.server.writer import Writer
@@ -33,12 +36,16 @@ class _Chain:
         self.jobs: dict[int, Job] = {}
         self.spans: dict[int, list[range]] = {}  # the tasks of each
         self.blocked: dict[int, int] = {}  # jobs that stay cancelled, each with the one that it still needs
+        self._task_maps: dict[int, TaskMap] = {}
         record = job_queries.find(writer, job_id)
         span = job_queries.span_of(writer, record, task)
         if spans := self._spans(record, span, cancelled):
             self._add(record, spans)
-            self._reach_back(record, cancelled)
+            self._reach_inputs(record, cancelled)
+            self._reach_back(cancelled)
+            self._reach_skipped(record.owner)
             self._reach_forward(record.owner)
+            self.spans = {key: joined(spans) for key, spans in self.spans.items()}
         elif not self._may_be_back_already(record, cancelled):
             raise queries.nothing_to_retry(record, self._tasks(record), span)
 
@@ -50,8 +57,50 @@ class _Chain:
         is_waiting = bool(record.waits_for) and not record.state.finished
         return bool(record.policy.after) and not record.tasks.cancelled and (cancelled or is_waiting)
 
-    def _reach_back(self, last: Job, cancelled: bool) -> None:
-        waiters = [last]
+    def _reach_inputs(self, record: Job, cancelled: bool) -> None:
+        spans = self.spans[record.id]
+        setbacks = call_graphs.setbacks_before(self._writer, record.id, spans)
+        lost = {each for each, phase in setbacks.items() if phase is Phase.CANCELLED and not cancelled}
+        lost |= setbacks.keys() & {NEVER_SUBMITTED}
+        runs = (run for span in spans for run in self._tasks(record).runs(span.start, span.stop))
+        if (
+            lost
+            and Phase.FAILED not in setbacks.values()
+            and all(s.phase is Phase.SKIPPED for _, _, s in runs)
+        ):
+            if NEVER_SUBMITTED in lost:
+                raise RefusedError(
+                    f"job {record.id} needs an input that was never submitted", "submit it again"
+                )
+            raise RefusedError(
+                f"job {record.id} needs the result of {min(lost).as_call}, which was cancelled",
+                "--cancelled also runs that",
+            )
+        by_job = defaultdict[int, list[range]](list)
+        for each in setbacks.keys() - lost:
+            by_job[each.job].append(range(each.position, each.position + 1))
+        for key, more in by_job.items():
+            self._add(job_queries.find(self._writer, key), more)
+
+    def _reach_skipped(self, owner: str) -> None:
+        skipped = call_graphs.SkippedTasks(self._writer.store.history.skipped(owner))
+        waiting = [(key, joined(spans)) for key, spans in self.spans.items()]
+        while waiting:
+            for each in skipped.take(*waiting.pop()):
+                record = self.jobs.get(each.job) or job_queries.find(self._writer, each.job)
+                if record.cancelled_because and record.id not in self.jobs:
+                    continue
+                with contextlib.suppress(RotaError):  # one that cannot run again does not hold up the rest
+                    # Some may have been retried in this very round.
+                    runs = self._tasks(record).runs(each.span.start, each.span.stop)
+                    spans = [
+                        range(first, stop) for first, stop, state in runs if state.phase is Phase.SKIPPED
+                    ]
+                    self._add(record, spans)
+                    waiting.append((each.job, spans))
+
+    def _reach_back(self, cancelled: bool) -> None:
+        waiters = list(self.jobs.values())
         while waiters:
             waiter = waiters.pop()
             for condition, needed in self._unmet(waiter):
@@ -91,19 +140,19 @@ class _Chain:
         return [(on, needed) for on, needed in found if needed.state.finished and not on.met_by(needed.state)]
 
     def _add(self, record: Job, spans: list[range]) -> None:
-        job_queries.check_can_run(self._writer, record)
-        admission.check_open(self._writer.cluster, record.owner, record.policy.queue)
-        self.jobs[record.id] = record
-        self.spans[record.id] = spans
+        if record.id not in self.jobs:
+            job_queries.check_can_run(self._writer, record)
+            admission.check_open(self._writer.cluster, record.owner, record.policy.queue)
+            self.jobs[record.id] = record
+        self.spans.setdefault(record.id, []).extend(spans)
 
     def _spans(self, record: Job, span: range, cancelled: bool) -> list[range]:
         return queries.to_retry(record, self._tasks(record), span, cancelled=cancelled)
 
     def _tasks(self, record: Job) -> TaskMap:
-        if live := self._writer.cluster.jobs.get(record.id):
-            return live.tasks
-        total = record.tasks.total
-        return TaskMap(self._writer.store.records.runs(record.id, 0, total), total)
+        if record.id not in self._task_maps:
+            self._task_maps[record.id] = call_graphs.tasks_of(self._writer, record)
+        return self._task_maps[record.id]
 
 
 def plan(writer: Writer, job_id: int, task: int | None, *, cancelled: bool) -> Plan:
@@ -147,6 +196,8 @@ def retry(writer: Writer, caller: Caller, job_id: int, asked: ChainRetry, now: N
             _replace_spec(writer, job, specs[key], now)
         if inheritance.is_needed(writer, job.record):
             writer.apply(AwaitFiles(key))
+    for key, spans in chain.spans.items():  # only now, since an input may be of a younger job
+        call_graphs.await_again(writer, key, spans)
     payloads.note_retry(job_id, asked.key, chain.count(job_id))
     return chain.count(job_id)
 

@@ -13,6 +13,7 @@ from rota.model.jobs.task_spec import Command, TaskSpec
 from rota.server.auth.guard import Auth, Caller
 from rota.server.commands.task_credentials import PoolCredentials
 from rota.server.files import task_files
+from rota.server.links import input_results
 from rota.server.writer import Writer
 from rota.wire import slots
 
@@ -54,10 +55,21 @@ class Dispatch:
             inputs = self._writer.store.payloads.inputs(slot.job, batch.first, batch.stop)
         if not inputs:
             self._without_inputs.add(slot.job)
-        for piece in inputs:
-            self._count(slot, piece.size_bytes, piece.blobs, sent)
         run = slots.Run(slot.id, batch.batch, batch.first, batch.stop, batch.attempt, batch.quick, inputs)
+        run = self._with_results(run, slot)
+        for piece in run.inputs:
+            self._count(slot, piece.size_bytes, piece.blobs, sent)
         return self._with_files(run, slot, node, sent)
+
+    def _with_results(self, run: slots.Run, slot: Slot) -> slots.Run:
+        """Those of the calls that its own take as inputs."""
+        job = self._writer.cluster.jobs[slot.job]
+        if not job.graph or not run.inputs:
+            return run
+        found = input_results.for_batch(self._writer, job, slot, run.batch, range(run.first, run.stop))
+        first, *rest = run.inputs
+        inputs = [replace(first, blobs=first.blobs + found.blobs), *rest]
+        return replace(run, inputs=inputs, results=found.packed, has_chain=found.has_chain)
 
     def _grant(self, slot: Slot, node: Caller, sent: Sent) -> list[slots.Order]:
         opened = self._open(slot, node)

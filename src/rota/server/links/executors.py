@@ -22,7 +22,7 @@ from rota.model.jobs.tasks import Cause, Ending, Phase
 from rota.server.commands import job_commands
 from rota.server.net import websocket_io
 from rota.server.net.disk_warning import DiskWarning
-from rota.server.queries import cluster_queries, job_queries
+from rota.server.queries import cluster_queries, job_queries, origins
 from rota.server.writer import Writer
 from rota.store.attempt_history import Outcomes
 from rota.wire import calls
@@ -160,6 +160,10 @@ class Executors:
         cursor, first, stop, attempt, ending, values, node = outcomes
         if attempt:
             return [calls.Results(cursor, first, stop, ending, values, node)]
+        if ending.origin:
+            origin = origins.of(self._writer, ending.origin)
+            ending = Ending(Cause.DEPENDENCY, origin=origin.task)
+            return [calls.Results(cursor, first, stop, ending, origin.values, origin_ending=origin.ending)]
         # These were cancelled before they started.
         record = job_queries.find(self._writer, job)
         if record.cancelled_for is Trouble.SETUP_FAILED:

@@ -4,7 +4,14 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from rota.core.inputs.slots import JournalRead, NoteArrived, TasksEnded, TasksReturned, TaskStarted
+from rota.core.inputs.slots import (
+    JournalRead,
+    LargeResultsMade,
+    NoteArrived,
+    TasksEnded,
+    TasksReturned,
+    TaskStarted,
+)
 from rota.core.state.clock import Now
 from rota.core.state.live import LiveSlot
 from rota.model.files.deliveries import Delivery
@@ -37,12 +44,19 @@ class Reports:
         blob_sizes = writer.store.blobs.sizes(slot.job.record.owner, named) if named else {}
         skew_s = message.clock - now.wall
         for report in self._storable(slot, reports, named.difference(blob_sizes), message.unstored):
+            if blob_sizes and isinstance(report, slots.Ended):
+                self._note_large_results(slot, report, blob_sizes)
             self._apply(slot, _on_this_clock(report, skew_s) if abs(skew_s) > _SKEW_S else report)
         usage = [used for report in message.reports if type(report) is slots.Ended for used in report.usage]
         busy_s = sum(used.wall_s for used in usage)
         returned_bytes = journal_bytes + sum(blob_sizes.values())
         writer.apply(JournalRead(message.slot, message.end, len(usage), busy_s, returned_bytes))
         return True
+
+    def _note_large_results(self, slot: LiveSlot, ended: slots.Ended, blob_sizes: Mapping[str, int]) -> None:
+        values = enumerate(ended.values, ended.first)
+        sizes = {task: blob_sizes[value.digest] for task, value in values if type(value) is Blob}
+        self._writer.apply(LargeResultsMade(slot.record.id, sizes))
 
     def _storable(
         self, slot: LiveSlot, reports: list[slots.Report], missing: set[str], reasons: Mapping[str, str]

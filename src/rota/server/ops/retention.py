@@ -74,6 +74,10 @@ class Retention:
                 raise RefusedError(
                     f"job {heir} is yet to get the files of job {key}", "wait for it, or cancel it"
                 )
+            if taker := _takers(writer).get(key):
+                raise RefusedError(
+                    f"calls of job {taker} are yet to get results of job {key}", "wait for it, or cancel it"
+                )
             self._store.payloads.expire(key)
             return self._store.files.undelivered(key)
 
@@ -92,7 +96,11 @@ class Retention:
         keep_s = writer.settings.keep_results_s
 
         def due(most: int) -> tuple[list[int], list[int]]:
-            to_expire = [] if keep_s is None else payloads.due_to_expire(wall - keep_s, most)
+            to_expire = []
+            if keep_s is not None and payloads.due_to_expire(wall - keep_s, 1):
+                needed = _takers(writer)
+                found = payloads.due_to_expire(wall - keep_s, most + len(needed))
+                to_expire = [key for key in found if key not in needed]
             to_trim = [] if to_expire else payloads.due_to_trim(wall - job_queries.TRIM_AFTER_S, most)
             return to_expire, to_trim
 
@@ -185,6 +193,14 @@ class Retention:
         with contextlib.suppress(FileNotFoundError):
             if path.stat().st_mtime <= unless_sent_after and not self._store.payloads.blob_in_use(path.name):
                 await asyncio.to_thread(self._store.blobs.set_aside(path).unlink)
+
+
+def _takers(writer: Writer) -> dict[int, int]:
+    """By each job whose results are inputs, a job with unfinished calls that may take them."""
+    jobs = writer.cluster.jobs.items()
+    return {
+        maker: key for key, job in jobs if job.graph and job.graph.calls for maker in job.graph.input_jobs
+    }
 
 
 def _heir(writer: Writer, job: Job) -> int | None:

@@ -6,17 +6,18 @@ from itertools import islice
 from msgspec.structs import asdict, replace
 
 from rota.core import queries
-from rota.core.explain import wait_reasons
+from rota.core.explain import start_estimate, wait_reasons
 from rota.errors import NotFoundError, RefusedError
 from rota.model.jobs.arrays import Numbering
 from rota.model.jobs.job import Job, JobFilter, State
 from rota.model.jobs.submissions import Submission
 from rota.model.jobs.task_spec import Command, TaskSpec
-from rota.model.jobs.tasks import FINAL
+from rota.model.jobs.tasks import FINAL, NEVER_SUBMITTED, Cause, Phase, TaskId
 from rota.model.options import storing
 from rota.model.units import format_duration
-from rota.model.views import AttemptView, FailureGroup, JobDetail, JobView, TaskView
-from rota.server.writer import Writer
+from rota.model.views import AttemptView, Estimate, FailureGroup, JobDetail, JobView, TaskView
+from rota.server.queries import origins
+from rota.server.writer import Writer, clock
 from rota.wire.api import AttemptPage
 
 _TASKS_IN_A_PAGE = 2_000
@@ -89,7 +90,7 @@ def job_view(writer: Writer, job: Job, known: wait_reasons.Known | None = None) 
         request=policy.request,
         tasks=job.tasks,
         reason=reason,
-        message=str(reason) if reason else job.cancelled_because,
+        message=str(reason) if reason else job.cancelled_because or _skipped_because(writer, job),
         retries=policy.retries,
         max_running=policy.max_running,
         priority=policy.priority,
@@ -109,6 +110,24 @@ def job_view(writer: Writer, job: Job, known: wait_reasons.Known | None = None) 
         if policy.constraints.snapshot_bytes is None
         else writer.store.files.undelivered(job.id),
     )
+
+
+def _skipped_because(writer: Writer, job: Job) -> str | None:
+    if not job.tasks.cancelled or job.tasks.failed:
+        return None
+    position = writer.store.history.first_skipped(job.id)
+    return None if position is None else why_skipped(writer, job, position)
+
+
+def why_skipped(writer: Writer, job: Job, position: int) -> str:
+    origin = origins.of(writer, TaskId(job.id, position))
+    name = f"{job.id}.{numbering(writer, job).number(position)}"
+    if origin.task == NEVER_SUBMITTED:
+        return f"{name} did not run: a call that it depends on was never submitted"
+    other = find(writer, origin.task.job)
+    needed = f"{other.id}.{numbering(writer, other).number(origin.task.position)}"
+    ended = "was cancelled" if origin.ending and origin.ending.cause is Cause.CANCELLED else "failed"
+    return f"{name} did not run: it depends on {needed}, which {ended}"
 
 
 def job_detail(writer: Writer, job: Job) -> JobDetail:
@@ -191,12 +210,23 @@ def task_view(writer: Writer, job: Job, task: int) -> TaskView:
     [(_, task_state)] = writer.store.records.runs(job.id, span.start, span.stop)
     attempts = attempts_in(writer, job, span)
     if task_state.phase in FINAL:
-        state = State(task_state.phase.value)
+        state = State(task_state.phase.shown)
     elif attempts and attempts[-1].cause is None:
         state = State.RUNNING
     else:
         state = State.HELD if job.held else State.WAITING
-    return TaskView(job.id, task, state, attempts)
+    message = why_skipped(writer, job, span.start) if task_state.phase is Phase.SKIPPED else None
+    return TaskView(job.id, task, state, attempts, message)
+
+
+def why(writer: Writer, job: Job, task: int | None) -> Estimate:
+    live = writer.cluster.jobs.get(job.id)
+    if task is None:
+        return start_estimate.of(writer.cluster, live, clock()) if live else Estimate(job.id, job.state)
+    if not live:
+        return Estimate(job.id, task_view(writer, job, task).state, task=task)
+    position = span_of(writer, job, task).start
+    return replace(start_estimate.of_task(writer.cluster, live, position, clock()), task=task)
 
 
 def attempt_page(writer: Writer, job: Job, first: int) -> AttemptPage:

@@ -26,7 +26,7 @@ async def task_grid(writer: Writer, job: Job, first: int, stop: int, cells: int)
     starts = range(first, stop, size)
     counts = [Counter[str]() for _ in starts]  # by the fields of a Cell
     async for low, high, phase in _runs(writer, job, first, stop):
-        state = phase.value if phase in FINAL else "waiting"
+        state = phase.shown if phase in FINAL else "waiting"
         for index in range((low - first) // size, (high - 1 - first) // size + 1):
             counts[index][state] += min(high, starts[index] + size) - max(low, starts[index])
     for position in _running(writer, job):

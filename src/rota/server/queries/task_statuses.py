@@ -73,7 +73,7 @@ def _tasks(
     for runs in writer.store.records.run_pages(job.id, first, job.tasks.total, _RUNS_AT_ONCE):
         for start, stop, task_state in runs:
             is_final = task_state.phase in FINAL
-            state = State(task_state.phase.value) if is_final else unstarted
+            state = State(task_state.phase.shown) if is_final else unstarted
             if state not in states and not (task_state.slot and State.RUNNING in states):
                 yield start, []
             elif not (task_state.slot or (is_final and task_state.attempts)):

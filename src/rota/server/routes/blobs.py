@@ -12,6 +12,7 @@ from litestar.response import Stream
 from rota.errors import NO_ROOM, PASSING, DiskFullError, NotFoundError, RefusedError, UnreachableError
 from rota.model import input_limits
 from rota.server.auth.guard import USERS
+from rota.server.links import input_results
 from rota.server.ops.disk_space import Disk
 from rota.server.routes.request_context import Call, OptionalNumber, caller_of, service_of, streamed
 from rota.store.blobs import Upload
@@ -81,6 +82,9 @@ async def _receive(request: Call, upload: Upload) -> None:
 @get("/blobs/{blob:str}", allows=_FOR_NODES)
 async def get_blob(state: State, request: Call, blob: FromPath[str], job: OptionalNumber = None) -> Stream:
     service = service_of(state)
+    if results := input_results.as_blob(service.writer, job, blob):
+        service.auth.blob_owner(caller_of(request), job)
+        return Stream(results, media_type="application/octet-stream")
     path = service.writer.store.blobs.path(service.auth.blob_owner(caller_of(request), job, blob), blob)
     if not path.exists():
         raise NotFoundError(f"the server has no file {blob}")

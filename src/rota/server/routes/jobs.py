@@ -10,7 +10,7 @@ from litestar.datastructures import State
 from litestar.params import FromQuery, JSONBody, Parameter
 from msgspec.structs import replace
 
-from rota.core.explain import concurrency, start_estimate
+from rota.core.explain import concurrency
 from rota.core.state.clock import Now
 from rota.errors import UnreachableError, UsageError
 from rota.model import input_limits
@@ -34,7 +34,6 @@ from rota.server.routes.request_context import (
     service_of,
 )
 from rota.server.service import Service
-from rota.server.writer import clock
 from rota.wire import api
 
 
@@ -183,12 +182,10 @@ async def list_attempts(state: State, request: Call, job: Number, cursor: Number
 
 
 @get("/jobs/{job:int}/why", allows=USERS, any_job=True)
-async def why(state: State, job: Number) -> Estimate:
+async def why(state: State, job: Number, task: OptionalNumber = None) -> Estimate:
     service = service_of(state)
     await service.until_agent_joined()
-    if live := service.writer.cluster.jobs.get(job):
-        return start_estimate.of(service.writer.cluster, live, clock())
-    return Estimate(job, job_queries.find(service.writer, job).state)
+    return job_queries.why(service.writer, job_queries.find(service.writer, job), task)
 
 
 @get("/jobs/{job:int}/concurrency", allows=USERS)
