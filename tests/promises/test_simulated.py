@@ -4,6 +4,7 @@ import textwrap
 import pytest
 
 from rota.agent.state import AgentState
+from rota.core.jobs import call_inputs
 from rota.server.links.agents import Agents
 from rota.server.links.reports import Reports
 
@@ -13,7 +14,7 @@ from support.effort import EFFORT
 
 
 @pytest.mark.parametrize("first", range(0, 30 * EFFORT, 30))
-def test_all_seven_promises_hold_through_faults(first):
+def test_all_promises_hold_through_faults(first):
     assert all(simulate(seed) for seed in range(first, first + 30))
 
 
@@ -28,12 +29,16 @@ def test_a_seed_gives_the_same_history_again():
         (Agents, "_join", "link.number < self._newest.get(name, 0)", "False"),
         (AgentState, "_welcome", "instructions.append(Discard(slot))", "self._held[slot] = held"),
         (Reports, "take", "named.difference(blob_sizes)", "set()"),
+        (call_inputs, "_await_inputs", "if each in unsuccessful:", "if False:"),
+        (call_inputs, "succeeded", "if not call.unmet:", "if False:"),
     ],
     ids=[
         "a repeated report is believed",
         "a late hello is believed",
         "a lost node keeps its slots",
         "a result need not be stored",
+        "an input that failed in a finished job is overlooked",
+        "a call is never freed",
     ],
 )
 @pytest.mark.slow

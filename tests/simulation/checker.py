@@ -1,7 +1,10 @@
-"""The seven promises, held against what the nodes did and what the database holds. It knows nothing of the core."""
+"""The promises, held against what the nodes did and what the database holds. It knows nothing of the core."""
 
+import hashlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+
+from msgspec import msgpack
 
 from rota.model.jobs.tasks import Cause, Ending
 
@@ -28,9 +31,14 @@ class Run:
     task: int
     attempt: int
     mark: bytes
+    given: dict  # for each of its inputs, the mark of some run or the digest of that
     ending: Ending | None = None
     forfeit: bool = False  # its runner was killed, or its node wiped or silent for too long
     is_stored: bool = True  # or else its result never reached the server
+
+    @property
+    def digest(self):
+        return hashlib.sha256(self.mark).hexdigest()
 
     @property
     def is_excused(self):
@@ -42,8 +50,9 @@ class Checker:
         self.acknowledged, self.policy = {}, {}  # ids by key, and policies by name
         self.runs, self.live = defaultdict(list), {}
         self.requeued = set()  # attempts that a user has asked to repeat, however they end
+        self.inputs = {}  # of each call that was acknowledged
 
-    def started(self, node, runner, task):
+    def started(self, node, runner, task, given):
         opened, earlier = runner.opened, self.runs[runner.opened.job, task]
         run = Run(
             node,
@@ -52,7 +61,12 @@ class Checker:
             task,
             runner.run.attempt,
             f"{opened.job}.{task} #{len(earlier)}\n".encode(),
+            given,
         )
+        for needed, value in given.items():
+            made = [each for each in self.runs[needed] if each.ending and each.ending.cause is Cause.SUCCESS]
+            is_made = any(value in (each.mark, each.digest) for each in made)
+            hold(8, is_made, f"call {run.job}.{task} started before its input {needed} had succeeded")
         policy = self.policy[opened.name]
         for other in earlier:
             has_failed = other.ending and (other.ending.cause is not Cause.SUCCESS or not other.is_stored)
@@ -151,3 +165,24 @@ class Checker:
             results == {(job, task): 1 for job, total in totals for task in range(total)},
             "not one result each",
         )
+        self._check_graphs(sql)
+
+    def _check_graphs(self, sql):
+        causes, values = {}, {}
+        for job, first, stop, cause, results in sql(
+            "SELECT job, first, stop, cause, results FROM attempts WHERE final"
+        ):
+            causes |= {(job, task): cause for task in range(first, stop)}
+            if cause == Cause.SUCCESS and results:  # a blob is stored as a list of its digest
+                stored = [each[0] if isinstance(each, list) else each for each in msgpack.decode(results)]
+                values |= {(job, task): value for task, value in enumerate(stored, first)}
+        for call, inputs in self.inputs.items():
+            could_run = all(causes[each] == Cause.SUCCESS for each in inputs)
+            hold(
+                8, could_run or causes[call] in (Cause.DEPENDENCY, Cause.CANCELLED), f"{call} was not skipped"
+            )
+            hold(8, not could_run or causes[call] != Cause.DEPENDENCY, f"{call} was skipped for nothing")
+            if causes[call] == Cause.SUCCESS:
+                [run] = [run for run in self.runs[call] if values[call] in (run.mark, run.digest)]
+                is_right = run.given == {each: values[each] for each in inputs}
+                hold(8, is_right, f"the result of {call} was not made from the results of its inputs")

@@ -5,12 +5,12 @@
 
 import asyncio
 import contextlib
-import hashlib
 import logging
 import random
 import sqlite3
 import sys
 import tempfile
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,12 +23,13 @@ from rota.core.inputs.cluster import PutUser
 from rota.core.inputs.nodes import DrainNode
 from rota.errors import DiskFullError, RefusedError, RotaError, UnreachableError
 from rota.host.home import Home
+from rota.inside.inputs import NotReadyError
 from rota.model.cluster.nodes import Drain, Gpu, Grant, NodeInfo, Status
 from rota.model.cluster.pools import Phase, PoolSpec, Sighting
 from rota.model.cluster.users import Limits, User
 from rota.model.jobs.job import After, Condition, JobFilter, JobPolicy, Resources
 from rota.model.jobs.submissions import Submission
-from rota.model.jobs.task_spec import Command, TaskSpec
+from rota.model.jobs.task_spec import Command, Python, TaskSpec
 from rota.model.jobs.tasks import Blob, Cause, Ending
 from rota.model.version import PROTOCOL
 from rota.server import service, writer
@@ -45,6 +46,7 @@ from rota.store.store import Store
 from rota.wire import api, slots
 from rota.wire.addresses import Address, decode_token
 
+from simulation import graphs
 from simulation.checker import LOST_AFTER_S, MOST_CPUS, Checker
 from simulation.network import EPOCH, Link, Loop
 from support.fake_node import SUCCESS, Host, Play
@@ -61,6 +63,7 @@ class Node(Host):
         self._simulation, self._token, self.secret = simulation, token, f"the secret of {name}".ljust(32)
         self.link, self._down_since, self.cut_until, self.is_gone = None, simulation.loop.time(), 0, False
         self._timers = {}
+        self._workers = defaultdict(graphs.Worker)
         self.full_until = self.starved_until = 0
         simulation.nodes.append(self)
         simulation.later(0, 1, self._connect)
@@ -76,15 +79,21 @@ class Node(Host):
         self.link.send(message)
 
     def play(self, runner, task):
-        chance, run = self._simulation.chance, self._simulation.checker.started(self, runner, task)
-        seconds = float(runner.opened.spec.program.argv[0]) * (
-            chance.uniform(0.5, 1.5) if chance.random() < 0.97 else 20
-        )
-        ending = Ending(Cause.EXIT_CODE, 1) if chance.random() < 0.06 else SUCCESS
-        values = ()
-        if chance.random() < 0.1:
-            values = (Blob(hashlib.sha256(run.mark).hexdigest()),)
-            run.is_stored = self._simulation.store_blob(runner.opened.owner, values[0].digest)
+        chance, program = self._simulation.chance, runner.opened.spec.program
+        worker = self._workers[runner] if isinstance(program, Python) else None
+        try:
+            seconds, given = worker.load(runner, task) if worker else (float(program.argv[0]), {})
+        except NotReadyError:
+            return Play(0, Ending(Cause.DEPENDENCY))
+        run = self._simulation.checker.started(self, runner, task, given)
+        seconds *= chance.uniform(0.5, 1.5) if chance.random() < 0.97 else 20
+        ending = Ending(Cause.EXIT_CODE, 1) if chance.random() < (0.02 if worker else 0.06) else SUCCESS
+        values = (run.mark,) if worker else ()
+        if chance.random() < (0.03 if worker else 0.1):
+            values = (Blob(run.digest),)
+            run.is_stored = self._simulation.store_blob(runner.opened.owner, run.digest)
+        elif worker and worker.inputs.chain_job and ending is SUCCESS:
+            worker.inputs.pass_on(task, run.mark)
         return Play(min(seconds, 40), ending, run.mark, values=values)
 
     def start(self, opened):
@@ -114,7 +123,8 @@ class Node(Host):
             self._simulation.later(1, 1, self._heartbeat)
 
     def on_end(self, runner, ending):
-        self._simulation.checker.ended(runner, ending)
+        if ending.cause is not Cause.DEPENDENCY:
+            self._simulation.checker.ended(runner, ending)
 
     def discard(self, runner):
         self._simulation.checker.discarded(runner)
@@ -234,6 +244,7 @@ class Simulation:
         self.chance, self.loop, self.checker, self.nodes = random.Random(seed), Loop(), Checker(), []
         self.service, self.is_faulty, self.engine, self._home = None, False, Engine(self), Home(directory)
         self._has_pool, self._unanswered, self._failure = seed % 3 == 0, 0, None
+        self._has_graph = seed % 2 == 0
         self.full_until = self.starved_until = 0
 
     def run(self):
@@ -322,6 +333,8 @@ class Simulation:
         self.is_faulty = True
         for number in range(self.chance.randint(2, 5)):
             self.later(0, _FAULTY_S / 2, self._submit, f"job-{number}")
+        if self._has_graph:
+            self.later(0, _FAULTY_S / 4, self._submit_graph, [])
         for _ in range(self.chance.randint(3, 25)):
             self.later(0, _FAULTY_S, self._meddle)
         while self.loop.time() < _PATIENCE_S and not self._failure:
@@ -374,6 +387,28 @@ class Simulation:
         self.ask(
             lambda now: job_commands.submit(self.service.writer, caller, submission, now, listening=False),
             partial(self.checker.acknowledged.__setitem__, name),
+        )
+
+    def _submit_graph(self, jobs):
+        """Two jobs of calls, which take each other's results."""
+        if len(jobs) == 2:
+            graphs.Client(self, jobs).go_on()
+            return
+        pick, name = self.chance.choice, f"calls-{len(jobs)}"
+        policy = JobPolicy(
+            Resources(pick([1, 1, 2])), retries=pick([0, 2]), rerun=pick([True, True, True, False])
+        )
+        self.checker.policy[name] = policy
+        submission = Submission(name, name, TaskSpec(Python("python", "3.11", ()), "/", {}), policy)
+        caller = Caller("user", Grant("ada"))
+
+        def submitted(job):
+            self.checker.acknowledged[name] = job
+            self._submit_graph([*jobs, job])
+
+        self.ask(
+            lambda now: job_commands.submit(self.service.writer, caller, submission, now, listening=False),
+            submitted,
         )
 
     def _meddle(self):

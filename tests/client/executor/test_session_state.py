@@ -4,12 +4,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rota.client.executor.session_state import Announce, Cancel, Fail, Land, Repeat, Resolve, SessionState
+from rota.client.executor.session_state import (
+    Announce,
+    Cancel,
+    Fail,
+    Input,
+    Land,
+    Progress,
+    Repeat,
+    Resolve,
+    SessionState,
+)
 from rota.errors import RefusedError, UnreachableError
 from rota.model.jobs.job import State
 from rota.model.jobs.node_setup import Note, NoteKind
 from rota.model.jobs.task_spec import Inputs
-from rota.model.jobs.tasks import Cause, Ending
+from rota.model.jobs.tasks import NEVER_SUBMITTED, Cause, Ending, TaskId
 from rota.wire import calls
 from rota.wire.api import Problem
 
@@ -339,3 +349,31 @@ def test_every_future_leaves_exactly_once_whenever_the_link_breaks(steps):
             state.connected()
     assert b"".join(committed).decode() == names
     assert "".join(sorted(left)) == names
+
+
+def taking_from_another_session():
+    state = connected()
+    submit(state, "a")
+    state.submit("b", b"f", b"b", (), None, [Input(TaskId(7, 3), "other")])
+    submit(state, "c")
+    return state
+
+
+def test_a_call_is_held_back_until_the_server_has_its_input_from_another_session():
+    state = taking_from_another_session()
+    mark = state.mark()
+    assert sent(state) == [add(0, "a")]
+    receive(state, OPEN)
+    state.source_progressed("other", Progress(3))
+    assert not state.can_send and not state.is_settled(mark)
+    state.source_progressed("other", Progress(4))
+    assert sent(state) == [calls.Add(Inputs(1, [b"b", b"c"], b"f", depends_on={1: (TaskId(7, 3),)}))]
+    receive(state, OPEN)
+    assert state.is_settled(mark) and state.outbox.size_bytes == 0
+
+
+def test_an_input_that_its_session_could_not_send_is_never_named_by_its_position():
+    state = taking_from_another_session()
+    state.source_progressed("other", Progress(3, is_final=True))
+    [command] = sent(state)
+    assert command.inputs.depends_on == {1: (NEVER_SUBMITTED,)}
