@@ -9,6 +9,7 @@ import statistics
 import sys
 from collections import defaultdict
 
+SECONDS = "{:.2f} s"
 # The figure, how it is written, rota's system and key, the peer's name, system and key, and the target.
 ROWS = [
     ("calls a second", "{:,.0f}", "rota calls_per_s", "Ray", "ray calls_per_s", "at least 20"),
@@ -20,6 +21,19 @@ ROWS = [
     ("commands a second", "{:,.0f}", "rota-run commands_per_s", "HyperQueue", "hyperqueue commands_per_s",
      "at least 2"),
     ("`rota submit`", "{:.3f} s", "rota-alone submit_s", "starting Python", "rota-alone python_s", "at most 5"),
+    ("one 100M array read by 100 calls, with `put`", SECONDS, "rota shared_array", "Ray", "ray shared_array",
+     "at most 2"),
+    ("the same as a plain argument", SECONDS, "rota plain_array", "Ray", "ray shared_array", ""),
+    ("32 arrays of 16M added in pairs", SECONDS, "rota array_tree", "syncing 1G", "disk array_tree",
+     "at most 1.2"),
+    ("32 arrays of 16M added in pairs", SECONDS, "rota array_tree", "Ray", "ray array_tree", ""),
+    ("32 arrays of 16M added in pairs", SECONDS, "rota array_tree", "Dask", "dask array_tree", ""),
+    ("500 results of 1M", SECONDS, "rota array_results", "Ray", "ray array_results", ""),
+    ("a chain of 500 calls", SECONDS, "rota chain", "Ray", "ray chain", "at most 1"),
+    ("a tree of 4,095 calls", SECONDS, "rota tree", "Ray", "ray tree", "at most 0.15"),
+    ("2,000 calls, of which 20 take 0.2 s", SECONDS, "rota uneven", "Ray", "ray uneven", ""),
+    ("500 separate jobs", SECONDS, "rota-jobs separate_jobs", "HyperQueue", "hyperqueue-jobs separate_jobs",
+     "at most 1.5"),
 ]  # fmt: skip
 
 
