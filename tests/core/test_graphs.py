@@ -32,10 +32,10 @@ def add(model, job, *inputs_of_each):
     model.step()
 
 
-def end_large(model, slot, size_bytes=1 << 30):
-    [span] = slot.batches.values()
+def end_large(model, slot, size_bytes=1 << 30, wall_s=1.0):
+    span, *_ = slot.batches.values()
     model.apply(LargeResultsMade(slot.record.id, {span.start: size_bytes}))
-    model.end(slot)
+    model.end(slot, wall_s=wall_s)
 
 
 def assigned(model, job):
@@ -79,6 +79,16 @@ def test_what_a_large_result_waits_with_goes_before_the_next_large_one(model):
     for _ in range(9):
         end_large(model, *model.slots(job))
     assert [first for _, first, _ in assigned(model, job)] == [0, 3, 6, 1, 4, 7, 2, 5, 8]
+
+
+def test_few_large_results_wait_for_their_takers_however_quickly_they_are_made(model):
+    model.join(cpus=1)
+    job = model.submit(None)
+    add(model, job, *[()] * 32, *[(position,) for position in range(32)])
+    for _ in range(40):
+        end_large(model, *model.slots(job), wall_s=1e-3)
+        done = [phase is Phase.SUCCEEDED for phase in phases(model, job)]
+        assert sum(done[:32]) - sum(done[32:]) <= 3
 
 
 @pytest.mark.parametrize("larger", [0, 1])

@@ -29,7 +29,7 @@ def test_a_seed_gives_the_same_history_again():
         (Agents, "_join", "link.number < self._newest.get(name, 0)", "False"),
         (AgentState, "_welcome", "instructions.append(Discard(slot))", "self._held[slot] = held"),
         (Reports, "take", "named.difference(blob_sizes)", "set()"),
-        (call_inputs, "_await_inputs", "if each in unsuccessful:", "if False:"),
+        (call_inputs, "did_not_succeed", "if _is_current(cluster, call):", "if False:"),
         (call_inputs, "succeeded", "if not call.unmet:", "if False:"),
     ],
     ids=[
@@ -37,7 +37,7 @@ def test_a_seed_gives_the_same_history_again():
         "a late hello is believed",
         "a lost node keeps its slots",
         "a result need not be stored",
-        "an input that failed in a finished job is overlooked",
+        "a failure is not passed on",
         "a call is never freed",
     ],
 )

@@ -116,6 +116,8 @@ def test_retrying_the_last_call_reaches_back_to_every_input_that_failed(cluster)
     with cluster.executor() as first, cluster.executor() as second:
         reads = [first.submit(Path(name).read_text) for name in ("a", "b", "other")]
         joined = second.submit(operator.add, first.submit(str, reads[0]), reads[1])
+    with cluster.executor() as third:
+        assert third.submit(len, joined).exception().filename == joined.exception().filename
     (cluster.cwd / "a").write_text("a")
     cluster.rota("retry", joined.task)
     cluster.client.wait(first.job)
@@ -125,6 +127,8 @@ def test_retrying_the_last_call_reaches_back_to_every_input_that_failed(cluster)
     cluster.rota("retry", second.job)
     with rota.Executor.attach(second.job, home=cluster.home) as attached:
         assert attached.futures[0].result() == "ab"
+    with rota.Executor.attach(third.job, home=cluster.home) as attached:
+        assert attached.futures[0].result() == 2
     assert len(cluster.client.task(reads[2].task).attempts) == 1
 
 

@@ -65,6 +65,8 @@ def note_large_results(cluster: Cluster, slot: LiveSlot, sizes: dict[int, int]) 
     known = cluster.large_results
     for position, size_bytes in sizes.items():
         known[TaskId(slot.record.job, position)] = LargeResult(slot.record.node, size_bytes)
+        if slot.job.graph:
+            slot.job.graph.result_bytes = size_bytes
     while len(known) > _LARGE_RESULTS_KEPT:
         known.popitem(last=False)
 

@@ -14,6 +14,7 @@ from rota.core.state.live import LiveJob
 from rota.model.jobs.tasks import Phase
 
 _MOST_LARGE_INPUTS = 16  # of one batch, which starts only when they are all on its node
+_MOST_RESULT_BYTES = 16 << 20  # that one batch should make before the calls that take them get a turn
 
 
 def is_ordered(job: LiveJob) -> bool:
@@ -56,6 +57,8 @@ def batch_stop(job: LiveJob, first: int, most_ready: int, most: int) -> int:
     home = graph.home_of(first)
     ready = 0
     large_inputs = 0
+    if graph.result_bytes and first in graph.consumers:
+        most = min(most, max(_MOST_RESULT_BYTES // graph.result_bytes, 1))
     stop = min(first + most, job.tasks.total)
     for position in range(first, stop):
         state = job.tasks[position]

@@ -47,6 +47,7 @@ class CallGraph:
     input_jobs: set[int] = field(default_factory=set)
     # By home, heaps of the calls that go before the rest. Those that are no longer ready are stale.
     urgent: dict[str | None, list[Urgency]] = field(default_factory=dict)
+    result_bytes: int = 0  # of its last large result
     sends_ahead: bool = True  # until a worker could not pass a result on
 
     def hasten(self, position: int, depth: int, home: str | None) -> None:
