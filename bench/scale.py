@@ -2,6 +2,7 @@
 """Large clusters, each at a tenth of its size and then in full. Arguments choose among the parts."""
 
 import contextlib
+import random
 import statistics
 import subprocess
 import sys
@@ -11,6 +12,18 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
+
+from rota.core.apply import apply
+from rota.core.inputs.cluster import PutQueue, Tick
+from rota.core.inputs.jobs import SubmitJob
+from rota.core.inputs.nodes import NodeJoined
+from rota.core.inputs.slots import SlotEnded, TasksEnded
+from rota.core.state import cluster as core
+from rota.core.state.clock import Now
+from rota.model.cluster.nodes import Grant, NodeInfo
+from rota.model.cluster.queues import Queue, QueuePolicy
+from rota.model.jobs.job import Constraints, JobPolicy, Resources
+from rota.model.jobs.tasks import Cause, Ending, Usage
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.clusters import ROTA, Cluster, until
@@ -128,7 +141,78 @@ def agents(part: float) -> str:
         return f"{count:,} agents: filled in {fill_s:.1f} s, {load:.0f}% of a core when steady, back in {back_s:.1f} s"
 
 
+def any_time(chance: random.Random) -> int:
+    return chance.randrange(600, 200_000)
+
+
+def any_memory(chance: random.Random) -> int:
+    """So much that a node's memory is full before its CPUs are."""
+    return chance.randrange(1 << 30, 24 << 30)
+
+
+REQUESTS: dict[str, Callable[[random.Random], JobPolicy]] = {
+    "all alike": lambda chance: JobPolicy(Resources(time_s=600)),
+    "own time": lambda chance: JobPolicy(Resources(time_s=any_time(chance))),
+    "own snapshot": lambda chance: JobPolicy(constraints=Constraints(snapshot_bytes=chance.getrandbits(30))),
+    "own memory": lambda chance: JobPolicy(Resources(memory_bytes=any_memory(chance))),
+    "own time and memory, three widths": lambda chance: JobPolicy(
+        Resources(chance.choice([1, 1, 2, 8]), any_memory(chance), time_s=any_time(chance))
+    ),
+}
+
+
+def cost_of_a_job(request: Callable[[random.Random], JobPolicy], waiting: int, policy: QueuePolicy) -> float:
+    """The core's time for a job to end and its place to be given away. A new one then joins the queue."""
+    chance, state, now = random.Random(1), core.Cluster(), Now(1e9, 0)
+    ends_at: dict[int, float] = {}
+
+    def submit(count: int) -> None:
+        for _ in range(count):
+            apply(state, SubmitJob("job", "ada", request(chance), 1, {}, None), now)
+        apply(state, Tick(), now)
+
+    def finish(key: int) -> None:
+        slot = state.slots[key]
+        [batch] = slot.batches
+        apply(
+            state,
+            TasksEnded(key, batch, 0, Ending(Cause.SUCCESS), [Usage(0, now.wall - slot.fed_at)], []),
+            now,
+        )
+        apply(state, Tick(), now)
+        apply(state, SlotEnded(key), now)
+        apply(state, Tick(), now)
+
+    apply(state, PutQueue(Queue("default", policy=policy)), now)
+    for number in range(4):
+        apply(state, NodeJoined(f"n{number}", NodeInfo(16, 64 << 30, "a"), Grant(), ()), now)
+    submit(waiting + 64)
+    took_s = []
+    for _ in range(1_000):
+        for key, slot in state.slots.items():
+            if key not in ends_at:
+                ends_at[key] = now.wall + chance.uniform(0.2, 1) * (
+                    slot.job.record.policy.request.time_s or 600
+                )
+        key = min(ends_at, key=ends_at.__getitem__)
+        wall = ends_at.pop(key)
+        now = Now(wall, wall - 1e9)
+        took_s.append(timed(lambda key=key: finish(key)))  # type: ignore[misc]
+        submit(1)
+    return statistics.mean(took_s)
+
+
+def placement(part: float) -> str:
+    waiting = 100_000 if part == 1 else 5_000
+    said = f"placement for each finished job, with 50 and with {waiting:,} waiting:"
+    for name, request in REQUESTS.items():
+        for policy in (QueuePolicy.FAIR, QueuePolicy.EASY) if "widths" in name else (QueuePolicy.FAIR,):
+            small, large = (1e3 * cost_of_a_job(request, count, policy) for count in (50, waiting))
+            said += f"\n  {name}, {policy}: {small:.2f} and {large:.2f} ms"
+    return said
+
+
 if __name__ == "__main__":
-    for measure in (array, calls, jobs, agents):
+    for measure in (array, calls, jobs, agents, placement):
         for size in (0.1, 1) if measure.__name__ in (sys.argv[1:] or [measure.__name__]) else ():
             print(measure(size), flush=True)

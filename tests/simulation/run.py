@@ -21,6 +21,7 @@ from msgspec.structs import replace
 from rota.agent.state import AgentState
 from rota.core.inputs.cluster import PutUser
 from rota.core.inputs.nodes import DrainNode
+from rota.core.scheduler import backlog
 from rota.errors import DiskFullError, RefusedError, RotaError, UnreachableError
 from rota.host.home import Home
 from rota.inside.inputs import NotReadyError
@@ -245,6 +246,7 @@ class Simulation:
         self.service, self.is_faulty, self.engine, self._home = None, False, Engine(self), Home(directory)
         self._has_pool, self._unanswered, self._failure = seed % 3 == 0, 0, None
         self._has_graph = seed % 2 == 0
+        self._small_jobs = 16 if seed % 4 == 1 else 0  # each with a request of its own
         self.full_until = self.starved_until = 0
 
     def run(self):
@@ -257,6 +259,7 @@ class Simulation:
             stack.enter_context(patch.object(pool_driver.kinds, "engine", lambda place: self.engine))
             stack.enter_context(patch.object(service, "Writer", partial(Mortal, self)))
             stack.enter_context(patch.object(Disk, "measure", staticmethod(self._measure)))
+            stack.enter_context(patch.multiple(backlog, _FEW=2, _FEW_IN_A_FAMILY=1))  # as in a long queue
             stack.callback(self._close)
             self.loop.set_exception_handler(self._fail)
             return self.loop.run_until_complete(self._play())
@@ -335,6 +338,8 @@ class Simulation:
             self.later(0, _FAULTY_S / 2, self._submit, f"job-{number}")
         if self._has_graph:
             self.later(0, _FAULTY_S / 4, self._submit_graph, [])
+        for number in range(self._small_jobs):
+            self.later(0, _FAULTY_S / 8, self._submit, f"small-{number}", True)
         for _ in range(self.chance.randint(3, 25)):
             self.later(0, _FAULTY_S, self._meddle)
         while self.loop.time() < _PATIENCE_S and not self._failure:
@@ -370,11 +375,17 @@ class Simulation:
             own.apply(PutUser(User(name, limits=Limits(max_cpus=cpus))))
         scaling_loop.apply_file(own, {"pool": _POOL} if self._has_pool else {}, now)
 
-    def _submit(self, name):
+    def _submit(self, name, is_small=False):
         pick, known = self.chance.choice, list(self.checker.acknowledged.values())
         seconds, tasks = pick([(0.004, 20), (0.004, 50), (0.5, 8), (6, 4), (25, 2)])
+        request = Resources(pick([1, 1, 2]), pick([None, 3 << 30]), pick([None, None, None, 0.5, 1]))
+        if is_small:
+            seconds, tasks = pick([0.5, 6]), 1
+            request = Resources(
+                1, self.chance.randint(1 << 30, 6 << 30), time_s=self.chance.randint(900, 9_000)
+            )
         policy = self.checker.policy[name] = JobPolicy(
-            Resources(pick([1, 1, 2]), pick([None, 3 << 30]), pick([None, None, None, 0.5, 1])),
+            request,
             retries=pick([0, 2]),
             rerun=pick([True, True, False]),
             max_running=pick([None, None, 2]),

@@ -5,6 +5,8 @@ the running ones are expected to have ended. A job at its `max_running` is taken
 """
 
 import heapq
+from collections.abc import Iterator
+from functools import partial
 from itertools import islice, takewhile
 from typing import NamedTuple
 
@@ -16,6 +18,7 @@ from rota.core.scheduler import runtime_estimates
 from rota.core.scheduler.ordering import Ordering
 from rota.core.scheduler.queue_plan import Plan
 from rota.core.state import queues
+from rota.core.state.class_families import Family
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveNode, LiveSlot
@@ -44,9 +47,7 @@ class _End(NamedTuple):
 def of(cluster: Cluster, job: LiveJob, now: Now) -> Estimate:
     found = list(islice(wait_reasons.every(cluster, job), _SHOWN_REASONS + 1))
     plan = Plan(cluster, cluster.queues[job.record.policy.queue], now)
-    classes = plan.queue.scheduling_classes.values()
-    heads = [head for each in classes for head in islice(queues.in_order(cluster.jobs, each), 1)]
-    order = Ordering(plan, heads)
+    order = Ordering(plan, plan.queue.oldest(cluster.jobs))
     ahead = []
     start_at = None
     if job.can_start:
@@ -89,13 +90,22 @@ def of_task(cluster: Cluster, job: LiveJob, position: int, now: Now) -> Estimate
 def _ahead(plan: Plan, order: Ordering, job: LiveJob, nodes: list[LiveNode]) -> list[LiveJob]:
     """The jobs whose turn comes first as things stand, and that could take one of these nodes."""
     rivals = [job]
-    for scheduling_class in plan.queue.scheduling_classes.values():
-        members = list(islice(queues.in_order(plan.cluster.jobs, scheduling_class), MAX_JOBS_AHEAD))
-        if members and _could_take_any(plan, members[0], nodes):
+    for family in plan.queue.families.values():
+        heads = (head for head in _heads(plan, order, family) if _could_take_any(plan, head, nodes))
+        for head in islice(heads, MAX_JOBS_AHEAD):
+            assert head.scheduling_class
+            members = islice(queues.in_order(plan.cluster.jobs, head.scheduling_class), MAX_JOBS_AHEAD)
             rivals += (member for member in members if member is not job)
     rivals += {slot.job for node in nodes for slot in node.slots.values() if _is_at_its_cap(slot.job)}
     before = takewhile(lambda other: other is not job, order.line(rivals))
     return list(islice(before, MAX_JOBS_AHEAD))
+
+
+def _heads(plan: Plan, order: Ordering, family: Family) -> Iterator[LiveJob]:
+    """The first jobs of its classes, in their order."""
+    jobs = plan.cluster.jobs
+    key = partial(order.least_among_own, jobs[family.least.entry.job])
+    return (jobs[found] for found in family.search(key, is_wanted=lambda least: True))
 
 
 def _could_take_any(plan: Plan, job: LiveJob, nodes: list[LiveNode]) -> bool:

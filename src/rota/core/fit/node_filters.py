@@ -4,6 +4,8 @@ A node *belongs* to a job if the job may use it and has asked for it. Of such a 
 reason in words that follow the node's name, so `rota why` says just what placement found.
 """
 
+import math
+
 from rota.core.fit import cloud_shapes, node_states
 from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.task_groups import Requirements, TaskGroup
@@ -154,12 +156,19 @@ def lacks_files(node: Node, needs: Requirements) -> str | None:
     return None
 
 
+def time_left_s(node: Node, wall: float) -> float:
+    lease = node.lease
+    if not lease or lease.ends_at is None:
+        return math.inf
+    return lease.ends_at - (lease.starts_at if node.is_imagined else wall)
+
+
 def ends_too_soon(node: Node, job: LiveJob, wall: float) -> str | None:
     lease = node.lease
     if not lease or lease.ends_at is None:
         return None
     life_s = lease.ends_at - lease.starts_at
-    left_s = life_s if node.is_imagined else lease.ends_at - wall
+    left_s = time_left_s(node, wall)
     # A guess counts for at most half a machine's life, or a wrong one could keep the job off every machine.
     needed_s = job.groups.on(node.name).request.time_s or min(job.guessed_task_s or 0, life_s / 2)
     if needed_s < left_s:

@@ -57,7 +57,7 @@ class Borrowing:
         if not (self._keep_one(job) or self._start_one(job)):
             return False
         self._cluster.leave_line(job)  # since a node may have been reserved for it in its turn
-        self._plan.queue.note_served(job)
+        self._plan.queue.note_served(self._cluster.jobs, job)
         return True
 
     def _keep_one(self, job: LiveJob) -> bool:

@@ -17,6 +17,7 @@ from typing import Any
 from rota.core.fit import capacity
 from rota.core.scheduler import fair_share, runtime_estimates
 from rota.core.scheduler.queue_plan import Plan
+from rota.core.state.class_families import Least
 from rota.core.state.live import LiveJob
 from rota.core.state.users import LiveUser
 from rota.model.cluster.nodes import WHOLE
@@ -55,7 +56,27 @@ class Ordering:
         is_recent = not fair_share.has_waited(job, self._wall, self._cluster.tuning.overdue_after_s)
         # Work on CPUs alone must not keep its owner's GPU jobs from idle GPUs.
         is_for_cpus = not job.groups.next.request.wants_gpus
-        return is_ordinary, -policy.priority, _firm_since(job), is_recent, is_for_cpus, job.record.id
+        return is_ordinary, -policy.priority, job.firm_since, is_recent, is_for_cpus, job.record.id
+
+    def least_among_own(self, member: LiveJob, least: Least) -> Key:
+        """For some jobs of this one's family: no greater than the `among_own` of any, and for one just that."""
+        entry = least.entry
+        rank = entry.is_ordinary, entry.minus_priority
+        if self._policy is QueuePolicy.ROUND_ROBIN:
+            return *rank, least.firm_since, least.turn, entry.job
+        if not self._is_fair:
+            return *rank, entry.job
+        is_recent = self._wall - least.ready_at <= self._cluster.tuning.overdue_after_s
+        is_for_cpus = not member.groups.next.request.wants_gpus
+        return *rank, least.firm_since, is_recent, is_for_cpus, entry.job
+
+    def least_to_backfill(self, member: LiveJob, least: Least) -> Key:
+        """The same, for their order in `line_to_backfill`."""
+        if not self._is_fair:
+            return self.least_among_own(member, least)
+        entry = least.entry
+        length_s = runtime_estimates.task_s_within(self._cluster, member, least.time_s or None) or math.inf
+        return entry.is_ordinary, entry.minus_priority, length_s, entry.job
 
     def usage(self, user: LiveUser) -> float:
         return fair_share.usage(self._cluster, user, self._wall)
@@ -77,11 +98,11 @@ class Ordering:
             return is_ordinary, *self._turn(job)
         is_in_time = not self.is_overdue(job)
         claim = self.usage(job.user) if is_in_time else job.record.ready_at
-        return is_ordinary, _firm_since(job), is_in_time, claim, job.record.id
+        return is_ordinary, job.firm_since, is_in_time, claim, job.record.id
 
     def _turn(self, job: LiveJob) -> Key:
         if self._policy is QueuePolicy.ROUND_ROBIN:
-            return _firm_since(job), job.turn, job.record.id
+            return job.firm_since, job.turn, job.record.id
         return (job.record.id,)
 
     def _shortest(self, job: LiveJob) -> Key:
@@ -113,11 +134,6 @@ class Ordering:
         present.update(job.user for job in self._waiting)
         weights = math.fsum(user.record.weight for user in present)
         return self._plan.size.cpus * WHOLE / (weights or 1)
-
-
-def _firm_since(job: LiveJob) -> float:
-    reservation = job.reservation
-    return reservation.since if reservation and reservation.firm else math.inf
 
 
 class Line:

@@ -20,11 +20,12 @@ from msgspec.structs import replace
 
 from rota.core.fit import capacity, feasibility, node_filters
 from rota.core.scheduler import backlog, batching, call_order, grants, reservations
+from rota.core.scheduler.backlog import Backlog
 from rota.core.scheduler.cpu_borrowing import Borrowing
 from rota.core.scheduler.fair_share import Resource
+from rota.core.scheduler.openings import Unspoken
 from rota.core.scheduler.ordering import Line, Ordering
 from rota.core.scheduler.queue_plan import Plan
-from rota.core.state import queues
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveNode
@@ -51,18 +52,18 @@ def place(cluster: Cluster, now: Now) -> None:
         queue.holds = {}
         queue.claimants = set()
         queue.at_limit = {}
-        if waiting := queue.heads(cluster.jobs):
-            _Pass(Plan(cluster, queue, now), waiting).run()
+        if queue.families:
+            _Pass(Plan(cluster, queue, now)).run()
 
 
 class _Pass:
-    def __init__(self, plan: Plan, waiting: list[LiveJob]) -> None:
+    def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._cluster = plan.cluster
         self._queue = plan.queue
-        self._waiting = waiting
-        self._order = Ordering(plan, waiting)
-        self._unspoken: dict[Resource, list[LiveNode]] = {}  # those that no reserving job could use
+        self._waiting = plan.queue.oldest(plan.cluster.jobs)
+        self._order = Ordering(plan, self._waiting)
+        self._unspoken: Unspoken = {}
         self._set_aside: list[LiveNode] = []
         # Of the present phase:
         self._open: dict[LiveNode, None] = {}  # the nodes that it hands out, while they have free CPUs
@@ -84,14 +85,16 @@ class _Pass:
             self._queue.claimants.update(claim.job.record.id for claim in claims)
 
     def _take_turns(self) -> None:
-        waiting = self._waiting
-        self._queue.at_limit = backlog.first_at_limit(self._plan, self._order, waiting)
-        line = self._order.line(backlog.worth_trying(self._plan, waiting, self._open))
-        if self._serve(line, reserving=True):
-            waiting = self._queue.heads(self._cluster.jobs)
+        plan = self._plan
+        families = self._queue.families
+        jobs = Backlog(plan, self._order, self._open, self._unspoken)
+        waiting = jobs.start(list(families.values()))
+        self._queue.at_limit = backlog.first_at_limit(plan, self._order, waiting)
+        self._serve(self._order.line(jobs.worth_trying(waiting)), jobs, reserving=True)
         if self._start_phase(self._set_aside):
-            small = [job for job in waiting if job.groups.next.request.cpus <= self._most_cpus]
-            self._serve(self._order.line_to_backfill(small), reserving=False)
+            small = [each for each in families.values() if each.key.work.request.cpus <= self._most_cpus]
+            jobs = Backlog(plan, self._order, self._open, None)
+            self._serve(self._order.line_to_backfill(jobs.start(small)), jobs, reserving=False)
 
     def _start_phase(self, nodes: Iterable[LiveNode]) -> bool:
         """Says whether there is anything to hand out."""
@@ -105,31 +108,34 @@ class _Pass:
                 self._most_cpus = max(self._most_cpus, free_cpus)
         return bool(self._open)
 
-    def _serve(self, line: Line, *, reserving: bool) -> bool:
-        """Says whether any job got anything."""
-        plan = self._plan
-        has_served = False
+    def _serve(self, line: Line, jobs: Backlog, *, reserving: bool) -> None:
         while self._open and (job := line.pop()):
-            if not plan.wants_more(job) or backlog.is_held_by_limit(plan, self._order, job):
-                continue
-            scheduling_class = job.scheduling_class
-            assert scheduling_class
-            node = self._serve_at_home(job) or self._keep_one(job) or self._start_one(job, scheduling_class)
-            if not node:
-                if reserving:
-                    self._reserve(job)
-                continue
-            has_served = True
-            if plan.free_cpus(node) <= 0:
-                del self._open[node]
-            self._queue.note_served(job)
-            if job.scheduling_class:
-                line.push(job)
-            if scheduling_class.is_shared and (
-                following := queues.head(self._cluster.jobs, scheduling_class)
-            ):
+            was_served = self._take_turn(job, line, reserving=reserving)
+            if self._open and (following := jobs.after(job, was_served=was_served)):
                 line.push(following)
-        return has_served
+
+    def _take_turn(self, job: LiveJob, line: Line, *, reserving: bool) -> bool:
+        """Says whether the job got anything."""
+        plan = self._plan
+        if not plan.wants_more(job) or backlog.is_held_by_limit(plan, self._order, job):
+            return False
+        scheduling_class = job.scheduling_class
+        assert scheduling_class
+        node = self._serve_at_home(job) or self._keep_one(job) or self._start_one(job, scheduling_class)
+        if not node:
+            if reserving:
+                self._reserve(job)
+            return False
+        if plan.free_cpus(node) <= 0:
+            del self._open[node]
+        self._queue.note_served(self._cluster.jobs, job)
+        if job.scheduling_class:
+            line.push(job)
+        if scheduling_class.is_shared and (
+            following := self._queue.head(self._cluster.jobs, scheduling_class)
+        ):
+            line.push(following)
+        return True
 
     def _serve_at_home(self, job: LiveJob) -> LiveNode | None:
         """On a node that has the large inputs of one of its ready calls."""

@@ -11,6 +11,7 @@ Forecasts can be wrong for ever, so two rules bound the wait without trusting th
 import heapq
 import math
 from operator import itemgetter
+from typing import NamedTuple
 
 from rota.core.fit import capacity, feasibility
 from rota.core.scheduler import runtime_estimates
@@ -23,6 +24,13 @@ from rota.model.cluster.nodes import Allocation
 
 _MOST_SLIPS = 12  # fewer would idle nodes for honest mistakes, which lengthens everyone's wait
 _NODES_COMPARED = 16
+
+
+class Leeway(NamedTuple):
+    """A job does not delay a reservation if it ends in time, or else if it books no more memory than this."""
+
+    until: float
+    memory_bytes: int
 
 
 def reserve(plan: Plan, job: LiveJob, nodes: list[LiveNode]) -> LiveNode:
@@ -40,6 +48,7 @@ def reserve(plan: Plan, job: LiveJob, nodes: list[LiveNode]) -> LiveNode:
         reservation.slips += 1
         if reservation.slips >= _MOST_SLIPS:
             reservation.firm = True
+            plan.queue.note_changed(job)
     reservation.at = at
     plan.queue.holds.setdefault(node, []).append(Hold(job, at, then))
     return node
@@ -56,11 +65,25 @@ def admit(plan: Plan, job: LiveJob, node: LiveNode, allocation: Allocation, *, s
         if not _leaves_enough(hold, node, job, allocation):
             if staying and hold.job.reservation:
                 hold.job.reservation.firm = True  # or the job that gives way would take the place back
+                plan.queue.note_changed(hold.job)
             return False
     for hold in outlasted:
         assert hold.then
         hold.then.add(job.record.id, allocation)
     return True
+
+
+def leeways(plan: Plan, job: LiveJob, node: LiveNode, allocation: Allocation) -> tuple[Leeway, ...]:
+    """What `admit` leaves to jobs that differ from this one only in time, and in having more memory."""
+    found = []
+    for hold in plan.queue.holds.get(node, ()):
+        memory_bytes = -1
+        if hold.then and _leaves_enough(hold, node, job, allocation):
+            booked_bytes = hold.job.groups.on(node.record.name).request.memory_bytes
+            needed_bytes = booked_bytes or node.needed_bytes(hold.job.expected_bytes)
+            memory_bytes = capacity.free_bytes(node, hold.then) - needed_bytes
+        found.append(Leeway(-math.inf if hold.at is None else hold.at, memory_bytes))
+    return tuple(found)
 
 
 def _choices(plan: Plan, job: LiveJob, nodes: list[LiveNode]) -> list[LiveNode]:

@@ -23,8 +23,12 @@ def learn(cluster: Cluster, job: LiveJob, took_s: float) -> None:
 
 def task_s(cluster: Cluster, job: LiveJob) -> float | None:
     """The guess, but never above the limit. `easy` goes by the limit wherever there is one."""
+    return task_s_within(cluster, job, job.groups.next.request.time_s)
+
+
+def task_s_within(cluster: Cluster, job: LiveJob, limit_s: float | None) -> float | None:
+    """The same, if this were its limit."""
     group = job.groups.next
-    limit_s = group.request.time_s
     guessed_s = job.guessed_task_s
     if limit_s is None:
         return guessed_s

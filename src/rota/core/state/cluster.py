@@ -18,7 +18,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rota.core.state import queues
 from rota.core.state.accounting import Accounting
 from rota.core.state.call_graph import LargeResult
 from rota.core.state.clock import Backoff, Expiry, Now
@@ -181,7 +180,8 @@ class Cluster(Accounting):
         self.touched_jobs[record.id] = job
         if "policy" in changes:
             job.groups.follow(record.policy)
-            queues.leave(job)
+            if job.scheduling_class:
+                self.queues[was.policy.queue].leave(self.jobs, job)
             self._note_news()
         goes_on = (record.open and not was.open) or (was.held and not record.held)
         if goes_on and job.needs_setup:  # it wants its setup slots before it has any call to run
@@ -199,25 +199,30 @@ class Cluster(Accounting):
         self._is_pass_due = True
 
     def line_up(self, job: LiveJob, now: Now) -> None:
-        """For a touched job, before a pass: if it wants a slot, it waits in its scheduling class."""
+        """For a touched job, before a pass: it waits in its scheduling class if, and only if, it wants a slot."""
         if not job.can_start:
+            if job.scheduling_class:
+                self.leave_line(job)
             return
+        queue = self.queues[job.record.policy.queue]
         if not job.busy and job.record.ready_at is None:
             self.change_job(job, ready_at=now.wall)
+            queue.note_changed(job)
         if job.scheduling_class:
             if job.groups.are_several:  # another of them may have become ready, and fit
                 self._is_pass_due = True
             return
         if job.turn is NO_TURN:  # not the first turn, or a stream of new jobs could keep an old one out
             job.turn = Turn(self.batches, was_served=False)
-        scheduling_class = self.queues[job.record.policy.queue].enter(job)
+        scheduling_class = queue.enter(job)
         self._is_pass_due = True
         if scheduling_class.entries[0] is job.entry and not job.slots:
             self._note_news()
 
     def leave_line(self, job: LiveJob) -> None:
         """What was reserved for it is free for others."""
-        queues.leave(job)
+        if job.scheduling_class:
+            self.queues[job.record.policy.queue].leave(self.jobs, job)
         self._is_pass_due = True
 
     def withdraw(self, job: LiveJob) -> None:

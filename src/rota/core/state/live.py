@@ -238,6 +238,11 @@ class LiveJob:
         return self.record.calls or self.tasks.total > 1
 
     @property
+    def firm_since(self) -> float:
+        reservation = self.reservation
+        return reservation.since if reservation and reservation.firm else math.inf
+
+    @property
     def guessed_task_s(self) -> float | None:
         """From its own tasks, or else from its owner's last jobs."""
         recent_s = self.user.record.recent_s

@@ -2,6 +2,7 @@
 
 A class holds jobs of one owner whose next task groups need the same. When its first job does not fit, none does,
 so a pass looks only at the first. A job whose fit depends on more than that stands apart, in a class of its own.
+Classes that differ only in how much they ask for form a family (`class_families`).
 """
 
 from dataclasses import dataclass, field

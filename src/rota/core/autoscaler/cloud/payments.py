@@ -91,7 +91,7 @@ def _hand_over(
 
 def keep_off_those_over_budget(cluster: Cluster, pool: LivePool, funds: Funds) -> None:
     """Those who could not take a shared machine over start no task there, at another's expense."""
-    owners = {key.work.owner for key in cluster.queues[pool.record.spec.queue].scheduling_classes}
+    owners = {key.work.owner for key in cluster.queues[pool.record.spec.queue].families}
     needed_s = ahead_s(cluster, pool, Stage.UP)
     by_price: dict[float, frozenset[str]] = {}
     for machine in pool.machines.values():
