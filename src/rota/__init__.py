@@ -19,9 +19,11 @@ if TYPE_CHECKING:
     from rota.client.executor.events import Event
     from rota.client.executor.executor import Executor
     from rota.client.executor.futures import Future
+    from rota.client.executor.shared_values import Ref
     from rota.client.executor.staged_files import Use
     from rota.compat.joblib.registration import register_joblib
     from rota.inside import files, report, send_file
+    from rota.inside.file_values import File
     from rota.model.views import AttemptView, JobView, NodeView
 
 __all__ = [
@@ -31,10 +33,12 @@ __all__ = [
     "DeniedError",
     "Event",
     "Executor",
+    "File",
     "Future",
     "JobView",
     "NodeView",
     "NotFoundError",
+    "Ref",
     "RefusedError",
     "RotaError",
     "UnreachableError",
@@ -55,6 +59,8 @@ _LAZY = {
     "Use": "rota.client.executor.staged_files",
     **dict.fromkeys(("files", "report", "send_file"), "rota.inside"),
     "Executor": "rota.client.executor.executor",
+    "File": "rota.inside.file_values",
+    "Ref": "rota.client.executor.shared_values",
     "Future": "rota.client.executor.futures",
     "JobView": "rota.model.views",
     "NodeView": "rota.model.views",

@@ -8,6 +8,7 @@ what calls have done to a global lasts until the submitter changes it.
 
 import builtins
 import contextlib
+import functools
 import io
 import os
 import pickle
@@ -15,17 +16,19 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from importlib import import_module
 from typing import IO, Any, NamedTuple
 
-from rota.inside import paths
+from rota.inside import file_values, paths, stored
 
 CLASSES = "<classes>"  # in place of a namespace, where the name is a class's token
 IN_CONTEXT = b"C"  # begins a function that comes with modules, settings or seeds other than its job's
 _CARRIED_BYTES = 32 << 10
 
 Key = tuple[str, str]  # a namespace and a name
+OpenBlob = Callable[[str], AbstractContextManager[IO[bytes]]]
 
 
 class Definition(NamedTuple):
@@ -46,7 +49,7 @@ is_understood = False  # whether the job's client can load a result that names t
 
 
 class Definitions:
-    def __init__(self, open_blob: Callable[[str], IO[bytes]], main: dict[str, Any] | None = None) -> None:
+    def __init__(self, open_blob: OpenBlob, main: dict[str, Any] | None = None) -> None:
         """Without `main` it is a client's, for one result, and changes nothing that the client has."""
         self.is_a_workers = main is not None
         self.pinned: set[Key] = set()  # made by the job's setup, and never replaced
@@ -61,18 +64,24 @@ class Definitions:
         self._pending: dict[Key, Definition] = {}
         self._visited: set[Key] = set()
         self._loading: set[Key] = set()
+        self._is_for_result = False
 
     def namespace(self, name: str) -> dict[str, Any]:
         return self._namespaces.setdefault(name, {})
 
-    def define(self, table: list[tuple[Any, ...]]) -> None:
-        definitions = map(Definition._make, table)
-        self._pending = {key: new for new in definitions if not self._holds(new) for key in new.keys}
+    def define(self, table: list[tuple[Any, ...]], *, for_result: bool = False) -> None:
+        """A result's table may be old, so it only adds what is missing. A global that is being loaded may hold one."""
+        holds = self._holds_any_version if for_result else self._holds
+        outer = self._pending, self._visited, self._loading, self._is_for_result
+        self._pending = {
+            key: new for new in map(Definition._make, table) if not holds(new) for key in new.keys
+        }
+        self._visited, self._loading, self._is_for_result = set(), set(), for_result
         try:
             while self._pending:
                 self.require(next(iter(self._pending)))
         finally:
-            self._pending, self._visited, self._loading = {}, set(), set()
+            self._pending, self._visited, self._loading, self._is_for_result = outer
 
     def require(self, key: Key) -> None:
         """Load it now, after what it needs: its `__setstate__`, say, may use other globals."""
@@ -135,6 +144,9 @@ class Definitions:
             held.clear()
         self.changes += 1
 
+    def _holds_any_version(self, definition: Definition) -> bool:
+        return all(key in self._held for key in definition.keys)
+
     def _holds(self, definition: Definition) -> bool:
         """A group counts only if it was loaded together, or its members would not share their objects."""
         held = self._held.get(definition.keys[0])
@@ -154,7 +166,7 @@ class Definitions:
         try:
             values = self.load(definition.pickled)
         except Exception:
-            if self.is_a_workers or any(namespace == CLASSES for namespace, _ in definition.keys):
+            if not self._is_for_result or any(namespace == CLASSES for namespace, _ in definition.keys):
                 raise
             # The result's data is whole without this global. Only a method that uses it will fail.
             for key in definition.keys:
@@ -163,9 +175,11 @@ class Definitions:
         finally:
             generators, self.found_generators = self.found_generators, outer
         for key, value in zip(definition.keys, values, strict=True):
+            self._pending.pop(key, None)
+            if key in self._held and self._is_for_result:
+                continue
             self.changes += key in self._held
             self._held[key] = definition
-            self._pending.pop(key, None)
             if key not in self.pinned:
                 self.namespace(key[0])[key[1]] = value
                 if generators:
@@ -174,11 +188,15 @@ class Definitions:
                     self.generators.pop(key, None)
         self._tables.clear()
 
-    def load(self, pickled: bytes | str) -> Any:
+    def load(self, pickled: bytes | str, unpickler: type[pickle.Unpickler] = pickle.Unpickler) -> Any:
+        """A new value, from its stored bytes or from the blob with this digest."""
         with self.open(pickled) as file:
-            return pickle.load(paths.into_copy(file))
+            is_on_node = self.is_a_workers and isinstance(pickled, str)
+            contents = stored.mapped(file) if is_on_node else stored.read(file)
+            in_copy = paths.into_copy(contents.pickled, contents.pickle_bytes)
+            return contents._replace(pickled=in_copy).load(unpickler)
 
-    def open(self, pickled: bytes | str) -> IO[bytes]:
+    def open(self, pickled: bytes | str) -> AbstractContextManager[IO[bytes]]:
         return io.BytesIO(pickled) if isinstance(pickled, bytes) else self._open_blob(pickled)
 
 
@@ -200,8 +218,19 @@ def find_class(token: str) -> type:
 
 def returned_class(token: str, table: bytes) -> type:
     if token not in by_token:
-        define(pickle.loads(table))
+        current.get().define(pickle.loads(table), for_result=True)
     return find_class(token)
+
+
+def load_shared(pickled: bytes | str) -> Any:
+    """What `put` has stored."""
+    return current.get().load(pickled)
+
+
+def copy_file(content: bytes | str, name: str, mode: int) -> file_values.File:
+    """A `rota.File` from the client: its bytes, or the digest of that blob."""
+    with current.get().open(content) as file:
+        return file_values.new_copy(name, mode, iter(functools.partial(file.read, 1 << 20), b""))
 
 
 def make_function(
@@ -270,8 +299,6 @@ def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
 
 def make_cached(token: str, function: Any, parameters: dict[str, Any], attributes: dict[str, Any]) -> Any:
     """However a call reaches it, a worker has one cache."""
-    import functools
-
     if (cached := by_token.get(token)) is None:
         cached = functools.lru_cache(**parameters)(function)
         vars(cached).update(attributes)

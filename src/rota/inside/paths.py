@@ -46,17 +46,18 @@ def moved(path: str) -> str:
     return path
 
 
-def into_copy(file: IO[bytes]) -> IO[bytes]:
-    """A pickle from the submitter."""
+def into_copy(file: IO[bytes], size_bytes: int) -> IO[bytes]:
+    """A pickle from the submitter, which starts where the file is. What follows it is never searched."""
     if not copy or not copy.is_away:
         return file
     import mmap
 
-    data = file.read() if isinstance(file, io.BytesIO) else mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-    if data.find(os.fsencode(copy.original)) < 0:
-        file.seek(0)
+    start = file.tell()
+    is_in_memory = isinstance(file, io.BytesIO)
+    data = file.getvalue() if is_in_memory else mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)  # type: ignore[attr-defined]
+    if data.find(os.fsencode(copy.original), start, start + size_bytes) < 0:
         return file
-    return io.BytesIO(_with_strings(bytes(data), copy.translate))
+    return io.BytesIO(_with_strings(data[start : start + size_bytes], copy.translate))
 
 
 def out_of_copy(pickled: bytes) -> bytes:

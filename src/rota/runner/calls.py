@@ -238,6 +238,7 @@ class Calls:
             "copy_of": task_env.opened.spec.cwd if task_env.snapshot else None,
             "is_away": not task_env.opened.shares_disk,
             "is_beside_server": task_env.is_beside_server,
+            "scratch": task_env.config.scratch,
             "opens": str(task_env.spool.opens) if task_env.snapshot else None,
         }
 

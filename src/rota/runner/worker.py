@@ -70,7 +70,6 @@ UNSTORED = 16  # the disk would not take the value
 BROUGHT = ("cloudpickle", "tblib", "rota")
 VERSION = "{}.{}".format(*sys.version_info)
 
-_INLINE_BYTES = 256 << 10
 _UNREAD_BYTES = 4 << 20
 
 
@@ -94,6 +93,7 @@ class Setup(TypedDict):
     is_away: NotRequired[bool]  # the node lacks that directory
     opens: NotRequired[str | None]
     is_beside_server: NotRequired[bool]
+    scratch: NotRequired[str]
 
 
 class Process:
@@ -260,6 +260,8 @@ class Worker:
         self._in_call = True
         flags, label, value = self._call(task, function, item)
         self._process.leave()
+        if functions.file_values.of_call:
+            functions.file_values.end_call()
         with self._speaking:
             self._in_call = False
         if self._printed.poll(0) or self._unread_bytes > _UNREAD_BYTES:
@@ -325,12 +327,12 @@ class Worker:
             for file in functions.open_texts:
                 with contextlib.suppress(ValueError, OSError):
                     file.flush()
-        if len(value) <= _INLINE_BYTES:
+        if isinstance(value, bytes):
             return flags, label, value
         return self._leave_in_file(flags, label, value, time.monotonic() - started)
 
     def _leave_in_file(
-        self, flags: int, label: bytes, value: bytes, took_s: float
+        self, flags: int, label: bytes, value: "result_files.Blocks", took_s: float
     ) -> tuple[int, bytes, bytes]:
         results = self._setup["results"]
         is_beside_server = self._setup.get("is_beside_server", False)
@@ -359,10 +361,10 @@ class Worker:
             if may_wait:
                 self._speaking.release()
 
-    def _place(self, value: bytes) -> tuple[int, bytes]:
-        if len(value) <= _INLINE_BYTES:
+    def _place(self, value: "bytes | result_files.Blocks") -> tuple[int, bytes]:
+        if isinstance(value, bytes):
             return 0, value
-        return IN_FILE, result_files.keep(self._setup["results"], [value])
+        return IN_FILE, result_files.keep(self._setup["results"], value)
 
 
 def _interruptibly(called: Callable[..., object], args: Any, kwargs: dict[str, Any]) -> object:

@@ -45,7 +45,13 @@ class Watch(Message, frozen=True):
     """Send `Nodes` from now on."""
 
 
-Command = Add | Cancel | Close | Use | Watch
+class Keep(Message, frozen=True):
+    """The job holds this blob as it holds its calls' arguments, though no call may name it yet."""
+
+    blob: str
+
+
+Command = Add | Cancel | Close | Use | Watch | Keep
 
 
 class Accepted(Message, frozen=True):

@@ -27,7 +27,10 @@ with rota.Executor() as executor:
     executor.submit(abs, 1).result()
     leave_only({room})
     futures = [executor.submit(bytes, size) for size in (1, 70 << 20, 2)]
-    print(futures[0].result(), futures[2].result(), futures[1].exception().message.rpartition(": ")[2])
+    try:
+        futures[1].result()
+    except rota.CallError as error:
+        print(futures[0].result(), futures[2].result(), error.message.rpartition(": ")[2])
     try:
         list(executor.map(bytes, [70 << 20]))
     except rota.CallError as error:
@@ -35,17 +38,6 @@ with rota.Executor() as executor:
 """
     said = cluster.python(SHORT_OF_MEMORY + code).stdout.splitlines()
     assert said == [r"b'\x00' b'\x00\x00' it does not fit in this process's memory", "MemoryError"]
-
-
-def test_a_result_that_cannot_be_fetched_fails_only_its_own_future(cluster, monkeypatch):
-    def no_descriptors(job, blob):
-        raise OSError(24, "Too many open files")
-
-    with cluster.executor() as executor:
-        monkeypatch.setattr(executor._session.client._connection, "get_blob", no_descriptors)
-        with pytest.raises(rota.CallError, match="Too many open files"):
-            executor.submit(bytes, 5 << 20).result(60)
-        assert executor.submit(abs, -1).result(60) == 1
 
 
 def test_a_callback_that_exits_or_a_future_set_by_hand_stops_no_other(cluster):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rota import inside
+from rota.client.executor.downloads import Downloads
 from rota.client.executor.futures import Future, call_back
 from rota.client.notices import tell
 from rota.client.pickling import serialize
@@ -15,7 +16,7 @@ from rota.errors import RotaError
 from rota.inside import warning_filters
 from rota.model import os_errors
 from rota.model.jobs.node_setup import Note, NoteKind, check_file_name
-from rota.model.jobs.tasks import Blob, Value
+from rota.model.jobs.tasks import Blob
 from rota.net import silence
 from rota.wire import calls
 
@@ -35,12 +36,13 @@ class Event(NamedTuple):
 class Events:
     """All of it runs on the session's receiving thread."""
 
-    def __init__(self, connection: Connection, job: int) -> None:
+    def __init__(self, connection: Connection, job: int, downloads: Downloads) -> None:
         self.listeners: tuple[Callable[[Event], None], ...] = ()
         self.nodes: dict[str, Event] = {}  # the last of each that is not lost
         self.setup_failure: str | None = None  # the last
         self._connection = connection
         self._job = job
+        self._downloads = downloads
         self._cwd = os.getcwd()
         self._failures_told: set[str] = set()
         self._warned: set[str] = set()
@@ -48,9 +50,6 @@ class Events:
     def emit(self, event: Event) -> None:
         for listener in self.listeners:
             call_back(listener, event)
-
-    def fetch(self, value: Value) -> bytes:
-        return self._connection.get_blob(self._job, value.digest) if isinstance(value, Blob) else value
 
     def announce(self, news: calls.Running | calls.Nodes | Note, pending: _Pending) -> None:
         """`pending` finds a call's future. It is asked each time, since a listener may have stopped the call."""
@@ -132,7 +131,9 @@ class Events:
     def _load(self, note: Note) -> object:
         """The error stands in for a value that cannot be had."""
         try:
-            return serialize.load_result(self.fetch(note.value or b""), self.fetch)
+            if isinstance(note.value, Blob):
+                return serialize.load_contents(self._downloads.fetch(note.value.digest), self._downloads.open)
+            return serialize.load_result(note.value or b"", self._downloads.open)
         except (RotaError, OSError, MemoryError) as error:
             return error.with_traceback(None)
 

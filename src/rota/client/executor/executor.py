@@ -22,6 +22,7 @@ from rota.client.executor.futures import Future
 from rota.client.executor.lifetime import Lifetime, end_private_cluster
 from rota.client.executor.node_control import Chooser, NodeControl, NodeRef, Nodes
 from rota.client.executor.session import Session
+from rota.client.executor.shared_values import Ref, SharedValues
 from rota.client.executor.staged_files import Files, StagedFiles
 from rota.client.notices import tell
 from rota.client.pickling.call_context import CallContext
@@ -167,6 +168,10 @@ class Executor(NodeControl, concurrent.futures.Executor):
         """Queue a call. This returns before the server has it; `flush` waits for that."""
         return self._submit(fn, args, kwargs)
 
+    def put(self, value: T) -> Ref[T]:
+        """Store a value as it is now, once for all calls. Anywhere in a call's arguments, the `Ref` is the value."""
+        return self._shared_values.put(value)
+
     def using(self, node: NodeRef | None = None, files: Files | None = None) -> "Using":
         """For calls that may run only on this node, or that find these files in `rota.files()` while they run."""
         return Using(
@@ -275,7 +280,8 @@ class Executor(NodeControl, concurrent.futures.Executor):
         self._session.at_end(self._nodes.end)
         if on_event:
             self._session.listen(on_event)
-        self._packer = Packer(self._session.add_blob)
+        self._shared_values = SharedValues(self._session)
+        self._packer = Packer(self._session.add_blob, self._shared_values.carry)
         self._context = context
         self._lifetime = Lifetime(self._session, attached=attached)
         weakref.finalize(self, self._session.close).atexit = False

@@ -3,12 +3,18 @@
 import concurrent.futures
 import contextlib
 import logging
+import math
+import os
 import threading
+import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol, TypeVar
 
+from rota.client.executor.downloads import LargeResult
+
 T = TypeVar("T")
+_DOWNLOADS_AT_ONCE = 4
 
 
 class _Session(Protocol):
@@ -37,6 +43,20 @@ class Future(concurrent.futures.Future[T]):
         """The call's id as the command line and `Client` take it, like "12.7"."""
         return f"{self._session.job}.{self._position + 1}" if self._session else None
 
+    @property
+    def _is_unfetched(self) -> bool:
+        """Whether the call has succeeded, and its result is a blob that this process has not fetched."""
+        return type(self._result) is LargeResult and not self._result.is_fetched
+
+    def result(self, timeout: float | None = None) -> T:
+        """A large result is downloaded only now. If that fails, it can be asked for again."""
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        try:
+            value: Any = _result_of(self, timeout)
+            return value.get(deadline) if type(value) is LargeResult else value  # type: ignore[no-any-return]
+        finally:
+            del self  # or the traceback of its exception would hold it in a cycle
+
     def running(self) -> bool:
         """A short call is never seen running: a start is reported within a tenth of a second."""
         return self._started and not self.done()
@@ -56,6 +76,8 @@ class Future(concurrent.futures.Future[T]):
         return self._session.output(self.task, stream) if self._session and self.task else ""
 
     def add_done_callback(self, fn: Callable[[concurrent.futures.Future[T]], object]) -> None:
+        if getattr(fn, "__module__", None) == "asyncio.futures":
+            fn = partial(_wake_awaiter, fn)
         super().add_done_callback(partial(call_back, fn))  # the base class lets `sys.exit` end the thread
 
     def add_provisional_callback(self, callback: Callable[[Any], object]) -> None:
@@ -83,6 +105,32 @@ class Future(concurrent.futures.Future[T]):
     def _set_cancelled(self) -> None:
         if super().cancel():
             self.set_running_or_notify_cancel()  # which is what wakes `wait` and `as_completed`
+
+
+_result_of = concurrent.futures.Future.result  # `super` would slow each small call
+
+
+def _wake_awaiter(callback: Callable[[Any], object], future: Future[Any]) -> None:
+    """asyncio takes the result in its loop, which a download would block. An error there would wake nobody."""
+
+    def fetch() -> None:
+        outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        try:
+            outcome.set_result(future.result())
+        except BaseException as error:
+            outcome.set_exception(error)
+        call_back(callback, outcome)
+
+    if future._is_unfetched:
+        _downloaders(os.getpid()).submit(fetch)
+    else:
+        callback(future)
+
+
+@cache
+def _downloaders(pid: int) -> concurrent.futures.Executor:
+    """A fork has none of its parent's threads."""
+    return concurrent.futures.ThreadPoolExecutor(_DOWNLOADS_AT_ONCE, "rota-download")
 
 
 def call_back(callback: Callable[[Any], object], value: object) -> None:

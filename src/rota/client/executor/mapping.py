@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from rota.client.executor.futures import Future
 from rota.client.executor.session import Session
 from rota.client.notices import tell
 from rota.model.units import counted
@@ -33,7 +34,7 @@ _FINITE_BYTES = 8 << 30
 _FIRST_TURN_S = 1.0
 _TURN_S = 0.05
 
-_Future = concurrent.futures.Future[Any]
+_Future = Future[Any]
 
 
 class _Finished(NamedTuple):
@@ -233,12 +234,10 @@ class Map:
                 self._read_one()
                 continue
             future = self._pop()
-            try:
-                outcome: _Future | _Finished = _Finished(future.result())
-            except BaseException as error:
-                if not future.done() or (isinstance(error, KeyboardInterrupt) and not future.exception()):
-                    raise
-                outcome = future
+            with contextlib.suppress(concurrent.futures.CancelledError):
+                future.exception()  # which waits, and downloads nothing
+            is_small = not (future.cancelled() or future.exception() or future._is_unfetched)
+            outcome = _Finished(future.result()) if is_small else future
             if self._iterator():
                 self._kept.append(outcome)
 

@@ -3,37 +3,40 @@
 import concurrent.futures
 from typing import Any
 
+from rota.client.executor.downloads import Downloads, LargeResult
 from rota.client.executor.events import Event, Events
 from rota.client.executor.futures import Future
 from rota.client.pickling import serialize
-from rota.client.transport.connection import Connection
 from rota.errors import CallError, RotaError
-from rota.model.jobs.tasks import Cause
+from rota.model.jobs.tasks import Blob, Cause
 from rota.wire import calls
 
 
 class Resolver:
     """It runs on the session's receiving thread, outside the lock."""
 
-    def __init__(self, connection: Connection, job: int, events: Events) -> None:
-        self._connection = connection
-        self._job = job
+    def __init__(self, downloads: Downloads, events: Events) -> None:
+        self._downloads = downloads
         self._events = events
 
     def resolve(self, results: calls.Results, futures: list[Future[Any] | None]) -> None:
         cause = results.ending.cause
-        fetch = self._events.fetch
+        downloads = self._downloads
+        open_blob = downloads.open
         for index, future in enumerate(futures):
             if future is None:
                 continue
             try:
                 if cause is Cause.SUCCESS:
                     value = results.values[index]
-                    future.set_result(
-                        serialize.load_result(value if type(value) is bytes else fetch(value), fetch)
-                    )
+                    if isinstance(value, Blob):
+                        future.set_result(LargeResult(downloads, value.digest, future.task))
+                    else:
+                        future.set_result(serialize.load_result(value, open_blob))
                 elif cause is Cause.EXCEPTION:
-                    future.set_exception(serialize.load_exception(fetch(results.values[index]), fetch))
+                    value = results.values[index]
+                    data = downloads.fetch(value.digest).pickled.read() if isinstance(value, Blob) else value
+                    future.set_exception(serialize.load_exception(data, open_blob))
                 elif cause is Cause.CANCELLED:
                     future._set_cancelled()
                 else:
@@ -42,13 +45,14 @@ class Resolver:
                 pass
             except BaseException as error:  # it is no longer pending, so nothing else would end it
                 error.__traceback__ = None  # whose frames may hold most of the memory
-                future._fail(error if isinstance(error, RotaError) else self._not_loaded(future, error))
+                what = f"call {future.task} has ended, but its result"
+                future._fail(error if isinstance(error, RotaError) else downloads.not_loaded(what, error))
             if self._events.listeners:
                 self._events.emit(Event("ended", results.node, future))
 
     def fail_for_files(self, futures: list[Future[Any]], trouble: str) -> None:
         """In place, these calls would have failed to write."""
-        job = self._job
+        job = self._downloads.job
         for future in futures:
             error = CallError(
                 f"call {future.task} has ended, but files that calls wrote did not land as in place: {trouble}",
@@ -66,13 +70,3 @@ class Resolver:
         if lacked_setup and self._events.setup_failure:
             message += f"; {self._events.setup_failure}"
         return CallError(message, cause=ending.cause)
-
-    def _not_loaded(self, future: Future[Any], error: BaseException) -> CallError:
-        why = "it does not fit in this process's memory" if isinstance(error, MemoryError) else repr(error)
-        is_kept = not self._connection.private
-        failure = CallError(
-            f"call {future.task} has ended, but its result cannot be loaded: {why}",
-            f"the server keeps it for `rota.Executor.attach({self._job})`" if is_kept else None,
-        )
-        failure.__cause__ = error
-        return failure

@@ -15,6 +15,7 @@ from msgspec import msgpack
 
 from rota.client.api.client import Client
 from rota.client.executor import session_state
+from rota.client.executor.downloads import Downloads
 from rota.client.executor.events import Event, Events
 from rota.client.executor.futures import Future, call_back
 from rota.client.executor.results import Resolver
@@ -46,12 +47,13 @@ class Session:
         self.connection = client._connection
         self.job = job
         self.sync = sync
-        self.events = Events(self.connection, job)
+        self.downloads = Downloads(self.connection, job)
+        self.events = Events(self.connection, job, self.downloads)
         self.inherited = [self._inherit(position) for position in range(total)]
         # Maps with input left. Each is told whether it may still submit and wait for results.
         self.before_close: list[Callable[[bool], None]] = []
         self._state = SessionState(self.inherited)
-        self._resolver = Resolver(self.connection, job, self.events)
+        self._resolver = Resolver(self.downloads, self.events)
         self._lock = threading.RLock()  # a garbage-collected Executor closes its session from any thread
         self._changed = threading.Condition(self._lock)
         self._name = os.urandom(8).hex()
@@ -321,4 +323,5 @@ class Session:
             self._at_end = None
         for action in actions:
             call_back(lambda run: run(), action)
+        self.downloads.end()
         self._on_end(finished)

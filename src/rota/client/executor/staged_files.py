@@ -37,7 +37,7 @@ class StagedFiles:
         self._digests: dict[tuple[object, ...], str] = {}
 
     def pickled(self, value: object) -> str:
-        parts = ScriptPickler().dumps(value, with_changes=True)
+        parts = ScriptPickler().dumps(value, with_changes=True).copied()
         self._store(parts.digest, parts)
         return parts.digest
 

@@ -6,16 +6,19 @@ import functools
 import hashlib
 import marshal
 import math
+import pickle
 import re
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
 
-from rota.inside import definitions, generators, objects
+from rota.errors import UsageError
+from rota.inside import arrays, definitions, generators, objects, stored
 from rota.inside.definitions import CLASSES, Key
+from rota.inside.file_values import File
 
 _ABOUT_MODULE = "__name__", "__package__", "__file__"
 _OF_FUNCTION = "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__"
@@ -29,29 +32,102 @@ class TooLargeError(Exception):
     pass
 
 
+class Need(NamedTuple):
+    value: Any
+    is_optional: bool = False  # it is left out if it is large or cannot be pickled
+
+
 class Parts(list[bytes]):
-    """A pickle as it was written. A large `bytes` in it is the caller's own object, and was never copied."""
+    """A stored value as it was written. A large `bytes` in it is the caller's own object, and was never copied.
+
+    Nor was a large array, which the caller may change. So whatever is to outlast the submit must be `copied`.
+    """
 
     size_bytes = 0
     most_bytes: float = math.inf
-    blobs: tuple[str, ...] = ()  # those that its definitions are in
+    blobs: tuple[str, ...] = ()  # those that it names
+    needs: Mapping[Key, Need] = {}  # the definitions that it names, if it has no table of them
+    buffers: Sequence[memoryview] = ()
     _digest = ""
+    _fingerprint = ""
 
     def write(self, data: Any) -> None:
-        self.size_bytes += memoryview(data).nbytes
-        if self.size_bytes > self.most_bytes:
-            raise TooLargeError
+        self._count(memoryview(data).nbytes)
         # Anything else is memory that the caller may change before it is sent.
         self.append(data if type(data) is bytes else memoryview(data).tobytes("A"))
+
+    def is_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        memory = buffer.raw()
+        if len(memory) < arrays.LARGE_BYTES:
+            return True
+        self._count(len(memory))
+        if not isinstance(self.buffers, list):
+            self.buffers = []
+        self.buffers.append(memory)
+        return False
+
+    def finish(self) -> "Parts":
+        """Once the pickle is whole, the buffers follow it."""
+        if self.buffers:
+            self[:] = stored.lay_out(self, self.buffers)
+            self.size_bytes = sum(map(len, self))
+        return self
+
+    def copied(self) -> "Parts":
+        if not self.buffers:
+            return self
+        copy = Parts(map(bytes, self))
+        copy.size_bytes = self.size_bytes
+        copy._fingerprint = _hashed(_quick_hash(), copy)
+        return copy
 
     @property
     def digest(self) -> str:
         if not self._digest:
-            hashed = hashlib.sha256()
-            for part in self:
-                hashed.update(part)
-            self._digest = hashed.hexdigest()
+            self._digest = _hashed(hashlib.sha256(), self)
         return self._digest
+
+    @property
+    def fingerprint(self) -> str:
+        """It tells whether arrays have changed in a tenth of the time that their digest takes."""
+        if not self._fingerprint:
+            self._fingerprint = _hashed(_quick_hash(), self) if self.buffers else self.digest
+        return self._fingerprint
+
+    def _count(self, size_bytes: int) -> None:
+        self.size_bytes += size_bytes
+        if self.size_bytes > self.most_bytes:
+            raise TooLargeError
+
+
+def _quick_hash() -> Any:
+    try:
+        from xxhash import xxh3_128
+    except ImportError:  # on a node that has only the agent's libraries
+        return hashlib.sha256()
+    return xxh3_128()
+
+
+def _hashed(hashed: Any, parts: Parts) -> str:
+    for part in parts:
+        hashed.update(part)
+    return str(hashed.hexdigest())
+
+
+class Carried(NamedTuple):
+    """What stands in a pickle for a value that is stored apart from it."""
+
+    reduced: Any
+    blobs: tuple[str, ...]
+    needs: Mapping[Key, Need]
+
+
+Carry = Callable[[object], Carried | None]
+
+
+def carry_nothing(value: object) -> None:
+    if issubclass(type(value), File):
+        raise UsageError(f"{value!r} can go only into a call", "a setup gets its files with files=")
 
 
 class Call:
@@ -64,23 +140,24 @@ class Call:
         return self._reduced
 
 
-class Need(NamedTuple):
-    value: Any
-    is_optional: bool = False  # it is left out if it is large or cannot be pickled
-
-
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Writes one pickle, and notes in `needs` the definitions that it leaves out."""
 
     def __init__(
-        self, seed_of: Callable[[Any], bytes], own: tuple[Key, ...] = (), most_bytes: float = math.inf
+        self,
+        seed_of: Callable[[Any], bytes],
+        carry: Carry,
+        own: tuple[Key, ...] = (),
+        most_bytes: float = math.inf,
     ) -> None:
         """`own` are the definitions that it is to write, if any."""
         self.parts = Parts()
         self.parts.most_bytes = most_bytes
-        super().__init__(self.parts, protocol=5)
+        super().__init__(self.parts, 5, self.parts.is_in_band)
         self.needs: dict[Key, Need] = {}
+        self.blobs: set[str] = set()
         self.lists_subclasses = False
+        self._carry = carry
         self._seed_of = seed_of
         self._own = own
         self._generators = generators.kinds() if own else ()
@@ -96,6 +173,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (_marshalled(value, value.co_filename),)
         if kind is types.CellType:  # its functions fill it, since what it holds may refer to them
             return definitions.make_cell, ()
+        if arrays.is_large(value):
+            if value.nbytes > self.parts.most_bytes:  # before a strided one is copied
+                raise TooLargeError
+            return arrays.reduce(value)
+        if carried := self._carry(value):
+            self.blobs.update(carried.blobs)
+            self.needs |= carried.needs
+            return carried.reduced
         if (reduced := objects.reduce(value)) is not NotImplemented:
             self._not_shared.add(id(value))
             return reduced

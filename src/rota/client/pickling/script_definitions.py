@@ -17,7 +17,16 @@ from typing import Any
 import cloudpickle
 
 from rota.client.pickling import main_script, own_modules, rebuilt_globals
-from rota.client.pickling.by_value import NEVER_SHARED, Call, Need, Parts, Pickler, names_in
+from rota.client.pickling.by_value import (
+    NEVER_SHARED,
+    Call,
+    Carry,
+    Need,
+    Parts,
+    Pickler,
+    carry_nothing,
+    names_in,
+)
 from rota.inside import definitions, generators, objects
 from rota.inside.definitions import CLASSES, Key
 from rota.model.jobs.tasks import Blob, Value
@@ -34,9 +43,14 @@ _uses: dict[tuple[int, bytes], tuple[int, Any]] = {}
 class ScriptPickler:
     """`share` gives a large pickle as a blob where that pays."""
 
-    def __init__(self, share: Callable[[Parts, bool], Value] = lambda parts, reused: b"".join(parts)) -> None:
+    def __init__(
+        self,
+        share: Callable[[Parts, bool], Value] = lambda parts, reused: b"".join(parts),
+        carry: Carry = carry_nothing,
+    ) -> None:
         self._lists_subclasses = False  # once any code has
         self._share = share
+        self._carry = carry
         self._seeds: dict[tuple[int, bytes], bytes] = {}
         self._fixed: dict[Key, tuple[list[Any], tuple[Any, Pickler]]] = {}
         self._groups: dict[object, list[list[Key]]] = {}
@@ -51,18 +65,20 @@ class ScriptPickler:
             parts = Parts()
             parts.write(pickle.dumps(Call(definitions.find_global, key), 5))
             needs = {key: Need(value)}
+            blobs = set[str]()
         else:
-            pickler = Pickler(self._seed_of, most_bytes=most_bytes)
+            pickler = Pickler(self._seed_of, self._carry, most_bytes=most_bytes)
             pickler.dump(value)
             parts = pickler.parts
             needs = pickler.needs
+            blobs = pickler.blobs
             self._lists_subclasses |= pickler.lists_subclasses
         if with_changes:
             needs = _changes() | needs
-        if not needs:
-            return parts
-        table = self._table(needs, reused)
-        parts.blobs = tuple(sorted({pickled for _, _, pickled, _ in table if isinstance(pickled, str)}))
+        table = self._table(needs, reused, blobs) if needs else None
+        parts.blobs = tuple(sorted(blobs))
+        if table is None:
+            return parts.finish()
         # The table goes first in the same pickle. It is written without a memo, which the rest counts from zero.
         written = io.BytesIO()
         first = pickle.Pickler(written, 3)
@@ -70,7 +86,15 @@ class ScriptPickler:
         first.dump(Call(definitions.define, (table,)))
         parts.insert(0, written.getvalue().removesuffix(pickle.STOP) + pickle.POP)
         parts.size_bytes += len(parts[0])
-        return parts
+        return parts.finish()
+
+    def without_definitions(self, value: object) -> Parts:
+        """For a value that will be loaded inside a call, whose table is to have its `needs`."""
+        pickler = Pickler(self._seed_of, self._carry)
+        pickler.dump(value)
+        pickler.parts.blobs = tuple(sorted(pickler.blobs))
+        pickler.parts.needs = pickler.needs
+        return pickler.parts.finish()
 
     def _seed_of(self, generator: Any) -> bytes:
         key = id(generator), generators.state_of(generator)
@@ -82,16 +106,21 @@ class ScriptPickler:
             self._seeds[key] = generators.digest(key[1], earlier)
         return self._seeds[key]
 
-    def _table(self, needs: dict[Key, Need], reused: bool) -> list[tuple[Any, ...]]:
+    def _table(self, needs: dict[Key, Need], reused: bool, blobs: set[str]) -> list[tuple[Any, ...]]:
+        """Adds the blobs that it names to `blobs`."""
         pickled = self._pickle_each(needs)
         table = []
         for keys in self._grouped(pickled):
-            versions = tuple(bytes.fromhex(pickled[key][1].parts.digest[:24]) for key in keys)
+            versions = tuple(bytes.fromhex(pickled[key][1].parts.fingerprint[:24]) for key in keys)
             pickler = pickled[keys[0]][1]
             if len(keys) > 1:
-                pickler = Pickler(self._seed_of, tuple(keys))
+                pickler = Pickler(self._seed_of, self._carry, tuple(keys))
                 pickler.dump(tuple(pickled[key][0] for key in keys))
+                pickler.parts.finish()
             value = self._share(pickler.parts, reused)
+            blobs |= pickler.blobs
+            if isinstance(value, Blob):
+                blobs.add(value.digest)
             needed = tuple(key for key in pickler.needs if key in pickled and key not in keys)
             table.append((tuple(keys), versions, value.digest if isinstance(value, Blob) else value, needed))
         return table
@@ -136,8 +165,11 @@ class ScriptPickler:
     def _pickle_one(self, key: Key, need: Need) -> tuple[Any, Pickler]:
         def attempt(value: Any) -> tuple[Any, Pickler]:
             is_limited = need.is_optional and key[0] != _CHANGES
-            pickler = Pickler(self._seed_of, (key,), _MOST_OPTIONAL_BYTES if is_limited else math.inf)
+            pickler = Pickler(
+                self._seed_of, self._carry, (key,), _MOST_OPTIONAL_BYTES if is_limited else math.inf
+            )
             pickler.dump((value,))
+            pickler.parts.finish()
             return value, pickler
 
         value = need.value
@@ -162,7 +194,9 @@ class ScriptPickler:
         return next((n for n, m in modules if n != key[0] and vars(m).get(key[1]) is value), None)
 
     def _grouped(self, pickled: dict[Key, tuple[Any, Pickler]]) -> list[list[Key]]:
-        state = tuple((key, id(value), pickler.parts.digest) for key, (value, pickler) in pickled.items())
+        state = tuple(
+            (key, id(value), pickler.parts.fingerprint) for key, (value, pickler) in pickled.items()
+        )
         if known := self._groups.get(state):  # the search takes longer than the pickling
             return known
         groups = {key: [key] for key in pickled}

@@ -3,39 +3,45 @@
 A call sees its function and arguments as they were at `submit`. So a pickle is reused only where nothing
 in it can have changed, and anything else is pickled again and recognised by its hash. A large value rides
 with its first call; from its second use, or at once if it is very large, it is a blob that travels once.
+Large arrays are hashed where they lie, and copied only if they are new.
 """
 
-import io
 import operator
 import pickle
 import sys
+import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import cloudpickle
 
 from rota.client.pickling import main_script, script_definitions
-from rota.client.pickling.by_value import Parts, TooLargeError, names_in
+from rota.client.pickling.by_value import Carry, Parts, TooLargeError, names_in
 from rota.client.pickling.script_definitions import SCALARS, ScriptPickler
 from rota.errors import CallError
-from rota.inside import definitions
+from rota.inside import definitions, stored
+from rota.inside.definitions import Key, OpenBlob
 from rota.model.jobs.tasks import Blob, Value
 
-_SMALL_BYTES = 4 << 10  # below this, sharing costs more than sending again
+SMALL_BYTES = 4 << 10  # below this, sharing costs more than sending again
 _INLINE_BYTES = 128 << 10
 _REMEMBERED = 4_096
 _CONSTANTS_KEPT = 4
+_LONGEST_NAME_BYTES = 1_024
 _PLAIN = SCALARS | {str, bytes, list, tuple, dict}
 _UNCHANGING = SCALARS | {str, bytes, range, types.CodeType}
 
 Pickled = tuple[Value, tuple[str, ...]]  # with the blobs that its definitions are in
-Fetch = Callable[[Value], bytes]
 
 
 def dumps(value: object) -> Parts:
     """A pickle that needs no blob."""
     return ScriptPickler().dumps(value)
+
+
+def without_definitions(value: object, carry: Carry) -> Parts:
+    return ScriptPickler(carry=carry).without_definitions(value)
 
 
 class _NotPlainError(Exception):
@@ -50,7 +56,7 @@ class _PlainPickler(pickle.Pickler):
 def _if_plain(value: object) -> bytes | None:
     """Small built-in data, for which setting up the full pickler would take longer than the pickling."""
     parts = Parts()
-    parts.most_bytes = _SMALL_BYTES
+    parts.most_bytes = SMALL_BYTES
     try:
         _PlainPickler(parts, 5).dump(value)
     except (_NotPlainError, RecursionError):
@@ -61,13 +67,13 @@ def _if_plain(value: object) -> bytes | None:
 class Packer:
     """Pickles one job's calls, and hands each new blob to `store`."""
 
-    def __init__(self, store: Callable[[str, Parts], None]) -> None:
+    def __init__(self, store: Callable[[str, Parts], None], carry: Carry) -> None:
         self._store = store
         self._seen: set[str] = set()
-        self._stored: set[str] = set()
+        self._stored: dict[str, Blob] = {}  # by fingerprint
         self._functions: dict[int, tuple[list[object], Pickled]] = {}
         self._constants: dict[int, tuple[object, Value]] = {}
-        self._pickler = ScriptPickler(self._share)
+        self._pickler = ScriptPickler(self._share, carry)
 
     def function(self, function: Callable[..., Any], *, reused: bool = False) -> Pickled:
         captured: list[object] = []
@@ -81,7 +87,7 @@ class Packer:
             return known[1]
         parts = self._pickler.dumps(function, with_changes=True, reused=reused)
         value = self._share(parts, reused)
-        if is_constant and (isinstance(value, Blob) or len(value) <= _SMALL_BYTES):
+        if is_constant and (isinstance(value, Blob) or len(value) <= SMALL_BYTES):
             if len(self._functions) >= 64:
                 self._functions.clear()
             self._functions[id(function)] = captured, (value, parts.blobs)
@@ -98,7 +104,7 @@ class Packer:
                 plain := _if_plain((args, kwargs))
             ):
                 return plain, ()
-            parts = self._pickler.dumps((args, kwargs), _SMALL_BYTES)
+            parts = self._pickler.dumps((args, kwargs), SMALL_BYTES)
         except TooLargeError:
             return self._large_arguments(args, kwargs)
         if parts.size_bytes > 2 * _INLINE_BYTES:
@@ -128,7 +134,7 @@ class Packer:
         if known := self._constants.get(id(argument)):
             return known[1]
         parts = self._pickler.dumps(argument)
-        if parts.size_bytes <= _SMALL_BYTES:
+        if parts.size_bytes <= SMALL_BYTES:
             return None
         blobs.update(parts.blobs)
         value = self._share(parts)
@@ -139,18 +145,20 @@ class Packer:
         return value
 
     def _share(self, parts: Parts, reused: bool = False) -> Value:
-        if parts.size_bytes <= _SMALL_BYTES:
+        if parts.size_bytes <= SMALL_BYTES:
             return b"".join(parts)
-        digest = parts.digest
-        if digest not in self._stored:
-            if parts.size_bytes <= _INLINE_BYTES and not reused and digest not in self._seen:
-                if len(self._seen) >= _REMEMBERED:
-                    self._seen.clear()
-                self._seen.add(digest)
-                return b"".join(parts)
-            self._store(digest, parts)
-            self._stored.add(digest)
-        return Blob(digest)
+        fingerprint = parts.fingerprint
+        if known := self._stored.get(fingerprint):
+            return known
+        if parts.size_bytes <= _INLINE_BYTES and not reused and fingerprint not in self._seen:
+            if len(self._seen) >= _REMEMBERED:
+                self._seen.clear()
+            self._seen.add(fingerprint)
+            return b"".join(parts)
+        copy = parts.copied()  # its own fingerprint counts, since another thread may have changed an array
+        self._store(copy.digest, copy)
+        blob = self._stored[copy.fingerprint] = Blob(copy.digest)
+        return blob
 
 
 def _capture(value: Any, captured: list[object]) -> bool:
@@ -190,22 +198,33 @@ def _capture(value: Any, captured: list[object]) -> bool:
     return not held or all(_capture(item, captured) for item in held)
 
 
-def load_result(data: bytes, fetch: Fetch) -> Any:
-    if data.endswith(pickle.STOP):  # a plain value; any other has its type's name after the pickle
+def load_result(data: bytes, open_blob: OpenBlob) -> Any:
+    # A plain value. Any other has a header, or its type's name after the pickle.
+    if data.endswith(pickle.STOP) and not data.startswith(stored.HEADER):
         return pickle.loads(data)
+    return load_contents(stored.of_bytes(data), open_blob)
+
+
+def load_contents(contents: stored.Contents, open_blob: OpenBlob) -> Any:
+    """Of a result."""
     try:
-        return _load(data, fetch)
+        return unpickle(contents, open_blob)
     except BaseException as error:
-        name = data[data.rfind(b"\n") + 1 :].decode()
-        raise CallError(f"the call's result, a {name}, cannot be loaded: {error!r}") from error
+        if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+            raise
+        contents.pickled.seek(max(contents.pickle_bytes - _LONGEST_NAME_BYTES, 0))
+        end = contents.pickled.read()
+        name = "value" if end.endswith(pickle.STOP) else end.rpartition(b"\n")[2].decode(errors="replace")
+        why = "it does not fit in this process's memory" if isinstance(error, MemoryError) else repr(error)
+        raise CallError(f"the call's result, a {name}, cannot be loaded: {why}") from error
 
 
-def load_exception(data: bytes, fetch: Fetch) -> BaseException:
+def load_exception(data: bytes, open_blob: OpenBlob) -> BaseException:
     """The call's own exception or, where that cannot travel, one that describes it."""
     name, message, traceback, pickles, trouble = pickle.loads(data)
     for pickled in pickles:
         try:
-            error = _load(pickled, fetch)
+            error = unpickle(stored.of_bytes(pickled), open_blob)
         except BaseException as failure:
             trouble = f"it cannot be loaded: {failure!r}"
             continue
@@ -218,11 +237,13 @@ def load_exception(data: bytes, fetch: Fetch) -> BaseException:
     )
 
 
-def _load(data: bytes, fetch: Fetch) -> Any:
-    """A class that this process never had, as after `attach`, gets globals of its own."""
-    private = definitions.Definitions(lambda digest: io.BytesIO(fetch(Blob(digest))))
+def unpickle(contents: stored.Contents, open_blob: OpenBlob, known: Mapping[Key, Any] | None = None) -> Any:
+    """A class that this process never had, as after `attach`, gets globals of its own. They start as `known`."""
+    private = definitions.Definitions(open_blob)
+    for (namespace, name), value in (known or {}).items():
+        private.namespace(namespace)[name] = value
     token = definitions.current.set(private)
     try:
-        return pickle.loads(data)
+        return contents.load()
     finally:
         definitions.current.reset(token)

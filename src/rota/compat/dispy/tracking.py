@@ -86,6 +86,9 @@ class Tracker:
         """No event tells of a call that ends here: one that is stopped, or whose server is gone."""
         if future.cancelled() or not isinstance(future.exception(), CallError | None):
             self._inbox.put(rota.Event("ended", None, future))
+        elif future._is_unfetched:  # now, and not later with the lock held, where a failure is reported
+            with contextlib.suppress(Exception):
+                future.result()
 
     def _run(self, client: rota.Client, heartbeat_s: float) -> None:
         heartbeat_at = time.monotonic() + heartbeat_s

@@ -8,11 +8,11 @@ import types
 from collections.abc import Callable
 from typing import IO, Any
 
-from rota.inside import definitions, paths
+from rota.inside import definitions, file_values, paths, stored
 from rota.inside.objects import is_of_script, open_texts
 from rota.inside.submitter import Submitter
 
-__all__ = ["Loader", "open_texts"]
+__all__ = ["Loader", "file_values", "open_texts"]
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
 _FUNCTIONS_KEPT = 32
@@ -34,6 +34,7 @@ class Loader:
         self._retried_modules, self._retried_stop = setup.get("retried", (None, 0))
         self._definitions = definitions.Definitions(open_blob, main)
         definitions.current.set(self._definitions)
+        file_values.serve_worker(setup.get("scratch"))
         if source := setup.get("copy_of"):
             paths.copy = paths.Copy(source, os.getcwd(), setup.get("is_away", False))
         self._opens = None
@@ -77,6 +78,14 @@ class Loader:
         if self._opens:
             self._opens.begin_call()
         return called, args, kwargs
+
+    def result(self, value: bytes | str) -> Any:
+        """A new value from any call's stored result: its bytes, or the digest of a blob that is on this node."""
+        filters = self._submitter.begin_loading()
+        try:
+            return self._definitions.load(value)
+        finally:
+            self._submitter.end_loading(filters)
 
     def function(self, task: int, pickled: bytes | str) -> Any:
         """It is kept for later calls, like one in a module, unless that would carry state into them."""
@@ -167,9 +176,8 @@ class Loader:
         filters = self._submitter.begin_loading()
         try:
             if not self._settings:
-                with self._definitions.open(pickled) as file:
-                    return _FirstFormat(file).load()
-            if type(pickled) is bytes and not self._is_away:
+                return self._definitions.load(pickled, _FirstFormat)
+            if type(pickled) is bytes and not self._is_away and not pickled.startswith(stored.HEADER):
                 return pickle.loads(pickled)
             return self._definitions.load(pickled)
         finally:

@@ -10,23 +10,49 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from rota.inside import definitions, objects, paths
+from rota.inside import arrays, definitions, file_values, objects, paths, stored
+
+INLINE_BYTES = 256 << 10  # a larger value is a blob
 
 
-def pickle_result(result: object) -> bytes:
+def pickle_result(result: object) -> bytes | stored.Result:
+    """Bytes, unless it is to be a blob."""
     if result is None or type(result) in (bool, int, float, complex, bytes):
-        return pickle.dumps(result, 5)
-    if type(result) is str:
-        return paths.out_of_copy(pickle.dumps(result, 5))
+        pickled = pickle.dumps(result, 5)
+    elif type(result) is str:
+        pickled = paths.out_of_copy(pickle.dumps(result, 5))
+    else:
+        return _pickle_object(result)
+    return pickled if len(pickled) <= INLINE_BYTES else stored.Result(pickled)
+
+
+def _pickle_object(result: object) -> bytes | stored.Result:
     name = type(result).__qualname__
+    written = io.BytesIO()
+    buffers: list[memoryview] = []
+
+    def is_in_band(buffer: pickle.PickleBuffer) -> bool:
+        memory = buffer.raw()
+        if len(memory) < arrays.LARGE_BYTES or not definitions.is_understood:
+            return True
+        buffers.append(memory)
+        return False
+
+    pickler = _pickler()(written, 5, is_in_band)
+    pickler.files = files = list[file_values.Source]()
     try:
-        # Loading stops at the end of the pickle. The name after it is for the message if that fails.
-        pickled = io.BytesIO()
-        _pickler()(pickled, 5).dump(result)
-        pickled.write(b"\n%b" % name.encode())
-        return paths.out_of_copy(pickled.getvalue())
+        pickler.dump(result)
     except Exception as error:
+        if isinstance(error, OSError) and error.filename:  # of a `rota.File`, which it names
+            raise error.with_traceback(None) from None
         raise pickle.PicklingError(f"the call's result, a {name}, cannot be pickled: {error}") from error
+    # Loading stops at the end of the pickle. The name after it is for the message if that fails.
+    written.write(b"\n%b" % name.encode())
+    pickled = paths.out_of_copy(written.getvalue())
+    if not buffers and not files and len(pickled) <= INLINE_BYTES:
+        return pickled
+    whole = stored.Result(pickled, buffers, files)
+    return b"".join(whole) if len(whole) <= INLINE_BYTES else whole
 
 
 @functools.cache
@@ -35,7 +61,14 @@ def _pickler() -> Any:
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        files: list[file_values.Source] | None = None  # where it notes those that are to go along
+
         def reducer_override(self, value: Any) -> Any:
+            if self.files is not None and issubclass(type(value), file_values.File):
+                self.files.append(file_values.source_of(value))
+                return stored.file_at, (len(self.files) - 1,)
+            if arrays.is_large(value):
+                return arrays.reduce(value)
             if not issubclass(type(value), type):
                 reduced = objects.reduce(value) if definitions.is_understood else NotImplemented
                 return super().reducer_override(value) if reduced is NotImplemented else reduced
@@ -50,7 +83,7 @@ def _pickler() -> Any:
     return Pickler
 
 
-def describe(error: BaseException) -> tuple[bytes, bytes]:
+def describe(error: BaseException) -> tuple[bytes, bytes | stored.Result]:
     """A label for the job's history, and the exception with a description that survives without it."""
     import traceback
 
@@ -70,7 +103,8 @@ def describe(error: BaseException) -> tuple[bytes, bytes]:
         if pickles and not (error.__cause__ or error.__context__):
             break
     label = f"{name}\n{message[:500]}".encode(errors="backslashreplace")
-    return label, pickle.dumps((name, message, text, pickles, trouble), 5)
+    described = pickle.dumps((name, message, text, pickles, trouble), 5)
+    return label, described if len(described) <= INLINE_BYTES else stored.Result(described)
 
 
 def traceback_of(error: BaseException) -> str:

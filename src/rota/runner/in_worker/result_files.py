@@ -6,12 +6,21 @@ import errno
 import os
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Protocol
 
 LOOK_AGAIN_S = 1.0
 SMALL_BYTES = 2 << 20  # any node should have space for this
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 _REST_FACTOR = 10
+
+
+class Blocks(Protocol):
+    """A value's bytes, which can be had more than once. Its length is that of all together."""
+
+    def __iter__(self) -> Iterator[bytes]: ...
+
+    def __len__(self) -> int: ...
 
 
 class SpaceWait:
@@ -52,7 +61,7 @@ def keep(directory: str, blocks: Iterable[bytes]) -> bytes:
     return hashed.hexdigest().encode()
 
 
-def keep_patiently(directory: str, value: bytes, took_s: float, *, is_beside_server: bool) -> bytes:
+def keep_patiently(directory: str, value: Blocks, took_s: float, *, is_beside_server: bool) -> bytes:
     """Beside the server a full disk has paused everything, so there it waits for as long as that lasts."""
     wait = SpaceWait(took_s)
     has_said = False
@@ -61,7 +70,7 @@ def keep_patiently(directory: str, value: bytes, took_s: float, *, is_beside_ser
         try:
             if not _has_space(directory, len(value)):  # trying would fill the disk for others
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            return keep(directory, [value])
+            return keep(directory, value)
         except OSError as error:
             is_paused = is_beside_server and is_nodes_fault(directory, value, error)
             is_worth_it = error.errno in _NO_SPACE and wait.covers(tried_at)
@@ -74,11 +83,11 @@ def keep_patiently(directory: str, value: bytes, took_s: float, *, is_beside_ser
         time.sleep(max(LOOK_AGAIN_S, wait.rest_s(tried_at)))
 
 
-def is_nodes_fault(directory: str, value: bytes, error: OSError) -> bool:
+def is_nodes_fault(directory: str, value: Blocks, error: OSError) -> bool:
     return error.errno in _NO_SPACE and (len(value) <= SMALL_BYTES or not _has_space(directory, SMALL_BYTES))
 
 
-def why_not(what: str, value: bytes, directory: str, error: OSError) -> str:
+def why_not(what: str, value: Blocks, directory: str, error: OSError) -> str:
     return f"{what} of {len(value) / 2**20:,.1f}M cannot be stored in {directory}: {error.strerror}"
 
 

@@ -120,10 +120,14 @@ def of_cgroup(cgroup: Path) -> int:
 
 def of_processes(pids: list[int]) -> int:
     """Counting a shared page once means walking the page tables, so that is done only where it could matter."""
-    each = list(map(whole_bytes, pids))
-    largest = max(each, default=0)
-    if sum(each) <= 1.05 * largest:
-        return sum(each)
+    statuses = [numbers(f"/proc/{pid}/status") for pid in pids]
+    total = sum(map(_whole_bytes, statuses))
+    # Shared memory may be shared with other slots too, as an array is whose blob lies on a tmpfs.
+    largest = max(
+        (_whole_bytes(status) - (status.get("RssShmem", 0) << 10) for status in statuses), default=0
+    )
+    if total <= 1.05 * largest:
+        return total
     rollups = [numbers(f"/proc/{pid}/smaps_rollup") for pid in pids]
     shares_kib = sum(_resident_kib(rollup) + rollup.get("SwapPss", 0) for rollup in rollups)
     return max(shares_kib << 10, largest)
@@ -131,7 +135,10 @@ def of_processes(pids: list[int]) -> int:
 
 def whole_bytes(pid: int) -> int:
     """What the process uses, with all that it shares."""
-    status = numbers(f"/proc/{pid}/status")
+    return _whole_bytes(numbers(f"/proc/{pid}/status"))
+
+
+def _whole_bytes(status: dict[str, int]) -> int:
     return sum(status.get(name, 0) for name in ("RssAnon", "RssShmem", "VmSwap")) << 10
 
 

@@ -136,6 +136,9 @@ class Executors:
                         self._cancel(job, command)
                     case calls.Use() if not refusal:
                         job_commands.use_node(writer, job, command)
+                    case calls.Keep(blob) if not refusal:
+                        job_commands.check_blobs(writer, record.owner, [blob])
+                        writer.store.payloads.keep_blobs(link.job, [blob])
                     case calls.Watch():
                         link.node_news = -1
                         writer.node_watchers.add(link.wake)
