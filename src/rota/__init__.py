@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from rota.client.executor.events import Event
     from rota.client.executor.executor import Executor
     from rota.client.executor.futures import Future
-    from rota.client.executor.shared_values import Ref
     from rota.client.executor.staged_files import Use
+    from rota.client.executor.values.shared_values import Ref
     from rota.compat.joblib.registration import register_joblib
     from rota.inside import files, report, send_file
     from rota.inside.file_values import File
@@ -60,7 +60,7 @@ _LAZY = {
     **dict.fromkeys(("files", "report", "send_file"), "rota.inside"),
     "Executor": "rota.client.executor.executor",
     "File": "rota.inside.file_values",
-    "Ref": "rota.client.executor.shared_values",
+    "Ref": "rota.client.executor.values.shared_values",
     "Future": "rota.client.executor.futures",
     "JobView": "rota.model.views",
     "NodeView": "rota.model.views",

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rota import inside
-from rota.client.executor.downloads import Downloads
 from rota.client.executor.futures import Future, call_back
+from rota.client.executor.values.downloads import Downloads
 from rota.client.notices import tell
 from rota.client.pickling import serialize
 from rota.client.transport.connection import Connection

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import contextvars
 import logging
 import math
 import os
@@ -11,10 +12,15 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, Protocol, TypeVar
 
-from rota.client.executor.downloads import LargeResult
+from rota import inside
 
 T = TypeVar("T")
 _DOWNLOADS_AT_ONCE = 4
+_LOOK_S = 0.1
+# While a call is being pickled, the futures that have been found in it.
+found_in_call: contextvars.ContextVar[dict["Future[Any]", None] | None] = contextvars.ContextVar(
+    "found_in_call", default=None
+)
 
 
 class _Session(Protocol):
@@ -27,6 +33,44 @@ class _Session(Protocol):
     def output(self, task: str, stream: str) -> str: ...
 
 
+class LargeResult:
+    """What a future holds in place of a result that is a blob. It is fetched once, however many threads ask."""
+
+    def __init__(self, digest: str, load: Callable[[Callable[[], None]], Any], hold: object) -> None:
+        """`load` calls its argument whenever it has to try the server again. `hold` is kept until it succeeds."""
+        self.digest = digest
+        self.is_fetched = False
+        self._load = load
+        self._hold = hold
+        self._value: Any = None
+        self._lock = threading.Lock()
+        self._is_stalled = False  # whoever fetches it is waiting for a server
+
+    def get(self, deadline: float) -> Any:
+        """The deadline ends only a wait for the server: a future that is done gives its result with any timeout."""
+        while not self._lock.acquire(timeout=_LOOK_S):
+            if self._is_stalled:
+                _check_deadline(deadline)
+        try:
+            if not self.is_fetched:
+                self._value = self._load(partial(self._stall, deadline))
+                self.is_fetched = True
+                self._hold = None
+            return self._value
+        finally:
+            self._is_stalled = False
+            self._lock.release()
+
+    def _stall(self, deadline: float) -> None:
+        self._is_stalled = True
+        _check_deadline(deadline)
+
+
+def _check_deadline(deadline: float) -> None:
+    if time.monotonic() > deadline:
+        raise TimeoutError("the result is on the server, which does not answer")
+
+
 class Future(concurrent.futures.Future[T]):
     """A standard future that can also be stopped while it runs, and knows what its call printed."""
 
@@ -36,7 +80,17 @@ class Future(concurrent.futures.Future[T]):
     _position = 0
     _watchers: tuple[Callable[[Any], object], ...] = ()
     _has_reported = False
+    _class_blobs: tuple[str, ...] = ()  # the large globals that methods of its result may use
     provisional: Any = None  # what the call last gave to `rota.report`
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        found = found_in_call.get()
+        if found is None:
+            raise TypeError(
+                "a future cannot be pickled, except among the arguments of a call, which then gets its result"
+            )
+        found[self] = None
+        return inside.result_of, (self._session.job if self._session else 0, self._position)
 
     @property
     def task(self) -> str | None:

@@ -3,12 +3,12 @@
 import concurrent.futures
 from typing import Any
 
-from rota.client.executor.downloads import Downloads, LargeResult
 from rota.client.executor.events import Event, Events
 from rota.client.executor.futures import Future
+from rota.client.executor.values.downloads import Downloads
 from rota.client.pickling import serialize
 from rota.errors import CallError, RotaError
-from rota.model.jobs.tasks import Blob, Cause
+from rota.model.jobs.tasks import NEVER_SUBMITTED, Blob, Cause, Value
 from rota.wire import calls
 
 
@@ -30,15 +30,15 @@ class Resolver:
                 if cause is Cause.SUCCESS:
                     value = results.values[index]
                     if isinstance(value, Blob):
-                        future.set_result(LargeResult(downloads, value.digest, future.task))
+                        future.set_result(downloads.result(value.digest, future.task))
                     else:
                         future.set_result(serialize.load_result(value, open_blob))
                 elif cause is Cause.EXCEPTION:
-                    value = results.values[index]
-                    data = downloads.fetch(value.digest).pickled.read() if isinstance(value, Blob) else value
-                    future.set_exception(serialize.load_exception(data, open_blob))
+                    future.set_exception(self._exception(results.values[index]))
                 elif cause is Cause.CANCELLED:
                     future._set_cancelled()
+                elif cause is Cause.DEPENDENCY:
+                    self._end_like_origin(future, results)
                 else:
                     future._fail(self._failed(future, results))
             except concurrent.futures.InvalidStateError:  # the program has set it itself
@@ -61,6 +61,34 @@ class Resolver:
             )
             future._fail(error)
             self._events.emit(Event("ended", future=future))
+
+    def _exception(self, value: Value) -> BaseException:
+        data = self._downloads.fetch(value.digest).pickled.read() if isinstance(value, Blob) else value
+        return serialize.load_exception(data, self._downloads.open)
+
+    def _end_like_origin(self, future: Future[Any], results: calls.Results) -> None:
+        """It was skipped, and ends as the call that kept it from running did."""
+        origin = results.ending.origin
+        ending = results.origin_ending
+        assert origin
+        if ending and ending.cause is Cause.CANCELLED:
+            future._set_cancelled()
+            return
+        if not ending:
+            what = (
+                "a call that was never submitted" if origin == NEVER_SUBMITTED else f"call {origin.as_call}"
+            )
+            message = f"call {future.task} did not run, for want of the result of {what}"
+            future._fail(CallError(message, cause=Cause.DEPENDENCY))
+            return
+        if ending.cause is Cause.EXCEPTION and results.values:
+            error = self._exception(results.values[0])
+        else:
+            error = CallError(f"call {origin.as_call} failed: {ending.message}", cause=ending.cause)
+        note = f"This is the failure of call {origin.as_call}. Call {future.task} needs its result, and so did not run."
+        # Not `add_note`, which an exception that is a frozen dataclass refuses.
+        vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
+        future._fail(error)
 
     def _failed(self, future: Future[Any], results: calls.Results) -> CallError:
         ending = results.ending

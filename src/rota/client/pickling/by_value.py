@@ -1,5 +1,6 @@
 """Writing one pickle, in which a function that cannot be imported is its code and only names its globals."""
 
+import concurrent.futures
 import dis
 import enum
 import functools
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from rota.client.executor.futures import Future
 from rota.errors import UsageError
 from rota.inside import arrays, definitions, generators, objects, stored
 from rota.inside.definitions import CLASSES, Key
@@ -181,6 +183,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.blobs.update(carried.blobs)
             self.needs |= carried.needs
             return carried.reduced
+        if isinstance(value, concurrent.futures.Future):
+            self._check_future(value)
         if (reduced := objects.reduce(value)) is not NotImplemented:
             self._not_shared.add(id(value))
             return reduced
@@ -189,6 +193,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(kind, self._generators) and generators.has_state(value):
             return generators.follow, (Call(*value.__reduce_ex__(5)), self._seed_of(value))
         return objects.reduce_global(value)
+
+    def _check_future(self, future: concurrent.futures.Future[Any]) -> None:
+        if self._own:  # a global, which a worker keeps from call to call
+            raise TypeError("a future can reach a call only as an argument, which is then its result")
+        if not isinstance(future, Future):
+            raise TypeError(
+                "this future is not of a rota Executor, so it cannot be an argument; pass its `result()`"
+            )
 
     def shareable(self) -> Iterator[int]:
         """The ids of the objects in it that a call could change."""

@@ -48,6 +48,7 @@ class ScriptPickler:
         share: Callable[[Parts, bool], Value] = lambda parts, reused: b"".join(parts),
         carry: Carry = carry_nothing,
     ) -> None:
+        self.class_blobs: set[str] = set()  # those that the methods of a class can reach
         self._lists_subclasses = False  # once any code has
         self._share = share
         self._carry = carry
@@ -109,6 +110,7 @@ class ScriptPickler:
     def _table(self, needs: dict[Key, Need], reused: bool, blobs: set[str]) -> list[tuple[Any, ...]]:
         """Adds the blobs that it names to `blobs`."""
         pickled = self._pickle_each(needs)
+        of_classes = _reachable_from_classes(pickled)
         table = []
         for keys in self._grouped(pickled):
             versions = tuple(bytes.fromhex(pickled[key][1].parts.fingerprint[:24]) for key in keys)
@@ -121,6 +123,10 @@ class ScriptPickler:
             blobs |= pickler.blobs
             if isinstance(value, Blob):
                 blobs.add(value.digest)
+            if not of_classes.isdisjoint(keys):
+                self.class_blobs |= pickler.blobs
+                if isinstance(value, Blob) and all(namespace != CLASSES for namespace, _ in keys):
+                    self.class_blobs.add(value.digest)  # a class itself is in the result
             needed = tuple(key for key in pickler.needs if key in pickled and key not in keys)
             table.append((tuple(keys), versions, value.digest if isinstance(value, Blob) else value, needed))
         return table
@@ -211,6 +217,17 @@ class ScriptPickler:
             self._groups.clear()
         self._groups[state] = found
         return found
+
+
+def _reachable_from_classes(pickled: dict[Key, tuple[Any, Pickler]]) -> set[Key]:
+    found = set()
+    waiting = [key for key in pickled if key[0] == CLASSES]
+    while waiting:
+        key = waiting.pop()
+        if key in pickled and key not in found:
+            found.add(key)
+            waiting += pickled[key][1].needs
+    return found
 
 
 def _fixed_parts(value: Any) -> list[Any] | None:

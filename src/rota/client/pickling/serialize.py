@@ -16,6 +16,7 @@ from typing import Any
 
 import cloudpickle
 
+from rota.client.executor.futures import Future
 from rota.client.pickling import main_script, script_definitions
 from rota.client.pickling.by_value import Carry, Parts, TooLargeError, names_in
 from rota.client.pickling.script_definitions import SCALARS, ScriptPickler
@@ -29,6 +30,7 @@ _INLINE_BYTES = 128 << 10
 _REMEMBERED = 4_096
 _CONSTANTS_KEPT = 4
 _LONGEST_NAME_BYTES = 1_024
+_SIMPLE = SCALARS | {Future}
 _PLAIN = SCALARS | {str, bytes, list, tuple, dict}
 _UNCHANGING = SCALARS | {str, bytes, range, types.CodeType}
 
@@ -74,6 +76,7 @@ class Packer:
         self._functions: dict[int, tuple[list[object], Pickled]] = {}
         self._constants: dict[int, tuple[object, Value]] = {}
         self._pickler = ScriptPickler(self._share, carry)
+        self.class_blobs = self._pickler.class_blobs
 
     def function(self, function: Callable[..., Any], *, reused: bool = False) -> Pickled:
         captured: list[object] = []
@@ -95,7 +98,7 @@ class Packer:
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, tuple[str, ...]]:
         """A call's arguments, and the blobs that they refer to."""
-        if not kwargs and SCALARS.issuperset(map(type, args)):
+        if not kwargs and _SIMPLE.issuperset(map(type, args)):
             item = pickle.dumps((args, kwargs), 5)
             if len(item) <= _INLINE_BYTES:
                 return item, ()

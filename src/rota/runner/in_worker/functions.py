@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import pickle
+import signal
 import types
 from collections.abc import Callable
 from typing import IO, Any
@@ -212,6 +213,14 @@ class _FirstFormat(pickle.Unpickler):
             found(function, state)
 
         return {"_make_function": make_function, "_function_setstate": fill_function}.get(name, found)
+
+
+def interruptibly(called: Callable[..., object], args: Any, kwargs: dict[str, Any]) -> object:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return called(*args, **kwargs)
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def is_stateless(value: Any, depth: int = 0) -> bool:

@@ -1,5 +1,6 @@
 import functools
 import os
+import pickle
 import subprocess
 import tempfile
 from pathlib import Path
@@ -8,7 +9,7 @@ import numpy
 import pytest
 
 import rota
-from rota.client.executor import shared_values
+from rota.client.executor.values import shared_values
 
 
 @pytest.mark.parametrize("size", [0, 100, 500_000])
@@ -103,16 +104,19 @@ def test_what_is_not_a_file_fails_only_its_call(cluster, path, error, words):
         assert executor.submit(abs, -1).result() == 1
 
 
-def test_files_and_arrays_reach_a_node_that_shares_no_disk(cluster, lab, tmp_path_factory):
-    def stamp(file, array, path):
+def test_files_and_buffers_reach_a_node_that_shares_no_disk(cluster, lab, tmp_path_factory):
+    def stamp(file, buffer, path):
         with open(file, "ab") as opened:
             opened.write(path.read_bytes())
-        return file, array + 1, path
+        buffer[0] += 1
+        return file, pickle.PickleBuffer(buffer), path
 
     outside = tmp_path_factory.mktemp("outside") / "data.bin"
     outside.write_bytes(bytes(400_000))
     (inside := cluster.cwd / "mark").write_text("!")
     with cluster.executor(hosts="h1") as executor:
         ref = executor.put(rota.File(outside))
-        file, array, path = executor.submit(stamp, ref, numpy.zeros(100_000), inside).result()
-    assert (file.read_bytes(), array.sum(), path) == (bytes(400_000) + b"!", 100_000, inside)
+        first = executor.submit(stamp, ref, pickle.PickleBuffer(bytearray(100_000)), inside)
+    with cluster.executor(hosts="h2") as executor:
+        file, buffer, path = executor.submit(lambda given: stamp(*given), first).result()
+    assert (file.read_bytes(), buffer[0], path) == (bytes(400_000) + b"!!", 2, inside)

@@ -7,15 +7,14 @@ is dropped or the process ends, however it ends.
 
 import contextlib
 import io
-import math
 import mmap
 import os
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import IO, Any, TypeVar
 
+from rota.client.executor.futures import LargeResult
 from rota.client.pickling import serialize
 from rota.client.transport.connection import Connection
 from rota.errors import CallError, NotFoundError, RotaError, UnreachableError
@@ -23,7 +22,6 @@ from rota.inside import arrays, stored
 
 T = TypeVar("T")
 _BLOCK_BYTES = 1 << 20
-_LOOK_S = 0.1
 
 
 class Hold:
@@ -43,6 +41,23 @@ class Downloads:
     def hold(self, digest: str) -> Hold:
         with self._lock:
             return self._holds.setdefault(digest, Hold())
+
+    def result(self, digest: str, task: str | None) -> LargeResult:
+        what = f"the result of call {task}"
+
+        def load(on_retry: Callable[[], None]) -> Any:
+            try:
+                contents = self.fetch(digest, on_retry)
+            except NotFoundError:
+                hint = "`rota rm` does that, or a keep_results in rota.toml"
+                raise NotFoundError(f"{what} has been deleted", hint) from None
+            except (RotaError, TimeoutError):
+                raise
+            except Exception as error:
+                raise self.not_loaded(what, error) from error
+            return serialize.load_contents(contents, self.open)
+
+        return LargeResult(digest, load, self.hold(digest))
 
     def end(self) -> None:
         """The session has ended, and a private cluster is about to."""
@@ -140,57 +155,3 @@ class _MapReader(io.RawIOBase):
             first = start - start % mmap.PAGESIZE
             self._memory.madvise(mmap.MADV_DONTNEED, first, self._offset - first)
         return len(block)
-
-
-class LargeResult:
-    """What a future holds in place of a result that is a blob. It is fetched once, however many threads ask."""
-
-    def __init__(self, downloads: Downloads, digest: str, task: str | None) -> None:
-        self.is_fetched = False
-        self._downloads = downloads
-        self._digest = digest
-        self._what = f"the result of call {task}"
-        self._hold: Hold | None = downloads.hold(digest)
-        self._value: Any = None
-        self._lock = threading.Lock()
-        self._is_stalled = False  # whoever fetches it is waiting for a server
-
-    def get(self, deadline: float = math.inf) -> Any:
-        """The deadline ends only a wait for the server: a future that is done gives its result with any timeout."""
-        while not self._lock.acquire(timeout=_LOOK_S):
-            if self._is_stalled:
-                self._check(deadline)
-        try:
-            if not self.is_fetched:
-                self._value = self._fetch(deadline)
-                self.is_fetched = True
-                self._hold = None
-            return self._value
-        finally:
-            self._is_stalled = False
-            self._lock.release()
-
-    def _fetch(self, deadline: float) -> Any:
-        def on_retry() -> None:
-            self._is_stalled = True
-            self._check(deadline)
-
-        try:
-            contents = self._downloads.fetch(self._digest, on_retry)
-        except NotFoundError:
-            raise deleted(self._what) from None
-        except (RotaError, TimeoutError):
-            raise
-        except Exception as error:
-            failure = self._downloads.not_loaded(self._what, error)
-        else:
-            return serialize.load_contents(contents, self._downloads.open)
-        raise failure
-
-    def _check(self, deadline: float) -> None:
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"{self._what} is on the server, which does not answer")
-
-
-def deleted(what: str) -> NotFoundError:
-    return NotFoundError(f"{what} has been deleted", "`rota rm` does that, or a keep_results in rota.toml")

@@ -50,7 +50,7 @@ def test_only_result_downloads_and_only_once(cluster, downloads):
     assert values[0] == bytes(LARGE)
     assert len(set(map(id, values))) == len(downloads) == 1
     assert [future._is_unfetched for future in futures] == [False, True, True]
-    assert len({future._result._digest for future in futures}) == 3
+    assert len({future._result.digest for future in futures}) == 3
 
 
 def test_a_failed_download_can_be_tried_again_and_a_deleted_result_says_so(cluster, downloads):
@@ -99,7 +99,7 @@ def test_a_large_exception_or_report_arrives_at_once(cluster):
 def test_a_blob_without_arrays_is_a_plain_pickle_as_in_the_last_release(cluster):
     with cluster.executor() as executor:
         future = executor.submit(list, bytes(LARGE))
-    [blob] = cluster.home.glob(f"blobs/*/{future._result._digest}")
+    [blob] = cluster.home.glob(f"blobs/*/{future._result.digest}")
     assert pickle.loads(blob.read_bytes()) == [0] * LARGE
     assert serialize.load_result(pickle.dumps([1], 5) + b"\nlist", open) == [1]
 
@@ -128,29 +128,30 @@ def test_a_private_clusters_results_outlive_it_while_their_futures_do_and_leave_
     until(lambda: not os.listdir(fresh.cwd / "temporary"))
 
 
-def test_a_worker_of_another_job_loads_a_result_and_keeps_its_own_globals(cluster):
+def test_a_result_is_whole_in_a_call_of_another_job_and_turns_no_global_back(cluster):
     code = """
-        import pathlib, shutil, sys, numpy, rota
+        import pathlib, numpy, rota
+        TABLE = numpy.ones(50_000)
         class Model:
             NOTES = "x" * 200_000
-            def rate(self): return RATE
+            def predict(self): return RATE * TABLE.sum()
         def train():
             pathlib.Path("log").write_text("trained")
             return Model(), numpy.ones(100_000), rota.File("log")
-        def use(blob):
-            worker = sys.modules["rota_worker"]
-            shutil.copy(blob, worker.blobs)
-            worker._loader.result(blob.name)[1][0] = 5
-            model, weights, log = worker._loader.result(blob.name)
-            return RATE, model.rate(), len(model.NOTES), weights.sum(), log.read_text()
+        def use(trained):
+            model, weights, log = trained
+            said = RATE, model.predict(), len(model.NOTES), weights.sum(), log.read_text()
+            weights[0] = 5
+            log.path.write_text("spoilt")
+            return said
         RATE = 1
         with rota.Executor() as executor:
             trained = executor.submit(train)
-        RATE = 2
-        [blob] = pathlib.Path(sys.argv[1]).glob(f"blobs/*/{trained._result._digest}")
-        blob = pathlib.Path(shutil.copy(blob, "a" * 64))
         with rota.Executor() as executor:
-            print(*executor.submit(use, blob).result())
+            passed_on = executor.submit(lambda value: value, trained)
+        RATE = 2
+        with rota.Executor(max_running=1) as executor:
+            for future in (passed_on, trained):
+                print(*executor.submit(use, future).result())
     """
-    said = cluster.python(code.replace("sys.argv[1]", repr(str(cluster.home)))).stdout
-    assert said == "2 2 200000 100000.0 trained\n"
+    assert cluster.python(code).stdout == "2 100000.0 200000 100000.0 trained\n" * 2

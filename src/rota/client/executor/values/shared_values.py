@@ -5,16 +5,16 @@ are as they were then, and the client holds no copy. The job then keeps them as 
 """
 
 import concurrent.futures
-import contextlib
-import functools
 import hashlib
 import os
 import sys
 import time
+from collections.abc import Iterable
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
-from rota.client.executor.downloads import Downloads, deleted
+from rota.client.executor.futures import Future
 from rota.client.executor.session import Session
+from rota.client.executor.values.downloads import Downloads
 from rota.client.pickling import serialize
 from rota.client.pickling.by_value import Carried, Need, Parts
 from rota.errors import NotFoundError, RefusedError, UsageError
@@ -37,11 +37,10 @@ _digests: dict[object, str] = {}  # of the files that this process has read, by 
 
 
 class _Origin(NamedTuple):
-    """The job that stored a value. No other cluster has one like it, by whichever address it is reached."""
+    """Where a value was put."""
 
-    job: int
+    cluster_id: str | None
     owner: str
-    submitted_at: float
 
 
 class Ref(Generic[T]):
@@ -68,7 +67,7 @@ class Ref(Generic[T]):
         return value
 
     def __repr__(self) -> str:
-        return f"<rota.Ref of job {self._origin.job}>"
+        return f"<rota.Ref of job {self._downloads.job}>"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("what `put` returns can go only into a call, and not into a setup or a pickle")
@@ -80,7 +79,7 @@ class Ref(Generic[T]):
         return self
 
     def _deleted(self) -> NotFoundError:
-        return NotFoundError(deleted(f"the value that job {self._origin.job} put").message, _KEPT_HINT)
+        return NotFoundError(f"the value that job {self._downloads.job} put has been deleted", _KEPT_HINT)
 
 
 class SharedValues:
@@ -89,7 +88,7 @@ class SharedValues:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._kept: set[str] = set()  # the blobs that the job has been told to keep
-        self._allowed: set[_Origin] = set()
+        self._origin = _Origin(session.connection.cluster_id, session.owner)
 
     def put(self, value: T) -> Ref[T]:
         self._session.check_open()
@@ -116,39 +115,29 @@ class SharedValues:
             return Carried((definitions.copy_file, (content, source.name, source.mode)), blobs, {})
         return None
 
+    def class_blobs_of(self, inputs: Iterable[Future[Any]]) -> tuple[str, ...]:
+        """A result only names the large globals that its methods use, so a call that takes it has them sent."""
+        found = set[str]()
+        for future in inputs:
+            may_be_gone = future._class_blobs and future._session is not self._session and future.done()
+            found.update(
+                filter(self._keep_if_stored, future._class_blobs) if may_be_gone else future._class_blobs
+            )
+        return tuple(sorted(found))
+
     def _carry_in_put(self, value: object) -> Carried | None:
         if isinstance(value, concurrent.futures.Future):
             raise UsageError("a future cannot be put", "pass it to the calls as it is")
         return self.carry(value)
 
-    @functools.cached_property
-    def _origin(self) -> _Origin:
-        return self._origin_of(self._session.job)
-
-    def _origin_of(self, job: int) -> _Origin:
-        found = self._session.client.show(job)
-        return _Origin(job, found.owner, found.submitted_at)
-
     def _adopt(self, ref: Ref[Any]) -> None:
-        """The server would refuse a call that names a missing blob, and with it all later calls."""
-        if ref._origin not in self._allowed:
-            self._check_origin(ref._origin)
-            self._allowed.add(ref._origin)
-        for digest in ref._blobs:
-            if digest not in self._kept:
-                if not self._is_on_server(digest):
-                    raise ref._deleted()
-                self._keep(digest)
-
-    def _check_origin(self, origin: _Origin) -> None:
-        found = None
-        with contextlib.suppress(NotFoundError):
-            found = origin if origin == self._origin else self._origin_of(origin.job)
         hint = "put it again, with this Executor"
-        if found != origin:
+        if ref._origin.cluster_id != self._origin.cluster_id:
             raise RefusedError("this value was put on another cluster", hint)
-        if origin.owner != self._origin.owner:
-            raise RefusedError(f"this value belongs to another user, {origin.owner}", hint)
+        if ref._origin.owner != self._origin.owner:
+            raise RefusedError(f"this value belongs to another user, {ref._origin.owner}", hint)
+        if not all(map(self._keep_if_stored, ref._blobs)):
+            raise ref._deleted()
 
     def _content_of(self, source: Source) -> bytes | str:
         """A small file itself, or the digest of one that the server now has."""
@@ -169,10 +158,15 @@ class SharedValues:
             self._session.connection.put_blob(digest, content, self._session.job, resuming=True)
             self._keep(digest)
 
-    def _is_on_server(self, digest: str) -> bool:
-        self._session.check_open()
-        query = {"job": self._session.job}
-        return self._session.connection.request("POST", f"/blobs/{digest}/renew", bool, query, resuming=True)
+    def _keep_if_stored(self, digest: str) -> bool:
+        """The server would refuse a call that names a missing blob, and with it all later calls."""
+        if digest not in self._kept:
+            session = self._session
+            session.check_open()
+            path = f"/blobs/{digest}/renew"
+            if session.connection.request("POST", path, bool, {"job": session.job}, resuming=True):
+                self._keep(digest)
+        return digest in self._kept
 
     def _keep(self, digest: str) -> None:
         self._session.send(calls.Keep(digest))
