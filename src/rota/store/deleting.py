@@ -12,7 +12,7 @@ from sqlalchemy import bindparam
 
 from rota.model.files.deliveries import Delivery
 from rota.store.db.database import Database, Statement
-from rota.store.schema import attempts, files, inputs, job_blobs, landed, notes, output, uses
+from rota.store.schema import attempts, dropped, files, inputs, job_blobs, landed, notes, output, uses
 
 _STEP_ROWS = 500
 _STEP_BYTES = 2 << 20
@@ -23,7 +23,7 @@ class Part:
     """What a job has in one table."""
 
     def __init__(
-        self, key: sa.Column[Any], data: sa.Column[Any], *conditions: Any, keeps_rows: bool = False
+        self, key: sa.Column[Any], data: sa.ColumnElement[Any], *conditions: Any, keeps_rows: bool = False
     ) -> None:
         table = key.table
         chosen = table.c.job == _JOB, *conditions
@@ -35,6 +35,7 @@ class Part:
 
 
 BLOBS = Part(job_blobs.c.blob, job_blobs.c.blob)
+DROPPED = Part(dropped.c.first, sa.cast(dropped.c.stop, sa.String))
 INPUTS = Part(inputs.c.stop, inputs.c.data)
 # These records name rows of `files`, whose ids may be given out again. So they go first.
 LANDED = Part(landed.c.place, landed.c.record)
@@ -48,6 +49,7 @@ EVERYTHING = (
     Part(notes.c.id, notes.c.data),
     Part(uses.c.node, uses.c.record),
     Part(attempts.c.id, attempts.c.results, keeps_rows=True),
+    DROPPED,
     INPUTS,
 )
 

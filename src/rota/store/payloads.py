@@ -1,22 +1,25 @@
 """What the core never holds: each job's task spec, inputs and blobs, and how much of that has been deleted."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import sqlalchemy as sa
 from msgspec import msgpack
 from msgspec.structs import replace
 from sqlalchemy import bindparam
 
+from rota.model.jobs.job import State
 from rota.model.jobs.task_spec import Command, Inputs, Python, TaskSpec
-from rota.model.jobs.tasks import DependsOn
+from rota.model.jobs.tasks import DependsOn, TaskId
 from rota.store.db.damage import UnreadableError, decode
 from rota.store.db.database import Database, Statement, insert, upsert
-from rota.store.schema import inputs, job_blobs, jobs, submissions
+from rota.store.schema import HAS_INPUTS, dropped, inputs, job_blobs, jobs, submissions
 
 _SPEC = msgpack.Decoder(TaskSpec)
 _INPUTS = msgpack.Decoder(Inputs)
 _PIECE_DEPENDS_ON = msgpack.Decoder(DependsOn)
 _JOB = bindparam("of", type_=sa.BigInteger)
+_PAGE_PIECES = 32
 
 _ADD_SUBMISSION = insert(submissions, "job owner key work")
 _ADD_INPUTS = insert(inputs, "job stop weight_bytes data node depends_on")
@@ -39,9 +42,35 @@ _INPUTS_FROM = Statement(
     .where(inputs.c.job == _JOB, inputs.c.stop > bindparam("first"))
     .order_by(inputs.c.stop)
 )
-_DEPENDS_ON = Statement(
-    sa.select(inputs.c.depends_on).where(inputs.c.job == _JOB, inputs.c.depends_on.is_not(None))
+_DEPENDS_ON_FROM = Statement(
+    sa.select(inputs.c.stop, inputs.c.depends_on)
+    .where(inputs.c.job == _JOB, inputs.c.stop > bindparam("first"), HAS_INPUTS)
+    .order_by(inputs.c.stop)
+    .limit(bindparam("limit"))
 )
+_TAKERS = Statement(
+    sa.select(jobs.c.id).where(
+        jobs.c.id.in_(sa.select(inputs.c.job).where(HAS_INPUTS)),
+        jobs.c.owner == bindparam("owner"),
+        jobs.c.state != State.SUCCEEDED.value,
+    )
+)
+_ADD_RESULT = upsert(job_blobs, "job blob task")
+_ADD_DROPPED = upsert(dropped, "job first stop")
+_DROPPED_STOP = (
+    sa.select(dropped.c.stop)
+    .where(dropped.c.job == job_blobs.c.job, dropped.c.first <= job_blobs.c.task)
+    .order_by(dropped.c.first.desc())
+    .limit(1)
+)
+_DROPPED_RESULTS = Statement(
+    sa.select(jobs.c.owner, job_blobs.c.job, job_blobs.c.task, job_blobs.c.blob)
+    .join_from(job_blobs, jobs)
+    .where(job_blobs.c.job.in_(sa.select(dropped.c.job)), job_blobs.c.task < _DROPPED_STOP.scalar_subquery())
+)
+_IS_BLOB = job_blobs.c.job == _JOB, job_blobs.c.blob == bindparam("chosen")
+_SPARE_RESULT = Statement(job_blobs.update().where(*_IS_BLOB).values(task=sa.null()))
+_DELETE_RESULT = Statement(job_blobs.delete().where(*_IS_BLOB))
 _DUE = Statement(
     sa.select(jobs.c.id)
     .where(~jobs.c.expired, jobs.c.ended_at < bindparam("before"))
@@ -65,6 +94,12 @@ _USES = Statement(
     sa.select(job_blobs.c.job).where(job_blobs.c.job == _JOB, job_blobs.c.blob == bindparam("blob"))
 )
 _USER_OF = Statement(sa.select(job_blobs.c.job).where(job_blobs.c.blob == bindparam("blob")).limit(1))
+
+
+class DroppedResult(NamedTuple):
+    owner: str
+    task: TaskId
+    blob: str
 
 
 def join_depends_on(pieces: Iterable[bytes | None]) -> DependsOn:
@@ -120,8 +155,17 @@ class Payloads:
         self.keep_blobs(job, piece.blobs)
 
     def depends_on(self, job: int) -> DependsOn:
-        pieces = [data for (data,) in self._db.run(_DEPENDS_ON, of=job)]
-        return decode(join_depends_on, pieces, f"the input of job {job}")
+        return {key: each for page in self.pages_of_depends_on(job, 0) for key, each in page.items()}
+
+    def pages_of_depends_on(self, job: int, first: int) -> Iterator[DependsOn]:
+        """Of the calls from `first` on, and of a few before. Other work may come between two pages."""
+        while rows := self._db.run(_DEPENDS_ON_FROM, of=job, first=first, limit=_PAGE_PIECES).fetchall():
+            first = rows[-1][0]
+            yield decode(join_depends_on, [data for _, data in rows], f"the input of job {job}")
+
+    def takers(self, owner: str) -> list[int]:
+        """The jobs that have calls with inputs, and have not succeeded."""
+        return [job for (job,) in self._db.run(_TAKERS, owner=owner)]
 
     def inputs(self, job: int, first: int, stop: int) -> list[Inputs]:
         found = []
@@ -136,6 +180,24 @@ class Payloads:
 
     def keep_blobs(self, job: int, blobs: Iterable[str]) -> None:
         self._db.run_many(_ADD_BLOB, [{"job": job, "blob": blob} for blob in blobs])
+
+    def keep_results(self, job: int, blobs: Mapping[int, str]) -> None:
+        """By the positions of their calls."""
+        self._db.run_many(_ADD_RESULT, [{"job": job, "blob": blobs[task], "task": task} for task in blobs])
+
+    def add_dropped(self, job: int, spans: Iterable[tuple[int, int]]) -> None:
+        self._db.run_many(_ADD_DROPPED, [{"job": job, "first": first, "stop": stop} for first, stop in spans])
+
+    def dropped_results(self) -> list[DroppedResult]:
+        """The large ones that have been neither deleted nor spared."""
+        rows = self._db.run(_DROPPED_RESULTS)
+        return [DroppedResult(owner, TaskId(job, task), blob) for owner, job, task, blob in rows]
+
+    def spare_result(self, result: DroppedResult) -> None:
+        self._db.run(_SPARE_RESULT, of=result.task.job, chosen=result.blob)
+
+    def delete_result(self, result: DroppedResult) -> None:
+        self._db.run(_DELETE_RESULT, of=result.task.job, chosen=result.blob)
 
     def uses_blob(self, job: int, blob: str) -> bool:
         return self._db.first(_USES, of=job, blob=blob) is not None

@@ -22,6 +22,7 @@ from sqlalchemy import (
 REVISION = "0009"
 metadata = MetaData()
 IS_SKIPPED = text("phase = 'skipped'")  # a query must say it just so, to use the index
+HAS_INPUTS = text("depends_on IS NOT NULL")
 _Id = BigInteger().with_variant(Integer(), "sqlite")  # only INTEGER is SQLite's own row id
 
 
@@ -133,6 +134,16 @@ inputs = Table(
     _required("data", LargeBinary),
     Column("node", String),
     Column("depends_on", LargeBinary),  # apart from `data`, since a restart reads it
+    Index("inputs_depending", "job", "stop", sqlite_where=HAS_INPUTS, postgresql_where=HAS_INPUTS),
+)
+
+# Spans of calls that are inputs of others, and whose futures their client has dropped.
+dropped = Table(
+    "dropped",
+    metadata,
+    _reference("job", "jobs.id", primary_key=True),
+    Column("first", BigInteger, primary_key=True),
+    _required("stop", BigInteger),
 )
 
 uses = Table(
@@ -195,6 +206,7 @@ job_blobs = Table(
     metadata,
     _reference("job", "jobs.id", primary_key=True),
     Column("blob", String, primary_key=True),
+    Column("task", BigInteger),  # whose result it is, as long as it may be deleted for being dropped
     Index("job_blobs_by_blob", "blob"),
 )
 

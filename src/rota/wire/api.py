@@ -11,6 +11,7 @@ from rota.model.cluster.users import User
 from rota.model.files.deliveries import Fetched
 from rota.model.files.sites import Evidence, Origin
 from rota.model.files.snapshots import Entry, Landed, Snapshot
+from rota.model.input_limits import Integer
 from rota.model.jobs.dialects import Reach
 from rota.model.jobs.submissions import Submission
 from rota.model.jobs.task_credentials import TaskCredential
@@ -302,6 +303,10 @@ class Receipt(Struct, frozen=True):
     rows: dict[int, Fetched]
     landed: dict[str, Landed] = {}
     elsewhere: bool = False  # than in the submit directory
+
+
+class Dropped(Struct, frozen=True):
+    spans: list[tuple[Integer, Integer]]  # the first position of each, and the one after its last
 
 
 class Removed(Struct, frozen=True):

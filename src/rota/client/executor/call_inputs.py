@@ -53,3 +53,9 @@ def named(session: Session, futures: Collection[Future[Any]]) -> list[Input]:
         source = None if maker is session else maker.tell_progress_to(session)
         found.append(Input(TaskId(maker.job, future._position), source))
     return found
+
+
+def claim(futures: Collection[Future[Any]], session: Session, taker: Future[Any]) -> None:
+    for future in futures:
+        assert isinstance(future._session, Session)
+        future._session.claim(future, session, taker._position)

@@ -24,6 +24,7 @@ from rota.client.executor.lifetime import Lifetime, end_private_cluster
 from rota.client.executor.node_control import Chooser, NodeControl, NodeRef, Nodes
 from rota.client.executor.session import Session
 from rota.client.executor.staged_files import Files, StagedFiles
+from rota.client.executor.values import dropped
 from rota.client.executor.values.shared_values import Ref, SharedValues
 from rota.client.notices import tell
 from rota.client.pickling.call_context import CallContext
@@ -215,6 +216,8 @@ class Executor(NodeControl, concurrent.futures.Executor):
             self._session.look_for_changes()
         inputs = call_inputs.named(self._session, futures) if futures else ()
         future = self._session.add(function, item, needed + blobs + more, node, inputs)
+        if futures:
+            call_inputs.claim(futures, self._session, future)
         if self._packer.class_blobs:
             future._class_blobs = tuple(self._packer.class_blobs.intersection(needed + blobs))
         return future
@@ -266,6 +269,7 @@ class Executor(NodeControl, concurrent.futures.Executor):
     def flush(self) -> None:
         """Wait until every call submitted so far is on the server's disk."""
         self._session.flush()
+        dropped.flush()
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more calls. Without `wait` the program may exit while they run, and `attach` later."""
@@ -273,10 +277,14 @@ class Executor(NodeControl, concurrent.futures.Executor):
         self._lifetime.waits_at_exit = wait or bool(self._session.connection.private)
         if wait:
             self._lifetime.wait()
+        else:
+            self._session.downloads.keeps_all = True
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        if kind:
+            self._session.downloads.keeps_all = True
         # asyncio.run turns Ctrl-C into the cancelling of its main task.
         if isinstance(error, KeyboardInterrupt) or (
             kind and kind.__module__ == "asyncio.exceptions" and not isinstance(error, Exception)

@@ -30,7 +30,15 @@ class _Session(Protocol):
 
     def withdraw(self, position: int) -> bool: ...
 
+    def hold(self, future: "Future[Any]") -> None: ...
+
     def output(self, task: str, stream: str) -> str: ...
+
+
+class _Claim(Protocol):
+    is_fetched: bool
+
+    def add_taker(self, taker: Any, position: int) -> None: ...
 
 
 class LargeResult:
@@ -81,6 +89,7 @@ class Future(concurrent.futures.Future[T]):
     _watchers: tuple[Callable[[Any], object], ...] = ()
     _has_reported = False
     _class_blobs: tuple[str, ...] = ()  # the large globals that methods of its result may use
+    _claim: _Claim | None = None  # once it is an input, whose result may go when it does
     provisional: Any = None  # what the call last gave to `rota.report`
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -107,7 +116,11 @@ class Future(concurrent.futures.Future[T]):
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         try:
             value: Any = _result_of(self, timeout)
-            return value.get(deadline) if type(value) is LargeResult else value  # type: ignore[no-any-return]
+            if type(value) is LargeResult:
+                if self._claim:
+                    self._claim.is_fetched = True
+                value = value.get(deadline)
+            return value  # type: ignore[no-any-return]
         finally:
             del self  # or the traceback of its exception would hold it in a cycle
 
@@ -133,6 +146,7 @@ class Future(concurrent.futures.Future[T]):
         if getattr(fn, "__module__", None) == "asyncio.futures":
             fn = partial(_wake_awaiter, fn)
         super().add_done_callback(partial(call_back, fn))  # the base class lets `sys.exit` end the thread
+        self._stay_for_callbacks()
 
     def add_provisional_callback(self, callback: Callable[[Any], object]) -> None:
         """It gets each value that the call reports, and at once the last if there has been one."""
@@ -140,8 +154,17 @@ class Future(concurrent.futures.Future[T]):
             self._watchers += (callback,)
             has_reported = self._has_reported
             value = self.provisional
+        self._stay_for_callbacks()
         if has_reported:
             call_back(callback, value)
+
+    @property
+    def _has_callbacks(self) -> bool:
+        return bool(self._done_callbacks or self._watchers)  # type: ignore[attr-defined]
+
+    def _stay_for_callbacks(self) -> None:
+        if self._claim and self._session:
+            self._session.hold(self)
 
     def _report(self, value: object) -> None:
         with self._condition:

@@ -10,6 +10,7 @@ import tempfile
 from rota.client.api import interrupts
 from rota.client.api.client import Client
 from rota.client.executor.session import Session
+from rota.client.executor.values import dropped
 from rota.client.notices import tell
 from rota.client.transport.connection import Connection
 from rota.errors import RotaError
@@ -102,6 +103,8 @@ def _at_exit() -> None:
             interrupted = True
         except RotaError as error:
             tell(f"some calls of job {lifetime.session.job} were not submitted: {error}")
+    if not interrupted:
+        dropped.flush()
 
 
 def _after_fork() -> None:

@@ -9,7 +9,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from msgspec import msgpack
@@ -21,6 +21,7 @@ from rota.client.executor.futures import Future, call_back
 from rota.client.executor.results import Resolver
 from rota.client.executor.session_state import Input, Instruction, SessionState
 from rota.client.executor.values.downloads import Downloads
+from rota.client.executor.values.dropped import Claim
 from rota.client.notices import tell
 from rota.client.pickling.by_value import Parts
 from rota.client.transport import own_task
@@ -40,6 +41,9 @@ _TO_CLIENT = msgpack.Decoder(list[calls.ToClient])
 _MOST_REFUSED_LINKS = 20
 _MOST_UNSENT_BYTES = 256 << 20
 
+# An input is held weakly, to learn whether the program drops it before its call has ended.
+_Held = Future[Any] | weakref.ref[Future[Any]]
+
 
 class Session:
     def __init__(
@@ -56,7 +60,7 @@ class Session:
         self.inherited = [self._inherit(position) for position in range(total)]
         # Maps with input left. Each is told whether it may still submit and wait for results.
         self.before_close: list[Callable[[bool], None]] = []
-        self._state = SessionState(self.inherited)
+        self._state = SessionState[_Held](list(self.inherited))
         self._resolver = Resolver(self.downloads, self.events)
         self._lock = threading.RLock()  # a garbage-collected Executor closes its session from any thread
         self._changed = threading.Condition(self._lock)
@@ -103,6 +107,28 @@ class Session:
                 if threading.current_thread() is not self._receiver:
                     self._changed.wait_for(self._may_queue_more)
         return future
+
+    def claim(self, future: Future[Any], taker: "Session", position: int) -> None:
+        """One of this session's futures is an input of that call."""
+        with self._lock:
+            if not future._claim:
+                if future._position < len(self.inherited) or (future.done() and not future._is_unfetched):
+                    return
+                future._claim = Claim(self.downloads, future._position)
+                if not future._has_callbacks and not self.events.listeners:
+                    self._state.replace(future._position, weakref.ref(future))
+            future._claim.add_taker(taker, position)
+
+    def hold(self, future: Future[Any]) -> None:
+        with self._lock:
+            self._state.replace(future._position, future)
+
+    def will_accept(self, position: int) -> bool:
+        """Waits until the server has this call, or never will."""
+        with self._lock:
+            while position >= (progress := self._state.progress).accepted_calls and not progress.is_final:
+                self._changed.wait()
+        return position < progress.accepted_calls
 
     def tell_progress_to(self, other: "Session") -> str:
         """From now on it hears which of this one's calls the server has. Gives the name under which it does."""
@@ -319,30 +345,33 @@ class Session:
             self._tell_followers()
         self._carry_out(instructions)
 
-    def _carry_out(self, instructions: list[Instruction[Future[Any]]]) -> None:
+    def _carry_out(self, instructions: list[Instruction[_Held]]) -> None:
         for instruction in instructions:
             match instruction:
-                case session_state.Resolve():
-                    self._resolver.resolve(instruction.results, instruction.futures)
-                case session_state.Fail(futures, error):
-                    for future in futures:
+                case session_state.Resolve(results, held):
+                    self._resolver.resolve(results, _futures(held))
+                case session_state.Fail(held, error):
+                    for future in filter(None, _futures(held)):
                         future._fail(error)
-                case session_state.Cancel(futures):
-                    for future in futures:
+                case session_state.Cancel(held):
+                    for future in filter(None, _futures(held)):
                         future._set_cancelled()
                 case session_state.Repeat(results):
                     self._handle(results)
                 case session_state.Land(notes):
                     self._land(notes)
                 case session_state.Announce(news):
-                    self.events.announce(news, self._state.pending)
+                    self.events.announce(news, self._pending)
+
+    def _pending(self, position: int) -> Future[Any] | None:
+        return _futures([self._state.pending(position)])[0]
 
     def _land(self, notes: list[Note]) -> None:
         trouble = self.sync.land(notes) if self.sync else None
         if trouble:
             with self._lock:
-                futures = self._state.files_lost(notes)
-            self._resolver.fail_for_files(futures, trouble)
+                held = self._state.files_lost(notes)
+            self._resolver.fail_for_files(list(filter(None, _futures(held))), trouble)
 
     def _end(self) -> None:
         finished = self._state.job_finished
@@ -356,3 +385,7 @@ class Session:
             call_back(lambda run: run(), action)
         self.downloads.end()
         self._on_end(finished)
+
+
+def _futures(held: Iterable[_Held | None]) -> list[Future[Any] | None]:
+    return [each() if isinstance(each, weakref.ref) else each for each in held]

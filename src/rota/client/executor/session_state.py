@@ -159,6 +159,10 @@ class SessionState(Generic[F]):
         self.outbox.add_cancel(position)
         return True
 
+    def replace(self, position: int, future: F) -> None:
+        if position in self._pending:
+            self._pending[position] = future
+
     def command(self, command: calls.Command) -> None:
         if not self.ended:
             self.outbox.add(command)

@@ -75,6 +75,7 @@ def succeeded(cluster: Cluster, job: LiveJob, span: range) -> None:
     graph = job.graph
     if not graph:
         return
+    cluster.graph_news += 1
     freed: dict[int, list[Call]] = {}  # by job
     for position in span:
         graph.calls.pop(position, None)
@@ -96,6 +97,7 @@ def did_not_succeed(cluster: Cluster, job: LiveJob, span: range, origin: TaskId 
     graph = job.graph
     if not graph:
         return
+    cluster.graph_news += 1
     for position in span:
         graph.calls.pop(position, None)
         if origin:

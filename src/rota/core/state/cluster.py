@@ -77,6 +77,7 @@ class Cluster(Accounting):
     # Counters. A reader keeps the value that it saw last.
     news: int = 1
     node_news: int = 0  # of what may have changed a node's state
+    graph_news: int = 0  # of the calls in graphs that have ended
     batches: int = 0
 
     # For the next step.

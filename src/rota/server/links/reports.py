@@ -16,7 +16,7 @@ from rota.core.state.clock import Now
 from rota.core.state.live import LiveSlot
 from rota.model.files.deliveries import Delivery
 from rota.model.files.snapshots import blobs_of
-from rota.model.jobs.tasks import Blob, Phase
+from rota.model.jobs.tasks import Blob, Cause, Phase
 from rota.server.files.file_delivery import FileDelivery
 from rota.server.links import missing_results
 from rota.server.writer import Writer
@@ -58,6 +58,15 @@ class Reports:
         sizes = {task: blob_sizes[value.digest] for task, value in values if type(value) is Blob}
         self._writer.apply(LargeResultsMade(slot.record.id, sizes))
 
+    def _keep_large_values(self, job: int, ended: slots.Ended) -> None:
+        payloads = self._writer.store.payloads
+        values = enumerate(ended.values, ended.first)
+        blobs = {task: value.digest for task, value in values if type(value) is Blob}
+        if ended.ending.cause is Cause.SUCCESS:
+            payloads.keep_results(job, blobs)
+        else:
+            payloads.keep_blobs(job, blobs.values())
+
     def _storable(
         self, slot: LiveSlot, reports: list[slots.Report], missing: set[str], reasons: Mapping[str, str]
     ) -> Iterable[slots.Report]:
@@ -76,8 +85,8 @@ class Reports:
         match report:
             case slots.Ended(batch, first, ending, usage, values):
                 writer.apply(TasksEnded(key, batch, first, ending, usage, values))
-                if large := [value.digest for value in values if type(value) is Blob]:
-                    store.payloads.keep_blobs(job, large)
+                if Blob in map(type, values):
+                    self._keep_large_values(job, report)
             case slots.Wrote(batch, task, stream, data) if task in slot.batches.get(batch, ()):
                 store.output.add(job, task, slot.job.tasks[task].attempts + 1, stream, data)
             case slots.Made(batch, task) if task is None or task in slot.batches.get(batch, ()):

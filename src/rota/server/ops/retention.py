@@ -2,7 +2,8 @@
 
 By itself the server deletes only what an owner has received or can make again: a week after its end a job is
 trimmed of its environment, credential, snapshot, the arguments of its calls, and files that were delivered.
-The rest goes with `rota rm`, or when a `keep_results` has been set.
+Large results between calls go sooner (`intermediates.py`). The rest goes with `rota rm`,
+or when a `keep_results` has been set.
 
 One small commit marks a job, and its rows and blobs then go in steps, between which requests are served.
 """
@@ -10,6 +11,7 @@ One small commit marks a job, and its rows and blobs then go in steps, between w
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -22,6 +24,7 @@ from rota.errors import RefusedError
 from rota.model.files.snapshots import blobs_of
 from rota.model.jobs.job import Job
 from rota.model.jobs.tasks import DIGEST, Blob
+from rota.server.ops.intermediates import Intermediates
 from rota.server.queries import job_queries
 from rota.server.writer import Writer
 from rota.store import deleting
@@ -43,6 +46,7 @@ class Retention:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._store = writer.store
+        self.intermediates = Intermediates(writer)
         self._queue = deque[Deletion]()
         self._has_work = asyncio.Event()
         self._is_done = asyncio.Event()
@@ -59,6 +63,8 @@ class Retention:
                 await self._mark_due()
                 await self._delete_queued()
                 await self._sweep_blobs()
+                async for path in self.intermediates.unneeded():
+                    await self._unlink(path, math.inf)
             except Exception as error:
                 log.error("deleting failed: %s", error, exc_info=not isinstance(error, RefusedError))
 
@@ -133,7 +139,7 @@ class Retention:
             await asyncio.sleep(0)
         parts = [deleting.LANDED, deleting.RECEIVED_FILES, deleting.BLOBS]
         if job.calls:
-            parts.append(deleting.INPUTS)
+            parts += deleting.DROPPED, deleting.INPUTS
         return Deletion(job.id, tuple(parts), kept)
 
     async def _delete_queued(self) -> None:

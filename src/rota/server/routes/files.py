@@ -118,6 +118,13 @@ async def remove(state: State, job: Number, wait: Wait = 0) -> api.Removed:
     return await service_of(state).retention.remove(job, wait)
 
 
+@post("/jobs/{job:int}/dropped", status_code=200, allows=USERS)
+async def note_dropped(state: State, job: Number, data: JSONBody[api.Dropped]) -> bool:
+    """The client has dropped the futures of these calls. Their large results go once no other call needs them."""
+    await service_of(state).retention.intermediates.drop(job, data.spans)
+    return True
+
+
 HANDLERS = [
     list_files,
     list_changes,
@@ -128,4 +135,5 @@ HANDLERS = [
     list_unfinished,
     list_kept,
     remove,
+    note_dropped,
 ]

@@ -12,6 +12,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import IO, Any, TypeVar
 
 from rota.client.executor.futures import LargeResult
@@ -19,9 +20,14 @@ from rota.client.pickling import serialize
 from rota.client.transport.connection import Connection
 from rota.errors import CallError, NotFoundError, RotaError, UnreachableError
 from rota.inside import arrays, stored
+from rota.wire import api
 
 T = TypeVar("T")
 _BLOCK_BYTES = 1 << 20
+_DELETED_HINT = (
+    "a large result that other calls have taken goes when its program drops the future; "
+    "any goes with `rota rm`, or a keep_results in rota.toml"
+)
 
 
 class Hold:
@@ -33,6 +39,7 @@ class Hold:
 class Downloads:
     def __init__(self, connection: Connection, job: int) -> None:
         self.job = job
+        self.keeps_all = False  # the program is leaving the job, and may come back for any of its results
         self._connection = connection
         self._is_ended = False
         self._holds: weakref.WeakValueDictionary[str, Hold] = weakref.WeakValueDictionary()
@@ -49,8 +56,7 @@ class Downloads:
             try:
                 contents = self.fetch(digest, on_retry)
             except NotFoundError:
-                hint = "`rota rm` does that, or a keep_results in rota.toml"
-                raise NotFoundError(f"{what} has been deleted", hint) from None
+                raise NotFoundError(f"{what} has been deleted", _DELETED_HINT) from None
             except (RotaError, TimeoutError):
                 raise
             except Exception as error:
@@ -58,6 +64,15 @@ class Downloads:
             return serialize.load_contents(contents, self.open)
 
         return LargeResult(digest, load, self.hold(digest))
+
+    def drop(self, spans: list[tuple[int, int]]) -> None:
+        """The program no longer has the futures of these calls."""
+        path = f"/jobs/{self.job}/dropped"
+        send = partial(self._connection.request_once, "POST", path, bool, body=api.Dropped(spans))
+        if self._is_ended:  # it is not worth starting a server for
+            send()
+        else:
+            self._persist(send)
 
     def end(self) -> None:
         """The session has ended, and a private cluster is about to."""
