@@ -87,6 +87,21 @@ def test_calls_with_large_values_and_nested_jobs_run_as_their_owner(shared):
     assert "could run code as you" in attached("root", False, 1).stderr
     assert attached("root", True, 0).stdout == f"{2 << 20}\n"
 
+    # The client refuses first. The server does so too, for one that does not.
+    take = f"""if True:
+        import rota
+        from rota.client.executor import call_inputs
+        theirs = rota.Executor.attach({job}, trust=True).futures[0]
+        executor = rota.Executor(hold=True)
+        print(executor.submit(len, theirs).exception())
+        call_inputs.check = lambda *_: None
+        print(executor.submit(len, theirs).exception())
+        rota.Client().cancel(executor.job)
+    """
+    said = shared.rota("-c", take, program=[*shared.box.enter("root"), sys.executable]).stdout
+    assert f"call {job}.1 belongs to bob, so its future cannot be an argument" in said
+    assert f"call {job}.1 belongs to bob, so its result cannot be an input" in said
+
 
 def test_a_system_account_is_refused_by_every_node_and_told_why(shared):
     assert "--allow-account" in shared.by("printer", "run", "--", "true", status=1).stderr
