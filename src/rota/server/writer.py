@@ -4,8 +4,8 @@ Whoever wants a change hands `commit` a function. It may read the core and the s
 the store, and give the core inputs through `apply`. A round then does this:
 
 1. In one transaction it runs every waiting function, has the core make one pass, and saves the core's events.
-2. It answers the callers, and wakes whoever watches a job or the nodes.
-3. It hands the events to `on_commit`, which sends the agents their orders.
+2. It hands the events to `on_commit`, which sends the agents their orders. They go first, since tasks wait for them.
+3. It answers the callers, and wakes whoever watches a job or the nodes.
 
 A round runs on the event loop without yielding. So no reader ever sees what is not committed, and
 whatever arrives during one commit shares the next. If a commit fails, the core is ahead of the disk;
@@ -159,6 +159,7 @@ class Writer:
             events = []
             for change in changes:
                 change.refusal = self.disk.refusal if isinstance(error, NoSpaceError) else error
+        self._act_on(events, last_job)
         for change in changes:
             if change.future.cancelled():
                 continue
@@ -172,7 +173,6 @@ class Writer:
         if self.cluster.node_news != node_news:
             for changed in self.node_watchers:
                 changed.set()
-        self._act_on(events, last_job)
 
     def _run_and_save(self, changes: list[_Change]) -> list[Event]:
         cluster = self.cluster
@@ -203,10 +203,6 @@ class Writer:
 
     def _act_on(self, events: list[Event], last_job: int) -> None:
         """`last_job` is the newest before this commit."""
-        for event in events:
-            if type(event) is JobChanged:
-                for changed in self._watchers.get(event.job.id, ()):
-                    changed.set()
         try:
             self.on_commit(events)
             self.feed.note(self.cluster, events)
@@ -214,6 +210,10 @@ class Writer:
         except Exception:
             log.exception("acting on a commit failed")
             self.on_unsent()
+        for event in events:
+            if type(event) is JobChanged:
+                for changed in self._watchers.get(event.job.id, ()):
+                    changed.set()
 
     def _set_timer(self) -> None:
         deadline = queries.next_deadline(self.cluster)
