@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Figures that have no peer, as one JSON line: `rota submit`, balance after batching, and the idle cost."""
+"""Figures that have no peer, as one JSON line: `rota submit`, balance, shared memory and the idle cost."""
 
 import json
 import os
@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 
+import numpy
 import psutil
 
 import rota
@@ -37,6 +38,28 @@ def balance() -> dict[str, float]:
         return {"four_slow_calls_s": time.perf_counter() - start}
 
 
+def read_and_meet(array: numpy.ndarray, directory: str, count: int) -> int:
+    """Gives this worker's share of the memory that it uses, at a time when all have read the array."""
+
+    def meet(name: str) -> None:
+        os.mkdir(f"{directory}/{name}-{os.getpid()}")
+        while sum(entry.startswith(name) for entry in os.listdir(directory)) < count:
+            time.sleep(0.01)
+
+    assert array.sum() == len(array)
+    meet("read")
+    share_bytes = psutil.Process().memory_full_info().pss
+    meet("measured")
+    return share_bytes
+
+
+def shared_array(count: int = 8) -> dict[str, float]:
+    with rota.Executor(local=count) as executor, tempfile.TemporaryDirectory() as directory:
+        array = executor.put(numpy.ones(1 << 27))
+        readers = [executor.submit(read_and_meet, array, directory, count) for _ in range(count)]
+        return {"eight_readers_gib": sum(reader.result() for reader in readers) / 2**30}
+
+
 def idle(home: str) -> dict[str, float]:
     """The server, the agent and the agent's spare runner."""
     time.sleep(2)
@@ -58,7 +81,7 @@ def main() -> None:
         os.environ["ROTA_HOME"] = home
         rota.Client().run(["true"])
         try:
-            figures = submit() | balance() | idle(home)
+            figures = submit() | balance() | idle(home) | shared_array()
         finally:
             rota.Client().down(cancel=True)
     print(json.dumps({"system": "rota-alone", **{key: round(value, 3) for key, value in figures.items()}}))

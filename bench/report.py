@@ -51,6 +51,7 @@ def main() -> None:
         cells = form.format(median[ours]), f"{peer} {form.format(median[theirs])}"
         print(f"| {figure} | {' | '.join(cells)} | {median[ours] / median[theirs]:.2f} | {target} |")
     print(f"\nFour 1 s calls after 5,000 instant ones: {median['rota-alone four_slow_calls_s']:.2f} s")
+    print(f"Eight calls that read one 1G array hold {median['rota-alone eight_readers_gib']:.2f}G")
     print(
         f"Idle: {median['rota-alone idle_cpu_percent']:.2f}% of a core, {median['rota-alone idle_mb']:.0f} MB"
     )
