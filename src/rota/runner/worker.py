@@ -14,7 +14,6 @@ import os
 import pickle
 import resource
 import select
-import signal
 import struct
 import sys
 import time
@@ -73,7 +72,6 @@ NOT_READY = 32  # it was sent ahead of an input that is not here, and did not st
 BROUGHT = ("cloudpickle", "tblib", "rota")
 VERSION = "{}.{}".format(*sys.version_info)
 
-_INLINE_BYTES = 256 << 10
 _UNREAD_BYTES = 4 << 20
 
 
@@ -97,6 +95,7 @@ class Setup(TypedDict):
     is_away: NotRequired[bool]  # the node lacks that directory
     opens: NotRequired[str | None]
     is_beside_server: NotRequired[bool]
+    scratch: NotRequired[str]
 
 
 class Process:
@@ -160,7 +159,7 @@ class Worker:
         self._cpu_s = 0.0
         self._unread_bytes = 0
         self._is_forked = False
-        self._inputs = inputs.Inputs(self._open_blob, lambda stored: self._loader._read(stored))
+        self._inputs = inputs.Inputs(self._open_blob, lambda stored: self._loader.result(stored))
         self._attach(setup)
         self._loader = functions.Loader(setup, vars(self._process.main), self._open_blob, self._tell_warning)
         sys.modules["rota_worker"] = self  # type: ignore[assignment]  # for `rota.inside`
@@ -271,6 +270,8 @@ class Worker:
         if self._inputs.chain_job and not flags:
             self._inputs.pass_on(task - 1, value)
         self._process.leave()
+        if functions.file_values.of_call:
+            functions.file_values.end_call()
         with self._speaking:
             self._in_call = False
         if self._printed.poll(0) or self._unread_bytes > _UNREAD_BYTES:
@@ -325,7 +326,9 @@ class Worker:
         started = time.monotonic()
         try:
             called, args, kwargs = self._loader.call(task, function, item)
-            result = _interruptibly(called, args, kwargs) if self._is_forked else called(*args, **kwargs)
+            result = (
+                functions.interruptibly(called, args, kwargs) if self._is_forked else called(*args, **kwargs)
+            )
             flags = 0
             label = b""
             value = outcomes.pickle_result(result)
@@ -339,12 +342,12 @@ class Worker:
             for file in functions.open_texts:
                 with contextlib.suppress(ValueError, OSError):
                     file.flush()
-        if len(value) <= _INLINE_BYTES:
+        if isinstance(value, bytes):
             return flags, label, value
         return self._leave_in_file(flags, label, value, time.monotonic() - started)
 
     def _leave_in_file(
-        self, flags: int, label: bytes, value: bytes, took_s: float
+        self, flags: int, label: bytes, value: "result_files.Blocks", took_s: float
     ) -> tuple[int, bytes, bytes]:
         results = self._setup["results"]
         is_beside_server = self._setup.get("is_beside_server", False)
@@ -373,18 +376,10 @@ class Worker:
             if may_wait:
                 self._speaking.release()
 
-    def _place(self, value: bytes) -> tuple[int, bytes]:
-        if len(value) <= _INLINE_BYTES:
+    def _place(self, value: "bytes | result_files.Blocks") -> tuple[int, bytes]:
+        if isinstance(value, bytes):
             return 0, value
-        return IN_FILE, result_files.keep(self._setup["results"], [value])
-
-
-def _interruptibly(called: Callable[..., object], args: Any, kwargs: dict[str, Any]) -> object:
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        return called(*args, **kwargs)
-    finally:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        return IN_FILE, result_files.keep(self._setup["results"], value)
 
 
 def _usage() -> tuple[float, int]:
