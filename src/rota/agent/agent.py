@@ -9,7 +9,6 @@ directory it finds.
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Callable, Coroutine
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,7 @@ from typing import Any
 
 import msgspec
 
-from rota.agent import state
+from rota.agent import cache, state
 from rota.agent.hardware import memory_watch
 from rota.agent.hardware.gpus import NodeGpus
 from rota.agent.hardware.health import Health
@@ -90,7 +89,7 @@ class Agent:
 
     async def check_health(self) -> str | None:
         """Why this node can set no slot up, if so."""
-        if self._has_unused_blobs and self._workspace.is_short_of_space():
+        if self._has_unused_blobs and self._workspace.cache.is_short_of_space():
             self._has_unused_blobs = False
             self._sweep_blobs()
         return await self._health.check()
@@ -171,7 +170,7 @@ class Agent:
                     f"let an agent of that release finish it, or end its task and remove {directory.path}",
                 )
             self._workspace.adopt(config)
-            self._hold(runner, config, config.newest_protocol)
+            self._hold(runner, config, config.newest_protocol).is_adopted = True
             return
         if directory.journal.exists():
             log.error("cannot adopt the runner in %s, which is damaged", directory.path)
@@ -285,11 +284,16 @@ class Agent:
             self._workspace.release(config)
             self._sweep_blobs()
 
+    def _blobs_in_use(self) -> set[Path] | None:
+        """None while that is not known of an adopted slot."""
+        if not all(slot.opened for slot in self._slots.values()):
+            return None
+        return set[Path]().union(*(slot.blobs for slot in self._slots.values()))
+
     def _sweep_blobs(self, *, keep_unused: bool = True) -> None:
-        if all(slot.opened for slot in self._slots.values()):
-            held = (slot.blobs for slot in self._slots.values())
+        if (in_use := self._blobs_in_use()) is not None:
             with contextlib.suppress(OSError):  # the next sweep tries again
-                self._workspace.sweep_blobs(set[Path]().union(*held), keep_unused=keep_unused)
+                self._workspace.cache.sweep(in_use, keep_unused=keep_unused)
 
     def _read(self, key: int, offset: int) -> None:
         slot = self._slots.get(key)
@@ -310,14 +314,16 @@ class Agent:
         reports = slots.Reports(key, offset, part.end, part.reports, wants_receipt=is_in_memory)
         if part.reports:
             self._note_reports(slot, part.reports)
-        if blobs := slots.blobs_in(part.reports):
-            self._spawn(self._deliver(slot, blobs, reports, part.has_more))
+        if slots.blobs_in(part.reports):
+            self._spawn(self._deliver(slot, reports, part.has_more))
         else:
             self.perform(self.state.was_read(reports, part.has_more))
 
     def _note_reports(self, slot: HeldSlot, reports: list[slots.Report]) -> None:
-        if slot.note_reports(reports):
+        if unused := slot.note_reports(reports):
             self._has_unused_blobs = True
+            if (in_use := self._blobs_in_use()) is not None:
+                cache.drop_links(unused - in_use)
         for report in reports:
             if type(report) is slots.Returned and report.fault:
                 self._health.is_suspect = True
@@ -335,20 +341,13 @@ class Agent:
         else:
             self._spawn(patiently(cleanup.clear, slot.runner.directory, slot.config))
 
-    async def _deliver(self, slot: HeldSlot, blobs: set[str], reports: slots.Reports, more: bool) -> None:
+    async def _deliver(self, slot: HeldSlot, reports: slots.Reports, more: bool) -> None:
         """Send the blobs that these reports name, and only then the reports."""
-        endings = [report for report in reports.reports if type(report) is slots.Ended]
-        durations_s = (usage.wall_s for ended in endings for usage in ended.usage)
-        took_s = max(durations_s, default=time.monotonic() - slot.since)
 
         def is_wanted() -> bool:
             with_blobs = (report for report in reports.reports if slots.blobs_in([report]))
             return self._slots.get(reports.slot) is slot and not all(map(slot.is_recalled, with_blobs))
 
-        results = slot.runner.directory.results
-        sources = [results / Path(blob).name for blob in blobs]
-        troubles = await asyncio.gather(
-            *(self._transfers.deliver(slot.config, source, took_s, is_wanted) for source in sources)
-        )
-        unstored = {blob: trouble for blob, trouble in zip(blobs, troubles, strict=True) if trouble}
+        unstored = await self._transfers.deliver(slot, reports.reports, is_wanted)
+        self._has_unused_blobs = True  # the cache may have kept them
         self.perform(self.state.was_read(msgspec.structs.replace(reports, unstored=unstored), more))

@@ -87,9 +87,8 @@ def serve(config: AgentConfig, lock: locks.Lock) -> None:
 async def _serve(
     config: AgentConfig, info: NodeInfo, workspace: Workspace, gpus: NodeGpus, lock: locks.Lock
 ) -> None:
-    agent = Agent(
-        config.name, info, workspace, Transfers(config.address, config.home), gpus, NodeRequests(config)
-    )
+    transfers = Transfers(config.address, config.home, workspace.cache)
+    agent = Agent(config.name, info, workspace, transfers, gpus, NodeRequests(config))
     link = Link(config.address, agent)
     signalled = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):

@@ -15,6 +15,7 @@ MAX_SCRIPT_BYTES = 64 << 20
 MAX_ARGUMENT_BYTES = (128 << 10) - 1_024  # Linux's limit on one argument or variable, less room for a name
 MAX_WORK_BYTES = 2 << 20  # Linux's usual limit on all of them together
 MAX_BLOB_BYTES = 16 << 30
+MAX_LINKED_BLOBS = 64  # in one request, which holds them all open
 MAX_REQUEST_BYTES = 128 << 20
 MAX_SMALL_REQUEST_BYTES = 4 << 20  # of all but a submission
 MAX_CREDENTIAL_BYTES = 256 << 10

@@ -146,10 +146,11 @@ def _error(response: http.client.HTTPResponse) -> RotaError:
         return RotaError(f"the server answered {response.status} {response.reason}")
 
 
-def put_blob(address: Address, blob: str, body: Content, job: int | None = None) -> None:
-    """A node says which job the blob is for."""
+def put_blob(address: Address, blob: str, body: Content, job: int | None = None) -> bool:
+    """A node says which job the blob is for. False if the server had it, and so has not seen this body."""
     with exchange(address, "POST", f"/blobs/{blob}/renew", {"job": job}) as reply:
         known = msgspec.json.decode(reply.read())
     if not known:
         with exchange(address, "PUT", f"/blobs/{blob}", {"job": job}, body) as reply:
             reply.read()
+    return not known

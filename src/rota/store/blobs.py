@@ -1,49 +1,49 @@
-"""Large values as files, named by their SHA-256 and kept apart for each owner."""
+"""Large values as files, named by their SHA-256 and kept apart for each owner.
+
+A blob gets its name only once it is whole and on the disk, and is never changed afterwards.
+"""
 
 import contextlib
 import hashlib
 import os
+import stat
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
 
 from rota.errors import UsageError
 from rota.model.jobs.tasks import DIGEST
 
-_WRITE_BACK_BYTES = 8 << 20
+_SYNC_FILE_RANGE_WRITE = 2
 
 
 class Upload:
-    """A blob on its way in. It gets its name only once it is whole, right and on the disk."""
+    """A blob on its way in."""
 
-    def __init__(self, target: Path) -> None:
+    def __init__(self, blobs: "Blobs", target: Path) -> None:
+        self._blobs = blobs
         self._target = target
         self._hash = hashlib.sha256()
-        target.parent.mkdir(mode=0o700, exist_ok=True)
+        _make_directory(target.parent)
         descriptor, self._partial = tempfile.mkstemp(dir=target.parent)
         self._file = os.fdopen(descriptor, "wb")
-        self._started_bytes = 0
 
     def write(self, parts: Iterable[bytes]) -> None:
         for data in parts:
             self._hash.update(data)
             self._file.write(data)
-        if self._file.tell() - self._started_bytes >= _WRITE_BACK_BYTES:
-            # This starts writing to the disk, so that the sync at the end has little left to wait for.
-            os.posix_fadvise(self._file.fileno(), self._started_bytes, 0, os.POSIX_FADV_DONTNEED)
-            self._started_bytes = self._file.tell()
+
+    def sync(self) -> None:
+        """What is written so far, so that `commit` has little to wait for. Another thread may go on writing."""
+        os.fdatasync(self._file.fileno())
 
     def commit(self) -> None:
         if self._hash.hexdigest() != self._target.name:
             raise UsageError("a file changed while it was being sent", "send it again once it is complete")
         self._file.flush()
         os.fsync(self._file.fileno())
-        os.replace(self._partial, self._target)
-        directory = os.open(self._target.parent, os.O_RDONLY)
-        try:
-            os.fsync(directory)
-        finally:
-            os.close(directory)
+        self._blobs.give_names({self._target: Path(self._partial)})
 
     def close(self) -> None:
         Path(self._partial).unlink(missing_ok=True)
@@ -54,6 +54,7 @@ class Upload:
 class Blobs:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
+        self._unsynced = set[Path]()  # whose names a power cut could still take
         directory.mkdir(mode=0o700, exist_ok=True)
 
     def path(self, owner: str, blob: str) -> Path:
@@ -74,11 +75,47 @@ class Blobs:
 
     def renew(self, owner: str, blob: str) -> bool:
         """Mark a blob as just sent, so that it is not swept before a job names it. False if it is absent."""
+        path = self.path(owner, blob)
         try:
-            os.utime(self.path(owner, blob))
+            os.utime(path)
         except FileNotFoundError:
             return False
-        return True
+        return path not in self._unsynced
+
+    def upload(self, owner: str, blob: str) -> Upload:
+        return Upload(self, self.path(owner, blob))
+
+    def give_names(self, synced: Mapping[Path, Path]) -> None:
+        """By target, files in one directory. They share its sync."""
+        self._unsynced.update(synced)
+        for target, partial in synced.items():
+            os.replace(partial, target)
+        for directory in {target.parent for target in synced}:
+            _sync_directory(directory)
+        self._unsynced.difference_update(synced)
+
+    def link(self, owner: str, sources: Iterable[Path]) -> list[str]:
+        """Store files without a copy. They are named by their digests, which is taken on trust, as it is the server's
+        own account that asks. Gives those that are stored; any other has to be uploaded.
+        """
+        directory = self.directory / owner
+        _make_directory(directory)
+        with contextlib.ExitStack() as stack:
+            partials = dict[Path, Path]()
+            descriptors = []
+            for source in sources:
+                # The link comes first, since the source's name may pass to a new file that is not synced.
+                partial = directory / f"tmp{os.urandom(8).hex()}"
+                stack.callback(partial.unlink, missing_ok=True)
+                if _link_privately(source, partial):
+                    partials[self.path(owner, source.name)] = partial
+                    descriptors.append(os.open(partial, os.O_RDONLY))
+                    stack.callback(os.close, descriptors[-1])
+                    _write_back()(descriptors[-1])
+            for descriptor in descriptors:
+                os.fsync(descriptor)
+            self.give_names(partials)
+        return [target.name for target in partials]
 
     def every(self) -> Iterator[Path]:
         """With those that are still arriving, or were cut short."""
@@ -87,3 +124,41 @@ class Blobs:
     def set_aside(self, path: Path) -> Path:
         """Deleting a large file takes long. Under this name, nobody can start to use it meanwhile."""
         return path.rename(path.with_name(f"deleted-{os.urandom(8).hex()}"))
+
+
+def _link_privately(source: Path, target: Path) -> bool:
+    """False if the file is on another disk, or may be in another account's reach."""
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError:
+        return False
+    status = target.lstat()
+    if not stat.S_ISREG(status.st_mode) or status.st_uid != os.geteuid() or status.st_nlink > 2:
+        return False
+    os.utime(target)
+    target.chmod(0o600)
+    return True
+
+
+@cache
+def _write_back() -> Callable[[int], object]:
+    """Starts writing a file, so that several go to the disk at once. posix_fadvise would also evict it from memory."""
+    import ctypes
+
+    sync_file_range = ctypes.CDLL(None).sync_file_range
+    sync_file_range.argtypes = ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint
+    return lambda descriptor: sync_file_range(descriptor, 0, 0, _SYNC_FILE_RANGE_WRITE)
+
+
+def _make_directory(path: Path) -> None:
+    if not path.is_dir():
+        path.mkdir(mode=0o700, exist_ok=True)
+        _sync_directory(path.parent)
+
+
+def _sync_directory(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

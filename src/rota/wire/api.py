@@ -55,6 +55,11 @@ class Variants(Struct, frozen=True):
     jobs: list[Variant]
 
 
+class LinkBlobs(Struct, frozen=True):
+    directory: str  # below the server's home
+    blobs: list[str]
+
+
 class Cancel(Struct, frozen=True):
     task: int | None = None
     because: str | None = None

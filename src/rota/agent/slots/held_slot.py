@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
+from rota.agent import cache
 from rota.agent.slots.runners import Runner
 from rota.model.files.snapshots import blobs_of
 from rota.model.jobs.node_setup import NodeUse
@@ -28,11 +29,13 @@ class HeldSlot:
     waiting: deque[slots.Order] = field(default_factory=deque)  # orders that wait for a download
     damage: str | None = None  # why the rest of its journal is of no use
     has_blamed_node: bool = False
+    is_adopted: bool = False
     cleared: asyncio.Event = field(default_factory=asyncio.Event)  # its processes and scratch have gone
     since: float = field(default_factory=time.monotonic)
     _use: NodeUse | None = None
     _lasting: set[Path] = field(default_factory=set)  # the blobs that it needs for as long as it lives
     _inputs: dict[int, set[Path]] = field(default_factory=dict)  # those of each batch that is not over
+    _stops: dict[int, int] = field(default_factory=dict)  # of those batches
     _owed: set[Path] = field(default_factory=set)  # for changes, which outlast the batch that brought them
     _recalls: list[slots.Recall] = field(default_factory=list)  # that stop tasks
 
@@ -55,24 +58,37 @@ class HeldSlot:
         elif isinstance(order, slots.Run):
             inputs = (blob for piece in order.inputs for blob in piece.blobs)
             self._inputs[order.batch] = {_blob_path(directory, blob) for blob in inputs}
+            self._stops[order.batch] = order.stop
             if order.changes:
                 changed = blobs_of(change.entry for change in order.changes)
                 self._owed = (self._owed - self.fetched) | {Path(directory, blob) for blob in changed}
         self._lasting |= self._needed_for_good(order)
 
-    def note_reports(self, reports: list[slots.Report]) -> bool:
-        """Says whether it has let go of blobs. A runner works in order, so an ending ends the batches before it."""
+    def note_reports(self, reports: list[slots.Report]) -> set[Path]:
+        """Gives the blobs that it has let go of. A runner works in order, so an ending ends the batches before it.
+
+        The last batch keeps what was downloaded for it, which the next is likely to want too.
+        """
         if self._recalls:
             oldest = min(report.batch for report in reports)
             self._recalls = [recall for recall in self._recalls if recall.batch >= oldest]
-        newest = next((report.batch for report in reversed(reports) if type(report) is slots.Ended), 0)
-        finished = [batch for batch in self._inputs if batch < newest]
-        released = set[Path]().union(*map(self._inputs.pop, finished))
+        newest = next((report for report in reversed(reports) if type(report) is slots.Ended), None)
+        if newest is None:
+            return set()
+        released = set[Path]()
+        for batch in [batch for batch in self._inputs if batch < newest.batch]:
+            released |= self._inputs.pop(batch)
+            del self._stops[batch]
+        inputs = self._inputs.get(newest.batch)
+        if inputs and newest.first + len(newest.usage) >= self._stops[newest.batch]:
+            links = cache.links_among(inputs)
+            inputs -= links
+            released |= links
         if not released:
-            return False
+            return released
         unused = released.difference(self._lasting, *self._inputs.values())
         self.fetched -= unused
-        return bool(unused)
+        return unused
 
     def missing(self, order: slots.Order) -> set[Path]:
         inputs = self._inputs.get(order.batch, ()) if isinstance(order, slots.Run) and self.opened else ()

@@ -4,16 +4,14 @@ import contextlib
 import logging
 import os
 import pwd
-import shutil
 import socket
-import time
 from collections import Counter
-from collections.abc import Collection
 from pathlib import Path
 
 import platformdirs
 from msgspec.structs import replace
 
+from rota.agent.cache import Cache
 from rota.agent.hardware import detection
 from rota.agent.options import AgentConfig
 from rota.agent.slots import accounts, cgroup_delegation, user_directories
@@ -27,8 +25,6 @@ from rota.wire.addresses import encode_token
 from rota.wire.slots import Open
 
 log = logging.getLogger(__name__)
-_CACHE_S = 3_600
-_AMPLE_BYTES = 20 << 30
 
 
 class Workspace:
@@ -45,6 +41,7 @@ class Workspace:
         self.runners = self._root / "runners"
         self.runners.mkdir(mode=0o700, exist_ok=True)
         self.user_directories = user_directories.UserDirectories(self._root / "commons")
+        self.cache = Cache(self._root, self.user_directories, is_beside_server=bool(agent_config.home))
 
     def scratch(self) -> str:
         chosen = self._agent_config.options.scratch or os.environ.get("TMPDIR", "")
@@ -140,24 +137,8 @@ class Workspace:
     def fault(self) -> str | None:
         return faults.find(self._root / "runners", self.scratch())
 
-    def is_short_of_space(self) -> bool:
-        """Then the cache keeps nothing that is not in use."""
-        with contextlib.suppress(OSError):
-            caches = filter(None, (self._root, self.user_directories.path))
-            disks = list(map(shutil.disk_usage, caches))
-            return any(disk.free < min(disk.total // 2, _AMPLE_BYTES) for disk in disks)
-        return False
-
     def release(self, config: SlotConfig) -> None:
         self._configs.pop(config.slot, None)
-
-    def sweep_blobs(self, in_use: Collection[Path], *, keep_unused: bool) -> None:
-        """Beside the server a blob costs nothing to get again. Elsewhere the next job may well want it."""
-        is_short = not keep_unused or self.is_short_of_space()
-        is_beside_server = self._agent_config.home is not None
-        _sweep_cache(self._root, in_use, keeps_recent=not is_short and not is_beside_server)
-        if self.user_directories.path:
-            _sweep_cache(self.user_directories.path, in_use, keeps_recent=not is_short)
 
     def _setup_scratch(self, opened: Open) -> str | None:
         """Where a forked worker finds the slot in the setup role. This is all that the agent knows of roles."""
@@ -221,14 +202,3 @@ def _create_cgroups(opened: Open, cgroups: Cgroups, most_processes: int) -> bool
         cgroups.destroy()
         return False
     return True
-
-
-def _sweep_cache(cache: Path, in_use: Collection[Path], *, keeps_recent: bool) -> None:
-    for path in cache.glob("blobs/*/*"):
-        if path in in_use:
-            continue
-        is_downloading = path.name.startswith("tmp")
-        goes_by_age = keeps_recent or is_downloading
-        with contextlib.suppress(FileNotFoundError):
-            if not goes_by_age or abs(time.time() - path.lstat().st_mtime) > _CACHE_S:
-                path.unlink()

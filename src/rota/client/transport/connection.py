@@ -1,9 +1,10 @@
 """Requests to a cluster that may need starting, or may be restarting. Every request is safe to repeat."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import IO, Any, TypeVar
 
 from rota.client.notices import tell
@@ -12,6 +13,7 @@ from rota.errors import NotFoundError, RefusedError, UnreachableError
 from rota.host import locks, personal_server, time_scale
 from rota.host.home import Home
 from rota.model.jobs.environment import SLOT_MARKER
+from rota.model.jobs.tasks import DIGEST
 from rota.model.version import PROTOCOL, describe
 from rota.net import http, silence
 from rota.net.connecting import WrongServerError
@@ -102,13 +104,20 @@ class Connection:
     def whoami(self) -> str:
         return self.request("GET", "/caller", Named).name
 
+    @cached_property
+    def _user(self) -> str:
+        return http.request(self.address, "GET", "/caller", Named).name  # which starts no server
+
     def put_blob(
         self, blob: str, body: http.Content, job: int | None = None, *, resuming: bool = False
     ) -> None:
         """With `job`, a blob is that of the job's owner, as an admin needs."""
         self.persist(lambda: http.put_blob(self.address, blob, body, job), resuming=resuming)
 
-    def open_blob(self, job: int, blob: str) -> AbstractContextManager[IO[bytes]]:
+    def open_blob(self, job: int, blob: str) -> contextlib.AbstractContextManager[IO[bytes]]:
+        if self.home and DIGEST.fullmatch(blob):
+            with contextlib.suppress(OSError):  # it may be another owner's, or the home another account's
+                return (self.home.blobs / self._user / blob).open("rb")
         return http.exchange(self.address, "GET", f"/blobs/{blob}", {"job": job})
 
     def get_blob(self, job: int, blob: str) -> bytes:

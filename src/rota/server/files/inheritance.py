@@ -32,7 +32,6 @@ from rota.server.files.shared_directories import SharedDirectories
 from rota.server.links.node_requests import NodeRequests
 from rota.server.queries import job_queries
 from rota.server.writer import Writer
-from rota.store.blobs import Upload
 from rota.wire.node_requests import Gather
 
 log = logging.getLogger(__name__)
@@ -205,7 +204,7 @@ class Inheritance:
             entries = overlay(submitted, (entry for entry in written if not archives.flaw(entry)))
             data = archives.encode_manifest(entries)
             digest = hashlib.sha256(data).hexdigest()
-            with contextlib.closing(Upload(blobs.path(job.owner, digest))) as upload:
+            with contextlib.closing(blobs.upload(job.owner, digest)) as upload:
                 upload.write([data])
                 upload.commit()
             size_bytes = sum(entry.size_bytes for entry in entries)

@@ -9,14 +9,24 @@ from litestar.datastructures import State
 from litestar.params import FromPath
 from litestar.response import Stream
 
-from rota.errors import NO_ROOM, PASSING, DiskFullError, NotFoundError, RefusedError, UnreachableError
+from rota.errors import (
+    NO_ROOM,
+    PASSING,
+    DiskFullError,
+    NotFoundError,
+    RefusedError,
+    UnreachableError,
+    UsageError,
+)
 from rota.model import input_limits
 from rota.server.auth.guard import USERS
 from rota.server.ops.disk_space import Disk
 from rota.server.routes.request_context import Call, OptionalNumber, caller_of, service_of, streamed
 from rota.store.blobs import Upload
+from rota.wire.api import LinkBlobs
 
 _STRETCH_BYTES = 2 << 20
+_SYNC_BYTES = 8 << 20
 _FOR_NODES = USERS | {"node"}
 
 
@@ -32,11 +42,11 @@ async def put_blob(state: State, request: Call, blob: FromPath[str], job: Option
     service = service_of(state)
     blobs = service.writer.store.blobs
     disk = service.writer.disk
-    path = blobs.path(service.auth.blob_owner(caller_of(request), job), blob)
+    owner = service.auth.blob_owner(caller_of(request), job)
     size_bytes = request.content_length or 0
     try:
         disk.check_file(blobs.directory, size_bytes)
-        with _naming_faults(disk), contextlib.closing(Upload(path)) as upload:
+        with _naming_faults(disk), contextlib.closing(blobs.upload(owner, blob)) as upload:
             await _receive(request, upload)
             await asyncio.to_thread(upload.commit)
     except DiskFullError:
@@ -45,6 +55,25 @@ async def put_blob(state: State, request: Call, blob: FromPath[str], job: Option
         raise
     if job:
         service.disk_warning.file_came(job)
+
+
+@post("/blobs", status_code=200, allows=frozenset({"local"}))
+async def link_blobs(state: State, request: Call, data: LinkBlobs, job: OptionalNumber = None) -> list[str]:
+    """For the agent beside the server: store its files without a copy. Gives those that the server now has."""
+    service = service_of(state)
+    blobs = service.writer.store.blobs
+    disk = service.writer.disk
+    owner = service.auth.blob_owner(caller_of(request), job)
+    parts = data.directory.split("/")
+    if parts[0] != "nodes" or ".." in parts or "\0" in data.directory:
+        raise UsageError(f"{data.directory[:200]!r} is not a node's directory")
+    input_limits.check_number("the number of blobs", len(data.blobs), 0, input_limits.MAX_LINKED_BLOBS)
+    known = {blob for blob in data.blobs if blobs.renew(owner, blob)}
+    sources = [service.home.path / data.directory / blob for blob in set(data.blobs) - known]
+    if not sources or disk.is_full:
+        return list(known)
+    with _naming_faults(disk):
+        return [*known, *await asyncio.to_thread(blobs.link, owner, sources)]
 
 
 @contextlib.contextmanager
@@ -60,21 +89,31 @@ def _naming_faults(disk: Disk) -> Iterator[None]:
 
 
 async def _receive(request: Call, upload: Upload) -> None:
-    """A thread hashes and writes one stretch while the next arrives."""
+    """While one stretch arrives, a thread hashes and writes the last, and another syncs those before."""
     parts = list[bytes]()
     size_bytes = 0
-    writing = asyncio.ensure_future(asyncio.sleep(0))
+    unsynced_bytes = 0
+    writing = syncing = asyncio.ensure_future(asyncio.sleep(0))
     try:
         async for data in request.stream():
             parts.append(data)
             size_bytes += len(data)
-            if size_bytes >= _STRETCH_BYTES:
-                await writing
-                writing = asyncio.ensure_future(asyncio.to_thread(upload.write, parts))
-                parts = []
-                size_bytes = 0
+            if size_bytes < _STRETCH_BYTES:
+                continue
+            await writing
+            if unsynced_bytes >= _SYNC_BYTES and syncing.done():
+                await syncing  # a failure is told only once
+                syncing = asyncio.ensure_future(asyncio.to_thread(upload.sync))
+                unsynced_bytes = 0
+            writing = asyncio.ensure_future(asyncio.to_thread(upload.write, parts))
+            unsynced_bytes += size_bytes
+            parts = []
+            size_bytes = 0
     finally:
-        await writing
+        try:
+            await writing
+        finally:
+            await syncing
     upload.write(parts)
 
 
@@ -88,4 +127,4 @@ async def get_blob(state: State, request: Call, blob: FromPath[str], job: Option
         return streamed(path.open("rb"), "application/octet-stream")
 
 
-HANDLERS = [renew_blob, put_blob, get_blob]
+HANDLERS = [renew_blob, put_blob, link_blobs, get_blob]
