@@ -19,7 +19,7 @@ _SYNC_FILE_RANGE_WRITE = 2
 
 
 class Upload:
-    """A blob on its way in."""
+    """A blob on its way in. Every part is both written and hashed, which two threads may do at once."""
 
     def __init__(self, blobs: "Blobs", target: Path) -> None:
         self._blobs = blobs
@@ -30,9 +30,11 @@ class Upload:
         self._file = os.fdopen(descriptor, "wb")
 
     def write(self, parts: Iterable[bytes]) -> None:
+        self._file.writelines(parts)
+
+    def hash(self, parts: Iterable[bytes]) -> None:
         for data in parts:
             self._hash.update(data)
-            self._file.write(data)
 
     def sync(self) -> None:
         """What is written so far, so that `commit` has little to wait for. Another thread may go on writing."""

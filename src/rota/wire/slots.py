@@ -52,6 +52,7 @@ class Open(Message, frozen=True, rename={"spec": "work", "setup_slot": "anchor"}
     has_retries: bool = False
     booked_bytes: int = 0  # of memory. The request's is the limit, and some scripts book without one
     submitted_at: float = 0  # the job's
+    takes_blobs: bool = False  # nothing else on the node will want them, so its copy may use them up
 
     @property
     def role(self) -> SlotRole:

@@ -56,6 +56,8 @@ class HeldSlot:
         elif isinstance(order, slots.Recall) and range(*order.kill):
             self._recalls.append(order)
         elif isinstance(order, slots.Run):
+            if self.opened and self.opened.takes_blobs and order.batch not in self._inputs:
+                self.fetched.clear()  # a task that is requeued needs again what it took
             inputs = (blob for piece in order.inputs for blob in piece.blobs)
             self._inputs[order.batch] = {_blob_path(directory, blob) for blob in inputs}
             self._stops[order.batch] = order.stop

@@ -11,7 +11,8 @@ import hashlib
 import os
 import stat
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Literal, Self
@@ -140,6 +141,10 @@ def _moved(source: str, target: str) -> bool:
     return True
 
 
+def _moved_whole(source: str, target: str, size_bytes: int) -> bool:
+    return os.lstat(source).st_size == size_bytes and _moved(source, target)
+
+
 def digest_of(path: str) -> tuple[str, int]:
     """A file's digest, and how many bytes it covers."""
     with open(path, "rb", buffering=0) as file:
@@ -243,14 +248,27 @@ def decode_manifest(data: bytes) -> list[Entry]:
     return entries
 
 
-def unpack(entries: Iterable[Entry], blobs: Path, directory: Path) -> None:
-    """Create entries from `decode_manifest`. Directories stay writable: `stamp` them afterwards."""
+def whole_files(entries: Iterable[Entry]) -> set[str]:
+    """The blobs that are one large file's content, and no part of any other's."""
+    files = [entry for entry in entries if entry.is_file]
+    uses = Counter(part.blob for entry in files for part in entry.content())
+    large = (entry for entry in files if entry.size_bytes >= LARGE_BYTES and not entry.offset)
+    return {entry.blob for entry in large if uses[entry.blob] == 1}
+
+
+def unpack(entries: Iterable[Entry], blobs: Path, directory: Path, movable: Collection[str] = ()) -> None:
+    """Create entries from `decode_manifest`. Directories stay writable: `stamp` them afterwards.
+
+    A blob that is `movable`, from `whole_files`, becomes its file without a copy if it can.
+    """
     for entry in entries:
         target = f"{directory}/{entry.path}"
         if stat.S_ISDIR(entry.mode):
             os.mkdir(target, 0o700)
         elif stat.S_ISLNK(entry.mode):
             make_link(target, entry)
+        elif entry.blob in movable and _moved_whole(f"{blobs}/{entry.blob}", target, entry.size_bytes):
+            stamp(target, entry)
         else:
             with open(target, "xb", buffering=0) as file:
                 fill(file.fileno(), entry, blobs)

@@ -6,6 +6,7 @@ The entry also says whether the growth was an append, which can be merged with t
 and whether the version depends on the former one.
 """
 
+import hashlib
 import os
 import stat
 import zlib
@@ -73,6 +74,7 @@ class Versions:
 
     def __init__(self, blobs: Path | None, *, is_live: bool) -> None:
         self._blobs, self._is_live = blobs, is_live
+        self.moved = set[str]()  # blobs that may have become the files themselves. Never in a live directory
         self._checksums: dict[str, tuple[Entry, int]] = {}  # of the last version that it packed of each
         self._added: dict[str, tuple[list[Part], int, int]] = {}  # parts kept, size and checksum
 
@@ -131,6 +133,12 @@ class Versions:
 
     def _checksum_if_begins(self, file: IO[bytes], entry: Entry, former: Entry) -> int | None:
         """Of the former version, if the file begins with it."""
+        if former.blob in self.moved:  # only a live directory has a use for the checksum itself
+            return (
+                0
+                if _may_begin(entry, former) and _digest_of(file, former.size_bytes) == former.blob
+                else None
+            )
         known = self._checksum_if_in(former, entry)
         return known if known is not None and known == checksum_of(file, range(former.size_bytes)) else None
 
@@ -141,7 +149,7 @@ class Versions:
         packed, checksum = self._checksums.get(former.path, (None, 0))
         if packed and (packed.stamp, packed.content()) == (former.stamp, former.content()):
             return checksum
-        if self._blobs is None or (former.size_bytes == entry.size_bytes and former.stamp != entry.stamp):
+        if self._blobs is None or not _may_begin(entry, former):
             return None
         checksum = 0
         try:
@@ -157,6 +165,17 @@ def checksum_of(file: IO[bytes], span: range, checksum: int = 0) -> int:
     for start in span[::_CHUNK_BYTES]:
         checksum = zlib.crc32(os.pread(file.fileno(), min(_CHUNK_BYTES, span.stop - start), start), checksum)
     return checksum
+
+
+def _may_begin(entry: Entry, former: Entry) -> bool:
+    return former.size_bytes < entry.size_bytes or former.stamp == entry.stamp
+
+
+def _digest_of(file: IO[bytes], size_bytes: int) -> str:
+    hashed = hashlib.sha256()
+    for start in range(0, size_bytes, _CHUNK_BYTES):
+        hashed.update(os.pread(file.fileno(), min(_CHUNK_BYTES, size_bytes - start), start))
+    return hashed.hexdigest()
 
 
 def _parts_to_keep(former: Entry, entry: Entry) -> list[Part]:

@@ -9,7 +9,7 @@ import contextlib
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -69,8 +69,8 @@ class Workdir:
     def _manifest(self) -> list[Entry]:
         return archives.decode_manifest((self._blobs / self.snapshot.manifest).read_bytes())
 
-    def reset(self, carried: Sequence[Entry] = ()) -> None:
-        """`carried` is what the task's earlier attempts wrote."""
+    def reset(self, carried: Sequence[Entry] = (), spare: Collection[str] = ()) -> None:
+        """`carried` is what the task's earlier attempts wrote. `spare` blobs may be moved here, and so used up."""
         entries = self._manifest
         if carried:
             entries = overlay(entries, (entry for entry in carried if not archives.flaw(entry)))
@@ -89,7 +89,11 @@ class Workdir:
         }
         kept = self._remove_changes()
         self._entries = wanted
-        archives.unpack((wanted[path] for path in wanted if path not in kept), self._blobs, self.path)
+        movable = archives.whole_files(wanted.values()).intersection(spare) if spare else set()
+        self._versions.moved |= movable
+        archives.unpack(
+            (wanted[path] for path in wanted if path not in kept), self._blobs, self.path, movable
+        )
         for path in links - kept:
             self._left_out.link(path)
         self._left_out.watch(links, [path for path, entry in wanted.items() if entry.is_left_out])

@@ -163,7 +163,8 @@ class TaskEnvironment:
         if self.parents:
             self.parents.reset()
         self.cwd = str(self.workdir.path)
-        self.workdir.reset(self.carried)
+        spare = set(self.snapshot.blobs).difference(opened.spec.program.blobs) if opened.takes_blobs else ()
+        self.workdir.reset(self.carried, spare)
 
 
 def _is_empty_directory(path: str) -> bool:

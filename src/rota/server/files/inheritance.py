@@ -206,6 +206,7 @@ class Inheritance:
             digest = hashlib.sha256(data).hexdigest()
             with contextlib.closing(blobs.upload(job.owner, digest)) as upload:
                 upload.write([data])
+                upload.hash([data])
                 upload.commit()
             size_bytes = sum(entry.size_bytes for entry in entries)
             return replace(

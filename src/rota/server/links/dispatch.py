@@ -84,6 +84,7 @@ class Dispatch:
         batch_compat = spec.program.batch_compat if isinstance(spec.program, Command) else None
         if batch_compat and not batch_compat.limits_memory:
             request = replace(request, memory_bytes=None)
+        runs_once = job.tasks.total == 1 and not job.calls and not job.policy.has_retries
         return slots.Open(
             slot=slot.id,
             job=job.id,
@@ -105,6 +106,7 @@ class Dispatch:
             has_retries=job.policy.has_retries,
             submitted_at=job.submitted_at,
             booked_bytes=slot.allocation.memory_bytes,
+            takes_blobs=runs_once and node.grant.job == job.id,
         )
 
     def _with_files(self, run: slots.Run, slot: Slot, node: Caller, sent: Sent) -> slots.Run:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 
 from litestar import get, post, put
 from litestar.datastructures import State
@@ -89,32 +90,35 @@ def _naming_faults(disk: Disk) -> Iterator[None]:
 
 
 async def _receive(request: Call, upload: Upload) -> None:
-    """While one stretch arrives, a thread hashes and writes the last, and another syncs those before."""
+    """While one stretch arrives, threads write and hash the last, and sync those before."""
+    run = partial(asyncio.get_running_loop().run_in_executor, None)
     parts = list[bytes]()
     size_bytes = 0
     unsynced_bytes = 0
-    writing = syncing = asyncio.ensure_future(asyncio.sleep(0))
+    writing: asyncio.Future[None] = asyncio.ensure_future(asyncio.sleep(0))
+    hashing = syncing = writing
     try:
         async for data in request.stream():
             parts.append(data)
             size_bytes += len(data)
             if size_bytes < _STRETCH_BYTES:
                 continue
+            await hashing
+            hashing = run(upload.hash, parts)
             await writing
+            writing = run(upload.write, parts)
             if unsynced_bytes >= _SYNC_BYTES and syncing.done():
                 await syncing  # a failure is told only once
-                syncing = asyncio.ensure_future(asyncio.to_thread(upload.sync))
+                syncing = run(upload.sync)
                 unsynced_bytes = 0
-            writing = asyncio.ensure_future(asyncio.to_thread(upload.write, parts))
             unsynced_bytes += size_bytes
             parts = []
             size_bytes = 0
     finally:
-        try:
-            await writing
-        finally:
-            await syncing
+        await asyncio.wait([writing, hashing, syncing])  # before the file is closed
+        await asyncio.gather(writing, hashing, syncing)
     upload.write(parts)
+    upload.hash(parts)
 
 
 @get("/blobs/{blob:str}", allows=_FOR_NODES)
