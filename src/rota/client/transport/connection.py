@@ -50,6 +50,11 @@ class Connection:
     def address(self) -> Address:
         return self._cluster.address if isinstance(self._cluster, Home) else self._cluster
 
+    @cached_property
+    def cluster_id(self) -> str | None:
+        """The same for any two connections to one cluster, if they were made in the same way."""
+        return os.path.realpath(self.home.path) if self.home else self.address.pin
+
     def request(
         self,
         method: str,
