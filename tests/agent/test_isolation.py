@@ -197,8 +197,12 @@ def test_large_arguments_and_results_travel_in_files_that_others_cannot_read(nod
             data = os.urandom(3 << 20)
             assert executor.submit(lambda data: (os.getuid(), data[::-1]), data).result() == (os.getuid(), data[::-1])
     """)
-    blob = next(node.user_directories.glob(f"blobs/{ADA}/*"))
-    assert node.accounts.shell("bob", f"[ -r {blob} ] || [ -r {blob.parent} ] || echo closed") == "closed\n"
+    blobs = list(node.user_directories.glob(f"blobs/{ADA}/*"))
+    assert blobs
+    for blob in blobs:  # the result is among them, if the disk has space
+        assert (
+            node.accounts.shell("bob", f"[ -r {blob} ] || [ -r {blob.parent} ] || echo closed") == "closed\n"
+        )
 
 
 def test_a_dispy_setup_and_its_forks_are_the_users_and_each_fork_is_in_its_own_slots_cgroup(node):

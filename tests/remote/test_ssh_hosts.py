@@ -1,5 +1,6 @@
 """Jobs on bare SSH hosts: real OpenSSH servers that share no disk with the submitter."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -276,3 +277,18 @@ def test_a_task_that_kills_itself_is_at_fault_and_takes_no_host(ssh_hosts, lab):
     assert [attempt.cause for attempt in ssh_hosts.client.attempts(f"{job}.1")] == ["node_lost", "signal"]
     assert {node.state for node in ssh_hosts.client.nodes()} == {"up"}
     ssh_hosts.rota("cancel", job)
+
+
+def test_a_hosts_only_task_takes_a_sent_file_without_a_copy_and_gets_it_again_when_requeued(ssh_hosts, lab):
+    content = os.urandom(1 << 20)
+    (ssh_hosts.cwd / "large").write_bytes(content)
+    code = """
+        sha256sum < large
+        find /tmp/rota*/loan-*/blobs -size +512k
+        [ -e ~/gate ] || { touch ~/gate; rm large; exit 9; }
+    """
+    options = ["--hosts", "h1", "--send", "large", "--collect", "none", "--requeue-exit", "9"]
+    job = submit(ssh_hosts, *options, "--", "sh", "-c", code)
+    assert ssh_hosts.client.wait(job).state == "succeeded"
+    assert len(ssh_hosts.causes(job)) == 2
+    assert ssh_hosts.rota("logs", str(job)).stdout == f"{hashlib.sha256(content).hexdigest()}  -\n"

@@ -75,6 +75,26 @@ def test_reset_leaves_untouched_files_alone(work):
         assert os.path.samestat(os.fstat(before.fileno()), (work.path / "sub/b").stat())
 
 
+def test_a_spare_blob_becomes_its_file_unless_two_share_it_and_an_append_is_still_seen(tmp_path):
+    project, blobs = tmp_path / "project", tmp_path / "blobs"
+    project.mkdir()
+    blobs.mkdir()
+    shell(
+        project, "seq 99999 > grows; seq 2 99999 > edited; seq 3 99999 > twin; cp twin other; chmod 640 grows"
+    )
+    with contextlib.closing(snapshots.take(str(project))) as taken:
+        for digest, path in taken.blobs.items():
+            (blobs / digest).write_bytes(path.read_bytes())
+    work = Workdir(tmp_path / "work", taken.snapshot, blobs)
+    work.reset(spare=taken.snapshot.blobs)
+    assert state(work.path) == state(project)
+    assert set(os.listdir(blobs)) == {taken.snapshot.manifest, work.version("twin").blob}
+    shell(work.path, "echo more >> grows; echo more >> twin; printf x 1<> edited; echo more >> edited")
+    appended_at = {entry.path: entry.append and entry.append.at for entry in collect(work, [])[0]}
+    sizes = {name: (project / name).stat().st_size for name in ("grows", "twin")}
+    assert appended_at == {"edited": None, **sizes}
+
+
 def test_what_is_new_or_changed_is_collected(work, tmp_path):
     shell(
         work.path,

@@ -26,7 +26,7 @@ OPEN_TO = {
     "POST /enrol": {"join"},
     "WEBSOCKET /agent": {"node"},
     **{route: set() for route in ("GET /boot/{name}", "DELETE /boot")},  # only a cloud's machines
-    **{route: set() for route in ("POST /down", "POST /backup")},
+    **{route: set() for route in ("POST /down", "POST /backup", "POST /blobs")},
     "POST /pools/{name}": set(),
     **dict.fromkeys(["GET /pools", "GET /machines/{machine}"], EVERYONE),
     **dict.fromkeys(["POST /pools", "DELETE /pools/{name}", "DELETE /machines/{machine}"], ADMIN),

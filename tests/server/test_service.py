@@ -131,6 +131,8 @@ def test_tasks_spread_over_nodes(fresh):
         ("GET", "/jobs?limit=0", b"", "limit"),
         ("GET", "/jobs/" + "9" * 30, b"", "job"),
         ("PUT", "/blobs/not-a-digest", b"x", "not a SHA-256"),
+        ("POST", "/blobs", b'{"directory": "nodes/n", "blobs": ["../../rota.db"]}', "not a SHA-256"),
+        ("POST", "/blobs", b'{"directory": "nodes/../..", "blobs": []}', "not a node's directory"),
         ("PUT", "/blobs/" + hashlib.sha256(b"other").hexdigest(), b"x", "changed while"),
     ],
     ids=lambda value: str(value)[:20],

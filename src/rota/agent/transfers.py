@@ -74,7 +74,8 @@ class Transfers:
         results = slots.blobs_in(endings)
         blobs = slots.blobs_in(reports)
         if self._home and results:
-            blobs -= await asyncio.to_thread(self._link, self._home, slot, sorted(results))
+            async with self._concurrency:
+                blobs -= await asyncio.to_thread(self._link, self._home, slot, sorted(results))
         durations_s = (used.wall_s for ended in reports if type(ended) is slots.Ended for used in ended.usage)
         took_s = max(durations_s, default=time.monotonic() - slot.since)
         keeps = bool(results) and not self._home and not self._cache.is_short_of_space()

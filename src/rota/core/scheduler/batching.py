@@ -27,6 +27,8 @@ from rota.model.jobs.tasks import Phase
 BATCH_S = 0.07
 BATCH_BYTES = 4 << 20
 _QUICK_S = 0.03  # a task that takes longer goes alone
+_QUICK_WITH_LARGE_RESULTS_S = 0.1  # its slot would otherwise stand idle while each is synced
+_LARGE_RESULT_BYTES = 1 << 20
 _TURN_S = 10.0
 SHORT_TURN_S = 1.0  # on a reserved node
 _LEAST_TURN_S = 0.25  # whatever the news
@@ -60,9 +62,9 @@ def feed_idle(cluster: Cluster, job: LiveJob, now: Now) -> None:
 
 def feed_ahead(cluster: Cluster, job: LiveJob, now: Now) -> None:
     """Give a second batch to each slot that has one of quick tasks."""
-    if not (job.shallow and _is_quick(job) and _may_be_sent_ahead(job)) or job.record.held:
+    if not (job.shallow and _may_be_sent_ahead(job)) or job.record.held:
         return
-    for slot in list(job.shallow.values()):
+    for slot in list(filter(_is_quick, job.shallow.values())):
         name = slot.record.node
         has_more = job.groups.has_ready(name) and job.is_set_up(name)
         if call_order.belongs_elsewhere(job, name):
@@ -84,7 +86,7 @@ def rest(cluster: Cluster, slot: LiveSlot, now: Now) -> None:
 
 def assign(cluster: Cluster, slot: LiveSlot, now: Now) -> None:
     job = slot.job
-    is_quick = _is_quick(job) and _is_trusted(cluster, slot)
+    is_quick = _is_quick(slot) and _is_trusted(cluster, slot)
     first, stop = _next_batch(job, slot.record.node, is_single=not (is_quick and _may_be_sent_ahead(job)))
     state = job.tasks[first]
     batch = job.record.batches + 1
@@ -170,8 +172,10 @@ def _may_be_sent_ahead(job: LiveJob) -> bool:
     return job.record.policy.rerun or job.needs_setup
 
 
-def _is_quick(job: LiveJob) -> bool:
-    return job.task_s is not None and job.task_s < _QUICK_S
+def _is_quick(slot: LiveSlot) -> bool:
+    has_large_results = slot.record.returned_bytes > slot.record.tasks * _LARGE_RESULT_BYTES
+    limit_s = _QUICK_WITH_LARGE_RESULTS_S if has_large_results else _QUICK_S
+    return slot.job.task_s is not None and slot.job.task_s < limit_s
 
 
 def _next_batch(job: LiveJob, node: str, *, is_single: bool) -> tuple[int, int]:
@@ -188,6 +192,6 @@ def _next_batch(job: LiveJob, node: str, *, is_single: bool) -> tuple[int, int]:
 
 def _most_tasks(job: LiveJob, first: int) -> int:
     assert job.task_s
-    size = min(int(BATCH_S / job.task_s), MAX_BATCH_TASKS)
+    size = min(max(int(BATCH_S / job.task_s), 1), MAX_BATCH_TASKS)
     next_cut = bisect_right(job.cuts, first)
     return min(size, job.cuts[next_cut] - first) if next_cut < len(job.cuts) else size
