@@ -10,13 +10,14 @@ import pytest
 
 from rota.agent import cache
 from rota.agent.hardware import detection
+from rota.agent.slots.held_slot import HeldSlot
 from rota.agent.slots.user_directories import UserDirectories
 from rota.agent.transfers import Transfers
 from rota.host.home import Home
 from rota.model.jobs.tasks import Blob, Cause, Ending, Usage
 from rota.net import http
 from rota.runner.slot_directory import Account, Directory, SlotConfig
-from rota.wire.slots import Ended
+from rota.wire.slots import Ended, Run
 
 DIGEST = "a" * 64
 
@@ -108,21 +109,64 @@ def test_a_node_downloads_no_result_that_it_has_made(fresh):
     fresh.join("far", fresh.listen())
     with fresh.executor() as executor:
         made = executor.submit(lambda: b"x" * (2 << 20))
-        assert made.result() == b"x" * (2 << 20)
+        assert made.exception() is None
         [stored] = [blob for blob in fresh.home.glob("blobs/*/*") if blob.stat().st_size > 1 << 20]
         stored.write_bytes(b"what a download would get")
         assert executor.submit(len, made).result() == 2 << 20
 
 
-def test_results_that_no_call_asks_for_make_way_for_newer_ones(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_UNASKED_BYTES", 20)
+def test_a_put_value_is_sent_to_a_node_once(fresh):
+    if new_cache(fresh.cwd).is_short_of_space():
+        pytest.skip("a cache keeps nothing on a disk that is this full")
+    fresh.join("far", fresh.listen())
+    with fresh.executor() as executor:
+        value = executor.put(b"x" * (2 << 20))
+        assert executor.submit(len, value).result() == 2 << 20
+        [stored] = [blob for blob in fresh.home.glob("blobs/*/*") if blob.stat().st_size > 1 << 20]
+        stored.write_bytes(b"what a download would get")
+        assert executor.submit(abs, -1).result() == 1
+        with fresh.executor() as other:
+            assert other.submit(len, value).result() == 2 << 20
+
+
+def test_a_link_goes_with_its_batch_also_if_the_server_has_deleted_its_own_name(tmp_path):
     kept = new_cache(tmp_path)
-    (tmp_path / "kept").mkdir()
-    for name in "abcde":
+    config = SlotConfig(1, 1, "ada", "n", [], [], str(tmp_path), "", "", {})
+    slot = HeldSlot(None, config, 0)
+    slot.note_order(Run(1, 1, 0, 2, 1, True, [], result_blobs=(DIGEST,)))
+    (tmp_path / "stored").touch()
+    kept.add_link(tmp_path / "stored", tmp_path / DIGEST)
+    (tmp_path / "stored").unlink()
+    for task, stays in enumerate([True, False]):
+        ended = Ended(1, task, Ending(Cause.SUCCESS), [Usage(0, 0, 0, 0)], [b""])
+        kept.release(slot.note_reports([ended], kept.links), slot.blobs)
+        assert (tmp_path / DIGEST).exists() == stays
+
+
+def test_idle_results_make_way_for_newer_ones_whether_made_here_or_downloaded(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_IDLE_RESULTS_BYTES", 10)
+    monkeypatch.setattr(http, "exchange", lambda *_: contextlib.nullcontext(io.BytesIO(bytes(10))))
+    kept = new_cache(tmp_path)
+    directory = tmp_path / "blobs" / "ada"
+    config = SlotConfig(1, 1, "ada", "n", [], [], str(directory), "", "", {})
+    argument, in_use, downloaded, used_again, old, new = (directory / (digit * 64) for digit in "123456")
+    for blob in (argument, in_use, downloaded, used_again):
+        asyncio.run(Transfers(None, None, kept).fetch(config, blob, is_result=blob != argument))
+    for blob in (old, new):
         (tmp_path / "staged").write_bytes(bytes(10))
-        kept.add_result(tmp_path / "staged", tmp_path / "kept" / name)
-        kept.note_wanted(tmp_path / "kept" / "b")
-    assert sorted(os.listdir(tmp_path / "kept")) == ["b", "d", "e"]
+        kept.add_result(tmp_path / "staged", blob)
+    kept.release([argument, used_again], {in_use})
+    assert set(directory.iterdir()) == {argument, in_use, used_again, new}
+
+
+def test_a_result_that_is_larger_than_the_limit_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_IDLE_RESULTS_BYTES", 10)
+    kept = new_cache(tmp_path)
+    for name, size_bytes in [("large", 99), ("small", 5)]:
+        (tmp_path / "staged").write_bytes(bytes(size_bytes))
+        kept.add_result(tmp_path / "staged", tmp_path / name)
+        kept.release([], ())
+    assert (tmp_path / "large").exists() and (tmp_path / "small").exists()
 
 
 def test_the_cache_outlasts_an_agent_but_not_a_boot(tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ def test_linked_files_are_synced_before_they_are_named_and_known_only_once_their
     for source in sources:
         source.write_text("value")
     directory = blobs.directory / "ada"
-    directory.mkdir()
+    blobs.link("ada", [])  # which makes the directory
     synced = []
 
     def fsync(descriptor):
@@ -31,6 +31,16 @@ def test_linked_files_are_synced_before_they_are_named_and_known_only_once_their
     files = [(source.stat().st_ino, False, False) for source in sources]
     assert synced == [*files, (directory.stat().st_ino, True, False)]
     assert blobs.renew("ada", FIRST) and sorted(os.listdir(directory)) == [FIRST, SECOND]
+
+
+def test_a_name_that_the_last_server_gave_is_synced_before_it_is_relied_on(blobs, monkeypatch):
+    directory = blobs.directory / "ada"
+    directory.mkdir()
+    (directory / FIRST).touch()
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
+    assert blobs.renew("ada", FIRST) and blobs.renew("ada", FIRST)
+    assert synced == [path.stat().st_ino for path in (directory, blobs.directory, blobs.directory.parent)]
 
 
 def give_away(source, other):

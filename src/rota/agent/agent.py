@@ -16,7 +16,7 @@ from typing import Any
 
 import msgspec
 
-from rota.agent import cache, state
+from rota.agent import state
 from rota.agent.hardware import memory_watch
 from rota.agent.hardware.gpus import NodeGpus
 from rota.agent.hardware.health import Health
@@ -290,6 +290,12 @@ class Agent:
             return None
         return set[Path]().union(*(slot.blobs for slot in self._slots.values()))
 
+    def _release_blobs(self, blobs: set[Path]) -> None:
+        self._has_unused_blobs = True
+        cache = self._workspace.cache
+        if (blobs or cache.may_be_overfull) and (in_use := self._blobs_in_use()) is not None:
+            cache.release(blobs, in_use)
+
     def _sweep_blobs(self, *, keep_unused: bool = True) -> None:
         if (in_use := self._blobs_in_use()) is not None:
             with contextlib.suppress(OSError):  # the next sweep tries again
@@ -320,10 +326,8 @@ class Agent:
             self.perform(self.state.was_read(reports, part.has_more))
 
     def _note_reports(self, slot: HeldSlot, reports: list[slots.Report]) -> None:
-        if unused := slot.note_reports(reports):
-            self._has_unused_blobs = True
-            if (in_use := self._blobs_in_use()) is not None:
-                cache.drop_links(unused - in_use)
+        if unused := slot.note_reports(reports, self._workspace.cache.links):
+            self._release_blobs(unused)
         for report in reports:
             if type(report) is slots.Returned and report.fault:
                 self._health.is_suspect = True
@@ -349,5 +353,5 @@ class Agent:
             return self._slots.get(reports.slot) is slot and not all(map(slot.is_recalled, with_blobs))
 
         unstored = await self._transfers.deliver(slot, reports.reports, is_wanted)
-        self._has_unused_blobs = True  # the cache may have kept them
+        self._release_blobs(set())  # the cache may have kept them
         self.perform(self.state.was_read(msgspec.structs.replace(reports, unstored=unstored), more))

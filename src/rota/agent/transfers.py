@@ -33,6 +33,7 @@ from rota.wire.api import LinkBlobs
 log = logging.getLogger(__name__)
 _RETRY_S = 0.5
 _LEAST_SPACE_WAIT_S = 3
+_BLOCK_BYTES = 64 << 10  # larger writes need unbroken memory, which a virtual machine is slow to give
 _AT_ONCE = 4  # so that threads are left for ending tasks
 
 
@@ -44,15 +45,14 @@ class Transfers:
         self._fetching: dict[Path, asyncio.Task[str | None]] = {}
         self._concurrency = asyncio.Semaphore(_AT_ONCE)
 
-    async def fetch(self, config: SlotConfig, target: Path) -> str | None:
+    async def fetch(self, config: SlotConfig, target: Path, *, is_result: bool = False) -> str | None:
         """Get the blob that `target` is named for, once however many slots want it. Says why not, if so."""
         if target.parent != Path(config.blobs) or not DIGEST.fullmatch(target.name):
             return "one of them is not named by a digest"
-        self._cache.note_wanted(target)
         with contextlib.suppress(OSError):
             target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             if self._home and not config.account:  # a link spares the copy, but is the server's own file
-                os.link(self._home.blobs / config.owner / target.name, target)
+                self._cache.add_link(self._home.blobs / config.owner / target.name, target)
             else:
                 os.utime(target)  # the cache keeps what was last wanted
         if target in self._fetching:  # which may yet fail, if its own slot has ended
@@ -62,6 +62,8 @@ class Transfers:
             task = asyncio.create_task(self._persist(download, target))
             self._fetching[target] = task
             task.add_done_callback(lambda _: self._fetching.pop(target))
+            if is_result:
+                task.add_done_callback(lambda _: self._cache.note_result(target))
         if target in self._fetching:
             return await asyncio.shield(self._fetching[target])
         return None
@@ -143,7 +145,7 @@ class Transfers:
                 open(descriptor, "wb") as file,
                 http.exchange(self._address, "GET", f"/blobs/{target.name}", {"job": config.job}) as reply,
             ):
-                shutil.copyfileobj(reply, file, http.BLOCK_BYTES)
+                shutil.copyfileobj(reply, file, _BLOCK_BYTES)
                 if config.account:
                     file.flush()
                     os.fchown(descriptor, config.account.uid, config.account.gid)

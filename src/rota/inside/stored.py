@@ -23,7 +23,7 @@ from rota.inside.file_values import File, Source
 HEADER = pickle.BINBYTES8
 _LENGTH_BYTES = 8
 _ALIGNMENT_BYTES = 64
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES = 64 << 10  # stays in the CPU's cache while it is copied, hashed and written
 
 _files: ContextVar[Sequence[File]] = ContextVar("files")  # of the value that is being loaded
 

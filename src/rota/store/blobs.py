@@ -25,7 +25,6 @@ class Upload:
         self._blobs = blobs
         self._target = target
         self._hash = hashlib.sha256()
-        _make_directory(target.parent)
         descriptor, self._partial = tempfile.mkstemp(dir=target.parent)
         self._file = os.fdopen(descriptor, "wb")
 
@@ -57,6 +56,7 @@ class Blobs:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self._unsynced = set[Path]()  # whose names a power cut could still take
+        self._synced_directories = set[Path]()
         directory.mkdir(mode=0o700, exist_ok=True)
 
     def path(self, owner: str, blob: str) -> Path:
@@ -82,10 +82,13 @@ class Blobs:
             os.utime(path)
         except FileNotFoundError:
             return False
+        self._prepare(path.parent)
         return path not in self._unsynced
 
     def upload(self, owner: str, blob: str) -> Upload:
-        return Upload(self, self.path(owner, blob))
+        target = self.path(owner, blob)
+        self._prepare(target.parent)
+        return Upload(self, target)
 
     def give_names(self, synced: Mapping[Path, Path]) -> None:
         """By target, files in one directory. They share its sync."""
@@ -101,7 +104,7 @@ class Blobs:
         own account that asks. Gives those that are stored; any other has to be uploaded.
         """
         directory = self.directory / owner
-        _make_directory(directory)
+        self._prepare(directory)
         with contextlib.ExitStack() as stack:
             partials = dict[Path, Path]()
             descriptors = []
@@ -127,6 +130,15 @@ class Blobs:
         """Deleting a large file takes long. Under this name, nobody can start to use it meanwhile."""
         return path.rename(path.with_name(f"deleted-{os.urandom(8).hex()}"))
 
+    def _prepare(self, directory: Path) -> None:
+        """An owner's is synced also if it exists: the last server may have been killed between a rename and its sync."""
+        if directory in self._synced_directories and directory.is_dir():
+            return
+        directory.mkdir(mode=0o700, exist_ok=True)
+        for path in (directory, self.directory, self.directory.parent):
+            _sync_directory(path)
+        self._synced_directories.add(directory)
+
 
 def _link_privately(source: Path, target: Path) -> bool:
     """False if the file is on another disk, or may be in another account's reach."""
@@ -150,12 +162,6 @@ def _write_back() -> Callable[[int], object]:
     sync_file_range = ctypes.CDLL(None).sync_file_range
     sync_file_range.argtypes = ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint
     return lambda descriptor: sync_file_range(descriptor, 0, 0, _SYNC_FILE_RANGE_WRITE)
-
-
-def _make_directory(path: Path) -> None:
-    if not path.is_dir():
-        path.mkdir(mode=0o700, exist_ok=True)
-        _sync_directory(path.parent)
 
 
 def _sync_directory(path: Path) -> None:

@@ -83,6 +83,7 @@ class Run(Message, frozen=True):
     changes: list[Change] = []  # for a worker's copy, those that it has not had yet
     results: Value = b""  # of the calls that these take as inputs, as `inside/inputs.py` packs them
     has_chain: bool = False  # some take the results of earlier ones in the batch, which the worker passes on
+    result_blobs: tuple[str, ...] = ()  # that the node needs for `results`
 
 
 class StageFiles(Message, frozen=True, tag="Furnish"):

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
-from rota.agent import cache
 from rota.agent.slots.runners import Runner
 from rota.model.files.snapshots import blobs_of
 from rota.model.jobs.node_setup import NodeUse
@@ -58,7 +57,8 @@ class HeldSlot:
         elif isinstance(order, slots.Run):
             if self.opened and self.opened.takes_blobs and order.batch not in self._inputs:
                 self.fetched.clear()  # a task that is requeued needs again what it took
-            inputs = (blob for piece in order.inputs for blob in piece.blobs)
+            inputs = [blob for piece in order.inputs for blob in piece.blobs]
+            inputs += order.result_blobs
             self._inputs[order.batch] = {_blob_path(directory, blob) for blob in inputs}
             self._stops[order.batch] = order.stop
             if order.changes:
@@ -66,10 +66,10 @@ class HeldSlot:
                 self._owed = (self._owed - self.fetched) | {Path(directory, blob) for blob in changed}
         self._lasting |= self._needed_for_good(order)
 
-    def note_reports(self, reports: list[slots.Report]) -> set[Path]:
+    def note_reports(self, reports: list[slots.Report], links: set[Path]) -> set[Path]:
         """Gives the blobs that it has let go of. A runner works in order, so an ending ends the batches before it.
 
-        The last batch keeps what was downloaded for it, which the next is likely to want too.
+        The last batch keeps what was downloaded for it, which the next is likely to want too. It keeps no `links`.
         """
         if self._recalls:
             oldest = min(report.batch for report in reports)
@@ -83,9 +83,8 @@ class HeldSlot:
             del self._stops[batch]
         inputs = self._inputs.get(newest.batch)
         if inputs and newest.first + len(newest.usage) >= self._stops[newest.batch]:
-            links = cache.links_among(inputs)
+            released |= inputs & links
             inputs -= links
-            released |= links
         if not released:
             return released
         unused = released.difference(self._lasting, *self._inputs.values())

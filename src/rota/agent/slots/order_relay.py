@@ -54,7 +54,8 @@ class OrderRelay:
         while slot.waiting and not slot.runner.gone.is_set():
             order = slot.waiting[0]
             needed = slot.missing(order)
-            work = [self._fetch(slot.config, path) for path in needed]
+            results = set(order.result_blobs if isinstance(order, slots.Run) else ())
+            work = [self._fetch(slot.config, path, is_result=path.name in results) for path in needed]
             if _needs_build(slot, order):
                 work.append(self._build_packages(slot))
             troubles = [trouble for trouble in await asyncio.gather(*work) if trouble]
@@ -64,13 +65,13 @@ class OrderRelay:
             slot.runner.tell(slot.waiting.popleft())
         slot.fetching = None
 
-    async def _fetch(self, config: SlotConfig, blob: Path) -> str | None:
+    async def _fetch(self, config: SlotConfig, blob: Path, *, is_result: bool) -> str | None:
         """Says why it could not, if so."""
-        trouble = await self._transfers.fetch(config, blob)
+        trouble = await self._transfers.fetch(config, blob, is_result=is_result)
         if not trouble:
             return None
         self._empty_cache()  # which may be what fills the disk
-        return await self._transfers.fetch(config, blob)
+        return await self._transfers.fetch(config, blob, is_result=is_result)
 
     async def _build_packages(self, slot: HeldSlot) -> None:
         if slot.config.account:  # its supervisor has them built as the user, and outlives this agent

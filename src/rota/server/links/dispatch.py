@@ -59,6 +59,8 @@ class Dispatch:
         run = self._with_results(run, slot)
         for piece in run.inputs:
             self._count(slot, piece.size_bytes, piece.blobs, sent)
+        if run.result_blobs:
+            self._count(slot, 0, run.result_blobs, sent)
         return self._with_files(run, slot, node, sent)
 
     def _with_results(self, run: slots.Run, slot: Slot) -> slots.Run:
@@ -67,9 +69,7 @@ class Dispatch:
         if not job.graph or not run.inputs:
             return run
         found = input_results.for_batch(self._writer, job, slot, run.batch, range(run.first, run.stop))
-        first, *rest = run.inputs
-        inputs = [replace(first, blobs=first.blobs + found.blobs), *rest]
-        return replace(run, inputs=inputs, results=found.packed, has_chain=found.has_chain)
+        return replace(run, results=found.packed, has_chain=found.has_chain, result_blobs=found.blobs)
 
     def _grant(self, slot: Slot, node: Caller, sent: Sent) -> list[slots.Order]:
         opened = self._open(slot, node)
