@@ -103,6 +103,13 @@ def test_beside_the_server_an_input_is_let_go_of_once_its_call_has_ended(fresh):
         assert not [blob for blob in fresh.home.glob("nodes/*/blobs/*/*") if blob.stat().st_size > 1 << 20]
 
 
+def test_a_node_gets_inputs_that_are_too_many_for_an_order(fresh):
+    fresh.join("far", fresh.listen())
+    with fresh.executor() as executor:
+        parts = [executor.submit(bytes, 250_000) for _ in range(20)]
+        assert executor.submit(lambda parts: sum(map(len, parts)), parts).result() == 5_000_000
+
+
 def test_a_node_downloads_no_result_that_it_has_made(fresh):
     if new_cache(fresh.cwd).is_short_of_space():
         pytest.skip("a cache keeps nothing on a disk that is this full")

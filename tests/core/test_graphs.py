@@ -50,7 +50,7 @@ def phases(model, job):
 @pytest.mark.parametrize(("returned_bytes", "batches"), [(100, 1), (16 << 20, 2)])
 def test_a_slot_holds_its_next_call_while_a_large_result_is_synced(model, returned_bytes, batches):
     model.join(cpus=1)
-    job = model.submit(tasks=5)
+    job = model.submit(5)
     [slot] = model.slots(job)
     model.apply(JournalRead(slot.record.id, 1, 1, 0.08, returned_bytes))
     model.end(slot, wall_s=0.08)

@@ -7,7 +7,7 @@ from functools import partial
 
 from litestar import get, post, put
 from litestar.datastructures import State
-from litestar.params import FromPath
+from litestar.params import FromPath, JSONBody
 from litestar.response import Stream
 
 from rota.errors import (
@@ -60,7 +60,9 @@ async def put_blob(state: State, request: Call, blob: FromPath[str], job: Option
 
 
 @post("/blobs", status_code=200, allows=frozenset({"local"}))
-async def link_blobs(state: State, request: Call, data: LinkBlobs, job: OptionalNumber = None) -> list[str]:
+async def link_blobs(
+    state: State, request: Call, data: JSONBody[LinkBlobs], job: OptionalNumber = None
+) -> list[str]:
     """For the agent beside the server: store its files without a copy. Gives those that the server now has."""
     service = service_of(state)
     blobs = service.writer.store.blobs

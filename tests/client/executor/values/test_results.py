@@ -106,8 +106,8 @@ def test_a_blob_without_arrays_is_a_plain_pickle_as_in_the_last_release(cluster)
 
 def test_a_private_clusters_results_outlive_it_while_their_futures_do_and_leave_nothing(fresh):
     code = """
-        import os, pathlib, signal, tempfile, rota
-        def held(): return open("/proc/self/maps").read().count("/blobs/")
+        import os, pathlib, re, signal, tempfile, rota
+        def held(): return len(re.findall("/blobs/[^/]+/[0-9a-f]{64}", open("/proc/self/maps").read()))
         def write():
             pathlib.Path("made").write_bytes(bytes(400_000))
             return rota.File("made")
