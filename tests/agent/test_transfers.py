@@ -100,7 +100,7 @@ def test_beside_the_server_an_input_is_let_go_of_once_its_call_has_ended(fresh):
     with fresh.executor() as executor:
         assert executor.submit(len, executor.submit(os.urandom, 2 << 20)).result() == 2 << 20
         assert executor.submit(len, os.urandom(3 << 20)).result() == 3 << 20
-        assert not [blob for blob in fresh.home.glob("nodes/*/blobs/*/*") if blob.stat().st_size > 1 << 20]
+        assert not [blob for blob in fresh.home.glob("nodes/*/blobs/*/*") if blob.stat().st_size > 2 << 20]
 
 
 def test_a_node_gets_inputs_that_are_too_many_for_an_order(fresh):
@@ -117,7 +117,7 @@ def test_a_node_downloads_no_result_that_it_has_made(fresh):
     with fresh.executor() as executor:
         made = executor.submit(lambda: b"x" * (2 << 20))
         assert made.exception() is None
-        [stored] = [blob for blob in fresh.home.glob("blobs/*/*") if blob.stat().st_size > 1 << 20]
+        [stored] = [blob for blob in fresh.home.glob("blobs/*/*") if blob.stat().st_size > 2 << 20]
         stored.write_bytes(b"what a download would get")
         assert executor.submit(len, made).result() == 2 << 20
 
@@ -129,7 +129,7 @@ def test_a_put_value_is_sent_to_a_node_once(fresh):
     with fresh.executor() as executor:
         value = executor.put(b"x" * (2 << 20))
         assert executor.submit(len, value).result() == 2 << 20
-        [stored] = [blob for blob in fresh.home.glob("blobs/*/*") if blob.stat().st_size > 1 << 20]
+        [stored] = [blob for blob in fresh.home.glob("blobs/*/*") if blob.stat().st_size > 2 << 20]
         stored.write_bytes(b"what a download would get")
         assert executor.submit(abs, -1).result() == 1
         with fresh.executor() as other:

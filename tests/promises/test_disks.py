@@ -131,26 +131,41 @@ def test_old_output_is_named_before_the_disk_is_full_and_rm_needs_no_room(small,
     assert len(small.client.output(jobs[2])) == 10 << 20
 
 
-@pytest.mark.parametrize("size", [60, 150])
-def test_a_result_that_does_not_fit_fails_its_call_with_the_cause_and_leaves_the_room(small, disk, size):
+def test_a_result_needs_room_only_once_beside_the_server(small, disk):
     with small.executor() as executor:
-        with pytest.raises(rota.CallError, match=r"cannot be stored.*(too full|No space)") as failure:
+        assert executor.submit(len, executor.submit(megabytes, 60)).result(timeout=120) == 60 << 20
+
+
+def join_from_another_disk(cluster):
+    cluster.rota("down")
+    cluster.join("n", cluster.listen(), env={"ROTA_HOME": str(cluster.cwd / "node")})
+
+
+@pytest.mark.parametrize("where", ["on the node", "on the server", "beside the database"])
+def test_a_result_that_does_not_fit_fails_its_call_with_the_cause_and_leaves_the_room(small, disk, where):
+    if where == "on the server":
+        join_from_another_disk(small)
+    size = int(disk.free_mb) - 3 if where == "beside the database" else 150
+    with small.executor() as executor:
+        with pytest.raises(rota.CallError, match=r"cannot be stored.*(too full|is full|No space)") as failure:
             executor.submit(megabytes, size).result(timeout=120)
         assert len(executor.submit(megabytes, 20).result(timeout=120)) == 20 << 20
     assert failure.value.cause == "files_lost"
-    small.rota("down")
     assert small.causes(1) == ["files_lost", "success"]
+    small.rota("down")
     assert disk.free_mb > 55
 
 
 @pytest.mark.parametrize("then", ["room", "cancel"])
-@pytest.mark.parametrize("left_mb", [15, 40], ids=["on the node", "on the server"])
-def test_the_result_of_a_long_call_waits_for_room_and_can_be_cancelled(small, disk, left_mb, then):
+@pytest.mark.parametrize("where", ["on the node", "on the server"])
+def test_the_result_of_a_long_call_waits_for_room_and_can_be_cancelled(small, disk, where, then):
     def slowly():
         time.sleep(8)
         return megabytes(25)
 
-    disk.fill(leaving_mb=left_mb)
+    if where == "on the server":
+        join_from_another_disk(small)
+    disk.fill(leaving_mb=20)
     with small.executor() as executor:
         future = executor.submit(slowly)
         executor.flush()

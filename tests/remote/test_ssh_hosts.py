@@ -285,10 +285,11 @@ def test_a_hosts_only_task_takes_a_sent_file_without_a_copy_and_gets_it_again_wh
     code = """
         sha256sum < large
         find /tmp/rota*/loan-*/blobs -size +512k
-        [ -e ~/gate ] || { touch ~/gate; rm large; exit 9; }
+        [ -e ~/gate ] || { touch ~/gate; rm large; echo removed; sleep 600; }
     """
-    options = ["--hosts", "h1", "--send", "large", "--collect", "none", "--requeue-exit", "9"]
-    job = submit(ssh_hosts, *options, "--", "sh", "-c", code)
+    job = submit(ssh_hosts, "--hosts", "h1", "--send", "large", "--collect", "none", "--", "sh", "-c", code)
+    until(lambda: "removed" in ssh_hosts.rota("logs", str(job)).stdout)
+    ssh_hosts.client.requeue(job)
     assert ssh_hosts.client.wait(job).state == "succeeded"
     assert len(ssh_hosts.causes(job)) == 2
     assert ssh_hosts.rota("logs", str(job)).stdout == f"{hashlib.sha256(content).hexdigest()}  -\n"

@@ -352,6 +352,8 @@ class Agent:
             with_blobs = (report for report in reports.reports if slots.blobs_in([report]))
             return self._slots.get(reports.slot) is slot and not all(map(slot.is_recalled, with_blobs))
 
-        unstored = await self._transfers.deliver(slot, reports.reports, is_wanted)
+        slot.unstored |= await self._transfers.deliver(slot, reports.reports, is_wanted)
+        named = slots.blobs_in(reports.reports)
+        unstored = {blob: slot.unstored[blob] for blob in named if blob in slot.unstored}
         self._release_blobs(set())  # the cache may have kept them
         self.perform(self.state.was_read(msgspec.structs.replace(reports, unstored=unstored), more))

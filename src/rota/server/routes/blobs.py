@@ -74,8 +74,9 @@ async def link_blobs(
     input_limits.check_number("the number of blobs", len(data.blobs), 0, input_limits.MAX_LINKED_BLOBS)
     known = {blob for blob in data.blobs if blobs.renew(owner, blob)}
     sources = [service.home.path / data.directory / blob for blob in set(data.blobs) - known]
-    if not sources or disk.is_full:
+    if not sources:
         return list(known)
+    disk.check_file(blobs.directory, 1)  # they take no more space, but must have left the database its own
     with _naming_faults(disk):
         return [*known, *await asyncio.to_thread(blobs.link, owner, sources)]
 
