@@ -3,7 +3,7 @@
 import pytest
 
 from rota.core.inputs.jobs import AddCalls, AwaitInputs, CloseJob
-from rota.core.inputs.slots import JournalRead, LargeResultsMade, TasksReturned
+from rota.core.inputs.slots import LargeResultsMade, TasksReturned
 from rota.model import events, reasons
 from rota.model.jobs.task_spec import Inputs
 from rota.model.jobs.tasks import Cause, Ending, Phase, TaskId
@@ -47,13 +47,13 @@ def phases(model, job):
     return [model.cluster.jobs[job].tasks[task].phase for task in range(model.job(job).tasks.total)]
 
 
-@pytest.mark.parametrize(("returned_bytes", "batches"), [(100, 1), (16 << 20, 2)])
-def test_a_slot_holds_its_next_call_while_a_large_result_is_synced(model, returned_bytes, batches):
+@pytest.mark.parametrize(("size_bytes", "batches"), [(300_000, 1), (16 << 20, 2)])
+def test_a_slot_holds_its_next_call_while_a_large_result_is_synced(model, size_bytes, batches):
     model.join(cpus=1)
-    job = model.submit(5)
+    job = model.submit(None)
+    add(model, job, *[()] * 5, range(5))
     [slot] = model.slots(job)
-    model.apply(JournalRead(slot.record.id, 1, 1, 0.08, returned_bytes))
-    model.end(slot, wall_s=0.08)
+    end_large(model, slot, size_bytes, wall_s=0.08)
     assert [len(span) for span in slot.batches.values()] == [1] * batches
 
 

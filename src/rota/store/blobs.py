@@ -131,7 +131,7 @@ class Blobs:
         return path.rename(path.with_name(f"deleted-{os.urandom(8).hex()}"))
 
     def _prepare(self, directory: Path) -> None:
-        """An owner's is synced also if it exists: the last server may have been killed between a rename and its sync."""
+        """An owner's is synced even if it exists: the last server may have died between a rename and its sync."""
         if directory in self._synced_directories and directory.is_dir():
             return
         directory.mkdir(mode=0o700, exist_ok=True)

@@ -62,9 +62,9 @@ def feed_idle(cluster: Cluster, job: LiveJob, now: Now) -> None:
 
 def feed_ahead(cluster: Cluster, job: LiveJob, now: Now) -> None:
     """Give a second batch to each slot that has one of quick tasks."""
-    if not (job.shallow and _may_be_sent_ahead(job)) or job.record.held:
+    if not (job.shallow and _is_quick(job) and _may_be_sent_ahead(job)) or job.record.held:
         return
-    for slot in list(filter(_is_quick, job.shallow.values())):
+    for slot in list(job.shallow.values()):
         name = slot.record.node
         has_more = job.groups.has_ready(name) and job.is_set_up(name)
         if call_order.belongs_elsewhere(job, name):
@@ -86,7 +86,7 @@ def rest(cluster: Cluster, slot: LiveSlot, now: Now) -> None:
 
 def assign(cluster: Cluster, slot: LiveSlot, now: Now) -> None:
     job = slot.job
-    is_quick = _is_quick(slot) and _is_trusted(cluster, slot)
+    is_quick = _is_quick(job) and _is_trusted(cluster, slot)
     first, stop = _next_batch(job, slot.record.node, is_single=not (is_quick and _may_be_sent_ahead(job)))
     state = job.tasks[first]
     batch = job.record.batches + 1
@@ -172,10 +172,10 @@ def _may_be_sent_ahead(job: LiveJob) -> bool:
     return job.record.policy.rerun or job.needs_setup
 
 
-def _is_quick(slot: LiveSlot) -> bool:
-    has_large_results = slot.record.returned_bytes > slot.record.tasks * _LARGE_RESULT_BYTES
+def _is_quick(job: LiveJob) -> bool:
+    has_large_results = job.graph and job.graph.result_bytes > _LARGE_RESULT_BYTES
     limit_s = _QUICK_WITH_LARGE_RESULTS_S if has_large_results else _QUICK_S
-    return slot.job.task_s is not None and slot.job.task_s < limit_s
+    return job.task_s is not None and job.task_s < limit_s
 
 
 def _next_batch(job: LiveJob, node: str, *, is_single: bool) -> tuple[int, int]:
