@@ -47,6 +47,16 @@ def phases(model, job):
     return [model.cluster.jobs[job].tasks[task].phase for task in range(model.job(job).tasks.total)]
 
 
+@pytest.mark.parametrize(("size_bytes", "batches"), [(300_000, 1), (16 << 20, 2)])
+def test_a_slot_holds_its_next_call_while_a_large_result_is_synced(model, size_bytes, batches):
+    model.join(cpus=1)
+    job = model.submit(None)
+    add(model, job, *[()] * 5, range(5))
+    [slot] = model.slots(job)
+    end_large(model, slot, size_bytes, wall_s=0.08)
+    assert [len(span) for span in slot.batches.values()] == [1] * batches
+
+
 def test_a_tree_is_worked_depth_first(model):
     model.join(cpus=1)
     job = model.submit(None)

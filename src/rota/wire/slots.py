@@ -52,6 +52,7 @@ class Open(Message, frozen=True, rename={"spec": "work", "setup_slot": "anchor"}
     has_retries: bool = False
     booked_bytes: int = 0  # of memory. The request's is the limit, and some scripts book without one
     submitted_at: float = 0  # the job's
+    takes_blobs: bool = False  # nothing else on the node will want them, so its copy may use them up
 
     @property
     def role(self) -> SlotRole:
@@ -82,6 +83,7 @@ class Run(Message, frozen=True):
     changes: list[Change] = []  # for a worker's copy, those that it has not had yet
     results: Value = b""  # of the calls that these take as inputs, as `inside/inputs.py` packs them
     has_chain: bool = False  # some take the results of earlier ones in the batch, which the worker passes on
+    result_blobs: tuple[str, ...] = ()  # that the node needs for `results`
 
 
 class StageFiles(Message, frozen=True, tag="Furnish"):

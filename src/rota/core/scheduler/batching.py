@@ -27,6 +27,8 @@ from rota.model.jobs.tasks import Phase
 BATCH_S = 0.07
 BATCH_BYTES = 4 << 20
 _QUICK_S = 0.03  # a task that takes longer goes alone
+_QUICK_WITH_LARGE_RESULTS_S = 0.1  # its slot would otherwise stand idle while each is synced
+_LARGE_RESULT_BYTES = 1 << 20
 _TURN_S = 10.0
 SHORT_TURN_S = 1.0  # on a reserved node
 _LEAST_TURN_S = 0.25  # whatever the news
@@ -171,7 +173,9 @@ def _may_be_sent_ahead(job: LiveJob) -> bool:
 
 
 def _is_quick(job: LiveJob) -> bool:
-    return job.task_s is not None and job.task_s < _QUICK_S
+    has_large_results = job.graph and job.graph.result_bytes > _LARGE_RESULT_BYTES
+    limit_s = _QUICK_WITH_LARGE_RESULTS_S if has_large_results else _QUICK_S
+    return job.task_s is not None and job.task_s < limit_s
 
 
 def _next_batch(job: LiveJob, node: str, *, is_single: bool) -> tuple[int, int]:
@@ -188,6 +192,6 @@ def _next_batch(job: LiveJob, node: str, *, is_single: bool) -> tuple[int, int]:
 
 def _most_tasks(job: LiveJob, first: int) -> int:
     assert job.task_s
-    size = min(int(BATCH_S / job.task_s), MAX_BATCH_TASKS)
+    size = min(max(int(BATCH_S / job.task_s), 1), MAX_BATCH_TASKS)
     next_cut = bisect_right(job.cuts, first)
     return min(size, job.cuts[next_cut] - first) if next_cut < len(job.cuts) else size
