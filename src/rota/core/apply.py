@@ -29,6 +29,7 @@ from rota.core.jobs import (
     credential_expiry,
     lifecycle,
     node_uses,
+    paired_tasks,
     retries,
 )
 from rota.core.nodes import membership, unbooked_memory
@@ -75,6 +76,10 @@ def _await_inputs(state: Cluster, it: jobs.AwaitInputs, now: Now) -> None:
     call_inputs.link(state, state.jobs[it.job], it.depends_on, it.unsuccessful)
 
 
+def _await_counterparts(state: Cluster, it: jobs.AwaitCounterparts, now: Now) -> None:
+    paired_tasks.link(state, state.jobs[it.job], it.pairing, it.spans)
+
+
 def _release(state: Cluster, it: jobs.ReleaseJob, now: Now) -> None:
     credential_expiry.check_unexpired(state.jobs[it.job], now)
     lifecycle.release(state, state.jobs[it.job])
@@ -82,6 +87,12 @@ def _release(state: Cluster, it: jobs.ReleaseJob, now: Now) -> None:
 
 def _cancel_tasks(state: Cluster, it: jobs.CancelTasks, now: Now) -> None:
     cancellation.cancel_tasks(state, state.jobs[it.job], it.span.start, it.span.stop, kill=it.kill)
+
+
+def _await_files(state: Cluster, it: jobs.AwaitFiles, now: Now) -> None:
+    job = state.jobs[it.job]
+    is_paired = any(after.each for after in job.record.policy.after)
+    state.change_job(job, awaits_files=True, inherits_by_task=is_paired)
 
 
 def _files_delayed(state: Cluster, it: jobs.FilesDelayed, now: Now) -> None:
@@ -92,6 +103,12 @@ def _files_arrived(state: Cluster, it: jobs.FilesArrived, now: Now) -> None:
     job = state.jobs[it.job]
     job.files_trouble = None
     state.change_job(job, awaits_files=False)
+
+
+def _task_files_arrived(state: Cluster, it: jobs.TaskFilesArrived, now: Now) -> None:
+    job = state.jobs[it.job]
+    job.files_trouble = None
+    paired_tasks.files_arrived(state, job, it.spans)
 
 
 def _credential_changed(state: Cluster, it: jobs.CredentialChanged, now: Now) -> None:
@@ -270,10 +287,11 @@ _on(jobs.SubmitJob, _submit)
 _on(jobs.RowsStored, lambda state, it, now: batching.weigh(state.jobs[it.job], it.stop, it.weight_bytes))
 _on(jobs.AddCalls, _add_calls)
 _on(jobs.AwaitInputs, _await_inputs)
+_on(jobs.AwaitCounterparts, _await_counterparts)
 _on(jobs.CloseJob, lambda state, it, now: lifecycle.close(state, state.jobs[it.job]))
 _on(jobs.HoldJob, lambda state, it, now: lifecycle.hold(state, state.jobs[it.job], it.because))
 _on(jobs.ReleaseJob, _release)
-_on(jobs.AlterJob, lambda state, it, now: lifecycle.alter(state, state.jobs[it.job], it.policy, it.name))
+_on(jobs.AlterJob, lambda state, it, now: lifecycle.alter(state, state.jobs[it.job], it.policy, it.name, now))
 _on(jobs.CancelJob, lambda state, it, now: cancellation.cancel(state, state.jobs[it.job], it.because))
 _on(jobs.CancelTasks, _cancel_tasks)
 _on(jobs.RequeueTasks, lambda state, it, now: retries.requeue(state, state.jobs[it.job], it.span))
@@ -282,9 +300,10 @@ _on(jobs.RetryTasks, lambda state, it, now: retries.retry(state, state.jobs[it.j
 _on(jobs.UseNode, lambda state, it, now: node_uses.change(state, state.jobs[it.job], it.use, stop=it.stop))
 _on(jobs.RequestsAnswered, lambda state, it, now: state.change_job(state.jobs[it.job], answered=it.answered))
 _on(jobs.SpecReplaced, lambda state, it, now: batching.renew_slots(state, state.jobs[it.job]))
-_on(jobs.AwaitFiles, lambda state, it, now: state.change_job(state.jobs[it.job], awaits_files=True))
+_on(jobs.AwaitFiles, _await_files)
 _on(jobs.FilesDelayed, _files_delayed)
 _on(jobs.FilesArrived, _files_arrived)
+_on(jobs.TaskFilesArrived, _task_files_arrived)
 _on(jobs.CredentialChanged, _credential_changed)
 
 _on(slots.TaskStarted, _task_started)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from rota.core import queues_and_users
 from rota.core.autoscaler.cloud import budgets
-from rota.core.jobs import call_inputs, credential_expiry, dependencies, retries
+from rota.core.jobs import call_inputs, credential_expiry, dependencies, late_starts, paired_tasks, retries
 from rota.core.nodes import membership
 from rota.core.scheduler import batching, runtime_estimates
 from rota.core.state.clock import Now
@@ -42,17 +42,22 @@ def restore(
         node = cluster.nodes[record.name] = LiveNode(record)
         membership.fall_silent(cluster, node, now)
     graphs = {}
+    pairings = {}
     for saved in jobs:
-        for after in revive(cluster, saved, now).record.waits_for:
-            cluster.dependents.setdefault(after.job, []).append(saved.job.id)
+        revive(cluster, saved, now)
+        if saved.pairing:
+            pairings[saved.job.id] = saved.pairing
         if saved.depends_on:
             graphs[saved.job.id] = saved.depends_on
     for key, depends_on in graphs.items():  # only now, since a call may take the result of a younger job
         call_inputs.link(cluster, cluster.jobs[key], depends_on)
-    # What is waited for and did not come back is damaged, and counts as cancelled.
-    lost = dict.fromkeys(cluster.dependents.keys() - cluster.jobs.keys(), State.CANCELLED)
-    for waiter in sorted({waiter for key in lost for waiter in cluster.dependents.pop(key)}):
-        dependencies.follow(cluster, cluster.jobs[waiter], lost)
+    for job in cluster.jobs.values():
+        if waits_for := job.record.waits_for:
+            # What is waited for and did not come back is damaged, and counts as cancelled.
+            lost = (after.awaited for after in waits_for if after.job not in cluster.jobs)
+            dependencies.follow(cluster, job, dict.fromkeys(lost, State.CANCELLED))
+        if job.record.id in pairings:
+            paired_tasks.link(cluster, job, pairings[job.record.id], [])
 
 
 def restore_pools(
@@ -72,6 +77,7 @@ def revive(cluster: Cluster, saved: SavedJob, now: Now) -> LiveJob:
     tasks = TaskMap(saved.runs, saved.job.tasks.total)
     job = cluster.add_job(LiveJob(saved.job, tasks, cluster.user(saved.job.owner)))
     credential_expiry.watch(cluster, job)
+    late_starts.watch(cluster, job, now)
     job.uses = {use.node: use for use in saved.uses}
     job.apart = bool(saved.slots or saved.uses)
     first = 0

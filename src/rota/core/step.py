@@ -7,7 +7,15 @@ repeats until nothing is left to do.
 
 from itertools import islice, takewhile
 
-from rota.core.jobs import cancellation, credential_expiry, lifecycle, retries, setup_slots
+from rota.core.jobs import (
+    cancellation,
+    credential_expiry,
+    dependencies,
+    late_starts,
+    lifecycle,
+    retries,
+    setup_slots,
+)
 from rota.core.nodes import membership, quarantine
 from rota.core.scheduler import batching, exclusive_queues, placement
 from rota.core.state.clock import Now
@@ -20,8 +28,10 @@ def step(cluster: Cluster, now: Now) -> list[Event]:
     cluster.advance(now)
     _expire(cluster, now)
     changed: dict[int, LiveJob] = {}
-    while cluster.touched_jobs or cluster.to_skip or cluster.is_pass_due:
-        cancellation.skip_doomed(cluster)
+    while cluster.touched_jobs or cluster.to_skip or cluster.ended_tasks or cluster.is_pass_due:
+        while cluster.to_skip or cluster.ended_tasks:
+            cancellation.skip_doomed(cluster)
+            dependencies.pass_on_endings(cluster)
         _schedule(cluster, now)
         changed |= _settle(cluster, now)
 
@@ -44,6 +54,8 @@ def next_deadline(cluster: Cluster) -> float | None:
         deadlines.append(cluster.backoffs[0].until)
     if cluster.quarantined:
         deadlines += (node.quarantine.until for node in cluster.quarantined.values() if node.quarantine)
+    if cluster.next_begin_at is not None:
+        deadlines.append(cluster.next_begin_at)
     if cluster.next_pass_at:
         deadlines.append(cluster.next_pass_at)
     return min(deadlines) if deadlines else None
@@ -53,6 +65,8 @@ def _expire(cluster: Cluster, now: Now) -> None:
     # Every round comes through here, and most have nothing of the kind.
     if cluster.expiries:
         credential_expiry.hold_expired(cluster, now)
+    if cluster.begins:
+        late_starts.begin_due(cluster, now)
     if cluster.backoffs:
         retries.end_backoffs(cluster, now)
     if cluster.quarantined:

@@ -4,8 +4,8 @@ import os
 import re
 from typing import Any
 
-from rota.directives import meaning
-from rota.directives.meaning import NO_TASK_DEPENDENCIES, NO_TIMES, NUMBER, Meaning
+from rota.directives import begin_times, meaning
+from rota.directives.meaning import NO_DEADLINES, NUMBER, Meaning
 from rota.directives.options import (
     IDLE,
     Option,
@@ -158,6 +158,8 @@ OPTIONS = [
     Option("-t", "array", _array),
     Option("-tc", "max_running", lambda text: amount(text) or None),
     Option("-hold_jid", "after", listed, adds=True),
+    Option("-hold_jid_ad", "after_each", listed, adds=True),
+    Option("-a", "begin", begin_times.of_grid_engine),
     Option("-p", "priority", integer),
     Option("-r", "rerun", yes_or_no),
     Option("-wd", "cwd", lambda text: meaning.directory(os.path.expandvars(text))),
@@ -182,8 +184,7 @@ OPTIONS = [
     Option("-w", "verify", _validation),
     Option("-A", "account", filled, only_kept=True),
     *idle("-P, -m, -M, -R, -js, -ac, -dc, -sc, -binding, -display"),
-    *refused("-a, -dl", NO_TIMES),
-    *refused("-hold_jid_ad", NO_TASK_DEPENDENCIES),
+    *refused("-dl", NO_DEADLINES),
     *refused("-ckpt, -c", "rota takes no checkpoints"),
     *refused("-ar, -masterq, -jsv, -C, -@, -clear, -pty", "rota has nothing like it"),
 ]
@@ -221,7 +222,9 @@ def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Mea
     found.ask("gpus", said.get("gpus") or None)
     found.ask("rerun", said.get("rerun", False))
     found.ask("label", [f"gpu={said.get('gpu_type')}"] if "gpu_type" in said else None, "gpu_type")
+    found.copy("begin")
     found.after_unfinished = said.get("after", [])
+    found.after_each_unfinished = said.get("after_each", [])
     name = found.named(name)
     slots = cpus or said.get("slots", 1)
     limits = {key: said.get(key) * (slots if each else 1) for key, each in _LIMITS.items() if said.get(key)}

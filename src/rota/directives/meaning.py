@@ -17,8 +17,8 @@ from rota.model.jobs.job import Resources
 from rota.model.jobs.submissions import JOB_ID, check_request
 
 NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
-NO_TIMES = "rota starts a job as soon as it can; --hold keeps it back until `rota release`"
-NO_TASK_DEPENDENCIES = "a job can wait only for the whole of another to end"
+NO_DEADLINES = "rota does not plan for a job to end by a given time"
+NO_STARTS = "a job can wait only for another to end"
 
 # The key that each sets, and its parser. One with no key gives a dict.
 ResourceTable = Mapping[str, tuple[str, Callable[[str], Any]]]
@@ -39,6 +39,7 @@ class Meaning:
     unlimited: list[str] = field(default_factory=list)  # as in `JobPolicy`
     # Ids, or patterns for the names of one's own jobs.
     after_unfinished: list[str] = field(default_factory=list)
+    after_each_unfinished: list[str] = field(default_factory=list)  # the same, task by task
     notes: list[str] = field(default_factory=list)
     said: Said = field(default_factory=Said)
 

@@ -5,8 +5,8 @@ import os
 import re
 from typing import Any, NamedTuple
 
-from rota.directives import meaning
-from rota.directives.meaning import NO_TASK_DEPENDENCIES, NO_TIMES, NUMBER, Meaning
+from rota.directives import begin_times, meaning
+from rota.directives.meaning import NO_STARTS, NUMBER, Meaning
 from rota.directives.options import (
     IDLE,
     Option,
@@ -129,12 +129,12 @@ def _attributes(text: str) -> dict[str, Any]:
 def _dependency(item: str) -> list[str]:
     kind, *jobs = item.split(":")
     condition = _CONDITIONS.get(kind.removeprefix("after").removesuffix("array"))
-    ids = [re.fullmatch(r"([0-9]{1,15})(?:\[\])?(?:\.[A-Za-z].*)?", job) for job in jobs]
-    if not condition or not kind.startswith("after") or re.search(r"\[[0-9]", item):
-        raise UsageError(f"{item[:40]} cannot be honoured: {NO_TASK_DEPENDENCIES}")
+    ids = [re.fullmatch(r"([0-9]{1,15})(?:\[([0-9]{0,15})\])?(?:\.[A-Za-z].*)?", job) for job in jobs]
+    if not condition or not kind.startswith("after"):
+        raise UsageError(f"{item[:40]} cannot be honoured: {NO_STARTS}")
     if not ids or not all(ids):
         raise UsageError(f"{item[:40]!r} is not a dependency", "write it like afterok:12:13")
-    return [f"{job[1]}:{condition}" for job in ids if job]
+    return [f"{'.'.join(filter(None, job.groups()))}:{condition}" for job in ids if job]
 
 
 def _array(text: str) -> dict[str, Any]:
@@ -148,6 +148,7 @@ OPTIONS = [
     Option("-l", "resources", _resources),
     Option("-W", "attributes", _attributes, adds=True),
     Option("-J -t", "array", _array),
+    Option("-a", "begin", begin_times.of_pbs),
     Option("-p", "priority", integer),
     Option("-r", "rerun", yes_or_no),
     Option("-d", "cwd", meaning.directory),
@@ -163,7 +164,6 @@ OPTIONS = [
     flag("-z", "quiet"),
     Option("-A", "account", filled, only_kept=True),
     *idle("-P, -m, -M, -k, -u, -c, -R"),
-    *refused("-a", NO_TIMES),
     *refused("-I, -X, -x", "`rota shell` gives an interactive job"),
     *refused("-C, -D, -F, -T, -G", "rota has nothing like it"),
 ]
@@ -173,7 +173,7 @@ TABLE = Table(OPTIONS, gnu=True)
 def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Meaning:
     found = Meaning(said=said)
     found.copy("array", "max_running", "queue", "node", "label", "priority", "cwd", "hold", "exclusive")
-    found.copy("after", "rerun")
+    found.copy("after", "rerun", "begin")
     if "select" in said and "nodes" in said:
         raise said.error("nodes", "select= and nodes= cannot both be given")
     key = "select" if "select" in said else "nodes"

@@ -6,8 +6,8 @@ import re
 import socket
 from typing import Any
 
-from rota.directives import meaning
-from rota.directives.meaning import NO_TASK_DEPENDENCIES, NO_TIMES, NUMBER, Meaning
+from rota.directives import begin_times, meaning
+from rota.directives.meaning import NO_DEADLINES, NO_STARTS, NUMBER, Meaning
 from rota.directives.options import (
     IDLE,
     OPTIONAL,
@@ -33,7 +33,7 @@ from rota.model.jobs.tasks import parse_signal
 from rota.model.options.kinds import node_patterns
 from rota.model.units import MAX_SECONDS
 
-_CONDITIONS = {"afterok": "success", "afternotok": "failure", "afterany": "any"}
+_CONDITIONS = {"afterok": "success", "afternotok": "failure", "afterany": "any", "aftercorr": "each"}
 
 
 def parse_time(text: str) -> int:
@@ -107,15 +107,25 @@ def _dependencies(text: str) -> dict[str, Any]:
         kind, *jobs = ["afterany", *item.split(":")] if item[0].isdigit() else item.split(":")
         if kind == "singleton" and not jobs:
             singleton = True
-        elif kind in ("after", "aftercorr", "afterburstbuffer") or any(
-            "_" in job or "+" in job or len(job) >= len(str(SLURM_TASKS)) for job in jobs
-        ):
-            raise UsageError(f"{item[:40]} cannot be honoured: {NO_TASK_DEPENDENCIES}")
+        elif kind in ("after", "afterburstbuffer") or "+" in item:
+            raise UsageError(f"{item[:40]} cannot be honoured: {NO_STARTS}")
         elif kind not in _CONDITIONS or not jobs:
             raise UsageError(f"{item[:40]!r} is not a dependency", "write it like afterok:12:13")
         else:
-            after += [f"{count(job)}:{_CONDITIONS[kind]}" for job in jobs]
+            after += [_dependency(job, _CONDITIONS[kind]) for job in jobs]
     return {"after": after, "singleton": singleton}
+
+
+def _dependency(text: str, condition: str) -> str:
+    """A task is named like 12_3, or by its SLURM_JOB_ID."""
+    job, is_task, task = text.removesuffix("_*").partition("_")
+    if is_task:
+        named = f"{count(job)}.{amount(task)}"
+    elif job.isdecimal() and len(str(SLURM_TASKS)) <= len(job) < 25:
+        named = "{}.{}".format(*divmod(int(job), SLURM_TASKS))
+    else:
+        return f"{count(job)}:{condition}"
+    return f"{named}:{'success' if condition == 'each' else condition}"
 
 
 def _warning_signal(text: str) -> WarningSignal:
@@ -130,12 +140,6 @@ def _constraint(text: str) -> list[str]:
     if re.search(r"[|*\[\]()!]", text):
         raise UsageError(f"{text[:40]} cannot be honoured: a node must have every label that a job names")
     return listed(text.replace("&", ","))
-
-
-def _begin(text: str) -> dict[str, object]:
-    if text.lower() != "now":
-        raise UsageError(f"it cannot be honoured: {NO_TIMES}")
-    return {text: IDLE}
 
 
 def _exclusive(among: str | None = None) -> dict[str, object]:
@@ -200,7 +204,7 @@ OPTIONS = [
     Option("--comment", "comment"),
     Option("-A --account", "account", str.lower, only_kept=True),
     Option("-q --qos", "qos", str.lower, only_kept=True),
-    Option("-b --begin", "begin", _begin),
+    Option("-b --begin", "begin", begin_times.of_slurm),
     Option("--wrap", "wrap"),
     Option("--propagate", "propagate", lambda text="ALL": listed(text.upper()), OPTIONAL),
     flag("-H --hold", "hold"),
@@ -221,7 +225,7 @@ OPTIONS = [
     ),
     *idle("-v --verbose, -s --oversubscribe, --share, --contiguous, --spread-job, --use-min-nodes", takes=0),
     *idle("-k --no-kill, --get-user-env", takes=OPTIONAL),
-    *refused("--deadline", NO_TIMES),
+    *refused("--deadline", NO_DEADLINES),
     *refused("-L --licenses", "rota does not count licences; --max-running limits an array"),
     *refused("--tmp", "rota does not set disk space aside"),
     *refused("--uid, --gid", "a job runs as its owner"),
@@ -270,7 +274,7 @@ _SET_BY_THE_NODE = ("HOME", "PATH", "TMPDIR", "TMP", "TEMP")
 def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Meaning:
     found = Meaning(said=said)
     found.copy("array", "max_running", "after", "cwd", "hold", "rerun", "exclusive", "node", "label", "queue")
-    found.copy("exclude", "warn")
+    found.copy("exclude", "warn", "begin")
     if "," in said.get("queue", ""):
         raise said.error("queue", "a job is in one queue, so it cannot have several partitions")
     if "nice" in said:

@@ -117,6 +117,19 @@ Event = (
 )
 
 
+class SavedTasks(Struct, frozen=True):
+    array: str | None
+    total: int
+    runs: list[tuple[int, TaskState]]
+
+
+class SavedPairing(Struct, frozen=True):
+    """For a job that runs after others task by task."""
+
+    array: str | None  # its own
+    others: dict[int, SavedTasks]
+
+
 class SavedJob(Struct, frozen=True):
     """What the store gives back to the core, after a restart or for a retry."""
 
@@ -127,3 +140,4 @@ class SavedJob(Struct, frozen=True):
     slots: list[Slot]
     uses: list[NodeUse]
     depends_on: DependsOn = {}  # empty if the job has finished
+    pairing: SavedPairing | None = None  # only after a restart

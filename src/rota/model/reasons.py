@@ -1,5 +1,6 @@
 """Why a job's tasks wait."""
 
+import time
 from typing import Literal
 
 from msgspec import Struct
@@ -37,15 +38,43 @@ class Held(_Reason, frozen=True, tag="held"):
         return f"held until `rota {verb}`{because}"
 
 
+_VERBS = {Condition.SUCCESS: "succeed", Condition.FAILURE: "fail", Condition.ANY: "end"}
+
+
 class Dependency(_Reason, frozen=True, tag="dependency"):
     after: After
     files: str | None = None  # the job has ended, and this keeps its files from being here
 
     def __str__(self) -> str:
         if self.files:
-            return f"waits for the files of job {self.after.job}: {self.files}"
-        verbs = {Condition.SUCCESS: "succeed", Condition.FAILURE: "fail", Condition.ANY: "end"}
-        return f"waits for job {self.after.job} to {verbs[self.after.on]}"
+            return f"waits for the files of {self.after.subject}: {self.files}"
+        return f"waits for {self.after.subject} to {_VERBS[self.after.on]}"
+
+
+class AwaitsTask(_Reason, frozen=True, tag="task"):
+    """Of the first task that waits for the one with its number in another job."""
+
+    task: str
+    awaited: str
+    on: Condition
+    files: str | None = None  # as for a whole job
+    more_tasks: int = 0  # that wait so too
+
+    def __str__(self) -> str:
+        what = (
+            f"the files of {self.awaited}: {self.files}"
+            if self.files
+            else f"{self.awaited} to {_VERBS[self.on]}"
+        )
+        more = f"; {self.more_tasks + 1:,} tasks in all wait for theirs" if self.more_tasks else ""
+        return f"task {self.task} waits for {what}{more}"
+
+
+class BeginTime(_Reason, frozen=True, tag="begin_time"):
+    at: float
+
+    def __str__(self) -> str:
+        return f"waits until {time.strftime('%Y-%m-%d %H:%M:%S %Z', time.localtime(self.at))}, its begin time"
 
 
 class AwaitsInput(_Reason, frozen=True, tag="input"):
@@ -225,6 +254,8 @@ def describe_gpus(gpus: float | None, memory_bytes: int | None) -> str:
 OfJob = (
     Held
     | Dependency
+    | AwaitsTask
+    | BeginTime
     | AwaitsInput
     | NoCalls
     | Backoff

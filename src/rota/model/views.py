@@ -43,6 +43,7 @@ class JobView(Struct, frozen=True, rename={"cloud_options": "wish"}):
     interactive: bool
     remaining_s: float | None = None  # at the pace of its tasks so far
     undelivered_files: int = 0  # that its tasks wrote, and that are not yet in the submit directory
+    begin_at: float | None = None
 
 
 class FailureGroup(Struct, frozen=True):

@@ -1,6 +1,6 @@
 """Reading attempts back: in the order that they ended, by task, failures by kind, and the results of calls."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -179,8 +179,12 @@ class AttemptHistory:
         row = self._db.first(_FIRST_SKIPPED, job=job)
         return None if row is None else int(row[0])
 
-    def skipped(self, owner: str) -> Iterator[Skipped]:
-        for (job,) in self._db.run(_WITH_SKIPPED, owner=owner).fetchall():
+    def with_skipped(self, owner: str) -> list[int]:
+        """The jobs that have skipped tasks, oldest first."""
+        return sorted(job for (job,) in self._db.run(_WITH_SKIPPED, owner=owner))
+
+    def skipped_calls(self, jobs: Iterable[int]) -> Iterator[Skipped]:
+        for job in jobs:
             for first, stop, encoded in self._db.run(_SKIPS, job=job).fetchall():
                 ending = self._read(job, first, _ENDING.decode, encoded)
                 if ending and ending.origin:

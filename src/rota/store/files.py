@@ -11,6 +11,7 @@ from sqlalchemy import bindparam
 
 from rota.model.files.deliveries import Delivery, Fetched
 from rota.model.files.snapshots import Entry, Landed
+from rota.model.input_limits import MAX_ID
 from rota.store.db.damage import FAULTS, Damage, decode
 from rota.store.db.database import Database, Statement, as_json, insert, upsert
 from rota.store.schema import files, landed
@@ -30,10 +31,15 @@ _ROWS = (
     .where(_OF_JOB, files.c.id > bindparam("after"))
     .order_by(files.c.id)
 )
-_ADD = insert(files, "job task attempt entries lost state count")
+_ADD = insert(files, "job task attempt entries lost state count delivered_at")
 _AFTER = Statement(_ROWS)
 _TO_SEND_AFTER = Statement(_ROWS.where(_TO_SEND))
 _INTERNAL_AFTER = Statement(_ROWS.where(_is_in(Delivery.INTERNAL)))
+_OF_DIRECTORY = Statement(
+    _ROWS.where(files.c.task.is_(None), files.c.id < bindparam("before")).where(
+        files.c.delivered_at >= bindparam("since")
+    )
+)
 _OF_TASK = Statement(_ROWS.where(files.c.task == bindparam("task")))
 _LAST = Statement(sa.select(sa.func.max(files.c.id)).where(_OF_JOB))
 _JOBS_TO_SEND = Statement(sa.select(files.c.job).where(_TO_SEND).distinct())
@@ -83,6 +89,7 @@ class Files:
         entries: list[Entry],
         lost: str | None,
         state: Delivery,
+        delivered_at: float | None = None,
     ) -> None:
         count = sum(not entry.is_directory for entry in entries)
         encoded = msgpack.encode(entries)
@@ -95,6 +102,7 @@ class Files:
             lost=lost,
             state=state.value,
             count=count,
+            delivered_at=delivered_at,
         )
 
     def after(self, job: int, cursor: int = 0, *, to_send: bool = False) -> Iterator[Row]:
@@ -109,6 +117,10 @@ class Files:
 
     def of_task(self, job: int, task: int, after: int = 0) -> list[Row]:
         return list(map(_row, self._db.run(_OF_TASK, of=job, task=task, after=after)))
+
+    def of_directory(self, job: int, since: float = 0, before: int = MAX_ID) -> list[Row]:
+        """What was gathered for a job of commands from this time on, and before this row."""
+        return list(map(_row, self._db.run(_OF_DIRECTORY, of=job, after=0, since=since, before=before)))
 
     def last_row(self, job: int) -> int:
         return self._db.first(_LAST, of=job)[0] or 0

@@ -124,7 +124,7 @@ class Payloads:
     def spec(self, job: int) -> TaskSpec:
         return decode(_SPEC.decode, self._db.first(_GET_SPEC, of=job)[0], f"the submission of job {job}")
 
-    def _spec_or_blank(self, job: int) -> TaskSpec:
+    def spec_or_blank(self, job: int) -> TaskSpec:
         """What cannot be read may still hold secrets, and must not keep its job from being deleted."""
         try:
             return self.spec(job)
@@ -219,7 +219,7 @@ class Payloads:
 
     def trim(self, job: int) -> None:
         """Delete its environment and credential, after which it cannot run again."""
-        spec = replace(self._spec_or_blank(job), env={}, env_overrides={}, credential=None, inherited=None)
+        spec = replace(self.spec_or_blank(job), env={}, env_overrides={}, credential=None, inherited=None)
         if isinstance(spec.program, Python):  # they hold the submitter's arguments, and maybe a Manager's key
             spec = replace(spec, program=replace(spec.program, settings=b""))
         self._db.run(_SET_SPEC, of=job, work=msgpack.encode(spec))

@@ -4,6 +4,7 @@ Most rows hold one of the model's records as JSON, beside the columns that are s
 the rows of what it names; only attempts and charges are added to. A row that cannot be read goes to `db/damage.py`.
 """
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from operator import index
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 import sqlalchemy as sa
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 from sqlalchemy import bindparam
 
 from rota.errors import DamagedError
@@ -29,7 +30,7 @@ from rota.store.db.damage import JOB_COLUMNS, Damage
 from rota.store.db.database import Database, Statement, as_json, insert, upsert
 from rota.store.db.ids import Ids
 from rota.store.machine_records import MachineRecords
-from rota.store.payloads import join_depends_on
+from rota.store.payloads import Payloads, join_depends_on
 from rota.store.schema import attempts, credentials, inputs, jobs, nodes, queues, slots, tasks, users, uses
 
 _NODE = msgspec.json.Decoder(Node)
@@ -135,6 +136,7 @@ class Records:
     def __init__(self, database: Database, damaged: Damage) -> None:
         self._db = database
         self._damage = damaged
+        self._payloads = Payloads(database)
         self._machine_records = MachineRecords(database, damaged)
         # The first pass after a restart touches every job, and changes few.
         self._as_read: dict[int, Job] = {}
@@ -243,7 +245,26 @@ class Records:
             job = self._damage.job(*row)
             if saved := self._whole(job, [part.pop(job.id, ()) for part in parts]):
                 self._as_read[job.id] = job
-                yield saved
+                yield replace(saved, pairing=self.pairing(job)) if job.policy.after else saved
+
+    def pairing(self, job: Job) -> events.SavedPairing | None:
+        """None unless it runs after others task by task. A damaged one of those counts as cancelled."""
+        keys = {after.job for after in job.policy.after if after.each}
+        if not keys:
+            return None
+        array = self._payloads.spec_or_blank(job.id).array
+        others = dict.fromkeys(
+            keys, events.SavedTasks(array, job.tasks.total, [(0, TaskState(Phase.CANCELLED))])
+        )
+        for key in keys:
+            other = self.job(key)
+            if other and not self._damage.has("job", key):
+                with contextlib.suppress(DamagedError):
+                    total = other.tasks.total
+                    others[key] = events.SavedTasks(
+                        self._payloads.spec(key).array, total, self.runs(key, 0, total)
+                    )
+        return events.SavedPairing(array, others)
 
     def saved(self, job: Job) -> events.SavedJob:
         if saved := self._whole(job, [self._db.run(statement, job=job.id) for statement in _OF_ONE]):

@@ -78,7 +78,7 @@ class Run(Message, frozen=True):
     quick: bool
     inputs: list[Inputs]
     trouble: str | None = None  # from the agent: why its files are not on the node
-    carried: dict[int, list[Entry]] = {}  # by task, what its earlier attempts wrote
+    carried: dict[int, list[Entry]] = {}  # by task, what its counterparts and its earlier attempts wrote
     changes: list[Change] = []  # for a worker's copy, those that it has not had yet
     results: Value = b""  # of the calls that these take as inputs, as `inside/inputs.py` packs them
     has_chain: bool = False  # some take the results of earlier ones in the batch, which the worker passes on

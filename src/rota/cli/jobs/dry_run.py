@@ -49,7 +49,10 @@ def _facts(draft: Draft) -> dict[str, object]:
     submission = draft.submission
     policy = submission.policy
     constraints = policy.constraints
-    after = [f"{job}:{condition}" for job, condition in draft.after]
+    after = list(map(str, draft.after))
+    if meaning:
+        after += (f"{job}:any" for job in meaning.after_unfinished)
+        after += (f"{job}:each:any" for job in meaning.after_each_unfinished)
     facts: dict[str, object] = {
         "dialect": command.batch_compat.dialect if command.batch_compat else None,
         "queue": policy.queue,
@@ -58,7 +61,7 @@ def _facts(draft: Draft) -> dict[str, object]:
         "exclusive": constraints.exclusive,
         "array": command.array,
         "max_running": policy.max_running,
-        "after": after + [f"{job}:any" for job in (meaning.after_unfinished if meaning else ())],
+        "after": after,
         "hold": submission.hold,
         "priority": policy.priority,
         "rerun": policy.rerun,

@@ -32,7 +32,7 @@ _JSON_ATTEMPTS = 10_000
 # The options that `show` takes from what every user may see of a job. Any other gets a row of its own.
 _IN_OTHER_ROWS = {
     *("name", "cpus", "mem", "time", "gpus", "gpu_mem", "exclusive", "queue", "priority", "urgent"),
-    *("pool", "node", "label", "retries", "max_running", *(option.name for option in table.CLOUDS)),
+    *("begin", "pool", "node", "label", "retries", "max_running", *(option.name for option in table.CLOUDS)),
 }
 
 
@@ -190,7 +190,7 @@ def _facts(job: JobDetail) -> list[tuple[str, object]]:
         "Pool": job.pool,
         "Cloud": printing.describe_cloud_options(job.cloud_options),
         "Nodes": " ".join(job.nodes + job.labels),
-        "After": ", ".join(f"{after.job} ({after.on})" for after in job.after),
+        "After": ", ".join(f"{after.name} ({'each, ' * after.each}{after.on})" for after in job.after),
         "Snapshot": job.snapshot_bytes is not None and printing.size(job.snapshot_bytes),
         "Files": job.undelivered_files and job.undelivered,
         "Hosts": job.ssh_hosts and " ".join(job.ssh_hosts.hosts),
@@ -201,6 +201,7 @@ def _facts(job: JobDetail) -> list[tuple[str, object]]:
         "Max running": job.max_running,
         **printing.option_rows(job.options, apart_from=_IN_OTHER_ROWS),
         "Submitted": moment(job.submitted_at),
+        "Begins": moment(job.begin_at),
         "Started": moment(job.started_at),
         "Ended": moment(job.ended_at),
         "Results": job.results_expired and "deleted, with the output",

@@ -10,9 +10,9 @@ from rota.client.api.periods import Moment
 from rota.client.transport.connection import Connection
 from rota.errors import NotFoundError, RefusedError, UsageError
 from rota.model.input_limits import MAX_ID, MAX_NAME_LENGTH, MAX_STATUSES, check_number
-from rota.model.jobs.job import State
+from rota.model.jobs.job import After, State
 from rota.model.jobs.submissions import JOB_ID
-from rota.model.options.kinds import JobRef
+from rota.model.options.kinds import Awaited, JobRef
 from rota.model.views import (
     JobDetail,
     JobView,
@@ -112,6 +112,10 @@ class FindingVerbs:
         if unfinished and not found:
             found = self.ls(name=name, limit=1)
         return found[0] if found else None
+
+    def _dependency(self, awaited: Awaited) -> After:
+        target = self.resolve(awaited.job)
+        return After(target.job, awaited.on, awaited.each, target.task)
 
     def _whole(self, job: JobRef, verb: str) -> int:
         target = self.resolve(job)

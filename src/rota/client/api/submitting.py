@@ -12,7 +12,6 @@ from rota.client.notices import tell
 from rota.client.submit import drafts, script_directives, sending
 from rota.client.submit.drafts import Draft
 from rota.errors import UsageError
-from rota.model.jobs.job import After, Condition
 from rota.model.options.kinds import FilePath
 from rota.model.options.table import CommandOptions
 from rota.model.views import (
@@ -57,9 +56,10 @@ class SubmittingVerbs(WatchingVerbs, SharingVerbs):
     def _send(self, draft: Draft) -> JobView:
         script_directives.check_one_node(draft)
         with script_directives.refusals_located(draft, lambda: [queue.name for queue in self.queues()]):
-            after = [After(self._whole(job, "waited for"), condition) for job, condition in draft.after]
-            awaited = script_directives.awaited(draft, partial(self.ls, unfinished=True), self.whoami)
-            draft.change_policy(after=(*after, *(After(job, Condition.ANY) for job in awaited)))
+            awaited = script_directives.awaited(
+                draft, partial(self.ls, unfinished=True), self.whoami, self.show
+            )
+            draft.change_policy(after=(*map(self._dependency, draft.after), *awaited))
             job = sending.send(self._connection, draft)
         if draft.submission.spec.warning:
             sending.tell_if_warned_oddly(job, draft.submission.spec.warning)

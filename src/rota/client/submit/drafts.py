@@ -21,11 +21,11 @@ from rota.model import input_limits
 from rota.model.cluster.nodes import Tolerance
 from rota.model.jobs import submissions, templates
 from rota.model.jobs.arrays import Numbering
-from rota.model.jobs.job import Condition, Constraints, JobPolicy
+from rota.model.jobs.job import Constraints, JobPolicy
 from rota.model.jobs.task_credentials import Source, TaskCredential
 from rota.model.jobs.task_spec import Command, Packages, Python, Script, SshHosts, TaskSpec
 from rota.model.options import storing, table
-from rota.model.options.kinds import FilePath, JobRef, text_of, texts_of
+from rota.model.options.kinds import Awaited, FilePath, text_of, texts_of
 from rota.model.options.table import OPTIONS, CommandOptions, JobOptions
 from rota.model.version import PYTHON_VERSION
 from rota.net.http import Content
@@ -42,7 +42,7 @@ _FOR_OWN_NODES = ("node", "label", "arch", "pool", "on", "keep_files", *(each.na
 @dataclass
 class Draft:
     submission: submissions.Submission
-    after: list[tuple[JobRef, Condition]]  # only a cluster can turn a name into an id
+    after: list[Awaited]
     blobs: dict[str, Content] = field(default_factory=dict)
     on: dict[str, Any] | None = None  # only a cluster knows whether it has such a pool
     credential_source: Source | None = None
@@ -137,7 +137,12 @@ def of_calls(options: JobOptions) -> Draft:
         if not p.startswith(library) and not p.endswith(("site-packages", "dist-packages", ".zip"))
     )
     python = Python(sys.executable, PYTHON_VERSION, path, main_file, tuple(own), flags=_interpreter_flags())
-    return _draft(python, main_file or "python", _parsed(options), [])
+    values = _parsed(options)
+    if any(awaited.each for awaited in values.get("after", ())):
+        raise UsageError(
+            ":each is for commands, and not for Python calls", "give a call the future that it needs"
+        )
+    return _draft(python, main_file or "python", values, [])
 
 
 def _interpreter_flags() -> tuple[str, ...]:

@@ -6,7 +6,6 @@ from rota.client.api.client import Client
 from rota.client.submit import script_directives
 from rota.client.submit.drafts import Draft
 from rota.errors import UnreachableError, UsageError
-from rota.model.jobs.job import After
 from rota.wire.api import Named
 
 _PATIENCE_S = 5
@@ -21,7 +20,7 @@ def check(client: Client, draft: Draft) -> bool:
     except UnreachableError:
         return False
     with script_directives.refusals_located(draft, lambda: [queue.name for queue in client.queues()]):
-        after = tuple(After(client._whole(job, "waited for"), condition) for job, condition in draft.after)
+        after = tuple(map(client._dependency, draft.after))
         if draft.on:  # whose pool is made by the submit, to fit the request
             return True
         try:

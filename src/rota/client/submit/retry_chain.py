@@ -204,7 +204,8 @@ def _other_differences(was: "Meaning", now: "Meaning") -> list[str]:
         "its nodes": was.nodes != now.nodes,
         "its GPUs": was.every_gpu != now.every_gpu,
         "its variables": was.overrides != now.overrides,
-        "its dependencies": was.after_unfinished != now.after_unfinished,
+        "its dependencies": was.after_unfinished != now.after_unfinished
+        or was.after_each_unfinished != now.after_each_unfinished,
     }
     return [part for part, differs in parts.items() if differs]
 

@@ -14,11 +14,12 @@ from rota.client.submit.drafts import SWEEPS, Draft
 from rota.errors import DeniedError, NotFoundError, RefusedError, UsageError
 from rota.model.jobs import submissions
 from rota.model.jobs.arrays import Numbering
+from rota.model.jobs.job import After, Condition
 from rota.model.jobs.task_spec import Script
 from rota.model.options import kinds
 from rota.model.options.kinds import FilePath
 from rota.model.options.table import CommandOptions
-from rota.model.views import JobView
+from rota.model.views import JobDetail, JobView
 
 if TYPE_CHECKING:
     from rota.directives.meaning import Meaning
@@ -91,21 +92,34 @@ def check_one_node(made: Draft) -> None:
     raise UsageError(message, f"ask for one node; `rota submit --cpus {cpus}` puts all of its CPUs there")
 
 
-def awaited(made: Draft, unfinished: Callable[[], list[JobView]], user: Callable[[], str]) -> list[int]:
+def awaited(
+    made: Draft,
+    unfinished: Callable[[], list[JobView]],
+    user: Callable[[], str],
+    show: Callable[[int], JobDetail],
+) -> list[After]:
     """The jobs that its script names. One that has finished, or never was, is no reason to wait."""
-    wanted = made.meaning.after_unfinished if made.meaning else []
+    meaning = made.meaning
+    if not meaning or not (meaning.after_unfinished or meaning.after_each_unfinished):
+        return []
+    jobs = unfinished()
+    caller = user()
+    found = [After(key, Condition.ANY) for key in _named(meaning.after_unfinished, jobs, caller)]
+    for key in _named(meaning.after_each_unfinished, jobs, caller):
+        # With another step, a Grid Engine task stands for several of that job's. It then waits for them all.
+        is_alike = show(key).options.get("array") == made.command.array
+        found.append(After(key, Condition.ANY, each=is_alike))
+    return found
+
+
+def _named(wanted: list[str], jobs: list[JobView], caller: str) -> list[int]:
     if not wanted:
         return []
     from rota.directives.meaning import own_name
 
     ids = {word.partition(".")[0] for word in wanted if submissions.JOB_ID.fullmatch(word)}
     names = re.compile("|".join(fnmatch.translate(own_name(word)) for word in wanted))
-    caller = user()
-    return [
-        job.id
-        for job in unfinished()
-        if str(job.id) in ids or (job.owner == caller and names.match(job.name))
-    ]
+    return [job.id for job in jobs if str(job.id) in ids or (job.owner == caller and names.match(job.name))]
 
 
 @contextlib.contextmanager

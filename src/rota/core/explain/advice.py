@@ -48,7 +48,11 @@ def _against(plan: Plan, job: LiveJob, reason: reasons.Reason) -> str | None:
         case reasons.Held():
             return f"`rota release {key}` lets it go on"
         case reasons.Dependency(after):
-            return f"`rota why {after.job}` explains the job that it waits for"
+            return f"`rota why {after.name}` explains the {'job' if after.task is None else 'task'} that it waits for"
+        case reasons.AwaitsTask(files=None):
+            return f"`rota why {reason.awaited}` explains that task"
+        case reasons.BeginTime():
+            return f"{_alter(job, '--begin now')} ends that wait"
         case reasons.AwaitsInput():
             return f"`rota why {reason.input}` explains that input"
         case reasons.BehindOwn(other):

@@ -79,7 +79,7 @@ def of_task(cluster: Cluster, job: LiveJob, position: int, now: Now) -> Estimate
     if any(slot.record.running == position for slot in job.busy.values()):
         return Estimate(key, State.RUNNING)
     state = State.HELD if job.record.held else State.WAITING
-    if phase is Phase.BLOCKED and (reason := wait_reasons.of_call(cluster, job, position)):
+    if phase is Phase.BLOCKED and (reason := wait_reasons.of_blocked(cluster, job, position)):
         plan = Plan(cluster, cluster.queues[job.record.policy.queue], now)
         blockers = [Blocker(reason, str(reason))]
         return Estimate(key, state, blockers, advice=list(advice.of(plan, job, [reason], [])))
@@ -105,7 +105,7 @@ def _could_take_any(plan: Plan, job: LiveJob, nodes: list[LiveNode]) -> bool:
 
 def _is_at_its_cap(job: LiveJob) -> bool:
     """It wants no more slots, but has more tasks for those that it has."""
-    return bool(job.busy and job.tasks.counts[Phase.READY]) and not job.can_start and not job.record.held
+    return bool(job.busy and job.tasks.counts[Phase.READY]) and not job.can_start and not job.is_kept_back
 
 
 def _because(plan: Plan, order: Ordering, other: LiveJob, job: LiveJob) -> str:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from rota.core.explain import deadlocks, pool_reasons
 from rota.core.fit import capacity, feasibility, node_filters, user_limits
-from rota.core.jobs import call_inputs
+from rota.core.jobs import call_inputs, paired_tasks
 from rota.core.scheduler import cpu_loans
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveNode
@@ -36,14 +36,16 @@ def every(cluster: Cluster, job: LiveJob) -> Iterator[Reason]:
     record = job.record
     if not record.tasks.waiting and (job.busy or not record.open):
         return
+    counts = job.tasks.counts
     if record.held:
         yield reasons.Held(record.held_because, record.held_for)
+    if job.is_early and record.policy.begin_at:
+        yield reasons.BeginTime(record.policy.begin_at)
     yield from map(reasons.Dependency, record.waits_for)
-    if record.awaits_files and not record.waits_for:
+    if record.awaits_files and not record.waits_for and (counts[Phase.READY] or not job.pairing):
         other, trouble = job.files_trouble or (record.policy.after[0].job, "they are on their way")
         yield reasons.Dependency(After(other), trouble)
 
-    counts = job.tasks.counts
     if not record.tasks.waiting:
         yield reasons.NoCalls()
     elif not counts[Phase.READY]:
@@ -57,11 +59,20 @@ def every(cluster: Cluster, job: LiveJob) -> Iterator[Reason]:
         yield from _of_placement(cluster, job)
     if counts[Phase.BLOCKED] and job.graph:
         waiting = (key for key in job.graph.calls if job.tasks[key].phase is Phase.BLOCKED)
-        if reason := of_call(cluster, job, next(waiting, -1)):
+        if reason := _of_call(cluster, job, next(waiting, -1)):
             yield replace(reason, more_calls=counts[Phase.BLOCKED] - 1)
+    if counts[Phase.BLOCKED] and job.pairing:
+        of_first = paired_tasks.why_blocked(cluster, job, job.tasks.first_in(Phase.BLOCKED))
+        yield replace(of_first, more_tasks=counts[Phase.BLOCKED] - 1)
 
 
-def of_call(cluster: Cluster, job: LiveJob, position: int) -> reasons.AwaitsInput | None:
+def of_blocked(cluster: Cluster, job: LiveJob, position: int) -> Reason | None:
+    return (
+        paired_tasks.why_blocked(cluster, job, position) if job.pairing else _of_call(cluster, job, position)
+    )
+
+
+def _of_call(cluster: Cluster, job: LiveJob, position: int) -> reasons.AwaitsInput | None:
     call = job.graph.calls.get(position) if job.graph else None
     awaited = call and call_inputs.first_unmet(cluster, call)
     if not (call and awaited):

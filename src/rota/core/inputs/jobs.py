@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from rota.core.inputs import Input
-from rota.model.events import SavedJob
+from rota.model.events import SavedJob, SavedPairing
 from rota.model.jobs.job import Answered, Job, JobPolicy, State
 from rota.model.jobs.node_setup import NodeUse
 from rota.model.jobs.task_credentials import CredentialState
@@ -17,7 +17,7 @@ class SubmitJob(Input[int]):
     owner: str
     policy: JobPolicy
     total: int | None  # of commands. None makes an open job of calls
-    finished: Mapping[int, State]  # those of its dependencies that have left the core
+    finished: Mapping[int | TaskId, State]  # those of its dependencies that have left the core
     parent: int | None = None  # the slot that it is submitted from
 
 
@@ -46,6 +46,14 @@ class AwaitInputs(Input[None]):
     job: int
     depends_on: DependsOn
     unsuccessful: frozenset[TaskId]  # the inputs, of jobs that have left the core, which did not succeed
+
+
+class AwaitCounterparts(Input[None]):
+    """For tasks that have just been submitted or retried, of a job that runs after others task by task."""
+
+    job: int
+    pairing: SavedPairing
+    spans: list[range]
 
 
 class CloseJob(Input[None]):
@@ -98,7 +106,7 @@ class ReviveJob(Input[Job]):
 class RetryTasks(Input[None]):
     job: int
     spans: list[range]
-    finished: Mapping[int, State]
+    finished: Mapping[int | TaskId, State]
 
 
 class UseNode(Input[None]):
@@ -138,6 +146,13 @@ class FilesDelayed(Input[None]):
 
 class FilesArrived(Input[None]):
     job: int
+
+
+class TaskFilesArrived(Input[None]):
+    """Those that these tasks get from their counterparts."""
+
+    job: int
+    spans: list[range]
 
 
 class CredentialChanged(Input[None]):

@@ -96,6 +96,7 @@ def _attempted(
         )
         quarantine.succeeded(cluster, job, slot.node, now)
         call_inputs.succeeded(cluster, job, tasks)
+        cluster.note_ended(job, tasks)
     else:
         if _is_from_outside(slot, ending) and not _killed_itself(cluster, slot, first, ending, took_s, now):
             detail = f"killed from outside by {ending.kind}"
@@ -264,3 +265,4 @@ def _failed(
     )
     if is_final:
         call_inputs.did_not_succeed(cluster, job, range(task, task + 1))
+        cluster.note_ended(job, range(task, task + 1))

@@ -13,8 +13,6 @@ those then fails, it comes back as if it had never left.
 from collections import Counter
 from collections.abc import Container, Iterable
 
-from msgspec.structs import replace
-
 from rota.core.state.call_graph import Call, CallGraph, LargeResult
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveSlot, Skip
@@ -204,8 +202,5 @@ def _hasten_inputs(cluster: Cluster, consumer: Call) -> None:
 
 
 def _move(job: LiveJob, positions: Iterable[int], was: Phase, phase: Phase) -> None:
-    """Those of these tasks that are in the one phase go into the other."""
     for span in spans_of(positions):
-        for first, stop, state in job.tasks.runs(span.start, span.stop):
-            if state.phase is was:
-                job.tasks.set(first, stop, replace(state, phase=phase))
+        job.tasks.move(span, was, phase)

@@ -7,7 +7,7 @@ from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob
 from rota.model.events import AttemptsEnded, BatchRecalled
 from rota.model.jobs.job import Trouble
-from rota.model.jobs.tasks import Cause, Ending, Phase, TaskState
+from rota.model.jobs.tasks import Cause, Ending, Phase, TaskId, TaskState
 
 
 def cancel(cluster: Cluster, job: LiveJob, because: str, trouble: Trouble | None = None) -> None:
@@ -39,6 +39,7 @@ def cancel_unstarted(cluster: Cluster, job: LiveJob, first: int, stop: int, was:
         AttemptsEnded(job.record.id, first, stop, attempt=0, ending=Ending(Cause.CANCELLED))
     )
     call_inputs.did_not_succeed(cluster, job, range(first, stop))
+    cluster.note_ended(job, range(first, stop))
 
 
 def skip_doomed(cluster: Cluster) -> None:
@@ -47,14 +48,20 @@ def skip_doomed(cluster: Cluster) -> None:
         job, span, origin = cluster.to_skip.popleft()
         if call_inputs.runs_again(cluster, origin):
             call_inputs.came_back(cluster, job, span)
-            continue
-        for first, stop, state in job.tasks.runs(span.start, span.stop):
-            if state.phase is Phase.BLOCKED:
-                job.tasks.set(first, stop, TaskState(Phase.SKIPPED, state.attempts))
-                ending = Ending(Cause.DEPENDENCY, origin=origin)
-                _record_skip(cluster, AttemptsEnded(job.record.id, first, stop, attempt=0, ending=ending))
-                cluster.touch_job(job)
-                call_inputs.did_not_succeed(cluster, job, range(first, stop), origin)
+        else:
+            skip(cluster, job, span, origin)
+
+
+def skip(cluster: Cluster, job: LiveJob, span: range, origin: TaskId | None = None) -> None:
+    """The blocked ones among these. A paired task needs no origin, since its number names that."""
+    for first, stop, state in job.tasks.runs(span.start, span.stop):
+        if state.phase is Phase.BLOCKED:
+            job.tasks.set(first, stop, TaskState(Phase.SKIPPED, state.attempts))
+            ending = Ending(Cause.DEPENDENCY, origin=origin)
+            _record_skip(cluster, AttemptsEnded(job.record.id, first, stop, attempt=0, ending=ending))
+            cluster.touch_job(job)
+            call_inputs.did_not_succeed(cluster, job, range(first, stop), origin)
+            cluster.note_ended(job, range(first, stop))
 
 
 def _record_skip(cluster: Cluster, skipped: AttemptsEnded) -> None:

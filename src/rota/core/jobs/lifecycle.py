@@ -5,7 +5,7 @@ Every function here checks first and changes afterwards, so a refusal leaves the
 
 from msgspec.structs import replace
 
-from rota.core.jobs import dependencies
+from rota.core.jobs import dependencies, late_starts
 from rota.core.scheduler import batching
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
@@ -37,12 +37,13 @@ def submit(
         submitted_at=now.wall,
         calls=total is None,
         open=total is None,
-        waits_for=policy.after,
+        waits_for=policy.after_as_whole,
         ancestors=ancestors,
     )
     job = cluster.add_job(LiveJob(record, TaskMap(), cluster.user(owner)))
     if total:
         job.tasks.extend(total)
+    late_starts.watch(cluster, job, now)
     dependencies.follow(cluster, job, finished)
     return job
 
@@ -86,12 +87,14 @@ def release(cluster: Cluster, job: LiveJob) -> None:
     cluster.change_job(job, held=False, held_because=None, held_for=None)
 
 
-def alter(cluster: Cluster, job: LiveJob, policy: JobPolicy, name: str | None = None) -> None:
+def alter(cluster: Cluster, job: LiveJob, policy: JobPolicy, name: str | None, now: Now) -> None:
     """Tasks that run keep what they have. The policy must have passed `admission`."""
     was = job.record.policy
     if was.request != policy.request or was.queue != policy.queue or was.constraints != policy.constraints:
         batching.renew_slots(cluster, job)
     cluster.change_job(job, policy=policy, name=name or job.record.name)
+    if was.begin_at != policy.begin_at:
+        late_starts.watch(cluster, job, now)
 
 
 def settle(cluster: Cluster, job: LiveJob, now: Now) -> None:
@@ -131,5 +134,6 @@ def _finish(cluster: Cluster, job: LiveJob, tasks: Counts, now: Now) -> None:
     held = record.held and bool(record.stranded)  # it comes back without being asked, so as it was
     ended_at = record.ended_at or now.wall
     job.record = replace(record, state=state, tasks=tasks, ended_at=ended_at, held=held, ready_at=None)
+    dependencies.pass_on_endings(cluster)  # while its tasks can still be looked at
     cluster.remove_job(job)
     dependencies.tell_dependents(cluster, job.record)

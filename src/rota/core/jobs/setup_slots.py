@@ -58,7 +58,7 @@ def _is_of_an_old_round(slot: LiveSlot) -> bool:
 
 def _is_active(job: LiveJob) -> bool:
     record = job.record
-    return (record.open or job.tasks.unfinished > 0) and not record.held and not record.waits_for
+    return (record.open or job.tasks.unfinished > 0) and not job.is_kept_back
 
 
 def _suits(job: LiveJob, node: LiveNode) -> bool:

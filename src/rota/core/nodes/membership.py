@@ -143,5 +143,5 @@ def _recall(cluster: Cluster, slot: LiveSlot) -> None:
                 cluster.events.append(BatchRecalled(record, batch, (first, stop), StopReason.DRAINED))
             elif first in job.record.requeued:
                 cluster.events.append(BatchRecalled(record, batch, (first, first + 1), StopReason.REQUEUED))
-            elif state.phase is Phase.WITHDRAWING or job.record.held or drained is Drain.GENTLY:
+            elif state.phase is Phase.WITHDRAWING or job.is_kept_back or drained is Drain.GENTLY:
                 cluster.events.append(BatchRecalled(record, batch))

@@ -60,7 +60,7 @@ def feed_idle(cluster: Cluster, job: LiveJob, now: Now) -> None:
 
 def feed_ahead(cluster: Cluster, job: LiveJob, now: Now) -> None:
     """Give a second batch to each slot that has one of quick tasks."""
-    if not (job.shallow and _is_quick(job) and _may_be_sent_ahead(job)) or job.record.held:
+    if not (job.shallow and _is_quick(job) and _may_be_sent_ahead(job)) or job.is_kept_back:
         return
     for slot in list(job.shallow.values()):
         name = slot.record.node
@@ -74,9 +74,9 @@ def feed_ahead(cluster: Cluster, job: LiveJob, now: Now) -> None:
 
 
 def rest(cluster: Cluster, slot: LiveSlot, now: Now) -> None:
-    """For a slot that has nothing to do. A job keeps it warm for calls that may come or be freed soon."""
+    """For a slot that has nothing to do. A job keeps it warm for tasks that may come or be freed soon."""
     job = slot.job
-    if job.record.open or (job.graph and job.busy and job.tasks.counts[Phase.BLOCKED]):
+    if job.record.open or (job.busy and job.tasks.counts[Phase.BLOCKED]):
         cluster.keep_warm(slot, now)
     else:
         cluster.release_slot(slot)

@@ -11,7 +11,7 @@ from rota.core.state.live import LiveJob
 def keep_nodes(cluster: Cluster) -> None:
     turns: dict[str, LiveJob] = {}
     for _, job in sorted(cluster.alone.items()):
-        if not job.record.held and not job.record.waits_for:
+        if not job.is_kept_back:
             turns.setdefault(job.record.policy.queue, job)
     if turns == cluster.kept_for and not cluster.is_pass_due:  # so no node has changed either
         return

@@ -19,7 +19,7 @@ class Backoff(NamedTuple):
 
 
 class Expiry(NamedTuple):
-    """Of a job's credential."""
+    """Of a job's credential, or of its wait for its begin time."""
 
     wall: float
     job: int

@@ -23,6 +23,7 @@ from rota.core.state.accounting import Accounting
 from rota.core.state.call_graph import LargeResult
 from rota.core.state.clock import Backoff, Expiry, Now
 from rota.core.state.live import NO_TURN, LiveJob, LiveNode, LiveSlot, Skip, Turn
+from rota.core.state.pairing import Followers
 from rota.core.state.pools import Account, LivePool
 from rota.core.state.queues import LiveQueue
 from rota.core.state.tuning import Tuning
@@ -60,7 +61,7 @@ class Cluster(Accounting):
     alone: dict[int, LiveJob] = field(default_factory=dict)  # jobs that want a queue to themselves
     kept_for: dict[str, LiveJob] = field(default_factory=dict)  # by queue, the one of those whose turn it is
     spare: dict[int, LiveSlot] = field(default_factory=dict)  # worker slots with no batch
-    dependents: dict[int, list[int]] = field(default_factory=dict)  # jobs, by each job that they run after
+    dependents: dict[int | TaskId, list[int]] = field(default_factory=dict)  # jobs, by what they run after
     descendants: dict[int, set[int]] = field(default_factory=dict)  # jobs, by each slot among their ancestors
     waiting: dict[int, LiveSlot] = field(default_factory=dict)  # those whose task awaits any job
     awaited: dict[int, set[int]] = field(default_factory=dict)  # the same, by that job
@@ -69,6 +70,8 @@ class Cluster(Accounting):
     # Deadlines. The warm slots are in deadline order, because they all wait equally long.
     backoffs: list[Backoff] = field(default_factory=list)  # a heap
     expiries: list[Expiry] = field(default_factory=list)  # a heap
+    begins: list[Expiry] = field(default_factory=list)  # a heap
+    next_begin_at: float | None = None
     warm_until: dict[int, float] = field(default_factory=dict)
     silent_until: dict[str, float] = field(default_factory=dict)
     quarantined: dict[str, LiveNode] = field(default_factory=dict)
@@ -85,6 +88,7 @@ class Cluster(Accounting):
     touched_jobs: dict[int, LiveJob] = field(default_factory=dict)
     touched_slots: dict[int, LiveSlot] = field(default_factory=dict)
     to_skip: deque[Skip] = field(default_factory=deque)
+    ended_tasks: deque[tuple[LiveJob, range]] = field(default_factory=deque)  # that other jobs may wait for
     _is_pass_due: bool = False
 
     # Passes
@@ -186,6 +190,22 @@ class Cluster(Accounting):
             self._note_news()
         goes_on = (record.open and not was.open) or (was.held and not record.held)
         if goes_on and job.needs_setup:  # it wants its setup slots before it has any call to run
+            self._is_pass_due = True
+
+    def followers_of(self, job: LiveJob) -> Followers:
+        if job.followers is None:
+            job.followers = Followers()
+        return job.followers
+
+    def note_ended(self, job: LiveJob, tasks: range) -> None:
+        """They have reached a final phase."""
+        if job.followers:
+            self.ended_tasks.append((job, tasks))
+
+    def set_early(self, job: LiveJob, is_early: bool) -> None:
+        if job.is_early != is_early:
+            job.is_early = is_early
+            self.change_job(job, ready_at=None)
             self._is_pass_due = True
 
     def change_use(self, job: LiveJob, use: NodeUse) -> None:

@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rota.core.state.call_graph import CallGraph
+from rota.core.state.pairing import Followers, Pairing
 from rota.core.state.scheduling_classes import Entry, SchedulingClass, WorkKey
 from rota.core.state.task_groups import TaskGroups
 from rota.core.state.taskmap import TaskMap
@@ -173,6 +174,9 @@ class LiveJob:
     user: LiveUser
     groups: TaskGroups = field(init=False)
     graph: CallGraph | None = None  # once any of its calls has an input, or is one
+    pairing: Pairing | None = None  # if it runs after others task by task
+    followers: Followers | None = None  # once other jobs wait for tasks of it
+    is_early: bool = False  # its begin time has not come
 
     # Its worker slots, and the same by what they can take.
     slots: dict[int, LiveSlot] = field(default_factory=dict)
@@ -246,10 +250,15 @@ class LiveJob:
         return self.typical_s
 
     @property
+    def is_kept_back(self) -> bool:
+        """By a hold, a dependency or its begin time."""
+        return self.record.held or self.is_early or bool(self.record.waits_for)
+
+    @property
     def can_start(self) -> bool:
         """Whether one more task may start, given a slot."""
         record = self.record
-        if record.held or record.waits_for or record.awaits_files or not self.tasks.counts[Phase.READY]:
+        if self.is_kept_back or record.awaits_files or not self.tasks.counts[Phase.READY]:
             return False
         return record.policy.max_running is None or len(self.busy) < record.policy.max_running
 

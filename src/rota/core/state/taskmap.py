@@ -8,6 +8,8 @@ import heapq
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable
 
+from msgspec.structs import replace
+
 from rota.model.events import TasksChanged
 from rota.model.jobs.tasks import Phase, TaskState
 
@@ -53,6 +55,20 @@ class TaskMap:
             for index in range(bisect_right(self._starts, first) - 1, bisect_left(self._starts, stop))
         ]
 
+    def spans_in(self, span: range, *phases: Phase) -> list[range]:
+        """Those of these tasks that are in one of the phases."""
+        return [
+            range(first, stop)
+            for first, stop, state in self.runs(span.start, span.stop)
+            if state.phase in phases
+        ]
+
+    def first_in(self, phase: Phase) -> int:
+        """There must be such a task."""
+        return next(
+            first for first, state in zip(self._starts, self._states, strict=True) if state.phase is phase
+        )
+
     def run_at(self, position: int) -> Run:
         return self._run(bisect_right(self._starts, position) - 1)
 
@@ -90,6 +106,12 @@ class TaskMap:
         self._merge(low)
         if self.on_change:
             self.on_change(was, state.phase)
+
+    def move(self, span: range, was: Phase, phase: Phase) -> None:
+        """Those of these tasks that are in the one phase go into the other."""
+        for first, stop, state in self.runs(span.start, span.stop):
+            if state.phase is was:
+                self.set(first, stop, replace(state, phase=phase))
 
     def take_changes(self, job: int) -> TasksChanged:
         """What the store has yet to hear of."""

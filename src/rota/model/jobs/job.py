@@ -7,6 +7,7 @@ from msgspec import Struct
 from rota.model.cluster.clouds import NO_CLOUD_OPTIONS, CloudOptions
 from rota.model.files.sites import Origin, Site
 from rota.model.jobs.task_credentials import CredentialState
+from rota.model.jobs.tasks import FINAL, Phase, TaskId
 
 DEFAULT_QUEUE = "default"
 MAX_EXIT_CODE = 255
@@ -44,6 +45,11 @@ class State(StrEnum):
     def finished(self) -> bool:
         return self in (State.SUCCEEDED, State.FAILED, State.CANCELLED)
 
+    @classmethod
+    def of_task(cls, phase: Phase) -> "State":
+        """One that has not finished counts as waiting."""
+        return cls(phase.shown) if phase in FINAL else cls.WAITING
+
 
 class Condition(StrEnum):
     SUCCESS = "success"
@@ -64,6 +70,21 @@ class Trouble(StrEnum):
 class After(Struct, frozen=True):
     job: int
     on: Condition = Condition.SUCCESS
+    each: bool = False  # each task waits only for the one with its number
+    task: int | None = None  # the number of the only one that is waited for
+    position: int | None = None  # of that task, which the server fills in
+
+    @property
+    def awaited(self) -> int | TaskId:
+        return self.job if self.position is None else TaskId(self.job, self.position)
+
+    @property
+    def name(self) -> str:
+        return str(self.job) if self.task is None else f"{self.job}.{self.task}"
+
+    @property
+    def subject(self) -> str:
+        return f"{'job' if self.task is None else 'task'} {self.name}"
 
 
 class Constraints(Struct, frozen=True, rename={"ssh_hosts": "farm", "cloud_options": "wish"}):
@@ -111,6 +132,17 @@ class JobPolicy(Struct, frozen=True, rename={"constraints": "where"}):
     again_on: ExitCodes = None  # with which a task asks to be run again
     hold_on: ExitCodes = None  # the same, once someone has released the job
     unlimited: tuple[str, ...] = ()  # the parts of the request for which it wants no limit, and so no default
+    begin_at: float | None = None  # no task starts before this time
+
+    @property
+    def after_as_whole(self) -> tuple[After, ...]:
+        """The dependencies that all its tasks wait for together."""
+        return tuple(after for after in self.after if not after.each)
+
+    @property
+    def needed_by_task(self) -> list[int]:
+        """The jobs in which a task that does not succeed has the one with its number skipped."""
+        return [after.job for after in self.after if after.each and after.on is Condition.SUCCESS]
 
     @property
     def has_retries(self) -> bool:
@@ -168,6 +200,7 @@ class Job(Struct, frozen=True, rename={"policy": "terms", "credential": "proxy"}
     answered: tuple[Answered, ...] = ()  # the last few
     held_for: Trouble | None = None
     cancelled_for: Trouble | None = None
+    inherits_by_task: bool = False  # each task also awaits the files of those that it alone runs after
 
 
 class JobFilter(Struct, frozen=True):

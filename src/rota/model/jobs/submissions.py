@@ -15,7 +15,7 @@ from rota.model.jobs import task_credentials
 from rota.model.jobs.arrays import Numbering
 from rota.model.jobs.consoles import MAX_SIDE, Terminal
 from rota.model.jobs.dialects import BatchCompat, WarningSignal
-from rota.model.jobs.job import MAX_EXIT_CODE, JobPolicy, Resources, exit_codes
+from rota.model.jobs.job import MAX_EXIT_CODE, After, Condition, JobPolicy, Resources, exit_codes
 from rota.model.jobs.node_setup import check_files
 from rota.model.jobs.task_spec import Command, TaskSpec
 from rota.model.jobs.tasks import parse_signal
@@ -154,7 +154,9 @@ def check_policy(policy: JobPolicy) -> None:
     _check_exit_codes(exit_codes(policy.again_on), exit_codes(policy.hold_on))
     input_limits.check_count("dependencies", len(policy.after), input_limits.MAX_DEPENDENCIES)
     for after in policy.after:
-        input_limits.check_number("a job id", after.job, 0, input_limits.MAX_ID)
+        _check_dependency(after, policy)
+    if policy.begin_at is not None and not 0 < policy.begin_at <= 2 * MAX_SECONDS:
+        raise UsageError("the begin time must be between the years 1970 and 2169")
     if policy.max_running is not None:
         input_limits.check_number("max-running", policy.max_running, 1, input_limits.MAX_TASKS)
     named = len(policy.constraints.nodes) + len(policy.constraints.avoided) + len(policy.constraints.labels)
@@ -170,6 +172,21 @@ def check_policy(policy: JobPolicy) -> None:
         raise UsageError("the client's timeout must be above zero and at most 100 years")
     if policy.constraints.per_host is not None:
         input_limits.check_number("per-host", policy.constraints.per_host, 1, input_limits.MAX_CPUS)
+
+
+def _check_dependency(after: After, policy: JobPolicy) -> None:
+    input_limits.check_number("a job id", after.job, 0, input_limits.MAX_ID)
+    input_limits.check_number("a task's number", after.task or 0, 0, input_limits.MAX_ID)
+    if not after.each:
+        return
+    if after.task is not None:
+        raise UsageError(
+            f"{after.name} is one task, and :each is for a job", f"write {after.job}:each or {after.name}"
+        )
+    if after.on is Condition.FAILURE:
+        raise UsageError("tasks cannot wait one by one for failures", f"write {after.job}:each:any")
+    if policy.alone:
+        raise UsageError(f"a job cannot run --alone, and also beside job {after.job}", "leave out :each")
 
 
 def _check_exit_codes(requeuing: tuple[int, ...], holding: tuple[int, ...]) -> None:

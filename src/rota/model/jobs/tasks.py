@@ -65,6 +65,22 @@ def joined(spans: Iterable[range]) -> list[range]:
     return found
 
 
+def without(spans: list[range], others: list[range]) -> list[range]:
+    """Both are as `joined` gives them."""
+    left = []
+    index = 0
+    for span in spans:
+        first = span.start
+        while index < len(others) and others[index].start < span.stop:
+            left.append(range(first, others[index].start))
+            first = max(first, others[index].stop)
+            if first > span.stop:
+                break
+            index += 1
+        left.append(range(first, span.stop))
+    return list(filter(None, left))
+
+
 class TaskState(Struct, frozen=True):
     """Neighbouring tasks are mostly in the same state, so one value describes a whole run of them."""
 
@@ -96,7 +112,7 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     signal: Integer | None = None
     error_type: str | None = None
     detail: str | None = None
-    origin: TaskId | None = None  # of a skipped task: the one whose end kept it from running
+    origin: TaskId | None = None  # of a skipped call: the one whose end kept it from running
 
     @property
     def kind(self) -> str:

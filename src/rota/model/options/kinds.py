@@ -5,10 +5,11 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from rota.errors import UsageError
 from rota.model.cluster.clouds import PerCloud, parse_arch, parse_money
+from rota.model.jobs import begin_times
 from rota.model.jobs.arrays import Numbering
 from rota.model.jobs.dialects import Dialect, Reach, WarningSignal
 from rota.model.jobs.job import MAX_EXIT_CODE, Condition, ExitCodes, exit_codes
@@ -27,6 +28,17 @@ On = str | Mapping[str, Any]  # a pool, a kind, "KIND:KEY=VALUE,...", or a table
 
 _CONDITIONS = {"ok": Condition.SUCCESS, "failed": Condition.FAILURE} | {c.value: c for c in Condition}
 _REACHES = {Reach.ALL: "", Reach.SHELL: " to the shell", Reach.STEPS: " to what srun started"}
+
+
+class Awaited(NamedTuple):
+    """One --after. Only a cluster can turn a name into an id."""
+
+    job: JobRef
+    on: Condition = Condition.SUCCESS
+    each: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.job}{':each' * self.each}:{self.on}"
 
 
 def text_of(value: object) -> str:
@@ -164,20 +176,31 @@ def _array(array: str | range) -> str:
     return f"{array[0]}-{array[-1]}:{array.step}"
 
 
-def _dependencies(after: JobRef | Iterable[JobRef]) -> list[tuple[JobRef, Condition]]:
+def _dependencies(after: JobRef | Iterable[JobRef]) -> list[Awaited]:
     return list(map(_dependency, [after] if isinstance(after, JobRef) else after))
 
 
-def _dependency(after: JobRef) -> tuple[JobRef, Condition]:
-    if isinstance(after, str):
-        job, colon, condition = after.rpartition(":")
-        if colon and condition.lower() in _CONDITIONS:
-            return job, _CONDITIONS[condition.lower()]
-        if job.isdigit():
-            raise UsageError(
-                f"{condition!r} is no way for a job to end", f"write {job}, {job}:failure or {job}:any"
-            )
-    return after, Condition.SUCCESS
+def _dependency(after: JobRef) -> Awaited:
+    """A name may hold colons too."""
+    if not isinstance(after, str):
+        return Awaited(after)
+    job, *words = after.split(":")
+    condition = None
+    each = False
+    while words:
+        if words[-1].lower() == "each" and not each:
+            each = True
+        elif words[-1].lower() in _CONDITIONS and not condition:
+            condition = _CONDITIONS[words[-1].lower()]
+        else:
+            break
+        words.pop()
+    if words and re.fullmatch(r"[0-9]+(\.[0-9]+)?", job):
+        raise UsageError(
+            f"{words[-1][:40]!r} is no way for a job to end",
+            f"write {job}, {job}:failure, {job}:any or {job}:each",
+        )
+    return Awaited(":".join([job, *words]), condition or Condition.SUCCESS, each)
 
 
 def _read_jobs(words: Sequence[str]) -> list[str]:
@@ -221,6 +244,7 @@ NUMBER = Kind("N", _whole_number, read=_read_whole_number)
 SIZE = Kind("SIZE", parse_size, format_size)
 DURATION = Kind("DURATION", parse_duration, format_duration)
 DURATION_OR_ZERO = Kind("DURATION", _duration_or_zero, format_duration)
+BEGIN = Kind("TIME", begin_times.parse, begin_times.show)
 WARNING = Kind("[SIGNAL@]TIME", _warning, _show_warning)
 EXIT_CODES = Kind("CODES", _exit_codes, lambda codes: list(exit_codes(codes)), repeats=True)
 GPUS = Kind("N", parse_gpus)

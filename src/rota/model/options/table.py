@@ -6,6 +6,7 @@ To add one, give it an entry here and a line in the keywords at the end, and giv
 from collections.abc import Iterable, Mapping
 from typing import TypedDict
 
+from rota.model.jobs.begin_times import Begin
 from rota.model.options import kinds
 from rota.model.options.kinds import Choices, Codes, Duration, FilePath, JobRef, Names, On
 from rota.model.options.option import Group, Option
@@ -72,8 +73,15 @@ _SCHEDULING = [
     Option(
         "after",
         kinds.JOBS,
-        "Start when JOB has succeeded; JOB:failure and JOB:any also work. May be repeated.",
+        "Start when JOB or JOB.TASK has succeeded; :failure and :any also work. "
+        "With JOB:each, each task waits for the one with its number. May be repeated.",
         fixed="it also decides which files the job starts with",
+    ),
+    Option(
+        "begin",
+        kinds.BEGIN,
+        "Start no sooner than this, like 22:00, 2h or 2027-01-05T10:00.",
+        "policy.begin_at",
     ),
     Option(
         "hold",
@@ -313,6 +321,7 @@ class _Alterable(TypedDict, total=False):
     exclusive: bool
     name: str | None
     queue: str | None
+    begin: Begin | None
     priority: int
     urgent: bool
     max_running: int | None

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from rota.core import queries
 from rota.core.inputs.jobs import (
     AddCalls,
-    AwaitFiles,
     CancelJob,
     CancelTasks,
     CredentialChanged,
@@ -27,14 +26,14 @@ from rota.core.state.live import LiveJob, LiveSlot
 from rota.errors import DeniedError, NotFoundError, RefusedError, UnreachableError
 from rota.model.cluster.nodes import Slot, check_node_name
 from rota.model.input_limits import MAX_CPUS, MAX_ID, MAX_MACHINES, check_count, check_number
-from rota.model.jobs.job import DEFAULT_QUEUE, After, Answered, Job, JobPolicy, State
+from rota.model.jobs.job import DEFAULT_QUEUE, Answered, Job, JobPolicy
 from rota.model.jobs.node_setup import NodeUse, check_files
 from rota.model.jobs.submissions import Submission
 from rota.model.jobs.task_credentials import CredentialState
 from rota.model.jobs.task_spec import Command, Inputs
 from rota.server.auth.guard import Caller
-from rota.server.commands import call_graphs
-from rota.server.files import inheritance, shared_directories
+from rota.server.commands import call_graphs, dependencies
+from rota.server.files import shared_directories
 from rota.server.links import waiting_tasks
 from rota.server.queries import job_queries
 from rota.server.writer import Writer
@@ -53,10 +52,13 @@ def submit(writer: Writer, caller: Caller, submission: Submission, now: Now, *, 
         return repeated
     writer.disk.check(sum(len(value) for row in submission.rows for value in row))
     submission = replace(submission, policy=_admitted(writer, caller, submission.policy))
+    submission = replace(
+        submission, policy=replace(submission.policy, after=dependencies.paired(writer, submission))
+    )
     check_blobs(writer, owner, submission.spec.blobs())
     submission = shared_directories.locate(writer, owner, submission, listening=listening)
     check_possible(writer, owner, submission.policy)
-    finished = finished_states(writer, submission.policy.after)
+    finished = dependencies.finished_states(writer, submission.policy.after_as_whole)
     total = submission.total if isinstance(submission.spec.program, Command) else None
     parent = waiting_tasks.slot_named(writer.cluster, submission.parent, owner)
     key = writer.apply(
@@ -64,8 +66,6 @@ def submit(writer: Writer, caller: Caller, submission: Submission, now: Now, *, 
             submission.name, owner, submission.policy, total, finished, parent.record.id if parent else None
         )
     )
-    if inheritance.is_needed(writer, writer.cluster.jobs[key].record):
-        writer.apply(AwaitFiles(key))
     if submission.hold:
         writer.apply(HoldJob(key))
     if credential := submission.spec.credential:
@@ -76,6 +76,7 @@ def submit(writer: Writer, caller: Caller, submission: Submission, now: Now, *, 
     for piece in _pack(submission.rows):
         payloads.add_inputs(key, piece)
         writer.apply(RowsStored(key, piece.stop, piece.weight_bytes))
+    dependencies.await_tasks_and_files(writer, writer.cluster.jobs[key].record, [range(total or 0)])
     return key
 
 
@@ -85,7 +86,6 @@ def check(writer: Writer, caller: Caller, policy: JobPolicy) -> None:
     check_possible(
         writer, caller.user, replace(policy, constraints=replace(policy.constraints, snapshot_bytes=0))
     )
-    finished_states(writer, policy.after)
 
 
 def add_calls(writer: Writer, job: LiveJob, client: str, piece: Inputs) -> None:
@@ -211,7 +211,7 @@ def _admitted(writer: Writer, caller: Caller, policy: JobPolicy) -> JobPolicy:
     """With its queue and that queue's defaults, if the caller may ask for it there."""
     if policy.urgent:
         caller.need_admin("put a job ahead of other people's")
-    policy = in_pools_queue(writer, policy)
+    policy = in_pools_queue(writer, replace(policy, after=dependencies.resolved(writer, policy.after)))
     admission.check_open(writer.cluster, caller.user, policy.queue)
     check_alone(writer, caller, policy)
     return admission.complete(writer.cluster, caller.user, policy)
@@ -258,12 +258,6 @@ def unfinished(writer: Writer, job_id: int) -> LiveJob:
     if job_id not in writer.cluster.jobs:
         raise RefusedError(f"job {job_id} has already finished: it is {record.state}")
     return writer.cluster.jobs[job_id]
-
-
-def finished_states(writer: Writer, dependencies: Iterable[After]) -> dict[int, State]:
-    return {
-        a.job: job_queries.find(writer, a.job).state for a in dependencies if a.job not in writer.cluster.jobs
-    }
 
 
 def _pack(rows: list[list[str]]) -> Iterable[Inputs]:

@@ -4,6 +4,9 @@ A job that has a snapshot, or runs after one that has, awaits its files once its
 What those jobs wrote in copies is delivered, for tasks that run in place, and laid over the snapshot,
 for tasks that do not. What they wrote in place is gathered by a node that has the directory.
 If tasks have each written a file of one name, and it is not known that they appended, the job is held.
+
+A job that runs after others task by task does this once for what all its tasks share, and then for each wave of
+tasks whose counterparts have ended (`paired_files.py`).
 """
 
 import asyncio
@@ -11,33 +14,43 @@ import contextlib
 import hashlib
 import logging
 import os
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from msgspec import msgpack
 from msgspec.structs import replace
 
-from rota.core.inputs.jobs import AlterJob, FilesArrived, FilesDelayed, HoldJob, SpecReplaced
+from rota.core.inputs.jobs import (
+    AlterJob,
+    FilesArrived,
+    FilesDelayed,
+    HoldJob,
+    SpecReplaced,
+    TaskFilesArrived,
+)
 from rota.core.state.clock import Now
+from rota.core.state.live import LiveJob
 from rota.errors import RefusedError, RotaError
 from rota.host.files import archives
 from rota.model.files.deliveries import Delivery
-from rota.model.files.snapshots import Entry, Snapshot, blobs_of, overlay, parents, with_appends_joined
+from rota.model.files.snapshots import Entry, Snapshot, blobs_of, overlay
 from rota.model.jobs.job import Job
 from rota.model.jobs.task_spec import TaskSpec
-from rota.server.files import name_conflicts, shared_directories
+from rota.model.jobs.tasks import Phase
+from rota.server.files import layers, lineage, name_conflicts, shared_directories
 from rota.server.files.file_delivery import FileDelivery
+from rota.server.files.lineage import Source
+from rota.server.files.paired_files import Wave
 from rota.server.files.shared_directories import SharedDirectories
 from rota.server.links.node_requests import NodeRequests
-from rota.server.queries import job_queries
 from rota.server.writer import Writer
 from rota.store.blobs import Upload
+from rota.store.files import Row
 from rota.wire.node_requests import Gather
 
 log = logging.getLogger(__name__)
 _AGAIN_S = 5
-_UNSEEN = (-1, 0)  # the stamp of a version that no task had
 _UNDELIVERED = "they are not yet delivered, and `rota show` of that job says why"  # all users can read this
 
 
@@ -57,13 +70,6 @@ class _NotYetError(Exception):
         self.because = because
 
 
-def is_needed(writer: Writer, job: Job) -> bool:
-    others = (job_queries.find(writer, after.job) for after in job.policy.after)
-    return bool(job.policy.after) and any(
-        each.policy.constraints.snapshot_bytes is not None for each in (job, *others)
-    )
-
-
 class Inheritance:
     def __init__(
         self,
@@ -81,29 +87,33 @@ class Inheritance:
         self._tasks: dict[int, asyncio.Task[None]] = {}
 
     def note(self, job: Job) -> None:
-        if _is_due(job) and job.id not in self._tasks:
+        live = self._writer.cluster.jobs.get(job.id)
+        if live and _is_due(live) and job.id not in self._tasks:
             self._tasks[job.id] = asyncio.create_task(self._see_to(job.id))
 
     async def _see_to(self, key: int) -> None:
         """Try until the job no longer awaits its files."""
         writer = self._writer
         try:
-            while (live := writer.cluster.jobs.get(key)) and _is_due(live.record):
-                if delay := await self._try(live.record):
+            while (live := writer.cluster.jobs.get(key)) and _is_due(live):
+                if delay := await self._try(live):
                     if key in writer.cluster.jobs:
                         writer.apply(delay)
                     await asyncio.sleep(_AGAIN_S)
         finally:
             del self._tasks[key]
 
-    async def _try(self, job: Job) -> FilesDelayed | None:
+    async def _try(self, live: LiveJob) -> FilesDelayed | None:
+        job = live.record
         try:
             spec = self._writer.store.payloads.spec(job.id)
-            earlier = await self._ancestors(job)
-            ready = await self._prepare(job, spec, earlier)
-            if not ready.held_because:
-                ready = ready._replace(held_because=await name_conflicts.find(self._writer, job, earlier))
-            await self._writer.commit(partial(self._let_start, job, spec, ready))
+            earlier = await lineage.of(self._writer, job)
+            if job.awaits_files:
+                await self._see_to_job(job, spec, earlier)
+            elif live.pairing:
+                await self._see_to_wave(
+                    job, spec, earlier.paired, Wave(self._writer, job, live.pairing.lacking_files)
+                )
         except _NotYetError as error:
             return FilesDelayed(job.id, error.job, error.because)
         except Exception as error:
@@ -112,42 +122,74 @@ class Inheritance:
             return FilesDelayed(job.id, job.policy.after[0].job, "the server's log says what has failed")
         return None
 
-    async def _prepare(self, job: Job, spec: TaskSpec, earlier: list[Job]) -> _Ready:
+    async def _see_to_job(self, job: Job, spec: TaskSpec, earlier: lineage.Lineage) -> None:
+        for other in earlier.paired:
+            if other.waits_for and not other.state.finished:  # so what that runs after is not all written
+                raise _NotYetError(other.id, "its job has yet to start")
+        ready = await self._prepare(job, spec, earlier.common)
+        if not ready.held_because:
+            ready = ready._replace(held_because=await name_conflicts.find(self._writer, job, earlier.common))
+        await self._writer.commit(partial(self._let_start, job, spec, ready))
+
+    async def _see_to_wave(self, job: Job, spec: TaskSpec, earlier: list[Job], wave: Wave) -> None:
+        started = time.monotonic()
+        ready = await self._prepare_wave(job, spec, earlier, wave)
+        await self._writer.commit(partial(self._let_wave_start, job, spec, ready, wave))
+        # A node starts a process for each delivery and each search, which should not take all of a CPU.
+        await asyncio.sleep(min(time.monotonic() - started, _AGAIN_S))
+
+    async def _prepare_wave(self, job: Job, spec: TaskSpec, earlier: list[Job], wave: Wave) -> _Ready:
+        for other in earlier:
+            await self._delivery.deliver(other)
+        await wave.read_rows(earlier)
+        undelivered = wave.job_with(Delivery.PENDING, Delivery.COPIED)
+        blocked = wave.job_with(Delivery.BLOCKED)
+        is_everywhere = shared_directories.is_everywhere(self._writer, job, listening=self._is_listening())
+        if not spec.snapshot or (is_everywhere and not job.policy.constraints.frozen):
+            return _in_place(undelivered, blocked)._replace(needs_directory=bool(spec.snapshot))
+        writers = [each for each in earlier if _had_directory(each)]
+        in_place = [each for each in writers if wave.find_in_place(each, as_links=is_everywhere)]
+        if _must_gather(in_place, is_everywhere):
+            if undelivered:
+                raise _NotYetError(undelivered, _UNDELIVERED)
+            found = await self._gather(
+                job, spec, writers, as_links=is_everywhere, changes=wave.gathered_before()
+            )
+            entries = await layers.read_manifest(self._writer, job.owner, found.manifest)
+            wave.gathered = [entry for entry in entries if not archives.flaw(entry)]
+        await wave.lay_out(spec, earlier)
+        return _Ready(frozen=bool(undelivered or blocked), needs_directory=is_everywhere and bool(in_place))
+
+    async def _prepare(self, job: Job, spec: TaskSpec, sources: list[Source]) -> _Ready:
+        earlier = [source.job for source in sources]
         files = self._writer.store.files
         constraints = job.policy.constraints
         undelivered = [each.id for each in earlier if await self._delivery.deliver(each)]
         blocked = [each.id for each in earlier if files.blockage(each.id)]
         is_whole = not undelivered and not blocked
         if not spec.snapshot:
-            if undelivered:
-                raise _NotYetError(undelivered[0], _UNDELIVERED)
-            if blocked:
-                return _Ready(held_because=f"a file of job {blocked[0]} could not be delivered")
-            return _Ready()
+            return _in_place(min(undelivered, default=None), min(blocked, default=None))
         is_everywhere = shared_directories.is_everywhere(self._writer, job, listening=self._is_listening())
         if is_everywhere and is_whole and not constraints.frozen:
             return _Ready(needs_directory=True)
         in_place = [each for each in earlier if _had_directory(each)]
         gathered = None
-        if in_place and not (is_everywhere and all(each.policy.constraints.frozen for each in in_place)):
+        if _must_gather(in_place, is_everywhere):
             if undelivered:  # the directory would show their former versions
                 raise _NotYetError(undelivered[0], _UNDELIVERED)
             gathered = await self._gather(job, spec, in_place, as_links=is_everywhere)
-        inherited = await self._merge(job, spec, earlier, gathered)
+        inherited = await self._merge(job, spec, sources, gathered)
         return _Ready(inherited, frozen=not is_whole, needs_directory=is_everywhere and bool(in_place))
 
-    async def _ancestors(self, job: Job) -> list[Job]:
-        found = dict[int, Job]()
-        pending = [job]
-        while pending:
-            for after in pending.pop().policy.after:
-                if after.job not in found:
-                    found[after.job] = job_queries.find(self._writer, after.job)
-                    pending.append(found[after.job])
-            await asyncio.sleep(0)
-        return [found[key] for key in sorted(found)]
-
-    async def _gather(self, job: Job, spec: TaskSpec, writers: list[Job], *, as_links: bool) -> Snapshot:
+    async def _gather(
+        self,
+        job: Job,
+        spec: TaskSpec,
+        writers: list[Job],
+        *,
+        as_links: bool,
+        changes: list[Entry] | None = None,
+    ) -> Snapshot:
         assert spec.snapshot
         if not (node := await self._directories.node_with(job)):
             raise _NotYetError(
@@ -163,6 +205,7 @@ class Inheritance:
             only_left_out=all(each.policy.constraints.frozen for each in writers),
             is_frozen=job.policy.constraints.frozen,
             as_links=as_links,
+            changes=changes,
         )
         done = await self._node_requests.start(node, job.owner, task)
         if not done.gathered:
@@ -173,31 +216,22 @@ class Inheritance:
         return done.gathered
 
     async def _merge(
-        self, job: Job, spec: TaskSpec, earlier: list[Job], gathered: Snapshot | None
+        self, job: Job, spec: TaskSpec, earlier: list[Source], gathered: Snapshot | None
     ) -> Snapshot | None:
         """The job's snapshot with the earlier jobs' files laid over it. None if they wrote nothing for it."""
         snapshot = spec.snapshot
         blobs = self._writer.store.blobs
         assert snapshot
-
-        def read(manifest: str) -> list[Entry]:
-            return msgpack.decode(blobs.path(job.owner, manifest).read_bytes(), type=list[Entry])
-
-        submitted = await asyncio.to_thread(read, snapshot.manifest)
-        layers: list[tuple[int, list[Entry]]] = []
+        submitted = await layers.read_manifest(self._writer, job.owner, snapshot.manifest)
         known = {entry.path: entry for entry in submitted}
-        for other in earlier:
-            if other.owner == job.owner and other.policy.constraints.snapshot_bytes is not None:
-                layers += self._written_by(other, spec, known)
+        rows = list[Row]()
+        for source in earlier:
+            if layers.has_rows_for(source.job, job):
+                rows += layers.as_seen_by(self._writer, spec, known, source.job, source.rows(self._writer))
                 await asyncio.sleep(0)
-        written = [entry for _, entries in sorted(layers, key=lambda layer: layer[0]) for entry in entries]
-        # The end of a file that the snapshot left out must not pass for the whole of it.
-        begun = {entry.path for entry in written if not (entry.append and entry.was)}
-        begun |= {path for path, entry in known.items() if entry.is_file}
-        written = [entry for entry in written if not entry.append or entry.path in begun]
-        written = with_appends_joined(known, (entry for entry in written if not archives.flaw(entry)))
+        written = layers.over(known, rows)
         if gathered:
-            written += await asyncio.to_thread(read, gathered.manifest)
+            written += await layers.read_manifest(self._writer, job.owner, gathered.manifest)
         if not written:
             return None
 
@@ -218,35 +252,11 @@ class Inheritance:
         except OSError as error:
             raise RefusedError(f"the server cannot store a file: {error.strerror}") from None
 
-    def _written_by(
-        self, other: Job, spec: TaskSpec, known: dict[str, Entry]
-    ) -> Iterator[tuple[int, list[Entry]]]:
-        """By row, what it wrote under this job's directory, and this job's snapshot has missed."""
-        assert spec.snapshot
-        store = self._writer.store
-        top = spec.cwd.rstrip("/") + "/"
-        directory = store.payloads.spec(other.id).cwd
-        merged = store.files.merged(other.id)
-        for row in store.files.after(other.id):
-            if row.state is Delivery.INTERNAL:
-                continue
-            entries = []
-            for entry in row.entries:
-                path = os.path.join(directory, entry.path)
-                if path.startswith(top):
-                    # What it took for a new file has turned out to be the end of one.
-                    was = _UNSEEN if not entry.was and (row.id, entry.path) in merged else entry.was
-                    entries.append(replace(entry, path=path.removeprefix(top), was=was))
-            if row.state is Delivery.DELIVERED and (row.delivered_at or 0) < spec.snapshot_at:
-                meanwhile = (row.delivered_at or 0) > spec.snapshot.taken_at
-                entries = [entry for entry in entries if _was_missed(entry, known, meanwhile=meanwhile)]
-            yield row.id, entries
-
     def _let_start(self, job: Job, spec: TaskSpec, ready: _Ready, now: Now) -> None:
         cluster = self._writer.cluster
         payloads = self._writer.store.payloads
         live = cluster.jobs.get(job.id)
-        if not live or not _is_due(live.record):
+        if not live or not _is_due(live):
             return
         current = payloads.spec(job.id)
         if current.snapshot != spec.snapshot:  # a retry has brought other code, so all this is done again
@@ -254,6 +264,19 @@ class Inheritance:
         if ready.inherited != current.inherited:
             payloads.replace_spec(job.id, replace(current, inherited=ready.inherited))
             self._writer.apply(SpecReplaced(job.id))
+        self._adjust(live, ready)
+        self._writer.apply(FilesArrived(job.id))
+
+    def _let_wave_start(self, job: Job, spec: TaskSpec, ready: _Ready, wave: Wave, now: Now) -> None:
+        live = self._writer.cluster.jobs.get(job.id)
+        # After a retry, all this is done again.
+        if live and not live.record.awaits_files and self._writer.store.payloads.spec(job.id) == spec:
+            wave.store(now.wall)
+            self._adjust(live, ready)
+            self._writer.apply(TaskFilesArrived(job.id, wave.spans))
+
+    def _adjust(self, live: LiveJob, ready: _Ready) -> None:
+        job = live.record
         was = live.record.policy.constraints
         constraints = replace(
             was,
@@ -265,20 +288,28 @@ class Inheritance:
             self._writer.apply(AlterJob(job.id, replace(live.record.policy, constraints=constraints)))
         if ready.held_because:
             self._writer.apply(HoldJob(job.id, ready.held_because))
-        self._writer.apply(FilesArrived(job.id))
 
 
-def _is_due(job: Job) -> bool:
-    return job.awaits_files and not job.waits_for and not job.state.finished
+def _is_due(live: LiveJob) -> bool:
+    job = live.record
+    if job.waits_for or job.state.finished:
+        return False
+    if not live.pairing:
+        return job.awaits_files
+    return bool(live.pairing.lacking_files or (job.awaits_files and live.tasks.counts[Phase.READY]))
+
+
+def _in_place(undelivered: int | None, blocked: int | None) -> _Ready:
+    """For a job that runs in the directory itself. These are jobs whose files have not all reached that."""
+    if undelivered:
+        raise _NotYetError(undelivered, _UNDELIVERED)
+    return _Ready(held_because=f"a file of job {blocked} could not be delivered" if blocked else None)
+
+
+def _must_gather(in_place: list[Job], is_everywhere: bool) -> bool:
+    """What a frozen job has written through its links is linked into the next one too."""
+    return bool(in_place) and not (is_everywhere and all(each.policy.constraints.frozen for each in in_place))
 
 
 def _had_directory(job: Job) -> bool:
     return job.started_at is not None and (job.had_directory or job.policy.constraints.snapshot_bytes is None)
-
-
-def _was_missed(entry: Entry, known: dict[str, Entry], *, meanwhile: bool) -> bool:
-    """For a file that had landed by the time of the submit. If the user has changed it since, that counts."""
-    taken = known.get(entry.path)
-    if taken and not taken.is_left_out:
-        return taken.stamp == entry.was or bool(entry.append and meanwhile)
-    return meanwhile or any(known[at].is_left_out for at in (entry.path, *parents(entry.path)) if at in known)

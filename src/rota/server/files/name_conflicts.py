@@ -13,6 +13,8 @@ from typing import NamedTuple
 from rota.model.files.deliveries import Delivery
 from rota.model.files.snapshots import Basis, Entry, Stamp
 from rota.model.jobs.job import Job
+from rota.server.files import layers
+from rota.server.files.lineage import Source
 from rota.server.writer import Writer
 
 _CHUNK_BYTES = 1 << 20
@@ -27,28 +29,28 @@ class _Version(NamedTuple):
 _Made = dict[str, dict[Stamp | None, _Version]]
 
 
-async def find(writer: Writer, job: Job, earlier: list[Job]) -> str | None:
+async def find(writer: Writer, job: Job, earlier: list[Source]) -> str | None:
     """Why the job should be held. All users can read that, so it names no file."""
     made: _Made = {}
-    for other in earlier:
-        has_copies = other.owner == job.owner and other.policy.constraints.snapshot_bytes is not None
-        if has_copies and await _has_clash(writer, other, made):
+    for source in earlier:
+        if layers.has_rows_for(source.job, job) and await _has_clash(writer, source, made):
             return (
-                f"a task of job {other.id} wrote a file without seeing another version of it, "
+                f"a task of job {source.job.id} wrote a file without seeing another version of it, "
                 "so the result may differ from a run in place; `rota show` names the file"
             )
         await asyncio.sleep(0)
     return None
 
 
-async def _has_clash(writer: Writer, job: Job, made: _Made) -> bool:
+async def _has_clash(writer: Writer, source: Source, made: _Made) -> bool:
+    job = source.job
     files = writer.store.files
     directory = writer.store.payloads.spec(job.id).cwd
     ran_in_place = job.had_directory and not job.policy.constraints.frozen
     outcome = files.outcome(job.id)
     displaced = {path for path, _ in outcome.renamed}.union(outcome.identical)
     written_over = {path for path, _ in outcome.kept}
-    for row in list(files.after(job.id)):
+    for row in list(source.rows(writer)):
         # Nothing tells one worker's rows from another's.
         maker = job.id, -row.id if row.task is None else row.task
         for entry in row.entries:

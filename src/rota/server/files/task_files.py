@@ -18,6 +18,7 @@ from rota.model.jobs.task_spec import TaskSpec
 from rota.model.jobs.tasks import Phase
 from rota.model.text import shown
 from rota.server.commands.job_commands import check_blobs
+from rota.server.files import paired_files
 from rota.server.queries import job_queries
 from rota.server.writer import Writer
 from rota.store.files import Row
@@ -121,15 +122,18 @@ def changes(writer: Writer, job: int, after: int, *, of_workers: bool) -> list[C
 
 
 def carried(
-    writer: Writer, job: int, spec: TaskSpec, span: range, *, in_place: bool
+    writer: Writer, job: Job, spec: TaskSpec, span: range, *, in_place: bool
 ) -> dict[int, list[Entry]]:
-    """What the earlier attempts of these tasks wrote. In place that is nothing, once it has all landed."""
-    found = {task: writer.store.files.of_task(job, task, spec.fresh_after) for task in span}
-    return {
-        task: [entry for row in rows for entry in row.entries]
-        for task, rows in found.items()
-        if rows and not (in_place and all(row.state in _HAS_LANDED for row in rows))
-    }
+    """What these tasks' counterparts and earlier attempts wrote. In place that is nothing, once it has all landed."""
+    found = {}
+    for task in span:
+        rows = [row for row in writer.store.files.of_task(job.id, task, spec.fresh_after) if row.attempt]
+        if in_place and all(row.state in _HAS_LANDED for row in rows):
+            continue
+        inherited = paired_files.inherited(writer, job.id, task) if job.inherits_by_task else []
+        if rows or inherited:
+            found[task] = [*inherited, *(entry for row in rows for entry in row.entries)]
+    return found
 
 
 def of_unfinished_tasks(writer: Writer, job: Job) -> list[str]:
@@ -137,7 +141,7 @@ def of_unfinished_tasks(writer: Writer, job: Job) -> list[str]:
     paths: dict[str, None] = {}
     for row in writer.store.files.after(job.id):
         if row.task is None:
-            is_needed = row.state is Delivery.INTERNAL
+            is_needed = job.calls and row.state is Delivery.INTERNAL
         else:
             [(_, task_state)] = writer.store.records.runs(job.id, row.task, row.task + 1)
             is_needed = task_state.phase is not Phase.SUCCEEDED

@@ -125,15 +125,13 @@ class Dispatch:
         is_retry = run.attempt > 1
         job = cluster.jobs[slot.job].record
         constraints = job.policy.constraints
-        if constraints.snapshot_bytes is None or not (job.calls or is_retry):
+        if constraints.snapshot_bytes is None or not (job.calls or is_retry or job.inherits_by_task):
             return run
         in_place = constraints.in_place(cluster.nodes[slot.node].record.info.site)
         if not job.calls:
             spec = self._spec(job.id, node.grant.pool)
             span = range(run.first, run.stop)
-            return replace(
-                run, carried=task_files.carried(self._writer, job.id, spec, span, in_place=in_place)
-            )
+            return replace(run, carried=task_files.carried(self._writer, job, spec, span, in_place=in_place))
         if in_place:
             return run
         if len(sent.rows) > _REMEMBERED:

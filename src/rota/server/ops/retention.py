@@ -20,10 +20,11 @@ from operator import itemgetter
 from pathlib import Path
 
 from rota.core.state.clock import Now
+from rota.core.state.live import LiveJob
 from rota.errors import RefusedError
 from rota.model.files.snapshots import blobs_of
 from rota.model.jobs.job import Job
-from rota.model.jobs.tasks import DIGEST, Blob
+from rota.model.jobs.tasks import DIGEST, Blob, Phase
 from rota.server.ops.intermediates import Intermediates
 from rota.server.queries import job_queries
 from rota.server.writer import Writer
@@ -215,7 +216,7 @@ def _heir(writer: Writer, job: Job) -> int | None:
         return None
     seen = set[int]()
     for live in writer.cluster.jobs.values():
-        pending = [live.record] if live.record.awaits_files else []
+        pending = [live.record] if _is_to_inherit(live) else []
         while pending:
             earlier = {after.job for after in pending.pop().policy.after if after.job >= job.id} - seen
             if job.id in earlier:
@@ -223,6 +224,10 @@ def _heir(writer: Writer, job: Job) -> int | None:
             seen |= earlier
             pending += (job_queries.find(writer, other) for other in earlier)
     return None
+
+
+def _is_to_inherit(job: LiveJob) -> bool:
+    return job.record.awaits_files or (job.record.inherits_by_task and job.tasks.counts[Phase.BLOCKED] > 0)
 
 
 def _pages_of_kept_blobs(store: Store, job: Job) -> Iterator[set[str]]:

@@ -140,7 +140,7 @@ def _for_replay(writer: Writer, job: Job) -> PastJob | None:
         id=job.id,
         owner=job.owner,
         queue=policy.queue,
-        submitted_at=job.submitted_at,
+        submitted_at=max(job.submitted_at, min(policy.begin_at or 0, job.started_at or 0)),
         request=replace(policy.request, time_s=limit_s and max(limit_s * ran / tasks, task_s)),
         tasks=tasks,
         task_s=task_s,

@@ -105,6 +105,7 @@ def job_view(writer: Writer, job: Job, known: wait_reasons.Known | None = None) 
         ended_at=job.ended_at,
         cloud_options=policy.constraints.cloud_options,
         interactive=policy.interactive,
+        begin_at=policy.begin_at,
         remaining_s=queries.remaining_s(live) if live else None,
         undelivered_files=0
         if policy.constraints.snapshot_bytes is None

@@ -84,6 +84,7 @@ export function Job({ name, query }) {
     Queue: job.queue,
     "Each task": format.request(job.request),
     Submitted: format.moment(job.submitted_at),
+    ...(job.begin_at && { Begins: format.moment(job.begin_at) }),
     [job.ended_at ? "Ended" : "Outlook"]: html`${job.ended_at && `${format.ago(job.ended_at)}, `}<${Reason} text=${outlook(job)} />`,
   };
   // What describes a finished job is read once, and again if it is retried.

@@ -21,6 +21,7 @@ _NAMES = {
     "priority": "priority",
     "queue": "hard queue list",
     "cpus": "slot range",
+    "begin": "start time",
     "max_running": "task concurrency",
     **dict.fromkeys(("mem", "time", "gpus", "node", "label", "exclusive"), "hard resource list"),
 }
@@ -32,6 +33,7 @@ _CHANGEABLE = {
     "slots",
     "max_running",
     "hold",
+    "begin",
     "time",
     "gpus",
     "gpu_type",
@@ -47,7 +49,7 @@ def run(words: list[str]) -> int:
         raise UsageError("give a job, and what to change")
     if said.idle or said.values.keys() - _CHANGEABLE:
         raise UsageError(
-            "only -p, -q, -l, -pe, -tc and -h can be changed", "delete the job, and submit it again"
+            "only -p, -q, -l, -pe, -tc, -a and -h can be changed", "delete the job, and submit it again"
         )
     client = Client()
     status = 0

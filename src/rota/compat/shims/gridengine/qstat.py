@@ -11,7 +11,7 @@ from rota.compat.shims.gridengine import job_names
 from rota.compat.shims.rows import Row
 from rota.directives.options import Option, Said, Table, flag, idle, listed, one_of
 from rota.errors import UsageError
-from rota.model.reasons import Dependency, Held
+from rota.model.reasons import AwaitsTask, Dependency, Held
 from rota.model.text import plain
 
 _HEADER = f"job-ID  prior   name       user         state submit/start at     {'queue':30} slots ja-task-ID "
@@ -88,7 +88,7 @@ def _state(row: Row) -> str:
     return (
         "Eqw"
         if isinstance(reason, Held) and reason.because
-        else ("h" if isinstance(reason, Held | Dependency) else "") + "qw"
+        else ("h" if isinstance(reason, Held | Dependency | AwaitsTask) else "") + "qw"
     )
 
 
@@ -152,6 +152,7 @@ def _describe(client: Client, said: Said) -> int:
         fields = {
             "job_number": key,
             "submission_time": time.ctime(job.submitted_at),
+            "execution_time": job.begin_at and time.ctime(job.begin_at),
             "owner": job.owner,
             "sge_o_workdir": job.batch_compat and job.batch_compat.submit_dir,
             "cwd": None if job.batch_compat and job.batch_compat.at_home else job.cwd,
@@ -161,7 +162,8 @@ def _describe(client: Client, said: Said) -> int:
             "job_name": own[0].name,
             "hard_queue_list": job.queue,
             "script_file": "STDIN" if job.script == "-" else job.script,
-            "jid_predecessor_list": ",".join(str(after.job) for after in job.after),
+            "jid_predecessor_list": ",".join(str(after.job) for after in job.after if not after.each),
+            "ja_ad_predecessor_list": ",".join(str(after.job) for after in job.after if after.each),
             "job-array tasks": ",".join(filter(None, map(job_names.tasks, own))),
             "error reason" if _state(own[-1]) == "Eqw" else "scheduling info": job.message,
         }

@@ -104,7 +104,7 @@ def _lines(row: Row, detail: JobDetail) -> list[str]:
     used, limit = (
         slurm_fields.duration(seconds, full=True) for seconds in (slurm_fields.elapsed_s(row), request.time_s)
     )
-    started = slurm_fields.moment(slurm_fields.started_at(row))
+    started = slurm_fields.moment(slurm_fields.starts_at(row))
     ends = slurm_fields.moment(slurm_fields.ends_at(row))
     dependency = slurm_fields.dependency(row)
     return [

@@ -13,7 +13,7 @@ from rota.errors import UsageError
 from rota.model import reasons
 from rota.model.jobs import dialects
 from rota.model.jobs.dialects import SLURM_TASKS
-from rota.model.jobs.job import State
+from rota.model.jobs.job import After, State
 from rota.model.jobs.tasks import Cause
 from rota.model.options.kinds import node_patterns
 from rota.model.text import plain
@@ -51,6 +51,8 @@ _FAILURES = {Cause.TIME_LIMIT: "TIMEOUT", Cause.OUT_OF_MEMORY: "OUT_OF_MEMORY", 
 _REASONS: dict[type, str] = {
     reasons.Held: "JobHeldUser",
     reasons.Dependency: "Dependency",
+    reasons.AwaitsTask: "Dependency",
+    reasons.BeginTime: "BeginTime",
     reasons.Backoff: "BeginTime",
     reasons.MaxRunning: "JobArrayTaskLimit",
     reasons.OverLimit: "AssociationResourceLimit",
@@ -175,6 +177,15 @@ def started_at(row: Row) -> float | None:
     return row.attempt.started_at if row.attempt else None
 
 
+def starts_at(row: Row) -> float | None:
+    """A pending job shows its begin time there."""
+    return (
+        row.job.begin_at
+        if isinstance(row.job.reason, reasons.BeginTime) and not row.attempt
+        else started_at(row)
+    )
+
+
 def ended_at(row: Row) -> float | None:
     return row.attempt.ended_at if row.attempt else row.job.ended_at
 
@@ -202,9 +213,15 @@ def comment(row: Row) -> str:
 
 
 def dependency(row: Row) -> str:
+    waits = row.job.after if reason(row) == "Dependency" else ()
+    return ",".join(f"{_dependency(after)}(unfulfilled)" for after in waits) or "(null)"
+
+
+def _dependency(after: After) -> str:
+    if after.each:
+        return f"aftercorr:{after.job}_*"
     words = {"success": "afterok", "failure": "afternotok", "any": "afterany"}
-    waits = row.job.after if isinstance(row.job.reason, reasons.Dependency) else ()
-    return ",".join(f"{words[after.on]}:{after.job}(unfulfilled)" for after in waits) or "(null)"
+    return f"{words[after.on]}:{after.name.replace('.', '_')}"
 
 
 def passes(row: Row, said: Said) -> bool:

@@ -133,7 +133,7 @@ def _columns(*, apart: bool, converted: bool) -> dict[str, Column[Row]]:
         "l": _duration("TIME_LIMIT", "TimeLimit", lambda row: row.job.request.time_s),
         "L": _duration("TIME_LEFT", "TimeLeft", _left_s),
         "V": _moment("SUBMIT_TIME", "SubmitTime", lambda row: row.job.submitted_at),
-        "S": _moment("START_TIME", "StartTime", slurm_fields.started_at),
+        "S": _moment("START_TIME", "StartTime", slurm_fields.starts_at),
         "e": _moment("END_TIME", "EndTime", slurm_fields.ends_at),
         "D": Column("NODES", "NumNodes", lambda row: 1),
         "C": Column("CPUS", "NumCPUs", lambda row: row.job.request.cpus),
