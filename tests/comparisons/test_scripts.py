@@ -196,6 +196,27 @@ _SLURM_CASES = {
         scontrol release $first; drain; ending""",
         "first \nmend afternotok:\nlast",
     ),
+    "task by task": (
+        """
+        #!/bin/bash
+        #SBATCH -o /dev/null
+        [ $1$SLURM_ARRAY_TASK_ID != a1 ] || until [ -s b3 ] && [ -s c ]; do sleep 0.05; done
+        [ $1$SLURM_ARRAY_TASK_ID != a5 ] || exit 1
+        ls ${2:-job.sh}${2:+$SLURM_ARRAY_TASK_ID} > $1$SLURM_ARRAY_TASK_ID
+        """,
+        """submit -H -a 1-5:2 job.sh a; first=$job
+        submit --kill-on-invalid-dep=yes -a 1,3,5 -d aftercorr:$first job.sh b a; second=$job
+        submit -d afterok:${first}_3 job.sh c a3; squeue -h -j $job -o %E | tr -d 0-9
+        submit -d afternotok:${first}_5 job.sh d
+        scontrol release $first; drain""",
+        "--- ./b1\na1\n--- ./b3\na3\n--- ./c\na3\n--- ./d",
+    ),
+    "a begin time": (
+        "#!/bin/bash\n#SBATCH -o /dev/null --begin=01/05/68-10:00\n",
+        """submit job.sh; until squeue -h -j $job -o '%T %r %S' | grep BeginTime; do sleep 0.1; done; scancel $job
+        run -b 2020-01-01 job.sh""",
+        "PENDING BeginTime 2068-01-05T10:00:00",
+    ),
     "it submits its own sequel": (
         """
         #!/bin/bash
@@ -368,6 +389,22 @@ _GRID_ENGINE_CASES = {
         """,
         "submit job.sh 1; until grep -qs 2 rounds; do sleep 0.1; done; drain",
         "round 2",
+    ),
+    "task by task": (
+        """
+        #$ -S /bin/bash -cwd -j y -o /dev/null -t 1-2
+        [ $1$SGE_TASK_ID != a1 ] || until [ -s b2 ]; do sleep 0.05; done
+        ls $2$SGE_TASK_ID > $1$SGE_TASK_ID 2> /dev/null
+        """,
+        """submit -h -N first job.sh a none; first=$job; submit -hold_jid_ad first job.sh b a
+        qstat -s hd | tail -n +3 | cut -c 17-26,41-45; qalter -h U $first > /dev/null; until_file b1; drain""",
+        "--- ./b1\na1\n--- ./b2\na2",
+    ),
+    "a begin time": (
+        "#$ -cwd -j y -o /dev/null -a 203501051000\necho ran > out\n",
+        """submit job.sh; qstat -s ha | tail -n +3 | cut -c 17-26,41-45; qstat -j $job | grep execution_time
+        qalter -a 202001010000 $job > /dev/null; until_file out; drain""",
+        "Fri Jan  5 10:00:00 2035",
     ),
     "it deletes itself": (
         "#$ -S /bin/bash -cwd -j y\necho before; qdel $JOB_ID > /dev/null; sleep 60; echo after\n",

@@ -24,6 +24,7 @@ EXAMPLES = {
     "DURATION": ("1h30m", "1h30m"),
     "[SIGNAL@]TIME": ("TERM@5m", "TERM@5m"),
     "CODES": ("3,5-6", [3, 5, 6]),
+    "TIME": ("2099-01-05T10:00", "2099-01-05 10:00"),
     "AMOUNT": ("0.5", 0.5),
     "RANGES": ("1-3", "1-3"),
     "NAME=VALUE": ("A=1", {"A": "1"}),

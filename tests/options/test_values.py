@@ -33,7 +33,7 @@ def test_a_mistyped_keyword_gets_the_one_that_was_meant():
 def test_a_line_may_end_its_list_of_jobs_with_a_comma_and_a_colon_is_warned_of(tmp_path):
     (script := tmp_path / "job.sh").write_text("#!/bin/sh\n#ROTA --after 2,\n#ROTA: --time 5s\ntrue\n")
     made = script_directives.draft([], {"script": script})
-    assert [job for job, _ in made.after] == ["2"]
+    assert [awaited.job for awaited in made.after] == ["2"]
     assert made.meaning.notes == ["job.sh, line 3 is ignored: #ROTA is followed by a colon"]
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from rota.host.files import evidence
 from rota.wire import api
 
-from support.clusters import until
+from support.clusters import gate, until
 
 
 @pytest.fixture
@@ -110,3 +110,24 @@ def test_between_two_kernels_a_directory_is_known_by_what_is_in_it(tmp_path):
     copied = tuple(replace(witness, ctime_ns=1) for witness in served.witnesses)
     assert not evidence.reach(str(tmp_path), replace(served, witnesses=copied))
     assert not evidence.reach(str(tmp_path / "absent"), served)
+
+
+@pytest.mark.parametrize("nodes", ["far far far", "near far far", "far near far", "near far near"])
+def test_each_task_finds_what_its_counterparts_wrote_while_their_jobs_still_run(site, nodes):
+    for name in set(nodes.split()):
+        site.join_as(name)
+    (site.cwd / ".gitignore").write_text("out/\n")
+    first_on, second_on, third_on = nodes.split()
+    code = f"[ {{}} = 1 ] || {gate(site.cwd.parent / 'gate')}; mkdir -p out; echo a{{}} | tee out/{{}} > {{}}.tmp"
+    first = site.shell(code, array="1-2", node=first_on)
+    second = site.shell(
+        "echo b{} >> out/{}; mv {}.tmp {}.txt", array="1-2", node=second_on, after=f"{first}:each"
+    )
+    third = site.shell("cat out/{} {}.*", array="1-2", node=third_on, after=f"{second}:each")
+    single = site.shell("cat out/1 1.*", node=third_on, after=f"{second}.1")
+    assert site.client.output(site.client.wait(single)).split() == ["a1", "b1", "a1"]
+    until(lambda: site.client.show(third).tasks.finished)
+    site.kill("server")
+    site.listen(prefix=site.prefix)
+    (site.cwd.parent / "gate").touch()
+    assert site.client.output(site.client.wait(third)).split() == ["a1", "b1", "a1", "a2", "b2", "a2"]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from msgspec import msgpack
 
+from rota.model.jobs.job import Condition
 from rota.model.jobs.tasks import Cause, Ending
 
 LOST_AFTER_S = 25
@@ -45,6 +46,12 @@ class Run:
         return self.forfeit or self.node.silent_s >= LOST_AFTER_S
 
 
+def _needed_tasks(policy, task):
+    """Those of other arrays that must have succeeded. All arrays here count from 1."""
+    of_tasks = (after for after in policy.after if after.on is Condition.SUCCESS)
+    return [(after.job, task if after.each else after.task - 1) for after in of_tasks]
+
+
 class Checker:
     def __init__(self):
         self.acknowledged, self.policy = {}, {}  # ids by key, and policies by name
@@ -52,7 +59,7 @@ class Checker:
         self.requeued = set()  # attempts that a user has asked to repeat, however they end
         self.inputs = {}  # of each call that was acknowledged
 
-    def started(self, node, runner, task, given):
+    def started(self, node, runner, task, given, wall):
         opened, earlier = runner.opened, self.runs[runner.opened.job, task]
         run = Run(
             node,
@@ -68,6 +75,12 @@ class Checker:
             is_made = any(value in (each.mark, each.digest) for each in made)
             hold(8, is_made, f"call {run.job}.{task} started before its input {needed} had succeeded")
         policy = self.policy[opened.name]
+        hold(8, wall >= (policy.begin_at or 0), f"job {run.job} started before its begin time")
+        for needed in _needed_tasks(policy, task):
+            has_succeeded = any(
+                each.ending and each.ending.cause is Cause.SUCCESS for each in self.runs[needed]
+            )
+            hold(8, has_succeeded, f"task {run.job}.{task} started before {needed} had succeeded")
         for other in earlier:
             has_failed = other.ending and (other.ending.cause is not Cause.SUCCESS or not other.is_stored)
             is_asked = (run.job, task, other.attempt) in self.requeued
@@ -176,6 +189,16 @@ class Checker:
             if cause == Cause.SUCCESS and results:  # a blob is stored as a list of its digest
                 stored = [each[0] if isinstance(each, list) else each for each in msgpack.decode(results)]
                 values |= {(job, task): value for task, value in enumerate(stored, first)}
+        policies = {job: self.policy[name] for name, job in self.acknowledged.items()}
+        for (job, task), cause in causes.items():
+            if needed := _needed_tasks(policies[job], task):
+                could_run = all(causes[each] == Cause.SUCCESS for each in needed)
+                hold(
+                    8,
+                    could_run or cause in (Cause.DEPENDENCY, Cause.CANCELLED),
+                    f"{job}.{task} was not skipped",
+                )
+                hold(8, not could_run or cause != Cause.DEPENDENCY, f"{job}.{task} was skipped for nothing")
         for call, inputs in self.inputs.items():
             could_run = all(causes[each] == Cause.SUCCESS for each in inputs)
             hold(

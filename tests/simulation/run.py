@@ -85,7 +85,9 @@ class Node(Host):
             seconds, given = worker.load(runner, task) if worker else (float(program.argv[0]), {})
         except NotReadyError:
             return Play(0, Ending(Cause.DEPENDENCY))
-        run = self._simulation.checker.started(self, runner, task, given)
+        run = self._simulation.checker.started(
+            self, runner, task, given, EPOCH + self._simulation.loop.time()
+        )
         seconds *= chance.uniform(0.5, 1.5) if chance.random() < 0.97 else 20
         ending = Ending(Cause.EXIT_CODE, 1) if chance.random() < (0.02 if worker else 0.06) else SUCCESS
         values = (run.mark,) if worker else ()
@@ -245,6 +247,7 @@ class Simulation:
         self.service, self.is_faulty, self.engine, self._home = None, False, Engine(self), Home(directory)
         self._has_pool, self._unanswered, self._failure = seed % 3 == 0, 0, None
         self._has_graph = seed % 2 == 0
+        self._totals = {}  # of the arrays, by name
         self.full_until = self.starved_until = 0
 
     def run(self):
@@ -373,12 +376,23 @@ class Simulation:
     def _submit(self, name):
         pick, known = self.chance.choice, list(self.checker.acknowledged.values())
         seconds, tasks = pick([(0.004, 20), (0.004, 50), (0.5, 8), (6, 4), (25, 2)])
+        after = (After(pick(known), Condition.ANY),) if known and pick([0, 0, 1]) else ()
+        sweeps = [
+            (job, self._totals[key]) for key, job in self.checker.acknowledged.items() if key in self._totals
+        ]
+        if sweeps and pick([0, 0, 1]):
+            other, total = pick(sweeps)
+            tasks = min(tasks, total)
+            on = pick([Condition.SUCCESS, Condition.SUCCESS, Condition.ANY])
+            after += (pick([After(other, on, each=True)] * 2 + [After(other, on, task=tasks)]),)
+        self._totals[name] = tasks
         policy = self.checker.policy[name] = JobPolicy(
             Resources(pick([1, 1, 2]), pick([None, 3 << 30]), pick([None, None, None, 0.5, 1])),
             retries=pick([0, 2]),
             rerun=pick([True, True, False]),
             max_running=pick([None, None, 2]),
-            after=(After(pick(known), Condition.ANY),) if known and pick([0, 0, 1]) else (),
+            after=after,
+            begin_at=pick([None, None, None, EPOCH + self.loop.time() + 20]),
         )
         submission = Submission(
             name, name, TaskSpec(Command((str(seconds),), array=f"1-{tasks}"), "/", {}), policy

@@ -11,11 +11,12 @@ from rota.compat.shims.gridengine import job_names
 from rota.compat.shims.rows import Row
 from rota.directives.options import Option, Said, Table, flag, idle, listed, one_of
 from rota.errors import UsageError
-from rota.model.reasons import AwaitsTask, Dependency, Held
+from rota.model.reasons import AwaitsTask, BeginTime, Dependency, Held
 from rota.model.text import plain
 
 _HEADER = f"job-ID  prior   name       user         state submit/start at     {'queue':30} slots ja-task-ID "
 _KIND = r"h[uosjad]?|[prsa]"  # after h, a letter says whose hold it is
+_HOLDS: dict[type, str] = {Held: "hu", Dependency: "hj", AwaitsTask: "hd", BeginTime: "ha"}
 
 
 def _kinds(text: str) -> set[str]:
@@ -28,8 +29,8 @@ def _kinds(text: str) -> set[str]:
 def _kinds_of(row: Row) -> set[str]:
     if row.attempt:
         return {"a", "r"}
-    if _state(row) == "hqw":
-        return {"a", "p", "h", "hu" if isinstance(row.job.reason, Held) else "hj"}
+    if hold := _HOLDS.get(type(row.job.reason)):
+        return {"a", "p"} if _state(row) == "Eqw" else {"a", "p", "h", hold}
     return {"a", "p"}
 
 
