@@ -205,10 +205,10 @@ _SLURM_CASES = {
         ls ${2:-job.sh}${2:+$SLURM_ARRAY_TASK_ID} > $1$SLURM_ARRAY_TASK_ID
         """,
         """submit -H -a 1-5:2 job.sh a; first=$job
-        submit --kill-on-invalid-dep=yes -a 1,3,5 -d aftercorr:$first job.sh b a; second=$job
+        submit -a 1,3,5 -d aftercorr:$first job.sh b a; second=$job
         submit -d afterok:${first}_3 job.sh c a3; squeue -h -j $job -o %E | tr -d 0-9
         submit -d afternotok:${first}_5 job.sh d
-        scontrol release $first; drain""",
+        scontrol release $first; until_file b1; until_file d; scancel $second; drain""",
         "--- ./b1\na1\n--- ./b3\na3\n--- ./c\na3\n--- ./d",
     ),
     "a begin time": (

@@ -25,7 +25,9 @@ def submit(model, array, *after):
     key = model.apply(SubmitJob("job", "ada", JobPolicy(after=after), total, {}))
     record = model.cluster.jobs[key].record
     with model.store.database.transaction():
-        model.store.records.save([events.JobChanged(record)])
+        model.store.records.save(
+            [events.UserChanged(model.cluster.users["ada"].record), events.JobChanged(record)]
+        )
         model.store.payloads.add_submission(
             key, "ada", str(key), TaskSpec(Command(("true",), array=array), "/")
         )

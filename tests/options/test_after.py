@@ -56,7 +56,7 @@ def test_a_retry_goes_through_whole_jobs_and_paired_ones(cluster):
     for retried in (first, third, first):
         assert cluster.client.wait(third).state == "cancelled"
         cluster.client.wait(second)
-        if cluster.client.attempts(first)[-1].attempt == 3:
+        if len(cluster.causes(first)) == 3:
             (cluster.cwd / "mended").touch()
         cluster.client.retry(retried)
     assert cluster.client.wait(third).state == "succeeded"

@@ -149,15 +149,17 @@ class Inheritance:
             return _in_place(undelivered, blocked)._replace(needs_directory=bool(spec.snapshot))
         writers = [each for each in earlier if _had_directory(each)]
         in_place = [each for each in writers if wave.find_in_place(each, as_links=is_everywhere)]
+        await wave.lay_out(spec, earlier)
         if _must_gather(in_place, is_everywhere):
             if undelivered:
                 raise _NotYetError(undelivered, _UNDELIVERED)
-            found = await self._gather(
-                job, spec, writers, as_links=is_everywhere, changes=wave.gathered_before()
-            )
+            changes = wave.gathered_before()
+            if _mirrors_directory(job) and not blocked:
+                spec = replace(spec, snapshot=spec.inherited or spec.snapshot)
+                changes = [*wave.written, *changes]
+            found = await self._gather(job, spec, writers, as_links=is_everywhere, changes=changes)
             entries = await layers.read_manifest(self._writer, job.owner, found.manifest)
             wave.gathered = [entry for entry in entries if not archives.flaw(entry)]
-        await wave.lay_out(spec, earlier)
         return _Ready(frozen=bool(undelivered or blocked), needs_directory=is_everywhere and bool(in_place))
 
     async def _prepare(self, job: Job, spec: TaskSpec, sources: list[Source]) -> _Ready:
@@ -173,12 +175,15 @@ class Inheritance:
         if is_everywhere and is_whole and not constraints.frozen:
             return _Ready(needs_directory=True)
         in_place = [each for each in earlier if _had_directory(each)]
-        gathered = None
+        submitted = await layers.read_manifest(self._writer, job.owner, spec.snapshot.manifest)
+        written = await self._written_in_copies(job, spec, sources, submitted)
         if _must_gather(in_place, is_everywhere):
             if undelivered:  # the directory would show their former versions
                 raise _NotYetError(undelivered[0], _UNDELIVERED)
-            gathered = await self._gather(job, spec, in_place, as_links=is_everywhere)
-        inherited = await self._merge(job, spec, sources, gathered)
+            changes = written if written and is_whole and _mirrors_directory(job) else None
+            gathered = await self._gather(job, spec, in_place, as_links=is_everywhere, changes=changes)
+            written += await layers.read_manifest(self._writer, job.owner, gathered.manifest)
+        inherited = await self._merge(job, spec.snapshot, submitted, written) if written else None
         return _Ready(inherited, frozen=not is_whole, needs_directory=is_everywhere and bool(in_place))
 
     async def _gather(
@@ -188,7 +193,7 @@ class Inheritance:
         writers: list[Job],
         *,
         as_links: bool,
-        changes: list[Entry] | None = None,
+        changes: list[Entry] | None,
     ) -> Snapshot:
         assert spec.snapshot
         if not (node := await self._directories.node_with(job)):
@@ -215,25 +220,22 @@ class Inheritance:
             )
         return done.gathered
 
-    async def _merge(
-        self, job: Job, spec: TaskSpec, earlier: list[Source], gathered: Snapshot | None
-    ) -> Snapshot | None:
-        """The job's snapshot with the earlier jobs' files laid over it. None if they wrote nothing for it."""
-        snapshot = spec.snapshot
-        blobs = self._writer.store.blobs
-        assert snapshot
-        submitted = await layers.read_manifest(self._writer, job.owner, snapshot.manifest)
+    async def _written_in_copies(
+        self, job: Job, spec: TaskSpec, earlier: list[Source], submitted: list[Entry]
+    ) -> list[Entry]:
         known = {entry.path: entry for entry in submitted}
         rows = list[Row]()
         for source in earlier:
             if layers.has_rows_for(source.job, job):
                 rows += layers.as_seen_by(self._writer, spec, known, source.job, source.rows(self._writer))
                 await asyncio.sleep(0)
-        written = layers.over(known, rows)
-        if gathered:
-            written += await layers.read_manifest(self._writer, job.owner, gathered.manifest)
-        if not written:
-            return None
+        return layers.over(known, rows)
+
+    async def _merge(
+        self, job: Job, snapshot: Snapshot, submitted: list[Entry], written: list[Entry]
+    ) -> Snapshot:
+        """The job's snapshot with the earlier jobs' files laid over it."""
+        blobs = self._writer.store.blobs
 
         def store() -> Snapshot:
             entries = overlay(submitted, (entry for entry in written if not archives.flaw(entry)))
@@ -304,6 +306,11 @@ def _in_place(undelivered: int | None, blocked: int | None) -> _Ready:
     if undelivered:
         raise _NotYetError(undelivered, _UNDELIVERED)
     return _Ready(held_because=f"a file of job {blocked} could not be delivered" if blocked else None)
+
+
+def _mirrors_directory(job: Job) -> bool:
+    """Then the search also looks for what came from copies, which a later task in place may have deleted."""
+    return not job.policy.constraints.frozen
 
 
 def _must_gather(in_place: list[Job], is_everywhere: bool) -> bool:

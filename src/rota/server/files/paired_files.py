@@ -72,6 +72,10 @@ class Wave:
                     is_found = True
         return is_found
 
+    @property
+    def written(self) -> list[Entry]:
+        return [entry for entries in self._written.values() for entry in entries]
+
     def gathered_before(self) -> list[Entry]:
         return _newest(self._writer.store.files.of_directory(self._job.id))
 
