@@ -86,7 +86,9 @@ class Node(Host):
             seconds, given = worker.load(runner, task) if worker else (float(program.argv[0]), {})
         except NotReadyError:
             return Play(0, Ending(Cause.DEPENDENCY))
-        run = self._simulation.checker.started(self, runner, task, given)
+        run = self._simulation.checker.started(
+            self, runner, task, given, EPOCH + self._simulation.loop.time()
+        )
         seconds *= chance.uniform(0.5, 1.5) if chance.random() < 0.97 else 20
         ending = Ending(Cause.EXIT_CODE, 1) if chance.random() < (0.02 if worker else 0.06) else SUCCESS
         values = (run.mark,) if worker else ()
@@ -247,6 +249,7 @@ class Simulation:
         self._has_pool, self._unanswered, self._failure = seed % 3 == 0, 0, None
         self._has_graph = seed % 2 == 0
         self._small_jobs = 16 if seed % 4 == 1 else 0  # each with a request of its own
+        self._totals = {}  # of the arrays, by name
         self.full_until = self.starved_until = 0
 
     def run(self):
@@ -384,12 +387,23 @@ class Simulation:
             request = Resources(
                 1, self.chance.randint(1 << 30, 6 << 30), time_s=self.chance.randint(900, 9_000)
             )
+        after = (After(pick(known), Condition.ANY),) if known and pick([0, 0, 1]) else ()
+        sweeps = [
+            (job, self._totals[key]) for key, job in self.checker.acknowledged.items() if key in self._totals
+        ]
+        if sweeps and pick([0, 0, 1]):
+            other, total = pick(sweeps)
+            tasks = min(tasks, total)
+            on = pick([Condition.SUCCESS, Condition.SUCCESS, Condition.ANY])
+            after += (pick([After(other, on, each=True)] * 2 + [After(other, on, task=tasks)]),)
+        self._totals[name] = tasks
         policy = self.checker.policy[name] = JobPolicy(
             request,
             retries=pick([0, 2]),
             rerun=pick([True, True, False]),
             max_running=pick([None, None, 2]),
-            after=(After(pick(known), Condition.ANY),) if known and pick([0, 0, 1]) else (),
+            after=after,
+            begin_at=pick([None, None, None, EPOCH + self.loop.time() + 20]),
         )
         submission = Submission(
             name, name, TaskSpec(Command((str(seconds),), array=f"1-{tasks}"), "/", {}), policy

@@ -11,11 +11,12 @@ from rota.compat.shims.gridengine import job_names
 from rota.compat.shims.rows import Row
 from rota.directives.options import Option, Said, Table, flag, idle, listed, one_of
 from rota.errors import UsageError
-from rota.model.reasons import Dependency, Held
+from rota.model.reasons import AwaitsTask, BeginTime, Dependency, Held
 from rota.model.text import plain
 
 _HEADER = f"job-ID  prior   name       user         state submit/start at     {'queue':30} slots ja-task-ID "
 _KIND = r"h[uosjad]?|[prsa]"  # after h, a letter says whose hold it is
+_HOLDS: dict[type, str] = {Held: "hu", Dependency: "hj", AwaitsTask: "hd", BeginTime: "ha"}
 
 
 def _kinds(text: str) -> set[str]:
@@ -28,8 +29,8 @@ def _kinds(text: str) -> set[str]:
 def _kinds_of(row: Row) -> set[str]:
     if row.attempt:
         return {"a", "r"}
-    if _state(row) == "hqw":
-        return {"a", "p", "h", "hu" if isinstance(row.job.reason, Held) else "hj"}
+    if hold := _HOLDS.get(type(row.job.reason)):
+        return {"a", "p"} if _state(row) == "Eqw" else {"a", "p", "h", hold}
     return {"a", "p"}
 
 
@@ -88,7 +89,7 @@ def _state(row: Row) -> str:
     return (
         "Eqw"
         if isinstance(reason, Held) and reason.because
-        else ("h" if isinstance(reason, Held | Dependency) else "") + "qw"
+        else ("h" if isinstance(reason, Held | Dependency | AwaitsTask) else "") + "qw"
     )
 
 
@@ -152,6 +153,7 @@ def _describe(client: Client, said: Said) -> int:
         fields = {
             "job_number": key,
             "submission_time": time.ctime(job.submitted_at),
+            "execution_time": job.begin_at and time.ctime(job.begin_at),
             "owner": job.owner,
             "sge_o_workdir": job.batch_compat and job.batch_compat.submit_dir,
             "cwd": None if job.batch_compat and job.batch_compat.at_home else job.cwd,
@@ -161,7 +163,8 @@ def _describe(client: Client, said: Said) -> int:
             "job_name": own[0].name,
             "hard_queue_list": job.queue,
             "script_file": "STDIN" if job.script == "-" else job.script,
-            "jid_predecessor_list": ",".join(str(after.job) for after in job.after),
+            "jid_predecessor_list": ",".join(str(after.job) for after in job.after if not after.each),
+            "ja_ad_predecessor_list": ",".join(str(after.job) for after in job.after if after.each),
             "job-array tasks": ",".join(filter(None, map(job_names.tasks, own))),
             "error reason" if _state(own[-1]) == "Eqw" else "scheduling info": job.message,
         }
