@@ -58,7 +58,7 @@ OPEN_TO = {
     **{f"GET /jobs/{{job}}/files/{rest}": PRIVATE for rest in ("changes", "outcome", "unfinished")},
     **{
         f"POST /jobs/{{job}}/{rest}": PRIVATE
-        for rest in ("files/changes", "files/lease", "files/receipt", "remove")
+        for rest in ("files/changes", "files/written", "files/lease", "files/receipt", "remove")
     },
     "GET /jobs/kept": EVERYONE,
     "WEBSOCKET /jobs/{job}/calls": PRIVATE,

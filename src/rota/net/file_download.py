@@ -1,15 +1,17 @@
 """Carrying files from the server to a directory. A client does this, or a node that has the directory.
 
-Whoever lands files in a submit directory holds its lease, takes the jobs oldest first, and sends a
+Whoever lands files in a submit directory holds its lease, takes the jobs oldest first or in its turns, and sends a
 receipt for each page. Without the receipt the page comes again, which changes nothing.
 """
 
 import contextlib
+import heapq
 import os
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
+from operator import itemgetter
 from typing import IO, Any, TypeVar
 
 from rota.errors import DamagedError, RefusedError, RotaError
@@ -34,18 +36,17 @@ class FileDownloader:
 
     def deliver(self) -> Fetched:
         """Land what waits for the job's directory, of whichever job. Says what became of this job's."""
-        with self._leased() as lease:
-            outcomes = {job: self._land_pending(job, lease.directory, at) for job, at in lease.jobs}
-        return outcomes.get(self._job, Fetched())
+        with self.leased() as lease:
+            return self._land_in_turn(lease, _stretches(lease))
 
     def fetch(self, task: int | None, *, overwrite: bool) -> Fetched:
         """Land all of the job's files in its directory, also those that have been there before."""
-        with self._leased() as lease:
-            for job, taken_at in lease.jobs:
-                if job == self._job:
-                    return self._land(job, lease.directory, {"task": task}, taken_at, overwrite=overwrite)
-                self._land_pending(job, lease.directory, taken_at)
-        raise AssertionError("a lease lists its own job")
+        with self.leased() as lease:
+            stretches = _stretches(lease)
+            own = [index for index, (job, _) in enumerate(stretches) if job == self._job]
+            self._land_in_turn(lease, stretches[: max(own, default=0)])
+            taken_at = dict(lease.jobs)[self._job]
+            return self._land(self._job, lease.directory, {"task": task}, taken_at, overwrite=overwrite)
 
     def fetch_to(self, directory: str, task: int | None, *, overwrite: bool, is_owner: bool) -> Fetched:
         try:
@@ -55,9 +56,18 @@ class FileDownloader:
             raise RefusedError(f"cannot write to {directory}: {why}", landing.MAKE_ROOM) from None
         return self._land(self._job, directory, {"task": task}, None, overwrite=overwrite, is_owner=is_owner)
 
-    def _land_pending(self, job: int, directory: str, taken_at: float) -> Fetched:
+    def _land_in_turn(self, lease: api.Lease, stretches: list[tuple[int, int | None]]) -> Fetched:
+        own = Fetched()
+        taken_at = dict(lease.jobs)
+        for job, last_row in stretches:
+            outcome = self._land_pending(job, lease.directory, taken_at[job], last_row)
+            if job == self._job:
+                own.add(outcome)
+        return own
+
+    def _land_pending(self, job: int, directory: str, taken_at: float, last_row: int | None) -> Fetched:
         try:
-            return self._land(job, directory, {"pending": True}, taken_at)
+            return self._land(job, directory, {"pending": True, "last_row": last_row}, taken_at)
         except DamagedError:
             if job == self._job:
                 raise
@@ -114,7 +124,7 @@ class FileDownloader:
         return total
 
     @contextlib.contextmanager
-    def _leased(self) -> Iterator[api.Lease]:
+    def leased(self) -> Iterator[api.Lease]:
         def renew() -> None:
             while not done.wait(_RENEW_S):
                 with contextlib.suppress(RotaError, OSError):
@@ -145,3 +155,10 @@ class FileDownloader:
         body: object = None,
     ) -> T:
         return http.request(self._address, method, path, reply, query, body)
+
+
+def _stretches(lease: api.Lease) -> list[tuple[int, int | None]]:
+    """Each job with the last of its rows to land, or with None for all."""
+    whole = dict(lease.jobs).keys() - dict(lease.turns).keys()
+    others = [(job, None) for job in sorted(whole)]
+    return list(heapq.merge(others, lease.turns, key=itemgetter(0)))

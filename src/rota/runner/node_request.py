@@ -12,7 +12,7 @@ import msgspec
 from rota.errors import RotaError
 from rota.host.files import archives, evidence, exclusions, gathering
 from rota.host.home import Home
-from rota.model.files.snapshots import LEFT_OUT, REMOVED, Entry, Snapshot, parents
+from rota.model.files.snapshots import LEFT_OUT, REMOVED, Entry, Snapshot, overlay, parents
 from rota.net import http
 from rota.net.file_download import FileDownloader
 from rota.runner.limits import privileges
@@ -56,29 +56,34 @@ def _address(orders: NodeRequestOrders) -> Address:
 def _gather(address: Address, task: Gather) -> Snapshot:
     os.listdir(task.directory)  # if it cannot be read, that must not pass for nothing having changed
     with http.exchange(address, "GET", f"/blobs/{task.manifest}", {"job": task.job}) as reply:
-        known = {entry.path: entry for entry in archives.decode_manifest(reply.read())}
+        submitted = {entry.path: entry for entry in archives.decode_manifest(reply.read())}
+    is_live = task.changes is not None  # calls are at work there, and their copies follow its data
+    known = {entry.path: entry for entry in overlay(submitted.values(), task.changes or ())}
+
+    def is_frozen_code(path: str) -> bool:
+        return task.is_frozen and path in submitted and path.lower().endswith(exclusions.CODE)
 
     def is_wanted(path: str, status: os.stat_result) -> bool:
-        former = known.get(path)
+        if path in known and _is_unchanged(known[path], status):
+            return False
+        if is_live and exclusions.is_database_index(f"{task.directory}/{path}"):
+            return False
         is_timely = gathering.changed_within(status, task.since, task.until)
         if any(known[at].is_left_out for at in (path, *parents(path)) if at in known):
             return is_timely and not task.as_links  # or it is linked in already
-        is_directory = stat.S_ISDIR(status.st_mode)
-        is_same = former and (
-            former.is_directory if is_directory else former.stamp == archives.stamp_of(status)
-        )
-        if is_same or task.only_left_out:
+        if task.only_left_out or is_frozen_code(path):
             return False
         # Nothing says who has changed a file, and a frozen job must not get its owner's edits.
-        return not task.is_frozen or (is_timely and not (former and path.lower().endswith(exclusions.CODE)))
+        return not task.is_frozen or is_timely or is_live
 
     found = list(gathering.find(task.directory, is_wanted))
     gone = []
-    if not task.is_frozen and not task.only_left_out:
+    if is_live or not (task.is_frozen or task.only_left_out):
         copied = (path for path in known if path.partition("/")[0] not in (archives.MODULES, *task.sent))
-        gone = [Entry(path, REMOVED) for path in copied if not os.path.lexists(f"{task.directory}/{path}")]
+        missing = (path for path in copied if not os.path.lexists(f"{task.directory}/{path}"))
+        gone = [Entry(path, REMOVED) for path in missing if not is_frozen_code(path)]
     with tempfile.TemporaryDirectory(prefix="rota-") as temporary:
-        packer = archives.Packer(Path(temporary))
+        packer = archives.Packer(Path(temporary), large="copy" if is_live else "stay")
         if task.as_links:
             paths = {entry.path for entry, _ in found}
             entries = [Entry(path, LEFT_OUT) for path in sorted(paths) if paths.isdisjoint(parents(path))]
@@ -89,3 +94,10 @@ def _gather(address: Address, task: Gather) -> Snapshot:
             with path.open("rb") as file:
                 http.put_blob(address, blob, file, task.job)
     return Snapshot(manifest, tuple(packer.blobs), sum(entry.size_bytes for entry in entries))
+
+
+def _is_unchanged(former: Entry, status: os.stat_result) -> bool:
+    if stat.S_ISDIR(status.st_mode):
+        return former.is_directory
+    has_same_mode = former.mode == stat.S_IFMT(status.st_mode) | status.st_mode & 0o777
+    return has_same_mode and former.stamp == archives.stamp_of(status)

@@ -15,6 +15,7 @@ from rota.store.db.damage import FAULTS, Damage, decode
 from rota.store.db.database import Database, Statement, as_json, insert, upsert
 from rota.store.schema import files, landed
 
+GATHERED = 1  # in place of an attempt, on changes that a node has found in the directory
 _LANDED = msgspec.json.Decoder(Landed)
 _ENTRIES = msgpack.Decoder(list[Entry])
 
@@ -30,12 +31,18 @@ _ROWS = (
     .where(_OF_JOB, files.c.id > bindparam("after"))
     .order_by(files.c.id)
 )
-_ADD = insert(files, "job task attempt entries lost state count")
+_ADD = insert(files, "job task attempt entries lost state count delivered_at")
 _AFTER = Statement(_ROWS)
 _TO_SEND_AFTER = Statement(_ROWS.where(_TO_SEND))
 _INTERNAL_AFTER = Statement(_ROWS.where(_is_in(Delivery.INTERNAL)))
 _OF_TASK = Statement(_ROWS.where(files.c.task == bindparam("task")))
 _LAST = Statement(sa.select(sa.func.max(files.c.id)).where(_OF_JOB))
+_LANDINGS = Statement(
+    sa.select(*files.c["id", "state", "delivered_at", "outcome"])
+    .where(_OF_JOB, files.c.id > bindparam("after"))
+    .order_by(files.c.id)
+)
+_OF_WORKERS_TO_SEND = Statement(sa.select(files.c.id).where(_OF_JOB, _TO_SEND, files.c.task.is_(None)))
 _JOBS_TO_SEND = Statement(sa.select(files.c.job).where(_TO_SEND).distinct())
 _ANY_TO_SEND = Statement(sa.select(files.c.id).where(_OF_JOB, _TO_SEND).limit(1))
 _UNDELIVERED = Statement(
@@ -67,7 +74,18 @@ class Row(NamedTuple):
     entries: list[Entry]
     lost: str | None
     state: Delivery
-    delivered_at: float | None
+    delivered_at: float | None  # for changes that were found in the directory, when they were stored
+
+    @property
+    def is_gathered(self) -> bool:
+        return self.task is None and self.attempt == GATHERED
+
+
+class Landing(NamedTuple):
+    row: int
+    state: Delivery
+    at: float | None
+    outcome: Fetched
 
 
 class Files:
@@ -83,6 +101,7 @@ class Files:
         entries: list[Entry],
         lost: str | None,
         state: Delivery,
+        delivered_at: float | None = None,
     ) -> None:
         count = sum(not entry.is_directory for entry in entries)
         encoded = msgpack.encode(entries)
@@ -95,6 +114,7 @@ class Files:
             lost=lost,
             state=state.value,
             count=count,
+            delivered_at=delivered_at,
         )
 
     def after(self, job: int, cursor: int = 0, *, to_send: bool = False) -> Iterator[Row]:
@@ -102,6 +122,13 @@ class Files:
 
     def internal_after(self, job: int, cursor: int) -> Iterator[Row]:
         return map(_row, self._db.stream(_INTERNAL_AFTER, of=job, after=cursor))
+
+    def landings(self, job: int, cursor: int) -> Iterator[Landing]:
+        for row, state, at, outcome in self._db.stream(_LANDINGS, of=job, after=cursor):
+            yield Landing(row, decode(Delivery, state, "the state of a list of files"), at, _outcome(outcome))
+
+    def of_workers_to_send(self, job: int) -> list[int]:
+        return [row for (row,) in self._db.run(_OF_WORKERS_TO_SEND, of=job)]
 
     def empty_changes(self, job: int) -> None:
         """The rows stay, or their ids could be given out again."""

@@ -272,6 +272,20 @@ class Changes(Struct, frozen=True):
     entries: list[Entry]
 
 
+class AskWritten(Struct, frozen=True):
+    makers: list[int]  # the jobs whose calls are inputs of those that the client is about to add
+    cursors: dict[int, int]  # by job, the last row that it has been told of
+
+
+class Written(Struct, frozen=True):
+    """What calls have written in a job's directory, as far as the server knows."""
+
+    entries: list[Entry]
+    cursors: dict[int, int]
+    has_more: bool
+    is_graph: bool  # so changes must be found and sent under the directory's lease
+
+
 class AskLease(Struct, frozen=True):
     courier: str  # made by whoever asks
     release: bool = False
@@ -296,6 +310,8 @@ class Lease(Struct, frozen=True):
     origin: Origin
     evidence: Evidence | None
     taken: Taken | None = None
+    # Calls of several jobs may build on each other's files. These stretches land in turn: a job, and its last row.
+    turns: list[tuple[int, int]] = []
 
 
 class Receipt(Struct, frozen=True):

@@ -6,7 +6,7 @@ A request lasts no longer than the link that brought it. Each is safe to repeat.
 from msgspec import Struct
 
 from rota.model.files.sites import Evidence
-from rota.model.files.snapshots import Snapshot
+from rota.model.files.snapshots import Entry, Snapshot
 from rota.wire.addresses import Address
 
 
@@ -34,6 +34,7 @@ class Gather(Struct, frozen=True, tag=True):
     only_left_out: bool  # the writers ran in copies, and reached the rest of the directory through no link
     is_frozen: bool  # so code stays as it was submitted
     as_links: bool  # every node that it may use has the directory
+    changes: list[Entry] | None = None  # for workers' copies, what they get on top of the snapshot
 
 
 class NodeRequest(Struct, frozen=True, tag="Errand"):

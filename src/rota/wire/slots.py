@@ -67,6 +67,8 @@ class Change(Struct, frozen=True, array_like=True):
     row: int  # a later one has a higher one
     entry: Entry
     is_from_worker: bool  # and not from the submit directory
+    # In a graph it is from both, merged by the server, which had then read so much of this slot's journal.
+    journal_read: int | None = None
 
 
 class Run(Message, frozen=True):
@@ -82,6 +84,7 @@ class Run(Message, frozen=True):
     changes: list[Change] = []  # for a worker's copy, those that it has not had yet
     results: Value = b""  # of the calls that these take as inputs, as `inside/inputs.py` packs them
     has_chain: bool = False  # some take the results of earlier ones in the batch, which the worker passes on
+    in_graph: bool = False  # other calls may rely on the files of any of these
 
 
 class StageFiles(Message, frozen=True, tag="Furnish"):

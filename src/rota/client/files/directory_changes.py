@@ -81,6 +81,7 @@ class DirectoryChanges:
             found[path] = status
             if not is_replaced(was, status):
                 self._edited.add(path)
+                self._seen[path] = unsure_signature(status)  # for a search that comes before it is packed
         for path in (self._sent.keys() | written.keys()) - self._seen.keys() - found.keys():
             if not os.path.lexists(f"{self._top}/{path}") and not self._is_frozen(path, written):
                 found[path] = None

@@ -3,9 +3,14 @@
 The directory is the truth. What calls wrote lands there before their futures resolve, and what has changed there goes
 to the server before the calls that were submitted after the change. The search for changes is made by the sending
 thread, once for all the calls of a message, so it slows no submit.
+
+In a graph the server lays what calls wrote over these changes, and must know which of it they contain already. So they
+are found and sent under the directory's lease, when nothing can land.
 """
 
+import contextlib
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from functools import cached_property
@@ -14,13 +19,14 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from rota.client.files import fetching
-from rota.client.files.directory_changes import DirectoryChanges
+from rota.client.files.directory_changes import DirectoryChanges, Found
 from rota.client.transport.connection import Connection
 from rota.errors import RotaError, UnreachableError
 from rota.host.files import archives
 from rota.model import os_errors
 from rota.model.files.snapshots import Entry
 from rota.model.jobs.node_setup import Note
+from rota.model.jobs.tasks import NEVER_SUBMITTED
 from rota.model.text import listed, shown
 from rota.model.views import JobDetail
 from rota.net.file_download import FileDownloader
@@ -37,14 +43,17 @@ class DirectorySync:
         self._looked_after: dict[int, int] = {}  # the same, when the last search began
         self._told = fetching.ToldClashes()
         self._has_looked = False
-        self._cursor = 0  # of the rows that have landed, the last that a search has known of
+        self._cursors: dict[int, int] = {}  # by job, of the rows that have landed, the last that a search has known of
+        self._is_graph = False
+        self._landing = threading.Lock()  # so that neither thread has to poll for the other's lease
 
     def land(self, notes: list[Note]) -> str | None:
         """Says why some files are not in the directory, if so."""
         if not self._home:
             return None
         try:
-            outcome = self._connection.persist(lambda: self._downloader().deliver(), resuming=True)
+            with self._landing:
+                outcome = self._connection.persist(lambda: self._downloader().deliver(), resuming=True)
         except UnreachableError:
             raise
         except (RotaError, OSError) as error:
@@ -68,12 +77,13 @@ class DirectorySync:
         fetching.bring_back(connection, job, self._told)
 
     def prepare(self, commands: list[calls.Command], *, should_look: bool) -> list[calls.Command]:
-        if should_look and self._changes:
+        makers = _makers(commands)
+        if (should_look or makers) and self._changes:
             landed = self._landed
             has_news = landed != self._looked_after or not self._has_looked
-            written = self._written_by_calls() if has_news else ()
+            written = self._written_by_calls(makers) if has_news or makers or self._is_graph else ()
             self._has_looked = True
-            self._send(self._changes, {entry.path: entry for entry in written})
+            self._send_changes(self._changes, {entry.path: entry for entry in written})
             self._looked_after = landed
         return [
             calls.Add(replace(each.inputs, landed=self._looked_after))
@@ -101,29 +111,31 @@ class DirectorySync:
     def _downloader(self) -> FileDownloader:
         return FileDownloader(self._connection.address, self._job)
 
-    def _written_by_calls(self) -> Iterator[Entry]:
+    def _written_by_calls(self, makers: set[int]) -> Iterator[Entry]:
         """Of the rows that have landed since the last search."""
-        while True:
-            query = {"cursor": self._cursor}
+        has_more = True
+        while has_more:
+            asked = api.AskWritten(sorted(makers), self._cursors)
             page = self._connection.request(
-                "GET", f"/jobs/{self._job}/files", api.FilePage, query, resuming=True
+                "POST", f"/jobs/{self._job}/files/written", api.Written, body=asked, resuming=True
             )
-            has_landed = set(page.repeats)
-            for row, (_, entries) in zip(page.rows, page.files, strict=True):
-                if row not in has_landed:
-                    return
-                yield from entries
-                self._cursor = row
-            if page.cursor is None:
-                return
-            self._cursor = page.cursor
+            yield from page.entries
+            self._cursors = page.cursors
+            self._is_graph = page.is_graph
+            has_more = page.has_more
 
-    def _send(self, changes: DirectoryChanges, written: dict[str, Entry]) -> None:
-        connection = self._connection
+    def _send_changes(self, changes: DirectoryChanges, written: dict[str, Entry]) -> None:
         seen_at_ns = time.time_ns()
         found = changes.find(written)
-        if not found:
-            return
+        if found and self._is_graph:
+            with self._landing, contextlib.ExitStack() as held:
+                self._connection.persist(lambda: held.enter_context(self._downloader().leased()), resuming=True)
+                self._send(changes, changes.find(written), written, seen_at_ns)
+        elif found:
+            self._send(changes, found, written, seen_at_ns)
+
+    def _send(self, changes: DirectoryChanges, found: Found, written: dict[str, Entry], seen_at_ns: int) -> None:
+        connection = self._connection
         try:
             with tempfile.TemporaryDirectory(prefix="rota-changes-") as temporary:
                 packer = archives.Packer(Path(temporary), large="copy")
@@ -138,3 +150,10 @@ class DirectorySync:
         for first in range(0, len(entries), _ENTRIES_TOGETHER):
             body = api.Changes(entries[first : first + _ENTRIES_TOGETHER])
             connection.request("POST", f"/jobs/{self._job}/files/changes", bool, body=body, resuming=True)
+
+
+def _makers(commands: list[calls.Command]) -> set[int]:
+    """The jobs whose calls these take as inputs."""
+    pieces = (each.inputs for each in commands if isinstance(each, calls.Add))
+    jobs = {each.job for piece in pieces for inputs in piece.depends_on.values() for each in inputs}
+    return jobs - {NEVER_SUBMITTED.job}

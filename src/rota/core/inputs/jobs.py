@@ -109,6 +109,13 @@ class UseNode(Input[None]):
     stop: bool  # the calls that run there
 
 
+class UpstreamGrew(Input[None]):
+    """New calls take inputs that come, directly or not, from further jobs."""
+
+    job: int
+    upstream: tuple[int, ...]
+
+
 class RequestsAnswered(Input[None]):
     """The job's last requests, by which a repeat of one is known."""
 

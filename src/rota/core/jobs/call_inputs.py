@@ -165,6 +165,7 @@ def _free(cluster: Cluster, job: LiveJob, calls: list[Call]) -> None:
     graph = _graph_of(job)
     _move(job, [call.position for call in calls], Phase.BLOCKED, Phase.READY)
     for call in calls:
+        call.ready_step = cluster.steps
         if cluster.large_results:
             _find_home(cluster, call)
         if call.home and not job.apart:  # its nodes are now to be judged for it alone

@@ -33,7 +33,8 @@ class Call:
     unmet: int = 0  # how many of them have yet to succeed
     depth: int = 1  # the length of the longest chain that it was known to wait for
     is_hastened: bool = False  # its other inputs have been moved ahead
-    # These two are known once it is ready.
+    # These are known once it is ready.
+    ready_step: int = 0  # its inputs had ended by this one
     large_inputs: int = 0
     home: str | None = None  # the node that has most of their bytes
 

@@ -78,6 +78,7 @@ class Cluster(Accounting):
     news: int = 1
     node_news: int = 0  # of what may have changed a node's state
     batches: int = 0
+    steps: int = 0
 
     # For the next step.
     events: list[Event] = field(default_factory=list)
@@ -94,6 +95,7 @@ class Cluster(Accounting):
 
     def advance(self, now: Now) -> None:
         self.wall = now.wall
+        self.steps += 1
         if self.next_pass_at is not None and self.next_pass_at <= now.monotonic:
             self._is_pass_due = True
 

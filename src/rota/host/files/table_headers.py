@@ -11,7 +11,7 @@ from typing import IO
 
 from rota.model.files.snapshots import Append
 
-_MOST_BYTES, _MOST_LINES = 4_096, 5
+MOST_BYTES, MOST_LINES = 4_096, 5
 _SEPARATOR = re.compile(rb"[,;\t]")
 _NUMBER, _DIGIT = re.compile(rb'\s*"?[-+.]*\d'), re.compile(rb"\d")
 _NO_NUMBER = (b"na", b"n/a", b"nan", b"none", b"null", b"inf", b"-inf", b"-")
@@ -22,7 +22,7 @@ def is_table(path: str) -> bool:
 
 
 def first_lines(file: IO[bytes]) -> list[bytes]:
-    *lines, _ = os.pread(file.fileno(), _MOST_BYTES, 0).split(b"\n", _MOST_LINES)
+    *lines, _ = os.pread(file.fileno(), MOST_BYTES, 0).split(b"\n", MOST_LINES)
     return [line + b"\n" for line in lines]
 
 

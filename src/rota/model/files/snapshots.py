@@ -111,6 +111,11 @@ class Entry(Struct, frozen=True, array_like=True):
             start = max(start - part.size_bytes, 0)
         return found if self.is_file else []
 
+    def is_same_version(self, other: "Entry") -> bool:
+        """Stamps alone may be alike for versions that were written within one tick of a clock."""
+        is_alike = (self.mode, self.stamp, self.link) == (other.mode, other.stamp, other.link)
+        return is_alike and self.content() == other.content()
+
     def made_of(self, parts: Sequence[Part]) -> "Entry":
         size_bytes = sum(part.size_bytes for part in parts)
         return replace(self, size_bytes=size_bytes, blob="", offset=0, parts=tuple(parts))

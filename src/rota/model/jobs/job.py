@@ -168,6 +168,7 @@ class Job(Struct, frozen=True, rename={"policy": "terms", "credential": "proxy"}
     answered: tuple[Answered, ...] = ()  # the last few
     held_for: Trouble | None = None
     cancelled_for: Trouble | None = None
+    upstream: tuple[int, ...] = ()  # the jobs whose calls its own take as inputs, directly or not; maybe itself
 
 
 class JobFilter(Struct, frozen=True):

@@ -32,6 +32,10 @@ class Journal:
         self._unannounced = False
 
     @property
+    def end(self) -> int:
+        return self._end
+
+    @property
     def is_congested(self) -> bool:
         """Tasks' output must wait in its pipes."""
         return self._overflow is not None and os.fstat(self._overflow).st_blocks * 512 > _MOST_IN_MEMORY_BYTES

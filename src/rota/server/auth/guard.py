@@ -196,8 +196,8 @@ class Auth:
         return live.record.owner
 
     def _may_read(self, job: LiveJob, blob: str) -> bool:
-        """Its own, and those of the jobs whose results it takes."""
-        holders = [job.record.id, *(job.graph.input_jobs if job.graph else ())]
+        """Its own, and those of the jobs whose results or files it takes."""
+        holders = {job.record.id, *job.record.upstream, *(job.graph.input_jobs if job.graph else ())}
         return any(self._writer.store.payloads.uses_blob(key, blob) for key in holders)
 
     def is_taken(self, name: str, grant: Grant = Grant()) -> bool:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache
 
-from rota.core.inputs.jobs import AwaitInputs
+from rota.core.inputs.jobs import AwaitInputs, UpstreamGrew
 from rota.core.state.live import LiveJob
 from rota.core.state.taskmap import TaskMap
 from rota.errors import DeniedError, NotFoundError, UsageError
@@ -46,6 +46,13 @@ def _check_maker(writer: Writer, taker: Job, task: TaskId) -> None:
     live = writer.cluster.jobs.get(task.job)
     if not maker.calls or task.position >= (live.tasks.total if live else maker.tasks.total):
         raise NotFoundError(f"there is no call {task.as_call} to take as an input")
+
+
+def note_upstream(writer: Writer, job: LiveJob, depends_on: DependsOn) -> None:
+    makers = {each.job for inputs in depends_on.values() for each in inputs} - {NEVER_SUBMITTED.job}
+    upstream = job_queries.upstream(writer, job.record, makers)
+    if upstream != job.record.upstream:
+        writer.apply(UpstreamGrew(job.record.id, upstream))
 
 
 def await_inputs(writer: Writer, job: int, depends_on: DependsOn) -> None:

@@ -104,6 +104,7 @@ def add_calls(writer: Writer, job: LiveJob, client: str, piece: Inputs) -> None:
     if writer.apply(AddCalls(job.record.id, client, piece.first, piece.stop, piece.weight_bytes, piece.node)):
         writer.store.payloads.add_inputs(job.record.id, piece)
         if piece.depends_on:
+            call_graphs.note_upstream(writer, job, piece.depends_on)
             call_graphs.await_inputs(writer, job.record.id, piece.depends_on)
 
 

@@ -9,9 +9,13 @@ A waiting client lands files too, so whoever writes to a directory takes its lea
 import asyncio
 import contextlib
 import logging
+import math
+import os
 import time
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Coroutine, Iterable
 from functools import lru_cache
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from rota.errors import DamagedError
@@ -29,6 +33,7 @@ log = logging.getLogger(__name__)
 _GATHERING_S = 5  # so that a sweep's files go many at a time
 _AGAIN_S = 30
 _LEASE_S = 15
+_ASK_AGAIN_S = 0.01
 
 
 class _Place(NamedTuple):
@@ -119,13 +124,34 @@ class FileDelivery:
             self._leases.pop(place, None)
         constraints = job.policy.constraints
         if asked.courier:
-            return Lease(granted, place.directory, jobs, constraints.origin, None)
+            turns = self._turns(key for key, _ in jobs)
+            return Lease(granted, place.directory, jobs, constraints.origin, None, turns=turns)
         spec = self._writer.store.payloads.spec(job.id)
         taken = None
         if snapshot := spec.snapshot:
             is_everywhere = shared_directories.is_everywhere(self._writer, job, listening=listening)
             taken = Taken(snapshot.manifest, snapshot.taken_at, constraints.frozen, spec.send, is_everywhere)
         return Lease(granted, place.directory, jobs, constraints.origin, spec.evidence, taken)
+
+    @contextlib.asynccontextmanager
+    async def leased(self, job: Job) -> AsyncIterator[None]:
+        """Nothing lands in the job's directory meanwhile."""
+        place = self._place(job.id)
+        while (lease := self._leases.get(place)) and lease.lapses_at >= time.monotonic():
+            await asyncio.sleep(_ASK_AGAIN_S)
+        self._leases[place] = _Lease(os.urandom(8).hex(), math.inf)
+        try:
+            yield
+        finally:
+            del self._leases[place]
+
+    def _turns(self, jobs: Iterable[int]) -> list[tuple[int, int]]:
+        """What workers have written lands in the order in which it came. What comes later waits for the next lease."""
+        of_calls = [job for job in jobs if job_queries.find(self._writer, job).calls]
+        rows = sorted((row, job) for job in of_calls for row in self._writer.store.files.of_workers_to_send(job))
+        turns = [max((job, row) for row, _ in turn) for job, turn in groupby(rows, itemgetter(1))]
+        without_rows = set(of_calls).difference(job for job, _ in turns)
+        return [*turns, *((job, 0) for job in without_rows)]
 
     def _jobs_for(self, job: Job) -> list[tuple[int, float]]:
         """This job and the others with files for its directory, each with the time of its snapshot."""

@@ -73,18 +73,18 @@ async def _has_clash(writer: Writer, job: Job, made: _Made) -> bool:
 
 async def _do_clash(writer: Writer, owner: str, first: Entry, second: Entry) -> bool:
     bases = {first.basis, second.basis}
-    are_same = partial(_are_same, writer, owner, first, second)
+    is_repeat = partial(are_same, writer, owner, first, second)
     if first.append and second.append:
         if bases != {Basis.FORMER}:
             return False
         first_lines = first.append.maybe_header or [first.append.head]
         if not second.append.at and second.append.is_doubtful_after(first_lines):
             return True
-        return await asyncio.to_thread(are_same)  # lines that may be added only if they are missing
-    return bases != {Basis.NOTHING} or not await asyncio.to_thread(are_same)
+        return await asyncio.to_thread(is_repeat)  # lines that may be added only if they are missing
+    return bases != {Basis.NOTHING} or not await asyncio.to_thread(is_repeat)
 
 
-def _are_same(writer: Writer, owner: str, first: Entry, second: Entry) -> bool:
+def are_same(writer: Writer, owner: str, first: Entry, second: Entry) -> bool:
     def digest(entry: Entry) -> bytes:
         hashed = hashlib.sha256()
         for part in entry.content():

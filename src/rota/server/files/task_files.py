@@ -4,6 +4,8 @@ Each attempt's rows hold only what it changed, since it started with what the ea
 A job of calls has a row whenever a worker's copy has changed, and an internal one whenever its client's directory has.
 """
 
+import os
+from functools import cache
 from itertools import islice
 
 from msgspec.structs import replace
@@ -20,15 +22,17 @@ from rota.model.text import shown
 from rota.server.commands.job_commands import check_blobs
 from rota.server.queries import job_queries
 from rota.server.writer import Writer
-from rota.store.files import Row
-from rota.wire.api import FilePage, Receipt
+from rota.store.files import GATHERED, Row
+from rota.wire.api import AskWritten, FilePage, Receipt, Written
 from rota.wire.slots import Change
 
 _ENTRIES_IN_A_PAGE = 2_000
 _HAS_LANDED = (Delivery.DELIVERED, Delivery.INTERNAL, Delivery.UNRECORDED)
 
 
-def page(writer: Writer, job: Job, task: int | None, cursor: int, *, pending: bool) -> FilePage:
+def page(
+    writer: Writer, job: Job, task: int | None, cursor: int, *, pending: bool, last_row: int | None = None
+) -> FilePage:
     """The newest version of each file that each task made."""
     files = writer.store.files
     spec = writer.store.payloads.spec(job.id)
@@ -38,6 +42,8 @@ def page(writer: Writer, job: Job, task: int | None, cursor: int, *, pending: bo
     count = 0
     last = None
     for row in files.after(job.id, cursor, to_send=pending):
+        if last_row is not None and row.id > last_row:
+            break
         if row.state is not Delivery.INTERNAL and (row.task is None or row.task in span):
             rows.append(row)
         count += len(row.entries) + 1
@@ -95,8 +101,8 @@ def receive(writer: Writer, job: Job, receipt: Receipt, at: float) -> None:
     files.note_landed(job.id, job.owner, writer.store.payloads.spec(job.id).cwd, receipt.landed)
 
 
-def add_changes(writer: Writer, job: Job, entries: list[Entry]) -> None:
-    """From the job's client, for its workers' copies."""
+def add_changes(writer: Writer, job: Job, entries: list[Entry], at: float, *, is_gathered: bool = False) -> None:
+    """From the job's client or from a node that has its directory, for its workers' copies."""
     if not job.calls:
         raise UsageError(f"job {job.id} takes no calls")
     job_queries.check_can_run(writer, job)
@@ -106,11 +112,42 @@ def add_changes(writer: Writer, job: Job, entries: list[Entry]) -> None:
     blobs = blobs_of(entries)
     check_blobs(writer, job.owner, blobs)
     writer.store.payloads.keep_blobs(job.id, blobs)
-    writer.store.files.add(job.id, None, 0, entries, None, Delivery.INTERNAL)
+    writer.store.files.add(job.id, None, GATHERED if is_gathered else 0, entries, None, Delivery.INTERNAL, at)
+
+
+def written(writer: Writer, job: Job, asked: AskWritten) -> Written:
+    """A client compares these with the directory, since workers may have them although they are gone again."""
+    store = writer.store
+    upstream = job_queries.upstream(writer, job, asked.makers)
+    cursors = dict(asked.cursors)
+    rows = list[tuple[int, Row]]()
+    count = 0
+    for key in sorted({job.id, *upstream}):
+        for row in store.files.after(key, cursors.get(key, 0)):
+            if row.state in (Delivery.PENDING, Delivery.COPIED) or count >= _ENTRIES_IN_A_PAGE:
+                break
+            cursors[key] = row.id
+            if row.state is not Delivery.INTERNAL or (row.is_gathered and key == job.id):
+                rows.append((key, row))
+                count += len(row.entries) + 1
+    directory_of = cache(lambda key: store.payloads.spec(key).cwd)
+    entries = [
+        replace(entry, path=path)
+        for key, row in sorted(rows, key=lambda pair: pair[1].id)
+        for entry in row.entries
+        if (path := path_in(directory_of(job.id), os.path.join(directory_of(key), entry.path)))
+    ]
+    return Written(entries, cursors, has_more=count >= _ENTRIES_IN_A_PAGE, is_graph=bool(upstream))
+
+
+def path_in(directory: str, path: str) -> str | None:
+    """An absolute path as seen from there, if it is below."""
+    top = directory.rstrip("/") + "/"
+    return path.removeprefix(top) if path.startswith(top) else None
 
 
 def changes(writer: Writer, job: int, after: int, *, of_workers: bool) -> list[Change]:
-    """The newest version of each path. Workers' files come by way of the client, unless a call is retried."""
+    """The newest version of each path. Outside a graph, workers' files come by way of the client or a retry."""
     files = writer.store.files
     newest = dict[str, Change]()
     for row in files.after(job, after) if of_workers else files.internal_after(job, after):

@@ -31,9 +31,11 @@ from rota.model.version import PROTOCOL
 from rota.server.auth.guard import Auth, Caller
 from rota.server.commands.task_credentials import PoolCredentials
 from rota.server.files.file_delivery import FileDelivery
+from rota.server.files.graph_files import GraphFiles
 from rota.server.files.inheritance import Inheritance
 from rota.server.files.shared_directories import SharedDirectories
 from rota.server.links.dispatch import Dispatch, Sent
+from rota.server.links.held_orders import HeldOrders
 from rota.server.links.node_requests import NodeRequests
 from rota.server.links.reports import Reports, is_stopping
 from rota.server.links.waiting_tasks import WaitingTasks
@@ -51,7 +53,7 @@ _FROM_AGENT = msgpack.Decoder(list[slots.FromAgent])
 
 
 class _Link:
-    def __init__(self, caller: Caller, number: int, protocol: int) -> None:
+    def __init__(self, caller: Caller, number: int, protocol: int, graph_files: GraphFiles) -> None:
         self.caller = caller
         self.number = number  # a later link has a higher one
         self.protocol = protocol  # the newest that its agent speaks
@@ -61,6 +63,7 @@ class _Link:
         self.wake = asyncio.Event()
         self.dropped = False
         self.sent = Sent()
+        self.orders = HeldOrders(graph_files, self.send)
         self.withheld: set[int] = set()  # slots whose reports found no space, and will have to come again
 
     def send(self, message: slots.ToAgent) -> None:
@@ -69,6 +72,7 @@ class _Link:
 
     def drop(self) -> None:
         self.dropped = True
+        self.orders.drop()
         self.wake.set()
 
 
@@ -91,7 +95,8 @@ class Agents:
         self.inheritance = Inheritance(
             writer, self.node_requests, self.directories, self.delivery, is_listening
         )
-        self._reports = Reports(writer, self.delivery)
+        self._graph_files = GraphFiles(writer, self.node_requests, self.directories, self.delivery)
+        self._reports = Reports(writer, self.delivery, self._graph_files)
         writer.on_commit = self._dispatch
         writer.on_reload = self._drop_all
         writer.on_unsent = lambda: self._repeat_orders(*self._links.values())
@@ -135,7 +140,7 @@ class Agents:
     async def serve(
         self, socket: websocket_io.Socket, caller: Caller, protocol: int, newest: int | None = None
     ) -> None:
-        link = _Link(caller, next(self._numbers), newest or protocol)
+        link = _Link(caller, next(self._numbers), newest or protocol, self._graph_files)
         await socket.accept()
         try:
             await websocket_io.converse(
@@ -283,6 +288,7 @@ class Agents:
             )
 
     def _leave(self, link: _Link, now: Now) -> None:
+        link.orders.drop()
         if link.node and self._links.get(link.node) is link:
             del self._links[link.node]
             self.node_requests.give_up(link.node)
@@ -296,6 +302,7 @@ class Agents:
             self.node_requests.give_up(name)
             link.drop()
         self._links.clear()
+        self._graph_files.forget_all()
         self._replies.clear()
 
     def _repeat_orders(self, *links: _Link) -> None:
@@ -324,7 +331,7 @@ class Agents:
             return
         try:
             for order in dispatch.orders(event, link.caller, link.sent):
-                link.send(order)
+                link.orders.send(order)
         except DecodeError as error:
             self._post(link, partial(self._give_up, event.slot.job, error))
         except Exception:
@@ -342,7 +349,9 @@ class Agents:
         self.directories.note(job)
         if not job.state.finished:
             self.inheritance.note(job)
-        elif job.policy.constraints.snapshot_bytes is not None:
+            return
+        self._graph_files.forget(job.id)
+        if job.policy.constraints.snapshot_bytes is not None:
             self.delivery.job_ended(job.id)
 
     def _give_up(self, job_id: int, error: DecodeError, now: Now) -> None:

@@ -123,7 +123,8 @@ class Dispatch:
         """A command's retry gets what it wrote before. A worker's copy gets the changes that it has not had."""
         cluster = self._writer.cluster
         is_retry = run.attempt > 1
-        job = cluster.jobs[slot.job].record
+        live = cluster.jobs[slot.job]
+        job = live.record
         constraints = job.policy.constraints
         if constraints.snapshot_bytes is None or not (job.calls or is_retry):
             return run
@@ -135,6 +136,10 @@ class Dispatch:
                 run, carried=task_files.carried(self._writer, job.id, spec, span, in_place=in_place)
             )
         if in_place:
+            return run
+        if live.graph:
+            run = replace(run, in_graph=True)
+        if job.upstream:  # its changes are added on their way out, with those of its inputs
             return run
         if len(sent.rows) > _REMEMBERED:
             sent.rows = {key: row for key, row in sent.rows.items() if key[0] in cluster.slots}

@@ -18,6 +18,7 @@ from rota.model.files.deliveries import Delivery
 from rota.model.files.snapshots import blobs_of
 from rota.model.jobs.tasks import Blob, Phase
 from rota.server.files.file_delivery import FileDelivery
+from rota.server.files.graph_files import GraphFiles
 from rota.server.links import missing_results
 from rota.server.writer import Writer
 from rota.wire import slots
@@ -26,9 +27,10 @@ _SKEW_S = 2  # less than this may be the time that a message spent on its way
 
 
 class Reports:
-    def __init__(self, writer: Writer, delivery: FileDelivery) -> None:
+    def __init__(self, writer: Writer, delivery: FileDelivery, graph_files: GraphFiles) -> None:
         self._writer = writer
         self._delivery = delivery
+        self._graph_files = graph_files
 
     def take(self, slot: LiveSlot, message: slots.Reports, now: Now) -> bool:
         """False if the disk has no space for them."""
@@ -76,6 +78,7 @@ class Reports:
         match report:
             case slots.Ended(batch, first, ending, usage, values):
                 writer.apply(TasksEnded(key, batch, first, ending, usage, values))
+                self._graph_files.calls_ended(slot)
                 if large := [value.digest for value in values if type(value) is Blob]:
                     store.payloads.keep_blobs(job, large)
             case slots.Wrote(batch, task, stream, data) if task in slot.batches.get(batch, ()):
@@ -86,6 +89,8 @@ class Reports:
                 store.files.add(job, task, attempt, report.entries, report.lost, state)
                 store.payloads.keep_blobs(job, blobs_of(report.entries))
                 self._delivery.files_came(job)
+                if task is None:
+                    self._graph_files.files_came(slot)
             case slots.Noted(batch, note):
                 if writer.apply(NoteArrived(key, batch, note)):
                     store.notes.add(job, replace(note, node=slot.record.node))

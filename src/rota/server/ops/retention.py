@@ -76,7 +76,7 @@ class Retention:
                 )
             if taker := _takers(writer).get(key):
                 raise RefusedError(
-                    f"calls of job {taker} are yet to get results of job {key}", "wait for it, or cancel it"
+                    f"calls of job {taker} are yet to get results or files of job {key}", "wait for it, or cancel it"
                 )
             self._store.payloads.expire(key)
             return self._store.files.undelivered(key)
@@ -196,11 +196,13 @@ class Retention:
 
 
 def _takers(writer: Writer) -> dict[int, int]:
-    """By each job whose results are inputs, a job with unfinished calls that may take them."""
-    jobs = writer.cluster.jobs.items()
-    return {
-        maker: key for key, job in jobs if job.graph and job.graph.calls for maker in job.graph.input_jobs
-    }
+    """By each job whose results or files are inputs, a job with unfinished calls that may take them."""
+    takers = {}
+    for key, job in writer.cluster.jobs.items():
+        if job.graph and job.graph.calls:
+            with_files = filter(writer.store.files.last_row, job.record.upstream)
+            takers |= dict.fromkeys(job.graph.input_jobs.union(with_files), key)
+    return takers
 
 
 def _heir(writer: Writer, job: Job) -> int | None:

@@ -1,6 +1,7 @@
 """Answers about jobs and tasks, from the core for what is live and from the store for the rest."""
 
 from collections.abc import Iterable
+from functools import partial
 from itertools import islice
 
 from msgspec.structs import asdict, replace
@@ -30,6 +31,15 @@ def find(writer: Writer, job_id: int) -> Job:
     if record := writer.store.records.job(job_id):
         return record
     raise NotFoundError(f"there is no job {job_id}", "`rota ls --all` lists the jobs")
+
+
+def upstream(writer: Writer, job: Job, makers: Iterable[int]) -> tuple[int, ...]:
+    """What the job has upstream once its calls also take inputs from these. Only its owner's jobs count."""
+    found = set(job.upstream)
+    for maker in map(partial(find, writer), makers):
+        if maker.owner == job.owner:
+            found.update((maker.id, *maker.upstream))
+    return tuple(sorted(found))
 
 
 def check_kept(writer: Writer, job: Job) -> None:

@@ -29,6 +29,7 @@ async def list_files(
     task: OptionalNumber = None,
     cursor: Number = 0,
     pending: FromQuery[bool] = False,
+    last_row: OptionalNumber = None,
 ) -> api.FilePage:
     """With `pending`, only those that are yet to reach the submit directory."""
     writer = service_of(state).writer
@@ -40,7 +41,7 @@ async def list_files(
             raise RefusedError(
                 f"job {job} has no files left here: a week after its end, those that were delivered go"
             )
-    return task_files.page(writer, record, task, cursor, pending=pending)
+    return task_files.page(writer, record, task, cursor, pending=pending, last_row=last_row)
 
 
 @get("/jobs/{job:int}/files/changes", allows=USERS)
@@ -61,9 +62,18 @@ async def add_changes(state: State, job: Number, data: JSONBody[api.Changes]) ->
     """Pass on to a job's workers what has changed in its directory since its snapshot."""
     writer = service_of(state).writer
     await writer.commit(
-        lambda now: task_files.add_changes(writer, job_queries.find(writer, job), data.entries)
+        lambda now: task_files.add_changes(writer, job_queries.find(writer, job), data.entries, now.wall)
     )
     return True
+
+
+@post("/jobs/{job:int}/files/written", status_code=200, allows=USERS)
+async def list_written(state: State, job: Number, data: JSONBody[api.AskWritten]) -> api.Written:
+    """What the job's calls and their inputs have written in its directory."""
+    writer = service_of(state).writer
+    for number in (*data.makers, *data.cursors.values()):
+        input_limits.check_number("a job or a row", number, 0, input_limits.MAX_ID)
+    return task_files.written(writer, job_queries.find(writer, job), data)
 
 
 @post("/jobs/{job:int}/files/lease", status_code=200, allows=USERS)
@@ -122,6 +132,7 @@ HANDLERS = [
     list_files,
     list_changes,
     add_changes,
+    list_written,
     take_lease,
     take_receipt,
     show_outcome,
