@@ -4,7 +4,6 @@ import sys
 import textwrap
 
 import pytest
-
 from comparisons.test_files_of_calls import files
 
 HEAD = """

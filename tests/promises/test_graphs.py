@@ -3,6 +3,8 @@
 import signal
 from collections import Counter
 
+import pytest
+
 import rota
 
 from support.clusters import lines, until
@@ -64,3 +66,67 @@ def test_a_graph_ends_on_two_nodes_with_no_shared_disk_although_client_and_serve
     assert Counter(lines(outside / "starts")) == Counter(map(str, range(20)))
     assert {attempt.node for attempt in fresh.client.attempts("gpu")} == {"h1", "h2"}
     assert f"{answer}\n" == fresh.python(program, env={"HERE": "1"}).stdout
+
+
+THROUGH_FILES = """
+    import os, signal, time
+    from pathlib import Path
+    import rota
+
+    def prepare():
+        while not os.path.exists("{outside}/dead"):
+            time.sleep(0.02)
+        Path("clean.csv").write_text("new")
+        os.remove("obsolete")
+        return "clean.csv"
+
+    def train(clean, seed):
+        while seed >= 4 and not os.path.exists("{outside}/gate"):
+            time.sleep(0.02)
+        Path(f"model{{seed}}").write_text(Path(clean).read_text())
+        with open("scores.csv", "a") as scores:
+            print(seed, file=scores)
+        return f"model{{seed}}"
+
+    def choose(models):
+        scores = sorted(Path("scores.csv").read_text().split())
+        Path("scores.csv").write_text(" ".join(scores))
+        return {{Path(model).read_text() for model in models}}, scores, os.path.exists("obsolete")
+
+    with rota.Executor(name="cpu") as cpu, rota.Executor(name="gpu") as gpu:
+        clean = cpu.using("h1").submit(prepare)
+        models = [gpu.using(f"h{{seed % 2 + 1}}").submit(train, clean, seed) for seed in range(8)]
+        cpu.using("h2").submit(choose, models)
+        cpu.flush()
+        os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.mark.parametrize("with_directory", [None, "h1", "h2"])
+def test_stages_talk_through_files_although_client_and_server_are_killed(fresh, lab, with_directory):
+    (work := fresh.cwd / "work").mkdir()
+    (outside := fresh.cwd / "outside").mkdir()
+    for name in ("clean.csv", "obsolete"):
+        (work / name).write_text("old")
+    token = fresh.listen(at=f"{lab.address}:7684", prefix=lab.prefix)
+    for host in ("h1", "h2"):
+        paths = fresh.home if host == with_directory else f"{work} {fresh.home}"
+        hidden = f'for path in {paths}; do mount -t tmpfs tmpfs $path; done; cd /; exec "$@"'
+        fresh.join(
+            host, token, "--cpus", "1", prefix=[*lab.beside(host), "unshare", "-m", "sh", "-ec", hidden, "sh"]
+        )
+    fresh.cwd = work
+    fresh.python(THROUGH_FILES.format(outside=outside), status=-signal.SIGKILL)
+    (outside / "dead").touch()
+
+    until(lambda: fresh.client.show("gpu").tasks.finished == 4)
+    fresh.kill("server")
+    (outside / "gate").touch()
+    fresh.listen(prefix=lab.prefix)
+    until(lambda: fresh.client.show("cpu").tasks.finished == 2)
+    with rota.Executor.attach("cpu", home=fresh.home) as attached:
+        assert attached.futures[-1].result() == ({"new"}, list("01234567"), False)
+
+    landed = {path.name: path.read_text() for path in work.iterdir() if path.suffix != ".py"}
+    models = {f"model{seed}": "new" for seed in range(8)}
+    assert landed == {"clean.csv": "new", "scores.csv": "0 1 2 3 4 5 6 7", **models}

@@ -24,6 +24,8 @@ from rota.client.executor.lifetime import Lifetime, end_private_cluster
 from rota.client.executor.node_control import Chooser, NodeControl, NodeRef, Nodes
 from rota.client.executor.session import Session
 from rota.client.executor.staged_files import Files, StagedFiles
+from rota.client.executor.values import dropped
+from rota.client.executor.values.shared_values import Ref, SharedValues
 from rota.client.notices import tell
 from rota.client.pickling.call_context import CallContext
 from rota.client.pickling.serialize import Packer
@@ -172,6 +174,10 @@ class Executor(NodeControl, concurrent.futures.Executor):
         """
         return self._submit(fn, args, kwargs)
 
+    def put(self, value: T) -> Ref[T]:
+        """Store a value as it is now, once for all calls. Anywhere in a call's arguments, the `Ref` is the value."""
+        return self._shared_values.put(value)
+
     def using(self, node: NodeRef | None = None, files: Files | None = None) -> "Using":
         """For calls that may run only on this node, or that find these files in `rota.files()` while they run."""
         return Using(
@@ -193,6 +199,9 @@ class Executor(NodeControl, concurrent.futures.Executor):
             item, blobs = self._packer.arguments(args, kwargs)
             if futures:
                 call_inputs.check(self._session, futures)
+                of_inputs = self._shared_values.class_blobs_of(futures)
+                self._packer.class_blobs.update(of_inputs)
+                blobs += of_inputs
         except Exception as error:  # as with a process pool, only this call fails
             self._session.check_open()
             failed: Future[T] = Future()
@@ -206,7 +215,12 @@ class Executor(NodeControl, concurrent.futures.Executor):
         if type(fn) is not _Pickled or fn.follows_directory:
             self._session.look_for_changes()
         inputs = call_inputs.named(self._session, futures) if futures else ()
-        return self._session.add(function, item, needed + blobs + more, node, inputs)
+        future = self._session.add(function, item, needed + blobs + more, node, inputs)
+        if futures:
+            call_inputs.claim(futures, self._session, future)
+        if self._packer.class_blobs:
+            future._class_blobs = tuple(self._packer.class_blobs.intersection(needed + blobs))
+        return future
 
     def _pickle(self, fn: Callable[..., Any], *, for_map: bool = False) -> tuple[Value, tuple[str, ...]]:
         """The function as a worker is to get it, and every blob that it needs."""
@@ -255,6 +269,7 @@ class Executor(NodeControl, concurrent.futures.Executor):
     def flush(self) -> None:
         """Wait until every call submitted so far is on the server's disk."""
         self._session.flush()
+        dropped.flush()
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more calls. Without `wait` the program may exit while they run, and `attach` later."""
@@ -262,10 +277,14 @@ class Executor(NodeControl, concurrent.futures.Executor):
         self._lifetime.waits_at_exit = wait or bool(self._session.connection.private)
         if wait:
             self._lifetime.wait()
+        else:
+            self._session.downloads.keeps_all = True
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        if kind:
+            self._session.downloads.keeps_all = True
         # asyncio.run turns Ctrl-C into the cancelling of its main task.
         if isinstance(error, KeyboardInterrupt) or (
             kind and kind.__module__ == "asyncio.exceptions" and not isinstance(error, Exception)
@@ -295,7 +314,8 @@ class Executor(NodeControl, concurrent.futures.Executor):
         self._session.at_end(self._nodes.end)
         if on_event:
             self._session.listen(on_event)
-        self._packer = Packer(self._session.add_blob)
+        self._shared_values = SharedValues(self._session)
+        self._packer = Packer(self._session.add_blob, self._shared_values.carry)
         self._context = context
         self._lifetime = Lifetime(self._session, attached=attached)
         weakref.finalize(self, self._session.close).atexit = False

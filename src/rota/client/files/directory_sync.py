@@ -43,7 +43,9 @@ class DirectorySync:
         self._looked_after: dict[int, int] = {}  # the same, when the last search began
         self._told = fetching.ToldClashes()
         self._has_looked = False
-        self._cursors: dict[int, int] = {}  # by job, of the rows that have landed, the last that a search has known of
+        self._cursors: dict[
+            int, int
+        ] = {}  # by job, of the rows that have landed, the last that a search has known of
         self._is_graph = False
         self._landing = threading.Lock()  # so that neither thread has to poll for the other's lease
 
@@ -129,12 +131,16 @@ class DirectorySync:
         found = changes.find(written)
         if found and self._is_graph:
             with self._landing, contextlib.ExitStack() as held:
-                self._connection.persist(lambda: held.enter_context(self._downloader().leased()), resuming=True)
+                self._connection.persist(
+                    lambda: held.enter_context(self._downloader().leased()), resuming=True
+                )
                 self._send(changes, changes.find(written), written, seen_at_ns)
         elif found:
             self._send(changes, found, written, seen_at_ns)
 
-    def _send(self, changes: DirectoryChanges, found: Found, written: dict[str, Entry], seen_at_ns: int) -> None:
+    def _send(
+        self, changes: DirectoryChanges, found: Found, written: dict[str, Entry], seen_at_ns: int
+    ) -> None:
         connection = self._connection
         try:
             with tempfile.TemporaryDirectory(prefix="rota-changes-") as temporary:

@@ -148,7 +148,9 @@ class FileDelivery:
     def _turns(self, jobs: Iterable[int]) -> list[tuple[int, int]]:
         """What workers have written lands in the order in which it came. What comes later waits for the next lease."""
         of_calls = [job for job in jobs if job_queries.find(self._writer, job).calls]
-        rows = sorted((row, job) for job in of_calls for row in self._writer.store.files.of_workers_to_send(job))
+        rows = sorted(
+            (row, job) for job in of_calls for row in self._writer.store.files.of_workers_to_send(job)
+        )
         turns = [max((job, row) for row, _ in turn) for job, turn in groupby(rows, itemgetter(1))]
         without_rows = set(of_calls).difference(job for job, _ in turns)
         return [*turns, *((job, 0) for job in without_rows)]

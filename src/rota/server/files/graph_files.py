@@ -66,7 +66,11 @@ class Need(NamedTuple):
 
 class GraphFiles:
     def __init__(
-        self, writer: Writer, node_requests: NodeRequests, directories: SharedDirectories, delivery: FileDelivery
+        self,
+        writer: Writer,
+        node_requests: NodeRequests,
+        directories: SharedDirectories,
+        delivery: FileDelivery,
     ) -> None:
         self._writer = writer
         self._node_requests = node_requests
@@ -121,7 +125,9 @@ class GraphFiles:
         latest = cluster.steps - 1
         if run.attempt > 1:  # it goes on from its own files too
             return Need(slot, latest)
-        calls = filter(None, map(slot.job.graph.calls.get, range(run.first, run.stop))) if slot.job.graph else ()
+        calls = (
+            filter(None, map(slot.job.graph.calls.get, range(run.first, run.stop))) if slot.job.graph else ()
+        )
         return Need(slot, max((latest if call.unmet else call.ready_step for call in calls), default=-1))
 
     def is_at_hand(self, need: Need) -> bool:

@@ -101,7 +101,9 @@ def receive(writer: Writer, job: Job, receipt: Receipt, at: float) -> None:
     files.note_landed(job.id, job.owner, writer.store.payloads.spec(job.id).cwd, receipt.landed)
 
 
-def add_changes(writer: Writer, job: Job, entries: list[Entry], at: float, *, is_gathered: bool = False) -> None:
+def add_changes(
+    writer: Writer, job: Job, entries: list[Entry], at: float, *, is_gathered: bool = False
+) -> None:
     """From the job's client or from a node that has its directory, for its workers' copies."""
     if not job.calls:
         raise UsageError(f"job {job.id} takes no calls")

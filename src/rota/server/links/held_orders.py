@@ -63,7 +63,9 @@ class HeldOrders:
                 try:
                     trouble = await self._files.obtain(need, is_wanted=lambda: bool(orders))
                     if orders:
-                        order = replace(order, trouble=trouble) if trouble else self._files.complete(order, need)
+                        order = (
+                            replace(order, trouble=trouble) if trouble else self._files.complete(order, need)
+                        )
                 except Exception:
                     log.exception("slot=%d cannot get the files of its inputs", slot)
                     order = replace(order, trouble="the server's log says what has failed")
