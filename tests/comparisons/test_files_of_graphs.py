@@ -1,4 +1,4 @@
-"""Stages of a graph talk through files as they do in a process pool, with `.result()` written in place of each future."""
+"""Stages of a graph talk through files as in a process pool, with `.result()` in place of each future."""
 
 import sys
 import textwrap

@@ -1,5 +1,6 @@
 """The files of a graph when something goes wrong, and what must not be copied. The rest is in `comparisons`."""
 
+import glob
 import os
 import time
 from pathlib import Path
@@ -34,7 +35,7 @@ def work(cluster):
 
 def test_a_call_gets_nothing_that_was_written_after_it_became_ready(cluster, work):
     def train(clean, seed):
-        found = sorted(os.listdir())
+        found = sorted(glob.glob("*"))
         write(f"model{seed}", "weights")
         return found
 

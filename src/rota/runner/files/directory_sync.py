@@ -5,7 +5,7 @@ changed in the directory comes with the next batch, and is put in place before t
 than what the worker itself has written since, so each batch also says which of the notes the client had acted on.
 A file that the worker has sent after those stays as it is, until the client has caught up.
 
-In a graph the server merges those changes with what all the workers have sent, and says how far it had read the journal.
+In a graph the server merges those changes with what all workers have sent, and says how far it had read the journal.
 """
 
 import os

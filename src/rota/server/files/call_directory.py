@@ -21,7 +21,7 @@ from msgspec.structs import replace
 
 from rota.host.files import archives, table_headers
 from rota.model.files.deliveries import Delivery
-from rota.model.files.snapshots import LEFT_OUT, REMOVED, Basis, Edit, Entry, parents
+from rota.model.files.snapshots import LEFT_OUT, REMOVED, Basis, Edit, Entry, Stamp, parents
 from rota.model.jobs.task_spec import TaskSpec
 from rota.server.files import name_conflicts, task_files
 from rota.server.writer import Writer
@@ -54,6 +54,8 @@ class _File:
     current: Entry | None
     writes: list[_Write] = field(default_factory=list)  # that the observation lacks
     holder: int | None = None  # the slot that has written all of the current version
+    last_row: int = 0  # that has written it
+    outdated: set[Stamp | None] = field(default_factory=set)  # versions that lack a write; None is no file
 
 
 @dataclass(slots=True)
@@ -61,6 +63,7 @@ class _Source:
     """A job whose rows count."""
 
     directory: str
+    snapshot_at: float
     last_read: int = 0
     last_landed: int = 0
     first_to_land: int | None = None
@@ -86,7 +89,8 @@ class CallDirectory:
         self._top = spec.cwd
         self._snapshot_at = spec.snapshot_at
         self._arrival_of = arrival_of
-        self._sources = {key: _Source(writer.store.payloads.spec(key).cwd) for key in sources}
+        specs = {key: writer.store.payloads.spec(key) for key in sources}
+        self._sources = {key: _Source(each.cwd, each.snapshot_at) for key, each in specs.items()}
         self._files: dict[str, _File] = {}
         self._landed_at: dict[int, float] = {}  # by row
         self._conflicts: dict[str, int] = {}  # by path, the row that began it
@@ -106,8 +110,10 @@ class CallDirectory:
                 refused += self._read_landings(job, source)
         for row, job in sorted(rows, key=lambda pair: pair[0].id):
             if row.state is not Delivery.INTERNAL:
-                self._take_write(row, self._sources[job].directory)
-            elif job == self._job:
+                self._take_write(row, self._sources[job])
+                continue
+            self._note_restored(row, self._sources[job])
+            if job == self._job:
                 self._take_observation(row)
         # Only the landing shows that a call has missed what was written in the directory itself.
         for key, path in refused:
@@ -191,6 +197,13 @@ class CallDirectory:
     def _has_landed_by(self, row: int, at: float) -> bool:
         return row in self._landed_at and self._landed_at[row] <= at
 
+    def _note_restored(self, observation: Row, source: _Source) -> None:
+        """A call may build on an old version that somebody has put back since."""
+        for entry in observation.entries:
+            file = self._files.get(self._own_path(source.directory, entry.path) or "")
+            if file and self._has_landed_by(file.last_row, observation.delivered_at or math.inf):
+                file.outdated.discard(_stamp_of(entry))
+
     def _take_observation(self, row: Row) -> None:
         at = row.delivered_at or math.inf
         for entry in row.entries:
@@ -218,30 +231,38 @@ class CallDirectory:
             return False
         return observed.mode == REMOVED or observed.mtime_ns > landed_at * 1e9
 
-    def _take_write(self, row: Row, directory: str) -> None:
+    def _take_write(self, row: Row, source: _Source) -> None:
         arrival = self._arrival_of(row.id)
         is_in_snapshot = self._has_landed_by(row.id, self._snapshot_at)
         for given in row.entries:
-            path = self._own_path(directory, given.path)
+            path = self._own_path(source.directory, given.path)
             if not path or archives.flaw(given):
                 continue
             is_left_out = self._is_left_out(path)
             self.touches_left_out |= is_left_out or path in self._stand_ins
             if given.is_emptied or (is_in_snapshot and not is_left_out):
                 continue
-            entry = replace(given, path=path)
-            is_first = path not in self._files
-            file = self._file(path)
-            if not is_first and self._is_conflict(file.current, entry):
-                self._note_conflict(path, row.id)
-            elif entry.mode == REMOVED or entry.basis is Basis.NOTHING:
-                self._conflicts.pop(path, None)
-            file.current = self._after(file, entry)
-            file.holder = None if entry.append or file.current is not entry else arrival.slot
-            if not entry.append:
-                file.writes.clear()
-            file.writes.append(_Write(row.id, entry))
-            self._written.append((arrival.step, path))
+            self._write(_Write(row.id, replace(given, path=path)), source, arrival)
+
+    def _write(self, write: _Write, source: _Source, arrival: Arrival) -> None:
+        entry = write.entry
+        file = self._file(entry.path)
+        is_unaware = entry.was in file.outdated and not self._has_landed_by(file.last_row, source.snapshot_at)
+        if is_unaware and self._is_conflict(file.current, entry):
+            self._note_conflict(entry.path, write.row)
+        elif entry.mode == REMOVED or entry.basis is Basis.NOTHING:
+            self._conflicts.pop(entry.path, None)
+        file.outdated.add(_stamp_of(file.current))
+        if is_unaware:
+            file.outdated.add(entry.stamp)
+        file.current = self._after(file, entry)
+        file.outdated.discard(_stamp_of(file.current))
+        file.holder = None if entry.append else arrival.slot
+        file.last_row = write.row
+        if not entry.append:
+            file.writes.clear()
+        file.writes.append(write)
+        self._written.append((arrival.step, entry.path))
 
     def _note_conflict(self, path: str, row: int) -> None:
         if not self._has_landed_by(row, self._snapshot_at):  # or else the user has been told, and goes on
@@ -266,8 +287,8 @@ class CallDirectory:
         return self._read(observed, at) == self._read(append, start)
 
     def _is_conflict(self, former: Entry | None, entry: Entry) -> bool:
-        """As `host/files/landing.py` will find."""
-        if not former or not former.is_file or not entry.is_file or former.stamp == entry.was:
+        """For a write that was made without seeing the former version, as `host/files/landing.py` will judge it."""
+        if not former or not former.is_file or not entry.is_file:
             return False
         if entry.append:
             if entry.append.at or entry.basis is not Basis.FORMER or not entry.size_bytes:
@@ -292,3 +313,8 @@ class CallDirectory:
             if len(data) == table_headers.MOST_BYTES:
                 break
         return data
+
+
+def _stamp_of(entry: Entry | None) -> Stamp | None:
+    """As a task that started with it would give that."""
+    return entry.stamp if entry and entry.mode != REMOVED and not entry.is_left_out else None
