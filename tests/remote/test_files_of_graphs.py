@@ -13,18 +13,24 @@ from rota.net.file_download import FileDownloader
 from support.clusters import until
 
 
-def write(name, text, *inputs):
-    Path(name).write_text(text)
-    return name
+def stages():
+    """Local functions travel whole, so no node has to import this module."""
+
+    def write(name, text, *inputs):
+        Path(name).write_text(text)
+        return name
+
+    def read(name, *inputs):
+        return Path(name).read_text()
+
+    def once_there_is(gate, *inputs):
+        while not os.path.exists(gate):
+            time.sleep(0.01)
+
+    return write, read, once_there_is
 
 
-def read(name, *inputs):
-    return Path(name).read_text()
-
-
-def once_there_is(gate, *inputs):
-    while not os.path.exists(gate):
-        time.sleep(0.01)
+write, read, once_there_is = stages()
 
 
 @pytest.fixture
@@ -74,9 +80,8 @@ def test_a_call_whose_inputs_each_built_on_one_version_fails_until_that_is_mende
     taking.shutdown()
     (work / "count").write_text("2")
     cluster.rota("retry", taking.job)
-    if in_a_copy:  # it has a new snapshot, and so knows of the mending
-        with rota.Executor.attach(taking.job, home=cluster.home) as attached:
-            assert attached.futures[0].result() == "2"
+    with rota.Executor.attach(taking.job, home=cluster.home) as attached:
+        assert attached.futures[0].result() == "2"
 
 
 def test_a_call_fails_with_the_cause_if_the_file_of_its_input_cannot_land(cluster, work):
@@ -140,3 +145,59 @@ def test_a_call_that_waits_for_a_delivery_can_be_cancelled(cluster, work):
             cluster.client.wait(taking.job)
     assert waiting.cancelled()
     assert os.listdir(work) == ["clean"]
+
+
+def test_files_that_are_lost_in_the_middle_of_a_batch_stop_the_chain(cluster, work):
+    def step(number):
+        if number == 150:
+            write("../above", "text")
+        return number + 1
+
+    with cluster.executor(snapshot=True, cwd=work) as executor:
+        chain = [executor.submit(step, 0)]
+        for _ in range(200):
+            chain.append(executor.submit(step, chain[-1]))
+    assert "above the submit directory" in str(chain[150].exception())
+
+
+def test_a_later_executor_gets_what_was_written_through_a_link_that_it_lacks(cluster, work):
+    (work / ".gitignore").write_text("runs/\n")
+    with cluster.executor(snapshot=True, cwd=work) as taking:
+        (work / "runs").mkdir()
+        with cluster.executor(snapshot=True, cwd=work) as making:
+            made = making.submit(
+                write, "runs/new", "rows", making.submit(once_there_is, cluster.cwd / "gate")
+            )
+            taken = taking.submit(read, made)
+            taking.flush()
+            (cluster.cwd / "gate").touch()
+            assert taken.result() == "rows"
+
+
+def test_ignored_files_that_a_finished_job_wrote_in_place_reach_another_host(cluster, work, lab):
+    (work / ".gitignore").write_text("*.pt\n")
+    with cluster.executor(cwd=work) as here:
+        made = here.submit(write, "model.pt", "weights")
+    with cluster.executor(hosts="h1", cwd=work) as away:
+        assert away.submit(read, made).result() == "weights"
+
+
+def test_a_call_fails_with_the_cause_if_no_node_is_left_that_has_what_its_input_wrote(fresh, lab):
+    (work := fresh.cwd / "work").mkdir()
+    token = fresh.listen(at=f"{lab.address}:7685", prefix=lab.prefix)
+    hidden = f'mount -t tmpfs tmpfs {work}; exec "$@"'
+    fresh.join("near", token, prefix=lab.beside("h1"))
+    fresh.join("far", token, prefix=[*lab.beside("h2"), "unshare", "-m", "sh", "-ec", hidden, "sh"])
+    with fresh.executor(cwd=work, node="far") as taking:
+        fresh.client.hold(taking.job)
+        with fresh.executor(cwd=work, node="near") as making:
+            made = making.submit(write, "clean", "rows", making.submit(once_there_is, fresh.cwd / "gate"))
+            taken = taking.submit(read, made)
+            taking.flush()
+            (fresh.cwd / "gate").touch()
+        fresh.rota("nodes", "rm", "near")
+        fresh.client.release(taking.job)
+        assert "no connected node has that" in str(taken.exception())
+    fresh.rota("retry", taking.job)
+    with rota.Executor.attach(taking.job, home=fresh.home) as attached:
+        assert attached.futures[0].result() == "rows"

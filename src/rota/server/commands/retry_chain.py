@@ -216,6 +216,8 @@ def _replace_spec(writer: Writer, job: LiveJob, spec: TaskSpec, now: Now) -> Non
             policy.constraints, snapshot_bytes=snapshot.size_bytes, needs_directory=snapshot.is_partial
         )
         writer.apply(AlterJob(key, replace(policy, constraints=constraints)))
+    elif not snapshot:  # it takes the directory as it is now, with any conflict between its inputs' files
+        spec = replace(spec, snapshot_at=now.wall)
     writer.store.payloads.replace_spec(key, spec)
 
 

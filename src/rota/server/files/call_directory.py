@@ -11,7 +11,7 @@ Writes that each built on the same version are a *conflict*, which lasts until s
 import io
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -21,7 +21,18 @@ from msgspec.structs import replace
 
 from rota.host.files import archives, table_headers
 from rota.model.files.deliveries import Delivery
-from rota.model.files.snapshots import LEFT_OUT, REMOVED, Basis, Edit, Entry, Stamp, parents
+from rota.model.files.snapshots import (
+    LEFT_OUT,
+    REMOVED,
+    Append,
+    Basis,
+    Edit,
+    Entry,
+    Part,
+    Snapshot,
+    Stamp,
+    parents,
+)
 from rota.model.jobs.task_spec import TaskSpec
 from rota.server.files import name_conflicts, task_files
 from rota.server.writer import Writer
@@ -56,6 +67,7 @@ class _File:
     holder: int | None = None  # the slot that has written all of the current version
     last_row: int = 0  # that has written it
     outdated: set[Stamp | None] = field(default_factory=set)  # versions that lack a write; None is no file
+    prefixes: set[Stamp] = field(default_factory=set)  # former versions that the current one begins with
 
 
 @dataclass(slots=True)
@@ -64,6 +76,7 @@ class _Source:
 
     directory: str
     snapshot_at: float
+    snapshot: Snapshot | None
     last_read: int = 0
     last_landed: int = 0
     first_to_land: int | None = None
@@ -87,14 +100,17 @@ class CallDirectory:
         self._job = job
         self._owner = owner
         self._top = spec.cwd
-        self._snapshot_at = spec.snapshot_at
+        self.snapshot_at = spec.snapshot_at
         self._arrival_of = arrival_of
         specs = {key: writer.store.payloads.spec(key) for key in sources}
-        self._sources = {key: _Source(each.cwd, each.snapshot_at) for key, each in specs.items()}
+        self._sources = {
+            key: _Source(each.cwd, each.snapshot_at, each.snapshot) for key, each in specs.items()
+        }
         self._files: dict[str, _File] = {}
         self._landed_at: dict[int, float] = {}  # by row
         self._conflicts: dict[str, int] = {}  # by path, the row that began it
         self._stand_ins: set[str] = set()  # what a client has found too large to send
+        self._with_its_links = {key for key in self._sources if self._has_links_of(key)}
         self._observed: list[str] = []
         self._written: list[tuple[int, str]] = []  # each with its step
 
@@ -138,6 +154,10 @@ class CallDirectory:
         begun = (path for path, row in self._conflicts.items() if self._arrival_of(row).step <= step)
         return next(begun, None)
 
+    def has_links_of(self, job: int) -> bool:
+        """Whether a copy beside the directory reaches all that the other job's copies write through their links."""
+        return job in self._with_its_links
+
     def versions(self) -> list[Entry]:
         """Of all that has changed since the snapshot."""
         return [file.current for file in self._files.values() if file.current]
@@ -153,7 +173,7 @@ class CallDirectory:
             written += 1
         files = (self._files[path] for path in paths)
         changes = [
-            Change(0, replace(file.current, was=None, append=None), False, journal_read)
+            Change(0, _for_a_copy(file.current), False, journal_read)
             for file in files
             if file.current and not (cursor and file.holder == slot)
         ]
@@ -161,10 +181,23 @@ class CallDirectory:
 
     @cached_property
     def _manifest(self) -> dict[str, Entry]:
-        if not self.snapshot:
-            return {}
-        data = self._writer.store.blobs.path(self._owner, self.snapshot.manifest).read_bytes()
-        return {entry.path: entry for entry in msgpack.decode(data, type=list[Entry])}
+        return {entry.path: entry for entry in self._entries_of(self.snapshot)}
+
+    def _entries_of(self, snapshot: Snapshot | None) -> list[Entry]:
+        if not snapshot:
+            return []
+        data = self._writer.store.blobs.path(self._owner, snapshot.manifest).read_bytes()
+        return msgpack.decode(data, type=list[Entry])
+
+    def _has_links_of(self, job: int) -> bool:
+        source = self._sources[job]
+        if job == self._job or source.directory != self._top:
+            return job == self._job
+        try:
+            theirs = [entry.path for entry in self._entries_of(source.snapshot) if entry.mode == LEFT_OUT]
+        except FileNotFoundError:  # it has been trimmed
+            return False
+        return all(path in self._manifest and self._manifest[path].mode == LEFT_OUT for path in theirs)
 
     def _read_landings(self, job: int, source: _Source) -> list[tuple[int, str]]:
         """Gives the rows and paths that have met a conflict there."""
@@ -217,6 +250,7 @@ class CallDirectory:
             if self._is_mended(entry, former):
                 del self._conflicts[entry.path]
             file.observed = file.current = entry
+            file.prefixes.clear()
             file.writes = [write for write in file.writes if not self._has_landed_by(write.row, at)]
             for write in file.writes:
                 file.current = self._after(file, write.entry)
@@ -233,7 +267,7 @@ class CallDirectory:
 
     def _take_write(self, row: Row, source: _Source) -> None:
         arrival = self._arrival_of(row.id)
-        is_in_snapshot = self._has_landed_by(row.id, self._snapshot_at)
+        is_in_snapshot = self._has_landed_by(row.id, self.snapshot_at)
         for given in row.entries:
             path = self._own_path(source.directory, given.path)
             if not path or archives.flaw(given):
@@ -265,19 +299,29 @@ class CallDirectory:
         self._written.append((arrival.step, entry.path))
 
     def _note_conflict(self, path: str, row: int) -> None:
-        if not self._has_landed_by(row, self._snapshot_at):  # or else the user has been told, and goes on
+        if not self._has_landed_by(row, self.snapshot_at):  # or else the user has been told, and goes on
             self._conflicts.setdefault(path, row)
 
     def _after(self, file: _File, entry: Entry) -> Entry:
         """What the file is once this has landed on it."""
         former = file.current
         observed = file.observed
-        if not entry.append or not former or not former.is_file or former.stamp == entry.was:
+        if not entry.append or not former or not former.is_file:
+            file.prefixes.clear()
+            return entry
+        file.prefixes.add(former.stamp)
+        if former.stamp == entry.was:
             return entry
         start = entry.append.at or entry.append.start_after(self._read(former, 0))
         if observed and self._has_just_landed(entry, start, observed):
+            file.prefixes.clear()
             return observed
-        return entry.made_of([*former.content(), *entry.content(start)])
+        # A worker sends many small parts again as one. Taking its beginning keeps the parts few.
+        shared_bytes = entry.append.at if entry.was in file.prefixes else 0
+        file.prefixes.discard(entry.stamp)  # another worker's version may look like this one
+        return entry.made_of(
+            [*_first(entry, shared_bytes), *former.content(shared_bytes), *entry.content(start)]
+        )
 
     def _has_just_landed(self, append: Entry, start: int, observed: Entry) -> bool:
         """Its receipt may be lost. But a file has the time of its last append, and ends with it."""
@@ -318,3 +362,16 @@ class CallDirectory:
 def _stamp_of(entry: Entry | None) -> Stamp | None:
     """As a task that started with it would give that."""
     return entry.stamp if entry and entry.mode != REMOVED and not entry.is_left_out else None
+
+
+def _first(entry: Entry, size_bytes: int) -> Iterator[Part]:
+    for part in entry.content():
+        if size_bytes <= 0:
+            return
+        yield replace(part, size_bytes=min(part.size_bytes, size_bytes))
+        size_bytes -= part.size_bytes
+
+
+def _for_a_copy(entry: Entry) -> Entry:
+    """Rows may yet land before those that it has. So its next append says no more of the file's beginning."""
+    return replace(entry, was=None, append=entry.append and Append(0, entry.append.head))

@@ -42,6 +42,7 @@ from rota.wire.node_requests import Gather
 _MOST_ARRIVALS = 100_000
 _AGAIN_S = 0.5
 _LEAST_TRIES = 3
+_NO_STEP = -1
 
 
 @dataclass
@@ -51,17 +52,28 @@ class _Taker:
     directory: CallDirectory
     # The steps in which calls have ended whose files are yet to be gathered.
     in_place: deque[int] = field(default_factory=deque)
-    through_links: deque[int] = field(default_factory=deque)  # in copies beside the directory
-    has_snapshot_of_all: bool = True  # those calls had all ended before its snapshot
+    through_links: deque[int] = field(default_factory=deque)  # in copies that link to it, as its own do
     gathering: asyncio.Lock = field(default_factory=asyncio.Lock)
     cursors: dict[int, Cursor] = field(default_factory=dict)  # by slot
+
+    def note_ending(self, job: int, step: int, *, in_place: bool) -> None:
+        """Of a call on a node that has the directory."""
+        steps = self.in_place if in_place or not self.directory.has_links_of(job) else self.through_links
+        if not steps or steps[-1] != step:
+            steps.append(step)
+
+    def forget_before(self, step: int) -> None:
+        for steps in (self.in_place, self.through_links):
+            while steps and steps[0] < step:
+                steps.popleft()
 
 
 class Need(NamedTuple):
     """What a batch must start with."""
 
     slot: LiveSlot
-    step: int  # all that was written by this one
+    inputs_step: int  # all that was written by this one
+    step: int  # and if it can be had, by this one: a retry goes on from its own files
 
 
 class GraphFiles:
@@ -93,17 +105,15 @@ class GraphFiles:
         step = self._writer.cluster.steps
         for key, taker in self._takers.items():
             if slot.record.job == key or slot.record.job in self._upstream[key]:
-                steps = taker.in_place if _is_in_place(slot) else taker.through_links
-                taker.has_snapshot_of_all = False
-                if not steps or steps[-1] != step:
-                    steps.append(step)
+                taker.note_ending(slot.record.job, step, in_place=_is_in_place(slot))
 
     def slot_opened(self, opened: slots.Open) -> None:
         """An order that is repeated follows a broken link, on which changes may have been lost."""
         if taker := self._takers.get(opened.job):
-            held = self._writer.cluster.slots.keys() - {opened.slot}
+            taker.cursors.pop(opened.slot, None)
+            held = self._writer.cluster.slots
             taker.cursors = {slot: cursor for slot, cursor in taker.cursors.items() if slot in held}
-            if taker.directory.snapshot != opened.spec.snapshot:  # a retry has brought a new one
+            if taker.directory.snapshot_at != opened.spec.snapshot_at:  # a retry has brought a new one
                 self.forget(opened.job)
 
     def forget(self, job: int) -> None:
@@ -123,16 +133,14 @@ class GraphFiles:
         if not slot.job.record.upstream or not self._taker(slot.job):
             return None
         latest = cluster.steps - 1
-        if run.attempt > 1:  # it goes on from its own files too
-            return Need(slot, latest)
-        calls = (
-            filter(None, map(slot.job.graph.calls.get, range(run.first, run.stop))) if slot.job.graph else ()
-        )
-        return Need(slot, max((latest if call.unmet else call.ready_step for call in calls), default=-1))
+        known = slot.job.graph.calls if slot.job.graph else {}
+        calls = filter(None, map(known.get, range(run.first, run.stop)))
+        inputs_step = max((latest if call.unmet else call.ready_step for call in calls), default=_NO_STEP)
+        return Need(slot, inputs_step, latest if run.attempt > 1 else inputs_step)
 
     def is_at_hand(self, need: Need) -> bool:
         taker = self._caught_up(need)
-        return not self._must_gather(taker, need) and not self._to_deliver(taker, need)
+        return not self._must_gather(taker, need.slot, need.step) and not self._to_deliver(taker, need)
 
     async def obtain(self, need: Need, is_wanted: Callable[[], bool]) -> str | None:
         """Says why it could not, if so. A node that is only silent is waited for."""
@@ -155,9 +163,9 @@ class GraphFiles:
             return run
         taker = self._caught_up(need)
         directory = taker.directory
-        if need.step >= 0 and (why := directory.blockage()):
+        if need.inputs_step != _NO_STEP and (why := directory.blockage()):
             run = replace(run, trouble=why)
-        elif path := directory.conflict(need.step):
+        elif path := directory.conflict(need.inputs_step):
             why = (
                 f"a call has changed {shown(path)} without seeing another version of it, so neither is "
                 "what its inputs would have left in one directory; give each call its own file"
@@ -192,8 +200,7 @@ class GraphFiles:
         taker = _Taker(CallDirectory(self._writer, job.id, job.owner, spec, sources, self._arrival_of))
         for each in jobs:
             if each.had_directory:
-                (taker.through_links if each.policy.constraints.frozen else taker.in_place).append(0)
-                taker.has_snapshot_of_all &= bool(each.ended_at and each.ended_at < spec.snapshot_at)
+                taker.note_ending(each.id, 0, in_place=not each.policy.constraints.frozen)
         return taker
 
     def _with_upstream(self, job: Job) -> list[Job]:
@@ -208,11 +215,11 @@ class GraphFiles:
         taker.directory.catch_up()
         return taker
 
-    def _must_gather(self, taker: _Taker, need: Need) -> bool:
-        if _is_in_place(need.slot):
+    def _must_gather(self, taker: _Taker, slot: LiveSlot, step: int) -> bool:
+        if _is_in_place(slot):
             return False
-        unseen = [taker.in_place] if _has_directory(need.slot) else [taker.in_place, taker.through_links]
-        return any(steps and steps[0] <= need.step for steps in unseen)
+        unseen = [taker.in_place] if _has_directory(slot) else [taker.in_place, taker.through_links]
+        return any(steps and steps[0] <= step for steps in unseen)
 
     def _to_deliver(self, taker: _Taker, need: Need) -> list[int]:
         slot = need.slot
@@ -228,21 +235,35 @@ class GraphFiles:
         taker = self._caught_up(need)
         await self._deliver(self._to_deliver(taker, need))
         async with taker.gathering:
-            if not self._must_gather(taker, need):
+            if not self._must_gather(taker, need.slot, need.step):
                 return
             job = need.slot.job.record
-            begun = self._writer.cluster.steps
             if await self._directories.node_with(job):
+                begun = self._writer.cluster.steps
                 await self._deliver(taker.directory.undelivered(begun))  # or it would bring former versions
                 async with self._delivery.leased(job):
                     await self._gather(job, taker.directory)
-            elif self._may_come_back(job) or not taker.has_snapshot_of_all:
-                raise RefusedError(
-                    "its inputs may have written in the submit directory itself, and no connected node has that"
-                )
-            for steps in (taker.in_place, taker.through_links):
-                while steps and steps[0] < begun:
-                    steps.popleft()
+                taker.forget_before(begun)
+            elif self._must_gather(taker, need.slot, need.inputs_step):
+                if self._may_come_back(job) or self._has_run_there_since_snapshot(job):
+                    raise RefusedError(
+                        "its inputs may have written in the submit directory itself, and no connected node "
+                        "has that; `rota retry` there takes a new snapshot"
+                    )
+                taker.forget_before(self._writer.cluster.steps)
+
+    def _has_run_there_since_snapshot(self, job: Job) -> bool:
+        """A node that has been removed may have had the directory."""
+        nodes = self._writer.cluster.nodes
+        snapshot_at = self._writer.store.payloads.spec(job.id).snapshot_at
+        for each in self._with_upstream(job):
+            origin = each.policy.constraints.origin
+            for stretch in self._writer.store.history.latest(each.id) if each.had_directory else ():
+                if (stretch.ended_at or 0) < snapshot_at:
+                    break
+                if stretch.node not in nodes or origin.seen_from(nodes[stretch.node].record.info.site):
+                    return True
+        return False
 
     async def _deliver(self, jobs: list[int]) -> None:
         for key in jobs:
