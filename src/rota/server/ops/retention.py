@@ -204,7 +204,7 @@ class Retention:
 
 def _takers(writer: Writer) -> dict[int, int]:
     """By each job whose results or files are inputs, a job with unfinished calls that may take them."""
-    takers = {}
+    takers = dict[int, int]()
     for key, job in writer.cluster.jobs.items():
         if job.graph and job.graph.calls:
             with_files = filter(writer.store.files.last_row, job.record.upstream)
