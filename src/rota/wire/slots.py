@@ -68,6 +68,8 @@ class Change(Struct, frozen=True, array_like=True):
     row: int  # a later one has a higher one
     entry: Entry
     is_from_worker: bool  # and not from the submit directory
+    # In a graph it is from both, merged by the server, which had then read so much of this slot's journal.
+    journal_read: int | None = None
 
 
 class Run(Message, frozen=True):
@@ -84,6 +86,7 @@ class Run(Message, frozen=True):
     results: Value = b""  # of the calls that these take as inputs, as `inside/inputs.py` packs them
     has_chain: bool = False  # some take the results of earlier ones in the batch, which the worker passes on
     result_blobs: tuple[str, ...] = ()  # that the node needs for `results`
+    in_graph: bool = False  # other calls may rely on the files of any of these
 
 
 class StageFiles(Message, frozen=True, tag="Furnish"):

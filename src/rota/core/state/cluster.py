@@ -81,6 +81,7 @@ class Cluster(Accounting):
     node_news: int = 0  # of what may have changed a node's state
     graph_news: int = 0  # of the calls in graphs that have ended
     batches: int = 0
+    steps: int = 0
 
     # For the next step.
     events: list[Event] = field(default_factory=list)
@@ -98,6 +99,7 @@ class Cluster(Accounting):
 
     def advance(self, now: Now) -> None:
         self.wall = now.wall
+        self.steps += 1
         if self.next_pass_at is not None and self.next_pass_at <= now.monotonic:
             self._is_pass_due = True
 

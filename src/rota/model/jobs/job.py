@@ -201,6 +201,7 @@ class Job(Struct, frozen=True, rename={"policy": "terms", "credential": "proxy"}
     held_for: Trouble | None = None
     cancelled_for: Trouble | None = None
     inherits_by_task: bool = False  # each task also awaits the files of those that it alone runs after
+    upstream: tuple[int, ...] = ()  # jobs whose calls its own take as inputs, directly or not; maybe itself
 
 
 class JobFilter(Struct, frozen=True):
