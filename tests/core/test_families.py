@@ -16,9 +16,9 @@ from rota.core.inputs.nodes import NodeJoined
 from rota.core.inputs.slots import SlotEnded, TasksEnded
 from rota.core.jobs import lifecycle
 from rota.core.scheduler import backlog, placement
-from rota.core.state import class_families, queues
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
+from rota.core.state.queued import class_families, queues
 from rota.model.cluster.nodes import Gpu, Grant, NodeInfo
 from rota.model.cluster.queues import Queue, QueuePolicy
 from rota.model.cluster.users import Limits, User

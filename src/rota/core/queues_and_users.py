@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from rota.core.state.cluster import Cluster
-from rota.core.state.queues import LiveQueue
+from rota.core.state.queued.queues import LiveQueue
 from rota.errors import NotFoundError, RefusedError
 from rota.model.cluster.queues import Queue, check_queue
 from rota.model.cluster.users import User, check_user

@@ -11,7 +11,7 @@ from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.pools import LivePool
-from rota.core.state.queues import LiveQueue
+from rota.core.state.queued.queues import LiveQueue
 from rota.core.state.taskmap import TaskMap
 from rota.core.state.users import LiveUser
 from rota.model.cluster.clouds import Charge

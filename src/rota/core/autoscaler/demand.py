@@ -24,7 +24,7 @@ from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveNode
 from rota.core.state.pools import Verdict
-from rota.core.state.scheduling_classes import Rank
+from rota.core.state.queued.scheduling_classes import Rank
 from rota.core.state.totals import Tally
 from rota.core.state.users import LiveUser
 from rota.model.cluster.clouds import Condor

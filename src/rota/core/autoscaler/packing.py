@@ -14,7 +14,7 @@ from rota.core.autoscaler.waiting_work import Waiting
 from rota.core.fit import capacity, feasibility, node_filters
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveNode
-from rota.core.state.scheduling_classes import Rank
+from rota.core.state.queued.scheduling_classes import Rank
 from rota.core.state.totals import Tally
 from rota.model.cluster.nodes import WHOLE
 from rota.model.cluster.pools import Machine

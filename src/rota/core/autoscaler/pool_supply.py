@@ -17,7 +17,7 @@ from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.pools import LivePool, Verdict
-from rota.core.state.scheduling_classes import WorkKey
+from rota.core.state.queued.scheduling_classes import WorkKey
 from rota.model.cluster.clouds import Ban, Shape
 from rota.model.cluster.pools import Machine, Stage
 from rota.model.jobs.job import Constraints

@@ -14,7 +14,7 @@ from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveNode
 from rota.core.state.pools import LivePool, Verdict
-from rota.core.state.queues import LiveQueue
+from rota.core.state.queued.queues import LiveQueue
 from rota.errors import NotFoundError
 from rota.model.cluster.nodes import Grant, Lease
 from rota.model.cluster.pools import COMING, Machine, Pool, PoolSpec, Stage

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rota.core.fit import capacity, user_limits
-from rota.core.state import queues
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveNode
-from rota.core.state.queues import LiveQueue
-from rota.core.state.scheduling_classes import Rank, SchedulingClass
+from rota.core.state.queued import queues
+from rota.core.state.queued.queues import LiveQueue
+from rota.core.state.queued.scheduling_classes import Rank, SchedulingClass
 from rota.core.state.taskmap import TaskMap
 from rota.core.state.users import LiveUser
 from rota.model.cluster.demand import Need

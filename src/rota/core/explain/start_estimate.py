@@ -17,11 +17,11 @@ from rota.core.fit import capacity, feasibility
 from rota.core.scheduler import runtime_estimates
 from rota.core.scheduler.ordering import Ordering
 from rota.core.scheduler.queue_plan import Plan
-from rota.core.state import queues
-from rota.core.state.class_families import Family
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveNode, LiveSlot
+from rota.core.state.queued import queues
+from rota.core.state.queued.class_families import Family
 from rota.model import reasons
 from rota.model.cluster.nodes import Allocation
 from rota.model.cluster.queues import QueuePolicy

@@ -10,7 +10,7 @@ from rota.core.jobs import call_inputs, paired_tasks
 from rota.core.scheduler import cpu_loans
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveNode
-from rota.core.state.scheduling_classes import SchedulingClass
+from rota.core.state.queued.scheduling_classes import SchedulingClass
 from rota.model import reasons
 from rota.model.jobs.job import After
 from rota.model.jobs.tasks import Phase, TaskId

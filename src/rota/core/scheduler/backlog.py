@@ -7,9 +7,9 @@ from rota.core.fit import capacity, user_limits
 from rota.core.scheduler.openings import Openings, Unspoken
 from rota.core.scheduler.ordering import Ordering
 from rota.core.scheduler.queue_plan import Plan
-from rota.core.state.class_families import Family, Least
 from rota.core.state.live import LiveJob, LiveNode
-from rota.core.state.queues import AtLimit
+from rota.core.state.queued.class_families import Family, Least
+from rota.core.state.queued.queues import AtLimit
 from rota.core.state.users import LiveUser
 
 _FEW = 64  # classes, which are simply all tried

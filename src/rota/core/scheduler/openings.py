@@ -17,8 +17,8 @@ from rota.core.scheduler.batching import SHORT_TURN_S
 from rota.core.scheduler.fair_share import Resource
 from rota.core.scheduler.queue_plan import Plan
 from rota.core.scheduler.reservations import Leeway
-from rota.core.state.class_families import Family, Least
 from rota.core.state.live import LiveJob, LiveNode
+from rota.core.state.queued.class_families import Family, Least
 from rota.core.state.taskmap import TaskMap
 from rota.core.state.totals import NOTHING
 from rota.model.cluster.queues import QueuePolicy

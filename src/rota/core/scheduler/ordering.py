@@ -17,8 +17,8 @@ from typing import Any
 from rota.core.fit import capacity
 from rota.core.scheduler import fair_share, runtime_estimates
 from rota.core.scheduler.queue_plan import Plan
-from rota.core.state.class_families import Least
 from rota.core.state.live import LiveJob
+from rota.core.state.queued.class_families import Least
 from rota.core.state.users import LiveUser
 from rota.model.cluster.nodes import WHOLE
 from rota.model.cluster.queues import QueuePolicy

@@ -29,8 +29,8 @@ from rota.core.scheduler.queue_plan import Plan
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveNode
-from rota.core.state.queues import Hold
-from rota.core.state.scheduling_classes import SchedulingClass
+from rota.core.state.queued.queues import Hold
+from rota.core.state.queued.scheduling_classes import SchedulingClass
 from rota.core.state.totals import NOTHING, Tally
 from rota.model.cluster.nodes import Allocation
 from rota.model.cluster.queues import Placement, QueuePolicy

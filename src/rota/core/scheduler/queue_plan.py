@@ -12,7 +12,7 @@ from rota.core.scheduler.fair_share import Size
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveNode, LiveSlot
-from rota.core.state.queues import LiveQueue
+from rota.core.state.queued.queues import LiveQueue
 from rota.core.state.totals import Tally
 from rota.core.state.users import LiveUser
 from rota.model.cluster.nodes import Allocation, SlotRole

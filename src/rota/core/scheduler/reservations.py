@@ -18,7 +18,7 @@ from rota.core.scheduler import runtime_estimates
 from rota.core.scheduler.batching import SHORT_TURN_S
 from rota.core.scheduler.queue_plan import Plan
 from rota.core.state.live import LiveJob, LiveNode, Reservation
-from rota.core.state.queues import Hold
+from rota.core.state.queued.queues import Hold
 from rota.core.state.totals import Tally
 from rota.model.cluster.nodes import Allocation
 

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from rota.core.state.call_graph import CallGraph
 from rota.core.state.pairing import Followers, Pairing
-from rota.core.state.scheduling_classes import Entry, SchedulingClass, WorkKey
+from rota.core.state.queued.scheduling_classes import Entry, SchedulingClass, WorkKey
 from rota.core.state.task_groups import TaskGroups
 from rota.core.state.taskmap import TaskMap
 from rota.core.state.totals import Tally

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rota.core.state.live import LiveNode
-from rota.core.state.scheduling_classes import WorkKey
+from rota.core.state.queued.scheduling_classes import WorkKey
 from rota.model.cluster.demand import Load
 from rota.model.cluster.pools import Machine, Pool, PoolSpec
 

@@ -21,7 +21,7 @@ from rota.core.scheduler import fair_share, runtime_estimates
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob
-from rota.core.state.scheduling_classes import Rank
+from rota.core.state.queued.scheduling_classes import Rank
 from rota.model.cluster.clouds import Shape
 from rota.model.cluster.pools import COMING, Machine, Stage
 

@@ -10,12 +10,12 @@ from rota.core.autoscaler.pool_supply import Supply
 from rota.core.autoscaler.waiting_work import Waiting
 from rota.core.fit import node_filters
 from rota.core.jobs import lifecycle
-from rota.core.state import queues
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.pools import LivePool, Verdict
-from rota.core.state.scheduling_classes import SchedulingClass
+from rota.core.state.queued import queues
+from rota.core.state.queued.scheduling_classes import SchedulingClass
 from rota.model.cluster.clouds import Shape
 from rota.model.cluster.demand import Need
 from rota.model.cluster.pools import Machine, Stage

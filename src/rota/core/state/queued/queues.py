@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rota.core.state.class_families import Family, family_key
 from rota.core.state.live import LiveJob, LiveNode
-from rota.core.state.scheduling_classes import ClassKey, Entry, SchedulingClass
+from rota.core.state.queued.class_families import Family, family_key
+from rota.core.state.queued.scheduling_classes import ClassKey, Entry, SchedulingClass
 from rota.core.state.totals import Tally
 from rota.core.state.users import LiveUser
 from rota.model.cluster.queues import Queue

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from rota.core.state.live import LiveJob, Turn
-from rota.core.state.scheduling_classes import ClassKey, Entry, SchedulingClass, WorkKey
+from rota.core.state.queued.scheduling_classes import ClassKey, Entry, SchedulingClass, WorkKey
 
 _MOST_CHILDREN = 12
 _SORT_KEY = attrgetter("sort_key")

@@ -1,0 +1,1 @@
+"""The jobs that wait, indexed by queue, scheduling class and family. The rest of the core may import it."""
