@@ -97,7 +97,9 @@ def history(seed):
                 core.apply(HoldJob(job))
                 core.apply(ReleaseJob(job))
             case 2:
-                lifecycle.alter(cluster, cluster.jobs[job], any_policy(dice, is_plain=is_plain))
+                lifecycle.alter(
+                    cluster, cluster.jobs[job], any_policy(dice, is_plain=is_plain), None, core.now
+                )
             case _ if cluster.slots:
                 core.end(dice.choice(list(cluster.slots.values())))
         yield core.pass_time(dice.choice([0, 1, 30]))

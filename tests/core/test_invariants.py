@@ -57,7 +57,7 @@ def an_admin_acts(core, dice):
 def alter(core, dice, job):
     changes = [{"priority": dice.randint(-1, 1)}, {"urgent": True}, {"queue": dice.choice(QUEUES)}]
     policy = replace(job.record.policy, **dice.choice([*changes, {"request": any_request(dice)}]))
-    lifecycle.alter(core.cluster, job, policy)
+    lifecycle.alter(core.cluster, job, policy, None, core.now)
 
 
 def a_user_acts(core, dice):
@@ -210,7 +210,7 @@ def test_invariants_hold_and_every_job_finishes_once_faults_stop(seed, tmp_path)
         core.set_user(name, limits=Limits(), in_queues={})
     for job in list(core.cluster.jobs.values()):
         if job.record.policy.constraints.nodes:
-            lifecycle.alter(core.cluster, job, replace(job.record.policy, queue="default"))
+            lifecycle.alter(core.cluster, job, replace(job.record.policy, queue="default"), None, core.now)
         lifecycle.close(core.cluster, job)
         lifecycle.release(core.cluster, job)
     for _ in range(2_000):

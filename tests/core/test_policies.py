@@ -148,7 +148,9 @@ def test_a_higher_priority_takes_slots_from_its_owners_sweep(core):
     later = core.submit()
     stream(core, 1)
     assert core.job(later).state == "waiting"
-    lifecycle.alter(core.cluster, core.live(later), replace(core.job(later).policy, priority=1))
+    lifecycle.alter(
+        core.cluster, core.live(later), replace(core.job(later).policy, priority=1), None, core.now
+    )
     stream(core, 1)
     assert core.job(later).state == "succeeded"
 

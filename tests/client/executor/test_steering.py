@@ -13,7 +13,7 @@ import pytest
 import rota
 from rota.client.executor.forked import ForkedExecutor
 
-from support.clusters import Cluster, alive, lines, parent_runner, pids, until
+from support.clusters import Cluster, alive, commands_below, lines, pids, until
 
 pytestmark = pytest.mark.xdist_group("steering")
 
@@ -377,12 +377,20 @@ class TestForked:
     def test_a_killed_runner_takes_its_forks_along(self, two_nodes):
         def call(path):
             append(path, os.getpid())
+            rota.report(os.environ["ROTA_SLOT"])
             wait_for(f"{path}.gate")
 
         with ForkedExecutor(home=two_nodes.home, node="near") as executor:
             future = executor.submit(call, two_nodes.cwd / "pids")
             [first] = pids(two_nodes.cwd / "pids")
-            os.kill(parent_runner(first), signal.SIGKILL)
+            marker = until(lambda: future.provisional)
+            below = commands_below(os.getpid(), recursive=True)
+            [runner] = [
+                process
+                for process, argv in below.items()
+                if "rota.runner.fork_server" in str(argv) and process.environ().get("ROTA_SLOT") == marker
+            ]
+            runner.kill()
             until(lambda: not alive(first))
             (two_nodes.cwd / "pids.gate").touch()
             future.result()
