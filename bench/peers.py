@@ -9,16 +9,16 @@ Every system gets two one-core slots, its own process and its default settings.
 """
 
 import contextlib
-import json
 import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+
+import own_process
 
 SLOTS = 2
 COMMANDS = 10_000
@@ -201,24 +201,5 @@ SYSTEMS: dict[str, Any] = {fn.__name__: fn for fn in (pool, rota, ray, dask, par
 }
 
 
-def in_own_process(name: str) -> str:
-    with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
-        tempfile.TemporaryFile("w+") as log,
-    ):
-        command = ["timeout", "240", sys.executable, os.path.abspath(__file__), "--one", name]
-        env = os.environ | {"TMPDIR": scratch, "ROTA_HOME": f"{scratch}/rota"}
-        subprocess.run(command, cwd=scratch, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-        log.seek(0)
-        output = log.read()
-    lines = [line for line in output.splitlines() if line.startswith('{"system"')]
-    return lines[-1] if lines else json.dumps({"system": name, "error": output[-600:]})
-
-
 if __name__ == "__main__":
-    if sys.argv[1] == "--one":
-        figures = {key: round(value, 3) for key, value in measure(sys.argv[2]).items()}
-        print(json.dumps({"system": sys.argv[2], **figures}), flush=True)
-    else:
-        for name in sys.argv[1:]:
-            print(in_own_process(name), flush=True)
+    own_process.main(measure)
