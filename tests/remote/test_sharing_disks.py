@@ -131,3 +131,14 @@ def test_each_task_finds_what_its_counterparts_wrote_while_their_jobs_still_run(
     site.listen(prefix=site.prefix)
     (site.cwd.parent / "gate").touch()
     assert site.client.output(site.client.wait(third)).split() == ["a1", "b1", "a1", "a2", "b2", "a2"]
+
+
+@pytest.mark.parametrize("is_hidden", [True, False])
+def test_a_container_with_the_name_of_its_host_has_the_directory_only_if_it_can_see_it(fresh, lab, is_hidden):
+    (work := fresh.cwd / "work").mkdir()
+    (work / "input").write_text("mine\n")
+    script = f"mount -t tmpfs tmpfs {work}; " * is_hidden + 'exec "$@"'
+    fresh.join("boxed", fresh.listen(), prefix=["unshare", "-m", "sh", "-ec", script, "sh"])
+    done = fresh.rota("run", "--", "sh", "-c", "cp input output; pwd", cwd=work)
+    assert (work / "output").read_text() == "mine\n"
+    assert (done.stdout != f"{work}\n") == is_hidden

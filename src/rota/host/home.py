@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rota.errors import NO_ROOM, RefusedError
-from rota.model.files.sites import machine_name
+from rota.model.files.sites import MountNamespace, machine_name
 from rota.model.jobs.environment import SLOT_MARKER
 from rota.wire.addresses import Address
 
@@ -189,16 +189,24 @@ def _room_hint(error: OSError) -> str | None:
     return "free some space or quota on that disk" if error.errno in NO_ROOM else None
 
 
-def own_site() -> tuple[str, str]:
-    """This machine's name, and its mounts as Linux lists them."""
-    texts = []
-    for path in ("/etc/machine-id", "/proc/self/mountinfo"):
-        try:
-            with open(path, "rb", buffering=0) as file:
-                texts.append(file.read().decode(errors="replace"))
-        except OSError:
-            texts.append("")
-    return machine_name(socket.gethostname(), texts[0]), texts[1]
+def own_site() -> tuple[str, str, MountNamespace | None]:
+    """This machine's name, its mounts as Linux lists them, and whose those are."""
+    machine = machine_name(socket.gethostname(), _text_of("/etc/machine-id"))
+    try:
+        number = os.stat("/proc/self/ns/mnt").st_ino
+    except OSError:
+        namespace = None
+    else:
+        namespace = MountNamespace(_text_of("/proc/sys/kernel/random/boot_id").strip(), number)
+    return machine, _text_of("/proc/self/mountinfo"), namespace
+
+
+def _text_of(path: str) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read().decode(errors="replace")
+    except OSError:
+        return ""
 
 
 def is_directory_of(path: Path, uid: int, withheld: int) -> bool:

@@ -13,7 +13,7 @@ from rota.client.notices import tell
 from rota.errors import UsageError
 from rota.host.home import own_site
 from rota.model import input_limits, os_errors
-from rota.model.files.sites import Origin, mount_point, parse_mounts
+from rota.model.files.sites import MountNamespace, Origin, mount_point, parse_mounts
 from rota.model.jobs import environment
 from rota.model.units import format_size
 
@@ -25,10 +25,10 @@ def origin(cwd: str) -> Origin:
 
 
 @lru_cache(maxsize=16)
-def _origin(cwd: str, machine: str, mountinfo: str) -> Origin:
+def _origin(cwd: str, machine: str, mountinfo: str, namespace: MountNamespace | None) -> Origin:
     mounts = parse_mounts(mountinfo)
     mount = mounts.get(mount_point(mounts, cwd))
-    return Origin(machine, mount and mount.name)
+    return Origin(machine, mount and mount.name, namespace=namespace)
 
 
 def spool(path: str) -> tuple[str, IO[bytes]]:

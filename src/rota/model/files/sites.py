@@ -1,6 +1,7 @@
 """Whether a node has a submit directory: that very one, and not another of the same name.
 
-Names settle it for the submitter's own machine, and for a network mount that both have from one source.
+Names settle it for the submitter's own machine, unless one of the two is in a container there, and for a
+network mount that both have from one source.
 Otherwise the node looks at the directory, and compares it with the submitter's `Evidence`. It answers
 with a reach: 0 if the directory is not there, 1 if it is, 2 if all below it is too, 3 if the same holds
 for its parent, and so on. Each reach has a key, and a site remembers keys, so that one look serves all
@@ -20,6 +21,13 @@ _NETWORK_FILE_SYSTEMS = frozenset(
 MAX_WITNESSES, MAX_DEPTH = 8, 200
 
 
+class MountNamespace(Struct, frozen=True, array_like=True):
+    """A container may have its host's name, and other directories under the same paths."""
+
+    boot: str  # within which the number holds
+    number: int
+
+
 class Site(Struct, frozen=True):
     """Which disks a host has."""
 
@@ -29,6 +37,7 @@ class Site(Struct, frozen=True):
     # What looks have found: keys, each with the time of the look.
     has: dict[str, float] = {}
     lacks: dict[str, float] = {}
+    namespace: MountNamespace | None = None
 
 
 class Origin(Struct, frozen=True):
@@ -38,11 +47,18 @@ class Origin(Struct, frozen=True):
     mount: str | None = None
     shared: bool = False  # under the cluster's shared_paths
     keys: tuple[str, ...] = ()  # a site that has any of these has the directory; the narrowest is first
+    namespace: MountNamespace | None = None  # only where a look can settle it for the others
 
     def seen_from(self, site: Site) -> bool:
-        if self.shared or site.unknown or self.machine == site.machine or self.mount in site.mounts:
+        if self.shared or site.unknown or self._is_at_home(site) or self.mount in site.mounts:
             return True
         return any(key in site.has for key in self.keys)
+
+    def _is_at_home(self, site: Site) -> bool:
+        if self.machine != site.machine:
+            return False
+        own, other = self.namespace, site.namespace
+        return not (own and other) or own.boot != other.boot or own.number == other.number
 
     def is_unknown_to(self, site: Site) -> bool:
         """Whether a look could tell."""
@@ -108,5 +124,6 @@ def mount_point(mounts: dict[str, Mount], directory: str) -> str:
     return next((point for point in map(str, (path, *path.parents)) if point in mounts), "/")
 
 
-def site_of(machine: str, mountinfo: str) -> Site:
-    return Site(machine, tuple(mount.name for mount in parse_mounts(mountinfo).values() if mount.name))
+def site_of(machine: str, mountinfo: str, namespace: MountNamespace | None = None) -> Site:
+    mounts = tuple(mount.name for mount in parse_mounts(mountinfo).values() if mount.name)
+    return Site(machine, mounts, namespace=namespace)

@@ -199,6 +199,8 @@ def locate(writer: Writer, owner: str, submission: Submission, *, listening: boo
     spec = submission.spec
     policy = submission.policy
     origin = _origin(writer, owner, policy.constraints.origin, spec)
+    if policy.constraints.ssh_hosts or not origin.keys:  # no node will look
+        origin = replace(origin, namespace=None)
     sites = [*submission.sites, *expected_sites(writer, owner, policy, listening=listening)]
     may_grow = listening or bool(writer.cluster.pools) or policy.constraints.ssh_hosts
     constraints = replace(
@@ -259,7 +261,7 @@ def _widest(origin: Origin, sites: list[Site], *, may_grow: bool) -> Origin:
     by_name = replace(origin, keys=())
     others = [site for site in sites if not by_name.seen_from(site)]
     if not others and (origin.shared or not may_grow):
-        return by_name
+        return replace(by_name, namespace=None)
     if not others:
         return replace(origin, keys=origin.keys[-1:]) if origin.mount else origin
     widest = (
