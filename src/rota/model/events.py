@@ -26,6 +26,7 @@ class TasksRetried(Struct, frozen=True):
     job: int
     first: int
     stop: int
+    were_skipped: bool
 
 
 class AttemptsEnded(Struct, frozen=True):

@@ -64,6 +64,14 @@ _ADD_ATTEMPTS = insert(attempts, "job first stop attempt slot final cause kind e
 _DROP_RUN = Statement(
     tasks.delete().where(tasks.c.job == bindparam("job"), tasks.c.first == bindparam("first"))
 )
+_SKIPPED_WITH = Statement(
+    sa.select(attempts)
+    .where(attempts.c.job == bindparam("job"), attempts.c.final, attempts.c.cause == Cause.DEPENDENCY.value)
+    .where(attempts.c.first <= bindparam("task"))
+    .order_by(attempts.c.first.desc())
+    .limit(1)
+)
+_SHORTEN = Statement(attempts.update().where(attempts.c.id == bindparam("of")), ["stop"])
 _MARK_NOT_FINAL = Statement(
     attempts.update()
     .where(attempts.c.job == bindparam("of"), attempts.c.cause != Cause.SUCCESS.value)
@@ -176,9 +184,12 @@ class Records:
                 case events.QueueChanged(queue) if queue.removed or not self._damage.has("queue", queue.name):
                     self._damage.mend("queue", queue.name)  # a removed one's row stays too
                     db.run(_PUT_QUEUE, name=queue.name, record=as_json(queue))
-                case events.TasksRetried(job, first, stop):
+                case events.TasksRetried(job, first, stop, were_skipped):
                     db.run_many(_ADD_ATTEMPTS, ended)
                     ended = []
+                    if were_skipped:
+                        self._split_skipped(job, inside=first, at=first)
+                        self._split_skipped(job, inside=stop - 1, at=stop)
                     db.run(_MARK_NOT_FINAL, of=job, low=first, high=stop)
                 case events.NodeChanged(node) if node.removed or not self._damage.has("node", node.name):
                     self._damage.mend("node", node.name)
@@ -188,6 +199,14 @@ class Records:
         db.run_many(_PUT_SLOT, changed_slots)
         db.run_many(_SLOT_PROGRESS, reporting)
         db.run_many(_ADD_ATTEMPTS, ended)
+
+    def _split_skipped(self, job: int, *, inside: int, at: int) -> None:
+        """Tasks that were skipped together share a row, and those that are not retried keep their outcome."""
+        found = self._db.first(_SKIPPED_WITH, job=job, task=inside)
+        row = dict(zip(attempts.c.keys(), found or (), strict=False))
+        if row and row["first"] < at < row["stop"]:
+            self._db.run(_SHORTEN, of=row.pop("id"), stop=at)
+            self._db.run(_ADD_ATTEMPTS, **row | {"first": at, "final": True})
 
     def _put_job(self, job: Job) -> None:
         self._damage.mend("job", job.id)  # a listing may have found the row of a live job damaged

@@ -166,7 +166,7 @@ notes = Table(
 )
 
 # A row is consecutive tasks that succeeded together, or one that did not.
-# Attempt 0 marks tasks that were cancelled before they started.
+# Attempt 0 marks consecutive tasks that were cancelled or skipped before they started.
 attempts = Table(
     "attempts",
     metadata,

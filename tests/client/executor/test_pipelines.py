@@ -132,6 +132,22 @@ def test_retrying_the_last_call_reaches_back_to_every_input_that_failed(cluster)
     assert len(cluster.client.task(reads[2].task).attempts) == 1
 
 
+@pytest.mark.parametrize("retried", [0, 1, 2])
+def test_retrying_one_of_the_calls_that_were_skipped_together_leaves_each_an_outcome(cluster, retried):
+    with cluster.executor() as first, cluster.executor() as second:
+        stopped = gated(first)
+        failed = first.submit(subprocess.check_call, ["sh", "-c", f"{gate('later')}; false"])
+        takers = [second.submit(operator.add, stopped, failed) for _ in range(3)]
+        second.flush()
+        assert stopped.stop()
+        cf.wait(takers)
+        (cluster.cwd / "later").touch()
+    cluster.rota("retry", takers[retried].task)
+    with rota.Executor.attach(second.job, home=cluster.home) as attached:
+        assert not cf.wait(attached.futures, timeout=30).not_done
+        assert all(future.cancelled() for future in attached.futures)
+
+
 def test_an_input_that_is_killed_or_cannot_be_pickled_ends_its_dependents_alike(cluster):
     with cluster.executor() as executor:
         killed = executor.submit(signal.raise_signal, signal.SIGKILL)

@@ -126,7 +126,7 @@ def retry(cluster: Cluster, job: LiveJob, spans: list[range], finished: dependen
     for span in spans:
         for first, stop, state in job.tasks.runs(span.start, span.stop):
             job.tasks.set(first, stop, TaskState(Phase.READY, state.attempts))
-            cluster.events.append(TasksRetried(job.record.id, first, stop))
+            cluster.events.append(TasksRetried(job.record.id, first, stop, state.phase is Phase.SKIPPED))
     job.refused_by.clear()
     cluster.change_job(
         job,
