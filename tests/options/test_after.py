@@ -65,12 +65,21 @@ def test_a_retry_goes_through_whole_jobs_and_paired_ones(cluster):
 def test_what_a_person_has_cancelled_stays_so_unless_asked_for(cluster):
     first = cluster.shell("true", array="1-2", hold=True)
     second = cluster.shell("true", array="1-2", after=f"{first}:each")
+    third = cluster.shell("true", array="1-5", after=second)
     cluster.client.cancel(f"{first}.2")
     cluster.client.release(first)
     assert f"depends on {first}.2, which was cancelled" in cluster.client.wait(second).message
-    assert f"needs task {first}.2, which was cancelled" in cluster.rota("retry", second, status=1).stderr
+    assert f"depends on {first}.2, which was cancelled" in cluster.rota("why", f"{second}.2").stdout
+    assert cluster.client.wait(third).message in cluster.rota("why", third).stdout
+    for job in (second, third):
+        assert f"needs task {first}.2, which was cancelled" in cluster.rota("retry", job, status=1).stderr
     cluster.rota("retry", "--cancelled", second)
-    assert cluster.client.wait(second).state == "succeeded"
+    assert cluster.client.wait(third).state == "succeeded"
+
+
+@pytest.mark.parametrize("after", ["8_1", "aftercorr:8", "fit:all"])
+def test_a_dependency_in_another_spelling_is_told_the_right_one(cluster, after):
+    assert "JOB.TASK, JOB:each" in cluster.rota("submit", "--after", after, "--", "true", status=1).stderr
 
 
 def test_a_job_that_has_finished_or_been_deleted_counts_as_it_ended(cluster):

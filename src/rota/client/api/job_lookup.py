@@ -1,5 +1,6 @@
 """Listing jobs, and finding the job or task that an id or a name means."""
 
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -114,7 +115,14 @@ class FindingVerbs:
         return found[0] if found else None
 
     def _dependency(self, awaited: Awaited) -> After:
-        target = self.resolve(awaited.job)
+        try:
+            target = self.resolve(awaited.job)
+        except NotFoundError as error:
+            if not re.search(r":|^[0-9]+_", str(awaited.job)):  # as Slurm has it
+                raise
+            raise NotFoundError(
+                error.message, "write JOB, JOB.TASK, JOB:each, JOB:failure or JOB:any"
+            ) from None
         return After(target.job, awaited.on, awaited.each, target.task)
 
     def _whole(self, job: JobRef, verb: str) -> int:

@@ -118,6 +118,10 @@ def _code(connection: Connection, job: JobDetail, step: Step, notes: list[str], 
     if taken:
         rest = f", also for its {counted(job.tasks.waiting, 'waiting task')}" if job.tasks.waiting else ""
         notes.append(f"job {job.id} takes the code as it is now{rest}: {' and '.join(taken)}")
+    if job.command is None:
+        notes.append(
+            "functions that the script itself defines stay as they were; to change those, run it again"
+        )
     return code
 
 

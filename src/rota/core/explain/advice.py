@@ -51,6 +51,8 @@ def _against(plan: Plan, job: LiveJob, reason: reasons.Reason) -> str | None:
             return f"`rota why {after.name}` explains the {'job' if after.task is None else 'task'} that it waits for"
         case reasons.AwaitsTask(files=None):
             return f"`rota why {reason.awaited}` explains that task"
+        case reasons.NoCalls():
+            return "if its program has gone, it ends after `client_timeout`, or once another has attached and left"
         case reasons.BeginTime():
             return f"{_alter(job, '--begin now')} ends that wait"
         case reasons.AwaitsInput():

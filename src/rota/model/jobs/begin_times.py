@@ -62,7 +62,10 @@ def _as_delay_s(text: str) -> float | None:
     if re.fullmatch(r"now ?\+ ?[0-9]+", text):  # seconds, as in Slurm
         text += "s"
     if match := _DELAY.fullmatch(text):
-        return parse_duration(match[1])
+        try:
+            return parse_duration(match[1])
+        except UsageError as error:
+            raise UsageError(error.message, "write a delay like 90m, 2h30m or +1:30:00") from None
     if re.fullmatch(r"[0-9]:[0-9]{2}:[0-9]{2}", text):
         raise UsageError(
             f"{text} is ambiguous: a time of day, or a delay",

@@ -128,11 +128,14 @@ class _Chain:
 
     def _check_some_can_run(self, record: Job) -> None:
         """Or they would only be skipped again."""
-        if not self._lost or sum(len(span) for _, span in self._lost) < self.count(record.id):
+        needs_a_whole_job = bool(record.stranded) and len(self.jobs) > 1
+        spares_some = sum(len(span) for _, span in self._lost) < self.count(record.id)
+        if not self._lost or (spares_some and not needs_a_whole_job):
             return
         for key, spans in self.spans.items():
-            tasks = self._tasks(self.jobs[key])
-            if any(tasks.spans_in(span, Phase.FAILED, Phase.CANCELLED) for span in spans):
+            job = self.jobs[key]
+            own_setbacks = [Phase.FAILED] if job.stranded else [Phase.FAILED, Phase.CANCELLED]
+            if any(self._tasks(job).spans_in(span, *own_setbacks) for span in spans):
                 return
         needed, span = self._lost[0]
         problem = f"job {record.id} needs task {needed.id}.{self._numbering(needed).number(span.start)}"
