@@ -6,6 +6,7 @@ import json
 import os
 import resource
 import shlex
+import signal
 import socket
 import subprocess
 from pathlib import Path
@@ -126,6 +127,11 @@ def test_a_full_disk_is_named_and_another_home_is_not_advised(fresh):
             assert "ROTA_HOME" not in said.stderr
 
 
+def handles(pid, number):
+    caught = Path(f"/proc/{pid}/status").read_text().partition("SigCgt:")[2].split()[0]
+    return int(caught, 16) >> (number - 1) & 1
+
+
 @needs_root
 def test_a_lock_holds_on_a_full_disk_and_its_holder_can_be_stopped(fresh):
     fresh.client.ls()
@@ -138,7 +144,7 @@ def test_a_lock_holds_on_a_full_disk_and_its_holder_can_be_stopped(fresh):
         fill(f"{root}{node}")
         agent = fresh.spawn("agent", "--name", "n", program=[*inside, *ROTA], stderr=subprocess.DEVNULL)
         until(lambda: locks.is_held(lock := Path(f"{root}{node}/agent.lock")) and not lock.read_bytes())
-        until(lambda: list(Path(f"{root}{node}").glob("runners/*/socket")))  # it serves, and hears signals
+        until(lambda: handles(agent.pid, signal.SIGTERM))
         fresh.rota("down", program=[*inside, *ROTA])
         assert agent.wait() == 0
 

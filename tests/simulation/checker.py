@@ -199,12 +199,14 @@ class Checker:
                     f"{job}.{task} was not skipped",
                 )
                 hold(8, not could_run or cause != Cause.DEPENDENCY, f"{job}.{task} was skipped for nothing")
+        cancelled = sql("SELECT id FROM jobs WHERE json_extract(record, '$.cancelled_because') IS NOT NULL")
         for call, inputs in self.inputs.items():
             could_run = all(causes[each] == Cause.SUCCESS for each in inputs)
             hold(
                 8, could_run or causes[call] in (Cause.DEPENDENCY, Cause.CANCELLED), f"{call} was not skipped"
             )
-            hold(8, not could_run or causes[call] != Cause.DEPENDENCY, f"{call} was skipped for nothing")
+            is_wanted = could_run and (call[0],) not in cancelled  # retrying an input undoes nobody's cancel
+            hold(8, not is_wanted or causes[call] != Cause.DEPENDENCY, f"{call} was skipped for nothing")
             if causes[call] == Cause.SUCCESS:
                 [run] = [run for run in self.runs[call] if values[call] in (run.mark, run.digest)]
                 is_right = run.given == {each: values[each] for each in inputs}
