@@ -1,13 +1,16 @@
 """Whose fault a failed request is: the network's, or this machine's."""
 
+import enum
 import errno
 import hashlib
 import io
 import itertools
 import os
+import signal
 import socket
 import sys
 
+import msgspec
 import pytest
 
 from rota.errors import UnreachableError
@@ -101,3 +104,21 @@ def test_ctrl_c_at_any_call_of_a_request_comes_through(cluster):
         return f"lost in {calls[-1]}" if len(calls) == wanted else None
 
     assert set(itertools.takewhile(bool, map(interrupt_at, itertools.count(1)))) == {"raised"}
+
+
+def test_ctrl_c_while_the_type_of_a_reply_is_inspected_comes_through(cluster):
+    presses = []
+
+    class Interrupted(enum.EnumType):
+        def __getattr__(cls, name):
+            if presses:
+                signal.raise_signal(presses.pop())
+            raise AttributeError(name)
+
+    class Colour(enum.Enum, metaclass=Interrupted):
+        RED = "red"
+
+    reply = msgspec.defstruct("Reply", [("colour", Colour, Colour.RED)])
+    presses.append(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        http.request(cluster.client._connection.address, "GET", "/caller", reply)

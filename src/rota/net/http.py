@@ -8,11 +8,12 @@ import contextlib
 import http.client
 import io
 import os
+import signal
 import socket
 import ssl
-from collections.abc import Iterator, Mapping
-from functools import partial
-from typing import IO, Any, TypeVar
+from collections.abc import Hashable, Iterator, Mapping
+from functools import cache, partial
+from typing import IO, Any, TypeVar, cast
 from urllib.parse import unquote, urlencode
 
 import msgspec
@@ -127,7 +128,19 @@ def request(
     """An exchange of JSON."""
     encoded = None if body is None else [msgspec.json.encode(body)]
     with exchange(address, method, path, query, encoded, timeout_s) as response:
-        return msgspec.json.decode(response.read(), type=reply)
+        decoded: T = _decoder(cast(Hashable, reply)).decode(response.read())
+        return decoded
+
+
+@cache
+def _decoder(reply: Any) -> "msgspec.json.Decoder[Any]":
+    """msgspec drops a Ctrl-C that comes while it inspects a type, so that is held back meanwhile."""
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        return msgspec.json.Decoder(reply)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 def _rewind(body: Content | None) -> int:
