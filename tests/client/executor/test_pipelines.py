@@ -256,3 +256,12 @@ def test_a_future_in_a_global_is_refused_with_what_to_do(cluster):
     refusal, has_it = cluster.python(code).stdout.splitlines()
     assert "only as an argument" in refusal and "'made'" in refusal
     assert has_it == "False"
+
+
+@pytest.mark.slow
+def test_a_chain_100_000_deep_and_a_call_with_as_many_inputs(cluster):
+    with cluster.executor() as executor:
+        links = [executor.submit(abs, 0)]
+        for _ in range(100_000):
+            links.append(executor.submit(operator.add, links[-1], 1))
+        assert executor.submit(sum, links).result() == sum(range(100_001))
