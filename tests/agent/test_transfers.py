@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import pytest
 
 from rota.agent import cache
-from rota.agent.hardware import detection
 from rota.agent.slots.held_slot import HeldSlot
 from rota.agent.slots.user_directories import UserDirectories
 from rota.agent.transfers import Transfers
@@ -183,6 +182,6 @@ def test_the_cache_outlasts_an_agent_but_not_a_boot(tmp_path, monkeypatch):
     blob.touch()
     new_cache(tmp_path)
     assert blob.exists()
-    monkeypatch.setattr(detection, "boot_id", lambda: "another")
+    monkeypatch.setattr("rota.agent.cache.boot_id", lambda: "another")
     new_cache(tmp_path)
     assert not blob.exists()

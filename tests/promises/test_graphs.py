@@ -42,16 +42,22 @@ PROGRAM = """
 """
 
 
-def test_a_graph_ends_on_two_nodes_with_no_shared_disk_although_client_and_server_are_killed(fresh, lab):
-    (work := fresh.cwd / "work").mkdir()
-    (outside := fresh.cwd / "outside").mkdir()  # only for the test to watch and to steer
+def join_two_nodes(fresh, lab, work, with_directory=None):
+    """Neither sees the server's home, and only the one that is named sees `work`."""
     token = fresh.listen(at=f"{lab.address}:7684", prefix=lab.prefix)
     for host in ("h1", "h2"):
-        hidden = f'for path in {work} {fresh.home}; do mount -t tmpfs tmpfs $path; done; cd /; exec "$@"'
+        paths = fresh.home if host == with_directory else f"{work} {fresh.home}"
+        hidden = f'for path in {paths}; do mount -t tmpfs tmpfs $path; done; cd /; exec "$@"'
         fresh.join(
             host, token, "--cpus", "1", prefix=[*lab.beside(host), "unshare", "-m", "sh", "-ec", hidden, "sh"]
         )
     fresh.cwd = work
+
+
+def test_a_graph_ends_on_two_nodes_with_no_shared_disk_although_client_and_server_are_killed(fresh, lab):
+    (work := fresh.cwd / "work").mkdir()
+    (outside := fresh.cwd / "outside").mkdir()  # only for the test to watch and to steer
+    join_two_nodes(fresh, lab, work)
     program = PROGRAM.format(outside=outside)
     fresh.python(program, status=-signal.SIGKILL)
 
@@ -108,14 +114,7 @@ def test_stages_talk_through_files_although_client_and_server_are_killed(fresh, 
     (outside := fresh.cwd / "outside").mkdir()
     for name in ("clean.csv", "obsolete"):
         (work / name).write_text("old")
-    token = fresh.listen(at=f"{lab.address}:7684", prefix=lab.prefix)
-    for host in ("h1", "h2"):
-        paths = fresh.home if host == with_directory else f"{work} {fresh.home}"
-        hidden = f'for path in {paths}; do mount -t tmpfs tmpfs $path; done; cd /; exec "$@"'
-        fresh.join(
-            host, token, "--cpus", "1", prefix=[*lab.beside(host), "unshare", "-m", "sh", "-ec", hidden, "sh"]
-        )
-    fresh.cwd = work
+    join_two_nodes(fresh, lab, work, with_directory)
     fresh.python(THROUGH_FILES.format(outside=outside), status=-signal.SIGKILL)
     (outside / "dead").touch()
 

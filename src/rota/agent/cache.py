@@ -16,8 +16,8 @@ import time
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from rota.agent.hardware import detection
 from rota.agent.slots.user_directories import UserDirectories
+from rota.host.home import boot_id
 from rota.runner.slot_directory import SlotConfig
 
 _KEEP_S = 3_600
@@ -124,7 +124,7 @@ class Cache:
     def _empty_after_boot(self) -> None:
         """Nothing here is synced, so after a power cut a file may have its name and not its content."""
         record = self._root / "cache.boot"
-        boot = detection.boot_id()
+        boot = boot_id()
         with contextlib.suppress(OSError):
             if record.exists() and record.read_text() != boot:
                 self.sweep((), keep_unused=False)

@@ -193,12 +193,14 @@ def own_site() -> tuple[str, str, MountNamespace | None]:
     """This machine's name, its mounts as Linux lists them, and whose those are."""
     machine = machine_name(socket.gethostname(), _text_of("/etc/machine-id"))
     try:
-        number = os.stat("/proc/self/ns/mnt").st_ino
+        namespace = MountNamespace(boot_id(), os.stat("/proc/self/ns/mnt").st_ino)
     except OSError:
         namespace = None
-    else:
-        namespace = MountNamespace(_text_of("/proc/sys/kernel/random/boot_id").strip(), number)
     return machine, _text_of("/proc/self/mountinfo"), namespace
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def _text_of(path: str) -> str:

@@ -45,11 +45,11 @@ def shed() -> None:
             resource.setrlimit(kind, (int(usual) if usual < _amount(hard) else hard, hard))
 
 
-def limit_descriptors(soft: float = math.inf, pid: int = 0) -> int:
-    """Set a process's soft limit, at most to the hard one, and give what it was. A daemon takes all that it may."""
+def limit_descriptors(soft: float = math.inf) -> int:
+    """Set the soft limit, at most to the hard one, and give what it was. A daemon takes all that it may."""
     former, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):
-        resource.prlimit(pid, resource.RLIMIT_NOFILE, (int(min(soft, hard)), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (int(min(soft, hard)), hard))
     return former
 
 

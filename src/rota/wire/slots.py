@@ -290,6 +290,15 @@ def for_agent(data: bytes) -> Iterator[ToAgent]:
         yield message
 
 
+def with_recall(recall: Recall, waiting: list[Order]) -> list[Order]:
+    """What to send at once when a recall comes behind orders that wait for files.
+
+    A runner gives back a batch that was recalled before it came, so these need none.
+    """
+    given_back = [Recall(order.slot, order.batch, (0, 0)) for order in waiting if isinstance(order, Run)]
+    return [recall, *given_back, *waiting]
+
+
 def blobs_in(reports: list[Report]) -> set[str]:
     """The blobs that the server must have before it gets these reports."""
     blobs = set()

@@ -59,10 +59,6 @@ def _cgroups_above() -> set[Path]:
     return {directory for own in cgroups.own_directories().values() for directory in (own, *own.parents)}
 
 
-def boot_id() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-
-
 def addresses() -> tuple[str, ...]:
     """Those of IPv4 at which other hosts may reach this one. Read from /proc, since importing psutil takes longer."""
     with contextlib.suppress(OSError):

@@ -27,9 +27,8 @@ class HeldSlot:
     fetching: asyncio.Task[None] | None = None
     waiting: deque[slots.Order] = field(default_factory=deque)  # orders that wait for a download
     damage: str | None = None  # why the rest of its journal is of no use
-    unstored: dict[str, str] = field(
-        default_factory=dict
-    )  # why blobs were given up, if reports are read again
+    # Why blobs were given up, for when reports are read again.
+    unstored: dict[str, str] = field(default_factory=dict)
     has_blamed_node: bool = False
     is_adopted: bool = False
     cleared: asyncio.Event = field(default_factory=asyncio.Event)  # its processes and scratch have gone

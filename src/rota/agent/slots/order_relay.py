@@ -43,7 +43,9 @@ class OrderRelay:
         if slot.fetching and isinstance(order, slots.Recall):
             slot.fetching.cancel()
             slot.fetching = None
-            _recall_waiting(slot, order)
+            for each in slots.with_recall(order, list(slot.waiting)):
+                slot.runner.tell(each)
+            slot.waiting.clear()
         elif slot.fetching or slot.missing(order) or _needs_build(slot, order):
             slot.waiting.append(order)
             slot.fetching = slot.fetching or self._spawn(self._fetch_and_tell(slot))
@@ -91,13 +93,3 @@ class OrderRelay:
 
 def _needs_build(slot: HeldSlot, order: slots.Order) -> bool:
     return isinstance(order, NEED_FILES) and slot.lacks_packages
-
-
-def _recall_waiting(slot: HeldSlot, recall: slots.Recall) -> None:
-    """A runner gives back a batch that was recalled before it came, so these need no files."""
-    slot.runner.tell(recall)
-    for order in slot.waiting:
-        if isinstance(order, slots.Run):
-            slot.runner.tell(slots.Recall(order.slot, order.batch, (0, 0)))
-    while slot.waiting:
-        slot.runner.tell(slot.waiting.popleft())

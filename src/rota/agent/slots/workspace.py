@@ -16,7 +16,7 @@ from rota.agent.hardware import detection
 from rota.agent.options import AgentConfig
 from rota.agent.slots import accounts, cgroup_delegation, user_directories
 from rota.errors import RefusedError
-from rota.host.home import write_secret
+from rota.host.home import boot_id, write_secret
 from rota.model.jobs.environment import SLOT_MARKER
 from rota.runner import faults
 from rota.runner.limits.cgroups import Cgroups
@@ -59,7 +59,7 @@ class Workspace:
         path = self.runners / "incarnation"  # beside what it vouches for
         if not path.exists():
             write_secret(path, os.urandom(8).hex().encode())
-        return f"{path.read_text()}.{detection.boot_id()}"
+        return f"{path.read_text()}.{boot_id()}"
 
     def directories(self) -> list[Directory]:
         return [Directory(path) for path in self.runners.iterdir() if path.is_dir()]

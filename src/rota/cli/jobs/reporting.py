@@ -239,9 +239,10 @@ def why(job: str, as_json: bool) -> None:
     name = estimate.job if estimate.task is None else f"{estimate.job}.{estimate.task}"
     if not estimate.blockers:
         click.echo(f"{kind} {name} is {estimate.state}, and nothing of it waits")
-        view = client.show(estimate.job) if estimate.task is None else client.task(str(name))
-        if estimate.state.finished and view.message:
-            click.echo(view.message)
+        if estimate.state.finished:
+            view = client.show(estimate.job) if estimate.task is None else client.task(str(name))
+            if view.message:
+                click.echo(view.message)
         return
     blocked = [blocker.message for blocker in estimate.blockers]
     if estimate.more_blockers:

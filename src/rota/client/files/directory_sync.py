@@ -43,9 +43,8 @@ class DirectorySync:
         self._looked_after: dict[int, int] = {}  # the same, when the last search began
         self._told = fetching.ToldClashes()
         self._has_looked = False
-        self._cursors: dict[
-            int, int
-        ] = {}  # by job, of the rows that have landed, the last that a search has known of
+        # By job, of the rows that have landed, the last that a search has known of.
+        self._cursors: dict[int, int] = {}
         self._is_graph = False
         self._landing = threading.Lock()  # so that neither thread has to poll for the other's lease
 

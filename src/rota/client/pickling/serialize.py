@@ -218,8 +218,11 @@ def load_contents(contents: stored.Contents, open_blob: OpenBlob) -> Any:
         contents.pickled.seek(max(contents.pickle_bytes - _LONGEST_NAME_BYTES, 0))
         end = contents.pickled.read()
         name = "value" if end.endswith(pickle.STOP) else end.rpartition(b"\n")[2].decode(errors="replace")
-        why = "it does not fit in this process's memory" if isinstance(error, MemoryError) else repr(error)
-        raise CallError(f"the call's result, a {name}, cannot be loaded: {why}") from error
+        raise CallError(f"the call's result, a {name}, cannot be loaded: {why_not_loaded(error)}") from error
+
+
+def why_not_loaded(error: BaseException) -> str:
+    return "it does not fit in this process's memory" if isinstance(error, MemoryError) else repr(error)
 
 
 def load_exception(data: bytes, open_blob: OpenBlob) -> BaseException:

@@ -109,8 +109,7 @@ def to_retry(record: Job, tasks: TaskMap, span: range, *, cancelled: bool) -> li
     if record.stranded and not asks_for_all:
         return [range(first, stop) for first, stop in record.stranded]
     phases = UNSUCCESSFUL if cancelled else (Phase.FAILED, Phase.SKIPPED)
-    runs = tasks.runs(span.start, span.stop)
-    return [range(first, stop) for first, stop, state in runs if state.phase in phases]
+    return tasks.spans_in(span, *phases)
 
 
 def nothing_to_retry(record: Job, tasks: TaskMap, span: range) -> RefusedError:

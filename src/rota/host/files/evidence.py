@@ -14,7 +14,7 @@ from pathlib import Path
 
 import msgspec
 
-from rota.host.home import own_site
+from rota.host.home import boot_id, own_site
 from rota.model.files.sites import (
     MAX_DEPTH,
     MAX_WITNESSES,
@@ -45,7 +45,7 @@ def _describe(directory: str, itself: Witness | None) -> Evidence:
     inodes = tuple(inode for _, inode in _way_up(directory, mounts))
     witnesses = tuple(filter(None, (itself, *_oldest_in(directory))))
     is_writable = os.access(directory, os.W_OK)
-    return Evidence(_boot(), device, _is_local(directory, mounts), is_writable, inodes, witnesses)
+    return Evidence(boot_id(), device, _is_local(directory, mounts), is_writable, inodes, witnesses)
 
 
 def reach(directory: str, evidence: Evidence) -> int:
@@ -73,7 +73,7 @@ def _is_the_same(directory: str, evidence: Evidence, mounts: dict[str, Mount]) -
         return False
     if evidence.is_writable and not os.access(directory, os.W_OK):
         return False
-    if (_boot(), status.st_dev) == (evidence.boot, evidence.device):
+    if (boot_id(), status.st_dev) == (evidence.boot, evidence.device):
         return True
     if evidence.is_local and _is_local(directory, mounts):
         return False
@@ -110,10 +110,6 @@ def _witness(directory: str, name: str) -> Witness | None:
 def _is_local(directory: str, mounts: dict[str, Mount]) -> bool:
     mount = mounts.get(mount_point(mounts, directory))
     return mount is None or mount.kind in _LOCAL_FILE_SYSTEMS
-
-
-def _boot() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def main() -> None:

@@ -16,7 +16,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from msgspec import msgpack
 from msgspec.structs import replace
 
 from rota.host.files import archives, table_headers
@@ -34,7 +33,7 @@ from rota.model.files.snapshots import (
     parents,
 )
 from rota.model.jobs.task_spec import TaskSpec
-from rota.server.files import name_conflicts, task_files
+from rota.server.files import layers, name_conflicts
 from rota.server.writer import Writer
 from rota.store.files import Row
 from rota.wire.slots import Change
@@ -184,10 +183,7 @@ class CallDirectory:
         return {entry.path: entry for entry in self._entries_of(self.snapshot)}
 
     def _entries_of(self, snapshot: Snapshot | None) -> list[Entry]:
-        if not snapshot:
-            return []
-        data = self._writer.store.blobs.path(self._owner, snapshot.manifest).read_bytes()
-        return msgpack.decode(data, type=list[Entry])
+        return layers.entries_in(self._writer, self._owner, snapshot.manifest) if snapshot else []
 
     def _has_links_of(self, job: int) -> bool:
         source = self._sources[job]
@@ -215,7 +211,7 @@ class CallDirectory:
         return refused
 
     def _own_path(self, directory: str, path: str) -> str | None:
-        return task_files.path_in(self._top, os.path.join(directory, path))
+        return layers.path_in(self._top, os.path.join(directory, path))
 
     def _file(self, path: str) -> _File:
         if path not in self._files:

@@ -19,7 +19,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from msgspec import msgpack
 from msgspec.structs import replace
 
 from rota.core.state.clock import Now
@@ -29,7 +28,7 @@ from rota.host.files import archives
 from rota.model.files.snapshots import Entry
 from rota.model.jobs.job import Job
 from rota.model.text import shown
-from rota.server.files import task_files
+from rota.server.files import layers, task_files
 from rota.server.files.call_directory import Arrival, CallDirectory, Cursor
 from rota.server.files.file_delivery import FileDelivery
 from rota.server.files.shared_directories import SharedDirectories
@@ -295,8 +294,7 @@ class GraphFiles:
         if not done.gathered:
             why = (done.trouble or "")[:1_000]
             raise RefusedError(f"{node.record.name} could not read what its inputs wrote: {why}")
-        data = writer.store.blobs.path(job.owner, done.gathered.manifest).read_bytes()
-        if entries := msgpack.decode(data, type=list[Entry]):
+        if entries := layers.entries_in(writer, job.owner, done.gathered.manifest):
             await writer.commit(partial(self._store_gathered, job, entries))
 
     def _store_gathered(self, job: Job, entries: list[Entry], now: Now) -> None:

@@ -18,9 +18,18 @@ from rota.store.files import Row
 _UNSEEN = (-1, 0)  # the stamp of a version that no task had
 
 
+def entries_in(writer: Writer, owner: str, manifest: str) -> list[Entry]:
+    return msgpack.decode(writer.store.blobs.path(owner, manifest).read_bytes(), type=list[Entry])
+
+
 async def read_manifest(writer: Writer, owner: str, manifest: str) -> list[Entry]:
-    path = writer.store.blobs.path(owner, manifest)
-    return await asyncio.to_thread(lambda: msgpack.decode(path.read_bytes(), type=list[Entry]))
+    return await asyncio.to_thread(entries_in, writer, owner, manifest)
+
+
+def path_in(directory: str, path: str) -> str | None:
+    """An absolute path as seen from there, if it is below."""
+    top = directory.rstrip("/") + "/"
+    return path.removeprefix(top) if path.startswith(top) else None
 
 
 def has_rows_for(other: Job, job: Job) -> bool:
@@ -33,7 +42,6 @@ def as_seen_by(
     """Each with only what it has under the later job's directory, and that job's snapshot has missed."""
     assert spec.snapshot
     store = writer.store
-    top = spec.cwd.rstrip("/") + "/"
     directory = store.payloads.spec(other.id).cwd
     returning = [row for row in rows if row.state is not Delivery.INTERNAL]
     has_appends = any(entry.append and not entry.was for row in returning for entry in row.entries)
@@ -42,11 +50,11 @@ def as_seen_by(
     for row in returning:
         entries = []
         for entry in row.entries:
-            path = os.path.join(directory, entry.path)
-            if path.startswith(top):
+            path = path_in(spec.cwd, os.path.join(directory, entry.path))
+            if path is not None:
                 # What it took for a new file has turned out to be the end of one.
                 was = _UNSEEN if not entry.was and (row.id, entry.path) in merged else entry.was
-                entries.append(replace(entry, path=path.removeprefix(top), was=was))
+                entries.append(replace(entry, path=path, was=was))
         if row.state is Delivery.DELIVERED and (row.delivered_at or 0) < spec.snapshot_at:
             meanwhile = (row.delivered_at or 0) > spec.snapshot.taken_at
             entries = [entry for entry in entries if _was_missed(entry, known, meanwhile=meanwhile)]

@@ -15,7 +15,7 @@ from rota.model.files.deliveries import Delivery
 from rota.model.files.snapshots import Entry, blobs_of
 from rota.model.jobs.job import Job
 from rota.model.jobs.task_spec import TaskSpec
-from rota.model.jobs.tasks import joined
+from rota.model.jobs.tasks import joined, spans_of
 from rota.server.files import layers
 from rota.server.queries import job_queries
 from rota.server.writer import Writer
@@ -60,7 +60,7 @@ class Wave:
         nodes = self._writer.cluster.nodes
         tasks = self._counterparts(other)
         is_found = False
-        for span in joined(range(position, position + 1) for position in tasks):
+        for span in spans_of(tasks):
             for attempt in list(self._writer.store.history.attempts(other.id, span.start, span.stop)):
                 node = nodes.get(attempt.node)
                 is_copy = node and not constraints.origin.seen_from(node.record.info.site)

@@ -20,7 +20,7 @@ from rota.model.jobs.task_spec import TaskSpec
 from rota.model.jobs.tasks import Phase
 from rota.model.text import shown
 from rota.server.commands.job_commands import check_blobs
-from rota.server.files import paired_files
+from rota.server.files import layers, paired_files
 from rota.server.queries import job_queries
 from rota.server.writer import Writer
 from rota.store.files import GATHERED, Row
@@ -138,15 +138,9 @@ def written(writer: Writer, job: Job, asked: AskWritten) -> Written:
         replace(entry, path=path)
         for key, row in sorted(rows, key=lambda pair: pair[1].id)
         for entry in row.entries
-        if (path := path_in(directory_of(job.id), os.path.join(directory_of(key), entry.path)))
+        if (path := layers.path_in(directory_of(job.id), os.path.join(directory_of(key), entry.path)))
     ]
     return Written(entries, cursors, has_more=count >= _ENTRIES_IN_A_PAGE, is_graph=bool(upstream))
-
-
-def path_in(directory: str, path: str) -> str | None:
-    """An absolute path as seen from there, if it is below."""
-    top = directory.rstrip("/") + "/"
-    return path.removeprefix(top) if path.startswith(top) else None
 
 
 def changes(writer: Writer, job: int, after: int, *, of_workers: bool) -> list[Change]:

@@ -36,7 +36,9 @@ class HeldOrders:
             self._files.slot_opened(order)
             self._send(order)
         elif held and isinstance(order, slots.Recall):
-            self._recall(self._held.pop(order.slot), order)
+            for each in slots.with_recall(order, [waiting.order for waiting in held]):
+                self._send(each)
+            self._held.pop(order.slot).clear()  # which ends its task
         elif held:
             held.append(_Held(order, need))
         elif need and not self._files.is_at_hand(need):
@@ -74,12 +76,3 @@ class HeldOrders:
             orders.popleft()
             self._send(order)
         del self._held[slot]
-
-    def _recall(self, held: deque[_Held], recall: slots.Recall) -> None:
-        """A runner gives back a batch that was recalled before it came, so these need no files."""
-        self._send(recall)
-        for order, _ in held:
-            if isinstance(order, slots.Run):
-                self._send(slots.Recall(order.slot, order.batch, (0, 0)))
-        while held:
-            self._send(held.popleft().order)

@@ -106,10 +106,9 @@ class Downloads:
             yield self._persist(lambda: stack.enter_context(self._open_once(digest)))
 
     def not_loaded(self, what: str, error: BaseException) -> CallError:
-        why = "it does not fit in this process's memory" if isinstance(error, MemoryError) else repr(error)
         is_kept = not self._connection.private
         failure = CallError(
-            f"{what} cannot be loaded: {why}",
+            f"{what} cannot be loaded: {serialize.why_not_loaded(error)}",
             f"the server keeps it for `rota.Executor.attach({self.job})`" if is_kept else None,
         )
         failure.__cause__ = error.with_traceback(None)  # whose frames may hold most of the memory
