@@ -174,7 +174,8 @@ def test_an_images_own_python_is_used_and_the_machine_powers_off_if_the_server_s
     head.add_pool(idle_timeout="5m")
     head.rota("wait", head.submit("test ! -e /opt/rota.*/python", "--pool", "east"))
     [instance] = lab.instances()
-    lab.box.shell(f"kill -9 {head.pid('server')}", "tester")
+    # The agent too, or it would start the server again.
+    lab.box.shell(f"kill -9 {head.pid('agent')} {head.pid('server')}", "tester")
     assert "its agent ended" in powered_off(lab, instance)
 
 
