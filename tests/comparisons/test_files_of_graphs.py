@@ -155,3 +155,38 @@ def compare(cluster, program, *ways):
         done[way] = cluster.rota("main.py", way, program=[sys.executable], cwd=top)
         assert done[way].stdout == done["pool"].stdout, f"{way}: {done[way].stderr}"
         assert files(cluster.cwd / way) == files(cluster.cwd / "pool"), way
+
+
+def test_an_inputs_files_are_here_with_the_result_although_its_own_executor_is_slow_to_land_them(cluster):
+    (cluster.cwd / "project").mkdir()
+    said = cluster.python("""
+        import os, threading, time
+        from pathlib import Path
+        import rota
+
+        gate = os.path.abspath("gate")
+        os.chdir("project")
+        is_stuck, go_on = threading.Event(), threading.Event()
+
+        def make(gate):
+            while not os.path.exists(gate):
+                time.sleep(0.01)
+            return Path("made").write_text("x")
+
+        def stick(event):
+            if event.kind == "ended":
+                is_stuck.set()
+                go_on.wait()
+
+        with rota.Executor(snapshot=True, on_event=stick) as first, rota.Executor(snapshot=True) as second:
+            made = first.submit(make, gate)
+            taken = second.submit(abs, made)
+            second.flush()
+            first.submit(abs, 0)
+            is_stuck.wait()
+            Path(gate).touch()
+            taken.result()
+            print(os.listdir())
+            go_on.set()
+    """)
+    assert said.stdout == "['made']\n"

@@ -329,6 +329,8 @@ class Session:
             link.close()
 
     def _handle_all(self, messages: list[calls.ToClient]) -> None:
+        if self.sync and calls.Results in map(type, messages):
+            self.sync.land_inputs()
         for message in messages:
             self._handle(message)
         with self._lock:

@@ -46,10 +46,21 @@ class DirectorySync:
         # By job, of the rows that have landed, the last that a search has known of.
         self._cursors: dict[int, int] = {}
         self._is_graph = False
+        self._takes_from_others = False  # some calls have inputs in other jobs
+        self._untold: str | None = None  # trouble with its own files that landed along with theirs
         self._landing = threading.Lock()  # so that neither thread has to poll for the other's lease
 
     def land(self, notes: list[Note]) -> str | None:
         """Says why some files are not in the directory, if so."""
+        untold, self._untold = self._untold, None
+        return self._land(notes) or untold
+
+    def land_inputs(self) -> None:
+        """Before results. The sessions of other jobs may not have landed what these calls' inputs wrote yet."""
+        if self._takes_from_others:
+            self._untold = self.land([])
+
+    def _land(self, notes: list[Note]) -> str | None:
         if not self._home:
             return None
         try:
@@ -79,6 +90,7 @@ class DirectorySync:
 
     def prepare(self, commands: list[calls.Command], *, should_look: bool) -> list[calls.Command]:
         makers = _makers(commands)
+        self._takes_from_others |= bool(makers - {self._job})
         if (should_look or makers) and self._changes:
             landed = self._landed
             has_news = landed != self._looked_after or not self._has_looked
