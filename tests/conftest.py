@@ -55,6 +55,7 @@ def own_environment(tmp_path_factory):
         patch.setenv("UV_OFFLINE", "1")
         patch.setenv(time_scale.VARIABLE, TIME_SCALE)
         patch.setenv("ROTA_HOME", str(tmp_path_factory.mktemp("unused")))
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("no-settings")))
         # Children inherit what & and nohup ignore, and then could not be interrupted or hung up on.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGHUP, signal.SIG_DFL)

@@ -50,7 +50,7 @@ def test_inputs_share_the_next_pass_whose_events_come_out_once(state):
 def test_a_refused_input_changes_nothing(state):
     job = submit(state)
     apply(state, Tick(), NOW)
-    for refused in (RemoveQueue("default"), RequeueTasks(job, range(1))):
+    for refused in (RemoveQueue("default"), RequeueTasks(job, [range(1)])):
         with pytest.raises(RefusedError):
             apply(state, refused, NOW)
     assert apply(state, Tick(), NOW) == []

@@ -13,7 +13,7 @@ from rota.cli.jobs import job_options, submitting
 from rota.cli.main import rota
 from rota.client.submit import drafts, script_directives, scripts
 from rota.errors import UsageError
-from rota.model.options import storing, table
+from rota.model.options import keywords, storing, table
 from rota.model.options.table import OPTIONS
 
 # By the kind's metavar: a word that is not any option's default, and the keyword's value for it.
@@ -28,6 +28,9 @@ EXAMPLES = {
     "AMOUNT": ("0.5", 0.5),
     "RANGES": ("1-3", "1-3"),
     "NAME=VALUE": ("A=1", {"A": "1"}),
+    "NAME=A,B,...": ("lr=0.1,1", {"lr": [0.1, 1]}),
+    "URL": ("json://127.0.0.1", "json://127.0.0.1"),
+    "WHEN": ("failure", "failure"),
     "PATH": (".", "."),
 }
 STORED = [option for option in OPTIONS.values() if option.stored and not option.python_only]
@@ -62,11 +65,11 @@ def test_a_flag_a_line_and_a_keyword_store_the_same(option):
 
 
 def test_the_typed_keywords_are_those_of_the_table():
-    assert table.CommandOptions.__annotations__.keys() == OPTIONS.keys()
-    assert table.JobOptions.__annotations__.keys() == {
+    assert keywords.CommandOptions.__annotations__.keys() == OPTIONS.keys()
+    assert keywords.JobOptions.__annotations__.keys() == {
         o.name for o in OPTIONS.values() if not o.not_for_calls
     }
-    assert table.AlterOptions.__annotations__.keys() == {o.name for o in OPTIONS.values() if not o.fixed}
+    assert keywords.AlterOptions.__annotations__.keys() == {o.name for o in OPTIONS.values() if not o.fixed}
 
 
 def test_no_two_options_share_a_name_or_a_key():

@@ -41,7 +41,9 @@ OPEN_TO = {
         EVERYONE,
     ),
     **dict.fromkeys(["GET /running", "GET /metrics", "POST /web/links", "POST /web/logout"], EVERYONE),
-    **{f"GET /jobs/{{job}}/{rest}": EVERYONE for rest in ("tasks", "picture", "timeline")},
+    **{f"GET /jobs/{{job}}/{rest}": EVERYONE for rest in ("tasks", "picture", "timeline", "used", "blocked")},
+    **{f"GET /jobs/{{job}}/results{rest}": PRIVATE for rest in ("", "/columns", "/csv")},
+    **{f"GET /jobs/{{job}}/tasks/{{task}}/output{rest}": PRIVATE for rest in ("", "/text")},
     **dict.fromkeys(["GET /settings", "POST /settings/reload"], ADMIN),
     **dict.fromkeys(
         ["GET /", "GET /static/{name}", "GET /login", "GET /health", "GET /openapi.json"], ANYONE

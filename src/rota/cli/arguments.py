@@ -13,7 +13,7 @@ from rota.model.views import JobView
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[Any]:
+def complete_job(ctx: click.Context, param: click.Parameter, typed: str) -> list[Any]:
     from click.shell_completion import CompletionItem
 
     try:  # pressing Tab must neither start a cluster nor hang
@@ -26,8 +26,8 @@ def _complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[An
     return [CompletionItem(word, help=text) for word, text in words.items() if word.startswith(typed)]
 
 
-one_job = click.argument("job", shell_complete=_complete)
-many_jobs = click.argument("jobs", metavar="JOB...", nargs=-1, required=True, shell_complete=_complete)
+one_job = click.argument("job", shell_complete=complete_job)
+many_jobs = click.argument("jobs", metavar="JOB...", nargs=-1, required=True, shell_complete=complete_job)
 
 
 def given(options: dict[str, Any]) -> Any:

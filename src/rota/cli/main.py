@@ -25,8 +25,9 @@ _SECTIONS = {
     },
     "Watch jobs": {
         "ls": "jobs.reporting",
-        "show": "jobs.reporting",
-        "logs": "jobs.reporting",
+        "show": "jobs.showing",
+        "results": "jobs.results",
+        "logs": "jobs.logs",
         "why": "jobs.reporting",
         "wait": "jobs.reporting",
         "top": "cluster.operations",

@@ -8,11 +8,10 @@ import msgspec
 
 from rota.errors import RotaError
 from rota.model.cluster.clouds import CloudOptions
-from rota.model.jobs.job import Counts, Resources
+from rota.model.jobs.job import Resources
 from rota.model.reasons import describe_gpus
 from rota.model.text import plain
 from rota.model.units import counted, format_duration, format_size
-from rota.model.views import JobDetail
 
 INTERRUPTED = 130
 json_option = click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
@@ -80,20 +79,6 @@ def _option_text(value: object) -> str:
     if isinstance(value, dict):
         return " ".join(f"{key}={each}" for key, each in value.items())
     return " ".join(map(str, value)) if isinstance(value, list) else str(value)
-
-
-def describe_counts(tasks: Counts) -> str:
-    parts = [f"{count:,} {state}" for state, count in msgspec.structs.asdict(tasks).items() if count]
-    return ", ".join(parts[1:]) or "no tasks"
-
-
-def failure_rows(job: JobDetail) -> list[tuple[str, str, str]]:
-    rows = []
-    for group in job.failures:
-        tasks = ", ".join(map(str, group.tasks)) + (", ..." if group.count > len(group.tasks) else "")
-        noun = "tasks" if group.count > 1 else "task"
-        rows.append((f"  {group.count:,} failed", group.message, f"{noun} {tasks}"))
-    return rows
 
 
 def describe_cloud_options(cloud_options: CloudOptions) -> str:

@@ -24,6 +24,7 @@ from rota.core.autoscaler.pool_supply import Supply
 from rota.core.inputs import Answer, Input, autoscaler, cluster, jobs, nodes, slots
 from rota.core.jobs import (
     attempts,
+    cached_calls,
     call_inputs,
     cancellation,
     credential_expiry,
@@ -120,7 +121,7 @@ def _task_started(state: Cluster, it: slots.TaskStarted, now: Now) -> None:
 
 
 def _tasks_ended(state: Cluster, it: slots.TasksEnded, now: Now) -> None:
-    attempts.ended(state, state.slots[it.slot], it.batch, it.first, it.ending, it.usage, it.values, now)
+    attempts.ended(state, state.slots[it.slot], it, now)
 
 
 def _large_results_made(state: Cluster, it: slots.LargeResultsMade, now: Now) -> None:
@@ -287,6 +288,8 @@ _on(jobs.SubmitJob, _submit)
 _on(jobs.RowsStored, lambda state, it, now: batching.weigh(state.jobs[it.job], it.stop, it.weight_bytes))
 _on(jobs.AddCalls, _add_calls)
 _on(jobs.AwaitInputs, _await_inputs)
+_on(jobs.TakeLookups, lambda state, it, now: cached_calls.take_lookups(state, it.most))
+_on(jobs.CacheAnswered, lambda state, it, now: cached_calls.answered(state, state.jobs[it.job], it.hits))
 _on(jobs.AwaitCounterparts, _await_counterparts)
 _on(jobs.CloseJob, lambda state, it, now: lifecycle.close(state, state.jobs[it.job]))
 _on(jobs.HoldJob, lambda state, it, now: lifecycle.hold(state, state.jobs[it.job], it.because))
@@ -294,7 +297,7 @@ _on(jobs.ReleaseJob, _release)
 _on(jobs.AlterJob, lambda state, it, now: lifecycle.alter(state, state.jobs[it.job], it.policy, it.name, now))
 _on(jobs.CancelJob, lambda state, it, now: cancellation.cancel(state, state.jobs[it.job], it.because))
 _on(jobs.CancelTasks, _cancel_tasks)
-_on(jobs.RequeueTasks, lambda state, it, now: retries.requeue(state, state.jobs[it.job], it.span))
+_on(jobs.RequeueTasks, lambda state, it, now: retries.requeue(state, state.jobs[it.job], it.spans))
 _on(jobs.ReviveJob, lambda state, it, now: recovery.revive(state, it.saved, now).record)
 _on(jobs.RetryTasks, lambda state, it, now: retries.retry(state, state.jobs[it.job], it.spans, it.finished))
 _on(jobs.UseNode, lambda state, it, now: node_uses.change(state, state.jobs[it.job], it.use, stop=it.stop))

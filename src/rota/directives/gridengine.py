@@ -4,7 +4,7 @@ import os
 import re
 from typing import Any
 
-from rota.directives import begin_times, meaning
+from rota.directives import begin_times, mail, meaning
 from rota.directives.meaning import NO_DEADLINES, NUMBER, Meaning
 from rota.directives.options import (
     IDLE,
@@ -183,7 +183,9 @@ OPTIONS = [
     Option("-now", "now", _now),
     Option("-w", "verify", _validation),
     Option("-A", "account", filled, only_kept=True),
-    *idle("-P, -m, -M, -R, -js, -ac, -dc, -sc, -binding, -display"),
+    Option("-m", "notify_on", mail.of_qsub),
+    Option("-M", "mail", mail.recipients),
+    *idle("-P, -R, -js, -ac, -dc, -sc, -binding, -display"),
     *refused("-dl", NO_DEADLINES),
     *refused("-ckpt, -c", "rota takes no checkpoints"),
     *refused("-ar, -masterq, -jsv, -C, -@, -clear, -pty", "rota has nothing like it"),
@@ -223,6 +225,7 @@ def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Mea
     found.ask("rerun", said.get("rerun", False))
     found.ask("label", [f"gpu={said.get('gpu_type')}"] if "gpu_type" in said else None, "gpu_type")
     found.copy("begin")
+    mail.settle(found)
     found.after_unfinished = said.get("after", [])
     found.after_each_unfinished = said.get("after_each", [])
     name = found.named(name)

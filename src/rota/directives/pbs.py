@@ -5,7 +5,7 @@ import os
 import re
 from typing import Any, NamedTuple
 
-from rota.directives import begin_times, meaning
+from rota.directives import begin_times, mail, meaning
 from rota.directives.meaning import NO_STARTS, NUMBER, Meaning
 from rota.directives.options import (
     IDLE,
@@ -163,7 +163,9 @@ OPTIONS = [
     flag("-n", "exclusive"),
     flag("-z", "quiet"),
     Option("-A", "account", filled, only_kept=True),
-    *idle("-P, -m, -M, -k, -u, -c, -R"),
+    Option("-m", "notify_on", mail.of_qsub),
+    Option("-M", "mail", mail.recipients),
+    *idle("-P, -k, -u, -c, -R"),
     *refused("-I, -X, -x", "`rota shell` gives an interactive job"),
     *refused("-C, -D, -F, -T, -G", "rota has nothing like it"),
 ]
@@ -174,6 +176,7 @@ def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Mea
     found = Meaning(said=said)
     found.copy("array", "max_running", "queue", "node", "label", "priority", "cwd", "hold", "exclusive")
     found.copy("after", "rerun", "begin")
+    mail.settle(found)
     if "select" in said and "nodes" in said:
         raise said.error("nodes", "select= and nodes= cannot both be given")
     key = "select" if "select" in said else "nodes"

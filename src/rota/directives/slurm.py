@@ -6,7 +6,7 @@ import re
 import socket
 from typing import Any
 
-from rota.directives import begin_times, meaning
+from rota.directives import begin_times, mail, meaning
 from rota.directives.meaning import NO_DEADLINES, NO_STARTS, NUMBER, Meaning
 from rota.directives.options import (
     IDLE,
@@ -215,7 +215,9 @@ OPTIONS = [
     flag("-W --wait", "wait"),
     flag("--test-only", "verify"),
     flag("--ignore-pbs", "ignore_pbs"),
-    *idle("--wckey, --mail-type, --mail-user, -M --clusters, --reservation, --prefer"),
+    Option("--mail-type", "notify_on", mail.of_slurm, adds=True),
+    Option("--mail-user", "mail", mail.recipients),
+    *idle("--wckey, -M --clusters, --reservation, --prefer"),
     *idle(
         "-m --distribution, --hint, --threads-per-core, --ntasks-per-core, --ntasks-per-socket, --mem-bind"
     ),
@@ -275,6 +277,7 @@ def settle(said: Said, name: str, cpus: int | None, numbers: list[range]) -> Mea
     found = Meaning(said=said)
     found.copy("array", "max_running", "after", "cwd", "hold", "rerun", "exclusive", "node", "label", "queue")
     found.copy("exclude", "warn", "begin")
+    mail.settle(found)
     if "," in said.get("queue", ""):
         raise said.error("queue", "a job is in one queue, so it cannot have several partitions")
     if "nice" in said:

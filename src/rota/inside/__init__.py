@@ -18,8 +18,9 @@ T = TypeVar("T")
 
 
 def report(value: object) -> None:
-    """Give the client a provisional result of the running call, which goes on."""
-    _worker().report(value)
+    """Give the client a provisional result of the running call, which goes on. Outside a call it does nothing."""
+    if worker := sys.modules.get("rota_worker"):
+        worker.report(value)
 
 
 def send_file(path: str | os.PathLike[str], name: str | None = None) -> None:

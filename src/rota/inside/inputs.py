@@ -10,6 +10,10 @@ PICKLE = 0
 BLOB = 1  # the data is its digest
 DELETED = 2
 
+# Where `stored.py` begins a result with a header, and where that has its salt.
+_STORED_HEADER = b"\x8e"
+_SALT = slice(23, 39)
+
 
 class NotReadyError(BaseException):
     """The call was sent ahead of an input, which this worker has not made. No `except Exception` may hide that."""
@@ -17,6 +21,11 @@ class NotReadyError(BaseException):
 
 def pack(job: int, position: int, kind: int, data: bytes = b"") -> bytes:
     return _HEADER.pack(job, position, kind, len(data)) + data
+
+
+def without_salt(start: bytes) -> bytes:
+    """The first bytes of a result, less what makes it differ from another of the same value."""
+    return start[: _SALT.start] + start[_SALT.stop :] if start.startswith(_STORED_HEADER) else start
 
 
 class Inputs:

@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from rota.model.jobs.job import Counts, State
 from rota.model.jobs.tasks import Cause
-from rota.model.views import JobView, UserView
+from rota.model.results.table import Scalar
+from rota.model.views import JobView, OutputPiece, UserView
 
 
 class Amounts(Struct, frozen=True):
@@ -58,6 +59,7 @@ class RunningTask(Struct, frozen=True):
     started_at: float
     cpus: int
     gpus: float
+    parameters: dict[str, Scalar] = {}  # for its owner and admins
 
 
 class Cell(Struct, frozen=True, array_like=True):
@@ -94,3 +96,17 @@ class Timeline(Struct, frozen=True):
     now: float
     stretches: list[Stretch]
     complete: bool  # otherwise these are the latest
+
+
+class Blocked(Struct, frozen=True):
+    """A job's tasks that wait for other tasks."""
+
+    count: int
+    reasons: dict[int, str]  # of the first few, by their numbers
+
+
+class OutputWindow(Struct, frozen=True):
+    pieces: list[OutputPiece]
+    first: int  # the ids of the first piece and the last, to ask for what lies before or after
+    last: int
+    is_cut: bool  # more lies between the first piece and where the window was to start

@@ -30,7 +30,7 @@ class TasksRetried(Struct, frozen=True):
 
 
 class AttemptsEnded(Struct, frozen=True):
-    """Consecutive tasks ended alike. With attempt 0 they were cancelled or skipped before they started."""
+    """Consecutive tasks ended alike. With attempt 0 they were cancelled, skipped or cached, and never started."""
 
     job: int
     first: int
@@ -41,6 +41,7 @@ class AttemptsEnded(Struct, frozen=True):
     slot: int | None = None
     usage: list[Usage] = []
     values: list[Value] = []
+    reported: list[bytes] = []
 
 
 class UseChanged(Struct, frozen=True):

@@ -156,6 +156,7 @@ class NoCapacity(_Lack, frozen=True, tag="no_room"):
     node: str
     is_guess: bool = False  # the job has booked no memory
     unbooked_bytes: int = 0  # what tasks on the node count for beyond their bookings
+    holders: tuple[int, ...] = ()  # the jobs that hold most of it there
 
     def __str__(self) -> str:
         needed = amount(self.resource, self.needed)
@@ -164,6 +165,13 @@ class NoCapacity(_Lack, frozen=True, tag="no_room"):
         said = f"{needs}; {self.node} has {free} free"
         if self.unbooked_bytes and self.waiter is None:
             said += f", as tasks without --mem take {format_size(self.unbooked_bytes)}"
+        if self.holders and self.waiter is None:
+            jobs = ", ".join(map(str, self.holders))
+            said += (
+                f"; job {jobs} holds the rest"
+                if len(self.holders) == 1
+                else f"; the largest holders are jobs {jobs}"
+            )
         return self._and_waiter(said)
 
 
@@ -178,6 +186,22 @@ class NoGpus(_Lack, frozen=True, tag="no_gpus"):
         outside = f", and other programs use {self.busy_outside}" if self.busy_outside else ""
         needed = describe_gpus(self.needed, self.memory_bytes)
         return self._and_waiter(f"needs {needed}; {self.node} has {format_gpus(self.free)} free{outside}")
+
+
+class TooLarge(_Reason, frozen=True, tag="too_large"):
+    """No connected node could run it even when empty."""
+
+    lack: NoCapacity | NoGpus  # of the one that comes closest, if it were empty
+
+    def __str__(self) -> str:
+        lack = self.lack
+        if isinstance(lack, NoGpus):
+            needed = describe_gpus(lack.needed, lack.memory_bytes)
+            most = f"{lack.free:g} such" if lack.memory_bytes else format_gpus(lack.free)
+        else:
+            needed = amount(lack.resource, lack.needed)
+            most = amount(lack.resource, lack.free)
+        return f"needs {needed}, and no node is large enough: {lack.node} comes closest, with {most}"
 
 
 class NotEmpty(_Lack, frozen=True, tag="not_empty"):
@@ -264,6 +288,7 @@ OfJob = (
     | OverLimit
     | BehindOwn
     | NoNode
+    | TooLarge
     | Vacating
     | Scaling
 )

@@ -18,3 +18,12 @@ def listed(items: Sequence[str], total: int | None = None, most: int = 4) -> str
     """The first few of them, for a one-line note."""
     more = (len(items) if total is None else total) - len(items[:most])
     return ", ".join(items[:most]) + (f" and {more:,} more" if more else "")
+
+
+def folded(text: str) -> str:
+    """For a search, to which letter case and the way that an accent is encoded are all one."""
+    if text.isascii():
+        return text.lower()
+    import unicodedata
+
+    return unicodedata.normalize("NFC", text).lower()

@@ -14,6 +14,7 @@ from rota.model.jobs.task_credentials import CredentialState
 from rota.model.jobs.task_spec import SshHosts
 from rota.model.jobs.tasks import Cause, Stream
 from rota.model.reasons import Reason
+from rota.model.results.table import Scalar
 from rota.model.units import counted
 
 
@@ -44,6 +45,10 @@ class JobView(Struct, frozen=True, rename={"cloud_options": "wish"}):
     remaining_s: float | None = None  # at the pace of its tasks so far
     undelivered_files: int = 0  # that its tasks wrote, and that are not yet in the submit directory
     begin_at: float | None = None
+    held: bool = False  # also while tasks of it run
+    cpus_in_use: int = 0
+    nodes_in_use: int = 0
+    running_on: tuple[str, ...] = ()  # the first few of those
 
 
 class FailureGroup(Struct, frozen=True):
@@ -51,7 +56,18 @@ class FailureGroup(Struct, frozen=True):
     kind: str
     count: int
     tasks: list[int]  # the first few
-    message: str  # of the first
+    message: str  # true of them all
+    shared: dict[str, Scalar] = {}  # parameter values that all have, and that set them apart
+    signature: str = ""  # by which a request chooses them
+
+
+class Edits(Struct, frozen=True):
+    """Tasks that started after their code had been edited."""
+
+    files: list[str]
+    count: int
+    tasks: str  # the first ones, written as an array's
+    are_retries: bool  # all of them, so that the edit was probably meant for them
 
 
 class JobDetail(
@@ -78,6 +94,13 @@ class JobDetail(
     undelivered_because: str | None = None
     frozen: bool = False  # it runs in its snapshot on every node
     options: dict[str, Any] = {}  # those that are not at their defaults, as one would give them
+    commit: str | None = None  # of the submit directory's git repository
+    is_dirty: bool = False
+    edits: Edits | None = None
+    cached_tasks: int = 0
+    can_run: bool = True  # again; not once its environment has been deleted
+    undelivered_paths: list[str] = []  # the first few
+    notification: str | None = None  # what has become of the last
 
     @property
     def undelivered(self) -> str:
@@ -101,6 +124,7 @@ class AttemptView(Struct, frozen=True):
     wall_s: float | None = None
     cpu_s: float | None = None
     peak_memory_bytes: int | None = None
+    parameters: dict[str, Scalar] = {}  # of its task, in a list of a job's attempts
 
     @property
     def exit_status(self) -> int:
@@ -113,7 +137,16 @@ class TaskView(Struct, frozen=True):
     task: int
     state: State
     attempts: list[AttemptView]
-    message: str | None = None  # why it was skipped
+    message: str | None = None  # why it was skipped, or which task it waits for
+    cached: bool = False
+    # These are for its owner and admins.
+    parameters: dict[str, Scalar] = {}
+    command: list[str] | None = None  # with its values filled in
+    function: str | None = None
+    reported: dict[str, Scalar] = {}
+    report_error: str | None = None
+    edited: tuple[str, ...] = ()  # the files of its code that had changed when it started
+    output_files: dict[Stream, str] = {}
 
 
 class Tasks(Struct, frozen=True):
@@ -125,6 +158,7 @@ class Tasks(Struct, frozen=True):
     state: State
     attempt: AttemptView | None = None  # the latest
     stopping: bool = False
+    parameters: dict[str, Scalar] = {}  # of a single one, in a page of a job's tasks
 
     @property
     def numbers(self) -> range:
@@ -180,6 +214,8 @@ class NodeView(Struct, frozen=True):
     platform: str = ""
     free_memory_bytes: int | None = None  # that other programs leave
     free_swap: float | None = None  # a fraction
+    drained: bool = False  # also while it is silent or lost
+    agent_cpus: int = 0  # what its agent offers, whatever an admin has set
 
 
 class NodeWork(Struct, frozen=True):

@@ -143,9 +143,11 @@ class Calls:
                 )
                 reports.append(report)
             elif successes is None or offset - successes_offset > _REPORT_BYTES:
-                report = successes = Ended(self._batch, self._next, _SUCCESS, [], [])
+                report = successes = Ended(self._batch, self._next, _SUCCESS, [], [], [])
                 successes_offset = offset
                 reports.append(report)
+            if successes:
+                successes.reported.append(data[label_at:value_at])
             report.usage.append(Usage(started + to_wall_s, ended - started, cpu_s, peak_kib << 10))
             report.values.append(value)
             self._next += 1

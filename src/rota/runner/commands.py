@@ -2,22 +2,25 @@
 
 import contextlib
 import os
+import signal
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from rota.model.jobs import templates
-from rota.model.jobs.arrays import Numbering
+from rota.model.jobs import environment, templates
+from rota.model.jobs.sweeps import Sweep
 from rota.model.jobs.task_spec import Command
 from rota.model.jobs.tasks import Cause, Ending, Stream
 from rota.runner.limits.process_tree import ProcessTree
 from rota.runner.program import CannotStartError, abnormal_ending
+from rota.runner.reports import error_lines, result_file
 from rota.runner.reports.capture import Capture
 from rota.runner.task_setup.batch_start import BatchStart
+from rota.runner.task_setup.code_edits import CodeEdits
 from rota.runner.task_setup.task_environment import TaskEnvironment
 from rota.wire.slots import Ended, Noted, Run
 
@@ -26,6 +29,13 @@ if TYPE_CHECKING:
     from rota.runner.task_setup.script_file import ScriptFile
 
 _OWN_STREAMS = {"/dev/stdout": Stream.STDOUT, "/dev/stderr": Stream.STDERR}  # or they would be the runner's
+
+
+class _OwnOutput(NamedTuple):
+    """A file to which only this task writes."""
+
+    path: str
+    start: int  # of what this attempt has written
 
 
 class Commands:
@@ -52,7 +62,12 @@ class Commands:
         self._tree = tree
         self._capture = capture
         self._console = console
-        self._numbering = Numbering(command.array)
+        self._sweep = Sweep(command)
+        self._numbering = self._sweep.numbering
+        self._result_path = os.path.join(task_env.config.scratch, "result.json")
+        self._code_edits = CodeEdits(task_env.opened.spec.cwd, task_env.opened.spec.code.files)
+        self._edited: tuple[str, ...] = ()
+        self._own_outputs: dict[Stream, _OwnOutput] = {}
         self._env: dict[str, str] = {}  # what all tasks in one directory share
         self._env_cwd: str | None = None
         self._templated = list(templates.variable_templates(task_env.opened.spec))
@@ -64,6 +79,7 @@ class Commands:
                 task_env, command.script, is_batch_script=bool(command.batch_compat)
             )
         self._current = 0
+        self._has_items = False  # from --each
 
     def begin(self, run: Run, first: int, stop: int) -> None:
         self._current = first
@@ -72,11 +88,16 @@ class Commands:
         command = self._command
         console = self._console
         number = self._numbering.number(first)
-        row = _row(run, first)
-        values = templates.task_values(command, number, row)
+        row = _row(run, first // self._sweep.tasks_per_row)
+        values = self._sweep.placeholders(first, row)
+        self._has_items = bool(row) and not command.columns
         task_env.prepare(f"{number}.{run.attempt}")
         task_env.values = values
+        self._edited = () if task_env.snapshot else self._code_edits.now()
+        self._own_outputs = {}
         env = self._variables(number, run.attempt, row)
+        if run.counterparts:
+            env |= environment.of_outcomes(task_env.opened.outcomes | run.counterparts[first - run.first])
         start = (
             BatchStart(command.batch_compat, task_env, number, run.attempt) if command.batch_compat else None
         )
@@ -122,11 +143,40 @@ class Commands:
     def ending(self, status: int) -> Ending:
         return abnormal_ending(status) if status else Ending(Cause.SUCCESS, exit_code=0)
 
+    def explained(self, ending: Ending) -> Ending:
+        """With what the task said as it failed, and with the edits that it may have run."""
+        has_said_why = ending.cause is Cause.EXIT_CODE or (
+            ending.cause is Cause.SIGNAL and ending.signal == signal.SIGABRT
+        )
+        if has_said_why:
+            ending = replace(ending, detail=self._error_line())
+        return replace(ending, edited=self._edited) if self._edited else ending
+
+    def take_result(self) -> result_file.Report | None:
+        return result_file.take(self._result_path)
+
     def clear(self) -> str | None:
         """Once a task's processes have gone. Says why some of its files are not where it meant, if so."""
         if not self._script_file:
             return None
         return self._script_file.clear(f"{self._task_env.opened.job}.{self._numbering.number(self._current)}")
+
+    def _error_line(self) -> str | None:
+        """A task that sends its errors elsewhere, as with 2>&1, may have it in its other output."""
+        errors, output = self._own_outputs.get(Stream.STDERR), self._own_outputs.get(Stream.STDOUT)
+        is_joined = bool(errors and output and errors.path == output.path)
+        return error_lines.find(self._end_of(Stream.STDERR), is_mixed=is_joined) or error_lines.find(
+            self._end_of(Stream.STDOUT), is_mixed=True
+        )
+
+    def _end_of(self, stream: Stream) -> bytes:
+        output = self._own_outputs.get(stream)
+        if not output or not os.path.isfile(output.path):
+            return self._capture.end_of(stream)
+        with contextlib.suppress(OSError), open(output.path, "rb") as file:
+            file.seek(max(output.start, os.fstat(file.fileno()).st_size - error_lines.END_BYTES))
+            return file.read(error_lines.END_BYTES)
+        return b""
 
     def _spawn(self, argv: list[str], cwd: str, env: dict[str, str], streams: dict[str, int]) -> None:
         console = self._console
@@ -141,8 +191,8 @@ class Commands:
     def _variables(self, number: int, attempt: int, row: list[str]) -> dict[str, str]:
         env = self._slot_env()
         filled = {name: templates.fill(env[name], self._task_env.values) for name in self._templated}
-        own = {"ROTA_TASK": str(number), "ROTA_ATTEMPT": str(attempt)}
-        return env | filled | own | templates.task_variables(self._command, row)
+        own = {"ROTA_TASK": str(number), "ROTA_ATTEMPT": str(attempt), environment.RESULT: self._result_path}
+        return env | filled | own | self._sweep.variables(self._current, row)
 
     def _slot_env(self) -> dict[str, str]:
         task_env = self._task_env
@@ -187,34 +237,43 @@ class Commands:
         outputs: dict[str, int] = {}
         for stream, pattern in zip(Stream, (command.stdout, command.stderr), strict=True):
             path = pattern
-            may_be_emptied = True
+            is_own = True
+            is_appended = attempt > 1
             if pattern and pattern not in _OWN_STREAMS:
                 path = self._output_path(pattern, number, attempt)
-                may_be_emptied = is_only_task or self._names_task(pattern)
+                is_own = is_only_task or self._names_task(pattern)
             elif start and batch_compat and not pattern:
                 if stream is Stream.STDERR and batch_compat.joined:
                     outputs[stream] = outputs[Stream.STDOUT]
                     continue
                 path = start.stdout if stream is Stream.STDOUT else start.stderr
-                may_be_emptied = not batch_compat.append and (is_only_task or start.is_own(stream))
+                is_own = is_only_task or start.is_own(stream)
+                is_appended |= batch_compat.append
             if path is None or path in _OWN_STREAMS:
                 outputs[stream] = self._capture.writer(_OWN_STREAMS.get(path or "", stream))
             else:
-                outputs[stream] = self._open_output(files, path, empties=may_be_emptied and attempt == 1)
+                outputs[stream] = self._open_output(files, path, empties=is_own and not is_appended)
+                if is_own:
+                    self._own_outputs[stream] = _OwnOutput(path, os.fstat(outputs[stream]).st_size)
         return outputs
 
     def _output_path(self, pattern: str, number: int, attempt: int) -> str:
         opened = self._task_env.opened
-        own = {"job": str(opened.job), "name": opened.name, "task": str(number), "attempt": str(attempt)}
-        values = {"": str(number)} | own | self._task_env.values
-        return self._task_env.moved(os.path.join(opened.spec.cwd, templates.fill(pattern, values)))
+        path = templates.output_path(pattern, self._task_env.values, opened.job, opened.name, number, attempt)
+        return self._task_env.moved(os.path.join(opened.spec.cwd, path))
 
     def _names_task(self, pattern: str) -> bool:
         """Whether it has a placeholder that differs for every task."""
         unique = {"task"} - self._task_env.values.keys()  # unless a column has that name
-        if self._command.array is not None or self._command.columns:
+        command = self._command
+        used = templates.words([pattern])
+        if command.array is not None or (
+            command.names and not self._has_items and not command.has_array_axis
+        ):
             unique.add("")
-        return bool(templates.words([pattern]) & unique)
+        if command.grid and not command.columns and not self._has_items and self._sweep.is_named_by(used):
+            return True
+        return bool(used & unique)
 
     def _open_output(self, files: contextlib.ExitStack, path: str, *, empties: bool) -> int:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
@@ -227,11 +286,11 @@ class Commands:
         return descriptor
 
 
-def _row(run: Run, task: int) -> list[str]:
-    """The task's parameters, if its job has any."""
+def _row(run: Run, index: int) -> list[str]:
+    """Empty if the job has no rows."""
     for piece in run.inputs:
-        if task < piece.stop:
-            row: list[str] = msgpack.decode(piece.items[task - piece.first])
+        if index < piece.stop:
+            row: list[str] = msgpack.decode(piece.items[index - piece.first])
             return row
     return []
 

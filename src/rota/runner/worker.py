@@ -47,12 +47,13 @@ def _load(name: str, path: str) -> Any:
 
 
 if TYPE_CHECKING or __name__ != "__main__":
-    from rota.inside import inputs
+    from rota.inside import inputs, summaries
     from rota.runner.in_worker import functions, outcomes, result_files
 else:
     sys.meta_path.append(Brought({"rota": _near("../__init__.py")}))
     _load("rota.inside", "../inside/__init__.py")
     inputs = _load("rota.inside.inputs", "../inside/inputs.py")
+    summaries = _load("rota.inside.summaries", "../inside/summaries.py")
     functions = _load("rota_functions", "in_worker/functions.py")
     outcomes = _load("rota_outcomes", "in_worker/outcomes.py")
     result_files = _load("rota_result_files", "in_worker/result_files.py")
@@ -330,8 +331,8 @@ class Worker:
                 functions.interruptibly(called, args, kwargs) if self._is_forked else called(*args, **kwargs)
             )
             flags = 0
-            label = b""
             value = outcomes.pickle_result(result)
+            label = summaries.of_result(result)
         except inputs.NotReadyError:
             return FAILED | NOT_READY, b"", b""
         except BaseException as error:

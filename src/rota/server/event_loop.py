@@ -20,7 +20,7 @@ from rota.model.cluster.nodes import Grant
 from rota.server import shutdown
 from rota.server.auth.guard import Caller
 from rota.server.autoscaler import scaling_loop
-from rota.server.commands import user_commands
+from rota.server.commands import call_cache, user_commands
 from rota.server.links.abandoned_jobs import AbandonedJobs
 from rota.server.net.listeners import Listener
 from rota.server.net.local_sockets import LocalSockets
@@ -66,6 +66,8 @@ def serve(
             service.pool_credentials.run(),
             service.delivery.run(),
             service.retention.run(),
+            service.notifier.run(),
+            call_cache.run(service.writer),
             service.watch_disk(),
             scaling_loop.run(service),
         ]
@@ -222,4 +224,4 @@ async def _keep_lock(service: Service, lock: Lock) -> bool:
 def _is_in_use(service: Service) -> bool:
     cluster = service.writer.cluster
     has_machines = any(pool.machines for pool in cluster.pools.values())
-    return bool(cluster.jobs) or has_machines or service.executors.connected
+    return bool(cluster.jobs) or has_machines or service.executors.connected or service.notifier.is_busy

@@ -22,6 +22,7 @@ from rota.server.links.executors import Executors
 from rota.server.net.descriptors import Descriptors
 from rota.server.net.disk_warning import DiskWarning
 from rota.server.net.tls_port import TlsPort, port_for_pools
+from rota.server.notifications.notifier import Notifier
 from rota.server.ops.disk_space import Disk
 from rota.server.ops.retention import Retention
 from rota.server.ops.usage_history import UsageRecorder
@@ -58,6 +59,7 @@ class Service:
         self.rescale = self.writer.has_news  # set to have the autoscaler look again
         self.auth = Auth(self.writer, self.account, home.path / "tasks.key")
         self.retention = Retention(self.writer)
+        self.notifier = Notifier(self.writer, self.auth, home.path / "notifications")
         self.disk_warning = DiskWarning(self.writer)
         self.recorder = UsageRecorder(self.writer)
         self.summary = ClusterSummary(self.writer, self.auth)

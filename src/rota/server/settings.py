@@ -11,6 +11,7 @@ from typing import Any
 
 from rota.errors import UsageError
 from rota.model.cluster.pools import PoolSpec
+from rota.model.jobs import notifying
 from rota.model.toml_sections import Parser, convert, parse, texts, whole
 from rota.model.units import format_size, parse_duration, parse_size
 from rota.wire.addresses import split_endpoint
@@ -38,6 +39,8 @@ class Settings:
     log_level: str = "info"
     log_file: str | None = None
     log_size_bytes: int = 20 << 20
+    notify_allow: tuple[str, ...] = ()
+    mail: str | None = None
     pools: Mapping[str, PoolSpec] = field(default_factory=dict)
     # The pools as the file has them.
     pool_tables: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, compare=False)
@@ -82,6 +85,8 @@ def _parsers() -> dict[str, Parser]:
         "web_port": partial(whole, 0, 65_535),
         "log_level": _level,
         "log_file": partial(convert, str),
+        "notify_allow": lambda value: tuple(map(notifying.parse_allowed, texts(value))),
+        "mail": _mail,
         "pools": _pools,
     }
 
@@ -103,7 +108,7 @@ def shown(settings: Settings) -> dict[str, Any]:
     for key, name in _KEYS.items():
         value = getattr(settings, name)
         if value is not None and key != "pools":
-            found[key] = _public("", _with_unit(name, value))
+            found[key] = _HIDDEN if key == "mail" else _public("", _with_unit(name, value))
     if settings.pool_tables:
         found["pools"] = {
             name: {key: _public(key, value) for key, value in table.items()}
@@ -133,6 +138,14 @@ def _level(value: object) -> str:
     if str(value).lower() not in _LEVELS:
         raise UsageError(f"{str(value)[:40]!r} is not one of {', '.join(_LEVELS)}")
     return str(value).lower()
+
+
+def _mail(url: object) -> str:
+    if not re.fullmatch(r"mailtos?://\S+", str(url)):
+        raise UsageError(
+            "it is not a URL like mailtos://USER:PASSWORD@example.org?smtp=HOST&from=rota@example.org"
+        )
+    return str(url)
 
 
 def _paths(value: object) -> tuple[str, ...]:

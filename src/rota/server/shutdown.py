@@ -11,6 +11,7 @@ from rota.model.cluster.pools import Stage
 from rota.server.service import Service
 from rota.wire.api import Undestroyed, WentDown
 
+_NOTIFYING_S = 15
 _GIVING_BACK_S = 20  # for idle machines
 _DESTROYING_S = 180  # for all machines
 
@@ -19,6 +20,7 @@ async def go_down(service: Service, *, cancel: bool, machines: bool = False) -> 
     """Unless cancelled, tasks run on and jobs wait for the next start. With `machines`, busy ones go too."""
     service.going_down = True
     cancelled_jobs = await _cancel_jobs(service) if cancel else 0
+    await _send_notifications(service)
     machines_before = _count_machines(service)
     await _give_back_machines(service, every=machines)
     machines_left = _count_machines(service)
@@ -56,6 +58,13 @@ async def _cancel_jobs(service: Service) -> int:
             if service.stopping.is_set():
                 break
     return len(cancelled)
+
+
+async def _send_notifications(service: Service) -> None:
+    """They would wait for the next start, and a private cluster has none."""
+    deadline = time.monotonic() + _NOTIFYING_S
+    while service.notifier.is_busy and time.monotonic() < deadline:
+        await asyncio.sleep(0.05)
 
 
 async def _give_back_machines(service: Service, *, every: bool) -> None:

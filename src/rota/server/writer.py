@@ -69,6 +69,7 @@ class Writer:
         self.feed = EventFeed()
         self.counters = Counters()
         self.has_news = asyncio.Event()  # set when demand or the rules may have changed
+        self.has_lookups = asyncio.Event()  # set when calls wait for the cache
         self.node_watchers: set[asyncio.Event] = set()  # set when a node's state may have changed
         self.undelivered_because: dict[int, str] = {}  # by job, after a node has tried or none could
         self.on_commit: Callable[[list[Event]], None] = lambda events: None
@@ -170,6 +171,8 @@ class Writer:
         self._set_timer()
         if self.cluster.news != news:
             self.has_news.set()
+        if self.cluster.to_look_up:
+            self.has_lookups.set()
         if self.cluster.node_news != node_news:
             for changed in self.node_watchers:
                 changed.set()

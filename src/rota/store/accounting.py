@@ -10,11 +10,13 @@ from sqlalchemy import bindparam
 
 from rota.model.cluster.nodes import Allocation
 from rota.model.jobs.job import Job, JobFilter, State
+from rota.model.text import folded
 from rota.model.views import NodeWork
 from rota.store.db.damage import JOB_COLUMNS, Damage
 from rota.store.db.database import Database, Statement
 from rota.store.schema import jobs, slots
 
+_PAGE_JOBS = 500
 _ALLOCATION = msgspec.json.Decoder(Allocation)
 
 
@@ -37,7 +39,7 @@ _MATCHING = (
     sa.select(jobs.c.id)
     .where(
         jobs.c.name.ilike(bindparam("pattern"), escape="/")
-        | (jobs.c.owner == bindparam("search"))
+        | jobs.c.owner.ilike(bindparam("pattern"), escape="/")
         | (jobs.c.id == bindparam("number"))
     )
     .correlate(None)
@@ -94,23 +96,34 @@ class Accounting:
         self._damage = damage
 
     def newest(self, wanted: JobFilter, before: int, limit: int) -> list[Job]:
+        """The database finds what may match a search, since it knows the letter case of ASCII alone."""
         states: Collection[State] = wanted.states or set(State)
-        if wanted.search:
+        word = max(
+            folded(wanted.search).split(), key=lambda word: len(word.encode("ascii", "ignore")), default=""
+        )
+        if word:
             statement = _FOUND
         elif wanted.name is not None:
             statement = _NAMED
         else:
             statement = _RECENT
-        rows = self._db.run(
-            statement,
-            pattern="%" + re.sub(r"[%_/]", r"/\g<0>", wanted.search) + "%",
-            number=int(wanted.search) if re.fullmatch(r"[0-9]{1,15}", wanted.search) else 0,
+        values = {
+            "pattern": re.sub(r"[^ -~]+", "%", "%" + re.sub(r"[%_/]", r"/\g<0>", word) + "%"),
+            "number": int(word) if re.fullmatch(r"[0-9]{1,15}", word) else 0,
             **msgspec.structs.asdict(wanted) | {"states": None},
             **{state.value: state.value if state in states else "" for state in State},
-            before=before,
-            limit=limit,
-        )
-        return [self._damage.job(*row) for row in rows]
+        }
+        found: list[Job] = []
+        is_exact = not (word or wanted.failing)
+        page_size = limit if is_exact else max(limit, _PAGE_JOBS)
+        while len(found) < limit:
+            rows = self._db.run(statement, **values, before=before, limit=page_size)
+            page = [self._damage.job(*row) for row in rows]
+            found += page if is_exact else filter(wanted.passes, page)
+            if len(page) < page_size:
+                break
+            before = page[-1].id
+        return found[:limit]
 
     def stranded(self, owner: str, after: int) -> list[Job]:
         """The owner's later jobs that were cancelled because a dependency failed, oldest first."""

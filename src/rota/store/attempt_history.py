@@ -1,4 +1,4 @@
-"""Reading attempts back: in the order that they ended, by task, failures by kind, and the results of calls."""
+"""Reading attempts back: in the order that they ended, by task, and the results of calls."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -15,12 +15,12 @@ from rota.store.db.database import Database, Statement
 from rota.store.schema import IS_SKIPPED, attempts, jobs, slots, tasks
 
 T = TypeVar("T")
-_ENDING = msgspec.json.Decoder(Ending)
-_USAGE = msgspec.msgpack.Decoder(list[Usage])
+ENDING = msgspec.json.Decoder(Ending)
+USAGE = msgspec.msgpack.Decoder(list[Usage])
 _RAW = msgspec.msgpack.Decoder(list[msgspec.Raw])
 _ONE_USAGE = msgspec.msgpack.Decoder(Usage)
 _VALUES = msgspec.msgpack.Decoder(list[Value])
-_UNREADABLE = Ending(Cause.FILES_LOST, error_type="unknown", detail="the record of this attempt is damaged")
+UNREADABLE = Ending(Cause.FILES_LOST, error_type="unknown", detail="the record of this attempt is damaged")
 _OF_JOB = attempts.c.job == bindparam("job")
 _PAGE_ROWS = 1_000
 _PAGE_BYTES = 1 << 20
@@ -43,26 +43,6 @@ _LATEST = Statement(
     .join_from(attempts, slots)
     .where(_OF_JOB)
     .order_by(attempts.c.id.desc())
-)
-_FAILED = sa.and_(
-    _OF_JOB,
-    attempts.c.final,
-    attempts.c.cause != Cause.SUCCESS.value,
-    attempts.c.cause != Cause.CANCELLED.value,
-    attempts.c.cause != Cause.DEPENDENCY.value,
-)
-_KINDS = Statement(
-    sa.select(attempts.c.kind, sa.func.count())
-    .where(_FAILED)
-    .group_by(attempts.c.kind)
-    .order_by(sa.func.count().desc(), attempts.c.kind)
-    .limit(20)
-)
-_OF_KIND = Statement(
-    sa.select(attempts.c.first, attempts.c.ending)
-    .where(_FAILED, attempts.c.kind == bindparam("kind"))
-    .order_by(attempts.c.first)
-    .limit(10)
 )
 _SUCCEEDED = sa.and_(_OF_JOB, attempts.c.cause == Cause.SUCCESS.value)
 _ROW_AT = (
@@ -111,7 +91,7 @@ class Skipped(NamedTuple):
 
 
 class Outcomes(NamedTuple):
-    """Of neighbouring tasks that ended alike. With attempt 0 they were cancelled or skipped before they started."""
+    """Of neighbouring tasks that ended alike. With attempt 0 they were cancelled, skipped or cached."""
 
     cursor: int
     first: int
@@ -130,12 +110,6 @@ class Attempt(NamedTuple):
     usage: Usage
 
 
-class Failures(NamedTuple):
-    total: int
-    tasks: list[int]  # the first few
-    ending: Ending  # of the first
-
-
 class AttemptHistory:
     def __init__(self, database: Database, damage: Damage) -> None:
         self._db = database
@@ -147,7 +121,7 @@ class AttemptHistory:
         size = 0
         rows = self._db.stream(_FINAL, job=job, after=after)
         for cursor, first, stop, attempt, ending, results, node in rows:
-            outcome = self._read(job, first, _outcome, ending, results) or (_UNREADABLE, [])
+            outcome = self._read(job, first, _outcome, ending, results) or (UNREADABLE, [])
             page.append(Outcomes(cursor, first, stop, attempt, *outcome, node))
             size += len(results or b"")
             if size >= _PAGE_BYTES or len(page) >= _PAGE_ROWS:
@@ -172,7 +146,7 @@ class AttemptHistory:
         if row is None:
             return None
         cursor, first, stop, attempt, ending, results = row
-        outcome = self._read(task.job, first, _outcome, ending, results) or (_UNREADABLE, [])
+        outcome = self._read(task.job, first, _outcome, ending, results) or (UNREADABLE, [])
         return Outcomes(cursor, first, stop, attempt, *outcome, None)
 
     def first_skipped(self, job: int) -> int | None:
@@ -186,7 +160,7 @@ class AttemptHistory:
     def skipped_calls(self, jobs: Iterable[int]) -> Iterator[Skipped]:
         for job in jobs:
             for first, stop, encoded in self._db.run(_SKIPS, job=job).fetchall():
-                ending = self._read(job, first, _ENDING.decode, encoded)
+                ending = self._read(job, first, ENDING.decode, encoded)
                 if ending and ending.origin:
                     yield Skipped(job, range(first, stop), ending.origin)
 
@@ -194,8 +168,8 @@ class AttemptHistory:
         """The ended attempts of a span of tasks, in no set order."""
         rows = self._db.run(_BY_TASK, job=job, floor=first - MAX_BATCH_TASKS, first=first, stop=stop)
         for start, attempt, encoded, usage, node in rows:
-            ending = self._read(job, start, _ENDING.decode, encoded) or _UNREADABLE
-            for task, used in enumerate(self._read(job, start, _USAGE.decode, usage) or (), start):
+            ending = self._read(job, start, ENDING.decode, encoded) or UNREADABLE
+            for task, used in enumerate(self._read(job, start, USAGE.decode, usage) or (), start):
                 if first <= task < stop:
                     yield Attempt(task, attempt, node, ending, used)
 
@@ -205,21 +179,12 @@ class AttemptHistory:
             if times := self._read(job, first, _times, encoded, cause):
                 yield Stretch(node, first, stop - first, attempt, *times)
 
-    def failures(self, job: int) -> list[Failures]:
-        groups = []
-        for kind, total in list(self._db.run(_KINDS, job=job)):
-            examples = list(self._db.run(_OF_KIND, job=job, kind=kind))
-            first, encoded = examples[0]
-            ending = self._read(job, first, _ENDING.decode, encoded) or _UNREADABLE
-            groups.append(Failures(total, [task for task, _ in examples], ending))
-        return groups
-
     def _read(self, job: int, first: int, reader: Callable[..., T], *row: Any) -> T | None:
         return self._damage.read("attempt", (job, first), reader, *row)
 
 
 def _outcome(ending: str, results: bytes | None) -> tuple[Ending, list[Value]]:
-    return _ENDING.decode(ending), _VALUES.decode(results) if results else []
+    return ENDING.decode(ending), _VALUES.decode(results) if results else []
 
 
 def _times(encoded: bytes, cause: str) -> tuple[float, float, Cause] | None:

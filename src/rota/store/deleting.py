@@ -3,7 +3,7 @@
 The newest go first. They tend to lie at the end of SQLite's file, which then shrinks without moving any others.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from sqlalchemy import bindparam
 
 from rota.model.files.deliveries import Delivery
 from rota.store.db.database import Database, Statement
-from rota.store.schema import attempts, dropped, files, inputs, job_blobs, landed, notes, output, uses
+from rota.store.schema import attempts, cache, dropped, files, inputs, job_blobs, landed, notes, output, uses
 
 _STEP_ROWS = 500
 _STEP_BYTES = 2 << 20
@@ -23,20 +23,27 @@ class Part:
     """What a job has in one table."""
 
     def __init__(
-        self, key: sa.Column[Any], data: sa.ColumnElement[Any], *conditions: Any, keeps_rows: bool = False
+        self,
+        key: sa.Column[Any],
+        data: sa.ColumnElement[Any],
+        *conditions: Any,
+        emptied: Mapping[str, Any] | None = None,
     ) -> None:
+        """With `emptied` its rows stay, and get those values."""
         table = key.table
         chosen = table.c.job == _JOB, *conditions
         newest = sa.select(key, sa.func.length(data)).where(*chosen).order_by(key.desc())
         self.first_page = Statement(newest.limit(bindparam("limit")))
         self.next_page = Statement(newest.where(key < bindparam("before")).limit(bindparam("limit")))
-        change = table.update().values({data: sa.null()}) if keeps_rows else table.delete()
+        change = table.update().values(emptied) if emptied else table.delete()
         self.delete = Statement(change.where(table.c.job == _JOB, key == bindparam("chosen")))
 
 
 BLOBS = Part(job_blobs.c.blob, job_blobs.c.blob)
 DROPPED = Part(dropped.c.first, sa.cast(dropped.c.stop, sa.String))
-INPUTS = Part(inputs.c.stop, inputs.c.data)
+ARGUMENTS = Part(
+    inputs.c.stop, inputs.c.data, emptied={"data": b"", "depends_on": sa.null()}
+)  # their texts stay
 # These records name rows of `files`, whose ids may be given out again. So they go first.
 LANDED = Part(landed.c.place, landed.c.record)
 RECEIVED = Delivery.DELIVERED, Delivery.COPIED, Delivery.INTERNAL
@@ -48,9 +55,11 @@ EVERYTHING = (
     Part(output.c.id, output.c.data),
     Part(notes.c.id, notes.c.data),
     Part(uses.c.node, uses.c.record),
-    Part(attempts.c.id, attempts.c.results, keeps_rows=True),
+    Part(attempts.c.id, attempts.c.results, emptied={"results": sa.null()}),
+    Part(attempts.c.id, attempts.c.reported, emptied={"reported": sa.null()}),
+    Part(cache.c.position, cache.c.call),
     DROPPED,
-    INPUTS,
+    Part(inputs.c.stop, inputs.c.data),
 )
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 import msgspec
@@ -54,6 +55,7 @@ _ANY_TO_SEND = Statement(sa.select(files.c.id).where(_OF_JOB, _TO_SEND).limit(1)
 _UNDELIVERED = Statement(
     sa.select(sa.func.sum(files.c.count)).where(_OF_JOB, _is_in(Delivery.PENDING, Delivery.BLOCKED))
 )
+_FIRST_UNDELIVERED = Statement(_ROWS.where(_is_in(Delivery.PENDING, Delivery.BLOCKED), files.c.count > 0))
 _OUTCOMES = sa.select(files.c.outcome, files.c.lost).where(_OF_JOB).order_by(files.c.id)
 _ALL_OUTCOMES = Statement(_OUTCOMES)
 _BY_ROW = Statement(sa.select(files.c.id, files.c.outcome).where(_OF_JOB))
@@ -158,6 +160,16 @@ class Files:
 
     def undelivered(self, job: int) -> int:
         return int(self._db.first(_UNDELIVERED, of=job)[0] or 0)
+
+    def undelivered_paths(self, job: int, most: int) -> list[str]:
+        rows = map(_row, islice(self._db.stream(_FIRST_UNDELIVERED, of=job, after=0), most))
+        pending = (
+            row for row in rows if row.state is Delivery.PENDING
+        )  # of the others, some files have landed
+        paths = dict.fromkeys(
+            entry.path for row in pending for entry in row.entries[:most] if not entry.is_directory
+        )
+        return list(paths)[:most]
 
     def blockage(self, job: int) -> str | None:
         """A file that could not be written, with the reason."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 from sqlalchemy import bindparam
 
+from rota.model.input_limits import MAX_ID
 from rota.model.jobs.tasks import Stream
 from rota.store.db.database import Database, Statement, insert
 from rota.store.schema import output
@@ -21,7 +22,7 @@ _OF_ATTEMPT = _PIECES.where(output.c.task == bindparam("task"), output.c.attempt
 _AFTER = output.c.id > bindparam("after")
 _ALL = Statement(_PIECES.where(_AFTER).order_by(output.c.id))
 _ONE = Statement(_OF_ATTEMPT.where(_AFTER).order_by(output.c.id))
-_BACKWARDS = Statement(_OF_ATTEMPT.order_by(output.c.id.desc()))
+_WINDOW = Statement(_OF_ATTEMPT.where(_AFTER, output.c.id < bindparam("before")).order_by(output.c.id.desc()))
 _NEXT_TASK = Statement(
     sa.select(sa.func.min(output.c.task)).where(
         output.c.job == bindparam("job"), output.c.task >= bindparam("task")
@@ -60,15 +61,28 @@ class Output:
         return _page(self._db.stream(_ONE, job=job, task=task, attempt=attempt, after=after))
 
     def end_of_attempt(self, job: int, task: int, attempt: int) -> list[Piece]:
-        return _page(self._db.stream(_BACKWARDS, job=job, task=task, attempt=attempt), PAGE_BYTES)[::-1]
+        return self.window(job, task, attempt, range(MAX_ID), PAGE_BYTES, most_rows=PAGE_BYTES)
+
+    def window(
+        self, job: int, task: int, attempt: int, ids: range, most_bytes: int, most_rows: int = _PAGE_ROWS
+    ) -> list[Piece]:
+        """The last pieces of those with these ids."""
+        rows = self._db.stream(
+            _WINDOW, job=job, task=task, attempt=attempt, after=ids.start - 1, before=ids.stop
+        )
+        return _page(rows, most_rows, most_bytes)[::-1]
 
 
-def _page(rows: Iterable[tuple[int, int, int, str, bytes]], most_rows: int = _PAGE_ROWS) -> list[Piece]:
+def _page(
+    rows: Iterable[tuple[int, int, int, str, bytes]],
+    most_rows: int = _PAGE_ROWS,
+    most_bytes: int = PAGE_BYTES,
+) -> list[Piece]:
     page = []
     size = 0
     for key, task, attempt, stream, data in rows:
         page.append(Piece(key, task, attempt, Stream(stream), data))
         size += len(data)
-        if size >= PAGE_BYTES or len(page) >= most_rows:
+        if size >= most_bytes or len(page) >= most_rows:
             break
     return page

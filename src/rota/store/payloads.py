@@ -1,5 +1,6 @@
 """What the core never holds: each job's task spec, inputs and blobs, and how much of that has been deleted."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -8,21 +9,23 @@ from msgspec import msgpack
 from msgspec.structs import replace
 from sqlalchemy import bindparam
 
+from rota.model.input_limits import MAX_ID
 from rota.model.jobs.job import State
-from rota.model.jobs.task_spec import Command, Inputs, Python, TaskSpec
+from rota.model.jobs.task_spec import CallTexts, Command, Inputs, Python, TaskSpec
 from rota.model.jobs.tasks import DependsOn, TaskId
-from rota.store.db.damage import UnreadableError, decode
+from rota.store.db.damage import FAULTS, UnreadableError, decode
 from rota.store.db.database import Database, Statement, insert, upsert
 from rota.store.schema import HAS_INPUTS, dropped, inputs, job_blobs, jobs, submissions
 
 _SPEC = msgpack.Decoder(TaskSpec)
 _INPUTS = msgpack.Decoder(Inputs)
+_TEXTS = msgpack.Decoder(CallTexts)
 _PIECE_DEPENDS_ON = msgpack.Decoder(DependsOn)
 _JOB = bindparam("of", type_=sa.BigInteger)
 _PAGE_PIECES = 32
 
 _ADD_SUBMISSION = insert(submissions, "job owner key work")
-_ADD_INPUTS = insert(inputs, "job stop weight_bytes data node depends_on")
+_ADD_INPUTS = insert(inputs, "job stop weight_bytes data node depends_on texts")
 _ADD_BLOB = upsert(job_blobs, "job blob")
 _BY_KEY = Statement(
     sa.select(submissions.c.job).where(
@@ -41,6 +44,12 @@ _INPUTS_FROM = Statement(
     sa.select(inputs.c.stop, inputs.c.data)
     .where(inputs.c.job == _JOB, inputs.c.stop > bindparam("first"))
     .order_by(inputs.c.stop)
+)
+_TEXTS_AT = Statement(
+    sa.select(inputs.c.stop, inputs.c.texts)
+    .where(inputs.c.job == _JOB, inputs.c.stop > bindparam("first"))
+    .order_by(inputs.c.stop)
+    .limit(1)
 )
 _DEPENDS_ON_FROM = Statement(
     sa.select(inputs.c.stop, inputs.c.depends_on)
@@ -148,9 +157,10 @@ class Payloads:
             job=job,
             stop=piece.stop,
             weight_bytes=piece.weight_bytes,
-            data=msgpack.encode(replace(piece, depends_on={}) if piece.depends_on else piece),
+            data=msgpack.encode(replace(piece, depends_on={}, texts=None, cache_keys=[])),
             node=piece.node,
             depends_on=msgpack.encode(piece.depends_on) if piece.depends_on else None,
+            texts=msgpack.encode(piece.texts) if piece.texts else None,
         )
         self.keep_blobs(job, piece.blobs)
 
@@ -177,6 +187,25 @@ class Payloads:
             if end >= stop:
                 break
         return found
+
+    def rows(self, job: int, index: int) -> tuple[range, list[bytes]]:
+        """The stored piece that has this row of a sweep, and the rows that it spans. A damaged one is empty."""
+        for stop, data in self._db.stream(_INPUTS_FROM, of=job, first=index):
+            with contextlib.suppress(*FAULTS):
+                piece = _INPUTS.decode(data)
+                if piece.first <= index:
+                    return range(piece.first, stop), piece.items
+            return range(index, stop), []
+        return range(index, MAX_ID), []
+
+    def texts(self, job: int, position: int) -> tuple[range, CallTexts | None]:
+        """The same for calls."""
+        stop, data = self._db.first(_TEXTS_AT, of=job, first=position) or (MAX_ID, None)
+        with contextlib.suppress(*FAULTS):
+            texts = _TEXTS.decode(data or b"")
+            if stop - len(texts.arguments) <= position:
+                return range(stop - len(texts.arguments), stop), texts
+        return range(position, stop), None
 
     def keep_blobs(self, job: int, blobs: Iterable[str]) -> None:
         self._db.run_many(_ADD_BLOB, [{"job": job, "blob": blob} for blob in blobs])
@@ -218,8 +247,10 @@ class Payloads:
         return [job for (job,) in self._db.run(_HALF_DELETED)]
 
     def trim(self, job: int) -> None:
-        """Delete its environment and credential, after which it cannot run again."""
-        spec = replace(self.spec_or_blank(job), env={}, env_overrides={}, credential=None, inherited=None)
+        """Delete its environment, credential and URLs, after which it cannot run again."""
+        spec = replace(
+            self.spec_or_blank(job), env={}, env_overrides={}, credential=None, inherited=None, notify=()
+        )
         if isinstance(spec.program, Python):  # they hold the submitter's arguments, and maybe a Manager's key
             spec = replace(spec, program=replace(spec.program, settings=b""))
         self._db.run(_SET_SPEC, of=job, work=msgpack.encode(spec))

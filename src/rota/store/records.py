@@ -24,12 +24,14 @@ from rota.model.input_limits import MAX_ID
 from rota.model.jobs.job import Job
 from rota.model.jobs.node_setup import NodeUse
 from rota.model.jobs.tasks import ON_SLOT, Cause, Phase, TaskState
+from rota.model.results import signatures
 from rota.store.credentials import REVOKE_JOB, REVOKE_NODE
 from rota.store.db import damage
 from rota.store.db.damage import JOB_COLUMNS, Damage
 from rota.store.db.database import Database, Statement, as_json, insert, upsert
 from rota.store.db.ids import Ids
 from rota.store.machine_records import MachineRecords
+from rota.store.outcomes.notifications import Notifications
 from rota.store.payloads import Payloads, join_depends_on
 from rota.store.schema import attempts, credentials, inputs, jobs, nodes, queues, slots, tasks, users, uses
 
@@ -60,7 +62,9 @@ _CHANGING_IN_A_SLOT = (
 _PUT_SLOT = upsert(slots, " ".join(Slot.__struct_encode_fields__), _CHANGING_IN_A_SLOT)
 _SLOT_PROGRESS = Statement(slots.update().where(slots.c.id == bindparam("of")), _CHANGING_IN_A_SLOT.split())
 _PUT_USE = upsert(uses, "job node record", "record")
-_ADD_ATTEMPTS = insert(attempts, "job first stop attempt slot final cause kind ending usage results")
+_ADD_ATTEMPTS = insert(
+    attempts, "job first stop attempt slot final cause kind ending usage results reported edited"
+)
 _DROP_RUN = Statement(
     tasks.delete().where(tasks.c.job == bindparam("job"), tasks.c.first == bindparam("first"))
 )
@@ -160,6 +164,8 @@ class Records:
                 case events.JobChanged(job):
                     if self._as_read.pop(job.id, None) != job:
                         self._put_job(job)
+                    if job.policy.notify_on:
+                        Notifications(db).add_owed(job)
                     if job.policy.constraints.ssh_hosts and job.state.finished:
                         db.run(REVOKE_JOB, of=job.id)
                 case events.TasksChanged(job, runs, merged) if runs or merged:
@@ -375,8 +381,10 @@ def _slot(key: int, job: int, node: str, queue: str, allocation: str, *rest: Any
 def _attempts_row(event: events.AttemptsEnded) -> dict[str, Any]:
     return asdict(event) | {
         "cause": event.ending.cause,
-        "kind": event.ending.kind,
+        "kind": signatures.of(event.ending),
         "ending": as_json(event.ending),
         "usage": msgspec.msgpack.encode(event.usage),
         "results": msgspec.msgpack.encode(event.values) if event.values else None,
+        "reported": msgspec.msgpack.encode(event.reported) if any(event.reported) else None,
+        "edited": True if event.ending.edited else None,
     }

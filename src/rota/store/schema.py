@@ -19,9 +19,10 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0009"
+REVISION = "0010"
 metadata = MetaData()
 IS_SKIPPED = text("phase = 'skipped'")  # a query must say it just so, to use the index
+RAN_EDITS = text("edited IS NOT NULL")
 HAS_INPUTS = text("depends_on IS NOT NULL")
 _Id = BigInteger().with_variant(Integer(), "sqlite")  # only INTEGER is SQLite's own row id
 
@@ -134,6 +135,7 @@ inputs = Table(
     _required("data", LargeBinary),
     Column("node", String),
     Column("depends_on", LargeBinary),  # apart from `data`, since a restart reads it
+    Column("texts", LargeBinary),  # of calls. They outlast `data`
     Index("inputs_depending", "job", "stop", sqlite_where=HAS_INPUTS, postgresql_where=HAS_INPUTS),
 )
 
@@ -166,7 +168,7 @@ notes = Table(
 )
 
 # A row is consecutive tasks that succeeded together, or one that did not.
-# Attempt 0 marks consecutive tasks that were cancelled or skipped before they started.
+# Attempt 0 marks consecutive tasks that were cancelled, skipped or answered from the cache, and never started.
 attempts = Table(
     "attempts",
     metadata,
@@ -178,13 +180,38 @@ attempts = Table(
     _reference("slot", "slots.id"),
     _required("final", Boolean),
     _required("cause", String),
-    _required("kind", String),
+    _required("kind", String),  # the signature that failures are grouped by
     _required("ending", String),
     _required("usage", LargeBinary),
     Column("results", LargeBinary),
+    Column("reported", LargeBinary),
+    Column("edited", Boolean),  # set if its ending names edited files
     CheckConstraint("first < stop", name="not_empty"),
     Index("attempts_in_order", "job", "id"),
     Index("attempts_by_task", "job", "first"),
+    Index("attempts_after_edits", "job", "first", sqlite_where=RAN_EDITS, postgresql_where=RAN_EDITS),
+)
+
+cache = Table(
+    "cache",
+    metadata,
+    _reference("job", "jobs.id", primary_key=True),
+    Column("position", BigInteger, primary_key=True),
+    _required("call", LargeBinary),  # the client's digest
+    Column("key", LargeBinary),  # of that and the call's inputs, once they have succeeded
+    Index("cache_by_key", "key", "job"),
+)
+
+notifications = Table(
+    "notifications",
+    metadata,
+    _reference("job", "jobs.id", primary_key=True),
+    Column("event", String, primary_key=True),
+    Column("at", Float, primary_key=True),
+    Column("due_at", Float),
+    _required("tries", Integer),
+    Column("trouble", String),
+    Index("notifications_due", "due_at"),
 )
 
 output = Table(

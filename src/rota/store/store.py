@@ -11,6 +11,10 @@ from rota.store.db.database import Database
 from rota.store.files import Files
 from rota.store.machine_records import MachineRecords
 from rota.store.notes import Notes
+from rota.store.outcomes.cache import Cache
+from rota.store.outcomes.failures import Failures
+from rota.store.outcomes.notifications import Notifications
+from rota.store.outcomes.results import Results
 from rota.store.output import Output
 from rota.store.payloads import Payloads
 from rota.store.records import Records
@@ -25,6 +29,10 @@ class Store:
         self.machine_records = MachineRecords(self.database, self.damage)
         self.payloads = Payloads(self.database)
         self.history = AttemptHistory(self.database, self.damage)
+        self.results = Results(self.database, self.damage)
+        self.failures = Failures(self.database, self.damage)
+        self.cache = Cache(self.database)
+        self.notifications = Notifications(self.database)
         self.accounting = Accounting(self.database, self.damage)
         self.usage_history = UsageHistory(self.database)
         self.output = Output(self.database)

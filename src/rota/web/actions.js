@@ -63,7 +63,7 @@ export function Question() {
       <p id="question">${asked?.text}</p>
       <div class="actions">
         <button autofocus onClick=${() => question.set(null)}>Leave it</button>
-        <button class="danger" onClick=${agree}>Yes, ${asked?.label.toLowerCase()}</button>
+        <button class="danger" onClick=${agree}>Yes, ${asked?.label.replace(/^./, (first) => first.toLowerCase())}</button>
       </div>
     </dialog>
   `;

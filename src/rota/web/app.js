@@ -5,7 +5,7 @@ import { Question, Toast } from "./actions.js";
 import { identify, request } from "./api.js";
 import { clock } from "./format.js";
 import { Card, Empty, Page, html } from "./parts.js";
-import { address, caller, lostSince, route, warning } from "./state.js";
+import { address, caller, lostSince, route, toast, warning } from "./state.js";
 import { Job } from "./pages/job.js";
 import { Jobs } from "./pages/jobs.js";
 import { Node, Nodes } from "./pages/nodes.js";
@@ -44,9 +44,9 @@ function App() {
   useEffect(() => {
     scrollTo(0, 0);
     if (document.activeElement === document.body && who) focusMain();
-  }, [path]);
+  }, [path, query.before, query.page]);
   useEffect(() => void (who && location.pathname !== "/" && history.replaceState(null, "", `/${location.hash}`)), [who]);
-  const signOut = () => request("/web/logout", {}, {}).finally(identify);
+  const signOut = () => request("/web/logout", {}, {}).then(identify, (error) => toast.set({ text: `You are not signed out: ${error.message}`, failed: true }));
   return html`
     <button class="skip" onClick=${focusMain}>Skip to the page</button>
     <header class="top">
@@ -69,7 +69,7 @@ function App() {
 
 addEventListener("keydown", (event) => {
   const search = document.querySelector("input[type=search]");
-  if (event.key === "/" && search && !event.target.closest("input")) {
+  if (event.key === "/" && search && !event.target.closest("input, select")) {
     event.preventDefault();
     search.focus();
   }

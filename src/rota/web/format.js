@@ -38,3 +38,9 @@ export const plain = (text) =>
   text
     .replace(/\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\))/g, "")
     .replace(/[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g, "\ufffd");
+
+const quoted = (word) => (/^[\w@%+=:,./{}-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
+export const command = (words) => words.map(quoted).join(" ");
+
+export const score = (value) => plain(String(typeof value === "number" && !Number.isInteger(value) ? Number(value.toPrecision(6)) : value));
+export const values = (named, separator = " ") => plain(Object.entries(named).map(([name, value]) => `${name}=${value}`).join(separator));

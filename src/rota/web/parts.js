@@ -3,7 +3,7 @@ import htm from "./vendor/htm.js";
 import { h } from "./vendor/preact.js";
 import { useEffect } from "./vendor/hooks.js";
 import * as format from "./format.js";
-import { here, replaceHere, route } from "./state.js";
+import { here, queryOf, replaceHere, route } from "./state.js";
 
 export const html = htm.bind(h);
 export const TASK_STATES = ["succeeded", "failed", "cancelled", "running", "waiting"];
@@ -40,6 +40,10 @@ export function Badge({ state }) {
   const tone = Object.keys(TONES).find((each) => TONES[each].split(" ").includes(state)) ?? "waiting";
   return html`<span class="badge ${tone}">${state}</span>`;
 }
+
+// A held job's running tasks go on, so it can be both.
+export const JobState = ({ job }) =>
+  html`<${Badge} state=${job.state} />${job.held && job.state !== "held" && html` <${Badge} state="held" />`}`;
 
 // A column is [title, what a row shows there, classes]. Those of class "wide" are left out on a phone.
 export const Table = ({ columns, rows, keyOf, chosen }) => html`
@@ -102,19 +106,19 @@ export const Choices = ({ name, label, choices, current, clearing }) => html`
   </nav>
 `;
 
-export const Search = ({ label }) => html`
+export const Search = ({ label, clearing }) => html`
   <input
     type="search"
     maxlength="200"
     aria-label=${label}
     placeholder="${label}  ( / )"
     value=${route().query.q ?? ""}
-    onInput=${(event) => replaceHere({ q: event.target.value, before: null })}
+    onInput=${(event) => replaceHere({ q: event.target.value, ...clearing })}
   />
 `;
 
-export const JobLink = ({ job }) => html`
-  <a class="job" href="#/jobs/${job.id}"><span class="faint">${job.id}</span> <bdi>${job.name}</bdi></a>
+export const JobLink = ({ job, task }) => html`
+  <a class="job" href="#/jobs/${job.id}${queryOf({ task })}"><span class="faint">${job.id}</span> <bdi>${job.name}</bdi></a>
 `;
 
 export const NodeLink = ({ name }) => html`<a href="#/nodes/${name}">${name}</a>`;

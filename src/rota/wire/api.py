@@ -14,6 +14,7 @@ from rota.model.files.snapshots import Entry, Landed, Snapshot
 from rota.model.input_limits import Integer
 from rota.model.jobs.dialects import Reach
 from rota.model.jobs.submissions import Submission
+from rota.model.jobs.task_choice import TaskChoice
 from rota.model.jobs.task_credentials import TaskCredential
 from rota.model.jobs.task_spec import Script
 from rota.model.version import PROTOCOL, UNSTATED_PROTOCOL, VERSION, describe, understands
@@ -64,10 +65,12 @@ class LinkBlobs(Struct, frozen=True):
 class Cancel(Struct, frozen=True):
     task: int | None = None
     because: str | None = None
+    choice: TaskChoice | None = None  # in place of `task`
 
 
 class Requeue(Struct, frozen=True):
     task: int | None = None
+    choice: TaskChoice | None = None
 
 
 class Signal(Struct, frozen=True):
@@ -102,6 +105,7 @@ class Retry(Struct, frozen=True):
     refresh: bool = False
     script: Script | None = None
     snapshot: Snapshot | None = None
+    choice: TaskChoice | None = None
 
 
 class Renewal(Struct, frozen=True, rename={"credential": "proxy"}):
@@ -159,6 +163,7 @@ class Named(Struct, frozen=True):
 class Identity(Named, frozen=True):
     admin: bool
     protocol: int = UNSTATED_PROTOCOL  # the server's
+    sends_mail: bool = False
 
 
 class NewLink(Struct, frozen=True):

@@ -69,6 +69,7 @@ class Results(Message, frozen=True):
     values: list[Value]
     node: str | None = None
     origin_ending: Ending | None = None  # if they were skipped. `values` are then the origin's too
+    cached: bool = False
 
 
 class Running(Message, frozen=True):

@@ -14,7 +14,7 @@ from rota.model.cluster.nodes import NodeInfo, SlotRole, Status
 from rota.model.files.snapshots import Entry, blobs_of
 from rota.model.input_limits import Integer, Real
 from rota.model.jobs.dialects import Reach
-from rota.model.jobs.job import Resources
+from rota.model.jobs.job import Resources, State
 from rota.model.jobs.node_setup import NodeUse, Note
 from rota.model.jobs.task_spec import Inputs, TaskSpec
 from rota.model.jobs.tasks import Blob, Ending, StopReason, Stream, Usage, Value
@@ -53,6 +53,7 @@ class Open(Message, frozen=True, rename={"spec": "work", "setup_slot": "anchor"}
     booked_bytes: int = 0  # of memory. The request's is the limit, and some scripts book without one
     submitted_at: float = 0  # the job's
     takes_blobs: bool = False  # nothing else on the node will want them, so its copy may use them up
+    outcomes: dict[str, State] = {}  # of the jobs and tasks that it runs after, where they need not succeed
 
     @property
     def role(self) -> SlotRole:
@@ -87,6 +88,7 @@ class Run(Message, frozen=True):
     has_chain: bool = False  # some take the results of earlier ones in the batch, which the worker passes on
     result_blobs: tuple[str, ...] = ()  # that the node needs for `results`
     in_graph: bool = False  # other calls may rely on the files of any of these
+    counterparts: list[dict[str, State]] = []  # as `Open.outcomes`, for each task that has its own
 
 
 class StageFiles(Message, frozen=True, tag="Furnish"):
@@ -153,6 +155,8 @@ class Ended(Message, frozen=True):
     ending: Ending
     usage: list[Usage]  # one a task
     values: list[Value] = []  # one a task, if they were calls that returned or raised
+    # One a task, or none. Each is empty or JSON: a number, a flat object, or a list with the reason for having neither.
+    reported: list[bytes] = []
 
 
 class Returned(Message, frozen=True):

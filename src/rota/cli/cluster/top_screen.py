@@ -8,8 +8,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from rota.cli.printing import describe_counts
 from rota.model.dashboard_views import Amounts, Curves, Overview, RunningTask
+from rota.model.results import summaries
+from rota.model.results.table import describe
 from rota.model.text import plain
 from rota.model.units import format_duration, format_roughly, format_size
 
@@ -52,7 +53,7 @@ def render(sight: Sight, width: int, height: int | None = None, chosen: int | No
             job.id,
             job.name,
             job.owner,
-            describe_counts(job.tasks),
+            summaries.of_counts(job.tasks),
             job.remaining_s and format_duration(job.remaining_s),
         )
         for job in seen.running[: most if height is None or height >= 30 else 2]
@@ -70,7 +71,15 @@ def render(sight: Sight, width: int, height: int | None = None, chosen: int | No
     )
     first = max((chosen or 0) - task_rows + 1, 0)
     rows = [
-        (f"{t.job}.{t.task}", t.name, t.owner, t.node, t.cpus, t.gpus and f"{t.gpus:g}", _age(t))
+        (
+            f"{t.job}.{t.task}",
+            f"{t.name} {describe(t.parameters)[:60]}".rstrip(),
+            t.owner,
+            t.node,
+            t.cpus,
+            t.gpus and f"{t.gpus:g}",
+            _age(t),
+        )
         for t in sight.tasks[first : first + task_rows]
     ]
     if rows:

@@ -34,7 +34,7 @@ def show(draft: Draft, as_json: bool) -> None:
         print_table(rows.items())
         click.echo()
     else:  # then stdout has only the commands, which can be piped to a shell
-        for name, text in option_rows(options, apart_from=_IN_REQUEST | {"name", "array"}).items():
+        for name, text in option_rows(options, apart_from=_IN_REQUEST | {"name", "array", "grid"}).items():
             note(f"{name.lower()}: {text}")
     for command in commands:
         click.echo(plain(shlex.join(command)))

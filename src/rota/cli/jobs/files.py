@@ -1,13 +1,17 @@
 """`rota fetch` and `rota rm`."""
 
 import sys
+from functools import cache
+from typing import Any
 
 import click
 
 from rota.cli.arguments import one_job
+from rota.cli.jobs import choosing
 from rota.cli.printing import json_option, note, note_error, print_json
 from rota.client.api.client import Client
-from rota.errors import NotFoundError, RefusedError, UsageError
+from rota.errors import NotFoundError, RefusedError
+from rota.model.text import listed
 from rota.model.units import counted
 
 
@@ -32,20 +36,28 @@ def fetch(job: str, to: str | None, overwrite: bool, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("jobs", metavar="[JOB...]", nargs=-1)
-@click.option("--older-than", metavar="AGE", help="All your jobs that ended longer ago than this, like 30d.")
+@choosing.jobs_or_filters
+@click.option("--older-than", metavar="AGE", help="Only those that ended longer ago than this, like 30d.")
+@click.option(
+    "--yes",
+    "-y",
+    is_flag=True,
+    help="At a terminal, do not ask before deleting the jobs that filters choose.",
+)
 @json_option
-def rm(jobs: tuple[str, ...], older_than: str | None, as_json: bool) -> None:
+def rm(jobs: tuple[str, ...], older_than: str | None, yes: bool, as_json: bool, **filters: Any) -> None:
     """Delete what the server keeps of finished jobs.
 
     That is their output, results and files. Their usage stays on record, and nothing in your directories is
     touched.
     """
-    if bool(jobs) == (older_than is not None):
-        raise UsageError("give either jobs or --older-than", "as in: rota rm 12, or rota rm --older-than 30d")
     client = Client()
     removed = []
-    chosen = jobs if older_than is None else list(map(str, client._kept_since(older_than)))
+    chosen = _finished(client, jobs, older_than, filters)
+    is_sweeping = any(filters.values()) or chosen != list(jobs)
+    if chosen and is_sweeping and not (yes or older_than) and sys.stdin.isatty():
+        jobs_text = f"{counted(len(chosen), 'job')} ({listed(chosen, most=10)})"
+        click.confirm(f"Delete the output, results and files of {jobs_text}?", abort=True, err=True)
     for job in chosen:
         try:
             done = client.rm(job)
@@ -56,7 +68,21 @@ def rm(jobs: tuple[str, ...], older_than: str | None, as_json: bool) -> None:
         lost = f", with {counted(done.undelivered_files, 'file')} that had not been delivered"
         note(f"deleted what was kept of job {done.job}" + lost * bool(done.undelivered_files))
     if not chosen:
-        note(f"nothing is kept of a job of yours that ended more than {older_than} ago")
+        note(f"nothing is kept of such a job{f' that ended more than {older_than} ago' * bool(older_than)}")
     if as_json:
         print_json(removed)
     sys.exit(int(len(removed) < len(chosen)))
+
+
+def _finished(
+    client: Client, jobs: tuple[str, ...], older_than: str | None, filters: dict[str, Any]
+) -> list[str]:
+    @cache
+    def kept() -> set[int]:
+        return set(client._kept_since(older_than, filters["user"]))
+
+    if older_than is not None:
+        if not (jobs or any(filters.values())):
+            return list(map(str, sorted(kept())))
+        filters = filters | {"older_than": True}
+    return choosing.chosen_jobs(client, jobs, filters, lambda job: job.id in kept(), kind="finished")

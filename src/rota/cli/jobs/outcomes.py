@@ -1,22 +1,25 @@
 """How a job ended, in words and as an exit status."""
 
-from rota.cli.printing import describe_counts, failure_rows, note, print_table
+import shlex
+
+from rota.cli.printing import note, print_table
 from rota.client.api.client import Client, Target
 from rota.model.jobs.job import State
-from rota.model.units import format_duration
-from rota.model.views import JobDetail
+from rota.model.results import summaries, table
+from rota.model.views import JobDetail, TaskView
 
 
 def report(client: Client, target: Target, job: JobDetail, *, also_success: bool = False) -> int:
     """Say what went wrong, and give the exit status: for one task, that task's own."""
+    tell_edits(job)
     if target.task is not None:
-        return _report_task(client, target, client.task(str(target)).state, None)
+        task = client.task(str(target))
+        return _report_task(client, target, task.state, None, table.describe(task.parameters))
     if job.tasks.total == 1:
         return _report_task(client, target, job.state, job.message)
     if job.state is State.SUCCEEDED and not also_success:
         return 0
-    took = f" in {format_duration(job.ended_at - job.started_at)}" if job.ended_at and job.started_at else ""
-    note(f"job {job.id}: {describe_counts(job.tasks)}{took}" + (f"; {job.message}" if job.message else ""))
+    note(f"job {job.id}: {summaries.of_job(job)}")
     if job.failures:
         print_table(failure_rows(job), err=True)
         example = f"{job.id}.{job.failures[0].tasks[0]}"
@@ -27,10 +30,34 @@ def report(client: Client, target: Target, job: JobDetail, *, also_success: bool
     return int(job.state is not State.SUCCEEDED)
 
 
-def _report_task(client: Client, target: Target, state: State, message: str | None) -> int:
+def tell_edits(job: JobDetail) -> None:
+    for line, label in zip(summaries.of_edits(job), ("rota", "hint"), strict=False):
+        note(f"in job {job.id}, {line}" if label == "rota" else line, label)
+
+
+def failure_rows(job: JobDetail) -> list[tuple[str, str, str]]:
+    """Numbered as --group takes them."""
+    rows = []
+    for number, group in enumerate(job.failures, 1):
+        rows.append((f"  group {number}", f"{group.count:,} failed", group.message))
+        rows.append(
+            ("", "", "; ".join(filter(None, [summaries.of_shared_values(group), summaries.of_tasks(group)])))
+        )
+    if others := summaries.ungrouped(job):
+        rows.append(("", f"{others:,} failed", f"in other ways; `rota results {job.id} --failed` lists all"))
+    return rows
+
+
+def what_it_runs(task: TaskView) -> str | None:
+    if task.command is not None:
+        return shlex.join(task.command)
+    return task.function and f"{task.function}({table.describe(task.parameters, ', ')})"
+
+
+def _report_task(client: Client, target: Target, state: State, message: str | None, values: str = "") -> int:
     if state is State.SUCCEEDED:
         return 0
-    what = f"{'job' if target.task is None else 'task'} {target}"
+    what = f"{'job' if target.task is None else 'task'} {target}" + (f" ({values})" if values else "")
     if state is State.CANCELLED:
         note(
             f"{what} was cancelled"

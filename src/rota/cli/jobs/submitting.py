@@ -14,6 +14,7 @@ from rota.client.api.client import Client, Target
 from rota.client.submit import drafts, script_directives
 from rota.errors import RefusedError, UsageError
 from rota.model.jobs import templates
+from rota.model.jobs.task_spec import ARRAY_AXIS
 from rota.model.options.table import OPTIONS
 from rota.model.views import JobView
 
@@ -54,6 +55,7 @@ def run(
     \b
         rota run --array 1-100 -- python simulate.py --seed {}
         ls *.wav | rota run --each - -- flac {}
+        rota run --grid lr=0.1,0.01 --grid depth=2,4,8 -- python train.py {lr} {depth}
         rota run --params grid.csv --retries 2 -- ./train --rate {rate}
         rota run --gpus 1 --pty -- ipython
     """
@@ -218,9 +220,14 @@ def _draft(words: tuple[str, ...], is_script: bool, options: dict[str, Any]) -> 
     if options.get("each") and not is_script and "" not in used and "ROTA_ITEM" not in str(words):
         note("the command has no {}, so a task sees its line only as $ROTA_ITEM")
     command = draft.command
-    unknown = used - templates.column_names(command.columns).keys()
-    for word in sorted(filter(str.isidentifier, unknown)) if command.columns else ():
-        note(f"{{{word}}} stays as it is: the columns are {', '.join(command.columns[:20])}")
+    unknown = used - templates.column_names(command.names).keys()
+    for word in sorted(filter(str.isidentifier, unknown)) if command.names else ():
+        note(f"{{{word}}} stays as it is: the columns are {', '.join(command.names[:20])}")
+    for axis in command.grid if not is_script and "ROTA_PARAM_" not in str(words) else ():
+        if axis.name != ARRAY_AXIS and axis.name.casefold() not in used:
+            note(
+                f"the command has no {{{axis.name}}}, so a task sees it only as ${templates.variable_name(axis.name)}"
+            )
     return draft
 
 

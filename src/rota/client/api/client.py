@@ -7,6 +7,7 @@ from rota.client.api.job_lookup import Target
 from rota.client.api.nodes import NodeVerbs
 from rota.client.api.operations import OperatingVerbs
 from rota.client.api.pool_trials import PoolTrialVerbs
+from rota.client.api.results import ResultVerbs
 from rota.client.api.submitting import SubmittingVerbs
 from rota.client.transport import logins
 from rota.client.transport.connection import Connection
@@ -16,11 +17,12 @@ from rota.wire import api
 __all__ = ["Client", "Target"]
 
 
-class Client(PoolTrialVerbs, SubmittingVerbs, ControllingVerbs, NodeVerbs, OperatingVerbs):
+class Client(PoolTrialVerbs, SubmittingVerbs, ControllingVerbs, ResultVerbs, NodeVerbs, OperatingVerbs):
     """A cluster: the one in `home`, or of ROTA_TOKEN or `rota login`, or else the personal one, started when needed.
 
     A job is given by its id, by its name, or as the JobView that `submit` returned. A name means the newest job
-    that has it. `"12.7"` and `"fit.7"` are single tasks.
+    that has it. `"12.7"` and `"fit.7"` are single tasks. `cancel`, `retry`, `requeue`, `logs` and `results` also
+    take several, like `"12.7-9"`.
     """
 
     def __init__(self, home: FilePath | None = None) -> None:

@@ -11,8 +11,8 @@ from rota.client.submit import sending
 from rota.model.jobs.dialects import Reach
 from rota.model.jobs.tasks import parse_signal
 from rota.model.options import storing
-from rota.model.options.kinds import JobRef
-from rota.model.options.table import AlterOptions, CredentialOptions
+from rota.model.options.keywords import AlterOptions, CredentialOptions
+from rota.model.options.kinds import JobRef, Names
 from rota.model.units import parse_duration
 from rota.model.views import (
     JobDetail,
@@ -22,28 +22,34 @@ from rota.wire import api
 
 T = TypeVar("T")
 
+_NEVER = 1e12
+
 
 class ControllingVerbs(FindingVerbs):
-    def cancel(self, job: JobRef) -> JobView:
-        """Cancel a job or one task. It has finished once its processes are gone; `wait` waits for that."""
-        target = self.resolve(job, unfinished=True, unique=True)
-        return self._connection.request(
-            "POST", f"/jobs/{target.job}/cancel", JobView, body=api.Cancel(target.task)
-        )
+    def cancel(self, job: JobRef, *, state: Names = ()) -> JobView:
+        """Cancel a job or some of its tasks. It has finished once its processes are gone; `wait` waits for that."""
+        return self._cancel(self.choose(job, state=state, unfinished=True, unique=True))
 
-    def retry(self, job: JobRef, *, refresh: bool | None = None, cancelled: bool = False) -> int:
+    def retry(
+        self,
+        job: JobRef,
+        *,
+        refresh: bool | None = None,
+        cancelled: bool = False,
+        group: int | str | None = None,
+    ) -> int:
         """Run failed tasks again, with the rest of their job's chain, and give the number of this job's.
 
         The script and the snapshot are taken as they are now, where they can be. `refresh=False` keeps the stored
         ones, and `refresh=True` is refused if one cannot be taken.
         """
-        target = self.resolve(job)
+        target = self.choose(job, group=group)
         return self._retry(target, refresh, cancelled).get(target.job, 0)
 
     def requeue(self, job: JobRef) -> int:
         """Stop the running tasks, and give their number. They wait again, and spend no retry."""
-        target = self.resolve(job)
-        return self._once(target.job, "requeue", int, api.Requeue(target.task))
+        target = self.choose(job)
+        return self._once(target.job, "requeue", int, api.Requeue(target.task, target.choice))
 
     def signal(self, job: JobRef, signal: str | int, reach: Reach = Reach.ALL) -> int:
         """Signal the processes of the running tasks, and give the number of those tasks."""
@@ -87,15 +93,21 @@ class ControllingVerbs(FindingVerbs):
         key = self._whole(str(self.resolve(job, unique=True)), "deleted")
         return self._connection.request("POST", f"/jobs/{key}/remove", api.Removed, {"wait": 45})
 
-    def _kept_since(self, age: str) -> list[int]:
-        """Your jobs that ended longer ago than this, and of which something is kept."""
-        before = time.time() - parse_duration(age)
-        return self._connection.request("GET", "/jobs/kept", list[int], {"ended_before": max(before, 0)})
+    def _kept_since(self, age: str | None, user: str | None = None) -> list[int]:
+        """Your jobs, or that user's, that ended longer ago than this, and of which something is kept."""
+        before = _NEVER if age is None else time.time() - parse_duration(age)
+        return self._connection.request(
+            "GET", "/jobs/kept", list[int], {"ended_before": max(before, 0), "user": user}
+        )
+
+    def _cancel(self, target: Target) -> JobView:
+        asked = api.Cancel(target.task, choice=target.choice)
+        return self._connection.request("POST", f"/jobs/{target.job}/cancel", JobView, body=asked)
 
     def _retry(self, target: Target, refresh: bool | None, cancelled: bool) -> dict[int, int]:
         from rota.client.submit import retry_chain
 
-        return retry_chain.retry(self._connection, *target, refresh=refresh, cancelled=cancelled)
+        return retry_chain.retry(self._connection, target, refresh=refresh, cancelled=cancelled)
 
     def _once(self, job: int, verb: str, reply: type[T], body: object = None) -> T:
         """With a key, so that it acts once however often it has to be sent."""

@@ -4,16 +4,19 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from rota.client.api import periods
 from rota.client.api.periods import Moment
 from rota.client.transport.connection import Connection
 from rota.errors import NotFoundError, RefusedError, UsageError
 from rota.model.input_limits import MAX_ID, MAX_NAME_LENGTH, MAX_STATUSES, check_number
+from rota.model.jobs.arrays import Numbering
 from rota.model.jobs.job import After, State
 from rota.model.jobs.submissions import JOB_ID
-from rota.model.options.kinds import Awaited, JobRef
+from rota.model.jobs.task_choice import TaskChoice
+from rota.model.options.kinds import Awaited, JobRef, Names
+from rota.model.units import counted
 from rota.model.views import (
     JobDetail,
     JobView,
@@ -22,15 +25,22 @@ from rota.model.views import (
 from rota.wire import api
 
 _CANDIDATES = 10
+_SEVERAL_TASKS = re.compile(r"(.+)\.([0-9]+[-,][0-9,:-]*)")
 _TASK_DIGITS = len(str(MAX_ID))
 
 
 class Target(NamedTuple):
     job: int
     task: int | None = None
+    choice: TaskChoice | None = None  # in place of one task
 
     def __str__(self) -> str:
-        return str(self.job) if self.task is None else f"{self.job}.{self.task}"
+        tasks = self.choice.tasks if self.choice else self.task
+        return str(self.job) if tasks is None else f"{self.job}.{tasks}"
+
+    @property
+    def query(self) -> dict[str, Any]:
+        return asdict(self.choice) if self.choice else {}
 
 
 class FindingVerbs:
@@ -79,7 +89,7 @@ class FindingVerbs:
         return self._connection.request("GET", f"/jobs/{self.resolve(job).job}", JobDetail)
 
     def resolve(self, job: JobRef, *, unfinished: bool = False, unique: bool = False) -> Target:
-        """A name means your newest job of that name, and NAME.23 one of its tasks.
+        """A name means your newest job of that name, and NAME.23 one of its tasks. `choose` also takes several.
 
         With `unfinished`, jobs that have finished count only if no other has the name. With `unique`, a name that
         several of the jobs that count have is refused.
@@ -95,11 +105,39 @@ class FindingVerbs:
             target = Target(found.id)
         elif may_be_task and (found := self._named(stem, unfinished, unique)):
             target = Target(found.id, int(number))
+        elif _SEVERAL_TASKS.fullmatch(text):
+            raise UsageError(
+                f"{text[:40]} names several tasks, and here it must be a job or one task",
+                f"`rota results {text[:40]}` lists them",
+            )
         else:
             names = f"{text} or {stem}" if may_be_task else text
             raise NotFoundError(f"you have no job named {names}", "`rota ls --all` lists the jobs")
         check_number("a job or task number", max(target.job, target.task or 0), 0, MAX_ID)
         return target
+
+    def choose(
+        self, job: JobRef, *, state: Names = (), group: int | str | None = None, **naming: bool
+    ) -> Target:
+        """As `resolve`, but also for tasks like 12.1,5,9-12, those in some states, or a group of failures.
+
+        A group is given by its number in `rota show`, or by a part of its message.
+        """
+        numbers = None
+        several = _SEVERAL_TASKS.fullmatch(job.strip()) if isinstance(job, str) else None
+        if several and (len(several[0]) > MAX_NAME_LENGTH or not self.ls(name=several[0], limit=1)):
+            job, numbers = several.groups()
+            Numbering(numbers)
+        target = self.resolve(job, **naming)
+        if numbers and target.task is not None:
+            raise UsageError(f"{job}.{numbers[:40]} names tasks twice", f"write {target.job}.{numbers[:40]}")
+        states = tuple(map(State, _states(state)))
+        if not (numbers or states) and group is None:
+            return target
+        self._connection.check_is_current()
+        groups = () if group is None else _signatures(self.show(target.job), str(group))
+        tasks = numbers if target.task is None else str(target.task)
+        return Target(target.job, choice=TaskChoice(tasks, states, groups))
 
     def _named(self, name: str, unfinished: bool, unique: bool) -> JobView | None:
         found = self.ls(name=name, limit=_CANDIDATES + 1 if unique else 1, unfinished=unfinished)
@@ -130,6 +168,24 @@ class FindingVerbs:
         if target.task is not None:
             raise UsageError(f"only a whole job can be {verb}, not the task {target}", f"write {target.job}")
         return target.job
+
+
+def _signatures(job: JobDetail, wanted: str) -> tuple[str, ...]:
+    numbered = {str(number): group for number, group in enumerate(job.failures, 1)}
+    is_number = wanted.isdigit() and len(wanted) <= 2
+    found = [
+        group.signature
+        for number, group in numbered.items()
+        if (wanted == number if is_number else wanted.casefold() in group.message.casefold())
+    ]
+    if not found or not wanted.strip():
+        hint = (
+            f"`rota show {job.id}` lists its {counted(len(numbered), 'group')}"
+            if numbered
+            else "no task has failed"
+        )
+        raise NotFoundError(f"job {job.id} has no group of failures {wanted[:60]!r}", hint)
+    return tuple(found)
 
 
 def _states(given: str | Iterable[str]) -> list[str]:

@@ -12,8 +12,8 @@ from rota.client.notices import tell
 from rota.client.submit import drafts, script_directives, sending
 from rota.client.submit.drafts import Draft
 from rota.errors import UsageError
+from rota.model.options.keywords import CommandOptions
 from rota.model.options.kinds import FilePath
-from rota.model.options.table import CommandOptions
 from rota.model.views import (
     JobDetail,
     JobView,
@@ -63,6 +63,8 @@ class SubmittingVerbs(WatchingVerbs, SharingVerbs):
             job = sending.send(self._connection, draft)
         if draft.submission.spec.warning:
             sending.tell_if_warned_oddly(job, draft.submission.spec.warning)
+        if draft.submission.spec.mail:
+            sending.tell_if_no_mail(self._connection, job)
         if draft.credential_source:
             task_credentials.keep(self._connection, draft.credential_source)
         return job

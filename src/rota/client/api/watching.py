@@ -11,7 +11,7 @@ from rota.client.notices import tell
 from rota.client.transport import own_task
 from rota.errors import UnreachableError, UsageError
 from rota.model.jobs.tasks import Stream
-from rota.model.options.kinds import FilePath, JobRef
+from rota.model.options.kinds import FilePath, JobRef, Names
 from rota.model.reasons import Held
 from rota.model.views import (
     AttemptView,
@@ -80,10 +80,19 @@ class WatchingVerbs(FindingVerbs):
         return stream(start)
 
     def logs(
-        self, job: JobRef, *, follow: bool = False, attempt: int | None = None, tail: int | None = None
+        self,
+        job: JobRef,
+        *,
+        follow: bool = False,
+        attempt: int | None = None,
+        tail: int | None = None,
+        state: Names = (),
+        group: int | str | None = None,
     ) -> Iterator[OutputPiece]:
         """Each task's latest attempt in turn or, with `follow`, every attempt's output as it is written."""
-        for page in self._output_pages(self.resolve(job), follow=follow, attempt=attempt, tail=tail):
+        for page in self._output_pages(
+            self.choose(job, state=state, group=group), follow=follow, attempt=attempt, tail=tail
+        ):
             yield from page.pieces
 
     def output(self, job: JobRef, stream: str = "stdout") -> str:
@@ -99,7 +108,14 @@ class WatchingVerbs(FindingVerbs):
     ) -> Iterator[api.OutputPage]:
         if follow and choice.get("attempt") is not None:
             raise UsageError("following shows every attempt, so none can be chosen")
-        query: dict[str, Any] = {"task": target.task, "wait": wait_s if follow else None, **choice}
+        if follow and target.choice:
+            raise UsageError("only a whole job or one task can be followed")
+        query: dict[str, Any] = {
+            "task": target.task,
+            "wait": wait_s if follow else None,
+            **choice,
+            **target.query,
+        }
         query["waiter"] = (follow and own_task.slot()) or None
         path = f"/jobs/{target.job}/output" + ("/live" if follow else "")
         while True:

@@ -20,7 +20,7 @@ from rota.errors import DeniedError, RefusedError, RotaError, UsageError
 from rota.host import locks
 from rota.host.home import host_name, write_secret
 from rota.model.jobs.task_credentials import Source, check_key
-from rota.model.options.table import CredentialOptions
+from rota.model.options.keywords import CredentialOptions
 from rota.model.units import parse_duration
 from rota.model.views import JobDetail
 from rota.wire.api import Renewal

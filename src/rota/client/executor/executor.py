@@ -14,21 +14,19 @@ from typing import Any, Self, TypeVar, Unpack
 
 from msgspec.structs import replace
 
-from rota import inside
 from rota.client.api import interrupts
 from rota.client.api.client import Client
-from rota.client.executor import call_inputs
 from rota.client.executor.events import Event
-from rota.client.executor.futures import Future, found_in_call
+from rota.client.executor.futures import Future
 from rota.client.executor.lifetime import Lifetime, end_private_cluster
 from rota.client.executor.node_control import Chooser, NodeControl, NodeRef, Nodes
 from rota.client.executor.session import Session
 from rota.client.executor.staged_files import Files, StagedFiles
+from rota.client.executor.submitter import Submitter
 from rota.client.executor.values import dropped
-from rota.client.executor.values.shared_values import Ref, SharedValues
+from rota.client.executor.values.shared_values import Ref
 from rota.client.notices import tell
 from rota.client.pickling.call_context import CallContext
-from rota.client.pickling.serialize import Packer
 from rota.client.submit import drafts
 from rota.client.transport import logins
 from rota.client.transport.connection import Connection
@@ -37,41 +35,30 @@ from rota.errors import DeniedError, RefusedError, UsageError
 from rota.host.home import Home
 from rota.model.input_limits import MAX_CPUS, check_number
 from rota.model.jobs.node_setup import SentFile
-from rota.model.jobs.tasks import Blob, Value
+from rota.model.options.keywords import JobOptions
 from rota.model.options.kinds import FilePath, JobRef
-from rota.model.options.table import JobOptions
 from rota.model.units import parse_duration
 from rota.model.views import JobView
 
 T = TypeVar("T")
 
 
-@dataclass
-class _Pickled:
-    """The function of a `map`, pickled once for all its calls."""
-
-    value: Value
-    blobs: tuple[str, ...]
-    follows_directory: bool  # the program can write files between two of the calls
-    futures: dict[Future[Any], None]  # that it holds
-
-    def __call__(self, *args: Any) -> Any:
-        raise NotImplementedError("only a worker calls it")
-
-
 class Executor(NodeControl, concurrent.futures.Executor):
     """Runs calls on the cluster, each with the CPUs, memory and time that the options ask for.
 
-    `local=N` makes a private cluster with N CPUs, which ends with the Executor. `home` selects a cluster
-    as ROTA_HOME does. `setup(*setup_args)` runs in each worker before its first call, and `cleanup(*setup_args)`
-    after its last. `choose` is asked of each node whether and how to use it, and `on_event` hears what `events` gives.
+    At most `max_workers` run at once. With `cache`, a call that has succeeded before gets that result, and does not
+    run. `local=N` makes a private cluster with N CPUs, which ends with the Executor. `home` selects a cluster as
+    ROTA_HOME does. `setup(*setup_args)` runs in each worker before its first call, and `cleanup(*setup_args)` after
+    its last. `choose` is asked of each node whether and how to use it, and `on_event` hears what `events` gives.
     """
 
     _forks = False
 
     def __init__(
         self,
+        max_workers: int | None = None,
         *,
+        cache: bool = False,
         local: int | None = None,
         home: FilePath | None = None,
         setup: Callable[..., object] | None = None,
@@ -86,7 +73,10 @@ class Executor(NodeControl, concurrent.futures.Executor):
         _check_functions(setup=setup, cleanup=cleanup, choose=choose, on_event=on_event)
         if choose and options.get("cpus_on"):
             raise UsageError("give only one of choose and cpus_on")
-        draft = drafts.of_calls(options)
+        draft = drafts.of_calls(_with_max_workers(options, max_workers))
+        if cache and local:
+            tell("a private cluster keeps nothing when it ends, so the next run will find no cache")
+        setup_args = tuple(setup_args) if isinstance(setup_args, Iterator) else setup_args
         staged_files = StagedFiles(draft.blobs.__setitem__)
         spec = draft.submission.spec
         # A forked job has only the files that it is sent.
@@ -107,6 +97,7 @@ class Executor(NodeControl, concurrent.futures.Executor):
                 draft.submission.policy.constraints, chosen=choose is not None, forked=self._forks
             ),
             client_timeout_s=client_timeout and parse_duration(client_timeout),
+            cache=bool(cache),
         )
         connection = _connect(local, home, options)
         client = Client._over(connection)
@@ -122,6 +113,8 @@ class Executor(NodeControl, concurrent.futures.Executor):
             raise
         has_copies = draft.submission.spec.snapshot is not None
         self._begin(client, job, 0, context, attached=False, has_copies=has_copies, on_event=on_event)
+        if cache:
+            self._submitter.use_cache(draft.submission, (setup, cleanup, setup_args))
         if choose:
             self._nodes.choose_with(choose)
 
@@ -172,65 +165,17 @@ class Executor(NodeControl, concurrent.futures.Executor):
 
         A future anywhere in the arguments stands for its result, and the call waits for that on the cluster.
         """
-        return self._submit(fn, args, kwargs)
+        return self._submitter.submit(fn, args, kwargs)
 
     def put(self, value: T) -> Ref[T]:
         """Store a value as it is now, once for all calls. Anywhere in a call's arguments, the `Ref` is the value."""
-        return self._shared_values.put(value)
+        return self._submitter.shared_values.put(value)
 
     def using(self, node: NodeRef | None = None, files: Files | None = None) -> "Using":
         """For calls that may run only on this node, or that find these files in `rota.files()` while they run."""
         return Using(
             self, None if node is None else self._nodes.name_of(node), self._nodes.staged_files.files(files)
         )
-
-    def _submit(
-        self,
-        fn: Callable[..., T],
-        args: Any,
-        kwargs: Any,
-        node: str | None = None,
-        more: tuple[str, ...] = (),
-    ) -> Future[T]:
-        futures = fn.futures.copy() if type(fn) is _Pickled else {}
-        token = found_in_call.set(futures)
-        try:
-            function, needed = (fn.value, fn.blobs) if type(fn) is _Pickled else self._pickle(fn)
-            item, blobs = self._packer.arguments(args, kwargs)
-            if futures:
-                call_inputs.check(self._session, futures)
-                of_inputs = self._shared_values.class_blobs_of(futures)
-                self._packer.class_blobs.update(of_inputs)
-                blobs += of_inputs
-        except Exception as error:  # as with a process pool, only this call fails
-            self._session.check_open()
-            failed: Future[T] = Future()
-            failed.set_exception(error)
-            return failed
-        finally:
-            found_in_call.reset(token)
-        if futures and (ended := call_inputs.ended_here(futures)):
-            self._session.check_open()
-            return ended
-        if type(fn) is not _Pickled or fn.follows_directory:
-            self._session.look_for_changes()
-        inputs = call_inputs.named(self._session, futures) if futures else ()
-        future = self._session.add(function, item, needed + blobs + more, node, inputs)
-        if futures:
-            call_inputs.claim(futures, self._session, future)
-        if self._packer.class_blobs:
-            future._class_blobs = tuple(self._packer.class_blobs.intersection(needed + blobs))
-        return future
-
-    def _pickle(self, fn: Callable[..., Any], *, for_map: bool = False) -> tuple[Value, tuple[str, ...]]:
-        """The function as a worker is to get it, and every blob that it needs."""
-        function, blobs = self._packer.function(fn, reused=for_map)
-        if type(function) is Blob:
-            blobs += (function.digest,)
-        if not self._context:
-            return function, blobs
-        function, more = self._context.around(function, self._session.add_blob, must_look=for_map)
-        return function, blobs + more
 
     def map(
         self,
@@ -249,12 +194,8 @@ class Executor(NodeControl, concurrent.futures.Executor):
         from rota.client.executor.mapping import Map
 
         is_lazy = buffersize is not None or not all(isinstance(each, Sized) for each in iterables)
-        futures: dict[Future[Any], None] = {}
-        token = found_in_call.set(futures)
-        try:
-            function = _Pickled(*self._pickle(fn, for_map=True), is_lazy, futures)
-        finally:
-            found_in_call.reset(token)
+        function = self._submitter.pickle(fn, for_map=True)
+        function.follows_directory = is_lazy
         self._session.look_for_changes()
         return Map(
             self._session,
@@ -314,9 +255,7 @@ class Executor(NodeControl, concurrent.futures.Executor):
         self._session.at_end(self._nodes.end)
         if on_event:
             self._session.listen(on_event)
-        self._shared_values = SharedValues(self._session)
-        self._packer = Packer(self._session.add_blob, self._shared_values.carry)
-        self._context = context
+        self._submitter = Submitter(self._session, self._nodes, context)
         self._lifetime = Lifetime(self._session, attached=attached)
         weakref.finalize(self, self._session.close).atexit = False
         self._session.start(self._lifetime.end)
@@ -329,11 +268,17 @@ class Using:
     _files: tuple[SentFile, ...]
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        if not self._files:
-            return self._executor._submit(fn, args, kwargs, self._node)
-        attached = [(file.name, file.blob, file.mode) for file in self._files]
-        blobs = tuple(file.blob for file in self._files)
-        return self._executor._submit(inside.with_files, (attached, fn, *args), kwargs, self._node, blobs)
+        return self._executor._submitter.submit(fn, args, kwargs, self._node, self._files)
+
+
+def _with_max_workers(options: JobOptions, max_workers: int | None) -> JobOptions:
+    if max_workers is None:
+        return options
+    if max_workers <= 0:
+        raise ValueError("max_workers must be greater than 0")
+    if options.get("max_running") is not None:
+        raise UsageError("give only one of max_workers and max_running, which mean the same")
+    return options | {"max_running": max_workers}
 
 
 def _check_functions(**functions: object) -> None:

@@ -90,6 +90,8 @@ class Future(concurrent.futures.Future[T]):
     _has_reported = False
     _class_blobs: tuple[str, ...] = ()  # the large globals that methods of its result may use
     _claim: _Claim | None = None  # once it is an input, whose result may go when it does
+    _repeats: Any = None  # the count of equal calls, which reading its result sets back
+    cached = False  # once it is done, whether its result came from the cache
     provisional: Any = None  # what the call last gave to `rota.report`
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -116,6 +118,8 @@ class Future(concurrent.futures.Future[T]):
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         try:
             value: Any = _result_of(self, timeout)
+            if self._repeats:
+                self._repeats.count = 0
             if type(value) is LargeResult:
                 if self._claim:
                     self._claim.is_fetched = True

@@ -31,6 +31,7 @@ class Nodes:
             lambda digest, body: connection.put_blob(digest, body, session.job, resuming=True)
         )
         self._session = session
+        self.has_own_inputs = False  # some node has arguments or files that the others lack
         self._version = 0
         self._lock = threading.Lock()
         self._known: set[str] = set()
@@ -52,6 +53,7 @@ class Nodes:
         name = self.name_of(node)
         pickled = self.staged_files.arguments(args)
         sent = self.staged_files.files(files)
+        self.has_own_inputs |= bool(pickled or sent)
         with self._lock:
             self._version = max(self._version + 1, time.time_ns() // 1_000)
             self._session.send(calls.Use(name, self._version, args=pickled, files=sent, **how))

@@ -8,7 +8,8 @@ from collections import deque
 from msgspec.structs import replace
 
 from rota.client.pickling.by_value import Parts
-from rota.model.jobs.task_spec import INPUT_BYTES, Inputs
+from rota.client.pickling.call_texts import Signature
+from rota.model.jobs.task_spec import INPUT_BYTES, Arguments, CallTexts, Inputs
 from rota.model.jobs.tasks import NEVER_SUBMITTED, TaskId, Value
 from rota.wire import calls
 
@@ -16,7 +17,13 @@ _PIECE_CALLS = 1_024
 _PIECE_BYTES = 256 << 10
 _MESSAGE_COMMANDS = 5_000
 _MESSAGE_BYTES = 4 << 20
+_TEXT_BYTES = 200  # of one argument
 _OTHER_COMMAND_BYTES = 16 << 10  # what any command but `Add` is taken to weigh
+
+
+# What the server keeps of a call apart from its pickle. The last is its key, or None in a job without a cache.
+About = tuple[Signature, Arguments, bytes | None]
+UNKNOWN: About = Signature("", ()), (), None
 
 
 class Outbox:
@@ -31,6 +38,7 @@ class Outbox:
         self.committed = 0
         self._waiting: deque[calls.Command] = deque()
         self._piece: Inputs | None = None  # the last command's, while calls may join it
+        self._piece_signature: Signature | None = None
         self._piece_bytes = 0
         self._lost: set[int] = set()  # positions
         self._cut_commands = 0  # of those in flight. Each counts as committed only with its rest
@@ -50,33 +58,41 @@ class Outbox:
         blobs: tuple[str, ...],
         node: str | None,
         inputs: tuple[TaskId, ...] = (),
+        about: About = UNKNOWN,
     ) -> bool:
         """True if this began a new command."""
+        signature, arguments, cache_key = about
         piece = self._piece
         size_bytes = len(item) + INPUT_BYTES * len(inputs)
         self.size_bytes += size_bytes
         self.added_bytes += size_bytes
-        if (
-            piece is not None
-            and piece.function == function
-            and piece.blobs == blobs
-            and piece.node == node
-            and len(piece.items) < _PIECE_CALLS
-            and self._piece_bytes < _PIECE_BYTES
-        ):
-            piece.items.append(item)
-            if inputs:
-                piece.depends_on[position] = inputs
-            self._piece_bytes += size_bytes
-            return False
-        piece = Inputs(
-            position, [item], function, blobs, node, depends_on={position: inputs} if inputs else {}
+        is_new = (
+            piece is None
+            or piece.function != function
+            or piece.blobs != blobs
+            or piece.node != node
+            or self._piece_signature != signature
+            or len(piece.items) >= _PIECE_CALLS
+            or self._piece_bytes >= _PIECE_BYTES
         )
-        self.add(calls.Add(piece))
-        self._piece = piece
-        self._piece_bytes = size_bytes
-        self.size_bytes += piece.weight_bytes - size_bytes
-        return True
+        if piece is None or is_new:
+            piece = Inputs(
+                position, [], function, blobs, node, texts=CallTexts(signature.function, signature.names, [])
+            )
+            self.add(calls.Add(piece))
+            self._piece = piece
+            self._piece_signature = signature
+            self._piece_bytes = 0
+            self.size_bytes += piece.weight_bytes
+        piece.items.append(item)
+        piece.texts.arguments.append(arguments)  # type: ignore[union-attr]
+        self._piece_bytes += size_bytes
+        if cache_key is not None:  # it is looked up as a call with inputs is freed
+            piece.cache_keys.append(cache_key)
+            piece.depends_on[position] = inputs
+        elif inputs:
+            piece.depends_on[position] = inputs
+        return is_new
 
     def lose_input(self, position: int) -> None:
         """This held call has an input that will never reach the server, which is then to skip the call."""
@@ -118,7 +134,7 @@ class Outbox:
                 command = self._waiting.popleft()
                 if isinstance(command, calls.Add):
                     command = calls.Add(self._sendable(command.inputs))
-                    size += command.inputs.weight_bytes
+                    size += command.inputs.weight_bytes + _most_text_bytes(command.inputs)
                 else:
                     size += _OTHER_COMMAND_BYTES
                 self.in_flight.append(command)
@@ -160,5 +176,17 @@ def _part(piece: Inputs, first: int, stop: int) -> Inputs:
     depends_on = {
         position: inputs for position, inputs in piece.depends_on.items() if first <= position < stop
     }
-    items = piece.items[first - piece.first : stop - piece.first]
-    return replace(piece, first=first, items=items, depends_on=depends_on)
+    part = slice(first - piece.first, stop - piece.first)
+    texts = piece.texts and replace(piece.texts, arguments=piece.texts.arguments[part])
+    return replace(
+        piece,
+        first=first,
+        items=piece.items[part],
+        depends_on=depends_on,
+        texts=texts,
+        cache_keys=piece.cache_keys[part],
+    )
+
+
+def _most_text_bytes(piece: Inputs) -> int:
+    return _TEXT_BYTES * sum(map(len, piece.texts.arguments)) if piece.texts else 0

@@ -23,6 +23,8 @@ class Resolver:
         cause = results.ending.cause
         downloads = self._downloads
         open_blob = downloads.open
+        for hit in filter(None, futures) if results.cached else ():
+            hit.cached = True
         for index, future in enumerate(futures):
             if future is None:
                 continue

@@ -18,6 +18,7 @@ from rota.client.api.client import Client
 from rota.client.executor import session_state
 from rota.client.executor.events import Event, Events
 from rota.client.executor.futures import Future, call_back
+from rota.client.executor.outbox import About
 from rota.client.executor.results import Resolver
 from rota.client.executor.session_state import Input, Instruction, SessionState
 from rota.client.executor.values.downloads import Downloads
@@ -87,6 +88,10 @@ class Session:
         return self._state.outbox.added_bytes
 
     @property
+    def next_position(self) -> int:
+        return self._state.next_position
+
+    @property
     def ended(self) -> bool:
         return self._state.ended
 
@@ -95,14 +100,15 @@ class Session:
         function: Value,
         item: bytes,
         blobs: tuple[str, ...],
-        node: str | None = None,
-        inputs: Sequence[Input] = (),
+        node: str | None,
+        inputs: Sequence[Input],
+        about: About,
     ) -> Future[Any]:
         future: Future[Any] = Future()
         future._session = self
         with self._lock:
             future._position = self._state.next_position
-            if self._state.submit(future, function, item, blobs, node, inputs):
+            if self._state.submit(future, function, item, blobs, node, inputs, about):
                 self._changed.notify_all()
                 if threading.current_thread() is not self._receiver:
                     self._changed.wait_for(self._may_queue_more)

@@ -25,7 +25,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
-from rota.client.executor.outbox import Outbox
+from rota.client.executor.outbox import UNKNOWN, About, Outbox
 from rota.model.jobs.node_setup import Note, NoteKind
 from rota.model.jobs.tasks import TaskId, Value
 from rota.wire import calls
@@ -136,6 +136,7 @@ class SessionState(Generic[F]):
         blobs: tuple[str, ...],
         node: str | None,
         inputs: Sequence[Input] = (),
+        about: About = UNKNOWN,
     ) -> bool:
         """The call takes `next_position`. True if it began a new command, and False if it joined the last."""
         if self._closing or self._refusal:
@@ -144,9 +145,9 @@ class SessionState(Generic[F]):
         self._pending[position] = future
         self.next_position = position + 1
         if not inputs:
-            return self.outbox.add_call(position, function, item, blobs, node)
+            return self.outbox.add_call(position, function, item, blobs, node, (), about)
         is_new = self.outbox.add_call(
-            position, function, item, blobs, node, tuple(each.task for each in inputs)
+            position, function, item, blobs, node, tuple(each.task for each in inputs), about
         )
         self._gates += (_Gate(position, source, task) for task, source in inputs if source)
         self._open_gates()

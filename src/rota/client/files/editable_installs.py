@@ -33,6 +33,12 @@ def packages(directory: str, program: str | None, *, outside_too: bool) -> dict[
     return found
 
 
+def of_this_python() -> dict[str, str]:
+    return dict(
+        found for prefix in (os.path.expanduser("~/.local"), sys.prefix) for found in _installed_in(prefix)
+    )
+
+
 def _prefix_of(program: str, directory: str) -> str | None:
     path = shutil.which(os.path.join(directory, program) if "/" in program else program)
     prefix = path and os.path.dirname(os.path.dirname(os.path.abspath(path)))

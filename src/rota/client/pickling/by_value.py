@@ -5,12 +5,14 @@ import dis
 import enum
 import functools
 import hashlib
+import itertools
 import marshal
 import math
 import pickle
 import re
 import sys
 import types
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -28,6 +30,9 @@ NEVER_SHARED = (
     *(str, bytes, tuple, frozenset, range, complex, type, enum.Enum),
     *(types.CodeType, types.ModuleType, types.MappingProxyType, types.BuiltinFunctionType),
 )
+
+
+_namesakes = defaultdict[bytes, Iterator[int]](itertools.count)  # numbers classes that look alike
 
 
 class TooLargeError(Exception):
@@ -262,7 +267,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             reduced = super().reducer_override(kind)
             if reduced is NotImplemented or len(reduced) == 2:  # by its name, or a type without one
                 return reduced
-            token = definitions.tokens.setdefault(kind, definitions.new_token())
+            token = definitions.tokens.setdefault(kind, _token_for(kind))
             definitions.by_token[token] = kind
         if objects.is_of_script(kind):
             self.needs["__main__", kind.__name__] = Need(kind)
@@ -282,6 +287,20 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         untracked = *args[:-2], None, args[-1]  # or cloudpickle would bring back a class that a worker forgot
         made = token, kind.__qualname__, kind.__bases__, make, untracked
         return definitions.make_class, made, (fill, attributes, members), None, None, definitions.fill_class
+
+
+def _token_for(kind: type) -> str:
+    """The same when the program runs again, so that a result from the cache is of the class that it then has."""
+    members = sorted(
+        (str(name), value.__code__.co_code if type(value) is types.FunctionType else b"")
+        for name, value in vars(kind).items()
+        if name != "__slotnames__"  # which pickling an instance adds
+    )
+    main_file = getattr(sys.modules.get("__main__"), "__file__", None)
+    shape = generators.digest(main_file, kind.__module__, kind.__qualname__, members)
+    while (token := generators.digest(shape, next(_namesakes[shape])).hex()) in definitions.by_token:
+        continue
+    return token
 
 
 def _travels_as_name(function: types.FunctionType) -> bool:

@@ -18,6 +18,7 @@ from rota.client.pickling.by_value import Parts
 from rota.client.pickling.module_sources import OwnModules
 from rota.inside import settings
 from rota.inside.definitions import IN_CONTEXT
+from rota.inside.imports import Sources
 from rota.model.jobs.tasks import Blob, Value
 
 _LOOKS_IN_A_ROW = 20
@@ -30,14 +31,14 @@ _executors = itertools.count()
 class CallContext:
     def __init__(self, *, frozen: bool = False) -> None:
         """`frozen` keeps the modules as they are now."""
-        self._salt = b"%d" % next(_executors)
+        self.salt = b"%d" % next(_executors)
         self._lock = threading.RLock()
         self._thread = threading.current_thread()
         self._modules = OwnModules()
         self._frozen = frozen
-        self._seeds = seeds.Seeds(self._salt)
+        self._seeds = seeds.Seeds(self.salt)
         self._values: dict[str, Any] = {}
-        self._pickles: dict[str, bytes] = {}
+        self.pickled_settings: dict[str, bytes] = {}  # replaced when it changes
         self.settings = b""
         self._of_job: tuple[str | None, bytes] | None = None
         self._stored: set[str | None] = {None}
@@ -49,6 +50,15 @@ class CallContext:
         self._wrapped: serialize.Pickled = b"", ()
         self._modules.refresh()
         self._read_settings()
+
+    @property
+    def sources(self) -> Sources:
+        return self._modules.sources
+
+    @property
+    def chosen_seeds(self) -> dict[str, bytes]:
+        """Those that the program has set, as against those that came from the system's entropy."""
+        return {library: seed for library, seed in self._seeds.values.items() if seeds.is_chosen(library)}
 
     def for_job(self, store: Callable[[str, list[bytes]], None]) -> tuple[str | None, bytes]:
         """The modules and the settings for a new job to hold."""
@@ -126,10 +136,10 @@ class CallContext:
                 if name in self._values and value == self._values[name]:
                     continue
             try:
-                self._pickles[name] = b"".join(serialize.dumps(value))
+                self.pickled_settings = self.pickled_settings | {name: b"".join(serialize.dumps(value))}
                 has_changed = True
             except Exception as error:
                 tell(f"calls will run without this program's {name} settings: {error}")
         self._values = values
         if has_changed:
-            self.settings = pickle.dumps((self._salt, self._pickles), 5)
+            self.settings = pickle.dumps((self.salt, self.pickled_settings), 5)

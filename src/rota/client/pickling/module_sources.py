@@ -42,7 +42,7 @@ class OwnModules:
         self._files: dict[str, _File] = {}
         self._stamps: dict[str, _Stamp] = {}  # of the files and the directories
         self._unsettled: list[str] = []
-        self._sources: Sources = {}
+        self.sources: Sources = {}
         self._search: object = None
         self._has_told = False
 
@@ -53,7 +53,7 @@ class OwnModules:
         self._search = search
         directories = dict.fromkeys(os.path.realpath(entry) for entry in sys.path if isinstance(entry, str))
         self.read(directories, own_modules.imported_from_elsewhere(directories))
-        imported = (text for name, (_, text) in self._sources.items() if text and name in sys.modules)
+        imported = (text for name, (_, text) in self.sources.items() if text and name in sys.modules)
         self.may_seed = any(map(SEEDING.search, imported))
 
     def read(self, directories: Iterable[str], elsewhere: dict[str, str]) -> None:
@@ -68,11 +68,11 @@ class OwnModules:
             if found.keys() == sources.keys():
                 break
             sources = found
-            imported |= {name for _, text in sources.values() for name in _names_imported(text or b"")}
+            imported |= {name for _, text in sources.values() for name in names_imported(text or b"")}
         self._files = {path: self._files[path] for path, text in found.values() if text is not None}
-        if found != self._sources:
+        if found != self.sources:
             self.data = pickle.dumps(found, 5)
-            self._sources = found
+            self.sources = found
             self.digest = hashlib.sha256(self.data).hexdigest() if found else None
 
     def _is_unchanged(self) -> bool:
@@ -84,7 +84,7 @@ class OwnModules:
 
     def _script_imports(self) -> set[str]:
         path = getattr(sys.modules.get("__main__"), "__file__", None)
-        return _names_imported(self._text(path) or b"") if path and own_modules.is_own(path) else set()
+        return names_imported(self._text(path) or b"") if path and own_modules.is_own(path) else set()
 
     def _collect(self, places: list[str], elsewhere: dict[str, str], imported: set[str]) -> Sources:
         """If there are too many, those that the program has imported come first."""
@@ -176,7 +176,7 @@ def in_directories(directories: Iterable[str]) -> tuple[str, bytes]:
     return hashlib.sha256(data).hexdigest(), data
 
 
-def _names_imported(text: bytes) -> set[str]:
+def names_imported(text: bytes) -> set[str]:
     lines = b" ".join(_IMPORTED_NAMES.findall(text))
     return set(re.findall(r"\w+", lines.decode(errors="replace")))
 

@@ -12,6 +12,7 @@ import pickle
 import sys
 import types
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -40,6 +41,23 @@ _GROUPINGS_KEPT = 16
 _uses: dict[tuple[int, bytes], tuple[int, Any]] = {}
 
 
+class _Seeds:
+    """Of the generators that one Executor has sent."""
+
+    def __init__(self) -> None:
+        self._seeds: dict[tuple[int, bytes], bytes] = {}
+
+    def of(self, generator: Any) -> bytes:
+        key = id(generator), generators.state_of(generator)
+        if key not in self._seeds:
+            if len(_uses) >= _USES_KEPT:
+                del _uses[next(iter(_uses))]
+            earlier, _ = _uses.get(key, (0, None))
+            _uses[key] = earlier + 1, generator  # kept, so that no other takes its id
+            self._seeds[key] = generators.digest(key[1], earlier)
+        return self._seeds[key]
+
+
 class ScriptPickler:
     """`share` gives a large pickle as a blob where that pays."""
 
@@ -47,12 +65,13 @@ class ScriptPickler:
         self,
         share: Callable[[Parts, bool], Value] = lambda parts, reused: b"".join(parts),
         carry: Carry = carry_nothing,
+        make_pickler: Callable[..., Pickler] = Pickler,
+        seed_of: Callable[[Any], bytes] | None = None,
     ) -> None:
         self.class_blobs: set[str] = set()  # those that the methods of a class can reach
         self._lists_subclasses = False  # once any code has
         self._share = share
-        self._carry = carry
-        self._seeds: dict[tuple[int, bytes], bytes] = {}
+        self._new_pickler = partial(make_pickler, seed_of or _Seeds().of, carry)
         self._fixed: dict[Key, tuple[list[Any], tuple[Any, Pickler]]] = {}
         self._groups: dict[object, list[list[Key]]] = {}
         self._own_modules: tuple[int, dict[str, types.ModuleType]] = 0, {}
@@ -68,7 +87,7 @@ class ScriptPickler:
             needs = {key: Need(value)}
             blobs = set[str]()
         else:
-            pickler = Pickler(self._seed_of, self._carry, most_bytes=most_bytes)
+            pickler = self._new_pickler(most_bytes=most_bytes)
             pickler.dump(value)
             parts = pickler.parts
             needs = pickler.needs
@@ -91,21 +110,18 @@ class ScriptPickler:
 
     def without_definitions(self, value: object) -> Parts:
         """For a value that will be loaded inside a call, whose table is to have its `needs`."""
-        pickler = Pickler(self._seed_of, self._carry)
+        pickler = self._new_pickler()
         pickler.dump(value)
         pickler.parts.blobs = tuple(sorted(pickler.blobs))
         pickler.parts.needs = pickler.needs
         return pickler.parts.finish()
 
-    def _seed_of(self, generator: Any) -> bytes:
-        key = id(generator), generators.state_of(generator)
-        if key not in self._seeds:
-            if len(_uses) >= _USES_KEPT:
-                del _uses[next(iter(_uses))]
-            earlier, _ = _uses.get(key, (0, None))
-            _uses[key] = earlier + 1, generator  # kept, so that no other takes its id
-            self._seeds[key] = generators.digest(key[1], earlier)
-        return self._seeds[key]
+    def apart(self, value: object, *, with_changes: bool) -> tuple[Parts, dict[Key, Parts]]:
+        """The value, and each definition that it can reach."""
+        own = self.without_definitions(value)
+        self._lists_subclasses = True  # too many do no harm here
+        reached = self._pickle_each((_changes() if with_changes else {}) | dict(own.needs))
+        return own, {key: pickler.parts for key, (_, pickler) in reached.items()}
 
     def _table(self, needs: dict[Key, Need], reused: bool, blobs: set[str]) -> list[tuple[Any, ...]]:
         """Adds the blobs that it names to `blobs`."""
@@ -116,7 +132,7 @@ class ScriptPickler:
             versions = tuple(bytes.fromhex(pickled[key][1].parts.fingerprint[:24]) for key in keys)
             pickler = pickled[keys[0]][1]
             if len(keys) > 1:
-                pickler = Pickler(self._seed_of, self._carry, tuple(keys))
+                pickler = self._new_pickler(tuple(keys))
                 pickler.dump(tuple(pickled[key][0] for key in keys))
                 pickler.parts.finish()
             value = self._share(pickler.parts, reused)
@@ -171,9 +187,7 @@ class ScriptPickler:
     def _pickle_one(self, key: Key, need: Need) -> tuple[Any, Pickler]:
         def attempt(value: Any) -> tuple[Any, Pickler]:
             is_limited = need.is_optional and key[0] != _CHANGES
-            pickler = Pickler(
-                self._seed_of, self._carry, (key,), _MOST_OPTIONAL_BYTES if is_limited else math.inf
-            )
+            pickler = self._new_pickler((key,), _MOST_OPTIONAL_BYTES if is_limited else math.inf)
             pickler.dump((value,))
             pickler.parts.finish()
             return value, pickler

@@ -7,15 +7,50 @@ them. To tell, without changing what the program itself draws, a mark is left in
 state that it never reads again: the low ones of its first word. Seeding wipes the mark.
 """
 
+import functools
 import sys
 from typing import Any
 
 from rota.inside import generators
 
 _UNREAD_BITS = 0x7FFF_FFFF
+_WORDS = 624
+_LEAST_RANDOM_SEED = 1 << 40
 
 _marks: dict[str, int] = {}  # the first word as it was last left
 _seedings: dict[str, int] = {}  # how often the mark was found gone
+_fresh_states: dict[str, tuple[int, ...]] = {}  # as they were before their marks
+
+
+def is_chosen(library: str) -> bool:
+    """Whether the program may have seeded that generator with a value of its own."""
+    if library == "torch":
+        return bool(sys.modules["torch"].default_generator.initial_seed() < _LEAST_RANDOM_SEED)
+    return library not in _fresh_states or not _is_of_entropy(_fresh_states[library])
+
+
+@functools.lru_cache(maxsize=1)
+def _is_of_entropy(state: tuple[int, ...]) -> bool:
+    """Seeding repeats its key until the state is full, and only the system's entropy is too long to repeat.
+
+    This undoes the two passes with which a Mersenne Twister takes the key in. That works until the first draw.
+    """
+    if state[0] != 1 << 31 or state[-1] != _WORDS:
+        return False
+
+    def spread(word: int, factor: int) -> int:
+        return (word ^ word >> 30) * factor & 0xFFFF_FFFF
+
+    start = [19_650_218]
+    for index in range(1, _WORDS):
+        start.append(spread(start[-1], 1_812_433_253) + index & 0xFFFF_FFFF)
+    mixed = {
+        at: (state[at] + at & 0xFFFF_FFFF) ^ spread(state[at - 1], 1_566_083_941) for at in range(3, _WORDS)
+    }
+    key = [
+        mixed[at] - (start[at] ^ spread(mixed[at - 1], 1_664_525)) & 0xFFFF_FFFF for at in range(4, _WORDS)
+    ]
+    return key[0] not in key[1:]
 
 
 def is_numpy_seeded() -> bool:
@@ -47,6 +82,8 @@ class Seeds:
             return
         if plain := getattr(sys.modules.get("random"), "_inst", None):
             version, words, gauss = plain.getstate()
+            if words[0] != _marks.get("random"):
+                _fresh_states["random"] = words
             if (mark := self._follow("random", plain, words[0])) and words[-1]:
                 plain.setstate((version, (mark, *words[1:]), gauss))
         if torch := getattr(sys.modules.get("torch"), "default_generator", None):

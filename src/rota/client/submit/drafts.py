@@ -14,19 +14,20 @@ from msgspec.structs import replace
 
 from rota.client.api import pools
 from rota.client.background import task_credentials
-from rota.client.submit import scripts, submitter
+from rota.client.submit import scripts, submitter, user_settings
 from rota.client.transport import own_task
 from rota.errors import UsageError
 from rota.model import input_limits
 from rota.model.cluster.nodes import Tolerance
 from rota.model.jobs import submissions, templates
-from rota.model.jobs.arrays import Numbering
 from rota.model.jobs.job import Constraints, JobPolicy
+from rota.model.jobs.sweeps import Sweep
 from rota.model.jobs.task_credentials import Source, TaskCredential
-from rota.model.jobs.task_spec import Command, Packages, Python, Script, SshHosts, TaskSpec
+from rota.model.jobs.task_spec import ARRAY_AXIS, Axis, Command, Packages, Python, Script, SshHosts, TaskSpec
 from rota.model.options import storing, table
+from rota.model.options.keywords import CommandOptions, CredentialOptions, JobOptions
 from rota.model.options.kinds import Awaited, FilePath, text_of, texts_of
-from rota.model.options.table import OPTIONS, CommandOptions, JobOptions
+from rota.model.options.table import OPTIONS
 from rota.model.version import PYTHON_VERSION
 from rota.net.http import Content
 from rota.wire.api import Variant
@@ -48,6 +49,7 @@ class Draft:
     credential_source: Source | None = None
     sent: bool = False  # it may have reached a server
     meaning: "Meaning | None" = None  # of its script's directives
+    script_text: bytes = b""
 
     @property
     def command(self) -> Command:
@@ -70,9 +72,9 @@ class Draft:
                 interpreter = command.batch_compat.interpreter(interpreter)
             prefix = [*interpreter, script.path or "-"]
         rows = self.submission.rows
-        number = Numbering(command.array).number
+        sweep = Sweep(command)
         positions = range(min(count, self.submission.total))
-        values = (templates.task_values(command, number(p), rows[p] if rows else []) for p in positions)
+        values = (sweep.placeholders(p, rows[p // sweep.tasks_per_row] if rows else []) for p in positions)
         return [prefix + templates.arguments(command, given) for given in values]
 
 
@@ -83,8 +85,12 @@ def of_command(
     storing.check_names(options, OPTIONS)
     values = _parsed(options)
     argv = _arguments(command)
-    if len(SWEEPS & values.keys()) > 1:
-        raise UsageError("give only one of --array, --each and --params")
+    if "each" in values and len(SWEEPS & values.keys()) > 1:
+        raise UsageError(
+            "--each goes with neither --array nor --params", "it goes with --grid, as in seed=1..5"
+        )
+    if "array" in values and ("params" in values or values.get("grid")):
+        values["grid"] = (*values.get("grid", ()), Axis(ARRAY_AXIS, numbers=values.pop("array")))
     blobs: dict[str, Content] = {}
     script = stdin_blob = declared = None
     if read:
@@ -99,6 +105,7 @@ def of_command(
     named_after = (script.path or "script") if script else next(iter(argv), "")
     draft = _draft(program, named_after, values, rows, declared)
     draft.blobs = blobs
+    draft.script_text = read[1] if read and read[0].interpreter else b""
     return draft
 
 
@@ -106,7 +113,8 @@ def _placeholders(argv: Sequence[str], values: Mapping[str, Any]) -> set[str]:
     """The names in braces that a sweep's columns may have to fill."""
     patterns = [values.get("stdout", ""), values.get("stderr", "")]
     in_patterns = templates.words(patterns) - set(templates.OUTPUT_WORDS)
-    return templates.words(argv) | in_patterns | templates.words(values.get("env", {}).values())
+    used = templates.words(argv) | in_patterns | templates.words(values.get("env", {}).values())
+    return used - {axis.name.casefold() for axis in values.get("grid", ())}
 
 
 def variant(like: Draft, command: Sequence[FilePath], *, is_named: bool) -> Variant:
@@ -194,7 +202,7 @@ def _draft(
         if not os.path.exists(os.path.join(cwd, path)):
             raise UsageError(f"there is no {path} to send")
     ssh_hosts = _ssh_hosts(values) if values.get("hosts") else None
-    source = task_credentials.source_of(cast(table.CredentialOptions, values))
+    source = task_credentials.source_of(cast(CredentialOptions, values))
     spec = TaskSpec(
         program,
         cwd,
@@ -219,6 +227,8 @@ def _draft(
         credential_source=task_credentials.key_of(source) if source else "",
         parent=own_task.slot(),
     )
+    if not submission.parent:  # a task's own jobs are part of its job
+        values = user_settings.defaults() | values
     labels = values.get("label", ()) + values.get("arch", ())
     submission = storing.store(submission, values | {"label": labels})
     submissions.check(submission)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from rota.client.api import change_options
+from rota.client.api.job_lookup import Target
 from rota.client.background import task_credentials
 from rota.client.notices import tell
 from rota.client.submit import scripts, sending
@@ -30,10 +31,9 @@ if TYPE_CHECKING:
 _LIMITS = {"memory_bytes": "mem", "time_s": "time"}
 
 
-def retry(
-    connection: Connection, job_id: int, task: int | None, *, refresh: bool | None, cancelled: bool
-) -> dict[int, int]:
+def retry(connection: Connection, target: Target, *, refresh: bool | None, cancelled: bool) -> dict[int, int]:
     """Gives the number of tasks that run again, for each job that has some."""
+    job_id = target.job
     owner = _show(connection, job_id).owner  # of the whole chain
     old_because = "that was asked for" if refresh is False else None
     if refresh is not False and owner != connection.whoami():  # they would get whatever their paths name here
@@ -41,7 +41,7 @@ def retry(
         if refresh:
             raise RefusedError(old_because)
     path = f"/jobs/{job_id}/retry"
-    plan = connection.request("GET", path, Plan, {"task": task, "cancelled": cancelled})
+    plan = connection.request("GET", path, Plan, {"task": target.task, "cancelled": cancelled} | target.query)
     if not plan.steps:
         return {}
     code = {}
@@ -57,7 +57,7 @@ def retry(
                 code[job.id] = _code(connection, job, step, notes, insist=bool(refresh))
         elif step.script or job.command is None or job.snapshot_bytes is not None:
             notes.append(f"job {job.id} runs the stored copy of its code: {old_because}")
-    asked = ChainRetry(os.urandom(16).hex(), task, cancelled, code=code)
+    asked = ChainRetry(os.urandom(16).hex(), target.task, cancelled, choice=target.choice, code=code)
     count = connection.request("POST", path, int, body=asked)
     notes += (f"job {key} stays cancelled: it also needs job {other}" for key, other in plan.blocked.items())
     for note in dict.fromkeys(notes):  # snapshots of one directory say the same

@@ -16,9 +16,9 @@ from rota.model.jobs import submissions
 from rota.model.jobs.arrays import Numbering
 from rota.model.jobs.job import After, Condition
 from rota.model.jobs.task_spec import Script
-from rota.model.options import kinds
+from rota.model.options import grids, kinds
+from rota.model.options.keywords import CommandOptions
 from rota.model.options.kinds import FilePath
-from rota.model.options.table import CommandOptions
 from rota.model.views import JobDetail, JobView
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def draft(
     meaning = found.settle(cpus, [])
     merged = _merged(meaning, given, sweep)
     made = drafts.of_command(() if typed and read else command[: 1 if typed else None], merged, read)
-    if sweep:
+    if sweep or made.command.grid:
         meaning = found.settle(cpus, Numbering(made.command.array).ranges(0, made.submission.total))
     if typed:
         made.change_command(argv=tuple(map(os.fspath, command)), verbatim=True)
@@ -145,6 +145,8 @@ def _merged(meaning: "Meaning", given: dict[str, Any], sweep: dict[str, Any]) ->
     asked = {name: value for name, value in meaning.options.items() if name not in SWEEPS or name in sweep}
     merged = asked | given
     merged["env"] = asked.get("env", {}) | kinds.VARIABLES.parse(given.get("env", {}))
+    if "grid" in asked and "grid" in given:  # a name that is given again replaces the script's
+        merged["grid"] = grids.merged(asked["grid"], given["grid"])
     if merged.get("hosts") and meaning.excluded:  # a host that anyone has left out stays out
         merged["exclude"] = [*meaning.excluded, *kinds.texts_of(given.get("exclude", ()))]
     return cast(CommandOptions, merged)

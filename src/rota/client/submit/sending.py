@@ -10,11 +10,13 @@ from msgspec.structs import replace
 
 from rota.client.api import nodes, pools
 from rota.client.notices import tell
+from rota.client.submit import code_versions
 from rota.client.submit.drafts import Draft
 from rota.client.transport.connection import Connection
 from rota.errors import DirectoryNeededError, RotaError, SnapshotNeededError, TooLargeError
 from rota.host.files import evidence
 from rota.model.cluster.nodes import name_matches
+from rota.model.files.code_versions import CodeVersion
 from rota.model.files.snapshots import Snapshot
 from rota.model.input_limits import MAX_VARIANTS
 from rota.model.jobs.dialects import WarningSignal
@@ -22,7 +24,7 @@ from rota.model.jobs.submissions import Submission
 from rota.model.jobs.task_spec import Command, Python, Script
 from rota.model.text import shown
 from rota.model.views import JobDetail, JobView
-from rota.wire.api import Cancel, Variant, Variants
+from rota.wire.api import Cancel, Identity, Variant, Variants
 
 if TYPE_CHECKING:
     from rota.client.background.job_hosts import JobHosts
@@ -71,6 +73,12 @@ def tell_if_warned_oddly(job: JobView, warning: WarningSignal) -> None:
         tell(f"job {job.id} asks for its warning before it has started, so it gets that in its first seconds")
 
 
+def tell_if_no_mail(connection: Connection, job: JobView) -> None:
+    """It is no error, since a script that asks for mail must run anywhere."""
+    if not connection.request("GET", "/caller", Identity).sends_mail:
+        tell(f"this cluster has no mail set up, so none is sent for job {job.id}")
+
+
 def tell_if_nothing_excluded(connection: Connection, patterns: Sequence[str]) -> None:
     """It is no error, since such a node may yet join. Call it before the change, so that it cannot fail after it."""
     names = [node.name for node in nodes.every_node(connection)]
@@ -109,7 +117,9 @@ def _submit(
 
     for blob, body in draft.blobs.items():
         connection.put_blob(blob, body)
-    spec = replace(submission.spec, evidence=evidence.describe(submission.spec.cwd))
+    spec = replace(
+        submission.spec, evidence=evidence.describe(submission.spec.cwd), code=_code_version(draft)
+    )
     submission = replace(submission, spec=spec)
     frozen = submission.policy.constraints.frozen
     if not frozen:
@@ -140,6 +150,17 @@ def _submit(
         raise too_large from None
     tell(f"job {job.id} runs only on nodes that have the directory, since {too_large.message}")
     return job
+
+
+def _code_version(draft: Draft) -> CodeVersion:
+    """Calls take their code along, and a snapshot holds it, so neither has files that an edit could reach."""
+    spec = draft.submission.spec
+    program = spec.program
+    if not isinstance(program, Command) or draft.submission.policy.constraints.frozen:
+        return code_versions.of(spec.cwd, (), None)
+    return code_versions.of(
+        spec.cwd, program.argv, (program.script.path, draft.script_text) if program.script else None
+    )
 
 
 def _python_of(program: Command | Python) -> tuple[Sequence[str], str | None]:

@@ -171,12 +171,16 @@ def _columns(header: Row, name: str) -> list[str]:
         raise UsageError(
             f"{where}: these are numbers, not the names of columns", "add a header, or use --each"
         )
+    check_names(columns, where)
+    return columns
+
+
+def check_names(columns: list[str], where: str) -> None:
     seen: set[str] = set()
     for column in filter(None, columns):
         if (variable := templates.variable_name(column).casefold()) in seen:
             raise UsageError(f"{where}: the column {column!r} has the name of an earlier one", "rename one")
         seen.add(variable)
-    return columns
 
 
 def values(row: Row, columns: list[str], name: str) -> list[str]:

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from rota.client.notices import tell
-from rota.client.sweeps import delimited, table_rows
+from rota.client.sweeps import delimited, json_tables, table_rows
 from rota.client.sweeps.table_rows import Row
 from rota.errors import UsageError
 from rota.model import input_limits
@@ -69,6 +69,12 @@ def read_table(source: str, used: set[str]) -> tuple[list[str], list[list[str]]]
     name = _name(path)
     used = used - {""}
     parts = _read_parts(path, wanted)
+    if len(parts) == 1 and not parts[0].separator:
+        json_tables.refuse_other_formats(path, parts[0].text, name)
+        if json_tables.is_json(path, parts[0].text):
+            columns, values = json_tables.read(parts[0].text, name)
+            delimited.check_names(columns, name)
+            return columns, values
     if sheets := [part for part in parts if _is_called(part, wanted)]:
         parts = sheets
         wanted = None

@@ -106,6 +106,15 @@ class Connection:
                 break
         return found
 
+    def check_is_current(self) -> None:
+        """An older server would pass over a choice of tasks, and act on the whole job."""
+        protocol = self.request("GET", "/caller", Identity).protocol
+        if protocol < PROTOCOL:
+            raise RefusedError(
+                f"the server is {describe(protocol)}, and cannot choose among a job's tasks",
+                "have it upgraded and restarted, which stops no task; or name the tasks one by one",
+            )
+
     def whoami(self) -> str:
         return self.request("GET", "/caller", Named).name
 

@@ -20,14 +20,21 @@ _GIB = 1 << 30
 
 
 def of(plan: Plan, job: LiveJob, found: list[reasons.Reason], ahead: list[LiveJob]) -> Iterator[str]:
+    # The place in line is not what such a job lacks.
+    needs_more_than_a_turn = any(
+        isinstance(reason, reasons.TooLarge) or _is_of_memory(reason) for reason in found
+    )
     for reason in found:
-        if advice := _against(plan, job, reason):
+        is_needless = needs_more_than_a_turn and isinstance(reason, reasons.BehindOwn)
+        if not is_needless and (advice := _against(plan, job, reason)):
             yield advice
     if not job.can_start or any(isinstance(reason, reasons.OfLimits) for reason in found):
         return
     for options, changed in _alternatives(plan, job):
         if node := _starts_now(plan.cluster, job, changed):
             yield f"{_alter(job, options)} fits what is free on {node}"
+    if needs_more_than_a_turn:
+        return
     own = [
         other.record.policy for other in ahead if other.user is job.user and not other.record.policy.urgent
     ]
@@ -36,6 +43,10 @@ def of(plan: Plan, job: LiveJob, found: list[reasons.Reason], ahead: list[LiveJo
         yield f"{_alter(job, f'--priority {priority}')} puts it before {job.record.owner}'s other jobs"
     elif ahead and not job.record.policy.urgent:
         yield f"an admin can put it first with {_alter(job, '--urgent')}"
+
+
+def _is_of_memory(reason: reasons.Reason) -> bool:
+    return isinstance(reason, reasons.NoCapacity) and reason.resource == "memory_bytes"
 
 
 def _alter(job: LiveJob, options: str) -> str:
@@ -60,6 +71,10 @@ def _against(plan: Plan, job: LiveJob, reason: reasons.Reason) -> str | None:
         case reasons.BehindOwn(other):
             priority = plan.cluster.jobs[other].record.policy.priority + 1
             return f"{_alter(job, f'--priority {priority}')} puts it before job {other}"
+        case reasons.TooLarge(lack):
+            option = _as_much_as_is_free(lack)
+            less = f"{_alter(job, option)} asks for what {lack.node} has; or " if option else ""
+            return f"{less}a larger node must join, and `rota nodes` shows whether one is away or has been reduced"
         case reasons.MaxRunning(limit):
             return f"{_alter(job, f'--max-running {2 * limit}')} lets more tasks run at once"
         case reasons.NoCapacity() | reasons.NoGpus() | reasons.NotEmpty() | reasons.OverLimit() if (
@@ -118,20 +133,34 @@ def _emptiest(plan: Plan, job: LiveJob) -> LiveNode | None:
 def _shrunk_to_fit(node: LiveNode, job: LiveJob, request: Resources) -> tuple[list[str], Resources]:
     options = []
     for lack in capacity.shortfalls(node, node.taken, job.groups.on(node.record.name)):
-        match lack:
-            case reasons.NoCapacity("cpus") if lack.free > 0:
-                options.append(f"--cpus {lack.free}")
-                request = replace(request, cpus=lack.free)
-            case reasons.NoCapacity("memory_bytes") if lack.free >= _MIB:
-                unit = _GIB if lack.free >= 8 * _GIB else _MIB
-                size = lack.free // unit * unit
-                is_exact = size % _GIB == 0 and size < 1024 * _GIB  # as `format_size` writes it
-                options.append(f"--mem {format_size(size)}" if is_exact else f"--mem {size // _MIB}M")
-                request = replace(request, memory_bytes=size)
-            case reasons.NoGpus() if lack.free and lack.needed:
-                options.append(f"--gpus {lack.free:g}")
-                request = replace(request, gpus=lack.free)
+        if isinstance(lack, reasons.NotEmpty) or not (option := _as_much_as_is_free(lack)):
+            continue
+        options.append(option)
+        if isinstance(lack, reasons.NoGpus):
+            request = replace(request, gpus=lack.free)
+        elif lack.resource == "cpus":
+            request = replace(request, cpus=lack.free)
+        else:
+            request = replace(request, memory_bytes=_typeable(lack.free))
     return options, request
+
+
+def _as_much_as_is_free(lack: reasons.NoCapacity | reasons.NoGpus) -> str | None:
+    match lack:
+        case reasons.NoCapacity("cpus") if lack.free > 0:
+            return f"--cpus {lack.free}"
+        case reasons.NoCapacity("memory_bytes") if lack.free >= _MIB:
+            size = _typeable(lack.free)
+            is_exact = size % _GIB == 0 and size < 1024 * _GIB  # as `format_size` writes it
+            return f"--mem {format_size(size)}" if is_exact else f"--mem {size // _MIB}M"
+        case reasons.NoGpus() if lack.free and lack.needed:
+            return f"--gpus {lack.free:g}"
+    return None
+
+
+def _typeable(size_bytes: int) -> int:
+    unit = _GIB if size_bytes >= 8 * _GIB else _MIB
+    return size_bytes // unit * unit
 
 
 def _starts_now(cluster: Cluster, job: LiveJob, policy: JobPolicy) -> str | None:

@@ -1,5 +1,6 @@
 """Why a job waits. These are the checks that placement makes, asked again of what the last pass left."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -11,10 +12,13 @@ from rota.core.scheduler import cpu_loans
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.queued.scheduling_classes import SchedulingClass
+from rota.core.state.totals import NOTHING
 from rota.model import reasons
 from rota.model.jobs.job import After
 from rota.model.jobs.tasks import Phase, TaskId
 from rota.model.reasons import Reason
+
+_SHOWN_HOLDERS = 3
 
 # Answers that jobs with the same class and the same ancestors share. They are good until the next step.
 Known = dict[tuple[SchedulingClass, tuple[int, ...]], Reason | None]
@@ -150,16 +154,42 @@ def _of_placement(cluster: Cluster, job: LiveJob) -> Iterator[Reason]:
             yield _no_node(cluster, job)
         return
     yield from (reason for reason in of_pools if reason.state not in ("full", "ready", "unfit"))
-    nodes = [node for node in nodes if feasibility.is_large_enough(node, job)] or nodes
+    large_enough = [node for node in nodes if feasibility.is_large_enough(node, job)]
+    if not large_enough and (too_large := _too_large(job, nodes)):
+        said.add(too_large)
+        yield too_large
+        nodes = []
+    nodes = large_enough or nodes
     nodes.sort(key=lambda node: -capacity.free_cpus(node, node.taken))
     for node in nodes:
         for reason in on_node(cluster, job, node):
             if reason not in said:
                 said.add(reason)
-                yield reason
+                yield _with_holders(reason, node, job) if isinstance(reason, reasons.NoCapacity) else reason
     yield from (reason for reason in of_pools if reason.state in ("full", "unfit"))
     if not said and job.can_start and not has_claimed:  # so a job ahead of it has
         yield reasons.Vacating()
+
+
+def _too_large(job: LiveJob, nodes: list[LiveNode]) -> reasons.TooLarge | None:
+    """None if other programs, which may end, are all that is in the way."""
+    closest = []
+    for node in nodes:
+        found = capacity.shortfalls(LiveNode(node.record), NOTHING, job.groups.on(node.record.name))
+        lacks = [lack for lack in found if not isinstance(lack, reasons.NotEmpty)]
+        if not lacks:
+            return None
+        closest.append(lacks)
+    [lack, *_] = min(closest, key=lambda lacks: (len(lacks), -lacks[0].free / (lacks[0].needed or 1)))
+    return reasons.TooLarge(lack)
+
+
+def _with_holders(lack: reasons.NoCapacity, node: LiveNode, job: LiveJob) -> reasons.NoCapacity:
+    held = Counter[int]()
+    for slot in node.slots.values():
+        held[slot.record.job] += getattr(slot.counted, lack.resource)
+    holders = [key for key, _ in (+held).most_common(_SHOWN_HOLDERS)]
+    return lack if holders == [job.record.id] else replace(lack, holders=tuple(holders))
 
 
 def _of_limits(cluster: Cluster, job: LiveJob) -> set[Reason]:

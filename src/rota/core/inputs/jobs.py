@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 
+from msgspec import Struct
+
 from rota.core.inputs import Input
 from rota.model.events import SavedJob, SavedPairing
 from rota.model.jobs.job import Answered, Job, JobPolicy, State
 from rota.model.jobs.node_setup import NodeUse
 from rota.model.jobs.task_credentials import CredentialState
-from rota.model.jobs.tasks import DependsOn, TaskId
+from rota.model.jobs.tasks import DependsOn, TaskId, Value
 
 
 class SubmitJob(Input[int]):
@@ -46,6 +48,22 @@ class AwaitInputs(Input[None]):
     job: int
     depends_on: DependsOn
     unsuccessful: frozenset[TaskId]  # the inputs, of jobs that have left the core, which did not succeed
+
+
+class TakeLookups(Input[dict[TaskId, tuple[TaskId, ...]]]):
+    """Answers with calls that now wait only for the cache, each with its inputs. Not stored."""
+
+    most: int
+
+
+class Hit(Struct, frozen=True):
+    value: Value
+    reported: bytes
+
+
+class CacheAnswered(Input[None]):
+    job: int
+    hits: dict[int, Hit | None]  # by position; None is a miss
 
 
 class AwaitCounterparts(Input[None]):
@@ -94,7 +112,7 @@ class RequeueTasks(Input[int]):
     """Answers with the number of running tasks that will be stopped and wait again."""
 
     job: int
-    span: range
+    spans: list[range]
 
 
 class ReviveJob(Input[Job]):

@@ -1,5 +1,7 @@
 """Inputs about slots: what their runners report, and what has passed between them and the server."""
 
+from msgspec import field
+
 from rota.core.inputs import Input
 from rota.model.jobs.node_setup import Note
 from rota.model.jobs.tasks import Ending, Usage, Value
@@ -21,6 +23,7 @@ class TasksEnded(Input[None]):
     ending: Ending
     usage: list[Usage]
     values: list[Value]
+    reported: list[bytes] = field(default_factory=list)
 
 
 class LargeResultsMade(Input[None]):

@@ -9,6 +9,7 @@ is healthy. `retries` says whether a task that did not succeed runs again.
 
 from msgspec.structs import replace
 
+from rota.core.inputs.slots import TasksEnded
 from rota.core.jobs import call_inputs, cancellation, node_uses, retries, setup_slots
 from rota.core.nodes import quarantine, unbooked_memory
 from rota.core.scheduler import batching, runtime_estimates
@@ -17,7 +18,7 @@ from rota.core.state.cluster import Cluster
 from rota.core.state.live import Death, LiveJob, LiveSlot
 from rota.model.events import AttemptsEnded
 from rota.model.jobs.node_setup import Note, NoteKind
-from rota.model.jobs.tasks import Cause, Ending, Phase, TaskState, Usage, Value
+from rota.model.jobs.tasks import Cause, Ending, Phase, TaskState, Usage
 
 _FROM_OUTSIDE = (1, 9, 15)  # SIGHUP, SIGKILL and SIGTERM
 _CUT_SHORT = (Cause.CANCELLED, Cause.NODE_LOST, Cause.COULD_NOT_START)  # these say nothing of a task's length
@@ -34,42 +35,39 @@ def started(cluster: Cluster, slot: LiveSlot, batch: int, task: int, at: float) 
     cluster.change_slot(slot, running=task, running_since=at)
 
 
-def ended(
-    cluster: Cluster,
-    slot: LiveSlot,
-    batch: int,
-    first: int,
-    ending: Ending,
-    usage: list[Usage],
-    values: list[Value],
-    now: Now,
-) -> None:
-    """The tasks from `first` on have ended alike, one for each entry of `usage`."""
+def ended(cluster: Cluster, slot: LiveSlot, report: TasksEnded, now: Now) -> None:
     job = slot.job
-    tasks = range(first, first + len(usage))
+    batch = report.batch
+    first = report.first
+    tasks = range(first, first + len(report.usage))
     held = slot.batches.get(batch)
     if held is None or not held.start == tasks.start < tasks.stop <= held.stop:
         return
     _shrink(cluster, slot, batch, range(tasks.stop, held.stop))
-    count = 0 if ending.cause is Cause.DEPENDENCY else call_inputs.count_startable(job, tasks)
+    count = 0 if report.ending.cause is Cause.DEPENDENCY else call_inputs.count_startable(job, tasks)
     if count:
-        _attempted(cluster, slot, first, ending, usage[:count], values[:count], now)
+        _attempted(cluster, slot, report if count == len(tasks) else _part(report, 0, count), now)
     if count < len(tasks):  # they were sent ahead, and did not get their inputs
         _take_back(cluster, job, tasks[count:])
         if job.graph and job.tasks[first + count].phase is Phase.READY:
             job.graph.sends_ahead = False
 
 
-def _attempted(
-    cluster: Cluster,
-    slot: LiveSlot,
-    first: int,
-    ending: Ending,
-    usage: list[Usage],
-    values: list[Value],
-    now: Now,
-) -> None:
+def _part(report: TasksEnded, start: int, stop: int) -> TasksEnded:
+    return replace(
+        report,
+        first=report.first + start,
+        usage=report.usage[start:stop],
+        values=report.values[start:stop],
+        reported=report.reported[start:stop],
+    )
+
+
+def _attempted(cluster: Cluster, slot: LiveSlot, report: TasksEnded, now: Now) -> None:
     job = slot.job
+    first = report.first
+    ending = report.ending
+    usage = report.usage
     tasks = range(first, first + len(usage))
     if ending.cause not in (Cause.SUCCESS, Cause.NODE_LOST):  # a lost task may never have started
         for task in tasks:
@@ -91,7 +89,8 @@ def _attempted(
                 ending,
                 slot=slot.record.id,
                 usage=usage,
-                values=values,
+                values=report.values,
+                reported=report.reported,
             )
         )
         quarantine.succeeded(cluster, job, slot.node, now)
@@ -101,8 +100,8 @@ def _attempted(
         if _is_from_outside(slot, ending) and not _killed_itself(cluster, slot, first, ending, took_s, now):
             detail = f"killed from outside by {ending.kind}"
             ending = Ending(Cause.NODE_LOST, signal=ending.signal, detail=detail)
-        for index, used in enumerate(usage):
-            _failed(cluster, slot, first + index, ending, used, values[index : index + 1], now)
+        for index in range(len(usage)):
+            _failed(cluster, slot, _part(report, index, index + 1), ending, now)
 
 
 def returned(cluster: Cluster, slot: LiveSlot, batch: int, first: int) -> None:
@@ -129,9 +128,8 @@ def slot_ended(cluster: Cluster, slot: LiveSlot, lost_because: str | None, now: 
         batch, held = next(iter(slot.batches.items()))
         since = slot.record.running_since or now.wall
         usage = Usage(since, max(now.wall - since, 0))
-        ended(
-            cluster, slot, batch, held.start, Ending(Cause.NODE_LOST, detail=lost_because), [usage], [], now
-        )
+        ending = Ending(Cause.NODE_LOST, detail=lost_because)
+        ended(cluster, slot, TasksEnded(slot.record.id, batch, held.start, ending, [usage], []), now)
         if slot.job.record.policy.rerun:  # otherwise those behind it fail too, since they may have run
             break
     for batch, held in list(slot.batches.items()):
@@ -243,10 +241,11 @@ def _requeued(cluster: Cluster, slot: LiveSlot, tasks: range, ending: Ending, us
     )
 
 
-def _failed(
-    cluster: Cluster, slot: LiveSlot, task: int, ending: Ending, usage: Usage, values: list[Value], now: Now
-) -> None:
+def _failed(cluster: Cluster, slot: LiveSlot, report: TasksEnded, ending: Ending, now: Now) -> None:
+    """The report is of one task."""
     job = slot.job
+    task = report.first
+    [usage] = report.usage
     state = retries.after_failure(cluster, slot, job.tasks[task], ending.cause)
     job.tasks.set(task, task + 1, state)
     if state.phase is Phase.BACKOFF:
@@ -260,7 +259,16 @@ def _failed(
     is_final = state.phase in (Phase.FAILED, Phase.CANCELLED)
     cluster.events.append(
         AttemptsEnded(
-            job.record.id, task, task + 1, state.attempts, ending, is_final, slot.record.id, [usage], values
+            job.record.id,
+            task,
+            task + 1,
+            state.attempts,
+            ending,
+            is_final,
+            slot.record.id,
+            [usage],
+            report.values,
+            report.reported,
         )
     )
     if is_final:

@@ -27,11 +27,16 @@ def link(cluster: Cluster, job: LiveJob, depends_on: DependsOn, unsuccessful: Co
     calls = []
     for position in sorted(depends_on):
         if job.tasks[position].phase not in FINAL:
-            call = graph.calls[position] = Call(job.record.id, position, depends_on[position])
+            awaits_cache = job.record.policy.cache and _is_yet_to_be_looked_up(job, position)
+            call = graph.calls[position] = Call(
+                job.record.id, position, depends_on[position], int(awaits_cache), awaits_cache
+            )
             _await_inputs(cluster, job, call, unsuccessful)
+            if awaits_cache and call.unmet == 1:
+                cluster.to_look_up.append(call)
             calls.append(call)
     _move(job, [call.position for call in calls if call.unmet], Phase.READY, Phase.BLOCKED)
-    _free(cluster, job, [call for call in calls if not call.unmet])
+    free(cluster, job, [call for call in calls if not call.unmet])
 
 
 def came_back(cluster: Cluster, job: LiveJob, span: range) -> None:
@@ -84,10 +89,12 @@ def succeeded(cluster: Cluster, job: LiveJob, span: range) -> None:
             call.unmet -= 1
             if not call.unmet:
                 freed.setdefault(call.job, []).append(call)
+            elif call.awaits_cache and call.unmet == 1:
+                cluster.to_look_up.append(call)
             elif not call.is_hastened and TaskId(job.record.id, position) in cluster.large_results:
                 _hasten_inputs(cluster, call)
     for key, calls in freed.items():
-        _free(cluster, cluster.jobs[key], calls)
+        free(cluster, cluster.jobs[key], calls)
 
 
 def did_not_succeed(cluster: Cluster, job: LiveJob, span: range, origin: TaskId | None = None) -> None:
@@ -118,6 +125,13 @@ def _graph_of(job: LiveJob) -> CallGraph:
     if job.graph is None:
         job.graph = CallGraph()
     return job.graph
+
+
+def _is_yet_to_be_looked_up(job: LiveJob, position: int) -> bool:
+    state = job.tasks[position]
+    earlier = _graph_of(job).calls.get(position)
+    is_new = state.phase in (Phase.READY, Phase.BLOCKED) and not state.attempts
+    return is_new and (earlier is None or earlier.awaits_cache)
 
 
 def _phase_of(cluster: Cluster, task: TaskId) -> Phase:
@@ -161,7 +175,7 @@ def _doom(cluster: Cluster, call: Call, origin: TaskId) -> None:
     cluster.to_skip.append(Skip(cluster.jobs[call.job], range(call.position, call.position + 1), origin))
 
 
-def _free(cluster: Cluster, job: LiveJob, calls: list[Call]) -> None:
+def free(cluster: Cluster, job: LiveJob, calls: list[Call]) -> None:
     graph = _graph_of(job)
     _move(job, [call.position for call in calls], Phase.BLOCKED, Phase.READY)
     for call in calls:

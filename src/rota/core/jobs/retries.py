@@ -88,12 +88,12 @@ def end_backoffs(cluster: Cluster, now: Now) -> None:
                 cluster.touch_job(job)
 
 
-def requeue(cluster: Cluster, job: LiveJob, span: range) -> int:
+def requeue(cluster: Cluster, job: LiveJob, spans: list[range]) -> int:
     """Stop the running tasks, and give their number. However they then end, they wait again at no cost."""
     chosen = []
     for slot in job.busy.values():
         task = slot.record.running
-        if task is not None and task in span and job.tasks[task].phase is Phase.SENT:
+        if task is not None and any(task in span for span in spans) and job.tasks[task].phase is Phase.SENT:
             chosen.append(task)
             batch = job.tasks[task].batch
             cluster.events.append(BatchRecalled(slot.record, batch, (task, task + 1), StopReason.REQUEUED))
@@ -112,11 +112,11 @@ def to_retry(record: Job, tasks: TaskMap, span: range, *, cancelled: bool) -> li
     return tasks.spans_in(span, *phases)
 
 
-def nothing_to_retry(record: Job, tasks: TaskMap, span: range) -> RefusedError:
-    runs = tasks.runs(span.start, span.stop)
+def nothing_to_retry(record: Job, tasks: TaskMap, spans: list[range]) -> RefusedError:
+    runs = (run for span in spans for run in tasks.runs(span.start, span.stop))
     left = sum(stop - first for first, stop, state in runs if state.phase is Phase.CANCELLED)
     hint = f"--cancelled also runs its {counted(left, 'cancelled task')} again" if left else None
-    there = " among those" if len(span) < tasks.total else ""
+    there = " among those" if sum(map(len, spans)) < tasks.total else ""
     return RefusedError(f"job {record.id} has no failed task to retry{there}", hint)
 
 

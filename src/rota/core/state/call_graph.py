@@ -25,12 +25,13 @@ class Urgency(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Call:
-    """One that has inputs."""
+    """One that has inputs, or is of a job with a cache."""
 
     job: int
     position: int
     inputs: tuple[TaskId, ...]
     unmet: int = 0  # how many of them have yet to succeed
+    awaits_cache: bool = False  # which counts as one more of those
     depth: int = 1  # the length of the longest chain that it was known to wait for
     is_hastened: bool = False  # its other inputs have been moved ahead
     # These are known once it is ready.

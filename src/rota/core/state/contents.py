@@ -4,7 +4,7 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
 from rota.core.state.accounting import Accounting
-from rota.core.state.call_graph import LargeResult
+from rota.core.state.call_graph import Call, LargeResult
 from rota.core.state.clock import Backoff, Expiry
 from rota.core.state.live import LiveJob, LiveNode, LiveSlot, Skip
 from rota.core.state.pools import Account, LivePool
@@ -64,5 +64,6 @@ class Contents(Accounting):
     events: list[Event] = field(default_factory=list)
     touched_jobs: dict[int, LiveJob] = field(default_factory=dict)
     touched_slots: dict[int, LiveSlot] = field(default_factory=dict)
+    to_look_up: deque[Call] = field(default_factory=deque)  # in the cache
     to_skip: deque[Skip] = field(default_factory=deque)
     ended_tasks: deque[tuple[LiveJob, range]] = field(default_factory=deque)  # that other jobs may wait for

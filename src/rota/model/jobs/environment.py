@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Mapping
+from itertools import islice
 
 from rota.model.jobs.dialects import Dialect
+from rota.model.jobs.job import State
 from rota.model.jobs.task_credentials import OWN_VARIABLE, VARIABLES
 from rota.model.jobs.task_spec import TaskSpec
 
 SLOT_MARKER = "ROTA_SLOT"  # lets an agent find a dead runner's processes
 SLOT_NAME = "ROTA_SLOT_NAME"  # tells the server which task a request comes from
+RESULT = "ROTA_RESULT"  # the file in which a command reports
 STAND_INS_DIRECTORY = "ROTA_STAND_INS"  # set in a task of another scheduler's script
 # There these send that scheduler's real commands to a cluster that does not exist.
 DEAD_ENDS = {
@@ -28,6 +31,7 @@ _THREAD_COUNTS = (
     "RAYON_NUM_THREADS",
     "VECLIB_MAXIMUM_THREADS",
 )
+_MOST_OUTCOMES = 2_000
 _FILLED_IN = "ROTA_FILLED_IN"  # names the thread counts that rota chose, so a nested job chooses again
 _OF_A_JOB = (
     *(
@@ -39,6 +43,7 @@ _OF_A_JOB = (
         "ROTA_NODE",
         "ROTA_ITEM",
         "ROTA_PARAM_",
+        "ROTA_AFTER",
     ),
     *(
         SLOT_MARKER,
@@ -70,7 +75,7 @@ def of_submitter(environ: Mapping[str, str]) -> dict[str, str]:
     environ = without_stand_ins(environ)
     prefixes = (*_OF_A_JOB, *(prefix for prefix, sign in _OF_A_BATCH_JOB.items() if sign in environ))
     dropped = {name for name in environ if name.startswith(prefixes) and name not in _OF_A_SITE}
-    dropped.update(filled_in(environ))
+    dropped.update(filled_in(environ), [RESULT])
     if copy := environ.get(OWN_VARIABLE):  # it goes with that job's slot
         dropped.update(name for names in VARIABLES.values() for name in names if environ.get(name) == copy)
     if slot := environ.get(SLOT_MARKER):  # whose temporary directory goes with it
@@ -111,6 +116,16 @@ def without_stand_ins(environ: Mapping[str, str]) -> dict[str, str]:
 def slot_name(slot: int, submitted_at: float) -> str:
     """With its job's time, because a task may also talk to another cluster, whose slots have the same ids."""
     return f"{slot}-{int(submitted_at * 1e6)}"
+
+
+def of_outcomes(outcomes: Mapping[str, State]) -> dict[str, str]:
+    """How the jobs that a task runs after have ended: the worst, and each of the first that a variable can hold."""
+    if not outcomes:
+        return {}
+    states = set(outcomes.values())
+    worst = next((state for state in (State.FAILED, State.CANCELLED) if state in states), min(states))
+    each = " ".join(f"{name}={state}" for name, state in islice(outcomes.items(), _MOST_OUTCOMES))
+    return {"ROTA_AFTER_STATE": worst.value, "ROTA_AFTER": each}
 
 
 def of_slot(spec: TaskSpec, job: int, cpus: int, of_node: Mapping[str, str]) -> dict[str, str]:

@@ -6,8 +6,10 @@ from msgspec import Struct
 
 from rota.model.cluster.clouds import NO_CLOUD_OPTIONS, CloudOptions
 from rota.model.files.sites import Origin, Site
+from rota.model.jobs.notifying import NotifyOn
 from rota.model.jobs.task_credentials import CredentialState
 from rota.model.jobs.tasks import FINAL, Phase, TaskId
+from rota.model.text import folded
 
 DEFAULT_QUEUE = "default"
 MAX_EXIT_CODE = 255
@@ -133,6 +135,8 @@ class JobPolicy(Struct, frozen=True, rename={"constraints": "where"}):
     hold_on: ExitCodes = None  # the same, once someone has released the job
     unlimited: tuple[str, ...] = ()  # the parts of the request for which it wants no limit, and so no default
     begin_at: float | None = None  # no task starts before this time
+    cache: bool = False  # a call that an earlier one has answered does not run
+    notify_on: tuple[NotifyOn, ...] = ()
 
     @property
     def after_as_whole(self) -> tuple[After, ...]:
@@ -214,7 +218,8 @@ class JobFilter(Struct, frozen=True):
     since: float = 0
     until: float = float("inf")
     ended_since: float = 0  # for those that have finished
-    search: str = ""  # a part of its name, or all of its owner's or its id
+    search: str = ""  # words, each a part of its name or all of its owner's or its id
+    failing: bool = False  # some of its tasks have failed
 
     def passes(self, job: Job) -> bool:
         return (
@@ -223,5 +228,13 @@ class JobFilter(Struct, frozen=True):
             and self.name in (None, job.name)
             and self.queue in (None, job.policy.queue)
             and self.since <= job.submitted_at < self.until
-            and (self.search.lower() in job.name.lower() or self.search in (job.owner, str(job.id)))
+            and (job.tasks.failed > 0 or not self.failing)
+            and self.finds(job.id, job.name, job.owner)
         )
+
+    def finds(self, key: int, name: str, owner: str) -> bool:
+        if not self.search:
+            return True
+        name = folded(name)
+        wholes = folded(owner), str(key)
+        return all(word in name or word in wholes for word in folded(self.search).split())

@@ -1,6 +1,7 @@
 """A job as it is sent to the server, and the checks that both sides run on it."""
 
 import contextlib
+import math
 import re
 from collections.abc import Iterable, Mapping
 
@@ -11,8 +12,9 @@ from rota.errors import UsageError
 from rota.model import input_limits
 from rota.model.cluster.clouds import check_cloud_options
 from rota.model.cluster.nodes import parse_label
+from rota.model.files.code_versions import MAX_CODE_FILES
 from rota.model.files.sites import MAX_DEPTH, MAX_WITNESSES, Site
-from rota.model.jobs import task_credentials
+from rota.model.jobs import notifying, sweeps, task_credentials
 from rota.model.jobs.arrays import Numbering
 from rota.model.jobs.consoles import MAX_SIDE, Terminal
 from rota.model.jobs.dialects import BatchCompat, WarningSignal
@@ -20,7 +22,7 @@ from rota.model.jobs.job import MAX_EXIT_CODE, After, Condition, JobPolicy, Reso
 from rota.model.jobs.node_setup import check_files
 from rota.model.jobs.task_spec import Command, TaskSpec
 from rota.model.jobs.tasks import parse_signal
-from rota.model.jobs.templates import check_placeholders, variable_templates
+from rota.model.jobs.templates import check_placeholders, variable_name, variable_templates
 from rota.model.units import MAX_BYTES, MAX_SECONDS, format_size
 
 JOB_ID = re.compile(r"([0-9]+)(?:\.([0-9]+))?")
@@ -44,14 +46,20 @@ class Submission(
     def total(self) -> int:
         if not isinstance(self.spec.program, Command):
             return 0
-        return len(self.rows) or (1 if self.spec.array is None else Numbering(self.spec.array).total)
+        if self.spec.array is not None:
+            return Numbering(self.spec.array).total
+        return (len(self.rows) or 1) * math.prod(map(sweeps.size_of, self.spec.program.grid))
 
 
 def with_command(like: Submission, key: str, name: str, argv: tuple[str, ...]) -> Submission:
     program = like.spec.program
     if not isinstance(program, Command):
         raise UsageError("only a command has variants")
-    return replace(like, key=key, name=name, spec=replace(like.spec, program=replace(program, argv=argv)))
+    runs_the_same = program.script or argv[:2] == program.argv[:2]
+    code = like.spec.code if runs_the_same else replace(like.spec.code, files=())
+    return replace(
+        like, key=key, name=name, spec=replace(like.spec, program=replace(program, argv=argv), code=code)
+    )
 
 
 def check(submission: Submission) -> None:
@@ -66,6 +74,8 @@ def check(submission: Submission) -> None:
     if spec.credential:
         task_credentials.check(spec.credential)
         task_credentials.check_key(submission.credential_source)
+    input_limits.check_count("files of code", len(spec.code.files), MAX_CODE_FILES)
+    _check_texts("a file's name", [spec.code.commit or "", *(file.path for file in spec.code.files)])
     _check_variable_names(spec.env)
     size = _check_texts("the working directory", [spec.cwd])
     size += _check_texts(
@@ -75,6 +85,7 @@ def check(submission: Submission) -> None:
     size += _check_variables(spec.env | spec.env_overrides)
     if isinstance(spec.program, Command):
         size += _check_command(spec.program, submission.rows)
+        size += _check_grid(spec.program, submission)
         check_placeholders(spec.program, variable_templates(spec).values())
         _check_console(spec.program, submission)
         if submission.policy.constraints.forked or submission.policy.constraints.chosen:
@@ -97,6 +108,8 @@ def check_options(submission: Submission) -> None:
     input_limits.check_number("nice", spec.nice, 0, 19)
     if spec.warning_signal:
         _check_warning(spec.warning_signal)
+    notifying.check_urls(spec.notify)
+    notifying.check_addresses(spec.mail)
     _check_variable_names(spec.env_overrides)
     size = _check_texts("a pattern", spec.collect)
     input_limits.check_count("bytes of patterns", size, input_limits.MAX_WORK_BYTES)
@@ -205,11 +218,11 @@ def _check_command(command: Command, rows: list[list[str]]) -> int:
     if not command.script and not (command.argv and command.argv[0]):
         raise UsageError("there is no command to run", "give one after --")
     if command.array is not None:
-        if rows:
-            raise UsageError("give only one of --array, --each and --params")
+        if rows or command.grid:
+            raise UsageError("beside rows or a grid, an array must be an axis of the grid")
         Numbering(command.array)
     input_limits.check_count("rows", len(rows), input_limits.MAX_ROWS)
-    input_limits.check_count("columns", len(command.columns), input_limits.MAX_COLUMNS)
+    input_limits.check_count("columns", len(command.names), input_limits.MAX_COLUMNS)
     width = len(command.columns) or 1
     if (command.columns and not rows) or any(len(row) != width for row in rows):
         raise UsageError("every task needs one value for each column")
@@ -220,6 +233,34 @@ def _check_command(command: Command, rows: list[list[str]]) -> int:
             raise UsageError(f"the output pattern {pattern!r} names no file", "write it like logs/{task}.out")
     size = _check_texts("an argument", command.argv)
     return size + (_check_batch_compat(command.batch_compat) if command.batch_compat else 0)
+
+
+def _check_grid(command: Command, submission: Submission) -> int:
+    if not command.grid:
+        return 0
+    of_rows = command.columns or (sweeps.ITEM,) * bool(submission.rows)
+    taken = {variable_name(name).casefold() for name in of_rows}
+    for axis in command.grid:
+        if not re.fullmatch(r"\w[\w.-]{0,99}", axis.name):
+            raise UsageError(
+                f"{axis.name[:40]!r} cannot be a name in a grid", "use letters, digits, _, . and -"
+            )
+        if (variable := variable_name(axis.name).casefold()) in taken:
+            raise UsageError(
+                f"the sweep has {axis.name} twice", "list all its values together, or rename one"
+            )
+        taken.add(variable)
+        input_limits.check_number(
+            f"the count of {axis.name}", sweeps.size_of(axis), 1, input_limits.MAX_TASKS
+        )
+    if submission.total > input_limits.MAX_TASKS:
+        raise UsageError(f"the sweep has more tasks than the limit of {input_limits.MAX_TASKS:,}")
+    if command.batch_compat and command.has_array_axis:
+        raise UsageError(
+            "another scheduler's script knows its tasks by the array, so that cannot go with --grid or --params",
+            "give the array's numbers as a name of the grid, like --grid seed=1..5, and drop the array",
+        )
+    return _check_texts("a value in the grid", (value for axis in command.grid for value in axis.values))
 
 
 def _check_batch_compat(batch_compat: BatchCompat) -> int:
@@ -233,7 +274,7 @@ def _check_console(command: Command, submission: Submission) -> None:
         raise UsageError("a job is interactive if it has a terminal, and only then")
     if isinstance(console, Terminal):
         if submission.total > 1:
-            raise UsageError("a terminal is for one task", "leave out --array, --each and --params")
+            raise UsageError("a terminal is for one task", "leave out --array, --grid, --each and --params")
         if command.stdin_blob or command.stdout or command.stderr:
             raise UsageError("a terminal takes the place of --stdin, --stdout and --stderr")
         input_limits.check_count("terminal modes", len(console.modes), 200)

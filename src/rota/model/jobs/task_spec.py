@@ -1,8 +1,12 @@
 """What a job runs. The server stores it and hands it to nodes; the core never sees it."""
 
+import itertools
+from collections.abc import Iterator
+
 from msgspec import Struct
 
 from rota.model.cluster.nodes import Tolerance
+from rota.model.files.code_versions import CodeVersion
 from rota.model.files.sites import Evidence
 from rota.model.files.snapshots import Snapshot
 from rota.model.input_limits import Integer
@@ -13,6 +17,11 @@ from rota.model.jobs.task_credentials import TaskCredential
 from rota.model.jobs.tasks import DependsOn, Value
 
 INPUT_BYTES = 16  # about what it takes to name an input
+ARRAY_AXIS = "array"  # what --array becomes beside --grid or --params
+MOST_SHOWN_ARGUMENTS = 50
+
+_Scalar = bool | int | float | str | None
+Arguments = tuple[_Scalar, ...] | dict[str, _Scalar]  # of one call, in short: by position or by name
 
 
 class Script(Struct, frozen=True):
@@ -27,6 +36,14 @@ class Script(Struct, frozen=True):
         return any("python" in word.rpartition("/")[2] for word in self.interpreter)
 
 
+class Axis(Struct, frozen=True):
+    """One name of a grid."""
+
+    name: str
+    values: tuple[str, ...] = ()
+    numbers: str | None = None  # in place of the values, written as an array's
+
+
 class Command(Struct, frozen=True, tag="command", rename={"batch_compat": "foreign"}):
     argv: tuple[str, ...]  # with a script, the arguments after it
     script: Script | None = None
@@ -38,6 +55,16 @@ class Command(Struct, frozen=True, tag="command", rename={"batch_compat": "forei
     verbatim: bool = False  # braces in its arguments are not replaced
     batch_compat: BatchCompat | None = None
     console: Console | None = None
+    grid: tuple[Axis, ...] = ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of its parameters."""
+        return (*self.columns, *(axis.name for axis in self.grid))
+
+    @property
+    def has_array_axis(self) -> bool:
+        return any(axis.name == ARRAY_AXIS for axis in self.grid)
 
     @property
     def blobs(self) -> list[str]:
@@ -103,6 +130,9 @@ class TaskSpec(Struct, frozen=True, rename={"ssh_hosts": "farm", "credential": "
     snapshot_at: float = 0  # when the server got the snapshot
     fresh_after: int = 0  # its tasks start with the files that they wrote after this row
     warning: WarningSignal | None = None  # read it through `warning_signal`
+    code: CodeVersion = CodeVersion()
+    notify: tuple[str, ...] = ()  # URLs, which never leave the server
+    mail: tuple[str, ...] = ()
 
     @property
     def array(self) -> str | None:
@@ -119,8 +149,20 @@ class TaskSpec(Struct, frozen=True, rename={"ssh_hosts": "farm", "credential": "
         return own if in_place or not self.snapshot else [*own, *self.snapshot.blobs]
 
 
+class CallTexts(Struct, frozen=True, array_like=True):
+    """What people are shown of consecutive calls of one function."""
+
+    function: str
+    names: tuple[str, ...]  # of its positional parameters
+    arguments: list[Arguments]
+
+
+def positional_names(names: tuple[str, ...]) -> Iterator[str]:
+    return itertools.chain(names, (f"arg{number}" for number in itertools.count(len(names) + 1)))
+
+
 class Inputs(Struct, frozen=True, array_like=True):
-    """The inputs of consecutive tasks: pickled arguments for calls, packed rows for commands."""
+    """The inputs of consecutive tasks: pickled arguments for calls. For commands they are consecutive rows, packed."""
 
     first: Integer
     items: list[bytes]
@@ -129,7 +171,10 @@ class Inputs(Struct, frozen=True, array_like=True):
     node: str | None = None  # the only one that may run them
     # By slot, the number of its last FILES note that the client had acted on.
     landed: dict[Integer, Integer] = {}
-    depends_on: DependsOn = {}  # only on its way to the server, which stores it apart
+    # These are only on their way to the server, which stores them apart.
+    depends_on: DependsOn = {}
+    texts: CallTexts | None = None
+    cache_keys: list[bytes] = []  # one a call, if the job has a cache; empty for a call that must run
 
     @property
     def stop(self) -> int:

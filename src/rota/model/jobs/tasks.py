@@ -105,6 +105,10 @@ class Cause(StrEnum):
     NODE_LOST = "node_lost"
     DEPENDENCY = "dependency"  # it did not start, for want of another task's success
 
+    @property
+    def words(self) -> str:
+        return "nonzero exit code" if self is Cause.EXIT_CODE else self.replace("_", " ")
+
 
 class Ending(Struct, frozen=True, omit_defaults=True):
     cause: Cause
@@ -113,21 +117,21 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     error_type: str | None = None
     detail: str | None = None
     origin: TaskId | None = None  # of a skipped call: the one whose end kept it from running
+    edited: tuple[str, ...] = ()  # the files of its code that had changed since the submit, when it started
 
     @property
     def kind(self) -> str:
-        """The part that failures are grouped by."""
         if self.cause is Cause.EXIT_CODE:
             return f"exit code {self.exit_code}"
         if self.cause is Cause.SIGNAL:
             names = {known.value: f" ({known.name})" for known in signal.Signals}
             return f"signal {self.signal}{names.get(self.signal or 0, '')}"
-        return self.error_type or self.cause.replace("_", " ")
+        return self.error_type or self.cause.words
 
     @property
     def public_kind(self) -> str:
         """The same, with nothing that the user's code wrote."""
-        return self.cause.replace("_", " ") if self.error_type else self.kind
+        return self.cause.words if self.error_type else self.kind
 
     @property
     def message(self) -> str:

@@ -26,24 +26,14 @@ def fill(text: str, values: Mapping[str, str]) -> str:
 
 def column_names(columns: Sequence[str]) -> dict[str, int]:
     """The position of the column that each placeholder names."""
-    return {name.casefold(): index for name, index in _spellings(columns)}
+    positions = {name: index for index, name in enumerate(columns)}
+    return {spelling.casefold(): positions[name] for spelling, name in spellings(columns)}
 
 
-def _spellings(columns: Sequence[str]) -> list[tuple[str, int]]:
+def spellings(names: Sequence[str]) -> list[tuple[str, str]]:
     """A header like `#SampleID` also names its first column without the #. A real name comes later, and wins."""
-    bare = columns[0].lstrip("# ") if columns and columns[0].startswith("#") else ""
-    return [(bare, 0)] * bool(bare) + [(column, index) for index, column in enumerate(columns)]
-
-
-def task_values(command: Command, number: int, row: Sequence[str]) -> dict[str, str]:
-    if command.columns:
-        return {"": str(number)} | {name: row[index] for name, index in column_names(command.columns).items()}
-    if row:
-        return {"": row[0]}
-    if command.array is None:
-        return {}
-    padded = re.match(r"\s*(0[0-9]+)", command.array)  # 001-100 counts as it was typed
-    return {"": str(number).zfill(len(padded[1]) if padded else 0)}
+    bare = names[0].lstrip("# ") if names and names[0].startswith("#") else ""
+    return ([(bare, names[0])] if bare else []) + [(name, name) for name in names]
 
 
 def arguments(command: Command, values: Mapping[str, str]) -> list[str]:
@@ -59,10 +49,10 @@ def variable_templates(spec: TaskSpec) -> dict[str, str]:
     }
 
 
-def task_variables(command: Command, row: Sequence[str]) -> dict[str, str]:
-    if command.columns:
-        return {variable_name(name): row[index] for name, index in _spellings(command.columns)}
-    return {"ROTA_ITEM": row[0]} if row else {}
+def output_path(pattern: str, values: Mapping[str, str], job: int, name: str, task: int, attempt: int) -> str:
+    """`values` are the task's own placeholders, which win over the other words."""
+    own = {"": str(task), "job": str(job), "name": name, "task": str(task), "attempt": str(attempt)}
+    return fill(pattern, {**own, **values})
 
 
 def variable_name(column: str) -> str:
@@ -71,7 +61,7 @@ def variable_name(column: str) -> str:
 
 def check_placeholders(command: Command, variables: Iterable[str] = ()) -> None:
     """Refuse a misspelt name, which would otherwise reach every task as it stands."""
-    columns = {name.casefold(): name for name, _ in _spellings(command.columns)}
+    columns = {name.casefold(): name for name, _ in spellings(command.names)}
     patterns = [pattern for pattern in (command.stdout, command.stderr) if pattern]
     argv = () if command.verbatim else (*command.argv, *variables)
     for texts, known in ((argv, columns), (patterns, {w: w for w in OUTPUT_WORDS} | columns)):

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from rota.errors import UsageError
 from rota.model.cluster.clouds import PerCloud, parse_arch, parse_money
-from rota.model.jobs import begin_times
+from rota.model.jobs import begin_times, notifying
 from rota.model.jobs.arrays import Numbering
 from rota.model.jobs.dialects import Dialect, Reach, WarningSignal
 from rota.model.jobs.job import MAX_EXIT_CODE, Condition, ExitCodes, exit_codes
 from rota.model.jobs.tasks import parse_signal
+from rota.model.options import grids
 from rota.model.options.option import Kind
 from rota.model.units import format_duration, format_size, parse_duration, parse_gpus, parse_load, parse_size
 from rota.model.views import JobView
@@ -225,6 +226,18 @@ def _variables(variables: Mapping[str, str] | Names) -> dict[str, str]:
     return {text_of(name): text_of(value) for name, value in variables.items()}
 
 
+def _urls(urls: Names) -> tuple[str, ...]:
+    """The word none overrules a default."""
+    return tuple(url for url in map(str.strip, texts_of(urls)) if url != "none")
+
+
+def _notify_on(value: Names) -> tuple[notifying.NotifyOn, ...]:
+    words = [word.lower() for word in _words(value)]
+    for word in set(words).difference(notifying.NotifyOn):
+        raise UsageError(f"{word[:40]!r} is not one of {', '.join(notifying.NotifyOn)}")
+    return tuple(event for event in notifying.NotifyOn if event in words)
+
+
 def text(metavar: str) -> Kind:
     return Kind(metavar, text_of)
 
@@ -251,6 +264,7 @@ GPUS = Kind("N", parse_gpus)
 LOAD = Kind("CPUS", parse_load)
 MONEY = Kind("AMOUNT", parse_money)
 ARRAY = Kind("RANGES", _array)
+GRID = Kind("NAME=A,B,...", grids.parse, grids.show, repeats=True)
 JOBS = Kind("JOB", _dependencies, read=_read_jobs, repeats=True)
 # Only the names are shown, since a value may be a secret.
 VARIABLES = Kind("NAME=VALUE", _variables, list, _read_variables, repeats=True)
@@ -267,3 +281,6 @@ HOSTS = Kind("HOSTS", texts_of, repeats=True, lists_hosts=True)
 POOLS = Kind("POOLS", _words, list, repeats=True)
 IMAGES = Kind("[CLOUD=]ID", _per_cloud, _show_per_cloud, repeats=True)
 INSTANCE_TYPES = Kind("[CLOUD=]TYPE", _per_cloud, _show_per_cloud, repeats=True)
+URLS = Kind("URL", _urls, lambda urls: list(map(notifying.service, urls)), repeats=True)
+ADDRESSES = Kind("ADDRESS", _words, list, repeats=True)
+NOTIFY_ON = Kind("WHEN", _notify_on, list, repeats=True)

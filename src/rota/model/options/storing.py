@@ -69,7 +69,12 @@ def default_of(option: Option) -> Any:
 def describe(submission: Submission) -> dict[str, Any]:
     """The stored options that differ from their defaults, written as one would give them."""
     values = ((option, stored_value(submission, option), default) for option, default in _defaults())
-    return {option.name: option.kind.show(value) for option, value, default in values if value != default}
+    is_command = isinstance(submission.spec.program, Command)
+    return {
+        option.name: option.kind.show(value)
+        for option, value, default in values
+        if value != default and (is_command or not option.not_for_calls)
+    }
 
 
 @cache

@@ -1,14 +1,9 @@
 """Every option of a job. The groups, and the options in each, come with the most used first.
 
-To add one, give it an entry here and a line in the keywords at the end, and give it a field to be stored in.
+To add one, give it an entry here and a line in `keywords.py`, and give it a field to be stored in.
 """
 
-from collections.abc import Iterable, Mapping
-from typing import TypedDict
-
-from rota.model.jobs.begin_times import Begin
 from rota.model.options import kinds
-from rota.model.options.kinds import Choices, Codes, Duration, FilePath, JobRef, Names, On
 from rota.model.options.option import Group, Option
 
 _REQUEST = "policy.request"
@@ -21,6 +16,7 @@ _IS_THE_PROGRAM = "it is part of what the job runs"
 _TAKES_FILES = "the job's files were settled when it was submitted"
 _CHOOSES_HOSTS = "the job's SSH hosts were chosen when it was submitted"
 _RENEWED = "`rota renew` replaces a job's credential"
+_TELLS = "whom to tell was checked when the job was submitted"
 
 # Why an Executor refuses an option.
 _CALLS_ARE_TASKS = "each call is a task, so use `map`"
@@ -51,6 +47,14 @@ _MANY_TASKS = [
         not_for_calls=_CALLS_ARE_TASKS,
     ),
     Option(
+        "grid",
+        kinds.GRID,
+        "A task for each combination of such values, like lr=0.1,0.01 or seed=1..20. {NAME} is one. May be repeated.",
+        "spec.program.grid",
+        fixed=_MAKES_TASKS,
+        not_for_calls=_CALLS_ARE_TASKS,
+    ),
+    Option(
         "each",
         kinds.file("FILE"),
         "A task for each line (- is stdin). {} is the line.",
@@ -60,7 +64,7 @@ _MANY_TASKS = [
     Option(
         "params",
         kinds.file("FILE[:SHEET]"),
-        "A task for each row of a CSV file or spreadsheet. {column} is its value.",
+        "A task for each row of a CSV file, spreadsheet or JSON list. {column} is its value.",
         fixed=_MAKES_TASKS,
         not_for_calls=_CALLS_ARE_TASKS,
     ),
@@ -173,6 +177,26 @@ _INPUT_AND_OUTPUT = [
         not_in_scripts="it is for the command line",
     ),
 ]
+_NOTIFICATIONS = [
+    Option(
+        "notify",
+        kinds.URLS,
+        "Send a message when the job ends, to a URL of Apprise like ntfys://TOPIC; or none. May be repeated.",
+        "spec.notify",
+        fixed=_TELLS,
+    ),
+    Option(
+        "mail", kinds.ADDRESSES, "Send it by mail, where the cluster has that.", "spec.mail", fixed=_TELLS
+    ),
+    Option(
+        "notify_on",
+        kinds.NOTIFY_ON,
+        "When to send one: begin, end or failure.  [default: end]",
+        "policy.notify_on",
+        fixed=_TELLS,
+    ),
+]
+
 _ENVIRONMENT = [
     Option(
         "env",
@@ -301,6 +325,7 @@ GROUPS = [
     Group("Name and order", _SCHEDULING),
     Group("Failures and time limits", _ENDINGS, with_terminal=False),
     Group("Input and output", _INPUT_AND_OUTPUT, with_terminal=False),
+    Group("Notifications", _NOTIFICATIONS, with_terminal=False),
     Group("Environment", _ENVIRONMENT),
     Group("Nodes", _PLACEMENT),
     Group("Files", _FILES),
@@ -309,83 +334,3 @@ GROUPS = [
     Group("Credential", CREDENTIAL),
 ]
 OPTIONS = {option.name: option for group in GROUPS for option in group.options}
-
-
-# The same options as keywords, for editors and type checkers. A test holds these to the table.
-class _Alterable(TypedDict, total=False):
-    cpus: int
-    mem: str | None
-    time: Duration | None
-    gpus: float | None
-    gpu_mem: str | None
-    exclusive: bool
-    name: str | None
-    queue: str | None
-    begin: Begin | None
-    priority: int
-    urgent: bool
-    max_running: int | None
-    per_host: int | None
-    retries: int
-    rerun: bool
-    nice: int
-    node: Names | None
-    exclude: Names | None
-    label: Names | Mapping[str, str] | None
-    pool: str | None
-    collect: Names | None
-    image: Choices | None
-    instance_type: Choices | None
-    network: str | None
-    disk: str | None
-    cloud: Names | None
-    max_price: float | str | None
-    keep_alive: Duration | None
-
-
-class AlterOptions(_Alterable, total=False):
-    """What `Client.alter` takes."""
-
-    warn: Duration | None
-    requeue_exit: Codes | None
-    requeue_exit_hold: Codes | None
-
-
-class CredentialOptions(TypedDict, total=False):
-    credential: FilePath | None
-    renew: str | None
-    credential_lifetime: Duration | None
-
-
-class JobOptions(_Alterable, CredentialOptions, total=False):
-    """What `Executor` takes."""
-
-    after: JobRef | Iterable[JobRef]
-    hold: bool
-    alone: bool
-    env: Mapping[str, str]
-    packages: Names
-    cwd: FilePath | None
-    arch: str | None
-    on: On | None
-    cpus_on: Mapping[str, int]
-    snapshot: bool | None  # None: where a node needs one
-    send: FilePath | Iterable[FilePath]
-    keep_files: bool
-    hosts: Names
-    max_hosts: int | None
-    max_load: float | None
-    min_free_mem: str | None
-
-
-class CommandOptions(JobOptions, AlterOptions, total=False):
-    """What `Client.submit` takes."""
-
-    array: str | range | None
-    each: FilePath | Iterable[object] | None
-    params: FilePath | Iterable[Mapping[str, object]] | None
-    stdout: FilePath | None
-    stderr: FilePath | None
-    stdin: FilePath | None
-    script: FilePath | None
-    dialect: str | None

@@ -92,7 +92,9 @@ class DirectorySync:
         if not lost or last.ending.cause is not Cause.SUCCESS:
             return endings
         if task > last.first:
-            earlier.append(replace(last, usage=last.usage[:-1], values=last.values[:-1]))
+            earlier.append(
+                replace(last, usage=last.usage[:-1], values=last.values[:-1], reported=last.reported[:-1])
+            )
         return [*earlier, Ended(last.batch, task, Ending(Cause.FILES_LOST, detail=lost), last.usage[-1:])]
 
     def finish(self) -> None:

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from rota.model.jobs.tasks import Stream
 from rota.model.units import format_size
+from rota.runner.reports.error_lines import END_BYTES
 from rota.runner.reports.journal import Journal
 from rota.wire.slots import Wrote
 
@@ -28,6 +29,7 @@ class _Written(Struct):
     size_bytes: int = 0
     line_open: bool = False
     tail: bytes = b""  # the end of what came after the limit
+    end: bytes = b""  # of all that it wrote
 
 
 class Capture:
@@ -76,6 +78,10 @@ class Capture:
         if self._attempt and self._attempt.task < stop:
             self._finish()
 
+    def end_of(self, stream: Stream) -> bytes:
+        """The last that the present attempt has written."""
+        return self._written[stream].end if stream in self._written else b""
+
     def note(self, attempt: Attempt, text: str) -> None:
         """Tell the user something about an attempt, in its standard error."""
         self._turn_to(attempt)
@@ -96,6 +102,7 @@ class Capture:
         written = self._written.setdefault(stream, _Written())
         left_bytes = max(self._limit_bytes - written.size_bytes, 0)
         written.size_bytes += len(data)
+        written.end = (written.end + data[-END_BYTES:])[-END_BYTES:]
         if left_bytes:
             self._add(stream, data[:left_bytes])
         if len(data) > left_bytes:

@@ -200,7 +200,7 @@ class Slot:
         if fault := self._task_env.fault(error.fault):
             self._perform(self._state.node_failed(fault))
         else:
-            self._report_ending(error.ending, Usage(time.time(), 0))
+            self._report_ending(error.ending, Usage(time.time(), 0), [])
 
     def _rest(self) -> None:
         if not self._tree.alive:
@@ -245,13 +245,19 @@ class Slot:
         ending = attempt.ending
         cpu_s = max(self._tree.cpu_s - self._program.reported_cpu_s, 0)
         usage = Usage(_unix_time(attempt.since), attempt.wall_s, cpu_s, self._tree.peak_bytes or None)
+        reported = []
         if isinstance(self._program, Commands):
+            ending = self._program.explained(ending)
+            if result := self._program.take_result():
+                reported.append(result.encoded)
+                if result.note:
+                    self._capture.note(self._attempt(), result.note)
             lost = self._program.clear()
             if self._files:
                 lost = self._files.send(self._attempt(), ending.cause, attempt.wall_s) or lost
             if lost and ending.cause is Cause.SUCCESS:
-                ending = Ending(Cause.FILES_LOST, detail=lost)
-        self._report_ending(ending, usage)
+                ending = Ending(Cause.FILES_LOST, detail=lost, edited=ending.edited)
+        self._report_ending(ending, usage, reported)
 
     def _wait_while(self, condition: Callable[[], bool], interval_s: float) -> None:
         """In the middle of packing a task's files, which cannot be put aside. Orders are obeyed meanwhile."""
@@ -272,8 +278,8 @@ class Slot:
         if not holds_endings:
             self._endings.report()
 
-    def _report_ending(self, ending: Ending, usage: Usage) -> None:
-        self._hold(slots.Ended(*self._attempt(), ending, [usage]))
+    def _report_ending(self, ending: Ending, usage: Usage, reported: list[bytes]) -> None:
+        self._hold(slots.Ended(*self._attempt(), ending, [usage], reported=reported))
         self._endings.report()
 
     def _hold(self, ended: slots.Ended) -> None:

@@ -99,6 +99,7 @@ class TaskEnvironment:
                 of_node["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         env = environment.of_slot(opened.spec, opened.job, opened.request.cpus, of_node)
         env[environment.SLOT_NAME] = environment.slot_name(opened.slot, opened.submitted_at)
+        env |= environment.of_outcomes(opened.outcomes)
         if self.snapshot:
             submitters = (opened.spec.env.keys() - of_node.keys()) | opened.spec.env_overrides.keys()
             env |= {name: self.moved_argument(env[name]) for name in submitters}

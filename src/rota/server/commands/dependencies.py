@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from rota.core.inputs.jobs import AwaitCounterparts, AwaitFiles
 from rota.errors import RefusedError
 from rota.model.jobs.arrays import Numbering
-from rota.model.jobs.job import After, Job, State
+from rota.model.jobs.job import After, Condition, Job, State
 from rota.model.jobs.submissions import Submission
 from rota.model.jobs.tasks import TaskId
 from rota.server.files import lineage
@@ -26,7 +26,7 @@ def resolved(writer: Writer, dependencies: Iterable[After]) -> tuple[After, ...]
 
 def paired(writer: Writer, submission: Submission) -> tuple[After, ...]:
     """Every task must have its counterparts. As in Slurm, a plain job on either side makes it a wait for the whole."""
-    is_sweep = submission.spec.array is not None or bool(submission.rows)
+    is_sweep = submission.spec.array is not None or bool(submission.rows) or submission.total > 1
     found = []
     for after in submission.policy.after:
         if after.each and not (is_sweep and _check_counterparts(writer, submission, after.job)):
@@ -73,6 +73,26 @@ def state_of(writer: Writer, after: After) -> State:
     [(_, task_state)] = writer.store.records.runs(job.id, after.position, after.position + 1)
     state = State.of_task(task_state.phase)
     return state if state.finished else State.CANCELLED  # its job's record is damaged
+
+
+def outcomes(writer: Writer, job: Job) -> dict[str, State]:
+    """By name, of what the job runs after without needing its success."""
+    awaited = (after for after in job.policy.after_as_whole if after.on is not Condition.SUCCESS)
+    return {after.name: state_of(writer, after) for after in awaited}
+
+
+def outcomes_by_task(writer: Writer, job: Job, span: range) -> list[dict[str, State]]:
+    """The same for the counterparts of each of these tasks. Empty if all must have succeeded."""
+    keys = [after.job for after in job.policy.after if after.each and after.on is not Condition.SUCCESS]
+    if not keys:
+        return []
+    numbers = map(job_queries.numbering(writer, job).number, span)
+    others = {key: job_queries.numbering(writer, job_queries.find(writer, key)) for key in keys}
+    counterparts = (
+        [After(key, task=number, position=other.position(number)) for key, other in others.items()]
+        for number in numbers
+    )
+    return [{after.name: state_of(writer, after) for after in each} for each in counterparts]
 
 
 def await_tasks_and_files(writer: Writer, job: Job, spans: list[range]) -> None:

@@ -26,16 +26,18 @@ from rota.core.state.live import LiveJob, LiveSlot
 from rota.errors import DeniedError, NotFoundError, RefusedError, UnreachableError
 from rota.model.cluster.nodes import Slot, check_node_name
 from rota.model.input_limits import MAX_CPUS, MAX_ID, MAX_MACHINES, check_count, check_number
-from rota.model.jobs.job import DEFAULT_QUEUE, Answered, Job, JobPolicy
+from rota.model.jobs.job import DEFAULT_QUEUE, Answered, Job, JobPolicy, State
 from rota.model.jobs.node_setup import NodeUse, check_files
+from rota.model.jobs.notifying import NotifyOn
 from rota.model.jobs.submissions import Submission
+from rota.model.jobs.task_choice import TaskChoice
 from rota.model.jobs.task_credentials import CredentialState
 from rota.model.jobs.task_spec import Command, Inputs
 from rota.server.auth.guard import Caller
 from rota.server.commands import call_graphs, dependencies
 from rota.server.files import shared_directories
 from rota.server.links import waiting_tasks
-from rota.server.queries import job_queries
+from rota.server.queries import chosen_tasks, job_queries
 from rota.server.writer import Writer
 from rota.wire.api import Cancel
 from rota.wire.calls import Use
@@ -51,7 +53,7 @@ def submit(writer: Writer, caller: Caller, submission: Submission, now: Now, *, 
     if repeated := payloads.job_with_key(owner, submission.key):
         return repeated
     writer.disk.check(sum(len(value) for row in submission.rows for value in row))
-    submission = replace(submission, policy=_admitted(writer, caller, submission.policy))
+    submission = replace(submission, policy=_admitted(writer, caller, _with_notify_on(submission)))
     submission = replace(
         submission, policy=replace(submission.policy, after=dependencies.paired(writer, submission))
     )
@@ -103,6 +105,9 @@ def add_calls(writer: Writer, job: LiveJob, client: str, piece: Inputs) -> None:
         )
     if writer.apply(AddCalls(job.record.id, client, piece.first, piece.stop, piece.weight_bytes, piece.node)):
         writer.store.payloads.add_inputs(job.record.id, piece)
+        if piece.cache_keys:
+            keys = zip(range(piece.first, piece.stop), piece.cache_keys, strict=False)
+            writer.store.cache.add(job.record.id, {position: key for position, key in keys if key})
         if piece.depends_on:
             call_graphs.note_upstream(writer, job, piece.depends_on)
             call_graphs.await_inputs(writer, job.record.id, piece.depends_on)
@@ -136,17 +141,21 @@ def use_node(writer: Writer, job: LiveJob, asked: Use) -> None:
 def cancel(writer: Writer, user: str, job_id: int, asked: Cancel) -> None:
     """Cancelling what has finished changes nothing, so a repeat is harmless."""
     record = job_queries.find(writer, job_id)
-    span = None if asked.task is None else job_queries.span_of(writer, record, asked.task)
-    if job_id in writer.cluster.jobs:
-        if span is None:
-            writer.apply(CancelJob(job_id, (asked.because or f"cancelled by {user}")[:1_000]))
-        else:
-            writer.apply(CancelTasks(job_id, span, kill=True))
+    spans = chosen_tasks.of_request(writer, record, asked.task, asked.choice)
+    if job_id not in writer.cluster.jobs:
+        return
+    if asked.task is None and not asked.choice:
+        writer.apply(CancelJob(job_id, (asked.because or f"cancelled by {user}")[:1_000]))
+        return
+    # One that was chosen as waiting may have started an instant ago.
+    spares_running = asked.choice and asked.choice.states and State.RUNNING not in asked.choice.states
+    for span in spans:
+        writer.apply(CancelTasks(job_id, span, kill=not spares_running))
 
 
-def requeue(writer: Writer, job_id: int, task: int | None) -> int:
+def requeue(writer: Writer, job_id: int, task: int | None, choice: TaskChoice | None = None) -> int:
     job = unfinished(writer, job_id)
-    return writer.apply(RequeueTasks(job_id, job_queries.span_of(writer, job.record, task)))
+    return writer.apply(RequeueTasks(job_id, chosen_tasks.of_request(writer, job.record, task, choice)))
 
 
 def to_signal(writer: Writer, job_id: int, task: int | None, key: str) -> tuple[int, list[Slot]]:
@@ -206,6 +215,13 @@ def revive(writer: Writer, record: Job, now: Now) -> LiveJob:
     job_queries.check_kept(writer, record)
     writer.apply(ReviveJob(writer.store.records.saved(record)))
     return writer.cluster.jobs[record.id]
+
+
+def _with_notify_on(submission: Submission) -> JobPolicy:
+    """From here on it is empty exactly if there is nobody to tell."""
+    policy = submission.policy
+    is_wanted = submission.spec.notify or submission.spec.mail
+    return replace(policy, notify_on=(policy.notify_on or (NotifyOn.END,)) if is_wanted else ())
 
 
 def _admitted(writer: Writer, caller: Caller, policy: JobPolicy) -> JobPolicy:

@@ -20,11 +20,12 @@ from rota.core.state.taskmap import TaskMap
 from rota.errors import RefusedError, RotaError
 from rota.model.jobs.arrays import Numbering
 from rota.model.jobs.job import After, Condition, Job
+from rota.model.jobs.task_choice import TaskChoice
 from rota.model.jobs.task_spec import Command, Python, TaskSpec
 from rota.model.jobs.tasks import NEVER_SUBMITTED, UNSUCCESSFUL, Phase, joined, without
 from rota.server.auth.guard import Caller
 from rota.server.commands import altering, call_graphs, dependencies, job_commands
-from rota.server.queries import job_queries
+from rota.server.queries import chosen_tasks, job_queries
 from rota.server.writer import Writer
 from rota.wire.retry_requests import ChainRetry, Code, Plan, Step
 
@@ -32,7 +33,9 @@ from rota.wire.retry_requests import ChainRetry, Code, Plan, Step
 class _Chain:
     """The jobs that a retry would run again. Working that out changes nothing."""
 
-    def __init__(self, writer: Writer, job_id: int, task: int | None, cancelled: bool) -> None:
+    def __init__(
+        self, writer: Writer, job_id: int, task: int | None, choice: TaskChoice | None, cancelled: bool
+    ) -> None:
         self._writer = writer
         self.jobs: dict[int, Job] = {}
         self.spans: dict[int, list[range]] = {}  # the tasks of each
@@ -41,8 +44,8 @@ class _Chain:
         self._numberings: dict[int, Numbering] = {}
         self._lost: list[tuple[Job, range]] = []  # counterparts that did not succeed, and stay as they are
         record = job_queries.find(writer, job_id)
-        span = job_queries.span_of(writer, record, task)
-        if spans := self._spans(record, span, cancelled):
+        asked = chosen_tasks.of_request(writer, record, task, choice)
+        if spans := joined(each for span in asked for each in self._spans(record, span, cancelled)):
             self._add(record, spans)
             self._reach_inputs(record, cancelled)
             self._reach_back(cancelled)
@@ -50,7 +53,7 @@ class _Chain:
             self._reach_forward(record.owner)
             self.spans = {key: joined(spans) for key, spans in self.spans.items()}
         elif not self._may_be_back_already(record, cancelled):
-            raise queries.nothing_to_retry(record, self._tasks(record), span)
+            raise queries.nothing_to_retry(record, self._tasks(record), asked)
 
     def count(self, job_id: int) -> int:
         return sum(map(len, self.spans.get(job_id, ())))
@@ -224,8 +227,10 @@ class _Chain:
         return self._numberings[record.id]
 
 
-def plan(writer: Writer, job_id: int, task: int | None, *, cancelled: bool) -> Plan:
-    chain = _Chain(writer, job_id, task, cancelled)
+def plan(
+    writer: Writer, job_id: int, task: int | None, choice: TaskChoice | None, *, cancelled: bool
+) -> Plan:
+    chain = _Chain(writer, job_id, task, choice, cancelled)
     steps = []
     for key in sorted(chain.jobs):
         spec = writer.store.payloads.spec(key)
@@ -239,7 +244,7 @@ def retry(writer: Writer, caller: Caller, job_id: int, asked: ChainRetry, now: N
     payloads = writer.store.payloads
     if (repeated := payloads.retried_with_key(job_id, asked.key)) is not None:
         return repeated
-    chain = _Chain(writer, job_id, asked.task, asked.cancelled)
+    chain = _Chain(writer, job_id, asked.task, asked.choice, asked.cancelled)
     code = dict(asked.code)
     if asked.refresh or asked.script or asked.snapshot:
         code[job_id] = Code(asked.script, asked.snapshot)
@@ -288,6 +293,11 @@ def _replace_spec(writer: Writer, job: LiveJob, spec: TaskSpec, now: Now) -> Non
     elif not snapshot:  # it takes the directory as it is now, with any conflict between its inputs' files
         spec = replace(spec, snapshot_at=now.wall)
     writer.store.payloads.replace_spec(key, spec)
+    if job.record.policy.cache:  # what the new code gives is no result of the call that was submitted
+        everything = range(job.tasks.total)
+        writer.store.cache.forget(
+            key, without([everything], joined(job.tasks.spans_in(everything, Phase.SUCCEEDED)))
+        )
 
 
 def _with_code(spec: TaskSpec, code: Code, total: int) -> TaskSpec:

@@ -9,8 +9,10 @@ from rota.core.inputs.slots import BytesSent
 from rota.model import events
 from rota.model.cluster.nodes import Slot
 from rota.model.jobs.node_setup import NodeUse
+from rota.model.jobs.sweeps import Sweep
 from rota.model.jobs.task_spec import Command, TaskSpec
 from rota.server.auth.guard import Auth, Caller
+from rota.server.commands import dependencies
 from rota.server.commands.task_credentials import PoolCredentials
 from rota.server.files import task_files
 from rota.server.links import input_results
@@ -52,16 +54,31 @@ class Dispatch:
         slot = batch.slot
         inputs = []
         if slot.job not in self._without_inputs:
-            inputs = self._writer.store.payloads.inputs(slot.job, batch.first, batch.stop)
+            wanted = self._inputs_of(slot.job, range(batch.first, batch.stop), node)
+            inputs = self._writer.store.payloads.inputs(slot.job, wanted.start, wanted.stop)
         if not inputs:
             self._without_inputs.add(slot.job)
         run = slots.Run(slot.id, batch.batch, batch.first, batch.stop, batch.attempt, batch.quick, inputs)
-        run = self._with_results(run, slot)
+        run = self._with_counterparts(self._with_results(run, slot), slot)
         for piece in run.inputs:
             self._count(slot, piece.size_bytes, piece.blobs, sent)
         if run.result_blobs:
             self._count(slot, 0, run.result_blobs, sent)
         return self._with_files(run, slot, node, sent)
+
+    def _inputs_of(self, job: int, tasks: range, node: Caller) -> range:
+        """In a grid, many tasks share a row."""
+        if self._writer.cluster.jobs[job].record.calls:
+            return tasks
+        program = self._spec(job, node.grant.pool).program
+        return Sweep(program).rows_of(tasks) if isinstance(program, Command) and program.grid else tasks
+
+    def _with_counterparts(self, run: slots.Run, slot: Slot) -> slots.Run:
+        job = self._writer.cluster.jobs[slot.job]
+        if not job.pairing:
+            return run
+        outcomes = dependencies.outcomes_by_task(self._writer, job.record, range(run.first, run.stop))
+        return replace(run, counterparts=outcomes)
 
     def _with_results(self, run: slots.Run, slot: Slot) -> slots.Run:
         """Those of the calls that its own take as inputs."""
@@ -119,6 +136,7 @@ class Dispatch:
             submitted_at=job.submitted_at,
             booked_bytes=slot.allocation.memory_bytes,
             takes_blobs=runs_once and node.grant.job == job.id,
+            outcomes=dependencies.outcomes(self._writer, job),
         )
 
     def _with_files(self, run: slots.Run, slot: Slot, node: Caller, sent: Sent) -> slots.Run:
@@ -158,6 +176,8 @@ class Dispatch:
                 snapshot=spec.inherited or spec.snapshot,
                 inherited=None,
                 evidence=None,
+                notify=(),
+                mail=(),
             )
         return self._specs[job, pool]
 

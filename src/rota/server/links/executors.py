@@ -161,8 +161,8 @@ class Executors:
 
     def _results(self, job: int, outcomes: Outcomes) -> list[calls.Results]:
         cursor, first, stop, attempt, ending, values, node = outcomes
-        if attempt:
-            return [calls.Results(cursor, first, stop, ending, values, node)]
+        if attempt or ending.cause is Cause.SUCCESS:
+            return [calls.Results(cursor, first, stop, ending, values, node, cached=not attempt)]
         if ending.origin:
             origin = origins.of(self._writer, ending.origin)
             ending = Ending(Cause.DEPENDENCY, origin=origin.task)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from rota.core.state.live import LiveJob
 from rota.inside import inputs
 from rota.model.cluster.nodes import Slot
-from rota.model.jobs.tasks import Blob, Phase, Value, spans_of
+from rota.model.jobs.tasks import Blob, Phase, TaskId, Value, spans_of
 from rota.server.writer import Writer
 
 _MOST_INLINE_BYTES = 4 << 20
@@ -88,6 +88,19 @@ def _wanted(writer: Writer, job: LiveJob, span: range) -> tuple[dict[int, set[in
 
 def _packed(writer: Writer, owner: str, wanted: dict[int, set[int]]) -> Iterator[tuple[bytes, str | None]]:
     """Each with its blob, if it is large."""
+    for task, value in values_of(writer, owner, wanted):
+        if type(value) is bytes:
+            yield inputs.pack(task.job, task.position, inputs.PICKLE, value), None
+        elif isinstance(value, Blob):
+            yield inputs.pack(task.job, task.position, inputs.BLOB, value.digest.encode()), value.digest
+        else:
+            yield inputs.pack(task.job, task.position, inputs.DELETED), None
+
+
+def values_of(
+    writer: Writer, owner: str, wanted: dict[int, set[int]]
+) -> Iterator[tuple[TaskId, Value | None]]:
+    """None is for a result that has been deleted."""
     store = writer.store
     for job, positions in wanted.items():
         page = dict[int, Value]()
@@ -97,9 +110,5 @@ def _packed(writer: Writer, owner: str, wanted: dict[int, set[int]]) -> Iterator
                 if is_kept and position not in page:
                     page = store.history.results(job, range(position, span.stop))
                 value = page.get(position)
-                if type(value) is bytes:
-                    yield inputs.pack(job, position, inputs.PICKLE, value), None
-                elif isinstance(value, Blob) and store.blobs.sizes(owner, [value.digest]):
-                    yield inputs.pack(job, position, inputs.BLOB, value.digest.encode()), value.digest
-                else:
-                    yield inputs.pack(job, position, inputs.DELETED), None
+                is_gone = isinstance(value, Blob) and not store.blobs.sizes(owner, [value.digest])
+                yield TaskId(job, position), None if is_gone else value

@@ -66,7 +66,9 @@ def _one_by_one(
         why = next((missing.get(value.digest) for value in values if type(value) is Blob), None)
         is_success = ended.ending.cause is Cause.SUCCESS
         if not why and not (files_lost and is_success):
-            yield slots.Ended(ended.batch, task, ended.ending, [usage], values)
+            yield slots.Ended(
+                ended.batch, task, ended.ending, [usage], values, ended.reported[index : index + 1]
+            )
         elif _is_cancelled(slot, ended.batch, task) or slot.node.record.drain is Drain.NOW:
             yield slots.Ended(ended.batch, task, Ending(Cause.CANCELLED), [usage])
         else:

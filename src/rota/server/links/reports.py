@@ -85,8 +85,8 @@ class Reports:
         key = slot.record.id
         job = slot.record.job
         match report:
-            case slots.Ended(batch, first, ending, usage, values):
-                writer.apply(TasksEnded(key, batch, first, ending, usage, values))
+            case slots.Ended(batch, first, ending, usage, values, reported):
+                writer.apply(TasksEnded(key, batch, first, ending, usage, values, reported))
                 self._graph_files.calls_ended(slot)
                 if Blob in map(type, values):
                     self._keep_large_values(job, report)

@@ -141,7 +141,7 @@ class Retention:
             await asyncio.sleep(0)
         parts = [deleting.LANDED, deleting.RECEIVED_FILES, deleting.BLOBS]
         if job.calls:
-            parts += deleting.DROPPED, deleting.INPUTS
+            parts += deleting.DROPPED, deleting.ARGUMENTS
         return Deletion(job.id, tuple(parts), kept)
 
     async def _delete_queued(self) -> None:

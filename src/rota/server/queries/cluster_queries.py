@@ -11,7 +11,7 @@ from rota.core.state.live import LiveNode
 from rota.core.state.pools import LivePool
 from rota.core.state.totals import Tally
 from rota.core.state.users import LiveUser
-from rota.model.cluster.nodes import WHOLE
+from rota.model.cluster.nodes import WHOLE, Drain
 from rota.model.cluster.pools import Machine
 from rota.model.cluster.users import User
 from rota.model.views import GpuView, Holding, MachineView, NodeView, PoolView, QueueView, UserView
@@ -56,6 +56,8 @@ def node_view(writer: Writer, node: LiveNode, skew_s: float | None = None) -> No
         job=record.grant.job,
         pool=record.grant.pool,
         ends_at=record.lease.ends_at if record.lease else None,
+        drained=record.drain is not Drain.NO,
+        agent_cpus=record.info.cpus,
         addresses=record.info.addresses,
         platform=record.info.platform,
         free_memory_bytes=status.free_memory_bytes if status else None,

@@ -6,14 +6,16 @@ from collections import Counter
 from itertools import islice
 from operator import attrgetter
 
+from msgspec.structs import replace
+
 from rota.core.fit import node_states
 from rota.model.cluster.nodes import WHOLE, Slot
 from rota.model.dashboard_views import Amounts, Overview, RunningTask
 from rota.model.jobs.arrays import Numbering
 from rota.model.jobs.job import Counts, Job, State
-from rota.server.auth.guard import Auth
+from rota.server.auth.guard import Auth, Caller
 from rota.server.ops import usage_history
-from rota.server.queries import cluster_queries, job_queries
+from rota.server.queries import cluster_queries, job_details, job_queries
 from rota.server.writer import Writer
 
 _SHOWN = 12
@@ -60,7 +62,9 @@ class ClusterSummary:
         )
 
 
-def running_tasks(writer: Writer, node: str | None, after: int, limit: int) -> list[RunningTask]:
+def running_tasks(
+    writer: Writer, caller: Caller, node: str | None, after: int, limit: int
+) -> list[RunningTask]:
     cluster = writer.cluster
     if node is not None and node not in cluster.nodes:
         return []
@@ -68,7 +72,13 @@ def running_tasks(writer: Writer, node: str | None, after: int, limit: int) -> l
     running = (key for key, slot in among.items() if key > after and slot.record.running is not None)
     slots = [among[key] for key in heapq.nsmallest(limit, running)]
     numberings = {job: job_queries.numbering(writer, job.record) for job in {slot.job for slot in slots}}
-    return [_running_task(slot.record, slot.job.record, numberings[slot.job]) for slot in slots]
+    readable = (job for job in numberings if caller.acts_for(job.record.owner))
+    values_of = {job: job_details.parameters_by_number(writer, job.record) for job in readable}
+    tasks = [_running_task(slot.record, slot.job.record, numberings[slot.job]) for slot in slots]
+    return [
+        replace(task, parameters=values_of[slot.job](task.task)) if slot.job in values_of else task
+        for slot, task in zip(slots, tasks, strict=True)
+    ]
 
 
 def _running_task(slot: Slot, job: Job, numbering: Numbering) -> RunningTask:

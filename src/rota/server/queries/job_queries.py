@@ -1,5 +1,7 @@
 """Answers about jobs and tasks, from the core for what is live and from the store for the rest."""
 
+import heapq
+import re
 from collections.abc import Iterable
 from functools import partial
 from itertools import islice
@@ -9,18 +11,19 @@ from msgspec.structs import asdict, replace
 from rota.core import queries
 from rota.core.explain import start_estimate, wait_reasons
 from rota.errors import NotFoundError, RefusedError
+from rota.model.input_limits import MAX_ID
 from rota.model.jobs.arrays import Numbering
 from rota.model.jobs.job import Job, JobFilter, State
 from rota.model.jobs.submissions import Submission
 from rota.model.jobs.task_spec import Command, TaskSpec
 from rota.model.jobs.tasks import FINAL, NEVER_SUBMITTED, Cause, Phase, TaskId
-from rota.model.options import storing
 from rota.model.units import format_duration
-from rota.model.views import AttemptView, Estimate, FailureGroup, JobDetail, JobView, TaskView
+from rota.model.views import AttemptView, Estimate, JobView, TaskView
 from rota.server.queries import origins
 from rota.server.writer import Writer, clock
 from rota.wire.api import AttemptPage
 
+_SHOWN_NODES = 3
 _TASKS_IN_A_PAGE = 2_000
 TRIM_AFTER_S = 7 * 86_400
 
@@ -91,6 +94,8 @@ def job_view(writer: Writer, job: Job, known: wait_reasons.Known | None = None) 
     live = writer.cluster.jobs.get(job.id)
     policy = job.policy
     reason = wait_reasons.first(writer.cluster, live, known) if live else None
+    slots = [slot.record for slot in live.busy.values()] if live else []
+    nodes = {slot.node for slot in slots}
     return JobView(
         id=job.id,
         name=job.name,
@@ -116,6 +121,10 @@ def job_view(writer: Writer, job: Job, known: wait_reasons.Known | None = None) 
         cloud_options=policy.constraints.cloud_options,
         interactive=policy.interactive,
         begin_at=policy.begin_at,
+        held=job.held and not job.state.finished,
+        cpus_in_use=sum(slot.allocation.cpus for slot in slots),
+        nodes_in_use=len(nodes),
+        running_on=tuple(heapq.nsmallest(_SHOWN_NODES, nodes)),
         remaining_s=queries.remaining_s(live) if live else None,
         undelivered_files=0
         if policy.constraints.snapshot_bytes is None
@@ -141,36 +150,6 @@ def why_skipped(writer: Writer, job: Job, position: int) -> str:
     return f"{name} did not run: it depends on {needed}, which {ended}"
 
 
-def job_detail(writer: Writer, job: Job) -> JobDetail:
-    spec = writer.store.payloads.spec(job.id)
-    number = Numbering(spec.array).number
-    command = spec.program if isinstance(spec.program, Command) else None
-    failures = [
-        FailureGroup(ending.cause, ending.kind, total, list(map(number, tasks)), ending.message)
-        for total, tasks, ending in (writer.store.history.failures(job.id) if job.tasks.failed else ())
-    ]
-    view = job_view(writer, job)
-    return JobDetail(
-        **asdict(view),
-        undelivered_because=_undelivered_because(writer, job.id) if view.undelivered_files else None,
-        private=False,
-        frozen=job.policy.constraints.frozen,
-        command=list(command.argv) if command else None,
-        script=(command.script.path or "-") if command and command.script else None,
-        cwd=spec.cwd,
-        failures=failures,
-        results_expired=writer.store.records.expired(job.id),
-        snapshot_bytes=job.policy.constraints.snapshot_bytes,
-        python_path=() if isinstance(spec.program, Command) else spec.program.own_path,
-        send=spec.send,
-        ssh_hosts=spec.ssh_hosts,
-        packages=list(spec.packages.requirements) if spec.packages else None,
-        credential=job.credential,
-        batch_compat=command.batch_compat if command else None,
-        options=storing.describe(as_submitted(job, spec)),
-    )
-
-
 def as_submitted(job: Job, spec: TaskSpec) -> Submission:
     """The job's options as they are now, where the table of options looks for them."""
     program = spec.program
@@ -181,35 +160,21 @@ def as_submitted(job: Job, spec: TaskSpec) -> Submission:
     return Submission("", job.name, spec, job.policy)
 
 
-def _undelivered_because(writer: Writer, job: int) -> str | None:
-    blocked = writer.store.files.blockage(job)
-    return f"{blocked} could not be written" if blocked else writer.undelivered_because.get(job)
-
-
-def for_others(detail: JobDetail) -> JobDetail:
-    """Only what is named here is shown, so a new field is private until it is added."""
-    return JobDetail(
-        **{name: getattr(detail, name) for name in JobView.__struct_fields__},
-        private=True,
-        command=None if detail.command is None else [],
-        script=None,
-        cwd="",
-        failures=[replace(group, kind=group.cause, message=group.cause) for group in detail.failures],
-        results_expired=detail.results_expired,
-        snapshot_bytes=None,
-        python_path=(),
-        send=(),
-        ssh_hosts=None,
-        packages=None,
-        credential=None,
-    )
-
-
 def attempts_for_others(attempts: list[AttemptView]) -> list[AttemptView]:
-    return [replace(attempt, message=attempt.cause) for attempt in attempts]
+    return [replace(attempt, message=attempt.cause and attempt.cause.words) for attempt in attempts]
 
 
 def newest(writer: Writer, wanted: JobFilter, before: int, limit: int) -> list[Job]:
+    """If the search is for an id, or for one of that job's tasks, the job heads the first page."""
+    asked = re.fullmatch(r"([0-9]{1,15})(?:\.[0-9]+)?", wanted.search.strip())
+    exact = asked and writer.store.records.job(int(asked[1]))
+    if not exact or not replace(wanted, search="").passes(exact):
+        return _newest(writer, wanted, before, limit)
+    others = [job for job in _newest(writer, wanted, before, limit + 1) if job.id != exact.id]
+    return ([exact] * (before == MAX_ID) + others)[:limit]
+
+
+def _newest(writer: Writer, wanted: JobFilter, before: int, limit: int) -> list[Job]:
     if not wanted.states or any(state.finished for state in wanted.states):
         return writer.store.accounting.newest(wanted, before, limit)
     older = (job.record for key, job in reversed(writer.cluster.jobs.items()) if key < before)
@@ -226,8 +191,13 @@ def task_view(writer: Writer, job: Job, task: int) -> TaskView:
         state = State.RUNNING
     else:
         state = State.HELD if job.held else State.WAITING
-    message = why_skipped(writer, job, span.start) if task_state.phase is Phase.SKIPPED else None
-    return TaskView(job.id, task, state, attempts, message)
+    message = None
+    if task_state.phase is Phase.SKIPPED:
+        message = why_skipped(writer, job, span.start)
+    elif task_state.phase is Phase.BLOCKED and (live := writer.cluster.jobs.get(job.id)):
+        message = str(wait_reasons.of_blocked(writer.cluster, live, span.start) or "") or None
+    is_cached = state is State.SUCCEEDED and not task_state.attempts
+    return TaskView(job.id, task, state, attempts, message, is_cached)
 
 
 def why(writer: Writer, job: Job, task: int | None) -> Estimate:

@@ -1,20 +1,32 @@
 """Pages of a job's output: task by task, or as it was written."""
 
+import asyncio
+from collections.abc import AsyncIterator
+
 from rota.errors import NotFoundError, UsageError
+from rota.model.dashboard_views import OutputWindow
 from rota.model.jobs.job import Job
+from rota.model.jobs.task_choice import TaskChoice
 from rota.model.jobs.tasks import Stream
 from rota.model.units import format_size
 from rota.model.views import OutputPiece
-from rota.server.queries import job_queries
+from rota.server.queries import chosen_tasks, job_queries
 from rota.server.writer import Writer
 from rota.store.output import PAGE_BYTES, Piece
 from rota.wire.api import OutputPage
 
 _TASKS_IN_A_PAGE = 500
+_WINDOW_BYTES = 64 << 10
 
 
 def by_task(
-    writer: Writer, job: Job, task: int | None, attempt: int | None, tail: int | None, cursor: str | None
+    writer: Writer,
+    job: Job,
+    task: int | None,
+    choice: TaskChoice,
+    attempt: int | None,
+    tail: int | None,
+    cursor: str | None,
 ) -> OutputPage:
     """One attempt of each task: the given one, or its latest."""
     output = writer.store.output
@@ -25,11 +37,21 @@ def by_task(
         raise NotFoundError(f"that task of job {job.id} has had no attempt {attempt}")
     pieces: list[Piece] = []
     size = 0
+    spans = iter([span]) if task is not None else chosen_tasks.spans(writer, job, choice, position)
+    span = range(position, position)
     for _ in range(_TASKS_IN_A_PAGE):
+        while position >= span.stop:
+            if not (span := next(spans, range(0))):
+                return _page(writer, job, pieces, None)
+        if position < span.start:
+            position, chosen, after = span.start, 0, 0
         found = output.next_task(job.id, position)
-        if found is None or found not in span:
+        if found is None:
             return _page(writer, job, pieces, None)
         position = found
+        if found not in span:
+            chosen = after = 0
+            continue
         chosen = chosen or attempt or _latest_attempt(writer, job, found)
         if tail is None:
             read = output.of_attempt(job.id, position, chosen, after)
@@ -66,6 +88,26 @@ def as_written(
     finished = after >= output.last_id(job.id) and _finished(writer, job, task)
     wanted = [piece for piece in pieces if piece.task in span]
     return _page(writer, job, wanted, None if finished else str(after))
+
+
+def window(writer: Writer, job: Job, task: int, attempt: int, after: int, before: int) -> OutputWindow:
+    output = writer.store.output
+    position = job_queries.span_of(writer, job, task).start
+    pieces = output.window(job.id, position, attempt, range(after + 1, before), _WINDOW_BYTES)
+    if not pieces:
+        return OutputWindow([], before, after, is_cut=False)
+    is_cut = bool(output.window(job.id, position, attempt, range(after + 1, pieces[0].id), 0))
+    shown = [OutputPiece(task, attempt, piece.stream, piece.data) for piece in pieces]
+    return OutputWindow(shown, pieces[0].id, pieces[-1].id, is_cut)
+
+
+async def whole(writer: Writer, job: int, position: int, attempt: int) -> AsyncIterator[bytes]:
+    """Both streams, as they were written."""
+    after = 0
+    while pieces := writer.store.output.of_attempt(job, position, attempt, after):
+        after = pieces[-1].id
+        yield b"".join(piece.data for piece in pieces)
+        await asyncio.sleep(0)
 
 
 def has_news(writer: Writer, job: int, task: int | None, cursor: str | None) -> bool:

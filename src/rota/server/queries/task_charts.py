@@ -5,16 +5,19 @@ import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
+from itertools import islice
 
 from msgspec.structs import replace
 
-from rota.model.dashboard_views import Cell, Stretch, TaskGrid, Timeline
+from rota.core.explain import wait_reasons
+from rota.model.dashboard_views import Blocked, Cell, Stretch, TaskGrid, Timeline
 from rota.model.jobs.job import Job
 from rota.model.jobs.tasks import FINAL, Phase
-from rota.server.queries import job_queries
+from rota.server.queries import chosen_tasks, job_queries
 from rota.server.writer import Writer
 
 _RUNS_AT_ONCE = 2_000
+_BLOCKED = 10
 _STRETCHES = 1_500  # in a timeline
 _TASKS = 100_000  # likewise
 
@@ -29,7 +32,7 @@ async def task_grid(writer: Writer, job: Job, first: int, stop: int, cells: int)
         state = phase.shown if phase in FINAL else "waiting"
         for index in range((low - first) // size, (high - 1 - first) // size + 1):
             counts[index][state] += min(high, starts[index] + size) - max(low, starts[index])
-    for position in _running(writer, job):
+    for position in chosen_tasks.running(writer, job):
         if first <= position < stop:
             count = counts[(position - first) // size]
             if count["waiting"]:
@@ -49,12 +52,6 @@ async def task_grid(writer: Writer, job: Job, first: int, stop: int, cells: int)
         for start, count in zip(starts, counts, strict=True)
     ]
     return TaskGrid(first, size, found)
-
-
-def _running(writer: Writer, job: Job) -> list[int]:
-    live = writer.cluster.jobs.get(job.id)
-    slots = live.busy.values() if live else ()
-    return [slot.record.running for slot in slots if slot.record.running is not None]
 
 
 async def _runs(writer: Writer, job: Job, first: int, stop: int) -> AsyncIterator[tuple[int, int, Phase]]:
@@ -83,3 +80,20 @@ def timeline(writer: Writer, job: Job) -> Timeline:
     number = job_queries.numbering(writer, job).number
     stretches = [replace(each, task=number(each.task)) for each in found[:_STRETCHES]]
     return Timeline(time.time(), stretches, complete and len(found) <= _STRETCHES)
+
+
+def blocked(writer: Writer, job: Job) -> Blocked:
+    live = writer.cluster.jobs.get(job.id)
+    if not live or not live.tasks.counts[Phase.BLOCKED]:
+        return Blocked(0, {})
+    number = job_queries.numbering(writer, job).number
+    first = live.tasks.first_in(Phase.BLOCKED)
+    runs = live.tasks.runs(first, min(first + _RUNS_AT_ONCE, live.tasks.total))
+    positions = (
+        each for low, high, state in runs if state.phase is Phase.BLOCKED for each in range(low, high)
+    )
+    reasons = {
+        number(each): wait_reasons.of_blocked(writer.cluster, live, each)
+        for each in islice(positions, _BLOCKED)
+    }
+    return Blocked(live.tasks.counts[Phase.BLOCKED], {task: str(why) for task, why in reasons.items() if why})

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterator
 
+from msgspec.structs import replace
+
 from rota.errors import DamagedError, NotFoundError
 from rota.model.jobs.arrays import Numbering
 from rota.model.jobs.job import Job, State
@@ -9,7 +11,7 @@ from rota.model.jobs.task_spec import Command
 from rota.model.jobs.tasks import FINAL, Phase
 from rota.model.views import Status, Tasks
 from rota.server.auth.guard import Caller
-from rota.server.queries import job_queries
+from rota.server.queries import job_details, job_queries
 from rota.server.writer import Writer
 from rota.wire.api import AskStatus, StatusPage, TaskPage
 
@@ -52,10 +54,14 @@ def of_job(
     found: list[Tasks] = []
     numbering = job_queries.numbering(writer, job)
     may_read = caller.acts_for(job.owner)
+    values_of = job_details.parameters_by_number(writer, job)
     for looked, (position, rows) in enumerate(_tasks(writer, job, numbering, first, states, may_read, limit)):
         if looked >= _MOST_RUNS or (found and len(found) + len(rows) > limit):
             return TaskPage(found, position)
-        found += rows
+        found += (
+            replace(row, parameters=values_of(row.first)) if may_read and row.first == row.last else row
+            for row in rows
+        )
     return TaskPage(found, None)
 
 

@@ -30,6 +30,7 @@ from rota.server.routes import (
     monitoring,
     operations,
     pools,
+    results,
     users,
 )
 from rota.server.routes.request_context import Call, Connection, service_of
@@ -118,7 +119,7 @@ class _OwnRouter(Router):
 
 
 def create_app(service: Service | None, described: OpenAPIConfig | None = None) -> Litestar:
-    modules = jobs, job_control, files, monitoring, blobs, boot, cluster, pools, users, operations
+    modules = jobs, job_control, results, files, monitoring, blobs, boot, cluster, pools, users, operations
     handlers: list[Any] = [handler for module in modules for handler in module.HANDLERS]
     return Litestar(
         [

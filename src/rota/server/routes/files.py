@@ -114,9 +114,11 @@ async def list_unfinished(state: State, job: Number) -> list[str]:
 
 
 @get("/jobs/kept", allows=USERS)
-async def list_kept(state: State, request: Call, ended_before: Moment = None) -> list[int]:
-    """The caller's finished jobs whose output, results and files have not been deleted."""
-    return service_of(state).writer.store.payloads.kept(caller_of(request).user, ended_before or 0)
+async def list_kept(
+    state: State, request: Call, ended_before: Moment = None, user: FromQuery[str | None] = None
+) -> list[int]:
+    """The caller's finished jobs, or that user's, whose output, results and files have not been deleted."""
+    return service_of(state).writer.store.payloads.kept(user or caller_of(request).user, ended_before or 0)
 
 
 @post("/jobs/{job:int}/remove", status_code=200, allows=USERS)

@@ -18,10 +18,14 @@ from rota.server.commands import altering, job_commands, retry_chain, task_crede
 from rota.server.queries import job_queries
 from rota.server.routes.request_context import (
     Call,
+    Groups,
     Key,
     Number,
+    Numbers,
     OptionalNumber,
+    States,
     caller_of,
+    choice_of,
     service_of,
 )
 from rota.server.service import Service
@@ -49,10 +53,17 @@ async def cancel(state: State, request: Call, job: Number, data: JSONBody[api.Ca
 
 @get("/jobs/{job:int}/retry", allows=USERS)
 async def plan_retry(
-    state: State, job: Number, task: OptionalNumber = None, cancelled: FromQuery[bool] = False
+    state: State,
+    job: Number,
+    task: OptionalNumber = None,
+    tasks: Numbers = None,
+    states: States = None,
+    groups: Groups = None,
+    cancelled: FromQuery[bool] = False,
 ) -> retry_requests.Plan:
     """Which jobs a retry would run again."""
-    return retry_chain.plan(service_of(state).writer, job, task, cancelled=cancelled)
+    choice = choice_of(tasks, states, groups) if tasks or states or groups else None
+    return retry_chain.plan(service_of(state).writer, job, task, choice, cancelled=cancelled)
 
 
 @post("/jobs/{job:int}/retry", status_code=200, allows=USERS, browser=True)
@@ -70,7 +81,9 @@ async def retry(state: State, request: Call, job: Number, data: JSONBody[retry_r
 async def requeue(state: State, job: Number, data: JSONBody[api.Requeue], key: Key = "") -> int:
     """Stops running tasks, which then wait again. Answers with their number."""
     writer = service_of(state).writer
-    return await _once(writer, job, key, lambda now: job_commands.requeue(writer, job, data.task))
+    return await _once(
+        writer, job, key, lambda now: job_commands.requeue(writer, job, data.task, data.choice)
+    )
 
 
 @post("/jobs/{job:int}/signal", status_code=200, allows=USERS)

@@ -21,16 +21,20 @@ from rota.server.commands import job_commands
 from rota.server.links import waiting_tasks
 from rota.server.net import websocket_io
 from rota.server.net.websocket_io import Socket
-from rota.server.queries import job_queries, logs, task_statuses
+from rota.server.queries import job_details, job_queries, logs, task_statuses
 from rota.server.routes.request_context import (
     Call,
+    Groups,
     Limit,
     Moment,
     Number,
+    Numbers,
     OptionalNumber,
+    States,
     Wait,
     Waiter,
     caller_of,
+    choice_of,
     service_of,
 )
 from rota.server.service import Service
@@ -78,6 +82,8 @@ async def check_job(state: State, request: Call, data: JSONBody[job.JobPolicy]) 
 async def _submit(service: Service, caller: Caller, asked: list[submissions.Submission]) -> list[JobView]:
     for submission in asked:
         submissions.check(submission)
+    if asked and asked[0].spec.notify:
+        await service.notifier.check(caller.user, asked[0].spec.notify)
     await service.until_agent_joined()
     await service.until_described()
     for submission in asked[:1]:  # variants share a directory
@@ -107,10 +113,14 @@ async def list_jobs(
     until: Moment = None,
     ended_since: Moment = None,
     search: Annotated[str, Parameter(max_length=input_limits.MAX_NAME_LENGTH)] = "",
+    failing: FromQuery[bool] = False,
     before: Number = input_limits.MAX_ID,
     limit: Limit = 1_000,
 ) -> list[JobView]:
-    """Newest first. For the next page, pass the last id as `before`. A name is one of the caller's own."""
+    """Newest first, after any job whose id is searched for.
+
+    For the next page, pass the last id as `before`. A name is one of the caller's own.
+    """
     service = service_of(state)
     writer = service.writer
     await service.until_agent_joined()
@@ -132,6 +142,7 @@ async def list_jobs(
         until=float("inf") if until is None else until,
         ended_since=ended_since or 0,
         search=search,
+        failing=failing,
     )
     return job_queries.job_views(writer, job_queries.newest(writer, wanted, before, limit))
 
@@ -153,8 +164,8 @@ async def show_job(
     service = service_of(state)
     await service.until_agent_joined()
     await _wait(request, job, waiter, lambda: job not in service.writer.cluster.jobs, wait)
-    detail = job_queries.job_detail(service.writer, job_queries.find(service.writer, job))
-    return detail if _may_read(request, job) else job_queries.for_others(detail)
+    detail = job_details.of(service.writer, job_queries.find(service.writer, job))
+    return detail if _may_read(request, job) else job_details.for_others(detail)
 
 
 @get("/jobs/{job:int}/tasks/{task:int}", allows=USERS, any_job=True)
@@ -169,16 +180,20 @@ async def show_task(
     await _wait(request, job, waiter, lambda: view().state.finished, wait)
     found = view()
     if _may_read(request, job):
-        return found
+        return job_details.with_values(service.writer, job_queries.find(service.writer, job), found)
     return replace(found, attempts=job_queries.attempts_for_others(found.attempts))
 
 
 @get("/jobs/{job:int}/attempts", allows=USERS, any_job=True)
 async def list_attempts(state: State, request: Call, job: Number, cursor: Number = 0) -> api.AttemptPage:
     writer = service_of(state).writer
-    page = job_queries.attempt_page(writer, job_queries.find(writer, job), cursor)
+    record = job_queries.find(writer, job)
+    page = job_queries.attempt_page(writer, record, cursor)
     if _may_read(request, job):
-        return page
+        values_of = job_details.parameters_by_number(writer, record)
+        return replace(
+            page, attempts=[replace(each, parameters=values_of(each.task)) for each in page.attempts]
+        )
     return replace(page, attempts=job_queries.attempts_for_others(page.attempts))
 
 
@@ -205,6 +220,9 @@ async def read_output(
     state: State,
     job: Number,
     task: OptionalNumber = None,
+    tasks: Numbers = None,
+    states: States = None,
+    groups: Groups = None,
     attempt: OptionalNumber = None,
     tail: OptionalNumber = None,
     cursor: FromQuery[str | None] = None,
@@ -212,7 +230,8 @@ async def read_output(
     writer = service_of(state).writer
     record = job_queries.find(writer, job)
     job_queries.check_kept(writer, record)
-    return logs.by_task(writer, record, task, attempt, tail, cursor)
+    choice = choice_of(tasks, states, groups)
+    return logs.by_task(writer, record, task, choice, attempt, tail, cursor)
 
 
 @get("/jobs/{job:int}/output/live", allows=USERS)

@@ -30,10 +30,10 @@ async def show_curves(state: State, span: FromQuery[Span] = Span.HOUR) -> Curves
 
 @get("/running", allows=USERS)
 async def list_running(
-    state: State, node: FromQuery[str | None] = None, after: Number = 0, limit: Limit = 200
+    state: State, request: Call, node: FromQuery[str | None] = None, after: Number = 0, limit: Limit = 200
 ) -> list[RunningTask]:
     """For the next page, pass the last `slot` as `after`."""
-    return cluster_summary.running_tasks(service_of(state).writer, node, after, limit)
+    return cluster_summary.running_tasks(service_of(state).writer, caller_of(request), node, after, limit)
 
 
 @get("/jobs/{job:int}/tasks", allows=USERS, any_job=True)

@@ -8,10 +8,12 @@ from typing import IO, Annotated, Any
 from litestar import Request
 from litestar.connection import ASGIConnection
 from litestar.datastructures import State
-from litestar.params import Parameter
+from litestar.params import FromQuery, Parameter
 from litestar.response import Stream
 
 from rota.model import input_limits
+from rota.model.jobs.job import State as JobState
+from rota.model.jobs.task_choice import TaskChoice
 from rota.server.auth.guard import Caller
 from rota.server.service import Service
 
@@ -24,6 +26,10 @@ Key = Annotated[
     str, Parameter(max_length=40, description="Any unique text. A repeat with it changes nothing.")
 ]
 Moment = Annotated[float | None, Parameter(ge=0, le=1e12, description="Seconds since the epoch.")]
+Numbers = Annotated[str | None, Parameter(description="Of tasks, like 1,5,9-12.")]
+States = FromQuery[list[JobState] | None]
+Groups = Annotated[list[str] | None, Parameter(description="The signatures of groups of failures.")]
+
 Connection = ASGIConnection[Any, Any, Any, Any]
 Call = Request[Any, Any, Any]
 
@@ -36,6 +42,10 @@ def service_of(state: State) -> Service:
 def caller_of(connection: Connection) -> Caller:
     caller: Caller = connection.scope["auth"]
     return caller
+
+
+def choice_of(tasks: str | None, states: list[JobState] | None, groups: list[str] | None) -> TaskChoice:
+    return TaskChoice(tasks, tuple(states or ()), tuple(groups or ()))
 
 
 def streamed(file: IO[bytes], media_type: str) -> Stream:

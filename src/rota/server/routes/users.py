@@ -17,7 +17,8 @@ from rota.wire import api
 async def name_caller(request: Call) -> api.Identity:
     """The user or node that the credential stands for."""
     caller = caller_of(request)
-    return api.Identity(caller.node or caller.user, caller.is_admin, PROTOCOL)
+    sends_mail = bool(service_of(request.app.state).writer.settings.mail)
+    return api.Identity(caller.node or caller.user, caller.is_admin, PROTOCOL, sends_mail)
 
 
 @get("/users", allows=USERS)

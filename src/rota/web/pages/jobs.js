@@ -1,10 +1,10 @@
 import { useLive } from "../api.js";
 import * as format from "../format.js";
-import { Badge, Card, Choices, Empty, JobLink, Page, Pending, Progress, Reason, Search, Table, html } from "../parts.js";
+import { Card, Choices, Empty, JobLink, JobState, Page, Pending, Progress, Reason, Search, Table, html } from "../parts.js";
 import { caller, here } from "../state.js";
 
 const PAGE = 50;
-const STATES = { "": "All", running: "Running", waiting: "Waiting", failed: "Failed", succeeded: "Succeeded", cancelled: "Cancelled" };
+const STATES = { "": "All", running: "Running", waiting: "Waiting", failing: "Failing", failed: "Failed", succeeded: "Succeeded", cancelled: "Cancelled" };
 
 export function outlook(job) {
   if (job.ended_at && job.undelivered_files) return `${format.counted(job.undelivered_files, "file")} not yet delivered`;
@@ -15,9 +15,8 @@ export function outlook(job) {
 }
 
 const COLUMNS = [
-  ["Job", (job) => html`<${JobLink} job=${job} />`],
   ["Owner", (job) => html`<a class="quiet" href=${here({ user: job.owner, before: null })}>${job.owner}</a>`, "wide"],
-  ["State", (job) => html`<${Badge} state=${job.state} />`],
+  ["State", (job) => html`<${JobState} job=${job} />`],
   ["Tasks", (job) => html`<${Progress} tasks=${job.tasks} />`],
   ["Outlook", (job) => html`<${Reason} text=${outlook(job)} />`, "prose wide"],
   ["Each task", (job) => format.request(job.request), "faint wide"],
@@ -25,8 +24,11 @@ const COLUMNS = [
 ];
 
 export function Jobs({ query: { q, state = "", user = "", before } }) {
-  const states = state === "waiting" ? ["waiting", "held"] : state;
-  const { data, error } = useLive("/jobs", { search: q?.trim(), states, user, before, limit: PAGE + 1 });
+  const failing = state === "failing" || null;
+  const states = failing ? ["waiting", "held", "running"] : state === "waiting" ? ["waiting", "held"] : state;
+  const { data, error } = useLive("/jobs", { search: q?.trim(), states, failing, user, before, limit: PAGE + 1 });
+  const [, id, task] = q?.trim().match(/^(\d+)\.(\d+)$/) ?? [];
+  const columns = [["Job", (job) => html`<${JobLink} job=${job} task=${job.id === Number(id) ? task : null} />`], ...COLUMNS];
   const owners = { "": "Everyone", [caller.get().name]: "Mine", ...(user && user !== caller.get().name && { [user]: user }) };
   const empty =
     q || state || user || before
@@ -35,12 +37,12 @@ export function Jobs({ query: { q, state = "", user = "", before } }) {
   return html`
     <${Page} title="Jobs">
       <div class="filters">
-        <${Search} label="Search by name, owner or id" />
+        <${Search} label="Search by name, owner or id" clearing=${{ before: null }} />
         <${Choices} name="state" label="State" choices=${STATES} current=${state} clearing=${{ before: null }} />
         <${Choices} name="user" label="Owner" choices=${owners} current=${user} clearing=${{ before: null }} />
       </div>
       <${Card}>
-        ${!data ? html`<${Pending} error=${error} />` : !data.length ? empty : html`<${Table} columns=${COLUMNS} rows=${data.slice(0, PAGE)} keyOf=${(job) => job.id} />`}
+        ${!data ? html`<${Pending} error=${error} />` : !data.length ? empty : html`<${Table} columns=${columns} rows=${data.slice(0, PAGE)} keyOf=${(job) => job.id} />`}
         <footer>
           ${before && html`<a href=${here({ before: null })}>← Newest</a>`}
           ${data?.length > PAGE && html`<a class="next" href=${here({ before: data[PAGE - 1].id })}>Older →</a>`}

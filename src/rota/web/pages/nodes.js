@@ -2,7 +2,7 @@ import { Action, TaskActions, act } from "../actions.js";
 import { useLive } from "../api.js";
 import * as format from "../format.js";
 import { Badge, Bar, Card, Empty, Facts, Meter, NodeLink, Page, Pending, Reason, Search, Table, html } from "../parts.js";
-import { here, mayChange } from "../state.js";
+import { here, mayChange, question } from "../state.js";
 
 const PAGE = 100;
 const ORDER = new Intl.Collator("en", { numeric: true });
@@ -23,7 +23,7 @@ const Gpus = ({ node }) => html`
 
 function Drain({ node }) {
   if (!mayChange(node.owner)) return null;
-  return ["draining", "drained", "benched"].includes(node.state)
+  return node.drained || ["draining", "drained", "benched"].includes(node.state)
     ? html`<${Action} label="Resume" about=${node.name} run=${() => change(node, { drain: "no" }, `${node.name} takes tasks again`)} />`
     : html`<${Action} label="Drain" about=${node.name} run=${() => change(node, { drain: "gently" }, `${node.name} starts no more tasks`)} />`;
 }
@@ -52,7 +52,7 @@ export function Nodes({ query: { q = "", page = 0 } }) {
     : html`<${Empty} title="No node has joined">Run <code>rota agent</code> here, or <code>rota nodes token</code> to join another machine.<//>`;
   return html`
     <${Page} title="Nodes">
-      <div class="filters"><${Search} label="Search by name, state, label or user" /></div>
+      <div class="filters"><${Search} label="Search by name, state, label or user" clearing=${{ page: null }} /></div>
       <${Card}>
         ${!found ? html`<${Pending} error=${error} />` : !found.length ? empty : html`<${Table} columns=${COLUMNS} rows=${found.slice(first, first + PAGE)} keyOf=${(node) => node.name} />`}
         <footer>
@@ -68,7 +68,10 @@ function SetCpus({ node }) {
   function submit(event) {
     event.preventDefault();
     const cpus = event.target.elements.cpus.valueAsNumber;
-    change(node, { cpus }, cpus ? `${node.name} offers ${format.counted(cpus, "CPU")}` : `${node.name} offers what its agent does`);
+    const go = () => change(node, { cpus }, cpus ? `${node.name} offers ${format.counted(cpus, "CPU")}` : `${node.name} offers what its agent does`);
+    const text = `${node.name}'s agent offers ${format.counted(node.agent_cpus, "CPU")}. Let it run tasks for ${format.number(cpus)}?`;
+    if (cpus > node.agent_cpus) question.set({ text, label: "Set CPUs", go });
+    else go();
   }
   return html`
     <form onSubmit=${submit}>
@@ -80,6 +83,7 @@ function SetCpus({ node }) {
 
 const TASKS = [
   ["Task", (task) => html`<a class="job" href="#/jobs/${task.job}?task=${task.task}"><span class="faint">${task.job}.${task.task}</span> <bdi>${task.name}</bdi></a>`],
+  ["Values", (task) => format.values(task.parameters), "prose faint wide"],
   ["Owner", (task) => task.owner, "wide"],
   ["CPUs", (task) => task.cpus, "number wide"],
   ["GPUs", (task) => task.gpus || "", "number wide"],

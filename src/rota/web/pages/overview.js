@@ -49,9 +49,9 @@ function Tiles({ seen: { jobs, tasks, nodes, held } }) {
   const others = Object.entries(nodes).filter(([state]) => state !== "up");
   return html`
     <div class="tiles">
-      <${Tile} href="#/jobs?state=running" title="Running tasks" value=${tasks.running} note="of ${format.counted(Object.keys(held).length, "user")}" />
+      <${Tile} href="#/jobs?state=running" title="Running tasks" value=${tasks.running} note="from ${format.counted(Object.keys(held).length, "user")}" />
       <${Tile} href="#/jobs?state=waiting" title="Waiting tasks" value=${tasks.waiting} note="${format.counted(jobs.waiting + jobs.held, "job")} yet to start" />
-      <${Tile} href="#/jobs" title="Failed tasks" value=${tasks.failed} note="in unfinished jobs" />
+      <${Tile} href="#/jobs?state=failing" title="Failed tasks" value=${tasks.failed} note="in unfinished jobs" />
       <${Tile} href="#/nodes" title="Nodes up" value=${nodes.up ?? 0} alarm=${nodes.lost || nodes.silent}
         note=${others.map(([state, count]) => `${count} ${state}`).join(", ") || (nodes.up ? "all of them" : "none has joined")} />
     </div>

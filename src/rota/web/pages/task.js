@@ -1,71 +1,56 @@
-// One task: how an attempt ended, and its output as it is written.
-import { useEffect, useLayoutEffect, useRef, useState } from "../vendor/hooks.js";
+// One task: what it was given, and how an attempt ended.
+import { useEffect, useRef } from "../vendor/hooks.js";
 import { TaskActions } from "../actions.js";
-import { Refusal, repeat, request, useLive } from "../api.js";
+import { useLive } from "../api.js";
 import * as format from "../format.js";
 import { Badge, Card, Choices, Empty, Facts, NodeLink, Pending, html } from "../parts.js";
+import { replaceHere } from "../state.js";
+import { Output } from "./output.js";
 import { took } from "./tasks.js";
 
-const LINES = 1000;
-const KEPT = 400_000; // characters
-
-function append(parts, pieces, decoders) {
-  parts = [...parts];
-  for (const { stream, data } of pieces) {
-    const text = decoders[stream].decode(Uint8Array.from(atob(data), (c) => c.charCodeAt(0)), { stream: true });
-    parts.push({ stream, text: (parts.at(-1)?.stream === stream ? parts.pop().text : "").concat(text).slice(-KEPT) });
-  }
-  let room = KEPT;
-  return parts.slice(Math.max(parts.findLastIndex(({ text }) => (room -= text.length + 50) < 0), 0));
+function Given({ task }) {
+  const runs = task.command ? format.command(task.command) : task.function && `${task.function}(${format.values(task.parameters, ", ")})`;
+  const facts = {
+    Values: task.command && format.values(task.parameters),
+    Reported: format.values(task.reported) || format.plain(task.report_error ?? ""),
+    "Started after an edit of": format.plain(task.edited.join(", ")),
+  };
+  return html`${Object.values(facts).some(Boolean) && html`<${Facts} facts=${facts} />`}${runs && html`<pre class="command">${format.plain(runs)}</pre>`}`;
 }
 
-// As on a terminal, a progress bar overwrites its line.
-const settled = (text) => format.plain(text.split(/\r*\n/).map((line) => line.split("\r").findLast(Boolean) ?? "").join("\n"));
-
-function Output({ job, task, attempt, live }) {
-  const [[parts, setParts], [error, setError], box, atEnd] = [useState(null), useState(null), useRef(), useRef(true)];
+// An attempt that was chosen gives way to a new one, or its failure would stand under the new state.
+function useNewAttempts(count, chosen) {
+  const known = useRef();
   useEffect(() => {
-    const decoders = { stdout: new TextDecoder(), stderr: new TextDecoder() };
-    let [cursor, seen] = [undefined, []];
-    return repeat(async (isStopped) => {
-      try {
-        const page = await (live
-          ? request(`/jobs/${job}/output/live`, cursor ? { task, cursor } : { task, tail: LINES })
-          : request(`/jobs/${job}/output`, { task, attempt, tail: LINES }));
-        seen = append(seen, page.pieces.filter((piece) => piece.attempt === attempt), decoders);
-        cursor = page.cursor;
-        if (!isStopped()) setParts(seen);
-        return Boolean(live && cursor);
-      } catch (refusal) {
-        if (!(refusal instanceof Refusal)) return true;
-        setError(refusal.message);
-        return false;
-      }
-    }, 1000);
-  }, [live]);
-  useLayoutEffect(() => void (atEnd.current && box.current?.scrollTo(0, box.current.scrollHeight)), [parts]);
-  if (error || !parts) return html`<${Pending} error=${error} />`;
-  if (!parts.length) return html`<${Empty} title=${live ? "No output yet" : "It wrote nothing"}>Output that a job sends to files does not show here.<//>`;
-  const follow = ({ target }) => (atEnd.current = target.scrollHeight - target.scrollTop - target.clientHeight < 30);
-  return html`<pre class="log" role="log" aria-label="Output" aria-live="off" tabindex="0" ref=${box} onScroll=${follow}>${parts.map(
-    ({ stream, text }) => html`<span class=${stream}>${settled(text)}</span>`,
-  )}</pre>`;
+    if (chosen && count > known.current) replaceHere({ attempt: null });
+    known.current = count;
+  }, [count]);
 }
 
 export function Task({ job, number, query, pace }) {
-  const { data: task, error } = useLive(`/jobs/${job.id}/tasks/${/^\d+$/.test(number) ? number : 0}`, {}, pace);
+  const isNumber = /^\d{1,15}$/.test(number);
+  const { data: task, error } = useLive(isNumber && `/jobs/${job.id}/tasks/${number}`, {}, pace);
   const anchor = useRef();
   useEffect(() => void (query.task && anchor.current?.parentNode.scrollIntoView({ block: "nearest" })), [query.task, Boolean(task)]);
+  useNewAttempts(task?.attempts.length, query.attempt);
   const title = `Task ${job.id}.${number}`;
-  if (!task) return html`<${Card} title=${title}><${Pending} error=${error} /><//>`;
+  if (!task) return html`<${Card} title=${title}><${Pending} error=${isNumber ? error : `job ${job.id} has no task ${number}`} /><//>`;
   const shown = task.attempts.find(({ attempt }) => String(attempt) === query.attempt) ?? task.attempts.at(-1);
   const attempts = Object.fromEntries(task.attempts.slice(-8).map(({ attempt }) => [attempt, `Attempt ${attempt}`]));
   const aside = html`
     ${task.attempts.length > 1 && html`<${Choices} name="attempt" label="Attempt" choices=${attempts} current=${String(shown.attempt)} clearing=${{ task: number }} />`}
     <${Badge} state=${task.state} />
-    ${job.tasks.total > 1 && html`<${TaskActions} job=${job.id} owner=${job.owner} task=${task.task} state=${task.state} />`}
+    ${job.tasks.total > 1 && job.can_run && html`<${TaskActions} job=${job.id} owner=${job.owner} task=${task.task} state=${task.state} />`}
   `;
-  if (!shown) return html`<${Card} title=${title} aside=${aside}><${Empty} title="It has not started">Its output will show here as it is written.<//><//>`;
+  if (!shown) {
+    const why = task.message ? format.sentence(task.message) : !task.cached && "Its output will show here as it is written.";
+    return html`
+      <${Card} title=${title} aside=${aside}>
+        <div ref=${anchor}><${Given} task=${task} /></div>
+        <${Empty} title=${task.cached ? "Its result came from the cache" : "It has not started"}>${why}<//>
+      <//>
+    `;
+  }
   const facts = {
     Node: html`<${NodeLink} name=${shown.node} />`,
     Started: format.clock(shown.started_at),
@@ -73,13 +58,16 @@ export function Task({ job, number, query, pace }) {
     "CPU time": shown.cpu_s !== null && format.duration(shown.cpu_s),
     "Peak memory": shown.peak_memory_bytes > 0 && format.size(shown.peak_memory_bytes),
   };
+  const isEarlier = shown !== task.attempts.at(-1) || (shown.cause && !format.isFinished(task.state));
+  const since = isEarlier && `This is attempt ${shown.attempt}, an earlier one. `;
   return html`
     <${Card} title=${title} aside=${aside}>
       <div ref=${anchor}><${Facts} facts=${facts} /></div>
-      ${shown.cause && shown.cause !== "success" && html`<p class="verdict">${format.plain(shown.message)}</p>`}
+      <${Given} task=${task} />
+      ${shown.cause && shown.cause !== "success" && html`<p class="verdict">${since}${format.plain(shown.message)}</p>`}
       ${job.private
         ? html`<${Empty} title="Its output is private">Only ${job.owner} and admins may read it.<//>`
-        : html`<${Output} key=${shown.attempt} job=${job.id} task=${task.task} attempt=${shown.attempt} live=${!shown.cause} />`}
+        : html`<${Output} key=${shown.attempt} job=${job.id} task=${task.task} attempt=${shown.attempt} live=${!shown.cause} files=${task.output_files} />`}
     <//>
   `;
 }

@@ -1,5 +1,4 @@
 // A page of a job's tasks, beside the one that is chosen.
-import { useRef } from "../vendor/hooks.js";
 import { useLive } from "../api.js";
 import * as format from "../format.js";
 import { Badge, Card, Choices, Empty, NodeLink, Pending, Table, html } from "../parts.js";
@@ -12,6 +11,7 @@ export const took = (attempt) => format.duration(attempt.wall_s ?? Math.max(form
 const COLUMNS = [
   ["Task", ({ first, last }) => html`<a href=${here({ task: first, attempt: null })}>${first}${last > first && `–${last}`}</a>`],
   ["State", (row) => html`<${Badge} state=${row.stopping ? "stopping" : row.state} />`],
+  ["Values", (row) => format.values(row.parameters), "prose faint"],
   ["Node", ({ attempt }) => attempt && html`<${NodeLink} name=${attempt.node} />`],
   ["Time", ({ attempt }) => attempt && took(attempt), "number"],
 ];
@@ -20,9 +20,8 @@ const COLUMNS = [
 export function Tasks({ job, query: { tasks: state = "", cursor, task }, pace, children }) {
   const states = state === "waiting" ? ["waiting", "held"] : state;
   const { data, error } = useLive(`/jobs/${job.id}/tasks`, { states, cursor, limit: 50 }, pace);
-  const first = useRef();
-  first.current ??= (data?.tasks.find((row) => row.state === "running") ?? data?.tasks[0])?.first;
-  if (job.tasks.total === 1) return children(first.current);
+  const first = (data?.tasks.find((row) => row.state === "running") ?? data?.tasks[0])?.first;
+  if (job.tasks.total === 1) return children(first);
   const choices = html`<${Choices} name="tasks" label="Tasks' state" choices=${STATES} current=${state} clearing=${{ cursor: null }} />`;
   return html`
     <div class="pair uneven">
@@ -31,7 +30,7 @@ export function Tasks({ job, query: { tasks: state = "", cursor, task }, pace, c
           ${!data
             ? html`<${Pending} error=${error} />`
             : data.tasks.length
-              ? html`<${Table} columns=${COLUMNS} rows=${data.tasks} keyOf=${(row) => String(row.first)} chosen=${task} />`
+              ? html`<${Table} columns=${COLUMNS.filter(([title]) => title !== "Values" || data.tasks.some((row) => format.values(row.parameters)))} rows=${data.tasks} keyOf=${(row) => String(row.first)} chosen=${task} />`
               : html`<${Empty} title="No such tasks${data.cursor ? " so far" : ""}" />`}
         </div>
         <footer>
@@ -39,7 +38,7 @@ export function Tasks({ job, query: { tasks: state = "", cursor, task }, pace, c
           ${data?.cursor && html`<a class="next" href=${here({ cursor: data.cursor })}>Next →</a>`}
         </footer>
       <//>
-      ${children(first.current)}
+      ${children(first)}
     </div>
   `;
 }

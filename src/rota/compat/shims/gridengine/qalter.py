@@ -8,7 +8,7 @@ from rota.compat.shims.gridengine import job_names
 from rota.directives import gridengine
 from rota.directives.options import Option, Said, one_of
 from rota.errors import UsageError
-from rota.model.options.table import AlterOptions
+from rota.model.options.keywords import AlterOptions
 from rota.model.text import plain
 from rota.model.views import JobView
 

@@ -1,0 +1,170 @@
+"""The key of each call of one Executor: a digest of all that decides its result, except the results that it takes.
+
+Equal calls that are submitted together are repeats of an experiment, which may be random in ways that cannot be seen.
+So the second gets what the second got last time, and not the result of the first.
+"""
+
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rota.client.cache import fingerprints, reached_modules
+from rota.client.cache.fingerprints import Fingerprint
+from rota.client.cache.reached_modules import ReachedModules
+from rota.client.executor.futures import Future
+from rota.client.notices import tell
+from rota.client.pickling.by_value import Carry
+from rota.client.pickling.call_context import CallContext
+from rota.model.jobs.submissions import Submission
+from rota.model.jobs.task_spec import Python
+from rota.model.jobs.tasks import Value
+from rota.model.version import VERSION
+
+_WITHOUT_EFFECT = ("logging", "authkey", "argv")  # on a result. They also differ from run to run
+_READING_ARGV = {"argv", "parse_args", "parse_known_args", "absl"}
+_READING_VARIABLES = {"environ", "environb", "getenv", "expandvars"}
+_OF_ONE_ATTEMPT = {"ROTA_JOB", "ROTA_TASK", "ROTA_ATTEMPT", "ROTA_NODE"}
+_RANDOM = {"random", "uuid", "secrets", "urandom", "rand", "randn", "randint", "sample", "shuffle", "rvs"}
+_FUNCTIONS_KEPT = 64
+
+
+class Callee(NamedTuple):
+    """A function, and the program's state when it was pickled."""
+
+    fingerprint: Fingerprint
+    modules: ReachedModules
+    settings: Mapping[str, bytes]
+    seeds: Mapping[str, bytes]
+
+
+@dataclass(slots=True)
+class Repeats:
+    """How many equal calls have been submitted."""
+
+    count: int = 0
+
+
+class Key(NamedTuple):
+    digest: bytes = b""  # empty for a call that must run
+    repeats: Repeats | None = (
+        None  # to set back once the program has read the result, and so may ask for it again
+    )
+
+
+class CallKeys:
+    def __init__(self, submission: Submission, hooks: object, context: CallContext, carry: Carry) -> None:
+        """`hooks` are the setup, the cleanup and their arguments."""
+        self._spec = spec = submission.spec
+        self._context = context
+        self._carry = carry
+        self._functions: dict[Value, Fingerprint] = {}
+        self._modules: ReachedModules | None = None
+        self._repeats: dict[bytes, Repeats] = {}
+        self._is_on = True
+        self._libraries = {path: reached_modules.stamp(path) for path in _library_directories()}
+        self._hooks = self._fingerprint(hooks, (), is_function=True)
+        assert isinstance(spec.program, Python)
+        files = [(file.name, file.blob) for file in spec.program.files]
+        images = submission.policy.constraints.cloud_options.images
+        self._cpus = submission.policy.request.cpus
+        self._of_job = _digest(
+            (VERSION, sys.version, spec.program.flags, _installed(self._libraries), spec.packages, images),
+            (spec.cwd, sorted(spec.env_overrides.items()), self._hooks.digest, files),
+        )
+        for requirement in spec.packages.requirements if spec.packages else ():
+            if not re.fullmatch(r"[\w.\[\], -]+===? *[\w.+!-]+", requirement):
+                self.turn_off(f"{requirement[:60]} is not pinned with ==")
+
+    def turn_off(self, because: str) -> None:
+        if self._is_on:
+            self._is_on = False
+            tell(f"from here on this Executor does not use the cache: {because}")
+
+    def callee(
+        self, function: Callable[..., Any], pickled: Value, inputs: Collection[Future[Any]]
+    ) -> Callee | None:
+        """Call this just after the function has been pickled, and the context has been looked at."""
+        if not self._is_on:
+            return None
+        if pickled not in self._functions or inputs:
+            if len(self._functions) >= _FUNCTIONS_KEPT:
+                self._functions.clear()
+            self._functions[pickled] = self._fingerprint(function, inputs, is_function=True)
+        context = self._context
+        if not self._modules or self._modules.sources is not context.sources:
+            self._modules = ReachedModules(context.sources)
+        return Callee(self._functions[pickled], self._modules, context.pickled_settings, context.chosen_seeds)
+
+    def key(
+        self, callee: Callee | None, arguments: object, inputs: Collection[Future[Any]], position: int
+    ) -> Key:
+        if not callee or not self._is_on:
+            return Key()
+        prints = callee.fingerprint, self._hooks, self._fingerprint(arguments, inputs, is_function=False)
+        words = set().union(*(each.words for each in prints))
+        reach = callee.modules.of(
+            words,
+            set().union(*(each.imports for each in prints)),
+            runs_text=any(each.runs_text for each in prints),
+            is_opaque=any(each.is_opaque for each in prints),
+        )
+
+        def mentioned(names: Collection[str]) -> list[str]:
+            return sorted(name for name in names if name in words or name in reach.words)
+
+        # A warm worker keeps what it has imported, so its results would be filed under the new version.
+        for path, stamp in (self._libraries | reach.unsent).items():
+            if reached_modules.stamp(path) != stamp:
+                self.turn_off(f"{path} has changed")
+        if not self._is_on or mentioned(_OF_ONE_ATTEMPT):
+            return Key()
+        settings = [item for item in sorted(callee.settings.items()) if item[0] not in _WITHOUT_EFFECT]
+        argv = callee.settings.get("argv") if mentioned(_READING_ARGV) else None
+        env = self._spec.env | {"ROTA_CPUS": str(self._cpus)} if mentioned(_READING_VARIABLES) else {}
+        variables = [(name, env[name]) for name in mentioned(env) if name != "_"]
+        has_generator = any(each.has_generator for each in prints)
+        draws = (sorted(callee.seeds.items()), position) if callee.seeds or has_generator else None
+        digest = _digest(
+            (self._of_job, [each.digest for each in prints], reach.digest),
+            (settings, argv, variables, draws, has_generator and self._context.salt),
+        )
+        repeats = self._repeats.setdefault(digest, Repeats())
+        repeats.count += 1
+        return Key(_digest(digest, repeats.count), None if mentioned(_RANDOM) else repeats)
+
+    def _fingerprint(
+        self, value: object, inputs: Collection[Future[Any]], *, is_function: bool
+    ) -> Fingerprint:
+        try:
+            return fingerprints.of(value, self._carry, inputs, is_function=is_function)
+        except Exception:  # as for a set whose members hold it. Such a call can run, but is like no other
+            return Fingerprint(os.urandom(32))
+
+
+def _digest(*parts: object) -> bytes:
+    return hashlib.sha256(ascii(parts).encode()).digest()
+
+
+def _library_directories() -> list[str]:
+    paths = [entry for entry in sys.path if isinstance(entry, str)]
+    libraries = [path for path in paths if path.endswith(("site-packages", "dist-packages"))]
+    return [path for path in (*libraries, os.path.join(sys.prefix, "conda-meta")) if os.path.isdir(path)]
+
+
+def _installed(directories: Collection[str]) -> list[tuple[str, int]]:
+    """Each with its time, since a package from git can be installed anew under the same version."""
+    found: list[tuple[str, int]] = []
+    for directory in directories:
+        with os.scandir(directory) as entries:
+            found += (
+                (entry.name, entry.stat(follow_symlinks=False).st_mtime_ns)
+                for entry in entries
+                if entry.name.endswith(
+                    (".dist-info", ".egg-info", ".egg", ".egg-link", ".json", ".py", ".pth")
+                )
+            )
+    return sorted(found)

@@ -1,0 +1,153 @@
+"""Which of the user's own modules a call can reach, and a digest of their text.
+
+A package counts whole, as soon as its name is a word in the call or in a module that counts. That takes in more than
+is imported, but also what is imported by a name in a string. Where code computes such a name, every module counts.
+"""
+
+import hashlib
+import os
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rota.client.cache.fingerprints import WORD
+from rota.client.files import editable_installs
+from rota.client.pickling import own_modules
+from rota.client.pickling.module_sources import names_imported
+from rota.inside.imports import Sources
+
+_IMPORTING = {"importlib", "import_module", "__import__", "runpy", "pkgutil"}
+_UNPICKLING = {"pickle", "joblib", "dill", "torch"}  # with `load`, whose file may name any module
+_RUNS_TEXT = re.compile(rb"(?<![.\w])(?:exec|eval)\(")
+
+
+class Reach(NamedTuple):
+    digest: bytes
+    words: frozenset[str]  # of those modules
+    unsent: dict[str, tuple[int, int]]  # the files that a worker reads from its disk, each with its stamp
+
+
+class _Package(NamedTuple):
+    digest: bytes
+    words: set[str]
+    imports: set[str]
+    runs_text: bool
+    unsent: dict[str, tuple[int, int]]
+
+
+class ReachedModules:
+    """For one version of the modules that go with the calls."""
+
+    def __init__(self, sources: Sources) -> None:
+        self.sources = sources
+        self._sent = defaultdict[str, dict[str, bytes | None]](dict)  # by the name at the top, and by path
+        for name, (path, text) in sources.items():
+            self._sent[name.partition(".")[0]][path] = text
+        self._places = _places()
+        self._names = self._sent.keys() | self._places.keys()
+        main_file = getattr(sys.modules.get("__main__"), "__file__", None) or ""
+        self._script = os.path.basename(main_file).removesuffix(".py")
+        self._packages: dict[str, _Package] = {}
+        self._known: dict[tuple[frozenset[str], bool], Reach] = {}
+
+    def of(self, words: set[str], imports: set[str], *, runs_text: bool, is_opaque: bool) -> Reach:
+        first = self._named(words, imports)
+        if is_opaque:
+            first |= self._names & own_modules.imported().keys()
+        question = frozenset(first), runs_text or _computes_names(words)
+        if question not in self._known:
+            self._known[question] = self._search(*question)
+        return self._known[question]
+
+    def _named(self, words: set[str], imports: set[str]) -> set[str]:
+        """The script's name is in every call, but its text matters only if it is also imported."""
+        named = self._names & words
+        return named if self._script in imports or self._script in sys.modules else named - {self._script}
+
+    def _search(self, first: frozenset[str], takes_all: bool) -> Reach:
+        reached: dict[str, _Package] = {}
+        waiting = set(first)
+        while True:
+            if takes_all:
+                waiting |= self._named(self._names, set())
+            if not (waiting := waiting - reached.keys()):
+                break
+            name = waiting.pop()
+            package = reached[name] = self._package(name)
+            waiting |= self._named(package.words, package.imports)
+            takes_all = takes_all or package.runs_text or _computes_names(package.words)
+        packages = [reached[name] for name in sorted(reached)]
+        return Reach(
+            hashlib.sha256(b"".join(package.digest for package in packages)).digest(),
+            frozenset().union(*(package.words for package in packages)),
+            {path: each for package in packages for path, each in package.unsent.items()},
+        )
+
+    def _package(self, name: str) -> _Package:
+        if name not in self._packages:
+            sent = self._sent.get(name, {})
+            on_disk = (path for place in self._places.get(name, ()) for path in _files(place, name))
+            unsent = {path: stamp(path) for path in on_disk if path not in sent}
+            texts = [text for text in sent.values() if text] + [
+                _read(path) for path in unsent if path.endswith(".py")
+            ]
+            # An unsent file counts by its time, or an edit that was later undone could have made the result.
+            digest = hashlib.sha256(repr((sorted(sent.items()), sorted(unsent.items()))).encode()).digest()
+            whole = b"\n".join(texts)
+            words = set(WORD.findall(whole.decode(errors="replace")))
+            self._packages[name] = _Package(
+                digest, words, names_imported(whole), bool(_RUNS_TEXT.search(whole)), unsent
+            )
+        return self._packages[name]
+
+
+def stamp(path: str) -> tuple[int, int]:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return 0, 0
+    return status.st_size, status.st_ctime_ns
+
+
+def _computes_names(words: set[str]) -> bool:
+    return not words.isdisjoint(_IMPORTING) or ("load" in words and not words.isdisjoint(_UNPICKLING))
+
+
+def _places() -> dict[str, list[str]]:
+    """By name, each file or directory from which a module of the user's own might be imported."""
+    directories = dict.fromkeys(os.path.realpath(entry) for entry in sys.path if isinstance(entry, str))
+    elsewhere = own_modules.imported_from_elsewhere(directories) | editable_installs.of_this_python()
+    paths = [path for directory in filter(own_modules.is_own, directories) for path in _inside(directory)]
+    places = defaultdict[str, list[str]](list)
+    for file_name, path in [*elsewhere.items(), *((os.path.basename(path), path) for path in paths)]:
+        if own_modules.is_own(path) and (path.endswith((".py", ".so")) or file_name.isidentifier()):
+            places[file_name.partition(".")[0]].append(path)
+    return places
+
+
+def _files(path: str, module: str) -> Iterator[str]:
+    """A directory that is no package may hold a million files of data, and is not searched."""
+    if path.endswith((".py", ".so")):
+        yield path
+    elif module in sys.modules or (
+        module.count(".") < 20 and os.path.isfile(os.path.join(path, "__init__.py"))
+    ):
+        for below in _inside(path):
+            yield from _files(below, f"{module}.{os.path.basename(below)}")
+
+
+def _inside(directory: str) -> list[str]:
+    try:
+        return [os.path.join(directory, name) for name in os.listdir(directory)]
+    except OSError:
+        return []
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
