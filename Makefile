@@ -9,7 +9,11 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 demo: $(VENV)/.rota
 	@export ROTA_HOME="$$(mktemp -d)" PATH="$(BIN):$$PATH"; \
 	trap 'rota down --cancel; rm -rf "$$ROTA_HOME"' EXIT; set -ex; \
-	rota run --name orbits --params examples/orbits.csv -- python examples/orbit.py {rate} {start}; \
+	rota submit --name orbits --grid rate=2.8,3.5,3.7,3.99,4.2 --grid start=0.2,0.4,1.5 \
+		-- python examples/orbit.py {rate} {start}; \
+	! rota wait orbits; \
+	rota results orbits --sort -exponent; \
+	python examples/chaos.py; \
 	python examples/chaos.py; \
 	rota ls
 

@@ -153,8 +153,8 @@ def test_a_name_with_a_number_is_a_task_unless_a_job_has_that_name(cluster):
     cluster.client.wait(sweep)
     assert cluster.rota("logs", "fit.sh.23").stdout == "23\n"
     dotted = cluster.shell("true", name="fit.sh.22")
-    assert cluster.client.resolve("fit.sh.22") == (dotted, None)
-    assert cluster.client.resolve("fit.sh.22.1") == (dotted, 1)
+    assert cluster.client.resolve("fit.sh.22") == (dotted, None, None)
+    assert cluster.client.resolve("fit.sh.22.1") == (dotted, 1, None)
     with pytest.raises(rota.NotFoundError, match="has no task 24"):
         cluster.client.task("fit.sh.24")
     with pytest.raises(rota.NotFoundError, match=r"no job named fat\.3 or fat"):
@@ -199,7 +199,7 @@ def test_bash_completes_commands_and_jobs_without_starting_a_cluster(cluster, fr
         return [line.split(",")[1] for line in cluster.rota(env=env).stdout.split()]
 
     assert "complete " in cluster.rota("completion", "bash").stdout
-    assert complete(cluster, "re") == ["retry", "requeue", "release", "renew"]
+    assert complete(cluster, "re") == ["results", "retry", "requeue", "release", "renew"]
     assert complete(cluster, "run --arr") == ["--array"]
     cluster.shell("true", name="zebra")
     assert complete(cluster, "logs ze") == ["zebra"]

@@ -18,7 +18,7 @@ from support.clusters import ROTA, alive, gate, lines, pids, until
 def test_run_passes_on_both_streams_and_the_exit_code(cluster):
     done = cluster.rota("run", "--", "sh", "-c", r"printf 'a\377'; echo b >&2; exit 3", status=3, text=False)
     assert done.stdout == b"a\xff"
-    assert re.fullmatch(rb"b\nrota: job \d+ failed: exit code 3\n", done.stderr)
+    assert re.fullmatch(rb"b\nrota: job \d+ failed: exit code 3: b\n", done.stderr)
 
 
 @pytest.mark.parametrize(
@@ -65,8 +65,8 @@ def test_failures_are_grouped_by_cause(cluster):
     code = "case {} in 3) kill -9 $$;; 1?) exit 4;; esac"
     said = cluster.rota("run", "--array", "1-20", "--", "sh", "-c", code, status=1).stderr
     assert "9 succeeded, 11 failed" in said
-    assert re.search(r"10 failed +exit code 4 +tasks 10, 11,", said)
-    assert re.search(r"1 failed +signal 9 \(SIGKILL\) +task 3\n", said)
+    assert re.search(r"10 failed +exit code 4\s+tasks 10, 11,", said)
+    assert re.search(r"1 failed +signal 9 \(SIGKILL\)\s+task 3\n", said)
 
 
 def test_a_task_gets_the_submitters_directory_and_environment_and_the_nodes_facts(cluster):
@@ -206,7 +206,7 @@ def test_dry_run_needs_no_cluster(fresh):
         ("run --env NO_SUCH_VARIABLE -- true", "gives no value"),
         ("run --env =x -- true", "cannot be the name"),
         ("run --after 1:maybe -- true", "no way for a job to end"),
-        ("run --array 1 --each grid.csv -- true", "only one of"),
+        ("run --array 1 --each grid.csv -- true", "neither --array"),
         ("run --each - -- echo {}", "no rows"),
         ("run --params grid.csv -- echo {sead}", "did you mean {seed}"),
         ("run --stdout {tsak}.out -- true", "did you mean {task}"),

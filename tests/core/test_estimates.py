@@ -21,9 +21,29 @@ def test_every_blocker_is_given_with_its_numbers(core):
     assert [blocker.message for blocker in core.why(job).blockers] == [
         "waits for job 1 to succeed",
         "ada may have 4 CPUs, has 3, and needs 2 more",
-        "needs 2 CPUs; n1 has 1 CPU free",
-        "needs 8G of memory; n1 has 4G of memory free",
+        "needs 2 CPUs; n1 has 1 CPU free; job 1 holds the rest",
+        "needs 8G of memory; n1 has 4G of memory free; job 1 holds the rest",
     ]
+
+
+def test_a_job_that_has_become_too_large_for_every_node_is_told_what_would_help(core):
+    core.join("n2", cpus=2)
+    core.submit(cpus=3)
+    ahead, job = core.submit(cpus=3), core.submit(cpus=4)
+    core.join(cpus=3, memory_bytes=16 << 30)
+    why = core.why(job)
+    assert [blocker.message for blocker in why.blockers] == [
+        "needs 4 CPUs, and no node is large enough: n1 comes closest, with 3 CPUs"
+    ]
+    assert f"`rota alter {job} --cpus 3`" in why.advice[0] and "priority" not in str(why.advice)
+    assert "job 1 holds the rest" in core.why(ahead).blockers[0].message
+
+
+def test_a_priority_is_advised_for_want_of_cpus_and_never_of_memory(core):
+    core.submit(cpus=3, memory_bytes=12 << 30)
+    core.submit(cpus=2)
+    assert "--priority" in str(core.why(core.submit(cpus=2)).advice)
+    assert "--priority" not in str(core.why(core.submit(cpus=2, memory_bytes=8 << 30)).advice)
 
 
 def test_the_estimate_plays_the_jobs_ahead_forward_and_comes_true(core):

@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from rota import RefusedError
+from rota.core.inputs.slots import TasksEnded
 from rota.core.jobs import attempts, cancellation, lifecycle, retries
 from rota.core.nodes import membership, unbooked_memory
 from rota.model.cluster.nodes import Drain, Grant
@@ -121,7 +122,9 @@ def a_runner_reports(core, dice, said):
             [SUCCESS] * 5
             + [FAILURE, Ending(Cause.OUT_OF_MEMORY), Ending(Cause.CANCELLED), Ending(Cause.SIGNAL, signal=9)]
         )
-        reports = [(attempts.ended, (batch, span.start, ending, usage, [], now))] * 4
+        reports = [
+            (attempts.ended, (TasksEnded(slot.record.id, batch, span.start, ending, usage, []), now))
+        ] * 4
         reports += [
             (attempts.started, (batch, span.start, 1)),
             (attempts.returned, (batch, dice.choice(span))),

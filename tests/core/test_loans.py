@@ -33,7 +33,7 @@ def test_only_a_waiting_task_lends_and_only_to_its_own(core):
     assert core.running() == [parents] * 2
     core.wait(first, child)
     assert core.running() == [parents, parents, child]
-    assert str(core.reason(stranger)) == "needs 1 CPU; n1 has 0 CPUs free"
+    assert str(core.reason(stranger)).startswith("needs 1 CPU; n1 has 0 CPUs free;")
     assert core.cluster.user("ada").held["default"].cpus == 2
 
 
@@ -210,7 +210,10 @@ def test_a_limit_on_gpus_that_the_waiting_task_fills_is_named(core):
 def test_memory_that_a_working_task_holds_is_an_ordinary_wait(core):
     core.submit(memory_bytes=6)
     [top] = core.slots(core.submit())
-    assert str(core.reason(nest(core, top, memory_bytes=4))) == "needs 4B of memory; n1 has 2B of memory free"
+    assert (
+        str(core.reason(nest(core, top, memory_bytes=4)))
+        == "needs 4B of memory; n1 has 2B of memory free; job 2 holds the rest"
+    )
 
 
 @pytest.mark.parametrize("seed", seeds(1, 4))

@@ -30,7 +30,9 @@ def test_a_booking_waits_for_memory_that_is_used_and_starts_when_it_is_given_bac
 
 def test_a_task_does_not_start_where_it_would_be_stopped_at_once(core):
     booked, unbooked = core.submit(memory_bytes=8 * G), core.submit()
-    assert core.reason(unbooked) == reasons.NoCapacity("memory_bytes", 128 << 20, 0, "n1", is_guess=True)
+    assert core.reason(unbooked) == reasons.NoCapacity(
+        "memory_bytes", 128 << 20, 0, "n1", is_guess=True, holders=(1,)
+    )
     core.finish(booked)
     assert core.running() == [unbooked]
 

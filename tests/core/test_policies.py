@@ -235,7 +235,9 @@ def test_an_exclusive_job_waits_for_an_empty_node_and_keeps_it_alone(core):
     )
     assert core.reason(alone) == reasons.NotEmpty("n1", 1)
     core.finish(first)
-    assert core.running() == [alone] and core.reason(later) == reasons.NoCapacity("cpus", 1, 0, "n1")
+    assert core.running() == [alone] and core.reason(later) == reasons.NoCapacity(
+        "cpus", 1, 0, "n1", holders=(alone,)
+    )
 
 
 def test_a_job_at_a_limit_reserves_nothing_and_a_lowered_limit_shrinks_a_sweep(core):

@@ -108,7 +108,7 @@ def test_a_warm_slot_gives_way_only_where_that_frees_enough(core):
     core.end(*core.slots(warm))
     wide = core.submit(cpus=2)
     assert not core.slots(warm)[0].record.closing
-    assert core.reason(wide) == reasons.NoCapacity("cpus", 2, 0, "n1")
+    assert core.reason(wide) == reasons.NoCapacity("cpus", 2, 0, "n1", holders=(1, 2))
     core.end(*core.slots(busy))
     core.close_slots()
     core.close_slots()

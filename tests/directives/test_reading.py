@@ -140,12 +140,12 @@ def test_what_cannot_be_honoured_is_refused_with_its_line(text, words):
 
 
 def test_what_has_no_effect_is_noted_once_and_what_is_ignored_is_warned_of():
-    text = "#SBATCH --mail-type=END -A $ACCOUNT --mail-type=FAIL\n#SBTACH -c 3\nset -e\n#SBATCH -c 4"
+    text = "#SBATCH --mail-type=END -A $ACCOUNT --mail-type=FAIL,TIME_LIMIT_90\n#SBTACH -c 3\nset -e\n#SBATCH -c 4"
     assert request(text)[0] == 1
     assert draft(text).meaning.notes == [
         "job.sh, line 3 is ignored: #SBTACH is not #SBATCH",
         "job.sh, line 5 is ignored: #SBATCH comes after the first command, which is on line 4",
-        "without effect here: --mail-type, -A",
+        "without effect here: --mail-type TIME_LIMIT_90, -A",
     ]
 
 

@@ -218,8 +218,8 @@ def test_the_servers_refusal_names_the_line(cluster):
 
 
 def test_run_shows_the_output_unless_the_script_names_a_file(cluster):
-    done = cluster.rota("run", cluster.script("#SBATCH --mail-type=END\necho out; echo err >&2", "job.sh"))
-    assert (done.stdout, done.stderr) == ("out\n", "rota: without effect here: --mail-type\nerr\n")
+    done = cluster.rota("run", cluster.script("#SBATCH --wckey=x\necho out; echo err >&2", "job.sh"))
+    assert (done.stdout, done.stderr) == ("out\n", "rota: without effect here: --wckey\nerr\n")
     assert os.listdir(cluster.cwd) == ["job.sh"]
 
 

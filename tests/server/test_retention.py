@@ -68,7 +68,7 @@ def test_rm_deletes_what_is_kept_of_finished_jobs_and_leaves_their_usage(fresh):
     assert "several of your jobs" in fresh.rota("rm", "twice", status=1).stderr
     assert "has not finished" in fresh.rota("rm", running, status=1).stderr
     assert "only a whole job" in fresh.rota("rm", f"{new}.1", status=2).stderr
-    assert "either jobs or --older-than" in fresh.rota("rm", status=2).stderr
+    assert "no job is given" in fresh.rota("rm", status=2).stderr
     assert fresh.json("rm", "--older-than", "30d") == [{"job": old, "undelivered_files": 0}]
     assert "have been deleted" in fresh.rota("logs", old, status=1).stderr
     assert fresh.client.output(new) == "new\n"

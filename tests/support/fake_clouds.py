@@ -12,6 +12,7 @@ from rota.core.autoscaler import listings, machines, pools, scaling
 from rota.core.autoscaler.cloud import instance_types
 from rota.core.fit.pool_limits import Headroom
 from rota.core.inputs.cluster import Tick
+from rota.core.inputs.slots import TasksEnded
 from rota.core.jobs import attempts
 from rota.core.nodes import membership
 from rota.core.state.clock import Now
@@ -161,7 +162,8 @@ class FakeClouds(CoreModel):
             batch, span = next(iter(slot.batches.items()))
             task_s = self.task_s[slot.record.job]
             if now.wall >= self._ends_at.setdefault((slot.record.id, batch), slot.fed_at + task_s):
-                attempts.ended(cluster, slot, batch, span.start, SUCCESS, [Usage(0, task_s)], [], now)
+                report = TasksEnded(slot.record.id, batch, span.start, SUCCESS, [Usage(0, task_s)], [])
+                attempts.ended(cluster, slot, report, now)
         self.step()
         for slot in [slot for slot in cluster.slots.values() if slot.record.closing and slot.node.connected]:
             if not slot.batches:

@@ -504,7 +504,8 @@ def test_a_private_cluster_has_its_own_cpus_and_ends_with_the_block(tmp_path):
         ({"mem": 4}, rota.UsageError, "ambiguous"),
         ({"cpus": 0.5}, rota.UsageError, "whole number"),
         ({"local": 0}, rota.UsageError, "local must be"),
-        ({"max_workers": 2}, TypeError, "no option 'max_workers'"),
+        ({"workers": 2}, TypeError, "no option 'workers'"),
+        ({"max_workers": 0}, ValueError, "greater than 0"),
         ({"local": 1, "cpus": 2}, rota.RefusedError, "no node has 2 CPUs"),
     ],
 )
@@ -533,3 +534,8 @@ def test_a_python_of_another_version_is_refused_with_both_versions(cluster, monk
         executor = cluster.executor()
     with executor, pytest.raises(rota.CallError, match=r"Python 3\.99, but .* 3\.\d+"):
         executor.submit(lambda: 1).result()
+
+
+def test_max_workers_is_the_first_argument_and_limits_how_many_calls_run_at_once(cluster):
+    with rota.Executor(1, home=cluster.home) as executor:
+        assert len(set(executor.map(lambda _: time.sleep(0.1) or os.getpid(), range(4)))) == 1

@@ -18,7 +18,7 @@ from rota.client.executor.session_state import (
 from rota.errors import RefusedError, UnreachableError
 from rota.model.jobs.job import State
 from rota.model.jobs.node_setup import Note, NoteKind
-from rota.model.jobs.task_spec import Inputs
+from rota.model.jobs.task_spec import CallTexts, Inputs
 from rota.model.jobs.tasks import NEVER_SUBMITTED, Cause, Ending, TaskId
 from rota.wire import calls
 from rota.wire.api import Problem
@@ -27,6 +27,10 @@ OPEN = calls.Accepted(open=True)
 CLOSED = calls.Accepted(open=False)
 REFUSED = calls.Accepted(open=True, refusal=Problem.of(RefusedError("the queue is closed")))
 FINISHED = calls.Finished(State.SUCCEEDED)
+
+
+def no_texts(count):
+    return CallTexts("", (), [()] * count)
 
 
 def connected(*inherited):
@@ -41,7 +45,7 @@ def submit(state, names):
 
 
 def add(first, names):
-    return calls.Add(Inputs(first, [name.encode() for name in names], b"f"))
+    return calls.Add(Inputs(first, [name.encode() for name in names], b"f", texts=no_texts(len(names))))
 
 
 def results(first, stop, cursor=1, cause=Cause.SUCCESS):
@@ -367,7 +371,9 @@ def test_a_call_is_held_back_until_the_server_has_its_input_from_another_session
     state.source_progressed("other", Progress(3))
     assert not state.can_send and not state.is_settled(mark)
     state.source_progressed("other", Progress(4))
-    assert sent(state) == [calls.Add(Inputs(1, [b"b", b"c"], b"f", depends_on={1: (TaskId(7, 3),)}))]
+    assert sent(state) == [
+        calls.Add(Inputs(1, [b"b", b"c"], b"f", depends_on={1: (TaskId(7, 3),)}, texts=no_texts(2)))
+    ]
     receive(state, OPEN)
     assert state.is_settled(mark) and state.outbox.size_bytes == 0
 

@@ -168,9 +168,10 @@ def test_a_running_call_reports_and_sends_files_before_its_result(make, two_node
     ]
 
 
-def test_reporting_outside_a_call_says_so():
+def test_outside_a_call_a_report_does_nothing_and_files_say_where_they_work():
+    assert rota.report(1) is None
     with pytest.raises(RuntimeError, match="only inside a call"):
-        rota.report(1)
+        rota.files()
 
 
 def test_files_reach_a_running_worker_and_those_of_one_call_go_with_it(make, two_nodes):

@@ -8,11 +8,12 @@ from rota.errors import UsageError
 from rota.model import input_limits
 
 _HINT = 'write a list of objects, like [{"rate": 0.1}, {"rate": 0.2}]'
-_START_OF_JSON = re.compile(r'\s*(?:\[\s*)?\{\s*"')
+_START_OF_JSON = re.compile(r"""\s*(?:\[\s*\{|\{\s*["'])""")
 _START_OF_YAML = re.compile(
     r"""(?: \s* \#[^\n]*\n )* \s* (?:
         --- \s*\n | %YAML | -[ ]+ (?: \{ | [\w"'.-]+ : \s )            # a document, or a list of mappings
       | [\w.-]+ : [ ]* (?: \[ | \r?\n [ ]* - [ ] | \r?\n [ ]+ [\w.-]+ : \s )  # a name above a list or a mapping
+      | (?: [\w.-]+ : [ ] [^\n,;\t]* (?: \n | \Z ) \s* ){2,} \Z           # nothing but names with values
     )""",
     re.VERBOSE,
 )

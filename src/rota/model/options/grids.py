@@ -78,7 +78,7 @@ def _refuse_slips(name: str, values: list[str]) -> None:
             raise UsageError(
                 f"{value[:40]} is no range", "a range has whole numbers from 0, as all beside it"
             )
-        if re.match(r"[^\s=]*\s+\w+=", value[:100]):
+        if re.match(r"[^\s=]*\s+\w+=", value[:100]) or (re.match(r"\w+=", value) and "=" not in values[0]):
             hint = f"give each name a --grid of its own; {in_quotes(name[:40], value[:40])}"
             raise UsageError(f"{value[:40]!r} seems to begin another name", hint)
     joined = ",".join(values)
