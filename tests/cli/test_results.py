@@ -315,7 +315,7 @@ def test_a_million_rows_stream_through_little_memory(fresh):
     process = fresh.spawn("results", job, "--json", stdout=subprocess.PIPE)
     most = 0
     for count, line in enumerate(process.stdout):
-        if count % 100_000 == 1:
+        if count % 100_000 == 2:
             most = max(most, psutil.Process(process.pid).memory_info().rss)
             assert json.loads(re.sub(",$", "", line))["a"] == count // 1_000 + 1
     assert count == 1_000_001 and most < 200 << 20 and server.memory_info().rss - before < 100 << 20

@@ -212,7 +212,7 @@ def test_memory_that_a_working_task_holds_is_an_ordinary_wait(core):
     [top] = core.slots(core.submit())
     assert (
         str(core.reason(nest(core, top, memory_bytes=4)))
-        == "needs 4B of memory; n1 has 2B of memory free; job 2 holds the rest"
+        == "needs 4B of memory; n1 has 2B of memory free; job 1 holds the rest"
     )
 
 

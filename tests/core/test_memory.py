@@ -22,7 +22,7 @@ def test_a_booking_waits_for_memory_that_is_used_and_starts_when_it_is_given_bac
     core.use({slot: 5 * G})
     booked = core.submit(memory_bytes=4 * G)
     assert str(core.reason(booked)) == (
-        "needs 4G of memory; n1 has 3G of memory free, as tasks without --mem take 5G"
+        "needs 4G of memory; n1 has 3G of memory free, as tasks without --mem take 5G; job 1 holds the rest"
     )
     core.use({slot: G})
     assert core.running() == [unbooked, booked]

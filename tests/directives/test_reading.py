@@ -145,7 +145,7 @@ def test_what_has_no_effect_is_noted_once_and_what_is_ignored_is_warned_of():
     assert draft(text).meaning.notes == [
         "job.sh, line 3 is ignored: #SBTACH is not #SBATCH",
         "job.sh, line 5 is ignored: #SBATCH comes after the first command, which is on line 4",
-        "without effect here: --mail-type TIME_LIMIT_90, -A",
+        "without effect here: -A, --mail-type TIME_LIMIT_90",
     ]
 
 

@@ -63,7 +63,8 @@ def test_output_that_goes_to_a_file_is_said_to(cluster, visit):
 
 
 def test_the_task_pane_stays_on_its_task_and_leaves_an_old_attempt_behind(cluster, visit):
-    code = f"echo task $ROTA_TASK; case $ROTA_TASK in 1) {gate('never')};; 2) {gate()};; esac; [ -e mended ] || exec cat no-such"
+    pause = f"case $ROTA_TASK in 1) {gate('never')};; 2) {gate()};; esac"
+    code = f"echo task $ROTA_TASK; {pause}; [ -e mended ] || exec cat no-such"
     job = cluster.shell(code, array="1-2")
     until(lambda: cluster.client.task(f"{job}.1").state == "running")
     page = visit(cluster.client, f"#/jobs/{job}")

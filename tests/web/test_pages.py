@@ -148,6 +148,7 @@ def test_actions_follow_permission(fresh, visit):
     page = visit(fresh.client, "#/nodes/n01")
     page.get_by_label("CPUs to offer").fill("6")
     press(page, "Set CPUs")
+    press(page, "Yes, set CPUs")
     expect(page.get_by_role("img", name="6 of 6")).to_be_visible()
     press(page, "Drain n01")
     until(lambda: fresh.node_state("n01") == "draining")

@@ -4,7 +4,6 @@ import json
 import random
 import sys
 
-import numpy as np
 import pytest
 
 import rota
@@ -192,55 +191,58 @@ def test_a_seed_of_the_programs_is_told_from_the_systems_entropy(seed):
 
 
 def test_repeats_of_a_random_experiment_stay_different(cluster):
-    def experiment():
-        return np.random.default_rng().random()
-
     def outcomes(count):
-        with cluster.executor(cache=True) as executor:
-            return [executor.submit(experiment).result() for _ in range(count)]
+        body = "return random.SystemRandom().random()"
+        return [value for value, _ in run(cluster, body, "import random", f"[1] * {count}")]
 
     first = outcomes(3)
     again = outcomes(4)
     assert again[:3] == first and len(set(again)) == 4
 
 
-def test_a_hit_takes_no_slot_and_is_a_task_like_any_other_and_a_failure_is_never_one(cluster):
-    def work(x):
-        with open("ran", "a") as file:
-            print(x, file=file)
-        return {"inverse": 1 / x, "data": bytes(300_000)}
+ONE_OF_TWO_FAILS = """
+import rota
 
-    def hits(**options):
-        with cluster.executor(cache=True, **options) as executor:
-            futures = [executor.submit(work, x) for x in (2, 0)]
-        assert futures[0].result()["inverse"] == 0.5 and isinstance(futures[1].exception(), ZeroDivisionError)
-        return executor.job, [future.cached for future in futures]
+def work(x):
+    with open("ran", "a") as file:
+        print(x, file=file)
+    return {"inverse": 1 / x, "data": bytes(300_000)}
+
+with rota.Executor(cache=True) as executor:
+    futures = [executor.submit(work, x) for x in (2, 0)]
+assert futures[0].result()["inverse"] == 0.5 and isinstance(futures[1].exception(), ZeroDivisionError)
+print(executor.job, *(future.cached for future in futures))
+"""
+
+
+def test_a_hit_takes_no_slot_and_is_a_task_like_any_other_and_a_failure_is_never_one(cluster):
+    def hits():
+        job, *were_cached = cluster.python(ONE_OF_TWO_FAILS).stdout.split()
+        return int(job), were_cached
 
     first, were_cached = hits()
-    assert were_cached == [False, False]
+    assert were_cached == ["False", "False"]
     second, were_cached = hits()
-    assert were_cached == [True, False] and sorted((cluster.cwd / "ran").read_text().split()) == [
-        "0",
-        "0",
-        "2",
-    ]
-    assert (
-        cluster.client.show(second).cached_tasks == 1 and cluster.client.results(second)[0]["inverse"] == 0.5
-    )
+    assert were_cached == ["True", "False"]
+    assert sorted((cluster.cwd / "ran").read_text().split()) == ["0", "0", "2"]
+    assert cluster.client.show(second).cached_tasks == 1
+    assert cluster.client.results(second)[0]["inverse"] == 0.5
     cluster.client.rm(first)
     with rota.Executor.attach(second, home=cluster.home) as attached:
         assert len(attached.futures[0].result()["data"]) == 300_000 and attached.futures[0].cached
     cluster.client.rm(second)
-    assert hits()[1] == [False, False]
+    assert hits()[1] == ["False", "False"]
 
 
 def test_a_result_that_has_been_read_can_be_asked_for_again(cluster):
-    with cluster.executor(cache=True, env={"TEST": "again"}) as executor:
-        futures = []
-        for _ in range(2):
-            futures.append(executor.submit(pow, 2, 10))
-            assert futures[-1].result() == 1_024
-    assert [future.cached for future in futures] == [False, True]
+    after_the_first = "[executor.submit(work, 10).result() // 1_024 * 10]"
+    assert run(cluster, "return 2 ** x", arguments=after_the_first) == [(1_024, True)]
+
+
+def test_code_that_reads_its_jobs_number_is_not_cached_and_the_user_is_told(cluster):
+    program = PROGRAM.format(body="return os.environ['ROTA_JOB']", top="", arguments="[1, 2]", options="")
+    assert cluster.python(program).stderr.count("may read $ROTA_JOB") == 1
+    assert "true" not in cluster.python(program).stdout
 
 
 @pytest.mark.slow

@@ -50,9 +50,8 @@ class Repeats:
 
 class Key(NamedTuple):
     digest: bytes = b""  # empty for a call that must run
-    repeats: Repeats | None = (
-        None  # to set back once the program has read the result, and so may ask for it again
-    )
+    # To set back once the program has read the result, and so may ask for it again.
+    repeats: Repeats | None = None
 
 
 class CallKeys:
@@ -120,11 +119,14 @@ class CallKeys:
         for path, stamp in (self._libraries | reach.unsent).items():
             if reached_modules.stamp(path) != stamp:
                 self.turn_off(f"{path} has changed")
-        if not self._is_on or mentioned(_OF_ONE_ATTEMPT):
+        reads_variables = bool(mentioned(_READING_VARIABLES))
+        for name in mentioned(_OF_ONE_ATTEMPT) if reads_variables else ():
+            self.turn_off(f"its code may read ${name}, which differs from run to run")
+        if not self._is_on:
             return Key()
         settings = [item for item in sorted(callee.settings.items()) if item[0] not in _WITHOUT_EFFECT]
         argv = callee.settings.get("argv") if mentioned(_READING_ARGV) else None
-        env = self._spec.env | {"ROTA_CPUS": str(self._cpus)} if mentioned(_READING_VARIABLES) else {}
+        env = self._spec.env | {"ROTA_CPUS": str(self._cpus)} if reads_variables else {}
         variables = [(name, env[name]) for name in mentioned(env) if name != "_"]
         has_generator = any(each.has_generator for each in prints)
         draws = (sorted(callee.seeds.items()), position) if callee.seeds or has_generator else None

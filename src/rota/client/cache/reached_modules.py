@@ -78,7 +78,8 @@ class ReachedModules:
             package = reached[name] = self._package(name)
             waiting |= self._named(package.words, package.imports)
             takes_all = takes_all or package.runs_text or _computes_names(package.words)
-        packages = [reached[name] for name in sorted(reached)]
+        # A name without code is that of a folder or file of data, which the first run may have made.
+        packages = [reached[name] for name in sorted(reached) if name in self._sent or reached[name].unsent]
         return Reach(
             hashlib.sha256(b"".join(package.digest for package in packages)).digest(),
             frozenset().union(*(package.words for package in packages)),

@@ -10,7 +10,6 @@ import logging
 import os
 import re
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -29,36 +28,13 @@ class Message(Struct, frozen=True):
     receipts: str | None = None  # the path of its file. With none, the URLs are only checked
 
 
-class _Complaints(logging.Handler):
-    """Apprise says why it has failed only in its log."""
-
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.of_thread = threading.local()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.of_thread.last = record.getMessage()
-
-    def why(self, url: str, otherwise: str) -> str:
-        text: str = vars(self.of_thread).pop("last", otherwise)
-        for part in re.split(r"[/:@?&=]", url.partition("://")[2]):
-            if len(part) >= _SECRET_LENGTH:
-                text = text.replace(part, "...")
-        return f"{service(url)}: {text[:200].rstrip('.')}"
-
-
-_complaints = _Complaints()
-
-
 def main() -> None:
     """Reads a list of messages, and prints for each what went wrong, or null."""
     messages = json.decode(sys.stdin.buffer.read(), type=list[Message])
     import apprise
 
-    logging.getLogger("apprise").addHandler(_complaints)
     asset = apprise.AppriseAsset(app_id="rota", app_desc="rota", http_redirects=False)
     services = [[apprise.Apprise.instantiate(url, asset=asset) for url in each.urls] for each in messages]
-    vars(_complaints.of_thread).clear()
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         troubles = list(pool.map(_deliver, messages, services))
     with contextlib.suppress(BrokenPipeError):
@@ -81,11 +57,20 @@ def _deliver(message: Message, services: list[Any]) -> str | None:
             if str(index) in done or not target:
                 continue
             # As text, so that Apprise escapes it for a service that takes markup.
-            if apprise.Apprise(target).notify(
-                message.body, message.title, body_format=apprise.NotifyFormat.TEXT
-            ):
+            result = apprise.Apprise(target).notify(
+                message.body, message.title, body_format=apprise.NotifyFormat.TEXT, log_level=logging.WARNING
+            )
+            if result:
                 print(index, file=receipts, flush=True)
                 os.fsync(receipts.fileno())
             else:
-                troubles.append(_complaints.why(url, "it did not take the message"))
+                complaints = ["it did not take the message", *(entry.message for entry in result.logs())]
+                troubles.append(f"{service(url)}: {_without_secrets(complaints[-1], url)}")
     return "; ".join(troubles) or None
+
+
+def _without_secrets(text: str, url: str) -> str:
+    for part in re.split(r"[/:@?&=]", url.partition("://")[2]):
+        if len(part) >= _SECRET_LENGTH:
+            text = text.replace(part, "...")
+    return text[:200].rstrip(".")

@@ -7,6 +7,7 @@ signature.
 import random
 from collections.abc import Callable, Collection
 from functools import cache
+from typing import NamedTuple
 
 from rota.model.jobs.arrays import Numbering
 from rota.model.jobs.job import Job
@@ -26,6 +27,11 @@ _CHANCE = 0.05
 _MOST_SHARED = 3
 
 _Values = dict[str, Scalar]
+
+
+class _Ended(NamedTuple):
+    values: _Values
+    succeeded: bool
 
 
 def of(store: Store, job: Job, spec: TaskSpec) -> list[FailureGroup]:
@@ -49,9 +55,7 @@ def of(store: Store, job: Job, spec: TaskSpec) -> list[FailureGroup]:
     return groups[::-1]
 
 
-def _shared(
-    group: Collection[int], values: TaskValues, finished: Callable[[], dict[int, _Values]]
-) -> _Values:
+def _shared(group: Collection[int], values: TaskValues, finished: Callable[[], dict[int, _Ended]]) -> _Values:
     """The values that all its tasks have, if that sets them apart from the other tasks that have ended."""
     common: _Values | None = None
     for position in group:
@@ -60,33 +64,42 @@ def _shared(
         if not common:
             return {}
     assert common
-    others = [own for position, own in finished().items() if position not in group]
+    others = [task for position, task in finished().items() if position not in group]
+    # A task that has the same values may have failed earlier, for another reason.
+    return _telling(common, len(group), [task.values for task in others]) or _telling(
+        common, len(group), [task.values for task in others if task.succeeded]
+    )
+
+
+def _telling(common: _Values, failed: int, others: list[_Values]) -> _Values:
+    """The fewest of `common` that set the failed tasks apart from `others`."""
     chosen: _Values = {}
     alike = others
     while alike and len(chosen) < _MOST_SHARED:
         having = {item: [own for own in alike if item in own.items()] for item in common.items()}
         best = min(having, key=lambda item: len(having[item]))
         # Once chance is ruled out, a further value must leave no other task like them.
-        is_needless = chosen and having[best] and _is_no_chance(len(group), len(alike), len(others))
+        is_needless = chosen and having[best] and _is_no_chance(failed, len(alike), len(others))
         if len(having[best]) == len(alike) or is_needless:
             break
         chosen[best[0]] = best[1]
         alike = having[best]
-    return chosen if not alike or _is_no_chance(len(group), len(alike), len(others)) else {}
+    return chosen if not alike or _is_no_chance(failed, len(alike), len(others)) else {}
 
 
 def _is_no_chance(failed: int, alike: int, others: int) -> bool:
     return ((alike + 1) / (others + 1)) ** (failed - 1) < _CHANCE
 
 
-def _sample_of_finished(store: Store, job: Job, values: TaskValues) -> dict[int, _Values]:
+def _sample_of_finished(store: Store, job: Job, values: TaskValues) -> dict[int, _Ended]:
     """At random, since evenly spaced tasks of a grid can all have the same value. Every request gets the same."""
     stop = job.tasks.total
     if stop > _COMPARED:  # a large job may have only begun
         stop = min(stop, max(2 * job.tasks.finished, _COMPARED))
     positions = sorted(random.Random(job.id).sample(range(stop), min(stop, _COMPARED)))
+    phases = {at: store.records.runs(job.id, at, at + 1)[0][1].phase for at in positions}
     return {
-        position: values.of(position).parameters
-        for position in positions
-        if store.records.runs(job.id, position, position + 1)[0][1].phase in (Phase.SUCCEEDED, Phase.FAILED)
+        position: _Ended(values.of(position).parameters, phase is Phase.SUCCEEDED)
+        for position, phase in phases.items()
+        if phase in (Phase.SUCCEEDED, Phase.FAILED)
     }
