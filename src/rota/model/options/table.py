@@ -191,7 +191,7 @@ _NOTIFICATIONS = [
     Option(
         "notify_on",
         kinds.NOTIFY_ON,
-        "When to send one: begin, end or failure.  [default: end]",
+        "When to send one: begin, end or failure. By default, at the end.",
         "policy.notify_on",
         fixed=_TELLS,
     ),
