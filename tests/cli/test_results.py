@@ -140,6 +140,13 @@ def test_jobs_are_chosen_by_pattern_state_and_user_and_never_anothers_unasked(fr
     ]
 
 
+def test_a_job_counts_as_held_while_its_last_tasks_run(cluster):
+    job = cluster.shell(gate(), array="1-2", max_running=1)
+    until(lambda: cluster.client.show(job).tasks.running)
+    cluster.client.hold(job)
+    assert f"released job {job}" in cluster.rota("release", "--state", "held").stderr
+
+
 def test_ls_has_nodes_cpus_and_priority(cluster):
     job = cluster.shell(gate(), array="1-3", priority=7)
     until(lambda: cluster.client.show(job).tasks.running == 2)

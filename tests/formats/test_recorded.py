@@ -58,6 +58,8 @@ def test_the_database_opens_and_the_runners_directory_is_adopted(recorded, fresh
         [2],
         "out1\nout2\nout3\n",
     )
+    assert [row["state"] for row in client.results(sweep)] == ["succeeded", "failed", "succeeded"]
+    assert len(client.results(calls)) == 3
     with rota.Executor.attach(calls.id, home=fresh.home, trust=True) as executor:
         assert [future.result() for future in executor.futures] == [1, 2, 3]
     assert (script.state, script.request.time_s, script.batch_compat.dialect) == ("held", 300, "slurm")

@@ -163,3 +163,7 @@ def test_other_schedulers_options_send_mail_where_it_is_set_up(fresh):
         ("bob@lab.example", "failed"),
     ]
     assert fresh.client.settings()["mail"] == "(hidden)"
+
+
+def test_a_time_to_notify_without_anybody_to_notify_is_told(cluster):
+    assert "no --notify or --mail" in cluster.rota("submit", "--notify-on", "end", "--", "true").stderr

@@ -42,10 +42,12 @@ def test_after_a_week_only_what_was_received_or_can_be_made_again_is_gone(fresh,
     for job in jobs.values():
         fresh.client.wait(fresh.client.release(job))
     assert [size for size in blob_sizes(fresh) if size] == [1, 2, 3, 4]
+    table = fresh.client.results("calls")
     age(fresh, 400)
     fresh.client.ls()
     until(lambda: [size for size in blob_sizes(fresh) if size] == [2, 4])
     assert fresh.client.output("calls") == "said\n"
+    assert fresh.client.results("calls") == table and "data" in table[0]
     with rota.Executor.attach("calls", home=fresh.home) as executor:
         assert executor.futures[0].result() == bytes(2_000_000)
         with pytest.raises(rota.RotaError, match="environment has been deleted"):

@@ -3,8 +3,6 @@
 const NATURAL = new Intl.Collator("en", { numeric: true, sensitivity: "base" });
 const NUMBER = /^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|Infinity)$/i;
 const TESTS = {
-  "=": (order) => order === 0,
-  "!=": (order) => order !== 0,
   "<": (order) => order < 0,
   "<=": (order) => order <= 0,
   ">": (order) => order > 0,
@@ -36,15 +34,25 @@ export function sorted(rows, columns, sort) {
 }
 
 // Each word is a comparison with a column, or else a part of any cell.
-export function matches(filter, columns) {
+function termsOf(filter, columns) {
   const words = filter.replace(/\s*([<>!]?=|[<>])\s*/g, "$1").toLowerCase().split(/\s+/).filter(Boolean);
-  const tests = words.map((word) => {
+  return words.map((word) => {
     const [, name, sign, wanted] = word.match(/^(.+?)([<>!]?=|[<>])(.*)$/) ?? [];
-    const index = columns.findIndex((column) => column.name.toLowerCase() === name);
+    return { word, name, sign, wanted, index: columns.findIndex((column) => column.name.toLowerCase() === name) };
+  });
+}
+
+export const unknownColumn = (filter, columns) => termsOf(filter, columns).find(({ name, index }) => name && index < 0)?.name;
+
+export function matches(filter, columns) {
+  const tests = termsOf(filter, columns).map(({ word, sign, wanted, index }) => {
     if (index < 0) return (cells) => cells.some((cell) => cell !== null && String(cell).toLowerCase().includes(word));
     if (!wanted) return () => true; // it is still being typed
-    const isComparable = (cell) => sign.endsWith("!=") || rankOf(cell) === rankOf(wanted) || sign === "=";
-    return (cells) => isComparable(cells[index]) && TESTS[sign](compare(cells[index] ?? "", wanted));
+    if (sign === "=" || sign === "!=") {
+      const choices = [wanted, ...wanted.split(",").filter(Boolean)];
+      return (cells) => choices.some((each) => compare(cells[index] ?? "", each) === 0) === (sign === "=");
+    }
+    return (cells) => rankOf(cells[index]) === rankOf(wanted) && TESTS[sign](compare(cells[index], wanted));
   });
   return (cells) => tests.every((test) => test(cells));
 }

@@ -42,6 +42,34 @@ def test_an_edit_of_a_module_that_is_imported_indirectly_is_a_miss_and_any_other
     assert run(cluster, body) == [(3, False)]
 
 
+def test_an_edit_of_a_module_that_only_the_script_uses_is_a_hit(cluster):
+    for colour, was_cached in (("red", False), ("blue", True)):
+        cluster.script(f"import os\nSIZE = (4, 3)\ndef draw():\n    print({colour!r})", "plotting.py")
+        assert run(cluster, "return x", top="import plotting") == [(1, was_cached)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("top", "body", "helper"),
+    [
+        ("", "sys.path.insert(0, 'src'); import hidden; return hidden.RATE", ""),
+        ("", "import helper; return helper.RATE", "import sys\nsys.path += ['src']\nfrom hidden import RATE"),
+        (
+            "import helper",
+            "return helper.f()",
+            "import sys\ndef f():\n    sys.path.append('src')\n    import hidden\n    return hidden.RATE",
+        ),
+    ],
+)
+def test_code_that_changes_sys_path_in_the_worker_gets_no_stale_hit(cluster, top, body, helper):
+    (cluster.cwd / "src").mkdir()
+    cluster.script(helper, "helper.py")
+    for rate in (1, 22):
+        cluster.script(f"RATE = {rate}", "src/hidden.py")
+        done = cluster.python(PROGRAM.format(body=body, top=top, arguments="[1]", options=""))
+        assert json.loads(done.stdout) == [[rate, False]] and "changes sys.path" in done.stderr
+
+
 SCRIPT_WITH_CLASSES = """
 import dataclasses, enum, functools
 import numpy as np
@@ -100,6 +128,40 @@ CHANGES = {
     "a helper": lambda value: {"body": "return helper()", "top": f"def helper(): return {value}"},
     "a method": lambda value: {"body": "return A().f()", "top": f"class A:\n    def f(self): return {value}"},
     "a variable": lambda value: {"body": "return int(os.environ['RATE'])", "env": {"RATE": str(value)}},
+    "a variable that a child reads": lambda value: {
+        "body": "return int(os.popen('echo $HP_RATE').read())",
+        "env": {"HP_RATE": str(value)},
+    },
+    "a variable whose name is computed": lambda value: {
+        "body": "return int(os.getenv('_'.join(['HP', 'rate'.upper()])))",
+        "env": {"HP_RATE": str(value)},
+    },
+    "the variables with a prefix": lambda value: {
+        "body": "return sum(int(v) for k, v in os.environ.items() if k.startswith('HP_'))",
+        "env": {"HP_RATE": str(value)},
+    },
+    "what a module has read as it was imported": lambda value: {
+        "body": "return config.OPTIONS.rate",
+        "top": "import config",
+        "files": {
+            "config.py": "import json, types; OPTIONS = types.SimpleNamespace(**json.load(open('c.json')))",
+            "c.json": json.dumps({"rate": value}),
+        },
+    },
+    "a module that only registers something": lambda value: {
+        "body": "return registry.RATES[0]()",
+        "top": "import registry, plugins",
+        "files": {
+            "registry.py": "RATES = []",
+            "plugins.py": "import first",
+            "first.py": f"import registry; registry.RATES.append(lambda: {value})",
+        },
+    },
+    "a module in a directory that another has added": lambda value: {
+        "body": "import paths, hidden; return hidden.f()",
+        "top": "import paths",
+        "files": {"paths.py": "import sys; sys.path.append('src')", "src/hidden.py": f"f = lambda: {value}"},
+    },
     "env=": lambda value: {
         "body": "return int(os.popen('echo $R').read())",
         "options": f", env={{'R': '{value}'}}",

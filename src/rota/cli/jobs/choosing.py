@@ -64,7 +64,9 @@ def chosen_jobs(
 
     user = filters["user"] or client.whoami()
     found = client.ls(user=user, state=filters["state"], unfinished=kind != "finished")
-    jobs = [job for job in reversed(found) if wanted(job)]
+    if kind != "finished" and "held" in ",".join(filters["state"]).lower():  # its last tasks may still run
+        found += [job for job in client.ls(user=user, state="running") if job.held]
+    jobs = [job for _, job in sorted({job.id: job for job in found}.items()) if wanted(job)]
     if not jobs:
         check_names(client, filters)
     for pattern in patterns:

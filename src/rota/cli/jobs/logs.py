@@ -69,7 +69,7 @@ def logs(
             lines.write(own)
             lines.finish()
         if target.choice and not count:
-            note(f"no such task of job {view.id} has output here")
+            note(f"no output is kept of these tasks; `rota results {view.id}` says how each has ended")
     except KeyboardInterrupt:
         note(interrupts.leave(job) if follow else "interrupted; nothing was cancelled")
         sys.exit(INTERRUPTED)

@@ -63,6 +63,8 @@ class SubmittingVerbs(WatchingVerbs, SharingVerbs):
             job = sending.send(self._connection, draft)
         if draft.submission.spec.warning:
             sending.tell_if_warned_oddly(job, draft.submission.spec.warning)
+        if draft.submission.policy.notify_on:
+            sending.tell_if_no_recipient(job, draft.submission)
         if draft.submission.spec.mail:
             sending.tell_if_no_mail(self._connection, job)
         if draft.credential_source:

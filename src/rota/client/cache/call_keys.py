@@ -8,13 +8,14 @@ import hashlib
 import os
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rota.client.cache import fingerprints, reached_modules
 from rota.client.cache.fingerprints import Fingerprint
-from rota.client.cache.reached_modules import ReachedModules
+from rota.client.cache.reached_modules import Reach, ReachedModules
 from rota.client.executor.futures import Future
 from rota.client.notices import tell
 from rota.client.pickling.by_value import Carry
@@ -69,7 +70,9 @@ class CallKeys:
         assert isinstance(spec.program, Python)
         files = [(file.name, file.blob) for file in spec.program.files]
         images = submission.policy.constraints.cloud_options.images
-        self._cpus = submission.policy.request.cpus
+        env = spec.env | {"ROTA_CPUS": str(submission.policy.request.cpus)}
+        self._plain_spellings = _by_spelling(env, is_computed=False)
+        self._spellings = _by_spelling(env, is_computed=True)
         self._of_job = _digest(
             (VERSION, sys.version, spec.program.flags, _installed(self._libraries), spec.packages, images),
             (spec.cwd, sorted(spec.env_overrides.items()), self._hooks.digest, files),
@@ -105,20 +108,12 @@ class CallKeys:
             return Key()
         prints = callee.fingerprint, self._hooks, self._fingerprint(arguments, inputs, is_function=False)
         words = set().union(*(each.words for each in prints))
-        reach = callee.modules.of(
-            words,
-            set().union(*(each.imports for each in prints)),
-            runs_text=any(each.runs_text for each in prints),
-            is_opaque=any(each.is_opaque for each in prints),
-        )
+        reach = callee.modules.of(prints)
 
         def mentioned(names: Collection[str]) -> list[str]:
             return sorted(name for name in names if name in words or name in reach.words)
 
-        # A warm worker keeps what it has imported, so its results would be filed under the new version.
-        for path, stamp in (self._libraries | reach.unsent).items():
-            if reached_modules.stamp(path) != stamp:
-                self.turn_off(f"{path} has changed")
+        self._check_imports(prints, reach)
         reads_variables = bool(mentioned(_READING_VARIABLES))
         for name in mentioned(_OF_ONE_ATTEMPT) if reads_variables else ():
             self.turn_off(f"its code may read ${name}, which differs from run to run")
@@ -126,8 +121,8 @@ class CallKeys:
             return Key()
         settings = [item for item in sorted(callee.settings.items()) if item[0] not in _WITHOUT_EFFECT]
         argv = callee.settings.get("argv") if mentioned(_READING_ARGV) else None
-        env = self._spec.env | {"ROTA_CPUS": str(self._cpus)} if reads_variables else {}
-        variables = [(name, env[name]) for name in mentioned(env) if name != "_"]
+        spellings = self._spellings if reads_variables else self._plain_spellings
+        variables = sorted({variable for word in mentioned(spellings) for variable in spellings[word]})
         has_generator = any(each.has_generator for each in prints)
         draws = (sorted(callee.seeds.items()), position) if callee.seeds or has_generator else None
         digest = _digest(
@@ -137,6 +132,17 @@ class CallKeys:
         repeats = self._repeats.setdefault(digest, Repeats())
         repeats.count += 1
         return Key(_digest(digest, repeats.count), None if mentioned(_RANDOM) else repeats)
+
+    def _check_imports(self, prints: Collection[Fingerprint], reach: Reach) -> None:
+        # A warm worker keeps what it has imported, so its results would be filed under the new version.
+        for path, stamp in (self._libraries | reach.unsent).items():
+            if reached_modules.stamp(path) != stamp:
+                self.turn_off(f"{path} has changed")
+        of_call = ["the call"] if any(each.changes_sys_path for each in prints) else []
+        for name in of_call + reach.path_changers:
+            self.turn_off(
+                f"{name} changes sys.path as it runs, which hides edits; do that at the top of the script"
+            )
 
     def _fingerprint(
         self, value: object, inputs: Collection[Future[Any]], *, is_function: bool
@@ -149,6 +155,23 @@ class CallKeys:
 
 def _digest(*parts: object) -> bytes:
     return hashlib.sha256(ascii(parts).encode()).digest()
+
+
+def _by_spelling(env: Mapping[str, str], *, is_computed: bool) -> dict[str, list[tuple[str, str]]]:
+    """The variables that a word in the code may stand for. All would be too many: some differ in each terminal.
+
+    HP_LR counts for itself and for HP_. In code that can put a name together, it also counts for HP, _LR and hp_lr.
+    """
+    found = defaultdict[str, list[tuple[str, str]]](list)
+    for name, value in env.items():
+        cuts = [index for index, letter in enumerate(name) if letter == "_" and index]
+        prefixes = [name[: cut + 1] for cut in cuts]
+        words = {name, *prefixes, *map(str.lower, prefixes)}
+        if is_computed:
+            words |= {name.lower(), *(name[:cut] for cut in cuts), *(name[cut:] for cut in cuts)}
+        for word in words - {"_"}:
+            found[word].append((name, value))
+    return dict(found)
 
 
 def _library_directories() -> list[str]:

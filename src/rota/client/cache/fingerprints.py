@@ -12,11 +12,12 @@ import types
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
-from rota.client.pickling.by_value import Carried, Carry, Pickler, names_in
+from rota.client.pickling.by_value import Call, Carried, Carry, Pickler, names_in
 from rota.client.pickling.script_definitions import ScriptPickler
-from rota.inside import definitions, generators
+from rota.inside import definitions, generators, objects
 
 WORD = re.compile(r"\w+")
 
@@ -33,7 +34,11 @@ class Fingerprint:
     digest: bytes = b""
     words: set[str] = field(default_factory=set)
     imports: set[str] = field(default_factory=set)  # the words of code that has an import statement
+    script_imports: set[str] = field(
+        default_factory=set
+    )  # the packages that a worker imports as the script did
     runs_text: bool = False  # with `exec` or `eval`
+    changes_sys_path: bool = False
     is_opaque: bool = False  # it has a file, a future or a value of `put`, in which no words can be seen
     has_generator: bool = False  # among its globals, from which each call draws differently
 
@@ -63,6 +68,13 @@ def of(
     return found
 
 
+def _may_change_sys_path(code: types.CodeType) -> bool:
+    if "path" not in code.co_names:
+        return "addsitedir" in code.co_names
+    operands = [instruction.argval for instruction in dis.get_instructions(code)]
+    return ("sys", "path") in pairwise(operands) or "addsitedir" in code.co_names
+
+
 class _Canonical(Pickler):
     def __init__(self, found: Fingerprint, places: dict[int, int], *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
@@ -79,11 +91,16 @@ class _Canonical(Pickler):
             return kind.__name__, sorted(map(self._digest_alone, value))
         if kind is types.CodeType:
             self._found.runs_text |= not {"exec", "eval"}.isdisjoint(names_in(value).globals)
+            self._found.changes_sys_path |= _may_change_sys_path(value)
             if _IMPORT_NAME in value.co_code[::2]:
                 self._found.imports.update(WORD.findall(" ".join(value.co_names)))
             return "code", *(getattr(value, name) for name in _OF_CODE)
         if kind is dict and "__firstlineno__" in value and "__module__" in value:
             return "class", *(item for item in value.items() if item[0] != "__firstlineno__")
+        if kind is Call and value.__reduce__()[0] is objects.import_all:
+            [names] = value.__reduce__()[1]
+            self._found.script_imports.update(name.partition(".")[0] for name in names)
+            return "imports", " ".join(names).encode()  # as bytes, which give no words
         if id(value) in self._places:
             self._found.is_opaque = True
             return "input", self._places[id(value)]

@@ -35,7 +35,7 @@ class Script:
     def __init__(self, texts: list[tuple[str, bytes]] | None) -> None:
         """With each text its file's name. None if there is a program, but no text of it."""
         self.may_seed = texts is None or any(SEEDING.search(text) for _, text in texts)
-        self.trees = [(name, tree) for name, text in texts or () if (tree := _parse(text))]
+        self.trees = [(name, tree) for name, text in texts or () if (tree := parse(text))]
         self._imported: dict[str, tuple[str, Path]] = {}
         self._own: list[str] = []
         changes = (change for _, tree in self.trees for change in self._changes(tree))
@@ -177,7 +177,7 @@ def top_level(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
 
 
 @functools.lru_cache(maxsize=4_096)
-def _parse(text: bytes) -> ast.Module | None:
+def parse(text: bytes) -> ast.Module | None:
     with contextlib.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python has given them once
         return ast.parse(text)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from rota.client.api import nodes, pools
 from rota.client.notices import tell
-from rota.client.submit import code_versions
+from rota.client.submit import code_versions, user_settings
 from rota.client.submit.drafts import Draft
 from rota.client.transport.connection import Connection
 from rota.errors import DirectoryNeededError, RotaError, SnapshotNeededError, TooLargeError
@@ -71,6 +71,12 @@ def tell_if_warned_oddly(job: JobView, warning: WarningSignal) -> None:
         tell(f"job {job.id} has no time limit, so it gets no warning")
     elif warning.before_s >= job.request.time_s:
         tell(f"job {job.id} asks for its warning before it has started, so it gets that in its first seconds")
+
+
+def tell_if_no_recipient(job: JobView, submission: Submission) -> None:
+    is_default = submission.policy.notify_on == user_settings.defaults().get("notify_on")
+    if not (submission.spec.notify or submission.spec.mail or is_default):
+        tell(f"job {job.id} has no --notify or --mail, so no message is sent")
 
 
 def tell_if_no_mail(connection: Connection, job: JobView) -> None:

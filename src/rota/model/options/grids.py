@@ -76,7 +76,8 @@ def _refuse_slips(name: str, values: list[str]) -> None:
     for value in values:
         if re.fullmatch(r"[-0-9.e]+\.\.[-0-9.e:]+", value[:100]) and not all(map(_NUMBERS.fullmatch, values)):
             raise UsageError(
-                f"{value[:40]} is no range", "a range has whole numbers from 0, as all beside it"
+                f"{value[:40]} is no range",
+                "a range has whole numbers from 0, like 1..20; list others, like 0,0.25,0.5",
             )
         if re.match(r"[^\s=]*\s+\w+=", value[:100]) or (re.match(r"\w+=", value) and "=" not in values[0]):
             hint = f"give each name a --grid of its own; {in_quotes(name[:40], value[:40])}"

@@ -3,7 +3,7 @@ import { useEffect, useMemo, useState } from "../vendor/hooks.js";
 import { Refusal, repeat, request } from "../api.js";
 import * as format from "../format.js";
 import { Badge, Card, Choices, Empty, Pending, Search, Table, html } from "../parts.js";
-import { cellsOf, matches, sorted } from "../rows.js";
+import { cellsOf, matches, sorted, unknownColumn } from "../rows.js";
 import { here } from "../state.js";
 import { Plot } from "./plot.js";
 
@@ -72,8 +72,9 @@ export function Results({ job, query }) {
   const columns = data.columns.map((column, index) => [
     html`<${Heading} name=${column.name} sort=${sort} />`,
     (cells) => show(cells[index], column),
-    column.is_number && index > 0 ? "number" : column.name === "error" ? "prose" : "value",
+    column.is_number && index > 0 ? "number" : "value",
   ]);
+  const unknown = unknownColumn(q, data.columns);
   const aside = html`<a href="/api/v1/jobs/${job.id}/results/csv" download>Download CSV</a>`;
   return html`
     <${Card} title="Results" aside=${aside}>
@@ -87,7 +88,7 @@ export function Results({ job, query }) {
       </p>`}
       ${rows.length
         ? html`<${Table} columns=${columns} rows=${rows.slice(first, first + PAGE)} keyOf=${(cells) => String(cells[0])} chosen=${query.task} />`
-        : html`<${Empty} title="No task matches" />`}
+        : html`<${Empty} title="No task matches">${unknown && `There is no column ${unknown}, only ${data.columns.map(({ name }) => format.plain(name)).join(", ")}.`}<//>`}
       <footer>
         ${first > 0 && html`<a href=${here({ row: Math.max(first - PAGE, 0) || null })}>← Previous</a>`}
         ${rows.length > first + PAGE && html`<a class="next" href=${here({ row: first + PAGE })}>${format.number(rows.length - first - PAGE)} more →</a>`}
