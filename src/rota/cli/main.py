@@ -154,6 +154,11 @@ def main() -> None:
 def _load_command(name: str) -> None:
     """Nothing that imports make is garbage, so the collector is spared looking at it, now and at exit."""
     gc.disable()
+    if name in ("run", "submit"):
+        from rota.client.submit import git_status
+
+        with contextlib.suppress(OSError):  # the command will say that its directory is gone
+            git_status.ask_ahead(os.getcwd())
     rota.commands.get(name)
     gc.freeze()
     gc.enable()

@@ -41,9 +41,8 @@ class Part:
 
 BLOBS = Part(job_blobs.c.blob, job_blobs.c.blob)
 DROPPED = Part(dropped.c.first, sa.cast(dropped.c.stop, sa.String))
-ARGUMENTS = Part(
-    inputs.c.stop, inputs.c.data, emptied={"data": b"", "depends_on": sa.null()}
-)  # their texts stay
+# Their texts stay.
+ARGUMENTS = Part(inputs.c.stop, inputs.c.data, emptied={"data": b"", "depends_on": sa.null()})
 # These records name rows of `files`, whose ids may be given out again. So they go first.
 LANDED = Part(landed.c.place, landed.c.record)
 RECEIVED = Delivery.DELIVERED, Delivery.COPIED, Delivery.INTERNAL

@@ -163,9 +163,8 @@ class Files:
 
     def undelivered_paths(self, job: int, most: int) -> list[str]:
         rows = map(_row, islice(self._db.stream(_FIRST_UNDELIVERED, of=job, after=0), most))
-        pending = (
-            row for row in rows if row.state is Delivery.PENDING
-        )  # of the others, some files have landed
+        # Of the others, some files have landed.
+        pending = (row for row in rows if row.state is Delivery.PENDING)
         paths = dict.fromkeys(
             entry.path for row in pending for entry in row.entries[:most] if not entry.is_directory
         )

@@ -34,9 +34,7 @@ class Fingerprint:
     digest: bytes = b""
     words: set[str] = field(default_factory=set)
     imports: set[str] = field(default_factory=set)  # the words of code that has an import statement
-    script_imports: set[str] = field(
-        default_factory=set
-    )  # the packages that a worker imports as the script did
+    script_imports: set[str] = field(default_factory=set)  # which a worker repeats
     runs_text: bool = False  # with `exec` or `eval`
     changes_sys_path: bool = False
     is_opaque: bool = False  # it has a file, a future or a value of `put`, in which no words can be seen

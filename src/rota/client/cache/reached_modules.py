@@ -30,9 +30,7 @@ class Reach(NamedTuple):
     digest: bytes
     words: frozenset[str]  # of those modules
     unsent: dict[str, tuple[int, int]]  # the files that a worker reads from its disk, each with its stamp
-    path_changers: list[
-        str
-    ]  # modules that change `sys.path` in the worker, and so import what cannot be seen here
+    path_changers: list[str]  # modules that will change `sys.path`, and import what is not seen here
 
 
 class _Package(NamedTuple):

@@ -4,15 +4,14 @@ Those are the programs that the command names, and in turn the programs and Pyth
 is put together at run time is not found.
 """
 
-import contextlib
 import hashlib
 import os
 import re
 import stat
-import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 
+from rota.client.submit import git_status
 from rota.model.files.code_versions import MAX_CODE_FILE_BYTES, MAX_CODE_FILES, CodeFile, CodeVersion
 
 _SUFFIXES = (
@@ -38,7 +37,6 @@ _IMPORT = re.compile(
 )
 _MODULE = re.compile(r"\s-m\s+([\w.]+)")
 _MOST_LOOKS = 5_000
-_GIT_S = 3
 
 
 def of(directory: str, words: Sequence[str], script: tuple[str | None, bytes] | None) -> CodeVersion:
@@ -51,8 +49,10 @@ def of(directory: str, words: Sequence[str], script: tuple[str | None, bytes] | 
         beside = os.path.dirname(path) if path else directory
         search.follow_text(text[:MAX_CODE_FILE_BYTES].decode(errors="replace"), beside, is_python=True)
     files = tuple(search.files())
-    commit, is_dirty = _git.state(directory)
-    return CodeVersion(commit, is_dirty, files)
+    status = git_status.of(directory)
+    # What git does not track is mostly output, but a new program is part of the code.
+    is_dirty = status.has_edits or any(path.endswith(_SUFFIXES) for path in status.untracked)
+    return CodeVersion(status.commit, is_dirty, files)
 
 
 class _Search:
@@ -124,56 +124,3 @@ class _Search:
         ):
             self._seen.add(path)
             self._waiting.append(path)
-
-
-class _Git:
-    """Asking takes longer than a submit. So in a long, rapid series of them, only some ask."""
-
-    _SHARE = 0.02  # of the time
-    _SAVED_UP_S = 0.25
-
-    def __init__(self) -> None:
-        self._known: dict[str, tuple[str | None, bool]] = {}
-        self._paid_until = 0.0
-
-    def state(self, directory: str) -> tuple[str | None, bool]:
-        """The commit, and whether the tree differs from it."""
-        if not _is_in_repository(directory):
-            return None, False
-        began = time.monotonic()
-        if directory not in self._known or began >= self._paid_until:
-            self._known[directory] = _ask_git(directory)
-            took_s = time.monotonic() - began
-            self._paid_until = (
-                max(self._paid_until, began - self._SAVED_UP_S / self._SHARE) + took_s / self._SHARE
-            )
-        return self._known[directory]
-
-
-_git = _Git()
-
-
-def _is_in_repository(directory: str) -> bool:
-    while not os.path.lexists(os.path.join(directory, ".git")):
-        if directory == (directory := os.path.dirname(directory)):
-            return False
-    return True
-
-
-def _ask_git(directory: str) -> tuple[str | None, bool]:
-    import subprocess
-
-    def ask(*arguments: str) -> list[str]:
-        command = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", "-C", directory, *arguments]
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_GIT_S, check=True
-        )
-        return os.fsdecode(done.stdout).split("\0")[:-1]
-
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        lines = ask("status", "--porcelain=v2", "--branch", "--no-ahead-behind", "-z")
-        if commit := re.fullmatch(r"# branch\.oid ([0-9a-f]+)", lines[0]):
-            # What git does not track is mostly output, but a new program is part of the code.
-            changes = (line for line in lines if not line.startswith("#"))
-            return commit[1], any(not line.startswith("?") or line.endswith(_SUFFIXES) for line in changes)
-    return None, False

@@ -8,11 +8,10 @@ from rota.errors import UsageError
 from rota.model.input_limits import MAX_RECIPIENTS, check_count
 
 _LONGEST_URL = 4_096
+# The patterns are compiled when first used, since every command imports this.
 # Stricter than any parser, so that Apprise cannot find another host in it than rota has.
-_URL = re.compile(
-    r"([a-z][a-z0-9]{0,30})://(?:[^\s/?#@\\]*@)?([^\s/?#@\\]*)(/[^\s?\\]*)?(?:\?([^\s\\]*))?", re.I
-)
-_ADDRESS = re.compile(r"\w[\w.+-]{0,63}(?:@[a-z0-9][a-z0-9.-]{0,200})?", re.IGNORECASE | re.ASCII)
+_URL = r"(?i)([a-z][a-z0-9]{0,30})://(?:[^\s/?#@\\]*@)?([^\s/?#@\\]*)(/[^\s?\\]*)?(?:\?([^\s\\]*))?"
+_ADDRESS = r"(?ai)\w[\w.+-]{0,63}(?:@[a-z0-9][a-z0-9.-]{0,200})?"
 # Others can name a second host, or a file on the server.
 _HARMLESS_SETTINGS = ("to", "priority", "tags", "topic", "thread", "format")
 
@@ -26,7 +25,7 @@ class NotifyOn(StrEnum):
 def check_urls(urls: tuple[str, ...]) -> None:
     check_count("URLs to notify", len(urls), MAX_RECIPIENTS)
     for url in urls:
-        if _ADDRESS.fullmatch(url) and "@" in url:
+        if is_address(url) and "@" in url:
             raise UsageError("--notify takes a URL, and this is a mail address", "use --mail")
         if len(url) > _LONGEST_URL or not url.isprintable() or not re.fullmatch(r"\w{1,31}://\S+", url):
             raise UsageError(
@@ -43,7 +42,7 @@ def check_addresses(addresses: tuple[str, ...]) -> None:
 
 def is_address(text: str) -> bool:
     """A name alone counts, and is at the domain that the cluster's mail comes from."""
-    return bool(_ADDRESS.fullmatch(text))
+    return bool(re.fullmatch(_ADDRESS, text))
 
 
 def service(url: str) -> str:
@@ -61,7 +60,7 @@ def parse_allowed(entry: str) -> str:
 
 
 def why_not_allowed(url: str, allowed: Iterable[str]) -> str | None:
-    match = _URL.fullmatch(url)
+    match = re.fullmatch(_URL, url)
     if not match or {f"{match[1]}://".lower(), f"{match[1]}://{match[2]}".lower()}.isdisjoint(allowed):
         return f"the server may not contact this {service(url)}"
     for setting in filter(None, re.split("[&;]", match[4] or "")):

@@ -72,6 +72,8 @@ class Sweep:
 
     def variables(self, position: int, row: Sequence[str]) -> dict[str, str]:
         command = self._command
+        if not (row or command.grid):
+            return {}
         of_item = {"ROTA_ITEM": row[0]} if row and not command.columns else {}
         values = self.parameters(position, row)
         named = templates.spellings(command.names)

@@ -20,7 +20,7 @@ class Report(NamedTuple):
 
 def take(path: str) -> Report | None:
     """Read it and delete it, so that the next task starts without one."""
-    if not os.path.lexists(path):
+    if not os.access(path, os.F_OK, follow_symlinks=False):
         return None
     data = b""
     try:

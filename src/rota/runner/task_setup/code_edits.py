@@ -9,9 +9,8 @@ class CodeEdits:
     def __init__(self, directory: str, files: tuple[CodeFile, ...]) -> None:
         self._directory = directory
         self._files = files
-        self._verdicts: dict[
-            tuple[str, int], bool
-        ] = {}  # by path and time, so that each version is read once
+        # By path and time, so that each version is read once.
+        self._verdicts: dict[tuple[str, int], bool] = {}
 
     def now(self) -> tuple[str, ...]:
         return tuple(file.path for file in self._files if self._differs(file))

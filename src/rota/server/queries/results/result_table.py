@@ -54,9 +54,8 @@ async def page(writer: Writer, job: Job, choice: TaskChoice, first: int) -> Resu
 
 async def as_csv(writer: Writer, job: Job) -> AsyncIterator[bytes]:
     found = (await columns(writer, job)).columns
-    yield table.as_csv([[column.name for column in found]]).encode(
-        "utf-8-sig"
-    )  # or Excel guesses the encoding
+    # With a byte-order mark, or Excel guesses the encoding.
+    yield table.as_csv([[column.name for column in found]]).encode("utf-8-sig")
     cursor: int | None = 0
     while cursor is not None:
         rows, cursor = msgspec.structs.astuple(await page(writer, job, TaskChoice(), cursor))
