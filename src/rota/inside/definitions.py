@@ -10,6 +10,7 @@ import builtins
 import contextlib
 import functools
 import io
+import mmap
 import os
 import pickle
 import sys
@@ -61,6 +62,7 @@ class Definitions:
         self._held: dict[Key, Definition] = {}
         self._made: set[str] = set()  # the tokens of what it has made
         self._tables: dict[str, bytes] = {}
+        self._carried: dict[tuple[Key, ...], bytes | mmap.mmap] = {}  # the content of held definitions' blobs
         self._pending: dict[Key, Definition] = {}
         self._visited: set[Key] = set()
         self._loading: set[Key] = set()
@@ -126,12 +128,20 @@ class Definitions:
 
     def _for_result(self, definition: Definition) -> Definition:
         """A result outlives the job's blobs, so it names one only for a large global, which it can do without."""
-        if isinstance(definition.pickled, bytes):
-            return definition
-        has_class = any(namespace == CLASSES for namespace, _ in definition.keys)
+        data = self._carried.get(definition.keys)
+        return definition if data is None else definition._replace(pickled=data[:])
+
+    def _keep_for_results(self, definition: Definition) -> None:
+        """The node has a blob only while a call names it, and a later call may return what it did not make."""
+        self._carried.pop(definition.keys, None)
+        if isinstance(definition.pickled, bytes) or not self.is_a_workers:
+            return
         with self.open(definition.pickled) as file:
-            data = file.read(-1 if has_class else _CARRIED_BYTES + 1)
-        return definition._replace(pickled=data) if has_class or len(data) <= _CARRIED_BYTES else definition
+            data = file.read(_CARRIED_BYTES + 1)
+            if len(data) <= _CARRIED_BYTES:
+                self._carried[definition.keys] = data
+            elif any(namespace == CLASSES for namespace, _ in definition.keys):
+                self._carried[definition.keys] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
     def forget(self) -> None:
         """The user's modules have changed, and anything here may refer to the old ones."""
@@ -140,7 +150,7 @@ class Definitions:
         for namespace in self._namespaces.values():
             for name in [name for name in namespace if not name.startswith("__")]:
                 del namespace[name]
-        for held in (self.pinned, self.generators, self._held, self._made, self._tables):
+        for held in (self.pinned, self.generators, self._held, self._made, self._tables, self._carried):
             held.clear()
         self.changes += 1
 
@@ -165,6 +175,7 @@ class Definitions:
         outer, self.found_generators = self.found_generators, []
         try:
             values = self.load(definition.pickled)
+            self._keep_for_results(definition)
         except Exception:
             if not self._is_for_result or any(namespace == CLASSES for namespace, _ in definition.keys):
                 raise

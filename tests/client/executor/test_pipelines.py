@@ -265,3 +265,30 @@ def test_a_chain_100_000_deep_and_a_call_with_as_many_inputs(cluster):
         for _ in range(100_000):
             links.append(executor.submit(operator.add, links[-1], 1))
         assert executor.submit(sum, links).result() == sum(range(100_001))
+
+
+RETURNS_WHAT_IT_TOOK = """
+import rota
+
+class Fit:
+    notes = bytes(SIZE)
+
+def fit(_):
+    return Fit()
+
+def best(fits):
+    return fits[0]
+
+with rota.Executor(max_workers=1) as executor:
+    list(executor.map(fit, [1]))  # a map sends the class as a blob
+    made = executor.submit(fit, 2)
+    made.result()
+    for _ in range(3):
+        executor.submit(abs, 1).result()
+    assert type(executor.submit(best, [made]).result()) is Fit
+"""
+
+
+@pytest.mark.parametrize("size", [5_000, 100_000])
+def test_a_call_can_return_an_object_whose_class_came_with_an_earlier_call(cluster, size):
+    cluster.python(f"SIZE = {size}\n{RETURNS_WHAT_IT_TOOK}")
