@@ -5,6 +5,8 @@ import os
 import signal
 import sys
 
+import pytest
+
 from rota.net import silence
 
 from support.clusters import gate, lines, until
@@ -73,6 +75,7 @@ def test_a_long_poll_gets_a_heartbeat_each_second(cluster, monkeypatch):
     assert view["id"] == job and len(heard) > 1
 
 
+@pytest.mark.slow
 def test_a_wait_keeps_its_timeout_against_a_stopped_server(fresh):
     job = fresh.serve().shell(gate())
     with stopped(fresh.server):

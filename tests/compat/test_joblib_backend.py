@@ -33,6 +33,7 @@ def job_of_a_task():
     return int(job)
 
 
+@pytest.mark.slow
 def test_scikit_learn_runs_in_workers_and_gives_the_same_scores(cluster):
     from sklearn.datasets import load_iris
     from sklearn.model_selection import GridSearchCV

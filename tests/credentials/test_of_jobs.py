@@ -127,6 +127,7 @@ def test_a_renewal_reaches_a_task_whose_agent_and_server_were_killed(fresh, tmp_
     assert fresh.causes(job) == ["success"]
 
 
+@pytest.mark.slow
 def test_one_that_expired_while_the_cluster_was_down_starts_nothing_until_rota_renew(fresh, tmp_path):
     fresh.configure(keep_results="2s")
     fresh.start_server()

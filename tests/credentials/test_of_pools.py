@@ -114,6 +114,7 @@ def test_a_machine_without_an_agent_keeps_the_expiry_that_it_was_booted_with(tmp
     assert asyncio.run(boot_two()) == pytest.approx([600, 9_000], abs=60)
 
 
+@pytest.mark.slow
 def test_a_machine_goes_before_it_expires_and_its_task_runs_again_after_a_renewal(fresh, site, tmp_path):
     credential_issuer.write("proxy", credential_issuer.certificate(9_000))
     site(renew=f"[ -e {tmp_path}/mended ] || {{ echo no entry >&2; exit 1; }}; {RENEW} 9000")

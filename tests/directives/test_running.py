@@ -123,6 +123,7 @@ def test_exit_code_99_runs_a_grid_engine_job_again_and_100_holds_it(cluster):
         ("#$ -cwd -V -l h_rt=60,s_rt=2", ["shell", "step"]),
     ],
 )
+@pytest.mark.slow
 def test_a_warning_signal_reaches_whom_the_dialect_says(cluster, directive, warned):
     cluster.script("trap 'echo step >> warned' USR1; " + gate() + "\n", "step.sh")
     step = "srun sh step.sh" if "SBATCH" in directive else "sh step.sh"

@@ -59,6 +59,7 @@ def test_the_time_limit_is_for_each_call_and_not_for_its_batch(cluster):
         assert list(executor.map(time.sleep, [0.005] * 300)) == [None] * 300
 
 
+@pytest.mark.slow
 def test_gigabytes_of_binary_output_meet_the_cap_and_leave_memory_flat(fresh):
     fresh.configure(output_limit="64M")
     daemons = [psutil.Process(process.pid) for process in (fresh.serve().server, fresh.agent)]

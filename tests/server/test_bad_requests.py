@@ -61,6 +61,7 @@ def check_unharmed(cluster):
     assert log.partition("Traceback")[2][-1_500:] == ""
 
 
+@pytest.mark.slow
 def test_slow_callers_are_dropped_and_others_are_served_meanwhile(served):
     slow = [sent(served, start) for start in [b"", b"GET /api/v1/jobs HTTP/1.1\r\nhost"] * 100]
     stalled = sent(served, post(b"/jobs", b"{", 1_000))

@@ -105,6 +105,7 @@ print(*(future.cached for future in (*fits, winner)))
 """
 
 
+@pytest.mark.slow
 def test_a_graph_hits_where_its_inputs_came_out_the_same_and_gives_the_programs_own_classes(cluster):
     def hits(sizes, seed):
         return cluster.python(

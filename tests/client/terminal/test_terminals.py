@@ -103,6 +103,7 @@ def test_an_editor_survives_a_killed_client_and_a_server_restart(fresh):
     assert fresh.causes("shell") == ["success"]
 
 
+@pytest.mark.slow
 def test_a_slow_reader_holds_the_program_back_and_loses_nothing(fresh):
     cluster = fresh.serve()  # whose server has memory of its own
     code = "echo $$ > pid; head -c 30000000 /dev/zero | tr '\\0' x; touch done"

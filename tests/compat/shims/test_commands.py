@@ -140,6 +140,7 @@ def test_other_users_see_a_jobs_account_and_no_more(fresh, sh):
     assert (seen.account, seen.comment, seen.submit_dir, seen.stdout) == ("lab", None, "", None)
 
 
+@pytest.mark.slow
 def test_thousands_of_finished_jobs_take_one_call_and_unknown_is_not_unreachable(fresh, sh, monkeypatch):
     """Case 18."""
     fresh.serve()
