@@ -8,6 +8,7 @@ import click
 from rota.cli.arguments import check_names, complete_job, stacked
 from rota.client.api.client import Client
 from rota.errors import NotFoundError, UsageError
+from rota.model.input_limits import MAX_NAME_LENGTH
 from rota.model.views import JobView
 
 jobs_or_filters = stacked(
@@ -52,7 +53,9 @@ def chosen_jobs(
             "no job is given", "name one, or choose some with a pattern like 'fit*', --state or --all"
         )
     # A job may be named so.
-    patterns = [word for word in words if is_pattern(word) and not client.ls(name=word[:200], limit=1)]
+    patterns = [
+        word for word in words if is_pattern(word) and not client.ls(name=word[:MAX_NAME_LENGTH], limit=1)
+    ]
     named = [word for word in words if word not in patterns]
     if named and has_filters:
         raise UsageError(

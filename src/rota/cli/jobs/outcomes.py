@@ -40,9 +40,7 @@ def failure_rows(job: JobDetail) -> list[tuple[str, str, str]]:
     rows = []
     for number, group in enumerate(job.failures, 1):
         rows.append((f"  group {number}", f"{group.count:,} failed", group.message))
-        rows.append(
-            ("", "", "; ".join(filter(None, [summaries.of_shared_values(group), summaries.of_tasks(group)])))
-        )
+        rows.append(("", "", summaries.of_members(group)))
     if others := summaries.ungrouped(job):
         rows.append(("", f"{others:,} failed", f"in other ways; `rota results {job.id} --failed` lists all"))
     return rows

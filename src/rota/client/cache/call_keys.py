@@ -58,7 +58,7 @@ class Key(NamedTuple):
 class CallKeys:
     def __init__(self, submission: Submission, hooks: object, context: CallContext, carry: Carry) -> None:
         """`hooks` are the setup, the cleanup and their arguments."""
-        self._spec = spec = submission.spec
+        spec = submission.spec
         self._context = context
         self._carry = carry
         self._functions: dict[Value, Fingerprint] = {}

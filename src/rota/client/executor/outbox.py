@@ -87,10 +87,9 @@ class Outbox:
         piece.items.append(item)
         piece.texts.arguments.append(arguments)  # type: ignore[union-attr]
         self._piece_bytes += size_bytes
-        if cache_key is not None:  # it is looked up as a call with inputs is freed
+        if cache_key is not None:
             piece.cache_keys.append(cache_key)
-            piece.depends_on[position] = inputs
-        elif inputs:
+        if inputs or cache_key is not None:  # it is looked up as a call with inputs is freed
             piece.depends_on[position] = inputs
         return is_new
 

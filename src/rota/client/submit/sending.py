@@ -74,8 +74,9 @@ def tell_if_warned_oddly(job: JobView, warning: WarningSignal) -> None:
 
 
 def tell_if_no_recipient(job: JobView, submission: Submission) -> None:
-    is_default = submission.policy.notify_on == user_settings.defaults().get("notify_on")
-    if not (submission.spec.notify or submission.spec.mail or is_default):
+    if submission.spec.notify or submission.spec.mail:
+        return
+    if submission.policy.notify_on != user_settings.defaults().get("notify_on"):
         tell(f"job {job.id} has no --notify or --mail, so no message is sent")
 
 

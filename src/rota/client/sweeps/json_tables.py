@@ -17,6 +17,7 @@ _START_OF_YAML = re.compile(
     )""",
     re.VERBOSE,
 )
+_NOT_BLANK = re.compile(r"\S")
 _OTHER_FORMATS = {".yaml": "YAML", ".yml": "YAML", ".toml": "TOML"}
 
 
@@ -69,7 +70,7 @@ def _values(text: str, name: str) -> list[Any]:
     )
     values = []
     start = 0
-    while following := re.compile(r"\S").search(text, start):
+    while following := _NOT_BLANK.search(text, start):
         try:
             value, start = decoder.raw_decode(text, following.start())
         except json.JSONDecodeError as error:

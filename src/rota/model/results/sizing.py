@@ -1,6 +1,8 @@
 """What a job's tasks used, beside what they asked for."""
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -24,6 +26,14 @@ class Used(Struct):
     ran_out_of_time: bool = False
 
 
+class _Use(NamedTuple):
+    """Of memory, or of time."""
+
+    asked: float | None
+    most: float
+    ran_out: bool
+
+
 def describe(used: Used, request: Resources) -> str:
     parts = []
     if used.cpus:
@@ -38,22 +48,25 @@ def describe(used: Used, request: Resources) -> str:
 
 
 def suggestions(used: Used, request: Resources) -> list[str]:
-    """Options for the next run. Tasks that all failed early say nothing of what a whole run takes."""
+    """Options for the next run."""
+    memory = _Use(request.memory_bytes, used.peak_memory_bytes, used.ran_out_of_memory)
+    time = _Use(request.time_s, used.wall_s, used.ran_out_of_time)
     found = []
-    if request.memory_bytes:
-        enough = _round_bytes(max(used.peak_memory_bytes * _MARGIN, _LEAST_BYTES))
-        # An attempt may have been stopped under a limit that has since been raised.
-        if used.ran_out_of_memory and used.peak_memory_bytes * _MARGIN > request.memory_bytes:
-            found.append(f"--mem {format_size(_round_bytes(2 * request.memory_bytes))}")
-        elif used.succeeded and not used.ran_out_of_memory and request.memory_bytes > _FAR_APART * enough:
-            found.append(f"--mem {format_size(enough)}")
-    if request.time_s:
-        enough_s = _round_seconds(max(used.wall_s * _MARGIN, _LEAST_S))
-        if used.ran_out_of_time and used.wall_s * _MARGIN > request.time_s:
-            found.append(f"--time {format_duration(_round_seconds(2 * request.time_s))}")
-        elif used.succeeded and not used.ran_out_of_time and request.time_s > _FAR_APART * enough_s:
-            found.append(f"--time {format_duration(enough_s)}")
+    if size_bytes := _better(memory, used.succeeded, _LEAST_BYTES, _round_bytes):
+        found.append(f"--mem {format_size(size_bytes)}")
+    if time_s := _better(time, used.succeeded, _LEAST_S, _round_seconds):
+        found.append(f"--time {format_duration(time_s)}")
     return found
+
+
+def _better(use: _Use, succeeded: int, least: int, round_up: Callable[[float], int]) -> int | None:
+    if not use.asked:
+        return None
+    if use.ran_out:  # perhaps under a limit that has since been raised
+        return round_up(2 * use.asked) if use.most * _MARGIN > use.asked else None
+    enough = round_up(max(use.most * _MARGIN, least))
+    # Tasks that all failed early say nothing of what a whole run takes.
+    return enough if succeeded and use.asked > _FAR_APART * enough else None
 
 
 def _round_bytes(size_bytes: float) -> int:

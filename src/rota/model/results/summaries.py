@@ -20,14 +20,11 @@ def of_job(job: JobDetail) -> str:
     return f"{of_counts(job.tasks)}{took}{cached}" + (f"; {job.message}" if job.message else "")
 
 
-def of_shared_values(group: FailureGroup) -> str:
-    everyone = "both" if group.count == 2 else f"all {group.count:,}"
-    return f"{everyone} have {describe(group.shared, ' and ')}" if group.shared else ""
-
-
-def of_tasks(group: FailureGroup) -> str:
+def of_members(group: FailureGroup) -> str:
     numbers = ", ".join(map(str, group.tasks)) + (", ..." if group.count > len(group.tasks) else "")
-    return f"{'tasks' if group.count > 1 else 'task'} {numbers}"
+    tasks = f"{'tasks' if group.count > 1 else 'task'} {numbers}"
+    everyone = "both" if group.count == 2 else f"all {group.count:,}"
+    return f"{everyone} have {describe(group.shared, ' and ')}; {tasks}" if group.shared else tasks
 
 
 def ungrouped(job: JobDetail) -> int:
@@ -50,8 +47,7 @@ def of_edits(job: JobDetail) -> list[str]:
 def of_ending(job: JobDetail) -> list[str]:
     lines = [of_job(job)]
     for group in job.failures:
-        about = "; ".join(filter(None, [of_shared_values(group), of_tasks(group)]))
-        lines.append(f"{group.count:,} failed: {group.message} ({about})")
+        lines.append(f"{group.count:,} failed: {group.message} ({of_members(group)})")
     if others := ungrouped(job):
         lines.append(f"{others:,} failed in other ways")
     if job.undelivered_files:

@@ -35,7 +35,7 @@ class Intermediates:
 
     async def drop(self, job: int, spans: list[tuple[int, int]]) -> None:
         def note(now: Now) -> None:
-            job_queries.check_kept(self._writer, job_queries.find(self._writer, job))
+            job_queries.find_kept(self._writer, job)
             self._payloads.add_dropped(job, spans)
 
         await self._writer.commit(note)

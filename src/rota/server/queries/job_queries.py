@@ -45,6 +45,12 @@ def upstream(writer: Writer, job: Job, makers: Iterable[int]) -> tuple[int, ...]
     return tuple(sorted(found))
 
 
+def find_kept(writer: Writer, job_id: int) -> Job:
+    job = find(writer, job_id)
+    check_kept(writer, job)
+    return job
+
+
 def check_kept(writer: Writer, job: Job) -> None:
     if job.state.finished and writer.store.records.expired(job.id):
         raise RefusedError(

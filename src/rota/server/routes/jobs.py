@@ -210,8 +210,7 @@ async def show_concurrency(state: State, job: Number) -> int:
     service = service_of(state)
     await service.until_agent_joined()
     writer = service.writer
-    record = job_queries.find(writer, job)
-    job_queries.check_kept(writer, record)
+    record = job_queries.find_kept(writer, job)
     return concurrency.most_at_once(writer.cluster, record, writer.store.payloads.spec(job).ssh_hosts)
 
 
@@ -228,8 +227,7 @@ async def read_output(
     cursor: FromQuery[str | None] = None,
 ) -> api.OutputPage:
     writer = service_of(state).writer
-    record = job_queries.find(writer, job)
-    job_queries.check_kept(writer, record)
+    record = job_queries.find_kept(writer, job)
     choice = choice_of(tasks, states, groups)
     return logs.by_task(writer, record, task, choice, attempt, tail, cursor)
 
@@ -248,7 +246,7 @@ async def follow_output(
     """With `wait`, answers as soon as there is output or the job has finished."""
     service = service_of(state)
     writer = service.writer
-    job_queries.check_kept(writer, job_queries.find(writer, job))
+    job_queries.find_kept(writer, job)
 
     def page() -> api.OutputPage:
         return logs.as_written(writer, job_queries.find(writer, job), task, tail, cursor)

@@ -20,9 +20,7 @@ from rota.server.writer import Writer
 
 def _kept(state: State, job: int) -> tuple[Writer, Job]:
     writer = service_of(state).writer
-    record = job_queries.find(writer, job)
-    job_queries.check_kept(writer, record)
-    return writer, record
+    return writer, job_queries.find_kept(writer, job)
 
 
 def _download(content: AsyncIterator[bytes], name: str, media_type: str) -> Stream:
