@@ -54,6 +54,10 @@ class LaunchRefusedError(RefusedError):
         self.blame = blame
 
 
+class PoolFullError(RefusedError):
+    """The site lets this account have no more machines just now. That is no fault: one that ends makes room."""
+
+
 class Engine(Protocol):
     def launch(self, order: Order) -> None:
         """Ask for one machine that runs the agent once, and is never restarted or queued again.
