@@ -107,12 +107,14 @@ class Agent:
             match instruction:
                 case state.Send(message):
                     self.send(message)
+                case state.Tell(slots.Open() as opened) if opened.slot in self._slots:
+                    self._orders.tell(self._slots[opened.slot], self._workspace.with_setup(opened))
                 case state.Tell(order) if order.slot in self._slots:
                     self._orders.tell(self._slots[order.slot], order)
                 case state.Read(key, offset):
                     self._read(key, offset)
                 case state.Start(opened):
-                    self._start(opened)
+                    self._start(self._workspace.with_setup(opened))
                 case state.Trim(key, offset) if key in self._slots:
                     self._slots[key].runner.trim(offset)
                 case state.Discard(key) if key in self._slots:

@@ -6,9 +6,10 @@ import shutil
 import signal
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
-from rota.agent import enrolment, event_loop
+from rota.agent import enrolment, event_loop, machine_setup
 from rota.agent.hardware import gpus
 from rota.agent.options import AgentConfig, Options
 from rota.agent.slots import accounts
@@ -70,14 +71,15 @@ def _run_once(name: str, options: Options, join_address: Address | None, lease_s
     """As on a machine that a pool started, where nobody will come back for anything."""
     if not join_address:
         raise UsageError("--lease needs a token")
+    setup = machine_setup.take()
+    options = replace(options, scratch=options.scratch or setup.scratch)
     root = Path(tempfile.mkdtemp(prefix="rota-agent-", dir=options.scratch))
     try:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
         lock = locks.acquire(root / "agent.lock", "another agent", personal=False)
         joined = enrolment.enrol(root, name, join_address, lease_s)
-        event_loop.serve(
-            AgentConfig(joined.name or name, root, joined.address, options, lease_s=lease_s), lock
-        )
+        config = AgentConfig(joined.name or name, root, joined.address, options, lease_s=lease_s, setup=setup)
+        event_loop.serve(config, lock)
     finally:
         shutil.rmtree(root, ignore_errors=True)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rota.agent.machine_setup import MachineSetup
 from rota.host.home import Home
 from rota.model.cluster.nodes import Tolerance
 from rota.wire.addresses import Address
@@ -36,6 +37,7 @@ class AgentConfig:
     home: Home | None = None  # the server's, where the agent shares it
     personal: bool = False
     lease_s: float | None = None
+    setup: MachineSetup | None = None  # on a pool's machine
     abandoned: Callable[[], bool] = lambda: False  # asked only until it has joined
 
     @property

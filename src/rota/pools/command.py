@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from rota.errors import RefusedError, UnreachableError
 from rota.model.cluster.pools import Phase, Sighting
-from rota.pools import programs
+from rota.pools import programs, setup_lines
 from rota.pools.contract import Order, Place
 from rota.pools.programs import Program, words
 
@@ -31,10 +31,9 @@ class Kind:
 
     def launch(self, order: Order) -> None:
         agent = shlex.join([*words(self._options.rota or self._place.rota), *order.arguments])
+        setup = setup_lines.recorded(self._options.setup, self._options.setup)
         # In braces, so that a shell which reads this from a pipe has all of it before a set-up line can.
-        script = "\n".join(
-            ["{", "set -e", *self._options.setup, f"exec {agent} <<'TOKEN'", order.token, "TOKEN", "}", ""]
-        )
+        script = "\n".join(["{", "set -e", *setup, f"exec {agent} <<'TOKEN'", order.token, "TOKEN", "}", ""])
         if (done := self._run(self._options.launch, order.name, script)).returncode:
             raise RefusedError(_complaint("launch", done))
 

@@ -19,7 +19,7 @@ from rota.errors import RefusedError
 from rota.host import container_runtimes
 from rota.host.home import boot_id, write_secret
 from rota.model.cluster import containers
-from rota.model.jobs.environment import SLOT_MARKER
+from rota.model.jobs.environment import SLOT_MARKER, TEMPORARY
 from rota.runner import faults
 from rota.runner.limits.cgroups import Cgroups
 from rota.runner.slot_directory import NAME_BYTES, Account, Directory, SlotConfig
@@ -73,6 +73,10 @@ class Workspace:
 
     def adopt(self, config: SlotConfig) -> None:
         self._configs[config.slot] = config
+
+    def with_setup(self, opened: Open) -> Open:
+        setup = self._agent_config.setup
+        return replace(opened, spec=setup.applied(opened.spec)) if setup else opened
 
     def user_for(self, opened: Open) -> pwd.struct_passwd | None:
         """The account to switch to, if any. Raises if this node does not run the owner's jobs."""
@@ -159,8 +163,9 @@ class Workspace:
 
     def _variables(self, opened: Open, scratch: str) -> dict[str, str]:
         agent_config = self._agent_config
+        of_engine = agent_config.setup.scratch_names if agent_config.setup else ()
         env = {
-            **dict.fromkeys(("TMPDIR", "TMP", "TEMP"), f"{scratch}/tmp"),
+            **dict.fromkeys((*TEMPORARY, *of_engine), f"{scratch}/tmp"),
             "HOME": os.path.expanduser("~"),
             "HOSTNAME": socket.gethostname(),
             "CUDA_VISIBLE_DEVICES": ",".join(opened.gpus),

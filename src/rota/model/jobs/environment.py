@@ -15,6 +15,9 @@ RESULT = "ROTA_RESULT"  # the file in which a command reports
 DEADLINE = "ROTA_DEADLINE"
 NODES_DIRECTORY = "ROTA_NODES_DIRECTORY"  # set in a task with --nodes: its hosts, its key and its stand-ins
 FOR_NODES = "ROTA_FOR_NODES"  # names the variables that rota has set for that
+BEFORE_SETUP = "ROTA_BEFORE_SETUP"  # for the agent on a pool's machine: the state of its shell, packed
+AFTER_SETUP = "ROTA_AFTER_SETUP"
+TEMPORARY = ("TMPDIR", "TMP", "TEMP")
 STAND_INS_DIRECTORY = "ROTA_STAND_INS"  # set in a task of another scheduler's script
 # There these send that scheduler's real commands to a cluster that does not exist.
 DEAD_ENDS = {
@@ -85,7 +88,8 @@ def of_submitter(environ: Mapping[str, str]) -> dict[str, str]:
     if copy := environ.get(OWN_VARIABLE):  # it goes with that job's slot
         dropped.update(name for names in VARIABLES.values() for name in names if environ.get(name) == copy)
     if slot := environ.get(SLOT_MARKER):  # whose temporary directory goes with it
-        dropped.update(name for name in ("TMPDIR", "TMP", "TEMP") if slot in environ.get(name, ""))
+        temporary = {value for name in TEMPORARY if slot in (value := environ.get(name, ""))}
+        dropped.update(name for name, value in environ.items() if value in temporary)
     if "SGE_TASK_ID" in environ:  # elsewhere these names are anybody's
         dropped.update(_OF_A_GRID_ENGINE_JOB)
     return {name: value for name, value in environ.items() if name not in dropped}

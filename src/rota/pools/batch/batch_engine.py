@@ -19,7 +19,7 @@ from msgspec import Struct
 
 from rota.errors import RefusedError, UnreachableError
 from rota.model.jobs import environment
-from rota.pools import programs
+from rota.pools import programs, setup_lines
 from rota.pools.contract import Order, Place
 
 TOKEN, LOG = "token", "log"
@@ -97,12 +97,7 @@ class BatchEngine(ABC):
             raise (UnreachableError if doubt else RefusedError)(programs.complaint(done))
 
     def _script(self, order: Order, *first_lines: str) -> str:
-        lines = ["#!/bin/bash", "exec 2>&1", *first_lines, *self._checks()]
-        for command in self._setup:
-            failure = shlex.quote(f"this setup line failed: {command}")
-            lines.append(
-                f"eval {shlex.quote(command)} < /dev/null || {{ printf '%s\\n' {failure}; exit 1; }}"
-            )
+        lines = ["#!/bin/bash", "exec 2>&1", *first_lines, *self._checks(), *setup_lines.checked(self._setup)]
         return "\n".join([*lines, "exec " + shlex.join([*self._rota, *order.arguments]), ""])
 
     def _run(self, argv: Sequence[str], text: str = "", **variables: str) -> subprocess.CompletedProcess[str]:

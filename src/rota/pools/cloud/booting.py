@@ -15,6 +15,7 @@ from pathlib import Path, PurePosixPath
 
 from rota.errors import RefusedError
 from rota.model.version import PYTHON_VERSION
+from rota.pools import setup_lines
 from rota.pools.condor_demand import condor_startd
 from rota.pools.contract import Order, Place
 from rota.ssh.probing import ASK_PYTHON
@@ -141,7 +142,12 @@ def user_data(place: Place, order: Order, setup: Sequence[str], *, has_files: bo
         values |= {"what": "its agent", "token": order.token}
         program = f'exec "$rota_python" -I -S -X utf8 -c {shlex.quote(_MAIN)} "$rota_own/library" '
         program += f'{shlex.join(order.arguments)} < "$rota_own/token"'
-    lines = ["rota_own=$1 rota_python=$2; shift 2", *setup, ': > "$rota_own/started"', program]
+    lines = [
+        "rota_own=$1 rota_python=$2; shift 2",
+        *setup_lines.recorded(setup, setup),
+        ': > "$rota_own/started"',
+        program,
+    ]
     values["run"] = "\n".join(lines)
     assignments = (f"{name}={shlex.quote(value)}" for name, value in values.items())
     script = "\n".join(["#!/bin/sh", *assignments, *steps, _RUN])

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from rota.errors import RefusedError, RotaError, UnreachableError
 from rota.model.cluster.pools import Phase, Sighting
-from rota.pools import programs
+from rota.pools import programs, setup_lines
 from rota.pools.contract import Order, Place
 from rota.pools.kubernetes.api import AbsentError, Api, Json
 from rota.pools.kubernetes.pod_status import CONTAINER, sighting
@@ -38,6 +38,7 @@ class Options(Struct, frozen=True, forbid_unknown_fields=True):
     node_selector: dict[str, str] = {}
     service_account: _Text | None = None
     gpu_resource: _Text = "nvidia.com/gpu"
+    setup: tuple[str, ...] = ()
     rota: programs.Program = "rota"  # in the image
     pod: dict[str, dict[str, Any]] = {}
 
@@ -136,12 +137,13 @@ class Kind:
         spec, options = self._place.spec, self._options
         wanted = {"cpu": spec.cpus, "memory": spec.memory_bytes, options.gpu_resource: spec.gpus}
         amounts = {name: str(amount) for name, amount in wanted.items() if amount}
+        argv = setup_lines.before(options.setup, [*programs.words(options.rota), *order.arguments], "sh")
         container = {
             "name": CONTAINER,
             "image": options.image,
             "command": ["sh", "-c", f'exec "$@" < {_MOUNT}/token', "sh"],
             # Kubernetes would expand $(NAME).
-            "args": [word.replace("$", "$$") for word in (*programs.words(options.rota), *order.arguments)],
+            "args": [word.replace("$", "$$") for word in argv],
             "resources": {"requests": amounts, "limits": amounts},
             "volumeMounts": [{"name": "rota-token", "mountPath": _MOUNT, "readOnly": True}],
             "terminationMessagePolicy": "FallbackToLogsOnError",

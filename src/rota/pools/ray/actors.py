@@ -17,13 +17,14 @@ from msgspec import Meta, Struct
 
 from rota.errors import RefusedError, UnreachableError, from_code
 from rota.model.cluster.pools import Sighting
-from rota.pools import programs
+from rota.pools import programs, setup_lines
 from rota.pools.contract import TIMEOUT_S, Order, Place
 
 
 class Options(Struct, frozen=True, forbid_unknown_fields=True):
     address: Annotated[str, Meta(min_length=1)] | None = None
     resources: dict[str, Annotated[float, Meta(gt=0)]] = {}
+    setup: tuple[str, ...] = ()
     rota: programs.Program | None = None  # on Ray's nodes
 
     def __post_init__(self) -> None:
@@ -39,7 +40,8 @@ class Kind:
     def launch(self, order: Order) -> None:
         spec, options = self._place.spec, self._options
         needs = {"num_cpus": spec.cpus, "num_gpus": spec.gpus, "memory": spec.memory_bytes}
-        argv = [*programs.words(options.rota or self._place.rota), *order.arguments]
+        agent = [*programs.words(options.rota or self._place.rota), *order.arguments]
+        argv = setup_lines.before(options.setup, agent, "bash")
         node_request = {"argv": argv, "token": order.token, "lifetime_s": spec.lifetime_s}
         self._ask("launch", order.name, needs | {"resources": options.resources}, node_request)
 
