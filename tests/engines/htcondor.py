@@ -1,18 +1,11 @@
-"""A real HTCondor, on its fastest settings, from the Debian 13 tree that .ci/install-batch-engines makes.
+"""A real HTCondor, on its fastest settings, from Debian 13."""
 
-Inside a chroot this machine's Python would be missing. So the box lays that tree's /usr under its own, and
-that tree's libraries, which are newer and serve older programs too, over its own.
-"""
-
-import os
 import shlex
-from pathlib import Path
 
-from engines import box
+from engines import debian13
 from engines.batch import BatchLab, replaced
 from support.clusters import until
 
-_TREE = Path(os.environ.get("ENGINES", ""), "htcondor").absolute()
 # Without the last three, each host would tune this machine's kernel, run benchmarks, and start three plug-ins.
 _OF_EVERY_HOST = """UPDATE_INTERVAL = 1
 BASE_CGROUP =
@@ -74,9 +67,7 @@ ALLOW_ADMINISTRATOR = nobody@nowhere
 
 
 def unavailable():
-    if not (_TREE / "usr/sbin/condor_master").exists():
-        return "this engine's lab needs ENGINES to name the directory that .ci/install-batch-engines filled"
-    return box.unavailable()
+    return debian13.unavailable("condor_master")
 
 
 class Lab(BatchLab):
@@ -93,12 +84,9 @@ class Lab(BatchLab):
         self._for_commands = home / "commands.conf"
         self._for_commands.write_text(f"include : {home}/daemons.conf\n")
         self.box.variables["CONDOR_CONFIG"] = self._for_commands
+        debian13.mount(self.box)
         self.box.shell(
-            f"""cd /run/mounts; mkdir own newer; mount --bind /usr own; mount --bind {shlex.quote(str(_TREE))}/usr newer
-            libraries=lib/$(uname -m)-linux-gnu
-            mount -t overlay -o lowerdir=own:newer overlay /usr
-            mount -t overlay -o lowerdir=newer/$libraries:own/$libraries overlay /usr/$libraries
-            echo 'condor:*:2930:2930::/:/bin/false' >> /etc/passwd
+            """echo 'condor:*:2930:2930::/:/bin/false' >> /etc/passwd
             cd; chmod 644 *.conf; install -d -o 2930 -g 2930 log spool execute lock
             CONDOR_CONFIG=$HOME/daemons.conf condor_master"""
         )
@@ -138,7 +126,7 @@ ALLOW_NEGOTIATOR = condor@*
     @staticmethod
     def installing():
         """For the clouds' lab: its machines get the configuration that Debian ships."""
-        return f"""cp -a "$BOX"{shlex.quote(str(_TREE))}/etc/condor /etc
+        return f"""cp -a "$BOX"{shlex.quote(str(debian13.TREE))}/etc/condor /etc
             printf %s {shlex.quote(_OF_EVERY_HOST)} > /etc/condor/config.d/50-lab"""
 
     def image(self, tokens):

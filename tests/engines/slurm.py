@@ -1,4 +1,7 @@
-"""A real Slurm, on its fastest settings. Its two GPUs are only counted: there are no such devices."""
+"""A real Slurm, on its fastest settings. Its two GPUs are only counted: there are no such devices.
+
+`Lab` is a default installation. `Site` adds accounting, and enforces its limits.
+"""
 
 import contextlib
 
@@ -29,21 +32,36 @@ GresTypes=gpu
 PartitionName=main Nodes=ALL Default=YES
 PartitionName=short Nodes=ALL MaxTime=10 Hidden=YES
 PartitionName=narrow Nodes=ALL MaxNodes=1
+{lines}
+"""
+_OF_A_SITE = """AccountingStorageType=accounting_storage/slurmdbd
+AccountingStorageHost=cluster
+AccountingStorageEnforce=associations,limits,qos
+AccountingStorageTRES=gres/gpu
+"""
+_OF_ACCOUNTING = """DbdHost=cluster
+SlurmUser=root
+LogFile={home}/slurmdbd.log
+PidFile=/run/slurmdbd.pid
+StorageType=accounting_storage/mysql
+StorageHost=127.0.0.1
+StorageUser=root
 """
 _NODE = "NodeName={name} NodeHostname=cluster Port={port} CPUs=2 RealMemory=4000 Gres=gpu:big:2"
 
 
 def unavailable():
-    return box.unavailable("munged", "slurmctld", "slurmd", "sbatch")
+    return box.unavailable("munged", "slurmctld", "slurmd", "sbatch", "slurmdbd", "mariadbd")
 
 
 class Lab(BatchLab):
     _SHOW_ALL = """squeue --all --format=%all; scontrol --all --details show job
         for job in $(squeue --all --noheader --format=%i); do scontrol write batch_script $job -; done"""
+    _CGROUPS = ""
 
-    def __init__(self, nodes=("cluster",)):
-        """Each node is a slurmd of its own, on the one host."""
-        self._nodes = nodes
+    def __init__(self, nodes=("cluster",), *, lines=()):
+        """Each node is a slurmd of its own, on the one host. `lines` are added to slurm.conf."""
+        self._nodes, self._lines = nodes, lines
 
     def _start(self):
         self.settings = {"kind": "slurm", "cpus": 1, "partition": "main"}
@@ -51,18 +69,23 @@ class Lab(BatchLab):
         home = self.box.home("root")
         self._settings = home / "slurm.conf"
         nodes = (_NODE.format(name=name, port=6818 + index) for index, name in enumerate(self._nodes))
-        self._settings.write_text(_SETTINGS.format(home=home, nodes="\n".join(nodes)))
+        text = _SETTINGS.format(home=home, nodes="\n".join(nodes), lines="\n".join(self._lines))
+        self._settings.write_text(text)
         (home / "gres.conf").write_text("Name=gpu Type=big File=/run/gpu[0-1]\n")
+        (home / "cgroup.conf").write_text(self._CGROUPS)
         self.box.variables["SLURM_CONF"] = self._settings
         self.box.shell(
             """chmod 644 *.conf; mkdir -m 755 state spool /run/munge; mknod /run/gpu0 c 1 3; mknod /run/gpu1 c 1 5
             mungekey --create --keyfile=$HOME/munge.key
-            munged --key-file=$HOME/munge.key --log-file=$HOME/munge.log --seed-file=$HOME/munge.seed
-            slurmctld"""
+            munged --key-file=$HOME/munge.key --log-file=$HOME/munge.log --seed-file=$HOME/munge.seed"""
         )
+        self._start_controller()
         for name in self._nodes:
             self.box.shell(f"mkdir -m 755 spool/{name}; slurmd -N {name}")
         until(lambda: self.box.shell("sinfo -h -p main -o %T", check=False) == "idle\n")
+
+    def _start_controller(self):
+        self.box.shell("slurmctld")
 
     def queue(self):
         return self.box.shell("squeue --all --noheader --format=%j").split()
@@ -79,3 +102,40 @@ class Lab(BatchLab):
                 yield
             finally:
                 self.box.shell("kill -CONT $(cat /run/slurmctld.pid)")
+
+
+class Site(Lab):
+    """tester has the accounts physics, which is the default, and lab42. The QOS is normal, with no limit yet."""
+
+    def __init__(self, *commands, nodes=("cluster",), lines=()):
+        """`commands` are for sacctmgr, such as "modify qos normal set MaxSubmitJobsPerUser=2"."""
+        super().__init__(nodes, lines=(_OF_A_SITE, *lines))
+        self._commands = commands
+
+    def sacctmgr(self, *commands):
+        """A controller that runs already hears of the change a moment later."""
+        self.box.shell("\n".join(f"sacctmgr --immediate {command}" for command in commands))
+
+    def sacct(self, *fields):
+        """These fields of each of tester's jobs."""
+        listing = self.box.shell(f"sacct --allocations -nP --format={','.join(fields)}", "tester")
+        return [tuple(line.split("|")) for line in listing.splitlines()]
+
+    def _start_controller(self):
+        home = self.box.home("root")
+        (home / "slurmdbd.conf").write_text(_OF_ACCOUNTING.format(home=home))
+        self.box.shell(
+            """chmod 600 slurmdbd.conf; options="--no-defaults --datadir=/run/database --innodb-log-file-size=8M"
+            touch database.log; mariadb-install-db $options --skip-test-db
+            mariadbd $options --user=root --socket=/run/database/socket --skip-grant-tables &> database.log &"""
+        )
+        until(lambda: "ready for connections" in (home / "database.log").read_text())
+        self.box.shell("MARIADB_TLS_DISABLE_PEER_VERIFICATION=1 slurmdbd")  # or newer libraries insist on TLS
+        until(lambda: not self.box.shell("sacctmgr --noheader list cluster", check=False))
+        self.sacctmgr(
+            "add cluster lab",
+            "add account physics,lab42",
+            "add user tester,other account=physics,lab42 defaultaccount=physics",
+            *self._commands,
+        )
+        super()._start_controller()
