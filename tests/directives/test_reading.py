@@ -189,7 +189,7 @@ _VALUES = st.one_of(
     st.text("0123456789:-,.%=+GMgb[]_|!&@", max_size=14),
     st.builds(
         "{}={}".format,
-        st.sampled_from([*gridengine._RESOURCES, *pbs._RESOURCES, "depend", "block"]),
+        st.sampled_from([*gridengine.RESOURCES, *pbs._RESOURCES, "depend", "block"]),
         st.text("0123456789:.=+Gmbncpus", max_size=12),
     ),
     st.integers(-5, 10**22).map(str),

@@ -131,6 +131,16 @@ def test_a_test_goes_through_every_step_and_a_failed_listing_takes_no_machine_aw
     assert lines(login.cwd / "ran") == ["lab-2"]
 
 
+def test_what_the_setup_changes_reaches_tasks(login, lab):
+    tools = login.cwd / "tools"
+    tools.mkdir()
+    (tools / "tool").write_text('#!/bin/sh\necho "$MODE $KEPT $(umask)"\n')
+    (tools / "tool").chmod(0o755)
+    login.add_pool(setup=[f"export PATH={tools}:$PATH MODE=fast KEPT=setup", "umask 027"])
+    said = login.rota("run", "--pool", "lab", "--env", "KEPT=job", "--", "tool").stdout
+    assert said == "fast job 0027\n"
+
+
 def test_it_runs_with_no_set_up_and_nothing_on_the_login_node(login, lab):
     settings = {"on": lab.settings | {"max_machines": 1}, "time": "2m", "mem": "200M"}
     code = f"""

@@ -45,6 +45,12 @@ class Site(CoreModel):
                     m for m in self.store.machine_records.machines() if m.pool == pool.record.spec.name
                 ]
 
+    def failure(self, job):
+        """The ending of its one failed task."""
+        [(signature, _, _)] = self.store.failures.signatures(job, 2)
+        [ending] = self.store.failures.with_signature(job, signature, 2).values()
+        return ending
+
     def stages(self, name="hpc"):
         return [machine.stage.value for machine in self.cluster.pools[name].machines.values()]
 

@@ -234,6 +234,10 @@ def _types_described(state: Cluster, it: autoscaler.TypesDescribed, now: Now) ->
     state.change_pool(pool, described=pool.record.described | {each.name: each for each in it.types})
 
 
+def _longest_life_learnt(state: Cluster, it: autoscaler.LongestLifeLearnt, now: Now) -> None:
+    state.change_pool(state.pools[it.pool], longest_s=it.longest_s)
+
+
 def _machines_listed(state: Cluster, it: autoscaler.MachinesListed, now: Now) -> None:
     listings.observe(state, state.pools[it.pool], it.seen, it.last_words, it.listed_at, now)
 
@@ -368,6 +372,7 @@ _on(autoscaler.RemovePool, lambda state, it, now: state.change_pool(state.pools[
 _on(autoscaler.BarPool, _bar_pool)
 _on(autoscaler.LiftBans, lambda state, it, now: bans.lift(state, state.pools[it.pool], it.bans))
 _on(autoscaler.TypesDescribed, _types_described)
+_on(autoscaler.LongestLifeLearnt, _longest_life_learnt)
 _on(autoscaler.MachinesListed, _machines_listed)
 _on(autoscaler.StraysListed, _strays_listed)
 _on(autoscaler.PoolTroubleSeen, _pool_trouble_seen)

@@ -90,7 +90,7 @@ def _hosts(text: str) -> dict[str, list[str]]:
     raise UsageError(f"{text[:40]} cannot be honoured", "name hosts like a|b, or leave them out like !a&!b")
 
 
-_RESOURCES: meaning.ResourceTable = {
+RESOURCES: meaning.ResourceTable = {
     **{name: (name, parse_memory) for name in sorted(MEMORY)},
     **{name: (name, _rlimit) for name in _RLIMITS},
     "mf": ("mem_free", parse_memory),
@@ -107,7 +107,7 @@ _RESOURCES: meaning.ResourceTable = {
 
 
 def parse_resources(text: str) -> dict[str, Any]:
-    return meaning.resources(text, _RESOURCES, (), alone="true")
+    return meaning.resources(text, RESOURCES, (), alone="true")
 
 
 def _environment(name: str, slots: str) -> dict[str, Any]:

@@ -48,6 +48,7 @@ class Meaning:
     # Ids, or patterns for the names of one's own jobs.
     after_unfinished: list[str] = field(default_factory=list)
     after_each_unfinished: list[str] = field(default_factory=list)  # the same, task by task
+    for_site: dict[str, Any] = field(default_factory=dict)  # settings for the pool of --on
     notes: list[str] = field(default_factory=list)
     said: Said = field(default_factory=Said)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rota.directives import gridengine, lines, pbs, rota_lines, slurm
+from rota.directives import gridengine, lines, pbs, rota_lines, sites, slurm
 from rota.directives.lines import OWN, PREFIXES, Found, Line
 from rota.directives.meaning import Chosen, Meaning
 from rota.directives.options import Said, Table, located
@@ -34,6 +34,7 @@ class Directives:
     own: Said
     path: str | None
     notes: list[str]
+    site: str | None = None  # the kind of pool that --on leads to, if it takes a script's account and queue
 
     def settle(self, given: Mapping[str, Any], numbers: list[range]) -> Meaning:
         """`given` are the caller's options, and `numbers` are those of the array that is to run."""
@@ -43,13 +44,16 @@ class Directives:
             own = self.own.values | dict(given)
             counts = (own.get(key) for key in Chosen._fields)
             chosen = Chosen._make(count if isinstance(count, int) and count > 0 else None for count in counts)
-            found = _SETTLERS[self.dialect](self.said, name, chosen, numbers)
+            said = sites.apart(self.said) if self.site else self.said
+            found = _SETTLERS[self.dialect](said, name, chosen, numbers)
+            if self.site:
+                sites.settle(found, self.said, self.site)
         found.excluded = [*texts_of(found.options.get("exclude", ())), *self.own.get("exclude", ())]
         found.options |= self.own.values
         found.places |= self.own.places
         found.notes = self.notes + found.notes
-        if self.said.idle:
-            found.notes.append(f"without effect here: {', '.join(self.said.idle)}")
+        if found.said.idle:
+            found.notes.append(f"without effect here: {', '.join(found.said.idle)}")
         if self.said.get("wait"):
             found.notes.append(
                 f"{self.said.places['wait']}: to wait for the job, use `rota run` or `rota wait`"
@@ -57,16 +61,31 @@ class Directives:
         return found
 
 
-def read(script: str, path: str | None, dialect: str | None = None, typed: Said | None = None) -> Directives:
-    """With no `dialect`, the content decides. `typed` is that dialect's command line."""
+def read(
+    script: str,
+    path: str | None,
+    dialect: str | None = None,
+    typed: Said | None = None,
+    kind_of_pool: Callable[[Said], str | None] = lambda own: None,
+) -> Directives:
+    """With no `dialect`, the content decides. `typed` is that dialect's command line.
+
+    `kind_of_pool` is given the #ROTA lines, and says where --on leads.
+    """
     found = lines.find(script)
     label = os.path.basename(path) if path else "the script"
     chosen = _choose(found, label) if dialect is None else None if dialect == OWN else Dialect(dialect)
+    own_said = Said()
+    _parse(rota_lines.TABLE, found.lines.get(OWN, []), f"{label}, line ", own_said)
+    rota_lines.read_words(own_said)
+    kind = kind_of_pool(own_said) if chosen else None
+    site = kind if kind in sites.KINDS else None
     said = Said()
-    for file in gridengine.request_files() if chosen is Dialect.GRID_ENGINE else ():
-        _parse(gridengine.TABLE, _lines_of(file), f"{file}:", said)
     if chosen:
-        _parse(TABLES[chosen], found.lines.get(chosen, []), f"{label}, line ", said)
+        table = sites.TABLES.get((site or "", chosen), TABLES[chosen])
+        for file in gridengine.request_files() if chosen is Dialect.GRID_ENGINE else ():
+            _parse(table, _lines_of(file), f"{file}:", said)
+        _parse(table, found.lines.get(chosen, []), f"{label}, line ", said)
     if "wrap" in said:
         raise said.error("wrap", "--wrap takes the place of a script, so it cannot stand in one")
     if "verify" in said and not typed:
@@ -74,7 +93,7 @@ def read(script: str, path: str | None, dialect: str | None = None, typed: Said 
             "verify", "the script asks only to be checked", "remove that; --dry-run checks a job"
         )
     if chosen is Dialect.SLURM and script:  # srun has no script, and variables of its own
-        slurm.TABLE.parse_variables(slurm.VARIABLES, said)
+        table.parse_variables(slurm.VARIABLES, said)
     if typed:
         for key in {"variables"} & typed.values.keys() & said.values.keys():
             typed.values[key] = said.get(key) + typed.get(key)
@@ -87,10 +106,7 @@ def read(script: str, path: str | None, dialect: str | None = None, typed: Said 
     more = len(warnings) - _SHOWN_WARNINGS
     if more > 0:
         warnings[_SHOWN_WARNINGS:] = [f"so are {more:,} more lines"]
-    own_said = Said()
-    _parse(rota_lines.TABLE, found.lines.get(OWN, []), f"{label}, line ", own_said)
-    rota_lines.read_words(own_said)
-    return Directives(chosen, said, own_said, path, warnings)
+    return Directives(chosen, said, own_said, path, warnings, site)
 
 
 def dialects_in(script: str) -> set[Dialect]:

@@ -82,15 +82,22 @@ def _gpus(text: str) -> tuple[str | None, int]:
     return (kind or None, amount(last)) if kind or last.isdecimal() else (filled(last), 1)
 
 
-def _gres(text: str) -> dict[str, Any]:
+def split_gres(item: str) -> tuple[str, str]:
+    """Its name, and its type and count."""
+    name, _, rest = item.removeprefix("gres:").removeprefix("gres/").partition(":")
+    return name.lower(), rest
+
+
+def parse_gres(text: str) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for item in listed(text):
-        name, _, rest = item.removeprefix("gres:").removeprefix("gres/").partition(":")
-        if name.lower() == "none":
+        name, rest = split_gres(item)
+        if name == "none":
             found["gpus_per_node"] = (None, 0)
         elif name != "gpu" or found:
             raise UsageError(
-                f"{item[:40]} cannot be honoured: rota counts GPUs of one kind, and no other resource"
+                f"{item[:40]} cannot be honoured: rota counts GPUs of one kind, and no other resource",
+                "with --on slurm it goes to Slurm",
             )
         else:
             found["gpus_per_node"] = _gpus(rest) if rest else (None, 1)
@@ -187,7 +194,7 @@ OPTIONS = [
     Option("--mem", "memory", _memory("node")),
     Option("--mem-per-cpu", "memory", _memory("cpu")),
     Option("--mem-per-gpu", "memory", _memory("gpu")),
-    Option("--gres", "gpus_per_node", _gres),
+    Option("--gres", "gpus_per_node", parse_gres),
     Option("--gpus-per-node", "gpus_per_node", _gpus, variable="SLURM_GPUS_PER_NODE"),
     Option("--gpus-per-task", "gpus_per_task", _gpus, variable="SLURM_GPUS_PER_TASK"),
     Option("-G --gpus", "gpus", _gpus, variable="SLURM_GPUS"),
@@ -274,6 +281,9 @@ _SBATCH_VARIABLES = {
     "OUTPUT": "--output",
     "ERROR": "--error",
     "INPUT": "--input",
+    "CLUSTERS": "--clusters",
+    "RESERVATION": "--reservation",
+    "WCKEY": "--wckey",
 }
 VARIABLES = {f"SBATCH_{name}": option for name, option in _SBATCH_VARIABLES.items()}
 _SET_BY_THE_NODE = ("HOME", "PATH", "TMPDIR", "TMP", "TEMP")

@@ -111,10 +111,13 @@ class Service:
             self._expects_agent = False
 
     async def until_described(self) -> None:
-        """Wait until each new cloud has said what it can boot. One that does not answer is not waited for."""
+        """Wait until each new cloud has said what it can boot, and each batch system for how long.
+
+        One that does not answer is not waited for.
+        """
         deadline = time.monotonic() + _DESCRIBING_S
         while time.monotonic() < deadline and any(
-            queries.undescribed_types(pool.record) and not pool.trouble
+            (queries.undescribed_types(pool.record) or pool.record.awaits_time_limit) and not pool.trouble
             for pool in self.writer.cluster.pools.values()
         ):
             await asyncio.sleep(0.05)

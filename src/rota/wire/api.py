@@ -228,6 +228,7 @@ class ChangeUser(ChangeLimits, frozen=True):
 
 class AddPool(Struct, frozen=True):
     settings: dict[str, Any]  # as in rota.toml
+    defaults: dict[str, Any] = {}  # a batch system's, for what the pool leaves open
 
 
 class ClearBans(Struct, frozen=True):

@@ -57,6 +57,9 @@ class Open(Message, frozen=True, rename={"spec": "work", "setup_slot": "anchor"}
     outcomes: dict[str, State] = {}  # of the jobs and tasks that it runs after, where they need not succeed
     resumes: bool = False  # its tasks go on after their time limit
     ends_in_s: float | None = None  # until its tasks should be off a node that is taken back
+    ends_time_limit: bool = (
+        False  # no machine lives longer, so a time limit that lies beyond that end moves to it
+    )
     node_rank: int | None = None  # among the nodes of a task with --nodes
     task_key: bytes = b""  # a private key and its certificate, by which those nodes know each other
 

@@ -234,9 +234,7 @@ def test_a_connected_machine_keeps_its_task_whatever_the_listing_says_until_its_
     site.tick(60)
     assert site.job(job).state == "running"
     site.tick(40)
-    [(signature, _, _)] = site.store.failures.signatures(job, 2)
-    [ending] = site.store.failures.with_signature(job, signature, 2).values()
-    assert ending.detail == "hpc-1 reached the end of its lifetime"
+    assert site.failure(job).detail == "hpc-1 reached the end of its lifetime"
 
 
 @pytest.mark.parametrize("seed", seeds(1, 2))

@@ -58,6 +58,11 @@ def _facts(draft: Draft) -> dict[str, object]:
         "queue": policy.queue,
         "nodes": policy.request.node_count,
         "on": [*constraints.nodes, *(f"!{pattern}" for pattern in constraints.avoided), *constraints.labels],
+        "for_site": [
+            word
+            for name, value in (meaning.for_site.items() if meaning else ())
+            for word in (value if name == "options" else [f"{name}={value}"])
+        ],
         "exclusive": constraints.exclusive,
         "array": command.array,
         "max_running": policy.max_running,

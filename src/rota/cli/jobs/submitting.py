@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 from typing import Any
 
 import click
@@ -16,7 +17,7 @@ from rota.errors import RefusedError, UsageError
 from rota.model.jobs import templates
 from rota.model.jobs.task_spec import ARRAY_AXIS
 from rota.model.options.table import OPTIONS
-from rota.model.views import JobView
+from rota.model.views import JobView, PoolView
 
 _dry_run_option = click.option("--dry-run", is_flag=True, help="Show what would run, and submit nothing.")
 _words = click.argument("words", nargs=-1, type=click.Path(readable=False))
@@ -61,7 +62,7 @@ def run(
     """
     if not words:
         raise UsageError("there is no command to run", "write it after --, as in: rota run -- hostname")
-    draft = _draft(words, not dashes and os.path.isfile(words[0]), options)
+    draft = _draft(words, not dashes and os.path.isfile(words[0]), options, dry_run)
     script_directives.stream_output(draft)
     if pty:
         _check_runs_once(draft, options)
@@ -87,7 +88,7 @@ def shell(dry_run: bool, as_json: bool, detach_key: str, **options: Any) -> None
     """
     from rota.client.terminal import interactive
 
-    draft = _draft((interactive.own_shell(),), False, options | {"name": options["name"] or "shell"})
+    draft = _draft((interactive.own_shell(),), False, options | {"name": options["name"] or "shell"}, dry_run)
     if dry_run:
         _dry_run(draft, as_json)
     else:
@@ -189,7 +190,7 @@ def submit(words: tuple[str, ...], dashes: bool, dry_run: bool, as_json: bool, *
     """
     if not words and (dashes or sys.stdin.isatty()):
         raise UsageError("there is nothing to run", "give a script, a command after --, or a script on stdin")
-    draft = _draft(words or ("-",), not dashes, options)
+    draft = _draft(words or ("-",), not dashes, options, dry_run)
     if dry_run:
         _dry_run(draft, as_json)
         return
@@ -209,11 +210,18 @@ def _dry_run(draft: drafts.Draft, as_json: bool) -> None:
         note("no cluster could be asked, so queues, nodes and limits were not checked")
 
 
-def _draft(words: tuple[str, ...], is_script: bool, options: dict[str, Any]) -> drafts.Draft:
+def _pools(dry_run: bool) -> list[PoolView]:
+    from rota.client.submit import dry_runs
+
+    client = Client()
+    return [] if dry_run and not dry_runs.can_ask(client) else client.pools()
+
+
+def _draft(words: tuple[str, ...], is_script: bool, options: dict[str, Any], dry_run: bool) -> drafts.Draft:
     if is_script:
         options["script"] = words[0]
         words = words[1:]
-    draft = script_directives.draft(words, job_options.typed(options))
+    draft = script_directives.draft(words, job_options.typed(options), known_pools=partial(_pools, dry_run))
     for line in draft.meaning.notes if draft.meaning else ():
         note(line)
     used = templates.words([*words, *templates.variable_templates(draft.submission.spec).values()])

@@ -6,7 +6,7 @@ from collections.abc import Generator
 from typing import NamedTuple
 
 from rota.client.api.job_control import ControllingVerbs
-from rota.client.api.pools import PoolVerbs, pool_path
+from rota.client.api.pools import pool_path
 from rota.client.api.submitting import SubmittingVerbs
 from rota.errors import RefusedError
 from rota.model.cluster.pools import COMING, Stage
@@ -26,7 +26,7 @@ class Step(NamedTuple):
     message: str
 
 
-class PoolTrialVerbs(PoolVerbs, SubmittingVerbs, ControllingVerbs):
+class PoolTrialVerbs(SubmittingVerbs, ControllingVerbs):
     def test_pool(self, name: str) -> Generator[Step]:
         """Start one machine, run a task on it and give it back, saying how each step goes.
 

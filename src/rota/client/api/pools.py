@@ -1,16 +1,16 @@
 """What a client can do to pools."""
 
-import hashlib
 import json
 import math
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rota.client.transport.connection import Connection
 from rota.errors import NotFoundError, RefusedError, UsageError
 from rota.model.cluster.clouds import Ban
-from rota.model.cluster.pools import KINDS, KINDS_WITH_ALLOCATIONS, PoolSpec, check_pool_name
+from rota.model.cluster.pools import KINDS, KINDS_WITH_ALLOCATIONS, PoolSpec, check_pool_name, name_for
 from rota.model.jobs.job import JobPolicy
 from rota.model.options.kinds import On
 from rota.model.views import PoolView
@@ -18,6 +18,13 @@ from rota.wire import api
 
 _AGENT_BYTES = 256 << 20
 _ON_REQUEST = {"on_request": True, "idle_timeout": "20s"}
+_SBATCH_VARIABLES = {
+    "SBATCH_ACCOUNT": "account",
+    "SBATCH_CLUSTERS": "cluster",
+    "SBATCH_CONSTRAINT": "constraint",
+    "SBATCH_PARTITION": "partition",
+    "SBATCH_QOS": "qos",
+}
 
 
 class PoolVerbs:
@@ -96,22 +103,52 @@ def parse_on(on: On) -> dict[str, Any]:
     return parse_settings(re.split(r",(?=\s*[a-z_-]+\s*=)", rest) if rest else []) | {"kind": kind.strip()}
 
 
-def pool_for(connection: Connection, settings: dict[str, Any], policy: JobPolicy) -> str:
-    """The pool that `on` means: one that is there, or else one that is made now in the shape of the request."""
-    kind = str(settings.get("kind", ""))
-    if len(settings) == 1:
-        specs = [
-            view.spec
-            for view in connection.request("GET", "/pools", list[PoolView])
-            if view.state != "removed"
-        ]
-        of_kind = [spec.name for spec in specs if spec.kind == kind.lower() and not spec.on_request]
-        if any(spec.name == kind for spec in specs):
-            return kind
-        if len(of_kind) > 1:
-            raise RefusedError(f"several pools are of that kind: {', '.join(of_kind)}", "name one")
-        if of_kind:
-            return of_kind[0]
+def kind_of(on: Mapping[str, Any], known_pools: Callable[[], list[PoolView]]) -> str | None:
+    """Of the pool that `on` leads to."""
+    word = str(on["kind"])
+    if word.lower() in KINDS:
+        return word.lower()
+    return next((view.spec.kind for view in known_pools() if view.spec.name == word), None)
+
+
+def pool_for(
+    connection: Connection, on: dict[str, Any], policy: JobPolicy, for_site: Mapping[str, Any]
+) -> PoolSpec:
+    """The pool that `on` means: one that is there, or else one that is made now in the shape of the request.
+
+    `for_site` are the settings that the job's script asks for. Those of `on` win over them, and a pool's own do not.
+    """
+    known = _known_pool(connection, str(on["kind"])) if len(on) == 1 else None
+    defaults = _of_shell() if (known.kind if known else str(on["kind"]).lower()) == "slurm" else {}
+    if not known:
+        return _new_pool(connection, on, policy, defaults | dict(for_site))
+    if not for_site and not defaults:
+        return known
+    asked = api.AddPool(dict(for_site), defaults)
+    return connection.request("POST", f"{pool_path(known.name)}/variants", PoolView, body=asked).spec
+
+
+def _known_pool(connection: Connection, word: str) -> PoolSpec | None:
+    """By its name, or its kind."""
+    views = connection.request("GET", "/pools", list[PoolView])
+    specs = {view.spec.name: view.spec for view in views if view.state != "removed"}
+    if word in specs:
+        return specs[word]
+    of_kind = [name for name, spec in specs.items() if spec.kind == word.lower() and not spec.on_request]
+    if len(of_kind) > 1:
+        raise RefusedError(f"several pools are of that kind: {', '.join(of_kind)}", "name one")
+    return specs[of_kind[0]] if of_kind else None
+
+
+def _of_shell() -> dict[str, Any]:
+    """What sbatch would take from the submitter's variables."""
+    return {setting: value for name, setting in _SBATCH_VARIABLES.items() if (value := os.environ.get(name))}
+
+
+def _new_pool(
+    connection: Connection, settings: dict[str, Any], policy: JobPolicy, defaults: dict[str, Any]
+) -> PoolSpec:
+    kind = str(settings["kind"])
     if kind.lower() == "ssh":
         raise UsageError("SSH hosts need no pool", "name them with --hosts")
     if kind.lower() not in KINDS:
@@ -128,10 +165,8 @@ def pool_for(connection: Connection, settings: dict[str, Any], policy: JobPolicy
         **settings,
         "kind": kind.lower(),
     }
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()
-    name = f"{kind.lower()}-{digest[:4]}"
-    connection.request("POST", pool_path(name), PoolView, body=api.AddPool(settings))
-    return name
+    path = pool_path(name_for(kind.lower(), settings, defaults))
+    return connection.request("POST", path, PoolView, body=api.AddPool(settings, defaults)).spec
 
 
 def _shaped_for(policy: JobPolicy) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Unpack
 
 from rota.client.api import interrupts
+from rota.client.api.pools import PoolVerbs
 from rota.client.api.queues_and_users import SharingVerbs
 from rota.client.api.watching import WatchingVerbs
 from rota.client.background import task_credentials
@@ -20,13 +21,13 @@ from rota.model.views import (
 )
 
 
-class SubmittingVerbs(WatchingVerbs, SharingVerbs):
+class SubmittingVerbs(WatchingVerbs, SharingVerbs, PoolVerbs):
     def submit(self, command: Sequence[FilePath] = (), **options: Unpack[CommandOptions]) -> JobView:
         """Queue a command, or with `script=` a script and its arguments. Returns once it is on the disk.
 
         A script's directives count where no option is given.
         """
-        draft = script_directives.draft(command, options)
+        draft = script_directives.draft(command, options, known_pools=self.pools)
         for note in draft.meaning.notes if draft.meaning else ():
             tell(note)
         return self._send(draft)
@@ -37,7 +38,7 @@ class SubmittingVerbs(WatchingVerbs, SharingVerbs):
         """A separate job for each command, all with these options, and several times as fast as `submit`."""
         if not (given := list(commands)):
             return []
-        draft = script_directives.draft(given[0], options)
+        draft = script_directives.draft(given[0], options, known_pools=self.pools)
         if draft.submission.rows or draft.submission.spec.ssh_hosts:
             raise UsageError("`each`, `params` and `hosts` are for one job", "use `submit`")
         rest = [drafts.variant(draft, command, is_named=bool(options.get("name"))) for command in given[1:]]

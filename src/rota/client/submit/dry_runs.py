@@ -11,19 +11,24 @@ from rota.wire.api import Named
 _PATIENCE_S = 5
 
 
+def can_ask(client: Client) -> bool:
+    try:
+        client._connection.request_once("GET", "/caller", Named, timeout_s=_PATIENCE_S)
+    except UnreachableError:
+        return False
+    return True
+
+
 def check(client: Client, draft: Draft) -> bool:
     """False if no cluster can be asked, so that only the draft itself could be judged."""
-    connection = client._connection
-    try:
-        connection.request_once("GET", "/caller", Named, timeout_s=_PATIENCE_S)
-    except UnreachableError:
+    if not can_ask(client):
         return False
     with script_directives.refusals_located(draft, lambda: [queue.name for queue in client.queues()]):
         after = tuple(map(client._dependency, draft.after))
         if draft.on:  # whose pool is made by the submit, to fit the request
             return True
         try:
-            connection.request(
+            client._connection.request(
                 "POST", "/jobs/check", bool, body=replace(draft.submission.policy, after=after)
             )
         except UsageError:  # the policy has passed the same checks here, so it is an older server

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from msgspec.structs import replace
 
+from rota.client.api import pools
 from rota.client.submit import drafts, scripts
 from rota.client.submit.drafts import SWEEPS, Draft
 from rota.errors import DeniedError, NotFoundError, RefusedError, UsageError
@@ -19,7 +20,7 @@ from rota.model.jobs.task_spec import Script
 from rota.model.options import grids, kinds
 from rota.model.options.keywords import CommandOptions
 from rota.model.options.kinds import FilePath
-from rota.model.views import JobDetail, JobView
+from rota.model.views import JobDetail, JobView, PoolView
 
 if TYPE_CHECKING:
     from rota.directives.meaning import Meaning
@@ -35,8 +36,13 @@ def draft(
     options: CommandOptions,
     typed: "Said | None" = None,
     read: tuple[Script, bytes] | None = None,
+    *,
+    known_pools: Callable[[], list[PoolView]] = list,
 ) -> Draft:
-    """`typed` is the command line of the scheduler that the option `dialect` names."""
+    """`typed` is the command line of the scheduler that the option `dialect` names.
+
+    `known_pools` is called only if --on names a pool, whose kind decides what some directives mean.
+    """
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     dialect = given.get("dialect")
     if dialect not in (None, *kinds.DIALECT.choices):
@@ -52,7 +58,12 @@ def draft(
     from rota.directives import reading
 
     path = read[0].path if read else os.fspath(command[0]) if command else None
-    found = reading.read(text.decode(errors="replace"), path, dialect, typed)
+
+    def kind_of_pool(own: "Said") -> str | None:
+        on = given.get("on", own.get("on"))
+        return pools.kind_of(pools.parse_on(on), known_pools) if on else None
+
+    found = reading.read(text.decode(errors="replace"), path, dialect, typed, kind_of_pool)
     # What a dialect makes of its options depends on the tasks, which any of them may give.
     sweep = next((each for each in (given, found.own.values, found.said.values) if SWEEPS & each.keys()), {})
     meaning = found.settle(given, [])

@@ -20,6 +20,7 @@ from rota.model.files.code_versions import CodeVersion
 from rota.model.files.snapshots import Snapshot
 from rota.model.input_limits import MAX_VARIANTS
 from rota.model.jobs.dialects import WarningSignal
+from rota.model.jobs.job import DEFAULT_QUEUE
 from rota.model.jobs.submissions import Submission
 from rota.model.jobs.task_spec import Command, Python, Script
 from rota.model.text import shown
@@ -36,8 +37,10 @@ def send(connection: Connection, draft: Draft) -> JobView:
     spec = submission.spec
     if draft.on:
         policy = submission.policy
-        constraints = replace(policy.constraints, pool=pools.pool_for(connection, draft.on, policy))
-        submission = replace(submission, policy=replace(policy, constraints=constraints))
+        pool = pools.pool_for(connection, draft.on, policy, draft.meaning.for_site if draft.meaning else {})
+        constraints = replace(policy.constraints, pool=pool.name)
+        queue = pool.queue if policy.queue == DEFAULT_QUEUE else policy.queue
+        submission = replace(submission, policy=replace(policy, constraints=constraints, queue=queue))
     if not spec.ssh_hosts:
         # Another scheduler's script may well name the nodes of that scheduler.
         is_batch_script = isinstance(spec.program, Command) and spec.program.batch_compat

@@ -26,7 +26,9 @@ def draft(
 ) -> tuple[Draft, Said]:
     """Also gives all that was said, in the script and on the command line."""
     with _unless_watched():
-        made = script_directives.draft(command, {"dialect": dialect}, typed, read)
+        made = script_directives.draft(
+            command, {"dialect": dialect}, typed, read, known_pools=lambda: Client().pools()
+        )
         assert made.meaning
         for note in made.meaning.notes:
             tell(note)

@@ -10,13 +10,11 @@ from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.pools import LivePool
 from rota.core.state.totals import NOTHING
 from rota.model.cluster.clouds import Shape
-from rota.model.cluster.nodes import IMAGINED, Gpu, Lease, Node, NodeInfo
+from rota.model.cluster.nodes import IMAGINED, Gpu, Lease, Node, NodeInfo, starting_s
 from rota.model.cluster.pools import Pool
 from rota.model.files.sites import Site
 from rota.model.jobs.job import DEFAULT_QUEUE, Constraints
 from rota.model.units import MAX_BYTES
-
-_START_S = 60  # of a machine's life, what getting it to join is allowed
 
 
 def imagine(
@@ -24,14 +22,17 @@ def imagine(
 ) -> Node:
     """Its next machine, named for messages."""
     spec = pool.record.spec
-    life_s = spec.lifetime_s or pool.record.granted_s
-    ends_at = None if life_s is None else wall + life_s - min(_START_S, life_s / 4)
+    longest_s = pool.record.longest_s
+    life_s = pool.record.lifetime_s or pool.record.granted_s or longest_s or None
+    ends_at = None if life_s is None else wall + life_s - starting_s(life_s)
     return Node(
         name=f"{shape.type.name} of pool {spec.name}" if shape else f"pool {spec.name}",
         info=_info_of_shape(pool.record, shape) if shape else _learnt_info(pool.record),
         grant=pools.grant(cluster, spec, IMAGINED, user if shape else None),
         queue=DEFAULT_QUEUE if spec.demand else spec.queue,
-        lease=Lease(spec.priority, spec.on_request, starts_at=wall, ends_at=ends_at, shape=shape),
+        lease=Lease(
+            spec.priority, spec.on_request, starts_at=wall, ends_at=ends_at, shape=shape, longest_s=longest_s
+        ),
     )
 
 

@@ -182,6 +182,8 @@ def joined(cluster: Cluster, node: LiveNode, now: Now) -> None:
             starts_at=starts_at,
             shape=machine.shape if machine else None,
             allocation=machine.allocation if machine else None,
+            joined_at=now.wall,
+            longest_s=pool.record.longest_s,
         )
     if machine and machine.stage in COMING:
         come_up(cluster, machine, now)
@@ -197,7 +199,7 @@ def joined(cluster: Cluster, node: LiveNode, now: Now) -> None:
 
 
 def come_up(cluster: Cluster, machine: Machine, now: Now) -> Machine:
-    life_s = cluster.pools[machine.pool].record.spec.lifetime_s
+    life_s = cluster.pools[machine.pool].record.lifetime_s
     ends_at = machine.ends_at
     if life_s and not ends_at:
         ends_at = (machine.queued_at or now.wall) + life_s

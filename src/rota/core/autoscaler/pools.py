@@ -74,7 +74,7 @@ def resume(cluster: Cluster, pool: LivePool) -> None:
     cluster.change_pool(
         pool, paused=False, failures=0, failure=None, setbacks=(), info=None, granted_s=None, described={}
     )
-    cluster.change_pool(pool, container_runtimes={})
+    cluster.change_pool(pool, container_runtimes={}, longest_s=None)
 
 
 def forget(cluster: Cluster, pool: LivePool) -> None:
@@ -110,7 +110,7 @@ def holds_up_allocation(pool: LivePool, size: int, wall: float) -> Verdict | Non
         return None
     again = f"tries again in {format_roughly(wait_s)}" if wait_s > 0 else "is trying again"
     failed = f"has failed {counted(setback.failures, 'time')} to start {size} machines together"
-    return Verdict("failing", f"{failed}, and {again}: {setback.failure}{_asked_for(pool.record.spec)}")
+    return Verdict("failing", f"{failed}, and {again}: {setback.failure}{_asked_for(pool.record)}")
 
 
 def why_not_together(spec: PoolSpec, count: int) -> str | None:
@@ -220,17 +220,18 @@ def _failing(pool: Pool, wall: float, *, is_trying: bool) -> Verdict:
         again = "is trying again"
     else:
         again = f"tries again in {format_roughly(wait_s)}" if wait_s > 0 else "will try again"
-    said = f"has failed {counted(pool.failures, 'time')}, and {again}: {pool.failure}{_asked_for(pool.spec)}"
+    said = f"has failed {counted(pool.failures, 'time')}, and {again}: {pool.failure}{_asked_for(pool)}"
     if pool.failures >= _PAUSE_AFTER:
         return Verdict("paused", f"is paused: it {said}")
     return Verdict("failing", said)
 
 
-def _asked_for(spec: PoolSpec) -> str:
+def _asked_for(pool: Pool) -> str:
     """An engine that refuses a size or a time seldom says which it was asked for."""
+    spec = pool.spec
     parts = []
     if spec.memory_bytes:
         parts.append(f"mem={format_size(spec.memory_bytes)}")
-    if spec.lifetime_s:
-        parts.append(f"lifetime={format_duration(spec.lifetime_s)}")
+    if pool.lifetime_s:
+        parts.append(f"lifetime={format_duration(pool.lifetime_s)}")
     return f" (its machines ask for {' and '.join(parts)})" if parts else ""

@@ -182,10 +182,14 @@ def ends_too_soon(node: Node, job: LiveJob, wall: float) -> str | None:
     lease = node.lease
     if not lease or lease.ends_at is None:
         return None
-    life_s = lease.ends_at - lease.starts_at
     left_s = time_left_s(node, wall)
+    limit_s = job.groups.on(node.name).request.time_s
     # A guess counts for at most half a machine's life, or a wrong one could keep the job off every machine.
-    needed_s = job.groups.on(node.name).request.time_s or min(job.guessed_task_s or 0, life_s / 2)
+    needed_s = limit_s or max(min(job.guessed_task_s or 0, lease.life_s / 2), job.rerun_needs_s)
     if needed_s < left_s:
+        return None
+    # A task may ask for all the time that the engine allows, though no machine has quite that much left.
+    no_other_is_better = not limit_s or (lease.is_longest and limit_s <= (lease.longest_s or 0))
+    if no_other_is_better and (node.is_imagined or wall <= lease.fresh_until):
         return None
     return f"ends in {format_duration(max(left_s, 0))}, and a task may take {format_duration(needed_s)}"

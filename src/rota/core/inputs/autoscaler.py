@@ -59,6 +59,11 @@ class TypesDescribed(Input[None]):
     types: tuple[InstanceType, ...]
 
 
+class LongestLifeLearnt(Input[None]):
+    pool: str
+    longest_s: float  # 0 is no limit
+
+
 class MachinesListed(Input[None]):
     pool: str
     seen: Mapping[int, Sighting]

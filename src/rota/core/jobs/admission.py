@@ -240,7 +240,9 @@ def _hint_to_fit(largest: Node, policy: JobPolicy) -> str:
         hint += ", also with --max-mem"
     if policy.from_queue:
         hint += ", or give what the queue's defaults have filled in"
-    if largest.grant.machine and largest.lease and not largest.shape:
+    if largest.lease and largest.lease.is_longest and (policy.request.time_s or 0) > _usable_life_s(largest):
+        hint += ". The site allows no more time there, but another partition or QOS may"
+    elif largest.grant.machine and largest.lease and not largest.shape:
         hint += f". {pools.LEARNT}"
     return hint
 
@@ -292,7 +294,7 @@ def _needs(request: Resources) -> list[_Need]:
 def _usable_life_s(node: Node) -> int:
     lease = node.lease
     if lease and lease.ends_at and node.grant.machine:
-        return int(lease.ends_at - lease.starts_at - 1)
+        return int(lease.longest_s if lease.longest_s and lease.is_longest else lease.life_s - 1)
     return MAX_SECONDS
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from rota.core.fit import peers
 from rota.core.inputs.slots import TasksEnded
-from rota.core.jobs import call_inputs, cancellation, node_uses, retries, setup_slots
+from rota.core.jobs import call_inputs, cancellation, machine_ends, node_uses, retries, setup_slots
 from rota.core.nodes import quarantine, unbooked_memory
 from rota.core.scheduler import batching, runtime_estimates
 from rota.core.state.clock import Now
@@ -322,6 +322,7 @@ def _failed(cluster: Cluster, slot: LiveSlot, report: TasksEnded, ending: Ending
     job = slot.job
     task = report.first
     [usage] = report.usage
+    ending = machine_ends.judged(slot, task, ending, usage, now)
     state = retries.after_failure(cluster, slot, job.tasks[task], ending)
     if ending.node_ends:
         _avoid_ending_nodes(cluster, slot)

@@ -74,7 +74,7 @@ class Cluster(Contents):
 
     def change_pool(self, pool: LivePool, **changes: Any) -> None:
         pool.record = replace(pool.record, **changes)
-        if changes.keys() & {"spec", "info", "granted_s", "described"}:
+        if changes.keys() & {"spec", "info", "granted_s", "longest_s", "described"}:
             pool.models = {}
         self.events.append(events.PoolChanged(pool.record))
         self._note_news()

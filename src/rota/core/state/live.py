@@ -229,6 +229,9 @@ class LiveJob:
     deaths: dict[int, Death] = field(default_factory=dict)  # by task, the last that was put down to a host
     own_death: Death | None = None  # one that its tasks bring about themselves
 
+    outlived: dict[int, float] = field(
+        default_factory=dict
+    )  # tasks that a machine's end cut off, and their need
     preemptions: int = 0  # in a row, of attempts that had only just started
     notes: int = 0  # counts those from its workers since the server started
     files_trouble: tuple[int, str] | None = None  # the job whose files it awaits, and what holds them up
@@ -279,6 +282,12 @@ class LiveJob:
     def firm_since(self) -> float:
         reservation = self.reservation
         return reservation.since if reservation and reservation.firm else math.inf
+
+    @property
+    def rerun_needs_s(self) -> float:
+        """The time that a machine must have left, for its waiting tasks that have outlived one."""
+        waiting = (task for task in self.outlived if self.tasks[task].phase is Phase.READY)
+        return max(map(self.outlived.__getitem__, waiting), default=0)
 
     @property
     def guessed_task_s(self) -> float | None:

@@ -1,5 +1,6 @@
 """Nodes, and the slots that jobs hold on them."""
 
+import math
 import re
 from enum import Enum, StrEnum, auto
 from fnmatch import fnmatchcase
@@ -82,6 +83,27 @@ class Lease(Struct, frozen=True):
     retiring: bool = False
     shape: Shape | None = None  # on a cloud
     allocation: int | None = None  # machines that share this were started together, and can run one task
+    joined_at: float = 0
+    longest_s: float | None = None  # the most that its engine lets any machine live
+
+    @property
+    def life_s(self) -> float:
+        return math.inf if self.ends_at is None else self.ends_at - self.starts_at
+
+    @property
+    def fresh_until(self) -> float:
+        """A task that starts by then has, as near as can be, a whole machine's life."""
+        return self.joined_at + starting_s(self.life_s)
+
+    @property
+    def is_longest(self) -> bool:
+        """Whether no other machine of its pool could live longer."""
+        return bool(self.longest_s and self.life_s >= self.longest_s - starting_s(self.longest_s) - 1)
+
+
+def starting_s(life_s: float) -> float:
+    """Of a machine's life, what getting it to work is allowed."""
+    return min(60, life_s / 4)
 
 
 class Node(Struct, frozen=True, rename={"info": "offer", "lease": "tenure"}):

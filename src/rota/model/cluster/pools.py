@@ -4,7 +4,7 @@ import re
 from enum import StrEnum
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from rota.errors import UsageError
 from rota.model.cluster.clouds import Ban, Cloud, Condor, InstanceType, Shape
@@ -14,6 +14,7 @@ from rota.model.jobs.task_credentials import Source
 
 KINDS = ("slurm", "gridengine", "htcondor", "kubernetes", "ray", "ec2", "command", "ssh")
 KINDS_WITH_ALLOCATIONS = ("slurm",)
+_BATCH_KINDS = ("slurm", "gridengine", "htcondor")
 _BEFORE_EXPIRY_S = 2  # since the autoscaler looks once a second
 
 
@@ -83,10 +84,21 @@ class Pool(Struct, frozen=True, rename={"info": "offer"}):
     failure: str | None = None
     info: NodeInfo | None = None  # of the machine that joined last
     granted_s: float | None = None  # how long the engine let that one live, if it said
+    longest_s: float | None = None  # the most that a batch system lets a machine live; 0 is no limit
     described: dict[str, InstanceType] = {}  # by a cloud, where the settings only name them
     bans: tuple[Ban, ...] = ()
     setbacks: tuple[Setback, ...] = ()
     container_runtimes: dict[str, tuple[str, ...]] = {}  # by a cloud's image, as its last machine had them
+
+    @property
+    def awaits_time_limit(self) -> bool:
+        return self.longest_s is None and self.spec.kind in _BATCH_KINDS
+
+    @property
+    def lifetime_s(self) -> float | None:
+        """What its machines ask for."""
+        asked_s = self.spec.lifetime_s
+        return asked_s and min(asked_s, self.longest_s or asked_s)
 
 
 class Stage(StrEnum):
@@ -171,6 +183,13 @@ class Sighting(Struct, frozen=True):
     ends_at: float | None = None  # when the engine will end it, if it says
     gone: bool = False  # it has ended and holds nothing, though a cloud lists it for a while
     reclaimed: bool = False  # the cloud has ended it, through no fault of its own
+
+
+def name_for(base: str, *settings: object) -> str:
+    """For a pool that is made for a job. Jobs that ask for the same share it."""
+    import hashlib
+
+    return f"{base[:55]}-{hashlib.sha256(json.encode(settings, order='sorted')).hexdigest()[:6]}"
 
 
 def check_pool_name(name: str) -> None:

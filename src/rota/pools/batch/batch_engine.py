@@ -4,6 +4,7 @@ Engines show a job's arguments, variables and even its script to other users, so
 them. Each machine has a closed folder, and the engine makes the file TOKEN there the script's standard input.
 """
 
+import math
 import os
 import pwd
 import re
@@ -37,6 +38,11 @@ class BatchOptions(Struct, frozen=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         programs.words(self.rota or "rota")
 
+    def chosen(self, setting: str) -> str | None:
+        """Its value, also where `options` gives that."""
+        value: str | None = getattr(self, setting)
+        return value
+
 
 class BatchEngine(ABC):
     # Words of a failed submission that mean that the answer was lost, so that there may be a job after all.
@@ -48,6 +54,13 @@ class BatchEngine(ABC):
         self._place, self._setup = place, options.setup
         self._rota = programs.words(options.rota or place.rota)
         self._directory = Path(directory) if directory else place.directory.absolute()
+        self._lifetime_s = place.spec.lifetime_s  # what is asked of the engine
+
+    def learn_longest_life_s(self) -> float:
+        """The longest that the site lets a machine live. Launches then ask for no more."""
+        longest_s = self._longest_life_s()
+        self._lifetime_s = self._place.spec.lifetime_s and min(self._place.spec.lifetime_s, longest_s)
+        return longest_s
 
     def launch(self, order: Order) -> None:
         folder = self._directory / order.name
@@ -75,6 +88,9 @@ class BatchEngine(ABC):
 
     def _submission_of(self, order: Order, folder: Path) -> tuple[Sequence[str], str]:
         return self._submission(order.name, folder, self._script(order))
+
+    def _longest_life_s(self) -> float:
+        return math.inf
 
     def _checks(self) -> Iterable[str]:
         """Lines for the start of the script."""

@@ -101,31 +101,35 @@ class Kind(BatchEngine):
             'hosts: set parallel_environment to one whose allocation rule is \\$pe_slots"; exit 1; }'
         )
 
+    def _longest_life_s(self) -> float:
+        queues = ("-q", self._options.engine_queue) if self._options.engine_queue else ()
+        limits = re.findall(
+            r":h_rt=(\S+)", self._ask(["qstat", "-F", "h_rt", "-s", "r", "-u", user_name(), *queues])
+        )
+        return max(map(_seconds, limits), default=math.inf)
+
     def _submission(self, name: str, folder: Path, script: str) -> tuple[Sequence[str], str]:
         cpus, options = self._place.spec.cpus, self._options
         if variable := _EXPANDED.search(str(folder)):
             raise RefusedError(
                 f"Grid Engine would replace {variable[0]} in {self._directory}", "set the pool's `directory`"
             )
-        asked = {
-            "-q": options.engine_queue,
-            "-A": options.account,
-            "-P": options.project,
-            "-l": ",".join(self._resources()),
-        }
+        resources = ",".join(self._resources())
+        named = {"-q": options.engine_queue, "-A": options.account, "-P": options.project}
         return [
             # With no prefix for directives, a setup line cannot be taken for one.
             *("qsub", "-terse", "-N", name, "-r", "n", "-b", "n", "-S", "/bin/bash", "-C", ""),
             *("-wd", str(folder), "-i", TOKEN, "-o", LOG, "-j", "y"),
             *(("-pe", options.parallel_environment, str(cpus)) if cpus > 1 else ()),
-            *(word for option, value in asked.items() if value for word in (option, value)),
+            *(("-l", resources) if resources else ()),
             *options.options,
+            *(word for option, value in named.items() if value for word in (option, value)),
         ], script
 
     def _resources(self) -> Iterable[str]:
         spec, options = self._place.spec, self._options
-        if spec.lifetime_s:
-            yield f"h_rt={math.ceil(spec.lifetime_s)}"
+        if self._lifetime_s:
+            yield f"h_rt={math.ceil(self._lifetime_s)}"
         if spec.memory_bytes:
             share = spec.memory_bytes / self._multiplier(options.memory_resource)
             yield f"{options.memory_resource}={mebibytes(share)}M"
@@ -194,3 +198,11 @@ def reasons(details: str) -> dict[str, str]:
                 found[job] = "; ".join(lines[-3:])  # a large cluster has a line for each host
                 break
     return found
+
+
+def _seconds(text: str) -> float:
+    """Of [days:]hours:minutes:seconds. Anything else, like infinity, is no limit."""
+    parts = text.split(":")
+    if not all(map(str.isdecimal, parts)):
+        return math.inf
+    return sum(int(part) * unit for part, unit in zip(reversed(parts), (1, 60, 3_600, 86_400), strict=False))

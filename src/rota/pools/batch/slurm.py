@@ -15,6 +15,7 @@ from pathlib import Path
 from rota.errors import RotaError, UnreachableError
 from rota.model.cluster.pools import Phase, Sighting
 from rota.pools import programs
+from rota.pools.batch import slurm_time_limits
 from rota.pools.batch.batch_engine import (
     LOG,
     TOKEN,
@@ -24,6 +25,7 @@ from rota.pools.batch.batch_engine import (
     check_options,
     mebibytes,
     unseen,
+    user_name,
     write_private,
 )
 from rota.pools.contract import Order, Place
@@ -70,8 +72,18 @@ _LEAVE_STEP = (
 )
 
 
+_LETTERS = {
+    "account": "-A",
+    "constraint": "-C",
+    "partition": "-p",
+    "qos": "-q",
+}  # of the settings that are options
+
+
 class Options(BatchOptions, frozen=True):
     partition: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
     gpu_type: str | None = None
     cluster: str | None = None  # at a site that has several
     directory: str | None = None  # for a machine's token and log, if machines cannot see the server's home
@@ -81,6 +93,13 @@ class Options(BatchOptions, frozen=True):
         names = (word.partition("=")[0] if word.startswith("--") else word[:2] for word in self.options)
         check_options(names, _RESERVED)
         check_directory(self.directory)
+
+    def chosen(self, setting: str) -> str | None:
+        found = None
+        for word, following in zip(self.options, (*self.options[1:], ""), strict=False):
+            if match := re.fullmatch(rf"--{setting}(?:=(.*))?|{_LETTERS.get(setting, '(?!)')}(.*)", word):
+                found = match[1] or match[2] or following
+        return super().chosen(setting) or found
 
 
 class Kind(BatchEngine):
@@ -120,6 +139,11 @@ class Kind(BatchEngine):
         listing = self._ask([*argv, "--format=%j|%i|%T|%e|%D|%r"], SLURM_TIME_FORMAT="%s")
         return [line for line in listing.splitlines() if line.startswith(self._place.prefix)]
 
+    def _longest_life_s(self) -> float:
+        options = self._options
+        chosen = map(options.chosen, ("partition", "account", "qos", "cluster"))
+        return slurm_time_limits.longest_s(self._ask, slurm_time_limits.Job(user_name(), *chosen))
+
     def _submission_of(self, order: Order, folder: Path) -> tuple[Sequence[str], str]:
         if not order.others:
             return super()._submission_of(order, folder)
@@ -134,14 +158,12 @@ class Kind(BatchEngine):
     def _submission(self, name: str, folder: Path, script: str) -> tuple[Sequence[str], str]:
         spec, options = self._place.spec, self._options
         asked = {
-            "partition": options.partition,
-            "account": options.account,
             "nodes": 1,
             "ntasks": 1,
             "cpus-per-task": spec.cpus,
             "mem": spec.memory_bytes and f"{mebibytes(spec.memory_bytes)}M",
             "gres": spec.gpus and ":".join(filter(None, ["gpu", options.gpu_type, str(spec.gpus)])),
-            "time": spec.lifetime_s and math.ceil(spec.lifetime_s / 60),
+            "time": self._lifetime_s and math.ceil(self._lifetime_s / 60),
         }
         if any(word.startswith("--mem-per-") for word in options.options):
             del asked["mem"]  # some sites insist on those, and sbatch takes only one kind
@@ -156,6 +178,7 @@ class Kind(BatchEngine):
             ),
             *(f"--{option}={value}" for option, value in asked.items() if value),
             *options.options,
+            *(f"--{setting}={value}" for setting in _LETTERS if (value := getattr(options, setting))),
         ], script
 
 

@@ -63,8 +63,10 @@ class Deadlines:
 
     def next_due(self, since: float) -> Due | None:
         """For a task that started then."""
-        limit = self._time_limit(since)
         end = self._node_end(since)
+        limit = self._time_limit(since, end)
+        if limit and self._opened.ends_time_limit:
+            return limit
         return end if end and not (limit and limit.at <= end.at) else limit
 
     def ends_at(self, since: float) -> float | None:
@@ -72,11 +74,16 @@ class Deadlines:
         due = self.next_due(since)
         return min(filter(None, (due.at if due else None, self._node_ends_at)), default=None)
 
-    def _time_limit(self, since: float) -> Due | None:
+    def _time_limit(self, since: float, end: Due | None) -> Due | None:
         limit_s = self.time_limit_s
         if limit_s is None:
             return None
-        stop = self.stop_for(StopReason.TIME_LIMIT, ran_too_long(limit_s))
+        detail = ran_too_long(limit_s)
+        last = end.at if end else self._node_ends_at
+        if self._opened.ends_time_limit and last and last - since < limit_s:
+            limit_s = max(last - since, 1)
+            detail = f"it ran for {format_duration(round(limit_s))}, and the site gives no machine more time"
+        stop = self.stop_for(StopReason.TIME_LIMIT, detail)
         return Due(stop, since + limit_s, self._warn_at(since, since + limit_s), is_sure=self._opened.resumes)
 
     def _node_end(self, since: float) -> Due | None:

@@ -105,7 +105,7 @@ class BatchStart:
             "JOB_USER": identity.user,
             "JOB_UID": os.getuid(),
             "JOB_GID": os.getgid(),
-            "JOB_PARTITION": opened.queue,
+            "JOB_PARTITION": asked.get("SLURM_JOB_PARTITION", opened.queue),
             "CLUSTER_NAME": "rota",
             "RESTART_COUNT": self._attempt - 1 or None,
             "MEM_PER_NODE": (request.memory_bytes or 0) >> 20 if per_node else None,

@@ -7,6 +7,7 @@ delays only its own pool. Nothing is remembered here that a restart would miss.
 import asyncio
 import contextlib
 import logging
+import math
 import sys
 import time
 from dataclasses import replace
@@ -17,6 +18,7 @@ from rota.core import queries
 from rota.core.inputs.autoscaler import (
     LaunchAnswered,
     LaunchMachine,
+    LongestLifeLearnt,
     MachinesListed,
     PoolTroubleSeen,
     StopMachine,
@@ -31,6 +33,7 @@ from rota.host import time_scale
 from rota.model.cluster.clouds import Blame
 from rota.model.cluster.pools import COMING, Machine, PoolSpec, Sighting, Stage
 from rota.pools import kinds
+from rota.pools.batch.batch_engine import BatchEngine
 from rota.pools.contract import CloudEngine, Engine, LaunchRefusedError, Place
 from rota.pools.threads import in_thread
 from rota.server.autoscaler import launch_orders
@@ -42,6 +45,7 @@ _LATEST_S = 30
 _EMPTY_S = 300  # the same, for a pool that has no machine
 _TERMINATE_AGAIN_S = 10
 _LAUNCHING_S = 5  # before the next listing
+_LIMITS_HOLD_S = 3_600  # a site's, once they are learnt
 _AT_ONCE = 8  # calls to a cloud
 
 
@@ -63,7 +67,7 @@ class PoolDriver:
 
     def serves(self, spec: PoolSpec) -> bool:
         """It takes up new settings by itself, between two calls, so that none is cut short."""
-        if spec != self.spec:
+        if spec != self.spec or self._pool.record.awaits_time_limit:
             self._woken.set()
         return not spec.is_standing
 
@@ -84,6 +88,7 @@ class PoolDriver:
         self._disconnect()
 
     def _connect(self) -> Engine:
+        self._limit_learnt_at = 0.0
         rota = (sys.executable, "-P", "-m", "rota")
         return kinds.engine(Place(self.spec, self._prefix, self._directory, rota))
 
@@ -113,6 +118,7 @@ class PoolDriver:
                 self._disconnect()
                 self.spec = self._pool.record.spec
                 self._engine = self._connect()
+            await self._learn_time_limit()
             unwanted = await self._observe()
             await self._terminate(unwanted)
             doing = "learn the sizes of its instance types"
@@ -173,6 +179,27 @@ class PoolDriver:
         if tls_port and machine.reached is Stage.BOOTING and not machine.message:
             return f"it was to reach the server at {tls_port.address('')}"
         return ""
+
+    async def _learn_time_limit(self) -> None:
+        """Again after a failure, which a limit that was lowered may have caused."""
+        record = self._pool.record
+        is_stale = self._limit_learnt_at < max(record.failed_at, time.time() - _LIMITS_HOLD_S)
+        if not isinstance(self._engine, BatchEngine) or not (is_stale or record.longest_s is None):
+            return
+        self._limit_learnt_at = time.time()
+        try:
+            longest_s = await in_thread(self._engine.learn_longest_life_s)
+        except RotaError as error:  # a launch then shows whether the site takes what is asked
+            log.warning("pool %s cannot learn the site's time limit: %s", self.spec.name, error)
+            longest_s = record.longest_s or math.inf
+        learnt = LongestLifeLearnt(self.spec.name, longest_s if math.isfinite(longest_s) else 0)
+
+        def learn(now: Now) -> None:
+            if self.spec == self._pool.record.spec:
+                self._writer.apply(learnt)
+
+        if learnt.longest_s != record.longest_s:
+            await self._writer.commit(learn)
 
     async def _describe(self) -> None:
         if names := queries.undescribed_types(self._pool.record):

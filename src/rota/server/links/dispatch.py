@@ -111,7 +111,8 @@ class Dispatch:
         if constraints.forked:
             holder = live.setup_slots.get(slot.node)
             setup_slot = holder.record.id if holder else 0
-        info = cluster.nodes[slot.node].record.info
+        record = cluster.nodes[slot.node].record
+        info, lease = record.info, record.lease
         spec = self._spec(job.id, node.grant.pool)
         request = job.policy.request_after(slot.allocation.doublings)
         request = replace(request, cpus=slot.allocation.cpus or request.cpus)
@@ -144,6 +145,7 @@ class Dispatch:
             outcomes=dependencies.outcomes(self._writer, job),
             resumes=bool(job.policy.resume),
             ends_in_s=self._ends_in_s(slot),
+            ends_time_limit=bool(lease and lease.is_longest),
         )
         if slot.allocation.node_rank is None:
             return opened
@@ -159,9 +161,7 @@ class Dispatch:
         cluster = self._writer.cluster
         leases = (part.node.record.lease for part in cluster.slots[slot.id].parts)
         ends = [
-            lease.ends_at - min(_LEAVING_S, (lease.ends_at - lease.starts_at) / 10)
-            for lease in leases
-            if lease and lease.ends_at
+            lease.ends_at - min(_LEAVING_S, lease.life_s / 10) for lease in leases if lease and lease.ends_at
         ]
         return min(ends) - cluster.wall if ends else None
 

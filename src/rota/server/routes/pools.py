@@ -14,7 +14,7 @@ from rota.core.inputs.autoscaler import (
     StopMachine,
 )
 from rota.core.state.clock import Now
-from rota.errors import NotFoundError, RefusedError
+from rota.errors import DeniedError, NotFoundError, RefusedError
 from rota.model.cluster.clouds import Ban
 from rota.model.cluster.pools import Machine
 from rota.model.views import MachineView, PoolView
@@ -61,10 +61,10 @@ async def reload_pools(state: State) -> list[PoolView]:
 @post("/pools/{name:str}", status_code=200, allows=frozenset({"local"}))
 async def add_pool(state: State, name: FromPath[str], data: JSONBody[api.AddPool]) -> PoolView:
     """Add a pool, or replace the settings of one that was added so."""
-    from rota.pools import kinds
+    from rota.pools import kinds, variants
 
     writer = service_of(state).writer
-    spec = kinds.parse(name, data.settings)
+    spec = variants.changed(kinds.parse(name, data.settings), {}, data.defaults)
 
     def add(now: Now) -> None:
         known = writer.cluster.pools.get(name)
@@ -75,6 +75,39 @@ async def add_pool(state: State, name: FromPath[str], data: JSONBody[api.AddPool
 
     await writer.commit(add)
     return _view(writer, name)
+
+
+@post("/pools/{name:str}/variants", status_code=200, allows=USERS)
+async def add_variant(
+    state: State, request: Call, name: FromPath[str], data: JSONBody[api.AddPool]
+) -> PoolView:
+    """The pool for a job that asks a batch system for these settings: this one if it has them, or else a copy."""
+    from rota.pools import variants
+
+    writer = service_of(state).writer
+    is_local = caller_of(request).role == "local"
+
+    def add(now: Now) -> str:
+        own = queries.find_pool(writer.cluster, name).record.spec
+        # A script may name rota's queue for the pool, which Slurm does not know.
+        asked = {
+            key: value for key, value in data.settings.items() if (key, value) != ("partition", own.queue)
+        }
+        spec = variants.changed(own, asked, data.defaults if is_local else {})
+        if spec == own:
+            return name
+        if not is_local:
+            differing = [key for key in spec.options if spec.options[key] != own.options.get(key)]
+            raise DeniedError(
+                f"the script asks for another {' and '.join(differing)} than pool {name} has",
+                f"only the server's account may choose that; with --pool {name} the pool's own count",
+            )
+        spec = variants.for_a_job(spec)
+        scaling_loop.check(writer, spec)
+        scaling_loop.put(writer, spec, in_file=False)
+        return spec.name
+
+    return _view(writer, await writer.commit(add))
 
 
 @delete("/pools/{name:str}", status_code=200)
@@ -157,6 +190,7 @@ HANDLERS = [
     list_pools,
     reload_pools,
     add_pool,
+    add_variant,
     remove_pool,
     pause_pool,
     resume_pool,
