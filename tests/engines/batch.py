@@ -102,8 +102,10 @@ class Driven:
         return self.seen(Phase.RUNNING)
 
     def last_words(self):
-        until(lambda: not self.call("list"))
-        return self.call("last_words", self.name)
+        """What it printed, or else what the engine says of its end."""
+        until(lambda: all(machine.gone for machine in self.call("list")))
+        said = "".join(machine.message for machine in self.call("list"))
+        return self.call("last_words", self.name) or said
 
     def call(self, method, *arguments):
         with self._lab.python.fork(__name__, type(self._kind).__module__) as process:

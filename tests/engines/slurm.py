@@ -27,7 +27,7 @@ SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
 SlurmdParameters=config_overrides
 ReturnToService=2
 KillWait=5
-GresTypes=gpu
+GresTypes=gpu,scratch
 {nodes}
 PartitionName=main Nodes=ALL Default=YES
 PartitionName=short Nodes=ALL MaxTime=10 Hidden=YES
@@ -47,7 +47,7 @@ StorageType=accounting_storage/mysql
 StorageHost=127.0.0.1
 StorageUser=root
 """
-_NODE = "NodeName={name} NodeHostname=cluster Port={port} CPUs=2 RealMemory=4000 Gres=gpu:big:2"
+_NODE = "NodeName={name} NodeHostname=cluster Port={port} CPUs=2 RealMemory=4000 Gres=gpu:big:2,scratch:100"
 
 
 def unavailable():
@@ -71,7 +71,9 @@ class Lab(BatchLab):
         nodes = (_NODE.format(name=name, port=6818 + index) for index, name in enumerate(self._nodes))
         text = _SETTINGS.format(home=home, nodes="\n".join(nodes), lines="\n".join(self._lines))
         self._settings.write_text(text)
-        (home / "gres.conf").write_text("Name=gpu Type=big File=/run/gpu[0-1]\n")
+        (home / "gres.conf").write_text(
+            "Name=gpu Type=big File=/run/gpu[0-1]\nName=scratch Count=100 Flags=CountOnly\n"
+        )
         (home / "cgroup.conf").write_text(self._CGROUPS)
         self.box.variables["SLURM_CONF"] = self._settings
         self.box.shell(

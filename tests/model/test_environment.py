@@ -19,6 +19,11 @@ def test_slurms_variables_are_the_users_own_outside_a_job():
     assert environment.of_submitter({"SLURM_CPU_BIND": "none"}) == {"SLURM_CPU_BIND": "none"}
 
 
+def test_a_token_for_slurm_reaches_a_task_only_if_it_is_named():
+    assert "SLURM_JWT" not in task_environment({"SLURM_JWT": "secret"})
+    assert task_environment({}, SLURM_JWT="secret")["SLURM_JWT"] == "secret"
+
+
 def test_job_id_is_the_users_own_outside_grid_engine():
     assert environment.of_submitter({"JOB_ID": "mine"}) == {"JOB_ID": "mine"}
 

@@ -71,6 +71,16 @@ def test_a_running_machine_has_an_end_hides_its_token_and_can_be_ended_twice(eng
     machine.call("terminate", seen)
 
 
+def test_a_machine_knows_its_end_and_its_launch_gives_its_id(pool):
+    machine = pool("echo $ROTA_MACHINE_ENDS_AT; exec sleep 600", lifetime_s=600)
+    job = machine.call("launch", Order(machine.name, machine.token, ()))
+    seen = machine.running()
+    assert job == seen.id
+    assert float((machine.directory / machine.name / "log").read_text()) == pytest.approx(
+        seen.ends_at, abs=10
+    )
+
+
 def test_a_refusal_is_in_the_engines_words_and_leaves_nothing(engine, pool):
     settings, words = engine.refused
     machine = pool(**settings)

@@ -6,6 +6,7 @@ import pytest
 from rota.errors import RefusedError, UnreachableError
 from rota.model.cluster.pools import Phase, Sighting
 from rota.pools.batch import gridengine
+from rota.pools.contract import PoolFullError
 
 from engines import gridengine as labs
 
@@ -23,6 +24,18 @@ def engine(need):
 def pool(engine):
     with engine.driving(gridengine) as pool:
         yield pool
+
+
+@pytest.mark.parametrize("limit", ["max_u_jobs", "max_jobs"])
+def test_a_limit_on_jobs_means_full(engine, pool, limit):
+    setting = "sed -i 's/^{0} .*/{0} {1}/' global; qconf -Mconf global".format
+    engine.box.shell(setting(limit, 1))
+    try:
+        pool().launch()
+        with pytest.raises(PoolFullError, match="1 jobs"):
+            pool().launch()
+    finally:
+        engine.box.shell(setting(limit, 0))
 
 
 def asked(engine, machine):
@@ -88,10 +101,12 @@ def test_a_directory_that_grid_engine_would_change_is_refused(pool):
         pool(folder="$USER").launch()
 
 
-def test_a_machine_spread_over_hosts_ends_with_the_cause(pool):
-    machine = pool("echo started", options=["-v", "BASH_ENV=../spread"])
-    (machine.directory / "spread").write_text("NHOSTS=2 PE=mpi\n")
-    assert machine.launch().last_words().startswith("the parallel environment mpi spread this machine over 2")
+def test_a_machine_spread_over_hosts_ends_with_the_cause(engine, pool):
+    profile = engine.directory / ".bash_profile"
+    profile.write_text("NHOSTS=2 PE=mpi\n")
+    words = pool("echo started").launch().last_words()
+    profile.unlink()
+    assert words.startswith("the parallel environment mpi spread this machine over 2")
 
 
 def listing(state, start="2030-01-02T03:04:05.678", limit="1:00:30"):

@@ -6,6 +6,7 @@ import pytest
 from rota.errors import RefusedError, UnreachableError
 from rota.model.cluster.pools import Phase, Sighting
 from rota.pools.batch import htcondor
+from rota.pools.contract import PoolFullError
 
 from engines import htcondor as labs
 
@@ -23,6 +24,18 @@ def engine(need):
 def pool(engine):
     with engine.driving(htcondor) as pool:
         yield pool
+
+
+@pytest.mark.parametrize("limit", ["MAX_JOBS_PER_OWNER", "MAX_JOBS_SUBMITTED"])
+def test_a_limit_on_jobs_means_full(need, limit):
+    class Limited(labs.Lab):
+        _MORE_SETTINGS = f"{limit} = 1\n"
+
+    need(labs)
+    with Limited() as lab, lab.driving(htcondor) as pool:
+        pool().launch()
+        with pytest.raises(PoolFullError, match=limit):
+            pool().launch()
 
 
 def test_the_job_asks_for_the_pools_machine(engine, pool):

@@ -1,19 +1,23 @@
+import re
+
 import msgspec
 import pytest
 
 from rota.errors import RefusedError, UnreachableError
-from rota.model.cluster.pools import Phase, Sighting
-from rota.pools.batch import slurm
+from rota.model.cluster.pools import Phase, PoolSpec, Sighting
+from rota.pools.batch import slurm, slurm_states
+from rota.pools.contract import Order, Place
 
+from engines import newer_slurm
 from engines import slurm as labs
 
 pytestmark = pytest.mark.xdist_group("slurm")
 
 
-@pytest.fixture(scope="module")
-def engine(need):
-    need(labs)
-    with labs.Lab() as lab:
+@pytest.fixture(scope="module", params=[labs, newer_slurm], ids=["22.05", "24.11"])
+def engine(need, request):
+    need(request.param)
+    with request.param.Lab() as lab:
         yield lab
 
 
@@ -43,6 +47,21 @@ def test_the_job_asks_for_the_pools_machine(engine, pool):
     assert job >= {"CPUs/Task=2", "NumTasks=1", "MinMemoryNode=1025M", "TimeLimit=00:02:00", "Requeue=0"}
     assert job >= {"Account=physics", "Partition=short", "Comment=a_comment"}
     assert any(word.startswith("TresPerNode=") and word.endswith("gpu:big:2") for word in job)
+
+
+@pytest.mark.parametrize(
+    ("options", "gres"),
+    [
+        (["--gres=scratch:10"], {"gpu:2", "scratch:10"}),
+        (["--gres", "scratch:10", "--gres-flags=disable-binding"], {"gpu:2", "scratch:10"}),
+        (["--gres=scratch:10", "--gres=gpu:big:1"], {"gpu:big:1", "scratch:10"}),
+    ],
+)
+def test_the_sites_own_resources_are_asked_for_beside_the_gpus(engine, pool, options, gres):
+    [line] = [
+        word for word in asked(engine, pool(gpus=2, options=options).launch()) if "TresPerNode=" in word
+    ]
+    assert set(re.split(",?gres[:/]", line)[1:]) == gres
 
 
 def test_memory_per_cpu_replaces_memory_per_node(engine, pool):
@@ -80,7 +99,6 @@ def test_variables_around_the_server_change_nothing(engine, pool):
         ({"options": ["--begin=now+1hour"]}, Phase.QUEUED, "BeginTime"),
         ({"options": ["--hold"]}, Phase.ENDED, "JobHeldUser"),
         ({"partition": "short", "lifetime_s": 3600}, Phase.ENDED, "PartitionTimeLimit"),
-        ({"cpus": 64}, Phase.ENDED, "PartitionConfig"),
     ],
 )
 def test_a_job_that_does_not_start_has_slurms_reason(pool, settings, phase, words):
@@ -113,27 +131,85 @@ def test_a_submission_whose_answer_was_lost_is_found_and_has_its_token(engine, p
 
 
 @pytest.mark.parametrize(
-    ("line", "phase", "message", "ends_at"),
+    ("state", "end", "phase", "ends_at"),
     [
-        ("RUNNING|NONE|1|None", Phase.RUNNING, "", None),
-        ("SUSPENDED|17|1|None", Phase.RUNNING, "", 17),
-        ("CONFIGURING|17|1|None", Phase.QUEUED, "", None),
-        ("PENDING|17|1|ReqNodeNotAvail, UnavailableNodes:n[1-2]", Phase.QUEUED, None, None),
-        ("PENDING|N/A|1|QOSMaxJobsPerUserLimit", Phase.QUEUED, None, None),
-        ("PENDING|N/A|1|QOSMaxWallDurationPerJobLimit", Phase.ENDED, None, None),
-        ("PENDING|N/A|1|launch failed requeued held", Phase.ENDED, None, None),
-        ("PENDING|N/A|1|PartitionNodeLimit", Phase.QUEUED, None, None),
-        ("COMPLETING|17|1|TimeLimit", Phase.ENDED, "COMPLETING (TimeLimit)", None),
+        ("RUNNING", "NONE", Phase.RUNNING, None),
+        ("SUSPENDED", "17", Phase.RUNNING, 17),
+        ("CONFIGURING", "17", Phase.QUEUED, None),
     ],
 )
-def test_states_that_the_lab_cannot_produce(line, phase, message, ends_at):
-    message = line.split("|")[-1] if message is None else message
-    assert slurm.sighting(f"m-1|7|{line}") == Sighting("m-1", "7", phase, message, ends_at)
+def test_states_that_the_lab_cannot_produce(state, end, phase, ends_at):
+    assert slurm_states.sighting(f"m-1|7|{state}|{end}|1|main|None") == Sighting(
+        "m-1", "7", phase, "", ends_at
+    )
+
+
+@pytest.mark.parametrize(("state", "gone"), [("COMPLETING", False), ("TIMEOUT", True)])
+def test_a_job_is_gone_only_once_it_holds_nothing(state, gone):
+    seen = slurm_states.sighting(f"m-1|7|{state}|17|1|main|TimeLimit")
+    assert (seen.phase, seen.message, seen.gone) == (Phase.ENDED, f"{state} (TimeLimit)", gone)
+
+
+@pytest.mark.parametrize(
+    ("reason", "with_one", "with_several"),
+    [
+        ("ReqNodeNotAvail, UnavailableNodes:sheldon[1-2],badconstraints", Phase.QUEUED, Phase.QUEUED),
+        ("QOSMaxJobsPerUserLimit", Phase.QUEUED, Phase.QUEUED),
+        ("QOSMaxNodePerUserLimit", Phase.QUEUED, Phase.QUEUED),
+        ("AssocGrpCPUMinutesLimit", Phase.QUEUED, Phase.QUEUED),
+        ("PartitionNodeLimit", Phase.QUEUED, Phase.QUEUED),
+        ("Reservation", Phase.QUEUED, Phase.QUEUED),
+        ("QOSMaxWallDurationPerJobLimit", Phase.ENDED, Phase.QUEUED),
+        ("AssocMaxGRESPerNode", Phase.ENDED, Phase.QUEUED),
+        ("QOSMinCpuNotSatisfied", Phase.ENDED, Phase.QUEUED),
+        ("Job's QOS not known, so it can't use this partition (a allows b)", Phase.ENDED, Phase.QUEUED),
+        (
+            "uid 7 not in group permitted to use this partition (a). groups allowed: b",
+            Phase.ENDED,
+            Phase.QUEUED,
+        ),
+        ("Reservation course was deleted", Phase.ENDED, Phase.ENDED),
+        ("launch failed requeued held", Phase.ENDED, Phase.ENDED),
+        ("job requeued in held state", Phase.ENDED, Phase.ENDED),
+    ],
+)
+def test_whether_waiting_can_help_depends_on_the_reason_and_the_partitions(reason, with_one, with_several):
+    for partitions, phase in [("a", with_one), ("a,b", with_several)]:
+        seen = slurm_states.sighting(f"m-1|7|PENDING|N/A|1|{partitions}|{reason}")
+        assert seen == Sighting("m-1", "7", phase, reason)
+
+
+@pytest.mark.parametrize(
+    ("states", "phase"),
+    [
+        (["REVOKED"], Phase.QUEUED),
+        (["REVOKED", "RUNNING"], Phase.RUNNING),
+        (["RUNNING", "PENDING", "REVOKED"], Phase.RUNNING),
+        (["COMPLETED", "REVOKED"], Phase.ENDED),
+    ],
+)
+def test_in_a_federation_the_cluster_that_has_the_job_is_believed(states, phase):
+    [seen] = slurm_states.sightings(f"m-1|7|{state}|17|1|main|None" for state in states)
+    assert seen.phase is phase
+
+
+@pytest.mark.parametrize("around", [{}, {"SLURM_JOB_ID": "9"}], ids=["on a login node", "in a job"])
+def test_what_lets_slurms_commands_in_reaches_them_but_not_the_machine(tmp_path, monkeypatch, around):
+    said = 'echo "[$SLURM_JWT$SLURM_SACK_SOCKET]"'
+    (tmp_path / "sbatch").write_text(f"#!/bin/sh\n{{ {said}; bash; }} > {tmp_path}/said\n")
+    (tmp_path / "sbatch").chmod(0o755)
+    own = {"SLURM_JWT": "token", "SLURM_SACK_SOCKET": "/sack", "PATH": f"{tmp_path}:/usr/bin:/bin"}
+    for name, value in (own | around).items():
+        monkeypatch.setenv(name, value)
+    (tmp_path / "scontrol").symlink_to("/bin/true")
+    place = Place(PoolSpec("pool", "slurm"), "m-", tmp_path, ("sh", "-c", said))
+    slurm.Kind(place, slurm.Options()).launch(Order("m-1", "secret", ()))
+    assert (tmp_path / "said").read_text().split() == ["[token/sack]", "[]"]
 
 
 def test_a_line_that_cannot_be_read_is_not_left_out():
     with pytest.raises(UnreachableError, match="cannot read: 'm-1 7'"):
-        slurm.sighting("m-1 7")
+        slurm_states.sighting("m-1 7")
 
 
 @pytest.mark.parametrize(

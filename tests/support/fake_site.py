@@ -1,5 +1,7 @@
 """The real core and store on a fake clock, with a batch system, the server's drivers and the agents played here."""
 
+import math
+
 from rota.core.autoscaler import listings, machines, pools, scaling
 from rota.core.nodes import membership
 from rota.model.cluster.clouds import Blame
@@ -18,6 +20,7 @@ class Site(CoreModel):
         self.sizes = []  # of the same
         self.absent = set()  # the machines whose agents do not join
         self.refusing, self.blind, self.queueing = set(), set(), set()
+        self.most_jobs = math.inf  # that the site allows, of all Slurm pools together
         self.loses_replies = self.boots_nothing = False
         self.memory_bytes = 8
         super().__init__(directory)
@@ -72,9 +75,15 @@ class Site(CoreModel):
             if name in self.refusing or machine.allocation_size in self.refusing:
                 machines.answered(cluster, machine, "quota exceeded", now, refused=Blame.POOL)
                 break
+            if pool.record.spec.kind == "slurm" and self._jobs_in_slurm() >= self.most_jobs:
+                machines.found_full(cluster, machine, "MaxSubmitJobs", now)
+                break
             self.held[machine.id] = name, Phase.QUEUED
             machines.answered(cluster, machine, "timed out" * self.loses_replies, now, refused=None)
         self.step()
+
+    def _jobs_in_slurm(self):
+        return sum(self.cluster.pools[name].record.spec.kind == "slurm" for name, _ in self.held.values())
 
     def _boot(self):
         for key, (name, phase) in list(self.held.items()):

@@ -27,6 +27,7 @@ from rota.host.home import Home, own_site
 from rota.model.cluster.nodes import NodeInfo, Tolerance
 from rota.model.files.sites import site_of
 from rota.model.input_limits import MAX_CPUS, check_number
+from rota.model.jobs.environment import MACHINE_ENDS_AT
 from rota.runner.removal import remove_tree
 from rota.wire import slots
 
@@ -61,6 +62,7 @@ def serve(config: AgentConfig, lock: locks.Lock) -> None:
     workspace = Workspace(config)
     gpus = NodeGpus(config.options)
     ForkServer.cgroup = workspace.cgroups.for_runners
+    ends_at = os.environ.pop(MACHINE_ENDS_AT, "")
     info = NodeInfo(
         cpus=offered_cpus(options),
         memory_bytes=options.memory_bytes or detection.memory_bytes(),
@@ -77,6 +79,7 @@ def serve(config: AgentConfig, lock: locks.Lock) -> None:
         platform=detection.platform(),
         runs_node_requests=True,
         container_runtimes=tuple(container_runtimes.find()),
+        ends_at=int(ends_at) if ends_at.isdecimal() else None,
     )
     try:
         # Not uvloop.run, which would wait for a transfer's thread to time out on a dead link.

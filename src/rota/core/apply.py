@@ -185,7 +185,10 @@ def _node_joined(state: Cluster, it: nodes.NodeJoined, now: Now) -> None:
     for key in it.outdated_slots:
         if key in node.slots:
             membership.retire_slot(state, node.slots[key])
+    is_new = node.record.lease is None
     machines.joined(state, node, now)
+    if is_new:
+        listings.take_end_from_agent(state, node, now)
     state.set_busy_gpus(node, frozenset(it.busy_gpus))
     unbooked_memory.report(state, node, it.used_bytes)
 
@@ -265,7 +268,13 @@ def _launch_machine(state: Cluster, it: autoscaler.LaunchMachine, now: Now) -> M
 
 def _launch_answered(state: Cluster, it: autoscaler.LaunchAnswered, now: Now) -> None:
     machine = state.pools[it.pool].machines[it.machine]
-    machines.answered(state, machine, it.message, now, refused=it.refused, again=it.again)
+    machines.answered(
+        state, machine, it.message, now, refused=it.refused, again=it.again, engine_id=it.engine_id
+    )
+
+
+def _launch_found_full(state: Cluster, it: autoscaler.LaunchFoundFull, now: Now) -> None:
+    machines.found_full(state, state.pools[it.pool].machines[it.machine], it.message, now, again=it.again)
 
 
 def _stop_machine(state: Cluster, it: autoscaler.StopMachine, now: Now) -> None:
@@ -375,6 +384,7 @@ _on(autoscaler.HostsCounted, _hosts_counted)
 _on(autoscaler.StartTrialMachine, _start_trial_machine)
 _on(autoscaler.LaunchMachine, _launch_machine)
 _on(autoscaler.LaunchAnswered, _launch_answered)
+_on(autoscaler.LaunchFoundFull, _launch_found_full)
 _on(autoscaler.StopMachine, _stop_machine)
 _on(autoscaler.TerminationAnswered, _termination_answered)
 _on(autoscaler.ExpireMachine, _expire_machine)

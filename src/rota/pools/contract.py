@@ -59,8 +59,8 @@ class PoolFullError(RefusedError):
 
 
 class Engine(Protocol):
-    def launch(self, order: Order) -> None:
-        """Ask for one machine that runs the agent once, and is never restarted or queued again.
+    def launch(self, order: Order) -> str | None:
+        """Ask for one machine that runs the agent once, and is never restarted or queued again. It may give its id.
 
         RefusedError, in the engine's words, means that there is surely none. Any other RotaError leaves it open.
         """

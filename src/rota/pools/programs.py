@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import re
 import shlex
 import shutil
 import signal
 import subprocess
 import tempfile
+import threading
+import time
 from collections.abc import Mapping, Sequence
 
 from rota.errors import RefusedError, UnreachableError, UsageError
@@ -33,10 +36,12 @@ def run(
     input: str = "",
     env: Mapping[str, str] | None = None,
     timeout_s: float = TIMEOUT_S,
+    give_up_at: re.Pattern[str] | None = None,
 ) -> subprocess.CompletedProcess[str]:
     """What the program said, whatever its status. `env` is its whole environment, or None for this one's.
 
     RefusedError means that it never started, and UnreachableError that it was killed for taking too long.
+    It is also killed if it complains with words that match `give_up_at`, and then what it said is given.
     """
     env = without_stand_ins(os.environ if env is None else env)  # a batch script may have started this server
     program = find(argv[0], env)
@@ -58,18 +63,35 @@ def run(
             ) from None
         except (OSError, ValueError) as error:  # the latter for a NUL in an argument
             raise RefusedError(f"cannot run {argv[0]}: {getattr(error, 'strerror', error)}") from None
+        if give_up_at:
+            threading.Thread(
+                target=_watch, args=(process, os.dup(stderr.fileno()), give_up_at), daemon=True
+            ).start()
         with process:
             try:
                 process.communicate(input.encode(), timeout_s)
             except subprocess.TimeoutExpired:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                _kill(process)
                 raise UnreachableError(f"{argv[0]} did not finish in {timeout_s:g} s") from None
-        out, err = (
-            os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0).decode(errors="replace")
-            for file in (stdout, stderr)
-        )
+        out, err = _read(stdout.fileno()), _read(stderr.fileno())
     return subprocess.CompletedProcess(argv, process.returncode, out, err)
+
+
+def _watch(process: subprocess.Popen[bytes], stderr: int, pattern: re.Pattern[str]) -> None:
+    while process.returncode is None:
+        if pattern.search(_read(stderr)):
+            _kill(process)
+        time.sleep(0.05)
+    os.close(stderr)
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def _read(file: int) -> str:
+    return os.pread(file, os.fstat(file).st_size, 0).decode(errors="replace")
 
 
 def find(name: str, env: Mapping[str, str]) -> str:

@@ -2,7 +2,8 @@
 
 A machine that appears there is adopted, even if its launch got no answer, and one that does not is gone. Should it
 appear even later, it has no record, and is terminated as a stray. A cloud's listings lag and flicker, so there a
-machine is gone only when they say so, or have lacked it for minutes.
+machine is gone only when they say so, or have lacked it for minutes. A batch system's listing is shared among
+pools, so it may be older than a machine's launch or its joining.
 """
 
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 from rota.core.autoscaler import machines
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
+from rota.core.state.live import LiveNode
 from rota.core.state.pools import LivePool
 from rota.model.cluster.clouds import Blame
 from rota.model.cluster.pools import COMING, Machine, Phase, Sighting, Stage
@@ -57,6 +59,14 @@ def observe(
             _vanished(cluster, pool, pool.machines[key], words[-machines.MESSAGE_LENGTH :], now)
 
 
+def take_end_from_agent(cluster: Cluster, node: LiveNode, now: Now) -> None:
+    """For one that has just joined. Its first tasks cannot wait for a listing to say when it ends."""
+    grant, ends_at = node.record.grant, node.record.info.ends_at
+    pool = cluster.pools.get(grant.pool or "")
+    if ends_at and pool and (machine := pool.machines.get(grant.machine or 0)):
+        _runs(cluster, pool, machine, Sighting(machine.name, "", Phase.RUNNING, ends_at=ends_at), now)
+
+
 def _is_gone(
     cluster: Cluster, pool: LivePool, machine: Machine, sighting: Sighting | None, listed_at: float
 ) -> bool:
@@ -66,7 +76,8 @@ def _is_gone(
     if node and node.connected:  # its agent overrules the listing
         return False
     if not machine.shape:
-        return machine.engine_id is not None or listed_at >= machine.since + _LISTED_WITHIN_S
+        is_known = machine.engine_id is not None and machine.stage is not Stage.ASKED
+        return listed_at >= machine.since + (0 if is_known else _LISTED_WITHIN_S)
     missing_since = pool.watches[machine.id].missing_since
     if missing_since is None:
         return False
@@ -78,7 +89,8 @@ def _is_gone(
 def _sighted(
     cluster: Cluster, pool: LivePool, machine: Machine, sighting: Sighting, listed_at: float, now: Now
 ) -> None:
-    said = sighting.message[: machines.MESSAGE_LENGTH]
+    is_old_news = sighting.phase is Phase.QUEUED and machine.joined_at is not None
+    said = "" if is_old_news else sighting.message[: machines.MESSAGE_LENGTH]
     machine = machines.change(cluster, machine, engine_id=sighting.id, message=said)
     if machine.stage is Stage.STOPPING:
         return

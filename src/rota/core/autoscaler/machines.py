@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rota.core.autoscaler import pools
+from rota.core.autoscaler import pools, site_limits
 from rota.core.autoscaler.cloud import bans, budgets
 from rota.core.nodes import membership
 from rota.core.state.clock import Now
@@ -104,10 +104,12 @@ def idle_s(cluster: Cluster, machine: Machine, wall: float) -> float:
 
 
 def is_overtaken(pool: LivePool, machine: Machine) -> bool:
-    """Whether something has failed since it was planned, so that it should not be asked for after all."""
+    """Whether something has failed or been refused since it was planned, so that it should not be asked for."""
     failed_at = max([pool.record.failed_at, *(ban.failed_at for ban in bans.on(pool, machine.shape))])
     if setback := pool.setback(machine.allocation_size):
         failed_at = max(failed_at, setback.failed_at)
+    if pool.full and pool.full.at >= machine.created_at:
+        return True
     return bool(pool.trouble or pool.barred) or machine.outdated or failed_at > machine.created_at
 
 
@@ -126,12 +128,20 @@ def ask(cluster: Cluster, machine: Machine, now: Now) -> Machine:
 
 
 def answered(
-    cluster: Cluster, machine: Machine, message: str, now: Now, *, refused: Blame | None, again: bool = False
+    cluster: Cluster,
+    machine: Machine,
+    message: str,
+    now: Now,
+    *,
+    refused: Blame | None,
+    again: bool = False,
+    engine_id: str | None = None,
 ) -> None:
     """The engine's answer to a launch. With no message it has taken the machine.
 
     An error that is no refusal leaves open whether the machine exists, and so does a refusal of a second ask.
     """
+    pool = cluster.pools[machine.pool]
     if refused and again:
         stop(cluster, machine, now, message, blame=refused)
     elif refused:
@@ -141,9 +151,25 @@ def answered(
         stop(cluster, machine, now, message, blame=Blame.POOL)
     elif machine.stage in (Stage.ASKED, Stage.STOPPING):  # the time for it to be listed starts only now
         reached = machine.reached if message else Stage.QUEUED
-        for each in cluster.pools[machine.pool].together_with(machine):
+        for each in pool.together_with(machine):
             if each.stage is machine.stage:  # or it has joined meanwhile
                 change(cluster, each, since=now.wall, reached=reached, message=message[:MESSAGE_LENGTH])
+    if not message:
+        site_limits.accepted(cluster, pool)
+    for each in pool.together_with(machine) if engine_id else ():
+        change(cluster, each, engine_id=engine_id)
+
+
+def found_full(cluster: Cluster, machine: Machine, message: str, now: Now, *, again: bool = False) -> None:
+    """The answer that the site has no room. The machine has it as its failure, but the pool has none."""
+    pool = cluster.pools[machine.pool]
+    message = message[:MESSAGE_LENGTH]
+    for each in pool.together_with(machine):
+        if again:
+            move(cluster, each, Stage.STOPPING, now, failure=message)
+        else:
+            move(cluster, replace(each, paid_until=each.billed_from), Stage.GONE, now, failure=message)
+    site_limits.refused(cluster, pool, message, now.wall)
 
 
 def stop(

@@ -43,7 +43,7 @@ class Supply:
         self._cluster = cluster
         self._funds = funds
         self._now = now
-        self._may_start = pools.may_start(pool, now.wall)
+        self._may_start = pools.may_start(cluster, pool, now.wall)
         self._ahead_s = budgets.ahead_s(cluster, pool)
         self._being_tried = _bans_being_tried(pool)
         self._could_start: dict[tuple[str, Constraints], list[LiveNode]] = {}

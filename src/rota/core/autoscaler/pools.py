@@ -4,12 +4,12 @@ A pool whose machines fail waits before it asks for another, twice as long each 
 one at a time, until one has proved itself. The same holds for its allocations, apart for each size.
 """
 
-import math
 from collections import Counter
 from typing import Any
 
 from msgspec.structs import replace
 
+from rota.core.autoscaler import site_limits
 from rota.core.autoscaler.cloud import instance_types
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
@@ -61,6 +61,7 @@ def _start_afresh(cluster: Cluster, pool: LivePool, spec: PoolSpec) -> None:
     """New settings get a new chance, and the machines that have the old ones are to be replaced."""
     pool.record = Pool(spec, paused=pool.record.paused)
     pool.trouble = None
+    pool.full = None
     for machine in pool.machines.values():
         is_fixed = machine.stage is not Stage.PLANNED or machine.shape is not None
         cluster.put_machine(replace(machine, outdated=is_fixed))
@@ -129,14 +130,15 @@ def backoff_s(failures: int) -> float:
     return _PAUSE_S if failures >= _PAUSE_AFTER else _FIRST_BACKOFF_S << (failures - 1)
 
 
-def may_start(pool: LivePool, wall: float) -> float:
+def may_start(cluster: Cluster, pool: LivePool, wall: float) -> float:
     """How many machines it may ask for now, if its caps allow."""
     record = pool.record
     if record.paused or record.removed or pool.trouble or pool.barred or wall < _retry_at(record):
         return 0
+    most = site_limits.may_start(cluster, pool, wall)
     if not record.failures:
-        return math.inf
-    return 1 if all(machine.proven for machine in pool.machines.values()) else 0
+        return most
+    return min(most, 1) if all(machine.proven for machine in pool.machines.values()) else 0
 
 
 def nodes_of(cluster: Cluster, pool: LivePool) -> list[LiveNode]:
@@ -202,6 +204,8 @@ def state(pool: LivePool, wall: float) -> Verdict:
     is_recovering = any(machine.stage is Stage.UP and not machine.proven for machine in machines)
     if record.failures and not is_recovering:
         return _failing(record, wall, is_trying=bool(coming))
+    if pool.full and all(map(site_limits.is_unanswered, coming)):
+        return Verdict("full", f"has as many machines as its site allows just now: {pool.full.message}")
     if coming:
         said = next((f": {machine.message}" for machine in coming if machine.message), "")
         return Verdict("starting", f"is starting {counted(len(coming), 'machine')}{said}")

@@ -6,7 +6,7 @@
    filled up to its `min_machines`.
 """
 
-from rota.core.autoscaler import allocations, demand, machines, pools, retirement
+from rota.core.autoscaler import allocations, demand, machines, pools, retirement, site_limits
 from rota.core.autoscaler.cloud import instance_types, payments
 from rota.core.autoscaler.cloud.budgets import Funds
 from rota.core.autoscaler.demand import Demand
@@ -50,6 +50,7 @@ def decide(cluster: Cluster, now: Now) -> None:
     wanted = demand.meet(cluster, supplies, now)
     for supply in supplies:
         _scale(cluster, supply, wanted, now)
+        site_limits.forget_if_content(cluster, supply.pool, now.wall)
 
 
 def give_back(cluster: Cluster, now: Now, *, busy_too: bool) -> None:

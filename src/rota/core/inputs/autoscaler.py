@@ -108,6 +108,16 @@ class LaunchAnswered(Input[None]):
     message: str  # empty if the engine has taken it
     refused: Blame | None
     again: bool  # it had been asked for before
+    engine_id: str | None = None
+
+
+class LaunchFoundFull(Input[None]):
+    """The site allows no more machines just now."""
+
+    pool: str
+    machine: int
+    message: str
+    again: bool
 
 
 class StopMachine(Input[None]):

@@ -25,6 +25,15 @@ class Strikes(NamedTuple):
     why: str
 
 
+class Full(NamedTuple):
+    """The site's last refusal of one more machine."""
+
+    message: str
+    at: float
+    held: int  # how many machines it allowed
+    tries: int = 0  # in vain, since there have been fewer
+
+
 @dataclass(slots=True)
 class Watch:
     """What is known of a machine, and may be lost in a restart."""
@@ -49,6 +58,7 @@ class LivePool:
     # What is wrong with it just now.
     trouble: str | None = None  # why its engine cannot be listed, or its hosts reached
     barred: str | None = None  # why it may start no machine: its credential cannot be renewed
+    full: Full | None = None
     denied: str | None = None  # what HTCondor said when it last would not drain or hold
     blind: str | None = None  # why HTCondor's queue cannot be read
 

@@ -50,6 +50,7 @@ class NodeInfo(Struct, frozen=True, rename={"runs_node_requests": "runs_errands"
     platform: str = ""
     runs_node_requests: bool = False
     container_runtimes: tuple[str, ...] | None = None  # None if that is not known
+    ends_at: Integer | None = None  # when its batch system will end it, if that says
 
 
 class Grant(Struct, frozen=True):

@@ -109,7 +109,7 @@ class Machine(Struct, frozen=True):
     created_at: float
     since: float  # in this stage
     stage: Stage = Stage.PLANNED
-    engine_id: str | None = None  # once it has been listed
+    engine_id: str | None = None  # once its engine has told it
     queued_at: float | None = None  # the last moment at which it surely had not started
     joined_at: float | None = None
     ends_at: float | None = None
@@ -169,7 +169,7 @@ class Sighting(Struct, frozen=True):
     phase: Phase
     message: str = ""  # the engine's words for why it waits or has ended
     ends_at: float | None = None  # when the engine will end it, if it says
-    gone: bool = False  # it has ended and holds nothing, though a cloud lists it for a while
+    gone: bool = False  # it has ended and holds nothing, though its engine lists it for a while
     reclaimed: bool = False  # the cloud has ended it, through no fault of its own
 
 

@@ -13,6 +13,8 @@ SLOT_MARKER = "ROTA_SLOT"  # lets an agent find a dead runner's processes
 SLOT_NAME = "ROTA_SLOT_NAME"  # tells the server which task a request comes from
 RESULT = "ROTA_RESULT"  # the file in which a command reports
 DEADLINE = "ROTA_DEADLINE"
+MACHINE_ENDS_AT = "ROTA_MACHINE_ENDS_AT"  # a batch job's script tells its agent, as a Unix time
+SLURM_TOKEN = "SLURM_JWT"  # whoever has it can act as the user on that Slurm
 NODES_DIRECTORY = "ROTA_NODES_DIRECTORY"  # set in a task with --nodes: its hosts, its key and its stand-ins
 FOR_NODES = "ROTA_FOR_NODES"  # names the variables that rota has set for that
 STAND_INS_DIRECTORY = "ROTA_STAND_INS"  # set in a task of another scheduler's script
@@ -74,11 +76,11 @@ _OF_A_SITE = (
 
 
 def of_submitter(environ: Mapping[str, str]) -> dict[str, str]:
-    """The submitter's environment, less what an enclosing job put there."""
+    """The submitter's environment, less what an enclosing job put there, and less a token for Slurm."""
     environ = without_stand_ins(environ)
     prefixes = (*_OF_A_JOB, *(prefix for prefix, sign in _OF_A_BATCH_JOB.items() if sign in environ))
     dropped = {name for name in environ if name.startswith(prefixes) and name not in _OF_A_SITE}
-    dropped.update(filled_in(environ), [RESULT, DEADLINE])
+    dropped.update(filled_in(environ), [RESULT, DEADLINE, SLURM_TOKEN])
     if directory := environ.get(NODES_DIRECTORY):
         dropped.update(environ.get(FOR_NODES, "").split(), [NODES_DIRECTORY, FOR_NODES])
         _take_off_path(environ, os.path.join(directory, "bin"))

@@ -18,11 +18,14 @@ from typing import ClassVar
 from msgspec import Struct
 
 from rota.errors import RefusedError, UnreachableError
+from rota.model.cluster.pools import Sighting
 from rota.model.jobs import environment
 from rota.pools import programs
-from rota.pools.contract import Order, Place
+from rota.pools.batch import shared_listings
+from rota.pools.contract import Order, Place, PoolFullError
 
 TOKEN, LOG = "token", "log"
+PREFIX = "rota-"  # of every pool's names
 _LAST_BYTES = 2000
 # These describe the server's host, or a job around the server, and would be wrong on a machine.
 _OF_THIS_HOST = ("ROTA_", "TMPDIR", "XDG_RUNTIME_DIR", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -41,19 +44,34 @@ class BatchOptions(Struct, frozen=True, forbid_unknown_fields=True):
 class BatchEngine(ABC):
     # Words of a failed submission that mean that the answer was lost, so that there may be a job after all.
     in_doubt: ClassVar[re.Pattern[str]]
+    # Words that mean that the account, or the whole site, may have no more jobs just now.
+    full: ClassVar[re.Pattern[str]]
+    # Words after which the command would go on trying by itself.
+    retrying: ClassVar[re.Pattern[str] | None] = None
+    # Variables that let the commands in, and that are wrong or unsafe on a machine.
+    credentials: ClassVar[tuple[str, ...]] = ()
     # The starts of the names of variables that change what the engine's commands do.
     steering: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, place: Place, options: BatchOptions, directory: str | None = None) -> None:
+    def __init__(
+        self, place: Place, options: BatchOptions, directory: str | None = None, system: str | None = None
+    ) -> None:
+        """`system` names the batch system, at a site that has several."""
+        self.listed_at = 0.0  # when the listing that `list` gave last was begun
+        self._system = type(self), system
         self._place, self._setup = place, options.setup
         self._rota = programs.words(options.rota or place.rota)
         self._directory = Path(directory) if directory else place.directory.absolute()
 
-    def launch(self, order: Order) -> None:
+    def list(self) -> list[Sighting]:
+        self.listed_at, machines = shared_listings.latest(self._system, self._list_all)
+        return [self._with_hint(each) for each in machines if each.name.startswith(self._place.prefix)]
+
+    def launch(self, order: Order) -> str | None:
         folder = self._directory / order.name
         shutil.rmtree(folder, ignore_errors=True)
         try:
-            self._submit(order, folder)
+            return self._submit(order, folder)
         except RefusedError:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -70,6 +88,17 @@ class BatchEngine(ABC):
             shutil.rmtree(folder, ignore_errors=True)
 
     @abstractmethod
+    def _list_all(self) -> Sequence[Sighting]:
+        """The account's machines, of whatever pool."""
+
+    @abstractmethod
+    def _printing_end(self) -> str:
+        """Shell code that prints when the job around it will be ended, as a Unix time, if the engine says."""
+
+    def _with_hint(self, machine: Sighting) -> Sighting:
+        return machine
+
+    @abstractmethod
     def _submission(self, name: str, folder: Path, script: str) -> tuple[Sequence[str], str]:
         """The command that submits the script, and its input."""
 
@@ -78,9 +107,13 @@ class BatchEngine(ABC):
 
     def _checks(self) -> Iterable[str]:
         """Lines for the start of the script."""
-        return ()
+        if self.credentials:
+            yield "unset " + " ".join(self.credentials)
+        name = environment.MACHINE_ENDS_AT
+        yield f'[ -n "${name}" ] || export {name}="$(exec < /dev/null 2> /dev/null; {self._printing_end()})"'
 
-    def _submit(self, order: Order, folder: Path) -> None:
+    def _submit(self, order: Order, folder: Path) -> str | None:
+        """Gives the job's id."""
         try:
             folder.mkdir(mode=0o700)
             write_private(folder / TOKEN, order.token + "\n")
@@ -88,13 +121,17 @@ class BatchEngine(ABC):
         except OSError as error:
             raise RefusedError(f"cannot write in {self._directory}: {error.strerror}") from None
         done = self._run(argv, text)
-        if done.returncode:
-            killed = (
-                done.returncode < 0 or 128 < done.returncode < 128 + 32
-            )  # a wrapper's shell adds 128 to the signal
-            numbered = done.stdout[:1].isdigit()  # it printed a job's id before it failed
-            doubt = killed or numbered or self.in_doubt.search(done.stderr + done.stdout)
-            raise (UnreachableError if doubt else RefusedError)(programs.complaint(done))
+        if not done.returncode:
+            ids = re.findall(r"^(\d+)(?:$|[;.])", done.stdout, re.MULTILINE)
+            return ids[0] if len(ids) == 1 else None  # a site's wrapper may print anything
+        said = done.stderr + done.stdout
+        numbered = done.stdout[:1].isdigit()  # it printed a job's id before it failed
+        if self.full.search(said) and not numbered:
+            raise PoolFullError(programs.complaint(done))
+        # A wrapper's shell adds 128 to the signal.
+        killed = done.returncode < 0 or 128 < done.returncode < 128 + 32
+        doubt = killed or numbered or self.in_doubt.search(said)
+        raise (UnreachableError if doubt else RefusedError)(programs.complaint(done))
 
     def _script(self, order: Order, *first_lines: str) -> str:
         lines = ["#!/bin/bash", "exec 2>&1", *first_lines, *self._checks()]
@@ -108,7 +145,8 @@ class BatchEngine(ABC):
     def _run(self, argv: Sequence[str], text: str = "", **variables: str) -> subprocess.CompletedProcess[str]:
         dropped = (*_OF_THIS_HOST, *self.steering)
         kept = {n: v for n, v in environment.of_submitter(os.environ).items() if not n.startswith(dropped)}
-        return programs.run(argv, input=text, env=kept | variables)
+        kept |= {name: os.environ[name] for name in self.credentials if name in os.environ}
+        return programs.run(argv, input=text, env=kept | variables, give_up_at=self.retrying)
 
     def _ask(self, argv: Sequence[str], *, harmless: str | None = None, **variables: str) -> str:
         """What the command printed. It must succeed, or else say something that matches `harmless`."""
@@ -116,6 +154,16 @@ class BatchEngine(ABC):
         if done.returncode and not (harmless and re.search(harmless, done.stderr + done.stdout)):
             raise UnreachableError(programs.complaint(done))
         return done.stdout
+
+
+def finding(name: str) -> str:
+    """Shell code that puts a program's path in the variable of its name. The first on the PATH may be rota's own."""
+    return f'{name}={shlex.quote(programs.find(name, os.environ))}; [ -x "${name}" ] || {name}={name}'
+
+
+def after_seconds(code: str) -> str:
+    """For `_printing_end`, from shell code that prints the job's time limit, or a word if it has none."""
+    return f"limit=$({code}); [[ $limit =~ ^[0-9]+$ ]] && echo $(($(date +%s) + limit))"
 
 
 def write_private(path: Path, text: str, mode: int = 0o600) -> None:

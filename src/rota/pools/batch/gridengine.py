@@ -14,11 +14,14 @@ from rota.errors import RefusedError, RotaError, UnreachableError
 from rota.model.cluster.pools import Phase, Sighting
 from rota.pools.batch.batch_engine import (
     LOG,
+    PREFIX,
     TOKEN,
     BatchEngine,
     BatchOptions,
+    after_seconds,
     check_directory,
     check_options,
+    finding,
     mebibytes,
     unseen,
     user_name,
@@ -61,24 +64,26 @@ class Options(BatchOptions, frozen=True):
 
 class Kind(BatchEngine):
     in_doubt = re.compile(r"commlib|\bgdi\b|unable to (contact|send)|timeout|timed out", re.IGNORECASE)
+    full = re.compile(r"only \d+ jobs are allowed per (user|cluster)", re.IGNORECASE)
 
     def __init__(self, place: Place, options: Options) -> None:
         super().__init__(place, options, options.directory)
         self._options = options
 
-    def list(self) -> list[Sighting]:
+    def _list_all(self) -> Sequence[Sighting]:
         # Only the XML has whole names. -s overrides a narrower choice in the user's .sge_qstat.
-        listing = self._ask(["qstat", "-xml", "-r", "-s", "prs", "-u", user_name()])
-        machines = sightings(listing, self._place.prefix)
-        # All that wait have asked for the same, so the first one's reason stands for the others.
-        waiting = [machine.id for machine in machines if machine.phase is Phase.QUEUED]
-        broken = [machine.id for machine in machines if machine.message.startswith("in error")]
-        said = self._reasons([*waiting[:1], *broken])
+        machines = sightings(self._ask(["qstat", "-xml", "-r", "-s", "prs", "-u", user_name()]), PREFIX)
+        # All of a pool that wait have asked for the same, so the first one's reason stands for the others.
+        firsts: dict[str, str] = {}
+        stands_for = {}
+        for machine in machines:
+            if machine.phase is Phase.QUEUED:
+                stands_for[machine.id] = firsts.setdefault(machine.name.rpartition("-")[0], machine.id)
+            elif machine.message.startswith("in error"):
+                stands_for[machine.id] = machine.id
+        said = self._reasons(sorted(set(stands_for.values())))
         return [
-            replace(
-                machine,
-                message=said.get(waiting[0] if machine.id in waiting else machine.id) or machine.message,
-            )
+            replace(machine, message=said.get(stands_for.get(machine.id, "")) or machine.message)
             for machine in machines
         ]
 
@@ -88,14 +93,20 @@ class Kind(BatchEngine):
     def _reasons(self, jobs: Sequence[str]) -> dict[str, str]:
         with contextlib.suppress(RotaError):  # the listing is good without them
             if jobs:
-                said = reasons(self._ask(["qstat", "-j", ",".join(jobs)]))
-                return {job: self._with_hint(words) for job, words in said.items()}
+                return reasons(self._ask(["qstat", "-j", ",".join(jobs)]))
         return {}
 
-    def _with_hint(self, reason: str) -> str:
-        return f"{reason} ({unseen(self._directory)})" if str(self._directory) in reason else reason
+    def _with_hint(self, machine: Sighting) -> Sighting:
+        if str(self._directory) in machine.message:
+            return replace(machine, message=f"{machine.message} ({unseen(self._directory)})")
+        return machine
+
+    def _printing_end(self) -> str:
+        picking = r"sed -nE 's/^hard resource_list:.*[ ,]h_rt=([^,]*).*/\1/p'"
+        return after_seconds(f'{finding("qstat")}; "$qstat" -j "$JOB_ID" | {picking}')
 
     def _checks(self) -> Iterable[str]:
+        yield from super()._checks()
         yield (
             '[ "${NHOSTS:-1}" = 1 ] || { echo "the parallel environment $PE spread this machine over $NHOSTS '
             'hosts: set parallel_environment to one whose allocation rule is \\$pe_slots"; exit 1; }'

@@ -16,9 +16,11 @@ from rota.errors import UnreachableError
 from rota.model.cluster.pools import Phase, Sighting
 from rota.pools.batch.batch_engine import (
     LOG,
+    PREFIX,
     TOKEN,
     BatchEngine,
     BatchOptions,
+    after_seconds,
     check_options,
     mebibytes,
     user_name,
@@ -69,15 +71,15 @@ class Kind(BatchEngine):
     in_doubt = re.compile(
         r"Failed to commit[^\n]*(?!\s*ERROR)$|Failed to connect|find address|CEDAR|SECMAN", re.M
     )
+    full = re.compile(r"MAX_JOBS_(PER_OWNER|SUBMITTED)")
 
     def __init__(self, place: Place, options: Options) -> None:
-        super().__init__(place, options)
+        super().__init__(place, options, system=options.schedd)
         self._options = options
         self._schedd = ["-name", options.schedd] if options.schedd else []
 
-    def list(self) -> list[Sighting]:
-        prefix = self._place.prefix
-        ours = f'Owner == "{user_name()}" && substr(JobBatchName, 0, {len(prefix)}) == "{prefix}"'
+    def _list_all(self) -> Sequence[Sighting]:
+        ours = f'Owner == "{user_name()}" && substr(JobBatchName, 0, {len(PREFIX)}) == "{PREFIX}"'
         attributes = ",".join(_Job.__struct_encode_fields__)
         return sightings(
             self._ask(["condor_q", *self._schedd, "-constraint", ours, "-json", "-attributes", attributes])
@@ -85,6 +87,9 @@ class Kind(BatchEngine):
 
     def terminate(self, machine: Sighting) -> None:
         self._ask(["condor_rm", *self._schedd, f"{machine.id}.0"], harmless=r"Job \S+ (not found|already)")
+
+    def _printing_end(self) -> str:
+        return after_seconds("sed -n 's/^AllowedJobDuration = //p' \"$_CONDOR_JOB_AD\"")
 
     def _submission(self, name: str, folder: Path, script: str) -> tuple[Sequence[str], str]:
         spec, options = self._place.spec, self._options

@@ -4,24 +4,27 @@ An allocation is one job of several nodes. Its script has srun start an agent on
 that node's own in the job's closed folder.
 """
 
-import contextlib
 import math
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from rota.errors import RotaError, UnreachableError
-from rota.model.cluster.pools import Phase, Sighting
-from rota.pools import programs
+from msgspec.structs import replace
+
+from rota.model.cluster.pools import Sighting
+from rota.model.jobs.environment import SLURM_TOKEN
+from rota.pools.batch import slurm_states
 from rota.pools.batch.batch_engine import (
     LOG,
+    PREFIX,
     TOKEN,
     BatchEngine,
     BatchOptions,
     check_directory,
     check_options,
+    finding,
     mebibytes,
     unseen,
     write_private,
@@ -45,16 +48,8 @@ _RESERVED = (
     ),
     *("--clusters", "-o", "--output", "--requeue", "--test-only", "-W", "--wait", "--wrap"),
 )
-_WAITING = ("PENDING", "CONFIGURING")  # the second while its node powers up, which is no fault of the agent
-_RUNNING = ("RUNNING", "RESIZING", "SIGNALING", "STOPPED", "SUSPENDED")
-# Slurm keeps a job pending for these reasons until a person steps in.
-_HOPELESS = re.compile(
-    r"held|JobHold|DependencyNeverSatisfied|BadConstraints|Invalid(Account|QOS)|(Account|QOS)NotAllowed"
-    r"|Partition(Config|TimeLimit)|^(QOS|Assoc)(Max\w+Per(Job|Node)|Min)",
-    re.IGNORECASE,
-)
-# For a job of one node this means only that the partition's nodes are down just now.
-_TOO_MANY_NODES = "PartitionNodeLimit"
+# At MaxJobCount sbatch says this, and would go on for two minutes.
+_RETRYING = r"(job queue full|temporarily unable to accept job), sleeping and retrying"
 _SRUN_OPTIONS = (
     "--kill-on-bad-exit=1",  # one agent fewer makes the rest useless
     "--wait=0",
@@ -89,36 +84,44 @@ class Kind(BatchEngine):
         r"|Broken pipe|socket|Transport endpoint|Unexpected message|Insane message|Protocol authentication",
         re.IGNORECASE,
     )
+    # Its last line is the same for these limits as for a job that is too long or too large.
+    full = re.compile(rf"\b((QOS|Assoc)(Grp|Max)SubmitJob|MaxSubmitJobsPerAccount)|{_RETRYING}")
+    retrying = re.compile(_RETRYING)
+    credentials = (SLURM_TOKEN, "SLURM_SACK_SOCKET")
     steering = ("SBATCH_", "SQUEUE_", "SCANCEL_", "SALLOC_", "SRUN_", "SLURM_CLUSTERS")
 
     def __init__(self, place: Place, options: Options) -> None:
-        super().__init__(place, options, options.directory)
+        super().__init__(place, options, options.directory, options.cluster)
         self._options = options
         self._cluster = [f"--clusters={options.cluster}"] if options.cluster else []
-
-    def list(self) -> list[Sighting]:
-        return [sighting(line) for line in self._squeue()]
 
     def terminate(self, machine: Sighting) -> None:
         self._ask(
             ["scancel", *self._cluster, machine.id], harmless="Invalid job id specified|already complet"
         )
 
-    def last_words(self, name: str) -> str:
-        if words := super().last_words(name):
-            return words  # Slurm adds to the log why it killed a job
-        with contextlib.suppress(RotaError):
-            for line in self._squeue("--states=all", f"--name={name}"):  # it remembers jobs for some minutes
-                words = sighting(line).message
-        if re.search("JobLaunchFailure|RaisedSignal:53", words):  # newer versions say the second
-            words += f": {unseen(self._directory)}"
-        return words
+    def _list_all(self) -> Sequence[Sighting]:
+        argv = [
+            *("squeue", *self._cluster, "--noheader", f"--format={slurm_states.FORMAT}"),
+            f"--user={os.getuid()}",  # with one user named, the controller sends only that user's jobs
+            "--all",  # hidden partitions too
+            "--states=all",  # for some minutes it remembers how a job ended
+            "--sibling",  # in a federation, also the record of the cluster that runs a job
+        ]
+        lines = self._ask(argv, SLURM_TIME_FORMAT="%s").splitlines()
+        return slurm_states.sightings(line for line in lines if re.match(rf"{PREFIX}[\w-]+-\d+\|", line))
 
-    def _squeue(self, *filters: str) -> Sequence[str]:
-        # With one user named, the controller sends only that user's jobs. --all adds hidden partitions.
-        argv = ["squeue", *self._cluster, "--noheader", "--all", f"--user={os.getuid()}", *filters]
-        listing = self._ask([*argv, "--format=%j|%i|%T|%e|%D|%r"], SLURM_TIME_FORMAT="%s")
-        return [line for line in listing.splitlines() if line.startswith(self._place.prefix)]
+    def _with_hint(self, machine: Sighting) -> Sighting:
+        if re.search("JobLaunchFailure|RaisedSignal:53", machine.message):  # newer versions say the second
+            return replace(machine, message=f"{machine.message}: {unseen(self._directory)}")
+        return machine
+
+    def _printing_end(self) -> str:
+        asking = (
+            f'{finding("scontrol")}; SLURM_TIME_FORMAT=%s "$scontrol" show job "$SLURM_JOB_ID"'
+            r" | sed -n 's/^ *StartTime=[0-9]* EndTime=\([0-9]*\).*/\1/p'"
+        )
+        return f'echo "${{SLURM_JOB_END_TIME:-$({asking})}}"'  # 22.05 has no such variable
 
     def _submission_of(self, order: Order, folder: Path) -> tuple[Sequence[str], str]:
         if not order.others:
@@ -128,11 +131,15 @@ class Kind(BatchEngine):
             write_private(folder / f"{TOKEN}.{rank}", each.token + "\n")
             write_private(folder / f"agent.{rank}", self._script(each, _LEAVE_STEP))
         size = (f"--nodes={len(orders)}", f"--ntasks={len(orders)}", "--ntasks-per-node=1")
-        argv, script = self._submission(order.name, folder, _allocation_script(folder, size))
+        argv, script = self._submission(order.name, folder, _allocation_script(folder, size, self._checks()))
         return [*argv, *size], script  # last, so that the pool's options cannot change it
 
     def _submission(self, name: str, folder: Path, script: str) -> tuple[Sequence[str], str]:
         spec, options = self._place.spec, self._options
+        gres, others = _split_gres(options.options)
+        has_gpus = any(re.match(r"(gres[:/])?gpu(:|$)", each) for each in gres)
+        if spec.gpus and not has_gpus and not any(word.startswith(("--gpus", "-G")) for word in others):
+            gres.insert(0, ":".join(filter(None, ["gpu", options.gpu_type, str(spec.gpus)])))
         asked = {
             "partition": options.partition,
             "account": options.account,
@@ -140,13 +147,11 @@ class Kind(BatchEngine):
             "ntasks": 1,
             "cpus-per-task": spec.cpus,
             "mem": spec.memory_bytes and f"{mebibytes(spec.memory_bytes)}M",
-            "gres": spec.gpus and ":".join(filter(None, ["gpu", options.gpu_type, str(spec.gpus)])),
+            "gres": ",".join(gres),
             "time": spec.lifetime_s and math.ceil(spec.lifetime_s / 60),
         }
         if any(word.startswith("--mem-per-") for word in options.options):
             del asked["mem"]  # some sites insist on those, and sbatch takes only one kind
-        if any(word.startswith(("--gpus", "-G")) for word in options.options):
-            del asked["gres"]
         return [
             *("sbatch", *self._cluster, "--parsable", "--no-requeue", f"--job-name={name}"),
             *(
@@ -155,18 +160,31 @@ class Kind(BatchEngine):
                 f"--output={_literal(folder / LOG)}",
             ),
             *(f"--{option}={value}" for option, value in asked.items() if value),
-            *options.options,
+            *others,
         ], script
 
 
-def _allocation_script(folder: Path, size: Sequence[str]) -> str:
+def _split_gres(options: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The resources that they ask for, and the other options. sbatch would heed only the last --gres."""
+    gres, others = [], []
+    words = iter(options)
+    for word in words:
+        name, equals, value = word.partition("=")
+        if name == "--gres":
+            gres += (value if equals else next(words, "")).split(",")
+        else:
+            others.append(word)
+    return [each for each in gres if each.lower() not in ("", "none")], others
+
+
+def _allocation_script(folder: Path, size: Sequence[str], first_lines: Iterable[str]) -> str:
     on_each_node = f'exec /bin/bash "$0/agent.$SLURM_PROCID" < "$0/{TOKEN}.$SLURM_PROCID"'
     command = shlex.join([*size, *_SRUN_OPTIONS, "/bin/bash", "-c", on_each_node, str(folder)])
     lines = [
         "#!/bin/bash",
         "exec 2>&1",
-        f"srun={shlex.quote(programs.find('srun', os.environ))}",  # the first on the PATH may be rota's own
-        '[ -x "$srun" ] || srun=srun',
+        *first_lines,
+        finding("srun"),
         f'exec "$srun" --cpus-per-task="$SLURM_CPUS_PER_TASK" {command}',  # some versions do not inherit that
     ]
     return "\n".join([*lines, ""])
@@ -176,17 +194,3 @@ def _literal(path: Path) -> str:
     """Slurm takes a file's name for a pattern with %, unless there is a backslash in it."""
     special = "\\" if "\\" in str(path) else "%"
     return str(path).replace(special, special * 2)
-
-
-def sighting(line: str) -> Sighting:
-    try:
-        name, job, state, end, nodes, reason = line.split("|", 5)
-    except ValueError:
-        raise UnreachableError(f"squeue printed a line that rota cannot read: {line!r}") from None
-    reason = "" if reason == "None" else reason
-    if state in _WAITING:
-        is_hopeless = _HOPELESS.search(reason) or (reason == _TOO_MANY_NODES and nodes != "1")
-        return Sighting(name, job, Phase.ENDED if is_hopeless else Phase.QUEUED, reason)
-    if state in _RUNNING:
-        return Sighting(name, job, Phase.RUNNING, ends_at=float(end) if end.isdecimal() else None)
-    return Sighting(name, job, Phase.ENDED, f"{state} ({reason})" if reason else state)

@@ -1,7 +1,8 @@
 """Making one pool's engine agree with the records: list, commit what was seen, terminate, launch.
 
-The steps are taken one after another, each call on a thread, so a listing never races a launch and a slow engine
-delays only its own pool. Nothing is remembered here that a restart would miss.
+The steps are taken one after another, each call on a thread, so a slow engine delays only its own pool. Nothing is
+remembered here that a restart would miss. A batch system is listed seldom, so its agents bring the prompt news, and
+its machines are terminated by the ids that their launches gave.
 """
 
 import asyncio
@@ -16,6 +17,7 @@ from typing import cast
 from rota.core import queries
 from rota.core.inputs.autoscaler import (
     LaunchAnswered,
+    LaunchFoundFull,
     LaunchMachine,
     MachinesListed,
     PoolTroubleSeen,
@@ -29,9 +31,10 @@ from rota.core.state.pools import LivePool
 from rota.errors import RefusedError, RotaError
 from rota.host import time_scale
 from rota.model.cluster.clouds import Blame
-from rota.model.cluster.pools import COMING, Machine, PoolSpec, Sighting, Stage
+from rota.model.cluster.pools import COMING, Machine, Phase, PoolSpec, Sighting, Stage
 from rota.pools import kinds
-from rota.pools.contract import CloudEngine, Engine, LaunchRefusedError, Place
+from rota.pools.batch.batch_engine import BatchEngine
+from rota.pools.contract import CloudEngine, Engine, LaunchRefusedError, Place, PoolFullError
 from rota.pools.threads import in_thread
 from rota.server.autoscaler import launch_orders
 from rota.server.service import Service
@@ -40,6 +43,7 @@ log = logging.getLogger(__name__)
 _SOONEST_S = 0.5  # between listings
 _LATEST_S = 30
 _EMPTY_S = 300  # the same, for a pool that has no machine
+_SETTLING_S = 2  # for news to show in a batch system's listing
 _TERMINATE_AGAIN_S = 10
 _LAUNCHING_S = 5  # before the next listing
 _AT_ONCE = 8  # calls to a cloud
@@ -58,6 +62,7 @@ class PoolDriver:
         self._terminated_at: dict[str, float] = {}  # by name
         self._known: dict[int, object] = {}  # each machine's stage, and whether its agent is connected
         self._changed_at = time.monotonic()  # when that last changed
+        self._unlisted_news_at: float | None = None  # when it first did since the last listing
         self._woken = asyncio.Event()
         self._task = asyncio.create_task(self._run())
 
@@ -77,6 +82,7 @@ class PoolDriver:
         if known != self._known or (self._pool.strays is None and not self._pool.trouble):
             self._known = known
             self._changed_at = time.monotonic()
+            self._unlisted_news_at = self._unlisted_news_at or self._changed_at
             self._woken.set()
 
     def close(self) -> None:
@@ -113,8 +119,8 @@ class PoolDriver:
                 self._disconnect()
                 self.spec = self._pool.record.spec
                 self._engine = self._connect()
-            unwanted = await self._observe()
-            await self._terminate(unwanted)
+            unwanted = [] if self._is_too_soon_to_list() else await self._observe()
+            await self._terminate([*self._stopping_jobs(), *unwanted])
             doing = "learn the sizes of its instance types"
             await self._describe()
             doing = "start machines"
@@ -135,10 +141,30 @@ class PoolDriver:
     def _has_planned(self) -> bool:
         return not self._pool.trouble and any(m.stage is Stage.PLANNED for m in self._pool.machines.values())
 
+    def _is_too_soon_to_list(self) -> bool:
+        """A batch system's listing would be spent on the moment before the news."""
+        if not isinstance(self._engine, BatchEngine) or self._pool.strays is None or self._pool.trouble:
+            return False
+        news_at = self._unlisted_news_at
+        return news_at is not None and time.monotonic() < news_at + time_scale.pause(_SETTLING_S)
+
+    def _stopping_jobs(self) -> list[Sighting]:
+        """Those of a batch system, whether or not they have been listed yet."""
+        if not isinstance(self._engine, BatchEngine):
+            return []
+        return [
+            Sighting(f"{self._prefix}{machine.listed_as}", machine.engine_id, Phase.RUNNING)
+            for machine in self._pool.machines.values()
+            if machine.stage is Stage.STOPPING and machine.engine_id
+        ]
+
     async def _observe(self) -> list[Sighting]:
         """Gives the machines that should not be there."""
         listed_at = time.time()
+        self._unlisted_news_at = None
         listing = await in_thread(self._engine.list)
+        if isinstance(self._engine, BatchEngine):
+            listed_at = self._engine.listed_at
         seen = {key: sighting for sighting in listing if (key := self._id_of(sighting.name)) is not None}
         last_words: dict[int, str] = {}
         for machine in queries.missing_machines(self._writer.cluster, self._pool, seen, listed_at):
@@ -156,7 +182,6 @@ class PoolDriver:
                 await self._last_words(name)
         strays = {sighting.name for key, sighting in present.items() if key not in known}
         self._writer.apply(StraysListed(self.spec.name, strays))
-        self._terminated_at = {name: at for name, at in self._terminated_at.items() if name in names}
         return [
             sighting
             for key, sighting in present.items()
@@ -194,7 +219,8 @@ class PoolDriver:
     async def _terminate(self, unwanted: list[Sighting]) -> None:
         long_ago = time.monotonic() - time_scale.pause(_TERMINATE_AGAIN_S)
         width = _AT_ONCE if self.spec.cloud else 1
-        due = [each for each in unwanted if self._terminated_at.get(each.name, long_ago) <= long_ago]
+        self._terminated_at = {name: at for name, at in self._terminated_at.items() if at > long_ago}
+        due = list({each.name: each for each in unwanted if each.name not in self._terminated_at}.values())
         for first in range(0, len(due), width):
             await asyncio.gather(*map(self._terminate_one, due[first : first + width]))
 
@@ -233,24 +259,34 @@ class PoolDriver:
         together = self._pool.together_with(machine) if machine.allocation else []
         others = (launch_orders.order(self._service, self.spec, each) for each in together[1:])
         order = replace(launch_orders.order(self._service, self.spec, machine), others=tuple(others))
-        message = ""
-        refused = None
+        answer: LaunchAnswered | LaunchFoundFull
         try:
-            await in_thread(partial(self._engine.launch, order))
+            engine_id = await in_thread(partial(self._engine.launch, order))
+            answer = LaunchAnswered(machine.pool, machine.id, "", None, again, engine_id)
         except RotaError as error:
-            log.warning("pool %s could not launch %s: %s", self.spec.name, order.name, error)
-            message = str(error)
-            if isinstance(error, RefusedError):
-                refused = error.blame if isinstance(error, LaunchRefusedError) else Blame.POOL
-            if refused and not machine.shape:
+            answer = self._answer_for(error, machine, again)
+            if isinstance(error, RefusedError) and not machine.shape:
                 await self._last_words(order.name)
 
         def answered(now: Now) -> None:
             if machine.id in self._pool.machines:
-                self._writer.apply(LaunchAnswered(machine.pool, machine.id, message, refused, again))
+                self._writer.apply(answer)
 
         await self._writer.commit(answered)
-        return not message
+        return not answer.message
+
+    def _answer_for(
+        self, error: RotaError, machine: Machine, again: bool
+    ) -> LaunchAnswered | LaunchFoundFull:
+        if isinstance(error, PoolFullError):
+            if not self._pool.full:
+                log.info("pool %s is full: %s", self.spec.name, error)
+            return LaunchFoundFull(machine.pool, machine.id, str(error), again)
+        log.warning("pool %s could not launch %s%s: %s", self.spec.name, self._prefix, machine.id, error)
+        refused = None
+        if isinstance(error, RefusedError):
+            refused = error.blame if isinstance(error, LaunchRefusedError) else Blame.POOL
+        return LaunchAnswered(machine.pool, machine.id, str(error), refused, again)
 
     def _ask(self, most: int, now: Now) -> list[Machine]:
         """Put on record that so many planned machines or allocations are asked for, and make their tokens good."""
