@@ -8,7 +8,7 @@ import pytest
 from rota.pools.batch import slurm
 
 from engines.login_node import LoginCluster
-from support.clusters import until
+from support.clusters import lines, until
 
 ACCOUNTING = (
     "add qos brief set MaxWall=5",
@@ -108,3 +108,16 @@ def test_a_task_that_outlasts_the_default_time_fails_once(login):
     said = login.rota("wait", job, status=1).stderr
     assert "time limit" in said and "--time" in said
     assert (login.cwd / "ran").read_text() == "\n"
+
+
+def test_a_sweep_goes_through_more_machines_than_the_site_allows_at_once(login, lab):
+    directives = "-A lab42 -p debug -q few -t 2 --array=1-400 -o /dev/null"
+    body = "sleep 0.2; echo $SLURM_ARRAY_TASK_ID $ROTA_NODE >> done"
+    job = login.rota("submit", "--on", "slurm", script(login, directives, body)).stdout.strip()
+    until(lambda: (login.cwd / "done").exists() and len(lines(login.cwd / "done")) >= 400, 200)
+    login.rota("wait", job)
+    tasks, nodes = zip(*(line.split() for line in lines(login.cwd / "done")), strict=True)
+    assert sorted(map(int, tasks)) == list(range(1, 401)) and len(set(nodes)) > 2
+    charged = {row[1:] for row in lab.sacct("QOS", "Account", "Partition", "Timelimit") if row[0] == "few"}
+    assert charged == {("lab42", "debug", "00:02:00")}
+    assert "could not launch" not in (login.home / "server.log").read_text()

@@ -11,6 +11,7 @@ from rota.model.jobs.task_spec import Command, Python, TaskSpec
 from rota.model.jobs.tasks import Cause, Ending, StopReason
 from rota.runner.setup_role.state import INTERRUPT_GRACE_S, ForkedState, SetupState
 from rota.runner.slot import instructions as do
+from rota.runner.slot.deadlines import Deadlines
 from rota.runner.slot.state import ALONE_S, CLEANUP_S, FLUSH_S, LEFTOVER_GRACE_S, QUICK_S, Phase, SlotState
 from rota.runner.wide.state import WideState
 from rota.wire import slots
@@ -522,6 +523,16 @@ def test_a_leader_gives_back_a_task_that_no_longer_has_all_its_nodes():
     run = slots.Run(1, 1, 0, 1, 1, False, [], peers=[slots.Peer("n1", (), 20_000, 1, 0)])
     assert WideState(opened).batch_received(run) == [do.Report(slots.Returned(1, 0))]
     assert WideState(opened).batch_received(replace(run, peers=run.peers * 2)) == []
+
+
+@pytest.mark.parametrize(("is_longest", "at"), [(True, 105), (False, 130)])
+def test_a_time_limit_moves_to_the_end_of_a_machine_that_lives_as_long_as_any(is_longest, at):
+    spec = TaskSpec(COMMAND, "/")
+    opened = slots.Open(1, 1, "job", "ada", Resources(time_s=120), spec, True, 1, GRACE_S, ends_in_s=105)
+    deadlines = Deadlines(opened)
+    deadlines.update(replace(opened, ends_time_limit=is_longest), 0)
+    due = deadlines.next_due(10)
+    assert (due.stop.reason, due.at) == (StopReason.TIME_LIMIT, at)
 
 
 def test_a_preempted_task_has_its_warning_time_and_one_second_more():
