@@ -293,3 +293,49 @@ def test_a_hosts_only_task_takes_a_sent_file_without_a_copy_and_gets_it_again_wh
     assert ssh_hosts.client.wait(job).state == "succeeded"
     assert len(ssh_hosts.causes(job)) == 2
     assert ssh_hosts.rota("logs", str(job)).stdout == f"{hashlib.sha256(content).hexdigest()}  -\n"
+
+
+def test_a_host_is_shown_as_used_only_once_its_agent_has_joined(ssh_hosts, lab):
+    (lab.home("h1") / ".bashrc").write_text("case $BASH_EXECUTION_STRING in *over_ssh*) sleep 2 ;; esac\n")
+    lab.as_root("h2", "mv /tmp/rota-2917 /tmp/aside 2> /dev/null || true; mkdir /tmp/rota-2917")
+    try:
+        said = ssh_hosts.rota("run", "--hosts", "h[1-2]", "--", "sleep", "1").stderr
+    finally:
+        lab.as_root("h2", "rm -rf /tmp/rota-2917 /tmp/aside /tmp/rota-*.sock")
+    used, failed = said.splitlines()
+    assert re.match(r"rota: h1 +used +load", used)
+    assert re.match(
+        r"rota: h2 +failed +its agent does not start: /tmp/rota-2917 is not a directory that", failed
+    )
+
+
+def test_tasks_and_exec_find_what_the_login_finds(ssh_hosts, lab, monkeypatch):
+    lab.on(
+        "h1",
+        "mkdir tools; printf '#!/bin/sh\\necho $TOOL_HOME $DATA ${LEVEL-unset}' > tools/mine; chmod +x tools/mine",
+    )
+    profile = "echo Hello; export PATH=~/tools:$PATH TOOL_HOME=/opt/tool DATA=/of/host LEVEL=3\n"
+    (lab.home("h1") / ".profile").write_text(profile)
+    (lab.home("h2") / ".profile").write_text("exit\n")
+    monkeypatch.setenv("DATA", "/of/submitter")
+    assert ssh_hosts.rota("run", "--hosts", "h1", "--", "mine").stdout == "/opt/tool /of/submitter unset\n"
+    assert "/opt/tool /of/host unset" in ssh_hosts.rota("nodes", "exec", "--hosts", "h1", "--", "mine").stdout
+    assert "its login shell exits" in ssh_hosts.rota("run", "--hosts", "h2", "--", "true").stderr
+
+
+def test_the_next_job_gets_its_data_from_the_hosts_cache_whatever_the_last_did_to_it(ssh_hosts, lab):
+    def bytes_received():
+        return int(lab.on("h1", "awk '/eth0/ { print $2 }' /proc/net/dev"))
+
+    content = os.urandom(16 << 20)
+    (ssh_hosts.cwd / "data").write_bytes(content)
+    (ssh_hosts.cwd / ".env").write_text("PASSWORD=sesame")
+    options = ["--hosts", "h1", "--send", "data", "--send", ".env", "--collect", "none"]
+    sent = []
+    for _ in range(2):
+        before = bytes_received()
+        done = ssh_hosts.rota("run", *options, "--", "sh", "-c", "sha256sum < data; echo x 1<> data")
+        assert done.stdout == f"{hashlib.sha256(content).hexdigest()}  -\n"
+        sent.append(bytes_received() - before)
+    assert sent[0] > len(content) > 16 * sent[1]
+    assert [path.read_bytes() == content for path in lab.cache("h1").iterdir()] == [True]

@@ -7,6 +7,7 @@ a process that reads a pipe from this one, so none outlives a killed test.
 
 import contextlib
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -22,8 +23,11 @@ from support.clusters import until
 # Prefixes such as `micromamba create -p DIR python=3.11` makes: one of this minor version, one before it.
 STANDALONE_PYTHON = os.environ.get("STANDALONE_PYTHON")
 OLDER_PYTHON = os.environ.get("OLDER_PYTHON")
+# An OpenSSH that penalises failed logins, as Debian 12's does not yet. `.ci/install-openssh` puts it there.
+NEW_OPENSSH = Path(os.environ.get("ENGINES", ".venv/engines"), "openssh").absolute()
 
 _UID = 2917
+_SWEEPER = re.compile(r"(?s)^/bin/sh -c .* rota-cache-sweeper |^sleep 900$")
 _PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
 _BOOT = f"""
 name=$1 checkout=$2
@@ -32,6 +36,9 @@ mount -t tmpfs -o mode=755 tmpfs /run
 mount -t tmpfs tmpfs /dev/shm
 mkdir /run/sshd /run/etc /run/etc.work
 mount -t overlay -o lowerdir=/etc,upperdir=/run/etc,workdir=/run/etc.work overlay /etc
+mkdir /run/var /run/var.work
+mount -t overlay -o lowerdir=/var,upperdir=/run/var,workdir=/run/var.work overlay /var
+mkdir -p /var/empty  # which an sshd that is not Debian's needs
 rm -f /etc/resolv.conf
 cp hosts machine-id /etc/
 cp host_key authorized_keys /run/
@@ -139,8 +146,12 @@ class Lab:
         return self.directory / host / "home/tester"
 
     def processes(self, host):
-        """The command lines of tester's live processes, with the sshd of each login."""
-        return [line for _, line in self._testers_processes(host) if line]
+        """The command lines of tester's live processes, with the sshd of each login, but not a cache's sweeper."""
+        return [line for _, line in self._testers_processes(host) if line and not _SWEEPER.search(line)]
+
+    def cache(self, host):
+        """Where this process sees the blobs that agents have left for tester's next job."""
+        return self.directory / host / f"var/tmp/rota-cache-{_UID}"
 
     def _testers_processes(self, host):
         for entry in Path(f"/proc/{self._init[host]}/root/proc").glob("[0-9]*"):
@@ -165,6 +176,7 @@ class Lab:
         for host in self.hosts:
             until(lambda host=host: not any(".cache/rota" in line for line in self.processes(host)))
             self._end_leftovers(host)
+            shutil.rmtree(self.cache(host), ignore_errors=True)
             home = self.home(host)
             home.chmod(0o755)
             cache = home / ".cache/rota"
@@ -203,7 +215,18 @@ class Lab:
     def restore_python(self, host):
         self.as_root(host, "umount -l /usr/local/bin /usr/bin; rm -rf /var/tmp/python")
 
-    def start_sshd(self, host, *settings):
+    def start_new_sshd(self, host, *settings):
+        """Like `start_sshd`, with NEW_OPENSSH, of which the host needs a copy, since it cannot see the checkout."""
+        copy = self.directory / host / "var/tmp/openssh"
+        if not copy.exists():
+            copy.mkdir()
+            _run("cp", "-a", *(NEW_OPENSSH / part for part in ("bin", "lib", "libexec")), copy)
+        helpers = (
+            f"Sshd{part}Path=/var/tmp/openssh/libexec/sshd-{part.lower()}" for part in ("Session", "Auth")
+        )
+        self.start_sshd(host, *settings, *helpers, program="/var/tmp/openssh/bin/sshd")
+
+    def start_sshd(self, host, *settings, program="$(command -v sshd)"):
         """Start the host's sshd, or start it again, with settings like "MaxStartups=10"."""
         settings += (
             "HostKey=/run/host_key",
@@ -220,7 +243,7 @@ class Lab:
                 old=$(cat /run/sshd.pid); kill $old
                 while [ -e /proc/$old ]; do sleep 0.01; done
             fi
-            $(command -v sshd) -f /dev/null -E /run/sshd.log {options}
+            {program} -f /dev/null -E /run/sshd.log {options}
             timeout 30 sh -c 'until [ -s /run/sshd.pid ]; do sleep 0.01; done'""",
         )
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import msgspec
 
-from rota.agent import state
+from rota.agent import login_variables, state
 from rota.agent.hardware import memory_watch
 from rota.agent.hardware.gpus import NodeGpus
 from rota.agent.hardware.health import Health
@@ -51,10 +51,12 @@ class Agent:
         transfers: Transfers,
         gpus: NodeGpus,
         node_requests: NodeRequests,
+        of_login: dict[str, str],
     ) -> None:
         self.send: Callable[[slots.FromAgent], None] = lambda message: None
         self._workspace = workspace
         self._transfers = transfers
+        self._of_login = of_login
         self.gpus = gpus
         self.node_requests = node_requests
         self._slots: dict[int, HeldSlot] = {}
@@ -112,7 +114,7 @@ class Agent:
                 case state.Read(key, offset):
                     self._read(key, offset)
                 case state.Start(opened):
-                    self._start(opened)
+                    self._start(login_variables.added_to(opened, self._of_login))
                 case state.Trim(key, offset) if key in self._slots:
                     self._slots[key].runner.trim(offset)
                 case state.Discard(key) if key in self._slots:
@@ -299,6 +301,8 @@ class Agent:
         if (in_use := self._blobs_in_use()) is not None:
             with contextlib.suppress(OSError):  # the next sweep tries again
                 self._workspace.cache.sweep(in_use, keep_unused=keep_unused)
+        if self._transfers.lasting:
+            self._transfers.lasting.sweep(keep_unused=keep_unused)
 
     def _read(self, key: int, offset: int) -> None:
         slot = self._slots.get(key)

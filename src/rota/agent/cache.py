@@ -40,9 +40,7 @@ class Cache:
     def is_short_of_space(self) -> bool:
         """Then it keeps nothing that is not in use."""
         with contextlib.suppress(OSError):
-            caches = filter(None, (self._root, self._user_directories.path))
-            disks = list(map(shutil.disk_usage, caches))
-            return any(disk.free < min(disk.total // 2, _AMPLE_BYTES) for disk in disks)
+            return any(map(leaves_too_little, filter(None, (self._root, self._user_directories.path))))
         return False
 
     def add_link(self, source: Path, target: Path) -> None:
@@ -129,6 +127,12 @@ class Cache:
             if record.exists() and record.read_text() != boot:
                 self.sweep((), keep_unused=False)
             record.write_text(boot)
+
+
+def leaves_too_little(directory: Path, more_bytes: int = 0) -> bool:
+    """Whether its disk, with so much more on it, has no space to spare for a cache."""
+    disk = shutil.disk_usage(directory)
+    return disk.free - more_bytes < min(disk.total // 2, _AMPLE_BYTES)
 
 
 def unfinished_file(directory: Path) -> tuple[int, Path]:

@@ -88,9 +88,9 @@ def serve(config: AgentConfig, lock: locks.Lock) -> None:
 async def _serve(
     config: AgentConfig, info: NodeInfo, workspace: Workspace, gpus: NodeGpus, lock: locks.Lock
 ) -> None:
-    transfers = Transfers(config.address, config.home, workspace.cache)
-    agent = Agent(config.name, info, workspace, transfers, gpus, NodeRequests(config))
-    link = Link(config.address, agent)
+    transfers = Transfers(config.address, config.home, workspace.cache, config.lasting_cache)
+    agent = Agent(config.name, info, workspace, transfers, gpus, NodeRequests(config), config.login_variables)
+    link = Link(config.address, agent, config.on_joining)
     signalled = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)

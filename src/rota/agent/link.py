@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from msgspec import msgpack
@@ -29,11 +29,14 @@ _TARGET = f"/agent?protocol={PREVIOUS_PROTOCOL}&newest={PROTOCOL}"
 
 
 class Link:
-    def __init__(self, address: addresses.Address, agent: Agent) -> None:
+    def __init__(
+        self, address: addresses.Address, agent: Agent, on_joining: Callable[[], None] = lambda: None
+    ) -> None:
         self.lost_since: float | None = time.monotonic()
         self.has_joined = False
         self._address = address
         self._agent = agent
+        self._on_joining = on_joining
         self._relays: set[asyncio.Task[None]] = set()
         self._heartbeat: slots.Heartbeat | None = None
         self._reclaimed_at: float | None = None  # on the monotonic clock
@@ -145,6 +148,8 @@ class Link:
     def _joined(self, busy_gpus: tuple[str, ...]) -> None:
         log.info("node=%s joined the cluster at %s", self._agent.state.name, self._address)
         self.lost_since = None
+        if not self.has_joined:
+            self._on_joining()
         self.has_joined = True
         if self._heartbeat:  # a server that has restarted knows nothing of this host's load
             status = replace(self._heartbeat.status, busy_gpus=busy_gpus)

@@ -37,6 +37,9 @@ class AgentConfig:
     personal: bool = False
     lease_s: float | None = None
     abandoned: Callable[[], bool] = lambda: False  # asked only until it has joined
+    on_joining: Callable[[], None] = lambda: None  # called the first time
+    login_variables: dict[str, str] = field(default_factory=dict)  # from the user's profile on an SSH host
+    lasting_cache: Path | None = None  # where blobs stay after the agent has left
 
     @property
     def isolates(self) -> bool:

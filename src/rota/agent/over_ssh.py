@@ -4,10 +4,12 @@ Once it has joined, the agent outlives its login until its lease runs out. A lat
 tunnel, and stands by in case it dies. One that brings a newer release takes its place, and adopts its tasks.
 """
 
+import contextlib
 import os
 import select
 import signal
 import sys
+from pathlib import Path
 
 import msgspec
 
@@ -17,7 +19,7 @@ from rota.errors import RotaError
 from rota.host import locks
 from rota.host.home import local_directory, private_directory
 from rota.host.launch import start_logging
-from rota.model.cluster.nodes import HostLease
+from rota.model.cluster.nodes import AGENT_JOINED, HostLease
 from rota.runner.removal import remove_tree
 from rota.wire.addresses import Address
 
@@ -40,6 +42,8 @@ def _run(lease: HostLease) -> None:
     holder = locks.last_holder(lock_path)
     if holder and holder.is_older:
         locks.ask_to_exit(lock_path, signal.SIGKILL)  # on SIGTERM it would take its tasks with it
+    if locks.is_held(lock_path):
+        _say_joined()
     while locks.is_held(lock_path):
         if _login_ends(0.5) or not root.exists():
             return
@@ -59,17 +63,36 @@ def _run(lease: HostLease) -> None:
         if is_first:
             remove_tree(root)
         raise
-    # The login's own stream would block once its connection is cut.
-    os.dup2(os.open(root / "agent.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), 2)
+    log = os.open(root / "agent.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+
+    def on_joining() -> None:
+        """Until now the login has heard of any failure. Its stream would block once its connection is cut."""
+        _say_joined()
+        os.dup2(log, 2)
+
     os.chdir("/")
     start_logging()
     if lease.uv:
         os.environ["ROTA_UV"] = lease.uv
-    options = Options(cpus=lease.cpus, tolerance=lease.tolerance)
-    name = joined.name or lease.name
-    event_loop.serve(
-        AgentConfig(name, root, joined.address, options, lease_s=lease.lease_s, abandoned=abandoned), lock
+    if "PATH" in lease.variables:
+        os.environ["PATH"] = lease.variables["PATH"]
+    config = AgentConfig(
+        joined.name or lease.name,
+        root,
+        joined.address,
+        Options(cpus=lease.cpus, tolerance=lease.tolerance),
+        lease_s=lease.lease_s,
+        abandoned=abandoned,
+        on_joining=on_joining,
+        login_variables=lease.variables,
+        lasting_cache=Path(f"/var/tmp/rota-cache-{os.getuid()}") if lease.keeps_blobs else None,
     )
+    event_loop.serve(config, lock)
+
+
+def _say_joined() -> None:
+    with contextlib.suppress(OSError):  # the login has ended
+        os.write(2, f"\n{AGENT_JOINED}\n".encode())
 
 
 def _login_ends(within_s: float) -> bool:

@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 
 from rota.agent import cache
+from rota.agent.lasting_cache import LastingCache
 from rota.agent.slots import user_directories
 from rota.agent.slots.held_slot import HeldSlot
 from rota.errors import NO_ROOM, PASSING, DiskFullError, RotaError, UnreachableError
@@ -38,7 +39,11 @@ _AT_ONCE = 4  # so that threads are left for ending tasks
 
 
 class Transfers:
-    def __init__(self, address: Address, home: Home | None, node_cache: cache.Cache) -> None:
+    def __init__(
+        self, address: Address, home: Home | None, node_cache: cache.Cache, lasting: Path | None = None
+    ) -> None:
+        self.lasting = LastingCache(lasting) if lasting else None
+        self._keeping: dict[str, asyncio.Task[None]] = {}  # by manifest
         self._address = address
         self._home = home
         self._cache = node_cache
@@ -67,6 +72,17 @@ class Transfers:
         if target in self._fetching:
             return await asyncio.shield(self._fetching[target])
         return None
+
+    async def keep_snapshot(self, slot: HeldSlot) -> None:
+        """Leave a copy for the user's next job, once, and before a task can take the blobs for its own."""
+        if not self.lasting or not slot.opened or not (snapshot := slot.opened.spec.snapshot):
+            return
+        blobs = Path(slot.config.blobs)
+        if snapshot.manifest not in self._keeping and blobs / snapshot.manifest in slot.fetched:
+            copying = asyncio.to_thread(self.lasting.keep, slot.opened.spec, blobs)
+            self._keeping[snapshot.manifest] = asyncio.create_task(copying)
+        if snapshot.manifest in self._keeping:
+            await asyncio.shield(self._keeping[snapshot.manifest])
 
     async def deliver(
         self, slot: HeldSlot, reports: list[slots.Report], is_wanted: Callable[[], bool]
@@ -141,11 +157,12 @@ class Transfers:
     def _download(self, config: SlotConfig, target: Path) -> None:
         descriptor, unfinished = cache.unfinished_file(target.parent)
         try:
-            with (
-                open(descriptor, "wb") as file,
-                http.exchange(self._address, "GET", f"/blobs/{target.name}", {"job": config.job}) as reply,
-            ):
-                shutil.copyfileobj(reply, file, _BLOCK_BYTES)
+            with open(descriptor, "wb") as file:
+                if not (self.lasting and self.lasting.copy_to(target.name, file)):
+                    with http.exchange(
+                        self._address, "GET", f"/blobs/{target.name}", {"job": config.job}
+                    ) as reply:
+                        shutil.copyfileobj(reply, file, _BLOCK_BYTES)
                 if config.account:
                     file.flush()
                     os.fchown(descriptor, config.account.uid, config.account.gid)

@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from rota.model.cluster.nodes import HostLease, Tolerance
 from rota.model.units import parse_load, parse_size
@@ -76,10 +78,19 @@ class SshPool:
             name = hosts.host_name(choice.target)
             if choice.used:
                 self._passed_over.pop(name, None)
-                self._tunnels.open(name, choice.target, installed[choice.target], lease_for(name))
+                log.info("starting an agent on %s: %s", name, choice.why)
+                lease = replace(lease_for(name), variables=choice.variables)
+                self._tunnels.open(
+                    name, choice.target, installed[choice.target], lease, partial(_log_start, name)
+                )
             elif self._passed_over.get(name) != choice.why:
                 self._passed_over[name] = choice.why
                 log.info("%s is passed over: %s", name, choice.why)
 
     def close(self) -> None:
         self._tunnels.close_all()
+
+
+def _log_start(name: str, trouble: str | None) -> None:
+    if trouble:
+        log.warning("the agent on %s does not start: %s", name, trouble)

@@ -2,6 +2,7 @@
 
 from rota.errors import RotaError
 from rota.model.units import counted, format_size
+from rota.ssh import profiles
 from rota.ssh.installing import Installed, install
 from rota.ssh.logins import Logins
 from rota.ssh.parallel import each
@@ -32,18 +33,22 @@ def choose_and_install(
             fit.append(facts)
     fit.sort(key=lambda facts: (round(facts.load, 1), -facts.cpus))  # hundredths are noise
 
+    def prepare(facts: Facts) -> tuple[Installed, profiles.Profile]:
+        return install(logins, facts, with_uv=with_uv), profiles.read(logins, facts.target)
+
     installed: dict[str, Installed] = {}
     wanted = len(fit) if max_hosts is None else max_hosts
     while fit and (short := wanted - len(installed)) > 0:
         taken = fit[:short]
         fit = fit[short:]
-        results = each(lambda facts: install(logins, facts, with_uv=with_uv), taken)
+        results = each(prepare, taken)
         for facts, result in zip(taken, results, strict=True):
             if isinstance(result, RotaError):
                 choices[facts.target] = Choice(facts.target, facts, False, str(result))
             else:
-                choices[facts.target] = Choice(facts.target, facts, True, _describe(facts))
-                installed[facts.target] = result
+                installed[facts.target], profile = result
+                why = "; ".join(filter(None, [_describe(facts), profile.trouble]))
+                choices[facts.target] = Choice(facts.target, facts, True, why, profile.variables)
     for facts in fit:
         why = f"not needed: load {facts.load:g}, and the limit is {counted(wanted, 'host')}"
         choices[facts.target] = Choice(facts.target, facts, False, why)

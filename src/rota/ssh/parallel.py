@@ -1,9 +1,10 @@
 """Work on many hosts at once, in threads that Ctrl-C does not have to wait for."""
 
+import contextlib
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from rota.errors import RotaError
@@ -11,7 +12,8 @@ from rota.errors import RotaError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_MAX_THREADS = 64  # each holds five descriptors, of the usual 1,024
+POLL_S = 0.005
+_MAX_THREADS = 64  # each holds eight descriptors, of the usual 1,024
 _CLEAN_UP_S = 2
 _thread = threading.local()
 
@@ -27,6 +29,21 @@ def pause(seconds: float) -> None:
         time.sleep(seconds)
     elif abandoned.wait(seconds):
         raise _Abandoned
+
+
+def acquire(attempt: Callable[[], bool]) -> None:
+    pause(0)
+    while not attempt():
+        pause(4 * POLL_S)
+
+
+@contextlib.contextmanager
+def holding(lock: "threading.Lock | threading.Semaphore") -> Iterator[None]:
+    acquire(lambda: lock.acquire(blocking=False))
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def each(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result | RotaError]:

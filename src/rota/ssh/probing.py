@@ -41,6 +41,7 @@ class Choice(Struct, frozen=True):
     facts: Facts | None
     used: bool
     why: str
+    variables: dict[str, str] = {}  # from the profile of one that is used
 
 
 # Any Python 3 must be able to run this. It exits with 0 only in one that suits.

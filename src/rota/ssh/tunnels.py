@@ -11,17 +11,23 @@ import subprocess
 import tempfile
 import threading
 import time
+from collections.abc import Callable
+from typing import IO
 
 import msgspec
 from msgspec.structs import replace
 
 from rota.errors import RotaError
-from rota.model.cluster.nodes import HostLease
+from rota.model.cluster.nodes import AGENT_JOINED, HostLease
 from rota.ssh.installing import Installed
 from rota.ssh.logins import Logins
+from rota.ssh.ssh_program import contents
 
-_SOUND_S = 10  # a session that lasted this long had started properly
+_SOUND_S = 10  # a session whose agent stayed this long had started properly
 _MAX_PAUSE_S = 15
+_LOOK_S = 0.02
+
+OnStart = Callable[[str | None], None]  # hears once how the first session began: None, or why no agent joined
 
 
 class Tunnels:
@@ -39,13 +45,24 @@ class Tunnels:
     def __contains__(self, name: str) -> bool:
         return name in self._tunnels
 
-    def open(self, name: str, target: str, installed: Installed, lease: HostLease) -> None:
-        self._tunnels[name] = _Tunnel(self._logins, target, installed, lease, self._server)
+    def open(
+        self,
+        name: str,
+        target: str,
+        installed: Installed,
+        lease: HostLease,
+        on_start: OnStart = lambda _: None,
+    ) -> None:
+        self._tunnels[name] = _Tunnel(self._logins, target, installed, lease, self._server, on_start)
 
     def failing(self, times: int = 1) -> dict[str, str]:
         """Those that have failed at least so often in a row, and what each said last."""
         tunnels = self._tunnels.copy()
-        return {name: tunnel.trouble for name, tunnel in tunnels.items() if tunnel.failures >= times}
+        return {
+            name: tunnel.trouble
+            for name, tunnel in tunnels.items()
+            if tunnel.failures >= times and not tunnel.is_sound
+        }
 
     def close(self, name: str, patience_s: float = 0) -> None:
         tunnel = self._tunnels.pop(name, None)
@@ -65,19 +82,32 @@ class Tunnels:
 
 class _Tunnel:
     def __init__(
-        self, logins: Logins, target: str, installed: Installed, lease: HostLease, server: str
+        self,
+        logins: Logins,
+        target: str,
+        installed: Installed,
+        lease: HostLease,
+        server: str,
+        on_start: OnStart,
     ) -> None:
         self.failures = 0  # in a row
         self.trouble = ""
+        self._joined_at: float | None = None  # in this session
         self._logins = logins
         self._target = target
         self._installed = installed
         self._server = server
+        self._on_start: OnStart | None = on_start
         self._lease = replace(lease, uv=installed.uv)
         self._ending = threading.Event()
         self._session: subprocess.Popen[bytes] | None = None
         self._thread = threading.Thread(target=self._keep, name=f"tunnel-{target}", daemon=True)
         self._thread.start()
+
+    @property
+    def is_sound(self) -> bool:
+        joined_at = self._joined_at
+        return joined_at is not None and time.monotonic() - joined_at > _SOUND_S
 
     def stop_reconnecting(self) -> None:
         self._ending.set()
@@ -91,13 +121,13 @@ class _Tunnel:
 
     def _keep(self) -> None:
         while not self._ending.is_set():
-            started = time.monotonic()
             try:
                 self.trouble = self._hold()
             except (RotaError, OSError) as error:
                 self.trouble = str(error)
-                started = time.monotonic()  # a slow login that failed is no sound session
-            self.failures = 0 if time.monotonic() - started > _SOUND_S else self.failures + 1
+            self._report_start(self.trouble)
+            self.failures = 0 if self.is_sound else self.failures + 1
+            self._joined_at = None
             self._ending.wait(min(0.25 * 2 ** min(self.failures, 10), _MAX_PAUSE_S))
 
     def _hold(self) -> str:
@@ -114,8 +144,21 @@ class _Tunnel:
             with contextlib.suppress(BrokenPipeError), session.stdin:
                 session.stdin.write(msgspec.json.encode(lease) + b"\n")  # secrets stay off command lines
                 session.stdin.flush()
+                self._wait_for_agent(session, errors)
                 session.wait()
             status = session.wait()
-            errors.seek(0)
-            said = errors.read().decode(errors="replace").strip().splitlines()
+            said = contents(errors).decode(errors="replace").rpartition(AGENT_JOINED)[2].strip().splitlines()
         return said[-1] if said else f"the session ended with status {status}"
+
+    def _wait_for_agent(self, session: subprocess.Popen[bytes], errors: IO[bytes]) -> None:
+        while AGENT_JOINED.encode() not in contents(errors):
+            if session.poll() is not None:
+                return
+            time.sleep(_LOOK_S)
+        self._joined_at = time.monotonic()
+        self._report_start(None)
+
+    def _report_start(self, trouble: str | None) -> None:
+        if self._on_start and not self._ending.is_set():
+            self._on_start(trouble)
+        self._on_start = None

@@ -64,6 +64,8 @@ class OrderRelay:
             if troubles and isinstance(order, NEED_FILES):
                 slot.waiting[0] = replace(order, trouble=troubles[0])
             slot.fetched |= {path for path in needed if path.exists()}
+            if not troubles:
+                await self._transfers.keep_snapshot(slot)
             slot.runner.tell(slot.waiting.popleft())
         slot.fetching = None
 

@@ -70,14 +70,20 @@ def exec_(
     shell = shlex.join(["sh", "-c", command[0] if len(command) == 1 else shlex.join(command)])
     # sshd does not stop a command whose client has gone, so the host keeps the time as well.
     script = f"timeout -k 1 9 true 2> /dev/null && exec timeout -k 2 {math.ceil(timeout_s) + 1} {shell}\nexec {shell}"
-    _report(_run_everywhere(hosts, exclude, script, timeout_s), as_json)
+    _report(_run_everywhere(hosts, exclude, script, timeout_s, with_profile=True), as_json)
 
 
 def _run_everywhere(
-    sources: Sequence[str], exclude: Sequence[str], script: str, timeout_s: float
+    sources: Sequence[str],
+    exclude: Sequence[str],
+    script: str,
+    timeout_s: float,
+    *,
+    with_profile: bool = False,
 ) -> dict[str, _Outcome]:
     import tempfile
 
+    from rota.ssh import profiles
     from rota.ssh.hosts import host_name, resolve
     from rota.ssh.logins import Logins, TimedOutError
     from rota.ssh.parallel import each
@@ -88,7 +94,9 @@ def _run_everywhere(
 
     def visit(target: str) -> _Outcome:
         try:
-            done = logins.run(target, script, timeout_s=timeout_s)
+            # On stdin, which keeps the variables out of `ps`.
+            settings = profiles.read(logins, target).script.encode() if with_profile else b""
+            done = logins.run(target, f'eval "$(cat)"\n{script}', stdin=settings, timeout_s=timeout_s)
         except TimedOutError:
             return _Outcome("timed_out", error=f"still running after {format_duration(timeout_s)}")
         except RotaError as error:

@@ -28,7 +28,7 @@ from rota.net import connecting
 from rota.ssh import host_selection, parallel
 from rota.ssh.installing import Installed
 from rota.ssh.logins import Logins
-from rota.ssh.probing import ROOM_BYTES, Facts
+from rota.ssh.probing import ROOM_BYTES, Choice, Facts
 from rota.wire.api import NewToken, Token
 
 
@@ -39,6 +39,7 @@ class JobHosts:
     installed: dict[str, Installed]  # by target
     sites: tuple[Site, ...]
     logins: Logins
+    choices: list[Choice]
     handed_over: bool = False
 
     def look(self, directory: str, evidence: Evidence | None) -> tuple[Site, ...]:
@@ -64,9 +65,25 @@ class JobHosts:
             logins=str(self.directory),
             hosts=self.installed,
             tolerance=self.ssh_hosts.tolerance,
+            variables={choice.target: choice.variables for choice in self.choices},
         )
-        ssh_keeper.start(connection, orders)
-        self.handed_over = True
+        with ssh_keeper.open_starts(self.directory) as starts:
+            ssh_keeper.start(connection, orders)
+            self.handed_over = True
+            troubles = ssh_keeper.wait_for_starts(connection, orders, starts)
+        is_over = not is_kept(connection, job.id)
+        for choice in filter(lambda choice: choice.used, self.choices):
+            if choice.target not in troubles:
+                late = (
+                    ("chosen", "the job ended before its agent was heard from")
+                    if is_over
+                    else ("starting", "its agent is slow to join")
+                )
+                _tell_row(self.choices, choice.target, *late)
+            elif trouble := troubles[choice.target]:
+                _tell_row(self.choices, choice.target, "failed", f"its agent does not start: {trouble}")
+            else:
+                _tell_row(self.choices, choice.target, "used", choice.why)
 
 
 def is_kept(connection: Connection, job: int) -> bool:
@@ -91,21 +108,28 @@ def log_in(ssh_hosts: SshHosts, request: Resources, *, with_uv: bool) -> Iterato
             min_cpus=request.cpus,
             with_uv=with_uv,
         )
-        width = max(len(choice.target) for choice in choices)
         for choice in choices:
-            tell(f"{choice.target:{width}}  {'used' if choice.used else 'passed over':11}  {choice.why}")
+            if not choice.used:
+                _tell_row(choices, choice.target, "passed over", choice.why)
         if not installed:
             raise RefusedError(
                 f"of {counted(len(choices), 'host')}, none can be used, so nothing was started"
             )
         used = [choice.facts for choice in choices if choice.used and choice.facts]
         _check_enough_used(used, request.node_count)
-        hosts = JobHosts(ssh_hosts, directory, installed, tuple(facts.site for facts in used), logins)
+        hosts = JobHosts(
+            ssh_hosts, directory, installed, tuple(facts.site for facts in used), logins, choices
+        )
         yield hosts
     finally:
         if not hosts or not hosts.handed_over:
             logins.close_all()
             shutil.rmtree(directory, ignore_errors=True)
+
+
+def _tell_row(choices: list[Choice], target: str, state: str, why: str) -> None:
+    width = max(len(choice.target) for choice in choices)
+    tell(f"{target:{width}}  {state:11}  {why}")
 
 
 def _check_enough_named(ssh_hosts: SshHosts, nodes: int) -> None:

@@ -44,6 +44,7 @@ def send(connection: Connection, draft: Draft) -> JobView:
         if submission.policy.constraints.avoided and not is_batch_script:
             tell_if_nothing_excluded(connection, submission.policy.constraints.avoided)
         return _submit(connection, draft, submission)
+    from rota.client.api import interrupts
     from rota.client.background import job_hosts
 
     with job_hosts.log_in(spec.ssh_hosts, submission.policy.request, with_uv=bool(spec.packages)) as hosts:
@@ -57,6 +58,9 @@ def send(connection: Connection, draft: Draft) -> JobView:
                 hosts.hand_over(connection, job)
         except RotaError as error:
             connection.request("POST", f"/jobs/{job.id}/cancel", JobView, body=Cancel(because=error.message))
+            raise
+        except KeyboardInterrupt:  # its agents may be starting, and the caller would never learn of the job
+            interrupts.cancel(connection, job.id)
             raise
         return job
 

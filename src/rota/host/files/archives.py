@@ -11,6 +11,7 @@ import hashlib
 import os
 import stat
 import tempfile
+import zlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -29,6 +30,7 @@ MAX_FILES = 50_000
 MAX_FOLLOWING_BYTES = 1 << 30  # of new large files that follow calls, since each worker gets a copy
 MODULES = ".rota-modules"  # where a snapshot keeps code from outside the submit directory
 _PACK_BYTES = 8 << 20
+_SPAN_BYTES = 2 << 20  # the least in a full pack, and about how much more comes before a good end
 _CHUNK_BYTES = 1 << 20
 
 
@@ -70,7 +72,7 @@ class Packer:
         else:
             self._packed.append(msgspec.structs.replace(entry, size_bytes=len(data), offset=len(self._pack)))
             self._pack += data
-            if len(self._pack) >= _PACK_BYTES:
+            if len(self._pack) >= _PACK_BYTES or self._is_good_end(entry.path, len(data)):
                 self._close_pack()
 
     def finish(self) -> list[Entry]:
@@ -86,6 +88,10 @@ class Packer:
             os.replace(staged.path, self._directory / digest)
         self.blobs[digest] = self._directory / digest
         return digest
+
+    def _is_good_end(self, path: str, size_bytes: int) -> bool:
+        """Chosen by the file's name, so that one file more or less leaves most packs as nodes have cached them."""
+        return len(self._pack) >= _SPAN_BYTES and zlib.crc32(os.fsencode(path)) % _SPAN_BYTES < size_bytes
 
     def _close_pack(self) -> None:
         if self._packed:

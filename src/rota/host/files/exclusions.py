@@ -56,10 +56,14 @@ def is_installed(directory: str) -> bool:
     )
 
 
+def has_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.fullmatch(name))
+
+
 def is_secret(path: str, status: os.stat_result, home: str) -> bool:
     """Programs keep their tokens in hidden files of the home directory, under more names than a list has."""
     directory, name = os.path.split(path)
-    if _SECRET_NAME.fullmatch(name) or (directory == home and name.startswith(".")):
+    if has_secret_name(name) or (directory == home and name.startswith(".")):
         return True
     is_small_file = stat.S_ISREG(status.st_mode) and 0 < status.st_size <= _LARGEST_KEY_BYTES
     if is_small_file and _MAY_HOLD_A_KEY.fullmatch(name):

@@ -140,6 +140,9 @@ class Status(Struct, frozen=True):
     reclaimed_in_s: Real | None = None  # on a spot machine, once its cloud has given notice
 
 
+AGENT_JOINED = "rota: joined"  # the line with which an agent tells the SSH session that started it
+
+
 class HostLease(Struct, frozen=True):
     """What an agent that is started over SSH is told."""
 
@@ -152,6 +155,8 @@ class HostLease(Struct, frozen=True):
     cpus: int | None = None
     uv: str | None = None
     tunnel: str = ""
+    variables: dict[str, str] = {}  # that the user's profile sets there
+    keeps_blobs: bool = False  # for the user's next job
 
 
 class SlotRole(Enum):
