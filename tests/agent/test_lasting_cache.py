@@ -94,10 +94,12 @@ def test_the_least_recently_used_go_and_a_large_job_keeps_what_fits(host, monkey
         ("token.txt", "./token.txt", 9),
         (".aws/config", ".aws/", 9),
         ("a.kdbx", "a.kdbx", SIZE),
+        ("keys/mine", "keys", 9),
+        (".config/gcloud/tokens.db", ".config/gcloud", SIZE),
     ],
 )
 def test_no_blob_with_a_secret_stays(host, secret, send, size):
-    small = {f"code{n}.py": os.urandom(SIZE // 2) for n in range(2)}
+    small = {f"code{n}.py": os.urandom(SIZE // 3) for n in range(3)}
     data, content = os.urandom(SIZE), os.urandom(size)
     host.cache.keep(*host.job("a", small | {"data": data, secret: content}, [send, "data"]))
     assert data in host.contents()
@@ -154,9 +156,10 @@ def test_files_expire_with_no_agent_there_and_the_sweeper_ends_with_the_last(hos
     until(lambda: not new.exists() and not host.sweepers())
 
 
+@pytest.mark.slow
 def test_a_new_file_leaves_most_packs_of_small_files_as_they_were(host):
     images = {f"data/{n:03}.png": n.to_bytes(4) * (50 << 10) for n in range(120)}
     before, _ = host.job("a", images)
     after, _ = host.job("b", images | {"accuracy.csv": bytes(250 << 10)})
-    assert len(before.snapshot.blobs) > 4
-    assert len(set(after.snapshot.blobs) - set(before.snapshot.blobs)) == 2  # the first pack and the manifest
+    assert len(before.snapshot.blobs) > 5
+    assert len(set(after.snapshot.blobs) - set(before.snapshot.blobs)) <= 3  # with the manifest

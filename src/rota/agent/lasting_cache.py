@@ -138,8 +138,7 @@ def _worth_keeping(spec: TaskSpec, blobs: Path) -> dict[str, int]:
     if not spec.snapshot:
         return {}
     entries = decode_manifest((blobs / spec.snapshot.manifest).read_bytes())
-    named = {os.path.basename(os.path.normpath(os.path.join(spec.cwd, path))) for path in spec.send}
-    secret = {entry.blob for entry in entries if _may_be_secret(entry, named)}
+    secret = {blob for sent in spec.send for blob in _secret_blobs(sent, entries)}
     sizes = {}
     for blob in filter(None, [*spec.snapshot.blobs, spec.container_blob]):
         with contextlib.suppress(FileNotFoundError):  # a task has taken it
@@ -148,9 +147,11 @@ def _worth_keeping(spec: TaskSpec, blobs: Path) -> dict[str, int]:
     return sizes
 
 
-def _may_be_secret(entry: Entry, named: set[str]) -> bool:
-    """A secret travels only if --send names it, or its directory. A small file so named may be one under any name."""
-    parts = entry.path.split("/")
-    if parts[-1] in named and entry.size_bytes < LARGE_BYTES:
-        return True
-    return any(part in named and (part.startswith(".") or has_secret_name(part)) for part in parts)
+def _secret_blobs(sent: str, entries: list[Entry]) -> set[str]:
+    """A secret travels only if --send names it or its directory. What is small may be one under any name."""
+    names = [name for name in os.path.normpath(sent).split("/") if name not in ("", ".", "..")]
+    files = [entry for entry in entries if names and names[-1] in entry.path.split("/")]
+    is_small = sum(entry.size_bytes for entry in files) < LARGE_BYTES
+    if is_small or any(name.startswith(".") or has_secret_name(name) for name in names):
+        return {entry.blob for entry in files}
+    return set()

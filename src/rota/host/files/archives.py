@@ -30,7 +30,7 @@ MAX_FILES = 50_000
 MAX_FOLLOWING_BYTES = 1 << 30  # of new large files that follow calls, since each worker gets a copy
 MODULES = ".rota-modules"  # where a snapshot keeps code from outside the submit directory
 _PACK_BYTES = 8 << 20
-_SPAN_BYTES = 2 << 20  # the least in a full pack, and about how much more comes before a good end
+_SPAN_BYTES = 4 << 20  # between two good ends of a pack, on average
 _CHUNK_BYTES = 1 << 20
 
 
@@ -91,7 +91,7 @@ class Packer:
 
     def _is_good_end(self, path: str, size_bytes: int) -> bool:
         """Chosen by the file's name, so that one file more or less leaves most packs as nodes have cached them."""
-        return len(self._pack) >= _SPAN_BYTES and zlib.crc32(os.fsencode(path)) % _SPAN_BYTES < size_bytes
+        return len(self._pack) >= LARGE_BYTES and zlib.crc32(os.fsencode(path)) % _SPAN_BYTES < size_bytes
 
     def _close_pack(self) -> None:
         if self._packed:
