@@ -16,6 +16,7 @@ from rota.model.jobs.task_spec import Command, TaskSpec
 
 from support.clusters import until
 
+pytestmark = pytest.mark.slow
 SIZE = 300 << 10
 
 
@@ -156,7 +157,6 @@ def test_files_expire_with_no_agent_there_and_the_sweeper_ends_with_the_last(hos
     until(lambda: not new.exists() and not host.sweepers())
 
 
-@pytest.mark.slow
 def test_a_new_file_leaves_most_packs_of_small_files_as_they_were(host):
     images = {f"data/{n:03}.png": n.to_bytes(4) * (50 << 10) for n in range(120)}
     before, _ = host.job("a", images)

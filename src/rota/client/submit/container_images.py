@@ -1,6 +1,7 @@
 """A job's container image, on the submitter's side: finding a SIF file, and getting it to nodes that lack it."""
 
 import os
+import shlex
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -64,8 +65,12 @@ def check_hosts(hosts: "JobHosts", image: str) -> None:
     """The server knows a job's SSH hosts only once they have joined, which is too late to refuse it."""
     from rota.ssh import parallel
 
+    variables = {choice.target: choice.variables for choice in hosts.choices}
+
     def why_lacking(target: str) -> str | None:
         script = hosts.installed[target].script("rota.host.container_runtimes")
+        if path := variables[target].get("PATH"):  # where the agent will look
+            script = f"export PATH={shlex.quote(path)}; {script}"
         said = hosts.logins.run(target, script).stdout.decode(errors="replace")
         present = tuple(said.rpartition("runtimes:")[2].split())
         return containers.why_lacking(containers.runtimes_for(image), present)
