@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rota.agent import machine_setup
+from rota.agent.slots import machine_setup
 from rota.model.jobs.task_spec import Command, TaskSpec
 from rota.pools import setup_lines
 

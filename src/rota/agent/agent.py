@@ -301,6 +301,8 @@ class Agent:
         if (in_use := self._blobs_in_use()) is not None:
             with contextlib.suppress(OSError):  # the next sweep tries again
                 self._workspace.cache.sweep(in_use, keep_unused=keep_unused)
+        if self._transfers.lasting:
+            self._transfers.lasting.sweep(keep_unused=keep_unused)
 
     def _read(self, key: int, offset: int) -> None:
         slot = self._slots.get(key)

@@ -9,10 +9,10 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from rota.agent import enrolment, event_loop, machine_setup
+from rota.agent import enrolment, event_loop
 from rota.agent.hardware import gpus
 from rota.agent.options import AgentConfig, Options
-from rota.agent.slots import accounts
+from rota.agent.slots import accounts, machine_setup
 from rota.errors import RotaError, UsageError
 from rota.host import locks, restrictions, time_scale
 from rota.host.home import Home, host_name

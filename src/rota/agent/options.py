@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rota.agent.machine_setup import MachineSetup
+from rota.agent.slots.machine_setup import MachineSetup
 from rota.host.home import Home
 from rota.model.cluster.nodes import Tolerance
 from rota.wire.addresses import Address
@@ -37,8 +37,10 @@ class AgentConfig:
     home: Home | None = None  # the server's, where the agent shares it
     personal: bool = False
     lease_s: float | None = None
-    setup: MachineSetup | None = None  # on a pool's machine
+    setup: MachineSetup | None = None  # on a pool's machine or an SSH host
     abandoned: Callable[[], bool] = lambda: False  # asked only until it has joined
+    on_joining: Callable[[], None] = lambda: None  # called the first time
+    lasting_cache: Path | None = None  # where blobs stay after the agent has left
 
     @property
     def isolates(self) -> bool:

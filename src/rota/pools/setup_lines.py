@@ -1,7 +1,7 @@
 """The shell lines that run a pool's `setup` on a machine.
 
 A task starts from its submitter's variables, and not from the machine's. So the shell records its state before and
-after the setup, and the agent gives each task the difference: see `agent.machine_setup`.
+after the setup, and the agent gives each task the difference: see `agent.slots.machine_setup`.
 """
 
 import re
@@ -40,7 +40,7 @@ def checked(commands: Sequence[str]) -> list[str]:
 
     def line(command: str) -> str:
         failure = shlex.quote(f"this setup line failed: {command}")
-        return f"eval {shlex.quote(command)} < /dev/null || {{ printf '%s\\n' {failure}; exit 1; }}"
+        return f"eval {shlex.quote(command)} < /dev/null || {{ printf '%s\\n' {failure} >&2; exit 1; }}"
 
     return recorded(commands, map(line, commands))
 

@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from rota.model.cluster.nodes import HostLease, Tolerance
 from rota.model.units import parse_load, parse_size
+from rota.pools import setup_lines
 from rota.ssh import host_selection, hosts
 from rota.ssh.logins import Logins
 from rota.ssh.tunnels import Tunnels
@@ -19,6 +22,7 @@ _GIVE_UP_AFTER = 5  # failed logins in a row; its place can then go to another h
 class Options(Struct, frozen=True, forbid_unknown_fields=True):
     hosts: tuple[str, ...]
     exclude: tuple[str, ...] = ()
+    setup: tuple[str, ...] = ()
     max_load: float | None = None
     min_free_mem: str | None = None
 
@@ -35,7 +39,7 @@ class SshPool:
     def __init__(self, settings: Options, directory: Path, server: str) -> None:
         self._settings = settings
         self._logins = Logins(directory, interactive=False)
-        self._tunnels = Tunnels(self._logins, server)
+        self._tunnels = Tunnels(self._logins, server, setup_lines.checked(settings.setup))
         self._passed_over: dict[str, str] = {}
 
     @property
@@ -76,10 +80,19 @@ class SshPool:
             name = hosts.host_name(choice.target)
             if choice.used:
                 self._passed_over.pop(name, None)
-                self._tunnels.open(name, choice.target, installed[choice.target], lease_for(name))
+                log.info("starting an agent on %s: %s", name, choice.why)
+                lease = replace(lease_for(name), variables=choice.variables)
+                self._tunnels.open(
+                    name, choice.target, installed[choice.target], lease, partial(_log_start, name)
+                )
             elif self._passed_over.get(name) != choice.why:
                 self._passed_over[name] = choice.why
                 log.info("%s is passed over: %s", name, choice.why)
 
     def close(self) -> None:
         self._tunnels.close_all()
+
+
+def _log_start(name: str, trouble: str | None) -> None:
+    if trouble:
+        log.warning("the agent on %s does not start: %s", name, trouble)

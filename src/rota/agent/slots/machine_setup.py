@@ -1,7 +1,8 @@
-"""What a pool's machine passes on to its tasks: the changes that its `setup` made, and its engine's scratch directory.
+"""What a pool's machine or an SSH host adds to the variables that a task brings from its submitter.
 
-A change counts as if the setup had run at the top of each task. Its directories go before or after those of the
-submitter's search paths, and its other values replace the submitter's. What a job sets with --env still wins.
+What the pool's `setup` changed counts as if it had run at the top of each task. Its directories go before or after
+those of the submitter's search paths, and its other values replace the submitter's. The places that the user's login
+names on an SSH host, and an engine's scratch directories, only add to the submitter's. --env wins over all.
 """
 
 import base64
@@ -17,7 +18,7 @@ from msgspec.structs import replace
 
 from rota.errors import UsageError
 from rota.model.jobs.environment import AFTER_SETUP, BEFORE_SETUP, TEMPORARY
-from rota.model.jobs.task_spec import TaskSpec
+from rota.model.jobs.task_spec import Command, TaskSpec
 
 _OF_THE_SHELL = ("_", "OLDPWD", "PWD", "SHLVL")
 # Others count as one if the setup has added to them. CUDA_PATH and many more name a single directory.
@@ -49,7 +50,8 @@ class _PathChange(NamedTuple):
     removed: set[str]
 
     def applied(self, path: str) -> str:
-        kept = [entry for entry in _entries(path) if entry not in self.removed]
+        own = path.split(os.pathsep) if path else []
+        kept = [entry for entry in own if entry not in self.removed]
         return os.pathsep.join(dict.fromkeys([*self.first, *kept, *self.last]))
 
 
@@ -58,6 +60,7 @@ class MachineSetup:
     values: dict[str, str | None] = field(default_factory=dict)  # None takes a variable away
     paths: dict[str, _PathChange] = field(default_factory=dict)
     defaults: dict[str, str] = field(default_factory=dict)  # for a submitter who has no such variable
+    of_login: Mapping[str, str] = field(default_factory=dict)
     rlimits: dict[str, int | None] = field(default_factory=dict)
     umask: int | None = None
     scratch: str | None = None  # the engine's
@@ -72,18 +75,31 @@ class MachineSetup:
     def applied(self, spec: TaskSpec) -> TaskSpec:
         return replace(
             spec,
-            env=self.variables(spec.env),
+            env=self.variables(self._with_login(spec)),
             rlimits=spec.rlimits | self.rlimits,
             umask=spec.umask if self.umask is None else self.umask,
         )
 
+    def _with_login(self, spec: TaskSpec) -> dict[str, str]:
+        env = dict(spec.env)
+        has_own_python = bool(spec.packages) or not isinstance(spec.program, Command)
+        for name, value in self.of_login.items():
+            if spec.container or (has_own_python and name.startswith(("PYTHON", "VIRTUAL_ENV"))):
+                continue
+            if name not in env:
+                env[name] = value
+            elif _SEARCH_PATH.fullmatch(name):
+                env[name] = _PathChange([], _entries(value), set()).applied(env[name])
+        return env
 
-def take() -> MachineSetup:
+
+def take(of_login: Mapping[str, str] | None = None) -> MachineSetup:
     """From this process's variables, which then no longer hold the records."""
     found = MachineSetup()
     before, after = (os.environ.pop(name, None) for name in (BEFORE_SETUP, AFTER_SETUP))
     if before is not None and after is not None:
         found = _difference(_shell(before), _shell(after))
+    found.of_login = of_login or {}
     _add_scratch(found, os.environ)
     return found
 
