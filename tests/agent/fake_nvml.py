@@ -1,6 +1,8 @@
-"""A small NVML. Its GPUs are in a JSON file, so that a test can change them under a running agent."""
+"""A small NVML and CUDA. Their GPUs are in a JSON file, so that a test can change them under a running agent."""
 
+import itertools
 import json
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,11 +22,23 @@ def write(path, gpus):
     Path(f"{path}.new").replace(path)
 
 
+def seen_by_cuda(path, env):
+    """The UUIDs that a program with these variables gets. The last GPU on the bus is the fastest."""
+    gpus = json.loads(Path(path).read_text())
+    uuids = [gpu["uuid"] for gpu in gpus if not gpu.keys() & {"lost", "denied"}]
+    if env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        uuids.reverse()
+    known = {str(number): uuid for number, uuid in enumerate(uuids)} | {uuid: uuid for uuid in uuids}
+    return list(itertools.takewhile(bool, map(known.get, env["CUDA_VISIBLE_DEVICES"].split(","))))
+
+
 def install(path, patch=setattr):
     def find(handle):
         found = {"parts": json.loads(Path(path).read_text())}
         for place in handle:
             found = (found["parts"] + [None] * 7)[place] or fail(pynvml.NVML_ERROR_NOT_FOUND)
+        if found.get("denied"):
+            fail(pynvml.NVML_ERROR_NO_PERMISSION)
         return fail(pynvml.NVML_ERROR_GPU_IS_LOST) if found.get("lost") else found
 
     def fail(code):
@@ -53,4 +67,5 @@ def install(path, patch=setattr):
     for name, answer in answers.items():
         patch(pynvml, f"nvmlDeviceGet{name}", answer)
     patch(pynvml, "nvmlInit", lambda: None)
+    patch(gpus, "_ask_cuda", lambda env: [uuid[4:] for uuid in seen_by_cuda(path, os.environ | env)])
     patch(gpus, "_DRIVER", (path,))

@@ -18,6 +18,7 @@ from rota.agent.options import Options
 from rota.errors import UsageError
 from rota.host.home import Home
 from rota.model.cluster.nodes import Gpu
+from rota.model.jobs import gpu_variables
 from rota.model.jobs.job import Resources
 from rota.model.jobs.task_spec import Command, TaskSpec
 from rota.wire import slots
@@ -27,14 +28,15 @@ THREE = [gpu("GPU-aa1"), gpu("GPU-aa2"), gpu("GPU-bb")]
 
 @pytest.fixture(autouse=True)
 def all_visible(monkeypatch):
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for name in gpu_variables.NAMES:
+        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture
 def plug(tmp_path, monkeypatch):
     """Gives the host these GPUs. Until then it has no driver."""
     fake_nvml.install(tmp_path / "gpus.json", monkeypatch.setattr)
-    monkeypatch.setattr(gpus, "_ask_cuda", lambda: None)
+    monkeypatch.setattr(gpus, "_AMD_DRIVER", tmp_path / "kfd")
     return lambda *gpus: fake_nvml.write(tmp_path / "gpus.json", gpus)
 
 
@@ -83,6 +85,7 @@ def test_a_broken_driver_or_gpu_is_a_warning(plug, monkeypatch, caplog):
 )
 def test_an_agent_offers_only_the_gpus_that_it_may_see(plug, monkeypatch, visible, ids):
     plug(*THREE)
+    monkeypatch.setattr(gpus, "_ask_cuda", lambda env: None)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert offered() == ids
 
@@ -90,8 +93,71 @@ def test_an_agent_offers_only_the_gpus_that_it_may_see(plug, monkeypatch, visibl
 def test_a_number_means_the_gpu_that_cuda_takes_it_for(plug, monkeypatch):
     plug(*THREE)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    monkeypatch.setattr(gpus, "_ask_cuda", lambda: ["bb"])
     assert offered() == ["GPU-bb"]
+
+
+@pytest.mark.parametrize(
+    ("first", "given", "shown"),
+    [
+        (gpu("GPU-a"), {}, {"GPU-a": "0", "GPU-b": "1", "GPU-c": "2"}),
+        (gpu("GPU-a"), {"CUDA_VISIBLE_DEVICES": "0"}, {"GPU-c": "2"}),
+        (gpu("GPU-a"), {"CUDA_VISIBLE_DEVICES": "0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, {"GPU-a": "0"}),
+        (gpu("GPU-a"), {"CUDA_VISIBLE_DEVICES": "GPU-c,GPU-b"}, {"GPU-c": "2", "GPU-b": "1"}),
+        (gpu("GPU-a", denied=True), {"CUDA_VISIBLE_DEVICES": "0,1"}, {"GPU-b": "0", "GPU-c": "1"}),
+        (gpu("GPU-a", lost=True), {}, {"GPU-b": "GPU-b", "GPU-c": "1"}),
+        (gpu("GPU-a", parts=[]), {}, {"GPU-b": "1", "GPU-c": "2"}),
+    ],
+    ids=["all", "by number", "by bus", "by uuid", "device cgroup", "one is broken", "one is in mig mode"],
+)
+def test_a_task_gets_a_number_that_means_its_gpu(plug, monkeypatch, tmp_path, first, given, shown):
+    plug(first, gpu("GPU-b"), gpu("GPU-c"))
+    for name, value in given.items():
+        monkeypatch.setenv(name, value)
+    node = NodeGpus(Options())
+    envs = {each.id: node.variables([each.id]) for each in node.offered}
+    assert {uuid: env["CUDA_VISIBLE_DEVICES"] for uuid, env in envs.items()} == shown
+    for uuid, env in envs.items():
+        assert fake_nvml.seen_by_cuda(tmp_path / "gpus.json", env) == [uuid]
+
+
+def test_declared_gpus_keep_the_order_in_which_the_agent_was_given_them(plug, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "3,5")  # as Slurm does for any make
+    wanted = {"CUDA_VISIBLE_DEVICES": "5", "CUDA_DEVICE_ORDER": "FASTEST_FIRST"}
+    assert NodeGpus(Options(gpus=2)).variables(["5"]) == wanted
+
+
+def amd(lower, upper):
+    above = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+    return {"ROCR_VISIBLE_DEVICES": lower} | dict.fromkeys(above, upper)
+
+
+@pytest.mark.parametrize(
+    ("given", "ids"),
+    [
+        ({}, ["0", "1"]),
+        ({"ROCR_VISIBLE_DEVICES": "4,GPU-f9"}, ["4", "GPU-f9"]),
+        ({"HIP_VISIBLE_DEVICES": "2,3", "CUDA_VISIBLE_DEVICES": "7"}, ["2", "3"]),
+        ({"GPU_DEVICE_ORDINAL": "2,3"}, ["2", "3"]),
+        ({"ROCR_VISIBLE_DEVICES": "4,5,6", "HIP_VISIBLE_DEVICES": "2,0"}, ["6", "4"]),
+        (amd("1,2", "1,2"), ["1", "2"]),
+    ],
+)
+def test_on_amd_a_task_sees_only_its_part_of_the_allocation(plug, monkeypatch, tmp_path, given, ids):
+    (tmp_path / "kfd").touch()
+    for name, value in given.items():
+        monkeypatch.setenv(name, value)
+    node = NodeGpus(Options(gpus=2))
+    assert [each.id for each in node.offered] == ids
+    assert node.variables(ids) == amd(",".join(ids), "0,1")
+    assert node.variables(ids[1:]) == amd(ids[1], "0")
+    assert node.variables([]) == amd("", "")
+
+
+def test_a_step_gets_its_part_of_a_tasks_gpus_on_either_make():
+    assert gpu_variables.for_step(amd("4,6", "0,1"), [1]) == amd("6", "0") | {"SLURM_STEP_GPUS": "6"}
+    nvidia = {"CUDA_VISIBLE_DEVICES": "2,3", "ROCR_VISIBLE_DEVICES": "0,1"}  # the second is the submitter's
+    assert gpu_variables.for_step(nvidia, [1]) == {"CUDA_VISIBLE_DEVICES": "3", "SLURM_STEP_GPUS": "3"}
 
 
 def test_a_gpu_in_mig_mode_is_offered_as_its_instances(plug, monkeypatch):
@@ -99,6 +165,7 @@ def test_a_gpu_in_mig_mode_is_offered_as_its_instances(plug, monkeypatch):
     assert offered() == ["MIG-1", "MIG-2"] and NodeGpus(Options()).busy((), ()) == ("MIG-2",)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-2")
     assert offered() == ["MIG-2"]
+    assert NodeGpus(Options()).variables(["MIG-2"])["CUDA_VISIBLE_DEVICES"] == "MIG-2"
 
 
 @pytest.mark.parametrize(
@@ -157,7 +224,8 @@ class Conversation:
                 return message
 
     def open(self, slot, argv, owner="root", **more):
-        work = TaskSpec(Command(tuple(argv)), "/", env={"PATH": os.defpath, "CUDA_VISIBLE_DEVICES": "7"})
+        env = {"PATH": os.defpath, "CUDA_VISIBLE_DEVICES": "7", "CUDA_DEVICE_ORDER": "FASTEST_FIRST"}
+        work = TaskSpec(Command(tuple(argv)), "/", env=env)
         request = Resources(gpus=more.pop("share", None))
         opened = slots.Open(slot, 1, "job", owner, request, work, False, 1 << 20, 1, own_node=True, **more)
         self.send(opened, slots.Run(slot, 1, 0, 1, 1, False, []))
@@ -198,11 +266,11 @@ def test_an_agent_reports_busy_gpus_and_gives_tasks_theirs(converse, tmp_path):
     hello = agent.expect(slots.Hello)
     assert (len(hello.info.gpus), hello.busy_gpus) == (3, ("GPU-a",))
     agent.send(slots.Welcome({}))
-    argv = ["sh", "-c", "echo $CUDA_VISIBLE_DEVICES/${ROTA_GPUS-none}"]
+    argv = ["sh", "-c", "echo $CUDA_VISIBLE_DEVICES/${ROTA_GPUS-none} $CUDA_DEVICE_ORDER"]
     for slot, ids, share, said in [
-        (1, (), None, "/none"),
-        (2, ("GPU-b",), 0.6, "GPU-b/0.6"),
-        (3, ("GPU-b", "GPU-c"), 2.0, "GPU-b,GPU-c/2"),
+        (1, (), None, "/none FASTEST_FIRST"),
+        (2, ("GPU-b",), 0.6, "1/0.6 PCI_BUS_ID"),
+        (3, ("GPU-b", "GPU-c"), 2.0, "1,2/2 PCI_BUS_ID"),
     ]:
         agent.open(slot, argv, gpus=ids, share=share)
         assert agent.output(slot) == f"{said}\n"

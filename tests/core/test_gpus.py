@@ -60,6 +60,18 @@ def test_a_warm_workers_gpu_goes_to_the_next_job_only_once_the_worker_is_gone(co
     assert core.running() == [job]
 
 
+def test_several_gpus_are_never_mig_instances(core):
+    early = core.submit(gpus=2)
+    core.join("split", cpus=8, gpus=[G], mig=3)
+    assert "with 1 GPU (MIG instances do not count" in str(core.reason(early))
+    with pytest.raises(RefusedError, match=r"split, has 1 GPU \(MIG instances do not count"):
+        core.submit(gpus=2)
+    assert gpu_devices(core, core.submit(3, gpus=1)) == [("MIG-0",), ("MIG-1",), ("MIG-2",)]
+    core.join("mixed", cpus=8, gpus=[G, G], mig=2)
+    assert gpu_devices(core, early) == [("gpu0", "gpu1")]
+    assert "0 GPUs free (MIG instances do not count" in str(core.reason(core.submit(gpus=2)))
+
+
 def test_jobs_without_gpus_leave_gpu_nodes_for_last(core):
     core.join("gpu", cpus=8, gpus=[G]), core.join("plain")
     assert [slot.record.node for slot in core.slots(core.submit(3))] == ["plain", "plain", "gpu"]

@@ -92,10 +92,11 @@ class CoreModel:
         )
         self.step()
 
-    def join(self, name="n1", cpus=2, memory_bytes=8, held=None, incarnation="a", grant=None, gpus=()):
+    def join(self, name="n1", cpus=2, memory_bytes=8, held=None, incarnation="a", grant=None, gpus=(), mig=0):
         known = self.cluster.nodes.get(name)
         held = (known.slots if known else ()) if held is None else held
         gpu_devices = tuple(Gpu(f"gpu{index}", memory_bytes=size) for index, size in enumerate(gpus))
+        gpu_devices += tuple(Gpu(f"MIG-{index}", memory_bytes=1) for index in range(mig))
         info = NodeInfo(cpus, memory_bytes, incarnation, gpus=gpu_devices)
         self.apply(NodeJoined(name, info, grant or Grant(), held))
         return self.step()

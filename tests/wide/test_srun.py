@@ -61,6 +61,12 @@ def test_each_task_gets_its_gpu_its_file_and_all_the_input(pair):
     assert [lines(pair.cwd / f"out.{task}") for task in range(4)] == [["0 50000"], ["1 50000"]] * 2
 
 
+def test_a_step_that_exports_nothing_still_numbers_gpus_as_its_task_does(pair):
+    code = "/bin/sh -c 'echo $CUDA_VISIBLE_DEVICES $CUDA_DEVICE_ORDER'"
+    sbatch(pair, "-N 2 --gpus-per-task=1", f"srun --export=NONE -o out.%t {code}")
+    assert [lines(pair.cwd / f"out.{task}") for task in range(2)] == [["0 PCI_BUS_ID"]] * 2
+
+
 def test_a_task_that_fails_ends_its_step_unless_that_is_turned_off(pair):
     code = (
         "'[ $SLURM_PROCID = 0 ] || { touch failed; exit 3; }; "

@@ -58,8 +58,8 @@ def offered_cpus(options: Options) -> int:
 def serve(config: AgentConfig, lock: locks.Lock) -> None:
     ForkServer.descriptors = restrictions.limit_descriptors()
     options = config.options
-    workspace = Workspace(config)
     gpus = NodeGpus(config.options)
+    workspace = Workspace(config, gpus)
     ForkServer.cgroup = workspace.cgroups.for_runners
     info = NodeInfo(
         cpus=offered_cpus(options),

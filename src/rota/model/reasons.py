@@ -181,11 +181,13 @@ class NoGpus(_Lack, frozen=True, tag="no_gpus"):
     free: float  # whole GPUs or, if a part is needed, the most that one has left
     node: str
     busy_outside: int = 0
+    mig_instances: int = 0  # that do not count, since several GPUs are needed
 
     def __str__(self) -> str:
         outside = f", and other programs use {self.busy_outside}" if self.busy_outside else ""
         needed = describe_gpus(self.needed, self.memory_bytes)
-        return self._and_waiter(f"needs {needed}; {self.node} has {format_gpus(self.free)} free{outside}")
+        free = f"{format_gpus(self.free)} free{outside}{without_mig(self.mig_instances > 0)}"
+        return self._and_waiter(f"needs {needed}; {self.node} has {free}")
 
 
 class TooLarge(_Reason, frozen=True, tag="too_large"):
@@ -198,6 +200,7 @@ class TooLarge(_Reason, frozen=True, tag="too_large"):
         if isinstance(lack, NoGpus):
             needed = describe_gpus(lack.needed, lack.memory_bytes)
             most = f"{lack.free:g} such" if lack.memory_bytes else format_gpus(lack.free)
+            most += without_mig(lack.mig_instances > 0)
         else:
             needed = amount(lack.resource, lack.needed)
             most = amount(lack.resource, lack.free)
@@ -288,6 +291,10 @@ class Scaling(_Reason, frozen=True, tag="pool"):
 
     def __str__(self) -> str:
         return f"pool {self.pool} {self.message}"
+
+
+def without_mig(has_instances: bool) -> str:
+    return " (MIG instances do not count, as a task can use only one)" if has_instances else ""
 
 
 def describe_gpus(gpus: float | None, memory_bytes: int | None) -> str:

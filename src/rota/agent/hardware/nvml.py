@@ -23,10 +23,10 @@ _NO_ANSWER = (
 
 class GpuDevice:
     def __init__(self, handle: Any, number: int, whole: str) -> None:
-        """`number` and `whole` are NVML's index and the UUID of the GPU that it is, or is an instance of."""
+        """`number` and `whole` are the place and the UUID of the GPU that it is, or is an instance of."""
+        self.number = number
         self.whole = whole
         self._handle = handle
-        self._number = number
         self._failing = False
         memory = self._memory()
         name = _optional(pynvml.nvmlDeviceGetName, handle) or ""
@@ -36,7 +36,7 @@ class GpuDevice:
         """By an entry of CUDA_VISIBLE_DEVICES, where the start of a UUID is enough."""
         if name.startswith(("GPU-", "MIG-")):
             return self.gpu.id.startswith(name) or self.whole.startswith(name)
-        return name == str(self._number)
+        return name == str(self.number)
 
     def in_use(self) -> bool:
         """Whether anything computes on it. One that has stopped answering is of no use either."""
@@ -89,12 +89,15 @@ def find() -> list[GpuDevice] | None:
         log.warning("no GPUs can be found, as their driver does not work: %s", error)
         return None
     devices = []
-    for number in range(count):
+    denied = 0  # as by a device cgroup. CUDA does not count those
+    for index in range(count):
+        number = index - denied
         try:
-            handle = pynvml.nvmlDeviceGetHandleByIndex(number)
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
             devices += [GpuDevice(part, number, pynvml.nvmlDeviceGetUUID(handle)) for part in _parts(handle)]
         except pynvml.NVMLError as error:
-            log.warning("GPU %d is not offered: %s", number, error)
+            log.warning("GPU %d is not offered: %s", index, error)
+            denied += error.value == pynvml.NVML_ERROR_NO_PERMISSION
     return devices
 
 

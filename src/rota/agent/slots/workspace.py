@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from rota.agent.cache import Cache
 from rota.agent.hardware import detection
+from rota.agent.hardware.gpus import NodeGpus
 from rota.agent.options import AgentConfig
 from rota.agent.slots import accounts, cgroup_delegation, user_directories
 from rota.errors import RefusedError
@@ -30,11 +31,12 @@ log = logging.getLogger(__name__)
 
 
 class Workspace:
-    def __init__(self, agent_config: AgentConfig) -> None:
+    def __init__(self, agent_config: AgentConfig, gpus: NodeGpus) -> None:
         use_cgroups = agent_config.options.use_cgroups
         self.cgroups = cgroup_delegation.obtain() if use_cgroups else cgroup_delegation.Delegation()
         self._most_processes = detection.most_processes(self.cgroups.parents)
         self._agent_config = agent_config
+        self._gpus = gpus
         self._root = agent_config.root
         # A leased node's directory goes with the lease, and an environment is too dear to build each time.
         lasting = platformdirs.user_cache_path("rota") if agent_config.lease_s else agent_config.root
@@ -163,7 +165,7 @@ class Workspace:
             **dict.fromkeys(("TMPDIR", "TMP", "TEMP"), f"{scratch}/tmp"),
             "HOME": os.path.expanduser("~"),
             "HOSTNAME": socket.gethostname(),
-            "CUDA_VISIBLE_DEVICES": ",".join(opened.gpus),
+            **self._gpus.variables(opened.gpus),
             "ROTA_NODE": agent_config.name,
         }
         if opened.gpus:

@@ -10,7 +10,7 @@ from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.pools import LivePool
 from rota.core.state.totals import NOTHING
 from rota.model.cluster.clouds import Shape
-from rota.model.cluster.nodes import IMAGINED, Gpu, Lease, Node, NodeInfo
+from rota.model.cluster.nodes import IMAGINED, MIG_PREFIX, Gpu, Lease, Node, NodeInfo
 from rota.model.cluster.pools import Pool
 from rota.model.files.sites import Site
 from rota.model.jobs.job import DEFAULT_QUEUE, Constraints
@@ -85,13 +85,14 @@ def _learnt_info(pool: Pool) -> NodeInfo:
     spec = pool.spec
     last = pool.info or NodeInfo(spec.cpus, MAX_BYTES, incarnation="", site=Site(unknown=True))
     gpu_bytes = spec.gpu_memory_bytes or (last.gpus[0].memory_bytes if last.gpus else MAX_BYTES)
+    are_mig = bool(last.gpus) and all(gpu.is_mig for gpu in last.gpus)
     return NodeInfo(
         spec.cpus,
         spec.memory_bytes or last.memory_bytes,
         incarnation="",
         site=last.site,
         labels=last.labels | spec.labels,
-        gpus=_gpus(spec.gpus, gpu_bytes),
+        gpus=_gpus(spec.gpus, gpu_bytes, MIG_PREFIX if are_mig else ""),
         container_runtimes=last.container_runtimes,
     )
 
@@ -110,5 +111,5 @@ def _info_of_shape(pool: Pool, shape: Shape) -> NodeInfo:
     )
 
 
-def _gpus(count: int, memory_bytes: int | None) -> tuple[Gpu, ...]:
-    return tuple(Gpu(str(index), memory_bytes=memory_bytes) for index in range(count))
+def _gpus(count: int, memory_bytes: int | None, prefix: str = "") -> tuple[Gpu, ...]:
+    return tuple(Gpu(f"{prefix}{index}", memory_bytes=memory_bytes) for index in range(count))

@@ -49,7 +49,8 @@ def shortfalls(
         left = [_free_parts(taken, gpu.id) for gpu in _usable_gpus(node, request)]
         wants_whole = (request.gpus or 0) >= 1
         free = left.count(WHOLE) if wants_whole else max(left, default=0) / WHOLE
-        yield reasons.NoGpus(request.gpus, request.gpu_memory_bytes, free, name, len(node.busy_gpus))
+        unfit = unfit_mig_instances(node.record.info.gpus, request)
+        yield reasons.NoGpus(request.gpus, request.gpu_memory_bytes, free, name, len(node.busy_gpus), unfit)
 
 
 def fits(node: LiveNode, taken: Tally, needs: Requirements, expected_bytes: int = 0) -> bool:
@@ -74,7 +75,9 @@ def allocate(node: LiveNode, taken: Tally, needs: Requirements) -> Allocation:
     request = needs.request
     exclusive = needs.constraints.exclusive
     if exclusive and needs.constraints.every_gpu:
-        request = replace(request, gpus=len(_usable_gpus(node, request)))
+        usable = _usable_gpus(node, request)
+        whole = sum(not gpu.is_mig for gpu in usable)
+        request = replace(request, gpus=whole or min(len(usable), 1))
     gpus = _choose_gpus(node, taken, request) if request.wants_gpus else []
     return Allocation(
         cpus=node.record.cpus if exclusive else request.cpus,
@@ -118,8 +121,13 @@ def can_keep(node: LiveNode, taken: Tally, allocation: Allocation) -> bool:
     )
 
 
-def large_enough(gpus: tuple[Gpu, ...], request: Resources) -> list[Gpu]:
-    return [gpu for gpu in gpus if (gpu.memory_bytes or 0) >= (request.gpu_memory_bytes or 0)]
+def suitable(gpus: tuple[Gpu, ...], request: Resources) -> list[Gpu]:
+    large = [gpu for gpu in gpus if (gpu.memory_bytes or 0) >= (request.gpu_memory_bytes or 0)]
+    return [gpu for gpu in large if not gpu.is_mig] if (request.gpus or 0) > 1 else large
+
+
+def unfit_mig_instances(gpus: tuple[Gpu, ...], request: Resources) -> int:
+    return sum(gpu.is_mig for gpu in gpus) if (request.gpus or 0) > 1 else 0
 
 
 def _choose_gpus(node: LiveNode, taken: Tally, request: Resources) -> list[Gpu]:
@@ -132,7 +140,7 @@ def _choose_gpus(node: LiveNode, taken: Tally, request: Resources) -> list[Gpu]:
 
 
 def _usable_gpus(node: LiveNode, request: Resources) -> list[Gpu]:
-    return [gpu for gpu in large_enough(node.record.info.gpus, request) if gpu.id not in node.busy_gpus]
+    return [gpu for gpu in suitable(node.record.info.gpus, request) if gpu.id not in node.busy_gpus]
 
 
 def _free_parts(taken: Tally, gpu: str) -> int:

@@ -224,6 +224,9 @@ def _large_enough(cluster: Cluster, nodes: list[Node], policy: JobPolicy) -> lis
             largest = max(nodes, key=need.of_node)
             asked = " with ".join([need.asked, *narrowed_by])
             has = need.describe(need.of_node(largest))
+            if need.describe is format_gpus:
+                unfit = (capacity.unfit_mig_instances(node.info.gpus, policy.request) for node in nodes)
+                has += reasons.without_mig(any(unfit))
             raise RefusedError(
                 f"no node{_in_queue(cluster, policy)} has {asked}: the largest, {largest.name}, has {has}",
                 _hint_to_fit(largest, policy),
@@ -283,7 +286,7 @@ def _needs(request: Resources) -> list[_Need]:
         _Need(
             format_gpus(gpus),
             gpus,
-            of_node=lambda node: len(capacity.large_enough(node.info.gpus, request)),
+            of_node=lambda node: len(capacity.suitable(node.info.gpus, request)),
             describe=format_gpus,
         ),
     ]

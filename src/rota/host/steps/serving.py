@@ -18,6 +18,7 @@ from rota.host.steps import mpi_guard
 from rota.host.steps.channel import BLOCK_BYTES, Channel
 from rota.host.steps.copies import MemberCopy
 from rota.host.steps.task_directory import TaskDirectory
+from rota.model.jobs import gpu_variables
 from rota.model.jobs.tasks import Stream
 from rota.wire import steps
 
@@ -171,9 +172,8 @@ class Serving:
         own: dict[str, str] = {}
         if process.gpus is not None:
             first_env = self._directory.first_env if self._directory else env
-            devices = os.fsdecode(first_env.get(b"CUDA_VISIBLE_DEVICES", b"")).split(",")
-            chosen = ",".join(devices[index] for index in process.gpus)
-            own |= dict.fromkeys(("CUDA_VISIBLE_DEVICES", "SLURM_STEP_GPUS"), chosen)
+            of_task = {os.fsdecode(name): os.fsdecode(value) for name, value in first_env.items()}
+            own |= gpu_variables.for_step(of_task, process.gpus)
         # Gloo would go by the host's name, which on Debian leads to a loopback address.
         if b"GLOO_SOCKET_IFNAME" not in env and address:
             for interface, entries in psutil.net_if_addrs().items():

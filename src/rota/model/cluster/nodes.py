@@ -16,6 +16,7 @@ from rota.model.jobs.tasks import PartEnded
 
 WHOLE = 1_000  # parts of a GPU or CPU, so that sums of fractions are exact
 IMAGINED = -1
+MIG_PREFIX = "MIG-"
 Cpu = tuple[int, int]  # the slot that took it from its node, and which of that slot's it is
 
 
@@ -27,9 +28,14 @@ class Tolerance(Struct, frozen=True):
 
 
 class Gpu(Struct, frozen=True):
-    id: str  # what CUDA_VISIBLE_DEVICES takes: a UUID, or the number of a declared GPU
+    id: str  # a UUID, or the number of a declared GPU
     name: str = ""
     memory_bytes: Integer | None = None
+
+    @property
+    def is_mig(self) -> bool:
+        """An instance within a GPU. These cannot work together, so a task gets at most one."""
+        return self.id.startswith(MIG_PREFIX)
 
 
 class NodeInfo(Struct, frozen=True, rename={"runs_node_requests": "runs_errands"}):

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from rota.model.jobs import dialects
+from rota.model.jobs import dialects, gpu_variables
 from rota.model.jobs.dialects import BatchCompat, Dialect, Identity
 from rota.model.jobs.task_spec import Command
 from rota.model.jobs.tasks import Stream
@@ -110,7 +110,7 @@ class BatchStart:
             "RESTART_COUNT": self._attempt - 1 or None,
             "MEM_PER_NODE": (request.memory_bytes or 0) >> 20 if per_node else None,
             "GPUS_ON_NODE": len(opened.gpus) or None,
-            "JOB_GPUS": ",".join(opened.gpus) or None,
+            "JOB_GPUS": ",".join(gpu_variables.devices_of(self._task_env.config.env)) or None,
             "ARRAY_JOB_ID": None if identity.task is None else identity.job,
             "ARRAY_TASK_ID": identity.task,
         }

@@ -15,12 +15,12 @@ from rota.errors import UsageError
 from rota.host.steps import ranks
 from rota.host.steps.running import Rank, Step
 from rota.host.steps.task_directory import TaskDirectory
-from rota.model.jobs import dialects, environment
+from rota.model.jobs import dialects, environment, gpu_variables
 from rota.model.jobs.dialects import STEP_MARKER, STEPS_FILE, Dialect, Identity, slurm_counts
 from rota.model.jobs.tasks import Stream
 
 _OUT_OF_REACH = 100  # of a script's `exec 3> file`, which would close the descriptor and so drop its locks
-_ALWAYS_EXPORTED = ("SLURM", "ROTA_", "CUDA_VISIBLE_DEVICES", "PATH", "TMPDIR", "MASTER_")
+_ALWAYS_EXPORTED = ("SLURM", "ROTA_", "PATH", "TMPDIR", "MASTER_", *gpu_variables.NAMES)
 
 
 def run(words: list[str]) -> int:
@@ -67,11 +67,8 @@ def _nodes_of_job(directory: TaskDirectory | None) -> list[Node]:
         return [
             Node(at, (host.name, host.node), host.cpus, host.gpus) for at, host in enumerate(directory.hosts)
         ]
-    return [Node(0, (env.get("SLURMD_NODENAME", ""),), int(env["ROTA_CPUS"]), len(_visible_gpus()))]
-
-
-def _visible_gpus() -> list[str]:
-    return list(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
+    gpus = len(gpu_variables.devices_of(env))
+    return [Node(0, (env.get("SLURMD_NODENAME", ""),), int(env["ROTA_CPUS"]), gpus)]
 
 
 def _pose_as_slurm(directory: TaskDirectory, nodes: list[Node]) -> None:
@@ -191,10 +188,7 @@ def _become(task: Rank, command: list[str], limit_s: int) -> None:
     env = os.environ
     env.update(task.env, SLURM_TASK_PID=str(os.getpid()))
     if task.gpus:
-        devices = _visible_gpus()
-        env |= dict.fromkeys(
-            ("CUDA_VISIBLE_DEVICES", "SLURM_STEP_GPUS"), ",".join(devices[at] for at in task.gpus)
-        )
+        env |= gpu_variables.for_step(env, task.gpus)
     if task.input_file:
         os.dup2(os.open(task.input_file, os.O_RDONLY), 0)
     os.dup2(task.outputs[Stream.STDOUT], 1)
