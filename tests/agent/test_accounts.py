@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from rota.agent.options import Options
 from rota.agent.slots import accounts, user_directories
 from rota.errors import RefusedError
 from rota.runner.slot_directory import Account
@@ -21,7 +22,7 @@ def choose(monkeypatch, tmp_path):
     monkeypatch.setattr(pwd, "getpwnam", find)
     monkeypatch.setattr(accounts, "_LOGIN_DEFS", tmp_path / "login.defs")
     return lambda owner, *allowed, own_node=False: accounts.choose(
-        SimpleNamespace(owner=owner, own_node=own_node), allowed
+        SimpleNamespace(owner=owner, own_node=own_node), Options(allowed_accounts=allowed)
     )
 
 

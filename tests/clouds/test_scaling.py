@@ -1,12 +1,14 @@
 """A real server, moto's EC2 API, and real agents booted from each instance's user data."""
 
 import json
+import re
 import subprocess
+import sys
 
 import pytest
 
 from engines import ec2
-from support.clusters import ROTA, gate, until
+from support.clusters import ROTA, gate, lines, until
 
 pytestmark = pytest.mark.xdist_group("clouds")
 
@@ -31,15 +33,55 @@ def serve(head):
     assert head.server.stdout.readline().startswith("rota agent")
 
 
-def as_other(head):
+def as_other(head, name="other"):
     """Runs rota as another Unix account, which has logged in."""
-    token = head.rota("users", "add", "other").stdout.split()[-1]
+    token = head.rota("users", "add", name).stdout.split()[-1]
 
     def rota(*arguments):
         command = [*head.lab.box.enter("other"), f"ROTA_TOKEN={token}", *ROTA, *arguments]
         return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
 
     return rota
+
+
+_PRYING = """
+for file in $(find /etc/site /home /opt /root /run /tmp /var/lib/cloud /var/log -type f -readable) \\
+        /proc/[0-9]*/cmdline /proc/[0-9]*/environ; do
+    grep -ahoE 'sesame-[a-z]+|rota-join-[[:alnum:]_-]{{20}}' $file
+done 2> /dev/null | sort -u
+find /tmp -name 'enrolment.json' 2> /dev/null
+id -un; ps -e -o user:32= | sort -u; kill -0 $(cat {shared}/pid) 2> /dev/null || echo refused
+"""
+_CALLING = """
+import getpass, rota
+
+with rota.Executor(pool="east") as executor:
+    print(executor.submit(getpass.getuser).result())
+"""
+
+
+def test_users_who_share_a_machine_have_accounts_that_keep_them_apart(head, clouds):
+    serve(head)
+    clouds.box.shell(
+        f"cd {head.cwd}; echo sesame-key > key; echo sesame-open > open; chmod 600 key; chmod 644 open",
+        "tester",
+    )
+    files = {f"/etc/site/{name}": str(head.cwd / name) for name in ("key", "open")}
+    head.add_pool(shared=True, max_machines=1, idle_timeout="5m", files=files, setup=[": sesame-setup"])
+    other, shared = as_other(head), clouds.shared
+    keeping = (
+        f"echo sesame-file | tee ~/file $TMPDIR/file file; echo $$ > {shared}/pid; {gate(shared / 'pried')}"
+    )
+    job = head.submit(keeping, "--pool", "east", "--env", "KEY=sesame-variable")
+    until(lambda: lines(shared / "pid"), 100)
+    seen = other("run", "--pool", "east", "--", "sh", "-c", _PRYING.format(shared=shared))
+    assert seen.split() == ["sesame-open", "rota-other", "rota-other", "refused"]
+    (shared / "pried").touch()
+    head.rota("wait", job)
+    assert head.rota(head.script(_CALLING), program=[sys.executable]).stdout == "rota-tester\n"
+    for name, account in [("daemon", "rota-daemon"), ("Ada.L@uni", "rota_[0-9a-f]{24}")]:
+        assert re.fullmatch(account, as_other(head, name)("run", "--pool", "east", "--", "id", "-un"))
+    assert [node["name"] for node in head.json("nodes") if node["isolated"]] == ["east-1"]
 
 
 def test_two_users_images_boot_on_two_clouds_and_none_is_left_though_the_server_is_killed_mid_launch(

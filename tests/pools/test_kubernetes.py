@@ -7,14 +7,15 @@ import pytest
 
 from rota.errors import RefusedError, UnreachableError
 from rota.model.cluster.pools import Phase, PoolSpec
-from rota.pools.contract import Order, Place
+from rota.pools.contract import Order, Place, PoolFullError
 from rota.pools.kubernetes import api
 from rota.pools.kubernetes.pod_status import sighting
 from rota.pools.kubernetes.pods import Kind, Options
 
 from engines import kubernetes
 from engines.inside import TOKEN, Inside
-from support.clusters import until
+from engines.login_node import LoginCluster
+from support.clusters import gate, lines, until
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
 
@@ -29,7 +30,7 @@ def control_plane(need):
 @pytest.fixture
 def lab(control_plane):
     yield control_plane
-    control_plane.kubectl("delete pods,secrets --all --force")
+    control_plane.kubectl("delete pods,secrets,quota --all --force")
 
 
 def manifest(lab, name):
@@ -51,7 +52,7 @@ def test_a_pod_has_what_the_pool_asks_for(lab):
         ends_at = until(lambda: pool.sighting().ends_at)
     pod = manifest(lab, name)
     [container] = pod["spec"]["containers"]
-    assert container["resources"]["requests"] == {"cpu": "2", "memory": "1073741824", "nvidia.com/gpu": "1"}
+    assert container["resources"]["requests"] == {"cpu": "2", "memory": "1476395008", "nvidia.com/gpu": "1"}
     assert [mount["mountPath"] for mount in container["volumeMounts"]] == ["/var/run/rota", "/data"]
     assert (pod["spec"]["restartPolicy"], pod["spec"]["serviceAccountName"]) == ("Never", "worker")
     assert pod["metadata"]["labels"]["team"] == "optics"
@@ -198,6 +199,82 @@ def test_a_sign_in_that_hangs_is_given_up(lab):
         pool.call("list")
 
 
+def set_quota(lab, hard):
+    lab.kubectl(f"create quota site --hard={hard}")
+    until(lambda: lab.kubectl("get quota site --output=jsonpath={.status.used}"), 100)
+
+
+@pytest.mark.parametrize("hard", ["pods=1", "secrets=1", "requests.cpu=1500m,limits.memory=2Gi"])
+def test_a_quota_that_is_used_up_means_full(lab, hard):
+    set_quota(lab, hard)
+    with Inside(lab, {"memory_bytes": 1 << 30}) as pool:
+        first = pool.launch("sleep 999")
+        with pytest.raises(PoolFullError, match="exceeded quota: site"):
+            pool.launch("sleep 999", number=2)
+    assert lab.queue() == [first]
+
+
+@pytest.mark.parametrize("hard", ["pods=0", "requests.cpu=500m", "limits.memory=1Gi"])
+def test_a_quota_that_no_machine_fits_is_a_fault(lab, hard):
+    set_quota(lab, hard)
+    with Inside(lab, {"memory_bytes": 1 << 30}) as pool, pytest.raises(RefusedError) as raised:
+        pool.launch("sleep 999")
+    assert not isinstance(raised.value, PoolFullError) and "whole quota" in raised.value.hint
+
+
+HOG = "python -c 'kept = [b\"x\" * 2**20 for _ in range(4_000)]'"
+UNSEEN_HOG = f"head -c 450M /dev/zero > /var/tmp/$$; {HOG}"  # sampling does not see a file in a tmpfs
+
+
+@pytest.fixture
+def login(lab):
+    if not lab.memory_cgroup:
+        pytest.skip("this needs a memory cgroup of version 1")
+    login = LoginCluster(lab)
+    login.put_pool("lab", lab.settings | {"cpus": 2, "mem": "300M", "max_machines": 1, "idle_timeout": "5m"})
+    yield login
+    login.close()
+
+
+def start_neighbour(login):
+    job = login.submit(f"echo >> {login.cwd}/ran; {gate(login.cwd / 'gate')}", "--pool=lab", "--mem=20M")
+    until(lambda: lines(login.cwd / "ran"), 100)
+    return job
+
+
+def attempts(login, job):
+    until(lambda: login.json("show", job)["state"] in ("succeeded", "failed"), 100)
+    return login.json("show", job)["attempts"]
+
+
+def test_a_task_that_outgrows_its_pod_fails_alone(login):
+    neighbour = start_neighbour(login)
+    for options in ([], ["--mem=280M"]):
+        [attempt] = attempts(login, login.submit(HOG, "--pool=lab", *options))
+        assert attempt["cause"] == "out_of_memory"
+    (login.cwd / "gate").touch()
+    assert [attempt["cause"] for attempt in attempts(login, neighbour)] == ["success"]
+
+
+def test_a_task_that_is_alone_in_a_killed_pod_fails_once_and_the_pool_goes_on(login):
+    [attempt] = attempts(login, login.submit(UNSEEN_HOG, "--pool=lab", "--mem=280M"))
+    assert attempt["cause"] == "out_of_memory" and "OOMKilled" in str(attempt)
+    assert login.json("pools")[0]["state"] != "failing"
+
+
+def test_tasks_that_share_a_killed_or_evicted_pod_run_again_and_are_told_why(lab, login):
+    neighbour = start_neighbour(login)
+    once = login.submit(f"[ $ROTA_ATTEMPT = 1 ] || exit 0; {UNSEEN_HOG}", "--pool=lab", "--mem=280M")
+    assert [attempt["cause"] for attempt in attempts(login, once)] == ["node_lost", "success"]
+    until(lambda: len(lines(login.cwd / "ran")) == 2 and len(lab.queue()) == 1, 100)
+    status = {"phase": "Failed", "reason": "Evicted", "message": "The node was low on resource: memory."}
+    lab.kubectl(f"patch pod {lab.queue()[0]} --subresource=status --patch='{json.dumps({'status': status})}'")
+    until(lambda: len(lines(login.cwd / "ran")) == 3, 100)
+    (login.cwd / "gate").touch()
+    killed, evicted, _ = map(str, attempts(login, neighbour))
+    assert "OOMKilled" in killed and "low on resource: memory" in evicted
+
+
 def bound_pod(**status):
     status |= {"startTime": "1970-01-01T00:00:00Z"}
     return {"metadata": {"name": "m", "uid": "u"}, "spec": {"nodeName": "n"}, "status": status}
@@ -218,6 +295,14 @@ def test_a_sidecar_does_not_keep_a_machine_alive():
     killed = agent_in(terminated={"exitCode": 137, "reason": "OOMKilled"})
     seen = sighting(bound_pod(phase="Running", containerStatuses=killed), 0)
     assert (seen.phase, seen.message) == (Phase.ENDED, "agent exited with status 137: OOMKilled")
+
+
+def test_a_preempted_pod_names_that_cause():
+    disruption = {"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}
+    seen = sighting(bound_pod(phase="Failed", conditions=[disruption]), 0)
+    assert (
+        seen.killed_because == "was evicted by Kubernetes (PreemptionByScheduler)" and not seen.out_of_memory
+    )
 
 
 @pytest.mark.parametrize("status", [408, 409, 500, 502, 504])

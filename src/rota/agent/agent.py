@@ -39,6 +39,7 @@ from rota.wire import slots
 
 log = logging.getLogger(__name__)
 _MEMORY_S = 0.2
+_MEMORY_IN_A_POD_S = 0.025  # where running short kills every task
 _TRY_AGAIN_S = 0.5
 
 
@@ -225,7 +226,8 @@ class Agent:
         """Again and again, for as long as there are slots."""
         self._watches_memory = bool(self._slots) and not self._leaving
         if self._watches_memory:
-            asyncio.get_running_loop().call_later(_MEMORY_S, self._watch_memory)
+            pause_s = _MEMORY_IN_A_POD_S if self._workspace.pod_task_bytes else _MEMORY_S
+            asyncio.get_running_loop().call_later(pause_s, self._watch_memory)
         live = {key: slot for key, slot in self._slots.items() if not slot.runner.gone.is_set()}
         found = {key: read_memory(slot.runner.directory) for key, slot in live.items()}
         readings = {key: reading for key, reading in found.items() if reading}

@@ -55,15 +55,22 @@ def offered_cpus(options: Options) -> int:
     return cpus
 
 
+def _offered_bytes(options: Options, workspace: Workspace) -> int:
+    if most_bytes := workspace.pod_task_bytes:
+        return min(options.memory_bytes or most_bytes, most_bytes)
+    return options.memory_bytes or detection.memory_bytes()
+
+
 def serve(config: AgentConfig, lock: locks.Lock) -> None:
     ForkServer.descriptors = restrictions.limit_descriptors()
     options = config.options
+    cpus = offered_cpus(options)
     gpus = NodeGpus(config.options)
-    workspace = Workspace(config, gpus)
+    workspace = Workspace(config, gpus, cpus)
     ForkServer.cgroup = workspace.cgroups.for_runners
     info = NodeInfo(
-        cpus=offered_cpus(options),
-        memory_bytes=options.memory_bytes or detection.memory_bytes(),
+        cpus=cpus,
+        memory_bytes=_offered_bytes(options, workspace),
         incarnation=workspace.incarnation(),
         enforcement="cgroup" if workspace.cgroups.parents else "watch",
         site=site_of(*own_site()),

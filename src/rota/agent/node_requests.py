@@ -61,7 +61,7 @@ class NodeRequests:
 
     async def _in_a_process(self, node_request: NodeRequest, spool: str | None = None) -> NodeRequestDone:
         config = self._config
-        user = accounts.choose(node_request, config.options.allowed_accounts) if config.isolates else None
+        user = accounts.choose(node_request, config.options) if config.isolates else None
         orders = NodeRequestOrders(
             node_request,
             msgspec.structs.replace(config.address, secret=node_request.secret),

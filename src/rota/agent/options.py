@@ -24,6 +24,7 @@ class Options:
     keeps_files: bool = False
     use_cgroups: bool = True
     allowed_accounts: tuple[str, ...] = ()  # root and system accounts whose jobs a root agent runs
+    makes_accounts: bool = False  # one for each user, on a shared machine that a pool has booted
     spot_metadata_url: str | None = None  # only on a spot machine that a pool has booted
 
 
@@ -41,4 +42,4 @@ class AgentConfig:
     @property
     def isolates(self) -> bool:
         """A node on a lease, such as an SSH host, is used through one login, and its tasks stay in that account."""
-        return os.geteuid() == 0 and not self.lease_s
+        return os.geteuid() == 0 and (not self.lease_s or self.options.makes_accounts)

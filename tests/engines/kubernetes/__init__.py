@@ -6,9 +6,12 @@ import os
 import secrets
 import shlex
 import shutil
+import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+
+from rota.host import cgroups
 
 from engines import box
 from engines.kubernetes import kubelet
@@ -40,6 +43,7 @@ class Lab:
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
+            self.memory_cgroup = stack.enter_context(_memory_cgroup())
             self.box = stack.enter_context(box.Box("kubernetes"))
             self.directory = self.box.home()
             self._state = self.box.home("root")
@@ -118,9 +122,11 @@ class Lab:
         until(lambda: self.kubectl("get --raw=/readyz", check=False) == "ok", 100)
         alone = f"--kubeconfig={self.kubeconfig('root')} --leader-elect=false --secure-port=0"
         self._daemon("/run/bin/kube-scheduler", alone)
-        self._daemon("/run/bin/kube-controller-manager", alone, "--controllers=garbagecollector")
+        self._daemon(
+            "/run/bin/kube-controller-manager", alone, "--controllers=garbagecollector,resourcequota"
+        )
         shutil.copy(kubelet.__file__, self._state)  # the box may hide the checkout
-        self._daemon(sys.executable, f"kubelet.py {certificate} {key} token")
+        self._daemon(sys.executable, f"kubelet.py {certificate} {key} token {self.memory_cgroup or ''}")
         self.create(
             _object("Namespace", NAMESPACE),
             _object("ServiceAccount", "default"),
@@ -161,6 +167,21 @@ class Lab:
             "daemonEndpoints": {"kubeletEndpoint": {"Port": kubelet.PORT}},
         }
         return _object("Node", kubelet.NODE, status=status)
+
+
+@contextlib.contextmanager
+def _memory_cgroup():
+    """For those of the Pods. None unless this machine has version 1, whose leaves need no delegation."""
+    own = cgroups.own_directories().get("memory")
+    if not own or not os.access(own, os.W_OK):
+        yield None
+        return
+    (parent := own / f"pods-{secrets.token_hex(4)}").mkdir()
+    try:
+        yield parent
+    finally:
+        remove = ["find", parent, "-type", "d", "-delete"]
+        until(lambda: not subprocess.run(remove, capture_output=True).returncode)
 
 
 def _object(kind, name, version="v1", **fields):

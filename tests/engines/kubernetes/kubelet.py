@@ -1,7 +1,8 @@
 """A stand-in for the kubelet, which needs a container runtime. It runs as root in the lab's box.
 
 A Pod's first container runs its real command, as tester, with its Secrets, its own processes and its own host
-name. The one image that can be pulled is this Python's installation.
+name. The one image that can be pulled is this Python's installation. Its memory limit is a real cgroup's. The kernel
+halts whatever reaches that, and all are then killed together, as version 2's memory.oom.group would have it.
 """
 
 import base64
@@ -21,6 +22,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import psutil
+
+from kubernetes.utils import parse_quantity
 
 IMAGE, NODE, API_PORT, PORT = "rota:lab", "node1", 6443, 10250
 _PODS = Path("/run/pods")
@@ -45,12 +48,15 @@ class Api:
 
 
 class Pod:
-    def __init__(self, api, pod):
+    def __init__(self, api, pod, memory_cgroup):
         self._api, self._spec, self._container = api, pod["spec"], pod["spec"]["containers"][0]
         self._name, self._namespace = pod["metadata"]["name"], f"namespaces/{pod['metadata']['namespace']}"
         self._directory, self._started_at = _PODS / self._name, time.time()
         self._process = self._reported = self._kill_at = None
         self._failure = {}
+        self._was_oom_killed = False
+        self._limit = self._container["resources"].get("limits", {}).get("memory")
+        self._cgroup = memory_cgroup and self._limit and Path(memory_cgroup, pod["metadata"]["uid"])
 
     def tend(self, metadata):
         if "deletionTimestamp" in metadata:
@@ -61,6 +67,9 @@ class Pod:
             self._start()
         elif not self._running():
             self._report_exit()
+        elif self._cgroup and "under_oom 1" in (self._cgroup / "memory.oom_control").read_text():
+            self._was_oom_killed = True
+            self.kill()
         elif time.time() - self._started_at > self._spec.get("activeDeadlineSeconds", float("inf")):
             message = "Pod was active on the node longer than the specified deadline"
             self._failure = {"reason": "DeadlineExceeded", "message": message}
@@ -73,6 +82,13 @@ class Pod:
 
     def _running(self):
         return self._process and self._process.poll() is None
+
+    def _limiting(self):
+        """Shell code."""
+        if not self._cgroup:
+            return ""
+        return f"""mkdir {self._cgroup}; cd {self._cgroup}; echo 0 > memory.swappiness; echo 1 > memory.oom_control
+            echo {parse_quantity(self._limit)} > memory.limit_in_bytes; echo $$ > cgroup.procs"""
 
     def _stop(self):
         if self._running() and not self._kill_at:
@@ -94,6 +110,7 @@ class Pod:
         argv = [re.sub(r"\$\$", "$", word) for word in self._container["command"] + self._container["args"]]
         script = f"""echo {self._name} > /proc/sys/kernel/hostname
             {mounts}
+            {self._limiting()}
             mount -t tmpfs tmpfs /var/tmp; cd /var/tmp
             setpriv --reuid=tester --regid=tester --clear-groups "$@"
             exit"""
@@ -101,6 +118,7 @@ class Pod:
             "PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin",
             "HOME": "/var/tmp",
             "TMPDIR": "/var/tmp",
+            "KUBERNETES_SERVICE_HOST": "127.0.0.1",
         }
         env |= {each["name"]: each["value"] for each in self._container.get("env", [])}
         unshare = ["unshare", "--pid", "--uts", "--fork", "--mount-proc", "--kill-child"]
@@ -128,6 +146,8 @@ class Pod:
     def _report_exit(self):
         code = self._process.returncode if self._process.returncode >= 0 else 128 - self._process.returncode
         ending = {"exitCode": code, "reason": "Error" if code else "Completed"}
+        if self._was_oom_killed:
+            ending = {"exitCode": 137, "reason": "OOMKilled"}
         if code and self._container["terminationMessagePolicy"] == "FallbackToLogsOnError":
             ending["message"] = (self._directory / "log").read_text()[-2048:]
         self._report("Failed" if code or self._failure else "Succeeded", terminated=ending)
@@ -149,7 +169,7 @@ class Logs(http.server.BaseHTTPRequestHandler):
         self.wfile.write(log.read_bytes() if log.exists() else b"")
 
 
-def main(certificate, key, token_file):
+def main(certificate, key, token_file, memory_cgroup=None):
     _PODS.mkdir(mode=0o700)
     server, tls = http.server.HTTPServer(("", PORT), Logs), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certificate, key)
@@ -162,7 +182,7 @@ def main(certificate, key, token_file):
         for uid in pods.keys() - wanted.keys():
             pods.pop(uid).kill()
         for uid, pod in wanted.items():
-            pods.setdefault(uid, Pod(api, pod)).tend(pod["metadata"])
+            pods.setdefault(uid, Pod(api, pod, memory_cgroup)).tend(pod["metadata"])
         time.sleep(0.1)
 
 

@@ -32,7 +32,19 @@ def memory_bytes() -> int:
     """The host's memory, or less where the agent is itself in a limited cgroup."""
     names = ("memory.max", "memory.limit_in_bytes")
     limits = _numbers(directory / name for directory in _cgroups_above() for name in names)
-    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
+    return min([_host_bytes(), *limits])
+
+
+def pod_limit_bytes() -> int | None:
+    """The memory limit of the Kubernetes container that this is in, if so."""
+    if "KUBERNETES_SERVICE_HOST" not in os.environ:
+        return None
+    limit_bytes = memory_bytes()
+    return limit_bytes if limit_bytes < _host_bytes() else None
+
+
+def _host_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def most_processes(parents: Iterable[Path]) -> int:

@@ -19,7 +19,7 @@ from rota.agent.slots import accounts, cgroup_delegation, user_directories
 from rota.errors import RefusedError
 from rota.host import container_runtimes
 from rota.host.home import boot_id, write_secret
-from rota.model.cluster import containers
+from rota.model.cluster import containers, pod_memory
 from rota.model.jobs.environment import SLOT_MARKER
 from rota.runner import faults
 from rota.runner.limits.cgroups import Cgroups
@@ -31,12 +31,14 @@ log = logging.getLogger(__name__)
 
 
 class Workspace:
-    def __init__(self, agent_config: AgentConfig, gpus: NodeGpus) -> None:
+    def __init__(self, agent_config: AgentConfig, gpus: NodeGpus, cpus: int) -> None:
         use_cgroups = agent_config.options.use_cgroups
         self.cgroups = cgroup_delegation.obtain() if use_cgroups else cgroup_delegation.Delegation()
         self._most_processes = detection.most_processes(self.cgroups.parents)
         self._agent_config = agent_config
         self._gpus = gpus
+        pod_limit_bytes = detection.pod_limit_bytes()
+        self.pod_task_bytes = pod_limit_bytes and pod_memory.for_tasks(pod_limit_bytes, cpus)
         self._root = agent_config.root
         # A leased node's directory goes with the lease, and an environment is too dear to build each time.
         lasting = platformdirs.user_cache_path("rota") if agent_config.lease_s else agent_config.root
@@ -78,11 +80,7 @@ class Workspace:
 
     def user_for(self, opened: Open) -> pwd.struct_passwd | None:
         """The account to switch to, if any. Raises if this node does not run the owner's jobs."""
-        user = (
-            accounts.choose(opened, self._agent_config.options.allowed_accounts)
-            if self._agent_config.isolates
-            else None
-        )
+        user = accounts.choose(opened, self._agent_config.options) if self._agent_config.isolates else None
         flaw = user and user_directories.flaw(self._users_scratch())
         if flaw:
             raise RefusedError(
@@ -118,6 +116,7 @@ class Workspace:
             env=self._variables(opened, scratch) | {SLOT_MARKER: directory.path.name},
             max_transfer_bytes=agent_config.options.max_transfer_bytes,
             gpus=opened.gpus,
+            pod_task_bytes=self.pod_task_bytes,
             may_blame_node=may_be_blamed,
             setup_scratch=self._setup_scratch(opened),
         )

@@ -111,6 +111,7 @@ def server(
     help="Keep no state, and end, with the tasks, after this long without the server.",
 )
 @click.option("--spot-metadata", hidden=True)  # a pool gives this to the spot machines that it boots
+@click.option("--make-accounts", is_flag=True, hidden=True)  # and this to the shared ones
 @_print_unit
 def agent(token: str | None, print_unit: bool, **given: Any) -> None:
     """Run this machine's agent in the foreground.
@@ -135,10 +136,11 @@ def agent(token: str | None, print_unit: bool, **given: Any) -> None:
         keeps_files=given["allow_keep"],
         use_cgroups=not given["no_cgroups"],
         allowed_accounts=given["allow_account"],
+        makes_accounts=given["make_accounts"],
         spot_metadata_url=given["spot_metadata"],
     )
-    if given["spot_metadata"] and not given["lease"]:
-        raise UsageError("--spot-metadata is only for the machines that a pool boots")
+    if (given["spot_metadata"] or given["make_accounts"]) and not given["lease"]:
+        raise UsageError("--spot-metadata and --make-accounts are only for the machines that a pool boots")
     if print_unit and given["lease"]:
         raise UsageError("an agent with a --lease needs a token at every start, so it cannot be a unit")
     lease_s = given["lease"] and parse_duration(given["lease"])

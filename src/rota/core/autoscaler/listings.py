@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from rota.core.autoscaler import machines
+from rota.core.nodes import membership
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.pools import LivePool
@@ -84,6 +85,10 @@ def _sighted(
         return
     if sighting.phase is Phase.ENDED:
         was_expected = machine.proven or (machine.shape and machine.stage is Stage.DRAINING)
+        if sighting.killed_because and (node := machines.node_of(cluster, machine)):
+            was_expected = was_expected or (sighting.out_of_memory and node.is_busy)  # no fault of the pool's
+            because = f"{machine.name} {sighting.killed_because}"[: machines.MESSAGE_LENGTH]
+            membership.kill_tasks(cluster, node, because, now, out_of_memory=sighting.out_of_memory)
         failure = None if was_expected else _with_words(_ended(machine), said)
         blame = Blame.SHAPE if sighting.reclaimed else None
         machines.stop(cluster, machine, now, failure, blame=blame, blameless=sighting.reclaimed)

@@ -176,6 +176,20 @@ def slot_ended(cluster: Cluster, slot: LiveSlot, lost_because: str | None, now: 
     cluster.remove_slot(slot, now)
 
 
+def blame_for_memory(cluster: Cluster, slot: LiveSlot, because: str, now: Now) -> None:
+    """The slot is gone, and its task out of memory. If it is not known which task that was, nothing changes."""
+    batch, held = next(iter(slot.batches.items()), (0, range(0)))
+    if held and held.start == slot.record.running and not slot.is_wide:
+        ending = Ending(Cause.OUT_OF_MEMORY, detail=because)
+        _ended(
+            cluster,
+            slot,
+            TasksEnded(slot.record.id, batch, held.start, ending, [_so_far(slot, now)], []),
+            now,
+        )
+        slot_ended(cluster, slot, None, now)
+
+
 def _wide_slot_ended(cluster: Cluster, slot: LiveSlot, lost_because: str | None, now: Now) -> None:
     if slot.has_begun:
         cause = Cause.CANCELLED if slot.node.blameless else Cause.NODE_LOST

@@ -106,6 +106,14 @@ def remove(cluster: Cluster, node: LiveNode, now: Now, because: str | None = Non
         index.pop(name, None)
 
 
+def kill_tasks(cluster: Cluster, node: LiveNode, because: str, now: Now, *, out_of_memory: bool) -> None:
+    """Its engine has done so. Only a task that had the node to itself is known to have used the memory up."""
+    if out_of_memory and len(node.slots) == 1:
+        [slot] = node.slots.values()
+        attempts.blame_for_memory(cluster, slot, because, now)
+    _end_slots(cluster, node, because, now)
+
+
 def _patience_s(cluster: Cluster, node: LiveNode) -> float:
     """A job's own agent ends its tasks when its lease runs out, so waiting longer gains nothing."""
     return cluster.tuning.lease_s if node.record.grant.job else cluster.tuning.lost_after_s

@@ -171,6 +171,8 @@ class Sighting(Struct, frozen=True):
     ends_at: float | None = None  # when the engine will end it, if it says
     gone: bool = False  # it has ended and holds nothing, though a cloud lists it for a while
     reclaimed: bool = False  # the cloud has ended it, through no fault of its own
+    killed_because: str = ""  # if the engine has killed its tasks and says why: words to follow its name
+    out_of_memory: bool = False  # and that was because they reached its memory limit
 
 
 def check_pool_name(name: str) -> None:

@@ -110,6 +110,9 @@ export ROTA_UV="$own/uv/uv"
 (umask 077; printf '%s\\n' "$token" > "$own/token")
 """
 
+# On a machine that users share. Their command lines are their own.
+_HIDE_PROCESSES = 'mount -o remount,hidepid=2 /proc || off "it cannot hide processes from other users"'
+
 # In a shell of its own, so that no mistake in a setup line can keep the machine from powering off.
 _RUN = """
 (umask 077; printf '%s\\n' "$run" > "$own/run")
@@ -139,8 +142,12 @@ def user_data(place: Place, order: Order, setup: Sequence[str], *, has_files: bo
     else:
         steps.append(_FETCH_AGENT)
         values |= {"what": "its agent", "token": order.token}
+        arguments = order.arguments
+        if boot.owner is None:
+            steps.append(_HIDE_PROCESSES)
+            arguments += ("--make-accounts",)
         program = f'exec "$rota_python" -I -S -X utf8 -c {shlex.quote(_MAIN)} "$rota_own/library" '
-        program += f'{shlex.join(order.arguments)} < "$rota_own/token"'
+        program += f'{shlex.join(arguments)} < "$rota_own/token"'
     lines = ["rota_own=$1 rota_python=$2; shift 2", *setup, ': > "$rota_own/started"', program]
     values["run"] = "\n".join(lines)
     assignments = (f"{name}={shlex.quote(value)}" for name, value in values.items())

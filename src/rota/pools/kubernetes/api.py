@@ -6,12 +6,14 @@ of a server newer than themselves.
 
 import json
 import os
+import re
 from collections.abc import Callable
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from rota.errors import RefusedError, RotaError, UnreachableError
-from rota.pools.contract import TIMEOUT_S
+from rota.pools.contract import TIMEOUT_S, PoolFullError
 from rota.pools.threads import on_own_thread
 
 Json = dict[str, Any]
@@ -19,6 +21,7 @@ _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _CONNECT_S = 10
 # Load balancers drop idle connections without a word, and a call on one would hang until its timeout.
 _HEADERS = {"Accept": "application/json, */*", "Content-Type": "application/json", "Connection": "close"}
+_OVER_QUOTA = re.compile(r"exceeded quota: \S+, requested: (\S+), used: \S+, limited: (\S+)")
 
 
 class AbsentError(RefusedError):
@@ -103,12 +106,25 @@ def _failure(status: int, data: bytes) -> RotaError:
         return AbsentError(message)
     if status == 401:
         return RefusedError(f"Kubernetes does not accept the credentials: {message}", "sign in again")
+    if over_quota := _OVER_QUOTA.search(message):
+        requested, limited = map(_amounts, over_quota.groups())
+        if all(amount <= limited[name] for name, amount in requested.items()):
+            return PoolFullError(message)
+        return RefusedError(message, "one machine is more than the whole quota; make the pool's smaller")
     # A timeout may have come after the write, and a conflict is with something that exists.
     return (
         RefusedError(message)
         if 400 <= status < 500 and status not in (408, 409)
         else UnreachableError(message)
     )
+
+
+def _amounts(listed: str) -> dict[str, Decimal]:
+    """From a list like `limits.memory=4Gi,pods=2`."""
+    from kubernetes.utils import parse_quantity
+
+    pairs = (each.split("=") for each in listed.split(","))
+    return {name: parse_quantity(amount) for name, amount in pairs}
 
 
 def _bounded(work: Callable[[], bytes]) -> bytes:

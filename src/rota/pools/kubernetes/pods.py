@@ -16,6 +16,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from rota.errors import RefusedError, RotaError, UnreachableError
+from rota.model.cluster import pod_memory
 from rota.model.cluster.pools import Phase, Sighting
 from rota.pools import programs
 from rota.pools.contract import Order, Place
@@ -134,7 +135,8 @@ class Kind:
 
     def _manifest(self, order: Order) -> Json:
         spec, options = self._place.spec, self._options
-        wanted = {"cpu": spec.cpus, "memory": spec.memory_bytes, options.gpu_resource: spec.gpus}
+        memory_bytes = spec.memory_bytes and pod_memory.limit_for(spec.memory_bytes, spec.cpus)
+        wanted = {"cpu": spec.cpus, "memory": memory_bytes, options.gpu_resource: spec.gpus}
         amounts = {name: str(amount) for name, amount in wanted.items() if amount}
         container = {
             "name": CONTAINER,

@@ -113,7 +113,9 @@ class Limits:
         return is_recent and status is not None
 
     def _sample_interval_s(self) -> float:
-        return _MEMORY_SAMPLE_S if self._limit_bytes and not self._config.cgroups else SAMPLE_S
+        if self._limit_bytes:
+            return SAMPLE_S if self._config.cgroups else _MEMORY_SAMPLE_S
+        return _MEMORY_SAMPLE_S if self._config.pod_task_bytes else SAMPLE_S
 
     def _sample(self, *, is_idle: bool) -> str | None:
         members = self._tree.members()
@@ -121,6 +123,9 @@ class Limits:
         counts_as_booked = self._limit_bytes and not is_idle  # whatever it uses
         used_bytes = self._opened.booked_bytes if counts_as_booked else self._used_bytes(members)
         self._publish(used_bytes=used_bytes, is_idle=is_idle)
+        pod_task_bytes = self._config.pod_task_bytes
+        if pod_task_bytes and used_bytes > pod_task_bytes:  # the agent's word might come too late
+            return shortage or self._crowded_out(f"it used {format_size(used_bytes)}")
         return shortage
 
     def _enforce(self, members: list[int]) -> str | None:
