@@ -8,13 +8,16 @@ FROM python:${PYTHON}-slim
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends tini \
     && rm -rf /var/lib/apt/lists/* \
-    && useradd --uid 10001 --create-home rota
+    && useradd --uid 10001 --create-home rota \
+    && chmod 1777 /home/rota
 
 COPY . /usr/src/rota
 RUN pip install --no-cache-dir --constraint /usr/src/rota/constraints.txt /usr/src/rota
 
 # By number, so that `runAsNonRoot` can check it.
 USER 10001
+# Also for a Pod that is given another user's number, which has no home of its own.
+ENV HOME=/home/rota
 WORKDIR /home/rota
 ENTRYPOINT ["tini", "--"]
 CMD ["rota", "--help"]

@@ -17,8 +17,8 @@ from rota.agent.hardware.gpus import NodeGpus
 from rota.agent.options import Options
 from rota.errors import UsageError
 from rota.host.home import Home
+from rota.model.cluster import gpu_variables
 from rota.model.cluster.nodes import Gpu
-from rota.model.jobs import gpu_variables
 from rota.model.jobs.job import Resources
 from rota.model.jobs.task_spec import Command, TaskSpec
 from rota.wire import slots

@@ -16,11 +16,11 @@ from msgspec.structs import replace
 from rota.agent.options import Options
 from rota.errors import UsageError
 from rota.host.launch import python_command
+from rota.model.cluster import gpu_variables
+from rota.model.cluster.gpu_variables import CUDA, CUDA_ORDER, ROCR
 from rota.model.cluster.nodes import Gpu
 from rota.model.input_limits import MAX_GPUS, check_number
-from rota.model.jobs import gpu_variables
 from rota.model.jobs.environment import SLOT_MARKER
-from rota.model.jobs.gpu_variables import CUDA, CUDA_ORDER, ROCR
 from rota.model.units import counted
 
 if TYPE_CHECKING:

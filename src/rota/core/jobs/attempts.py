@@ -161,14 +161,7 @@ def slot_ended(cluster: Cluster, slot: LiveSlot, lost_because: str | None, now: 
     if slot.is_wide and slot.batches:
         _wide_slot_ended(cluster, slot, lost_because, now)
     while lost_because and slot.batches:
-        batch, held = next(iter(slot.batches.items()))
-        ending = Ending(Cause.NODE_LOST, detail=lost_because)
-        ended(
-            cluster,
-            slot,
-            TasksEnded(slot.record.id, batch, held.start, ending, [_so_far(slot, now)], []),
-            now,
-        )
+        _end_front_task(cluster, slot, Ending(Cause.NODE_LOST, detail=lost_because), now)
         if slot.job.record.policy.rerun:  # otherwise those behind it fail too, since they may have run
             break
     for batch, held in list(slot.batches.items()):
@@ -178,16 +171,15 @@ def slot_ended(cluster: Cluster, slot: LiveSlot, lost_because: str | None, now: 
 
 def blame_for_memory(cluster: Cluster, slot: LiveSlot, because: str, now: Now) -> None:
     """The slot is gone, and its task out of memory. If it is not known which task that was, nothing changes."""
-    batch, held = next(iter(slot.batches.items()), (0, range(0)))
+    held = next(iter(slot.batches.values()), None)
     if held and held.start == slot.record.running and not slot.is_wide:
-        ending = Ending(Cause.OUT_OF_MEMORY, detail=because)
-        _ended(
-            cluster,
-            slot,
-            TasksEnded(slot.record.id, batch, held.start, ending, [_so_far(slot, now)], []),
-            now,
-        )
+        _end_front_task(cluster, slot, Ending(Cause.OUT_OF_MEMORY, detail=because), now)
         slot_ended(cluster, slot, None, now)
+
+
+def _end_front_task(cluster: Cluster, slot: LiveSlot, ending: Ending, now: Now) -> None:
+    batch, held = next(iter(slot.batches.items()))
+    ended(cluster, slot, TasksEnded(slot.record.id, batch, held.start, ending, [_so_far(slot, now)], []), now)
 
 
 def _wide_slot_ended(cluster: Cluster, slot: LiveSlot, lost_because: str | None, now: Now) -> None:

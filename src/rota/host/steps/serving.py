@@ -18,7 +18,7 @@ from rota.host.steps import mpi_guard
 from rota.host.steps.channel import BLOCK_BYTES, Channel
 from rota.host.steps.copies import MemberCopy
 from rota.host.steps.task_directory import TaskDirectory
-from rota.model.jobs import gpu_variables
+from rota.model.cluster import gpu_variables
 from rota.model.jobs.tasks import Stream
 from rota.wire import steps
 

@@ -3,7 +3,8 @@
 import os
 from pathlib import Path
 
-from rota.model.jobs import dialects, gpu_variables
+from rota.model.cluster import gpu_variables
+from rota.model.jobs import dialects
 from rota.model.jobs.dialects import BatchCompat, Dialect, Identity
 from rota.model.jobs.task_spec import Command
 from rota.model.jobs.tasks import Stream

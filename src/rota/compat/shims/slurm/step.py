@@ -15,7 +15,8 @@ from rota.errors import UsageError
 from rota.host.steps import ranks
 from rota.host.steps.running import Rank, Step
 from rota.host.steps.task_directory import TaskDirectory
-from rota.model.jobs import dialects, environment, gpu_variables
+from rota.model.cluster import gpu_variables
+from rota.model.jobs import dialects, environment
 from rota.model.jobs.dialects import STEP_MARKER, STEPS_FILE, Dialect, Identity, slurm_counts
 from rota.model.jobs.tasks import Stream
 
