@@ -50,7 +50,7 @@ for file in $(find /etc/site /home /opt /root /run /tmp /var/lib/cloud /var/log 
     grep -ahoE 'sesame-[a-z]+|rota-join-[[:alnum:]_-]{{20}}' $file
 done 2> /dev/null | sort -u
 find /tmp -name 'enrolment.json' 2> /dev/null
-id -un; ps -e -o user:32= | sort -u; kill -0 $(cat {shared}/pid) 2> /dev/null || echo refused
+id -un; stat -c %U /proc/[0-9]* 2> /dev/null | sort -u; kill -0 $(cat {shared}/pid) 2> /dev/null || echo refused
 """
 _CALLING = """
 import getpass, rota

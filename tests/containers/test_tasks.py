@@ -112,6 +112,8 @@ def test_a_task_with_a_gpu_has_the_nodes_driver(site, image):
         "driver",
     ]
     assert site.run(image, code).stdout.split() == []
+    order = ["--gpus", "1", "--container", image, "--", "sh", "-c", "echo $CUDA_DEVICE_ORDER"]
+    assert site.rota("run", *order, env={"CUDA_DEVICE_ORDER": "FASTEST_FIRST"}).stdout == "PCI_BUS_ID\n"
 
 
 def test_nothing_is_left_after_a_cancel_and_no_secret_shows_meanwhile(site, image):

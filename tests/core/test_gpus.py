@@ -3,6 +3,7 @@ import pytest
 from rota import RefusedError
 from rota.core.jobs import lifecycle
 from rota.model import reasons
+from rota.model.jobs.job import Constraints
 
 from support.core_model import CoreModel
 
@@ -70,6 +71,13 @@ def test_several_gpus_are_never_mig_instances(core):
     core.join("mixed", cpus=8, gpus=[G, G], mig=2)
     assert gpu_devices(core, early) == [("gpu0", "gpu1")]
     assert "0 GPUs free (MIG instances do not count" in str(core.reason(core.submit(gpus=2)))
+
+
+def test_a_job_for_every_gpu_gets_one_mig_instance(core):
+    core.join(mig=3)
+    assert gpu_devices(
+        core, core.submit(gpus=1, constraints=Constraints(exclusive=True, every_gpu=True))
+    ) == [("MIG-0",)]
 
 
 def test_jobs_without_gpus_leave_gpu_nodes_for_last(core):

@@ -174,7 +174,7 @@ def blame_for_memory(cluster: Cluster, slot: LiveSlot, because: str, now: Now) -
     held = next(iter(slot.batches.values()), None)
     if held and held.start == slot.record.running and not slot.is_wide:
         _end_front_task(cluster, slot, Ending(Cause.OUT_OF_MEMORY, detail=because), now)
-        slot_ended(cluster, slot, None, now)
+        slot_ended(cluster, slot, None if slot.job.record.policy.rerun else because, now)
 
 
 def _end_front_task(cluster: Cluster, slot: LiveSlot, ending: Ending, now: Now) -> None:
