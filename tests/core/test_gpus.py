@@ -3,6 +3,7 @@ import pytest
 from rota import RefusedError
 from rota.core.jobs import lifecycle
 from rota.model import reasons
+from rota.model.jobs.job import Constraints
 
 from support.core_model import CoreModel
 
@@ -58,6 +59,25 @@ def test_a_warm_workers_gpu_goes_to_the_next_job_only_once_the_worker_is_gone(co
     assert core.slots(warm)[0].record.closing and not core.slots(job)
     core.close_slots()
     assert core.running() == [job]
+
+
+def test_several_gpus_are_never_mig_instances(core):
+    early = core.submit(gpus=2)
+    core.join("split", cpus=8, gpus=[G], mig=3)
+    assert "with 1 GPU (MIG instances do not count" in str(core.reason(early))
+    with pytest.raises(RefusedError, match=r"split, has 1 GPU \(MIG instances do not count"):
+        core.submit(gpus=2)
+    assert gpu_devices(core, core.submit(3, gpus=1)) == [("MIG-0",), ("MIG-1",), ("MIG-2",)]
+    core.join("mixed", cpus=8, gpus=[G, G], mig=2)
+    assert gpu_devices(core, early) == [("gpu0", "gpu1")]
+    assert "0 GPUs free (MIG instances do not count" in str(core.reason(core.submit(gpus=2)))
+
+
+def test_a_job_for_every_gpu_gets_one_mig_instance(core):
+    core.join(mig=3)
+    assert gpu_devices(
+        core, core.submit(gpus=1, constraints=Constraints(exclusive=True, every_gpu=True))
+    ) == [("MIG-0",)]
 
 
 def test_jobs_without_gpus_leave_gpu_nodes_for_last(core):

@@ -77,7 +77,7 @@ def _run(lease: HostLease) -> None:
         os.environ["ROTA_UV"] = lease.uv
     setup = machine_setup.take(lease.variables)
     if "PATH" in lease.variables:
-        os.environ["PATH"] = setup.variables(lease.variables)["PATH"]
+        os.environ["PATH"] = setup.path_from(lease.variables["PATH"])
     config = AgentConfig(
         joined.name or lease.name,
         root,

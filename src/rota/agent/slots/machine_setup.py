@@ -72,6 +72,9 @@ class MachineSetup:
         merged = {**self.defaults, **submitted, **paths, **self.values}
         return {name: value for name, value in merged.items() if value is not None}
 
+    def path_from(self, path: str) -> str:
+        return self.variables({"PATH": path}).get("PATH", path)
+
     def applied(self, spec: TaskSpec) -> TaskSpec:
         return replace(
             spec,

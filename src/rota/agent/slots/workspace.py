@@ -13,12 +13,13 @@ from msgspec.structs import replace
 
 from rota.agent.cache import Cache
 from rota.agent.hardware import detection
+from rota.agent.hardware.gpus import NodeGpus
 from rota.agent.options import AgentConfig
 from rota.agent.slots import accounts, cgroup_delegation, user_directories
 from rota.errors import RefusedError
 from rota.host import container_runtimes
 from rota.host.home import boot_id, write_secret
-from rota.model.cluster import containers
+from rota.model.cluster import containers, pod_memory
 from rota.model.jobs.environment import SLOT_MARKER, TEMPORARY
 from rota.runner import faults
 from rota.runner.limits.cgroups import Cgroups
@@ -30,11 +31,14 @@ log = logging.getLogger(__name__)
 
 
 class Workspace:
-    def __init__(self, agent_config: AgentConfig) -> None:
+    def __init__(self, agent_config: AgentConfig, gpus: NodeGpus, cpus: int) -> None:
         use_cgroups = agent_config.options.use_cgroups
         self.cgroups = cgroup_delegation.obtain() if use_cgroups else cgroup_delegation.Delegation()
         self._most_processes = detection.most_processes(self.cgroups.parents)
         self._agent_config = agent_config
+        self._gpus = gpus
+        pod_limit_bytes = detection.pod_limit_bytes()
+        self.pod_task_bytes = pod_limit_bytes and pod_memory.for_tasks(pod_limit_bytes, cpus)
         self._root = agent_config.root
         # A leased node's directory goes with the lease, and an environment is too dear to build each time.
         lasting = platformdirs.user_cache_path("rota") if agent_config.lease_s else agent_config.root
@@ -80,11 +84,7 @@ class Workspace:
 
     def user_for(self, opened: Open) -> pwd.struct_passwd | None:
         """The account to switch to, if any. Raises if this node does not run the owner's jobs."""
-        user = (
-            accounts.choose(opened, self._agent_config.options.allowed_accounts)
-            if self._agent_config.isolates
-            else None
-        )
+        user = accounts.choose(opened, self._agent_config.options) if self._agent_config.isolates else None
         flaw = user and user_directories.flaw(self._users_scratch())
         if flaw:
             raise RefusedError(
@@ -120,6 +120,7 @@ class Workspace:
             env=self._variables(opened, scratch) | {SLOT_MARKER: directory.path.name},
             max_transfer_bytes=agent_config.options.max_transfer_bytes,
             gpus=opened.gpus,
+            pod_task_bytes=self.pod_task_bytes,
             may_blame_node=may_be_blamed,
             setup_scratch=self._setup_scratch(opened),
         )
@@ -168,7 +169,7 @@ class Workspace:
             **dict.fromkeys((*TEMPORARY, *of_engine), f"{scratch}/tmp"),
             "HOME": os.path.expanduser("~"),
             "HOSTNAME": socket.gethostname(),
-            "CUDA_VISIBLE_DEVICES": ",".join(opened.gpus),
+            **self._gpus.variables(opened.gpus),
             "ROTA_NODE": agent_config.name,
         }
         if opened.gpus:
@@ -189,7 +190,8 @@ class Workspace:
             user_directories.make_for(account, environments)
         env = config.env | {"HOME": user.pw_dir, "USER": user.pw_name, "LOGNAME": user.pw_name}
         if "PATH" in env:
-            env["PATH"] = account.path
+            setup = self._agent_config.setup
+            env["PATH"] = setup.path_from(account.path) if setup else account.path
         return replace(
             config,
             account=account,

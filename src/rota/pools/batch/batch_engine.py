@@ -19,6 +19,7 @@ from typing import ClassVar
 from msgspec import Struct
 
 from rota.errors import RefusedError, UnreachableError
+from rota.model.cluster import gpu_variables
 from rota.model.cluster.pools import Sighting
 from rota.model.jobs import environment
 from rota.pools import programs, setup_lines
@@ -29,7 +30,7 @@ TOKEN, LOG = "token", "log"
 PREFIX = "rota-"  # of every pool's names
 _LAST_BYTES = 2000
 # These describe the server's host, or a job around the server, and would be wrong on a machine.
-_OF_THIS_HOST = ("ROTA_", "TMPDIR", "XDG_RUNTIME_DIR", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_OF_THIS_HOST = ("ROTA_", "TMPDIR", "XDG_RUNTIME_DIR", *gpu_variables.NAMES)
 
 
 class BatchOptions(Struct, frozen=True, forbid_unknown_fields=True):
