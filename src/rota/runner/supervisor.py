@@ -11,6 +11,7 @@ import importlib
 import os
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -26,6 +27,7 @@ from rota.runner.slot_directory import Directory, SlotConfig
 from rota.wire.slots import Open
 
 _AWAITED = {signal.SIGCHLD, signal.SIGTERM}
+_LOOK_AGAIN_S = 0.05
 # What a runner imports on demand. It is loaded first, as the account may be unable to read rota's files.
 _LAZY = (
     "rota.runner.calls",
@@ -126,7 +128,9 @@ def _build(opened: Open, config: SlotConfig) -> None:
     os.environ.update(PATH=account.path, TMPDIR=config.scratch, ROTA_UV=uv or "")
     if not os.access(config.env["HOME"], os.W_OK):
         os.environ.update(XDG_CACHE_HOME=str(root / "cache"), XDG_DATA_HOME=str(root / "data"))
-    environments.provide(
-        root, opened.spec, config.env[SLOT_MARKER], Directory(Path(config.spool)).environment
-    )
+    assert opened.spec.packages
+    while not all(Path(config.blobs, blob).exists() for blob in opened.spec.packages.blobs):
+        time.sleep(_LOOK_AGAIN_S)  # the agent is fetching them
+    link = Directory(Path(config.spool)).environment
+    environments.provide(root, opened.spec, config.env[SLOT_MARKER], link, config.blobs)
     environments.sweep(root, environments.UNUSED_S)

@@ -34,7 +34,6 @@ LIBRARIES = (
     *("msgspec", "websockets", "uvloop", "psutil", "cloudpickle"),
     *("tblib", "platformdirs", "click", "pathspec"),
 )
-_INTERPRETER = f"bin/python{PYTHON_VERSION}"
 _BUILD_FILES = frozenset((".a", ".c", ".h", ".pxd", ".pxi", ".pyi", ".pyx"))
 _NOT_NEEDED = re.compile(r"conda-meta|man|share/(man|doc|info)|lib/python[^/]*/(test|idlelib)|.*\.a")
 _FAILURE_HOLDS_S = 30
@@ -46,19 +45,18 @@ def library(facts: Facts) -> Artifact:
     return _library(None if _own_copies_run_on(facts, LIBRARIES) else _wheels(facts, LIBRARIES))
 
 
-def interpreter(facts: Facts) -> tuple[Artifact, str]:
+def interpreter(facts: Facts, version: str = PYTHON_VERSION) -> tuple[Artifact, str]:
     """A standalone Python, and the path of its program in the artifact."""
-    name = f"python-{PYTHON_VERSION}-{facts.architecture}"
+    program = f"bin/python{version}"
+    name = f"python-{version}-{facts.architecture}"
     if facts.libc == "musl":
         name += "-musl"
     offline = _offline()
-    found = _from_folder(offline, name, facts) if offline else _download_python(name, facts)
-    programs = [*found.glob(_INTERPRETER), *sorted(found.glob(f"*/{_INTERPRETER}"))]
+    found = _from_folder(offline, name, facts, version) if offline else _download_python(name, facts, version)
+    programs = [*found.glob(program), *sorted(found.glob(f"*/{program}"))]
     if not programs:
-        raise RefusedError(
-            f"{found} has no {_INTERPRETER}", f"it must hold a standalone Python {PYTHON_VERSION}"
-        )
-    return _interpreter(programs[0].parents[1].resolve()), _INTERPRETER
+        raise RefusedError(f"{found} has no {program}", f"it must hold a standalone Python {version}")
+    return _interpreter(programs[0].parents[1].resolve()), program
 
 
 def uv(facts: Facts) -> Artifact:
@@ -67,9 +65,9 @@ def uv(facts: Facts) -> Artifact:
 
 
 @functools.cache
-def _library(wheels: Path | None) -> Artifact:
+def _library(unpacked: Path | None) -> Artifact:
     packages = [_own_package("rota")]
-    packages += [wheels / name if wheels else _own_package(name) for name in LIBRARIES]
+    packages += [unpacked / name if unpacked else _own_package(name) for name in LIBRARIES]
     packages += [libs for package in packages if (libs := package.with_suffix(".libs")).is_dir()]
     files = {
         str(path.relative_to(package.parent)): path.resolve()  # some installers link files to their cache
@@ -117,18 +115,32 @@ def _own_uv() -> str:
 
 
 def _own_copies_run_on(facts: Facts, names: tuple[str, ...]) -> bool:
+    packages = map(importlib.metadata.distribution, names)
+    return runs_whatever_runs_here(facts) or all(package_runs_on(facts, package) for package in packages)
+
+
+def is_alike(facts: Facts) -> bool:
+    """Whether the host has this machine's architecture and kind of C library."""
+    libc = "gnu" if platform.libc_ver()[0] == "glibc" else "musl"
+    return (sys.platform, platform.machine(), libc) == ("linux", facts.architecture, facts.libc)
+
+
+def runs_whatever_runs_here(facts: Facts) -> bool:
     libc, version = platform.libc_ver()
-    here = (sys.platform, platform.machine(), "gnu" if libc == "glibc" else "musl")
-    if here != ("linux", facts.architecture, facts.libc):
-        return False
-    if libc != "glibc" or facts.glibc_version >= tuple(map(int, version.split(".")[:2])):
-        return True
-    for name in names:  # an older glibc will do if the wheels say so
-        tags = importlib.metadata.distribution(name).read_text("WHEEL") or ""
-        needs = [(int(major), int(minor)) for major, minor in re.findall(r"manylinux_(\d+)_(\d+)", tags)]
-        if "-none-any" not in tags and not any(need <= facts.glibc_version for need in needs):
-            return False
-    return True
+    is_as_new = libc != "glibc" or facts.glibc_version >= tuple(map(int, version.split(".")[:2]))
+    return is_alike(facts) and is_as_new
+
+
+def package_runs_on(facts: Facts, package: importlib.metadata.Distribution) -> bool:
+    """By the tags of the wheel that it came from."""
+    tags = package.read_text("WHEEL") or ""
+    needs = [(int(major), int(minor)) for major, minor in re.findall(r"manylinux_(\d+)_(\d+)", tags)]
+    return "-none-any" in tags or (is_alike(facts) and any(need <= facts.glibc_version for need in needs))
+
+
+def platform_of(facts: Facts) -> str:
+    libc = "musl" if facts.libc == "musl" else f"glibc {'.'.join(map(str, facts.glibc_version))}"
+    return f"{facts.architecture} with {libc}"
 
 
 def _offline() -> Path | None:
@@ -141,31 +153,36 @@ def _offline() -> Path | None:
 
 
 def _wheels(facts: Facts, names: tuple[str, ...]) -> Path:
-    """The versions installed here, unpacked for the host's platform."""
+    """In the versions that are installed here."""
+    pins = [f"{name}=={importlib.metadata.version(name)}" for name in names]
+    return wheels(facts, pins, sys.executable, PYTHON_VERSION)
+
+
+def wheels(facts: Facts, pins: list[str], python: str, version: str) -> Path:
+    """Those packages, unpacked for the host's platform and for that Python's version."""
     manylinux = "manylinux_2_28" if facts.glibc_version >= (2, 28) else "manylinux_2_17"
     target = f"{facts.architecture}-{'unknown-linux-musl' if facts.libc == 'musl' else manylinux}"
-    pins = [f"{name}=={importlib.metadata.version(name)}" for name in names]
     offline = _offline()
 
     def unpack(path: Path) -> None:
         command = [_own_uv(), "pip", "install", "--quiet", "--no-deps", "--only-binary=:all:"]
-        command += [f"--target={path}", f"--python={sys.executable}", f"--python-platform={target}"]
+        command += [f"--target={path}", f"--python={python}", f"--python-platform={target}"]
         command += ["--link-mode=copy"]
         if offline:
             command += ["--offline", "--no-index", f"--find-links={offline / 'wheels'}"]
         where = offline / "wheels" if offline else "wheels/ in a folder, and name that in ROTA_OFFLINE"
         _run([*command, *pins], f"cannot get wheels for {target}", f"put {' '.join(pins)} in {where}")
 
-    return _fetch(f"wheels-{_digest(PYTHON_VERSION, target, pins)}", unpack)
+    return _fetch(f"wheels-{_digest(python, version, target, pins)}", unpack)
 
 
-def _from_folder(offline: Path, name: str, facts: Facts) -> Path:
+def _from_folder(offline: Path, name: str, facts: Facts, version: str) -> Path:
     if (offline / name).is_dir():
         return offline / name
     archive = offline / f"{name}.tar.gz"
     if not archive.is_file():
         raise RefusedError(
-            f"{_lack(facts)}, and {offline} has no {name}",
+            f"{_lack(facts, version)}, and {offline} has no {name}",
             f"put a standalone Python there, as {name}/ or {name}.tar.gz",
         )
 
@@ -177,12 +194,12 @@ def _from_folder(offline: Path, name: str, facts: Facts) -> Path:
     return cached(f"{name}-{_digest(archive, status.st_size, status.st_mtime_ns)}", unpack)
 
 
-def _download_python(name: str, facts: Facts) -> Path:
+def _download_python(name: str, facts: Facts, version: str) -> Path:
     def download(path: Path) -> None:
-        request = f"cpython-{PYTHON_VERSION}-linux-{facts.architecture}-{facts.libc}"
+        request = f"cpython-{version}-linux-{facts.architecture}-{facts.libc}"
         _run(
             [_own_uv(), "python", "install", "--quiet", "--no-bin", f"--install-dir={path}", request],
-            f"the host has no usable Python {PYTHON_VERSION}, and uv cannot download one",
+            f"the host has no usable Python {version}, and uv cannot download one",
             f"put a standalone Python in a folder as {name}/, and name the folder in ROTA_OFFLINE",
         )
         for link in filter(Path.is_symlink, path.iterdir()):
@@ -191,11 +208,11 @@ def _download_python(name: str, facts: Facts) -> Path:
     return _fetch(name, download)
 
 
-def _lack(facts: Facts) -> str:
-    if PYTHON_VERSION in facts.other_pythons:
-        return f"the host's Python {PYTHON_VERSION} lacks ssl or ctypes, or is another kind of build"
+def _lack(facts: Facts, version: str) -> str:
+    if version in facts.other_pythons:
+        return f"the host's Python {version} lacks ssl or ctypes, or is another kind of build"
     others = f" (only {', '.join(facts.other_pythons)})" if facts.other_pythons else ""
-    return f"the host has no Python {PYTHON_VERSION}{others}"
+    return f"the host has no Python {version}{others}"
 
 
 def _run(command: list[str], failure: str, hint: str) -> None:

@@ -13,12 +13,14 @@ from typing import IO, cast
 from msgspec import Struct
 
 from rota.errors import RefusedError
+from rota.model.jobs.environment import BROUGHT
 from rota.ssh import dependencies
 from rota.ssh.artifacts import LAST_MEMBER, Artifact
 from rota.ssh.logins import Logins
 from rota.ssh.probing import Facts
 
 _COPY_TIMEOUT_S = 1_800
+_CHECKED = '".checked-by-$(uname -n)"'
 _gathering = threading.Lock()
 _UNPACK = """
 set -e
@@ -44,10 +46,12 @@ class Installed(Struct, frozen=True):
     python: str
     library: str
     uv: str | None
+    environment: str | None = None  # the submitter's Python environment, or its copy
 
-    def script(self, module: str) -> str:
+    def script(self, module: str, *arguments: str) -> str:
         """Shell code that becomes the module's `main`, whatever the host's environment holds."""
-        return _python(self, f"from {module} import main; main()")
+        brought = f"export {BROUGHT}={shlex.quote(self.environment)}; " if self.environment else ""
+        return brought + _python(self, f"from {module} import main; main()", *arguments)
 
 
 def install(logins: Logins, facts: Facts, *, with_uv: bool = False) -> Installed:
@@ -70,23 +74,37 @@ def install(logins: Logins, facts: Facts, *, with_uv: bool = False) -> Installed
         artifact = dependencies.library(facts)
         artifacts.append(artifact)
     installed = Installed(python, f"{facts.cache}/{artifact.name}", uv)
-    if missing := _missing(logins, facts, artifacts):
-        for artifact in missing:
-            _send(logins, facts, artifact)
+    missing, is_checked = _missing(logins, facts, artifacts)
+    for artifact in missing:
+        _send(logins, facts, artifact)
+    if missing or not is_checked:
         _check(logins, facts, installed)
     return installed
 
 
-def _python(installed: Installed, code: str) -> str:
+def install_python(logins: Logins, facts: Facts, version: str) -> str:
+    """For a host that lacks this version. Gives the path of its program there."""
+    with _gathering:
+        artifact, program = dependencies.interpreter(facts, version)
+    if _missing(logins, facts, [artifact])[0]:
+        _send(logins, facts, artifact)
+    return f"{facts.cache}/{artifact.name}/{program}"
+
+
+def _python(installed: Installed, code: str, *arguments: str) -> str:
     code = f"import sys; sys.path.append({installed.library!a}); {code}"
-    return "exec " + shlex.join([installed.python, "-I", "-S", "-X", "utf8", "-c", code])
+    return "exec " + shlex.join([installed.python, "-I", "-S", "-X", "utf8", "-c", code, *arguments])
 
 
-def _missing(logins: Logins, facts: Facts, artifacts: list[Artifact]) -> list[Artifact]:
+def _missing(logins: Logins, facts: Facts, artifacts: list[Artifact]) -> tuple[list[Artifact], bool]:
+    """Also whether this host has been seen to run the last of them. Another with the same home may have sent it."""
     cache = shlex.quote(facts.cache)
     script = "\n".join(f"[ -e {cache}/{each.name}/{LAST_MEMBER} ] && echo {each.name}" for each in artifacts)
+    script += f"\n[ -e {cache}/{artifacts[-1].name}/{_CHECKED} ] && echo checked"
     present = logins.run(facts.target, script).stdout.split()
-    return [artifact for artifact in artifacts if artifact.name.encode() not in present]
+    return [
+        artifact for artifact in artifacts if artifact.name.encode() not in present
+    ], b"checked" in present
 
 
 def _send(logins: Logins, facts: Facts, artifact: Artifact) -> None:
@@ -97,22 +115,22 @@ def _send(logins: Logins, facts: Facts, artifact: Artifact) -> None:
         done = logins.run(facts.target, settings + _UNPACK, stdin=stream, timeout_s=_COPY_TIMEOUT_S)
     if done.returncode:
         raise RefusedError(
-            f"cannot copy the agent to {facts.cache}: {_last_line(done.stderr)}",
+            f"cannot copy the agent to {facts.cache}: {last_line(done.stderr)}",
             "make room there, or set XDG_CACHE_HOME on the host",
         )
 
 
 def _check(logins: Logins, facts: Facts, installed: Installed) -> None:
     """A noexec home or an unsuitable build shows here, as a reason, and not later as a silent agent."""
-    done = logins.run(facts.target, _python(installed, "import ctypes, msgspec, psutil, uvloop, rota"))
+    trial = _python(installed, "import ctypes, msgspec, psutil, uvloop, rota")
+    mark = f"{shlex.quote(installed.library)}/{_CHECKED}"
+    done = logins.run(facts.target, f"rm -f {mark}; ({trial}) || exit; touch {mark}; true")
     if done.returncode:
-        # So that the next run checks again.
-        logins.run(facts.target, f"rm -rf {shlex.quote(installed.library)}")
         raise RefusedError(
-            f"the agent's Python does not run there: {_last_line(done.stderr)}",
+            f"the agent's Python does not run there: {last_line(done.stderr)}",
             f"programs in {facts.cache} must be allowed to run; if they are damaged, remove it",
         )
 
 
-def _last_line(stderr: bytes) -> str:
+def last_line(stderr: bytes) -> str:
     return stderr.decode(errors="replace").strip().rpartition("\n")[2][:300] or "it gave no reason"

@@ -12,6 +12,7 @@ from rota.agent.slots.runners import Runner
 from rota.model.files.snapshots import blobs_of
 from rota.model.jobs.node_setup import NodeUse
 from rota.runner.slot_directory import SlotConfig
+from rota.runner.task_setup.brought_environment import Brought
 from rota.wire import slots
 
 NEED_FILES = slots.Run, slots.StageFiles
@@ -47,7 +48,7 @@ class HeldSlot:
 
     @property
     def lacks_packages(self) -> bool:
-        wants_some = bool(self.opened and self.opened.spec.packages)
+        wants_some = bool(self.opened and self.opened.spec.packages and not Brought.of(self.opened.spec))
         return wants_some and not os.path.lexists(self.runner.directory.environment)
 
     def note_order(self, order: slots.Order) -> None:

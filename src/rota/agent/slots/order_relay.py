@@ -58,9 +58,9 @@ class OrderRelay:
             needed = slot.missing(order)
             results = set(order.result_blobs if isinstance(order, slots.Run) else ())
             work = [self._fetch(slot.config, path, is_result=path.name in results) for path in needed]
-            if _needs_build(slot, order):
-                work.append(self._build_packages(slot))
             troubles = [trouble for trouble in await asyncio.gather(*work) if trouble]
+            if not troubles and _needs_build(slot, order):  # afterwards, since a lock file is a blob
+                await self._build_packages(slot)
             if troubles and isinstance(order, NEED_FILES):
                 slot.waiting[0] = replace(order, trouble=troubles[0])
             slot.fetched |= {path for path in needed if path.exists()}
@@ -88,7 +88,7 @@ class OrderRelay:
         assert slot.opened
         marker = slot.config.env[SLOT_MARKER]
         link = slot.runner.directory.environment
-        environments.provide(self._environments, slot.opened.spec, marker, link)
+        environments.provide(self._environments, slot.opened.spec, marker, link, slot.config.blobs)
 
 
 def _needs_build(slot: HeldSlot, order: slots.Order) -> bool:

@@ -91,6 +91,10 @@ def log_in(ssh_hosts: SshHosts, request: Resources, *, with_uv: bool) -> Iterato
             min_cpus=request.cpus,
             with_uv=with_uv,
         )
+        if installed and ssh_hosts.environment:
+            from rota.client.environments import bringing
+
+            choices, installed = bringing.bring(logins, ssh_hosts.environment, choices, installed)
         width = max(len(choice.target) for choice in choices)
         for choice in choices:
             tell(f"{choice.target:{width}}  {'used' if choice.used else 'passed over':11}  {choice.why}")

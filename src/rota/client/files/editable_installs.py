@@ -7,11 +7,12 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from rota.client.pickling import own_modules
 from rota.host.files.archives import is_under
 
+_BUILT = ("*.so", "_version.py")
 _MAPPING = re.compile(r"^MAPPING\b.*? = (\{.*\})$", re.MULTILINE)  # in the finder that setuptools writes
 
 
@@ -31,6 +32,16 @@ def packages(directory: str, program: str | None, *, outside_too: bool) -> dict[
             if is_under(source, top) or (outside_too and prefix == own):
                 found.setdefault(name, source)
     return found
+
+
+def built_files(sources: Mapping[str, str], directory: str) -> Iterator[str]:
+    """What installing has written among those sources that are in the directory. Git is told to ignore it."""
+    top = os.path.realpath(directory)
+    for source in sources.values():
+        if is_under(source, top):
+            for pattern in _BUILT:
+                for path in glob.iglob(f"{glob.escape(source)}/**/{pattern}", recursive=True):
+                    yield os.path.relpath(path, top)
 
 
 def of_this_python() -> dict[str, str]:
@@ -55,13 +66,21 @@ def _installed_in(prefix: str) -> Iterator[tuple[str, str]]:
             for line in _read(path).splitlines():
                 source = os.path.realpath(os.path.join(site, line.strip()))
                 if os.path.isdir(source) and own_modules.is_own(source):
-                    yield from own_modules.offered(source).items()
+                    yield from (own_modules.offered(source) or _namespaces_in(source)).items()
         for path in sorted(glob.glob(f"{glob.escape(site)}/__editable___*_finder.py")):
             for name, place in _mapping(path).items():
                 source = os.path.realpath(place)
                 suffix = "" if os.path.isdir(place) else ".py"
                 if name.isidentifier() and own_modules.is_own(source):
                     yield name + suffix, source.removesuffix(suffix) + suffix
+
+
+def _namespaces_in(source: str) -> dict[str, str]:
+    """Packages that have no __init__.py."""
+    if os.path.basename(source) != "src":
+        return {}
+    found = {name: os.path.join(source, name) for name in os.listdir(source) if name.isidentifier()}
+    return {name: path for name, path in found.items() if os.path.isdir(path) and own_modules.is_own(path)}
 
 
 def _mapping(finder: str) -> dict[str, str]:

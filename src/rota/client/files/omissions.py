@@ -24,6 +24,12 @@ class Omissions:
         self.unfit: dict[str, str] = {}  # with the reason
         self.unmentioned: list[str] = []  # nobody needs telling
 
+    def hush(self, directory: str) -> None:
+        """For one that tasks get in another way."""
+        for path in {directory, f"{directory}/"}.intersection(self.ignored):
+            self.ignored.remove(path)
+            self.unmentioned.append(path)
+
     def entries(self, top: str, found: Container[str]) -> list[Entry]:
         """For those that are missing from a directory which the snapshot has."""
         entries = {}

@@ -22,6 +22,7 @@ from rota.host.files.archives import (
 )
 from rota.model import os_errors
 from rota.model.files.snapshots import Snapshot
+from rota.model.jobs.task_spec import SshHosts
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Contents:
     secrets: Sequence[str] = ()  # real paths, beyond those that look like one
     leaves_data: bool = False  # if it is too large, the largest files are left out
     leaves_previews: bool = False  # the job runs after others, and gets their final files
+    brought: str = ""  # the Python environment that goes to the job's hosts by itself
 
 
 def contents_for(
@@ -56,9 +58,14 @@ def contents_for(
     *,
     secrets: Sequence[str] = (),
     frozen: bool,
+    hosts: SshHosts | None = None,
 ) -> Contents:
-    packages = editable_installs.packages(directory, program, outside_too=frozen)
-    return Contents(send, module_path, packages, secrets=list(map(os.path.realpath, secrets)))
+    brought = hosts.environment if hosts else ""
+    program = f"{brought}/bin/python" if brought else program
+    packages = editable_installs.packages(directory, program, outside_too=frozen or bool(brought))
+    return Contents(
+        send, module_path, packages, secrets=list(map(os.path.realpath, secrets)), brought=brought
+    )
 
 
 def take(directory: str, contents: Contents = Contents()) -> Taken:
@@ -68,7 +75,12 @@ def take(directory: str, contents: Contents = Contents()) -> Taken:
         listing.add_sent(path)
     for path in contents.resumed:
         listing.add_resumed(path)
+    if contents.brought:
+        for path in editable_installs.built_files(contents.editable, directory):
+            listing.add_resumed(path)
     listing.add_directory()
+    if contents.brought:
+        listing.omitted.hush(os.path.relpath(os.path.realpath(contents.brought), os.path.realpath(directory)))
     python_path = listing.add_modules(contents.module_path) if contents.module_path else ()
     editable_path = listing.add_packages(contents.editable)
     is_partial = contents.leaves_data and listing.leave_largest()

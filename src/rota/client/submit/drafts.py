@@ -24,7 +24,7 @@ from rota.model.jobs import submissions, templates
 from rota.model.jobs.job import Constraints, JobPolicy
 from rota.model.jobs.sweeps import Sweep
 from rota.model.jobs.task_credentials import Source, TaskCredential
-from rota.model.jobs.task_spec import ARRAY_AXIS, Axis, Command, Packages, Python, Script, SshHosts, TaskSpec
+from rota.model.jobs.task_spec import ARRAY_AXIS, Axis, Command, Python, Script, SshHosts, TaskSpec
 from rota.model.options import storing, table
 from rota.model.options.keywords import CommandOptions, CredentialOptions, JobOptions
 from rota.model.options.kinds import Awaited, FilePath, text_of, texts_of
@@ -107,7 +107,7 @@ def of_command(
     program = Command(argv, script, columns=tuple(columns), stdin_blob=stdin_blob)
     named_after = (script.path or "script") if script else next(iter(argv), "")
     draft = _draft(program, named_after, values, rows, declared)
-    draft.blobs = blobs
+    draft.blobs |= blobs
     draft.script_text = read[1] if read and read[0].interpreter else b""
     return draft
 
@@ -211,13 +211,23 @@ def _draft(
         containers.check_image(values["container"])
         values = values | {"container": container_images.locate(values["container"], cwd)}
     source = task_credentials.source_of(cast(CredentialOptions, values))
+    env = submitter.variables()
+    packages = None
+    blobs: dict[str, Content] = {}
+    if values.get("packages") or declared:
+        from rota.client.environments import options
+
+        wanted = options.read(values.get("packages", ()), declared, env | values.get("env", {}), cwd)
+        packages = wanted.packages
+        blobs = {blob: [content] for blob, content in wanted.blobs.items()}
+        ssh_hosts = _bringing(ssh_hosts, wanted.environment, values) if wanted.environment else ssh_hosts
     spec = TaskSpec(
         program,
         cwd,
-        submitter.variables(),
+        env,
         umask=submitter.umask(),
         rlimits=submitter.rlimits(),
-        packages=_packages(values.get("packages", ()), declared),
+        packages=packages,
         ssh_hosts=ssh_hosts,
         credential=_credential(source) if source else None,
     )
@@ -244,7 +254,7 @@ def _draft(
     submission = storing.store(submission, values | {"label": labels})
     submissions.check(submission)
     on = pools.parse_on(values["on"]) if "on" in values else None
-    return Draft(submission, values.get("after", []), on=on, credential_source=source)
+    return Draft(submission, values.get("after", []), blobs, on=on, credential_source=source)
 
 
 def _credential(source: Source) -> TaskCredential:
@@ -253,11 +263,13 @@ def _credential(source: Source) -> TaskCredential:
     return read_unexpired(source)
 
 
-def _packages(named: tuple[str, ...], declared: tuple[list[str], str | None] | None) -> Packages | None:
-    if not named and not declared:
-        return None
-    requirements, python = declared or ([], None)
-    return Packages(python or PYTHON_VERSION, (*requirements, *named))
+def _bringing(ssh_hosts: SshHosts | None, environment: str, values: Mapping[str, Any]) -> SshHosts:
+    if not ssh_hosts or "container" in values:
+        raise UsageError(
+            f"the environment {environment} can be brought only to --hosts, and into no container",
+            "activate it, or give --with a requirements file or a project",
+        )
+    return replace(ssh_hosts, environment=environment)
 
 
 def _ssh_hosts(values: Mapping[str, Any]) -> SshHosts:

@@ -135,7 +135,7 @@ def _snapshot_now(
     modules = job.python_path or sending.script_path(script)
     program = sys.executable if job.command is None else sending.program_of(script, job.command)
     contents = dataclasses.replace(
-        snapshots.contents_for(job.cwd, job.send, modules, program, frozen=job.frozen),
+        snapshots.contents_for(job.cwd, job.send, modules, program, frozen=job.frozen, hosts=job.ssh_hosts),
         resumed=connection.request("GET", f"/jobs/{job.id}/files/unfinished", list[str]),
         leaves_data=job.frozen and not job.ssh_hosts,
     )
@@ -160,8 +160,10 @@ def _script_now(
     was_declared = scripts.declared_packages(stored, old_text)
     if declared and declared != was_declared:
         own = was_declared[0] if was_declared else []
-        others = [name for name in (packages.requirements if packages else ()) if name not in own]
-        code = replace(code, packages=Packages(declared[1] or PYTHON_VERSION, (*declared[0], *others)))
+        packages = packages or Packages(PYTHON_VERSION, ())
+        wanted = (*declared[0], *(name for name in packages.requirements if name not in own))
+        packages = replace(packages, python=declared[1] or PYTHON_VERSION, requirements=wanted)
+        code = replace(code, packages=packages)
     if _comments(text) == _comments(old_text):
         return code
     return _with_directives(code, job, old_text, text, notes)

@@ -45,8 +45,12 @@ def send(connection: Connection, draft: Draft) -> JobView:
             tell_if_nothing_excluded(connection, submission.policy.constraints.avoided)
         return _submit(connection, draft, submission)
     from rota.client.background import job_hosts
+    from rota.client.environments import choosing
 
-    with job_hosts.log_in(spec.ssh_hosts, submission.policy.request, with_uv=bool(spec.packages)) as hosts:
+    environment = spec.ssh_hosts.environment or choosing.environment_for(draft)
+    ssh_hosts = replace(spec.ssh_hosts, environment=environment)
+    submission = replace(submission, spec=replace(spec, ssh_hosts=ssh_hosts))
+    with job_hosts.log_in(ssh_hosts, submission.policy.request, with_uv=bool(spec.packages)) as hosts:
         if spec.container:
             from rota.client.submit import container_images
 
@@ -146,6 +150,7 @@ def _submit(
         *_python_of(spec.program),
         secrets=[draft.credential_source.path] if draft.credential_source else [],
         frozen=frozen,
+        hosts=spec.ssh_hosts,
     )
     contents = dataclasses.replace(contents, leaves_previews=bool(submission.policy.after))
 

@@ -13,6 +13,7 @@ SLOT_MARKER = "ROTA_SLOT"  # lets an agent find a dead runner's processes
 SLOT_NAME = "ROTA_SLOT_NAME"  # tells the server which task a request comes from
 RESULT = "ROTA_RESULT"  # the file in which a command reports
 DEADLINE = "ROTA_DEADLINE"
+BROUGHT = "ROTA_BROUGHT"  # of an agent on a job's SSH host: where the submitter's Python environment is there
 NODES_DIRECTORY = "ROTA_NODES_DIRECTORY"  # set in a task with --nodes: its hosts, its key and its stand-ins
 FOR_NODES = "ROTA_FOR_NODES"  # names the variables that rota has set for that
 STAND_INS_DIRECTORY = "ROTA_STAND_INS"  # set in a task of another scheduler's script

@@ -83,8 +83,9 @@ def check(submission: Submission) -> None:
     size = _check_texts("the working directory", [spec.cwd])
     size += _check_texts(
         "a pattern or package",
-        [*spec.send, *spec.collect, *(spec.packages.requirements if spec.packages else ())],
+        [*spec.send, *spec.collect, *(spec.packages.texts if spec.packages else ())],
     )
+    check_files(spec.packages.locked if spec.packages else ())
     size += _check_variables(spec.env | spec.env_overrides)
     if isinstance(spec.program, Command):
         size += _check_command(spec.program, submission.rows)

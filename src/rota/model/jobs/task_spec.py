@@ -19,6 +19,7 @@ from rota.model.jobs.tasks import DependsOn, Value
 INPUT_BYTES = 16  # about what it takes to name an input
 ARRAY_AXIS = "array"  # what --array becomes beside --grid or --params
 MOST_SHOWN_ARGUMENTS = 50
+LOCK_FILE = "pylock.toml"
 
 _Scalar = bool | int | float | str | None
 Arguments = tuple[_Scalar, ...] | dict[str, _Scalar]  # of one call, in short: by position or by name
@@ -102,6 +103,7 @@ class SshHosts(Struct, frozen=True):
     hosts: tuple[str, ...]
     max_hosts: int | None = None
     tolerance: Tolerance = Tolerance()
+    environment: str = ""  # the directory of the submitter's Python environment that it brings to them
 
 
 class Packages(Struct, frozen=True):
@@ -109,6 +111,17 @@ class Packages(Struct, frozen=True):
 
     python: str  # major.minor, or a specifier like >=3.11
     requirements: tuple[str, ...]
+    locked: tuple[SentFile, ...] = ()  # a LOCK_FILE, and the wheels that it names by a path
+    sources: tuple[str, ...] = ()  # the files and projects that those were made from
+
+    @property
+    def blobs(self) -> list[str]:
+        return [file.blob for file in self.locked]
+
+    @property
+    def texts(self) -> list[str]:
+        """As the user gave them."""
+        return [*self.sources, *self.requirements]
 
 
 class TaskSpec(Struct, frozen=True, rename={"ssh_hosts": "farm", "credential": "proxy"}):
@@ -149,7 +162,7 @@ class TaskSpec(Struct, frozen=True, rename={"ssh_hosts": "farm", "credential": "
         return self.warning or (batch_compat.warning_signal if batch_compat else None)
 
     def blobs(self, *, in_place: bool = False) -> list[str]:
-        own = self.program.blobs
+        own = self.program.blobs + self.packages.blobs if self.packages else self.program.blobs
         if in_place or not self.snapshot:
             return own
         return [*own, *self.snapshot.blobs, *filter(None, [self.container_blob])]

@@ -258,7 +258,7 @@ _ENVIRONMENT = [
     Option(
         "packages",
         kinds.texts("PACKAGE"),
-        "Run in a Python environment that has this.",
+        "Run in a Python environment that has this: a package, a requirements or lock file, or a project.",
         fixed=_IS_THE_PROGRAM,
         spelt="--with",
     ),

@@ -7,7 +7,7 @@ So `rm -rf runs; mkdir runs` in a copy does not reach the real files, and must b
 import contextlib
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -20,8 +20,9 @@ _NOT_SENT = "/rota could not send this file"
 
 
 class LeftOut:
-    def __init__(self, copy: Path, original: str | None) -> None:
-        """`original` is the submit directory, if this node has it."""
+    def __init__(self, copy: Path, original: str | None, brought: Mapping[str, str]) -> None:
+        """`original` is the submit directory, if this node has it. `brought` is where it has some of that anyway."""
+        self._brought = brought
         self._copy = copy
         self._original = original
         self._links: set[str] = set()
@@ -36,9 +37,9 @@ class LeftOut:
 
     def links(self, entries: list[Entry], unpacked: dict[str, Entry]) -> set[str]:
         """What is still there. Where the copy has such a directory, what it lacks."""
+        links = {entry.path for entry in entries if entry.path in self._brought} - unpacked.keys()
         if self._original is None:
-            return set()
-        links = set()
+            return links
         pending = [entry.path for entry in entries if entry.is_left_out]
         while pending:
             path = pending.pop()
@@ -54,7 +55,7 @@ class LeftOut:
         return links
 
     def link(self, path: str) -> None:
-        os.symlink(f"{self._original}/{path}", self._copy / path)
+        os.symlink(self._brought.get(path) or f"{self._original}/{path}", self._copy / path)
 
     def stand_in(self, path: str) -> None:
         """Where there is nothing to link to, the link leads nowhere. A missing file could pass for none."""

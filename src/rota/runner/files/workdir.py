@@ -9,7 +9,7 @@ import contextlib
 import os
 import stat
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -53,6 +53,7 @@ class Workdir:
         original: str | None = None,
         *,
         is_live: bool = False,
+        brought: Mapping[str, str] | None = None,
     ) -> None:
         """`original` is the submit directory, if this node has it."""
         self.path = path
@@ -62,7 +63,7 @@ class Workdir:
         self._entries: dict[str, Entry] = {}  # what the last task started with
         self._pristine: dict[str, Signature] = {}
         self._databases: set[str] = set()  # that calls had open in WAL mode at the last search
-        self._left_out = LeftOut(path, original)
+        self._left_out = LeftOut(path, original, brought or {})
         self._versions = Versions(blobs, is_live=is_live)
 
     @cached_property

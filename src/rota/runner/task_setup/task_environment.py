@@ -15,6 +15,7 @@ from rota.model.jobs.task_spec import Python
 from rota.runner import faults
 from rota.runner.program import CannotStartError
 from rota.runner.slot_directory import Directory, SlotConfig
+from rota.runner.task_setup.brought_environment import Brought
 from rota.runner.task_setup.credential_file import CredentialFile
 from rota.wire.slots import Open
 
@@ -41,16 +42,20 @@ class TaskEnvironment:
         self.container: Container | None = None
         self.prepared_at = 0.0
         self.ends_at: float | None = None  # when the next task is to be stopped, on the monotonic clock
+        self._brought = Brought.of(opened.spec)
         self._temporary = os.path.join(config.scratch, "tmp")
         self._canary = Path(config.scratch, "canary")  # older, by every clock of a file, than any in the copy
 
     @cached_property
     def packages(self) -> Path | None:
         """The job's own environment. It has been built, or has failed to be, before any task comes."""
-        if not self.opened.spec.packages:
+        if not self.opened.spec.packages and not self._brought:
             return None
         from rota.runner import environments
 
+        if self._brought:
+            environments.hold(Path(self._brought.here))
+            return Path(self._brought.here)
         link = self.spool.environment
         try:
             if not link.is_symlink():
@@ -122,16 +127,17 @@ class TaskEnvironment:
         env = environment.of_slot(spec, opened.job, opened.request.cpus, of_node)
         env[environment.SLOT_NAME] = environment.slot_name(opened.slot, opened.submitted_at)
         env |= environment.of_outcomes(opened.outcomes)
-        if self.snapshot:
+        if self.snapshot or self._brought:
             submitters = (spec.env.keys() - of_node.keys()) | spec.env_overrides.keys()
             env |= {name: self.moved_argument(env[name]) for name in submitters}
         if "BEARER_TOKEN_FILE" in of_node and "BEARER_TOKEN" not in opened.spec.env_overrides:
             env.pop("BEARER_TOKEN", None)  # tools prefer it to the file, and nothing renews it
         if self.packages:
-            env |= {
-                "VIRTUAL_ENV": str(self.packages),
-                "PATH": f"{self.packages}/bin:{env.get('PATH', os.defpath)}",
-            }
+            env["PATH"] = f"{self.packages}/bin:{env.get('PATH', os.defpath)}"
+            if (self.packages / "pyvenv.cfg").exists():  # or it is conda's
+                env["VIRTUAL_ENV"] = str(self.packages)
+        if self._brought:
+            env |= self._brought.variables
         return env
 
     def moved(self, path: str) -> str:
@@ -142,7 +148,9 @@ class TaskEnvironment:
         return os.path.normpath(f"{self.cwd}/{os.path.relpath(path, source)}")
 
     def moved_argument(self, argument: str) -> str:
-        """For paths into a submit directory that is not here."""
+        """For paths into a submit directory, or a Python environment, that is not here."""
+        if self._brought:
+            argument = self._brought.translate(argument)
         if not self.snapshot:
             return argument
         from rota.inside.paths import Copy
@@ -201,7 +209,9 @@ class TaskEnvironment:
                 path = self.parents.copy
             original = opened.spec.cwd if opened.shares_disk else None
             is_live = isinstance(opened.spec.program, Python)
-            self.workdir = Workdir(path, self.snapshot, Path(self.config.blobs), original, is_live=is_live)
+            brought = self._brought.links_in(opened.spec.cwd) if self._brought else None
+            blobs = Path(self.config.blobs)
+            self.workdir = Workdir(path, self.snapshot, blobs, original, is_live=is_live, brought=brought)
         if self.parents:
             self.parents.reset()
         self.cwd = str(self.workdir.path)

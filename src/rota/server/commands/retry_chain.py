@@ -306,6 +306,8 @@ def _with_code(spec: TaskSpec, code: Code, total: int) -> TaskSpec:
         program = replace(program, script=code.script)
     if code.modules and isinstance(program, Python):
         program = replace(program, retried_modules=code.modules, retried_stop=total)
+    if code.packages and spec.ssh_hosts:  # the environment that was built for them has the former packages
+        spec = replace(spec, ssh_hosts=replace(spec.ssh_hosts, environment=""))
     return replace(
         spec,
         program=program,

@@ -41,7 +41,7 @@ def of(writer: Writer, job: Job) -> JobDetail:
         python_path=() if isinstance(spec.program, Command) else spec.program.own_path,
         send=spec.send,
         ssh_hosts=spec.ssh_hosts,
-        packages=list(spec.packages.requirements) if spec.packages else None,
+        packages=spec.packages.texts if spec.packages else None,
         credential=job.credential,
         batch_compat=command.batch_compat if command else None,
         options=storing.describe(job_queries.as_submitted(job, spec)),

@@ -1,0 +1,1 @@
+"""Python environments on this machine: where they are kept, building one, and receiving a copy of one."""
