@@ -31,5 +31,6 @@ def lab(shared_lab, local_cache, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(local_cache))
     monkeypatch.setenv("UV_CACHE_DIR", str(local_cache / "uv"))
     monkeypatch.setenv("UV_OFFLINE", "1")
+    monkeypatch.setenv("ROTA_HOST_PYTHON", "1")  # the environment that the tests run in is large
     yield shared_lab
     shared_lab.clean()

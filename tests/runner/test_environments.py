@@ -1,4 +1,6 @@
+import fcntl
 import os
+import platform
 import subprocess
 import sys
 import zipfile
@@ -7,7 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rota.errors import RefusedError
-from rota.runner.environments import build, hold, sweep
+from rota.host.environments import store
+from rota.host.environments.building import build
+from rota.host.environments.store import hold, sweep
 
 VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 
@@ -78,11 +82,40 @@ def test_a_failure_says_why_and_leaves_no_environment(root, env, version, packag
     assert list(root.glob("*")) == []
 
 
+def age(*environments):
+    for path in environments:
+        os.utime(path / ".rota-ready", (0, 0))
+
+
 def test_a_sweep_spares_what_is_in_use_or_was_used_lately(root, env):
     stale, busy, used = (build(root, VERSION, [name], env) for name in ("tiny", "tiny>0", "tiny<2"))
-    for path in (stale, busy, used):
-        os.utime(path, (0, 0))
+    age(stale, busy, used)
     build(root, VERSION, ["tiny<2"], env)
     hold(busy)
     sweep(root, 3_600)
-    assert {path.stem for path in root.iterdir()} == {busy.name, used.name}
+    assert set(root.glob("*/")) == {busy, used}
+
+
+def test_a_host_that_sees_no_locks_removes_nothing_that_another_uses_or_builds(root, env, monkeypatch):
+    busy = build(root, VERSION, ["tiny"], env)
+    building = store.new(root, store.name_for("more"))
+    age(busy)
+    hold(busy)
+    sweep(root, 3_600)  # by the host that holds it
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+    sweep(root, 3_600)
+    assert set(root.glob("*/")) == {busy, building}
+    os.utime(building, (0, 0))
+    sweep(root, 3_600)
+    assert set(root.glob("*/")) == {busy}
+
+
+def test_hosts_that_differ_keep_their_environments_apart_in_one_home(root, env, monkeypatch):
+    first = build(root, VERSION, ["tiny"], env)
+    with monkeypatch.context() as other_host:
+        other_host.setattr(platform, "machine", lambda: "riscv64")
+        assert build(root, VERSION, ["tiny"], env) != first
+    (first / "bin/python").unlink()
+    (first / "bin/python").symlink_to("/only/on/the/first/host")
+    assert evaluate(build(root, VERSION, ["tiny"], env), "tiny.ANSWER") == "42"
+    assert (first / ".rota-ready").exists() and any(first.rglob("tiny.py"))

@@ -1,10 +1,12 @@
 """Bringing a Python environment to a job's SSH hosts. `host/environments/copies.py` is their side of it."""
 
+import contextlib
 import gzip
 import os
 import tarfile
 import tempfile
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,6 +22,8 @@ from rota.ssh import installing, parallel
 from rota.ssh.installing import Installed
 from rota.ssh.logins import Logins
 from rota.ssh.probing import Choice, Facts
+
+_STEP_S = 600
 
 
 def bring(
@@ -66,7 +70,9 @@ class _Sender:
 
         def step(name: str, place: str, given: bytes | IO[bytes], answer: Any) -> Any:
             script = installed.script(copies.__name__, name, place)
-            done = self._logins.run(facts.target, script, stdin=given, timeout_s=None)
+            done = self._logins.run(
+                facts.target, script, stdin=given, timeout_s=None if name == "finish" else _STEP_S
+            )
             if done.returncode:
                 raise RefusedError(installing.last_line(done.stderr))
             return msgspec.json.decode(done.stdout, type=answer)
@@ -74,15 +80,16 @@ class _Sender:
         seen = step("look", root, msgspec.json.encode(original), copies.Seen)
         if seen.is_here and environment.runs_on(facts):
             return original.prefix
-        with self._preparing:
-            files = self._list(facts)
+        with self._preparing, _reading():
+            files = environment.files_for(facts)
         python = None if environment.is_conda else seen.python or self._send_python(facts)
-        stamps = {name: file.stamp for name, file in files.items()}
-        name = store.name_for(original.prefix, python, environment.sites, stamps)
+        name = store.name_for(original.prefix, python, environment.sites, files)
         with self._stores.setdefault(seen.store_id, threading.Lock()):
             if found := step("find", root, msgspec.json.encode(name), str | None):
                 return str(found)
-            copy = copies.Copy(name, original, python, tuple(environment.sites), stamps)
+            with self._preparing, _reading():
+                digests = {place: environment.digest(file) for place, file in files.items()}
+            copy = copies.Copy(name, original, python, tuple(environment.sites), digests)
             begun: copies.Begun = step("begin", root, msgspec.json.encode(copy), copies.Begun)
             listed = list(files.items())
             with self._preparing:
@@ -90,12 +97,6 @@ class _Sender:
             with archive.open("rb") as stream:
                 step("finish", begun.path, stream, None)
         return begun.path
-
-    def _list(self, facts: Facts) -> dict[str, File]:
-        try:
-            return self._environment.files_for(facts)
-        except OSError as error:
-            raise RefusedError(f"cannot read {error.filename}: {error.strerror}") from None
 
     def _send_python(self, facts: Facts) -> str:
         original = self._environment.original
@@ -108,7 +109,9 @@ class _Sender:
         if path.exists():
             return path
         size = format_size(sum(file.size_bytes for file in files.values()))
-        tell(f"copying {size} of the environment {self._environment.original.prefix}, which hosts keep")
+        tell(
+            f"copying {size} of the Python environment {self._environment.original.prefix}, which hosts keep"
+        )
         try:
             with (
                 gzip.open(path, "wb", compresslevel=1) as stream,
@@ -123,6 +126,14 @@ class _Sender:
                 f"cannot pack it in {self._archives.parent}: {error}", "TMPDIR chooses another place"
             ) from None
         return path
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RefusedError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
 def _add(tar: tarfile.TarFile, name: str, file: File) -> None:

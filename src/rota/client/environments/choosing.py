@@ -8,6 +8,7 @@ so are those of the scripts that it names.
 import os
 import re
 import shutil
+import string
 import subprocess
 import sys
 import tempfile
@@ -47,19 +48,20 @@ def environment_for(draft: "Draft") -> str:
     if script := program.script:
         body = "" if script.is_python else draft.script_text[:_READ_BYTES].decode(errors="replace")
         texts = [*script.interpreter, *([] if script.is_python else [body, *texts])]
-    pythons = _Search(spec.cwd, env.get("PATH", os.defpath)).pythons_in(texts)
+    pythons = _Search(spec.cwd, env).pythons_in(texts)
     return next(filter(None, (_prefix_of(python, spec.cwd) for python in pythons)), "")
 
 
 class _Search:
-    def __init__(self, directory: str, path: str) -> None:
+    def __init__(self, directory: str, env: dict[str, str]) -> None:
         self._directory = directory
-        self._path = path
+        self._env = env
         self._seen: set[str] = set()
 
     def pythons_in(self, texts: Iterable[str]) -> Iterator[str]:
         for text in texts:
-            for word in (text, *_WORD.findall(_COMMENT.sub("", text))):  # a path may have spaces
+            words = _WORD.findall(string.Template(_COMMENT.sub("", text)).safe_substitute(self._env))
+            for word in (text, *words):  # a path may have spaces
                 if word not in self._seen and len(self._seen) < _MOST_WORDS:
                     self._seen.add(word)
                     yield from self._pythons_for(word)
@@ -67,7 +69,7 @@ class _Search:
     def _pythons_for(self, word: str) -> Iterator[str]:
         if word == "make":
             yield from self.pythons_in(["GNUmakefile makefile Makefile"])
-        installed = None if "/" in word else shutil.which(word, path=self._path)
+        installed = None if "/" in word else shutil.which(word, path=self._env.get("PATH", os.defpath))
         file = installed or os.path.normpath(os.path.join(self._directory, os.path.expanduser(word)))
         if not os.path.isfile(file) or not os.access(file, os.R_OK):
             return
@@ -75,7 +77,7 @@ class _Search:
         is_program = os.access(file, os.X_OK)
         if is_program and _PYTHON.fullmatch(name):
             yield file
-        elif name == "activate":
+        elif name == "activate" or place.endswith("/shims"):  # pyenv's
             yield os.path.join(place, "python")
         elif is_program or _SCRIPT.fullmatch(name):
             yield from self._pythons_of_script(file, is_installed=bool(installed))

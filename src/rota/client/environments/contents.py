@@ -6,13 +6,15 @@ A package that was compiled for a platform unlike the host's gives way to the sa
 
 import contextlib
 import functools
+import hashlib
 import importlib.metadata
 import os
 import re
-import stat
 import subprocess
 from collections.abc import Iterator
 from typing import NamedTuple
+
+import xxhash
 
 from rota.errors import RefusedError
 from rota.host.environments.copies import SITES, Original
@@ -25,24 +27,26 @@ _ASK = """
 import sys
 print("%d.%d" % sys.version_info[:2], sys.implementation.cache_tag + sys.abiflags, *sys.path, sep="\\n")
 """
-_BESIDE_PACKAGES = ("bin", "etc", "include", "lib", "share")
-_OF_PYTHON = re.compile(r"bin/(python|pypy)[\d.]*t?(-config)?|lib/(lib)?(python|pypy)[^/]*")
-_OF_CONDA_ITSELF = re.compile(r"pkgs|envs|conda-bld")
+_INTERPRETER = re.compile(r"bin/(python|pypy)[\d.]*t?")
+_BESIDE_PACKAGES = re.compile(r"^(?:\.\./)+[^,\n]+", re.MULTILINE)  # in a package's RECORD
+# conda's own stores, and settings that may hold an index's password.
+_NOT_OF_CONDA_ENVIRONMENT = re.compile(r"pkgs|envs|conda-bld|pip\.conf|\.?(conda|mamba)rc(\.d)?|\.rota-.*")
 
 
 class File(NamedTuple):
     source: str
     size_bytes: int
-    stamp: str
+    stamp: tuple[int, ...] = ()  # changes with it, so an unchanged environment need not be read
     link: str = ""  # where it leads, if it stays a link
 
 
 class Environment:
     def __init__(self, prefix: str) -> None:
-        self.python = f"{prefix}/bin/python"
+        self.python = f"{prefix}/bin/python3"
         version, build, *path = _ask(self.python)
         self.original = Original(prefix, version, build, evidence.describe(prefix))
         self.is_conda = os.path.isdir(f"{prefix}/conda-meta")
+        self._digests: dict[File, str] = {}
         self._top = os.path.realpath(prefix)
         self._own_site = f"lib/python{version}{'t' if build.endswith('t') else ''}/site-packages"
         places = (os.path.realpath(place) for place in path if place.endswith("-packages"))
@@ -51,6 +55,16 @@ class Environment:
             self._own_site if place == own else f"{SITES}/{number}": place
             for number, place in enumerate(dict.fromkeys([*places, own]))
         }
+        self._packages = list(importlib.metadata.distributions(path=list(self.sites.values())))
+
+    def digest(self, file: File) -> str:
+        if file.link:
+            return f"-> {file.link}"
+        if file not in self._digests:
+            with open(file.source, "rb") as content:
+                digest = hashlib.file_digest(content, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+            self._digests[file] = digest + ("*" if os.access(file.source, os.X_OK) else "")
+        return self._digests[file]
 
     def runs_on(self, facts: Facts) -> bool:
         """As it is, if the host has it."""
@@ -84,8 +98,7 @@ class Environment:
     def _unfit(self, facts: Facts) -> list[importlib.metadata.Distribution]:
         if dependencies.runs_whatever_runs_here(facts):
             return []
-        found = importlib.metadata.distributions(path=list(self.sites.values()))
-        first = {package.name: package for package in reversed(list(found))}
+        first = {package.name: package for package in reversed(self._packages) if package.name}
         return [
             package
             for _, package in sorted(first.items())
@@ -97,14 +110,24 @@ class Environment:
     def _files(self) -> dict[str, File]:
         files: dict[str, File] = {}
         if self.is_conda:
-            files.update(self._walk(self._top, "", _OF_CONDA_ITSELF))
+            files.update(self._walk(self._top, "", _NOT_OF_CONDA_ENVIRONMENT))
         else:
-            for name in _BESIDE_PACKAGES:
-                files.update(self._walk(f"{self._top}/{name}", f"{name}/", _OF_PYTHON))
+            files.update(self._beside_packages())
+            if os.path.exists(f"{self._top}/pyvenv.cfg"):
+                files.update(self._walk(f"{self._top}/bin", "bin/", _INTERPRETER))
         for name, place in self.sites.items():
             if not self.is_conda or name != self._own_site:
                 files.update(self._walk(place, f"{name}/"))
         return files
+
+    def _beside_packages(self) -> Iterator[tuple[str, File]]:
+        """Their programs, libraries and data. Nothing else there is taken, since the prefix may be ~/.local."""
+        for package in reversed(self._packages):
+            for path in _BESIDE_PACKAGES.findall(package.read_text("RECORD") or ""):
+                name = os.path.normpath(f"{self._own_site}/{path}")
+                source = os.path.normpath(str(package.locate_file(path)))
+                if not name.startswith("../") and "__pycache__" not in name and os.path.isfile(source):
+                    yield name, _file(source)
 
     def _walk(
         self, directory: str, place: str, skipped: re.Pattern[str] | None = None
@@ -118,14 +141,17 @@ class Environment:
                 real = os.path.realpath(item.path) if item.is_symlink() else None
                 if real and self.is_conda and is_under(real, self._top) and is_under(item.path, self._top):
                     link = os.path.relpath(real, directory)
-                    yield name, File(item.path, 0, link, link)
+                    yield name, File(item.path, 0, link=link)
                 elif item.is_dir():
                     if not real or not is_under(os.path.realpath(directory), real):  # or it would never end
                         yield from self._walk(item.path, f"{name}/", skipped)
                 elif item.is_file():
-                    status = item.stat()
-                    stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ino} {stat.S_IMODE(status.st_mode)}"
-                    yield name, File(item.path, status.st_size, stamp)
+                    yield name, _file(item.path)
+
+
+def _file(source: str) -> File:
+    status = os.stat(source)
+    return File(source, status.st_size, (status.st_mtime_ns, status.st_ino, status.st_mode))
 
 
 def _ask(python: str) -> list[str]:

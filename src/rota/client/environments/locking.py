@@ -21,6 +21,7 @@ from rota.model.jobs.task_spec import LOCK_FILE
 from rota.model.units import format_size
 
 _MAX_FILE_BYTES = 1 << 30
+_SAME_DATE = "1600000000"  # so that the same code gives the same wheel, and nodes keep their environment
 _PYLOCK = re.compile(r"pylock(\.[^.]+)?\.toml")
 _EXTRAS = re.compile(r"(.+?)(?:\[([\w\s,.-]*)\])?", re.DOTALL)
 _OTHER_TOOLS = {
@@ -130,13 +131,23 @@ class _Uv:
     def wheel(self, project: Path) -> tuple[str, bytes]:
         with tempfile.TemporaryDirectory() as built:
             arguments = ["build", "--wheel", f"--out-dir={built}", *building.index_options(self._env)]
-            self._run(f"build {project}", "check that `uv build --wheel` works there", arguments, project)
+            # setuptools would leave a build/ in the project, and take stale files from it the next time.
+            settings = Path(built, "setuptools.cfg")
+            settings.write_text(f"[build]\nbuild_base = {built}/build\n[egg_info]\negg_base = {built}\n")
+            variables = {"DIST_EXTRA_CONFIG": str(settings), "SOURCE_DATE_EPOCH": _SAME_DATE}
+            self._run(
+                f"build {project}",
+                "check that `uv build --wheel` works there",
+                arguments,
+                project,
+                **variables,
+            )
             [wheel] = Path(built).glob("*.whl")
             return wheel.name, _read(wheel)
 
-    def _run(self, what: str, hint: str, arguments: list[str], directory: Path) -> str:
+    def _run(self, what: str, hint: str, arguments: list[str], directory: Path, **variables: str) -> str:
         try:
-            return building.run_uv(what, hint, arguments, self._env, directory)
+            return building.run_uv(what, hint, arguments, self._env, directory, **variables)
         except OSError as error:
             raise RefusedError(f"cannot {what}: {error.filename}: {error.strerror}") from None
 

@@ -79,7 +79,11 @@ def _namespaces_in(source: str) -> dict[str, str]:
     """Packages that have no __init__.py."""
     if os.path.basename(source) != "src":
         return {}
-    found = {name: os.path.join(source, name) for name in os.listdir(source) if name.isidentifier()}
+    found = {
+        name: os.path.join(source, name)
+        for name in os.listdir(source)
+        if name[0].isalpha() and name.isidentifier()
+    }
     return {name: path for name, path in found.items() if os.path.isdir(path) and own_modules.is_own(path)}
 
 

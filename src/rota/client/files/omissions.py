@@ -24,9 +24,11 @@ class Omissions:
         self.unfit: dict[str, str] = {}  # with the reason
         self.unmentioned: list[str] = []  # nobody needs telling
 
-    def hush(self, directory: str) -> None:
-        """For one that tasks get in another way."""
-        for path in {directory, f"{directory}/"}.intersection(self.ignored):
+    def hush_environment(self, directory: str) -> None:
+        """Tasks get that Python environment in another way, and with it what installing has recorded."""
+        for path in [
+            path for path in self.ignored if path.rstrip("/") == directory or path.endswith(".egg-info/")
+        ]:
             self.ignored.remove(path)
             self.unmentioned.append(path)
 

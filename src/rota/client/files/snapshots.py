@@ -80,7 +80,9 @@ def take(directory: str, contents: Contents = Contents()) -> Taken:
             listing.add_resumed(path)
     listing.add_directory()
     if contents.brought:
-        listing.omitted.hush(os.path.relpath(os.path.realpath(contents.brought), os.path.realpath(directory)))
+        listing.omitted.hush_environment(
+            os.path.relpath(os.path.realpath(contents.brought), os.path.realpath(directory))
+        )
     python_path = listing.add_modules(contents.module_path) if contents.module_path else ()
     editable_path = listing.add_packages(contents.editable)
     is_partial = contents.leaves_data and listing.leave_largest()

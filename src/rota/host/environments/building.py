@@ -77,9 +77,11 @@ def locked_files(packages: Packages, blobs: str) -> dict[str, Path]:
     return {file.name: Path(blobs, file.blob) for file in packages.locked}
 
 
-def run_uv(what: str, hint: str, arguments: Sequence[str], env: Mapping[str, str], cwd: Path) -> str:
-    """What it prints. `what` follows "cannot" if it fails, and `env` is the job's."""
-    return _checked(what, hint, _uv(arguments, _variables(env), cwd))
+def run_uv(
+    what: str, hint: str, arguments: Sequence[str], env: Mapping[str, str], cwd: Path, **more: str
+) -> str:
+    """What it prints. `what` follows "cannot" if it fails, and `env` is the job's. `more` are variables too."""
+    return _checked(what, hint, _uv(arguments, _variables(env) | more, cwd))
 
 
 def _create(

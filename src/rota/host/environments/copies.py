@@ -2,7 +2,7 @@
 
 - `look` says whether the host has the environment itself, and which Python a copy could use.
 - `find` gives a copy that an earlier job has left.
-- `begin` makes a directory, links in the files that the last copy of that environment has too, and asks for the rest.
+- `begin` makes a directory, links in the files that earlier copies have too, and asks for the rest.
 - `finish` unpacks those, and puts the copy's path in place of the original's.
 """
 
@@ -20,6 +20,7 @@ from rota.host.environments import relocation, store
 from rota.host.files import evidence
 from rota.model.files.sites import Evidence
 
+_MOST_EARLIER_COPIES = 8
 _RECORD = ".rota-copy"
 SITES = "lib/rota-sites"  # holds the directories of packages that the original finds outside itself
 _ASK_BUILD = "import ctypes, ssl, sys; print(sys.implementation.cache_tag + sys.abiflags, sys.executable)"
@@ -43,12 +44,12 @@ class Copy(Struct, frozen=True):
     original: Original
     python: str | None  # None if the copy has its own, as conda's do
     sites: tuple[str, ...]  # the directories of packages in it, in the order of sys.path
-    stamps: dict[str, str]  # by path; a file with the same stamp is the same
+    digests: dict[str, str]  # of its files, by path
 
 
 class Begun(Struct, frozen=True):
     path: str
-    missing: list[int]  # positions among the stamps
+    missing: list[int]  # positions among the digests
 
 
 def look(root: Path, original: Original) -> Seen:
@@ -63,15 +64,15 @@ def look(root: Path, original: Original) -> Seen:
 
 
 def begin(root: Path, copy: Copy) -> Begun:
-    earlier, had = _last_copy(root, copy.original.prefix)
+    earlier = _earlier_files(root)
     path = store.new(root, copy.name)
     (path / _RECORD).write_bytes(msgspec.json.encode(copy))
-    for directory in {os.path.dirname(name) for name in copy.stamps}:
+    for directory in {os.path.dirname(name) for name in copy.digests}:
         (path / directory).mkdir(parents=True, exist_ok=True)
     missing = [
         position
-        for position, (name, stamp) in enumerate(copy.stamps.items())
-        if had.get(name) != stamp or not _link(f"{earlier}/{name}", f"{path}/{name}")
+        for position, (name, digest) in enumerate(copy.digests.items())
+        if (name, digest) not in earlier or not _link(f"{earlier[name, digest]}/{name}", f"{path}/{name}")
     ]
     return Begun(str(path), missing)
 
@@ -87,8 +88,8 @@ def finish(path: Path) -> None:
                 # A virtual environment names itself only in its programs.
                 may_name_it = member.isfile() and (not copy.python or member.name.startswith("bin/"))
                 if may_name_it and relocation.relocate(path / member.name, copy.original.prefix, str(path)):
-                    copy.stamps[member.name] = ""  # so that no later copy links it in
-        if not all(os.path.lexists(f"{path}/{name}") for name in copy.stamps):
+                    copy.digests[member.name] = ""  # so that no later copy links it in
+        if not all(os.path.lexists(f"{path}/{name}") for name in copy.digests):
             raise OSError("the copy was cut short")
         (path / _RECORD).write_bytes(msgspec.json.encode(copy))
         if copy.python:
@@ -110,13 +111,13 @@ def _suitable(python: str, original: Original) -> str | None:
     return None
 
 
-def _last_copy(root: Path, prefix: str) -> tuple[Path, dict[str, str]]:
-    for path in store.finished(root):
+def _earlier_files(root: Path) -> dict[tuple[str, str], Path]:
+    """The copy that has each, by name and digest."""
+    found: dict[tuple[str, str], Path] = {}
+    for path in store.finished(root)[:_MOST_EARLIER_COPIES]:
         with contextlib.suppress(OSError, msgspec.DecodeError):  # it was built here
-            copy = _read_record(path)
-            if copy.original.prefix == prefix:
-                return path, copy.stamps
-    return root, {}
+            found |= dict.fromkeys(_read_record(path).digests.items(), path)
+    return found
 
 
 def _read_record(path: Path) -> Copy:
@@ -146,7 +147,10 @@ def _add_sites(path: Path, copy: Copy) -> None:
     before = [str(path / site) for site in copy.sites[: copy.sites.index(own)]]
     others = [str(path / site) for site in copy.sites if site != own]
     if others:
-        steps = [f"at = sys.path.index({str(path / own)!a})", f"sys.path[at:at] = {before!a}"]
+        steps = [
+            'at = [p.endswith("site-packages") for p in sys.path].index(True)',
+            f"sys.path[at:at] = {before!a}",
+        ]
         steps += (f"site.addsitedir({site!a})" for site in others)
         (path / own).mkdir(parents=True, exist_ok=True)
         (path / own / "zz-rota-sites.pth").write_text(f"import site, sys; {'; '.join(steps)}\n")
