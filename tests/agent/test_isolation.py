@@ -264,6 +264,10 @@ def build_wheel(directory, *_, **__):
     builder = (folder / "builder").read_text()
     assert builder.startswith(f"{ADA} ") and "hunter2" not in builder
     assert ("/rota-" in builder.rpartition("}")[2]) == (node.json("nodes")[0]["enforcement"] == "cgroup")
+    # A wheel that is named by its path travels as a blob, for which the build waits.
+    options[1] = str(folder / "tiny-1.0-py3-none-any.whl")
+    other = Path(node.shell("python -c 'import tiny; print(tiny.__file__)'", *options).stdout.strip())
+    assert other != module and other.stat().st_uid == ADA
 
 
 def test_a_task_cannot_leave_its_cgroup_or_raise_its_limit(node):

@@ -97,11 +97,13 @@ def test_a_job_without_python_brings_none_and_a_shared_home_gets_one_copy(user, 
     assert len(list(lab.home("h1").glob(".cache/rota/environments/*/"))) == 1
 
 
-def test_a_retry_brings_what_was_installed_since_and_editable_code_from_elsewhere(user, venv, lab):
+def test_a_retry_brings_what_was_installed_since_and_code_from_outside_the_environment(user, venv, lab):
     (library := user.cwd.with_name("library")).mkdir()
     (library / "outside.py").write_text("WORD = 'outside'")
-    (next(venv.glob("lib/*/site-packages")) / "outside.pth").write_text(str(library))
-    code = "import outside, extra; print(outside.WORD, extra.VERSION)"
+    (shared := library.with_name("site-packages")).mkdir()  # as with --system-site-packages
+    (shared / "base.py").touch()
+    (next(venv.glob("lib/*/site-packages")) / "outside.pth").write_text(f"{library}\n{shared}")
+    code = "import base, outside, extra; print(outside.WORD, extra.VERSION)"
     job = user.client.submit(["python", "-c", code], hosts="h1", cwd=user.cwd)
     assert user.client.wait(job).state == "failed"
     until(lambda: not any(".cache/rota" in line for line in lab.processes("h1")))

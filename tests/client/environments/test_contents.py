@@ -80,3 +80,12 @@ def test_beside_the_packages_only_what_they_installed_is_taken(tmp_path):
         replace(HOST, architecture=os.uname().machine, glibc_version=(9, 0))
     )
     assert [name for name in listed if name.startswith("share/")] == ["share/a/data"]
+
+
+def test_condas_packages_are_not_taken_without_their_libraries(tmp_path):
+    venv.create(tmp_path / "env", symlinks=True)
+    (tmp_path / "conda/conda-meta").mkdir(parents=True)
+    (condas := tmp_path / "conda/lib/python3/site-packages").mkdir(parents=True)
+    (next(tmp_path.glob("env/lib/*/site-packages")) / "conda.pth").write_text(str(condas))
+    with pytest.raises(RefusedError, match="conda's need the rest"):
+        Environment(str(tmp_path / "env")).files_for(HOST)

@@ -62,7 +62,7 @@ class Environment:
             return f"-> {file.link}"
         if file not in self._digests:
             with open(file.source, "rb") as content:
-                digest = hashlib.file_digest(content, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+                digest = hashlib.file_digest(content, xxhash.xxh3_128).hexdigest()
             self._digests[file] = digest + ("*" if os.access(file.source, os.X_OK) else "")
         return self._digests[file]
 
@@ -77,6 +77,12 @@ class Environment:
                 f"conda's packages were compiled for this machine, and the host is {dependencies.platform_of(facts)}",
                 "name the packages with --with",
             )
+        for name, site in self.sites.items():
+            if name != self._own_site and os.path.isdir(f"{site}/../../../conda-meta"):
+                raise RefusedError(
+                    f"it also takes packages from {site}, and conda's need the rest of their environment",
+                    "use that conda environment itself, or make this one without --system-site-packages",
+                )
         unfit = self._unfit(facts)
         if not unfit:
             return self._files

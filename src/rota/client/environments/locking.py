@@ -17,7 +17,6 @@ import tomli_w
 
 from rota.errors import RefusedError, UsageError
 from rota.host.environments import building
-from rota.model.jobs.task_spec import LOCK_FILE
 from rota.model.units import format_size
 
 _MAX_FILE_BYTES = 1 << 30
@@ -170,7 +169,7 @@ def _with_files(locked: dict[str, Any], directory: Path, uv: _Uv) -> dict[str, b
                 }
     except (AttributeError, KeyError, TypeError):
         raise UsageError("the lock file's packages are not as PEP 751 has them", "write it again") from None
-    return files | {LOCK_FILE: tomli_w.dumps(locked).encode()}
+    return files | {building.LOCK_FILE: tomli_w.dumps(locked).encode()}
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

@@ -14,8 +14,9 @@ from pathlib import Path
 from rota.errors import RefusedError
 from rota.host.environments import store
 from rota.model.jobs.environment import SLOT_MARKER
-from rota.model.jobs.task_spec import LOCK_FILE, Packages
+from rota.model.jobs.task_spec import Packages
 
+LOCK_FILE = "pylock.toml"
 _TIMEOUT_S = 3_600
 _VERSION = re.compile(r"[0-9<>=!~][0-9a-z<>=!~.,* ]{0,100}")
 _PASSED_ON = re.compile(r"UV_\w+|(?i:(https?|all|no)_proxy)|SSL_(CERT_FILE|CERT_DIR|CLIENT_CERT)|NETRC")

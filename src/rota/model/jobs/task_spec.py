@@ -19,7 +19,6 @@ from rota.model.jobs.tasks import DependsOn, Value
 INPUT_BYTES = 16  # about what it takes to name an input
 ARRAY_AXIS = "array"  # what --array becomes beside --grid or --params
 MOST_SHOWN_ARGUMENTS = 50
-LOCK_FILE = "pylock.toml"
 
 _Scalar = bool | int | float | str | None
 Arguments = tuple[_Scalar, ...] | dict[str, _Scalar]  # of one call, in short: by position or by name
@@ -111,7 +110,7 @@ class Packages(Struct, frozen=True):
 
     python: str  # major.minor, or a specifier like >=3.11
     requirements: tuple[str, ...]
-    locked: tuple[SentFile, ...] = ()  # a LOCK_FILE, and the wheels that it names by a path
+    locked: tuple[SentFile, ...] = ()  # a pylock.toml, and the wheels that it names by a path
     sources: tuple[str, ...] = ()  # the files and projects that those were made from
 
     @property
