@@ -72,7 +72,7 @@ def test_a_project_with_ignored_data_runs_on_bare_hosts_with_one_command_and_one
 def test_every_way_to_start_the_project_gives_what_it_gives_here(user, venv, lab, monkeypatch):
     expected = here(user, "fit")
     user.script("set -e\nfit\npython -m train\n$VIRTUAL_ENV/bin/python train.py", "all.sh")
-    assert run(user, "h1", "--", "sh", "all.sh").stdout == 3 * expected
+    assert run(user, "h1", "all.sh").stdout == 3 * expected
     assert run(user, "h1", "train.py").stdout == expected
     libraries = [str(Path(rota.__file__).parents[1]), sysconfig.get_path("purelib")]
     code = f"""

@@ -110,6 +110,7 @@ def test_a_host_that_sees_no_locks_removes_nothing_that_another_uses_or_builds(r
     assert set(root.glob("*/")) == {busy}
 
 
+@pytest.mark.slow
 def test_hosts_that_differ_keep_their_environments_apart_in_one_home(root, env, monkeypatch):
     first = build(root, VERSION, ["tiny"], env)
     with monkeypatch.context() as other_host:

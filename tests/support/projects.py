@@ -14,6 +14,7 @@ import pathlib, zipfile
 def _wheel(directory, files):
     info = "fitlib-1.0.dist-info"
     files[f"{info}/METADATA"] = "Metadata-Version: 2.1\\nName: fitlib\\nVersion: 1.0\\nRequires-Dist: xxhash\\n"
+    files[f"{info}/METADATA"] += "Provides-Extra: more\\nRequires-Dist: extra; extra == 'more'\\n"
     files[f"{info}/WHEEL"] = "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\nTag: py3-none-any\\n"
     files[f"{info}/entry_points.txt"] = "[console_scripts]\\nfit = fitlib:main\\n"
     files[f"{info}/RECORD"] = ""
@@ -43,6 +44,7 @@ name = "fitlib"
 version = "1.0"
 requires-python = ">=3.11"
 dependencies = ["xxhash"]
+optional-dependencies = { more = ["extra"] }
 """,
     "src/fitlib/_version.py": "VERSION = '1.0'\n",
     "src/fitlib/__init__.py": """\

@@ -78,6 +78,7 @@ def test_a_lock_file_gives_its_versions_though_there_are_newer(cluster, wheels, 
 def test_a_project_is_installed_as_it_was_at_each_submit(cluster, wheels):
     projects.write_project(cluster.cwd)
     assert cluster.rota("run", "--with", ".", "--", "fit").stdout.startswith("1.0 ")
+    assert cluster.rota("run", "--with", ".[more]", "--", *PRINT_VERSION).stdout == "2.0\n"
     (cluster.cwd / "src/fitlib/_version.py").write_text("VERSION = 'edited'")
     with cluster.executor(packages=["pyproject.toml", "extra"]) as executor:
         code = "__import__('fitlib').VERSION, __import__('extra').VERSION"

@@ -1,4 +1,4 @@
 """A job's Python packages, on the submitter's side: the files of `--with`, and the environment for `--hosts`.
 
-Only a job that has one of those options imports this.
+Only a job that names packages or hosts imports this.
 """

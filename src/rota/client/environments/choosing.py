@@ -45,9 +45,10 @@ def environment_for(draft: "Draft") -> str:
     if isinstance(program, Python):
         return "" if sys.prefix in _SYSTEM_PREFIXES else sys.prefix
     texts = [*program.argv, *(text for row in draft.submission.rows[:_MOST_ROWS] for text in row)]
-    if script := program.script:
-        body = "" if script.is_python else draft.script_text[:_READ_BYTES].decode(errors="replace")
-        texts = [*script.interpreter, *([] if script.is_python else [body, *texts])]
+    if program.script and program.script.is_python:
+        texts = list(program.script.interpreter)
+    elif program.script:
+        texts.insert(0, draft.script_text[:_READ_BYTES].decode(errors="replace"))
     pythons = _Search(spec.cwd, env).pythons_in(texts)
     return next(filter(None, (_prefix_of(python, spec.cwd) for python in pythons)), "")
 

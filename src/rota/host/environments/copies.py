@@ -64,6 +64,7 @@ def look(root: Path, original: Original) -> Seen:
 
 
 def begin(root: Path, copy: Copy) -> Begun:
+    store.sweep(root, store.UNUSED_S)  # an agent for short jobs may never get to it
     earlier = _earlier_files(root)
     path = store.new(root, copy.name)
     (path / _RECORD).write_bytes(msgspec.json.encode(copy))
