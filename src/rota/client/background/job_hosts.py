@@ -108,6 +108,10 @@ def log_in(ssh_hosts: SshHosts, request: Resources, *, with_uv: bool) -> Iterato
             min_cpus=request.cpus,
             with_uv=with_uv,
         )
+        if installed and ssh_hosts.environment:
+            from rota.client.environments import bringing
+
+            choices, installed = bringing.bring(logins, ssh_hosts.environment, choices, installed)
         for choice in choices:
             if not choice.used:
                 _tell_row(choices, choice.target, "passed over", choice.why)

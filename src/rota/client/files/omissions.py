@@ -24,6 +24,14 @@ class Omissions:
         self.unfit: dict[str, str] = {}  # with the reason
         self.unmentioned: list[str] = []  # nobody needs telling
 
+    def hush_environment(self, directory: str) -> None:
+        """Tasks get that Python environment in another way, and with it what installing has recorded."""
+        for path in [
+            path for path in self.ignored if path.rstrip("/") == directory or path.endswith(".egg-info/")
+        ]:
+            self.ignored.remove(path)
+            self.unmentioned.append(path)
+
     def entries(self, top: str, found: Container[str]) -> list[Entry]:
         """For those that are missing from a directory which the snapshot has."""
         entries = {}

@@ -15,6 +15,7 @@ RESULT = "ROTA_RESULT"  # the file in which a command reports
 DEADLINE = "ROTA_DEADLINE"
 MACHINE_ENDS_AT = "ROTA_MACHINE_ENDS_AT"  # a batch job's script tells its agent, as a Unix time
 SLURM_TOKEN = "SLURM_JWT"  # whoever has it can act as the user on that Slurm
+BROUGHT = "ROTA_BROUGHT"  # of an agent on a job's SSH host: where the submitter's Python environment is there
 NODES_DIRECTORY = "ROTA_NODES_DIRECTORY"  # set in a task with --nodes: its hosts, its key and its stand-ins
 FOR_NODES = "ROTA_FOR_NODES"  # names the variables that rota has set for that
 BEFORE_SETUP = "ROTA_BEFORE_SETUP"  # for the agent on a pool's machine: the state of its shell, packed
