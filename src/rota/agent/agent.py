@@ -135,11 +135,9 @@ class Agent:
     def sweep_caches(self) -> None:
         self._sweep_blobs()
         if self._workspace.environments.exists():
-            from rota.runner import environments
+            from rota.host.environments import store
 
-            self._spawn(
-                asyncio.to_thread(environments.sweep, self._workspace.environments, environments.UNUSED_S)
-            )
+            self._spawn(asyncio.to_thread(store.sweep, self._workspace.environments, store.UNUSED_S))
 
     async def leave(self, *, close: bool = False, kill: bool = False) -> None:
         """Runners stay for the next agent, unless they are closed (once idle) or killed."""

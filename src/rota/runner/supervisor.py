@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
+from rota.host.environments import building, store
 from rota.model.jobs.environment import SLOT_MARKER
 from rota.runner import environments
 from rota.runner.limits import privileges
@@ -120,7 +121,7 @@ def _build(opened: Open, config: SlotConfig) -> None:
     for cgroup_file in Cgroups(config.cgroups).open_for_joining():
         os.write(cgroup_file, b"0")
         os.close(cgroup_file)
-    uv = environments.locate_uv()
+    uv = building.locate_uv()
     privileges.drop(account.uid, account.gid, account.groups)
     os.umask(0o077)
     root = Path(account.environments)
@@ -133,4 +134,4 @@ def _build(opened: Open, config: SlotConfig) -> None:
         time.sleep(_LOOK_AGAIN_S)  # the agent is fetching them
     link = Directory(Path(config.spool)).environment
     environments.provide(root, opened.spec, config.env[SLOT_MARKER], link, config.blobs)
-    environments.sweep(root, environments.UNUSED_S)
+    store.sweep(root, store.UNUSED_S)

@@ -51,16 +51,16 @@ class TaskEnvironment:
         """The job's own environment. It has been built, or has failed to be, before any task comes."""
         if not self.opened.spec.packages and not self._brought:
             return None
-        from rota.runner import environments
+        from rota.host.environments import store
 
         if self._brought:
-            environments.hold(Path(self._brought.here))
+            store.hold(Path(self._brought.here))
             return Path(self._brought.here)
         link = self.spool.environment
         try:
             if not link.is_symlink():
                 raise CannotStartError(link.read_text())
-            environments.hold(link)
+            store.hold(link)
             return link.readlink()
         except OSError:
             raise CannotStartError("the build of its packages was killed; it may need more memory") from None
