@@ -68,7 +68,7 @@ class Lab(BatchLab):
         self.refused = {"partition": "nowhere"}, "Invalid partition name specified"
         home = self.box.home("root")
         self._settings = home / "slurm.conf"
-        nodes = (_NODE.format(name=name, port=6818 + index) for index, name in enumerate(self._nodes))
+        nodes = (_NODE.format(name=name, port=6820 + index) for index, name in enumerate(self._nodes))
         text = _SETTINGS.format(home=home, nodes="\n".join(nodes), lines="\n".join(self._lines))
         self._settings.write_text(text)
         (home / "gres.conf").write_text(
@@ -122,6 +122,23 @@ class Site(Lab):
         """These fields of each of tester's jobs."""
         listing = self.box.shell(f"sacct --allocations -nP --format={','.join(fields)}", "tester")
         return [tuple(line.split("|")) for line in listing.splitlines()]
+
+    def federate(self):
+        """Adds the cluster far, with one node, to a federation with this one."""
+        self.sacctmgr(
+            "add cluster far",
+            "add account physics cluster=far",
+            "add user tester account=physics cluster=far",
+        )
+        self.box.shell(
+            """mkdir -m 755 far far/{state,spool,spool/cluster}; cp {gres,cgroup}.conf far
+            sed "s/=lab$/=far/; s|=$HOME/|&far/|; s|/run/slurm|&-far-|; s/Port=6820/Port=7820/" slurm.conf > far/slurm.conf
+            echo SlurmctldPort=7817 >> far/slurm.conf; export SLURM_CONF=$HOME/far/slurm.conf
+            slurmctld; slurmd -N cluster"""
+        )
+        until(lambda: "idle" in self.box.shell("sinfo -M far -h -p main -o %T", check=False))
+        self.sacctmgr("add federation both clusters=lab,far")
+        until(lambda: "Synced:Yes" in self.box.shell("scontrol show federation"))
 
     def _start_controller(self):
         home = self.box.home("root")

@@ -105,6 +105,18 @@ def test_a_partition_that_is_not_for_this_job_is_not_waited_for(pool, settings, 
     assert re.search(words, said, re.IGNORECASE)
 
 
+def test_a_job_that_another_cluster_of_a_federation_runs_is_seen_to_run_and_to_end(version):
+    with version.Site() as site, site.driving(slurm) as pool:
+        site.federate()
+        site.box.shell("scontrol update PartitionName=main State=DOWN")
+        machine = pool("echo $SLURM_CLUSTER_NAME; exec sleep 600", lifetime_s=600).launch()
+        seen = machine.running()
+        until(lambda: "REVOKED" in site.box.shell("squeue --all --format=%T"))
+        assert machine.call("list") == [seen] and seen.ends_at
+        machine.call("terminate", seen)
+        assert machine.last_words().startswith("far")
+
+
 def test_a_full_pool_says_so_and_replaces_a_machine_that_ends(login, site):
     login.put_pool("lab", site.settings | {"max_machines": 9, "account": "lab42", "options": "--qos=two"})
     code = f"echo $ROTA_NODE >> {login.cwd}/ran; {gate(login.cwd / 'gate')}"
