@@ -132,7 +132,8 @@ class Site(Lab):
         )
         self.box.shell(
             """mkdir -m 755 far far/{state,spool,spool/cluster}; cp {gres,cgroup}.conf far
-            sed "s/=lab$/=far/; s|=$HOME/|&far/|; s|/run/slurm|&-far-|; s/Port=6820/Port=7820/" slurm.conf > far/slurm.conf
+            sed "s/=lab$/=far/; s|=$HOME/|&far/|; s|/run/slurm|&-far-|; s/Port=6820/Port=7820/" \\
+                slurm.conf > far/slurm.conf
             echo SlurmctldPort=7817 >> far/slurm.conf; export SLURM_CONF=$HOME/far/slurm.conf
             slurmctld; slurmd -N cluster"""
         )

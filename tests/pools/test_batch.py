@@ -100,6 +100,21 @@ def test_an_engine_that_does_not_answer_is_neither_empty_nor_a_refusal(engine, p
     assert (second.directory / second.name / "token").exists()
 
 
+@pytest.fixture
+def launch_through(tmp_path, monkeypatch):
+    """With this shell code as a site's wrapper around sbatch, or with no sbatch."""
+
+    def launch(wrapper):
+        if wrapper:
+            (tmp_path / "sbatch").write_text(f"#!/bin/sh\n{wrapper}\n")
+            (tmp_path / "sbatch").chmod(0o755)
+        monkeypatch.setenv("PATH", str(tmp_path))
+        kind = slurm.Kind(Place(PoolSpec("pool", "slurm"), "m-", tmp_path, ("rota",)), slurm.Options())
+        return kind.launch(Order("m-1", "secret", ()))
+
+    return launch
+
+
 @pytest.mark.parametrize(
     ("wrapper", "error"),
     [
@@ -110,12 +125,15 @@ def test_an_engine_that_does_not_answer_is_neither_empty_nor_a_refusal(engine, p
         (None, RefusedError),
     ],
 )
-def test_the_token_stays_only_if_there_may_be_a_job(tmp_path, monkeypatch, wrapper, error):
-    if wrapper:
-        (tmp_path / "sbatch").write_text(f"#!/bin/sh\n{wrapper}\n")
-        (tmp_path / "sbatch").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    kind = slurm.Kind(Place(PoolSpec("pool", "slurm"), "m-", tmp_path, ("rota",)), slurm.Options())
+def test_the_token_stays_only_if_there_may_be_a_job(tmp_path, launch_through, wrapper, error):
     with pytest.raises(error):
-        kind.launch(Order("m-1", "secret", ()))
+        launch_through(wrapper)
     assert (tmp_path / "m-1/token").exists() == (error is UnreachableError)
+
+
+@pytest.mark.parametrize(
+    ("said", "job"),
+    [("Welcome\n12;far", "12"), ("3.5 units\nSubmitted batch job 12", None), ("3\n12", None)],
+)
+def test_an_id_is_taken_only_if_it_is_sure(launch_through, said, job):
+    assert launch_through(f"echo '{said}'") == job

@@ -89,7 +89,7 @@ def _row(pool: PoolView) -> tuple[object, ...]:
         stages[Stage.DRAINING] + stages[Stage.STOPPING],
         None if spec.is_standing else spec.max_machines,
         spent,
-        "" if pool.state in ("ready", "full") else pool.message,
+        "" if pool.state == "ready" else pool.message,
     )
 
 

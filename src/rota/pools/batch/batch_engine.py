@@ -27,6 +27,7 @@ from rota.pools.contract import Order, Place, PoolFullError
 TOKEN, LOG = "token", "log"
 PREFIX = "rota-"  # of every pool's names
 _LAST_BYTES = 2000
+_JOB_ID = re.compile(r"^(\d+)(?:;\S+|\.0 - \1\.0)?$", re.MULTILINE)  # as each engine prints it for programs
 # These describe the server's host, or a job around the server, and would be wrong on a machine.
 _OF_THIS_HOST = ("ROTA_", "TMPDIR", "XDG_RUNTIME_DIR", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
@@ -122,7 +123,7 @@ class BatchEngine(ABC):
             raise RefusedError(f"cannot write in {self._directory}: {error.strerror}") from None
         done = self._run(argv, text)
         if not done.returncode:
-            ids = re.findall(r"^(\d+)(?:$|[;.])", done.stdout, re.MULTILINE)
+            ids = _JOB_ID.findall(done.stdout)
             return ids[0] if len(ids) == 1 else None  # a site's wrapper may print anything
         said = done.stderr + done.stdout
         numbered = done.stdout[:1].isdigit()  # it printed a job's id before it failed

@@ -149,13 +149,13 @@ class PoolDriver:
         return news_at is not None and time.monotonic() < news_at + time_scale.pause(_SETTLING_S)
 
     def _stopping_jobs(self) -> list[Sighting]:
-        """Those of a batch system, whether or not they have been listed yet."""
+        """Those of a batch system, listed yet or not. An outdated one's id may be that of another cluster."""
         if not isinstance(self._engine, BatchEngine):
             return []
         return [
             Sighting(f"{self._prefix}{machine.listed_as}", machine.engine_id, Phase.RUNNING)
             for machine in self._pool.machines.values()
-            if machine.stage is Stage.STOPPING and machine.engine_id
+            if machine.stage is Stage.STOPPING and machine.engine_id and not machine.outdated
         ]
 
     async def _observe(self) -> list[Sighting]:
