@@ -62,6 +62,16 @@ def test_it_asks_again_as_soon_as_an_agent_leaves(site, noticed_after_s):
     assert len(site.launched) == asked
 
 
+def test_machines_that_it_gives_back_are_replaced_with_no_ask_in_vain(site):
+    site.pool(lifetime_s=20)
+    site.submit(40, time_s=12)
+    site.tick(12)
+    for slot in list(site.cluster.slots.values()):
+        site.end(slot, count=9_999)
+    site.tick(10)
+    assert site.stages() == ["up"] * 2 and len(site.launched) == 3 + 2
+
+
 def test_the_end_of_another_pools_machine_makes_room_too(site):
     site.pool("first", min_machines=2, on_request=True)
     site.tick(3)

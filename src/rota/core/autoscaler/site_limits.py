@@ -46,7 +46,7 @@ def may_start(cluster: Cluster, pool: LivePool, wall: float) -> float:
 
 def forget_if_content(cluster: Cluster, pool: LivePool, wall: float) -> None:
     """After a pass in which it could have asked again, and wanted no machine."""
-    if pool.full and may_start(cluster, pool, wall):
+    if pool.full and wall >= pool.full.at + _AGAIN_S and may_start(cluster, pool, wall):
         pool.full = None
 
 
