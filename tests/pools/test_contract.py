@@ -10,7 +10,7 @@ import pytest
 from engines.login_node import LoginCluster
 from support.clusters import gate, lines, until
 
-KINDS = ["command", "slurm", "gridengine", "htcondor", "kubernetes", "ray"]
+KINDS = ["command", "slurm", "newer_slurm", "gridengine", "htcondor", "kubernetes", "ray"]
 PROGRAM = """
 import os, sys, rota
 
