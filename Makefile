@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-slow test-all test-vm lint simulate soak bench bench-clouds bench-dashboard bench-deleting bench-dispy bench-failover bench-remote bench-scale bench-slurm bench-terminal
+.PHONY: demo test test-slow test-all test-openstack test-vm lint simulate soak bench bench-clouds bench-dashboard bench-deleting bench-dispy bench-failover bench-remote bench-scale bench-slurm bench-terminal
 
 # On a cluster of its own, so that it leaves nothing running and no jobs in yours.
 demo: $(VENV)/.rota
@@ -36,6 +36,14 @@ test-vm: $(VENV)/.test $(VENV)/vm/disk
 
 $(VENV)/vm/disk: tests/vm/disk.py constraints.txt | $(VENV)/.test
 	$(BIN)/python tests/vm/disk.py $(@D)
+
+# As root, with debootstrap, and STANDALONE_PYTHON as in .ci/run. Without OPENSTACK these tests use a stand-in.
+test-openstack: $(VENV)/.test $(VENV)/.openstack | $(VENV)/openstack
+	OPENSTACK=$(abspath $(VENV)/openstack) REQUIRE_ENGINES=1 $(BIN)/python -m pytest --verbose -k openstack \
+		tests/pools/test_openstack.py tests/pools/test_contract.py
+
+$(VENV)/openstack:
+	.ci/install-openstack $@
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -88,6 +96,6 @@ $(VENV)/.rota: pyproject.toml constraints.txt
 	$(BIN)/python -c 'import compileall; compileall.compile_dir("src", quiet=1)'
 	@touch $@
 
-$(addprefix $(VENV)/.,test test-web postgresql lint bench bench-dispy): $(VENV)/.%: $(VENV)/.rota
+$(addprefix $(VENV)/.,test test-web openstack postgresql lint bench bench-dispy): $(VENV)/.%: $(VENV)/.rota
 	$(INSTALL) --editable '.[$*]'
 	@touch $@

@@ -7,10 +7,12 @@ import sys
 
 import pytest
 
+from rota.model.cluster.pools import CLOUD_KINDS
+
 from engines.login_node import LoginCluster
 from support.clusters import gate, lines, until
 
-KINDS = ["command", "slurm", "gridengine", "htcondor", "kubernetes", "ray"]
+KINDS = ["command", "slurm", "gridengine", "htcondor", "kubernetes", "ray", "openstack"]
 PROGRAM = """
 import os, sys, rota
 
@@ -113,7 +115,7 @@ def test_a_refusal_is_the_jobs_reason_and_the_test_names_its_step(login, lab):
     until(lambda: said in (login.json("show", job)["message"] or ""), 100)
     login.rota("cancel", job)
     until(lambda: not login.json("pools")[0]["machines"], 100)
-    login.add_pool(**settings, queue_timeout="5s")
+    login.add_pool(**settings, **{} if lab.settings["kind"] in CLOUD_KINDS else {"queue_timeout": "5s"})
     *_, last = json.loads(login.rota("pools", "test", "lab", "--json", status=1).stdout)
     assert last["name"] in ("launch", "start", "join") and said in last["message"]
 
@@ -142,4 +144,5 @@ def test_it_runs_with_no_set_up_and_nothing_on_the_login_node(login, lab):
     state, node = login.python(code).stdout.split()
     assert state == "succeeded" and node.startswith(lab.settings["kind"])
     [pool] = login.json("pools")
-    assert pool["spec"]["on_request"] and pool["spec"]["lifetime_s"] == 5 * 60
+    lifetime_s = None if lab.settings["kind"] in CLOUD_KINDS else 5 * 60  # which has no queue to get through
+    assert pool["spec"]["on_request"] and pool["spec"]["lifetime_s"] == lifetime_s

@@ -11,7 +11,7 @@ import msgspec
 from rota.errors import UsageError
 from rota.model import toml_sections
 from rota.model.cluster.nodes import parse_label
-from rota.model.cluster.pools import KINDS, PoolSpec, check_pool_name
+from rota.model.cluster.pools import CLOUD_KINDS, KINDS, PoolSpec, check_pool_name
 from rota.model.input_limits import MAX_CPUS, MAX_GPUS, MAX_MACHINES, MAX_PRIORITY
 from rota.model.jobs.job import Resources
 from rota.model.jobs.submissions import check_request
@@ -29,6 +29,7 @@ _MODULES = {
     "gridengine": "batch.gridengine",
     "htcondor": "batch.htcondor",
     "kubernetes": "kubernetes.pods",
+    "openstack": "openstack.servers",
     "ray": "ray.actors",
     "slurm": "batch.slurm",
     "ssh": "ssh",
@@ -63,10 +64,10 @@ _COMMON: dict[str, toml_sections.Parser] = {
     **dict.fromkeys(("everyone", "on_request"), partial(convert, bool)),
 }
 _NOT_OF_A_CLOUD = ("cpus", "mem", "gpus", "gpu_mem", "queue_timeout", "everyone")
+_OF_A_CLOUD = {key: _COMMON[key] for key in _COMMON if key not in _NOT_OF_A_CLOUD}
 _COMMON_BY_KIND = {
     "ssh": {key: _COMMON[key] for key in _OF_STANDING},
-    "ec2": {key: _COMMON[key] for key in _COMMON if key not in _NOT_OF_A_CLOUD}
-    | {"shared": _COMMON["everyone"]},
+    **dict.fromkeys(CLOUD_KINDS, _OF_A_CLOUD | {"shared": _COMMON["everyone"]}),
 }
 _OF_A_CREDENTIAL: dict[str, toml_sections.Parser] = {
     "credential": partial(convert, str),
@@ -93,7 +94,8 @@ def parse(name: str, table: Mapping[str, Any]) -> PoolSpec:
     if kind in ("slurm", "gridengine") and isinstance(table.get("options"), str):
         table = {**table, "options": programs.words(table["options"])}
     fields = msgspec.structs.fields(module_of(kind).Options)
-    common, of_cloud = _COMMON_BY_KIND.get(kind, _COMMON), cloud_settings.PARSERS if kind == "ec2" else {}
+    common = _COMMON_BY_KIND.get(kind, _COMMON)
+    of_cloud = cloud_settings.PARSERS if kind in CLOUD_KINDS else {}
     own: dict[str, toml_sections.Parser] = {f.encode_name: partial(convert, f.type) for f in fields}
     values = toml_sections.parse(table, own | common | of_cloud | _OF_A_CREDENTIAL, where)
     for field in fields:

@@ -46,6 +46,17 @@ def unavailable():
     return boxes.unavailable("curl", "setsid")
 
 
+def offer_python(box):
+    """A value for ROTA_OFFLINE there, with the Python that a server sends to its machines."""
+    offline = ssh_servers.offline_folder(box.directory / "offline")
+    [link] = Path(offline).iterdir()
+    # Its prefix may be below a directory that the box has covered, or that only root can enter.
+    if box.shell(f"test -x {link}/bin/python3 || echo closed", "tester"):
+        link.unlink()
+        shutil.copytree(ssh_servers.STANDALONE_PYTHON, link, symlinks=True)
+    return offline
+
+
 class Lab:
     """`hook` is bash that each machine runs as root before its user data, with the box's files under $BOX.
 
@@ -65,9 +76,7 @@ class Lab:
             self._own.mkdir(mode=0o700)
             self.shared.mkdir()
             self.shared.chmod(0o1777)
-            offline = ssh_servers.offline_folder(self.box.directory / "offline")
-            self.box.variables |= _VARIABLES | {"ROTA_OFFLINE": offline}
-            self._open_python(offline)
+            self.box.variables |= _VARIABLES | {"ROTA_OFFLINE": offer_python(self.box)}
             self.prefix = self.box.enter()
             self.python = stack.enter_context(LabPython.start(self.prefix))
             self._start(stack)
@@ -161,13 +170,6 @@ class Lab:
         self._call("add_fault", key := next(_numbers), fault)
         (ending := contextlib.ExitStack()).callback(self._call, "remove_faults", [key])
         return ending
-
-    def _open_python(self, offline):
-        """Its prefix may be below a directory that the box has covered, or that only root can enter."""
-        [link] = Path(offline).iterdir()
-        if self.box.shell(f"test -x {link}/bin/python3 || echo closed", "tester"):
-            link.unlink()
-            shutil.copytree(ssh_servers.STANDALONE_PYTHON, link, symlinks=True)
 
     def _start(self, stack):
         for name in ("cloud.py", "machine.py"):  # the box may not see this directory

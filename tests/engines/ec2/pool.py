@@ -1,10 +1,10 @@
-"""The kind `ec2` without a server: it runs in the clouds' box, and is called from a test."""
+"""A kind of cloud without a server: it runs in the clouds' box, and is called from a test."""
 
 import uuid
 
 import pytest
 
-from rota.errors import RotaError, from_code
+from rota.errors import RotaError
 from rota.host.home import Home
 from rota.model.cluster.clouds import InstanceType, Shape
 from rota.pools import kinds
@@ -25,14 +25,15 @@ class Pool:
         self.prefix = f"rota-{uuid.uuid4().hex[:10]}-"
         self.certificate = new_certificate(lab)
         self._lab = lab
-        self._place = Place(kinds.parse("cloud", lab.settings | settings), self.prefix, lab.directory, ())
+        settings = {key: value for key, value in (lab.settings | settings).items() if value is not None}
+        self._place = Place(kinds.parse("cloud", settings), self.prefix, lab.directory, ())
         self._before = before
 
     def call(self, method, *arguments):
         result, error = self._lab.python.call(_call, self._place, self._before, method, arguments)
         if error:
-            code, message, against = error
-            raise LaunchRefusedError(message, against) if against else from_code(code, message, None)
+            kind, message, against = error
+            raise kind(message, against)
         return result
 
     def launch(self, number=1, secret="sesame", endpoints=("127.0.0.1:1",), type=LARGE, image=IMAGE, **shape):
@@ -54,7 +55,7 @@ def _call(place, before, method, arguments):
     try:
         return getattr(_kinds[place.prefix], method)(*arguments), None
     except RotaError as error:
-        return None, (error.code, str(error), getattr(error, "blame", None))
+        return None, (type(error), str(error), getattr(error, "blame", None))
 
 
 def new_certificate(lab):

@@ -10,7 +10,7 @@ from typing import Any
 from rota.client.transport.connection import Connection
 from rota.errors import NotFoundError, RefusedError, UsageError
 from rota.model.cluster.clouds import Ban
-from rota.model.cluster.pools import KINDS, KINDS_WITH_ALLOCATIONS, PoolSpec, check_pool_name
+from rota.model.cluster.pools import CLOUD_KINDS, KINDS, KINDS_WITH_ALLOCATIONS, PoolSpec, check_pool_name
 from rota.model.jobs.job import JobPolicy
 from rota.model.options.kinds import On
 from rota.model.views import PoolView
@@ -124,7 +124,7 @@ def pool_for(connection: Connection, settings: dict[str, Any], policy: JobPolicy
             "only a slurm pool starts machines together, for --nodes",
         )
     settings = {
-        **(_ON_REQUEST if kind.lower() == "ec2" else _shaped_for(policy)),
+        **(_ON_REQUEST if kind.lower() in CLOUD_KINDS else _shaped_for(policy)),
         **settings,
         "kind": kind.lower(),
     }

@@ -194,4 +194,5 @@ def check_cloud_options(cloud_options: CloudOptions) -> None:
 
 def check_word(what: str, text: str) -> None:
     if not re.fullmatch(r"\w[\w.:/+-]{0,199}", text, re.ASCII):
-        raise UsageError(f"{text[:100]!r} cannot name a cloud's {what}")
+        hint = "give its id, if its name has spaces" if " " in text else None
+        raise UsageError(f"{text[:100]!r} cannot name a cloud's {what}", hint)

@@ -12,7 +12,8 @@ from rota.model.cluster.nodes import NodeInfo
 from rota.model.jobs.job import DEFAULT_QUEUE
 from rota.model.jobs.task_credentials import Source
 
-KINDS = ("slurm", "gridengine", "htcondor", "kubernetes", "ray", "ec2", "command", "ssh")
+CLOUD_KINDS = ("ec2", "openstack")
+KINDS = ("slurm", "gridengine", "htcondor", "kubernetes", "ray", *CLOUD_KINDS, "command", "ssh")
 KINDS_WITH_ALLOCATIONS = ("slurm",)
 _BEFORE_EXPIRY_S = 2  # since the autoscaler looks once a second
 
@@ -57,6 +58,10 @@ class PoolSpec(Struct, frozen=True, rename={"credential": "proxy"}):
     def is_standing(self) -> bool:
         """SSH hosts cost nothing while idle, so they are all kept, and not scaled."""
         return self.kind == "ssh"
+
+    @property
+    def has_spot_machines(self) -> bool:
+        return self.kind == "ec2"
 
     @property
     def starts_allocations(self) -> bool:

@@ -71,7 +71,10 @@ def daemon_name(machine: str) -> str:
 
 def aliases(spec: PoolSpec) -> tuple[str, str]:
     """What a job may call this cloud, in lower case: its pool's name, and its endpoint's host."""
-    url = spec.options.get("endpoint_url") or f"//ec2.{spec.options.get('region')}.amazonaws.com"
+    if spec.kind == "openstack":
+        url = spec.options.get("auth", {}).get("auth_url", "")
+    else:
+        url = spec.options.get("endpoint_url") or f"//ec2.{spec.options.get('region')}.amazonaws.com"
     return spec.name.lower(), urlsplit(url).hostname or spec.name.lower()
 
 

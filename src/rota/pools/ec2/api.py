@@ -1,18 +1,21 @@
 """Calls to a cloud with EC2's API through boto3: bounded in time, and with errors that say what is sure."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
 from rota.errors import RefusedError, UnreachableError
-from rota.pools.contract import TIMEOUT_S
-from rota.pools.threads import on_own_thread
+from rota.pools.cloud import calls
 
 Json = dict[str, Any]
 _ATTEMPTS, _CONNECT_S, _READ_S = 3, 4, 14  # with the SDK's pauses, just within TIMEOUT_S
 _AMAZON = (".amazonaws.com", ".amazonaws.com.cn", ".api.aws")
 _THROTTLED = ("RequestLimitExceeded", "Throttling", "ThrottlingException", "RequestThrottled")
+# These may come with the status 400. RequestExpired is EC2's answer to session keys that have expired.
+OF_THE_KEYS = (
+    *("RequestExpired", "ExpiredToken", "ExpiredTokenException", "AuthFailure", "InvalidClientTokenId"),
+    *("SignatureDoesNotMatch", "IncompleteSignature", "MissingAuthenticationToken"),
+)
 _IN_DOUBT = "rota.in_doubt"
 
 
@@ -39,11 +42,7 @@ class Api:
 
     def call(self, operation: str, **parameters: Any) -> Json:
         """A RefusedError means that nothing was done, and an UnreachableError leaves that open."""
-        try:
-            # The SDK's timeouts cover neither a resolver, nor a helper for credentials, nor a trickling reply.
-            return on_own_thread(lambda: self._call(operation, parameters)).result(TIMEOUT_S)
-        except TimeoutError:
-            raise UnreachableError(f"the cloud did not answer in {TIMEOUT_S} s") from None
+        return calls.bounded(lambda: self._call(operation, parameters))
 
     def pages(self, operation: str, key: str, **parameters: Any) -> list[Json]:
         found: list[Json] = []
@@ -63,8 +62,8 @@ class Api:
         try:
             reply: Json = getattr(client, operation)(**parameters)
         except exceptions.ClientError as error:
-            if error.response.get("ResponseMetadata", {}).get("HTTPStatusCode") in (401, 403):
-                self._client = None  # the keys may have been replaced by the next call
+            if _is_about_keys(error.response):
+                self._client = None  # they may have been replaced by the next call
             raise _failure(error.response) from None
         except (
             exceptions.ConnectionError,
@@ -88,9 +87,7 @@ class Api:
             from botocore.exceptions import BotoCoreError
         except ImportError:
             raise RefusedError("boto3 is not installed on the server", "pip install 'rota[ec2]'") from None
-        bundle = self.ca_bundle and os.path.expanduser(self.ca_bundle)
-        if bundle and not os.path.exists(bundle):
-            raise RefusedError(f"the pool's ca_bundle, {bundle}, does not exist")
+        bundle = calls.existing_file("ca_bundle", self.ca_bundle)
         retries = {"mode": "standard", "total_max_attempts": _ATTEMPTS}
         try:
             session = boto3.Session(*self.keys, region_name=self.region, profile_name=self.profile)
@@ -127,6 +124,11 @@ def _note_doubt(context: Json, parsed_response: Json | None, exception: Exceptio
         context[_IN_DOUBT] = True
 
 
+def _is_about_keys(reply: Json) -> bool:
+    status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    return status in (401, 403) or reply.get("Error", {}).get("Code") in OF_THE_KEYS
+
+
 def _has_broken(reply: Json) -> bool:
     """EC2 also gives a status of 5xx when it lacks capacity or throttles, and then it has done nothing."""
     code = reply.get("Error", {}).get("Code") or ""
@@ -136,9 +138,7 @@ def _has_broken(reply: Json) -> bool:
 
 def _failure(reply: Json) -> AnsweredError | UnreachableError:
     error = reply.get("Error", {})
-    answer = AnsweredError(
-        error.get("Code") or "Unknown", " ".join((error.get("Message") or "").split())[:600]
-    )
+    answer = AnsweredError(error.get("Code") or "Unknown", calls.one_line(error.get("Message")))
     if reply.get(_IN_DOUBT) or _has_broken(reply) or answer.cloud_code in _THROTTLED:
         return UnreachableError(answer.message)
     return answer

@@ -5,55 +5,40 @@ again. Where a cloud ignores the token, instances that share a name are one mach
 """
 
 import math
-import os
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated
 from urllib.parse import urlsplit
-
-from msgspec import Meta, Struct
 
 from rota.errors import RefusedError, RotaError, UnreachableError
 from rota.model.cluster.clouds import USUAL_ARCH, Blame, InstanceType, Shape, parse_arch
 from rota.model.cluster.pools import Phase, Sighting
-from rota.pools.cloud import booting
+from rota.pools.cloud import booting, calls, launching
+from rota.pools.cloud.launching import GIB, MACHINE_TAG, POOL_TAG, Text
 from rota.pools.contract import LaunchRefusedError, Order, Place
 from rota.pools.ec2.api import AnsweredError, Api, Json, is_amazon
 from rota.pools.ec2.launch_errors import blame
 
-_Text = Annotated[str, Meta(min_length=1)]
 _Jsons = list[Json]  # within `Kind`, `list` is a method
-_POOL_TAG, _MACHINE_TAG, _USER_TAG = "rota-pool", "rota-machine", "rota-user"
-_MOST_TAGS = 46  # EC2 allows 50
-_MIB, _GIB = 1 << 20, 1 << 30
+_MIB = 1 << 20
 _PHASES = {"running": Phase.RUNNING, "pending": Phase.QUEUED}
 _RECLAIMED = ("Server.SpotInstanceTermination", "Server.SpotInstanceShutdown")
 _ASKED_BEFORE = ("IdempotentParameterMismatch", "IdempotentInstanceTerminated")
 
 
-class Options(Struct, frozen=True, forbid_unknown_fields=True):
-    endpoint_url: _Text | None = None
-    region: _Text | None = None
-    profile: _Text | None = None
-    access_key_id: _Text | None = None
-    secret_access_key: _Text | None = None
-    ca_bundle: _Text | None = None
-    security_groups: tuple[_Text, ...] = ()  # names or ids
-    key_name: _Text | None = None
-    subnet: _Text | None = None
-    zone: _Text | None = None  # a subnet has its own
-    instance_profile: _Text | None = None  # a name or an ARN
+class Options(launching.Options, frozen=True):
+    endpoint_url: Text | None = None
+    profile: Text | None = None
+    access_key_id: Text | None = None
+    secret_access_key: Text | None = None
+    subnet: Text | None = None  # which has its own zone
+    instance_profile: Text | None = None  # a name or an ARN
     imdsv2: bool | None = None  # whether to require it; by default, only on Amazon
-    metadata_url: _Text = (
-        "http://169.254.169.254"  # as a machine reaches it, for the notice of a spot machine's end
-    )
-    tags: dict[str, str] = {}
-    files: dict[str, str] = {}  # by their paths on a machine
-    setup: tuple[str, ...] = ()
+    # As a machine reaches it, for the notice of a spot machine's end.
+    metadata_url: Text = "http://169.254.169.254"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if (self.access_key_id is None) != (self.secret_access_key is None):
             raise ValueError("`access_key_id` and `secret_access_key` go together")
         if self.profile and self.access_key_id:
@@ -63,14 +48,9 @@ class Options(Struct, frozen=True, forbid_unknown_fields=True):
         metadata = urlsplit(self.metadata_url)
         if metadata.scheme != "http" or not metadata.hostname or metadata.port == 0:
             raise ValueError("`metadata_url` must be like http://HOST or http://HOST:PORT")
-        if len(self.tags) > _MOST_TAGS:
-            raise ValueError(f"there can be at most {_MOST_TAGS} `tags`")
-        for key, value in self.tags.items():
-            if key in (_POOL_TAG, _MACHINE_TAG, _USER_TAG) or key.lower().startswith("aws:"):
-                raise ValueError(f"the tag `{key}` is set by rota or by the cloud")
-            if not 0 < len(key) <= 128 or len(value) > 256:
-                raise ValueError("a tag has a name of 1 to 128 characters, and a value of at most 256")
-        booting.check_files(self.files)
+        self.check_tags(most=46, key_length=128, value_length=256)  # EC2 allows 50
+        if any(key.lower().startswith("aws:") for key in self.tags):
+            raise ValueError("tags that start with `aws:` are set by the cloud")
 
 
 class Kind:
@@ -79,22 +59,18 @@ class Kind:
         self._place, self._options, self._cloud = place, options, place.spec.cloud
         keys = options.access_key_id, options.secret_access_key
         self._api = Api(options.endpoint_url, options.region, options.profile, keys, options.ca_bundle)
-        self._label = place.prefix.rstrip("-")
 
     def launch(self, order: Order) -> None:
         assert order.boot
         shape, tags = order.boot.shape, self._tags(order)
-        try:
-            reply = self._api.call("run_instances", **self._request(order, shape, tags))
-        except AnsweredError as error:
-            if error.cloud_code in _ASKED_BEFORE:
-                return
-            against = blame(error.cloud_code, error.message, shape, self._cloud)
-            raise LaunchRefusedError(error.message, against) from None
-        except LaunchRefusedError:
-            raise
-        except RefusedError as error:
-            raise LaunchRefusedError(str(error), Blame.POOL) from None
+        with launching.blaming_the_pool():
+            try:
+                reply = self._api.call("run_instances", **self._request(order, shape, tags))
+            except AnsweredError as error:
+                if error.cloud_code in _ASKED_BEFORE:
+                    return
+                against = blame(error.cloud_code, error.message, shape, self._cloud)
+                raise LaunchRefusedError(error.message, against) from None
         # Some clouds ignore tags at launch, and such an instance would never be listed.
         if bare := [each["InstanceId"] for each in reply.get("Instances", ()) if not _name_of(each)]:
             try:
@@ -103,26 +79,15 @@ class Kind:
                 raise UnreachableError(f"{bare[0]} was made, but cannot be tagged: {error}") from None
 
     def list(self) -> list[Sighting]:
-        named = defaultdict(list)
-        for instance in self._instances(_POOL_TAG, self._label):
-            if (name := _name_of(instance)).startswith(self._place.prefix):
-                named[name].append(instance)
-        return [_sighting(name, instances) for name, instances in named.items()]
+        seen = map(_sighting, self._instances(POOL_TAG, launching.pool_label(self._place)))
+        return calls.machines(each for each in seen if each.name.startswith(self._place.prefix))
 
     def terminate(self, machine: Sighting) -> None:
-        failures = []
-        for instance in machine.id.split(","):  # one by one, or an unknown one would save the others
-            try:
-                self._api.call("terminate_instances", InstanceIds=[instance])
-            except AnsweredError as error:
-                if error.cloud_code != "InvalidInstanceID.NotFound":
-                    failures.append(error)
-        if failures:
-            raise RefusedError(failures[0].message)
+        calls.for_each_instance(machine, self._terminate)
 
     def last_words(self, name: str) -> str:
         try:
-            for instance in self._instances(_MACHINE_TAG, name)[:1]:
+            for instance in self._instances(MACHINE_TAG, name)[:1]:
                 reply = self._api.call("get_console_output", InstanceId=instance["InstanceId"])
                 return booting.last_words(reply.get("Output") or "")
         except (RotaError, ValueError):  # the latter if it is not in base64
@@ -143,6 +108,13 @@ class Kind:
             raise RefusedError(f"the cloud does not describe the instance type {unknown[0]}", hint)
         return tuple(_instance_type(found[name]) for name in names)
 
+    def _terminate(self, instance: str) -> None:
+        try:
+            self._api.call("terminate_instances", InstanceIds=[instance])
+        except AnsweredError as error:
+            if error.cloud_code != "InvalidInstanceID.NotFound":
+                raise
+
     def _instances(self, tag: str, value: str) -> _Jsons:
         filters = _filters({f"tag:{tag}": [value]})
         reservations = self._api.pages(
@@ -151,16 +123,11 @@ class Kind:
         return [instance for reservation in reservations for instance in reservation.get("Instances", ())]
 
     def _tags(self, order: Order) -> _Jsons:
-        tags = {"Name": order.name} | self._options.tags | {_POOL_TAG: self._label, _MACHINE_TAG: order.name}
-        if order.boot and order.boot.owner:
-            tags[_USER_TAG] = order.boot.owner
+        tags = {"Name": order.name} | launching.tags(self._place, order, self._options)
         return [{"Key": key, "Value": value} for key, value in tags.items()]
 
     def _request(self, order: Order, shape: Shape, tags: _Jsons) -> Json:
         options = self._options
-        for source in options.files.values():  # before a machine is paid for
-            if not os.access(os.path.expanduser(source), os.R_OK):
-                raise RefusedError(f"the server cannot read {source}, which is one of the pool's files")
         if shape.max_price is not None:
             order = replace(order, arguments=(*order.arguments, f"--spot-metadata={options.metadata_url}"))
         request: Json = {
@@ -169,7 +136,7 @@ class Kind:
             "InstanceType": shape.type.name,
             "MinCount": 1,
             "MaxCount": 1,
-            "UserData": booting.user_data(self._place, order, options.setup, has_files=bool(options.files)),
+            "UserData": launching.user_data(self._place, order, options),
             "InstanceInitiatedShutdownBehavior": "terminate",
             **self._network(shape),
         }
@@ -195,10 +162,9 @@ class Kind:
         images = self._api.call("describe_images", ImageIds=[shape.image]).get("Images")
         if not images:
             raise LaunchRefusedError(f"the cloud has no image {shape.image}", Blame.IMAGE)
-        if (state := images[0].get("State", "available")) != "available":
-            raise LaunchRefusedError(f"the image {shape.image} is {state}", Blame.IMAGE)
-        if (images[0].get("Platform") or "").lower() == "windows":
-            raise LaunchRefusedError(f"the image {shape.image} is of Windows, not of Linux", Blame.IMAGE)
+        state = images[0].get("State", "available")
+        unready = None if state == "available" else state
+        launching.check_image(shape, unready=unready, system=images[0].get("Platform"))
         volumes: dict[str, Json] = {
             each["DeviceName"]: {"DeleteOnTermination": True}
             | {key: value for key, value in each["Ebs"].items() if key == "VolumeSize"}
@@ -210,14 +176,12 @@ class Kind:
                 raise LaunchRefusedError(
                     f"the image {shape.image} has no root volume to enlarge", Blame.SHAPE
                 )
-            root["VolumeSize"] += math.ceil(shape.disk_bytes / _GIB)
+            root["VolumeSize"] += math.ceil(shape.disk_bytes / GIB)
         return [{"DeviceName": device, "Ebs": volume} for device, volume in volumes.items()]
 
     def _network(self, shape: Shape) -> Json:
         options = self._options
-        if shape.network is not None and shape.network not in self._cloud.networks:
-            raise LaunchRefusedError(f"the pool has no network {shape.network}", Blame.SHAPE)
-        subnet = options.subnet if shape.network is None else self._cloud.networks[shape.network]
+        subnet = launching.network_of(shape, self._cloud, options.subnet)
         ids = [group for group in options.security_groups if re.fullmatch(r"sg-[0-9a-f]+", group)]
         names = [group for group in options.security_groups if group not in ids]
         request: Json
@@ -247,24 +211,18 @@ def _filters(wanted: Json) -> _Jsons:
 
 
 def _name_of(instance: Json) -> str:
-    return next((tag.get("Value", "") for tag in instance.get("Tags", ()) if tag["Key"] == _MACHINE_TAG), "")
+    return next((tag.get("Value", "") for tag in instance.get("Tags", ()) if tag["Key"] == MACHINE_TAG), "")
 
 
-def _state_of(instance: Json) -> str:
-    return str(instance.get("State", {}).get("Name", "unknown"))
-
-
-def _sighting(name: str, instances: _Jsons) -> Sighting:
-    """The liveliest instance speaks for all of that name."""
-    left = [each for each in instances if _state_of(each) != "terminated"]
-    ids = ",".join(sorted(each["InstanceId"] for each in left or instances))
-    for state, phase in _PHASES.items():
-        if state in map(_state_of, left):
-            return Sighting(name, ids, phase)
-    instance = (left or instances)[0]
+def _sighting(instance: Json) -> Sighting:
+    name, key = _name_of(instance), instance["InstanceId"]
+    state = instance.get("State", {}).get("Name", "unknown")
+    if state in _PHASES:
+        return Sighting(name, key, _PHASES[state])
     reason = instance.get("StateReason", {})
-    said = reason.get("Message") or instance.get("StateTransitionReason") or f"it is {_state_of(instance)}"
-    return Sighting(name, ids, Phase.ENDED, said, gone=not left, reclaimed=reason.get("Code") in _RECLAIMED)
+    said = reason.get("Message") or instance.get("StateTransitionReason") or f"it is {state}"
+    is_reclaimed = reason.get("Code") in _RECLAIMED
+    return Sighting(name, key, Phase.ENDED, said, gone=state == "terminated", reclaimed=is_reclaimed)
 
 
 def _instance_type(said: Json) -> InstanceType:

@@ -6,10 +6,11 @@ Blaming the pool holds up all of its users, so it is blamed only for what no job
 import re
 
 from rota.model.cluster.clouds import Blame, Cloud, Shape
+from rota.pools.cloud.launching import is_modest
+from rota.pools.ec2.api import OF_THE_KEYS
 
 _OF_THE_ACCOUNT = re.compile(
-    r"AuthFailure|Blocked|OptInRequired|PendingVerification|InvalidClientTokenId|SignatureDoesNotMatch"
-    r"|IncompleteSignature|MissingAuthenticationToken|ExpiredToken|RequestExpired|InvalidAction"
+    r"Blocked|OptInRequired|PendingVerification|InvalidAction"
     r"|InvalidKeyPair\..*|InvalidZone\..*|InvalidUserData\..*|TagLimitExceeded|TagPolicyViolation|40[1345]"
 )
 _OF_THE_NETWORK = re.compile(
@@ -23,11 +24,12 @@ def blame(code: str, message: str, shape: Shape, cloud: Cloud) -> Blame:
         return Blame.IMAGE
     if code in ("AuthFailure", "OptInRequired") and re.search("for images|Marketplace", message):
         return Blame.IMAGE  # a private one, or one whose terms the account has not accepted
-    if _OF_THE_ACCOUNT.fullmatch(code) or (code == "InvalidParameterValue" and _OF_A_SETTING.search(message)):
+    if code in OF_THE_KEYS or _OF_THE_ACCOUNT.fullmatch(code):
+        return Blame.POOL
+    if code == "InvalidParameterValue" and _OF_A_SETTING.search(message):
         return Blame.POOL
     # Quotas are kept by family of types, for spot machines and for disks, and a policy can forbid any part.
-    least = min(cloud.types, key=lambda each: (each.gpus, each.price or 0, each.cpus))
-    modest = shape.type.name == least.name and shape.max_price is None
+    modest = is_modest(shape, cloud)
     plain = shape.stock and shape.network is None and shape.disk_bytes <= cloud.disk_bytes
     if _OF_THE_NETWORK.fullmatch(code):
         wished = shape.network is not None

@@ -39,6 +39,10 @@ def for_job(pool: Pool, constraints: Constraints) -> list[Shape] | str:
     kinds = _types_for(pool, constraints)
     if isinstance(kinds, str):
         return kinds
+    if options.max_price is not None and not pool.spec.has_spot_machines:
+        kinds = [kind for kind in kinds if (kind.price or 0) <= options.max_price]
+        if not kinds:
+            return f"has no spot machines, and no instance type at {options.max_price:g} or less"
     arch = kinds[0].arch
     is_usual = arch == _usual_arch(pool)
     stock = cloud.images.get(arch) or (cloud.images.get("") if is_usual else None)

@@ -1,0 +1,1 @@
+"""Pools of machines on an OpenStack cloud."""
