@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from rota.cli.main import rota
 from rota.model.cluster.clouds import Condor, InstanceType
 from rota.pools import kinds
+from rota.pools.condor_demand.condor_startd import aliases
 
 RESOURCES = """\
 # Our clouds
@@ -119,6 +120,45 @@ def test_each_cloud_with_ec2s_interface_becomes_a_pool(run):
     assert run(RESOURCES, options=[*options, "--json"]).specs == done.specs
 
 
+def test_an_openstack_cloud_is_reached_by_its_own_interface(run):
+    resources = """\
+[native]
+cloud_type: OpenStackNative
+auth_url: https://keystone.example.org:5000/v2.0/
+username: ada
+password: hunter2
+tenant_name: orbits
+user_domain_name: campus
+regions: north
+networks: inside, outside
+security_group: workers
+vm_slots: 4
+
+[through-ec2]
+cloud_type: OpenStack
+host: nova.example.org
+access_key_id: AKIDEXAMPLE
+secret_access_key: hunter3
+"""
+    done = run(resources, "[job]\ndefault_VMAMI: keystone.example.org:debian, nova.example.org:alma")
+    native, other = done.specs.values()
+    assert (native.kind, other.kind, native.max_machines) == ("openstack", "openstack", 4)
+    auth = {"auth_url": "https://keystone.example.org:5000/v3", "username": "ada", "password": "hunter2"}
+    auth |= {"project_name": "orbits", "user_domain_name": "campus", "project_domain_name": "Default"}
+    assert native.options == {
+        "auth": auth,
+        "region": "north",
+        "network": "inside",
+        "security_groups": ["workers"],
+    }
+    assert native.cloud.networks == {"inside": "inside", "outside": "outside"}
+    assert (native.cloud.images, other.cloud.images) == ({"": "debian"}, {"": "alma"})
+    assert aliases(native) == ("native", "keystone.example.org")
+    assert other.options == {"cloud": "FILL-IN"} and "through-ec2: fill in cloud" in done.err
+    assert "host, access_key_id, secret_access_key: not carried over" in done.err
+    assert "native: the output holds secret keys" in done.err and "hunter" not in done.err
+
+
 def test_it_names_what_is_lost_changed_or_missing_and_repeats_no_secret(run):
     said = run(RESOURCES).err
     for words in (
@@ -209,6 +249,7 @@ def test_a_name_that_no_pool_may_have_is_changed_and_said_to_be(run):
         (ONE + "enabled: perhaps", "not true or false"),
         (ONE + "host: two words", "not a host's name"),
         (ONE + "secret_access_key: hunter2", "only one of"),
+        ("[a]\ncloud_type: OpenStackNative\npassword: hunter2", "needs an auth_url"),
         (ONE.encode("utf-16"), "UTF-8"),
         (ONE.encode() + b"# caf\xe9", "UTF-8"),
         (ONE + "#" * 2**20, "too large"),

@@ -207,6 +207,24 @@ def test_a_silent_or_absent_cloud_leaves_the_launch_open(make, lab):
         make(endpoint_url="http://127.0.0.1:1").launch()
 
 
+@pytest.mark.parametrize(
+    ("code", "status"), [("RequestExpired", 400), ("ExpiredToken", 400), ("AuthFailure", 401)]
+)
+def test_keys_that_have_expired_are_read_again(make, lab, code, status):
+    path = lab.directory / "credentials"
+    keys = "[session]\naws_access_key_id = {}\naws_secret_access_key = b\naws_session_token = c\n"
+    path.write_text(keys.format("OLD"))
+    pool = make(before=f"import os; os.environ['AWS_SHARED_CREDENTIALS_FILE'] = '{path}'", profile="session")
+    pool.launch()
+    [seen] = pool.call("list")
+    with lab.failing(code, status=status, action=None, key="OLD"):
+        with pytest.raises(RefusedError, match=code):
+            pool.call("terminate", seen)
+        path.write_text(keys.format("NEW"))
+        pool.call("terminate", seen)
+    assert not lab.instances()
+
+
 def test_types_are_described(pool):
     small, gpu, arm = pool.call("describe", ("t2.micro", "g4dn.xlarge", "m6g.large"))
     assert small == InstanceType("t2.micro", 1, 1 << 30)

@@ -124,7 +124,7 @@ def test_a_repeated_launch_makes_no_second_machine_even_once_the_first_has_gone(
 
 
 def test_twins_are_one_machine_and_one_that_has_powered_off_goes_at_once(make, lab):
-    blind = "find = kind._servers; kind._servers = lambda **by: [] if '$' in by['name'] else find(**by)"
+    blind = "find = kind._servers; kind._servers = lambda **by: [] if '$' in by['pattern'] else find(**by)"
     pool = make(before=blind)
     first, *others = pool.launch(), pool.launch(), pool.launch()
     until(lambda: {server.status for server in lab.instances()} == {"ACTIVE"}, 100)
@@ -259,7 +259,8 @@ def test_a_cloud_out_of_reach_leaves_the_launch_open(make, lab):
         (b"clouds:\n\ta: hunter2\n", "not valid YAML at line 2"),
         ("clouds: hunter2".encode("utf-16"), "not YAML in UTF-8"),
         (b"", "no OpenStack cloud"),
-        (b"export OS_PASSWORD=hunter2\n", "not laid out"),
+        (b"export OS_PASSWORD=hunter2\n", "not a valid mapping"),
+        (b"clouds:\n- hunter2\n", "not laid out"),
         (json.dumps({"clouds": {"a": {}, "b": {}}}).encode(), "has a, b"),
         (b"clouds:\n  a:\n    auth:\n      password: hunter2\n", "auth_url"),
     ],

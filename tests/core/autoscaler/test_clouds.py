@@ -270,6 +270,15 @@ def test_machines_are_retired_ahead_of_their_lifetime(clouds):
     assert clouds.job(job).state == "succeeded" and reruns(clouds) == 0 and len(clouds.instances) > 2
 
 
+def test_a_cloud_without_spot_machines_serves_a_price_only_with_a_type_that_costs_no_more(clouds):
+    clouds.cloud(kind="openstack", instance_types={"one": {"cpus": 1, "mem": "4G", "price": 0.2}})
+    with pytest.raises(RefusedError, match="has no spot machines"):
+        clouds.job_of("ada", cloud_options={"max_price": 0.1})
+    enough = clouds.job_of("ada", cloud_options={"max_price": 0.3})
+    clouds.run_until(lambda: clouds.job(enough).state == "succeeded")
+    assert [each.shape.price for each in clouds.instances.values()] == [0.2]
+
+
 def test_a_reclaimed_spot_machines_tasks_run_again_without_spending_retries(clouds):
     clouds.cloud()
     job = clouds.job_of("ada", task_s=500, cloud_options={"max_price": 0.3})

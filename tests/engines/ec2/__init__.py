@@ -1,7 +1,7 @@
 """Two clouds with EC2's API, served by moto inside a box, whose instances really boot from their user data.
 
 A fault holds from the call that makes it until its `with` block ends, or until `reset`. Each takes `cloud`,
-`image` and `type` to narrow it, `times` to limit it and `after` to spare the first calls.
+`image`, `type` and an access `key` to narrow it, `times` to limit it and `after` to spare the first calls.
 """
 
 import contextlib
@@ -164,7 +164,7 @@ class Lab:
         return self._fault("no_tags", **narrowed)
 
     def _fault(self, kind, more=(), *, cloud=None, action="RunInstances", times=None, after=0, **of_launch):
-        names = {"image": "ImageId", "type": "InstanceType"}
+        names = {"image": "ImageId", "type": "InstanceType", "key": "AccessKey"}
         where = {"Action": action} | {names[name]: value for name, value in of_launch.items()}
         fault = {"kind": kind, "cloud": cloud, "where": where, "times": times, "after": after} | dict(more)
         self._call("add_fault", key := next(_numbers), fault)

@@ -92,10 +92,11 @@ class Clouds:
     def serve(self, environ, start_response):
         asked = dict(parse_qsl(environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"])).decode()))
         cloud = self._names[re.search(r"/([\w-]+)/ec2/", environ["HTTP_AUTHORIZATION"])[1]]
+        key = re.search(r"Credential=(\w+)", environ["HTTP_AUTHORIZATION"])[1]
         with self.lock:
             self._requests.append(asked | {"cloud": cloud})
             try:
-                if fault := self._fault("fail", cloud, asked):
+                if fault := self._fault("fail", cloud, asked | {"AccessKey": key}):
                     raise Refusal(fault.code, fault.message, fault.status)
                 reply = self._answer(cloud, asked, environ)
             except Refusal as refusal:

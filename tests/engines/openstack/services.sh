@@ -36,20 +36,50 @@ $(database "$1")
 [keystone_authtoken]
 $account
 interface = public
-token_cache_time = -1
 [oslo_concurrency]
 lock_path = /tmp
 END
 }
 
-prepare() {
-    start_database
-    for name in keystone placement glance neutron cinder nova nova_api nova_cell0; do
-        mariadb -e "CREATE DATABASE $name CHARACTER SET utf8; GRANT ALL ON $name.* TO lab IDENTIFIED BY 'lab'"
-    done
+write_drivers() {
+    cd /usr/lib/python3/dist-packages
+    mkdir -p lab-1.egg-info
+    printf '[neutron.ml2.mechanism_drivers]\nlab = lab_ports:Driver\n' >lab-1.egg-info/entry_points.txt
+    printf 'Name: lab\nVersion: 1\n' >lab-1.egg-info/PKG-INFO
+    cat >lab_ports.py <<END
+from neutron_lib.plugins.ml2.api import MechanismDriver
+
+class Driver(MechanismDriver):
+    connectivity = "l2"
+
+    def initialize(self):
+        pass
+
+    def bind_port(self, context):
+        context.set_binding(context.segments_to_bind[0]["id"], "ovs", {}, status="ACTIVE")
+END
+    cat >lab_volumes.py <<END
+import os, time
+from cinder.tests.fake_driver import FakeLoggingVolumeDriver
+
+class Driver(FakeLoggingVolumeDriver):
+    def clone_image(self, *arguments, **options):
+        while os.path.exists("/tmp/slow-volumes"):
+            time.sleep(0.1)
+        return None, True
+
+    def _update_volume_stats(self):
+        self._stats = {"volume_backend_name": "fake", "vendor_name": "lab", "driver_version": "1",
+            "storage_protocol": "iSCSI", "total_capacity_gb": 9999, "free_capacity_gb": 9999}
+END
+}
+
+write_settings() {
     configure keystone <<END
 [identity]
 password_hash_rounds = 4
+[cache]
+backend = oslo_cache.dict
 END
     configure placement <<END
 [placement_database]
@@ -79,7 +109,7 @@ notify_nova_on_port_status_changes = false
 notify_nova_on_port_data_changes = false
 [ml2]
 type_drivers = local
-mechanism_drivers = test
+mechanism_drivers = lab
 END
     configure cinder <<END
 [DEFAULT]
@@ -94,30 +124,16 @@ target_helper = fake
 [nova]
 $account
 END
-    cat >/usr/lib/python3/dist-packages/lab_volumes.py <<END
-import os, time
-from cinder.tests.fake_driver import FakeLoggingVolumeDriver
-
-class Driver(FakeLoggingVolumeDriver):
-    def clone_image(self, *arguments, **options):
-        while os.path.exists("/tmp/slow-volumes"):
-            time.sleep(0.1)
-        return None, True
-
-    def _update_volume_stats(self):
-        self._stats = {"volume_backend_name": "fake", "vendor_name": "lab", "driver_version": "1",
-            "storage_protocol": "iSCSI", "total_capacity_gb": 9999, "free_capacity_gb": 9999}
-END
     configure nova <<END
 [DEFAULT]
-# One of the names for which Neutron's test driver binds ports.
-host = host-ovs-no_filter
 my_ip = 127.0.0.1
 compute_driver = fake.FakeDriver
 enabled_apis = osapi_compute
 osapi_compute_workers = 1
 block_device_allocate_retries = 20
 block_device_allocate_retries_interval = 1
+[keystone_authtoken]
+token_cache_time = -1
 [wsgi]
 api_paste_config = /usr/share/nova-common/api-paste.ini
 [api_database]
@@ -137,6 +153,15 @@ $account
 send_service_user_token = true
 $account
 END
+}
+
+prepare() {
+    write_drivers
+    write_settings
+    start_database
+    for name in keystone placement glance neutron cinder nova nova_api nova_cell0; do
+        mariadb -e "CREATE DATABASE $name CHARACTER SET utf8; GRANT ALL ON $name.* TO lab IDENTIFIED BY 'lab'"
+    done
     keystone-manage db_sync
     keystone-manage fernet_setup --keystone-user root --keystone-group root
     keystone-manage bootstrap --bootstrap-password admin --bootstrap-region-id lab --bootstrap-public-url $keystone

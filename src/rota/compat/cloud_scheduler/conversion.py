@@ -10,7 +10,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import tomli_w
 
@@ -23,14 +22,18 @@ from rota.model.input_limits import MAX_MACHINES, MAX_POOLS, MAX_PRIORITY, check
 FILL_IN = "FILL-IN"
 Table = dict[str, Any]
 
-_PATHS = {"amazonec2": "", "eucalyptus": "/services/Eucalyptus", "openstack": "/services/Cloud"}
+_PATHS = {"amazonec2": "", "eucalyptus": "/services/Eucalyptus"}
 _PORT = 8773  # of those with a path
+_OPENSTACK = ("openstack", "openstacknative")  # the first went through its EC2 interface
 _MOST_MINUTES = 50_000_000
 _LEAST_WORKER_MB = 1_000  # so that 16,384 is not read as two workers
-_SAME = {"access_key_id": "access_key_id", "secret_access_key": "secret_access_key", "key_name": "key_name"}
-_SAME |= {"placement_zone": "zone", "cacert": "ca_bundle"}
+_SAME = {"key_name": "key_name", "placement_zone": "zone", "cacert": "ca_bundle"}
+_EC2_KEYS = ("access_key_id", "secret_access_key")
+_AUTH = {key: key for key in ("auth_url", "username", "password", "user_domain_name", "project_domain_name")}
+_AUTH |= {"tenant_name": "project_name", "project_id": "project_id"}
 _OF_A_CLOUD = (
     *_SAME,
+    *_EC2_KEYS,
     *("cloud_type", "host", "port", "vm_slots", "memory", "storage", "networks", "security_group", "enabled"),
     *("priority", "vm_keep_alive", "total_cpu_cores", "boot_timeout", "regions", "secure_connection"),
 )
@@ -87,9 +90,9 @@ def convert(
     if not CONDOR_HOST.fullmatch(shared.setdefault("collector", FILL_IN)):
         raise UsageError(f"{shared['collector'][:60]!r} cannot be the collector", "write HOST or HOST:PORT")
     for section in clouds:
+        names = section.name, _host_of(section)
         if (own := _cloud(section, result)) is not None:
-            names = section.name, urlsplit(own.get("endpoint_url", "")).hostname or ""
-            table = {"kind": "ec2", "demand": "htcondor"} | shared | own
+            table = {"kind": own["kind"], "demand": "htcondor"} | shared | own
             table["instance_types"] = _types(instance_types or _default(defaults.get("types", []), names))
             if chosen := image or _default(defaults.get("images", []), names):
                 check_word("image", chosen)
@@ -97,6 +100,13 @@ def convert(
             result.pools[_name(section, result)] = table
     result.notes += _still_to_do(result.pools)
     return result
+
+
+def _host_of(section: Section) -> str:
+    """By which the default images and types may name the cloud."""
+    given = section.left.get("auth_url") or section.left.get("host", "")
+    found = re.match(r"""["']?(?:https?://)?([\w.-]*)""", given)
+    return found[1] if found else ""
 
 
 def _name(section: Section, result: Conversion) -> str:
@@ -114,21 +124,17 @@ def _cloud(section: Section, result: Conversion) -> Table | None:
         return None
     if not (kind := section.text("cloud_type")):
         raise UsageError(f"[{section.name}] has no cloud_type")
-    if kind.lower() not in _PATHS:
+    if kind.lower() not in (*_PATHS, *_OPENSTACK):
         result.note(
             section,
             f"is left out: of the cloud types rota speaks AmazonEC2, Eucalyptus and OpenStack, not {kind[:40]};"
             " a pool of the kind `command` can drive any cloud with three scripts",
         )
         return None
-    table = _endpoint(section, _PATHS[kind.lower()], result)
+    path = _PATHS.get(kind.lower())
+    table = _openstack(section, result) if path is None else _ec2(section, path, result)
     table |= {new: section.text(old) or None for old, new in _SAME.items()}
-    if (table["access_key_id"] is None) != (table["secret_access_key"] is None):
-        raise UsageError(f"[{section.name}] has only one of access_key_id and secret_access_key")
     table["security_groups"] = section.items("security_group") or None
-    if networks := section.items("networks"):
-        table["networks"] = dict.fromkeys(networks, "")
-        result.note(section, "networks: give each its subnet's id; until then they are the cloud's default")
     table |= _caps(section, result)
     if priority := section.number("priority", -MAX_PRIORITY, MAX_PRIORITY):
         table["priority"] = -priority
@@ -139,14 +145,57 @@ def _cloud(section: Section, result: Conversion) -> Table | None:
     return {key: value for key, value in table.items() if value is not None}
 
 
-def _endpoint(section: Section, path: str, result: Conversion) -> Table:
-    host = section.text("host")
+def _ec2(section: Section, path: str, result: Conversion) -> Table:
+    table = {"kind": "ec2"} | _endpoint(section, path, result)
+    table |= {key: section.text(key) or None for key in _EC2_KEYS}
+    if (table["access_key_id"] is None) != (table["secret_access_key"] is None):
+        raise UsageError(f"[{section.name}] has only one of access_key_id and secret_access_key")
+    if networks := section.items("networks"):
+        table["networks"] = dict.fromkeys(networks, "")
+        result.note(section, "networks: give each its subnet's id; until then they are the cloud's default")
+    return table
+
+
+def _openstack(section: Section, result: Conversion) -> Table:
+    table: Table = {"kind": "openstack", "region": _region(section, result)}
+    auth = {new: value for old, new in _AUTH.items() if (value := section.text(old))}
+    of_ec2 = [key for key in ("host", "port", "secure_connection", *_EC2_KEYS) if section.text(key)]
+    if auth:
+        table["auth"] = _keystone(section, auth, result)
+    else:
+        table["cloud"] = FILL_IN
+    if of_ec2:
+        result.note(
+            section, f"{', '.join(of_ec2)}: not carried over, since rota uses OpenStack's own interface"
+        )
+    if of_ec2 and not auth:
+        result.note(section, "images now go by their names or ids in OpenStack, not ami-..., also in +VMAMI")
+    if networks := section.items("networks"):
+        table |= {"network": networks[0], "networks": {name: name for name in networks}}
+    return table
+
+
+def _keystone(section: Section, auth: dict[str, str], result: Conversion) -> dict[str, str]:
+    if not auth.get("auth_url", "").startswith(("https://", "http://")):
+        raise UsageError(f"[{section.name}] needs an auth_url that starts with https:// or http://")
+    url = re.sub(r"/v2\.0/?$", "/v3", auth["auth_url"])
+    if url != auth["auth_url"]:
+        result.note(section, "auth_url now ends in /v3, since Keystone no longer has v2.0")
+    return {"user_domain_name": "Default", "project_domain_name": "Default"} | auth | {"auth_url": url}
+
+
+def _region(section: Section, result: Conversion) -> str | None:
     regions = section.items("regions")
-    secure = section.flag("secure_connection")
-    port = section.text("port")
     if regions[1:]:
         result.note(section, f"regions: a pool has one, so {', '.join(regions[1:])} each need their own")
-    region = regions[0] if regions else None
+    return regions[0] if regions else None
+
+
+def _endpoint(section: Section, path: str, result: Conversion) -> Table:
+    host = section.text("host")
+    region = _region(section, result)
+    secure = section.flag("secure_connection")
+    port = section.text("port")
     if port and port != str(_PORT if path else 443):
         result.note(section, "port is not carried over: it was read only for Nimbus")
     if not (match := re.fullmatch(r"(https?://)?([\w.-]+)(:[0-9]{1,5})?(/[\w./-]*)?", host, re.ASCII)):
@@ -278,6 +327,9 @@ def _still_to_do(pools: dict[str, Table]) -> list[str]:
         "fill in collector, HTCondor's central manager as machines reach it": lambda t: (
             t["collector"] == FILL_IN
         ),
+        "fill in cloud, its name in the clouds.yaml that OpenStack's dashboard offers": lambda t: (
+            t.get("cloud") == FILL_IN
+        ),
         "fill in instance_types": lambda t: t["instance_types"] == [FILL_IN],
         "give instance types their prices, to compare clouds and for budgets": lambda t: isinstance(
             t["instance_types"], list
@@ -285,7 +337,7 @@ def _still_to_do(pools: dict[str, Table]) -> list[str]:
         "set image, or every job must give +VMAMI": lambda t: "image" not in t,
         "add to `files` the token or password with which machines join HTCondor": lambda _: True,
         "the output holds secret keys, so let only the server's account read it": lambda t: (
-            "secret_access_key" in t
+            "secret_access_key" in t or "auth" in t
         ),
     }
     found = {gap: [name for name, table in pools.items() if has(table)] for gap, has in gaps.items()}

@@ -59,6 +59,8 @@ class Api:
             raise _failure(error.http_status, error.message) from None
         except (keystone.ConnectionError, keystone.DiscoveryFailure, keystone.InvalidResponse) as error:
             raise UnreachableError(f"no answer from the cloud: {calls.one_line(str(error))}") from None
+        except (sdk.NotSupported, sdk.ServiceDiscoveryException) as error:  # as when a service is down
+            raise UnreachableError(f"a service of the cloud does not answer: {error.message}") from None
         except (keystone.ClientException, sdk.SDKException) as error:
             raise RefusedError(f"cannot ask the cloud: {calls.one_line(str(error))}", _CHECK) from None
         except ValueError:  # which is no JSON, such as a proxy's page

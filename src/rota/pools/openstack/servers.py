@@ -22,7 +22,7 @@ from rota.pools.contract import LaunchRefusedError, Order, Place, PoolFullError
 from rota.pools.openstack import disks
 from rota.pools.openstack.api import AnsweredError, Api
 
-_List = list[Any]  # within `Kind`, `list` is a method
+_Sightings, _Flavors = list[Sighting], list[Any]  # within `Kind`, `list` is a method
 _DELETED_LATELY = timedelta(minutes=15)
 _CONSOLE_LINES = 100
 _GONE = ("DELETED", "SOFT_DELETED")
@@ -64,7 +64,7 @@ class Kind:
         assert order.boot
         with launching.blaming_the_pool():
             project = self._project()
-            if self._servers(tag=order.name, name=f"^{order.name}$"):
+            if self._servers(tag=order.name, pattern=f"^{order.name}$"):
                 return
             request = self._request(order, order.boot.shape)
             self._home.write_text(project)
@@ -75,8 +75,7 @@ class Kind:
 
     def list(self) -> list[Sighting]:
         project = self._project()
-        servers = self._servers(tag=launching.pool_label(self._place), name=f"^{self._place.prefix}")
-        seen = [each for each in map(_sighting, servers) if each.name.startswith(self._place.prefix)]
+        seen = self._servers(tag=launching.pool_label(self._place), pattern=f"^{self._place.prefix}")
         self._delete_dead_twins(seen)
         if all(each.gone for each in seen):
             self._home.unlink(missing_ok=True)
@@ -105,15 +104,16 @@ class Kind:
             )
         return project
 
-    def _servers(self, *, tag: str, name: str) -> _List:
+    def _servers(self, *, tag: str, pattern: str) -> _Sightings:
         """A live one is known by its tag, since it may be renamed. A deleted one has only its name."""
         since = (datetime.now(UTC) - _DELETED_LATELY).isoformat(timespec="seconds")
         live = self._api.call(lambda cloud: [*cloud.compute.servers(tags=tag)])
-        changed = self._api.call(lambda cloud: [*cloud.compute.servers(name=name, changes_since=since)])
+        changed = self._api.call(lambda cloud: [*cloud.compute.servers(name=pattern, changes_since=since)])
         deleted = [server for server in changed if server.status in _GONE]
-        return [*{server.id: server for server in (*live, *deleted)}.values()]
+        latest = {server.id: _sighting(server) for server in (*live, *deleted)}
+        return [each for each in latest.values() if re.match(pattern, each.name)]
 
-    def _delete_dead_twins(self, seen: _List) -> None:
+    def _delete_dead_twins(self, seen: _Sightings) -> None:
         """A token works once, so a second server powers off. It would hold its quota until the first ends."""
         running = {each.name for each in seen if each.phase is Phase.RUNNING}
         for each in seen:
@@ -129,7 +129,7 @@ class Kind:
                 return
             raise
         # Cinder cannot delete a volume that it is still filling, and Nova would not try again.
-        if server.task_state == "block_device_mapping" and not server.image.id:
+        if server.task_state == "block_device_mapping" and not server.image.get("id"):
             raise RefusedError("the cloud is still making its volume")
         if volume := disks.abandoned_volume(server):
             try:
@@ -160,7 +160,7 @@ class Kind:
         }
         return {key: value for key, value in request.items() if value}
 
-    def _flavors(self, names: tuple[str, ...]) -> _List:
+    def _flavors(self, names: tuple[str, ...]) -> _Flavors:
         listed = self._api.call(lambda cloud: [*cloud.compute.flavors()])
         known = {each.id: each for each in listed} | {each.name: each for each in listed}
         if unknown := [name for name in names if name not in known]:
