@@ -60,7 +60,8 @@ class Lab:
         return self
 
     def __exit__(self, *_):
-        self._stack.close()
+        with self._stack:
+            self.await_nothing_left()
 
     def log_in(self, password=inventory.PASSWORD, project=inventory.PROJECTS[0]):
         """Writes the tester's clouds.yaml."""

@@ -26,7 +26,7 @@ def boot(boots):
 def _follow(site, directory, of_machines):
     machines = {}
     while True:
-        time.sleep(0.3)
+        time.sleep(1)
         if not (_there.get("boots", True) or machines):
             continue
         active = {server["id"]: server for server in site.servers() if server["status"] == "ACTIVE"}

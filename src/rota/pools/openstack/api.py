@@ -1,7 +1,7 @@
 """Calls to OpenStack through openstacksdk: bounded in time, and with errors that say what is sure.
 
-The SDK renews an expired token by itself. After any failure but a plain refusal the settings are read again,
-since a password or an endpoint may have changed.
+The SDK renews an expired token by itself. After any failure the settings are read again, since a password, a role
+or an endpoint may have changed.
 """
 
 import os
@@ -39,9 +39,8 @@ class Api:
         """A RefusedError means that nothing was done, and an UnreachableError leaves that open."""
         try:
             return calls.bounded(lambda: self._call(ask))
-        except RotaError as error:
-            if not isinstance(error, AnsweredError):
-                self._connection = None
+        except RotaError:
+            self._connection = None
             raise
 
     def _call(self, ask: Callable[[Connection], T]) -> T:
@@ -56,7 +55,7 @@ class Api:
         except sdk.DuplicateResource as error:
             raise AnsweredError(409, f"{error.message.rstrip('.')}; give its id") from None
         except keystone.HttpError as error:
-            raise _failure(error.http_status, error.message) from None
+            raise _failure(error.http_status, error.message, at_login=True) from None
         except (keystone.ConnectionError, keystone.DiscoveryFailure, keystone.InvalidResponse) as error:
             raise UnreachableError(f"no answer from the cloud: {calls.one_line(str(error))}") from None
         except (sdk.NotSupported, sdk.ServiceDiscoveryException) as error:  # as when a service is down
@@ -135,13 +134,13 @@ def _check_yaml(path: str) -> None:
         hint = "indent with spaces, and put a password in quotes"
         raise RefusedError(f"{path} is not valid YAML at line {line}", hint) from None
     except (yaml.YAMLError, ValueError):
-        raise RefusedError(f"{path} is not YAML in UTF-8") from None
+        raise RefusedError(f"{path} is not YAML in UTF-8", "the server's locale must be UTF-8 too") from None
 
 
-def _failure(status: int, said: str) -> RotaError:
+def _failure(status: int, said: str, *, at_login: bool = False) -> RotaError:
     said = calls.one_line(said)
-    if status == 401:
-        return RefusedError(f"the cloud refuses the pool's credentials: {said}", _CHECK)
     if status >= 500 or status in (408, 429):
         return UnreachableError(f"the cloud answers with status {status}: {said}")
+    if status == 401 or at_login:
+        return RefusedError(f"the cloud refuses the pool's credentials: {said}", _CHECK)
     return AnsweredError(status, said)

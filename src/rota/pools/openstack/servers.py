@@ -110,7 +110,11 @@ class Kind:
         live = self._api.call(lambda cloud: [*cloud.compute.servers(tags=tag)])
         changed = self._api.call(lambda cloud: [*cloud.compute.servers(name=pattern, changes_since=since)])
         deleted = [server for server in changed if server.status in _GONE]
-        latest = {server.id: _sighting(server) for server in (*live, *deleted)}
+        # A listing gives the fault of only some.
+        explained = [
+            self._server(each.id) or each for each in live if each.status == "ERROR" and not each.fault
+        ]
+        latest = {server.id: _sighting(server) for server in (*live, *explained, *deleted)}
         return [each for each in latest.values() if re.match(pattern, each.name)]
 
     def _delete_dead_twins(self, seen: _Sightings) -> None:
@@ -121,13 +125,17 @@ class Kind:
                 with contextlib.suppress(RotaError):  # the next listing tries again
                     self._delete(each.name, each.id)
 
-    def _delete(self, name: str, key: str) -> None:
+    def _server(self, key: str) -> Any:
         try:
-            server = self._api.call(lambda cloud: cloud.compute.get_server(key))
+            return self._api.call(lambda cloud: cloud.compute.get_server(key))
         except AnsweredError as error:
-            if error.status == 404:
-                return
-            raise
+            if error.status != 404:
+                raise
+        return None
+
+    def _delete(self, name: str, key: str) -> None:
+        if not (server := self._server(key)):
+            return
         # Cinder cannot delete a volume that it is still filling, and Nova would not try again.
         if server.task_state == "block_device_mapping" and not server.image.get("id"):
             raise RefusedError("the cloud is still making its volume")
