@@ -137,7 +137,9 @@ class Site:
         keys = [*self._servers]
         after = keys[keys.index(query["marker"]) + 1 :] if "marker" in query else keys
         found = [
-            server | {"fault": None}  # as for one that never had a host
+            {
+                key: value for key, value in server.items() if key != "fault"
+            }  # as for one that never had a host
             for server in map(self._servers.get, after)
             if server["project"] == project
             and (server["status"] != "DELETED" or "changes-since" in query)

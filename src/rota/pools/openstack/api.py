@@ -13,7 +13,9 @@ from rota.errors import RefusedError, RotaError, UnreachableError
 from rota.pools.cloud import calls
 
 T = TypeVar("T")
+Json = dict[str, Any]
 Connection = Any  # the SDK's
+_MICROVERSION = "2.67"  # of Stein
 _TIMEOUT_S = 45  # for one request
 _CHECK = "check the pool's cloud in clouds.yaml, or its auth"
 
@@ -42,6 +44,26 @@ class Api:
         except RotaError:
             self._connection = None
             raise
+
+    def read(self, path: str, query: Json | None = None) -> Json:
+        """From Nova, as it is sent. The SDK's objects take 3 ms a server, which would hold up the scheduler."""
+
+        def get(cloud: Connection) -> Json:
+            from openstack.exceptions import raise_from_response
+
+            raise_from_response(reply := cloud.compute.get(path, params=query, microversion=_MICROVERSION))
+            return dict(reply.json())
+
+        return self.call(get)
+
+    def servers(self, query: Json) -> list[Json]:
+        found: list[Json] = []
+        while True:
+            page = self.read("/servers/detail", query)
+            found += page["servers"]
+            if not page.get("servers_links"):
+                return found
+            query = query | {"marker": found[-1]["id"]}
 
     def _call(self, ask: Callable[[Connection], T]) -> T:
         connection = self._connection = self._connection or self._connect()

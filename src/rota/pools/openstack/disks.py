@@ -6,8 +6,8 @@ import re
 from typing import Any
 
 from rota.pools.cloud.launching import GIB
+from rota.pools.openstack.api import Json
 
-Json = dict[str, Any]
 _ROOM_BYTES = 10 * GIB  # on a volume for a job that asks for none, since an image leaves next to none
 _ABANDONED = re.compile(r"Volume ([0-9a-f-]{36}) did not finish being created")
 
@@ -30,9 +30,9 @@ def boot_disks(image: Any, flavor: Any, disk_bytes: int, volume_type: str | None
     return {"block_device_mapping": [each | passing for each in volumes]}
 
 
-def abandoned_volume(server: Any) -> str | None:
+def abandoned_volume(server: Json) -> str | None:
     """One that Nova asked for and stopped waiting for. It then forgets it, and only this message has its id."""
-    found = _ABANDONED.search((server.fault or {}).get("message", ""))
+    found = _ABANDONED.search(server.get("fault", {}).get("message", ""))
     return found[1] if found else None
 
 

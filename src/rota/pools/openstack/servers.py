@@ -20,7 +20,7 @@ from rota.pools.cloud import booting, calls, launching
 from rota.pools.cloud.launching import Text
 from rota.pools.contract import LaunchRefusedError, Order, Place, PoolFullError
 from rota.pools.openstack import disks
-from rota.pools.openstack.api import AnsweredError, Api
+from rota.pools.openstack.api import AnsweredError, Api, Json
 
 _Sightings, _Flavors = list[Sighting], list[Any]  # within `Kind`, `list` is a method
 _DELETED_LATELY = timedelta(minutes=15)
@@ -107,15 +107,17 @@ class Kind:
     def _servers(self, *, tag: str, pattern: str) -> _Sightings:
         """A live one is known by its tag, since it may be renamed. A deleted one has only its name."""
         since = (datetime.now(UTC) - _DELETED_LATELY).isoformat(timespec="seconds")
-        live = self._api.call(lambda cloud: [*cloud.compute.servers(tags=tag)])
-        changed = self._api.call(lambda cloud: [*cloud.compute.servers(name=pattern, changes_since=since)])
-        deleted = [server for server in changed if server.status in _GONE]
-        # A listing gives the fault of only some.
-        explained = [
-            self._server(each.id) or each for each in live if each.status == "ERROR" and not each.fault
-        ]
-        latest = {server.id: _sighting(server) for server in (*live, *explained, *deleted)}
+        live = map(self._with_fault, self._api.servers({"tags": tag}))
+        changed = self._api.servers({"name": pattern, "changes-since": since})
+        deleted = [server for server in changed if server["status"] in _GONE]
+        latest = {server["id"]: _sighting(server) for server in (*live, *deleted)}
         return [each for each in latest.values() if re.match(pattern, each.name)]
+
+    def _with_fault(self, server: Json) -> Json:
+        """A listing leaves out that of some, such as those for which there was no host."""
+        if server["status"] == "ERROR" and "fault" not in server:
+            return self._server(server["id"]) or server
+        return server
 
     def _delete_dead_twins(self, seen: _Sightings) -> None:
         """A token works once, so a second server powers off. It would hold its quota until the first ends."""
@@ -125,9 +127,9 @@ class Kind:
                 with contextlib.suppress(RotaError):  # the next listing tries again
                     self._delete(each.name, each.id)
 
-    def _server(self, key: str) -> Any:
+    def _server(self, key: str) -> Json | None:
         try:
-            return self._api.call(lambda cloud: cloud.compute.get_server(key))
+            return dict(self._api.read(f"/servers/{key}")["server"])
         except AnsweredError as error:
             if error.status != 404:
                 raise
@@ -137,7 +139,7 @@ class Kind:
         if not (server := self._server(key)):
             return
         # Cinder cannot delete a volume that it is still filling, and Nova would not try again.
-        if server.task_state == "block_device_mapping" and not server.image.get("id"):
+        if server.get("OS-EXT-STS:task_state") == "block_device_mapping" and not server["image"]:
             raise RefusedError("the cloud is still making its volume")
         if volume := disks.abandoned_volume(server):
             try:
@@ -149,7 +151,7 @@ class Kind:
             self._last_words[name] = booting.last_words(said.get("output") or "")
         self._api.call(lambda cloud: cloud.compute.delete_server(key))
 
-    def _request(self, order: Order, shape: Shape) -> disks.Json:
+    def _request(self, order: Order, shape: Shape) -> Json:
         options = self._options
         user_data = launching.user_data(self._place, order, options)
         [flavor] = self._flavors((shape.type.name,))
@@ -211,12 +213,13 @@ class Kind:
         return LaunchRefusedError(said, Blame.SHAPE)
 
 
-def _sighting(server: Any) -> Sighting:
-    name = (server.metadata or {}).get(launching.MACHINE_TAG, server.name)
-    if server.status in _ENDED:
-        said = calls.one_line((server.fault or {}).get("message")) or f"it is {server.status.lower()}"
-        return Sighting(name, server.id, Phase.ENDED, said, gone=server.status in _GONE)
-    return Sighting(name, server.id, Phase.QUEUED if server.status == "BUILD" else Phase.RUNNING)
+def _sighting(server: Json) -> Sighting:
+    key, status = server["id"], server["status"]
+    name = server["metadata"].get(launching.MACHINE_TAG, server["name"])
+    if status in _ENDED:
+        said = calls.one_line(server.get("fault", {}).get("message")) or f"it is {status.lower()}"
+        return Sighting(name, key, Phase.ENDED, said, gone=status in _GONE)
+    return Sighting(name, key, Phase.QUEUED if status == "BUILD" else Phase.RUNNING)
 
 
 def _instance_type(name: str, flavor: Any) -> InstanceType:
