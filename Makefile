@@ -39,8 +39,8 @@ $(VENV)/vm/disk: tests/vm/disk.py constraints.txt | $(VENV)/.test
 
 # As root, with debootstrap, and STANDALONE_PYTHON as in .ci/run. Without OPENSTACK these tests use a stand-in.
 test-openstack: $(VENV)/.test $(VENV)/.openstack | $(VENV)/openstack
-	OPENSTACK=$(abspath $(VENV)/openstack) REQUIRE_ENGINES=1 $(BIN)/python -m pytest --verbose -k openstack \
-		tests/pools/test_openstack.py tests/pools/test_contract.py
+	OPENSTACK=$(abspath $(VENV)/openstack) REQUIRE_ENGINES=1 $(BIN)/python -m pytest --timeout 1800 --verbose \
+		-k openstack tests/pools/test_openstack.py tests/pools/test_contract.py
 
 $(VENV)/openstack:
 	.ci/install-openstack $@

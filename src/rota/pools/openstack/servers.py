@@ -8,6 +8,7 @@ Nova makes its port and its volumes and deletes them with it, so a server is all
 import base64
 import contextlib
 import re
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -22,7 +23,7 @@ from rota.pools.contract import LaunchRefusedError, Order, Place, PoolFullError
 from rota.pools.openstack import disks
 from rota.pools.openstack.api import AnsweredError, Api, Json
 
-_Sightings, _Flavors = list[Sighting], list[Any]  # within `Kind`, `list` is a method
+_Sightings = list[Sighting]  # within `Kind`, `list` is a method
 _DELETED_LATELY = timedelta(minutes=15)
 _CONSOLE_LINES = 100
 _GONE = ("DELETED", "SOFT_DELETED")
@@ -170,7 +171,7 @@ class Kind:
         }
         return {key: value for key, value in request.items() if value}
 
-    def _flavors(self, names: tuple[str, ...]) -> _Flavors:
+    def _flavors(self, names: tuple[str, ...]) -> Sequence[Any]:
         listed = self._api.call(lambda cloud: [*cloud.compute.flavors()])
         known = {each.id: each for each in listed} | {each.name: each for each in listed}
         if unknown := [name for name in names if name not in known]:
