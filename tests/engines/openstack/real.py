@@ -96,6 +96,7 @@ class Site:
         storage = cloud.block_storage
         until(lambda: [*storage.backend_pools()], _PATIENCE_S)
         volume = storage.wait_for_status(storage.create_volume(name="kept", size=5), interval=1)
+        storage.set_volume_bootable_status(volume, True)
         snapshot = storage.wait_for_status(storage.create_snapshot(volume_id=volume.id), interval=1)
         for name in inventory.IMAGES:
             image = {"name": name, "disk_format": "raw", "container_format": "bare"}

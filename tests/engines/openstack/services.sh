@@ -36,6 +36,7 @@ $(database "$1")
 [keystone_authtoken]
 $account
 interface = public
+service_token_roles = admin
 [oslo_concurrency]
 lock_path = /tmp
 END
