@@ -120,6 +120,17 @@ def test_wrong_settings_are_refused_with_their_cause(table, said):
         kinds.parse("hpc", table)
 
 
+def test_only_the_servers_account_may_have_a_pool_ask_for_another_account(fresh):
+    configure(fresh, hpc={"kind": "slurm", "account": "physics"})
+    fresh.start_server("--listen", "127.0.0.1:0")
+    token = fresh.rota("users", "add", "ada").stdout.split()[-1]
+
+    (fresh.cwd / "job.sh").write_text("#!/bin/sh\n#SBATCH -A lab42\ntrue\n")
+    said = fresh.rota("submit", "--on", "hpc", "job.sh", env={"ROTA_TOKEN": token}, status=1).stderr
+    assert "pool hpc does not have the script's account" in said
+    assert [pool.spec.name for pool in fresh.client.pools()] == ["hpc"]
+
+
 def test_settings_mean_the_same_typed_on_a_command_line_as_in_the_file():
     typed = parse_on("Slurm:partition=a,b, max-machines=4,account=1234,setup=module load R,everyone=true")
     table = {

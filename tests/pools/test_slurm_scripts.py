@@ -88,6 +88,23 @@ def test_a_time_near_the_partitions_limit_runs(login, lab, minutes):
 def test_a_time_beyond_the_limit_is_refused_at_once(login):
     said = login.rota("submit", "--on", "slurm", script(login, "-p hour -t 61"), status=1).stderr
     assert "has 1h" in said and "another partition" in said
+    assert "has 1h" in login.rota("submit", "--dry-run", "--on", "slurm", "job.sh", status=1).stderr
+
+
+def test_what_slurm_does_not_know_is_refused_at_once(login):
+    for directive, words in {
+        "-p lnog": "invalid partition",
+        "-A nobody": "invalid account",
+        "-q none": "invalid qos",
+        "-C avx3": "invalid feature",
+        "--gres=lscratch:10": "invalid generic resource",
+        "-L matlab": "invalid license",
+        "--reservation=none": "reservation is invalid",
+    }.items():
+        assert (
+            words in login.rota("submit", "--on", "slurm", script(login, directive), status=1).stderr.lower()
+        )
+    assert not login.json("pools")
 
 
 def test_a_script_changes_what_a_pool_of_the_cluster_asks_for(login, lab):

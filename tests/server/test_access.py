@@ -28,6 +28,7 @@ OPEN_TO = {
     **{route: set() for route in ("GET /boot/{name}", "DELETE /boot")},  # only a cloud's machines
     **{route: set() for route in ("POST /down", "POST /backup", "POST /blobs")},
     "POST /pools/{name}": set(),
+    "POST /pools/{name}/variants": {"owner", "admin", "other"},
     **dict.fromkeys(["GET /pools", "GET /machines/{machine}"], EVERYONE),
     **dict.fromkeys(["POST /pools", "DELETE /pools/{name}", "DELETE /machines/{machine}"], ADMIN),
     **{f"POST /pools/{{name}}/{verb}": ADMIN for verb in ("pause", "resume", "machines")},

@@ -240,8 +240,11 @@ OPTIONS = [
     *idle("-v --verbose, -s --oversubscribe, --share, --contiguous, --spread-job, --use-min-nodes", takes=0),
     *idle("-k --no-kill, --get-user-env", takes=OPTIONAL),
     *refused("--deadline", NO_DEADLINES),
-    *refused("-L --licenses", "rota does not count licences; --max-running limits an array"),
-    *refused("--tmp", "rota does not set disk space aside"),
+    *refused(
+        "-L --licenses",
+        "rota does not count licences; --on slurm has Slurm do that, and --max-running limits an array",
+    ),
+    *refused("--tmp", "rota does not set disk space aside; --on slurm has Slurm do that"),
     *refused("--uid, --gid", "a job runs as its owner"),
     *refused("--container-mounts", "a container has your home and the node's data at their own paths"),
     *refused("--bb, --bbf, --reboot, --export-file, -F --nodefile", "rota has nothing like it"),

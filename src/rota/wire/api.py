@@ -229,6 +229,7 @@ class ChangeUser(ChangeLimits, frozen=True):
 class AddPool(Struct, frozen=True):
     settings: dict[str, Any]  # as in rota.toml
     defaults: dict[str, Any] = {}  # a batch system's, for what the pool leaves open
+    for_a_job: bool = False  # which is refused at once, if the engine would never take its machines
 
 
 class ClearBans(Struct, frozen=True):

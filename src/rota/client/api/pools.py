@@ -173,7 +173,9 @@ def _new_pool(
         "kind": kind.lower(),
     }
     path = pool_path(name_for(kind.lower(), settings, defaults))
-    return connection.request("POST", path, PoolView, body=api.AddPool(settings, defaults)).spec
+    return connection.request(
+        "POST", path, PoolView, body=api.AddPool(settings, defaults, for_a_job=True)
+    ).spec
 
 
 def _shaped_for(policy: JobPolicy) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from rota.client.api.client import Client
-from rota.client.submit import script_directives
+from rota.client.submit import script_directives, sending
 from rota.client.submit.drafts import Draft
 from rota.errors import UnreachableError, UsageError
 from rota.wire.api import Named
@@ -25,12 +25,9 @@ def check(client: Client, draft: Draft) -> bool:
         return False
     with script_directives.refusals_located(draft, lambda: [queue.name for queue in client.queues()]):
         after = tuple(map(client._dependency, draft.after))
-        if draft.on:  # whose pool is made by the submit, to fit the request
-            return True
+        policy = sending.policy_with_pool(client._connection, draft)
         try:
-            client._connection.request(
-                "POST", "/jobs/check", bool, body=replace(draft.submission.policy, after=after)
-            )
+            client._connection.request("POST", "/jobs/check", bool, body=replace(policy, after=after))
         except UsageError:  # the policy has passed the same checks here, so it is an older server
             return False
     return True

@@ -130,6 +130,7 @@ def refusals_located(made: Draft, queues: Callable[[], list[str]]) -> Iterator[N
         places = made.meaning.places if made.meaning and not isinstance(error, DeniedError) else {}
         if places.get("queue") and made.submission.policy.queue not in (known := queues()):
             hint = f"the queues are {', '.join(known[:20])}; --queue overrules the script"
+            hint += ", and --on slurm or --on gridengine runs it on the site's own scheduler"
             raise type(error)(f"{places['queue']}: {error.message}", hint) from None
         asking = map(
             places.get, ("cpus", "nodes", "mem", "gpus", "time", "node", "exclude", "label", "after")

@@ -20,7 +20,7 @@ from rota.model.files.code_versions import CodeVersion
 from rota.model.files.snapshots import Snapshot
 from rota.model.input_limits import MAX_VARIANTS
 from rota.model.jobs.dialects import WarningSignal
-from rota.model.jobs.job import DEFAULT_QUEUE
+from rota.model.jobs.job import DEFAULT_QUEUE, JobPolicy
 from rota.model.jobs.submissions import Submission
 from rota.model.jobs.task_spec import Command, Python, Script
 from rota.model.text import shown
@@ -32,15 +32,19 @@ if TYPE_CHECKING:
     from rota.client.files.snapshots import Contents
 
 
+def policy_with_pool(connection: Connection, draft: Draft) -> JobPolicy:
+    """With the pool that --on leads to, which may be made now."""
+    policy = draft.submission.policy
+    if not draft.on:
+        return policy
+    pool = pools.pool_for(connection, draft.on, policy, draft.meaning.for_site if draft.meaning else {})
+    queue = pool.queue if policy.queue == DEFAULT_QUEUE else policy.queue
+    return replace(policy, constraints=replace(policy.constraints, pool=pool.name), queue=queue)
+
+
 def send(connection: Connection, draft: Draft) -> JobView:
-    submission = draft.submission
+    submission = replace(draft.submission, policy=policy_with_pool(connection, draft))
     spec = submission.spec
-    if draft.on:
-        policy = submission.policy
-        pool = pools.pool_for(connection, draft.on, policy, draft.meaning.for_site if draft.meaning else {})
-        constraints = replace(policy.constraints, pool=pool.name)
-        queue = pool.queue if policy.queue == DEFAULT_QUEUE else policy.queue
-        submission = replace(submission, policy=replace(policy, constraints=constraints, queue=queue))
     if not spec.ssh_hosts:
         # Another scheduler's script may well name the nodes of that scheduler.
         is_batch_script = isinstance(spec.program, Command) and spec.program.batch_compat

@@ -124,7 +124,7 @@ def _own_python_fits(version: str, root: Path) -> bool:
 
 def _checked(what: str, hint: str, done: subprocess.CompletedProcess[str]) -> str:
     if done.returncode:
-        said = "\n".join(done.stderr.strip().splitlines()[-15:])[-1_500:]
+        said = " ".join(map(str.strip, done.stderr.strip().splitlines()[-15:]))[-1_500:]
         raise RefusedError(f"cannot {what}: {said or f'uv exited with {done.returncode}'}", hint)
     return done.stdout
 

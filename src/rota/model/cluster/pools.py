@@ -65,6 +65,10 @@ class PoolSpec(Struct, frozen=True, rename={"credential": "proxy"}):
         return self.kind == "ec2"
 
     @property
+    def is_batch(self) -> bool:
+        return self.kind in _BATCH_KINDS
+
+    @property
     def starts_allocations(self) -> bool:
         """Whether it can start several machines together, for a task with --nodes."""
         return self.kind in KINDS_WITH_ALLOCATIONS
@@ -97,7 +101,7 @@ class Pool(Struct, frozen=True, rename={"info": "offer"}):
 
     @property
     def awaits_time_limit(self) -> bool:
-        return self.longest_s is None and self.spec.kind in _BATCH_KINDS
+        return self.longest_s is None and self.spec.is_batch
 
     @property
     def lifetime_s(self) -> float | None:

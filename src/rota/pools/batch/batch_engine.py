@@ -72,6 +72,9 @@ class BatchEngine(ABC):
         self._directory = Path(directory) if directory else place.directory.absolute()
         self._lifetime_s = place.spec.lifetime_s  # what is asked of the engine
 
+    def try_out(self) -> None:  # noqa: B027 - most cannot
+        """Refuse settings that the site will never take, if it can say so without starting a job."""
+
     def learn_longest_life_s(self) -> float:
         """The longest that the site lets a machine live. Launches then ask for no more."""
         longest_s = self._longest_life_s()

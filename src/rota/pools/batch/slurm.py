@@ -4,6 +4,7 @@ An allocation is one job of several nodes. Its script has srun start an agent on
 that node's own in the job's closed folder.
 """
 
+import contextlib
 import math
 import os
 import re
@@ -13,8 +14,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from rota.errors import RefusedError, UnreachableError
 from rota.model.cluster.pools import Sighting
 from rota.model.jobs.environment import SLURM_TOKEN
+from rota.pools import programs
 from rota.pools.batch import slurm_states, slurm_time_limits
 from rota.pools.batch.batch_engine import (
     LOG,
@@ -72,6 +75,13 @@ _LETTERS = {
     "partition": "-p",
     "qos": "-q",
 }  # of the settings that are options
+
+# What no wait and no other job's end can mend.
+_NEVER = re.compile(
+    r"invalid (partition|account|qos|feature|generic resource|license|wckey|node name)"
+    r"|reservation is invalid|More processors requested|Memory specification can not|unrecognized option",
+    re.IGNORECASE,
+)
 
 
 class Options(BatchOptions, frozen=True):
@@ -140,6 +150,16 @@ class Kind(BatchEngine):
             r" | sed -n 's/^ *StartTime=[0-9]* EndTime=\([0-9]*\).*/\1/p'"
         )
         return f'echo "${{SLURM_JOB_END_TIME:-$({asking})}}"'  # 22.05 has no such variable
+
+    def try_out(self) -> None:
+        argv, script = self._submission(f"{PREFIX}test", Path("/"), "#!/bin/sh\n")
+        with contextlib.suppress(UnreachableError):
+            done = self._run([*argv, "--test-only"], script)
+            if done.returncode and _NEVER.search(done.stderr):
+                raise RefusedError(
+                    f"Slurm refuses the job: {programs.complaint(done)}",
+                    "`sinfo` lists the partitions, and `sshare -U` your accounts",
+                )
 
     def _longest_life_s(self) -> float:
         options = self._options

@@ -52,15 +52,27 @@ _LIMITS_HOLD_S = 3_600  # a site's, once they are learnt
 _AT_ONCE = 8  # calls to a cloud
 
 
+async def try_out(service: Service, spec: PoolSpec) -> None:
+    """Refuse a new pool whose machines its batch system would never take."""
+    if spec.name in service.writer.cluster.pools or not spec.is_batch:
+        return
+    await in_thread(cast(BatchEngine, kinds.engine(_place_of(service, spec))).try_out)
+
+
+def _place_of(service: Service, spec: PoolSpec) -> Place:
+    rota = (sys.executable, "-P", "-m", "rota")
+    return Place(spec, service.prefix_of(spec.name), service.home.path / "pools" / spec.name, rota)
+
+
 class PoolDriver:
     def __init__(self, service: Service, spec: PoolSpec) -> None:
         self.spec = spec
         self._service = service
         self._writer = service.writer
         self._prefix = service.prefix_of(spec.name)
-        self._directory = service.home.path / "pools" / spec.name
-        self._directory.parent.mkdir(mode=0o700, exist_ok=True)
-        self._directory.mkdir(mode=0o700, exist_ok=True)
+        directory = _place_of(service, spec).directory
+        directory.parent.mkdir(mode=0o700, exist_ok=True)
+        directory.mkdir(mode=0o700, exist_ok=True)
         self._engine = self._connect()
         self._terminated_at: dict[str, float] = {}  # by name
         self._known: dict[int, object] = {}  # each machine's stage, and whether its agent is connected
@@ -94,8 +106,7 @@ class PoolDriver:
 
     def _connect(self) -> Engine:
         self._limit_learnt_at = 0.0
-        rota = (sys.executable, "-P", "-m", "rota")
-        return kinds.engine(Place(self.spec, self._prefix, self._directory, rota))
+        return kinds.engine(_place_of(self._service, self.spec))
 
     def _disconnect(self) -> None:
         getattr(self._engine, "close", lambda: None)()

@@ -62,9 +62,12 @@ async def reload_pools(state: State) -> list[PoolView]:
 async def add_pool(state: State, name: FromPath[str], data: JSONBody[api.AddPool]) -> PoolView:
     """Add a pool, or replace the settings of one that was added so."""
     from rota.pools import kinds, variants
+    from rota.server.autoscaler import pool_driver
 
     writer = service_of(state).writer
     spec = variants.changed(kinds.parse(name, data.settings), {}, data.defaults)
+    if data.for_a_job:
+        await pool_driver.try_out(service_of(state), spec)
 
     def add(now: Now) -> None:
         known = writer.cluster.pools.get(name)
@@ -83,31 +86,31 @@ async def add_variant(
 ) -> PoolView:
     """The pool for a job that asks a batch system for these settings: this one if it has them, or else a copy."""
     from rota.pools import variants
+    from rota.server.autoscaler import pool_driver
 
     writer = service_of(state).writer
     is_local = caller_of(request).role == "local"
+    own = queries.find_pool(writer.cluster, name).record.spec
+    # A script may name rota's queue for the pool, which Slurm does not know.
+    asked = {key: value for key, value in data.settings.items() if (key, value) != ("partition", own.queue)}
+    changed = variants.changed(own, asked, data.defaults if is_local else {})
+    if changed == own:
+        return _view(writer, name)
+    if not is_local:
+        differing = [key for key in changed.options if changed.options[key] != own.options.get(key)]
+        raise DeniedError(
+            f"pool {name} does not have the script's {' and '.join(differing)}",
+            f"only the server's account may choose those; with --pool {name} the pool's own count",
+        )
+    spec = variants.for_a_job(changed)
+    await pool_driver.try_out(service_of(state), spec)
 
-    def add(now: Now) -> str:
-        own = queries.find_pool(writer.cluster, name).record.spec
-        # A script may name rota's queue for the pool, which Slurm does not know.
-        asked = {
-            key: value for key, value in data.settings.items() if (key, value) != ("partition", own.queue)
-        }
-        spec = variants.changed(own, asked, data.defaults if is_local else {})
-        if spec == own:
-            return name
-        if not is_local:
-            differing = [key for key in spec.options if spec.options[key] != own.options.get(key)]
-            raise DeniedError(
-                f"the script asks for another {' and '.join(differing)} than pool {name} has",
-                f"only the server's account may choose that; with --pool {name} the pool's own count",
-            )
-        spec = variants.for_a_job(spec)
+    def add(now: Now) -> None:
         scaling_loop.check(writer, spec)
         scaling_loop.put(writer, spec, in_file=False)
-        return spec.name
 
-    return _view(writer, await writer.commit(add))
+    await writer.commit(add)
+    return _view(writer, spec.name)
 
 
 @delete("/pools/{name:str}", status_code=200)
