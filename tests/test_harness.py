@@ -48,6 +48,7 @@ def run_pytest(directory, code, *options):
     return done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_a_failure_shows_the_daemons_logs_and_a_crash_ends_any_wait(tmp_path):
     said = run_pytest(tmp_path, FAILING, "--timeout", "300", "--basetemp", tmp_path / "t")
     assert "Log of the server" in said and "submitted by" in said and "as 'telltale'" in said

@@ -80,6 +80,7 @@ def test_a_machines_token_works_once_and_its_agent_outlives_a_restart(site, fres
     assert fresh.causes(job) == [None] and alive(task)
 
 
+@pytest.mark.slow
 def test_a_machines_agent_ends_its_task_and_itself_when_its_lease_runs_out(site, fresh):
     configure(fresh, 'lost_after = "4s"', 'kill_grace = "500ms"', lab=site.settings)
     fresh.serve()
@@ -122,7 +123,8 @@ def test_wrong_settings_are_refused_with_their_cause(table, said):
 
 def test_only_the_servers_account_may_have_a_pool_ask_for_another_account(fresh):
     configure(fresh, hpc={"kind": "slurm", "account": "physics"})
-    fresh.start_server("--listen", "127.0.0.1:0")
+    fresh.env["SLURM_CONF"] = os.devnull  # or Slurm's commands, if there are any, would look for a controller
+    fresh.listen()
     token = fresh.rota("users", "add", "ada").stdout.split()[-1]
 
     (fresh.cwd / "job.sh").write_text("#!/bin/sh\n#SBATCH -A lab42\ntrue\n")
@@ -143,6 +145,7 @@ def test_settings_mean_the_same_typed_on_a_command_line_as_in_the_file():
     assert kinds.parse("hpc", typed) == kinds.parse("hpc", {"kind": "slurm", **table})
 
 
+@pytest.mark.slow
 def test_a_pool_with_machines_cannot_be_pointed_elsewhere_and_says_when_it_cannot_terminate(site, fresh):
     configure(fresh)
     stubborn = site.settings | {"terminate": "sh -c 'echo not allowed; exit 1'", "setup": "sleep 90"}

@@ -17,6 +17,8 @@ from rota.host.home import host_name
 
 from support.clusters import alive, gate, lines, pids, until
 
+pytestmark = pytest.mark.slow  # the workers import scikit-learn
+
 rota.register_joblib()
 
 

@@ -46,6 +46,7 @@ def own_state(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_running_task_gets_one_renewal_after_another_and_nothing_outlasts_the_job(cluster, tmp_path):
     credential_issuer.write("proxy", credential_issuer.certificate(8, 600))
     code = f'[ "$X509_USER_PROXY" = "$ROTA_CREDENTIAL" ] && {WATCHED}'

@@ -12,6 +12,8 @@ from rota.net.file_download import FileDownloader
 
 from support.clusters import until
 
+pytestmark = pytest.mark.slow  # each test starts nodes of its own
+
 
 def stages():
     """Local functions travel whole, so no node has to import this module."""

@@ -13,6 +13,8 @@ from rota.runner.limits import memory
 
 from support.clusters import ROTA, Cluster, gate, until
 
+pytestmark = pytest.mark.slow  # the tests fill memory, and wait for it to be measured
+
 HOG = "import os, time; hoard = b'x' * (%d << 20)\nwhile not os.path.exists('gate'): time.sleep(0.02)"
 WAYS = {"cgroup": [], "watch": ["--no-cgroups"]}
 

@@ -130,6 +130,7 @@ def test_lists_are_paged_and_searched(cluster):
         assert [each["id"] for each in ask("GET", "/jobs", list[dict], {"search": search, **query})] == wanted
 
 
+@pytest.mark.slow
 def test_use_over_time_is_kept_over_a_restart(fresh):
     fresh.serve()
     job = fresh.shell(gate(), cpus=2, mem="100M")

@@ -11,6 +11,8 @@ from rota.dispy import DispyJob, DispyNode, NodeAllocate
 
 from support.clusters import lines, until
 
+pytestmark = pytest.mark.slow  # the tests start and lose nodes
+
 
 def where(gate="/"):
     while not os.path.exists(gate):

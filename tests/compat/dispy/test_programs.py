@@ -11,6 +11,8 @@ import rota.dispy as dispy
 
 from support.clusters import until
 
+pytestmark = pytest.mark.slow  # each test starts whole programs
+
 SHAPES = """
 import dataclasses
 
