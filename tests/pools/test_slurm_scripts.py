@@ -85,6 +85,11 @@ def test_a_time_near_the_partitions_limit_runs(login, lab, minutes):
     assert last_job(lab, "Account", "Partition", "Timelimit") == ("physics", "hour", "01:00:00")
 
 
+def test_a_job_with_no_time_starts_in_a_partition_that_allows_less_than_its_account(login, lab):
+    login.rota("run", "--on", "slurm", script(login, "-A lab42 -p debug"))
+    assert last_job(lab, "Timelimit") == ("00:02:00",)
+
+
 def test_a_time_beyond_the_limit_is_refused_at_once(login):
     said = login.rota("submit", "--on", "slurm", script(login, "-p hour -t 61"), status=1).stderr
     assert "has 1h" in said and "another partition" in said

@@ -14,7 +14,7 @@ import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from msgspec import Struct
 
@@ -32,6 +32,13 @@ _LAST_BYTES = 2000
 _JOB_ID = re.compile(r"^(\d+)(?:;\S+|\.0 - \1\.0)?$", re.MULTILINE)  # as each engine prints it for programs
 # These describe the server's host, or a job around the server, and would be wrong on a machine.
 _OF_THIS_HOST = ("ROTA_", "TMPDIR", "XDG_RUNTIME_DIR", *gpu_variables.NAMES)
+
+
+class TimeLimit(NamedTuple):
+    longest_s: float = math.inf
+    # The site has no shorter default. The limit is then asked for by name: Slurm might give a job that names none its
+    # account's, and never start it in a shorter partition. Grid Engine would not say when it ends.
+    is_usual: bool = False
 
 
 class BatchOptions(Struct, frozen=True, forbid_unknown_fields=True):
@@ -77,9 +84,10 @@ class BatchEngine(ABC):
 
     def learn_longest_life_s(self) -> float:
         """The longest that the site lets a machine live. Launches then ask for no more."""
-        longest_s = self._longest_life_s()
-        self._lifetime_s = self._place.spec.lifetime_s and min(self._place.spec.lifetime_s, longest_s)
-        return longest_s
+        limit = self._time_limit()
+        wanted_s = self._place.spec.lifetime_s or (limit.longest_s if limit.is_usual else math.inf)
+        self._lifetime_s = min(wanted_s, limit.longest_s) if math.isfinite(wanted_s) else None
+        return limit.longest_s
 
     def list(self) -> list[Sighting]:
         self.listed_at, machines = shared_listings.latest(self._system, self._list_all)
@@ -123,8 +131,8 @@ class BatchEngine(ABC):
     def _submission_of(self, order: Order, folder: Path) -> tuple[Sequence[str], str]:
         return self._submission(order.name, folder, self._script(order))
 
-    def _longest_life_s(self) -> float:
-        return math.inf
+    def _time_limit(self) -> TimeLimit:
+        return TimeLimit()
 
     def _checks(self) -> Iterable[str]:
         """Lines for the start of the script."""

@@ -18,6 +18,7 @@ from rota.pools.batch.batch_engine import (
     TOKEN,
     BatchEngine,
     BatchOptions,
+    TimeLimit,
     after_seconds,
     check_directory,
     check_options,
@@ -112,12 +113,12 @@ class Kind(BatchEngine):
             'hosts: set parallel_environment to one whose allocation rule is \\$pe_slots"; exit 1; }'
         )
 
-    def _longest_life_s(self) -> float:
+    def _time_limit(self) -> TimeLimit:
         queues = ("-q", self._options.engine_queue) if self._options.engine_queue else ()
         limits = re.findall(
             r":h_rt=(\S+)", self._ask(["qstat", "-F", "h_rt", "-s", "r", "-u", user_name(), *queues])
         )
-        return max(map(_seconds, limits), default=math.inf)
+        return TimeLimit(max(map(_seconds, limits), default=math.inf), is_usual=len(set(limits)) == 1)
 
     def _submission(self, name: str, folder: Path, script: str) -> tuple[Sequence[str], str]:
         cpus, options = self._place.spec.cpus, self._options

@@ -25,6 +25,7 @@ from rota.pools.batch.batch_engine import (
     TOKEN,
     BatchEngine,
     BatchOptions,
+    TimeLimit,
     check_directory,
     check_options,
     finding,
@@ -161,10 +162,10 @@ class Kind(BatchEngine):
                     "`sinfo` lists the partitions, and `sshare -U` your accounts",
                 )
 
-    def _longest_life_s(self) -> float:
+    def _time_limit(self) -> TimeLimit:
         options = self._options
         chosen = map(options.chosen, ("partition", "account", "qos", "cluster"))
-        return slurm_time_limits.longest_s(self._ask, slurm_time_limits.Job(user_name(), *chosen))
+        return slurm_time_limits.of_job(self._ask, slurm_time_limits.Job(user_name(), *chosen))
 
     def _submission_of(self, order: Order, folder: Path) -> tuple[Sequence[str], str]:
         if not order.others:

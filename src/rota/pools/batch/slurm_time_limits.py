@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from rota.pools.batch.batch_engine import TimeLimit
+
 Ask = Callable[[Sequence[str]], str]  # runs one of Slurm's commands, and gives what it printed
 
 
@@ -32,7 +34,7 @@ class _Qos(NamedTuple):
     flags: str = ""
 
 
-def longest_s(ask: Ask, job: Job) -> float:
+def of_job(ask: Ask, job: Job) -> TimeLimit:
     scontrol = ["scontrol", *([f"--clusters={job.cluster}"] if job.cluster else [])]
     config = dict(re.findall(r"^(\w+) *= (.*)$", ask([*scontrol, "show", "config"]), re.MULTILINE))
     listing = ask([*scontrol, "--all", "--oneliner", "show", "partition"])
@@ -41,12 +43,13 @@ def longest_s(ask: Ask, job: Job) -> float:
         partitions = [each for each in partitions if each.get("PartitionName") in job.partitions.split(",")]
     has_plugins = (
         config.get("JobSubmitPlugins", "(null)") != "(null)"
-    )  # which may choose a partition or a QOS
+    )  # which may choose a partition, a QOS or a time
     if not job.partitions and not has_plugins:
         partitions = [each for each in partitions if each.get("Default") == "YES"]
-    if "limits" not in config.get("AccountingStorageEnforce", ""):
-        return max((seconds(each.get("MaxTime", "")) for each in partitions), default=math.inf)
-    associations, every_qos = _accounting(ask, job, config.get("ClusterName", ""))
+    has_accounting = "limits" in config.get("AccountingStorageEnforce", "")
+    associations, every_qos = (
+        _accounting(ask, job, config.get("ClusterName", "")) if has_accounting else ([], {})
+    )
 
     def longest_in(partition: dict[str, str]) -> float:
         own = [each for each in associations if each.partition == partition.get("PartitionName")]
@@ -60,7 +63,9 @@ def longest_s(ask: Ask, job: Job) -> float:
             _longest_s(partition, of_partition, every_qos.get(name, _Qos()), association) for name in names
         )
 
-    return max(map(longest_in, partitions), default=math.inf)
+    longest_s = max(map(longest_in, partitions), default=math.inf)
+    has_shorter_default = any(_seconds(each.get("DefaultTime", "")) < longest_s for each in partitions)
+    return TimeLimit(longest_s, is_usual=not (has_shorter_default or has_plugins))
 
 
 def _accounting(ask: Ask, job: Job, cluster: str) -> tuple[list[_Association], dict[str, _Qos]]:
@@ -82,13 +87,13 @@ def _longest_s(
 ) -> float:
     """Of the accounting's limits only the first that is set counts. The partition's own holds beside it."""
     in_order = (of_job, of_partition) if "OverPartQOS" in of_job.flags else (of_partition, of_job)
-    by_accounting = seconds(in_order[0].longest or in_order[1].longest or association.longest)
+    by_accounting = _seconds(in_order[0].longest or in_order[1].longest or association.longest)
     if "PartitionTimeLimit" in of_job.flags:
         return by_accounting
-    return min(by_accounting, seconds(partition.get("MaxTime", "")))
+    return min(by_accounting, _seconds(partition.get("MaxTime", "")))
 
 
-def seconds(text: str) -> float:
+def _seconds(text: str) -> float:
     """Of [days-]hours:minutes:seconds. Anything else, like UNLIMITED, is no limit."""
     match = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):(\d+)", text)
     if not match:
