@@ -124,6 +124,12 @@ def test_the_shells_account_pays_for_a_plain_command(login, lab):
     assert last_job(lab, "Account") == ("lab42",)
 
 
+def test_going_down_gives_an_idle_machine_back(login, lab):
+    login.rota("run", "--on", "slurm", "--", "true")
+    said = login.json("down")
+    assert (said["machines_ended"], said["machines_left"]) == (1, 0)
+
+
 def test_a_task_that_outlasts_the_default_time_fails_once(login):
     job = login.submit("echo >> ran; exec sleep 600", "--on", "slurm:partition=hasty")
     until(lambda: login.json("show", job)["state"] == "failed", 100)

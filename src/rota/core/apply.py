@@ -290,6 +290,7 @@ def _termination_answered(state: Cluster, it: autoscaler.TerminationAnswered, no
     pool = state.pools[it.pool]
     for machine in pool.together_with(pool.machines[it.machine]):
         machines.change(state, machine, cannot_stop=it.refusal)
+    pool.watches[it.machine].is_cancelled = pool.record.spec.is_batch and not it.refusal
 
 
 def _expire_machine(state: Cluster, it: autoscaler.ExpireMachine, now: Now) -> None:

@@ -96,7 +96,8 @@ def _is_emptying(pool: LivePool, every: bool, despite_failures: bool) -> bool:
     if every and pool.strays != set():  # it has some, or is yet to be listed
         return True
     stopping = (machine for machine in pool.machines.values() if machine.stage is Stage.STOPPING)
-    return any(despite_failures or not machine.cannot_stop for machine in stopping)
+    awaited = (machine for machine in stopping if every or not pool.is_given_back(machine))
+    return any(despite_failures or not machine.cannot_stop for machine in awaited)
 
 
 def _undestroyed(service: Service) -> list[Undestroyed]:
@@ -116,7 +117,9 @@ def _undestroyed(service: Service) -> list[Undestroyed]:
 
 
 def _count_machines(service: Service) -> int:
-    return sum(len(pool.machines) for pool in _scaled_pools(service))
+    return sum(
+        not pool.is_given_back(each) for pool in _scaled_pools(service) for each in pool.machines.values()
+    )
 
 
 def _scaled_pools(service: Service) -> list[LivePool]:

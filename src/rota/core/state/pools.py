@@ -41,6 +41,7 @@ class Watch:
     needed_at: float | None = None  # when it was last counted on
     seen_at: float = 0  # when its engine last listed it as not ended
     missing_since: float | None = None  # from its engine's listings
+    is_cancelled: bool = False  # its batch system has agreed to end it
     booted_for: WorkKey | None = None
     load: Load | None = None  # in HTCondor, at the last look that showed it
     absent_since: float | None = None  # from HTCondor
@@ -78,6 +79,10 @@ class LivePool:
         for machine in self.machines.values():
             found.setdefault(machine.listed_as, []).append(machine)
         return list(found.values())
+
+    def is_given_back(self, machine: Machine) -> bool:
+        """A batch system is listed too seldom to wait until it shows that."""
+        return machine.listed_as in self.watches and self.watches[machine.listed_as].is_cancelled
 
     def setback(self, size: int) -> Setback | None:
         return next((each for each in self.record.setbacks if each.size == size), None)

@@ -270,7 +270,7 @@ class PoolDriver:
             log.warning("pool %s cannot terminate %s: %s", self.spec.name, sighting.name, error)
             because = str(error)[:1_000]
         machine = self._pool.machines.get(self._id_of(sighting.name) or 0)
-        if machine and machine.cannot_stop != because:
+        if machine and (self.spec.is_batch or machine.cannot_stop != because):
             await self._writer.commit(partial(self._cannot_stop, machine.id, because))
 
     def _cannot_stop(self, key: int, because: str | None, now: Now) -> None:
