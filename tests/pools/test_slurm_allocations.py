@@ -5,7 +5,6 @@ import sys
 import pytest
 
 from engines import slurm as labs
-from engines.login_node import LoginCluster
 from support.clusters import gate, lines, until
 
 pytestmark = pytest.mark.xdist_group("slurm-allocations")
@@ -30,14 +29,6 @@ def lab(need):
     need(labs)
     with labs.Lab(nodes=("n1", "n2", "n3")) as lab:
         yield lab
-
-
-@pytest.fixture
-def login(lab):
-    login = LoginCluster(lab)
-    yield login
-    login.close()
-    until(lambda: not lab.queue(), 100)
 
 
 def add_pool(login, **more):

@@ -7,7 +7,6 @@ import pytest
 
 from rota.pools.batch import slurm
 
-from engines.login_node import LoginCluster
 from support.clusters import lines, until
 
 ACCOUNTING = (
@@ -38,14 +37,6 @@ def lab(need, request):
         yield lab
 
 
-@pytest.fixture
-def login(lab):
-    login = LoginCluster(lab)
-    yield login
-    login.close()
-    until(lambda: not lab.queue(), 100)
-
-
 def script(login, directives, body="true"):
     (login.cwd / "job.sh").write_text(f"#!/bin/sh\n#SBATCH {directives}\n{body}\n")
     return "job.sh"
@@ -74,6 +65,13 @@ def last_job(lab, *fields):
 def test_the_longest_life_is_learnt(lab, settings, minutes):
     with lab.driving(slurm) as pool:
         assert pool(**settings).call("learn_longest_life_s") == minutes * 60
+
+
+def test_the_partitions_limit_is_learnt_where_sacctmgr_is_barred(lab):
+    (barred := lab.directory / "sacctmgr").symlink_to("/bin/false")
+    with lab.driving(slurm) as pool:
+        path = {"PATH": f"{barred.parent}:/usr/bin"}
+        assert pool(partition="hour", qos="brief", env=path).call("learn_longest_life_s") == 3_600
 
 
 @pytest.mark.parametrize("minutes", [50, 60])

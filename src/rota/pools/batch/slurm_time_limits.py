@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from rota.errors import RotaError
 from rota.pools.batch.batch_engine import TimeLimit
 
 Ask = Callable[[Sequence[str]], str]  # runs one of Slurm's commands, and gives what it printed
@@ -46,10 +47,8 @@ def of_job(ask: Ask, job: Job) -> TimeLimit:
     )  # which may choose a partition, a QOS or a time
     if not job.partitions and not has_plugins:
         partitions = [each for each in partitions if each.get("Default") == "YES"]
-    has_accounting = "limits" in config.get("AccountingStorageEnforce", "")
-    associations, every_qos = (
-        _accounting(ask, job, config.get("ClusterName", "")) if has_accounting else ([], {})
-    )
+    accounting = _accounting(ask, job, config)
+    associations, every_qos = accounting or ([], {})
 
     def longest_in(partition: dict[str, str]) -> float:
         own = [each for each in associations if each.partition == partition.get("PartitionName")]
@@ -65,20 +64,30 @@ def of_job(ask: Ask, job: Job) -> TimeLimit:
 
     longest_s = max(map(longest_in, partitions), default=math.inf)
     has_shorter_default = any(_seconds(each.get("DefaultTime", "")) < longest_s for each in partitions)
-    return TimeLimit(longest_s, is_usual=not (has_shorter_default or has_plugins))
+    return TimeLimit(longest_s, is_usual=bool(accounting) and not (has_shorter_default or has_plugins))
 
 
-def _accounting(ask: Ask, job: Job, cluster: str) -> tuple[list[_Association], dict[str, _Qos]]:
+def _accounting(
+    ask: Ask, job: Job, config: dict[str, str]
+) -> tuple[list[_Association], dict[str, _Qos]] | None:
+    """None where the site does not let its users ask."""
+    if "limits" not in config.get("AccountingStorageEnforce", ""):
+        return [], {}
+
     def show(*words: str) -> list[list[str]]:
         listing = ask(["sacctmgr", "--noheader", "--parsable2", "show", *words])
         return [line.split("|") for line in listing.splitlines()]
 
-    own = f"user={job.user}", f"cluster={cluster}"
+    own = f"user={job.user}", f"cluster={config.get('ClusterName', '')}"
     chosen = f"account={job.account}" if job.account else "onlydefaults"
-    associations = show("assoc", *own, chosen, "format=account,partition,defaultqos,qos,maxwall")
+    try:
+        associations = show("assoc", *own, chosen, "format=account,partition,defaultqos,qos,maxwall")
+        every_qos = show("qos", "format=name,maxwall,flags")
+    except RotaError:
+        return None
     return (
         [_Association(*row) for row in associations if len(row) == len(_Association._fields)],
-        {row[0]: _Qos(*row[1:3]) for row in show("qos", "format=name,maxwall,flags")},
+        {row[0]: _Qos(*row[1:3]) for row in every_qos},
     )
 
 

@@ -216,10 +216,13 @@ class PoolDriver:
         return ""
 
     async def _learn_time_limit(self) -> None:
-        """Again after a failure, which a limit that was lowered may have caused."""
+        """Again after a failure, which a lowered limit may have caused."""
         record = self._pool.record
         is_stale = self._limit_learnt_at < max(record.failed_at, time.time() - _LIMITS_HOLD_S)
-        if not isinstance(self._engine, BatchEngine) or not (is_stale or record.longest_s is None):
+        is_in_use = bool(self._pool.machines) or not record.spec.on_request  # jobs leave many pools behind
+        if not isinstance(self._engine, BatchEngine) or not (
+            record.awaits_time_limit or (is_stale and is_in_use)
+        ):
             return
         self._limit_learnt_at = time.time()
         try:
@@ -285,6 +288,7 @@ class PoolDriver:
         deadline = time.monotonic() + _LAUNCHING_S
         width = 1  # until the engine has taken one
         while time.monotonic() < deadline and self._has_planned():
+            await self._learn_time_limit()
             await self._service.open_port()
             asked = await self._writer.commit(partial(self._ask, width))
             if not asked or not all(await asyncio.gather(*map(self._launch_one, asked))):
