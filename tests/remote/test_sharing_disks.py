@@ -133,6 +133,19 @@ def test_each_task_finds_what_its_counterparts_wrote_while_their_jobs_still_run(
     assert site.client.output(site.client.wait(third)).split() == ["a1", "b1", "a1", "a2", "b2", "a2"]
 
 
+@pytest.mark.parametrize("condition", ["", ":each"])
+def test_an_ignored_file_arrives_whole_after_a_copy_has_appended_to_it_much_later(site, condition):
+    for name in ("near", "far"):
+        site.join_as(name)
+    (site.cwd / ".gitignore").write_text("out/\n")
+    (site.cwd / "out").mkdir()
+    (site.cwd / "out/earlier").touch()
+    first = site.shell("echo a >> out/log", array="1-1", node="near")
+    second = site.shell("sleep 4; echo b >> out/log", array="1-1", node="far", after=f"{first}{condition}")
+    third = site.shell("cat out/log", array="1-1", node="far", after=f"{second}{condition}")
+    assert site.client.output(site.client.wait(third)).split() == ["a", "b"]
+
+
 @pytest.mark.parametrize("is_hidden", [True, False])
 def test_a_container_with_the_name_of_its_host_has_the_directory_only_if_it_can_see_it(fresh, lab, is_hidden):
     (work := fresh.cwd / "work").mkdir()

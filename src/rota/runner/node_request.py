@@ -74,6 +74,7 @@ def _gather(address: Address, task: Gather) -> Snapshot:
         submitted = {entry.path: entry for entry in archives.decode_manifest(reply.read())}
     is_live = task.changes is not None  # calls are at work there, and their copies follow its data
     known = {entry.path: entry for entry in overlay(submitted.values(), task.changes or ())}
+    appended = set(task.appended)
 
     def is_frozen_code(path: str) -> bool:
         return task.is_frozen and path in submitted and path.lower().endswith(exclusions.CODE)
@@ -83,7 +84,7 @@ def _gather(address: Address, task: Gather) -> Snapshot:
             return False
         if is_live and exclusions.is_database_index(f"{task.directory}/{path}"):
             return False
-        is_timely = gathering.changed_within(status, task.since, task.until)
+        is_timely = path in appended or gathering.changed_within(status, task.since, task.until)
         if any(known[at].is_left_out for at in (path, *parents(path)) if at in known):
             return is_timely and not task.as_links  # or it is linked in already
         if task.only_left_out or is_frozen_code(path):

@@ -36,6 +36,7 @@ class Gather(Struct, frozen=True, tag=True):
     is_frozen: bool  # so code stays as it was submitted
     as_links: bool  # every node that it may use has the directory
     changes: list[Entry] | None = None  # for workers' copies, what they get on top of the snapshot
+    appended: list[str] = []  # wanted though they changed later, when what copies added to them was delivered
 
 
 class Preview(Struct, frozen=True, tag=True):

@@ -156,7 +156,9 @@ class Inheritance:
             if _mirrors_directory(job) and not blocked:
                 spec = replace(spec, snapshot=spec.inherited or spec.snapshot)
                 changes = [*wave.written, *changes]
-            found = await self._gather(job, spec, writers, as_links=is_everywhere, changes=changes)
+            found = await self._gather(
+                job, spec, writers, wave.appended, as_links=is_everywhere, changes=changes
+            )
             entries = await layers.read_manifest(self._writer, job.owner, found.manifest)
             wave.gathered = [entry for entry in entries if not archives.flaw(entry)]
         return _Ready(frozen=bool(undelivered or blocked), needs_directory=is_everywhere and bool(in_place))
@@ -175,12 +177,17 @@ class Inheritance:
             return _Ready(needs_directory=True)
         in_place = [each for each in earlier if _had_directory(each)]
         submitted = await layers.read_manifest(self._writer, job.owner, spec.snapshot.manifest)
-        written = await self._written_in_copies(job, spec, sources, submitted)
+        known = {entry.path: entry for entry in submitted}
+        rows = await self._rows_of_copies(job, spec, sources, known)
+        written = layers.over(known, rows)
         if _must_gather(in_place, is_everywhere):
             if undelivered:  # the directory would show their former versions
                 raise _NotYetError(undelivered[0], _UNDELIVERED)
             changes = written if written and is_whole and _mirrors_directory(job) else None
-            gathered = await self._gather(job, spec, in_place, as_links=is_everywhere, changes=changes)
+            appended = layers.without_start(rows, written)
+            gathered = await self._gather(
+                job, spec, in_place, appended, as_links=is_everywhere, changes=changes
+            )
             written += await layers.read_manifest(self._writer, job.owner, gathered.manifest)
         inherited = await self._merge(job, spec.snapshot, submitted, written) if written else None
         return _Ready(inherited, frozen=not is_whole, needs_directory=is_everywhere and bool(in_place))
@@ -190,6 +197,7 @@ class Inheritance:
         job: Job,
         spec: TaskSpec,
         writers: list[Job],
+        appended: set[str],
         *,
         as_links: bool,
         changes: list[Entry] | None,
@@ -210,6 +218,7 @@ class Inheritance:
             is_frozen=job.policy.constraints.frozen,
             as_links=as_links,
             changes=changes,
+            appended=sorted(appended),
         )
         done = await self._node_requests.start(node, job.owner, task)
         if not done.gathered:
@@ -219,16 +228,15 @@ class Inheritance:
             )
         return done.gathered
 
-    async def _written_in_copies(
-        self, job: Job, spec: TaskSpec, earlier: list[Source], submitted: list[Entry]
-    ) -> list[Entry]:
-        known = {entry.path: entry for entry in submitted}
+    async def _rows_of_copies(
+        self, job: Job, spec: TaskSpec, earlier: list[Source], known: dict[str, Entry]
+    ) -> list[Row]:
         rows = list[Row]()
         for source in earlier:
             if layers.has_rows_for(source.job, job):
                 rows += layers.as_seen_by(self._writer, spec, known, source.job, source.rows(self._writer))
                 await asyncio.sleep(0)
-        return layers.over(known, rows)
+        return rows
 
     async def _merge(
         self, job: Job, snapshot: Snapshot, submitted: list[Entry], written: list[Entry]

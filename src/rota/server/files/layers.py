@@ -72,6 +72,13 @@ def over(known: Mapping[str, Entry], rows: Iterable[Row]) -> list[Entry]:
     return with_appends_joined(start, (entry for entry in written if not archives.flaw(entry)))
 
 
+def without_start(rows: Iterable[Row], layer: Iterable[Entry]) -> set[str]:
+    """Files that tasks had and appended to, and that `over` could not put together. The directory has them."""
+    entries = (entry for row in rows for entry in row.entries)
+    appended = {entry.path for entry in entries if entry.append and entry.was and entry.was != _UNSEEN}
+    return appended.difference(entry.path for entry in layer)
+
+
 def _was_missed(entry: Entry, known: Mapping[str, Entry], *, meanwhile: bool) -> bool:
     """For a file that had landed by the time of the submit. If the user has changed it since, that counts."""
     taken = known.get(entry.path)

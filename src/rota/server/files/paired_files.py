@@ -36,6 +36,7 @@ class Wave:
         self._in_place_since: dict[int, float] = {}  # by task
         self.spans = list(_first_tasks(joined(waiting)))
         self.gathered: list[Entry] = []
+        self.appended = set[str]()  # files that only the directory has whole
 
     async def read_rows(self, earlier: list[Job]) -> None:
         files = self._writer.store.files
@@ -94,6 +95,8 @@ class Wave:
             for row in layers.as_seen_by(self._writer, spec, submitted, other, self._rows[other.id]):
                 by_task[self._taker[row.id]].append(row)
         self._written = {task: layers.over(start, rows) for task, rows in by_task.items()}
+        for task, rows in by_task.items():
+            self.appended |= layers.without_start(rows, self._written[task])
 
     def store(self, at: float) -> None:
         store = self._writer.store
