@@ -131,7 +131,8 @@ def test_nothing_is_left_after_a_cancel_and_no_secret_shows_meanwhile(site, imag
 
 
 def test_nothing_is_left_after_the_runner_is_killed(site, image):
-    locks = "cat /dev/shm/libpod_rootless_lock_* | cksum"
+    # Which of Podman's locks are taken: after a header, a word for each 32. The bytes between change with any use.
+    locks = "cat /dev/shm/libpod_rootless_lock_* | od -An -v -tx4 -j56 -w1288 | cut -c -9"
     site.run(image, "true")
     until(lambda: not site.processes())
     unused_locks = site.lab.shell(locks, check=False)

@@ -222,7 +222,7 @@ def test_a_quota_that_no_machine_fits_is_a_fault(lab, hard):
     assert not isinstance(raised.value, PoolFullError) and "whole quota" in raised.value.hint
 
 
-HOG = "python -c 'kept = [b\"x\" * 2**20 for _ in range(4_000)]'"
+HOG = f"{sys.executable} -c 'kept = [b\"x\" * 2**20 for _ in range(4_000)]'"
 UNSEEN_HOG = f"head -c 450M /dev/zero > /var/tmp/$$; {HOG}"  # sampling does not see a file in a tmpfs
 
 
