@@ -45,6 +45,15 @@ def test_what_only_slurm_knows_goes_to_it(more, on):
     assert (policy.request.cpus, policy.request.gpus, made.meaning.notes) == (2, 2, [])
 
 
+@pytest.mark.parametrize("gpus", ["--gpus=2", "--gpus-per-node=2", "--gpus-per-task=2", "--gres=gpu:2"])
+def test_a_sites_resource_leaves_the_gpus_as_they_are(gpus):
+    made = draft(f"#SBATCH {gpus}\n#SBATCH --gres=lscratch:10", on="slurm")
+    assert (made.submission.policy.request.gpus, made.meaning.for_site) == (
+        2,
+        {"options": ["--gres=lscratch:10"]},
+    )
+
+
 def test_variables_win_over_the_script_as_they_do_for_sbatch(monkeypatch):
     monkeypatch.setenv("SBATCH_ACCOUNT", "physics")
     monkeypatch.setenv("SBATCH_GRES", "lscratch:1")

@@ -37,7 +37,7 @@ def _gres(text: str) -> dict[str, Any]:
     """rota counts the GPUs."""
     gpus = [item for item in listed(text) if slurm.split_gres(item)[0] in ("gpu", "none")]
     others = [item for item in listed(text) if item not in gpus]
-    found = slurm.parse_gres(",".join(gpus) or "none")
+    found = slurm.parse_gres(",".join(gpus)) if gpus else {}
     return found | {_OPTION + "--gres": [f"--gres={','.join(others)}"] if others else []}
 
 
