@@ -289,7 +289,7 @@ _SBATCH_VARIABLES = {
     "WCKEY": "--wckey",
 }
 VARIABLES = {f"SBATCH_{name}": option for name, option in _SBATCH_VARIABLES.items()}
-_SET_BY_THE_NODE = ("HOME", "PATH", "TMPDIR", "TMP", "TEMP")
+_SET_BY_THE_NODE = ("HOME", "PATH", *environment.TEMPORARY)
 
 
 def settle(said: Said, name: str, chosen: Chosen, numbers: list[range]) -> Meaning:

@@ -84,10 +84,12 @@ class MachineSetup:
         )
 
     def _with_login(self, spec: TaskSpec) -> dict[str, str]:
+        if spec.container:
+            return spec.env
         env = dict(spec.env)
         has_own_python = bool(spec.packages) or not isinstance(spec.program, Command)
         for name, value in self.of_login.items():
-            if spec.container or (has_own_python and name.startswith(("PYTHON", "VIRTUAL_ENV"))):
+            if has_own_python and name.startswith(("PYTHON", "VIRTUAL_ENV")):
                 continue
             if name not in env:
                 env[name] = value

@@ -70,12 +70,8 @@ _LEAVE_STEP = (
 )
 
 
-_LETTERS = {
-    "account": "-A",
-    "constraint": "-C",
-    "partition": "-p",
-    "qos": "-q",
-}  # of the settings that are options
+# The settings that are options of sbatch too.
+_LETTERS = {"account": "-A", "constraint": "-C", "partition": "-p", "qos": "-q"}
 
 # What no wait and no other job's end can mend.
 _NEVER = re.compile(
