@@ -2,10 +2,12 @@
 
 import os
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from rota.errors import UsageError
+from rota.host import credential_renewal
 from rota.host.credential_renewal import Renewer, read_unexpired
 from rota.model.jobs.environment import of_submitter
 from rota.model.jobs.task_credentials import Source
@@ -83,6 +85,20 @@ def test_a_failure_backs_off_and_keeps_the_last_good_one(tmp_path):
     credential_issuer.write(tmp_path / "proxy", b"by hand")
     until(lambda: made.look() or not made.trouble)
     assert made.credential.data == b"by hand"
+
+
+def test_quick_tries_before_the_expiry_do_not_lengthen_the_wait_after_it(tmp_path, monkeypatch):
+    made = renewer(tmp_path, 'cp next "$X509_USER_PROXY"', credential_issuer.certificate(30))
+    clock = SimpleNamespace(time=lambda: now)
+    monkeypatch.setattr(credential_renewal, "time", clock)
+    for left_s in range(30, -3, -1):
+        now = made.credential.expires_at - left_s
+        made.look()
+    assert "status 1" in made.trouble
+    credential_issuer.write(tmp_path / "next", credential_issuer.certificate(9_000))
+    now += 10
+    made.look()
+    assert made.trouble is None
 
 
 def test_a_command_that_gains_no_time_has_failed(tmp_path):

@@ -97,7 +97,7 @@ class Renewer:
                 left_s = self.credential.expires_at - time.time() if self.credential else 0
                 wait_s = min(self._backoff_s, max(left_s / 4, 1)) if left_s > 0 else self._backoff_s
                 self._retry_at = time.time() + wait_s
-                self._backoff_s = min(2 * self._backoff_s, _MAX_BACKOFF_S)
+                self._backoff_s = min(2 * wait_s, _MAX_BACKOFF_S)
 
     def _stamp(self) -> _Stamp:
         try:
