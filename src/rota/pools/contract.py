@@ -75,6 +75,18 @@ class Engine(Protocol):
         """For a machine that has left the listing: the end of what it printed. Its files and secrets go."""
 
 
+class BatchSystemEngine(Engine, Protocol):
+    """Sites ban polling, so its listings may be some seconds old. `launch` gives the id that `terminate` needs."""
+
+    listed_at: float  # when the listing that `list` gave last was begun
+
+    def try_out(self) -> None:
+        """Refuse settings that the site will never take, if it can say so without starting a job."""
+
+    def learn_longest_life_s(self) -> float:
+        """The longest that the site lets a machine live. Launches then ask for no more."""
+
+
 class CloudEngine(Engine, Protocol):
     """Its listings may lag by minutes, so it goes on listing a machine that has gone, and says so.
 

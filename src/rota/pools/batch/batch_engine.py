@@ -57,6 +57,8 @@ class BatchOptions(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class BatchEngine(ABC):
+    """The contract's `BatchSystemEngine`."""
+
     # Words of a failed submission that mean that the answer was lost, so that there may be a job after all.
     in_doubt: ClassVar[re.Pattern[str]]
     # Words that mean that the account, or the whole site, may have no more jobs just now.
@@ -72,18 +74,17 @@ class BatchEngine(ABC):
         self, place: Place, options: BatchOptions, directory: str | None = None, system: str | None = None
     ) -> None:
         """`system` names the batch system, at a site that has several."""
-        self.listed_at = 0.0  # when the listing that `list` gave last was begun
+        self.listed_at = 0.0
         self._system = type(self), system
         self._place, self._setup = place, options.setup
         self._rota = programs.words(options.rota or place.rota)
         self._directory = Path(directory) if directory else place.directory.absolute()
         self._lifetime_s = place.spec.lifetime_s  # what is asked of the engine
 
-    def try_out(self) -> None:  # noqa: B027 - most cannot
-        """Refuse settings that the site will never take, if it can say so without starting a job."""
+    def try_out(self) -> None:  # noqa: B027
+        """Most cannot."""
 
     def learn_longest_life_s(self) -> float:
-        """The longest that the site lets a machine live. Launches then ask for no more."""
         limit = self._time_limit()
         wanted_s = self._place.spec.lifetime_s or (limit.longest_s if limit.is_usual else math.inf)
         self._lifetime_s = min(wanted_s, limit.longest_s) if math.isfinite(wanted_s) else None

@@ -35,8 +35,14 @@ from rota.host import time_scale
 from rota.model.cluster.clouds import Blame
 from rota.model.cluster.pools import COMING, Machine, Phase, PoolSpec, Sighting, Stage
 from rota.pools import kinds
-from rota.pools.batch.batch_engine import BatchEngine
-from rota.pools.contract import CloudEngine, Engine, LaunchRefusedError, Place, PoolFullError
+from rota.pools.contract import (
+    BatchSystemEngine,
+    CloudEngine,
+    Engine,
+    LaunchRefusedError,
+    Place,
+    PoolFullError,
+)
 from rota.pools.threads import in_thread
 from rota.server.autoscaler import launch_orders
 from rota.server.service import Service
@@ -56,7 +62,7 @@ async def try_out(service: Service, spec: PoolSpec) -> None:
     """Refuse a new pool whose machines its batch system would never take."""
     if spec.name in service.writer.cluster.pools or not spec.is_batch:
         return
-    await in_thread(cast(BatchEngine, kinds.engine(_place_of(service, spec))).try_out)
+    await in_thread(cast(BatchSystemEngine, kinds.engine(_place_of(service, spec))).try_out)
 
 
 def _place_of(service: Service, spec: PoolSpec) -> Place:
@@ -115,6 +121,10 @@ class PoolDriver:
     def _pool(self) -> LivePool:
         return self._writer.cluster.pools[self.spec.name]
 
+    @property
+    def _batch_system(self) -> BatchSystemEngine | None:
+        return cast(BatchSystemEngine, self._engine) if self.spec.is_batch else None
+
     async def _run(self) -> None:
         while True:
             self._woken.clear()
@@ -159,14 +169,14 @@ class PoolDriver:
 
     def _is_too_soon_to_list(self) -> bool:
         """A batch system's listing would be spent on the moment before the news."""
-        if not isinstance(self._engine, BatchEngine) or self._pool.strays is None or self._pool.trouble:
+        if not self._batch_system or self._pool.strays is None or self._pool.trouble:
             return False
         news_at = self._unlisted_news_at
         return news_at is not None and time.monotonic() < news_at + time_scale.pause(_SETTLING_S)
 
     def _stopping_jobs(self) -> list[Sighting]:
         """Those of a batch system, listed yet or not. An outdated one's id may be that of another cluster."""
-        if not isinstance(self._engine, BatchEngine):
+        if not self._batch_system:
             return []
         return [
             Sighting(f"{self._prefix}{machine.listed_as}", machine.engine_id, Phase.RUNNING)
@@ -179,8 +189,8 @@ class PoolDriver:
         listed_at = time.time()
         self._unlisted_news_at = None
         listing = await in_thread(self._engine.list)
-        if isinstance(self._engine, BatchEngine):
-            listed_at = self._engine.listed_at
+        if self._batch_system:
+            listed_at = self._batch_system.listed_at
         seen = {key: sighting for sighting in listing if (key := self._id_of(sighting.name)) is not None}
         last_words: dict[int, str] = {}
         for machine in queries.missing_machines(self._writer.cluster, self._pool, seen, listed_at):
@@ -220,13 +230,12 @@ class PoolDriver:
         record = self._pool.record
         is_stale = self._limit_learnt_at < max(record.failed_at, time.time() - _LIMITS_HOLD_S)
         is_in_use = bool(self._pool.machines) or not record.spec.on_request  # jobs leave many pools behind
-        if not isinstance(self._engine, BatchEngine) or not (
-            record.awaits_time_limit or (is_stale and is_in_use)
-        ):
+        is_due = record.awaits_time_limit or (is_stale and is_in_use)
+        if not (self._batch_system and is_due):
             return
         self._limit_learnt_at = time.time()
         try:
-            longest_s = await in_thread(self._engine.learn_longest_life_s)
+            longest_s = await in_thread(self._batch_system.learn_longest_life_s)
         except RotaError as error:  # a launch then shows whether the site takes what is asked
             log.warning("pool %s cannot learn the site's time limit: %s", self.spec.name, error)
             longest_s = record.longest_s or math.inf
@@ -273,7 +282,7 @@ class PoolDriver:
             log.warning("pool %s cannot terminate %s: %s", self.spec.name, sighting.name, error)
             because = str(error)[:1_000]
         machine = self._pool.machines.get(self._id_of(sighting.name) or 0)
-        if machine and (self.spec.is_batch or machine.cannot_stop != because):
+        if machine and (self._batch_system or machine.cannot_stop != because):
             await self._writer.commit(partial(self._cannot_stop, machine.id, because))
 
     def _cannot_stop(self, key: int, because: str | None, now: Now) -> None:
