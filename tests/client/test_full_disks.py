@@ -30,6 +30,7 @@ def beside_disk(cluster):
     return run
 
 
+@pytest.mark.slow
 def test_a_fetch_names_the_disk_leaves_no_part_and_can_be_repeated(cluster, beside_disk):
     job = cluster.shell("head -c 1M /dev/urandom > large; echo a > small", snapshot=True)
     cluster.client.wait(job)

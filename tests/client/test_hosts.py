@@ -70,6 +70,7 @@ def is_kept_from_cleaning(path):
     return False
 
 
+@pytest.mark.slow
 def test_the_queue_goes_on_after_its_server_is_killed_with_no_client(fresh):
     fresh.shell(f"echo $$ >> pids; {gate()}", array="1-5", max_running=1)
     pids(fresh.cwd / "pids")

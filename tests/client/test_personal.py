@@ -212,6 +212,7 @@ def test_an_unusable_home_or_database_reaches_the_user(fresh):
     assert fresh.pid("agent") is None
 
 
+@pytest.mark.slow
 def test_removing_the_home_ends_the_cluster_and_its_tasks(fresh):
     fresh.configure(kill_grace="1s")
     fresh.shell("echo $$ >> pids; sleep 600")

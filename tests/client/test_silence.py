@@ -33,6 +33,7 @@ def start(cluster, name, *args, **options):
         return cluster.spawn(*args, stdout=said, stderr=said, **options)
 
 
+@pytest.mark.slow
 def test_every_kind_of_wait_names_a_stopped_server_and_goes_on_after_it(fresh):
     fresh.listen()
     fresh.start_agent("--cpus", "4")

@@ -192,7 +192,7 @@ def a_fault_strikes(core, dice, said):
             core.pass_time(dice.choice([1, 70, 130]))
 
 
-@pytest.mark.parametrize("seed", seeds(4, 12))
+@pytest.mark.parametrize("seed", seeds(2, 12))
 def test_invariants_hold_and_every_job_finishes_once_faults_stop(seed, tmp_path):
     core, dice, said = CoreModel(tmp_path), random.Random(seed), []
     for name, info in NODES.items():

@@ -76,6 +76,7 @@ def test_waiting_jobs_share_one_keeper_which_ends_with_the_last(cluster, tmp_pat
     assert len(lines(Path("ran"))) == 1
 
 
+@pytest.mark.slow
 def test_a_job_whose_renewal_fails_is_held_with_the_reason_until_it_succeeds(cluster):
     credential_issuer.write("proxy", credential_issuer.certificate(5))
     renew = f"[ -e mended ] || {{ echo the server said no >&2; exit 1; }}; {RENEW} 600"

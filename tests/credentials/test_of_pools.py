@@ -61,6 +61,7 @@ def test_tasks_get_it_renewed_and_a_jobs_own_takes_its_place(fresh, site, tmp_pa
     assert "issuer" not in fresh.rota("pools", "--json").stdout
 
 
+@pytest.mark.slow
 def test_machines_have_an_expiry_while_renewal_fails_also_after_a_restart(fresh, site, tmp_path):
     credential_issuer.write("proxy", credential_issuer.certificate(9_000))
     site(renew=f"[ -e {tmp_path}/mended ] && {RENEW} 9000", min_machines=1)

@@ -106,6 +106,7 @@ def test_a_command_that_gains_no_time_has_failed(tmp_path):
     assert "no longer-lived" in made.trouble
 
 
+@pytest.mark.slow
 def test_a_command_that_hangs_is_killed_with_its_children(tmp_path):
     (
         made := renewer(

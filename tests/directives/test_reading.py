@@ -196,6 +196,7 @@ _VALUES = st.one_of(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", _TABLES)
 @given(data=st.data())
 def test_any_option_with_any_value_is_understood_or_refused(dialect, data):

@@ -62,6 +62,7 @@ def test_moments_and_addresses(text):
         assert 0 <= split_endpoint(text)[1] < 65_536
 
 
+@pytest.mark.slow
 @many
 @given(
     st.lists(

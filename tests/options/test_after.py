@@ -128,6 +128,7 @@ def test_what_has_no_counterpart_is_refused(cluster):
     cluster.client.cancel(first)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("modes", list(product([True, None], repeat=2))[:3], ids=str)
 def test_a_task_starts_with_what_its_counterparts_wrote_however_each_ran(cluster, modes, tmp_path):
     (cluster.cwd / ".gitignore").write_text("out/\n")

@@ -246,6 +246,7 @@ def test_a_snapshot_that_fills_an_empty_scratch_is_the_jobs_fault(fresh, disk, t
     assert fresh.client.wait(fresh.shell("true"), timeout=60).state == "succeeded"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("daemon", ["agent", "server"])
 def test_a_daemon_without_descriptors_loses_no_result(fresh, daemon):
     def gated(number):

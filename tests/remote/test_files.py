@@ -304,6 +304,7 @@ def wheels(tmp_path_factory, monkeypatch):
         monkeypatch.setenv(name, str(value))
 
 
+@pytest.mark.slow
 def test_packages_are_built_once_for_commands_scripts_and_calls(cluster, wheels):
     code = "import greeting, sys; print(greeting.WORD, sys.prefix, file=open('said', 'a'))"
     cluster.rota("run", "--with", "greeting", "--array", "1-2", "--", "python", "-c", code)

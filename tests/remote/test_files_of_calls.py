@@ -113,6 +113,7 @@ def test_a_retried_call_finds_its_checkpoint(cluster, lab):
     assert [path.read_text() for path in cluster.cwd.iterdir()] == ["3"]
 
 
+@pytest.mark.slow
 def test_files_go_both_ways_across_restarts_and_an_attach(fresh):
     def add(number):
         with open("sums", "a") as file:

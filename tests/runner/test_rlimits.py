@@ -25,6 +25,7 @@ def in_shell(cluster, setup, *argv, **options):
     return cluster.rota("-ec", f'{setup}; exec "$@"', "bash", *argv, program=["bash"], **options).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setup", [_RAISED, _LOWERED], ids=["raised", "lowered"])
 def test_commands_and_calls_have_the_limits_that_they_would_in_place(enforced, setup):
     command = [sys.executable, "-c", f"{_SHOW}print(show())"]

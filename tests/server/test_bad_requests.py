@@ -128,6 +128,7 @@ def link(cluster, target):
         yield connection
 
 
+@pytest.mark.slow
 @many
 @given(st.data())
 def test_a_damaged_message_from_an_agent_harms_no_one_else(served, data):

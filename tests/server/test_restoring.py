@@ -13,6 +13,7 @@ def finished(cluster, code="true"):
     return cluster.client.wait(cluster.shell(code), timeout=60).id
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "how", ["a backup in its place", "a backup over it", "its files in its place", "its files over it"]
 )

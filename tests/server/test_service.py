@@ -43,6 +43,7 @@ def test_results_and_environments_expire_and_the_record_stays(fresh, monkeypatch
     assert not any(secret.encode() in path.read_bytes() for path in fresh.home.glob("rota.db*"))
 
 
+@pytest.mark.slow
 def test_a_job_whose_client_is_gone_is_closed_and_stays_collectable(fresh):
     fresh.configure(client_timeout="3s")
     fresh.python("import os, rota; e = rota.Executor(name='x'); e.submit(abs, -3); e.flush(); os._exit(0)")
@@ -65,6 +66,7 @@ def test_a_failed_commit_is_refused_with_its_reason_and_loses_nothing(fresh):
     assert [listed.id for listed in fresh.client.ls()] == [job]
 
 
+@pytest.mark.slow
 def test_a_bug_in_acting_on_a_commit_delays_its_orders_and_stops_nothing(fresh):
     once = """
         from rota.cli.main import main
@@ -166,6 +168,7 @@ def test_a_peer_that_is_not_understood_is_told_why(cluster, protocol, cause):
         assert cause in msgspec.msgpack.decode(link.recv())[0]["message"]
 
 
+@pytest.mark.slow
 def test_it_stops_in_good_order_while_a_websocket_is_half_closed(fresh):
     fresh.listen()
     address = decode_token("login", fresh.client.login_token())

@@ -19,6 +19,7 @@ def leave_only(size):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("room", ["40 << 20", "100 << 20"], ids=["to receive", "to load"])
 def test_a_result_too_large_for_the_client_fails_only_its_own_future(cluster, room):
     code = f"""

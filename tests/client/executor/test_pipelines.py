@@ -132,6 +132,7 @@ def test_retrying_the_last_call_reaches_back_to_every_input_that_failed(cluster)
     assert len(cluster.client.task(reads[2].task).attempts) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("retried", [0, 1, 2])
 def test_retrying_one_of_the_calls_that_were_skipped_together_leaves_each_an_outcome(cluster, retried):
     with cluster.executor() as first, cluster.executor() as second:
@@ -176,6 +177,7 @@ def test_cancelling_an_input_cancels_its_dependents_until_it_is_retried(cluster)
         assert attached.futures[0].result() == 1
 
 
+@pytest.mark.slow
 def test_a_chain_goes_through_in_a_few_batches_whatever_befalls_its_links(cluster):
     def link(number):
         number = len(number) if isinstance(number, bytes) else number

@@ -255,6 +255,7 @@ def test_a_job_has_the_cluster_to_itself_where_that_is_allowed(two_nodes):
     two_nodes.rota("submit", "--alone", "--hold", "--", "true", env=ada)
 
 
+@pytest.mark.slow
 def test_a_job_without_its_client_is_closed_its_files_go_and_its_results_stay(two_nodes):
     said = two_nodes.python("""
         import os, rota
@@ -312,6 +313,7 @@ class TestForked:
         assert sorted(counts) == list(range(1, 21)) and len(set(processes)) == 20
         assert set(lengths) == set(in_own) == {1} and lines(two_nodes.cwd / "log") == ["far"]
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("enforced_by", [[], ["--no-cgroups"]])
     def test_limits_and_crashes_end_only_their_call_and_nothing_outlives_the_job(self, fresh, enforced_by):
         fresh.configure(kill_grace="200ms")

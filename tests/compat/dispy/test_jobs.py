@@ -137,6 +137,7 @@ def test_a_cancelled_job_that_catches_the_interrupt_is_finished(make, tmp_path):
     assert job() == "best so far" and job.status == DispyJob.Finished
 
 
+@pytest.mark.slow
 def test_a_cancelled_job_that_ignores_the_interrupt_is_killed(make):
     def deaf():
         signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -309,6 +309,7 @@ def test_a_task_that_requeues_itself_hears_that_it_worked(fresh, command):
     assert lines(fresh.cwd / "heard") == ["0"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["scancel", "qdel", f"{shlex.join(ROTA)} cancel"])
 def test_a_job_that_cancels_itself_among_others_cancels_them_all(cluster, sh, command):
     others = [cluster.shell("true", hold=True) for _ in range(30)]

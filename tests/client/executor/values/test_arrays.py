@@ -104,6 +104,7 @@ def test_paths_are_rewritten_beside_an_array_and_never_in_it(tmp_path, monkeypat
     assert (path, array.tobytes()) == ("/no/copy/data", text.tobytes())
 
 
+@pytest.mark.slow
 def test_a_large_array_counts_against_no_calls_memory(enforced):
     def read(array):
         import time

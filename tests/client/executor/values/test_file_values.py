@@ -74,6 +74,7 @@ def test_it_is_read_once_for_many_calls_and_every_edit_is_noticed(cluster, monke
     assert [future.result() for future in futures] == [0] * 10 + [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_large_one_is_never_in_memory(cluster):
     code = """
         import os, resource, rota

@@ -64,6 +64,7 @@ def test_only_a_dropped_result_that_only_calls_needed_goes_and_only_after_the_la
     assert [name for name in names if not blobs[name].exists()] == ["dropped", "awaited"]
 
 
+@pytest.mark.slow
 def test_a_chain_leaves_only_what_its_program_held_although_that_and_the_server_have_gone(fresh):
     code = f"""
         import operator, subprocess, rota
