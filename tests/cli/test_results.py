@@ -15,6 +15,8 @@ import numpy as np
 import psutil
 import pytest
 
+import rota
+
 from support.clusters import gate, until
 
 TRAIN = r"""
@@ -142,14 +144,31 @@ def test_jobs_are_chosen_by_pattern_state_and_user_and_never_anothers_unasked(fr
 
 def test_a_job_counts_as_held_while_its_last_tasks_run(cluster):
     job = cluster.shell(gate(), array="1-2", max_running=1)
-    until(lambda: cluster.client.show(job).tasks.running)
+    cluster.until_started(job)
     cluster.client.hold(job)
     assert f"released job {job}" in cluster.rota("release", "--state", "held").stderr
 
 
+def test_a_held_job_is_found_although_its_last_task_ends_meanwhile(cluster, monkeypatch):
+    job = cluster.shell(gate(), array="1-2", max_running=1)
+    cluster.until_started(job)
+    cluster.client.hold(job)
+    ls = rota.Client.ls
+
+    def list_and_end_the_task(client, **filters):
+        found = ls(client, **filters)
+        (cluster.cwd / "gate").touch()
+        until(lambda: client.show(job).state == "held")
+        return found
+
+    with monkeypatch.context() as patch:
+        patch.setattr(rota.Client, "ls", list_and_end_the_task)
+        assert f"released job {job}" in cluster.rota("release", "--state", "held").stderr
+
+
 def test_ls_has_nodes_cpus_and_priority(cluster):
     job = cluster.shell(gate(), array="1-3", priority=7)
-    until(lambda: cluster.client.show(job).tasks.running == 2)
+    cluster.until_started(job, 2)
     cluster.client.hold(job)
     header, row = map(str.split, cluster.rota("ls", job).stdout.splitlines())
     shown = dict(zip(header, row, strict=False))

@@ -6,8 +6,6 @@ import rota
 from rota.client.api import change_options
 from rota.model.options.table import OPTIONS
 
-from support.clusters import until
-
 WAIT_FOR_GATE = "until [ -e $0 ]; do sleep 0.02; done"
 
 
@@ -78,7 +76,7 @@ def test_a_refusal_changes_nothing(cluster):
 
 def test_a_task_that_already_runs_gets_the_retries_that_it_is_given(cluster, tmp_path):
     job = cluster.client.submit(["sh", "-c", f"{WAIT_FOR_GATE}; [ $ROTA_ATTEMPT = 2 ]", tmp_path / "gate"])
-    until(lambda: cluster.client.show(job).tasks.running)
+    cluster.until_started(job)
     with pytest.raises(rota.RefusedError, match="no waiting task"):
         cluster.client.alter(job, retries=1, nice=1)
     cluster.client.alter(job, retries=1)

@@ -61,7 +61,7 @@ def test_a_requeued_task_finds_its_checkpoint_though_only_its_result_is_collecte
 def test_a_running_task_that_will_be_requeued_can_be_altered_for_its_next_attempt(cluster, tmp_path):
     code = 'until [ -e $0 ]; do sleep 0.02; done; [ $ROTA_ATTEMPT = 2 ] || exit 75; echo "$ROTA_CPUS"'
     job = cluster.client.submit(["sh", "-c", code, tmp_path / "gate"], requeue_exit=75)
-    until(lambda: cluster.client.show(job).tasks.running)
+    cluster.until_started(job)
     cluster.client.alter(job, cpus=2)
     (tmp_path / "gate").touch()
     assert cluster.client.wait(job).state == "succeeded"

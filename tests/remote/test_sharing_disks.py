@@ -90,8 +90,7 @@ def test_a_task_resumes_when_its_attempts_change_between_the_directory_and_a_cop
     site.client.drain(order[1])
     code = f"echo $ROTA_NODE >> saved; until [ -e {site.home}/gate ]; do sleep 0.02; done; grep -q {order[1]} saved"
     job = site.shell(code, retries=1)
-    until(lambda: site.client.show(job).tasks.running)
-    until(lambda: any(attempt.cause is None for attempt in site.client.attempts(job)))
+    site.until_started(job)
     site.client.drain(order[0])
     site.client.resume(order[1])
     (site.home / "gate").touch()

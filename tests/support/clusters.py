@@ -249,6 +249,10 @@ class Cluster:
     def executor(self, **options):
         return rota.Executor(home=self.home, **{"cwd": self.cwd} | options)
 
+    def until_started(self, job, count=1):
+        """`tasks.running` also counts a task that is on its way, which a hold or a change would take back."""
+        until(lambda: self.causes(job).count(None) == count)
+
     def causes(self, job):
         return [attempt.cause for attempt in self.client.attempts(job)]
 

@@ -86,7 +86,7 @@ def test_the_task_pane_stays_on_its_task_and_leaves_an_old_attempt_behind(cluste
 
 def test_a_held_job_that_runs_shows_its_hold_and_a_deleted_one_offers_no_retry(cluster, visit):
     job = cluster.shell(f"{gate()}; false", array="1-2")
-    until(lambda: cluster.client.show(job).tasks.running == 2)
+    cluster.until_started(job, 2)
     cluster.client.hold(job)
     page = visit(cluster.client, f"#/jobs/{job}")
     expect(page.locator(".heading .badge")).to_have_text(["running", "held"])

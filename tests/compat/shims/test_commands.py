@@ -13,7 +13,7 @@ from support.pseudo_terminal import Terminal
 
 
 def running(cluster, job, count=1):
-    until(lambda: sum(a.cause is None for a in cluster.client.attempts(job)) == count)
+    cluster.until_started(job, count)
     return job
 
 

@@ -7,6 +7,7 @@ import click
 
 from rota.cli.arguments import check_names, complete_job, stacked
 from rota.client.api.client import Client
+from rota.client.api.job_lookup import parse_states
 from rota.errors import NotFoundError, UsageError
 from rota.model.input_limits import MAX_NAME_LENGTH
 from rota.model.views import JobView
@@ -66,10 +67,8 @@ def chosen_jobs(
     from fnmatch import fnmatchcase
 
     user = filters["user"] or client.whoami()
-    found = client.ls(user=user, state=filters["state"], unfinished=kind != "finished")
-    if kind != "finished" and "held" in ",".join(filters["state"]).lower():  # its last tasks may still run
-        found += [job for job in client.ls(user=user, state="running") if job.held]
-    jobs = [job for _, job in sorted({job.id: job for job in found}.items()) if wanted(job)]
+    found = _in_states(client, user, parse_states(filters["state"]), unfinished=kind != "finished")
+    jobs = [job for job in reversed(found) if wanted(job)]
     if not jobs:
         check_names(client, filters)
     for pattern in patterns:
@@ -80,3 +79,10 @@ def chosen_jobs(
         for job in jobs
         if not patterns or any(fnmatchcase(job.name, pattern) for pattern in patterns)
     ]
+
+
+def _in_states(client: Client, user: str, states: list[str], *, unfinished: bool) -> list[JobView]:
+    """A held job's last tasks may still run. It is one listing, or a job that changed between two would be missed."""
+    listed = [*states, "running"] if "held" in states else states
+    found = client.ls(user=user, state=listed, unfinished=unfinished)
+    return [job for job in found if not states or job.state in states or (job.held and "held" in states)]

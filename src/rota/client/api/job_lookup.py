@@ -61,7 +61,7 @@ class FindingVerbs:
     ) -> list[JobView]:
         """Jobs, newest first. A name is one of your own. `since` and `until` are times of submission."""
         query: dict[str, Any] = {"unfinished": unfinished, "name": name, "user": user, "queue": queue}
-        query["states"] = _states(state)
+        query["states"] = parse_states(state)
         query["since"], query["until"] = periods.span(since, until)
         query["ended_since"] = periods.span(ended_since, None)[0]
         return self._connection.listing(
@@ -131,7 +131,7 @@ class FindingVerbs:
         target = self.resolve(job, **naming)
         if numbers and target.task is not None:
             raise UsageError(f"{job}.{numbers[:40]} names tasks twice", f"write {target.job}.{numbers[:40]}")
-        states = tuple(map(State, _states(state)))
+        states = tuple(map(State, parse_states(state)))
         if not (numbers or states) and group is None:
             return target
         self._connection.check_is_current()
@@ -188,7 +188,7 @@ def _signatures(job: JobDetail, wanted: str) -> tuple[str, ...]:
     return tuple(found)
 
 
-def _states(given: str | Iterable[str]) -> list[str]:
+def parse_states(given: str | Iterable[str]) -> list[str]:
     words = [
         word.strip().lower()
         for text in ([given] if isinstance(given, str) else given)
