@@ -22,7 +22,7 @@ demo: $(VENV)/.rota
 # More workers than two cores need, since many tests wait for a deadline.
 # A worker that is ended for hanging is not replaced, since the next would run the same test.
 WORKERS = 4
-test: WORKERS = 6
+test: WORKERS = 5
 test: TIER = -m 'not slow' --dist loadfile
 test-slow: TIER = -m slow --dist loadgroup
 test-all: TIER = --dist loadgroup
