@@ -79,7 +79,8 @@ def test_a_task_that_fails_ends_its_step_unless_that_is_turned_off(pair):
 
 
 def test_a_signal_to_srun_reaches_its_tasks(pair):
-    task = "sh -c 'trap \"echo got; exit\" USR1; echo >> ready; sleep 600 & wait'"
+    # A bare `exit` would give the status of the interrupted `wait`, and the other task would be stopped for that.
+    task = "sh -c 'trap \"echo got; exit 0\" USR1; echo >> ready; sleep 600 & wait'"
     body = f"srun {task} & until [ $(cat ready 2>&- | wc -l) = 2 ]; do sleep 0.05; done; kill -USR1 $!; wait"
     assert sbatch(pair, "-N 2", body).stdout == "got\ngot\n"
 
