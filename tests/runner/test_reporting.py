@@ -27,6 +27,19 @@ def test_the_line_that_says_why_is_found(text, line):
     assert error_lines.find(text.encode(), is_mixed=False) == line
 
 
+def test_open_mpis_notice_that_it_aborts_is_no_cause():
+    dashes = b"-" * 74 + b"\n"
+    notice = (
+        dashes
+        + b"Primary job  terminated normally, but 1 process returned\n"
+        + b"a non-zero exit code. Per user-direction, the job has been aborted.\n"
+        + dashes
+    )
+    assert error_lines.find(notice, is_mixed=False) is None
+    assert error_lines.find(b"cannot open a.dat\n" + notice, is_mixed=False) == "cannot open a.dat"
+    assert error_lines.find(notice + dashes + b"rank 1\ndied\n" + dashes, is_mixed=False) == "rank 1 died"
+
+
 def test_among_ordinary_output_only_a_plain_error_counts():
     assert error_lines.find(b"validation error: 0.3\nepoch 4\n", is_mixed=True) is None
     assert error_lines.find(b"epoch 4\nRuntimeError: no\nbye\n", is_mixed=True) == "RuntimeError: no"

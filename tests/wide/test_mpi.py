@@ -146,8 +146,17 @@ def test_each_rank_gets_its_warning_once(two, mpi):
 
 
 def test_what_open_mpi_says_of_a_crash_is_the_cause(two):
-    code = "test $ROTA_NODE = h1 && sleep 600; kill -SEGV $$"
-    said = two.rota("run", "--nodes=2", "--", "mpirun.openmpi", "sh", "-c", code, status=139).stderr
+    # Open MPI may not name a rank that dies before all have started. MPI_Init, in the import, waits for that.
+    program = two.script(
+        """
+        import signal
+        from mpi4py import MPI
+        if MPI.COMM_WORLD.rank == 1:
+            signal.raise_signal(signal.SIGSEGV)
+        signal.pause()
+        """
+    )
+    said = two.rota("run", "--nodes=2", "--", "mpirun.openmpi", SYSTEM_PYTHON, program, status=139).stderr
     assert "process rank 1" in said.splitlines()[-1] and "Traceback" not in said
 
 

@@ -11,12 +11,15 @@ _EXCEPTION = re.compile(r"(?:\[\w+\]: )?(?:[\w.$]+(?:Error|Exception)|Exception|
 _ERROR = re.compile(r"\b(?:error|fatal|cannot|can't|failed|no such|not found|denied)\b", re.IGNORECASE)
 # Open MPI frames each of its messages with dashes, and ends with advice on messages.
 _FRAMED = re.compile(r"^-{74}\n(.*?)\n-{74}$", re.MULTILINE | re.DOTALL)
+# This comes before any cause. It stands alone if a rank dies before mpirun has seen all of them start.
+_ABORT_NOTICE = re.compile(r"^-{74}\nPrimary job +terminated normally.*\n.*\n-{74}$", re.MULTILINE)
 _ADVICE = re.compile(r"^.*(?:sent help message|to see all help / error messages).*", re.MULTILINE)
 
 
 def find(end: bytes, *, is_mixed: bool) -> str | None:
     """`is_mixed` says that ordinary output is among it, so that a line must be plainly an error."""
     text = _ADVICE.sub("", _ESCAPES.sub("", end.decode(errors="replace")))
+    text = _ABORT_NOTICE.sub("", text)
     framed = _FRAMED.findall(text)
     if not framed:
         return _last_error(text, is_mixed)
