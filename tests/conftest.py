@@ -52,6 +52,8 @@ def own_environment(tmp_path_factory):
         for name in list(os.environ):
             if name not in kept or name.startswith("ROTA_") or name.endswith("_THREADS"):
                 patch.delenv(name)
+        # Many images set it. It hides a missing flush, and lets processes' lines mix, as users' do not.
+        patch.delenv("PYTHONUNBUFFERED", raising=False)
         patch.setenv("UV_OFFLINE", "1")
         patch.setenv(time_scale.VARIABLE, TIME_SCALE)
         patch.setenv("ROTA_HOME", str(tmp_path_factory.mktemp("unused")))
