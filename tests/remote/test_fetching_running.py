@@ -146,8 +146,9 @@ def test_overwrite_replaces_the_users_version_and_a_deleted_preview_comes_again(
 def test_an_older_ignored_file_is_kept_once(cluster, stepped):
     (cluster.cwd / ".gitignore").write_text("*.log\n")
     (cluster.cwd / "train.log").write_text("last week\n")
-    job = stepped("echo 1 > train.log", "echo 22 > train.log", "echo 333 > train.log", snapshot=True)
+    job = stepped("echo 1 > train.log", "echo 22 > train.log", "echo 333 > train.log", hold=True)
     (cluster.cwd / "train.log").rename(cluster.cwd / "away")  # or this node would link it in
+    cluster.client.release(job.id)
     job.step()
     (cluster.cwd / "away").rename(cluster.cwd / "train.log")
     kept = {".gitignore": "*.log\n", f"train.before-{job.id}.log": "last week\n"}
