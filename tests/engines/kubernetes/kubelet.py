@@ -23,8 +23,6 @@ from pathlib import Path
 
 import psutil
 
-from kubernetes.utils import parse_quantity
-
 IMAGE, NODE, API_PORT, PORT = "rota:lab", "node1", 6443, 10250
 _PODS = Path("/run/pods")
 
@@ -85,6 +83,8 @@ class Pod:
 
     def _limiting(self):
         """Shell code."""
+        from kubernetes.utils import parse_quantity  # an extra, which `make test` does not install
+
         if not self._cgroup:
             return ""
         return f"""mkdir {self._cgroup}; cd {self._cgroup}; echo 0 > memory.swappiness; echo 1 > memory.oom_control
