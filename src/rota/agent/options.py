@@ -21,6 +21,8 @@ class Options:
     labels: dict[str, str] = field(default_factory=dict)
     tolerance: Tolerance = Tolerance()
     scratch: str | None = None
+    disk_bytes: int | None = None  # of the scratch directory's disk, to offer
+    health_check: str | None = None  # a command that fails while the node should get no tasks
     max_transfer_bytes: int | None = None
     keeps_files: bool = False
     use_cgroups: bool = True

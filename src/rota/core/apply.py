@@ -55,6 +55,7 @@ def _on(kind: type[_Kind], handler: Callable[[Cluster, _Kind, Now], object]) -> 
 
 
 def _restore(state: Cluster, it: cluster.Restore, now: Now) -> None:
+    recovery.restore_projects(state, it.projects)
     recovery.restore(state, it.queues, it.users, it.nodes, it.jobs, now)
     if it.from_backup:  # its runners may have had the next batch numbers already
         for slot in state.slots.values():
@@ -316,6 +317,7 @@ _on(cluster.SetTuning, lambda state, it, now: state.set_tuning(it.tuning))
 _on(cluster.PutQueue, lambda state, it, now: queues_and_users.put_queue(state, it.queue))
 _on(cluster.RemoveQueue, lambda state, it, now: queues_and_users.remove_queue(state, it.name))
 _on(cluster.PutUser, lambda state, it, now: queues_and_users.put_user(state, it.user))
+_on(cluster.PutProject, lambda state, it, now: state.put_project(it.project, now))
 _on(cluster.AddUser, lambda state, it, now: state.user(it.name).record)
 
 _on(jobs.SubmitJob, _submit)

@@ -11,6 +11,7 @@ from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.pools import LivePool
+from rota.core.state.projects import LiveProject
 from rota.core.state.queued.queues import LiveQueue
 from rota.core.state.taskmap import TaskMap
 from rota.core.state.users import LiveUser
@@ -18,6 +19,7 @@ from rota.core.wide import attempts as wide_attempts
 from rota.model.cluster.clouds import Charge
 from rota.model.cluster.nodes import Node
 from rota.model.cluster.pools import Machine, Pool
+from rota.model.cluster.projects import Project
 from rota.model.cluster.queues import Queue
 from rota.model.cluster.users import User
 from rota.model.events import SavedJob
@@ -59,6 +61,11 @@ def restore(
             dependencies.follow(cluster, job, dict.fromkeys(lost, State.CANCELLED))
         if job.record.id in pairings:
             paired_tasks.link(cluster, job, pairings[job.record.id], [])
+
+
+def restore_projects(cluster: Cluster, projects: Iterable[Project]) -> None:
+    """Before the jobs, whose slots count towards them."""
+    cluster.projects = {project.name: LiveProject(project) for project in projects}
 
 
 def restore_pools(

@@ -21,7 +21,7 @@ from rota.core.scheduler import batching, exclusive_queues, placement
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob
-from rota.model.events import Event, JobChanged, SlotChanged, UserChanged
+from rota.model.events import Event, JobChanged, ProjectChanged, SlotChanged, UserChanged
 
 
 def step(cluster: Cluster, now: Now) -> list[Event]:
@@ -40,10 +40,12 @@ def step(cluster: Cluster, now: Now) -> list[Event]:
     events += [job.tasks.take_changes(key) for key, job in changed.items()]
     events += [SlotChanged(slot.record) for slot in cluster.touched_slots.values()]
     events += [UserChanged(user.record) for user in cluster.touched_users.values()]
+    events += [ProjectChanged(project.record) for project in cluster.touched_projects.values()]
     events += cluster.events
     cluster.events = []
     cluster.touched_slots = {}
     cluster.touched_users = {}
+    cluster.touched_projects = {}
     return events
 
 

@@ -5,6 +5,7 @@ from msgspec import Struct
 from rota.model.cluster.clouds import Charge
 from rota.model.cluster.nodes import Node, Slot
 from rota.model.cluster.pools import Machine, Pool
+from rota.model.cluster.projects import Project
 from rota.model.cluster.queues import Queue
 from rota.model.cluster.users import User
 from rota.model.jobs.job import Job
@@ -61,6 +62,10 @@ class UserChanged(Struct, frozen=True):
     user: User
 
 
+class ProjectChanged(Struct, frozen=True):
+    project: Project
+
+
 class PoolChanged(Struct, frozen=True):
     pool: Pool
     forgotten: bool = False
@@ -114,6 +119,7 @@ Event = (
     | Charged
     | QueueChanged
     | UserChanged
+    | ProjectChanged
     | SlotChanged
     | SlotEvent
 )

@@ -49,6 +49,7 @@ class JobView(Struct, frozen=True, rename={"cloud_options": "wish"}):
     cpus_in_use: int = 0
     nodes_in_use: int = 0
     running_on: tuple[str, ...] = ()  # the first few of those
+    project: str | None = None
 
 
 class FailureGroup(Struct, frozen=True):
@@ -217,6 +218,10 @@ class NodeView(Struct, frozen=True):
     drained: bool = False  # also while it is silent or lost
     agent_cpus: int = 0  # what its agent offers, whatever an admin has set
     container_runtimes: tuple[str, ...] = ()
+    queues: tuple[str, ...] = ()  # all that it is in; `queue` is the first
+    drain_reason: str | None = None
+    disk_bytes: int | None = None  # of scratch disk, for tasks to book
+    disk_used_bytes: int = 0
 
 
 class NodeWork(Struct, frozen=True):
@@ -309,6 +314,16 @@ class UserView(Struct, frozen=True):
     usage_cpu_hours: float  # decayed, as fair share sees it
     budget: float | None = None
     spent: float = 0  # on clouds, in this month
+    project: str | None = None  # of their jobs that name none
+
+
+class ProjectView(Struct, frozen=True):
+    name: str
+    members: tuple[str, ...]
+    weight: float | None
+    limits: Limits
+    held: Holding
+    usage_cpu_hours: float  # decayed, as fair share sees it
 
 
 class UsageRow(Struct, frozen=True):
@@ -322,6 +337,10 @@ class UsageRow(Struct, frozen=True):
     gpu_hours: float
     jobs: int
     spent: float = 0  # on cloud machines, whether or not they were busy
+    project: str | None = None
+    memory_gib_hours: float = 0
+    cpu_efficiency: float | None = None  # the part of the CPU time held that tasks used
+    memory_efficiency: float | None = None  # the part of the memory booked that tasks used at their peak
 
 
 class PastJob(Struct, frozen=True):

@@ -196,6 +196,7 @@ class ChangeNodes(Struct, frozen=True):
     labels: dict[str, str | None] = {}
     remove: bool = False
     queue: str | None = None
+    more_queues: tuple[str, ...] = ()
 
 
 # In the changes below, a field that is left out stays as it is, and null clears it.
@@ -204,6 +205,7 @@ class ChangeLimits(Struct, frozen=True, forbid_unknown_fields=True):
     max_gpus: int | UnsetType | None = UNSET
     max_jobs: int | UnsetType | None = UNSET
     banned: bool | UnsetType | None = UNSET
+    max_memory_bytes: int | UnsetType | None = UNSET
 
 
 class ChangeQueue(ChangeLimits, frozen=True):
@@ -222,7 +224,16 @@ class ChangeUser(ChangeLimits, frozen=True):
     admin: bool | UnsetType = UNSET
     weight: float | UnsetType = UNSET
     budget: float | UnsetType | None = UNSET
+    project: str | UnsetType | None = UNSET
     queue: str | None = None  # where the limits hold; None is all queues together
+    create: bool = False
+
+
+class ChangeProject(ChangeLimits, frozen=True):
+    members: tuple[str, ...] | UnsetType = UNSET
+    add_members: tuple[str, ...] = ()
+    remove_members: tuple[str, ...] = ()
+    weight: float | UnsetType | None = UNSET
     create: bool = False
 
 
@@ -245,10 +256,11 @@ class AskUsage(Struct, frozen=True):
     # Each one's name and start, since only the client knows its time zone.
     periods: list[tuple[str | None, float]]
     until: float | None = None
-    by: frozenset[Literal["user", "queue", "node"]] = frozenset({"user"})
+    by: frozenset[Literal["user", "queue", "node", "project"]] = frozenset({"user"})
     user: str | None = None
     queue: str | None = None
     node: str | None = None
+    project: str | None = None
 
 
 class Setting(Struct, frozen=True):

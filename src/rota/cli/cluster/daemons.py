@@ -92,6 +92,10 @@ def server(
 @click.option(
     "--scratch", type=click.Path(), help="Where tasks' copies and temporary files go.  [default: TMPDIR]"
 )
+@click.option("--disk", metavar="SIZE", help="Scratch disk to offer.  [default: what is free there]")
+@click.option(
+    "--health-check", metavar="COMMAND", help="Run this every minute, and take no tasks while it fails."
+)
 @click.option(
     "--max-transfer", metavar="SIZE", help="The most files for one task to bring, and to send back."
 )
@@ -132,6 +136,8 @@ def agent(token: str | None, print_unit: bool, **given: Any) -> None:
         labels=dict(map(parse_label, given["label"])),
         tolerance=Tolerance(given["max_load"] and parse_load(given["max_load"])),
         scratch=given["scratch"],
+        disk_bytes=parse_size(given["disk"]) if given["disk"] is not None else None,
+        health_check=given["health_check"],
         max_transfer_bytes=given["max_transfer"] and parse_size(given["max_transfer"]),
         keeps_files=given["allow_keep"],
         use_cgroups=not given["no_cgroups"],

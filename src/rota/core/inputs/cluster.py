@@ -7,6 +7,7 @@ from rota.core.state.tuning import Tuning
 from rota.model.cluster.clouds import Charge
 from rota.model.cluster.nodes import Node
 from rota.model.cluster.pools import Machine, Pool
+from rota.model.cluster.projects import Project
 from rota.model.cluster.queues import Queue
 from rota.model.cluster.users import User
 from rota.model.events import Event, SavedJob
@@ -27,6 +28,7 @@ class Restore(Input[None]):
     machines: Iterable[Machine] = ()
     charges: Iterable[Charge] = ()  # of this month
     from_backup: bool = False  # so the records may be older than what the nodes run
+    projects: Iterable[Project] = ()
 
 
 class SetTuning(Input[None]):
@@ -43,6 +45,12 @@ class RemoveQueue(Input[None]):
 
 class PutUser(Input[None]):
     user: User
+
+
+class PutProject(Input[None]):
+    """One that is marked as removed goes."""
+
+    project: Project
 
 
 class AddUser(Input[User]):

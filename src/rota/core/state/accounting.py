@@ -10,7 +10,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from rota.core.state.clock import Now
-from rota.core.state.live import LiveNode, LiveSlot
+from rota.core.state.live import LiveJob, LiveNode, LiveSlot
+from rota.core.state.projects import LiveProject
 from rota.core.state.tuning import Tuning
 from rota.core.state.users import LiveUser
 from rota.model.cluster.nodes import SlotRole
@@ -23,6 +24,8 @@ class Accounting:
     users: dict[str, LiveUser] = field(default_factory=dict)
     holders: dict[str, LiveUser] = field(default_factory=dict)  # those who have slots
     touched_users: dict[str, LiveUser] = field(default_factory=dict)  # for the next step
+    projects: dict[str, LiveProject] = field(default_factory=dict)  # those that an admin has added
+    touched_projects: dict[str, LiveProject] = field(default_factory=dict)
 
     def user(self, name: str) -> LiveUser:
         if name not in self.users:
@@ -32,6 +35,10 @@ class Accounting:
     def change_user(self, user: LiveUser, **changes: Any) -> None:
         user.record = replace(user.record, **changes)
         self.touched_users[user.record.name] = user
+
+    def project_of(self, job: LiveJob) -> LiveProject | None:
+        name = job.record.policy.project
+        return self.projects.get(name) if name else None
 
     def _trace_loans(self, node: LiveNode, now: Now | None) -> None:
         for slot in node.trace_loans():
@@ -57,7 +64,21 @@ class Accounting:
             self.change_user(user, usage=user.usage(now.wall, self.tuning.half_life_s), usage_at=now.wall)
         slot.node.taken.add(record.job, slot.counted, sign)
         user.add_slots(record.queue, record.job, slot.counted, sign)
+        if project := self.project_of(slot.job):
+            self._charge_project(project, slot, sign, now)
         if user.held:
             self.holders[user.record.name] = user
         else:
             del self.holders[user.record.name]
+
+    def _charge_project(self, project: LiveProject, slot: LiveSlot, sign: int, now: Now | None) -> None:
+        if now:
+            self._settle_usage(project, now)
+        project.held.add(slot.record.job, slot.counted, sign)
+
+    def _settle_usage(self, project: LiveProject, now: Now) -> None:
+        """Its usage grows at another rate from here on."""
+        if now.wall != project.record.usage_at:
+            usage = project.usage(now.wall, self.tuning.half_life_s)
+            project.record = replace(project.record, usage=usage, usage_at=now.wall)
+            self.touched_projects[project.record.name] = project

@@ -22,11 +22,13 @@ from rota.core.state.contents import Contents
 from rota.core.state.live import NO_TURN, LiveJob, LiveNode, LiveSlot, Turn
 from rota.core.state.pairing import Followers
 from rota.core.state.pools import LivePool
+from rota.core.state.projects import LiveProject
 from rota.core.state.queued.queues import LiveQueue
 from rota.core.state.tuning import Tuning
 from rota.model import events
 from rota.model.cluster.nodes import Allocation, Slot, SlotRole
 from rota.model.cluster.pools import Machine, Stage
+from rota.model.cluster.projects import Project
 from rota.model.cluster.queues import Queue
 from rota.model.cluster.users import User
 from rota.model.jobs.node_setup import NodeUse
@@ -65,6 +67,21 @@ class Cluster(Contents):
     def put_user(self, record: User) -> None:
         user = self.touched_users[record.name] = self.user(record.name)
         user.record = record
+        self._note_news()
+
+    def put_project(self, record: Project, now: Now) -> None:
+        """Jobs may have named it before an admin added it. Those that run count from now on."""
+        project = self.projects.get(record.name)
+        if project is None:
+            project = self.projects[record.name] = LiveProject(record)
+            for slot in self.slots.values():
+                if slot.job.record.policy.project == record.name and slot.role is not SlotRole.SETUP:
+                    self._charge_project(project, slot, 1, now)
+        else:
+            project.record = record
+        self.touched_projects[record.name] = project
+        if record.removed:
+            del self.projects[record.name]
         self._note_news()
 
     def put_queue(self, record: Queue) -> None:

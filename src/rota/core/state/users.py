@@ -36,10 +36,14 @@ class LiveUser:
         return record.limits != NO_LIMITS or queue.limits != NO_LIMITS or queue.name in record.in_queues
 
     def usage(self, wall: float, half_life_s: float) -> float:
-        """Decayed CPU seconds: what is left of those on record, and what their slots have added since."""
-        left = 2 ** (-max(wall - self.record.usage_at, 0) / half_life_s)
         cost = 0
         for tally in self.held.values():
             cost += tally.cost
-        added = cost / WHOLE * (1 - left) * half_life_s / _LN_2
-        return float(self.record.usage * left + added)
+        return decayed(self.record.usage, wall - self.record.usage_at, cost, half_life_s)
+
+
+def decayed(usage: float, since_s: float, cost: int, half_life_s: float) -> float:
+    """CPU seconds: what is left of those on record, and what slots of this cost have added since."""
+    left = 2 ** (-max(since_s, 0) / half_life_s)
+    added = cost / WHOLE * (1 - left) * half_life_s / _LN_2
+    return float(usage * left + added)

@@ -58,6 +58,7 @@ class NodeInfo(Struct, frozen=True, rename={"runs_node_requests": "runs_errands"
     runs_node_requests: bool = False
     container_runtimes: tuple[str, ...] | None = None  # None if that is not known
     ends_at: Integer | None = None  # when its batch system will end it, if that says
+    disk_bytes: Integer | None = None  # of scratch disk, for tasks to book
 
 
 class Grant(Struct, frozen=True):
@@ -123,6 +124,11 @@ class Node(Struct, frozen=True, rename={"info": "offer", "lease": "tenure"}):
     set_labels: dict[str, str | None] = {}
     lease: Lease | None = None
     removed: bool = False
+    more_queues: tuple[str, ...] = ()
+
+    @property
+    def queues(self) -> tuple[str, ...]:
+        return self.queue, *self.more_queues
 
     def matches(self, pattern: str) -> bool:
         return name_matches(self.name, pattern)
@@ -219,6 +225,7 @@ class Allocation(
     doublings: int = 0  # of the memory of the tasks that it is for
     node_rank: int | None = None  # among the nodes of a task with --nodes
     leader: int | None = None  # the slot on the first of those, if this is another
+    disk_bytes: int = 0
 
     @property
     def gpu_parts(self) -> int:

@@ -36,6 +36,11 @@ class Queue(Struct, frozen=True):
     removed: bool = False
     allow_alone: bool = False  # any user's job may have its nodes to itself
     max_detached_s: int | float | None = None  # how long an interactive job may have no one attached
+    priority: int = 0  # on nodes that queues share, the jobs of a higher one go first
+    total: Limits = NO_LIMITS  # on all its jobs together
+    aliases: tuple[str, ...] = ()
+    is_default: bool = False  # it takes the place of `default`, for jobs that name no queue and for new nodes
+    shell_cpus: int = 0  # that only interactive jobs may take
 
 
 def check_queue(queue: Queue) -> None:

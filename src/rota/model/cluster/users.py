@@ -16,6 +16,7 @@ class Limits(Struct, frozen=True):
     max_gpus: int | None = None
     max_jobs: int | None = None
     banned: bool | None = None  # from submitting
+    max_memory_bytes: int | None = None
 
     def over(self, wider: "Limits") -> "Limits":
         pairs = ((getattr(self, name), getattr(wider, name)) for name in self.__struct_fields__)
@@ -35,6 +36,7 @@ class User(Struct, frozen=True):
     usage_at: float = 0.0
     recent_s: tuple[float, ...] = ()  # how long the tasks of their last jobs took
     budget: float | None = None  # for a month, on all clouds together
+    project: str | None = None  # of their jobs that name none
 
 
 def check_user_name(name: str) -> None:

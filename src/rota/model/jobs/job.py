@@ -161,6 +161,7 @@ class JobPolicy(Struct, frozen=True, rename={"constraints": "where"}):
     resume: int = 0  # how often a task may go on after its time limit
     max_memory_bytes: int | None = None  # up to which a task that runs out of memory gets twice as much
     spread: Spread | None = None  # only until it is admitted
+    project: str | None = None  # that it is charged to
 
     def request_after(self, doublings: int) -> Resources:
         """For a task whose memory has been doubled so often."""
@@ -252,6 +253,7 @@ class JobFilter(Struct, frozen=True):
     ended_since: float = 0  # for those that have finished
     search: str = ""  # words, each a part of its name or all of its owner's or its id
     failing: bool = False  # some of its tasks have failed
+    project: str | None = None
 
     def passes(self, job: Job) -> bool:
         return (
@@ -259,6 +261,7 @@ class JobFilter(Struct, frozen=True):
             and self.owner in (None, job.owner)
             and self.name in (None, job.name)
             and self.queue in (None, job.policy.queue)
+            and self.project in (None, job.policy.project)
             and self.since <= job.submitted_at < self.until
             and (job.tasks.failed > 0 or not self.failing)
             and self.finds(job.id, job.name, job.owner)

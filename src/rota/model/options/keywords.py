@@ -61,6 +61,7 @@ class JobOptions(_Alterable, CredentialOptions, total=False):
     """What `Executor` takes."""
 
     after: JobRef | Iterable[JobRef]
+    project: str | None
     hold: bool
     alone: bool
     notify: Names

@@ -98,6 +98,13 @@ _SCHEDULING = [
     Option("name", kinds.text("NAME"), "A name to refer to the job by.", "name", live=True),
     Option("queue", kinds.text("NAME"), "The queue to run in.", "policy.queue"),
     Option(
+        "project",
+        kinds.text("NAME"),
+        "The project to charge.",
+        "policy.project",
+        fixed="what it has used is on that project's record",
+    ),
+    Option(
         "after",
         kinds.JOBS,
         "Start when JOB or JOB.TASK has succeeded; :failure and :any also work. "

@@ -31,6 +31,8 @@ def node_view(writer: Writer, node: LiveNode, skew_s: float | None = None) -> No
     return NodeView(
         name=record.name,
         queue=record.queue,
+        queues=record.queues,
+        disk_bytes=record.info.disk_bytes,
         state=state,
         message=message and message.removeprefix("is "),
         cpus=record.cpus,
@@ -117,6 +119,7 @@ def user_views(writer: Writer, auth: Auth) -> list[UserView]:
             usage_cpu_hours=user.usage(wall, cluster.tuning.half_life_s) / 3_600,
             budget=user.record.budget,
             spent=spent.get(name, 0),
+            project=user.record.project,
         )
         for name, user in sorted(users.items())
     ]

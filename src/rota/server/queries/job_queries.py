@@ -107,6 +107,7 @@ def job_view(writer: Writer, job: Job, known: wait_reasons.Known | None = None) 
         name=job.name,
         owner=job.owner,
         queue=policy.queue,
+        project=policy.project,
         state=job.state,
         request=policy.request,
         tasks=job.tasks,
