@@ -93,6 +93,24 @@ def test_arrays(line, total, most):
     assert (submission.total, submission.policy.max_running) == (total, most)
 
 
+@pytest.mark.parametrize(
+    ("text", "project"),
+    [
+        ("#SBATCH -A Lab42", "lab42"),
+        ("#SBATCH --account=", None),
+        ("#$ -P grant -A lab42", "grant"),
+        ("#$ -A lab42", "lab42"),
+        ("#$ -P NONE", None),
+        ("#PBS -A lab42", "lab42"),
+        ("#PBS -P grant -A lab42", "grant"),
+        ("#SBATCH -A lab42\n#ROTA --project own", "own"),
+    ],
+)
+def test_an_account_or_a_project_is_what_the_job_is_charged_to(text, project):
+    made = draft(text)
+    assert (made.submission.policy.project, made.meaning.notes) == (project, [])
+
+
 def test_the_command_line_wins(monkeypatch):
     text = "#SBATCH -c 2 --mem-per-cpu 1G -t 5 -J old --array 1-9"
     assert request(text, cpus=4, time="1h") == (4, 4 * G, None, 3600)
@@ -100,6 +118,9 @@ def test_the_command_line_wins(monkeypatch):
     assert (made.submission.name, made.command.batch_compat.name, made.submission.total) == ("new", "new", 2)
     monkeypatch.setenv("SBATCH_TIMELIMIT", "7")
     assert request(text)[3] == 420
+    monkeypatch.setenv("SBATCH_ACCOUNT", "physics")
+    assert draft("#SBATCH -A lab42").submission.policy.project == "physics"
+    assert draft("#SBATCH -A lab42", project="own").submission.policy.project == "own"
 
 
 @pytest.mark.parametrize(
@@ -153,12 +174,14 @@ def test_what_cannot_be_honoured_is_refused_with_its_line(text, words):
 
 
 def test_what_has_no_effect_is_noted_once_and_what_is_ignored_is_warned_of():
-    text = "#SBATCH --mail-type=END -A $ACCOUNT --mail-type=FAIL,TIME_LIMIT_90\n#SBTACH -c 3\nset -e\n#SBATCH -c 4"
+    text = (
+        "#SBATCH --mail-type=END -q $QOS --mail-type=FAIL,TIME_LIMIT_90\n#SBTACH -c 3\nset -e\n#SBATCH -c 4"
+    )
     assert request(text)[0] == 1
     assert draft(text).meaning.notes == [
         "job.sh, line 3 is ignored: #SBTACH is not #SBATCH",
         "job.sh, line 5 is ignored: #SBATCH comes after the first command, which is on line 4",
-        "without effect here: -A, --mail-type TIME_LIMIT_90",
+        "without effect here: -q, --mail-type TIME_LIMIT_90",
     ]
 
 

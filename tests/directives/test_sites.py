@@ -43,6 +43,7 @@ def test_what_only_slurm_knows_goes_to_it(more, on):
     policy = made.submission.policy
     assert (policy.queue, policy.constraints.labels, policy.constraints.avoided) == ("default", (), ())
     assert (policy.request.cpus, policy.request.gpus, made.meaning.notes) == (2, 2, [])
+    assert policy.project is None
 
 
 @pytest.mark.parametrize("gpus", ["--gpus=2", "--gpus-per-node=2", "--gpus-per-task=2", "--gres=gpu:2"])
@@ -65,7 +66,7 @@ def test_on_another_kind_of_pool_they_keep_their_meaning_in_rota():
     made = draft("#SBATCH -A lab42 -p long -C ssd", on="sky")
     policy = made.submission.policy
     assert (made.meaning.for_site, policy.queue, policy.constraints.labels) == ({}, "long", ("ssd",))
-    assert made.meaning.notes == ["without effect here: -A"]
+    assert (policy.project, made.meaning.notes) == ("lab42", [])
     with pytest.raises(UsageError, match="lscratch:10 cannot be honoured"):
         draft("#SBATCH --gres=lscratch:10", on="sky")
 
@@ -79,7 +80,7 @@ def test_what_only_grid_engine_knows_goes_to_it():
         "parallel_environment": "threads",
         "options": ["-l", "scratch=10G"],
     }
-    assert made.submission.policy.request.time_s == 60
+    assert (made.submission.policy.request.time_s, made.submission.policy.project) == (60, None)
 
 
 def test_another_schedulers_script_gives_its_account_and_its_queue():

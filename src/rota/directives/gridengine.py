@@ -186,10 +186,11 @@ OPTIONS = [
     Option("-shell", "through_shell", yes_or_no),
     Option("-now", "now", _now),
     Option("-w", "verify", _validation),
-    Option("-A", "account", filled, only_kept=True),
+    Option("-A", "account", filled),
+    Option("-P", "project", lambda text: None if text.upper() == "NONE" else filled(text)),
     Option("-m", "notify_on", mail.of_qsub),
     Option("-M", "mail", mail.recipients),
-    *idle("-P, -R, -js, -ac, -dc, -sc, -binding, -display"),
+    *idle("-R, -js, -ac, -dc, -sc, -binding, -display"),
     *refused("-dl", NO_DEADLINES),
     *refused("-ckpt, -c", "rota takes no checkpoints"),
     *refused("-ar, -masterq, -jsv, -C, -@, -clear, -pty", "rota has nothing like it"),
@@ -229,6 +230,7 @@ def settle(said: Said, name: str, chosen: Chosen, numbers: list[range]) -> Meani
     found.ask("rerun", said.get("rerun", False))
     found.ask("label", [f"gpu={said.get('gpu_type')}"] if "gpu_type" in said else None, "gpu_type")
     found.copy("begin")
+    found.charge()
     mail.settle(found)
     found.after_unfinished = said.get("after", [])
     found.after_each_unfinished = said.get("after_each", [])

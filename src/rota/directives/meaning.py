@@ -88,6 +88,11 @@ class Meaning:
         if max(nodes, processes) > 1:
             self.ask("nodes", nodes, *keys)
 
+    def charge(self) -> None:
+        """To the project of -P, or else to the account of -A."""
+        key = "project" if self.said.get("project") else "account"
+        self.ask("project", self.said.get(key) or None, key)
+
     def named(self, default: str) -> str:
         name: str = self.said.get("name", default)
         self.ask("name", own_name(name))

@@ -170,10 +170,11 @@ OPTIONS = [
     flag("-h", "hold"),
     flag("-n", "exclusive"),
     flag("-z", "quiet"),
-    Option("-A", "account", filled, only_kept=True),
+    Option("-A", "account", filled),
+    Option("-P", "project", filled),
     Option("-m", "notify_on", mail.of_qsub),
     Option("-M", "mail", mail.recipients),
-    *idle("-P, -k, -u, -c, -R"),
+    *idle("-k, -u, -c, -R"),
     *refused("-I, -X, -x", "`rota shell` gives an interactive job"),
     *refused("-C, -D, -F, -T, -G", "rota has nothing like it"),
 ]
@@ -184,6 +185,7 @@ def settle(said: Said, name: str, chosen: Chosen, numbers: list[range]) -> Meani
     found = Meaning(said=said)
     found.copy("array", "max_running", "queue", "node", "label", "priority", "cwd", "hold", "exclusive")
     found.copy("after", "rerun", "begin", "container")
+    found.charge()
     mail.settle(found)
     if "select" in said and "nodes" in said:
         raise said.error("nodes", "select= and nodes= cannot both be given")

@@ -1,7 +1,7 @@
 """What a script asks of the site's own scheduler, when it runs there with --on.
 
-Its account, its partition and the site's own resources mean nothing to rota, which would ignore or refuse them. With
---on they become settings of the job's pool. The tables here read those options, in place of the dialect's.
+Its account, its partition and the site's own resources are then not rota's project, queue and resources. They
+become settings of the job's pool. The tables here read those options, in place of the dialect's.
 """
 
 from collections.abc import Callable
@@ -62,7 +62,6 @@ _OF_SLURM = [
     *_as_they_are("--hint, --threads-per-core, --gres-flags, --cpu-freq, --gpu-freq, --switches, --network"),
 ]
 _OF_GRID_ENGINE = [
-    _setting("-P", "project"),
     Option("-q", "queue", filled),
     Option("-l", "resources", _resources),
 ]
@@ -83,6 +82,7 @@ def apart(said: Said) -> Said:
 def settle(found: Meaning, said: Said, kind: str) -> None:
     """After the dialect has settled what is `apart`. `kind` is one of KINDS."""
     settings = {"account": said.get("account"), _QUEUE_SETTINGS[kind]: said.get("queue")}
+    found.options.pop("project", None)  # the site charges for it
     if kind == "slurm":
         labels = found.options.get("label", [])
         gpu_type = next((label for label in labels if label.startswith("gpu=")), "")
@@ -90,8 +90,14 @@ def settle(found: Meaning, said: Said, kind: str) -> None:
         settings |= {"qos": said.get("qos"), "gpu_type": gpu_type.removeprefix("gpu=")}
         if said.get("queue"):
             found.variables["SLURM_JOB_PARTITION"] = said.get("queue")
-    elif not found.options.get("nodes"):
-        settings["parallel_environment"] = said.get("pe")
+        found.said.idle.pop("-q", None)
+        found.said.idle.pop("--qos", None)
+        if said.get("project"):
+            found.said.idle["-P"] = None
+    else:
+        settings["project"] = said.get("project")
+        if not found.options.get("nodes"):
+            settings["parallel_environment"] = said.get("pe")
     options = []
     for key, value in said.values.items():
         if key.startswith(_SETTING):
@@ -99,5 +105,3 @@ def settle(found: Meaning, said: Said, kind: str) -> None:
         elif key.startswith(_OPTION):
             options += value
     found.for_site = {name: value for name, value in (settings | {"options": options}).items() if value}
-    for name in ("-A", "--account", *(("-q", "--qos") if kind == "slurm" else ())):
-        found.said.idle.pop(name, None)

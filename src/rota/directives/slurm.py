@@ -214,7 +214,7 @@ OPTIONS = [
     Option("--nice", "nice", lambda text="100": integer(text), OPTIONAL),
     Option("--container-image --container", "container", _image),
     Option("--comment", "comment"),
-    Option("-A --account", "account", str.lower, only_kept=True),
+    Option("-A --account", "account", str.lower),
     Option("-q --qos", "qos", str.lower, only_kept=True),
     Option("-b --begin", "begin", begin_times.of_slurm),
     Option("--wrap", "wrap"),
@@ -296,6 +296,7 @@ def settle(said: Said, name: str, chosen: Chosen, numbers: list[range]) -> Meani
     found = Meaning(said=said)
     found.copy("array", "max_running", "after", "cwd", "hold", "rerun", "exclusive", "node", "label", "queue")
     found.copy("exclude", "warn", "begin", "container")
+    found.charge()
     mail.settle(found)
     if "," in said.get("queue", ""):
         raise said.error("queue", "a job is in one queue, so it cannot have several partitions")
