@@ -50,6 +50,23 @@ def test_drain_lets_tasks_finish_and_drain_now_moves_them_for_free(two_nodes):
     assert Counter(two_nodes.causes(job)) == {"success": 2, "node_lost": 1}
 
 
+def test_a_drain_keeps_its_reason_until_it_ends_and_shows_it_wherever_the_node_is(two_nodes):
+    reason = "[red]fan[/] <b>2</b> is löud"
+    two_nodes.rota("nodes", "drain", "ws01", "--reason", " [red]fan[/] <b>2</b>\nis löud\n")
+    two_nodes.rota("nodes", "drain", "ws01", "--now")
+    job = two_nodes.shell("true", node="ws01")
+    for command in (["nodes"], ["why", job], ["top"]):
+        assert reason in two_nodes.rota(*command).stdout
+    for bad, said in (("x" * 201, "the limit is 200"), ("\x1b[2J", "cannot be printed")):
+        assert said in two_nodes.rota("nodes", "drain", "ws02", "--reason", bad, status=2).stderr
+    two_nodes.kill("server")
+    two_nodes.start_server()
+    assert [node["drain_reason"] for node in two_nodes.json("nodes")] == [reason, None]
+    two_nodes.client.resume("ws01")
+    two_nodes.client.drain("ws01")
+    assert two_nodes.node("ws01").drain_reason is None
+
+
 def test_fewer_cpus_take_effect_between_tasks(two_nodes):
     job = two_nodes.shell("sleep 0.05", array="1-100000", node="ws01")
     two_nodes.rota("nodes", "set", "ws01", "--cpus", "1")

@@ -365,7 +365,7 @@ _on(nodes.StatusReported, _status_reported)
 _on(nodes.MemoryMeasured, _memory_measured)
 _on(nodes.LookStarted, lambda state, it, now: state.nodes[it.node].looking.update(it.keys))
 _on(nodes.LookEnded, _look_ended)
-_on(nodes.DrainNode, lambda state, it, now: membership.drain(state, state.nodes[it.node], it.how))
+_on(nodes.DrainNode, lambda state, it, now: membership.drain(state, state.nodes[it.node], it.how, it.reason))
 _on(
     nodes.AdjustNode,
     lambda state, it, now: membership.adjust(state, state.nodes[it.node], it.cpus, it.labels),

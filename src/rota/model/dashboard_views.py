@@ -16,6 +16,14 @@ class Amounts(Struct, frozen=True):
     gpus: float = 0
 
 
+class NodeNote(Struct, frozen=True):
+    """Why some nodes take no tasks."""
+
+    message: str
+    nodes: list[str]  # the first few
+    count: int
+
+
 class Overview(Struct, frozen=True):
     at: float  # with very many jobs, it may be some seconds old
     capacity: Amounts  # of the connected nodes
@@ -26,6 +34,7 @@ class Overview(Struct, frozen=True):
     running: list[JobView]  # the oldest few
     waiting: list[JobView]
     users: list[UserView]
+    node_notes: list[NodeNote] = []  # the few that are true of most nodes
 
 
 class Span(StrEnum):

@@ -22,6 +22,7 @@ MAX_REQUEST_BYTES = 128 << 20
 MAX_SMALL_REQUEST_BYTES = 4 << 20  # of all but a submission
 MAX_CREDENTIAL_BYTES = 256 << 10
 MAX_NAME_LENGTH = 200
+MAX_REASON_LENGTH = 200  # of a drain or a maintenance window
 MAX_DEPENDENCIES = 10_000
 MAX_INPUTS = 1_000_000  # futures among the arguments of one call
 MAX_VARIANTS = 200  # jobs in one request, which share a commit with everyone else's

@@ -197,6 +197,7 @@ class ChangeNodes(Struct, frozen=True):
     remove: bool = False
     queue: str | None = None
     more_queues: tuple[str, ...] = ()
+    reason: str | None = None  # of the drain
 
 
 # In the changes below, a field that is left out stays as it is, and null clears it.

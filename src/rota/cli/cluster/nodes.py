@@ -15,6 +15,7 @@ from rota.model.views import NodeView
 
 _NOTABLE_SKEW_S = 2
 _names = click.argument("names", metavar="NODE...", nargs=-1, required=True)
+_reason = click.option("--reason", metavar="TEXT", help="Why. Everyone sees it beside the node.")
 
 
 @click.group(invoke_without_command=True)
@@ -81,10 +82,11 @@ def _report(verb: str, names: list[str], as_json: bool) -> None:
 @nodes.command()
 @_names
 @click.option("--now", is_flag=True, help="Also stop the tasks that run there, and queue them again.")
+@_reason
 @json_option
-def drain(names: tuple[str, ...], now: bool, as_json: bool) -> None:
+def drain(names: tuple[str, ...], now: bool, reason: str | None, as_json: bool) -> None:
     """Start no more tasks on these nodes."""
-    _report("draining", Client().drain(names, now=now), as_json)
+    _report("draining", Client().drain(names, now=now, reason=reason), as_json)
 
 
 @nodes.command()

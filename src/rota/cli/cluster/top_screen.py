@@ -11,13 +11,14 @@ from rich.text import Text
 from rota.model.dashboard_views import Amounts, Curves, Overview, RunningTask
 from rota.model.results import summaries
 from rota.model.results.table import describe
-from rota.model.text import plain
+from rota.model.text import listed, plain
 from rota.model.units import format_duration, format_roughly, format_size
 
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 _COLOURS = ("blue", "yellow", "green", "magenta", "cyan", "red")
 _BAR = 20
 _JOBS = 5
+_NODE_NOTES = 3
 
 
 class Sight(NamedTuple):
@@ -39,7 +40,10 @@ def render(sight: Sight, width: int, height: int | None = None, chosen: int | No
         ", ".join(f"{count:,} {state}" for state, count in seen.jobs.items() if count)
         or "none; `rota run` starts one"
     )
-    lines: list[Text] = [Text(f"Nodes   {nodes}"), Text(f"Jobs    {jobs}")]
+    lines: list[Text] = [Text(f"Nodes   {nodes}")]
+    for note in seen.node_notes[: _NODE_NOTES if height else None]:
+        lines.append(Text(plain(f"        {listed(note.nodes, note.count, most=3)}: {note.message}"), "dim"))
+    lines.append(Text(f"Jobs    {jobs}"))
     for title, name in zip(("CPUs", "Memory", "GPUs"), Amounts.__struct_fields__, strict=True):
         if getattr(seen.capacity, name):
             lines.append(_gauge(sight, title, name, colours, width))

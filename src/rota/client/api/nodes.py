@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from rota.client.notices import tell
 from rota.client.transport.connection import Connection
-from rota.model.cluster.nodes import Drain
+from rota.model.cluster.nodes import Drain, parse_reason
 from rota.model.options.kinds import node_patterns
 from rota.model.units import format_roughly, parse_duration
 from rota.model.views import NodeView
@@ -32,9 +32,14 @@ class NodeVerbs:
     def nodes(self) -> list[NodeView]:
         return every_node(self._connection)
 
-    def drain(self, nodes: Nodes, *, now: bool = False) -> list[str]:
-        """Start no more tasks there. With `now`, stop those that run and queue them again."""
-        return self._change(api.ChangeNodes(list(node_patterns(nodes)), Drain.NOW if now else Drain.GENTLY))
+    def drain(self, nodes: Nodes, *, now: bool = False, reason: str | None = None) -> list[str]:
+        """Start no more tasks there. With `now`, stop those that run and queue them again.
+
+        The reason is shown wherever the node is. Without one, that of an earlier drain stays.
+        """
+        how = Drain.NOW if now else Drain.GENTLY
+        reason = reason and parse_reason(reason)
+        return self._change(api.ChangeNodes(list(node_patterns(nodes)), how, reason=reason))
 
     def resume(self, nodes: Nodes) -> list[str]:
         """End a drain or a quarantine."""

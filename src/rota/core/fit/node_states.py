@@ -26,7 +26,9 @@ def pause(node: LiveNode, owner: str | None = None) -> Pause | None:
     """Why a connected node takes no new tasks of this owner, or with None of someone."""
     record = node.record
     if record.drain is not Drain.NO:
-        return Pause(_drain_state(node), "is drained until `rota nodes resume`")
+        return Pause(
+            _drain_state(node), f"is drained until `rota nodes resume`{_because(record.drain_reason)}"
+        )
     if record.lease and record.lease.retiring:
         return Pause("draining", "is being given back to its pool")
     if node.awaits_upgrade:
@@ -61,6 +63,10 @@ def pause(node: LiveNode, owner: str | None = None) -> Pause | None:
         free = format_size(status.free_memory_bytes)
         return Pause("busy", f"is busy: {free} of memory is free, not {format_size(least_bytes)}")
     return None
+
+
+def _because(reason: str | None) -> str:
+    return f": {reason}" if reason else ""
 
 
 def _drain_state(node: LiveNode) -> str:

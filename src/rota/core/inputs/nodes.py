@@ -49,6 +49,7 @@ class LookEnded(Input[None]):
 class DrainNode(Input[None]):
     node: str
     how: Drain
+    reason: str | None = None  # with None, that of an earlier drain stays
 
 
 class AdjustNode(Input[None]):

@@ -64,11 +64,14 @@ def report(cluster: Cluster, node: LiveNode, status: Status) -> None:
     cluster.set_busy_gpus(node, frozenset(status.busy_gpus))
 
 
-def drain(cluster: Cluster, node: LiveNode, how: Drain) -> None:
+def drain(cluster: Cluster, node: LiveNode, how: Drain, reason: str | None) -> None:
     """With Drain.NO the node resumes, also from quarantine."""
-    cluster.change_node(node, drain=how)
     if how is Drain.NO:
+        reason = None
         quarantine.lift(cluster, node)
+    elif reason is None:
+        reason = node.record.drain_reason
+    cluster.change_node(node, drain=how, drain_reason=reason or None)
     for slot in node.slots.values():
         recalls.repeat(cluster, slot)
 

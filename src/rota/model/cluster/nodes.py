@@ -11,7 +11,7 @@ from msgspec import Meta, Struct, field
 from rota.errors import UsageError
 from rota.model.cluster.clouds import Shape
 from rota.model.files.sites import Site
-from rota.model.input_limits import MAX_ID, Integer, Real
+from rota.model.input_limits import MAX_ID, MAX_REASON_LENGTH, Integer, Real
 from rota.model.jobs.job import DEFAULT_QUEUE
 from rota.model.jobs.tasks import PartEnded
 
@@ -125,6 +125,7 @@ class Node(Struct, frozen=True, rename={"info": "offer", "lease": "tenure"}):
     lease: Lease | None = None
     removed: bool = False
     more_queues: tuple[str, ...] = ()
+    drain_reason: str | None = None
 
     @property
     def queues(self) -> tuple[str, ...]:
@@ -276,6 +277,16 @@ def name_matches(name: str, pattern: str) -> bool:
 def check_node_name(name: str) -> None:
     if not re.fullmatch(r"\w[\w.:-]{0,99}", name, re.ASCII):
         raise UsageError(f"{name[:100]!r} cannot name a node", "use letters, digits, dots and dashes")
+
+
+def parse_reason(text: str) -> str:
+    """Why a node is out of use, on one line."""
+    reason = " ".join(text.split())
+    if len(reason) > MAX_REASON_LENGTH:
+        raise UsageError(f"the reason has {len(reason):,} characters, and the limit is {MAX_REASON_LENGTH}")
+    if not reason.isprintable():
+        raise UsageError(f"the reason {reason!r} has characters that cannot be printed")
+    return reason
 
 
 def parse_label(text: str) -> tuple[str, str]:

@@ -10,7 +10,7 @@ from rota.core.inputs.nodes import AdjustNode, DrainNode, MoveNode, RemoveNode, 
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveNode
 from rota.errors import NotFoundError, RefusedError
-from rota.model.cluster.nodes import parse_label
+from rota.model.cluster.nodes import parse_label, parse_reason
 from rota.model.cluster.queues import Queue
 from rota.model.input_limits import MAX_CPUS, MAX_QUEUES, check_count, check_number
 from rota.server.auth.guard import Caller
@@ -40,6 +40,7 @@ def change_queue(writer: Writer, name: str, asked: ChangeQueue) -> None:
 def change_nodes(writer: Writer, caller: Caller, asked: ChangeNodes) -> list[str]:
     """Gives their names. If one of them may not be changed, none is."""
     nodes = _matching(writer.cluster, asked.nodes)
+    reason = asked.reason and parse_reason(asked.reason)
     if asked.cpus is not None:
         check_number("cpus", asked.cpus, 0, MAX_CPUS)
     for key, value in asked.labels.items():
@@ -53,7 +54,7 @@ def change_nodes(writer: Writer, caller: Caller, asked: ChangeNodes) -> list[str
         if writer.store.damage.mend("node", name):
             writer.apply(RewriteNode(name))
         if asked.drain is not None:
-            writer.apply(DrainNode(name, asked.drain))
+            writer.apply(DrainNode(name, asked.drain, reason))
         if asked.cpus is not None or asked.labels:
             writer.apply(AdjustNode(name, asked.cpus, asked.labels))
         if asked.queue is not None:

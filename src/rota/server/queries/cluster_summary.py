@@ -2,15 +2,16 @@
 
 import heapq
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import islice
 from operator import attrgetter
 
 from msgspec.structs import replace
 
 from rota.core.fit import node_states
+from rota.core.state.cluster import Cluster
 from rota.model.cluster.nodes import WHOLE, Slot
-from rota.model.dashboard_views import Amounts, Overview, RunningTask
+from rota.model.dashboard_views import Amounts, NodeNote, Overview, RunningTask
 from rota.model.jobs.arrays import Numbering
 from rota.model.jobs.job import Counts, Job, State
 from rota.server.auth.guard import Auth, Caller
@@ -59,7 +60,17 @@ class ClusterSummary:
             running=job_queries.job_views(writer, islice(running, _SHOWN)),
             waiting=job_queries.job_views(writer, islice(waiting, _SHOWN)),
             users=cluster_queries.user_views(writer, self._auth),
+            node_notes=_node_notes(cluster),
         )
+
+
+def _node_notes(cluster: Cluster) -> list[NodeNote]:
+    named = defaultdict[str, list[str]](list)
+    for name, node in cluster.nodes.items():
+        if why := node_states.state(cluster, node)[1]:
+            named[why.removeprefix("is ")].append(name)
+    commonest = heapq.nlargest(_SHOWN, named.items(), key=lambda note: len(note[1]))
+    return [NodeNote(message, heapq.nsmallest(_SHOWN, names), len(names)) for message, names in commonest]
 
 
 def running_tasks(

@@ -28,9 +28,14 @@ function Drain({ node }) {
     : html`<${Action} label="Drain" about=${node.name} run=${() => change(node, { drain: "gently" }, `${node.name} starts no more tasks`)} />`;
 }
 
+const State = ({ node }) => html`
+  <span title=${node.message}><${Badge} state=${node.state} /></span>
+  ${node.drain_reason && html` <bdi class="faint">${node.drain_reason}</bdi>`}
+`;
+
 const COLUMNS = [
   ["Node", (node) => html`<${NodeLink} name=${node.name} />`],
-  ["State", (node) => html`<span title=${node.message}><${Badge} state=${node.state} /></span>`],
+  ["State", (node) => html`<${State} node=${node} />`, "prose"],
   ["CPUs", (node) => html`<${Cpus} node=${node} />`],
   ["Memory", (node) => html`<${Memory} node=${node} />`, "wide"],
   ["GPUs", (node) => html`<${Gpus} node=${node} />`, "wide"],
@@ -43,7 +48,7 @@ const COLUMNS = [
 export function Nodes({ query: { q = "", page = 0 } }) {
   const { data, error } = useLive("/nodes", {}, { everyMs: 3000 });
   const words = q.toLowerCase().split(/\s+/);
-  const textOf = (node) => [node.name, node.state, node.queue, node.pool, holders(node), ...labelsOf(node)].join(" ").toLowerCase();
+  const textOf = (node) => [node.name, node.state, node.drain_reason, node.queue, node.pool, holders(node), ...labelsOf(node)].join(" ").toLowerCase();
   const found = data?.filter((node) => words.every((word) => textOf(node).includes(word)));
   found?.sort((a, b) => ORDER.compare(a.name, b.name));
   const first = found?.length > page * PAGE ? page * PAGE : 0;
