@@ -35,6 +35,8 @@ OPEN_TO = {
     **dict.fromkeys(["GET /jobs", "POST /jobs", "GET /nodes", "GET /queues", "GET /users"], EVERYONE),
     **dict.fromkeys(["POST /usage", "GET /history/jobs", "GET /history/setting", "POST /tokens"], EVERYONE),
     "POST /proxies": EVERYONE,
+    "GET /projects": EVERYONE,
+    **dict.fromkeys(["POST /projects/{name}", "DELETE /projects/{name}"], ADMIN),
     "POST /jobs/check": EVERYONE,
     "POST /bans/clear": ADMIN,
     **dict.fromkeys(

@@ -88,6 +88,7 @@ class CoreModel:
                 self.store.machine_records.pools(),
                 self.store.machine_records.machines(),
                 self.store.machine_records.charges(0),
+                projects=records.projects(),
             )
         )
         self.step()

@@ -133,6 +133,7 @@ class Writer:
         restore = Restore(
             queues=records.queues(),
             users=records.users(),
+            projects=records.projects(),
             nodes=records.nodes(),
             jobs=records.unfinished(),
             pools=self.store.machine_records.pools(),

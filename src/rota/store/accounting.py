@@ -24,9 +24,11 @@ def _unless_null(name: str, column: sa.ColumnElement[str]) -> sa.ColumnElement[b
     return column == sa.func.coalesce(bindparam(name), column)
 
 
+_OF_PROJECT = _unless_null("project", sa.func.coalesce(jobs.c.project, sa.literal_column("''")))
 _NEWEST = (
     sa.select(*JOB_COLUMNS)
     .where(jobs.c.id < bindparam("before"), _unless_null("queue", jobs.c.queue))
+    .where(_OF_PROJECT)
     .where(jobs.c.state.in_([bindparam(state.value) for state in State]))
     .where(jobs.c.submitted_at >= bindparam("since"), jobs.c.submitted_at < bindparam("until"))
     .where(sa.or_(jobs.c.ended_at.is_(None), jobs.c.ended_at >= bindparam("ended_since")))

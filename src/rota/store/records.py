@@ -18,6 +18,7 @@ from sqlalchemy import bindparam
 from rota.errors import DamagedError
 from rota.model import events
 from rota.model.cluster.nodes import Allocation, Grant, Node, Slot
+from rota.model.cluster.projects import Project, check_project
 from rota.model.cluster.queues import Queue, check_queue
 from rota.model.cluster.users import User, check_user
 from rota.model.input_limits import MAX_ID
@@ -33,18 +34,33 @@ from rota.store.db.ids import Ids
 from rota.store.machine_records import MachineRecords
 from rota.store.outcomes.notifications import Notifications
 from rota.store.payloads import Payloads, join_depends_on
-from rota.store.schema import attempts, credentials, inputs, jobs, nodes, queues, slots, tasks, users, uses
+from rota.store.schema import (
+    attempts,
+    credentials,
+    inputs,
+    jobs,
+    nodes,
+    projects,
+    queues,
+    slots,
+    tasks,
+    users,
+    uses,
+)
 
 _NODE = msgspec.json.Decoder(Node)
+_PROJECT = msgspec.json.Decoder(Project)
 _QUEUE = msgspec.json.Decoder(Queue)
 _USER = msgspec.json.Decoder(User)
 _TASK_STATE = " ".join(TaskState.__struct_fields__)
 
 _PUT_USER = upsert(users, "name record", "record")
+_PUT_PROJECT = upsert(projects, "name record", "record")
+_DROP_PROJECT = Statement(projects.delete().where(projects.c.name == bindparam("of")))
 _PUT_QUEUE = upsert(queues, "name record", "record")
 _PUT_NODE = upsert(nodes, "name queue record", "queue record")
 _PUT_JOB = upsert(
-    jobs, "id owner queue name submitted_at state ended_at record", "queue name state ended_at record"
+    jobs, "id owner project queue name submitted_at state ended_at record", "queue name state ended_at record"
 )
 _PROGRESS = Statement(
     jobs.update().where(
@@ -92,6 +108,7 @@ _GRANT = Statement(
     )
 )
 _QUEUES = Statement(sa.select(queues.c.name, queues.c.record))
+_PROJECTS = Statement(sa.select(projects.c.name, projects.c.record))
 _USERS = Statement(sa.select(users.c.name, users.c.record))
 _LAST_JOB = Statement(sa.select(sa.func.max(jobs.c.id)))
 _LAST_SLOT = Statement(sa.select(sa.func.max(slots.c.id)))
@@ -188,6 +205,10 @@ class Records:
                     db.run(_PUT_USE, job=job, node=use.node, record=as_json(use))
                 case events.UserChanged(user) if not self._damage.has("user", user.name):
                     db.run(_PUT_USER, name=user.name, record=as_json(user))
+                case events.ProjectChanged(project) if project.removed:
+                    db.run(_DROP_PROJECT, of=project.name)
+                case events.ProjectChanged(project) if not self._damage.has("project", project.name):
+                    db.run(_PUT_PROJECT, name=project.name, record=as_json(project))
                 case events.QueueChanged(queue) if queue.removed or not self._damage.has("queue", queue.name):
                     self._damage.mend("queue", queue.name)  # a removed one's row stays too
                     db.run(_PUT_QUEUE, name=queue.name, record=as_json(queue))
@@ -223,7 +244,7 @@ class Records:
         indexed = {"queued_in": queue, "named": job.name, "ended": job.ended_at}
         if not self._db.run(_PROGRESS, of=job.id, **indexed, **changing).rowcount:
             fixed = {"id": job.id, "owner": job.owner, "name": job.name, "submitted_at": job.submitted_at}
-            self._db.run(_PUT_JOB, queue=queue, **fixed, **changing)
+            self._db.run(_PUT_JOB, queue=queue, project=job.policy.project, **fixed, **changing)
 
     def last_ids(self) -> Ids:
         return Ids(
@@ -259,6 +280,12 @@ class Records:
         return [
             self._damage.read("user", name, _user, name, record) or damage.user_instead(name)
             for name, record in self._db.run(_USERS)
+        ]
+
+    def projects(self) -> list[Project]:
+        return [
+            self._damage.read("project", name, _project, name, record) or damage.project_instead(name)
+            for name, record in self._db.run(_PROJECTS)
         ]
 
     def unfinished(self) -> Iterator[events.SavedJob]:
@@ -345,6 +372,13 @@ def _user(name: str, record: str) -> User:
     check_user(user)
     _require(user.name == name, "it has another name than its row")
     return user
+
+
+def _project(name: str, record: str) -> Project:
+    project = _PROJECT.decode(record)
+    check_project(project)
+    _require(project.name == name, "it has another name than its row")
+    return project
 
 
 def _require(holds: bool, otherwise: str) -> None:

@@ -19,7 +19,7 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0011"
+REVISION = "0012"
 metadata = MetaData()
 IS_SKIPPED = text("phase = 'skipped'")  # a query must say it just so, to use the index
 RAN_EDITS = text("edited IS NOT NULL")
@@ -46,6 +46,8 @@ users = Table("users", metadata, Column("name", String, primary_key=True), _adde
 
 queues = Table("queues", metadata, Column("name", String, primary_key=True), _added("record", String, "{}"))
 
+projects = Table("projects", metadata, Column("name", String, primary_key=True), _required("record", String))
+
 nodes = Table(
     "nodes",
     metadata,
@@ -67,6 +69,7 @@ jobs = Table(
     _added("state", String, "waiting"),
     _added("submitted_at", Float, "0"),
     _added("trimmed", Boolean, "0"),
+    Column("project", String),  # which need not be one that an admin has added
     Index("jobs_to_trim", "trimmed", "ended_at"),
     Index("jobs_by_name", "owner", "name"),
     Index("jobs_by_end", "expired", "ended_at"),

@@ -55,6 +55,7 @@ _user_options = stacked(
     click.option(
         "--budget", metavar="AMOUNT", help="The most that their cloud machines may cost in a month."
     ),
+    click.option("--project", metavar="NAME", help="The project of their jobs that name none."),
     click.option("--queue", help="Set the limits for this queue, not for all queues together."),
     _limit_options,
     json_option,
@@ -170,8 +171,9 @@ def users(context: click.Context, as_json: bool) -> None:
     if as_json:
         print_json(found)
         return
-    header = ("NAME", "ROLE", "WEIGHT", "USAGE", "CPUS", "GPUS", "RUNNING", "WAITING", "LIMITS")
-    print_table([header, *map(_user_row, found)])
+    header = ("NAME", "ROLE", "WEIGHT", "USAGE", "CPUS", "GPUS", "RUNNING", "WAITING", "PROJECT", "LIMITS")
+    hidden = () if any(user.project for user in found) else ("PROJECT",)
+    print_table([header, *map(_user_row, found)], hidden=hidden)
 
 
 def _user_row(user: UserView) -> tuple[object, ...]:
@@ -184,6 +186,7 @@ def _user_row(user: UserView) -> tuple[object, ...]:
     return (
         *(user.name, "admin" if user.admin else "user", f"{user.weight:g}", f"{user.usage_cpu_hours:,.2f}"),
         *(held.cpus, f"{held.gpus:g}", held.running_jobs, held.waiting_jobs),
+        user.project,
         "; ".join(limit for limit in limits if limit) or None,
     )
 
@@ -225,7 +228,7 @@ def _print_token(client: Client, name: str, expires: str, as_json: bool) -> None
 @_name
 @_user_options
 def set_user(name: str, as_json: bool, **options: Any) -> None:
-    """Change a user's role, weight, budget or limits. The word none clears a limit."""
+    """Change a user's role, weight, budget, project or limits. The word none clears a limit."""
     report(Client().set_user(name, **_changes(options)), f"changed user {name}", as_json)
 
 

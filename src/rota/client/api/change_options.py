@@ -24,6 +24,7 @@ S = TypeVar("S", bound=msgspec.Struct)
 class LimitOptions(TypedDict, total=False):
     max_cpus: int | None
     max_gpus: int | None
+    max_mem: str | None
     max_jobs: int | None
     banned: bool | None
 
@@ -43,6 +44,7 @@ class UserOptions(LimitOptions, total=False):
     admin: bool
     weight: float
     budget: float | str | None
+    project: str | None
     queue: str | None
 
 
@@ -111,7 +113,9 @@ _FIELDS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "max_detached": ("max_detached_s", _clearable(parse_duration)),
     "max_cpus": ("max_cpus", _clearable(_count)),
     "max_gpus": ("max_gpus", _clearable(_count)),
+    "max_mem": ("max_memory_bytes", _clearable(parse_size)),
     "max_jobs": ("max_jobs", _clearable(_count)),
     "weight": ("weight", _weight),
+    "project": ("project", _clearable(lambda name: name)),
     "budget": ("budget", _clearable(parse_money)),
 }

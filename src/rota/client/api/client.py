@@ -7,6 +7,7 @@ from rota.client.api.job_lookup import Target
 from rota.client.api.nodes import NodeVerbs
 from rota.client.api.operations import OperatingVerbs
 from rota.client.api.pool_trials import PoolTrialVerbs
+from rota.client.api.projects import ProjectVerbs
 from rota.client.api.results import ResultVerbs
 from rota.client.api.submitting import SubmittingVerbs
 from rota.client.transport import logins
@@ -17,7 +18,9 @@ from rota.wire import api
 __all__ = ["Client", "Target"]
 
 
-class Client(PoolTrialVerbs, SubmittingVerbs, ControllingVerbs, ResultVerbs, NodeVerbs, OperatingVerbs):
+class Client(
+    PoolTrialVerbs, SubmittingVerbs, ControllingVerbs, ResultVerbs, NodeVerbs, ProjectVerbs, OperatingVerbs
+):
     """A cluster: the one in `home`, or of ROTA_TOKEN or `rota login`, or else the personal one, started when needed.
 
     A job is given by its id, by its name, or as the JobView that `submit` returned. A name means the newest job

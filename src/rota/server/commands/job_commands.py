@@ -34,7 +34,7 @@ from rota.model.jobs.task_choice import TaskChoice
 from rota.model.jobs.task_credentials import CredentialState
 from rota.model.jobs.task_spec import Command, Inputs
 from rota.server.auth.guard import Caller
-from rota.server.commands import call_graphs, dependencies
+from rota.server.commands import call_graphs, charging, dependencies
 from rota.server.files import shared_directories
 from rota.server.links import waiting_tasks
 from rota.server.queries import chosen_tasks, job_queries
@@ -53,7 +53,8 @@ def submit(writer: Writer, caller: Caller, submission: Submission, now: Now, *, 
     if repeated := payloads.job_with_key(owner, submission.key):
         return repeated
     writer.disk.check(sum(len(value) for row in submission.rows for value in row))
-    submission = replace(submission, policy=_admitted(writer, caller, _with_notify_on(submission)))
+    parent = waiting_tasks.slot_named(writer.cluster, submission.parent, owner)
+    submission = replace(submission, policy=_admitted(writer, caller, _with_notify_on(submission), parent))
     submission = replace(
         submission, policy=replace(submission.policy, after=dependencies.paired(writer, submission))
     )
@@ -62,7 +63,6 @@ def submit(writer: Writer, caller: Caller, submission: Submission, now: Now, *, 
     check_possible(writer, owner, submission.policy)
     finished = dependencies.finished_states(writer, submission.policy.after_as_whole)
     total = submission.total if isinstance(submission.spec.program, Command) else None
-    parent = waiting_tasks.slot_named(writer.cluster, submission.parent, owner)
     key = writer.apply(
         SubmitJob(
             submission.name, owner, submission.policy, total, finished, parent.record.id if parent else None
@@ -103,6 +103,7 @@ def add_calls(writer: Writer, job: LiveJob, client: str, piece: Inputs) -> None:
         admission.check_open(
             writer.cluster, job.record.owner, job.record.policy.queue, if_closed=job.record.open
         )
+        charging.check_more_work(writer.cluster, job.record)
     if writer.apply(AddCalls(job.record.id, client, piece.first, piece.stop, piece.weight_bytes, piece.node)):
         writer.store.payloads.add_inputs(job.record.id, piece)
         if piece.cache_keys:
@@ -224,13 +225,17 @@ def _with_notify_on(submission: Submission) -> JobPolicy:
     return replace(policy, notify_on=(policy.notify_on or (NotifyOn.END,)) if is_wanted else ())
 
 
-def _admitted(writer: Writer, caller: Caller, policy: JobPolicy) -> JobPolicy:
-    """With its queue and that queue's defaults, if the caller may ask for it there."""
+def _admitted(writer: Writer, caller: Caller, policy: JobPolicy, parent: LiveSlot | None = None) -> JobPolicy:
+    """With its project, its queue and that queue's defaults, if the caller may ask for it there."""
     if policy.urgent:
         caller.need_admin("put a job ahead of other people's")
     policy = in_pools_queue(writer, replace(policy, after=dependencies.resolved(writer, policy.after)))
     admission.check_open(writer.cluster, caller.user, policy.queue)
     check_alone(writer, caller, policy)
+    project = charging.chosen(
+        writer.cluster, caller.user, policy.project, parent.job.record if parent else None
+    )
+    policy = replace(policy, project=project)
     policy = queries.with_nodes_settled(writer.cluster, caller.user, policy)
     return admission.complete(writer.cluster, caller.user, policy)
 

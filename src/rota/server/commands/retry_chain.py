@@ -24,7 +24,7 @@ from rota.model.jobs.task_choice import TaskChoice
 from rota.model.jobs.task_spec import Command, Python, TaskSpec
 from rota.model.jobs.tasks import NEVER_SUBMITTED, UNSUCCESSFUL, Phase, joined, without
 from rota.server.auth.guard import Caller
-from rota.server.commands import altering, call_graphs, dependencies, job_commands
+from rota.server.commands import altering, call_graphs, charging, dependencies, job_commands
 from rota.server.queries import chosen_tasks, job_queries
 from rota.server.writer import Writer
 from rota.wire.retry_requests import ChainRetry, Code, Plan, Step
@@ -209,6 +209,7 @@ class _Chain:
         if record.id not in self.jobs:
             job_queries.check_can_run(self._writer, record)
             admission.check_open(self._writer.cluster, record.owner, record.policy.queue)
+            charging.check_more_work(self._writer.cluster, record)
             self.jobs[record.id] = record
         self.spans.setdefault(record.id, []).extend(spans)
 

@@ -8,10 +8,12 @@ from rota.core.inputs.cluster import AddUser, PutUser
 from rota.core.state.clock import Now
 from rota.errors import DeniedError, NotFoundError, RefusedError, UsageError
 from rota.model.cluster.nodes import Grant
+from rota.model.cluster.projects import project_name
 from rota.model.cluster.users import NO_LIMITS, User, check_user_name
 from rota.model.units import MAX_SECONDS
 from rota.model.views import TokenView
 from rota.server.auth.guard import Caller, has_account
+from rota.server.commands import project_commands
 from rota.server.commands.partial_updates import patched
 from rota.server.service import Service
 from rota.store.credentials import Credential, Issued, Kind
@@ -54,15 +56,20 @@ def change(service: Service, name: str, asked: ChangeUser) -> set[str]:
     if asked.queue is None:
         user = replace(user, limits=patched(was.limits, asked))
     else:
-        if asked.admin is not UNSET or asked.weight is not UNSET or asked.budget is not UNSET:
+        if {asked.admin, asked.weight, asked.budget, asked.project} != {UNSET}:
             raise UsageError(
-                "a user's role, weight and budget are the same in every queue", "set them without --queue"
+                "a user's role, weight, budget and project are the same in every queue",
+                "set them without --queue",
             )
         queries.find_queue(cluster, asked.queue)
         in_queues = dict(was.in_queues)
         in_queues[asked.queue] = patched(in_queues.get(asked.queue, NO_LIMITS), asked)
         in_queues = {queue: limits for queue, limits in in_queues.items() if limits != NO_LIMITS}
         user = replace(user, in_queues=in_queues)
+    if isinstance(asked.project, str):
+        default = project_name(asked.project)
+        project_commands.check_default(cluster, name, default)
+        user = replace(user, project=default)
     service.writer.apply(PutUser(user))
     damage.mend("user", name)
     may_be_demoted = (was.admin or is_damaged) and not user.admin

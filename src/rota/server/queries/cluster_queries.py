@@ -1,4 +1,4 @@
-"""Answers about nodes, pools, queues and users: who holds what."""
+"""Answers about nodes, pools, queues, users and projects: who holds what."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -14,7 +14,16 @@ from rota.core.state.users import LiveUser
 from rota.model.cluster.nodes import WHOLE, Drain
 from rota.model.cluster.pools import Machine
 from rota.model.cluster.users import User
-from rota.model.views import GpuView, Holding, MachineView, NodeView, PoolView, QueueView, UserView
+from rota.model.views import (
+    GpuView,
+    Holding,
+    MachineView,
+    NodeView,
+    PoolView,
+    ProjectView,
+    QueueView,
+    UserView,
+)
 from rota.server.auth.guard import Auth
 from rota.server.writer import Writer, clock
 
@@ -122,6 +131,23 @@ def user_views(writer: Writer, auth: Auth) -> list[UserView]:
             project=user.record.project,
         )
         for name, user in sorted(users.items())
+    ]
+
+
+def project_views(writer: Writer) -> list[ProjectView]:
+    cluster = writer.cluster
+    wall = clock().wall
+    waiting = Counter(job.record.policy.project for job in cluster.jobs.values() if not job.slots)
+    return [
+        ProjectView(
+            name=name,
+            members=project.record.members,
+            weight=project.record.weight,
+            limits=project.record.limits,
+            held=_holding([project.held], waiting[name]),
+            usage_cpu_hours=project.usage(wall, cluster.tuning.half_life_s) / 3_600,
+        )
+        for name, project in sorted(cluster.projects.items())
     ]
 
 

@@ -14,6 +14,7 @@ from rota.core.explain import concurrency
 from rota.core.state.clock import Now
 from rota.errors import UnreachableError, UsageError
 from rota.model import input_limits
+from rota.model.cluster.projects import project_name
 from rota.model.jobs import job, submissions
 from rota.model.views import Estimate, JobDetail, JobView, NodeWork, TaskView
 from rota.server.auth.guard import USERS, Caller
@@ -108,6 +109,7 @@ async def list_jobs(
     unfinished: FromQuery[bool] = False,
     user: FromQuery[str | None] = None,
     queue: FromQuery[str | None] = None,
+    project: FromQuery[str | None] = None,
     states: FromQuery[list[job.State] | None] = None,
     since: Moment = None,
     until: Moment = None,
@@ -137,6 +139,7 @@ async def list_jobs(
         owner=caller_of(request).user if name is not None and user is None else user,
         name=name,
         queue=queue,
+        project=project_name(project) if project else None,
         states=chosen,
         since=since or 0,
         until=float("inf") if until is None else until,

@@ -1,13 +1,14 @@
-"""Users and their tokens."""
+"""Users, their tokens, and projects."""
 
-from litestar import get, post
+from litestar import delete, get, post
 from litestar.datastructures import State
 from litestar.params import FromPath, JSONBody
 
+from rota.model.cluster.projects import project_name
 from rota.model.version import PROTOCOL
-from rota.model.views import TokenView, UserView
+from rota.model.views import ProjectView, TokenView, UserView
 from rota.server.auth.guard import PEOPLE, USERS
-from rota.server.commands import user_commands
+from rota.server.commands import project_commands, user_commands
 from rota.server.queries import cluster_queries
 from rota.server.routes.request_context import Call, caller_of, service_of
 from rota.wire import api
@@ -61,4 +62,34 @@ async def revoke(state: State, request: Call, name: FromPath[str], data: JSONBod
     return len(revoked)
 
 
-HANDLERS = [name_caller, list_users, change_user, new_token, list_tokens, revoke]
+@get("/projects", allows=USERS)
+async def list_projects(state: State) -> list[ProjectView]:
+    return cluster_queries.project_views(service_of(state).writer)
+
+
+@post("/projects/{name:str}", status_code=200)
+async def change_project(state: State, name: FromPath[str], data: JSONBody[api.ChangeProject]) -> ProjectView:
+    writer = service_of(state).writer
+    key = project_name(name)
+    await writer.commit(lambda now: project_commands.change(writer, key, data))
+    project_commands.find(writer.cluster, key)
+    return next(view for view in cluster_queries.project_views(writer) if view.name == key)
+
+
+@delete("/projects/{name:str}", status_code=200)
+async def remove_project(state: State, name: FromPath[str]) -> None:
+    writer = service_of(state).writer
+    await writer.commit(lambda now: project_commands.remove(writer, project_name(name)))
+
+
+HANDLERS = [
+    name_caller,
+    list_users,
+    change_user,
+    new_token,
+    list_tokens,
+    revoke,
+    list_projects,
+    change_project,
+    remove_project,
+]

@@ -3,6 +3,7 @@
 Where others depend on a row, a stand-in takes its place that allows nothing, until an admin says what is right:
 
     user    is no admin, is banned, and may hold and spend nothing
+    project is banned, and starts nothing
     queue   is closed, and starts nothing
     node    keeps its tasks, and is drained
     job     counts as cancelled, unless it is known to have finished
@@ -18,6 +19,7 @@ import msgspec
 
 from rota.errors import DamagedError
 from rota.model.cluster.nodes import Drain, Grant, Node, NodeInfo
+from rota.model.cluster.projects import Project
 from rota.model.cluster.queues import Queue
 from rota.model.cluster.users import Limits, User
 from rota.model.jobs.job import Job, JobPolicy, State
@@ -25,15 +27,27 @@ from rota.store.schema import jobs
 
 T = TypeVar("T")
 Kind = Literal[
-    "user", "queue", "node", "pool", "machine", "charge", "job", "slot", "attempt", "note", "landing"
+    "user",
+    "project",
+    "queue",
+    "node",
+    "pool",
+    "machine",
+    "charge",
+    "job",
+    "slot",
+    "attempt",
+    "note",
+    "landing",
 ]
 log = logging.getLogger(__name__)
 FAULTS = ValueError, TypeError, LookupError, RecursionError  # of decoding, and of checking what was decoded
-JOB_COLUMNS = jobs.c["id", "record", "name", "owner", "queue", "state", "submitted_at", "ended_at"]
+JOB_COLUMNS = jobs.c["id", "record", "name", "owner", "queue", "project", "state", "submitted_at", "ended_at"]
 _JOB = msgspec.json.Decoder(Job)
 _NOTHING = Limits(max_cpus=0, max_gpus=0, max_jobs=0)
 _REMEDIES = {
     "user": "so they are banned; `rota users add {}` with their limits makes it anew",
+    "project": "so it is banned; `rota projects add {}` with its members and limits makes it anew",
     "queue": "so it is closed and starts nothing; `rota queues add {}` with its settings makes it anew",
     "node": "so it is drained and has lost its settings; `rota nodes resume {}` uses it again",
     "pool": "so its machines are neither started nor stopped; `rota pools add {}` makes it anew",
@@ -85,7 +99,7 @@ class Damage:
     def warning(self, user: str | None, *, is_admin: bool) -> str | None:
         """The first that concerns this caller."""
         for (kind, key), text in self._to_mend.items():
-            if is_admin or (user and kind == "queue") or (kind, key) == ("user", user):
+            if is_admin or (user and kind in ("queue", "project")) or (kind, key) == ("user", user):
                 more = len(self._to_mend) - 1
                 return f"{text} (the server's log names {more:,} more)" if more and is_admin else text
         return None
@@ -95,13 +109,13 @@ class Damage:
         job = self.read("job", key, _job, key, record, owner, queue)
         if job and not self.has("job", key):
             return job
-        state, submitted_at, ended_at = rest
+        project, state, submitted_at, ended_at = rest
         has_ended = ended_at is not None and state in (State.SUCCEEDED, State.FAILED)
         return Job(
             key,
             name,
             owner,
-            JobPolicy(queue=queue),
+            JobPolicy(queue=queue, project=project),
             submitted_at,
             state=State(state) if has_ended else State.CANCELLED,
             ended_at=ended_at or submitted_at,
@@ -118,6 +132,10 @@ def _job(key: int, record: str, owner: str, queue: str) -> Job:
 
 def user_instead(name: str) -> User:
     return User(name, limits=msgspec.structs.replace(_NOTHING, banned=True), budget=0)
+
+
+def project_instead(name: str) -> Project:
+    return Project(name, limits=msgspec.structs.replace(_NOTHING, banned=True))
 
 
 def queue_instead(name: str) -> Queue:

@@ -1,0 +1,81 @@
+"""Which project a job is charged to, and whether its owner may charge that.
+
+While no admin has added a project, a job may name any. After that it must name one that is open to its owner.
+A member of a project is always charged to one, or leaving out --project would escape its limits.
+"""
+
+from rota.core.state.cluster import Cluster
+from rota.errors import NotFoundError, RefusedError, UsageError
+from rota.model.cluster.projects import project_name
+from rota.model.input_limits import MAX_NAME_LENGTH, check_number
+from rota.model.jobs.job import Job
+from rota.model.text import listed
+
+_LISTED = 20
+
+
+def chosen(cluster: Cluster, owner: str, given: str | None, parent: Job | None) -> str | None:
+    """For a new job. `parent` is the job whose task submits it."""
+    name = _named(given) or _inherited(cluster, parent) or _default(cluster, owner)
+    _check(cluster, owner, name)
+    return name
+
+
+def check_more_work(cluster: Cluster, job: Job) -> None:
+    """For a retry, or an Executor's further calls. A job keeps its project, whose record holds its usage."""
+    name = job.policy.project
+    if name in cluster.projects or not job.open:  # the first project that is added ends no open Executor
+        try:
+            _check(cluster, job.owner, name)
+        except NotFoundError:
+            raise RefusedError(
+                f"job {job.id} is charged to {name!r}, which is not a project of this cluster",
+                "submit it again with another --project, or have an admin add that one",
+            ) from None
+
+
+def _named(given: str | None) -> str | None:
+    name = project_name(given or "")
+    check_number("the length of a project's name", len(name), 0, MAX_NAME_LENGTH)
+    if not name.isprintable():
+        raise UsageError(f"the project {name!r} has characters that cannot be printed")
+    return None if name in ("", "none") else name
+
+
+def _inherited(cluster: Cluster, parent: Job | None) -> str | None:
+    """Not a name from before there were projects, which would now be refused."""
+    name = parent.policy.project if parent else None
+    return name if name in cluster.projects or not cluster.projects else None
+
+
+def _default(cluster: Cluster, owner: str) -> str | None:
+    user = cluster.users.get(owner)
+    if user and user.record.project:
+        return user.record.project
+    own = sorted(name for name, project in cluster.projects.items() if owner in project.record.members)
+    if len(own) > 1:
+        raise RefusedError(
+            f"the job names no project, and {owner} is a member of {listed(own, most=_LISTED)}",
+            f"give --project; an admin can set a default with `rota users set {owner} --project NAME`",
+        )
+    return own[0] if own else None
+
+
+def _check(cluster: Cluster, owner: str, name: str | None) -> None:
+    if name is None or not cluster.projects:
+        return
+    if name not in cluster.projects:
+        raise NotFoundError(f"there is no project {name!r}", _choices(cluster, owner))
+    project = cluster.projects[name].record
+    if not project.is_open_to(owner):
+        raise RefusedError(f"{owner} is not a member of project {name}", _choices(cluster, owner))
+    if project.limits.banned:
+        raise RefusedError(f"project {name} is banned from new jobs", _choices(cluster, owner))
+
+
+def _choices(cluster: Cluster, owner: str) -> str:
+    projects = (project.record for project in cluster.projects.values())
+    names = sorted(each.name for each in projects if each.is_open_to(owner) and not each.limits.banned)
+    if names:
+        return f"{owner} may charge {listed(names, most=_LISTED)}"
+    return f"{owner} may charge no project; an admin changes that with `rota projects set`"
