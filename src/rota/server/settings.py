@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rota.errors import UsageError
+from rota.model.cluster import site_resources
 from rota.model.cluster.pools import PoolSpec
 from rota.model.jobs import notifying
 from rota.model.toml_sections import Parser, convert, parse, texts, whole
@@ -41,6 +42,7 @@ class Settings:
     log_size_bytes: int = 20 << 20
     notify_allow: tuple[str, ...] = ()
     mail: str | None = None
+    resources: Mapping[str, str] = field(default_factory=dict)  # what a site's own mean, for job scripts
     pools: Mapping[str, PoolSpec] = field(default_factory=dict)
     # The pools as the file has them.
     pool_tables: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, compare=False)
@@ -87,6 +89,7 @@ def _parsers() -> dict[str, Parser]:
         "log_file": partial(convert, str),
         "notify_allow": lambda value: tuple(map(notifying.parse_allowed, texts(value))),
         "mail": _mail,
+        "resources": site_resources.parse_table,
         "pools": _pools,
     }
 
@@ -107,8 +110,10 @@ def shown(settings: Settings) -> dict[str, Any]:
     found = {}
     for key, name in _KEYS.items():
         value = getattr(settings, name)
-        if value is not None and key != "pools":
+        if value is not None and key not in ("resources", "pools"):
             found[key] = _HIDDEN if key == "mail" else _public("", _with_unit(name, value))
+    if settings.resources:
+        found["resources"] = dict(settings.resources)
     if settings.pool_tables:
         found["pools"] = {
             name: {key: _public(key, value) for key, value in table.items()}
