@@ -130,6 +130,10 @@ slots = Table(
     Column("unstored", String),
     Column("preempted_for", BigInteger),
     Column("parts", String),
+    _added("cpu_s", Float, "0"),
+    _added("unmeasured_s", Float, "0"),
+    _added("peak_byte_s", Float, "0"),
+    _added("peak_known_s", Float, "0"),
     Index("slots_by_job", "job"),
 )
 

@@ -1,4 +1,4 @@
-"""Projects, and the one that each job is charged to."""
+"""Projects, the one that each job is charged to, and what the attempts on each slot have used."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -14,3 +14,7 @@ def upgrade() -> None:
         sa.Column("record", sa.String(), nullable=False),
     )
     op.add_column("jobs", sa.Column("project", sa.String()))
+    for name in ("cpu_s", "unmeasured_s", "peak_byte_s", "peak_known_s"):
+        op.add_column("slots", sa.Column(name, sa.Float(), nullable=False, server_default="0"))
+    # Or all earlier work would seem to have used no CPU time.
+    op.execute("UPDATE slots SET unmeasured_s = coalesce(ended_at - opened_at, busy_s)")
