@@ -341,6 +341,7 @@ class UsageRow(Struct, frozen=True):
     memory_gib_hours: float = 0
     cpu_efficiency: float | None = None  # the part of the CPU time held that tasks used
     memory_efficiency: float | None = None  # the part of the memory booked that tasks used at their peak
+    used_cpu_hours: float = 0  # by the attempts that have ended
 
 
 class PastJob(Struct, frozen=True):
@@ -357,3 +358,4 @@ class PastJob(Struct, frozen=True):
     exclusive: bool = False
     max_running: int | None = None
     after: tuple[int, ...] = ()
+    project: str | None = None

@@ -6,6 +6,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from rota.errors import RefusedError, RotaError, from_code
 from rota.model.cluster.nodes import Drain, Node
+from rota.model.cluster.projects import Project
 from rota.model.cluster.queues import Placement, Queue, QueuePolicy
 from rota.model.cluster.users import User
 from rota.model.files.deliveries import Fetched
@@ -272,6 +273,7 @@ class Setting(Struct, frozen=True):
     users: list[User]
     half_life_s: float
     overdue_after_s: float
+    projects: list[Project] = []
 
 
 class PastPage(Struct, frozen=True):

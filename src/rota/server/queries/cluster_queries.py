@@ -68,6 +68,7 @@ def node_view(writer: Writer, node: LiveNode, skew_s: float | None = None) -> No
         pool=record.grant.pool,
         ends_at=record.lease.ends_at if record.lease else None,
         drained=record.drain is not Drain.NO,
+        drain_reason=record.drain_reason,
         agent_cpus=record.info.cpus,
         addresses=record.info.addresses,
         platform=record.info.platform,
