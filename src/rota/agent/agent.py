@@ -52,6 +52,7 @@ class Agent:
         transfers: Transfers,
         gpus: NodeGpus,
         node_requests: NodeRequests,
+        health_check: str | None = None,
     ) -> None:
         self.send: Callable[[slots.FromAgent], None] = lambda message: None
         self._workspace = workspace
@@ -66,6 +67,12 @@ class Agent:
         self._memory = memory_watch.MemoryWatch(info.memory_bytes)
         self._watches_memory = False
         self._health = Health(workspace.fault)
+        self._health_check = None
+        if health_check:
+            from rota.agent.hardware.health_check import HealthCheck
+
+            self._health_check = HealthCheck(health_check, name)
+            self._health_check.start()
         empty_cache = partial(self._sweep_blobs, keep_unused=False)
         self._orders = OrderRelay(transfers, workspace.environments, self._spawn, empty_cache)
         self._has_unused_blobs = False  # more than at the last check
@@ -91,11 +98,12 @@ class Agent:
         return tuple(gpu for gpu in busy if gpu not in granted_meanwhile)
 
     async def check_health(self) -> str | None:
-        """Why this node can set no slot up, if so."""
+        """Why this node can set no slot up or fails its admin's check, if so."""
         if self._has_unused_blobs and self._workspace.cache.is_short_of_space():
             self._has_unused_blobs = False
             self._sweep_blobs()
-        return await self._health.check()
+        failure = await self._health_check.trouble() if self._health_check else None
+        return failure or await self._health.check()
 
     def held_runners(self) -> dict[int, slots.HeldRunner]:
         return {key: slots.HeldRunner(slot.config.job, slot.protocol) for key, slot in self._slots.items()}
@@ -141,6 +149,8 @@ class Agent:
 
     async def leave(self, *, close: bool = False, kill: bool = False) -> None:
         """Runners stay for the next agent, unless they are closed (once idle) or killed."""
+        if self._health_check:
+            self._health_check.stop()
         for fork_server in self._fork_servers.values():
             self._spawn(fork_server.close())
         slots_left = list(self._slots.values())

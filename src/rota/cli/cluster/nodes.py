@@ -1,6 +1,7 @@
 """`rota nodes` and its subcommands."""
 
 import time
+from collections import defaultdict
 
 import click
 
@@ -10,6 +11,7 @@ from rota.client.api.client import Client
 from rota.errors import UsageError
 from rota.model.cluster.nodes import parse_label
 from rota.model.jobs.job import DEFAULT_QUEUE
+from rota.model.text import listed
 from rota.model.units import format_duration, format_gpus, format_size
 from rota.model.views import NodeView
 
@@ -94,7 +96,15 @@ def drain(names: tuple[str, ...], now: bool, reason: str | None, as_json: bool) 
 @json_option
 def resume(names: tuple[str, ...], as_json: bool) -> None:
     """Use drained or quarantined nodes again."""
-    _report("resumed", Client().resume(names), as_json)
+    client = Client()
+    resumed = client.resume(names)
+    _report("resumed", resumed, as_json)
+    still_out = defaultdict[str, list[str]](list)
+    for node in client.nodes():
+        if node.message and node.state in ("benched", "draining", "maintenance") and node.name in resumed:
+            still_out[node.message].append(node.name)
+    for message, out in still_out.items():
+        note(f"{listed(out)}: still {message}")
 
 
 @nodes.command("set")

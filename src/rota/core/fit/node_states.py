@@ -51,7 +51,7 @@ def pause(node: LiveNode, owner: str | None = None) -> Pause | None:
             return Pause("benched", f"is quarantined: {quarantine.why}")
         return Pause("up", f"pauses until another node shows whose fault it is that {quarantine.why}")
     if not status:
-        return None
+        return Pause("up", "has yet to pass its health check") if record.info.has_health_check else None
 
     max_load = record.info.tolerance.max_load
     if max_load is not None and status.load > max_load:
@@ -63,6 +63,11 @@ def pause(node: LiveNode, owner: str | None = None) -> Pause | None:
         free = format_size(status.free_memory_bytes)
         return Pause("busy", f"is busy: {free} of memory is free, not {format_size(least_bytes)}")
     return None
+
+
+def is_unhealthy(node: LiveNode) -> bool:
+    """As far as its agent has said."""
+    return bool(node.status.trouble) if node.status else node.record.info.has_health_check
 
 
 def _because(reason: str | None) -> str:

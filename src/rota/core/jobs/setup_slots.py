@@ -8,7 +8,7 @@ only once it is ready (`LiveJob.is_set_up`), and it is closed only after them. W
 round of the setup, it is closed in that way, and the next pass opens another.
 """
 
-from rota.core.fit import feasibility, node_filters
+from rota.core.fit import feasibility, node_filters, node_states
 from rota.core.jobs import node_uses
 from rota.core.scheduler import batching
 from rota.core.state.clock import Now
@@ -31,7 +31,7 @@ def keep(cluster: Cluster, now: Now) -> None:
                 continue
             is_wanted = is_active and _suits(job, node)
             if not slot:
-                if is_wanted and node.connected:
+                if is_wanted and node.connected and not node_states.is_unhealthy(node):
                     cluster.open_slot(job, node, Allocation(0, setup_round=_round(job, name)), now)
             elif not slot.record.closing and (not is_wanted or slot.retired or _is_of_an_old_round(slot)):
                 cluster.release_slot(slot)

@@ -33,6 +33,8 @@ def join(
     has_forgotten = node.record.info.incarnation != info.incarnation
     node.connected = True
     node.outdated = outdated
+    if info.has_health_check:  # it may have rebooted since it last passed
+        node.status = None
     cluster.silent_until.pop(name, None)
     brought_for = cluster.jobs.get(grant.job or 0)
     queue = brought_for.record.policy.queue if brought_for else node.record.queue
@@ -58,8 +60,9 @@ def report(cluster: Cluster, node: LiveNode, status: Status) -> None:
     if node.status and node.status.trouble and not status.trouble:
         quarantine.lift(cluster, node)
     was_paused = bool(node_states.pause(node))
+    was_unchecked = node.record.info.has_health_check and not node.status
     node.status = status
-    if bool(node_states.pause(node)) != was_paused:
+    if was_unchecked or bool(node_states.pause(node)) != was_paused:
         cluster.touch_node(node)
     cluster.set_busy_gpus(node, frozenset(status.busy_gpus))
 

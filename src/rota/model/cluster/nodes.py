@@ -59,6 +59,7 @@ class NodeInfo(Struct, frozen=True, rename={"runs_node_requests": "runs_errands"
     container_runtimes: tuple[str, ...] | None = None  # None if that is not known
     ends_at: Integer | None = None  # when its batch system will end it, if that says
     disk_bytes: Integer | None = None  # of scratch disk, for tasks to book
+    has_health_check: bool = False  # it gets no task until a status has said how that went
 
 
 class Grant(Struct, frozen=True):

@@ -24,7 +24,7 @@ const Gpus = ({ node }) => html`
 function Drain({ node }) {
   if (!mayChange(node.owner)) return null;
   return node.drained || ["draining", "drained", "benched"].includes(node.state)
-    ? html`<${Action} label="Resume" about=${node.name} run=${() => change(node, { drain: "no" }, `${node.name} takes tasks again`)} />`
+    ? html`<${Action} label="Resume" about=${node.name} run=${() => change(node, { drain: "no" }, `${node.name} is resumed`)} />`
     : html`<${Action} label="Drain" about=${node.name} run=${() => change(node, { drain: "gently" }, `${node.name} starts no more tasks`)} />`;
 }
 
