@@ -45,6 +45,7 @@ OPEN_TO = {
     ),
     **dict.fromkeys(["GET /running", "GET /metrics", "POST /web/links", "POST /web/logout"], EVERYONE),
     **{f"GET /jobs/{{job}}/{rest}": EVERYONE for rest in ("tasks", "picture", "timeline", "used", "blocked")},
+    "GET /jobs/{job}/usage": EVERYONE,
     **{f"GET /jobs/{{job}}/results{rest}": PRIVATE for rest in ("", "/columns", "/csv")},
     **{f"GET /jobs/{{job}}/tasks/{{task}}/output{rest}": PRIVATE for rest in ("", "/text")},
     **dict.fromkeys(["GET /settings", "POST /settings/reload"], ADMIN),

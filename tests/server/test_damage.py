@@ -6,6 +6,8 @@ import sqlite3
 import pytest
 
 import rota
+from rota.core.inputs.cluster import PutProject
+from rota.model.cluster.projects import Project
 from rota.model.jobs.job import After, Condition, JobFilter
 
 from support.clusters import gate, until
@@ -30,7 +32,8 @@ def stored(core, table):
 def test_running_tasks_go_on_nothing_new_starts_and_the_row_is_kept(tmp_path, table, garbage):
     core = CoreModel(tmp_path)
     core.join(cpus=1)
-    running, waiting = core.submit(), core.submit()
+    core.apply(PutProject(Project("bio")))
+    running, waiting = core.submit(project="bio"), core.submit(project="bio")
     core.store.database._driver.execute(f"UPDATE {table} SET record = {garbage}")
     rows = stored(core, table)
     core._check_state = lambda: None  # the store does not follow a stand-in
@@ -71,6 +74,7 @@ def test_a_damaged_job_is_listed_as_cancelled_and_nothing_waits_for_it(tmp_path,
 def test_an_admin_is_told_what_is_damaged_and_nothing_is_allowed_until_it_is_mended(fresh):
     fresh.serve()
     fresh.client.add_queue("small", max_cpus=1)
+    fresh.client.add_project("bio")
     eve, bob = fresh.as_user("eve", admin=True, max_cpus=1), fresh.as_user("bob")
     job, [node] = fresh.shell(f"touch started; {gate()}"), fresh.client.nodes()
     until((fresh.cwd / "started").exists)
@@ -79,6 +83,7 @@ def test_an_admin_is_told_what_is_damaged_and_nothing_is_allowed_until_it_is_men
         "UPDATE users SET record = '{' WHERE name = 'eve'",
         "UPDATE queues SET record = '{' WHERE name = 'small'",
         "UPDATE nodes SET record = '{'",
+        "UPDATE projects SET record = '{'",
     )
     fresh.start_server()
     fresh.spawn("agent", "--cpus", "2")
@@ -89,6 +94,8 @@ def test_an_admin_is_told_what_is_damaged_and_nothing_is_allowed_until_it_is_men
         (lambda: eve.submit(["true"]), "may not submit"),
         (lambda: eve.add_user("eve"), "only an admin"),
         (lambda: bob.submit(["true"], queue="small"), "closed"),
+        (lambda: bob.submit(["true"], project="bio"), "banned"),
+        (lambda: fresh.client.set_project("bio", banned=None), "`rota projects add bio`"),
         (lambda: fresh.client.set_user("eve", weight=2), "`rota users add eve`"),
         (lambda: fresh.client.set_queue("small", closed=False), "`rota queues add small`"),
     ):
@@ -100,12 +107,14 @@ def test_an_admin_is_told_what_is_damaged_and_nothing_is_allowed_until_it_is_men
     fresh.client.add_queue("small", max_cpus=1)
     assert "`rota users add eve`" in fresh.rota("ls").stderr
     fresh.client.add_user("eve", max_cpus=1)
+    assert "`rota projects add bio`" in fresh.rota("ls").stderr
+    fresh.client.add_project("bio")
     assert f"`rota nodes resume {node.name}`" in fresh.rota("ls").stderr
     fresh.rota("nodes", "resume", node.name)
     assert fresh.client.wait(later, timeout=60).state == "succeeded"
     fresh.kill("server")
     fresh.start_server()
-    assert eve.submit(["true"], queue="small", hold=True) and fresh.rota("ls").stderr == ""
+    assert eve.submit(["true"], queue="small", project="bio", hold=True) and fresh.rota("ls").stderr == ""
 
 
 def test_damage_to_what_one_job_left_costs_no_other(fresh):

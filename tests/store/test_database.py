@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import json
 import re
@@ -11,6 +12,7 @@ from alembic.migration import MigrationContext
 
 from rota.model.cluster.nodes import Node, NodeInfo
 from rota.model.jobs.job import Job, JobFilter, Trouble
+from rota.server.queries import accounting
 from rota.store import migrations, schema
 from rota.store.db.database import StoreError
 from rota.store.db.sqlite import Sqlite, engine_over
@@ -104,6 +106,28 @@ def test_the_sentences_that_the_seventh_format_compared_get_their_codes(tmp_path
         (None, Trouble.SETUP_FAILED),
         (None, None),
     ]
+
+
+def test_work_from_before_projects_keeps_its_hours_and_has_no_efficiency(tmp_path):
+    job = {"id": 1, "name": "fit", "owner": "ada", "terms": {}, "submitted_at": 5, "state": "succeeded"}
+    with contextlib.closing(sqlite3.connect(tmp_path / "rota.db", isolation_level=None)) as old:
+        migrations.upgrade(engine_over(old), "0011")
+        old.execute("INSERT INTO users VALUES ('ada', ?)", ['{"name": "ada"}'])
+        old.execute("INSERT INTO queues VALUES ('default', ?)", ['{"name": "default"}'])
+        old.execute("INSERT INTO nodes VALUES ('n1', 'default', '')")
+        old.execute(
+            "INSERT INTO jobs (id, owner, queue, name, ended_at, record) VALUES (1, 'ada', 'default', 'fit', 9, ?)",
+            [json.dumps(job)],
+        )
+        old.execute(
+            "INSERT INTO slots (id, job, node, opened_at, ended_at, closing, received, allotment)"
+            " VALUES (1, 1, 'n1', 5, 3605, 1, 0, ?)",
+            ['{"cpus": 2, "memory_bytes": 1073741824}'],
+        )
+    core = CoreModel(tmp_path)
+    row = asyncio.run(accounting.of_job(core, core.job(1)))
+    assert (row.project, row.cpu_hours, row.memory_gib_hours) == (None, 2, 1)
+    assert (row.cpu_efficiency, row.memory_efficiency) == (None, None)
 
 
 def test_every_commit_is_synced(tmp_path):

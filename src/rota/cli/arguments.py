@@ -8,6 +8,7 @@ import click
 
 from rota.client.api.client import Client
 from rota.errors import NotFoundError, RotaError
+from rota.model.cluster.projects import project_name
 from rota.model.views import JobView
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -45,3 +46,7 @@ def check_names(client: Client, filters: dict[str, Any]) -> None:
     for kind, listing in (("user", client.users), ("queue", client.queues), ("node", client.nodes)):
         if filters.get(kind) and filters[kind] not in {each.name for each in listing()}:
             raise NotFoundError(f"there is no {kind} {filters[kind]}", f"`rota {kind}s` lists them")
+    if filters.get("project"):  # while there are none, a job may name any
+        known = {project.name for project in client.projects()}
+        if known and project_name(filters["project"]) not in known:
+            raise NotFoundError(f"there is no project {filters['project']}", "`rota projects` lists them")

@@ -106,6 +106,11 @@ def format_duration(seconds: float) -> str:
     return "".join(f"{count}{unit}" for count, unit in parts[largest : largest + 2] if count)
 
 
+def format_hours(hours: float) -> str:
+    """For a report of usage, without the unit."""
+    return f"{hours:,.{4 if 0 < hours < 0.1 else 2}f}"
+
+
 def format_roughly(seconds: float) -> str:
     """In whole seconds, and at least one."""
     return format_duration(max(round(seconds), 1))

@@ -1,8 +1,8 @@
 """Looking back over jobs and the slots that they held: for listings, accounting and the simulator."""
 
 import re
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import msgspec
 import sqlalchemy as sa
@@ -58,14 +58,23 @@ _CANCELLED_LATER = Statement(
     .where(_unless_null("owner", jobs.c.owner), jobs.c.record.like('%"stranded":[[%'))
     .order_by(jobs.c.id)
 )
+_SLOTS = sa.select(
+    slots.c.id,
+    *jobs.c["owner", "project"],
+    *slots.c["job", "queue", "node", "opened_at", "ended_at", "running_since", "tasks"],
+    # SQLite lets a damaged one hold text.
+    *(sa.cast(each, sa.Float) for each in slots.c["cpu_s", "unmeasured_s", "peak_byte_s", "peak_known_s"]),
+    slots.c.allotment,
+).join_from(slots, jobs)
 _HELD = Statement(
-    sa.select(
-        slots.c.id, jobs.c.owner, *slots.c["job", "queue", "node", "opened_at", "ended_at", "allotment"]
-    )
-    .join_from(slots, jobs)
-    .where(slots.c.id >= bindparam("first"), slots.c.id < bindparam("stop"))
+    _SLOTS.where(slots.c.id >= bindparam("first"), slots.c.id < bindparam("stop"))
     .where(slots.c.opened_at < bindparam("until"))
     .where(sa.or_(slots.c.ended_at.is_(None), slots.c.ended_at > bindparam("since")))
+)
+_HELD_BY_JOB = Statement(
+    _SLOTS.where(slots.c.job == bindparam("job"), slots.c.id > bindparam("after"))
+    .order_by(slots.c.id)
+    .limit(bindparam("limit"))
 )
 _TIME_HELD = Statement(
     sa.select(sa.func.count(), sa.func.sum(slots.c.ended_at - slots.c.opened_at)).where(
@@ -83,14 +92,21 @@ _BY_NODE = Statement(
 
 
 class Held(NamedTuple):
-    """What one slot held, and when."""
+    """What one slot held and when, and what its ended attempts used. `Slot` describes the fields."""
 
     user: str
+    project: str | None
     job: int
     queue: str
     node: str
     opened_at: float
     ended_at: float | None
+    running_since: float | None
+    tasks: int
+    cpu_s: float
+    unmeasured_s: float
+    peak_byte_s: float
+    peak_known_s: float
     allocation: Allocation
 
 
@@ -135,7 +151,16 @@ class Accounting:
 
     def held(self, ids: range, since: float, until: float) -> list[Held]:
         """Those of these slots that were open at some time in between."""
-        rows = self._db.run(_HELD, first=ids.start, stop=ids.stop, since=since, until=until)
+        return self._held(self._db.run(_HELD, first=ids.start, stop=ids.stop, since=since, until=until))
+
+    def held_by_job(self, job: int, page_size: int) -> Iterator[list[Held]]:
+        """Each page is read only when it is asked for."""
+        after = 0
+        while rows := self._db.run(_HELD_BY_JOB, job=job, after=after, limit=page_size).fetchall():
+            yield self._held(rows)
+            after = rows[-1][0]
+
+    def _held(self, rows: Iterable[Any]) -> list[Held]:
         return [
             Held._make([*row, allocation])
             for key, *row, encoded in rows

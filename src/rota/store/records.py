@@ -74,7 +74,7 @@ _PROGRESS = Statement(
 _PUT_RUN = upsert(tasks, f"job first {_TASK_STATE}", _TASK_STATE)
 _CHANGING_IN_A_SLOT = (
     "ended_at closing received running running_since ready tasks busy_s sent_bytes returned_bytes unstored"
-    " preempted_for parts"
+    " preempted_for cpu_s unmeasured_s peak_byte_s peak_known_s parts"
 )
 _PUT_SLOT = upsert(slots, " ".join(Slot.__struct_encode_fields__), _CHANGING_IN_A_SLOT)
 _SLOT_PROGRESS = Statement(slots.update().where(slots.c.id == bindparam("of")), _CHANGING_IN_A_SLOT.split())
@@ -408,11 +408,11 @@ def _runs(rows: Iterable[Any]) -> list[tuple[int, TaskState]]:
     return [(index(start), TaskState(Phase(phase), *map(index, rest))) for start, phase, *rest in rows]
 
 
-def _slot(key: int, job: int, node: str, queue: str, allocation: str, *rest: Any) -> Slot:
-    *plain, parts = rest
-    ended = msgspec.json.decode(parts, type=tuple[PartEnded, ...]) if parts else ()
-    values = key, job, node, queue, msgspec.json.decode(allocation, type=Allocation), *plain, ended
-    return msgspec.convert(dict(zip(Slot.__struct_encode_fields__, values, strict=True)), Slot, strict=False)
+def _slot(*row: Any) -> Slot:
+    fields = dict(zip(Slot.__struct_encode_fields__, row, strict=True))
+    fields["allotment"] = msgspec.json.decode(fields["allotment"], type=Allocation)
+    fields["parts"] = msgspec.json.decode(fields["parts"] or "[]", type=tuple[PartEnded, ...])
+    return msgspec.convert(fields, Slot, strict=False)
 
 
 def _slot_row(slot: Slot) -> dict[str, Any]:

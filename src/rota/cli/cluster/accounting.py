@@ -9,12 +9,18 @@ from msgspec.structs import replace
 from rota.cli.arguments import check_names
 from rota.cli.printing import json_option, note, print_json, print_table
 from rota.client.api.client import Client
+from rota.client.api.queues_and_users import GROUPS, grouped_by
 from rota.errors import UsageError
 from rota.model.cluster.clouds import format_money
 from rota.model.cluster.queues import Placement, QueuePolicy
-from rota.model.units import format_duration
+from rota.model.units import format_duration, format_hours
+from rota.model.views import UsageRow
 
-_NAMES = ("period", "user", "queue", "node")
+_HOURS = ("cpu_hours", "gpu_hours", "memory_gib_hours")
+_FIGURES = (
+    *("cpu_hours", "gpu_hours", "jobs", "spent"),
+    *("memory_gib_hours", "used_cpu_hours", "cpu_efficiency", "memory_efficiency"),
+)
 
 
 @click.command()
@@ -22,24 +28,26 @@ _NAMES = ("period", "user", "queue", "node")
     "--by",
     multiple=True,
     metavar="GROUPS",
-    help="Any of user, queue and node, and one of day, week, month and year.  [default: user]",
+    help="Any of user, project, queue and node, and one of day, week, month and year.  [default: user]",
 )
 @click.option(
     "--since", metavar="WHEN", help="A date like 2026-03, or an age.  [default: 30 days before --until]"
 )
 @click.option("--until", metavar="WHEN", help="A date, which is included, or an age.  [default: now]")
 @click.option("--user", "-u", metavar="NAME", help="Only this user's.")
+@click.option("--project", metavar="NAME", help="Only this project's.")
 @click.option("--queue", metavar="NAME", help="Only this queue's.")
 @click.option("--node", metavar="NAME", help="Only this node's.")
 @click.option("--csv", "as_csv", is_flag=True, help="Report as CSV.")
 @json_option
 def usage(by: tuple[str, ...], as_csv: bool, as_json: bool, **filters: Any) -> None:
-    """Report CPU and GPU hours, and what clouds have cost.
+    """Report CPU, GPU and memory hours, efficiency, and what clouds have cost.
 
-    The hours are those that jobs have held, running ones included.
+    The hours are those that jobs have held, running ones included. CPU USED is the part of that CPU time which tasks
+    used, and MEMORY USED their peaks against what they booked.
 
     \b
-        rota usage --by user,month --since 2026 --csv
+        rota usage --by project,month --since 2026 --csv
         rota usage --by node --since 7d
     """
     if as_csv and as_json:
@@ -47,47 +55,54 @@ def usage(by: tuple[str, ...], as_csv: bool, as_json: bool, **filters: Any) -> N
     client = Client()
     if not (rows := client.usage(by or "user", **filters)):
         check_names(client, filters)
-    names = [name for name in _NAMES if getattr(rows[0], name) is not None] if rows else []
+    groups = grouped_by(by or "user")
+    names = ["period"] if groups.difference(GROUPS) else []
+    names += [name for name in GROUPS if name in groups]
     if as_json:
         print_json(rows)
     elif as_csv:
-        import csv
-
-        writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-        names = names or list(_NAMES)
-        writer.writerow([*names, "cpu_hours", "gpu_hours", "jobs", "spent"])
-        for row in rows:
-            cells = [row.period if name == "period" else _as_text(getattr(row, name)) for name in names]
-            writer.writerow(
-                [*cells, round(row.cpu_hours, 6), round(row.gpu_hours, 6), row.jobs, round(row.spent, 6)]
-            )
+        _print_csv(rows, names)
     elif rows:
-        table = [
-            [
-                *(getattr(row, name) for name in names),
-                *_hours(row.cpu_hours, row.gpu_hours),
-                row.jobs,
-                format_money(row.spent),
-            ]
-            for row in rows
-        ]
-        total = _hours(sum(row.cpu_hours for row in rows), sum(row.gpu_hours for row in rows))
-        spent = sum(row.spent for row in rows)
-        if len(rows) > 1:
-            table.append(["total", *[""] * (len(names) - 1), *total, "", format_money(spent)])
-        table.insert(0, [*map(str.upper, names), "CPU HOURS", "GPU HOURS", "JOBS", "SPENT"])
-        print_table([row if spent else row[:-1] for row in table])
+        _print_table(rows, names)
     else:
         note("nothing ran in that time")
 
 
-def _hours(*hours: float) -> list[str]:
-    return [f"{count:,.{4 if 0 < count < 0.1 else 2}f}" for count in hours]
+def _print_csv(rows: list[UsageRow], names: list[str]) -> None:
+    import csv
+
+    writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writerow([*names, *_FIGURES])
+    for row in rows:
+        cells = [row.period if name == "period" else _as_text(getattr(row, name)) for name in names]
+        figures = [getattr(row, name) for name in _FIGURES]
+        writer.writerow([*cells, *(figure and round(figure, 6) for figure in figures)])
 
 
-def _as_text(name: str) -> str:
+def _print_table(rows: list[UsageRow], names: list[str]) -> None:
+    table = [
+        [
+            *(getattr(row, name) for name in names),
+            *(format_hours(getattr(row, name)) for name in _HOURS),
+            *(
+                None if part is None else f"{part:.0%}"
+                for part in (row.cpu_efficiency, row.memory_efficiency)
+            ),
+            *(row.jobs, format_money(row.spent)),
+        ]
+        for row in rows
+    ]
+    spent = sum(row.spent for row in rows)
+    if len(rows) > 1:
+        totals = [format_hours(sum(getattr(row, name) for row in rows)) for name in _HOURS]
+        table.append(["total", *[""] * (len(names) - 1), *totals, "", "", "", format_money(spent)])
+    header = ("CPU HOURS", "GPU HOURS", "GIB HOURS", "CPU USED", "MEMORY USED", "JOBS", "SPENT")
+    print_table([[*map(str.upper, names), *header], *table], hidden=() if spent else ("SPENT",))
+
+
+def _as_text(name: str | None) -> str | None:
     """A spreadsheet would run =cmd, and would make a number of 1e5 or a date of 3-4, quoted or not."""
-    return name if name[:1].isalpha() or name.startswith("_") else f"'{name}"
+    return name if not name or name[:1].isalpha() or name.startswith("_") else f"'{name}"
 
 
 @click.command()

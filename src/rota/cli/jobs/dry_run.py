@@ -55,6 +55,7 @@ def _facts(draft: Draft) -> dict[str, object]:
         after += (f"{job}:each:any" for job in meaning.after_each_unfinished)
     facts: dict[str, object] = {
         "dialect": command.batch_compat.dialect if command.batch_compat else None,
+        "project": policy.project,
         "queue": policy.queue,
         "nodes": policy.request.node_count,
         "on": [*constraints.nodes, *(f"!{pattern}" for pattern in constraints.avoided), *constraints.labels],

@@ -27,6 +27,7 @@ _SCREENFUL = 200
 @click.argument("ids", metavar="[ID...]", nargs=-1, type=click.IntRange(0, MAX_ID))
 @click.option("--all", "-a", "everything", is_flag=True, help="List every job, however old.")
 @click.option("--user", "-u", metavar="NAME", help="Only this user's jobs.")
+@click.option("--project", metavar="NAME", help="Only those charged to this project.")
 @click.option("--queue", metavar="NAME", help="Only those in this queue.")
 @click.option(
     "--state", multiple=True, metavar="STATE", help="Only those in these states, like failed,cancelled."
@@ -72,6 +73,7 @@ def ls(ids: tuple[int, ...], everything: bool, as_json: bool, **filters: Any) ->
             "ID",
             "NAME",
             "OWNER",
+            "PROJECT",
             "QUEUE",
             "STATE",
             "DONE",
@@ -82,7 +84,8 @@ def ls(ids: tuple[int, ...], everything: bool, as_json: bool, **filters: Any) ->
             "TOOK",
             "NOTE",
         )
-        hidden = () if any(job.queue != DEFAULT_QUEUE for job in jobs) else ("QUEUE",)
+        hidden = [] if any(job.queue != DEFAULT_QUEUE for job in jobs) else ["QUEUE"]
+        hidden += [] if any(job.project for job in jobs) else ["PROJECT"]
         print_table([header, *map(_row, jobs)], hidden=hidden)
     elif not ids:
         check_names(client, filters)
@@ -111,6 +114,7 @@ def _row(job: JobView) -> tuple[object, ...]:
         job.id,
         job.name,
         job.owner,
+        job.project,
         job.queue,
         job.state,
         done,

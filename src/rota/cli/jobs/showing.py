@@ -20,7 +20,8 @@ from rota.model.options import table
 from rota.model.results import sizing, summaries
 from rota.model.results.table import describe
 from rota.model.text import listed
-from rota.model.views import AttemptView, JobDetail, NodeWork, TaskView
+from rota.model.units import format_hours
+from rota.model.views import AttemptView, JobDetail, NodeWork, TaskView, UsageRow
 
 _SHOWN_ATTEMPTS = 30
 _JSON_ATTEMPTS = 10_000
@@ -28,7 +29,7 @@ _VALUES_WIDTH = 60
 # The options that `show` takes from what every user may see of a job. Any other gets a row of its own.
 _IN_OTHER_ROWS = {
     *("name", "cpus", "mem", "time", "gpus", "gpu_mem", "exclusive", "queue", "priority", "urgent"),
-    *("begin", "pool", "node", "label", "retries", "max_running", "nodes", "preemptible"),
+    *("begin", "pool", "node", "label", "retries", "max_running", "nodes", "preemptible", "project"),
     *(option.name for option in table.CLOUDS),
 }
 
@@ -51,12 +52,15 @@ def show(job: str, everything: bool, by_node: bool, as_json: bool) -> None:
     attempts = list(islice(found, most))
     more = next(found, None) is not None
     task = None if target.task is None else client.task(str(target))
+    usage = None if task else _usage(client, detail)
     if as_json:
-        about_task = _as_json(task) if task else {}
-        print_json(msgspec.to_builtins(detail) | about_task | {"attempts": attempts, "more_attempts": more})
+        about = _as_json(task) if task else {"usage": usage}
+        print_json(msgspec.to_builtins(detail) | about | {"attempts": attempts, "more_attempts": more})
         return
     facts = _facts(detail) + [("Files", line) for line in client._file_notes(detail)]
-    print_table(facts + (_facts_of_task(task) if task else _facts_of_use(client, detail)))
+    print_table(
+        facts + (_facts_of_task(task) if task else _facts_of_usage(usage) + _facts_of_use(client, detail))
+    )
     if detail.failures and not task:
         click.echo()
         print_table(outcomes.failure_rows(detail))
@@ -89,6 +93,25 @@ def _facts_of_task(task: TaskView) -> list[tuple[str, object]]:
         "Writes to": ", ".join(dict.fromkeys(task.output_files.values())),
     }
     return [(name, value) for name, value in facts.items() if value]
+
+
+def _usage(client: Client, job: JobDetail) -> UsageRow | None:
+    try:
+        return client.job_usage(job.id)
+    except UsageError:  # the last release's server has no such route
+        return None
+
+
+def _facts_of_usage(usage: UsageRow | None) -> list[tuple[str, object]]:
+    if not usage:
+        return []
+    held = {"CPU": usage.cpu_hours, "GPU": usage.gpu_hours, "GiB": usage.memory_gib_hours}
+    parts = {"CPU time": usage.cpu_efficiency, "memory": usage.memory_efficiency}
+    facts = {
+        "Held": [f"{format_hours(count)} {unit} hours" for unit, count in held.items() if count],
+        "Efficiency": [f"{part:.0%} of the {what}" for what, part in parts.items() if part is not None],
+    }
+    return [(name, ", ".join(said)) for name, said in facts.items() if said]
 
 
 def _facts_of_use(client: Client, job: JobDetail) -> list[tuple[str, object]]:
@@ -143,6 +166,7 @@ def _facts(job: JobDetail) -> list[tuple[str, object]]:
         "Edited": "; ".join(summaries.of_edits(job)),
         "Output": job.batch_compat and job.batch_compat.stdout,
         "Request": printing.describe_request(job.request) + (", a node alone" if job.exclusive else ""),
+        "Project": job.project,
         "Queue": job.queue != DEFAULT_QUEUE and job.queue,
         "Priority": "urgent" if job.urgent else job.priority,
         "Pool": job.pool,

@@ -53,6 +53,7 @@ class FindingVerbs:
         name: str | None = None,
         limit: int | None = None,
         user: str | None = None,
+        project: str | None = None,
         queue: str | None = None,
         state: str | Iterable[str] = (),
         since: Moment | None = None,
@@ -61,6 +62,7 @@ class FindingVerbs:
     ) -> list[JobView]:
         """Jobs, newest first. A name is one of your own. `since` and `until` are times of submission."""
         query: dict[str, Any] = {"unfinished": unfinished, "name": name, "user": user, "queue": queue}
+        query["project"] = project
         query["states"] = parse_states(state)
         query["since"], query["until"] = periods.span(since, until)
         query["ended_since"] = periods.span(ended_since, None)[0]

@@ -16,7 +16,7 @@ from rota.model.cluster.users import check_user_name
 from rota.model.views import PastJob, QueueView, TokenView, UsageRow, UserView
 from rota.wire import api
 
-GROUPS = ("user", "queue", "node")
+GROUPS = ("user", "project", "queue", "node")
 _USUAL_SPAN_S = 30 * 86_400
 
 
@@ -73,13 +73,12 @@ class SharingVerbs:
         since: Moment | None = None,
         until: Moment | None = None,
         user: str | None = None,
+        project: str | None = None,
         queue: str | None = None,
         node: str | None = None,
     ) -> list[UsageRow]:
-        """CPU and GPU hours held, by any of user, queue and node, and one of day, week, month and year."""
-        words = {
-            word.strip().lower() for text in ([by] if isinstance(by, str) else by) for word in text.split(",")
-        }
+        """Hours held and efficiency, by any of user, project, queue and node, and one of day, week, month and year."""
+        words = grouped_by(by)
         for word in sorted(words - {*GROUPS, *periods.UNITS}):
             raise UsageError(
                 f"usage cannot be grouped by {word[:40]!r}", f"use {', '.join(GROUPS + periods.UNITS)}"
@@ -95,6 +94,7 @@ class SharingVerbs:
             "until": end,
             "by": words - units,
             "user": user,
+            "project": project,
             "queue": queue,
             "node": node,
         }
@@ -110,6 +110,12 @@ class SharingVerbs:
             left_out += page.left_out
             query["before"] = page.before
         return self._connection.request("GET", "/history/setting", api.Setting), jobs, left_out
+
+
+def grouped_by(by: str | Iterable[str]) -> set[str]:
+    return {
+        word.strip().lower() for text in ([by] if isinstance(by, str) else by) for word in text.split(",")
+    }
 
 
 def _queue_path(name: str) -> str:

@@ -1,4 +1,4 @@
-"""A job's table of results."""
+"""A job's table of results, and what it has used."""
 
 import array
 import os
@@ -16,6 +16,7 @@ from rota.model.results import table
 from rota.model.results.sizing import Used
 from rota.model.results.table import Column, Columns, Order, ResultPage, Scalar, Source
 from rota.model.text import listed
+from rota.model.views import UsageRow
 
 
 class Table(NamedTuple):
@@ -59,6 +60,10 @@ class ResultVerbs(FindingVerbs):
             cursor = page.cursor
         if late and not columns.is_cut:
             tell(f"tasks that have ended meanwhile also have {listed(list(late))}; ask again for that")
+
+    def job_usage(self, job: JobRef) -> UsageRow:
+        """What one job has held and used so far: its own part of what `usage` reports."""
+        return self._connection.request("GET", f"/jobs/{self.resolve(job).job}/usage", UsageRow)
 
     def _used(self, job: int) -> Used:
         return self._connection.request("GET", f"/jobs/{job}/used", Used)

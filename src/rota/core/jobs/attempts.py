@@ -59,8 +59,13 @@ def _part_ended(
     reported: list[bytes] | None = None,
     is_gone: bool = False,
 ) -> None:
+    ended_on = {part.node_rank for part in (slot.leader or slot).record.parts}
+    if slot.record.allocation.node_rank not in ended_on:
+        _count_usage(cluster, slot, [usage])
     leader = wide_attempts.part_ended(cluster, slot, ending, usage, reported or [])
     if is_gone and slot is leader:
+        for member in leader.members:
+            _count_usage(cluster, member, [_so_far(member, now)])
         wide_attempts.dismiss_members(cluster, leader)
     if wide_attempts.has_ended(leader):
         _ended(cluster, leader, wide_attempts.as_one(leader), now)
@@ -105,6 +110,8 @@ def _attempted(cluster: Cluster, slot: LiveSlot, report: TasksEnded, now: Now) -
             _keep_if_withdrawing(job, task)
     took_s = max(1e-6, sum(used.wall_s for used in usage) / len(usage))
     _learn(cluster, slot, ending, took_s, now)
+    if not slot.is_wide:  # whose parts are counted on their own nodes
+        _count_usage(cluster, slot, usage)
 
     if retries.goes_again(cluster, job, tasks, ending):
         _requeued(cluster, slot, tasks, ending, usage)
@@ -258,6 +265,26 @@ def _shrink(cluster: Cluster, slot: LiveSlot, batch: int, rest: range) -> None:
     else:
         slot.late = False
         cluster.change_slot(slot, running=None, running_since=None)
+
+
+def _count_usage(cluster: Cluster, slot: LiveSlot, usage: list[Usage]) -> None:
+    """On the slot, so that a report need not read every attempt."""
+    record = slot.record
+    cpu_s = record.cpu_s
+    unmeasured_s = record.unmeasured_s
+    peak_byte_s = record.peak_byte_s
+    peak_known_s = record.peak_known_s
+    for used in usage:
+        if used.cpu_s is None:
+            unmeasured_s += used.wall_s
+        else:
+            cpu_s += used.cpu_s
+        if used.peak_memory_bytes:
+            peak_byte_s += used.peak_memory_bytes * used.wall_s
+            peak_known_s += used.wall_s
+    cluster.change_slot(
+        slot, cpu_s=cpu_s, unmeasured_s=unmeasured_s, peak_byte_s=peak_byte_s, peak_known_s=peak_known_s
+    )
 
 
 def _learn(cluster: Cluster, slot: LiveSlot, ending: Ending, took_s: float, now: Now) -> None:

@@ -256,6 +256,11 @@ class Slot(Struct, frozen=True, rename={"allocation": "allotment"}):
     unstored: str | None = None
     preempted_for: int | None = None  # the job that is to get its place
     parts: tuple[PartEnded, ...] = ()  # of a leader: where its attempt has ended so far, in that order
+    # What its ended attempts have used, for efficiency.
+    cpu_s: float = 0
+    unmeasured_s: float = 0  # the length of those whose CPU time is not known
+    peak_byte_s: float = 0  # each one's peak memory times its length
+    peak_known_s: float = 0  # the length of those whose peak is known
 
     @property
     def role(self) -> SlotRole:

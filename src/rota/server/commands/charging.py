@@ -5,9 +5,9 @@ A member of a project is always charged to one, or leaving out --project would e
 """
 
 from rota.core.state.cluster import Cluster
-from rota.errors import NotFoundError, RefusedError, UsageError
+from rota.errors import NotFoundError, RefusedError
 from rota.model.cluster.projects import project_name
-from rota.model.input_limits import MAX_NAME_LENGTH, check_number
+from rota.model.input_limits import MAX_NAME_LENGTH
 from rota.model.jobs.job import Job
 from rota.model.text import listed
 
@@ -36,9 +36,11 @@ def check_more_work(cluster: Cluster, job: Job) -> None:
 
 def _named(given: str | None) -> str | None:
     name = project_name(given or "")
-    check_number("the length of a project's name", len(name), 0, MAX_NAME_LENGTH)
-    if not name.isprintable():
-        raise UsageError(f"the project {name!r} has characters that cannot be printed")
+    if len(name) > MAX_NAME_LENGTH or not name.isprintable():
+        raise RefusedError(
+            f"{name[:40]!r} cannot name a project",
+            f"use at most {MAX_NAME_LENGTH} characters that can be printed",
+        )
     return None if name in ("", "none") else name
 
 

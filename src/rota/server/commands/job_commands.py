@@ -82,9 +82,9 @@ def submit(writer: Writer, caller: Caller, submission: Submission, now: Now, *, 
     return key
 
 
-def check(writer: Writer, caller: Caller, policy: JobPolicy) -> None:
+def check(writer: Writer, caller: Caller, policy: JobPolicy, parent: str) -> None:
     """Refuse as `submit` would, and change nothing. Whether the job's files can reach a node is not judged."""
-    policy = _admitted(writer, caller, policy)
+    policy = _admitted(writer, caller, policy, waiting_tasks.slot_named(writer.cluster, parent, caller.user))
     check_possible(
         writer, caller.user, replace(policy, constraints=replace(policy.constraints, snapshot_bytes=0))
     )
@@ -225,7 +225,7 @@ def _with_notify_on(submission: Submission) -> JobPolicy:
     return replace(policy, notify_on=(policy.notify_on or (NotifyOn.END,)) if is_wanted else ())
 
 
-def _admitted(writer: Writer, caller: Caller, policy: JobPolicy, parent: LiveSlot | None = None) -> JobPolicy:
+def _admitted(writer: Writer, caller: Caller, policy: JobPolicy, parent: LiveSlot | None) -> JobPolicy:
     """With its project, its queue and that queue's defaults, if the caller may ask for it there."""
     if policy.urgent:
         caller.need_admin("put a job ahead of other people's")

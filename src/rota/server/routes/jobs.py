@@ -70,13 +70,17 @@ async def submit_variants(state: State, request: Call, data: JSONBody[api.Varian
 
 
 @post("/jobs/check", status_code=200, allows=USERS, request_max_body_size=input_limits.MAX_REQUEST_BYTES)
-async def check_job(state: State, request: Call, data: JSONBody[job.JobPolicy]) -> bool:
+async def check_job(
+    state: State, request: Call, data: JSONBody[job.JobPolicy], parent: FromQuery[str] = ""
+) -> bool:
     """True if a job with this policy would be accepted now, and otherwise its refusal. Nothing is submitted."""
     service = service_of(state)
     submissions.check_policy(data)
     await service.until_agent_joined()
     await service.until_described()
-    await service.writer.commit(lambda now: job_commands.check(service.writer, caller_of(request), data))
+    await service.writer.commit(
+        lambda now: job_commands.check(service.writer, caller_of(request), data, parent)
+    )
     return True
 
 

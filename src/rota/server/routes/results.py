@@ -1,4 +1,4 @@
-"""What a job's tasks have come to: their results, and their output as a browser reads it."""
+"""What a job's tasks have come to: their results and usage, and their output as a browser reads it."""
 
 from collections.abc import AsyncIterator
 
@@ -11,8 +11,9 @@ from rota.model.dashboard_views import Blocked, OutputWindow
 from rota.model.jobs.job import Job
 from rota.model.results.sizing import Used
 from rota.model.results.table import Columns, ResultPage
+from rota.model.views import UsageRow
 from rota.server.auth.guard import USERS
-from rota.server.queries import job_queries, logs, task_charts
+from rota.server.queries import accounting, job_queries, logs, task_charts
 from rota.server.queries.results import result_table
 from rota.server.routes.request_context import Groups, Number, Numbers, States, choice_of, service_of
 from rota.server.writer import Writer
@@ -58,6 +59,13 @@ async def show_used(state: State, job: Number) -> Used:
     return await result_table.used(writer, job_queries.find(writer, job))
 
 
+@get("/jobs/{job:int}/usage", allows=USERS, any_job=True)
+async def show_usage(state: State, job: Number) -> UsageRow:
+    """The job's own part of what `POST /usage` reports."""
+    writer = service_of(state).writer
+    return await accounting.of_job(writer, job_queries.find(writer, job))
+
+
 @get("/jobs/{job:int}/blocked", allows=USERS, any_job=True)
 async def list_blocked(state: State, job: Number) -> Blocked:
     """The first tasks that wait for other tasks."""
@@ -90,6 +98,7 @@ HANDLERS = [
     list_columns,
     download_results,
     show_used,
+    show_usage,
     list_blocked,
     read_window,
     download_output,

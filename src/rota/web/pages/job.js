@@ -111,6 +111,7 @@ export function Job({ name, query }) {
   const facts = {
     Job: String(job.id),
     Owner: job.owner,
+    ...(job.project && { Project: job.project }),
     Queue: job.queue,
     "Each task": format.request(job.request),
     Commit: job.commit && job.commit.slice(0, 12) + (job.is_dirty ? ", with changes" : ""),
