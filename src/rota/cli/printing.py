@@ -63,7 +63,8 @@ def size(size_bytes: int | None) -> str | None:
 
 def describe_request(request: Resources) -> str:
     gpus = describe_gpus(request.gpus, request.gpu_memory_bytes) if request.wants_gpus else None
-    parts = [counted(request.cpus, "CPU"), size(request.memory_bytes), gpus]
+    disk = f"{size(request.disk_bytes)} of disk" if request.disk_bytes else None
+    parts = [counted(request.cpus, "CPU"), size(request.memory_bytes), gpus, disk]
     said = ", ".join(filter(None, parts))
     if request.node_count > 1:
         said += f" on each of {request.nodes} nodes"

@@ -8,11 +8,13 @@ from msgspec import Struct
 from rota.model.jobs.job import After, Condition, Trouble
 from rota.model.units import counted, format_gpus, format_size
 
-Resource = Literal["cpus", "memory_bytes"]
+Resource = Literal["cpus", "memory_bytes", "disk_bytes"]
 
 
 def amount(resource: Resource, count: int) -> str:
-    return counted(count, "CPU") if resource == "cpus" else f"{format_size(count)} of memory"
+    if resource == "cpus":
+        return counted(count, "CPU")
+    return f"{format_size(count)} of {'memory' if resource == 'memory_bytes' else 'scratch disk'}"
 
 
 class _Reason(Struct, frozen=True, tag_field="kind"):
@@ -155,7 +157,7 @@ class NoCapacity(_Lack, frozen=True, tag="no_room"):
     free: int
     node: str
     is_guess: bool = False  # the job has booked no memory
-    unbooked_bytes: int = 0  # what tasks on the node count for beyond their bookings
+    unbooked_bytes: int = 0  # what is used on the node beyond all bookings
     holders: tuple[int, ...] = ()  # the jobs that hold most of it there
 
     def __str__(self) -> str:
@@ -164,7 +166,8 @@ class NoCapacity(_Lack, frozen=True, tag="no_room"):
         needs = f"has no --mem, and is expected to use {needed}" if self.is_guess else f"needs {needed}"
         said = f"{needs}; {self.node} has {free} free"
         if self.unbooked_bytes and self.waiter is None:
-            said += f", as tasks without --mem take {format_size(self.unbooked_bytes)}"
+            users = "other files" if self.resource == "disk_bytes" else "tasks without --mem"
+            said += f", as {users} take {format_size(self.unbooked_bytes)}"
         if self.holders and self.waiter is None:
             jobs = ", ".join(map(str, self.holders))
             said += (

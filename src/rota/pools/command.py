@@ -66,6 +66,7 @@ class Kind:
             "CPUS": spec.cpus,
             "GPUS": spec.gpus,
             "MEMORY_BYTES": spec.memory_bytes,
+            "DISK_BYTES": spec.disk_bytes,
             "LIFETIME_S": spec.lifetime_s,
         }
         env = {f"ROTA_MACHINE_{name}": str(int(size)) for name, size in sizes.items() if size is not None}

@@ -35,7 +35,7 @@ _MODULES = {
     "ssh": "ssh",
 }
 _TIMES = ("idle_timeout", "join_timeout", "queue_timeout", "lifetime")
-_RENAMED = {"mem": "memory_bytes", "gpu_mem": "gpu_memory_bytes", "shared": "everyone"}
+_RENAMED = {"mem": "memory_bytes", "gpu_mem": "gpu_memory_bytes", "disk": "disk_bytes", "shared": "everyone"}
 _RENAMED |= {name: f"{name}_s" for name in _TIMES}
 _OF_STANDING = ("kind", "cpus", "queue", "priority", "max_machines", "everyone", "on_request")
 
@@ -55,6 +55,7 @@ _COMMON: dict[str, toml_sections.Parser] = {
     "mem": parse_size,
     "gpus": partial(whole, 0, MAX_GPUS),
     "gpu_mem": parse_size,
+    "disk": parse_size,
     "labels": _labels,
     "queue": partial(convert, str),
     "priority": partial(whole, -MAX_PRIORITY, MAX_PRIORITY),
@@ -63,7 +64,7 @@ _COMMON: dict[str, toml_sections.Parser] = {
     **dict.fromkeys(_TIMES, parse_duration),
     **dict.fromkeys(("everyone", "on_request"), partial(convert, bool)),
 }
-_NOT_OF_A_CLOUD = ("cpus", "mem", "gpus", "gpu_mem", "queue_timeout", "everyone")
+_NOT_OF_A_CLOUD = ("cpus", "mem", "gpus", "gpu_mem", "disk", "queue_timeout", "everyone")
 _OF_A_CLOUD = {key: _COMMON[key] for key in _COMMON if key not in _NOT_OF_A_CLOUD}
 _COMMON_BY_KIND = {
     "ssh": {key: _COMMON[key] for key in _OF_STANDING},

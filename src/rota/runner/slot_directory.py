@@ -44,6 +44,7 @@ class SlotConfig(msgspec.Struct, frozen=True, rename={"spool": "desk", "setup_sc
     container_program: str = ""  # the runtime, if its job has a container
     images: str = ""  # where its owner's container images are kept
     pod_task_bytes: int | None = None  # in a Pod with a memory limit: what all its tasks together may use
+    disk_bytes: int = 0  # that it has booked for its scratch directory
     protocol: int = PREVIOUS_PROTOCOL  # the oldest of an agent that may adopt it
     newest_protocol: int = UNSTATED_PROTOCOL  # that of the agent which wrote this down
 

@@ -26,9 +26,10 @@ export const clock = (at) => new Date(at * 1000).toLocaleTimeString([], { hourCy
 export const moment = (at) =>
   new Date(at * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short", hourCycle: "h23" });
 
-export function request({ cpus, memory_bytes, gpus, gpu_memory_bytes, time_s, nodes, preemptible }) {
+export function request({ cpus, memory_bytes, gpus, gpu_memory_bytes, disk_bytes, time_s, nodes, preemptible }) {
   const gpu = gpus ? counted(gpus, "GPU") : gpu_memory_bytes && `${size(gpu_memory_bytes)} on a GPU`;
-  const each = [counted(cpus, "CPU"), memory_bytes && size(memory_bytes), gpu].filter(Boolean).join(", ");
+  const disk = disk_bytes && `${size(disk_bytes)} of disk`;
+  const each = [counted(cpus, "CPU"), memory_bytes && size(memory_bytes), gpu, disk].filter(Boolean).join(", ");
   return [nodes > 1 ? `${each} on each of ${nodes} nodes` : each, time_s && duration(time_s), preemptible && "preemptible"]
     .filter(Boolean)
     .join(", ");

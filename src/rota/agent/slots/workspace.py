@@ -14,12 +14,15 @@ from msgspec.structs import replace
 from rota.agent.cache import Cache
 from rota.agent.hardware import detection
 from rota.agent.hardware.gpus import NodeGpus
+from rota.agent.hardware.scratch_disk import ScratchDisk
 from rota.agent.options import AgentConfig
 from rota.agent.slots import accounts, cgroup_delegation, user_directories
+from rota.agent.threads import patiently
 from rota.errors import RefusedError
 from rota.host import container_runtimes
 from rota.host.home import boot_id, write_secret
 from rota.model.cluster import containers, pod_memory
+from rota.model.cluster.nodes import SlotRole
 from rota.model.jobs.environment import SLOT_MARKER, TEMPORARY
 from rota.runner import faults
 from rota.runner.limits.cgroups import Cgroups
@@ -48,6 +51,12 @@ class Workspace:
         self.runners.mkdir(mode=0o700, exist_ok=True)
         self.user_directories = user_directories.UserDirectories(self._root / "commons")
         self.cache = Cache(self._root, self.user_directories, is_beside_server=bool(agent_config.home))
+        self.disk = ScratchDisk(
+            self._users_scratch if agent_config.isolates else self.scratch,
+            agent_config.options.disk_bytes,
+            self.runners / "disk",
+            has_tasks=bool(self.directories()),
+        )
 
     def scratch(self) -> str:
         chosen = self._agent_config.options.scratch or os.environ.get("TMPDIR", "")
@@ -123,6 +132,7 @@ class Workspace:
             pod_task_bytes=self.pod_task_bytes,
             may_blame_node=may_be_blamed,
             setup_scratch=self._setup_scratch(opened),
+            disk_bytes=0 if opened.role is SlotRole.SETUP else opened.request.disk_bytes or 0,
         )
         if user:
             config = self._for_user(config, user, parent)
@@ -145,6 +155,10 @@ class Workspace:
 
     def fault(self) -> str | None:
         return faults.find(self._root / "runners", self.scratch())
+
+    async def bookable_disk_bytes(self) -> int:
+        booked = {config.scratch: config.disk_bytes for config in self._configs.values() if config.disk_bytes}
+        return await patiently(self.disk.measure, booked)
 
     def release(self, config: SlotConfig) -> None:
         self._configs.pop(config.slot, None)

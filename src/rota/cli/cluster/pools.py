@@ -74,6 +74,7 @@ def _row(pool: PoolView) -> tuple[object, ...]:
         spec.cpus and counted(spec.cpus, "CPU"),
         size(spec.memory_bytes),
         spec.gpus and format_gpus(spec.gpus),
+        spec.disk_bytes and f"{size(spec.disk_bytes)} of disk",
     ]
     if cloud := spec.cloud:
         shape = [cloud.types[0].name if len(cloud.types) == 1 else counted(len(cloud.types), "type")]

@@ -168,7 +168,7 @@ def _new_pool(
             "only a slurm pool starts machines together, for --nodes",
         )
     settings = {
-        **(_ON_REQUEST if kind.lower() in CLOUD_KINDS else _shaped_for(policy)),
+        **(_ON_REQUEST if kind.lower() in CLOUD_KINDS else _shaped_for(policy, kind.lower())),
         **settings,
         "kind": kind.lower(),
     }
@@ -178,7 +178,7 @@ def _new_pool(
     ).spec
 
 
-def _shaped_for(policy: JobPolicy) -> dict[str, Any]:
+def _shaped_for(policy: JobPolicy, kind: str) -> dict[str, Any]:
     """A machine for one task at a time fits any site that could run the task at all."""
     request = policy.request
     settings: dict[str, Any] = {"cpus": request.cpus, **_ON_REQUEST}
@@ -188,6 +188,8 @@ def _shaped_for(policy: JobPolicy) -> dict[str, Any]:
         settings["mem"] = f"{memory_bytes + _AGENT_BYTES}B"
     if request.wants_gpus:
         settings["gpus"] = math.ceil(request.gpus or 1)
+    if request.disk_bytes and kind != "slurm":  # which refuses any --tmp where the site has set no TmpDisk
+        settings["disk"] = f"{request.disk_bytes}B"
     if request.time_s:
         minutes = math.ceil(request.time_s / 60)
         settings["lifetime"] = f"{minutes + min(max(minutes, 3), 15)}m"

@@ -237,10 +237,11 @@ class _Division:
             if refusals.is_struck_out(supply, waiting) or supply.obstacle(shape, waiting.owner, time_s):
                 continue
             if not supply.headroom.lacks(shape):
-                machine = supply.start(shape, waiting.owner, time_s)
+                sized = supply.with_disk_for(waiting.wanted_in_all(), model, waiting.job)
+                machine = supply.start(sized.record.shape, waiting.owner, time_s)
                 supply.pool.watches[machine.id].booted_for = waiting.key
                 self._demand.counted_on[machine.id] = waiting.rank
-                return self._give(supply, model, waiting)
+                return self._give(supply, sized, waiting)
             if shape:
                 on_full_clouds.append((supply, model, shape))
             else:

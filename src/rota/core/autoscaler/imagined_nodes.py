@@ -8,12 +8,13 @@ from rota.core.fit import capacity, feasibility, node_filters
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.pools import LivePool
+from rota.core.state.task_groups import Requirements
 from rota.core.state.totals import NOTHING
 from rota.model.cluster.clouds import Shape
 from rota.model.cluster.nodes import IMAGINED, MIG_PREFIX, Gpu, Lease, Node, NodeInfo, starting_s
 from rota.model.cluster.pools import Pool
 from rota.model.files.sites import Site
-from rota.model.jobs.job import DEFAULT_QUEUE, Constraints
+from rota.model.jobs.job import DEFAULT_QUEUE
 from rota.model.units import MAX_BYTES
 
 
@@ -36,21 +37,17 @@ def imagine(
     )
 
 
-def of_pool(
-    cluster: Cluster, pool: LivePool, owner: str, constraints: Constraints, wall: float
-) -> list[Node]:
+def of_pool(cluster: Cluster, pool: LivePool, owner: str, needs: Requirements, wall: float) -> list[Node]:
     """One machine of each kind that it could start, cheapest first, whether or not a job fits it."""
     if not pool.record.spec.cloud:
         return [imagine(cluster, pool, wall)]
-    shapes = instance_types.for_job(pool.record, constraints)
+    shapes = instance_types.for_job(pool.record, needs.constraints, needs.request.disk_bytes)
     return [] if isinstance(shapes, str) else [imagine(cluster, pool, wall, shape, owner) for shape in shapes]
 
 
-def of_all_pools(cluster: Cluster, owner: str, constraints: Constraints) -> list[Node]:
+def of_all_pools(cluster: Cluster, owner: str, needs: Requirements) -> list[Node]:
     return [
-        node
-        for pool in pools.scaled(cluster)
-        for node in of_pool(cluster, pool, owner, constraints, cluster.wall)
+        node for pool in pools.scaled(cluster) for node in of_pool(cluster, pool, owner, needs, cluster.wall)
     ]
 
 
@@ -58,9 +55,10 @@ def why_unfit(cluster: Cluster, pool: LivePool, job: LiveJob, wall: float) -> st
     """Why the pool could never start a machine for the job, to follow its name."""
     group = job.groups.next
     is_cloud = pool.record.spec.cloud is not None
-    if is_cloud and isinstance(why_none := instance_types.for_job(pool.record, group.constraints), str):
-        return why_none
-    imagined = of_pool(cluster, pool, job.record.owner, group.constraints, wall)
+    shapes = is_cloud and instance_types.for_job(pool.record, group.constraints, group.request.disk_bytes)
+    if isinstance(shapes, str):
+        return shapes
+    imagined = of_pool(cluster, pool, job.record.owner, group, wall)
     nodes = [node for node in imagined if node_filters.belongs_to(node, job)]
     if not nodes:
         return pools.NOT_FOR_IT
@@ -95,7 +93,15 @@ def _learnt_info(pool: Pool) -> NodeInfo:
         labels=last.labels | spec.labels,
         gpus=_gpus(spec.gpus, gpu_bytes, MIG_PREFIX if are_mig else ""),
         container_runtimes=last.container_runtimes,
+        disk_bytes=_learnt_disk_bytes(pool),
     )
+
+
+def _learnt_disk_bytes(pool: Pool) -> int:
+    """Unlike memory, an engine may grant it on a host that does not have it free. So even a setting is checked."""
+    if len(pool.recent_disk_bytes) < pools.DISK_SAMPLES:
+        return pool.spec.disk_bytes or MAX_BYTES
+    return max(pool.recent_disk_bytes)
 
 
 def _info_of_shape(pool: Pool, shape: Shape) -> NodeInfo:
@@ -109,6 +115,7 @@ def _info_of_shape(pool: Pool, shape: Shape) -> NodeInfo:
         labels={"arch": kind.arch} | spec.labels,
         gpus=_gpus(kind.gpus, kind.gpu_memory_bytes),
         container_runtimes=pool.container_runtimes.get(shape.image),
+        disk_bytes=shape.disk_bytes,
     )
 
 

@@ -218,7 +218,12 @@ def joined(cluster: Cluster, node: LiveNode, now: Now) -> None:
             last = pool.record.info
             # The most so far, since an engine's hosts may differ, and a job may be lucky.
             memory_bytes = max(info.memory_bytes, last.memory_bytes if last else 0)
-            cluster.change_pool(pool, info=replace(info, memory_bytes=memory_bytes))
+            disks = *pool.record.recent_disk_bytes, info.disk_bytes or 0
+            cluster.change_pool(
+                pool,
+                info=replace(info, memory_bytes=memory_bytes),
+                recent_disk_bytes=disks[-pools.DISK_SAMPLES :],
+            )
         elif not machine.outdated and machine.shape:
             found = {machine.shape.image: node.record.info.container_runtimes or ()}
             cluster.change_pool(pool, container_runtimes=pool.record.container_runtimes | found)

@@ -34,6 +34,7 @@ def as_bin(cluster: Cluster, supply: Supply, machine: Machine) -> Bin:
     if node and node.record.lease:
         record = replace(node.record, lease=replace(node.record.lease, retiring=False))
         staying = LiveNode(record, connected=True, quarantine=node.quarantine, over_budget=node.over_budget)
+        staying.filled_disk_bytes = node.filled_disk_bytes
         return Bin(staying, node.taken.copy())
     model = supply.model_of(machine)
     load = supply.pool.watches[machine.id].load

@@ -8,16 +8,19 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from rota.core.autoscaler import imagined_nodes, machines, pools
 from rota.core.autoscaler.cloud import bans, budgets, instance_types
 from rota.core.autoscaler.cloud.budgets import Funds
-from rota.core.fit import feasibility, node_filters
+from rota.core.fit import capacity, feasibility, node_filters
 from rota.core.fit.pool_limits import Headroom
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.pools import LivePool, Verdict
 from rota.core.state.queued.scheduling_classes import WorkKey
+from rota.core.state.task_groups import TaskGroup
 from rota.model.cluster.clouds import Ban, Shape
 from rota.model.cluster.pools import Machine, Stage
 from rota.model.jobs.job import Constraints
@@ -46,7 +49,7 @@ class Supply:
         self._may_start = pools.may_start(cluster, pool, now.wall)
         self._ahead_s = budgets.ahead_s(cluster, pool)
         self._being_tried = _bans_being_tried(pool)
-        self._could_start: dict[tuple[str, Constraints], list[LiveNode]] = {}
+        self._could_start: dict[tuple[str, Constraints, int | None], list[LiveNode]] = {}
         self._expected: dict[tuple[Shape | None, str | None], LiveNode] = {}
         # Models go from pass to pass for as long as they are asked for.
         self._last_models = pool.models
@@ -59,6 +62,23 @@ class Supply:
             found = list(self._find_models(job, key))
         self.pool.models[key] = found
         return found
+
+    def with_disk_for(self, tasks: int, model: LiveNode, job: LiveJob) -> LiveNode:
+        """A cloud's model has the disk for one task. This has it for as many as it could run, where that is allowed."""
+        shape = model.record.shape
+        group = job.groups.next
+        each_bytes = group.request.disk_bytes
+        if not (shape and each_bytes):
+            return model
+        without_disk = TaskGroup(group.queue, replace(group.request, disk_bytes=None), group.constraints)
+        fitting = capacity.count_when_empty(model.record, without_disk)
+        fitting = min(fitting, node_filters.most_slots(job, group, model.record))
+        allowed = self.headroom.disk_bytes / each_bytes
+        larger = replace(shape, disk_bytes=each_bytes * int(min(tasks, fitting, allowed)))
+        if larger.disk_bytes <= shape.disk_bytes or self.obstacle(larger, job.record.owner):
+            return model
+        node = imagined_nodes.imagine(self._cluster, self.pool, self._now.wall, larger, job.record.owner)
+        return LiveNode(node, connected=True)
 
     def model_of(self, machine: Machine) -> LiveNode:
         """What one that has no node is expected to be."""
@@ -134,9 +154,9 @@ class Supply:
         wall = self._now.wall
         if pools.why_not_together(self.spec, work.request.node_count):
             return
-        key = work.owner, work.constraints
+        key = work.owner, work.constraints, work.request.disk_bytes
         if key not in self._could_start:
-            nodes = imagined_nodes.of_pool(self._cluster, self.pool, work.owner, work.constraints, wall)
+            nodes = imagined_nodes.of_pool(self._cluster, self.pool, work.owner, job.groups.next, wall)
             self._could_start[key] = [LiveNode(node, connected=True) for node in nodes]
         most = math.inf
         for model in self._could_start[key]:

@@ -28,7 +28,11 @@ from rota.model.units import counted, format_duration, format_roughly, format_si
 _FIRST_BACKOFF_S = 5
 _PAUSE_S = 600
 _PAUSE_AFTER = 5  # failures
-LEARNT = "Unless its mem, gpu_mem and lifetime are set, a pool goes by its earlier machines, until `rota pools resume`"
+LEARNT = (
+    "For disk, and for mem, gpu_mem and lifetime unless those are set, "
+    "a pool goes by its earlier machines, until `rota pools resume`"
+)
+DISK_SAMPLES = 3  # machines in a row that must lack the disk, since one host's may just happen to be full
 NOT_FOR_IT = "is for another queue or other labels, or only for jobs that name it"
 
 
@@ -75,7 +79,7 @@ def resume(cluster: Cluster, pool: LivePool) -> None:
     cluster.change_pool(
         pool, paused=False, failures=0, failure=None, setbacks=(), info=None, granted_s=None, described={}
     )
-    cluster.change_pool(pool, container_runtimes={}, longest_s=None)
+    cluster.change_pool(pool, container_runtimes={}, longest_s=None, recent_disk_bytes=())
 
 
 def forget(cluster: Cluster, pool: LivePool) -> None:
@@ -236,6 +240,8 @@ def _asked_for(pool: Pool) -> str:
     parts = []
     if spec.memory_bytes:
         parts.append(f"mem={format_size(spec.memory_bytes)}")
+    if spec.disk_bytes:
+        parts.append(f"disk={format_size(spec.disk_bytes)}")
     if pool.lifetime_s:
         parts.append(f"lifetime={format_duration(pool.lifetime_s)}")
     return f" (its machines ask for {' and '.join(parts)})" if parts else ""

@@ -53,6 +53,7 @@ class Waiting:
         self.request = self.key.request
         self._jobs = jobs
         self._left = 0  # of those that `job` wants
+        self._read = 0  # of `jobs`
         self._limited = limited
         self._least = capacity.least_allocation(self.request)
 
@@ -70,10 +71,16 @@ class Waiting:
             if not following:
                 return 0
             self.job, self._left = following
+            self._read += 1
         if not self._limited:
             return self._left
         user, queue = self._limited
         return int(min(self._left, within_limits(user, queue, self.job.record.id, self._least)))
+
+    def wanted_in_all(self) -> int:
+        """Roughly, with a slot for each of the jobs that have not been read."""
+        jobs = len(self.source.entries) if isinstance(self.source, SchedulingClass) else 1
+        return self.wanted() + max(jobs - self._read, 0)
 
     def take(self, most: int, allocation: Allocation) -> int:
         """Hand up to so many slots out to its jobs, and say how many they took."""

@@ -25,7 +25,7 @@ _GIB = 1 << 30
 def of(plan: Plan, job: LiveJob, found: list[reasons.Reason], ahead: list[LiveJob]) -> Iterator[str]:
     # The place in line is not what such a job lacks.
     needs_more_than_a_turn = any(
-        isinstance(reason, reasons.TooLarge) or _is_of_memory(reason) for reason in found
+        isinstance(reason, reasons.TooLarge) or _is_of_space(reason) for reason in found
     )
     for reason in found:
         is_needless = needs_more_than_a_turn and isinstance(reason, reasons.BehindOwn)
@@ -68,8 +68,8 @@ def _own_job_in_the_way(plan: Plan, job: LiveJob) -> LiveJob | None:
     return max(held, key=held.__getitem__, default=None)
 
 
-def _is_of_memory(reason: reasons.Reason) -> bool:
-    return isinstance(reason, reasons.NoCapacity) and reason.resource == "memory_bytes"
+def _is_of_space(reason: reasons.Reason) -> bool:
+    return isinstance(reason, reasons.NoCapacity) and reason.resource != "cpus"
 
 
 def _alter(job: LiveJob, options: str) -> str:
@@ -166,7 +166,7 @@ def _shrunk_to_fit(node: LiveNode, job: LiveJob, request: Resources) -> tuple[li
         elif lack.resource == "cpus":
             request = replace(request, cpus=lack.free)
         else:
-            request = replace(request, memory_bytes=_typeable(lack.free))
+            request = replace(request, **{lack.resource: _typeable(lack.free)})
     return options, request
 
 
@@ -174,10 +174,11 @@ def _as_much_as_is_free(lack: reasons.NoCapacity | reasons.NoGpus) -> str | None
     match lack:
         case reasons.NoCapacity("cpus") if lack.free > 0:
             return f"--cpus {lack.free}"
-        case reasons.NoCapacity("memory_bytes") if lack.free >= _MIB:
+        case reasons.NoCapacity("memory_bytes" | "disk_bytes") if lack.free >= _MIB:
+            flag = "--mem" if lack.resource == "memory_bytes" else "--disk"
             size = _typeable(lack.free)
             is_exact = size % _GIB == 0 and size < 1024 * _GIB  # as `format_size` writes it
-            return f"--mem {format_size(size)}" if is_exact else f"--mem {size // _MIB}M"
+            return f"{flag} {format_size(size)}" if is_exact else f"{flag} {size // _MIB}M"
         case reasons.NoGpus() if lack.free and lack.needed:
             return f"--gpus {lack.free:g}"
     return None

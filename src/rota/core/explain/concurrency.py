@@ -6,10 +6,9 @@ from rota.core.autoscaler import imagined_nodes, pools
 from rota.core.fit import capacity, feasibility, node_filters, node_states
 from rota.core.fit.pool_limits import Headroom
 from rota.core.state.cluster import Cluster
-from rota.core.state.live import LiveJob, LiveNode
+from rota.core.state.live import LiveJob
 from rota.core.state.pools import LivePool
 from rota.core.state.taskmap import TaskMap
-from rota.core.state.totals import Tally
 from rota.core.state.users import LiveUser
 from rota.model.cluster.nodes import Node
 from rota.model.cluster.users import User
@@ -47,8 +46,7 @@ def _on_nodes_and_pools(cluster: Cluster, job: LiveJob) -> int:
 def _on_pool(cluster: Cluster, pool: LivePool, job: LiveJob) -> int:
     """With the kind of machine that would hold most."""
     headroom = Headroom.of(pool.record.spec)
-    constraints = job.record.policy.constraints
-    kinds = imagined_nodes.of_pool(cluster, pool, job.record.owner, constraints, cluster.wall)
+    kinds = imagined_nodes.of_pool(cluster, pool, job.record.owner, job.record.policy, cluster.wall)
     return max((headroom.count(node.shape) * _on_node(node, job) for node in kinds), default=0)
 
 
@@ -56,10 +54,4 @@ def _on_node(node: Node, job: LiveJob) -> int:
     if not feasibility.could_run(node, job):
         return 0
     group = job.groups.on(node.name)
-    empty = LiveNode(node)
-    taken = Tally()
-    slots = 0
-    while fitting := capacity.count(empty, taken, group):
-        taken.add(job.record.id, capacity.allocate(empty, taken, group), fitting)
-        slots += fitting
-    return min(slots, node_filters.most_slots(job, group, node))
+    return min(capacity.count_when_empty(node, group), node_filters.most_slots(job, group, node))

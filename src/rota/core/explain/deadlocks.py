@@ -53,6 +53,6 @@ def _of_nodes(
 def _holder(lack: reasons.Lack, waiting: list[LiveSlot], lending: list[LiveSlot]) -> LiveSlot:
     if isinstance(lack, reasons.NoGpus):
         return max(waiting, key=lambda slot: slot.counted.gpu_parts)
-    if isinstance(lack, reasons.NoCapacity) and lack.resource == "memory_bytes":
-        return max(waiting, key=lambda slot: slot.counted.memory_bytes)
+    if isinstance(lack, reasons.NoCapacity) and lack.resource != "cpus":
+        return max(waiting, key=lambda slot: getattr(slot.counted, lack.resource))
     return next((slot for slot in waiting if slot not in lending), waiting[0])

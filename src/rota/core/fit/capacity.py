@@ -13,7 +13,7 @@ from rota.core.state.live import LiveNode
 from rota.core.state.task_groups import Requirements, TaskGroup
 from rota.core.state.totals import Tally
 from rota.model import reasons
-from rota.model.cluster.nodes import WHOLE, Allocation, Gpu
+from rota.model.cluster.nodes import WHOLE, Allocation, Gpu, Node
 from rota.model.jobs.job import Resources
 
 
@@ -23,6 +23,10 @@ def free_cpus(node: LiveNode, taken: Tally) -> int:
 
 def free_bytes(node: LiveNode, taken: Tally) -> int:
     return node.record.memory_bytes - taken.memory_bytes
+
+
+def free_disk_bytes(node: LiveNode, taken: Tally) -> int:
+    return (node.record.info.disk_bytes or 0) - node.filled_disk_bytes - taken.disk_bytes
 
 
 def shortfalls(
@@ -43,6 +47,11 @@ def shortfalls(
         is_guess = not request.memory_bytes
         yield reasons.NoCapacity(
             "memory_bytes", needed_bytes, memory_bytes, name, is_guess, node.unbooked_bytes
+        )
+
+    if request.disk_bytes and (disk_bytes := free_disk_bytes(node, taken)) < request.disk_bytes:
+        yield reasons.NoCapacity(
+            "disk_bytes", request.disk_bytes, disk_bytes, name, unbooked_bytes=node.filled_disk_bytes
         )
 
     if request.wants_gpus and not _choose_gpus(node, taken, request):
@@ -67,7 +76,20 @@ def count(node: LiveNode, taken: Tally, needs: Requirements) -> int:
     most = free_cpus(node, taken) // request.cpus
     if request.memory_bytes:
         most = min(most, free_bytes(node, taken) // request.memory_bytes)
+    if request.disk_bytes:
+        most = min(most, free_disk_bytes(node, taken) // request.disk_bytes)
     return max(most, 0)
+
+
+def count_when_empty(node: Node, needs: Requirements) -> int:
+    """How many slots the whole node holds."""
+    empty = LiveNode(node)
+    taken = Tally()
+    slots = 0
+    while fitting := count(empty, taken, needs):
+        taken.add(0, allocate(empty, taken, needs), fitting)
+        slots += fitting
+    return slots
 
 
 def allocate(node: LiveNode, taken: Tally, needs: Requirements) -> Allocation:
@@ -88,6 +110,7 @@ def allocate(node: LiveNode, taken: Tally, needs: Requirements) -> Allocation:
         preemptible=request.preemptible,
         doublings=needs.doublings if isinstance(needs, TaskGroup) else 0,
         node_rank=0 if request.nodes else None,
+        disk_bytes=request.disk_bytes or 0,
     )
 
 
@@ -116,6 +139,7 @@ def can_keep(node: LiveNode, taken: Tally, allocation: Allocation) -> bool:
     return (
         allocation.cpus <= free_cpus(node, taken)
         and allocation.memory_bytes <= free_bytes(node, taken)
+        and (not allocation.disk_bytes or allocation.disk_bytes <= free_disk_bytes(node, taken))
         and not (allocation.exclusive and taken.jobs)
         and all(allocation.gpu_shares <= _free_parts(taken, gpu) for gpu in allocation.gpu_devices)
     )

@@ -76,7 +76,7 @@ def candidates(cluster: Cluster, owner: str, policy: JobPolicy) -> list[Node]:
     nodes = [
         node.record for node in cluster.nodes.values() if constraints.nodes or not node.record.grant.machine
     ]
-    nodes += imagined_nodes.of_all_pools(cluster, owner, constraints)
+    nodes += imagined_nodes.of_all_pools(cluster, owner, policy)
     return [node for node in nodes if node_filters.belongs(node, None, owner, policy)]
 
 
@@ -124,8 +124,10 @@ def _check_enough_nodes(cluster: Cluster, nodes: list[Node], policy: JobPolicy) 
     if known:
         such = "such" if len(known) == most else "such that can run together"
         causes.insert(0, f"there {'is' if most == 1 else 'are'} {most} {such}{_in_queue(cluster, policy)}")
-        hint = "`rota nodes` lists them; --cpus, --mem and --gpus are for each node"
+        hint = "`rota nodes` lists them; --cpus, --mem, --gpus and --disk are for each node"
     each = reasons.amount("cpus", policy.request.cpus)
+    if disk_bytes := policy.request.disk_bytes:
+        each += f" and {reasons.amount('disk_bytes', disk_bytes)}"
     raise RefusedError(f"the job needs {count} nodes with {each} each, and {'; '.join(causes)}", hint)
 
 
@@ -170,7 +172,7 @@ def _check_clouds(cluster: Cluster, policy: JobPolicy) -> None:
     for pool in pools.scaled(cluster):
         spec = pool.record.spec
         if spec.cloud and constraints.pool in (None, spec.name) and (not clouds or spec.name in clouds):
-            found = instance_types.for_job(pool.record, constraints)
+            found = instance_types.for_job(pool.record, constraints, policy.request.disk_bytes)
             said.append(f"pool {spec.name} {found if isinstance(found, str) else pools.NOT_FOR_IT}")
     has_only_clouds = said and (constraints.pool or not cluster.nodes)
     if constraints.cloud_options.needs_a_cloud or has_only_clouds:
@@ -243,6 +245,8 @@ def _hint_to_fit(largest: Node, policy: JobPolicy) -> str:
         hint += ", also with --max-mem"
     if policy.from_queue:
         hint += ", or give what the queue's defaults have filled in"
+    if policy.request.disk_bytes and largest.info.disk_bytes is None:
+        hint += ". An agent offers scratch disk only once it has been upgraded and restarted"
     if largest.lease and largest.lease.is_longest and (policy.request.time_s or 0) > _usable_life_s(largest):
         hint += ". The site allows no more time there, but another partition or QOS may"
     elif largest.grant.machine and largest.lease and not largest.shape:
@@ -265,6 +269,7 @@ def _needs(request: Resources) -> list[_Need]:
     memory_bytes = request.memory_bytes or 0
     gpu_bytes = request.gpu_memory_bytes or 0
     gpus = request.gpus or 0
+    disk_bytes = request.disk_bytes or 0
     return [
         _Need(f"{format_duration(time_s)} to give a task", time_s, _usable_life_s, format_duration),
         _Need(
@@ -290,6 +295,12 @@ def _needs(request: Resources) -> list[_Need]:
             gpus,
             of_node=lambda node: len(capacity.suitable(node.info.gpus, request)),
             describe=format_gpus,
+        ),
+        _Need(
+            reasons.amount("disk_bytes", disk_bytes),
+            disk_bytes,
+            of_node=lambda node: node.info.disk_bytes or 0,
+            describe=lambda most: format_size(most) if most else "none",
         ),
     ]
 

@@ -42,7 +42,7 @@ def refuse(
     batching.renew_slots(cluster, job, node)
     others = [other.record for other in cluster.nodes.values() if _may_use(job, other.record)]
     if job.proven or len(job.refused_by) < _ENOUGH_REFUSALS:  # or pools would start machines for ever
-        others += imagined_nodes.of_all_pools(cluster, job.record.owner, job.groups.next.constraints)
+        others += imagined_nodes.of_all_pools(cluster, job.record.owner, job.groups.next)
     able = [other for other in others if feasibility.could_run(other, job)]
     if not any(other.is_imagined for other in able) and len(able) < job.groups.next.request.node_count:
         cancellation.cancel(cluster, job, everywhere, trouble)

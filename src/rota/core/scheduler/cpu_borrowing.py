@@ -156,7 +156,8 @@ class Borrowing:
         ):
             return False
         holds = [hold for hold in queue.holds.get(node, ()) if hold.job is not job]
-        takes_only_loans = not (free_cpus or allocation.memory_bytes or allocation.gpu_devices)
+        books_more = allocation.memory_bytes or allocation.gpu_devices or allocation.disk_bytes
+        takes_only_loans = not (free_cpus or books_more)
         if not holds or takes_only_loans:
             return True
         staying = cpu_loans.held_by_waiters(self._cluster, node)

@@ -15,7 +15,7 @@ from rota.core.state.task_groups import TaskGroup
 from rota.core.state.users import LiveUser
 from rota.model.cluster.nodes import WHOLE, Allocation
 
-Resource = Literal["cpus", "memory", "gpus"]
+Resource = Literal["cpus", "memory", "gpus", "disk"]
 _PREEMPTIBLE_PARTS = 4  # such work is charged one of so many
 
 
@@ -36,19 +36,24 @@ class Size(NamedTuple):
     cpus: int
     memory_bytes: int
     gpus: int
+    disk_bytes: int
 
     @classmethod
     def of(cls, nodes: Iterable[LiveNode]) -> "Size":
-        cpus = memory_bytes = gpus = 0
+        cpus = memory_bytes = gpus = disk_bytes = 0
         for node in nodes:
             if node.record.grant.owner is None:
                 cpus += node.record.cpus
                 memory_bytes += node.record.memory_bytes
                 gpus += len(node.record.info.gpus)
-        return cls(cpus, memory_bytes, gpus)
+                disk_bytes += node.record.info.disk_bytes or 0
+        return cls(cpus, memory_bytes, gpus, disk_bytes)
 
     def cost(self, allocation: Allocation) -> int:
-        """Its largest share of any resource, as that share of the CPUs."""
+        """Its largest share of any resource, as that share of the CPUs.
+
+        Disk is free, since a booking of it keeps out no task that has not asked for some.
+        """
         for_memory = allocation.memory_bytes * WHOLE * self.cpus // (self.memory_bytes or 1)
         for_gpus = allocation.gpu_parts * self.cpus // (self.gpus or 1)
         return max(allocation.cpus * WHOLE, for_memory, for_gpus)
@@ -71,4 +76,7 @@ class Size(NamedTuple):
         if request.wants_gpus:
             return "gpus"
         has_more_of_memory = (request.memory_bytes or 0) * self.cpus > request.cpus * self.memory_bytes
-        return "memory" if has_more_of_memory else "cpus"
+        if has_more_of_memory:
+            return "memory"
+        has_more_of_disk = (request.disk_bytes or 0) * self.cpus > request.cpus * self.disk_bytes
+        return "disk" if has_more_of_disk else "cpus"

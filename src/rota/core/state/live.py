@@ -74,6 +74,7 @@ class LiveNode:
     looking: set[str] = field(default_factory=set)  # for these submit directories, by their first keys
     taken: Tally = field(default_factory=Tally)
     unbooked_bytes: int = 0  # of the memory that is taken
+    filled_disk_bytes: int = 0  # of the scratch disk that it offers, by files that no task has booked for
     slots: dict[int, "LiveSlot"] = field(default_factory=dict)
     holders: dict[Cpu, list[int]] = field(default_factory=dict)  # the slots of each lent CPU, oldest first
 

@@ -17,11 +17,13 @@ class Tally:
     gpu_devices: dict[str, int] = field(default_factory=dict)  # the parts of each
     jobs: dict[int, int] = field(default_factory=dict)  # the slots of each
     preemptible: "Tally | None" = None  # the part of all this that is, if any has been
+    disk_bytes: int = 0
 
     def add(self, job: int, allocation: Allocation, count: int = 1) -> None:
         """Count so many more slots of the job. A negative count takes them out."""
         self.cpus += count * allocation.cpus
         self.memory_bytes += count * allocation.memory_bytes
+        self.disk_bytes += count * allocation.disk_bytes
         self.cost += count * allocation.cost
         if allocation.exclusive:
             self.exclusive += count
@@ -51,6 +53,7 @@ class Tally:
             self.gpu_devices.copy(),
             self.jobs.copy(),
             self.preemptible and self.preemptible.copy(),
+            self.disk_bytes,
         )
 
     def without_preemptible(self) -> "Tally":

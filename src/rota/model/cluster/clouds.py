@@ -66,7 +66,7 @@ class CloudOptions(Struct, frozen=True, omit_defaults=True):
     images: PerCloud = ()
     instance_types: PerCloud = ()
     network: str | None = None
-    disk_bytes: int | None = None
+    disk_bytes: int | None = None  # of the whole machine, as an HTCondor job asks for it
     clouds: tuple[str, ...] = ()
     max_price: float | None = None  # it wants a spot machine
     keep_alive_s: float | None = None

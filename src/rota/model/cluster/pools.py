@@ -20,7 +20,7 @@ _BEFORE_EXPIRY_S = 2  # since the autoscaler looks once a second
 
 
 class PoolSpec(Struct, frozen=True, rename={"credential": "proxy"}):
-    """A pool's settings. CPUs, memory and GPUs are those of one machine."""
+    """A pool's settings. CPUs, memory, GPUs and disk are those of one machine."""
 
     name: str
     kind: str
@@ -42,11 +42,19 @@ class PoolSpec(Struct, frozen=True, rename={"credential": "proxy"}):
     options: dict[str, Any] = {}  # those of its kind
     cloud: Cloud | None = None
     credential: Source | None = None  # hidden from views, like the options
+    disk_bytes: int | None = None  # of scratch disk; None leaves it to the engine
 
     @property
     def of_a_machine(self) -> tuple[object, ...]:
         """The settings that are fixed once a machine has been asked for."""
-        sizes = self.cpus, self.memory_bytes, self.gpus, self.gpu_memory_bytes, self.lifetime_s
+        sizes = (
+            self.cpus,
+            self.memory_bytes,
+            self.gpus,
+            self.gpu_memory_bytes,
+            self.disk_bytes,
+            self.lifetime_s,
+        )
         cloud = self.cloud and (self.cloud.demand, self.cloud.networks)
         return self.kind, *sizes, self.labels, self.queue, self.everyone, self.options, cloud
 
@@ -98,6 +106,7 @@ class Pool(Struct, frozen=True, rename={"info": "offer"}):
     bans: tuple[Ban, ...] = ()
     setbacks: tuple[Setback, ...] = ()
     container_runtimes: dict[str, tuple[str, ...]] = {}  # by a cloud's image, as its last machine had them
+    recent_disk_bytes: tuple[int, ...] = ()  # what tasks could book on the last few machines, as those joined
 
     @property
     def awaits_time_limit(self) -> bool:

@@ -32,6 +32,7 @@ class Resources(Struct, frozen=True):
     gpu_memory_bytes: int | None = None  # on each GPU
     nodes: int | None = None  # with 1 too, the task starts as one on several nodes does
     preemptible: bool = False  # it holds all this only while no other job needs it
+    disk_bytes: int | None = None  # of scratch disk
 
     @property
     def node_count(self) -> int:

@@ -210,6 +210,8 @@ def check_request(request: Resources) -> None:
         if size is not None and size < 1 << 20:
             raise UsageError(f"no program runs in {size:,} bytes", "ask for at least 1M")
         input_limits.check_count("bytes", size or 0, MAX_BYTES)
+    if request.disk_bytes is not None:
+        input_limits.check_number("bytes of disk", request.disk_bytes, 1, MAX_BYTES)
     if request.time_s is not None and not 0 < request.time_s <= MAX_SECONDS:
         raise UsageError("the time limit must be above zero and at most 100 years")
     gpus = request.gpus

@@ -14,6 +14,7 @@ class _Alterable(TypedDict, total=False):
     time: Duration | None
     gpus: float | None
     gpu_mem: str | None
+    disk: str | None
     exclusive: bool
     name: str | None
     queue: str | None
@@ -37,7 +38,6 @@ class _Alterable(TypedDict, total=False):
     image: Choices | None
     instance_type: Choices | None
     network: str | None
-    disk: str | None
     cloud: Names | None
     max_price: float | str | None
     keep_alive: Duration | None

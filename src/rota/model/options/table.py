@@ -42,11 +42,12 @@ _RESOURCES = [
         "GPU memory for each task; with --gpus, on each GPU.",
         f"{_REQUEST}.gpu_memory_bytes",
     ),
+    Option("disk", kinds.SIZE, "Scratch disk for each task, at $TMPDIR, like 50G.", f"{_REQUEST}.disk_bytes"),
     Option("exclusive", kinds.SWITCH, "Give each task a whole node.", f"{_NODES}.exclusive"),
     Option(
         "nodes",
         kinds.NODE_COUNT,
-        "Give each task this many nodes at once. --cpus, --mem and --gpus are then for each node.",
+        "Give each task this many nodes at once. --cpus, --mem, --gpus and --disk are then for each node.",
         f"{_REQUEST}.nodes",
         fixed=_IS_THE_PROGRAM,
         not_for_calls=_CALLS_ARE_ONE_PROCESS,
@@ -354,12 +355,6 @@ CLOUDS = [
         f"{_CLOUD}.instance_types",
     ),
     Option("network", kinds.text("NAME"), "Run on a cloud machine in this network.", f"{_CLOUD}.network"),
-    Option(
-        "disk",
-        kinds.SIZE,
-        "Run on a cloud machine with this much disk beyond its image.",
-        f"{_CLOUD}.disk_bytes",
-    ),
     Option("cloud", kinds.POOLS, "Use only these clouds.", f"{_CLOUD}.clouds"),
     Option("max_price", kinds.MONEY, "Boot spot machines, for at most this an hour.", f"{_CLOUD}.max_price"),
     Option(

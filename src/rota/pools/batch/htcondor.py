@@ -105,6 +105,7 @@ class Kind(BatchEngine):
             "transfer_output_files": '""',
             "request_cpus": spec.cpus,
             "request_memory": spec.memory_bytes and mebibytes(spec.memory_bytes),
+            "request_disk": spec.disk_bytes and f"{mebibytes(spec.disk_bytes)}M",
             "request_gpus": spec.gpus,
             "require_gpus": spec.gpus
             and options.gpu_type

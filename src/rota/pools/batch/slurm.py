@@ -185,6 +185,7 @@ class Kind(BatchEngine):
             "ntasks": 1,
             "cpus-per-task": spec.cpus,
             "mem": spec.memory_bytes and f"{mebibytes(spec.memory_bytes)}M",
+            "tmp": spec.disk_bytes and f"{mebibytes(spec.disk_bytes)}M",
             "gres": ",".join(gres),
             "time": self._lifetime_s and math.ceil(self._lifetime_s / 60),
         }

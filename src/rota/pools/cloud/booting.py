@@ -114,6 +114,9 @@ export ROTA_UV="$own/uv/uv"
 # On a machine that users share. Their command lines are their own.
 _HIDE_PROCESSES = 'mount -o remount,hidepid=2 /proc || off "it cannot hide processes from other users"'
 
+# Some images keep /tmp in memory.
+_SCRATCH_ON_VOLUME = '[ "$(stat -f -c %T /tmp)" != tmpfs ] || export TMPDIR=/var/tmp'
+
 # In a shell of its own, so that no mistake in a setup line can keep the machine from powering off.
 _RUN = """
 (umask 077; printf '%s\\n' "$run" > "$own/run")
@@ -151,6 +154,7 @@ def user_data(place: Place, order: Order, setup: Sequence[str], *, has_files: bo
         program += f'{shlex.join(arguments)} < "$rota_own/token"'
     lines = [
         "rota_own=$1 rota_python=$2; shift 2",
+        *([_SCRATCH_ON_VOLUME] if boot.shape.disk_bytes else []),
         *setup_lines.recorded(setup, setup),
         ': > "$rota_own/started"',
         program,

@@ -139,6 +139,8 @@ class Kind:
         memory_bytes = spec.memory_bytes and pod_memory.limit_for(spec.memory_bytes, spec.cpus)
         wanted = {"cpu": spec.cpus, "memory": memory_bytes, options.gpu_resource: spec.gpus}
         amounts = {name: str(amount) for name, amount in wanted.items() if amount}
+        # With a limit, one task that writes more than it has booked would get the whole Pod evicted.
+        storage = {"ephemeral-storage": str(spec.disk_bytes)} if spec.disk_bytes else {}
         argv = setup_lines.before(options.setup, [*programs.words(options.rota), *order.arguments], "sh")
         container = {
             "name": CONTAINER,
@@ -146,7 +148,7 @@ class Kind:
             "command": ["sh", "-c", f'exec "$@" < {_MOUNT}/token', "sh"],
             # Kubernetes would expand $(NAME).
             "args": [word.replace("$", "$$") for word in argv],
-            "resources": {"requests": amounts, "limits": amounts},
+            "resources": {"requests": amounts | storage, "limits": amounts},
             "volumeMounts": [{"name": "rota-token", "mountPath": _MOUNT, "readOnly": True}],
             "terminationMessagePolicy": "FallbackToLogsOnError",
         }

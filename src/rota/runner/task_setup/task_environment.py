@@ -1,7 +1,6 @@
 """Where a slot's tasks run, and with which variables: in the submit directory, or in a copy of it."""
 
 import os
-import shutil
 import time
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +13,7 @@ from rota.model.jobs import environment
 from rota.model.jobs.task_spec import Python
 from rota.runner import faults
 from rota.runner.program import CannotStartError
+from rota.runner.removal import remove_tree
 from rota.runner.slot_directory import Directory, SlotConfig
 from rota.runner.task_setup.brought_environment import Brought
 from rota.runner.task_setup.credential_file import CredentialFile
@@ -77,7 +77,7 @@ class TaskEnvironment:
         try:
             if not _is_empty_directory(self._temporary):
                 if os.path.lexists(self._temporary):
-                    shutil.rmtree(self._temporary, ignore_errors=True)
+                    remove_tree(self._temporary)
                 os.makedirs(self._temporary, mode=0o700, exist_ok=True)
             self.credential.provide()
             if self.snapshot:

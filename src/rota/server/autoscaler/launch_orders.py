@@ -16,6 +16,7 @@ class _Size(NamedTuple):
     memory_bytes: int | None
     gpus: int
     gpu_memory_bytes: int | None
+    disk_bytes: int | None
 
 
 def issue(service: Service, spec: PoolSpec, machine: Machine) -> None:
@@ -34,13 +35,13 @@ def order(service: Service, spec: PoolSpec, machine: Machine) -> Order:
     if machine.shape:
         kind = machine.shape.type
         memory_bytes = queries.usable_bytes(spec, kind)
-        size = _Size(kind.cpus, memory_bytes, kind.gpus, kind.gpu_memory_bytes)
+        size = _Size(kind.cpus, memory_bytes, kind.gpus, kind.gpu_memory_bytes, machine.shape.disk_bytes)
         owner = None if spec.everyone else machine.user
         boot = Boot(
             machine.shape, owner, memory_bytes, address.endpoints, service.tls_port.certificate, secret
         )
     else:
-        size = _Size(spec.cpus, spec.memory_bytes, spec.gpus, spec.gpu_memory_bytes)
+        size = _Size(spec.cpus, spec.memory_bytes, spec.gpus, spec.gpu_memory_bytes, spec.disk_bytes)
     arguments = _agent_arguments(machine.name, size, spec.labels, service.writer.settings.lost_after_s)
     return Order(
         f"{service.prefix_of(spec.name)}{machine.id}", encode_token("join", address), arguments, boot
@@ -60,5 +61,7 @@ def _agent_arguments(name: str, size: _Size, labels: Mapping[str, str], lease_s:
         words.append(f"--mem={size.memory_bytes}B")
     if size.gpus and size.gpu_memory_bytes:
         words.append(f"--gpu-mem={size.gpu_memory_bytes}B")
+    if size.disk_bytes:
+        words.append(f"--disk={size.disk_bytes}B")
     words += (f"--label={key}={value}".removesuffix("=") for key, value in labels.items())
     return tuple(words)

@@ -31,8 +31,8 @@ def types(pool: Pool) -> list[InstanceType]:
     return found
 
 
-def for_job(pool: Pool, constraints: Constraints) -> list[Shape] | str:
-    """Cheapest first and of any size; or why there is none, to follow the pool's name."""
+def for_job(pool: Pool, constraints: Constraints, disk_bytes: int | None = None) -> list[Shape] | str:
+    """Cheapest first, of any size and with at least that disk; or why there is none, to follow the pool's name."""
     cloud = pool.spec.cloud
     assert cloud
     options = constraints.cloud_options
@@ -67,7 +67,7 @@ def for_job(pool: Pool, constraints: Constraints) -> list[Shape] | str:
             stock=image == stock,
             usual=is_usual,
             network=options.network,
-            disk_bytes=max(options.disk_bytes or 0, cloud.disk_bytes),
+            disk_bytes=max(disk_bytes or 0, options.disk_bytes or 0, cloud.disk_bytes),
             max_price=options.max_price,
             vm_type=options.vm_type,
             for_gpu_jobs=has_types_without_gpus and kind.gpus > 0,

@@ -1,9 +1,9 @@
 """Families of scheduling classes, by which a pass costs no more when every job asks for something else.
 
-The classes of a family differ only in memory, time, the size of the snapshot and the directory. They are the leaves
-of a B-tree, sorted by what they ask for. A leaf has the figures of its class's first job, and a branch has the least
-of each figure below it. So a search goes straight to the job whose turn is first, and passes over any branch in which
-even the least is too much.
+The classes of a family differ only in memory, time, disk, the size of the snapshot and the directory. They are the
+leaves of a B-tree, sorted by what they ask for. A leaf has the figures of its class's first job, and a branch has the
+least of each figure below it. So a search goes straight to the job whose turn is first, and passes over any branch in
+which even the least is too much.
 """
 
 import heapq
@@ -36,6 +36,8 @@ class Least(NamedTuple):
     # What decides whether they fit.
     memory_bytes: int
     minus_memory_bytes: int  # which gives the most
+    disk_bytes: int
+    minus_disk_bytes: int
     time_s: float
     snapshot_bytes: int
     is_sweep: bool
@@ -45,6 +47,7 @@ class Least(NamedTuple):
         assert job.entry
         group = job.groups.next
         memory_bytes = group.request.memory_bytes or 0
+        disk_bytes = group.request.disk_bytes or 0
         return cls(
             job.entry,
             job.firm_since,
@@ -52,6 +55,8 @@ class Least(NamedTuple):
             job.turn,
             memory_bytes,
             -memory_bytes,
+            disk_bytes,
+            -disk_bytes,
             group.request.time_s or 0,
             group.constraints.snapshot_bytes or 0,
             job.is_sweep,
@@ -65,7 +70,10 @@ def family_key(key: ClassKey) -> ClassKey:
     request = key.work.request
     constraints = key.work.constraints
     least_request = replace(
-        request, memory_bytes=request.memory_bytes and 1, time_s=request.time_s and math.ulp(0)
+        request,
+        memory_bytes=request.memory_bytes and 1,
+        time_s=request.time_s and math.ulp(0),
+        disk_bytes=request.disk_bytes and 1,
     )
     least_constraints = replace(
         constraints,
@@ -110,7 +118,9 @@ class Family:
             _update(leaf.parent)
             return
         self.directories.update(scheduling_class.key.work.constraints.origin.keys)
-        leaf = _Node(least, sort_key=(least.memory_bytes, least.time_s, least.snapshot_bytes))
+        leaf = _Node(
+            least, sort_key=(least.memory_bytes, least.disk_bytes, least.time_s, least.snapshot_bytes)
+        )
         self._leaves[scheduling_class] = leaf
         self._insert(leaf)
 
