@@ -12,8 +12,8 @@ import msgspec
 import pytest
 
 import rota
-from rota.client.transport import connection, personal_cluster
-from rota.host import locks
+from rota.client.transport import connection
+from rota.host import locks, this_node
 from rota.host.home import Home, private_directory
 
 from support.clusters import ROTA, Cluster, alive, gate, lines, pids, until
@@ -163,7 +163,7 @@ def test_it_never_starts_inside_a_task(cluster):
 
 
 def test_it_never_starts_where_the_site_names_a_shared_cluster(fresh, monkeypatch):
-    monkeypatch.setattr(personal_cluster, "SITE_SETTINGS", site := fresh.cwd / "site.toml")
+    monkeypatch.setattr(this_node, "SITE_SETTINGS", site := fresh.cwd / "site.toml")
     site.write_text('server = "head:7682"')
     with pytest.raises(rota.UnreachableError, match="names the shared cluster head:7682"):
         fresh.client.ls()

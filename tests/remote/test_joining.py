@@ -28,9 +28,40 @@ def test_a_token_enrols_a_node_that_needs_it_only_once_and_survives_restarts(fre
     assert fresh.client.wait(job).state == "succeeded"
     assert (fresh.client.output(job), len(lines(fresh.cwd / "pids"))) == ("far\n", 1)
     node = until(lambda: (node := fresh.node("far")).load is not None and node)
-    assert node.free_disk_bytes > 0 and node.owner == fresh.client.show(job).owner
+    assert node.free_disk_bytes > 0
+    assert node.owner == (None if os.getuid() == 0 else fresh.client.show(job).owner)
     secret = decode_token("join", token).secret.encode()
     assert not any(secret in path.read_bytes() for path in fresh.home.glob("rota.db*"))
+
+
+def test_joining_again_changes_whose_jobs_a_node_runs_unless_the_token_is_refused(fresh):
+    fresh.listen()
+    own = fresh.client.join_token()
+    [user] = (user.name for user in fresh.client.users())
+    agent = fresh.join("far", own)
+    assert f"runs only {user}'s jobs" in agent.stderr.readline()
+    job = fresh.shell(f"echo $$ >> pids; {gate()}")
+    pids(fresh.cwd / "pids")
+    again = {"env": {"ROTA_HOME": "home-of-far"}, "status": 1}
+
+    expired = fresh.client.join_token(everyone=True, expires="1ms")
+    said = fresh.rota("agent", "--name", "far", expired, **again).stderr
+    assert "far stays as it joined before" in said and "has expired" in said
+
+    said = fresh.rota("agent", "--name", "far", fresh.client.join_token(everyone=True), **again).stderr
+    assert "far now runs everyone's jobs" in said
+    until(
+        lambda: (
+            [(node.name, node.owner, node.state) for node in fresh.client.nodes()] == [("far", None, "up")]
+        )
+    )
+
+    agent.terminate()
+    agent.wait()
+    fresh.join("far", own)
+    until(lambda: fresh.node("far").owner == user)
+    (fresh.cwd / "gate").touch()
+    assert fresh.client.wait(job).state == "succeeded" and len(lines(fresh.cwd / "pids")) == 1
 
 
 def test_an_agent_with_a_token_waits_for_its_server(fresh):

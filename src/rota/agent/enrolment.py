@@ -1,6 +1,7 @@
 """Trading a join token for a credential of this node's own, and finding that again at the next start."""
 
 import logging
+import os
 import secrets
 import time
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from rota.net import http, silence
 from rota.net.connecting import WrongServerError
 from rota.wire.addresses import Address
 from rota.wire.api import Enrol, Named
+from rota.wire.joining import Enrolled
 
 log = logging.getLogger(__name__)
 _FILE = "enrolment.json"
@@ -23,6 +25,13 @@ _FILE = "enrolment.json"
 class Enrolment(msgspec.Struct, frozen=True):
     address: Address  # with the node's secret
     name: str | None = None  # None until the server has answered
+    owner: str | None = None  # as in `Enrolled`
+    shared_by_root: bool = False
+
+    @property
+    def only_for(self) -> str | None:
+        """The one user whose jobs the node runs, under this account's agent."""
+        return None if self.shared_by_root and os.geteuid() == 0 else self.owner
 
 
 def directory(home: Home, name: str, join_address: Address | None) -> Path | None:
@@ -44,7 +53,8 @@ def enrol(
 ) -> Enrolment:
     """`join_address` is what the join token holds. Waits for the server.
 
-    A credential that still holds is kept, even if the token has expired.
+    A node that has joined before keeps its name, and the token says whose jobs it runs from now on. If the token has
+    expired, it stays as it was.
     """
     known = _read(root)
     if not join_address:
@@ -52,13 +62,14 @@ def enrol(
             raise UsageError("this node has not finished joining", "run `rota agent TOKEN` again")
         return known
     secret = known.address.secret if known and known.address.secret else secrets.token_urlsafe(32)
-    enrolment = Enrolment(replace(join_address, secret=secret), known.name if known else None)
+    address = replace(join_address, secret=secret)
+    enrolment = replace(known, address=address) if known else Enrolment(address)
     _write(root, enrolment)  # first, in case the reply is lost
     started = time.monotonic()
     logged = False
     while True:
         try:
-            enrolment = replace(enrolment, name=_ask(enrolment, name, join_address))
+            enrolment = _ask(enrolment, name, join_address)
         except UnreachableError as error:
             waited_s = time.monotonic() - started
             is_wrong_for_good = isinstance(error, WrongServerError) and not join_address.announced
@@ -74,14 +85,18 @@ def enrol(
 
 
 @silence.reported_to(log.warning)
-def _ask(enrolment: Enrolment, name: str, join_address: Address) -> str:
+def _ask(enrolment: Enrolment, name: str, join_address: Address) -> Enrolment:
     try:
-        with http.exchange(enrolment.address, "GET", "/caller") as reply:
-            return msgspec.json.decode(reply.read(), type=Named).name
-    except DeniedError:
-        body = msgspec.json.encode(Enrol(name, enrolment.address.secret or ""))
-        with http.exchange(join_address, "POST", "/enrol", body=[body]) as reply:
-            return msgspec.json.decode(reply.read(), type=Named).name
+        asked = Enrol(name, enrolment.address.secret or "")
+        enrolled = http.request(join_address, "POST", "/enrol", Enrolled, body=asked)
+    except DeniedError as refusal:
+        try:
+            named = http.request(enrolment.address, "GET", "/caller", Named)
+        except DeniedError:
+            raise refusal from None
+        log.warning("%s stays as it joined before, since the token was refused: %s", named.name, refusal)
+        return replace(enrolment, name=named.name)
+    return Enrolment(enrolment.address, enrolled.name, enrolled.owner, enrolled.shared_by_root)
 
 
 def _write(root: Path, enrolment: Enrolment) -> None:

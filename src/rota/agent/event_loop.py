@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import uvloop
 from msgspec.structs import replace
 
+from rota.agent import user_logins
 from rota.agent.agent import Agent
 from rota.agent.hardware import detection
 from rota.agent.hardware.gpus import NodeGpus
@@ -113,6 +114,8 @@ async def _serve(
     is_private = config.personal and config.options.cpus  # its client sees to its server
     if config.home and not is_private:
         others.append(asyncio.create_task(_keep_server(config.home, link)))
+    if config.login_home:
+        others.append(asyncio.create_task(user_logins.UserLogins(config.login_home, config.address).serve()))
     if config.options.spot_metadata_url:
         others.append(asyncio.create_task(_pass_on_spot_notice(config.options.spot_metadata_url, link)))
     done, pending = await asyncio.wait([keeping, watching, *others], return_when=asyncio.FIRST_COMPLETED)
@@ -130,6 +133,8 @@ async def _serve(
     if for_good and not config.home:
         log.info("this node has left the cluster")
         remove_tree(config.root)
+    if for_good and config.login_home:
+        user_logins.unmark(config.login_home)
     if error:
         raise error
 

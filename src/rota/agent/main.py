@@ -1,6 +1,7 @@
 """Starting an agent that a person or a personal server asked for."""
 
 import logging
+import math
 import os
 import shutil
 import signal
@@ -9,23 +10,22 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from rota.agent import enrolment, event_loop
+from rota.agent import enrolment, event_loop, user_logins
 from rota.agent.hardware import gpus
 from rota.agent.options import AgentConfig, Options
 from rota.agent.slots import accounts, machine_setup
-from rota.errors import RotaError, UsageError
-from rota.host import locks, restrictions, time_scale
+from rota.errors import RefusedError, RotaError, UsageError
+from rota.host import locks, restrictions, this_node, time_scale
 from rota.host.home import Home, host_name
 from rota.host.launch import start_logging
 from rota.model.cluster.nodes import check_node_name
 from rota.wire.addresses import Address, decode_token
 
+log = logging.getLogger(__name__)
 
-def run(
-    options: Options, token: str | None, *, only_enrol: bool = False, lease_s: float | None = None
-) -> None:
-    """Offer this host to a cluster: the token's, the one that it joined before, or the one in its own home."""
-    home = Home.locate()
+
+def check(options: Options) -> str:
+    """Refuse what no agent could start with. Gives the node's name."""
     name = options.name or host_name()
     check_node_name(name)
     time_scale.factor()  # a bad one is refused now, and not in the middle of a loop
@@ -34,6 +34,35 @@ def run(
     accounts.check_allowed(options.allowed_accounts)
     if options.scratch and not (os.path.isdir(options.scratch) and os.access(options.scratch, os.W_OK)):
         raise UsageError(f"the scratch directory {options.scratch} does not exist, or cannot be written to")
+    return name
+
+
+def join(
+    home: Home, name: str, token: str | None, patience_s: float = math.inf
+) -> enrolment.Enrolment | None:
+    """Enrol without starting, also while the node's agent runs. None if the node is one beside its server."""
+    join_address = decode_token("join", token) if token else None
+    home.create()
+    root = enrolment.directory(home, name, join_address)
+    if root is None:
+        return None
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    joined = enrolment.enrol(root, name, join_address, patience_s)
+    if joined.only_for:
+        log.warning(
+            "node=%s runs only %s's jobs; for everyone's, join again with a token from `rota nodes token --everyone`",
+            joined.name,
+            joined.only_for,
+        )
+    return joined
+
+
+def run(
+    options: Options, token: str | None, *, only_enrol: bool = False, lease_s: float | None = None
+) -> None:
+    """Offer this host to a cluster: the token's, the one that it joined before, or the one in its own home."""
+    home = Home.locate()
+    name = check(options)
     join_address = decode_token("join", token) if token else None
     start_logging()
     if lease_s:
@@ -45,12 +74,30 @@ def run(
         if not only_enrol:
             _run_beside_server(home, name, options, personal=False)
         return
-    lock = locks.acquire(root / "agent.lock", "another agent", personal=False)
-    joined = enrolment.enrol(root, name, join_address)
     if only_enrol:
-        lock.release("exit")
-    else:
-        event_loop.serve(AgentConfig(joined.name or name, root, joined.address, options), lock)
+        join(home, name, token)
+        return
+    if token and locks.is_held(root / "agent.lock") and (joined := join(home, name, token)):
+        whose = f"only {joined.only_for}'s" if joined.only_for else "everyone's"
+        raise RefusedError(
+            f"{joined.name} now runs {whose} jobs, under the agent that is already running",
+            "stop that one first to change its options or its server's address",
+        )
+    lock = locks.acquire(root / "agent.lock", "another agent", personal=False)
+    joined = join(home, name, token)
+    assert joined
+    if _is_the_machines(home, options):
+        user_logins.mark_machine(home)
+    event_loop.serve(AgentConfig(joined.name or name, root, joined.address, options, login_home=home), lock)
+
+
+def _is_the_machines(home: Home, options: Options) -> bool:
+    """Whether all accounts' commands go to this node's cluster.
+
+    An agent with both a name and a home of its own may be one of several, so it needs the admin's word.
+    """
+    is_apart = options.name and home != Home.default()
+    return os.geteuid() == 0 and (not is_apart or this_node.SITE_SETTINGS.exists())
 
 
 def main() -> None:
@@ -62,7 +109,7 @@ def main() -> None:
             Home.locate(sys.argv[1]), host_name(), Options(cpus=int(sys.argv[2]) or None), personal=True
         )
     except RotaError as error:
-        logging.getLogger(__name__).error("%s", error)
+        log.error("%s", error)
         sys.exit(1)
     os._exit(0)  # a transfer's thread must not keep the lock
 
@@ -86,4 +133,6 @@ def _run_once(name: str, options: Options, join_address: Address | None, lease_s
 
 def _run_beside_server(home: Home, name: str, options: Options, *, personal: bool) -> None:
     lock = locks.acquire(home.agent_lock(name), "another agent", personal=personal)
+    if os.geteuid() == 0 and not personal and home == Home.default():  # which others could not guess
+        user_logins.mark_machine(home)
     event_loop.serve(AgentConfig(name, home.node(name), home.address, options, home, personal), lock)

@@ -39,6 +39,7 @@ class AgentConfig:
     options: Options
     home: Home | None = None  # the server's, where the agent shares it
     personal: bool = False
+    login_home: Home | None = None  # the agent's own, where it logs users in to a server elsewhere
     lease_s: float | None = None
     setup: MachineSetup | None = None  # on a pool's machine or an SSH host
     abandoned: Callable[[], bool] = lambda: False  # asked only until it has joined

@@ -57,10 +57,12 @@ class Home:
     @classmethod
     def locate(cls, path: str | os.PathLike[str] | None = None) -> "Home":
         path = path or os.environ.get("ROTA_HOME")
-        if not path:
-            # A home directory may be shared between hosts, and a host between allocations.
-            path = default_homes() / "+".join(filter(None, (host_name(), allocation())))
-        return cls(Path(path).expanduser().resolve())
+        return cls(Path(path).expanduser().resolve()) if path else cls.default()
+
+    @classmethod
+    def default(cls) -> "Home":
+        # A home directory may be shared between hosts, and a host between allocations.
+        return cls((default_homes() / "+".join(filter(None, (host_name(), allocation())))).resolve())
 
     def create(self) -> None:
         try:

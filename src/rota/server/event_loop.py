@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
 import signal
 import socket
 import time
@@ -12,15 +13,17 @@ from functools import partial
 
 import uvloop
 
+from rota.core.inputs.cluster import AddUser
+from rota.core.state.clock import Now
 from rota.errors import RefusedError
 from rota.host import time_scale
 from rota.host.home import Home
 from rota.host.locks import Lock
 from rota.model.cluster.nodes import Grant
 from rota.server import shutdown
-from rota.server.auth.guard import Caller
+from rota.server.auth.guard import SITE_TOKEN
 from rota.server.autoscaler import scaling_loop
-from rota.server.commands import call_cache, user_commands
+from rota.server.commands import call_cache
 from rota.server.links.abandoned_jobs import AbandonedJobs
 from rota.server.net.listeners import Listener
 from rota.server.net.local_sockets import LocalSockets
@@ -30,9 +33,10 @@ from rota.server.personal import LocalAgent
 from rota.server.routes.app import create_app
 from rota.server.service import Service
 from rota.server.settings import Settings
+from rota.store.credentials import Credential
 from rota.store.store import Store
 from rota.wire.addresses import encode_token
-from rota.wire.api import JOIN_TOKEN_S, NewToken
+from rota.wire.api import JOIN_TOKEN_S
 
 log = logging.getLogger(__name__)
 
@@ -149,12 +153,20 @@ async def _say_when_ready(
     if not tls_port:
         ready(None)
         return
-    caller = Caller("local", Grant(service.account))
-    asked = NewToken("join", JOIN_TOKEN_S)
-    token = await service.writer.commit(partial(user_commands.new_token, service, caller, asked))
+    secret = await service.writer.commit(partial(_issue_join_token, service))
     if tls_port.loopback_only:
         log.warning("the port is on a loopback address, so only this machine can join")
-    ready(encode_token("join", token.address))
+    ready(encode_token("join", tls_port.address(secret)))
+
+
+def _issue_join_token(service: Service, now: Now) -> str:
+    """Root's server is there to be shared, so root's agents that join with this run everyone's jobs."""
+    owner = service.account
+    credential = Credential(
+        "join", Grant(owner), expires_at=now.wall + JOIN_TOKEN_S, issuer=owner, created_at=now.wall
+    )
+    service.writer.apply(AddUser(owner))
+    return service.auth.issue(credential, SITE_TOKEN if os.getuid() == 0 else "")
 
 
 async def _announce(tls_port: TlsPort) -> None:

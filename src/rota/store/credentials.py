@@ -12,7 +12,10 @@ from rota.model.cluster.nodes import Grant
 from rota.store.db.database import Database, Statement, insert
 from rota.store.schema import credentials
 
-Kind = Literal["join", "node", "user", "link", "browser"]
+# A site node has joined with the token that root's server prints. It is root's, and everyone's while its agent is root.
+# An exposed node has run everyone's jobs under its agent's own account, so any user may have read its credential.
+Kind = Literal["join", "node", "site_node", "exposed_node", "user", "link", "browser"]
+NODE_KINDS: tuple[Kind, ...] = "node", "site_node", "exposed_node"
 _COLUMNS = "kind", "owner", "job", "pool", "machine", "node", "expires_at", "issuer", "created_at", "parent"
 _ADD = insert(credentials, "hash " + " ".join(_COLUMNS))
 _FIND = Statement(sa.select(*credentials.c[_COLUMNS]).where(credentials.c.hash == bindparam("hash")))
@@ -65,11 +68,15 @@ class Credentials:
 
     def add(self, secret: str, credential: Credential) -> None:
         """It replaces one of the same kind for the same node."""
+        self.put(hashed(secret), credential)
+
+    def put(self, secret_hash: str, credential: Credential) -> None:
         if credential.node:
-            self._db.run(_REVOKE_KIND, name=credential.node, of=credential.kind)
+            for kind in NODE_KINDS if credential.kind in NODE_KINDS else [credential.kind]:
+                self._db.run(_REVOKE_KIND, name=credential.node, of=kind)
         values = credential._asdict()
         values |= asdict(values.pop("grant"))
-        self._db.run(_ADD, hash=hashed(secret), **values)
+        self._db.run(_ADD, hash=secret_hash, **values)
 
     def find(self, secret: str) -> Credential | None:
         return self.with_hash(hashed(secret))

@@ -1,6 +1,7 @@
 """`rota server`, `agent`, `login` and `down`."""
 
 import faulthandler
+import os
 import sys
 from typing import Any
 
@@ -56,6 +57,7 @@ def server(
     Its state is in ROTA_HOME, where this machine's agents and accounts find it. It takes over from a personal
     server. With --listen it prints the command with which other machines join.
     """
+    from rota.cli.cluster import systemd_units
     from rota.server import main
     from rota.server.net import tls_port
 
@@ -65,7 +67,14 @@ def server(
         raise UsageError("--key needs --cert")
 
     def invite(token: str) -> None:
-        note("for the next 24 hours, this joins a machine to run your jobs; `rota nodes token` makes another")
+        if os.getuid() != 0:
+            note("for the next 24 hours, this joins a machine to run only your jobs")
+            note("`rota nodes token --everyone` makes a token for everyone's", label="hint")
+        elif systemd_units.prints_to_journal():  # which others than root may read
+            note("`rota nodes token --everyone` makes the token with which a machine joins")
+            return
+        else:
+            note("for the next 24 hours, this joins a machine; run as root there, it runs everyone's jobs")
         click.echo(f"rota agent {token}")
 
     if print_unit:

@@ -67,6 +67,11 @@ def unit(daemon: str, home: str) -> str:
     )
 
 
+def prints_to_journal() -> bool:
+    stdout = os.fstat(1)
+    return os.environ.get("JOURNAL_STREAM") == f"{stdout.st_dev}:{stdout.st_ino}"
+
+
 def _quoted(word: str) -> str:
     return '"{}"'.format(
         word.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("%", "%%")

@@ -29,6 +29,8 @@ def keeper_lock(connection: Connection, key: str) -> Path:
     address = connection.address
     if connection.home:  # whose other endpoint may have a different name in each process
         address = msgspec.structs.replace(address, endpoints=address.endpoints[:1])
+    if connection.node_login:  # whose secret keeps changing
+        address = msgspec.structs.replace(address, secret=None)
     return keeper.lock_path("renewer", msgspec.json.encode(address), key)
 
 

@@ -17,10 +17,12 @@ from typing import TypeVar
 import msgspec
 
 from rota.client.transport.connection import Connection
+from rota.client.transport.node_login import NodeLogin
 from rota.errors import RotaError
 from rota.host import locks, systemd
 from rota.host.home import Home, local_directory
 from rota.host.launch import python_command
+from rota.host.this_node import AgentSocket
 from rota.model.views import JobView
 from rota.wire.addresses import Address
 
@@ -31,6 +33,7 @@ class _Input(msgspec.Struct, frozen=True):
     home: str | None  # of the cluster, or else
     address: Address  # how the job's owner reaches it
     orders: msgspec.Raw
+    agent_socket: AgentSocket | None = None  # which renews the address's secret, on a node
 
 
 def lock_path(kind: str, cluster: bytes, key: str) -> Path:
@@ -41,7 +44,8 @@ def lock_path(kind: str, cluster: bytes, key: str) -> Path:
 def start(module: str, connection: Connection, orders: msgspec.Struct, *, cwd: str, log_path: Path) -> bool:
     """Run the module's `main` until it has detached. False if it failed before that, and the log then says why."""
     home = str(connection.home.path) if connection.home else None
-    given = _Input(home, connection.address, msgspec.Raw(msgspec.json.encode(orders)))
+    agent_socket = connection.node_login.agent_socket if connection.node_login else None
+    given = _Input(home, connection.address, msgspec.Raw(msgspec.json.encode(orders)), agent_socket)
     with log_path.open("wb") as log:
         done = subprocess.run(
             python_command(module),
@@ -56,7 +60,10 @@ def start(module: str, connection: Connection, orders: msgspec.Struct, *, cwd: s
 
 def read_orders(kind: type[T]) -> tuple[Connection, T]:
     given = msgspec.json.decode(sys.stdin.buffer.read(), type=_Input)
-    connection = Connection(Home.locate(given.home) if given.home else given.address)
+    if given.agent_socket:
+        connection = Connection(NodeLogin(given.agent_socket))
+    else:
+        connection = Connection(Home.locate(given.home) if given.home else given.address)
     return connection, msgspec.json.decode(given.orders, type=kind)
 
 

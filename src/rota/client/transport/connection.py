@@ -9,6 +9,7 @@ from typing import IO, Any, TypeVar
 
 from rota.client.notices import tell
 from rota.client.transport import personal_cluster
+from rota.client.transport.node_login import NodeLogin
 from rota.errors import NotFoundError, RefusedError, UnreachableError
 from rota.host import locks, personal_server, time_scale
 from rota.host.home import Home
@@ -21,6 +22,7 @@ from rota.wire.addresses import Address
 from rota.wire.api import Down, Identity, Named, WentDown
 
 T = TypeVar("T")
+Cluster = Home | Address | NodeLogin
 _PATIENCE_S = 10  # of a request that someone has just made
 _LEAVING_S = 1
 _RESUMING_PATIENCE_S = 600  # of one that goes on waiting for a job
@@ -30,12 +32,13 @@ _SUBMITTING = ("/jobs", "/jobs/check", "/jobs/variants")
 class Connection:
     def __init__(
         self,
-        cluster: Home | Address,
+        cluster: Cluster,
         private: personal_cluster.Private | None = None,
         *,
         unasked: bool = False,
     ) -> None:
         self.home = cluster if isinstance(cluster, Home) else None
+        self.node_login = cluster if isinstance(cluster, NodeLogin) else None
         self.private = private
         self._cluster = cluster
         self._unasked = unasked
@@ -48,7 +51,11 @@ class Connection:
 
     @property
     def address(self) -> Address:
-        return self._cluster.address if isinstance(self._cluster, Home) else self._cluster
+        return self._cluster if isinstance(self._cluster, Address) else self._cluster.address
+
+    @property
+    def _last_address(self) -> Address:
+        return self.node_login.last_address if self.node_login else self.address
 
     @cached_property
     def cluster_id(self) -> str | None:
@@ -160,10 +167,11 @@ class Connection:
                 is_late = waited_s > (_RESUMING_PATIENCE_S if resuming else time_scale.deadline(_PATIENCE_S))
                 if is_late and not (self.home and locks.is_starting(self.home.server_lock)):
                     hint = "start `rota server` again, or run `rota down` to go back to a personal cluster"
-                    silence.give_up(self.address)
-                    raise UnreachableError(error.message, hint if self.home else None) from None
+                    silence.give_up(self._last_address)
+                    raise UnreachableError(error.message, hint if self.home else error.hint) from None
                 if waited_s >= silence.PATIENCE_S:
-                    silence.report(self.address, error.message.replace(f" at {self.address}", ""))
+                    address = self._last_address
+                    silence.report(address, error.message.replace(f" at {address}", ""))
             if self.home and self._should_start(self.home, resuming or self._unasked):
                 personal_cluster.start(self.home, self.private)
             else:
@@ -174,7 +182,7 @@ class Connection:
         if not self.home:
             raise RefusedError(
                 "a shared cluster is stopped on its own machine, by the account that runs it",
-                "`rota login --forget` leaves it" if self.address.secret else None,
+                "`rota login --forget` leaves it" if not self.node_login and self.address.secret else None,
             )
         lock = self.home.server_lock
         result = None

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from rota.client.transport import personal_cluster
-from rota.client.transport.connection import Connection
+from rota.client.transport.connection import Cluster, Connection
+from rota.client.transport.node_login import NodeLogin
 from rota.errors import UsageError
+from rota.host import locks, this_node
 from rota.host.home import Home, write_secret
 from rota.wire.addresses import Address, decode_token, encode_token, join_endpoint, split_endpoint
 
@@ -20,10 +21,10 @@ def login_file() -> Path:
     return platformdirs.user_config_path("rota") / "login"
 
 
-def locate(home: str | os.PathLike[str] | None = None) -> Home | Address:
-    """The given home; or else ROTA_TOKEN's cluster, the one of `rota login`, or the one in ROTA_HOME or the site's."""
+def locate(home: str | os.PathLike[str] | None = None) -> Cluster:
+    """The given home; or else the cluster of ROTA_TOKEN, of `rota login`, of ROTA_HOME, or of this machine."""
     if home:
-        return _own_or_guest(Home.locate(home))
+        return _way_into(Home.locate(home))
     token = os.environ.get("ROTA_TOKEN")
     server = os.environ.get("ROTA_SERVER")
     # In another account's home, a login is that account's.
@@ -35,12 +36,20 @@ def locate(home: str | os.PathLike[str] | None = None) -> Home | Address:
         raise UsageError(
             "ROTA_SERVER is set, but there is no token for it", "set ROTA_TOKEN, or run `rota login`"
         )
-    named = None if os.environ.get("ROTA_HOME") else personal_cluster.site_server()
-    return _own_or_guest(Home.locate(named if named and os.path.isabs(named) else None))
+    of_machine = None if os.environ.get("ROTA_HOME") else this_node.machine_home()
+    return _way_into(of_machine or Home.locate())
 
 
-def _own_or_guest(home: Home) -> Home | Address:
-    return home.as_guest() or home
+def _way_into(home: Home) -> Cluster:
+    as_guest = home.as_guest()
+    agent_socket = this_node.agent_socket(home)
+    if agent_socket and not _has_server(home, as_guest):
+        return NodeLogin(agent_socket)
+    return as_guest or home
+
+
+def _has_server(home: Home, as_guest: Address | None) -> bool:
+    return os.path.exists(as_guest.endpoints[0]) if as_guest else locks.is_held(home.server_lock)
 
 
 def at(address: Address, server: str | None) -> Address:

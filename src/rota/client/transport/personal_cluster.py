@@ -5,17 +5,15 @@ import functools
 import os
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 import msgspec
 
 from rota.client.notices import tell
 from rota.errors import RefusedError, UnreachableError
-from rota.host import locks, personal_server
+from rota.host import locks, personal_server, this_node
 from rota.host.home import Home, allocation, default_homes
 from rota.model.jobs.environment import SLOT_MARKER
 
-SITE_SETTINGS = Path("/etc/rota/rota.toml")
 _NAMED_HOMES = 3
 
 
@@ -39,28 +37,15 @@ def start(home: Home, private: Private | None = None) -> None:
             personal_server.start_server(home, *((private.cpus, os.getpid()) if private else ()))
 
 
-def site_server() -> str | None:
-    """The shared cluster that this machine's admin has named: its home if it runs here, or else its host."""
-    if not SITE_SETTINGS.exists():
-        return None
-    import tomllib
-
-    try:
-        server = tomllib.loads(SITE_SETTINGS.read_text(encoding="utf-8-sig")).get("server")
-    except (OSError, ValueError) as error:
-        raise RefusedError(f"cannot read {SITE_SETTINGS}: {error}") from None
-    return str(server) if server else None
-
-
 def refuse_shared_site() -> None:
     """Where the site names a shared cluster, a personal one would put load on its login node."""
-    if server := site_server():
+    if server := this_node.site_server():
         local = os.path.isabs(server)
         raise UnreachableError(
-            f"{SITE_SETTINGS} names the shared cluster {server}, so no personal one starts",
+            f"{this_node.SITE_SETTINGS} names the shared cluster {server}, so no personal one starts",
             "ask its admin to start `rota server`"
             if local
-            else "ask its admin for a token, and run `rota login TOKEN`",
+            else "ask its admin to start this machine's agent, or for a token for `rota login TOKEN`",
         )
 
 

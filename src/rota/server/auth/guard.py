@@ -17,20 +17,26 @@ from pathlib import Path
 from typing import Literal
 
 from rota.core.state.live import LiveJob
-from rota.errors import DeniedError, NotFoundError, RefusedError
+from rota.errors import DeniedError, NotFoundError, RefusedError, UnreachableError
 from rota.host.home import write_secret
 from rota.model.cluster.nodes import Grant, check_node_name
 from rota.model.cluster.pools import Machine
+from rota.model.cluster.users import check_user_name
+from rota.server.auth import node_logins
 from rota.server.queries import job_queries
 from rota.server.writer import Writer
-from rota.store.credentials import Credential, hashed
+from rota.store.credentials import NODE_KINDS, Credential, hashed
 from rota.wire.addresses import decode_token
+from rota.wire.joining import LOGIN_S, Enrolled
 
 # The local caller is the server's own account. A task is its owner, but never an admin, while its slot lasts.
+# Whoever is logged in through a node has a task's role.
 Role = Literal["local", "admin", "user", "task", "join", "node"]
 ADMINS: frozenset[Role] = frozenset({"local", "admin"})
 PEOPLE: frozenset[Role] = ADMINS | {"user"}
 USERS: frozenset[Role] = PEOPLE | {"task"}
+SITE_TOKEN = "site."  # starts the secret of the join token that root's server prints
+_NOT_THROUGH_A_NODE = "do this on the server's machine, or after `rota login TOKEN`"
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,9 @@ class Caller:
     token: str | None = None  # the hash of the secret that it showed
     browser: bool = False
     expires_at: float | None = None  # of that secret
+    shared_by_root: bool = False  # a site node, or the token that makes one
+    through: str | None = None  # the node that speaks for this user
+    only_looks_because: str | None = None
 
     @property
     def user(self) -> str:
@@ -56,7 +65,12 @@ class Caller:
 
     def need_admin(self, what: str) -> None:
         if not self.is_admin:
-            raise DeniedError(f"only an admin may {what}", "`rota users` shows who is one")
+            hint = _NOT_THROUGH_A_NODE if self.through else "`rota users` shows who is one"
+            raise DeniedError(f"only an admin may {what}", hint)
+
+    def check_may_change(self) -> None:
+        if self.only_looks_because:
+            raise DeniedError(self.only_looks_because, _NOT_THROUGH_A_NODE)
 
 
 def account_name(uid: int) -> str:
@@ -96,6 +110,10 @@ class Auth:
             caller = self._identify(authorization)
         if caller.role == "user" and "admin" in allowed and "user" not in allowed:
             caller.need_admin("do this")
+        if caller.role not in allowed and caller.through:
+            raise DeniedError(
+                f"a login through the node {caller.through} does not allow this", _NOT_THROUGH_A_NODE
+            )
         if caller.role not in allowed:
             article = "an" if caller.role == "admin" else "a"
             raise DeniedError(f"{article} {caller.role} credential does not allow this")
@@ -138,29 +156,57 @@ class Auth:
             if (caller.token in tokens or demoted) and task is not asyncio.current_task():
                 task.cancel()
 
-    def issue(self, credential: Credential) -> str:
+    def disconnect_logins(self, node: str) -> None:
+        for task, caller in self.connections.items():
+            if caller.through == node:
+                task.cancel()
+
+    def issue(self, credential: Credential, prefix: str = "") -> str:
         """Call this within a commit."""
-        secret = secrets.token_urlsafe(24)
+        secret = prefix + secrets.token_urlsafe(24)
         self._writer.store.credentials.add(secret, credential)
         return secret
 
-    def enrol(self, caller: Caller, wanted: str, secret: str) -> str:
-        """Give a node its name. The agent makes the secret, so that a lost reply enrols it only once."""
+    def enrol(self, caller: Caller, wanted: str, secret: str) -> Enrolled:
+        """Give a node its name. The agent makes the secret, so that a lost reply enrols it only once.
+
+        A node that joins again keeps its name, and runs the jobs that its new token allows.
+        """
         credentials = self._writer.store.credentials
-        if known := credentials.find(secret):
-            if known.kind == "node" and known.node:
-                return known.node
+        known = credentials.find(secret)
+        if known and not (known.kind in NODE_KINDS and known.node):
             raise RefusedError("a node needs a secret of its own")
+        if known and (known.grant.is_temporary or caller.grant.is_temporary):
+            return Enrolled(known.node or "", known.grant.owner)
         check_node_name(wanted)
         if len(secret) < 32:
             raise RefusedError("a node's secret must have at least 32 characters")
-        name = caller.node or self._free_name(wanted, caller.grant)
+        name = (known and known.node) or caller.node or self._free_name(wanted, caller.grant)
         if not caller.token or not credentials.has(caller.token):  # used or revoked while this waited
             raise DeniedError("the token is no longer good")
         if caller.grant.machine:
             credentials.revoke(caller.token)
-        credentials.add(secret, Credential("node", caller.grant, name))
-        return name
+        credential = Credential("site_node" if caller.shared_by_root else "node", caller.grant, name)
+        if known and known.kind == "exposed_node":
+            credential = credential._replace(kind=known.kind)
+        credentials.add(secret, credential)
+        return Enrolled(name, caller.grant.owner, credential.kind == "site_node")
+
+    def mark_exposed(self, node: Caller) -> None:
+        """Call this within a commit."""
+        credentials = self._writer.store.credentials
+        known = credentials.with_hash(node.token or "")
+        if node.token and known and known.kind == "node":
+            credentials.put(node.token, known._replace(kind="exposed_node"))
+
+    def vouch(self, node: Caller, user: str) -> str:
+        """The secret of a login through this node."""
+        check_user_name(user)
+        if node.node not in self._writer.cluster.nodes:
+            raise UnreachableError(f"the node {node.node} has not finished joining")
+        login = node_logins.NodeLogin(node.token or "", int(time.time()) + LOGIN_S, user)
+        self._through_node(login)
+        return f"{login.text}.{self._signed(login.text)}"
 
     def _free_name(self, wanted: str, grant: Grant) -> str:
         name = wanted
@@ -233,6 +279,19 @@ class Auth:
             return slot.job.record.owner
         return None
 
+    def _through_node(self, login: node_logins.NodeLogin) -> Caller:
+        """What is open stays so when the login's hour is over, since the client has the next by then."""
+        cluster = self._writer.cluster
+        credential = self._writer.store.credentials.with_hash(login.credential)
+        if not credential or login.expires_at < time.time():
+            raise DeniedError("this login through a node has ended")
+        node_logins.check_may_speak(credential, cluster.nodes.get(credential.node or ""), login.user)
+        why = None
+        if self.is_admin(login.user):
+            is_built_in = login.user in (self.account, "root")
+            why = node_logins.why_only_looking(cluster, credential, login.user, is_built_in=is_built_in)
+        return Caller("task", Grant(login.user), through=credential.node, only_looks_because=why)
+
     def _identify(self, authorization: str) -> Caller:
         scheme, _, secret = authorization.partition(" ")
         if scheme.lower() != "bearer" or not secret:
@@ -242,6 +301,10 @@ class Auth:
         if secret.startswith("slot."):
             if owner := self._owner_of_task(secret):
                 return Caller("task", Grant(owner))
+        elif secret.startswith(node_logins.PREFIX):
+            text, _, signature = secret.rpartition(".")
+            if hmac.compare_digest(signature.encode(), self._signed(text).encode()):
+                return self._through_node(node_logins.NodeLogin.parse(text))
         elif owner := self.node_request_owners.get(hashed(secret)):
             return Caller("task", Grant(owner))
         elif credential := self._writer.store.credentials.find(secret):
@@ -250,6 +313,15 @@ class Auth:
                 raise DeniedError("the token has expired", f"`rota {maker}` makes a new one")
             if credential.kind == "user":
                 return self._holder(secret, credential)
-            if credential.kind == "join" or credential.kind == "node":
-                return Caller(credential.kind, credential.grant, credential.node, hashed(secret))
+            if credential.kind == "join" or credential.kind in NODE_KINDS:
+                is_join = credential.kind == "join"
+                return Caller(
+                    "join" if is_join else "node",
+                    credential.grant,
+                    credential.node,
+                    hashed(secret),
+                    shared_by_root=secret.startswith(SITE_TOKEN)
+                    if is_join
+                    else credential.kind == "site_node",
+                )
         raise DeniedError("the server does not know this credential: it was revoked, or has ended")

@@ -44,6 +44,7 @@ from rota.server.net import websocket_io
 from rota.server.writer import Writer
 from rota.wire import slots
 from rota.wire.api import Problem, check_protocol
+from rota.wire.joining import Enrolled
 from rota.wire.node_requests import NodeRequest, NodeRequestDone
 
 log = logging.getLogger(__name__)
@@ -121,6 +122,16 @@ class Agents:
             link.send(replace(node_request, own_node=link.caller.grant.owner == node_request.owner))
         else:
             self.node_requests.give_up(node)
+
+    def enrolled(self, node: Enrolled) -> None:
+        """A node that now runs other people's jobs than before connects again, as that."""
+        link = self._links.get(node.name)
+        if link and (link.caller.grant.owner, link.caller.shared_by_root) != (
+            node.owner,
+            node.shared_by_root,
+        ):
+            link.drop()
+            self._auth.disconnect_logins(node.name)
 
     def ask_to_exit(self) -> None:
         """Agents that people started on other machines stay, and wait for the next server."""
@@ -247,8 +258,10 @@ class Agents:
         self.node_requests.give_up(name)
         link.node = name
         self._links[name] = link
-        # Beside the server, only root can run other people's jobs without handing them the server's account.
-        grant = Grant() if is_local and hello.info.isolates else link.caller.grant
+        # Only root can run other people's jobs without handing them the server's account, or the node's credential.
+        is_shared = (is_local or link.caller.shared_by_root) and hello.info.isolates
+        grant = Grant() if is_shared else link.caller.grant
+        self._note_exposure(link, name, hello)
         joined = NodeJoined(
             node=name,
             info=self.directories.remembered(name, hello.info),
@@ -271,6 +284,13 @@ class Agents:
         if is_local:
             self.joined.set()
         log.info("node=%s joined with %d CPUs and %d slots", name, hello.info.cpus, len(received))
+
+    def _note_exposure(self, link: _Link, name: str, hello: slots.Hello) -> None:
+        """For good, since whoever has read the credential can say hello as root."""
+        known = self._writer.cluster.nodes.get(name)
+        was_open = known and known.record.grant == Grant() and not known.record.info.isolates
+        if link.caller.grant == Grant() and (was_open or not hello.info.isolates):
+            self._auth.mark_exposed(link.caller)
 
     def _check_name(self, name: str, is_local: bool) -> None:
         check_node_name(name)
@@ -341,6 +361,7 @@ class Agents:
             self._repeat_orders(link)
 
     def _dismiss(self, node: str) -> None:
+        self._auth.disconnect_logins(node)
         if link := self._links.pop(node, None):
             self._newest.pop(node, None)
             self.node_requests.give_up(node)

@@ -59,6 +59,8 @@ async def _guard(connection: Connection, handler: BaseRouteHandler) -> None:
     if caller.browser:
         _check_browser(connection, handler)
         service.watched_at = time.monotonic()
+    if connection.scope.get("method") != "GET" and not handler.opt.get("only_reads"):
+        caller.check_may_change()
     job = connection.path_params.get("job")
     is_private = not handler.opt.get("any_job") and not caller.is_admin
     if job is not None and is_private and abs(job) <= input_limits.MAX_ID:  # a larger one fails validation

@@ -15,6 +15,7 @@ from rota.server.net.websocket_io import Socket
 from rota.server.queries import accounting, cluster_queries
 from rota.server.routes.request_context import Call, Limit, Moment, Number, Wait, caller_of, service_of
 from rota.wire import api
+from rota.wire.joining import Enrolled, Vouch, Vouched
 
 
 @get("/nodes", allows=USERS)
@@ -36,12 +37,19 @@ async def change_nodes(state: State, request: Call, data: JSONBody[api.ChangeNod
 
 
 @post("/enrol", status_code=200, allows=frozenset({"join"}))
-async def enrol(state: State, request: Call, data: JSONBody[api.Enrol]) -> api.Named:
-    """Answers with the node's name."""
+async def enrol(state: State, request: Call, data: JSONBody[api.Enrol]) -> Enrolled:
+    """Answers with the node's name, and whose jobs it runs."""
     service = service_of(state)
     caller = caller_of(request)
-    name = await service.writer.commit(lambda now: service.auth.enrol(caller, data.name, data.secret))
-    return api.Named(name)
+    enrolled = await service.writer.commit(lambda now: service.auth.enrol(caller, data.name, data.secret))
+    service.agents.enrolled(enrolled)
+    return enrolled
+
+
+@post("/vouch", status_code=200, allows=frozenset({"node"}))
+async def vouch(state: State, request: Call, data: JSONBody[Vouch]) -> Vouched:
+    """A login for a Unix account of the calling node."""
+    return Vouched(service_of(state).auth.vouch(caller_of(request), data.user))
 
 
 @websocket("/agent", allows=frozenset({"local", "node"}))
@@ -93,7 +101,7 @@ async def follow_changes(
     return await writer.feed.page(writer.cluster, cursor, wait)
 
 
-@post("/usage", status_code=200, allows=USERS, browser=True)
+@post("/usage", status_code=200, allows=USERS, browser=True, only_reads=True)
 async def usage(state: State, data: JSONBody[api.AskUsage]) -> list[UsageRow]:
     return await accounting.usage(service_of(state).writer, data)
 
@@ -116,6 +124,7 @@ HANDLERS = [
     list_nodes,
     change_nodes,
     enrol,
+    vouch,
     agent_link,
     agent_console,
     down,
