@@ -100,11 +100,13 @@ def test_a_session_that_postgresql_ends_for_idling_in_a_transaction_is_a_failed_
 
 def test_a_cluster_is_moved_with_all_that_it_holds_and_its_tasks_go_on(fresh, url):
     fresh.serve()
+    fresh.client.add_project("bio", members=fresh.client.whoami())
     done = fresh.client.wait(fresh.shell("echo out$ROTA_TASK; [ $ROTA_TASK != 2 ]", array="1-3"))
     with fresh.executor(name="calls") as executor:
         assert max(executor.map(abs, range(-500, 0))) == 500
     running = fresh.shell(f"echo before; {gate()}; echo after")
     until(lambda: fresh.client.output(running))
+    usage = fresh.client.job_usage(done)
     assert "the server is running" in fresh.rota("db", "copy", url, status=1).stderr
     fresh.rota("down")
     assert "hunter2" not in fresh.rota("db", "copy", url).stderr
@@ -120,6 +122,14 @@ def test_a_cluster_is_moved_with_all_that_it_holds_and_its_tasks_go_on(fresh, ur
     assert (
         fresh.client.wait(running).state == "succeeded" and fresh.client.output(running) == "before\nafter\n"
     )
+    assert fresh.client.job_usage(done) == usage and usage.used_cpu_hours
+    assert [(row.project, row.jobs) for row in fresh.client.usage("project")] == [("bio", 3)]
+    assert len(fresh.client.ls(project="bio")) == len(fresh.client.ls()) == 3
+    fresh.client.add_project("chem")
+    fresh.client.remove_project("bio")
+    fresh.kill("server")
+    fresh.start_server()
+    assert [project.name for project in fresh.client.projects()] == ["chem"]
     assert fresh.shell("true") == running + 1 and "hunter2" not in fresh.rota("config").stdout
     assert not (fresh.home / "rota.db").exists()
 
@@ -129,6 +139,7 @@ def test_a_backup_taken_under_load_is_a_whole_cluster(fresh, request, kind):
     if kind == "postgresql":
         fresh.configure(database=request.getfixturevalue("url"))
     fresh.serve()
+    fresh.client.add_project("bio")
     fresh.client.wait(fresh.shell("seq 2000000"))
     held = fresh.client.submit(
         script=fresh.cwd / fresh.script("echo kept", "job.sh"), hold=True, cwd=fresh.cwd
@@ -144,6 +155,7 @@ def test_a_backup_taken_under_load_is_a_whole_cluster(fresh, request, kind):
     assert "exists" in fresh.rota("db", "backup", "saved", status=1).stderr
     with contextlib.closing(Cluster(fresh.cwd / "saved", fresh.cwd)) as restored:
         assert restored.client.show(acknowledged).state == "held"
+        assert restored.client.projects() == fresh.client.projects() != []
         restored.client.wait(restored.client.release(held))
         assert restored.client.output(held) == "kept\n" and restored.client.output(1).endswith("\n2000000\n")
 
