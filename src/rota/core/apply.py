@@ -33,7 +33,7 @@ from rota.core.jobs import (
     paired_tasks,
     retries,
 )
-from rota.core.nodes import membership, unbooked_memory
+from rota.core.nodes import maintenance, membership, unbooked_memory
 from rota.core.scheduler import batching, cpu_loans
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
@@ -371,6 +371,10 @@ _on(
     lambda state, it, now: membership.adjust(state, state.nodes[it.node], it.cpus, it.labels),
 )
 _on(nodes.MoveNode, lambda state, it, now: membership.move(state, state.nodes[it.node], it.queue))
+_on(
+    nodes.SetWindows,
+    lambda state, it, now: maintenance.set_windows(state, state.nodes[it.node], it.windows, now),
+)
 _on(nodes.RewriteNode, lambda state, it, now: state.change_node(state.nodes[it.node]))
 _on(nodes.RemoveNode, lambda state, it, now: membership.remove(state, state.nodes[it.node], now))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from rota.core import queues_and_users
 from rota.core.autoscaler.cloud import budgets
 from rota.core.jobs import call_inputs, credential_expiry, dependencies, late_starts, paired_tasks, retries
-from rota.core.nodes import membership
+from rota.core.nodes import maintenance, membership
 from rota.core.scheduler import batching, runtime_estimates
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
@@ -44,6 +44,7 @@ def restore(
     for record in nodes:
         node = cluster.nodes[record.name] = LiveNode(record)
         membership.fall_silent(cluster, node, now)
+        maintenance.watch(cluster, node, now)
     graphs = {}
     pairings = {}
     for saved in jobs:

@@ -16,7 +16,7 @@ from rota.core.jobs import (
     retries,
     setup_slots,
 )
-from rota.core.nodes import membership, quarantine
+from rota.core.nodes import maintenance, membership, quarantine
 from rota.core.scheduler import batching, exclusive_queues, placement
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
@@ -58,6 +58,8 @@ def next_deadline(cluster: Cluster) -> float | None:
         deadlines += (node.quarantine.until for node in cluster.quarantined.values() if node.quarantine)
     if cluster.next_begin_at is not None:
         deadlines.append(cluster.next_begin_at)
+    if cluster.next_window_at is not None:
+        deadlines.append(cluster.next_window_at)
     if cluster.next_pass_at:
         deadlines.append(cluster.next_pass_at)
     return min(deadlines) if deadlines else None
@@ -69,6 +71,8 @@ def _expire(cluster: Cluster, now: Now) -> None:
         credential_expiry.hold_expired(cluster, now)
     if cluster.begins:
         late_starts.begin_due(cluster, now)
+    if cluster.next_window_edge:
+        maintenance.follow(cluster, now)
     if cluster.backoffs:
         retries.end_backoffs(cluster, now)
     if cluster.quarantined:

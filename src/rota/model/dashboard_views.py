@@ -17,7 +17,7 @@ class Amounts(Struct, frozen=True):
 
 
 class NodeNote(Struct, frozen=True):
-    """Why some nodes take no tasks."""
+    """Why some nodes take no tasks, or soon will not."""
 
     message: str
     nodes: list[str]  # the first few

@@ -8,6 +8,7 @@ from rota.model.cluster.clouds import Ban, CloudOptions
 from rota.model.cluster.pools import Machine, PoolSpec
 from rota.model.cluster.queues import Queue
 from rota.model.cluster.users import Limits
+from rota.model.cluster.windows import Window
 from rota.model.jobs.dialects import BatchCompat
 from rota.model.jobs.job import After, Counts, Resources, State
 from rota.model.jobs.task_credentials import CredentialState
@@ -193,7 +194,7 @@ class GpuView(Struct, frozen=True):
 class NodeView(Struct, frozen=True):
     name: str
     queue: str
-    state: str  # up, busy, benched, draining, drained, silent or lost
+    state: str  # up, busy, benched, draining, drained, maintenance, silent or lost
     message: str | None  # why it takes no tasks
     cpus: int
     cpus_used: int
@@ -222,6 +223,7 @@ class NodeView(Struct, frozen=True):
     drain_reason: str | None = None
     disk_bytes: int | None = None  # of scratch disk, for tasks to book
     disk_used_bytes: int = 0
+    windows: tuple[Window, ...] = ()  # of maintenance, by their starts
 
 
 class NodeWork(Struct, frozen=True):

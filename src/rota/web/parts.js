@@ -11,7 +11,7 @@ const TONES = {
   running: "running starting booting queued asked planned",
   succeeded: "succeeded up ready",
   failed: "failed lost failing unreachable benched",
-  held: "held draining drained silent paused busy stopping full",
+  held: "held draining drained maintenance silent paused busy stopping full",
 };
 
 export function Page({ title, actions, above, children }) {

@@ -201,6 +201,22 @@ class ChangeNodes(Struct, frozen=True):
     reason: str | None = None  # of the drain
 
 
+class AddWindow(Struct, frozen=True):
+    nodes: list[str]
+    starts_at: float | None  # None is now, by the server's clock
+    duration_s: float
+    reason: str | None = None
+
+
+class CancelWindows(Struct, frozen=True):
+    """Where the nodes have several, one of the last three must choose."""
+
+    nodes: list[str]
+    at: float | None = None
+    now: bool = False
+    all: bool = False
+
+
 # In the changes below, a field that is left out stays as it is, and null clears it.
 class ChangeLimits(Struct, frozen=True, forbid_unknown_fields=True):
     max_cpus: int | UnsetType | None = UNSET

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import click
 
-from rota.cli.cluster import ssh_hosts
+from rota.cli.cluster import maintenance, ssh_hosts
 from rota.cli.printing import json_option, note, print_json, print_table, report, size
 from rota.client.api.client import Client
 from rota.errors import UsageError
@@ -17,7 +17,6 @@ from rota.model.views import NodeView
 
 _NOTABLE_SKEW_S = 2
 _names = click.argument("names", metavar="NODE...", nargs=-1, required=True)
-_reason = click.option("--reason", metavar="TEXT", help="Why. Everyone sees it beside the node.")
 
 
 @click.group(invoke_without_command=True)
@@ -49,13 +48,15 @@ def nodes(context: click.Context, as_json: bool) -> None:
 
 
 def _row(node: NodeView) -> tuple[object, ...]:
+    wall = time.time()
     skew_s = node.clock_skew_s or 0
     notes = [
         node.message,
+        next((each.describe(wall) for each in node.windows if wall < each.starts_at), None),
         abs(skew_s) > _NOTABLE_SKEW_S
         and f"clock {format_duration(abs(skew_s))} {'ahead' if skew_s > 0 else 'behind'}",
         f"for job {node.job}" if node.job else node.pool and f"pool {node.pool}",
-        node.ends_at and f"ends in {format_duration(max(round(node.ends_at - time.time()), 0))}",
+        node.ends_at and f"ends in {format_duration(max(round(node.ends_at - wall), 0))}",
         f"only {node.owner}'s jobs" if node.owner else not node.isolated and "users are not isolated",
         (outside := sum(gpu.busy_outside for gpu in node.gpus))
         and f"other programs use {format_gpus(outside)}",
@@ -84,7 +85,7 @@ def _report(verb: str, names: list[str], as_json: bool) -> None:
 @nodes.command()
 @_names
 @click.option("--now", is_flag=True, help="Also stop the tasks that run there, and queue them again.")
-@_reason
+@maintenance.reason_option
 @json_option
 def drain(names: tuple[str, ...], now: bool, reason: str | None, as_json: bool) -> None:
     """Start no more tasks on these nodes."""
@@ -149,5 +150,5 @@ def token(expires: str, everyone: bool) -> None:
     click.echo(Client().join_token(expires=expires, everyone=everyone))
 
 
-for command in ssh_hosts.COMMANDS:
+for command in (*maintenance.COMMANDS, *ssh_hosts.COMMANDS):
     nodes.add_command(command)

@@ -2,10 +2,13 @@
 
 import time
 from collections.abc import Iterable, Mapping
+from datetime import datetime, timedelta
 
 from rota.client.notices import tell
 from rota.client.transport.connection import Connection
 from rota.model.cluster.nodes import Drain, parse_reason
+from rota.model.cluster.windows import WindowView
+from rota.model.jobs import begin_times
 from rota.model.options.kinds import node_patterns
 from rota.model.units import format_roughly, parse_duration
 from rota.model.views import NodeView
@@ -25,7 +28,7 @@ def every_node(connection: Connection) -> list[NodeView]:
 
 
 class NodeVerbs:
-    """Each change gives the names of the nodes that it was made to."""
+    """Each change of the nodes themselves gives the names of those that it was made to."""
 
     _connection: Connection
 
@@ -44,6 +47,35 @@ class NodeVerbs:
     def resume(self, nodes: Nodes) -> list[str]:
         """End a drain or a quarantine."""
         return self._change(api.ChangeNodes(list(node_patterns(nodes)), Drain.NO))
+
+    def maintain(
+        self, nodes: Nodes, *, start: begin_times.Begin, duration: str | timedelta, reason: str | None = None
+    ) -> WindowView:
+        """Start no task there that would run into this window. `start` is written like a job's `begin`.
+
+        It stops no task, and gives those that may still run then.
+        """
+        asked = api.AddWindow(
+            list(node_patterns(nodes)),
+            starts_at=begin_times.parse(start),
+            duration_s=parse_duration(duration),
+            reason=reason and parse_reason(reason),
+        )
+        return self._connection.request("POST", "/windows", WindowView, body=asked)
+
+    def windows(self) -> list[WindowView]:
+        """The maintenance windows that are not over."""
+        return self._connection.request("GET", "/windows", list[WindowView])
+
+    def cancel_maintenance(
+        self, nodes: Nodes, *, start: begin_times.Begin | None = None, all: bool = False
+    ) -> list[WindowView]:
+        """Where they have several windows, `start` is a time within the one to cancel. Gives the cancelled."""
+        now = datetime.now()
+        ahead_s = None if start is None else begin_times.delay_s(start, now)
+        at = now.timestamp() + ahead_s if ahead_s else None
+        asked = api.CancelWindows(list(node_patterns(nodes)), at, now=ahead_s == 0, all=all)
+        return self._connection.request("POST", "/windows/cancel", list[WindowView], body=asked)
 
     def set_nodes(
         self,

@@ -6,7 +6,7 @@ reason in words that follow the node's name, so `rota why` says just what placem
 
 import math
 
-from rota.core.fit import cloud_shapes, node_states
+from rota.core.fit import cloud_shapes, node_states, windows
 from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.task_groups import Requirements, TaskGroup
 from rota.model.cluster import containers
@@ -37,6 +37,7 @@ def obstacle(
         or lacks_files(node.record, group)
         or (pause and pause.why)
         or ends_too_soon(node.record, job, wall)
+        or (node.record.windows and windows.why_not(node, job, wall))
         or _of_this_job(node, job, group, staying=staying)
     )
     return Unavailable(name, why) if why else None
@@ -172,6 +173,12 @@ def lacks_files(node: Node, needs: Requirements) -> str | None:
 
 
 def time_left_s(node: Node, wall: float) -> float:
+    """Until it is taken back, or its next maintenance window starts."""
+    window = windows.upcoming(node, wall)
+    return min(_life_left_s(node, wall), window.starts_at - wall if window else math.inf)
+
+
+def _life_left_s(node: Node, wall: float) -> float:
     lease = node.lease
     if not lease or lease.ends_at is None:
         return math.inf
@@ -182,7 +189,7 @@ def ends_too_soon(node: Node, job: LiveJob, wall: float) -> str | None:
     lease = node.lease
     if not lease or lease.ends_at is None:
         return None
-    left_s = time_left_s(node, wall)
+    left_s = _life_left_s(node, wall)
     limit_s = job.groups.on(node.name).request.time_s
     # A guess counts for at most half a machine's life, or a wrong one could keep the job off every machine.
     needed_s = limit_s or max(min(job.guessed_task_s or 0, lease.life_s / 2), job.rerun_needs_s)

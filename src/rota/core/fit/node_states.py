@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from rota.core.fit import windows
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveNode
 from rota.model.cluster.nodes import Drain
@@ -17,13 +18,17 @@ class Pause(NamedTuple):
 def state(cluster: Cluster, node: LiveNode) -> tuple[str, str | None]:
     """With the reason, if it takes no tasks."""
     word, why = pause(node) or ("up", None)
+    window = windows.upcoming(node.record, cluster.wall)
+    if window and window.covers(cluster.wall):
+        why = f"is {window.describe(cluster.wall)}" + (f", and {why}" if why else "")
+        word = "draining" if node.is_busy else "maintenance"
     if not node.connected:
         word = "silent" if node.record.name in cluster.silent_until else "lost"
     return word, why
 
 
 def pause(node: LiveNode, owner: str | None = None) -> Pause | None:
-    """Why a connected node takes no new tasks of this owner, or with None of someone."""
+    """Why a connected node takes no new tasks of this owner, or with None of someone. `windows` has the rest."""
     record = node.record
     if record.drain is not Drain.NO:
         return Pause(

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 
 from rota.core.inputs import Input
 from rota.model.cluster.nodes import Drain, Grant, NodeInfo, Status
+from rota.model.cluster.windows import Window
 from rota.model.files.sites import Site
 
 
@@ -50,6 +51,11 @@ class DrainNode(Input[None]):
     node: str
     how: Drain
     reason: str | None = None  # with None, that of an earlier drain stays
+
+
+class SetWindows(Input[None]):
+    node: str
+    windows: tuple[Window, ...]
 
 
 class AdjustNode(Input[None]):

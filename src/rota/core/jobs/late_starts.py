@@ -3,11 +3,9 @@
 import heapq
 
 from rota.core.jobs import recalls
-from rota.core.state.clock import Expiry, Now
+from rota.core.state.clock import LOOK_AGAIN_S, Expiry, Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob
-
-_LOOK_AGAIN_S = 30  # deadlines are monotonic, and the wall clock may step, as when a laptop wakes
 
 
 def watch(cluster: Cluster, job: LiveJob, now: Now) -> None:
@@ -33,4 +31,4 @@ def begin_due(cluster: Cluster, now: Now) -> None:
 def _set_deadline(cluster: Cluster, now: Now) -> None:
     cluster.next_begin_at = None
     if cluster.begins:
-        cluster.next_begin_at = now.monotonic + min(cluster.begins[0].wall - now.wall, _LOOK_AGAIN_S)
+        cluster.next_begin_at = now.monotonic + min(cluster.begins[0].wall - now.wall, LOOK_AGAIN_S)

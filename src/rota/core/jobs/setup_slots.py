@@ -8,7 +8,7 @@ only once it is ready (`LiveJob.is_set_up`), and it is closed only after them. W
 round of the setup, it is closed in that way, and the next pass opens another.
 """
 
-from rota.core.fit import feasibility, node_filters, node_states
+from rota.core.fit import feasibility, node_filters, node_states, windows
 from rota.core.jobs import node_uses
 from rota.core.scheduler import batching
 from rota.core.state.clock import Now
@@ -29,7 +29,7 @@ def keep(cluster: Cluster, now: Now) -> None:
                 if not slot:  # it has died, and so have its forks
                     batching.renew_slots(cluster, job, name)
                 continue
-            is_wanted = is_active and _suits(job, node)
+            is_wanted = is_active and _suits(job, node) and not windows.is_under_way(node.record, now.wall)
             if not slot:
                 if is_wanted and node.connected and not node_states.is_unhealthy(node):
                     cluster.open_slot(job, node, Allocation(0, setup_round=_round(job, name)), now)

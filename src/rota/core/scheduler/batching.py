@@ -14,7 +14,7 @@ from bisect import bisect_right
 
 from msgspec.structs import replace
 
-from rota.core.fit import node_filters, node_states
+from rota.core.fit import node_filters, node_states, windows
 from rota.core.jobs import recalls
 from rota.core.scheduler import call_order, cpu_loans, runtime_estimates
 from rota.core.state.clock import Now
@@ -123,6 +123,7 @@ def _must_close(cluster: Cluster, slot: LiveSlot, now: Now) -> bool:
         or node.record.queue != slot.record.queue
         or node_filters.ends_too_soon(node.record, job, now.wall)
         or node_states.pause(node, job.record.owner)
+        or (node.record.windows and windows.in_the_way(node, job, now.wall))
     )
 
 

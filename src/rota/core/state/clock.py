@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+LOOK_AGAIN_S = 30  # deadlines are monotonic, and the wall clock may step, as when a laptop wakes
+
 
 class Now(NamedTuple):
     wall: float  # for records

@@ -49,6 +49,8 @@ class Contents(Accounting):
     expiries: list[Expiry] = field(default_factory=list)  # a heap
     begins: list[Expiry] = field(default_factory=list)  # a heap
     next_begin_at: float | None = None
+    next_window_edge: float | None = None  # when a maintenance window starts or ends, on the wall clock
+    next_window_at: float | None = None  # when to look whether it has
     warm_until: dict[int, float] = field(default_factory=dict)
     silent_until: dict[str, float] = field(default_factory=dict)
     quarantined: dict[str, LiveNode] = field(default_factory=dict)

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct, field
 
 from rota.errors import UsageError
 from rota.model.cluster.clouds import Shape
+from rota.model.cluster.windows import Window
 from rota.model.files.sites import Site
 from rota.model.input_limits import MAX_ID, MAX_REASON_LENGTH, Integer, Real
 from rota.model.jobs.job import DEFAULT_QUEUE
@@ -127,6 +128,7 @@ class Node(Struct, frozen=True, rename={"info": "offer", "lease": "tenure"}):
     removed: bool = False
     more_queues: tuple[str, ...] = ()
     drain_reason: str | None = None
+    windows: tuple[Window, ...] = ()  # by their starts
 
     @property
     def queues(self) -> tuple[str, ...]:

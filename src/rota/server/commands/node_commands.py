@@ -39,7 +39,7 @@ def change_queue(writer: Writer, name: str, asked: ChangeQueue) -> None:
 
 def change_nodes(writer: Writer, caller: Caller, asked: ChangeNodes) -> list[str]:
     """Gives their names. If one of them may not be changed, none is."""
-    nodes = _matching(writer.cluster, asked.nodes)
+    nodes = own_nodes(writer.cluster, caller, asked.nodes)
     reason = asked.reason and parse_reason(asked.reason)
     if asked.cpus is not None:
         check_number("cpus", asked.cpus, 0, MAX_CPUS)
@@ -49,7 +49,7 @@ def change_nodes(writer: Writer, caller: Caller, asked: ChangeNodes) -> list[str
         caller.need_admin("move a node to another queue")
         queries.find_queue(writer.cluster, asked.queue)
     for node in nodes.values():
-        _check_change(caller, node, asked)
+        _check_change(node, asked)
     for name in nodes:
         if writer.store.damage.mend("node", name):
             writer.apply(RewriteNode(name))
@@ -64,21 +64,23 @@ def change_nodes(writer: Writer, caller: Caller, asked: ChangeNodes) -> list[str
     return list(nodes)
 
 
-def _matching(cluster: Cluster, patterns: Iterable[str]) -> dict[str, LiveNode]:
+def own_nodes(cluster: Cluster, caller: Caller, patterns: Iterable[str]) -> dict[str, LiveNode]:
+    """Those that match, which must all be the caller's to change."""
     nodes: dict[str, LiveNode] = {}
     for pattern in patterns:
         found = {name: node for name, node in cluster.nodes.items() if node.record.matches(pattern)}
         if not found:
             raise NotFoundError(f"there is no node {pattern}", "`rota nodes` lists them")
         nodes |= found
+    for name, node in nodes.items():
+        if not caller.acts_for(node.record.grant.owner):
+            caller.need_admin(f"change {name}, which is not a node of your own")
     return nodes
 
 
-def _check_change(caller: Caller, node: LiveNode, asked: ChangeNodes) -> None:
+def _check_change(node: LiveNode, asked: ChangeNodes) -> None:
     name = node.record.name
     grant = node.record.grant
-    if not caller.acts_for(grant.owner):
-        caller.need_admin(f"change {name}, which is not a node of your own")
     if asked.queue is not None and grant.job:
         raise RefusedError(f"{name} is an SSH host of job {grant.job}, and stays with it")
     if asked.remove and node.connected:

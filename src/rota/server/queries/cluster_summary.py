@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from rota.core.fit import node_states
+from rota.core.fit import node_states, windows
 from rota.core.state.cluster import Cluster
 from rota.model.cluster.nodes import WHOLE, Slot
 from rota.model.dashboard_views import Amounts, NodeNote, Overview, RunningTask
@@ -69,6 +69,8 @@ def _node_notes(cluster: Cluster) -> list[NodeNote]:
     for name, node in cluster.nodes.items():
         if why := node_states.state(cluster, node)[1]:
             named[why.removeprefix("is ")].append(name)
+        elif window := windows.upcoming(node.record, cluster.wall):
+            named[window.describe(cluster.wall)].append(name)
     commonest = heapq.nlargest(_SHOWN, named.items(), key=lambda note: len(note[1]))
     return [NodeNote(message, heapq.nsmallest(_SHOWN, names), len(names)) for message, names in commonest]
 

@@ -9,6 +9,7 @@ const ORDER = new Intl.Collator("en", { numeric: true });
 const change = (node, body, done) => act("/nodes", { nodes: [node.name], ...body }, done);
 const labelsOf = (node) => Object.entries(node.labels).map(([key, value]) => (value ? `${key}=${value}` : key));
 const holders = (node) => Object.entries(node.held_by).map(([user, cpus]) => `${user} ${cpus}`).join(", ");
+const windowOf = ({ starts_at, ends_at, reason }) => `${reason ?? "maintenance"}: ${format.moment(starts_at)}, for ${format.duration(ends_at - starts_at)}`;
 const Cpus = ({ node }) => html`<${Meter} used=${node.cpus_used} whole=${node.cpus} />`;
 const Memory = ({ node }) => html`<${Meter} used=${node.memory_used_bytes} whole=${node.memory_bytes} show=${format.size} />`;
 
@@ -23,14 +24,14 @@ const Gpus = ({ node }) => html`
 
 function Drain({ node }) {
   if (!mayChange(node.owner)) return null;
-  return node.drained || ["draining", "drained", "benched"].includes(node.state)
+  return node.drained || ["drained", "benched"].includes(node.state) || (node.state === "draining" && !node.windows.length)
     ? html`<${Action} label="Resume" about=${node.name} run=${() => change(node, { drain: "no" }, `${node.name} is resumed`)} />`
     : html`<${Action} label="Drain" about=${node.name} run=${() => change(node, { drain: "gently" }, `${node.name} starts no more tasks`)} />`;
 }
 
 const State = ({ node }) => html`
   <span title=${node.message}><${Badge} state=${node.state} /></span>
-  ${node.drain_reason && html` <bdi class="faint">${node.drain_reason}</bdi>`}
+  ${[node.drain_reason, ...node.windows.slice(0, 1).map(windowOf)].filter(Boolean).map((text) => html`<div class="faint"><bdi>${text}</bdi></div>`)}
 `;
 
 const COLUMNS = [
@@ -110,6 +111,7 @@ export function Node({ name }) {
     Queue: node.queue,
     Pool: node.pool,
     "Runs jobs of": node.owner ?? "everyone",
+    Maintenance: node.windows.map(windowOf).join("; "),
     Labels: labelsOf(node).join(", "),
   };
   const actions = mayChange(node.owner) && html`<${SetCpus} node=${node} /><${Drain} node=${node} />`;

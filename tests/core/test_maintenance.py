@@ -1,0 +1,189 @@
+import pytest
+
+from rota.core import queries
+from rota.core.fit import node_states
+from rota.core.inputs.nodes import SetWindows
+from rota.model import events
+from rota.model.cluster.windows import Window
+from rota.model.jobs.tasks import Cause, Ending
+
+from support.core_model import CoreModel
+
+MINUTE = 60
+HOUR = 3_600
+DAY = 86_400
+
+
+@pytest.fixture
+def core(tmp_path):
+    return CoreModel(tmp_path)
+
+
+def plan(core, in_s, for_s=HOUR, node="n1", reason=None):
+    window = Window(core.now.wall + in_s, core.now.wall + in_s + for_s, reason)
+    core.apply(SetWindows(node, (*core.cluster.nodes[node].record.windows, window)))
+    core.step()
+    return window
+
+
+def state(core, node="n1"):
+    return node_states.state(core.cluster, core.cluster.nodes[node])[0]
+
+
+def recalls(core):
+    return [event for event in core.events if isinstance(event, events.BatchRecalled)]
+
+
+def test_only_a_task_whose_limit_ends_before_a_window_starts_and_the_rest_follow_it(core):
+    core.join(cpus=4)
+    plan(core, 2 * HOUR, reason="new kernel")
+    long = core.submit(time_s=2 * HOUR + 1)
+    short = core.submit(time_s=2 * HOUR - 1)
+    assert core.running() == [short] and state(core) == "up"
+    said = "n1 is due for 1h of maintenance in 2h (new kernel), and a task may take 2h"
+    assert str(core.reason(long)) == said
+    core.finish(short, after_s=HOUR)
+    core.pass_time(HOUR)
+    shortest = core.submit(time_s=1)
+    assert not core.running() and state(core) == "maintenance"
+    assert str(core.reason(shortest)) == "n1 is in maintenance for another 1h (new kernel)"
+    core.pass_time(HOUR)
+    assert core.running() == [long, shortest] and state(core) == "up"
+    assert core.store.records.nodes()[0].windows == () and queries.next_deadline(core.cluster) is None
+
+
+@pytest.mark.parametrize("restart_after_s", [0, 70, 1_000])
+def test_a_quiet_server_wakes_for_the_end_also_after_a_restart_and_a_reboot(core, restart_after_s):
+    core.join()
+    window = plan(core, 50, for_s=100)
+    job = core.submit()
+    core.pass_time(restart_after_s)
+    core.restart()
+    core.join(incarnation="rebooted")
+    while not core.running():
+        core.pass_time(queries.next_deadline(core.cluster) - core.now.monotonic)
+    assert core.running() == [job] and core.now.wall == max(window.ends_at, 1e9 + restart_after_s)
+
+
+def test_a_task_must_fit_between_windows_which_may_overlap(core):
+    core.join()
+    for in_s, for_s in ((5 * HOUR, HOUR), (0, 2 * HOUR), (HOUR, 10), (HOUR, 2 * HOUR)):
+        plan(core, in_s, for_s)
+    short = core.submit(time_s=HOUR)
+    long = core.submit(time_s=3 * HOUR)
+    for hour, running in enumerate([[], [], [short], [short], [short], [short, long]], 1):
+        core.pass_time(HOUR)
+        assert core.running() == running, hour
+
+
+def test_a_window_stops_no_task_and_cancelling_it_frees_the_node(core):
+    core.join()
+    running = core.submit()
+    plan(core, 10)
+    waiting = core.submit()
+    core.pass_time(10)
+    assert core.running() == [running] and state(core) == "draining"
+    assert recalls(core) and all(event.kill == (0, 0) for event in recalls(core)), "only what has not started"
+    core.apply(SetWindows("n1", ()))
+    core.step()
+    assert core.running() == [running, waiting]
+
+
+@pytest.mark.parametrize(
+    ("last_job_s", "in_s", "starts"),
+    [
+        (None, 30 * DAY, True),
+        (None, 13 * HOUR, True),
+        (None, 11 * HOUR, False),
+        (1, 11 * HOUR, False),
+        (3 * DAY, 2 * DAY, False),
+        (3 * DAY, 4 * DAY, True),
+        (40 * DAY, 8 * DAY, True),
+    ],
+)
+def test_a_new_job_without_a_limit_is_given_half_a_day_or_what_its_owners_took(
+    core, last_job_s, in_s, starts
+):
+    core.join()
+    if last_job_s:
+        core.finish(core.submit(), after_s=last_job_s)
+    plan(core, in_s)
+    job = core.submit()
+    assert core.running() == [job] * starts
+
+
+def test_a_sweep_without_a_limit_streams_until_twice_its_longest_task_is_left(core):
+    core.join(cpus=1)
+    job = core.submit(total=100)
+    window = plan(core, 2 * HOUR)
+    core.finish(job, after_s=20 * MINUTE)
+    while core.running():
+        core.finish(job, after_s=20 * MINUTE)
+    assert window.starts_at - core.now.wall == 40 * MINUTE and not core.cluster.slots
+    assert "a task without --time may take 40m" in str(core.reason(job))
+
+
+def test_a_task_that_still_runs_shows_how_long_the_next_may_take(core):
+    core.join()
+    job = core.submit(total=100)
+    plan(core, 3 * HOUR)
+    _, quick = core.slots(job)
+    core.end(quick)
+    core.pass_time(HOUR + 1)
+    core.end(quick)
+    assert core.running() == [job] and quick.record.closing
+
+
+def test_quick_tasks_are_sent_no_further_batch_in_the_last_second(core):
+    core.join(cpus=1)
+    job = core.submit(total=100_000)
+    [slot] = core.slots(job)
+    core.end(slot, wall_s=0.001)
+    plan(core, 60)
+    core.pass_time(58)
+    core.end(slot, count=1_000, wall_s=0.001)
+    assert not slot.record.closing
+    core.pass_time(1.5)
+    sent = core.job(job).batches
+    while slot.batches:
+        core.end(slot, count=1_000, wall_s=0.001)
+    assert core.job(job).batches == sent and slot.record.closing
+
+
+def test_a_task_that_is_resumed_goes_on_after_the_window(core):
+    core.join()
+    plan(core, 90 * MINUTE)
+    job = core.submit(time_s=HOUR, resume=3)
+    core.pass_time(HOUR)
+    core.end(core.slots(job)[0], Ending(Cause.TIME_LIMIT), wall_s=HOUR)
+    core.close_slots()
+    assert not core.running()
+    core.pass_time(90 * MINUTE)
+    assert core.running() == [job]
+
+
+def test_a_task_on_several_nodes_takes_none_whose_window_is_in_the_way(core):
+    for name in ("n1", "n2", "n3"):
+        core.join(name, cpus=1)
+    plan(core, HOUR, node="n2")
+    job = core.submit(nodes=2, time_s=2 * HOUR)
+    assert {part.record.node for part in core.slots(job)[0].parts} == {"n1", "n3"}
+
+
+def test_a_job_that_a_running_task_waits_for_is_not_held_back_on_a_guess(core):
+    core.join(cpus=1)
+    plan(core, 2 * HOUR)
+    parent = core.submit(time_s=HOUR)
+    [slot] = core.slots(parent)
+    child = core.submit(parent=slot)
+    core.wait(slot, child)
+    assert core.running() == [parent, child]
+
+
+def test_a_short_job_is_found_among_very_many_that_are_too_long(core):
+    core.join(cpus=1)
+    plan(core, HOUR)
+    for index in range(70):
+        core.submit(time_s=HOUR + index)
+    short = core.submit(time_s=HOUR - 1)
+    assert core.running() == [short]
