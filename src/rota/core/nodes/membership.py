@@ -67,7 +67,7 @@ def report(cluster: Cluster, node: LiveNode, status: Status) -> None:
     cluster.set_busy_gpus(node, frozenset(status.busy_gpus))
 
 
-def drain(cluster: Cluster, node: LiveNode, how: Drain, reason: str | None) -> None:
+def drain(cluster: Cluster, node: LiveNode, how: Drain, reason: str | None = None) -> None:
     """With Drain.NO the node resumes, also from quarantine."""
     if how is Drain.NO:
         reason = None
