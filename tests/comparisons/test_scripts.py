@@ -106,7 +106,38 @@ def _request(options, words):
     return f"#!/bin/bash\n#SBATCH {options}\n{_SLURM_VARIABLES}\n", "run job.sh", words
 
 
+def _each_line(prefix, show, *lines):
+    """Submits a held script with each of these lines, and shows the job or says that it was refused."""
+    session = f"""for line in {shlex.join(lines)}; do
+        printf '#!/bin/sh\\n%s %s\\n' '{prefix}' "$line" > job.sh; echo "$line => $({show})"; done"""
+    return "", session
+
+
 _SLURM_CASES = {
+    "only # starts a comment, and a name with a space needs quotes": (
+        *_each_line(
+            "#SBATCH",
+            """submit -H job.sh 2> /dev/null; [ -z "$job" ] || { squeue -h -j $job -o '%j %l'; scancel $job; }""",
+            *(
+                "-t 10 ; ten minutes",
+                "-t 10; ten minutes",
+                "-t 10;",
+                "-t 10 // ten",
+                "-t 10 ten",
+                "-t 10#ten",
+            ),
+            *(
+                "-J two words",
+                "--job-name=two words",
+                "--job-name= two",
+                "--job-name = two",
+                "-J 'two words'",
+            ),
+            *("-J a;b", "-J a; b", "-J it's", "-J a # it's", "-J a \\", "--mail-type=BEGIN, END"),
+            "--output= --error= --mail-user= --constraint= --account= --tmp=0",
+        ),
+        "-t 10 ; ten minutes => refused",
+    ),
     "nothing asked": _request("", "SLURM_CPUS_ON_NODE=1"),
     "threads": _request("-N 1 -c 2 --mem=1G -t 1-0 -A Lab --mail-type=END", "SLURM_JOB_ACCOUNT=lab"),
     "tasks": _request("--nodes=1 --ntasks-per-node=2 --mem-per-cpu=300M", "SLURM_NTASKS=2"),
@@ -336,6 +367,24 @@ def test_an_sbatch_script_gives_what_it_gives_on_slurm(slurm_site, script, sessi
 _GRID_ENGINE_VARIABLES = r"""env | sort | sed -E "s/([oe])$JOB_ID\b/\1JOB/" | grep -E \
     '^(JOB_NAME|REQ|NSLOTS|NHOSTS|NQUEUES|QUEUE|PE=|RESTARTED|ENVIRONMENT|USER|LOGNAME|HOME|HOSTNAME|PWD|SGE_(ACCOUNT|CWD|O_|STD|TASK))'"""
 _GRID_ENGINE_CASES = {
+    "only # starts a comment, and a name is one word": (
+        *_each_line(
+            "#$",
+            """submit -h job.sh 2> /dev/null
+            [ -z "$job" ] || { qstat -j $job | sed -n 's/^job_name: *//p'; qdel $job > /dev/null; }""",
+            *(
+                "-l h_rt=600 ; ten minutes",
+                "-l h_rt=600; ten minutes",
+                "-l h_rt=600;",
+                "-cwd ; here",
+                "-cwd;",
+            ),
+            *("-l h_rt=600 ten", "-l h_rt=600, h_vmem=1G", "-l 'h_rt=600 h_vmem=1G'", "-l h_rt=1.5:0:0#long"),
+            *("-N two words", "-N two\\ words", "-N a;b", "-N a; b", "-N a#b", "-N 'a#b'", "-N it's"),
+            *("-pe smp 2;", "-l h_cpu=600,arch=lx*"),
+        ),
+        "-N two words => refused",
+    ),
     "threads": (
         f"""#!/bin/bash\n#$ -S /bin/bash -cwd\n#$ -N fit -pe smp 2 -A lab\n#$ -l h_rt=1:00:00,h_vmem=1G
         {_GRID_ENGINE_VARIABLES}; cut -d ' ' -f 1-3 $PE_HOSTFILE; echo job=$JOB_ID >&2; exit 3""",
@@ -368,7 +417,7 @@ _GRID_ENGINE_CASES = {
         "script 2",
     ),
     "limits on each process": (
-        "#$ -S /bin/bash -cwd -pe smp 2 -l h_stack=32M,h_fsize=1M\nulimit -s; ulimit -f\n",
+        "#$ -S /bin/bash -cwd -pe smp 2 -l h_stack=32M,h_fsize=1M,h_cpu=100\nulimit -s; ulimit -f; ulimit -t\n",
         "run job.sh",
         "65536\n1024",
     ),

@@ -132,6 +132,9 @@ def test_the_command_line_wins(monkeypatch):
         b"\xef\xbb\xbf#SBATCH\t-c\t2\n\n# note\n#SBATCH --time 5\ntrue",
         b"#SBATCH -c2 # it's \xe9 \"odd\n#!/bin/sh\n#SBATCH -t 5 ## five\n##SBATCH -c 9\n# #SBATCH -c 9\ntrue",
         b"#!/bin/bash -l\n#SBATCH --cpus-per-t=2 --cluster=x --time='5'\n# use #$ -pe for SGE\ntrue",
+        b"#SBATCH -c 2 \\\n#SBATCH -t 5 --job-name= --output= --constraint= --mail-user=\ntrue",
+        b"#$ -pe smp 2#slots\n#$ -N it's\n#$ -l 'h_rt=0:2.5:150 h_core=0\ntrue",
+        b"  #PBS -l ncpus=2 \\\n   -l walltime=\\\n300\ntrue",
         b"true\n#$ -pe smp 2\t#-- slots\n###$ -pe smp 9\n#$HOME/old\n#$ -l 'h=!a&!b',h_rt=300",
     ],
 )
@@ -143,8 +146,16 @@ def test_scripts_as_people_save_them(data):
     ("text", "words"),
     [
         ("#SBATCH --deadline=16:00", "line 2: --deadline cannot be honoured"),
-        ("#SBATCH -c 1\n#SBATCH --licenses=matlab", "line 3: --licenses cannot be honoured"),
-        ("#SBATCH --job-name= two words", "line 2: --job-name: its value is empty"),
+        ("#SBATCH -c 1\n#SBATCH --licenses=matlab", "line 3: matlab: this cluster has no such resource"),
+        ("#SBATCH --job-name= two words", "line 2: 'two' is not an option (put no space beside ="),
+        ("#$ -l h_rt=60, h_vmem=1G", "put no space beside = or a comma"),
+        ("#$ -N two words", "write the name as one word, like two_words"),
+        ("#PBS -N two words", "write the name as one word, like two_words"),
+        ("#SBATCH -t 10 ; ten minutes", "';' is not an option (only # starts a comment"),
+        ("#SBATCH -t 10; ten minutes", "'10;' is not a time (only # starts a comment"),
+        ("#$ -cwd; here", "only # starts a comment"),
+        ("#PBS -l walltime=600 ; it's short", "only # starts a comment"),
+        ("#SBATCH --comment='a; b' --tmie=5", "did you mean --time?"),
         ("#SBATCH -J two words", "line 2: 'words' is not an option"),
         ("#SBATCH --array=a,b", "line 2: --array: 'a' in the array is not a number"),
         ("#SBATCH --tmie=5", "did you mean --time?"),
@@ -158,7 +169,7 @@ def test_scripts_as_people_save_them(data):
         ("#$ -w v", "line 2: the script asks only to be checked"),
         ("#SBATCH \N{EN DASH}c 4", "its dash is not a plain -"),
         ("#$ -l h_rt=2:0:0:0", "line 2: -l: h_rt: '2:0:0:0' is not a time"),
-        ("#$ -l scratch=10G", "line 2: -l: scratch cannot be honoured"),
+        ("#$ -l scratch=10G", "line 2: scratch: this cluster has no such resource"),
         ("#$ -t 0-9", "from 1 up"),
         ("#PBS -l select=1\n#PBS -l nodes=1", "line 3: select= and nodes="),
         ("#ROTA --mem 4", "line 2: --mem"),
@@ -194,6 +205,18 @@ def test_the_lines_of_a_scheduler_that_rota_does_not_know_are_warned_of():
 def test_slurm_passes_on_only_the_limits_that_are_named():
     assert draft("#SBATCH --propagate=stack").submission.spec.rlimits.keys() == {"STACK"}
     assert draft("#SBATCH --propagate=NONE").submission.spec.rlimits == {}
+
+
+@pytest.mark.parametrize(
+    ("line", "seconds"),
+    [
+        ("#$ -pe smp 2 -l h_cpu=0:1:0", 120),
+        ("#$ -l h_cpu=INFINITY", None),
+        ("#PBS -l cput=5:00,pcput=60", 60),
+    ],
+)
+def test_a_limit_on_cpu_time_holds_for_each_process(line, seconds):
+    assert draft(line).submission.spec.rlimits["CPU"] == seconds
 
 
 def test_lines_in_a_here_document_are_another_jobs():

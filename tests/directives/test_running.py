@@ -150,9 +150,7 @@ def test_a_dry_run_without_a_cluster_refuses_what_it_can_know_and_says_what_it_c
     assert not fresh.home.exists()
 
 
-@pytest.mark.parametrize(
-    "line", ["-p gpu", "-c 999", "-d afterok:999999", "-w a,b", "-C fast", "--test-only"]
-)
+@pytest.mark.parametrize("line", ["-c 999", "-d afterok:999999", "-w a,b", "-C fast", "--test-only"])
 def test_a_dry_run_is_refused_as_the_submit_is(cluster, line):
     script = cluster.script(f"#SBATCH {line}\ntrue", "job.sh")
     status = 2 if line == "--test-only" else 1
@@ -212,9 +210,6 @@ def test_a_job_that_a_script_submits_has_the_sites_commands_again(cluster):
 
 
 def test_the_servers_refusal_names_the_line(cluster):
-    script = cluster.script("#SBATCH -c 1\n#SBATCH -p gpu\ntrue", "job.sh")
-    assert "line 2: there is no queue 'gpu'" in cluster.rota("submit", script, status=1).stderr
-    assert cluster.rota("run", "--queue", "default", script).returncode == 0
     script = cluster.script("#SBATCH --mem 2000T\ntrue", "job.sh")
     assert "request is on line 1" in cluster.rota("submit", script, status=1).stderr
 

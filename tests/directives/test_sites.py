@@ -17,8 +17,9 @@ def draft(text, **options):
     known = [
         types.SimpleNamespace(spec=PoolSpec(name, kind)) for name, kind in (("hpc", "slurm"), ("sky", "ec2"))
     ]
+    cluster = types.SimpleNamespace(pools=known, queues=None, resources={})
     read = scripts.of_data(f"#!/bin/sh\n{text}\ntrue\n".encode(), "job.sh")
-    return script_directives.draft([], options, read=read, known_pools=lambda: known)
+    return script_directives.draft([], options, read=read, cluster=cluster)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +68,7 @@ def test_on_another_kind_of_pool_they_keep_their_meaning_in_rota():
     policy = made.submission.policy
     assert (made.meaning.for_site, policy.queue, policy.constraints.labels) == ({}, "long", ("ssd",))
     assert (policy.project, made.meaning.notes) == ("lab42", [])
-    with pytest.raises(UsageError, match="lscratch:10 cannot be honoured"):
+    with pytest.raises(UsageError, match="lscratch: this cluster has no such resource"):
         draft("#SBATCH --gres=lscratch:10", on="sky")
 
 

@@ -41,7 +41,8 @@ _LIMITS = {
     **dict.fromkeys(("h_rss", "s_rss"), False),
 }
 # Limits on each process. The soft one, which is the one in force, comes later.
-_RLIMITS = {f"{kind}_{name}": name.upper() for kind in "hs" for name in ("stack", "core", "fsize")}
+_RLIMITS = {f"{kind}_{name}": name.upper() for kind in "hs" for name in ("stack", "core", "fsize", "cpu")}
+_FOR_EACH_SLOT = ("STACK", "CPU")
 _FILTERS = ("mem_free", "virtual_free", "ram_free")
 MEMORY = {*_LIMITS, *_FILTERS}
 
@@ -50,10 +51,11 @@ def parse_time(text: str) -> int:
     """In seconds. Zero is no limit."""
     if text.upper() == "INFINITY":
         return 0
-    match = re.fullmatch(r"(?:([0-9]{0,9}):([0-9]{0,9}):)?([0-9]{0,12})", text)
+    match = re.fullmatch(rf"(?:({NUMBER})?:({NUMBER})?:)?({NUMBER})?", text)
     if not match or not text.strip(":"):
         raise UsageError(f"{text[:40]!r} is not a time", "write seconds, or hours:minutes:seconds")
-    seconds = sum(int(part or 0) * unit for part, unit in zip(match.groups(), (3_600, 60, 1), strict=True))
+    parts = zip(match.groups(), (3_600, 60, 1), strict=True)
+    seconds = sum(meaning.size(part or "0", unit) for part, unit in parts)
     if not 0 < seconds <= MAX_SECONDS:
         raise UsageError(f"the time {text} must be above zero and at most 100 years")
     return seconds
@@ -93,6 +95,7 @@ def _hosts(text: str) -> dict[str, list[str]]:
 RESOURCES: meaning.ResourceTable = {
     **{name: (name, parse_memory) for name in sorted(MEMORY)},
     **{name: (name, _rlimit) for name in _RLIMITS},
+    **{name: (name, lambda text: parse_time(text) or None) for name in ("h_cpu", "s_cpu")},
     "mf": ("mem_free", parse_memory),
     "vf": ("virtual_free", parse_memory),
     "h_rt": ("time", parse_time),
@@ -107,12 +110,13 @@ RESOURCES: meaning.ResourceTable = {
 
 
 def parse_resources(text: str) -> dict[str, Any]:
-    return meaning.resources(text, RESOURCES, (), alone="true")
+    """Within quotes, a space separates them as a comma does."""
+    return meaning.resources(",".join(text.split()), RESOURCES, (), alone="true")
 
 
 def _environment(name: str, slots: str) -> dict[str, Any]:
     """Of a range, the job gets the least, and NSLOTS tells it so."""
-    least, dash, most = slots.partition("-")
+    least, dash, most = slots.removesuffix(";").partition("-")  # its ranges may end so
     if slots == "-" or (dash and least and most and count(most) < count(least)):
         raise UsageError(f"{slots} is no range of slots")
     count(most or least)
@@ -135,12 +139,21 @@ def _name(text: str) -> str:
 
 
 def _queue(text: str) -> dict[str, Any]:
-    queue, _, host = filled(text).partition("@")
-    if "," in text or host.startswith("@") or (queue != "*" and re.search(r"[*?|]", queue)):
-        raise UsageError(
-            f"{text[:40]} cannot be honoured: a job is in one queue, and rota has no host groups"
-        )
-    return ({} if queue in ("*", "") else {"queue": queue}) | ({"node": [host]} if host else {})
+    """A list of queues, each perhaps with @host or @@group. The client chooses among those that this gives."""
+    whole = []
+    on_hosts = []
+    for item in listed(text.replace("|", ",")):
+        queue, _, host = re.sub(r"^@(?!@)", "@@", item).partition("@")  # a group alone has one @ or two
+        if host in ("", "*", "@allhosts"):
+            whole.append(queue or "*")
+        elif host.startswith("@"):
+            whole.append(host)
+        else:
+            on_hosts.append((queue or "*", host))
+    # Nodes are named for the job and not for a queue, so a list that has both kinds keeps the wider.
+    queues = dict.fromkeys(whole or [queue for queue, _ in on_hosts])
+    found: dict[str, Any] = {"queue": None if "*" in queues else filled(",".join(queues))}
+    return found if whole else found | {"node": [host for _, host in on_hosts]}
 
 
 def _validation(text: str) -> dict[str, object]:
@@ -190,9 +203,8 @@ OPTIONS = [
     Option("-P", "project", lambda text: None if text.upper() == "NONE" else filled(text)),
     Option("-m", "notify_on", mail.of_qsub),
     Option("-M", "mail", mail.recipients),
-    *idle("-R, -js, -ac, -dc, -sc, -binding, -display"),
+    *idle("-R, -js, -ac, -dc, -sc, -binding, -display, -ckpt, -c"),
     *refused("-dl", NO_DEADLINES),
-    *refused("-ckpt, -c", "rota takes no checkpoints"),
     *refused("-ar, -masterq, -jsv, -C, -@, -clear, -pty", "rota has nothing like it"),
 ]
 
@@ -229,6 +241,7 @@ def settle(said: Said, name: str, chosen: Chosen, numbers: list[range]) -> Meani
     found.ask("gpus", said.get("gpus") or None)
     found.ask("rerun", said.get("rerun", False))
     found.ask("label", [f"gpu={said.get('gpu_type')}"] if "gpu_type" in said else None, "gpu_type")
+    found.ask_for_disk(said.get("disk"))
     found.copy("begin")
     found.charge()
     mail.settle(found)
@@ -252,7 +265,8 @@ def settle(said: Said, name: str, chosen: Chosen, numbers: list[range]) -> Meani
     if soft_s and soft_s < time_s:
         found.ask("warn", WarningSignal("SIGUSR1", time_s - soft_s), "soft_time")
     for key in filter(said.__contains__, _RLIMITS):
-        found.rlimits[_RLIMITS[key]] = said.get(key) and said.get(key) * (slots if "stack" in key else 1)
+        times = slots if _RLIMITS[key] in _FOR_EACH_SLOT else 1
+        found.rlimits[_RLIMITS[key]] = said.get(key) and said.get(key) * times
     found.variables = meaning.of_submitter("SGE_O_") | meaning.variables_of(said.get("variables", []))
     extent = map(str, meaning.extent(numbers)) if numbers else ["undefined"] * 3
     found.variables |= dict(

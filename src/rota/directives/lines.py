@@ -3,6 +3,7 @@
 import difflib
 import re
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,29 +21,39 @@ _HERE_DOCUMENT = re.compile(r"""(?<![<(])<<-?[ \t]*['"\\]?([A-Za-z_]\w{0,99})"""
 _NO_COMMENT = r"""[^#'"\\]|\\.?|'[^']*'|"(?:[^"\\]|\\.)*\""""
 _BEFORE_COMMENT = re.compile(rf"(?:{_NO_COMMENT}|(?<=[^ \t])#)*+")
 _BEFORE_ANY_HASH = re.compile(rf"(?:{_NO_COMMENT})*+")  # Slurm's comments start within a word too
+_OPEN_QUOTE = r"""'[^']*'?|"[^"]*"?"""
 
 
 class Line(NamedTuple):
     number: int
     text: str  # after the prefix
+    dialect: str
     quoted: bool = False  # in a here-document, where it is probably meant for another job
-    is_slurms: bool = False
 
     def words(self) -> list[str]:
         if len(self.text) > MAX_ARGUMENT_BYTES:
             raise UsageError(f"the line has over {MAX_ARGUMENT_BYTES:,} characters")
         # A comment may hold an odd quote, so it goes first.
         text = self.text.replace("\N{NO-BREAK SPACE}", " ")
-        kept = (_BEFORE_ANY_HASH if self.is_slurms else _BEFORE_COMMENT).match(text)
+        if self.dialect is Dialect.GRID_ENGINE:
+            return _words_of_grid_engine(text)
+        is_slurms = self.dialect is Dialect.SLURM
+        kept = (_BEFORE_ANY_HASH if is_slurms else _BEFORE_COMMENT).match(text)
         assert kept
         if text[kept.end() :].startswith(("'", '"')):
             raise UsageError("a quote is not closed")
         try:
-            return shlex.split(kept[0])
+            return shlex.split(re.sub(r"(?<=\s)\\$", "", kept[0]) if is_slurms else kept[0])
         except ValueError:
             raise UsageError(
                 "the line ends with a backslash", "a directive cannot go on in the next line"
             ) from None
+
+
+def _words_of_grid_engine(text: str) -> list[str]:
+    """Any # starts a comment, a quote is closed by the end of the line, and a backslash is like any character."""
+    words = re.findall(rf"""(?:[^\s'"]|{_OPEN_QUOTE})+""", text.partition("#")[0].rstrip())
+    return [re.sub(_OPEN_QUOTE, lambda quote: quote[0].strip(quote[0][0]), word) for word in words]
 
 
 @dataclass
@@ -56,7 +67,8 @@ def find(script: str) -> Found:
     first_command = 0
     closer = None
     count = 0
-    for number, line in enumerate(script.split("\n"), 1):
+    numbered = enumerate(script.split("\n"), 1)
+    for number, line in numbered:
         stripped = line.strip()
         if closer and stripped == closer:
             closer = None
@@ -65,14 +77,21 @@ def find(script: str) -> Found:
             if not closer and "<<" in line and (opening := _HERE_DOCUMENT.search(line)):
                 closer = opening[1]
         elif match := _CANDIDATE.fullmatch(line.rstrip()):
-            count += _file(
-                found,
-                match,
-                Line(number, match[4], closer is not None, match[2] == PREFIXES[Dialect.SLURM]),
-                first_command,
-            )
+            dialect = _DIALECTS.get(match[2], OWN)
+            goes_on = dialect is Dialect.PBS and not first_command
+            text = _continued(match[4], numbered) if goes_on else match[4]
+            count += _file(found, match, Line(number, text, dialect, closer is not None), first_command)
             check_count("directives", count, MAX_DIRECTIVES)
     return found
+
+
+def _continued(text: str, numbered: Iterator[tuple[int, str]]) -> str:
+    """With the lines that a backslash joins to it, as PBS has it."""
+    parts = [text]
+    while parts[-1].endswith("\\"):
+        parts[-1] = parts[-1][:-1]
+        parts.append(next(numbered, (0, ""))[1].rstrip())
+    return "".join(parts)
 
 
 def _file(found: Found, match: re.Match[str], line: Line, first_command: int) -> bool:
@@ -97,7 +116,7 @@ def _file(found: Found, match: re.Match[str], line: Line, first_command: int) ->
         found.lines.setdefault(dialect, []).append(line)
     elif line.quoted:
         return False
-    elif indent:
+    elif indent and dialect is not Dialect.PBS:
         found.ignored.append((dialect, line.number, f"{prefix} does not start the line"))
     elif first_command:
         why = f"{prefix} comes after the first command, which is on line {first_command}"

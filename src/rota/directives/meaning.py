@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+from rota.directives import site_resources
 from rota.directives.options import IDLE, Said, listed, located
 from rota.errors import UsageError
 from rota.model.jobs.arrays import Numbering
@@ -75,6 +76,10 @@ class Meaning:
         self.ask("mem", f"{memory_bytes}B" if memory_bytes else None, *reversed(keys))
         self.ask("time", f"{time_s:f}s" if time_s else None)
 
+    def ask_for_disk(self, disk_bytes: int | None) -> None:
+        """On each node."""
+        self.ask("disk", f"{disk_bytes}B" if disk_bytes else None)
+
     def ask_for_nodes(self, nodes: int, processes: int, *keys: str) -> None:
         """After `ask_for`. With several processes even one node is asked for, so that `mpirun` is told of them."""
         cpus = self.options["cpus"]
@@ -129,10 +134,8 @@ def resources(text: str, known: ResourceTable, idle: Collection[str], *, alone: 
             found[name] = IDLE
             continue
         if name not in known:
-            raise UsageError(
-                f"{name[:40]} cannot be honoured: rota has no such resource",
-                "remove it; a node's label is asked for with #ROTA --label",
-            )
+            found |= site_resources.collected(name, [site_resources.of_qsub(name, value)])
+            continue
         key, parse = known[name]
         try:
             found |= {key: parse(value if equals else alone)} if key else parse(value)

@@ -3,9 +3,10 @@
 import math
 import os
 import re
+from functools import partial
 from typing import Any, NamedTuple
 
-from rota.directives import begin_times, mail, meaning
+from rota.directives import begin_times, mail, meaning, site_resources
 from rota.directives.meaning import NO_STARTS, NUMBER, Chosen, Meaning
 from rota.directives.options import (
     IDLE,
@@ -23,7 +24,9 @@ from rota.directives.options import (
     refused,
     yes_or_no,
 )
+from rota.directives.site_resources import LABEL, Asked
 from rota.errors import UsageError
+from rota.model.cluster.site_resources import Target, Use
 from rota.model.jobs.dialects import BatchCompat, Dialect, default_output
 from rota.model.jobs.job import Spread
 from rota.model.units import MAX_SECONDS
@@ -42,8 +45,8 @@ class _Chunks(NamedTuple):
     processes: int = 0
     threads: int = 0
     hosts: tuple[str, ...] = ()
-    labels: tuple[str, ...] = ()
-    kinds: frozenset[tuple[int, ...]] = frozenset()  # the sizes that its chunks have
+    of_site: tuple[Asked, ...] = ()
+    kinds: frozenset[tuple[object, ...]] = frozenset()  # the sizes that its chunks have
 
 
 def parse_time(text: str) -> int:
@@ -78,14 +81,32 @@ def _chunks(text: str, *, old: bool) -> _Chunks:
         gpus = amount(given.pop("gpus" if old else "ngpus", "0"))
         processes = cpus if old else amount(given.pop("mpiprocs", "1"))
         threads = amount(given.pop("ompthreads", "0"))
-        for name in (name for name, value in given.items() if value or not old):
-            raise UsageError(f"{name[:40]} cannot be honoured: rota has no such resource")
+        of_site = [
+            Asked(name, default=LABEL) if old and not value else site_resources.of_qsub(name, value, times)
+            for name, value in given.items()
+        ]
+        amounts = sorted(item for item in given.items() if item[1][:1].isdigit())
         sums = (
             a + times * b for a, b in zip(total[:5], (1, cpus, memory_bytes, gpus, processes), strict=True)
         )
-        kinds = total.kinds | {(cpus, memory_bytes, gpus, processes)}
-        total = _Chunks._make([*sums, threads, (*total.hosts, *hosts), (*total.labels, *given), kinds])
+        kinds = total.kinds | {(cpus, memory_bytes, gpus, processes, *amounts)}
+        total = _Chunks._make([*sums, threads, (*total.hosts, *hosts), (*total.of_site, *of_site), kinds])
     return total
+
+
+def _with_chunks(key: str, text: str) -> dict[str, Any]:
+    chunks = _chunks(text, old=key == "nodes")
+    return {key: chunks} | site_resources.collected(key, chunks.of_site)
+
+
+def _features(text: str) -> dict[str, Any]:
+    return site_resources.collected(
+        "feature", (Asked(name, default=LABEL) for name in filled(text).split(":"))
+    )
+
+
+def _file(text: str) -> dict[str, Any]:
+    return site_resources.collected("file", [Asked("file", f"{parse_memory(text)}B", Target(Use.DISK))])
 
 
 def _place(text: str) -> dict[str, Any]:
@@ -101,13 +122,14 @@ def _place(text: str) -> dict[str, Any]:
 
 _RESOURCES: meaning.ResourceTable = {
     "walltime": ("time", parse_time),
-    "select": ("select", lambda text: _chunks(text, old=False)),
-    "nodes": ("nodes", lambda text: _chunks(text, old=True)),
+    **{name: ("", partial(_with_chunks, name)) for name in ("select", "nodes")},
+    **{name: (name, parse_time) for name in ("cput", "pcput")},
+    "file": ("", _file),
     "place": ("", _place),
     "wd": ("cwd", lambda text: "." if yes_or_no(text or "y") else None),
     "host": ("node", filled),
     "container_image": ("container", filled),
-    "feature": ("label", lambda text: filled(text).split(":")),
+    "feature": ("", _features),
     **dict.fromkeys(("ncpus", "procs"), ("cpus", count)),
     **dict.fromkeys(("ngpus", "gpus"), ("gpus", amount)),
     **{name: (name, parse_memory) for name in ("mem", "vmem", "pmem", "pvmem")},
@@ -183,7 +205,7 @@ TABLE = Table(OPTIONS, gnu=True)
 
 def settle(said: Said, name: str, chosen: Chosen, numbers: list[range]) -> Meaning:
     found = Meaning(said=said)
-    found.copy("array", "max_running", "queue", "node", "label", "priority", "cwd", "hold", "exclusive")
+    found.copy("array", "max_running", "queue", "node", "priority", "cwd", "hold", "exclusive")
     found.copy("after", "rerun", "begin", "container")
     found.charge()
     mail.settle(found)
@@ -191,6 +213,8 @@ def settle(said: Said, name: str, chosen: Chosen, numbers: list[range]) -> Meani
         raise said.error("nodes", "select= and nodes= cannot both be given")
     found.variables = meaning.of_submitter("PBS_O_") | meaning.variables_of(said.get("variables", []))
     processes = _settle_request(found, said, chosen)
+    if cpu_s := [said.get(key) for key in ("cput", "pcput") if key in said]:
+        found.rlimits["CPU"] = min(cpu_s)
     stdout, stderr = (
         said.get(stream, default_output(Dialect.PBS, stream[3], bool(numbers)))
         for stream in ("stdout", "stderr")
@@ -240,9 +264,9 @@ def _settle_request(found: Meaning, said: Said, chosen: Chosen) -> int:
     memory_bytes = (in_all and share(in_all)) or (each and each * cpus) or share(said.get("vmem", 0))
     sizes = (key,) if chunks.memory_bytes else ("mem", "pmem", "pvmem", "vmem")
     found.ask_for(cpus, memory_bytes or None, said.get("time"), *sizes, key, "cpus")
-    found.ask("gpus", share(chunks.gpus or said.get("gpus", 0)) or None, key, "gpus")
+    found.ask("gpus", share(max(chunks.gpus, said.get("gpus", 0))) or None, key, "gpus")
+    found.ask_for_disk(share(said.get("disk", 0)))
     found.ask("node", list(chunks.hosts) or None, key)
-    found.ask("label", [*said.get("label", []), *chunks.labels] or None, key, "label")
     processes = max(chunks.processes, nodes) if key == "select" and not chosen.cpus else cpus * nodes
     # Torque's ppn is as often a count of threads, and so is no reason to set MPI up.
     found.ask_for_nodes(

@@ -5,15 +5,18 @@ Later wins over earlier: the other scheduler's files of defaults, its lines, its
 """
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rota.directives import gridengine, lines, pbs, rota_lines, sites, slurm
+from rota.directives import gridengine, lines, pbs, rota_lines, site_resources, sites, slurm
 from rota.directives.lines import OWN, PREFIXES, Found, Line
 from rota.directives.meaning import Chosen, Meaning
 from rota.directives.options import Said, Table, located
+from rota.directives.site_resources import GetTable, Mapped
 from rota.errors import UsageError
+from rota.model.cluster.site_resources import Use
 from rota.model.jobs.dialects import Dialect
 from rota.model.options.kinds import texts_of
 
@@ -25,6 +28,8 @@ _SETTLERS: dict[Dialect, Callable[[Said, str, Chosen, list[range]], Meaning]] = 
 }
 _UNNAMED = {Dialect.SLURM: "sbatch", Dialect.GRID_ENGINE: "STDIN", Dialect.PBS: "STDIN"}
 _SHOWN_WARNINGS = 10
+_FALSE_COMMENT = re.compile(r"""[^#'"]*(\s;|(;|\s(//|%|!))(\s|$))""")
+_NO_COMMENT = "only # starts a comment, here as on Slurm, Grid Engine and PBS"
 
 
 @dataclass
@@ -36,7 +41,7 @@ class Directives:
     notes: list[str]
     site: str | None = None  # the kind of pool that --on leads to, if it takes a script's account and queue
 
-    def settle(self, given: Mapping[str, Any], numbers: list[range]) -> Meaning:
+    def settle(self, given: Mapping[str, Any], numbers: list[range], get_table: GetTable = dict) -> Meaning:
         """`given` are the caller's options, and `numbers` are those of the array that is to run."""
         found = Meaning()
         if self.dialect:
@@ -45,9 +50,11 @@ class Directives:
             counts = (own.get(key) for key in Chosen._fields)
             chosen = Chosen._make(count if isinstance(count, int) and count > 0 else None for count in counts)
             said = sites.apart(self.said) if self.site else self.said
-            found = _SETTLERS[self.dialect](said, name, chosen, numbers)
+            mapped = site_resources.map_all(said, get_table)
+            found = _SETTLERS[self.dialect](_with_amounts(said, mapped, self.dialect), name, chosen, numbers)
             if self.site:
                 sites.settle(found, self.said, self.site)
+            _settle_labels(found, mapped, get_table)
         found.excluded = [*texts_of(found.options.get("exclude", ())), *self.own.get("exclude", ())]
         found.options |= self.own.values
         found.places |= self.own.places
@@ -59,6 +66,34 @@ class Directives:
                 f"{self.said.places['wait']}: to wait for the job, use `rota run` or `rota wait`"
             )
         return found
+
+
+def _with_amounts(said: Said, mapped: Mapped, dialect: Dialect) -> Said:
+    """A copy, in which the site's resources stand as the dialect's own. Two names for GPUs mean the same ones."""
+    both = Said()
+    both.overrule(said)
+    if mapped.disk_bytes:
+        both.put("disk", mapped.disk_bytes, mapped.places[Use.DISK])
+    gpus = max(mapped.gpus.values(), default=0)
+    if dialect is Dialect.SLURM:
+        kind, own = said.get("gpus_per_node", (None, 0))
+        if gpus > own and "gpus_per_task" not in said:
+            both.put("gpus_per_node", (kind, gpus), mapped.places[Use.GPUS])
+    elif gpus > said.get("gpus", 0):
+        both.put("gpus", gpus, mapped.places[Use.GPUS])
+    return both
+
+
+def _settle_labels(found: Meaning, mapped: Mapped, get_table: GetTable) -> None:
+    """The only label that a dialect gives by itself is the type of its GPUs, which an admin may map too."""
+    for label in found.options.pop("label", []):
+        site_resources.add(mapped, site_resources.of_gpu_type(label), found.places["label"], get_table())
+    if mapped.labels:
+        found.options["label"] = list(dict.fromkeys(mapped.labels))
+        found.places["label"] = mapped.places[Use.LABEL]
+    found.said.idle |= dict.fromkeys(mapped.idle)
+    if mapped.unchecked:
+        found.notes.append(f"only a cluster can say what these mean: {', '.join(mapped.unchecked[:20])}")
 
 
 def read(
@@ -131,7 +166,7 @@ def _choose(found: Found, label: str) -> Dialect | None:
 def _lines_of(path: str) -> list[Line]:
     try:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
-            return [Line(number, text.strip()) for number, text in enumerate(file, 1)]
+            return [Line(number, text.strip(), Dialect.GRID_ENGINE) for number, text in enumerate(file, 1)]
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
@@ -141,20 +176,23 @@ def _parse(table: Table, found: list[Line], before_number: str, said: Said) -> N
         place = f"{before_number}{line.number}"
         try:
             words = line.words()
+            if rest := table.parse(words, said, place):
+                before = words[: -len(rest)]
+                raise UsageError(f"{rest[0][:40]!r} is not an option", _hint(before, rest, line.dialect))
         except UsageError as error:
-            raise located(place, error) from None
-        _parse_words(table, words, said, place)
+            hint = _NO_COMMENT if _FALSE_COMMENT.match(line.text) else error.hint
+            raise located(place, UsageError(error.message, hint)) from None
 
 
-def _parse_words(table: Table, words: list[str], said: Said, place: str) -> None:
-    try:
-        if rest := table.parse(words, said, place):
-            is_dash = rest[0][:1] in "\N{EN DASH}\N{EM DASH}\N{MINUS SIGN}" and rest[0]
-            hint = (
-                "its dash is not a plain -"
-                if is_dash
-                else "quote a value that has spaces; a comment starts with #"
-            )
-            raise UsageError(f"{rest[0][:40]!r} is not an option", hint)
-    except UsageError as error:
-        raise located(place, error) from None
+def _hint(before: list[str], rest: list[str], dialect: str) -> str:
+    """For words that are left over, which every scheduler refuses. `before` are those that were understood."""
+    last = before[-1] if before else ""
+    if rest[0].startswith(("\N{EN DASH}", "\N{EM DASH}", "\N{MINUS SIGN}")):
+        return "its dash is not a plain -"
+    if rest[0].startswith(";") or last.endswith(";"):
+        return _NO_COMMENT
+    if last.endswith(("=", ",")) or rest[0].startswith(("=", ",")):
+        return "put no space beside = or a comma"
+    if dialect in (Dialect.GRID_ENGINE, Dialect.PBS) and before[-2:-1] == ["-N"]:
+        return f"write the name as one word, like {'_'.join([last, rest[0]])[:80]}; a comment starts with #"
+    return "quote a value that has spaces; a comment starts with #"

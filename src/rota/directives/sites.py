@@ -45,7 +45,7 @@ def _resources(text: str) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for item in listed(text):
         name = item.partition("=")[0]
-        if name in gridengine.RESOURCES and name not in ("h", "hostname", "gpu_type"):
+        if name in gridengine.RESOURCES and name not in ("h", "hostname", "gpu_type", "h_cpu", "s_cpu"):
             found |= gridengine.parse_resources(item)
         else:
             found[f"{_OPTION}-l {name}"] = ["-l", item]

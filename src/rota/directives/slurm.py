@@ -4,9 +4,10 @@ import math
 import os
 import re
 import socket
+from collections.abc import Callable
 from typing import Any
 
-from rota.directives import begin_times, mail, meaning, slurm_request
+from rota.directives import begin_times, mail, meaning, site_resources, slurm_request
 from rota.directives.meaning import NO_DEADLINES, NO_STARTS, NUMBER, Chosen, Meaning
 from rota.directives.options import (
     IDLE,
@@ -24,7 +25,9 @@ from rota.directives.options import (
     one_of,
     refused,
 )
+from rota.directives.site_resources import LABEL, NOTHING, Asked
 from rota.errors import UsageError
+from rota.model.cluster.site_resources import Target, Use
 from rota.model.input_limits import MAX_PRIORITY
 from rota.model.jobs import environment
 from rota.model.jobs.arrays import Numbering
@@ -94,9 +97,11 @@ def parse_gres(text: str) -> dict[str, Any]:
         name, rest = split_gres(item)
         if name == "none":
             found["gpus_per_node"] = (None, 0)
-        elif name != "gpu" or found:
+        elif name != "gpu":
+            found |= site_resources.collected(name, [Asked(filled(name), rest or "1", is_count=True)])
+        elif "gpus_per_node" in found:
             raise UsageError(
-                f"{item[:40]} cannot be honoured: rota counts GPUs of one kind, and no other resource",
+                f"{item[:40]} cannot be honoured: rota counts GPUs of one kind",
                 "with --on slurm it goes to Slurm",
             )
         else:
@@ -142,10 +147,27 @@ def _warning_signal(text: str) -> WarningSignal:
     return WarningSignal(parse_signal(match[2]), int(match[3] or 60), reach)
 
 
-def _constraint(text: str) -> list[str]:
+def _constraint(text: str) -> dict[str, Any]:
+    """A node must have every label that a job names, so a choice among features means only what an admin says."""
     if re.search(r"[|*\[\]()!]", text):
-        raise UsageError(f"{text[:40]} cannot be honoured: a node must have every label that a job names")
-    return listed(text.replace("&", ","))
+        return site_resources.collected("--constraint", [Asked(text, likely=NOTHING)])
+    names = listed(text.replace("&", ",")) if text else []
+    return site_resources.collected("--constraint", (Asked(name, default=LABEL) for name in names))
+
+
+def _licences(text: str) -> dict[str, Any]:
+    items = (item.partition(":") for item in listed(text))
+    asked = (Asked(name, number, is_count=True, likely=NOTHING) for name, _, number in items)
+    return site_resources.collected("--licenses", asked)
+
+
+def _tmp(text: str) -> dict[str, Any]:
+    return site_resources.collected("--tmp", [Asked("tmp", f"{parse_memory(text)}B", Target(Use.DISK))])
+
+
+def _unless_empty(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """sbatch takes `--output=` as if the option were left out."""
+    return lambda text: parse(text) if text else {}
 
 
 def _exclusive(among: str | None = None) -> dict[str, object]:
@@ -181,7 +203,7 @@ def _memory(per: str) -> Any:
 
 
 OPTIONS = [
-    Option("-J --job-name", "name", filled),
+    Option("-J --job-name", "name", _unless_empty(str)),
     Option("-p --partition", "queue", filled),
     Option("-t --time", "time", parse_time),
     Option("-c --cpus-per-task", "cpus_per_task", count),
@@ -201,13 +223,15 @@ OPTIONS = [
     Option("--exclusive", "exclusive", _exclusive, OPTIONAL),
     Option("-w --nodelist", "node", _hosts),
     Option("-x --exclude", "exclude", _hosts),
-    Option("-C --constraint", "label", _constraint),
+    Option("-C --constraint", "constraint", _constraint),
+    Option("-L --licenses", "licences", _licences),
+    Option("--tmp", "tmp", _tmp),
     Option("-a --array", "array", _array),
     Option("-d --dependency", "after", _dependencies, variable="SLURM_JOB_DEPENDENCY"),
     Option("-D --chdir --workdir", "cwd", meaning.directory),
     Option("-i --input", "stdin", filled),
-    Option("-o --output", "stdout", _output),
-    Option("-e --error", "stderr", _output),
+    Option("-o --output", "stdout", _unless_empty(_output)),
+    Option("-e --error", "stderr", _unless_empty(_output)),
     Option("--open-mode", "open_mode", one_of("append", "truncate")),
     Option("--export", "export", lambda text: meaning.settings(filled(text))),
     Option("--signal", "warn", _warning_signal),
@@ -228,7 +252,7 @@ OPTIONS = [
     flag("--test-only", "verify"),
     flag("--ignore-pbs", "ignore_pbs"),
     Option("--mail-type", "notify_on", mail.of_slurm, adds=True),
-    Option("--mail-user", "mail", mail.recipients),
+    Option("--mail-user", "mail", _unless_empty(mail.recipients)),
     *idle("--wckey, -M --clusters, --reservation, --prefer"),
     *idle(
         "-m --distribution, --hint, --threads-per-core, --ntasks-per-core, --ntasks-per-socket, --mem-bind"
@@ -240,11 +264,6 @@ OPTIONS = [
     *idle("-v --verbose, -s --oversubscribe, --share, --contiguous, --spread-job, --use-min-nodes", takes=0),
     *idle("-k --no-kill, --get-user-env", takes=OPTIONAL),
     *refused("--deadline", NO_DEADLINES),
-    *refused(
-        "-L --licenses",
-        "rota does not count licences; --on slurm has Slurm do that, and --max-running limits an array",
-    ),
-    *refused("--tmp", "rota does not set disk space aside; --on slurm has Slurm do that"),
     *refused("--uid, --gid", "a job runs as its owner"),
     *refused("--container-mounts", "a container has your home and the node's data at their own paths"),
     *refused("--bb, --bbf, --reboot, --export-file, -F --nodefile", "rota has nothing like it"),
@@ -294,12 +313,11 @@ _SET_BY_THE_NODE = ("HOME", "PATH", *environment.TEMPORARY)
 
 def settle(said: Said, name: str, chosen: Chosen, numbers: list[range]) -> Meaning:
     found = Meaning(said=said)
-    found.copy("array", "max_running", "after", "cwd", "hold", "rerun", "exclusive", "node", "label", "queue")
+    found.copy("array", "max_running", "after", "cwd", "hold", "rerun", "exclusive", "node", "queue")
     found.copy("exclude", "warn", "begin", "container")
     found.charge()
     mail.settle(found)
-    if "," in said.get("queue", ""):
-        raise said.error("queue", "a job is in one queue, so it cannot have several partitions")
+    found.ask_for_disk(said.get("disk"))
     if "nice" in said:
         found.ask("priority", max(min(-said.get("nice"), MAX_PRIORITY), -MAX_PRIORITY), "nice")
     name = found.named(name)

@@ -39,7 +39,7 @@ def settle(found: Meaning, said: Said, chosen: Chosen) -> int | None:
     found.ask_for_nodes(layout.nodes, layout.tasks, *_OF_TASKS, "nodes", "node")
     found.ask("gpus", layout.gpus or None, layout.gpu_key)
     if kind := said.get(layout.gpu_key, (None, 0))[0]:
-        found.ask("label", [*said.get("label", []), f"gpu={kind}"], layout.gpu_key)
+        found.ask("label", [f"gpu={kind}"], layout.gpu_key)
     is_open = not (named or chosen.cpus or said.values.keys() & {"tasks_per_node", "least_cpus"})
     if is_open and layout.tasks > 1 and not (layout.gpu_key == "gpus_per_node" and "tasks_per_gpu" in said):
         scales_gpus = layout.gpu_key != "gpus_per_node"

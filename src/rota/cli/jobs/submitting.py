@@ -2,7 +2,6 @@
 
 import os
 import sys
-from functools import partial
 from typing import Any
 
 import click
@@ -13,11 +12,12 @@ from rota.cli.printing import INTERRUPTED, json_option, note, print_json
 from rota.client.api import interrupts
 from rota.client.api.client import Client, Target
 from rota.client.submit import drafts, script_directives
+from rota.client.submit.lookups import Lookups
 from rota.errors import RefusedError, UsageError
 from rota.model.jobs import templates
 from rota.model.jobs.task_spec import ARRAY_AXIS
 from rota.model.options.table import OPTIONS
-from rota.model.views import JobView, PoolView
+from rota.model.views import JobView
 
 _dry_run_option = click.option("--dry-run", is_flag=True, help="Show what would run, and submit nothing.")
 _words = click.argument("words", nargs=-1, type=click.Path(readable=False))
@@ -210,18 +210,12 @@ def _dry_run(draft: drafts.Draft, as_json: bool) -> None:
         note("no cluster could be asked, so queues, nodes and limits were not checked")
 
 
-def _pools(dry_run: bool) -> list[PoolView]:
-    from rota.client.submit import dry_runs
-
-    client = Client()
-    return [] if dry_run and not dry_runs.can_ask(client) else client.pools()
-
-
 def _draft(words: tuple[str, ...], is_script: bool, options: dict[str, Any], dry_run: bool) -> drafts.Draft:
     if is_script:
         options["script"] = words[0]
         words = words[1:]
-    draft = script_directives.draft(words, job_options.typed(options), known_pools=partial(_pools, dry_run))
+    cluster = Lookups(lambda: Client()._connection, dry_run=dry_run)
+    draft = script_directives.draft(words, job_options.typed(options), cluster=cluster)
     for line in draft.meaning.notes if draft.meaning else ():
         note(line)
     used = templates.words([*words, *templates.variable_templates(draft.submission.spec).values()])

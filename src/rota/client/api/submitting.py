@@ -12,6 +12,7 @@ from rota.client.background import task_credentials
 from rota.client.notices import tell
 from rota.client.submit import drafts, script_directives, sending
 from rota.client.submit.drafts import Draft
+from rota.client.submit.lookups import Lookups
 from rota.errors import UsageError
 from rota.model.options.keywords import CommandOptions
 from rota.model.options.kinds import FilePath
@@ -27,7 +28,7 @@ class SubmittingVerbs(WatchingVerbs, SharingVerbs, PoolVerbs):
 
         A script's directives count where no option is given.
         """
-        draft = script_directives.draft(command, options, known_pools=self.pools)
+        draft = script_directives.draft(command, options, cluster=self._lookups())
         for note in draft.meaning.notes if draft.meaning else ():
             tell(note)
         return self._send(draft)
@@ -38,7 +39,7 @@ class SubmittingVerbs(WatchingVerbs, SharingVerbs, PoolVerbs):
         """A separate job for each command, all with these options, and several times as fast as `submit`."""
         if not (given := list(commands)):
             return []
-        draft = script_directives.draft(given[0], options, known_pools=self.pools)
+        draft = script_directives.draft(given[0], options, cluster=self._lookups())
         if draft.submission.rows or draft.submission.spec.ssh_hosts:
             raise UsageError("`each`, `params` and `hosts` are for one job", "use `submit`")
         rest = [drafts.variant(draft, command, is_named=bool(options.get("name"))) for command in given[1:]]
@@ -54,8 +55,11 @@ class SubmittingVerbs(WatchingVerbs, SharingVerbs, PoolVerbs):
             raise
         return finished
 
+    def _lookups(self) -> Lookups:
+        return Lookups(lambda: self._connection)
+
     def _send(self, draft: Draft) -> JobView:
-        with script_directives.refusals_located(draft, lambda: [queue.name for queue in self.queues()]):
+        with script_directives.refusals_located(draft, self._lookups()):
             awaited = script_directives.awaited(
                 draft, partial(self.ls, unfinished=True), self.whoami, self.show
             )

@@ -5,25 +5,15 @@ from msgspec.structs import replace
 from rota.client.api.client import Client
 from rota.client.submit import script_directives, sending
 from rota.client.submit.drafts import Draft
-from rota.errors import UnreachableError, UsageError
-from rota.wire.api import Named
-
-_PATIENCE_S = 5
-
-
-def can_ask(client: Client) -> bool:
-    try:
-        client._connection.request_once("GET", "/caller", Named, timeout_s=_PATIENCE_S)
-    except UnreachableError:
-        return False
-    return True
+from rota.client.submit.lookups import can_ask
+from rota.errors import UsageError
 
 
 def check(client: Client, draft: Draft) -> bool:
     """False if no cluster can be asked, so that only the draft itself could be judged."""
-    if not can_ask(client):
+    if not can_ask(client._connection):
         return False
-    with script_directives.refusals_located(draft, lambda: [queue.name for queue in client.queues()]):
+    with script_directives.refusals_located(draft, client._lookups()):
         after = tuple(map(client._dependency, draft.after))
         policy = sending.policy_with_pool(client._connection, draft)
         try:

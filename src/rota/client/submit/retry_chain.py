@@ -14,10 +14,12 @@ from rota.client.api.job_lookup import Target
 from rota.client.background import task_credentials
 from rota.client.notices import tell
 from rota.client.submit import scripts, sending
+from rota.client.submit.lookups import Lookups
 from rota.client.transport.connection import Connection
 from rota.errors import RefusedError, UsageError
 from rota.model.files.snapshots import Snapshot
 from rota.model.jobs.dialects import BatchCompat
+from rota.model.jobs.job import JobPolicy
 from rota.model.jobs.task_spec import Packages, Script
 from rota.model.options.table import OPTIONS
 from rota.model.units import counted
@@ -166,22 +168,31 @@ def _script_now(
         code = replace(code, packages=packages)
     if _comments(text) == _comments(old_text):
         return code
-    return _with_directives(code, job, old_text, text, notes)
+    return _with_directives(Lookups(lambda: connection), code, job, old_text, text, notes)
 
 
 def _comments(text: bytes) -> list[bytes]:
     return [line for line in text.splitlines() if line.lstrip().startswith(b"#")]
 
 
-def _with_directives(code: Code, job: JobDetail, old_text: bytes, text: bytes, notes: list[str]) -> Code:
+def _with_directives(
+    cluster: Lookups, code: Code, job: JobDetail, old_text: bytes, text: bytes, notes: list[str]
+) -> Code:
     """Only what the edit has changed counts, so other options from the command line or `rota alter` stay."""
+    from rota.client.submit import queue_choice
     from rota.directives import reading
 
     old = old_text.decode(errors="replace")
     new = text.decode(errors="replace")
     dialect = job.batch_compat.dialect if job.batch_compat else "rota" if reading.dialects_in(old) else None
-    was, now = (reading.read(each, job.script, dialect).settle({}, []) for each in (old, new))
+    before, after = (reading.read(each, job.script, dialect) for each in (old, new))
+    was = before.settle({}, [], lambda: cluster.resources)
+    now = after.settle({}, [], lambda: cluster.resources)
     changed = _differences(was.options, now.options)
+    if changed.get("queue") and "queue" not in after.own:
+        choice = queue_choice.choose(changed["queue"], now.places["queue"], cluster, JobPolicy(job.request))
+        changed["queue"] = choice.queue
+        notes += filter(None, [choice.note])
     if was.unlimited != now.unlimited:  # as --mem=0 asks
         code = replace(code, unlimited=tuple(now.unlimited))
         for part in {*was.unlimited} ^ {*now.unlimited}:

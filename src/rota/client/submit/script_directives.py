@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from rota.client.api import pools
 from rota.client.submit import drafts, scripts
 from rota.client.submit.drafts import SWEEPS, Draft
-from rota.errors import DeniedError, NotFoundError, RefusedError, UsageError
+from rota.client.submit.lookups import Lookups
+from rota.errors import DeniedError, NotFoundError, RefusedError, RotaError, UsageError
 from rota.model.jobs import submissions
 from rota.model.jobs.arrays import Numbering
 from rota.model.jobs.job import After, Condition
@@ -29,6 +30,19 @@ if TYPE_CHECKING:
 _MAY_HAVE_DIRECTIVES = re.compile(rb"^[ \t]*#(?:\$|[A-Za-z]{3,7}\b)", re.MULTILINE)
 _ALWAYS_PASSED = ("USER", "LOGNAME", "SHELL", "TZ")
 _PLAIN_PATH = "/usr/local/bin:/usr/bin:/bin"
+_OF_THE_REQUEST = (
+    "queue",
+    "cpus",
+    "nodes",
+    "mem",
+    "gpus",
+    "disk",
+    "time",
+    "node",
+    "exclude",
+    "label",
+    "after",
+)
 
 
 def draft(
@@ -37,12 +51,10 @@ def draft(
     typed: "Said | None" = None,
     read: tuple[Script, bytes] | None = None,
     *,
-    known_pools: Callable[[], list[PoolView]] = list,
+    cluster: Lookups | None = None,
+    known_pools: Callable[[], list[PoolView]] | None = None,
 ) -> Draft:
-    """`typed` is the command line of the scheduler that the option `dialect` names.
-
-    `known_pools` is called only if --on names a pool, whose kind decides what some directives mean.
-    """
+    """`typed` is the command line of the scheduler that the option `dialect` names."""
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     dialect = given.get("dialect")
     if dialect not in (None, *kinds.DIALECT.choices):
@@ -57,25 +69,40 @@ def draft(
         return drafts.of_command(command, options, read)
     from rota.directives import reading
 
+    facts = cluster or Lookups()
     path = read[0].path if read else os.fspath(command[0]) if command else None
 
     def kind_of_pool(own: "Said") -> str | None:
         on = given.get("on", own.get("on"))
-        return pools.kind_of(pools.parse_on(on), known_pools) if on else None
+        return pools.kind_of(pools.parse_on(on), known_pools or (lambda: facts.pools)) if on else None
 
     found = reading.read(text.decode(errors="replace"), path, dialect, typed, kind_of_pool)
     # What a dialect makes of its options depends on the tasks, which any of them may give.
     sweep = next((each for each in (given, found.own.values, found.said.values) if SWEEPS & each.keys()), {})
-    meaning = found.settle(given, [])
+    meaning = found.settle(given, [], lambda: facts.resources)
     merged = _merged(meaning, given, sweep)
     made = drafts.of_command(() if typed and read else command[: 1 if typed else None], merged, read)
     if sweep or made.command.grid:
-        meaning = found.settle(given, Numbering(made.command.array).ranges(0, made.submission.total))
+        numbers = Numbering(made.command.array).ranges(0, made.submission.total)
+        meaning = found.settle(given, numbers, lambda: facts.resources)
     if typed:
         made.change_command(argv=tuple(map(os.fspath, command)), verbatim=True)
     _apply(made, meaning, merged)
     submissions.check(made.submission)
+    if "queue" in meaning.options and "queue" not in given and "queue" not in found.own:
+        _choose_queue(made, meaning, facts)
     return made
+
+
+def _choose_queue(made: Draft, meaning: "Meaning", cluster: Lookups) -> None:
+    from rota.client.submit import queue_choice
+
+    policy = made.submission.policy
+    has_pool = bool(made.on or policy.constraints.pool)
+    choice = queue_choice.choose(policy.queue, meaning.places["queue"], cluster, policy, has_pool=has_pool)
+    made.change_policy(queue=choice.queue)
+    if choice.note:
+        meaning.notes.append(choice.note)
 
 
 def stream_output(made: Draft) -> None:
@@ -122,25 +149,29 @@ def _named(wanted: list[str], jobs: list[JobView], caller: str) -> list[int]:
 
 
 @contextlib.contextmanager
-def refusals_located(made: Draft, queues: Callable[[], list[str]]) -> Iterator[None]:
+def refusals_located(made: Draft, cluster: Lookups) -> Iterator[None]:
     """The server knows nothing of the script, so its refusal gets the lines from here."""
     try:
         yield
     except (NotFoundError, RefusedError) as error:
         places = made.meaning.places if made.meaning and not isinstance(error, DeniedError) else {}
-        if places.get("queue") and made.submission.policy.queue not in (known := queues()):
-            hint = f"the queues are {', '.join(known[:20])}; --queue overrules the script"
-            hint += ", and --on slurm or --on gridengine runs it on the site's own scheduler"
-            raise type(error)(f"{places['queue']}: {error.message}", hint) from None
-        asking = map(
-            places.get, ("cpus", "nodes", "mem", "gpus", "time", "node", "exclude", "label", "after")
-        )
+        if places.get("project") and _is_about_project(error, made, cluster):
+            hint = "; ".join(filter(None, [error.hint, "--project overrules the script"]))
+            raise type(error)(f"{places['project']}: {error.message}", hint) from None
+        asking = map(places.get, _OF_THE_REQUEST)
         numbers = sorted({int(place.rpartition(" ")[2]) for place in asking if place and ", line " in place})
         if not numbers:
             raise
         noun = "lines" if len(numbers) > 1 else "line"
         lines = f"the script's request is on {noun} {', '.join(map(str, numbers))}"
         raise type(error)(error.message, "; ".join(filter(None, [error.hint, lines]))) from None
+
+
+def _is_about_project(error: RotaError, made: Draft, cluster: Lookups) -> bool:
+    """It is if the job meets this refusal with its project, and not without."""
+    policy = replace(made.submission.policy, after=())
+    with_it, without = (cluster.refusal(replace(policy, project=name)) for name in (policy.project, None))
+    return str(with_it) == str(error) != str(without)
 
 
 def _merged(meaning: "Meaning", given: dict[str, Any], sweep: dict[str, Any]) -> CommandOptions:

@@ -1,0 +1,147 @@
+"""The resources that differ from site to site, and what they come to on this cluster.
+
+A dialect's parsers only collect them, as `Asked`, since the cluster's table says what each means. Some have a meaning
+without the table: a constraint is a label, and Slurm's --tmp is disk. Any other is refused.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rota.directives.options import Said, amount, located
+from rota.errors import UsageError
+from rota.model.cluster.nodes import parse_label
+from rota.model.cluster.site_resources import Target, Use, parse_target
+from rota.model.units import parse_size
+
+# Gives the cluster's table, or None if no cluster can be asked. It is called only for a script that needs it.
+GetTable = Callable[[], Mapping[str, str] | None]
+
+LABEL = Target(Use.LABEL)
+NOTHING = Target(Use.NOTHING)
+_KEY = "site "  # starts the keys of a `Said` that hold them
+_YES = ("", "true", "yes", "y")
+_NO = ("false", "no", "n")
+_NUMBER = r"[0-9]*\.?[0-9]+"
+_ARCHES = {"x86_64": r".*(amd64|x86_64|x64)", "aarch64": r".*(arm64|aarch64)"}
+
+
+class Asked(NamedTuple):
+    name: str
+    value: str = ""
+    default: Target | None = None  # what it means if the table lacks it
+    is_count: bool = False  # its value says how many, and so is no part of a label
+    times: int = 1  # the number of PBS's chunks that ask for it
+    likely: Target | None = None  # for the refusal to suggest, where its option tells
+
+    @property
+    def written(self) -> str:
+        return f"{self.name}={self.value}" if self.value else self.name
+
+
+@dataclass
+class Mapped:
+    gpus: Counter[str] = field(default_factory=Counter)  # by the resource's name
+    disk_bytes: int = 0
+    labels: list[str] = field(default_factory=list)
+    places: dict[Use, str] = field(default_factory=dict)
+    idle: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)  # since no cluster could be asked
+
+
+def collected(key: str, asked: Iterable[Asked]) -> dict[str, tuple[Asked, ...]]:
+    """As a parser gives them. A later option with the same `key` replaces these."""
+    return {_KEY + key: tuple(asked)}
+
+
+def of_qsub(name: str, value: str, times: int = 1) -> Asked:
+    """One of -l."""
+    return Asked(name, value, _arch(value.lower()) if name in ("arch", "a") else None, times=times)
+
+
+def _arch(value: str) -> Target | None:
+    if re.fullmatch(r"(lx|linux)?[-*]*", value):
+        return NOTHING
+    found = (name for name, pattern in _ARCHES.items() if re.fullmatch(pattern, value))
+    return next((Target(Use.LABEL, f"arch={name}") for name in found), None)
+
+
+def of_gpu_type(label: str) -> Asked:
+    return Asked("gpu_type", label.removeprefix("gpu="), Target(Use.LABEL, label))
+
+
+def map_all(said: Said, get_table: GetTable) -> Mapped:
+    mapped = Mapped()
+    for key in (key for key in said.values if key.startswith(_KEY)):
+        for asked in said.get(key):
+            add(mapped, asked, said.places[key], get_table())
+    return mapped
+
+
+def add(mapped: Mapped, asked: Asked, place: str, table: Mapping[str, str] | None) -> None:
+    entry = table and (table.get(asked.written.lower()) or table.get(asked.name.lower()))
+    target = parse_target(entry) if entry else asked.default
+    if not target and table is None:
+        mapped.unchecked.append(asked.name[:40])
+        return
+    try:
+        _add(mapped, asked, target or _refuse(asked), place)
+    except UsageError as error:
+        raise located(place, located(asked.name[:40], error)) from None
+
+
+def _add(mapped: Mapped, asked: Asked, target: Target, place: str) -> None:
+    value = asked.value.rpartition(":")[2] if asked.is_count else asked.value  # after a type, as in ssd:10
+    is_zero = bool(re.fullmatch(r"0+(\.0*)?[a-z]{0,3}", value.lower()))
+    if target.use is Use.NOTHING or is_zero or value.lower() in _NO:
+        mapped.idle.append(asked.name[:40])
+        return
+    mapped.places[target.use] = place
+    if target.use is Use.GPUS:
+        mapped.gpus[asked.name] += asked.times * (1 if value.lower() in _YES else amount(value))
+    elif target.use is Use.DISK:
+        mapped.disk_bytes += asked.times * _disk_bytes(asked, value, target.detail)
+    else:
+        is_bare = asked.is_count or value.lower() in (*_YES, "1")
+        label = target.detail or (asked.name if is_bare else asked.written)
+        parse_label(label)
+        mapped.labels.append(label)
+
+
+def _disk_bytes(asked: Asked, value: str, unit: str) -> int:
+    if not re.fullmatch(_NUMBER, value):
+        return parse_size(value)
+    if not unit:
+        raise UsageError(
+            f"the size {value[:40]} has no unit, and this cluster gives it none",
+            f"write one, like {value[:40]}G; or {_for_an_admin(asked.name, Target(Use.DISK, 'G'))}",
+        )
+    return parse_size(value + unit)
+
+
+def _refuse(asked: Asked) -> Target:
+    raise UsageError(
+        "this cluster has no such resource", f"remove it, or {_for_an_admin(asked.name, _guess(asked))}"
+    )
+
+
+def _for_an_admin(name: str, target: Target) -> str:
+    key = name if re.fullmatch(r"[\w-]+", name, re.ASCII) else json.dumps(name, ensure_ascii=False)
+    return f'an admin adds a line like {key[:200]} = "{target}" under [resources] in the server\'s rota.toml'
+
+
+def _guess(asked: Asked) -> Target:
+    name = asked.name.lower()
+    value = asked.value.lower()
+    is_size = bool(re.fullmatch(rf"{_NUMBER}[kmgt]i?b?", value))
+    if asked.likely:
+        return asked.likely
+    if re.search(r"gpu|cuda", name) and (value.isdecimal() or value in _YES):
+        return Target(Use.GPUS)
+    if re.search(r"scratch|te?mp|disk|file|fs$|ssd|nvme", name) and re.search(_NUMBER, value):
+        return Target(Use.DISK, "" if is_size else "G")
+    is_a_name = re.fullmatch(r"[a-z][\w.+-]*", value) or value in _YES
+    return LABEL if is_a_name else NOTHING
