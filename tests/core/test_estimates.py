@@ -66,7 +66,7 @@ def test_there_is_no_estimate_behind_a_task_of_unknown_length(core):
 def test_the_advice_names_changes_that_would_start_it(core):
     core.join("n2", cpus=4, memory_bytes=16 << 30)
     core.set_queue("spare")
-    membership.move(core.cluster, core.cluster.nodes["n2"], "spare")
+    membership.move(core.cluster, core.cluster.nodes["n2"], ["spare"])
     core.submit(cpus=3, memory_bytes=12 << 30, time_s=4 * 3_600)
     wide, long = core.submit(cpus=4, memory_bytes=8 << 30), core.submit()
     assert core.why(wide).advice == [

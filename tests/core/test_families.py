@@ -103,7 +103,7 @@ def history(seed):
             case _ if cluster.slots:
                 core.end(dice.choice(list(cluster.slots.values())))
         yield core.pass_time(dice.choice([0, 1, 30]))
-        holds = cluster.queues["default"].holds
+        holds = cluster.group_of("default").holds
         yield {node.record.name: [(hold.job.record.id, hold.at) for hold in holds[node]] for node in holds}
         if step % 50 == 0 and job in cluster.jobs:
             yield start_estimate.of(cluster, cluster.jobs[job], core.now)

@@ -20,6 +20,7 @@ from support.core_model import FAILURE, SUCCESS, CoreModel, seeds
 
 NODES = {"n1": {"cpus": 2}, "n2": {"cpus": 3, "gpus": (8, 16)}, "n3": {"cpus": 3, "gpus": (16, 16)}}
 USERS, QUEUES = ("ada", "bob", "eve"), ("default", "other")
+PROJECTS = ("moon", "mars")
 
 
 def any_request(dice):
@@ -30,17 +31,19 @@ def any_request(dice):
 
 
 def any_limits(dice):
-    return Limits(*(dice.choice([None, None, 1, 2, 4]) for _ in range(3)))
+    counts = (dice.choice([None, None, 1, 2, 4]) for _ in range(3))
+    return Limits(*counts, max_memory_bytes=dice.choice([None, None, 4, 9]))
 
 
 def an_admin_acts(core, dice):
     cluster, node = core.cluster, core.cluster.nodes[dice.choice(list(NODES))]
-    match dice.randrange(5):
+    match dice.randrange(8):
         case 0:
             core.set_queue(
                 dice.choice(QUEUES),
                 policy=dice.choice(list(QueuePolicy)),
                 placement=dice.choice(list(Placement)),
+                priority=dice.choice([0, 0, 1]),
             )
         case 1:
             core.set_queue(dice.choice(QUEUES), limits=dice.choice([Limits(), any_limits(dice)]))
@@ -50,9 +53,15 @@ def an_admin_acts(core, dice):
                 dice.choice(USERS), weight=dice.choice([1, 3]), limits=any_limits(dice), in_queues=in_queues
             )
         case 3:
-            membership.move(cluster, node, dice.choice([*QUEUES, "default"]))
+            membership.move(cluster, node, dice.choice([QUEUES, QUEUES, ["default"], ["other"]]))
         case 4:
             cluster.set_busy_gpus(node, frozenset(dice.choice([(), (), ("gpu0",)])))
+        case 5:
+            core.set_queue(dice.choice(QUEUES), total=dice.choice([Limits(), any_limits(dice)]))
+        case 6:
+            core.set_project(dice.choice(PROJECTS), weight=dice.choice([None, 2]), limits=any_limits(dice))
+        case 7:
+            membership.keep_for_shells(cluster, node, dice.choice([0, 1]))
 
 
 def alter(core, dice, job):
@@ -77,6 +86,8 @@ def a_user_acts(core, dice):
             *(request.cpus, request.memory_bytes, dice.choice(USERS)),
             *(request.gpus, request.time_s, request.gpu_memory_bytes),
             queue=dice.choice([*QUEUES, "default", "default"]),
+            project=dice.choice([None, *PROJECTS]),
+            interactive=dice.random() < 0.1,
             retries=dice.choice([0, 2]),
             rerun=preemptible or dice.random() < 0.8,
             nodes=dice.choice([None, None, 1, 2, 2, 3]) if total else None,
@@ -198,6 +209,9 @@ def test_invariants_hold_and_every_job_finishes_once_faults_stop(seed, tmp_path)
     for name, info in NODES.items():
         core.join(name, **info)
     core.set_queue("other")
+    if seed % 4 < 2:
+        core.set_queue("other", node_patterns=("n*",))
+        core.set_queue("other", node_patterns=())
     for _ in range(300):
         roll = dice.random()
         if roll < 0.3:
@@ -217,13 +231,16 @@ def test_invariants_hold_and_every_job_finishes_once_faults_stop(seed, tmp_path)
     for name, info in NODES.items():
         core.join(name, **info)
         membership.drain(core.cluster, core.cluster.nodes[name], Drain.NO)
-        membership.move(core.cluster, core.cluster.nodes[name], "other" if name == "n3" else "default")
+        membership.move(core.cluster, core.cluster.nodes[name], ["other" if name == "n3" else "default"])
+        membership.keep_for_shells(core.cluster, core.cluster.nodes[name], 0)
         core.cluster.set_busy_gpus(core.cluster.nodes[name], frozenset())
     for name, queue in (("n4", "default"), ("n5", "other"), ("n6", "other")):
         core.join(name)
-        membership.move(core.cluster, core.cluster.nodes[name], queue)
+        membership.move(core.cluster, core.cluster.nodes[name], [queue])
     for name in QUEUES:
-        core.set_queue(name, limits=Limits())
+        core.set_queue(name, limits=Limits(), total=Limits())
+    for name in PROJECTS:
+        core.set_project(name, limits=Limits())
     for name in USERS:
         core.set_user(name, limits=Limits(), in_queues={})
     for job in list(core.cluster.jobs.values()):

@@ -141,7 +141,7 @@ def test_a_loan_is_no_way_past_a_reservation_that_could_be_met(core):
 def test_a_users_limit_is_lent_to_a_job_on_another_node(core, queue):
     core.set_queue("other")
     core.join("n2", cpus=4)
-    membership.move(core.cluster, core.cluster.nodes["n2"], queue)
+    membership.move(core.cluster, core.cluster.nodes["n2"], [queue])
     core.set_user("ada", limits=Limits(max_cpus=1))
     [top] = core.slots(parent := core.submit(constraints=Constraints(nodes=("n1",))))
     child = nest(core, top, 9, queue=queue, constraints=Constraints(nodes=("n2",)))

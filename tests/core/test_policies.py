@@ -254,7 +254,7 @@ def test_a_job_at_a_limit_reserves_nothing_and_a_lowered_limit_shrinks_a_sweep(c
 def test_a_users_own_limit_counts_every_queue(core):
     core.join(gpus=[1]), core.join("n2", gpus=[1])
     core.set_queue("other")
-    membership.move(core.cluster, core.cluster.nodes["n2"], "other")
+    membership.move(core.cluster, core.cluster.nodes["n2"], ["other"])
     core.set_user("ada", limits=Limits(max_gpus=1))
     first, second = core.submit(gpus=0.6), core.submit(gpus=0.6, queue="other")
     assert core.reason(second) == reasons.OverLimit("gpus", 1, 0.6, 0.6, "ada", None)

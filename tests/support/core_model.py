@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from rota.core.apply import apply
 from rota.core.explain import start_estimate, wait_reasons
-from rota.core.fit import user_limits
-from rota.core.inputs.cluster import AddUser, PutQueue, PutUser, Restore, Tick
+from rota.core.fit import limit_checks
+from rota.core.inputs.cluster import AddUser, PutProject, PutQueue, PutUser, Restore, Tick
 from rota.core.inputs.jobs import ReviveJob, SubmitJob
 from rota.core.inputs.nodes import MemoryMeasured, NodeFellSilent, NodeJoined
 from rota.core.inputs.slots import NoteArrived, SlotEnded, TasksEnded, WaitsChanged
@@ -16,7 +16,9 @@ from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.model import events, reasons
 from rota.model.cluster.nodes import WHOLE, Gpu, Grant, NodeInfo, SlotRole
+from rota.model.cluster.projects import Project
 from rota.model.cluster.queues import Queue
+from rota.model.cluster.users import Limits
 from rota.model.jobs.job import JobPolicy, Resources
 from rota.model.jobs.node_setup import Note, NoteKind
 from rota.model.jobs.tasks import FINAL, ON_SLOT, Cause, Ending, Usage
@@ -146,6 +148,11 @@ class CoreModel:
 
     def set_user(self, name, **changes):
         self.apply(PutUser(replace(self.apply(AddUser(name)), **changes)))
+        self.step()
+
+    def set_project(self, name, **changes):
+        known = self.cluster.projects.get(name)
+        self.apply(PutProject(replace(known.record if known else Project(name), **changes)))
         self.step()
 
     def why(self, job):
@@ -299,7 +306,7 @@ class CoreModel:
     def _check_grant(self, record):
         slot = self.cluster.slots[record.id]
         policy, user, allocation = slot.job.record.policy, slot.job.user, record.allocation
-        assert slot.node.record.queue == policy.queue and not slot.node.busy_gpus & set(
+        assert policy.queue in slot.node.record.queues and not slot.node.busy_gpus & set(
             allocation.gpu_devices
         )
         assert slot.node.taken.memory_bytes <= slot.node.record.memory_bytes, "use counts as a booking does"
@@ -319,11 +326,27 @@ class CoreModel:
         if allocation.preemptible:
             return
         own = [other.record for other in own if not other.record.allocation.preemptible]
-        in_queue = user_limits.limits_in(user, self.cluster.queues[record.queue].record)
+        in_queue = limit_checks.limits_in(user, self.cluster.queues[record.queue].record)
+        others = [
+            s for s in self.cluster.slots.values() if s.job.user is not user and s.record.id < record.id
+        ]
+        others = [
+            s.record for s in others if not s.record.allocation.preemptible and (s.batches or not lenders)
+        ]
+        working |= {other.id for other in others}
+        project = self.cluster.project_of(slot.job)
+        of_project = [s for s in own + others if self.cluster.project_of(self.cluster.jobs[s.job]) is project]
         for limits, held in (
             (user.record.limits, own),
             (in_queue, [s for s in own if s.queue == record.queue]),
+            (
+                self.cluster.queues[record.queue].record.total,
+                [s for s in own + others if s.queue == record.queue],
+            ),
+            (project.record.limits if project else Limits(), of_project),
         ):
+            if limits.max_memory_bytes:
+                assert sum(s.allocation.memory_bytes for s in held) <= limits.max_memory_bytes
             newest = {cpu: s.id for s in sorted(held, key=lambda s: s.id) for cpu in s.cpus}
             cpus = [cpu for cpu, holder in newest.items() if holder in working]
             assert limits.max_cpus is None or len(cpus) <= limits.max_cpus

@@ -370,7 +370,11 @@ _on(
     nodes.AdjustNode,
     lambda state, it, now: membership.adjust(state, state.nodes[it.node], it.cpus, it.labels),
 )
-_on(nodes.MoveNode, lambda state, it, now: membership.move(state, state.nodes[it.node], it.queue))
+_on(nodes.MoveNode, lambda state, it, now: membership.move(state, state.nodes[it.node], it.queues))
+_on(
+    nodes.KeepForShells,
+    lambda state, it, now: membership.keep_for_shells(state, state.nodes[it.node], it.cpus),
+)
 _on(
     nodes.SetWindows,
     lambda state, it, now: maintenance.set_windows(state, state.nodes[it.node], it.windows, now),

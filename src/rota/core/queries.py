@@ -23,6 +23,7 @@ from rota.core.jobs.credential_expiry import any_due as has_expired_credential
 from rota.core.jobs.dependencies import awaited_again
 from rota.core.jobs.retries import nothing_to_retry, to_retry
 from rota.core.queues_and_users import find_queue
+from rota.core.queues_and_users import in_use as queues_in_use
 from rota.core.scheduler.runtime_estimates import remaining_s
 from rota.core.step import next_deadline
 from rota.core.wide.spreading import settled as with_nodes_settled
@@ -45,6 +46,7 @@ __all__ = [
     "pool_grant",
     "pool_state",
     "pools_of_condor",
+    "queues_in_use",
     "remaining_s",
     "running_charges",
     "spent_this_month",

@@ -2,32 +2,94 @@
 
 from msgspec.structs import replace
 
+from rota.core.nodes import membership
+from rota.core.scheduler import batching
 from rota.core.state.cluster import Cluster
 from rota.core.state.queued.queues import LiveQueue
 from rota.errors import NotFoundError, RefusedError
 from rota.model.cluster.queues import Queue, check_queue
 from rota.model.cluster.users import User, check_user
-from rota.model.events import QueueChanged
 from rota.model.jobs.job import DEFAULT_QUEUE
 from rota.model.units import counted
+
+
+def in_use(cluster: Cluster) -> list[str]:
+    """The names of the queues, without `default` once another has taken its place."""
+    is_replaced = cluster.queue_called(DEFAULT_QUEUE) != DEFAULT_QUEUE
+    return [name for name in cluster.queues if not (is_replaced and name == DEFAULT_QUEUE)]
 
 
 def find_queue(cluster: Cluster, name: str) -> LiveQueue:
     if name not in cluster.queues:
         raise NotFoundError(
-            f"there is no queue {name[:100]!r}", f"there is {', '.join(list(cluster.queues)[:20])}"
+            f"there is no queue {name[:100]!r}", f"there is {', '.join(in_use(cluster)[:20])}"
         )
     return cluster.queues[name]
 
 
 def put_queue(cluster: Cluster, queue: Queue) -> None:
     check_queue(queue)
-    cluster.put_queue(queue)
+    _check_names(cluster, queue)
+    was = cluster.queues[queue.name].record if queue.name in cluster.queues else Queue(queue.name)
+    cluster.put_queue(replace(queue, is_default=queue.is_default and queue.name != DEFAULT_QUEUE))
+    becomes_default = queue.is_default and not was.is_default
+    if becomes_default:
+        _make_default(cluster, queue.name)
+    if queue.node_patterns and (becomes_default or queue.node_patterns != was.node_patterns):
+        _follow_patterns(cluster, queue)
+
+
+def _check_names(cluster: Cluster, queue: Queue) -> None:
+    for alias in queue.aliases:
+        if alias == DEFAULT_QUEUE:
+            raise RefusedError(f"{alias} cannot be an alias", "--default makes a queue the default")
+        if alias == queue.name or alias in cluster.queues:
+            raise RefusedError(f"{alias} cannot be an alias, as there is a queue of that name")
+    for other in cluster.queues.values():
+        taken = {queue.name, *queue.aliases}.intersection(other.record.aliases)
+        if taken and other.record.name != queue.name:
+            name = other.record.name
+            raise RefusedError(
+                f"{min(taken)} is an alias of queue {name}", f"`rota queues set {name} --alias` changes those"
+            )
+
+
+def _make_default(cluster: Cluster, name: str) -> None:
+    """Nothing can name the queue `default` any more, so it hands over what it has."""
+    for other in list(cluster.queues.values()):
+        if other.record.is_default and other.record.name != name:
+            cluster.put_queue(replace(other.record, is_default=False))
+    if name == DEFAULT_QUEUE:
+        return
+    for node in cluster.nodes.values():
+        if DEFAULT_QUEUE in node.record.queues:
+            membership.move(
+                cluster, node, [name if each == DEFAULT_QUEUE else each for each in node.record.queues]
+            )
+    for job in cluster.jobs.values():
+        if job.record.policy.queue == DEFAULT_QUEUE:
+            batching.renew_slots(cluster, job)
+            cluster.change_job(job, policy=replace(job.record.policy, queue=name))
+    for pool in cluster.pools.values():
+        if pool.record.spec.queue == DEFAULT_QUEUE:
+            cluster.change_pool(pool, spec=replace(pool.record.spec, queue=name))
+
+
+def _follow_patterns(cluster: Cluster, queue: Queue) -> None:
+    """Nodes stay in their other queues. One that would be left in none goes to the default."""
+    for node in cluster.nodes.values():
+        if node.record.grant.job:
+            continue
+        if any(map(node.record.matches, queue.node_patterns)):
+            membership.move(cluster, node, [*node.record.queues, queue.name])
+        elif queue.name in node.record.queues:
+            others = [name for name in node.record.queues if name != queue.name]
+            membership.move(cluster, node, others or [cluster.queue_called(DEFAULT_QUEUE)])
 
 
 def remove_queue(cluster: Cluster, name: str) -> None:
     queue = find_queue(cluster, name).record
-    if name == DEFAULT_QUEUE:
+    if name == DEFAULT_QUEUE or queue.is_default:
         raise RefusedError(
             f"new nodes join the queue {name}, so it stays", f"`rota queues close {name}` shuts it"
         )
@@ -39,17 +101,20 @@ def remove_queue(cluster: Cluster, name: str) -> None:
             f"queue {name} has {counted(len(jobs), 'unfinished job')}",
             "wait, or move them with `rota alter --queue`",
         )
-    if nodes := [node for node in cluster.nodes.values() if node.record.queue == name]:
+    if nodes := [node for node in cluster.nodes.values() if node.record.queues == (name,)]:
         raise RefusedError(
-            f"queue {name} has {counted(len(nodes), 'node')}", "`rota nodes set --queue` moves them"
+            f"queue {name} has {counted(len(nodes), 'node')} that no other has",
+            "`rota nodes set --queue` moves them",
         )
     for key, pool in cluster.pools.items():
         if pool.record.spec.queue == name:
             raise RefusedError(
                 f"pool {key} starts machines for queue {name}", "give it another queue, or remove it"
             )
-    del cluster.queues[name]
-    cluster.events.append(QueueChanged(replace(queue, removed=True)))
+    for node in cluster.nodes.values():
+        if name in node.record.queues:
+            membership.move(cluster, node, [other for other in node.record.queues if other != name])
+    cluster.put_queue(replace(queue, removed=True))
     for user in cluster.users.values():
         if name in user.record.in_queues:
             rest = {other: limits for other, limits in user.record.in_queues.items() if other != name}

@@ -2,19 +2,17 @@
 
 from collections.abc import Iterable
 
-from rota.core import queues_and_users
 from rota.core.autoscaler.cloud import budgets
 from rota.core.jobs import call_inputs, credential_expiry, dependencies, late_starts, paired_tasks, retries
 from rota.core.nodes import maintenance, membership
 from rota.core.scheduler import batching, runtime_estimates
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
+from rota.core.state.holders import LiveProject, LiveUser
 from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.pools import LivePool
-from rota.core.state.projects import LiveProject
 from rota.core.state.queued.queues import LiveQueue
 from rota.core.state.taskmap import TaskMap
-from rota.core.state.users import LiveUser
 from rota.core.wide import attempts as wide_attempts
 from rota.model.cluster.clouds import Charge
 from rota.model.cluster.nodes import Node
@@ -40,7 +38,7 @@ def restore(
     cluster.queues = {queue.name: LiveQueue(queue) for queue in queues}
     cluster.users = {user.name: LiveUser(user) for user in users}
     if DEFAULT_QUEUE not in cluster.queues:
-        queues_and_users.put_queue(cluster, Queue(DEFAULT_QUEUE))
+        cluster.put_queue(Queue(DEFAULT_QUEUE))
     for record in nodes:
         node = cluster.nodes[record.name] = LiveNode(record)
         membership.fall_silent(cluster, node, now)

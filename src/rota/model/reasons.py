@@ -8,6 +8,7 @@ from msgspec import Struct
 from rota.model.jobs.job import After, Condition, Trouble
 from rota.model.units import counted, format_gpus, format_size
 
+Limited = Literal["cpus", "memory_bytes", "gpus", "jobs"]
 Resource = Literal["cpus", "memory_bytes", "disk_bytes"]
 
 
@@ -159,12 +160,15 @@ class NoCapacity(_Lack, frozen=True, tag="no_room"):
     is_guess: bool = False  # the job has booked no memory
     unbooked_bytes: int = 0  # what is used on the node beyond all bookings
     holders: tuple[int, ...] = ()  # the jobs that hold most of it there
+    for_shells: bool = False  # it has more free, which is kept for interactive jobs
 
     def __str__(self) -> str:
         needed = amount(self.resource, self.needed)
         free = amount(self.resource, max(self.free, 0))
         needs = f"has no --mem, and is expected to use {needed}" if self.is_guess else f"needs {needed}"
         said = f"{needs}; {self.node} has {free} free"
+        if self.for_shells:
+            said += ", besides what it keeps for shells"
         if self.unbooked_bytes and self.waiter is None:
             users = "other files" if self.resource == "disk_bytes" else "tasks without --mem"
             said += f", as {users} take {format_size(self.unbooked_bytes)}"
@@ -241,23 +245,36 @@ class NotEmpty(_Lack, frozen=True, tag="not_empty"):
 
 
 class OverLimit(_Lack, frozen=True, tag="limit"):
-    what: Literal["cpus", "gpus", "jobs"]
+    what: Limited
     limit: int
     held: float
     needed: float
-    user: str
+    user: str | None  # None for a limit on a project, or on all of a queue
     queue: str | None  # None for a limit on all queues together
+    project: str | None = None
 
     @property
     def rule(self) -> str:
-        noun = {"cpus": "CPU", "gpus": "GPU", "jobs": "running job"}[self.what]
+        if self.what == "memory_bytes":
+            most = amount(self.what, self.limit)
+        else:
+            most = counted(self.limit, {"cpus": "CPU", "gpus": "GPU", "jobs": "running job"}[self.what])
+        if self.project:
+            return f"project {self.project} may have {most}"
+        if not self.user:
+            return f"queue {self.queue} may have {most} in all"
         where = f" in queue {self.queue}" if self.queue else ""
-        return f"{self.user} may have {counted(self.limit, noun)}{where}"
+        return f"{self.user} may have {most}{where}"
 
     def __str__(self) -> str:
-        needed = "a part of one" if 0 < self.needed <= 0.001 else f"{self.needed:g}"
+        if self.what == "memory_bytes":
+            held = format_size(int(self.held)) if self.held else "none"
+            needed = format_size(int(self.needed)) if self.needed > 1 else "some"
+        else:
+            held = f"{self.held:g}"
+            needed = "a part of one" if 0 < self.needed <= 0.001 else f"{self.needed:g}"
         more = " more" if self.held else ""
-        return self._and_waiter(f"{self.rule}, has {self.held:g}, and needs {needed}{more}")
+        return self._and_waiter(f"{self.rule}, has {held}, and needs {needed}{more}")
 
 
 class BehindOwn(_Reason, frozen=True, tag="behind_own"):
@@ -265,6 +282,16 @@ class BehindOwn(_Reason, frozen=True, tag="behind_own"):
 
     def __str__(self) -> str:
         return f"its owner's job {self.job} is ahead, and waits until their limits allow it"
+
+
+class BehindOther(_Reason, frozen=True, tag="behind_other"):
+    """Under a limit that their owners share."""
+
+    job: int
+    scope: str  # in words
+
+    def __str__(self) -> str:
+        return f"job {self.job} is ahead, and waits until the limits of {self.scope} allow it"
 
 
 class Reserved(_Reason, frozen=True, tag="reserved"):
@@ -319,6 +346,7 @@ OfJob = (
     | InLine
     | OverLimit
     | BehindOwn
+    | BehindOther
     | NoNode
     | TooLarge
     | TooFewNodes
@@ -326,7 +354,7 @@ OfJob = (
     | Vacating
     | Scaling
 )
-OfLimits = OverLimit | BehindOwn
+OfLimits = OverLimit | BehindOwn | BehindOther
 Lack = NoCapacity | NoGpus | NotEmpty
 OfNode = Unavailable | Lack | Reserved
 Reason = OfJob | OfNode

@@ -220,6 +220,7 @@ class NodeView(Struct, frozen=True):
     agent_cpus: int = 0  # what its agent offers, whatever an admin has set
     container_runtimes: tuple[str, ...] = ()
     queues: tuple[str, ...] = ()  # all that it is in; `queue` is the first
+    shell_cpus: int = 0  # that are kept for interactive jobs
     drain_reason: str | None = None
     disk_bytes: int | None = None  # of scratch disk, for tasks to book
     disk_used_bytes: int = 0

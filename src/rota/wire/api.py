@@ -198,6 +198,7 @@ class ChangeNodes(Struct, frozen=True):
     remove: bool = False
     queue: str | None = None
     more_queues: tuple[str, ...] = ()
+    shell_cpus: int | None = None
     reason: str | None = None  # of the drain
 
 
@@ -235,6 +236,11 @@ class ChangeQueue(ChangeLimits, frozen=True):
     default_time_s: int | float | UnsetType | None = UNSET
     max_time_s: int | float | UnsetType | None = UNSET
     max_detached_s: int | float | UnsetType | None = UNSET
+    priority: int | UnsetType = UNSET
+    aliases: tuple[str, ...] | UnsetType = UNSET
+    is_default: bool | UnsetType = UNSET
+    node_patterns: tuple[str, ...] | UnsetType = UNSET
+    in_all: ChangeLimits = ChangeLimits()  # those on all its jobs together
     create: bool = False
 
 

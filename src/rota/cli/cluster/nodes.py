@@ -12,7 +12,7 @@ from rota.errors import UsageError
 from rota.model.cluster.nodes import parse_label
 from rota.model.jobs.job import DEFAULT_QUEUE
 from rota.model.text import listed
-from rota.model.units import format_duration, format_gpus, format_size
+from rota.model.units import counted, format_duration, format_gpus, format_size
 from rota.model.views import NodeView
 
 _NOTABLE_SKEW_S = 2
@@ -35,7 +35,7 @@ def nodes(context: click.Context, as_json: bool) -> None:
     elif found:
         header = ("NAME", "QUEUE", "STATE", "CPUS", "MEMORY", "GPUS", "HELD BY")
         shown = {
-            "QUEUE": any(node.queue != DEFAULT_QUEUE for node in found),
+            "QUEUE": any(node.queues != (DEFAULT_QUEUE,) for node in found),
             "GPUS": any(node.gpus for node in found),
             "CONTAINERS": any(node.container_runtimes for node in found),
         }
@@ -57,13 +57,14 @@ def _row(node: NodeView) -> tuple[object, ...]:
         and f"clock {format_duration(abs(skew_s))} {'ahead' if skew_s > 0 else 'behind'}",
         f"for job {node.job}" if node.job else node.pool and f"pool {node.pool}",
         node.ends_at and f"ends in {format_duration(max(round(node.ends_at - wall), 0))}",
+        node.shell_cpus and f"keeps {counted(node.shell_cpus, 'CPU')} for shells",
         f"only {node.owner}'s jobs" if node.owner else not node.isolated and "users are not isolated",
         (outside := sum(gpu.busy_outside for gpu in node.gpus))
         and f"other programs use {format_gpus(outside)}",
     ]
     return (
         node.name,
-        node.queue,
+        ",".join(node.queues),
         node.state,
         f"{node.cpus_used}/{node.cpus}",
         f"{format_size(node.memory_used_bytes)}/{format_size(node.memory_bytes)}",
@@ -112,7 +113,13 @@ def resume(names: tuple[str, ...], as_json: bool) -> None:
 @_names
 @click.option("--cpus", type=int, metavar="N", help="Use this many CPUs; 0 goes back to the agent's number.")
 @click.option("--label", multiple=True, metavar="KEY[=VALUE]", help="Add a label. May be repeated.")
-@click.option("--queue", help="Move them to this queue. Their running tasks finish first.")
+@click.option(
+    "--queue",
+    multiple=True,
+    metavar="NAME[,NAME...]",
+    help="Put them in just these. Running tasks finish first.",
+)
+@click.option("--shell-cpus", type=int, metavar="N", help="Keep this many CPUs of each for `rota shell`.")
 @click.option("--unlabel", multiple=True, metavar="KEY", help="Remove a label. May be repeated.")
 @json_option
 def set_(
@@ -120,14 +127,18 @@ def set_(
     cpus: int | None,
     label: tuple[str, ...],
     unlabel: tuple[str, ...],
-    queue: str | None,
+    queue: tuple[str, ...],
+    shell_cpus: int | None,
     as_json: bool,
 ) -> None:
-    """Change the CPUs, labels or queue of nodes. This lasts across restarts."""
-    if cpus is None and queue is None and not label and not unlabel:
-        raise UsageError("there is nothing to set", "give --cpus, --queue, --label or --unlabel")
+    """Change the CPUs, labels or queues of nodes. This lasts across restarts."""
+    if cpus is None and shell_cpus is None and not queue and not label and not unlabel:
+        raise UsageError(
+            "there is nothing to set", "give --cpus, --queue, --shell-cpus, --label or --unlabel"
+        )
     labels: dict[str, str | None] = {**dict.fromkeys(unlabel), **dict(map(parse_label, label))}
-    _report("changed", Client().set_nodes(names, cpus=cpus, labels=labels, queue=queue), as_json)
+    changed = Client().set_nodes(names, cpus=cpus, labels=labels, queue=queue or None, shell_cpus=shell_cpus)
+    _report("changed", changed, as_json)
 
 
 @nodes.command()

@@ -10,8 +10,8 @@ from rota.client.api.client import Client
 from rota.errors import UsageError
 from rota.model.cluster.clouds import format_money
 from rota.model.cluster.queues import Placement, QueuePolicy
-from rota.model.cluster.users import Limits
-from rota.model.units import counted, parse_duration
+from rota.model.cluster.users import NO_LIMITS, Limits
+from rota.model.units import counted, format_size, parse_duration
 from rota.model.views import QueueView, UserView
 
 _name = click.argument("name")
@@ -20,11 +20,25 @@ _expires = click.option(
 )
 _limit_options = stacked(
     click.option("--max-cpus", metavar="N", help="The most CPUs that a user holds at once."),
+    click.option("--max-mem", metavar="SIZE", help="The most memory."),
     click.option("--max-gpus", metavar="N", help="The most GPUs."),
     click.option("--max-jobs", metavar="N", help="The most running jobs."),
     click.option("--ban/--unban", "banned", default=None, help="Refuse new jobs, or take them."),
 )
 _queue_options = stacked(
+    click.option(
+        "--nodes",
+        multiple=True,
+        metavar="NODE",
+        help="Its nodes, like 'n*', also those that join later. They stay in their other queues.",
+    ),
+    click.option(
+        "--default", is_flag=True, default=None, help="Take the jobs that name no queue, and new nodes."
+    ),
+    click.option(
+        "--alias", multiple=True, metavar="NAME[,NAME...]", help="Other names that jobs may give it."
+    ),
+    click.option("--priority", metavar="N", help="On nodes that queues share, a higher one's jobs go first."),
     click.option(
         "--policy", type=click.Choice([p.value for p in QueuePolicy], False), help="Whose turn it is."
     ),
@@ -45,6 +59,10 @@ _queue_options = stacked(
         "--allow-alone/--no-allow-alone", default=None, help="Let any user's job have the queue to itself."
     ),
     _limit_options,
+    click.option("--total-cpus", metavar="N", help="The most CPUs that all its jobs hold together."),
+    click.option("--total-mem", metavar="SIZE", help="The most memory for all together."),
+    click.option("--total-gpus", metavar="N", help="The most GPUs for all together."),
+    click.option("--total-jobs", metavar="N", help="The most running jobs for all together."),
     json_option,
 )
 _user_options = stacked(
@@ -65,6 +83,8 @@ _user_options = stacked(
 def _describe(limits: Limits) -> str:
     amounts = (limits.max_cpus, "CPU"), (limits.max_gpus, "GPU"), (limits.max_jobs, "job")
     parts = [counted(most, noun) for most, noun in amounts if most is not None]
+    if limits.max_memory_bytes:
+        parts.insert(limits.max_cpus is not None, format_size(limits.max_memory_bytes))
     return ", ".join(parts + ([] if limits.banned is None else ["banned" if limits.banned else "not banned"]))
 
 
@@ -87,7 +107,7 @@ def _limits_only_where_they_differ(changes: dict[str, Any]) -> Any:
 def queues(context: click.Context, as_json: bool) -> None:
     """List the queues; the subcommands let admins change them.
 
-    A queue's limits hold for each of its users. `rota nodes set --queue` gives it nodes.
+    A node may be in several. Jobs that name none go to `default`, or to the one marked with *.
     """
     if context.invoked_subcommand:
         return
@@ -95,16 +115,25 @@ def queues(context: click.Context, as_json: bool) -> None:
     if as_json:
         print_json(found)
         return
-    header = ("NAME", "STATE", "POLICY", "NODES", "CPUS", "GPUS", "RUNNING", "WAITING")
-    print_table([(*header, "DEFAULTS", "LONGEST", "EACH USER"), *map(_queue_row, found)])
+    header = ("NAME", "STATE", "PRIORITY", "POLICY", "NODES", "CPUS", "GPUS", "RUNNING", "WAITING")
+    shown = {
+        "PRIORITY": any(queue.priority for queue in found),
+        "IN ALL": any(queue.total != NO_LIMITS for queue in found),
+        "ALIASES": any(queue.aliases for queue in found),
+    }
+    print_table(
+        [(*header, "DEFAULTS", "LONGEST", "EACH USER", "IN ALL", "ALIASES"), *map(_queue_row, found)],
+        hidden=[name for name, matters in shown.items() if not matters],
+    )
 
 
 def _queue_row(queue: QueueView) -> tuple[object, ...]:
     held = queue.held
     return (
         *(
-            queue.name,
+            f"{queue.name}*" if queue.is_default else queue.name,
             "closed" if queue.closed else "open",
+            queue.priority,
             f"{queue.policy}, {queue.placement}",
             queue.nodes,
         ),
@@ -112,6 +141,8 @@ def _queue_row(queue: QueueView) -> tuple[object, ...]:
         ", ".join(filter(None, [size(queue.default_memory_bytes), duration(queue.default_time_s)])) or None,
         duration(queue.max_time_s),
         _describe(queue.limits) or None,
+        _describe(queue.total) or None,
+        ",".join(queue.aliases) or None,
     )
 
 
@@ -121,7 +152,15 @@ def _queue_row(queue: QueueView) -> tuple[object, ...]:
 def add_queue(name: str, as_json: bool, **options: Any) -> None:
     """Create a queue."""
     queue = Client().add_queue(name, **_limits_only_where_they_differ(given(options)))
-    report(queue, f"added queue {name}; `rota nodes set NODE --queue {name}` gives it a node", as_json)
+    report(queue, f"added queue {name}{_its_nodes(queue)}", as_json)
+
+
+def _its_nodes(queue: QueueView) -> str:
+    if queue.nodes:
+        return f", with {counted(queue.nodes, 'node')}"
+    if queue.node_patterns:
+        return f"; no node matches {','.join(queue.node_patterns[:5])} yet"
+    return f"; `rota queues set {queue.name} --nodes NODE` gives it nodes"
 
 
 @queues.command("set")
@@ -129,7 +168,8 @@ def add_queue(name: str, as_json: bool, **options: Any) -> None:
 @_queue_options
 def set_queue(name: str, as_json: bool, **options: Any) -> None:
     """Change a queue. The word none clears a value."""
-    report(Client().set_queue(name, **_changes(options)), f"changed queue {name}", as_json)
+    queue = Client().set_queue(name, **_changes(options))
+    report(queue, f"changed queue {name}{_its_nodes(queue) if options['nodes'] else ''}", as_json)
 
 
 @queues.command()
@@ -152,7 +192,7 @@ def open_(name: str, as_json: bool) -> None:
 @_name
 @json_option
 def rm(name: str, as_json: bool) -> None:
-    """Delete a queue that has no node and no unfinished job."""
+    """Delete a queue that has no unfinished job, and no node of its own."""
     Client().remove_queue(name)
     report(name, f"deleted queue {name}", as_json)
 

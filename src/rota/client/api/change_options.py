@@ -13,18 +13,19 @@ import msgspec
 from rota.errors import UsageError
 from rota.model.cluster.clouds import parse_money
 from rota.model.options import storing
-from rota.model.options.kinds import Duration
+from rota.model.options.kinds import Duration, Names, node_patterns, texts_of
 from rota.model.options.table import OPTIONS
 from rota.model.units import parse_duration, parse_size
 from rota.wire.alter import Alter
 
 S = TypeVar("S", bound=msgspec.Struct)
+_TOTAL = "total_"  # such an option is a limit on all of a queue's jobs together
 
 
 class LimitOptions(TypedDict, total=False):
     max_cpus: int | None
-    max_gpus: int | None
     max_mem: str | None
+    max_gpus: int | None
     max_jobs: int | None
     banned: bool | None
 
@@ -38,6 +39,14 @@ class QueueOptions(LimitOptions, total=False):
     default_time: Duration | None
     max_time: Duration | None
     max_detached: Duration | None
+    priority: int
+    default: bool
+    alias: Names | None
+    nodes: Names | None
+    total_cpus: int | None
+    total_mem: str | None
+    total_gpus: int | None
+    total_jobs: int | None
 
 
 class UserOptions(LimitOptions, total=False):
@@ -67,11 +76,17 @@ def of_job(options: Mapping[str, object]) -> Alter:
 
 def of_queue_or_user(kind: type[S], options: Mapping[str, object], known: type, **more: object) -> S:
     storing.check_names(options, known.__annotations__)
-    fields = dict(more)
+    fields: dict[str, Any] = dict(more)
     for name, value in options.items():
         field, parse = _FIELDS.get(name, (name, lambda value: value))
-        fields[field] = parse(value)
-        _check_type(kind, field, fields[field], name, value)
+        if name.startswith(_TOTAL):
+            field, parse = _FIELDS[f"max_{name.removeprefix(_TOTAL)}"]
+            total = fields.setdefault("in_all", {})
+            total[field] = parse(value)
+            _check_type(kind, field, total[field], name, value)
+        else:
+            fields[field] = parse(value)
+            _check_type(kind, field, fields[field], name, value)
     return msgspec.convert(fields, kind)
 
 
@@ -93,6 +108,17 @@ def _count(value: Any) -> Any:
     return int(value) if isinstance(value, str) and value.isascii() and value.strip().isdigit() else value
 
 
+def _priority(value: Any) -> Any:
+    with contextlib.suppress(ValueError):
+        return 0 if says_none(value) else int(str(value))
+    return value
+
+
+def words(value: Names) -> tuple[str, ...]:
+    """With commas or spaces between them, or one in each text."""
+    return tuple(dict.fromkeys(word for text in texts_of(value) for word in text.replace(",", " ").split()))
+
+
 def _clearable(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda value: None if says_none(value) else parse(value)
 
@@ -112,8 +138,12 @@ _FIELDS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "max_time": ("max_time_s", _clearable(parse_duration)),
     "max_detached": ("max_detached_s", _clearable(parse_duration)),
     "max_cpus": ("max_cpus", _clearable(_count)),
-    "max_gpus": ("max_gpus", _clearable(_count)),
+    "priority": ("priority", _priority),
+    "default": ("is_default", lambda value: value),
+    "alias": ("aliases", lambda value: () if says_none(value) else words(value)),
+    "nodes": ("node_patterns", lambda value: () if says_none(value) else node_patterns(value)),
     "max_mem": ("max_memory_bytes", _clearable(parse_size)),
+    "max_gpus": ("max_gpus", _clearable(_count)),
     "max_jobs": ("max_jobs", _clearable(_count)),
     "weight": ("weight", _weight),
     "project": ("project", _clearable(lambda name: name)),

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 
+from rota.client.api.change_options import words
 from rota.client.notices import tell
 from rota.client.transport.connection import Connection
 from rota.model.cluster.nodes import Drain, parse_reason
@@ -83,11 +84,20 @@ class NodeVerbs:
         *,
         cpus: int | None = None,
         labels: Mapping[str, str | None] | None = None,
-        queue: str | None = None,
+        queue: str | Iterable[str] | None = None,
+        shell_cpus: int | None = None,
     ) -> list[str]:
-        """0 CPUs goes back to what the agent offers, and a label of None is removed."""
+        """0 CPUs goes back to what the agent offers, and a label of None is removed. `queue` may name several."""
+        first, *others = (None,) if queue is None else words(queue) or ("",)
         return self._change(
-            api.ChangeNodes(list(node_patterns(nodes)), cpus=cpus, labels=dict(labels or {}), queue=queue)
+            api.ChangeNodes(
+                list(node_patterns(nodes)),
+                cpus=cpus,
+                labels=dict(labels or {}),
+                queue=first,
+                more_queues=tuple(filter(None, others)),
+                shell_cpus=shell_cpus,
+            )
         )
 
     def remove_nodes(self, nodes: Nodes) -> list[str]:

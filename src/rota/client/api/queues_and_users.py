@@ -29,7 +29,7 @@ class SharingVerbs:
         return self._connection.request("GET", "/queues", list[QueueView])
 
     def add_queue(self, name: str, **options: Unpack[QueueOptions]) -> QueueView:
-        """The limits hold for each user in the queue."""
+        """The limits `max_...` hold for each user in the queue, and `total_...` for all together."""
         asked = change_options.of_queue_or_user(api.ChangeQueue, options, QueueOptions, create=True)
         return self._connection.request("POST", _queue_path(name), QueueView, body=asked)
 
@@ -39,7 +39,7 @@ class SharingVerbs:
         return self._connection.request("POST", _queue_path(name), QueueView, body=asked)
 
     def remove_queue(self, name: str) -> None:
-        """It must have no node and no unfinished job."""
+        """It must have no unfinished job, and no node that is in no other queue."""
         self._connection.request("DELETE", _queue_path(name), type(None))
 
     def whoami(self) -> str:

@@ -23,6 +23,7 @@ from rota.core.autoscaler.cloud.rebalancing import Shares
 from rota.core.autoscaler.pool_supply import Supply
 from rota.core.autoscaler.waiting_work import Waiting
 from rota.core.fit import feasibility
+from rota.core.fit.holdings import Holdings
 from rota.core.scheduler import fair_share
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
@@ -30,7 +31,6 @@ from rota.core.state.live import LiveNode
 from rota.core.state.pools import Verdict
 from rota.core.state.queued.scheduling_classes import Rank
 from rota.core.state.totals import Tally
-from rota.core.state.users import LiveUser
 from rota.model.cluster.clouds import Condor
 from rota.model.cluster.pools import COMING, Machine, Stage
 
@@ -82,14 +82,14 @@ def meet(cluster: Cluster, supplies: list[Supply], now: Now) -> Demand:
         if not supply.pool.record.removed:
             by_source[supply.spec.demand or supply.spec.queue].append(supply)
     demand = Demand()
-    limited_users: dict[str, LiveUser] = {}
+    held = Holdings(cluster)
     for source, chosen in by_source.items():
         if isinstance(source, Condor):
             cluster.to_hold[source] = []
             work = waiting_work.of_condor(cluster, cluster.queue_demands[source])
         else:
             arrives_in_s = _BOOTS_IN_S if all(supply.spec.cloud for supply in chosen) else _ARRIVES_IN_S
-            work = waiting_work.of_queue(cluster, cluster.queues[source], limited_users, arrives_in_s, now)
+            work = waiting_work.of_queue(cluster, cluster.queues[source], held, arrives_in_s, now)
         work = [waiting for waiting in work if waiting.wanted()]
         refusals.count_strikes(cluster, chosen, work, demand.giving_way, now)
         if work:

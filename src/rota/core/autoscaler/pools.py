@@ -15,12 +15,11 @@ from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveNode
 from rota.core.state.pools import LivePool, Verdict
-from rota.core.state.queued.queues import LiveQueue
 from rota.errors import NotFoundError
 from rota.model.cluster.nodes import Grant, Lease
 from rota.model.cluster.pools import COMING, Machine, Pool, PoolSpec, Setback, Stage
 from rota.model.cluster.queues import Queue, check_queue
-from rota.model.events import PoolChanged, QueueChanged
+from rota.model.events import PoolChanged
 from rota.model.input_limits import MAX_POOLS, check_count
 from rota.model.jobs.job import JobPolicy
 from rota.model.units import counted, format_duration, format_roughly, format_size
@@ -50,9 +49,9 @@ def check(cluster: Cluster, spec: PoolSpec) -> None:
 def put(cluster: Cluster, spec: PoolSpec, *, in_file: bool) -> None:
     """The pool's queue is made if there is none."""
     check(cluster, spec)
+    spec = replace(spec, queue=cluster.queue_called(spec.queue))
     if spec.queue not in cluster.queues:
-        cluster.queues[spec.queue] = LiveQueue(Queue(spec.queue))
-        cluster.events.append(QueueChanged(Queue(spec.queue)))
+        cluster.put_queue(Queue(spec.queue))
     pool = cluster.pools.setdefault(spec.name, LivePool(Pool(spec)))
     if pool.record.spec.of_a_machine != spec.of_a_machine:
         _start_afresh(cluster, pool, spec)
@@ -71,7 +70,7 @@ def _start_afresh(cluster: Cluster, pool: LivePool, spec: PoolSpec) -> None:
         cluster.put_machine(replace(machine, outdated=is_fixed))
     if spec.is_standing:
         for node in nodes_of(cluster, pool):
-            cluster.change_node(node, queue=spec.queue)
+            cluster.change_node(node, queue=spec.queue, more_queues=())
 
 
 def resume(cluster: Cluster, pool: LivePool) -> None:

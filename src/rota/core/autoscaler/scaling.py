@@ -181,7 +181,7 @@ def _ends_too_soon(cluster: Cluster, machine: Machine, now: Now) -> bool:
     node = machines.node_of(cluster, machine)
     if not node or machine.leaves_at is None:
         return False
-    waiting = cluster.queues[node.record.queue].heads(cluster.jobs)
+    waiting = (job for name in node.record.queues for job in cluster.queues[name].heads(cluster.jobs))
     return any(node_filters.ends_too_soon(node.record, job, now.wall) for job in waiting)
 
 

@@ -5,32 +5,23 @@ Whatever holds a job back in the real queue, such as a limit or a dependency, ho
 A preemptible job may pass its owner's limits only on capacity that is idle, so here they hold it back too.
 """
 
-import dataclasses
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from rota.core.fit import capacity, user_limits
+from rota.core.fit import capacity, limit_checks
+from rota.core.fit.holdings import Holdings
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
+from rota.core.state.holders import LiveUser
 from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.queued import queues
 from rota.core.state.queued.queues import LiveQueue
 from rota.core.state.queued.scheduling_classes import Rank, SchedulingClass
 from rota.core.state.taskmap import TaskMap
-from rota.core.state.users import LiveUser
 from rota.model.cluster.demand import Need
 from rota.model.cluster.nodes import Allocation
-from rota.model.cluster.queues import Queue
 from rota.model.cluster.users import User
 from rota.model.jobs.job import Job
-
-
-class _Limited(NamedTuple):
-    user: LiveUser  # a copy, which also holds what has been handed out
-    queue: Queue
 
 
 class Waiting:
@@ -41,10 +32,10 @@ class Waiting:
         source: SchedulingClass | Need,
         first: LiveJob,
         jobs: Iterator[tuple[LiveJob, int]],
-        limited: _Limited | None = None,
+        held: Holdings | None = None,
         node: str | None = None,
     ) -> None:
-        """`jobs` come in order, each with the number of slots that it wants."""
+        """`jobs` come in order, each with the number of slots that it wants. `held` is for work under limits."""
         self.source = source
         self.job = first
         self.node = node  # the only one that may run them, so that no new machine helps
@@ -54,7 +45,7 @@ class Waiting:
         self._jobs = jobs
         self._left = 0  # of those that `job` wants
         self._read = 0  # of `jobs`
-        self._limited = limited
+        self._held = held
         self._least = capacity.least_allocation(self.request)
 
     @property
@@ -72,10 +63,9 @@ class Waiting:
                 return 0
             self.job, self._left = following
             self._read += 1
-        if not self._limited:
+        if not self._held:
             return self._left
-        user, queue = self._limited
-        return int(min(self._left, within_limits(user, queue, self.job.record.id, self._least)))
+        return int(min(self._left, limit_checks.headroom(self._held, self.job, self._least)))
 
     def wanted_in_all(self) -> int:
         """Roughly, with a slot for each of the jobs that have not been read."""
@@ -89,47 +79,35 @@ class Waiting:
             count = wanted if wanted < free else free  # once for each waiting job, where `min` would show
             self._left -= count
             free -= count
-            if self._limited:
-                user, queue = self._limited
-                user.add_slots(queue.name, self.job.record.id, allocation, count)
+            if self._held:
+                self._held.imagine(self.job, self.job.record.policy.queue, allocation, count)
         return most - free
 
 
-def within_limits(user: LiveUser, queue: Queue, job: int, each: Allocation) -> float:
-    """For how many more such slots machines may be started."""
-    if each.preemptible:
-        held = {name: dataclasses.replace(tally, preemptible=None) for name, tally in user.held.items()}
-        user = LiveUser(user.record, held)
-        each = replace(each, preemptible=False)
-    return user_limits.headroom(user, queue, job, each)
-
-
 def of_queue(
-    cluster: Cluster, queue: LiveQueue, copies: dict[str, LiveUser], arrives_in_s: float, now: Now
+    cluster: Cluster, queue: LiveQueue, held: Holdings, arrives_in_s: float, now: Now
 ) -> list[Waiting]:
-    """`copies` are of limited users. Queues share them, so that a limit on all together is counted once."""
+    """`held` gains what is handed out. Queues share it, so that a limit on all together is counted once."""
     alone = cluster.kept_for.get(queue.record.name)
+    claimants = cluster.group_of(queue.record.name).claimants
     found = []
     for head in queue.heads(cluster.jobs):
         if alone and head is not alone:
             continue
-        limited = None
-        if head.user.is_limited(queue.record):
-            owner = head.record.owner
-            if owner not in copies:
-                copies[owner] = head.user.copy()
-            limited = _Limited(copies[owner], queue.record)
-            if claimed := queue.claimants[head.record.id]:
-                least = capacity.least_allocation(head.groups.next.request)
-                limited.user.add_slots(queue.record.name, head.record.id, least, claimed)
+        limited = held if limit_checks.scopes_of(cluster, head) else None
+        if limited and (claimed := claimants[head.record.id]):
+            least = capacity.least_allocation(head.groups.next.request)
+            held.imagine(head, queue.record.name, least, claimed)
         scheduling_class = head.scheduling_class
         assert scheduling_class
         members = queues.in_order(cluster.jobs, scheduling_class)
-        jobs = ((job, _slots_wanted(job, None, queue, arrives_in_s, now)) for job in members)
+        jobs = (
+            (job, _slots_wanted(job, None, claimants[job.record.id], arrives_in_s, now)) for job in members
+        )
         found.append(Waiting(scheduling_class, head, jobs, limited))
         for name in head.groups.awaited_nodes():
             if name in cluster.nodes and cluster.nodes[name].record.grant.machine:  # which is to stay, then
-                wanted = _slots_wanted(head, name, queue, arrives_in_s, now)
+                wanted = _slots_wanted(head, name, claimants[head.record.id], arrives_in_s, now)
                 found.append(Waiting(scheduling_class, head, iter([(head, wanted)]), limited, name))
     return found
 
@@ -144,9 +122,8 @@ def of_condor(cluster: Cluster, needs: list[Need]) -> list[Waiting]:
     return found
 
 
-def _slots_wanted(job: LiveJob, node: str | None, queue: LiveQueue, arrives_in_s: float, now: Now) -> int:
+def _slots_wanted(job: LiveJob, node: str | None, claimed: int, arrives_in_s: float, now: Now) -> int:
     """For one group. No machine is asked for work that today's slots will have done by the time that it arrives."""
-    claimed = queue.claimants[job.record.id]
     wanted = job.groups.count_ready(node) - claimed
     if job.busy and job.typical_s is not None:
         # A task that is still running says more than those that have ended.

@@ -39,7 +39,11 @@ def of(plan: Plan, job: LiveJob, found: list[reasons.Reason], ahead: list[LiveJo
     if needs_more_than_a_turn:
         return
     own = [
-        other.record.policy for other in ahead if other.user is job.user and not other.record.policy.urgent
+        other.record.policy
+        for other in ahead
+        if other.user is job.user
+        and not other.record.policy.urgent
+        and plan.queue_of(other).record.priority == plan.queue_of(job).record.priority
     ]
     if own:
         priority = max(other.priority for other in own) + 1
@@ -56,7 +60,7 @@ def of(plan: Plan, job: LiveJob, found: list[reasons.Reason], ahead: list[LiveJo
 
 def _own_job_in_the_way(plan: Plan, job: LiveJob) -> LiveJob | None:
     """The one that holds most where this could run, of those that it outranks."""
-    if job.record.id in plan.queue.claimants:
+    if job.record.id in plan.group.claimants:
         return None
     rank = Rank.of(job.record.policy)
     held = Counter[LiveJob]()
@@ -94,6 +98,8 @@ def _against(plan: Plan, job: LiveJob, reason: reasons.Reason) -> str | None:
         case reasons.BehindOwn(other):
             priority = plan.cluster.jobs[other].record.policy.priority + 1
             return f"{_alter(job, f'--priority {priority}')} puts it before job {other}"
+        case reasons.BehindOther(other):
+            return f"`rota why {other}` explains that job"
         case reasons.TooLarge(lack):
             option = _as_much_as_is_free(lack)
             less = f"{_alter(job, option)} asks for what {lack.node} has; or " if option else ""
@@ -108,12 +114,14 @@ def _against(plan: Plan, job: LiveJob, reason: reasons.Reason) -> str | None:
                 f"or run job {reason.waiter} with less, or with fewer tasks at once"
             )
         case reasons.OverLimit() if reason.needed <= reason.limit:
-            owner = job.record.owner
-            return f"ending another job of {owner}'s frees capacity under the limit, which an admin can raise"
+            whose = f" of {reason.user}'s" if reason.user else ""
+            return f"ending another job{whose} frees capacity under the limit, which an admin can raise"
         case reasons.OverLimit(limit=0):
             return "only an admin can raise the limit"
         case reasons.OverLimit() if job.groups.next.request.node_count > 1:
             return f"{_alter(job, '--preemptible')} lets it use idle nodes beyond the limit"
+        case reasons.OverLimit("memory_bytes", limit):
+            return f"{_alter(job, f'--mem {max(limit // _MIB, 1)}M')} fits it under the limit"
         case reasons.OverLimit(what, limit):
             is_for_whole_node = job.groups.next.constraints.exclusive and what == "cpus"
             less = "--no-exclusive" if is_for_whole_node else f"--{what} {limit}"
@@ -140,7 +148,7 @@ def _alternatives(plan: Plan, job: LiveJob) -> Iterator[tuple[str, JobPolicy]]:
     if (constraints.nodes or constraints.labels or constraints.pool) and not was_sent_away:
         yield "--any-node", replace(policy, constraints=replace(constraints, nodes=(), labels=(), pool=None))
     if not constraints.ssh_hosts:
-        for name in plan.cluster.queues.keys() - {policy.queue}:
+        for name in sorted(plan.cluster.queues.keys() - {policy.queue}):
             yield f"--queue {name}", replace(policy, queue=name)
 
 
@@ -149,7 +157,7 @@ def _emptiest(plan: Plan, job: LiveJob) -> LiveNode | None:
     usable = [
         node
         for node in plan.nodes
-        if all(hold.job is job for hold in plan.queue.holds.get(node, ()))
+        if all(hold.job is job for hold in plan.group.holds.get(node, ()))
         and not node_filters.obstacle(node, job, plan.now.wall)
     ]
     return max(usable, key=plan.free_cpus, default=None)

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from rota.core.fit import capacity, feasibility, user_limits
+from rota.core.fit import capacity, feasibility, limit_checks
+from rota.core.fit.holdings import Holdings
 from rota.core.scheduler import cpu_loans
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveNode, LiveSlot
-from rota.core.state.users import LiveUser
 from rota.model import reasons
+from rota.model.cluster.nodes import SlotRole
 
 
 def find(cluster: Cluster, job: LiveJob, nodes: list[LiveNode]) -> list[reasons.Lack | reasons.OverLimit]:
@@ -17,21 +18,21 @@ def find(cluster: Cluster, job: LiveJob, nodes: list[LiveNode]) -> list[reasons.
     lending = cpu_loans.lenders(cluster, job)
     if not lending:
         return []
-    return [*_of_limits(cluster, job, lending), *_of_nodes(cluster, job, nodes, lending)]
+    of_limits = _of_limits(cluster, job, lending) if limit_checks.scopes_of(cluster, job) else ()
+    return [*of_limits, *_of_nodes(cluster, job, nodes, lending)]
 
 
 def _of_limits(cluster: Cluster, job: LiveJob, lending: list[LiveSlot]) -> Iterator[reasons.OverLimit]:
-    """Only on GPUs, as the other limits leave waiting tasks out."""
-    lenders = LiveUser(job.user.record)
-    for slot in lending:
-        lenders.add_slots(slot.record.queue, slot.record.job, slot.counted, 1)
-    group = job.groups.next
-    queue = cluster.queues[group.queue].record
-    least = capacity.least_allocation(group.request)
-    for over in user_limits.over_limits(lenders, queue, lenders.held_in(queue.name), job.record.id, least):
+    """Only on GPUs and memory, as the other limits leave waiting tasks out."""
+    held = Holdings(cluster)
+    for slot in cluster.slots.values():
+        if slot not in lending and slot.role is not SlotRole.SETUP:
+            held.imagine(slot.job, slot.record.queue, slot.counted, -1)
+    for _, over in limit_checks.over_limits(held, job, capacity.least_allocation(job.groups.next.request)):
         if over.what == "gpus" and over.held:
-            holder = next(slot for slot in lending if slot.counted.gpu_devices)
-            yield replace(over, waiter=holder.record.job)
+            yield replace(over, waiter=max(lending, key=lambda slot: slot.counted.gpu_parts).record.job)
+        elif over.what == "memory_bytes" and over.held:
+            yield replace(over, waiter=max(lending, key=lambda slot: slot.counted.memory_bytes).record.job)
 
 
 def _of_nodes(

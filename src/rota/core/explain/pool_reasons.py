@@ -1,7 +1,8 @@
 """What each pool that a waiting job could use is doing for it."""
 
-from rota.core.autoscaler import imagined_nodes, pools, waiting_work
-from rota.core.fit import capacity
+from rota.core.autoscaler import imagined_nodes, pools
+from rota.core.fit import capacity, limit_checks
+from rota.core.fit.holdings import Holdings
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob
 from rota.core.state.pools import LivePool, Verdict
@@ -43,7 +44,5 @@ def _verdict(cluster: Cluster, pool: LivePool, job: LiveJob) -> Verdict | None:
 
 
 def _is_preemptible_beyond_limits(cluster: Cluster, job: LiveJob) -> bool:
-    group = job.groups.next
-    queue = cluster.queues[group.queue].record
-    least = capacity.least_allocation(group.request)
-    return least.preemptible and not waiting_work.within_limits(job.user, queue, job.record.id, least)
+    least = capacity.least_allocation(job.groups.next.request)
+    return least.preemptible and not limit_checks.headroom(Holdings(cluster), job, least)

@@ -14,11 +14,12 @@ from msgspec.structs import replace
 
 from rota.core.explain import advice, wait_reasons
 from rota.core.fit import capacity, feasibility
-from rota.core.scheduler import runtime_estimates
+from rota.core.scheduler import fair_share, runtime_estimates
 from rota.core.scheduler.ordering import Ordering
 from rota.core.scheduler.queue_plan import Plan
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
+from rota.core.state.holders import LiveProject
 from rota.core.state.live import LiveJob, LiveNode, LiveSlot
 from rota.core.state.queued import queues
 from rota.core.state.queued.class_families import Family
@@ -46,8 +47,8 @@ class _End(NamedTuple):
 
 def of(cluster: Cluster, job: LiveJob, now: Now) -> Estimate:
     found = list(islice(wait_reasons.every(cluster, job), _SHOWN_REASONS + 1))
-    plan = Plan(cluster, cluster.queues[job.record.policy.queue], now)
-    order = Ordering(plan, plan.queue.oldest(cluster.jobs))
+    plan = Plan(cluster, cluster.group_of(job.record.policy.queue), now)
+    order = Ordering(plan, plan.group.oldest(cluster.jobs))
     ahead = []
     start_at = None
     if job.can_start:
@@ -81,7 +82,7 @@ def of_task(cluster: Cluster, job: LiveJob, position: int, now: Now) -> Estimate
         return Estimate(key, State.RUNNING)
     state = State.HELD if job.record.held else State.WAITING
     if phase is Phase.BLOCKED and (reason := wait_reasons.of_blocked(cluster, job, position)):
-        plan = Plan(cluster, cluster.queues[job.record.policy.queue], now)
+        plan = Plan(cluster, cluster.group_of(job.record.policy.queue), now)
         blockers = [Blocker(reason, str(reason))]
         return Estimate(key, state, blockers, advice=list(advice.of(plan, job, [reason], [])))
     return replace(of(cluster, job, now), state=state)
@@ -90,7 +91,7 @@ def of_task(cluster: Cluster, job: LiveJob, position: int, now: Now) -> Estimate
 def _ahead(plan: Plan, order: Ordering, job: LiveJob, nodes: list[LiveNode]) -> list[LiveJob]:
     """The jobs whose turn comes first as things stand, and that could take one of these nodes."""
     rivals = [job]
-    for family in plan.queue.families.values():
+    for family in plan.group.families:
         heads = (head for head in _heads(plan, order, family) if _could_take_any(plan, head, nodes))
         for head in islice(heads, MAX_JOBS_AHEAD):
             assert head.scheduling_class
@@ -124,7 +125,9 @@ def _is_at_its_cap(job: LiveJob) -> bool:
 
 def _because(plan: Plan, order: Ordering, other: LiveJob, job: LiveJob) -> str:
     """Why `other` is ahead of `job`."""
-    policy = plan.queue.record.policy
+    queue = plan.queue_of(job).record
+    their_queue = plan.queue_of(other).record
+    policy = queue.policy
     theirs = other.record.policy
     ours = job.record.policy
     is_own = other.user is job.user
@@ -132,6 +135,10 @@ def _because(plan: Plan, order: Ordering, other: LiveJob, job: LiveJob) -> str:
         return "it is not preemptible"
     if theirs.urgent and not ours.urgent:
         return "an admin made it urgent"
+    if their_queue.priority > queue.priority:
+        return f"queue {their_queue.name} has priority over {queue.name}"
+    if their_queue.policy is not policy:
+        return f"queue {their_queue.name} has the job that has waited longer"
     if is_own and theirs.priority > ours.priority:
         return f"its priority is {theirs.priority}, not {ours.priority}"
     if policy in (QueuePolicy.FAIR, QueuePolicy.ROUND_ROBIN) and other.reservation and other.reservation.firm:
@@ -154,13 +161,21 @@ def _because(plan: Plan, order: Ordering, other: LiveJob, job: LiveJob) -> str:
 def _because_of_shares(plan: Plan, order: Ordering, other: LiveJob, job: LiveJob) -> str:
     if order.is_overdue(other):
         return f"it has waited for {format_duration(plan.now.wall - (other.record.ready_at or 0))}"
-    their_hours = order.usage(other.user) / 3_600
-    our_hours = order.usage(job.user) / 3_600
-    them = other.record.owner
-    us = job.record.owner
+    theirs = fair_share.sharer(plan.cluster, other)
+    ours = fair_share.sharer(plan.cluster, job)
+    if theirs is ours:
+        theirs, ours = other.user, job.user
+    their_hours = order.usage(theirs) / 3_600
+    our_hours = order.usage(ours) / 3_600
+    them = _named(theirs)
+    us = _named(ours)
     if their_hours > our_hours:
         return f"{them} holds less than {us} just now"
     return f"{them}'s recent usage is {their_hours:.3g} CPU hours, and {us}'s {our_hours:.3g}"
+
+
+def _named(holder: fair_share.Sharer) -> str:
+    return f"project {holder.record.name}" if isinstance(holder, LiveProject) else holder.record.name
 
 
 def _start_at(plan: Plan, job: LiveJob, nodes: list[LiveNode], ahead: list[LiveJob]) -> float | None:

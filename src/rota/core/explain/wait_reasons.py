@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from rota.core.explain import deadlocks, pool_reasons
-from rota.core.fit import capacity, feasibility, node_filters, peers, user_limits
+from rota.core.fit import capacity, feasibility, limit_checks, node_filters, peers
+from rota.core.fit.holdings import Holdings
 from rota.core.jobs import call_inputs, paired_tasks
-from rota.core.scheduler import cpu_loans, reservations
+from rota.core.scheduler import backlog, cpu_loans, reservations
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.queued.scheduling_classes import SchedulingClass
 from rota.core.state.totals import NOTHING
 from rota.model import reasons
+from rota.model.cluster.nodes import Allocation
 from rota.model.jobs.job import After
 from rota.model.jobs.tasks import Phase, TaskId
 from rota.model.reasons import Reason
@@ -100,14 +102,15 @@ def on_node(cluster: Cluster, job: LiveJob, node: LiveNode) -> list[Reason]:
         return lacks
     key = job.record.id
     group = job.groups.on(node.record.name)
-    queue = cluster.queues[group.queue]
+    queues = cluster.group_of(group.queue)
     allocation = capacity.on_all_nodes(capacity.allocate(node, node.taken, group), group.request)
-    over = user_limits.over_limits(job.user, queue.record, job.user.held_in(group.queue), key, allocation)
-    if limits := list[Reason](over):
+    if limits := _over_limits(cluster, job, allocation):
         return limits
-    claims = [hold for hold in queue.holds.get(node, ()) if hold.job.record.id in queue.claimants]
+    if capacity.is_shell_in_its_room(node, node.taken, allocation):
+        return []
+    claims = [hold for hold in queues.holds.get(node, ()) if hold.job.record.id in queues.claimants]
     holds = [
-        hold for hold in reservations.holds_against(queue, job, node) or claims if hold.job.record.id != key
+        hold for hold in reservations.holds_against(queues, job, node) or claims if hold.job.record.id != key
     ]
     if not holds:
         return []
@@ -119,8 +122,7 @@ def _is_like_its_class(cluster: Cluster, job: LiveJob, scheduling_class: Schedul
     """Placement has never looked at it, so nothing is said of it that is not said of those around it."""
     if not job.can_start or job.apart or job.reservation or scheduling_class.entries[0] is job.entry:
         return False
-    is_at_limit = job.user in cluster.queues[job.record.policy.queue].at_limit
-    return not is_at_limit and job.record.id not in cluster.awaited
+    return not backlog.ahead_at_limit(cluster, job) and job.record.id not in cluster.awaited
 
 
 def _lacks(cluster: Cluster, job: LiveJob, node: LiveNode) -> list[Reason]:
@@ -136,7 +138,7 @@ def _lacks(cluster: Cluster, job: LiveJob, node: LiveNode) -> list[Reason]:
 
 
 def _of_placement(cluster: Cluster, job: LiveJob) -> Iterator[Reason]:
-    has_claimed = job.record.id in cluster.queues[job.record.policy.queue].claimants
+    has_claimed = job.record.id in cluster.group_of(job.record.policy.queue).claimants
     if has_claimed:
         yield _preempting(cluster, job) or reasons.Vacating()
     stuck = deadlocks.find(cluster, job, nodes_of(cluster, job)) if cluster.waiting else []
@@ -214,19 +216,24 @@ def _with_holders(lack: reasons.NoCapacity, node: LiveNode, job: LiveJob) -> rea
 
 
 def _of_limits(cluster: Cluster, job: LiveJob) -> set[Reason]:
-    group = job.groups.next
-    queue = cluster.queues[group.queue]
-    held = job.user.held_in(group.queue)
-    least = capacity.least_allocation(group.request)
-    if over := set[Reason](user_limits.over_limits(job.user, queue.record, held, job.record.id, least)):
-        return over
-    ahead = queue.at_limit.get(job.user)
-    if not ahead or not ahead.competes_with(job):
-        return set()
-    is_earlier = job.entry and ahead.job.entry and job.entry < ahead.job.entry
-    if is_earlier and any(on_node(cluster, job, node) for node in nodes_of(cluster, job)):
-        return set()
-    return {reasons.BehindOwn(ahead.job.record.id)}
+    if over := _over_limits(cluster, job, capacity.least_allocation(job.groups.next.request)):
+        return set(over)
+    found: set[Reason] = set()
+    for (holder, queue), ahead in backlog.ahead_at_limit(cluster, job):
+        is_own = ahead.user is job.user
+        may_be_earlier = not is_own or (job.entry and ahead.entry and job.entry < ahead.entry)
+        if may_be_earlier and all(on_node(cluster, job, node) for node in nodes_of(cluster, job)):
+            continue
+        if holder is job.user:
+            found.add(reasons.BehindOwn(ahead.record.id))
+        else:
+            scope = f"queue {queue}" if queue else f"project {job.record.policy.project}"
+            found.add(reasons.BehindOther(ahead.record.id, scope))
+    return found
+
+
+def _over_limits(cluster: Cluster, job: LiveJob, more: Allocation) -> list[Reason]:
+    return [limit for _, limit in limit_checks.over_limits(Holdings(cluster), job, more)]
 
 
 def _no_node(cluster: Cluster, job: LiveJob) -> reasons.NoNode:
@@ -238,6 +245,6 @@ def _no_node(cluster: Cluster, job: LiveJob) -> reasons.NoNode:
         chosen=bool(constraints.nodes or constraints.labels),
         queue=group.queue if has_others or len(cluster.queues) > 1 else None,
         queue_is_empty=has_others
-        and all(node.record.queue != group.queue for node in cluster.nodes.values()),
+        and all(group.queue not in node.record.queues for node in cluster.nodes.values()),
         cloud=constraints.cloud_options.needs_a_cloud,
     )

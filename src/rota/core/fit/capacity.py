@@ -11,10 +11,12 @@ from msgspec.structs import replace
 
 from rota.core.state.live import LiveNode
 from rota.core.state.task_groups import Requirements, TaskGroup
-from rota.core.state.totals import Tally
+from rota.core.state.totals import NOTHING, Tally
 from rota.model import reasons
 from rota.model.cluster.nodes import WHOLE, Allocation, Gpu, Node
 from rota.model.jobs.job import Resources
+
+_NONE = Allocation(0)
 
 
 def free_cpus(node: LiveNode, taken: Tally) -> int:
@@ -27,6 +29,26 @@ def free_bytes(node: LiveNode, taken: Tally) -> int:
 
 def free_disk_bytes(node: LiveNode, taken: Tally) -> int:
     return (node.record.info.disk_bytes or 0) - node.filled_disk_bytes - taken.disk_bytes
+def kept_for_shells(node: LiveNode, taken: Tally, needs: Requirements) -> Allocation:
+    """What such a task must leave free. A preemptible one need not, since a shell can stop it."""
+    record = node.record
+    if not record.shell_cpus or needs.interactive or needs.request.preemptible:
+        return _NONE
+    return _room_for_shells(node, taken)
+
+
+def is_shell_in_its_room(node: LiveNode, taken: Tally, allocation: Allocation) -> bool:
+    """Then it takes nothing that other jobs could have."""
+    if not allocation.interactive or allocation.gpu_devices:
+        return False
+    room = _room_for_shells(node, taken)
+    return allocation.cpus <= room.cpus and allocation.memory_bytes <= room.memory_bytes
+
+
+def _room_for_shells(node: LiveNode, taken: Tally) -> Allocation:
+    shells = taken.interactive or NOTHING
+    cpus = node.record.shell_cpus - shells.cpus
+    return Allocation(cpus, max(node.record.shell_bytes - shells.memory_bytes, 0)) if cpus > 0 else _NONE
 
 
 def shortfalls(
@@ -35,18 +57,26 @@ def shortfalls(
     """`expected_bytes` is for a task that books no memory."""
     name = node.record.name
     request = needs.request
-    cpus = free_cpus(node, taken)
+    kept = kept_for_shells(node, taken, needs)
+    cpus = free_cpus(node, taken) - kept.cpus
+    needed_cpus = node.record.cpus if kept.cpus and needs.constraints.exclusive else request.cpus
     if needs.constraints.exclusive and taken.jobs:
         yield reasons.NotEmpty(name, len(taken.jobs))
-    elif cpus < request.cpus:
-        yield reasons.NoCapacity("cpus", request.cpus, cpus, name)
+    elif cpus < needed_cpus:
+        yield reasons.NoCapacity("cpus", needed_cpus, cpus, name, for_shells=kept.cpus > 0)
 
     needed_bytes = request.memory_bytes or node.needed_bytes(expected_bytes)
-    memory_bytes = free_bytes(node, taken)
+    memory_bytes = free_bytes(node, taken) - kept.memory_bytes
     if memory_bytes < needed_bytes:
         is_guess = not request.memory_bytes
         yield reasons.NoCapacity(
-            "memory_bytes", needed_bytes, memory_bytes, name, is_guess, node.unbooked_bytes
+            "memory_bytes",
+            needed_bytes,
+            memory_bytes,
+            name,
+            is_guess,
+            node.unbooked_bytes,
+            for_shells=kept.cpus > 0,
         )
 
     if request.disk_bytes and (disk_bytes := free_disk_bytes(node, taken)) < request.disk_bytes:
@@ -73,9 +103,10 @@ def count(node: LiveNode, taken: Tally, needs: Requirements) -> int:
     request = needs.request
     if request.wants_gpus or needs.constraints.exclusive:
         return 1 if fits(node, taken, needs) else 0
-    most = free_cpus(node, taken) // request.cpus
+    kept = kept_for_shells(node, taken, needs)
+    most = (free_cpus(node, taken) - kept.cpus) // request.cpus
     if request.memory_bytes:
-        most = min(most, free_bytes(node, taken) // request.memory_bytes)
+        most = min(most, (free_bytes(node, taken) - kept.memory_bytes) // request.memory_bytes)
     if request.disk_bytes:
         most = min(most, free_disk_bytes(node, taken) // request.disk_bytes)
     return max(most, 0)
@@ -111,6 +142,7 @@ def allocate(node: LiveNode, taken: Tally, needs: Requirements) -> Allocation:
         doublings=needs.doublings if isinstance(needs, TaskGroup) else 0,
         node_rank=0 if request.nodes else None,
         disk_bytes=request.disk_bytes or 0,
+        interactive=needs.interactive,
     )
 
 
@@ -134,11 +166,12 @@ def on_all_nodes(each: Allocation, request: Resources) -> Allocation:
     )
 
 
-def can_keep(node: LiveNode, taken: Tally, allocation: Allocation) -> bool:
+def can_keep(node: LiveNode, taken: Tally, needs: Requirements, allocation: Allocation) -> bool:
     """Whether a slot that exists fits beside what is taken. Unlike a request, it needs the very GPUs that it has."""
+    kept = kept_for_shells(node, taken, needs)
     return (
-        allocation.cpus <= free_cpus(node, taken)
-        and allocation.memory_bytes <= free_bytes(node, taken)
+        allocation.cpus <= free_cpus(node, taken) - kept.cpus
+        and allocation.memory_bytes <= free_bytes(node, taken) - kept.memory_bytes
         and (not allocation.disk_bytes or allocation.disk_bytes <= free_disk_bytes(node, taken))
         and not (allocation.exclusive and taken.jobs)
         and all(allocation.gpu_shares <= _free_parts(taken, gpu) for gpu in allocation.gpu_devices)

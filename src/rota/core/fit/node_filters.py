@@ -109,7 +109,7 @@ def belongs_to(node: Node, job: LiveJob) -> bool:
 def belongs(node: Node, job: int | None, owner: str, needs: Requirements) -> bool:
     constraints = needs.constraints
     grant = node.grant
-    if node.queue != needs.queue or grant.owner not in (None, owner):
+    if needs.queue not in node.queues or grant.owner not in (None, owner):
         return False
     if grant.job != (job if constraints.ssh_hosts else None):
         return False

@@ -66,7 +66,12 @@ class AdjustNode(Input[None]):
 
 class MoveNode(Input[None]):
     node: str
-    queue: str
+    queues: tuple[str, ...]
+
+
+class KeepForShells(Input[None]):
+    node: str
+    cpus: int
 
 
 class RewriteNode(Input[None]):

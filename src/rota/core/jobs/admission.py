@@ -8,10 +8,11 @@ from msgspec.structs import replace
 from rota.core import queues_and_users
 from rota.core.autoscaler import imagined_nodes, pools
 from rota.core.autoscaler.cloud import instance_types
-from rota.core.fit import capacity, node_filters, peers, user_limits
+from rota.core.fit import capacity, limit_checks, node_filters, peers
 from rota.core.state.cluster import Cluster
+from rota.core.state.holders import LiveUser
 from rota.core.state.live import LiveNode
-from rota.core.state.users import LiveUser
+from rota.core.state.totals import NOTHING
 from rota.errors import DirectoryNeededError, RefusedError, UsageError
 from rota.model import reasons
 from rota.model.cluster import containers
@@ -36,7 +37,7 @@ def check_open(cluster: Cluster, owner: str, name: str, *, if_closed: bool = Fal
     if queue.closed and not if_closed:
         raise RefusedError(f"queue {name} is closed", "`rota queues` lists the others")
     user = _user(cluster, owner)
-    if user.record.limits.banned or user_limits.limits_in(user, queue).banned:
+    if user.record.limits.banned or limit_checks.limits_in(user, queue).banned:
         where = "" if user.record.limits.banned else f" to queue {name}"
         raise RefusedError(f"{owner} may not submit jobs{where}", "an admin can lift the ban")
     return queue
@@ -50,11 +51,15 @@ def complete(cluster: Cluster, owner: str, policy: JobPolicy, *, may_take_longer
     queue = queues_and_users.find_queue(cluster, policy.queue).record
     asked = policy.request
     time_s = (may_take_longer and asked.time_s) or _time_limit_s(queue, policy)
-    if limit := user_limits.never_allowed(_user(cluster, owner), queue, capacity.least_allocation(asked)):
-        raise RefusedError(str(limit), "`rota users` shows the limits")
     default_bytes = None if "memory_bytes" in policy.unlimited else queue.default_memory_bytes
     filled = replace(asked, memory_bytes=asked.memory_bytes or default_bytes, time_s=time_s)
     _check_max_memory(policy.max_memory_bytes, filled.memory_bytes)
+    largest = capacity.least_allocation(
+        replace(filled, memory_bytes=policy.max_memory_bytes or filled.memory_bytes)
+    )
+    if limit := limit_checks.never_allowed(cluster, _user(cluster, owner), policy, largest):
+        listing = "projects" if limit.project else "users" if limit.user and not limit.queue else "queues"
+        raise RefusedError(str(limit), f"ask for less; `rota {listing}` shows the limits")
     from_queue = [
         name for name in ("memory_bytes", "time_s") if getattr(filled, name) != getattr(asked, name)
     ]
@@ -92,6 +97,7 @@ def check_possible(cluster: Cluster, owner: str, policy: JobPolicy) -> None:
     nodes = _with_files(nodes, policy)
     largest = replace(policy.request, memory_bytes=policy.max_memory_bytes or policy.request.memory_bytes)
     nodes = _large_enough(cluster, nodes, replace(policy, request=largest))
+    nodes = _beside_shells(nodes, policy)
     if policy.request.node_count > 1:
         _check_enough_nodes(cluster, nodes, policy)
     if policy.constraints.exclusive:
@@ -239,6 +245,20 @@ def _large_enough(cluster: Cluster, nodes: list[Node], policy: JobPolicy) -> lis
     return nodes
 
 
+def _beside_shells(nodes: list[Node], policy: JobPolicy) -> list[Node]:
+    """Of those that are large enough."""
+    found = [node for node in nodes if not node.shell_cpus or capacity.fits(LiveNode(node), NOTHING, policy)]
+    if found:
+        return found
+    node = max(nodes, key=lambda node: node.cpus - node.shell_cpus)
+    cpus = reasons.amount("cpus", node.cpus - node.shell_cpus)
+    memory = reasons.amount("memory_bytes", node.memory_bytes - node.shell_bytes)
+    raise RefusedError(
+        f"{node.name} keeps room for shells, which leaves a job at most {cpus} and {memory}",
+        "ask for less, or give --preemptible",
+    )
+
+
 def _hint_to_fit(largest: Node, policy: JobPolicy) -> str:
     hint = "ask for less"
     if policy.max_memory_bytes:
@@ -260,7 +280,7 @@ def _check_whole_node(cluster: Cluster, owner: str, nodes: list[Node], policy: J
     gpus = count * min(len(node.info.gpus) for node in nodes)
     if policy.constraints.every_gpu and gpus:
         whole = replace(whole, gpu_devices=("",) * gpus, gpu_shares=WHOLE)
-    if limit := user_limits.never_allowed(_user(cluster, owner), cluster.queues[policy.queue].record, whole):
+    if limit := limit_checks.never_allowed(cluster, _user(cluster, owner), policy, whole):
         raise RefusedError(f"{limit}, for the smallest node", "leave out --exclusive")
 
 

@@ -4,7 +4,7 @@ A node whose link breaks is *silent*: it gets no new tasks, and keeps those that
 *lost*, and so are they. Orders may have been lost with a link, so all of them are repeated when a node joins.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from rota.core.fit import node_states
 from rota.core.jobs import attempts, recalls
@@ -14,6 +14,7 @@ from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveNode, LiveSlot
 from rota.model.cluster.nodes import Drain, Grant, Node, NodeInfo, SlotRole, Status
 from rota.model.events import BatchAssigned, SlotGranted, SlotReleased
+from rota.model.jobs.job import DEFAULT_QUEUE
 from rota.model.units import format_duration
 
 
@@ -28,6 +29,7 @@ def join(
     outdated: bool = False,
 ) -> None:
     """An agent connected. Everything that it should hold is said again; it ignores what it knows."""
+    is_new = name not in cluster.nodes
     node = cluster.nodes.setdefault(name, LiveNode(Node(name, info)))
     # Within one incarnation an agent forgets no slot, so one that it lacks never reached it.
     has_forgotten = node.record.info.incarnation != info.incarnation
@@ -36,9 +38,11 @@ def join(
     if info.has_health_check:  # it may have rebooted since it last passed
         node.status = None
     cluster.silent_until.pop(name, None)
-    brought_for = cluster.jobs.get(grant.job or 0)
-    queue = brought_for.record.policy.queue if brought_for else node.record.queue
-    cluster.change_node(node, info=info, grant=grant, queue=queue)
+    cluster.change_node(node, info=info, grant=grant)
+    if brought_for := cluster.jobs.get(grant.job or 0):
+        move(cluster, node, [brought_for.record.policy.queue])
+    elif is_new:
+        move(cluster, node, first_queues(cluster, node.record, cluster.queue_called(DEFAULT_QUEUE)))
     for slot in list(node.slots.values()):
         if slot.record.id in held:
             _repeat(cluster, slot)
@@ -85,9 +89,23 @@ def adjust(cluster: Cluster, node: LiveNode, cpus: int | None, labels: dict[str,
     cluster.change_node(node, set_cpus=set_cpus, set_labels=node.record.set_labels | labels)
 
 
-def move(cluster: Cluster, node: LiveNode, queue: str) -> None:
-    """Its running tasks finish, and their slots get no more."""
-    cluster.change_node(node, queue=queue)
+def move(cluster: Cluster, node: LiveNode, queues: Iterable[str]) -> None:
+    """The tasks of queues that it leaves finish, and their slots get no more."""
+    first, *others = dict.fromkeys(queues)
+    if (first, *others) != node.record.queues:
+        cluster.change_node(node, queue=first, more_queues=tuple(others))
+
+
+def first_queues(cluster: Cluster, node: Node, own: str) -> list[str]:
+    """For a new node: those whose patterns match it, and `own` unless that has patterns that do not."""
+    named = [
+        name for name, queue in cluster.queues.items() if any(map(node.matches, queue.record.node_patterns))
+    ]
+    return named if named and cluster.queues[own].record.node_patterns else [own, *named]
+
+
+def keep_for_shells(cluster: Cluster, node: LiveNode, cpus: int) -> None:
+    cluster.change_node(node, shell_cpus=cpus)
 
 
 def fall_silent(cluster: Cluster, node: LiveNode, now: Now) -> None:

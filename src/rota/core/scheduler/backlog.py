@@ -3,14 +3,15 @@
 from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 
-from rota.core.fit import capacity, user_limits
+from rota.core.fit import capacity, feasibility, limit_checks
 from rota.core.scheduler.openings import Openings, Unspoken
 from rota.core.scheduler.ordering import Ordering
 from rota.core.scheduler.queue_plan import Plan
+from rota.core.state.cluster import Cluster
+from rota.core.state.holders import Scope
 from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.queued.class_families import Family, Least
-from rota.core.state.queued.queues import AtLimit
-from rota.core.state.users import LiveUser
+from rota.core.state.queued.queue_groups import AtLimit
 
 _FEW = 64  # classes, which are simply all tried
 _FEW_IN_A_FAMILY = 8  # so many are sooner tried than searched
@@ -35,12 +36,12 @@ class Backlog:
         self._rest: dict[LiveJob, tuple[Family, Iterator[LiveJob]]] = {}  # by the last that was given of it
 
     def start(self, families: Iterable[Family]) -> list[LiveJob]:
-        queue = self._plan.queue
-        is_short = len(queue.scheduling_classes) <= _FEW
+        jobs = self._plan.cluster.jobs
+        is_short = self._plan.group.count_classes() <= _FEW
         found = []
         for family in families:
             if is_short or len(family) <= _FEW_IN_A_FAMILY:
-                found += queue.heads(self._plan.cluster.jobs, family)
+                found += self._plan.queue_of(jobs[family.least.entry.job]).heads(jobs, family)
             elif job := self._next(family, self._search(family)):
                 found.append(job)
         return found
@@ -69,7 +70,8 @@ class Backlog:
             if may_fit or job.apart or job.reservation or job in self._rest:
                 kept.append(job)
                 continue
-            kind = job.user, group.constraints, group.request.nodes, plan.size.scarcest(group)
+            payer = job.user, job.record.policy.project
+            kind = payer, group.queue, group.constraints, group.request.nodes, plan.size.scarcest(group)
             first = firsts.setdefault(kind, job)
             assert job.entry and first.entry
             if job.entry < first.entry:
@@ -108,40 +110,53 @@ class Backlog:
             return True
         if not openings.admit(least):
             return False
-        first = self._plan.queue.at_limit.get(member.user)
-        if not (first and first.competes_with(member)):
-            return True
-        return self._order.least_among_own(member, least) <= self._order.among_own(first.job)
+        own = [job for _, job in ahead_at_limit(self._plan.cluster, member) if job.user is member.user]
+        return all(self._order.least_among_own(member, least) <= self._order.among_own(job) for job in own)
 
 
-def first_at_limit(plan: Plan, order: Ordering, waiting: list[LiveJob]) -> dict[LiveUser, AtLimit]:
-    """Each user's first job that has no slot because of a limit.
+def first_at_limit(plan: Plan, order: Ordering, waiting: list[LiveJob]) -> dict[Scope, AtLimit]:
+    """In each scope, the first job that has no slot because of a limit.
 
-    Their later jobs must leave it what becomes free under that limit, or a wide one would never gather enough.
+    Later jobs must leave it what becomes free under that limit, or a wide one would never gather enough.
     """
-    queue = plan.queue.record
-    users = {job.user for job in waiting}
-    limited = {user for user in users if user.is_limited(queue)}
-    found: dict[LiveUser, AtLimit] = {}
-    if not limited:
-        return found
-    for job in sorted((job for job in waiting if job.user in limited and not job.slots), key=order.among_own):
-        user = job.user
-        if user in found:
+    cluster = plan.cluster
+    limited = [job for job in waiting if not job.slots and limit_checks.scopes_of(cluster, job)]
+    found: dict[Scope, AtLimit] = {}
+    for job in order.line(limited) if limited else ():
+        if any(scope.holder is job.user for scope, _ in _ahead_at_limit(cluster, found, job)):
             continue
         least = capacity.least_allocation(job.groups.next.request)
-        over = list(user_limits.over_limits(user, queue, plan.held(user), job.record.id, least))
-        if over and not user_limits.never_allowed(user, queue, least):
-            found[user] = AtLimit(job, only_on_gpus=all(limit.what == "gpus" for limit in over))
+        over = limit_checks.over_limits(plan.held, job, least)
+        if not over or limit_checks.never_allowed(cluster, job.user, job.record.policy, least):
+            continue
+        # Other people wait only for a job that nothing else keeps from starting.
+        own = [(scope, limit) for scope, limit in over if scope.holder is job.user]
+        if not own and not any(feasibility.suits(node, job, plan.now.wall) for node in plan.nodes):
+            continue
+        for scope, _ in own or over:
+            only_on_gpus = all(limit.what == "gpus" for other, limit in over if other == scope)
+            found.setdefault(scope, AtLimit(job, only_on_gpus))
     return found
 
 
+def ahead_at_limit(cluster: Cluster, job: LiveJob) -> list[tuple[Scope, LiveJob]]:
+    """The jobs that wait under a limit which this one would use up. It may be their turn first."""
+    return _ahead_at_limit(cluster, cluster.group_of(job.record.policy.queue).at_limit, job)
+
+
+def _ahead_at_limit(
+    cluster: Cluster, firsts: dict[Scope, AtLimit], job: LiveJob
+) -> list[tuple[Scope, LiveJob]]:
+    scopes = limit_checks.scopes_of(cluster, job) if firsts else ()
+    return [
+        (scope, firsts[scope].job) for scope in scopes if scope in firsts and firsts[scope].competes_with(job)
+    ]
+
+
 def is_held_by_limit(plan: Plan, order: Ordering, job: LiveJob) -> bool:
-    if not job.user.is_limited(plan.queue.record) or job.groups.next.request.preemptible:
+    request = job.groups.next.request
+    if request.preemptible or not limit_checks.scopes_of(plan.cluster, job):
         return False
-    if not plan.is_allowed(job, capacity.least_allocation(job.groups.next.request)):
+    if not plan.is_allowed(job, capacity.least_allocation(request)):
         return True
-    first = plan.queue.at_limit.get(job.user)
-    return (
-        first is not None and first.competes_with(job) and order.among_own(first.job) < order.among_own(job)
-    )
+    return any(order.goes_before(first, job) for _, first in ahead_at_limit(plan.cluster, job))

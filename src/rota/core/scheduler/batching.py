@@ -120,7 +120,7 @@ def _must_close(cluster: Cluster, slot: LiveSlot, now: Now) -> bool:
         or (node.kept_for and node_filters.is_kept_from(node, job))
         or (node.holders and cpu_loans.must_give_way(cluster, slot))
         or (job.uses and _has_too_many(job, node))
-        or node.record.queue != slot.record.queue
+        or slot.record.queue not in node.record.queues
         or node_filters.ends_too_soon(node.record, job, now.wall)
         or node_states.pause(node, job.record.owner)
         or (node.record.windows and windows.in_the_way(node, job, now.wall))
@@ -152,13 +152,13 @@ def _turn_is_over(cluster: Cluster, slot: LiveSlot, now: Now) -> bool:
     lasted_s = now.monotonic - slot.turn_since
     if slot.news != cluster.news and lasted_s >= _LEAST_TURN_S:
         return True
-    queue = cluster.queues[slot.record.queue]
+    group = cluster.group_of(slot.record.queue)
     own_classes = 1 if slot.job.scheduling_class else 0
-    if len(queue.scheduling_classes) <= own_classes:  # nobody else waits
+    if group.count_classes() <= own_classes:  # nobody else waits
         return False
-    if queue.record.policy is QueuePolicy.ROUND_ROBIN and not slot.job.record.calls:
+    if group.queues[slot.record.queue].record.policy is QueuePolicy.ROUND_ROBIN and not slot.job.record.calls:
         return True
-    return lasted_s >= (SHORT_TURN_S if slot.node in queue.holds else _TURN_S)
+    return lasted_s >= (SHORT_TURN_S if slot.node in group.holds else _TURN_S)
 
 
 def _is_trusted(cluster: Cluster, slot: LiveSlot) -> bool:

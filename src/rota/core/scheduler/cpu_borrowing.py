@@ -7,7 +7,7 @@ owner's limits on CPUs and jobs are applied to their tasks that are not waiting.
 
 from msgspec.structs import replace
 
-from rota.core.fit import capacity, feasibility, node_filters, peers, user_limits
+from rota.core.fit import capacity, feasibility, limit_checks, node_filters, peers
 from rota.core.scheduler import cpu_loans, grants
 from rota.core.scheduler.queue_plan import Place, Plan
 from rota.core.state.live import LiveJob, LiveNode, LiveSlot
@@ -44,11 +44,11 @@ class Borrowing:
         if not (cluster.is_waiting(lender) and cpu_loans.spare(lender, self._plan.leaving)):
             return []
         keys = {*cluster.descendants.get(lender.record.id, ()), *lender.awaits}
-        queue = self._plan.queue.record.name
+        queues = self._plan.group.queues
         entries = [
             job.entry
             for job in map(cluster.jobs.get, keys)
-            if job and job.entry and job.record.policy.queue == queue and lender.lends_to(job)
+            if job and job.entry and job.record.policy.queue in queues and lender.lends_to(job)
         ]
         return [cluster.jobs[entry.job] for entry in sorted(entries)]
 
@@ -57,7 +57,7 @@ class Borrowing:
         if not (self._keep_one(job) or self._start_one(job)):
             return False
         self._cluster.leave_line(job)  # since a node may have been reserved for it in its turn
-        self._plan.queue.note_served(self._cluster.jobs, job)
+        self._plan.queue_of(job).note_served(self._cluster.jobs, job)
         return True
 
     def _keep_one(self, job: LiveJob) -> bool:
@@ -92,7 +92,7 @@ class Borrowing:
         for node in nodes if plan.leaving else ():
             leaving = [slot for slot in plan.leaving.values() if slot.node is node]
             if leaving and self._try(job, node, lending, loans_only=loans_only, claiming=True):
-                plan.queue.claimants[job.record.id] += 1
+                plan.group.claimants[job.record.id] += 1
                 for slot in leaving:
                     if not slot.record.closing:
                         self._cluster.release_slot(slot)
@@ -150,12 +150,11 @@ class Borrowing:
 
     def _may_take(self, job: LiveJob, node: LiveNode, allocation: Allocation, free_cpus: int) -> bool:
         """`free_cpus` are those that it does not borrow."""
-        queue = self._plan.queue
-        if job.user.is_limited(queue.record) and self._is_over_limits(
+        if limit_checks.scopes_of(self._cluster, job) and self._is_over_limits(
             job, capacity.on_all_nodes(allocation, job.groups.next.request)
         ):
             return False
-        holds = [hold for hold in queue.holds.get(node, ()) if hold.job is not job]
+        holds = [hold for hold in self._plan.group.holds.get(node, ()) if hold.job is not job]
         books_more = allocation.memory_bytes or allocation.gpu_devices or allocation.disk_bytes
         takes_only_loans = not (free_cpus or books_more)
         if not holds or takes_only_loans:
@@ -165,12 +164,10 @@ class Borrowing:
 
     def _is_over_limits(self, job: LiveJob, more: Allocation) -> bool:
         cluster = self._cluster
-        queue = self._plan.queue.record
-        working = job.user.copy()
-        here = working.held[queue.name] = self._plan.held(job.user).copy()
+        working = self._plan.held.copy()
         for slot in cluster.waiting.values():
             if slot.job.user is job.user and cluster.is_waiting(slot):
                 cpus = len(cpu_loans.spare(slot, cluster.spare))
                 unused = Allocation(cpus, preemptible=slot.record.allocation.preemptible)
-                working.held[slot.record.queue].add(slot.record.job, unused, -1)
-        return any(user_limits.over_limits(working, queue, here, job.record.id, more))
+                working.imagine(slot.job, slot.record.queue, unused, -1)
+        return not limit_checks.allows(working, job, more)

@@ -17,8 +17,8 @@ def keep_nodes(cluster: Cluster) -> None:
         return
     cluster.kept_for = turns
     for node in cluster.nodes.values():
-        first = turns.get(node.record.queue)
-        kept_for = first.record.id if first and node_filters.belongs_to(node.record, first) else None
+        able = (job.record.id for job in turns.values() if node_filters.belongs_to(node.record, job))
+        kept_for = min(able, default=None)
         if node.kept_for != kept_for:
             node.kept_for = kept_for
             cluster.touch_node(node)

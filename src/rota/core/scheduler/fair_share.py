@@ -1,27 +1,48 @@
 """The measures of fair share, for placement and for the autoscaler.
 
 Both look at what a user holds, and at their decayed usage, each divided by the user's weight. They differ in what
-they divide. Placement (`ordering`) hands out slots of one queue, which cost little to take back, so it goes by usage
+they divide. Placement (`ordering`) hands out single slots, which cost little to take back, so it goes by usage
 first. The autoscaler (`cloud/rebalancing`) hands out whole machines, which are slow and dear to move and count while
 they boot, so it goes by what is held, and usage only breaks ties.
 """
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from rota.core.state.cluster import Cluster
+from rota.core.state.holders import LiveProject, LiveUser
 from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.task_groups import TaskGroup
-from rota.core.state.users import LiveUser
 from rota.model.cluster.nodes import WHOLE, Allocation
 
 Resource = Literal["cpus", "memory", "gpus", "disk"]
+Sharer = LiveUser | LiveProject
 _PREEMPTIBLE_PARTS = 4  # such work is charged one of so many
 
 
-def usage(cluster: Cluster, user: LiveUser, wall: float) -> float:
+def sharer(cluster: Cluster, job: LiveJob) -> Sharer:
+    """Whose share the job runs on."""
+    project = cluster.project_of(job)
+    return project if project and project.record.weight else job.user
+
+
+def holding_in(cluster: Cluster, queues: Container[str]) -> Iterator[Sharer]:
+    """Those on whose shares slots are held there. One may come several times."""
+    for user in cluster.holders.values():
+        for queue, tally in user.held.items():
+            if queue in queues and cluster.projects:
+                yield from (sharer(cluster, cluster.jobs[key]) for key in tally.jobs)
+            elif queue in queues:
+                yield user
+
+
+def weight(holder: Sharer) -> float:
+    return holder.record.weight or 1
+
+
+def usage(cluster: Cluster, holder: Sharer, wall: float) -> float:
     """Decayed CPU seconds, for their weight."""
-    return user.usage(wall, cluster.tuning.half_life_s) / user.record.weight
+    return holder.usage(wall, cluster.tuning.half_life_s) / weight(holder)
 
 
 def has_waited(job: LiveJob, wall: float, patience_s: float) -> bool:

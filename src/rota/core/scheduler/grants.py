@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from rota.core.fit import capacity, node_filters
+from rota.core.fit import capacity, limit_checks, node_filters
 from rota.core.scheduler import batching
 from rota.core.scheduler.queue_plan import Place, Plan
 from rota.core.state.live import LiveJob, LiveNode, LiveSlot
@@ -27,8 +27,8 @@ def offer(plan: Plan, job: LiveJob, node: LiveNode, taken: Tally, *, claiming: b
     allocation = capacity.allocate(node, taken, group)
     allocation = replace(allocation, cost=plan.size.cost_on(node, allocation))
     whole = capacity.on_all_nodes(allocation, group.request)
-    # Its owner's slots that are leaving count against a grant, and not against a claim.
-    if not claiming and not plan.is_allowed(job, whole, plan.held_now(job.user)):
+    # Slots that are leaving count against a grant, and not against a claim.
+    if not claiming and not limit_checks.allows(plan.held_now, job, whole):
         return None
     return allocation if plan.is_allowed(job, whole) else None
 
@@ -46,7 +46,7 @@ def preference(plan: Plan, node: LiveNode, job: LiveJob) -> Preference:
     fullness = node.taken.cpus / record.cpus
     free_cpus = record.cpus - node.taken.cpus
     # A pool's machines are always packed, so that the others fall idle and can be given back.
-    if plan.queue.record.placement is Placement.SPREAD and not record.grant.machine:
+    if plan.queue_of(job).record.placement is Placement.SPREAD and not record.grant.machine:
         return *kind, fullness, -free_cpus, record.name
     return *kind, -fullness, free_cpus, record.name
 
@@ -84,6 +84,6 @@ def _open(plan: Plan, job: LiveJob, node: LiveNode, allocation: Allocation) -> L
 def _begin_turn(plan: Plan, slot: LiveSlot) -> None:
     slot.turn_since = plan.now.monotonic
     slot.news = plan.cluster.news
-    reservations = (hold.job.reservation for hold in plan.queue.holds.get(slot.node, ()))
+    reservations = (hold.job.reservation for hold in plan.group.holds.get(slot.node, ()))
     slot.lent_by = tuple(reservation for reservation in reservations if reservation and reservation.firm)
     batching.assign(plan.cluster, slot, plan.now)

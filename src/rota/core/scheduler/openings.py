@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from rota.core.fit import capacity, feasibility, node_filters
+from rota.core.fit import capacity, feasibility, limit_checks, node_filters
 from rota.core.scheduler import reservations, runtime_estimates
 from rota.core.scheduler.batching import SHORT_TURN_S
 from rota.core.scheduler.fair_share import Resource
@@ -49,6 +49,10 @@ class Openings:
         """A job may start on `nodes`. Without `unspoken`, none may reserve."""
         self._plan = plan
         self._job = _least_demanding(plan, family, member)
+        self._allowed_bytes = math.inf
+        if family.key.work.request.memory_bytes:
+            least = capacity.least_allocation(family.key.work.request)
+            self._allowed_bytes = limit_checks.memory_left_bytes(plan.held, self._job, least)
         self._openings = set(filter(None, map(self._to_start, nodes)))
         if unspoken is not None:
             self._openings.update(self._to_reserve(family.least, unspoken))
@@ -85,7 +89,8 @@ class Openings:
         if not plan.is_allowed(job, allocation):
             return None
         leeways = reservations.leeways(plan, job, node, allocation)
-        return _Opening(0, capacity.free_bytes(node, taken), *self._limits_of(node), leeways)
+        most_bytes = int(min(capacity.free_bytes(node, taken), self._allowed_bytes))
+        return _Opening(0, most_bytes, *self._limits_of(node), leeways)
 
     def _to_reserve(self, least: Least, unspoken: Unspoken) -> Iterator[_Opening]:
         plan = self._plan
@@ -97,7 +102,7 @@ class Openings:
                 if feasibility.suits(node, job, plan.now.wall) and plan.is_allowed(
                     job, capacity.allocate(node, NOTHING, job.groups.next)
                 ):
-                    fitting_bytes = int(min(most_bytes, node.record.memory_bytes))
+                    fitting_bytes = int(min(most_bytes, node.record.memory_bytes, self._allowed_bytes))
                     if least_bytes <= fitting_bytes:
                         yield _Opening(least_bytes, fitting_bytes, *self._limits_of(node))
 
@@ -105,7 +110,7 @@ class Openings:
         """What the family's jobs reserve, each with the least and the most memory of those that do."""
         plan = self._plan
         group = self._job.groups.next
-        if plan.queue.record.policy is QueuePolicy.FIFO:
+        if plan.queue_of(self._job).record.policy is QueuePolicy.FIFO:
             return [("cpus", 0, math.inf)]
         if group.constraints.exclusive or group.request.wants_gpus or not plan.size.cpus:
             return [(plan.size.scarcest(group), 0, math.inf)]

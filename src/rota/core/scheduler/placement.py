@@ -1,4 +1,4 @@
-"""Granting slots: one pass over each queue, a slot at a time, in the order of its policy.
+"""Granting slots: one pass over each group of queues that share nodes, a slot at a time, in order (`ordering`).
 
 In its turn a job keeps a slot of its own, or is granted free capacity for one of its task groups, or claims capacity
 that is being vacated (`queue_plan`), which it may preempt tasks for (`preemption`). The first job that can do none of
@@ -17,7 +17,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rota.core.fit import capacity, feasibility, node_filters, peers
+from rota.core.fit import capacity, feasibility, limit_checks, node_filters, peers
 from rota.core.scheduler import backlog, batching, call_order, grants, preemption, reservations
 from rota.core.scheduler.backlog import Backlog
 from rota.core.scheduler.cpu_borrowing import Borrowing
@@ -29,7 +29,7 @@ from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.queued.class_families import Family
-from rota.core.state.queued.queues import Hold
+from rota.core.state.queued.queue_groups import Hold
 from rota.core.state.queued.scheduling_classes import SchedulingClass
 from rota.core.state.totals import NOTHING
 from rota.core.wide import placement as wide_placement
@@ -55,20 +55,20 @@ class _Choices:
 
 def place(cluster: Cluster, now: Now) -> None:
     cluster.begin_pass()
-    for queue in cluster.queues.values():
-        queue.holds = {}
-        queue.claimants.clear()
-        queue.at_limit = {}
-        if queue.families:
-            _Pass(Plan(cluster, queue, now)).run()
+    for group in dict.fromkeys(map(cluster.group_of, cluster.queues)):
+        group.holds = {}
+        group.claimants.clear()
+        group.at_limit = {}
+        if group.count_classes():
+            _Pass(Plan(cluster, group, now)).run()
 
 
 class _Pass:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._cluster = plan.cluster
-        self._queue = plan.queue
-        self._waiting = plan.queue.oldest(plan.cluster.jobs)
+        self._group = plan.group
+        self._waiting = plan.group.oldest(plan.cluster.jobs)
         self._order = Ordering(plan, self._waiting)
         self._unspoken: Unspoken = {}
         self._set_aside: dict[LiveNode, None] = {}
@@ -89,8 +89,8 @@ class _Pass:
             Borrowing(plan).run()
         self._let_go()
         for node, claims in plan.claims.items():
-            self._queue.holds.setdefault(node, []).append(Hold(claims[0].job))
-        self._queue.claimants.update({job.record.id: tasks for job, tasks in plan.claimed.items()})
+            self._group.holds.setdefault(node, []).append(Hold(claims[0].job))
+        self._group.claimants.update({job.record.id: tasks for job, tasks in plan.claimed.items()})
 
     def _take_turns(self, *, preemptible: bool) -> None:
         plan = self._plan
@@ -107,7 +107,7 @@ class _Pass:
         jobs = Backlog(plan, self._order, self._open, self._unspoken)
         waiting = jobs.start(families)
         if not preemptible:
-            self._queue.at_limit = backlog.first_at_limit(plan, self._order, waiting)
+            self._group.at_limit = backlog.first_at_limit(plan, self._order, waiting)
         self._serve(self._order.line(jobs.worth_trying(waiting)), jobs, reserving=True)
         if self._start_phase(self._set_aside):
             families = self._families(preemptible=preemptible)
@@ -116,7 +116,7 @@ class _Pass:
             self._serve(self._order.line_to_backfill(jobs.start(small)), jobs, reserving=False)
 
     def _families(self, *, preemptible: bool) -> list[Family]:
-        families = self._queue.families.values()
+        families = self._group.families
         return [family for family in families if family.key.work.request.preemptible == preemptible]
 
     def _start_phase(self, nodes: Iterable[LiveNode]) -> bool:
@@ -156,12 +156,11 @@ class _Pass:
         for node in nodes:
             if plan.free_cpus(node) <= 0:
                 del self._open[node]
-        self._queue.note_served(self._cluster.jobs, job)
+        queue = plan.queue_of(job)
+        queue.note_served(self._cluster.jobs, job)
         if job.scheduling_class:
             line.push(job)
-        if scheduling_class.is_shared and (
-            following := self._queue.head(self._cluster.jobs, scheduling_class)
-        ):
+        if scheduling_class.is_shared and (following := queue.head(self._cluster.jobs, scheduling_class)):
             line.push(following)
         return True
 
@@ -258,9 +257,13 @@ class _Pass:
 
     def _reserve(self, job: LiveJob) -> None:
         plan = self._plan
-        if self._queue.record.policy is QueuePolicy.FIFO:  # nothing may pass it on any node that it could use
+        if (
+            plan.queue_of(job).record.policy is QueuePolicy.FIFO
+        ):  # nothing may pass it on any node that it could use
             for node in self._speak_for(job, "cpus"):
-                self._queue.holds.setdefault(node, []).append(Hold(job))
+                self._group.holds.setdefault(node, []).append(Hold(job))
+                if node in self._open and node.record.shell_cpus:  # but a shell, in the room kept for those
+                    self._set_aside[node] = None
                 self._open.pop(node, None)
             return
         resource = plan.size.scarcest(job.groups.next)
@@ -295,7 +298,7 @@ class _Pass:
         return spoken
 
     def _is_allowed_on(self, node: LiveNode, job: LiveJob) -> bool:
-        if not job.user.is_limited(self._queue.record):
+        if not limit_checks.scopes_of(self._cluster, job):
             return True
         group = job.groups.on(node.record.name)
         each = capacity.allocate(node, NOTHING, group)

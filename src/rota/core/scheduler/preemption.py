@@ -12,10 +12,10 @@ from rota.core.fit import feasibility
 from rota.core.jobs import recalls
 from rota.core.scheduler import grants, reservations
 from rota.core.scheduler.queue_plan import Place, Plan
+from rota.core.state.holders import LiveUser
 from rota.core.state.live import LiveJob, LiveNode, LiveSlot
 from rota.core.state.queued.scheduling_classes import Rank
 from rota.core.state.totals import Tally
-from rota.core.state.users import LiveUser
 
 
 class Harm(NamedTuple):
@@ -33,9 +33,9 @@ class Claimable(NamedTuple):
 
 def stoppable(plan: Plan) -> list[LiveSlot]:
     """For ordinary jobs."""
-    queue = plan.queue.record.name
+    queues = plan.group.queues
     running = (slot for slot in plan.cluster.preemptible.values() if slot.batches)
-    return [slot for slot in running if slot.record.queue == queue and not slot.record.preempted_for]
+    return [slot for slot in running if slot.record.queue in queues and not slot.record.preempted_for]
 
 
 def outranked(plan: Plan, waiting: Iterable[LiveJob]) -> list[LiveSlot]:

@@ -1,4 +1,4 @@
-"""A queue as one pass of placement imagines it: as if every slot with no batch were gone already.
+"""A group of queues as one pass of placement imagines it: as if every slot with no batch were gone already.
 
 Such a slot is *leaving*: it is closing, is kept warm, or has reached the end of its turn. Its job may *keep* it.
 Another job that needs its place *claims* that, and is granted it by a later pass, once the slot has really closed.
@@ -10,15 +10,17 @@ needs is preempted, and is leaving from then on.
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from rota.core.fit import capacity, user_limits
+from rota.core.fit import capacity, limit_checks
+from rota.core.fit.holdings import Holdings
 from rota.core.scheduler import cpu_loans, runtime_estimates
 from rota.core.scheduler.fair_share import Size
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
+from rota.core.state.holders import Holder
 from rota.core.state.live import LiveJob, LiveNode, LiveSlot
+from rota.core.state.queued.queue_groups import QueueGroup
 from rota.core.state.queued.queues import LiveQueue
 from rota.core.state.totals import Tally
-from rota.core.state.users import LiveUser
 from rota.model.cluster.nodes import Allocation, SlotRole
 from rota.model.jobs.tasks import Phase
 
@@ -38,12 +40,14 @@ class Place(NamedTuple):
 
 
 class Plan:
-    def __init__(self, cluster: Cluster, queue: LiveQueue, now: Now) -> None:
+    def __init__(self, cluster: Cluster, group: QueueGroup, now: Now) -> None:
         self.cluster = cluster
-        self.queue = queue
+        self.group = group
         self.now = now
-        name = queue.record.name
-        self.nodes = [node for node in cluster.nodes.values() if node.record.queue == name and node.connected]
+        queues = group.queues
+        self.nodes = [
+            node for node in cluster.nodes.values() if node.record.queue in queues and node.connected
+        ]
         self.size = Size.of(self.nodes)
         self.leaving: dict[int, LiveSlot] = {}
         self.claims: dict[LiveNode, list[Claim]] = {}
@@ -51,16 +55,19 @@ class Plan:
         self.kept_for_wide: set[LiveNode] = set()  # reserved for a task on several nodes
         self._freed: dict[int, Allocation] = {}  # by each slot that is leaving or stoppable
         self.claimed: dict[LiveJob, int] = {}
-        # These two have an entry only where the plan differs from the truth.
-        self._taken: dict[LiveNode, Tally] = {}
-        self._held: dict[LiveUser, Tally] = {}
+        self._taken: dict[LiveNode, Tally] = {}  # only where the plan differs from the truth
+        self.held = Holdings(cluster)
+        self.held_now = Holdings(cluster)
+
+    def queue_of(self, job: LiveJob) -> LiveQueue:
+        return self.group.queues[job.record.policy.queue]
 
     def vacate(self, waiting: list[LiveJob]) -> float | None:
         """Imagine the slots with no batch gone. If any is spared for now, say when the first no longer is."""
         cluster = self.cluster
         spared_until = []
         for key, slot in cluster.spare.items():
-            if slot.record.queue != self.queue.record.name:
+            if slot.record.queue not in self.group.queues:
                 continue
             if key in cluster.warm_until and any(job.user is not slot.job.user for job in waiting):
                 idle_since = cluster.warm_until[key] - cluster.tuning.keep_warm_s
@@ -70,7 +77,7 @@ class Plan:
             self.leaving[key] = slot
             self._free(slot)
         for key, slot in cluster.preemptible.items():
-            if slot.record.preempted_for and slot.batches and slot.record.queue == self.queue.record.name:
+            if slot.record.preempted_for and slot.batches and slot.record.queue in self.group.queues:
                 self.leaving[key] = slot
                 self._free(slot)
         return min(spared_until) if spared_until else None
@@ -79,7 +86,7 @@ class Plan:
         """These take the place of those that were stoppable so far."""
         for node, were in self.stoppable.items():
             for key, slot in were.items():
-                self._imagine(slot.job, node, self._freed.pop(key), 1)
+                self._imagine(slot.job, slot.record.queue, node, self._freed.pop(key), 1)
         self.stoppable = {}
         for slot in slots:
             self.stoppable.setdefault(slot.node, {})[slot.record.id] = slot
@@ -95,7 +102,7 @@ class Plan:
 
     def _free(self, slot: LiveSlot) -> None:
         freed = self._freed[slot.record.id] = cpu_loans.freed_by(slot)
-        self._imagine(slot.job, slot.node, freed, -1)
+        self._imagine(slot.job, slot.record.queue, slot.node, freed, -1)
 
     def taken(self, node: LiveNode) -> Tally:
         return self._taken.get(node, node.taken)
@@ -109,11 +116,13 @@ class Plan:
             taken.add(job.record.id, allocation)
         return taken
 
-    def held(self, user: LiveUser) -> Tally:
-        return self._held.get(user) or user.held_in(self.queue.record.name)
-
-    def held_now(self, user: LiveUser) -> Tally:
-        return user.held_in(self.queue.record.name)
+    def cost_held(self, holder: Holder) -> int:
+        """In these queues, as fair share counts it."""
+        cost = 0
+        for queue, tally in self.held.of(holder).held.items():
+            if queue in self.group.queues:
+                cost += tally.cost
+        return cost
 
     def free_cpus(self, node: LiveNode) -> int:
         return capacity.free_cpus(node, self._taken.get(node, node.taken))
@@ -123,20 +132,15 @@ class Plan:
         most = job.record.policy.max_running
         return job.tasks.counts[Phase.READY] > claimed and (most is None or len(job.busy) + claimed < most)
 
-    def is_allowed(self, job: LiveJob, allocation: Allocation, held: Tally | None = None) -> bool:
-        """By its owner's limits, beside what they hold in the plan or else in `held`."""
-        user = job.user
-        queue = self.queue.record
-        if not user.is_limited(queue):
-            return True
-        return not any(
-            user_limits.over_limits(user, queue, held or self.held(user), job.record.id, allocation)
-        )
+    def is_allowed(self, job: LiveJob, allocation: Allocation) -> bool:
+        """By the limits, beside what is held in the plan."""
+        return limit_checks.allows(self.held, job, allocation)
 
     def can_keep(self, slot: LiveSlot) -> bool:
         """Whether it is leaving, and nobody has claimed its place."""
-        is_leaving = slot.record.id in self.leaving
-        return is_leaving and capacity.can_keep(slot.node, self.taken(slot.node), slot.counted)
+        if slot.record.id not in self.leaving:
+            return False
+        return capacity.can_keep(slot.node, self.taken(slot.node), slot.job.groups.next, slot.counted)
 
     def ends(self, node: LiveNode, waiter: LiveJob) -> list[tuple[float, LiveJob, Allocation]]:
         """When each part of `taken` is expected to be free, and whose it is."""
@@ -152,25 +156,23 @@ class Plan:
         return found
 
     def note_grant(self, slot: LiveSlot) -> None:
-        for tally in (self._taken.get(slot.node), self._held.get(slot.job.user)):
-            if tally:
-                tally.add(slot.record.job, slot.counted)
+        if slot.node in self._taken:
+            self._taken[slot.node].add(slot.record.job, slot.counted)
+        self.held.note_grant(slot.job, slot.record.queue, slot.counted)
 
     def keep(self, slot: LiveSlot) -> None:
         del self.leaving[slot.record.id]
-        self._imagine(slot.job, slot.node, self._freed.pop(slot.record.id), 1)
+        self._imagine(slot.job, slot.record.queue, slot.node, self._freed.pop(slot.record.id), 1)
 
     def claim(self, job: LiveJob, places: list[Place]) -> None:
         """For one task."""
         self.claimed[job] = self.claimed.get(job, 0) + 1
         for node, allocation in places:
             self.claims.setdefault(node, []).append(Claim(job, allocation))
-            self._imagine(job, node, allocation, 1)
+            self._imagine(job, job.record.policy.queue, node, allocation, 1)
 
-    def _imagine(self, job: LiveJob, node: LiveNode, allocation: Allocation, sign: int) -> None:
+    def _imagine(self, job: LiveJob, queue: str, node: LiveNode, allocation: Allocation, sign: int) -> None:
         if node not in self._taken:
             self._taken[node] = node.taken.copy()
-        if job.user not in self._held:
-            self._held[job.user] = self.held_now(job.user).copy()
         self._taken[node].add(job.record.id, allocation, sign)
-        self._held[job.user].add(job.record.id, allocation, sign)
+        self.held.imagine(job, queue, allocation, sign)

@@ -18,7 +18,7 @@ from rota.core.scheduler import runtime_estimates
 from rota.core.scheduler.batching import SHORT_TURN_S
 from rota.core.scheduler.queue_plan import Plan
 from rota.core.state.live import LiveJob, LiveNode, Reservation
-from rota.core.state.queued.queues import Hold, LiveQueue
+from rota.core.state.queued.queue_groups import Hold, QueueGroup
 from rota.core.state.totals import Tally
 from rota.model.cluster.nodes import Allocation
 
@@ -59,23 +59,23 @@ def reserve(plan: Plan, job: LiveJob, nodes: list[LiveNode]) -> tuple[LiveNode, 
         reservation.slips += 1
         if reservation.slips >= _MOST_SLIPS:
             reservation.firm = True
-            plan.queue.note_changed(job)
+            plan.queue_of(job).note_changed(job)
     reservation.at = at
     for forecast in chosen:
-        plan.queue.holds.setdefault(forecast.node, []).append(Hold(job, at, forecast.then))
+        plan.group.holds.setdefault(forecast.node, []).append(Hold(job, at, forecast.then))
     return kept
 
 
 def admit(plan: Plan, job: LiveJob, node: LiveNode, allocation: Allocation, *, staying: bool) -> bool:
     """Whether the job may take this on a node that may be reserved. If so, it is counted."""
-    if node not in plan.queue.holds:
+    if node not in plan.group.holds or capacity.is_shell_in_its_room(node, plan.taken(node), allocation):
         return True
     outlasted = _outlasted(plan, job, node)
     for hold in outlasted:
         if not _leaves_enough(hold, node, job, allocation):
             if staying and hold.job.reservation:
                 hold.job.reservation.firm = True  # or the job that gives way would take the place back
-                plan.queue.note_changed(hold.job)
+                plan.queue_of(hold.job).note_changed(hold.job)
             return False
     for hold in outlasted:
         assert hold.then
@@ -85,19 +85,21 @@ def admit(plan: Plan, job: LiveJob, node: LiveNode, allocation: Allocation, *, s
 
 def would_admit(plan: Plan, job: LiveJob, node: LiveNode, allocation: Allocation) -> bool:
     """The same, counting nothing."""
+    if capacity.is_shell_in_its_room(node, plan.taken(node), allocation):
+        return True
     return all(_leaves_enough(hold, node, job, allocation) for hold in _outlasted(plan, job, node))
 
 
-def holds_against(queue: LiveQueue, job: LiveJob, node: LiveNode) -> list[Hold]:
+def holds_against(group: QueueGroup, job: LiveJob, node: LiveNode) -> list[Hold]:
     """A preemptible task delays no ordinary job, as that can stop it."""
-    holds = queue.holds.get(node, [])
+    holds = group.holds.get(node, [])
     if not job.groups.next.request.preemptible:
         return holds
     return [hold for hold in holds if hold.job.groups.next.request.preemptible]
 
 
 def _outlasted(plan: Plan, job: LiveJob, node: LiveNode) -> list[Hold]:
-    if not (holds := holds_against(plan.queue, job, node)):
+    if not (holds := holds_against(plan.group, job, node)):
         return []
     ends_at = _expected_end(plan, job)
     return [hold for hold in holds if hold.at is None or hold.at < ends_at]
@@ -106,7 +108,7 @@ def _outlasted(plan: Plan, job: LiveJob, node: LiveNode) -> list[Hold]:
 def leeways(plan: Plan, job: LiveJob, node: LiveNode, allocation: Allocation) -> tuple[Leeway, ...]:
     """What `admit` leaves to jobs that differ from this one only in time, and in having more memory."""
     found = []
-    for hold in holds_against(plan.queue, job, node):
+    for hold in holds_against(plan.group, job, node):
         memory_bytes = -1
         if hold.then and _leaves_enough(hold, node, job, allocation):
             booked_bytes = hold.job.groups.on(node.record.name).request.memory_bytes

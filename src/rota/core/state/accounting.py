@@ -10,10 +10,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from rota.core.state.clock import Now
+from rota.core.state.holders import Holder, LiveProject, LiveUser
 from rota.core.state.live import LiveJob, LiveNode, LiveSlot
-from rota.core.state.projects import LiveProject
 from rota.core.state.tuning import Tuning
-from rota.core.state.users import LiveUser
 from rota.model.cluster.nodes import SlotRole
 from rota.model.cluster.users import User
 
@@ -25,6 +24,7 @@ class Accounting:
     holders: dict[str, LiveUser] = field(default_factory=dict)  # those who have slots
     touched_users: dict[str, LiveUser] = field(default_factory=dict)  # for the next step
     projects: dict[str, LiveProject] = field(default_factory=dict)  # those that an admin has added
+    everyone: Holder = field(default_factory=Holder)
     touched_projects: dict[str, LiveProject] = field(default_factory=dict)
 
     def user(self, name: str) -> LiveUser:
@@ -64,6 +64,7 @@ class Accounting:
             self.change_user(user, usage=user.usage(now.wall, self.tuning.half_life_s), usage_at=now.wall)
         slot.node.taken.add(record.job, slot.counted, sign)
         user.add_slots(record.queue, record.job, slot.counted, sign)
+        self.everyone.add_slots(record.queue, record.job, slot.counted, sign)
         if project := self.project_of(slot.job):
             self._charge_project(project, slot, sign, now)
         if user.held:
@@ -74,7 +75,7 @@ class Accounting:
     def _charge_project(self, project: LiveProject, slot: LiveSlot, sign: int, now: Now | None) -> None:
         if now:
             self._settle_usage(project, now)
-        project.held.add(slot.record.job, slot.counted, sign)
+        project.add_slots(slot.record.queue, slot.record.job, slot.counted, sign)
 
     def _settle_usage(self, project: LiveProject, now: Now) -> None:
         """Its usage grows at another rate from here on."""

@@ -19,10 +19,12 @@ from msgspec.structs import replace
 
 from rota.core.state.clock import Now
 from rota.core.state.contents import Contents
+from rota.core.state.holders import LiveProject
 from rota.core.state.live import NO_TURN, LiveJob, LiveNode, LiveSlot, Turn
 from rota.core.state.pairing import Followers
 from rota.core.state.pools import LivePool
-from rota.core.state.projects import LiveProject
+from rota.core.state.queued import queue_groups
+from rota.core.state.queued.queue_groups import QueueGroup
 from rota.core.state.queued.queues import LiveQueue
 from rota.core.state.tuning import Tuning
 from rota.model import events
@@ -30,7 +32,8 @@ from rota.model.cluster.nodes import Allocation, Slot, SlotRole
 from rota.model.cluster.pools import Machine, Stage
 from rota.model.cluster.projects import Project
 from rota.model.cluster.queues import Queue
-from rota.model.cluster.users import User
+from rota.model.cluster.users import NO_LIMITS, User
+from rota.model.jobs.job import DEFAULT_QUEUE
 from rota.model.jobs.node_setup import NodeUse
 
 
@@ -86,7 +89,26 @@ class Cluster(Contents):
 
     def put_queue(self, record: Queue) -> None:
         self.queues.setdefault(record.name, LiveQueue(record)).record = record
+        if record.removed:
+            del self.queues[record.name]
         self.events.append(events.QueueChanged(record))
+        self._regroup_queues()
+
+    def queue_called(self, name: str) -> str:
+        """The name of the queue that this one stands for, or else itself."""
+        if name == DEFAULT_QUEUE or name not in self.queues:
+            for queue in self.queues.values():
+                if name in queue.record.aliases or (queue.record.is_default and name == DEFAULT_QUEUE):
+                    return queue.record.name
+        return name
+
+    def group_of(self, queue: str) -> QueueGroup:
+        if not self._queue_groups:
+            self._queue_groups = queue_groups.find(self.queues, self.nodes.values())
+        return self._queue_groups[queue]
+
+    def _regroup_queues(self) -> None:
+        self._queue_groups = {}
         self._note_news()
 
     def change_pool(self, pool: LivePool, **changes: Any) -> None:
@@ -221,13 +243,15 @@ class Cluster(Contents):
     # Nodes
 
     def change_node(self, node: LiveNode, **changes: Any) -> None:
-        ended_at = node.record.ends_at
-        node.record = replace(node.record, **changes)
+        was = node.record
+        node.record = replace(was, **changes)
+        if node.record.queues != was.queues or (was.more_queues and node.record.removed):
+            self._regroup_queues()
         self.events.append(events.NodeChanged(node.record))
-        if node.record.ends_at != ended_at:
+        if node.record.ends_at != was.ends_at:
             self.update_slots(part for slot in node.slots.values() for part in slot.parts)
         self.touch_node(node)
-        if changes.keys() & {"set_cpus", "set_labels"}:
+        if changes.keys() & {"set_cpus", "set_labels", "shell_cpus"}:
             self._note_news()
 
     def touch_node(self, node: LiveNode) -> None:
@@ -264,9 +288,8 @@ class Cluster(Contents):
 
     def open_slot(self, job: LiveJob, node: LiveNode, allocation: Allocation, now: Now) -> LiveSlot:
         self.last_slot += 1
-        record = Slot(
-            self.last_slot, job.record.id, node.record.name, node.record.queue, allocation, now.wall
-        )
+        queue = job.record.policy.queue
+        record = Slot(self.last_slot, job.record.id, node.record.name, queue, allocation, now.wall)
         slot = self.touched_slots[record.id] = self.add_slot(record, now)
         self.events.append(events.SlotGranted(record))
         return slot
@@ -376,9 +399,17 @@ class Cluster(Contents):
     def set_waits(self, slot: LiveSlot, jobs: frozenset[int]) -> None:
         self._file_waits(slot, jobs)
         self._is_pass_due = True
-        is_limited = any(slot.job.user.is_limited(queue.record) for queue in self.queues.values())
-        if is_limited and not self.is_waiting(slot):  # it counts against its owner's limits again
+        if self._may_be_limited(slot.job) and not self.is_waiting(slot):  # it counts against limits again
             self._note_news()
+
+    def _may_be_limited(self, job: LiveJob) -> bool:
+        """Or any job that it submits."""
+        user = job.user.record
+        project = self.project_of(job)
+        limits = [user.limits, *user.in_queues.values(), project.record.limits if project else NO_LIMITS]
+        for queue in self.queues.values():
+            limits += queue.record.limits, queue.record.total
+        return any(each != NO_LIMITS for each in limits)
 
     def _file_waits(self, slot: LiveSlot, jobs: frozenset[int]) -> None:
         key = slot.record.id

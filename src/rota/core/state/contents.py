@@ -8,6 +8,7 @@ from rota.core.state.call_graph import Call, LargeResult
 from rota.core.state.clock import Backoff, Expiry
 from rota.core.state.live import LiveJob, LiveNode, LiveSlot, Skip
 from rota.core.state.pools import Account, LivePool
+from rota.core.state.queued.queue_groups import QueueGroup
 from rota.core.state.queued.queues import LiveQueue
 from rota.model.cluster.clouds import Condor
 from rota.model.cluster.demand import Need
@@ -33,6 +34,7 @@ class Contents(Accounting):
     to_hold: dict[Condor, list[tuple[Need, str]]] = field(default_factory=dict)  # with the reason
 
     # Indexes.
+    _queue_groups: dict[str, QueueGroup] = field(default_factory=dict)  # empty until it is asked for again
     needing_setup: dict[int, LiveJob] = field(default_factory=dict)
     alone: dict[int, LiveJob] = field(default_factory=dict)  # jobs that want a queue to themselves
     kept_for: dict[str, LiveJob] = field(default_factory=dict)  # by queue, the one of those whose turn it is

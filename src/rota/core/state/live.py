@@ -13,12 +13,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rota.core.state.call_graph import CallGraph
+from rota.core.state.holders import LiveUser
 from rota.core.state.pairing import Followers, Pairing
 from rota.core.state.queued.scheduling_classes import Entry, SchedulingClass, WorkKey
 from rota.core.state.task_groups import TaskGroups
 from rota.core.state.taskmap import TaskMap
 from rota.core.state.totals import Tally
-from rota.core.state.users import LiveUser
 from rota.model.cluster.nodes import WHOLE, Allocation, Cpu, Node, Slot, SlotRole, Status
 from rota.model.jobs.job import Job
 from rota.model.jobs.node_setup import NodeUse
@@ -273,7 +273,10 @@ class LiveJob:
     @property
     def work_key(self) -> WorkKey:
         group = self.groups.next
-        return WorkKey(self.record.owner, group.request, group.constraints)
+        record = self.record
+        return WorkKey(
+            record.owner, group.request, group.constraints, record.policy.project, group.interactive
+        )
 
     @property
     def is_sweep(self) -> bool:

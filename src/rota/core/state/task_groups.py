@@ -29,6 +29,8 @@ class Requirements(Protocol):
     def request(self) -> Resources: ...
     @property
     def constraints(self) -> Constraints: ...
+    @property
+    def interactive(self) -> bool: ...
 
 
 @dataclass(slots=True, eq=False)
@@ -36,6 +38,7 @@ class TaskGroup:
     queue: str
     request: Resources
     constraints: Constraints
+    interactive: bool
     node: str | None = None  # the only one that may run its tasks
     doublings: int = 0  # of their memory
     # These two are kept only once its job has several groups.
@@ -73,7 +76,7 @@ class TaskGroups:
         self.are_several = False
         self._tasks = tasks
         self._policy = policy
-        self._main = TaskGroup(policy.queue, policy.request, policy.constraints)
+        self._main = self._new_group(None, 0)
         self.next = self._main  # one that has ready tasks, if any has
 
     def on(self, node: str) -> TaskGroup:
@@ -150,7 +153,7 @@ class TaskGroups:
         """The job has been altered."""
         self._policy = policy
         if not self.are_several:
-            self._main = self.next = TaskGroup(policy.queue, policy.request, policy.constraints)
+            self._main = self.next = self._new_group(None, 0)
             return
         self._groups = {
             key: replace(self._new_group(*key), ready=group.ready, spans=group.spans)
@@ -167,7 +170,8 @@ class TaskGroups:
 
     def _new_group(self, node: str | None, doublings: int) -> TaskGroup:
         policy = self._policy
-        return TaskGroup(policy.queue, policy.request_after(doublings), policy.constraints, node, doublings)
+        request = policy.request_after(doublings)
+        return TaskGroup(policy.queue, request, policy.constraints, policy.interactive, node, doublings)
 
     def _ready_on(self, node: str) -> TaskGroup | None:
         for doublings in range(self._levels):

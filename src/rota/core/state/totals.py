@@ -17,6 +17,7 @@ class Tally:
     gpu_devices: dict[str, int] = field(default_factory=dict)  # the parts of each
     jobs: dict[int, int] = field(default_factory=dict)  # the slots of each
     preemptible: "Tally | None" = None  # the part of all this that is, if any has been
+    interactive: "Tally | None" = None  # and the same
     disk_bytes: int = 0
 
     def add(self, job: int, allocation: Allocation, count: int = 1) -> None:
@@ -36,6 +37,9 @@ class Tally:
             self.jobs[job] = slots
         else:
             del self.jobs[job]
+        if allocation.interactive:
+            self.interactive = self.interactive or Tally()
+            self.interactive.add(job, Allocation(allocation.cpus, allocation.memory_bytes), count)
         if allocation.preemptible:
             self.preemptible = self.preemptible or Tally()
             self.preemptible.add(job, replace(allocation, preemptible=False), count)
@@ -53,6 +57,7 @@ class Tally:
             self.gpu_devices.copy(),
             self.jobs.copy(),
             self.preemptible and self.preemptible.copy(),
+            self.interactive and self.interactive.copy(),
             self.disk_bytes,
         )
 
@@ -62,7 +67,12 @@ class Tally:
         if not part:
             return self
         jobs = {job: left for job, slots in self.jobs.items() if (left := slots - part.jobs.get(job, 0))}
-        return Tally(self.cpus - part.cpus, gpu_parts=self.gpu_parts - part.gpu_parts, jobs=jobs)
+        return Tally(
+            self.cpus - part.cpus,
+            self.memory_bytes - part.memory_bytes,
+            self.gpu_parts - part.gpu_parts,
+            jobs=jobs,
+        )
 
 
 NOTHING = Tally()  # never added to

@@ -127,6 +127,7 @@ class Node(Struct, frozen=True, rename={"info": "offer", "lease": "tenure"}):
     lease: Lease | None = None
     removed: bool = False
     more_queues: tuple[str, ...] = ()
+    shell_cpus: int = 0  # that are kept for interactive jobs, with their share of the memory
     drain_reason: str | None = None
     windows: tuple[Window, ...] = ()  # by their starts
 
@@ -159,6 +160,10 @@ class Node(Struct, frozen=True, rename={"info": "offer", "lease": "tenure"}):
     @property
     def memory_bytes(self) -> int:
         return self.info.memory_bytes
+
+    @property
+    def shell_bytes(self) -> int:
+        return self.memory_bytes * self.shell_cpus // self.cpus
 
     @property
     def labels(self) -> dict[str, str]:
@@ -230,6 +235,7 @@ class Allocation(
     node_rank: int | None = None  # among the nodes of a task with --nodes
     leader: int | None = None  # the slot on the first of those, if this is another
     disk_bytes: int = 0
+    interactive: bool = False
 
     @property
     def gpu_parts(self) -> int:

@@ -7,9 +7,13 @@ from msgspec import Struct
 
 from rota.errors import UsageError
 from rota.model.cluster.users import NO_LIMITS, Limits, check_limits
+from rota.model.input_limits import MAX_QUEUES, check_count, check_number
 from rota.model.jobs.job import Resources
 from rota.model.jobs.submissions import check_request
 from rota.model.units import format_duration
+
+_MAX_PATTERNS = 10_000
+_MAX_PRIORITY = 1_000_000
 
 
 class QueuePolicy(StrEnum):
@@ -40,13 +44,18 @@ class Queue(Struct, frozen=True):
     total: Limits = NO_LIMITS  # on all its jobs together
     aliases: tuple[str, ...] = ()
     is_default: bool = False  # it takes the place of `default`, for jobs that name no queue and for new nodes
-    shell_cpus: int = 0  # that only interactive jobs may take
+    node_patterns: tuple[str, ...] = ()  # nodes that match join it when they are new
 
 
 def check_queue(queue: Queue) -> None:
-    if not re.fullmatch(r"\w[\w.-]{0,63}", queue.name, re.ASCII):
-        raise UsageError(f"{queue.name[:100]!r} cannot name a queue", "use letters, digits, dots and dashes")
+    for name in (queue.name, *queue.aliases):
+        if not re.fullmatch(r"\w[\w.-]{0,63}", name, re.ASCII):
+            raise UsageError(f"{name[:100]!r} cannot name a queue", "use letters, digits, dots and dashes")
+    check_count("aliases", len(queue.aliases), MAX_QUEUES)
+    check_count("nodes", len(queue.node_patterns), _MAX_PATTERNS)
+    check_number("priority", queue.priority, -_MAX_PRIORITY, _MAX_PRIORITY)
     check_limits(queue.limits)
+    check_limits(queue.total)
     for time_s in (queue.default_time_s, queue.max_time_s, queue.max_detached_s):
         check_request(Resources(memory_bytes=queue.default_memory_bytes, time_s=time_s))
     if queue.default_time_s and queue.max_time_s and queue.default_time_s > queue.max_time_s:

@@ -10,7 +10,7 @@ from rota.model.input_limits import MAX_CPUS, MAX_TASKS, check_number
 
 
 class Limits(Struct, frozen=True):
-    """The most that one user may hold at once. None leaves it to the wider scope, or means no limit."""
+    """The most that may be held at once. None leaves it to the wider scope, or means no limit."""
 
     max_cpus: int | None = None
     max_gpus: int | None = None
@@ -52,6 +52,8 @@ def check_limits(limits: Limits) -> None:
     ):
         if value is not None:
             check_number(what, value, 0, most)
+    if limits.max_memory_bytes is not None and not 1 <= limits.max_memory_bytes < 1 << 62:
+        raise UsageError("a limit on memory must be a size like 64G", "the word none clears it")
 
 
 def check_user(user: User) -> None:

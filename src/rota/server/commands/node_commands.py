@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from rota.core import queries
 from rota.core.inputs.cluster import PutQueue
-from rota.core.inputs.nodes import AdjustNode, DrainNode, MoveNode, RemoveNode, RewriteNode
+from rota.core.inputs.nodes import AdjustNode, DrainNode, KeepForShells, MoveNode, RemoveNode, RewriteNode
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveNode
 from rota.errors import NotFoundError, RefusedError
@@ -28,7 +28,9 @@ def change_queue(writer: Writer, name: str, asked: ChangeQueue) -> None:
             f"`rota queues add {name}` with all of them makes it anew",
         )
     was = Queue(name) if asked.create else queries.find_queue(cluster, name).record
-    queue = replace(patched(was, asked), limits=patched(was.limits, asked))
+    queue = replace(
+        patched(was, asked), limits=patched(was.limits, asked), total=patched(was.total, asked.in_all)
+    )
     is_taken = name in cluster.queues and not is_damaged
     if asked.create and is_taken and cluster.queues[name].record != queue:  # or it is a repeat
         raise RefusedError(f"there is a queue {name} already", f"`rota queues set {name}` changes it")
@@ -45,9 +47,15 @@ def change_nodes(writer: Writer, caller: Caller, asked: ChangeNodes) -> list[str
         check_number("cpus", asked.cpus, 0, MAX_CPUS)
     for key, value in asked.labels.items():
         parse_label(f"{key}={value}" if value else key)
+    queues = tuple(map(writer.cluster.queue_called, (asked.queue or "", *asked.more_queues)))
     if asked.queue is not None:
         caller.need_admin("move a node to another queue")
-        queries.find_queue(writer.cluster, asked.queue)
+        for queue in queues:
+            queries.find_queue(writer.cluster, queue)
+    if asked.shell_cpus is not None:
+        check_number(
+            "shell-cpus", asked.shell_cpus, 0, min(asked.cpus or node.record.cpus for node in nodes.values())
+        )
     for node in nodes.values():
         _check_change(node, asked)
     for name in nodes:
@@ -58,7 +66,9 @@ def change_nodes(writer: Writer, caller: Caller, asked: ChangeNodes) -> list[str
         if asked.cpus is not None or asked.labels:
             writer.apply(AdjustNode(name, asked.cpus, asked.labels))
         if asked.queue is not None:
-            writer.apply(MoveNode(name, asked.queue))
+            writer.apply(MoveNode(name, queues))
+        if asked.shell_cpus is not None:
+            writer.apply(KeepForShells(name, asked.shell_cpus))
         if asked.remove:
             writer.apply(RemoveNode(name))
     return list(nodes)

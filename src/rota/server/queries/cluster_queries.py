@@ -7,10 +7,10 @@ from msgspec.structs import asdict, replace
 
 from rota.core import queries
 from rota.core.fit import node_states
+from rota.core.state.holders import LiveUser
 from rota.core.state.live import LiveNode
 from rota.core.state.pools import LivePool
 from rota.core.state.totals import Tally
-from rota.core.state.users import LiveUser
 from rota.model.cluster.nodes import WHOLE, Drain
 from rota.model.cluster.pools import Machine
 from rota.model.cluster.users import User
@@ -41,6 +41,7 @@ def node_view(writer: Writer, node: LiveNode, skew_s: float | None = None) -> No
         name=record.name,
         queue=record.queue,
         queues=record.queues,
+        shell_cpus=record.shell_cpus,
         disk_bytes=record.info.disk_bytes,
         state=state,
         message=message and message.removeprefix("is "),
@@ -82,10 +83,10 @@ def queue_views(writer: Writer) -> list[QueueView]:
     cluster = writer.cluster
     views = []
     waiting = Counter(job.record.policy.queue for job in cluster.jobs.values() if not job.slots)
-    for name, queue in sorted(cluster.queues.items()):
-        nodes = [node.record for node in cluster.nodes.values() if node.record.queue == name]
-        tallies = (user.held[name] for user in cluster.holders.values() if name in user.held)
-        held = _holding(tallies, waiting[name])
+    for name in sorted(queries.queues_in_use(cluster)):
+        queue = cluster.queues[name]
+        nodes = [node.record for node in cluster.nodes.values() if name in node.record.queues]
+        held = _holding([cluster.everyone.held_in(name)], waiting[name])
         cpus = sum(node.cpus for node in nodes)
         gpus = sum(len(node.info.gpus) for node in nodes)
         views.append(QueueView(**asdict(queue.record), nodes=len(nodes), cpus=cpus, gpus=gpus, held=held))
@@ -145,7 +146,7 @@ def project_views(writer: Writer) -> list[ProjectView]:
             members=project.record.members,
             weight=project.record.weight,
             limits=project.record.limits,
-            held=_holding([project.held], waiting[name]),
+            held=_holding(project.held.values(), waiting[name]),
             usage_cpu_hours=project.usage(wall, cluster.tuning.half_life_s) / 3_600,
         )
         for name, project in sorted(cluster.projects.items())

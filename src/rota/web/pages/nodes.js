@@ -42,14 +42,14 @@ const COLUMNS = [
   ["GPUs", (node) => html`<${Gpus} node=${node} />`, "wide"],
   ["Other load", (node) => node.load !== null && format.number(node.load, 1), "number wide"],
   ["Running for", holders, "prose wide"],
-  ["Queue", (node) => node.queue, "faint wide"],
+  ["Queue", (node) => node.queues.join(", "), "faint wide"],
   [html`<span class="unseen">Actions</span>`, (node) => html`<${Drain} node=${node} />`, "number wide"],
 ];
 
 export function Nodes({ query: { q = "", page = 0 } }) {
   const { data, error } = useLive("/nodes", {}, { everyMs: 3000 });
   const words = q.toLowerCase().split(/\s+/);
-  const textOf = (node) => [node.name, node.state, node.drain_reason, node.queue, node.pool, holders(node), ...labelsOf(node)].join(" ").toLowerCase();
+  const textOf = (node) => [node.name, node.state, node.drain_reason, ...node.queues, node.pool, holders(node), ...labelsOf(node)].join(" ").toLowerCase();
   const found = data?.filter((node) => words.every((word) => textOf(node).includes(word)));
   found?.sort((a, b) => ORDER.compare(a.name, b.name));
   const first = found?.length > page * PAGE ? page * PAGE : 0;
@@ -108,7 +108,7 @@ export function Node({ name }) {
     [node.gpus[0]?.name ?? "GPUs"]: node.gpus.length > 0 && html`<${Gpus} node=${node} />`,
     "Other load": node.load !== null && format.counted(Number(node.load.toFixed(1)), "CPU"),
     "Free disk": node.free_disk_bytes > 0 && format.size(node.free_disk_bytes),
-    Queue: node.queue,
+    Queue: node.queues.join(", "),
     Pool: node.pool,
     "Runs jobs of": node.owner ?? "everyone",
     Maintenance: node.windows.map(windowOf).join("; "),

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from rota.core.state.live import LiveJob, Turn
-from rota.core.state.queued.scheduling_classes import ClassKey, Entry, SchedulingClass, WorkKey
+from rota.core.state.queued.scheduling_classes import ClassKey, Entry, SchedulingClass
 
 _MOST_CHILDREN = 12
 _SORT_KEY = attrgetter("sort_key")
@@ -80,7 +80,7 @@ def family_key(key: ClassKey) -> ClassKey:
         snapshot_bytes=constraints.snapshot_bytes and 0,
         origin=replace(constraints.origin, keys=()),
     )
-    return ClassKey(WorkKey(key.work.owner, least_request, least_constraints), None)
+    return ClassKey(replace(key.work, request=least_request, constraints=least_constraints), None)
 
 
 @dataclass(slots=True, eq=False)

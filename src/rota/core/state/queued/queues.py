@@ -1,44 +1,15 @@
-"""A queue: its waiting jobs in their scheduling classes, and what the last pass left for `rota why` to read."""
+"""A queue: its waiting jobs in their scheduling classes."""
 
 import heapq
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from rota.core.state.live import LiveJob, LiveNode
+from rota.core.state.live import LiveJob
 from rota.core.state.queued.class_families import Family, family_key
 from rota.core.state.queued.scheduling_classes import ClassKey, Entry, SchedulingClass
-from rota.core.state.totals import Tally
-from rota.core.state.users import LiveUser
 from rota.model.cluster.queues import Queue
 
 Jobs = Mapping[int, LiveJob]
-
-
-@dataclass(slots=True, eq=False)
-class Hold:
-    """Capacity that the last pass kept for a job. With `then`, other jobs may use it if they do not delay it."""
-
-    job: LiveJob
-    at: float | None = None  # when the job is expected to start
-    then: Tally | None = None  # what will still be taken at that time
-
-
-class AtLimit(NamedTuple):
-    """A user's first job that their limits keep waiting."""
-
-    job: LiveJob
-    only_on_gpus: bool
-
-    def competes_with(self, other: LiveJob) -> bool:
-        """Whether the other job would use up what this one is waiting for."""
-        request = other.groups.next.request
-        return (
-            other is not self.job
-            and not request.preemptible
-            and (request.wants_gpus or not self.only_on_gpus)
-        )
 
 
 @dataclass(slots=True, eq=False)
@@ -47,10 +18,6 @@ class LiveQueue:
     families: dict[ClassKey, Family] = field(default_factory=dict)
     scheduling_classes: dict[ClassKey, SchedulingClass] = field(default_factory=dict)
     family_of: dict[SchedulingClass, Family] = field(default_factory=dict)
-    holds: dict[LiveNode, list[Hold]] = field(default_factory=dict)
-    at_limit: dict[LiveUser, AtLimit] = field(default_factory=dict)
-    # Jobs that start once some slots have closed, and with how many tasks.
-    claimants: Counter[int] = field(default_factory=Counter)
 
     def enter(self, job: LiveJob) -> SchedulingClass:
         key = ClassKey(job.work_key, job.record.id if _stands_apart(job) else None)
@@ -108,10 +75,6 @@ class LiveQueue:
         """The first job of every class, or of every class in this family."""
         classes = list(self.scheduling_classes.values() if family is None else family)
         return [job for scheduling_class in classes if (job := self.head(jobs, scheduling_class))]
-
-    def oldest(self, jobs: Jobs) -> list[LiveJob]:
-        """The job with the least entry in every family."""
-        return [jobs[family.least.entry.job] for family in self.families.values()]
 
     def _add_class(self, key: ClassKey) -> SchedulingClass:
         scheduling_class = self.scheduling_classes[key] = SchedulingClass(key)

@@ -18,6 +18,8 @@ class WorkKey(Struct, frozen=True, gc=False):
     owner: str
     request: Resources
     constraints: Constraints
+    project: str | None = None
+    interactive: bool = False
 
 
 class Rank(Struct, frozen=True, order=True, gc=False):

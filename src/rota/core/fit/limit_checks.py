@@ -1,0 +1,143 @@
+"""How much may be held at once. Preemptible slots do not count.
+
+A job is under up to four sets of limits, each with its scope: its owner in its queue, its owner in all queues, its
+project, and everyone in its queue. A task that books no memory counts for what it is seen or expected to use.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from rota.core.fit.holdings import Holdings
+from rota.core.state.cluster import Cluster
+from rota.core.state.holders import LiveProject, LiveUser, Scope
+from rota.core.state.live import LiveJob
+from rota.core.state.totals import Tally
+from rota.model.cluster.nodes import WHOLE, Allocation
+from rota.model.cluster.queues import Queue
+from rota.model.cluster.users import NO_LIMITS, Limits
+from rota.model.jobs.job import JobPolicy
+from rota.model.reasons import Limited, OverLimit
+
+
+class _Use(NamedTuple):
+    """What one more slot means for one limit."""
+
+    scope: Scope
+    what: Limited
+    limit: int
+    held: int
+    needed: int
+    parts: int = 1  # `held` and `needed` count in so many parts of what the limit counts
+
+    @property
+    def is_over(self) -> bool:
+        return self.held + self.needed > self.limit * self.parts
+
+    @property
+    def reason(self) -> OverLimit:
+        holder, queue = self.scope
+        return OverLimit(
+            self.what,
+            self.limit,
+            self.held / self.parts,
+            self.needed / self.parts,
+            user=holder.record.name if isinstance(holder, LiveUser) else None,
+            queue=queue,
+            project=holder.record.name if isinstance(holder, LiveProject) else None,
+        )
+
+
+def limits_in(user: LiveUser, queue: Queue) -> Limits:
+    own = user.record.in_queues.get(queue.name)
+    return own.over(queue.limits) if own else queue.limits
+
+
+def scopes(cluster: Cluster, user: LiveUser, policy: JobPolicy) -> dict[Scope, Limits]:
+    """Those with any limit on such a job, the narrowest first."""
+    queue = cluster.queues[policy.queue].record
+    found = {}
+    if (in_queue := limits_in(user, queue)) != NO_LIMITS:
+        found[Scope(user, queue.name)] = in_queue
+    if user.record.limits != NO_LIMITS:
+        found[Scope(user)] = user.record.limits
+    project = policy.project and cluster.projects.get(policy.project)
+    if project and project.record.limits != NO_LIMITS:
+        found[Scope(project)] = project.record.limits
+    if queue.total != NO_LIMITS:
+        found[Scope(cluster.everyone, queue.name)] = queue.total
+    return found
+
+
+def scopes_of(cluster: Cluster, job: LiveJob) -> dict[Scope, Limits]:
+    return scopes(cluster, job.user, job.record.policy)
+
+
+def allows(held: Holdings, job: LiveJob, more: Allocation) -> bool:
+    limits = scopes_of(held.cluster, job)
+    return not limits or not any(use.is_over for use in _uses(held, job, limits, more))
+
+
+def over_limits(held: Holdings, job: LiveJob, more: Allocation) -> list[tuple[Scope, OverLimit]]:
+    """The limits that one more slot would pass."""
+    uses = _uses(held, job, scopes_of(held.cluster, job), more)
+    return [(use.scope, use.reason) for use in uses if use.is_over]
+
+
+def never_allowed(cluster: Cluster, user: LiveUser, policy: JobPolicy, more: Allocation) -> OverLimit | None:
+    """A limit that such a slot would pass even if it were the only one."""
+    for scope, limits in () if more.preemptible else scopes(cluster, user, policy).items():
+        for use in _of_scope(scope, limits, [], 0, more):
+            if use.is_over:
+                return use.reason
+    return None
+
+
+def memory_left_bytes(held: Holdings, job: LiveJob, more: Allocation) -> float:
+    uses = _uses(held, job, scopes_of(held.cluster, job), more)
+    return min((use.limit - use.held for use in uses if use.what == "memory_bytes"), default=math.inf)
+
+
+def headroom(held: Holdings, job: LiveJob, each: Allocation) -> float:
+    """How many more such slots the limits allow, if preemptible ones counted for a job that is preemptible."""
+    limits = scopes_of(held.cluster, job)
+    most = math.inf
+    for use in _uses(held, job, limits, replace(each, preemptible=False), of_all=each.preemptible):
+        fitting = max(use.limit * use.parts - use.held, 0) // use.needed
+        if use.what != "jobs" or not fitting:  # a job counts once, however many slots it has
+            most = min(most, fitting)
+    return most
+
+
+def _uses(
+    held: Holdings, job: LiveJob, limits: dict[Scope, Limits], more: Allocation, *, of_all: bool = False
+) -> Iterator[_Use]:
+    if more.preemptible:
+        return
+    books_memory = job.groups.next.request.memory_bytes
+    for scope, own in limits.items():
+        holder = held.of(scope.holder)
+        tallies = [holder.held_in(scope.queue)] if scope.queue else list(holder.held.values())
+        if not of_all:
+            tallies = [tally.without_preemptible() for tally in tallies]
+        asked = more
+        if own.max_memory_bytes and not books_memory:  # a guess must not keep the job from running at all
+            asked = replace(more, memory_bytes=min(job.expected_bytes or 1, own.max_memory_bytes))
+        yield from _of_scope(scope, own, tallies, job.record.id, asked)
+
+
+def _of_scope(scope: Scope, limits: Limits, held: list[Tally], job: int, more: Allocation) -> Iterator[_Use]:
+    if limits.max_cpus is not None and more.cpus:
+        cpus = sum(tally.cpus for tally in held)
+        yield _Use(scope, "cpus", limits.max_cpus, cpus, more.cpus)
+    if limits.max_memory_bytes is not None and more.memory_bytes:
+        memory_bytes = sum(tally.memory_bytes for tally in held)
+        yield _Use(scope, "memory_bytes", limits.max_memory_bytes, memory_bytes, more.memory_bytes)
+    if limits.max_gpus is not None and more.gpu_parts:
+        gpu_parts = sum(tally.gpu_parts for tally in held)
+        yield _Use(scope, "gpus", limits.max_gpus, gpu_parts, more.gpu_parts, WHOLE)
+    if limits.max_jobs is not None and not any(job in tally.jobs for tally in held):
+        jobs = sum(len(tally.jobs) for tally in held)
+        yield _Use(scope, "jobs", limits.max_jobs, jobs, 1)
