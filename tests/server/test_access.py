@@ -48,6 +48,7 @@ OPEN_TO = {
     "GET /jobs/{job}/usage": EVERYONE,
     **{f"GET /jobs/{{job}}/results{rest}": PRIVATE for rest in ("", "/columns", "/csv")},
     **{f"GET /jobs/{{job}}/tasks/{{task}}/output{rest}": PRIVATE for rest in ("", "/text")},
+    "GET /settings/resources": EVERYONE,
     **dict.fromkeys(["GET /settings", "POST /settings/reload"], ADMIN),
     **dict.fromkeys(
         ["GET /", "GET /static/{name}", "GET /login", "GET /health", "GET /openapi.json"], ANYONE

@@ -86,6 +86,7 @@ def serve(config: AgentConfig, lock: locks.Lock) -> None:
         addresses=detection.addresses(),
         platform=detection.platform(),
         runs_node_requests=True,
+        has_health_check=bool(options.health_check),
         container_runtimes=tuple(container_runtimes.find()),
         ends_at=int(ends_at) if ends_at.isdecimal() else None,
     )
@@ -100,7 +101,9 @@ async def _serve(
     config: AgentConfig, info: NodeInfo, workspace: Workspace, gpus: NodeGpus, lock: locks.Lock
 ) -> None:
     transfers = Transfers(config.address, config.home, workspace.cache, config.lasting_cache)
-    agent = Agent(config.name, info, workspace, transfers, gpus, NodeRequests(config))
+    agent = Agent(
+        config.name, info, workspace, transfers, gpus, NodeRequests(config), config.options.health_check
+    )
     link = Link(config.address, agent, config.on_joining)
     signalled = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):

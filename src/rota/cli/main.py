@@ -49,6 +49,7 @@ _SECTIONS = {
         "pools": "cluster.pools",
         "queues": "cluster.queues_and_users",
         "users": "cluster.queues_and_users",
+        "projects": "cluster.projects",
         "usage": "cluster.accounting",
         "simulate": "cluster.accounting",
     },

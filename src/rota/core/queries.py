@@ -22,7 +22,7 @@ from rota.core.jobs import admission
 from rota.core.jobs.credential_expiry import any_due as has_expired_credential
 from rota.core.jobs.dependencies import awaited_again
 from rota.core.jobs.retries import nothing_to_retry, to_retry
-from rota.core.queues_and_users import find_queue
+from rota.core.queues_and_users import find_queue, resolve_queue
 from rota.core.queues_and_users import in_use as queues_in_use
 from rota.core.scheduler.runtime_estimates import remaining_s
 from rota.core.step import next_deadline
@@ -48,6 +48,7 @@ __all__ = [
     "pools_of_condor",
     "queues_in_use",
     "remaining_s",
+    "resolve_queue",
     "running_charges",
     "spent_this_month",
     "to_retry",

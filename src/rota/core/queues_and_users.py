@@ -27,6 +27,11 @@ def find_queue(cluster: Cluster, name: str) -> LiveQueue:
     return cluster.queues[name]
 
 
+def resolve_queue(cluster: Cluster, name: str) -> str:
+    """The name of the queue that a job gets which gives this one."""
+    return find_queue(cluster, cluster.queue_called(name)).record.name
+
+
 def put_queue(cluster: Cluster, queue: Queue) -> None:
     check_queue(queue)
     _check_names(cluster, queue)

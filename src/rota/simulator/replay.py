@@ -27,6 +27,7 @@ from rota.core.state.live import LiveSlot
 from rota.core.state.tuning import Tuning
 from rota.errors import RefusedError, UsageError
 from rota.model.cluster.nodes import Drain, Grant, Node, SlotRole
+from rota.model.cluster.projects import Project
 from rota.model.cluster.queues import Queue
 from rota.model.cluster.users import User
 from rota.model.events import BatchAssigned, BatchRecalled, JobChanged, SlotEvent, SlotGranted, SlotReleased
@@ -47,6 +48,7 @@ class Workload:
     users: Sequence[User] = ()
     left_out: int = 0  # jobs of the source that never ran
     tuning: Mapping[str, Any] = field(default_factory=dict)
+    projects: Sequence[Project] = ()
 
 
 class Result(Struct, frozen=True):
@@ -92,7 +94,7 @@ class _Replay:
         self._busy_until: dict[int, float] = {}  # by slot
         self._cpu_s = 0.0
         nodes = [replace(node, drain=Drain.NO) for node in workload.nodes]
-        self._apply(Restore(workload.queues, workload.users, nodes))
+        self._apply(Restore(workload.queues, workload.users, nodes, projects=workload.projects))
         for node in nodes:
             self._apply(NodeJoined(node.name, node.info, Grant(node.grant.owner)))
 
@@ -105,7 +107,8 @@ class _Replay:
         constraints = Constraints(exclusive=past.exclusive)
         policy = JobPolicy(
             request=past.request,
-            queue=past.queue if past.queue in cluster.queues else DEFAULT_QUEUE,
+            project=past.project,
+            queue=queries.resolve_queue(cluster, past.queue if past.queue in cluster.queues else DEFAULT_QUEUE),
             max_running=past.max_running,
             after=after,
             constraints=constraints,

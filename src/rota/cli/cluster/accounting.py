@@ -151,7 +151,9 @@ def simulate(
     if trace is None:
         setting, jobs, left_out = Client()._history(since)
         tuning = {"half_life_s": setting.half_life_s, "overdue_after_s": setting.overdue_after_s}
-        workload = replay.Workload(jobs, setting.nodes, setting.queues, setting.users, left_out, tuning)
+        workload = replay.Workload(
+            jobs, setting.nodes, setting.queues, setting.users, left_out, tuning, setting.projects
+        )
     else:
         workload = traces.read(trace, cpus, 1 if nodes is None else nodes)
     kinds = {"policy": QueuePolicy, "placement": Placement}

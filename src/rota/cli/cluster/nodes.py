@@ -159,6 +159,8 @@ def rm(names: tuple[str, ...], as_json: bool) -> None:
 def token(expires: str, everyone: bool) -> None:
     """Print a token with which `rota agent TOKEN` joins."""
     click.echo(Client().join_token(expires=expires, everyone=everyone))
+    if not everyone:
+        note("a node that joins with this runs only your own jobs; an admin's --everyone is for a shared one")
 
 
 for command in (*maintenance.COMMANDS, *ssh_hosts.COMMANDS):

@@ -5,11 +5,11 @@ from typing import Any
 import click
 
 from rota.cli.arguments import given, stacked
-from rota.cli.printing import json_option, note, print_json, print_table, report, size
+from rota.cli.cluster.queues_and_users import describe_limits
+from rota.cli.printing import json_option, note, print_json, print_table, report
 from rota.client.api.client import Client
 from rota.errors import UsageError
 from rota.model.text import listed
-from rota.model.units import counted
 from rota.model.views import ProjectView
 
 _SHOWN_MEMBERS = 8
@@ -51,16 +51,12 @@ def projects(context: click.Context, as_json: bool) -> None:
 
 def _row(project: ProjectView) -> tuple[object, ...]:
     held = project.held
-    limits = project.limits
-    amounts = (limits.max_cpus, "CPU"), (limits.max_gpus, "GPU"), (limits.max_jobs, "job")
-    said = [counted(most, noun) for most, noun in amounts if most is not None]
     return (
         project.name,
         project.weight and f"{project.weight:g}",
         f"{project.usage_cpu_hours:,.2f}",
         *(held.cpus, f"{held.gpus:g}", held.running_jobs, held.waiting_jobs),
-        ", ".join(filter(None, [*said, size(limits.max_memory_bytes), "banned" if limits.banned else None]))
-        or None,
+        describe_limits(project.limits) or None,
         listed(project.members, most=_SHOWN_MEMBERS) or "everyone",
     )
 

@@ -80,7 +80,7 @@ _user_options = stacked(
 )
 
 
-def _describe(limits: Limits) -> str:
+def describe_limits(limits: Limits) -> str:
     amounts = (limits.max_cpus, "CPU"), (limits.max_gpus, "GPU"), (limits.max_jobs, "job")
     parts = [counted(most, noun) for most, noun in amounts if most is not None]
     if limits.max_memory_bytes:
@@ -140,8 +140,8 @@ def _queue_row(queue: QueueView) -> tuple[object, ...]:
         *(f"{held.cpus}/{queue.cpus}", f"{held.gpus:g}/{queue.gpus}", held.running_jobs, held.waiting_jobs),
         ", ".join(filter(None, [size(queue.default_memory_bytes), duration(queue.default_time_s)])) or None,
         duration(queue.max_time_s),
-        _describe(queue.limits) or None,
-        _describe(queue.total) or None,
+        describe_limits(queue.limits) or None,
+        describe_limits(queue.total) or None,
         ",".join(queue.aliases) or None,
     )
 
@@ -219,8 +219,8 @@ def users(context: click.Context, as_json: bool) -> None:
 def _user_row(user: UserView) -> tuple[object, ...]:
     held = user.held
     limits = [
-        _describe(user.limits),
-        *(f"in {name}: {_describe(own)}" for name, own in user.in_queues.items()),
+        describe_limits(user.limits),
+        *(f"in {name}: {describe_limits(own)}" for name, own in user.in_queues.items()),
         user.budget is not None and f"{format_money(user.spent)} spent of {format_money(user.budget)}",
     ]
     return (

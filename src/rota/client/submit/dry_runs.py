@@ -17,7 +17,8 @@ def check(client: Client, draft: Draft) -> bool:
         after = tuple(map(client._dependency, draft.after))
         policy = sending.policy_with_pool(client._connection, draft)
         try:
-            client._connection.request("POST", "/jobs/check", bool, body=replace(policy, after=after))
+            query = {"parent": draft.submission.parent}
+            client._connection.request("POST", "/jobs/check", bool, query, replace(policy, after=after))
         except UsageError:  # the policy has passed the same checks here, so it is an older server
             return False
     return True

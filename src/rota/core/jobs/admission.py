@@ -91,7 +91,7 @@ def check_possible(cluster: Cluster, owner: str, policy: JobPolicy) -> None:
     nodes = candidates(cluster, owner, policy)
     if not nodes:
         _check_clouds(cluster, policy)
-        _check_may_come(cluster, policy)
+        _check_may_come(cluster, owner, policy)
         return
     nodes = _with_runtime(nodes, policy)
     nodes = _with_files(nodes, policy)
@@ -186,7 +186,7 @@ def _check_clouds(cluster: Cluster, policy: JobPolicy) -> None:
         raise RefusedError(f"no cloud can serve the job: {why}", "`rota pools` lists them")
 
 
-def _check_may_come(cluster: Cluster, policy: JobPolicy) -> None:
+def _check_may_come(cluster: Cluster, owner: str, policy: JobPolicy) -> None:
     """A job that no node is meant for may wait for one to join, unless what it names looks like a mistake."""
     constraints = policy.constraints
     if constraints.pool and not pools.find(cluster, constraints.pool).record.spec.is_standing:
@@ -198,6 +198,7 @@ def _check_may_come(cluster: Cluster, policy: JobPolicy) -> None:
     wanted += constraints.labels
     is_known = (cluster.nodes or cluster.pools) and not constraints.ssh_hosts
     if is_known and (wanted or constraints.avoided):
+        _check_kept_from(cluster, owner, policy)
         no_node = f"no node{_in_queue(cluster, policy)}"
         if constraints.avoided:
             no_node += f" other than {', '.join(constraints.avoided[:5])}"
@@ -205,6 +206,24 @@ def _check_may_come(cluster: Cluster, policy: JobPolicy) -> None:
             f"{no_node} matches {' and '.join(wanted)}" if wanted else f"there is {no_node}",
             "`rota nodes` lists their names and labels",
         )
+
+
+def _check_kept_from(cluster: Cluster, owner: str, policy: JobPolicy) -> None:
+    """Of a node that matches, and is someone else's or in another queue."""
+    for node in (each.record for each in cluster.nodes.values()):
+        theirs = node.grant.owner
+        if not node_filters.belongs(node, None, theirs or owner, replace(policy, queue=node.queue)):
+            continue
+        if theirs not in (None, owner):
+            raise RefusedError(
+                f"{node.name} runs only {theirs}'s jobs",
+                "it runs everyone's once it has joined with a token from `rota nodes token --everyone`",
+            )
+        if policy.queue not in node.queues:
+            raise RefusedError(
+                f"{node.name} is not in queue {policy.queue}, but in {', '.join(node.queues)}",
+                f"add --queue {node.queue}",
+            )
 
 
 def _with_runtime(nodes: list[Node], policy: JobPolicy) -> list[Node]:

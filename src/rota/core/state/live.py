@@ -217,6 +217,7 @@ class LiveJob:
     # What its tasks are like.
     task_s: float | None = None  # how long they have been taking, for the size of batches
     typical_s: float | None = None  # the same, smoothed, for forecasts
+    longest_s: float = 0  # of the attempts that have ended
     cuts: list[int] = field(default_factory=list)  # positions that no batch spans, which bounds its bytes
     uncut_bytes: int = 0
     expected_bytes: int = 0  # how much memory the next will use, if it books none

@@ -60,6 +60,7 @@ class NodeInfo(Struct, frozen=True, rename={"runs_node_requests": "runs_errands"
     container_runtimes: tuple[str, ...] | None = None  # None if that is not known
     ends_at: Integer | None = None  # when its batch system will end it, if that says
     disk_bytes: Integer | None = None  # of scratch disk, for tasks to book
+    bookable_disk_bytes: Integer | None = None  # as in `Status`, until the first of those
     has_health_check: bool = False  # it gets no task until a status has said how that went
 
 
@@ -182,6 +183,9 @@ class Status(Struct, frozen=True):
     free_swap: Real | None = None  # a fraction, if it has any
     trouble: str | None = None  # why it cannot set a slot up
     reclaimed_in_s: Real | None = None  # on a spot machine, once its cloud has given notice
+    bookable_disk_bytes: Integer | None = (
+        None  # what other files have left of the scratch disk that it offers
+    )
 
 
 AGENT_JOINED = "rota: joined"  # the line with which an agent tells the SSH session that started it

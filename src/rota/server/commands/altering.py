@@ -93,7 +93,7 @@ def _admitted(
     was = admission.as_asked(record.policy)
     if _pools(policy) != _pools(was):
         policy = job_commands.in_pools_queue(writer, policy)
-    policy = replace(policy, queue=writer.cluster.queue_called(policy.queue))
+    policy = replace(policy, queue=queries.resolve_queue(writer.cluster, policy.queue))
     reshaped = (policy.request, policy.queue, policy.constraints) != (was.request, was.queue, was.constraints)
     reshaped |= policy.max_memory_bytes != was.max_memory_bytes
     if unlimited is not None:

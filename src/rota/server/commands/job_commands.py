@@ -230,7 +230,7 @@ def _admitted(writer: Writer, caller: Caller, policy: JobPolicy, parent: LiveSlo
     if policy.urgent:
         caller.need_admin("put a job ahead of other people's")
     policy = in_pools_queue(writer, replace(policy, after=dependencies.resolved(writer, policy.after)))
-    policy = replace(policy, queue=writer.cluster.queue_called(policy.queue))
+    policy = replace(policy, queue=queries.resolve_queue(writer.cluster, policy.queue))
     admission.check_open(writer.cluster, caller.user, policy.queue)
     check_alone(writer, caller, policy)
     project = charging.chosen(

@@ -47,11 +47,10 @@ def change_nodes(writer: Writer, caller: Caller, asked: ChangeNodes) -> list[str
         check_number("cpus", asked.cpus, 0, MAX_CPUS)
     for key, value in asked.labels.items():
         parse_label(f"{key}={value}" if value else key)
-    queues = tuple(map(writer.cluster.queue_called, (asked.queue or "", *asked.more_queues)))
     if asked.queue is not None:
         caller.need_admin("move a node to another queue")
-        for queue in queues:
-            queries.find_queue(writer.cluster, queue)
+    named = () if asked.queue is None else (asked.queue, *asked.more_queues)
+    queues = tuple(queries.resolve_queue(writer.cluster, name) for name in named)
     if asked.shell_cpus is not None:
         check_number(
             "shell-cpus", asked.shell_cpus, 0, min(asked.cpus or node.record.cpus for node in nodes.values())
@@ -65,7 +64,7 @@ def change_nodes(writer: Writer, caller: Caller, asked: ChangeNodes) -> list[str
             writer.apply(DrainNode(name, asked.drain, reason))
         if asked.cpus is not None or asked.labels:
             writer.apply(AdjustNode(name, asked.cpus, asked.labels))
-        if asked.queue is not None:
+        if queues:
             writer.apply(MoveNode(name, queues))
         if asked.shell_cpus is not None:
             writer.apply(KeepForShells(name, asked.shell_cpus))

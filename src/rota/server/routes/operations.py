@@ -57,5 +57,11 @@ async def back_up(state: State, data: JSONBody[api.Backup]) -> int:
     )
 
 
+@get("/settings/resources", allows=USERS)
+async def show_resources(state: State) -> dict[str, str]:
+    """What the resources that a site invented mean here. Clients need it to read a script that asks for one."""
+    return dict(service_of(state).writer.settings.resources)
+
+
 AT_THE_ROOT = [show_health, show_metrics]
-HANDLERS = [show_settings, reload_settings, back_up]
+HANDLERS = [show_settings, show_resources, reload_settings, back_up]
