@@ -24,6 +24,7 @@ ANYONE = EVERYONE | {"node", "join", "anonymous", "guess"}
 OPEN_TO = {
     "GET /caller": EVERYONE | {"node"},
     "POST /enrol": {"join"},
+    "POST /vouch": {"node"},
     "WEBSOCKET /agent": {"node"},
     **{route: set() for route in ("GET /boot/{name}", "DELETE /boot")},  # only a cloud's machines
     **{route: set() for route in ("POST /down", "POST /backup", "POST /blobs")},

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from rota.core.apply import apply
 from rota.core.explain import start_estimate, wait_reasons
-from rota.core.fit import limit_checks
+from rota.core.fit import capacity, limit_checks
 from rota.core.inputs.cluster import AddUser, PutProject, PutQueue, PutUser, Restore, Tick
 from rota.core.inputs.jobs import ReviveJob, SubmitJob
 from rota.core.inputs.nodes import MemoryMeasured, NodeFellSilent, NodeJoined
@@ -95,12 +95,23 @@ class CoreModel:
         )
         self.step()
 
-    def join(self, name="n1", cpus=2, memory_bytes=8, held=None, incarnation="a", grant=None, gpus=(), mig=0):
+    def join(
+        self,
+        name="n1",
+        cpus=2,
+        memory_bytes=8,
+        held=None,
+        incarnation="a",
+        grant=None,
+        gpus=(),
+        mig=0,
+        disk_bytes=None,
+    ):
         known = self.cluster.nodes.get(name)
         held = (known.slots if known else ()) if held is None else held
         gpu_devices = tuple(Gpu(f"gpu{index}", memory_bytes=size) for index, size in enumerate(gpus))
         gpu_devices += tuple(Gpu(f"MIG-{index}", memory_bytes=1) for index in range(mig))
-        info = NodeInfo(cpus, memory_bytes, incarnation, gpus=gpu_devices)
+        info = NodeInfo(cpus, memory_bytes, incarnation, gpus=gpu_devices, disk_bytes=disk_bytes)
         self.apply(NodeJoined(name, info, grant or Grant(), held))
         return self.step()
 
@@ -123,10 +134,11 @@ class CoreModel:
         parent=None,
         nodes=None,
         preemptible=False,
+        disk_bytes=None,
         **options,
     ):
         policy = JobPolicy(
-            Resources(cpus, memory_bytes, gpus, time_s, gpu_mem, nodes, preemptible), **options
+            Resources(cpus, memory_bytes, gpus, time_s, gpu_mem, nodes, preemptible, disk_bytes), **options
         )
         admission.check_open(self.cluster, owner, policy.queue)
         policy = admission.complete(self.cluster, owner, policy)
@@ -238,6 +250,8 @@ class CoreModel:
             taken = [slot.record.allocation for slot in node.slots.values()]
             cpus = [set(slot.record.cpus) for slot in node.slots.values()]
             assert node.taken.cpus == len(set().union(*cpus)) <= node.record.cpus, "a lent CPU counts once"
+            disk_bytes = sum(each.disk_bytes for each in taken)
+            assert node.taken.disk_bytes == disk_bytes <= (node.record.info.disk_bytes or 0)
             booked = sum(each.memory_bytes for each in taken)
             assert node.taken.memory_bytes - node.unbooked_bytes == booked <= node.record.memory_bytes
             used = sum(max(s.record.allocation.memory_bytes, s.used_bytes or 0) for s in node.slots.values())
@@ -310,6 +324,8 @@ class CoreModel:
             allocation.gpu_devices
         )
         assert slot.node.taken.memory_bytes <= slot.node.record.memory_bytes, "use counts as a booking does"
+        assert allocation.disk_bytes == (policy.request.disk_bytes or 0)
+        assert not allocation.disk_bytes or capacity.free_disk_bytes(slot.node, slot.node.taken) >= 0
         assert allocation.gpu_parts >= int((policy.request.gpus or 0) * WHOLE)
         own = [other for other in self.cluster.slots.values() if other.job.user is user]
         own = [other for other in own if other.record.id <= record.id]

@@ -89,6 +89,8 @@ def serve(config: AgentConfig, lock: locks.Lock) -> None:
         has_health_check=bool(options.health_check),
         container_runtimes=tuple(container_runtimes.find()),
         ends_at=int(ends_at) if ends_at.isdecimal() else None,
+        disk_bytes=workspace.disk.offered_bytes,
+        bookable_disk_bytes=workspace.disk.bookable_bytes,
     )
     try:
         # Not uvloop.run, which would wait for a transfer's thread to time out on a dead link.
@@ -197,6 +199,7 @@ async def _heartbeat(config: AgentConfig, agent: Agent, link: Link, workspace: W
     pause_s = _HEARTBEAT_S if config.options.tolerance == Tolerance() else _WATCHFUL_HEARTBEAT_S
     while True:
         status = await patiently(host_load.read)
+        status = replace(status, bookable_disk_bytes=await workspace.bookable_disk_bytes())
         status = replace(status, busy_gpus=await agent.busy_gpus(), trouble=await agent.check_health())
         link.heartbeat(slots.Heartbeat(status, time.time()))
         await _pause(agent, _WATCHFUL_HEARTBEAT_S if status.trouble else pause_s, status.busy_gpus)

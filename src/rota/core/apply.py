@@ -33,7 +33,7 @@ from rota.core.jobs import (
     paired_tasks,
     retries,
 )
-from rota.core.nodes import maintenance, membership, unbooked_memory
+from rota.core.nodes import maintenance, membership, scratch_disk, unbooked_memory
 from rota.core.scheduler import batching, cpu_loans
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
@@ -192,11 +192,13 @@ def _node_joined(state: Cluster, it: nodes.NodeJoined, now: Now) -> None:
         listings.take_end_from_agent(state, node, now)
     state.set_busy_gpus(node, frozenset(it.busy_gpus))
     unbooked_memory.report(state, node, it.used_bytes)
+    scratch_disk.report(state, node, it.info.bookable_disk_bytes)
 
 
 def _status_reported(state: Cluster, it: nodes.StatusReported, now: Now) -> None:
     node = state.nodes[it.node]
     membership.report(state, node, it.status)
+    scratch_disk.report(state, node, it.status.bookable_disk_bytes)
     if it.status.reclaimed_in_s is not None:
         spot_notices.take(state, node, it.status.reclaimed_in_s, now)
 

@@ -108,7 +108,9 @@ class _Replay:
         policy = JobPolicy(
             request=past.request,
             project=past.project,
-            queue=queries.resolve_queue(cluster, past.queue if past.queue in cluster.queues else DEFAULT_QUEUE),
+            queue=queries.resolve_queue(
+                cluster, past.queue if past.queue in cluster.queues else DEFAULT_QUEUE
+            ),
             max_running=past.max_running,
             after=after,
             constraints=constraints,

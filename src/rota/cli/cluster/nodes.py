@@ -33,10 +33,11 @@ def nodes(context: click.Context, as_json: bool) -> None:
     if as_json:
         print_json(found)
     elif found:
-        header = ("NAME", "QUEUE", "STATE", "CPUS", "MEMORY", "GPUS", "HELD BY")
+        header = ("NAME", "QUEUE", "STATE", "CPUS", "MEMORY", "GPUS", "DISK", "HELD BY")
         shown = {
             "QUEUE": any(node.queues != (DEFAULT_QUEUE,) for node in found),
             "GPUS": any(node.gpus for node in found),
+            "DISK": any(node.disk_bytes for node in found),
             "CONTAINERS": any(node.container_runtimes for node in found),
         }
         print_table(
@@ -69,6 +70,7 @@ def _row(node: NodeView) -> tuple[object, ...]:
         f"{node.cpus_used}/{node.cpus}",
         f"{format_size(node.memory_used_bytes)}/{format_size(node.memory_bytes)}",
         f"{sum(gpu.used for gpu in node.gpus):g}/{len(node.gpus)}" if node.gpus else None,
+        f"{format_size(node.disk_used_bytes)}/{format_size(node.disk_bytes)}" if node.disk_bytes else None,
         ",".join(f"{user}:{cpus}" for user, cpus in node.held_by.items()) or None,
         None if node.load is None else f"{node.load:.1f}",
         size(node.free_disk_bytes),

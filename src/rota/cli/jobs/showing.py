@@ -29,7 +29,7 @@ _VALUES_WIDTH = 60
 # The options that `show` takes from what every user may see of a job. Any other gets a row of its own.
 _IN_OTHER_ROWS = {
     *("name", "cpus", "mem", "time", "gpus", "gpu_mem", "exclusive", "queue", "priority", "urgent"),
-    *("begin", "pool", "node", "label", "retries", "max_running", "nodes", "preemptible", "project"),
+    *("begin", "pool", "node", "label", "retries", "max_running", "nodes", "preemptible", "disk", "project"),
     *(option.name for option in table.CLOUDS),
 }
 

@@ -220,7 +220,7 @@ def joined(cluster: Cluster, node: LiveNode, now: Now) -> None:
             last = pool.record.info
             # The most so far, since an engine's hosts may differ, and a job may be lucky.
             memory_bytes = max(info.memory_bytes, last.memory_bytes if last else 0)
-            disks = *pool.record.recent_disk_bytes, info.disk_bytes or 0
+            disks = *pool.record.recent_disk_bytes, info.bookable_disk_bytes or 0
             cluster.change_pool(
                 pool,
                 info=replace(info, memory_bytes=memory_bytes),

@@ -7,10 +7,9 @@ from rota.core.fit import capacity, feasibility, node_filters, node_states
 from rota.core.fit.pool_limits import Headroom
 from rota.core.state.cluster import Cluster
 from rota.core.state.holders import LiveUser
-from rota.core.state.live import LiveJob, LiveNode
+from rota.core.state.live import LiveJob
 from rota.core.state.pools import LivePool
 from rota.core.state.taskmap import TaskMap
-from rota.core.state.totals import Tally
 from rota.model.cluster.nodes import Node
 from rota.model.cluster.users import User
 from rota.model.jobs.job import Job

@@ -29,6 +29,8 @@ def free_bytes(node: LiveNode, taken: Tally) -> int:
 
 def free_disk_bytes(node: LiveNode, taken: Tally) -> int:
     return (node.record.info.disk_bytes or 0) - node.filled_disk_bytes - taken.disk_bytes
+
+
 def kept_for_shells(node: LiveNode, taken: Tally, needs: Requirements) -> Allocation:
     """What such a task must leave free. A preemptible one need not, since a shell can stop it."""
     record = node.record
@@ -39,7 +41,7 @@ def kept_for_shells(node: LiveNode, taken: Tally, needs: Requirements) -> Alloca
 
 def is_shell_in_its_room(node: LiveNode, taken: Tally, allocation: Allocation) -> bool:
     """Then it takes nothing that other jobs could have."""
-    if not allocation.interactive or allocation.gpu_devices:
+    if not allocation.interactive or allocation.gpu_devices or allocation.disk_bytes:
         return False
     room = _room_for_shells(node, taken)
     return allocation.cpus <= room.cpus and allocation.memory_bytes <= room.memory_bytes

@@ -14,7 +14,7 @@ from bisect import bisect_right
 
 from msgspec.structs import replace
 
-from rota.core.fit import node_filters, node_states, windows
+from rota.core.fit import capacity, node_filters, node_states, windows
 from rota.core.jobs import recalls
 from rota.core.scheduler import call_order, cpu_loans, runtime_estimates
 from rota.core.state.clock import Now
@@ -117,6 +117,7 @@ def _must_close(cluster: Cluster, slot: LiveSlot, now: Now) -> bool:
     job = slot.job
     return bool(
         _is_overfull(node)
+        or (slot.counted.disk_bytes and capacity.free_disk_bytes(node, node.taken) < 0)
         or (node.kept_for and node_filters.is_kept_from(node, job))
         or (node.holders and cpu_loans.must_give_way(cluster, slot))
         or (job.uses and _has_too_many(job, node))

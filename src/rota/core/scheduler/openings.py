@@ -20,18 +20,34 @@ from rota.core.scheduler.reservations import Leeway
 from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.queued.class_families import Family, Least
 from rota.core.state.taskmap import TaskMap
-from rota.core.state.totals import NOTHING
+from rota.core.state.totals import NOTHING, Tally
 from rota.model.cluster.queues import QueuePolicy
 
 # By resource, the nodes that no earlier job could reserve. For one that is missing, that is all of them.
 Unspoken = dict[Resource, list[LiveNode]]
 
 
+class _Sizes(NamedTuple):
+    """A range of memory, and one of disk."""
+
+    least_bytes: int = 0
+    most_bytes: float = math.inf
+    least_disk_bytes: int = 0
+    most_disk_bytes: float = math.inf
+
+    def admit(self, least: Least) -> bool:
+        return (
+            least.memory_bytes <= self.most_bytes
+            and -least.minus_memory_bytes >= self.least_bytes
+            and least.disk_bytes <= self.most_disk_bytes
+            and -least.minus_disk_bytes >= self.least_disk_bytes
+        )
+
+
 class _Opening(NamedTuple):
     """On one node."""
 
-    least_bytes: int
-    most_bytes: int
+    sizes: _Sizes
     time_s: float
     snapshot_bytes: float
     leeways: tuple[Leeway, ...] = ()
@@ -58,11 +74,10 @@ class Openings:
             self._openings.update(self._to_reserve(family.least, unspoken))
 
     def admit(self, least: Least) -> bool:
-        most_bytes = -least.minus_memory_bytes
         for opening in self._openings:
             if (
-                least.memory_bytes <= opening.most_bytes
-                and most_bytes >= opening.least_bytes
+                least.memory_bytes <= opening.sizes.most_bytes  # the usual answer, without a call
+                and opening.sizes.admit(least)
                 and least.time_s <= opening.time_s
                 and least.snapshot_bytes <= opening.snapshot_bytes
                 and (not opening.leeways or self._delays_nobody(least, opening.leeways))
@@ -77,7 +92,11 @@ class Openings:
         elif least.is_sweep:
             task_s = max(task_s, SHORT_TURN_S)
         ends_at = self._plan.now.wall + task_s
-        return all(ends_at <= each.until or least.memory_bytes <= each.memory_bytes for each in leeways)
+        return all(
+            ends_at <= each.until
+            or (least.memory_bytes <= each.memory_bytes and least.disk_bytes <= each.disk_bytes)
+            for each in leeways
+        )
 
     def _to_start(self, node: LiveNode) -> _Opening | None:
         plan = self._plan
@@ -89,33 +108,45 @@ class Openings:
         if not plan.is_allowed(job, allocation):
             return None
         leeways = reservations.leeways(plan, job, node, allocation)
-        most_bytes = int(min(capacity.free_bytes(node, taken), self._allowed_bytes))
-        return _Opening(0, most_bytes, *self._limits_of(node), leeways)
+        return _Opening(self._within(_Sizes(), node, taken), *self._limits_of(node), leeways)
 
     def _to_reserve(self, least: Least, unspoken: Unspoken) -> Iterator[_Opening]:
         plan = self._plan
         job = self._job
-        for resource, least_bytes, most_bytes in self._resources():
-            if -least.minus_memory_bytes < least_bytes or least.memory_bytes > most_bytes:
+        for resource, sizes in self._resources():
+            if not sizes.admit(least):
                 continue
             for node in unspoken.get(resource, plan.nodes):
                 if feasibility.suits(node, job, plan.now.wall) and plan.is_allowed(
                     job, capacity.allocate(node, NOTHING, job.groups.next)
                 ):
-                    fitting_bytes = int(min(most_bytes, node.record.memory_bytes, self._allowed_bytes))
-                    if least_bytes <= fitting_bytes:
-                        yield _Opening(least_bytes, fitting_bytes, *self._limits_of(node))
+                    fit = self._within(sizes, node, NOTHING)
+                    if fit.least_bytes <= fit.most_bytes and fit.least_disk_bytes <= fit.most_disk_bytes:
+                        yield _Opening(fit, *self._limits_of(node))
 
-    def _resources(self) -> list[tuple[Resource, int, float]]:
-        """What the family's jobs reserve, each with the least and the most memory of those that do."""
+    def _within(self, sizes: _Sizes, node: LiveNode, taken: Tally) -> _Sizes:
+        """Those of them that fit on the node."""
+        most_bytes = min(sizes.most_bytes, capacity.free_bytes(node, taken), self._allowed_bytes)
+        most_disk_bytes = sizes.most_disk_bytes
+        if self._job.groups.next.request.disk_bytes:
+            most_disk_bytes = min(most_disk_bytes, capacity.free_disk_bytes(node, taken))
+        return _Sizes(sizes.least_bytes, most_bytes, sizes.least_disk_bytes, most_disk_bytes)
+
+    def _resources(self) -> list[tuple[Resource, _Sizes]]:
+        """What the family's jobs reserve, each with the sizes of those that do."""
         plan = self._plan
         group = self._job.groups.next
         if plan.queue_of(self._job).record.policy is QueuePolicy.FIFO:
-            return [("cpus", 0, math.inf)]
+            return [("cpus", _Sizes())]
         if group.constraints.exclusive or group.request.wants_gpus or not plan.size.cpus:
-            return [(plan.size.scarcest(group), 0, math.inf)]
+            return [(plan.size.scarcest(group), _Sizes())]
         even_bytes = group.request.cpus * plan.size.memory_bytes // plan.size.cpus
-        return [("cpus", 0, even_bytes), ("memory", even_bytes + 1, math.inf)]
+        even_disk_bytes = group.request.cpus * plan.size.disk_bytes // plan.size.cpus
+        return [
+            ("cpus", _Sizes(most_bytes=even_bytes, most_disk_bytes=even_disk_bytes)),
+            ("memory", _Sizes(least_bytes=even_bytes + 1)),
+            ("disk", _Sizes(most_bytes=even_bytes, least_disk_bytes=even_disk_bytes + 1)),
+        ]
 
     def _limits_of(self, node: LiveNode) -> tuple[float, float]:
         """On time, and on the size of a snapshot."""

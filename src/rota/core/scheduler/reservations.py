@@ -27,10 +27,11 @@ _NODES_COMPARED = 16
 
 
 class Leeway(NamedTuple):
-    """A job does not delay a reservation if it ends in time, or else if it books no more memory than this."""
+    """A job does not delay a reservation if it ends in time, or else if it books no more than this."""
 
     until: float
     memory_bytes: int
+    disk_bytes: float
 
 
 class _Forecast(NamedTuple):
@@ -106,15 +107,18 @@ def _outlasted(plan: Plan, job: LiveJob, node: LiveNode) -> list[Hold]:
 
 
 def leeways(plan: Plan, job: LiveJob, node: LiveNode, allocation: Allocation) -> tuple[Leeway, ...]:
-    """What `admit` leaves to jobs that differ from this one only in time, and in having more memory."""
+    """What `admit` leaves to jobs that differ from this one only in time, and in having more memory or disk."""
     found = []
     for hold in holds_against(plan.group, job, node):
         memory_bytes = -1
+        disk_bytes = math.inf
         if hold.then and _leaves_enough(hold, node, job, allocation):
-            booked_bytes = hold.job.groups.on(node.record.name).request.memory_bytes
-            needed_bytes = booked_bytes or node.needed_bytes(hold.job.expected_bytes)
+            request = hold.job.groups.on(node.record.name).request
+            needed_bytes = request.memory_bytes or node.needed_bytes(hold.job.expected_bytes)
             memory_bytes = capacity.free_bytes(node, hold.then) - needed_bytes
-        found.append(Leeway(-math.inf if hold.at is None else hold.at, memory_bytes))
+            if request.disk_bytes:
+                disk_bytes = capacity.free_disk_bytes(node, hold.then) - request.disk_bytes
+        found.append(Leeway(-math.inf if hold.at is None else hold.at, memory_bytes, disk_bytes))
     return tuple(found)
 
 

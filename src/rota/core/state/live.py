@@ -119,7 +119,8 @@ class Reservation:
     since: float
     on_node_since: float
     at: float = math.inf  # when the job is expected to fit there
-    slips: int = 0  # how often that has moved later
+    slips: int = 0  # how often only later work has kept the job from starting
+    slipped_at: float = 0  # when that last happened, or else the reservation was made
     firm: bool = False
 
 

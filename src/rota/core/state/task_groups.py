@@ -38,7 +38,7 @@ class TaskGroup:
     queue: str
     request: Resources
     constraints: Constraints
-    interactive: bool
+    interactive: bool = False
     node: str | None = None  # the only one that may run its tasks
     doublings: int = 0  # of their memory
     # These two are kept only once its job has several groups.

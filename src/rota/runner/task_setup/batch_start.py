@@ -116,7 +116,8 @@ class BatchStart:
             "ARRAY_TASK_ID": identity.task,
         }
         unprefixed: dict[str, object] = {"SLURMD_NODENAME": identity.node, "ENVIRONMENT": "BATCH"}
-        temporary = (asked | opened.spec.env_overrides).get("TMPDIR", "")
+        inherited = {} if request.disk_bytes else asked  # what it has booked is in the slot's own
+        temporary = (inherited | opened.spec.env_overrides).get("TMPDIR", "")
         if os.path.isdir(temporary) and os.access(temporary, os.W_OK):  # Slurm passes the submitter's on
             unprefixed["TMPDIR"] = temporary
         return {f"SLURM_{name}": value for name, value in own.items()} | unprefixed

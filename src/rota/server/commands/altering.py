@@ -6,6 +6,7 @@ that and changes nothing, so a refusal leaves the job as it was. `commit` then c
 
 from msgspec.structs import replace
 
+from rota.core import queries
 from rota.core.inputs.jobs import AlterJob, SpecReplaced
 from rota.core.queries import admission
 from rota.core.state.clock import Now

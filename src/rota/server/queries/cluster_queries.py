@@ -43,6 +43,7 @@ def node_view(writer: Writer, node: LiveNode, skew_s: float | None = None) -> No
         queues=record.queues,
         shell_cpus=record.shell_cpus,
         disk_bytes=record.info.disk_bytes,
+        disk_used_bytes=node.taken.disk_bytes,
         state=state,
         message=message and message.removeprefix("is "),
         cpus=record.cpus,

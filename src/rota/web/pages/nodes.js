@@ -107,6 +107,7 @@ export function Node({ name }) {
     Memory: html`<${Memory} node=${node} />`,
     [node.gpus[0]?.name ?? "GPUs"]: node.gpus.length > 0 && html`<${Gpus} node=${node} />`,
     "Other load": node.load !== null && format.counted(Number(node.load.toFixed(1)), "CPU"),
+    "Booked disk": node.disk_bytes > 0 && `${format.size(node.disk_used_bytes)} of ${format.size(node.disk_bytes)}`,
     "Free disk": node.free_disk_bytes > 0 && format.size(node.free_disk_bytes),
     Queue: node.queues.join(", "),
     Pool: node.pool,
