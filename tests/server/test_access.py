@@ -36,6 +36,8 @@ OPEN_TO = {
     **dict.fromkeys(["GET /jobs", "POST /jobs", "GET /nodes", "GET /queues", "GET /users"], EVERYONE),
     **dict.fromkeys(["POST /usage", "GET /history/jobs", "GET /history/setting", "POST /tokens"], EVERYONE),
     "POST /proxies": EVERYONE,
+    "GET /windows": EVERYONE,
+    **dict.fromkeys(["POST /windows", "POST /windows/cancel"], ADMIN),
     "GET /projects": EVERYONE,
     **dict.fromkeys(["POST /projects/{name}", "DELETE /projects/{name}"], ADMIN),
     "POST /jobs/check": EVERYONE,
@@ -120,6 +122,8 @@ def test_every_route_is_open_to_exactly_those_that_it_should_be(served, monkeypa
     job = people["owner"].submit(script=served.cwd / served.script("true", "job.sh"), hold=True).id
     [blob] = served.home.glob("blobs/ada/*")
     bodies = {"/nodes": {"nodes": ["far"], "cpus": 1}, "/users/ada/revoke": {"tokens": ["none"]}}
+    bodies["/windows"] = {"nodes": ["far"], "starts_at": None, "duration_s": 1}
+    bodies["/windows/cancel"] = {"nodes": ["far"]}
 
     def passes(address, method, prefix, path):
         path = path.format(job=job, task=1, machine=1, blob=blob.name, name="ada")

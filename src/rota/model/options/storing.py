@@ -33,14 +33,14 @@ def store(submission: Submission, values: Mapping[str, object]) -> Submission:
     """The submission with these parsed values, by option. Those that have no field are passed over."""
     for name, value in values.items():
         if path := OPTIONS[name].stored:
-            submission = _replace_at(submission, path.split("."), value)
+            submission = replace_at(submission, path.split("."), value)
     return submission
 
 
-def _replace_at(holder: Any, path: list[str], value: object) -> Any:
+def replace_at(holder: Any, path: list[str], value: object) -> Any:
     field, *rest = path
     if rest:
-        value = _replace_at(getattr(holder, field), rest, value)
+        value = replace_at(getattr(holder, field), rest, value)
     return replace(holder, **{field: value})
 
 

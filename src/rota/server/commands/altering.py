@@ -51,6 +51,8 @@ def plan(
         spec = job_queries.as_submitted(record, spec).spec
     was = Submission("", record.name, spec, admission.as_asked(record.policy))
     altered = storing.store(was, values)
+    if "disk" in values:  # a job of 0.1.0 has its --disk among the options for clouds
+        altered = storing.replace_at(altered, ["policy", "constraints", "cloud_options", "disk_bytes"], None)
     submissions.check_options(altered)
     submissions.check_preemptible(altered.policy)
     _check_suits_job(record, altered.policy)

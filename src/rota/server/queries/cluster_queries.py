@@ -71,6 +71,7 @@ def node_view(writer: Writer, node: LiveNode, skew_s: float | None = None) -> No
         ends_at=record.lease.ends_at if record.lease else None,
         drained=record.drain is not Drain.NO,
         drain_reason=record.drain_reason,
+        windows=record.windows,
         agent_cpus=record.info.cpus,
         addresses=record.info.addresses,
         platform=record.info.platform,

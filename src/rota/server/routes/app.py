@@ -27,6 +27,7 @@ from rota.server.routes import (
     files,
     job_control,
     jobs,
+    maintenance,
     monitoring,
     operations,
     pools,
@@ -121,7 +122,8 @@ class _OwnRouter(Router):
 
 
 def create_app(service: Service | None, described: OpenAPIConfig | None = None) -> Litestar:
-    modules = jobs, job_control, results, files, monitoring, blobs, boot, cluster, pools, users, operations
+    of_jobs = jobs, job_control, results, files, monitoring, blobs
+    modules = *of_jobs, boot, cluster, maintenance, pools, users, operations
     handlers: list[Any] = [handler for module in modules for handler in module.HANDLERS]
     return Litestar(
         [
