@@ -162,7 +162,12 @@ def test_the_report_by_project_adds_up_to_the_jobs_own_figures_and_their_attempt
     facts = fresh.rota("show", executor.job).stdout
     assert all(said in facts for said in ("Project  ", "GiB hours", "% of the CPU time, ", "% of the memory"))
     header, *table = fresh.rota("usage", "--by", "project").stdout.splitlines()
-    assert "MEMORY USED" in header and [line.split()[0] for line in table] == ["-", "=chem", "bio", "total"]
+    assert "MEMORY EFFICIENCY" in header and [line.split()[0] for line in table] == [
+        "-",
+        "=chem",
+        "bio",
+        "total",
+    ]
     none, chem, bio = csv.DictReader(io.StringIO(fresh.rota("usage", "--by", "project", "--csv").stdout))
     assert (none["project"], none["memory_efficiency"], chem["project"]) == ("", "", "'=chem")
     assert float(bio["cpu_efficiency"]) == approx(rows[2]["cpu_efficiency"], abs=1e-6)

@@ -43,8 +43,8 @@ _FIGURES = (
 def usage(by: tuple[str, ...], as_csv: bool, as_json: bool, **filters: Any) -> None:
     """Report CPU, GPU and memory hours, efficiency, and what clouds have cost.
 
-    The hours are those that jobs have held, running ones included. CPU USED is the part of that CPU time which tasks
-    used, and MEMORY USED their peaks against what they booked.
+    The hours are those that jobs have held, running ones included. Efficiency is the part of that CPU time which tasks
+    used, and their peaks as a part of the memory that they booked.
 
     \b
         rota usage --by project,month --since 2026 --csv
@@ -96,7 +96,7 @@ def _print_table(rows: list[UsageRow], names: list[str]) -> None:
     if len(rows) > 1:
         totals = [format_hours(sum(getattr(row, name) for row in rows)) for name in _HOURS]
         table.append(["total", *[""] * (len(names) - 1), *totals, "", "", "", format_money(spent)])
-    header = ("CPU HOURS", "GPU HOURS", "GIB HOURS", "CPU USED", "MEMORY USED", "JOBS", "SPENT")
+    header = ("CPU HOURS", "GPU HOURS", "GIB HOURS", "CPU EFFICIENCY", "MEMORY EFFICIENCY", "JOBS", "SPENT")
     print_table([[*map(str.upper, names), *header], *table], hidden=() if spent else ("SPENT",))
 
 
