@@ -111,6 +111,11 @@ RESOURCES: meaning.ResourceTable = {
 
 def parse_resources(text: str) -> dict[str, Any]:
     """Within quotes, a space separates them as a comma does."""
+    if of_pbs := re.search(r"(?:^|,)(walltime|select)=", text):  # no table could give them their meaning
+        raise UsageError(
+            f"{of_pbs[1]} cannot be honoured: it is PBS's, and the script has no #PBS line",
+            "put it on such a line, or write Grid Engine's h_rt or -pe",
+        )
     return meaning.resources(",".join(text.split()), RESOURCES, (), alone="true")
 
 
