@@ -149,6 +149,11 @@ def test_a_wrong_table_is_refused(tmp_path, text, words):
         settings.load(tmp_path / "rota.toml")
 
 
+def test_the_refusal_of_a_constraint_that_no_node_meets_shows_the_line_too(cluster):
+    said = cluster.rota("submit", cluster.script("#SBATCH -C skylake\ntrue", "job.sh"), status=1).stderr
+    assert "job.sh, line 1: no node matches skylake" in said and 'skylake = "nothing"' in said
+
+
 def test_a_reloaded_table_holds_for_users_dry_runs_and_the_stand_ins_inside_jobs(fresh):
     inner = fresh.script("#SBATCH --gres=cuda:1 -o inner.out\necho $SLURM_GPUS_ON_NODE", "inner.sh")
     assert "only a cluster can say what these mean: cuda" in fresh.rota("submit", "--dry-run", inner).stderr

@@ -44,6 +44,7 @@ class Meaning:
     excluded: list[str] = field(default_factory=list)  # by all its lines, where `options` has the last word
     rlimits: dict[str, int | None] = field(default_factory=dict)  # as in `TaskSpec`
     submitters_rlimits: list[str] | None = None  # which of those go with the job, if not all
+    label_resources: dict[str, str] = field(default_factory=dict)  # the site's name for each of its labels
     every_gpu: bool = False
     unlimited: list[str] = field(default_factory=list)  # as in `JobPolicy`
     # Ids, or patterns for the names of one's own jobs.

@@ -51,7 +51,8 @@ class Directives:
             chosen = Chosen._make(count if isinstance(count, int) and count > 0 else None for count in counts)
             said = sites.apart(self.said) if self.site else self.said
             mapped = site_resources.map_all(said, get_table)
-            found = _SETTLERS[self.dialect](_with_amounts(said, mapped, self.dialect), name, chosen, numbers)
+            said = site_resources.with_amounts(said, mapped, self.dialect)
+            found = _SETTLERS[self.dialect](said, name, chosen, numbers)
             if self.site:
                 sites.settle(found, self.said, self.site)
             _settle_labels(found, mapped, get_table)
@@ -68,28 +69,13 @@ class Directives:
         return found
 
 
-def _with_amounts(said: Said, mapped: Mapped, dialect: Dialect) -> Said:
-    """A copy, in which the site's resources stand as the dialect's own. Two names for GPUs mean the same ones."""
-    both = Said()
-    both.overrule(said)
-    if mapped.disk_bytes:
-        both.put("disk", mapped.disk_bytes, mapped.places[Use.DISK])
-    gpus = max(mapped.gpus.values(), default=0)
-    if dialect is Dialect.SLURM:
-        kind, own = said.get("gpus_per_node", (None, 0))
-        if gpus > own and "gpus_per_task" not in said:
-            both.put("gpus_per_node", (kind, gpus), mapped.places[Use.GPUS])
-    elif gpus > said.get("gpus", 0):
-        both.put("gpus", gpus, mapped.places[Use.GPUS])
-    return both
-
-
 def _settle_labels(found: Meaning, mapped: Mapped, get_table: GetTable) -> None:
     """The only label that a dialect gives by itself is the type of its GPUs, which an admin may map too."""
     for label in found.options.pop("label", []):
         site_resources.add(mapped, site_resources.of_gpu_type(label), found.places["label"], get_table())
     if mapped.labels:
-        found.options["label"] = list(dict.fromkeys(mapped.labels))
+        found.options["label"] = list(mapped.labels)
+        found.label_resources = mapped.labels
         found.places["label"] = mapped.places[Use.LABEL]
     found.said.idle |= dict.fromkeys(mapped.idle)
     if mapped.unchecked:

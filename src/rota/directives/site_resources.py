@@ -15,6 +15,7 @@ from rota.directives.options import Said, amount, located
 from rota.errors import UsageError
 from rota.model.cluster.nodes import parse_label
 from rota.model.cluster.site_resources import Target, Use, parse_target
+from rota.model.jobs.dialects import Dialect
 from rota.model.units import parse_size
 
 # Gives the cluster's table, or None if no cluster can be asked. It is called only for a script that needs it.
@@ -46,7 +47,7 @@ class Asked(NamedTuple):
 class Mapped:
     gpus: Counter[str] = field(default_factory=Counter)  # by the resource's name
     disk_bytes: int = 0
-    labels: list[str] = field(default_factory=list)
+    labels: dict[str, str] = field(default_factory=dict)  # each with its resource's name
     places: dict[Use, str] = field(default_factory=dict)
     idle: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)  # since no cluster could be asked
@@ -81,6 +82,22 @@ def map_all(said: Said, get_table: GetTable) -> Mapped:
     return mapped
 
 
+def with_amounts(said: Said, mapped: Mapped, dialect: Dialect) -> Said:
+    """A copy, in which the site's resources stand as the dialect's own. Two names for GPUs mean the same ones."""
+    both = Said()
+    both.overrule(said)
+    if mapped.disk_bytes:
+        both.put("disk", mapped.disk_bytes, mapped.places[Use.DISK])
+    gpus = max(mapped.gpus.values(), default=0)
+    if dialect is Dialect.SLURM:
+        kind, own = said.get("gpus_per_node", (None, 0))
+        if gpus > own and "gpus_per_task" not in said:
+            both.put("gpus_per_node", (kind, gpus), mapped.places[Use.GPUS])
+    elif gpus > said.get("gpus", 0):
+        both.put("gpus", gpus, mapped.places[Use.GPUS])
+    return both
+
+
 def add(mapped: Mapped, asked: Asked, place: str, table: Mapping[str, str] | None) -> None:
     entry = table and (table.get(asked.written.lower()) or table.get(asked.name.lower()))
     target = parse_target(entry) if entry else asked.default
@@ -108,7 +125,7 @@ def _add(mapped: Mapped, asked: Asked, target: Target, place: str) -> None:
         is_bare = asked.is_count or value.lower() in (*_YES, "1")
         label = target.detail or (asked.name if is_bare else asked.written)
         parse_label(label)
-        mapped.labels.append(label)
+        mapped.labels[label] = asked.name
 
 
 def _disk_bytes(asked: Asked, value: str, unit: str) -> int:
@@ -117,18 +134,18 @@ def _disk_bytes(asked: Asked, value: str, unit: str) -> int:
     if not unit:
         raise UsageError(
             f"the size {value[:40]} has no unit, and this cluster gives it none",
-            f"write one, like {value[:40]}G; or {_for_an_admin(asked.name, Target(Use.DISK, 'G'))}",
+            f"write one, like {value[:40]}G; or {for_an_admin(asked.name, Target(Use.DISK, 'G'))}",
         )
     return parse_size(value + unit)
 
 
 def _refuse(asked: Asked) -> Target:
     raise UsageError(
-        "this cluster has no such resource", f"remove it, or {_for_an_admin(asked.name, _guess(asked))}"
+        "this cluster has no such resource", f"remove it, or {for_an_admin(asked.name, _guess(asked))}"
     )
 
 
-def _for_an_admin(name: str, target: Target) -> str:
+def for_an_admin(name: str, target: Target) -> str:
     key = name if re.fullmatch(r"[\w-]+", name, re.ASCII) else json.dumps(name, ensure_ascii=False)
     return f'an admin adds a line like {key[:200]} = "{target}" under [resources] in the server\'s rota.toml'
 

@@ -16,7 +16,7 @@ from rota.client.submit.lookups import Lookups
 from rota.errors import DeniedError, NotFoundError, RefusedError, RotaError, UsageError
 from rota.model.jobs import submissions
 from rota.model.jobs.arrays import Numbering
-from rota.model.jobs.job import After, Condition
+from rota.model.jobs.job import After, Condition, JobPolicy
 from rota.model.jobs.task_spec import Script
 from rota.model.options import grids, kinds
 from rota.model.options.keywords import CommandOptions
@@ -155,9 +155,10 @@ def refusals_located(made: Draft, cluster: Lookups) -> Iterator[None]:
         yield
     except (NotFoundError, RefusedError) as error:
         places = made.meaning.places if made.meaning and not isinstance(error, DeniedError) else {}
-        if places.get("project") and _is_about_project(error, made, cluster):
-            hint = "; ".join(filter(None, [error.hint, "--project overrules the script"]))
-            raise type(error)(f"{places['project']}: {error.message}", hint) from None
+        for option, without, remedy in _suspects(made) if places else ():
+            if places.get(option) and _is_cause(error, made.submission.policy, without, cluster):
+                hint = "; ".join(filter(None, [error.hint, remedy]))
+                raise type(error)(f"{places[option]}: {error.message}", hint) from None
         asking = map(places.get, _OF_THE_REQUEST)
         numbers = sorted({int(place.rpartition(" ")[2]) for place in asking if place and ", line " in place})
         if not numbers:
@@ -167,11 +168,22 @@ def refusals_located(made: Draft, cluster: Lookups) -> Iterator[None]:
         raise type(error)(error.message, "; ".join(filter(None, [error.hint, lines]))) from None
 
 
-def _is_about_project(error: RotaError, made: Draft, cluster: Lookups) -> bool:
-    """It is if the job meets this refusal with its project, and not without."""
-    policy = replace(made.submission.policy, after=())
-    with_it, without = (cluster.refusal(replace(policy, project=name)) for name in (policy.project, None))
-    return str(with_it) == str(error) != str(without)
+def _suspects(made: Draft) -> Iterator[tuple[str, JobPolicy, str]]:
+    """What may be a name from another site: its option, the policy without it, and what to do about it."""
+    from rota.directives.site_resources import NOTHING, for_an_admin
+
+    policy = made.submission.policy
+    yield "project", replace(policy, project=None), "--project overrules the script"
+    for label, resource in made.meaning.label_resources.items() if made.meaning else ():
+        others = tuple(each for each in policy.constraints.labels if each != label)
+        without = replace(policy, constraints=replace(policy.constraints, labels=others))
+        yield "label", without, f"--label overrules the script, or {for_an_admin(resource, NOTHING)}"
+
+
+def _is_cause(error: RotaError, policy: JobPolicy, without: JobPolicy, cluster: Lookups) -> bool:
+    """Whether the job meets this refusal as it is, and not without."""
+    as_it_is, otherwise = (cluster.refusal(replace(each, after=())) for each in (policy, without))
+    return str(as_it_is) == str(error) != str(otherwise)
 
 
 def _merged(meaning: "Meaning", given: dict[str, Any], sweep: dict[str, Any]) -> CommandOptions:
