@@ -155,13 +155,14 @@ def test_the_refusal_of_a_constraint_that_no_node_meets_shows_the_line_too(clust
 
 
 def test_a_reloaded_table_holds_for_users_dry_runs_and_the_stand_ins_inside_jobs(fresh):
-    inner = fresh.script("#SBATCH --gres=cuda:1 -o inner.out\necho $SLURM_GPUS_ON_NODE", "inner.sh")
+    step = "srun --gres=cuda:1 printenv CUDA_VISIBLE_DEVICES"
+    inner = fresh.script(f"#SBATCH --gres=cuda:2 -o inner.out\necho $SLURM_GPUS_ON_NODE; {step}", "inner.sh")
     assert "only a cluster can say what these mean: cuda" in fresh.rota("submit", "--dry-run", inner).stderr
-    fresh.serve("--gpus", "1")
+    fresh.serve("--gpus", "2")
     assert 'cuda = "gpus"' in fresh.rota("submit", "--dry-run", inner, status=2).stderr
     (fresh.home / "rota.toml").write_text('[resources]\ncuda = "gpus"')
     fresh.client.reload()
     assert fresh.client.settings()["resources"] == {"cuda": "gpus"}
-    assert fresh.json("submit", "--dry-run", inner)["request"]["gpus"] == 1
+    assert fresh.json("submit", "--dry-run", inner)["request"]["gpus"] == 2
     fresh.rota("run", fresh.script(f"#SBATCH -c 1\nsbatch --wait {inner}", "outer.sh"))
-    assert lines(fresh.cwd / "inner.out") == ["1"]
+    assert lines(fresh.cwd / "inner.out") == ["2", "0"]
