@@ -4,10 +4,12 @@ from rota.core import queries
 from rota.core.fit import node_states
 from rota.core.inputs.nodes import SetWindows
 from rota.model import events
+from rota.model.cluster.queues import QueuePolicy
 from rota.model.cluster.windows import Window
 from rota.model.jobs.tasks import Cause, Ending
 
 from support.core_model import CoreModel
+from support.fake_site import Site
 
 MINUTE = 60
 HOUR = 3_600
@@ -118,7 +120,7 @@ def test_a_sweep_without_a_limit_streams_until_twice_its_longest_task_is_left(co
     window = plan(core, 2 * HOUR)
     core.finish(job, after_s=20 * MINUTE)
     while core.running():
-        core.finish(job, after_s=20 * MINUTE)
+        core.finish(job, after_s=5 * MINUTE)
     assert window.starts_at - core.now.wall == 40 * MINUTE and not core.cluster.slots
     assert "a task without --time may take 40m" in str(core.reason(job))
 
@@ -187,3 +189,41 @@ def test_a_short_job_is_found_among_very_many_that_are_too_long(core):
         core.submit(time_s=HOUR + index)
     short = core.submit(time_s=HOUR - 1)
     assert core.running() == [short]
+
+
+def test_the_estimate_is_the_windows_end_after_those_that_are_ahead_then(core):
+    core.join(cpus=1)
+    window = plan(core, HOUR)
+    first = core.submit(time_s=2 * HOUR)
+    second = core.submit(time_s=3 * HOUR)
+    assert core.why(first).estimated_start == window.ends_at
+    assert core.why(second).estimated_start == window.ends_at + 2 * HOUR
+    assert [ahead.job for ahead in core.why(second).ahead] == [first]
+
+
+@pytest.mark.parametrize(("time_s", "starts_in_s"), [(20 * MINUTE, 30 * MINUTE), (35 * MINUTE, 160 * MINUTE)])
+def test_the_estimate_lets_a_job_pass_one_that_will_be_too_late_unless_it_is_too(core, time_s, starts_in_s):
+    core.set_queue(policy=QueuePolicy.EASY)
+    core.join(cpus=1)
+    plan(core, HOUR)
+    core.submit(time_s=30 * MINUTE)
+    core.submit(time_s=40 * MINUTE)
+    assert core.why(core.submit(time_s=time_s)).estimated_start == core.now.wall + starts_in_s
+
+
+def test_why_gives_the_reason_of_a_node_that_is_switched_off(core):
+    core.join()
+    plan(core, 0, reason="new disks")
+    core.silence()
+    job = core.submit()
+    assert str(core.reason(job)) == "n1 is not connected, and is in maintenance for another 1h (new disks)"
+
+
+def test_a_pool_starts_a_machine_for_what_a_window_keeps_off_the_nodes(tmp_path):
+    site = Site(tmp_path)
+    site.join()
+    site.pool()
+    plan(site, HOUR)
+    job = site.submit(time_s=2 * HOUR)
+    site.tick(10)
+    assert site.running() == [job] and site.launched == ["hpc"]

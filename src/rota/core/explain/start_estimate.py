@@ -2,18 +2,19 @@
 
 The time comes from playing the queue forward. The tasks that are ahead start in order, each as soon as enough of
 the running ones are expected to have ended. A job at its `max_running` is taken to keep its slots to its end.
+A task that misses the last start before a maintenance window waits for its end, and lets shorter ones pass.
 """
 
-import heapq
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain, count, islice, takewhile
-from typing import NamedTuple
+from itertools import chain, islice, takewhile
 
 from msgspec.structs import replace
 
 from rota.core.explain import advice, wait_reasons
-from rota.core.fit import capacity, feasibility
+from rota.core.explain.future import Future
+from rota.core.fit import capacity, feasibility, windows
 from rota.core.scheduler import fair_share, runtime_estimates
 from rota.core.scheduler.ordering import Ordering
 from rota.core.scheduler.queue_plan import Plan
@@ -24,7 +25,6 @@ from rota.core.state.live import LiveJob, LiveNode, LiveSlot
 from rota.core.state.queued import queues
 from rota.core.state.queued.class_families import Family
 from rota.model import reasons
-from rota.model.cluster.nodes import Allocation
 from rota.model.cluster.queues import QueuePolicy
 from rota.model.input_limits import MAX_JOBS_AHEAD
 from rota.model.jobs.job import State
@@ -37,14 +37,6 @@ _SHOWN_REASONS = 20
 _FORESEEN_TASKS = MAX_JOBS_AHEAD
 
 
-class _End(NamedTuple):
-    at: float
-    number: int  # unique, so that nothing further is compared
-    node: LiveNode
-    job: int
-    allocation: Allocation
-
-
 def of(cluster: Cluster, job: LiveJob, now: Now) -> Estimate:
     found = list(islice(wait_reasons.every(cluster, job), _SHOWN_REASONS + 1))
     plan = Plan(cluster, cluster.group_of(job.record.policy.queue), now)
@@ -52,10 +44,11 @@ def of(cluster: Cluster, job: LiveJob, now: Now) -> Estimate:
     ahead = []
     start_at = None
     if job.can_start:
-        nodes = [node for node in plan.nodes if feasibility.suits(node, job, now.wall)]
-        ahead = _ahead(plan, order, job, nodes)
+        starts = {node: windows.next_start(node, job, now.wall) for node in plan.nodes}
+        starts = {node: at for node, at in starts.items() if feasibility.suits(node, job, at)}
+        ahead = _ahead(plan, order, job, starts)
         if not any(isinstance(reason, reasons.OfLimits) for reason in found):
-            start_at = _start_at(plan, job, nodes, ahead)
+            start_at = _start_at(plan, job, list(starts), ahead)
     shown = [
         Ahead(other.record.id, other.record.owner, other.record.name, _because(plan, order, other, job))
         for other in ahead[:_SHOWN_JOBS]
@@ -88,8 +81,8 @@ def of_task(cluster: Cluster, job: LiveJob, position: int, now: Now) -> Estimate
     return replace(of(cluster, job, now), state=state)
 
 
-def _ahead(plan: Plan, order: Ordering, job: LiveJob, nodes: list[LiveNode]) -> list[LiveJob]:
-    """The jobs whose turn comes first as things stand, and that could take one of these nodes."""
+def _ahead(plan: Plan, order: Ordering, job: LiveJob, nodes: dict[LiveNode, float]) -> list[LiveJob]:
+    """The jobs whose turn comes first as things stand, and that could take one of these nodes at its time."""
     rivals = [job]
     for family in plan.group.families:
         heads = (head for head in _heads(plan, order, family) if _could_take_any(plan, head, nodes))
@@ -113,9 +106,9 @@ def _heads(plan: Plan, order: Ordering, family: Family) -> Iterator[LiveJob]:
     return (jobs[found] for found in family.search(key, is_wanted=lambda least: True))
 
 
-def _could_take_any(plan: Plan, job: LiveJob, nodes: list[LiveNode]) -> bool:
+def _could_take_any(plan: Plan, job: LiveJob, nodes: dict[LiveNode, float]) -> bool:
     is_allowed = plan.is_allowed(job, capacity.least_allocation(job.groups.next.request))
-    return is_allowed and any(feasibility.suits(node, job, plan.now.wall) for node in nodes)
+    return is_allowed and any(feasibility.suits(node, job, at) for node, at in nodes.items())
 
 
 def _is_at_its_cap(job: LiveJob) -> bool:
@@ -185,35 +178,29 @@ def _start_at(plan: Plan, job: LiveJob, nodes: list[LiveNode], ahead: list[LiveJ
     ahead = [other for other in ahead if other not in capped]
     if len(capped) + sum(other.tasks.counts[Phase.READY] for other in ahead) >= _FORESEEN_TASKS:
         return None
-    ends: list[_End] = []
+    future = Future(nodes, wall)
     for slot in (slot for node in nodes for slot in node.slots.values()):
         end = _end_of_all(plan, slot) if slot.job in capped else runtime_estimates.known_end(slot, wall)
         if slot.record.allocation.preemptible and not job.groups.next.request.preemptible:
             end = wall
         if end is not None:
-            heapq.heappush(ends, _End(end, -slot.record.id, slot.node, slot.record.job, slot.counted))
-    at = wall
-    taken = {node: node.taken.copy() for node in nodes}
-    numbers = count()
-    for each in [*(other for other in ahead for _ in range(other.tasks.counts[Phase.READY])), job]:
-        needed = each.groups.next.request.node_count
-        able = (node for node in nodes if feasibility.can_start(node, taken[node], each, wall))
-        chosen = dict.fromkeys(islice(able, needed))
-        while len(chosen) < needed:
-            if not ends:
-                return None
-            freed = heapq.heappop(ends)
-            at = freed.at
-            taken[freed.node].add(freed.job, freed.allocation, -1)
-            if feasibility.can_start(freed.node, taken[freed.node], each, wall):
-                chosen[freed.node] = None
-        task_s = runtime_estimates.task_s(plan.cluster, each)
-        for node in chosen:
-            allocation = capacity.allocate(node, taken[node], each.groups.on(node.record.name))
-            taken[node].add(each.record.id, allocation)
-            if task_s is not None:
-                heapq.heappush(ends, _End(at + task_s, next(numbers), node, each.record.id, allocation))
-    return at
+            future.expect(slot, end)
+    line = deque([*(other for other in ahead for _ in range(other.tasks.counts[Phase.READY])), job])
+    passed: list[LiveJob] = []
+    while True:
+        if future.is_too_late(job):  # so it passes nobody after all
+            line.extendleft(reversed(passed))
+            passed = []
+        else:
+            while future.is_too_late(line[0]):
+                passed.append(line.popleft())
+        each = line[0]
+        if chosen := future.places(each):
+            if each is job:
+                return future.at
+            future.start(line.popleft(), chosen, runtime_estimates.task_s(plan.cluster, each))
+        elif not future.advance():
+            return None
 
 
 def _end_of_all(plan: Plan, slot: LiveSlot) -> float | None:

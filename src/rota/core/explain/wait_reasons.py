@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from rota.core.explain import deadlocks, pool_reasons
-from rota.core.fit import capacity, feasibility, limit_checks, node_filters, peers
+from rota.core.fit import capacity, feasibility, limit_checks, node_filters, node_states, peers, windows
 from rota.core.fit.holdings import Holdings
 from rota.core.jobs import call_inputs, paired_tasks
 from rota.core.scheduler import backlog, cpu_loans, reservations
@@ -154,14 +154,17 @@ def _of_placement(cluster: Cluster, job: LiveJob) -> Iterator[Reason]:
     of_pools = pool_reasons.of(cluster, job)
     nodes = nodes_of(cluster, job)
     if not nodes:
+        away = list(_away_on_purpose(cluster, job))
+        yield from away
         yield from of_pools
-        if not of_pools:
+        if not (away or of_pools):
             yield _no_node(cluster, job)
         return
     yield from (reason for reason in of_pools if reason.state not in ("full", "ready", "unfit"))
     large_enough = [node for node in nodes if feasibility.is_large_enough(node, job)]
     if not large_enough and (too_large := _too_large(job, nodes)):
         said.add(too_large)
+        yield from _away_on_purpose(cluster, job)
         yield too_large
         nodes = []
     nodes = large_enough or nodes
@@ -177,6 +180,14 @@ def _of_placement(cluster: Cluster, job: LiveJob) -> Iterator[Reason]:
     yield from (reason for reason in of_pools if reason.state in ("full", "unfit"))
     if not said and job.can_start and not has_claimed:  # so a job ahead of it has
         yield reasons.Vacating()
+
+
+def _away_on_purpose(cluster: Cluster, job: LiveJob) -> Iterator[Reason]:
+    """Nodes that could run it, and that an admin has taken out of use and probably switched off."""
+    for name, node in cluster.nodes.items():
+        is_on_purpose = node.record.drain_reason or windows.is_under_way(node.record, cluster.wall)
+        if is_on_purpose and not node.connected and feasibility.could_run(node.record, job):
+            yield reasons.Unavailable(name, f"is not connected, and {node_states.state(cluster, node)[1]}")
 
 
 def _preempting(cluster: Cluster, job: LiveJob) -> reasons.Preempting | None:

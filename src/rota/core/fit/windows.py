@@ -96,7 +96,7 @@ def _needed_s(node: LiveNode, job: LiveJob, wall: float) -> float:
 def _guessed_s(job: LiveJob, wall: float) -> float:
     # Those that have been busy longest come first.
     running_s = (wall - slot.fed_at for slot in islice(job.busy.values(), _OLDEST_SLOTS))
-    longest_s = max(job.typical_s or 0, max(running_s, default=0))
+    longest_s = max(job.longest_s, max(running_s, default=0))
     least_s = _LEAST_S
     if not job.proven:
         least_s = min(max(job.guessed_task_s or 0, _UNKNOWN_LEAST_S), _UNKNOWN_MOST_S)

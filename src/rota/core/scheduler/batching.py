@@ -46,6 +46,7 @@ def weigh(job: LiveJob, stop: int, weight_bytes: int) -> None:
 def measure(job: LiveJob, sample_s: float) -> None:
     """Believe a slowdown at once and a speed-up by halves: too large a batch is the dearer mistake."""
     job.task_s = sample_s if job.task_s is None else max(sample_s, (job.task_s + sample_s) / 2)
+    job.longest_s = max(job.longest_s, sample_s)
 
 
 def feed_idle(cluster: Cluster, job: LiveJob, now: Now) -> None:
