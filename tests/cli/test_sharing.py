@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from rota.model.cluster.users import Limits
+
 from support.clusters import gate, until
 
 
@@ -49,9 +51,52 @@ def test_queues_and_limits_change_while_running_and_survive_a_restart(fresh):
     assert [job["id"] for job in fresh.json("ls", "--all", "--queue", "short")] == [first, second]
 
 
+def test_short_and_long_share_a_node_under_their_own_names_and_limits(fresh):
+    fresh.start_server()
+    fresh.start_agent(name="n1")
+    fresh.rota("queues", "add", "short", "--default", "--priority", "10", "--alias", "batch, all.q")
+    added = fresh.rota("queues", "add", "long", "--nodes", "n[1-2]", "--total-cpus", "2", "--max-mem", "1G")
+    assert "with 1 node" in added.stdout + added.stderr
+    fresh.rota("nodes", "set", "n1", "--cpus", "5", "--shell-cpus", "1")
+    jobs = [fresh.shell(gate(), queue=queue) for queue in ("default", "all.q", "long", "long", "long")]
+    fresh.kill("server")
+    fresh.start_server()
+    until(lambda: fresh.node_state("n1") == "up")
+
+    assert [fresh.client.show(job).queue for job in jobs] == ["short", "short", "long", "long", "long"]
+    assert fresh.client.show(jobs[-1]).message == "queue long may have 2 CPUs in all, has 2, and needs 1 more"
+    _, long, short = (line.split() for line in fresh.rota("queues").stdout.splitlines())
+    assert (short[:3], short[-1], long[-4:-1]) == (
+        ["short*", "open", "10"],
+        "batch,all.q",
+        ["1G", "2", "CPUs"],
+    )
+    nodes = fresh.rota("nodes").stdout
+    assert "short,long" in nodes and "keeps 1 CPU for shells" in nodes
+    assert (
+        "may have 1G of memory"
+        in fresh.rota("submit", "--queue=long", "--mem=2G", "--", "true", status=1).stderr
+    )
+
+    fresh.rota("alter", jobs[-1], "--queue", "batch")
+    (fresh.cwd / "gate").touch()
+    fresh.rota("wait", *jobs)
+    assert fresh.client.show(jobs[-1]).queue == "short"
+    fresh.rota("nodes", "set", "n1", "--queue", "long", "--queue", "batch")
+    assert fresh.client.nodes()[0].queues == ("long", "short")
+    fresh.rota("queues", "set", "long", "--total-cpus", "none", "--max-mem", "none")
+    assert fresh.client.queues()[0].total == fresh.client.queues()[0].limits == Limits()
+
+
 @pytest.mark.parametrize(
     ("words", "status", "said"),
     [
+        ("queues set default --priority high", 2, "not a value for priority"),
+        ("queues set default --total-cpus -1", 2, "not a value for total-cpus"),
+        ("queues set default --max-mem 64", 2, "has no unit"),
+        ("queues set default --alias a/b", 2, "cannot name a queue"),
+        ("nodes set * --queue default,nowhere", 1, "there is no queue 'nowhere'"),
+        ("nodes set * --shell-cpus 999", 2, "shell-cpus"),
         ("queues add a/b", 2, "cannot name a queue"),
         ("queues add q --default-time 2h --max-time 1h", 2, "more than the longest"),
         ("queues set default --max-cpus lots", 2, "not a value for max-cpus"),

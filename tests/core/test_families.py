@@ -74,7 +74,10 @@ def any_policy(dice, *, is_plain):
     )
     origin = Origin("login", keys=(dice.choice("abc"),))
     constraints = Constraints(origin=origin, snapshot_bytes=dice.choice([100, dice.randint(1, 1_000)]))
-    return JobPolicy(request, constraints=constraints, priority=0 if is_plain else dice.choice([0] * 9 + [1]))
+    priority = 0 if is_plain else dice.choice([0] * 9 + [1])
+    return JobPolicy(
+        request, dice.choice(["default", "default", "other"]), constraints=constraints, priority=priority
+    )
 
 
 def history(seed):
@@ -84,7 +87,12 @@ def history(seed):
     # A job that is overdue, jumps its owner's line or is a sweep moves its owner's turn even if it gets nothing.
     is_plain = len(owners) > 1
     cluster.set_tuning(replace(cluster.tuning, overdue_after_s=1e9 if is_plain else 500))
-    core.apply(PutUser(User("ada", limits=Limits(max_cpus=dice.choice([None, None, 7])))))
+    limits = Limits(dice.choice([None, None, 7]), max_memory_bytes=dice.choice([None, None, MEMORY]))
+    core.apply(PutUser(User("ada", limits=limits)))
+    other = Queue(
+        "other", dice.choice(list(QueuePolicy)), priority=dice.choice([0, 1]), node_patterns=("large", "gpu")
+    )
+    core.apply(PutQueue(other))
     for step in range(200):
         for _ in range(50 if len(cluster.jobs) < 20 else dice.choice([0, 0, 0, 1])):
             tasks = 1 if is_plain else dice.choice([1, 1, 1, 3])

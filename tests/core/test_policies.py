@@ -1,7 +1,5 @@
 """Whose turn it is, and who gives way."""
 
-from collections import Counter
-
 import pytest
 from msgspec.structs import replace
 
@@ -14,6 +12,7 @@ from rota.model.cluster.users import Limits
 from rota.model.jobs.job import Constraints
 
 from support.core_model import CoreModel
+from support.turns import start_order, stream, use
 
 DAY = 86_400
 
@@ -23,33 +22,8 @@ def core(tmp_path):
     return CoreModel(tmp_path)
 
 
-def stream(core, seconds, task_s=0.25):
-    """Let every slot work through its tasks, and give the CPU seconds that each user got."""
-    got = Counter()
-    for _ in range(int(seconds / task_s)):
-        core.pass_time(task_s)
-        for slot in [slot for slot in core.cluster.slots.values() if slot.batches]:
-            got[slot.job.record.owner] += task_s * slot.record.allocation.cpus
-            core.end(slot, wall_s=task_s)
-            core.close_slots()
-    return got
-
-
 def held(core):
     return {name: user.held["default"].cpus for name, user in core.cluster.holders.items()}
-
-
-def start_order(core, jobs):
-    order = []
-    while core.running():
-        [job] = core.running()
-        order.append(job)
-        core.finish(job, 10)
-    return [job for job in order if job in jobs]
-
-
-def use(core, owner, seconds, **request):
-    core.finish(core.submit(owner=owner, **request), seconds)
 
 
 @pytest.mark.parametrize("past_s", [0, 5 * DAY])

@@ -28,7 +28,7 @@ def stored(core, table):
 
 
 @pytest.mark.parametrize("garbage", GARBAGE)
-@pytest.mark.parametrize("table", ["users", "queues", "nodes"])
+@pytest.mark.parametrize("table", ["users", "queues", "nodes", "projects"])
 def test_running_tasks_go_on_nothing_new_starts_and_the_row_is_kept(tmp_path, table, garbage):
     core = CoreModel(tmp_path)
     core.join(cpus=1)

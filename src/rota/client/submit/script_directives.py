@@ -21,7 +21,7 @@ from rota.model.jobs.task_spec import Script
 from rota.model.options import grids, kinds
 from rota.model.options.keywords import CommandOptions
 from rota.model.options.kinds import FilePath
-from rota.model.views import JobDetail, JobView, PoolView
+from rota.model.views import JobDetail, JobView
 
 if TYPE_CHECKING:
     from rota.directives.meaning import Meaning
@@ -52,7 +52,6 @@ def draft(
     read: tuple[Script, bytes] | None = None,
     *,
     cluster: Lookups | None = None,
-    known_pools: Callable[[], list[PoolView]] | None = None,
 ) -> Draft:
     """`typed` is the command line of the scheduler that the option `dialect` names."""
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
@@ -74,7 +73,7 @@ def draft(
 
     def kind_of_pool(own: "Said") -> str | None:
         on = given.get("on", own.get("on"))
-        return pools.kind_of(pools.parse_on(on), known_pools or (lambda: facts.pools)) if on else None
+        return pools.kind_of(pools.parse_on(on), lambda: facts.pools) if on else None
 
     found = reading.read(text.decode(errors="replace"), path, dialect, typed, kind_of_pool)
     # What a dialect makes of its options depends on the tasks, which any of them may give.

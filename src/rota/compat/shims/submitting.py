@@ -10,6 +10,7 @@ from rota.client.api.client import Client
 from rota.client.notices import tell
 from rota.client.submit import script_directives, scripts
 from rota.client.submit.drafts import Draft
+from rota.client.submit.lookups import Lookups
 from rota.directives.options import Said
 from rota.model.jobs.dialects import Dialect
 from rota.model.jobs.task_spec import Script
@@ -26,9 +27,8 @@ def draft(
 ) -> tuple[Draft, Said]:
     """Also gives all that was said, in the script and on the command line."""
     with _unless_watched():
-        made = script_directives.draft(
-            command, {"dialect": dialect}, typed, read, known_pools=lambda: Client().pools()
-        )
+        cluster = Lookups(lambda: Client()._connection, dry_run="verify" in typed)
+        made = script_directives.draft(command, {"dialect": dialect}, typed, read, cluster=cluster)
         assert made.meaning
         for note in made.meaning.notes:
             tell(note)

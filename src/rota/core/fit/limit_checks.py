@@ -95,9 +95,13 @@ def never_allowed(cluster: Cluster, user: LiveUser, policy: JobPolicy, more: All
     return None
 
 
-def memory_left_bytes(held: Holdings, job: LiveJob, more: Allocation) -> float:
-    uses = _uses(held, job, scopes_of(held.cluster, job), more)
-    return min((use.limit - use.held for use in uses if use.what == "memory_bytes"), default=math.inf)
+def memory_left_bytes(held: Holdings, job: LiveJob) -> list[int]:
+    """For each of a task's nodes, under each limit on what the job books."""
+    request = job.groups.next.request
+    if request.preemptible or not request.memory_bytes:
+        return []
+    uses = _uses(held, job, scopes_of(held.cluster, job), Allocation(0, request.memory_bytes))
+    return [(use.limit - use.held) // request.node_count for use in uses if use.what == "memory_bytes"]
 
 
 def headroom(held: Holdings, job: LiveJob, each: Allocation) -> float:

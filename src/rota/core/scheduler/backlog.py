@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from functools import partial
+from itertools import islice
 
 from rota.core.fit import capacity, feasibility, limit_checks
 from rota.core.scheduler.openings import Openings, Unspoken
@@ -45,6 +46,16 @@ class Backlog:
             elif job := self._next(family, self._search(family)):
                 found.append(job)
         return found
+
+    def beyond_memory_limits(self) -> Iterator[LiveJob]:
+        """Of each large family, the first job that asks for more than a limit leaves. Others before it may fit."""
+        plan = self._plan
+        jobs = plan.cluster.jobs
+        for first, (family, _) in self._rest.items():
+            key = partial(self._order.least_among_own, first)
+            for left_bytes in limit_checks.memory_left_bytes(plan.held, first):
+                larger = map(jobs.__getitem__, family.search(key, partial(_may_exceed, left_bytes)))
+                yield from islice((job for job in larger if not _is_never_allowed(plan.cluster, job)), 1)
 
     def after(self, job: LiveJob, *, was_served: bool) -> LiveJob | None:
         """The next of its family, if that is a large one."""
@@ -114,7 +125,17 @@ class Backlog:
         return all(self._order.least_among_own(member, least) <= self._order.among_own(job) for job in own)
 
 
-def first_at_limit(plan: Plan, order: Ordering, waiting: list[LiveJob]) -> dict[Scope, AtLimit]:
+def _may_exceed(memory_bytes: int, least: Least) -> bool:
+    return -least.minus_memory_bytes > memory_bytes
+
+
+def _is_never_allowed(cluster: Cluster, job: LiveJob) -> bool:
+    """The limits have been lowered since it was admitted."""
+    least = capacity.least_allocation(job.groups.next.request)
+    return limit_checks.never_allowed(cluster, job.user, job.record.policy, least) is not None
+
+
+def first_at_limit(plan: Plan, order: Ordering, waiting: Iterable[LiveJob]) -> dict[Scope, AtLimit]:
     """In each scope, the first job that has no slot because of a limit.
 
     Later jobs must leave it what becomes free under that limit, or a wide one would never gather enough.
@@ -122,12 +143,12 @@ def first_at_limit(plan: Plan, order: Ordering, waiting: list[LiveJob]) -> dict[
     cluster = plan.cluster
     limited = [job for job in waiting if not job.slots and limit_checks.scopes_of(cluster, job)]
     found: dict[Scope, AtLimit] = {}
-    for job in order.line(limited) if limited else ():
+    for job in order.line(dict.fromkeys(limited)) if limited else ():
         if any(scope.holder is job.user for scope, _ in _ahead_at_limit(cluster, found, job)):
             continue
         least = capacity.least_allocation(job.groups.next.request)
         over = limit_checks.over_limits(plan.held, job, least)
-        if not over or limit_checks.never_allowed(cluster, job.user, job.record.policy, least):
+        if not over or _is_never_allowed(cluster, job):
             continue
         # Other people wait only for a job that nothing else keeps from starting.
         own = [(scope, limit) for scope, limit in over if scope.holder is job.user]

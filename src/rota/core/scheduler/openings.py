@@ -65,10 +65,7 @@ class Openings:
         """A job may start on `nodes`. Without `unspoken`, none may reserve."""
         self._plan = plan
         self._job = _least_demanding(plan, family, member)
-        self._allowed_bytes = math.inf
-        if family.key.work.request.memory_bytes:
-            least = capacity.least_allocation(family.key.work.request)
-            self._allowed_bytes = limit_checks.memory_left_bytes(plan.held, self._job, least)
+        self._allowed_bytes = min(limit_checks.memory_left_bytes(plan.held, self._job), default=math.inf)
         self._openings = set(filter(None, map(self._to_start, nodes)))
         if unspoken is not None:
             self._openings.update(self._to_reserve(family.least, unspoken))

@@ -107,7 +107,8 @@ class _Pass:
         jobs = Backlog(plan, self._order, self._open, self._unspoken)
         waiting = jobs.start(families)
         if not preemptible:
-            self._group.at_limit = backlog.first_at_limit(plan, self._order, waiting)
+            firsts = [*waiting, *jobs.beyond_memory_limits()]
+            self._group.at_limit = backlog.first_at_limit(plan, self._order, firsts)
         self._serve(self._order.line(jobs.worth_trying(waiting)), jobs, reserving=True)
         if self._start_phase(self._set_aside):
             families = self._families(preemptible=preemptible)
