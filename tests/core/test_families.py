@@ -4,6 +4,7 @@ import contextlib
 import math
 import random
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -29,10 +30,13 @@ from rota.model.jobs.tasks import Usage
 from support.core_model import SUCCESS, seeds
 
 MEMORY = 1 << 20
+DISK = 1_200
 NODES = {
-    "large": NodeInfo(6, MEMORY, "a", site=Site("large", has={"a": 0, "b": 0})),
+    "large": NodeInfo(6, MEMORY, "a", site=Site("large", has={"a": 0, "b": 0}), disk_bytes=DISK),
     "small": NodeInfo(2, MEMORY // 2, "a", site=Site("small", has={"a": 0}), max_transfer_bytes=500),
-    "gpu": NodeInfo(4, MEMORY, "a", site=Site("gpu"), gpus=(Gpu("0"),), max_transfer_bytes=900),
+    "gpu": NodeInfo(
+        4, MEMORY, "a", site=Site("gpu"), gpus=(Gpu("0"),), max_transfer_bytes=900, disk_bytes=DISK // 2
+    ),
 }
 
 
@@ -65,12 +69,15 @@ class Core:
             self.apply(SlotEnded(slot.record.id))
 
 
-def any_policy(dice, *, is_plain):
+def any_policy(dice, *, is_plain, with_disk):
     request = Resources(
         cpus=dice.choice([1, 1, 1, 1, 2, 6]),
         memory_bytes=dice.choice([None, dice.randint(1, MEMORY // 8), *[dice.randint(1, MEMORY)] * 3]),
         gpus=None if is_plain else dice.choice([None] * 9 + [0.5]),
         time_s=dice.choice([None, 100, *[dice.randint(1, 2_000)] * 4]),
+        disk_bytes=dice.choice([None, dice.randint(1, DISK // 6), dice.randint(1, DISK)])
+        if with_disk
+        else None,
     )
     origin = Origin("login", keys=(dice.choice("abc"),))
     constraints = Constraints(origin=origin, snapshot_bytes=dice.choice([100, dice.randint(1, 1_000)]))
@@ -86,6 +93,7 @@ def history(seed):
     cluster, owners = core.cluster, dice.choice([["ada"], ["ada", "bob"]])
     # A job that is overdue, jumps its owner's line or is a sweep moves its owner's turn even if it gets nothing.
     is_plain = len(owners) > 1
+    new_policy = partial(any_policy, dice, is_plain=is_plain, with_disk=seed % 3 != 1)
     cluster.set_tuning(replace(cluster.tuning, overdue_after_s=1e9 if is_plain else 500))
     limits = Limits(dice.choice([None, None, 7]), max_memory_bytes=dice.choice([None, None, MEMORY]))
     core.apply(PutUser(User("ada", limits=limits)))
@@ -96,7 +104,7 @@ def history(seed):
     for step in range(200):
         for _ in range(50 if len(cluster.jobs) < 20 else dice.choice([0, 0, 0, 1])):
             tasks = 1 if is_plain else dice.choice([1, 1, 1, 3])
-            core.submit(any_policy(dice, is_plain=is_plain), dice.choice(owners), tasks)
+            core.submit(new_policy(), dice.choice(owners), tasks)
         job = dice.choice(list(cluster.jobs))
         match dice.randrange(30):
             case 0:
@@ -105,9 +113,7 @@ def history(seed):
                 core.apply(HoldJob(job))
                 core.apply(ReleaseJob(job))
             case 2:
-                lifecycle.alter(
-                    cluster, cluster.jobs[job], any_policy(dice, is_plain=is_plain), None, core.now
-                )
+                lifecycle.alter(cluster, cluster.jobs[job], new_policy(), None, core.now)
             case _ if cluster.slots:
                 core.end(dice.choice(list(cluster.slots.values())))
         yield core.pass_time(dice.choice([0, 1, 30]))
@@ -142,13 +148,16 @@ def test_a_search_decides_as_trying_every_class_would(seed):
             assert found == expected[step], step
 
 
+@pytest.mark.parametrize("in_disk", [False, True])
 @pytest.mark.parametrize("policy", QueuePolicy)
-def test_a_pass_tries_few_of_many_jobs_that_all_differ(policy):
+def test_a_pass_tries_few_of_many_jobs_that_all_differ(policy, in_disk):
     dice, core = random.Random(0), Core(policy)
     for _ in range(1_000):
         request = Resources(
             dice.choice([1, 4]), dice.randint(MEMORY // 9, MEMORY), time_s=dice.randint(9, 999)
         )
+        if in_disk:
+            request = Resources(request.cpus, time_s=request.time_s, disk_bytes=dice.randint(DISK // 9, DISK))
         core.submit(JobPolicy(request))
     core.pass_time(0)
     turn = placement._Pass._take_turn

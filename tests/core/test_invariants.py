@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from rota import RefusedError
 from rota.core.inputs.slots import TasksEnded
 from rota.core.jobs import attempts, cancellation, lifecycle, retries
-from rota.core.nodes import membership, unbooked_memory
+from rota.core.nodes import membership, scratch_disk, unbooked_memory
 from rota.model.cluster.nodes import Drain, Grant
 from rota.model.cluster.queues import Placement, QueuePolicy
 from rota.model.cluster.users import Limits
@@ -18,7 +18,11 @@ from rota.model.jobs.tasks import Cause, Ending, Usage
 
 from support.core_model import FAILURE, SUCCESS, CoreModel, seeds
 
-NODES = {"n1": {"cpus": 2}, "n2": {"cpus": 3, "gpus": (8, 16)}, "n3": {"cpus": 3, "gpus": (16, 16)}}
+NODES = {
+    "n1": {"cpus": 2},
+    "n2": {"cpus": 3, "gpus": (8, 16), "disk_bytes": 10},
+    "n3": {"cpus": 3, "gpus": (16, 16), "disk_bytes": 10},
+}
 USERS, QUEUES = ("ada", "bob", "eve"), ("default", "other")
 PROJECTS = ("moon", "mars")
 
@@ -26,7 +30,12 @@ PROJECTS = ("moon", "mars")
 def any_request(dice):
     gpus, gpu_mem = dice.choice([(None, None)] * 5 + [(0.6, None), (1, None), (2, None), (None, 6), (1, 12)])
     return Resources(
-        dice.choice([1, 1, 2, 3]), dice.choice([None, 3, 8]), gpus, dice.choice([None, 5, 500]), gpu_mem
+        dice.choice([1, 1, 2, 3]),
+        dice.choice([None, 3, 8]),
+        gpus,
+        dice.choice([None, 5, 500]),
+        gpu_mem,
+        disk_bytes=dice.choice([None, None, None, 4, 7]),
     )
 
 
@@ -56,6 +65,8 @@ def an_admin_acts(core, dice):
             membership.move(cluster, node, dice.choice([QUEUES, QUEUES, ["default"], ["other"]]))
         case 4:
             cluster.set_busy_gpus(node, frozenset(dice.choice([(), (), ("gpu0",)])))
+            if node.record.info.disk_bytes:
+                scratch_disk.report(cluster, node, dice.choice([10, 10, 5, 0]))
         case 5:
             core.set_queue(dice.choice(QUEUES), total=dice.choice([Limits(), any_limits(dice)]))
         case 6:
@@ -92,6 +103,7 @@ def a_user_acts(core, dice):
             rerun=preemptible or dice.random() < 0.8,
             nodes=dice.choice([None, None, 1, 2, 2, 3]) if total else None,
             preemptible=preemptible,
+            disk_bytes=request.disk_bytes,
             resume=dice.choice([0, 1]),
             max_memory_bytes=dice.choice([None, 8]) if request.memory_bytes else None,
             max_running=dice.choice([None, 1, 2]),

@@ -179,6 +179,15 @@ def test_an_images_own_python_is_used_and_the_machine_powers_off_if_the_server_s
     assert "its agent ended" in powered_off(lab, instance)
 
 
+def test_booked_disk_is_on_the_volume_even_if_the_image_keeps_tmp_in_memory(lab, head):
+    lab.machines_have(python=True, hook="mount -t tmpfs -o size=64M tmpfs /tmp")
+    head.add_pool(idle_timeout="5m")
+    job = head.submit('echo "$TMPDIR"', "--pool", "east", "--disk", "1G")
+    head.rota("wait", job)
+    assert head.rota("logs", job).stdout.startswith("/var/tmp/")
+    assert [node["disk_bytes"] for node in head.json("nodes") if node["pool"]] == [1 << 30]
+
+
 def test_a_failing_setup_line_powers_the_machine_off_and_is_the_jobs_reason(lab, head):
     lab.machines_have(python=True)
     head.add_pool(setup=["set -x", "ls /no/such/module", "touch /root/never"], max_machines=1)

@@ -42,6 +42,7 @@ def test_the_job_asks_for_the_pools_machine(engine, pool):
     machine = pool(
         cpus=2,
         memory_bytes=2**30,
+        disk_bytes=3 << 30,
         gpus=1,
         gpu_type="Big $(model)",
         lifetime_s=90.5,
@@ -51,6 +52,7 @@ def test_the_job_asks_for_the_pools_machine(engine, pool):
     (job,) = json.loads(engine.box.shell("condor_q -json", "tester"))
     assert (job["RequestCpus"], job["RequestMemory"], job["RequestGPUs"]) == (2, 1024, 1)
     assert (job["AllowedJobDuration"], job["AcctGroup"], job["Flavour"]) == (91, "physics", "long")
+    assert job["RequestDisk"] == 3 << 20  # KiB
     assert "Big $(model)" in job["RequireGPUs"]
     assert "TARGET.Disk > 17" in job["Requirements"]
     assert machine.seen(Phase.QUEUED, "no match found").name == machine.name

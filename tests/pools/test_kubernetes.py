@@ -39,7 +39,7 @@ def manifest(lab, name):
 
 def test_a_pod_has_what_the_pool_asks_for(lab):
     lab.kubectl("create serviceaccount worker")
-    spec = {"cpus": 2, "memory_bytes": 1 << 30, "gpus": 1, "lifetime_s": 99.5}
+    spec = {"cpus": 2, "memory_bytes": 1 << 30, "gpus": 1, "lifetime_s": 99.5, "disk_bytes": 1 << 20}
     extra = {
         "metadata": {"labels": {"team": "optics"}},
         "spec": {
@@ -52,7 +52,8 @@ def test_a_pod_has_what_the_pool_asks_for(lab):
         ends_at = until(lambda: pool.sighting().ends_at)
     pod = manifest(lab, name)
     [container] = pod["spec"]["containers"]
-    assert container["resources"]["requests"] == {"cpu": "2", "memory": "1476395008", "nvidia.com/gpu": "1"}
+    limits = {"cpu": "2", "memory": "1476395008", "nvidia.com/gpu": "1"}
+    assert container["resources"] == {"limits": limits, "requests": limits | {"ephemeral-storage": "1048576"}}
     assert [mount["mountPath"] for mount in container["volumeMounts"]] == ["/var/run/rota", "/data"]
     assert (pod["spec"]["restartPolicy"], pod["spec"]["serviceAccountName"]) == ("Never", "worker")
     assert pod["metadata"]["labels"]["team"] == "optics"

@@ -49,6 +49,11 @@ def test_the_job_asks_for_the_pools_machine(engine, pool):
     assert any(word.startswith("TresPerNode=") and word.endswith("gpu:big:2") for word in job)
 
 
+def test_a_disk_is_asked_for_as_tmp_which_a_site_without_any_refuses(pool):
+    with pytest.raises(RefusedError, match="Temporary disk specification"):
+        pool(disk_bytes=2**30).launch()
+
+
 @pytest.mark.parametrize(
     ("options", "gres"),
     [

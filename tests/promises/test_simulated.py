@@ -48,5 +48,5 @@ def test_the_checker_notices_when_a_fence_is_removed(monkeypatch, owner, method,
     exec(source.replace(fence, gap), vars(inspect.getmodule(owner)), made)
     monkeypatch.setattr(owner, method, made[method])
     with pytest.raises(BrokenPromiseError):
-        for seed in range(120):
+        for seed in range(600):  # some gaps show in one history of a hundred
             simulate(seed)

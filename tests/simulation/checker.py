@@ -128,6 +128,8 @@ class Checker:
             sum(each.request.memory_bytes or 0 for each in here) <= node.info.memory_bytes,
             "too little memory",
         )
+        booked_bytes = sum(each.request.disk_bytes or 0 for each in here)
+        hold(4, booked_bytes <= node.info.disk_bytes, f"the scratch disk of {node.name} is overbooked")
         for gpu in opened.gpus:
             hold(
                 4,

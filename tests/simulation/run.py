@@ -53,6 +53,7 @@ from simulation.network import EPOCH, Link, Loop
 from support.fake_node import SUCCESS, Host, Play
 
 _FAULTY_S, _PATIENCE_S, _MEMORY, _DISK_BYTES = 40, 5_000, 8 << 30, 1 << 20
+_SCRATCH_BYTES = 100 << 30
 _POOL = PoolSpec(
     "pool", "command", 2, _MEMORY, max_machines=2, idle_timeout_s=5, join_timeout_s=40, everyone=True
 )
@@ -234,7 +235,10 @@ class Engine:
         if simulation.is_faulty and simulation.chance.random() < 0.1:
             raise RefusedError("there is no room")
         self._nodes[order.name] = Node(
-            simulation, name, NodeInfo(2, _MEMORY, name), decode_token("join", order.token).secret
+            simulation,
+            name,
+            NodeInfo(2, _MEMORY, name, disk_bytes=_SCRATCH_BYTES, bookable_disk_bytes=_SCRATCH_BYTES),
+            decode_token("join", order.token).secret,
         )
         if simulation.is_faulty and simulation.chance.random() < 0.2:
             raise UnreachableError("the reply was lost")
@@ -378,7 +382,11 @@ class Simulation:
         own = self.service.writer
         for number in range(self.chance.randint(1, 3)):
             node = Node(
-                self, f"n{number}", NodeInfo(self.chance.randint(2, 4), _MEMORY, "a", gpus=(Gpu("0"),))
+                self,
+                f"n{number}",
+                NodeInfo(
+                    self.chance.randint(2, 4), _MEMORY, "a", gpus=(Gpu("0"),), disk_bytes=_SCRATCH_BYTES
+                ),
             )
             own.store.credentials.add(node.secret, Credential("node", Grant(), node.name))
         for name, cpus in MOST_CPUS.items():
@@ -397,7 +405,9 @@ class Simulation:
         elif tasks < 10:
             own_nodes = sum(not node.is_lent for node in self.nodes)
             request = replace(request, nodes=pick([None, 1, own_nodes, min(own_nodes, 2)]))
-        request = replace(request, preemptible=pick([False, False, True]))
+        request = replace(
+            request, preemptible=pick([False, False, True]), disk_bytes=pick([None, None, 40 << 30, 70 << 30])
+        )
         after = (After(pick(known), Condition.ANY),) if known and pick([0, 0, 1]) else ()
         sweeps = [
             (job, self._totals[key]) for key, job in self.checker.acknowledged.items() if key in self._totals

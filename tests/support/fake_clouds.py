@@ -171,7 +171,13 @@ class FakeClouds(CoreModel):
 
     def _join(self, pool, machine, node):
         spec, kind = pool.record.spec, machine.shape.type
-        info = NodeInfo(kind.cpus, instance_types.usable_bytes(spec, kind), "a", labels={"arch": kind.arch})
+        info = NodeInfo(
+            kind.cpus,
+            instance_types.usable_bytes(spec, kind),
+            "a",
+            labels={"arch": kind.arch},
+            disk_bytes=machine.shape.disk_bytes,
+        )
         grant = pools.grant(self.cluster, spec, machine.id, machine.user)
         membership.join(self.cluster, machine.name, info, grant, set(node.slots if node else ()), self.now)
         machines.joined(self.cluster, self.cluster.nodes[machine.name], self.now)

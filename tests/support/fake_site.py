@@ -23,6 +23,7 @@ class Site(CoreModel):
         self.most_jobs = math.inf  # that the site allows, of all Slurm pools together
         self.loses_replies = self.boots_nothing = False
         self.memory_bytes = 8
+        self.disk_bytes = None
         super().__init__(directory)
 
     def pool(self, name="hpc", kind="slurm", **settings):
@@ -110,7 +111,13 @@ class Site(CoreModel):
         node = self.cluster.nodes.get(machine.name)
         if machine.name in self.absent or (node and node.connected):
             return
-        info = NodeInfo(pool.record.spec.cpus, self.memory_bytes, "a")
+        info = NodeInfo(
+            pool.record.spec.cpus,
+            self.memory_bytes,
+            "a",
+            disk_bytes=self.disk_bytes,
+            bookable_disk_bytes=self.disk_bytes,
+        )
         grant = pools.grant(self.cluster, pool.record.spec, machine.id)
         membership.join(self.cluster, machine.name, info, grant, set(node.slots if node else ()), self.now)
         machines.joined(self.cluster, self.cluster.nodes[machine.name], self.now)

@@ -159,7 +159,13 @@ class Lab:
         os.chown(path, box.UIDS[account], -1)
 
     def _node(self):
-        capacity = {"cpu": "2", "memory": "8Gi", "pods": "100", "nvidia.com/gpu": "2"}
+        capacity = {
+            "cpu": "2",
+            "memory": "8Gi",
+            "pods": "100",
+            "nvidia.com/gpu": "2",
+            "ephemeral-storage": "9Gi",
+        }
         status = {
             "capacity": capacity,
             "allocatable": capacity,

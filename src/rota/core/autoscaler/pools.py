@@ -28,7 +28,7 @@ _FIRST_BACKOFF_S = 5
 _PAUSE_S = 600
 _PAUSE_AFTER = 5  # failures
 LEARNT = (
-    "For disk, and for mem, gpu_mem and lifetime unless those are set, "
+    "Unless its mem, gpu_mem and lifetime are set, and always for disk, "
     "a pool goes by its earlier machines, until `rota pools resume`"
 )
 DISK_SAMPLES = 3  # machines in a row that must lack the disk, since one host's may just happen to be full
