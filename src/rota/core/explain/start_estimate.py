@@ -90,7 +90,9 @@ def _ahead(plan: Plan, order: Ordering, job: LiveJob, nodes: dict[LiveNode, floa
             assert head.scheduling_class
             members = islice(queues.in_order(plan.cluster.jobs, head.scheduling_class), MAX_JOBS_AHEAD)
             rivals += (member for member in members if member is not job)
-    rivals += {slot.job for node in nodes for slot in node.slots.values() if _is_at_its_cap(slot.job)}
+    capped = {slot.job for node in nodes for slot in node.slots.values() if _is_at_its_cap(slot.job)}
+    # One whose node has left its queue gets no further task there.
+    rivals += (other for other in capped if other.record.policy.queue in plan.group.queues)
     lines = (
         order.line(other for other in rivals if other.groups.next.request.preemptible == preemptible)
         for preemptible in (False, True)
