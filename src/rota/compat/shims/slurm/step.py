@@ -9,7 +9,7 @@ from functools import cache
 from rota.compat.shims.main import complain
 from rota.compat.shims.slurm import srun_options, step_layout
 from rota.compat.shims.slurm.step_layout import Needs, Node, Share
-from rota.directives import meaning
+from rota.directives import meaning, site_resources
 from rota.directives.options import Said
 from rota.errors import UsageError
 from rota.host.steps import ranks
@@ -24,8 +24,16 @@ _OUT_OF_REACH = 100  # of a script's `exec 3> file`, which would close the descr
 _ALWAYS_EXPORTED = ("SLURM", "ROTA_", "PATH", "TMPDIR", "MASTER_", *gpu_variables.NAMES)
 
 
+@cache
+def _resource_table() -> dict[str, str] | None:
+    from rota.client.api.client import Client
+
+    return Client()._lookups().resources
+
+
 def run(words: list[str]) -> int:
     said, command = srun_options.parse(words)
+    said = site_resources.with_amounts(said, site_resources.map_all(said, _resource_table), Dialect.SLURM)
     directory = TaskDirectory.of_own_task()
     if directory and directory.launch.node_rank:
         directory = None  # within a step on a member, which knows no other node
