@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from rota.core import queries
@@ -6,9 +8,10 @@ from rota.core.inputs.nodes import SetWindows
 from rota.model import events
 from rota.model.cluster.queues import QueuePolicy
 from rota.model.cluster.windows import Window
+from rota.model.jobs.job import Constraints
 from rota.model.jobs.tasks import Cause, Ending
 
-from support.core_model import CoreModel
+from support.core_model import CoreModel, seeds
 from support.fake_site import Site
 
 MINUTE = 60
@@ -227,3 +230,77 @@ def test_a_pool_starts_a_machine_for_what_a_window_keeps_off_the_nodes(tmp_path)
     job = site.submit(time_s=2 * HOUR)
     site.tick(10)
     assert site.running() == [job] and site.launched == ["hpc"]
+
+
+def test_why_offers_a_time_limit_that_fits(core):
+    core.join()
+    plan(core, 5 * HOUR)
+    job = core.submit()
+    assert core.why(job).advice == [f"`rota alter {job} --time 4h` fits what is free on n1"]
+
+
+@pytest.mark.parametrize("policy", list(QueuePolicy))
+def test_no_node_is_kept_for_a_job_that_would_fit_too_late_and_it_goes_first_afterwards(core, policy):
+    core.set_queue(policy=policy)
+    core.join()
+    core.finish(core.submit(cpus=2, owner="bob"), after_s=DAY)  # so others go before him
+    plan(core, 10 * HOUR)
+    running = core.submit(time_s=6 * HOUR)
+    large = core.submit(cpus=2, time_s=5 * HOUR, owner="bob")
+    passing = core.submit(time_s=9 * HOUR)
+    assert core.running() == [running, passing]
+    core.finish(running, after_s=6 * HOUR)
+    core.finish(passing, after_s=3 * HOUR)
+    core.submit(total=9, time_s=5 * HOUR, owner="eve")
+    core.pass_time(2 * HOUR)
+    assert core.running() == [large]
+
+
+@pytest.mark.parametrize("node_count", [1, 2])
+def test_a_job_reserves_later_nodes_where_a_window_is_in_the_way_of_the_first(core, node_count):
+    core.set_queue(policy=QueuePolicy.EASY)
+    for index, name in enumerate(("n1", "n2", "n3")):
+        core.join(name)
+        core.submit(time_s=(2 + index) * HOUR, constraints=Constraints(nodes=(name,)))
+    plan(core, 6 * HOUR)
+    large = core.submit(cpus=2, time_s=5 * HOUR, nodes=node_count if node_count > 1 else None)
+    assert [node.record.name for node in core.live(large).reservation.nodes] == ["n2", "n3"][:node_count]
+
+
+def test_a_kept_node_is_let_go_when_it_gets_too_late_although_nothing_happens(core):
+    core.set_queue(policy=QueuePolicy.FIFO)
+    core.join()
+    running = core.submit()
+    plan(core, 2 * MINUTE)
+    core.submit(cpus=2, time_s=MINUTE)
+    small = core.submit(time_s=10)
+    while core.running() == [running]:
+        core.pass_time(queries.next_deadline(core.cluster) - core.now.monotonic)
+    assert core.running() == [running, small] and core.now.monotonic == MINUTE
+
+
+@pytest.mark.parametrize("seed", seeds(2, 30))
+def test_on_a_busy_cluster_no_task_runs_into_a_window_and_every_job_finishes(core, seed):
+    dice = random.Random(seed)
+    core.set_queue(policy=list(QueuePolicy)[seed % len(QueuePolicy)])
+    names = "n1", "n2", "n3"
+    planned = {}
+    for name in names:
+        core.join(name)
+        planned[name] = [plan(core, dice.randint(1, 60), dice.randint(1, 9), name) for _ in range(2)]
+    for second in range(400):
+        if second > 40 and not core.cluster.jobs:
+            break
+        if second < 40 and dice.random() < 0.5:
+            shape = {"cpus": dice.randint(1, 2), "nodes": dice.choice([None, None, 2])}
+            core.submit(dice.randint(1, 2), time_s=dice.randint(1, 12), owner=dice.choice("ab"), **shape)
+        core.pass_time(1)
+        for slot in [slot for slot in core.cluster.slots.values() if slot.batches and not slot.leader]:
+            for part in slot.parts:
+                assert not any(window.covers(core.now.wall) for window in planned[part.record.node])
+            if core.now.wall >= slot.fed_at + slot.job.record.policy.request.time_s:
+                core.end_everywhere(slot, wall_s=core.now.wall - slot.fed_at)
+        core.close_slots()
+        for job in list(core.cluster.jobs)[-1:]:
+            assert not core.reason(job) or core.why(job).estimated_start >= core.now.wall
+    assert not core.cluster.jobs

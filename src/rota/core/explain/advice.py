@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from rota.core.explain import wait_reasons
-from rota.core.fit import capacity, feasibility, node_filters, peers
+from rota.core.fit import capacity, feasibility, node_filters, peers, windows
 from rota.core.jobs import admission
 from rota.core.scheduler.queue_plan import Plan
 from rota.core.state.cluster import Cluster
@@ -140,6 +140,11 @@ def _alternatives(plan: Plan, job: LiveJob) -> Iterator[tuple[str, JobPolicy]]:
         options, request = _shrunk_to_fit(node, job, policy.request)
         if options:
             yield " ".join(options), replace(policy, request=request)
+    if gap_s := _round_down(_until_window_s(plan, job)):
+        yield (
+            f"--time {format_duration(gap_s)}",
+            replace(policy, request=replace(policy.request, time_s=gap_s)),
+        )
     if constraints.exclusive:
         yield "--no-exclusive", replace(policy, constraints=replace(constraints, exclusive=False))
     # A job that asked for a pool of its own was sent away from this machine on purpose.
@@ -150,6 +155,13 @@ def _alternatives(plan: Plan, job: LiveJob) -> Iterator[tuple[str, JobPolicy]]:
     if not constraints.ssh_hosts:
         for name in sorted(plan.cluster.queues.keys() - {policy.queue}):
             yield f"--queue {name}", replace(policy, queue=name)
+
+
+def _until_window_s(plan: Plan, job: LiveJob) -> float:
+    """The most that is left on a node whose maintenance is in the job's way."""
+    wall = plan.now.wall
+    found = (windows.in_the_way(node, job, wall) for node in wait_reasons.nodes_of(plan.cluster, job))
+    return max((window.starts_at - wall for window in found if window), default=0)
 
 
 def _emptiest(plan: Plan, job: LiveJob) -> LiveNode | None:

@@ -258,10 +258,9 @@ class _Pass:
 
     def _reserve(self, job: LiveJob) -> None:
         plan = self._plan
-        if (
-            plan.queue_of(job).record.policy is QueuePolicy.FIFO
-        ):  # nothing may pass it on any node that it could use
-            for node in self._speak_for(job, "cpus"):
+        policy = plan.queue_of(job).record.policy
+        if policy is QueuePolicy.FIFO:  # nothing may pass it on any node that it could use
+            for node in reservations.before_windows(plan, job, self._speak_for(job, "cpus")):
                 self._group.holds.setdefault(node, []).append(Hold(job))
                 if node in self._open and node.record.shell_cpus:  # but a shell, in the room kept for those
                     self._set_aside[node] = None

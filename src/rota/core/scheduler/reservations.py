@@ -6,6 +6,9 @@ Forecasts can be wrong for ever, so two rules bound the wait without trusting th
 - A reservation that has slipped too often turns firm. Its job then goes before all that are not urgent, and
   work that starts from then on no longer moves the time when it overruns.
 - It moves to a node that promises more only after twice as long each time, so it outwaits any task.
+
+No node is kept for a job that would fit only when a maintenance window is in its way. If that leaves it none, its
+reservation turns firm, so that it goes first afterwards.
 """
 
 import heapq
@@ -13,7 +16,7 @@ import math
 from operator import itemgetter
 from typing import NamedTuple
 
-from rota.core.fit import capacity, feasibility, peers
+from rota.core.fit import capacity, feasibility, peers, windows
 from rota.core.scheduler import runtime_estimates
 from rota.core.scheduler.batching import SHORT_TURN_S
 from rota.core.scheduler.queue_plan import Plan
@@ -43,10 +46,8 @@ class _Forecast(NamedTuple):
 def reserve(plan: Plan, job: LiveJob, nodes: list[LiveNode]) -> tuple[LiveNode, ...]:
     """Keep those of these nodes that will have enough for a task soonest. Each must be large enough for it."""
     wall = plan.now.wall
-    if job.groups.next.request.node_count > 1:
-        chosen = _soonest_together(plan, job, nodes)
-    else:
-        chosen = [min((_foresee(plan, job, node) for node in _choices(plan, job, nodes)), key=itemgetter(0))]
+    usable = before_windows(plan, job, nodes)
+    chosen = _soonest(plan, job, usable or nodes)
     at = max(forecast.at for forecast in chosen)
     kept = tuple(forecast.node for forecast in chosen)
     reservation = job.reservation
@@ -62,9 +63,30 @@ def reserve(plan: Plan, job: LiveJob, nodes: list[LiveNode]) -> tuple[LiveNode, 
             reservation.firm = True
             plan.queue_of(job).note_changed(job)
     reservation.at = at
+    if not usable:
+        reservation.firm = True
+        plan.queue_of(job).note_changed(job)
+        return ()
     for forecast in chosen:
         plan.group.holds.setdefault(forecast.node, []).append(Hold(job, at, forecast.then))
     return kept
+
+
+def before_windows(plan: Plan, job: LiveJob, nodes: list[LiveNode]) -> list[LiveNode]:
+    """Those on which the job could still start when it is expected to fit. A pass is due when one no longer is."""
+    wall = plan.now.wall
+    while any(node.record.windows for node in nodes):
+        at = max(forecast.at for forecast in _soonest(plan, job, nodes))
+        last_starts = {node: windows.last_start(node, job, wall) for node in nodes}
+        if at < (first := min(last_starts.values())):
+            due_at = plan.now.monotonic + first - wall
+            plan.cluster.next_pass_at = min(due_at, plan.cluster.next_pass_at or due_at)
+            break
+        in_time = (node for node in nodes if at < last_starts[node])
+        nodes = [
+            node for group in peers.groups(in_time, job.groups.next.request.node_count) for node in group
+        ]
+    return nodes
 
 
 def admit(plan: Plan, job: LiveJob, node: LiveNode, allocation: Allocation, *, staying: bool) -> bool:
@@ -120,6 +142,12 @@ def leeways(plan: Plan, job: LiveJob, node: LiveNode, allocation: Allocation) ->
                 disk_bytes = capacity.free_disk_bytes(node, hold.then) - request.disk_bytes
         found.append(Leeway(-math.inf if hold.at is None else hold.at, memory_bytes, disk_bytes))
     return tuple(found)
+
+
+def _soonest(plan: Plan, job: LiveJob, nodes: list[LiveNode]) -> list[_Forecast]:
+    if job.groups.next.request.node_count > 1:
+        return _soonest_together(plan, job, nodes)
+    return [min((_foresee(plan, job, node) for node in _choices(plan, job, nodes)), key=itemgetter(0))]
 
 
 def _choices(plan: Plan, job: LiveJob, nodes: list[LiveNode]) -> list[LiveNode]:
