@@ -93,7 +93,7 @@ class _Replay:
         self._ends: list[_End] = []  # a heap
         self._busy_until: dict[int, float] = {}  # by slot
         self._cpu_s = 0.0
-        nodes = [replace(node, drain=Drain.NO) for node in workload.nodes]
+        nodes = [replace(node, drain=Drain.NO, windows=()) for node in workload.nodes]
         self._apply(Restore(workload.queues, workload.users, nodes, projects=workload.projects))
         for node in nodes:
             self._apply(NodeJoined(node.name, node.info, Grant(node.grant.owner)))
