@@ -179,7 +179,7 @@ def test_rotas_python_has_its_libraries_in_the_image_and_can_start_itself_again(
 
         def main():
             print(psutil.Process().uids().real, open("/srv/app/edition").read(), flush=True)
-            subprocess.run(python_command("rota.compat.shims.main", "srun", "--version"))
+            subprocess.run(python_command("rota.compat.shims.main", "srun", "--help"))
         """
     site.write("probe.py", probe)
     other_module = "s/from rota.compat.shims.main/sys.path.append(str()); from probe/"

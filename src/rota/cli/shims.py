@@ -7,8 +7,8 @@ from rota.cli.printing import json_option, report
 
 @click.command()
 @click.argument("directory", metavar="DIR", type=click.Path(file_okay=False))
-@click.option("--slurm", is_flag=True, help="Only sbatch, squeue, scancel, sacct, sinfo, srun and scontrol.")
-@click.option("--gridengine", "--sge", is_flag=True, help="Only qsub, qstat, qdel, qalter and qrsh.")
+@click.option("--slurm", is_flag=True, help="Only Slurm's: sbatch, squeue, srun and the rest.")
+@click.option("--gridengine", "--sge", is_flag=True, help="Only Grid Engine's: qsub, qstat and the rest.")
 @json_option
 def shims(directory: str, slurm: bool, gridengine: bool, as_json: bool) -> None:
     """Write stand-ins for the commands of Slurm and Grid Engine.

@@ -29,6 +29,17 @@ say squeue -h -u tester -n held -o %m
 say grep -E '^SLURM_(ARRAY_|CPUS_|JOB_(NAME|NUM|NODE|USER|CPUS)|MEM|NNODES|NODE(ID|LIST)|PROCID|TASKS)' <(sort env.1)
 scontrol show job 2 | grep -oE '\<(JobId|JobName|JobState|Reason|TimeLimit|Restarts|ExitCode|StdOut|Comment)=\S+' | sort
 say sinfo -o '%.5a %.10l %.6D %.6t %N %c %C'
+sinfo -s | head -2
+sinfo -l | sed -n 2,3p
+say sinfo -R
+say scontrol update JobId=2 TimeLimit=+30 Name=renamed
+say squeue -h -j 2 -o '%j %l'
+say squeue --start -j 2
+scontrol show node | grep -oE '\<(NodeName|CPUAlloc|CPUTot|State)=\S+'
+scontrol show partition | grep -oE '\<(Default|DefaultTime|MaxTime|Nodes|State|TotalCPUs)=\S+' | head -6
+say scontrol show partition nowhere
+scontrol show config | grep -E '^(MinJobAge|SLURM_VERSION|SelectType) '
+say sbatch -V | sed s/-wlm//
 say scancel 3_3 '3_[4-5]'
 say squeue -h -j 3 -t PD -r -o %i
 say scancel -v 99999
@@ -43,6 +54,7 @@ say squeue -h -j 1
 say scancel -v 1
 say sbatch -W -o /dev/null --wrap 'exit 3' | tail -1
 say srun sh -c 'echo $SLURM_STEP_ID; exit 4' | grep -v '^srun:'
+say salloc -Q -n 1 sh -c 'echo $SLURM_JOB_NAME $SLURM_NTASKS $SLURM_STEP_ID; exit 5'
 """
 _GRID_ENGINE = r"""
 say qsub -cwd job.sh
@@ -57,6 +69,8 @@ say qstat -g d -s p
 say qstat -u tester -s rs
 qstat -xml | tail -n +3 | tr -d ' '
 say grep -E '^(JOB_(ID|NAME)|NSLOTS|NHOSTS|RESTARTED|ENVIRONMENT|SGE_(TASK|CWD|O_WORK|O_HOST|STD))' <(sort env.2)
+qhost -q -j | sed -E 's/^(cluster +\S+ +2) .*/\1/'
+qhost -help | head -1
 say qalter -h U -l h_rt=90 4 | sort
 say qdel 3 4
 say qdel 2 -t 4
@@ -67,6 +81,10 @@ say qstat -j 99999
 until ! qstat | grep -q .; do sleep 0.05; done
 say qstat
 say qsub -sync y -cwd -b y -N b exit 3 | sort
+until_says 'qacct -j 5' exit_status
+qacct -j 5 | grep -E '^(=|hostname|group|owner|project|job|taskid|account|slots|failed|exit_status)' | sed 's/ *$//'
+say qacct -j 99999
+qacct -o tester | head -1 | tr -s ' '
 ls
 """
 
@@ -77,6 +95,8 @@ def _steady(text):
     text = re.sub(r"work(real|rota)", "work", text)
     return (
         text.replace("   main", "default")
+        .replace("main*   ", "default*")
+        .replace("all.q  ", "default")
         .replace("all.q@cluster  ", "default@cluster")
         .replace("all.q", "default")
     )

@@ -19,12 +19,20 @@ def running(cluster, job, count=1):
 
 def test_shims_are_written_for_one_family_or_both_and_replace_nothing_else(cluster):
     cluster.rota("shims", "bin", "--gridengine")
-    assert sorted(os.listdir(cluster.cwd / "bin")) == ["qalter", "qdel", "qrsh", "qstat", "qsub"]
+    assert set(os.listdir(cluster.cwd / "bin")) == {
+        "qacct",
+        "qalter",
+        "qdel",
+        "qhost",
+        "qrsh",
+        "qstat",
+        "qsub",
+    }
     (real := cluster.cwd / "bin/sbatch").write_text("a real one")
     assert "rota did not write it" in cluster.rota("shims", "bin", status=1).stderr
     assert real.read_text() == "a real one"
     real.unlink()
-    assert len(cluster.json("shims", "bin")) == 12
+    assert len(cluster.json("shims", "bin")) == 18
 
 
 def test_a_pool_passes_over_a_shim(stand_ins, tmp_path):
@@ -210,6 +218,36 @@ def test_srun_and_qrsh_run_a_command_as_if_it_were_here(cluster, sh, stand_ins):
             assert terminal.exit_status() == 4
 
 
+def test_salloc_runs_its_command_once_and_srun_there_is_a_step(cluster, sh, stand_ins):
+    said = sh("salloc -n 2 sh -c 'echo $SLURM_JOB_NAME; srun printenv SLURM_PROCID | sort; exit 3'", 3)
+    assert re.fullmatch(r"interactive\n0\n1\n(?s:.*)salloc: Granted job allocation \d+\n", said)
+    with Terminal(cluster, program=[stand_ins / "salloc"]) as terminal:
+        terminal.shows("Granted").shows("detaches").type("[ -t 0 ] && exit $((SLURM_NNODES + 3))\n")
+        assert terminal.exit_status() == 4
+
+
+def test_salloc_gives_its_place_up_when_interrupted(cluster, stand_ins):
+    with Terminal(cluster, "-H", "-J", "given-up", program=[stand_ins / "salloc"]) as terminal:
+        terminal.shows("Pending job allocation").type("\x03")
+        assert terminal.exit_status() == 130
+    assert cluster.client.wait("given-up").state == "cancelled"
+
+
+def test_versions_read_as_the_real_ones_do(sh):
+    assert sh("sbatch --version; sinfo -V; scontrol version") == "slurm 22.05.8\n" * 3
+    first, second = sh("qstat -help").splitlines()
+    assert first == "SGE 8.1.9" and "rota" in second
+
+
+def test_a_job_finds_the_commands_that_report_on_it(cluster, sh):
+    for submit, code, words in (
+        ("sbatch -W -o out", "seff $SLURM_JOB_ID", "State: RUNNING"),
+        ("qsub -sync y -cwd -o out", "qhost -j", "MASTER"),
+    ):
+        sh(f"{submit} {cluster.script(f'#!/bin/sh{os.linesep}{code}', 'job')}")
+        assert words in (cluster.cwd / "out").read_text()
+
+
 def test_a_submit_can_wait(cluster, sh):
     sh("sbatch -W -a 1-3 -o /dev/null --wrap 'exit $SLURM_ARRAY_TASK_ID'", 3)
     said = sh("qsub -sync y -cwd -V -t 1-3 -b y 'exit $((SGE_TASK_ID * 2 - 2))'", 2)
@@ -276,6 +314,20 @@ def test_a_name_stays_text(cluster, sh):
         ("scancel abc", "Invalid job id abc"),
         ("sacct -o Nothing", "Invalid field requested"),
         ("scontrol reboot", "cannot do"),
+        ("scontrol show node nowhere", "Node nowhere not found"),
+        ("scontrol update TimeLimit=5", "No valid entity"),
+        ("scontrol update JobId=999999 TimeLimit=5", "Invalid job id specified"),
+        ("scontrol update JobId=1 Account=lab", "not supported: Account"),
+        ("scontrol update NodeName=n1 State=DRAIN", "You must specify a reason"),
+        ("scontrol update NodeName=n1 State=DRAIN Reason=bad disk", "quote a value"),
+        ("scontrol update PartitionName=default State=DOWN", "cannot be honoured"),
+        ("sacct --units=X", "is not one of"),
+        ("sacctmgr add account lab", "only lists"),
+        ("sacctmgr show assoc tree=1", "Unknown condition"),
+        ("salloc --no-shell", "cannot be honoured"),
+        ("seff 999999", "Job not found"),
+        ("qacct -b 1301", "is not a time"),
+        ("qhost -h nowhere", "can't resolve hostname"),
         ("scontrol hold 999999", "there is no job 999999"),
         ("srun", "there is no command"),
         ("qsub -l walltime=1:00 missing", "walltime cannot be honoured"),

@@ -132,3 +132,33 @@ def test_snakemake(host, submit, cancel):
     options += ["--cluster-generic-status-cmd", str(status)] * (cancel == "scancel")
     host.shell(f"cd {cancel}; {SNAKEMAKE} -j 3 --executor cluster-generic {shlex.join(options)}")
     assert (work / "total").read_text() == "4\n9\n16\njob\n"
+
+
+def test_snakemakes_slurm_plugin_with_an_account_given_or_guessed(host):
+    (work := host.home("root") / "plugin").mkdir()
+    (work / "Snakefile").write_text(
+        textwrap.dedent("""
+            rule given:
+                output: "{account}.given"
+                resources: slurm_account=lambda wildcards: wildcards.account, slurm_partition="default"
+                shell: "echo $SLURM_JOB_ID.$SLURM_STEP_ID > {output}"
+            rule guessed:
+                output: "guessed"
+                shell: "echo $SLURM_JOB_ID.$SLURM_STEP_ID > {output}"
+        """)
+    )
+    snakemake = f"cd plugin; {SNAKEMAKE} -j2 --executor=slurm --slurm-init-seconds-before-status-checks=1"
+
+    def account_of(output):
+        job, step = (work / output).read_text().split(".")
+        assert step == "0\n"
+        return host.shell(f"sacct -nP -o Account -s COMPLETED -j {job}").strip()
+
+    host.shell(f"{snakemake} any.given")  # while there are no projects, any name will do
+    assert account_of("any.given") == "any"
+
+    rota = shlex.join(ROTA)
+    host.shell(f"{rota} projects add physics; {rota} projects add own; {rota} users set root --project own")
+    host.shell(f"{snakemake} physics.given guessed --slurm-pass-command-as-script")
+    assert (account_of("physics.given"), account_of("guessed")) == ("physics", "own")
+    assert "account other appears to be invalid" in host.shell(f"{snakemake} other.given", check=False)

@@ -14,12 +14,23 @@ from rota.model.jobs.dialects import STAND_INS, Dialect
 from rota.model.text import plain
 from rota.model.version import VERSION
 
+# The releases that the stand-ins are compared with. Tools choose their options by these.
+SLURM_VERSION = "22.05.8"
+_GRID_ENGINE_VERSION = "8.1.9"
+
+_FOLDERS = {
+    **dict.fromkeys(STAND_INS[Dialect.GRID_ENGINE], "gridengine"),
+    **dict.fromkeys(STAND_INS[Dialect.SLURM], "slurm"),
+    **dict.fromkeys(("sacct", "sacctmgr", "seff", "sshare"), "slurm.accounting"),
+    "scontrol": "slurm.control",
+}
 _INSTEAD = {
-    **dict.fromkeys(("sstat", "seff", "qacct", "tracejob"), "`rota show JOB` has a job's usage"),
+    **dict.fromkeys(("sstat", "tracejob"), "`rota show JOB` has a job's usage"),
     **dict.fromkeys(("qhold", "qrls"), "use `rota hold JOB` and `rota release JOB`"),
     **dict.fromkeys(("qmod", "qrerun"), "`rota requeue JOB` starts a job again"),
-    **dict.fromkeys(("qhost", "pbsnodes"), "`rota nodes` lists the nodes"),
-    **dict.fromkeys(("salloc", "qlogin", "qsh"), "`rota shell` gives an interactive job"),
+    "pbsnodes": "`rota nodes` lists the nodes",
+    "sreport": "`rota usage` adds up what was used",
+    **dict.fromkeys(("qlogin", "qsh"), "`rota shell` gives an interactive job"),
     **dict.fromkeys(
         ("sbcast", "sgather"), "`srun cp` copies on every node, and the working directory is on all"
     ),
@@ -30,14 +41,15 @@ def main() -> None:
     command, *words = sys.argv[1:]
     has_steps = os.environ.get("SLURM_CLUSTER_NAME") == "rota" or "ROTA_HOSTFILE" in os.environ
     in_job = command == "srun" and has_steps and "ROTA_JOB" in os.environ
-    if words in (["--version"], ["--help"], ["-help"]) or (words == ["-V"] and command.startswith("s")):
-        print(f"rota {VERSION}, standing in for {command}; its docs/shims.md lists the options")
-        return
     try:
-        if not any(command in each for each in STAND_INS.values()):
+        if command not in _FOLDERS:
             raise UsageError(f"this job runs on rota, which has no {command}", _INSTEAD.get(command))
-        folder = "slurm" if command in STAND_INS[Dialect.SLURM] else "gridengine"
-        status = _load(f"rota.compat.shims.{folder}.{'step' if in_job else command}").run(words)
+        if _describe(command, words):
+            status = 0
+        else:
+            status = _load(f"rota.compat.shims.{_FOLDERS[command]}.{'step' if in_job else command}").run(
+                words
+            )
         sys.stdout.flush()
     except RotaError as error:
         complain(command, str(error))
@@ -50,6 +62,22 @@ def main() -> None:
                 complain(command, os_errors.explain_uncaught(error))
         os._exit(1)  # an ordinary exit would try to flush the same stream again
     sys.exit(status)
+
+
+def _describe(command: str, words: list[str]) -> bool:
+    """Answer a call for the version or for help, and say whether it was one."""
+    is_slurm = command in STAND_INS[Dialect.SLURM]
+    version = f"slurm {SLURM_VERSION}" if is_slurm else f"SGE {_GRID_ENGINE_VERSION}"
+    own = f"rota {VERSION}, standing in for {command}; its docs/shims.md lists the options"
+    if words == ["--version"] or (is_slurm and words == ["-V"]):
+        print(version)
+        if sys.stderr.isatty():
+            print(own, file=sys.stderr)
+    elif words in (["--help"], ["-help"]):
+        print(own if is_slurm else f"{version}\n{own}")
+    else:
+        return False
+    return True
 
 
 def _load(module: str) -> ModuleType:

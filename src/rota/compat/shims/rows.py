@@ -1,6 +1,9 @@
 """Jobs as the other schedulers list them: a row for each task that has started, and one for all that wait."""
 
 import bisect
+import grp
+import pwd
+import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -43,7 +46,18 @@ class Row(NamedTuple):
 
     @property
     def account(self) -> str:
-        return plain((self.status.batch_compat and self.status.batch_compat.account) or "")
+        """Its project. A job that runs with --on has none, and its site charges what it has named."""
+        return plain(
+            self.job.project or (self.status.batch_compat and self.status.batch_compat.account) or ""
+        )
+
+    @property
+    def group(self) -> str:
+        """Its owner's, as this machine knows them."""
+        try:
+            return grp.getgrgid(pwd.getpwnam(self.job.owner).pw_gid).gr_name
+        except KeyError:
+            return self.job.owner
 
     @property
     def qos(self) -> str:
@@ -52,6 +66,10 @@ class Row(NamedTuple):
     @property
     def node(self) -> str:
         return self.attempt.node if self.attempt else ""
+
+    @property
+    def wall_s(self) -> float:
+        return max((self.attempt.ended_at or time.time()) - self.attempt.started_at, 0) if self.attempt else 0
 
     def each(self) -> Iterator["Row"]:
         return (self._replace(numbers=[range(n, n + 1)]) for numbers in self.numbers for n in numbers)
@@ -83,13 +101,19 @@ def of_listing(client: Client, jobs: Iterable[JobView], *, finished: bool) -> li
 def cancel(client: Client, rows: list[Row]) -> None:
     """These are unfinished rows of one job."""
     job = rows[0].job
-    if sum(len(numbers) for row in rows for numbers in row.numbers) >= job.tasks.waiting + job.tasks.running:
+    if is_whole_job(rows):
         client.cancel(job)
         return
     # Waiting ones first, or one of them takes the freed slot.
     for row in sorted(rows, key=lambda row: (row.state is State.RUNNING, is_own(row))):
         for task in row.each():
             client.cancel(f"{job.id}.{task.numbers[0][0]}")
+
+
+def is_whole_job(rows: list[Row]) -> bool:
+    """Whether these unfinished rows of one job are all that it has."""
+    tasks = rows[0].job.tasks
+    return sum(len(numbers) for row in rows for numbers in row.numbers) >= tasks.waiting + tasks.running
 
 
 def is_own(row: Row) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from rota.client.api import interrupts
 from rota.client.api.client import Client
@@ -46,7 +46,7 @@ def check(made: Draft) -> None:
     dry_runs.check(Client(), made)
 
 
-def attend(made: Draft, *, terminal: bool) -> int:
+def attend(made: Draft, *, terminal: bool, once_sent: Callable[[Client, JobView], None] | None = None) -> int:
     """Run a job of one task as if it were a command here, and give its exit status."""
     from rota.client.terminal import interactive, piping
 
@@ -55,12 +55,14 @@ def attend(made: Draft, *, terminal: bool) -> int:
     if terminal:
         interactive.offer(made)
         job = send(client, made)
-        if not interactive.attend(client._connection, job.id, cancel_if_interrupted=True):
-            return 0
     else:
         pass_input = piping.offer(made)
         pass_input(client._connection, (job := send(client, made)).id)
     try:
+        if once_sent:
+            once_sent(client, job)
+        if terminal and not interactive.attend(client._connection, job.id, cancel_if_interrupted=True):
+            return 0
         for piece in client.logs(job, follow=True):
             file = sys.stdout if piece.stream is Stream.STDOUT else sys.stderr
             file.buffer.write(piece.data)

@@ -1,14 +1,54 @@
-"""Numbering the processes of a step, in the variables that PyTorch and others read."""
+"""The processes of a step: where their output goes, and their numbers in the variables that PyTorch and others read."""
 
 import os
+import re
 import signal
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NoReturn
 
-from rota.host.steps.running import Rank
 from rota.model.jobs import environment
 from rota.model.jobs.dialects import STEP_MARKER
+from rota.model.jobs.tasks import Stream
 from rota.wire.steps import Host
+
+_KEPT_BYTES = 8 << 10
+_LONGEST_LINE_BYTES = 256 << 10
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
+
+
+@dataclass
+class Rank:
+    """One process of a step."""
+
+    node: int  # among the task's
+    env: dict[str, str] = field(default_factory=dict)
+    gpus: list[int] | None = None
+    reads_input: bool = False
+    input_file: str | None = None
+    label: str = ""  # before each line of its output
+    outputs: dict[Stream, int] = field(default_factory=lambda: {Stream.STDOUT: 1, Stream.STDERR: 2})
+    last_errors: bytes = b""
+    _unfinished: dict[Stream, bytes] = field(default_factory=dict)
+
+    def write(self, stream: Stream, data: bytes, *, by_lines: bool) -> None:
+        """With no data, what has been held back."""
+        if stream is Stream.STDERR:
+            self.last_errors = (self.last_errors + data)[-_KEPT_BYTES:]
+        if by_lines:
+            data = self._whole_lines(stream, data)
+        rest = memoryview(data)
+        while rest:
+            rest = rest[os.write(self.outputs[stream], rest) :]
+
+    def _whole_lines(self, stream: Stream, more: bytes) -> bytes:
+        data = self._unfinished.pop(stream, b"") + more
+        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        if more and len(data) - end < _LONGEST_LINE_BYTES:
+            data, self._unfinished[stream] = data[:end], data[end:]
+        elif self.label and data[end:]:
+            data += b"\n"
+        return b"".join(self.label.encode() + line for line in _LINE.findall(data)) if self.label else data
 
 
 def on_each(hosts: Sequence[Host], count: int) -> list[Rank]:

@@ -5,7 +5,8 @@ import itertools
 import sys
 
 from rota.errors import RotaError, UsageError
-from rota.host.steps.running import Rank, Step
+from rota.host.steps.ranks import Rank
+from rota.host.steps.running import Step
 from rota.host.steps.task_directory import TaskDirectory
 from rota.model.text import listed
 

@@ -8,19 +8,18 @@ import asyncio
 import contextlib
 import ctypes
 import os
-import re
 import resource
 import signal
 import ssl
 import sys
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rota.errors import RefusedError, UnreachableError
 from rota.host.steps import channel, copies
 from rota.host.steps.channel import BLOCK_BYTES, Channel
+from rota.host.steps.ranks import Rank
 from rota.host.steps.serving import Serving
 from rota.host.steps.task_directory import TaskDirectory
 from rota.model.jobs.dialects import RELAY_NAME
@@ -30,43 +29,7 @@ from rota.wire import steps
 
 PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _AFTER_FAILURE_S = 5  # from SIGTERM to SIGKILL, for the others
-_KEPT_BYTES = 8 << 10
 _PR_SET_NAME = 15
-_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
-
-
-@dataclass
-class Rank:
-    """One process of a step."""
-
-    node: int  # among the task's
-    env: dict[str, str] = field(default_factory=dict)
-    gpus: list[int] | None = None
-    reads_input: bool = False
-    input_file: str | None = None
-    label: str = ""  # before each line of its output
-    outputs: dict[Stream, int] = field(default_factory=lambda: {Stream.STDOUT: 1, Stream.STDERR: 2})
-    last_errors: bytes = b""
-    _unfinished: dict[Stream, bytes] = field(default_factory=dict)
-
-    def write(self, stream: Stream, data: bytes, *, by_lines: bool) -> None:
-        """With no data, what has been held back."""
-        if stream is Stream.STDERR:
-            self.last_errors = (self.last_errors + data)[-_KEPT_BYTES:]
-        if by_lines:
-            data = self._whole_lines(stream, data)
-        rest = memoryview(data)
-        while rest:
-            rest = rest[os.write(self.outputs[stream], rest) :]
-
-    def _whole_lines(self, stream: Stream, more: bytes) -> bytes:
-        data = self._unfinished.pop(stream, b"") + more
-        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        if more and len(data) - end < BLOCK_BYTES:
-            data, self._unfinished[stream] = data[:end], data[end:]
-        elif self.label and data[end:]:
-            data += b"\n"
-        return b"".join(self.label.encode() + line for line in _LINE.findall(data)) if self.label else data
 
 
 class Failure(NamedTuple):

@@ -29,20 +29,33 @@ class Dialect(StrEnum):
 
 # The commands that rota can do.
 STAND_INS = {
-    Dialect.SLURM: ("sbatch", "squeue", "scancel", "sacct", "sinfo", "srun", "scontrol"),
-    Dialect.GRID_ENGINE: ("qsub", "qstat", "qdel", "qalter", "qrsh"),
+    Dialect.SLURM: (
+        *("sbatch", "squeue", "scancel", "sacct", "sinfo", "srun", "scontrol"),
+        *("salloc", "sacctmgr", "sshare", "seff"),
+    ),
+    Dialect.GRID_ENGINE: ("qsub", "qstat", "qdel", "qalter", "qrsh", "qacct", "qhost"),
     Dialect.PBS: ("qsub", "qstat", "qdel", "qalter"),
 }
 # All that a job finds in place of the real ones. Grid Engine's qmake is left out, since Qt has one too.
 COMMANDS = {
     Dialect.SLURM: (
         *STAND_INS[Dialect.SLURM],
-        *("sacctmgr", "salloc", "sattach", "sbcast", "scrontab", "scrun", "sdiag", "seff", "sgather"),
-        *("sprio", "sreport", "sshare", "sstat", "strigger"),
+        *(
+            "sattach",
+            "sbcast",
+            "scrontab",
+            "scrun",
+            "sdiag",
+            "sgather",
+            "sprio",
+            "sreport",
+            "sstat",
+            "strigger",
+        ),
     ),
     Dialect.GRID_ENGINE: (
         *STAND_INS[Dialect.GRID_ENGINE],
-        *("qacct", "qconf", "qhold", "qhost", "qlogin", "qmod", "qquota", "qrdel", "qresub", "qrls"),
+        *("qconf", "qhold", "qlogin", "qmod", "qquota", "qrdel", "qresub", "qrls"),
         *("qmake_sge", "qping", "qrstat", "qrsub", "qsched", "qselect", "qsh", "qstatus", "qtcsh"),
     ),
     Dialect.PBS: (

@@ -59,8 +59,7 @@ def run(words: list[str]) -> int:
             print(f'denied: job "{plain(word)}" does not exist')
             status = 1
         for own in rows.by_job(found).values():
-            tasks = own[0].job.tasks
-            if sum(len(numbers) for row in own for numbers in row.numbers) < tasks.waiting + tasks.running:
+            if not rows.is_whole_job(own):
                 raise UsageError(
                     f"only a whole job can be changed, not {word[:40]}", f"write {own[0].job.id}"
                 )

@@ -6,7 +6,7 @@ import time
 from xml.etree import ElementTree
 
 from rota.client.api.client import Client
-from rota.compat.shims import rows
+from rota.compat.shims import queue_names, rows
 from rota.compat.shims.gridengine import job_names
 from rota.compat.shims.rows import Row
 from rota.directives.options import Option, Said, Table, flag, idle, listed, one_of
@@ -32,6 +32,13 @@ def _kinds_of(row: Row) -> set[str]:
     if hold := _HOLDS.get(type(row.job.reason)):
         return {"a", "p"} if _state(row) == "Eqw" else {"a", "p", "h", hold}
     return {"a", "p"}
+
+
+def _places(client: Client, typed: list[str]) -> list[str]:
+    """With each alias replaced by its queue."""
+    parts = [place.partition("@") for place in typed]
+    queues = queue_names.resolve((queue for queue, _, _ in parts), client.queues())
+    return [queue + at + host for queue, (_, at, host) in zip(queues, parts, strict=True)]
 
 
 def _is_in(row: Row, place: str) -> bool:
@@ -64,13 +71,13 @@ def run(words: list[str]) -> int:
     client = Client()
     if "jobs" in said:
         return _describe(client, said)
+    places = _places(client, said.get("queues")) if "queues" in said else ["*"]
     users = said.get("users") or [client.whoami()]
     jobs = [job for job in client.ls(unfinished=True) if job_names.matches(job.owner, users)]
     found = [
         row
         for row in rows.of_listing(client, jobs, finished=False)
-        if _kinds_of(row) & said.get("kinds", {"a"})
-        and any(_is_in(row, each) for each in said.get("queues", ["*"]))
+        if _kinds_of(row) & said.get("kinds", {"a"}) and any(_is_in(row, each) for each in places)
     ]
     found.sort(key=lambda row: (not row.attempt, _state(row) == "hqw"))
     if "apart" in said:
@@ -162,6 +169,7 @@ def _describe(client: Client, said: Said) -> int:
             ),
             "job_name": own[0].name,
             "hard_queue_list": job.queue,
+            "project": job.project,
             "script_file": "STDIN" if job.script == "-" else job.script,
             "jid_predecessor_list": ",".join(str(after.job) for after in job.after if not after.each),
             "ja_ad_predecessor_list": ",".join(str(after.job) for after in job.after if after.each),

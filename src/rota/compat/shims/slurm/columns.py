@@ -60,6 +60,9 @@ class Format(Generic[T]):
             parts.append(f"%{width}{letters[name.lower()]}{suffix}")
         return cls(columns, "".join(parts))
 
+    def has(self, column: Column[T]) -> bool:
+        return any(own is column for own, *_ in self._parts)
+
     def header(self) -> str:
         return self._line(column.title for column, *_ in self._parts)
 

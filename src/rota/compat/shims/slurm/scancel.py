@@ -59,6 +59,7 @@ def run(words: list[str]) -> int:
     if any("." in word for word in ids):
         raise UsageError("a step cannot be cancelled alone", "name its job")
     client = Client()
+    slurm_fields.resolve_partitions(client, said)
     chosen = slurm_fields.choices(ids)
     unknown = list[int]()
     is_filtered = bool(said.values.keys() & {*slurm_fields.FILTERS, "states"})

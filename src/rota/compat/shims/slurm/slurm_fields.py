@@ -5,9 +5,12 @@ import os
 import pwd
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
+from rota.client.api.client import Client
+from rota.compat.shims import queue_names
 from rota.compat.shims.rows import Choice, Row
+from rota.directives.meaning import own_name
 from rota.directives.options import Option, Said, filled, listed
 from rota.errors import UsageError
 from rota.model import reasons
@@ -17,7 +20,11 @@ from rota.model.jobs.job import After, State
 from rota.model.jobs.tasks import Cause
 from rota.model.options.kinds import node_patterns
 from rota.model.text import plain
+from rota.model.views import JobView
 
+CLUSTER = "rota"
+REMEMBERED_S = 300  # for which `squeue` lists a finished job
+UNITS = "KMGTP"
 CODES = {
     "PENDING": "PD",
     "RUNNING": "R",
@@ -71,7 +78,7 @@ _ID = re.compile(
 
 
 def _clusters(text: str) -> bool:
-    if other := set(listed(text)) - {"rota", "all"}:
+    if other := set(listed(text)) - {CLUSTER, "all"}:
         raise UsageError(f"{min(other)[:40]} cannot be honoured: this command reaches only the cluster rota")
     return True
 
@@ -156,7 +163,7 @@ def raw_id(row: Row) -> int:
 
 
 def elapsed_s(row: Row) -> int:
-    return int(max((row.attempt.ended_at or time.time()) - row.attempt.started_at, 0)) if row.attempt else 0
+    return int(row.wall_s)
 
 
 def duration(seconds: float | None, *, full: bool = False) -> str:
@@ -203,10 +210,26 @@ def ends_at(row: Row) -> float | None:
     return ended_at(row)
 
 
-def memory(row: Row, *, converted: bool = True) -> str:
-    if not (megabytes := (row.job.request.memory_bytes or 0) >> 20):
+def size(count: int, unit: str, wanted: str | None = None) -> str:
+    """A count of one of UNITS in the wanted one, or else in the largest that leaves it whole."""
+    if not count:
         return "0"
-    return f"{megabytes >> 10}G" if converted and not megabytes % 1024 else f"{megabytes}M"
+    power = UNITS.index(unit)
+    if wanted:
+        scaled = count * 1024.0 ** (power - UNITS.index(wanted))
+        return f"{scaled:.{0 if scaled.is_integer() else 2}f}{wanted}"
+    while not count % 1024 and power < len(UNITS) - 1:
+        count //= 1024
+        power += 1
+    return f"{count}{UNITS[power]}"
+
+
+def memory(row: Row, unit: str | None = None) -> str:
+    return size((row.job.request.memory_bytes or 0) >> 20, "M", unit)
+
+
+def tres(amounts: Mapping[str, object]) -> str:
+    return ",".join(f"{name}={amount}" for name, amount in amounts.items() if amount)
 
 
 def exit_code(row: Row) -> str:
@@ -227,6 +250,20 @@ def _dependency(after: After) -> str:
         return f"aftercorr:{after.job}_*"
     words = {"success": "afterok", "failure": "afternotok", "any": "afterany"}
     return f"{words[after.on]}:{after.name.replace('.', '_')}"
+
+
+def resolve_partitions(client: Client, said: Said) -> None:
+    """So that the name with which a job was submitted also finds it."""
+    if "queues" in said:
+        said.put("queues", queue_names.resolve(said.get("queues"), client.queues()), "")
+
+
+def with_names(jobs: list[JobView], said: Said) -> list[JobView]:
+    """Spares asking about the tasks of jobs that `passes` would drop, as tools look for theirs every few seconds."""
+    if "names" not in said:
+        return jobs
+    names = set(map(own_name, said.get("names")))
+    return [job for job in jobs if plain(job.name) in names]
 
 
 def passes(row: Row, said: Said) -> bool:

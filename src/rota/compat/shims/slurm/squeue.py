@@ -16,7 +16,8 @@ from rota.model.jobs.job import State
 
 _DEFAULT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
 _LONG = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R"
-_REMEMBERED = timedelta(minutes=5)  # as Slurm keeps finished jobs
+_STARTS = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R"
+_MOST_ESTIMATES = 200  # each is a request
 _ORDER = {State.WAITING: 0, State.HELD: 1, State.RUNNING: 2}
 _TABLE = Table(
     [
@@ -32,6 +33,7 @@ _TABLE = Table(
         flag("-r --array", "apart"),
         flag("-l --long", "long"),
         flag("--me", "me"),
+        flag("--start", "start"),
         Option("-S --sort", "order", listed, dashed=True),
         flag("--noconvert", "unconverted"),
         *(slurm_fields.ACCOUNTS, slurm_fields.QOS, slurm_fields.CLUSTERS),
@@ -56,7 +58,11 @@ def run(words: list[str]) -> int:
         said.values.pop(key, None)
     said.overrule(typed)
     client = Client()
-    columns = _columns(apart="apart" in said, converted="unconverted" not in said)
+    slurm_fields.resolve_partitions(client, said)
+    if "start" in said:
+        said.values = {"format": _STARTS, "states": ["PD"], "order": ["S"]} | said.values
+    estimates: dict[int, float | None] = {}
+    columns = _columns(estimates, apart="apart" in said, unit="M" if "unconverted" in said else None)
     text = said.get("format", _LONG if "long" in said else _DEFAULT)
     layout = Format.of_names(columns, said.get("fields")) if "fields" in said else Format(columns, text)
     wanted = slurm_fields.states(said.get("states", ["PD", "R", "CG"]))
@@ -70,9 +76,14 @@ def run(words: list[str]) -> int:
             return 1
     else:
         user = users[0] if len(users := said.get("users", [])) == 1 else None
-        jobs = client.ls(user=user, unfinished=not finished, ended_since=_REMEMBERED)
+        jobs = client.ls(
+            user=user, unfinished=not finished, ended_since=timedelta(seconds=slurm_fields.REMEMBERED_S)
+        )
+        jobs = slurm_fields.with_names(jobs, said)
         found = rows.of_listing(client, jobs, finished=finished)
     found = [row for row in found if slurm_fields.state(row) in wanted and slurm_fields.passes(row, said)]
+    if layout.has(columns["S"]) or "S" in (key.lstrip("+-") for key in said.get("order", [])):
+        estimates |= _estimates(client, found)
     if "apart" in said and "order" in said:
         found = [task for row in found for task in row.each()]
     sort(found, columns | {"p": columns["Q"]}, said.get("order", ["P", "t"]))
@@ -81,6 +92,12 @@ def run(words: list[str]) -> int:
     for line in layout.lines((task for row in found for task in row.each()) if "apart" in said else found):
         print(line)
     return 0
+
+
+def _estimates(client: Client, found: list[Row]) -> dict[int, float | None]:
+    """When the oldest of the jobs that wait are likely to start."""
+    waiting = sorted({row.job.id for row in found if row.state is State.WAITING})
+    return {job: client.why(job).estimated_start for job in waiting[:_MOST_ESTIMATES]}
 
 
 def _place(row: Row) -> str:
@@ -112,7 +129,11 @@ def _moment(title: str, name: str, at: Callable[[Row], float | None]) -> Column[
     )
 
 
-def _columns(*, apart: bool, converted: bool) -> dict[str, Column[Row]]:
+def _columns(estimates: dict[int, float | None], *, apart: bool, unit: str | None) -> dict[str, Column[Row]]:
+    def starts_at(row: Row) -> float | None:
+        estimate = estimates.get(row.job.id) if row.state is State.WAITING else None
+        return estimate or slurm_fields.starts_at(row)
+
     return {
         "i": Column("JOBID", "JobArrayID", lambda row: slurm_fields.job_id(row, alone=apart)),
         "A": Column("JOBID", "JobID", slurm_fields.raw_id),
@@ -133,7 +154,8 @@ def _columns(*, apart: bool, converted: bool) -> dict[str, Column[Row]]:
         "l": _duration("TIME_LIMIT", "TimeLimit", lambda row: row.job.request.time_s),
         "L": _duration("TIME_LEFT", "TimeLeft", _left_s),
         "V": _moment("SUBMIT_TIME", "SubmitTime", lambda row: row.job.submitted_at),
-        "S": _moment("START_TIME", "StartTime", slurm_fields.starts_at),
+        "S": _moment("START_TIME", "StartTime", starts_at),
+        "Y": Column("SCHEDNODES", "SchedNodes", lambda row: "(null)"),
         "e": _moment("END_TIME", "EndTime", slurm_fields.ends_at),
         "D": Column("NODES", "NumNodes", lambda row: row.job.request.node_count),
         "C": Column("CPUS", "NumCPUs", lambda row: row.job.request.total_cpus),
@@ -141,7 +163,7 @@ def _columns(*, apart: bool, converted: bool) -> dict[str, Column[Row]]:
         "m": Column(
             "MIN_MEMORY",
             "MinMemory",
-            lambda row: slurm_fields.memory(row, converted=converted),
+            lambda row: slurm_fields.memory(row, unit),
             lambda row: row.job.request.memory_bytes or 0,
         ),
         "b": Column(

@@ -13,7 +13,7 @@ from rota.directives import meaning, site_resources
 from rota.directives.options import Said
 from rota.errors import UsageError
 from rota.host.steps import ranks
-from rota.host.steps.running import Rank, Step
+from rota.host.steps.ranks import Rank
 from rota.host.steps.task_directory import TaskDirectory
 from rota.model.cluster import gpu_variables
 from rota.model.jobs import dialects, environment
@@ -58,6 +58,8 @@ def run(words: list[str]) -> int:
     except OSError as error:
         complain("srun", f"{error.filename or command[0]}: {error.strerror}")
         return error.errno or 1
+    from rota.host.steps.running import Step  # with asyncio, which a step of one task is spared
+
     stops = said.get("kill_on_bad_exit", True)
     failure = Step(directory, command, tasks, stops_on_failure=stops).run(said.get("time"))
     if not failure:

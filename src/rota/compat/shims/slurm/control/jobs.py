@@ -1,60 +1,24 @@
-"""`scontrol`: show job, show hostnames, requeue, hold and release."""
+"""What `scontrol` shows of jobs, and its hold, release and requeue."""
 
 import os
-import sys
 
 from rota.client.api.client import Client
 from rota.client.transport import own_task
 from rota.compat.shims import rows
 from rota.compat.shims.rows import Row
 from rota.compat.shims.slurm import slurm_fields
-from rota.directives.options import Said, Table, flag, idle, refused
 from rota.errors import NotFoundError, RefusedError, UsageError
 from rota.model.jobs import dialects
 from rota.model.jobs.job import State
-from rota.model.options.kinds import node_patterns
-from rota.model.text import plain
 from rota.model.views import JobDetail
 
-_TABLE = Table(
-    [
-        flag("-o --oneliner", "one_line"),
-        slurm_fields.CLUSTERS,
-        *idle("-a --all, --hide, --local, -Q --quiet", 0),  # no queue is hidden, and it prints no warnings
-        *refused("-d --details", "rota does not say which cores and GPUs a job holds"),
-    ],
-    gnu=True,
-    abbreviates=True,
-)
+
+def hold(client: Client, ids: list[str], *, held: bool) -> None:
+    for job, numbers in slurm_fields.choices(ids):
+        (client.hold if held else client.release)(f"{job}.{numbers[0][0]}" if numbers else job)
 
 
-def run(words: list[str]) -> int:
-    said = Said()
-    rest = _TABLE.parse(words, said, mixed=True)
-    match [word.lower() for word in rest[:2]]:
-        case ["show", "hostname" | "hostnames"]:
-            print("\n".join(node_patterns(rest[2:] or os.environ.get("SLURM_JOB_NODELIST"))))
-        case ["show", "job" | "jobs" | "jobid"]:
-            return _show(Client(), rest[2:], " " if "one_line" in said else "\n   ")
-        case ["show", entity] if entity.startswith(("job=", "jobid=")):
-            return _show(Client(), [entity.partition("=")[2]], " " if "one_line" in said else "\n   ")
-        case ["hold" | "uhold" | "release" as verb, _]:
-            client = Client()
-            for job, numbers in slurm_fields.choices(rest[1:]):
-                (client.release if verb == "release" else client.hold)(
-                    f"{job}.{numbers[0][0]}" if numbers else job
-                )
-        case ["requeue", _]:
-            _requeue(Client(), rest[1:])
-        case _:
-            raise UsageError(
-                f"rota's scontrol cannot do {' '.join(rest[:2])[:60]!r}",
-                "it has show job, show hostnames, requeue, hold and release, each with a job id",
-            )
-    return 0
-
-
-def _requeue(client: Client, ids: list[str]) -> None:
+def requeue(client: Client, ids: list[str]) -> None:
     found, unknown = rows.of_jobs(client, slurm_fields.choices(ids), finished=True)
     if unknown:
         raise NotFoundError(f"Invalid job id specified for job {unknown[0]}")
@@ -79,21 +43,13 @@ def _requeue(client: Client, ids: list[str]) -> None:
             )
 
 
-def _show(client: Client, ids: list[str], between: str) -> int:
+def records(client: Client, ids: list[str]) -> list[list[str]]:
     if ids:
         found = rows.of_jobs(client, slurm_fields.choices(ids), finished=True)[0]
     else:
         found = rows.of_listing(client, client.ls(unfinished=True), finished=False)
-    if ids and not found:
-        print("slurm_load_jobs error: Invalid job id specified", file=sys.stderr)
-        return 1
-    if not found:
-        print("No jobs in the system")
-    for job, own in rows.by_job(found).items():
-        detail = client.show(job)
-        for row in own:
-            print(between.join(map(plain, _lines(row, detail))) + ("\n" if between != " " else ""))
-    return 0
+    details = {job: client.show(job) for job in rows.by_job(found)}
+    return [_lines(row, details[row.job.id]) for row in found]
 
 
 def _lines(row: Row, detail: JobDetail) -> list[str]:

@@ -1,0 +1,1 @@
+"""The commands that read Slurm's accounting database. Its accounts are rota's projects."""

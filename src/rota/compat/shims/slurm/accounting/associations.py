@@ -1,0 +1,58 @@
+"""Who may charge which project, as Slurm's associations of an account and a user.
+
+Until an admin adds a project there are none, and any name may be charged. Tools take an empty list to mean that.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rota.client.api.client import Client
+from rota.model.cluster.users import NO_LIMITS, Limits
+from rota.model.views import Holding, ProjectView, UserView
+
+
+class Association(NamedTuple):
+    """With only one of the two, it stands for that project or that user alone."""
+
+    project: ProjectView | None
+    user: UserView | None
+
+    @property
+    def account(self) -> str:
+        return self.project.name if self.project else ""
+
+    @property
+    def user_name(self) -> str:
+        return self.user.name if self.user else ""
+
+    @property
+    def weight(self) -> str:
+        weight = self.user.weight if self.user else self.project and self.project.weight
+        return f"{weight or 1:g}"
+
+    @property
+    def group_limits(self) -> Limits:
+        return self.project.limits if self.project and not self.user else NO_LIMITS
+
+    @property
+    def user_limits(self) -> Limits:
+        return self.user.limits if self.user else NO_LIMITS
+
+
+def users_of(client: Client) -> list[UserView]:
+    """With the caller, whom the server may not know until their first job."""
+    users = client.users()
+    caller = client.whoami()
+    if all(user.name != caller for user in users):
+        users.append(UserView(caller, False, 1, NO_LIMITS, {}, Holding(0, 0, 0, 0), 0))
+    return users
+
+
+def of_projects(projects: Sequence[ProjectView], users: Sequence[UserView]) -> list[Association]:
+    """Each project, followed by those of the users who may charge it."""
+    found = []
+    for project in projects:
+        found.append(Association(project, None))
+        members = set(project.members)
+        found += [Association(project, user) for user in users if not members or user.name in members]
+    return found

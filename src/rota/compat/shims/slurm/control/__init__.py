@@ -1,0 +1,1 @@
+"""`scontrol`, which shows and changes jobs, nodes and partitions."""

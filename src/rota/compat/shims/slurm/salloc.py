@@ -1,0 +1,67 @@
+"""`salloc`. Its shell or command runs once, on the job's first node, from where `srun` reaches the others."""
+
+import os
+import sys
+import time
+
+from rota.client.api.client import Client
+from rota.client.notices import tell
+from rota.client.terminal import interactive
+from rota.compat.shims import submitting
+from rota.directives import slurm
+from rota.directives.options import Said, Table, idle, refused
+from rota.model.jobs.dialects import Dialect
+from rota.model.views import JobView
+
+_ONLY_OF_SBATCH = ("array", "wrap", "terse", "wait", "verify", "stdin", "stdout", "stderr", "open_mode")
+_TABLE = Table(
+    [
+        *(option for option in slurm.OPTIONS if option.key not in _ONLY_OF_SBATCH),
+        *idle("--bell, --no-bell", takes=0),
+        *refused(
+            "--no-shell", "a job ends with its command; ctrl-] leaves a shell, and `rota attach` returns"
+        ),
+        *refused("-I --immediate", "a job waits its turn, until Ctrl-C"),
+        *refused("-K --kill-command, --x11", "rota has nothing like it"),
+    ],
+    gnu=True,
+    abbreviates=True,
+)
+_VARIABLES = {
+    name.replace("SBATCH_", "SALLOC_"): option
+    for name, option in slurm.VARIABLES.items()
+    if option in _TABLE.options
+}
+_FIRST_LOOK_S = 0.02
+_LONGEST_LOOK_S = 1
+
+
+def run(words: list[str]) -> int:
+    typed = Said()
+    _TABLE.parse_variables(_VARIABLES, typed)
+    command = _TABLE.parse(words, typed)
+    typed.values.setdefault("name", "interactive")
+    typed.values.setdefault("rerun", False)
+    made, said = submitting.draft(Dialect.SLURM, typed, command or [interactive.own_shell()])
+    return submitting.attend(
+        made,
+        terminal=os.isatty(0) and (not command or os.isatty(1)),
+        once_sent=None if "quiet" in said else _announce,
+    )
+
+
+def _announce(client: Client, job: JobView) -> None:
+    """Scripts and editors wait for this line, and take the id from it."""
+    pause_s = _FIRST_LOOK_S
+    has_told = False
+    while not (view := client.show(job)).started_at:
+        if view.state.finished:
+            tell(f"job {job.id} never started: {view.message or view.state}")
+            return
+        if view.reason and not has_told:
+            print(f"salloc: Pending job allocation {job.id}", file=sys.stderr)
+            tell(f"job {job.id} has not started: {view.message}")
+            has_told = True
+        time.sleep(pause_s)
+        pause_s = min(pause_s * 2, _LONGEST_LOOK_S)
+    print(f"salloc: Granted job allocation {job.id}", file=sys.stderr)
