@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-slow test-all test-openstack test-vm lint simulate soak bench bench-clouds bench-dashboard bench-deleting bench-dispy bench-failover bench-remote bench-scale bench-slurm bench-terminal
+.PHONY: demo test test-slow test-all test-openstack test-vm lint simulate soak bench bench-clouds bench-dashboard bench-deleting bench-dispy bench-failover bench-remote bench-scale bench-slurm bench-snakemake bench-terminal
 
 # On a cluster of its own, so that it leaves nothing running and no jobs in yours.
 demo: $(VENV)/.rota
@@ -86,6 +86,9 @@ bench-remote: $(VENV)/.rota
 bench-slurm: $(VENV)/.test
 	$(BIN)/python bench/slurm.py
 
+bench-snakemake: $(VENV)/.test $(VENV)/.snakemake
+	$(BIN)/python bench/snakemake_workflow.py $(VENV)/snakemake/bin/snakemake
+
 bench-terminal: $(VENV)/.test
 	$(BIN)/python bench/echo.py
 
@@ -94,6 +97,12 @@ $(VENV)/.rota: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) --editable .
 	$(BIN)/python -c 'import compileall; compileall.compile_dir("src", quiet=1)'
+	@touch $@
+
+# In an environment of its own, as its libraries conflict with those of the tests.
+$(VENV)/.snakemake: .ci/snakemake.txt $(VENV)/.rota
+	$(PYTHON) -m venv $(VENV)/snakemake
+	$(VENV)/snakemake/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
 	@touch $@
 
 $(addprefix $(VENV)/.,test test-web openstack postgresql lint bench bench-dispy): $(VENV)/.%: $(VENV)/.rota
