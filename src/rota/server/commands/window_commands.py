@@ -36,6 +36,7 @@ def add(writer: Writer, caller: Caller, asked: AddWindow, now: Now) -> WindowVie
     for name, kept in others.items():
         check_count(f"maintenance windows on {name}", len(kept) + 1, MAX_WINDOWS)
     for name, kept in others.items():
+        writer.store.damage.mend("node", name)  # or the window would not be stored
         writer.apply(SetWindows(name, (*kept, window)))
     return window_queries.view(writer, window, list(nodes.values()), now.wall)
 
