@@ -33,6 +33,10 @@ class Enrolment(msgspec.Struct, frozen=True):
         """The one user whose jobs the node runs, under this account's agent."""
         return None if self.shared_by_root and os.geteuid() == 0 else self.owner
 
+    @property
+    def whose(self) -> str:
+        return f"only {self.only_for}'s" if self.only_for else "everyone's"
+
 
 def directory(home: Home, name: str, join_address: Address | None) -> Path | None:
     """Where an enrolled agent keeps its files. Without a token, that of the one earlier enrolment."""

@@ -37,11 +37,18 @@ def check(options: Options) -> str:
     return name
 
 
+def joined_server(path: Path, name: str) -> str | None:
+    """The address of the cluster that the node with this home has joined."""
+    root = enrolment.directory(Home(path), name, None)
+    return str(enrolment.enrol(root, name, None).address) if root else None
+
+
 def join(
-    home: Home, name: str, token: str | None, patience_s: float = math.inf
+    path: Path, name: str, token: str | None, patience_s: float = math.inf
 ) -> enrolment.Enrolment | None:
     """Enrol without starting, also while the node's agent runs. None if the node is one beside its server."""
     join_address = decode_token("join", token) if token else None
+    home = Home(path)
     home.create()
     root = enrolment.directory(home, name, join_address)
     if root is None:
@@ -75,16 +82,15 @@ def run(
             _run_beside_server(home, name, options, personal=False)
         return
     if only_enrol:
-        join(home, name, token)
+        join(home.path, name, token)
         return
-    if token and locks.is_held(root / "agent.lock") and (joined := join(home, name, token)):
-        whose = f"only {joined.only_for}'s" if joined.only_for else "everyone's"
+    if token and locks.is_held(root / "agent.lock") and (joined := join(home.path, name, token)):
         raise RefusedError(
-            f"{joined.name} now runs {whose} jobs, under the agent that is already running",
+            f"{joined.name} now runs {joined.whose} jobs, under the agent that is already running",
             "stop that one first to change its options or its server's address",
         )
     lock = locks.acquire(root / "agent.lock", "another agent", personal=False)
-    joined = join(home, name, token)
+    joined = join(home.path, name, token)
     assert joined
     if _is_the_machines(home, options):
         user_logins.mark_machine(home)

@@ -8,6 +8,7 @@ from subprocess import PIPE
 
 import msgspec
 
+from rota.agent.hardware import inspection
 from rota.agent.options import AgentConfig
 from rota.agent.slots import accounts
 from rota.agent.slots.held_slot import HeldSlot
@@ -29,6 +30,7 @@ class NodeRequests:
         # Apart, so that a long delivery keeps no job waiting for a look.
         self._looks = asyncio.Semaphore(_AT_ONCE)
         self._transfers = asyncio.Semaphore(_AT_ONCE)
+        self._inspecting = asyncio.Lock()  # so that a dead mount holds one thread, and no more
         self._previews = asyncio.Semaphore(4 * _AT_ONCE)
 
     async def run(self, node_request: NodeRequest) -> NodeRequestDone:
@@ -37,6 +39,12 @@ class NodeRequests:
             if isinstance(node_request.task, Preview):
                 async with self._previews:
                     return await self._preview(node_request, node_request.task)
+            if isinstance(node_request.task, Look) and node_request.task.inspect:
+                async with self._inspecting:
+                    found = await asyncio.to_thread(
+                        inspection.inspect, node_request.task.inspect, self._config
+                    )
+                return NodeRequestDone(node_request.id, inspection=found)
             async with (
                 self._looks if is_look else self._transfers,
                 asyncio.timeout(_LOOK_S if is_look else None),

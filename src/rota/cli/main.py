@@ -54,6 +54,8 @@ _SECTIONS = {
         "simulate": "cluster.accounting",
     },
     "Set up and run a cluster": {
+        "setup": "setup.commands",
+        "doctor": "setup.doctor",
         "login": "cluster.daemons",
         "server": "cluster.daemons",
         "agent": "cluster.daemons",

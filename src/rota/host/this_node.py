@@ -1,4 +1,4 @@
-"""How a machine's commands find the cluster that it belongs to.
+"""This machine as part of a shared cluster: its people, its installation, and how its commands find that cluster.
 
 An admin names it in /etc/rota/rota.toml. Besides, a root agent links its home into /run/rota. One that has joined with
 a token listens there to log users in, and any such agent marks its home and listens for its own account.
@@ -7,6 +7,8 @@ These marks stay when the agent stops: they show that the machine is a node, and
 
 import contextlib
 import os
+import pwd
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +19,7 @@ SITE_SETTINGS = Path("/etc/rota/rota.toml")
 RUN = Path("/run/rota")  # only root can write here, so nobody else can pose as the cluster
 HOME_LINK = RUN / "home"
 MACHINE_SOCKET = RUN / "agent.sock"
+_PEOPLE = range(1_000, 2**31)
 
 
 def site_server() -> str | None:
@@ -45,6 +48,31 @@ def linked_home() -> Home | None:
         return Home(HOME_LINK.readlink())
     except OSError:  # there is no link, or the home has been deleted
         return None
+
+
+def login_accounts() -> list[pwd.struct_passwd]:
+    """Those of people, as far as this machine lists them."""
+    return [
+        account
+        for account in pwd.getpwall()
+        if account.pw_uid in _PEOPLE and not account.pw_shell.endswith(("nologin", "false"))
+    ]
+
+
+def installed_paths() -> list[Path]:
+    """This Python and rota, and every directory above them."""
+    places = map(
+        Path, (sys.executable, os.path.realpath(sys.executable), os.path.realpath(os.__file__), __file__)
+    )
+    return list(dict.fromkeys(each for place in places for each in (*reversed(place.parents), place)))
+
+
+def closed_to_others() -> Path | None:
+    """The first of those that not every account may enter or read."""
+    for path in installed_paths():
+        if not path.stat().st_mode & (0o001 if path.is_dir() else 0o004):
+            return path
+    return None
 
 
 def own_mark(home: Home) -> Path:

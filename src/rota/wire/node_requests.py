@@ -11,10 +11,32 @@ from rota.model.files.snapshots import Entry, Snapshot
 from rota.wire.addresses import Address
 
 
+class Inspect(Struct, frozen=True):
+    """For `rota doctor`."""
+
+    accounts: list[str]
+    paths: list[str]
+
+
+class AccountFacts(Struct, frozen=True):
+    uid: int | None = None  # None if there is no such account
+    is_refused: bool = False  # as a system account
+
+
+class Inspection(Struct, frozen=True):
+    version: str
+    accounts: dict[str, AccountFacts]  # only from a node that runs tasks as their owners
+    missing_paths: list[str]
+    closed_path: str | None = None  # that keeps other accounts from the node's rota
+
+
 class Look(Struct, frozen=True, tag=True):
     """Does the node have these directories?"""
 
     directories: list[tuple[str, Evidence]]
+    inspect: Inspect | None = (
+        None  # in their place. An older agent passes over it, as it would not a new request
+    )
 
 
 class Deliver(Struct, frozen=True, tag=True):
@@ -76,3 +98,4 @@ class NodeRequestDone(Struct, frozen=True, tag="ErrandDone"):
     reaches: list[int] = []  # of a look
     gathered: Snapshot | None = None
     previews: Previews | None = None  # None if the task is not running in a copy
+    inspection: Inspection | None = None

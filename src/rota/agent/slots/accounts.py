@@ -25,7 +25,7 @@ def check_allowed(names: Collection[str]) -> None:
     if names and os.geteuid() != 0:
         raise UsageError("--allow-account needs an agent that runs as root", "no other can switch accounts")
     for name in names:
-        if not _find(name):
+        if not find(name):
             raise UsageError(f"this host has no Unix account {name[:100]!r} to allow")
 
 
@@ -37,20 +37,23 @@ def choose(opened: Open | NodeRequest, options: Options) -> pwd.struct_passwd | 
     allowed = options.allowed_accounts
     if name == "root" and (opened.own_node or name in allowed):
         return None
-    entry = _find(name)
+    entry = find(name)
     if not entry:
         raise RefusedError(
             f"has no Unix account {name}; create one there, or join the node with an agent that is not root"
         )
-    least = _login_default("UID_MIN")
-    least_uid = int(least) if least.isdecimal() else 1_000
-    is_system = entry.pw_uid < least_uid or entry.pw_uid in (0, *_NOBODY) or name == "nobody"
-    if is_system and name not in allowed:
+    if is_system(entry) and name not in allowed:
         raise RefusedError(
             f"runs no tasks as {name}, which is a system account; "
             f"submit as another user, or start its agent with --allow-account {name}"
         )
     return entry
+
+
+def is_system(user: pwd.struct_passwd) -> bool:
+    least = _login_default("UID_MIN")
+    least_uid = int(least) if least.isdecimal() else 1_000
+    return user.pw_uid < least_uid or user.pw_uid in (0, *_NOBODY) or user.pw_name == "nobody"
 
 
 def groups_of(user: pwd.struct_passwd) -> tuple[int, ...]:
@@ -66,7 +69,7 @@ def _made_for(owner: str) -> pwd.struct_passwd:
     """Never an account of the owner's own name, which on a cloud's image may well be allowed to use sudo."""
     is_plain = re.fullmatch(r"[a-z0-9_-]{1,27}", owner)  # what every useradd takes
     name = f"rota-{owner}" if is_plain else f"rota_{hashlib.sha256(owner.encode()).hexdigest()[:24]}"
-    if entry := _find(name):
+    if entry := find(name):
         return entry
     groups = [group.gr_name for group in grp.getgrall() if group.gr_name in _GPU_GROUPS]
     command = ["useradd", "--create-home", "--user-group", f"--groups={','.join(groups)}", name]
@@ -80,7 +83,7 @@ def _made_for(owner: str) -> pwd.struct_passwd:
     return entry
 
 
-def _find(name: str) -> pwd.struct_passwd | None:
+def find(name: str) -> pwd.struct_passwd | None:
     try:
         entry = pwd.getpwnam(name)
     except (KeyError, ValueError):

@@ -3,7 +3,7 @@
 import faulthandler
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,6 +13,10 @@ from rota.client.transport import logins
 from rota.errors import UsageError
 from rota.model.cluster.nodes import Tolerance, parse_label
 from rota.model.units import counted, parse_duration, parse_load, parse_size
+
+if TYPE_CHECKING:
+    from rota.agent.options import Options
+    from rota.server.net import tls_port
 
 _EXIT_S = 15
 
@@ -24,11 +28,51 @@ _print_unit = click.option(
 def _show_unit(daemon: str) -> None:
     from rota.cli.cluster import systemd_units
 
-    click.echo(systemd_units.unit(daemon, logins.home_path()))
+    click.echo(systemd_units.for_current_command(daemon, logins.home_path()), nl=False)
 
 
-def _read_token(token: str | None) -> str | None:
+def read_token(token: str | None) -> str | None:
     return sys.stdin.read(10_000) or "nothing" if token == "-" else token
+
+
+def port_options(given: dict[str, Any]) -> "tls_port.Options | None":
+    """From the options of `rota server`."""
+    from rota.server.net import tls_port
+
+    if given["listen"] is None and any(given[name] for name in ("advertise", "announce", "cert", "key")):
+        raise UsageError("--advertise, --announce, --cert and --key need --listen")
+    if given["key"] and not given["cert"]:
+        raise UsageError("--key needs --cert")
+    if given["listen"] is None:
+        return None
+    options = tls_port.Options(
+        given["listen"], given["advertise"], given["announce"], given["cert"], given["key"]
+    )
+    options.check()
+    return options
+
+
+def agent_options(given: dict[str, Any]) -> "Options":
+    from rota.agent.options import Options
+
+    return Options(
+        name=given["name"],
+        cpus=given["cpus"],
+        memory_bytes=given["mem"] and parse_size(given["mem"]),
+        gpus=given["gpus"],
+        gpu_memory_bytes=parse_size(given["gpu_mem"]) if given["gpu_mem"] is not None else None,
+        labels=dict(map(parse_label, given["label"])),
+        tolerance=Tolerance(given["max_load"] and parse_load(given["max_load"])),
+        scratch=given["scratch"],
+        disk_bytes=parse_size(given["disk"]) if given["disk"] is not None else None,
+        health_check=given["health_check"],
+        max_transfer_bytes=given["max_transfer"] and parse_size(given["max_transfer"]),
+        keeps_files=given["allow_keep"],
+        use_cgroups=not given["no_cgroups"],
+        allowed_accounts=given["allow_account"],
+        makes_accounts=given["make_accounts"],
+        spot_metadata_url=given["spot_metadata"],
+    )
 
 
 @click.command()
@@ -44,14 +88,7 @@ def _read_token(token: str | None) -> str | None:
 @click.option("--cert", type=click.Path(), help="A certificate to use, not one of rota's own making.")
 @click.option("--key", type=click.Path(), help="Its private key, if that is in another file.")
 @_print_unit
-def server(
-    listen: str | None,
-    advertise: tuple[str, ...],
-    announce: bool,
-    cert: str | None,
-    key: str | None,
-    print_unit: bool,
-) -> None:
+def server(print_unit: bool, **given: Any) -> None:
     """Run the server in the foreground.
 
     Its state is in ROTA_HOME, where this machine's agents and accounts find it. It takes over from a personal
@@ -59,12 +96,8 @@ def server(
     """
     from rota.cli.cluster import systemd_units
     from rota.server import main
-    from rota.server.net import tls_port
 
-    if listen is None and (advertise or announce or cert or key):
-        raise UsageError("--advertise, --announce, --cert and --key need --listen")
-    if key and not cert:
-        raise UsageError("--key needs --cert")
+    options = port_options(given)
 
     def invite(token: str) -> None:
         if os.getuid() != 0:
@@ -80,7 +113,7 @@ def server(
     if print_unit:
         _show_unit("server")
     else:
-        main.run(None if listen is None else tls_port.Options(listen, advertise, announce, cert, key), invite)
+        main.run(options, invite)
 
 
 @click.command()
@@ -134,32 +167,14 @@ def agent(token: str | None, print_unit: bool, **given: Any) -> None:
     it runs each task as its owner's Unix account.
     """
     from rota.agent import main
-    from rota.agent.options import Options
 
-    options = Options(
-        name=given["name"],
-        cpus=given["cpus"],
-        memory_bytes=given["mem"] and parse_size(given["mem"]),
-        gpus=given["gpus"],
-        gpu_memory_bytes=parse_size(given["gpu_mem"]) if given["gpu_mem"] is not None else None,
-        labels=dict(map(parse_label, given["label"])),
-        tolerance=Tolerance(given["max_load"] and parse_load(given["max_load"])),
-        scratch=given["scratch"],
-        disk_bytes=parse_size(given["disk"]) if given["disk"] is not None else None,
-        health_check=given["health_check"],
-        max_transfer_bytes=given["max_transfer"] and parse_size(given["max_transfer"]),
-        keeps_files=given["allow_keep"],
-        use_cgroups=not given["no_cgroups"],
-        allowed_accounts=given["allow_account"],
-        makes_accounts=given["make_accounts"],
-        spot_metadata_url=given["spot_metadata"],
-    )
+    options = agent_options(given)
     if (given["spot_metadata"] or given["make_accounts"]) and not given["lease"]:
         raise UsageError("--spot-metadata and --make-accounts are only for the machines that a pool boots")
     if print_unit and given["lease"]:
         raise UsageError("an agent with a --lease needs a token at every start, so it cannot be a unit")
     lease_s = given["lease"] and parse_duration(given["lease"])
-    main.run(options, _read_token(token), only_enrol=print_unit, lease_s=lease_s)
+    main.run(options, read_token(token), only_enrol=print_unit, lease_s=lease_s)
     # Python's exit waits for every thread, and one may be stuck on a dead link or mount. This names it, and ends.
     faulthandler.dump_traceback_later(_EXIT_S, exit=True)
     if print_unit:
@@ -188,7 +203,7 @@ def login(token: str | None, server: str | None, new_token: bool, expires: str, 
         logins.login_file().unlink(missing_ok=True)
         note("commands now use the personal cluster")
     else:
-        note(logins.log_in(_read_token(token) or "", server))
+        note(logins.log_in(read_token(token) or "", server))
 
 
 @click.command()

@@ -1,12 +1,16 @@
 """systemd units for the daemons."""
 
 import os
+import re
 import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import click
 
+_WORD = r'"(?:[^"\\]|\\.)*"'
 _UNIT = """\
-{how}
 [Unit]
 Description=rota {daemon}
 Wants=network-online.target
@@ -21,7 +25,8 @@ RestartSec=2
 KillMode=process
 {more}
 [Install]
-WantedBy={target}"""
+WantedBy={target}
+"""
 _FOR_USER = """\
 # Save this as ~/.config/systemd/user/rota-{daemon}.service, and then run:
 #   systemctl --user enable --now rota-{daemon} && loginctl enable-linger"""
@@ -40,12 +45,16 @@ TasksMax=infinity
 """
 
 
-def unit(daemon: str, home: str) -> str:
-    """A unit that runs the current command with the same options, and without any token."""
-    context = click.get_current_context()
-    words = [sys.executable, "-m", "rota", daemon]
-    for option in context.command.params:
-        value = context.params[option.name or ""]
+class Installed(NamedTuple):
+    home: Path
+    arguments: list[str]
+
+
+def arguments(command: click.Command, values: Mapping[str, Any]) -> list[str]:
+    """The options that give a command these values, and no token."""
+    words = []
+    for option in command.params:
+        value = values[option.name or ""]
         if (
             isinstance(option, click.Option)
             and option.name != "print_unit"
@@ -55,16 +64,34 @@ def unit(daemon: str, home: str) -> str:
             for each in value if isinstance(value, tuple) else [value]:
                 each = os.path.abspath(each) if isinstance(option.type, click.Path) else each
                 words.append(option.opts[0] if each is True else f"{option.opts[0]}={each}")
-    command = " ".join(_quoted(word).replace("$", "$$") for word in words)
-    system = os.geteuid() == 0
+    return words
+
+
+def unit(daemon: str, home: str, argv: list[str]) -> str:
     return _UNIT.format(
-        how=(_FOR_SYSTEM if system else _FOR_USER).format(daemon=daemon),
         daemon=daemon,
         home=_quoted(f"ROTA_HOME={home}"),
-        command=command,
+        command=" ".join(_quoted(word).replace("$", "$$") for word in argv),
         more=_AGENT * (daemon == "agent"),
-        target="multi-user.target" if system else "default.target",
+        target="multi-user.target" if os.geteuid() == 0 else "default.target",
     )
+
+
+def for_current_command(daemon: str, home: str) -> str:
+    """Headed by how to install it."""
+    context = click.get_current_context()
+    argv = [sys.executable, "-m", "rota", daemon, *arguments(context.command, context.params)]
+    how = (_FOR_SYSTEM if os.geteuid() == 0 else _FOR_USER).format(daemon=daemon)
+    return f"{how}\n{unit(daemon, home, argv)}"
+
+
+def parse(text: str) -> Installed | None:
+    """Only what `unit` has made."""
+    found = re.search(rf"^Environment=({_WORD})\nExecStart=(.*)$", text, re.MULTILINE)
+    if not found:
+        return None
+    words = [_unquoted(word.replace("$$", "$")) for word in re.findall(_WORD, found[2])]
+    return Installed(Path(_unquoted(found[1]).removeprefix("ROTA_HOME=")), words[4:])
 
 
 def prints_to_journal() -> bool:
@@ -76,3 +103,7 @@ def _quoted(word: str) -> str:
     return '"{}"'.format(
         word.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("%", "%%")
     )
+
+
+def _unquoted(word: str) -> str:
+    return re.sub(r"\\(.)", lambda escape: escape[1].replace("n", "\n"), word[1:-1]).replace("%%", "%")

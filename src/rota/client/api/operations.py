@@ -1,12 +1,15 @@
 """Watching a cluster as a whole, and its settings."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rota.client.transport.connection import Connection
 from rota.model.dashboard_views import Curves, Overview, RunningTask
 from rota.net import connecting, http
 from rota.wire import api
+
+if TYPE_CHECKING:
+    from rota.model.cluster.checkups import Finding
 
 _BACKUP_S = 86_400
 
@@ -39,6 +42,15 @@ class OperatingVerbs:
         probe, endpoint = connecting.connect(address, http.TIMEOUT_S)
         probe.close()
         return f"https://{endpoint}{link.path}"
+
+    def doctor(self, *directories: str | os.PathLike[str]) -> "list[Finding]":
+        """What is well and what to mend, on this machine and in the cluster. It starts no cluster.
+
+        Nodes are asked whether they share the directories, or else your home and the working directory.
+        """
+        from rota.client import doctor
+
+        return doctor.examine(self._connection, directories)
 
     def settings(self) -> dict[str, Any]:
         """Those in force, as rota.toml would have them, without secrets."""

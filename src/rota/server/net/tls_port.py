@@ -24,6 +24,13 @@ class Options:
     certificate: str | None = None
     key: str | None = None
 
+    def check(self) -> None:
+        """What can be told without opening the port."""
+        for endpoint in (self.listen, *self.advertise):
+            split_endpoint(endpoint)
+        if self.certificate:
+            _pin(Path(self.certificate), Path(self.key or self.certificate))
+
 
 class TlsPort:
     def __init__(self, home: Home, options: Options) -> None:

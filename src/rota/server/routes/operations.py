@@ -1,6 +1,7 @@
-"""For whoever runs the server: its health, metrics, settings and backups."""
+"""For whoever runs the server: its health, checkups, metrics, settings and backups."""
 
 import asyncio
+import time
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ from rota.model.version import VERSION
 from rota.server import settings
 from rota.server.auth.guard import USERS
 from rota.server.ops import databases, reloading
-from rota.server.routes.request_context import service_of
+from rota.server.routes.request_context import Call, caller_of, service_of
 from rota.wire import api
+from rota.wire.checkups import AskCheckup, Checkup, ServerFacts
 
 
 @get("/health", anyone=True)
@@ -35,6 +37,23 @@ async def show_metrics(state: State) -> bytes:
     from rota.server.ops import metrics
 
     return metrics.render(service_of(state))
+
+
+@get("/checkup", allows=USERS)
+async def show_server_facts() -> ServerFacts:
+    return ServerFacts(VERSION, time.time())
+
+
+@post("/checkup", status_code=200, allows=USERS, only_reads=True)
+async def check_cluster(state: State, request: Call, data: JSONBody[AskCheckup]) -> Checkup:
+    """What is wrong with the cluster, after asking its nodes."""
+    from rota.server.checkup import findings, survey
+
+    service = service_of(state)
+    caller = caller_of(request)
+    await service.until_agent_joined()
+    taken = await survey.take(service, caller, data.directories)
+    return Checkup(findings.of_cluster(service, caller, taken))
 
 
 @get("/settings")
@@ -64,4 +83,4 @@ async def show_resources(state: State) -> dict[str, str]:
 
 
 AT_THE_ROOT = [show_health, show_metrics]
-HANDLERS = [show_settings, show_resources, reload_settings, back_up]
+HANDLERS = [show_server_facts, check_cluster, show_settings, show_resources, reload_settings, back_up]
