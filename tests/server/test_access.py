@@ -25,6 +25,7 @@ OPEN_TO = {
     "GET /caller": EVERYONE | {"node"},
     "POST /enrol": {"join"},
     "POST /vouch": {"node"},
+    **dict.fromkeys(["GET /checkup", "POST /checkup"], EVERYONE),
     "WEBSOCKET /agent": {"node"},
     **{route: set() for route in ("GET /boot/{name}", "DELETE /boot")},  # only a cloud's machines
     **{route: set() for route in ("POST /down", "POST /backup", "POST /blobs")},
