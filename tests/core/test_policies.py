@@ -312,3 +312,80 @@ def test_an_exclusive_job_pays_for_the_gpus_too_and_one_that_a_limit_rules_out_i
     core.set_user("bob", limits=Limits(max_cpus=1))
     with pytest.raises(RefusedError, match="smallest node"):
         core.submit(owner="bob", constraints=Constraints(exclusive=True))
+
+
+@pytest.mark.parametrize(("time_s", "passes"), [(1_400, True), (1_600, False)])
+def test_a_history_of_short_jobs_excuses_only_a_limit_that_is_nearly_in_time(core, time_s, passes):
+    core.join()
+    use(core, "bob", 5)
+    core.submit(time_s=1_000, owner="eve"), core.submit(cpus=2, owner="zoe")
+    job = core.submit(time_s=time_s, owner="bob")
+    assert (job in core.running()) == passes
+
+
+def test_a_sweep_passes_by_its_own_tasks_whatever_its_limit(core):
+    core.join(cpus=3)
+    sweep = core.submit(9_999, time_s=DAY, max_running=1, owner="bob")
+    core.submit(time_s=1_000, owner="eve"), core.submit(cpus=3, owner="zoe")
+    for _ in range(30):
+        core.pass_time(1)
+        core.end(*core.slots(sweep), wall_s=1)
+        core.close_slots()
+    assert sweep in core.running()
+
+
+def test_a_running_jobs_short_history_does_not_close_the_gap_before_its_limit(core):
+    core.join()
+    use(core, "eve", 5)
+    core.submit(time_s=1_000, owner="eve"), core.submit(cpus=2, owner="zoe")
+    job = core.submit(time_s=500, owner="bob")
+    assert job in core.running()
+
+
+def test_a_reservation_does_not_turn_firm_just_because_an_older_task_runs_on(core):
+    core.join(cpus=3)
+    use(core, "bob", 5)
+    core.submit(owner="eve")
+    core.pass_time(100)
+    wide, last = core.submit(cpus=3, owner="zoe"), core.submit(owner="bob")
+    for _ in range(30):
+        job = core.submit(owner="bob")
+        assert {last, job} <= set(core.running())
+        core.finish(last, 2)
+        last = job
+    assert not core.live(wide).reservation.firm, "nothing that passed it has delayed it"
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_where_all_limits_are_alike_a_wide_job_does_not_wait_for_the_one_long_task(core, nodes):
+    for index in range(nodes + 1):
+        core.join(f"n{index}", cpus=4)
+    use(core, "ada", 5)
+    long = core.submit(time_s=7 * DAY, owner="eve")
+    wide, ends = None, {long: DAY}
+    for second in range(400):
+        if second == 20:
+            wide = core.submit(cpus=4, nodes=nodes if nodes > 1 else None, time_s=7 * DAY, owner="zoe")
+        if wide and core.slots(wide):
+            return
+        while len(core.cluster.jobs) < 8 * (nodes + 1):
+            core.submit(time_s=7 * DAY)
+        for job in core.running():
+            if ends.setdefault(job, second + (3, 13, 5, 11, 7)[job % 5]) <= second:
+                core.finish(job)
+        core.pass_time(1)
+    pytest.fail("the wide job never started")
+
+
+def test_its_owners_small_jobs_do_not_keep_a_wide_job_from_being_overdue(core):
+    core.join(cpus=4)
+    use(core, "ada", 30 * DAY)
+    small = core.submit(cpus=2)
+    blocker = core.submit(cpus=2, owner="eve")
+    wide = core.submit(cpus=4)
+    core.pass_time(DAY + 1)
+    core.submit(owner="bob")
+    core.finish(blocker)
+    assert core.running() == [small]
+    core.finish(small)
+    assert core.running() == [wide]

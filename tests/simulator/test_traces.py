@@ -105,4 +105,20 @@ class TestKth:
     def test_fair_beats_it(self, fresh):
         result = self.result(fresh, "fair")
         assert result["mean_wait_s"] <= 5_300 and result["mean_bounded_slowdown"] <= 50
-        assert result["max_wait_s"] <= 120 * 3_600
+        assert result["max_wait_s"] < 90 * 3_600
+
+    @pytest.mark.parametrize("change", ["busier", "few users"])
+    def test_fair_beats_it_on_a_changed_trace_too(self, fresh, change):
+        lines = (TRACES / "KTH-SP2-1996.swf").read_text().splitlines()
+        jobs = [text.split() for text in lines if text.strip() and not text.lstrip().startswith(";")]
+        for job in jobs:
+            if change == "busier":
+                job[1] = str(int(job[1]) * 4 // 5)
+            else:
+                job[11] = str(int(job[11]) % 8)
+        trace = "\n".join(map(" ".join, jobs))
+        fair, easy = (
+            json.loads(simulate(fresh, trace, "--policy", each).stdout) for each in ("fair", "easy")
+        )
+        assert fair["mean_wait_s"] < easy["mean_wait_s"]
+        assert fair["max_wait_s"] < 1.5 * easy["max_wait_s"]

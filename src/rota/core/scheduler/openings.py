@@ -89,8 +89,9 @@ class Openings:
         elif least.is_sweep:
             task_s = max(task_s, SHORT_TURN_S)
         ends_at = self._plan.now.wall + task_s
+        limit_at = self._plan.now.wall + least.time_s
         return all(
-            ends_at <= each.until
+            (ends_at <= each.until and limit_at <= each.limit_until)
             or (least.memory_bytes <= each.memory_bytes and least.disk_bytes <= each.disk_bytes)
             for each in leeways
         )

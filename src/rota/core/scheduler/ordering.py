@@ -93,7 +93,10 @@ class Ordering:
         return fair_share.usage(self._cluster, holder, self._wall)
 
     def is_overdue(self, job: LiveJob) -> bool:
-        """Not for one who holds an even share already, or a backlog would take everything."""
+        """Not for one who holds an even share already, or a backlog would take everything.
+
+        A job that needs more than its owner holds is excepted: their small jobs could keep it waiting for ever.
+        """
         patience_s = self._cluster.tuning.overdue_after_s
         if job.typical_s is not None:
             patience_s = min(patience_s, max(_PATIENT_TASKS * job.typical_s, _LEAST_PATIENCE_S))
@@ -102,7 +105,11 @@ class Ordering:
         if job.reservation:
             return True
         sharer = fair_share.sharer(self._cluster, job)
-        return self._plan.cost_held(sharer) < self._share_per_weight * fair_share.weight(sharer)
+        held = self._plan.cost_held(sharer)
+        return held < self._share_per_weight * fair_share.weight(sharer) or held < self._task_cost(job)
+
+    def _task_cost(self, job: LiveJob) -> int:
+        return self._plan.size.cost(capacity.least_allocation(job.groups.next.request))
 
     def _is_fair(self, job: LiveJob) -> bool:
         return self._policies[job.record.policy.queue] is QueuePolicy.FAIR
@@ -155,8 +162,7 @@ class Ordering:
         held = self._plan.cost_held(holder)
         if not held:
             return 0
-        more = self._plan.size.cost(capacity.least_allocation(job.groups.next.request))
-        return (held + more) / fair_share.weight(holder)
+        return (held + self._task_cost(job)) / fair_share.weight(holder)
 
     @cached_property
     def _share_per_weight(self) -> float:

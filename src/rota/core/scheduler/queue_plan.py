@@ -142,11 +142,14 @@ class Plan:
             return False
         return capacity.can_keep(slot.node, self.taken(slot.node), slot.job.groups.next, slot.counted)
 
-    def ends(self, node: LiveNode, waiter: LiveJob) -> list[tuple[float, LiveJob, Allocation]]:
+    def ends(
+        self, node: LiveNode, waiter: LiveJob, *, cautious: bool
+    ) -> list[tuple[float, LiveJob, Allocation]]:
         """When each part of `taken` is expected to be free, and whose it is."""
         wall = self.now.wall
+        end_of = runtime_estimates.cautious_end if cautious else runtime_estimates.end_of
         found = [
-            (runtime_estimates.end_of(slot, wall, waiter.reservation), slot.job, slot.counted)
+            (end_of(slot, wall, waiter.reservation), slot.job, slot.counted)
             for key, slot in node.slots.items()
             if key not in self._freed and slot.role is not SlotRole.SETUP
         ]

@@ -1,10 +1,15 @@
 """Keeping nodes for the first job that does not fit, and letting others use them meanwhile.
 
 Another job may start there if it is expected to end in time, or takes only what the first will not need.
-Forecasts can be wrong for ever, so two rules bound the wait without trusting them:
+That time goes by the running tasks' limits, and not by their owners' histories. The job needs all of them to end,
+so a time from guesses is nearly always too early, and would keep out work that fits the real gap.
 
-- A reservation that has slipped too often turns firm. Its job then goes before all that are not urgent, and
-  work that starts from then on no longer moves the time when it overruns.
+Forecasts can be wrong for ever, so three rules bound the wait without trusting them:
+
+- A job that passes on its owner's history must have a limit that ends in time too, or nearly.
+- A reservation *slips* when its job could start, but for work that has begun since the last slip. After a few it
+  turns firm. Its job then goes before all that are not urgent, nearly in time is no longer enough, and work that
+  starts from then on no longer moves the time when it overruns.
 - It moves to a node that promises more only after twice as long each time, so it outwaits any task.
 
 No node is kept for a job that would fit only when a maintenance window is in its way. If that leaves it none, its
@@ -13,6 +18,7 @@ reservation turns firm, so that it goes first afterwards.
 
 import heapq
 import math
+from collections.abc import Sequence
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -25,7 +31,8 @@ from rota.core.state.queued.queue_groups import Hold, QueueGroup
 from rota.core.state.totals import Tally
 from rota.model.cluster.nodes import Allocation
 
-_MOST_SLIPS = 12  # fewer would idle nodes for honest mistakes, which lengthens everyone's wait
+_MOST_SLIPS = 6  # fewer would idle nodes for honest mistakes, which lengthens everyone's wait
+_MOST_OVERRUN = 0.5  # of the time until a reservation: what one wrong guess may add to it
 _NODES_COMPARED = 16
 
 
@@ -33,6 +40,7 @@ class Leeway(NamedTuple):
     """A job does not delay a reservation if it ends in time, or else if it books no more than this."""
 
     until: float
+    limit_until: float  # for its limit, where it has only its owner's history to go by
     memory_bytes: int
     disk_bytes: float
 
@@ -52,17 +60,18 @@ def reserve(plan: Plan, job: LiveJob, nodes: list[LiveNode]) -> tuple[LiveNode, 
     kept = tuple(forecast.node for forecast in chosen)
     reservation = job.reservation
     if not reservation:
-        reservation = job.reservation = Reservation(kept, since=wall, on_node_since=wall)
+        reservation = job.reservation = Reservation(kept, since=wall, on_node_since=wall, slipped_at=wall)
     elif set(kept) != set(reservation.nodes):
         reservation.nodes = kept
         reservation.on_node_since = wall
-    slots = (slot for node in kept for slot in node.slots.values())
-    if at > reservation.at and any(slot.fed_at >= reservation.since for slot in slots):
+    if not reservation.firm and _has_slipped(
+        plan, job, nodes if len(kept) > 1 else kept, reservation.slipped_at
+    ):
         reservation.slips += 1
+        reservation.slipped_at = wall
         if reservation.slips >= _MOST_SLIPS:
             reservation.firm = True
             plan.queue_of(job).note_changed(job)
-    reservation.at = at
     if not usable:
         reservation.firm = True
         plan.queue_of(job).note_changed(job)
@@ -125,7 +134,19 @@ def _outlasted(plan: Plan, job: LiveJob, node: LiveNode) -> list[Hold]:
     if not (holds := holds_against(plan.group, job, node)):
         return []
     ends_at = _expected_end(plan, job)
-    return [hold for hold in holds if hold.at is None or hold.at < ends_at]
+    limit_at = plan.now.wall + (runtime_estimates.unproven_limit_s(job) or 0)
+    return [
+        hold for hold in holds if hold.at is None or hold.at < ends_at or _limit_until(plan, hold) < limit_at
+    ]
+
+
+def _limit_until(plan: Plan, hold: Hold) -> float:
+    """How late the limit of a job that passes may end."""
+    if hold.at is None:
+        return -math.inf
+    if hold.job.reservation and hold.job.reservation.firm:
+        return hold.at
+    return hold.at + _MOST_OVERRUN * (hold.at - plan.now.wall)
 
 
 def leeways(plan: Plan, job: LiveJob, node: LiveNode, allocation: Allocation) -> tuple[Leeway, ...]:
@@ -140,14 +161,38 @@ def leeways(plan: Plan, job: LiveJob, node: LiveNode, allocation: Allocation) ->
             memory_bytes = capacity.free_bytes(node, hold.then) - needed_bytes
             if request.disk_bytes:
                 disk_bytes = capacity.free_disk_bytes(node, hold.then) - request.disk_bytes
-        found.append(Leeway(-math.inf if hold.at is None else hold.at, memory_bytes, disk_bytes))
+        until = -math.inf if hold.at is None else hold.at
+        found.append(Leeway(until, _limit_until(plan, hold), memory_bytes, disk_bytes))
     return tuple(found)
 
 
+def _has_slipped(plan: Plan, job: LiveJob, nodes: Sequence[LiveNode], since: float) -> bool:
+    """It goes by what has happened. A forecast that moves later has delayed nobody yet."""
+    slots = (slot for node in nodes for slot in node.slots.values())
+    if plan.now.wall <= since or not any(slot.fed_at >= since for slot in slots):
+        return False
+    would_fit = sum(feasibility.fits(node, _taken_before(plan, node, since), job) for node in nodes)
+    return would_fit >= job.groups.next.request.node_count
+
+
+def _taken_before(plan: Plan, node: LiveNode, moment: float) -> Tally:
+    """By tasks that have run since before then, and that cannot be stopped."""
+    taken = Tally()
+    stoppable = plan.stoppable.get(node, {})
+    for key, slot in node.slots.items():
+        if slot.batches and slot.fed_at < moment and key not in stoppable:
+            taken.add(slot.record.job, slot.counted)
+    return taken
+
+
 def _soonest(plan: Plan, job: LiveJob, nodes: list[LiveNode]) -> list[_Forecast]:
+    """One node is chosen by the guesses: where all limits are alike, those would choose the longest-lived task's."""
     if job.groups.next.request.node_count > 1:
         return _soonest_together(plan, job, nodes)
-    return [min((_foresee(plan, job, node) for node in _choices(plan, job, nodes)), key=itemgetter(0))]
+    best, *others = _choices(plan, job, nodes)
+    if others:
+        best = min(best, *others, key=lambda node: _foresee(plan, job, node, cautious=False).at)
+    return [_foresee(plan, job, best, cautious=True)]
 
 
 def _choices(plan: Plan, job: LiveJob, nodes: list[LiveNode]) -> list[LiveNode]:
@@ -179,23 +224,23 @@ def _soonest_together(plan: Plan, job: LiveJob, nodes: list[LiveNode]) -> list[_
         nodes = list(firm.nodes)
     forecasts = (
         sorted(
-            (_foresee(plan, job, node) for node in group),
+            (_foresee(plan, job, node, cautious=not firm) for node in group),
             key=lambda each: (each.at, -plan.free_cpus(each.node)),
         )
         for group in peers.groups(nodes, least=count)
     )
     best = min(forecasts, key=lambda group: group[count - 1].at)
     if firm:
-        return best[:count]
+        return [_foresee(plan, job, forecast.node, cautious=True) for forecast in best[:count]]
     in_time = [forecast for forecast in best if forecast.at <= best[count - 1].at]
     return in_time[-count:]
 
 
-def _foresee(plan: Plan, job: LiveJob, node: LiveNode) -> _Forecast:
+def _foresee(plan: Plan, job: LiveJob, node: LiveNode, *, cautious: bool) -> _Forecast:
     group = job.groups.on(node.record.name)
     at = plan.now.wall
     then = plan.taken(node).copy()
-    for end, other, allocation in sorted(plan.ends(node, job), key=itemgetter(0)):
+    for end, other, allocation in sorted(plan.ends(node, job, cautious=cautious), key=itemgetter(0)):
         # A sweep's slot is not spare just because its task ends in time: each would stay for that reason.
         is_spare = end <= at and not other.is_sweep
         if not is_spare and capacity.fits(node, then, group, job.expected_bytes):

@@ -37,6 +37,11 @@ def task_s_within(cluster: Cluster, job: LiveJob, limit_s: float | None) -> floa
     return min(guessed_s, limit_s)
 
 
+def unproven_limit_s(job: LiveJob) -> float | None:
+    """Its limit, until one of its own tasks has ended."""
+    return job.groups.next.request.time_s if job.typical_s is None else None
+
+
 def end_of(slot: LiveSlot, wall: float, reservation: Reservation | None = None) -> float:
     """When the slot could be given up."""
     if not slot.batches or not slot.late:
@@ -50,8 +55,15 @@ def end_of(slot: LiveSlot, wall: float, reservation: Reservation | None = None) 
     return wall + max(wall - slot.fed_at, 0)  # as long again
 
 
+def cautious_end(slot: LiveSlot, wall: float, reservation: Reservation | None) -> float:
+    """The same, but at its limit where `end_of` would rest only on its owner's other jobs."""
+    if slot.batches and slot.job.typical_s is None and (limit_s := _limit_s(slot)):
+        return max(slot.fed_at + limit_s, wall)
+    return end_of(slot, wall, reservation)
+
+
 def known_end(slot: LiveSlot, wall: float) -> float | None:
-    """The same, unless it is a mere guess: for a task that has outrun its forecast, and has no limit."""
+    """Its `end_of`, unless that is a mere guess: for a task that has outrun its forecast, and has no limit."""
     has_outrun = slot.expected_s is None or wall >= slot.fed_at + slot.expected_s + _SLACK_S
     is_guess = slot.batches and slot.late and has_outrun and not _limit_s(slot)
     return None if is_guess else end_of(slot, wall)
