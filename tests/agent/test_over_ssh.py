@@ -20,7 +20,7 @@ from support.clusters import until
 class Enrolling(http.server.BaseHTTPRequestHandler):
     """A server that knows the node, and never takes its WebSocket."""
 
-    def do_GET(self):
+    def do_POST(self):
         self.send_response_only(200)
         self.send_header("Content-Length", len(body := b'{"name": "h1"}'))
         self.end_headers()

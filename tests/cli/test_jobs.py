@@ -23,6 +23,7 @@ def test_show_has_the_contracted_fields_and_each_attempts_usage(cluster):
         "gpu_memory_bytes": None,
         "nodes": None,
         "preemptible": False,
+        "disk_bytes": None,
     }
     assert shown["tasks"] == {
         "total": 1,
@@ -187,7 +188,7 @@ def test_every_command_has_help_and_those_that_report_have_json():
         options = [param for param in command.params if param.param_type_name == "option"]
         assert all(option.help or option.hidden for option in options)
         assert any("--json" in option.opts for option in options) != (
-            name in ("server", "agent", "login", "completion", "dispy", "attach", "web", "db")
+            name in ("server", "agent", "login", "completion", "dispy", "attach", "web", "db", "setup")
         )
 
 

@@ -187,6 +187,7 @@ def test_dry_run_needs_no_cluster(fresh):
         "gpu_memory_bytes": None,
         "nodes": None,
         "preemptible": False,
+        "disk_bytes": None,
     }
     assert not fresh.home.exists()
 

@@ -65,6 +65,19 @@ def test_the_table_says_what_a_resource_means(text, options):
 
 
 @pytest.mark.parametrize(
+    "text", ["#$ -pe smp 4 -l rmem=2G", "#PBS -l nodes=1:ppn=4,rmem=2gb", "#SBATCH -c 4 --gres=rmem:2"]
+)
+def test_a_sites_name_for_memory_counts_for_each_cpu(text):
+    assert draft(text, {"rmem": "mem:G"}).submission.policy.request.memory_bytes == 8 * G
+
+
+def test_a_size_whose_name_speaks_of_memory_is_not_advised_away():
+    with pytest.raises(UsageError) as refusal:
+        draft("#$ -l rmem=8G")
+    assert 'rmem = "mem"' in refusal.value.hint
+
+
+@pytest.mark.parametrize(
     ("text", "options"),
     [
         ("#SBATCH --tmp=10G", {"disk": f"{10 * G}B"}),

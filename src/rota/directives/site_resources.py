@@ -47,6 +47,7 @@ class Asked(NamedTuple):
 class Mapped:
     gpus: Counter[str] = field(default_factory=Counter)  # by the resource's name
     disk_bytes: int = 0
+    memory_bytes: int = 0  # for each CPU
     labels: dict[str, str] = field(default_factory=dict)  # each with its resource's name
     places: dict[Use, str] = field(default_factory=dict)
     idle: list[str] = field(default_factory=list)
@@ -88,6 +89,11 @@ def with_amounts(said: Said, mapped: Mapped, dialect: Dialect) -> Said:
     both.overrule(said)
     if mapped.disk_bytes:
         both.put("disk", mapped.disk_bytes, mapped.places[Use.DISK])
+    if mapped.memory_bytes and dialect is not Dialect.SLURM:
+        key = "pmem" if dialect is Dialect.PBS else "mem_per_core"
+        both.put(key, max(mapped.memory_bytes, said.get(key) or 0), mapped.places[Use.MEMORY])
+    elif mapped.memory_bytes and "memory" not in said:
+        both.put("memory", ("cpu", mapped.memory_bytes), mapped.places[Use.MEMORY])
     gpus = max(mapped.gpus.values(), default=0)
     if dialect is Dialect.SLURM:
         kind, own = said.get("gpus_per_node", (None, 0))
@@ -120,7 +126,9 @@ def _add(mapped: Mapped, asked: Asked, target: Target, place: str) -> None:
     if target.use is Use.GPUS:
         mapped.gpus[asked.name] += asked.times * (1 if value.lower() in _YES else amount(value))
     elif target.use is Use.DISK:
-        mapped.disk_bytes += asked.times * _disk_bytes(asked, value, target.detail)
+        mapped.disk_bytes += asked.times * _size_bytes(asked, value, target)
+    elif target.use is Use.MEMORY:
+        mapped.memory_bytes = max(mapped.memory_bytes, _size_bytes(asked, value, target))
     else:
         is_bare = asked.is_count or value.lower() in (*_YES, "1")
         label = target.detail or (asked.name if is_bare else asked.written)
@@ -128,15 +136,15 @@ def _add(mapped: Mapped, asked: Asked, target: Target, place: str) -> None:
         mapped.labels[label] = asked.name
 
 
-def _disk_bytes(asked: Asked, value: str, unit: str) -> int:
+def _size_bytes(asked: Asked, value: str, target: Target) -> int:
     if not re.fullmatch(_NUMBER, value):
         return parse_size(value)
-    if not unit:
+    if not target.detail:
         raise UsageError(
             f"the size {value[:40]} has no unit, and this cluster gives it none",
-            f"write one, like {value[:40]}G; or {for_an_admin(asked.name, Target(Use.DISK, 'G'))}",
+            f"write one, like {value[:40]}G; or {for_an_admin(asked.name, Target(target.use, 'G'))}",
         )
-    return parse_size(value + unit)
+    return parse_size(value + target.detail)
 
 
 def _refuse(asked: Asked) -> Target:
@@ -158,6 +166,8 @@ def _guess(asked: Asked) -> Target:
         return asked.likely
     if re.search(r"gpu|cuda", name) and (value.isdecimal() or value in _YES):
         return Target(Use.GPUS)
+    if re.search(r"mem|ram|rss", name) and is_size:
+        return Target(Use.MEMORY)
     if re.search(r"scratch|te?mp|disk|file|fs$|ssd|nvme", name) and re.search(_NUMBER, value):
         return Target(Use.DISK, "" if is_size else "G")
     is_a_name = re.fullmatch(r"[a-z][\w.+-]*", value) or value in _YES

@@ -12,19 +12,22 @@ from rota.model.cluster.nodes import parse_label
 from rota.model.input_limits import check_count
 
 _MOST = 1_000
-_FORMS = 'write "gpus", "disk", "label" or "nothing"; "disk:G" gives a unit, and "label:ssd" another label'
+_FORMS = (
+    'write "gpus", "disk", "mem", "label" or "nothing"; "disk:G" gives a unit, and "label:ssd" another label'
+)
 
 
 class Use(StrEnum):
     GPUS = "gpus"
     DISK = "disk"
+    MEMORY = "mem"  # for each CPU
     LABEL = "label"
     NOTHING = "nothing"
 
 
 class Target(NamedTuple):
     use: Use
-    detail: str = ""  # the unit of a bare number for disk, or the label in place of the resource's own name
+    detail: str = ""  # the unit of a bare number for a size, or the label in place of the resource's own name
 
     def __str__(self) -> str:
         return f"{self.use}:{self.detail}" if self.detail else self.use
@@ -42,7 +45,7 @@ def parse_target(value: object) -> Target:
     if use is Use.LABEL:
         parse_label(detail)
         return Target(use, detail)
-    if use is not Use.DISK:
+    if use not in (Use.DISK, Use.MEMORY):
         raise UsageError(f"nothing may follow {use}", _FORMS)
     if not re.fullmatch(r"B|[KMGT](I?B)?", detail.upper()):
         raise UsageError(f"{detail[:40]!r} is not a unit", "the units are B, K, M, G and T")

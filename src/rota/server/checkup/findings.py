@@ -98,7 +98,7 @@ def _queues_and_pools(service: Service) -> Iterator[Finding]:
     served = {queue for node in cluster.nodes.values() for queue in node.record.queues}
     served |= {pool.record.spec.queue for pool in cluster.pools.values()}
     wanted = [name for name in queries.queues_in_use(cluster) if not cluster.queues[name].record.closed]
-    default = cluster.queue_called(DEFAULT_QUEUE)
+    default = queries.resolve_queue(cluster, DEFAULT_QUEUE)
     empty = [name for name in wanted if name not in served]
     for name in empty if served else ():
         whose = "jobs that name no queue" if name == default else "its jobs"
