@@ -79,3 +79,8 @@ def test_nodes_in_several_queues_are_shown_drained_and_resumed(fresh, sh):
     said("scontrol update NodeName=ALL State=RESUME")
     until(lambda: said(f"squeue -h -j {job} -o %t") == "R\n")
     assert said("sinfo -h -R") == ""
+
+    said(f"scancel {job}")
+    fresh.rota("nodes", "maintain", node, "--start", "now", "--duration", "1h", "--reason", "new kernel")
+    until(lambda: "new kernel" in said("sinfo -h -t maint -o %E"))
+    assert record(said(f"scontrol show node {node}"))["State"] == "IDLE+MAINTENANCE"

@@ -38,7 +38,15 @@ _COLUMNS = {
 }
 _OF_SOCKETS = ("m_socket", "m_core", "m_thread")
 _ARCHITECTURES = {"x86_64": "lx-amd64", "aarch64": "lx-arm64"}
-_QUEUE_STATES = {"draining": "d", "drained": "d", "benched": "E", "busy": "a", "silent": "au", "lost": "au"}
+_QUEUE_STATES = {
+    "draining": "d",
+    "drained": "d",
+    "maintenance": "D",
+    "benched": "E",
+    "busy": "a",
+    "silent": "au",
+    "lost": "au",
+}
 _JOBS_HEADER = (
     "job-ID  prior   name       user         state submit/start at     queue      master ja-task-ID "
 )

@@ -6,7 +6,7 @@ from rota.model.text import plain
 from rota.model.views import NodeView
 
 _DOWN = ("silent", "lost")
-_CLOSED = {"draining": "draining", "drained": "drained", "benched": "drained"}
+_CLOSED = {"draining": "draining", "drained": "drained", "benched": "drained", "maintenance": "maint"}
 
 
 def is_down(node: NodeView) -> bool:
@@ -33,7 +33,9 @@ def state(node: NodeView) -> str:
 def flags(node: NodeView) -> str:
     """Its state as `scontrol` has it."""
     words = ["DOWN" if is_down(node) else use(node).upper()]
-    if node.drained or node.state in _CLOSED:
+    if node.state == "maintenance":
+        words.append("MAINTENANCE")
+    if node.drained or node.state in _CLOSED.keys() - {"maintenance"}:
         words.append("DRAIN")
     if is_down(node):
         words.append("NOT_RESPONDING")

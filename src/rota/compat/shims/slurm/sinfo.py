@@ -17,7 +17,7 @@ _SHORT = {"allocated": "alloc", "mixed": "mix", "draining": "drng", "drained": "
 # What --states takes, each with the states that it stands for.
 _STATES = {
     **{short: {state} for state, short in _SHORT.items()},
-    **{state: {state} for state in (*_SHORT, "idle", "down")},
+    **{state: {state} for state in (*_SHORT, "idle", "down", "maint")},
     "drain": {"draining", "drained"},
 }
 _TABLE = Table(
