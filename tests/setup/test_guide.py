@@ -96,6 +96,9 @@ def test_a_lab_is_set_up_and_used_by_the_guide_alone(lab):
 def run_the_workflow(lab):
     earlier = len(lab.jobs())
     lab.head.run("ada", f"cat > Snakefile <<'END'{SNAKEFILE}END")
+    # The plugin would wait 40 s before each look at its jobs.
+    profile = "slurm-init-seconds-before-status-checks: 2\nseconds-between-status-checks: 2"
+    lab.head.run("ada", f"mkdir -p profiles/default; echo '{profile}' > profiles/default/config.yaml")
     started = time.monotonic()
     lab.follow("snakemake")
     print(f"Snakemake ran {JOBS} jobs in {time.monotonic() - started:.0f} s")
@@ -116,7 +119,7 @@ def drain_by_a_window(lab):
     too_long = submit("--queue long --time 7d", "true")
     assert "new kernel" in head.run("bob", f"rota why {too_long}")
 
-    head.run("root", "rota nodes maintain n2 --start 2s --duration 1m --reason 'at once'")
+    head.run("root", "rota nodes maintain n2 --start 2s --duration 1h --reason 'at once'")
     until(lambda: lab.nodes()["n2"]["state"] == "draining")
     assert head.run("ada", "rota run -- hostname") == "n1\n"
     assert head.run("bob", f"touch gate; rota wait {running} &>/dev/null; cat starts") == "\n"
