@@ -212,3 +212,14 @@ def test_doctor_names_what_differs_between_the_machines(need):
             "warning n1: tasks have no cgroups, so their memory and CPUs are limited only by sampling",
         ]
         assert not any("bob" in each or "eve" in each for each in troubles("ada"))
+
+
+def test_users_reach_a_server_and_agent_that_root_has_started_with_nothing_set(bare):
+    bare.run("root", f"useradd -m -u 2001 ada; {ROTA} server &>/dev/null & echo $! > /tmp/server.pid")
+    bare.run("root", f"{ROTA} agent --no-cgroups &>/tmp/agent.log &")
+    until(lambda: "joined the cluster" in bare.run("root", "cat /tmp/agent.log"))
+    assert bare.run("ada", f"{ROTA} run -- id -un") == "ada\n"
+    assert "ROTA_HOME=/var/lib/root/" in bare.run("root", f"{ROTA} setup head --dry-run")
+    bare.run("root", "pid=$(cat /tmp/server.pid); kill $pid; while [ -e /proc/$pid ]; do sleep 0.1; done")
+    assert "no server answers" in bare.run("ada", f"{ROTA} doctor", status=1)
+    assert bare.run("root", "find /home -name server.lock") == ""

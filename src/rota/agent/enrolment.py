@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from rota.errors import DeniedError, UnreachableError, UsageError
+from rota.errors import DeniedError, RotaError, UnreachableError, UsageError
 from rota.host.home import Home, unusable, write_secret
 from rota.net import http, silence
 from rota.net.connecting import WrongServerError
@@ -93,7 +93,9 @@ def _ask(enrolment: Enrolment, name: str, join_address: Address) -> Enrolment:
     try:
         asked = Enrol(name, enrolment.address.secret or "")
         enrolled = http.request(join_address, "POST", "/enrol", Enrolled, body=asked)
-    except DeniedError as refusal:
+    except UnreachableError:
+        raise
+    except RotaError as refusal:
         try:
             named = http.request(enrolment.address, "GET", "/caller", Named)
         except DeniedError:
