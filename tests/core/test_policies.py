@@ -323,6 +323,19 @@ def test_a_history_of_short_jobs_excuses_only_a_limit_that_is_nearly_in_time(cor
     assert (job in core.running()) == passes
 
 
+@pytest.mark.parametrize(
+    ("policy", "past_s", "passes"),
+    [(QueuePolicy.FAIR, 1_400, True), (QueuePolicy.FAIR, 1_600, False), (QueuePolicy.EASY, 1_400, False)],
+)
+def test_without_a_limit_a_guess_that_is_nearly_in_time_is_enough(core, policy, past_s, passes):
+    core.join()
+    core.set_queue(policy=policy)
+    use(core, "bob", past_s)
+    core.submit(time_s=1_000, owner="eve"), core.submit(cpus=2, owner="zoe")
+    job = core.submit(owner="bob")
+    assert (job in core.running()) == passes
+
+
 def test_a_sweep_passes_by_its_own_tasks_whatever_its_limit(core):
     core.join(cpus=3)
     sweep = core.submit(9_999, time_s=DAY, max_running=1, owner="bob")

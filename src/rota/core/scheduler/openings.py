@@ -91,7 +91,7 @@ class Openings:
         ends_at = self._plan.now.wall + task_s
         limit_at = self._plan.now.wall + least.time_s
         return all(
-            (ends_at <= each.until and limit_at <= each.limit_until)
+            each.deadline.is_met(ends_at, limit_at)
             or (least.memory_bytes <= each.memory_bytes and least.disk_bytes <= each.disk_bytes)
             for each in leeways
         )

@@ -6,8 +6,8 @@ so a time from guesses is nearly always too early, and would keep out work that 
 
 Forecasts can be wrong for ever, so three rules bound the wait without trusting them:
 
-- A job that passes on its owner's history must have a limit that ends in time too, or nearly.
-- A reservation *slips* when its job could start, but for work that has begun since the last slip. After a few it
+- A job that passes on its owner's history must have a limit that ends nearly in time. Without one, the guess must.
+- A reservation *slips* when its job could start, but for work that has begun since the last slip. After several it
   turns firm. Its job then goes before all that are not urgent, nearly in time is no longer enough, and work that
   starts from then on no longer moves the time when it overruns.
 - It moves to a node that promises more only after twice as long each time, so it outwaits any task.
@@ -30,17 +30,27 @@ from rota.core.state.live import LiveJob, LiveNode, Reservation
 from rota.core.state.queued.queue_groups import Hold, QueueGroup
 from rota.core.state.totals import Tally
 from rota.model.cluster.nodes import Allocation
+from rota.model.cluster.queues import QueuePolicy
 
-_MOST_SLIPS = 6  # fewer would idle nodes for honest mistakes, which lengthens everyone's wait
+_MOST_SLIPS = 10  # fewer would idle nodes for honest mistakes, which lengthens everyone's wait
 _MOST_OVERRUN = 0.5  # of the time until a reservation: what one wrong guess may add to it
 _NODES_COMPARED = 16
+
+
+class Deadline(NamedTuple):
+    """By when a job must end, to pass a reservation."""
+
+    expected: float
+    at_worst: float  # for its limit, while none of its own tasks has ended
+
+    def is_met(self, ends_at: float, limit_at: float) -> bool:
+        return ends_at <= self.expected and limit_at <= self.at_worst
 
 
 class Leeway(NamedTuple):
     """A job does not delay a reservation if it ends in time, or else if it books no more than this."""
 
-    until: float
-    limit_until: float  # for its limit, where it has only its owner's history to go by
+    deadline: Deadline
     memory_bytes: int
     disk_bytes: float
 
@@ -64,9 +74,8 @@ def reserve(plan: Plan, job: LiveJob, nodes: list[LiveNode]) -> tuple[LiveNode, 
     elif set(kept) != set(reservation.nodes):
         reservation.nodes = kept
         reservation.on_node_since = wall
-    if not reservation.firm and _has_slipped(
-        plan, job, nodes if len(kept) > 1 else kept, reservation.slipped_at
-    ):
+    watched = nodes if len(kept) > 1 else kept  # any would do for a wide task, and all have been foreseen
+    if not reservation.firm and _has_slipped(plan, job, watched, reservation.slipped_at):
         reservation.slips += 1
         reservation.slipped_at = wall
         if reservation.slips >= _MOST_SLIPS:
@@ -135,18 +144,18 @@ def _outlasted(plan: Plan, job: LiveJob, node: LiveNode) -> list[Hold]:
         return []
     ends_at = _expected_end(plan, job)
     limit_at = plan.now.wall + (runtime_estimates.unproven_limit_s(job) or 0)
-    return [
-        hold for hold in holds if hold.at is None or hold.at < ends_at or _limit_until(plan, hold) < limit_at
-    ]
+    return [hold for hold in holds if not _deadline(plan, job, hold).is_met(ends_at, limit_at)]
 
 
-def _limit_until(plan: Plan, hold: Hold) -> float:
-    """How late the limit of a job that passes may end."""
+def _deadline(plan: Plan, job: LiveJob, hold: Hold) -> Deadline:
     if hold.at is None:
-        return -math.inf
-    if hold.job.reservation and hold.job.reservation.firm:
-        return hold.at
-    return hold.at + _MOST_OVERRUN * (hold.at - plan.now.wall)
+        return Deadline(-math.inf, -math.inf)
+    is_firm = hold.job.reservation and hold.job.reservation.firm
+    if is_firm or plan.queue_of(job).record.policy is QueuePolicy.EASY:
+        return Deadline(hold.at, hold.at)
+    nearly = hold.at + _MOST_OVERRUN * (hold.at - plan.now.wall)
+    has_only_history = job.typical_s is None and job.groups.next.request.time_s is None
+    return Deadline(nearly if has_only_history else hold.at, nearly)
 
 
 def leeways(plan: Plan, job: LiveJob, node: LiveNode, allocation: Allocation) -> tuple[Leeway, ...]:
@@ -161,8 +170,7 @@ def leeways(plan: Plan, job: LiveJob, node: LiveNode, allocation: Allocation) ->
             memory_bytes = capacity.free_bytes(node, hold.then) - needed_bytes
             if request.disk_bytes:
                 disk_bytes = capacity.free_disk_bytes(node, hold.then) - request.disk_bytes
-        until = -math.inf if hold.at is None else hold.at
-        found.append(Leeway(until, _limit_until(plan, hold), memory_bytes, disk_bytes))
+        found.append(Leeway(_deadline(plan, job, hold), memory_bytes, disk_bytes))
     return tuple(found)
 
 
