@@ -62,6 +62,7 @@ class Open(Message, frozen=True, rename={"spec": "work", "setup_slot": "anchor"}
     )
     node_rank: int | None = None  # among the nodes of a task with --nodes
     task_key: bytes = b""  # a private key and its certificate, by which those nodes know each other
+    project: str | None = None
 
     @property
     def role(self) -> SlotRole:

@@ -40,7 +40,8 @@ def test_accounts_are_the_projects_that_one_may_charge(fresh, sh):
     assert listed("sacctmgr -nP show qos; sacctmgr -nP show assoc cluster=north; sacctmgr -nP show clus") == [
         "rota"
     ]
-    assert listed("squeue -h -o %a -j $(sbatch --parsable -H --wrap true)") == ["ours"]
+    job = int(sh("sbatch --parsable -W -o out --wrap 'echo $SLURM_JOB_ACCOUNT'", on=fresh))
+    assert listed(f"sacct -n -o Account -j {job}; cat out") == ["ours", "ours"]
 
 
 def test_seff_sacct_and_qacct_give_a_jobs_own_figures(cluster, sh):
@@ -75,3 +76,18 @@ def test_qacct_has_a_record_for_each_attempt_that_has_ended(cluster, sh):
     assert "Efficiency not available for jobs in the RUNNING state" in sh(f"seff {job}_2")
     assert [line.split()[0] for line in sh("qacct -d 1 -P twice").splitlines()[::2]] == ["PROJECT", "twice"]
     assert len(sh("qacct -P twice -e 200101010000").splitlines()) == 2
+
+
+def test_an_arrays_own_raw_id_has_the_state_of_the_whole(cluster, sh):
+    """Snakemake looks for nothing else, and would wait for ever."""
+    job = int(sh(f"sbatch --parsable -J whole -a 1-3 --wrap '[ $ROTA_TASK != 2 ] || {{ {gate()}; false; }}'"))
+
+    def states():
+        listing = sh("sacct -X -nP --format=JobIdRaw,State --name whole")
+        return dict(line.split("|") for line in listing.splitlines())
+
+    until(lambda: cluster.client.show(job).tasks.succeeded == 2)
+    assert states()[str(job)] == "RUNNING"
+    (cluster.cwd / "gate").touch()
+    cluster.client.wait(job)
+    assert states() == {f"{job}000000001": "COMPLETED", str(job): "FAILED", f"{job}000000003": "COMPLETED"}

@@ -143,22 +143,24 @@ def test_snakemakes_slurm_plugin_with_an_account_given_or_guessed(host):
                 resources: slurm_account=lambda wildcards: wildcards.account, slurm_partition="default"
                 shell: "echo $SLURM_JOB_ID.$SLURM_STEP_ID > {output}"
             rule guessed:
-                output: "guessed"
-                shell: "echo $SLURM_JOB_ID.$SLURM_STEP_ID > {output}"
+                output: "{number}.guessed"
+                resources: mem_mb=1000
+                shell: "echo $SLURM_JOB_ID > {output}"
         """)
     )
-    snakemake = f"cd plugin; {SNAKEMAKE} -j2 --executor=slurm --slurm-init-seconds-before-status-checks=1"
+    snakemake = f"cd plugin; {SNAKEMAKE} -j3 --executor=slurm --slurm-init-seconds-before-status-checks=1"
 
     def account_of(output):
-        job, step = (work / output).read_text().split(".")
-        assert step == "0\n"
+        job = (work / output).read_text().strip()
         return host.shell(f"sacct -nP -o Account -s COMPLETED -j {job}").strip()
 
-    host.shell(f"{snakemake} any.given")  # while there are no projects, any name will do
-    assert account_of("any.given") == "any"
+    # While there are no projects, any name will do.
+    host.shell(f"{snakemake} any.given 1.guessed 2.guessed --slurm-array-jobs=guessed")
+    assert [account_of(name) for name in ("any.given", "1.guessed", "2.guessed")] == ["any", "", ""]
 
     rota = shlex.join(ROTA)
     host.shell(f"{rota} projects add physics; {rota} projects add own; {rota} users set root --project own")
-    host.shell(f"{snakemake} physics.given guessed --slurm-pass-command-as-script")
-    assert (account_of("physics.given"), account_of("guessed")) == ("physics", "own")
+    host.shell(f"{snakemake} physics.given 3.guessed --slurm-pass-command-as-script")
+    assert (work / "physics.given").read_text().endswith(".0\n")  # it ran as a step
+    assert (account_of("physics.given"), account_of("3.guessed")) == ("physics", "own")
     assert "account other appears to be invalid" in host.shell(f"{snakemake} other.given", check=False)

@@ -101,7 +101,7 @@ class BatchStart:
             **dict.fromkeys(("PROCID", "LOCALID", "NODEID", "GTIDS"), 0),
             "TASKS_PER_NODE": asked.get("SLURM_TASKS_PER_NODE", fitting),
             "JOB_NAME": identity.name,
-            "JOB_ACCOUNT": self._batch_compat.account,
+            "JOB_ACCOUNT": opened.project or self._batch_compat.account,
             "JOB_QOS": self._batch_compat.qos,
             "JOB_USER": identity.user,
             "JOB_UID": os.getuid(),

@@ -138,6 +138,7 @@ class Dispatch:
             own_node=node.grant.owner == job.owner,
             setup_slot=setup_slot,
             queue=job.policy.queue,
+            project=job.policy.project,
             has_retries=job.policy.has_retries or bool(spec.warning_signal or spec.grace_s),
             submitted_at=job.submitted_at,
             booked_bytes=slot.allocation.memory_bytes,

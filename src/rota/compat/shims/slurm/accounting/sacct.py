@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import date, datetime, timedelta
 
 from rota.client.api.client import Client
@@ -14,6 +14,7 @@ from rota.compat.shims.slurm.accounting import tables
 from rota.compat.shims.slurm.accounting.tables import Field
 from rota.directives.options import Option, Said, Table, count, flag, idle, listed, one_of, refused
 from rota.errors import UsageError
+from rota.model.jobs.job import State
 
 _DEFAULT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
 _LONG = (
@@ -71,7 +72,7 @@ _TABLE = Table(
 )
 
 
-def _fields(said: Said) -> dict[str, Field[Row]]:
+def _fields(said: Said, leaders: Mapping[int, Row]) -> dict[str, Field[Row]]:
     unit = said.get("unit", "M" if "unconverted" in said else None)
 
     def peak(row: Row) -> object:
@@ -97,12 +98,16 @@ def _fields(said: Said) -> dict[str, Field[Row]]:
     def duration(seconds: Callable[[Row], float | None]) -> Field[Row]:
         return Field(10, lambda row: slurm_fields.duration(seconds(row), full=True))
 
+    def raw_id(row: Row) -> int:
+        leader = leaders.get(row.job.id)
+        return row.job.id if leader and leader.numbers == row.numbers else slurm_fields.raw_id(row)
+
     def held_s(row: Row) -> int:
         return slurm_fields.elapsed_s(row) * row.job.request.total_cpus
 
     fields: dict[str, Field[Row]] = {
         "JobID": Field(-12, lambda row: slurm_fields.job_id(row, alone="apart" in said)),
-        "JobIDRaw": Field(-12, slurm_fields.raw_id),
+        "JobIDRaw": Field(-12, raw_id),
         "JobName": Field(10, lambda row: row.name),
         "User": Field(9, lambda row: row.job.owner),
         "Group": Field(9, lambda row: row.group),
@@ -140,14 +145,25 @@ def _fields(said: Said) -> dict[str, Field[Row]]:
 def run(words: list[str]) -> int:
     if rest := _TABLE.parse(words, said := Said(), mixed=True):
         raise UsageError(f"Unknown arguments: {rest[0][:40]}", "jobs are named with -j")
-    known = _fields(said)
+    leaders: dict[int, Row] = {}
+    known = _fields(said, leaders)
     asked = said.get("fields") or listed(os.environ.get("SACCT_FORMAT") or _DEFAULT)
     fields = tables.choose(
         known, (each for text in asked for each in (known if text.upper() == "ALL" else [text]))
     )
     found = _chosen(Client(), said)
+    if "jobs" not in said:
+        leaders |= {job: min(own, key=_precedence) for job, own in rows.by_job(found).items()}
     tables.show(fields, (task for row in found for task in row.each()) if "apart" in said else found, said)
     return 0
+
+
+def _precedence(row: Row) -> tuple[bool, bool, bool]:
+    """On Slurm one task has its array's own id, and Snakemake takes its state for that of all.
+
+    So that is one that waits or runs for as long as any does, and then one that did not succeed.
+    """
+    return row.state.finished, bool(row.attempt), row.state is State.SUCCEEDED
 
 
 def _chosen(client: Client, said: Said) -> list[Row]:

@@ -131,6 +131,8 @@ def _read(given: dict[str, str], settings: Settings) -> dict[str, Any]:
 def _update_jobs(client: Client, ids: str, changes: dict[str, Any]) -> None:
     is_held = changes.pop("hold", False)
     jobs = [_whole_job(client, choice, changes) for choice in slurm_fields.choices([ids])]
+    if not jobs:
+        raise UsageError(f"Invalid job id {ids[:40]}")
     for job, own in [(job, changes | _new_limit(job, changes)) for job in jobs]:
         if own:
             client.alter(job, **own)
