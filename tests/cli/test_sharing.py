@@ -36,7 +36,7 @@ def test_queues_and_limits_change_while_running_and_survive_a_restart(fresh):
     assert "queue short is closed" in refusal()
     fresh.rota("queues", "open", "short")
     assert "at most 1h, not 2h" in refusal("--time", "2h")
-    assert "may have 3 CPUs in queue short, has 0, and needs 4" in refusal("--cpus", "4")
+    assert "may have 3 CPUs in queue short, and the job needs 4" in refusal("--cpus", "4")
     fresh.rota("users", "set", me, "--queue", "short", "--max-jobs", "none", "--ban")
     assert "may not submit jobs to queue short" in refusal()
     assert fresh.client.show(second).state == "running"
@@ -195,3 +195,18 @@ def test_an_open_executor_outlasts_the_closing_of_its_queue_but_not_a_ban(fresh)
         assert executor.submit(abs, -1).result() == 1
         fresh.client.set_user(fresh.client.whoami(), banned=True)
         assert "may not submit" in str(executor.submit(abs, -1).exception())
+
+
+def test_a_running_task_gains_no_time_by_its_job_moving_to_a_longer_queue(fresh):
+    fresh.start_server()
+    fresh.start_agent(name="n1")
+    fresh.rota("queues", "add", "short", "--default", "--max-time", "1h")
+    fresh.rota("queues", "add", "long", "--nodes", "*")
+    job = fresh.shell(f"touch started; {gate()}", array="1-2", max_running=1)
+    until((fresh.cwd / "started").exists)
+    assert fresh.client.set_queue("default", max_time="1s").name == "short"
+    fresh.rota("alter", job, "--queue", "long", "--time", "3d")
+    until(lambda: fresh.client.show(job).tasks.failed)
+    (fresh.cwd / "gate").touch()
+    fresh.rota("wait", job, status=1)
+    assert [attempt.cause for attempt in fresh.client.attempts(job)] == ["time_limit", "success"]

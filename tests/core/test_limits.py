@@ -1,8 +1,11 @@
 """Limits on memory, on all of a queue and on a project; a project's share; and room for shells."""
 
+from collections import Counter
+
 import pytest
 
 from rota import RefusedError
+from rota.core.inputs.nodes import MoveNode
 from rota.core.nodes import membership
 from rota.model import reasons
 from rota.model.cluster.queues import QueuePolicy
@@ -59,7 +62,7 @@ def test_a_limit_on_memory_leaves_some_for_others(core):
 def test_a_job_that_could_never_fit_a_limit_on_memory_is_refused(core, asked):
     core.set_queue(default_memory_bytes=5 * GIB)
     core.set_user("ada", limits=Limits(max_memory_bytes=4 * GIB))
-    with pytest.raises(RefusedError, match="ada may have 4G of memory, has none, and needs 5G"):
+    with pytest.raises(RefusedError, match="ada may have 4G of memory, and the job needs 5G"):
         core.submit(**asked)
 
 
@@ -195,3 +198,109 @@ def test_only_a_preemptible_job_may_take_the_room_for_shells(core):
     shell = core.submit(owner="bob", interactive=True)
     core.stop_preempted()
     assert core.running() == [shell]
+
+
+def test_a_shell_has_its_room_although_others_have_used_up_the_queues_total(core):
+    keep_for_shells(core, 1)
+    core.set_queue(total=Limits(max_cpus=2))
+    flood = core.submit(1_000)
+    core.submit(cpus=2, owner="eve")
+    first, _ = (core.submit(owner="bob", interactive=True) for _ in range(2))
+    assert core.running() == [flood, flood, first]
+
+
+def test_a_preemptible_task_in_the_room_for_shells_is_stopped_for_no_other_job(core):
+    keep_for_shells(core, 1)
+    preemptible = core.submit(preemptible=True)
+    job = core.submit(cpus=3, owner="bob")
+    assert core.running() == [preemptible, job]
+
+
+def test_a_sweep_that_outgrows_a_limit_on_memory_shrinks(core):
+    core.set_user("ada", limits=Limits(max_memory_bytes=4 * GIB))
+    sweep = core.submit(1_000)
+    for _ in range(3):
+        core.use(dict.fromkeys(core.slots(sweep), 2 * GIB))
+        stream(core, 1, 1)
+    assert len(core.running()) == 2
+
+
+def test_memory_that_a_full_node_gives_back_under_a_limit_starts_a_job_elsewhere(core):
+    core.set_user("ada", limits=Limits(max_memory_bytes=4 * GIB))
+    [slot] = core.slots(core.submit(cpus=4))
+    core.use({slot: 5 * GIB})
+    core.join("n2", memory_bytes=16 * GIB)
+    second = core.submit(memory_bytes=GIB)
+    assert second not in core.running()
+    core.use({slot: GIB})
+    assert second in core.running()
+
+
+def test_a_job_that_has_a_node_alone_counts_for_all_its_memory(core):
+    core.join("n2", memory_bytes=16 * GIB)
+    alone = Constraints(exclusive=True)
+    core.set_user("eve", limits=Limits(max_memory_bytes=4 * GIB))
+    with pytest.raises(RefusedError, match="eve may have 4G of memory, and the job needs 16G"):
+        core.submit(owner="eve", constraints=alone)
+    core.set_user("ada", limits=Limits(max_memory_bytes=20 * GIB))
+    first, second = (core.submit(constraints=alone) for _ in range(2))
+    assert core.running() == [first]
+    assert core.reason(second).held == 16 * GIB
+
+
+def wait_beside_streams(core, streams, **wide):
+    """How many small jobs end before a wide one starts, while each of these people always has some waiting."""
+    for ended in range(200):
+        waiting = Counter(job.record.owner for job in core.cluster.jobs.values() if not job.slots)
+        for owner, options in streams.items():
+            for _ in range(4 - waiting[owner]):
+                core.submit(owner=owner, time_s=1_000, **options)
+        if ended == 5:
+            job = core.submit(cpus=4, time_s=1_000, **wide)
+        if ended > 5 and job in core.running():
+            return ended - 5
+        core.finish(core.running()[0], 100)
+    return None
+
+
+@pytest.mark.parametrize("policy", [QueuePolicy.FAIR, QueuePolicy.EASY])
+def test_a_wide_job_gathers_both_its_queues_total_and_a_node_that_another_queue_shares(core, policy):
+    core.join("n2", cpus=4, memory_bytes=16 * GIB)
+    core.set_queue(policy=policy)
+    core.set_queue("long", node_patterns=("*",), policy=policy, total=Limits(max_cpus=4))
+    assert wait_beside_streams(core, {"bob": {"queue": "long"}, "eve": {}}, queue="long") < 100
+
+
+def test_a_wide_job_gathers_its_projects_limit_from_a_queue_with_other_nodes(core):
+    core.set_queue("other")
+    core.join("n2", cpus=4, memory_bytes=16 * GIB)
+    core.apply(MoveNode("n2", ("other",)))
+    core.set_project("moon", limits=Limits(max_cpus=4))
+    assert wait_beside_streams(core, {"bob": {"project": "moon"}}, queue="other", project="moon") < 15
+
+
+def test_a_job_that_lacks_one_of_its_nodes_holds_nobody_back_under_a_shared_limit(core, shared):
+    shared(max_cpus=4)
+    core.join("n2", cpus=4, memory_bytes=GIB)
+    core.silence("n2")
+    first = core.submit(project="moon")
+    core.submit(cpus=2, nodes=2, owner="bob", project="moon")
+    second = core.submit(project="moon")
+    assert core.running() == [first, second]
+
+
+def test_two_peoples_waiting_tasks_do_not_keep_each_others_jobs_from_a_shared_limit(core, shared):
+    shared(max_cpus=3)
+    outer = [core.slots(core.submit(owner=owner, project="moon"))[0] for owner in ("ada", "bob")]
+    inner = [core.submit(cpus=3, owner=slot.job.record.owner, project="moon", parent=slot) for slot in outer]
+    for slot, job in zip(outer, inner, strict=True):
+        core.wait(slot, job)
+    assert len(set(inner).intersection(core.running())) == 1
+
+
+def test_borrowed_cpus_count_in_the_queue_that_uses_them(core):
+    core.set_queue("long", node_patterns=("*",), total=Limits(max_cpus=2))
+    [slot] = core.slots(core.submit(cpus=4))
+    inner = core.submit(4, queue="long", parent=slot)
+    core.wait(slot, inner)
+    assert core.running().count(inner) == 2

@@ -304,3 +304,35 @@ def test_on_a_busy_cluster_no_task_runs_into_a_window_and_every_job_finishes(cor
         for job in list(core.cluster.jobs)[-1:]:
             assert not core.reason(job) or core.why(job).estimated_start >= core.now.wall
     assert not core.cluster.jobs
+
+
+def test_a_sweep_spreads_out_once_it_is_known_to_end_in_time(core):
+    core.join()
+    other = core.submit(owner="bob")
+    sweep = core.submit(100)
+    plan(core, 6 * HOUR)
+    core.finish(other, after_s=5)
+    assert core.running() == [sweep]
+    core.pass_time(MINUTE)
+    core.end(core.slots(sweep)[0], wall_s=MINUTE)
+    assert core.running() == [sweep, sweep]
+
+
+def test_a_sweep_of_short_tasks_goes_on_before_a_window_after_a_restart(core):
+    core.join(cpus=1)
+    sweep = core.submit(100)
+    urgent = core.submit(owner="bob", urgent=True)
+    core.finish(sweep, after_s=MINUTE)
+    plan(core, 6 * HOUR)
+    core.restart()
+    core.join(cpus=1)
+    core.finish(urgent, after_s=MINUTE)
+    assert core.running() == [sweep]
+
+
+def test_a_job_that_is_to_be_alone_keeps_nobody_out_before_a_window_that_it_must_wait_for(core):
+    core.join()
+    plan(core, 2 * DAY)
+    core.submit(time_s=3 * DAY, alone=True)
+    brief = core.submit(time_s=MINUTE, owner="bob")
+    assert core.running() == [brief]

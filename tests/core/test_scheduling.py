@@ -1,12 +1,14 @@
 import pytest
 
 from rota import RefusedError
+from rota.core.inputs.slots import TasksEnded
 from rota.core.jobs import attempts, lifecycle
+from rota.core.state.clock import Now
 from rota.model import reasons
 from rota.model.cluster.nodes import Grant
 from rota.model.events import BatchAssigned
 from rota.model.jobs.job import After, Condition, Constraints
-from rota.model.jobs.tasks import Cause, Ending
+from rota.model.jobs.tasks import Cause, Ending, Usage
 
 from support.core_model import FAILURE, SUCCESS, CoreModel
 
@@ -209,3 +211,20 @@ def test_what_everyone_is_told_of_a_quarantine_holds_nothing_that_the_job_wrote(
             *node.slots.values(), Ending(Cause.EXCEPTION, error_type="Hunter2", detail="hunter2"), wall_s=0.01
         )
     assert node.quarantine.why == f"3 tasks of job {job} in a row failed at once (exception)"
+
+
+@pytest.mark.parametrize("tasks", [1, 2])
+def test_nobody_is_charged_for_the_time_that_the_server_was_down(tmp_path, tasks):
+    core = CoreModel(tmp_path)
+    core.join(cpus=1)
+    job = core.submit(tasks)
+    began = core.now.wall
+    core.now = Now(began + 36_000, 0)
+    core.restart()
+    core.join(cpus=1)
+    [slot] = core.slots(job)
+    core.apply(TasksEnded(slot.record.id, 1, 0, SUCCESS, [Usage(began, 5)], []))
+    core.step()
+    core.close_slots()
+    assert slot.record.ended_at == began + 5
+    assert core.running() == [job] * (tasks - 1)

@@ -4,12 +4,15 @@ import pytest
 
 from rota import RefusedError
 from rota.core import queries
-from rota.core.inputs.cluster import RemoveQueue
+from rota.core.inputs.cluster import PutQueue, RemoveQueue
+from rota.core.jobs import retries
 from rota.core.nodes import membership
 from rota.model import reasons
 from rota.model.cluster.queues import QueuePolicy
+from rota.model.cluster.users import Limits
+from rota.model.jobs.job import Constraints
 
-from support.core_model import CoreModel
+from support.core_model import FAILURE, CoreModel
 from support.turns import start_order, stream, use
 
 
@@ -69,16 +72,19 @@ def test_a_sweep_gives_its_slots_to_a_higher_queue_and_takes_them_back(core):
     assert stream(core, 1) == {"ada": 3}
 
 
-def test_queues_of_one_priority_keep_their_own_policies_and_neither_starves(core):
+def test_queues_of_one_priority_keep_their_own_policies_and_take_turns(core):
     core.set_queue("long", policy=QueuePolicy.FIFO)
     core.join(cpus=1)
     use(core, "ada", 1_000)
-    core.submit(owner="eve")
+    core.join("n2")
+    core.silence("n2")
+    core.submit(queue="short", owner="dan", constraints=Constraints(nodes=("n2",)))  # which stays the oldest
+    core.submit(owner="eve", queue="short")
     jobs = []
     for owner, queue in [("ada", "long"), ("ada", "short"), ("bob", "short"), ("bob", "long")]:
         core.pass_time(1)
         jobs.append(core.submit(owner=owner, queue=queue))
-    assert start_order(core, jobs) == [jobs[0], jobs[2], jobs[1], jobs[3]]
+    assert start_order(core, jobs) == [jobs[0], jobs[2], jobs[3], jobs[1]]
 
 
 def test_a_reservation_holds_against_the_other_queue_which_may_backfill(core):
@@ -166,7 +172,44 @@ def test_a_new_default_takes_over_the_nodes_and_the_jobs_of_the_old(core):
 
 def test_a_name_stands_for_one_queue(core):
     core.set_queue("short", aliases=("batch", "all.q"))
-    assert queries.resolve_queue(core.cluster, "all.q") == "short"
-    for name, aliases in [("long", ("batch",)), ("batch", ()), ("long", ("short",)), ("long", ("default",))]:
+    assert (
+        queries.resolve_queue(core.cluster, "all.q")
+        == queries.resolve_queue(core.cluster, "SHORT")
+        == "short"
+    )
+    for name, aliases in [
+        ("long", ("batch",)),
+        ("batch", ()),
+        ("Short", ()),
+        ("long", ("short",)),
+        ("long", ("default",)),
+    ]:
         with pytest.raises(RefusedError, match="alias"):
             core.set_queue(name, aliases=aliases)
+
+
+def test_tasks_that_run_and_jobs_that_are_retried_follow_a_new_default(core):
+    core.join()
+    failed = core.submit()
+    core.end(core.slots(failed)[0], FAILURE)
+    core.close_slots()
+    running = core.submit()
+    core.set_queue("short", is_default=True, total=Limits(max_cpus=1))
+    core.restart()
+    core.join()
+    retries.retry(core.cluster, core.live(failed), [range(1)], {})
+    core.step()
+    assert core.running() == [running]
+    core.finish(running)
+    assert core.running() == [failed] and core.job(failed).policy.queue == "short"
+
+
+def test_a_node_that_no_pattern_names_is_in_the_default_until_one_does(core):
+    core.join("g1")
+    core.set_queue("short", is_default=True)
+    assert queues_of(core) == {"g1": ("short",)}
+    core.set_queue("gpu", node_patterns=("g1",))
+    assert queues_of(core) == {"g1": ("gpu",)}
+    membership.move(core.cluster, core.cluster.nodes["g1"], ["gpu", "long"])
+    core.apply(PutQueue(core.cluster.queues["long"].record, assigns_nodes=True))
+    assert queues_of(core) == {"g1": ("gpu",)}

@@ -96,7 +96,7 @@ def test_a_stream_of_small_jobs_without_limits_does_not_starve_it(core, policy):
 
 def test_limits_and_usage_count_every_node(core):
     core.set_user("ada", limits=Limits(max_cpus=5))
-    with pytest.raises(RefusedError, match="may have 5 CPUs, has 0, and needs 6"):
+    with pytest.raises(RefusedError, match="may have 5 CPUs, and the job needs 6"):
         core.submit(cpus=2, nodes=3)
     first, second = core.submit(cpus=1, nodes=3), core.submit(cpus=1, nodes=3)
     assert core.running() == [first] and isinstance(core.reason(second), reasons.OverLimit)

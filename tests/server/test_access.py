@@ -203,6 +203,20 @@ def test_only_an_admin_gives_out_power(served):
     assert [token.kind for token in admin.tokens()] == ["login"]
 
 
+def test_only_an_admin_stretches_a_running_task_into_a_maintenance_window(fresh):
+    fresh.start_server()
+    bob = fresh.as_user("bob")
+    fresh.join("bobs", bob.join_token())
+    job = bob.submit(["sleep", "600"], time="10m", cwd=fresh.cwd)
+    fresh.until_started(job.id)
+    fresh.client.maintain("bobs", start="2h", duration="1h")
+    assert bob.alter(job, time="1h").request.time_s == 3_600
+    with pytest.raises(rota.RefusedError, match="runs on bobs, which is due for 1h of maintenance"):
+        bob.alter(job, time="3h")
+    assert fresh.client.alter(job, time="3h").request.time_s == 3 * 3_600
+    bob.cancel(job)
+
+
 def test_a_users_own_node_runs_only_their_jobs_and_is_theirs_to_change(fresh):
     fresh.start_server()
     other = fresh.as_user("bob")

@@ -178,6 +178,9 @@ def test_users_of_a_plain_root_agents_machine_reach_its_cluster_as_themselves(la
     n2.set_up(f"{ROTA} setup node --no-cgroups")  # which takes the node over as it is
     until_up(lab, "n2")
     assert not node(lab, "n2-2") and job in n2.run("ada", "rota ls")
+    # By hand they have the services' homes, and so begin no second cluster.
+    assert "another server" in head.run("root", "rota server", status=1)
+    assert "another agent" in n2.run("root", "rota agent", status=1)
 
 
 def test_doctor_names_what_differs_between_the_machines(need):
@@ -223,3 +226,11 @@ def test_users_reach_a_server_and_agent_that_root_has_started_with_nothing_set(b
     bare.run("root", "pid=$(cat /tmp/server.pid); kill $pid; while [ -e /proc/$pid ]; do sleep 0.1; done")
     assert "no server answers" in bare.run("ada", f"{ROTA} doctor", status=1)
     assert bare.run("root", "find /home -name server.lock") == ""
+
+
+def test_setup_names_a_personal_cluster_and_refuses_an_address_before_it_writes(bare):
+    bare.run("root", f"{ROTA} projects add early")
+    before = bare.run("root", WRITTEN)
+    assert "cannot listen on" in bare.run("root", f"{ROTA} setup head --yes --listen 192.0.2.1", status=2)
+    assert bare.run("root", WRITTEN) == before
+    assert "you have a personal cluster here" in bare.run("root", f"{ROTA} setup head --dry-run 2>&1")

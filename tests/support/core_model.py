@@ -349,7 +349,7 @@ class CoreModel:
         others = [
             s.record for s in others if not s.record.allocation.preemptible and (s.batches or not lenders)
         ]
-        working |= {other.id for other in others}
+        working |= {other.id for other in others if not (lenders and self.cluster.slots[other.id].awaits)}
         project = self.cluster.project_of(slot.job)
         of_project = [s for s in own + others if self.cluster.project_of(self.cluster.jobs[s.job]) is project]
         for limits, held in (
@@ -361,6 +361,8 @@ class CoreModel:
             ),
             (project.record.limits if project else Limits(), of_project),
         ):
+            if policy.interactive and limits is self.cluster.queues[record.queue].record.total:
+                continue  # it may have the room for shells besides
             if limits.max_memory_bytes:
                 assert sum(s.allocation.memory_bytes for s in held) <= limits.max_memory_bytes
             newest = {cpu: s.id for s in sorted(held, key=lambda s: s.id) for cpu in s.cpus}

@@ -68,7 +68,7 @@ def run(
     options: Options, token: str | None, *, only_enrol: bool = False, lease_s: float | None = None
 ) -> None:
     """Offer this host to a cluster: the token's, the one that it joined before, or the one in its own home."""
-    home = Home.locate()
+    home = this_node.daemon_home(of_node=True)
     name = check(options)
     join_address = decode_token("join", token) if token else None
     start_logging()

@@ -43,6 +43,11 @@ def stacked(*decorators: Callable[[F], F]) -> Callable[[F], F]:
 
 def check_names(client: Client, filters: dict[str, Any]) -> None:
     """For a report that came out empty, which a misspelt name must not pass for."""
+    for queue in client.queues() if filters.get("queue") else ():
+        if queue.name != filters["queue"] and queue.answers_to(filters["queue"]):
+            raise NotFoundError(
+                f"{filters['queue']} stands for queue {queue.name}", f"give --queue {queue.name}"
+            )
     for kind, listing in (("user", client.users), ("queue", client.queues), ("node", client.nodes)):
         if filters.get(kind) and filters[kind] not in {each.name for each in listing()}:
             raise NotFoundError(f"there is no {kind} {filters[kind]}", f"`rota {kind}s` lists them")

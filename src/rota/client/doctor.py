@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from rota.client import site
 from rota.client.transport.connection import Connection
 from rota.errors import DeniedError, RotaError, UnreachableError, UsageError
 from rota.host import locks, this_node
@@ -140,8 +141,8 @@ def _missing_python(stand_in: str) -> str | None:
 
 
 def _hidden_cluster(connection: Connection) -> Iterator[Finding]:
-    default = Home.default()
-    holder = locks.last_holder(default.server_lock)
-    if not connection.home and holder and holder.personal and locks.is_held(default.server_lock):
+    personal = site.personal_home()
+    is_shared = not connection.home or connection.home == this_node.machine_home()
+    if personal and is_shared:
         what = "you also have a personal cluster running here, whose tasks the shared one knows nothing of"
-        yield Finding("server", Level.WARNING, what, f"`ROTA_HOME={default.path} rota down` stops it")
+        yield Finding("server", Level.WARNING, what, f"`ROTA_HOME={personal} rota down` stops it")

@@ -2,15 +2,17 @@
 
 import os
 import pwd
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
+from rota.errors import UsageError
 from rota.host import locks, this_node
 from rota.host.home import Home
 from rota.host.this_node import SITE_SETTINGS, site_server
 from rota.model.jobs.dialects import STAND_INS, Dialect, is_shim
-from rota.wire.addresses import decode_token
+from rota.wire.addresses import decode_token, split_endpoint
 
 __all__ = ["SITE_SETTINGS", "site_server"]
 
@@ -36,6 +38,25 @@ def running(home: Path, daemon: str) -> int | None:
         paths = [*Home(home).agent_locks(), *home.glob("joined/*/agent.lock")]
     holders = (locks.last_holder(path) for path in paths if locks.is_held(path))
     return next((holder.pid for holder in holders if holder and not holder.personal), None)
+
+
+def personal_home() -> Path | None:
+    """The caller's, if a personal cluster runs there."""
+    default = Home.default()
+    holder = locks.last_holder(default.server_lock)
+    return default.path if holder and holder.personal and locks.is_held(default.server_lock) else None
+
+
+def check_listen(endpoint: str) -> None:
+    """By trying another port of that address, since the server may be using this one."""
+    host, _ = split_endpoint(endpoint)
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host or None, 0, flags=socket.AI_PASSIVE)[0]
+        socket.create_server(address, family=family).close()
+    except (OSError, UnicodeError) as error:
+        raise UsageError(
+            f"cannot listen on {endpoint}: {error}", "give an address of this machine, or :PORT"
+        ) from None
 
 
 def server_of(join_token: str) -> str:

@@ -34,7 +34,8 @@ from rota.core.jobs import (
     retries,
 )
 from rota.core.nodes import maintenance, membership, scratch_disk, unbooked_memory
-from rota.core.scheduler import batching, cpu_loans
+from rota.core.scheduler import batching
+from rota.core.scheduler.loans import cpu_loans
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.step import step
@@ -316,7 +317,10 @@ def _forget_condor(state: Cluster, it: autoscaler.ForgetCondor, now: Now) -> Non
 _on(cluster.Tick, lambda state, it, now: step(state, now))
 _on(cluster.Restore, _restore)
 _on(cluster.SetTuning, lambda state, it, now: state.set_tuning(it.tuning))
-_on(cluster.PutQueue, lambda state, it, now: queues_and_users.put_queue(state, it.queue))
+_on(
+    cluster.PutQueue,
+    lambda state, it, now: queues_and_users.put_queue(state, it.queue, now, assigns_nodes=it.assigns_nodes),
+)
 _on(cluster.RemoveQueue, lambda state, it, now: queues_and_users.remove_queue(state, it.name))
 _on(cluster.PutUser, lambda state, it, now: queues_and_users.put_user(state, it.user))
 _on(cluster.PutProject, lambda state, it, now: state.put_project(it.project, now))

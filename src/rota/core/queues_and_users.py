@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from rota.core.nodes import membership
-from rota.core.scheduler import batching
+from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.queued.queues import LiveQueue
 from rota.errors import NotFoundError, RefusedError
@@ -32,15 +32,15 @@ def resolve_queue(cluster: Cluster, name: str) -> str:
     return find_queue(cluster, cluster.queue_called(name)).record.name
 
 
-def put_queue(cluster: Cluster, queue: Queue) -> None:
+def put_queue(cluster: Cluster, queue: Queue, now: Now, *, assigns_nodes: bool) -> None:
     check_queue(queue)
     _check_names(cluster, queue)
     was = cluster.queues[queue.name].record if queue.name in cluster.queues else Queue(queue.name)
     cluster.put_queue(replace(queue, is_default=queue.is_default and queue.name != DEFAULT_QUEUE))
     becomes_default = queue.is_default and not was.is_default
     if becomes_default:
-        _make_default(cluster, queue.name)
-    if queue.node_patterns and (becomes_default or queue.node_patterns != was.node_patterns):
+        _make_default(cluster, queue.name, now)
+    if queue.node_patterns and (assigns_nodes or becomes_default or queue.node_patterns != was.node_patterns):
         _follow_patterns(cluster, queue)
 
 
@@ -50,16 +50,16 @@ def _check_names(cluster: Cluster, queue: Queue) -> None:
             raise RefusedError(f"{alias} cannot be an alias", "--default makes a queue the default")
         if alias == queue.name or alias in cluster.queues:
             raise RefusedError(f"{alias} cannot be an alias, as there is a queue of that name")
-    for other in cluster.queues.values():
-        taken = {queue.name, *queue.aliases}.intersection(other.record.aliases)
-        if taken and other.record.name != queue.name:
-            name = other.record.name
+    new_names = queue.aliases if queue.name in cluster.queues else (queue.name, *queue.aliases)
+    for other in (each.record for each in cluster.queues.values() if each.record.name != queue.name):
+        for name in filter(other.answers_to, new_names):
             raise RefusedError(
-                f"{min(taken)} is an alias of queue {name}", f"`rota queues set {name} --alias` changes those"
+                f"{name} stands for queue {other.name} already, by its name or an alias",
+                "letter case does not count; `rota queues` lists them",
             )
 
 
-def _make_default(cluster: Cluster, name: str) -> None:
+def _make_default(cluster: Cluster, name: str, now: Now) -> None:
     """Nothing can name the queue `default` any more, so it hands over what it has."""
     for other in list(cluster.queues.values()):
         if other.record.is_default and other.record.name != name:
@@ -73,23 +73,30 @@ def _make_default(cluster: Cluster, name: str) -> None:
             )
     for job in cluster.jobs.values():
         if job.record.policy.queue == DEFAULT_QUEUE:
-            batching.renew_slots(cluster, job)
             cluster.change_job(job, policy=replace(job.record.policy, queue=name))
+    for slot in cluster.slots.values():
+        if slot.record.queue == DEFAULT_QUEUE:
+            cluster.refile_slot(slot, name, now)
     for pool in cluster.pools.values():
         if pool.record.spec.queue == DEFAULT_QUEUE:
             cluster.change_pool(pool, spec=replace(pool.record.spec, queue=name))
 
 
 def _follow_patterns(cluster: Cluster, queue: Queue) -> None:
-    """Nodes stay in their other queues. One that would be left in none goes to the default."""
+    """Nodes stay in their other queues. One that would be in none is in the default, until another names it."""
+    default = cluster.queues[cluster.queue_called(DEFAULT_QUEUE)].record
     for node in cluster.nodes.values():
-        if node.record.grant.job:
+        record = node.record
+        pool = cluster.pools.get(record.grant.pool or "")
+        if record.grant.job or (pool and pool.record.spec.queue == queue.name):
             continue
-        if any(map(node.record.matches, queue.node_patterns)):
-            membership.move(cluster, node, [*node.record.queues, queue.name])
-        elif queue.name in node.record.queues:
-            others = [name for name in node.record.queues if name != queue.name]
-            membership.move(cluster, node, others or [cluster.queue_called(DEFAULT_QUEUE)])
+        if any(map(record.matches, queue.node_patterns)):
+            is_stray = record.queues == (default.name,) and default.node_patterns and not pool
+            is_stray = is_stray and not any(map(record.matches, default.node_patterns))
+            membership.move(cluster, node, [queue.name] if is_stray else [*record.queues, queue.name])
+        elif queue.name in record.queues:
+            others = [name for name in record.queues if name != queue.name]
+            membership.move(cluster, node, others or [default.name])
 
 
 def remove_queue(cluster: Cluster, name: str) -> None:

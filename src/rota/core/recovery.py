@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from rota.core.autoscaler.cloud import budgets
 from rota.core.jobs import call_inputs, credential_expiry, dependencies, late_starts, paired_tasks, retries
 from rota.core.nodes import maintenance, membership
@@ -83,6 +85,8 @@ def revive(cluster: Cluster, saved: SavedJob, now: Now) -> LiveJob:
     """Take a stored job in. If nothing gives a finished one new work, the next step lets it go again."""
     tasks = TaskMap(saved.runs, saved.job.tasks.total)
     job = cluster.add_job(LiveJob(saved.job, tasks, cluster.user(saved.job.owner)))
+    if (queue := cluster.queue_called(job.record.policy.queue)) != job.record.policy.queue:
+        cluster.change_job(job, policy=replace(job.record.policy, queue=queue))  # it has since been replaced
     credential_expiry.watch(cluster, job)
     late_starts.watch(cluster, job, now)
     job.uses = {use.node: use for use in saved.uses}

@@ -87,7 +87,7 @@ def _expire(cluster: Cluster, now: Now) -> None:
 
 def _schedule(cluster: Cluster, now: Now) -> None:
     if cluster.alone or cluster.kept_for:
-        exclusive_queues.keep_nodes(cluster)
+        exclusive_queues.keep_nodes(cluster, now.wall)
     for job in list(cluster.touched_jobs.values()):
         batching.feed_idle(cluster, job, now)
         cluster.line_up(job, now)

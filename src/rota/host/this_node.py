@@ -41,6 +41,17 @@ def machine_home() -> Home | None:
     return Home.locate(named) if named and os.path.isabs(named) else linked_home()
 
 
+def daemon_home(*, of_node: bool = False) -> Home:
+    """For a server or an agent that is started by hand. In another home it would begin a new cluster."""
+    named = site_server()
+    has_server = named and os.path.isabs(named)
+    home = machine_home() if (has_server or of_node) and not os.environ.get("ROTA_HOME") else None
+    with contextlib.suppress(OSError):
+        if home and home.path.stat().st_uid == os.geteuid():
+            return home
+    return Home.locate()
+
+
 def linked_home() -> Home | None:
     try:
         with contextlib.suppress(PermissionError):

@@ -266,22 +266,24 @@ class OverLimit(_Lack, frozen=True, tag="limit"):
         where = f" in queue {self.queue}" if self.queue else ""
         return f"{self.user} may have {most}{where}"
 
-    def __str__(self) -> str:
+    @property
+    def need(self) -> str:
         if self.what == "memory_bytes":
-            held = format_size(int(self.held)) if self.held else "none"
-            needed = format_size(int(self.needed)) if self.needed > 1 else "some"
-        else:
-            held = f"{self.held:g}"
-            needed = "a part of one" if 0 < self.needed <= 0.001 else f"{self.needed:g}"
-        more = " more" if self.held else ""
-        return self._and_waiter(f"{self.rule}, has {held}, and needs {needed}{more}")
+            return format_size(int(self.needed)) if self.needed > 1 else "some"
+        return "a part of one" if 0 < self.needed <= 0.001 else f"{self.needed:g}"
+
+    def __str__(self) -> str:
+        if not self.held:
+            return self._and_waiter(f"{self.rule}, and the job needs {self.need}")
+        held = format_size(int(self.held)) if self.what == "memory_bytes" else f"{self.held:g}"
+        return self._and_waiter(f"{self.rule}, has {held}, and needs {self.need} more")
 
 
 class BehindOwn(_Reason, frozen=True, tag="behind_own"):
     job: int
 
     def __str__(self) -> str:
-        return f"its owner's job {self.job} is ahead, and waits until their limits allow it"
+        return f"its owner's job {self.job} is ahead, and needs what is left under their limits"
 
 
 class BehindOther(_Reason, frozen=True, tag="behind_other"):
@@ -291,7 +293,7 @@ class BehindOther(_Reason, frozen=True, tag="behind_other"):
     scope: str  # in words
 
     def __str__(self) -> str:
-        return f"job {self.job} is ahead, and waits until the limits of {self.scope} allow it"
+        return f"job {self.job} is ahead, and needs what is left under the limits of {self.scope}"
 
 
 class Reserved(_Reason, frozen=True, tag="reserved"):

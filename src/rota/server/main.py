@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from rota.errors import RotaError
-from rota.host import locks, restrictions, systemd, time_scale
+from rota.host import locks, restrictions, systemd, this_node, time_scale
 from rota.host.home import Home, allocation, unusable
 from rota.host.launch import start_logging
 from rota.model.version import UNSTATED_PROTOCOL
@@ -26,7 +26,7 @@ from rota.wire.api import Problem
 
 def run(options: Options | None, on_listening: Callable[[str], None]) -> None:
     """Serve in the foreground, until a signal or `rota down`. `on_listening` gets a token for agents."""
-    home = Home.locate()
+    home = this_node.daemon_home()
     start_logging()
 
     def ready(join_token: str | None) -> None:

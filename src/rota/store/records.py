@@ -74,7 +74,7 @@ _PROGRESS = Statement(
 _PUT_RUN = upsert(tasks, f"job first {_TASK_STATE}", _TASK_STATE)
 _CHANGING_IN_A_SLOT = (
     "ended_at closing received running running_since ready tasks busy_s sent_bytes returned_bytes unstored"
-    " preempted_for cpu_s unmeasured_s peak_byte_s peak_known_s parts"
+    " queue preempted_for cpu_s unmeasured_s peak_byte_s peak_known_s parts"
 )
 _PUT_SLOT = upsert(slots, " ".join(Slot.__struct_encode_fields__), _CHANGING_IN_A_SLOT)
 _SLOT_PROGRESS = Statement(slots.update().where(slots.c.id == bindparam("of")), _CHANGING_IN_A_SLOT.split())

@@ -91,3 +91,9 @@ def test_an_arrays_own_raw_id_has_the_state_of_the_whole(cluster, sh):
     (cluster.cwd / "gate").touch()
     cluster.client.wait(job)
     assert states() == {f"{job}000000001": "COMPLETED", str(job): "FAILED", f"{job}000000003": "COMPLETED"}
+
+
+def test_a_job_that_has_its_node_alone_is_billed_for_all_its_cpus(cluster, sh):
+    [node] = cluster.client.nodes()
+    job = cluster.client.run(["true"], exclusive=True).id
+    assert sh(f"sacct -nP -j {job} -o ReqCPUS,AllocCPUS") == f"1|{node.cpus}\n"

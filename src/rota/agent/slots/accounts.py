@@ -39,9 +39,7 @@ def choose(opened: Open | NodeRequest, options: Options) -> pwd.struct_passwd | 
         return None
     entry = find(name)
     if not entry:
-        raise RefusedError(
-            f"has no Unix account {name}; create one there, or join the node with an agent that is not root"
-        )
+        raise RefusedError(f"has no Unix account {name}; an admin must create one there")
     if is_system(entry) and name not in allowed:
         raise RefusedError(
             f"runs no tasks as {name}, which is a system account; "

@@ -28,7 +28,9 @@ _print_unit = click.option(
 def _show_unit(daemon: str) -> None:
     from rota.cli.cluster import systemd_units
 
-    click.echo(systemd_units.for_current_command(daemon, logins.home_path()), nl=False)
+    click.echo(
+        systemd_units.for_current_command(daemon, logins.home_path(of_node=daemon == "agent")), nl=False
+    )
 
 
 def read_token(token: str | None) -> str | None:

@@ -7,6 +7,7 @@ import click
 
 from rota.cli.cluster import maintenance, ssh_hosts
 from rota.cli.printing import json_option, note, print_json, print_table, report, size
+from rota.client.api.change_options import says_none
 from rota.client.api.client import Client
 from rota.errors import UsageError
 from rota.model.cluster.nodes import parse_label
@@ -17,6 +18,10 @@ from rota.model.views import NodeView
 
 _NOTABLE_SKEW_S = 2
 _names = click.argument("names", metavar="NODE...", nargs=-1, required=True)
+
+
+def _count_or_none(text: str) -> int:
+    return 0 if says_none(text) else click.INT(text)
 
 
 @click.group(invoke_without_command=True)
@@ -121,7 +126,9 @@ def resume(names: tuple[str, ...], as_json: bool) -> None:
     metavar="NAME[,NAME...]",
     help="Put them in just these. Running tasks finish first.",
 )
-@click.option("--shell-cpus", type=int, metavar="N", help="Keep this many CPUs of each for `rota shell`.")
+@click.option(
+    "--shell-cpus", type=_count_or_none, metavar="N", help="Keep this many CPUs of each for `rota shell`."
+)
 @click.option("--unlabel", multiple=True, metavar="KEY", help="Remove a label. May be repeated.")
 @json_option
 def set_(

@@ -9,8 +9,10 @@ from rota.cli.printing import duration, json_option, moment, note, print_json, p
 from rota.client.api.client import Client
 from rota.errors import UsageError
 from rota.model.cluster.clouds import format_money
+from rota.model.cluster.nodes import name_matches
 from rota.model.cluster.queues import Placement, QueuePolicy
 from rota.model.cluster.users import NO_LIMITS, Limits
+from rota.model.text import listed
 from rota.model.units import counted, format_size, parse_duration
 from rota.model.views import QueueView, UserView
 
@@ -156,11 +158,15 @@ def add_queue(name: str, as_json: bool, **options: Any) -> None:
 
 
 def _its_nodes(queue: QueueView) -> str:
-    if queue.nodes:
-        return f", with {counted(queue.nodes, 'node')}"
-    if queue.node_patterns:
-        return f"; no node matches {','.join(queue.node_patterns[:5])} yet"
-    return f"; `rota queues set {queue.name} --nodes NODE` gives it nodes"
+    patterns = queue.node_patterns
+    if not queue.nodes and patterns:
+        return f"; no node matches {','.join(patterns[:5])} yet"
+    if not queue.nodes:
+        return f"; `rota queues set {queue.name} --nodes NODE` gives it nodes"
+    said = f", with {counted(queue.nodes, 'node')}"
+    own = [node.name for node in Client().nodes() if queue.name in node.queues] if patterns else []
+    others = [name for name in own if not any(name_matches(name, pattern) for pattern in patterns)]
+    return f"{said}; {listed(others)} too, for want of another queue" if others else said
 
 
 @queues.command("set")

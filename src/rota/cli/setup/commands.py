@@ -94,6 +94,7 @@ def head(compute: bool, **given: Any) -> None:
         )
     server = _service(daemons.server, home, given)
     server.values["listen"] = server.values["listen"] or ":7682"
+    site.check_listen(server.values["listen"])
     daemons.port_options(server.values)
     wanted = [server]
     if compute or _chosen(daemons.agent, given) or services.installed("agent"):
@@ -183,6 +184,11 @@ def _plan(wanted: list[Service], server: str, given: dict[str, Any]) -> tuple[Pl
     plan.name_server(server)
     plan.add_rota()
     plan.add_stand_ins(given["stand_ins"])
+    if personal := site.personal_home():
+        plan.notes.append(
+            f"you have a personal cluster here, and what was set in it does not carry over; "
+            f"`ROTA_HOME={personal} rota down` stops it"
+        )
     if owner := site.other_owner():
         plan.notes.append(f"{owner[0]} owns {owner[1]}, and so can change what the services run as root")
     return plan, changed
@@ -235,19 +241,18 @@ def _start(wanted: list[Service], changed: list[Service]) -> None:
         for service in wanted:
             service.start(anew=service in changed)
         return
-    commands = []
-    for service in wanted:
-        pid = service.pid
-        if pid and service in changed:
-            commands.append(f"kill {pid}; while [ -e /proc/{pid} ]; do sleep 0.1; done")
-        if not pid or service in changed:
-            commands.append(service.by_hand())
-    if commands:
-        click.echo(
-            "\nsystemd does not run here, so nothing is started. As root, run this now and at each boot:"
-        )
-        for command in commands:
-            click.echo(f"    {command}")
+    outdated = [pid for service in changed if (pid := service.pid)]
+    due = [service for service in wanted if not service.pid or service in changed]
+    if due:
+        click.echo("\nsystemd does not run here, so nothing is started.")
+    if outdated:
+        click.echo("As root, stop what runs with the old options, just this once:")
+    for pid in outdated:
+        click.echo(f"    kill {pid}; while [ -e /proc/{pid} ]; do sleep 0.1; done")
+    if due:
+        click.echo("As root, run this now and at each boot:")
+    for service in due:
+        click.echo(f"    {service.by_hand()}")
 
 
 def _rota() -> str:

@@ -60,8 +60,8 @@ def at(address: Address, server: str | None) -> Address:
     return replace(address, endpoints=tuple(join_endpoint(*split_endpoint(each)) for each in named))
 
 
-def home_path() -> str:
-    return str(Home.locate().path)
+def home_path(*, of_node: bool) -> str:
+    return str(this_node.daemon_home(of_node=of_node).path)
 
 
 def log_in(token: str, server: str | None) -> str:

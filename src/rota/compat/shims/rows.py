@@ -5,6 +5,7 @@ import grp
 import pwd
 import time
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 from rota.client.api.client import Client
@@ -27,6 +28,11 @@ class Choice(NamedTuple):
             return cls(job)
         numbering = Numbering(array)
         return cls(job, numbering.ranges(0, numbering.total))
+
+
+@cache
+def _cpus_by_node() -> dict[str, int]:
+    return {node.name: node.cpus for node in Client().nodes()}
 
 
 class Row(NamedTuple):
@@ -66,6 +72,13 @@ class Row(NamedTuple):
     @property
     def node(self) -> str:
         return self.attempt.node if self.attempt else ""
+
+    @property
+    def cpus(self) -> int:
+        """On all its nodes. One that has them alone holds all of theirs, whatever it has asked for."""
+        request = self.job.request
+        whole = _cpus_by_node().get(self.node) if self.job.exclusive and self.node else None
+        return request.node_count * (whole or request.cpus)
 
     @property
     def wall_s(self) -> float:

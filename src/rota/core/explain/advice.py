@@ -36,7 +36,8 @@ def of(plan: Plan, job: LiveJob, found: list[reasons.Reason], ahead: list[LiveJo
     for options, changed in _alternatives(plan, job):
         if node := _starts_now(plan.cluster, job, changed):
             yield f"{_alter(job, options)} fits what is free on {node}"
-    if needs_more_than_a_turn:
+    is_kept_off = all(isinstance(reason, reasons.Unavailable) for reason in found)
+    if needs_more_than_a_turn or (found and is_kept_off):
         return
     own = [
         other.record.policy

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from rota.core.fit import capacity, feasibility, limit_checks
 from rota.core.fit.holdings import Holdings
-from rota.core.scheduler import cpu_loans
+from rota.core.scheduler.loans import cpu_loans
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveNode, LiveSlot
 from rota.model import reasons

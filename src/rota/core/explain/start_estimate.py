@@ -133,7 +133,7 @@ def _because(plan: Plan, order: Ordering, other: LiveJob, job: LiveJob) -> str:
     if their_queue.priority > queue.priority:
         return f"queue {their_queue.name} has priority over {queue.name}"
     if their_queue.policy is not policy:
-        return f"queue {their_queue.name} has the job that has waited longer"
+        return f"queue {their_queue.name} has its turn"
     if is_own and theirs.priority > ours.priority:
         return f"its priority is {theirs.priority}, not {ours.priority}"
     if policy in (QueuePolicy.FAIR, QueuePolicy.ROUND_ROBIN) and other.reservation and other.reservation.firm:

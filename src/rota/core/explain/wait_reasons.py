@@ -9,7 +9,8 @@ from rota.core.explain import deadlocks, pool_reasons
 from rota.core.fit import capacity, feasibility, limit_checks, node_filters, node_states, peers, windows
 from rota.core.fit.holdings import Holdings
 from rota.core.jobs import call_inputs, paired_tasks
-from rota.core.scheduler import backlog, cpu_loans, reservations
+from rota.core.scheduler import limit_turns, reservations
+from rota.core.scheduler.loans import cpu_loans
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.queued.scheduling_classes import SchedulingClass
@@ -122,7 +123,7 @@ def _is_like_its_class(cluster: Cluster, job: LiveJob, scheduling_class: Schedul
     """Placement has never looked at it, so nothing is said of it that is not said of those around it."""
     if not job.can_start or job.apart or job.reservation or scheduling_class.entries[0] is job.entry:
         return False
-    return not backlog.ahead_at_limit(cluster, job) and job.record.id not in cluster.awaited
+    return not any(limit_turns.rivals(Holdings(cluster), job)) and job.record.id not in cluster.awaited
 
 
 def _lacks(cluster: Cluster, job: LiveJob, node: LiveNode) -> list[Reason]:
@@ -230,7 +231,8 @@ def _of_limits(cluster: Cluster, job: LiveJob) -> set[Reason]:
     if over := _over_limits(cluster, job, capacity.least_allocation(job.groups.next.request)):
         return set(over)
     found: set[Reason] = set()
-    for (holder, queue), ahead in backlog.ahead_at_limit(cluster, job):
+    for (holder, queue), rival in limit_turns.rivals(Holdings(cluster), job):
+        ahead = rival.job
         is_own = ahead.user is job.user
         may_be_earlier = not is_own or (job.entry and ahead.entry and job.entry < ahead.entry)
         if may_be_earlier and all(on_node(cluster, job, node) for node in nodes_of(cluster, job)):

@@ -32,11 +32,13 @@ def free_disk_bytes(node: LiveNode, taken: Tally) -> int:
 
 
 def kept_for_shells(node: LiveNode, taken: Tally, needs: Requirements) -> Allocation:
-    """What such a task must leave free. A preemptible one need not, since a shell can stop it."""
+    """What such a task must leave free. Preemptible tasks may have that room, since a shell can stop them."""
     record = node.record
     if not record.shell_cpus or needs.interactive or needs.request.preemptible:
         return _NONE
-    return _room_for_shells(node, taken)
+    room = _room_for_shells(node, taken)
+    borrowed = taken.preemptible or NOTHING
+    return Allocation(max(room.cpus - borrowed.cpus, 0), max(room.memory_bytes - borrowed.memory_bytes, 0))
 
 
 def is_shell_in_its_room(node: LiveNode, taken: Tally, allocation: Allocation) -> bool:
@@ -145,6 +147,7 @@ def allocate(node: LiveNode, taken: Tally, needs: Requirements) -> Allocation:
         node_rank=0 if request.nodes else None,
         disk_bytes=request.disk_bytes or 0,
         interactive=needs.interactive,
+        node_bytes=node.record.memory_bytes if exclusive else 0,
     )
 
 
@@ -164,6 +167,7 @@ def on_all_nodes(each: Allocation, request: Resources) -> Allocation:
         each,
         cpus=nodes * each.cpus,
         memory_bytes=nodes * each.memory_bytes,
+        node_bytes=nodes * each.node_bytes,
         gpu_shares=nodes * each.gpu_shares,
     )
 

@@ -2,7 +2,7 @@
 
 from rota.core.state.cluster import Cluster
 from rota.core.state.holders import Holder
-from rota.core.state.live import LiveJob
+from rota.core.state.live import LiveJob, LiveSlot
 from rota.core.state.totals import Tally
 from rota.model.cluster.nodes import Allocation
 from rota.model.cluster.users import NO_LIMITS
@@ -27,6 +27,11 @@ class Holdings:
             if holder not in self._imagined:
                 self._imagined[holder] = _copy(holder)
             self._add(holder, job, queue, allocation, count)
+
+    def imagine_cpus(self, slot: LiveSlot, cpus: int) -> None:
+        """So many more for this slot."""
+        self.imagine(slot.job, slot.record.queue, Allocation(cpus), 1)
+        self.imagine(slot.job, slot.record.queue, Allocation(0), -1)
 
     def note_grant(self, job: LiveJob, queue: str, allocation: Allocation) -> None:
         """The truth has it already."""

@@ -14,12 +14,23 @@ from rota.core.fit.holdings import Holdings
 from rota.core.state.cluster import Cluster
 from rota.core.state.holders import LiveProject, LiveUser, Scope
 from rota.core.state.live import LiveJob
-from rota.core.state.totals import Tally
+from rota.core.state.totals import NOTHING, Tally
 from rota.model.cluster.nodes import WHOLE, Allocation
 from rota.model.cluster.queues import Queue
 from rota.model.cluster.users import NO_LIMITS, Limits
 from rota.model.jobs.job import JobPolicy
 from rota.model.reasons import Limited, OverLimit
+
+
+class _Held(NamedTuple):
+    whole: Tally
+    exempt: Tally  # the part of it that does not count
+
+    def has(self, job: int) -> bool:
+        return self.whole.jobs.get(job, 0) > self.exempt.jobs.get(job, 0)
+
+    def count_jobs(self) -> int:
+        return len(self.whole.jobs) - sum(not self.has(job) for job in self.exempt.jobs)
 
 
 class _Use(NamedTuple):
@@ -67,8 +78,20 @@ def scopes(cluster: Cluster, user: LiveUser, policy: JobPolicy) -> dict[Scope, L
     if project and project.record.limits != NO_LIMITS:
         found[Scope(project)] = project.record.limits
     if queue.total != NO_LIMITS:
-        found[Scope(cluster.everyone, queue.name)] = queue.total
+        total = _with_room_for_shells(cluster, queue) if policy.interactive else queue.total
+        found[Scope(cluster.everyone, queue.name)] = total
     return found
+
+
+def _with_room_for_shells(cluster: Cluster, queue: Queue) -> Limits:
+    """Or other jobs could use up the queue's total, and so keep shells from their room."""
+    nodes = [node.record for node in cluster.nodes.values() if queue.name in node.record.queues]
+    cpus = sum(node.shell_cpus for node in nodes)
+    more = {"max_cpus": cpus, "max_jobs": cpus, "max_memory_bytes": sum(node.shell_bytes for node in nodes)}
+    limits = {name: getattr(queue.total, name) for name in more}
+    return replace(
+        queue.total, **{name: most + more[name] for name, most in limits.items() if most is not None}
+    )
 
 
 def scopes_of(cluster: Cluster, job: LiveJob) -> dict[Scope, Limits]:
@@ -93,6 +116,16 @@ def never_allowed(cluster: Cluster, user: LiveUser, policy: JobPolicy, more: All
             if use.is_over:
                 return use.reason
     return None
+
+
+def is_beyond_memory(cluster: Cluster, job: LiveJob) -> bool:
+    """Whether tasks have grown beyond a limit that is on the job."""
+    if not (limits := scopes_of(cluster, job)):
+        return False
+    uses = _uses(
+        Holdings(cluster), job, limits, Allocation(0, preemptible=job.groups.next.request.preemptible)
+    )
+    return any(use.what == "memory_bytes" and use.held > use.limit for use in uses)
 
 
 def memory_left_bytes(held: Holdings, job: LiveJob) -> list[int]:
@@ -124,24 +157,22 @@ def _uses(
     for scope, own in limits.items():
         holder = held.of(scope.holder)
         tallies = [holder.held_in(scope.queue)] if scope.queue else list(holder.held.values())
-        if not of_all:
-            tallies = [tally.without_preemptible() for tally in tallies]
+        counted = [_Held(tally, NOTHING if of_all else tally.preemptible or NOTHING) for tally in tallies]
         asked = more
         if own.max_memory_bytes and not books_memory:  # a guess must not keep the job from running at all
             asked = replace(more, memory_bytes=min(job.expected_bytes or 1, own.max_memory_bytes))
-        yield from _of_scope(scope, own, tallies, job.record.id, asked)
+        yield from _of_scope(scope, own, counted, job.record.id, asked)
 
 
-def _of_scope(scope: Scope, limits: Limits, held: list[Tally], job: int, more: Allocation) -> Iterator[_Use]:
+def _of_scope(scope: Scope, limits: Limits, held: list[_Held], job: int, more: Allocation) -> Iterator[_Use]:
     if limits.max_cpus is not None and more.cpus:
-        cpus = sum(tally.cpus for tally in held)
+        cpus = sum(whole.cpus - exempt.cpus for whole, exempt in held)
         yield _Use(scope, "cpus", limits.max_cpus, cpus, more.cpus)
-    if limits.max_memory_bytes is not None and more.memory_bytes:
-        memory_bytes = sum(tally.memory_bytes for tally in held)
-        yield _Use(scope, "memory_bytes", limits.max_memory_bytes, memory_bytes, more.memory_bytes)
+    if limits.max_memory_bytes is not None and (more_bytes := max(more.memory_bytes, more.node_bytes)):
+        memory_bytes = sum(whole.limited_bytes - exempt.limited_bytes for whole, exempt in held)
+        yield _Use(scope, "memory_bytes", limits.max_memory_bytes, memory_bytes, more_bytes)
     if limits.max_gpus is not None and more.gpu_parts:
-        gpu_parts = sum(tally.gpu_parts for tally in held)
+        gpu_parts = sum(whole.gpu_parts - exempt.gpu_parts for whole, exempt in held)
         yield _Use(scope, "gpus", limits.max_gpus, gpu_parts, more.gpu_parts, WHOLE)
-    if limits.max_jobs is not None and not any(job in tally.jobs for tally in held):
-        jobs = sum(len(tally.jobs) for tally in held)
-        yield _Use(scope, "jobs", limits.max_jobs, jobs, 1)
+    if limits.max_jobs is not None and not any(each.has(job) for each in held):
+        yield _Use(scope, "jobs", limits.max_jobs, sum(each.count_jobs() for each in held), 1)

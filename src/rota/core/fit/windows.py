@@ -98,6 +98,8 @@ def _guessed_s(job: LiveJob, wall: float) -> float:
     running_s = (wall - slot.fed_at for slot in islice(job.busy.values(), _OLDEST_SLOTS))
     longest_s = max(job.longest_s, max(running_s, default=0))
     least_s = _LEAST_S
-    if not job.proven:
+    if job.record.tasks.succeeded and not job.proven:  # the server has restarted, and knows only this
+        least_s = max(2 * max(job.user.record.recent_s, default=_UNKNOWN_LEAST_S), least_s)
+    elif not job.proven:
         least_s = min(max(job.guessed_task_s or 0, _UNKNOWN_LEAST_S), _UNKNOWN_MOST_S)
     return max(longest_s + min(longest_s, _MOST_MARGIN_S), least_s)

@@ -37,6 +37,7 @@ class SetTuning(Input[None]):
 
 class PutQueue(Input[None]):
     queue: Queue
+    assigns_nodes: bool = False  # by its patterns, even if those are as they were
 
 
 class RemoveQueue(Input[None]):

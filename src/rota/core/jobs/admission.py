@@ -33,7 +33,8 @@ class _Need(NamedTuple):
 
 
 def check_open(cluster: Cluster, owner: str, name: str, *, if_closed: bool = False) -> Queue:
-    queue = queues_and_users.find_queue(cluster, name).record
+    name = queues_and_users.resolve_queue(cluster, name)
+    queue = cluster.queues[name].record
     if queue.closed and not if_closed:
         raise RefusedError(f"queue {name} is closed", "`rota queues` lists the others")
     user = _user(cluster, owner)
@@ -256,7 +257,7 @@ def _large_enough(cluster: Cluster, nodes: list[Node], policy: JobPolicy) -> lis
                 has += reasons.without_mig(any(unfit))
             raise RefusedError(
                 f"no node{_in_queue(cluster, policy)} has {asked}: the largest, {largest.name}, has {has}",
-                _hint_to_fit(largest, policy),
+                _other_queues(cluster, policy) or _hint_to_fit(largest, policy),
             )
         if len(enough) < len(nodes):
             narrowed_by.append(need.asked)
@@ -278,11 +279,21 @@ def _beside_shells(nodes: list[Node], policy: JobPolicy) -> list[Node]:
     )
 
 
+def _other_queues(cluster: Cluster, policy: JobPolicy) -> str | None:
+    """A hint, if some have a node that is large enough."""
+    shared = (node.record for node in cluster.nodes.values() if not node.record.grant.owner)
+    able = (
+        node for node in shared if all(need.of_node(node) >= need.amount for need in _needs(policy.request))
+    )
+    names = sorted({name for node in able for name in node.queues} - {policy.queue})
+    return f"ask for less, or choose the queue {' or '.join(names[:5])}" if names else None
+
+
 def _hint_to_fit(largest: Node, policy: JobPolicy) -> str:
     hint = "ask for less"
     if policy.max_memory_bytes:
         hint += ", also with --max-mem"
-    if policy.from_queue:
+    if "memory_bytes" in policy.from_queue:
         hint += ", or give what the queue's defaults have filled in"
     if policy.request.disk_bytes and largest.info.disk_bytes is None:
         hint += ". An agent offers scratch disk only once it has been upgraded and restarted"
@@ -296,11 +307,12 @@ def _hint_to_fit(largest: Node, policy: JobPolicy) -> str:
 def _check_whole_node(cluster: Cluster, owner: str, nodes: list[Node], policy: JobPolicy) -> None:
     count = policy.request.node_count
     whole = replace(capacity.least_allocation(policy.request), cpus=count * min(node.cpus for node in nodes))
+    whole = replace(whole, node_bytes=count * min(node.memory_bytes for node in nodes))
     gpus = count * min(len(node.info.gpus) for node in nodes)
     if policy.constraints.every_gpu and gpus:
         whole = replace(whole, gpu_devices=("",) * gpus, gpu_shares=WHOLE)
     if limit := limit_checks.never_allowed(cluster, _user(cluster, owner), policy, whole):
-        raise RefusedError(f"{limit}, for the smallest node", "leave out --exclusive")
+        raise RefusedError(f"{limit}, for the smallest node", "leave out --exclusive, or Slurm's --mem=0")
 
 
 def _needs(request: Resources) -> list[_Need]:

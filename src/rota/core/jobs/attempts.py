@@ -47,6 +47,18 @@ def ended(cluster: Cluster, slot: LiveSlot, report: TasksEnded, now: Now) -> Non
         _part_ended(cluster, slot, report.ending, report.usage[0], now, reported=report.reported)
     else:
         _ended(cluster, slot, report, now)
+    _note_late_news(cluster, slot, report.usage[-1])
+
+
+def _note_late_news(cluster: Cluster, slot: LiveSlot, last: Usage) -> None:
+    """Nobody is charged for the time that a slot stood idle because the server or its agent was down."""
+    ended_at = last.started_at + last.wall_s
+    if not slot.record.opened_at < ended_at < slot.rejoined_at:
+        return
+    slot.done_at = ended_at
+    has_stood_long = slot.rejoined_at - ended_at > cluster.tuning.keep_warm_s
+    if has_stood_long and not (slot.batches or slot.record.closing):  # so that its job goes on in another
+        cluster.release_slot(slot)
 
 
 def _part_ended(

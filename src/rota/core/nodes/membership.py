@@ -45,6 +45,7 @@ def join(
         move(cluster, node, first_queues(cluster, node.record, cluster.queue_called(DEFAULT_QUEUE)))
     for slot in list(node.slots.values()):
         if slot.record.id in held:
+            slot.rejoined_at = now.wall
             _repeat(cluster, slot)
         elif has_forgotten or slot.record.received:
             attempts.slot_ended(cluster, slot, f"{name} came back without its tasks", now)

@@ -25,7 +25,7 @@ _ALIKE_PART = 0.2
 
 def succeeded(cluster: Cluster, job: LiveJob, node: LiveNode, now: Now) -> None:
     job.streaks[node.record.name] = 0
-    job.proven.add(node.record.name)
+    cluster.note_proven(job, node)
     if not node.quarantine:
         node.quarantines = 0
     for suspect, suspicion in _blamed_by(cluster, job):

@@ -22,4 +22,10 @@ def report(cluster: Cluster, node: LiveNode, bookable_bytes: int | None) -> None
         filled_bytes = 0
     if filled_bytes != node.filled_disk_bytes:
         node.filled_disk_bytes = filled_bytes
-        cluster.touch_node(node)
+        if _is_asked_for(cluster, node):  # the figure changes with every file that anyone writes
+            cluster.touch_node(node)
+
+
+def _is_asked_for(cluster: Cluster, node: LiveNode) -> bool:
+    families = cluster.group_of(node.record.queue).families
+    return bool(node.taken.disk_bytes) or any(family.key.work.request.disk_bytes for family in families)

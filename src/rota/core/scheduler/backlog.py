@@ -4,15 +4,13 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from itertools import islice
 
-from rota.core.fit import capacity, feasibility, limit_checks
+from rota.core.fit import capacity, limit_checks
+from rota.core.scheduler import limit_turns
 from rota.core.scheduler.openings import Openings, Unspoken
 from rota.core.scheduler.ordering import Ordering
 from rota.core.scheduler.queue_plan import Plan
-from rota.core.state.cluster import Cluster
-from rota.core.state.holders import Scope
 from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.queued.class_families import Family, Least
-from rota.core.state.queued.queue_groups import AtLimit
 
 _FEW = 64  # classes, which are simply all tried
 _FEW_IN_A_FAMILY = 8  # so many are sooner tried than searched
@@ -55,7 +53,9 @@ class Backlog:
             key = partial(self._order.least_among_own, first)
             for left_bytes in limit_checks.memory_left_bytes(plan.held, first):
                 larger = map(jobs.__getitem__, family.search(key, partial(_may_exceed, left_bytes)))
-                yield from islice((job for job in larger if not _is_never_allowed(plan.cluster, job)), 1)
+                yield from islice(
+                    (job for job in larger if not limit_turns.is_never_allowed(plan.cluster, job)), 1
+                )
 
     def after(self, job: LiveJob, *, was_served: bool) -> LiveJob | None:
         """The next of its family, if that is a large one."""
@@ -121,63 +121,14 @@ class Backlog:
             return True
         if not openings.admit(least):
             return False
-        own = [job for _, job in ahead_at_limit(self._plan.cluster, member) if job.user is member.user]
-        return all(self._order.least_among_own(member, least) <= self._order.among_own(job) for job in own)
+        for scope in limit_checks.scopes_of(self._plan.cluster, member):
+            first = self._plan.group.at_limit.get(scope)
+            if not first or first.fits or scope.holder is not member.user or not first.competes_with(member):
+                continue
+            if self._order.among_own(first.job) < self._order.least_among_own(member, least):
+                return False
+        return True
 
 
 def _may_exceed(memory_bytes: int, least: Least) -> bool:
     return -least.minus_memory_bytes > memory_bytes
-
-
-def _is_never_allowed(cluster: Cluster, job: LiveJob) -> bool:
-    """The limits have been lowered since it was admitted."""
-    least = capacity.least_allocation(job.groups.next.request)
-    return limit_checks.never_allowed(cluster, job.user, job.record.policy, least) is not None
-
-
-def first_at_limit(plan: Plan, order: Ordering, waiting: Iterable[LiveJob]) -> dict[Scope, AtLimit]:
-    """In each scope, the first job that has no slot because of a limit.
-
-    Later jobs must leave it what becomes free under that limit, or a wide one would never gather enough.
-    """
-    cluster = plan.cluster
-    limited = [job for job in waiting if not job.slots and limit_checks.scopes_of(cluster, job)]
-    found: dict[Scope, AtLimit] = {}
-    for job in order.line(dict.fromkeys(limited)) if limited else ():
-        if any(scope.holder is job.user for scope, _ in _ahead_at_limit(cluster, found, job)):
-            continue
-        least = capacity.least_allocation(job.groups.next.request)
-        over = limit_checks.over_limits(plan.held, job, least)
-        if not over or _is_never_allowed(cluster, job):
-            continue
-        # Other people wait only for a job that nothing else keeps from starting.
-        own = [(scope, limit) for scope, limit in over if scope.holder is job.user]
-        if not own and not any(feasibility.suits(node, job, plan.now.wall) for node in plan.nodes):
-            continue
-        for scope, _ in own or over:
-            only_on_gpus = all(limit.what == "gpus" for other, limit in over if other == scope)
-            found.setdefault(scope, AtLimit(job, only_on_gpus))
-    return found
-
-
-def ahead_at_limit(cluster: Cluster, job: LiveJob) -> list[tuple[Scope, LiveJob]]:
-    """The jobs that wait under a limit which this one would use up. It may be their turn first."""
-    return _ahead_at_limit(cluster, cluster.group_of(job.record.policy.queue).at_limit, job)
-
-
-def _ahead_at_limit(
-    cluster: Cluster, firsts: dict[Scope, AtLimit], job: LiveJob
-) -> list[tuple[Scope, LiveJob]]:
-    scopes = limit_checks.scopes_of(cluster, job) if firsts else ()
-    return [
-        (scope, firsts[scope].job) for scope in scopes if scope in firsts and firsts[scope].competes_with(job)
-    ]
-
-
-def is_held_by_limit(plan: Plan, order: Ordering, job: LiveJob) -> bool:
-    request = job.groups.next.request
-    if request.preemptible or not limit_checks.scopes_of(plan.cluster, job):
-        return False
-    if not plan.is_allowed(job, capacity.least_allocation(request)):
-        return True
-    return any(order.goes_before(first, job) for _, first in ahead_at_limit(plan.cluster, job))

@@ -14,9 +14,10 @@ from bisect import bisect_right
 
 from msgspec.structs import replace
 
-from rota.core.fit import capacity, node_filters, node_states, windows
+from rota.core.fit import capacity, limit_checks, node_filters, node_states, windows
 from rota.core.jobs import recalls
-from rota.core.scheduler import call_order, cpu_loans, runtime_estimates
+from rota.core.scheduler import call_order, runtime_estimates
+from rota.core.scheduler.loans import cpu_loans
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.live import LiveJob, LiveNode, LiveSlot
@@ -153,6 +154,8 @@ def _has_too_many(job: LiveJob, node: LiveNode) -> bool:
 def _turn_is_over(cluster: Cluster, slot: LiveSlot, now: Now) -> bool:
     lasted_s = now.monotonic - slot.turn_since
     if slot.news != cluster.news and lasted_s >= _LEAST_TURN_S:
+        return True
+    if not slot.record.allocation.memory_bytes and limit_checks.is_beyond_memory(cluster, slot.job):
         return True
     group = cluster.group_of(slot.record.queue)
     own_classes = 1 if slot.job.scheduling_class else 0

@@ -15,6 +15,7 @@ It starts with that and the tier, so the rest is only compared among keys of one
 
 import heapq
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any
@@ -27,6 +28,7 @@ from rota.core.state.holders import LiveUser
 from rota.core.state.live import LiveJob
 from rota.core.state.queued.class_families import Least
 from rota.core.state.queued.queue_groups import QueueGroup
+from rota.core.state.queued.queues import LiveQueue
 from rota.model.cluster.nodes import WHOLE
 from rota.model.cluster.queues import QueuePolicy
 
@@ -175,16 +177,20 @@ class Ordering:
 
 
 def _tiers(group: QueueGroup) -> dict[str, int]:
-    """By queue. Of two policies at one priority, that goes first whose first job has waited longer for any slot."""
+    """By queue. Two policies at one priority take turns, unless one of them has a firm reservation."""
     if len(group.queues) == 1:
         return dict.fromkeys(group.queues, 0)
-    kinds = {name: (-queue.record.priority, queue.record.policy) for name, queue in group.queues.items()}
-    since = dict.fromkeys(kinds.values(), math.inf)
-    for name, queue in group.queues.items():
-        for family in queue.families.values():
-            since[kinds[name]] = min(since[kinds[name]], family.least.ready_at)
-    ordered = sorted(since, key=lambda kind: (kind[0], since[kind]))
-    return {name: ordered.index(kind) for name, kind in kinds.items()}
+    alike = defaultdict[tuple[int, QueuePolicy], list[LiveQueue]](list)
+    for queue in group.queues.values():
+        alike[queue.record.priority, queue.record.policy].append(queue)
+    tiers = sorted(alike.values(), key=_turn_of_tier)
+    return {queue.record.name: index for index, tier in enumerate(tiers) for queue in tier}
+
+
+def _turn_of_tier(queues: list[LiveQueue]) -> tuple[int, float, int]:
+    firm_since = (family.least.firm_since for queue in queues for family in queue.families.values())
+    served_at = max(queue.served_at for queue in queues)
+    return -queues[0].record.priority, min(firm_since, default=math.inf), served_at
 
 
 class Line:

@@ -18,10 +18,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rota.core.fit import capacity, feasibility, limit_checks, node_filters, peers
-from rota.core.scheduler import backlog, batching, call_order, grants, preemption, reservations
+from rota.core.scheduler import batching, call_order, grants, limit_turns, preemption, reservations
 from rota.core.scheduler.backlog import Backlog
-from rota.core.scheduler.cpu_borrowing import Borrowing
 from rota.core.scheduler.fair_share import Resource
+from rota.core.scheduler.loans.cpu_borrowing import Borrowing
 from rota.core.scheduler.openings import Unspoken
 from rota.core.scheduler.ordering import Line, Ordering
 from rota.core.scheduler.queue_plan import Place, Plan
@@ -55,7 +55,14 @@ class _Choices:
 
 def place(cluster: Cluster, now: Now) -> None:
     cluster.begin_pass()
-    for group in dict.fromkeys(map(cluster.group_of, cluster.queues)):
+    firsts = limit_turns.across_groups(cluster) if len(cluster.queue_groups) > 1 else None
+    _place_each_group(cluster, now)
+    if firsts and firsts - limit_turns.across_groups(cluster):  # an earlier group has waited for one in vain
+        _place_each_group(cluster, now)
+
+
+def _place_each_group(cluster: Cluster, now: Now) -> None:
+    for group in cluster.queue_groups:
         group.holds = {}
         group.claimants.clear()
         group.at_limit = {}
@@ -107,9 +114,11 @@ class _Pass:
         jobs = Backlog(plan, self._order, self._open, self._unspoken)
         waiting = jobs.start(families)
         if not preemptible:
-            firsts = [*waiting, *jobs.beyond_memory_limits()]
-            self._group.at_limit = backlog.first_at_limit(plan, self._order, firsts)
+            heads = [*waiting, *jobs.beyond_memory_limits()]
+            self._group.at_limit = limit_turns.find_firsts(plan, self._order, heads)
         self._serve(self._order.line(jobs.worth_trying(waiting)), jobs, reserving=True)
+        if not preemptible:
+            self._group.note_firsts()
         if self._start_phase(self._set_aside):
             families = self._families(preemptible=preemptible)
             small = [each for each in families if each.key.work.request.cpus <= self._most_cpus]
@@ -141,7 +150,7 @@ class _Pass:
     def _take_turn(self, job: LiveJob, line: Line, *, reserving: bool) -> bool:
         """Says whether the job got anything."""
         plan = self._plan
-        if not plan.wants_more(job) or backlog.is_held_by_limit(plan, self._order, job):
+        if not plan.wants_more(job) or limit_turns.holds_back(plan, self._order, job):
             return False
         scheduling_class = job.scheduling_class
         assert scheduling_class
@@ -159,6 +168,7 @@ class _Pass:
                 del self._open[node]
         queue = plan.queue_of(job)
         queue.note_served(self._cluster.jobs, job)
+        queue.served_at = self._cluster.batches
         if job.scheduling_class:
             line.push(job)
         if scheduling_class.is_shared and (following := queue.head(self._cluster.jobs, scheduling_class)):

@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from rota.core.fit import capacity, limit_checks
 from rota.core.fit.holdings import Holdings
-from rota.core.scheduler import cpu_loans, runtime_estimates
+from rota.core.scheduler import runtime_estimates
 from rota.core.scheduler.fair_share import Size
+from rota.core.scheduler.loans import cpu_loans
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
 from rota.core.state.holders import Holder

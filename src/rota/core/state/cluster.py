@@ -32,7 +32,7 @@ from rota.model.cluster.nodes import Allocation, Slot, SlotRole
 from rota.model.cluster.pools import Machine, Stage
 from rota.model.cluster.projects import Project
 from rota.model.cluster.queues import Queue
-from rota.model.cluster.users import NO_LIMITS, User
+from rota.model.cluster.users import NO_LIMITS, Limits, User
 from rota.model.jobs.job import DEFAULT_QUEUE
 from rota.model.jobs.node_setup import NodeUse
 
@@ -96,19 +96,28 @@ class Cluster(Contents):
 
     def queue_called(self, name: str) -> str:
         """The name of the queue that this one stands for, or else itself."""
+        if name not in self.queues and name.lower() == DEFAULT_QUEUE:
+            name = DEFAULT_QUEUE
         if name == DEFAULT_QUEUE or name not in self.queues:
             for queue in self.queues.values():
-                if name in queue.record.aliases or (queue.record.is_default and name == DEFAULT_QUEUE):
+                if queue.record.answers_to(name):
                     return queue.record.name
         return name
 
-    def group_of(self, queue: str) -> QueueGroup:
+    @property
+    def queue_groups(self) -> list[QueueGroup]:
         if not self._queue_groups:
             self._queue_groups = queue_groups.find(self.queues, self.nodes.values())
-        return self._queue_groups[queue]
+        return self._queue_groups
+
+    def group_of(self, queue: str) -> QueueGroup:
+        if not self._group_of:
+            self._group_of = {name: group for group in self.queue_groups for name in group.queues}
+        return self._group_of[queue]
 
     def _regroup_queues(self) -> None:
-        self._queue_groups = {}
+        self._queue_groups = []
+        self._group_of = {}
         self._note_news()
 
     def change_pool(self, pool: LivePool, **changes: Any) -> None:
@@ -281,7 +290,9 @@ class Cluster(Contents):
                 slot.peak_bytes = max(slot.peak_bytes, used or 0)
                 self._recount(slot)
         is_full = node.taken.cpus >= node.record.cpus and all(slot.batches for slot in node.slots.values())
-        if node.taken.memory_bytes != was_bytes and not is_full:
+        jobs = {slot.job for slot in node.slots.values()} if node.taken.memory_bytes < was_bytes else ()
+        frees_a_limit = any(limits.max_memory_bytes for job in jobs for limits in self._limits_near(job))
+        if node.taken.memory_bytes != was_bytes and (frees_a_limit or not is_full):
             self._is_pass_due = True
 
     # Slots
@@ -334,11 +345,23 @@ class Cluster(Contents):
 
     def add_batch(self, slot: LiveSlot, batch: int, tasks: range) -> None:
         slot.batches[batch] = tasks
+        slot.done_at = None
         self.batches += 1
         slot.job.turn = Turn(self.batches, True)
         self.change_slot(slot)
         if slot.awaits:  # through an Executor that an earlier call has left open, so it lends again
             self._is_pass_due = True
+
+    def refile_slot(self, slot: LiveSlot, queue: str, now: Now) -> None:
+        self._charge(slot, -1, now)
+        self.change_slot(slot, queue=queue)
+        self._charge(slot, 1, now)
+
+    def note_proven(self, job: LiveJob, node: LiveNode) -> None:
+        """A task has succeeded there. After the first, the job is expected to need less time before a window."""
+        if self.next_window_edge and not job.proven and job.scheduling_class:
+            self._is_pass_due = True
+        job.proven.add(node.record.name)
 
     def keep_warm(self, slot: LiveSlot, now: Now) -> None:
         """It has nothing to do, so another job may claim its place."""
@@ -368,7 +391,7 @@ class Cluster(Contents):
 
     def remove_slot(self, slot: LiveSlot, now: Now) -> None:
         key = slot.record.id
-        ended_at = max(now.wall, slot.record.opened_at)
+        ended_at = max(slot.done_at or now.wall, slot.record.opened_at)
         self.change_slot(slot, closing=True, ended_at=ended_at, running=None, running_since=None)
         del self.slots[key], slot.node.slots[key]
         if slot.role is SlotRole.SETUP:
@@ -399,17 +422,18 @@ class Cluster(Contents):
     def set_waits(self, slot: LiveSlot, jobs: frozenset[int]) -> None:
         self._file_waits(slot, jobs)
         self._is_pass_due = True
-        if self._may_be_limited(slot.job) and not self.is_waiting(slot):  # it counts against limits again
+        is_limited = any(limits != NO_LIMITS for limits in self._limits_near(slot.job))
+        if is_limited and not self.is_waiting(slot):  # it counts against limits again
             self._note_news()
 
-    def _may_be_limited(self, job: LiveJob) -> bool:
-        """Or any job that it submits."""
+    def _limits_near(self, job: LiveJob) -> list[Limits]:
+        """All that may be on it, or on a job that it submits."""
         user = job.user.record
         project = self.project_of(job)
         limits = [user.limits, *user.in_queues.values(), project.record.limits if project else NO_LIMITS]
         for queue in self.queues.values():
             limits += queue.record.limits, queue.record.total
-        return any(each != NO_LIMITS for each in limits)
+        return limits
 
     def _file_waits(self, slot: LiveSlot, jobs: frozenset[int]) -> None:
         key = slot.record.id

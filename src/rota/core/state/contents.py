@@ -34,7 +34,8 @@ class Contents(Accounting):
     to_hold: dict[Condor, list[tuple[Need, str]]] = field(default_factory=dict)  # with the reason
 
     # Indexes.
-    _queue_groups: dict[str, QueueGroup] = field(default_factory=dict)  # empty until it is asked for again
+    _queue_groups: list[QueueGroup] = field(default_factory=list)  # empty until they are asked for again
+    _group_of: dict[str, QueueGroup] = field(default_factory=dict)
     needing_setup: dict[int, LiveJob] = field(default_factory=dict)
     alone: dict[int, LiveJob] = field(default_factory=dict)  # jobs that want a queue to themselves
     kept_for: dict[str, LiveJob] = field(default_factory=dict)  # by queue, the one of those whose turn it is

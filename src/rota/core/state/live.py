@@ -118,7 +118,6 @@ class Reservation:
     nodes: tuple[LiveNode, ...]
     since: float
     on_node_since: float
-    at: float = math.inf  # when the job is expected to fit there
     slips: int = 0  # how often only later work has kept the job from starting
     slipped_at: float = 0  # when that last happened, or else the reservation was made
     firm: bool = False
@@ -139,6 +138,8 @@ class LiveSlot:
     turn_since: float = 0  # when placement last granted or kept it
     news: int = 0  # the cluster's count at that time
     retired: bool = False  # a setup slot that gets no more workers, and closes after those that it has
+    rejoined_at: float = 0  # when its node last came back with it
+    done_at: float | None = None  # when its last task ended, if that was while its node was out of reach
     sent_bytes: int = 0  # since its record last changed
     cut_task: int | None = None  # the one whose output a full disk has cut short
     used_bytes: int | None = None  # of memory, if that is known to be more than it has booked

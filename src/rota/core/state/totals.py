@@ -19,12 +19,14 @@ class Tally:
     preemptible: "Tally | None" = None  # the part of all this that is, if any has been
     interactive: "Tally | None" = None  # and the same
     disk_bytes: int = 0
+    limited_bytes: int = 0  # the memory that limits count
 
     def add(self, job: int, allocation: Allocation, count: int = 1) -> None:
         """Count so many more slots of the job. A negative count takes them out."""
         self.cpus += count * allocation.cpus
         self.memory_bytes += count * allocation.memory_bytes
         self.disk_bytes += count * allocation.disk_bytes
+        self.limited_bytes += count * max(allocation.memory_bytes, allocation.node_bytes)
         self.cost += count * allocation.cost
         if allocation.exclusive:
             self.exclusive += count
@@ -59,19 +61,7 @@ class Tally:
             self.preemptible and self.preemptible.copy(),
             self.interactive and self.interactive.copy(),
             self.disk_bytes,
-        )
-
-    def without_preemptible(self) -> "Tally":
-        """For limits, which read only these figures."""
-        part = self.preemptible
-        if not part:
-            return self
-        jobs = {job: left for job, slots in self.jobs.items() if (left := slots - part.jobs.get(job, 0))}
-        return Tally(
-            self.cpus - part.cpus,
-            self.memory_bytes - part.memory_bytes,
-            self.gpu_parts - part.gpu_parts,
-            jobs=jobs,
+            self.limited_bytes,
         )
 
 

@@ -240,6 +240,7 @@ class Allocation(
     leader: int | None = None  # the slot on the first of those, if this is another
     disk_bytes: int = 0
     interactive: bool = False
+    node_bytes: int = 0  # of one that has its node alone, which limits count whatever it has booked
 
     @property
     def gpu_parts(self) -> int:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from rota.errors import UsageError
 from rota.model.cluster.users import NO_LIMITS, Limits, check_limits
 from rota.model.input_limits import MAX_QUEUES, check_count, check_number
-from rota.model.jobs.job import Resources
+from rota.model.jobs.job import DEFAULT_QUEUE, Resources
 from rota.model.jobs.submissions import check_request
 from rota.model.units import format_duration
 
@@ -45,6 +45,12 @@ class Queue(Struct, frozen=True):
     aliases: tuple[str, ...] = ()
     is_default: bool = False  # it takes the place of `default`, for jobs that name no queue and for new nodes
     node_patterns: tuple[str, ...] = ()  # nodes that match join it when they are new
+
+    def answers_to(self, name: str) -> bool:
+        """In any letter case."""
+        if name == DEFAULT_QUEUE:
+            return self.is_default
+        return name.lower() in (each.lower() for each in (self.name, *self.aliases))
 
 
 def check_queue(queue: Queue) -> None:

@@ -309,7 +309,10 @@ class Auth:
             return Caller("task", Grant(owner))
         elif credential := self._writer.store.credentials.find(secret):
             if credential.expires_at is not None and credential.expires_at < time.time():
-                maker = "nodes token" if credential.kind == "join" else "users token NAME"
+                maker = "users token NAME"
+                if credential.kind == "join":
+                    is_shared = not credential.grant.owner or secret.startswith(SITE_TOKEN)
+                    maker = "nodes token --everyone" if is_shared else "nodes token"
                 raise DeniedError("the token has expired", f"`rota {maker}` makes a new one")
             if credential.kind == "user":
                 return self._holder(secret, credential)

@@ -60,7 +60,12 @@ def of_cluster(service: Service, caller: Caller, survey: Survey) -> list[Finding
     found = [*_server(service, caller), *_queues_and_pools(service)]
     if not nodes and not cluster.pools:
         found.append(
-            Finding("nodes", Level.FAULT, "no node has joined", "run `rota setup node TOKEN` on each")
+            Finding(
+                "nodes",
+                Level.FAULT,
+                "no node has joined",
+                "run `rota setup node TOKEN` on each, and see that its agent runs",
+            )
         )
     for check, judge in _CHECKS.items():
         sufferers = defaultdict(list)

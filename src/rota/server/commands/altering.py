@@ -4,9 +4,12 @@ The new values go to the fields that the table of options names, and the result 
 that and changes nothing, so a refusal leaves the job as it was. `commit` then cannot fail.
 """
 
+import math
+
 from msgspec.structs import replace
 
 from rota.core import queries
+from rota.core.fit import windows
 from rota.core.inputs.jobs import AlterJob, SpecReplaced
 from rota.core.queries import admission
 from rota.core.state.clock import Now
@@ -21,7 +24,7 @@ from rota.model.options.table import OPTIONS
 from rota.server.auth.guard import Caller
 from rota.server.commands import job_commands
 from rota.server.queries import job_queries
-from rota.server.writer import Writer
+from rota.server.writer import Writer, clock
 from rota.wire.alter import Alter
 
 
@@ -119,7 +122,25 @@ def _admitted(
         writer.cluster, record.owner, policy, may_take_longer=keeps_its_time or gets_time_from_admin
     )
     job_commands.check_possible(writer, record.owner, policy)
+    if not caller.is_admin:
+        _check_windows(writer, record, policy.request.time_s)
     return policy
+
+
+def _check_windows(writer: Writer, record: Job, time_s: float | None) -> None:
+    """A longer limit reaches running tasks, which started only because they would end in time."""
+    job = writer.cluster.jobs.get(record.id)
+    was_s = record.policy.request.time_s
+    if not job or not was_s or (time_s or math.inf) <= was_s:
+        return
+    wall = clock().wall
+    for slot in (part for leader in job.busy.values() for part in leader.parts):
+        window = windows.upcoming(slot.node.record, wall)
+        if window and window.starts_at <= (windows.stops_at(slot) or wall) - was_s + (time_s or math.inf):
+            raise RefusedError(
+                f"job {record.id} runs on {slot.record.node}, which is {window.describe(wall)}",
+                "ask for a --time that ends before that; an admin may give more",
+            )
 
 
 def _pools(policy: JobPolicy) -> list[str | None]:

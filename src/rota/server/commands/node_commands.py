@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from rota.core import queries
@@ -13,14 +14,19 @@ from rota.errors import NotFoundError, RefusedError
 from rota.model.cluster.nodes import parse_label, parse_reason
 from rota.model.cluster.queues import Queue
 from rota.model.input_limits import MAX_CPUS, MAX_QUEUES, check_count, check_number
+from rota.model.jobs.job import DEFAULT_QUEUE
 from rota.server.auth.guard import Caller
 from rota.server.commands.partial_updates import patched
 from rota.server.writer import Writer
 from rota.wire.api import ChangeNodes, ChangeQueue
 
 
-def change_queue(writer: Writer, name: str, asked: ChangeQueue) -> None:
+def change_queue(writer: Writer, name: str, asked: ChangeQueue) -> str:
+    """Gives the name of the queue that this one stands for."""
     cluster = writer.cluster
+    restores_default = name == DEFAULT_QUEUE and asked.is_default is True
+    if not (asked.create or restores_default):
+        name = queries.resolve_queue(cluster, name)
     is_damaged = writer.store.damage.has("queue", name)
     if is_damaged and not asked.create:
         raise RefusedError(
@@ -35,8 +41,9 @@ def change_queue(writer: Writer, name: str, asked: ChangeQueue) -> None:
     if asked.create and is_taken and cluster.queues[name].record != queue:  # or it is a repeat
         raise RefusedError(f"there is a queue {name} already", f"`rota queues set {name}` changes it")
     check_count("queues", len(cluster.queues.keys() | {name}), MAX_QUEUES)
-    writer.apply(PutQueue(queue))
+    writer.apply(PutQueue(queue, assigns_nodes=asked.node_patterns is not UNSET))
     writer.store.damage.mend("queue", name)
+    return queries.resolve_queue(cluster, name)
 
 
 def change_nodes(writer: Writer, caller: Caller, asked: ChangeNodes) -> list[str]:

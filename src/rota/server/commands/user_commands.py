@@ -61,10 +61,10 @@ def change(service: Service, name: str, asked: ChangeUser) -> set[str]:
                 "a user's role, weight, budget and project are the same in every queue",
                 "set them without --queue",
             )
-        queries.find_queue(cluster, asked.queue)
+        queue = queries.resolve_queue(cluster, asked.queue)
         in_queues = dict(was.in_queues)
-        in_queues[asked.queue] = patched(in_queues.get(asked.queue, NO_LIMITS), asked)
-        in_queues = {queue: limits for queue, limits in in_queues.items() if limits != NO_LIMITS}
+        in_queues[queue] = patched(in_queues.get(queue, NO_LIMITS), asked)
+        in_queues = {each: limits for each, limits in in_queues.items() if limits != NO_LIMITS}
         user = replace(user, in_queues=in_queues)
     if isinstance(asked.project, str):
         default = project_name(asked.project)

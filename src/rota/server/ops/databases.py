@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rota.errors import RefusedError, UnreachableError, UsageError
-from rota.host import locks
+from rota.host import locks, this_node
 from rota.host.home import Home
 from rota.server import settings
 from rota.server.ops import state_files
@@ -56,7 +56,7 @@ def take(
 
 def copy(target: str, source: str | None) -> tuple[int, str]:
     """Gives the number of rows, and where they went. Without a source, it is this home's database."""
-    home = Home.locate()
+    home = this_node.daemon_home()
     if locks.is_held(home.server_lock):
         raise RefusedError("the server is running", "`rota down` stops it, and its tasks go on")
     source = source or settings.load(home.settings).database or str(home.database)

@@ -81,7 +81,7 @@ async def list_queues(state: State) -> list[QueueView]:
 @post("/queues/{name:str}", status_code=200)
 async def change_queue(state: State, name: FromPath[str], data: JSONBody[api.ChangeQueue]) -> QueueView:
     writer = service_of(state).writer
-    await writer.commit(lambda now: node_commands.change_queue(writer, name, data))
+    name = await writer.commit(lambda now: node_commands.change_queue(writer, name, data))
     queries.find_queue(writer.cluster, name)
     return next(view for view in cluster_queries.queue_views(writer) if view.name == name)
 

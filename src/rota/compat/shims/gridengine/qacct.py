@@ -148,7 +148,7 @@ def _fields(row: Row) -> dict[str, object]:
         "qsub_time": time.ctime(row.job.submitted_at),
         "start_time": time.ctime(attempt.started_at),
         "end_time": time.ctime(attempt.ended_at),
-        "slots": row.job.request.total_cpus,
+        "slots": row.cpus,
         "failed": _FAILURES.get(attempt.cause or Cause.SIGNAL, other_failure),
         "exit_status": attempt.exit_status,
         "ru_wallclock": f"{row.wall_s:.0f}s",

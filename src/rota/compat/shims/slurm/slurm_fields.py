@@ -69,6 +69,8 @@ _REASONS: dict[type, str] = {
     reasons.MaxRunning: "JobArrayTaskLimit",
     reasons.OverLimit: "AssociationResourceLimit",
     reasons.BehindOwn: "Priority",
+    reasons.BehindOther: "Priority",
+    reasons.Unavailable: "ReqNodeNotAvail",
     reasons.Reserved: "Priority",
     reasons.NoNode: "ReqNodeNotAvail",
 }

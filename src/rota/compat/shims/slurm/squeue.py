@@ -158,7 +158,7 @@ def _columns(estimates: dict[int, float | None], *, apart: bool, unit: str | Non
         "Y": Column("SCHEDNODES", "SchedNodes", lambda row: "(null)"),
         "e": _moment("END_TIME", "EndTime", slurm_fields.ends_at),
         "D": Column("NODES", "NumNodes", lambda row: row.job.request.node_count),
-        "C": Column("CPUS", "NumCPUs", lambda row: row.job.request.total_cpus),
+        "C": Column("CPUS", "NumCPUs", lambda row: row.cpus),
         "c": Column("MIN_CPUS", "MinCPUs", lambda row: row.job.request.cpus),
         "m": Column(
             "MIN_MEMORY",

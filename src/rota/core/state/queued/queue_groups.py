@@ -25,10 +25,11 @@ class Hold:
 
 
 class AtLimit(NamedTuple):
-    """The first job that the limits of a scope keep waiting."""
+    """The first job that waits in a scope of limits."""
 
     job: LiveJob
     only_on_gpus: bool
+    fits: bool = False  # the limits, so that it waits for nodes
 
     def competes_with(self, other: LiveJob) -> bool:
         """Whether another job of that scope would use up what this one is waiting for."""
@@ -45,12 +46,19 @@ class QueueGroup:
     queues: dict[str, LiveQueue]
     holds: dict[LiveNode, list[Hold]] = field(default_factory=dict)
     at_limit: dict[Scope, AtLimit] = field(default_factory=dict)
+    were_first: set[LiveJob] = field(
+        default_factory=set
+    )  # for a node or under a limit, when last there was a choice
     # Jobs that start once some slots have closed, and with how many tasks.
     claimants: Counter[int] = field(default_factory=Counter)
 
     @property
     def families(self) -> list[Family]:
         return [family for queue in self.queues.values() for family in queue.families.values()]
+
+    def note_firsts(self) -> None:
+        self.were_first = {hold.job for holds in self.holds.values() for hold in holds}
+        self.were_first.update(first.job for first in self.at_limit.values())
 
     def count_classes(self) -> int:
         count = 0
@@ -63,15 +71,10 @@ class QueueGroup:
         return [jobs[family.least.entry.job] for family in self.families]
 
 
-def find(queues: Mapping[str, LiveQueue], nodes: Iterable[LiveNode]) -> dict[str, QueueGroup]:
-    """The group of each queue."""
+def find(queues: Mapping[str, LiveQueue], nodes: Iterable[LiveNode]) -> list[QueueGroup]:
     together = {name: {name} for name in queues}
     for names in {node.record.queues for node in nodes if node.record.more_queues}:
         joined = set[str]().union(*(together.get(name, ()) for name in names))
         together.update(dict.fromkeys(joined, joined))
-    groups: dict[str, QueueGroup] = {}
-    for name, joined in together.items():
-        if name not in groups:
-            group = QueueGroup({each: queues[each] for each in sorted(joined)})
-            groups.update(dict.fromkeys(joined, group))
-    return groups
+    distinct = dict.fromkeys(tuple(sorted(joined)) for joined in together.values())
+    return [QueueGroup({name: queues[name] for name in names}) for names in distinct]

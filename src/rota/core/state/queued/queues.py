@@ -18,6 +18,7 @@ class LiveQueue:
     families: dict[ClassKey, Family] = field(default_factory=dict)
     scheduling_classes: dict[ClassKey, SchedulingClass] = field(default_factory=dict)
     family_of: dict[SchedulingClass, Family] = field(default_factory=dict)
+    served_at: int = 0  # how many batches the cluster had sent when one of its jobs last had a turn
 
     def enter(self, job: LiveJob) -> SchedulingClass:
         key = ClassKey(job.work_key, job.record.id if _stands_apart(job) else None)

@@ -87,8 +87,8 @@ def _fields(said: Said, leaders: Mapping[int, Row]) -> dict[str, Field[Row]]:
         nodes = request.node_count
         megabytes = nodes * (request.memory_bytes or 0) >> 20
         amounts = {
-            "billing": request.total_cpus,
-            "cpu": request.total_cpus,
+            "billing": row.cpus,
+            "cpu": row.cpus,
             "gres/gpu": nodes * (request.gpus or 0),
             "mem": megabytes and slurm_fields.size(megabytes, "M", unit),
             "node": nodes,
@@ -103,7 +103,7 @@ def _fields(said: Said, leaders: Mapping[int, Row]) -> dict[str, Field[Row]]:
         return row.job.id if leader and leader.numbers == row.numbers else slurm_fields.raw_id(row)
 
     def held_s(row: Row) -> int:
-        return slurm_fields.elapsed_s(row) * row.job.request.total_cpus
+        return slurm_fields.elapsed_s(row) * row.cpus
 
     fields: dict[str, Field[Row]] = {
         "JobID": Field(-12, lambda row: slurm_fields.job_id(row, alone="apart" in said)),
@@ -118,7 +118,8 @@ def _fields(said: Said, leaders: Mapping[int, Row]) -> dict[str, Field[Row]]:
         "State": Field(10, slurm_fields.state),
         "Reason": Field(22, slurm_fields.reason),
         "ExitCode": Field(8, slurm_fields.exit_code),
-        **dict.fromkeys(("AllocCPUS", "NCPUS", "ReqCPUS"), Field(10, lambda row: row.job.request.total_cpus)),
+        **dict.fromkeys(("AllocCPUS", "NCPUS"), Field(10, lambda row: row.cpus)),
+        "ReqCPUS": Field(10, lambda row: row.job.request.total_cpus),
         "NNodes": Field(8, lambda row: row.job.request.node_count),
         "NodeList": Field(15, lambda row: row.node or "None assigned"),
         "Submit": Field(19, lambda row: slurm_fields.moment(row.job.submitted_at)),

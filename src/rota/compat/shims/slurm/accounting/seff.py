@@ -32,10 +32,10 @@ def _lines(row: Row) -> list[str]:
     lines.append(f"User/Group: {row.job.owner}/{row.group}")
     ending = f" (exit code {(row.attempt and row.attempt.exit_code) or 0})" if row.state.finished else ""
     lines.append(f"State: {state}{ending}")
-    if request.total_cpus == 1:
+    if row.cpus == 1:
         lines.append("Cores: 1")
     else:
-        lines += [f"Nodes: {request.node_count}", f"Cores per node: {request.cpus}"]
+        lines += [f"Nodes: {request.node_count}", f"Cores per node: {row.cpus // request.node_count}"]
     if not row.attempt or not row.state.finished:
         return [*lines, f"Efficiency not available for jobs in the {state} state."]
     return lines + _of_cpus(row) + _of_memory(row)
@@ -46,7 +46,7 @@ def _of_cpus(row: Row) -> list[str]:
     wall = f"Job Wall-clock time: {slurm_fields.duration(row.wall_s, full=True)}"
     if (used_s := row.attempt.cpu_s) is None:  # as when its node was lost
         return ["CPU Utilized: not measured", wall]
-    held_s = row.wall_s * row.job.request.total_cpus
+    held_s = row.wall_s * row.cpus
     return [
         f"CPU Utilized: {slurm_fields.duration(used_s, full=True)}",
         f"CPU Efficiency: {_percent(used_s, held_s)} of {slurm_fields.duration(held_s, full=True)} core-walltime",

@@ -75,7 +75,7 @@ def _lines(row: Row, detail: JobDetail) -> list[str]:
         f"Partition={job.queue}",
         f"NodeList={row.node or '(null)'}",
         *([f"BatchHost={row.node}"] if row.node else []),
-        f"NumNodes={request.node_count} NumCPUs={request.total_cpus}",
+        f"NumNodes={request.node_count} NumCPUs={row.cpus}",
         f"MinMemoryNode={slurm_fields.memory(row)}",
         f"Command={detail.script if detail.script not in (None, '-') else '(null)'}",
         f"WorkDir={detail.cwd}",

@@ -2,13 +2,15 @@
 
 Such a job borrows its lenders' CPUs, whoever is ahead, since nobody else could have those. Where they could never
 run it, it also takes free ones. For those it passes a reservation only if that itself waits for waiting tasks. Its
-owner's limits on CPUs and jobs are applied to their tasks that are not waiting.
+limits on CPUs and jobs are applied to the tasks that are not waiting.
 """
 
 from msgspec.structs import replace
 
 from rota.core.fit import capacity, feasibility, limit_checks, node_filters, peers
-from rota.core.scheduler import cpu_loans, grants
+from rota.core.fit.holdings import Holdings
+from rota.core.scheduler import grants
+from rota.core.scheduler.loans import cpu_loans
 from rota.core.scheduler.queue_plan import Place, Plan
 from rota.core.state.live import LiveJob, LiveNode, LiveSlot
 from rota.model.cluster.nodes import Allocation
@@ -166,8 +168,19 @@ class Borrowing:
         cluster = self._cluster
         working = self._plan.held.copy()
         for slot in cluster.waiting.values():
-            if slot.job.user is job.user and cluster.is_waiting(slot):
+            if cluster.is_waiting(slot):
                 cpus = len(cpu_loans.spare(slot, cluster.spare))
                 unused = Allocation(cpus, preemptible=slot.record.allocation.preemptible)
                 working.imagine(slot.job, slot.record.queue, unused, -1)
+        for node in {slot.node for slot in cluster.waiting.values()}:
+            for first, *_, last in (keys for keys in node.holders.values() if len(keys) > 1):
+                _count_for_borrower(working, node.slots[first], node.slots[last])
         return not limit_checks.allows(working, job, more)
+
+
+def _count_for_borrower(working: Holdings, lender: LiveSlot, borrower: LiveSlot) -> None:
+    """One lent CPU, which may be in use in another queue or project than the one that is charged for it."""
+    is_preemptible = lender.record.allocation.preemptible or borrower.record.allocation.preemptible
+    if borrower.batches and not is_preemptible:
+        working.imagine_cpus(lender, -1)
+        working.imagine_cpus(borrower, 1)
