@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import threading
 
 import pytest
@@ -15,7 +16,7 @@ from rota.net import http
 from rota.server.routes.app import create_app
 from rota.wire.addresses import decode_token
 
-from support.clusters import Cluster, until
+from support.clusters import ROTA, Cluster, gate, until
 
 EVERYONE = {"admin", "owner", "other"}
 PRIVATE = {"admin", "owner"}
@@ -205,16 +206,14 @@ def test_only_an_admin_gives_out_power(served):
 
 def test_only_an_admin_stretches_a_running_task_into_a_maintenance_window(fresh):
     fresh.start_server()
-    bob = fresh.as_user("bob")
-    fresh.join("bobs", bob.join_token())
-    job = bob.submit(["sleep", "600"], time="10m", cwd=fresh.cwd)
-    fresh.until_started(job.id)
-    fresh.client.maintain("bobs", start="2h", duration="1h")
-    assert bob.alter(job, time="1h").request.time_s == 3_600
-    with pytest.raises(rota.RefusedError, match="runs on bobs, which is due for 1h of maintenance"):
-        bob.alter(job, time="3h")
+    fresh.join("far", fresh.client.join_token())
+    fresh.client.maintain("far", start="2h", duration="1h")
+    alter = f"{shlex.join(ROTA)} alter $ROTA_JOB --time"  # a task is never an admin
+    job = fresh.shell(f"{alter} 1h; {alter} 3h 2>said; touch asked; {gate()}", time="10m")
+    until((fresh.cwd / "asked").exists)
+    assert "runs on far, which is due for 1h of maintenance" in (fresh.cwd / "said").read_text()
+    assert fresh.client.show(job).request.time_s == 3_600
     assert fresh.client.alter(job, time="3h").request.time_s == 3 * 3_600
-    bob.cancel(job)
 
 
 def test_a_users_own_node_runs_only_their_jobs_and_is_theirs_to_change(fresh):

@@ -367,6 +367,9 @@ class CoreModel:
                 assert sum(s.allocation.memory_bytes for s in held) <= limits.max_memory_bytes
             newest = {cpu: s.id for s in sorted(held, key=lambda s: s.id) for cpu in s.cpus}
             cpus = [cpu for cpu, holder in newest.items() if holder in working]
+            if not lenders:  # a CPU that is lent from outside these limits counts where it came from
+                outside = [s.record for s in self.cluster.slots.values() if s.record not in held]
+                cpus = [cpu for cpu in cpus if not any(cpu in s.cpus and s.id < newest[cpu] for s in outside)]
             assert limits.max_cpus is None or len(cpus) <= limits.max_cpus
             if allocation.gpu_devices and limits.max_gpus is not None:
                 assert sum(s.allocation.gpu_parts for s in held) <= limits.max_gpus * WHOLE

@@ -104,8 +104,8 @@ def on_node(cluster: Cluster, job: LiveJob, node: LiveNode) -> list[Reason]:
     key = job.record.id
     group = job.groups.on(node.record.name)
     queues = cluster.group_of(group.queue)
-    allocation = capacity.on_all_nodes(capacity.allocate(node, node.taken, group), group.request)
-    if limits := _over_limits(cluster, job, allocation):
+    allocation = capacity.allocate(node, node.taken, group)
+    if limits := _over_limits(cluster, job, capacity.for_limits(node, job, allocation)):
         return limits
     if capacity.is_shell_in_its_room(node, node.taken, allocation):
         return []

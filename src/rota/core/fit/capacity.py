@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from rota.core.state.live import LiveNode
+from rota.core.state.live import LiveJob, LiveNode
 from rota.core.state.task_groups import Requirements, TaskGroup
 from rota.core.state.totals import NOTHING, Tally
 from rota.model import reasons
@@ -170,6 +170,18 @@ def on_all_nodes(each: Allocation, request: Resources) -> Allocation:
         node_bytes=nodes * each.node_bytes,
         gpu_shares=nodes * each.gpu_shares,
     )
+
+
+def as_counted(node: LiveNode, job: LiveJob, allocation: Allocation) -> Allocation:
+    """With the memory that a new slot is taken to need, if it books none."""
+    if allocation.memory_bytes:
+        return allocation
+    return replace(allocation, memory_bytes=node.needed_bytes(job.expected_bytes))
+
+
+def for_limits(node: LiveNode, job: LiveJob, allocation: Allocation) -> Allocation:
+    """What a task would count for that had this here, and the same on its other nodes."""
+    return on_all_nodes(as_counted(node, job, allocation), job.groups.on(node.record.name).request)
 
 
 def can_keep(node: LiveNode, taken: Tally, needs: Requirements, allocation: Allocation) -> bool:

@@ -160,7 +160,8 @@ def _uses(
         counted = [_Held(tally, NOTHING if of_all else tally.preemptible or NOTHING) for tally in tallies]
         asked = more
         if own.max_memory_bytes and not books_memory:  # a guess must not keep the job from running at all
-            asked = replace(more, memory_bytes=min(job.expected_bytes or 1, own.max_memory_bytes))
+            guess_bytes = max(more.memory_bytes, job.expected_bytes, 1)
+            asked = replace(more, memory_bytes=min(guess_bytes, own.max_memory_bytes))
         yield from _of_scope(scope, own, counted, job.record.id, asked)
 
 

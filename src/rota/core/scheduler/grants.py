@@ -26,7 +26,7 @@ def offer(plan: Plan, job: LiveJob, node: LiveNode, taken: Tally, *, claiming: b
         return None
     allocation = capacity.allocate(node, taken, group)
     allocation = replace(allocation, cost=plan.size.cost_on(node, allocation))
-    whole = capacity.on_all_nodes(allocation, group.request)
+    whole = capacity.for_limits(node, job, allocation)
     # Slots that are leaving count against a grant, and not against a claim.
     if not claiming and not limit_checks.allows(plan.held_now, job, whole):
         return None

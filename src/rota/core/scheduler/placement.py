@@ -312,7 +312,7 @@ class _Pass:
             return True
         group = job.groups.on(node.record.name)
         each = capacity.allocate(node, NOTHING, group)
-        return self._plan.is_allowed(job, capacity.on_all_nodes(each, group.request))
+        return self._plan.is_allowed(job, capacity.for_limits(node, job, each))
 
     def _let_go(self) -> None:
         """Deal with the slots that no job kept. A warm one stays if nobody needs its place."""

@@ -85,9 +85,9 @@ class Plan:
 
     def imagine_stopped(self, slots: Iterable[LiveSlot]) -> None:
         """These take the place of those that were stoppable so far."""
-        for node, were in self.stoppable.items():
+        for were in self.stoppable.values():
             for key, slot in were.items():
-                self._imagine(slot.job, slot.record.queue, node, self._freed.pop(key), 1)
+                self._imagine(slot, self._freed.pop(key), 1)
         self.stoppable = {}
         for slot in slots:
             self.stoppable.setdefault(slot.node, {})[slot.record.id] = slot
@@ -103,7 +103,7 @@ class Plan:
 
     def _free(self, slot: LiveSlot) -> None:
         freed = self._freed[slot.record.id] = cpu_loans.freed_by(slot)
-        self._imagine(slot.job, slot.record.queue, slot.node, freed, -1)
+        self._imagine(slot, freed, -1)
 
     def taken(self, node: LiveNode) -> Tally:
         return self._taken.get(node, node.taken)
@@ -166,17 +166,21 @@ class Plan:
 
     def keep(self, slot: LiveSlot) -> None:
         del self.leaving[slot.record.id]
-        self._imagine(slot.job, slot.record.queue, slot.node, self._freed.pop(slot.record.id), 1)
+        self._imagine(slot, self._freed.pop(slot.record.id), 1)
 
     def claim(self, job: LiveJob, places: list[Place]) -> None:
         """For one task."""
         self.claimed[job] = self.claimed.get(job, 0) + 1
         for node, allocation in places:
             self.claims.setdefault(node, []).append(Claim(job, allocation))
-            self._imagine(job, job.record.policy.queue, node, allocation, 1)
+            self._imagine_on(node, job, allocation, 1)
+            self.held.imagine(job, job.record.policy.queue, capacity.as_counted(node, job, allocation), 1)
 
-    def _imagine(self, job: LiveJob, queue: str, node: LiveNode, allocation: Allocation, sign: int) -> None:
+    def _imagine(self, slot: LiveSlot, allocation: Allocation, sign: int) -> None:
+        self._imagine_on(slot.node, slot.job, allocation, sign)
+        self.held.imagine(slot.job, slot.record.queue, allocation, sign)
+
+    def _imagine_on(self, node: LiveNode, job: LiveJob, allocation: Allocation, sign: int) -> None:
         if node not in self._taken:
             self._taken[node] = node.taken.copy()
         self._taken[node].add(job.record.id, allocation, sign)
-        self.held.imagine(job, queue, allocation, sign)

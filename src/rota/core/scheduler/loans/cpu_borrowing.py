@@ -153,7 +153,7 @@ class Borrowing:
     def _may_take(self, job: LiveJob, node: LiveNode, allocation: Allocation, free_cpus: int) -> bool:
         """`free_cpus` are those that it does not borrow."""
         if limit_checks.scopes_of(self._cluster, job) and self._is_over_limits(
-            job, capacity.on_all_nodes(allocation, job.groups.next.request)
+            job, capacity.for_limits(node, job, allocation)
         ):
             return False
         holds = [hold for hold in self._plan.group.holds.get(node, ()) if hold.job is not job]
