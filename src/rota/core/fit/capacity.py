@@ -176,7 +176,7 @@ def as_counted(node: LiveNode, job: LiveJob, allocation: Allocation) -> Allocati
     """With the memory that a new slot is taken to need, if it books none."""
     if allocation.memory_bytes:
         return allocation
-    return replace(allocation, memory_bytes=node.needed_bytes(job.expected_bytes))
+    return replace(allocation, memory_bytes=node.needed_bytes(job.expected_bytes) or 1)
 
 
 def for_limits(node: LiveNode, job: LiveJob, allocation: Allocation) -> Allocation:
