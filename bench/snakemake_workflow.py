@@ -1,14 +1,13 @@
 #!/usr/bin/env python3
 """One workflow through Snakemake's Slurm plugin, with an account: on Slurm, and on rota. It needs root.
 
-Both have the same two CPUs, the same user and the same options. Slurm schedules as it does when installed, and has a
+Both have the same two CPUs, the same user and the same options. Slurm has its fastest settings, and a
 real slurmdbd, without which the plugin cannot check an account. Most of each job is two starts of Snakemake itself.
 """
 
 import argparse
 import compileall
 import os
-import re
 import shlex
 import sys
 import time
@@ -46,12 +45,6 @@ START_ROTA = f"""rota shims bin --slurm
 """
 
 
-class UntunedSite(Site):
-    def _start_controller(self) -> None:
-        self._settings.write_text(re.sub(r"(?m)^Scheduler.*\n", "", self._settings.read_text()))
-        super()._start_controller()
-
-
 def timed(site: Site, snakemake: str, jobs: int, name: str, start: str = "") -> float:
     work = site.directory / name
     site.box.shell(f"mkdir {name}; echo {shlex.quote(SNAKEFILE)} > {name}/Snakefile", "tester")
@@ -70,11 +63,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("snakemake", type=os.path.abspath, help="the program, with the plugin installed")
     parser.add_argument("--jobs", type=int, default=200)
-    parser.add_argument("--tuned", action="store_true", help="give Slurm its fastest settings")
     asked = parser.parse_args()
 
     compileall.compile_dir(Path(rota.__file__).parent, quiet=1)  # as pip does, and the jobs' user may not
-    with (Site if asked.tuned else UntunedSite)() as site:
+    with Site() as site:
         # The plugin takes SLURM_CONF away from its steps. This /etc is the box's own.
         site.box.shell("mkdir -p /etc/slurm; ln -sf $SLURM_CONF /etc/slurm/slurm.conf")
         site.box.shell(f"{asked.snakemake} --version", "tester")  # so that neither reads it from disk
