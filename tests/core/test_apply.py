@@ -14,6 +14,7 @@ from rota.core.inputs.jobs import RequeueTasks, SubmitJob
 from rota.core.inputs.nodes import NodeJoined
 from rota.core.state.clock import Now
 from rota.core.state.cluster import Cluster
+from rota.core.state.rules import Rules
 from rota.errors import RefusedError
 from rota.model.cluster.nodes import Grant, NodeInfo
 from rota.model.events import BatchAssigned
@@ -58,7 +59,8 @@ def test_a_refused_input_changes_nothing(state):
 
 def test_the_server_and_the_simulator_call_no_method_of_the_state():
     """They all change it. import-linter holds the rest of the rule, and cannot see this."""
-    methods = "|".join(name for name, value in vars(Cluster).items() if inspect.isfunction(value))
+    members = vars(Cluster) | vars(Rules)
+    methods = "|".join(name for name, value in members.items() if inspect.isfunction(value))
     change = re.compile(rf"cluster\.({methods})\(|cluster\.\w+(\[.*\])? [-+|]?= ")
     root = Path(rota.__file__).parent
     files = [*root.glob("server/**/*.py"), *root.glob("simulator/*.py")]
