@@ -40,6 +40,7 @@ class Limits:
         self, opened: Open, config: SlotConfig, tree: ProcessTree, reading_file: memory.ReadingFile
     ) -> None:
         self.next_sample = 0.0
+        self._next_exact_at = 0.0
         self._opened = opened
         self._config = config
         self._tree = tree
@@ -65,6 +66,7 @@ class Limits:
     def restart(self) -> None:
         """For new processes."""
         self.next_sample = time.monotonic() + self._interval_s
+        self._next_exact_at = 0.0
         self._cpu_checked_at = None
         if not self._cgroup:
             self._kills.have_risen()
@@ -131,10 +133,15 @@ class Limits:
     def _enforce(self, members: list[int]) -> str | None:
         usages = list(filter(None, map(_usage_of, members)))
         resident_bytes = sum(usage.resident_bytes for usage in usages)
-        may_be_peak = len(usages) > 1 and resident_bytes > self._tree.peak_bytes
-        if may_be_peak or self._is_over_limit(resident_bytes):
+        # Processes that share pages always add up to more than their peak, so this is nearly always so.
+        is_rough = len(usages) > 1 and resident_bytes > self._tree.peak_bytes
+        now = time.monotonic()
+        if (is_rough and now >= self._next_exact_at) or self._is_over_limit(resident_bytes):
             resident_bytes = sum(map(memory.resident_bytes, members))  # dearer, but counts a shared page once
-        self._tree.peak_bytes = max(self._tree.peak_bytes, resident_bytes)
+            self._next_exact_at = now + SAMPLE_S
+            is_rough = False
+        if not is_rough:
+            self._tree.peak_bytes = max(self._tree.peak_bytes, resident_bytes)
         if not self._has_cpu_quota:
             self._watch_cpu(members, self._tree.cpu_s + sum(usage.cpu_s for usage in usages))
         if not self._config.cgroups and self._is_over_limit(resident_bytes):
