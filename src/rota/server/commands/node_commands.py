@@ -58,10 +58,6 @@ def change_nodes(writer: Writer, caller: Caller, asked: ChangeNodes) -> list[str
         caller.need_admin("move a node to another queue")
     named = () if asked.queue is None else (asked.queue, *asked.more_queues)
     queues = tuple(queries.resolve_queue(writer.cluster, name) for name in named)
-    if asked.shell_cpus is not None:
-        check_number(
-            "shell-cpus", asked.shell_cpus, 0, min(asked.cpus or node.record.cpus for node in nodes.values())
-        )
     for node in nodes.values():
         _check_change(node, asked)
     for name in nodes:
