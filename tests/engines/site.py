@@ -19,6 +19,9 @@ def unavailable():
     return box.unavailable("useradd", "runuser")
 
 
+_LONGEST_S = 900  # for a workflow of 200 jobs
+
+
 class Machine(box.Box):
     """It has rota in /opt/rota, and no systemd."""
 
@@ -31,7 +34,9 @@ class Machine(box.Box):
     def run(self, user, code, *, status=0):
         """In a login of that account. Gives what it printed on either stream."""
         command = f"runuser -l {user} -s /bin/bash -c {shlex.quote(f'set -e; {code}')}"
-        said, _, got = self.shell(f"{command}; echo -n :$?", check=False).rpartition(":")
+        said, _, got = self.shell(f"{command}; echo -n :$?", check=False, timeout_s=_LONGEST_S).rpartition(
+            ":"
+        )
         assert int(got) == status, f"{code}\n{said}"
         return said
 

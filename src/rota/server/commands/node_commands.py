@@ -60,6 +60,8 @@ def change_nodes(writer: Writer, caller: Caller, asked: ChangeNodes) -> list[str
     queues = tuple(queries.resolve_queue(writer.cluster, name) for name in named)
     for node in nodes.values():
         _check_change(node, asked)
+        if asked.shell_cpus is not None:
+            check_number("shell-cpus", asked.shell_cpus, 0, asked.cpus or node.record.cpus)
     for name in nodes:
         if writer.store.damage.mend("node", name):
             writer.apply(RewriteNode(name))
