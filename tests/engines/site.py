@@ -13,6 +13,7 @@ from pathlib import Path
 import rota
 
 from engines import box
+from support.clusters import until
 
 
 def unavailable():
@@ -48,6 +49,11 @@ class Machine(box.Box):
         said = self.run("root", f"yes | {command}")
         for line in re.findall(r"^    ((?:setsid|kill) .*)", said, re.MULTILINE):
             self.run("root", line)
+            if log := re.search(r">>(\S+/rota-server.log)", line):  # until it is up, commands are refused
+                ask = (
+                    f"grep -q rota-join- {log[1]} && /opt/rota/bin/rota nodes &>/dev/null && echo up || true"
+                )
+                until(lambda ask=ask: self.run("root", ask) == "up\n")
         return found[1] if (found := re.search(r"setup node (rota-join-\S+)", said)) else None
 
     def _boot(self):
