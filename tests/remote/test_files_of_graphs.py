@@ -54,11 +54,12 @@ def test_a_call_gets_nothing_that_was_written_after_it_became_ready(cluster, wor
 
     with cluster.executor(snapshot=True, cwd=work) as first:
         clean = first.submit(write, "clean", "rows", first.submit(once_there_is, cluster.cwd / "gate"))
-        early = first.submit(train, clean, 1)
         second, late = in_a_copy_of_its_own(2)
         with second:
             second.flush()
             (cluster.cwd / "gate").touch()
+            clean.result()  # or both calls may go in one batch, and `late` becomes ready only at its end
+            early = first.submit(train, clean, 1)
             early.result()
             cluster.client.release(second.job)
             assert late.result() == ["clean"]
