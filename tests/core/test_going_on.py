@@ -5,6 +5,8 @@ from msgspec.structs import replace
 
 from rota import RefusedError, UsageError
 from rota.core.inputs.jobs import AlterJob
+from rota.core.jobs import lifecycle
+from rota.model.cluster.queues import QueuePolicy
 from rota.model.jobs.tasks import Cause, Ending
 
 from support.core_model import CoreModel
@@ -48,6 +50,22 @@ def test_only_the_task_that_ran_out_gets_more(core):
         core.end(core.slots(job)[0])
         core.close_slots()
     assert had == {0: 20, 1: 10, 2: 10, 3: 10}
+
+
+def test_a_warm_slot_with_more_memory_is_used_at_once_although_someone_waits(core):
+    core.set_queue(policy=QueuePolicy.EASY)
+    job = core.submit(total=None, memory_bytes=10, max_memory_bytes=80)
+    lifecycle.add_calls(core.cluster, core.live(job), "c", 0, 2, 1)
+    core.step()
+    core.end(core.slots(job)[0], OUT_OF_MEMORY)
+    core.close_slots()
+    small, large = core.slots(job)
+    core.pass_time(1)
+    core.end(large)
+    core.submit(cpus=2, owner="bob")
+    lifecycle.add_calls(core.cluster, core.live(job), "c", 2, 3, 1)
+    core.end(small, OUT_OF_MEMORY)
+    assert small.batches and large.batches
 
 
 def test_retries_do_not_repeat_it_with_the_same_memory(core):

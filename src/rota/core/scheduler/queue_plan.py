@@ -72,7 +72,7 @@ class Plan:
                 continue
             if key in cluster.warm_until and any(job.user is not slot.job.user for job in waiting):
                 idle_since = cluster.warm_until[key] - cluster.tuning.keep_warm_s
-                if self.now.monotonic < idle_since + _GRACE_S:
+                if self.now.monotonic < idle_since + _GRACE_S and not _may_be_needed(slot):
                     spared_until.append(idle_since + _GRACE_S)
                     continue
             self.leaving[key] = slot
@@ -184,3 +184,9 @@ class Plan:
         if node not in self._taken:
             self._taken[node] = node.taken.copy()
         self._taken[node].add(job.record.id, allocation, sign)
+
+
+def _may_be_needed(slot: LiveSlot) -> bool:
+    """By its own job, whose tasks with doubled memory come next once this pass has placed those with less."""
+    next_doublings = slot.job.groups.on(slot.record.node).doublings
+    return slot.job.can_start and next_doublings < slot.record.allocation.doublings
