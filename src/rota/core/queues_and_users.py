@@ -48,8 +48,8 @@ def _check_names(cluster: Cluster, queue: Queue) -> None:
     for alias in queue.aliases:
         if alias == DEFAULT_QUEUE:
             raise RefusedError(f"{alias} cannot be an alias", "--default makes a queue the default")
-        if alias == queue.name or alias in cluster.queues:
-            raise RefusedError(f"{alias} cannot be an alias, as there is a queue of that name")
+        if alias == queue.name:
+            raise RefusedError(f"{alias} cannot be an alias, as it is the queue's own name")
     new_names = queue.aliases if queue.name in cluster.queues else (queue.name, *queue.aliases)
     for other in (each.record for each in cluster.queues.values() if each.record.name != queue.name):
         for name in filter(other.answers_to, new_names):
